@@ -1,0 +1,36 @@
+"""What one engine is told. Each field is a flag of `shoal serve` and a key of its config file."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+class StartupError(Exception):
+    """Shoal cannot start, for a reason that the user can mend. The message is one line."""
+
+
+def setting(default: T, description: str, **bounds: Any) -> T:
+    """A field with its help text, and bounds under pydantic's names."""
+    return field(default=default, metadata={"description": description, **bounds})
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    model: str = field(metadata={"description": "a Hugging Face name or a folder", "min_length": 1})
+    revision: str | None = setting(None, "the hub branch, tag or commit")
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
+        "auto", "of the weights and the KV cache; auto follows the checkpoint"
+    )
+    device: str = setting("auto", "auto or cpu")
+    deterministic: bool = setting(False, "make a request's bits independent of its batch; always on for cpu")
+    max_model_len: int | None = setting(None, "most tokens in prompt plus output; default: the model's", ge=2)
+    max_num_seqs: int = setting(256, "most sequences in one step", ge=1, le=65536)
+    max_num_batched_tokens: int = setting(512, "most tokens in one step", ge=1, le=65536)
+    kv_cache_memory_bytes: int | None = setting(
+        None, "each replica's KV pool, such as 4GiB; default: an eighth of the free memory", ge=1
+    )
+    cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = setting(
+        "auto", "the instruction path of the CPU kernels; auto takes the fastest"
+    )
+    cpu_threads: int | None = setting(None, "threads per replica; default: its share of the cores", ge=1, le=1024)

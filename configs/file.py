@@ -1,0 +1,48 @@
+"""Reading a YAML config file."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from shoal.configs.engine import StartupError
+
+FORMAT_VERSION = 1
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves scalars as text, as flags are, so a key such as 0123 or `no` is not read as 83 or false."""
+
+    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
+
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        node = super().compose_mapping_node(anchor)
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return node
+
+
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(~|null|Null|NULL)$"), list("~nN"))
+_Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    try:
+        content = yaml.load(path.read_bytes(), _Loader) or {}  # from bytes, so a byte order mark is understood
+    except OSError as error:
+        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise StartupError(f"{path}{line}: {error.problem}") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold `key: value` lines")
+    version = content.pop("version", str(FORMAT_VERSION))
+    if version != str(FORMAT_VERSION):
+        raise StartupError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
+    return content

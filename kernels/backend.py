@@ -1,0 +1,143 @@
+"""The device seam: the operations that models are written over, and the memory and replay around them.
+
+Shapes are [rows, features]. `hidden`, the residual stream, is always float32. The dtype of an
+*activation*, which only other operations read, is the backend's choice.
+"""
+
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.batch import Batch
+
+Forward: TypeAlias = Callable[[Batch[Tensor]], Tensor]
+Replay: TypeAlias = "Callable[[Batch[array[int]]], Tensor]"
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight [outputs, inputs] and its bias, in the layout of the backend that made it."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    gated: bool  # the first half of the outputs is the gate, the second the value that it scales
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one attention layer."""
+
+    queries: int
+    kv: int
+    size: int
+    window: int | None = None  # a query sees this many keys, its own included
+
+    @property
+    def scale(self) -> float:
+        return float(self.size**-0.5)
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """RMS normalisation of each query and key head, before rotation."""
+
+    query: Tensor
+    key: Tensor
+    eps: float
+
+
+class Backend(ABC):
+    device: torch.device
+    dtype: torch.dtype  # of the weights and the KV cache
+    page_size: int
+    numerics: str  # names all that decides the bits of a result, beside the weights and the tokens
+
+    # Memory and execution
+
+    @abstractmethod
+    def free_memory(self) -> int:
+        """Bytes that weights and the KV cache could still take."""
+
+    @abstractmethod
+    def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix: ...
+
+    @abstractmethod
+    def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Writes in place, so that a captured forward pass stays valid."""
+
+    @abstractmethod
+    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        """One layer's KV pool. The first dimension is the page; the rest is the backend's own."""
+
+    @abstractmethod
+    def capture(self, forward: Forward, capacity: Batch[int]) -> Replay:
+        """Makes `forward` cheap to repeat on batches up to `capacity`. A result lasts until the next call."""
+
+    def share_host(self, index: int, count: int) -> str | None:
+        """Learns that this is engine `index` of `count` on its machine. May give a warning for the operator."""
+        return None
+
+    # The forward pass
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        """The table's rows, as `hidden`."""
+
+    @abstractmethod
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """An activation. `weight` is float32."""
+
+    @abstractmethod
+    def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x·Wᵀ + b in float32, from an activation."""
+
+    @abstractmethod
+    def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
+        """hidden += x·Wᵀ + b."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """The activation silu(gate) * value."""
+
+    @abstractmethod
+    def rope_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: HeadNorms | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        """Rotates queries and keys, stores keys and values, and returns the queries as an activation.
+
+        `rotations` is float32 [positions, head size]: cosines, then sines.
+        """
+
+    @abstractmethod
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        """Causal attention over the cache as stored, this step's keys included. An activation."""
+
+    # Sampling
+
+    @abstractmethod
+    def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        """One int32 token a row, or -1 where the logits hold NaN or have no finite maximum.
+
+        `settings` is float32 [rows, 4]: temperature, top-k, top-p and min-p. `keys` is int64 [rows],
+        and with a token's id decides that token's noise.
+        """
+
+    @abstractmethod
+    def log_normaliser(self, logits: Tensor) -> Tensor:
+        """Each row's log-sum-exp."""

@@ -1,0 +1,182 @@
+"""The operations of `Backend` as calls into the native library: run at once, or added to a recording."""
+
+import math
+from array import array
+
+import torch
+from torch import Tensor
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, Replay
+from shoal.kernels.batch import Batch
+from shoal.kernels.cpu import host, native
+from shoal.kernels.cpu.memory import Arena
+from shoal.kernels.cpu.recording import Recording
+
+REVISION = 1  # raise it with any change that moves a bit of any result
+
+# As in csrc/.
+_PANEL = 32
+_WIDEST_VECTOR = 16
+_MAX_HEAD = 256
+_MAX_GROUP = 96
+
+
+def open_cpu(config: EngineConfig, checkpoint_dtype: str) -> "CpuBackend":
+    if config.dtype == "float16":
+        raise StartupError("the CPU kernels do not compute in float16; use --dtype bfloat16 or float32")
+    name = checkpoint_dtype if config.dtype == "auto" else config.dtype
+    return CpuBackend(torch.float32 if name == "float32" else torch.bfloat16, config.cpu_isa, config.cpu_threads)
+
+
+class CpuBackend(Backend):
+    """For one thread at a time."""
+
+    device = torch.device("cpu")
+    page_size = 16
+
+    def __init__(self, dtype: torch.dtype, isa: str = "auto", threads: int | None = None) -> None:
+        runnable = native.runnable_paths()
+        if isa not in ("auto", *runnable):
+            raise StartupError(f"this CPU cannot run --cpu-isa {isa}; it runs: {', '.join(runnable)}")
+        self.isa = runnable[0] if isa == "auto" else isa
+        self.dtype = dtype
+        self.numerics = f"cpu/{self.isa}/{REVISION}/{str(dtype).removeprefix('torch.')}"
+        self._library = native.load(self.isa)
+        self.activation_dtype = dtype if self._library.multiplies_bf16() else torch.float32
+        self._host, self._threads = host.read_host(), threads
+        self._pool = native.Pool(self._library, self._host.places(0, 1, threads))
+        self._weights = Arena()
+        self._recording: Recording | None = None
+
+    @property
+    def threads(self) -> int:
+        return len(self._pool.places)
+
+    def share_host(self, index: int, count: int) -> str | None:
+        places = self._host.places(index, count, self._threads)
+        if places != self._pool.places:
+            self._pool = native.Pool(self._library, places)
+        threads, cores = count * (self._threads or 1), self._host.usable_cores
+        return f"{threads} compute threads share {cores} cores, and will slow each other" if threads > cores else None
+
+    def free_memory(self) -> int:
+        return host.free_memory()
+
+    def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
+        for width in (inputs, outputs // 2) if gated else (inputs,):
+            if width % _WIDEST_VECTOR:
+                raise StartupError(f"the CPU kernels need layer widths in multiples of 16, not {width}")
+        panels = math.ceil(outputs / _PANEL)
+        data = self._weights.tensor((panels, inputs * _PANEL), self.dtype)
+        return Matrix(data, torch.zeros(panels * _PANEL) if bias else None, outputs, inputs, gated)
+
+    def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
+        if weight.shape != (matrix.outputs, matrix.inputs):
+            raise ValueError(f"a {list(weight.shape)} weight cannot fill [{matrix.outputs}, {matrix.inputs}]")
+        self.call("pack", weight.to(self.dtype).contiguous(), matrix.data, matrix.gated)
+        if matrix.bias is not None and bias is not None:
+            in_panel_order = bias.view(2, -1, _PANEL // 2).transpose(0, 1) if matrix.gated else bias
+            matrix.bias[: matrix.outputs] = in_panel_order.flatten()
+
+    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        if heads.size % _WIDEST_VECTOR or heads.size > _MAX_HEAD or heads.queries > _MAX_GROUP * heads.kv:
+            raise StartupError(
+                f"the CPU kernels need a head size in multiples of 16 up to {_MAX_HEAD}, and at most "
+                f"{_MAX_GROUP} query heads per KV head; this model has {heads}"
+            )
+        return Arena().tensor((pages, heads.kv * 2 * self.page_size * heads.size), self.dtype)
+
+    def capture(self, forward: Forward, capacity: Batch[int]) -> Replay:
+        recording = self._recording = Recording(native.Program(self._library), capacity)
+        try:
+            result = forward(recording.batch)
+        finally:
+            self._recording = None
+
+        def replay(batch: "Batch[array[int]]", _owner_of_the_addresses: Forward = forward) -> Tensor:
+            recording.load(batch)
+            self._pool.run(recording.program)
+            return result[: len(batch.outputs)]
+
+        return replay
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        out = self._result(tokens, table.inputs, torch.float32)
+        self.call("embed", tokens, table.data, out)
+        return out
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        out = self._result(hidden, hidden.shape[1], self.activation_dtype)
+        self.call("rms_norm", hidden, weight, eps, out)
+        return out
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        out = self._result(rows, x.shape[1], x.dtype)
+        self.call("select", rows, x.view(torch.uint8), out.view(torch.uint8))
+        return out
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = self._result(x, matrix.outputs, torch.float32)
+        self.call("linear", x, matrix.data, matrix.bias, out)
+        return out
+
+    def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
+        self.call("linear_add", x, matrix.data, matrix.bias, hidden)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        out = self._result(x, matrix.outputs // 2, self.activation_dtype)
+        self.call("gated_linear", x, matrix.data, matrix.bias, out)
+        return out
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: HeadNorms | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        out = self._result(qkv, heads.queries * heads.size, self.activation_dtype)
+        normalising = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+        self.call("rope_store", qkv, batch.positions, batch.slots, rotations, *normalising, cache, out)
+        return out
+
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        out = self._result(queries, queries.shape[1], self.activation_dtype)
+        layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
+        self.call("attention", queries, *layout, cache, heads.size, heads.scale, heads.window or 0, out)
+        return out
+
+    def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        out = torch.empty(logits.shape[0], dtype=torch.int32)
+        self.call("sample", logits, settings, keys, out)
+        return out
+
+    def log_normaliser(self, logits: Tensor) -> Tensor:
+        out = torch.empty(logits.shape[0], dtype=torch.float32)
+        self.call("log_normaliser", logits, out)
+        return out
+
+    def call(self, name: str, *arguments: Tensor | float | None) -> None:
+        """The arguments are the members of the operation's struct in csrc/, in order."""
+        program = self._recording.program if self._recording else native.Program(self._library)
+        program.add(name, self.dtype == torch.bfloat16, [self._argument(value) for value in arguments])
+        if not self._recording:
+            self._pool.run(program)
+
+    def _argument(self, value: Tensor | float | None) -> native.Argument:
+        if not isinstance(value, Tensor):
+            return native.Argument(number=value or 0)
+        live = self._recording.live_rows(value) if self._recording else None
+        rows, cols, *_ = *value.shape, 1
+        return native.Argument(value.data_ptr(), live, rows, cols, value.stride(0))
+
+    def _result(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+        # Rows are padded to whole panels, and to an odd count of them: a stride that is a large
+        # power of two would put all of a tile's rows in one cache set.
+        padded = (math.ceil(width / _PANEL) | 1) * _PANEL
+        if self._recording:
+            return self._recording.new_tensor(like, padded, dtype)[:, :width]
+        return torch.empty(len(like), padded, dtype=dtype)[:, :width]

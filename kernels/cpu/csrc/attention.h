@@ -1,0 +1,146 @@
+// Causal attention over the paged cache: how a step's queries are grouped and shared out.
+//
+// A bundle is neighbouring rows that read the same pages: a chunk of one prompt, or sequences with a
+// common prefix. Its rows and all the query heads of a KV head read each shared split once.
+#pragma once
+#include <vector>
+
+#include "split.h"
+
+template <class T>
+struct Attention : Op {
+  using Op::Op;
+  Array<const Act<T>> queries = arg();
+  Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
+  Cache<T> cache{arg(), arg()};
+  float scale = arg();
+  int window = arg();  // 0 for none
+  Array<Act<T>> out = arg();
+
+  static constexpr int MAX_QUERIES = 96;  // per bundle and KV head
+  const int size = cache.head_size, group = queries.cols / size / cache.heads();
+
+  struct Task {
+    Range rows, splits;
+    int head;
+    int partials;  // where its results go in `partials`; -1 if it has all the splits and finishes the rows
+  };
+  std::vector<const int32_t*> tables;  // each row's page table
+  std::vector<Task> tasks, folds;
+  std::vector<Partial> partials;
+
+  int stages() const override { return 2; }
+
+  int plan(int stage, int threads) override {
+    if (stage == 1) return folds.size();
+    tables.clear(), tasks.clear(), folds.clear();
+    for (int s = 0; s + 1 < query_starts.rows(); ++s) tables.resize(query_starts[s + 1], &page_ids[page_starts[s]]);
+
+    std::vector<Task> bundles;
+    for (int r = 0; r < int(tables.size()); ++r) {
+      const Range splits{visible(r).begin / SPLIT, positions[r] / SPLIT + 1};
+      Task* last = r ? &bundles.back() : nullptr;
+      if (last && (r + 1 - last->rows.begin) * group <= MAX_QUERIES && share(r - 1, r, splits.begin)) {
+        last->rows.end = r + 1;
+        last->splits = {std::min(last->splits.begin, splits.begin), std::max(last->splits.end, splits.end)};
+      } else {
+        bundles.push_back({{r, r + 1}, splits, 0, -1});
+      }
+    }
+
+    // With too few bundles to go round, each split is a task and a second stage folds them.
+    const bool spread = threads > 1 && int(bundles.size()) * cache.heads() < 4 * threads;
+    size_t used = 0;
+    for (int head = 0; head < cache.heads(); ++head)
+      for (const Task& bundle : bundles) {
+        const size_t each = count(bundle), splits = bundle.splits.end - bundle.splits.begin;
+        if (!spread || splits == 1 || (used + each * splits) * sizeof(Partial) > (4u << 20)) {
+          tasks.push_back({bundle.rows, bundle.splits, head, -1});
+          continue;
+        }
+        folds.push_back({bundle.rows, bundle.splits, head, int(used)});
+        for (int s = bundle.splits.begin; s < bundle.splits.end; ++s, used += each)
+          tasks.push_back({bundle.rows, {s, s + 1}, head, int(used)});
+      }
+    if (partials.size() < used) partials.resize(used);
+    return tasks.size();
+  }
+
+  void run(int stage, int index) override {
+    if (stage == 1) {
+      const Task& task = folds[index];
+      Partial* totals = &partials[task.partials];
+      for (int s = 1; s < task.splits.end - task.splits.begin; ++s)
+        for (int q = 0; q < count(task); ++q) totals[q].fold(totals[s * count(task) + q], size);
+      return finish(task, totals);
+    }
+    const Task& task = tasks[index];
+    Partial own[MAX_QUERIES];
+    Partial* totals = task.partials < 0 ? own : &partials[task.partials];
+    attend(task, index + 1 < int(tasks.size()) ? &tasks[index + 1] : nullptr, totals);
+    if (task.partials < 0) finish(task, totals);
+  }
+
+  int count(const Task& task) const { return (task.rows.end - task.rows.begin) * group; }
+
+  Range visible(int r) const { return {window ? std::max(0, positions[r] + 1 - window) : 0, positions[r] + 1}; }
+
+  bool share(int a, int b, int split) const {
+    if (tables[a] == tables[b]) return true;
+    const int first = split * SPLIT_PAGES;
+    return std::min(positions[a], positions[b]) + 1 >= (split + 1) * SPLIT &&
+           std::equal(tables[a] + first, tables[a] + first + SPLIT_PAGES, tables[b] + first);
+  }
+
+  SplitPages pages_of(int r, int split, int head) const {
+    const int count = std::clamp(positions[r] / PAGE + 1 - split * SPLIT_PAGES, 0, SPLIT_PAGES);
+    return {tables[r] + split * SPLIT_PAGES, count, head};
+  }
+
+  void attend(const Task& task, const Task* following, Partial* totals) const {
+    alignas(64) Act<T> gathered[MAX_QUERIES * MAX_HEAD];
+    const Range rows = task.rows;
+    for (int r = rows.begin; r < rows.end; ++r)
+      std::copy_n(queries.row(r) + task.head * group * size, group * size, gathered + (r - rows.begin) * group * size);
+    for (int q = 0; q < count(task); ++q) totals[q].sum = 0;
+
+    for (int split = task.splits.begin; split < task.splits.end; ++split)
+      for (int first = rows.begin, end; first < rows.end; first = end) {
+        for (end = first + 1; end < rows.end && share(end - 1, end, split);) ++end;
+        const SplitPages next = end < rows.end               ? pages_of(end, split, task.head)
+                                : split + 1 < task.splits.end ? pages_of(rows.begin, split + 1, task.head)
+                                : following ? pages_of(following->rows.begin, following->splits.begin, following->head)
+                                            : SplitPages{};
+        const int skipped = (first - rows.begin) * group;
+        attend_split({first, end}, split, task.head, next, gathered + skipped * size, totals + skipped);
+      }
+  }
+
+  // `rows` all have the same pages in this split.
+  void attend_split(Range rows, int split, int head, SplitPages next, const Act<T>* gathered, Partial* totals) const {
+    Range ranges[MAX_QUERIES];
+    int total = 0;
+    for (int r = rows.begin; r < rows.end; ++r, total += group)
+      std::fill_n(ranges + total, group,
+                  Range{std::max(visible(r).begin - split * SPLIT, 0), std::min(visible(r).end - split * SPLIT, SPLIT)});
+    const SplitPages pages = pages_of(rows.end - 1, split, head);
+    for (int t = 0, tiles = ceil_div(total, TILE_ROWS); t < tiles; ++t) {
+      const int first = part_start(total, tiles, t);
+      with_constant<TILE_ROWS>(part_start(total, tiles, t + 1) - first, [&](auto height) {
+        Partial results[height];
+        SplitAttention<T, height>(cache, pages, t + 1 == tiles ? next : SplitPages{})
+            .run(gathered + first * size, ranges + first, scale, results);
+        for (int q = 0; q < height; ++q) totals[first + q].fold(results[q], size);
+      });
+    }
+  }
+
+  void finish(const Task& task, const Partial* totals) const {
+    for (int r = task.rows.begin; r < task.rows.end; ++r)
+      for (int g = 0; g < group; ++g, ++totals) {
+        Act<T>* to = out.row(r) + (task.head * group + g) * size;
+        const float inverse = 1.f / totals->sum;
+        for (int i = 0; i < size; i += LANES) store(to + i, load(totals->out + i) * inverse);
+      }
+  }
+};

@@ -1,0 +1,72 @@
+// The C interface that native.py loads, and the table of operations.
+#include <map>
+#include <string_view>
+
+#include "attention.h"
+#include "linear.h"
+#include "pool.h"
+#include "probe.h"
+#include "sample.h"
+
+namespace {
+
+template <class Kind>
+std::unique_ptr<Op> make(Arguments arguments) {
+  return std::make_unique<Kind>(arguments);
+}
+
+// T is the type of the weights and of the KV cache.
+template <class T>
+const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
+    {"pack", make<Pack<T>>},
+    {"embed", make<Embed<T>>},
+    {"rms_norm", make<RmsNorm<T>>},
+    {"select", make<Select>},
+    {"linear", make<Linear<T, Finish::STORE>>},
+    {"linear_add", make<Linear<T, Finish::ADD>>},
+    {"gated_linear", make<Linear<T, Finish::GATE>>},
+    {"rope_store", make<RopeStore<T>>},
+    {"attention", make<Attention<T>>},
+    {"sample", make<Sample>},
+    {"log_normaliser", make<LogNormaliser>},
+    {"read_probe", make<ReadProbe>},
+    {"multiply_probe", make<MultiplyProbe<T>>},
+};
+
+}  // namespace
+
+#pragma GCC visibility push(default)
+extern "C" {
+
+// Whether this CPU runs the named path. Asked of the portable library, which loads anywhere.
+bool cpu_runs(const char* name) {
+  const std::string_view path = name;
+#if defined(__x86_64__)
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+  if (path == "avx2") return avx2;
+  if (path == "avx512") return avx512;
+  if (path == "avx512_bf16") return avx512 && __builtin_cpu_supports("avx512bf16");
+#endif
+  return path == "portable";
+}
+
+bool multiplies_bf16() { return HAS_BF16_DOT; }
+
+Pool* pool_new() { return new Pool; }
+void pool_free(Pool* pool) { delete pool; }
+void pool_add_thread(Pool* pool) { pool->add_thread(); }
+void pool_run(Pool* pool, const Program* program) { pool->run(*program); }
+
+Program* program_new() { return new Program; }
+void program_free(Program* program) { delete program; }
+
+bool program_add(Program* program, const char* name, bool is_bf16, const Argument* arguments) {
+  const auto& ops = is_bf16 ? OPS<bf16> : OPS<float>;
+  const auto found = ops.find(name);
+  if (found != ops.end()) program->push_back(found->second(Arguments(arguments)));
+  return found != ops.end();
+}
+}
+#pragma GCC visibility pop

@@ -1,0 +1,77 @@
+// What an operation is, and how its arguments arrive from Python.
+#pragma once
+#include <algorithm>
+#include <cstdint>
+
+// Mirrored by `Argument` in native.py: a tensor of one or two dimensions, or a number.
+struct Argument {
+  void* data;           // null for an absent tensor
+  const int32_t* live;  // where a replay keeps the number of rows in use; null if that is `rows`
+  int64_t rows, cols, stride;
+  double number;
+};
+
+template <class T>
+struct Array {
+  T* data;
+  const int32_t* live;
+  int capacity, cols;
+  int64_t stride;
+
+  int rows() const { return live ? *live : capacity; }
+  T* row(int64_t r) const { return data + r * stride; }
+  T& operator[](int64_t r) const { return *row(r); }
+};
+
+// Hands out a call's arguments in order, so an operation's members are its signature.
+class Arguments {
+ public:
+  explicit Arguments(const Argument* first) : next_(first) {}
+
+  struct Next {
+    const Argument& a;
+    operator int() const { return int(a.number); }
+    operator float() const { return float(a.number); }
+    template <class T>
+    operator Array<T>() const {
+      return {static_cast<T*>(a.data), a.live, int(a.rows), int(a.cols), a.stride};
+    }
+  };
+  Next operator()() { return {*next_++}; }
+
+ private:
+  const Argument* next_;
+};
+
+// An operation is one or more stages of independent tasks. How the work is cut into tasks may
+// depend on the row and thread counts; the arithmetic behind any one output never does.
+struct Op {
+  explicit Op(Arguments arguments) : arg(arguments) {}
+  virtual ~Op() = default;
+  virtual int stages() const { return 1; }
+  // The stage's task count. Called before any stage of the program runs.
+  virtual int plan(int stage, int threads) = 0;
+  virtual void run(int stage, int task) = 0;
+
+  Arguments arg;  // valid only while the members are being initialised
+};
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// An operation that treats each row by itself.
+struct RowOp : Op {
+  using Op::Op;
+  virtual int rows() const = 0;
+  virtual void run_row(int r) = 0;
+
+  int plan(int, int threads) final {
+    per_task_ = std::clamp(rows() / (4 * threads), 1, 16);
+    return ceil_div(rows(), per_task_);
+  }
+  void run(int, int task) final {
+    for (int r = task * per_task_, end = std::min(rows(), r + per_task_); r < end; ++r) run_row(r);
+  }
+
+ private:
+  int per_task_ = 1;
+};

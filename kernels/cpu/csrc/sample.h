@@ -1,0 +1,137 @@
+// Choosing a token from a row of logits, and the row's log-normaliser.
+// reference/sampling.py is the specification; this finds the same token without sorting.
+#pragma once
+#include <cfloat>
+#include <queue>
+
+#include "op.h"
+#include "simd.h"
+
+// The noise bits of one token, or of a vector of them.
+template <class U>
+INLINE U noise_bits(U token, uint64_t key) {
+  auto mix = [](U x) {
+    x = (x ^ x >> 16) * 0x7feb352du;
+    x = (x ^ x >> 15) * 0x846ca68bu;
+    return x ^ x >> 16;
+  };
+  return mix(mix(token + uint32_t(key)) ^ uint32_t(key >> 32));
+}
+
+struct Logits {
+  const float* x;
+  int size;
+
+  // Visits each vector and its first index. Lanes past the end hold -inf.
+  INLINE void scan(auto visit) const {
+    int i = 0;
+    for (; i + LANES <= size; i += LANES) visit(load(x + i), i);
+    if (i == size) return;
+    Floats tail = splat(-INFINITY);
+    std::memcpy(&tail, x + i, (size - i) * sizeof(float));
+    visit(tail, i);
+  }
+
+  // NaN if any logit is.
+  float max() const {
+    Floats tops = splat(-INFINITY), flaws{};
+    scan([&](Floats v, int) { tops = larger(tops, v), flaws = v != v ? v : flaws; });
+    return lane_max(tops) + lane_sum(flaws);
+  }
+
+  int find(float top) const {
+    const Floats just_below = splat(std::min(std::nextafter(top, -INFINITY), top - FLT_MIN));
+    int i = 0;
+    while (i + LANES <= size && !any_above(load(x + i), just_below)) i += LANES;
+    return std::find(x + i, x + size, top) - x;
+  }
+
+  float kth_largest(int k) const {
+    std::priority_queue<float, std::vector<float>, std::greater<>> kept({}, std::vector<float>(k, -FLT_MAX));
+    scan([&](Floats v, int) {
+      if (!any_above(v, splat(kept.top()))) return;
+      for (int lane = 0; lane < LANES; ++lane)
+        if (v[lane] > kept.top()) kept.pop(), kept.push(v[lane]);
+    });
+    return kept.top();
+  }
+
+  // The sum of exp((logit - top) / temperature) over the logits at or above `floor`.
+  float mass(float top, float temperature, float floor) const {
+    Floats sums{};
+    const float scale = LOG2E / temperature;
+    scan([&](Floats v, int) { sums += v < floor ? Floats{} : exp2((v - top) * scale); });
+    return lane_sum(sums);
+  }
+
+  // The token at or above `floor` with the highest noisy score. A cheap upper bound on the noise
+  // rules out nearly every vector, so only a few dozen tokens need a logarithm.
+  int race(int favourite, float temperature, float floor, uint64_t key) const {
+    const float top = x[favourite], inverse = 1.f / temperature;
+    auto score = [&](int token) {
+      const double uniform = (noise_bits(uint32_t(token), key) + 0.5) * 0x1p-32;
+      return (double(x[token]) - top) / temperature - std::log(-std::log1p(-uniform));
+    };
+    int winner = favourite;
+    double best = score(favourite);
+    scan([&](Floats v, int first) {
+      // The noise is at most -ln(uniform), and a float's bits, read as an integer, are at most its log2.
+      const Floats uniform = __builtin_convertvector(Ints(noise_bits(Words(lane_numbers() + first), key) >> 1), Floats);
+      const Floats most_noise = fma(__builtin_convertvector(Ints(uniform), Floats), splat(-LN2 * 0x1p-23f),
+                                    splat((127 + 31) * LN2 + 0.01f));
+      const Floats bound = v < floor ? splat(-INFINITY) : fma(v - top, splat(inverse), most_noise);
+      if (!any_above(bound, splat(best))) return;
+      for (int lane = 0; lane < LANES; ++lane)
+        if (bound[lane] > best)
+          if (const double s = score(first + lane); s > best) best = s, winner = first + lane;
+    });
+    return winner;
+  }
+};
+
+struct Sample : RowOp {
+  using RowOp::RowOp;
+  Array<const float> logits = arg(), settings = arg();
+  Array<const uint64_t> keys = arg();
+  Array<int32_t> out = arg();
+
+  int rows() const override { return logits.rows(); }
+
+  void run_row(int r) override {
+    const float* s = settings.row(r);
+    out[r] = choose({logits.row(r), logits.cols}, s[0], int(s[1]), s[2], s[3], keys[r]);
+  }
+
+  static int choose(Logits row, float temperature, int top_k, float top_p, float min_p, uint64_t key) {
+    const float top = row.max();
+    if (!std::isfinite(top)) return -1;
+    const int favourite = row.find(top);
+    if (temperature == 0) return favourite;
+
+    float floor = top_k > 0 && top_k < row.size ? row.kth_largest(top_k) : -FLT_MAX;
+    const float nucleus = top_p < 1 ? top_p * row.mass(top, temperature, floor) : 0;
+    if (min_p > 0) floor = std::max(floor, top + temperature * std::log(min_p));
+    // A winner that lies in the nucleus also wins among the nucleus alone. One that does not rules
+    // out itself and all below it.
+    for (;;) {
+      const int token = row.race(favourite, temperature, floor, key);
+      if (top_p >= 1 || row.x[token] == top) return token;
+      floor = std::max(std::nextafter(row.x[token], INFINITY), row.x[token] + FLT_MIN);
+      if (row.mass(top, temperature, floor) < nucleus) return token;
+    }
+  }
+};
+
+struct LogNormaliser : RowOp {
+  using RowOp::RowOp;
+  Array<const float> logits = arg();
+  Array<float> out = arg();
+
+  int rows() const override { return logits.rows(); }
+
+  void run_row(int r) override {
+    const Logits row{logits.row(r), logits.cols};
+    const float top = row.max();
+    out[r] = top + std::log(double(row.mass(top, 1.f, -FLT_MAX)));
+  }
+};

@@ -1,0 +1,57 @@
+"""Memory on huge pages, touched only as it is used."""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import defaultdict
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+_HUGE_PAGE = 2 << 20
+_BLOCK = 256 << 20
+_LINE = 64
+
+
+class Arena:
+    """Hands out zeroed, cache-line-aligned pieces of large mappings, one after another."""
+
+    def __init__(self) -> None:
+        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> NDArray[np.uint8]:
+        if size > len(self._rest):
+            self._rest = _map(max(size, _BLOCK))
+        piece, self._rest = self._rest[:size], self._rest[math.ceil(size / _LINE) * _LINE :]
+        return piece
+
+    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
+
+
+class Scratch:
+    """Memory for a recording. A piece is handed out again once no tensor refers to it, so every
+    layer works in the same few buffers and they stay in cache."""
+
+    def __init__(self) -> None:
+        self._arena = Arena()
+        self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
+
+    def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        free = self._free[size]
+        piece = free.pop() if free else self._arena.take(size)
+        loan = piece[:]  # lives exactly as long as the tensor's storage
+        weakref.finalize(loan, free.append, piece)
+        return torch.from_numpy(loan).view(dtype).view(shape)
+
+
+def _map(size: int) -> NDArray[np.uint8]:
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(AttributeError, OSError):  # a system without transparent huge pages
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    memory = np.frombuffer(mapping, np.uint8)
+    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]

@@ -1,0 +1,95 @@
+"""The compiled libraries, one per instruction path, behind ctypes (which releases the GIL)."""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import weakref
+from collections.abc import Sequence
+from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
+
+from shoal.configs.engine import StartupError
+
+PATHS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
+
+
+class Argument(ctypes.Structure):
+    """Mirrors `Argument` in csrc/op.h."""
+
+    _fields_ = (
+        ("data", c_void_p),
+        ("live", c_void_p),
+        ("rows", c_int64),
+        ("cols", c_int64),
+        ("stride", c_int64),
+        ("number", c_double),
+    )
+
+
+_SIGNATURES = {
+    "cpu_runs": (c_bool, [c_char_p]),
+    "multiplies_bf16": (c_bool, []),
+    "pool_new": (c_void_p, []),
+    "pool_free": (None, [c_void_p]),
+    "pool_add_thread": (None, [c_void_p]),
+    "pool_run": (None, [c_void_p, c_void_p]),
+    "program_new": (c_void_p, []),
+    "program_free": (None, [c_void_p]),
+    "program_add": (c_bool, [c_void_p, c_char_p, c_bool, POINTER(Argument)]),
+}
+
+
+@functools.cache
+def load(path: str) -> ctypes.CDLL:
+    spec = importlib.util.find_spec(f"shoal.kernels.cpu._{path}")
+    if spec is None:
+        raise StartupError("the CPU kernels are not built; install Shoal with pip, or run `make setup`")
+    library = ctypes.CDLL(spec.origin)
+    for name, (result, arguments) in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    return library
+
+
+def runnable_paths() -> list[str]:
+    return [path for path in PATHS if load("portable").cpu_runs(path.encode())]
+
+
+class Program:
+    """A list of operations on fixed addresses."""
+
+    def __init__(self, library: ctypes.CDLL) -> None:
+        self._library = library
+        self.handle = library.program_new()
+        weakref.finalize(self, library.program_free, self.handle).atexit = False
+
+    def add(self, name: str, bfloat16: bool, arguments: Sequence[Argument]) -> None:
+        packed = (Argument * len(arguments))(*arguments)
+        if not self._library.program_add(self.handle, name.encode(), bfloat16, packed):
+            raise RuntimeError(f"the CPU kernels have no operation {name!r}; rebuild them with `make setup`")
+
+
+class Pool:
+    """One thread per entry of `places`, the caller of `run` being the first.
+
+    An entry is the set of CPUs that its thread may use, or None for any.
+    """
+
+    def __init__(self, library: ctypes.CDLL, places: Sequence[frozenset[int] | None]) -> None:
+        self.places = places
+        self._library = library
+        self._handle = library.pool_new()
+        # Not at exit: a daemon thread may still be inside `run`.
+        weakref.finalize(self, library.pool_free, self._handle).atexit = False
+        for cpus in places[1:]:
+            _confine(cpus)  # a new thread inherits its maker's affinity
+            library.pool_add_thread(self._handle)
+        _confine(places[0])
+
+    def run(self, program: Program) -> None:
+        self._library.pool_run(self._handle, program.handle)
+
+
+def _confine(cpus: frozenset[int] | None) -> None:
+    if cpus:
+        os.sched_setaffinity(0, cpus)

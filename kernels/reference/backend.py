@@ -1,0 +1,106 @@
+"""Every operation in plain torch. Correct on any device, but neither fast nor batch-invariant."""
+
+import psutil
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, Replay
+from shoal.kernels.batch import Batch
+from shoal.kernels.reference import sampling
+
+
+class ReferenceBackend(Backend):
+    page_size = 16
+
+    def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
+        self.dtype = dtype
+        self.device = torch.device(device)
+        self.numerics = f"reference/{self.device.type}/{dtype}/torch-{torch.__version__}"
+
+    def free_memory(self) -> int:
+        return psutil.virtual_memory().available
+
+    def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
+        data = torch.empty(outputs, inputs, dtype=self.dtype, device=self.device)
+        return Matrix(data, torch.empty(outputs, device=self.device) if bias else None, outputs, inputs, gated)
+
+    def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
+        matrix.data.copy_(weight)
+        if matrix.bias is not None and bias is not None:
+            matrix.bias.copy_(bias)
+
+    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        shape = (pages, 2, self.page_size, heads.kv, heads.size)
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def capture(self, forward: Forward, capacity: Batch[int]) -> Replay:
+        return lambda batch: forward(batch.map(lambda a: torch.tensor(a, dtype=torch.int32, device=self.device)))
+
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return table.data[tokens].float()
+
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + eps) * weight
+
+    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        return functional.linear(x.float(), matrix.data.float(), matrix.bias)
+
+    def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
+        hidden += self.linear(x, matrix)
+
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        gate, value = self.linear(x, matrix).chunk(2, dim=-1)
+        return functional.silu(gate) * value
+
+    def rope_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: HeadNorms | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1)
+        if norms:
+            q, k = self.rms_norm(q, norms.query, norms.eps), self.rms_norm(k, norms.key, norms.eps)
+        cos, sin = rotations[batch.positions, None].chunk(2, dim=-1)
+
+        def rotate(x: Tensor) -> Tensor:
+            low, high = x.chunk(2, dim=-1)
+            return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+
+        new = batch.slots >= 0
+        slots = batch.slots[new]
+        stored = torch.stack([rotate(k), v], dim=1)[new].to(cache.dtype)
+        cache[slots // self.page_size, :, slots % self.page_size] = stored
+        return rotate(q).flatten(1)
+
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        out = torch.empty_like(queries, dtype=torch.float32)
+        query_starts, page_starts = batch.query_starts.tolist(), batch.page_starts.tolist()
+        for s in range(len(query_starts) - 1):
+            rows = slice(query_starts[s], query_starts[s + 1])
+            positions = batch.positions[rows]
+            length = int(positions[-1]) + 1
+            pages = cache[batch.pages[page_starts[s] : page_starts[s + 1]]]
+            kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
+            k, v = kv.repeat_interleave(heads.queries // heads.kv, dim=2)
+            q = queries[rows].float().unflatten(1, (-1, heads.size))
+            scores = torch.einsum("qhd,khd->hqk", q, k) * heads.scale
+            distance = positions[:, None] - torch.arange(length, device=self.device)
+            scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
+            out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
+        return out
+
+    def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        rows = zip(logits, settings.tolist(), keys.tolist(), strict=True)
+        tokens = [sampling.choose(row, key, *setting) for row, setting, key in rows]
+        return torch.tensor(tokens, dtype=torch.int32, device=self.device)
+
+    def log_normaliser(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(-1)

@@ -1,0 +1,18 @@
+"""Shoal: an LLM serving fleet on Ray. Importing it loads neither Ray nor torch."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from shoal.configs.engine import StartupError
+    from shoal.ops.offline import LLM, Completion
+
+__all__ = ["LLM", "Completion", "StartupError"]
+
+_HOMES = {"LLM": "ops.offline", "Completion": "ops.offline", "StartupError": "configs.engine"}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"shoal.{_HOMES[name]}"), name)

@@ -1,0 +1,5 @@
+import sys
+
+from shoal.ops.cli import main
+
+sys.exit(main())
