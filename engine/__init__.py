@@ -1,0 +1,1 @@
+"""Requests in, tokens out. `request`, `sequence`, `cache`, `scheduler` and `step` import no torch."""

@@ -1,0 +1,93 @@
+"""Which KV pages hold what. Only page numbers live here; the tensors are the runner's.
+
+A full page is known by a hash that chains over all the tokens up to its end, so the dictionary of
+keys is a radix tree with one page per edge. Pages are released deepest first and evicted oldest
+first, so a page never outlives its parent.
+"""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from shoal.engine.sequence import Sequence
+
+
+def chain(*parts: bytes) -> bytes:
+    """A hash of length-delimited parts: no two lists of parts give the same input."""
+    return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
+
+
+class PageCache:
+    def __init__(self, size: int, page_size: int, model_hash: bytes) -> None:
+        self.size, self.page_size = size, page_size
+        self._model_hash = model_hash
+        self._holders = [0] * size
+        self._blank = list(reversed(range(size)))  # a stack: reuse spares touching fresh memory
+        self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and unheld, next to be evicted first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def share(self, seq: Sequence) -> None:
+        """Extends the sequence's shared pages: takes those that the index has, and adds its own.
+
+        A page is added as soon as its rows are scheduled. Each layer stores before it attends, so
+        another sequence can read the page in that same step, and a common prefix is computed once.
+        """
+        while (end := (seq.shared + 1) * self.page_size) <= len(seq.tokens):
+            key = self._key(seq, seq.shared)
+            page = self._page_of.get(key)
+            if page is not None:
+                self._hold(page)
+                for own in seq.pages[seq.shared : seq.shared + 1]:
+                    self._drop(own)
+                seq.pages[seq.shared : seq.shared + 1] = array("i", [page])
+                seq.computed = max(seq.computed, min(end, seq.first_needed))
+            elif end <= seq.computed:
+                page = seq.pages[seq.shared]
+                self._page_of[key], self._key_of[page] = page, key
+            else:
+                break
+            seq.shared += 1
+
+    def missing(self, seq: Sequence) -> int:
+        """Pages that the sequence lacks for the tokens that it has."""
+        return -(-len(seq.tokens) // self.page_size) - len(seq.pages)
+
+    def reserve(self, seq: Sequence) -> None:
+        for _ in range(self.missing(seq)):
+            if self._blank:
+                page = self._blank.pop()
+            else:
+                page, _ = self._idle.popitem(last=False)
+                del self._page_of[self._key_of.pop(page)]
+            self._holders[page] = 1
+            seq.pages.append(page)
+
+    def release(self, seq: Sequence) -> None:
+        """Its shared pages stay cached until their room is needed."""
+        for page in reversed(seq.pages):
+            self._drop(page)
+        seq.pages, seq.shared, seq.computed = array("i"), 0, 0
+
+    def _key(self, seq: Sequence, index: int) -> bytes:
+        if index == len(seq.keys):
+            parent = seq.keys[-1] if index else chain(self._model_hash, seq.request.cache_salt.encode())
+            tokens = seq.tokens[index * self.page_size : (index + 1) * self.page_size]
+            seq.keys.append(chain(parent, array("i", tokens).tobytes()))
+        return seq.keys[index]
+
+    def _hold(self, page: int) -> None:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] == 0:
+            if page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

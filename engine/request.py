@@ -1,0 +1,96 @@
+"""What goes into an engine and what comes out: plain data, which also crosses the wire."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class SamplingParams:
+    max_tokens: int | None = None  # None, like any number too large, means to the end of the context
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0 for no limit
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens stop it only if they are here
+    logprobs: int | None = None  # alternatives to report beside each output token; None for no logprobs
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """One choice of one prompt. This is all the state there is: any engine can take it from here."""
+
+    id: str
+    prompt: list[int]
+    sampling: SamplingParams = field(default_factory=SamplingParams)
+    choice: int = 0
+    output: list[int] = field(default_factory=list)  # what was generated before, when resuming
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    """A token's logprob under the model itself, before penalties, bias and temperature."""
+
+    logprob: float
+    rank: int  # 1 for the most likely token
+    top: list[tuple[int, float]]  # the most likely tokens, best first
+
+
+@dataclass(frozen=True, slots=True)
+class Start:
+    """Comes with a request's first output."""
+
+    cached_tokens: int
+    queue_seconds: float
+    prompt_scores: list[Score]  # from the prompt's second token on, if they were asked for
+
+
+@dataclass(slots=True)
+class Output:
+    id: str
+    token: int | None  # None only with a finish: max_tokens was 0, or an error
+    score: Score | None = None
+    finish: FinishReason | None = None
+    start: Start | None = None
+    error: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    kv_usage: float = 0.0  # the share of pages that requests hold; idle cached pages are not counted
+    kv_pages: int = 0
+    page_size: int = 0
+    preemptions: int = 0
+
+
+def check_tokens(tokens: list[int], vocab_size: int, what: str) -> None:
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
+        stray = next(token for token in tokens if not 0 <= token < vocab_size)
+        raise ValueError(f"{what} has token id {stray}; this model's ids run from 0 to {vocab_size - 1}")
+
+
+def check_request(request: Request, vocab_size: int, context: int) -> None:
+    """Raises ValueError for a request that does not fit the model."""
+    length = len(request.prompt) + len(request.output)
+    if not request.prompt:
+        raise ValueError("the prompt is empty")
+    if length >= context:
+        raise ValueError(
+            f"this model's maximum context length is {context} tokens, and the prompt has {length}; "
+            f"shorten it to {context - 1} or fewer"
+        )
+    check_tokens(request.prompt + request.output, vocab_size, "the prompt")
+    check_tokens(list(request.sampling.logit_bias), vocab_size, "logit_bias")
+    check_tokens(list(request.sampling.stop_token_ids), vocab_size, "stop_token_ids")

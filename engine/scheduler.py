@@ -1,0 +1,94 @@
+"""One rule, no phases: in rank order, each ready sequence gets as many rows as it lacks and the budget has."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from operator import attrgetter
+
+from shoal.engine.cache import PageCache
+from shoal.engine.sequence import Sequence
+from shoal.engine.step import Chunk, Step, build_step
+
+PATIENCE = 256  # steps after which the oldest sequences go first, whatever their priority
+
+_rank = attrgetter("rank")
+
+
+class Scheduler:
+    def __init__(self, cache: PageCache, max_seqs: int, max_rows: int) -> None:
+        self.cache = cache
+        self.sequences: dict[str, Sequence] = {}  # in order of arrival
+        self.resident: set[Sequence] = set()  # those that hold pages
+        self.preemptions = 0
+        self._max_seqs, self._max_rows = max_seqs, max_rows
+        self._ranked: list[Sequence] = []
+        self._arrivals = itertools.count()
+        self._steps = 0
+
+    def add(self, seq: Sequence) -> None:
+        seq.rank, seq.arrival_step = (seq.request.priority, next(self._arrivals)), self._steps
+        self.sequences[seq.request.id] = seq
+        bisect.insort(self._ranked, seq, key=_rank)
+
+    def remove(self, seq: Sequence) -> None:
+        del self.sequences[seq.request.id]
+        del self._ranked[bisect.bisect_left(self._ranked, seq.rank, key=_rank)]
+        self._evict(seq)
+
+    def schedule(self) -> Step | None:
+        self._steps += 1
+        chunks: list[Chunk] = []
+        rows = self._max_rows
+        logits = self._max_seqs  # each chunk costs one row of logits, or as many as it needs
+        victims = set(self.resident)  # only a sequence further down the order gives up its pages
+        for seq in self._in_order():
+            victims.discard(seq)
+            if not seq.ready:
+                continue
+            if not self._make_room(seq, victims):
+                break
+            chunk = self._take(seq, rows, logits)
+            chunks.append(chunk)
+            rows -= len(chunk.positions)
+            logits -= max(1, len(chunk.scored) + chunk.samples)
+            if rows == 0 or logits == 0:
+                break
+        return build_step(chunks, self.cache.page_size) if chunks else None
+
+    def _in_order(self) -> Iterator[Sequence]:
+        """By priority, then arrival. So that none starves, an eighth of the places go by age alone."""
+        oldest = itertools.islice(self.sequences.values(), max(1, self._max_seqs // 8))
+        overdue = dict.fromkeys(seq for seq in oldest if self._steps - seq.arrival_step > PATIENCE)
+        yield from overdue
+        yield from (seq for seq in self._ranked if seq not in overdue)
+
+    def _make_room(self, seq: Sequence, victims: set[Sequence]) -> bool:
+        self.cache.share(seq)
+        needed = self.cache.missing(seq)
+        admitting = seq not in self.resident
+        # A newcomer leaves a page for each sequence ahead of it, or it would soon be preempted itself.
+        while self.cache.available < needed + (len(self.resident) - len(victims) if admitting and needed else 0):
+            if not victims:
+                if admitting:
+                    self.cache.release(seq)
+                return False
+            victim = max(victims, key=_rank)
+            victims.remove(victim)
+            self._evict(victim)
+            self.preemptions += 1
+        self.cache.reserve(seq)
+        self.resident.add(seq)
+        return True
+
+    def _take(self, seq: Sequence, rows: int, logits: int) -> Chunk:
+        start, unscored = seq.computed, seq.next_unscored
+        stop = min(len(seq.tokens), start + rows, seq.first_needed + logits)
+        scored = range(0) if unscored is None else range(unscored, min(stop, len(seq.request.prompt) - 1))
+        chunk = Chunk(seq, range(start, stop), seq.shared * self.cache.page_size, scored, stop == len(seq.tokens))
+        seq.advance(stop - start)
+        self.cache.share(seq)
+        return chunk
+
+    def _evict(self, seq: Sequence) -> None:
+        self.cache.release(seq)
+        self.resident.discard(seq)

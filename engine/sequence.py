@@ -1,0 +1,75 @@
+"""A request's progress inside one engine."""
+
+import time
+from array import array
+from collections.abc import Callable
+from typing import Any
+
+from shoal.engine.request import FinishReason, Output, Request, Score, Start
+
+
+class Sequence:
+    def __init__(self, request: Request, context: int) -> None:
+        self.request = request
+        self.tokens = request.prompt + request.output
+        wanted = request.sampling.max_tokens
+        self.limit = context if wanted is None else min(context, len(request.prompt) + wanted)
+
+        # The scheduler's and the cache's:
+        self.computed = 0  # tokens whose rows have been scheduled, or need not be
+        self.pages: array[int] = array("i")
+        self.shared = 0  # this many leading pages are in the prefix index, and so are read-only
+        self.keys: list[bytes] = []  # of the full pages, as far as they have been needed
+        self.arrival_step = 0
+        self.rank = (request.priority, 0)
+        self.rows_run = 0
+
+        # The sampler's:
+        self.processors: list[Callable[[Any, list[int]], None]] | None = None
+        self.prompt_scores: list[Score] = []
+
+        self._arrived = time.monotonic()
+        self._queue_seconds: float | None = None
+        self._started = False
+
+    @property
+    def ready(self) -> bool:
+        """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
+        return self.computed < len(self.tokens)
+
+    @property
+    def next_unscored(self) -> int | None:
+        """The position whose logits score the next prompt token, while there is one to score."""
+        scored = len(self.prompt_scores)
+        wanted = self.request.sampling.prompt_logprobs is not None
+        return scored if wanted and scored < len(self.request.prompt) - 1 else None
+
+    @property
+    def first_needed(self) -> int:
+        """The first position whose logits are needed. Its row must run even if its KV is cached."""
+        unscored = self.next_unscored
+        return len(self.tokens) - 1 if unscored is None else unscored
+
+    def advance(self, rows: int) -> None:
+        if self._queue_seconds is None:
+            self._queue_seconds = time.monotonic() - self._arrived
+        self.computed += rows
+        self.rows_run += rows
+
+    def accept(self, token: int, score: Score | None) -> Output:
+        """Takes what was sampled after the last token."""
+        if token < 0:
+            return Output(self.request.id, None, finish="error", error="the model's logits are not finite")
+        start = None
+        if not self._started:
+            self._started = True
+            start = Start(max(0, len(self.tokens) - self.rows_run), self._queue_seconds or 0.0, self.prompt_scores)
+        if len(self.tokens) >= self.limit:  # the prompt was only to be scored
+            return Output(self.request.id, None, finish="length", start=start)
+        self.tokens.append(token)
+        return Output(self.request.id, token, score, self._finish_reason(token), start)
+
+    def _finish_reason(self, token: int) -> FinishReason | None:
+        if token in self.request.sampling.stop_token_ids:
+            return "stop"
+        return "length" if len(self.tokens) >= self.limit else None

@@ -1,0 +1,1 @@
+"""Architectures and checkpoints. `card`, `spec`, `hub` and `headers` import no torch."""

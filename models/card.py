@@ -1,0 +1,81 @@
+"""All that is known of a model without its weights. Gateway and engine each read their own."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.models.hub import locate, read_json
+from shoal.models.spec import DecoderSpec, read_spec
+
+_SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+@dataclass(frozen=True)
+class ModelCard:
+    folder: Path
+    spec: DecoderSpec
+    context: int  # most tokens in a prompt and its output
+    vocab_size: int  # ids from here up are padding in the embedding table: never read, never sampled
+    eos_ids: frozenset[int]
+    sampling_defaults: dict[str, Any]  # from the generation config, under a request's field names
+    special_tokens: dict[str, str]  # such as bos_token
+    tokenizer: Tokenizer
+
+
+def read_card(config: EngineConfig) -> ModelCard:
+    folder = locate(config.model, config.revision)
+    model_config = read_json(folder / "config.json")
+    spec = read_spec(model_config)
+    context, longest = spec.contexts()
+    if (config.max_model_len or 0) > longest:
+        raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
+
+    tokenizer, special_tokens = _read_tokenizer(folder), _read_special_tokens(folder)
+    generation = read_json(folder / "generation_config.json", required=False)
+    eos = generation.get("eos_token_id", model_config.get("eos_token_id"))
+    eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
+    vocab_size = min(spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
+    return ModelCard(
+        folder=folder,
+        spec=spec,
+        context=config.max_model_len or context,
+        vocab_size=vocab_size,
+        eos_ids=frozenset(token for token in eos_ids if isinstance(token, int) and 0 <= token < vocab_size),
+        sampling_defaults=_sampling_defaults(generation),
+        special_tokens=special_tokens,
+        tokenizer=tokenizer,
+    )
+
+
+def _read_tokenizer(folder: Path) -> Tokenizer:
+    path = folder / "tokenizer.json"
+    if not path.exists():
+        raise StartupError(f"{folder} has no tokenizer.json; transformers' tokenizer.save_pretrained writes one")
+    try:
+        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
+    except Exception as error:  # tokenizers raises the bare class
+        raise StartupError(f"cannot read {path}: {error}") from None
+    # A file saved after training often still has these on.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def _read_special_tokens(folder: Path) -> dict[str, str]:
+    tokens = {}
+    for name in ("special_tokens_map.json", "tokenizer_config.json"):
+        for key, value in read_json(folder / name, required=False).items():
+            text = value.get("content") if isinstance(value, dict) else value
+            if key.endswith("_token") and isinstance(text, str):
+                tokens[key] = text
+    return tokens
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:
+    defaults = {key: generation.get(key) for key in _SAMPLING_KEYS} | {"max_tokens": generation.get("max_new_tokens")}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    return {key: value for key, value in defaults.items() if value is not None}

@@ -1,0 +1,79 @@
+"""From a model's name to a folder of its files."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+
+from shoal.configs.engine import StartupError
+
+INDEX = "model.safetensors.index.json"
+
+# Not every *.safetensors: some repositories hold a second copy of the weights under another name.
+_FILES = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "model*.safetensors",
+    INDEX,
+]
+
+
+def locate(model: str, revision: str | None = None) -> Path:
+    """A whole copy in the Hugging Face cache is used as it is, without asking the hub."""
+    folder = Path(model).expanduser()
+    if folder.is_dir():
+        if revision:
+            raise StartupError(f"--revision is for hub models, and {model} is a folder")
+        return folder.resolve()
+    if folder.exists():
+        raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors")
+    try:
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+        if isinstance(config, str) and _is_whole(Path(config).parent):
+            return Path(config).parent
+        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=_FILES))
+    except errors.HFValidationError:
+        raise StartupError(f"there is no folder {model!r}, and that is no Hugging Face model name") from None
+    except errors.GatedRepoError:
+        raise StartupError(f"{model} is gated; accept its terms on Hugging Face and set HF_TOKEN") from None
+    except errors.RevisionNotFoundError:
+        raise StartupError(f"{model} has no revision {revision!r}") from None
+    except errors.RepositoryNotFoundError:
+        raise StartupError(f"{model!r} is no folder, and no model that Hugging Face shows to you") from None
+    except Exception as error:  # the hub's client passes on whatever its transport raises
+        cause = str(error).strip().partition("\n")[0]
+        raise StartupError(f"{model!r} is no folder, and fetching it from Hugging Face failed: {cause}") from None
+
+
+def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, so a byte order mark is understood
+    except FileNotFoundError:
+        if required:
+            raise StartupError(f"{path.parent} has no {path.name}") from None
+        return {}
+    except (OSError, ValueError) as error:
+        raise StartupError(f"cannot read {path}: {error}") from None
+    if not isinstance(content, dict):
+        raise StartupError(f"{path} must hold a JSON object")
+    return content
+
+
+def weight_files(folder: Path) -> list[Path]:
+    if (folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+        return [folder / "model.safetensors"]
+    shards = read_json(folder / INDEX).get("weight_map")
+    if not isinstance(shards, dict):
+        raise StartupError(f"{folder / INDEX} has no weight_map")
+    return [folder / name for name in sorted(set(map(str, shards.values())))]
+
+
+def _is_whole(folder: Path) -> bool:
+    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *weight_files(folder)]
+    return all(path.exists() for path in needed)

@@ -1,0 +1,87 @@
+"""Rotary position tables. A scaling that depends on length is fixed for the whole context."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from shoal.configs.engine import StartupError
+from shoal.models.spec import DecoderSpec
+
+# A scaling gives the angle per position of each pair of channels, and a gain on the rotation.
+Scaling = Callable[[DecoderSpec, int], tuple[Tensor, float]]
+
+
+def _frequencies(spec: DecoderSpec, theta: float | None = None) -> Tensor:
+    exponents = torch.arange(0, spec.head_size, 2, dtype=torch.float64) / spec.head_size
+    return torch.pow(float(theta or spec.rope["rope_theta"]), -exponents)
+
+
+def _stretch(spec: DecoderSpec) -> float:
+    return float(spec.rope.get("factor") or spec.max_positions / spec.rope["original_max_position_embeddings"])
+
+
+def _dynamic(spec: DecoderSpec, context: int) -> tuple[Tensor, float]:
+    growth = 1 + spec.rope["factor"] * max(0, context / spec.max_positions - 1)
+    return _frequencies(spec, spec.rope["rope_theta"] * growth ** (spec.head_size / (spec.head_size - 2))), 1.0
+
+
+def _llama3(spec: DecoderSpec, context: int) -> tuple[Tensor, float]:
+    rope, plain = spec.rope, _frequencies(spec)
+    turns = plain * rope["original_max_position_embeddings"] / math.tau
+    kept = (turns - rope["low_freq_factor"]) / (rope["high_freq_factor"] - rope["low_freq_factor"])
+    return torch.lerp(plain / rope["factor"], plain, kept.clamp(0, 1)), 1.0
+
+
+def _yarn(spec: DecoderSpec, context: int) -> tuple[Tensor, float]:
+    rope, plain, factor = spec.rope, _frequencies(spec), _stretch(spec)
+
+    def pair_that_turns(times: float) -> float:
+        slowdown = rope["original_max_position_embeddings"] / (times * math.tau)
+        return spec.head_size / 2 * math.log(slowdown, rope["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    first, last = pair_that_turns(rope.get("beta_fast", 32)), pair_that_turns(rope.get("beta_slow", 1))
+    if rope.get("truncate", True):
+        first, last = math.floor(first), math.ceil(last)
+    first, last = max(first, 0), min(last, spec.head_size - 1)
+    slowed = (torch.arange(len(plain), dtype=torch.float64) - first) / (last - first or 0.001)
+    both = rope.get("mscale") and rope.get("mscale_all_dim")
+    implied = gain(rope["mscale"]) / gain(rope["mscale_all_dim"]) if both else gain(1)
+    return torch.lerp(plain, plain / factor, slowed.clamp(0, 1)), rope.get("attention_factor", implied)
+
+
+def _longrope(spec: DecoderSpec, context: int) -> tuple[Tensor, float]:
+    trained = spec.rope["original_max_position_embeddings"]
+    divisors = torch.tensor(spec.rope["long_factor" if context > trained else "short_factor"], dtype=torch.float64)
+    implied = math.sqrt(1 + math.log(max(_stretch(spec), 1), trained))
+    return _frequencies(spec) / divisors, spec.rope.get("attention_factor", implied)
+
+
+SCALINGS: dict[str, Scaling] = {
+    "default": lambda spec, context: (_frequencies(spec), 1.0),
+    "linear": lambda spec, context: (_frequencies(spec) / spec.rope["factor"], 1.0),
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}
+
+
+def rotations(spec: DecoderSpec, context: int) -> Tensor:
+    """float32 [context, head size]: cosines, then sines.
+
+    Worked out in float64, so that the last bit of a maths library does not reach the table.
+    """
+    kind = spec.rope["rope_type"]
+    if kind not in SCALINGS:
+        raise StartupError(f"RoPE scaling {kind!r} is not supported; these are: {', '.join(SCALINGS)}")
+    try:
+        frequencies, gain = SCALINGS[kind](spec, context)
+    except KeyError as missing:
+        raise StartupError(f"config.json's RoPE scaling {kind!r} lacks {missing}") from None
+    angles = torch.outer(torch.arange(context, dtype=torch.float64), frequencies)
+    return torch.cat([(angles.cos() * gain).float(), (angles.sin() * gain).float()], dim=1)
