@@ -1,0 +1,137 @@
+"""The controller: holds the fleet's desired state and knows its replicas. No request passes through it."""
+
+import asyncio
+import contextlib
+import itertools
+import traceback
+import uuid
+from collections import deque
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import ActorDiedError, RayError
+
+from shoal.actors.messages import HEARTBEAT_SECONDS, Notice, Report, Roster
+from shoal.configs.engine import StartupError
+
+# Silence is counted in the controller's own ticks, so a pause of its own condemns nobody.
+PROBE_AFTER_TICKS = 2
+EXPEL_AFTER_TICKS = 25
+
+_HISTORY = 256
+_WATCH_SECONDS = 30
+
+Handle = ActorHandle[Any]
+
+
+@dataclass
+class _Member:
+    report: Report
+    actor: Handle
+    silent_ticks: int = 0
+
+
+class Controller:
+    def __init__(self, sizes: dict[str, int]) -> None:
+        self._sizes = sizes
+        self._members: dict[str, _Member] = {}
+        self._expelled: deque[str] = deque(maxlen=_HISTORY)
+        self._notices: deque[Notice] = deque(maxlen=_HISTORY)
+        self._numbers = itertools.count()
+        self._version = uuid.uuid4().hex
+        self._changed = asyncio.Event()
+        self._patrol: asyncio.Task[None] | None = None
+
+    async def heartbeat(self, report: Report, actor: Handle | None) -> tuple[int, int] | None:
+        """Gives the replica's place among those on its node, or None to ask for its actor handle."""
+        self._patrol = self._patrol or asyncio.create_task(self._patrol_members())
+        before = self._members.get(report.id)
+        actor = before.actor if before else actor
+        if actor is None or report.id in self._expelled:
+            return None
+        self._members[report.id] = _Member(report, actor)
+        if before is None or before.report.state != report.state:
+            numerics = f" ({report.numerics})" if report.state == "ready" else ""
+            await self.notify(f"{report.model}: replica {report.id} is {report.state}{numerics}")
+        neighbours = [id_ for id_, member in self._members.items() if member.report.node == report.node]
+        return neighbours.index(report.id), len(neighbours)
+
+    async def leave(self, replica: str, why: str) -> None:
+        if member := self._members.pop(replica, None):
+            self._expelled.append(replica)
+            await self.notify(f"{member.report.model}: replica {replica} {why}")
+
+    async def scale(self, model: str, replicas: int) -> None:
+        self._sizes[model] = replicas
+        await self.notify(f"{model}: scaling to {replicas}")
+
+    async def notify(self, text: str, failure: bool = False) -> None:
+        """Tells the operator, and wakes every watcher."""
+        self._notices.append(Notice(next(self._numbers), text, failure))
+        self._version = uuid.uuid4().hex
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def reports(self) -> tuple[dict[str, int], list[Report]]:
+        return self._sizes, [member.report for member in self._members.values()]
+
+    async def roster(self, known_version: str | None) -> Roster:
+        """Waits, for a while, until there is a version other than the one known."""
+        if known_version == self._version:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _WATCH_SECONDS)
+        serving = [member.report for member in self._members.values() if member.report.state == "ready"]
+        ready = {model: {r.id: r.address for r in serving if r.model == model and r.address} for model in self._sizes}
+        return Roster(self._version, self._sizes, ready, tuple(self._expelled), tuple(self._notices))
+
+    async def _patrol_members(self) -> None:
+        probes = set()
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            for replica, member in list(self._members.items()):
+                member.silent_ticks += 1
+                if member.silent_ticks == PROBE_AFTER_TICKS:
+                    probes.add(probe := asyncio.create_task(self._probe(member)))
+                    probe.add_done_callback(probes.discard)
+                # One that is starting may hold its GIL for long, while it imports and loads.
+                if member.silent_ticks >= EXPEL_AFTER_TICKS and member.report.state != "starting":
+                    ray.kill(member.actor)  # Serve then starts another
+                    await self.leave(replica, "fell silent and was killed")
+
+    async def _probe(self, member: _Member) -> None:
+        """Finds a dead process long before its silence would."""
+        while self._members.get(member.report.id) is member:
+            try:
+                await member.actor.__ray_ready__.remote()
+            except ActorDiedError:
+                await self.leave(member.report.id, "died")
+            except RayError:
+                pass  # unreachable for now
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+async def watch(controller: Handle) -> AsyncIterator[Roster]:
+    """The roster, each time that it changes. Waits out a controller that is restarting."""
+    version = None
+    while True:
+        try:
+            roster = await controller.roster.remote(version)
+        except RayError:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            continue
+        version = roster.version
+        yield roster
+
+
+@contextlib.asynccontextmanager
+async def reporting_failure(controller: Handle) -> AsyncIterator[None]:
+    """Around a deployment's start: the operator gets the cause, which Serve would only log."""
+    try:
+        yield
+    except Exception as error:
+        cause = str(error) if isinstance(error, StartupError) else traceback.format_exc()
+        await controller.notify.remote(cause, failure=True)
+        raise

@@ -1,0 +1,1 @@
+"""The gateway: validates, tokenizes and routes each call, and owns its stream to the end."""

@@ -1,0 +1,158 @@
+"""Placing a model's requests on its replicas, and moving them when a replica goes.
+
+A request is its prompt, its seed and its tokens so far, all of which are kept here. Sent to another
+replica, it goes on with the very tokens that it would have had.
+"""
+
+import asyncio
+from dataclasses import dataclass, field, replace
+
+from shoal.actors import link
+from shoal.actors.policies.routing import choose_replica
+from shoal.api.errors import ApiError
+from shoal.engine.request import Output, Request
+
+WAIT_FOR_REPLICA_SECONDS = 300
+MAX_CRASHES = 3  # replicas that may die under a call, with no token between, before it is blamed
+
+
+@dataclass(eq=False)
+class Stream:
+    """The unfinished requests of one call. They stay on one replica, where they share their prompt."""
+
+    unfinished: dict[str, Request]
+    replica: "_Replica | None" = None
+    crashes: int = 0
+    error: ApiError | None = None
+    inbox: list[Output] = field(default_factory=list)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+
+    async def outputs(self) -> list[Output]:
+        """All that has come since the last call, so a reader that falls behind gets fewer, larger lots."""
+        while not self.inbox:
+            if self.error:
+                raise self.error
+            self.news.clear()
+            await self.news.wait()
+        outputs, self.inbox = self.inbox, []
+        return outputs
+
+    def fail(self, error: ApiError) -> None:
+        self.error = error
+        self.news.set()
+
+
+@dataclass(eq=False)
+class _Replica:
+    link: link.Link[link.ToGateway, link.ToReplica]
+    streams: dict[str, Stream] = field(default_factory=dict)  # by request id
+
+
+class Dispatcher:
+    def __init__(self, max_unfinished: int) -> None:
+        self._max_unfinished = max_unfinished
+        self._replicas: dict[str, _Replica] = {}
+        self._addresses: dict[str, link.Address] = {}
+        self._followers: dict[str, asyncio.Task[None]] = {}
+        self._unplaced: dict[Stream, asyncio.TimerHandle] = {}
+
+    @property
+    def ready(self) -> bool:
+        return bool(self._replicas)
+
+    @property
+    def held(self) -> int:
+        """Requests that wait here for a replica."""
+        return sum(len(stream.unfinished) for stream in self._unplaced)
+
+    def open(self, requests: list[Request]) -> Stream:
+        limit = self._max_unfinished
+        if len(requests) > limit:
+            raise ApiError(f"the call has {len(requests)} choices, and the server queues at most {limit}")
+        if len(requests) + self.held + sum(len(replica.streams) for replica in self._replicas.values()) > limit:
+            raise ApiError(f"the queue is full ({limit} requests); try again shortly", 429, code="queue_full")
+        stream = Stream({request.id: request for request in requests})
+        self._place(stream)
+        return stream
+
+    def abort(self, stream: Stream, ids: list[str]) -> None:
+        ids = [request_id for request_id in ids if stream.unfinished.pop(request_id, None)]
+        if stream.replica and ids:
+            for request_id in ids:
+                del stream.replica.streams[request_id]
+            stream.replica.link.send(link.Abort(ids))
+        if not stream.unfinished and stream in self._unplaced:
+            self._unplaced.pop(stream).cancel()
+
+    def update(self, addresses: dict[str, link.Address], expelled: tuple[str, ...]) -> None:
+        """A replica that is merely not listed keeps its link: the controller may have just restarted."""
+        self._addresses = addresses
+        for name in addresses.keys() - self._followers.keys():
+            self._followers[name] = asyncio.create_task(self._follow(name))
+        for name in self._replicas.keys() & expelled:
+            self._replicas[name].link.cut()
+
+    async def _follow(self, name: str) -> None:
+        """Keeps a link to the replica for as long as it is listed."""
+        try:
+            while address := self._addresses.get(name):
+                try:
+                    replica = _Replica(await link.connect(address))
+                except OSError:
+                    pass
+                else:
+                    await self._use(name, replica)
+                await asyncio.sleep(1)
+        finally:
+            del self._followers[name]
+
+    async def _use(self, name: str, replica: _Replica) -> None:
+        self._replicas[name] = replica
+        for stream in list(self._unplaced):
+            self._unplaced.pop(stream).cancel()
+            self._place(stream)
+        crashed = True
+        try:
+            async for message in replica.link:
+                if isinstance(message, link.Leaving):
+                    crashed = False
+                    break
+                self._receive(replica, message.outputs)
+        finally:
+            del self._replicas[name]
+            replica.link.cut()
+            for stream in dict.fromkeys(replica.streams.values()):
+                stream.replica = None
+                stream.crashes += crashed
+                if stream.crashes < MAX_CRASHES:
+                    self._place(stream)
+                else:
+                    stream.fail(ApiError(f"{MAX_CRASHES} replicas in a row died while holding this request", 500))
+
+    def _receive(self, replica: _Replica, outputs: list[Output]) -> None:
+        for output in outputs:
+            stream = replica.streams.get(output.id)
+            if stream is None:  # aborted since
+                continue
+            if output.finish:
+                del replica.streams[output.id], stream.unfinished[output.id]
+            elif output.token is not None:
+                stream.unfinished[output.id].output.append(output.token)
+            stream.crashes = 0
+            stream.inbox.append(output)
+            stream.news.set()
+
+    def _place(self, stream: Stream) -> None:
+        if not self._replicas:
+            late = ApiError(f"no replica became ready within {WAIT_FOR_REPLICA_SECONDS} seconds", 503)
+            self._unplaced[stream] = asyncio.get_running_loop().call_later(WAIT_FOR_REPLICA_SECONDS, stream.fail, late)
+            return
+        name = choose_replica({name: len(replica.streams) for name, replica in self._replicas.items()})
+        stream.replica = replica = self._replicas[name]
+        replica.streams |= dict.fromkeys(stream.unfinished, stream)
+        replica.link.send(link.Submit.of([_to_resume(request) for request in stream.unfinished.values()]))
+
+
+def _to_resume(request: Request) -> Request:
+    """The prompt's scores came with the first token, and are not needed twice."""
+    return replace(request, sampling=replace(request.sampling, prompt_logprobs=None)) if request.output else request

@@ -1,0 +1,60 @@
+"""HTTP plumbing: bounded bodies in, JSON and OpenAI's errors out, and the listening socket."""
+
+import asyncio
+import socket
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from shoal.api.errors import ApiError, quoted
+from shoal.api.parsing import parse_json
+from shoal.configs.engine import StartupError
+
+_INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
+_RETRY = {"Retry-After": "1"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
+
+T = TypeVar("T")
+
+
+def bind(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
+        return socket.create_server((host, port), family=family, backlog=4096)
+    except (OSError, UnicodeError) as error:
+        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
+        raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --host") from None
+
+
+async def with_body(request: Request, limit: int, work: Callable[[dict[str, Any]], T]) -> T:
+    too_large = ApiError(f"the body is larger than the limit of {limit} bytes", 413)
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async for part in request.stream():
+        body += part
+        if len(body) > limit:
+            raise too_large
+
+    def run() -> T:
+        return work(parse_json(bytes(body)))
+
+    return run() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(run)
+
+
+def json_response(content: object, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(content), status, _HEADERS.get(status), "application/json")
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(f"{error.detail}: {request.method} {quoted(request.scope['path'])}", error.status_code)
+    elif isinstance(error, ClientDisconnect):
+        error = ApiError("the body was cut short")
+    elif not isinstance(error, ApiError):
+        error = ApiError("the server met an error of its own; its log has the details", 500)
+    return json_response(error.body(), error.status)

@@ -1,0 +1,109 @@
+"""Prometheus metrics, under vLLM's names where it has them.
+
+Counts and latencies are taken here, where every call passes. Gauges come from the replicas'
+heartbeats at each scrape.
+"""
+
+import time
+from collections.abc import Iterable
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+
+from shoal.actors.messages import Report
+from shoal.api.job import Choice, Job
+
+_SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
+
+
+class Metrics:
+    def __init__(self, models: Iterable[str]) -> None:
+        self._registry = registry = CollectorRegistry()
+
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, ["model_name", *labels], registry=registry)
+
+        def gauge(name: str, text: str, *labels: str) -> Gauge:
+            return Gauge(name, text, ["model_name", *labels], registry=registry)
+
+        def seconds(name: str, text: str) -> Histogram:
+            return Histogram(name, text, ["model_name"], registry=registry, buckets=_SECONDS)
+
+        self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, once for each choice.")
+        self.cached_tokens = counter("vllm:prefix_cache_hits", "Prompt tokens that came from the prefix cache.")
+        self.queried_tokens = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
+        self.generated_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.successes = counter("vllm:request_success", "Choices finished.", "finished_reason")
+        self.unfinished = counter("shoal_requests_unfinished", "Choices ended by a disconnect or an error.")
+        self.first_token = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
+        self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between two tokens of a choice.")
+        self.end_to_end = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queued = seconds("vllm:request_queue_time_seconds", "From reaching an engine to the first step.")
+        self._running = gauge("vllm:num_requests_running", "Choices that hold KV pages.")
+        self._waiting = gauge("vllm:num_requests_waiting", "Choices that wait for pages, a step or a replica.")
+        self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.")
+        cache_labels = ("block_size", "num_gpu_blocks", "enable_prefix_caching")
+        self._cache = gauge("vllm:cache_config_info", "The KV pool, summed over replicas.", *cache_labels)
+        self._replicas = gauge("shoal_replicas", "Replicas in each state.", "state")
+        self._preemptions = counter("vllm:num_preemptions", "Times that a choice gave up its pages.")
+        self._preemptions_seen: dict[str, int] = {}
+
+        for model in models:  # so that each series exists from the start
+            for metric in (self.prompt_tokens, self.cached_tokens, self.queried_tokens, self.generated_tokens):
+                metric.labels(model)
+            for histogram in (self.first_token, self.between_tokens, self.end_to_end, self.queued):
+                histogram.labels(model)
+            self.unfinished.labels(model)
+            for reason in ("stop", "length"):
+                self.successes.labels(model, reason)
+
+    def set_gauges(self, reports: list[Report], held: dict[str, int]) -> None:
+        """`held` is the number of each model's requests that wait in the gateway."""
+        self._cache.clear()
+        for model in held:
+            own = [report for report in reports if report.model == model]
+            stats = [report.stats for report in own if report.stats.kv_pages]
+            pages = sum(s.kv_pages for s in stats)
+            self._running.labels(model).set(sum(s.running for s in stats))
+            self._waiting.labels(model).set(sum(s.waiting for s in stats) + held[model])
+            self._kv_usage.labels(model).set(sum(s.kv_usage * s.kv_pages for s in stats) / (pages or 1))
+            if stats:
+                self._cache.labels(model, stats[0].page_size, pages, True).set(1)
+            for state in ("starting", "ready", "draining"):
+                self._replicas.labels(model, state).set(sum(report.state == state for report in own))
+            new = (report.stats.preemptions - self._preemptions_seen.get(report.id, 0) for report in own)
+            self._preemptions.labels(model).inc(sum(max(0, count) for count in new))
+        self._preemptions_seen = {report.id: report.stats.preemptions for report in reports}
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+
+class CallMeter:
+    def __init__(self, metrics: Metrics, job: Job, arrived: float) -> None:
+        self._metrics, self._job, self._arrived = metrics, job, arrived
+        self._generated = metrics.generated_tokens.labels(job.model)
+        self._between_tokens = metrics.between_tokens.labels(job.model)
+        self._last: dict[int, tuple[float, int]] = {}  # when each choice last moved, and its token count then
+
+    def observe(self, moved: list[Choice]) -> None:
+        metrics, model, now = self._metrics, self._job.model, time.monotonic()
+        for choice in moved:
+            then, count = self._last.get(choice.index, (None, 0))
+            self._last[choice.index] = now, choice.generated
+            self._generated.inc(new := choice.generated - count)
+            if then is not None:
+                for _ in range(new):
+                    self._between_tokens.observe((now - then) / new)
+            elif choice.start:
+                metrics.first_token.labels(model).observe(now - self._arrived)
+                metrics.queued.labels(model).observe(choice.start.queue_seconds)
+                metrics.prompt_tokens.labels(model).inc(len(choice.prompt.tokens))
+                metrics.queried_tokens.labels(model).inc(len(choice.prompt.tokens))
+                metrics.cached_tokens.labels(model).inc(choice.start.cached_tokens)
+            if choice.finish_reason:
+                metrics.successes.labels(model, choice.finish_reason).inc()
+                metrics.end_to_end.labels(model).observe(now - self._arrived)
+
+    def close(self) -> None:
+        unfinished = sum(not choice.finish_reason for choice in self._job.choices.values())
+        self._metrics.unfinished.labels(self._job.model).inc(unfinished)

@@ -1,0 +1,73 @@
+"""The routes that clients and monitors call."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shoal.actors.gateway.fleet import Fleet, Model
+from shoal.actors.gateway.generation import Generation
+from shoal.actors.gateway.http import json_response, with_body
+from shoal.actors.gateway.metrics import CallMeter, Metrics
+from shoal.api.errors import ApiError
+from shoal.api.frontend import Frontend
+from shoal.api.job import Job
+from shoal.api.replies import ChatReply, CompletionReply, Reply
+
+T = TypeVar("T")
+Step = Callable[[Frontend, dict[str, Any]], T]
+
+
+class ClientRoutes:
+    def __init__(self, fleet: Fleet, max_body_bytes: int) -> None:
+        self._fleet, self._max_body_bytes = fleet, max_body_bytes
+        self._metrics = Metrics(fleet.models)
+        self._started = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        return await self._generate(request, Frontend.completion, CompletionReply)
+
+    async def chat(self, request: Request) -> Response:
+        return await self._generate(request, Frontend.chat, ChatReply)
+
+    async def tokenize(self, request: Request) -> Response:
+        return json_response(await self._prepare(request, Frontend.tokenize))
+
+    async def detokenize(self, request: Request) -> Response:
+        return json_response(await self._prepare(request, Frontend.detokenize))
+
+    async def models(self, request: Request) -> Response:
+        return json_response({"object": "list", "data": list(map(self._describe, self._fleet.models.values()))})
+
+    async def model(self, request: Request) -> Response:
+        return json_response(self._describe(self._fleet.model(request.path_params["name"])))
+
+    async def health(self, request: Request) -> Response:
+        if not all(model.dispatcher.ready for model in self._fleet.models.values()):
+            raise ApiError("a model has no ready replica", 503)
+        return json_response({"status": "ok"})
+
+    async def metrics(self, request: Request) -> Response:
+        with contextlib.suppress(ApiError):  # without the controller, the gauges keep their last values
+            _, reports = await self._fleet.ask_controller("reports")
+            self._metrics.set_gauges(reports, {name: m.dispatcher.held for name, m in self._fleet.models.items()})
+        return Response(self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def _generate(self, request: Request, prepare: Step[Job], reply: type[Reply]) -> Response:
+        arrived = time.monotonic()
+        job = await self._prepare(request, prepare)
+        return Generation(reply(job), self._fleet.model(job.model).dispatcher, CallMeter(self._metrics, job, arrived))
+
+    async def _prepare(self, request: Request, step: Step[T]) -> T:
+        def for_its_model(content: dict[str, Any]) -> T:
+            return step(self._fleet.model(content.get("model")).frontend, content)
+
+        return await with_body(request, self._max_body_bytes, for_its_model)
+
+    def _describe(self, model: Model) -> dict[str, Any]:
+        name, context = model.frontend.name, model.frontend.card.context
+        return {"id": name, "object": "model", "created": self._started, "owned_by": "shoal", "max_model_len": context}

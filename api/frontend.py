@@ -1,0 +1,135 @@
+"""One model's side of the API: turns validated bodies into tokens and engine requests."""
+
+import itertools
+import secrets
+import uuid
+from typing import Any
+
+from shoal.api.chat import load_template
+from shoal.api.errors import ApiError
+from shoal.api.job import Choice, Job, Prompt
+from shoal.api.parsing import validate
+from shoal.api.schemas import (
+    ChatBody,
+    CompletionBody,
+    Conversation,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeChatBody,
+    TokenizePromptBody,
+)
+from shoal.api.text import TextStream
+from shoal.api.vocabulary import Vocabulary
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import ModelSettings
+from shoal.engine.request import Request, SamplingParams, check_request, check_tokens
+from shoal.models.card import ModelCard
+
+COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
+
+
+class Frontend:
+    def __init__(self, settings: ModelSettings, card: ModelCard) -> None:
+        self.name, self.card = settings.name, card
+        self._words = Vocabulary(card)
+        self._template = load_template(card, settings.chat_template)
+        try:
+            self._defaults = validate(GenerationBody, card.sampling_defaults).model_dump(exclude_unset=True)
+        except ApiError as error:
+            raise StartupError(f"{card.folder / 'generation_config.json'}: {error}") from None
+
+    def completion(self, content: dict[str, Any]) -> Job:
+        body = validate(CompletionBody, content)
+        prompts = [self._prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt]
+        scored = [n for n in (body.logprobs if body.echo else None, body.prompt_logprobs) if n is not None]
+        return self._job("cmpl", body, prompts, COMPLETION_TOKENS, max(scored, default=None))
+
+    def chat(self, content: dict[str, Any]) -> Job:
+        body = validate(ChatBody, content)
+        # The template writes whatever special tokens the model wants, so the tokenizer adds none.
+        prompt = self._prompt(self._render(body), add_special_tokens=False, echo=False)
+        return self._job("chatcmpl", body, [prompt], None, body.prompt_logprobs)
+
+    def tokenize(self, content: dict[str, Any]) -> dict[str, Any]:
+        body: TokenizeChatBody | TokenizePromptBody
+        if "messages" in content:
+            body = validate(TokenizeChatBody, content)
+            encoding = self._words.encode(self._render(body), add_special_tokens=False)
+        else:
+            body = validate(TokenizePromptBody, content)
+            encoding = self._words.encode(body.prompt, body.add_special_tokens)
+        pieces = encoding.tokens if body.return_token_strs else None
+        return {
+            "count": len(encoding),
+            "max_model_len": self.card.context,
+            "tokens": encoding.ids,
+            "token_strs": pieces,
+        }
+
+    def detokenize(self, content: dict[str, Any]) -> dict[str, Any]:
+        tokens = validate(DetokenizeBody, content).tokens
+        self._check_tokens(tokens, "tokens")
+        return {"prompt": self._words.decode(tokens)}
+
+    def _render(self, conversation: Conversation) -> str:
+        if self._template is None:
+            raise ApiError(f"{self.name} has no chat template; use /v1/completions, or start with --chat-template")
+        return self._template.render(conversation)
+
+    def _prompt(self, prompt: str | list[int], add_special_tokens: bool, echo: bool) -> Prompt:
+        if not prompt:
+            raise ApiError("the prompt is empty", param="prompt")
+        if isinstance(prompt, str):
+            if len(prompt) > self.card.context * self._words.longest_token:  # not worth tokenizing
+                raise ApiError(
+                    f"this model's maximum context length is {self.card.context} tokens, "
+                    f"which a prompt of {len(prompt)} characters cannot fit"
+                )
+            encoding = self._words.encode(prompt, add_special_tokens)
+            return Prompt(encoding.ids, prompt, [at for at, _ in encoding.offsets]) if echo else Prompt(encoding.ids)
+        if not echo:
+            return Prompt(prompt)
+        self._check_tokens(prompt, "prompt")
+        text = TextStream(stops=[])
+        pieces = [text.feed(self._words.bytes_of(token)) for token in prompt] + [text.feed(b"", last=True)]
+        return Prompt(prompt, "".join(pieces), [0, *itertools.accumulate(map(len, pieces[:-2]))])
+
+    def _check_tokens(self, tokens: list[int], field: str) -> None:
+        try:
+            check_tokens(tokens, self.card.vocab_size, field)
+        except ValueError as error:
+            raise ApiError(str(error), param=field) from None
+
+    def _job(
+        self, prefix: str, body: GenerationBody, prompts: list[Prompt], max_tokens: int | None, scored: int | None
+    ) -> Job:
+        job = Job(f"{prefix}-{uuid.uuid4().hex}", self.name, body, self._words, {})
+        sampling = self._sampling(body, max_tokens, scored)
+        for index, (prompt, choice) in enumerate(itertools.product(prompts, range(body.n))):
+            # With no seed given, equal prompts in one call are still separate draws.
+            draw = index if body.seed is None else choice
+            request = Request(f"{job.id}-{index}", prompt.tokens, sampling, draw, [], body.priority, body.cache_salt)
+            if choice == 0:
+                try:
+                    check_request(request, self.card.vocab_size, self.card.context)
+                except ValueError as error:
+                    raise ApiError(str(error)) from None
+            job.choices[request.id] = Choice(index, prompt, request, body, self._words)
+        return job
+
+    def _sampling(self, body: GenerationBody, max_tokens: int | None, scored: int | None) -> SamplingParams:
+        if body.max_tokens is not None and body.min_tokens > body.max_tokens:
+            raise ApiError(
+                f"min_tokens ({body.min_tokens}) is above max_tokens ({body.max_tokens})", param="min_tokens"
+            )
+        given = body.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
+        values: dict[str, Any] = {"max_tokens": max_tokens, "seed": secrets.randbits(63)} | self._defaults | given
+        if values["max_tokens"] is not None:
+            values["max_tokens"] = max(values["max_tokens"], body.min_tokens)
+        values |= {
+            "top_k": max(0, values.get("top_k", 0)),  # -1 is vLLM's other way to say "no limit"
+            "stop_token_ids": frozenset(body.stop_token_ids) | (frozenset() if body.ignore_eos else self.card.eos_ids),
+            "logprobs": body.alternatives(),
+            "prompt_logprobs": scored,
+        }
+        return SamplingParams(**values)

@@ -1,0 +1,88 @@
+"""One call's choices, as the engine's outputs turn into text."""
+
+from dataclasses import dataclass, field
+
+from shoal.api.errors import ApiError
+from shoal.api.schemas import GenerationBody
+from shoal.api.text import TextStream
+from shoal.api.vocabulary import Vocabulary
+from shoal.engine.request import Output, Request, Score, Start
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: list[int]
+    echo: str = ""  # the prompt as text, if the reply is to begin with it
+    offsets: list[int] = field(default_factory=list)  # of each token in `echo`
+
+
+@dataclass(slots=True)
+class Delta:
+    """What a choice has gained since it was last sent."""
+
+    first: bool
+    text: str = ""
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    offsets: list[int] = field(default_factory=list)  # of each token in the whole text
+
+
+class Choice:
+    def __init__(self, index: int, prompt: Prompt, request: Request, body: GenerationBody, words: Vocabulary) -> None:
+        self.index, self.prompt, self.request = index, prompt, request
+        self.start: Start | None = None
+        self.generated = 0
+        self.finish_reason: str | None = None
+        self.stop_reason: str | int | None = None  # the stop string or the requested stop token
+        self._body, self._words = body, words
+        self._text = TextStream(body.stop, body.include_stop_str_in_output)
+        self._delta = Delta(first=True)
+
+    def feed(self, output: Output) -> None:
+        """A stop string can finish the choice before the engine does; the caller then aborts its request."""
+        if output.error:
+            raise ApiError(output.error, 500)
+        body, delta, token = self._body, self._delta, output.token
+        self.start = self.start or output.start
+        data = b""
+        if token is not None:
+            self.generated += 1
+            delta.tokens.append(token)
+            delta.offsets.append(len(self.prompt.echo) + self._text.length)
+            if output.score:
+                delta.scores.append(output.score)
+            ends = output.finish == "stop"
+            if ends and token in body.stop_token_ids:
+                self.stop_reason = token
+            hidden = body.skip_special_tokens and token in self._words.special
+            if not hidden and (not ends or body.include_stop_str_in_output):
+                data = self._words.bytes_of(token)
+        delta.text += self._text.feed(data, may_stop=self.generated > body.min_tokens, last=bool(output.finish))
+        self.finish_reason = "stop" if self._text.stopped_by else output.finish
+        self.stop_reason = self._text.stopped_by or self.stop_reason
+
+    def take(self) -> Delta:
+        delta, self._delta = self._delta, Delta(first=False)
+        return delta
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    model: str
+    body: GenerationBody
+    words: Vocabulary
+    choices: dict[str, Choice]  # by request id; each prompt's `n` are adjacent
+
+    def requests(self) -> list[Request]:
+        return [choice.request for choice in self.choices.values()]
+
+    def feed(self, outputs: list[Output]) -> list[Choice]:
+        """Returns the choices that moved. Outputs that were under way when a choice stopped are dropped."""
+        moved = {}
+        for output in outputs:
+            choice = self.choices[output.id]
+            if not choice.finish_reason:
+                choice.feed(output)
+                moved[output.id] = choice
+        return list(moved.values())

@@ -1,0 +1,49 @@
+"""From the bytes of a body to a validated schema, or a 400 that names the field."""
+
+import codecs
+import difflib
+from typing import Any, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ValidationError
+
+from shoal.api.errors import ApiError, quoted
+
+MAX_NESTING = 64
+
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def parse_json(body: bytes) -> dict[str, Any]:
+    """Strict JSON: NaN, Infinity and lone surrogates are refused."""
+    too_deep = ApiError(f"the body is nested more than {MAX_NESTING} levels deep")
+    try:
+        content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(f"the body is not valid JSON in UTF-8 (NaN and Infinity are not JSON): {error}") from None
+    except RecursionError:
+        raise too_deep from None
+    if not isinstance(content, dict):
+        raise ApiError("the body must be a JSON object")
+    level: list[Any] = [content]
+    for _ in range(MAX_NESTING):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+        if not level:
+            return content
+    raise too_deep
+
+
+def validate(schema: type[Schema], content: dict[str, Any]) -> Schema:
+    """A field set to null counts as left out."""
+    try:
+        return schema.model_validate({key: value for key, value in content.items() if value is not None})
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(str(part)[:60] for part in first["loc"])
+        problem = first["msg"].removeprefix("Value error, ")
+        if first["type"] == "extra_forbidden":
+            close = difflib.get_close_matches(where, schema.model_fields, n=1, cutoff=0.8)
+            hint = f"; did you mean {close[0]!r}?" if close else ""
+            raise ApiError(f"the field {quoted(where)} is not supported{hint}", param=where) from None
+        raise ApiError(f"{where}: {problem}" if where else problem, param=where or None) from None

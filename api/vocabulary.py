@@ -1,0 +1,60 @@
+"""Between text and token ids."""
+
+import functools
+import re
+
+from tokenizers import Encoding
+
+from shoal.models.card import ModelCard
+
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """Byte-level BPE writes a visible byte as itself, and the others, in order, from U+0100 up."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
+
+
+class Vocabulary:
+    def __init__(self, card: ModelCard) -> None:
+        self._tokenizer = tokenizer = card.tokenizer
+        self._added = tokenizer.get_added_tokens_decoder()
+        self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
+        decoder = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""  # its JSON
+        self._alphabet = _byte_alphabet() if b'"ByteLevel"' in decoder else None
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self.special = frozenset(token for token, added in self._added.items() if added.special)
+        self.longest_token = max(map(len, tokenizer.get_vocab()))  # no token covers more characters
+        self.bytes_of = functools.cache(self._bytes_of)
+
+    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+        """A text that begins with the BOS token does not get a second one."""
+        # The batch form releases the GIL.
+        encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        if add_special_tokens and encoding.ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[0]:
+            return self.encode(text, add_special_tokens=False)
+        return encoding
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
+
+    def label(self, token: int) -> str:
+        """A token by itself. One that is part of a character is written as OpenAI writes it."""
+        try:
+            return self.bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+
+    def _bytes_of(self, token: int) -> bytes:
+        """What the token adds to a text that has already begun."""
+        if token in self._added:
+            return str(self._added[token].content).encode()
+        piece = self._tokenizer.id_to_token(token) or ""
+        if self._alphabet and self._alphabet.keys() >= set(piece):
+            return bytes(self._alphabet[character] for character in piece)
+        if byte := _BYTE_TOKEN.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        # Decoded alone, it would lose its leading space.
+        return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()

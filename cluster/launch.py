@@ -1,0 +1,50 @@
+"""`shoal serve`: bring a fleet up, stay in the foreground, and take it down on a signal."""
+
+import contextlib
+import logging
+import signal
+import time
+from collections.abc import Callable, Iterator
+
+from shoal.cluster.embedded import embedded_cluster
+from shoal.cluster.preflight import preflight
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import Settings
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def serve(settings: Settings, say: Callable[[str], None]) -> None:
+    began = time.monotonic()
+    settings = preflight(settings, say)
+    signals: list[int] = []
+
+    def count_signals() -> None:
+        for number in _SIGNALS:
+            if signal.getsignal(number) != signal.SIG_IGN or number != signal.SIGHUP:  # nohup means it
+                signal.signal(number, lambda number, _: signals.append(number))
+
+    count_signals()
+    say("joining Ray" if settings.ray_address else "starting Ray")
+    with _joined(settings.ray_address) if settings.ray_address else embedded_cluster() as logs:
+        from shoal.cluster.foreground import Foreground  # imports Ray, which had to wait until now
+
+        count_signals()  # Ray has put in its own handler
+        if logs:
+            say(f"Ray's logs are in {logs}")
+        Foreground(settings, say, signals).run(began)
+    say("stopped")
+
+
+@contextlib.contextmanager
+def _joined(address: str) -> Iterator[None]:
+    import ray
+
+    try:
+        ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # Ray raises a different class for each way that this can fail
+        raise StartupError(f"cannot join Ray at {address}: {str(error).strip().splitlines()[0]}") from None
+    try:
+        yield
+    finally:
+        ray.shutdown()

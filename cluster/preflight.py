@@ -1,0 +1,33 @@
+"""The checks that need no cluster, so that most mistakes end start-up at once."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.actors.gateway.http import bind
+from shoal.api.frontend import Frontend
+from shoal.configs.settings import ModelSettings, Settings
+from shoal.models.card import read_card
+from shoal.models.headers import read_headers
+
+
+def preflight(settings: Settings, say: Callable[[str], None]) -> Settings:
+    """Downloads the models, and pins the settings so that every process finds the same files and port."""
+    with bind(settings.host, settings.port) as listener:
+        port = listener.getsockname()[1]
+    models = []
+    for model in settings.models:
+        say(f"{model.name}: finding its files")
+        models.append(_check(model))
+    return replace(settings, port=port, models=tuple(models))
+
+
+def _check(model: ModelSettings) -> ModelSettings:
+    card = read_card(model)
+    read_headers(card.folder)
+    Frontend(model, card)
+    template = model.chat_template and str(Path(model.chat_template).expanduser().resolve())
+    model = replace(model, served_model_name=model.name, chat_template=template)
+    if Path(model.model).expanduser().is_dir():
+        return replace(model, model=str(card.folder))
+    return replace(model, revision=card.folder.name)  # a snapshot's folder is named for its commit

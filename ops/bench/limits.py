@@ -1,0 +1,60 @@
+"""What this machine could do at best: its measured bandwidth and FLOP rate, applied to a workload."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from shoal.kernels.cpu.backend import CpuBackend
+from shoal.kernels.cpu.memory import Arena
+from shoal.models.spec import DecoderSpec
+from shoal.ops.bench.workloads import Workload
+
+
+@dataclass(frozen=True)
+class Machine:
+    bytes_per_second: float
+    flops: float
+    item_size: int
+
+
+def measure(ops: CpuBackend) -> Machine:
+    """The best of several tries, on the threads and the instruction path that the engine uses."""
+    data = Arena().tensor((1024, 1 << 18), torch.float32).fill_(1)  # 1 GiB: beyond any cache
+    row_sums = torch.empty(len(data))
+    reading = _best_seconds(lambda: ops.call("read_probe", data, row_sums))
+
+    left, right = torch.ones(16, 160, dtype=ops.activation_dtype), torch.ones(160 * 32, dtype=ops.dtype)
+    products = torch.empty(256 * ops.threads)
+    multiplying = _best_seconds(lambda: ops.call("multiply_probe", left, right, 1024, products))
+    return Machine(data.nbytes / reading, 2 * float(products.double().sum()) / multiplying, ops.dtype.itemsize)
+
+
+def _best_seconds(work: Callable[[], None]) -> float:
+    def timed() -> float:
+        began = time.perf_counter()
+        work()
+        return time.perf_counter() - began
+
+    return min(timed() for _ in range(20))
+
+
+def tokens_per_second(machine: Machine, spec: DecoderSpec, workload: Workload) -> float:
+    """Each prompt is computed once, and each decode step reads the weights and each distinct key once.
+    A pass takes as long as its reads or its arithmetic, whichever is slower, and nothing else costs time."""
+    q, kv, layers = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size, len(spec.layers)
+    body, head = layers * spec.width * (2 * q + 2 * kv + 3 * spec.mlp_width), spec.width * spec.vocab_size
+
+    def seconds(rows: int, logits: int, keys_seen: float, keys_read: float) -> float:
+        flops = 2 * (rows * body + logits * head + keys_seen * 2 * q * layers)
+        read = (body + head + keys_read * 2 * kv * layers) * machine.item_size
+        return max(flops / machine.flops, read / machine.bytes_per_second)
+
+    length, streams = workload.prompt_tokens, workload.streams
+    prefill = workload.prompts * seconds(length, 1, length * (length + 1) / 2, length)
+    wave = sum(
+        seconds(streams, streams, streams * (length + made), streams * (length / workload.samples + made))
+        for made in range(1, workload.output_tokens)
+    )
+    return workload.counted_tokens / (prefill + wave * workload.prompts * workload.samples / streams)

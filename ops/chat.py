@@ -1,0 +1,81 @@
+"""`shoal chat`: a conversation in the terminal, with any OpenAI-compatible server."""
+
+import contextlib
+import http.client
+import json
+import re
+import sys
+import urllib.error
+import urllib.request
+from collections.abc import Iterator
+from typing import IO, Any
+
+from shoal.configs.engine import StartupError
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not drive the terminal
+
+
+def chat(
+    message: str | None, url: str, model: str | None, api_key: str | None, system_prompt: str | None, **sampling: Any
+) -> None:
+    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
+    with _call(f"{base}/models", api_key) as reply:
+        model = model or json.load(reply)["data"][0]["id"]
+    interactive = message is None and sys.stdin.isatty()
+    if interactive:
+        print(f"Talking to {model}. Ctrl-C stops a reply, and Ctrl-D leaves.")
+    options = {"model": model, "stream": True} | {key: value for key, value in sampling.items() if value is not None}
+    history = [{"role": "system", "content": system_prompt}] if system_prompt else []
+    for text in [message] if message is not None else _lines(interactive):
+        asked = [*history, {"role": "user", "content": text}]
+        try:
+            answer = _print_reply(f"{base}/chat/completions", api_key, options | {"messages": asked})
+        except (StartupError, KeyboardInterrupt) as error:
+            if not interactive:
+                raise
+            print(f"\n{error}")
+        else:
+            history = [*asked, {"role": "assistant", "content": answer}]
+
+
+def _lines(interactive: bool) -> Iterator[str]:
+    if interactive:
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` its line editing)
+    with contextlib.suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").lstrip("\ufeff").strip():
+                yield line
+
+
+def _print_reply(url: str, api_key: str | None, body: dict[str, Any]) -> str:
+    answer = ""
+    with _call(url, api_key, body) as reply:
+        for line in reply:
+            if line.startswith(b"data: {"):
+                chunk = json.loads(line[6:])
+                if "error" in chunk:
+                    raise StartupError(chunk["error"]["message"])
+                text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
+                print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
+                answer += text
+    print()
+    return answer
+
+
+@contextlib.contextmanager
+def _call(url: str, api_key: str | None, body: dict[str, Any] | None = None) -> Iterator[IO[bytes]]:
+    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
+    try:
+        with urllib.request.urlopen(urllib.request.Request(url, body and json.dumps(body).encode(), headers)) as reply:  # type: ignore[arg-type]
+            yield reply
+    except urllib.error.HTTPError as error:
+        try:
+            cause = json.load(error)["error"]["message"]
+        except (ValueError, KeyError, TypeError):
+            cause = error.reason
+        raise StartupError(f"{url} answered {error.code}: {cause}") from None
+    except (OSError, ValueError, http.client.HTTPException) as error:
+        raise StartupError(
+            f"no answer from {url}: {getattr(error, 'reason', error)}; is `shoal serve` running?"
+        ) from None

@@ -1,0 +1,90 @@
+"""The engine as a library: batches in this process, with no Ray and no server."""
+
+import os
+import threading
+from dataclasses import dataclass, fields
+from typing import Any
+
+from shoal.api.errors import ApiError
+from shoal.api.frontend import Frontend
+from shoal.api.job import Choice, Job
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.settings import MODEL_FIELDS, model_settings
+from shoal.engine.engine import Engine
+
+_SERVER_SETTINGS = MODEL_FIELDS.keys() - {field.name for field in fields(EngineConfig)} - {"chat_template"}
+_SERVER_OPTIONS = {"model", "stream", "stream_options"}
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str
+    token_ids: list[int]
+    finish_reason: str  # "stop" or "length"
+    prompt_token_ids: list[int]
+    logprobs: list[float] | None  # of each output token, if asked for
+    top_logprobs: list[dict[int, float]] | None
+    prompt_logprobs: list[float] | None  # from the prompt's second token on, if asked for
+
+
+class LLM:
+    """Settings are the model flags of `shoal serve`, and options are the fields of the HTTP routes.
+
+    Both methods give `n` completions for each input, in order, and raise ValueError for a bad one.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        if refused := settings.keys() & _SERVER_SETTINGS:
+            raise StartupError(f"{min(refused)} is a setting of the server, not of the library")
+        checked = model_settings(settings | {"model": os.fspath(model)})
+        self._engine = Engine(checked)
+        self._frontend = Frontend(checked, self._engine.card)
+        self._lock = threading.Lock()
+
+    def generate(self, prompts: str | list[int] | list[str] | list[list[int]], **options: Any) -> list[Completion]:
+        """Continues one prompt or a list of them, each a text or a list of token ids."""
+        many = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
+        batch: list[Any] = list(prompts) if many else [prompts]
+        return self._run([self._frontend.completion(_checked(options) | {"prompt": [prompt]}) for prompt in batch])
+
+    def chat(self, messages: list[dict[str, Any]] | list[list[dict[str, Any]]], **options: Any) -> list[Completion]:
+        """Answers one conversation or a list of them."""
+        batch: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
+        return self._run([self._frontend.chat(_checked(options) | {"messages": one}) for one in batch])
+
+    def _run(self, jobs: list[Job]) -> list[Completion]:
+        choices = {request_id: choice for job in jobs for request_id, choice in job.choices.items()}
+        with self._lock:
+            try:
+                for choice in choices.values():
+                    self._engine.add(choice.request)
+                while self._engine.busy:
+                    for output in self._engine.step():
+                        choices[output.id].feed(output)
+                        if choices[output.id].finish_reason:
+                            self._engine.abort(output.id)
+            finally:
+                for request_id in choices:
+                    self._engine.abort(request_id)
+        return [_completion(choice) for choice in choices.values()]
+
+
+def _checked(options: dict[str, Any]) -> dict[str, Any]:
+    if refused := options.keys() & _SERVER_OPTIONS:
+        raise ApiError(f"{min(refused)} is an option of the server, not of the library")
+    return options
+
+
+def _completion(choice: Choice) -> Completion:
+    assert choice.start and choice.finish_reason
+    delta, sampling = choice.take(), choice.request.sampling
+    scored, prompt_scored = sampling.logprobs is not None, sampling.prompt_logprobs is not None
+    return Completion(
+        text=choice.prompt.echo + delta.text,
+        token_ids=delta.tokens,
+        finish_reason=choice.finish_reason,
+        prompt_token_ids=choice.prompt.tokens,
+        logprobs=[score.logprob for score in delta.scores] if scored else None,
+        top_logprobs=[dict(score.top) for score in delta.scores] if scored else None,
+        prompt_logprobs=[score.logprob for score in choice.start.prompt_scores] if prompt_scored else None,
+    )
