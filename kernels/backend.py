@@ -2,6 +2,9 @@
 
 Shapes are [rows, features]. `hidden`, the residual stream, is always float32. The dtype of an
 *activation*, which only other operations read, is the backend's choice.
+
+This folder has no `__init__.py` on purpose. With one, Python run from the checkout would take it for
+the `kernels` package that transformers imports.
 """
 
 from abc import ABC, abstractmethod

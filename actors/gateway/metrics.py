@@ -88,13 +88,12 @@ class CallMeter:
     def observe(self, moved: list[Choice]) -> None:
         metrics, model, now = self._metrics, self._job.model, time.monotonic()
         for choice in moved:
-            then, count = self._last.get(choice.index, (None, 0))
+            then, count = self._last.get(choice.index, (now, 0))
             self._last[choice.index] = now, choice.generated
             self._generated.inc(new := choice.generated - count)
-            if then is not None:
-                for _ in range(new):
-                    self._between_tokens.observe((now - then) / new)
-            elif choice.start:
+            for _ in range(new if count else new - 1):  # tokens that come in one lot share its wait
+                self._between_tokens.observe((now - then) / new)
+            if not count and choice.start:
                 metrics.first_token.labels(model).observe(now - self._arrived)
                 metrics.queued.labels(model).observe(choice.start.queue_seconds)
                 metrics.prompt_tokens.labels(model).inc(len(choice.prompt.tokens))

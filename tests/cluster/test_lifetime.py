@@ -1,0 +1,120 @@
+"""`shoal serve` from its first line to its last."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.server import SHOAL, serving, wait_for
+
+LONG = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True}
+
+
+def failure(*arguments, **options):
+    """The one line that a failed start ends with. All before it is progress."""
+    done = subprocess.run([*SHOAL, "serve", *map(str, arguments)], capture_output=True, text=True, **options)
+    *progress, last = (done.stdout + done.stderr).splitlines()
+    assert done.returncode != 0 and last.startswith("shoal: error: ")
+    assert all(line.startswith("shoal: ") and "error" not in line for line in progress)
+    return last
+
+
+def running(processes):
+    return [process for process in processes if process.is_running() and process.status() != psutil.STATUS_ZOMBIE]
+
+
+@pytest.mark.parametrize("name", ["nobody/no-such-model", "./no/such/folder"])
+def test_a_wrong_model_name(name):
+    assert name in failure(name, "--port", 0, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+
+def test_a_torn_checkpoint(tiny_copy):
+    os.truncate(tiny_copy / "model.safetensors", 100_000)
+    assert "model.safetensors is torn" in failure(tiny_copy, "--port", 0)
+
+
+def test_a_busy_port(tiny_folder):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert "Address already in use" in failure(tiny_folder, "--port", taken.getsockname()[1])
+
+
+def test_a_misspelt_key_or_flag(tmp_path):
+    (tmp_path / "fleet.yaml").write_text("model: m\nreplcias: 2\n")
+    assert "did you mean 'replicas'" in failure("--config", tmp_path / "fleet.yaml")
+    assert "--replcias" in failure("m", "--replcias", 2)
+
+
+def test_too_little_memory(tiny_folder):
+    assert "too little memory" in failure(tiny_folder, "--port", 0, "--kv-cache-memory-bytes", "900TiB")
+
+
+def test_a_ray_address_where_nothing_listens(tiny_folder):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        assert f"cannot join Ray at {address}" in failure(tiny_folder, "--port", 0, "--ray-address", address)
+
+
+@pytest.mark.parametrize("from_terminal", [False, True], ids=["SIGTERM", "Ctrl-C"])
+def test_a_signal_drains_and_leaves_nothing_behind(real_folder, from_terminal):
+    with serving(REAL_MODEL, start_new_session=True) as server:
+        family = server.process.children(recursive=True)
+        logs = Path(re.search("logs are in (.*)", server.log.read_text())[1])
+        connection = server.send("/v1/completions", LONG)
+        wait_for(server.load)
+        if from_terminal:
+            os.killpg(server.process.pid, signal.SIGINT)
+        else:
+            server.process.terminate()
+        assert b'"completion_tokens":400' in connection.getresponse().read()
+        assert server.process.wait() == 0
+        assert len(family) > 5 and not running(family)
+        assert not logs.parents[1].exists()
+        assert all(line.startswith("shoal: ") for line in server.log.read_text().splitlines())
+
+
+def test_even_a_kill_leaves_no_process(tiny_folder):
+    with serving(tiny_folder) as server:
+        family = server.process.children(recursive=True)
+        server.process.kill()
+        wait_for(lambda: not running(family))
+
+
+def test_the_embedded_cluster_talks_only_to_loopback(shared_server):
+    for process in running([shared_server.process, *shared_server.process.children(recursive=True)]):
+        for connection in process.net_connections():
+            address = (connection.raddr or connection.laddr).ip.removeprefix("::ffff:")
+            # Serve gives each of its replicas one listener on all interfaces, behind Ray's token.
+            serves_own = not connection.raddr and process.cmdline()[0].startswith("ray::ServeReplica")
+            assert address in ("127.0.0.1", "::1") or serves_own, (process.cmdline(), connection)
+
+
+HOLD_A_CLUSTER = """
+import json, os, sys
+from shoal.cluster.embedded import embedded_cluster
+with embedded_cluster():
+    import ray
+    print(json.dumps([ray.get_runtime_context().gcs_address, dict(os.environ)]), flush=True)
+    sys.stdin.readline()
+    print([actor for actor in ray.util.list_named_actors(all_namespaces=True)], flush=True)
+"""
+
+
+def test_joining_a_cluster_leaves_it_as_it_was(tiny_folder):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", HOLD_A_CLUSTER], **pipes) as cluster:
+        address, environment = json.loads(cluster.stdout.readline())
+        with serving(tiny_folder, "--ray-address", address, env=environment) as server:
+            assert server.call("/v1/completions", {"prompt": "a"}).status == 200
+            (pid,) = server.replicas()[0]["pids"]
+            assert cluster.pid in [parent.pid for parent in psutil.Process(pid).parents()]
+        assert server.process.wait() == 0
+        assert cluster.communicate("\n")[0].strip() == "[]"

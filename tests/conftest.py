@@ -1,0 +1,50 @@
+import json
+import shutil
+
+import hypothesis
+import pytest
+
+from shoal.models.hub import locate
+from tests.support.checkpoints import REAL_MODEL, tiny_checkpoint
+from tests.support.server import serving
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_folder():
+    return locate(REAL_MODEL)
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tiny")
+    tiny_checkpoint(folder)
+    return folder
+
+
+@pytest.fixture
+def tiny_copy(tiny_folder, tmp_path):
+    """One that a test may spoil."""
+    return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def shared_server(real_folder, tiny_folder, tmp_path_factory):
+    config = tmp_path_factory.mktemp("config") / "fleet.yaml"
+    models = [
+        {"model": REAL_MODEL, "served-model-name": "smol", "max-num-seqs": 8, "max-queued-requests": 12},
+        {"model": str(tiny_folder), "served-model-name": "tiny", "max-model-len": 200},
+    ]
+    config.write_text(json.dumps({"api-key": "secret", "max-body-bytes": "2MiB", "models": models}))
+    with serving("--config", config, key="secret") as server:
+        yield server
+
+
+@pytest.fixture
+def server(shared_server):
+    """After each test it must still answer, and hold no request and no page."""
+    yield shared_server
+    assert shared_server.call("/v1/completions", {"model": "tiny", "prompt": "a", "max_tokens": 1}).status == 200
+    shared_server.wait_until_idle()

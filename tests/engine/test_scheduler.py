@@ -1,0 +1,111 @@
+"""The scheduler and the prefix cache by themselves: they hold no tensors, so no model is needed."""
+
+import itertools
+
+import pytest
+
+from shoal.engine.cache import PageCache
+from shoal.engine.request import Request, SamplingParams
+from shoal.engine.scheduler import PATIENCE, Scheduler
+from shoal.engine.sequence import Sequence
+
+
+class Rig:
+    def __init__(self, pages=100, max_seqs=8, max_rows=64):
+        self.scheduler = Scheduler(PageCache(pages, 4, b"model"), max_seqs, max_rows)
+        self.finished, self.stored = [], 0
+
+    def add(self, name, prompt, tokens=1, **fields):
+        seq = Sequence(Request(name, list(prompt), SamplingParams(max_tokens=tokens), **fields), context=1000)
+        self.scheduler.add(seq)
+        return seq
+
+    def step(self):
+        step = self.scheduler.schedule()
+        self.stored += sum(slot >= 0 for slot in step.batch.slots)
+        for seq in step.sampling:
+            if seq.accept(0, None).finish:
+                self.scheduler.remove(seq)
+                self.finished.append(seq.request.id)
+        return step
+
+    def finish(self):
+        while self.scheduler.sequences:
+            self.step()
+
+
+def test_a_long_prompt_is_chunked_around_running_sequences():
+    rig = Rig(max_rows=10)
+    running = rig.add("running", [1], tokens=9)
+    rig.step()
+    long = rig.add("long", range(100, 120))
+    steps = [rig.step() for _ in range(3)]
+    assert [len(step.batch.tokens) for step in steps] == [10, 10, 3]
+    assert [set(step.sampling) for step in steps] == [{running}, {running}, {running, long}]
+
+
+@pytest.mark.parametrize("max_rows", [7, 1000])
+def test_requests_that_arrive_together_compute_their_common_prefix_once(max_rows):
+    rig = Rig(max_rows=max_rows)
+    for i in range(5):
+        rig.add(str(i), [*range(40), 100 + i])
+    rig.finish()
+    assert rig.stored == 40 + 5
+
+
+def test_a_prompt_that_is_cached_whole_runs_one_row_and_writes_nothing():
+    rig = Rig()
+    rig.add("first", range(40))
+    rig.finish()
+    rig.add("again", range(40))
+    batch = rig.step().batch
+    assert (list(batch.positions), list(batch.slots)) == ([39], [-1])
+
+
+def test_a_page_is_a_hit_only_after_the_same_tokens_and_under_the_same_salt():
+    rig = Rig()
+    rig.add("first", [1] * 4 + [2] * 4 + [9])
+    salted = rig.add("salted", [1] * 4 + [2] * 4 + [9], cache_salt="x")
+    shifted = rig.add("shifted", [3] * 4 + [2] * 4 + [9])
+    forked = rig.add("forked", [1] * 4 + [3] * 4 + [9])
+    rig.finish()
+    assert [seq.rows_run for seq in (salted, shifted, forked)] == [9, 9, 5]
+
+
+def test_eviction_takes_the_least_recently_used_prompt_from_its_end():
+    rig = Rig(pages=8)
+    for name, prompt in [("a", [1] * 16), ("b", [2] * 16), ("a again", [1] * 16), ("c", [3] * 8)]:
+        rig.add(name, prompt)
+        rig.finish()
+    a, b = rig.add("a", [1] * 16), rig.add("b", [2] * 16)
+    rig.finish()
+    assert (a.rows_run, b.rows_run) == (1, 8)
+
+
+def test_lower_priority_numbers_go_first_and_equals_go_in_order_of_arrival():
+    rig = Rig(max_seqs=1)
+    for name, priority in [("late", 5), ("second", 0), ("third", 0), ("first", -1)]:
+        rig.add(name, [1], tokens=3, priority=priority)
+    rig.finish()
+    assert rig.finished == ["first", "second", "third", "late"]
+
+
+def test_the_last_in_rank_is_preempted():
+    rig = Rig(pages=12)
+    seqs = [rig.add(str(i), [i] * 8, tokens=20, priority=priority) for i, priority in enumerate([0, 1, 0])]
+    while not rig.scheduler.preemptions:
+        rig.step()
+    assert [bool(seq.pages) for seq in seqs] == [True, False, True]
+    rig.finish()
+    assert rig.finished == ["0", "2", "1"]
+
+
+@pytest.mark.parametrize("limits", [{"max_seqs": 2}, {"max_rows": 3}, {"pages": 12}], ids=str)
+def test_a_flood_of_urgent_requests_starves_nobody(limits):
+    rig, names = Rig(**limits), itertools.count(1000)
+    rig.add("humble", range(40), tokens=5, priority=10**9)
+    for _ in range(PATIENCE + 30):
+        while len(rig.scheduler.sequences) < 10:
+            rig.add(str(name := next(names)), [name] * 6, tokens=3)
+        rig.step()
+    assert rig.finished.index("humble") > 20

@@ -1,0 +1,67 @@
+"""Random arrivals, aborts and priorities on a pool that barely holds one context."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from shoal.engine.request import Request, SamplingParams
+from tests.support.engines import bits, new_engine, run
+
+CONTEXT, PAGE_BYTES = 160, 16 * 3 * 2 * 2 * 32 * 4
+
+
+@pytest.fixture(scope="module")
+def quiet(tiny_folder):
+    return new_engine(tiny_folder, max_model_len=CONTEXT)
+
+
+def random_request(rng, name, stems):
+    stem = rng.choice(stems)
+    prompt = stem[: rng.choice([16, 32, 64, rng.randint(1, 100)])] + rng.choices(range(256), k=rng.choice([0, 0, 9]))
+    sampling = SamplingParams(
+        max_tokens=rng.choice([0, 1, 17, 40, None]),
+        temperature=rng.choice([0, 1]),
+        seed=rng.randrange(3),
+        presence_penalty=rng.choice([0, 1]),
+        stop_token_ids=frozenset(rng.sample(range(256), 2)),
+        logprobs=1,
+        prompt_logprobs=rng.choice([None, None, 1]),
+    )
+    return Request(name, prompt, sampling, priority=rng.randint(-1, 1), cache_salt=rng.choice(["", "", "other"]))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_outputs_equal_a_quiet_run_and_no_page_leaks(tiny_folder, quiet, seed):
+    rng = random.Random(seed)
+    engine = new_engine(
+        tiny_folder,
+        max_model_len=CONTEXT,
+        kv_cache_memory_bytes=rng.randint(10, 18) * PAGE_BYTES,
+        max_num_seqs=rng.choice([2, 5, 32]),
+        max_num_batched_tokens=rng.choice([5, 33, 200]),
+    )
+    stems = [rng.choices(range(256), k=100) for _ in range(3)]
+    requests = [random_request(rng, str(i), stems) for i in range(50)]
+    todo, aborted, outputs = list(requests), set(), defaultdict(list)
+    for _ in range(20_000):
+        while todo and rng.random() < 0.3:
+            engine.add(todo.pop())
+        if rng.random() < 0.03 and (victim := rng.choice(requests)) not in todo:
+            engine.abort(victim.id)
+            aborted.add(victim.id)
+        for output in engine.step():
+            assert output.id not in aborted
+            outputs[output.id].append(output)
+        if not (todo or engine.busy):
+            break
+
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
+    assert stats.preemptions > 0
+    for request in requests:
+        alone = Request(request.id, request.prompt, request.sampling, cache_salt=f"{seed}/{request.id}")
+        expected, actual = run(quiet, alone)[request.id], outputs[request.id]
+        assert bits(actual) == bits(expected[: len(actual)] if request.id in aborted else expected)
+        if actual:
+            assert actual[0].start.prompt_scores == expected[0].start.prompt_scores

@@ -1,0 +1,138 @@
+"""Each native operation against the reference, on every instruction path that this machine runs."""
+
+from array import array
+
+import pytest
+import torch
+
+from shoal.configs.engine import StartupError
+from shoal.kernels.backend import HeadNorms, Heads
+from shoal.kernels.batch import Batch
+from shoal.kernels.cpu.backend import CpuBackend
+from shoal.kernels.cpu.native import PATHS, runnable_paths
+from shoal.kernels.reference.backend import ReferenceBackend
+
+
+@pytest.fixture(params=[(isa, dtype) for isa in PATHS for dtype in (torch.float32, torch.bfloat16)], ids=str)
+def cpu(request):
+    isa, dtype = request.param
+    if isa not in runnable_paths():
+        pytest.skip(f"this CPU cannot run {isa}")
+    torch.manual_seed(0)
+    return CpuBackend(dtype, isa, threads=3)
+
+
+def assert_close(cpu, actual, expected):
+    tolerance = 2e-5 if cpu.dtype == torch.float32 else 2e-2
+    torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
+
+
+def filled(ops, weight, bias=None, gated=False):
+    matrix = ops.new_matrix(*weight.shape, bias=bias is not None, gated=gated)
+    ops.fill(matrix, weight, bias)
+    return matrix
+
+
+@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 16, 32), (7, 576, 96), (33, 2320, 160), (300, 80, 352)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_products(cpu, rows, inputs, outputs, biased):
+    reference = ReferenceBackend(cpu.dtype)
+    x = torch.randn(rows, inputs).to(cpu.activation_dtype)
+    weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs) if biased else None
+    ours, theirs = (filled(ops, weight, bias) for ops in (cpu, reference))
+    torch.testing.assert_close(cpu.linear(x, ours), reference.linear(x, theirs), atol=2e-5, rtol=2e-5)
+
+    hidden = torch.randn(rows, outputs)
+    expected = hidden + reference.linear(x, theirs)
+    cpu.linear_add(x, ours, hidden)
+    assert_close(cpu, hidden, expected)
+
+    ours, theirs = (filled(ops, weight, bias, gated=True) for ops in (cpu, reference))
+    assert_close(cpu, cpu.gated_linear(x, ours), reference.gated_linear(x, theirs))
+
+
+def test_a_row_of_a_product_has_the_same_bits_in_any_batch(cpu):
+    x, matrix = torch.randn(140, 2320).to(cpu.activation_dtype), filled(cpu, torch.randn(75, 2320))
+    whole = cpu.linear(x, matrix)
+    for rows in [*range(1, 18), 129]:
+        assert torch.equal(cpu.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+
+
+def test_the_gate_survives_extreme_values(cpu):
+    gates = torch.tensor([-1e30, -200.0, -90.0, 0.0, 90.0, 200.0, 1e4, 1.0]).repeat(2)
+    matrix = filled(cpu, torch.zeros(32, 16), torch.cat([gates, torch.ones(16)]), gated=True)
+    out = cpu.gated_linear(torch.zeros(1, 16, dtype=cpu.activation_dtype), matrix)
+    assert_close(cpu, out[0], torch.nn.functional.silu(gates))
+
+
+def test_embed_norm_and_select(cpu):
+    table, tokens = torch.randn(75, 48), torch.tensor([0, 74, 31, 32, 74], dtype=torch.int32)
+    hidden = cpu.embed(tokens, filled(cpu, table))
+    assert torch.equal(hidden, table.to(cpu.dtype)[tokens].float())
+    weight, rows = torch.randn(48), torch.tensor([4, 0], dtype=torch.int32)
+    normed = cpu.rms_norm(hidden, weight, 1e-2)
+    assert_close(cpu, normed, ReferenceBackend(cpu.dtype).rms_norm(hidden, weight, 1e-2))
+    assert torch.equal(cpu.select(normed, rows), normed[rows])
+
+
+def attend(ops, heads, cache, inputs, chunks):
+    """`chunks` are (page table, positions); `inputs` gives each (page, position) its own projection."""
+    qkv, rotations, norms = inputs
+    batch = Batch(*(array("i", start) for start in ([], [], [], [0], [0], [], [])))
+    for table, positions in chunks:
+        batch.positions.extend(positions)
+        batch.slots.extend(table[p // 16] * 16 + p % 16 for p in positions)
+        batch.pages.extend(table[: positions[-1] // 16 + 1])
+        batch.query_starts.append(len(batch.positions))
+        batch.page_starts.append(len(batch.pages))
+    batch = batch.map(lambda values: torch.tensor(values, dtype=torch.int32))
+    queries = ops.rope_store(qkv[batch.slots], rotations, norms, heads, cache, batch)
+    return ops.attention(queries, heads, cache, batch)
+
+
+def attention_inputs(heads, normed):
+    angles = torch.rand(700, heads.size // 2) * 6
+    norms = HeadNorms(torch.rand(heads.size) + 0.5, torch.rand(heads.size) + 0.5, 1e-5) if normed else None
+    qkv = torch.randn(100 * 16, (heads.queries + 2 * heads.kv) * heads.size)
+    return qkv, torch.cat([angles.cos(), angles.sin()], 1), norms
+
+
+HEADS = [Heads(9, 3, 64), Heads(2, 2, 16), Heads(7, 1, 80, window=5), Heads(4, 1, 128, window=300), Heads(20, 1, 256)]
+
+
+@pytest.mark.parametrize("heads", HEADS, ids=str)
+def test_attention_over_scattered_pages_that_held_nan(cpu, heads):
+    inputs, pages = attention_inputs(heads, normed=heads.size == 128), torch.randperm(100).tolist()
+    a, b, c = pages[:40], pages[40:60], pages[60:]
+    steps = [
+        [(a, range(255)), (b, range(1)), (c, range(17))],
+        [(b, range(1, 2)), (a, range(255, 530)), (c, range(17, 256))],
+        [(a, range(530, 531)), (b, range(2, 3)), (c, range(256, 257))],
+    ]
+    reference = ReferenceBackend(cpu.dtype)
+    ours, theirs = (ops.new_cache(100, heads).fill_(torch.nan) for ops in (cpu, reference))
+    for chunks in steps:
+        assert_close(cpu, attend(cpu, heads, ours, inputs, chunks), attend(reference, heads, theirs, inputs, chunks))
+
+
+@pytest.mark.parametrize("heads", HEADS[:4], ids=str)
+def test_attention_has_the_same_bits_in_prefill_in_decode_and_on_a_shared_prefix(cpu, heads):
+    inputs, cache = attention_inputs(heads, normed=False), cpu.new_cache(100, heads)
+    tables = [[*range(33), *range(40 + 5 * i, 45 + 5 * i)] for i in range(5)]
+    prefills = [attend(cpu, heads, cache, inputs, [(table, range(600))]) for table in tables]
+
+    positions = [599, 528, 560, 543, 599]
+    decodes = [(table, range(p, p + 1)) for table, p in zip(tables, positions, strict=True)]
+    expected = torch.stack([rows[p] for rows, p in zip(prefills, positions, strict=True)])
+    for threads in (1, 8):  # with many threads, the splits become tasks of their own
+        ops = CpuBackend(cpu.dtype, cpu.isa, threads)
+        assert torch.equal(attend(ops, heads, cache, inputs, decodes), expected)
+        assert torch.equal(attend(ops, heads, cache, inputs, decodes[:1]), expected[:1])
+
+
+def test_shapes_that_the_kernels_cannot_take_are_refused():
+    cpu = CpuBackend(torch.float32)
+    with pytest.raises(StartupError, match="multiples of 16, not 100"):
+        cpu.new_matrix(32, 100)
+    with pytest.raises(StartupError, match="head size"):
+        cpu.new_cache(1, Heads(2, 1, 100))

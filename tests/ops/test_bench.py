@@ -1,0 +1,39 @@
+"""That the benchmark runs and adds up. No speed is asserted."""
+
+import asyncio
+import shlex
+import subprocess
+import sys
+
+import pytest
+
+from shoal.configs.engine import EngineConfig
+from shoal.models.card import read_card
+from shoal.ops.bench import limits, workloads
+from tests.support.server import SHOAL, serving
+
+
+def test_it_runs_a_peer_in_turn_and_prints_the_ratio(tiny_folder):
+    peer = shlex.join([*SHOAL, "serve", str(tiny_folder), "--port", "{port}", "--max-num-seqs", "{streams}"])
+    command = ["-m", "shoal.ops.bench", "--model", tiny_folder, "--workloads", "rollout", "--peer", f"twin={peer}"]
+    *_, header, row = subprocess.check_output([sys.executable, *command], text=True).splitlines()
+    assert header.split()[:3] == ["tokens/s", "shoal", "twin"]
+    name, ours, theirs, ratio, limit, share = row.split()
+    assert name == "rollout"
+    assert float(ratio[:-1]) == pytest.approx(float(ours) / float(theirs), abs=0.01)
+    assert float(share[:-1]) == pytest.approx(100 * float(ours) / float(limit), abs=1)
+
+
+def test_a_server_that_cuts_replies_short_fails_the_run(tiny_folder):
+    with (
+        serving(tiny_folder, "--max-model-len", 100) as server,
+        pytest.raises(RuntimeError, match="68 tokens of the 128"),
+    ):
+        asyncio.run(workloads.run(f"http://127.0.0.1:{server.port}", workloads.WORKLOADS["solo"], 256))
+
+
+def test_with_free_arithmetic_the_solo_limit_is_one_read_of_the_weights_a_token(real_folder):
+    machine = limits.Machine(bytes_per_second=30e9, flops=1e30, item_size=2)
+    spec = read_card(EngineConfig(model=str(real_folder))).spec
+    expected = 30e9 / (real_folder / "model.safetensors").stat().st_size
+    assert limits.tokens_per_second(machine, spec, workloads.WORKLOADS["solo"]) == pytest.approx(expected, rel=0.02)

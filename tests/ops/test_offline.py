@@ -1,0 +1,56 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shoal
+
+
+@pytest.fixture(scope="module")
+def llm(real_folder):
+    return shoal.LLM(real_folder)
+
+
+def test_generate_and_chat(llm):
+    days, numbers = llm.generate(["Monday, Tuesday,", "1, 2, 3,"], temperature=0, stop=",", logprobs=2)
+    assert (days.text, days.finish_reason, numbers.text) == (" Wednesday", "stop", " 4")
+    assert [len(top) for top in days.top_logprobs] == [2] * len(days.token_ids)
+    assert llm.generate(days.prompt_token_ids, temperature=0, stop=",", logprobs=2) == [days]
+
+    conversations = [[{"role": "user", "content": f"What is the capital of {c}?"}] for c in ("France", "Italy")]
+    answers = llm.chat(conversations, n=2, temperature=0, max_tokens=20)
+    assert [("Paris" in a.text, "Rome" in a.text) for a in answers] == [(True, False)] * 2 + [(False, True)] * 2
+
+
+def test_a_batch_is_not_held_to_the_servers_limits(tiny_folder):
+    assert len(shoal.LLM(tiny_folder).generate(["a"] * 3000, max_tokens=1)) == 3000
+
+
+def test_mistakes_raise_and_leave_the_engine_usable(llm, tiny_folder):
+    with pytest.raises(ValueError, match="empty"):
+        llm.generate(["fine", ""])
+    with pytest.raises(ValueError, match="stream"):
+        llm.generate("fine", stream=True)
+    with pytest.raises(shoal.StartupError, match="replicas"):
+        shoal.LLM(tiny_folder, replicas=2)
+    assert len(llm.generate("fine", max_tokens=1)) == 1
+
+
+@pytest.mark.parametrize(
+    ("program", "absent"),
+    [
+        ("import shoal", {"torch", "ray", "pydantic"}),
+        ("import shoal; shoal.LLM(sys.argv[1]).generate('a')", {"ray", "transformers"}),
+        ("import shoal.engine.engine", {"ray", "pydantic"}),
+    ],
+)
+def test_what_is_not_imported(tiny_folder, program, absent):
+    command = [sys.executable, "-c", f"import sys; {program}; print(*sys.modules)", tiny_folder]
+    loaded = set(subprocess.check_output(command, text=True).split())
+    assert "shoal" in loaded and not loaded & absent
+
+
+def test_the_example_runs(real_folder):
+    example = Path(__file__).parents[2] / "examples/offline_batch.py"
+    assert "Paris" in subprocess.check_output([sys.executable, example], text=True)

@@ -1,0 +1,65 @@
+"""The real model that the tests use, and small seeded checkpoints for the families that need one."""
+
+import json
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROSE = (Path(__file__).parents[1] / "data/prose.txt").read_text()
+
+# The small models' vocabulary: one token for each byte, then these. Their embedding tables are longer.
+BOS, EOS, TINY_VOCAB, TINY_TABLE = 256, 257, 258, 331
+TINY_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+
+def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, **overrides):
+    """Saves a model with random biases and norm weights too, and returns it as the oracle."""
+    shape = {
+        "vocab_size": TINY_TABLE,
+        "hidden_size": 96,
+        "intermediate_size": 176,
+        "num_hidden_layers": 3,
+        "num_attention_heads": 6,
+        "num_key_value_heads": 2,
+        "head_dim": 32,
+        "max_position_embeddings": 1024,
+        "bos_token_id": BOS,
+        "eos_token_id": EOS,
+    }
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **shape | overrides)
+    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1.0 if "norm" in name else 0.0, 0.12)
+    model.save_pretrained(folder, max_shard_size=shard or "1GB")
+    _save_byte_tokenizer(Path(folder))
+    return model
+
+
+def _save_byte_tokenizer(folder):
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = sorted(spell.alphabet())
+    visible = {character: ord(character) for character in alphabet if ord(character) < 256}
+    hidden = [byte for byte in range(256) if byte not in visible.values()]
+    tokenizer = Tokenizer(models.BPE(visible | dict(zip(alphabet[len(visible) :], hidden, strict=True)), []))
+    tokenizer.pre_tokenizer, tokenizer.decoder = spell, decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def oracle_logprobs(model, tokens, vocab_size=None):
+    """transformers' logprob of each token after the first."""
+    with torch.no_grad():
+        logits = model(torch.tensor([tokens])).logits[0, :-1, :vocab_size].float()
+    return logits.log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]

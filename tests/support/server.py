@@ -1,0 +1,118 @@
+"""A real `shoal serve` process, and plain HTTP calls to it."""
+
+import contextlib
+import http.client
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+SHOAL = [sys.executable, "-m", "shoal"]
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.05)
+    return result
+
+
+def strict_json(data):
+    def refuse(constant):
+        raise AssertionError(f"{constant} is not JSON")
+
+    return json.loads(data.decode(), parse_constant=refuse)
+
+
+@dataclass
+class Reply:
+    status: int
+    headers: http.client.HTTPMessage
+    data: bytes
+
+    @property
+    def json(self):
+        return strict_json(self.data)
+
+    @property
+    def error(self):
+        return self.json["error"]["message"]
+
+    @property
+    def chunks(self):
+        """Of a stream that holds nothing but data events and ends with [DONE]."""
+        *events, done, nothing = self.data.split(b"\n\n")
+        assert (self.status, done, nothing) == (200, b"data: [DONE]", b"")
+        assert all(event.startswith(b"data: {") for event in events)
+        return [strict_json(event[6:]) for event in events]
+
+
+@dataclass
+class Server:
+    process: psutil.Popen
+    log: Path
+    port: int
+    key: str | None
+
+    def send(self, path, body=None, headers=None, method=None):
+        """Returns the open connection, with the reply unread."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)
+        headers = ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | (headers or {})
+        data = json.dumps(body) if isinstance(body, dict) else body
+        connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
+        return connection
+
+    def call(self, path, body=None, headers=None, method=None):
+        with contextlib.closing(self.send(path, body, headers, method)) as connection:
+            reply = connection.getresponse()
+            return Reply(reply.status, reply.headers, reply.read())
+
+    def client(self):
+        return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=self.key or "none", max_retries=0)
+
+    def replicas(self, model=None):
+        models = self.call("/admin/status").json["models"]
+        return [replica for entry in models if model in (None, entry["name"]) for replica in entry["replicas"]]
+
+    def load(self, model=None):
+        return sum(replica["running"] + replica["waiting"] for replica in self.replicas(model))
+
+    def wait_until_idle(self):
+        wait_for(lambda: not any(r["running"] or r["waiting"] or r["kv_usage"] for r in self.replicas()), 20)
+
+    def metric(self, name, **labels):
+        samples = (s for f in text_string_to_metric_families(self.call("/metrics").data.decode()) for s in f.samples)
+        (value,) = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return value
+
+
+@contextlib.contextmanager
+def serving(*arguments, key=None, command=SHOAL, **options):
+    with tempfile.NamedTemporaryFile() as file:
+        log = Path(file.name)
+        line = [*command, "serve", *map(str, arguments), "--port", "0"]
+        process = psutil.Popen(line, stdout=file, stderr=file, **options)
+
+        def announced():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"ready in .* at http://.*:(\d+)/v1", log.read_text())
+
+        try:
+            yield Server(process, log, int(wait_for(announced)[1]), key)
+        finally:
+            if process.poll() is None:
+                process.terminate()
+                try:
+                    process.wait(60)
+                except (psutil.TimeoutExpired, subprocess.TimeoutExpired):
+                    process.kill()
+            print(log.read_text())
