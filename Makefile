@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/cpu/csrc/*)
 
-.PHONY: setup serve test lint bench constraints
+.PHONY: setup serve test test-models lint bench constraints
 
 setup: .venv/.built
 
@@ -12,6 +12,10 @@ serve: setup
 
 test: setup
 	$(BIN)/pytest $(ARGS)
+
+# Downloads what the tests would, so that they can run with no network.
+test-models: setup
+	$(BIN)/python -c 'from shoal.models.hub import locate; locate("HuggingFaceTB/SmolLM2-135M-Instruct")'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import signal
+import socket
 import time
 from collections.abc import Callable, Iterator
 
@@ -41,6 +42,9 @@ def _joined(address: str) -> Iterator[None]:
     import ray
 
     try:
+        host, _, port = address.rpartition(":")
+        if port.isdigit() and "://" not in host:  # Ray would retry for minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises a different class for each way that this can fail
         raise StartupError(f"cannot join Ray at {address}: {str(error).strip().splitlines()[0]}") from None

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import subprocess
@@ -25,6 +26,10 @@ def failure(*arguments, **options):
     assert done.returncode != 0 and last.startswith("shoal: error: ")
     assert all(line.startswith("shoal: ") and "error" not in line for line in progress)
     return last
+
+
+def ray_folder(server):
+    return Path(re.search("logs are in (.*)", server.log.read_text())[1]).parents[1]
 
 
 def running(processes):
@@ -67,7 +72,6 @@ def test_a_ray_address_where_nothing_listens(tiny_folder):
 def test_a_signal_drains_and_leaves_nothing_behind(real_folder, from_terminal):
     with serving(REAL_MODEL, start_new_session=True) as server:
         family = server.process.children(recursive=True)
-        logs = Path(re.search("logs are in (.*)", server.log.read_text())[1])
         connection = server.send("/v1/completions", LONG)
         wait_for(server.load)
         if from_terminal:
@@ -77,15 +81,19 @@ def test_a_signal_drains_and_leaves_nothing_behind(real_folder, from_terminal):
         assert b'"completion_tokens":400' in connection.getresponse().read()
         assert server.process.wait() == 0
         assert len(family) > 5 and not running(family)
-        assert not logs.parents[1].exists()
+        assert not ray_folder(server).exists()
         assert all(line.startswith("shoal: ") for line in server.log.read_text().splitlines())
 
 
-def test_even_a_kill_leaves_no_process(tiny_folder):
+def test_even_a_kill_ends_the_gateway_and_the_replica(tiny_folder):
     with serving(tiny_folder) as server:
         family = server.process.children(recursive=True)
+        agents = [process for process in family if "Agent" in process.cmdline()[0]]  # Ray's; they take a minute
         server.process.kill()
-        wait_for(lambda: not running(family))
+        wait_for(lambda: set(running(family)) <= set(agents))
+        for agent in running(agents):
+            agent.kill()
+        shutil.rmtree(ray_folder(server))
 
 
 def test_the_embedded_cluster_talks_only_to_loopback(shared_server):
