@@ -35,8 +35,9 @@ class _Member:
 
 
 class Controller:
-    def __init__(self, sizes: dict[str, int]) -> None:
-        self._sizes = sizes
+    def __init__(self, sizes: dict[str, int], needs: dict[str, dict[str, float]]) -> None:
+        """By model: how many replicas are wanted, and the Ray resources of one."""
+        self._sizes, self._needs = sizes, needs
         self._members: dict[str, _Member] = {}
         self._expelled: deque[str] = deque(maxlen=_HISTORY)
         self._notices: deque[Notice] = deque(maxlen=_HISTORY)
@@ -78,13 +79,21 @@ class Controller:
     async def reports(self) -> tuple[dict[str, int], list[Report]]:
         return self._sizes, [member.report for member in self._members.values()]
 
+    async def shortage(self, model: str) -> str | None:
+        """Why the model has fewer replicas than it should, if that is for lack of room."""
+        if sum(member.report.model == model for member in self._members.values()) >= self._sizes[model]:
+            return None
+        free = await asyncio.to_thread(ray.available_resources)
+        lacking = [name for name, amount in self._needs[model].items() if free.get(name, 0) < amount]
+        return f"the cluster has too little {' and '.join(lacking)} left for another replica" if lacking else None
+
     async def roster(self, known_version: str | None) -> Roster:
         """Waits, for a while, until there is a version other than the one known."""
         if known_version == self._version:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), _WATCH_SECONDS)
         serving = [member.report for member in self._members.values() if member.report.state == "ready"]
-        ready = {model: {r.id: r.address for r in serving if r.model == model and r.address} for model in self._sizes}
+        ready = {model: {r.id: r for r in serving if r.model == model} for model in self._sizes}
         return Roster(self._version, self._sizes, ready, tuple(self._expelled), tuple(self._notices))
 
     async def _patrol_members(self) -> None:

@@ -13,13 +13,13 @@ GatewayLink = link.Link[link.ToReplica, link.ToGateway]
 
 
 class EngineServer:
-    def __init__(self, config: EngineConfig) -> None:
+    def __init__(self, config: EngineConfig, place: tuple[int, int] = (0, 1)) -> None:
         loop = asyncio.get_running_loop()
 
         def emit(outputs: list[Output]) -> None:
             loop.call_soon_threadsafe(self._deliver, outputs)
 
-        self.engine = EngineLoop(config, emit)
+        self.engine = EngineLoop(config, place, emit)
         self._secret = secrets.token_bytes(32)
         self._links: set[GatewayLink] = set()
         self._owners: dict[str, GatewayLink] = {}

@@ -40,6 +40,6 @@ class Roster:
 
     version: str
     sizes: dict[str, int]  # the desired replica count of each model
-    ready: dict[str, dict[str, Address]]  # by model, then replica
+    ready: dict[str, dict[str, Report]]  # by model, then replica
     expelled: tuple[str, ...]  # replicas lately given up for dead, whose sockets may never close
     notices: tuple[Notice, ...]

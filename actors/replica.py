@@ -17,6 +17,7 @@ from shoal.configs.settings import ModelSettings
 
 if TYPE_CHECKING:
     from shoal.engine.engine import Engine
+    from shoal.engine.loop import EngineLoop
 
 
 class Replica:
@@ -25,11 +26,15 @@ class Replica:
         node = ray.util.get_node_ip_address()
         self._report = Report(serve.get_replica_context().replica_id.unique_id, settings.name, node, (os.getpid(),))
         self._place: tuple[int, int] | None = None
+        self._loop: EngineLoop | None = None
+        await self._beat()
         async with reporting_failure(controller):
             # Imported here, so that the process that builds the deployment need not load torch.
             from shoal.actors.engine_server import EngineServer
 
-            self._server = EngineServer(settings)
+            await self._beat()  # by now, those that started with this one have shown up too
+            self._server = EngineServer(settings, self._place or (0, 1))
+            self._loop, self._place = self._server.engine, None
             self._heart = asyncio.create_task(self._keep_beating())
             address = await self._server.listen(node)
         self._report = replace(
@@ -61,14 +66,14 @@ class Replica:
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _beat(self) -> None:
-        report = replace(self._report, stats=self._server.engine.stats)
+        report = replace(self._report, stats=self._loop.stats) if self._loop else self._report
         actor = None if self._place else ray.get_runtime_context().current_actor
         try:
             place = await self._controller.heartbeat.remote(report, actor)
         except RayError:
             return  # the controller is restarting, and requests do not need it
-        if place and place != self._place:
-            self._server.engine.call(lambda engine: self._share_host(engine, *place))
+        if self._loop and place and place != self._place:
+            self._loop.call(lambda engine: self._share_host(engine, *place))
         self._place = place
 
     def _share_host(self, engine: "Engine", index: int, count: int) -> None:

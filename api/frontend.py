@@ -3,6 +3,8 @@
 import itertools
 import secrets
 import uuid
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 from shoal.api.chat import load_template
@@ -26,6 +28,7 @@ from shoal.engine.request import Request, SamplingParams, check_request, check_t
 from shoal.models.card import ModelCard
 
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
+MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
 
 class Frontend:
@@ -40,7 +43,7 @@ class Frontend:
 
     def completion(self, content: dict[str, Any]) -> Job:
         body = validate(CompletionBody, content)
-        prompts = [self._prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt]
+        prompts = (self._prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt)
         scored = [n for n in (body.logprobs if body.echo else None, body.prompt_logprobs) if n is not None]
         return self._job("cmpl", body, prompts, COMPLETION_TOKENS, max(scored, default=None))
 
@@ -80,11 +83,6 @@ class Frontend:
         if not prompt:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
-            if len(prompt) > self.card.context * self._words.longest_token:  # not worth tokenizing
-                raise ApiError(
-                    f"this model's maximum context length is {self.card.context} tokens, "
-                    f"which a prompt of {len(prompt)} characters cannot fit"
-                )
             encoding = self._words.encode(prompt, add_special_tokens)
             return Prompt(encoding.ids, prompt, [at for at, _ in encoding.offsets]) if echo else Prompt(encoding.ids)
         if not echo:
@@ -101,23 +99,30 @@ class Frontend:
             raise ApiError(str(error), param=field) from None
 
     def _job(
-        self, prefix: str, body: GenerationBody, prompts: list[Prompt], max_tokens: int | None, scored: int | None
+        self, prefix: str, body: GenerationBody, prompts: Iterable[Prompt], max_tokens: int | None, scored: int | None
     ) -> Job:
-        job = Job(f"{prefix}-{uuid.uuid4().hex}", self.name, body, self._words, {})
-        sampling = self._sampling(body, max_tokens, scored)
-        for index, (prompt, choice) in enumerate(itertools.product(prompts, range(body.n))):
-            # With no seed given, equal prompts in one call are still separate draws.
-            draw = index if body.seed is None else choice
-            request = Request(f"{job.id}-{index}", prompt.tokens, sampling, draw, [], body.priority, body.cache_salt)
-            if choice == 0:
-                try:
-                    check_request(request, self.card.vocab_size, self.card.context)
-                except ValueError as error:
-                    raise ApiError(str(error)) from None
-            job.choices[request.id] = Choice(index, prompt, request, body, self._words)
+        """Takes the prompts one by one, so that a bad one spares tokenizing the rest."""
+        job = Job(f"{prefix}-{uuid.uuid4().hex}", self.name, body, self._words)
+        sampling, logprobs = self._sampling(body, max_tokens), 0
+        for prompt in prompts:
+            plain = Request("", prompt.tokens, sampling, priority=body.priority, cache_salt=body.cache_salt)
+            try:
+                check_request(plain, self.card.vocab_size, self.card.context)
+            except ValueError as error:
+                raise ApiError(str(error)) from None
+            logprobs += 0 if scored is None else len(prompt.tokens) * body.n * (scored + 1)
+            if logprobs > MAX_PROMPT_LOGPROBS:
+                raise ApiError(f"the reply would hold more than {MAX_PROMPT_LOGPROBS} prompt logprobs; ask for fewer")
+            for choice in range(body.n):
+                index = len(job.choices)
+                # With no seed given, equal prompts in one call are still separate draws.
+                request = replace(plain, id=f"{job.id}-{index}", choice=index if body.seed is None else choice)
+                if choice == 0:  # it scores the prompt for all
+                    request = replace(request, sampling=replace(sampling, prompt_logprobs=scored))
+                job.choices[request.id] = Choice(index, prompt, request, body, self._words)
         return job
 
-    def _sampling(self, body: GenerationBody, max_tokens: int | None, scored: int | None) -> SamplingParams:
+    def _sampling(self, body: GenerationBody, max_tokens: int | None) -> SamplingParams:
         if body.max_tokens is not None and body.min_tokens > body.max_tokens:
             raise ApiError(
                 f"min_tokens ({body.min_tokens}) is above max_tokens ({body.max_tokens})", param="min_tokens"
@@ -130,6 +135,6 @@ class Frontend:
             "top_k": max(0, values.get("top_k", 0)),  # -1 is vLLM's other way to say "no limit"
             "stop_token_ids": frozenset(body.stop_token_ids) | (frozenset() if body.ignore_eos else self.card.eos_ids),
             "logprobs": body.alternatives(),
-            "prompt_logprobs": scored,
+            "prompt_logprobs": None,
         }
         return SamplingParams(**values)

@@ -9,11 +9,14 @@ from shoal.api.vocabulary import Vocabulary
 from shoal.engine.request import Output, Request, Score, Start
 
 
-@dataclass(frozen=True)
+@dataclass
 class Prompt:
+    """Shared by its `n` choices."""
+
     tokens: list[int]
     echo: str = ""  # the prompt as text, if the reply is to begin with it
     offsets: list[int] = field(default_factory=list)  # of each token in `echo`
+    scores: list[Score] | None = None  # None until the first choice has started; empty unless asked for
 
 
 @dataclass(slots=True)
@@ -43,7 +46,10 @@ class Choice:
         if output.error:
             raise ApiError(output.error, 500)
         body, delta, token = self._body, self._delta, output.token
-        self.start = self.start or output.start
+        if output.start and not self.start:
+            self.start = output.start
+            if self.index % body.n == 0:
+                self.prompt.scores = output.start.prompt_scores
         data = b""
         if token is not None:
             self.generated += 1
@@ -72,17 +78,18 @@ class Job:
     model: str
     body: GenerationBody
     words: Vocabulary
-    choices: dict[str, Choice]  # by request id; each prompt's `n` are adjacent
+    choices: dict[str, Choice] = field(default_factory=dict)  # by request id; each prompt's `n` are adjacent
+    _moved: dict[str, Choice] = field(default_factory=dict)
 
     def requests(self) -> list[Request]:
         return [choice.request for choice in self.choices.values()]
 
     def feed(self, outputs: list[Output]) -> list[Choice]:
-        """Returns the choices that moved. Outputs that were under way when a choice stopped are dropped."""
-        moved = {}
+        """Returns the choices that have news. Outputs that were under way when a choice stopped are dropped."""
         for output in outputs:
             choice = self.choices[output.id]
             if not choice.finish_reason:
                 choice.feed(output)
-                moved[output.id] = choice
-        return list(moved.values())
+                self._moved[output.id] = choice
+        # One that starts ahead of its prompt's first choice waits for the scores that it must repeat.
+        return [self._moved.pop(key) for key, choice in list(self._moved.items()) if choice.prompt.scores is not None]

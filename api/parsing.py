@@ -10,6 +10,9 @@ from pydantic import BaseModel, ValidationError
 from shoal.api.errors import ApiError, quoted
 
 MAX_NESTING = 64
+# Decoding and validating hold the GIL, and a few bytes of JSON can stand for a large object or an error.
+MAX_BRACKETS = 1_000_000
+MAX_KEYS = 16_384
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -17,6 +20,8 @@ Schema = TypeVar("Schema", bound=BaseModel)
 def parse_json(body: bytes) -> dict[str, Any]:
     """Strict JSON: NaN, Infinity and lone surrogates are refused."""
     too_deep = ApiError(f"the body is nested more than {MAX_NESTING} levels deep")
+    if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
+        raise ApiError(f"the body has more than {MAX_BRACKETS} opening brackets and braces")
     try:
         content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
@@ -27,6 +32,8 @@ def parse_json(body: bytes) -> dict[str, Any]:
         raise ApiError("the body must be a JSON object")
     level: list[Any] = [content]
     for _ in range(MAX_NESTING):
+        if any(isinstance(node, dict) and len(node) > MAX_KEYS for node in level):
+            raise ApiError(f"an object in the body has more than {MAX_KEYS} keys")
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
         level = [child for child in children if isinstance(child, dict | list)]
         if not level:

@@ -52,8 +52,8 @@ class Reply(ABC):
             entry["token_ids"] = delta.tokens
         if delta.first and body.return_token_ids:
             self._prompt_holder(reply, entry)["prompt_token_ids"] = choice.prompt.tokens
-        if delta.first and body.prompt_logprobs is not None and choice.start:
-            scored = zip(choice.prompt.tokens[1:], choice.start.prompt_scores, strict=True)
+        if delta.first and body.prompt_logprobs is not None:
+            scored = zip(choice.prompt.tokens[1:], choice.prompt.scores or [], strict=True)
             ranked = [self._ranked(token, score, body.prompt_logprobs) for token, score in scored]
             self._prompt_holder(reply, entry)["prompt_logprobs"] = [None, *ranked]
         return entry
@@ -90,9 +90,9 @@ class CompletionReply(Reply):
             return {"text": text, "logprobs": None}
         tokens, offsets = delta.tokens, delta.offsets
         scores: list[Score | None] = [*delta.scores]
-        if delta.first and choice.prompt.offsets and choice.start:
+        if delta.first and choice.prompt.offsets:
             tokens, offsets = choice.prompt.tokens + tokens, choice.prompt.offsets + offsets
-            scores = [None, *choice.start.prompt_scores, *scores]
+            scores = [None, *(choice.prompt.scores or []), *scores]
         label = self.job.words.label
         top = [
             score and {label(other): logprob for other, logprob in [*score.top[:count], (token, score.logprob)]}

@@ -12,14 +12,16 @@ MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIAS = 4096
 MAX_ALTERNATIVES = 20
+MAX_MESSAGES = 16_384
+MAX_DETOKENIZE = 2**21
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 Stops = Annotated[
     list[Annotated[str, Field(max_length=MAX_STOP_LENGTH)]],
+    Field(max_length=MAX_STOPS, fail_fast=True),
     BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
-    Field(max_length=MAX_STOPS),
 ]
 
 
@@ -53,7 +55,7 @@ class GenerationBody(ForModel):
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
     logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=MAX_LOGIT_BIAS)
     stop: Stops = []
-    stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOPS)
+    stop_token_ids: list[StrictInt] = Field([], max_length=MAX_STOPS, fail_fast=True)
     include_stop_str_in_output: bool = False
     ignore_eos: bool = False
     skip_special_tokens: bool = True
@@ -128,7 +130,7 @@ class Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | None = None
-    tool_calls: list[ToolCall] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
 
     @field_validator("content", mode="before")
     @classmethod
@@ -157,7 +159,7 @@ def _text_of(part: object) -> str:
 class Conversation(Schema):
     """What the chat template is given."""
 
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
@@ -208,4 +210,4 @@ class TokenizeChatBody(ForModel, Conversation):
 
 
 class DetokenizeBody(ForModel):
-    tokens: list[StrictInt]
+    tokens: list[StrictInt] = Field(max_length=MAX_DETOKENIZE, fail_fast=True)

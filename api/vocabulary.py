@@ -5,6 +5,7 @@ import re
 
 from tokenizers import Encoding
 
+from shoal.api.errors import ApiError
 from shoal.models.card import ModelCard
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -26,11 +27,17 @@ class Vocabulary:
         self._alphabet = _byte_alphabet() if b'"ByteLevel"' in decoder else None
         self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
         self.special = frozenset(token for token, added in self._added.items() if added.special)
-        self.longest_token = max(map(len, tokenizer.get_vocab()))  # no token covers more characters
+        self._context = card.context
+        self._max_characters = max(2**20, 16 * card.context)  # prose has about four to a token
         self.bytes_of = functools.cache(self._bytes_of)
 
     def encode(self, text: str, add_special_tokens: bool) -> Encoding:
         """A text that begins with the BOS token does not get a second one."""
+        if len(text) > self._max_characters:
+            raise ApiError(
+                f"a text of {len(text)} characters is over the limit of {self._max_characters}; "
+                f"this model's maximum context length is {self._context} tokens"
+            )
         # The batch form releases the GIL.
         encoding = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0]
         if add_special_tokens and encoding.ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[0]:

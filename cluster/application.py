@@ -15,6 +15,7 @@ from ray.serve.config import AutoscalingContext
 from shoal.actors.controller import Controller, Handle, watch
 from shoal.actors.gateway.deployment import Gateway
 from shoal.actors.replica import Replica
+from shoal.cluster.resources import reserve
 from shoal.configs.settings import MAX_REPLICAS, ModelSettings, Settings
 
 NAMESPACE = "shoal"
@@ -45,14 +46,18 @@ class FollowController:
 class Application:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._plans = reserve(settings)
         self._name = f"shoal-{uuid.uuid4().hex[:8]}"
         actor: Any = ray.remote(Controller).options(name=self._name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1)
-        self.controller: Handle = actor.remote({model.name: model.replicas for model in settings.models})
+        self.controller: Handle = actor.remote(
+            {model.name: model.replicas for model in settings.models},
+            {model.name: needs for model, needs in self._plans},
+        )
 
     def start(self) -> None:
         """Returns before the replicas are ready."""
         serve.start(proxy_location="Disabled")
-        apps = {f"{self._name}-model-{i}": self._replicas(model) for i, model in enumerate(self._settings.models)}
+        apps = {f"{self._name}-model-{i}": self._replicas(*plan) for i, plan in enumerate(self._plans)}
         apps[f"{self._name}-gateway"] = self._gateway()
         targets = [serve.RunTarget(app, name=name, route_prefix=None) for name, app in apps.items()]
         serve.run_many(targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
@@ -81,10 +86,13 @@ class Application:
                 serve.delete(name)
         ray.kill(self.controller)
 
-    def _replicas(self, model: ModelSettings) -> serve.Application:
+    def _replicas(self, model: ModelSettings, needs: dict[str, float]) -> serve.Application:
         deployment = serve.deployment(
             Replica,
-            ray_actor_options={"num_cpus": 0},  # replicas share a node's cores, and may outnumber them
+            ray_actor_options={
+                "num_cpus": 0,
+                "memory": needs["memory"],
+            },  # replicas share a node's cores, and may outnumber them
             autoscaling_config={
                 "min_replicas": 0,
                 "initial_replicas": model.replicas,

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
+POOL_SHARE = 8  # by default a KV pool on the CPU takes one part in this many of the free memory
+
 T = TypeVar("T")
 
 

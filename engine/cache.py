@@ -7,7 +7,8 @@ first, so a page never outlives its parent.
 
 import hashlib
 from array import array
-from collections import OrderedDict
+from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 from shoal.engine.sequence import Sequence
 
@@ -56,6 +57,11 @@ class PageCache:
     def missing(self, seq: Sequence) -> int:
         """Pages that the sequence lacks for the tokens that it has."""
         return -(-len(seq.tokens) // self.page_size) - len(seq.pages)
+
+    def held_only_by(self, seqs: Iterable[Sequence]) -> int:
+        """Pages that releasing all of these would make available."""
+        holds = Counter(page for seq in seqs for page in seq.pages)
+        return sum(self._holders[page] == count for page, count in holds.items())
 
     def reserve(self, seq: Sequence) -> None:
         for _ in range(self.missing(seq)):

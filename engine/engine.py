@@ -14,12 +14,18 @@ from shoal.models.card import read_card
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, config: EngineConfig, ops: Backend | None = None) -> None:
-        self.card = read_card(config)
+    def __init__(self, config: EngineConfig, ops: Backend | None = None, place: tuple[int, int] = (0, 1)) -> None:
+        """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
+        self._config, self.card = config, read_card(config)
         self.ops = ops or open_device(config, self.card.spec.dtype)
+        self.ops.share_host(*place)
         self._runner = Runner(config, self.card, self.ops)
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every request and cached page. It is the only safe call after a step has raised."""
         cache = PageCache(self._runner.pages, self.ops.page_size, self._runner.model_hash)
-        self._scheduler = Scheduler(cache, config.max_num_seqs, config.max_num_batched_tokens)
+        self._scheduler = Scheduler(cache, self._config.max_num_seqs, self._config.max_num_batched_tokens)
 
     @property
     def busy(self) -> bool:

@@ -16,13 +16,13 @@ class EngineLoop:
     `emit` is called on the engine's thread, once for each step that has outputs.
     """
 
-    def __init__(self, config: EngineConfig, emit: Callable[[list[Output]], None]) -> None:
+    def __init__(self, config: EngineConfig, place: tuple[int, int], emit: Callable[[list[Output]], None]) -> None:
         self.started: Future[str] = Future()  # gives the numerics
         self.ended: Future[None] = Future()  # holds the exception, if one ended it
         self.stats = Stats()
         self._emit = emit
         self._commands: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._main, args=(config,), name="engine", daemon=True).start()
+        threading.Thread(target=self._main, args=(config, place), name="engine", daemon=True).start()
 
     def call(self, command: Callable[[Engine], None]) -> None:
         self._commands.put(command)
@@ -47,9 +47,9 @@ class EngineLoop:
     def stop(self) -> None:
         self._commands.put(None)
 
-    def _main(self, config: EngineConfig) -> None:
+    def _main(self, config: EngineConfig, place: tuple[int, int]) -> None:
         try:
-            engine = Engine(config)
+            engine = Engine(config, place=place)
             self.stats = engine.stats()
             self.started.set_result(engine.ops.numerics)
             self._run(engine)

@@ -2,7 +2,7 @@
 
 import math
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import POOL_SHARE, EngineConfig, StartupError
 from shoal.engine import sampler
 from shoal.engine.request import Score
 from shoal.engine.step import Step
@@ -10,8 +10,6 @@ from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch
 from shoal.models.card import ModelCard
 from shoal.models.loader import load_model
-
-POOL_SHARE = 8  # by default the KV pool takes one part in this many of the free memory
 
 
 class Runner:

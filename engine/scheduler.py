@@ -41,12 +41,16 @@ class Scheduler:
         rows = self._max_rows
         logits = self._max_seqs  # each chunk costs one row of logits, or as many as it needs
         victims = set(self.resident)  # only a sequence further down the order gives up its pages
+        full = False  # a sequence found no room, so none behind it is admitted
         for seq in self._in_order():
+            if full and not victims:
+                break
             victims.discard(seq)
-            if not seq.ready:
+            if not seq.ready or (full and seq not in self.resident):
                 continue
             if not self._make_room(seq, victims):
-                break
+                full = True
+                continue
             chunk = self._take(seq, rows, logits)
             chunks.append(chunk)
             rows -= len(chunk.positions)
@@ -66,12 +70,13 @@ class Scheduler:
         self.cache.share(seq)
         needed = self.cache.missing(seq)
         admitting = seq not in self.resident
-        # A newcomer leaves a page for each sequence ahead of it, or it would soon be preempted itself.
-        while self.cache.available < needed + (len(self.resident) - len(victims) if admitting and needed else 0):
-            if not victims:
-                if admitting:
-                    self.cache.release(seq)
-                return False
+        if admitting and needed:  # it leaves a page for each sequence ahead, or would soon be preempted itself
+            needed += len(self.resident) - len(victims)
+        if needed > self.cache.available and needed > self.cache.available + self.cache.held_only_by(victims):
+            if admitting:
+                self.cache.release(seq)
+            return False
+        while needed > self.cache.available:
             victim = max(victims, key=_rank)
             victims.remove(victim)
             self._evict(victim)

@@ -8,6 +8,7 @@ from typing import Any
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.job import Choice, Job
+from shoal.api.schemas import GenerationBody
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.configs.settings import MODEL_FIELDS, model_settings
 from shoal.engine.engine import Engine
@@ -63,10 +64,10 @@ class LLM:
                         choices[output.id].feed(output)
                         if choices[output.id].finish_reason:
                             self._engine.abort(output.id)
-            finally:
-                for request_id in choices:
-                    self._engine.abort(request_id)
-        return [_completion(choice) for choice in choices.values()]
+            except BaseException:  # Ctrl-C can land anywhere, even between indexing a page and writing it
+                self._engine.reset()
+                raise
+        return [_completion(choice, job.body) for job in jobs for choice in job.choices.values()]
 
 
 def _checked(options: dict[str, Any]) -> dict[str, Any]:
@@ -75,10 +76,10 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _completion(choice: Choice) -> Completion:
-    assert choice.start and choice.finish_reason
-    delta, sampling = choice.take(), choice.request.sampling
-    scored, prompt_scored = sampling.logprobs is not None, sampling.prompt_logprobs is not None
+def _completion(choice: Choice, body: GenerationBody) -> Completion:
+    assert choice.finish_reason and choice.prompt.scores is not None
+    delta, scored = choice.take(), body.alternatives() is not None
+    prompt_scored = body.prompt_logprobs is not None or (scored and bool(choice.prompt.offsets))
     return Completion(
         text=choice.prompt.echo + delta.text,
         token_ids=delta.tokens,
@@ -86,5 +87,5 @@ def _completion(choice: Choice) -> Completion:
         prompt_token_ids=choice.prompt.tokens,
         logprobs=[score.logprob for score in delta.scores] if scored else None,
         top_logprobs=[dict(score.top) for score in delta.scores] if scored else None,
-        prompt_logprobs=[score.logprob for score in choice.start.prompt_scores] if prompt_scored else None,
+        prompt_logprobs=[score.logprob for score in choice.prompt.scores] if prompt_scored else None,
     )

@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from shoal.actors.gateway.fleet import Fleet
-from shoal.actors.gateway.http import json_response, with_body
+from shoal.actors.gateway.http import BodyReader, json_response
 from shoal.actors.messages import Report
 from shoal.api.parsing import validate
 from shoal.api.schemas import ForModel
@@ -22,8 +22,8 @@ class ScaleBody(ForModel):
 
 
 class AdminRoutes:
-    def __init__(self, fleet: Fleet, max_body_bytes: int) -> None:
-        self._fleet, self._max_body_bytes = fleet, max_body_bytes
+    def __init__(self, fleet: Fleet, bodies: BodyReader) -> None:
+        self._fleet, self._bodies = fleet, bodies
 
     async def status(self, request: Request) -> Response:
         sizes, reports = await self._fleet.ask_controller("reports")
@@ -33,6 +33,7 @@ class AdminRoutes:
                 "weight_version": WEIGHT_VERSION,
                 "adapters": [],
                 "desired_replicas": size,
+                "shortage": await self._fleet.ask_controller("shortage", name),
                 "replicas": [_describe(report) for report in reports if report.model == name],
             }
             for name, size in sizes.items()
@@ -40,7 +41,7 @@ class AdminRoutes:
         return json_response({"models": models})
 
     async def scale(self, request: Request) -> Response:
-        body = await with_body(request, self._max_body_bytes, lambda content: validate(ScaleBody, content))
+        body = await self._bodies.read(request, lambda content: validate(ScaleBody, content))
         name = self._fleet.model(body.model).frontend.name
         if body.replicas is not None:
             await self._fleet.ask_controller("scale", name, body.replicas)

@@ -12,7 +12,7 @@ from starlette.routing import Route
 from shoal.actors.gateway.admin import AdminRoutes
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
-from shoal.actors.gateway.http import error_response
+from shoal.actors.gateway.http import BodyReader, error_response
 from shoal.actors.gateway.routes import ClientRoutes
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
@@ -21,8 +21,8 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 def build_app(settings: Settings, fleet: Fleet) -> Starlette:
-    guard = Guard(settings)
-    client, admin = ClientRoutes(fleet, settings.max_body_bytes), AdminRoutes(fleet, settings.max_body_bytes)
+    guard, bodies = Guard(settings), BodyReader(settings.max_body_bytes)
+    client, admin = ClientRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
     routes = [
         _route("POST", "/v1/completions", client.completions, guard.admit_client),
         _route("POST", "/v1/chat/completions", client.chat, guard.admit_client),

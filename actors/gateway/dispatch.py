@@ -8,7 +8,8 @@ import asyncio
 from dataclasses import dataclass, field, replace
 
 from shoal.actors import link
-from shoal.actors.policies.routing import choose_replica
+from shoal.actors.messages import Report
+from shoal.actors.policies.routing import Candidate, choose_replica
 from shoal.api.errors import ApiError
 from shoal.engine.request import Output, Request
 
@@ -22,6 +23,7 @@ class Stream:
 
     unfinished: dict[str, Request]
     replica: "_Replica | None" = None
+    numerics: str | None = None  # of the replica that it began on
     crashes: int = 0
     error: ApiError | None = None
     inbox: list[Output] = field(default_factory=list)
@@ -45,6 +47,7 @@ class Stream:
 @dataclass(eq=False)
 class _Replica:
     link: link.Link[link.ToGateway, link.ToReplica]
+    numerics: str | None
     streams: dict[str, Stream] = field(default_factory=dict)  # by request id
 
 
@@ -52,7 +55,7 @@ class Dispatcher:
     def __init__(self, max_unfinished: int) -> None:
         self._max_unfinished = max_unfinished
         self._replicas: dict[str, _Replica] = {}
-        self._addresses: dict[str, link.Address] = {}
+        self._listed: dict[str, Report] = {}
         self._followers: dict[str, asyncio.Task[None]] = {}
         self._unplaced: dict[Stream, asyncio.TimerHandle] = {}
 
@@ -84,10 +87,10 @@ class Dispatcher:
         if not stream.unfinished and stream in self._unplaced:
             self._unplaced.pop(stream).cancel()
 
-    def update(self, addresses: dict[str, link.Address], expelled: tuple[str, ...]) -> None:
+    def update(self, listed: dict[str, Report], expelled: tuple[str, ...]) -> None:
         """A replica that is merely not listed keeps its link: the controller may have just restarted."""
-        self._addresses = addresses
-        for name in addresses.keys() - self._followers.keys():
+        self._listed = listed
+        for name in listed.keys() - self._followers.keys():
             self._followers[name] = asyncio.create_task(self._follow(name))
         for name in self._replicas.keys() & expelled:
             self._replicas[name].link.cut()
@@ -95,9 +98,9 @@ class Dispatcher:
     async def _follow(self, name: str) -> None:
         """Keeps a link to the replica for as long as it is listed."""
         try:
-            while address := self._addresses.get(name):
+            while (report := self._listed.get(name)) and report.address:
                 try:
-                    replica = _Replica(await link.connect(address))
+                    replica = _Replica(await link.connect(report.address), report.numerics)
                 except OSError:
                     pass
                 else:
@@ -147,8 +150,9 @@ class Dispatcher:
             late = ApiError(f"no replica became ready within {WAIT_FOR_REPLICA_SECONDS} seconds", 503)
             self._unplaced[stream] = asyncio.get_running_loop().call_later(WAIT_FOR_REPLICA_SECONDS, stream.fail, late)
             return
-        name = choose_replica({name: len(replica.streams) for name, replica in self._replicas.items()})
-        stream.replica = replica = self._replicas[name]
+        candidates = (Candidate(name, len(r.streams), r.numerics) for name, r in self._replicas.items())
+        stream.replica = replica = self._replicas[choose_replica(candidates, stream.numerics)]
+        stream.numerics = stream.numerics or replica.numerics
         replica.streams |= dict.fromkeys(stream.unfinished, stream)
         replica.link.send(link.Submit.of([_to_resume(request) for request in stream.unfinished.values()]))
 

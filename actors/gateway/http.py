@@ -3,6 +3,7 @@
 import asyncio
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -30,20 +31,27 @@ def bind(host: str, port: int) -> socket.socket:
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --host") from None
 
 
-async def with_body(request: Request, limit: int, work: Callable[[dict[str, Any]], T]) -> T:
-    too_large = ApiError(f"the body is larger than the limit of {limit} bytes", 413)
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > limit:
+class BodyReader:
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        # Few, because tokenizing takes hundreds of bytes a character; and its own, so that a queue
+        # of large bodies delays nothing else.
+        self._threads = ThreadPoolExecutor(2, thread_name_prefix="large-body")
+
+    async def read(self, request: Request, work: Callable[[dict[str, Any]], T]) -> T:
+        too_large = ApiError(f"the body is larger than the limit of {self._limit} bytes", 413)
+        if int(request.headers.get("content-length", 0)) > self._limit:
             raise too_large
+        body = bytearray()
+        async for part in request.stream():
+            body += part
+            if len(body) > self._limit:
+                raise too_large
 
-    def run() -> T:
-        return work(parse_json(bytes(body)))
+        def run() -> T:
+            return work(parse_json(bytes(body)))
 
-    return run() if len(body) <= _INLINE_BYTES else await asyncio.to_thread(run)
+        return run() if len(body) <= _INLINE_BYTES else await asyncio.wrap_future(self._threads.submit(run))
 
 
 def json_response(content: object, status: int = 200) -> Response:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 
 from shoal.actors.gateway.fleet import Fleet, Model
 from shoal.actors.gateway.generation import Generation
-from shoal.actors.gateway.http import json_response, with_body
+from shoal.actors.gateway.http import BodyReader, json_response
 from shoal.actors.gateway.metrics import CallMeter, Metrics
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
@@ -23,8 +23,8 @@ Step = Callable[[Frontend, dict[str, Any]], T]
 
 
 class ClientRoutes:
-    def __init__(self, fleet: Fleet, max_body_bytes: int) -> None:
-        self._fleet, self._max_body_bytes = fleet, max_body_bytes
+    def __init__(self, fleet: Fleet, bodies: BodyReader) -> None:
+        self._fleet, self._bodies = fleet, bodies
         self._metrics = Metrics(fleet.models)
         self._started = int(time.time())
 
@@ -66,7 +66,7 @@ class ClientRoutes:
         def for_its_model(content: dict[str, Any]) -> T:
             return step(self._fleet.model(content.get("model")).frontend, content)
 
-        return await with_body(request, self._max_body_bytes, for_its_model)
+        return await self._bodies.read(request, for_its_model)
 
     def _describe(self, model: Model) -> dict[str, Any]:
         name, context = model.frontend.name, model.frontend.card.context

@@ -66,6 +66,15 @@ def test_cached_tokens_and_the_salt(server):
     assert [cached("a", n=3), cached("a"), cached("b")] == [0, 64, 0]
 
 
+def test_the_choices_of_a_prompt_share_one_scoring_of_it(server):
+    ask = {"model": "tiny", "prompt": [6] * 161, "n": 3, "max_tokens": 1, "echo": True, "logprobs": 0}
+    hits = server.metric("vllm:prefix_cache_hits_total", model_name="tiny")
+    choices = [chunk["choices"][0] for chunk in server.call("/v1/completions", ask | {"stream": True}).chunks]
+    first, second, third = (choice["logprobs"]["token_logprobs"][:161] for choice in choices)
+    assert first == second == third and None not in first[1:]
+    assert server.metric("vllm:prefix_cache_hits_total", model_name="tiny") == hits + 2 * 160
+
+
 def test_vllms_extra_fields(server):
     ask = {"model": "tiny", "prompt": [1, 2], "return_token_ids": True, "prompt_logprobs": 2, "min_tokens": 2}
     ask |= {"stop_token_ids": [ord("!")], "logit_bias": {ord("!"): 100, ord("a"): 50}}

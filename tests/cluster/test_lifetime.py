@@ -13,7 +13,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL
+from shoal.kernels.cpu.host import free_memory
+from tests.support.checkpoints import REAL_MODEL, edit_json
 from tests.support.server import SHOAL, serving, wait_for
 
 LONG = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True}
@@ -57,8 +58,21 @@ def test_a_misspelt_key_or_flag(tmp_path):
     assert "--replcias" in failure("m", "--replcias", 2)
 
 
-def test_too_little_memory(tiny_folder):
-    assert "too little memory" in failure(tiny_folder, "--port", 0, "--kv-cache-memory-bytes", "900TiB")
+def test_too_little_memory_for_the_replicas_together(tiny_folder):
+    pool = int(free_memory() * 0.6)
+    assert "too little memory" in failure(tiny_folder, "--port", 0, "--replicas", 2, "--kv-cache-memory-bytes", pool)
+
+
+def test_a_failure_that_only_a_replica_can_find(tiny_copy):
+    edit_json(tiny_copy / "config.json", num_hidden_layers=4)
+    assert "no tensor model.layers.3" in failure(tiny_copy, "--port", 0)
+
+
+def test_scaling_past_the_memory_leaves_the_old_size_serving_and_says_why(tiny_folder):
+    with serving(tiny_folder, "--kv-cache-memory-bytes", int(free_memory() * 0.55)) as server:
+        assert server.call("/admin/status").json["models"][0]["shortage"] is None
+        assert "too little memory" in server.call("/admin/scale", {"replicas": 2}).json["models"][0]["shortage"]
+        assert server.call("/v1/completions", {"prompt": "a"}).status == 200
 
 
 def test_a_ray_address_where_nothing_listens(tiny_folder):

@@ -100,6 +100,19 @@ def test_the_last_in_rank_is_preempted():
     assert rig.finished == ["0", "2", "1"]
 
 
+def test_nobody_is_preempted_for_a_newcomer_that_would_still_not_fit():
+    rig = Rig(pages=100, max_seqs=16, max_rows=1000)
+    rig.add("big", range(260), tokens=10)
+    for i in range(8):
+        rig.add(str(i), [i] * 4, tokens=9, priority=1)
+    rig.step()
+    rig.add("newcomer", range(1000, 1200))
+    rig.add("small", [99], priority=1)
+    assert [len(rig.step().sampling) for _ in range(5)] == [9] * 5
+    rig.finish()
+    assert rig.scheduler.preemptions == 0 and set(rig.finished[-2:]) == {"newcomer", "small"}
+
+
 @pytest.mark.parametrize("limits", [{"max_seqs": 2}, {"max_rows": 3}, {"pages": 12}], ids=str)
 def test_a_flood_of_urgent_requests_starves_nobody(limits):
     rig, names = Rig(**limits), itertools.count(1000)

@@ -1,10 +1,14 @@
 import subprocess
 import sys
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
 import shoal
+from tests.support.checkpoints import PROSE
+from tests.support.server import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +29,31 @@ def test_generate_and_chat(llm):
 
 def test_a_batch_is_not_held_to_the_servers_limits(tiny_folder):
     assert len(shoal.LLM(tiny_folder).generate(["a"] * 3000, max_tokens=1)) == 3000
+
+
+def test_an_interrupt_between_scheduling_and_running_leaves_no_unwritten_page_cached(llm, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    prompt, options = PROSE[:400], {"temperature": 0, "logprobs": 0}
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("shoal.kernels.cpu.native.Pool.run", interrupt)
+        llm.generate(prompt, **options)
+    assert llm.generate(prompt, **options) == llm.generate(prompt, **options, cache_salt="fresh")
+
+
+def test_an_idle_engine_has_no_thread_awake(real_folder):
+    before = {thread.id for thread in psutil.Process().threads()}
+    llm = shoal.LLM(real_folder, cpu_threads=3)
+    llm.generate("a")
+    started = [psutil.Process(thread.id) for thread in psutil.Process().threads() if thread.id not in before]
+    assert len(started) >= 2
+
+    def switches():
+        time.sleep(0.05)
+        return [(thread.status(), thread.num_ctx_switches()) for thread in started]
+
+    wait_for(lambda: (first := switches()) == switches() and {status for status, _ in first} == {"sleeping"}, 20)
 
 
 def test_mistakes_raise_and_leave_the_engine_usable(llm, tiny_folder):

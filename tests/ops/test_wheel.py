@@ -2,7 +2,6 @@ import os
 import subprocess
 import sys
 import sysconfig
-import zipfile
 from pathlib import Path
 
 from tests.support.checkpoints import REAL_MODEL
@@ -18,15 +17,16 @@ def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(real_folder, t
     # A new environment that borrows this one's dependencies, but not its editable Shoal.
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
     (packages,) = (tmp_path / "env/lib").glob("*/site-packages")
-    zipfile.ZipFile(wheel).extractall(packages)
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     python = tmp_path / "env/bin/python"
+    install = ["install", "--no-index", "--no-deps", "--ignore-installed", wheel]
+    subprocess.run([sys.executable, "-m", "pip", "--python", python, *install], check=True)
     where = subprocess.check_output(
         [python, "-c", "import shoal.engine as e; print(e.__file__)"], cwd=tmp_path, text=True
     )
     assert Path(where.strip()).is_relative_to(packages)
 
-    with serving(REAL_MODEL, command=[python, "-m", "shoal"], cwd=tmp_path) as server:
+    with serving(REAL_MODEL, command=[python.with_name("shoal")], cwd=tmp_path) as server:
         ask = {"model": REAL_MODEL, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
         reply = server.client().chat.completions.create(**ask, temperature=0)
         assert "Paris" in reply.choices[0].message.content
