@@ -2,22 +2,27 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/cpu/csrc/*)
+PIP := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/pip install --constraint constraints.txt
+INSTALL := $(PIP) --no-build-isolation --config-settings build-dir=build --editable
 
-.PHONY: setup serve test test-models lint bench constraints
+.PHONY: setup develop serve test test-models lint bench gpu-check constraints
 
 setup: .venv/.built
+
+# With the test tools, and Triton and FlashInfer, which the tests check without a GPU.
+develop: .venv/.developed
 
 serve: setup
 	$(BIN)/shoal serve $(MODEL) $(ARGS)
 
-test: setup
+test: develop
 	$(BIN)/pytest $(ARGS)
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup
 	$(BIN)/python -c 'from shoal.models.hub import locate; locate("HuggingFaceTB/SmolLM2-135M-Instruct")'
 
-lint: setup
+lint: develop
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy src
@@ -26,8 +31,15 @@ lint: setup
 bench: setup
 	$(BIN)/python -m shoal.ops.bench --model $(MODEL) $(ARGS)
 
+# For a machine with a GPU: it needs only torch, Triton and transformers in $(PYTHON), and builds nothing.
+gpu-check:
+	@status=0; export PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONSAFEPATH=1; \
+	$(PYTHON) -m shoal.kernels.check || status=1; \
+	$(PYTHON) -m shoal.ops.gpu_check $(ARGS) || status=1; exit $$status
+
 # Pins what is installed now. A local version such as +cpu is dropped, so the pin fits every build.
-constraints: setup
+# Keep Triton at the version that torch's CUDA build asks for.
+constraints: develop
 	{ echo '# Written by `make constraints`.'; $(BIN)/pip freeze --exclude-editable | sed 's/+.*//'; } > constraints.txt
 
 .venv/.created:
@@ -35,7 +47,10 @@ constraints: setup
 	touch $@
 
 .venv/.built: .venv/.created pyproject.toml constraints.txt $(KERNELS)
-	$(BIN)/pip install --quiet --constraint constraints.txt scikit-build-core cmake ninja
-	PATH="$$PWD/$(BIN):$$PATH" $(BIN)/pip install --constraint constraints.txt --no-build-isolation \
-		--config-settings build-dir=build --editable '.[dev]' $(if $(wildcard $@),--quiet)
+	$(PIP) --quiet scikit-build-core cmake ninja
+	$(INSTALL) . $(if $(wildcard $@),--quiet)
+	touch $@
+
+.venv/.developed: .venv/.built
+	$(INSTALL) '.[dev,cuda]' $(if $(wildcard $@),--quiet)
 	touch $@

@@ -15,7 +15,7 @@ from ray.serve.config import AutoscalingContext
 from shoal.actors.controller import Controller, Handle, watch
 from shoal.actors.gateway.deployment import Gateway
 from shoal.actors.replica import Replica
-from shoal.cluster.resources import reserve
+from shoal.cluster.resources import actor_options, reserve
 from shoal.configs.settings import MAX_REPLICAS, ModelSettings, Settings
 
 NAMESPACE = "shoal"
@@ -89,10 +89,7 @@ class Application:
     def _replicas(self, model: ModelSettings, needs: dict[str, float]) -> serve.Application:
         deployment = serve.deployment(
             Replica,
-            ray_actor_options={
-                "num_cpus": 0,
-                "memory": needs["memory"],
-            },  # replicas share a node's cores, and may outnumber them
+            ray_actor_options=actor_options(needs),
             autoscaling_config={
                 "min_replicas": 0,
                 "initial_replicas": model.replicas,

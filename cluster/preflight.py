@@ -7,6 +7,7 @@ from pathlib import Path
 from shoal.actors.gateway.http import bind
 from shoal.api.frontend import Frontend
 from shoal.configs.settings import ModelSettings, Settings
+from shoal.kernels.devices import find_device
 from shoal.models.card import read_card
 from shoal.models.headers import read_headers
 
@@ -23,6 +24,8 @@ def preflight(settings: Settings, say: Callable[[str], None]) -> Settings:
 
 
 def _check(model: ModelSettings) -> ModelSettings:
+    if model.device != "auto":
+        find_device(model.device)
     card = read_card(model)
     read_headers(card.folder)
     Frontend(model, card)

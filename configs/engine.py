@@ -24,15 +24,29 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "of the weights and the KV cache; auto follows the checkpoint"
     )
-    device: str = setting("auto", "auto or cpu")
+    device: str = setting("auto", "cpu, cuda or a plug-in's name; auto takes cuda where there is a GPU")
     deterministic: bool = setting(False, "make a request's bits independent of its batch; always on for cpu")
     max_model_len: int | None = setting(None, "most tokens in prompt plus output; default: the model's", ge=2)
     max_num_seqs: int = setting(256, "most sequences in one step", ge=1, le=65536)
-    max_num_batched_tokens: int = setting(512, "most tokens in one step", ge=1, le=65536)
-    kv_cache_memory_bytes: int | None = setting(
-        None, "each replica's KV pool, such as 4GiB; default: an eighth of the free memory", ge=1
+    max_num_batched_tokens: int | None = setting(
+        None, "most tokens in one step; default: 512 on cpu, 4096 on cuda", ge=1, le=65536
     )
+    kv_cache_memory_bytes: int | None = setting(
+        None, "each replica's KV pool, such as 4GiB; default: what the device can spare", ge=1
+    )
+    enforce_eager: bool = setting(False, "launch each kernel by itself, with no graph or recording")
+    async_scheduling: bool | None = setting(None, "schedule a step while the one before runs; default: on for cuda")
+    attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = setting(
+        "auto", "for cuda; auto takes FlashInfer where it is installed and fits"
+    )
+    gpu_memory_utilization: float = setting(0.9, "the share of the GPU's memory to fill", gt=0, le=1)
     cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = setting(
         "auto", "the instruction path of the CPU kernels; auto takes the fastest"
     )
     cpu_threads: int | None = setting(None, "threads per replica; default: its share of the cores", ge=1, le=1024)
+
+    def device_flags(self) -> dict[str, str]:
+        """The flags that were given and that only one device has, each with that device."""
+        owners = {"attention_backend": "cuda", "gpu_memory_utilization": "cuda", "cpu_isa": "cpu", "cpu_threads": "cpu"}
+        given = [name for name in owners if getattr(self, name) != getattr(EngineConfig, name)]
+        return {f"--{name.replace('_', '-')}": owners[name] for name in given}

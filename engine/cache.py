@@ -56,7 +56,7 @@ class PageCache:
 
     def missing(self, seq: Sequence) -> int:
         """Pages that the sequence lacks for the tokens that it has."""
-        return -(-len(seq.tokens) // self.page_size) - len(seq.pages)
+        return -(-seq.length // self.page_size) - len(seq.pages)
 
     def held_only_by(self, seqs: Iterable[Sequence]) -> int:
         """Pages that releasing all of these would make available."""
@@ -83,7 +83,7 @@ class PageCache:
         if index == len(seq.keys):
             parent = seq.keys[-1] if index else chain(self._model_hash, seq.request.cache_salt.encode())
             tokens = seq.tokens[index * self.page_size : (index + 1) * self.page_size]
-            seq.keys.append(chain(parent, array("i", tokens).tobytes()))
+            seq.keys.append(chain(parent, tokens.tobytes()))
         return seq.keys[index]
 
     def _hold(self, page: int) -> None:

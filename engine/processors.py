@@ -1,94 +1,77 @@
-"""Edits to one sequence's logits before it samples.
+"""Edits to a step's logits before sampling.
 
-A processor is called with the row and the sequence's tokens. All that it remembers follows from
-those tokens, so a resumed request gets the same edits.
+Each takes the whole batch, keeps no state, and never waits for the device: a token that is still
+in flight is named by its code, and `Rows.cells` looks it up there.
 """
 
-from collections import Counter
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.engine.request import Request
-
-Processor = Callable[[Tensor, list[int]], None]
-
-
-def _bias(request: Request, device: torch.device) -> Processor | None:
-    bias = request.sampling.logit_bias
-    if not bias:
-        return None
-    ids = torch.tensor(list(bias), device=device)
-    amounts = torch.tensor(list(bias.values()), dtype=torch.float32, device=device)
-
-    def apply(logits: Tensor, tokens: list[int]) -> None:
-        logits[ids] += amounts
-
-    return apply
+from shoal.engine.sequence import Sequence
+from shoal.kernels.backend import Backend
 
 
-def _min_tokens(request: Request, device: torch.device) -> Processor | None:
-    sampling = request.sampling
-    if not (sampling.min_tokens and sampling.stop_token_ids):
-        return None
-    ids = torch.tensor(sorted(sampling.stop_token_ids), device=device)
+@dataclass(frozen=True)
+class Rows:
+    """The sequences that sample in this step, one for each row of the logits."""
 
-    def apply(logits: Tensor, tokens: list[int]) -> None:
-        if len(tokens) - len(request.prompt) < sampling.min_tokens:
-            logits[ids] = -torch.inf
+    seqs: list[Sequence]
+    ops: Backend
+    in_flight: Tensor  # what the step before sampled
 
-    return apply
+    def cells(self, tokens: dict[int, Collection[int]]) -> tuple[Tensor, Tensor]:
+        """Tokens by row, as a pair of indices into the logits."""
+        ids = array("i")
+        for own in tokens.values():
+            ids.extend(own)
+        rows = np.repeat(list(tokens), [len(own) for own in tokens.values()])
+        return self.ops.upload(rows), self.ops.feed(self.ops.upload(np.asarray(ids)), self.in_flight).long()
 
-
-def _repetition(request: Request, device: torch.device) -> Processor | None:
-    """Over the prompt and the output, as in transformers."""
-    penalty = request.sampling.repetition_penalty
-    if penalty == 1:
-        return None
-    seen = _Tally(0, device)
-
-    def apply(logits: Tensor, tokens: list[int]) -> None:
-        ids, _ = seen.update(tokens)
-        values = logits[ids]
-        logits[ids] = torch.where(values > 0, values / penalty, values * penalty)
-
-    return apply
+    def numbers(self, values: Iterable[float]) -> Tensor:
+        return self.ops.upload(np.fromiter(values, np.float32))
 
 
-def _frequency_and_presence(request: Request, device: torch.device) -> Processor | None:
+def _bias(logits: Tensor, rows: Rows) -> None:
+    if biases := {row: bias for row, seq in enumerate(rows.seqs) if (bias := seq.request.sampling.logit_bias)}:
+        amounts = rows.numbers(amount for bias in biases.values() for amount in bias.values())
+        logits[rows.cells({**biases})] += amounts
+
+
+def _min_tokens(logits: Tensor, rows: Rows) -> None:
+    banned: dict[int, Collection[int]] = {
+        row: seq.request.sampling.stop_token_ids
+        for row, seq in enumerate(rows.seqs)
+        if seq.length - len(seq.request.prompt) < seq.request.sampling.min_tokens
+    }
+    if any(banned.values()):
+        logits[rows.cells(banned)] = rows.numbers([-np.inf])
+
+
+def _repetition(logits: Tensor, rows: Rows) -> None:
+    """Over the prompt and the output, as in transformers. A token that recurs writes one value twice."""
+    penalties = [seq.request.sampling.repetition_penalty for seq in rows.seqs]
+    if users := [row for row, penalty in enumerate(penalties) if penalty != 1]:
+        cells = rows.cells({row: rows.seqs[row].span(0) for row in users})
+        values, penalty = logits[cells], rows.numbers(penalties)[cells[0]]
+        logits[cells] = torch.where(values > 0, values / penalty, values * penalty)
+
+
+def _frequency_and_presence(logits: Tensor, rows: Rows) -> None:
     """Over the output alone, as OpenAI defines them."""
-    frequency, presence = request.sampling.frequency_penalty, request.sampling.presence_penalty
-    if not (frequency or presence):
-        return None
-    seen = _Tally(len(request.prompt), device)
-
-    def apply(logits: Tensor, tokens: list[int]) -> None:
-        ids, counts = seen.update(tokens)
-        logits[ids] -= counts * frequency + presence
-
-    return apply
+    params = [seq.request.sampling for seq in rows.seqs]
+    if users := [row for row, own in enumerate(params) if own.frequency_penalty or own.presence_penalty]:
+        cells = rows.cells({row: rows.seqs[row].span(len(rows.seqs[row].request.prompt)) for row in users})
+        flat = cells[0] * logits.shape[1] + cells[1]
+        tally = logits.new_empty(logits.numel(), dtype=torch.int32).index_fill_(0, flat, 0)  # the rest is not read
+        counts = tally.index_add_(0, flat, torch.ones_like(flat, dtype=torch.int32))[flat]
+        frequency = rows.numbers(own.frequency_penalty for own in params)[cells[0]]
+        logits[cells] -= counts * frequency + rows.numbers(own.presence_penalty for own in params)[cells[0]]
 
 
-class _Tally:
-    """How often each token occurs from position `start` on."""
-
-    def __init__(self, start: int, device: torch.device) -> None:
-        self._next, self._device = start, device
-        self._counts: Counter[int] = Counter()
-
-    def update(self, tokens: list[int]) -> tuple[Tensor, Tensor]:
-        self._counts.update(tokens[self._next :])
-        self._next = len(tokens)
-        ids = torch.from_numpy(np.fromiter(self._counts, np.int64))
-        counts = torch.from_numpy(np.fromiter(self._counts.values(), np.float32))
-        return ids.to(self._device), counts.to(self._device)
-
-
-# In the order that they apply. Each gives None for a request that does not use it.
-PROCESSORS = (_bias, _min_tokens, _repetition, _frequency_and_presence)
-
-
-def processors_for(request: Request, device: torch.device) -> list[Processor]:
-    return [processor for build in PROCESSORS if (processor := build(request, device))]
+# In the order that they apply.
+PROCESSORS: tuple[Callable[[Tensor, Rows], None], ...] = (_bias, _min_tokens, _repetition, _frequency_and_presence)

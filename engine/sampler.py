@@ -1,15 +1,17 @@
-"""From logits to tokens and their scores, each row under its own request's settings."""
+"""From logits to tokens and their scores, each row under its own request's settings.
+
+The work is only queued on the device here. Each function returns a way to wait for its result.
+"""
 
 import hashlib
 import struct
+from collections.abc import Callable
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from shoal.engine.processors import processors_for
+from shoal.engine.processors import PROCESSORS, Rows
 from shoal.engine.request import Score
-from shoal.engine.sequence import Sequence
 from shoal.kernels.backend import Backend
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
@@ -21,48 +23,45 @@ def noise_key(seed: int, choice: int, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
-def sample(ops: Backend, logits: Tensor, seqs: list[Sequence]) -> list[tuple[int, Score | None]]:
-    """Edits `logits` in place."""
-    alternatives = {row: n for row, seq in enumerate(seqs) if (n := seq.request.sampling.logprobs) is not None}
-    unedited = logits[list(alternatives)] if alternatives else logits
+def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | None]]]:
+    """Edits `logits`, and leaves the tokens in `rows.in_flight` for the next step."""
+    if not rows.seqs:
+        return list
+    ops = rows.ops
+    wanted = {row: n for row, seq in enumerate(rows.seqs) if (n := seq.request.sampling.logprobs) is not None}
+    if wanted:
+        scored = ops.upload(np.fromiter(wanted, np.int64))
+        unedited = logits[scored]
+    for process in PROCESSORS:
+        process(logits, rows)
+
     settings, keys = [], []
-    for row, seq in enumerate(seqs):
-        if seq.processors is None:
-            seq.processors = processors_for(seq.request, ops.device)
-        for process in seq.processors:
-            process(logits[row], seq.tokens)
+    for seq in rows.seqs:
         params = seq.request.sampling
         temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
         settings.append((temperature, min(params.top_k, logits.shape[1]), params.top_p, params.min_p))
-        keys.append(noise_key(params.seed, seq.request.choice, len(seq.tokens)) if temperature else 0)
+        keys.append(noise_key(params.seed, seq.request.choice, seq.length) if temperature else 0)
+    tokens = ops.sample(logits, ops.upload(np.array(settings, np.float32)), ops.upload(np.array(keys, np.int64)))
+    rows.in_flight[: len(rows.seqs)] = tokens
+    fetch_scores = score(ops, unedited, tokens[scored].clamp(min=0), list(wanted.values())) if wanted else list
+    fetch_tokens = ops.download(tokens)
 
-    tokens: list[int] = ops.sample(
-        logits,
-        torch.from_numpy(np.array(settings, np.float32)).to(ops.device),
-        torch.from_numpy(np.array(keys, np.int64)).to(ops.device),
-    ).tolist()
-    scores = score(ops, unedited, [tokens[row] for row in alternatives], list(alternatives.values()))
-    score_of = dict(zip(alternatives, scores, strict=True))
-    return [(token, score_of.get(row)) for row, token in enumerate(tokens)]
+    def wait() -> list[tuple[int, Score | None]]:
+        scores = dict(zip(wanted, fetch_scores(), strict=True))
+        return [(token, scores.get(row)) for row, token in enumerate(fetch_tokens())]
 
-
-def score(ops: Backend, logits: Tensor, tokens: list[int], alternatives: list[int]) -> list[Score]:
-    """Row by row, so that how ties among the alternatives fall does not depend on the batch."""
-    if not tokens:
-        return []
-    scores = []
-    normalisers = ops.log_normaliser(logits).tolist()
-    for row, normaliser, token, count in zip(logits.cpu().numpy(), normalisers, tokens, alternatives, strict=True):
-        best = _top_ids(row, count).tolist()
-        logprobs = np.fmax(row[[token, *best]] - np.float32(normaliser), LOGPROB_FLOOR).tolist()
-        rank = int(np.count_nonzero(row > row[token])) + 1
-        scores.append(Score(logprobs[0], rank, list(zip(best, logprobs[1:], strict=True))))
-    return scores
+    return wait
 
 
-def _top_ids(row: np.ndarray, count: int) -> np.ndarray:
-    """Best first, and the lower id first among equals."""
-    if count == 0:
-        return np.empty(0, np.int64)
-    candidates = np.flatnonzero(row >= np.partition(row, -min(count, len(row)))[-min(count, len(row))])
-    return candidates[np.argsort(-row[candidates], kind="stable")[:count]]
+def score(ops: Backend, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> Callable[[], list[Score]]:
+    most = min(max(alternatives), logits.shape[1])
+    fetch_logprobs, fetch_ids = map(ops.download, ops.score(logits, tokens, most))
+
+    def wait() -> list[Score]:
+        scores = []
+        for logprobs, (rank, *ids), count in zip(fetch_logprobs(), fetch_ids(), alternatives, strict=True):
+            own, *others = (logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR for logprob in logprobs)  # NaN too
+            scores.append(Score(own, rank, list(zip(ids, others, strict=True))[:count]))
+        return scores
+
+    return wait

@@ -2,8 +2,6 @@
 
 import time
 from array import array
-from collections.abc import Callable
-from typing import Any
 
 from shoal.engine.request import FinishReason, Output, Request, Score, Start
 
@@ -11,7 +9,10 @@ from shoal.engine.request import FinishReason, Output, Request, Score, Start
 class Sequence:
     def __init__(self, request: Request, context: int) -> None:
         self.request = request
-        self.tokens = request.prompt + request.output
+        self.tokens = array("i", request.prompt + request.output)
+        self.prompt_scores: list[Score] = []
+        self._awaited = 0  # tokens that launched steps will deliver
+        self._awaited_row = 0  # where the newest of them is among its step's samples
         wanted = request.sampling.max_tokens
         self.limit = context if wanted is None else min(context, len(request.prompt) + wanted)
 
@@ -23,32 +24,44 @@ class Sequence:
         self.arrival_step = 0
         self.rank = (request.priority, 0)
         self.rows_run = 0
-
-        # The sampler's:
-        self.processors: list[Callable[[Any, list[int]], None]] | None = None
-        self.prompt_scores: list[Score] = []
+        self.scored = 0  # prompt tokens whose scoring has been scheduled
 
         self._arrived = time.monotonic()
         self._queue_seconds: float | None = None
         self._started = False
 
     @property
+    def length(self) -> int:
+        """With the token that is still on the device, if there is one."""
+        return len(self.tokens) + self._awaited
+
+    @property
     def ready(self) -> bool:
         """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
-        return self.computed < len(self.tokens)
+        return self.computed < self.length and not (self._awaited and self.length >= self.limit)
 
     @property
     def next_unscored(self) -> int | None:
         """The position whose logits score the next prompt token, while there is one to score."""
-        scored = len(self.prompt_scores)
         wanted = self.request.sampling.prompt_logprobs is not None
-        return scored if wanted and scored < len(self.request.prompt) - 1 else None
+        return self.scored if wanted and self.scored < len(self.request.prompt) - 1 else None
 
     @property
     def first_needed(self) -> int:
         """The first position whose logits are needed. Its row must run even if its KV is cached."""
         unscored = self.next_unscored
-        return len(self.tokens) - 1 if unscored is None else unscored
+        return self.length - 1 if unscored is None else unscored
+
+    def span(self, start: int, stop: int | None = None) -> "array[int]":
+        """Tokens as a batch holds them: one that is still on the device appears as its code."""
+        tokens = self.tokens[start:stop]
+        if self._awaited and (stop is None or stop > len(self.tokens)):
+            tokens.append(-1 - self._awaited_row)
+        return tokens
+
+    def expect(self, row: int) -> None:
+        """The step that was just launched samples this sequence's next token, as its `row`-th."""
+        self._awaited, self._awaited_row = self._awaited + 1, row
 
     def advance(self, rows: int) -> None:
         if self._queue_seconds is None:
@@ -58,6 +71,7 @@ class Sequence:
 
     def accept(self, token: int, score: Score | None) -> Output:
         """Takes what was sampled after the last token."""
+        self._awaited -= 1
         if token < 0:
             return Output(self.request.id, None, finish="error", error="the model's logits are not finite")
         start = None

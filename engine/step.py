@@ -1,10 +1,11 @@
-"""What the scheduler hands the runner: one step's chunks, and the same as flat arrays."""
+"""What the scheduler hands the runner, as chunks and as flat arrays, and what comes back."""
 
 from array import array
 from dataclasses import dataclass
 
+from shoal.engine.request import Score
 from shoal.engine.sequence import Sequence
-from shoal.kernels.batch import Batch
+from shoal.kernels.batch import HostBatch, empty_batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,13 +23,19 @@ class Chunk:
 class Step:
     """The logits of `batch.outputs` are one row for each of `sampling`, then the rows of `scoring`."""
 
-    batch: "Batch[array[int]]"
+    batch: HostBatch
     sampling: list[Sequence]
     scoring: list[Chunk]
 
 
+@dataclass(frozen=True, slots=True)
+class Result:
+    sampled: list[tuple[int, Score | None]]  # for each of the step's `sampling`
+    prompt_scores: list[list[Score]]  # for each of its `scoring`
+
+
 def build_step(chunks: list[Chunk], page_size: int) -> Step:
-    batch = Batch(*(array("i", start) for start in ([], [], [], [0], [0], [], [])))
+    batch = empty_batch()
     step, scored_rows = Step(batch, [], []), array("i")
     # In page order, sequences with a common prefix are neighbours, and attention reads it once.
     for chunk in sorted(chunks, key=lambda chunk: chunk.seq.pages):
@@ -36,7 +43,7 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         if chunk.scored:
             step.scoring.append(chunk)
             scored_rows.extend(len(batch.tokens) + p - positions.start for p in chunk.scored)
-        batch.tokens.extend(seq.tokens[positions.start : positions.stop])
+        batch.tokens.extend(seq.span(positions.start, positions.stop))
         batch.positions.extend(positions)
         for p in positions:
             batch.slots.append(pages[p // page_size] * page_size + p % page_size if p >= chunk.stored else -1)

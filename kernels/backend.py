@@ -8,18 +8,27 @@ the `kernels` package that transformers imports.
 """
 
 from abc import ABC, abstractmethod
-from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.kernels.batch import Batch
+from shoal.configs.engine import POOL_SHARE
+from shoal.kernels.batch import Batch, Capacity, HostBatch
 
 Forward: TypeAlias = Callable[[Batch[Tensor]], Tensor]
-Replay: TypeAlias = "Callable[[Batch[array[int]]], Tensor]"
+Replay: TypeAlias = Callable[[HostBatch], Tensor]
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What a device is told of the model as it opens."""
+
+    dtype: torch.dtype  # --dtype, or for auto the checkpoint's
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,11 @@ class Heads:
     kv: int
     size: int
     window: int | None = None  # a query sees this many keys, its own included
+    soft_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
 
     @property
     def scale(self) -> float:
@@ -56,17 +70,47 @@ class HeadNorms:
     eps: float
 
 
+@dataclass(frozen=True)
+class Room:
+    """Bytes for the KV pool."""
+
+    usual: int  # what it takes unless told
+    most: int
+
+
 class Backend(ABC):
     device: torch.device
     dtype: torch.dtype  # of the weights and the KV cache
     page_size: int
-    numerics: str  # names all that decides the bits of a result, beside the weights and the tokens
+    invariant = False  # a row's bits depend on nothing else in its batch
+    asynchronous = False  # calls return before the device has done them, so steps are worth overlapping
+    collectives = "gloo"  # the torch.distributed backend that joins these devices
+    step_rows = 512  # the default for most tokens in one step
+
+    @property
+    @abstractmethod
+    def numerics(self) -> str:
+        """Names all that decides the bits of a result, beside the weights and the tokens."""
 
     # Memory and execution
 
     @abstractmethod
     def free_memory(self) -> int:
         """Bytes that weights and the KV cache could still take."""
+
+    def kv_room(self, rehearse: Callable[[], object]) -> Room:
+        """Called with the weights loaded. `rehearse` runs the largest step, for a device that must
+        measure or compile first; the memory that it took is held while its result is."""
+        free = self.free_memory()
+        return Room(free // POOL_SHARE, free)
+
+    def upload(self, values: np.ndarray) -> Tensor:
+        """Does not wait for the device. The caller leaves `values` alone from now on."""
+        return torch.from_numpy(values).to(self.device)
+
+    def download(self, tensor: Tensor) -> Callable[[], list[Any]]:
+        """Starts a copy to the host. The result waits for it, and for no work that was queued later."""
+        return tensor.tolist
 
     @abstractmethod
     def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix: ...
@@ -80,14 +124,22 @@ class Backend(ABC):
         """One layer's KV pool. The first dimension is the page; the rest is the backend's own."""
 
     @abstractmethod
-    def capture(self, forward: Forward, capacity: Batch[int]) -> Replay:
+    def capture(self, forward: Forward, capacity: Capacity) -> Replay:
         """Makes `forward` cheap to repeat on batches up to `capacity`. A result lasts until the next call."""
+
+    def prepare(self, host: HostBatch, batch: Batch[Tensor], static: Capacity | None) -> None:  # noqa: B027
+        """Host work before a forward pass, outside any graph. With `static`, the pass is a graph: what
+        it launches must suit every batch of this many rows, up to that capacity."""
 
     def share_host(self, index: int, count: int) -> str | None:
         """Learns that this is engine `index` of `count` on its machine. May give a warning for the operator."""
         return None
 
     # The forward pass
+
+    @abstractmethod
+    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        """`tokens`, with each -1 - i replaced by `sampled[i]`, or by 0 where that is negative."""
 
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
@@ -142,5 +194,9 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def log_normaliser(self, logits: Tensor) -> Tensor:
-        """Each row's log-sum-exp."""
+    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+        """float32 logprobs and int32 ids, each [rows, 1 + alternatives].
+
+        The first column is for the row's token, with its rank in place of its id. The rest are the
+        most likely tokens, best first, and the lower id first among equals.
+        """

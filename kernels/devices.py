@@ -1,17 +1,72 @@
-"""From settings to a backend."""
+"""The table of devices: ours, and those that other packages add. Importing it does not load torch."""
 
+import importlib.metadata
+import importlib.util
+import pkgutil
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from shoal.configs.engine import EngineConfig, StartupError
-from shoal.kernels.backend import Backend
-from shoal.kernels.cpu.backend import open_cpu
 
-# Each takes the settings and the name of the checkpoint's own dtype.
-DEVICES: dict[str, Callable[[EngineConfig, str], Backend]] = {"cpu": open_cpu}
+if TYPE_CHECKING:
+    from shoal.kernels.backend import Backend, ModelTraits
+
+ENTRY_POINTS = "shoal.devices"
+
+Opener = Callable[[EngineConfig, "ModelTraits"], "Backend"]
 
 
-def open_device(config: EngineConfig, checkpoint_dtype: str) -> Backend:
-    name = "cpu" if config.device == "auto" else config.device
-    if name not in DEVICES:
-        raise StartupError(f"there is no device {name!r}; choose from: {', '.join(DEVICES)}")
-    return DEVICES[name](config, checkpoint_dtype)
+@dataclass(frozen=True)
+class Device:
+    open: Opener
+    ray_resource: str | None = None  # a replica reserves one of these; None if the model lives in host memory
+
+
+def _imported_on_use(name: str) -> Opener:
+    return lambda config, model: pkgutil.resolve_name(name)(config, model)
+
+
+_OWN = {
+    "cpu": Device(_imported_on_use("shoal.kernels.cpu.backend:open_cpu")),
+    "cuda": Device(_imported_on_use("shoal.kernels.cuda.device:open_cuda"), "GPU"),
+}
+
+
+def find_device(name: str) -> Device:
+    if name in _OWN:
+        return _OWN[name]
+    plugins = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    if name not in plugins.names:
+        raise StartupError(f"there is no device {name!r}; choose from: {', '.join([*_OWN, *sorted(plugins.names)])}")
+    try:
+        device = plugins[name].load()
+    except Exception as error:  # another package's code, which may need a driver that is missing
+        raise StartupError(f"the plug-in for device {name!r} does not load: {error!r}") from None
+    if not isinstance(device, Device):
+        raise StartupError(f"the entry point {plugins[name].value} of device {name!r} is no shoal.Device")
+    return device
+
+
+def device_name(config: EngineConfig, has_gpu: bool) -> str:
+    """Settles `auto`."""
+    if config.device != "auto":
+        return config.device
+    usable = has_gpu and not importlib.metadata.version("torch").endswith("+cpu") and importlib.util.find_spec("triton")
+    return "cuda" if usable else "cpu"
+
+
+def open_device(config: EngineConfig, checkpoint_dtype: str, head_size: int) -> "Backend":
+    import torch
+
+    from shoal.kernels.backend import ModelTraits
+
+    name = device_name(config, config.device == "auto" and torch.cuda.is_available())
+    if foreign := [flag for flag, owner in config.device_flags().items() if owner != name]:
+        raise StartupError(f"{foreign[0]} is for --device {config.device_flags()[foreign[0]]}, and this is {name}")
+    known = checkpoint_dtype if checkpoint_dtype in ("float16", "float32") else "bfloat16"
+    dtype = getattr(torch, known if config.dtype == "auto" else config.dtype)
+    ops = find_device(name).open(config, ModelTraits(dtype, head_size))
+    if config.deterministic and not ops.invariant:
+        raise StartupError(f"--deterministic needs batch-invariant kernels, which device {name!r} does not have")
+    return ops

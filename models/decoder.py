@@ -6,7 +6,6 @@ from torch import Tensor, nn
 
 from shoal.kernels.backend import Backend, HeadNorms, Heads
 from shoal.kernels.batch import Batch
-from shoal.models import rope
 from shoal.models.layers import Linear, RmsNorm
 from shoal.models.spec import DecoderSpec, LayerSpec
 
@@ -61,10 +60,10 @@ class Block(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, ops: Backend, spec: DecoderSpec, context: int) -> None:
+    def __init__(self, ops: Backend, spec: DecoderSpec, rotations: Tensor) -> None:
         super().__init__()
         self.ops = ops
-        self.rotations = rope.rotations(spec, context).to(ops.device)
+        self.rotations = rotations.to(ops.device)
         self.embedding = Linear(ops, spec.width, {"model.embed_tokens": spec.vocab_size})
         blocks = [Block(ops, f"model.layers.{i}", spec, layer) for i, layer in enumerate(spec.layers)]
         self.blocks = nn.ModuleList(blocks)
@@ -72,9 +71,9 @@ class Decoder(nn.Module):
         self.head = self.embedding if spec.tied else Linear(ops, spec.width, {"lm_head": spec.vocab_size})
         self.cache_layout = [block.attention.heads for block in blocks]  # one pool for each
 
-    def forward(self, batch: Batch[Tensor], caches: Sequence[Tensor]) -> Tensor:
+    def forward(self, tokens: Tensor, batch: Batch[Tensor], caches: Sequence[Tensor]) -> Tensor:
         """float32 logits [outputs, vocabulary]."""
-        hidden = self.ops.embed(batch.tokens, self.embedding.matrix)
+        hidden = self.ops.embed(tokens, self.embedding.matrix)
         for block, cache in zip(self.blocks, caches, strict=True):
             hidden = block(hidden, self.rotations, cache, batch, last=block is self.blocks[-1])
         logits: Tensor = self.head(self.norm(hidden))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from shoal.configs.engine import StartupError
 from shoal.kernels.backend import Backend
+from shoal.models import rope
 from shoal.models.card import ModelCard
 from shoal.models.checkpoint import Checkpoint
 from shoal.models.decoder import Decoder
@@ -21,7 +22,8 @@ def load_model(card: ModelCard, ops: Backend) -> tuple[Decoder, bytes]:
         raise StartupError(f"too little memory: the weights take {size >> 20} MiB and {free >> 20} MiB are free")
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
     spec = replace(card.spec, tied=card.spec.tied and "lm_head.weight" not in checkpoint.headers)
-    model = Decoder(ops, spec, card.context)
+    rotations = rope.rotations(spec, card.context)
+    model = Decoder(ops, spec, rotations)
     load_weights(model, checkpoint)
-    first_turn = model.rotations[1].tolist()  # some scalings depend on the context
+    first_turn = rotations[1].tolist()  # some scalings depend on the context
     return model, hashlib.sha256(checkpoint.content_hash() + repr((spec, first_turn, ops.numerics)).encode()).digest()

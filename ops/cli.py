@@ -89,7 +89,7 @@ def _parser() -> argparse.ArgumentParser:
 def _flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
     """Values stay text here: the settings check them, with the same messages as for a config file."""
     description = field.metadata["description"]
-    if field.type is bool:
+    if field.type in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction, "help": description}
     choices = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else None
     return {

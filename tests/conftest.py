@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import hypothesis
@@ -7,6 +8,9 @@ import pytest
 from shoal.models.hub import locate
 from tests.support.checkpoints import REAL_MODEL, tiny_checkpoint
 from tests.support.server import serving
+
+# The tests run on the CPU, on a machine with a GPU too. Triton reads its setting as kernels are imported.
+os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -1,14 +1,15 @@
 """The operations of `Backend` as calls into the native library: run at once, or added to a recording."""
 
+import functools
 import math
-from array import array
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from shoal.configs.engine import EngineConfig, StartupError
-from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, Replay
-from shoal.kernels.batch import Batch
+from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, ModelTraits, Replay
+from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.cpu import host, native
 from shoal.kernels.cpu.memory import Arena
 from shoal.kernels.cpu.recording import Recording
@@ -22,11 +23,12 @@ _MAX_HEAD = 256
 _MAX_GROUP = 96
 
 
-def open_cpu(config: EngineConfig, checkpoint_dtype: str) -> "CpuBackend":
+def open_cpu(config: EngineConfig, model: ModelTraits) -> "CpuBackend":
     if config.dtype == "float16":
         raise StartupError("the CPU kernels do not compute in float16; use --dtype bfloat16 or float32")
-    name = checkpoint_dtype if config.dtype == "auto" else config.dtype
-    return CpuBackend(torch.float32 if name == "float32" else torch.bfloat16, config.cpu_isa, config.cpu_threads)
+    return CpuBackend(
+        torch.bfloat16 if model.dtype == torch.float16 else model.dtype, config.cpu_isa, config.cpu_threads
+    )
 
 
 class CpuBackend(Backend):
@@ -34,6 +36,7 @@ class CpuBackend(Backend):
 
     device = torch.device("cpu")
     page_size = 16
+    invariant = True
 
     def __init__(self, dtype: torch.dtype, isa: str = "auto", threads: int | None = None) -> None:
         runnable = native.runnable_paths()
@@ -41,13 +44,16 @@ class CpuBackend(Backend):
             raise StartupError(f"this CPU cannot run --cpu-isa {isa}; it runs: {', '.join(runnable)}")
         self.isa = runnable[0] if isa == "auto" else isa
         self.dtype = dtype
-        self.numerics = f"cpu/{self.isa}/{REVISION}/{str(dtype).removeprefix('torch.')}"
         self._library = native.load(self.isa)
         self.activation_dtype = dtype if self._library.multiplies_bf16() else torch.float32
         self._host, self._threads = host.read_host(), threads
         self._pool = native.Pool(self._library, self._host.places(0, 1, threads))
         self._weights = Arena()
         self._recording: Recording | None = None
+
+    @property
+    def numerics(self) -> str:
+        return f"cpu/{self.isa}/{REVISION}/{str(self.dtype).removeprefix('torch.')}"
 
     @property
     def threads(self) -> int:
@@ -80,26 +86,41 @@ class CpuBackend(Backend):
             matrix.bias[: matrix.outputs] = in_panel_order.flatten()
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
-        if heads.size % _WIDEST_VECTOR or heads.size > _MAX_HEAD or heads.queries > _MAX_GROUP * heads.kv:
+        if heads.size % _WIDEST_VECTOR or heads.size > _MAX_HEAD or heads.group > _MAX_GROUP:
             raise StartupError(
                 f"the CPU kernels need a head size in multiples of 16 up to {_MAX_HEAD}, and at most "
                 f"{_MAX_GROUP} query heads per KV head; this model has {heads}"
             )
         return Arena().tensor((pages, heads.kv * 2 * self.page_size * heads.size), self.dtype)
 
-    def capture(self, forward: Forward, capacity: Batch[int]) -> Replay:
-        recording = self._recording = Recording(native.Program(self._library), capacity)
+    def capture(self, forward: Forward, capacity: Capacity) -> Replay:
+        recording = Recording(native.Program(self._library))
+        inputs = recording.new_batch(capacity)
+        run = self.record(functools.partial(forward, inputs), recording)
+
+        def replay(batch: HostBatch) -> Tensor:
+            recording.load(batch)
+            return run()[: len(batch.outputs)]
+
+        return replay
+
+    def record(self, work: Callable[[], Tensor], recording: Recording | None = None) -> Callable[[], Tensor]:
+        recording = self._recording = recording or Recording(native.Program(self._library))
         try:
-            result = forward(recording.batch)
+            result = work()
         finally:
             self._recording = None
 
-        def replay(batch: "Batch[array[int]]", _owner_of_the_addresses: Forward = forward) -> Tensor:
-            recording.load(batch)
+        def run(_owner_of_the_addresses: object = work) -> Tensor:
             self._pool.run(recording.program)
-            return result[: len(batch.outputs)]
+            return result
 
-        return replay
+        return run
+
+    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        out = self._recording.new_tensor(tokens, 1, torch.int32)[:, 0] if self._recording else torch.empty_like(tokens)
+        self.call("feed", tokens, sampled, out)
+        return out
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         out = self._result(tokens, table.inputs, torch.float32)
@@ -146,7 +167,7 @@ class CpuBackend(Backend):
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         out = self._result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
-        self.call("attention", queries, *layout, cache, heads.size, heads.scale, heads.window or 0, out)
+        self.call("attention", queries, *layout, cache, heads.size, heads.scale, heads.soft_cap, heads.window, out)
         return out
 
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
@@ -154,10 +175,11 @@ class CpuBackend(Backend):
         self.call("sample", logits, settings, keys, out)
         return out
 
-    def log_normaliser(self, logits: Tensor) -> Tensor:
-        out = torch.empty(logits.shape[0], dtype=torch.float32)
-        self.call("log_normaliser", logits, out)
-        return out
+    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+        shape = (logits.shape[0], 1 + alternatives)
+        logprobs, ids = torch.empty(shape, dtype=torch.float32), torch.empty(shape, dtype=torch.int32)
+        self.call("score", logits, tokens, logprobs, ids)
+        return logprobs, ids
 
     def call(self, name: str, *arguments: Tensor | float | None) -> None:
         """The arguments are the members of the operation's struct in csrc/, in order."""

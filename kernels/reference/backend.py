@@ -1,22 +1,30 @@
 """Every operation in plain torch. Correct on any device, but neither fast nor batch-invariant."""
 
+import functools
+
 import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, Replay
-from shoal.kernels.batch import Batch
+from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.reference import sampling
+from shoal.kernels.replay import run_eagerly
 
 
 class ReferenceBackend(Backend):
+    """A device plug-in starts from this class, and replaces what it can do faster."""
+
     page_size = 16
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         self.dtype = dtype
         self.device = torch.device(device)
-        self.numerics = f"reference/{self.device.type}/{dtype}/torch-{torch.__version__}"
+
+    @property
+    def numerics(self) -> str:
+        return f"{type(self).__name__}/{self.device.type}/{self.dtype}/torch-{torch.__version__}"
 
     def free_memory(self) -> int:
         return psutil.virtual_memory().available
@@ -34,8 +42,11 @@ class ReferenceBackend(Backend):
         shape = (pages, 2, self.page_size, heads.kv, heads.size)
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
-    def capture(self, forward: Forward, capacity: Batch[int]) -> Replay:
-        return lambda batch: forward(batch.map(lambda a: torch.tensor(a, dtype=torch.int32, device=self.device)))
+    def capture(self, forward: Forward, capacity: Capacity) -> Replay:
+        return functools.partial(run_eagerly, self, forward)
+
+    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        return torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)].clamp(min=0), tokens)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.data[tokens].float()
@@ -89,9 +100,11 @@ class ReferenceBackend(Backend):
             length = int(positions[-1]) + 1
             pages = cache[batch.pages[page_starts[s] : page_starts[s + 1]]]
             kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
-            k, v = kv.repeat_interleave(heads.queries // heads.kv, dim=2)
+            k, v = kv.repeat_interleave(heads.group, dim=2)
             q = queries[rows].float().unflatten(1, (-1, heads.size))
             scores = torch.einsum("qhd,khd->hqk", q, k) * heads.scale
+            if heads.soft_cap:
+                scores = heads.soft_cap * torch.tanh(scores / heads.soft_cap)
             distance = positions[:, None] - torch.arange(length, device=self.device)
             scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
             out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
@@ -102,5 +115,8 @@ class ReferenceBackend(Backend):
         tokens = [sampling.choose(row, key, *setting) for row, setting, key in rows]
         return torch.tensor(tokens, dtype=torch.int32, device=self.device)
 
-    def log_normaliser(self, logits: Tensor) -> Tensor:
-        return logits.logsumexp(-1)
+    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+        own = logits.gather(1, tokens.long()[:, None])
+        top, ids = (part[:, :alternatives] for part in logits.sort(descending=True, stable=True))
+        rank = (logits > own).sum(1, keepdim=True) + 1
+        return torch.cat([own, top], 1) - logits.logsumexp(1, keepdim=True), torch.cat([rank, ids], 1).int()

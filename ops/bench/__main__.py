@@ -11,7 +11,8 @@ from collections.abc import Iterator
 
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import model_settings
-from shoal.kernels.cpu.backend import open_cpu
+from shoal.kernels.cpu.backend import CpuBackend
+from shoal.kernels.devices import open_device
 from shoal.models.card import read_card
 from shoal.ops.bench import limits, servers, workloads
 from shoal.ops.bench.workloads import WARM_UP, WORKLOADS
@@ -35,11 +36,15 @@ def main() -> None:
     if options.runs < 1 or "shoal" in peers or not all("{port}" in command for command in peers.values()):
         parser.error("--runs must be 1 or more, and each --peer NAME=COMMAND, with {port} in the command")
 
-    settings = model_settings({"model": options.model, "dtype": options.dtype, "cpu_isa": options.cpu_isa})
+    settings = model_settings(
+        {"model": options.model, "dtype": options.dtype, "cpu_isa": options.cpu_isa, "device": "cpu"}
+    )
     card = read_card(settings)
-    ops = open_cpu(settings, card.spec.dtype)
+    ops = open_device(settings, card.spec.dtype, card.spec.head_size)
+    assert isinstance(ops, CpuBackend)
     machine = limits.measure(ops)
-    own = [sys.executable, "-m", "shoal", "serve", options.model, "--dtype", options.dtype, "--cpu-isa", ops.isa]
+    own = [sys.executable, "-m", "shoal", "serve", options.model, "--dtype", options.dtype]
+    own += ["--device", "cpu", "--cpu-isa", ops.isa]
     commands = {"shoal": shlex.join([*own, "--port", "{port}"])} | peers
 
     rates: defaultdict[tuple[str, str], list[float]] = defaultdict(list)

@@ -5,11 +5,19 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from shoal.configs.engine import StartupError
+    from shoal.kernels.devices import Device
+    from shoal.kernels.reference.backend import ReferenceBackend
     from shoal.ops.offline import LLM, Completion
 
-__all__ = ["LLM", "Completion", "StartupError"]
+__all__ = ["LLM", "Completion", "Device", "ReferenceBackend", "StartupError"]
 
-_HOMES = {"LLM": "ops.offline", "Completion": "ops.offline", "StartupError": "configs.engine"}
+_HOMES = {
+    "LLM": "ops.offline",
+    "Completion": "ops.offline",
+    "StartupError": "configs.engine",
+    "Device": "kernels.devices",
+    "ReferenceBackend": "kernels.reference.backend",
+}
 
 
 def __getattr__(name: str) -> object:

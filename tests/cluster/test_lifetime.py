@@ -63,6 +63,10 @@ def test_too_little_memory_for_the_replicas_together(tiny_folder):
     assert "too little memory" in failure(tiny_folder, "--port", 0, "--replicas", 2, "--kv-cache-memory-bytes", pool)
 
 
+def test_more_replicas_than_gpus(tiny_folder):
+    assert "needs a GPU of its own: 1 in all" in failure(tiny_folder, "--port", 0, "--device", "cuda")
+
+
 def test_a_failure_that_only_a_replica_can_find(tiny_copy):
     edit_json(tiny_copy / "config.json", num_hidden_layers=4)
     assert "no tensor model.layers.3" in failure(tiny_copy, "--port", 0)

@@ -4,11 +4,12 @@ import random
 from dataclasses import replace
 
 import pytest
+import torch
 
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
 from tests.support.checkpoints import PROSE
-from tests.support.engines import bits, new_engine, run
+from tests.support.engines import PaddedCpu, bits, new_engine, run
 
 SAMPLING = SamplingParams(
     max_tokens=40,
@@ -61,6 +62,12 @@ def test_among_31_others(engine, probe, alone):
 def test_under_any_chunk_size_and_thread_count(real_folder, probe, alone, chunk, threads):
     engine = new_engine(real_folder, max_num_batched_tokens=chunk, cpu_threads=threads)
     assert bits(run(engine, probe)["probe"]) == alone
+
+
+def test_overlapped_on_padded_static_buffers(real_folder, probe, alone):
+    engine = new_engine(real_folder, PaddedCpu(torch.bfloat16), max_num_seqs=20)
+    assert bits(run(engine, *crowd(probe, 19), probe)["probe"]) == alone
+    assert {8, 16, 20} <= engine.ops.replayed.keys()
 
 
 def test_when_the_threads_change_under_it(real_folder, probe, alone):

@@ -23,7 +23,8 @@ class Rig:
     def step(self):
         step = self.scheduler.schedule()
         self.stored += sum(slot >= 0 for slot in step.batch.slots)
-        for seq in step.sampling:
+        for row, seq in enumerate(step.sampling):
+            seq.expect(row)
             if seq.accept(0, None).finish:
                 self.scheduler.remove(seq)
                 self.finished.append(seq.request.id)

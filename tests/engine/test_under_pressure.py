@@ -4,9 +4,10 @@ import random
 from collections import defaultdict
 
 import pytest
+import torch
 
 from shoal.engine.request import Request, SamplingParams
-from tests.support.engines import bits, new_engine, run
+from tests.support.engines import PaddedCpu, bits, new_engine, run
 
 CONTEXT, PAGE_BYTES = 160, 16 * 3 * 2 * 2 * 32 * 4
 
@@ -24,20 +25,27 @@ def random_request(rng, name, stems):
         temperature=rng.choice([0, 1]),
         seed=rng.randrange(3),
         presence_penalty=rng.choice([0, 1]),
-        stop_token_ids=frozenset(rng.sample(range(256), 2)),
+        frequency_penalty=rng.choice([0, -0.5]),
+        repetition_penalty=rng.choice([1, 1.5]),
+        min_tokens=rng.choice([0, 5]),
+        stop_token_ids=frozenset(rng.sample(range(256), rng.choice([2, 2, 40]))),
         logprobs=1,
         prompt_logprobs=rng.choice([None, None, 1]),
     )
     return Request(name, prompt, sampling, priority=rng.randint(-1, 1), cache_salt=rng.choice(["", "", "other"]))
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_outputs_equal_a_quiet_run_and_no_page_leaks(tiny_folder, quiet, seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("loop", ["plain", "overlapped", "overlapped and padded", "eager"])
+def test_outputs_equal_a_quiet_run_and_no_page_leaks(tiny_folder, quiet, loop, seed):
+    rng = random.Random(f"{loop}{seed}")
     engine = new_engine(
         tiny_folder,
+        PaddedCpu(torch.float32) if "padded" in loop else None,
+        async_scheduling="overlapped" in loop,
+        enforce_eager=loop == "eager",
         max_model_len=CONTEXT,
-        kv_cache_memory_bytes=rng.randint(10, 18) * PAGE_BYTES,
+        kv_cache_memory_bytes=rng.randint(10, 14) * PAGE_BYTES,
         max_num_seqs=rng.choice([2, 5, 32]),
         max_num_batched_tokens=rng.choice([5, 33, 200]),
     )
@@ -59,6 +67,7 @@ def test_outputs_equal_a_quiet_run_and_no_page_leaks(tiny_folder, quiet, seed):
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
     assert stats.preemptions > 0
+    assert "padded" not in loop or len(engine.ops.replayed) > 1
     for request in requests:
         alone = Request(request.id, request.prompt, request.sampling, cache_salt=f"{seed}/{request.id}")
         expected, actual = run(quiet, alone)[request.id], outputs[request.id]

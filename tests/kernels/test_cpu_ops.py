@@ -1,13 +1,11 @@
 """Each native operation against the reference, on every instruction path that this machine runs."""
 
-from array import array
-
 import pytest
 import torch
 
 from shoal.configs.engine import StartupError
 from shoal.kernels.backend import HeadNorms, Heads
-from shoal.kernels.batch import Batch
+from shoal.kernels.batch import empty_batch
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.cpu.native import PATHS, runnable_paths
 from shoal.kernels.reference.backend import ReferenceBackend
@@ -78,7 +76,7 @@ def test_embed_norm_and_select(cpu):
 def attend(ops, heads, cache, inputs, chunks):
     """`chunks` are (page table, positions); `inputs` gives each (page, position) its own projection."""
     qkv, rotations, norms = inputs
-    batch = Batch(*(array("i", start) for start in ([], [], [], [0], [0], [], [])))
+    batch = empty_batch()
     for table, positions in chunks:
         batch.positions.extend(positions)
         batch.slots.extend(table[p // 16] * 16 + p % 16 for p in positions)
@@ -97,7 +95,13 @@ def attention_inputs(heads, normed):
     return qkv, torch.cat([angles.cos(), angles.sin()], 1), norms
 
 
-HEADS = [Heads(9, 3, 64), Heads(2, 2, 16), Heads(7, 1, 80, window=5), Heads(4, 1, 128, window=300), Heads(20, 1, 256)]
+HEADS = [
+    Heads(9, 3, 64),
+    Heads(2, 2, 16, soft_cap=1.5),
+    Heads(7, 1, 80, window=5),
+    Heads(4, 1, 128, window=300),
+    Heads(20, 1, 256),
+]
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)

@@ -49,6 +49,9 @@ def test_a_broken_row_gives_minus_one_and_spares_the_others(cpu, temperature):
     assert cpu.sample(logits, settings, torch.arange(4)).tolist() == [-1, -1, -1, 20]
 
 
-def test_log_normaliser(cpu):
-    logits = torch.randn(9, 49157) * 8
-    torch.testing.assert_close(cpu.log_normaliser(logits), logits.logsumexp(-1), atol=2e-5, rtol=0)
+@pytest.mark.parametrize(("vocab", "alternatives"), [(49157, 0), (49157, 20), (7, 7)])
+def test_scores_with_ties(cpu, vocab, alternatives):
+    logits, tokens = (torch.randn(9, vocab) * 4).round(), torch.randint(vocab, (9,), dtype=torch.int32)
+    logits[0, 3:] = -torch.inf
+    expected = ReferenceBackend(torch.float32).score(logits, tokens, alternatives)
+    torch.testing.assert_close(cpu.score(logits, tokens, alternatives), expected, atol=1e-4, rtol=0)

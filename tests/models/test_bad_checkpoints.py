@@ -72,6 +72,9 @@ def test_integer_weights(tiny_copy):
         ({"kv_cache_memory_bytes": 2**50}, "too little memory: the KV pool"),
         ({"dtype": "float16"}, "use --dtype bfloat16"),
         ({"device": "abacus"}, "no device 'abacus'"),
+        ({"device": "cuda"}, "--device cuda cannot be used"),
+        ({"attention_backend": "triton"}, "--attention-backend is for --device cuda"),
+        ({"device": "cuda", "cpu_threads": 2}, "--cpu-threads is for --device cpu"),
         ({"revision": "main"}, "is a folder"),
     ],
 )

@@ -1,13 +1,37 @@
 """Driving an engine by hand."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
+from shoal.kernels.cpu.backend import CpuBackend
+from shoal.kernels.replay import BucketedReplay
 
 
-def new_engine(model, **settings):
-    return Engine(EngineConfig(model=str(model), **settings))
+class PaddedCpu(CpuBackend):
+    """The CPU kernels, run as a GPU's are: recordings of fixed size over static buffers, and steps overlapped."""
+
+    asynchronous = True
+
+    def __init__(self, dtype):
+        super().__init__(dtype)
+        self.replayed = Counter()  # by bucket
+
+    def capture(self, forward, capacity):
+        def record(work):
+            run = self.record(work)
+
+            def replay():
+                self.replayed[len(result := run())] += 1
+                return result
+
+            return replay
+
+        return BucketedReplay(self, forward, capacity, record)
+
+
+def new_engine(model, ops=None, **settings):
+    return Engine(EngineConfig(model=str(model), **settings), ops)
 
 
 def run(engine, *requests):

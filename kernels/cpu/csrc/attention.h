@@ -13,7 +13,7 @@ struct Attention : Op {
   Array<const Act<T>> queries = arg();
   Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
   Cache<T> cache{arg(), arg()};
-  float scale = arg();
+  float scale = arg(), soft_cap = arg();  // 0 for no cap
   int window = arg();  // 0 for none
   Array<Act<T>> out = arg();
 
@@ -129,7 +129,7 @@ struct Attention : Op {
       with_constant<TILE_ROWS>(part_start(total, tiles, t + 1) - first, [&](auto height) {
         Partial results[height];
         SplitAttention<T, height>(cache, pages, t + 1 == tiles ? next : SplitPages{})
-            .run(gathered + first * size, ranges + first, scale, results);
+            .run(gathered + first * size, ranges + first, scale, soft_cap, results);
         for (int q = 0; q < height; ++q) totals[first + q].fold(results[q], size);
       });
     }

@@ -28,7 +28,8 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"rope_store", make<RopeStore<T>>},
     {"attention", make<Attention<T>>},
     {"sample", make<Sample>},
-    {"log_normaliser", make<LogNormaliser>},
+    {"score", make<Score>},
+    {"feed", make<Feed>},
     {"read_probe", make<ReadProbe>},
     {"multiply_probe", make<MultiplyProbe<T>>},
 };

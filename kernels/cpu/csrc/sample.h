@@ -1,4 +1,4 @@
-// Choosing a token from a row of logits, and the row's log-normaliser.
+// Choosing a token from a row of logits, and scoring one.
 // reference/sampling.py is the specification; this finds the same token without sorting.
 #pragma once
 #include <cfloat>
@@ -54,6 +54,20 @@ struct Logits {
         if (v[lane] > kept.top()) kept.pop(), kept.push(v[lane]);
     });
     return kept.top();
+  }
+
+  // The `count` most likely tokens: best first, and the lower id first among equals.
+  void best_ids(int count, int32_t* best) const {
+    int held = 0;
+    scan([&](Floats v, int first) {
+      if (held == count && !(count && any_above(v, splat(x[best[count - 1]])))) return;
+      for (int token = first; token < std::min(first + LANES, size); ++token) {
+        if (held == count && !(x[token] > x[best[count - 1]])) continue;
+        int place = held < count ? held++ : count - 1;
+        for (; place && x[token] > x[best[place - 1]]; --place) best[place] = best[place - 1];
+        best[place] = token;
+      }
+    });
   }
 
   // The sum of exp((logit - top) / temperature) over the logits at or above `floor`.
@@ -122,16 +136,38 @@ struct Sample : RowOp {
   }
 };
 
-struct LogNormaliser : RowOp {
+struct Score : RowOp {
   using RowOp::RowOp;
   Array<const float> logits = arg();
-  Array<float> out = arg();
+  Array<const int32_t> tokens = arg();
+  Array<float> logprobs = arg();
+  Array<int32_t> ids = arg();
 
   int rows() const override { return logits.rows(); }
 
   void run_row(int r) override {
     const Logits row{logits.row(r), logits.cols};
-    const float top = row.max();
-    out[r] = top + std::log(double(row.mass(top, 1.f, -FLT_MAX)));
+    const float own = row.x[tokens[r]], top = row.max();
+    const float normaliser = top + std::log(double(row.mass(top, 1.f, -FLT_MAX)));
+    Floats above{};
+    row.scan([&](Floats v, int) { above += v > own ? splat(1.f) : Floats{}; });
+    logprobs[r] = own - normaliser;
+    ids[r] = int(lane_sum(above)) + 1;
+
+    int32_t* best = ids.row(r) + 1;
+    row.best_ids(ids.cols - 1, best);
+    for (int i = 1; i < ids.cols; ++i) logprobs.row(r)[i] = row.x[best[i - 1]] - normaliser;
+  }
+};
+
+// Puts in the tokens that were still being sampled when the step was scheduled.
+struct Feed : Op {
+  using Op::Op;
+  Array<const int32_t> tokens = arg(), sampled = arg();
+  Array<int32_t> out = arg();
+
+  int plan(int, int) override { return 1; }
+  void run(int, int) override {
+    for (int r = 0; r < tokens.rows(); ++r) out[r] = tokens[r] < 0 ? std::max(sampled[-1 - tokens[r]], 0) : tokens[r];
   }
 };

@@ -53,7 +53,8 @@ struct SplitAttention {
   SplitAttention(const Cache<T>& cache, SplitPages pages, SplitPages next) : cache(cache), pages(pages), next(next) {}
 
   // `queries` is [ROWS][head]; `ranges` are relative to the split.
-  __attribute__((noinline)) void run(const Act<T>* queries, const Range* ranges, float scale, Partial* results) {
+  __attribute__((noinline)) void run(const Act<T>* queries, const Range* ranges, float scale, float soft_cap,
+                                     Partial* results) {
     for (int r = 0; r < ROWS; ++r) {
       results[r].sum = 0;
       if (!ranges[r].empty()) keys = {std::min(keys.begin, ranges[r].begin), std::max(keys.end, ranges[r].end)};
@@ -61,7 +62,8 @@ struct SplitAttention {
     if (keys.empty()) return;
     keys.begin -= keys.begin % PAGE;
     score(queries);
-    for (int r = 0; r < ROWS; ++r) soften(r, ranges[r], scale * LOG2E, results[r]);
+    if (soft_cap) squash(scale / soft_cap);
+    for (int r = 0; r < ROWS; ++r) soften(r, ranges[r], (soft_cap ? soft_cap : scale) * LOG2E, results[r]);
     int column = 0;
     for (; column + VECTORS * LANES <= cache.head_size; column += VECTORS * LANES) mix<VECTORS>(column, results);
     for (; column < cache.head_size; column += LANES) mix<1>(column, results);
@@ -83,6 +85,13 @@ struct SplitAttention {
       }
       tile.store_to(&scores[0][key], STRIDE);
     }
+  }
+
+  // Each score becomes tanh(score * gain).
+  void squash(float gain) {
+    for (auto& row : scores)
+      for (int i = keys.begin; i < keys.end; i += LANES)
+        store(row + i, 2.f / (1.f + exp2(larger(splat(-40.f), load(row + i) * gain) * (-2 * LOG2E))) - 1.f);
   }
 
   INLINE void soften(int r, Range range, float scale, Partial& result) {

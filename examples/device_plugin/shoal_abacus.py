@@ -1,0 +1,21 @@
+"""A device for Shoal in a package of its own: `pip install .`, then `shoal serve MODEL --device abacus`.
+
+A real one would name its own torch device, such as "npu", and Ray's resource for it, such as "NPU".
+"""
+
+import torch
+
+import shoal
+
+
+class Abacus(shoal.ReferenceBackend):
+    collectives = "gloo"
+
+    def free_memory(self):
+        return min(super().free_memory(), 4 << 30)
+
+    def rms_norm(self, hidden, weight, eps):
+        return torch.nn.functional.rms_norm(hidden, weight.shape, weight, eps)
+
+
+DEVICE = shoal.Device(open=lambda config, model: Abacus(model.dtype, "cpu"), ray_resource=None)

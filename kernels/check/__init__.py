@@ -1,0 +1,1 @@
+"""`python -m shoal.kernels.check`: runs each CUDA kernel against its reference, or with no GPU compiles it."""

@@ -1,0 +1,178 @@
+"""The calls that are checked. Each builds the same seeded inputs on whatever backend it is given."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shoal.kernels.backend import Backend, HeadNorms, Heads
+from shoal.kernels.batch import Batch, HostBatch, empty_batch
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    mlp: int
+    vocab: int
+    heads: Heads
+    prompt: int  # rows in a prefill
+    batch: int  # sequences in a large decode
+    context: int
+
+
+LLAMA_8B = Sizes(width=4096, mlp=14336, vocab=128256, heads=Heads(32, 8, 128), prompt=2048, batch=64, context=4096)
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], Tensor | tuple[Tensor, ...]]
+    bytes: int  # that it must move
+    flops: int = 0
+    torch_own: Callable[[], object] | None = None  # the nearest single torch call, if the reference is no fair match
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    setup: Callable[[Backend], Work]
+    invariant: bool = False
+    flashinfer: bool = False
+
+    def build(self, ops: Backend) -> Work:
+        torch.manual_seed(0)
+        return self.setup(ops)
+
+
+def cases(s: Sizes) -> Iterator[Case]:
+    yield Case("feed", partial(_feed, rows=s.batch))
+    for rows in (1, s.prompt):
+        yield Case(f"rms_norm {rows} rows", partial(_norm, rows=rows, width=s.width))
+    for rows, normed in ((1, False), (s.prompt, True)):
+        yield Case(f"rope_store {rows} rows", partial(_rope, rows=rows, heads=s.heads, normed=normed))
+
+    qkv = (s.heads.queries + 2 * s.heads.kv) * s.heads.size
+    shapes = {"linear": (qkv, s.width), "gated_linear": (2 * s.mlp, s.width), "linear_add": (s.width, s.mlp)}
+    for op, (outputs, inputs) in shapes.items():
+        for rows, invariant in ((1, False), (s.prompt, False), (1, True), (s.prompt, True)):
+            product = partial(_product, op=op, rows=rows, outputs=outputs, inputs=inputs, bias=op == "linear")
+            yield Case(f"{op} {rows} rows{', deterministic' * invariant}", product, invariant)
+    yield Case("linear, logits", partial(_product, op="linear", rows=1, outputs=s.vocab, inputs=s.width, bias=False))
+
+    steps = {
+        "decode 1": [(1, s.context)],
+        f"decode {s.batch}": [(1, s.context - 7 * i % s.context) for i in range(s.batch)],
+        "prefill": [(s.prompt, s.prompt), (1, 17), (33, s.context)],
+    }
+    for step, chunks in steps.items():
+        plain = partial(_attention, chunks=chunks, heads=s.heads)
+        yield Case(f"attention {step}", plain)
+        yield Case(f"attention {step}, deterministic", plain, invariant=True)
+        yield Case(f"attention {step}, FlashInfer", plain, flashinfer=True)
+    # The other ends of what is served: the widest head with every option, and a narrow one with an odd group.
+    widest = replace(s.heads, size=256, window=s.context // 3, soft_cap=5.0)
+    for label, heads in (("wide, windowed, capped", widest), ("narrow", Heads(9, 3, 64))):
+        for step in ("decode 1", "prefill"):
+            unusual = partial(_attention, chunks=steps[step], heads=heads)
+            yield Case(f"attention {step}, {label}", unusual)
+            yield Case(f"attention {step}, {label}, FlashInfer", unusual, flashinfer=True)
+
+    for label, settings in {"greedy": (0, 0, 1, 0), "plain": (1, 0, 1, 0), "filtered": (0.7, 20, 0.8, 0.01)}.items():
+        yield Case(f"sample {label}", partial(_sample, rows=s.batch, vocab=s.vocab, settings=settings))
+    yield Case("score", partial(_score, rows=s.batch, vocab=s.vocab))
+
+
+def _normal(ops: Backend, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, device=ops.device).to(dtype)
+
+
+def _feed(ops: Backend, rows: int) -> Work:
+    tokens, sampled = (ops.upload(np.arange(first, first + rows, dtype=np.int32)) for first in (-rows // 2, -1))
+    return Work(lambda: ops.feed(tokens, sampled), 3 * tokens.nbytes)
+
+
+def _norm(ops: Backend, rows: int, width: int) -> Work:
+    x, weight = _normal(ops, rows, width), _normal(ops, width)
+    moved = x.numel() * (4 + ops.dtype.itemsize)
+    return Work(lambda: ops.rms_norm(x, weight, 1e-5), moved, 0, lambda: functional.rms_norm(x, [width], weight, 1e-5))
+
+
+def _product(ops: Backend, op: str, rows: int, outputs: int, inputs: int, bias: bool) -> Work:
+    x, weight = _normal(ops, rows, inputs, dtype=ops.dtype), (_normal(ops, outputs, inputs) / inputs**0.5).to(ops.dtype)
+    matrix = ops.new_matrix(outputs, inputs, bias=bias, gated=op == "gated_linear")
+    ops.fill(matrix, weight, _normal(ops, outputs))
+    hidden = _normal(ops, rows, outputs)
+
+    def run() -> Tensor:
+        if op != "linear_add":
+            return (ops.gated_linear if matrix.gated else ops.linear)(x, matrix)
+        ops.linear_add(x, matrix, hidden)
+        return hidden
+
+    return Work(run, weight.nbytes + x.nbytes, 2 * rows * outputs * inputs, lambda: functional.linear(x, weight))
+
+
+def _batch(ops: Backend, chunks: list[tuple[int, int]]) -> tuple[HostBatch, Batch[Tensor]]:
+    """`chunks` are (rows, length with them). The pages are shuffled."""
+    host, size = empty_batch(), ops.page_size
+    host.pages.extend(np.random.default_rng(0).permutation(sum(math.ceil(length / size) for _, length in chunks)))
+    for rows, length in chunks:
+        table, positions = host.pages[host.page_starts[-1] :], range(length - rows, length)
+        host.positions.extend(positions)
+        host.slots.extend(table[p // size] * size + p % size if p % 5 else -1 for p in positions)
+        host.query_starts.append(len(host.positions))
+        host.page_starts.append(host.page_starts[-1] + math.ceil(length / size))
+    return host, host.map(lambda values: ops.upload(np.asarray(values)))
+
+
+def _rope(ops: Backend, rows: int, heads: Heads, normed: bool) -> Work:
+    host, batch = _batch(ops, [(rows, rows + 3)])
+    qkv, angles = (
+        _normal(ops, rows, (heads.queries + 2 * heads.kv) * heads.size),
+        _normal(ops, rows + 3, heads.size // 2),
+    )
+    rotations, cache = torch.cat([angles.cos(), angles.sin()], 1), ops.new_cache(len(host.pages), heads).zero_()
+    norms = HeadNorms(_normal(ops, heads.size), _normal(ops, heads.size), 1e-5) if normed else None
+    moved = qkv.numel() * (4 + ops.dtype.itemsize)
+    return Work(lambda: (ops.rope_store(qkv, rotations, norms, heads, cache, batch), cache), moved)
+
+
+def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads) -> Work:
+    host, batch = _batch(ops, chunks)
+    cache = ops.new_cache(len(host.pages), heads)
+    cache.copy_(_normal(ops, *cache.shape))
+    queries = 3 * _normal(
+        ops, len(host.positions), heads.queries * heads.size, dtype=ops.dtype
+    )  # so that few keys matter
+    ops.prepare(host, batch, None)
+
+    # torch has no paged attention. It gets the first chunk's shape, once for each chunk of that height.
+    (rows, length), window = chunks[0], heads.window or math.inf
+    count = sum(height == rows for height, _ in chunks)
+    q = _normal(ops, count, heads.queries, rows, heads.size, dtype=ops.dtype)
+    k, v = (_normal(ops, count, heads.kv, length, heads.size, dtype=ops.dtype) for _ in "kv")
+    return Work(
+        lambda: ops.attention(queries, heads, cache, batch),
+        bytes=int(sum(min(n, window + height) for height, n in chunks)) * 2 * heads.kv * heads.size * cache.itemsize,
+        flops=int(sum(min(p + 1, window) for p in host.positions)) * 4 * heads.queries * heads.size,
+        torch_own=lambda: functional.scaled_dot_product_attention(q, k, v, is_causal=rows > 1, enable_gqa=True),
+    )
+
+
+def _sample(ops: Backend, rows: int, vocab: int, settings: tuple[float, ...]) -> Work:
+    logits, each = 3 * _normal(ops, rows, vocab), ops.upload(np.array([settings] * rows, np.float32))
+    keys = ops.upload(np.random.default_rng(0).integers(-(2**63), 2**63 - 1, rows))
+    own = (lambda: torch.multinomial(logits.softmax(1), 1)) if settings[0] else (lambda: logits.argmax(1))
+    return Work(lambda: ops.sample(logits, each, keys), logits.nbytes, 0, own)
+
+
+def _score(ops: Backend, rows: int, vocab: int) -> Work:
+    logits, tokens = (
+        (6 * _normal(ops, rows, vocab)).round() / 2,
+        ops.upload(np.arange(rows, dtype=np.int32)),
+    )  # with ties
+    return Work(lambda: ops.score(logits, tokens, 5), logits.nbytes, 0, lambda: logits.log_softmax(1).topk(5))

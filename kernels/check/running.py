@@ -1,0 +1,77 @@
+"""With a GPU: each case against the reference, and timed beside torch's own call and the hardware's limit."""
+
+import functools
+import importlib
+import importlib.util
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+import triton.testing
+from torch import Tensor
+
+from shoal.kernels.backend import Backend
+from shoal.kernels.check.cases import Case, Work
+from shoal.kernels.check.report import DTYPES, Line, line_for
+from shoal.kernels.cuda.flash_infer import FlashInferAttention
+from shoal.kernels.cuda.gpu import CudaBackend
+from shoal.kernels.reference.backend import ReferenceBackend
+
+_TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+Timer = Callable[[Callable[[], object]], float]  # gives seconds
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float
+    flops: float
+
+
+def gpu_seconds(work: Callable[[], object]) -> float:
+    """The median, with the L2 cache flushed before each call."""
+    return float(triton.testing.do_bench(work, warmup=5, rep=25, return_mode="median")) / 1000
+
+
+def memory_bandwidth() -> float:
+    """The rated figure, from the memory's clock and width."""
+    chip = torch.cuda.get_device_properties(torch.cuda.current_device())
+    return float(2 * chip.memory_clock_rate * 1000 * chip.memory_bus_width / 8)
+
+
+def check_on_gpu(cases: Iterable[Case]) -> Iterator[Line]:
+    cases, has_flashinfer = list(cases), importlib.util.find_spec("flashinfer") is not None
+    for dtype in DTYPES:
+        square = torch.randn(8192, 8192, dtype=dtype, device="cuda")
+        limits = Limits(memory_bandwidth(), 2 * 8192**3 / gpu_seconds(functools.partial(torch.mm, square, square)))
+        for case in cases:
+            ops = CudaBackend(dtype, case.invariant)
+            line = line_for(case.name, dtype, ops.chip)
+            with line.failing_alone():
+                # Its kernels take minutes to build for each dtype.
+                if case.flashinfer and not (has_flashinfer and dtype == torch.bfloat16):
+                    line.detail = (
+                        "FlashInfer is checked in bfloat16" if has_flashinfer else "FlashInfer is not installed"
+                    )
+                else:
+                    if case.flashinfer:
+                        ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
+                    line.status, line.detail = "ran", time_work(*compare(case, ops), limits, gpu_seconds)
+            yield line
+
+
+def compare(case: Case, ops: Backend) -> tuple[Work, Work]:
+    """Raises unless the backend agrees with the reference. Gives the work of both."""
+    ours, reference = case.build(ops), case.build(ReferenceBackend(ops.dtype, str(ops.device)))
+    results = (result if isinstance(result, tuple) else (result,) for result in (ours.run(), reference.run()))
+    actual: Tensor
+    for actual, expected in zip(*results, strict=True):
+        tolerance = _TOLERANCE[ops.dtype] if actual.is_floating_point() else 0
+        torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+    return ours, reference
+
+
+def time_work(ours: Work, reference: Work, limits: Limits, timer: Timer) -> str:
+    seconds, torchs = timer(ours.run), timer(ours.torch_own or reference.run)
+    least = max(ours.bytes / limits.bytes_per_second, ours.flops / limits.flops)
+    return f"{seconds * 1e6:.1f} us; torch {torchs * 1e6:.1f} us; limit {least * 1e6:.1f} us ({least / seconds:.0%})"

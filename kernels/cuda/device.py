@@ -1,0 +1,49 @@
+"""Opening a GPU: checks that it can serve, and chooses the attention backend."""
+
+import importlib
+import importlib.util
+
+import torch
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.kernels.backend import Backend, ModelTraits
+from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention
+
+
+def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
+    if not torch.cuda.is_available():
+        cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
+        raise StartupError(f"--device cuda cannot be used: {cause}")
+    if torch.cuda.get_device_capability() < (8, 0):
+        raise StartupError(f"the CUDA kernels need compute capability 8.0, which {torch.cuda.get_device_name()} lacks")
+    if importlib.util.find_spec("triton") is None:
+        raise StartupError("--device cuda needs Triton; install Shoal with its `cuda` extra")
+    from shoal.kernels.cuda.gpu import CudaBackend
+
+    attention = choose_attention(config, model, installed=importlib.util.find_spec("flashinfer") is not None)
+    ops = CudaBackend(model.dtype, config.deterministic, config.gpu_memory_utilization)
+    if attention == "flashinfer":
+        ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
+    elif attention == "torch":
+        ops.attender = None
+    return ops
+
+
+def choose_attention(config: EngineConfig, model: ModelTraits, installed: bool) -> str:
+    """`installed` is whether FlashInfer is."""
+    asked = config.attention_backend
+    if config.deterministic and asked in ("flashinfer", "torch"):
+        raise StartupError(
+            f"--deterministic needs Triton's attention: {asked}'s bits differ between prefill and decode"
+        )
+    obstacles = {
+        "it is not installed; install Shoal with its `cuda` extra": not installed,
+        "it does not compute in float32": model.dtype == torch.float32,
+        f"it takes head sizes {HEAD_SIZES}, not {model.head_size}": model.head_size not in HEAD_SIZES,
+    }
+    obstacle = next((text for text, holds in obstacles.items() if holds), None)
+    if asked == "flashinfer" and obstacle:
+        raise StartupError(f"FlashInfer cannot be used: {obstacle}")
+    if asked == "auto":
+        return "triton" if obstacle or config.deterministic else "flashinfer"
+    return asked

@@ -1,0 +1,99 @@
+"""Attention through FlashInfer. Our cache is its "NHD" layout, and our page tables are its ragged ones."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.backend import Backend, Heads
+from shoal.kernels.batch import Batch, Capacity, HostBatch
+
+HEAD_SIZES = (64, 128, 256)
+_WORKSPACE_BYTES = 384 << 20  # for the partial results of split keys
+
+
+class Fence(Protocol):
+    """As `torch.cuda.Event`."""
+
+    def record(self) -> None: ...
+
+    def synchronize(self) -> None: ...
+
+
+@dataclass
+class _Wrapper:
+    inner: Any
+    planned: Fence
+
+
+class FlashInferAttention:
+    """A wrapper holds one plan, so each kind of layer has its own, and so does each graph."""
+
+    name = "flashinfer"
+
+    def __init__(self, ops: Backend, library: Any, new_fence: Callable[[], Fence]) -> None:
+        self._ops, self._library, self._new_fence = ops, library, new_fence
+        self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=ops.device)
+        self._graph_pages: Tensor | None = None  # shared by the graphs, of which one runs at a time
+        self._wrappers: dict[tuple[Heads, bool, int | None], _Wrapper] = {}
+        self._current: dict[Heads, Any] = {}
+
+    def plan(self, kinds: list[Heads], host: HostBatch, batch: Batch[Tensor], static: Capacity | None) -> None:
+        """Lengths go from the host and page numbers from the device: the other way round, either would wait."""
+        page_size, sequences = self._ops.page_size, len(host.query_starts) - 1
+        decoding = len(host.positions) == sequences
+        last_rows = itertools.islice(host.query_starts, 1, None)
+        in_last_page = self._on_host(host.positions[stop - 1] % page_size + 1 for stop in last_rows)
+        tables = (self._on_host(host.page_starts), batch.pages, in_last_page)
+        for heads in kinds:
+            key = (heads, decoding, sequences if static else None)
+            if key not in self._wrappers:
+                self._wrappers[key] = _Wrapper(self._new_wrapper(decoding, sequences, static), self._new_fence())
+            wrapper, shape = self._wrappers[key], (heads.queries, heads.kv, heads.size, page_size)
+            options = {
+                "sm_scale": heads.scale,
+                "window_left": heads.window - 1 if heads.window else -1,  # keys before the query's own
+                "logits_soft_cap": heads.soft_cap,
+                "q_data_type": self._ops.dtype,
+                "kv_data_type": self._ops.dtype,
+            }
+            # A plan is staged in one pinned buffer, which the last plan's copy must have left. That
+            # copy comes before its step's kernels, so this does not wait for the step.
+            wrapper.planned.synchronize()
+            if decoding:
+                wrapper.inner.plan(*tables, *shape, **options)
+            else:
+                wrapper.inner.plan(self._on_host(host.query_starts), *tables, *shape, causal=True, **options)
+            wrapper.planned.record()
+            self._current[heads] = wrapper.inner
+
+    def run(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        out: Tensor = self._current[heads].run(queries.view(-1, heads.queries, heads.size), cache)
+        return out.flatten(1)
+
+    def _new_wrapper(self, decoding: bool, sequences: int, static: Capacity | None) -> Any:
+        if not decoding:
+            return self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, kv_layout="NHD")
+        buffers: dict[str, Any] = {}
+        if static:
+            if self._graph_pages is None:
+                self._graph_pages = self._on_device(static.lengths().pages)
+            buffers = {
+                "use_cuda_graph": True,
+                "paged_kv_indptr_buffer": self._on_device(sequences + 1),
+                "paged_kv_indices_buffer": self._graph_pages,
+                "paged_kv_last_page_len_buffer": self._on_device(sequences),
+            }
+        # fa2 launches the same grid whatever the lengths, as a graph needs.
+        return self._library.BatchDecodeWithPagedKVCacheWrapper(
+            self._workspace, kv_layout="NHD", use_tensor_cores=True, backend="fa2", **buffers
+        )
+
+    def _on_host(self, values: Iterable[int]) -> Tensor:
+        return torch.tensor(list(values), dtype=torch.int32, pin_memory=self._ops.device.type == "cuda")
+
+    def _on_device(self, length: int) -> Tensor:
+        return torch.zeros(length, dtype=torch.int32, device=self._ops.device)

@@ -1,0 +1,199 @@
+"""A seeded model of Llama 8B's shape through the whole engine on a GPU: against transformers, and timed.
+
+It needs torch, Triton and transformers, and no Ray, pydantic, network or build.
+"""
+
+import argparse
+import contextlib
+import gc
+import importlib.util
+import random
+import sys
+import tempfile
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from shoal.configs.engine import EngineConfig
+from shoal.engine.engine import Engine
+from shoal.engine.request import Output, Request, SamplingParams
+
+LLAMA_8B = {
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+}
+MAX_DISTANCE = 0.15  # both sides round to bfloat16; a wrong kernel gives about ten times this
+AIM = 0.8  # of the memory bandwidth, in single-stream decode on an H100
+
+_SCORED = SamplingParams(max_tokens=24, top_k=50, top_p=0.9, repetition_penalty=1.1, logprobs=2, prompt_logprobs=0)
+
+
+def seeded_checkpoint(folder: Path, shape: dict[str, Any], device: str) -> Any:
+    """Saves the model, and returns it as the oracle."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="4GB")
+    Tokenizer(WordLevel({str(i): i for i in range(shape["vocab_size"])}, "0")).save(str(folder / "tokenizer.json"))
+    return model.eval()
+
+
+@dataclass(frozen=True)
+class Trial:
+    engine: Engine
+    oracle: Any
+
+    def distance(self) -> float:
+        """The mean distance from transformers' logprobs, over ragged prompts and what follows them."""
+        requests, gaps = self._requests([1, 15, 16, 17, 255, 300, 700], _SCORED), []
+        results = self._finish(requests)
+        for request in requests:
+            outputs = results[request.id]
+            assert outputs[0].start
+            scores = [*outputs[0].start.prompt_scores, *(output.score for output in outputs if output.score)]
+            tokens = torch.tensor([*request.prompt, *(output.token for output in outputs)], device=self.oracle.device)
+            with torch.no_grad():
+                logprobs = self.oracle(tokens[None]).logits[0, :-1].float().log_softmax(-1)
+            gaps.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu() - torch.tensor([s.logprob for s in scores]))
+        # The prompts' rows far outnumber the decoded ones, and must not hide them.
+        decoded = torch.cat([gap[-(_SCORED.max_tokens or 0) :] for gap in gaps])
+        return max(float(torch.cat(gaps).abs().mean()), float(decoded.abs().mean()))
+
+    def same_bits(self) -> bool:
+        """Alone, in a crowd, and resumed, which puts decoded tokens through prefill."""
+        probe, *crowd = self._requests([500, *range(1, 300, 10)], replace(_SCORED, prompt_logprobs=None))
+
+        def bits(salt: str, made: list[int], others: list[Request]) -> list[tuple[int | None, object]]:
+            outputs = self._finish([*others, replace(probe, cache_salt=salt, output=made)])[probe.id]
+            return [(output.token, output.score) for output in outputs]
+
+        alone = bits("alone", [], [])
+        made = [token for token, _ in alone[:15] if token is not None]
+        return bits("crowd", [], crowd) == alone and bits("resumed", made, []) == alone[15:]
+
+    def decode_rate(
+        self, streams: int, steps: int, watch: Callable[[], contextlib.AbstractContextManager[None]]
+    ) -> float:
+        """Tokens a second once every stream is past its prompt of 128."""
+        requests = self._requests([128] * streams, SamplingParams())
+        for request in requests:
+            self.engine.add(request)
+        while len(self.engine.step()) < streams:
+            pass
+        with watch():
+            began = time.perf_counter()
+            tokens = sum(len(self.engine.step()) for _ in range(steps))
+            seconds = time.perf_counter() - began
+        for request in requests:
+            self.engine.abort(request.id)
+        self._finish([])
+        return tokens / seconds
+
+    def prefill_rate(self, length: int) -> float:
+        requests = self._requests([length] * 4, SamplingParams(max_tokens=1))
+        began = time.perf_counter()
+        self._finish(requests)
+        return 4 * length / (time.perf_counter() - began)
+
+    def bytes_per_token(self, keys: int) -> int:
+        """What single-stream decode must read: every weight but the embedding table, and its keys and values."""
+        spec, table = self.engine.card.spec, self.oracle.get_input_embeddings().weight
+        cached = keys * 2 * len(spec.layers) * spec.kv_heads * spec.head_size
+        return int(self.oracle.num_parameters() - table.numel() + cached) * self.engine.ops.dtype.itemsize
+
+    def _requests(self, lengths: list[int], sampling: SamplingParams) -> list[Request]:
+        ids = range(self.engine.card.vocab_size)
+        return [Request(str(i), random.choices(ids, k=n), replace(sampling, seed=i)) for i, n in enumerate(lengths)]
+
+    def _finish(self, requests: list[Request]) -> dict[str, list[Output]]:
+        for request in requests:
+            self.engine.add(request)
+        results = defaultdict(list)
+        while self.engine.busy:
+            for output in self.engine.step():
+                results[output.id].append(output)
+        return results
+
+
+def check(
+    config: EngineConfig, oracle: Any, bandwidth: float, watch: Callable[[], contextlib.AbstractContextManager[None]]
+) -> bool:
+    """`watch` surrounds steady decode. Speed is reported, and never fails the check."""
+    random.seed(0)
+    began = time.perf_counter()
+    trial = Trial(Engine(config), oracle)
+    stats = trial.engine.stats()
+    print(f"  {trial.engine.ops.numerics}: up in {time.perf_counter() - began:.0f} s, {stats.kv_pages} KV pages")
+    distance = trial.distance()
+    print(f"  mean logprob distance from transformers: {distance:.4f} (at most {MAX_DISTANCE})")
+    passed = distance <= MAX_DISTANCE
+    if config.deterministic:
+        passed &= (same := trial.same_bits())
+        print(f"  the same bits alone, in a crowd and resumed: {same}")
+    solo, batched = trial.decode_rate(1, 128, watch), trial.decode_rate(64, 64, watch)
+    share = solo * trial.bytes_per_token(192) / bandwidth
+    print(f"  decode, 1 stream: {solo:.1f} tokens/s, {share:.1%} of {bandwidth / 1e9:.0f} GB/s (the aim is {AIM:.0%})")
+    print(f"  decode, 64 streams: {batched:.0f} tokens/s; prefill: {trial.prefill_rate(2048):.0f} tokens/s")
+    return passed
+
+
+@contextlib.contextmanager
+def _no_waiting() -> Iterator[None]:
+    """Makes torch raise at any call that would wait for the whole stream."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m shoal.ops.gpu_check", description=__doc__)
+    parser.add_argument("--layers", type=int, default=32, help="fewer, for a GPU with under 48 GB (%(default)s)")
+    shape = LLAMA_8B | {"num_hidden_layers": parser.parse_args().layers}
+    if not torch.cuda.is_available():
+        parser.error("torch finds no GPU")
+    from shoal.kernels.check.running import memory_bandwidth
+
+    variants: dict[str, dict[str, Any]] = {
+        "graphs": {"attention_backend": "triton"},
+        "no graphs": {"attention_backend": "triton", "enforce_eager": True},
+        "deterministic": {"deterministic": True},
+    }
+    if importlib.util.find_spec("flashinfer"):
+        variants["FlashInfer"] = {"attention_backend": "flashinfer"}
+    failed = []
+    with tempfile.TemporaryDirectory() as folder:
+        oracle = seeded_checkpoint(Path(folder), shape, "cuda")
+        print(f"{torch.cuda.get_device_name()}, {oracle.num_parameters() / 1e9:.1f}B parameters")
+        for name, settings in variants.items():
+            print(name, flush=True)
+            try:
+                passed = check(
+                    EngineConfig(model=folder, device="cuda", **settings), oracle, memory_bandwidth(), _no_waiting
+                )
+            except Exception:  # time on a GPU is scarce, so the others still run
+                traceback.print_exc()
+                passed = False
+            failed += [] if passed else [name]
+            gc.collect()
+    print(f"failed: {', '.join(failed)}" if failed else "passed")
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,47 @@
+"""`python -m shoal.kernels.check` with no GPU."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shoal.kernels.cuda
+
+# Stands for a machine that has neither of these packages.
+WITHOUT_RAY_OR_PYDANTIC = """
+import runpy, sys
+sys.modules.update(ray=None, pydantic=None)
+runpy.run_module("shoal.kernels.check", run_name="__main__")
+"""
+
+
+@pytest.mark.timeout(900)
+def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory():
+    done = subprocess.run([sys.executable, "-c", WITHOUT_RAY_OR_PYDANTIC, "--json"], stdout=subprocess.PIPE)
+    lines = json.loads(done.stdout)
+    assert [
+        line for line in lines if line["status"] != ("skipped" if "FlashInfer" in line["kernel"] else "compiled")
+    ] == []
+    assert done.returncode == 0
+
+    sources = "".join(path.read_text() for path in Path(shoal.kernels.cuda.__file__).parent.glob("*.py"))
+    kernels = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w*)", sources))
+    assert len(kernels) >= 9
+    for chip in ("sm_80", "sm_90", "sm_100"):
+        for dtype in ("bfloat16", "float16", "float32"):
+            details = " ".join(line["detail"] for line in lines if line["kernel"].endswith(f"[{dtype}, {chip}]"))
+            assert set(re.findall(r"\w+_kernel", details)) == kernels
+
+
+def test_a_kernel_over_the_shared_memory_fails():
+    program = (
+        "from shoal.kernels.check import cases, compiling\n"
+        "chosen = [case for case in cases.cases(cases.LLAMA_8B) if case.name == 'linear 1 rows']\n"
+        "print(*(line.status for line in compiling.compile_cases(chosen, 90, 1024)))"
+    )
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    assert subprocess.check_output([sys.executable, "-c", program], env=compiling, text=True).split() == ["failed"] * 3

@@ -1,0 +1,104 @@
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.backend import Heads, ModelTraits
+from shoal.kernels.check.cases import Sizes, cases
+from shoal.kernels.check.running import compare
+from shoal.kernels.cuda.device import choose_attention
+from shoal.kernels.cuda.flash_infer import FlashInferAttention
+from shoal.kernels.reference.backend import ReferenceBackend
+from shoal.kernels.replay import BucketedReplay
+from tests.support import paper_flashinfer
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import new_engine, run
+
+SMALL = Sizes(width=16, mlp=16, vocab=16, heads=Heads(4, 2, 64), prompt=48, batch=18, context=96)
+
+
+class OnPaper(ReferenceBackend):
+    """The reference for all but attention. Like a graph, a replay keeps the wrappers that it was recorded with."""
+
+    asynchronous = True
+
+    def __init__(self, dtype):
+        super().__init__(dtype)
+        self.attender, self.kinds = FlashInferAttention(self, paper_flashinfer, paper_flashinfer.Fence), []
+        self.replays = 0
+
+    def new_cache(self, pages, heads):
+        self.kinds = list({*self.kinds, heads})
+        return super().new_cache(pages, heads).zero_()
+
+    def prepare(self, host, batch, static):
+        self.attender.plan(self.kinds, host, batch, static)
+
+    def attention(self, queries, heads, cache, batch):
+        return self.attender.run(queries.to(self.dtype), heads, cache, batch)
+
+    def capture(self, forward, capacity):
+        def record(work):
+            wrappers = dict(self.attender._current)
+            assert all(wrapper.made.use_cuda_graph for wrapper in wrappers.values())
+
+            def replay():
+                assert self.attender._current == wrappers
+                self.replays += 1
+                return work()
+
+            return replay
+
+        return BucketedReplay(self, forward, capacity, record)
+
+
+@pytest.mark.parametrize("case", [case for case in cases(SMALL) if case.flashinfer], ids=lambda case: case.name)
+def test_what_we_hand_over_means_what_the_reference_computes(case):
+    compare(case, OnPaper(torch.bfloat16))
+
+
+@pytest.mark.parametrize("eager", [False, True])
+def test_the_engines_page_tables_through_prefill_padded_decode_and_two_kinds_of_layer(tmp_path, eager):
+    tiny_checkpoint(tmp_path, "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1)
+    rng, sampling = random.Random(0), SamplingParams(max_tokens=20, logprobs=0)
+    requests = [Request(str(n), rng.choices(range(256), k=n), sampling) for n in (1, 15, 16, 17, 64)]
+    requests.append(replace(requests[-1], id="cached", choice=1, sampling=replace(sampling, max_tokens=7)))
+    settings = {"kv_cache_memory_bytes": 4 << 20, "max_num_seqs": 8, "max_num_batched_tokens": 40}
+    ops = OnPaper(torch.float32)
+    actual = run(new_engine(tmp_path, ops, enforce_eager=eager, **settings), *requests)
+    expected = run(new_engine(tmp_path, ReferenceBackend(torch.float32), **settings), *requests)
+    assert (ops.replays > 10) != eager
+    for name, outputs in expected.items():
+        assert [o.token for o in actual[name]] == [o.token for o in outputs]
+        assert [o.score.logprob for o in actual[name]] == pytest.approx([o.score.logprob for o in outputs], abs=1e-4)
+
+
+def test_a_keyword_that_flashinfer_lacks_would_be_caught():
+    wrapper = paper_flashinfer.BatchDecodeWithPagedKVCacheWrapper(torch.zeros(1, dtype=torch.uint8))
+    with pytest.raises(TypeError, match="soft_cap"):
+        wrapper.plan(*[None] * 7, soft_cap=1.0)
+
+
+USUAL = ModelTraits(torch.bfloat16, 128)
+
+
+@pytest.mark.parametrize(
+    ("settings", "model", "installed", "automatic", "cause"),
+    [
+        ({}, USUAL, True, "flashinfer", None),
+        ({}, USUAL, False, "triton", "not installed"),
+        ({}, replace(USUAL, dtype=torch.float32), True, "triton", "float32"),
+        ({}, replace(USUAL, head_size=80), True, "triton", "not 80"),
+        ({"deterministic": True}, USUAL, True, "triton", "--deterministic needs Triton"),
+    ],
+)
+def test_flashinfer_is_the_default_where_it_fits_and_is_refused_where_not(settings, model, installed, automatic, cause):
+    config = EngineConfig(model="m", **settings)
+    assert choose_attention(config, model, installed) == automatic
+    assert choose_attention(replace(config, attention_backend="triton"), model, installed) == "triton"
+    if cause:
+        with pytest.raises(StartupError, match=cause):
+            choose_attention(replace(config, attention_backend="flashinfer"), model, installed)

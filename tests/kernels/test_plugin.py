@@ -1,0 +1,37 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import shoal
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.server import serving
+
+
+@pytest.fixture(scope="module")
+def installed(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(Path(__file__).parents[2] / "examples/device_plugin", folder / "source")
+    pip = [sys.executable, "-m", "pip", "install", "--no-index", "--no-build-isolation"]
+    subprocess.run([*pip, "--target", folder / "site", source], check=True)
+    return folder / "site"
+
+
+def test_an_installed_plugin_serves_a_request(real_folder, installed):
+    with serving(REAL_MODEL, "--device", "abacus", env=os.environ | {"PYTHONPATH": str(installed)}) as server:
+        reply = server.client().completions.create(
+            model=REAL_MODEL, prompt="Monday, Tuesday,", temperature=0, max_tokens=1
+        )
+        assert reply.choices[0].text == " Wednesday"
+        assert server.replicas()[0]["numerics"].startswith("Abacus/")
+
+
+def test_it_is_listed_and_cannot_promise_what_it_lacks(tiny_folder, installed, monkeypatch):
+    monkeypatch.syspath_prepend(installed)
+    with pytest.raises(shoal.StartupError, match="choose from: cpu, cuda, abacus"):
+        shoal.LLM(tiny_folder, device="abakus")
+    with pytest.raises(shoal.StartupError, match="needs batch-invariant kernels"):
+        shoal.LLM(tiny_folder, device="abacus", deterministic=True)

@@ -1,0 +1,111 @@
+"""The Triton kernels in the interpreter, which cannot multiply bfloat16."""
+
+import itertools
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.backend import Heads
+from shoal.kernels.check.cases import Sizes, cases
+from shoal.kernels.check.running import Limits, compare, time_work
+from shoal.kernels.cuda.backend import TritonBackend
+from shoal.kernels.reference.backend import ReferenceBackend
+from tests.support.checkpoints import tiny_checkpoint
+from tests.support.engines import bits, new_engine, run
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
+
+# Nothing here is a whole number of tiles.
+SMALL = Sizes(width=200, mlp=72, vocab=4500, heads=Heads(6, 2, 24), prompt=70, batch=5, context=530)
+CASES = [case for case in cases(SMALL) if not case.flashinfer]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_against_the_reference(case, dtype):
+    ours, _ = compare(case, TritonBackend(dtype, "cpu", case.invariant))
+    if ours.torch_own:
+        ours.torch_own()
+
+
+def test_the_comparison_can_fail_and_timings_are_set_against_the_tighter_limit():
+    class Skewed(TritonBackend):
+        def rms_norm(self, hidden, weight, eps):
+            return super().rms_norm(hidden, weight, eps) * 1.01
+
+    case = next(case for case in CASES if case.name.startswith("rms_norm"))
+    with pytest.raises(AssertionError):
+        compare(case, Skewed(torch.float32, "cpu"))
+    work = replace(compare(case, TritonBackend(torch.float32, "cpu"))[0], bytes=3000, flops=5000)
+    assert time_work(work, work, Limits(1e9, 1e9), lambda _: 1e-5).endswith("limit 5.0 us (50%)")
+
+
+def test_every_mix_of_filters_picks_the_reference_token():
+    torch.manual_seed(0)
+    mixes = list(itertools.product([0, 0.05, 1, 5], [0, 1, 40], [0, 0.5, 1], [0, 0.05, 1]))
+    logits = (torch.randn(len(mixes) + 3, 340) * 3)[:, :333]
+    logits[::2] = logits[::2].round()
+    logits[::3, 30:] = -torch.inf
+    logits[-1, 7], logits[-2, 300], logits[-3] = torch.nan, torch.inf, -torch.inf
+    settings = torch.tensor(mixes + mixes[-3:])
+    keys = torch.tensor([random.Random(i).getrandbits(64) - 2**63 for i in range(len(logits))])
+    expected = ReferenceBackend(torch.float32).sample(logits, settings, keys)
+    assert torch.equal(TritonBackend(torch.float32, "cpu").sample(logits, settings, keys), expected)
+
+
+def test_scores_of_a_row_with_fewer_finite_logits_than_alternatives():
+    logits, tokens = torch.tensor([[-torch.inf, 1, -torch.inf, 1, -torch.inf]]), torch.tensor([2], dtype=torch.int32)
+    expected = ReferenceBackend(torch.float32).score(logits, tokens, 5)
+    torch.testing.assert_close(TritonBackend(torch.float32, "cpu").score(logits, tokens, 5), expected)
+
+
+SAMPLING = SamplingParams(max_tokens=5, top_k=30, top_p=0.9, presence_penalty=0.5, logprobs=2)
+
+
+def ragged(lengths):
+    rng = random.Random(0)
+    prompts = (rng.choices(range(256), k=length) for length in lengths)
+    return [Request(str(i), p, replace(SAMPLING, seed=i, max_tokens=3 + i % 3)) for i, p in enumerate(prompts)]
+
+
+@pytest.mark.parametrize("attention", ["triton", "torch"])
+def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_path, attention):
+    windowed = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1, "attention_bias": True}
+    tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=2, **windowed)
+    ops, settings = TritonBackend(torch.float32, "cpu"), {"kv_cache_memory_bytes": 2 << 20, "max_num_seqs": 8}
+    if attention == "torch":
+        ops.attender = None
+    requests = ragged([1, 15, 16, 31, 254])  # their outputs cross pages, and the last one a split
+    requests.append(replace(requests[-1], id="twin", sampling=replace(SAMPLING, prompt_logprobs=0), prompt=[9] * 12))
+    requests.append(replace(requests[2], id="cached", choice=1))
+    actual = run(new_engine(tmp_path, ops, max_num_batched_tokens=150, **settings), *requests)
+    expected = run(new_engine(tmp_path, ReferenceBackend(torch.float32), **settings), *requests)
+
+    def logprobs(outputs):
+        return [score.logprob for score in [*outputs[0].start.prompt_scores, *(output.score for output in outputs)]]
+
+    for request in requests:
+        ours, theirs = actual[request.id], expected[request.id]
+        assert [(o.token, o.finish) for o in ours] == [(o.token, o.finish) for o in theirs]
+        assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=2e-4)
+
+
+def test_deterministic_mode_gives_the_same_bits_alone_in_a_crowd_in_other_chunks_and_resumed(tmp_path, monkeypatch):
+    """This checks the kernels' order of operations. The tensor cores' own is checked by `make gpu-check`."""
+    # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. In float64 that does not show.
+    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
+    tiny_checkpoint(tmp_path, num_hidden_layers=1)
+
+    def engine(**settings):
+        ops = TritonBackend(torch.float16, "cpu", invariant=True)
+        return new_engine(tmp_path, ops, kv_cache_memory_bytes=2 << 20, max_num_seqs=4, **settings)
+
+    *crowd, probe = ragged([3, 40, 270])
+    alone = bits(run(engine(), probe)[probe.id])
+    assert bits(run(engine(max_num_batched_tokens=77), *crowd, probe)[probe.id]) == alone
+    resumed = replace(probe, output=[token for token, _, _ in alone[:3]])
+    assert bits(run(engine(enforce_eager=True), resumed)[probe.id]) == alone[3:]

@@ -1,0 +1,48 @@
+"""The engine half of `make gpu-check`, with the CPU standing where the GPU would."""
+
+import contextlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from shoal.configs.engine import EngineConfig
+from shoal.ops import gpu_check
+
+SMALL = gpu_check.LLAMA_8B | {
+    "vocab_size": 500,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "initializer_range": 0.1,
+}
+
+
+@pytest.mark.parametrize("spoilt", [False, True])
+def test_it_passes_the_same_model_and_fails_another(tmp_path, capsys, spoilt):
+    oracle = gpu_check.seeded_checkpoint(tmp_path, SMALL, "cpu")
+    if spoilt:
+        with torch.no_grad():
+            oracle.model.layers[1].self_attn.k_proj.weight.neg_()
+    config = EngineConfig(model=str(tmp_path), deterministic=True)
+    assert gpu_check.check(config, oracle, 30e9, contextlib.nullcontext) != spoilt
+    printed = capsys.readouterr().out
+    assert "resumed: True" in printed and "of 30 GB/s" in printed
+
+
+def test_it_starts_from_a_plain_checkout_with_no_build_ray_or_pydantic():
+    """`-S` hides the installed Shoal, and with it the compiled CPU kernels."""
+    root, packages = Path(__file__).parents[2], Path(torch.__file__).parents[1]
+    program = (
+        "import runpy, sys; sys.modules.update(ray=None, pydantic=None, msgspec=None)\n"
+        "import shoal.kernels.cuda.gpu, shoal.kernels.cuda.device, shoal.kernels.check.running\n"
+        "runpy.run_module('shoal.ops.gpu_check', run_name='__main__')"
+    )
+    environment = os.environ | {"PYTHONPATH": f"{root / 'src'}:{packages}"}
+    done = subprocess.run([sys.executable, "-S", "-c", program], env=environment, capture_output=True, text=True)
+    assert done.stderr.strip().endswith("torch finds no GPU")
