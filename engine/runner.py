@@ -62,17 +62,19 @@ class Runner:
         return functools.partial(run_eagerly, ops, forward) if self._eager else ops.capture(forward, self.capacity)
 
     def _rehearse(self) -> object:
-        """Runs the largest step and the smallest on a pool of one page. Returns what holds their memory."""
-        forward, capacity, page_size = self._with_pool(1), self.capacity, self._ops.page_size
+        """Runs the largest step, a scored prompt and a long decode on a pool of one page, so that every
+        kernel is compiled. Returns what holds their memory."""
+        forward, capacity, context = self._with_pool(1), self.capacity, len(self._model.rotations)
+
+        def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
+            seq = Sequence(Request("", [0] * length, _COSTLIEST), context)
+            seq.pages = array("i", [0] * capacity.table)
+            return Chunk(seq, range(length - rows, length), stored=0, scored=range(scored), samples=True)
+
         count = min(capacity.rows, capacity.sequences)
-        longest = min(math.ceil(capacity.rows / count), len(self._model.rotations))
-        for lengths in ([min(longest, (capacity.rows + i) // count) for i in range(count)], [2], [1]):
-            chunks = []
-            for length in lengths:
-                seq = Sequence(Request("", [0] * length, _COSTLIEST), context=length + 1)
-                seq.pages = array("i", [0] * math.ceil(length / page_size))
-                chunks.append(Chunk(seq, range(length), stored=0, scored=range(0), samples=True))
-            self._launch(forward, build_step(chunks, page_size))()
+        heights = [min(context, (capacity.rows + i) // count) for i in range(count)]
+        for chunks in ([chunk(rows, rows) for rows in heights], [chunk(2, 2, scored=1)], [chunk(1, context)]):
+            self._launch(forward, build_step(chunks, self._ops.page_size))()
         return forward
 
 

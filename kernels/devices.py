@@ -2,6 +2,7 @@
 
 import importlib.metadata
 import importlib.util
+import logging
 import pkgutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -52,8 +53,14 @@ def device_name(config: EngineConfig, has_gpu: bool) -> str:
     """Settles `auto`."""
     if config.device != "auto":
         return config.device
-    usable = has_gpu and not importlib.metadata.version("torch").endswith("+cpu") and importlib.util.find_spec("triton")
-    return "cuda" if usable else "cpu"
+    if not has_gpu:
+        return "cpu"
+    if importlib.metadata.version("torch").endswith("+cpu") or not importlib.util.find_spec("triton"):
+        logging.getLogger("shoal").warning(
+            "shoal: warning: using the CPU, since a GPU needs Triton and a CUDA build of torch"
+        )
+        return "cpu"
+    return "cuda"
 
 
 def open_device(config: EngineConfig, checkpoint_dtype: str, head_size: int) -> "Backend":
@@ -62,8 +69,9 @@ def open_device(config: EngineConfig, checkpoint_dtype: str, head_size: int) -> 
     from shoal.kernels.backend import ModelTraits
 
     name = device_name(config, config.device == "auto" and torch.cuda.is_available())
-    if foreign := [flag for flag, owner in config.device_flags().items() if owner != name]:
-        raise StartupError(f"{foreign[0]} is for --device {config.device_flags()[foreign[0]]}, and this is {name}")
+    for flag, owner in config.device_flags().items():
+        if owner != name:
+            raise StartupError(f"{flag} is for --device {owner}, and this is {name}")
     known = checkpoint_dtype if checkpoint_dtype in ("float16", "float32") else "bfloat16"
     dtype = getattr(torch, known if config.dtype == "auto" else config.dtype)
     ops = find_device(name).open(config, ModelTraits(dtype, head_size))

@@ -6,7 +6,6 @@ It needs torch, Triton and transformers, and no Ray, pydantic, network or build.
 import argparse
 import contextlib
 import gc
-import importlib.util
 import random
 import sys
 import tempfile
@@ -26,6 +25,7 @@ from tokenizers.models import WordLevel
 from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.request import Output, Request, SamplingParams
+from shoal.kernels.cuda.flash_infer import why_unavailable
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -59,7 +59,15 @@ class Trial:
 
     def distance(self) -> float:
         """The mean distance from transformers' logprobs, over ragged prompts and what follows them."""
-        requests, gaps = self._requests([1, 15, 16, 17, 255, 300, 700], _SCORED), []
+        return max(self._distance([1, 15, 16, 17, 255, 300, 700]), self._distance(list(range(3, 83, 2))))
+
+    def _distance(self, lengths: list[int]) -> float:
+        """The requests end one after another, so the batch passes down through the graphs' sizes."""
+        requests = [
+            replace(request, sampling=replace(request.sampling, max_tokens=8 + i))
+            for i, request in enumerate(self._requests(lengths, _SCORED))
+        ]
+        gaps = []
         results = self._finish(requests)
         for request in requests:
             outputs = results[request.id]
@@ -70,7 +78,7 @@ class Trial:
                 logprobs = self.oracle(tokens[None]).logits[0, :-1].float().log_softmax(-1)
             gaps.append(logprobs.gather(1, tokens[1:, None])[:, 0].cpu() - torch.tensor([s.logprob for s in scores]))
         # The prompts' rows far outnumber the decoded ones, and must not hide them.
-        decoded = torch.cat([gap[-(_SCORED.max_tokens or 0) :] for gap in gaps])
+        decoded = torch.cat([gap[len(request.prompt) - 1 :] for gap, request in zip(gaps, requests, strict=True)])
         return max(float(torch.cat(gaps).abs().mean()), float(decoded.abs().mean()))
 
     def same_bits(self) -> bool:
@@ -92,8 +100,8 @@ class Trial:
         requests = self._requests([128] * streams, SamplingParams())
         for request in requests:
             self.engine.add(request)
-        while len(self.engine.step()) < streams:
-            pass
+        if not any(len(self.engine.step()) == streams for _ in range(streams + 4)):
+            raise RuntimeError(f"{streams} streams never ran together: {self.engine.stats()}")
         with watch():
             began = time.perf_counter()
             tokens = sum(len(self.engine.step()) for _ in range(steps))
@@ -101,6 +109,8 @@ class Trial:
         for request in requests:
             self.engine.abort(request.id)
         self._finish([])
+        if tokens != streams * steps:
+            raise RuntimeError(f"{streams} streams made {tokens} tokens in {steps} steps")
         return tokens / seconds
 
     def prefill_rate(self, length: int) -> float:
@@ -174,19 +184,21 @@ def main() -> int:
         "no graphs": {"attention_backend": "triton", "enforce_eager": True},
         "deterministic": {"deterministic": True},
     }
-    if importlib.util.find_spec("flashinfer"):
+    if obstacle := why_unavailable():
+        print(f"FlashInfer is left out: {obstacle}")
+    else:
         variants["FlashInfer"] = {"attention_backend": "flashinfer"}
-    failed = []
+    failed, began = [], time.perf_counter()
     with tempfile.TemporaryDirectory() as folder:
         oracle = seeded_checkpoint(Path(folder), shape, "cuda")
         print(f"{torch.cuda.get_device_name()}, {oracle.num_parameters() / 1e9:.1f}B parameters")
         for name, settings in variants.items():
-            print(name, flush=True)
+            print(f"{name} (at {time.perf_counter() - began:.0f} s)", flush=True)
             try:
                 passed = check(
                     EngineConfig(model=folder, device="cuda", **settings), oracle, memory_bandwidth(), _no_waiting
                 )
-            except Exception:  # time on a GPU is scarce, so the others still run
+            except Exception:  # time on a GPU is scarce, so the others are still tried
                 traceback.print_exc()
                 passed = False
             failed += [] if passed else [name]

@@ -13,7 +13,7 @@ from dataclasses import asdict
 import torch
 
 from shoal.kernels.check.cases import LLAMA_8B, Case, cases
-from shoal.kernels.check.report import Line
+from shoal.kernels.check.report import DTYPES, Line
 
 
 def main() -> int:
@@ -41,7 +41,9 @@ def main() -> int:
 def _run(chosen: list[Case]) -> Iterator[Line]:
     from shoal.kernels.check.running import check_on_gpu
 
-    return check_on_gpu(chosen)
+    for dtype in DTYPES:  # one at a time, so that the timings do not disturb each other
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            yield from pool.submit(check_on_gpu, chosen, dtype).result()
 
 
 def _compile(chosen: list[Case]) -> Iterator[Line]:

@@ -2,8 +2,8 @@
 
 import functools
 import importlib
-import importlib.util
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.check.cases import Case, Work
-from shoal.kernels.check.report import DTYPES, Line, line_for
-from shoal.kernels.cuda.flash_infer import FlashInferAttention
+from shoal.kernels.check.report import Line, line_for
+from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
 from shoal.kernels.cuda.gpu import CudaBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 
@@ -34,30 +34,33 @@ def gpu_seconds(work: Callable[[], object]) -> float:
 
 
 def memory_bandwidth() -> float:
-    """The rated figure, from the memory's clock and width."""
+    """The rated figure, from the memory's clock and width. Where torch does not tell those, a copy's."""
     chip = torch.cuda.get_device_properties(torch.cuda.current_device())
-    return float(2 * chip.memory_clock_rate * 1000 * chip.memory_bus_width / 8)
+    if rated := 2 * 1000 * getattr(chip, "memory_clock_rate", 0) * getattr(chip, "memory_bus_width", 0) / 8:
+        return float(rated)
+    print("the rated bandwidth is unknown, so shares are of a measured copy's", file=sys.stderr)
+    data = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
+    return 2 * data.nbytes / gpu_seconds(data.clone)
 
 
-def check_on_gpu(cases: Iterable[Case]) -> Iterator[Line]:
-    cases, has_flashinfer = list(cases), importlib.util.find_spec("flashinfer") is not None
-    for dtype in DTYPES:
-        square = torch.randn(8192, 8192, dtype=dtype, device="cuda")
-        limits = Limits(memory_bandwidth(), 2 * 8192**3 / gpu_seconds(functools.partial(torch.mm, square, square)))
-        for case in cases:
+def check_on_gpu(cases: Iterable[Case], dtype: torch.dtype) -> list[Line]:
+    """A fault spoils the CUDA context for the cases after it, so give each call a process of its own."""
+    square = torch.randn(8192, 8192, dtype=dtype, device="cuda")
+    limits = Limits(memory_bandwidth(), 2 * 8192**3 / gpu_seconds(functools.partial(torch.mm, square, square)))
+    # FlashInfer builds its kernels anew for each dtype, which takes long.
+    no_flashinfer = why_unavailable() if dtype == torch.bfloat16 else "it is checked in bfloat16 only"
+    lines, chip = [], CudaBackend(dtype).chip
+    for case in cases:
+        lines.append(line := line_for(case.name, dtype, chip))
+        if case.flashinfer and no_flashinfer:
+            line.detail = no_flashinfer
+            continue
+        with line.failing_alone():
             ops = CudaBackend(dtype, case.invariant)
-            line = line_for(case.name, dtype, ops.chip)
-            with line.failing_alone():
-                # Its kernels take minutes to build for each dtype.
-                if case.flashinfer and not (has_flashinfer and dtype == torch.bfloat16):
-                    line.detail = (
-                        "FlashInfer is checked in bfloat16" if has_flashinfer else "FlashInfer is not installed"
-                    )
-                else:
-                    if case.flashinfer:
-                        ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
-                    line.status, line.detail = "ran", time_work(*compare(case, ops), limits, gpu_seconds)
-            yield line
+            if case.flashinfer:
+                ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
+            line.status, line.detail = "ran", time_work(*compare(case, ops), limits, gpu_seconds)
+    return lines
 
 
 def compare(case: Case, ops: Backend) -> tuple[Work, Work]:

@@ -2,12 +2,13 @@
 
 import importlib
 import importlib.util
+from collections.abc import Callable
 
 import torch
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.kernels.backend import Backend, ModelTraits
-from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention
+from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention, why_unavailable
 
 
 def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
@@ -15,12 +16,14 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
         cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         raise StartupError(f"--device cuda cannot be used: {cause}")
     if torch.cuda.get_device_capability() < (8, 0):
-        raise StartupError(f"the CUDA kernels need compute capability 8.0, which {torch.cuda.get_device_name()} lacks")
+        raise StartupError(
+            f"CUDA needs compute capability 8.0, which {torch.cuda.get_device_name()} lacks; use --device cpu"
+        )
     if importlib.util.find_spec("triton") is None:
         raise StartupError("--device cuda needs Triton; install Shoal with its `cuda` extra")
     from shoal.kernels.cuda.gpu import CudaBackend
 
-    attention = choose_attention(config, model, installed=importlib.util.find_spec("flashinfer") is not None)
+    attention = choose_attention(config, model, why_unavailable)
     ops = CudaBackend(model.dtype, config.deterministic, config.gpu_memory_utilization)
     if attention == "flashinfer":
         ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
@@ -29,21 +32,20 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
     return ops
 
 
-def choose_attention(config: EngineConfig, model: ModelTraits, installed: bool) -> str:
-    """`installed` is whether FlashInfer is."""
+def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer: Callable[[], str | None]) -> str:
     asked = config.attention_backend
     if config.deterministic and asked in ("flashinfer", "torch"):
         raise StartupError(
             f"--deterministic needs Triton's attention: {asked}'s bits differ between prefill and decode"
         )
-    obstacles = {
-        "it is not installed; install Shoal with its `cuda` extra": not installed,
-        "it does not compute in float32": model.dtype == torch.float32,
-        f"it takes head sizes {HEAD_SIZES}, not {model.head_size}": model.head_size not in HEAD_SIZES,
-    }
-    obstacle = next((text for text, holds in obstacles.items() if holds), None)
+    if asked in ("triton", "torch") or config.deterministic:
+        return "triton" if asked == "auto" else asked
+    if model.dtype == torch.float32:
+        obstacle: str | None = "it does not compute in float32"
+    elif model.head_size not in HEAD_SIZES:
+        obstacle = f"it takes head sizes {HEAD_SIZES}, not {model.head_size}"
+    else:
+        obstacle = why_no_flashinfer()
     if asked == "flashinfer" and obstacle:
         raise StartupError(f"FlashInfer cannot be used: {obstacle}")
-    if asked == "auto":
-        return "triton" if obstacle or config.deterministic else "flashinfer"
-    return asked
+    return "triton" if obstacle else "flashinfer"

@@ -1,6 +1,10 @@
 """Attention through FlashInfer. Our cache is its "NHD" layout, and our page tables are its ragged ones."""
 
+import importlib
+import importlib.util
 import itertools
+import os
+import shutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -13,6 +17,22 @@ from shoal.kernels.batch import Batch, Capacity, HostBatch
 
 HEAD_SIZES = (64, 128, 256)
 _WORKSPACE_BYTES = 384 << 20  # for the partial results of split keys
+
+
+def why_unavailable() -> str | None:
+    if importlib.util.find_spec("flashinfer") is None:
+        return "it is not installed; install Shoal with its `cuda` extra"
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    compiler = (
+        shutil.which(f"{home}/bin/nvcc") if home else shutil.which("nvcc") or shutil.which("/usr/local/cuda/bin/nvcc")
+    )
+    if not (compiler or importlib.util.find_spec("flashinfer_jit_cache")):
+        return "it needs nvcc, from the CUDA toolkit, or the flashinfer-jit-cache package"
+    try:
+        importlib.import_module("flashinfer")
+    except Exception as error:  # it loads many native libraries
+        return f"it does not import: {error!r}"
+    return None
 
 
 class Fence(Protocol):
@@ -75,8 +95,11 @@ class FlashInferAttention:
         return out.flatten(1)
 
     def _new_wrapper(self, decoding: bool, sequences: int, static: Capacity | None) -> Any:
+        # Left to choose, FlashInfer changes backend with the batch's shape, and would build the new
+        # one in mid-service. fa2 also launches the same grid whatever the lengths, as a graph needs.
+        fixed = {"kv_layout": "NHD", "backend": "fa2"}
         if not decoding:
-            return self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, kv_layout="NHD")
+            return self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, **fixed)
         buffers: dict[str, Any] = {}
         if static:
             if self._graph_pages is None:
@@ -87,9 +110,8 @@ class FlashInferAttention:
                 "paged_kv_indices_buffer": self._graph_pages,
                 "paged_kv_last_page_len_buffer": self._on_device(sequences),
             }
-        # fa2 launches the same grid whatever the lengths, as a graph needs.
         return self._library.BatchDecodeWithPagedKVCacheWrapper(
-            self._workspace, kv_layout="NHD", use_tensor_cores=True, backend="fa2", **buffers
+            self._workspace, use_tensor_cores=True, **fixed, **buffers
         )
 
     def _on_host(self, values: Iterable[int]) -> Tensor:

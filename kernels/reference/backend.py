@@ -2,7 +2,6 @@
 
 import functools
 
-import psutil
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -27,6 +26,8 @@ class ReferenceBackend(Backend):
         return f"{type(self).__name__}/{self.device.type}/{self.dtype}/torch-{torch.__version__}"
 
     def free_memory(self) -> int:
+        import psutil  # here, so that the CUDA path runs without it
+
         return psutil.virtual_memory().available
 
     def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:

@@ -11,7 +11,7 @@ import pytest
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.server import serving, wait_for
 
-STREAMS, TOKENS = 6, 220
+STREAMS, TOKENS = 6, 400
 
 
 @pytest.fixture(scope="module")

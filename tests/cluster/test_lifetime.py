@@ -88,7 +88,7 @@ def test_a_ray_address_where_nothing_listens(tiny_folder):
 
 @pytest.mark.parametrize("from_terminal", [False, True], ids=["SIGTERM", "Ctrl-C"])
 def test_a_signal_drains_and_leaves_nothing_behind(real_folder, from_terminal):
-    with serving(REAL_MODEL, start_new_session=True) as server:
+    with serving(REAL_MODEL, "--shutdown-timeout", 200, start_new_session=True) as server:
         family = server.process.children(recursive=True)
         connection = server.send("/v1/completions", LONG)
         wait_for(server.load)

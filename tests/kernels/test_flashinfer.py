@@ -10,7 +10,7 @@ from shoal.kernels.backend import Heads, ModelTraits
 from shoal.kernels.check.cases import Sizes, cases
 from shoal.kernels.check.running import compare
 from shoal.kernels.cuda.device import choose_attention
-from shoal.kernels.cuda.flash_infer import FlashInferAttention
+from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.replay import BucketedReplay
 from tests.support import paper_flashinfer
@@ -77,7 +77,7 @@ def test_the_engines_page_tables_through_prefill_padded_decode_and_two_kinds_of_
 
 
 def test_a_keyword_that_flashinfer_lacks_would_be_caught():
-    wrapper = paper_flashinfer.BatchDecodeWithPagedKVCacheWrapper(torch.zeros(1, dtype=torch.uint8))
+    wrapper = paper_flashinfer.BatchDecodeWithPagedKVCacheWrapper(torch.zeros(1, dtype=torch.uint8), backend="fa2")
     with pytest.raises(TypeError, match="soft_cap"):
         wrapper.plan(*[None] * 7, soft_cap=1.0)
 
@@ -96,9 +96,17 @@ USUAL = ModelTraits(torch.bfloat16, 128)
     ],
 )
 def test_flashinfer_is_the_default_where_it_fits_and_is_refused_where_not(settings, model, installed, automatic, cause):
-    config = EngineConfig(model="m", **settings)
-    assert choose_attention(config, model, installed) == automatic
-    assert choose_attention(replace(config, attention_backend="triton"), model, installed) == "triton"
+    config, why = EngineConfig(model="m", **settings), lambda: None if installed else "it is not installed"
+    assert choose_attention(config, model, why) == automatic
+    assert choose_attention(replace(config, attention_backend="triton"), model, why) == "triton"
     if cause:
         with pytest.raises(StartupError, match=cause):
-            choose_attention(replace(config, attention_backend="flashinfer"), model, installed)
+            choose_attention(replace(config, attention_backend="flashinfer"), model, why)
+
+
+def test_flashinfer_is_unavailable_until_there_is_a_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert "needs nvcc" in why_unavailable()
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/nvcc").touch(0o755)
+    assert why_unavailable() is None

@@ -41,6 +41,7 @@ class _Paged:
 
     def __init__(self, *arguments, **options):
         self.made = bound(self.real.__init__, arguments, options)
+        assert self.made.backend != "auto"  # which may change, and build anew, from one plan to the next
         assert self.made.float_workspace_buffer.dtype == torch.uint8 and not self.made.float_workspace_buffer.any()
 
     def _keep(self, plan, qo_indptr, indptr, indices, last_page_len, head_dim, causal):
