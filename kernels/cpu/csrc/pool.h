@@ -55,8 +55,9 @@ class Pool {
 
  private:
   using Clock = std::chrono::steady_clock;
-  static constexpr auto SPIN = std::chrono::microseconds(20);     // then let other threads run
-  static constexpr auto LINGER = std::chrono::microseconds(300);  // then leave the core idle
+  static constexpr auto SPIN = std::chrono::microseconds(20);  // then let other threads run
+  // Then leave the core idle. It outlasts the Python between two steps, since waking a core is slow.
+  static constexpr auto LINGER = std::chrono::milliseconds(2);
 
   struct Stage {
     Op* op;
