@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.backend import Backend, Heads
-from shoal.kernels.batch import Batch, Capacity, HostBatch
+from shoal.kernels.batch import Batch, Capacity, HostBatch, is_decode
 
 HEAD_SIZES = (64, 128, 256)
 _WORKSPACE_BYTES = 384 << 20  # for the partial results of split keys
@@ -64,7 +64,7 @@ class FlashInferAttention:
     def plan(self, kinds: list[Heads], host: HostBatch, batch: Batch[Tensor], static: Capacity | None) -> None:
         """Lengths go from the host and page numbers from the device: the other way round, either would wait."""
         page_size, sequences = self._ops.page_size, len(host.query_starts) - 1
-        decoding = len(host.positions) == sequences
+        decoding = is_decode(host)
         last_rows = itertools.islice(host.query_starts, 1, None)
         in_last_page = self._on_host(host.positions[stop - 1] % page_size + 1 for stop in last_rows)
         tables = (self._on_host(host.page_starts), batch.pages, in_last_page)
