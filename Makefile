@@ -20,7 +20,8 @@ test: develop
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup
-	$(BIN)/python -c 'from shoal.models.hub import locate; locate("HuggingFaceTB/SmolLM2-135M-Instruct")'
+	$(BIN)/python -c 'from shoal.models.hub import locate; import sys; [locate(name) for name in sys.argv[1:]]' \
+		HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-3.1-1b-a400m-instruct
 
 lint: develop
 	$(BIN)/ruff check .

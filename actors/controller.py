@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import traceback
 import uuid
-from collections import deque
+from collections import Counter, deque
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,14 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import ActorDiedError, RayError
 
-from shoal.actors.messages import HEARTBEAT_SECONDS, Notice, Report, Roster
+from shoal.actors.balancer import Balancer, ExpertStatus, Outcome
+from shoal.actors.messages import HEARTBEAT_SECONDS, ExpertReport, Notice, Orders, Report, Roster
 from shoal.configs.engine import StartupError
+from shoal.configs.layout import read_layout
+from shoal.configs.settings import ModelSettings
 
 # Silence is counted in the controller's own ticks, so a pause of its own condemns nobody.
 PROBE_AFTER_TICKS = 2
-EXPEL_AFTER_TICKS = 25
 
 _HISTORY = 256
 _WATCH_SECONDS = 30
@@ -35,9 +37,12 @@ class _Member:
 
 
 class Controller:
-    def __init__(self, sizes: dict[str, int], needs: dict[str, dict[str, float]]) -> None:
-        """By model: how many replicas are wanted, and the Ray resources of one."""
-        self._sizes, self._needs = sizes, needs
+    def __init__(self, plans: list[tuple[ModelSettings, dict[str, float]]]) -> None:
+        """Each model, with the Ray resources of one rank."""
+        self._models = {model.name: model for model, _ in plans}
+        self._sizes = {model.name: model.replicas for model, _ in plans}
+        self._needs = {model.name: needs for model, needs in plans}
+        self._balancers: dict[str, Balancer] = {}
         self._members: dict[str, _Member] = {}
         self._expelled: deque[str] = deque(maxlen=_HISTORY)
         self._notices: deque[Notice] = deque(maxlen=_HISTORY)
@@ -46,8 +51,8 @@ class Controller:
         self._changed = asyncio.Event()
         self._patrol: asyncio.Task[None] | None = None
 
-    async def heartbeat(self, report: Report, actor: Handle | None) -> tuple[int, int] | None:
-        """Gives the replica's place among those on its node, or None to ask for its actor handle."""
+    async def heartbeat(self, report: Report, actor: Handle | None, experts: ExpertReport | None) -> Orders | None:
+        """None asks for the replica's actor handle."""
         self._patrol = self._patrol or asyncio.create_task(self._patrol_members())
         before = self._members.get(report.id)
         actor = before.actor if before else actor
@@ -57,17 +62,24 @@ class Controller:
         if before is None or before.report.state != report.state:
             numerics = f" ({report.numerics})" if report.state == "ready" else ""
             await self.notify(f"{report.model}: replica {report.id} is {report.state}{numerics}")
-        neighbours = [id_ for id_, member in self._members.items() if member.report.node == report.node]
-        return neighbours.index(report.id), len(neighbours)
+        return Orders(self._places(report.id), self._balancer(report, experts).target if experts else None)
 
     async def leave(self, replica: str, why: str) -> None:
         if member := self._members.pop(replica, None):
             self._expelled.append(replica)
+            if balancer := self._balancers.pop(replica, None):
+                balancer.close()
             await self.notify(f"{member.report.model}: replica {replica} {why}")
 
     async def scale(self, model: str, replicas: int) -> None:
         self._sizes[model] = replicas
         await self.notify(f"{model}: scaling to {replicas}")
+
+    async def rebalance(self, model: str) -> list[Outcome]:
+        """Of each of the model's replicas that was there throughout."""
+        await asyncio.sleep(2.5 * HEARTBEAT_SECONDS)  # for the counts of the steps that have just run
+        own = [balancer for id_, balancer in self._balancers.items() if self._members[id_].report.model == model]
+        return list(filter(None, await asyncio.gather(*(balancer.rebalance(asked=True) for balancer in own))))
 
     async def notify(self, text: str, failure: bool = False) -> None:
         """Tells the operator, and wakes every watcher."""
@@ -76,15 +88,17 @@ class Controller:
         self._changed.set()
         self._changed = asyncio.Event()
 
-    async def reports(self) -> tuple[dict[str, int], list[Report]]:
-        return self._sizes, [member.report for member in self._members.values()]
+    async def reports(self) -> tuple[dict[str, int], list[Report], dict[str, ExpertStatus]]:
+        experts = {replica: balancer.status for replica, balancer in self._balancers.items()}
+        return self._sizes, [member.report for member in self._members.values()], experts
 
     async def shortage(self, model: str) -> str | None:
         """Why the model has fewer replicas than it should, if that is for lack of room."""
         if sum(member.report.model == model for member in self._members.values()) >= self._sizes[model]:
             return None
         free = await asyncio.to_thread(ray.available_resources)
-        lacking = [name for name, amount in self._needs[model].items() if free.get(name, 0) < amount]
+        ranks = read_layout(self._models[model]).size
+        lacking = [name for name, amount in self._needs[model].items() if free.get(name, 0) < ranks * amount]
         return f"the cluster has too little {' and '.join(lacking)} left for another replica" if lacking else None
 
     async def roster(self, known_version: str | None) -> Roster:
@@ -96,6 +110,25 @@ class Controller:
         ready = {model: {r.id: r for r in serving if r.model == model} for model in self._sizes}
         return Roster(self._version, self._sizes, ready, tuple(self._expelled), tuple(self._notices))
 
+    def _places(self, replica: str) -> list[tuple[int, int]]:
+        """Each of its ranks' place among all those on the same machine."""
+        counts, own = Counter[str](), []
+        for id_, member in self._members.items():
+            for rank in member.report.ranks:
+                own += [(counts[rank.node], rank.node)] * (id_ == replica)
+                counts[rank.node] += 1
+        return [(index, counts[node]) for index, node in own]
+
+    def _balancer(self, report: Report, experts: ExpertReport) -> Balancer:
+        if report.id not in self._balancers:
+            self._balancers[report.id] = Balancer(
+                experts,
+                automatic=self._models[report.model].rebalance == "auto",
+                say=lambda text: self.notify(f"{report.model}: replica {report.id} {text}"),
+            )
+        self._balancers[report.id].observe(experts)
+        return self._balancers[report.id]
+
     async def _patrol_members(self) -> None:
         probes = set()
         while True:
@@ -106,7 +139,8 @@ class Controller:
                     probes.add(probe := asyncio.create_task(self._probe(member)))
                     probe.add_done_callback(probes.discard)
                 # One that is starting may hold its GIL for long, while it imports and loads.
-                if member.silent_ticks >= EXPEL_AFTER_TICKS and member.report.state != "starting":
+                silent = member.silent_ticks * HEARTBEAT_SECONDS > self._models[member.report.model].rank_timeout
+                if silent and member.report.state != "starting":
                     ray.kill(member.actor)  # Serve then starts another
                     await self.leave(replica, "fell silent and was killed")
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from shoal.actors import link
 from shoal.configs.engine import EngineConfig
+from shoal.engine.group import Meeting
 from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Output
 
@@ -13,21 +14,19 @@ GatewayLink = link.Link[link.ToReplica, link.ToGateway]
 
 
 class EngineServer:
-    def __init__(self, config: EngineConfig, place: tuple[int, int] = (0, 1)) -> None:
+    def __init__(self, config: EngineConfig, place: tuple[int, int], meeting: Meeting | None) -> None:
         loop = asyncio.get_running_loop()
 
         def emit(outputs: list[Output]) -> None:
             loop.call_soon_threadsafe(self._deliver, outputs)
 
-        self.engine = EngineLoop(config, place, emit)
+        self.engine = EngineLoop(config, place, emit, meeting)
         self._secret = secrets.token_bytes(32)
         self._links: set[GatewayLink] = set()
         self._owners: dict[str, GatewayLink] = {}
         self._listener: asyncio.Server | None = None
 
     async def listen(self, host: str) -> link.Address:
-        """Waits for the model to load, and raises what stopped it."""
-        await asyncio.wrap_future(self.engine.started)
         self._listener = await asyncio.start_server(self._serve, host, 0)
         return link.Address(host, self._listener.sockets[0].getsockname()[1], self._secret)
 

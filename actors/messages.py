@@ -3,12 +3,25 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+import numpy as np
+from numpy.typing import NDArray
+
 from shoal.actors.link import Address
 from shoal.engine.request import Stats
+from shoal.models.shard import Placement
 
 HEARTBEAT_SECONDS = 0.4
 
 State = Literal["starting", "ready", "draining"]
+Place = tuple[int, int]  # as for `Backend.share_host`
+
+
+@dataclass(frozen=True)
+class RankReport:
+    node: str  # its address
+    node_id: str  # Ray's
+    pid: int
+    weight_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -17,12 +30,30 @@ class Report:
 
     id: str
     model: str
-    node: str
-    pids: tuple[int, ...]
+    ranks: tuple[RankReport, ...]
     state: State = "starting"
-    address: Address | None = None
+    addresses: tuple[Address, ...] = ()  # of each lane
     numerics: str | None = None
     stats: Stats = field(default_factory=Stats)
+
+
+@dataclass(frozen=True)
+class ExpertReport:
+    """Comes with the heartbeat of a mixture's replica. Each array has a row for each sparse layer."""
+
+    placement: Placement
+    hosts: NDArray[np.int32]  # a number for each rank's node
+    counts: NDArray[np.int64]  # tokens for each expert, since the replica started
+    moved: int
+    longest_pause: float  # seconds that a flip has held up a step
+
+
+@dataclass(frozen=True)
+class Orders:
+    """The answer to a heartbeat: what the replica should converge on."""
+
+    places: list[Place]  # of each rank, among those on its node
+    placement: Placement | None
 
 
 @dataclass(frozen=True)

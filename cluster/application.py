@@ -16,6 +16,7 @@ from shoal.actors.controller import Controller, Handle, watch
 from shoal.actors.gateway.deployment import Gateway
 from shoal.actors.replica import Replica
 from shoal.cluster.resources import actor_options, reserve
+from shoal.configs.layout import read_layout
 from shoal.configs.settings import MAX_REPLICAS, ModelSettings, Settings
 
 NAMESPACE = "shoal"
@@ -49,10 +50,7 @@ class Application:
         self._plans = reserve(settings)
         self._name = f"shoal-{uuid.uuid4().hex[:8]}"
         actor: Any = ray.remote(Controller).options(name=self._name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1)
-        self.controller: Handle = actor.remote(
-            {model.name: model.replicas for model in settings.models},
-            {model.name: needs for model, needs in self._plans},
-        )
+        self.controller: Handle = actor.remote(self._plans)
 
     def start(self) -> None:
         """Returns before the replicas are ready."""
@@ -87,9 +85,12 @@ class Application:
         ray.kill(self.controller)
 
     def _replicas(self, model: ModelSettings, needs: dict[str, float]) -> serve.Application:
+        options, ranks = actor_options(needs), read_layout(model).size
+        group: dict[str, Any] = {"placement_group_bundles": [needs] * ranks, "placement_group_strategy": "PACK"}
         deployment = serve.deployment(
             Replica,
-            ray_actor_options=actor_options(needs),
+            ray_actor_options=options,
+            **(group if ranks > 1 else {}),
             autoscaling_config={
                 "min_replicas": 0,
                 "initial_replicas": model.replicas,
@@ -103,7 +104,7 @@ class Application:
             },
             **_LIFETIME_ONLY,
         )
-        return deployment.bind(model, self.controller)
+        return deployment.bind(model, options, self.controller)
 
     def _gateway(self) -> serve.Application:
         here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # where --host and --port were meant

@@ -32,7 +32,7 @@ class EngineConfig:
         None, "most tokens in one step; default: 512 on cpu, 4096 on cuda", ge=1, le=65536
     )
     kv_cache_memory_bytes: int | None = setting(
-        None, "each replica's KV pool, such as 4GiB; default: what the device can spare", ge=1
+        None, "each rank's KV pool, such as 4GiB; default: what the device can spare", ge=1
     )
     enforce_eager: bool = setting(False, "launch each kernel by itself, with no graph or recording")
     async_scheduling: bool | None = setting(None, "schedule a step while the one before runs; default: on for cuda")
@@ -43,7 +43,17 @@ class EngineConfig:
     cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = setting(
         "auto", "the instruction path of the CPU kernels; auto takes the fastest"
     )
-    cpu_threads: int | None = setting(None, "threads per replica; default: its share of the cores", ge=1, le=1024)
+    cpu_threads: int | None = setting(None, "threads per rank; default: its share of the cores", ge=1, le=1024)
+    cpu_offload_gb: float = setting(0.0, "GiB of each rank's accelerator to free by keeping weights on the host", ge=0)
+    tensor_parallel_size: int = setting(1, "ranks that share each layer", ge=1)
+    pipeline_parallel_size: int = setting(1, "stages that share out the layers", ge=1)
+    data_parallel_size: int = setting(1, "copies of attention, each with its own requests, that share experts", ge=1)
+    enable_expert_parallel: bool = setting(False, "give ranks whole experts, rather than a slice of each")
+    redundant_experts: int = setting(0, "extra copies of busy experts in each layer", ge=0)
+    enable_dbo: bool = setting(False, "send tokens to experts in two micro-batches, to hide the travel")
+    all2all_backend: Literal["auto", "torch", "deepep"] = setting(
+        "auto", "how tokens reach experts; auto takes shared memory where it can, or else torch.distributed"
+    )
 
     def device_flags(self) -> dict[str, str]:
         """The flags that were given and that only one device has, each with that device."""

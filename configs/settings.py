@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from pydantic import ByteSize, ConfigDict, TypeAdapter, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
@@ -24,6 +24,8 @@ class ModelSettings(EngineConfig):
     chat_template: str | None = setting(None, "a Jinja file to use in place of the model's template")
     replicas: int = setting(1, "how many replicas to run", ge=1, le=MAX_REPLICAS)
     max_queued_requests: int = setting(8192, "most unfinished choices before new calls get 429", ge=1)
+    rebalance: Literal["auto", "manual"] = setting("auto", "move experts when it pays, or only on /admin/rebalance")
+    rank_timeout: float = setting(8.0, "seconds without answer or headway after which a replica is replaced", ge=1)
 
     @property
     def name(self) -> str:

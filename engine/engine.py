@@ -1,42 +1,49 @@
-"""One model on one device: schedule, run, accept."""
+"""The leader of a lane: schedule, run, accept."""
 
 from collections import deque
 from collections.abc import Callable
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.cache import PageCache
+from shoal.engine.channel import wait_for_any
+from shoal.engine.group import Meeting
 from shoal.engine.request import Output, Request, Stats, check_request
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Sequence
 from shoal.engine.step import Result, Step
 from shoal.kernels.backend import Backend
-from shoal.kernels.devices import open_device
-from shoal.models.card import read_card
 
 
 class Engine:
     """For one thread at a time."""
 
-    def __init__(self, config: EngineConfig, ops: Backend | None = None, place: tuple[int, int] = (0, 1)) -> None:
-        """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
-        self.card = read_card(config)
-        self.ops = ops or open_device(config, self.card.spec.dtype, self.card.spec.head_size)
-        self.ops.share_host(*place)
-        self._runner = Runner(config, self.card, self.ops)
-        overlap = self.ops.asynchronous if config.async_scheduling is None else config.async_scheduling
-        self._depth = 2 if overlap else 1  # no more: a step can name only the tokens of the one before
+    def __init__(
+        self,
+        config: EngineConfig,
+        ops: Backend | None = None,
+        place: tuple[int, int] = (0, 1),
+        meeting: Meeting | None = None,
+    ) -> None:
+        self.runner = runner = Runner(config, ops, place, meeting)
+        self.card, self.ops = runner.card, runner.ops
+        self._lockstep, self._stages = runner.group.lockstep, runner.group.layout.stages
+        self.callers = self._lockstep.links  # word from one of these is work
+        # Overlap goes no deeper than two: a step can name only the tokens of the one before.
+        self._depth = 2 if runner.overlaps else self._stages
+        self._commits = 0
         self.reset()
 
     def reset(self) -> None:
         """Forgets every request and cached page. It is the only safe call after a step has raised."""
-        cache = PageCache(self._runner.pages, self.ops.page_size, self._runner.model_hash)
-        self._scheduler = Scheduler(cache, self._runner.capacity.sequences, self._runner.capacity.rows)
+        cache = PageCache(self.runner.pages, self.ops.page_size, self.runner.model_hash)
+        self._scheduler = Scheduler(cache, self.runner.capacity.sequences, self.runner.capacity.rows, self._stages)
         self._launched: deque[tuple[Step, Callable[[], Result]]] = deque()
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.sequences or self._launched)
+        own = self._scheduler.sequences or self._launched or self._commits > self._lockstep.commits
+        return bool(own or (self.callers and wait_for_any(self.callers, 0)))
 
     def add(self, request: Request) -> None:
         """Raises ValueError for a request that cannot run."""
@@ -49,12 +56,18 @@ class Engine:
         if seq := self._scheduler.sequences.get(request_id):
             self._scheduler.remove(seq)
 
+    def commit(self, count: int) -> None:
+        """Has the next step make the changes that are staged, up to the `count`-th. Every rank must have them."""
+        self._commits = count
+
     def step(self) -> list[Output]:
         """Launches a step, and gives the outputs of the oldest once the queue is full or nothing is left to launch."""
-        if step := self._scheduler.schedule():
-            self._launched.append((step, self._runner.launch(step)))
+        step = self._scheduler.schedule()
+        if order := self._lockstep.agree(step.batch if step else None, self._commits):
+            step = step or Step(order.batch, [], [])
+            self._launched.append((step, self.runner.launch(step, order)))
             for row, seq in enumerate(step.sampling):
-                seq.expect(row)
+                seq.expect(row if self.runner.overlaps else None)
         if not self._launched or (step and len(self._launched) < self._depth):
             return []
         step, wait = self._launched.popleft()

@@ -1,34 +1,56 @@
-"""An engine on a thread of its own, which sleeps when there is nothing to do."""
+"""A rank on a thread of its own, which sleeps when there is nothing to do."""
 
+import contextlib
 import queue
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
 from shoal.configs.engine import EngineConfig
+from shoal.configs.layout import read_layout
+from shoal.engine.channel import wait_for_any
 from shoal.engine.engine import Engine
+from shoal.engine.follower import Follower
+from shoal.engine.group import Meeting
 from shoal.engine.request import Output, Request, Stats
+from shoal.engine.runner import Runner
+
+Worker = Engine | Follower
 
 
 class EngineLoop:
-    """Other threads reach the engine only through commands, which run between two steps.
+    """Other threads reach the rank only through commands, which run between two steps.
 
-    `emit` is called on the engine's thread, once for each step that has outputs.
+    `emit` is called on the rank's thread, once for each step that has outputs.
     """
 
-    def __init__(self, config: EngineConfig, place: tuple[int, int], emit: Callable[[list[Output]], None]) -> None:
-        self.started: Future[str] = Future()  # gives the numerics
+    def __init__(
+        self,
+        config: EngineConfig,
+        place: tuple[int, int],
+        emit: Callable[[list[Output]], None],
+        meeting: Meeting | None = None,
+    ) -> None:
+        self.leads = not meeting or read_layout(config).leads(meeting.rank)
+        self.started: Future[Runner] = Future()
         self.ended: Future[None] = Future()  # holds the exception, if one ended it
         self.stats = Stats()
+        self.turns, self.asleep = 0, False  # a rank that is awake and takes no turns may be hung
         self._emit = emit
-        self._commands: queue.SimpleQueue[Callable[[Engine], None] | None] = queue.SimpleQueue()
-        threading.Thread(target=self._main, args=(config, place), name="engine", daemon=True).start()
+        self._commands: queue.SimpleQueue[Callable[[Worker], None] | None] = queue.SimpleQueue()
+        self._bell, self._rope = socket.socketpair()
+        self._rope.setblocking(False)
+        threading.Thread(target=self._main, args=(config, place, meeting), name="engine", daemon=True).start()
 
-    def call(self, command: Callable[[Engine], None]) -> None:
+    def call(self, command: Callable[[Worker], None] | None) -> None:
         self._commands.put(command)
+        with contextlib.suppress(BlockingIOError):  # it is ringing already
+            self._rope.send(b"\0")
 
     def add(self, requests: list[Request]) -> None:
-        def add_all(engine: Engine) -> None:
+        def add_all(engine: Worker) -> None:
+            assert isinstance(engine, Engine)
             for request in requests:
                 try:
                     engine.add(request)
@@ -38,32 +60,44 @@ class EngineLoop:
         self.call(add_all)
 
     def abort(self, ids: list[str]) -> None:
-        def abort_all(engine: Engine) -> None:
+        def abort_all(engine: Worker) -> None:
+            assert isinstance(engine, Engine)
             for request_id in ids:
                 engine.abort(request_id)
 
         self.call(abort_all)
 
     def stop(self) -> None:
-        self._commands.put(None)
+        self.call(None)
 
-    def _main(self, config: EngineConfig, place: tuple[int, int]) -> None:
+    def _main(self, config: EngineConfig, place: tuple[int, int], meeting: Meeting | None) -> None:
         try:
-            engine = Engine(config, place=place)
-            self.stats = engine.stats()
-            self.started.set_result(engine.ops.numerics)
-            self._run(engine)
+            worker = (
+                Engine(config, None, place, meeting) if self.leads else Follower(Runner(config, None, place, meeting))
+            )
+            self.stats = worker.stats()
+            self.started.set_result(worker.runner)
+            self._run(worker)
             self.ended.set_result(None)
         except Exception as error:
             (self.ended if self.started.done() else self.started).set_exception(error)
 
-    def _run(self, engine: Engine) -> None:
+    def _run(self, worker: Worker) -> None:
         while True:
-            self.stats = engine.stats()
-            if not engine.busy or not self._commands.empty():
+            self.stats, self.turns = worker.stats(), self.turns + 1
+            if not self._commands.empty():
                 command = self._commands.get()
                 if command is None:
                     return
-                command(engine)
-            elif outputs := engine.step():
+                command(worker)
+            elif not worker.busy:
+                self._sleep(worker)
+            elif outputs := worker.step():
                 self._emit(outputs)
+
+    def _sleep(self, worker: Worker) -> None:
+        self.asleep = True
+        wait_for_any([self._bell, *worker.callers])
+        self.asleep = False
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(1 << 16, socket.MSG_DONTWAIT)

@@ -1,23 +1,30 @@
-"""The model and its KV pool on a device: launches one step."""
+"""One rank's part of the model and its KV pool, on a device: runs the orders of its lane's leader."""
 
 import functools
 import math
+import time
 from array import array
+from collections import deque
 from collections.abc import Callable
+from concurrent.futures import Future
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine import sampler
+from shoal.engine.group import Group, Meeting
+from shoal.engine.order import Order
 from shoal.engine.processors import Rows
 from shoal.engine.request import Request, SamplingParams
 from shoal.engine.sequence import Sequence
 from shoal.engine.step import Chunk, Result, Step, build_step
 from shoal.kernels.backend import Backend, Replay, Room
-from shoal.kernels.batch import Batch, Capacity
-from shoal.kernels.replay import run_eagerly
-from shoal.models.card import ModelCard
+from shoal.kernels.batch import Batch, Capacity, padded
+from shoal.kernels.devices import open_device
+from shoal.kernels.replay import BucketedReplay, run_eagerly
+from shoal.models.card import read_card
 from shoal.models.loader import load_model
 
 # Turns on all that takes memory or needs compiling.
@@ -25,46 +32,99 @@ _COSTLIEST = SamplingParams(logprobs=20, top_k=2, top_p=0.5, repetition_penalty=
 
 
 class Runner:
-    def __init__(self, config: EngineConfig, card: ModelCard, ops: Backend) -> None:
-        self._ops, self._vocab_size, self._eager = ops, card.vocab_size, config.enforce_eager
+    def __init__(
+        self, config: EngineConfig, ops: Backend | None, place: tuple[int, int], meeting: Meeting | None
+    ) -> None:
+        """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
+        self.card = card = read_card(config)
+        self.ops = ops = ops or open_device(config, card.spec.dtype, card.spec.head_size)
+        ops.share_host(*place)
         table = math.ceil(card.context / ops.page_size)
         self.capacity = Capacity(config.max_num_batched_tokens or ops.step_rows, config.max_num_seqs, table)
-        self._model, self.model_hash = load_model(card, ops)
+        self.group = group = Group(config, card.spec, ops, self.capacity, meeting)
+        self.numerics = ops.numerics + group.layout.numerics
+        # Whether a step may name tokens that are still on the device.
+        wanted = ops.asynchronous if config.async_scheduling is None else config.async_scheduling
+        self.overlaps = wanted and group.layout.stages == 1
+        self._eager = config.enforce_eager or (group.by_torch and not ops.captures_torch)
+        self._staged: deque[tuple[Callable[[], None], Future[float]]] = deque()
+        self._commits = 0
+
+        offload = int(config.cpu_offload_gb * 2**30)
+        self.model, self.model_hash = load_model(card, group.rig, self.capacity.rows, offload, group.gather)
         self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=ops.device)
-        page_bytes = sum(ops.new_cache(1, heads).nbytes for heads in self._model.cache_layout)
+        page_bytes = sum(ops.new_cache(1, heads).nbytes for heads in self.model.cache_layout)
         pool = _pool_bytes(config.kv_cache_memory_bytes, ops.kv_room(self._rehearse), table * page_bytes)
-        self.pages = pool // page_bytes
+        self.pages: int = min(group.gather(pool // page_bytes))
         self._forward = self._with_pool(self.pages)
+        if self.model.experts:
+            self.model.experts.counts.zero_()
 
-    def launch(self, step: Step) -> Callable[[], Result]:
-        """Queues the step on the device, and gives a way to wait for its result."""
-        return self._launch(self._forward, step)
+    def stage(self, change: Callable[[], None]) -> Future[float]:
+        """From any thread. The change is made just before the first step whose order counts it, which is the
+        same step on every rank. The future then gives the seconds that it took."""
+        self._staged.append((change, made := Future[float]()))
+        return made
 
-    def _launch(self, forward: Replay, step: Step) -> Callable[[], Result]:
-        logits = forward(step.batch)[:, : self._vocab_size]
+    def run(self, order: Order) -> Tensor:
+        """Queues the forward pass on the device."""
+        while self._commits < order.commits:
+            (change, made), began = self._staged.popleft(), time.perf_counter()
+            change()
+            self._commits += 1
+            made.set_result(time.perf_counter() - began)
+        if self.model.experts:
+            self.model.experts.tend()
+        if self.overlaps:
+            self.group.share_tokens(self._in_flight)
+        return self._run(self._forward, order)
+
+    def launch(self, step: Step, order: Order) -> Callable[[], Result]:
+        """For a leader. Starts the step on the whole lane, and gives a way to wait for its result."""
+        if self.group.broadcast:
+            self.group.broadcast.send(order.pack())
+        if self.group.layout.stages > 1 and not self.ops.asynchronous:
+            # Ours is the last stage. Waiting here for the others would keep the next step from them.
+            return lambda: self._sample(step, self.run(order))()
+        return self._sample(step, self.run(order))
+
+    def _run(self, forward: Replay, order: Order) -> Tensor:
+        batch, border = order.batch, self.model.border[: len(order.batch.tokens)]
+        if isinstance(forward, BucketedReplay) and order.decode_rows is not None:
+            # The lanes replay graphs of one size, or none does.
+            if order.decode_rows:
+                batch = padded(batch, order.decode_rows)
+            else:
+                forward = forward.eagerly
+        self.group.receive_stream(border)
+        logits = forward(batch)
+        self.group.send_stream(border)
+        return logits
+
+    def _sample(self, step: Step, logits: Tensor) -> Callable[[], Result]:
+        logits = logits[:, : self.card.vocab_size]
         row, scores = len(step.sampling), []
         for chunk in step.scoring:
-            following = self._ops.upload(np.asarray(chunk.seq.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]))
+            following = self.ops.upload(np.asarray(chunk.seq.tokens[chunk.scored.start + 1 : chunk.scored.stop + 1]))
             alternatives = [chunk.seq.request.sampling.prompt_logprobs or 0] * len(chunk.scored)
-            scores.append(sampler.score(self._ops, logits[row : row + len(chunk.scored)], following, alternatives))
+            scores.append(sampler.score(self.ops, logits[row : row + len(chunk.scored)], following, alternatives))
             row += len(chunk.scored)
-        tokens = sampler.sample(logits[: len(step.sampling)], Rows(step.sampling, self._ops, self._in_flight))
+        tokens = sampler.sample(logits[: len(step.sampling)], Rows(step.sampling, self.ops, self._in_flight))
         return lambda: Result(tokens(), [wait() for wait in scores])
 
     def _with_pool(self, pages: int) -> Replay:
-        ops, model, in_flight = self._ops, self._model, self._in_flight
+        ops, model, in_flight = self.ops, self.model, self._in_flight
         caches = [ops.new_cache(pages, heads) for heads in model.cache_layout]
 
-        def forward(batch: Batch[torch.Tensor]) -> torch.Tensor:
-            logits: torch.Tensor = model(ops.feed(batch.tokens, in_flight), batch, caches)
-            return logits
+        def forward(batch: Batch[Tensor]) -> Tensor:
+            return model(ops.feed(batch.tokens, in_flight), batch, caches)
 
         return functools.partial(run_eagerly, ops, forward) if self._eager else ops.capture(forward, self.capacity)
 
     def _rehearse(self) -> object:
         """Runs the largest step, a scored prompt and a long decode on a pool of one page, so that every
-        kernel is compiled. Returns what holds their memory."""
-        forward, capacity, context = self._with_pool(1), self.capacity, len(self._model.rotations)
+        kernel is compiled. All ranks do the same. Returns what holds their memory."""
+        forward, capacity, context = self._with_pool(1), self.capacity, self.card.context
 
         def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
             seq = Sequence(Request("", [0] * length, _COSTLIEST), context)
@@ -74,7 +134,10 @@ class Runner:
         count = min(capacity.rows, capacity.sequences)
         heights = [min(context, (capacity.rows + i) // count) for i in range(count)]
         for chunks in ([chunk(rows, rows) for rows in heights], [chunk(2, 2, scored=1)], [chunk(1, context)]):
-            self._launch(forward, build_step(chunks, self._ops.page_size))()
+            step = build_step(chunks, self.ops.page_size)
+            logits = self._run(forward, Order(step.batch))
+            if self.group.layout.leads(self.group.rank):
+                self._sample(step, logits)()
         return forward
 
 

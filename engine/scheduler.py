@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -15,12 +16,12 @@ _rank = attrgetter("rank")
 
 
 class Scheduler:
-    def __init__(self, cache: PageCache, max_seqs: int, max_rows: int) -> None:
+    def __init__(self, cache: PageCache, max_seqs: int, max_rows: int, stages: int = 1) -> None:
         self.cache = cache
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self.resident: set[Sequence] = set()  # those that hold pages
         self.preemptions = 0
-        self._max_seqs, self._max_rows = max_seqs, max_rows
+        self._max_seqs, self._max_rows, self._stages = max_seqs, max_rows, stages
         self._ranked: list[Sequence] = []
         self._arrivals = itertools.count()
         self._steps = 0
@@ -40,19 +41,22 @@ class Scheduler:
         chunks: list[Chunk] = []
         rows = self._max_rows
         logits = self._max_seqs  # each chunk costs one row of logits, or as many as it needs
+        places = math.ceil(len(self.resident) / self._stages)  # for residents: a pipeline needs a step for each stage
         victims = set(self.resident)  # only a sequence further down the order gives up its pages
         full = False  # a sequence found no room, so none behind it is admitted
         for seq in self._in_order():
             if full and not victims:
                 break
             victims.discard(seq)
-            if not seq.ready or (full and seq not in self.resident):
+            resident = seq in self.resident
+            if not seq.ready or (not places if resident else full):
                 continue
             if not self._make_room(seq, victims):
                 full = True
                 continue
             chunk = self._take(seq, rows, logits)
             chunks.append(chunk)
+            places -= resident
             rows -= len(chunk.positions)
             logits -= max(1, len(chunk.scored) + chunk.samples)
             if rows == 0 or logits == 0:

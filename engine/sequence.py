@@ -13,6 +13,7 @@ class Sequence:
         self.prompt_scores: list[Score] = []
         self._awaited = 0  # tokens that launched steps will deliver
         self._awaited_row = 0  # where the newest of them is among its step's samples
+        self._held = False  # it is to get a token that no step can name before then
         wanted = request.sampling.max_tokens
         self.limit = context if wanted is None else min(context, len(request.prompt) + wanted)
 
@@ -38,7 +39,7 @@ class Sequence:
     @property
     def ready(self) -> bool:
         """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
-        return self.computed < self.length and not (self._awaited and self.length >= self.limit)
+        return self.computed < self.length and not self._held and not (self._awaited and self.length >= self.limit)
 
     @property
     def next_unscored(self) -> int | None:
@@ -59,9 +60,13 @@ class Sequence:
             tokens.append(-1 - self._awaited_row)
         return tokens
 
-    def expect(self, row: int) -> None:
-        """The step that was just launched samples this sequence's next token, as its `row`-th."""
-        self._awaited, self._awaited_row = self._awaited + 1, row
+    def expect(self, row: int | None) -> None:
+        """The step that was just launched samples this sequence's next token, as its `row`-th. With None,
+        the sequence waits until that token is accepted."""
+        if row is None:
+            self._held = True
+        else:
+            self._awaited, self._awaited_row = self._awaited + 1, row
 
     def advance(self, rows: int) -> None:
         if self._queue_seconds is None:
@@ -71,7 +76,7 @@ class Sequence:
 
     def accept(self, token: int, score: Score | None) -> Output:
         """Takes what was sampled after the last token."""
-        self._awaited -= 1
+        self._awaited, self._held = max(0, self._awaited - 1), False
         if token < 0:
             return Output(self.request.id, None, finish="error", error="the model's logits are not finite")
         start = None

@@ -54,4 +54,5 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
             step.sampling.append(seq)
             batch.outputs.append(len(batch.tokens) - 1)
     batch.outputs.extend(scored_rows)
+    batch.real[:] = array("i", [len(batch.tokens), len(batch.outputs)])
     return step

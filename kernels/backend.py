@@ -7,6 +7,7 @@ This folder has no `__init__.py` on purpose. With one, Python run from the check
 the `kernels` package that transformers imports.
 """
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,10 @@ from torch import Tensor
 
 from shoal.configs.engine import POOL_SHARE
 from shoal.kernels.batch import Batch, Capacity, HostBatch
+from shoal.kernels.collective import Collective, TorchCollective
+from shoal.kernels.dispatch import AllToAllDispatcher, Dispatcher
+from shoal.kernels.peers import Peers
+from shoal.kernels.shapes import Heads, Routing, Traffic
 
 Forward: TypeAlias = Callable[[Batch[Tensor]], Tensor]
 Replay: TypeAlias = Callable[[HostBatch], Tensor]
@@ -43,22 +48,13 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Heads:
-    """The shape of one attention layer."""
+class ExpertPool:
+    """Room for experts. Each row of `data` is a cell that holds one: a gated matrix [2 * inner, width] and a
+    plain one [width, inner], in the backend's layout. A copy of a cell is a copy of its expert."""
 
-    queries: int
-    kv: int
-    size: int
-    window: int | None = None  # a query sees this many keys, its own included
-    soft_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
-
-    @property
-    def group(self) -> int:
-        return self.queries // self.kv
-
-    @property
-    def scale(self) -> float:
-        return float(self.size**-0.5)
+    data: Tensor
+    width: int
+    inner: int
 
 
 @dataclass(frozen=True)
@@ -86,6 +82,8 @@ class Backend(ABC):
     asynchronous = False  # calls return before the device has done them, so steps are worth overlapping
     collectives = "gloo"  # the torch.distributed backend that joins these devices
     step_rows = 512  # the default for most tokens in one step
+    captures_torch = True  # `capture` can take a forward pass that makes torch calls between the operations
+    in_graph = False  # the pass being made has fixed shapes, the same on every rank, and may not read the device
 
     @property
     @abstractmethod
@@ -135,6 +133,46 @@ class Backend(ABC):
         """Learns that this is engine `index` of `count` on its machine. May give a warning for the operator."""
         return None
 
+    def progress(self) -> float:
+        """Changes while a long step makes headway. Any thread may ask. By default, none is taken for hung."""
+        return time.monotonic()
+
+    def aside(self, work: Callable[[], object]) -> Callable[[], None]:
+        """Starts copies, once all that is queued is done. Later work runs beside them, until the result is called."""
+        work()
+        return lambda: None
+
+    def host_like(self, tensor: Tensor, rows: int) -> Tensor:
+        """Host memory for rows like the tensor's, which the device can fetch without the host's help."""
+        return torch.empty(rows, *tensor.shape[1:], dtype=tensor.dtype)
+
+    def fetch(self, source: Tensor, chosen: Tensor, out: Tensor) -> None:
+        """out[i] = source[chosen[i]], but for a negative choice. `source` is from `host_like`."""
+        for row, wanted in enumerate(chosen.tolist()):
+            if wanted >= 0:
+                out[row].copy_(source[wanted])
+
+    # Several ranks
+
+    def new_collective(self, peers: Peers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
+        """For sums of up to [rows, width], and joined columns of up to the shape `logits`."""
+        return TorchCollective(self, peers)
+
+    def new_dispatcher(self, peers: Peers, traffic: Traffic) -> Dispatcher:
+        return AllToAllDispatcher(self, peers, traffic)
+
+    @abstractmethod
+    def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
+        """hidden += the sum, in order, of the leading rows of each of the `count` equal blocks of `parts`."""
+
+    @abstractmethod
+    def copy(self, x: Tensor, buffer: Tensor) -> None:
+        """To the buffer's leading rows."""
+
+    @abstractmethod
+    def leading(self, buffer: Tensor, like: Tensor) -> Tensor:
+        """A copy of as many of the buffer's rows as `like` has."""
+
     # The forward pass
 
     @abstractmethod
@@ -144,6 +182,10 @@ class Backend(ABC):
     @abstractmethod
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         """The table's rows, as `hidden`."""
+
+    @abstractmethod
+    def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+        """`embed` times `scale`, from a table that begins at token `first`. A token that it lacks gets zeros."""
 
     @abstractmethod
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -182,6 +224,38 @@ class Backend(ABC):
     @abstractmethod
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         """Causal attention over the cache as stored, this step's keys included. An activation."""
+
+    # Mixtures of experts. A *slot* is a place for an expert, numbered across the ranks.
+
+    @abstractmethod
+    def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool: ...
+
+    @abstractmethod
+    def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None: ...
+
+    @abstractmethod
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """int32 experts and float32 weights, each [rows, top_k]: best first, and the lower id first among
+        equals. `bias` sways the choice but not the weights."""
+
+    @abstractmethod
+    def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
+        """The slot of each choice, for rows below `real[0]` with row % share[1] == share[0]; else -1.
+
+        A row of `copies` is an expert's number of slots, then the slots. They take turns by the
+        int64 `counts`, which grow by the choices placed.
+        """
+
+    @abstractmethod
+    def experts(
+        self, x: Tensor, slots: Tensor, pool: ExpertPool, cells: Tensor, first: int, out: Tensor | None = None
+    ) -> Tensor:
+        """An activation [rows, top_k * width] with the result of each choice whose slot is `first + i`, where
+        `cells[i]` is not negative. The rest of it is not written."""
+
+    @abstractmethod
+    def combine(self, results: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+        """In float32, each row's weighted sum of the results whose slot is not -1, in their order."""
 
     # Sampling
 

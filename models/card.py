@@ -1,14 +1,16 @@
 """All that is known of a model without its weights. Gateway and engine each read their own."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from shoal.configs.engine import EngineConfig, StartupError
+from shoal.models.families import read_spec
+from shoal.models.headers import read_headers
 from shoal.models.hub import locate, read_json
-from shoal.models.spec import DecoderSpec, read_spec
+from shoal.models.spec import DecoderSpec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -29,6 +31,8 @@ def read_card(config: EngineConfig) -> ModelCard:
     folder = locate(config.model, config.revision)
     model_config = read_json(folder / "config.json")
     spec = read_spec(model_config)
+    # A head that the checkpoint holds is used even if the config ties it, as in transformers.
+    spec = replace(spec, tied="lm_head.weight" not in read_headers(folder) and spec.tied)
     context, longest = spec.contexts()
     if (config.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")

@@ -1,28 +1,37 @@
-"""The native decoder: one pre-norm transformer, shaped by a `DecoderSpec`."""
+"""The native decoder: one pre-norm transformer, shaped by a `DecoderSpec`, as far as one rank holds it."""
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
-from shoal.kernels.backend import Backend, HeadNorms, Heads
+from shoal.kernels.backend import HeadNorms
 from shoal.kernels.batch import Batch
-from shoal.models.layers import Linear, RmsNorm
-from shoal.models.spec import DecoderSpec, LayerSpec
+from shoal.kernels.shapes import Heads
+from shoal.models.checkpoint import Cut
+from shoal.models.expert_store import ExpertStore
+from shoal.models.layers import Linear, Mlp, Rig, RmsNorm, Vector
+from shoal.models.mixture import Mixture
+from shoal.models.offload import LayerOffload
+from shoal.models.shard import cut
+from shoal.models.spec import LayerSpec, MlpNames
 
 
 class Attention(nn.Module):
-    def __init__(self, ops: Backend, name: str, spec: DecoderSpec, layer: LayerSpec) -> None:
+    def __init__(self, rig: Rig, name: str, layer: LayerSpec) -> None:
         super().__init__()
-        self.ops = ops
-        self.heads = Heads(spec.query_heads, spec.kv_heads, spec.head_size, layer.window)
-        q, kv = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size
-        parts = {f"{name}.q_proj": q, f"{name}.k_proj": kv, f"{name}.v_proj": kv}
-        self.qkv = Linear(ops, spec.width, parts, bias=layer.qkv_bias)
-        self.output = Linear(ops, q, {f"{name}.o_proj": spec.width}, bias=layer.output_bias)
+        self.ops, shard, spec = rig.ops, rig.shard, rig.shard.spec
+        size, width = spec.head_size, Cut.whole(spec.width)
+        self.heads = Heads(len(shard.queries), len(shard.kv), size, layer.window, own_scale=spec.scales.attention)
+        q = Cut(spec.query_heads * size, range(shard.queries.start * size, shard.queries.stop * size))
+        kv = Cut(spec.kv_heads * size, range(shard.kv.start * size, shard.kv.stop * size))
+        parts = [(f"{name}.q_proj", q), (f"{name}.k_proj", kv), (f"{name}.v_proj", kv)]
+        self.qkv = Linear(rig, width, parts, bias=layer.qkv_bias)
+        self.output = Linear(rig, q, [(f"{name}.o_proj", width)], bias=layer.output_bias)
         self.norms = None
         if layer.qk_norm:
-            self.q_norm = RmsNorm(ops, f"{name}.q_norm", spec.head_size, spec.norm_eps)
-            self.k_norm = RmsNorm(ops, f"{name}.k_norm", spec.head_size, spec.norm_eps)
+            self.q_norm = Vector(rig.ops, f"{name}.q_norm.weight", size)
+            self.k_norm = Vector(rig.ops, f"{name}.k_norm.weight", size)
             self.norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, spec.norm_eps)
 
     def forward(self, x: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -30,51 +39,93 @@ class Attention(nn.Module):
         return self.ops.attention(queries, self.heads, cache, batch)
 
 
-class Mlp(nn.Module):
-    def __init__(self, ops: Backend, name: str, spec: DecoderSpec, layer: LayerSpec) -> None:
-        super().__init__()
-        parts = {f"{name}.gate_proj": spec.mlp_width, f"{name}.up_proj": spec.mlp_width}
-        self.gate_up = Linear(ops, spec.width, parts, bias=layer.mlp_bias, gated=True)
-        self.down = Linear(ops, spec.mlp_width, {f"{name}.down_proj": spec.width}, bias=layer.mlp_bias)
-
-    def add_to(self, hidden: Tensor, x: Tensor) -> None:
-        self.down.add_to(hidden, self.gate_up(x))
-
-
 class Block(nn.Module):
-    def __init__(self, ops: Backend, name: str, spec: DecoderSpec, layer: LayerSpec) -> None:
+    def __init__(self, rig: Rig, index: int, experts: ExpertStore | None) -> None:
         super().__init__()
-        self.ops = ops
-        self.attention_norm = RmsNorm(ops, f"{name}.input_layernorm", spec.width, spec.norm_eps)
-        self.attention = Attention(ops, f"{name}.self_attn", spec, layer)
-        self.mlp_norm = RmsNorm(ops, f"{name}.post_attention_layernorm", spec.width, spec.norm_eps)
-        self.mlp = Mlp(ops, f"{name}.mlp", spec, layer)
+        spec, name = rig.shard.spec, f"model.layers.{index}"
+        self.ops, self.last, layer = rig.ops, index == len(spec.layers) - 1, spec.layers[index]
+        self.attention_norm = RmsNorm(rig, f"{name}.input_layernorm")
+        self.attention = Attention(rig, f"{name}.self_attn", layer)
+        self.mlp_norm = RmsNorm(rig, f"{name}.post_attention_layernorm")
+        self.mlp: Mixture | Mlp
+        if layer.sparse and spec.mixture and experts:
+            self.mlp = Mixture(
+                rig, name, spec.mixture, experts, rig.shard.sparse.index(spec.sparse_layers.index(index))
+            )
+        else:
+            self.mlp = Mlp(rig, name, MlpNames.under("mlp"), spec.mlp_width, layer.mlp_bias)
 
-    def forward(self, hidden: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor], last: bool) -> Tensor:
+    def forward(self, hidden: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         attended = self.attention(self.attention_norm(hidden), rotations, cache, batch)
-        if last:  # the other rows have left their keys and values, and nothing else of them is needed
+        if self.last:  # the other rows have left their keys and values, and nothing else of them is needed
             hidden, attended = self.ops.select(hidden, batch.outputs), self.ops.select(attended, batch.outputs)
         self.attention.output.add_to(hidden, attended)
-        self.mlp.add_to(hidden, self.mlp_norm(hidden))
+        self.mlp.add_to(hidden, self.mlp_norm(hidden), batch.real[self.last :])
         return hidden
 
 
-class Decoder(nn.Module):
-    def __init__(self, ops: Backend, spec: DecoderSpec, rotations: Tensor) -> None:
-        super().__init__()
-        self.ops = ops
-        self.rotations = rotations.to(ops.device)
-        self.embedding = Linear(ops, spec.width, {"model.embed_tokens": spec.vocab_size})
-        blocks = [Block(ops, f"model.layers.{i}", spec, layer) for i, layer in enumerate(spec.layers)]
-        self.blocks = nn.ModuleList(blocks)
-        self.norm = RmsNorm(ops, "model.norm", spec.width, spec.norm_eps)
-        self.head = self.embedding if spec.tied else Linear(ops, spec.width, {"lm_head": spec.vocab_size})
-        self.cache_layout = [block.attention.heads for block in blocks]  # one pool for each
+class Ends(nn.Module):
+    """The embedding and the output head, each cut along the vocabulary, where the rank's stage has them."""
 
-    def forward(self, tokens: Tensor, batch: Batch[Tensor], caches: Sequence[Tensor]) -> Tensor:
-        """float32 logits [outputs, vocabulary]."""
-        hidden = self.ops.embed(tokens, self.embedding.matrix)
-        for block, cache in zip(self.blocks, caches, strict=True):
-            hidden = block(hidden, self.rotations, cache, batch, last=block is self.blocks[-1])
+    def __init__(self, rig: Rig) -> None:
+        super().__init__()
+        self.rig, shard, spec = rig, rig.shard, rig.shard.spec
+
+        def table(name: str) -> Linear:
+            return Linear(rig, Cut.whole(spec.width), [(name, Cut(spec.vocab_size, shard.vocab))])
+
+        if shard.first or (shard.last and spec.tied):
+            self.embedding = table("model.embed_tokens")
+        if shard.last:
+            self.norm = RmsNorm(rig, "model.norm", spec.scales.logits)
+            self.head = self.embedding if spec.tied else table("lm_head")
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        ops, shard, scales = self.rig.ops, self.rig.shard, self.rig.shard.spec.scales
+        table, scale = self.embedding.matrix, scales.embedding / scales.residual  # see RmsNorm
+        if not self.rig.tensor:
+            return ops.embed(tokens, table) if scale == 1 else ops.embed_part(tokens, table, 0, scale)
+        hidden = ops.embed_part(tokens, table, shard.spec.vocab_size, 1.0)  # no token is there: all zeros
+        self.rig.sum_into(hidden, ops.embed_part(tokens, table, shard.vocab.start, scale))
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.head(self.norm(hidden))
-        return logits
+        if not self.rig.tensor:
+            return logits
+        size, parts = self.rig.shard.spec.vocab_size, self.rig.shard.layout.parts
+        return self.rig.tensor.join_columns(logits, [len(cut(size, parts, part)) for part in range(parts)])
+
+
+class Decoder:
+    def __init__(
+        self,
+        ends: Ends,
+        blocks: Sequence[Block],
+        experts: ExpertStore | None,
+        offload: LayerOffload,
+        rotations: Tensor,
+        rows: int,
+    ) -> None:
+        self.ops, self.shard = ends.rig.ops, ends.rig.shard
+        self.ends, self.blocks, self.experts, self.offload = ends, blocks, experts, offload
+        self.rotations = rotations.to(self.ops.device)
+        self.cache_layout = [block.attention.heads for block in blocks]  # one pool for each
+        # Where the residual stream arrives from the stage before, and is left for the next.
+        self.border = torch.zeros(rows * (self.shard.layout.stages > 1), self.shard.spec.width, device=self.ops.device)
+
+    def weight_bytes(self) -> int:
+        """Of the matrices and experts that are on the device."""
+        modules = [module for part in (self.ends, *self.blocks) for module in part.modules()]
+        tensors = {module.matrix.data for module in modules if isinstance(module, Linear)}
+        return sum(tensor.nbytes for tensor in tensors) + (self.experts.pool.data.nbytes if self.experts else 0)
+
+    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Sequence[Tensor]) -> Tensor:
+        """On a lane's leader, float32 logits [outputs, vocabulary]. Other ranks' results are of no use."""
+        hidden = self.ends.embed(tokens) if self.shard.first else self.ops.leading(self.border, tokens)
+        for block, cache in zip(self.offload.stream(self.blocks), caches, strict=True):
+            hidden = block(hidden, self.rotations, cache, batch)
+        if self.shard.last:
+            return self.ends.logits(hidden)
+        self.ops.copy(hidden, self.border)
+        return hidden

@@ -1,51 +1,108 @@
-"""The modules that hold weights. Each knows which checkpoint tensors it is made of."""
+"""The modules that hold weights. Each knows which slices of which checkpoint tensors it is made of."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from shoal.kernels.backend import Backend
-from shoal.models.checkpoint import Checkpoint
+from shoal.kernels.collective import Collective
+from shoal.kernels.dispatch import Dispatcher
+from shoal.models.checkpoint import Checkpoint, Cut
+from shoal.models.shard import Shard
+from shoal.models.spec import MlpNames
+
+Parts = Sequence[tuple[str, Cut]]  # checkpoint matrices with the same input, and the outputs wanted of each
+
+
+@dataclass(frozen=True)
+class Rig:
+    """What one rank builds its part of the model on."""
+
+    ops: Backend
+    shard: Shard
+    tensor: Collective | None  # None for a rank that has whole layers
+    dispatchers: Sequence[Dispatcher]  # one for each micro-batch
+
+    def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
+        (self.tensor.sum_into if self.tensor else self.ops.add)(hidden, partial)
+
+
+def read_stacked(checkpoint: Checkpoint, parts: Parts, kind: str, *inputs: Cut, outer: Sequence[Cut] = ()) -> Tensor:
+    pieces = [checkpoint.read(f"{name}.{kind}", *outer, outputs, *inputs) for name, outputs in parts]
+    return (torch.cat(pieces, len(outer)) if len(pieces) > 1 else pieces[0]).flatten(0, len(outer))
+
+
+def gate_and_up(layer: str, names: MlpNames, inner: Cut) -> Parts:
+    gate, up = f"{layer}.{names.gate}", f"{layer}.{names.up}"
+    if gate != up:
+        return [(gate, inner), (up, inner)]
+    second = range(inner.size + inner.own.start, inner.size + inner.own.stop)
+    return [(gate, Cut(2 * inner.size, inner.own)), (up, Cut(2 * inner.size, second))]
 
 
 class Linear(nn.Module):
-    """One or more checkpoint matrices with the same input, stacked. `parts` maps names to outputs."""
+    """If its inputs are cut, its result is one rank's share of a sum, and only the first rank adds the bias."""
 
-    def __init__(
-        self, ops: Backend, inputs: int, parts: dict[str, int], *, bias: bool = False, gated: bool = False
-    ) -> None:
+    def __init__(self, rig: Rig, inputs: Cut, parts: Parts, *, bias: bool = False, gated: bool = False) -> None:
         super().__init__()
-        self.ops, self.parts = ops, parts
-        self.matrix = ops.new_matrix(sum(parts.values()), inputs, bias=bias, gated=gated)
+        self.rig, self.inputs, self.parts = rig, inputs, parts
+        outputs = sum(len(cut.own) for _, cut in parts)
+        self.matrix = rig.ops.new_matrix(outputs, len(inputs.own), bias=bias and inputs.own.start == 0, gated=gated)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        def stacked(kind: str, *rest: int) -> Tensor:
-            parts = [checkpoint.read(f"{name}.{kind}", outputs, *rest) for name, outputs in self.parts.items()]
-            return torch.cat(parts) if len(parts) > 1 else parts[0]
-
-        bias = None if self.matrix.bias is None else stacked("bias")
-        self.ops.fill(self.matrix, stacked("weight", self.matrix.inputs), bias)
+        bias = None if self.matrix.bias is None else read_stacked(checkpoint, self.parts, "bias")
+        self.rig.ops.fill(self.matrix, read_stacked(checkpoint, self.parts, "weight", self.inputs), bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return (self.ops.gated_linear if self.matrix.gated else self.ops.linear)(x, self.matrix)
+        return (self.rig.ops.gated_linear if self.matrix.gated else self.rig.ops.linear)(x, self.matrix)
 
     def add_to(self, hidden: Tensor, x: Tensor) -> None:
-        self.ops.linear_add(x, self.matrix, hidden)
+        if self.rig.tensor:
+            self.rig.sum_into(hidden, self(x))
+        else:
+            self.rig.ops.linear_add(x, self.matrix, hidden)
 
 
-class RmsNorm(nn.Module):
-    def __init__(self, ops: Backend, name: str, width: int, eps: float) -> None:
+class Vector(nn.Module):
+    def __init__(self, ops: Backend, name: str, width: int, factor: float = 1.0) -> None:
         super().__init__()
-        self.ops, self.name, self.eps = ops, name, eps
+        self.name, self.factor = name, factor
         self.weight = torch.empty(width, dtype=torch.float32, device=ops.device)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        self.weight.copy_(checkpoint.read(f"{self.name}.weight", len(self.weight)))
+        self.weight.copy_(checkpoint.read(self.name, Cut.whole(len(self.weight)))).mul_(self.factor)
+
+
+class RmsNorm(Vector):
+    """Of the residual stream.
+
+    Where a model scales all that its layers add to the stream, we keep the stream divided by that scale
+    instead. A norm cannot tell, but for its epsilon.
+    """
+
+    def __init__(self, rig: Rig, name: str, factor: float = 1.0) -> None:
+        spec = rig.shard.spec
+        super().__init__(rig.ops, f"{name}.weight", spec.width, factor)
+        self.ops, self.eps = rig.ops, spec.norm_eps / spec.scales.residual**2
 
     def forward(self, hidden: Tensor) -> Tensor:
         return self.ops.rms_norm(hidden, self.weight, self.eps)
 
 
+class Mlp(nn.Module):
+    def __init__(self, rig: Rig, layer: str, names: MlpNames, inner: int, bias: bool = False) -> None:
+        super().__init__()
+        width, own = Cut.whole(rig.shard.spec.width), Cut(inner, rig.shard.mlp(inner))
+        self.gate_up = Linear(rig, width, gate_and_up(layer, names, own), bias=bias, gated=True)
+        self.down = Linear(rig, own, [(f"{layer}.{names.down}", width)], bias=bias)
+
+    def add_to(self, hidden: Tensor, x: Tensor, real: Tensor) -> None:
+        self.down.add_to(hidden, self.gate_up(x))
+
+
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     for module in model.modules():
-        if isinstance(module, Linear | RmsNorm):
-            module.load(checkpoint)
+        if load := getattr(module, "load", None):
+            load(checkpoint)

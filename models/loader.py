@@ -1,29 +1,46 @@
-"""From a model's card to a loaded model on a backend."""
+"""From a model's card to one rank's part of it, loaded on a backend."""
 
 import hashlib
-import math
-from dataclasses import replace
+from collections.abc import Callable
+from typing import Any
 
 from shoal.configs.engine import StartupError
-from shoal.kernels.backend import Backend
 from shoal.models import rope
 from shoal.models.card import ModelCard
 from shoal.models.checkpoint import Checkpoint
-from shoal.models.decoder import Decoder
-from shoal.models.layers import load_weights
+from shoal.models.decoder import Block, Decoder, Ends
+from shoal.models.expert_store import ExpertStore
+from shoal.models.layers import Rig, load_weights
+from shoal.models.offload import LayerOffload, TieredExpertStore, plan_offload
 
 
-def load_model(card: ModelCard, ops: Backend) -> tuple[Decoder, bytes]:
-    """The model, and a hash of all that decides its bits: weights, shape, rotations and numerics."""
-    checkpoint = Checkpoint(card.folder)
-    size = sum(math.prod(header.shape) for header in checkpoint.headers.values()) * ops.dtype.itemsize
-    free = ops.free_memory()
+def load_model(
+    card: ModelCard, rig: Rig, rows: int, offload_bytes: int, gather: Callable[[Any], list[Any]]
+) -> tuple[Decoder, bytes]:
+    """The model, and a hash of all that decides its bits: weights, shape, rotations and numerics.
+
+    `gather` reaches all the ranks of the replica.
+    """
+    ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.folder)
+    plan = plan_offload(shard, offload_bytes // ops.dtype.itemsize)
+    size, free = (shard.weights - plan.freed) * ops.dtype.itemsize, ops.free_memory()
     if size > free:
-        raise StartupError(f"too little memory: the weights take {size >> 20} MiB and {free >> 20} MiB are free")
-    # A head that the checkpoint holds is used even if the config ties it, as in transformers.
-    spec = replace(card.spec, tied=card.spec.tied and "lm_head.weight" not in checkpoint.headers)
-    rotations = rope.rotations(spec, card.context)
-    model = Decoder(ops, spec, rotations)
-    load_weights(model, checkpoint)
+        raise StartupError(
+            f"too little memory: a rank's weights take {size >> 20} MiB and {free >> 20} MiB are free; "
+            "use more ranks, or on an accelerator --cpu-offload-gb"
+        )
+    rotations = rope.rotations(shard.spec, card.context)
+    experts, offload, blocks = None, LayerOffload(ops), []
+    if shard.sparse:
+        experts = TieredExpertStore(ops, shard, plan.cold) if plan.cold else ExpertStore(ops, shard)
+    for index in shard.layers:  # one by one, since they may not all fit on the device
+        blocks.append(Block(rig, index, experts))
+        load_weights(blocks[-1], checkpoint)
+        if index in plan.layers:
+            offload.take(blocks[-1])
+    load_weights(ends := Ends(rig), checkpoint)
+
     first_turn = rotations[1].tolist()  # some scalings depend on the context
-    return model, hashlib.sha256(checkpoint.content_hash() + repr((spec, first_turn, ops.numerics)).encode()).digest()
+    described = repr((shard.spec, first_turn, ops.numerics, shard.layout.numerics)).encode()
+    model_hash = hashlib.sha256(checkpoint.content_hash(gather) + described).digest()
+    return Decoder(ends, blocks, experts, offload, rotations, rows), model_hash

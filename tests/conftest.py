@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -26,6 +27,18 @@ def tiny_folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny")
     tiny_checkpoint(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def seeded(tmp_path_factory):
+    """Gives a family's folder and its oracle."""
+
+    @functools.cache
+    def make(family, **overrides):
+        folder = tmp_path_factory.mktemp(family)
+        return folder, tiny_checkpoint(folder, family, **overrides)
+
+    return make
 
 
 @pytest.fixture

@@ -34,6 +34,7 @@ def build_app(settings: Settings, fleet: Fleet) -> Starlette:
         _route("GET", "/metrics", client.metrics, None),
         _route("GET", "/admin/status", admin.status, guard.admit_operator),
         _route("POST", "/admin/scale", admin.scale, guard.admit_operator),
+        _route("POST", "/admin/rebalance", admin.rebalance, guard.admit_operator),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))

@@ -10,6 +10,7 @@ from shoal.actors.controller import Handle, watch
 from shoal.actors.gateway.dispatch import Dispatcher
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
+from shoal.configs.layout import Layout, read_layout
 from shoal.configs.settings import Settings
 from shoal.models.card import read_card
 
@@ -18,6 +19,7 @@ _CONTROLLER_SECONDS = 5
 
 @dataclass(frozen=True)
 class Model:
+    layout: Layout
     frontend: Frontend
     dispatcher: Dispatcher
 
@@ -26,7 +28,9 @@ class Fleet:
     def __init__(self, settings: Settings, controller: Handle) -> None:
         self._controller = controller
         self.models = {
-            model.name: Model(Frontend(model, read_card(model)), Dispatcher(model.max_queued_requests))
+            model.name: Model(
+                read_layout(model), Frontend(model, read_card(model)), Dispatcher(model.max_queued_requests)
+            )
             for model in settings.models
         }
 
@@ -46,9 +50,9 @@ class Fleet:
             for name, model in self.models.items():
                 model.dispatcher.update(roster.ready[name], roster.expelled)
 
-    async def ask_controller(self, method: str, *arguments: object) -> Any:
+    async def ask_controller(self, method: str, *arguments: object, seconds: float | None = _CONTROLLER_SECONDS) -> Any:
         try:
-            async with asyncio.timeout(_CONTROLLER_SECONDS):
+            async with asyncio.timeout(seconds):
                 return await getattr(self._controller, method).remote(*arguments)
         except (RayError, TimeoutError):
             raise ApiError("the controller does not answer; generation is not affected", 503) from None

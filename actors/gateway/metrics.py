@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
+from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.messages import Report
 from shoal.api.job import Choice, Job
 
@@ -46,6 +47,8 @@ class Metrics:
         self._replicas = gauge("shoal_replicas", "Replicas in each state.", "state")
         self._preemptions = counter("vllm:num_preemptions", "Times that a choice gave up its pages.")
         self._preemptions_seen: dict[str, int] = {}
+        self.experts = ExpertMetrics()
+        registry.register(self.experts)
 
         for model in models:  # so that each series exists from the start
             for metric in (self.prompt_tokens, self.cached_tokens, self.queried_tokens, self.generated_tokens):

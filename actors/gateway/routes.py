@@ -53,8 +53,9 @@ class ClientRoutes:
 
     async def metrics(self, request: Request) -> Response:
         with contextlib.suppress(ApiError):  # without the controller, the gauges keep their last values
-            _, reports = await self._fleet.ask_controller("reports")
+            _, reports, experts = await self._fleet.ask_controller("reports")
             self._metrics.set_gauges(reports, {name: m.dispatcher.held for name, m in self._fleet.models.items()})
+            self._metrics.experts.update(reports, experts)
         return Response(self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _generate(self, request: Request, prepare: Step[Job], reply: type[Reply]) -> Response:

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Backend, HeadNorms, Heads
+from shoal.kernels.backend import Backend, HeadNorms
 from shoal.kernels.batch import Batch, HostBatch, empty_batch
+from shoal.kernels.shapes import Heads, Routing
 
 
 @dataclass(frozen=True)
@@ -23,9 +24,15 @@ class Sizes:
     prompt: int  # rows in a prefill
     batch: int  # sequences in a large decode
     context: int
+    experts: int
+    inner: int  # of one expert
 
 
-LLAMA_8B = Sizes(width=4096, mlp=14336, vocab=128256, heads=Heads(32, 8, 128), prompt=2048, batch=64, context=4096)
+# It has no experts. Those here have Qwen3-235B's width, and are as many as one of four ranks holds.
+LLAMA_8B = Sizes(
+    width=4096, mlp=14336, vocab=128256, heads=Heads(32, 8, 128), prompt=2048, batch=64, context=4096,
+    experts=32, inner=1536,
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -80,6 +87,15 @@ def cases(s: Sizes) -> Iterator[Case]:
             unusual = partial(_attention, chunks=steps[step], heads=heads)
             yield Case(f"attention {step}, {label}", unusual)
             yield Case(f"attention {step}, {label}, FlashInfer", unusual, flashinfer=True)
+
+    grouped = Routing(6, sigmoid=True, groups=4, top_groups=2, normalize=False, scale=2.5)
+    for label, routing in (("softmax", Routing(8)), ("sigmoid, grouped", grouped)):
+        yield Case(f"route {label}", partial(_route, rows=s.batch, experts=s.experts, routing=routing))
+    yield Case("place", partial(_place, rows=s.batch, experts=s.experts))
+    for rows, invariant in ((1, False), (s.prompt, False), (s.batch, True)):
+        mixture = partial(_experts, rows=rows, s=s)
+        yield Case(f"experts {rows} rows{', deterministic' * invariant}", mixture, invariant)
+    yield Case("fetch", partial(_fetch, size=3 * s.width * s.inner))
 
     for label, settings in {"greedy": (0, 0, 1, 0), "plain": (1, 0, 1, 0), "filtered": (0.7, 20, 0.8, 0.01)}.items():
         yield Case(f"sample {label}", partial(_sample, rows=s.batch, vocab=s.vocab, settings=settings))
@@ -161,6 +177,60 @@ def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads) -> Wor
         flops=int(sum(min(p + 1, window) for p in host.positions)) * 4 * heads.queries * heads.size,
         torch_own=lambda: functional.scaled_dot_product_attention(q, k, v, is_causal=rows > 1, enable_gqa=True),
     )
+
+
+def _route(ops: Backend, rows: int, experts: int, routing: Routing) -> Work:
+    logits = (4 * _normal(ops, rows, experts)).round() / 2  # with ties
+    bias = _normal(ops, experts) / 4 if routing.sigmoid else None
+    return Work(lambda: ops.route(logits, bias, routing), logits.nbytes)
+
+
+def _choices(ops: Backend, rows: int, among: int) -> Tensor:
+    every = np.tile(np.arange(among, dtype=np.int32), (rows, 1))
+    return ops.upload(np.random.default_rng(0).permuted(every, axis=1)[:, :6].copy())
+
+
+def _place(ops: Backend, rows: int, experts: int) -> Work:
+    ids, real = _choices(ops, rows, experts), ops.upload(np.array([rows - 1], np.int32))
+    copies = ops.upload(np.array([[1 + e % 2, 2 * e, 2 * e + 1] for e in range(experts)], np.int32))
+    counts = ops.upload(np.arange(experts) // 2)
+
+    def run() -> tuple[Tensor, ...]:
+        slots = ops.place(ids, real, copies, counts, (1, 2))
+        return slots // 2, slots.flatten().sort().values, counts  # which row gets which copy is left open
+
+    return Work(run, 2 * ids.nbytes)
+
+
+def _experts(ops: Backend, rows: int, s: Sizes) -> Work:
+    """Some choices are for other ranks, and one slot is empty."""
+    pool, first = ops.new_experts(s.experts, s.width, s.inner), 2
+    for cell in range(s.experts):
+        gate_up, down = _normal(ops, 2 * s.inner, s.width) / s.width**0.5, _normal(ops, s.width, s.inner) / s.inner**0.5
+        ops.fill_expert(pool, cell, gate_up, down)
+    cells = ops.upload(np.arange(s.experts - 2, -2, -1, dtype=np.int32))
+    x, slots = _normal(ops, rows, s.width, dtype=ops.dtype), _choices(ops, rows, s.experts + 2 * first)
+    weights = _normal(ops, *slots.shape) / 2
+    here = torch.where((slots >= first) & (slots < first + s.experts - 1), slots, -1)
+    pairs = slots.numel() * (s.experts - 1) // (s.experts + 2 * first)
+    return Work(
+        lambda: ops.combine(ops.experts(x, slots, pool, cells, first), here, weights),
+        bytes=min(pairs, s.experts - 1) * pool.data[0].nbytes,
+        flops=2 * pairs * pool.data.shape[1],
+    )
+
+
+def _fetch(ops: Backend, size: int) -> Work:
+    out, chosen = _normal(ops, 3, size, dtype=ops.dtype), ops.upload(np.array([2, -1, 0], np.int32))
+    source = ops.host_like(out, 4)
+    if not out.is_meta:  # which has no values to copy
+        source.copy_(_normal(ops, 4, size))
+
+    def run() -> Tensor:
+        ops.aside(lambda: ops.fetch(source, chosen, out))()
+        return out
+
+    return Work(run, 2 * out[0].nbytes)
 
 
 def _sample(ops: Backend, rows: int, vocab: int, settings: tuple[float, ...]) -> Work:

@@ -8,11 +8,16 @@ import torch
 from torch import Tensor
 
 from shoal.configs.engine import EngineConfig, StartupError
-from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, ModelTraits, Replay
+from shoal.kernels.backend import Backend, ExpertPool, Forward, HeadNorms, Matrix, ModelTraits, Replay
 from shoal.kernels.batch import Batch, Capacity, HostBatch
+from shoal.kernels.collective import Collective
 from shoal.kernels.cpu import host, native
 from shoal.kernels.cpu.memory import Arena
 from shoal.kernels.cpu.recording import Recording
+from shoal.kernels.cpu.shared import SharedCollective, SharedDispatcher
+from shoal.kernels.dispatch import Dispatcher
+from shoal.kernels.peers import Peers
+from shoal.kernels.shapes import Heads, Routing, Traffic
 
 REVISION = 1  # raise it with any change that moves a bit of any result
 
@@ -21,14 +26,25 @@ _PANEL = 32
 _WIDEST_VECTOR = 16
 _MAX_HEAD = 256
 _MAX_GROUP = 96
+_MAX_EXPERTS = 1024
 
 
 def open_cpu(config: EngineConfig, model: ModelTraits) -> "CpuBackend":
     if config.dtype == "float16":
         raise StartupError("the CPU kernels do not compute in float16; use --dtype bfloat16 or float32")
+    if config.cpu_offload_gb:
+        raise StartupError("--cpu-offload-gb is for accelerators: on the CPU all weights are in host memory already")
+    if config.all2all_backend == "deepep":
+        raise StartupError("--all2all-backend deepep is for --device cuda, and this is cpu")
     return CpuBackend(
         torch.bfloat16 if model.dtype == torch.float16 else model.dtype, config.cpu_isa, config.cpu_threads
     )
+
+
+def _check_widths(*widths: int) -> None:
+    for width in widths:
+        if width % _WIDEST_VECTOR:
+            raise StartupError(f"the CPU kernels need layer widths in multiples of 16, not {width}")
 
 
 class CpuBackend(Backend):
@@ -37,6 +53,7 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     page_size = 16
     invariant = True
+    captures_torch = False
 
     def __init__(self, dtype: torch.dtype, isa: str = "auto", threads: int | None = None) -> None:
         runnable = native.runnable_paths()
@@ -66,13 +83,14 @@ class CpuBackend(Backend):
         threads, cores = count * (self._threads or 1), self._host.usable_cores
         return f"{threads} compute threads share {cores} cores, and will slow each other" if threads > cores else None
 
+    def progress(self) -> float:
+        return self._pool.progress()
+
     def free_memory(self) -> int:
         return host.free_memory()
 
     def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
-        for width in (inputs, outputs // 2) if gated else (inputs,):
-            if width % _WIDEST_VECTOR:
-                raise StartupError(f"the CPU kernels need layer widths in multiples of 16, not {width}")
+        _check_widths(inputs, outputs // 2 if gated else 0)
         panels = math.ceil(outputs / _PANEL)
         data = self._weights.tensor((panels, inputs * _PANEL), self.dtype)
         return Matrix(data, torch.zeros(panels * _PANEL) if bias else None, outputs, inputs, gated)
@@ -117,14 +135,35 @@ class CpuBackend(Backend):
 
         return run
 
+    def new_collective(self, peers: Peers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
+        make = functools.partial(SharedCollective, self) if peers.one_host else super().new_collective
+        return make(peers, rows, width, logits)
+
+    def new_dispatcher(self, peers: Peers, traffic: Traffic) -> Dispatcher:
+        return SharedDispatcher(self, peers, traffic) if peers.one_host else super().new_dispatcher(peers, traffic)
+
+    def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
+        self.call("add", hidden, parts, count)
+
+    def copy(self, x: Tensor, buffer: Tensor) -> None:
+        self.call("copy", x, x.view(torch.uint8), buffer.view(torch.uint8))
+
+    def leading(self, buffer: Tensor, like: Tensor) -> Tensor:
+        out = self._result(like, buffer.shape[1], buffer.dtype)
+        self.call("copy", like, buffer.view(torch.uint8), out.view(torch.uint8))
+        return out
+
     def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         out = self._recording.new_tensor(tokens, 1, torch.int32)[:, 0] if self._recording else torch.empty_like(tokens)
         self.call("feed", tokens, sampled, out)
         return out
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        return self.embed_part(tokens, table, 0, 1.0)
+
+    def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         out = self._result(tokens, table.inputs, torch.float32)
-        self.call("embed", tokens, table.data, out)
+        self.call("embed", tokens, table.data, first, table.outputs, scale, out)
         return out
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -170,6 +209,44 @@ class CpuBackend(Backend):
         self.call("attention", queries, *layout, cache, heads.size, heads.scale, heads.soft_cap, heads.window, out)
         return out
 
+    def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
+        _check_widths(width, inner)
+        size = (2 * width + math.ceil(width / _PANEL) * _PANEL) * inner
+        return ExpertPool(Arena().tensor((cells, size), self.dtype), width, inner)
+
+    def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
+        width, inner = pool.width, pool.inner
+        first, second = pool.data[cell].tensor_split([2 * inner * width])
+        self.fill(Matrix(first.view(-1, width * _PANEL), None, 2 * inner, width, gated=True), gate_up)
+        self.fill(Matrix(second.view(-1, inner * _PANEL), None, width, inner, gated=False), down)
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        if logits.shape[1] > _MAX_EXPERTS:
+            raise StartupError(f"the CPU kernels take up to {_MAX_EXPERTS} experts in a layer, not {logits.shape[1]}")
+        ids, weights = (self._result(logits, routing.top_k, dtype) for dtype in (torch.int32, torch.float32))
+        rule = (routing.sigmoid, routing.groups, routing.top_groups, routing.normalize, routing.scale)
+        self.call("route", logits, bias, *rule, ids, weights)
+        return ids, weights
+
+    def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
+        slots = self._result(ids, ids.shape[1], torch.int32)
+        self.call("place", ids, real, copies, counts, *share, slots)
+        return slots
+
+    def experts(
+        self, x: Tensor, slots: Tensor, pool: ExpertPool, cells: Tensor, first: int, out: Tensor | None = None
+    ) -> Tensor:
+        top_k = slots.shape[1]
+        inner = self._result(slots, top_k * self.padded(pool.inner), self.activation_dtype)
+        out = self._result(slots, top_k * pool.width, self.activation_dtype) if out is None else out
+        self.call("experts", x, slots, cells, first, pool.data, pool.inner, inner, out)
+        return out
+
+    def combine(self, results: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+        out = self._result(slots, results.shape[1] // slots.shape[1], torch.float32)
+        self.call("combine", results, slots, weights, out)
+        return out
+
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)
         self.call("sample", logits, settings, keys, out)
@@ -195,10 +272,14 @@ class CpuBackend(Backend):
         rows, cols, *_ = *value.shape, 1
         return native.Argument(value.data_ptr(), live, rows, cols, value.stride(0))
 
+    @staticmethod
+    def padded(width: int) -> int:
+        """Rows are padded to whole panels, and to an odd count of them: a stride that is a large
+        power of two would put all of a tile's rows in one cache set."""
+        return (math.ceil(width / _PANEL) | 1) * _PANEL
+
     def _result(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        # Rows are padded to whole panels, and to an odd count of them: a stride that is a large
-        # power of two would put all of a tile's rows in one cache set.
-        padded = (math.ceil(width / _PANEL) | 1) * _PANEL
+        padded = self.padded(width)
         if self._recording:
             return self._recording.new_tensor(like, padded, dtype)[:, :width]
         return torch.empty(len(like), padded, dtype=dtype)[:, :width]

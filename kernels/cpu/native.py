@@ -32,7 +32,8 @@ _SIGNATURES = {
     "pool_new": (c_void_p, []),
     "pool_free": (None, [c_void_p]),
     "pool_add_thread": (None, [c_void_p]),
-    "pool_run": (None, [c_void_p, c_void_p]),
+    "pool_progress": (c_int64, [c_void_p]),
+    "pool_run": (c_bool, [c_void_p, c_void_p]),
     "program_new": (c_void_p, []),
     "program_free": (None, [c_void_p]),
     "program_add": (c_bool, [c_void_p, c_char_p, c_bool, POINTER(Argument)]),
@@ -87,7 +88,11 @@ class Pool:
         _confine(places[0])
 
     def run(self, program: Program) -> None:
-        self._library.pool_run(self._handle, program.handle)
+        if not self._library.pool_run(self._handle, program.handle):
+            raise TimeoutError("another rank never came to a collective")
+
+    def progress(self) -> int:
+        return int(self._library.pool_progress(self._handle))
 
 
 def _confine(cpus: frozenset[int] | None) -> None:

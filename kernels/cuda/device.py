@@ -3,11 +3,13 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
+from types import ModuleType
 
 import torch
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.kernels.backend import Backend, ModelTraits
+from shoal.kernels.cuda.deep_ep import import_deep_ep
 from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention, why_unavailable
 
 
@@ -29,7 +31,18 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
         ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
     elif attention == "torch":
         ops.attender = None
+    ops.deep_ep = choose_deep_ep(config, model)
     return ops
+
+
+def choose_deep_ep(config: EngineConfig, model: ModelTraits) -> ModuleType | None:
+    if config.all2all_backend != "deepep":
+        return None
+    if config.deterministic:
+        raise StartupError("--deterministic cannot use DeepEP, whose sums depend on where the experts are")
+    if model.dtype != torch.bfloat16:
+        raise StartupError("DeepEP carries only bfloat16; use --dtype bfloat16")
+    return import_deep_ep()
 
 
 def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer: Callable[[], str | None]) -> str:

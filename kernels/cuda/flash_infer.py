@@ -12,8 +12,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from shoal.kernels.backend import Backend, Heads
+from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity, HostBatch, is_decode
+from shoal.kernels.shapes import Heads
 
 HEAD_SIZES = (64, 128, 256)
 _WORKSPACE_BYTES = 384 << 20  # for the partial results of split keys

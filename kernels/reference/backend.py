@@ -6,10 +6,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Backend, Forward, HeadNorms, Heads, Matrix, Replay
+from shoal.kernels.backend import Backend, ExpertPool, Forward, HeadNorms, Matrix, Replay
 from shoal.kernels.batch import Batch, Capacity
+from shoal.kernels.reference import routing as router
 from shoal.kernels.reference import sampling
 from shoal.kernels.replay import run_eagerly
+from shoal.kernels.shapes import Heads, Routing
 
 
 class ReferenceBackend(Backend):
@@ -46,11 +48,25 @@ class ReferenceBackend(Backend):
     def capture(self, forward: Forward, capacity: Capacity) -> Replay:
         return functools.partial(run_eagerly, self, forward)
 
+    def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
+        blocks = parts.unflatten(0, (count, len(parts) // count))[:, : len(hidden)]
+        hidden += functools.reduce(torch.add, blocks)
+
+    def copy(self, x: Tensor, buffer: Tensor) -> None:
+        buffer[: len(x)] = x
+
+    def leading(self, buffer: Tensor, like: Tensor) -> Tensor:
+        return buffer[: len(like)].clone()
+
     def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         return torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)].clamp(min=0), tokens)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         return table.data[tokens].float()
+
+    def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+        own = (tokens - first).clamp(0, table.outputs - 1)
+        return torch.where((own + first == tokens)[:, None], self.embed(own, table) * scale, 0)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + eps) * weight
@@ -110,6 +126,35 @@ class ReferenceBackend(Backend):
             scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
             out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).flatten(1)
         return out
+
+    def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
+        return ExpertPool(torch.empty(cells, 3 * inner * width, dtype=self.dtype, device=self.device), width, inner)
+
+    def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
+        pool.data[cell].copy_(torch.cat([gate_up.flatten(), down.flatten()]))
+
+    def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        return router.route(logits, bias, routing)
+
+    def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
+        return router.place(ids, real, copies, counts, share)
+
+    def experts(
+        self, x: Tensor, slots: Tensor, pool: ExpertPool, cells: Tensor, first: int, out: Tensor | None = None
+    ) -> Tensor:
+        out = x.new_empty(len(x), slots.shape[1] * pool.width) if out is None else out
+        for slot, cell in enumerate(cells.tolist(), first):
+            rows, choices = torch.where(slots == slot)
+            if cell >= 0 and len(rows):
+                gate, up, down = pool.data[cell].float().view(3, pool.inner, pool.width)
+                inner = functional.silu(x[rows].float() @ gate.T) * (x[rows].float() @ up.T)
+                result = inner @ down.view(pool.width, pool.inner).T
+                out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)
+        return out
+
+    def combine(self, results: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
+        weighted = results.unflatten(1, (slots.shape[1], -1)).float() * weights[:, :, None]
+        return torch.where(slots[:, :, None] >= 0, weighted, 0).sum(1)
 
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         rows = zip(logits, settings.tolist(), keys.tolist(), strict=True)

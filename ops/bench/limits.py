@@ -44,11 +44,18 @@ def tokens_per_second(machine: Machine, spec: DecoderSpec, workload: Workload) -
     """Each prompt is computed once, and each decode step reads the weights and each distinct key once.
     A pass takes as long as its reads or its arithmetic, whichever is slower, and nothing else costs time."""
     q, kv, layers = spec.query_heads * spec.head_size, spec.kv_heads * spec.head_size, len(spec.layers)
-    body, head = layers * spec.width * (2 * q + 2 * kv + 3 * spec.mlp_width), spec.width * spec.vocab_size
+    body, head = sum(map(spec.active_weights, spec.layers)), spec.width * spec.vocab_size
+
+    def more_experts(rows: int) -> float:
+        """The weights that these rows read beyond the first one's, if their choices are at random."""
+        if not (mixture := spec.mixture):
+            return 0
+        chosen = mixture.experts * (1 - (1 - mixture.routing.top_k / mixture.experts) ** rows)
+        return (chosen - mixture.routing.top_k) * len(spec.sparse_layers) * 3 * spec.width * mixture.inner
 
     def seconds(rows: int, logits: int, keys_seen: float, keys_read: float) -> float:
         flops = 2 * (rows * body + logits * head + keys_seen * 2 * q * layers)
-        read = (body + head + keys_read * 2 * kv * layers) * machine.item_size
+        read = (body + more_experts(rows) + head + keys_read * 2 * kv * layers) * machine.item_size
         return max(flops / machine.flops, read / machine.bytes_per_second)
 
     length, streams = workload.prompt_tokens, workload.streams

@@ -4,11 +4,12 @@ import pytest
 import torch
 
 from shoal.configs.engine import StartupError
-from shoal.kernels.backend import HeadNorms, Heads
+from shoal.kernels.backend import HeadNorms
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.cpu.native import PATHS, runnable_paths
 from shoal.kernels.reference.backend import ReferenceBackend
+from shoal.kernels.shapes import Heads, Routing
 
 
 @pytest.fixture(params=[(isa, dtype) for isa in PATHS for dtype in (torch.float32, torch.bfloat16)], ids=str)
@@ -140,3 +141,40 @@ def test_shapes_that_the_kernels_cannot_take_are_refused():
         cpu.new_matrix(32, 100)
     with pytest.raises(StartupError, match="head size"):
         cpu.new_cache(1, Heads(2, 1, 100))
+
+
+@pytest.mark.parametrize(
+    "routing",
+    [Routing(8), Routing(3, normalize=False), Routing(5, sigmoid=True, groups=4, top_groups=2, scale=2.5)],
+    ids=["softmax", "unnormalized", "grouped sigmoid"],
+)
+def test_routing(cpu, routing):
+    logits, bias = (4 * torch.randn(40, 32)).round()[:, :20] / 2, torch.randn(20) / 4 if routing.sigmoid else None
+    logits[-1] = torch.nan
+    expected = ReferenceBackend(cpu.dtype).route(logits, bias, routing)
+    torch.testing.assert_close(cpu.route(logits, bias, routing), expected, equal_nan=True)
+
+
+def test_copies_take_turns(cpu):
+    ids, real = torch.rand(30, 6).argsort(1)[:, :3].int(), torch.tensor([25], dtype=torch.int32)
+    copies = torch.tensor([[1 + e % 3, e, 10 + e, 20 + e] for e in range(6)], dtype=torch.int32)
+    ours, theirs = torch.arange(6), torch.arange(6)
+    expected = ReferenceBackend(cpu.dtype).place(ids, real, copies, theirs, (1, 2))
+    assert torch.equal(cpu.place(ids, real, copies, ours, (1, 2)), expected) and torch.equal(ours, theirs)
+
+
+@pytest.mark.parametrize(("rows", "width", "inner"), [(1, 64, 32), (9, 2320, 48), (700, 80, 16)])
+def test_experts(cpu, rows, width, inner):
+    x, weights = torch.randn(rows, width).to(cpu.activation_dtype), torch.rand(rows, 3)
+    slots, cells = torch.rand(rows, 8).argsort(1)[:, :3].int(), torch.tensor([3, -1, 0, 1, 2], dtype=torch.int32)
+    here = torch.where(torch.isin(slots, torch.tensor([2, 4, 5, 6])), slots, -1)
+    experts = [(torch.randn(2 * inner, width) / width**0.5, torch.randn(width, inner) / inner**0.5) for _ in range(4)]
+
+    def mix(ops, rows=slice(None)):
+        pool = ops.new_experts(4, width, inner)
+        for cell, matrices in enumerate(experts):
+            ops.fill_expert(pool, cell, *matrices)
+        return ops.combine(ops.experts(x[rows], slots[rows], pool, cells, 2), here[rows], weights[rows])
+
+    assert_close(cpu, mix(cpu), mix(ReferenceBackend(cpu.dtype)))
+    assert torch.equal(mix(CpuBackend(cpu.dtype, cpu.isa, threads=1), slice(-1, None)), mix(cpu)[-1:])

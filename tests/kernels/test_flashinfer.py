@@ -6,13 +6,14 @@ import torch
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.backend import Heads, ModelTraits
+from shoal.kernels.backend import ModelTraits
 from shoal.kernels.check.cases import Sizes, cases
 from shoal.kernels.check.running import compare
 from shoal.kernels.cuda.device import choose_attention
 from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.replay import BucketedReplay
+from shoal.kernels.shapes import Heads
 from tests.support import paper_flashinfer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import new_engine, run

@@ -9,18 +9,20 @@ import pytest
 import torch
 
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.backend import Heads
 from shoal.kernels.check.cases import Sizes, cases
 from shoal.kernels.check.running import Limits, compare, time_work
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
-from tests.support.checkpoints import tiny_checkpoint
+from shoal.kernels.shapes import Heads, Routing
+from tests.support.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
 from tests.support.engines import bits, new_engine, run
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
 
 # Nothing here is a whole number of tiles.
-SMALL = Sizes(width=200, mlp=72, vocab=4500, heads=Heads(6, 2, 24), prompt=70, batch=5, context=530)
+SMALL = Sizes(
+    width=200, mlp=72, vocab=4500, heads=Heads(6, 2, 24), prompt=70, batch=5, context=530, experts=12, inner=40
+)
 CASES = [case for case in cases(SMALL) if not case.flashinfer]
 
 
@@ -94,11 +96,26 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=2e-4)
 
 
+def test_a_mixture_with_cold_experts_generates_as_transformers_does(seeded):
+    folder, oracle = seeded("dots1")
+    settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 2 << 20, "cpu_offload_gb": 3e-4}
+    engine = new_engine(folder, TritonBackend(torch.float32, "cpu"), **settings)
+    (request,) = ragged([9])
+    outputs = run(engine, request)[request.id]
+    expected = oracle_logprobs(oracle, request.prompt + [output.token for output in outputs], TINY_VOCAB)[-3:]
+    assert [output.score.logprob for output in outputs] == pytest.approx(expected.tolist(), abs=3e-4)
+
+
+def test_a_row_of_nan_is_routed_to_real_experts():
+    logits, routing = torch.full((1, 12), torch.nan), Routing(3, sigmoid=True, groups=4, top_groups=2)
+    assert TritonBackend(torch.float32, "cpu").route(logits, None, routing)[0].tolist() == [[0, 1, 2]]
+
+
 def test_deterministic_mode_gives_the_same_bits_alone_in_a_crowd_in_other_chunks_and_resumed(tmp_path, monkeypatch):
     """This checks the kernels' order of operations. The tensor cores' own is checked by `make gpu-check`."""
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. In float64 that does not show.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
-    tiny_checkpoint(tmp_path, num_hidden_layers=1)
+    tiny_checkpoint(tmp_path, "mixtral", num_hidden_layers=1, sliding_window=None)
 
     def engine(**settings):
         ops = TritonBackend(torch.float16, "cpu", invariant=True)

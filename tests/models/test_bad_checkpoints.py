@@ -1,5 +1,7 @@
 """A checkpoint that cannot be served is refused in one line that names the cause."""
 
+import shutil
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -57,6 +59,21 @@ def test_a_config_that_is_unsupported_or_is_another_models(tiny_copy, changes, c
     assert cause in refusal(tiny_copy)
 
 
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"n_group": 5}, "do not make 5 equal groups"),
+        ({"num_experts_per_tok": 7}, "more than it may choose from"),
+        ({"routed_scaling_factor": "large"}, "routed_scaling_factor"),
+        ({"n_routed_experts": 8}, "config.json implies"),
+    ],
+)
+def test_a_mixture_that_cannot_be(seeded, tmp_path, changes, cause):
+    folder = shutil.copytree(seeded("dots1")[0], tmp_path / "model")
+    edit_json(folder / "config.json", **changes)
+    assert cause in refusal(folder)
+
+
 def test_integer_weights(tiny_copy):
     weights = load_file(tiny_copy / "model.safetensors")
     weights = {name: weight.to(torch.int8) for name, weight in weights.items()}
@@ -76,6 +93,9 @@ def test_integer_weights(tiny_copy):
         ({"attention_backend": "triton"}, "--attention-backend is for --device cuda"),
         ({"device": "cuda", "cpu_threads": 2}, "--cpu-threads is for --device cpu"),
         ({"revision": "main"}, "is a folder"),
+        ({"cpu_offload_gb": 1}, "in host memory already"),
+        ({"tensor_parallel_size": 2}, "needs `shoal serve`"),
+        ({"enable_expert_parallel": True}, "this model is dense"),
     ],
 )
 def test_settings_that_cannot_work(tiny_folder, settings, cause):

@@ -10,7 +10,7 @@ from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend
-from tests.support.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
+from tests.support.checkpoints import MIXTURES, TINY_VOCAB, oracle_logprobs, tiny_checkpoint
 from tests.support.engines import new_engine, run
 
 PROMPT = random.Random(0).choices(range(256), k=300)
@@ -35,6 +35,12 @@ CASES = {
     ),
     "qwen3": ("qwen3", {"tie_word_embeddings": True}),
     "qwen3, with biases": ("qwen3", {"attention_bias": True}),
+    **{family: (family, {}) for family in MIXTURES},
+    "qwen3_moe, normalized, every other layer": (
+        "qwen3_moe",
+        {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": []},
+    ),
+    "dots1, one group": ("dots1", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
     "linear": ("llama", scaled("linear", factor=4.0)),
     "llama3": ("llama", scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
     "yarn": ("qwen3", scaled("yarn", factor=8.0, **TRAINED)),
@@ -85,7 +91,8 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, case):
     assert_matches(new_engine(tmp_path), oracle)
 
 
-def test_the_reference_backend_runs_the_same_model(tmp_path):
-    oracle = tiny_checkpoint(tmp_path, "qwen3")
+@pytest.mark.parametrize("family", ["qwen3", "granitemoeshared", "dots1"])
+def test_the_reference_backend_runs_the_same_model(tmp_path, family):
+    oracle = tiny_checkpoint(tmp_path, family)
     config = EngineConfig(model=str(tmp_path), kv_cache_memory_bytes=4 << 20)
     assert_matches(Engine(config, ReferenceBackend(torch.float32)), oracle)

@@ -3,8 +3,11 @@ import torch
 import transformers
 
 import shoal
+from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
-from tests.support.checkpoints import PROSE, oracle_logprobs
+from shoal.models.hub import locate
+from tests.support.checkpoints import PROSE, REAL_MIXTURE, oracle_logprobs
+from tests.support.groups import Ranks, weight_bytes
 
 
 @pytest.fixture(scope="module")
@@ -23,3 +26,33 @@ def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle
     distance = (torch.tensor(scored.prompt_logprobs) - expected).abs().mean()
     print(f"{isa} {dtype}: {distance:.6f}")
     assert distance < bound
+
+
+def distance_on_ranks(folder, tokens, expected, **settings):
+    """And the most that a rank holds, as a share of the checkpoint."""
+    with Ranks(folder, max_model_len=2048, kv_cache_memory_bytes=256 << 20, **settings) as ranks:
+        (output,) = ranks.run(Request("r", tokens, SamplingParams(max_tokens=0, prompt_logprobs=0)))["r"]
+        share = max(ranks.call("ask", weight_bytes)) / (folder / "model.safetensors").stat().st_size
+    distance = (torch.tensor([score.logprob for score in output.start.prompt_scores]) - expected).abs().mean()
+    print(f"{settings}: {distance:.6f}, holding {share:.1%}")
+    return distance, share
+
+
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", "pipeline_parallel_size"])
+def test_on_two_ranks(real_folder, oracle, layout):
+    distance, share = distance_on_ranks(real_folder, *oracle, **{layout: 2})
+    assert distance < 0.06 and share < 0.75
+
+
+@pytest.fixture(scope="module")
+def granite():
+    folder = locate(REAL_MIXTURE)
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE).input_ids[:301]
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    return folder, tokens, oracle_logprobs(model, tokens)
+
+
+@pytest.mark.parametrize(("ranks", "whole_experts"), [(1, False), (2, False), (2, True)])
+def test_a_real_mixture_is_close_to_float32_transformers(granite, ranks, whole_experts):
+    distance, share = distance_on_ranks(*granite, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts)
+    assert distance < 0.08 and share < 1.2 / ranks

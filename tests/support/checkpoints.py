@@ -8,11 +8,42 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROSE = (Path(__file__).parents[1] / "data/prose.txt").read_text()
 
 # The small models' vocabulary: one token for each byte, then these. Their embedding tables are longer.
 BOS, EOS, TINY_VOCAB, TINY_TABLE = 256, 257, 258, 331
 TINY_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+
+
+_TWELVE = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
+_GRANITE = {
+    "num_local_experts": 10,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 80,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
+MIXTURES = {
+    "granitemoe": _GRANITE,
+    "granitemoeshared": _GRANITE | {"shared_intermediate_size": 64, "attention_bias": True},
+    "mixtral": {"num_local_experts": 6, "hidden_size": 112, "sliding_window": 45},
+    "qwen3_moe": _TWELVE | {"num_experts": 12, "mlp_only_layers": [1]},
+    # Sigmoid scores with a bias, groups, a shared expert and a dense first layer.
+    "dots1": _TWELVE
+    | {
+        "n_routed_experts": 12,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 1.5,
+        "first_k_dense_replace": 1,
+    },
+}
 
 
 def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, **overrides):
@@ -30,11 +61,14 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, **overrides):
         "eos_token_id": EOS,
     }
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **shape | overrides)
+    config = transformers.AutoConfig.for_model(family, **shape | MIXTURES.get(family, {}) | overrides)
     model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_(1.0 if "norm" in name else 0.0, 0.12)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0.0, 0.12)
     model.save_pretrained(folder, max_shard_size=shard or "1GB")
     _save_byte_tokenizer(Path(folder))
     return model

@@ -3,9 +3,11 @@
 #include <string_view>
 
 #include "attention.h"
-#include "linear.h"
+#include "exchange.h"
+#include "experts.h"
 #include "pool.h"
 #include "probe.h"
+#include "route.h"
 #include "sample.h"
 
 namespace {
@@ -27,6 +29,15 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"gated_linear", make<Linear<T, Finish::GATE>>},
     {"rope_store", make<RopeStore<T>>},
     {"attention", make<Attention<T>>},
+    {"route", make<Route>},
+    {"place", make<Place>},
+    {"experts", make<Experts<T>>},
+    {"combine", make<Combine<T>>},
+    {"copy", make<Copy>},
+    {"add", make<AddParts>},
+    {"post_slots", make<PostSlots>},
+    {"arrive", make<Arrive>},
+    {"await", make<Await>},
     {"sample", make<Sample>},
     {"score", make<Score>},
     {"feed", make<Feed>},
@@ -58,7 +69,12 @@ bool multiplies_bf16() { return HAS_BF16_DOT; }
 Pool* pool_new() { return new Pool; }
 void pool_free(Pool* pool) { delete pool; }
 void pool_add_thread(Pool* pool) { pool->add_thread(); }
-void pool_run(Pool* pool, const Program* program) { pool->run(*program); }
+uint64_t pool_progress(const Pool* pool) { return pool->progress(); }
+
+bool pool_run(Pool* pool, const Program* program) {
+  pool->run(*program);
+  return std::none_of(program->begin(), program->end(), [](auto& op) { return op->failed(); });
+}
 
 Program* program_new() { return new Program; }
 void program_free(Program* program) { delete program; }

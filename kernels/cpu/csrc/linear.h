@@ -36,14 +36,74 @@ struct Embed : RowOp {
   using RowOp::RowOp;
   Array<const int32_t> tokens = arg();
   Array<const T> panels = arg();
+  int first = arg(), count = arg();  // the tokens that the table has
+  float scale = arg();
   Array<float> out = arg();
 
   int rows() const override { return tokens.rows(); }
 
   void run_row(int r) override {
     constexpr int P = PER_WORD<T>;
-    const T* from = panels.row(tokens[r] / PANEL) + tokens[r] % PANEL * P;
-    for (int i = 0; i < out.cols; ++i) out.row(r)[i] = widen(from[i / P * P * PANEL + i % P]);
+    const int own = tokens[r] - first;
+    if (own < 0 || own >= count) return std::fill(out.row(r), out.row(r) + out.cols, 0.f);
+    const T* from = panels.row(own / PANEL) + own % PANEL * P;
+    for (int i = 0; i < out.cols; ++i) out.row(r)[i] = widen(from[i / P * P * PANEL + i % P]) * scale;
+  }
+};
+
+// A block of rows, wherever each lies, times one panel after another.
+template <class T>
+struct Product {
+  static constexpr int MAX_ROWS = 16 * TILE_ROWS;
+  static constexpr int CHUNK_WORDS = 1024;   // 128 KiB of a panel stays in L2 while the rows pass
+  static constexpr int STREAM_AHEAD = 2048;  // bytes
+
+  const int rows, words;
+  const Act<T>* left[MAX_ROWS];
+  alignas(64) float sums[MAX_ROWS][PANEL];
+
+  Product(int rows, int inputs, auto address_of_row) : rows(rows), words(inputs / PER_WORD<T>) {
+    for (int r = 0; r < rows; ++r) left[r] = address_of_row(r);
+  }
+
+  void multiply(const T* panel) {
+    const int tiles = ceil_div(rows, TILE_ROWS);
+    for (int word = 0; word < words; word += CHUNK_WORDS) {
+      const int count = std::min(CHUNK_WORDS, words - word);
+      const Word* chunk = reinterpret_cast<const Word*>(panel) + int64_t(word) * PANEL;
+      // One tile streams the weights and fetches just ahead of itself. Several tiles each fetch a
+      // part of the next chunk, so that memory works while they compute.
+      const int pace = ceil_div(PANEL * sizeof(Word), tiles);
+      const char* ahead = tiles == 1 ? reinterpret_cast<const char*>(chunk) + STREAM_AHEAD
+                                     : reinterpret_cast<const char*>(chunk + count * PANEL);
+      for (int t = 0; t < tiles; ++t) {
+        const int row = part_start(rows, tiles, t);
+        with_constant<TILE_ROWS>(part_start(rows, tiles, t + 1) - row, [&](auto height) {
+          run_tile<height>(left + row, word, chunk, count, sums[row], ahead + t * pace * count, pace);
+        });
+      }
+    }
+  }
+
+  template <int ROWS>
+  __attribute__((noinline)) static void run_tile(const Act<T>* const* left, int64_t first_word, const Word* chunk,
+                                                 int words, float* sums, const char* ahead, int64_t pace) {
+    constexpr int VECTORS = std::min(tile_vectors(ROWS), PANEL / LANES), PASSES = PANEL / (VECTORS * LANES);
+    pace = ceil_div(pace, PASSES);
+    const Act<T>* a[ROWS];
+    UNROLL for (int r = 0; r < ROWS; ++r) a[r] = left[r];
+    for (int column = 0; column < PANEL; column += VECTORS * LANES) {
+      Tile<T, ROWS, VECTORS> tile;
+      first_word ? tile.load_from(sums + column, PANEL) : tile.clear();
+      int64_t at = first_word * PER_WORD<T>;
+      for (const Word *b = chunk + column, *end = b + words * PANEL; b != end; b += PANEL, at += PER_WORD<T>) {
+        prefetch(ahead);
+        if (PASSES == 1 && pace > 64) prefetch(ahead + 64);
+        ahead += pace;
+        tile.step([&](int r) { return a[r] + at; }, [&](int v) { return b + v * LANES; });
+      }
+      tile.store_to(sums + column, PANEL);
+    }
   }
 };
 
@@ -58,58 +118,19 @@ struct Linear : Op {
   Array<const float> bias = arg();  // in the panels' order
   Array<std::conditional_t<FINISH == Finish::GATE, Act<T>, float>> out = arg();
 
-  static constexpr int BLOCK_ROWS = 16 * TILE_ROWS;
-  static constexpr int CHUNK_WORDS = 1024;  // 128 KiB of a panel stays in L2 while a block's rows pass
-  static constexpr int STREAM_AHEAD = 2048;  // bytes
   int blocks = 0;
 
   int plan(int, int) override {
-    blocks = ceil_div(x.rows(), BLOCK_ROWS);
+    blocks = ceil_div(x.rows(), Product<T>::MAX_ROWS);
     return blocks * panels.rows();
   }
 
   void run(int, int task) override {
     const int block = task / panels.rows(), panel = task % panels.rows();
     const int first = part_start(x.rows(), blocks, block), rows = part_start(x.rows(), blocks, block + 1) - first;
-    const int words = x.cols / PER_WORD<T>, tiles = ceil_div(rows, TILE_ROWS);
-    alignas(64) float sums[BLOCK_ROWS][PANEL];
-
-    for (int word = 0; word < words; word += CHUNK_WORDS) {
-      const int count = std::min(CHUNK_WORDS, words - word);
-      const Word* chunk = reinterpret_cast<const Word*>(panels.row(panel)) + int64_t(word) * PANEL;
-      // One tile streams the weights and fetches just ahead of itself. Several tiles each fetch a
-      // part of the next chunk, so that memory works while they compute.
-      const int pace = ceil_div(PANEL * sizeof(Word), tiles);
-      const char* ahead = tiles == 1 ? reinterpret_cast<const char*>(chunk) + STREAM_AHEAD
-                                     : reinterpret_cast<const char*>(chunk + count * PANEL);
-      for (int t = 0; t < tiles; ++t) {
-        const int row = part_start(rows, tiles, t);
-        with_constant<TILE_ROWS>(part_start(rows, tiles, t + 1) - row, [&](auto height) {
-          multiply<height>(x.row(first + row) + word * PER_WORD<T>, x.stride, chunk, count, sums[row], word > 0,
-                           ahead + t * pace * count, pace);
-        });
-      }
-    }
-    for (int r = 0; r < rows; ++r) finish(sums[r], panel, first + r);
-  }
-
-  template <int ROWS>
-  __attribute__((noinline)) static void multiply(const Act<T>* left, int64_t stride, const Word* chunk, int words,
-                                                 float* sums, bool resume, const char* ahead, int64_t pace) {
-    constexpr int VECTORS = std::min(tile_vectors(ROWS), PANEL / LANES), PASSES = PANEL / (VECTORS * LANES);
-    pace = ceil_div(pace, PASSES);
-    for (int column = 0; column < PANEL; column += VECTORS * LANES) {
-      Tile<T, ROWS, VECTORS> tile;
-      resume ? tile.load_from(sums + column, PANEL) : tile.clear();
-      const Act<T>* a = left;
-      for (const Word *b = chunk + column, *end = b + words * PANEL; b != end; b += PANEL, a += PER_WORD<T>) {
-        prefetch(ahead);
-        if (PASSES == 1 && pace > 64) prefetch(ahead + 64);
-        ahead += pace;
-        tile.step(a, stride, [&](int v) { return b + v * LANES; });
-      }
-      tile.store_to(sums + column, PANEL);
-    }
+    Product<T> product(rows, x.cols, [&](int r) { return x.row(first + r); });
+    product.multiply(panels.row(panel));
+    for (int r = 0; r < rows; ++r) finish(product.sums[r], panel, first + r);
   }
 
   INLINE void finish(const float* sums, int panel, int r) const {
@@ -118,8 +139,7 @@ struct Linear : Op {
     auto* to = out.row(r) + panel * WIDTH;
     for (int i = 0; i < WIDTH; i += LANES) {
       if constexpr (FINISH == Finish::GATE) {
-        const Floats gate = value(i);
-        store(to + i, gate / (1.f + exp2(larger(splat(-80.f), gate) * -LOG2E)) * value(i + WIDTH));
+        store(to + i, silu(value(i)) * value(i + WIDTH));
       } else if constexpr (FINISH == Finish::ADD) {
         store(to + i, load(to + i) + value(i));
       } else {

@@ -52,6 +52,8 @@ struct Op {
   // The stage's task count. Called before any stage of the program runs.
   virtual int plan(int stage, int threads) = 0;
   virtual void run(int stage, int task) = 0;
+  // Whether the program's results are void. Asked after it has run.
+  virtual bool failed() const { return false; }
 
   Arguments arg;  // valid only while the members are being initialised
 };

@@ -32,6 +32,9 @@ class Pool {
     workers_.emplace_back([this, id = threads()] { serve(id); });
   }
 
+  // Grows while a program makes headway. Any thread may ask.
+  uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
+
   void run(const Program& program) {
     const int count = threads();
     bool parallel = false;
@@ -125,8 +128,10 @@ class Pool {
         const int size = ceil_div(stage.tasks * (owner + 1), count) - first;
         std::atomic<int>& taken = counters[owner].value;
         int ran = 0;
-        for (int next; taken.load(std::memory_order_relaxed) < size && (next = taken++) < size; ++ran)
+        for (int next; taken.load(std::memory_order_relaxed) < size && (next = taken++) < size; ++ran) {
           stage.op->run(stage.index, first + next);
+          if (id == 0) progress_.store(progress() + 1, std::memory_order_relaxed);
+        }
         if (ran) done += ran;
       }
       wait_until(finished);
@@ -142,4 +147,5 @@ class Pool {
   std::atomic<bool> stopping_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
+  alignas(64) std::atomic<uint64_t> progress_{0};  // tasks that the first thread has run
 };

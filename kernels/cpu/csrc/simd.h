@@ -47,6 +47,7 @@ INLINE V read(const void* from) {
 
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
+INLINE Floats load(const bf16* from) { return Floats(__builtin_convertvector(read<Halves>(from), Words) << 16); }
 INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
 
 INLINE void store(bf16* to, Floats v) {
@@ -137,6 +138,8 @@ INLINE Floats exp2(Floats x) {
   UNROLL for (int i = DEGREE - 1; i >= 0; --i) sum = fma(sum, fraction, splat(taylor[i]));
   return sum * Floats(Words(shifted) << 23);
 }
+
+INLINE Floats silu(Floats x) { return x / (1.f + exp2(larger(splat(-80.f), x) * -LOG2E)); }
 
 INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 

@@ -34,19 +34,24 @@ struct Tile {
     each([&](int r, int v) { store(to + r * stride + v * LANES, sums[r][v]); });
   }
 
-  // Advances one word along the summed dimension. `right(v)` is the address of the v-th vector.
   INLINE void step(const Act<T>* left, int64_t stride, auto right) {
+    step([&](int r) { return left + r * stride; }, right);
+  }
+
+  // Advances one word along the summed dimension. `left(r)` is the address of row r's word, and `right(v)`
+  // that of the v-th vector.
+  INLINE void step(auto left, auto right) {
     Words b[VECTORS];
     UNROLL for (int v = 0; v < VECTORS; ++v) b[v] = read<Words>(right(v));
     if constexpr (std::is_same_v<T, float>) {
-      each([&](int r, int v) { sums[r][v] = fma(splat(left[r * stride]), Floats(b[v]), sums[r][v]); });
+      each([&](int r, int v) { sums[r][v] = fma(splat(left(r)[0]), Floats(b[v]), sums[r][v]); });
     } else if constexpr (HAS_BF16_DOT) {
-      each([&](int r, int v) { sums[r][v] = dot_pairs(read<Word>(left + r * stride) + Words{}, b[v], sums[r][v]); });
+      each([&](int r, int v) { sums[r][v] = dot_pairs(read<Word>(left(r)) + Words{}, b[v], sums[r][v]); });
     } else {
-      each([&](int r, int v) { sums[r][v] = fma(splat(left[r * stride]), Floats(b[v] << 16), sums[r][v]); });
+      each([&](int r, int v) { sums[r][v] = fma(splat(left(r)[0]), Floats(b[v] << 16), sums[r][v]); });
       asm volatile("" ::: "memory");  // read the words again: holding them would spill a sum on AVX2
       UNROLL for (int v = 0; v < VECTORS; ++v) b[v] = read<Words>(right(v)) & 0xffff0000;
-      each([&](int r, int v) { sums[r][v] = fma(splat(left[r * stride + 1]), Floats(b[v]), sums[r][v]); });
+      each([&](int r, int v) { sums[r][v] = fma(splat(left(r)[1]), Floats(b[v]), sums[r][v]); });
     }
   }
 

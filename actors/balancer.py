@@ -1,0 +1,79 @@
+"""The controller's part in rebalancing one replica: keeps its recent load, and the placement that it should have."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from shoal.actors.messages import ExpertReport
+from shoal.actors.policies import placement as policy
+from shoal.actors.policies.placement import Load
+from shoal.models.shard import Placement
+
+LOOK_SECONDS = 10  # between two looks at whether to move unasked
+MEMORY = 8192  # tokens for the average expert, after which older ones count half
+
+
+@dataclass(frozen=True)
+class Outcome:
+    moved: int
+    imbalance_before: float
+    imbalance_after: float
+
+
+@dataclass(frozen=True)
+class ExpertStatus:
+    report: ExpertReport
+    load: Load
+
+
+class Balancer:
+    def __init__(self, report: ExpertReport, automatic: bool, say: Callable[[str], Awaitable[None]]) -> None:
+        self.target: Placement | None = None
+        self._report, self._say = report, say
+        self._automatic = automatic and report.placement.shape[1] > 1
+        self._load: Load = report.counts.astype(np.float64)
+        self._spent = False  # the load has had its move, and stands only until there is a new one
+        self._one_at_a_time, self._arrived = asyncio.Lock(), asyncio.Event()
+        self._looked, self._gone = time.monotonic(), False
+        self._looking: asyncio.Task[Outcome | None] | None = None
+
+    @property
+    def status(self) -> ExpertStatus:
+        return ExpertStatus(self._report, self._load)
+
+    def observe(self, report: ExpertReport) -> None:
+        if (new := report.counts - self._report.counts).any():
+            kept = 0.0 if self._spent else 0.5 if self._load.mean() > MEMORY else 1.0
+            self._load, self._spent = self._load * kept + new, False
+        self._report = report
+        if self.target is not None and np.array_equal(report.placement, self.target):
+            self.target, self._spent = None, True
+            self._arrived.set()
+        due = self._automatic and time.monotonic() - self._looked > LOOK_SECONDS
+        if due and new.any() and not self._one_at_a_time.locked():
+            self._looked, self._looking = time.monotonic(), asyncio.create_task(self.rebalance(asked=False))
+
+    def close(self) -> None:
+        self._gone = True
+        self._arrived.set()
+
+    async def rebalance(self, asked: bool) -> Outcome | None:
+        """Returns when the replica has moved its experts; or None, if it has gone meanwhile."""
+        async with self._one_at_a_time:
+            load, current = self._load, self._report.placement
+            planned = await asyncio.to_thread(policy.plan_placement, load, current, self._report.hosts)
+            if not (asked or policy.worth_moving(load, current, planned)):
+                planned = current
+            moved = int((planned != current).sum())
+            outcome = Outcome(moved, policy.imbalance(load, current), policy.imbalance(load, planned))
+            if moved and not self._gone:
+                self.target = planned
+                self._arrived.clear()
+                await self._arrived.wait()
+            if moved and not self._gone:
+                before, after = outcome.imbalance_before, outcome.imbalance_after
+                await self._say(f"moved {moved} experts; imbalance {before:.2f} to {after:.2f}")
+            return None if self._gone else outcome

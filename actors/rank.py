@@ -1,0 +1,92 @@
+"""One rank of a replica. Rank 0 lives in the replica's own process, and each other is a Ray actor."""
+
+import asyncio
+import os
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+import numpy as np
+import ray
+from numpy.typing import NDArray
+
+from shoal.actors.engine_server import EngineServer
+from shoal.actors.link import Address
+from shoal.actors.messages import Place, RankReport
+from shoal.configs.engine import EngineConfig
+from shoal.engine.group import Meeting
+from shoal.engine.loop import Worker
+from shoal.engine.moves import stage_moves
+from shoal.engine.request import Stats
+from shoal.models.shard import Placement
+
+
+@dataclass(frozen=True)
+class Started:
+    address: Address | None  # if it leads a lane
+    numerics: str
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Vitals:
+    stats: Stats
+    awake: bool
+    headway: tuple[int, float]  # changes for as long as work goes on
+    counts: NDArray[np.int64] | None  # of its sparse layers' experts
+    warning: str | None  # about its place
+
+
+class Rank:
+    def __init__(self) -> None:
+        self._node = ray.util.get_node_ip_address()
+        self._place: Place | None = None
+        self._warning: str | None = None
+        self._flipped: Future[float] = Future()
+
+    async def locate(self) -> RankReport:
+        return RankReport(self._node, ray.get_runtime_context().get_node_id(), os.getpid())
+
+    async def start(self, config: EngineConfig, place: Place, meeting: Meeting | None) -> Started:
+        """Waits for the model to load, and raises what stopped it."""
+        self._server = EngineServer(config, place, meeting)
+        self._loop = self._server.engine
+        self._runner = runner = await asyncio.wrap_future(self._loop.started)
+        address = await self._server.listen(self._node) if self._loop.leads else None
+        return Started(address, runner.numerics, runner.model.weight_bytes())
+
+    async def ended(self) -> None:
+        await asyncio.wrap_future(self._loop.ended)
+
+    async def vitals(self, place: Place) -> Vitals:
+        if place != self._place:
+            self._place = place
+            self._loop.call(lambda worker: self._share_host(worker, place))
+        loop, experts = self._loop, self._runner.model.experts
+        counts = (await asyncio.to_thread(experts.counts.to, "cpu", copy=True)).numpy() if experts else None
+        warning, self._warning = self._warning, None
+        return Vitals(loop.stats, not loop.asleep, (loop.turns, self._runner.ops.progress()), counts, warning)
+
+    async def stage(self, placement: Placement) -> None:
+        """Brings this rank's new experts, while steps go on."""
+        store, movers = self._runner.model.experts, self._runner.group.movers
+        if store and movers:
+            flip = await asyncio.to_thread(stage_moves, store, movers, placement[store.shard.sparse])
+            self._flipped = self._runner.stage(flip)
+        else:  # a stage with no sparse layer still counts the commit
+            self._flipped = self._runner.stage(lambda: None)
+
+    async def commit(self, count: int) -> float:
+        """For when every rank has staged. Gives the seconds that the flip held up a step."""
+        self._loop.call(lambda worker: worker.commit(count))
+        return await asyncio.wrap_future(self._flipped)
+
+    async def leave(self) -> None:
+        await self._server.leave()
+
+    def crash(self) -> None:
+        self._server.crash()
+
+    def _share_host(self, worker: Worker, place: Place) -> None:
+        warning = worker.runner.ops.share_host(*place)
+        if place[0] == place[1] - 1:  # one voice for the node
+            self._warning = warning and f"on {self._node}, {warning}"

@@ -1,0 +1,198 @@
+"""A replica's ranks, from inside it: starts them, watches them, and has them move experts together."""
+
+import asyncio
+import os
+import secrets
+import socket
+import traceback
+from collections.abc import Callable, Coroutine
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayActorError, RayTaskError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from shoal.actors.controller import Handle
+from shoal.actors.messages import HEARTBEAT_SECONDS, ExpertReport, Place, RankReport
+from shoal.actors.policies.placement import rounds
+from shoal.actors.rank import Rank, Started, Vitals
+from shoal.configs.engine import StartupError
+from shoal.configs.layout import read_layout
+from shoal.configs.settings import ModelSettings
+from shoal.engine.group import Meeting
+from shoal.engine.request import Stats
+from shoal.models.card import read_card
+from shoal.models.shard import Placement, Shard
+
+_LOADING_SILENCE = 120  # seconds; a rank that is loading may hold its GIL for long
+
+
+class RankLost(StartupError):
+    """Its message is all that the operator needs."""
+
+
+class RankGroup:
+    def __init__(self, settings: ModelSettings, options: dict[str, Any], warn: Callable[[str], object]) -> None:
+        """`options` are Ray's, for one rank's actor."""
+        self.fault: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # why it is of no more use
+        self._settings, self._layout, self._warn = settings, read_layout(settings), warn
+        self.places: list[Place] = [(0, 1)] * self._layout.size
+        self._own, self._actors = Rank(), [_new_actor(options, bundle) for bundle in range(1, self._layout.size)]
+        self._vitals: dict[int, Vitals] = {}
+        self._silent = [0] * self._layout.size  # in ticks of our own, so that a pause here condemns nobody
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._moving, self._commits, self._moved, self._longest_pause = False, 0, 0, 0.0
+
+    async def locate(self) -> None:
+        """Also numbers the ranks. Those of one node are neighbours, so that the busiest links stay within it."""
+        own, *others = await self._call_all("locate")
+        order = sorted(range(len(others)), key=lambda i: (others[i].node_id != own.node_id, others[i].node_id))
+        self._actors = [self._actors[i] for i in order]
+        self.ranks: tuple[RankReport, ...] = (own, *(others[i] for i in order))
+
+    async def start(self) -> list[Started]:
+        spec = (await asyncio.to_thread(read_card, self._settings)).spec
+        self._shards = [Shard(spec, self._layout, rank) for rank in range(self._layout.size)]
+        self._placement = self._shards[0].first_placement()
+        meetings = enumerate(_meetings(self.ranks))
+        calls = (self._call(rank, "start", self._settings, self.places[rank], meeting) for rank, meeting in meetings)
+        starts: asyncio.Future[Any] = asyncio.gather(*calls)
+        self._run(self._patrol())
+        for rank in range(self._layout.size):
+            self._run(self._poll(rank, starts))
+        await asyncio.wait([starts, self.fault], return_when=asyncio.FIRST_COMPLETED)
+        if not starts.done():
+            raise RankLost(self.fault.result())
+        started: list[Started] = starts.result()
+        self.ranks = tuple(replace(r, weight_bytes=s.weight_bytes) for r, s in zip(self.ranks, started, strict=True))
+        for rank in range(self._layout.size):
+            self._run(self._call(rank, "ended"))
+        await asyncio.gather(*map(self._examine, range(self._layout.size)))
+        return started
+
+    def stats(self) -> Stats:
+        lanes = [vitals.stats for vitals in self._vitals.values() if vitals.stats.kv_pages]
+        return Stats(
+            running=sum(lane.running for lane in lanes),
+            waiting=sum(lane.waiting for lane in lanes),
+            kv_usage=sum(lane.kv_usage for lane in lanes) / (len(lanes) or 1),
+            kv_pages=sum(lane.kv_pages for lane in lanes),
+            page_size=max((lane.page_size for lane in lanes), default=0),
+            preemptions=sum(lane.preemptions for lane in lanes),
+        )
+
+    def experts(self) -> ExpertReport | None:
+        if len(self._vitals) < self._layout.size or not (mixture := self._shards[0].spec.mixture):
+            return None
+        layers, ranks, _ = self._placement.shape
+        counts, hosts = np.zeros((layers, mixture.experts), np.int64), np.zeros((layers, ranks), np.int32)
+        nodes = [rank.node_id for rank in self.ranks]
+        for rank, shard in enumerate(self._shards):
+            own = self._vitals[rank].counts
+            # Parts that have a slice of each expert all count the same tokens.
+            if own is not None and (self._layout.expert_parallel or shard.seat.part == 0):
+                counts[shard.sparse] += own
+                hosts[shard.sparse, shard.expert_rank] = nodes.index(nodes[rank])
+        return ExpertReport(self._placement, hosts, counts, self._moved, self._longest_pause)
+
+    def move_experts(self, target: Placement) -> None:
+        """Returns at once. It does nothing while another move is under way."""
+        if not self._moving:
+            self._moving = True
+            self._run(self._move(target))
+
+    async def leave(self) -> None:
+        """Hands back the requests of every lane, and ends the other ranks."""
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*(self._call(rank, "leave") for rank in range(self._layout.size)), return_exceptions=True)
+        self.tear_down()
+
+    def tear_down(self) -> None:
+        self._own.crash()
+        for actor in self._actors:
+            ray.kill(actor)
+
+    async def _move(self, target: Placement) -> None:
+        for placement in rounds(self._placement, target):
+            await self._call_all("stage", placement)
+            self._commits += 1
+            self._longest_pause = max(self._longest_pause, *await self._call_all("commit", self._commits))
+            self._moved += int((placement != self._placement).sum())
+            self._placement = placement
+        self._moving = False
+
+    async def _poll(self, rank: int, starts: asyncio.Future[Any]) -> None:
+        while True:
+            if starts.done() and not starts.exception():
+                await self._examine(rank)
+            else:
+                await self._call(rank, "locate")
+            self._silent[rank] = 0
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _examine(self, rank: int) -> None:
+        vitals = self._vitals[rank] = await self._call(rank, "vitals", self.places[rank])
+        if vitals.warning:
+            self._warn(vitals.warning)
+
+    async def _patrol(self) -> None:
+        """A frozen process stops answering. A rank that is stuck in a live one soon holds up all the others."""
+        stalled, before = 0, None
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            seconds = max(self._settings.rank_timeout, 0 if self._vitals else _LOADING_SILENCE)
+            self._silent = [ticks + 1 for ticks in self._silent]
+            if max(self._silent) * HEARTBEAT_SECONDS > seconds:
+                raise RankLost(f"rank {self._silent.index(max(self._silent))} has not answered for {seconds:g} s")
+            headway = [vitals.headway for vitals in self._vitals.values()]
+            waiting = headway == before and any(vitals.awake for vitals in self._vitals.values())
+            stalled, before = stalled + 1 if waiting else 0, headway
+            if stalled * HEARTBEAT_SECONDS > seconds:
+                raise RankLost(f"no rank has made headway for {seconds:g} s")
+
+    def _run(self, work: Coroutine[Any, Any, None]) -> None:
+        """In the background. Whatever it raises is the group's fault."""
+
+        def finished(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not self.fault.done():
+                known = isinstance(error, RankLost)
+                self.fault.set_result(str(error) if known else "".join(traceback.format_exception(error)))
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(finished)
+
+    async def _call_all(self, method: str, *arguments: object) -> list[Any]:
+        return await asyncio.gather(*(self._call(rank, method, *arguments) for rank in range(self._layout.size)))
+
+    async def _call(self, rank: int, method: str, *arguments: object) -> Any:
+        try:
+            call = getattr(self._actors[rank - 1], method).remote if rank else getattr(self._own, method)
+            return await call(*arguments)
+        except RayActorError:
+            raise RankLost(f"rank {rank} died") from None
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, StartupError) else error from None
+
+
+def _new_actor(options: dict[str, Any], bundle: int) -> Handle:
+    strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)  # type: ignore[arg-type]
+    actors: Any = ray.remote(Rank)
+    actor: Handle = actors.options(**options, scheduling_strategy=strategy).remote()
+    return actor
+
+
+def _meetings(ranks: tuple[RankReport, ...]) -> list[Meeting | None]:
+    if len(ranks) == 1:
+        return [None]
+    hosts, secret, listener = tuple(rank.node_id for rank in ranks), secrets.token_bytes(32), None
+    store: str | tuple[str, int]
+    if len(set(hosts)) == 1:
+        store = f"/proc/{os.getpid()}/fd/{os.memfd_create('shoal')}"
+    else:  # bound by us, since torch would bind every interface
+        listening = socket.create_server((ranks[0].node, 0), family=socket.getaddrinfo(ranks[0].node, 0)[0][0])
+        store, listener = (ranks[0].node, listening.getsockname()[1]), listening.detach()
+    return [Meeting(i, hosts, rank.node, store, secret, None if i else listener) for i, rank in enumerate(ranks)]

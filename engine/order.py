@@ -1,0 +1,56 @@
+"""What a lane's leader tells its other ranks to run, and how lanes agree to run together."""
+
+import socket
+import struct
+from array import array
+from dataclasses import dataclass
+
+from shoal.engine.channel import read
+from shoal.kernels.batch import Batch, Capacity, HostBatch, empty_batch, is_decode, padded
+
+_BID = struct.Struct("<i?i")
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    batch: HostBatch
+    commits: int = 0  # staged changes that must have been made by this step, since start-up
+    decode_rows: int | None = None  # the most in any lane if all only decode, or else 0; None for a lone lane
+
+    def pack(self) -> bytes:
+        fields, rows = self.batch.fields(), -1 if self.decode_rows is None else self.decode_rows
+        return b"".join([array("i", [self.commits, rows, *map(len, fields)]), *fields])
+
+    @classmethod
+    def unpack(cls, message: bytes) -> "Order":
+        numbers, start, fields = array("i", message), 2 + len(Batch.__slots__), []
+        for length in numbers[2:start]:
+            fields.append(numbers[start : start + length])
+            start += length
+        return cls(Batch(*fields), numbers[0], None if numbers[1] < 0 else numbers[1])
+
+    @staticmethod
+    def longest(capacity: Capacity) -> int:
+        return 4 * (2 + sum(1 + length for length in capacity.lengths().fields()))
+
+
+class Lockstep:
+    """Lanes share their experts, so when one steps all must. Before each step every leader bids to every
+    other, and a bid that reaches a sleeping leader is what wakes it."""
+
+    def __init__(self, links: list[socket.socket]) -> None:
+        self.links = links
+        self.commits = 0  # that orders have carried
+
+    def agree(self, batch: "HostBatch | None", commits: int) -> Order | None:
+        """None if no lane has anything to run or commit. Otherwise an idle lane gets one row of padding."""
+        bids = [(len(batch.tokens) if batch else 0, not batch or is_decode(batch), commits)]
+        for link in self.links:
+            link.sendall(_BID.pack(*bids[0]))
+        bids += [_BID.unpack(read(link, _BID.size)) for link in self.links]
+        rows, decoding, wanted = zip(*bids, strict=True)
+        if not any(rows) and max(wanted) <= self.commits:
+            return None
+        self.commits = max(self.commits, *wanted)
+        decode_rows = max(1, *rows) * all(decoding) if self.links else None
+        return Order(batch or padded(empty_batch(), 1), self.commits, decode_rows)

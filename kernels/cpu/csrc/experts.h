@@ -1,0 +1,111 @@
+// The grouped products of a mixture: each pair of a row and an expert goes through that expert's MLP.
+//
+// Rows are read where they lie and results are written where they belong, so nothing is permuted. A
+// cell of the pool is one expert: its gated panels, then the panels of its way down.
+#pragma once
+#include <vector>
+
+#include "linear.h"
+
+template <class T>
+struct Experts : Op {
+  using Op::Op;
+  Array<const Act<T>> x = arg();
+  Array<const int32_t> slots = arg(), cells = arg();
+  int first_slot = arg();
+  Array<const T> pool = arg();
+  int inner_width = arg();
+  Array<Act<T>> inner = arg(), out = arg();  // both have a piece for each column of `slots`
+
+  enum Stage { SORT, UP, DOWN };
+  static constexpr int READ_COST = 3;  // reading a panel takes about as long as multiplying this many rows by it
+
+  // Neighbours in `pairs` that have the same expert.
+  struct Block {
+    int cell, first, rows;
+    int64_t cost_before;
+    int cost() const { return std::max(rows, READ_COST); }
+  };
+  const int top_k = slots.cols, width = x.cols;
+  std::vector<int> pairs, ends;  // row * top_k + choice, by slot; and where each slot's pairs end
+  std::vector<Block> blocks;
+  int64_t total_cost = 0;
+  int tasks = 0;
+
+  int stages() const override { return 3; }
+
+  // The routing is not known yet, so each task stands for an equal share of whatever the work will be.
+  int plan(int stage, int threads) override {
+    tasks = threads == 1 ? 1 : std::min<int64_t>(32 * threads, int64_t(slots.rows()) * top_k * panels(UP));
+    return stage == SORT ? 1 : tasks;
+  }
+
+  void run(int stage, int task) override {
+    if (stage == SORT) return sort();
+    const int count = panels(stage);
+    const int64_t begin = total_cost * count * task / tasks, end = total_cost * count * (task + 1) / tasks;
+    for (const Block& block : blocks) {
+      auto panel_at = [&](int64_t cost) {
+        return std::clamp<int64_t>((cost - block.cost_before * count + block.cost() - 1) / block.cost(), 0, count);
+      };
+      if (block.cost_before * count >= end) break;
+      if (begin < (block.cost_before + block.cost()) * count)
+        stage == UP ? up(block, panel_at(begin), panel_at(end)) : down(block, panel_at(begin), panel_at(end));
+    }
+  }
+
+  int panels(int stage) const { return stage == UP ? 2 * inner_width / PANEL : ceil_div(width, PANEL); }
+
+  void each_pair(auto visit) const {
+    for (int r = 0; r < slots.rows(); ++r)
+      for (int j = 0; j < top_k; ++j)
+        if (const int own = slots.row(r)[j] - first_slot; own >= 0 && own < cells.capacity && cells[own] >= 0)
+          visit(own, r * top_k + j);
+  }
+
+  void sort() {
+    ends.assign(cells.capacity, 0);
+    each_pair([&](int own, int) { ++ends[own]; });
+    blocks.clear(), total_cost = 0;
+    int first = 0;
+    for (int own = 0; own < cells.capacity; ++own) {
+      const int rows = ends[own], parts = ceil_div(rows, Product<T>::MAX_ROWS);
+      for (int i = 0; i < parts; ++i) {
+        const int start = part_start(rows, parts, i);
+        blocks.push_back({cells[own], first + start, part_start(rows, parts, i + 1) - start, total_cost});
+        total_cost += blocks.back().cost();
+      }
+      ends[own] = first, first += rows;
+    }
+    pairs.resize(first);
+    each_pair([&](int own, int pair) { pairs[ends[own]++] = pair; });
+  }
+
+  Act<T>* piece(const Array<Act<T>>& of, int index) const {
+    return of.row(index / top_k) + index % top_k * (of.cols / top_k);
+  }
+
+  void up(const Block& block, int begin, int end) const {
+    Product<T> product(block.rows, width, [&](int r) { return x.row(pairs[block.first + r] / top_k); });
+    Act<T>* to[Product<T>::MAX_ROWS];
+    for (int r = 0; r < block.rows; ++r) to[r] = piece(inner, block.first + r);
+    for (int panel = begin; panel < end; ++panel) {
+      product.multiply(pool.row(block.cell) + int64_t(panel) * PANEL * width);
+      for (int r = 0; r < block.rows; ++r)
+        for (int i = 0; i < PANEL / 2; i += LANES)
+          store(to[r] + panel * PANEL / 2 + i, silu(load(product.sums[r] + i)) * load(product.sums[r] + PANEL / 2 + i));
+    }
+  }
+
+  void down(const Block& block, int begin, int end) const {
+    Product<T> product(block.rows, inner_width, [&](int r) { return piece(inner, block.first + r); });
+    Act<T>* to[Product<T>::MAX_ROWS];
+    for (int r = 0; r < block.rows; ++r) to[r] = piece(out, pairs[block.first + r]);
+    for (int panel = begin; panel < end; ++panel) {
+      product.multiply(pool.row(block.cell) + int64_t(2 * width + panel * PANEL) * inner_width);
+      for (int r = 0; r < block.rows; ++r)
+        for (int i = 0; i < std::min(PANEL, width - panel * PANEL); i += LANES)
+          store(to[r] + panel * PANEL + i, load(product.sums[r] + i));
+    }
+  }
+};

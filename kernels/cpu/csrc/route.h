@@ -1,0 +1,109 @@
+// Choosing a token's experts, finding a copy of each, and summing what they give.
+#pragma once
+#include <cfloat>
+#include <functional>
+
+#include "op.h"
+#include "tile.h"
+
+constexpr int MAX_EXPERTS = 1024;
+
+// reference/routing.py is the specification. `logits`' rows are padded to whole vectors.
+struct Route : RowOp {
+  using RowOp::RowOp;
+  Array<const float> logits = arg(), bias = arg();
+  int sigmoid = arg(), groups = arg(), top_groups = arg(), normalize = arg();
+  float scale = arg();
+  Array<int32_t> ids = arg();
+  Array<float> weights = arg();
+
+  int rows() const override { return logits.rows(); }
+
+  void run_row(int r) override {
+    alignas(64) float scores[MAX_EXPERTS], merits[MAX_EXPERTS];
+    const int count = logits.cols;
+    score(logits.row(r), scores);
+    for (int e = 0; e < count; ++e) {
+      const float merit = bias.data ? scores[e] + bias[e] : scores[e];
+      merits[e] = merit == merit ? merit : -FLT_MAX / 4;  // a row of NaN must still name real experts
+    }
+    if (groups > 1) keep_best_groups(merits);
+
+    float total = 0;
+    for (int j = 0; j < ids.cols; ++j) total += weights.row(r)[j] = scores[ids.row(r)[j] = take_best(merits, count)];
+    const float factor = normalize ? scale / (total + 1e-20f) : scale;
+    for (int j = 0; j < ids.cols; ++j) weights.row(r)[j] *= factor;
+  }
+
+  void score(const float* x, float* scores) const {
+    const int count = logits.cols;
+    if (sigmoid) {
+      for (int i = 0; i < count; i += LANES)
+        store(scores + i, 1.f / (1.f + exp2(larger(splat(-80.f), load(x + i)) * -LOG2E)));
+      return;
+    }
+    const float top = *std::max_element(x, x + count);
+    for (int i = 0; i < count; i += LANES) store(scores + i, exp2((load(x + i) - top) * LOG2E));
+    float total = 0;
+    for (int e = 0; e < count; ++e) total += scores[e];
+    for (int e = 0; e < count; ++e) scores[e] /= total;
+  }
+
+  void keep_best_groups(float* merits) const {
+    const int size = logits.cols / groups;
+    float worth[MAX_EXPERTS], best[2];
+    for (int g = 0; g < groups; ++g) {
+      std::partial_sort_copy(merits + g * size, merits + (g + 1) * size, best, best + 2, std::greater<>());
+      worth[g] = best[0] + best[1];
+    }
+    for (int kept = 0; kept < top_groups; ++kept) take_best(worth, groups);
+    for (int g = 0; g < groups; ++g)
+      if (worth[g] != -INFINITY) std::fill_n(merits + g * size, size, -INFINITY);
+  }
+
+  static int take_best(float* values, int count) {
+    float* best = std::max_element(values, values + count);
+    *best = -INFINITY;
+    return best - values;
+  }
+};
+
+struct Place : Op {
+  using Op::Op;
+  Array<const int32_t> ids = arg(), real = arg(), copies = arg();
+  Array<int64_t> counts = arg();
+  int first = arg(), step = arg();
+  Array<int32_t> slots = arg();
+
+  int plan(int, int) override { return 1; }
+
+  void run(int, int) override {
+    for (int r = 0; r < ids.rows(); ++r)
+      for (int j = 0; j < ids.cols; ++j) {
+        const int32_t expert = ids.row(r)[j], *own = copies.row(expert);
+        slots.row(r)[j] = r < real[0] && r % step == first ? own[1 + counts[expert]++ % own[0]] : -1;
+      }
+  }
+};
+
+template <class T>
+struct Combine : RowOp {
+  using RowOp::RowOp;
+  Array<const Act<T>> results = arg();
+  Array<const int32_t> slots = arg();
+  Array<const float> weights = arg();
+  Array<float> out = arg();
+
+  int rows() const override { return slots.rows(); }
+
+  void run_row(int r) override {
+    float* sum = out.row(r);
+    std::fill_n(sum, out.cols, 0.f);
+    for (int j = 0; j < slots.cols; ++j) {
+      if (slots.row(r)[j] < 0) continue;
+      const Act<T>* from = results.row(r) + j * out.cols;
+      const Floats weight = splat(weights.row(r)[j]);
+      for (int i = 0; i < out.cols; i += LANES) store(sum + i, fma(load(from + i), weight, load(sum + i)));
+    }
+  }
+};

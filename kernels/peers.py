@@ -1,0 +1,53 @@
+"""The ranks that take part in one kind of exchange, as one of them sees them."""
+
+import itertools
+import json
+import mmap
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+COLLECTIVE_SECONDS = 300  # no collective waits longer. A replica's supervisor gives up much sooner
+
+
+class Peers:
+    """All the members make the same calls in the same order. `ranks` and `hosts` have an entry for each."""
+
+    def __init__(self, store: dist.Store, group: dist.ProcessGroup | None, ranks: list[int], hosts: list[str]) -> None:
+        self.group, self.ranks, self.hosts = group, ranks, hosts
+        self.index, self.size = ranks.index(dist.get_rank()), len(ranks)
+        self._store, self._calls = store, itertools.count()
+
+    @property
+    def one_host(self) -> bool:
+        return len(set(self.hosts)) == 1
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every member's value, as JSON carries it. For start-up: it waits for as long as loading may take."""
+        call = next(self._calls)
+        self._store.set(f"{call}/{self.index}", json.dumps(value))
+        return [json.loads(self._store.get(f"{call}/{index}")) for index in range(self.size)]
+
+    def share_memory(self, size: int) -> mmap.mmap | None:
+        """Zeroes that the first member shares with those on its host; None for the others.
+
+        The memory has no name in any file system, so it goes with its last user, however that one ends.
+        """
+        if self.index == 0:
+            os.ftruncate(owned := os.memfd_create("shoal"), size)
+        path = self.gather(f"/proc/{os.getpid()}/fd/{owned}" if self.index == 0 else None)[0]
+        memory = None
+        if self.hosts[self.index] == self.hosts[0]:
+            with open(path, "r+b") as file:
+                memory = mmap.mmap(file.fileno(), size)
+        self.gather(None)
+        if self.index == 0:
+            os.close(owned)
+        return memory
+
+    def share_tensor(self, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        memory = self.share_memory(rows * width * dtype.itemsize)
+        return torch.frombuffer(memory, dtype=dtype).view(rows, width)

@@ -1,0 +1,45 @@
+"""What operations are told of a layer, beside its tensors. Importing it does not load torch."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Heads:
+    """The shape of one attention layer."""
+
+    queries: int
+    kv: int
+    size: int
+    window: int | None = None  # a query sees this many keys, its own included
+    soft_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
+    own_scale: float | None = None  # for the scores, in place of the usual one
+
+    @property
+    def group(self) -> int:
+        return self.queries // self.kv
+
+    @property
+    def scale(self) -> float:
+        return self.own_scale or float(self.size**-0.5)
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's experts and their weights follow from the router's logits."""
+
+    top_k: int
+    sigmoid: bool = False  # else a softmax over all the experts
+    groups: int = 1  # runs of neighbouring experts, each worth the sum of its best two
+    top_groups: int = 1  # only this many groups are chosen from
+    normalize: bool = True  # the chosen experts' weights sum to one, before `scale`
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class Traffic:
+    """The most that one rank hands to a dispatcher."""
+
+    rows: int
+    width: int
+    top_k: int
+    slots: int  # on each rank; slot s is on rank s // slots

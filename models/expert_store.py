@@ -1,0 +1,85 @@
+"""One rank's experts, and the tables that say where every expert is.
+
+All layers share one pool of cells, with some to spare. An expert that is coming here is written to a spare
+cell while steps go on. Then the tables change, in place, and the cell that it replaces becomes spare.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.kernels.backend import Backend
+from shoal.models.shard import Placement, Shard
+
+
+class ExpertStore:
+    """Its layers are the rank's sparse ones, numbered from zero."""
+
+    def __init__(self, ops: Backend, shard: Shard, cells: int | None = None) -> None:
+        assert shard.spec.mixture
+        self.ops, self.shard, self._experts = ops, shard, shard.spec.mixture.experts
+        layers, used = len(shard.sparse), len(shard.sparse) * shard.slots
+        self.placement = shard.first_placement()[shard.sparse]
+        self.pool = ops.new_experts(cells or used + shard.spare_cells, shard.spec.width, len(shard.expert_inner))
+        self.first_slot = shard.expert_rank * shard.slots
+        self.cell_of = np.arange(used, dtype=np.int32).reshape(layers, shard.slots)
+        self.spare = list(range(used, used + shard.spare_cells))
+        # What the operations read, by layer:
+        self.cells = ops.upload(self.cell_of.copy())
+        self.copies = ops.upload(self._list_copies(self.placement))
+        self.counts = torch.zeros(layers, self._experts, dtype=torch.int64, device=ops.device)
+
+    def held(self, layer: int) -> list[int]:
+        experts: list[int] = self.placement[layer, self.shard.expert_rank].tolist()
+        return experts
+
+    def memory(self, cell: int) -> Tensor:
+        return self.pool.data[cell]
+
+    def fill(self, layer: int, slot: int, gate_up: Tensor, down: Tensor) -> None:
+        self.ops.fill_expert(self.pool, int(self.cell_of[layer, slot]), gate_up, down)
+
+    def compute(self, layer: int, x: Tensor, slots: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.ops.experts(x, slots, self.pool, self.cells[layer], self.first_slot, out)
+
+    def tend(self) -> None:
+        """Housekeeping between two steps."""
+
+    def stage(self, placement: Placement, bring: Callable[[np.ndarray], None]) -> Callable[[], None]:
+        """Beside the steps. `bring` is given the cell that each slot will have, and fills those that are new.
+
+        Returns the flip, which is for between two steps. It must have run before anything more is staged.
+        """
+        rank, cell_of = self.shard.expert_rank, self.cell_of.copy()
+        changed = placement[:, rank] != self.placement[:, rank]
+        freed = self.cell_of[changed].tolist()
+        cell_of[changed] = [self._take_spare(like=cell) for cell in freed]
+        bring(cell_of)
+        copies = self._list_copies(placement)
+
+        def flip() -> None:
+            self.placement, self.cell_of = placement, cell_of
+            self.spare += freed
+            self.copies.copy_(self.ops.upload(copies))
+            self._publish()
+
+        return flip
+
+    def _take_spare(self, like: int) -> int:
+        return self.spare.pop()
+
+    def _publish(self) -> None:
+        self.cells.copy_(self.ops.upload(self.cell_of.copy()))
+
+    def _list_copies(self, placement: Placement) -> np.ndarray:
+        """As `Backend.place` takes them. No rank holds an expert twice."""
+        layers, ranks, slots = placement.shape
+        copies, layer = np.zeros((layers, self._experts, 1 + ranks), np.int32), np.arange(layers)[:, None]
+        # Each rank starts its turns at its own copy, or the next one after it.
+        for rank in np.roll(np.arange(ranks), -self.shard.expert_rank):
+            experts = placement[:, rank]
+            copies[layer, experts, 0] += 1
+            copies[layer, experts, copies[layer, experts, 0]] = rank * slots + np.arange(slots)
+        return copies

@@ -1,0 +1,66 @@
+"""A layer's mixture of experts."""
+
+import functools
+import math
+
+from torch import Tensor, nn
+
+from shoal.kernels.dispatch import Tokens
+from shoal.models.checkpoint import Checkpoint, Cut
+from shoal.models.expert_store import ExpertStore
+from shoal.models.layers import Linear, Mlp, Rig, Vector, gate_and_up, read_stacked
+from shoal.models.spec import MixtureSpec
+
+
+class Mixture(nn.Module):
+    def __init__(self, rig: Rig, name: str, spec: MixtureSpec, store: ExpertStore, layer: int) -> None:
+        """`layer` is its number in the store."""
+        super().__init__()
+        self.rig, self.name, self.spec, self.store, self.layer = rig, name, spec, store, layer
+        self.width = Cut.whole(rig.shard.spec.width)
+        self.router = Linear(rig, self.width, [(f"{name}.{spec.router}", Cut.whole(spec.experts))])
+        self.bias = Vector(rig.ops, f"{name}.{spec.choice_bias}", spec.experts) if spec.choice_bias else None
+        self.shared = None
+        if spec.shared_inner and spec.shared_names:
+            self.shared = Mlp(rig, name, spec.shared_names, spec.shared_inner)
+
+        # A lane's parts all have the same rows. If the experts are spread, they take turns to own one.
+        layout, batches = rig.shard.layout, len(rig.dispatchers)
+        part, parts = (rig.shard.seat.part, layout.parts) if layout.expert_parallel else (0, 1)
+        self.shares = [(batch * parts + part, batches * parts) for batch in range(batches)]
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        names, inner = self.spec.names, Cut(self.spec.inner, self.rig.shard.expert_inner)
+        for slot, expert in enumerate(self.store.held(self.layer)):
+            outer = [] if "{}" in names.gate else [Cut(self.spec.experts, range(expert, expert + 1))]
+            up = [(name.format(expert), cut) for name, cut in gate_and_up(self.name, names, inner)]
+            down = [(f"{self.name}.{names.down.format(expert)}", self.width)]
+            self.store.fill(
+                self.layer,
+                slot,
+                read_stacked(checkpoint, up, "weight", self.width, outer=outer),
+                read_stacked(checkpoint, down, "weight", inner, outer=outer),
+            )
+
+    def add_to(self, hidden: Tensor, x: Tensor, real: Tensor) -> None:
+        """While one micro-batch travels the other is computed, and the shared expert fills both gaps."""
+        ops, store = self.rig.ops, self.store
+        ids, weights = ops.route(self.router(x), self.bias.weight if self.bias else None, self.spec.routing)
+        trips = []
+        for dispatcher, share in zip(self.rig.dispatchers, self.shares, strict=True):
+            slots = ops.place(ids, real, store.copies[self.layer], store.counts[self.layer], share)
+            tokens = Tokens(x, slots, weights, most=math.ceil(len(x) / share[1]))
+            trips.append(dispatcher.trip(tokens, functools.partial(store.compute, self.layer)))
+            next(trips[-1])
+        inner = self.shared.gate_up(x) if self.shared else None
+        for trip in trips:
+            next(trip)
+        shared = self.shared.down(inner) if self.shared else None
+
+        # Each row is zero in all but its owner's sums, so who owned it changes no bit.
+        routed, *others = (sums for trip in trips for sums in trip if sums is not None)
+        for other in others:
+            ops.add(routed, other)
+        self.rig.sum_into(hidden, routed)
+        if shared is not None:
+            self.rig.sum_into(hidden, shared)

@@ -1,0 +1,193 @@
+"""Several ranks as one engine: against transformers, against one rank, and while experts move."""
+
+import os
+import random
+import signal
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.backend import ModelTraits
+from shoal.kernels.cuda.device import choose_deep_ep
+from tests.support.accelerator import PaperAccelerator
+from tests.support.checkpoints import TINY_VOCAB, edit_json, oracle_logprobs
+from tests.support.engines import bits, new_engine, run
+from tests.support.groups import Ranks, expert_counts
+from tests.support.paper_deep_ep import WithDeepEp
+
+SMALL_STEPS = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_model_len": 128}
+EP = {"enable_expert_parallel": True}
+
+
+def sizes(tp=1, pp=1, dp=1):
+    return {"tensor_parallel_size": tp, "pipeline_parallel_size": pp, "data_parallel_size": dp, **SMALL_STEPS}
+
+
+def requests(salt="", tokens=6):
+    """Ragged, with a shared prefix, penalties and scored prompts."""
+    rng = random.Random(0)
+    common = rng.choices(range(256), k=20)
+    return [
+        Request(
+            str(i),
+            common[: 20 * (i % 2)] + rng.choices(range(256), k=length),
+            SamplingParams(
+                max_tokens=tokens + i, seed=i, logprobs=1, prompt_logprobs=None if i % 3 else 0, presence_penalty=0.5
+            ),
+            cache_salt=salt,
+        )
+        for i, length in enumerate([9, 70, 1, 14, 33])
+    ]
+
+
+def all_bits(outputs):
+    return {name: (own[0].start.prompt_scores, bits(own)) for name, own in outputs.items()}
+
+
+def assert_matches(outputs, oracle):
+    for request in requests():
+        own = outputs[request.id]
+        ours = torch.tensor([score.logprob for score in [*own[0].start.prompt_scores, *(o.score for o in own)]])
+        expected = oracle_logprobs(oracle, request.prompt + [output.token for output in own], TINY_VOCAB)
+        torch.testing.assert_close(ours, expected[-len(ours) :], atol=3e-4, rtol=0)
+
+
+def shuffled(placement, experts, rng):
+    """Any placement: every expert is somewhere, and no rank has one twice."""
+    result, (_, ranks, slots) = placement.copy(), placement.shape
+    for layer in result:
+        order = rng.permutation(experts)
+        for rank in range(ranks):
+            own = order[rank::ranks]
+            layer[rank] = rng.permutation([*own, *rng.permutation(np.setdiff1d(order, own))[: slots - len(own)]])
+    return result
+
+
+BIASED = {"attention_bias": True, "mlp_bias": True}
+NINE_HEADS = {"num_attention_heads": 9, "num_key_value_heads": 3, "hidden_size": 144, "tie_word_embeddings": True}
+
+
+@pytest.mark.parametrize(
+    ("family", "shape", "settings"),
+    [
+        pytest.param("llama", NINE_HEADS, sizes(tp=2), id="three KV heads on two ranks"),
+        pytest.param("llama", BIASED, sizes(tp=3), id="two KV heads on three ranks"),
+        pytest.param("llama", NINE_HEADS, sizes(tp=2, pp=2), id="parts and stages"),
+        pytest.param("qwen3", {}, sizes(tp=2) | {"async_scheduling": True}, id="overlapped"),
+        pytest.param("granitemoeshared", {}, sizes(tp=3), id="slices of stacked experts"),
+        pytest.param("mixtral", {}, sizes(tp=2) | {"enforce_eager": True}, id="slices of separate experts"),
+        pytest.param("granitemoe", {}, sizes(tp=4) | EP, id="ten experts on four ranks"),
+    ],
+)
+def test_a_layout_matches_transformers(seeded, family, shape, settings):
+    folder, oracle = seeded(family, **shape)
+    with Ranks(folder, **settings) as ranks:
+        assert_matches(ranks.run(*requests()), oracle)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        pytest.param("qwen3", sizes(pp=3), id="stages"),
+        pytest.param("qwen3", sizes(pp=2) | {"kv_cache_memory_bytes": 8 * 8192}, id="stages, preempting"),
+        pytest.param("qwen3_moe", sizes(dp=3) | EP | {"async_scheduling": True}, id="lanes"),
+        pytest.param("dots1", sizes(dp=2, pp=2) | EP | {"enable_dbo": True, "hosts": "abab"}, id="lanes and stages"),
+    ],
+)
+def test_stages_and_lanes_give_the_bits_of_one_rank(seeded, family, settings):
+    folder, _ = seeded(family)
+    alone = new_engine(folder, dtype="bfloat16")
+    with Ranks(folder, dtype="bfloat16", **settings) as ranks:
+        assert ranks.numerics == alone.runner.numerics
+        expected = all_bits(run(alone, *requests(tokens=20)))
+        assert all_bits(ranks.run(*requests(tokens=20))) == expected
+        assert all_bits(ranks.run(*requests("other lanes idle", tokens=20), lanes=1)) == expected
+
+
+def test_bits_depend_on_neither_the_batch_nor_the_transport(seeded):
+    folder, oracle = seeded("dots1")
+    with Ranks(folder, **sizes(tp=3), **EP) as ranks:
+        assert_matches(together := ranks.run(*requests()), oracle)
+        for request in requests("alone"):
+            assert all_bits(ranks.run(request))[request.id] == all_bits(together)[request.id]
+    for changes in ({"hosts": "aab", "redundant_experts": 5}, {"all2all_backend": "torch", "enable_dbo": True}):
+        with Ranks(folder, **sizes(tp=3), **EP, **changes) as ranks:
+            assert all_bits(ranks.run(*requests())) == all_bits(together)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [sizes(tp=2, dp=2) | {"enable_dbo": True}, sizes(tp=2, pp=2) | {"hosts": "abab"}],
+    ids=["parts and lanes", "parts and stages on two hosts"],
+)
+def test_moving_experts_at_every_step_changes_no_bit(seeded, settings):
+    folder, _ = seeded("granitemoeshared")
+    rng, moves = np.random.default_rng(0), []
+    with Ranks(folder, dtype="bfloat16", redundant_experts=3, **EP, **settings) as ranks:
+        quiet = all_bits(ranks.run(*requests(tokens=30)))
+
+        def move():
+            if len(moves) < 12:
+                moves.append(shuffled(ranks.placement, 10, rng))
+                ranks.move(moves[-1])
+
+        move()  # while idle
+        ranks.add(*requests("moving", tokens=30))
+        assert all_bits(ranks.collect(move)) == quiet
+        assert len(moves) == 12 and (ranks.placement == moves[-1]).all()
+        assert all_bits(ranks.run(*requests("moved", tokens=30))) == quiet
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [sizes(dp=2, tp=2) | {"enable_dbo": True}, sizes(dp=2, pp=2) | {"cpu_offload_gb": 1e-4}],
+    ids=["parts and lanes", "stages, lanes and offload"],
+)
+def test_the_fixed_capacity_exchange_drops_nothing_and_counts_no_padding(seeded, settings):
+    folder, oracle = seeded("granitemoeshared", num_hidden_layers=4)
+    with Ranks(folder, ops=PaperAccelerator, redundant_experts=2, **EP, **settings) as ranks:
+        assert_matches(ranks.run(*requests()), oracle)
+        ranks.move(shuffled(ranks.placement, 10, np.random.default_rng(0)))
+        assert_matches(ranks.run(*requests("moved"), lanes=1), oracle)
+
+        before = sum(counts.sum() for counts in ranks.call("ask", expert_counts))
+        ranks.run(*(Request(str(i), [i] * 5, SamplingParams(max_tokens=3)) for i in range(3)), lanes=1)
+        rows = 3 * (3 * (5 + 2) + 3)  # the last of the four layers sees only the rows that sample
+        assert sum(counts.sum() for counts in ranks.call("ask", expert_counts)) - before == 4 * rows
+
+
+def test_a_collective_that_a_rank_never_joins_fails_and_gives_no_token(seeded):
+    with Ranks(seeded("qwen3")[0], patience=3, **sizes(tp=2)) as ranks:
+        os.kill(ranks.processes[1].pid, signal.SIGSTOP)
+        with pytest.raises(TimeoutError, match="never came"):
+            ranks.run(*requests())
+
+
+def test_a_tensor_that_no_rank_reads_is_refused(tiny_copy):
+    edit_json(tiny_copy / "config.json", num_hidden_layers=2)
+    with pytest.raises(StartupError, match=r"such as model\.layers\.2"), Ranks(tiny_copy, **sizes(pp=2)):
+        pass
+
+
+def test_deep_ep_is_driven_as_its_documentation_asks(seeded):
+    folder, oracle = seeded("dots1")
+    with Ranks(folder, ops=WithDeepEp, enable_dbo=True, redundant_experts=4, **sizes(dp=2, tp=2), **EP) as ranks:
+        assert_matches(ranks.run(*requests()), oracle)
+
+
+@pytest.mark.parametrize(
+    ("settings", "dtype", "cause"),
+    [
+        ({"deterministic": True}, torch.bfloat16, "--deterministic cannot use DeepEP"),
+        ({}, torch.float16, "only bfloat16"),
+        ({}, torch.bfloat16, "needs DeepEP 2"),
+    ],
+)
+def test_deep_ep_is_refused_where_it_cannot_work(monkeypatch, settings, dtype, cause):
+    monkeypatch.setitem(sys.modules, "deep_ep", None)
+    with pytest.raises(StartupError, match=cause):
+        choose_deep_ep(EngineConfig(model="m", all2all_backend="deepep", **settings), ModelTraits(dtype, 64))
