@@ -15,8 +15,9 @@ develop: .venv/.developed
 serve: setup
 	$(BIN)/shoal serve $(MODEL) $(ARGS)
 
+# With no ARGS, in two processes.
 test: develop
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadgroup)
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup

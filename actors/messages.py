@@ -1,9 +1,11 @@
 """What the controller is told, and what it tells."""
 
+import os
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
+import ray
 from numpy.typing import NDArray
 
 from shoal.actors.link import Address
@@ -22,6 +24,10 @@ class RankReport:
     node_id: str  # Ray's
     pid: int
     weight_bytes: int = 0
+
+    @classmethod
+    def here(cls) -> Self:
+        return cls(ray.util.get_node_ip_address(), ray.get_runtime_context().get_node_id(), os.getpid())
 
 
 @dataclass(frozen=True)

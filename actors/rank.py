@@ -1,12 +1,10 @@
 """One rank of a replica. Rank 0 lives in the replica's own process, and each other is a Ray actor."""
 
 import asyncio
-import os
 from concurrent.futures import Future
 from dataclasses import dataclass
 
 import numpy as np
-import ray
 from numpy.typing import NDArray
 
 from shoal.actors.engine_server import EngineServer
@@ -38,24 +36,24 @@ class Vitals:
 
 class Rank:
     def __init__(self) -> None:
-        self._node = ray.util.get_node_ip_address()
+        self._here = RankReport.here()
         self._place: Place | None = None
         self._warning: str | None = None
         self._flipped: Future[float] = Future()
 
     async def locate(self) -> RankReport:
-        return RankReport(self._node, ray.get_runtime_context().get_node_id(), os.getpid())
+        return self._here
 
     async def start(self, config: EngineConfig, place: Place, meeting: Meeting | None) -> Started:
         """Waits for the model to load, and raises what stopped it."""
         self._server = EngineServer(config, place, meeting)
         self._loop = self._server.engine
         self._runner = runner = await asyncio.wrap_future(self._loop.started)
-        address = await self._server.listen(self._node) if self._loop.leads else None
+        address = await self._server.listen(self._here.node) if self._loop.leads else None
         return Started(address, runner.numerics, runner.model.weight_bytes())
 
     async def ended(self) -> None:
-        await asyncio.wrap_future(self._loop.ended)
+        await asyncio.shield(asyncio.wrap_future(self._loop.ended))
 
     async def vitals(self, place: Place) -> Vitals:
         if place != self._place:
@@ -78,7 +76,7 @@ class Rank:
     async def commit(self, count: int) -> float:
         """For when every rank has staged. Gives the seconds that the flip held up a step."""
         self._loop.call(lambda worker: worker.commit(count))
-        return await asyncio.wrap_future(self._flipped)
+        return await asyncio.shield(asyncio.wrap_future(self._flipped))
 
     async def leave(self) -> None:
         await self._server.leave()
@@ -89,4 +87,4 @@ class Rank:
     def _share_host(self, worker: Worker, place: Place) -> None:
         warning = worker.runner.ops.share_host(*place)
         if place[0] == place[1] - 1:  # one voice for the node
-            self._warning = warning and f"on {self._node}, {warning}"
+            self._warning = warning and f"on {self._here.node}, {warning}"

@@ -11,7 +11,7 @@ from ray import serve
 from ray.exceptions import RayError
 
 from shoal.actors.controller import Handle, reporting_failure
-from shoal.actors.messages import HEARTBEAT_SECONDS, Orders, Report
+from shoal.actors.messages import HEARTBEAT_SECONDS, Orders, RankReport, Report
 from shoal.configs.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Replica:
     async def __init__(self, settings: ModelSettings, options: dict[str, Any], controller: Handle) -> None:  # type: ignore[misc]
         """`options` are Ray's, for one rank."""
         self._controller, self._known = controller, False
-        self._report = Report(serve.get_replica_context().replica_id.unique_id, settings.name, ())
+        self._report = Report(serve.get_replica_context().replica_id.unique_id, settings.name, (RankReport.here(),))
         self._group: RankGroup | None = None
         await self._beat()
         async with reporting_failure(controller):

@@ -6,6 +6,8 @@ picks its own victims, and each victim hands its requests over as it stops.
 
 import asyncio
 import uuid
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -45,9 +47,9 @@ class FollowController:
 
 
 class Application:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._plans = reserve(settings)
+    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
+        self._plans = reserve(settings, say)
+        self._settings = replace(settings, models=tuple(model for model, _ in self._plans))
         self._name = f"shoal-{uuid.uuid4().hex[:8]}"
         actor: Any = ray.remote(Controller).options(name=self._name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1)
         self.controller: Handle = actor.remote(self._plans)

@@ -23,7 +23,7 @@ class Foreground:
     def __init__(self, settings: Settings, say: Callable[[str], None], signals: list[int]) -> None:
         self._settings, self._say, self._signals = settings, say, signals
         self._host = _ON_LOOPBACK.get(settings.host, settings.host)
-        self._app = Application(settings)
+        self._app = Application(settings, say)
         self._roster = Roster("", {}, {}, (), ())
         self._next_roster: ray.ObjectRef[Roster] = self._app.controller.roster.remote(None)
         self._ready: bool = False

@@ -5,6 +5,7 @@ Each reserves its whole need, and Ray leaves one pending rather than overfill a 
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,29 +20,44 @@ from shoal.models.shard import Shard
 
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
 _LARGEST_PAGE = 256
+_SHORTEST = 4096  # of the contexts that are chosen unasked
+
+Plan = tuple[ModelSettings, dict[str, float]]  # with its device and sizes settled; and Ray's resources for one rank
 
 
-def reserve(settings: Settings) -> list[tuple[ModelSettings, dict[str, float]]]:
-    """Each model with its device and its pool's size settled, and the Ray resources of one rank."""
+def reserve(settings: Settings, say: Callable[[str], None]) -> list[Plan]:
+    """A model keeps its whole context if there is room. If not, and none was asked for, it gets a shorter one."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     ranks = sum(map(_ranks, settings.models))
     share = int(max(node.get("memory", 0) for node in nodes) / max(POOL_SHARE, 2 * math.ceil(ranks / len(nodes))))
     has_gpu = any(node.get("GPU") for node in nodes)
-    plans = [_plan(replace(model, device=device_name(model, has_gpu)), share) for model in settings.models]
+    models = [replace(model, device=device_name(model, has_gpu)) for model in settings.models]
+    plans = [_plan(model, share, shorten=False) for model in models]
+    if _shortage(plans, nodes):
+        plans = [_plan(model, share, shorten=True) for model in models]
+    if shortage := _shortage(plans, nodes):
+        raise StartupError(shortage)
+    for asked, (model, _) in zip(models, plans, strict=True):
+        if model.max_model_len != asked.max_model_len:
+            say(f"warning: {model.name}: its whole context does not fit, so --max-model-len is {model.max_model_len}")
+    return plans
+
+
+def _shortage(plans: list[Plan], nodes: list[dict[str, float]]) -> str | None:
     for resource in sorted({name for _, needs in plans for name in needs}):
         amounts = [node.get(resource, 0) for node in nodes]
         asked = [(_ranks(model), needs[resource]) for model, needs in plans if resource in needs]
         wanted = sum(count * each for count, each in asked)
         if wanted > sum(amounts) or any(sum(amount // each for amount in amounts) < count for count, each in asked):
-            raise StartupError(_shortage(resource, wanted, max(each for _, each in asked), amounts))
-    return plans
+            return _explain(resource, wanted, max(each for _, each in asked), amounts)
+    return None
 
 
 def _ranks(model: ModelSettings) -> int:
     return model.replicas * read_layout(model).size
 
 
-def _shortage(resource: str, wanted: float, largest: float, amounts: list[float]) -> str:
+def _explain(resource: str, wanted: float, largest: float, amounts: list[float]) -> str:
     if resource != "memory":
         return f"each rank needs a {resource} of its own: {wanted:g} in all, and the cluster has {sum(amounts):g}"
     return (
@@ -51,7 +67,7 @@ def _shortage(resource: str, wanted: float, largest: float, amounts: list[float]
     )
 
 
-def _plan(model: ModelSettings, share: int) -> tuple[ModelSettings, dict[str, float]]:
+def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": _PROCESS_BYTES + int(model.cpu_offload_gb * 2**30), accelerator: 1}
     card = read_card(model)
@@ -60,7 +76,11 @@ def _plan(model: ModelSettings, share: int) -> tuple[ModelSettings, dict[str, fl
     layout = read_layout(model)
     shards = [Shard(spec, layout, rank) for rank in range(layout.size)]  # any of them may land in any bundle
     weights = item * max(shard.weights for shard in shards)
-    one_context = (card.context + _LARGEST_PAGE) * item * max(shard.kv_per_token for shard in shards)
+    token = item * max(shard.kv_per_token for shard in shards)
+    fitting = share // token // _LARGEST_PAGE * _LARGEST_PAGE - _LARGEST_PAGE
+    if shorten and not (model.max_model_len or model.kv_cache_memory_bytes) and _SHORTEST <= fitting < card.context:
+        model = replace(model, max_model_len=fitting)
+    one_context = ((model.max_model_len or card.context) + _LARGEST_PAGE) * token
     pool = model.kv_cache_memory_bytes or max(share, one_context)
     return replace(model, kv_cache_memory_bytes=pool), {"memory": _PROCESS_BYTES + weights + pool}
 

@@ -1,4 +1,4 @@
-"""A seeded model of Llama 8B's shape through the whole engine on a GPU: against transformers, and timed.
+"""A seeded Llama 8B and a seeded mixture through the whole engine on a GPU: against transformers, and timed.
 
 It needs torch, Triton and transformers, and no Ray, pydantic, network or build.
 """
@@ -36,6 +36,17 @@ LLAMA_8B = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 8192,
 }
+MIXTURE = {  # four layers of Qwen3-30B-A3B
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_hidden_layers": 4,
+    "head_dim": 128,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 8192,
+}
 MAX_DISTANCE = 0.15  # both sides round to bfloat16; a wrong kernel gives about ten times this
 AIM = 0.8  # of the memory bandwidth, in single-stream decode on an H100
 
@@ -45,8 +56,9 @@ _SCORED = SamplingParams(max_tokens=24, top_k=50, top_p=0.9, repetition_penalty=
 def seeded_checkpoint(folder: Path, shape: dict[str, Any], device: str) -> Any:
     """Saves the model, and returns it as the oracle."""
     torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**{"model_type": "llama"} | shape)
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**shape), dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     model.save_pretrained(folder, max_shard_size="4GB")
     Tokenizer(WordLevel({str(i): i for i in range(shape["vocab_size"])}, "0")).save(str(folder / "tokenizer.json"))
     return model.eval()
@@ -120,10 +132,11 @@ class Trial:
         return 4 * length / (time.perf_counter() - began)
 
     def bytes_per_token(self, keys: int) -> int:
-        """What single-stream decode must read: every weight but the embedding table, and its keys and values."""
-        spec, table = self.engine.card.spec, self.oracle.get_input_embeddings().weight
+        """What single-stream decode must read: the weights that a token meets, and its keys and values."""
+        spec = self.engine.card.spec
+        weights = sum(map(spec.active_weights, spec.layers)) + spec.vocab_size * spec.width
         cached = keys * 2 * len(spec.layers) * spec.kv_heads * spec.head_size
-        return int(self.oracle.num_parameters() - table.numel() + cached) * self.engine.ops.dtype.itemsize
+        return (weights + cached) * self.engine.ops.dtype.itemsize
 
     def _requests(self, lengths: list[int], sampling: SamplingParams) -> list[Request]:
         ids = range(self.engine.card.vocab_size)
@@ -171,6 +184,24 @@ def _no_waiting() -> Iterator[None]:
         torch.cuda.set_sync_debug_mode("default")
 
 
+def _failures(shape: dict[str, Any], variants: dict[str, Any], bandwidth: float, began: float) -> Iterator[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        oracle = seeded_checkpoint(Path(folder), shape, "cuda")
+        print(f"{torch.cuda.get_device_name()}, {oracle.num_parameters() / 1e9:.1f}B parameters")
+        for name, settings in variants.items():
+            print(f"{name} (at {time.perf_counter() - began:.0f} s)", flush=True)
+            config = EngineConfig(model=folder, device="cuda", **settings)
+            watch = contextlib.nullcontext if config.cpu_offload_gb else _no_waiting  # it reads its experts' use
+            try:
+                passed = check(config, oracle, bandwidth, watch)
+            except Exception:  # time on a GPU is scarce, so the others are still tried
+                traceback.print_exc()
+                passed = False
+            if not passed:
+                yield name
+            gc.collect()
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.gpu_check", description=__doc__)
     parser.add_argument("--layers", type=int, default=32, help="fewer, for a GPU with under 48 GB (%(default)s)")
@@ -188,21 +219,13 @@ def main() -> int:
         print(f"FlashInfer is left out: {obstacle}")
     else:
         variants["FlashInfer"] = {"attention_backend": "flashinfer"}
-    failed, began = [], time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        oracle = seeded_checkpoint(Path(folder), shape, "cuda")
-        print(f"{torch.cuda.get_device_name()}, {oracle.num_parameters() / 1e9:.1f}B parameters")
-        for name, settings in variants.items():
-            print(f"{name} (at {time.perf_counter() - began:.0f} s)", flush=True)
-            try:
-                passed = check(
-                    EngineConfig(model=folder, device="cuda", **settings), oracle, memory_bandwidth(), _no_waiting
-                )
-            except Exception:  # time on a GPU is scarce, so the others are still tried
-                traceback.print_exc()
-                passed = False
-            failed += [] if passed else [name]
-            gc.collect()
+    mixtures: dict[str, dict[str, Any]] = {
+        "mixture": {"attention_backend": "triton"},
+        "mixture, deterministic": {"deterministic": True},
+        "mixture, all offloaded": {"attention_backend": "triton", "cpu_offload_gb": 64},
+    }
+    began, bandwidth = time.perf_counter(), memory_bandwidth()
+    failed = [*_failures(shape, variants, bandwidth, began), *_failures(MIXTURE, mixtures, bandwidth, began)]
     print(f"failed: {', '.join(failed)}" if failed else "passed")
     return int(bool(failed))
 

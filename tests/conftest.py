@@ -13,8 +13,18 @@ from tests.support.server import serving
 # The tests run on the CPU, on a machine with a GPU too. Triton reads its setting as kernels are imported.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 
+HEAVY = ("test_real_model",)
+
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that start Ray or take much memory run one at a time. Any other file stays in one process."""
+    for item in items:
+        heavy = item.path.parent.name in ("actors", "cluster") or item.path.stem in HEAVY
+        item.add_marker(pytest.mark.xdist_group("heavy" if heavy else item.path.stem))
 
 
 @pytest.fixture(scope="session")

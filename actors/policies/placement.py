@@ -95,7 +95,7 @@ def _recopy(load: Load, held: Placement) -> Placement:
         held[ranks[busiest], slots[busiest]] = -1
     lacking = np.repeat(np.arange(len(load)), np.maximum(wanted - copies, 0))
     for expert in lacking[np.argsort(-each[lacking])]:
-        vacant, has = (held < 0).any(1), (held == expert).any(1)
+        vacant, has = held.min(1) < 0, (held == expert).sum(1)
         rank = np.lexsort((each[held].sum(1), ~vacant, has))[0]
         if not vacant[rank]:  # only ranks that have it have room, so one of them takes another from this one
             taker = held[vacant.argmax()]

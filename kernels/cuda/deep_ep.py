@@ -9,6 +9,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import distributed as dist
 
 from shoal.configs.engine import StartupError
 from shoal.kernels.backend import Backend
@@ -38,6 +39,8 @@ class DeepEpDispatcher:
             raise StartupError(f"DeepEP takes up to {_MAX_TOP_K} experts for a token, not {traffic.top_k}")
         self._ops, self._traffic, self._index_type = ops, traffic, library.topk_idx_t
         self._first_slot, self._all_slots = peers.index * traffic.slots, peers.size * traffic.slots
+        # DeepEP borrows the group's communicator, which torch makes at its first use.
+        dist.all_reduce(torch.zeros(1, device=ops.device), group=peers.group)
         self._buffer = library.ElasticBuffer(
             peers.group,
             num_max_tokens_per_rank=traffic.rows,

@@ -123,3 +123,9 @@ def test_a_bad_scale_changes_nothing(fleet, body):
     reply = fleet.call("/admin/scale", body)
     assert reply.status == 400 and next(iter(body)) in reply.error
     assert fleet.call("/admin/status").json["models"][0]["desired_replicas"] == 2
+
+
+def test_a_dense_model_has_nothing_to_rebalance(fleet):
+    reply = fleet.call("/admin/rebalance", {})
+    assert reply.status == 400 and "--enable-expert-parallel" in reply.error
+    assert [replica["experts"] for replica in fleet.replicas()] == [None, None]

@@ -31,14 +31,46 @@ with tempfile.TemporaryDirectory(dir="/tmp") as folder:
 LAYOUT = ["--tensor-parallel-size", 2, "--data-parallel-size", 2, "--enable-expert-parallel", "--redundant-experts", 4]
 STREAMS, TOKENS = 4, 100
 
+# The CPU, but one rank's thread hangs when a file appears.
+STICKY_DEVICE = """
+import contextlib, pathlib, threading, shoal
+
+def open_sticky(config, model):
+    from shoal.kernels.cpu.backend import CpuBackend
+
+    class Sticky(CpuBackend):
+        def sample(self, *arguments):
+            with contextlib.suppress(FileNotFoundError):
+                pathlib.Path(__file__).with_name("hang").unlink()
+                threading.Event().wait()
+            return super().sample(*arguments)
+
+    return Sticky(model.dtype)
+
+DEVICE = shoal.Device(open_sticky)
+"""
+
 
 @pytest.fixture(scope="module")
-def group(seeded):
+def plugin(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    (folder / "sticky.py").write_text(STICKY_DEVICE)
+    (metadata := folder / "sticky-1.dist-info").mkdir()
+    (metadata / "METADATA").write_text("Name: sticky\nVersion: 1\n")
+    (metadata / "entry_points.txt").write_text("[shoal.devices]\nsticky = sticky:DEVICE\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def group(seeded, plugin):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    flags = [*LAYOUT, "--kv-cache-memory-bytes", "8MiB", "--rebalance", "manual", "--served-model-name", "m"]
-    with subprocess.Popen([sys.executable, "-c", TWO_NODES], **pipes) as cluster:
+    environment = os.environ | {"PYTHONPATH": str(plugin)}
+    flags = [*LAYOUT, "--kv-cache-memory-bytes", "8MiB", "--rebalance", "manual", "--device", "sticky"]
+    with subprocess.Popen([sys.executable, "-c", TWO_NODES], env=environment, **pipes) as cluster:
         address, environment = json.loads(cluster.stdout.readline())
-        with serving(seeded("dots1")[0], *flags, "--ray-address", address, env=environment) as server:
+        with serving(
+            seeded("dots1")[0], *flags, "--rank-timeout", 5, "--ray-address", address, env=environment
+        ) as server:
             yield server
 
 
@@ -102,13 +134,17 @@ def test_rebalancing_under_load_changes_no_bit_and_shows_in_status_and_metrics(g
 
 @pytest.mark.parametrize(
     ("blow", "rank", "notice"),
-    [(signal.SIGKILL, 2, "crashed"), (signal.SIGSTOP, 3, "crashed"), (signal.SIGSTOP, 0, "fell silent")],
-    ids=["a leader killed", "a follower frozen", "the first rank frozen"],
+    [
+        pytest.param(signal.SIGKILL, 2, "crashed", id="a leader killed"),
+        pytest.param(signal.SIGSTOP, 3, "crashed: rank 3 has not answered", id="a follower frozen"),
+        pytest.param(signal.SIGSTOP, 0, "fell silent", id="the first rank frozen"),
+        pytest.param(None, None, "crashed: no rank has made headway", id="a thread hung"),
+    ],
 )
-def test_a_lost_rank_ends_its_whole_group_and_the_streams_go_on_in_the_next(group, quiet, blow, rank, notice):
+def test_a_lost_rank_ends_its_whole_group_and_the_streams_go_on_in_the_next(group, plugin, quiet, blow, rank, notice):
     (victim,) = group.replicas()
     with streaming(group) as results:
-        os.kill(victim["pids"][rank], blow)
+        os.kill(victim["pids"][rank], blow) if blow else (plugin / "hang").touch()
     assert results == quiet
     assert f"{victim['id']} {notice}" in group.log.read_text()
     wait_for(lambda: not any(map(psutil.pid_exists, victim["pids"])))

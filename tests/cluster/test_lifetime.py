@@ -63,13 +63,18 @@ def test_too_little_memory_for_the_replicas_together(tiny_folder):
     assert "too little memory" in failure(tiny_folder, "--port", 0, "--replicas", 2, "--kv-cache-memory-bytes", pool)
 
 
-def test_more_replicas_than_gpus(tiny_folder):
-    assert "needs a GPU of its own: 1 in all" in failure(tiny_folder, "--port", 0, "--device", "cuda")
+def test_more_ranks_than_gpus(tiny_folder):
+    flags = ["--device", "cuda", "--replicas", 2, "--tensor-parallel-size", 3]
+    assert "needs a GPU of its own: 6 in all" in failure(tiny_folder, "--port", 0, *flags)
 
 
-def test_a_failure_that_only_a_replica_can_find(tiny_copy):
-    edit_json(tiny_copy / "config.json", num_hidden_layers=4)
-    assert "no tensor model.layers.3" in failure(tiny_copy, "--port", 0)
+def test_a_layout_that_the_model_cannot_take(tiny_folder):
+    assert "more than the 6 attention heads" in failure(tiny_folder, "--port", 0, "--tensor-parallel-size", 8)
+
+
+def test_a_failure_that_only_a_rank_can_find(tiny_copy):
+    edit_json(tiny_copy / "config.json", num_hidden_layers=8)
+    assert "no tensor model.layers." in failure(tiny_copy, "--port", 0, "--pipeline-parallel-size", 2)
 
 
 def test_scaling_past_the_memory_leaves_the_old_size_serving_and_says_why(tiny_folder):
@@ -88,7 +93,8 @@ def test_a_ray_address_where_nothing_listens(tiny_folder):
 
 @pytest.mark.parametrize("from_terminal", [False, True], ids=["SIGTERM", "Ctrl-C"])
 def test_a_signal_drains_and_leaves_nothing_behind(real_folder, from_terminal):
-    with serving(REAL_MODEL, "--shutdown-timeout", 200, start_new_session=True) as server:
+    layout = "--pipeline-parallel-size" if from_terminal else "--tensor-parallel-size"
+    with serving(REAL_MODEL, layout, 2, "--shutdown-timeout", 200, start_new_session=True) as server:
         family = server.process.children(recursive=True)
         connection = server.send("/v1/completions", LONG)
         wait_for(server.load)

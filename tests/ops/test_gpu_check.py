@@ -35,6 +35,12 @@ def test_it_passes_the_same_model_and_fails_another(tmp_path, capsys, spoilt):
     assert "resumed: True" in printed and "of 30 GB/s" in printed
 
 
+def test_it_takes_a_mixture(tmp_path):
+    shape = gpu_check.MIXTURE | SMALL | {"head_dim": 32, "moe_intermediate_size": 32, "num_experts": 16}
+    oracle = gpu_check.seeded_checkpoint(tmp_path, shape, "cpu")
+    assert gpu_check.check(EngineConfig(model=str(tmp_path), deterministic=True), oracle, 30e9, contextlib.nullcontext)
+
+
 def test_it_starts_from_a_plain_checkout_with_no_build_ray_or_pydantic():
     """`-S` hides the installed Shoal, and with it the compiled CPU kernels."""
     root, packages = Path(__file__).parents[2], Path(torch.__file__).parents[1]

@@ -1,0 +1,146 @@
+"""Rebalances experts under load, and reports the gain on fresh traffic, the longest pause and the planner's speed.
+
+The traffic is skewed by being all of one kind: pieces of Python's own standard library.
+"""
+
+import argparse
+import asyncio
+import itertools
+import json
+import random
+import shlex
+import statistics
+import sys
+import sysconfig
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from shoal.actors.policies.placement import Load, imbalance, plan_placement, rank_loads
+from shoal.ops.bench import servers
+
+PROMPTS, PROMPT_CHARACTERS, OUTPUT_TOKENS = 32, 800, 32
+STREAMS, STREAM_TOKENS = 4, 200  # while experts move
+
+
+def code_pieces() -> Iterator[str]:
+    """Each from another file."""
+    rng, files = random.Random(0), sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    for path in rng.sample(files, len(files)):
+        if len(text := path.read_text(errors="replace")) > 4 * PROMPT_CHARACTERS:
+            yield text[(start := rng.randrange(len(text) - PROMPT_CHARACTERS)) : start + PROMPT_CHARACTERS]
+
+
+class Trial:
+    def __init__(self, session: aiohttp.ClientSession) -> None:
+        self._session, self._pieces = session, code_pieces()
+
+    async def run(self) -> None:
+        await self._fresh_load()
+        before = np.array((await self._experts())["placement"])
+        prompts = [piece[:100] for piece in itertools.islice(self._pieces, STREAMS)]
+        quiet = await asyncio.gather(*(self._stream(prompt, STREAM_TOKENS) for prompt in prompts))
+
+        streams = asyncio.gather(*(self._stream(prompt, STREAM_TOKENS) for prompt in prompts))
+        while (await self._replica())["running"] < STREAMS:
+            await asyncio.sleep(0.1)
+        began = time.perf_counter()
+        async with self._session.post("/admin/rebalance", json={}) as reply:
+            print("/admin/rebalance:", await reply.text())
+        ended, moving, experts = time.perf_counter(), await streams, await self._experts()
+        if ended > min(times[-1] for times, _ in moving):
+            raise RuntimeError("the streams ended before the move did")
+        if [bits for _, bits in moving] != [bits for _, bits in quiet]:
+            raise RuntimeError("the streams differ from their quiet run")
+
+        usual = [later - sooner for times, _ in quiet for sooner, later in itertools.pairwise(times[2:])]
+        gaps = [b - a for times, _ in moving for a, b in itertools.pairwise(times[2:]) if b > began and a < ended]
+        step = statistics.median(usual)
+        print(f"it took {ended - began:.1f} s, and {STREAMS} streams kept every bit")
+        print(
+            f"a step takes {step * 1000:.0f} ms; the longest flip took {experts['longest_pause_seconds'] * 1000:.2f} ms"
+        )
+        print(f"a stream's longest gap: {max(gaps) / step:.2f} steps while moving, {max(usual) / step:.2f} when quiet")
+
+        load, after = await self._fresh_load(), np.array(experts["placement"])
+        old, new = (ranks.max(1) / ranks.mean(1) - 1 for ranks in (rank_loads(load, p) for p in (before, after)))
+        print(f"imbalance on fresh traffic: {imbalance(load, before):.3f} unmoved, {imbalance(load, after):.3f} moved")
+        print(f"the excess is halved or better in {(new <= old / 2).sum()} of {len(old)} layers")
+
+    async def _fresh_load(self) -> Load:
+        before = await self._counts()
+        await asyncio.gather(*(self._stream(piece, OUTPUT_TOKENS) for piece in itertools.islice(self._pieces, PROMPTS)))
+        return await self._counts() - before
+
+    async def _counts(self) -> Load:
+        await asyncio.sleep(1)  # for the heartbeats
+        counts = np.zeros(np.shape((await self._experts())["load"]))
+        async with self._session.get("/metrics") as reply:
+            for family in text_string_to_metric_families(await reply.text()):
+                for sample in family.samples if family.name == "shoal_expert_tokens" else ():
+                    counts[int(sample.labels["layer"]), int(sample.labels["expert"])] = sample.value
+        return counts
+
+    async def _replica(self) -> Any:
+        async with self._session.get("/admin/status") as reply:
+            return (await reply.json())["models"][0]["replicas"][0]
+
+    async def _experts(self) -> Any:
+        return (await self._replica())["experts"]
+
+    async def _stream(self, prompt: str, tokens: int) -> tuple[list[float], list[float]]:
+        """When each chunk came, and every token's logprob."""
+        body = {"prompt": prompt, "max_tokens": tokens, "seed": 0, "logprobs": 0, "ignore_eos": True, "stream": True}
+        times, logprobs = [], []
+        async with self._session.post("/v1/completions", json=body) as reply:
+            async for line in reply.content:
+                if line.startswith(b"data: {"):
+                    times.append(time.perf_counter())
+                    logprobs += json.loads(line.removeprefix(b"data: "))["choices"][0]["logprobs"]["token_logprobs"]
+        if len(logprobs) != tokens:
+            raise RuntimeError(f"a stream had {len(logprobs)} tokens of the {tokens} asked for")
+        return times, logprobs
+
+
+def time_planner(layers: int = 58, experts: int = 256, ranks: int = 64, slots: int = 5) -> None:
+    """At DeepSeek-V3's size, on eight hosts, with a made-up load."""
+    load = np.random.default_rng(0).lognormal(7, 1, (layers, experts))
+    held = (np.arange(ranks)[:, None] * experts // ranks + np.arange(slots)) % experts
+    current = np.tile(held.astype(np.int32), (layers, 1, 1))
+    hosts = np.tile((np.arange(ranks) // 8).astype(np.int32), (layers, 1))
+    began = time.perf_counter()
+    planned = plan_placement(load, current, hosts)
+    print(
+        f"planned {experts} experts x {layers} layers on {ranks} ranks in {time.perf_counter() - began:.2f} s: "
+        f"imbalance {imbalance(load, current):.2f} to {imbalance(load, planned):.2f}, "
+        f"moving {(planned != current).mean():.0%} of the slots"
+    )
+
+
+async def _run(url: str) -> None:
+    timeout = aiohttp.ClientTimeout(total=1800)
+    async with aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True) as session:
+        await Trial(session).run()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.rebalance", description=__doc__)
+    parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+    parser.add_argument("--layout", default="--tensor-parallel-size 4 --redundant-experts 4", help="%(default)s")
+    options = parser.parse_args()
+    time_planner()
+    own = [sys.executable, "-m", "shoal", "serve", options.model, "--port", "{port}", "--max-model-len", "4096"]
+    with servers.running(f"{shlex.join(own)} --enable-expert-parallel --rebalance manual {options.layout}") as server:
+        asyncio.run(_run(server.url))
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (RuntimeError, OSError, aiohttp.ClientError) as error:
+        sys.exit(f"error: {error}")
