@@ -15,7 +15,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import ActorDiedError, RayError
 
 from shoal.actors.balancer import Balancer, ExpertStatus, Outcome
-from shoal.actors.messages import HEARTBEAT_SECONDS, ExpertReport, Notice, Orders, Report, Roster
+from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Notice, Orders, Report, Roster
 from shoal.configs.engine import StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import ModelSettings
@@ -138,9 +138,8 @@ class Controller:
                 if member.silent_ticks == PROBE_AFTER_TICKS:
                     probes.add(probe := asyncio.create_task(self._probe(member)))
                     probe.add_done_callback(probes.discard)
-                # One that is starting may hold its GIL for long, while it imports and loads.
-                silent = member.silent_ticks * HEARTBEAT_SECONDS > self._models[member.report.model].rank_timeout
-                if silent and member.report.state != "starting":
+                least = LOADING_SILENCE if member.report.state == "starting" else 0
+                if member.silent_ticks * HEARTBEAT_SECONDS > max(least, self._models[member.report.model].rank_timeout):
                     ray.kill(member.actor)  # Serve then starts another
                     await self.leave(replica, "fell silent and was killed")
 

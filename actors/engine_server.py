@@ -14,7 +14,7 @@ GatewayLink = link.Link[link.ToReplica, link.ToGateway]
 
 
 class EngineServer:
-    def __init__(self, config: EngineConfig, place: tuple[int, int], meeting: Meeting | None) -> None:
+    def __init__(self, config: EngineConfig, place: tuple[int, int] = (0, 1), meeting: Meeting | None = None) -> None:
         loop = asyncio.get_running_loop()
 
         def emit(outputs: list[Output]) -> None:

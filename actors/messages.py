@@ -13,6 +13,7 @@ from shoal.engine.request import Stats
 from shoal.models.shard import Placement
 
 HEARTBEAT_SECONDS = 0.4
+LOADING_SILENCE = 300  # seconds; a rank that is importing or loading may hold its GIL for long
 
 State = Literal["starting", "ready", "draining"]
 Place = tuple[int, int]  # as for `Backend.share_host`

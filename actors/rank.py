@@ -31,6 +31,7 @@ class Vitals:
     awake: bool
     headway: tuple[int, float]  # changes for as long as work goes on
     counts: NDArray[np.int64] | None  # of its sparse layers' experts
+    placement: Placement | None  # of those, as its steps now use it
     warning: str | None  # about its place
 
 
@@ -62,7 +63,8 @@ class Rank:
         loop, experts = self._loop, self._runner.model.experts
         counts = (await asyncio.to_thread(experts.counts.to, "cpu", copy=True)).numpy() if experts else None
         warning, self._warning = self._warning, None
-        return Vitals(loop.stats, not loop.asleep, (loop.turns, self._runner.ops.progress()), counts, warning)
+        headway, placement = (loop.turns, self._runner.ops.progress()), experts.placement if experts else None
+        return Vitals(loop.stats, not loop.asleep, headway, counts, placement, warning)
 
     async def stage(self, placement: Placement) -> None:
         """Brings this rank's new experts, while steps go on."""

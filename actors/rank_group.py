@@ -5,9 +5,9 @@ import os
 import secrets
 import socket
 import traceback
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import ray
@@ -15,7 +15,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal.actors.controller import Handle
-from shoal.actors.messages import HEARTBEAT_SECONDS, ExpertReport, Place, RankReport
+from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Place, RankReport
 from shoal.actors.policies.placement import rounds
 from shoal.actors.rank import Rank, Started, Vitals
 from shoal.configs.engine import StartupError
@@ -26,7 +26,7 @@ from shoal.engine.request import Stats
 from shoal.models.card import read_card
 from shoal.models.shard import Placement, Shard
 
-_LOADING_SILENCE = 120  # seconds; a rank that is loading may hold its GIL for long
+T = TypeVar("T")
 
 
 class RankLost(StartupError):
@@ -47,9 +47,10 @@ class RankGroup:
 
     async def locate(self) -> None:
         """Also numbers the ranks. Those of one node are neighbours, so that the busiest links stay within it."""
-        own, *others = await self._call_all("locate")
+        self._run(self._patrol())
+        own, *others = await self._unless_lost(self._call_all("locate"))
         order = sorted(range(len(others)), key=lambda i: (others[i].node_id != own.node_id, others[i].node_id))
-        self._actors = [self._actors[i] for i in order]
+        self._actors, self._silent = [self._actors[i] for i in order], [0] * self._layout.size
         self.ranks: tuple[RankReport, ...] = (own, *(others[i] for i in order))
 
     async def start(self) -> list[Started]:
@@ -59,17 +60,13 @@ class RankGroup:
         meetings = enumerate(_meetings(self.ranks))
         calls = (self._call(rank, "start", self._settings, self.places[rank], meeting) for rank, meeting in meetings)
         starts: asyncio.Future[Any] = asyncio.gather(*calls)
-        self._run(self._patrol())
         for rank in range(self._layout.size):
             self._run(self._poll(rank, starts))
-        await asyncio.wait([starts, self.fault], return_when=asyncio.FIRST_COMPLETED)
-        if not starts.done():
-            raise RankLost(self.fault.result())
-        started: list[Started] = starts.result()
+        started: list[Started] = await self._unless_lost(starts)
         self.ranks = tuple(replace(r, weight_bytes=s.weight_bytes) for r, s in zip(self.ranks, started, strict=True))
         for rank in range(self._layout.size):
             self._run(self._call(rank, "ended"))
-        await asyncio.gather(*map(self._examine, range(self._layout.size)))
+        await self._unless_lost(asyncio.gather(*map(self._examine, range(self._layout.size))))
         return started
 
     def stats(self) -> Stats:
@@ -88,14 +85,19 @@ class RankGroup:
             return None
         layers, ranks, _ = self._placement.shape
         counts, hosts = np.zeros((layers, mixture.experts), np.int64), np.zeros((layers, ranks), np.int32)
-        nodes = [rank.node_id for rank in self.ranks]
+        nodes, placement = [rank.node_id for rank in self.ranks], np.empty_like(self._placement)
         for rank, shard in enumerate(self._shards):
-            own = self._vitals[rank].counts
+            own = self._vitals[rank]
             # Parts that have a slice of each expert all count the same tokens.
-            if own is not None and (self._layout.expert_parallel or shard.seat.part == 0):
-                counts[shard.sparse] += own
+            if (
+                own.placement is not None
+                and own.counts is not None
+                and (self._layout.expert_parallel or shard.seat.part == 0)
+            ):
+                counts[shard.sparse] += own.counts
+                placement[shard.sparse] = own.placement
                 hosts[shard.sparse, shard.expert_rank] = nodes.index(nodes[rank])
-        return ExpertReport(self._placement, hosts, counts, self._moved, self._longest_pause)
+        return ExpertReport(placement, hosts, counts, self._moved, self._longest_pause)
 
     def move_experts(self, target: Placement) -> None:
         """Returns at once. It does nothing while another move is under way."""
@@ -119,9 +121,9 @@ class RankGroup:
         for placement in rounds(self._placement, target):
             await self._call_all("stage", placement)
             self._commits += 1
-            self._longest_pause = max(self._longest_pause, *await self._call_all("commit", self._commits))
             self._moved += int((placement != self._placement).sum())
             self._placement = placement
+            self._longest_pause = max(self._longest_pause, *await self._call_all("commit", self._commits))
         self._moving = False
 
     async def _poll(self, rank: int, starts: asyncio.Future[Any]) -> None:
@@ -143,15 +145,23 @@ class RankGroup:
         stalled, before = 0, None
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            seconds = max(self._settings.rank_timeout, 0 if self._vitals else _LOADING_SILENCE)
+            seconds = max(self._settings.rank_timeout, 0 if self._vitals else LOADING_SILENCE)
             self._silent = [ticks + 1 for ticks in self._silent]
-            if max(self._silent) * HEARTBEAT_SECONDS > seconds:
-                raise RankLost(f"rank {self._silent.index(max(self._silent))} has not answered for {seconds:g} s")
+            if late := [str(rank) for rank, ticks in enumerate(self._silent) if ticks * HEARTBEAT_SECONDS > seconds]:
+                raise RankLost(f"rank {' or '.join(late)} has not answered for {seconds:g} s")
             headway = [vitals.headway for vitals in self._vitals.values()]
             waiting = headway == before and any(vitals.awake for vitals in self._vitals.values())
             stalled, before = stalled + 1 if waiting else 0, headway
             if stalled * HEARTBEAT_SECONDS > seconds:
                 raise RankLost(f"no rank has made headway for {seconds:g} s")
+
+    async def _unless_lost(self, work: Awaitable[T]) -> T:
+        doing: asyncio.Future[Any] = asyncio.ensure_future(work)
+        await asyncio.wait([doing, self.fault], return_when=asyncio.FIRST_COMPLETED)
+        if not doing.done():
+            raise RankLost(self.fault.result())
+        result: T = doing.result()
+        return result
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
         """In the background. Whatever it raises is the group's fault."""

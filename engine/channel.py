@@ -7,11 +7,11 @@ import selectors
 import socket
 import struct
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from shoal.kernels.peers import COLLECTIVE_SECONDS, Peers
 
 _HEADER = struct.Struct("<qq")  # a message's length, and its place in shared memory
-_SLOTS = 4
 _GREETING_SECONDS = 10
 
 
@@ -55,24 +55,33 @@ def wait_for_any(links: Iterable[socket.socket], seconds: float | None = None) -
 
 class Broadcast:
     """From a lane's leader to its other ranks. For those on its host a message is written once, to shared
-    memory, and the socket carries only word of it."""
+    memory, and the socket carries only word of it.
 
-    def __init__(self, peers: Peers, host: str, secret: bytes, longest: int) -> None:
+    The sender does not wait for its last `depth` messages to be taken: in a pipeline, a rank may be unable
+    to take one until the leader has run its own part of an earlier step.
+    """
+
+    def __init__(self, peers: Peers, host: str, secret: bytes, longest: int, depth: int) -> None:
         self.links = connect(peers, host, secret, mesh=False)
-        self._memory, self._longest = peers.share_memory(_SLOTS * longest), longest
-        self._near = [other == peers.hosts[0] for other in peers.hosts]
+        self._memory, self._longest, self._depth = peers.share_memory(depth * longest), longest, depth
+        # A whole message may not fit a socket's buffer, so each far rank has a thread that can wait for it.
+        self._far = {index: ThreadPoolExecutor(1) for index in self.links if peers.hosts[index] != peers.hosts[0]}
         self._sent = 0
 
     def send(self, message: bytes) -> None:
         assert self._memory and len(message) <= self._longest
-        if self._sent >= _SLOTS:  # all have taken the message whose place this one gets
+        if self._sent >= self._depth:  # all have taken the message whose place this one gets, or this raises
             for link in self.links.values():
                 read(link, 1)
-        place = self._sent % _SLOTS * self._longest
+        place = self._sent % self._depth * self._longest
         self._memory[place : place + len(message)] = message
         self._sent += 1
+        header = _HEADER.pack(len(message), place)
         for index, link in self.links.items():
-            link.sendall(_HEADER.pack(len(message), place) + (b"" if self._near[index] else message))
+            if index in self._far:
+                self._far[index].submit(link.sendall, header + message)
+            else:
+                link.sendall(header)
 
     def receive(self) -> bytes:
         size, place = _HEADER.unpack(read(self.links[0], _HEADER.size))

@@ -68,7 +68,8 @@ class Group:
         self.broadcast, self.lockstep = None, Lockstep([])
         lane, lanes = self._team("lane", ("stage", "part"), None), self._team("lanes", ("lane",), None)
         if meeting and lane:
-            self.broadcast = Broadcast(lane, meeting.address, meeting.secret, Order.longest(capacity))
+            depth = layout.stages + 3
+            self.broadcast = Broadcast(lane, meeting.address, meeting.secret, Order.longest(capacity), depth)
         if meeting and lanes and layout.leads(self.rank):
             self.lockstep = Lockstep(list(connect(lanes, meeting.address, meeting.secret, mesh=True).values()))
 

@@ -82,7 +82,7 @@ class Backend(ABC):
     asynchronous = False  # calls return before the device has done them, so steps are worth overlapping
     collectives = "gloo"  # the torch.distributed backend that joins these devices
     step_rows = 512  # the default for most tokens in one step
-    captures_torch = True  # `capture` can take a forward pass that makes torch calls between the operations
+    captures_torch = False  # `capture` can take a forward pass that makes torch calls between the operations
     in_graph = False  # the pass being made has fixed shapes, the same on every rank, and may not read the device
 
     @property

@@ -29,7 +29,7 @@ class Cut:
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.headers = read_headers(folder)
-        self._digests: dict[tuple[str, str], bytes] = {}
+        self._digests: dict[str, str] = {}  # the tensor that each is a slice of
 
     def read(self, name: str, *cuts: Cut) -> Tensor:
         header, shape = self.headers.get(name), tuple(cut.size for cut in cuts)
@@ -41,14 +41,13 @@ class Checkpoint:
             tensor: Tensor = file.get_slice(name)[tuple(slice(c.own.start, c.own.stop) for c in cuts)].contiguous()
         digest = hashlib.sha256(f"{name}\0{tensor.dtype}\0{cuts}\0".encode())
         digest.update(tensor.view(torch.uint8).numpy().data)
-        self._digests[name, str(cuts)] = digest.digest()
+        self._digests[digest.hexdigest()] = name
         return tensor
 
     def content_hash(self, gather: Callable[[Any], list[Any]]) -> bytes:
-        """Of the weights that all the ranks have read, whatever files they came in. For after loading: a
-        tensor that none has read means that the model is not the one described."""
-        own = hashlib.sha256(b"".join(digest for _, digest in sorted(self._digests.items()))).hexdigest()
-        digests, names = zip(*gather([own, list({name for name, _ in self._digests})]), strict=True)
-        if unused := sorted(set(self.headers).difference(*names)):
+        """Of the weights that all the ranks have read, whatever files they came in and whichever rank read each
+        slice. For after loading: a tensor that none has read means that the model is not the one described."""
+        digests = {digest: name for own in gather(self._digests) for digest, name in own.items()}
+        if unused := sorted(self.headers.keys() - digests.values()):
             raise StartupError(f"the checkpoint has {len(unused)} tensors that the model lacks, such as {unused[0]}")
-        return hashlib.sha256("".join(digests).encode()).digest()
+        return hashlib.sha256("".join(sorted(digests)).encode()).digest()

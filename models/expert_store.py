@@ -26,6 +26,7 @@ class ExpertStore:
         self.first_slot = shard.expert_rank * shard.slots
         self.cell_of = np.arange(used, dtype=np.int32).reshape(layers, shard.slots)
         self.spare = list(range(used, used + shard.spare_cells))
+        self._last_readers: Callable[[], object] = list  # waits for the steps that read the cells freed last
         # What the operations read, by layer:
         self.cells = ops.upload(self.cell_of.copy())
         self.copies = ops.upload(self._list_copies(self.placement))
@@ -56,6 +57,7 @@ class ExpertStore:
         changed = placement[:, rank] != self.placement[:, rank]
         freed = self.cell_of[changed].tolist()
         cell_of[changed] = [self._take_spare(like=cell) for cell in freed]
+        self._last_readers()
         bring(cell_of)
         copies = self._list_copies(placement)
 
@@ -64,6 +66,7 @@ class ExpertStore:
             self.spare += freed
             self.copies.copy_(self.ops.upload(copies))
             self._publish()
+            self._last_readers = self.ops.download(self.cells[0])
 
         return flip
 

@@ -5,6 +5,7 @@ import shutil
 
 import hypothesis
 import pytest
+import torch
 
 from shoal.models.hub import locate
 from tests.support.checkpoints import REAL_MODEL, tiny_checkpoint
@@ -12,6 +13,9 @@ from tests.support.server import serving
 
 # The tests run on the CPU, on a machine with a GPU too. Triton reads its setting as kernels are imported.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads spin, on cores that the other process needs
+    torch.set_num_threads(1)
 
 HEAVY = ("test_real_model",)
 

@@ -53,7 +53,6 @@ class CpuBackend(Backend):
     device = torch.device("cpu")
     page_size = 16
     invariant = True
-    captures_torch = False
 
     def __init__(self, dtype: torch.dtype, isa: str = "auto", threads: int | None = None) -> None:
         runnable = native.runnable_paths()

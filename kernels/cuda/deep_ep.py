@@ -18,7 +18,8 @@ from shoal.kernels.peers import COLLECTIVE_SECONDS, Peers
 from shoal.kernels.replay import LARGEST_BUCKET
 from shoal.kernels.shapes import Traffic
 
-_MAX_TOP_K = 32
+# Rows of a rank, in a graph. The buffers grow with the capacity, and DeepEP compiles anew for each.
+_CAPACITIES = (4, 16, 64, 256, LARGEST_BUCKET)
 
 
 def import_deep_ep() -> ModuleType:
@@ -31,12 +32,23 @@ def import_deep_ep() -> ModuleType:
     return library
 
 
+def check_shape(traffic: Traffic, ranks: int) -> None:
+    limits = {
+        "a model whose width is a multiple of 256": traffic.width % 256 == 0,
+        "up to 32 experts for a token": traffic.top_k <= 32,
+        "up to 256 experts on a rank": traffic.slots <= 256,
+        "up to 2048 experts and copies in a layer": traffic.slots * ranks <= 2048,
+    }
+    for limit, met in limits.items():
+        if not met:
+            raise StartupError(f"DeepEP takes only {limit}; use --all2all-backend torch")
+
+
 class DeepEpDispatcher:
     by_torch = True
 
     def __init__(self, ops: Backend, peers: Peers, traffic: Traffic, library: Any) -> None:
-        if traffic.top_k > _MAX_TOP_K:
-            raise StartupError(f"DeepEP takes up to {_MAX_TOP_K} experts for a token, not {traffic.top_k}")
+        check_shape(traffic, peers.size)
         self._ops, self._traffic, self._index_type = ops, traffic, library.topk_idx_t
         self._first_slot, self._all_slots = peers.index * traffic.slots, peers.size * traffic.slots
         # DeepEP borrows the group's communicator, which torch makes at its first use.
@@ -50,14 +62,15 @@ class DeepEpDispatcher:
         )
 
     def trip(self, tokens: Tokens, compute: Compute) -> Trip:
-        in_graph = self._ops.in_graph
+        in_graph, capacity = self._ops.in_graph, self._traffic.rows  # which every rank must give alike
+        if in_graph:
+            capacity = min(capacity, *(rows for rows in _CAPACITIES if rows >= len(tokens.x)))
         x, own, weights, handle, arrival = self._buffer.dispatch(
             tokens.x,
             topk_idx=tokens.slots.to(self._index_type),
             topk_weights=tokens.weights,
             num_experts=self._all_slots,
-            # Every rank must give the same number. DeepEP compiles for each, so there are few.
-            num_max_tokens_per_rank=min(self._traffic.rows, LARGEST_BUCKET) if in_graph else self._traffic.rows,
+            num_max_tokens_per_rank=capacity,
             do_cpu_sync=not in_graph,
             async_with_compute_stream=True,
         )

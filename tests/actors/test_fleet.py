@@ -16,7 +16,7 @@ STREAMS, TOKENS = 6, 400
 
 @pytest.fixture(scope="module")
 def two_replicas(real_folder):
-    with serving(REAL_MODEL, "--replicas", 2) as server:
+    with serving(REAL_MODEL, "--replicas", 2, "--rank-timeout", 5) as server:
         yield server
 
 

@@ -9,14 +9,24 @@ import numpy as np
 import pytest
 import torch
 
+from shoal.actors.policies.placement import imbalance, plan_placement, rank_loads
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import ModelTraits
+from shoal.kernels.cuda.deep_ep import check_shape
 from shoal.kernels.cuda.device import choose_deep_ep
+from shoal.kernels.shapes import Traffic
 from tests.support.accelerator import PaperAccelerator
 from tests.support.checkpoints import TINY_VOCAB, edit_json, oracle_logprobs
 from tests.support.engines import bits, new_engine, run
-from tests.support.groups import Ranks, expert_counts
+from tests.support.groups import (
+    Ranks,
+    expert_counts,
+    model_hash,
+    pairs_computed,
+    placement_in_use,
+    shrink_socket_buffers,
+)
 from tests.support.paper_deep_ep import WithDeepEp
 
 SMALL_STEPS = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_model_len": 128}
@@ -102,7 +112,7 @@ def test_stages_and_lanes_give_the_bits_of_one_rank(seeded, family, settings):
     folder, _ = seeded(family)
     alone = new_engine(folder, dtype="bfloat16")
     with Ranks(folder, dtype="bfloat16", **settings) as ranks:
-        assert ranks.numerics == alone.runner.numerics
+        assert (ranks.numerics, ranks.call("ask", model_hash)[0]) == (alone.runner.numerics, alone.runner.model_hash)
         expected = all_bits(run(alone, *requests(tokens=20)))
         assert all_bits(ranks.run(*requests(tokens=20))) == expected
         assert all_bits(ranks.run(*requests("other lanes idle", tokens=20), lanes=1)) == expected
@@ -138,7 +148,8 @@ def test_moving_experts_at_every_step_changes_no_bit(seeded, settings):
         move()  # while idle
         ranks.add(*requests("moving", tokens=30))
         assert all_bits(ranks.collect(move)) == quiet
-        assert len(moves) == 12 and (ranks.placement == moves[-1]).all()
+        assert len(moves) == 12
+        assert all((own == moves[-1][layers]).all() for layers, own in ranks.call("ask", placement_in_use))
         assert all_bits(ranks.run(*requests("moved", tokens=30))) == quiet
 
 
@@ -160,6 +171,41 @@ def test_the_fixed_capacity_exchange_drops_nothing_and_counts_no_padding(seeded,
         assert sum(counts.sum() for counts in ranks.call("ask", expert_counts)) - before == 4 * rows
 
 
+def test_after_a_move_each_rank_computes_the_share_that_was_planned(seeded):
+    with Ranks(
+        seeded("mixtral", num_hidden_layers=1)[0], ops=PaperAccelerator, redundant_experts=6, **sizes(tp=3), **EP
+    ) as ranks:
+
+        def measure(salt):
+            before = [np.array(ranks.call("ask", question)) for question in (expert_counts, pairs_computed)]
+            ranks.run(*(Request(str(i), [7], SamplingParams(max_tokens=1), cache_salt=salt) for i in range(120)))
+            after = [np.array(ranks.call("ask", question)) for question in (expert_counts, pairs_computed)]
+            return (after[0] - before[0]).sum(0).astype(float), after[1] - before[1]
+
+        load, uneven = measure("before")
+        ranks.move(plan_placement(load, ranks.placement, np.zeros((1, 3))))
+        fresh, even = measure("after")
+        assert even == pytest.approx(rank_loads(fresh, ranks.placement)[0], abs=3)  # the turns of three senders
+        assert imbalance(fresh, ranks.placement) < 1.05 < uneven.max() / uneven.mean()
+
+
+def test_a_deep_pipeline_does_not_wait_for_itself(seeded):
+    folder, oracle = seeded("llama", num_hidden_layers=6)
+    with Ranks(folder, **sizes(pp=6)) as ranks:
+        crowd = [Request(f"x{i}", [i] * 5, SamplingParams(max_tokens=8)) for i in range(12)]
+        assert_matches(ranks.run(*crowd, *requests()), oracle)
+
+
+def test_stages_on_two_hosts_take_orders_larger_than_their_sockets_hold(seeded):
+    folder, _ = seeded("llama", num_hidden_layers=2, max_position_embeddings=8192)
+    with Ranks(folder, hosts="ab", pipeline_parallel_size=2, max_num_seqs=512) as ranks:
+        ranks.call("ask", shrink_socket_buffers)
+        outputs = ranks.run(
+            *(Request(str(i), [5] * 4096 + [i % 250], SamplingParams(max_tokens=3)) for i in range(512))
+        )
+    assert [len(own) for own in outputs.values()] == [3] * 512
+
+
 def test_a_collective_that_a_rank_never_joins_fails_and_gives_no_token(seeded):
     with Ranks(seeded("qwen3")[0], patience=3, **sizes(tp=2)) as ranks:
         os.kill(ranks.processes[1].pid, signal.SIGSTOP)
@@ -174,7 +220,7 @@ def test_a_tensor_that_no_rank_reads_is_refused(tiny_copy):
 
 
 def test_deep_ep_is_driven_as_its_documentation_asks(seeded):
-    folder, oracle = seeded("dots1")
+    folder, oracle = seeded("dots1", hidden_size=256, num_hidden_layers=2)
     with Ranks(folder, ops=WithDeepEp, enable_dbo=True, redundant_experts=4, **sizes(dp=2, tp=2), **EP) as ranks:
         assert_matches(ranks.run(*requests()), oracle)
 
@@ -191,3 +237,8 @@ def test_deep_ep_is_refused_where_it_cannot_work(monkeypatch, settings, dtype, c
     monkeypatch.setitem(sys.modules, "deep_ep", None)
     with pytest.raises(StartupError, match=cause):
         choose_deep_ep(EngineConfig(model="m", all2all_backend="deepep", **settings), ModelTraits(dtype, 64))
+
+
+def test_deep_ep_is_refused_for_a_shape_that_it_cannot_compile():
+    with pytest.raises(StartupError, match="a multiple of 256"):
+        check_shape(Traffic(rows=64, width=2880, top_k=4, slots=4), ranks=8)

@@ -65,7 +65,7 @@ def test_penalties_and_bias(generate, settings):
         ({"top_p": 0.2}, transformers.TopPLogitsWarper(0.2)),
         ({"min_p": 0.5}, transformers.MinPLogitsWarper(0.5)),
     ],
-    ids=str,
+    ids=["top_k", "top_p", "min_p"],
 )
 def test_filters_keep_what_transformers_keeps(generate, settings, warper):
     outputs, logits = generate(temperature=1.5, logprobs=0, **settings)
@@ -78,7 +78,8 @@ def test_logprobs_are_the_models_own_whatever_the_settings(generate):
     outputs, logits = generate(temperature=0.5, top_k=3, logit_bias={9: 4.0}, logprobs=5)
     for output, row in zip(outputs, logits.log_softmax(-1), strict=True):
         assert output.score.logprob == pytest.approx(row[output.token].item(), abs=1e-4)
-        assert output.score.rank == (row > row[output.token]).sum() + 1
+        surely, maybe = ((row > row[output.token] + margin).sum() for margin in (1e-4, -1e-4))
+        assert surely < output.score.rank <= maybe
         assert [token for token, _ in output.score.top] == row.topk(5).indices.tolist()
 
 

@@ -18,7 +18,7 @@ from tests.support import paper_flashinfer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import new_engine, run
 
-SMALL = Sizes(width=16, mlp=16, vocab=16, heads=Heads(4, 2, 64), prompt=48, batch=18, context=96)
+SMALL = Sizes(width=16, mlp=16, vocab=16, heads=Heads(4, 2, 64), prompt=48, batch=18, context=96, experts=8, inner=16)
 
 
 class OnPaper(ReferenceBackend):

@@ -115,7 +115,7 @@ def test_deterministic_mode_gives_the_same_bits_alone_in_a_crowd_in_other_chunks
     """This checks the kernels' order of operations. The tensor cores' own is checked by `make gpu-check`."""
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. In float64 that does not show.
     monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
-    tiny_checkpoint(tmp_path, "mixtral", num_hidden_layers=1, sliding_window=None)
+    tiny_checkpoint(tmp_path, "mixtral", num_hidden_layers=1, sliding_window=None, num_local_experts=3, hidden_size=64)
 
     def engine(**settings):
         ops = TritonBackend(torch.float16, "cpu", invariant=True)

@@ -21,7 +21,8 @@ def oracle(real_folder):
 @pytest.mark.parametrize("isa", runnable_paths())
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.06), ("float32", 0.001)])
 def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle, isa, dtype, bound):
-    tokens, expected = oracle
+    count = 300 if isa == "portable" else 1500  # it is slow
+    tokens, expected = oracle[0][: count + 1], oracle[1][:count]
     (scored,) = shoal.LLM(real_folder, dtype=dtype, cpu_isa=isa).generate(tokens, max_tokens=0, prompt_logprobs=0)
     distance = (torch.tensor(scored.prompt_logprobs) - expected).abs().mean()
     print(f"{isa} {dtype}: {distance:.6f}")

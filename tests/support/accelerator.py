@@ -13,10 +13,11 @@ class PaperAccelerator(ReferenceBackend):
     late as they could be, so a missing wait gives wrong results."""
 
     asynchronous = True
+    captures_torch = True
 
     def __init__(self, dtype=torch.float32, late=False):
         super().__init__(dtype)
-        self._late, self.fetched = late, 0
+        self._late, self.fetched, self.pairs = late, 0, 0
 
     def capture(self, forward, capacity):
         def record(work):
@@ -24,6 +25,10 @@ class PaperAccelerator(ReferenceBackend):
             return work
 
         return BucketedReplay(self, forward, capacity, record)
+
+    def experts(self, x, slots, pool, cells, first, out=None):
+        self.pairs += sum(int((slots == first + i).sum()) for i, cell in enumerate(cells) if cell >= 0)
+        return super().experts(x, slots, pool, cells, first, out)
 
     def aside(self, work):
         return functools.cache(work) if self._late else super().aside(work)

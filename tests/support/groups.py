@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import secrets
+import socket
 import traceback
 from collections import defaultdict
 from multiprocessing.connection import wait
 
+import numpy as np
 import torch
 
 from shoal.actors.policies.placement import rounds
@@ -144,6 +146,30 @@ def _raising(answer):
 
 def expert_counts(runner):
     return runner.model.experts.counts.numpy() if runner.model.experts else None
+
+
+def placement_in_use(runner):
+    """Read back from the table that routes the tokens, for the rank's layers."""
+    store = runner.model.experts
+    slots = np.full(store.placement.shape, -1)
+    for layer, expert in np.ndindex(store.copies.shape[:2]):
+        count, *own = store.copies[layer, expert].tolist()
+        slots[layer].flat[own[:count]] = expert
+    return store.shard.sparse, slots
+
+
+def pairs_computed(runner):
+    return runner.ops.pairs
+
+
+def model_hash(runner):
+    return runner.model_hash
+
+
+def shrink_socket_buffers(runner):
+    for link in runner.group.broadcast.links.values():
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
+        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
 
 
 def weight_bytes(runner):
