@@ -11,8 +11,8 @@ from shoal.engine.sequence import Sequence
 
 
 class Rig:
-    def __init__(self, pages=100, max_seqs=8, max_rows=64):
-        self.scheduler = Scheduler(PageCache(pages, 4, b"model"), max_seqs, max_rows)
+    def __init__(self, pages=100, max_seqs=8, max_rows=64, stages=1):
+        self.scheduler = Scheduler(PageCache(pages, 4, b"model"), max_seqs, max_rows, stages)
         self.finished, self.stored = [], 0
 
     def add(self, name, prompt, tokens=1, **fields):
@@ -123,3 +123,17 @@ def test_a_flood_of_urgent_requests_starves_nobody(limits):
             rig.add(str(name := next(names)), [name] * 6, tokens=3)
         rig.step()
     assert rig.finished.index("humble") > 20
+
+
+def test_a_pipeline_gets_a_step_for_each_stage_and_no_sequence_is_in_two():
+    rig = Rig(stages=3)
+    seqs = [rig.add(str(i), [i], tokens=9) for i in range(6)]
+    rig.step()
+    in_flight = []
+    while step := rig.scheduler.schedule():
+        in_flight.append(step.sampling)
+        for seq in step.sampling:
+            seq.expect(None)
+    assert in_flight == [seqs[:2], seqs[2:4], seqs[4:]]
+    seqs[0].accept(0, None)
+    assert rig.scheduler.schedule().sampling == seqs[:1]
