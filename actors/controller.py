@@ -115,7 +115,8 @@ class Controller:
         counts, own = Counter[str](), []
         for id_, member in self._members.items():
             for rank in member.report.ranks:
-                own += [(counts[rank.node], rank.node)] * (id_ == replica)
+                if id_ == replica:
+                    own.append((counts[rank.node], rank.node))
                 counts[rank.node] += 1
         return [(index, counts[node]) for index, node in own]
 

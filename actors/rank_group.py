@@ -3,7 +3,6 @@
 import asyncio
 import os
 import secrets
-import socket
 import traceback
 from collections.abc import Awaitable, Callable, Coroutine
 from dataclasses import replace
@@ -21,6 +20,7 @@ from shoal.actors.rank import Rank, Started, Vitals
 from shoal.configs.engine import StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import ModelSettings
+from shoal.engine.channel import listen
 from shoal.engine.group import Meeting
 from shoal.engine.request import Stats
 from shoal.models.card import read_card
@@ -203,6 +203,6 @@ def _meetings(ranks: tuple[RankReport, ...]) -> list[Meeting | None]:
     if len(set(hosts)) == 1:
         store = f"/proc/{os.getpid()}/fd/{os.memfd_create('shoal')}"
     else:  # bound by us, since torch would bind every interface
-        listening = socket.create_server((ranks[0].node, 0), family=socket.getaddrinfo(ranks[0].node, 0)[0][0])
+        listening = listen(ranks[0].node)
         store, listener = (ranks[0].node, listening.getsockname()[1]), listening.detach()
     return [Meeting(i, hosts, rank.node, store, secret, None if i else listener) for i, rank in enumerate(ranks)]

@@ -15,10 +15,15 @@ _HEADER = struct.Struct("<qq")  # a message's length, and its place in shared me
 _GREETING_SECONDS = 10
 
 
+def listen(host: str) -> socket.socket:
+    """For other ranks, on a free port of that address alone."""
+    return socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=1024)
+
+
 def connect(peers: Peers, host: str, secret: bytes, mesh: bool) -> dict[int, socket.socket]:
     """Joins the first member to every other, or in a mesh, each to each. Gives our sockets, by member."""
     links = {}
-    with socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=1024) as listener:
+    with listen(host) as listener:
         listener.settimeout(COLLECTIVE_SECONDS)
         addresses = peers.gather(listener.getsockname()[:2])
         for index in range(peers.index if mesh else min(1, peers.index)):

@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.families import read_spec
-from shoal.models.headers import read_headers
+from shoal.models.headers import Header, read_headers
 from shoal.models.hub import locate, read_json
 from shoal.models.spec import DecoderSpec
 
@@ -19,6 +19,7 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 class ModelCard:
     folder: Path
     spec: DecoderSpec
+    headers: dict[str, Header]
     context: int  # most tokens in a prompt and its output
     vocab_size: int  # ids from here up are padding in the embedding table: never read, never sampled
     eos_ids: frozenset[int]
@@ -30,9 +31,9 @@ class ModelCard:
 def read_card(config: EngineConfig) -> ModelCard:
     folder = locate(config.model, config.revision)
     model_config = read_json(folder / "config.json")
-    spec = read_spec(model_config)
+    spec, headers = read_spec(model_config), read_headers(folder)
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
-    spec = replace(spec, tied="lm_head.weight" not in read_headers(folder) and spec.tied)
+    spec = replace(spec, tied="lm_head.weight" not in headers and spec.tied)
     context, longest = spec.contexts()
     if (config.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
@@ -45,6 +46,7 @@ def read_card(config: EngineConfig) -> ModelCard:
     return ModelCard(
         folder=folder,
         spec=spec,
+        headers=headers,
         context=config.max_model_len or context,
         vocab_size=vocab_size,
         eos_ids=frozenset(token for token in eos_ids if isinstance(token, int) and 0 <= token < vocab_size),

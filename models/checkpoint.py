@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from shoal.configs.engine import StartupError
-from shoal.models.headers import read_headers
+from shoal.models.headers import Header
 
 
 @dataclass(frozen=True)
@@ -27,8 +26,8 @@ class Cut:
 
 
 class Checkpoint:
-    def __init__(self, folder: Path) -> None:
-        self.headers = read_headers(folder)
+    def __init__(self, headers: dict[str, Header]) -> None:
+        self.headers = headers
         self._digests: dict[str, str] = {}  # the tensor that each is a slice of
 
     def read(self, name: str, *cuts: Cut) -> Tensor:

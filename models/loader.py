@@ -21,7 +21,7 @@ def load_model(
 
     `gather` reaches all the ranks of the replica.
     """
-    ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.folder)
+    ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.headers)
     plan = plan_offload(shard, offload_bytes // ops.dtype.itemsize)
     size, free = (shard.weights - plan.freed) * ops.dtype.itemsize, ops.free_memory()
     if size > free:
