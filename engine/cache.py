@@ -7,10 +7,13 @@ first, so a page never outlives its parent.
 
 import hashlib
 from array import array
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable
+from typing import TypeAlias
 
 from shoal.engine.sequence import Sequence
+
+Journal: TypeAlias = deque[tuple[bytes, bool]]  # each key as it enters the index (True) or leaves it
 
 
 def chain(*parts: bytes) -> bytes:
@@ -18,10 +21,23 @@ def chain(*parts: bytes) -> bytes:
     return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
 
 
+def page_keys(model_hash: bytes, salt: str, tokens: list[int], page_size: int) -> list[bytes]:
+    """Of the tokens' full pages, as every cache of that model has them."""
+    keys, packed = [_root(model_hash, salt)], array("i", tokens)
+    for start in range(0, len(tokens) - page_size + 1, page_size):
+        keys.append(chain(keys[-1], packed[start : start + page_size].tobytes()))
+    return keys[1:]
+
+
+def _root(model_hash: bytes, salt: str) -> bytes:
+    return chain(model_hash, salt.encode())
+
+
 class PageCache:
-    def __init__(self, size: int, page_size: int, model_hash: bytes) -> None:
+    def __init__(self, size: int, page_size: int, model_hash: bytes, journal: Journal | None = None) -> None:
         self.size, self.page_size = size, page_size
         self._model_hash = model_hash
+        self._journal: Journal = deque(maxlen=0) if journal is None else journal
         self._holders = [0] * size
         self._blank = list(reversed(range(size)))  # a stack: reuse spares touching fresh memory
         self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and unheld, next to be evicted first
@@ -48,8 +64,7 @@ class PageCache:
                 seq.pages[seq.shared : seq.shared + 1] = array("i", [page])
                 seq.computed = max(seq.computed, min(end, seq.first_needed))
             elif end <= seq.computed:
-                page = seq.pages[seq.shared]
-                self._page_of[key], self._key_of[page] = page, key
+                self._index(key, seq.pages[seq.shared])
             else:
                 break
             seq.shared += 1
@@ -65,13 +80,7 @@ class PageCache:
 
     def reserve(self, seq: Sequence) -> None:
         for _ in range(self.missing(seq)):
-            if self._blank:
-                page = self._blank.pop()
-            else:
-                page, _ = self._idle.popitem(last=False)
-                del self._page_of[self._key_of.pop(page)]
-            self._holders[page] = 1
-            seq.pages.append(page)
+            seq.pages.append(self._allocate())
 
     def release(self, seq: Sequence) -> None:
         """Its shared pages stay cached until their room is needed."""
@@ -79,9 +88,47 @@ class PageCache:
             self._drop(page)
         seq.pages, seq.shared, seq.computed = array("i"), 0, 0
 
+    # For pages that travel between engines. What is pinned or borrowed is held until `give_back`.
+
+    def pin(self, keys: list[bytes]) -> list[int]:
+        """The pages of as many leading keys as the index has."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            self._hold(page)
+            pages.append(page)
+        return pages
+
+    def borrow(self, count: int) -> list[int]:
+        """Pages to write to; fewer, if there is no room."""
+        return [self._allocate() for _ in range(min(count, self.available))]
+
+    def give_back(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
+        """`filled` are borrowed pages that now hold what their keys say."""
+        for key, page in filled:
+            if key not in self._page_of:
+                self._index(key, page)
+        for page in reversed(pages):
+            self._drop(page)
+
+    def _allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[key := self._key_of.pop(page)]
+            self._journal.append((key, False))
+        self._holders[page] = 1
+        return page
+
+    def _index(self, key: bytes, page: int) -> None:
+        self._page_of[key], self._key_of[page] = page, key
+        self._journal.append((key, True))
+
     def _key(self, seq: Sequence, index: int) -> bytes:
         if index == len(seq.keys):
-            parent = seq.keys[-1] if index else chain(self._model_hash, seq.request.cache_salt.encode())
+            parent = seq.keys[-1] if index else _root(self._model_hash, seq.request.cache_salt)
             tokens = seq.tokens[index * self.page_size : (index + 1) * self.page_size]
             seq.keys.append(chain(parent, tokens.tobytes()))
         return seq.keys[index]

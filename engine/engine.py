@@ -1,13 +1,14 @@
 """The leader of a lane: schedule, run, accept."""
 
+import time
 from collections import deque
 from collections.abc import Callable
 
 from shoal.configs.engine import EngineConfig
-from shoal.engine.cache import PageCache
+from shoal.engine.cache import Journal, PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.group import Meeting
-from shoal.engine.request import Output, Request, Stats, check_request
+from shoal.engine.request import Output, Request, Stats, Work, check_request
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Sequence
@@ -24,6 +25,7 @@ class Engine:
         ops: Backend | None = None,
         place: tuple[int, int] = (0, 1),
         meeting: Meeting | None = None,
+        journal: Journal | None = None,
     ) -> None:
         self.runner = runner = Runner(config, ops, place, meeting)
         self.card, self.ops = runner.card, runner.ops
@@ -31,14 +33,14 @@ class Engine:
         self.callers = self._lockstep.links  # word from one of these is work
         # Overlap goes no deeper than two: a step can name only the tokens of the one before.
         self._depth = 2 if runner.overlaps else self._stages
-        self._commits = 0
+        self._commits, self._journal, self._work = 0, journal, Work()
         self.reset()
 
     def reset(self) -> None:
         """Forgets every request and cached page. It is the only safe call after a step has raised."""
-        cache = PageCache(self.runner.pages, self.ops.page_size, self.runner.model_hash)
+        self.cache = cache = PageCache(self.runner.pages, self.ops.page_size, self.runner.model_hash, self._journal)
         self._scheduler = Scheduler(cache, self.runner.capacity.sequences, self.runner.capacity.rows, self._stages)
-        self._launched: deque[tuple[Step, Callable[[], Result]]] = deque()
+        self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
 
     @property
     def busy(self) -> bool:
@@ -60,20 +62,34 @@ class Engine:
         """Has the next step make the changes that are staged, up to the `count`-th. Every rank must have them."""
         self._commits = count
 
+    def after_launched(self, call: Callable[[], None]) -> None:
+        """Calls once the steps that are under way have been accepted. They may still use pages that look idle or
+        finished now."""
+        self._launched[-1][2].append(call) if self._launched else call()
+
     def step(self) -> list[Output]:
         """Launches a step, and gives the outputs of the oldest once the queue is full or nothing is left to launch."""
+        began = time.perf_counter()
+        step = self._launch()
+        outputs = self._accept() if self._launched and not (step and len(self._launched) < self._depth) else []
+        done = (1, len(step.batch.tokens), len(step.batch.pages)) if step else (0, 0, 0)
+        self._work = self._work.plus(Work(*done, time.perf_counter() - began))
+        return outputs
+
+    def _launch(self) -> Step | None:
         step = self._scheduler.schedule()
         if order := self._lockstep.agree(step.batch if step else None, self._commits):
             step = step or Step(order.batch, [], [])
-            self._launched.append((step, self.runner.launch(step, order)))
+            self._launched.append((step, self.runner.launch(step, order), []))
             for row, seq in enumerate(step.sampling):
                 seq.expect(row if self.runner.overlaps else None)
-        if not self._launched or (step and len(self._launched) < self._depth):
-            return []
-        step, wait = self._launched.popleft()
-        return self._accept(step, wait())
+        return step
 
-    def _accept(self, step: Step, result: Result) -> list[Output]:
+    def _accept(self) -> list[Output]:
+        step, wait, afterwards = self._launched.popleft()
+        result = wait()
+        for call in afterwards:
+            call()
         for chunk, scores in zip(step.scoring, result.prompt_scores, strict=True):
             chunk.seq.prompt_scores += scores
         outputs = []
@@ -95,4 +111,5 @@ class Engine:
             kv_pages=cache.size,
             page_size=cache.page_size,
             preemptions=scheduler.preemptions,
+            work=self._work,
         )

@@ -4,11 +4,14 @@ import contextlib
 import queue
 import socket
 import threading
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.layout import read_layout
+from shoal.engine.cache import Journal, PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.engine import Engine
 from shoal.engine.follower import Follower
@@ -17,6 +20,7 @@ from shoal.engine.request import Output, Request, Stats
 from shoal.engine.runner import Runner
 
 Worker = Engine | Follower
+T = TypeVar("T")
 
 
 class EngineLoop:
@@ -36,6 +40,7 @@ class EngineLoop:
         self.started: Future[Runner] = Future()
         self.ended: Future[None] = Future()  # holds the exception, if one ended it
         self.stats = Stats()
+        self.journal: Journal = deque()  # for the owner to empty
         self.turns, self.asleep = 0, False  # a rank that is awake and takes no turns may be hung
         self._emit = emit
         self._commands: queue.SimpleQueue[Callable[[Worker], None] | None] = queue.SimpleQueue()
@@ -67,14 +72,26 @@ class EngineLoop:
 
         self.call(abort_all)
 
+    def with_cache(self, change: Callable[[PageCache], T]) -> Future[T]:
+        """The result comes when no step that was launched before the change is left to accept."""
+        result = Future[T]()
+
+        def run(engine: Worker) -> None:
+            assert isinstance(engine, Engine)
+            value = change(engine.cache)
+            engine.after_launched(lambda: result.set_result(value))
+
+        result.set_running_or_notify_cancel()
+        self.call(run)
+        return result
+
     def stop(self) -> None:
         self.call(None)
 
     def _main(self, config: EngineConfig, place: tuple[int, int], meeting: Meeting | None) -> None:
         try:
-            worker = (
-                Engine(config, None, place, meeting) if self.leads else Follower(Runner(config, None, place, meeting))
-            )
+            seat = (config, None, place, meeting)
+            worker = Engine(*seat, self.journal) if self.leads else Follower(Runner(*seat))
             self.stats = worker.stats()
             self.started.set_result(worker.runner)
             self._run(worker)

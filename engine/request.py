@@ -1,9 +1,11 @@
 """What goes into an engine and what comes out: plain data, which also crosses the wire."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "error"]
+
+NOT_FINITE = "the model's logits are not finite"  # the one error that may be the machine's fault
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,18 @@ class Output:
     error: str | None = None
 
 
+class Work(NamedTuple):
+    """Steps, and what they took."""
+
+    steps: int = 0
+    rows: int = 0
+    pages: int = 0  # that attention read
+    seconds: float = 0.0
+
+    def plus(self, other: "Work", times: int = 1) -> "Work":
+        return Work._make(ours + times * theirs for ours, theirs in zip(self, other, strict=True))
+
+
 @dataclass(frozen=True, slots=True)
 class Stats:
     running: int = 0
@@ -73,6 +87,7 @@ class Stats:
     kv_pages: int = 0
     page_size: int = 0
     preemptions: int = 0
+    work: Work = field(default_factory=Work)  # since start-up
 
 
 def check_tokens(tokens: list[int], vocab_size: int, what: str) -> None:

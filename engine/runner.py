@@ -16,6 +16,7 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine import sampler
 from shoal.engine.group import Group, Meeting
 from shoal.engine.order import Order
+from shoal.engine.pool import Pool
 from shoal.engine.processors import Rows
 from shoal.engine.request import Request, SamplingParams
 from shoal.engine.sequence import Sequence
@@ -56,7 +57,8 @@ class Runner:
         page_bytes = sum(ops.new_cache(1, heads).nbytes for heads in self.model.cache_layout)
         pool = _pool_bytes(config.kv_cache_memory_bytes, ops.kv_room(self._rehearse), table * page_bytes)
         self.pages: int = min(group.gather(pool // page_bytes))
-        self._forward = self._with_pool(self.pages)
+        self.pool = Pool(ops, self.pages, self.model.cache_layout, self.model.shard.layers)
+        self._forward = self._over(self.pool)
         if self.model.experts:
             self.model.experts.counts.zero_()
 
@@ -112,19 +114,19 @@ class Runner:
         tokens = sampler.sample(logits[: len(step.sampling)], Rows(step.sampling, self.ops, self._in_flight))
         return lambda: Result(tokens(), [wait() for wait in scores])
 
-    def _with_pool(self, pages: int) -> Replay:
+    def _over(self, pool: Pool) -> Replay:
         ops, model, in_flight = self.ops, self.model, self._in_flight
-        caches = [ops.new_cache(pages, heads) for heads in model.cache_layout]
 
         def forward(batch: Batch[Tensor]) -> Tensor:
-            return model(ops.feed(batch.tokens, in_flight), batch, caches)
+            return model(ops.feed(batch.tokens, in_flight), batch, pool.caches)
 
         return functools.partial(run_eagerly, ops, forward) if self._eager else ops.capture(forward, self.capacity)
 
     def _rehearse(self) -> object:
         """Runs the largest step, a scored prompt and a long decode on a pool of one page, so that every
         kernel is compiled. All ranks do the same. Returns what holds their memory."""
-        forward, capacity, context = self._with_pool(1), self.capacity, self.card.context
+        forward = self._over(Pool(self.ops, 1, self.model.cache_layout, self.model.shard.layers))
+        capacity, context = self.capacity, self.card.context
 
         def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
             seq = Sequence(Request("", [0] * length, _COSTLIEST), context)

@@ -3,7 +3,7 @@
 import time
 from array import array
 
-from shoal.engine.request import FinishReason, Output, Request, Score, Start
+from shoal.engine.request import NOT_FINITE, FinishReason, Output, Request, Score, Start
 
 
 class Sequence:
@@ -78,7 +78,7 @@ class Sequence:
         """Takes what was sampled after the last token."""
         self._awaited, self._held = max(0, self._awaited - 1), False
         if token < 0:
-            return Output(self.request.id, None, finish="error", error="the model's logits are not finite")
+            return Output(self.request.id, None, finish="error", error=NOT_FINITE)
         start = None
         if not self._started:
             self._started = True
