@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+CLUSTER ?= cluster/hosts.yaml
 BIN := .venv/bin
 KERNELS := $(wildcard kernels/cpu/csrc/*)
 PIP := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/pip install --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings build-dir=build --editable
 
-.PHONY: setup develop serve test test-models lint bench gpu-check constraints
+.PHONY: setup develop serve dist up down test test-cluster test-models lint bench gpu-check constraints
 
 setup: .venv/.built
 
@@ -15,9 +16,26 @@ develop: .venv/.developed
 serve: setup
 	$(BIN)/shoal serve $(MODEL) $(ARGS)
 
+# What `ray up` sends to the nodes.
+dist:
+	mkdir -p dist/shoal
+	rsync --archive --delete --exclude=/.git --filter=':- .gitignore' ./ dist/shoal/
+
+up: setup dist
+	$(BIN)/ray get-auth-token --generate >/dev/null
+	$(BIN)/ray up --disable-usage-stats --no-config-cache $(CLUSTER) $(ARGS)
+
+down: setup
+	$(BIN)/ray down $(CLUSTER) $(ARGS)
+
 # With no ARGS, in two processes.
 test: develop
 	$(BIN)/pytest $(or $(ARGS),--numprocesses 2 --dist loadgroup)
+
+# Runs `ray up` over hosts in namespaces, with no way out. It needs root, iproute2, sshd and rsync.
+test-cluster: develop test-models
+	unshare --net --pid --fork --kill-child --mount-proc \
+		bash -c 'ip link set lo up && HF_HUB_OFFLINE=1 $(BIN)/pytest $(or $(ARGS),tests/hosts); exit $$?'
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup

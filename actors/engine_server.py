@@ -1,19 +1,33 @@
-"""An engine behind a socket: takes requests from gateways' links, and sends each its own outputs."""
+"""A lane behind a socket: takes requests from gateways' links, and sends each its own outputs and the lane's news."""
 
 import asyncio
-import secrets
-from collections import defaultdict
+import itertools
+from dataclasses import dataclass, field, replace
 
-from shoal.actors import link
+from shoal.actors import link, wire
+from shoal.actors.pages import PageServer
 from shoal.configs.engine import EngineConfig
+from shoal.engine.cache import page_keys
 from shoal.engine.group import Meeting
 from shoal.engine.loop import EngineLoop
-from shoal.engine.request import Output
+from shoal.engine.request import Output, Request, SamplingParams
 
-GatewayLink = link.Link[link.ToReplica, link.ToGateway]
+_TAIL_PAGES = 3  # a request that lacks more than this many would pause for long when it comes
+
+
+@dataclass(eq=False)
+class _Gateway:
+    link: link.Link[wire.ToLane, wire.ToGateway]
+    cache: dict[int, bool]  # changes that it has not been told
+    requests: set[str] = field(default_factory=set)
+    owed: dict[str, int] = field(default_factory=dict)  # by a call's first request, until that has an output
+    outputs: list[Output] = field(default_factory=list)
+    others: wire.Others = field(default_factory=wire.Others)  # as it was last told
 
 
 class EngineServer:
+    """Every rank has one, for its engine and its pages. Only a lane's leader takes gateways."""
+
     def __init__(self, config: EngineConfig, place: tuple[int, int] = (0, 1), meeting: Meeting | None = None) -> None:
         loop = asyncio.get_running_loop()
 
@@ -21,60 +35,131 @@ class EngineServer:
             loop.call_soon_threadsafe(self._deliver, outputs)
 
         self.engine = EngineLoop(config, place, emit, meeting)
-        self._secret = secrets.token_bytes(32)
-        self._links: set[GatewayLink] = set()
-        self._owners: dict[str, GatewayLink] = {}
+        self._gateways: set[_Gateway] = set()
+        self._owners: dict[str, _Gateway] = {}
+        self._cached: set[int] = set()
+        self._warming: dict[str, asyncio.Event] = {}
+        self._numbers = itertools.count()
+        self._tasks: set[asyncio.Task[None]] = set()
         self._listener: asyncio.Server | None = None
+        self._leaving = False
 
-    async def listen(self, host: str) -> link.Address:
-        self._listener = await asyncio.start_server(self._serve, host, 0)
-        return link.Address(host, self._listener.sockets[0].getsockname()[1], self._secret)
+    async def listen(self, host: str) -> tuple[wire.LaneInfo | None, wire.PagePort]:
+        """Waits for the model to load, and raises what stopped it."""
+        runner = await asyncio.wrap_future(self.engine.started)
+        self._pages = PageServer(self.engine, runner)
+        port = await self._pages.listen(host)
+        if not self.engine.leads:
+            return None, port
+        self._listener, address = await link.listen(host, wire.ToLane, self._serve)
+        self._pulsing = asyncio.create_task(self._pulse())
+        seats, rows = runner.capacity.sequences, runner.capacity.rows
+        return wire.LaneInfo(address, runner.model_hash, runner.ops.page_size, seats, rows, (port,)), port
 
     async def leave(self) -> None:
-        """Hands the unfinished requests back. Each gateway hangs up when it has taken its own."""
-        self._stop()
-        for gateway in self._links:
-            gateway.send(link.Leaving())
-        while self._links:
-            await asyncio.sleep(0.01)
-
-    def crash(self) -> None:
-        self._stop()
-        for gateway in self._links:
-            gateway.cut()
-
-    def _stop(self) -> None:
+        """Serves on until every gateway has moved its requests elsewhere and hung up."""
+        self._leaving = True
         if self._listener:
             self._listener.close()
-        self.engine.stop()
+        for gateway in self._gateways:
+            gateway.link.send(wire.Leaving())
+        while self._gateways:
+            await asyncio.sleep(0.01)
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        gateway = await link.accept(reader, writer, self._secret)
-        if gateway is None:
+    def stop(self) -> None:
+        self.engine.stop()
+        if self._listener:
+            self._listener.close()
+            self._pulsing.cancel()
+        for gateway in self._gateways:
+            gateway.link.cut()
+
+    async def _serve(self, peer: link.Link[wire.ToLane, wire.ToGateway]) -> None:
+        if self._leaving:
             return
-        self._links.add(gateway)
+        self._gateways.add(gateway := _Gateway(peer, dict.fromkeys(self._cached, True)))
         try:
-            async for message in gateway:
-                if isinstance(message, link.Submit):
-                    requests = message.requests()
-                    self._owners |= {request.id: gateway for request in requests}
-                    self.engine.add(requests)
-                else:
+            self._tell(everyone=True)
+            async for message in peer:
+                if isinstance(message, wire.Submit):
+                    self._add(gateway, message)
+                elif isinstance(message, wire.Abort):
                     self._abort(message.ids)
+                else:
+                    self._tasks.add(task := asyncio.create_task(self._prepare(gateway, message)))
+                    task.add_done_callback(self._tasks.discard)
+                self._tell()
         finally:
-            gateway.cut()
-            self._links.remove(gateway)
-            self._abort([request_id for request_id, owner in self._owners.items() if owner is gateway])
+            self._gateways.remove(gateway)
+            self._abort(list(gateway.requests))
+
+    def _add(self, gateway: _Gateway, submit: wire.Submit) -> None:
+        requests = submit.requests()
+        gateway.owed[requests[0].id] = submit.uncached
+        for request in requests:
+            self._owners[request.id] = gateway
+            gateway.requests.add(request.id)
+        self.engine.add(requests)
 
     def _abort(self, ids: list[str]) -> None:
-        self.engine.abort([request_id for request_id in ids if self._owners.pop(request_id, None)])
+        self.engine.abort([request_id for request_id in ids if self._forget(request_id)])
+
+    def _forget(self, request_id: str) -> bool:
+        if owner := self._owners.pop(request_id, None):
+            owner.requests.remove(request_id)
+            owner.owed.pop(request_id, None)
+        return owner is not None
+
+    async def _prepare(self, gateway: _Gateway, order: wire.Prepare) -> None:
+        first, *rest = order.coming.requests()  # the first brings the prompt that they share
+        fetched = 0
+        try:
+            fetched += await self._bring(first, order)
+            fetched += sum(await asyncio.gather(*(self._bring(request, order) for request in rest)))
+        finally:  # the requests can come without their pages
+            gateway.link.send(wire.Prepared(order.ticket, fetched))
+
+    async def _bring(self, request: Request, order: wire.Prepare) -> int:
+        """What cannot be copied, as from another layout, is computed now, while the source still serves."""
+        tokens, own = request.prompt + request.output, order.own
+        keys = page_keys(own.model_hash, request.cache_salt, tokens, own.page_size)
+        cached, fetched = await self._pages.fetch(keys, order.source, own)
+        if request.output and len(keys) - cached > _TAIL_PAGES:
+            name = f"warming-{next(self._numbers)}"
+            self._warming[name] = done = asyncio.Event()
+            self.engine.add(
+                [replace(request, id=name, prompt=tokens, output=[], sampling=SamplingParams(max_tokens=0))]
+            )
+            await done.wait()
+        return fetched
 
     def _deliver(self, outputs: list[Output]) -> None:
-        theirs: defaultdict[GatewayLink, list[Output]] = defaultdict(list)
         for output in outputs:
             if owner := self._owners.get(output.id):
-                theirs[owner].append(output)
+                owner.outputs.append(output)
+                owner.owed.pop(output.id, None)
                 if output.finish:
-                    del self._owners[output.id]
-        for gateway, own in theirs.items():
-            gateway.send(link.Outputs(own))
+                    self._forget(output.id)
+            elif output.id in self._warming:
+                self._warming.pop(output.id).set()
+        self._tell()
+
+    async def _pulse(self) -> None:
+        while True:
+            await asyncio.sleep(wire.PULSE_SECONDS)
+            self._tell(everyone=True)
+
+    def _tell(self, everyone: bool = False) -> None:
+        journal, changes = self.engine.journal, {}
+        while journal:
+            key, present = journal.popleft()
+            changes[short := wire.short_key(key)] = present
+            (self._cached.add if present else self._cached.discard)(short)
+        loads = {gateway: (len(gateway.requests), sum(gateway.owed.values())) for gateway in self._gateways}
+        sequences, owed = map(sum, zip((0, 0), *loads.values(), strict=True))
+        for gateway, (own_sequences, own_owed) in loads.items():
+            gateway.cache |= changes
+            others = wire.Others(len(loads) - 1, sequences - own_sequences, owed - own_owed)
+            if everyone or gateway.outputs or changes or others != gateway.others:
+                gateway.link.send(wire.News(gateway.outputs, gateway.cache, others))
+                gateway.outputs, gateway.cache, gateway.others = [], {}, others

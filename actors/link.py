@@ -1,22 +1,24 @@
-"""The data path between a gateway and a replica: length-prefixed MessagePack on a TCP socket.
+"""The data paths, from gateway to replica and between replicas: length-prefixed MessagePack on a TCP socket.
 
-It carries one message per step, at a small part of the cost of an actor call, and a replica's
-death shows at once as the end of the stream. Nothing is decoded until the caller has shown the
-replica's secret, which it gets from the controller.
+A message costs a small part of an actor call, and the other side's death shows at once as the end of the
+stream. Nothing is decoded until the caller has shown the listener's secret, which it gets from the controller.
 """
 
 import asyncio
 import contextlib
 import hmac
-from collections.abc import AsyncIterator
-from dataclasses import dataclass, field, replace
-from typing import Generic, Self, TypeVar
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
-from shoal.engine.request import Output, Request
+PATIENCE_SECONDS = 10  # for a handshake, or for a reply that takes no work
+_BUFFER = 4 << 20
 
-_HANDSHAKE_SECONDS = 10
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 @dataclass(frozen=True)
@@ -26,73 +28,70 @@ class Address:
     secret: bytes = field(repr=False)
 
 
-class Submit(msgspec.Struct, tag=True):
-    packed: list[Request]  # an empty prompt stands for the one before it
-
-    @classmethod
-    def of(cls, requests: list[Request]) -> Self:
-        pairs = zip(requests, [None, *requests], strict=False)
-        return cls([replace(r, prompt=[]) if before and before.prompt is r.prompt else r for r, before in pairs])
-
-    def requests(self) -> list[Request]:
-        whole: list[Request] = []
-        for request in self.packed:
-            whole.append(request if request.prompt else replace(request, prompt=whole[-1].prompt))
-        return whole
-
-
-class Abort(msgspec.Struct, tag=True):
-    ids: list[str]
-
-
-class Outputs(msgspec.Struct, tag=True):
-    outputs: list[Output]
-
-
-class Leaving(msgspec.Struct, tag=True):
-    """The replica is shutting down in good order. Its unfinished requests are the gateway's again."""
-
-
-ToReplica = Submit | Abort
-ToGateway = Outputs | Leaving
-In = TypeVar("In")
-Out = TypeVar("Out")
-
-
 class Link(Generic[In, Out]):
+    """A context manager, which cuts it."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: object) -> None:
         self._reader, self._writer = reader, writer
         self._decoder = msgspec.msgpack.Decoder(incoming)
+
+    def __enter__(self) -> "Link[In, Out]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cut()
 
     def send(self, message: Out) -> None:
         if not self._writer.is_closing():
             data = msgspec.msgpack.encode(message)
             self._writer.write(len(data).to_bytes(4, "little") + data)
 
+    async def flush(self) -> None:
+        """For bulk data: waits while the other side is behind."""
+        await self._writer.drain()
+
+    async def receive(self, seconds: float | None = None) -> In:
+        """Raises OSError if the connection ends, or the time."""
+        try:
+            async with asyncio.timeout(seconds):
+                size = int.from_bytes(await self._reader.readexactly(4), "little")
+                message: In = self._decoder.decode(await self._reader.readexactly(size))
+                return message
+        except asyncio.IncompleteReadError:
+            raise ConnectionError("the other side hung up") from None
+
     async def __aiter__(self) -> AsyncIterator[In]:
         """Ends when the connection does, however it does."""
-        with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+        with contextlib.suppress(OSError):
             while True:
-                size = int.from_bytes(await self._reader.readexactly(4), "little")
-                yield self._decoder.decode(await self._reader.readexactly(size))
+                yield await self.receive()
 
     def cut(self) -> None:
         self._writer.transport.abort()
 
 
-async def connect(address: Address) -> Link[ToGateway, ToReplica]:
-    async with asyncio.timeout(_HANDSHAKE_SECONDS):
-        reader, writer = await asyncio.open_connection(address.host, address.port)
+async def connect(address: Address, incoming: object) -> Link[Any, Any]:
+    async with asyncio.timeout(PATIENCE_SECONDS):
+        reader, writer = await asyncio.open_connection(address.host, address.port, limit=_BUFFER)
     writer.write(address.secret)
-    return Link(reader, writer, ToGateway)
+    return Link(reader, writer, incoming)
 
 
-async def accept(
-    reader: asyncio.StreamReader, writer: asyncio.StreamWriter, secret: bytes
-) -> Link[ToReplica, ToGateway] | None:
-    with contextlib.suppress(asyncio.IncompleteReadError, OSError):
-        async with asyncio.timeout(_HANDSHAKE_SECONDS):
-            if hmac.compare_digest(await reader.readexactly(len(secret)), secret):
-                return Link(reader, writer, ToReplica)
-    writer.close()
-    return None
+async def listen(
+    host: str, incoming: object, serve: Callable[[Link[Any, Any]], Awaitable[None]]
+) -> tuple[asyncio.Server, Address]:
+    """On a free port. Each link is cut when `serve` is done with it."""
+    secret = secrets.token_bytes(32)
+
+    async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with (
+            Link[Any, Any](reader, writer, incoming) as link,
+            contextlib.suppress(asyncio.IncompleteReadError, OSError),
+        ):
+            async with asyncio.timeout(PATIENCE_SECONDS):
+                shown = await reader.readexactly(len(secret))
+            if hmac.compare_digest(shown, secret):
+                await serve(link)
+
+    server = await asyncio.start_server(accept, host, 0, limit=_BUFFER)
+    return server, Address(host, server.sockets[0].getsockname()[1], secret)

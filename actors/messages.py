@@ -8,7 +8,9 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
-from shoal.actors.link import Address
+from shoal.actors.relay import Donor
+from shoal.actors.wire import LaneInfo
+from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Stats
 from shoal.models.shard import Placement
 
@@ -39,7 +41,9 @@ class Report:
     model: str
     ranks: tuple[RankReport, ...]
     state: State = "starting"
-    addresses: tuple[Address, ...] = ()  # of each lane
+    lanes: tuple[LaneInfo, ...] = ()
+    donor: Donor | None = None
+    weights_from: str | None = None  # the node of the replica that they were copied from
     numerics: str | None = None
     stats: Stats = field(default_factory=Stats)
 
@@ -61,6 +65,41 @@ class Orders:
 
     places: list[Place]  # of each rank, among those on its node
     placement: Placement | None
+    donors: list[Donor]  # for a replica that is starting
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One gateway's calls to one model."""
+
+    calls: int = 0
+    sequences: int = 0  # the calls' unfinished choices
+    held: int = 0  # those of them that wait in the gateway
+    queued_tokens: int = 0  # of prompts that have not yielded a token yet
+    longest_wait: float = 0.0  # among those
+    ttft: tuple[float, int] = (0.0, 0)  # seconds and their count, since the last report
+    tpot: tuple[float, int] = (0.0, 0)
+
+
+Counts = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]  # by metric, sample and labels
+
+
+@dataclass(frozen=True)
+class GatewayReport:
+    id: str
+    demands: dict[str, Demand]  # by model
+    spent: dict[str, int]  # each tenant's tokens, since the last report
+    suspects: list[str]  # replicas that gave NaN where another did not
+    counts: Counts | None  # its metrics, from time to time
+
+
+@dataclass(frozen=True)
+class Elsewhere:
+    """The answer to a gateway's report: what the other gateways have."""
+
+    gateways: int
+    sequences: dict[str, int]  # by model
+    spent: dict[str, int]  # by tenant, since this gateway's last report
 
 
 @dataclass(frozen=True)
@@ -77,7 +116,9 @@ class Roster:
     """What the controller's watchers act on."""
 
     version: str
+    models: dict[str, ModelSettings]  # as replicas now start with them
     sizes: dict[str, int]  # the desired replica count of each model
+    changing: bool  # some model's replicas are being replaced for new settings
     ready: dict[str, dict[str, Report]]  # by model, then replica
     expelled: tuple[str, ...]  # replicas lately given up for dead, whose sockets may never close
     notices: tuple[Notice, ...]

@@ -7,20 +7,25 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.actors import relay
+from shoal.actors.contact import session_folder
 from shoal.actors.engine_server import EngineServer
-from shoal.actors.link import Address
 from shoal.actors.messages import Place, RankReport
+from shoal.actors.wire import LaneInfo, PagePort
 from shoal.configs.engine import EngineConfig
 from shoal.engine.group import Meeting
 from shoal.engine.loop import Worker
 from shoal.engine.moves import stage_moves
 from shoal.engine.request import Stats
+from shoal.models.card import ModelCard
 from shoal.models.shard import Placement
 
 
 @dataclass(frozen=True)
 class Started:
-    address: Address | None  # if it leads a lane
+    lane: LaneInfo | None  # if it leads one
+    port: PagePort
+    weights_from: str | None
     numerics: str
     weight_bytes: int
 
@@ -45,13 +50,20 @@ class Rank:
     async def locate(self) -> RankReport:
         return self._here
 
-    async def start(self, config: EngineConfig, place: Place, meeting: Meeting | None) -> Started:
+    @property
+    def card(self) -> ModelCard:
+        return self._runner.card
+
+    async def start(
+        self, config: EngineConfig, donors: list[relay.Donor], place: Place, meeting: Meeting | None
+    ) -> Started:
         """Waits for the model to load, and raises what stopped it."""
+        config, weights_from = await relay.obtain(config, donors, session_folder() / "models")
         self._server = EngineServer(config, place, meeting)
         self._loop = self._server.engine
-        self._runner = runner = await asyncio.wrap_future(self._loop.started)
-        address = await self._server.listen(self._here.node) if self._loop.leads else None
-        return Started(address, runner.numerics, runner.model.weight_bytes())
+        lane, port = await self._server.listen(self._here.node)
+        self._runner = runner = self._loop.started.result()
+        return Started(lane, port, weights_from, runner.numerics, runner.model.weight_bytes())
 
     async def ended(self) -> None:
         await asyncio.shield(asyncio.wrap_future(self._loop.ended))
@@ -83,8 +95,8 @@ class Rank:
     async def leave(self) -> None:
         await self._server.leave()
 
-    def crash(self) -> None:
-        self._server.crash()
+    def stop(self) -> None:
+        self._server.stop()
 
     def _share_host(self, worker: Worker, place: Place) -> None:
         warning = worker.runner.ops.share_host(*place)

@@ -1,6 +1,8 @@
 """A replica's ranks, from inside it: starts them, watches them, and has them move experts together."""
 
 import asyncio
+import contextlib
+import functools
 import os
 import secrets
 import traceback
@@ -13,17 +15,18 @@ import ray
 from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shoal.actors.controller import Handle
+from shoal.actors import relay
+from shoal.actors.contact import Handle
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Place, RankReport
 from shoal.actors.policies.placement import rounds
 from shoal.actors.rank import Rank, Started, Vitals
+from shoal.actors.wire import LaneInfo
 from shoal.configs.engine import StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import ModelSettings
 from shoal.engine.channel import listen
 from shoal.engine.group import Meeting
-from shoal.engine.request import Stats
-from shoal.models.card import read_card
+from shoal.engine.request import Stats, Work
 from shoal.models.shard import Placement, Shard
 
 T = TypeVar("T")
@@ -41,6 +44,7 @@ class RankGroup:
         self.places: list[Place] = [(0, 1)] * self._layout.size
         self._own, self._actors = Rank(), [_new_actor(options, bundle) for bundle in range(1, self._layout.size)]
         self._vitals: dict[int, Vitals] = {}
+        self._shards: list[Shard] = []
         self._silent = [0] * self._layout.size  # in ticks of our own, so that a pause here condemns nobody
         self._tasks: set[asyncio.Task[None]] = set()
         self._moving, self._commits, self._moved, self._longest_pause = False, 0, 0, 0.0
@@ -53,21 +57,31 @@ class RankGroup:
         self._actors, self._silent = [self._actors[i] for i in order], [0] * self._layout.size
         self.ranks: tuple[RankReport, ...] = (own, *(others[i] for i in order))
 
-    async def start(self) -> list[Started]:
-        spec = (await asyncio.to_thread(read_card, self._settings)).spec
-        self._shards = [Shard(spec, self._layout, rank) for rank in range(self._layout.size)]
-        self._placement = self._shards[0].first_placement()
-        meetings = enumerate(_meetings(self.ranks))
-        calls = (self._call(rank, "start", self._settings, self.places[rank], meeting) for rank, meeting in meetings)
+    async def start(self, donors: list[relay.Donor]) -> list[Started]:
+        calls = (
+            self._call(rank, "start", self._settings, donors, self.places[rank], meeting)
+            for rank, meeting in enumerate(_meetings(self.ranks))
+        )
         starts: asyncio.Future[Any] = asyncio.gather(*calls)
         for rank in range(self._layout.size):
             self._run(self._poll(rank, starts))
         started: list[Started] = await self._unless_lost(starts)
+        self._shards = [Shard(self._own.card.spec, self._layout, rank) for rank in range(self._layout.size)]
+        self._placement = self._shards[0].first_placement()
+        self.donor = await relay.offer(self._own.card.folder, self.ranks[0].node)
         self.ranks = tuple(replace(r, weight_bytes=s.weight_bytes) for r, s in zip(self.ranks, started, strict=True))
         for rank in range(self._layout.size):
             self._run(self._call(rank, "ended"))
         await self._unless_lost(asyncio.gather(*map(self._examine, range(self._layout.size))))
         return started
+
+    def lanes(self, started: list[Started]) -> tuple[LaneInfo, ...]:
+        teams = self._layout.teams("stage", "part")
+        return tuple(
+            replace(lane, ports=tuple(started[rank].port for rank in team))
+            for team in teams
+            if (lane := started[team[0]].lane)
+        )
 
     def stats(self) -> Stats:
         lanes = [vitals.stats for vitals in self._vitals.values() if vitals.stats.kv_pages]
@@ -78,10 +92,11 @@ class RankGroup:
             kv_pages=sum(lane.kv_pages for lane in lanes),
             page_size=max((lane.page_size for lane in lanes), default=0),
             preemptions=sum(lane.preemptions for lane in lanes),
+            work=functools.reduce(Work.plus, (lane.work for lane in lanes), Work()),
         )
 
     def experts(self) -> ExpertReport | None:
-        if len(self._vitals) < self._layout.size or not (mixture := self._shards[0].spec.mixture):
+        if len(self._vitals) < self._layout.size or not self._shards or not (mixture := self._shards[0].spec.mixture):
             return None
         layers, ranks, _ = self._placement.shape
         counts, hosts = np.zeros((layers, mixture.experts), np.int64), np.zeros((layers, ranks), np.int32)
@@ -106,14 +121,14 @@ class RankGroup:
             self._run(self._move(target))
 
     async def leave(self) -> None:
-        """Hands back the requests of every lane, and ends the other ranks."""
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*(self._call(rank, "leave") for rank in range(self._layout.size)), return_exceptions=True)
-        self.tear_down()
+        """Returns when the gateways have moved the requests of every lane, or a rank is lost."""
+        with contextlib.suppress(RankLost):
+            await self._unless_lost(self._call_all("leave"))
 
     def tear_down(self) -> None:
-        self._own.crash()
+        for task in self._tasks:
+            task.cancel()
+        self._own.stop()
         for actor in self._actors:
             ray.kill(actor)
 

@@ -62,6 +62,7 @@ class GenerationBody(ForModel):
     prompt_logprobs: Alternatives | None = None
     return_token_ids: bool = False
     priority: int = Field(0, ge=-(2**63), lt=2**63)
+    timeout: float | None = Field(None, gt=0, le=1e9)  # seconds for the whole call
     cache_salt: str = Field("", max_length=1024)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

@@ -1,119 +1,145 @@
-"""A fleet's parts on Ray: the controller, one Serve application for each model, and one for the gateway.
+"""What a launcher puts on Ray: the controller, and the gateways as a Serve application. The controller then
+deploys the replicas, and removes them and itself once the gateways' application has gone."""
 
-Serve owns the replicas' lifetime and nothing else. It learns how many to keep from the controller,
-picks its own victims, and each victim hands its requests over as it stops.
-"""
-
-import asyncio
-import uuid
-from collections.abc import Callable
+import contextlib
+import ipaddress
+import time
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import ray
 from ray import serve
-from ray.serve.config import AutoscalingContext
+from ray.exceptions import RayError, RayTaskError
 
-from shoal.actors.controller import Controller, Handle, watch
-from shoal.actors.gateway.deployment import Gateway
-from shoal.actors.replica import Replica
-from shoal.cluster.resources import actor_options, reserve
-from shoal.configs.layout import read_layout
-from shoal.configs.settings import MAX_REPLICAS, ModelSettings, Settings
+from shoal.actors.contact import Handle
+from shoal.actors.controller.actor import Controller
+from shoal.actors.controller.deployer import more_gateways
+from shoal.actors.gateway.deployment import ListeningGateway
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import Settings
 
 NAMESPACE = "shoal"
 
-_LIFETIME_ONLY: dict[str, Any] = {
-    "health_check_period_s": 1,  # how soon Serve replaces a dead process
-    "graceful_shutdown_wait_loop_s": 0.01,  # Serve's own handles carry no request to wait for
-}
+
+def detached_name(port: int) -> str:
+    return f"shoal-{port}"
 
 
-class FollowController:
-    """A Serve autoscaling policy that wants whatever size the controller does."""
+def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle:
+    """The fleet's, which is made if there is none. It stays on Ray's head, where its state is."""
+    actors: Any = ray.remote(Controller)
+    controller: Handle = actors.options(
+        name=fleet,
+        namespace=NAMESPACE,
+        get_if_exists=True,
+        lifetime="detached" if detached else None,
+        num_cpus=0,
+        resources={"node:__internal_head__": 0.001},
+        max_restarts=-1,
+    ).remote(fleet, state_dir)
+    return controller
 
-    def __init__(self, controller: str, model: str) -> None:
-        self._controller, self._model = controller, model
-        self._size: int | None = None
-        self._following: asyncio.Future[None] | None = None
 
-    def __call__(self, context: AutoscalingContext) -> tuple[int, dict[str, Any]]:
-        self._following = self._following or asyncio.ensure_future(self._follow())
-        return context.target_num_replicas if self._size is None else self._size, {}
+def configure(controller: Handle, settings: Settings) -> None:
+    try:
+        ray.get(controller.apply.remote(settings.models, settings.wait_for_nodes, settings.state_dir))
+    except RayTaskError as error:
+        raise error.cause if isinstance(error.cause, StartupError) else error from None
 
-    async def _follow(self) -> None:
-        async for roster in watch(ray.get_actor(self._controller, NAMESPACE)):
-            self._size = roster.sizes[self._model]
+
+def gateway_options(settings: Settings) -> dict[str, Any]:
+    return {
+        "health_check_period_s": 1,  # how soon Serve replaces a dead one
+        "graceful_shutdown_timeout_s": settings.shutdown_timeout + 5,
+        "max_surge_percent": 100,  # with new settings, the new ones listen before the old ones stop
+    }
 
 
 class Application:
-    def __init__(self, settings: Settings, say: Callable[[str], None]) -> None:
-        self._plans = reserve(settings, say)
-        self._settings = replace(settings, models=tuple(model for model, _ in self._plans))
-        self._name = f"shoal-{uuid.uuid4().hex[:8]}"
-        actor: Any = ray.remote(Controller).options(name=self._name, namespace=NAMESPACE, num_cpus=0, max_restarts=-1)
-        self.controller: Handle = actor.remote(self._plans)
+    def __init__(self, name: str, controller: Handle) -> None:
+        self._name, self.controller = name, controller
 
-    def start(self) -> None:
-        """Returns before the replicas are ready."""
+    @classmethod
+    def find(cls, name: str) -> Self | None:
+        try:
+            return cls(name, ray.get_actor(name, NAMESPACE))
+        except ValueError:
+            return None
+
+    def start(self, settings: Settings) -> None:
+        """Returns before the replicas are ready. In a running fleet, it replaces only what the settings change."""
         serve.start(proxy_location="Disabled")
-        apps = {f"{self._name}-model-{i}": self._replicas(*plan) for i, plan in enumerate(self._plans)}
-        apps[f"{self._name}-gateway"] = self._gateway()
-        targets = [serve.RunTarget(app, name=name, route_prefix=None) for name, app in apps.items()]
-        serve.run_many(targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+        configure(self.controller, settings)
+        if self.drained() or _for_gateways(
+            serve.get_app_handle(self._name).settings.remote().result()
+        ) != _for_gateways(settings):
+            self._deploy_gateways(settings)
 
     def failure(self) -> str | None:
-        """Why Serve has given up on a part, if it has."""
-        apps = serve.status().applications.items()
-        failed = [app for name, app in apps if name.startswith(self._name) and app.status == "DEPLOY_FAILED"]
+        """Why Serve has given up on the gateways, if it has."""
+        failed = [app for app in self._gateways().values() if app.status == "DEPLOY_FAILED"]
         return "\n".join([failed[0].message, *(d.message for d in failed[0].deployments.values())]) if failed else None
 
+    def listening(self) -> bool:
+        return all(app.status == "RUNNING" for app in self._gateways().values())
+
     def drain(self) -> None:
-        """Stops the gateway, which first finishes its requests."""
-        serve.delete(f"{self._name}-gateway", _blocking=False)
+        """Stops the gateways, which first finish their requests."""
+        for name in self._gateways():
+            serve.delete(name, _blocking=False)
 
     def drained(self) -> bool:
-        return f"{self._name}-gateway" not in serve.status().applications
+        return not self._gateways()
 
     def remove(self) -> None:
         """Leaves a shared cluster as it was found."""
-        status = serve.status()
-        own = [name for name in status.applications if name.startswith(self._name)]
-        if len(own) == len(status.applications) and not status.proxies:
-            serve.shutdown()
-        else:
-            for name in own:
-                serve.delete(name)
+        self.drain()
+        with contextlib.suppress(RayError):  # it may have seen the gateways go, and ended itself
+            ray.get(self.controller.close.remote())
         ray.kill(self.controller)
+        while any(name.partition(".")[0] == self._name for name in serve.status().applications):
+            time.sleep(0.1)
+        status = serve.status()
+        if not (status.applications or status.proxies):
+            serve.shutdown()
 
-    def _replicas(self, model: ModelSettings, needs: dict[str, float]) -> serve.Application:
-        options, ranks = actor_options(needs), read_layout(model).size
-        group: dict[str, Any] = {"placement_group_bundles": [needs] * ranks, "placement_group_strategy": "PACK"}
-        deployment = serve.deployment(
-            Replica,
-            ray_actor_options=options,
-            **(group if ranks > 1 else {}),
-            autoscaling_config={
-                "min_replicas": 0,
-                "initial_replicas": model.replicas,
-                "max_replicas": MAX_REPLICAS,
-                "upscale_delay_s": 0,
-                "downscale_delay_s": 0,
-                "policy": {
-                    "policy_function": FollowController,
-                    "policy_kwargs": {"controller": self._name, "model": model.name},
-                },
-            },
-            **_LIFETIME_ONLY,
-        )
-        return deployment.bind(model, options, self.controller)
+    def _gateways(self) -> dict[str, serve.schema.ApplicationStatusOverview]:
+        apps = serve.status().applications
+        return {name: apps[name] for name in (self._name, more_gateways(self._name)) if name in apps}
 
-    def _gateway(self) -> serve.Application:
-        here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}  # where --host and --port were meant
-        deployment = serve.deployment(
-            Gateway,
-            ray_actor_options={"num_cpus": 0, "label_selector": here},
-            graceful_shutdown_timeout_s=self._settings.shutdown_timeout + 5,
-            **_LIFETIME_ONLY,
-        )
-        return deployment.bind(self._settings, self.controller)
+    def _deploy_gateways(self, settings: Settings) -> None:
+        """The first is on this node, where --host was meant. The others can be elsewhere only if that names none."""
+        here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+        spread = settings.gateways - 1 if _is_wildcard(settings.host) else 0
+        targets = []
+        for name, count, where in (
+            (self._name, settings.gateways - spread, here),
+            (more_gateways(self._name), spread, {}),
+        ):
+            if count:
+                deployment = serve.deployment(
+                    ListeningGateway,
+                    name="Gateway",
+                    num_replicas=count,
+                    ray_actor_options={"num_cpus": 0, **where},
+                    graceful_shutdown_wait_loop_s=0.01,  # Serve's own handles carry no request to wait for
+                    **gateway_options(settings),
+                )
+                targets.append(
+                    serve.RunTarget(deployment.bind(settings, self.controller), name=name, route_prefix=None)
+                )
+            elif name in self._gateways():
+                serve.delete(name, _blocking=False)
+        serve.run_many(targets, wait_for_ingress_deployment_creation=False, wait_for_applications_running=False)
+
+
+def _for_gateways(settings: Settings) -> object:
+    """What they cannot take from the controller as they run."""
+    return replace(settings, models=(), ray_address=None, wait_for_nodes=False), [m.name for m in settings.models]
+
+
+def _is_wildcard(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return False

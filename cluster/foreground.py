@@ -1,15 +1,16 @@
-"""A running fleet as its operator sees it: progress, the URL, notices, and the drain."""
+"""A fleet as the one who launches it sees it: progress, the URL, notices, and the drain."""
 
 import http.client
 import logging
 import time
+import uuid
 from collections.abc import Callable
 
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from shoal.actors.messages import Roster
-from shoal.cluster.application import Application
+from shoal.cluster.application import Application, detached_name, open_controller
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import Settings
 
@@ -23,28 +24,37 @@ class Foreground:
     def __init__(self, settings: Settings, say: Callable[[str], None], signals: list[int]) -> None:
         self._settings, self._say, self._signals = settings, say, signals
         self._host = _ON_LOOPBACK.get(settings.host, settings.host)
-        self._app = Application(settings, say)
-        self._roster = Roster("", {}, {}, (), ())
-        self._next_roster: ray.ObjectRef[Roster] = self._app.controller.roster.remote(None)
+        name = detached_name(settings.port) if settings.detach else f"shoal-{uuid.uuid4().hex[:8]}"
+        running = Application.find(name)
+        self._app = running or Application(name, open_controller(name, settings.state_dir, settings.detach))
+        self._stays = running is not None
+        self._roster = Roster("", {}, {}, False, {}, (), ())
+        if running:  # what happened before is no news
+            known: ray.ObjectRef[Roster] = running.controller.roster.remote(None)
+            self._roster = ray.get(known)
         self._ready: bool = False
 
     def run(self, began: float) -> None:
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         try:
-            self._app.start()
+            self._app.start(self._settings)
+            self._next_roster: ray.ObjectRef[Roster] = self._app.controller.roster.remote(None)
+            self._take(ray.get(self._next_roster))
             while not (self._signals or self._ready):
                 self._follow()
                 if reason := self._app.failure():
                     raise RuntimeError(f"Ray Serve could not start the fleet: {reason}")
-                self._ready = self._all_replicas_ready() and self._answers()
+                self._ready = self._all_replicas_ready() and self._app.listening() and self._answers()
             if self._ready:
                 host = f"[{self._host}]" if ":" in self._host else self._host
                 self._say(f"ready in {time.monotonic() - began:.1f} s at http://{host}:{self._settings.port}/v1")
+                self._stays = self._settings.detach
+            if self._ready and not self._stays:
                 while not self._signals:
                     self._follow()
                 self._drain()
         finally:
-            if self._settings.ray_address:
+            if self._settings.ray_address and not self._stays:
                 self._app.remove()
 
     def _drain(self) -> None:
@@ -54,14 +64,16 @@ class Foreground:
             self._follow()
 
     def _follow(self) -> None:
-        """Waits a moment for news, and passes it on."""
+        """Waits a moment for news."""
         try:
-            roster = ray.get(self._next_roster, timeout=_POLL_SECONDS)
+            self._take(ray.get(self._next_roster, timeout=_POLL_SECONDS))
         except GetTimeoutError:
-            return
+            pass
         except RayError:  # the controller is restarting
             time.sleep(_POLL_SECONDS)
-            roster = self._roster
+            self._take(self._roster)
+
+    def _take(self, roster: Roster) -> None:
         for notice in roster.notices:
             if notice not in self._roster.notices:
                 if notice.failure and not self._ready:
@@ -70,14 +82,16 @@ class Foreground:
         self._roster, self._next_roster = roster, self._app.controller.roster.remote(roster.version)
 
     def _all_replicas_ready(self) -> bool:
+        """As many as the config asks for. A saved size may be larger, and need not fit."""
         roster = self._roster
-        return bool(roster.sizes) and all(len(roster.ready[name]) >= size for name, size in roster.sizes.items())
+        needed = {m.name: min(m.within_limits(m.replicas), roster.sizes[m.name]) for m in self._settings.models}
+        return not roster.changing and all(len(roster.ready[name]) >= count for name, count in needed.items())
 
     def _answers(self) -> bool:
         connection = http.client.HTTPConnection(self._host, self._settings.port, timeout=2)
         try:
             connection.request("GET", "/health")
-            return connection.getresponse().status == 200
+            return connection.getresponse().status == 200 or 0 in self._roster.sizes.values()
         except (OSError, http.client.HTTPException):
             return False
         finally:

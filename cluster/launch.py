@@ -1,4 +1,4 @@
-"""`shoal serve`: bring a fleet up, stay in the foreground, and take it down on a signal."""
+"""`shoal serve`: bring a fleet up, and either leave it running or take it down on a signal."""
 
 import contextlib
 import logging
@@ -17,7 +17,11 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 def serve(settings: Settings, say: Callable[[str], None]) -> None:
     began = time.monotonic()
-    settings = preflight(settings, say)
+    with preflight(settings, say) as settings:
+        _run(settings, say, began)
+
+
+def _run(settings: Settings, say: Callable[[str], None], began: float) -> None:
     signals: list[int] = []
 
     def count_signals() -> None:
@@ -34,6 +38,22 @@ def serve(settings: Settings, say: Callable[[str], None]) -> None:
         if logs:
             say(f"Ray's logs are in {logs}")
         Foreground(settings, say, signals).run(began)
+    if not settings.detach:
+        say("stopped")
+
+
+def stop(ray_address: str, port: int, say: Callable[[str], None]) -> None:
+    """Drains and removes a detached fleet."""
+    with _joined(ray_address):
+        from shoal.cluster.application import Application, detached_name
+
+        if not (app := Application.find(detached_name(port))):
+            raise StartupError(f"the cluster has no detached fleet for port {port}")
+        say("draining")
+        app.drain()
+        while not app.drained():
+            time.sleep(0.2)
+        app.remove()
     say("stopped")
 
 

@@ -1,7 +1,9 @@
 """The checks that need no cluster, so that most mistakes end start-up at once."""
 
+import contextlib
+import socket
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,15 +17,26 @@ from shoal.models.card import read_card
 from shoal.models.shard import Shard
 
 
-def preflight(settings: Settings, say: Callable[[str], None]) -> Settings:
+@contextlib.contextmanager
+def preflight(settings: Settings, say: Callable[[str], None]) -> Iterator[Settings]:
     """Downloads the models, and pins the settings so that every process finds the same files and port."""
-    with bind(settings.host, settings.port) as listener:
-        port = listener.getsockname()[1]
+    with bind(settings.host, settings.port, shared=settings.detach) as listener:  # a detached fleet may have it already
+        family, address = listener.family, listener.getsockname()
+    # Bound but not listening: the gateway can have the port, and Ray is not handed it as a free one meanwhile.
+    with socket.socket(family) as holder:
+        if not settings.detach:
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            holder.bind(address)
+        yield replace(check_models(settings, say), port=address[1])
+
+
+def check_models(settings: Settings, say: Callable[[str], None]) -> Settings:
     models = []
     for model in settings.models:
         say(f"{model.name}: finding its files")
         models.append(_check(model))
-    return replace(settings, port=port, models=tuple(models))
+    state_dir = settings.state_dir and str(Path(settings.state_dir).expanduser().resolve())
+    return replace(settings, models=tuple(models), state_dir=state_dir)
 
 
 def _check(model: ModelSettings) -> ModelSettings:

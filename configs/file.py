@@ -42,7 +42,11 @@ def read_config(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `key: value` lines")
-    version = content.pop("version", str(FORMAT_VERSION))
+    return without_version(content, str(path))
+
+
+def without_version(content: dict[str, Any], source: str) -> dict[str, Any]:
+    version = str(content.pop("version", FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
-        raise StartupError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
+        raise StartupError(f"{source} has format version {version}; this release reads version {FORMAT_VERSION}")
     return content

@@ -2,6 +2,8 @@
 
 import dataclasses
 import difflib
+import json
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypeVar
 
@@ -23,6 +25,20 @@ class ModelSettings(EngineConfig):
     served_model_name: str | None = setting(None, "the name that clients use; default: MODEL", min_length=1)
     chat_template: str | None = setting(None, "a Jinja file to use in place of the model's template")
     replicas: int = setting(1, "how many replicas to run", ge=1, le=MAX_REPLICAS)
+    min_replicas: int | None = setting(None, "autoscale, down to this many; default: 1", ge=0, le=MAX_REPLICAS)
+    max_replicas: int | None = setting(None, "autoscale, up to this many; default: --replicas", ge=1, le=MAX_REPLICAS)
+    scale_down_delay: float = setting(120.0, "seconds that a replica must be needless before it is stopped", ge=0)
+    target_ttft: float = setting(2.0, "the mean seconds to a first token above which replicas are added", gt=0)
+    target_tpot: float = setting(0.1, "the mean seconds between tokens above which replicas are added", gt=0)
+    target_queued_tokens: int | None = setting(
+        None, "waiting prompt tokens that call for one replica; default: 2048, or 16384 on an accelerator", ge=1
+    )
+    room_timeout: float | None = setting(
+        None, "seconds before an old replica makes room for its successor; default: 3, or 600 if nodes may come", ge=2
+    )
+    routing: Literal["cache", "round-robin"] = setting("cache", "choose replicas by cached prefix and load, or in turn")
+    queue_timeout: float | None = setting(None, "seconds that a call may queue before it gets 429; default: any", gt=0)
+    hold_timeout: float = setting(300.0, "seconds that calls wait while there is no replica, before 503", gt=0)
     max_queued_requests: int = setting(8192, "most unfinished choices before new calls get 429", ge=1)
     rebalance: Literal["auto", "manual"] = setting("auto", "move experts when it pays, or only on /admin/rebalance")
     rank_timeout: float = setting(8.0, "seconds without answer or headway after which a replica is replaced", ge=1)
@@ -30,6 +46,18 @@ class ModelSettings(EngineConfig):
     @property
     def name(self) -> str:
         return self.served_model_name or self.model
+
+    @property
+    def size_limits(self) -> tuple[int, int] | None:
+        """The fewest and most replicas, if the model autoscales."""
+        if self.min_replicas is None and self.max_replicas is None:
+            return None
+        fewest = 1 if self.min_replicas is None else self.min_replicas
+        return fewest, self.max_replicas or max(fewest, self.replicas)
+
+    def within_limits(self, size: int) -> int:
+        fewest, most = self.size_limits or (size, size)
+        return min(max(size, fewest), most)
 
     @field_validator("kv_cache_memory_bytes", mode="before")
     @classmethod
@@ -41,20 +69,42 @@ class ModelSettings(EngineConfig):
 
 
 @dataclass(frozen=True, kw_only=True, config=_CLOSED)
+class Tenant:
+    """The holder of an API key."""
+
+    name: str = dataclasses.field(metadata={"min_length": 1, "max_length": 256})
+    key: str = dataclasses.field(repr=False, metadata=_KEY)
+    weight: float = setting(1.0, "its share of the tokens, while others wait too", ge=0.001, le=1e6)
+    tokens_per_minute: int | None = setting(None, "its quota of prompt and output tokens", ge=1)
+    priority: int = setting(0, "the best that its calls can have", ge=-(2**63), lt=2**63)
+
+
+@dataclass(frozen=True, kw_only=True, config=_CLOSED)
 class Settings:
     models: tuple[ModelSettings, ...]
     host: str = setting("127.0.0.1", "the address to listen on", min_length=1)
     port: int = setting(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
     api_key: str | None = setting(None, "the bearer token that clients must send; also $SHOAL_API_KEY", **_KEY)
     admin_key: str | None = setting(None, "the bearer token for control routes; also $SHOAL_ADMIN_KEY", **_KEY)
+    tenants: tuple[Tenant, ...] = setting((), "API keys with shares and quotas, as a JSON list; also $SHOAL_TENANTS")
     trust_network: bool = setting(False, "allow control routes off loopback without an admin key")
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one", min_length=1)
+    detach: bool = setting(False, "leave the fleet running on the joined cluster; if it runs already, update it")
+    wait_for_nodes: bool = setting(False, "let replicas that do not fit wait for Ray's autoscaler to add nodes")
+    state_dir: str | None = setting(None, "a folder on Ray's head that keeps the fleet's state", min_length=1)
+    gateways: int = setting(1, "how many processes take the HTTP traffic", ge=1, le=256)
     max_body_bytes: ByteSize = setting(ByteSize(32 << 20), "the largest request body", ge=1)
     shutdown_timeout: float = setting(30.0, "seconds that open requests get to finish at shutdown", ge=0)
 
 
 MODEL_FIELDS = {field.name: field for field in dataclasses.fields(ModelSettings)}
 FLEET_FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.name != "models"}
+
+
+def from_environment() -> dict[str, str]:
+    """The settings that are secrets."""
+    names = {key: f"SHOAL_{key.upper()}" for key in ("api_key", "admin_key", "tenants")}
+    return {key: os.environ[name] for key, name in names.items() if name in os.environ}
 
 
 def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Settings:
@@ -75,15 +125,50 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
     names = [model.name for model in models]
     if twice := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"two models are named {min(twice)!r}; give each its own served-model-name")
-    return _validated(
-        Settings, {key: v for key, v in (file | flags).items() if key in FLEET_FIELDS} | {"models": models}
-    )
+    fleet = {key: v for key, v in (file | flags).items() if key in FLEET_FIELDS}
+    settings = _validated(Settings, fleet | {"models": models, "tenants": _tenants(fleet.get("tenants", []))})
+    keys = [tenant.key for tenant in settings.tenants]
+    if len({*keys} - {settings.api_key, settings.admin_key}) < len(keys):
+        raise StartupError("each tenant needs a key of its own, other than the api-key and the admin-key")
+    if keys and not settings.admin_key:
+        raise StartupError("tenants need an admin-key too, or each of them could control the fleet")
+    if settings.detach and not (settings.ray_address and settings.port):
+        raise StartupError("--detach needs --ray-address, and a --port other than 0")
+    if settings.wait_for_nodes and not settings.ray_address:
+        raise StartupError("--wait-for-nodes needs --ray-address: the embedded cluster is one machine")
+    return settings
 
 
 def model_settings(values: Mapping[str, Any]) -> ModelSettings:
     if "model" not in values:
         raise StartupError("no model was given; name one, as in `shoal serve HuggingFaceTB/SmolLM2-135M-Instruct`")
-    return _validated(ModelSettings, _named(values, list(MODEL_FIELDS)))
+    model = _validated(ModelSettings, _named(values, list(MODEL_FIELDS)))
+    if model.size_limits and model.size_limits[0] > model.size_limits[1]:
+        raise StartupError(f"min-replicas ({model.min_replicas}) is above max-replicas ({model.max_replicas})")
+    return model
+
+
+def _tenants(entries: object) -> list[Tenant]:
+    try:
+        entries = json.loads(entries) if isinstance(entries, str) else entries
+    except ValueError:
+        entries = None
+    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+        raise StartupError("`tenants` must be a list of entries, each with a name and a key")
+    tenants, known = [], [field.name for field in dataclasses.fields(Tenant)]
+    for number, entry in enumerate(entries, 1):
+        values = {str(key).replace("-", "_"): value for key, value in entry.items() if value is not None}
+        if not {"name", "key"} <= values.keys() <= set(known):
+            raise StartupError(
+                f"tenant {number} needs a name and a key, and may have weight, tokens-per-minute and priority"
+            )
+        try:
+            tenants.append(_validated(Tenant, values))
+        except StartupError as error:
+            raise StartupError(f"tenant {number}: {error}") from None
+    if len({tenant.name for tenant in tenants}) < len(tenants):
+        raise StartupError("two tenants have the same name")
+    return tenants
 
 
 def _named(values: Mapping[Any, Any], known: list[str]) -> dict[str, Any]:
@@ -109,7 +194,7 @@ def _validated(kind: type[T], values: dict[str, Any]) -> T:
     except ValidationError as error:
         first = error.errors()[0]
         name, problem = str(first["loc"][0]), first["msg"].removeprefix("Value error, ")
-        if name.endswith("_key"):
+        if name.endswith("key"):
             raise StartupError(
                 f"{name.replace('_', '-')} must be printable ASCII with no spaces, and not empty"
             ) from None

@@ -74,6 +74,12 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(set(map(str, shards.values())))]
 
 
+def model_files(folder: Path) -> list[Path]:
+    """All that Shoal reads of a folder."""
+    described = [folder / name for name in _FILES if "*" not in name]
+    return [path for path in described + weight_files(folder) if path.exists()]
+
+
 def _is_whole(folder: Path) -> bool:
     needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *weight_files(folder)]
     return all(path.exists() for path in needed)

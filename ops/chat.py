@@ -1,25 +1,20 @@
 """`shoal chat`: a conversation in the terminal, with any OpenAI-compatible server."""
 
 import contextlib
-import http.client
 import json
-import re
 import sys
-import urllib.error
-import urllib.request
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import Any
 
 from shoal.configs.engine import StartupError
-
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a reply must not drive the terminal
+from shoal.ops.calls import call, printable, root
 
 
 def chat(
     message: str | None, url: str, model: str | None, api_key: str | None, system_prompt: str | None, **sampling: Any
 ) -> None:
-    base = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1") + "/v1"
-    with _call(f"{base}/models", api_key) as reply:
+    base = f"{root(url)}/v1"
+    with call(f"{base}/models", api_key) as reply:
         model = model or json.load(reply)["data"][0]["id"]
     interactive = message is None and sys.stdin.isatty()
     if interactive:
@@ -50,32 +45,14 @@ def _lines(interactive: bool) -> Iterator[str]:
 
 def _print_reply(url: str, api_key: str | None, body: dict[str, Any]) -> str:
     answer = ""
-    with _call(url, api_key, body) as reply:
+    with call(url, api_key, body) as reply:
         for line in reply:
             if line.startswith(b"data: {"):
                 chunk = json.loads(line[6:])
                 if "error" in chunk:
                     raise StartupError(chunk["error"]["message"])
                 text = "".join(choice["delta"].get("content") or "" for choice in chunk["choices"])
-                print(_CONTROL_CHARACTERS.sub("", text), end="", flush=True)
+                print(printable(text), end="", flush=True)
                 answer += text
     print()
     return answer
-
-
-@contextlib.contextmanager
-def _call(url: str, api_key: str | None, body: dict[str, Any] | None = None) -> Iterator[IO[bytes]]:
-    headers = {"Content-Type": "application/json"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
-    try:
-        with urllib.request.urlopen(urllib.request.Request(url, body and json.dumps(body).encode(), headers)) as reply:  # type: ignore[arg-type]
-            yield reply
-    except urllib.error.HTTPError as error:
-        try:
-            cause = json.load(error)["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            cause = error.reason
-        raise StartupError(f"{url} answered {error.code}: {cause}") from None
-    except (OSError, ValueError, http.client.HTTPException) as error:
-        raise StartupError(
-            f"no answer from {url}: {getattr(error, 'reason', error)}; is `shoal serve` running?"
-        ) from None

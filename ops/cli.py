@@ -11,9 +11,8 @@ from typing import Any, NoReturn
 
 from shoal.configs.engine import StartupError
 from shoal.configs.file import read_config
-from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings
-
-_FROM_ENVIRONMENT = {"api_key": "SHOAL_API_KEY", "admin_key": "SHOAL_ADMIN_KEY"}
+from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings, from_environment
+from shoal.ops import control
 
 
 class _Parser(argparse.ArgumentParser):
@@ -40,8 +39,7 @@ def say(text: str) -> None:
 def settings_from(flags: dict[str, Any]) -> Settings:
     """A flag goes before the environment, and that before the config file."""
     file = read_config(flags["config"]) if "config" in flags else {}
-    environment = {key: os.environ[name] for key, name in _FROM_ENVIRONMENT.items() if name in os.environ}
-    return build_settings(file, environment | {key: value for key, value in flags.items() if key != "config"})
+    return build_settings(file, from_environment() | {key: value for key, value in flags.items() if key != "config"})
 
 
 def _serve(flags: dict[str, Any]) -> None:
@@ -49,6 +47,12 @@ def _serve(flags: dict[str, Any]) -> None:
     from shoal.cluster.launch import serve
 
     serve(settings, say)
+
+
+def _stop(flags: dict[str, Any]) -> None:
+    from shoal.cluster.launch import stop
+
+    stop(**flags, say=say)
 
 
 def _chat(flags: dict[str, Any]) -> None:
@@ -83,7 +87,32 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument("--system-prompt")
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
+
+    status = _control_command(commands, "status", "show a running fleet")
+    status.set_defaults(command=lambda flags: control.status(**flags))
+    status.add_argument("--json", dest="as_json", action="store_true", help="print all of /admin/status")
+
+    scale = _control_command(commands, "scale", "change a running fleet's size or layout")
+    scale.set_defaults(command=lambda flags: control.scale(**flags))
+    scale.add_argument("replicas", nargs="?", type=int, metavar="REPLICAS")
+    scale.add_argument("--model", help="needed if there are several")
+    for flag in ("--min-replicas", "--max-replicas", "--tensor-parallel-size"):
+        scale.add_argument(flag, type=int, metavar="N")
+    scale.add_argument("--wait", action="store_true", help="return when the fleet is as asked")
+
+    stop = commands.add_parser("stop", help="drain and remove a detached fleet", allow_abbrev=False)
+    stop.set_defaults(command=_stop)
+    stop.add_argument("--ray-address", default="auto", help="its cluster (%(default)s)")
+    stop.add_argument("--port", type=int, default=8000, help="the port that it listens on (%(default)s)")
     return parser
+
+
+def _control_command(commands: Any, name: str, description: str) -> argparse.ArgumentParser:
+    command: argparse.ArgumentParser = commands.add_parser(name, help=description, allow_abbrev=False)
+    command.add_argument("--url", default="http://127.0.0.1:8000", help="the server (%(default)s)")
+    key = os.environ.get("SHOAL_ADMIN_KEY", os.environ.get("SHOAL_API_KEY"))
+    command.add_argument("--admin-key", default=key, help="also $SHOAL_ADMIN_KEY, or else $SHOAL_API_KEY")
+    return command
 
 
 def _flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
@@ -94,5 +123,5 @@ def _flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
     choices = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else None
     return {
         "metavar": "|".join(choices) if choices else field.name.rpartition("_")[2].upper(),
-        "help": description if field.default is None else f"{description} ({field.default})",
+        "help": description if field.default in (None, ()) else f"{description} ({field.default})",
     }

@@ -14,7 +14,7 @@ from shoal.configs.settings import MODEL_FIELDS, model_settings
 from shoal.engine.engine import Engine
 
 _SERVER_SETTINGS = MODEL_FIELDS.keys() - {field.name for field in fields(EngineConfig)} - {"chat_template"}
-_SERVER_OPTIONS = {"model", "stream", "stream_options"}
+_SERVER_OPTIONS = {"model", "stream", "stream_options", "timeout"}
 
 
 @dataclass(frozen=True)

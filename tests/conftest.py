@@ -9,6 +9,7 @@ import torch
 
 from shoal.models.hub import locate
 from tests.support.checkpoints import REAL_MODEL, tiny_checkpoint
+from tests.support.nodes import ray_nodes
 from tests.support.server import serving
 
 # The tests run on the CPU, on a machine with a GPU too. Triton reads its setting as kernels are imported.
@@ -17,7 +18,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads spin, on cores that the other process needs
     torch.set_num_threads(1)
 
-HEAVY = ("test_real_model",)
+HEAVY = ("test_real_model", "test_lifetime")
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
@@ -27,7 +28,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_collection_modifyitems(items):
     """Tests that start Ray or take much memory run one at a time. Any other file stays in one process."""
     for item in items:
-        heavy = item.path.parent.name in ("actors", "cluster") or item.path.stem in HEAVY
+        heavy = item.path.stem in HEAVY or {"nodes", "shared_server"} & set(item.fixturenames)
         item.add_marker(pytest.mark.xdist_group("heavy" if heavy else item.path.stem))
 
 
@@ -59,6 +60,12 @@ def seeded(tmp_path_factory):
 def tiny_copy(tiny_folder, tmp_path):
     """One that a test may spoil."""
     return shutil.copytree(tiny_folder, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def nodes(tmp_path_factory):
+    with ray_nodes(tmp_path_factory.mktemp("plugin")) as cluster:
+        yield cluster
 
 
 @pytest.fixture(scope="session")

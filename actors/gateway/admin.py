@@ -1,29 +1,38 @@
 """The control routes."""
 
-from dataclasses import asdict
 from statistics import fmean
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import Field, StrictInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shoal.actors.balancer import ExpertStatus
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.http import BodyReader, json_response
-from shoal.actors.messages import Report
-from shoal.actors.policies.placement import imbalance
 from shoal.api.errors import ApiError
 from shoal.api.parsing import validate
-from shoal.api.schemas import ForModel
+from shoal.api.schemas import ForModel, Schema
+from shoal.configs.layout import MAX_RANKS, read_layout
 from shoal.configs.settings import MAX_REPLICAS
 
-WEIGHT_VERSION = "default"  # the label of the weights that a fleet starts with
+_PLANNING_SECONDS = 60  # the controller reads the model's headers again
+
+Size = Annotated[StrictInt, Field(ge=0, le=MAX_REPLICAS)]
 
 
 class ScaleBody(ForModel):
-    replicas: StrictInt | None = Field(None, ge=0, le=MAX_REPLICAS)
-    tensor_parallel_size: StrictInt | None = None
+    replicas: Size | None = None
+    min_replicas: Size | None = None
+    max_replicas: Size | None = None
+    tensor_parallel_size: StrictInt | None = Field(None, ge=1, le=MAX_RANKS)
+
+
+class ConfigureBody(ForModel):
+    settings: dict[str, Any]
+
+
+class NodeBody(Schema):
+    node: str = Field(max_length=256)
 
 
 class AdminRoutes:
@@ -31,34 +40,27 @@ class AdminRoutes:
         self._fleet, self._bodies = fleet, bodies
 
     async def status(self, request: Request) -> Response:
-        sizes, reports, experts = await self._fleet.ask_controller("reports")
-        models = [
-            {
-                "name": name,
-                "weight_version": WEIGHT_VERSION,
-                "adapters": [],
-                "desired_replicas": size,
-                "shortage": await self._fleet.ask_controller("shortage", name),
-                "replicas": [_describe(report, experts.get(report.id)) for report in reports if report.model == name],
-            }
-            for name, size in sizes.items()
-        ]
-        return json_response({"models": models})
+        return json_response(await self._fleet.ask_controller("status"))
 
     async def scale(self, request: Request) -> Response:
         body = await self._bodies.read(request, lambda content: validate(ScaleBody, content))
-        model = self._fleet.model(body.model)
-        name, parts = model.frontend.name, model.layout.parts
-        if body.tensor_parallel_size not in (None, parts):
-            raise ApiError(f"tensor_parallel_size is {parts}, and cannot change while the fleet runs")
-        if body.replicas is not None:
-            await self._fleet.ask_controller("scale", name, body.replicas)
-        return await self.status(request)
+        return await self._change(request, body.model, body.model_dump(exclude={"model"}, exclude_none=True))
+
+    async def configure(self, request: Request) -> Response:
+        body = await self._bodies.read(request, lambda content: validate(ConfigureBody, content))
+        validate(ScaleBody, {"replicas": body.settings.get("replicas")})
+        return await self._change(request, body.model, body.settings)
+
+    async def drain(self, request: Request) -> Response:
+        return await self._set_drained(request, True)
+
+    async def undrain(self, request: Request) -> Response:
+        return await self._set_drained(request, False)
 
     async def rebalance(self, request: Request) -> Response:
         body = await self._bodies.read(request, lambda content: validate(ForModel, content))
         model = self._fleet.model(body.model)
-        if model.layout.expert_ranks == 1:
+        if read_layout(model.dispatcher.settings).expert_ranks == 1:
             raise ApiError("there is nothing to rebalance: that needs --enable-expert-parallel, on two or more ranks")
         outcomes = await self._fleet.ask_controller("rebalance", model.frontend.name, seconds=None)
         if not outcomes:
@@ -71,30 +73,12 @@ class AdminRoutes:
             }
         )
 
+    async def _change(self, request: Request, model: str | None, values: dict[str, Any]) -> Response:
+        name = self._fleet.model(model).frontend.name
+        await self._fleet.ask_controller("change", name, values, seconds=_PLANNING_SECONDS)
+        return await self.status(request)
 
-def _describe(report: Report, experts: ExpertStatus | None) -> dict[str, Any]:
-    return {
-        "id": report.id,
-        "state": report.state,
-        "role": "both",
-        "nodes": list({rank.node_id: rank.node for rank in report.ranks}.values()),
-        "pids": [rank.pid for rank in report.ranks],
-        "ranks": [asdict(rank) for rank in report.ranks],
-        "weight_version": WEIGHT_VERSION,
-        "numerics": report.numerics,
-        "running": report.stats.running,
-        "waiting": report.stats.waiting,
-        "kv_usage": report.stats.kv_usage,
-        "experts": _describe_experts(experts) if experts else None,
-    }
-
-
-def _describe_experts(experts: ExpertStatus) -> dict[str, Any]:
-    report, load = experts.report, experts.load
-    return {
-        "imbalance": imbalance(load, report.placement),
-        "moved": report.moved,
-        "longest_pause_seconds": report.longest_pause,
-        "load": load.round().astype(int).tolist(),
-        "placement": report.placement.tolist(),
-    }
+    async def _set_drained(self, request: Request, drained: bool) -> Response:
+        body = await self._bodies.read(request, lambda content: validate(NodeBody, content))
+        await self._fleet.ask_controller("drain", body.node, drained)
+        return await self.status(request)

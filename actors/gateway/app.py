@@ -34,16 +34,19 @@ def build_app(settings: Settings, fleet: Fleet) -> Starlette:
         _route("GET", "/metrics", client.metrics, None),
         _route("GET", "/admin/status", admin.status, guard.admit_operator),
         _route("POST", "/admin/scale", admin.scale, guard.admit_operator),
+        _route("POST", "/admin/configure", admin.configure, guard.admit_operator),
+        _route("POST", "/admin/drain", admin.drain, guard.admit_operator),
+        _route("POST", "/admin/undrain", admin.undrain, guard.admit_operator),
         _route("POST", "/admin/rebalance", admin.rebalance, guard.admit_operator),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
 
 
-def _route(method: str, path: str, handler: Handler, admit: Callable[[Headers], None] | None) -> Route:
+def _route(method: str, path: str, handler: Handler, admit: Callable[[Headers], str | None] | None) -> Route:
     async def endpoint(request: Request) -> Response:
         if admit:
-            admit(request.headers)
+            request.state.tenant = admit(request.headers)
         return await handler(request)
 
     return Route(path, endpoint, methods=[method])

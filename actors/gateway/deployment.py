@@ -1,15 +1,18 @@
 """The gateway as a Serve deployment.
 
-It listens for itself instead of standing behind Serve's proxy, which would cost more CPU for each
-streamed chunk than all the rest of the path from engine to client.
+By default it listens for itself, since Serve's proxy costs more CPU for each streamed chunk than all the rest of
+the path from engine to client.
 """
 
 import asyncio
 import math
 
 import uvicorn
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
 
-from shoal.actors.controller import Handle, reporting_failure
+from shoal.actors.contact import Handle, explain, tell, watch
 from shoal.actors.gateway.app import build_app
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.http import bind
@@ -19,12 +22,43 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle 
 
 
 class Gateway:
+    """Behind Serve's proxy."""
+
     async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
-        async with reporting_failure(controller):
-            fleet = Fleet(settings, controller)
-            listener = bind(settings.host, settings.port)
+        roster = await anext(watch(controller))
+        self._settings = settings
+        fleet = Fleet(settings, [roster.models[model.name] for model in settings.models], controller)
+        self._app = build_app(settings, fleet)
+        self._tasks = [asyncio.create_task(fleet.run())]
+
+    async def __call__(self, request: Request) -> Response:
+        app = self._app
+
+        class Routed(Response):
+            async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+                await app(scope, request.receive, send)
+
+        return Routed()
+
+    async def settings(self) -> Settings:
+        return self._settings
+
+    async def check_health(self) -> None:
+        for task in self._tasks:
+            if task.done():
+                raise RuntimeError("the gateway has stopped working") from task.exception()
+
+
+class ListeningGateway(Gateway):
+    async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
+        try:
+            await super().__init__(settings, controller)
+            listener = bind(settings.host, settings.port, shared=settings.detach or settings.gateways > 1)
+        except Exception as error:
+            await tell(controller, "notify", explain(error), True)
+            raise
         config = uvicorn.Config(
-            build_app(settings, fleet),
+            self._app,
             http="httptools",
             ws="none",
             lifespan="off",
@@ -35,15 +69,9 @@ class Gateway:
             timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
         )
         self._server = uvicorn.Server(config)
-        self._following = asyncio.create_task(fleet.follow_roster())
-        self._serving = asyncio.create_task(self._server.serve([listener]))
-
-    async def check_health(self) -> None:
-        for task in (self._following, self._serving):
-            if task.done():
-                raise RuntimeError("the gateway has stopped working") from task.exception()
+        self._tasks.append(asyncio.create_task(self._server.serve([listener])))
 
     async def __del__(self) -> None:
         """Stops listening, and lets the open requests finish."""
         self._server.should_exit = True
-        await self._serving
+        await self._tasks[-1]

@@ -1,174 +1,237 @@
-"""Placing a model's requests on its replicas, and moving them when a replica goes.
+"""Queueing a model's calls, placing them in its lanes, and placing them again when a lane is lost."""
 
-A request is its prompt, its seed and its tokens so far, all of which are kept here. Sent to another
-replica, it goes on with the very tokens that it would have had.
-"""
+import itertools
+import time
+from collections.abc import Callable
+from dataclasses import replace
 
-import asyncio
-import contextlib
-from dataclasses import dataclass, field, replace
-
-from shoal.actors import link
-from shoal.actors.messages import Report
-from shoal.actors.policies.routing import Candidate, choose_replica
+from shoal.actors import wire
+from shoal.actors.gateway.accounts import Account
+from shoal.actors.gateway.lane import Lane
+from shoal.actors.gateway.metrics import FleetMeter
+from shoal.actors.gateway.stream import Stream
+from shoal.actors.messages import Demand
+from shoal.actors.policies.queueing import FairQueue
+from shoal.actors.policies.routing import ROUTERS
 from shoal.api.errors import ApiError
-from shoal.engine.request import Output, Request
+from shoal.configs.settings import ModelSettings
+from shoal.engine.request import NOT_FINITE, Output, Request
 
-WAIT_FOR_REPLICA_SECONDS = 300
-MAX_CRASHES = 3  # replicas that may die under a call, with no token between, before it is blamed
-
-
-@dataclass(eq=False)
-class Stream:
-    """The unfinished requests of one call. They stay in one lane, where they share their prompt."""
-
-    unfinished: dict[str, Request]
-    lane: "_Lane | None" = None
-    numerics: str | None = None  # of the replica that it began on
-    crashes: int = 0
-    error: ApiError | None = None
-    inbox: list[Output] = field(default_factory=list)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def outputs(self) -> list[Output]:
-        """All that has come since the last call, so a reader that falls behind gets fewer, larger lots."""
-        while not self.inbox:
-            if self.error:
-                raise self.error
-            self.news.clear()
-            await self.news.wait()
-        outputs, self.inbox = self.inbox, []
-        return outputs
-
-    def fail(self, error: ApiError) -> None:
-        self.error = error
-        self.news.set()
-
-
-@dataclass(eq=False)
-class _Lane:
-    """One scheduler of a replica. There is just one, unless attention is data-parallel."""
-
-    link: link.Link[link.ToGateway, link.ToReplica]
-    numerics: str | None
-    streams: dict[str, Stream] = field(default_factory=dict)  # by request id
+SUSPECT_AFTER = 2  # replicas that die under a call, with no token between. It is then tried alone, once
 
 
 class Dispatcher:
-    def __init__(self, max_unfinished: int) -> None:
-        self._max_unfinished = max_unfinished
-        self._replicas: dict[str, list[_Lane]] = {}
-        self._listed: dict[str, Report] = {}
-        self._followers: dict[str, asyncio.Task[None]] = {}
-        self._unplaced: dict[Stream, asyncio.TimerHandle] = {}
+    def __init__(self, settings: ModelSettings, meter: FleetMeter, blame: Callable[[str], None]) -> None:
+        """`blame` is told of a replica that gave NaN where another did not."""
+        self.settings, self.meter, self._blame = settings, meter, blame
+        self.lanes: list[Lane] = []
+        self.elsewhere = 0  # unfinished choices at the other gateways
+        self._queue = FairQueue[Stream]()
+        self._resuming: dict[Stream, None] = {}  # they go before the queue, and are never shed
+        self._lane_of: dict[Stream, Lane] = {}
+        self._unfinished = 0
+        self._turns = itertools.count()
+        self._served_at = self._deserted_at = time.monotonic()  # when it last had a lane; and last had none
 
-    @property
-    def ready(self) -> bool:
-        return bool(self._replicas)
+    def open_lanes(self) -> list[Lane]:
+        return [lane for lane in self.lanes if not (lane.leaving or lane.is_mute(self.settings.rank_timeout))]
 
-    @property
-    def held(self) -> int:
-        """Requests that wait here for a replica."""
-        return sum(len(stream.unfinished) for stream in self._unplaced)
+    # Calls
 
-    def open(self, requests: list[Request]) -> Stream:
-        limit = self._max_unfinished
+    def open(self, requests: list[Request], account: Account) -> Stream:
+        limit = self.settings.max_queued_requests
         if len(requests) > limit:
             raise ApiError(f"the call has {len(requests)} choices, and the server queues at most {limit}")
-        placed = sum(len(lane.streams) for lanes in self._replicas.values() for lane in lanes)
-        if len(requests) + self.held + placed > limit:
-            raise ApiError(f"the queue is full ({limit} requests); try again shortly", 429, code="queue_full")
-        stream = Stream({request.id: request for request in requests})
-        self._place(stream)
+        try:
+            account.check()
+        except ApiError:
+            self.meter.refused("quota_exceeded", len(requests))
+            raise
+        priority, salt = account.priority(requests[0].priority), account.salt(requests[0].cache_salt)
+        own = {r.id: replace(r, priority=priority, cache_salt=salt, output=list(r.output)) for r in requests}
+        stream = Stream(own, account, priority)
+        account.spend(stream.tokens)
+        self._unfinished += len(own)
+        self._queue.add(stream, priority, account.name, account.weight, len(own), stream.arrived)
+        victims = self._queue.to_shed(self._unfinished + self.elsewhere - limit)
+        for victim in [stream] if stream in victims else victims:
+            self.fail(
+                victim, ApiError(f"the queue is full ({limit} requests); try again shortly", 429, code="queue_full")
+            )
+        self.place_waiting()
         return stream
 
     def abort(self, stream: Stream, ids: list[str]) -> None:
-        ids = [request_id for request_id in ids if stream.unfinished.pop(request_id, None)]
-        if stream.lane and ids:
-            for request_id in ids:
-                del stream.lane.streams[request_id]
-            stream.lane.link.send(link.Abort(ids))
-        if not stream.unfinished and stream in self._unplaced:
-            self._unplaced.pop(stream).cancel()
+        if ids := [request_id for request_id in ids if request_id in stream.unfinished]:
+            self._finish(stream, ids, abort=True)
+            self.place_waiting()
 
-    def update(self, listed: dict[str, Report], expelled: tuple[str, ...]) -> None:
-        """A replica that is merely not listed keeps its link: the controller may have just restarted."""
-        self._listed = listed
-        for name in listed.keys() - self._followers.keys():
-            self._followers[name] = asyncio.create_task(self._follow(name))
-        for name in self._replicas.keys() & expelled:
-            self._replicas[name][0].link.cut()
+    def fail(self, stream: Stream, error: ApiError) -> None:
+        if error.code:
+            self.meter.refused(error.code, len(stream.unfinished))
+        if stream.unfinished:
+            self._finish(stream, list(stream.unfinished), abort=True)
+        stream.error = error
+        stream.news.set()
 
-    async def _follow(self, name: str) -> None:
-        """Keeps links to the replica for as long as it is listed."""
-        try:
-            while report := self._listed.get(name):
-                with contextlib.suppress(OSError), contextlib.ExitStack() as links:
-                    lanes = []
-                    for address in report.addresses:
-                        lanes.append(_Lane(await link.connect(address), report.numerics))
-                        links.callback(lanes[-1].link.cut)
-                    await self._use(name, lanes)
-                await asyncio.sleep(1)
-        finally:
-            del self._followers[name]
+    def _finish(self, stream: Stream, ids: list[str], abort: bool) -> None:
+        if lane := self._lane_of.get(stream):
+            lane.release(stream, ids, abort)
+        if len(ids) == len(stream.unfinished):
+            self._lane_of.pop(stream, None)
+            self._resuming.pop(stream, None)
+            if stream in self._queue:
+                self._queue.remove(stream)
+                stream.account.spend(-stream.tokens)
+        self._unfinished -= len(ids)
+        for request_id in ids:
+            del stream.unfinished[request_id]
 
-    async def _use(self, name: str, lanes: list[_Lane]) -> None:
-        """Until the first link ends: a replica's lanes live and die together."""
-        self._replicas[name] = lanes
-        for stream in list(self._unplaced):
-            self._unplaced.pop(stream).cancel()
-            self._place(stream)
-        readers, crashed = [asyncio.create_task(self._read(lane)) for lane in lanes], True
-        try:
-            ended, _ = await asyncio.wait(readers, return_when=asyncio.FIRST_COMPLETED)
-            crashed = not any(reader.result() for reader in ended)
-        finally:
-            del self._replicas[name]
-            for reader in readers:
-                reader.cancel()
-            for stream in dict.fromkeys(stream for lane in lanes for stream in lane.streams.values()):
-                stream.lane = None
-                stream.crashes += crashed
-                if stream.crashes < MAX_CRASHES:
-                    self._place(stream)
+    # Placing
+
+    def place_waiting(self) -> None:
+        now = time.monotonic()
+        while stream := next(iter(self._resuming), None) or self._queue.first(now):
+            lanes = [lane for lane in self.suitable(stream) if lane.has_seat(stream.priority)]
+            # While any lane keeps up, one that does not may still be the better choice, for its cache.
+            if not any(lane.keeps_up(stream) for lane in lanes):
+                return
+            lane, uncached = self.choose(
+                stream, [lane for lane in lanes if lane.keeps_up(stream)] if stream.placements else lanes
+            )
+            if stream.placements:
+                del self._resuming[stream]
+                self.meter.moved("recomputed", len(stream.unfinished))
+            else:
+                self._queue.admit(stream, uncached)
+                stream.waited = now - stream.arrived
+            self.place(stream, lane, uncached)
+
+    def suitable(self, stream: Stream) -> list[Lane]:
+        """Those that would give the stream the same bits, if there are any."""
+        lanes = self.open_lanes()
+        if stream.doubt:
+            lanes = [lane for lane in lanes if lane.replica != stream.doubt[0]] or lanes
+        lanes = [lane for lane in lanes if lane.info.model_hash == stream.model_hash] or lanes
+        # A suspect is the only unproven call on its replica, so that a crash then is its own doing.
+        alone = stream.crashes >= SUSPECT_AFTER
+        taken = {lane.replica for lane in self.lanes for other in lane.owed if alone or other.crashes >= SUSPECT_AFTER}
+        return [lane for lane in lanes if lane.replica not in taken]
+
+    def choose(self, stream: Stream, lanes: list[Lane]) -> tuple[Lane, int]:
+        """With the tokens that it would have to compute."""
+        best = ROUTERS[self.settings.routing]([lane.offer(index, stream) for index, lane in enumerate(lanes)])
+        lanes[best.lane].last_used = next(self._turns)
+        return lanes[best.lane], best.uncached
+
+    def place(self, stream: Stream, lane: Lane, uncached: int) -> None:
+        if before := self._lane_of.get(stream):
+            before.release(stream, list(stream.unfinished))
+        self._lane_of[stream] = lane
+        lane.submit(stream, uncached)
+
+    def take_back(self, stream: Stream) -> None:
+        self._lane_of.pop(stream).release(stream, list(stream.unfinished))
+        self._resuming[stream] = None
+
+    # Lanes
+
+    def add_lanes(self, lanes: list[Lane]) -> None:
+        self._note_service()
+        self.lanes += lanes
+        self.place_waiting()
+
+    def remove_lanes(self, lanes: list[Lane]) -> None:
+        self._note_service()
+        self.lanes = [lane for lane in self.lanes if lane not in lanes]
+        for lane in lanes:
+            lane.give_up()
+            for stream in list(lane.streams):
+                stream.crashes += not lane.leaving
+                if stream.crashes > SUSPECT_AFTER:
+                    self.fail(stream, ApiError("this request crashes replicas: it did so when tried alone too", 500))
                 else:
-                    stream.fail(ApiError(f"{MAX_CRASHES} replicas in a row died while holding this request", 500))
+                    self.take_back(stream)
+        self.place_waiting()
 
-    async def _read(self, lane: _Lane) -> bool:
-        """Whether the link ended in good order."""
-        async for message in lane.link:
-            if isinstance(message, link.Leaving):
-                return True
-            self._receive(lane, message.outputs)
-        return False
+    def receive(self, lane: Lane, news: wire.News) -> None:
+        lane.learn(news)
+        now = time.monotonic()
+        for output in news.outputs:
+            if stream := lane.claim(output):
+                self._accept(lane, stream, output, now)
+        self.place_waiting()
 
-    def _receive(self, lane: _Lane, outputs: list[Output]) -> None:
-        for output in outputs:
-            stream = lane.streams.get(output.id)
-            if stream is None:  # aborted since
-                continue
-            if output.finish:
-                del lane.streams[output.id], stream.unfinished[output.id]
-            elif output.token is not None:
-                stream.unfinished[output.id].output.append(output.token)
-            stream.crashes = 0
-            stream.inbox.append(output)
-            stream.news.set()
+    def _accept(self, lane: Lane, stream: Stream, output: Output, now: float) -> None:
+        if output.error == NOT_FINITE:
+            if not stream.doubt and any(other.replica != lane.replica for other in self.open_lanes()):
+                stream.doubt = lane.replica, output.id
+                self.take_back(stream)
+                return
+        elif stream.doubt and stream.doubt[1] == output.id:
+            if lane.info.model_hash == stream.model_hash and lane.replica != stream.doubt[0]:
+                self._blame(stream.doubt[0])
+            stream.doubt = None
+        if output.start:
+            output.start = replace(output.start, queue_seconds=output.start.queue_seconds + stream.waited)
+        if stream.heard is None:
+            self.meter.ttft.add(now - max(stream.arrived, self._deserted_at))
+        elif stream.heard < now and not output.start:
+            self.meter.tpot.add(now - stream.heard)
+        if output.token is not None:
+            stream.unfinished[output.id].output.append(output.token)
+            stream.account.spend(1)
+            self._queue.charge(stream.account.name, stream.account.weight, 1)
+        if output.finish:
+            self._finish(stream, [output.id], abort=False)
+        stream.heard, stream.crashes = now, 0
+        stream.inbox.append(output)
+        stream.news.set()
 
-    def _place(self, stream: Stream) -> None:
-        if not self._replicas:
-            late = ApiError(f"no replica became ready within {WAIT_FOR_REPLICA_SECONDS} seconds", 503)
-            self._unplaced[stream] = asyncio.get_running_loop().call_later(WAIT_FOR_REPLICA_SECONDS, stream.fail, late)
-            return
-        lanes = {f"{name}/{i}": lane for name, own in self._replicas.items() for i, lane in enumerate(own)}
-        candidates = (Candidate(name, len(lane.streams), lane.numerics) for name, lane in lanes.items())
-        stream.lane = lane = lanes[choose_replica(candidates, stream.numerics)]
-        stream.numerics = stream.numerics or lane.numerics
-        lane.streams |= dict.fromkeys(stream.unfinished, stream)
-        lane.link.send(link.Submit.of([_to_resume(request) for request in stream.unfinished.values()]))
+    # Time
 
+    def tick(self) -> None:
+        """Once for each pulse that a lane should have sent. Counting these, a pause of our own blames no lane."""
+        settings, now = self.settings, time.monotonic()
+        self._note_service()
+        for lane in self.lanes:
+            lane.silent_ticks += 1
+        for lane in self.lanes:
+            if lane.is_mute(settings.rank_timeout) and self.open_lanes():
+                lane.give_up()
+                for stream in list(lane.streams):
+                    self.take_back(stream)
+        if now - self._served_at > settings.hold_timeout:
+            for stream in [*self._resuming, *self._queue]:
+                if now - stream.arrived > settings.hold_timeout:
+                    late = f"no replica became ready within {settings.hold_timeout:g} seconds"
+                    self.fail(stream, ApiError(late, 503, code="no_replica"))
+        if limit := settings.queue_timeout:
+            for stream in list(itertools.takewhile(lambda s: self._wait(s, now) > limit, self._queue)):
+                self.fail(stream, ApiError(f"the call queued for over {limit:g} seconds", 429, code="queue_timeout"))
+        self.place_waiting()
 
-def _to_resume(request: Request) -> Request:
-    """The prompt's scores came with the first token, and are not needed twice."""
-    return replace(request, sampling=replace(request.sampling, prompt_logprobs=None)) if request.output else request
+    def demand(self) -> Demand:
+        """Takes the latencies that have been measured since the last call."""
+        self._note_service()
+        held, now = [*self._resuming, *self._queue], time.monotonic()
+        owed = {stream: tokens for lane in self.lanes for stream, tokens in lane.owed.items()}
+        return Demand(
+            calls=len(held) + len(self._lane_of),
+            sequences=self._unfinished,
+            held=sum(len(stream.unfinished) for stream in held),
+            queued_tokens=sum(stream.tokens for stream in held) + sum(owed.values()),
+            longest_wait=max((self._wait(s, now) for s in (*held, *owed) if s.heard is None), default=0.0),
+            ttft=self.meter.ttft.take(),
+            tpot=self.meter.tpot.take(),
+        )
+
+    def _wait(self, stream: Stream, now: float) -> float:
+        """Time with no replica at all says nothing of load."""
+        return now - max(stream.arrived, self._deserted_at) if self.open_lanes() else 0.0
+
+    def _note_service(self) -> None:
+        if self.open_lanes():
+            self._served_at = time.monotonic()
+        else:
+            self._deserted_at = time.monotonic()

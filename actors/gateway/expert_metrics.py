@@ -6,7 +6,7 @@ import numpy as np
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shoal.actors.balancer import ExpertStatus
+from shoal.actors.controller.balancer import ExpertStatus
 from shoal.actors.messages import Report
 from shoal.actors.policies.placement import imbalance
 

@@ -1,38 +1,53 @@
-"""The fleet as a gateway sees it: each model's frontend and replicas, and the controller."""
+"""The fleet as a gateway sees it: each model's frontend and replicas, the tenants, and the controller."""
 
 import asyncio
+import contextlib
+import itertools
+import uuid
 from dataclasses import dataclass
 from typing import Any
 
-from ray.exceptions import RayError
+from ray.exceptions import RayError, RayTaskError
 
-from shoal.actors.controller import Handle, watch
+from shoal.actors import wire
+from shoal.actors.contact import ANSWER_SECONDS, Handle, tell, watch
+from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.dispatch import Dispatcher
+from shoal.actors.gateway.metrics import FleetMeter, Metrics
+from shoal.actors.gateway.replicas import Replicas
+from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, GatewayReport
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
-from shoal.configs.layout import Layout, read_layout
-from shoal.configs.settings import Settings
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import ModelSettings, Settings
 from shoal.models.card import read_card
 
-_CONTROLLER_SECONDS = 5
+_COUNTS_EVERY = 5  # reports
 
 
 @dataclass(frozen=True)
 class Model:
-    layout: Layout
     frontend: Frontend
     dispatcher: Dispatcher
+    replicas: Replicas
+
+    @property
+    def can_answer(self) -> bool:
+        """One that scales to zero is woken by a call, so load balancers must go on sending them."""
+        return bool(self.dispatcher.open_lanes()) or self.dispatcher.settings.min_replicas == 0
 
 
 class Fleet:
-    def __init__(self, settings: Settings, controller: Handle) -> None:
-        self._controller = controller
-        self.models = {
-            model.name: Model(
-                read_layout(model), Frontend(model, read_card(model)), Dispatcher(model.max_queued_requests)
-            )
-            for model in settings.models
-        }
+    def __init__(self, settings: Settings, models: list[ModelSettings], controller: Handle) -> None:
+        """`models` are as the controller has settled them."""
+        self.id, self._controller = uuid.uuid4().hex, controller
+        self.metrics = Metrics([model.name for model in models])
+        self.accounts = {tenant.name: Account(tenant) for tenant in settings.tenants} | {"": Account()}
+        self.models: dict[str, Model] = {}
+        self._suspects: list[str] = []
+        for model in models:
+            dispatcher = Dispatcher(model, FleetMeter(self.metrics, model.name), self._suspects.append)
+            self.models[model.name] = Model(Frontend(model, read_card(model)), dispatcher, Replicas(dispatcher))
 
     def model(self, name: object) -> Model:
         if name in (None, "") and len(self.models) == 1:
@@ -45,14 +60,55 @@ class Fleet:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return self.models[name]
 
-    async def follow_roster(self) -> None:
-        async for roster in watch(self._controller):
-            for name, model in self.models.items():
-                model.dispatcher.update(roster.ready[name], roster.expelled)
+    async def run(self) -> None:
+        await asyncio.gather(self._follow_roster(), self._keep_time(), self._keep_reporting())
 
-    async def ask_controller(self, method: str, *arguments: object, seconds: float | None = _CONTROLLER_SECONDS) -> Any:
+    async def ask_controller(self, method: str, *arguments: object, seconds: float | None = ANSWER_SECONDS) -> Any:
         try:
             async with asyncio.timeout(seconds):
                 return await getattr(self._controller, method).remote(*arguments)
+        except RayTaskError as error:
+            if isinstance(error.cause, StartupError):
+                raise ApiError(str(error.cause)) from None
+            raise
         except (RayError, TimeoutError):
             raise ApiError("the controller does not answer; generation is not affected", 503) from None
+
+    async def render_metrics(self) -> bytes:
+        with contextlib.suppress(ApiError):  # without the controller, they keep their last values
+            await self._report(with_counts=False)
+            self.metrics.update(*await self.ask_controller("readings", self.id, self.metrics.counts()))
+        return self.metrics.render()
+
+    async def _follow_roster(self) -> None:
+        async for roster in watch(self._controller):
+            for name in self.models.keys() & roster.models.keys():
+                self.models[name].dispatcher.settings = roster.models[name]
+                self.models[name].replicas.update(roster.ready[name], roster.expelled)
+
+    async def _keep_time(self) -> None:
+        while True:
+            await asyncio.sleep(wire.PULSE_SECONDS)
+            for model in self.models.values():
+                model.dispatcher.tick()
+
+    async def _keep_reporting(self) -> None:
+        gateways = 0
+        for number in itertools.count():
+            gateways = await self._report(with_counts=gateways > 0 and number % _COUNTS_EVERY == 0)
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+    async def _report(self, with_counts: bool) -> int:
+        """Gives the number of other gateways."""
+        spent = {name: account.unreported for name, account in self.accounts.items() if account.unreported}
+        for name in spent:
+            self.accounts[name].unreported = 0
+        suspects, self._suspects[:] = list(self._suspects), []
+        demands = {name: model.dispatcher.demand() for name, model in self.models.items()}
+        report = GatewayReport(self.id, demands, spent, suspects, self.metrics.counts() if with_counts else None)
+        others: Elsewhere = await tell(self._controller, "gateway_report", report) or Elsewhere(0, {}, {})
+        for name, model in self.models.items():
+            model.dispatcher.elsewhere = others.sequences.get(name, 0)
+        for name in others.spent.keys() & self.accounts.keys():
+            self.accounts[name].spend(others.spent[name], here=False)
+        return others.gateways

@@ -8,9 +8,11 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shoal.actors.gateway.dispatch import Dispatcher, Stream
+from shoal.actors.gateway.accounts import Account
+from shoal.actors.gateway.dispatch import Dispatcher
 from shoal.actors.gateway.http import json_response
 from shoal.actors.gateway.metrics import CallMeter
+from shoal.actors.gateway.stream import Stream
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice
 from shoal.api.replies import Json, Reply
@@ -21,11 +23,12 @@ _SSE_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache
 class Generation(Response):
     """Nothing is sent before the first token, so a call that fails until then gets a real status code."""
 
-    def __init__(self, reply: Reply, dispatcher: Dispatcher, meter: CallMeter) -> None:
-        self._reply, self._dispatcher, self._meter = reply, dispatcher, meter
+    def __init__(self, reply: Reply, dispatcher: Dispatcher, account: Account, meter: CallMeter) -> None:
+        self._reply, self._dispatcher, self._account, self._meter = reply, dispatcher, account, meter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = self._dispatcher.open(self._reply.job.requests())
+        stream = self._dispatcher.open(self._reply.job.requests(), self._account)
+        deadline = self._set_deadline(stream)
         if self._reply.job.body.stream:
             answering = asyncio.create_task(self._send_events(stream, send))
         else:
@@ -36,10 +39,18 @@ class Generation(Response):
         finally:
             answering.cancel()
             leaving.cancel()
+            if deadline:
+                deadline.cancel()
             self._dispatcher.abort(stream, list(stream.unfinished))
             self._meter.close()
         with contextlib.suppress(asyncio.CancelledError):
             await answering
+
+    def _set_deadline(self, stream: Stream) -> asyncio.TimerHandle | None:
+        if not (seconds := self._reply.job.body.timeout):
+            return None
+        late = ApiError(f"the call did not finish within its timeout of {seconds:g} s", 504, code="deadline_exceeded")
+        return asyncio.get_running_loop().call_later(seconds, self._dispatcher.fail, stream, late)
 
     async def _progress(self, stream: Stream) -> AsyncIterator[list[Choice]]:
         job = self._reply.job

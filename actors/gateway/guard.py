@@ -1,5 +1,6 @@
 """Who may call which route."""
 
+import hashlib
 import hmac
 import ipaddress
 import socket
@@ -17,11 +18,17 @@ class Guard:
         self._names = {"localhost", settings.host.lower(), socket.gethostname().lower()}
         listening = _address(settings.host)
         self._loopback = listening.is_loopback if listening else settings.host.lower() == "localhost"
+        # By hash, so that the time that a look-up takes says nothing of any key.
+        self._tenants = {hashlib.sha256(tenant.key.encode()).digest(): tenant.name for tenant in settings.tenants}
 
-    def admit_client(self, headers: Headers) -> None:
+    def admit_client(self, headers: Headers) -> str | None:
+        """Gives the name of the tenant, if it is one."""
         settings = self._settings
-        if settings.api_key and not (_bears(headers, settings.api_key) or _bears(headers, settings.admin_key)):
+        tenant = self._tenants.get(hashlib.sha256(_token(headers)).digest())
+        own = _bears(headers, settings.api_key) or _bears(headers, settings.admin_key)
+        if (settings.api_key or settings.tenants) and not (tenant or own):
             raise ApiError("send the API key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
+        return tenant
 
     def admit_operator(self, headers: Headers) -> None:
         settings = self._settings
@@ -52,9 +59,13 @@ class Guard:
         return (address.is_loopback or not self._loopback) if address else name in self._names
 
 
-def _bears(headers: Headers, key: str | None) -> bool:
+def _token(headers: Headers) -> bytes:
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return key is not None and scheme.lower() == "bearer" and hmac.compare_digest(token.strip().encode(), key.encode())
+    return token.strip().encode() if scheme.lower() == "bearer" else b""
+
+
+def _bears(headers: Headers, key: str | None) -> bool:
+    return key is not None and hmac.compare_digest(_token(headers), key.encode())
 
 
 def _address(text: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:

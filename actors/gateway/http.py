@@ -16,16 +16,15 @@ from shoal.api.parsing import parse_json
 from shoal.configs.engine import StartupError
 
 _INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
-_RETRY = {"Retry-After": "1"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: _RETRY, 503: _RETRY}
 
 T = TypeVar("T")
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, shared: bool = False) -> socket.socket:
+    """Listeners that are all `shared` can have one port, and the kernel deals connections out among them."""
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
-        return socket.create_server((host, port), family=family, backlog=4096)
+        return socket.create_server((host, port), family=family, backlog=4096, reuse_port=shared)
     except (OSError, UnicodeError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --host") from None
@@ -54,8 +53,8 @@ class BodyReader:
         return run() if len(body) <= _INLINE_BYTES else await asyncio.wrap_future(self._threads.submit(run))
 
 
-def json_response(content: object, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(content), status, _HEADERS.get(status), "application/json")
+def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
 async def error_response(request: Request, error: Exception) -> Response:
@@ -65,4 +64,6 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError("the body was cut short")
     elif not isinstance(error, ApiError):
         error = ApiError("the server met an error of its own; its log has the details", 500)
-    return json_response(error.body(), error.status)
+    retry = {"Retry-After": str(error.retry_after)}
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(error.status)
+    return json_response(error.body(), error.status, headers)

@@ -1,33 +1,60 @@
 """Prometheus metrics, under vLLM's names where it has them.
 
-Counts and latencies are taken here, where every call passes. Gauges come from the replicas'
-heartbeats at each scrape.
+Counts and latencies are taken in the gateways, where every call passes, and the controller adds them up at
+each scrape. Gauges come from the replicas' heartbeats.
 """
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client.core import Metric
+from prometheus_client.registry import Collector
 
+from shoal.actors.controller.balancer import ExpertStatus
 from shoal.actors.gateway.expert_metrics import ExpertMetrics
-from shoal.actors.messages import Report
+from shoal.actors.messages import Counts, Report
 from shoal.api.job import Choice, Job
 
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
 
 
+class _Summed(Collector):
+    """This gateway's counters and histograms, with the values of all the gateways together."""
+
+    def __init__(self) -> None:
+        self.own, self.total = CollectorRegistry(), Counts()
+
+    def counts(self) -> Counts:
+        samples = ((family, sample) for family in self.own.collect() for sample in family.samples)
+        return {
+            (f.name, s.name, tuple(s.labels.items())): s.value for f, s in samples if not s.name.endswith("_created")
+        }
+
+    def collect(self) -> Iterator[Metric]:
+        families = {
+            family.name: Metric(family.name, family.documentation, family.type) for family in self.own.collect()
+        }
+        for (family, name, labels), value in (self.total or self.counts()).items():
+            if family in families:
+                families[family].add_sample(name, dict(labels), value)
+        yield from families.values()
+
+
 class Metrics:
     def __init__(self, models: Iterable[str]) -> None:
         self._registry = registry = CollectorRegistry()
+        self._summed = summed = _Summed()
+        self.counts = summed.counts
 
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(name, text, ["model_name", *labels], registry=registry)
+        def counter(name: str, text: str, *labels: str, home: CollectorRegistry = summed.own) -> Counter:
+            return Counter(name, text, ["model_name", *labels], registry=home)
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(name, text, ["model_name", *labels], registry=registry)
 
         def seconds(name: str, text: str) -> Histogram:
-            return Histogram(name, text, ["model_name"], registry=registry, buckets=_SECONDS)
+            return Histogram(name, text, ["model_name"], registry=summed.own, buckets=_SECONDS)
 
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, once for each choice.")
         self.cached_tokens = counter("vllm:prefix_cache_hits", "Prompt tokens that came from the prefix cache.")
@@ -35,20 +62,25 @@ class Metrics:
         self.generated_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self.successes = counter("vllm:request_success", "Choices finished.", "finished_reason")
         self.unfinished = counter("shoal_requests_unfinished", "Choices ended by a disconnect or an error.")
+        self.refused = counter("shoal_requests_refused", "Choices turned away or cut off, for load or time.", "reason")
+        self.moved = counter("shoal_requests_moved", "Choices that went on in another replica.", "how")
+        self.transferred = counter("shoal_kv_transfer_bytes", "KV pages copied between replicas.")
+        self.tenant_tokens = counter("shoal_tenant_tokens", "A tenant's prompt and output tokens.", "tenant")
         self.first_token = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
         self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between two tokens of a choice.")
         self.end_to_end = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
-        self.queued = seconds("vllm:request_queue_time_seconds", "From reaching an engine to the first step.")
+        self.queued = seconds("vllm:request_queue_time_seconds", "From joining the queue to the first step.")
         self._running = gauge("vllm:num_requests_running", "Choices that hold KV pages.")
         self._waiting = gauge("vllm:num_requests_waiting", "Choices that wait for pages, a step or a replica.")
         self._kv_usage = gauge("vllm:kv_cache_usage_perc", "The share of KV pages in use, from 0 to 1.")
         cache_labels = ("block_size", "num_gpu_blocks", "enable_prefix_caching")
         self._cache = gauge("vllm:cache_config_info", "The KV pool, summed over replicas.", *cache_labels)
         self._replicas = gauge("shoal_replicas", "Replicas in each state.", "state")
-        self._preemptions = counter("vllm:num_preemptions", "Times that a choice gave up its pages.")
+        self._preemptions = counter("vllm:num_preemptions", "Times that a choice gave up its pages.", home=registry)
         self._preemptions_seen: dict[str, int] = {}
-        self.experts = ExpertMetrics()
-        registry.register(self.experts)
+        self._experts = ExpertMetrics()
+        registry.register(self._experts)
+        registry.register(summed)
 
         for model in models:  # so that each series exists from the start
             for metric in (self.prompt_tokens, self.cached_tokens, self.queried_tokens, self.generated_tokens):
@@ -56,11 +88,18 @@ class Metrics:
             for histogram in (self.first_token, self.between_tokens, self.end_to_end, self.queued):
                 histogram.labels(model)
             self.unfinished.labels(model)
+            self.transferred.labels(model)
+            for how in ("migrated", "recomputed"):
+                self.moved.labels(model, how)
             for reason in ("stop", "length"):
                 self.successes.labels(model, reason)
 
-    def set_gauges(self, reports: list[Report], held: dict[str, int]) -> None:
-        """`held` is the number of each model's requests that wait in the gateway."""
+    def update(
+        self, total: Counts, held: dict[str, int], reports: list[Report], experts: dict[str, ExpertStatus]
+    ) -> None:
+        """`held` is the number of each model's requests that wait in the gateways."""
+        self._summed.total = total
+        self._experts.update(reports, experts)
         self._cache.clear()
         for model in held:
             own = [report for report in reports if report.model == model]
@@ -81,9 +120,38 @@ class Metrics:
         return generate_latest(self._registry)
 
 
+class Tally:
+    def __init__(self) -> None:
+        self._seconds, self._count = 0.0, 0
+
+    def add(self, seconds: float) -> None:
+        self._seconds, self._count = self._seconds + seconds, self._count + 1
+
+    def take(self) -> tuple[float, int]:
+        taken, self._seconds, self._count = (self._seconds, self._count), 0.0, 0
+        return taken
+
+
+class FleetMeter:
+    """What one model's dispatcher counts. The tallies are for the autoscaler."""
+
+    def __init__(self, metrics: Metrics, model: str) -> None:
+        self._metrics, self._model = metrics, model
+        self.ttft, self.tpot = Tally(), Tally()
+
+    def refused(self, reason: str, choices: int) -> None:
+        self._metrics.refused.labels(self._model, reason).inc(choices)
+
+    def moved(self, how: str, choices: int) -> None:
+        self._metrics.moved.labels(self._model, how).inc(choices)
+
+    def transferred(self, size: int) -> None:
+        self._metrics.transferred.labels(self._model).inc(size)
+
+
 class CallMeter:
-    def __init__(self, metrics: Metrics, job: Job, arrived: float) -> None:
-        self._metrics, self._job, self._arrived = metrics, job, arrived
+    def __init__(self, metrics: Metrics, job: Job, tenant: str, arrived: float) -> None:
+        self._metrics, self._job, self._tenant, self._arrived = metrics, job, tenant, arrived
         self._generated = metrics.generated_tokens.labels(job.model)
         self._between_tokens = metrics.between_tokens.labels(job.model)
         self._last: dict[int, tuple[float, int]] = {}  # when each choice last moved, and its token count then
@@ -109,3 +177,8 @@ class CallMeter:
     def close(self) -> None:
         unfinished = sum(not choice.finish_reason for choice in self._job.choices.values())
         self._metrics.unfinished.labels(self._job.model).inc(unfinished)
+        if self._tenant:
+            begun = [choice for choice in self._job.choices.values() if choice.start]
+            prompts = {id(choice.prompt): len(choice.prompt.tokens) for choice in begun}
+            tokens = sum(prompts.values()) + sum(choice.generated for choice in begun)
+            self._metrics.tenant_tokens.labels(self._job.model, self._tenant).inc(tokens)

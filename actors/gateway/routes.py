@@ -1,6 +1,5 @@
 """The routes that clients and monitors call."""
 
-import contextlib
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -12,7 +11,7 @@ from starlette.responses import Response
 from shoal.actors.gateway.fleet import Fleet, Model
 from shoal.actors.gateway.generation import Generation
 from shoal.actors.gateway.http import BodyReader, json_response
-from shoal.actors.gateway.metrics import CallMeter, Metrics
+from shoal.actors.gateway.metrics import CallMeter
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.job import Job
@@ -25,7 +24,6 @@ Step = Callable[[Frontend, dict[str, Any]], T]
 class ClientRoutes:
     def __init__(self, fleet: Fleet, bodies: BodyReader) -> None:
         self._fleet, self._bodies = fleet, bodies
-        self._metrics = Metrics(fleet.models)
         self._started = int(time.time())
 
     async def completions(self, request: Request) -> Response:
@@ -47,21 +45,18 @@ class ClientRoutes:
         return json_response(self._describe(self._fleet.model(request.path_params["name"])))
 
     async def health(self, request: Request) -> Response:
-        if not all(model.dispatcher.ready for model in self._fleet.models.values()):
+        if not all(model.can_answer for model in self._fleet.models.values()):
             raise ApiError("a model has no ready replica", 503)
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:
-        with contextlib.suppress(ApiError):  # without the controller, the gauges keep their last values
-            _, reports, experts = await self._fleet.ask_controller("reports")
-            self._metrics.set_gauges(reports, {name: m.dispatcher.held for name, m in self._fleet.models.items()})
-            self._metrics.experts.update(reports, experts)
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(await self._fleet.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     async def _generate(self, request: Request, prepare: Step[Job], reply: type[Reply]) -> Response:
         arrived = time.monotonic()
         job = await self._prepare(request, prepare)
-        return Generation(reply(job), self._fleet.model(job.model).dispatcher, CallMeter(self._metrics, job, arrived))
+        dispatcher, account = self._fleet.model(job.model).dispatcher, self._fleet.accounts[request.state.tenant or ""]
+        return Generation(reply(job), dispatcher, account, CallMeter(self._fleet.metrics, job, account.name, arrived))
 
     async def _prepare(self, request: Request, step: Step[T]) -> T:
         def for_its_model(content: dict[str, Any]) -> T:

@@ -1,18 +1,36 @@
-"""Which replica takes a call."""
+"""Which lane takes a call."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+# A token to compute delays the call itself, and then everyone behind it.
+UNCACHED_COST = 2
+# A running sequence slows a newcomer about as much as this many prompt tokens would.
+SEQUENCE_COST = 48
+# However much it has cached, a lane is passed over once it is this far ahead of the least loaded.
+IMBALANCE, SLACK = 1.5, 8
 
 
 class Candidate(NamedTuple):
-    name: str
-    unfinished: int
-    numerics: str | None
+    lane: int
+    sequences: int  # from all the gateways
+    owed: int  # prompt tokens that it has taken and not yet computed
+    uncached: int  # tokens that this call would add to those
+    last_used: int  # rises with each call that a gateway places
 
 
-def choose_replica(candidates: Iterable[Candidate], begun_on: str | None) -> str:
-    """The least loaded of those with the numerics that the call began on, or else of all.
+def by_cache(candidates: Sequence[Candidate]) -> Candidate:
+    """Ties take turns, so that new conversations spread over all the caches."""
+    limit = IMBALANCE * min(c.sequences for c in candidates) + SLACK
 
-    Ties go to the same replica every time, so that light traffic keeps to one prefix cache.
-    """
-    return min(candidates, key=lambda c: (begun_on not in (None, c.numerics), c.unfinished, c.name)).name
+    def cost(c: Candidate) -> tuple[bool, int, int]:
+        return c.sequences > limit, UNCACHED_COST * c.uncached + c.owed + SEQUENCE_COST * c.sequences, c.last_used
+
+    return min(candidates, key=cost)
+
+
+def in_turn(candidates: Sequence[Candidate]) -> Candidate:
+    return min(candidates, key=lambda c: c.last_used)
+
+
+ROUTERS: dict[str, Callable[[Sequence[Candidate]], Candidate]] = {"cache": by_cache, "round-robin": in_turn}

@@ -4,17 +4,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shoal.cluster.builder import build_app
     from shoal.configs.engine import StartupError
     from shoal.kernels.devices import Device
     from shoal.kernels.reference.backend import ReferenceBackend
     from shoal.ops.offline import LLM, Completion
 
-__all__ = ["LLM", "Completion", "Device", "ReferenceBackend", "StartupError"]
+__all__ = ["LLM", "Completion", "Device", "ReferenceBackend", "StartupError", "build_app"]
 
 _HOMES = {
     "LLM": "ops.offline",
     "Completion": "ops.offline",
     "StartupError": "configs.engine",
+    "build_app": "cluster.builder",
     "Device": "kernels.devices",
     "ReferenceBackend": "kernels.reference.backend",
 }

@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from shoal.actors import balancer
-from shoal.actors.balancer import Balancer
+from shoal.actors.controller import balancer
+from shoal.actors.controller.balancer import Balancer
 from shoal.actors.messages import ExpertReport
 from shoal.actors.policies.placement import imbalance
 

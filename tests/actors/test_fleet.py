@@ -1,131 +1,247 @@
-"""Two replicas under Serve: whatever happens to one, each stream equals its quiet run."""
+"""A fleet on three Ray nodes, with two gateways: whatever happens to it, each of 32 streams equals its quiet run."""
 
 import contextlib
+import json
 import os
+import shutil
 import signal
-import threading
-from concurrent.futures import ThreadPoolExecutor
+import subprocess
 
+import psutil
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL
-from tests.support.server import serving, wait_for
+from tests.support.server import SHOAL, wait_for
+from tests.support.streams import streaming
 
-STREAMS, TOKENS = 6, 400
+STREAMS, TOKENS = 32, 500
+TENANTS = [{"name": "team", "key": "team-key", "tokens-per-minute": 60}]
 
 
 @pytest.fixture(scope="module")
-def two_replicas(real_folder):
-    with serving(REAL_MODEL, "--replicas", 2, "--rank-timeout", 5) as server:
+def checkpoint(tiny_folder, tmp_path_factory):
+    return shutil.copytree(tiny_folder, tmp_path_factory.mktemp("fleet") / "model")
+
+
+@pytest.fixture(scope="module")
+def running(nodes, checkpoint):
+    flags = ["--replicas", 2, "--gateways", 2, "--admin-key", "root", "--tenants", json.dumps(TENANTS)]
+    with nodes.serving(checkpoint, *flags, key="root") as server:
         yield server
+    assert server.process.wait() == 0 and nodes.ask("actors") == [], "the cluster is left as it was found"
 
 
 @pytest.fixture
-def fleet(two_replicas):
-    scale(two_replicas, 2)
-    settle(two_replicas, 2)
-    yield two_replicas
-    two_replicas.wait_until_idle()
+def fleet(running):
+    change(running, replicas=2)
+    settle(running, 2)
+    yield running
+    running.wait_until_idle()
 
 
 @pytest.fixture(scope="module")
-def quiet(two_replicas):
-    with streaming(two_replicas) as results:
+def quiet(running):
+    with streaming(running, STREAMS, TOKENS) as results:
         pass
     return results
 
 
-def scale(server, replicas):
-    assert server.call("/admin/scale", {"replicas": replicas}).json["models"][0]["desired_replicas"] == replicas
+@pytest.fixture
+def upset(fleet, nodes, quiet):
+    """Steps are slow for as long as its body runs, so that the streams outlast that."""
+
+    @contextlib.contextmanager
+    def around(expected=quiet):
+        (slow := nodes.plugin / "slow").touch()
+        with streaming(fleet, STREAMS, TOKENS) as results:
+            try:
+                wait_for(lambda: fleet.load() == STREAMS)
+                yield max(fleet.replicas(), key=lambda replica: replica["running"])
+                wait_for(lambda: fleet.load() == STREAMS, 30)
+            finally:
+                slow.unlink()
+        assert results == expected or expected is None
+
+    return around
+
+
+def model(server):
+    return server.call("/admin/status").json["models"][0]
+
+
+def change(server, **settings):
+    reply = server.call("/admin/configure", {"settings": settings})
+    assert reply.status == 200, reply.error
 
 
 def settle(server, replicas):
-    wait_for(lambda: [replica["state"] for replica in server.replicas()] == ["ready"] * replicas)
+    def settled():
+        now = model(server)
+        return [replica["state"] for replica in now["replicas"]] == ["ready"] * replicas and not now["changing"]
+
+    wait_for(settled)
+
+
+def gone(server, replica):
+    wait_for(lambda: replica["id"] not in [other["id"] for other in server.replicas()])
+
+
+def shoal(server, *arguments):
+    command = [*SHOAL, *map(str, arguments), "--url", f"127.0.0.1:{server.port}", "--admin-key", "root"]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 @contextlib.contextmanager
-def streaming(server):
-    """The body runs once every stream has begun. Afterwards the list holds what each one received."""
-    begun = threading.Semaphore(0)
+def migrating(server):
+    """The body must move streams with their pages, and recompute none."""
 
-    def follow(i):
-        ask = {"prompt": f"Story {i}: once", "max_tokens": TOKENS, "seed": i, "logprobs": 1, "echo": True}
-        text, logprobs = "", []
-        for chunk in server.client().completions.create(
-            model=REAL_MODEL, **ask, stream=True, extra_body={"ignore_eos": True}
-        ):
-            if not logprobs:
-                begun.release()
-            text += chunk.choices[0].text
-            logprobs += chunk.choices[0].logprobs.token_logprobs
-        assert len(logprobs) > TOKENS
-        return text, logprobs
+    def counts():
+        moved = [server.metric("shoal_requests_moved_total", how=how) for how in ("migrated", "recomputed")]
+        return [*moved, server.metric("shoal_kv_transfer_bytes_total")]
 
-    with ThreadPoolExecutor(STREAMS) as pool:
-        futures, results = [pool.submit(follow, i) for i in range(STREAMS)], []
-        for _ in futures:
-            assert begun.acquire(timeout=120)
-        yield results
-        assert not any(future.done() for future in futures), "the streams ended before the upset"
-        results += [future.result() for future in futures]
+    before = counts()
+    yield
+    wait_for(lambda: [now > then for now, then in zip(counts(), before, strict=True)] == [True, False, True], 10)
 
 
-def busy_replica(server):
-    wait_for(lambda: [replica["running"] for replica in server.replicas()] == [STREAMS // 2] * 2)
-    return server.replicas()[0]
-
-
-def test_a_replica_that_serve_scales_away_hands_its_streams_over(fleet, quiet):
-    before = fleet.log.read_text()
-    with streaming(fleet) as results:
-        busy_replica(fleet)
-        scale(fleet, 1)
-        wait_for(lambda: [replica["running"] for replica in fleet.replicas()] == [STREAMS])
-    assert results == quiet
-    assert "has stopped" in fleet.log.read_text().removeprefix(before)
+def test_scaling_down_migrates_and_scaling_up_takes_the_weights_from_a_replica(fleet, upset, checkpoint):
+    with upset():
+        with migrating(fleet):
+            assert "1 of 1 replicas ready" in shoal(fleet, "scale", 1, "--wait").stdout
+        checkpoint.rename(aside := checkpoint.with_name("aside"))
+        try:
+            assert fleet.call("/admin/scale", {"replicas": 2}).json["models"][0]["desired_replicas"] == 2
+            settle(fleet, 2)
+        finally:
+            aside.rename(checkpoint)
+    assert [replica["weights_from"] for replica in fleet.replicas()] == [None, "127.0.0.1"]
 
 
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
-def test_a_lost_replica_is_replaced_and_its_streams_go_on(fleet, quiet, blow):
-    with streaming(fleet) as results:
-        victim = busy_replica(fleet)
+def test_a_lost_replica_is_replaced(fleet, upset, blow):
+    with upset() as victim:
         os.kill(victim["pids"][0], blow)
-    assert results == quiet
-    wait_for(lambda: victim["id"] not in [replica["id"] for replica in fleet.replicas()])
+        gone(fleet, victim)
+    wait_for(lambda: not psutil.pid_exists(victim["pids"][0]))
+
+
+def test_the_loss_of_a_node(fleet, upset, nodes):
+    with upset() as victim:
+        nodes.ask("kill", victim["ranks"][0]["node_id"])
+        gone(fleet, victim)
+    nodes.ask("add")
+
+
+def test_a_drained_node_is_emptied_and_stays_so(fleet, upset):
+    def on(node):
+        return [replica for replica in fleet.replicas() if replica["ranks"][0]["node_id"] == node]
+
+    with upset() as victim, migrating(fleet):
+        node = victim["ranks"][0]["node_id"]
+        assert fleet.call("/admin/drain", {"node": node}).status == 200
+        wait_for(lambda: not on(node))
     settle(fleet, 2)
-    assert victim["pids"][0] not in [process.pid for process in fleet.process.children(recursive=True)]
+    assert "too little memory" in fleet.call("/admin/scale", {"replicas": 3}).json["models"][0]["shortage"]
+    assert f"({node}): drained" in shoal(fleet, "status").stdout
+    assert fleet.call("/v1/completions", {"prompt": "a"}).status == 200 and not on(node)
+    fleet.call("/admin/undrain", {"node": node})
+    wait_for(lambda: on(node))
 
 
-def test_streams_wait_while_there_is_no_replica_at_all(fleet, quiet):
-    with streaming(fleet) as results:
-        scale(fleet, 0)
+def test_the_controller_restarts_from_its_saved_state(fleet, upset):
+    with upset():
+        change(fleet, replicas=1)
+        settle(fleet, 1)
+        (before,) = fleet.replicas()
+        holder = next(p for p in psutil.Process(before["pids"][0]).parents() if "tests.support.nodes" in p.cmdline())
+        next(p for p in holder.children(recursive=True) if "ray::Controller" in "".join(p.cmdline()[:1])).kill()
+        assert fleet.call("/v1/completions", {"prompt": "a", "max_tokens": 2}).status == 200
+        wait_for(lambda: fleet.call("/admin/status").status == 200 and fleet.replicas())
+    assert (model(fleet)["desired_replicas"], [replica["id"] for replica in fleet.replicas()]) == (1, [before["id"]])
+
+
+def test_streams_are_held_at_zero_and_a_burst_scales_to_three_and_back(fleet, upset):
+    with upset():
+        change(fleet, replicas=0)
         settle(fleet, 0)
         assert fleet.call("/health").status == 503
-        assert fleet.metric("vllm:num_requests_waiting") == STREAMS
-        scale(fleet, 1)
-    assert results == quiet
+        wait_for(lambda: fleet.metric("vllm:num_requests_waiting") == STREAMS)
+        change(fleet, min_replicas=0, max_replicas=3, scale_down_delay=1, target_queued_tokens=300)
+        settle(fleet, 3)
+    settle(fleet, 0)
+    assert fleet.call("/health").status == 200
+    assert "between min_replicas (0) and max_replicas (3)" in fleet.call("/admin/scale", {"replicas": 4}).error
+    change(fleet, min_replicas=None, max_replicas=None)
 
 
-def test_traffic_does_not_need_the_controller(fleet, quiet):
-    (controller,) = (p for p in fleet.process.children(recursive=True) if "ray::Controller" in "".join(p.cmdline()[:1]))
-    before = {replica["id"] for replica in fleet.replicas()}
-    with streaming(fleet) as results:
-        controller.kill()
-    assert results == quiet
-    wait_for(lambda: fleet.call("/admin/status").status == 200)
-    wait_for(lambda: {replica["id"] for replica in fleet.replicas()} == before)
+def test_settings_that_cannot_start_are_rolled_back(fleet, upset):
+    before = [replica["id"] for replica in fleet.replicas()]
+    with upset():
+        change(fleet, deterministic=True, attention_backend="triton")
+        wait_for(lambda: "rolled back to the settings before: --attention-backend is for" in fleet.log.read_text())
+    settle(fleet, 2)
+    assert [replica["id"] for replica in fleet.replicas()] == before
+
+
+def test_a_new_layout_replaces_replicas_new_first_and_on_a_full_cluster_old_first(fleet, upset):
+    said = len(fleet.log.read_text())
+    with upset(), migrating(fleet):  # stages change no bit, so the pages of one rank go to two
+        change(fleet, pipeline_parallel_size=2)
+        settle(fleet, 2)
+    events = [word for word in fleet.log.read_text()[said:].split() if word in ("ready", "draining")]
+    assert events == ["ready", "draining", "draining", "ready"]
+
+
+def test_resharding_fails_no_stream_and_groups_migrate_rank_to_rank(fleet, upset):
+    with upset(expected=None):
+        change(fleet, replicas=1, pipeline_parallel_size=1, tensor_parallel_size=2)
+        settle(fleet, 1)
+    (replica,) = fleet.replicas()
+    assert len(replica["pids"]) == 2 and replica["numerics"].endswith("/tp2")
+
+    with streaming(fleet, STREAMS, TOKENS) as resharded:
+        pass
+    with upset(resharded), migrating(fleet):
+        change(fleet, max_num_seqs=64)
+        settle(fleet, 1)
 
 
 @pytest.mark.parametrize(
-    "body", [{"replicas": -1}, {"replicas": "many"}, {"tensor_parallel_size": 2}, {"size": 1}], ids=str
+    ("route", "body", "cause"),
+    [
+        ("scale", {"replicas": -1}, "replicas"),
+        ("scale", {"replicas": "many"}, "replicas"),
+        ("scale", {"size": 1}, "size"),
+        ("scale", {"tensor_parallel_size": 8}, "6 attention heads"),
+        ("scale", {"tensor_parallel_size": 6}, "too little memory"),
+        ("configure", {"settings": {"max-model-len": 64}}, "cannot change"),
+        ("configure", {"settings": {"device": "abacus"}}, "no device 'abacus'"),
+        ("drain", {"node": "192.0.2.1"}, "no such node"),
+        ("rebalance", {}, "--enable-expert-parallel"),
+    ],
+    ids=str,
 )
-def test_a_bad_scale_changes_nothing(fleet, body):
-    reply = fleet.call("/admin/scale", body)
-    assert reply.status == 400 and next(iter(body)) in reply.error
-    assert fleet.call("/admin/status").json["models"][0]["desired_replicas"] == 2
+def test_a_bad_order_changes_nothing(running, route, body, cause):
+    before = model(running)
+    reply = running.call(f"/admin/{route}", body)
+    assert reply.status == 400 and cause in reply.error
+    assert all(model(running)[key] == before[key] for key in ("desired_replicas", "tensor_parallel_size", "changing"))
 
 
-def test_a_dense_model_has_nothing_to_rebalance(fleet):
-    reply = fleet.call("/admin/rebalance", {})
-    assert reply.status == 400 and "--enable-expert-parallel" in reply.error
-    assert [replica["experts"] for replica in fleet.replicas()] == [None, None]
+def test_a_quota_and_the_counters_hold_across_gateways(running):
+    team, ask = {"Authorization": "Bearer team-key"}, {"prompt": [1] * 900, "max_tokens": 1}
+    assert running.call("/admin/status", headers=team).status == 401
+    assert running.call("/v1/completions", ask, team).status == 200
+    wait_for(lambda: running.metric("shoal_tenant_tokens_total", tenant="team", default=0) == 901)
+    wait_for(lambda: all(running.call("/v1/completions", ask, team).status == 429 for _ in range(20)))
+    assert int(running.call("/v1/completions", ask, team).headers["Retry-After"]) > 600
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_ends_at_its_deadline(running, nodes, stream):
+    (slow := nodes.plugin / "slow").touch()
+    ask = {"prompt": "a", "max_tokens": 900, "ignore_eos": True, "timeout": 2, "stream": stream}
+    reply = running.call("/v1/completions", ask)
+    slow.unlink()
+    assert (reply.chunks[-1] if stream else reply.json)["error"]["code"] == "deadline_exceeded"
+    assert reply.status == (200 if stream else 504)
+    running.wait_until_idle()

@@ -4,15 +4,15 @@ import socket
 import pytest
 from starlette.datastructures import Headers
 
-from shoal.actors import link
+from shoal.actors import link, wire
 from shoal.actors.engine_server import EngineServer
 from shoal.actors.gateway.guard import Guard
 from shoal.api.errors import ApiError
 from shoal.configs.engine import EngineConfig
 from shoal.configs.settings import build_settings
-from shoal.engine.request import Request, SamplingParams
 
 GUARDED = ["/v1/completions", "/v1/chat/completions", "/tokenize", "/detokenize", "/admin/scale"]
+GUARDED += ["/admin/configure", "/admin/drain", "/admin/undrain"]
 
 
 @pytest.mark.parametrize("authorization", ["", "Bearer", "Bearer wrong", "Basic secret", "Bearer sécret"])
@@ -70,17 +70,14 @@ def test_who_may_use_control_routes(settings, headers, status):
 
 def test_a_replica_answers_only_a_link_that_knows_its_secret(tiny_folder):
     async def first_message(address):
-        connection = await link.connect(address)
-        connection.send(link.Submit.of([Request("r", [1], SamplingParams(max_tokens=1))]))
-        message = await anext(aiter(connection), None)
-        connection.cut()
-        return message
+        with await link.connect(address, wire.ToGateway) as connection:
+            return await anext(aiter(connection), None)
 
     async def main():
         server = EngineServer(EngineConfig(model=str(tiny_folder)))
-        address = await server.listen("127.0.0.1")
+        address = (await server.listen("127.0.0.1"))[0].address
         assert await first_message(link.Address(address.host, address.port, bytes(32))) is None
-        assert (await first_message(address)).outputs[0].finish == "length"
-        await server.leave()
+        assert isinstance(await first_message(address), wire.News)
+        server.stop()
 
     asyncio.run(main())

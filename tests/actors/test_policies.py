@@ -1,11 +1,192 @@
-from shoal.actors.policies.routing import Candidate, choose_replica
+import math
+import random
+from collections import Counter
+from dataclasses import replace
 
-FLEET = [Candidate("c", 9, "avx2"), Candidate("b", 1, "avx512"), Candidate("a", 1, "avx512"), Candidate("d", 5, "avx2")]
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shoal.actors.policies import health, queueing
+from shoal.actors.policies.queueing import FairQueue, Quota
+from shoal.actors.policies.rollout import Entry, Moves, next_moves
+from shoal.actors.policies.routing import Candidate, by_cache
+from shoal.actors.policies.scaling import Autoscaler, Load, Targets, need
+from shoal.engine.request import Work
+
+# Routing
 
 
-def test_a_new_call_goes_to_the_least_loaded():
-    assert choose_replica(FLEET, None) == "a"
+@pytest.mark.parametrize(
+    ("cached", "chosen"),
+    [({"sequences": 5}, 0), ({"sequences": 5, "owed": 4000}, 1), ({"sequences": 14}, 1)],
+    ids=["a little busier", "long prompts ahead", "far busier"],
+)
+def test_a_cached_prefix_wins_until_its_lane_is_too_busy(cached, chosen):
+    cold = Candidate(lane=1, sequences=2, owed=0, uncached=2000, last_used=0)
+    assert by_cache([cold._replace(lane=0, uncached=20, **cached), cold]).lane == chosen
 
 
-def test_a_resumed_call_keeps_its_numerics_while_any_replica_has_them():
-    assert [choose_replica(FLEET, numerics) for numerics in ("avx2", "portable")] == ["d", "a"]
+# Queueing
+
+
+def queue_of(*entries):
+    queue = FairQueue()
+    for name, priority, weight in entries:
+        queue.add(name, priority, name[0], weight, 1, now=0)
+    return queue
+
+
+def turns(queue, count, now=0):
+    for _ in range(count):
+        queue.admit(item := queue.first(now), 10)
+        yield item
+
+
+def test_tenants_share_by_weight_however_much_each_has_queued():
+    queue = queue_of(*[(f"a{i}", 0, 1) for i in range(500)], *[(f"b{i}", 0, 3) for i in range(40)])
+    assert Counter(name[0] for name in turns(queue, 40)) == {"a": 10, "b": 30}
+
+
+def test_a_tenant_saves_up_nothing_while_it_is_away():
+    queue = queue_of(*[(f"a{i}", 0, 1) for i in range(100)])
+    list(turns(queue, 50))
+    for i in range(20):
+        queue.add(f"b{i}", 0, "b", 1, 1, now=0)
+    assert Counter(name[0] for name in turns(queue, 20)) == {"a": 10, "b": 10}
+
+
+def test_priority_goes_first_but_starves_nobody():
+    entries = [("a-late", 5, 1), *[(f"a{i}", 0, 1) for i in range(20)]]
+    assert "a-late" not in turns(queue_of(*entries), 20)
+    assert "a-late" in turns(queue_of(*entries), 8, now=queueing.PATIENCE + 1)
+
+
+def test_shedding_takes_the_worst_priority_and_then_from_the_longest_line():
+    queue = queue_of(("a0", 0, 1), ("a1", 0, 1), ("a2", 0, 1), ("c0", 9, 1), ("b0", 0, 1))
+    assert queue.to_shed(3) == ["c0", "a2", "a1"] and queue.to_shed(0) == [] and len(queue.to_shed(99)) == 5
+
+
+def test_a_quota_refills_and_holds_no_more_than_a_minute():
+    quota = Quota(600, now=0)
+    quota.spend(700, now=1000)
+    assert [quota.wait(now) for now in (1000, 1004, 1010)] == [10, 6, 0]
+
+
+# Scaling
+
+TARGETS = Targets(seats=100, queued_tokens=1000, ttft=2, tpot=0.1)
+CALM = Load(calls=50, sequences=50, queued_tokens=0, kv_used=0.2, kv_tokens=10_000, ttft=0.1, tpot=0.01, ready=2)
+
+
+@pytest.mark.parametrize(
+    ("load", "size", "replicas"),
+    [
+        ({}, 2, 1),
+        ({"sequences": 330}, 2, 5),
+        ({"queued_tokens": 3500}, 2, 4),
+        ({"kv_used": 1.9}, 2, 3),
+        ({"ttft": 2.5}, 2, 3),
+        ({"tpot": 9}, 2, 4),
+        ({"tpot": 9}, 3, 3),  # the third is still starting
+        ({"tpot": 9, "calls": 1}, 2, 1),
+    ],
+    ids=str,
+)
+def test_each_measure_of_load_calls_for_replicas(load, size, replicas):
+    assert math.ceil(need(replace(CALM, **load), TARGETS, size)) == replicas
+
+
+def sizes(needed, seconds, size=0, delay=20):
+    """Each size that the fleet has, in turn. `needed` is of the time and the size."""
+    scaler, seen = Autoscaler(0), [size]
+    for tick in range(seconds * 2):
+        if (new := scaler.decide(seen[-1], needed(tick / 2, seen[-1]), delay, tick / 2)) != seen[-1]:
+            seen.append(new)
+    return seen
+
+
+def test_a_burst_wakes_the_fleet_and_it_sleeps_after_the_delay():
+    def burst(now, size):
+        return 2.5 if 5 <= now < 15 else 0
+
+    assert sizes(burst, 34) == [0, 3] and sizes(burst, 36) == [0, 3, 0]
+
+
+def test_a_spike_of_a_moment_adds_nothing():
+    assert sizes(lambda now, size: 5 if now == 7 else 0.9, 60, size=1) == [1]
+
+
+@pytest.mark.parametrize("period", [3, 15, 90, 400])
+def test_load_that_hovers_at_a_boundary_does_not_flap(period):
+    assert sizes(lambda now, size: 2 + 0.3 * math.sin(2 * math.pi * now / period), 1000, size=2) == [2, 3]
+
+
+def test_a_fall_that_proves_wrong_is_tried_ever_more_rarely():
+    """Two replicas look idle, and one is overrun."""
+    changes = len(sizes(lambda now, size: 0.5 if size == 2 else 1.5, 1000, size=2)) - 1
+    assert changes <= 2 * (3 + 1000 // (8 * 20))
+
+
+# Rolling
+
+
+def test_surplus_replicas_go_unready_first_and_then_least_loaded():
+    fleet = [
+        Entry("busy", "ready", "wanted", 9),
+        Entry("idle", "ready", "wanted", 1),
+        Entry("new", "starting", "wanted", 0),
+    ]
+    assert next_moves(1, fleet) == Moves(0, ["new", "idle"])
+
+
+def test_an_unwelcome_replica_stays_while_there_is_no_room_for_another():
+    assert next_moves(1, [Entry("a", "ready", "unwelcome", 0), Entry("b", "crowded", "wanted", 0)]) == Moves(0, [])
+
+
+@given(size=st.integers(1, 6), spare=st.integers(0, 3), dice=st.integers().map(random.Random))
+def test_a_rolling_change_ends_and_is_never_more_than_one_replica_short(size, spare, dice):
+    fleet = {f"old{i}": Entry(f"old{i}", "ready", "outdated", i) for i in range(size)}
+    for step in range(400):
+        moves = next_moves(size, list(fleet.values()))
+        fleet |= {name: fleet[name]._replace(phase="stopping") for name in moves.stop}
+        fleet |= {f"{step}.{i}": Entry(f"{step}.{i}", "crowded", "wanted", 0) for i in range(moves.start)}
+        phases = Counter(entry.phase for entry in fleet.values())
+        assert phases["ready"] >= size - (not spare) and len(fleet) - phases["stopping"] <= size + 1
+        entry = dice.choice(list(fleet.values()))
+        if entry.phase == "stopping":
+            del fleet[entry.id]
+        elif entry.phase == "starting":
+            fleet[entry.id] = entry._replace(phase="ready")
+        for entry in fleet.values():  # what has room gets it at once
+            if entry.phase == "crowded" and sum(e.phase != "crowded" for e in fleet.values()) < size + spare:
+                fleet[entry.id] = entry._replace(phase="starting")
+        if [(entry.phase, entry.standing) for entry in fleet.values()] == [("ready", "wanted")] * size:
+            return
+    pytest.fail("it never ended")
+
+
+# Health
+
+
+def test_restarts_back_off_up_to_a_minute():
+    assert [health.backoff(failures) for failures in (0, 1, 2, 3, 5, 10_000)] == [0, 0, 1, 2, 8, 60]
+
+
+@pytest.mark.parametrize(
+    ("other", "lags"),
+    [
+        ({"work": Work(20, 160, 400, 8)}, True),
+        ({"work": Work(20, 1600, 400, 8)}, False),  # more rows
+        ({"work": Work(20, 160, 4000, 8)}, False),  # longer contexts
+        ({"work": Work(2, 16, 40, 8)}, False),  # too little to go by
+        ({"work": Work(20, 160, 400, 8), "kind": "other settings"}, False),
+        ({"work": Work(20, 160, 400, 8), "nodes": frozenset("a")}, False),
+    ],
+)
+def test_only_a_replica_that_is_slow_at_like_work_lags(other, lags):
+    usual = health.Pace("usual", "kind", frozenset("a"), Work(100, 800, 2000, 8))
+    assert (
+        health.laggards([usual, usual._replace(**{"replica": "slow", "nodes": frozenset("b")} | other)])
+        == ["slow"] * lags
+    )

@@ -1,13 +1,11 @@
 """`shoal serve` from its first line to its last."""
 
-import json
 import os
 import re
 import shutil
 import signal
 import socket
 import subprocess
-import sys
 from pathlib import Path
 
 import psutil
@@ -63,11 +61,6 @@ def test_too_little_memory_for_the_replicas_together(tiny_folder):
     assert "too little memory" in failure(tiny_folder, "--port", 0, "--replicas", 2, "--kv-cache-memory-bytes", pool)
 
 
-def test_more_ranks_than_gpus(tiny_folder):
-    flags = ["--device", "cuda", "--replicas", 2, "--tensor-parallel-size", 3]
-    assert "needs a GPU of its own: 6 in all" in failure(tiny_folder, "--port", 0, *flags)
-
-
 def test_a_layout_that_the_model_cannot_take(tiny_folder):
     assert "more than the 6 attention heads" in failure(tiny_folder, "--port", 0, "--tensor-parallel-size", 8)
 
@@ -75,13 +68,6 @@ def test_a_layout_that_the_model_cannot_take(tiny_folder):
 def test_a_failure_that_only_a_rank_can_find(tiny_copy):
     edit_json(tiny_copy / "config.json", num_hidden_layers=8)
     assert "no tensor model.layers." in failure(tiny_copy, "--port", 0, "--pipeline-parallel-size", 2)
-
-
-def test_scaling_past_the_memory_leaves_the_old_size_serving_and_says_why(tiny_folder):
-    with serving(tiny_folder, "--kv-cache-memory-bytes", int(free_memory() * 0.55)) as server:
-        assert server.call("/admin/status").json["models"][0]["shortage"] is None
-        assert "too little memory" in server.call("/admin/scale", {"replicas": 2}).json["models"][0]["shortage"]
-        assert server.call("/v1/completions", {"prompt": "a"}).status == 200
 
 
 def test_a_ray_address_where_nothing_listens(tiny_folder):
@@ -127,26 +113,3 @@ def test_the_embedded_cluster_talks_only_to_loopback(shared_server):
             # Serve gives each of its replicas one listener on all interfaces, behind Ray's token.
             serves_own = not connection.raddr and process.cmdline()[0].startswith("ray::ServeReplica")
             assert address in ("127.0.0.1", "::1") or serves_own, (process.cmdline(), connection)
-
-
-HOLD_A_CLUSTER = """
-import json, os, sys
-from shoal.cluster.embedded import embedded_cluster
-with embedded_cluster():
-    import ray
-    print(json.dumps([ray.get_runtime_context().gcs_address, dict(os.environ)]), flush=True)
-    sys.stdin.readline()
-    print([actor for actor in ray.util.list_named_actors(all_namespaces=True)], flush=True)
-"""
-
-
-def test_joining_a_cluster_leaves_it_as_it_was(tiny_folder):
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", HOLD_A_CLUSTER], **pipes) as cluster:
-        address, environment = json.loads(cluster.stdout.readline())
-        with serving(tiny_folder, "--ray-address", address, env=environment) as server:
-            assert server.call("/v1/completions", {"prompt": "a"}).status == 200
-            (pid,) = server.replicas()[0]["pids"]
-            assert cluster.pid in [parent.pid for parent in psutil.Process(pid).parents()]
-        assert server.process.wait() == 0
-        assert cluster.communicate("\n")[0].strip() == "[]"

@@ -7,7 +7,9 @@ import re
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -57,15 +59,14 @@ class Reply:
 
 
 @dataclass
-class Server:
-    process: psutil.Popen
-    log: Path
+class Endpoint:
     port: int
     key: str | None
+    host: str = "127.0.0.1"
 
     def send(self, path, body=None, headers=None, method=None):
         """Returns the open connection, with the reply unread."""
-        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=200)
+        connection = http.client.HTTPConnection(self.host, self.port, timeout=200)
         headers = ({"Authorization": f"Bearer {self.key}"} if self.key else {}) | (headers or {})
         data = json.dumps(body) if isinstance(body, dict) else body
         connection.request(method or ("GET" if body is None else "POST"), path, data, headers)
@@ -75,6 +76,23 @@ class Server:
         with contextlib.closing(self.send(path, body, headers, method)) as connection:
             reply = connection.getresponse()
             return Reply(reply.status, reply.headers, reply.read())
+
+    @contextlib.contextmanager
+    def pestered(self, ask):
+        """Sends that completion again and again. The list holds the statuses."""
+        statuses, done = [], threading.Event()
+
+        def pester():
+            while not done.is_set():
+                statuses.append(self.call("/v1/completions", ask).status)
+
+        with ThreadPoolExecutor() as pool:
+            pestering = pool.submit(pester)
+            try:
+                yield statuses
+            finally:
+                done.set()
+            pestering.result()
 
     def client(self):
         return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=self.key or "none", max_retries=0)
@@ -89,10 +107,17 @@ class Server:
     def wait_until_idle(self):
         wait_for(lambda: not any(r["running"] or r["waiting"] or r["kv_usage"] for r in self.replicas()), 20)
 
-    def metric(self, name, **labels):
+    def metric(self, name, default=None, **labels):
         samples = (s for f in text_string_to_metric_families(self.call("/metrics").data.decode()) for s in f.samples)
-        (value,) = (s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        (value,) = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()] or [default]
+        assert value is not None
         return value
+
+
+@dataclass(kw_only=True)
+class Server(Endpoint):
+    process: psutil.Popen
+    log: Path
 
 
 @contextlib.contextmanager
@@ -107,7 +132,7 @@ def serving(*arguments, key=None, command=SHOAL, **options):
             return re.search(r"ready in .* at http://.*:(\d+)/v1", log.read_text())
 
         try:
-            yield Server(process, log, int(wait_for(announced)[1]), key)
+            yield Server(int(wait_for(announced)[1]), key, process=process, log=log)
         finally:
             if process.poll() is None:
                 process.terminate()

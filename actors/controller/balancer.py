@@ -33,7 +33,7 @@ class Balancer:
     def __init__(self, report: ExpertReport, automatic: bool, say: Callable[[str], Awaitable[None]]) -> None:
         self.target: Placement | None = None
         self._report, self._say = report, say
-        self._automatic = automatic and report.placement.shape[1] > 1
+        self.automatic = automatic
         self._load: Load = report.counts.astype(np.float64)
         self._spent = False  # the load has had its move, and stands only until there is a new one
         self._one_at_a_time, self._arrived = asyncio.Lock(), asyncio.Event()
@@ -52,7 +52,7 @@ class Balancer:
         if self.target is not None and np.array_equal(report.placement, self.target):
             self.target, self._spent = None, True
             self._arrived.set()
-        due = self._automatic and time.monotonic() - self._looked > LOOK_SECONDS
+        due = self.automatic and report.placement.shape[1] > 1 and time.monotonic() - self._looked > LOOK_SECONDS
         if due and new.any() and not self._one_at_a_time.locked():
             self._looked, self._looking = time.monotonic(), asyncio.create_task(self.rebalance(asked=False))
 

@@ -5,15 +5,12 @@ Each reserves its whole need, and Ray leaves one pending rather than overfill a 
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import ray
-
 from shoal.configs.engine import POOL_SHARE, StartupError
 from shoal.configs.layout import read_layout
-from shoal.configs.settings import ModelSettings, Settings
+from shoal.configs.settings import ModelSettings
 from shoal.kernels.devices import device_name, find_device
 from shoal.models.card import read_card
 from shoal.models.shard import Shard
@@ -22,28 +19,36 @@ _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
 _LARGEST_PAGE = 256
 _SHORTEST = 4096  # of the contexts that are chosen unasked
 
-Plan = tuple[ModelSettings, dict[str, float]]  # with its device and sizes settled; and Ray's resources for one rank
+Resources = dict[str, float]
+Plan = tuple[ModelSettings, Resources]  # with its device and sizes settled; and Ray's resources for one rank
 
 
-def reserve(settings: Settings, say: Callable[[str], None]) -> list[Plan]:
-    """A model keeps its whole context if there is room. If not, and none was asked for, it gets a shorter one."""
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-    ranks = sum(map(_ranks, settings.models))
+def reserve(models: list[ModelSettings], running: list[Plan], nodes: list[Resources], may_wait: bool) -> list[Plan]:
+    """Plans for `models`, beside those that are `running`. Unless they `may_wait` for nodes, they must fit these.
+
+    A model keeps its whole context if there is room. If not, and none was asked for, it gets a shorter one.
+    """
+    everyone = [*models, *(model for model, _ in running)]
+    ranks = sum((m.size_limits[1] if m.size_limits else m.replicas) * read_layout(m).size for m in everyone)
     share = int(max(node.get("memory", 0) for node in nodes) / max(POOL_SHARE, 2 * math.ceil(ranks / len(nodes))))
     has_gpu = any(node.get("GPU") for node in nodes)
-    models = [replace(model, device=device_name(model, has_gpu)) for model in settings.models]
+    models = [replace(model, device=device_name(model, has_gpu)) for model in models]
     plans = [_plan(model, share, shorten=False) for model in models]
-    if _shortage(plans, nodes):
+    if may_wait or not models:
+        return plans
+    if shortage(plans + running, nodes):
         plans = [_plan(model, share, shorten=True) for model in models]
-    if shortage := _shortage(plans, nodes):
-        raise StartupError(shortage)
-    for asked, (model, _) in zip(models, plans, strict=True):
-        if model.max_model_len != asked.max_model_len:
-            say(f"warning: {model.name}: its whole context does not fit, so --max-model-len is {model.max_model_len}")
+    if reason := shortage(plans + running, nodes):
+        raise StartupError(reason)
     return plans
 
 
-def _shortage(plans: list[Plan], nodes: list[dict[str, float]]) -> str | None:
+def lacking(needs: Resources, ranks: int, free: list[Resources]) -> list[str]:
+    """The resources of which those nodes have too little for one more replica."""
+    return [name for name, each in needs.items() if sum(node.get(name, 0) // each for node in free) < ranks]
+
+
+def shortage(plans: list[Plan], nodes: list[Resources]) -> str | None:
     for resource in sorted({name for _, needs in plans for name in needs}):
         amounts = [node.get(resource, 0) for node in nodes]
         asked = [(_ranks(model), needs[resource]) for model, needs in plans if resource in needs]
@@ -54,7 +59,7 @@ def _shortage(plans: list[Plan], nodes: list[dict[str, float]]) -> str | None:
 
 
 def _ranks(model: ModelSettings) -> int:
-    return model.replicas * read_layout(model).size
+    return model.within_limits(model.replicas) * read_layout(model).size
 
 
 def _explain(resource: str, wanted: float, largest: float, amounts: list[float]) -> str:
@@ -68,13 +73,12 @@ def _explain(resource: str, wanted: float, largest: float, amounts: list[float])
 
 
 def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
+    card, layout = read_card(model), read_layout(model)
+    spec = card.spec
+    shards = [Shard(spec, layout, rank) for rank in range(layout.size)]  # any of them may land in any bundle
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": _PROCESS_BYTES + int(model.cpu_offload_gb * 2**30), accelerator: 1}
-    card = read_card(model)
-    spec = card.spec
     item = 4 if (spec.dtype if model.dtype == "auto" else model.dtype) == "float32" else 2
-    layout = read_layout(model)
-    shards = [Shard(spec, layout, rank) for rank in range(layout.size)]  # any of them may land in any bundle
     weights = item * max(shard.weights for shard in shards)
     token = item * max(shard.kv_per_token for shard in shards)
     fitting = share // token // _LARGEST_PAGE * _LARGEST_PAGE - _LARGEST_PAGE
@@ -85,7 +89,7 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     return replace(model, kv_cache_memory_bytes=pool), {"memory": _PROCESS_BYTES + weights + pool}
 
 
-def actor_options(needs: dict[str, float]) -> dict[str, Any]:
+def actor_options(needs: Resources) -> dict[str, Any]:
     """Ranks reserve no CPU: they share a node's cores, and may outnumber them."""
     custom = {name: amount for name, amount in needs.items() if name not in ("memory", "GPU")}
     return {"num_cpus": 0, "num_gpus": needs.get("GPU", 0), "memory": needs["memory"], "resources": custom}

@@ -1,0 +1,51 @@
+"""How a fleet's other processes reach its controller, which may be restarting at any time."""
+
+import asyncio
+import traceback
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.exceptions import RayError
+
+from shoal.actors.messages import HEARTBEAT_SECONDS, Roster
+from shoal.configs.engine import StartupError
+
+ANSWER_SECONDS = 5
+
+Handle = ActorHandle[Any]
+
+
+async def tell(controller: Handle, method: str, *arguments: object) -> Any:
+    """The answer, or None if there is none soon. Requests do not need the controller."""
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            return await getattr(controller, method).remote(*arguments)
+    except (RayError, TimeoutError):
+        return None
+
+
+async def watch(controller: Handle) -> AsyncIterator[Roster]:
+    """The roster, each time that it changes."""
+    version = None
+    while True:
+        try:
+            roster = await controller.roster.remote(version)
+        except RayError:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            continue
+        version = roster.version
+        yield roster
+
+
+def explain(error: Exception) -> str:
+    """Why a process could not start, for the operator. Serve would only log it."""
+    return str(error) if isinstance(error, StartupError) else "".join(traceback.format_exception(error))
+
+
+def session_folder() -> Path:
+    """On this node, beside Ray's logs."""
+    context = ray.get_runtime_context()
+    return Path(context.get_temp_dir(), context.get_session_name(), "shoal")

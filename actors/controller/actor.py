@@ -1,0 +1,316 @@
+"""The controller's actor: hears replicas, gateways and the operator, and has Serve carry out what its keeper
+decides. No request passes through it."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+import uuid
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import ActorDiedError, RayError
+
+from shoal.actors.contact import Handle, session_folder
+from shoal.actors.controller import deployer, status
+from shoal.actors.controller.balancer import Balancer, ExpertStatus, Outcome
+from shoal.actors.controller.desire import Desire, tag
+from shoal.actors.controller.keeper import Keeper
+from shoal.actors.controller.members import Member
+from shoal.actors.controller.resources import reserve
+from shoal.actors.controller.store import Bar, State, Store
+from shoal.actors.messages import (
+    HEARTBEAT_SECONDS,
+    Counts,
+    Elsewhere,
+    ExpertReport,
+    GatewayReport,
+    Notice,
+    Orders,
+    Report,
+    Roster,
+)
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import ModelSettings
+
+PROBE_AFTER_TICKS = 2
+
+_HISTORY = 256
+_WATCH_SECONDS = 30
+_SURVEY_SECONDS = 3  # while nothing is changing
+_ROLL_CALL_SECONDS = 3  # that a new controller listens for the replicas that it has inherited
+_GATEWAY_SECONDS = 120  # that a new fleet waits for its gateway to be deployed
+
+
+class Controller:
+    """A method that refuses what it is asked raises StartupError, with the reason."""
+
+    def __init__(self, fleet: str, state_dir: str | None) -> None:
+        context = ray.get_runtime_context()
+        self._deployer, self._id = deployer.Deployer(fleet, context.current_actor), context.get_actor_id() or ""
+        self._notices: deque[Notice] = deque(maxlen=_HISTORY)
+        self._expelled: deque[str] = deque(maxlen=_HISTORY)
+        self._numbers, self._version = itertools.count(), uuid.uuid4().hex
+        self._changed, self._stirred, self._one_change = asyncio.Event(), asyncio.Event(), asyncio.Lock()
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._state_dir = state_dir
+        self._trouble: StartupError | None = None
+        try:
+            self._store = Store(Path(state_dir) if state_dir else session_folder() / self._id)
+            state = self._store.load()
+        except StartupError as error:
+            self._trouble, state = error, State()
+        self._inherited: dict[str, Desire] = {}  # from the cluster before this one
+        if state.owner != self._id:
+            self._inherited, state.models = state.models, {}
+        self._keeper, self._saved = Keeper(state, self._announce), repr(state)
+
+    # From the launcher and the operator
+
+    async def apply(self, models: tuple[ModelSettings, ...], wait_for_nodes: bool, state_dir: str | None) -> None:
+        """Takes the config: the first, or a new one for a running fleet."""
+        if self._trouble:
+            raise self._trouble
+        if state_dir != self._state_dir:
+            raise StartupError("state-dir cannot change while the fleet runs; stop it first")
+        async with self._one_change:
+            running, desires = self._keeper.state.models, {}
+            for model in models:
+                known = running.get(model.name) or self._inherited.get(model.name)
+                desires[model.name] = known.configured(model, model.name in running) if known else Desire.of(model)
+            await self._adopt(desires, wait_for_nodes)
+            self._inherited = {}
+
+    async def change(self, model: str, values: Mapping[str, Any]) -> None:
+        async with self._one_change:
+            state = self._keeper.state
+            if model not in state.models:
+                raise StartupError(f"{model} has been taken out of the fleet")
+            await self._adopt(state.models | {model: state.models[model].changed(values)}, state.wait_for_nodes)
+
+    async def drain(self, node: str, drained: bool) -> None:
+        """Undraining lifts a quarantine too."""
+        keeper = self._keeper
+        keeper.nodes.alive = await asyncio.to_thread(deployer.list_nodes)
+        if not (names := keeper.nodes.names(node)):
+            raise StartupError("there is no such node; /admin/status lists their addresses and ids")
+        kept = {name: bar for name, bar in keeper.state.barred.items() if drained or name not in names}
+        barred = kept | ({node: Bar("drained")} if drained else {})
+        self._store.save(replace(keeper.state, barred=barred))
+        keeper.state.barred.clear()
+        keeper.state.barred.update(barred)
+        self._announce(f"node {node} {'is being drained' if drained else 'may take replicas again'}")
+
+    async def rebalance(self, model: str) -> list[Outcome]:
+        """Of each of the model's replicas that was there throughout."""
+        await asyncio.sleep(2.5 * HEARTBEAT_SECONDS)  # for the counts of the steps that have just run
+        own = [member.balancer for member in self._keeper.members.of(tag(model)) if member.balancer]
+        return list(filter(None, await asyncio.gather(*(balancer.rebalance(asked=True) for balancer in own))))
+
+    async def status(self) -> dict[str, Any]:
+        short = any(status.missing(self._keeper, name) for name in self._keeper.state.models)
+        free = await asyncio.to_thread(deployer.free_resources) if short else {}
+        return status.describe(self._keeper, free, self._notices)
+
+    async def close(self) -> None:
+        """Removes the replicas, and starts no more."""
+        for task in self._tasks - {asyncio.current_task()}:
+            task.cancel()
+        await asyncio.to_thread(self._deployer.stop_all)
+
+    # From replicas
+
+    async def heartbeat(self, report: Report, actor: Handle | None, experts: ExpertReport | None) -> Orders | None:
+        """None asks for the replica's actor handle, and tells one that is starting to wait."""
+        self._wake()
+        members = self._keeper.members
+        member = members.get(report.id)
+        if not member or report.id in self._expelled or not (actor or member.actor):
+            return None
+        before = member.report
+        if before and before.ranks[0] != replace(report.ranks[0], weight_bytes=before.ranks[0].weight_bytes):
+            member.evicted = True
+            return None
+        if member.stopping and not (before or report.state == "draining"):
+            return None
+        member.report, member.actor, member.silent_ticks = report, actor or member.actor, 0
+        member.placed, member.crowded_since, member.ran = True, None, member.ran or member.serving
+        member.history.append(report.stats.work)
+        if before is None or before.state != report.state:
+            self._announce(f"{report.model}: replica {report.id} {status.news(report)}")
+        target = self._balance(member, report, experts).target if experts else None
+        return Orders(members.places(report.id), target, [] if member.serving else members.donors(member))
+
+    async def leave(self, replica: str) -> None:
+        if member := self._keeper.members.get(replica):
+            self._keeper.end(member, "has stopped")
+
+    async def crashed(self, replica: str, reason: str) -> None:
+        if member := self._keeper.members.get(replica):
+            self._keeper.lose(member, f"crashed: {reason}", time.monotonic())
+
+    async def could_not_start(self, replica: str, cause: str) -> None:
+        if member := self._keeper.members.get(replica):
+            self._keeper.could_not_start(member, cause, time.monotonic())
+
+    async def notify(self, text: str, failure: bool = False) -> None:
+        self._announce(text, failure)
+
+    # From gateways
+
+    async def gateway_report(self, report: GatewayReport) -> Elsewhere:
+        keeper, now = self._keeper, time.monotonic()
+        for member in filter(None, map(keeper.members.get, report.suspects)):
+            keeper.blame(member, now)
+        if any(
+            report.demands[name].held and not d.size
+            for name, d in keeper.state.models.items()
+            if name in report.demands
+        ):
+            self._stirred.set()
+        return keeper.traffic.hear(report, now)
+
+    async def readings(
+        self, gateway: str, counts: Counts
+    ) -> tuple[Counts, dict[str, int], list[Report], dict[str, ExpertStatus]]:
+        """For /metrics: all gateways' counts, the choices that they hold, and the replicas."""
+        keeper = self._keeper
+        experts = {name: member.balancer.status for name, member in keeper.members.items() if member.balancer}
+        held = {name: keeper.traffic.held(name) for name in keeper.state.models}
+        return keeper.traffic.add_up(gateway, counts), held, keeper.members.reports(), experts
+
+    async def roster(self, known_version: str | None) -> Roster:
+        """Waits, for a while, until there is a version other than the one known."""
+        self._wake()
+        if known_version == self._version:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _WATCH_SECONDS)
+        models, reports = self._keeper.state.models, self._keeper.members.reports()
+        return Roster(
+            self._version,
+            {name: desire.settings for name, desire in models.items()},
+            {name: desire.size for name, desire in models.items()},
+            any(desire.fallback and desire.size for desire in models.values()),
+            {name: {r.id: r for r in reports if r.model == name and r.state == "ready"} for name in models},
+            tuple(self._expelled),
+            tuple(self._notices),
+        )
+
+    # Its own work
+
+    async def _adopt(self, desires: dict[str, Desire], wait_for_nodes: bool) -> None:
+        """Plans what is new, and saves it before acting on it."""
+        keeper = self._keeper
+        keeper.nodes.alive = await asyncio.to_thread(deployer.list_nodes)
+        new = {name: desire for name, desire in desires.items() if not desire.needs}
+        # A size that was saved by an earlier cluster is no reason to refuse this one.
+        sizes = {n: d.size if d.fallback else min(d.size, d.settings.replicas) for n, d in new.items()}
+        asked = [replace(desire.settings, replicas=max(1, sizes[name])) for name, desire in new.items()]
+        running = [desire.plan for desire in desires.values() if desire.needs and desire.size]
+        nodes = [node.resources for node in keeper.nodes.alive]
+        plans = await asyncio.to_thread(reserve, asked, running, nodes, wait_for_nodes) if new else []
+        for (name, desire), plan in zip(new.items(), plans, strict=True):
+            if (context := plan[0].max_model_len) != desire.settings.max_model_len:
+                if desire.fallback:
+                    raise StartupError("too little memory for the context in this layout; set kv-cache-memory-bytes")
+                self._announce(f"warning: {name}: its whole context does not fit, so --max-model-len is {context}")
+            desires[name] = desire.planned(plan)
+        self._store.save(replace(keeper.state, owner=self._id, wait_for_nodes=wait_for_nodes, models=desires))
+        keeper.state.owner, keeper.state.wait_for_nodes = self._id, wait_for_nodes
+        keeper.adopt(desires)
+        self._publish()
+        self._wake()
+
+    def _balance(self, member: Member, report: Report, experts: ExpertReport) -> Balancer:
+        desire = self._keeper.state.models.get(report.model)
+        member.balancer = member.balancer or Balancer(
+            experts, False, lambda text: self.notify(f"{report.model}: replica {report.id} {text}")
+        )
+        member.balancer.automatic = desire is not None and desire.settings.rebalance == "auto"
+        member.balancer.observe(experts)
+        return member.balancer
+
+    def _announce(self, text: str, failure: bool = False) -> None:
+        logging.getLogger("shoal").warning(text)
+        self._notices.append(Notice(next(self._numbers), text, failure))
+        self._publish()
+
+    def _publish(self) -> None:
+        for name, member in self._keeper.members.items():
+            if member.stopping and not member.report and member.actor and name not in self._expelled:
+                self._expelled.append(name)
+        self._version = uuid.uuid4().hex
+        self._changed.set()
+        self._changed = asyncio.Event()
+        self._stirred.set()
+
+    def _wake(self) -> None:
+        """A restarted actor runs nothing until it is called."""
+        if not self._tasks and self._keeper.state.owner == self._id:
+            self._tasks |= {asyncio.create_task(self._reconcile()), asyncio.create_task(self._patrol())}
+
+    async def _reconcile(self) -> None:
+        keeper, began, surveyed = self._keeper, time.monotonic(), float("-inf")
+        roll_call, gateway_due = None, began + _GATEWAY_SECONDS
+        while True:
+            self._stirred.clear()
+            try:
+                changing = not keeper.members or any(m.stopping or not m.ready for m in keeper.members.values())
+                if time.monotonic() - surveyed > (HEARTBEAT_SECONDS if changing else _SURVEY_SECONDS):
+                    survey, surveyed = await asyncio.to_thread(self._deployer.survey), time.monotonic()
+                    keeper.observe(survey, surveyed)
+                    roll_call = roll_call or surveyed + (_ROLL_CALL_SECONDS if survey.posts else 0)
+                    if survey.gateway:
+                        gateway_due = began
+                    elif surveyed > gateway_due:  # a fleet lasts as long as its gateway's application
+                        await self.close()
+                        ray.kill(ray.get_runtime_context().current_actor)
+                        return
+                if roll_call and time.monotonic() >= roll_call:
+                    await self._act()
+            except Exception:  # Serve's own controller may be restarting, or the state's disk full
+                logging.getLogger("shoal").exception("the fleet could not be reconciled; trying again")
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._stirred.wait(), HEARTBEAT_SECONDS)
+
+    async def _act(self) -> None:
+        keeper = self._keeper
+        async with self._one_change:
+            starts, barred = keeper.decide(time.monotonic()), keeper.nodes.barred()
+        for member in list(keeper.members.values()):
+            if member.stopping and member.stopped_as not in (False, member.serving):
+                gracefully = member.serving
+                await asyncio.to_thread(self._deployer.stop, member.post, gracefully)
+                member.stopped_as = gracefully
+                if not gracefully:
+                    keeper.end(member, "has stopped")
+        if len(starts) and await asyncio.to_thread(self._deployer.start, starts, barred):
+            keeper.members |= {post.id: Member(post, time.monotonic(), barred) for post in starts}
+        if (current := repr(keeper.state)) != self._saved:
+            self._store.save(keeper.state)
+            self._saved = current
+
+    async def _patrol(self) -> None:
+        while True:
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+            self._keeper.patrol(time.monotonic())
+            for member in self._keeper.members.values():
+                if member.silent_ticks == PROBE_AFTER_TICKS and member.report:
+                    self._tasks.add(probe := asyncio.create_task(self._probe(member)))
+                    probe.add_done_callback(self._tasks.discard)
+
+    async def _probe(self, member: Member) -> None:
+        """Finds a dead process long before its silence would."""
+        while member.actor and member.report and member.silent_ticks >= PROBE_AFTER_TICKS:
+            try:
+                await member.actor.__ray_ready__.remote()
+            except ActorDiedError:
+                self._keeper.lose(member, "died", time.monotonic())
+            except RayError:
+                pass  # unreachable for now
+            await asyncio.sleep(HEARTBEAT_SECONDS)

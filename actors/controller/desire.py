@@ -1,0 +1,108 @@
+"""What a model's replicas should be: the config, the changes made to it since, and the way back from the last."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Self
+
+from shoal.actors.controller.resources import Plan, Resources
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.settings import MODEL_FIELDS, ModelSettings, model_settings
+
+# The gateways have read these, and requests in flight rely on them.
+FIXED = ("model", "revision", "served_model_name", "chat_template", "max_model_len")
+# A change to one of these takes new replicas.
+ROLLED = (*(field.name for field in dataclasses.fields(EngineConfig)), "rank_timeout")
+# What start-up settles, where the settings leave it open.
+_SETTLED = ("device", "max_model_len", "kv_cache_memory_bytes")
+
+Values = dict[str, Any]
+
+
+def tag(*values: object) -> str:
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
+
+
+@dataclass(frozen=True)
+class Desire:
+    """Only values that differ from the defaults are kept, so that a later release's new settings fit in."""
+
+    given: Values  # by the config, as last applied
+    wanted: Values  # with the changes made through /admin
+    size: int
+    settled: Values | None = None  # None until it is planned for this cluster
+    needs: Resources | None = None  # of one rank
+    fallback: "Desire | None" = None  # what served before, until the change has reached every replica
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> Self:
+        return cls(_values(model), _values(model), model.within_limits(model.replicas))
+
+    @cached_property
+    def settings(self) -> ModelSettings:
+        return model_settings(self.wanted | (self.settled or {}))
+
+    @cached_property
+    def revision(self) -> str:
+        return tag([(key, self.wanted[key]) for key in sorted(ROLLED) if key in self.wanted])
+
+    @property
+    def plan(self) -> Plan:
+        assert self.needs
+        return replace(self.settings, replicas=max(1, self.size)), self.needs
+
+    def planned(self, plan: Plan) -> Self:
+        return replace(self, settled={key: getattr(plan[0], key) for key in _SETTLED}, needs=plan[1])
+
+    def changed(self, values: Mapping[str, Any]) -> "Desire":
+        """By /admin. A value of None is the default. The result may need planning."""
+        values = {str(key).replace("-", "_"): value for key, value in values.items()}
+        size = values.pop("replicas", None)
+        model = model_settings(self.wanted | values)
+        if size is not None and model.within_limits(size) != size:
+            fewest, most = model.size_limits or (0, 0)
+            raise StartupError(f"replicas must lie between min_replicas ({fewest}) and max_replicas ({most})")
+        return self._becomes(self.given, model, self.size if size is None else size)
+
+    def configured(self, model: ModelSettings, running: bool) -> "Desire":
+        """By a config. Each key that it has changed since the last one goes before what /admin did."""
+        if not running and (model.model, model.revision) != (self.given["model"], self.given.get("revision")):
+            return Desire.of(model)
+        old = self if running else replace(self.rolled_back(), settled=None, needs=None)
+        given = _values(model)
+        news = {key: given.get(key) for key in given.keys() | old.given.keys() if given.get(key) != old.given.get(key)}
+        merged = model_settings(old.wanted | news)
+        size = merged.replicas if "replicas" in news else old.size
+        if running:
+            return old._becomes(given, merged, size)
+        return Desire(given, _values(merged), merged.within_limits(size))
+
+    def rolled_back(self) -> "Desire":
+        """The size, and all that takes no new replicas, stays."""
+        if not (back := self.fallback):
+            return self
+
+        def mixed(new: Values, old: Values) -> Values:
+            return {k: v for k, v in new.items() if k not in ROLLED} | {k: v for k, v in old.items() if k in ROLLED}
+
+        return replace(
+            back, given=mixed(self.given, back.given), wanted=mixed(self.wanted, back.wanted), size=self.size
+        )
+
+    def _becomes(self, given: Values, model: ModelSettings, size: int) -> "Desire":
+        wanted = _values(model)
+        if fixed := [key for key in FIXED if wanted.get(key) != self.wanted.get(key)]:
+            raise StartupError(f"{fixed[0].replace('_', '-')} cannot change while the fleet runs; stop it first")
+        new = replace(self, given=given, wanted=wanted, size=model.within_limits(size))
+        if new.revision == self.revision:
+            return new
+        if self.fallback and new.revision == self.fallback.revision:
+            return replace(new, settled=self.fallback.settled, needs=self.fallback.needs, fallback=None)
+        context = {"max_model_len": self.settings.max_model_len}
+        return replace(new, settled=context, needs=None, fallback=self.fallback or self)
+
+
+def _values(model: ModelSettings) -> Values:
+    return {key: value for key, field in MODEL_FIELDS.items() if (value := getattr(model, key)) != field.default}

@@ -1,0 +1,208 @@
+"""Keeps the fleet as it should be. From the saved state and what is known of replicas, nodes and traffic, it
+asks the policies what to do. It calls neither Ray nor Serve: the actor does that."""
+
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from shoal.actors.controller.deployer import Post, Survey
+from shoal.actors.controller.desire import Desire, tag
+from shoal.actors.controller.members import Member, Members
+from shoal.actors.controller.nodes import Nodes
+from shoal.actors.controller.resources import Plan
+from shoal.actors.controller.store import State
+from shoal.actors.controller.traffic import Traffic
+from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE
+from shoal.actors.policies import health, rollout, scaling
+
+ROOM_SECONDS = 3  # that a new replica waits for room before an old one makes it
+NODE_SECONDS = 600  # the same, where Ray's autoscaler may be bringing a node
+LAG_SECONDS = 30
+STEADY_SECONDS = 60  # without a failure, after which the next one counts as the first
+CRASHES_TO_ROLL_BACK = 3
+
+Say = Callable[[str, bool], None]  # a notice, and whether it is of a failure
+
+
+@dataclass
+class _Failures:
+    in_a_row: int = 0
+    last: float = float("-inf")
+    of_change: int = 0  # among replicas with new settings, while those are on trial
+
+
+class Keeper:
+    def __init__(self, state: State, say: Say) -> None:
+        self.state, self._say = state, say
+        self.members, self.nodes, self.traffic = Members(), Nodes(state.barred), Traffic()
+        self._scalers: dict[str, scaling.Autoscaler] = {}
+        self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
+
+    def model_of(self, member: Member) -> str | None:
+        return next((name for name in self.state.models if tag(name) == member.post.model), None)
+
+    def adopt(self, models: dict[str, Desire]) -> None:
+        for name, desire in models.items():
+            old = self.state.models.get(name)
+            if old and old.size != desire.size:
+                self._scalers.pop(name, None)  # so the new size stands for a whole delay
+                self._say(f"{name}: scaling to {desire.size}", False)
+            if old and old.revision != desire.revision:
+                self._failures.pop(name, None)
+                self._say(f"{name}: replacing its replicas one by one, for new settings", False)
+        self.state.models = models
+
+    def observe(self, survey: Survey, now: float) -> None:
+        self.nodes.alive = survey.nodes
+        for post in survey.posts:
+            self.members.setdefault(post.id, Member(post, now, None))
+        for member in list(self.members.values()):
+            if not (seen := survey.posts.get(member.post)):
+                self.end(member, "has stopped")
+                del self.members[member.post.id]
+            elif seen.status == "DELETING":
+                member.stopping = True
+                if seen.placed is not None and member.stopped_as is False:  # Serve has tried once more meanwhile
+                    member.stopped_as = None
+            elif seen.status == "DEPLOY_FAILED":
+                self.could_not_start(member, seen.message, now)
+            elif seen.placed or member.report:
+                member.placed, member.crowded_since = True, None
+                member.ran |= seen.status == "RUNNING"
+            elif seen.placed is not None and member.crowded_since is None:
+                member.crowded_since = now
+
+    def end(self, member: Member, how: str) -> None:
+        if member.balancer:
+            member.balancer.close()
+        report, member.report, member.balancer, member.stopping = member.report, None, None, True
+        if report:
+            self._say(f"{report.model}: replica {report.id} {how}", False)
+
+    def lose(self, member: Member, how: str, now: float) -> None:
+        name, nodes, expected = self.model_of(member), member.nodes, member.stopping
+        self.end(member, how)
+        if expected or name is None:
+            return
+        failures = self._failures[name]
+        if member.asked > failures.last or now - failures.last > STEADY_SECONDS:  # one blow may fell several
+            failures.in_a_row = failures.in_a_row + 1 if now - failures.last < 2 * STEADY_SECONDS else 1
+            failures.last = now
+        if self._on_trial(name, member):
+            failures.of_change += 1
+            if failures.of_change >= CRASHES_TO_ROLL_BACK:
+                self._roll_back(name, f"{CRASHES_TO_ROLL_BACK} of the new replicas were lost")
+        else:
+            self._quarantine([node for node in nodes if self.nodes.strike(node)], "replicas keep failing there")
+
+    def could_not_start(self, member: Member, cause: str, now: float) -> None:
+        name = self.model_of(member)
+        if member.stopping or name is None:
+            return
+        if self._on_trial(name, member):
+            self.end(member, "could not start")
+            self._roll_back(name, cause)
+        else:
+            self._say(cause, True)
+            self.lose(member, "could not start", now)
+
+    def blame(self, member: Member, now: float) -> None:
+        """Its cached pages are suspect too, so it gets no time to hand them over."""
+        self._quarantine(sorted(member.nodes), "a replica gave NaN there")
+        self.lose(member, "gave NaN where another did not, and was killed", now)
+
+    def patrol(self, now: float) -> None:
+        """Once for each tick."""
+        for member in self.members.values():
+            if (name := self.model_of(member)) and (member.report or (member.placed and not member.stopping)):
+                member.silent_ticks += 1
+                limit = max(self.state.models[name].settings.rank_timeout, 0 if member.ran else LOADING_SILENCE)
+                if member.silent_ticks * HEARTBEAT_SECONDS > limit:
+                    self.lose(member, "fell silent and was killed", now)
+        serving = [member for member in self.members.values() if member.ready and member.history]
+        lagging = health.laggards([member.pace() for member in serving])
+        for member in serving:
+            member.lagging_since = (member.lagging_since or now) if member.post.id in lagging else None
+            if member.lagging_since and now - member.lagging_since > LAG_SECONDS:
+                member.lagging_since = None
+                self._quarantine(sorted(member.nodes), f"a replica was over {health.LAG} times slower there")
+
+    def decide(self, now: float) -> dict[Post, Plan]:
+        """Marks the members that are to stop, and gives the replicas to start."""
+        for member in self.members.values():
+            member.stopping |= self.model_of(member) is None
+        starts: dict[Post, Plan] = {}
+        for name in self.state.models:
+            self._autoscale(name, now)
+            entries = self._entries(name, now)
+            desire, failures = self.state.models[name], self._failures[name]
+            moves = rollout.next_moves(desire.size, entries)
+            for replica in moves.stop:
+                self.members[replica].stopping = True
+            if now >= failures.last + health.backoff(failures.in_a_row):
+                starts |= {
+                    Post(tag(name), desire.revision, secrets.token_hex(4)): desire.plan for _ in range(moves.start)
+                }
+            self._judge_change(name, entries)
+        return starts
+
+    def _autoscale(self, name: str, now: float) -> None:
+        desire = self.state.models[name]
+        model = desire.settings
+        if not model.size_limits:
+            return
+        ready = [m.report for m in self.members.of(tag(name)) if m.report and m.ready and not m.stopping]
+        queued = model.target_queued_tokens or (2048 if set(desire.plan[1]) == {"memory"} else 16384)
+        targets = scaling.Targets(
+            model.max_num_seqs * model.data_parallel_size, queued, model.target_ttft, model.target_tpot
+        )
+        needed = min(scaling.need(self.traffic.load(name, ready, now), targets, desire.size), model.size_limits[1])
+        scaler = self._scalers.setdefault(name, scaling.Autoscaler(now))
+        if any(m.placed and not (m.ran or m.stopping) for m in self.members.of(tag(name))):  # one is loading
+            scaler.hold(now)
+        size = model.within_limits(scaler.decide(desire.size, needed, model.scale_down_delay, now))
+        if size != desire.size:
+            self.state.models[name] = replace(desire, size=size)
+            self._say(f"{name}: scaling to {size}", False)
+
+    def _entries(self, name: str, now: float) -> list[rollout.Entry]:
+        revision, members = self.state.models[name].revision, self.members.of(tag(name))
+        barred, drained = self.nodes.barred(), self.nodes.barred(drained_only=True)
+        usual = NODE_SECONDS if self.state.wait_for_nodes else ROOM_SECONDS
+        patience = self.state.models[name].settings.room_timeout or usual
+        entries = []
+        for member in members:
+            if member.crowded_since is not None and any(other.stopping for other in members):
+                member.crowded_since = now  # room is on its way
+            standing: rollout.Standing = "wanted"
+            if member.post.revision != revision or member.nodes & drained or member.evicted:
+                standing = "outdated"
+            elif member.nodes & barred or (member.crowded_since is not None and member.barred != barred):
+                standing = "unwelcome"
+            entries.append(rollout.Entry(member.post.id, member.phase(now, patience), standing, member.load))
+        return entries
+
+    def _judge_change(self, name: str, entries: list[rollout.Entry]) -> None:
+        desire = self.state.models[name]
+        if desire.fallback and all(member.post.revision == desire.revision for member in self.members.of(tag(name))):
+            phases = {entry.phase for entry in entries}
+            if "ready" in phases and "starting" not in phases:
+                self.state.models[name] = replace(desire, fallback=None)
+                self._say(f"{name}: every replica has the new settings", False)
+            elif phases == {"crowded"}:
+                self._roll_back(name, "the cluster has no room for one new replica")
+
+    def _on_trial(self, name: str, member: Member) -> bool:
+        desire = self.state.models[name]
+        return desire.fallback is not None and member.post.revision == desire.revision
+
+    def _roll_back(self, name: str, cause: str) -> None:
+        self.state.models[name] = self.state.models[name].rolled_back()
+        self._failures.pop(name, None)
+        self._say(f"{name}: rolled back to the settings before: {cause}", True)
+
+    def _quarantine(self, node_ids: list[str], reason: str) -> None:
+        for node_id in node_ids:
+            if node := self.nodes.quarantine(node_id, reason, [desire.plan for desire in self.state.models.values()]):
+                self._say(f"node {node.address} ({node.id[:8]}) is quarantined: {reason}", False)

@@ -1,0 +1,54 @@
+"""The cluster's nodes, and which of them get no replicas: drained by the operator, or quarantined."""
+
+import time
+from collections import defaultdict
+
+from shoal.actors.controller.deployer import Node
+from shoal.actors.controller.resources import Plan, lacking
+from shoal.actors.controller.store import Bar
+from shoal.configs.layout import read_layout
+
+STRIKES = 3  # failures on a node, within the time that a quarantine lasts
+QUARANTINE_SECONDS = 600
+
+
+class Nodes:
+    def __init__(self, bars: dict[str, Bar]) -> None:
+        """`bars` are part of the saved state."""
+        self.alive: list[Node] = []
+        self._bars = bars
+        self._strikes: defaultdict[str, list[float]] = defaultdict(list)
+
+    def bar(self, node: Node) -> Bar | None:
+        bars = (self._bars.get(node.address), self._bars.get(node.id))
+        return next((bar for bar in bars if bar and (bar.until is None or bar.until > time.time())), None)
+
+    def barred(self, drained_only: bool = False) -> frozenset[str]:
+        return frozenset(n.id for n in self.alive if (bar := self.bar(n)) and not (drained_only and bar.until))
+
+    def usable(self) -> list[Node]:
+        return [node for node in self.alive if not self.bar(node)]
+
+    def names(self, name: str) -> set[str]:
+        """The ids and addresses of the nodes that have this one. A drained node may have left since."""
+        found = {each for node in self.alive if name in (node.id, node.address) for each in (node.id, node.address)}
+        return found | ({name} & self._bars.keys())
+
+    def strike(self, node_id: str) -> bool:
+        """Whether it has now failed too often."""
+        now = time.monotonic()
+        self._strikes[node_id] = [at for at in self._strikes[node_id] if now - at < QUARANTINE_SECONDS] + [now]
+        return len(self._strikes[node_id]) >= STRIKES
+
+    def quarantine(self, node_id: str, reason: str, plans: list[Plan]) -> Node | None:
+        """Never more than half of the nodes, since the fault may lie elsewhere, nor one that a model cannot spare."""
+        node = next((node for node in self.usable() if node.id == node_id), None)
+        rest = [other.resources for other in self.usable() if other is not node]
+        quarantined = len(self.barred() - self.barred(drained_only=True))
+        if not node or quarantined >= len(rest) or any(lacking(n, read_layout(m).size, rest) for m, n in plans):
+            return None
+        for name in [name for name, bar in self._bars.items() if bar.until and bar.until < time.time()]:
+            del self._bars[name]
+        self._bars[node_id] = Bar(reason, time.time() + QUARANTINE_SECONDS)
+        self._strikes.pop(node_id, None)
+        return node

@@ -1,0 +1,98 @@
+"""The fleet, as /admin/status shows it."""
+
+from collections.abc import Iterable
+from dataclasses import asdict
+from typing import Any
+
+from shoal.actors.controller.balancer import ExpertStatus
+from shoal.actors.controller.desire import tag
+from shoal.actors.controller.keeper import Keeper
+from shoal.actors.controller.members import Member
+from shoal.actors.controller.resources import Resources, lacking
+from shoal.actors.messages import Notice, Report
+from shoal.actors.policies.placement import imbalance
+from shoal.configs.layout import read_layout
+
+WEIGHT_VERSION = "default"  # the label of the weights that a fleet starts with
+_EVENTS = 32
+
+
+def describe(keeper: Keeper, free: dict[str, Resources], notices: Iterable[Notice]) -> dict[str, Any]:
+    """`free` is by node, and is needed only if a replica is missing."""
+    nodes = []
+    for node in keeper.nodes.alive:
+        bar = keeper.nodes.bar(node)
+        state = "open" if not bar else "quarantined" if bar.until else "drained"
+        nodes.append(
+            {
+                "address": node.address,
+                "id": node.id,
+                "state": state,
+                "reason": bar.reason if bar and bar.until else None,
+            }
+        )
+    models = [_model(keeper, name, free) for name in keeper.state.models]
+    return {"models": models, "nodes": nodes, "events": [notice.text for notice in notices][-_EVENTS:]}
+
+
+def missing(keeper: Keeper, name: str) -> int:
+    """Replicas that should be there and have no room yet."""
+    desire, barred = keeper.state.models[name], keeper.nodes.barred()
+    placed = [m for m in keeper.members.of(tag(name)) if m.placed and not m.stopping and not m.nodes & barred]
+    return max(0, desire.size - sum(member.post.revision == desire.revision for member in placed))
+
+
+def news(report: Report) -> str:
+    source = f", with weights from {report.weights_from}" if report.weights_from else ""
+    return f"is ready ({report.numerics}){source}" if report.state == "ready" else f"is {report.state}"
+
+
+def _model(keeper: Keeper, name: str, free: dict[str, Resources]) -> dict[str, Any]:
+    desire = keeper.state.models[name]
+    model, needs = desire.plan
+    room = [free.get(node.id, {}) for node in keeper.nodes.usable()]
+    scarce = lacking(needs, read_layout(model).size, room) if free and missing(keeper, name) else []
+    fewest, most = model.size_limits or (None, None)
+    return {
+        "name": name,
+        "weight_version": WEIGHT_VERSION,
+        "adapters": [],
+        "desired_replicas": desire.size,
+        "min_replicas": fewest,
+        "max_replicas": most,
+        "tensor_parallel_size": model.tensor_parallel_size,
+        "changing": desire.fallback is not None,
+        "queued": keeper.traffic.held(name),
+        "shortage": f"the cluster has too little {' and '.join(scarce)} left for another replica" if scarce else None,
+        "replicas": [_replica(m, m.report, desire.revision) for m in keeper.members.of(tag(name)) if m.report],
+    }
+
+
+def _replica(member: Member, report: Report, revision: str) -> dict[str, Any]:
+    return {
+        "id": report.id,
+        "state": report.state,
+        "role": "both",
+        "outdated": member.post.revision != revision,
+        "nodes": list({rank.node_id: rank.node for rank in report.ranks}.values()),
+        "pids": [rank.pid for rank in report.ranks],
+        "ranks": [asdict(rank) for rank in report.ranks],
+        "weight_version": WEIGHT_VERSION,
+        "weights_from": report.weights_from,
+        "numerics": report.numerics,
+        "running": report.stats.running,
+        "waiting": report.stats.waiting,
+        "kv_usage": report.stats.kv_usage,
+        "experts": _experts(member.balancer.status) if member.balancer else None,
+    }
+
+
+def _experts(experts: ExpertStatus) -> dict[str, Any]:
+    report, load = experts.report, experts.load
+    return {
+        "imbalance": imbalance(load, report.placement),
+        "moved": report.moved,
+        "longest_pause_seconds": report.longest_pause,
+        "load": load.round().astype(int).tolist(),
+        "placement": report.placement.tolist(),
+    }

@@ -1,0 +1,118 @@
+"""One scheduler of a replica, as a gateway knows it. A replica has just one, unless attention is data-parallel."""
+
+import asyncio
+import bisect
+import itertools
+import math
+from collections import Counter
+
+from shoal.actors import link, wire
+from shoal.actors.gateway.stream import Stream
+from shoal.actors.policies.routing import Candidate
+from shoal.engine.request import Output
+
+# In steps' worth of tokens that a lane may owe: enough that no step goes short, and no more, since what a lane
+# has taken can no longer be reordered or shed. After a failover it is less, so that its own streams keep pace.
+PREFILL_AHEAD, RECOMPUTE_AHEAD = 3.0, 0.5
+
+
+class Lane:
+    def __init__(self, replica: str, info: wire.LaneInfo, peer: link.Link[wire.ToGateway, wire.ToLane]) -> None:
+        self.replica, self.info, self.link = replica, info, peer
+        self.streams: dict[Stream, None] = {}
+        self.owed: dict[Stream, int] = {}  # those that have had no output here, with their uncached tokens
+        self.arriving = 0  # sequences whose pages are on their way here
+        self.last_used = -1
+        self.silent_ticks = 0
+        self.leaving = False
+        self._requests: dict[str, tuple[Stream, str]] = {}  # by wire id
+        self._priorities = Counter[int]()  # of those
+        self._cached: set[int] = set()
+        self._others = wire.Others()
+        self._tickets = itertools.count()
+        self._preparing: dict[int, asyncio.Future[int | None]] = {}
+
+    def has_seat(self, priority: int) -> bool:
+        """Sequences of a worse priority do not count: the engine puts them behind, or preempts them."""
+        own = self.arriving + sum(count for level, count in self._priorities.items() if level <= priority)
+        seats = self.info.seats * 9 // 8  # a few wait there, so that no step runs with a seat empty
+        return own + self._others.sequences < seats or own < seats / (1 + self._others.gateways)
+
+    def keeps_up(self, stream: Stream) -> bool:
+        owed = [tokens for other, tokens in self.owed.items() if other.priority <= stream.priority]
+        if stream.placements:
+            return sum(owed) < RECOMPUTE_AHEAD * self.info.rows
+        return sum(owed[1:]) < PREFILL_AHEAD * self.info.rows  # the first may be nearly done
+
+    def uncached(self, stream: Stream) -> int:
+        """Pages that calls ahead of it are about to compute count as cached."""
+        keys = stream.keys(self.info)
+        pages = bisect.bisect_left(keys, True, key=lambda key: key not in self._cached)
+        for other in self.owed:
+            theirs = other.keys(self.info)
+            while pages < min(len(keys), len(theirs)) and keys[pages] == theirs[pages]:
+                pages += 1
+        return stream.tokens - pages * self.info.page_size
+
+    def offer(self, number: int, stream: Stream) -> Candidate:
+        sequences = len(self._requests) + self.arriving + self._others.sequences
+        return Candidate(
+            number, sequences, sum(self.owed.values()) + self._others.owed, self.uncached(stream), self.last_used
+        )
+
+    def submit(self, stream: Stream, uncached: int) -> None:
+        stream.placements += 1
+        stream.model_hash = stream.model_hash or self.info.model_hash
+        self.streams[stream], self.owed[stream] = None, uncached
+        self._requests |= {stream.wire_id(request_id): (stream, request_id) for request_id in stream.unfinished}
+        self._priorities[stream.priority] += len(stream.unfinished)
+        self.link.send(wire.Submit.of(stream.to_send(), uncached))
+
+    def release(self, stream: Stream, ids: list[str], abort: bool = True) -> None:
+        """Of requests that are still among the stream's unfinished."""
+        sent = [stream.wire_id(request_id) for request_id in ids]
+        for wire_id in sent:
+            del self._requests[wire_id]
+        self._priorities -= Counter({stream.priority: len(ids)})
+        if len(ids) == len(stream.unfinished):
+            del self.streams[stream]
+            self.owed.pop(stream, None)
+        if abort:
+            self.link.send(wire.Abort(sent))
+
+    def claim(self, output: Output) -> Stream | None:
+        """Gives the output its request's own id. None if that has been aborted or moved since."""
+        if not (found := self._requests.get(output.id)):
+            return None
+        stream, output.id = found
+        self.owed.pop(stream, None)
+        return stream
+
+    def learn(self, news: wire.News) -> None:
+        self._others = news.others
+        for key, present in news.cache.items():
+            (self._cached.add if present else self._cached.discard)(key)
+
+    async def prepare(self, stream: Stream, source: "Lane") -> int | None:
+        """Has the stream's KV brought here. Gives the bytes that were copied; or None, if this lane was lost."""
+        ticket, count = next(self._tickets), len(stream.unfinished)
+        self._preparing[ticket] = done = asyncio.Future[int | None]()
+        self.link.send(wire.Prepare(ticket, wire.Submit.of(stream.to_send()), source.info, self.info))
+        self.arriving += count
+        try:
+            return await done
+        finally:
+            self.arriving -= count
+            del self._preparing[ticket]
+
+    def prepared(self, ticket: int, fetched: int | None) -> None:
+        if (done := self._preparing.get(ticket)) and not done.done():
+            done.set_result(fetched)
+
+    def give_up(self) -> None:
+        for ticket in self._preparing:
+            self.prepared(ticket, None)
+
+    def is_mute(self, rank_timeout: float) -> bool:
+        """Moving a stream needlessly costs only time, so a gateway waits less than the controller does."""
+        return self.silent_ticks > math.ceil(max(1, rank_timeout / 4) / wire.PULSE_SECONDS)

@@ -1,0 +1,73 @@
+"""A call's requests, as the gateway keeps them.
+
+A request is its prompt, its seed and its tokens so far, all of which are here. Sent to another replica, it goes
+on with the very tokens that it would have had.
+"""
+
+import asyncio
+import time
+from dataclasses import dataclass, field, replace
+
+from shoal.actors.gateway.accounts import Account
+from shoal.actors.wire import LaneInfo, short_key
+from shoal.api.errors import ApiError
+from shoal.engine.cache import page_keys
+from shoal.engine.request import Output, Request
+
+
+@dataclass(eq=False)
+class Stream:
+    """The unfinished requests of one call. They stay in one lane, where they share their prompt."""
+
+    unfinished: dict[str, Request]
+    account: Account
+    priority: int
+    arrived: float = field(default_factory=time.monotonic)
+    waited: float = 0.0  # in the gateway's queue
+    heard: float | None = None  # when its last output came
+    model_hash: bytes | None = None  # of the lane that it began on
+    placements: int = 0
+    crashes: int = 0  # replicas that have died under it since its last output
+    doubt: tuple[str, str] | None = None  # a replica that gave NaN, and for which request
+    error: ApiError | None = None
+    inbox: list[Output] = field(default_factory=list)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    _keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)
+
+    @property
+    def tokens(self) -> int:
+        """That an empty cache would have to compute."""
+        prompts = {id(request.prompt): len(request.prompt) for request in self.unfinished.values()}
+        return sum(prompts.values()) + sum(len(request.output) for request in self.unfinished.values())
+
+    def keys(self, lane: LaneInfo) -> list[int]:
+        """Of its first request's pages."""
+        first = next(iter(self.unfinished.values()))
+        length = len(first.prompt) + len(first.output)
+        if self._keys.get(lane.model_hash, (None,))[0] != length:
+            keys = page_keys(lane.model_hash, first.cache_salt, first.prompt + first.output, lane.page_size)
+            self._keys[lane.model_hash] = length, list(map(short_key, keys))
+        return self._keys[lane.model_hash][1]
+
+    def wire_id(self, request_id: str) -> str:
+        """New for each placement, so that an output that was under way from an earlier one is not taken."""
+        return f"{request_id}.{self.placements}"
+
+    def to_send(self) -> list[Request]:
+        """A prompt's scores come with its first token, and are not needed twice."""
+        return [
+            replace(
+                r, id=self.wire_id(r.id), sampling=replace(r.sampling, prompt_logprobs=None) if r.output else r.sampling
+            )
+            for r in self.unfinished.values()
+        ]
+
+    async def outputs(self) -> list[Output]:
+        """All that has come since the last call, so a reader that falls behind gets fewer, larger lots."""
+        while not self.inbox:
+            if self.error:
+                raise self.error
+            self.news.clear()
+            await self.news.wait()
+        outputs, self.inbox = self.inbox, []
+        return outputs

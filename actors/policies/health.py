@@ -1,0 +1,39 @@
+"""When to try again, and which replicas lag."""
+
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shoal.engine.request import Work
+
+LONGEST_BACKOFF = 60
+LAG = 3  # times slower than its peers
+LEAST_STEPS = 5  # that a pace must rest on
+
+
+def backoff(failures: int) -> float:
+    """Seconds before the next start, after that many failures in a row: 0, 1, 2, 4 and so on."""
+    return 0 if failures <= 1 else min(2.0 ** min(failures - 2, 16), LONGEST_BACKOFF)
+
+
+class Pace(NamedTuple):
+    replica: str
+    kind: str  # only replicas of one kind are compared
+    nodes: frozenset[str]
+    work: Work  # lately
+
+
+def laggards(paces: Sequence[Pace]) -> list[str]:
+    """Those whose steps take far longer than on other nodes, even with full allowance for heavier steps."""
+    busy, found = [pace for pace in paces if pace.work.steps >= LEAST_STEPS], []
+    for pace in busy:
+        peers = [peer for peer in busy if peer.kind == pace.kind and not peer.nodes & pace.nodes]
+        if peers and statistics.median(_slowdown(pace.work, peer.work) for peer in peers) > LAG:
+            found.append(pace.replica)
+    return found
+
+
+def _slowdown(own: Work, peer: Work) -> float:
+    """A step that is k times as heavy takes at most k times as long."""
+    heavier = max(own.steps / peer.steps, own.rows / peer.rows, own.pages / peer.pages)
+    return own.seconds / (peer.seconds * heavier)

@@ -1,0 +1,42 @@
+"""Which replicas to start and stop next. One rule covers scaling, repair, draining and rolling changes."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+# Crowded: it has waited too long for room. Starting: it is on its way.
+Phase = Literal["crowded", "starting", "ready", "stopping"]
+# Unwelcome: to be replaced if there is room. Outdated: to be replaced even if that takes its room.
+Standing = Literal["wanted", "unwelcome", "outdated"]
+
+
+class Entry(NamedTuple):
+    id: str
+    phase: Phase
+    standing: Standing
+    load: int
+
+
+class Moves(NamedTuple):
+    start: int
+    stop: list[str]
+
+
+def next_moves(size: int, replicas: Sequence[Entry]) -> Moves:
+    """Replacements go one by one: the new first, or the old first if the new finds no room."""
+    live = sorted(
+        (r for r in replicas if r.phase != "stopping"), key=lambda r: (r.phase == "ready", r.phase != "crowded", r.load)
+    )
+    wanted = [r for r in live if r.standing == "wanted"]
+    old = [r for r in live if r.standing != "wanted" and r.phase == "ready"]
+    old.sort(key=lambda r: r.standing != "outdated")
+    stop = [r for r in live if r.standing != "wanted" and r.phase != "ready"]
+
+    while len(wanted) > size:
+        stop.append(wanted.pop(0))
+    phases = [r.phase for r in wanted]
+    while old and phases.count("ready") + len(old) > size:
+        stop.append(old.pop(0))
+    calm = not stop and len(live) == len(replicas) and "starting" not in phases
+    if calm and "crowded" in phases and old and old[0].standing == "outdated":
+        return Moves(0, [old[0].id])
+    return Moves(max(0, min(size, size + 1 - len(old)) - len(wanted)), [r.id for r in stop])

@@ -1,0 +1,81 @@
+"""How many replicas a model should have."""
+
+import math
+from collections import deque
+from dataclasses import dataclass
+
+FULL = 0.8  # of its seats, or of its KV pool, is what a replica is meant to fill
+SPARE = 0.7  # a replica goes only if the rest would be under this share of every target
+RISE_SECONDS = 1.0  # that a need must last, unless there is no replica at all
+LONGEST_WAIT = 8  # times the scale-down delay, after repeated mistakes
+
+
+@dataclass(frozen=True)
+class Load:
+    calls: int  # unfinished, whether placed or not
+    sequences: int
+    queued_tokens: int  # of prompts that have not yielded a token yet
+    kv_used: float  # in replicas' pools
+    kv_tokens: int | None  # in one replica's pool, if that is known
+    ttft: float  # recent means, in seconds
+    tpot: float
+    ready: int
+
+
+@dataclass(frozen=True)
+class Targets:
+    seats: int  # of one replica
+    queued_tokens: int
+    ttft: float
+    tpot: float
+
+
+def need(load: Load, targets: Targets, size: int) -> float:
+    """In replicas, by the measure that asks for most."""
+    needs = [
+        load.sequences / (FULL * targets.seats),
+        load.queued_tokens / targets.queued_tokens,
+        (load.kv_used + (load.queued_tokens / load.kv_tokens if load.kv_tokens else 0)) / FULL,
+    ]
+    lateness = max(load.ttft / targets.ttft, load.tpot / targets.tpot)
+    # Latency is a rough guide, so it at most doubles the fleet; and only once the last addition has had its effect.
+    needs.append(min(load.ready * lateness, 2 * load.ready if load.ready >= size else size))
+    return min(max(needs), load.calls)  # a call stays on one replica
+
+
+class Autoscaler:
+    """Rises to the least that the last second needed, and falls to the most that the whole delay did."""
+
+    def __init__(self, now: float) -> None:
+        self._recent: deque[tuple[float, float]] = deque()
+        self._peaks: deque[tuple[float, float]] = deque()  # falling, so the first is the greatest
+        self._since, self._fell, self._caution = now, -math.inf, 1
+
+    def hold(self, now: float) -> None:
+        """The delay begins again."""
+        self._since = now
+
+    def decide(self, size: int, needed: float, delay: float, now: float) -> int:
+        self._recent.append((now, needed))
+        while len(self._recent) > 1 and self._recent[1][0] <= now - RISE_SECONDS:
+            self._recent.popleft()
+        wait = max(delay * self._caution, 2 * RISE_SECONDS)
+        while self._peaks and self._peaks[-1][1] <= needed:
+            self._peaks.pop()
+        self._peaks.append((now, needed))
+        while self._peaks[0][0] < now - wait:
+            self._peaks.popleft()
+
+        lasting = min(value for _, value in self._recent) if self._recent[0][0] <= now - RISE_SECONDS else 0
+        if (more := math.ceil(lasting if size else needed)) > size:
+            if now - self._fell < wait:  # the last fall was a mistake
+                self._caution = min(2 * self._caution, LONGEST_WAIT)
+            self._fell = -math.inf
+            return more
+        fewer = math.ceil(self._peaks[0][1] / SPARE)
+        if fewer >= size or now - self._since < wait:
+            return size
+        if self._fell > -math.inf or not self._peaks[0][1]:  # the last fall held, or the load has gone
+            self._caution = 1
+        self._fell = now if self._peaks[0][1] else -math.inf
+        return fewer

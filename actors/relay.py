@@ -1,0 +1,102 @@
+"""Passing a model's files from a running replica to a new one.
+
+A new replica then needs neither the hub nor shared storage, and has the very weights that the others serve,
+even if the checkpoint has since been deleted or replaced. A node copies them once, for all its ranks.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import hashlib
+import os
+import shutil
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.actors import link
+from shoal.configs.engine import EngineConfig
+from shoal.models.hub import model_files
+
+_PIECE = 4 << 20
+
+
+class File(NamedTuple):
+    name: str
+    size: int
+    modified: int  # in nanoseconds
+
+
+@dataclass(frozen=True)
+class Donor:
+    address: link.Address
+    folder: str
+    files: tuple[File, ...]
+
+
+async def offer(folder: Path, host: str) -> Donor:
+    """The files stay open for as long as the process lives."""
+    handles = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in model_files(folder)}
+    files = {name: _describe(name, os.fstat(handle)) for name, handle in handles.items()}
+
+    async def serve(peer: link.Link[str, bytes]) -> None:
+        async for name in peer:
+            for start in range(0, files[name].size, _PIECE):
+                piece = await asyncio.to_thread(os.pread, handles[name], _PIECE, start)
+                if _describe(name, os.fstat(handles[name])) != files[name]:
+                    return  # it has been written over
+                peer.send(piece)
+                await peer.flush()
+
+    _, address = await link.listen(host, str, serve)
+    return Donor(address, str(folder), tuple(files.values()))
+
+
+async def obtain(config: EngineConfig, donors: list[Donor], store: Path) -> tuple[EngineConfig, str | None]:
+    """The config to load from, and the host that the files came from. If no donor helps, it is the config given."""
+    for donor in donors:
+        if all(_has(Path(donor.folder), file, dated=not config.revision) for file in donor.files):
+            return replace(config, model=donor.folder, revision=None), None
+        folder = store / hashlib.sha256(repr((config.model, donor.files)).encode()).hexdigest()[:24]
+        with contextlib.suppress(OSError):
+            await _copy(donor, folder)
+            return replace(config, model=str(folder), revision=None), donor.address.host
+    return config, None
+
+
+async def _copy(donor: Donor, folder: Path) -> None:
+    partial = folder.with_suffix(".partial")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("w") as lock:
+        await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
+        if folder.exists():
+            return
+        try:
+            with await link.connect(donor.address, bytes) as source:
+                for file in donor.files:
+                    await _receive(source, file, partial / file.name)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+
+
+async def _receive(source: link.Link[bytes, str], file: File, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    source.send(file.name)
+    with path.open("wb") as target:
+        while target.tell() < file.size:
+            await asyncio.to_thread(target.write, await source.receive(6 * link.PATIENCE_SECONDS))
+    os.utime(path, ns=(file.modified, file.modified))
+
+
+def _has(folder: Path, file: File, dated: bool) -> bool:
+    """A hub snapshot's folder is named for its commit, so there the date says nothing."""
+    try:
+        found = _describe(file.name, (folder / file.name).stat())
+    except OSError:
+        return False
+    return found == file if dated else found.size == file.size
+
+
+def _describe(name: str, status: os.stat_result) -> File:
+    return File(name, status.st_size, status.st_mtime_ns)

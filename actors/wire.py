@@ -1,0 +1,93 @@
+"""What a gateway and a lane say to each other over their link."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import msgspec
+
+from shoal.actors.link import Address
+from shoal.engine.request import Output, Request
+
+PULSE_SECONDS = 0.25  # a lane says something at least this often
+
+
+@dataclass(frozen=True)
+class PagePort:
+    """Where one rank's KV pages can be reached."""
+
+    address: Address
+    part: int
+    first_layer: int
+    layers: int
+
+
+@dataclass(frozen=True)
+class LaneInfo:
+    address: Address
+    model_hash: bytes  # lanes with the same one compute the same bits
+    page_size: int
+    seats: int  # sequences in a step
+    rows: int  # tokens in a step
+    ports: tuple[PagePort, ...] = ()  # of its ranks, the leader first
+
+
+def short_key(key: bytes) -> int:
+    """Enough of a page's key to route by."""
+    return int.from_bytes(key[:8], "little")
+
+
+class Submit(msgspec.Struct, tag=True):
+    packed: list[Request]  # an empty prompt stands for the one before it
+    uncached: int = 0  # the gateway's guess at the tokens to compute, for the other gateways
+
+    @classmethod
+    def of(cls, requests: list[Request], uncached: int = 0) -> Self:
+        pairs = zip(requests, [None, *requests], strict=False)
+        packed = [replace(r, prompt=[]) if before and before.prompt is r.prompt else r for r, before in pairs]
+        return cls(packed, uncached)
+
+    def requests(self) -> list[Request]:
+        whole: list[Request] = []
+        for request in self.packed:
+            whole.append(request if request.prompt else replace(request, prompt=whole[-1].prompt))
+        return whole
+
+
+class Abort(msgspec.Struct, tag=True):
+    ids: list[str]
+
+
+class Prepare(msgspec.Struct, tag=True):
+    """These requests are running elsewhere, and will be submitted here: get their KV into the cache."""
+
+    ticket: int
+    coming: Submit
+    source: LaneInfo
+    own: LaneInfo
+
+
+class Others(NamedTuple):
+    """What the other gateways have in a lane."""
+
+    gateways: int = 0
+    sequences: int = 0
+    owed: int = 0  # tokens to compute before their first outputs
+
+
+class News(msgspec.Struct, tag=True):
+    outputs: list[Output]
+    cache: dict[int, bool]  # by short key, whether the page is now cached; the first news has them all
+    others: Others
+
+
+class Prepared(msgspec.Struct, tag=True):
+    ticket: int
+    fetched: int  # bytes
+
+
+class Leaving(msgspec.Struct, tag=True):
+    """The replica is to stop. It serves on until the gateway has moved its requests and hung up."""
+
+
+ToLane = Submit | Abort | Prepare
+ToGateway = News | Prepared | Leaving

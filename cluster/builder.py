@@ -1,0 +1,49 @@
+"""A fleet as one Serve application, for `serve deploy` and KubeRay. Its traffic comes through Serve's proxy."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from ray import serve
+
+from shoal.actors.gateway.deployment import Gateway
+from shoal.cluster.application import configure, gateway_options, open_controller
+from shoal.cluster.preflight import check_models
+from shoal.configs.engine import StartupError
+from shoal.configs.file import without_version
+from shoal.configs.settings import Settings, build_settings, from_environment
+
+_SERVES_OWN = ("host", "port", "ray_address", "detach")
+_ANY_NUMBER = 1 << 20  # of calls at once; the gateway has its own queue
+
+
+def build_app(args: Mapping[str, Any]) -> serve.Application:
+    """`args` has the keys of a config file."""
+    values = without_version(dict(args), "`args`")
+    if given := [key for key in values if str(key).replace("-", "_") in _SERVES_OWN]:
+        raise StartupError(f"{given[0]} is not for `serve deploy`, where Serve's proxy listens; see its http_options")
+    # Such a cluster usually grows, and the proxy is not on loopback.
+    defaults = {} if {"wait-for-nodes", "wait_for_nodes"} & values.keys() else {"wait_for_nodes": True}
+    settings = build_settings(values, from_environment() | defaults | {"ray_address": "auto"})
+    deployment = serve.deployment(
+        ProxiedGateway,
+        name="Gateway",
+        num_replicas=settings.gateways,
+        ray_actor_options={"num_cpus": 0},
+        max_ongoing_requests=_ANY_NUMBER,
+        **gateway_options(settings),
+    )
+    return deployment.bind(replace(settings, host="0.0.0.0"))
+
+
+class ProxiedGateway(Gateway):
+    """With no launcher to do so, it makes the controller and gives it the config."""
+
+    async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
+        fleet = serve.get_replica_context().app_name
+        settings = await asyncio.to_thread(check_models, settings, logging.getLogger("shoal").info)
+        controller = await asyncio.to_thread(open_controller, fleet, settings.state_dir, True)
+        await asyncio.to_thread(configure, controller, settings)
+        await super().__init__(settings, controller)

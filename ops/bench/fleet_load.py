@@ -1,0 +1,78 @@
+"""Streams against a changing fleet, with the time of every token, and the fleet's control routes."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+
+
+@dataclass
+class Trace:
+    status: int = 0
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # of each token
+    cached: int = 0
+    whole: bool = False
+
+    def longest_gap(self, since: float) -> float:
+        return max((b - a for a, b in zip(self.times, self.times[1:], strict=False) if b > since), default=0.0)
+
+
+def prompt(seed: object, length: int) -> list[int]:
+    return random.Random(str(seed)).choices(range(1000, 30_000), k=length)
+
+
+class Client:
+    def __init__(self, url: str) -> None:
+        timeout = aiohttp.ClientTimeout(total=1800)
+        self.session = aiohttp.ClientSession(url, connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+
+    async def stream(self, trace: Trace, tokens: list[int], length: int, seed: int = 0, **fields: object) -> Trace:
+        body = {"prompt": tokens, "max_tokens": length, "seed": seed, "logprobs": 0, "ignore_eos": True} | fields
+        body |= {"stream": True, "return_token_ids": True, "stream_options": {"include_usage": True}}
+        async with self.session.post("/v1/completions", json=body) as reply:
+            trace.status = reply.status
+            async for line in reply.content:
+                chunk = json.loads(line[6:]) if line.startswith(b"data: {") else {}
+                for choice in chunk.get("choices", []):
+                    trace.tokens += choice["token_ids"]
+                    trace.logprobs += choice["logprobs"]["token_logprobs"]
+                    trace.times += [time.monotonic()] * len(choice["token_ids"])
+                if usage := chunk.get("usage"):
+                    trace.cached = usage["prompt_tokens_details"]["cached_tokens"]
+                    trace.whole = len(trace.tokens) == length
+        return trace
+
+    async def order(self, route: str, body: dict[str, Any]) -> None:
+        async with self.session.post(f"/admin/{route}", json=body) as reply:
+            if not reply.ok:
+                raise RuntimeError(f"/admin/{route} answered {reply.status}: {await reply.text()}")
+
+    async def model(self) -> dict[str, Any]:
+        while True:
+            async with self.session.get("/admin/status") as reply:
+                if reply.ok:  # else the controller is restarting
+                    model: dict[str, Any] = (await reply.json())["models"][0]
+                    return model
+
+    async def resize(self, replicas: int, **settings: object) -> None:
+        async def settled() -> bool:
+            model = await self.model()
+            return [r["state"] for r in model["replicas"]] == ["ready"] * replicas and not (
+                replicas and model["changing"]
+            )
+
+        await self.order("configure", {"settings": {"replicas": replicas} | settings})
+        await until(settled)
+
+
+async def until(condition: Callable[[], Awaitable[bool]], pause: float = 0.25) -> None:
+    async with asyncio.timeout(900):
+        while not await condition():
+            await asyncio.sleep(pause)

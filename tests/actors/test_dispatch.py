@@ -1,0 +1,274 @@
+"""Routing, overload, failover and migration, between real dispatchers and engines."""
+
+import asyncio
+import functools
+import math
+from dataclasses import replace
+
+import pytest
+
+from shoal.actors import pages
+from shoal.actors.gateway.accounts import Account
+from shoal.actors.gateway.lane import RECOMPUTE_AHEAD
+from shoal.api.errors import ApiError
+from shoal.configs.settings import Tenant
+from tests.support.engines import bits, new_engine, run
+from tests.support.lanes import Site, finished, request, until
+
+PACE = 0.01
+
+
+def scene(test):
+    return functools.wraps(test)(lambda **fixtures: asyncio.run(test(**fixtures)))
+
+
+@pytest.fixture(scope="module")
+def quiet(tiny_folder):
+    engine = new_engine(tiny_folder)
+    return lambda asked: bits(run(engine, replace(asked, id="quiet"))["quiet"])
+
+
+def stories(count=6, tokens=600):
+    return [request(range(i, i + 100), tokens, seed=i) for i in range(count)]
+
+
+async def begin(site, asked):
+    site.pace = PACE
+    streams = [site.gateway.open(one) for one in asked]
+    await until(lambda: all(len(stream.inbox) > 3 for stream in streams))
+    return streams
+
+
+async def end(site, streams):
+    site.pace = 0
+    results = [bits(await finished(stream)) for stream in streams]
+    await site.idle()
+    return results
+
+
+async def refusal(stream):
+    with pytest.raises(ApiError) as caught:
+        await finished(stream)
+    return caught.value
+
+
+# Routing
+
+
+@scene
+async def test_a_gateway_finds_prefixes_that_another_sent_and_forgets_evicted_ones(tiny_folder):
+    async with Site(tiny_folder, gateways=2, max_model_len=256, kv_cache_memory_bytes=1 << 20) as site:
+        for name in "abc":
+            await site.add(name)
+        first, second = site.gateways
+        talks = [list(range(i, i + 100)) for i in range(3)]
+        for talk in talks:
+            await finished(first.open(request(talk)))
+        await asyncio.sleep(0.1)
+        for talk in (talks[1], talks[0], talks[2]):
+            assert (await finished(second.open(request([*talk, 1, 2]))))[0].start.cached_tokens == 96
+
+        probe = second.open(request(talks[0]))
+        home = second.dispatcher.lanes["abc".index(second.replica_of(probe))]
+        second.dispatcher.abort(probe, list(probe.unfinished))
+        probe.unfinished = {"probe": request(talks[0], cache_salt=Account().salt(""))}
+        assert home.uncached(probe) == 4
+        site.servers[home.replica].engine.add([request([7 + i] * 250, 1) for i in range(4)])
+        await until(lambda: home.uncached(probe) == 100)
+
+
+@scene
+async def test_gateways_count_each_others_load_and_keep_samples_of_one_prompt_together(tiny_folder):
+    async with Site(tiny_folder, gateways=2) as site:
+        await site.add("a"), await site.add("b")
+        first, second = site.gateways
+        site.pace = PACE
+        samples = [first.open(request(range(250), 700, seed=i)) for i in range(5)]
+        (home,) = set(map(first.replica_of, samples))
+        await until(lambda: all(stream.inbox for stream in samples))
+        assert home not in [second.replica_of(second.open(request([i], 700))) for i in range(4)]
+
+
+# Overload
+
+
+@scene
+async def test_a_tenant_that_floods_the_queue_does_not_hold_up_another(tiny_folder):
+    async with Site(tiny_folder, max_num_seqs=2) as site:
+        await site.add("a")
+        greedy, modest = (Account(Tenant(name=name, key=name)) for name in ("greedy", "modest"))
+        site.pace = 0.002
+        flood = [site.gateway.open(request([i], priority=-9), account=greedy) for i in range(40)]
+        await finished(site.gateway.open(request([1]), account=modest))
+        assert sum(bool(stream.unfinished) for stream in flood) >= 34
+        await end(site, flood)
+
+
+@scene
+async def test_tenants_share_no_cached_prefix_and_a_spent_quota_says_when_to_return(tiny_folder):
+    async with Site(tiny_folder) as site:
+        await site.add("a")
+        one, other = Account(Tenant(name="a", key="a", tokens_per_minute=120)), Account(Tenant(name="b", key="b"))
+        calls = [site.gateway.open(request(range(50)), account=account) for account in (one, other, one, one)]
+        assert [(await finished(call))[0].start.cached_tokens for call in calls] == [0, 0, 48, 48]
+        with pytest.raises(ApiError, match="120 tokens a minute") as caught:
+            site.gateway.open(request([1]), account=one)
+        assert caught.value.status == 429 and 20 < caught.value.retry_after <= (3 * 58 - 120) / 2
+        await finished(site.gateway.open(request([1]), account=other))
+
+
+@scene
+async def test_a_full_queue_sheds_by_priority_and_never_what_has_begun(tiny_folder):
+    async with Site(tiny_folder, max_num_seqs=1, max_queued_requests=3) as site:
+        await site.add("a")
+        (running,) = await begin(site, [request([1], 300, priority=5)])
+        low, middle = (site.gateway.open(request([2], priority=priority)) for priority in (9, 7))
+        high, lowest = (site.gateway.open(request([3], priority=priority)) for priority in (0, 10))
+        assert [((error := await refusal(call)).status, error.code) for call in (low, lowest)] == [
+            (429, "queue_full")
+        ] * 2
+        await finished(high)
+        assert running.unfinished  # it was overtaken in its own lane
+        await end(site, [running, middle])
+        assert site.gateway.count("shoal_requests_refused_total", reason="queue_full") == 2
+
+
+@scene
+async def test_calls_wait_only_as_long_as_they_may(tiny_folder):
+    async with Site(tiny_folder, max_num_seqs=1, queue_timeout=0.05, hold_timeout=0.2) as site:
+        tick, held = site.gateway.dispatcher.tick, site.gateway.open(request([1]))
+        await until(lambda: tick() or held.error)
+        assert held.error.status == 503
+        await site.add("a")
+        (running,), queued = await begin(site, [request([1], 900)]), site.gateway.open(request([2]))
+        await asyncio.sleep(0.06)
+        tick()
+        assert (queued.error.status, queued.error.code) == (429, "queue_timeout")
+        await end(site, [running])
+
+
+# Failover
+
+
+@scene
+async def test_streams_resume_after_a_crash_a_few_at_a_time(tiny_folder, quiet):
+    async with Site(tiny_folder) as site:
+        victim = await site.add("a")
+        streams = await begin(site, asked := stories())
+        await site.add("b")
+        (lane,) = site.gateway.dispatcher.lanes[1:]
+        owed, submit = [], lane.submit
+        lane.submit = lambda *arguments: (owed.append(sum(lane.owed.values())), submit(*arguments))
+        victim.stop()
+        assert await end(site, streams) == list(map(quiet, asked))
+        assert len(owed) == len(asked) and max(owed) < RECOMPUTE_AHEAD * lane.info.rows
+
+
+@scene
+async def test_a_silent_replica_loses_its_streams_and_its_late_tokens_are_not_taken(tiny_folder, quiet):
+    async with Site(tiny_folder) as site:
+        await site.add("a")
+        streams = await begin(site, asked := stories(2))
+        await site.add("b")
+        dispatcher = site.gateway.dispatcher
+        for lane, home in zip(dispatcher.lanes, "ba", strict=True):  # there and back again
+            await until(lambda: len(dispatcher.open_lanes()) == 2)
+            lane.silent_ticks = 1000
+            dispatcher.tick()
+            assert set(map(site.gateway.replica_of, streams)) <= {home, None}
+            await until(lambda: all(map(site.gateway.replica_of, streams)))
+        assert await end(site, streams) == list(map(quiet, asked))
+
+
+def crash_on_poison(step, logits):
+    if any(seq.request.prompt == [66] for seq in step.sampling):
+        raise RuntimeError("poison")
+    return logits
+
+
+@scene
+async def test_only_the_request_that_crashes_replicas_is_failed(tiny_folder, quiet):
+    async with Site(tiny_folder) as site:
+        asked = [*stories(2, 20), request([66]), *stories(2, 20)]
+        streams = [site.gateway.open(one) for one in asked]
+        for name in "abcd":
+            site.pace = PACE
+            server = await site.add(name, crash_on_poison)
+            await until(lambda server=server, name=name: server.engine.ended.done() or name == "d")
+        error = await refusal(streams.pop(2))
+        assert error.status == 500 and "alone" in str(error)
+        assert await end(site, streams) == [quiet(one) for one in asked if one.prompt != [66]]
+
+
+@scene
+async def test_nan_blames_a_replica_only_if_another_does_better(tiny_folder, quiet):
+    def spoil(step, logits):
+        return logits * math.nan if len(step.sampling[0].tokens) > 110 else logits
+
+    async with Site(tiny_folder) as site:
+        await site.add("bad", spoil), await site.add("worse", spoil)
+        (asked,) = stories(1, 30)
+        assert "not finite" in (await finished(site.gateway.open(asked)))[-1].error and not site.gateway.blamed
+        site.servers["worse"].stop()
+        await site.add("good")
+        assert await end(site, [site.gateway.open(asked)]) == [quiet(asked)]
+        assert site.gateway.blamed == ["bad"]
+
+
+# Migration
+
+
+def rows_run(server):
+    return server.engine.stats.work.rows
+
+
+@pytest.mark.parametrize("overlapped", [False, True])
+@scene
+async def test_a_leaving_replica_hands_its_streams_over_with_their_pages(tiny_folder, quiet, overlapped):
+    async with Site(tiny_folder, async_scheduling=overlapped) as site:
+        old = await site.add("old")
+        streams = await begin(site, asked := stories())
+        new = await site.add("new")
+        await old.leave()
+        await until(lambda: not site.gateway.dispatcher.lanes[0].owed)
+        assert rows_run(new) < 100 * len(asked)
+        assert await end(site, streams) == list(map(quiet, asked))
+        assert site.gateway.count("shoal_requests_moved_total", how="migrated") == len(asked)
+        assert site.gateway.count("shoal_kv_transfer_bytes_total") >= len(asked) * 96 * (3 * 2 * 2 * 32 * 4)
+
+
+@scene
+async def test_a_replica_with_other_numerics_takes_no_pages_and_computes_its_own(tiny_folder):
+    async with Site(tiny_folder) as site:
+        old = await site.add("old")
+        streams = await begin(site, stories(2))
+        await site.add("new", dtype="bfloat16")
+        await old.leave()
+        await until(lambda: all(sum(bool(output.start) for output in stream.inbox) == 2 for stream in streams))
+        assert all([o.start for o in stream.inbox if o.start][1].cached_tokens >= 96 for stream in streams)
+        assert list(map(len, await end(site, streams))) == [600, 600]
+        assert site.gateway.count("shoal_kv_transfer_bytes_total") == 0
+
+
+@pytest.mark.parametrize("lost", ["the copy", "the source", "the target", "the client"])
+@scene
+async def test_a_loss_in_mid_copy_costs_no_bit_and_no_page(tiny_folder, quiet, monkeypatch, lost):
+    async with Site(tiny_folder) as site:
+        old = await site.add("old")
+        streams = await begin(site, asked := stories(2))
+        new, pull = await site.add("new"), pages.PageServer._pull_layers
+
+        async def interrupted(self, port, layers, order):
+            monkeypatch.setattr(pages.PageServer, "_pull_layers", pull)
+            await pull(self, port, layers[:1], order)
+            if lost == "the client":
+                site.gateway.dispatcher.abort(streams[0], list(streams.pop(0).unfinished)), asked.pop(0)
+            elif lost != "the copy":
+                (old if lost == "the source" else new).stop()
+            raise ConnectionError
+
+        monkeypatch.setattr(pages.PageServer, "_pull_layers", interrupted)
+        await old.leave()
+        if lost == "the target":
+            await site.add("third")
+        assert await end(site, streams) == list(map(quiet, asked))

@@ -1,0 +1,136 @@
+"""The controller's decisions over time, with the test as the cluster and the clock."""
+
+from dataclasses import replace
+
+import pytest
+
+from shoal.actors.controller import keeper as keeping
+from shoal.actors.controller.deployer import Node, Sighting, Survey
+from shoal.actors.controller.desire import Desire
+from shoal.actors.controller.keeper import Keeper
+from shoal.actors.controller.members import Member
+from shoal.actors.controller.store import State
+from shoal.actors.messages import Demand, GatewayReport, RankReport, Report
+from shoal.configs.settings import model_settings
+from shoal.engine.request import Work
+
+
+class Cluster:
+    """A new replica is ready at the next turn, on the emptiest node that it may have."""
+
+    def __init__(self, nodes="abc", **values):
+        model = model_settings({"model": "m"} | values)
+        self.said, self.now, self.paces = [], 0.0, dict.fromkeys(nodes, 1)
+        self.keeper = Keeper(State(models={"m": planned(Desire.of(model))}), lambda text, _: self.said.append(text))
+        self.nodes = [Node(name, name, {"memory": 9}) for name in nodes]
+
+    def turn(self, seconds=0.5):
+        keeper, self.now = self.keeper, self.now + seconds
+        live = [member for member in keeper.members.values() if not member.stopping]
+        keeper.observe(Survey("RUNNING", {m.post: Sighting("RUNNING", "", True) for m in live}, self.nodes), self.now)
+        for member in live:
+            node = min((node.id for node in self.nodes if node.id not in member.barred), key=self.homes().count)
+            member.report = member.report or Report(member.post.id, "m", (RankReport(node, node, 1),), "ready")
+            step = Work(1, 1, 1, self.paces[min(member.nodes)])
+            member.history.append(step.plus(member.history[-1]) if member.history else step)
+            member.silent_ticks = 0
+        keeper.patrol(self.now)
+        for post in keeper.decide(self.now):
+            keeper.members[post.id] = Member(post, self.now, keeper.nodes.barred())
+
+    def run(self, seconds):
+        for _ in range(int(seconds * 2)):
+            self.turn()
+
+    def homes(self):
+        return sorted(node for member in self.keeper.members.values() for node in member.nodes)
+
+    def kill_on(self, node):
+        """Gives the seconds until another replica is asked for."""
+        before, began = set(self.keeper.members), self.now
+        self.keeper.lose(next(m for m in self.keeper.members.values() if node in m.nodes), "died", self.now)
+        while not set(self.keeper.members) - before:
+            self.turn()
+        waited = self.now - began
+        self.turn()
+        return waited
+
+
+def planned(desire):
+    return desire.planned((desire.settings, {"memory": 1}))
+
+
+def test_restarts_back_off_and_the_only_node_is_never_quarantined():
+    cluster = Cluster("a")
+    cluster.run(2)
+    assert [cluster.kill_on("a") for _ in range(5)] == [0.5, 1, 2, 4, 8]
+    cluster.run(3 * keeping.STEADY_SECONDS)
+    assert cluster.kill_on("a") == 0.5 and cluster.homes() == ["a"]
+
+
+def test_replicas_that_one_blow_fells_count_as_one_failure():
+    cluster = Cluster("a", replicas=6)
+    cluster.run(2)
+    for member in list(cluster.keeper.members.values()):
+        cluster.keeper.lose(member, "died", cluster.now)
+    cluster.run(1)
+    assert len(cluster.homes()) == 6
+
+
+def test_a_node_that_keeps_failing_is_quarantined_but_never_most_nodes():
+    cluster = Cluster(replicas=3)
+    cluster.run(2)
+    for node in "aaabbb":
+        cluster.kill_on(node)
+    assert cluster.keeper.nodes.barred() == {"a"} and "a" not in cluster.homes() and len(cluster.homes()) == 3
+    assert "node a (a) is quarantined: replicas keep failing there" in cluster.said
+
+
+def test_a_node_that_lags_for_long_is_quarantined_and_emptied():
+    cluster = Cluster(replicas=3)
+    cluster.paces["b"] = 4
+    cluster.run(keeping.LAG_SECONDS)
+    assert cluster.homes() == ["a", "b", "c"]
+    cluster.run(10)
+    assert cluster.homes() == ["a", "a", "c"]
+
+
+def test_a_replica_that_gave_nan_is_killed_and_its_node_quarantined():
+    cluster = Cluster(replicas=2)
+    cluster.run(2)
+    cluster.keeper.blame(next(iter(cluster.keeper.members.values())), cluster.now)
+    assert cluster.homes() == ["b"]
+    cluster.run(2)
+    assert cluster.homes() == ["b", "c"]
+
+
+@pytest.mark.parametrize(("crashes", "dtype"), [(2, "float32"), (3, "auto")])
+def test_new_settings_are_rolled_back_if_their_replicas_keep_crashing(crashes, dtype):
+    cluster = Cluster(replicas=3)
+    cluster.run(2)
+    keeper = cluster.keeper
+    keeper.adopt({"m": (new := planned(keeper.state.models["m"].changed({"dtype": "float32"})))})
+    while crashes:
+        cluster.turn()
+        for member in [m for m in keeper.members.values() if m.report and m.post.revision == new.revision]:
+            keeper.lose(member, "died", cluster.now)
+            crashes -= 1
+    cluster.run(20)
+    desire = keeper.state.models["m"]
+    assert (desire.settings.dtype, desire.fallback, keeper.nodes.barred()) == (dtype, None, set())
+    assert [member.post.revision for member in keeper.members.values()] == [desire.revision] * 3
+
+
+def test_gateways_demands_add_up_and_each_hears_of_the_others():
+    cluster = Cluster(min_replicas=0, max_replicas=5, scale_down_delay=10)
+    cluster.run(15)
+    assert cluster.homes() == []
+    report = GatewayReport("one", {"m": Demand(calls=9, sequences=9, held=9, queued_tokens=3000)}, {"t": 7}, [], None)
+    hear = cluster.keeper.traffic.hear
+    hear(report, cluster.now), hear(replace(report, id="two"), cluster.now)
+    elsewhere = hear(report, cluster.now)
+    assert (elsewhere.gateways, elsewhere.sequences, elsewhere.spent) == (1, {"m": 9}, {"t": 7})
+    cluster.run(1)
+    assert len(cluster.homes()) == 3
+    cluster.run(20)  # the gateways have fallen silent
+    assert cluster.homes() == []

@@ -1,0 +1,116 @@
+"""The real `ray up`, with cluster/hosts.yaml, over two hosts. The tests are one story, and run in order."""
+
+import functools
+import os
+import re
+import shutil
+import tempfile
+from pathlib import Path
+from subprocess import PIPE
+from types import SimpleNamespace
+
+import pytest
+import yaml
+
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.hosts import run, two_hosts
+from tests.support.server import Endpoint, wait_for
+
+ROOT = Path(__file__).parents[2]
+ASK = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0, "max_tokens": 12}
+
+pytestmark = pytest.mark.timeout(600)
+
+
+@pytest.fixture(scope="module")
+def site():
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets
+    # A host has memory for one rank and no more.
+    with two_hosts(folder, memory=1100 << 20) as (head, worker, key):
+        fleet = yaml.safe_load((ROOT / "cluster/fleet.yaml").read_text())
+        fleet["models"][0] |= {"tensor-parallel-size": 2, "kv-cache-memory-bytes": "256MiB"}
+        (folder / "fleet.yaml").write_text(yaml.dump(fleet))
+        cluster = yaml.safe_load((ROOT / "cluster/hosts.yaml").read_text())
+        cluster["auth"] = {"ssh_user": "root", "ssh_private_key": str(key)}
+        cluster["file_mounts"]["~/fleet.yaml"] = str(folder / "fleet.yaml")
+        cluster["min_workers"] = 0  # so that only the pending group can bring the worker in
+        (folder / "hosts.yaml").write_text(yaml.dump(cluster))
+        environment = os.environ | {"HOME": str(folder), "RAY_TMPDIR": str(folder), "TMPDIR": str(folder)}
+
+        def make(target):
+            run("make", target, f"CLUSTER={folder}/hosts.yaml", "ARGS=--yes", cwd=ROOT, env=environment)
+
+        def ray(verb, *arguments):
+            command = [ROOT / ".venv/bin/ray", verb, folder / "hosts.yaml", *arguments]
+            return run(*command, cwd=ROOT, env=environment, stdout=PIPE, text=True).stdout
+
+        on_head = functools.partial(ray, "exec")
+
+        make("up")
+        keys = dict(re.findall(r"SHOAL_(\w+)_KEY=(\S+)", (head.home / ".shoal-keys").read_text()))
+        client, admin = (Endpoint(8000, keys[name], head.address) for name in ("API", "ADMIN"))
+        yield SimpleNamespace(**locals())
+    shutil.rmtree(folder)
+
+
+def answer(endpoint):
+    return endpoint.call("/v1/chat/completions", ASK).json["choices"][0]["message"]["content"]
+
+
+def test_it_ends_with_a_group_on_both_hosts_serving(site):
+    (replica,) = site.admin.replicas()
+    assert replica["state"] == "ready" and sorted(replica["nodes"]) == [site.head.address, site.worker.address]
+    assert "Paris" in answer(site.client)
+    assert Endpoint(8000, None, site.head.address).call("/v1/models").status == 401
+    assert f"{REAL_MODEL}: 1 of 1 replicas ready" in site.on_head("shoal status")
+
+
+def test_a_new_config_reaches_the_running_fleet_and_fails_no_request(site):
+    config = site.folder / "fleet.yaml"
+    config.write_text(config.read_text().replace("tensor-parallel-size", "pipeline-parallel-size") + "gateways: 2\n")
+    site.ray("rsync-up", config, "~/fleet.yaml")
+    ask = {"prompt": "Once", "max_tokens": 60, "ignore_eos": True}
+    with site.client.pestered(ask) as statuses:
+        site.on_head("shoal serve --config ~/fleet.yaml")
+    assert set(statuses) == {200}
+    (replica,) = site.admin.replicas()
+    assert len(replica["nodes"]) == 2 and "tp2" not in replica["numerics"]
+    wait_for(lambda: sum("Gateway" in name for host in (site.head, site.worker) for name in host.programs()) == 2)
+
+
+def test_the_state_outlives_the_cluster(site):
+    site.on_head("shoal scale --max-replicas 3")
+    site.make("up")  # which stops Ray and starts it anew
+    (model,) = site.admin.call("/admin/status").json["models"]
+    assert model["max_replicas"] == 3
+    assert "Paris" in answer(site.client)
+
+
+def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
+    site.on_head("shoal stop")
+    assert not site.head.listens(8000)
+    config = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())
+    config["http_options"]["host"] = "0.0.0.0"
+    config["applications"][0]["args"]["kv-cache-memory-bytes"] = "256MiB"
+    (site.head.home / "serve.yaml").write_text(yaml.dump(config))
+    site.on_head("serve deploy ~/serve.yaml")
+    wait_for(lambda: site.head.listens(8000) and site.client.call("/health").status == 200)
+    assert "Paris" in answer(site.client)
+    chunks = site.client.call("/v1/chat/completions", ASK | {"stream": True}).chunks
+    assert "Paris" in "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    assert site.client.call("/v1/completions", {"prompt": ""}).status == 400
+    leaver = site.client.send("/v1/completions", {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True})
+    wait_for(site.admin.load)
+    leaver.close()
+    site.admin.wait_until_idle()
+
+    site.on_head("serve shutdown --yes")
+    wait_for(lambda: not any(re.search("Serve|Controller", n) for h in (site.head, site.worker) for n in h.programs()))
+
+
+def test_ray_down_removes_it_all(site):
+    site.on_head("shoal serve --config ~/fleet.yaml")
+    assert site.head.programs() and site.worker.programs()
+    site.make("down")
+    assert not site.head.listens(8000)
+    wait_for(lambda: not site.head.programs() and not site.worker.programs(), 200)
