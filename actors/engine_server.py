@@ -23,6 +23,7 @@ class _Gateway:
     owed: dict[str, int] = field(default_factory=dict)  # by a call's first request, until that has an output
     outputs: list[Output] = field(default_factory=list)
     others: wire.Others = field(default_factory=wire.Others)  # as it was last told
+    taken: int = 0
 
 
 class EngineServer:
@@ -79,7 +80,7 @@ class EngineServer:
             return
         self._gateways.add(gateway := _Gateway(peer, dict.fromkeys(self._cached, True)))
         try:
-            self._tell(everyone=True)
+            self._tell(surely=gateway)
             async for message in peer:
                 if isinstance(message, wire.Submit):
                     self._add(gateway, message)
@@ -99,6 +100,8 @@ class EngineServer:
         for request in requests:
             self._owners[request.id] = gateway
             gateway.requests.add(request.id)
+        gateway.taken += 1
+        self._tell(surely=gateway)  # before they can crash the engine
         self.engine.add(requests)
 
     def _abort(self, ids: list[str]) -> None:
@@ -149,7 +152,8 @@ class EngineServer:
             await asyncio.sleep(wire.PULSE_SECONDS)
             self._tell(everyone=True)
 
-    def _tell(self, everyone: bool = False) -> None:
+    def _tell(self, everyone: bool = False, surely: _Gateway | None = None) -> None:
+        """Otherwise only those for whom there is news."""
         journal, changes = self.engine.journal, {}
         while journal:
             key, present = journal.popleft()
@@ -160,6 +164,6 @@ class EngineServer:
         for gateway, (own_sequences, own_owed) in loads.items():
             gateway.cache |= changes
             others = wire.Others(len(loads) - 1, sequences - own_sequences, owed - own_owed)
-            if everyone or gateway.outputs or changes or others != gateway.others:
-                gateway.link.send(wire.News(gateway.outputs, gateway.cache, others))
+            if everyone or gateway is surely or gateway.outputs or changes or others != gateway.others:
+                gateway.link.send(wire.News(gateway.outputs, gateway.cache, others, gateway.taken))
                 gateway.outputs, gateway.cache, gateway.others = [], {}, others

@@ -78,6 +78,7 @@ class News(msgspec.Struct, tag=True):
     outputs: list[Output]
     cache: dict[int, bool]  # by short key, whether the page is now cached; the first news has them all
     others: Others
+    taken: int  # how many of this gateway's submissions the lane has had
 
 
 class Prepared(msgspec.Struct, tag=True):

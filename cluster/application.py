@@ -40,9 +40,9 @@ def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle
     return controller
 
 
-def configure(controller: Handle, settings: Settings) -> None:
+def configure(controller: Handle, settings: Settings, once: bool = False) -> None:
     try:
-        ray.get(controller.apply.remote(settings.models, settings.wait_for_nodes, settings.state_dir))
+        ray.get(controller.apply.remote(settings, once))
     except RayTaskError as error:
         raise error.cause if isinstance(error.cause, StartupError) else error from None
 

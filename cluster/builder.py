@@ -6,10 +6,13 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import ray
 from ray import serve
 
+from shoal.actors.contact import Handle
 from shoal.actors.gateway.deployment import Gateway
-from shoal.cluster.application import configure, gateway_options, open_controller
+from shoal.actors.messages import Roster
+from shoal.cluster.application import Application, configure, gateway_options, open_controller
 from shoal.cluster.preflight import check_models
 from shoal.configs.engine import StartupError
 from shoal.configs.file import without_version
@@ -43,7 +46,17 @@ class ProxiedGateway(Gateway):
 
     async def __init__(self, settings: Settings) -> None:  # type: ignore[misc]
         fleet = serve.get_replica_context().app_name
-        settings = await asyncio.to_thread(check_models, settings, logging.getLogger("shoal").info)
-        controller = await asyncio.to_thread(open_controller, fleet, settings.state_dir, True)
-        await asyncio.to_thread(configure, controller, settings)
-        await super().__init__(settings, controller)
+        await super().__init__(*await asyncio.to_thread(_join, fleet, settings))
+
+
+def _join(fleet: str, settings: Settings) -> tuple[Settings, Handle]:
+    """Every gateway does this, also one that starts months later, when a model's branch has moved on."""
+    if running := Application.find(fleet):
+        roster: ray.ObjectRef[Roster] = running.controller.roster.remote(None)
+        commits = {(model.name, model.model): model.revision for model in ray.get(roster).models.values()}
+        models = (replace(m, revision=m.revision or commits.get((m.name, m.model))) for m in settings.models)
+        settings = replace(settings, models=tuple(models))
+    settings = check_models(settings, logging.getLogger("shoal").info)
+    controller = open_controller(fleet, settings.state_dir, detached=True)
+    configure(controller, settings, once=True)
+    return settings, controller

@@ -24,6 +24,7 @@ head_start_ray_commands:
   - ulimit -n "$(ulimit -Hn)"; RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
   - shoal serve --config ~/fleet.yaml
 
+# `ray down` does not reach listed workers. With --block, all of Ray there ends once the head has gone.
 worker_start_ray_commands:
   - ray stop
-  - ulimit -n "$(ulimit -Hn)"; RAY_enable_autoscaler_v2=0 ray start --address=$RAY_HEAD_IP:6379
+  - ulimit -n "$(ulimit -Hn)"; RAY_enable_autoscaler_v2=0 nohup setsid --fork ray start --block --address=$RAY_HEAD_IP:6379 >~/ray-worker.log 2>&1

@@ -101,8 +101,8 @@ class PageCache:
         return pages
 
     def borrow(self, count: int) -> list[int]:
-        """Pages to write to; fewer, if there is no room."""
-        return [self._allocate() for _ in range(min(count, self.available))]
+        """Pages to write to. Half of what is available is left, for the running sequences to grow into."""
+        return [self._allocate() for _ in range(min(count, self.available // 2))]
 
     def give_back(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
         """`filled` are borrowed pages that now hold what their keys say."""

@@ -37,6 +37,7 @@ class Request:
     output: list[int] = field(default_factory=list)  # what was generated before, when resuming
     priority: int = 0  # lower goes first
     cache_salt: str = ""
+    pace: int | None = None  # most rows that it takes in one step
 
 
 @dataclass(frozen=True, slots=True)

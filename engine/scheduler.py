@@ -91,7 +91,7 @@ class Scheduler:
 
     def _take(self, seq: Sequence, rows: int, logits: int) -> Chunk:
         start, unscored = seq.computed, seq.next_unscored
-        stop = min(seq.length, start + rows, seq.first_needed + logits)
+        stop = min(seq.length, start + min(rows, seq.request.pace or rows), seq.first_needed + logits)
         scored = range(0) if unscored is None else range(unscored, min(stop, len(seq.request.prompt) - 1))
         chunk = Chunk(seq, range(start, stop), seq.shared * self.cache.page_size, scored, stop == seq.length)
         seq.advance(stop - start)

@@ -36,7 +36,7 @@ from shoal.actors.messages import (
     Roster,
 )
 from shoal.configs.engine import StartupError
-from shoal.configs.settings import ModelSettings
+from shoal.configs.settings import Settings
 
 PROBE_AFTER_TICKS = 2
 
@@ -45,6 +45,11 @@ _WATCH_SECONDS = 30
 _SURVEY_SECONDS = 3  # while nothing is changing
 _ROLL_CALL_SECONDS = 3  # that a new controller listens for the replicas that it has inherited
 _GATEWAY_SECONDS = 120  # that a new fleet waits for its gateway to be deployed
+_ERROR_SECONDS = 2  # for a refusal to reach its caller
+
+
+def _end() -> None:
+    ray.kill(ray.get_runtime_context().current_actor)
 
 
 class Controller:
@@ -58,40 +63,36 @@ class Controller:
         self._numbers, self._version = itertools.count(), uuid.uuid4().hex
         self._changed, self._stirred, self._one_change = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._state_dir = state_dir
-        self._trouble: StartupError | None = None
-        try:
-            self._store = Store(Path(state_dir) if state_dir else session_folder() / self._id)
-            state = self._store.load()
-        except StartupError as error:
-            self._trouble, state = error, State()
-        self._inherited: dict[str, Desire] = {}  # from the cluster before this one
-        if state.owner != self._id:
-            self._inherited, state.models = state.models, {}
-        self._keeper, self._saved = Keeper(state, self._announce), repr(state)
+        self._store: Store | None = None
+        self._state_dir, self._keeper, self._saved = state_dir, Keeper(State(), self._announce), ""
+        while context.was_current_actor_reconstructed and not self._keeper.state.owner:
+            try:
+                if (state := self._open_store().load()).owner != self._id:
+                    break  # it died before it had a config
+                self._keeper = Keeper(state, self._announce)
+            except StartupError:
+                logging.getLogger("shoal").exception("the saved state cannot be opened; trying again")
+                time.sleep(1)
 
     # From the launcher and the operator
 
-    async def apply(self, models: tuple[ModelSettings, ...], wait_for_nodes: bool, state_dir: str | None) -> None:
-        """Takes the config: the first, or a new one for a running fleet."""
-        if self._trouble:
-            raise self._trouble
-        if state_dir != self._state_dir:
-            raise StartupError("state-dir cannot change while the fleet runs; stop it first")
+    async def apply(self, settings: Settings, once: bool) -> None:
+        """Takes the config: the first, or a new one for a running fleet. With `once`, not one that it had last,
+        though that may have been rolled back since. A controller that is refused its first config ends."""
         async with self._one_change:
-            running, desires = self._keeper.state.models, {}
-            for model in models:
-                known = running.get(model.name) or self._inherited.get(model.name)
-                desires[model.name] = known.configured(model, model.name in running) if known else Desire.of(model)
-            await self._adopt(desires, wait_for_nodes)
-            self._inherited = {}
+            try:
+                await self._configure(settings, once)
+            finally:
+                asyncio.get_running_loop().call_later(_ERROR_SECONDS, self._end_if_unconfigured)
 
     async def change(self, model: str, values: Mapping[str, Any]) -> None:
         async with self._one_change:
             state = self._keeper.state
             if model not in state.models:
                 raise StartupError(f"{model} has been taken out of the fleet")
-            await self._adopt(state.models | {model: state.models[model].changed(values)}, state.wait_for_nodes)
+            await self._adopt(
+                state.models | {model: state.models[model].changed(values)}, state.wait_for_nodes, state.config
+            )
 
     async def drain(self, node: str, drained: bool) -> None:
         """Undraining lifts a quarantine too."""
@@ -101,7 +102,7 @@ class Controller:
             raise StartupError("there is no such node; /admin/status lists their addresses and ids")
         kept = {name: bar for name, bar in keeper.state.barred.items() if drained or name not in names}
         barred = kept | ({node: Bar("drained")} if drained else {})
-        self._store.save(replace(keeper.state, barred=barred))
+        self._open_store().save(replace(keeper.state, barred=barred))
         keeper.state.barred.clear()
         keeper.state.barred.update(barred)
         self._announce(f"node {node} {'is being drained' if drained else 'may take replicas again'}")
@@ -203,7 +204,32 @@ class Controller:
 
     # Its own work
 
-    async def _adopt(self, desires: dict[str, Desire], wait_for_nodes: bool) -> None:
+    def _end_if_unconfigured(self) -> None:
+        if not (self._keeper.state.owner or self._one_change.locked()):
+            _end()
+
+    def _open_store(self) -> Store:
+        self._store = self._store or Store(Path(self._state_dir) if self._state_dir else session_folder() / self._id)
+        return self._store
+
+    async def _configure(self, settings: Settings, once: bool) -> None:
+        if settings.state_dir != self._state_dir:
+            raise StartupError("state-dir cannot change while the fleet runs; stop it first")
+        running, config = bool(self._keeper.state.owner), tag(settings.models, settings.wait_for_nodes)
+        known = self._keeper.state if running else self._open_store().load()  # from the cluster before this one
+        if once and running and known.config == config:
+            return
+        if not running:
+            self._keeper = Keeper(State(barred=known.barred), self._announce)
+        desires = {
+            model.name: known.models[model.name].configured(model, running)
+            if model.name in known.models
+            else Desire.of(model)
+            for model in settings.models
+        }
+        await self._adopt(desires, settings.wait_for_nodes, config)
+
+    async def _adopt(self, desires: dict[str, Desire], wait_for_nodes: bool, config: str) -> None:
         """Plans what is new, and saves it before acting on it."""
         keeper = self._keeper
         keeper.nodes.alive = await asyncio.to_thread(deployer.list_nodes)
@@ -220,8 +246,11 @@ class Controller:
                     raise StartupError("too little memory for the context in this layout; set kv-cache-memory-bytes")
                 self._announce(f"warning: {name}: its whole context does not fit, so --max-model-len is {context}")
             desires[name] = desire.planned(plan)
-        self._store.save(replace(keeper.state, owner=self._id, wait_for_nodes=wait_for_nodes, models=desires))
-        keeper.state.owner, keeper.state.wait_for_nodes = self._id, wait_for_nodes
+        state = keeper.state
+        self._open_store().save(
+            replace(state, owner=self._id, config=config, wait_for_nodes=wait_for_nodes, models=desires)
+        )
+        state.owner, state.config, state.wait_for_nodes = self._id, config, wait_for_nodes
         keeper.adopt(desires)
         self._publish()
         self._wake()
@@ -269,7 +298,7 @@ class Controller:
                         gateway_due = began
                     elif surveyed > gateway_due:  # a fleet lasts as long as its gateway's application
                         await self.close()
-                        ray.kill(ray.get_runtime_context().current_actor)
+                        _end()
                         return
                 if roll_call and time.monotonic() >= roll_call:
                     await self._act()
@@ -292,7 +321,7 @@ class Controller:
         if len(starts) and await asyncio.to_thread(self._deployer.start, starts, barred):
             keeper.members |= {post.id: Member(post, time.monotonic(), barred) for post in starts}
         if (current := repr(keeper.state)) != self._saved:
-            self._store.save(keeper.state)
+            self._open_store().save(keeper.state)
             self._saved = current
 
     async def _patrol(self) -> None:

@@ -10,11 +10,12 @@ from shoal.actors.controller.deployer import Post, Survey
 from shoal.actors.controller.desire import Desire, tag
 from shoal.actors.controller.members import Member, Members
 from shoal.actors.controller.nodes import Nodes
-from shoal.actors.controller.resources import Plan
+from shoal.actors.controller.resources import Plan, lacking
 from shoal.actors.controller.store import State
 from shoal.actors.controller.traffic import Traffic
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE
 from shoal.actors.policies import health, rollout, scaling
+from shoal.configs.layout import read_layout
 
 ROOM_SECONDS = 3  # that a new replica waits for room before an old one makes it
 NODE_SECONDS = 600  # the same, where Ray's autoscaler may be bringing a node
@@ -30,6 +31,10 @@ class _Failures:
     in_a_row: int = 0
     last: float = float("-inf")
     of_change: int = 0  # among replicas with new settings, while those are on trial
+    replaced: tuple[Desire, float] | None = None  # the settings before, and when their last replica went
+
+    def is_recent(self, now: float) -> bool:
+        return now - self.last <= STEADY_SECONDS
 
 
 class Keeper:
@@ -61,6 +66,8 @@ class Keeper:
             if not (seen := survey.posts.get(member.post)):
                 self.end(member, "has stopped")
                 del self.members[member.post.id]
+                for other in self.members.values():  # each gets time to take the room that it leaves
+                    other.crowded_since = other.crowded_since and now
             elif seen.status == "DELETING":
                 member.stopping = True
                 if seen.placed is not None and member.stopped_as is False:  # Serve has tried once more meanwhile
@@ -86,7 +93,7 @@ class Keeper:
         if expected or name is None:
             return
         failures = self._failures[name]
-        if member.asked > failures.last or now - failures.last > STEADY_SECONDS:  # one blow may fell several
+        if member.asked > failures.last or not failures.is_recent(now):  # one blow may fell several
             failures.in_a_row = failures.in_a_row + 1 if now - failures.last < 2 * STEADY_SECONDS else 1
             failures.last = now
         if self._on_trial(name, member):
@@ -100,7 +107,7 @@ class Keeper:
         name = self.model_of(member)
         if member.stopping or name is None:
             return
-        if self._on_trial(name, member):
+        if self._on_trial(name, member) and self.state.models[name].fallback:
             self.end(member, "could not start")
             self._roll_back(name, cause)
         else:
@@ -130,21 +137,21 @@ class Keeper:
 
     def decide(self, now: float) -> dict[Post, Plan]:
         """Marks the members that are to stop, and gives the replicas to start."""
-        for member in self.members.values():
-            member.stopping |= self.model_of(member) is None
+        offered = {tag(name) for name in (*self.state.models, *self.traffic.models(now))}
+        for member in self.members.values():  # a model that was taken out serves until its last gateway has drained
+            member.stopping |= member.post.model not in offered
         starts: dict[Post, Plan] = {}
         for name in self.state.models:
             self._autoscale(name, now)
-            entries = self._entries(name, now)
+            self._judge_change(name, now)
             desire, failures = self.state.models[name], self._failures[name]
-            moves = rollout.next_moves(desire.size, entries)
+            moves = rollout.next_moves(desire.size, self._entries(name, now))
             for replica in moves.stop:
                 self.members[replica].stopping = True
             if now >= failures.last + health.backoff(failures.in_a_row):
                 starts |= {
                     Post(tag(name), desire.revision, secrets.token_hex(4)): desire.plan for _ in range(moves.start)
                 }
-            self._judge_change(name, entries)
         return starts
 
     def _autoscale(self, name: str, now: float) -> None:
@@ -157,7 +164,7 @@ class Keeper:
         targets = scaling.Targets(
             model.max_num_seqs * model.data_parallel_size, queued, model.target_ttft, model.target_tpot
         )
-        needed = min(scaling.need(self.traffic.load(name, ready, now), targets, desire.size), model.size_limits[1])
+        needed = scaling.need(self.traffic.load(name, ready, now), targets, desire.size, model.size_limits[1])
         scaler = self._scalers.setdefault(name, scaling.Autoscaler(now))
         if any(m.placed and not (m.ran or m.stopping) for m in self.members.of(tag(name))):  # one is loading
             scaler.hold(now)
@@ -173,8 +180,6 @@ class Keeper:
         patience = self.state.models[name].settings.room_timeout or usual
         entries = []
         for member in members:
-            if member.crowded_since is not None and any(other.stopping for other in members):
-                member.crowded_since = now  # room is on its way
             standing: rollout.Standing = "wanted"
             if member.post.revision != revision or member.nodes & drained or member.evicted:
                 standing = "outdated"
@@ -183,22 +188,32 @@ class Keeper:
             entries.append(rollout.Entry(member.post.id, member.phase(now, patience), standing, member.load))
         return entries
 
-    def _judge_change(self, name: str, entries: list[rollout.Entry]) -> None:
-        desire = self.state.models[name]
-        if desire.fallback and all(member.post.revision == desire.revision for member in self.members.of(tag(name))):
-            phases = {entry.phase for entry in entries}
+    def _judge_change(self, name: str, now: float) -> None:
+        desire, failures, members = self.state.models[name], self._failures[name], self.members.of(tag(name))
+        if failures.replaced and now - failures.replaced[1] > STEADY_SECONDS and not failures.is_recent(now):
+            failures.replaced = None
+        if not desire.fallback:
+            return
+        phases = [entry.phase for entry in self._entries(name, now)]
+        (model, needs), count = desire.plan, max(1, min(desire.size, phases.count("ready")))
+        whole = [node.resources for node in self.nodes.usable()]
+        if "crowded" in phases and (scarce := lacking(needs, count * read_layout(model).size, whole)):
+            self._roll_back(name, f"even without the old replicas, there is too little {scarce[0]} for {count} new")
+        elif all(member.post.revision == desire.revision for member in members):
             if "ready" in phases and "starting" not in phases:
-                self.state.models[name] = replace(desire, fallback=None)
+                failures.replaced, self.state.models[name] = (desire.fallback, now), replace(desire, fallback=None)
                 self._say(f"{name}: every replica has the new settings", False)
-            elif phases == {"crowded"}:
+            elif set(phases) == {"crowded"}:
                 self._roll_back(name, "the cluster has no room for one new replica")
 
     def _on_trial(self, name: str, member: Member) -> bool:
+        """New settings are, until they have served for a while everywhere."""
         desire = self.state.models[name]
-        return desire.fallback is not None and member.post.revision == desire.revision
+        return bool(desire.fallback or self._failures[name].replaced) and member.post.revision == desire.revision
 
     def _roll_back(self, name: str, cause: str) -> None:
-        self.state.models[name] = self.state.models[name].rolled_back()
+        desire, replaced = self.state.models[name], self._failures[name].replaced
+        self.state.models[name] = (replace(desire, fallback=replaced[0]) if replaced else desire).rolled_back()
         self._failures.pop(name, None)
         self._say(f"{name}: rolled back to the settings before: {cause}", True)
 

@@ -28,6 +28,7 @@ class Bar:
 class State:
     version: int = FORMAT_VERSION
     owner: str = ""  # the controller that wrote it; any other must be given a config first
+    config: str = ""  # a hash of the last that was applied
     wait_for_nodes: bool = False
     models: dict[str, Desire] = field(default_factory=dict)
     barred: dict[str, Bar] = field(default_factory=dict)  # by a node's address, or by Ray's id for it

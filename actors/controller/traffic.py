@@ -45,6 +45,10 @@ class Traffic:
                 total[key] = total.get(key, 0) + value
         return total
 
+    def models(self, now: float) -> set[str]:
+        self._forget(now)
+        return {name for gateway in self._gateways.values() for name in gateway.demands}
+
     def held(self, model: str) -> int:
         return sum(demand.held for demand in self._demands(model))
 

@@ -90,33 +90,40 @@ class Dispatcher:
     # Placing
 
     def place_waiting(self) -> None:
-        now = time.monotonic()
-        while stream := next(iter(self._resuming), None) or self._queue.first(now):
-            lanes = [lane for lane in self.suitable(stream) if lane.has_seat(stream.priority)]
-            # While any lane keeps up, one that does not may still be the better choice, for its cache.
-            if not any(lane.keeps_up(stream) for lane in lanes):
+        lanes, now = self.open_lanes(), time.monotonic()
+        for stream in list(self._resuming):
+            if not lanes:
                 return
-            lane, uncached = self.choose(
-                stream, [lane for lane in lanes if lane.keeps_up(stream)] if stream.placements else lanes
-            )
-            if stream.placements:
+            usable = [lane for lane in self.suitable(stream) if lane in lanes and lane.has_seat(stream.priority)]
+            if usable := [lane for lane in usable if lane.keeps_up(stream)]:
                 del self._resuming[stream]
                 self.meter.moved("recomputed", len(stream.unfinished))
-            else:
-                self._queue.admit(stream, uncached)
-                stream.waited = now - stream.arrived
-            self.place(stream, lane, uncached)
+                self.place(stream, *self.choose(stream, usable))
+            else:  # the next room there is its own
+                kept = self._alike(stream)
+                lanes = [lane for lane in lanes if lane not in kept]
+        while lanes and (first := self._queue.first(now)):
+            usable = [lane for lane in self.suitable(first) if lane in lanes and lane.has_seat(first.priority)]
+            # While any lane keeps up, one that does not may still be the better choice, for its cache.
+            if not any(lane.keeps_up(first) for lane in usable):
+                return
+            lane, uncached = self.choose(first, usable)
+            self._queue.admit(first, uncached)
+            first.waited = now - first.arrived
+            self.place(first, lane, uncached)
 
     def suitable(self, stream: Stream) -> list[Lane]:
+        """A suspect is the only unproven call on its replica, so that a crash then is its own doing."""
+        alone = stream.crashes >= SUSPECT_AFTER
+        taken = {lane.replica for lane in self.lanes for other in lane.owed if alone or other.crashes >= SUSPECT_AFTER}
+        return [lane for lane in self._alike(stream) if lane.replica not in taken]
+
+    def _alike(self, stream: Stream) -> list[Lane]:
         """Those that would give the stream the same bits, if there are any."""
         lanes = self.open_lanes()
         if stream.doubt:
             lanes = [lane for lane in lanes if lane.replica != stream.doubt[0]] or lanes
-        lanes = [lane for lane in lanes if lane.info.model_hash == stream.model_hash] or lanes
-        # A suspect is the only unproven call on its replica, so that a crash then is its own doing.
-        alone = stream.crashes >= SUSPECT_AFTER
-        taken = {lane.replica for lane in self.lanes for other in lane.owed if alone or other.crashes >= SUSPECT_AFTER}
-        return [lane for lane in lanes if lane.replica not in taken]
+        return [lane for lane in lanes if lane.info.model_hash == stream.model_hash] or lanes
 
     def choose(self, stream: Stream, lanes: list[Lane]) -> tuple[Lane, int]:
         """With the tokens that it would have to compute."""
@@ -147,7 +154,7 @@ class Dispatcher:
         for lane in lanes:
             lane.give_up()
             for stream in list(lane.streams):
-                stream.crashes += not lane.leaving
+                stream.crashes += lane.has_had(stream) and not lane.leaving
                 if stream.crashes > SUSPECT_AFTER:
                     self.fail(stream, ApiError("this request crashes replicas: it did so when tried alone too", 500))
                 else:

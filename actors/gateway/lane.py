@@ -19,16 +19,18 @@ PREFILL_AHEAD, RECOMPUTE_AHEAD = 3.0, 0.5
 class Lane:
     def __init__(self, replica: str, info: wire.LaneInfo, peer: link.Link[wire.ToGateway, wire.ToLane]) -> None:
         self.replica, self.info, self.link = replica, info, peer
-        self.streams: dict[Stream, None] = {}
+        self.streams: dict[Stream, int] = {}  # each with the number of its submission
         self.owed: dict[Stream, int] = {}  # those that have had no output here, with their uncached tokens
         self.arriving = 0  # sequences whose pages are on their way here
         self.last_used = -1
         self.silent_ticks = 0
         self.leaving = False
+        self._pace = math.ceil(RECOMPUTE_AHEAD * info.rows)
         self._requests: dict[str, tuple[Stream, str]] = {}  # by wire id
         self._priorities = Counter[int]()  # of those
         self._cached: set[int] = set()
         self._others = wire.Others()
+        self._submitted = self._taken = 0
         self._tickets = itertools.count()
         self._preparing: dict[int, asyncio.Future[int | None]] = {}
 
@@ -41,7 +43,7 @@ class Lane:
     def keeps_up(self, stream: Stream) -> bool:
         owed = [tokens for other, tokens in self.owed.items() if other.priority <= stream.priority]
         if stream.placements:
-            return sum(owed) < RECOMPUTE_AHEAD * self.info.rows
+            return sum(owed) < self._pace
         return sum(owed[1:]) < PREFILL_AHEAD * self.info.rows  # the first may be nearly done
 
     def uncached(self, stream: Stream) -> int:
@@ -61,12 +63,17 @@ class Lane:
         )
 
     def submit(self, stream: Stream, uncached: int) -> None:
-        stream.placements += 1
+        moving, stream.placements = stream.placements > 0, stream.placements + 1
         stream.model_hash = stream.model_hash or self.info.model_hash
-        self.streams[stream], self.owed[stream] = None, uncached
+        self._submitted += 1
+        self.streams[stream], self.owed[stream] = self._submitted, uncached
         self._requests |= {stream.wire_id(request_id): (stream, request_id) for request_id in stream.unfinished}
         self._priorities[stream.priority] += len(stream.unfinished)
-        self.link.send(wire.Submit.of(stream.to_send(), uncached))
+        self.link.send(wire.Submit.of(stream.to_send(self._pace if moving else None), uncached))
+
+    def has_had(self, stream: Stream) -> bool:
+        """Not if the lane was dead already when the stream was sent, as when a node takes several with it."""
+        return self.streams[stream] <= self._taken
 
     def release(self, stream: Stream, ids: list[str], abort: bool = True) -> None:
         """Of requests that are still among the stream's unfinished."""
@@ -89,7 +96,7 @@ class Lane:
         return stream
 
     def learn(self, news: wire.News) -> None:
-        self._others = news.others
+        self._others, self._taken = news.others, news.taken
         for key, present in news.cache.items():
             (self._cached.add if present else self._cached.discard)(key)
 
@@ -97,7 +104,7 @@ class Lane:
         """Has the stream's KV brought here. Gives the bytes that were copied; or None, if this lane was lost."""
         ticket, count = next(self._tickets), len(stream.unfinished)
         self._preparing[ticket] = done = asyncio.Future[int | None]()
-        self.link.send(wire.Prepare(ticket, wire.Submit.of(stream.to_send()), source.info, self.info))
+        self.link.send(wire.Prepare(ticket, wire.Submit.of(stream.to_send(self._pace)), source.info, self.info))
         self.arriving += count
         try:
             return await done

@@ -53,14 +53,13 @@ class Stream:
         """New for each placement, so that an output that was under way from an earlier one is not taken."""
         return f"{request_id}.{self.placements}"
 
-    def to_send(self) -> list[Request]:
+    def to_send(self, pace: int | None) -> list[Request]:
         """A prompt's scores come with its first token, and are not needed twice."""
-        return [
-            replace(
-                r, id=self.wire_id(r.id), sampling=replace(r.sampling, prompt_logprobs=None) if r.output else r.sampling
-            )
-            for r in self.unfinished.values()
-        ]
+        requests = []
+        for request in self.unfinished.values():
+            sampling = replace(request.sampling, prompt_logprobs=None) if request.output else request.sampling
+            requests.append(replace(request, id=self.wire_id(request.id), sampling=sampling, pace=pace))
+        return requests
 
     async def outputs(self) -> list[Output]:
         """All that has come since the last call, so a reader that falls behind gets fewer, larger lots."""

@@ -3,9 +3,10 @@
 import math
 from collections import deque
 from dataclasses import dataclass
+from typing import NamedTuple
 
 FULL = 0.8  # of its seats, or of its KV pool, is what a replica is meant to fill
-SPARE = 0.7  # a replica goes only if the rest would be under this share of every target
+SPARE = 0.7  # a replica goes only if the rest would be under this share of the targets for room
 RISE_SECONDS = 1.0  # that a need must last, unless there is no replica at all
 LONGEST_WAIT = 8  # times the scale-down delay, after repeated mistakes
 
@@ -30,17 +31,26 @@ class Targets:
     tpot: float
 
 
-def need(load: Load, targets: Targets, size: int) -> float:
-    """In replicas, by the measure that asks for most."""
-    needs = [
+class Need(NamedTuple):
+    """In replicas."""
+
+    least: float  # with fewer, a target is missed
+    ample: float  # with this many, none is close to it
+
+
+def need(load: Load, targets: Targets, size: int, most: int) -> Need:
+    """By the measure that asks for most."""
+    room = max(
         load.sequences / (FULL * targets.seats),
         load.queued_tokens / targets.queued_tokens,
         (load.kv_used + (load.queued_tokens / load.kv_tokens if load.kv_tokens else 0)) / FULL,
-    ]
+    )
+    # At worst, latency is in proportion to a replica's load, so it needs no margin. It is a rough guide: it at most
+    # doubles the fleet, and only once the last addition has had its effect.
     lateness = max(load.ttft / targets.ttft, load.tpot / targets.tpot)
-    # Latency is a rough guide, so it at most doubles the fleet; and only once the last addition has had its effect.
-    needs.append(min(load.ready * lateness, 2 * load.ready if load.ready >= size else size))
-    return min(max(needs), load.calls)  # a call stays on one replica
+    speed = min(load.ready * lateness, 2 * load.ready if load.ready >= size else size)
+    most = min(most, load.calls)  # a call stays on one replica
+    return Need(min(max(room, speed), most), min(max(room / SPARE, speed), most))
 
 
 class Autoscaler:
@@ -55,24 +65,24 @@ class Autoscaler:
         """The delay begins again."""
         self._since = now
 
-    def decide(self, size: int, needed: float, delay: float, now: float) -> int:
-        self._recent.append((now, needed))
+    def decide(self, size: int, needed: Need, delay: float, now: float) -> int:
+        self._recent.append((now, needed.least))
         while len(self._recent) > 1 and self._recent[1][0] <= now - RISE_SECONDS:
             self._recent.popleft()
         wait = max(delay * self._caution, 2 * RISE_SECONDS)
-        while self._peaks and self._peaks[-1][1] <= needed:
+        while self._peaks and self._peaks[-1][1] <= needed.ample:
             self._peaks.pop()
-        self._peaks.append((now, needed))
+        self._peaks.append((now, needed.ample))
         while self._peaks[0][0] < now - wait:
             self._peaks.popleft()
 
         lasting = min(value for _, value in self._recent) if self._recent[0][0] <= now - RISE_SECONDS else 0
-        if (more := math.ceil(lasting if size else needed)) > size:
+        if (more := math.ceil(lasting if size else needed.least)) > size:
             if now - self._fell < wait:  # the last fall was a mistake
                 self._caution = min(2 * self._caution, LONGEST_WAIT)
             self._fell = -math.inf
             return more
-        fewer = math.ceil(self._peaks[0][1] / SPARE)
+        fewer = math.ceil(self._peaks[0][1])
         if fewer >= size or now - self._since < wait:
             return size
         if self._fell > -math.inf or not self._peaks[0][1]:  # the last fall held, or the load has gone

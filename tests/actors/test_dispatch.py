@@ -180,6 +180,41 @@ async def test_a_silent_replica_loses_its_streams_and_its_late_tokens_are_not_ta
         assert await end(site, streams) == list(map(quiet, asked))
 
 
+@scene
+async def test_a_long_stream_is_recomputed_in_half_steps(tiny_folder):
+    async with Site(tiny_folder, max_num_batched_tokens=128) as site:
+        victim, rows = await site.add("a"), []
+        streams = await begin(site, [request([5] * 700, 100)])
+        await site.add("b", lambda step, logits: rows.append(len(step.batch.tokens)) or logits)
+        victim.stop()
+        await end(site, streams)
+        assert max(rows) == 64
+
+
+@scene
+async def test_replicas_that_die_together_are_not_held_against_a_stream(tiny_folder, quiet):
+    async with Site(tiny_folder) as site:
+        doomed = [await site.add(name) for name in "abcd"]
+        await site.add("e")
+        streams = await begin(site, asked := stories(1))
+        for server in doomed:
+            server.stop()
+        assert await end(site, streams) == list(map(quiet, asked))
+
+
+@scene
+async def test_a_stream_that_waits_for_its_numerics_holds_up_no_other_replica(tiny_folder, quiet):
+    async with Site(tiny_folder, max_num_seqs=1) as site:
+        victim, _ = await site.add("a"), await site.add("b")
+        streams = await begin(site, asked := stories(2))
+        await site.add("other", dtype="bfloat16")
+        victim.stop()
+        await until(lambda: site.gateway.dispatcher.demand().held)
+        await finished(site.gateway.open(request([1])))
+        assert site.gateway.dispatcher.demand().held == 1
+        assert await end(site, streams) == list(map(quiet, asked))
+
+
 def crash_on_poison(step, logits):
     if any(seq.request.prompt == [66] for seq in step.sampling):
         raise RuntimeError("poison")

@@ -169,6 +169,7 @@ def test_streams_are_held_at_zero_and_a_burst_scales_to_three_and_back(fleet, up
         settle(fleet, 3)
     settle(fleet, 0)
     assert fleet.call("/health").status == 200
+    assert fleet.call("/v1/completions", {"prompt": "Wake up"}).status == 200
     assert "between min_replicas (0) and max_replicas (3)" in fleet.call("/admin/scale", {"replicas": 4}).error
     change(fleet, min_replicas=None, max_replicas=None)
 
@@ -232,7 +233,9 @@ def test_a_quota_and_the_counters_hold_across_gateways(running):
     assert running.call("/admin/status", headers=team).status == 401
     assert running.call("/v1/completions", ask, team).status == 200
     wait_for(lambda: running.metric("shoal_tenant_tokens_total", tenant="team", default=0) == 901)
-    wait_for(lambda: all(running.call("/v1/completions", ask, team).status == 429 for _ in range(20)))
+    for _ in range(20):  # each scrape makes a gateway report, and hear of the other
+        running.call("/metrics")
+    assert [running.call("/v1/completions", ask, team).status for _ in range(20)] == [429] * 20
     assert int(running.call("/v1/completions", ask, team).headers["Retry-After"]) > 600
 
 

@@ -18,7 +18,8 @@ from shoal.engine.request import Work
 class Cluster:
     """A new replica is ready at the next turn, on the emptiest node that it may have."""
 
-    def __init__(self, nodes="abc", **values):
+    def __init__(self, nodes="abc", room=99, **values):
+        self.room = room
         model = model_settings({"model": "m"} | values)
         self.said, self.now, self.paces = [], 0.0, dict.fromkeys(nodes, 1)
         self.keeper = Keeper(State(models={"m": planned(Desire.of(model))}), lambda text, _: self.said.append(text))
@@ -27,7 +28,12 @@ class Cluster:
     def turn(self, seconds=0.5):
         keeper, self.now = self.keeper, self.now + seconds
         live = [member for member in keeper.members.values() if not member.stopping]
-        keeper.observe(Survey("RUNNING", {m.post: Sighting("RUNNING", "", True) for m in live}, self.nodes), self.now)
+        crowded = [member for member in live if not member.report][max(0, self.room - len(self.homes())) :]
+        seen = {
+            m.post: Sighting("DEPLOYING", "", False) if m in crowded else Sighting("RUNNING", "", True) for m in live
+        }
+        keeper.observe(Survey("RUNNING", seen, self.nodes), self.now)
+        live = [member for member in live if member not in crowded]
         for member in live:
             node = min((node.id for node in self.nodes if node.id not in member.barred), key=self.homes().count)
             member.report = member.report or Report(member.post.id, "m", (RankReport(node, node, 1),), "ready")
@@ -56,8 +62,8 @@ class Cluster:
         return waited
 
 
-def planned(desire):
-    return desire.planned((desire.settings, {"memory": 1}))
+def planned(desire, memory=1):
+    return desire.planned((desire.settings, {"memory": memory}))
 
 
 def test_restarts_back_off_and_the_only_node_is_never_quarantined():
@@ -119,6 +125,43 @@ def test_new_settings_are_rolled_back_if_their_replicas_keep_crashing(crashes, d
     desire = keeper.state.models["m"]
     assert (desire.settings.dtype, desire.fallback, keeper.nodes.barred()) == (dtype, None, set())
     assert [member.post.revision for member in keeper.members.values()] == [desire.revision] * 3
+
+
+def test_new_settings_stay_on_trial_for_a_while_after_the_last_old_replica_has_gone():
+    cluster = Cluster("a")
+    cluster.run(2)
+    models = cluster.keeper.state.models
+    for wait, dtype in ((5, "auto"), (2 * keeping.STEADY_SECONDS, "float32")):
+        cluster.keeper.adopt(models := {"m": planned(models["m"].changed({"dtype": "float32"}))})
+        cluster.run(wait)
+        assert models["m"].fallback is None
+        for _ in range(keeping.CRASHES_TO_ROLL_BACK):
+            cluster.kill_on("a")
+        assert models["m"].settings.dtype == dtype
+
+
+@pytest.mark.parametrize(("memory", "dtype", "fewest"), [(9, "float32", 2), (10, "auto", 3)], ids=["fits", "cannot"])
+def test_on_a_full_cluster_an_old_replica_makes_room_only_for_one_that_will_fit(memory, dtype, fewest):
+    cluster = Cluster(room=3, replicas=3)
+    cluster.run(2)
+    keeper, counts = cluster.keeper, []
+    keeper.adopt({"m": planned(keeper.state.models["m"].changed({"dtype": "float32"}), memory)})
+    for _ in range(100):
+        cluster.turn()
+        counts.append(sum(member.ready and not member.stopping for member in keeper.members.values()))
+    desire = keeper.state.models["m"]
+    assert (desire.settings.dtype, desire.fallback, min(counts), counts[-1]) == (dtype, None, fewest, 3)
+
+
+def test_a_model_that_is_taken_out_serves_until_its_gateways_have_gone():
+    cluster = Cluster()
+    cluster.run(2)
+    cluster.keeper.traffic.hear(GatewayReport("old", {"m": Demand()}, {}, [], None), cluster.now)
+    cluster.keeper.adopt({})
+    cluster.run(3)
+    assert cluster.homes() == ["a"]
+    cluster.run(4)
+    assert cluster.homes() == []
 
 
 def test_gateways_demands_add_up_and_each_hears_of_the_others():

@@ -11,7 +11,7 @@ from shoal.actors.policies import health, queueing
 from shoal.actors.policies.queueing import FairQueue, Quota
 from shoal.actors.policies.rollout import Entry, Moves, next_moves
 from shoal.actors.policies.routing import Candidate, by_cache
-from shoal.actors.policies.scaling import Autoscaler, Load, Targets, need
+from shoal.actors.policies.scaling import SPARE, Autoscaler, Load, Need, Targets, need
 from shoal.engine.request import Work
 
 # Routing
@@ -94,14 +94,16 @@ CALM = Load(calls=50, sequences=50, queued_tokens=0, kv_used=0.2, kv_tokens=10_0
     ids=str,
 )
 def test_each_measure_of_load_calls_for_replicas(load, size, replicas):
-    assert math.ceil(need(replace(CALM, **load), TARGETS, size)) == replicas
+    assert math.ceil(need(replace(CALM, **load), TARGETS, size, 99).least) == replicas
 
 
 def sizes(needed, seconds, size=0, delay=20):
     """Each size that the fleet has, in turn. `needed` is of the time and the size."""
     scaler, seen = Autoscaler(0), [size]
     for tick in range(seconds * 2):
-        if (new := scaler.decide(seen[-1], needed(tick / 2, seen[-1]), delay, tick / 2)) != seen[-1]:
+        least = needed(tick / 2, seen[-1])
+        wanted = least if isinstance(least, Need) else Need(least, least / SPARE)
+        if (new := scaler.decide(seen[-1], wanted, delay, tick / 2)) != seen[-1]:
             seen.append(new)
     return seen
 
@@ -111,6 +113,14 @@ def test_a_burst_wakes_the_fleet_and_it_sleeps_after_the_delay():
         return 2.5 if 5 <= now < 15 else 0
 
     assert sizes(burst, 34) == [0, 3] and sizes(burst, 36) == [0, 3, 0]
+
+
+@pytest.mark.parametrize(("calls", "tpot", "last"), [(6, 0.075, 3), (1, 0.09, 1), (50, 0.02, 1)])
+def test_a_fleet_that_meets_its_latency_shrinks_as_far_as_is_sure_to_meet_it(calls, tpot, last):
+    def needed(now, size):
+        return need(replace(CALM, calls=calls, sequences=calls, tpot=tpot, ready=size), TARGETS, size, 99)
+
+    assert sizes(needed, 500, size=8)[-1] == last
 
 
 def test_a_spike_of_a_moment_adds_nothing():

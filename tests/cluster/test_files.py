@@ -27,7 +27,9 @@ def kuberay_serve_config():
     return service["spec"]["serveConfigV2"]
 
 
-@pytest.mark.parametrize("read", [(ROOT / "cluster/serve.yaml").read_text, kuberay_serve_config], ids=["serve", "kuberay"])
+@pytest.mark.parametrize(
+    "read", [(ROOT / "cluster/serve.yaml").read_text, kuberay_serve_config], ids=["serve", "kuberay"]
+)
 def test_a_serve_config_is_valid_and_builds(read):
     (app,) = ServeDeploySchema.model_validate(yaml.safe_load(read())).applications
     assert app.import_path == "shoal:build_app" and shoal.build_app(app.args)

@@ -1,5 +1,6 @@
 """The real `ray up`, with cluster/hosts.yaml, over two hosts. The tests are one story, and run in order."""
 
+import contextlib
 import functools
 import os
 import re
@@ -105,7 +106,9 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     site.admin.wait_until_idle()
 
     site.on_head("serve shutdown --yes")
-    wait_for(lambda: not any(re.search("Serve|Controller", n) for h in (site.head, site.worker) for n in h.programs()))
+    wait_for(
+        lambda: not any(re.match("ray::(Serve|Controller)", n) for h in (site.head, site.worker) for n in h.programs())
+    )
 
 
 def test_ray_down_removes_it_all(site):
@@ -113,4 +116,6 @@ def test_ray_down_removes_it_all(site):
     assert site.head.programs() and site.worker.programs()
     site.make("down")
     assert not site.head.listens(8000)
-    wait_for(lambda: not site.head.programs() and not site.worker.programs(), 200)
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not site.head.programs() and not site.worker.programs(), 240)
+    assert (site.head.programs(), site.worker.programs()) == ([], [])

@@ -69,7 +69,7 @@ class Host:
         names = []
         for process in self.process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                names += process.cmdline()[:1] if process.name() not in ("bash", "sshd", "ssh") else []
+                names += [" ".join(process.cmdline()[:3])] if process.name() not in ("bash", "sshd", "ssh") else []
         return names
 
 
