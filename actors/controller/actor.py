@@ -139,6 +139,9 @@ class Controller:
             return None
         if member.stopping and not (before or report.state == "draining"):
             return None
+        if not before and report.state == "starting" and self._keeper.must_wait(report, time.monotonic()):
+            member.silent_ticks = 0
+            return None
         member.report, member.actor, member.silent_ticks = report, actor or member.actor, 0
         member.placed, member.crowded_since, member.ran = True, None, member.ran or member.serving
         member.history.append(report.stats.work)

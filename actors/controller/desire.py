@@ -53,6 +53,11 @@ class Desire:
         assert self.needs
         return replace(self.settings, replicas=max(1, self.size)), self.needs
 
+    @property
+    def on_host(self) -> bool:
+        """Whether its ranks need no accelerator."""
+        return set(self.plan[1]) == {"memory"}
+
     def planned(self, plan: Plan) -> Self:
         return replace(self, settled={key: getattr(plan[0], key) for key in _SETTLED}, needs=plan[1])
 

@@ -13,7 +13,7 @@ from shoal.actors.controller.nodes import Nodes
 from shoal.actors.controller.resources import Plan, lacking
 from shoal.actors.controller.store import State
 from shoal.actors.controller.traffic import Traffic
-from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE
+from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, Report
 from shoal.actors.policies import health, rollout, scaling
 from shoal.configs.layout import read_layout
 
@@ -79,6 +79,15 @@ class Keeper:
                 member.ran |= seen.status == "RUNNING"
             elif seen.placed is not None and member.crowded_since is None:
                 member.crowded_since = now
+
+    def must_wait(self, report: Report, now: float) -> bool:
+        """While calls wait for a first token, replicas that would share its cores let the first one go ahead."""
+        desire, others = self.state.models.get(report.model), self.members.reports()
+        others = [other for other in others if other.model == report.model]
+        if not (desire and desire.on_host) or any(other.stats.work.steps for other in others):
+            return False
+        beside = any(other.ranks[0].node == report.ranks[0].node for other in others)
+        return beside and self.traffic.load(report.model, [], now).calls > 0
 
     def end(self, member: Member, how: str) -> None:
         if member.balancer:
@@ -160,7 +169,7 @@ class Keeper:
         if not model.size_limits:
             return
         ready = [m.report for m in self.members.of(tag(name)) if m.report and m.ready and not m.stopping]
-        queued = model.target_queued_tokens or (2048 if set(desire.plan[1]) == {"memory"} else 16384)
+        queued = model.target_queued_tokens or (2048 if desire.on_host else 16384)
         targets = scaling.Targets(
             model.max_num_seqs * model.data_parallel_size, queued, model.target_ttft, model.target_tpot
         )
@@ -185,7 +194,9 @@ class Keeper:
                 standing = "outdated"
             elif member.nodes & barred or (member.crowded_since is not None and member.barred != barred):
                 standing = "unwelcome"
-            entries.append(rollout.Entry(member.post.id, member.phase(now, patience), standing, member.load))
+            entries.append(
+                rollout.Entry(member.post.id, member.phase(now, patience), standing, member.load, member.nodes)
+            )
         return entries
 
     def _judge_change(self, name: str, now: float) -> None:

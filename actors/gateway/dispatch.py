@@ -18,6 +18,7 @@ from shoal.configs.settings import ModelSettings
 from shoal.engine.request import NOT_FINITE, Output, Request
 
 SUSPECT_AFTER = 2  # replicas that die under a call, with no token between. It is then tried alone, once
+RECOMPUTE_SHARE = 0.25  # tokens recomputed for each other token, while new calls wait too
 
 
 class Dispatcher:
@@ -30,6 +31,7 @@ class Dispatcher:
         self._resuming: dict[Stream, None] = {}  # they go before the queue, and are never shed
         self._lane_of: dict[Stream, Lane] = {}
         self._unfinished = 0
+        self._recompute_debt = 0.0  # in tokens
         self._turns = itertools.count()
         self._served_at = self._deserted_at = time.monotonic()  # when it last had a lane; and last had none
 
@@ -94,11 +96,16 @@ class Dispatcher:
         for stream in list(self._resuming):
             if not lanes:
                 return
+            rival = self._queue.first(now)
+            if self._recompute_debt > 0 and rival and rival.priority <= stream.priority:
+                continue
             usable = [lane for lane in self.suitable(stream) if lane in lanes and lane.has_seat(stream.priority)]
             if usable := [lane for lane in usable if lane.keeps_up(stream)]:
                 del self._resuming[stream]
                 self.meter.moved("recomputed", len(stream.unfinished))
-                self.place(stream, *self.choose(stream, usable))
+                lane, uncached = self.choose(stream, usable)
+                self._recompute_debt += uncached if rival else 0
+                self.place(stream, lane, uncached)
             else:  # the next room there is its own
                 kept = self._alike(stream)
                 lanes = [lane for lane in lanes if lane not in kept]
@@ -109,8 +116,12 @@ class Dispatcher:
                 return
             lane, uncached = self.choose(first, usable)
             self._queue.admit(first, uncached)
+            self._earn(uncached)
             first.waited = now - first.arrived
             self.place(first, lane, uncached)
+
+    def _earn(self, tokens: int) -> None:
+        self._recompute_debt = max(0, self._recompute_debt - RECOMPUTE_SHARE * tokens)
 
     def suitable(self, stream: Stream) -> list[Lane]:
         """A suspect is the only unproven call on its replica, so that a crash then is its own doing."""
@@ -188,6 +199,7 @@ class Dispatcher:
         if output.token is not None:
             stream.unfinished[output.id].output.append(output.token)
             stream.account.spend(1)
+            self._earn(1)
             self._queue.charge(stream.account.name, stream.account.weight, 1)
         if output.finish:
             self._finish(stream, [output.id], abort=False)

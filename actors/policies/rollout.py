@@ -1,5 +1,6 @@
 """Which replicas to start and stop next. One rule covers scaling, repair, draining and rolling changes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -14,6 +15,7 @@ class Entry(NamedTuple):
     phase: Phase
     standing: Standing
     load: int
+    nodes: frozenset[str] = frozenset()
 
 
 class Moves(NamedTuple):
@@ -23,16 +25,15 @@ class Moves(NamedTuple):
 
 def next_moves(size: int, replicas: Sequence[Entry]) -> Moves:
     """Replacements go one by one: the new first, or the old first if the new finds no room."""
-    live = sorted(
-        (r for r in replicas if r.phase != "stopping"), key=lambda r: (r.phase == "ready", r.phase != "crowded", r.load)
-    )
+    live = [r for r in replicas if r.phase != "stopping"]
     wanted = [r for r in live if r.standing == "wanted"]
     old = [r for r in live if r.standing != "wanted" and r.phase == "ready"]
-    old.sort(key=lambda r: r.standing != "outdated")
+    old.sort(key=lambda r: (r.standing != "outdated", r.load))
     stop = [r for r in live if r.standing != "wanted" and r.phase != "ready"]
 
     while len(wanted) > size:
-        stop.append(wanted.pop(0))
+        stop.append(_most_dispensable(wanted))
+        wanted.remove(stop[-1])
     phases = [r.phase for r in wanted]
     while old and phases.count("ready") + len(old) > size:
         stop.append(old.pop(0))
@@ -40,3 +41,21 @@ def next_moves(size: int, replicas: Sequence[Entry]) -> Moves:
     if calm and "crowded" in phases and old and old[0].standing == "outdated":
         return Moves(0, [old[0].id])
     return Moves(max(0, min(size, size + 1 - len(old)) - len(wanted)), [r.id for r in stop])
+
+
+def _most_dispensable(replicas: list[Entry]) -> Entry:
+    """From the emptiest node, so that Ray can release it; unless the rest would then all rely on one node."""
+    counts, rest = Counter(node for r in replicas for node in r.nodes), len(replicas) - 1
+    crowded = [node for node, count in counts.items() if count >= rest > 1]
+
+    def worth(r: Entry) -> tuple[bool, bool, bool, int, int]:
+        exposes = any(counts[node] - (node in r.nodes) == rest for node in crowded)
+        return (
+            r.phase == "ready",
+            r.phase != "crowded",
+            exposes,
+            max(map(counts.__getitem__, r.nodes), default=0),
+            r.load,
+        )
+
+    return min(replicas, key=worth)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 # A token to compute delays the call itself, and then everyone behind it.
-UNCACHED_COST = 2
+UNCACHED_COST = 4
 # A running sequence slows a newcomer about as much as this many prompt tokens would.
 SEQUENCE_COST = 48
 # However much it has cached, a lane is passed over once it is this far ahead of the least loaded.

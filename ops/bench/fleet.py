@@ -178,19 +178,32 @@ async def overload() -> None:
 
         dice, traces, calls, began = random.Random(0), [], [], time.monotonic()
         killed, due = 0.0, began
+
+        async def replaced(victim: str) -> float:
+            async def whole() -> bool:
+                return sum(r["state"] == "ready" and r["id"] != victim for r in (await client.model())["replicas"]) == 2
+
+            await until(whole)
+            return time.monotonic()
+
         while (due := due + dice.expovariate(3 * two / 64)) < began + 80:
             await asyncio.sleep(due - time.monotonic())
             traces.append(Trace())
             calls.append(asyncio.create_task(client.stream(traces[-1], prompt(len(traces), 64), 64)))
             if not killed and due > began + 40:
-                os.kill((await client.model())["replicas"][0]["pids"][0], signal.SIGKILL)
-                killed = time.monotonic()
+                victim = (await client.model())["replicas"][0]
+                os.kill(victim["pids"][0], signal.SIGKILL)
+                killed, replacing = time.monotonic(), asyncio.create_task(replaced(victim["id"]))
         await asyncio.gather(*calls)
         admitted = [trace for trace in traces if trace.status != 429]
         print(f"{len(traces)} calls, {len(admitted)} admitted, {sum(trace.whole for trace in admitted)} of those whole")
         print(f"before the kill: {_rate(traces, began + 10, killed) / two:.0%} of two replicas' capacity")
-        rates = [_rate(traces, killed + start, killed + start + 10) / one for start in range(0, 40, 10)]
-        print(f"each 10 s after it: {', '.join(f'{rate:.0%}' for rate in rates)} of one replica's")
+        back = await replacing
+        print(
+            f"for the {back - killed:.1f} s with one replica: {_rate(traces, killed, back) / one:.0%} of its capacity"
+        )
+        print(f"with its replacement: {_rate(traces, back, began + 80) / two:.0%} of two replicas'")
+        print(f"the longest gap in a stream was {max(trace.longest_gap(began) for trace in admitted):.1f} s")
 
 
 async def _capacity(client: Client, name: str) -> float:

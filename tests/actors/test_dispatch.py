@@ -192,6 +192,20 @@ async def test_a_long_stream_is_recomputed_in_half_steps(tiny_folder):
 
 
 @scene
+async def test_under_overload_recompute_takes_turns_with_new_calls(tiny_folder, quiet):
+    async with Site(tiny_folder, max_num_seqs=4) as site:
+        victim = await site.add("a")
+        streams = await begin(site, asked := stories(4, 40))
+        flood = [site.gateway.open(request([i] * 50)) for i in range(60)]
+        victim.stop()
+        await until(lambda: not site.gateway.dispatcher.lanes)
+        await site.add("b")
+        await until(lambda: streams[-1].placements == 2)
+        assert 15 < sum(stream.placements for stream in flood) < 40
+        assert (await end(site, streams + flood))[:4] == list(map(quiet, asked))
+
+
+@scene
 async def test_replicas_that_die_together_are_not_held_against_a_stream(tiny_folder, quiet):
     async with Site(tiny_folder) as site:
         doomed = [await site.add(name) for name in "abcd"]

@@ -19,7 +19,7 @@ from shoal.engine.request import Work
 
 @pytest.mark.parametrize(
     ("cached", "chosen"),
-    [({"sequences": 5}, 0), ({"sequences": 5, "owed": 4000}, 1), ({"sequences": 14}, 1)],
+    [({"sequences": 5}, 0), ({"sequences": 5, "owed": 8000}, 1), ({"sequences": 14}, 1)],
     ids=["a little busier", "long prompts ahead", "far busier"],
 )
 def test_a_cached_prefix_wins_until_its_lane_is_too_busy(cached, chosen):
@@ -148,6 +148,12 @@ def test_surplus_replicas_go_unready_first_and_then_least_loaded():
         Entry("new", "starting", "wanted", 0),
     ]
     assert next_moves(1, fleet) == Moves(0, ["new", "idle"])
+
+
+@pytest.mark.parametrize(("homes", "emptied"), [("aabbc", "c"), ("aab", "a"), ("ab", "b")])
+def test_shrinking_empties_a_node_but_keeps_two_while_it_can(homes, emptied):
+    fleet = [Entry(f"{node}{i}", "ready", "wanted", -i, frozenset(node)) for i, node in enumerate(homes)]
+    assert [name[0] for name in next_moves(len(homes) - 1, fleet).stop] == [emptied]
 
 
 def test_an_unwelcome_replica_stays_while_there_is_no_room_for_another():
