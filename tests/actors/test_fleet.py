@@ -153,7 +153,8 @@ def test_the_controller_restarts_from_its_saved_state(fleet, upset):
         settle(fleet, 1)
         (before,) = fleet.replicas()
         holder = next(p for p in psutil.Process(before["pids"][0]).parents() if "tests.support.nodes" in p.cmdline())
-        next(p for p in holder.children(recursive=True) if "ray::Controller" in "".join(p.cmdline()[:1])).kill()
+        titled = (p for p in psutil.process_iter(["cmdline"]) if "ray::Controller" in str(p.info["cmdline"])[:20])
+        next(process for process in titled if holder in process.parents()).kill()
         assert fleet.call("/v1/completions", {"prompt": "a", "max_tokens": 2}).status == 200
         wait_for(lambda: fleet.call("/admin/status").status == 200 and fleet.replicas())
     assert (model(fleet)["desired_replicas"], [replica["id"] for replica in fleet.replicas()]) == (1, [before["id"]])
