@@ -27,4 +27,5 @@ head_start_ray_commands:
 # `ray down` does not reach listed workers. With --block, all of Ray there ends once the head has gone.
 worker_start_ray_commands:
   - ray stop
+  - pkill --full '[r]ay start --block' || true # the last one, which `ray stop` leaves waiting
   - ulimit -n "$(ulimit -Hn)"; RAY_enable_autoscaler_v2=0 nohup setsid --fork ray start --block --address=$RAY_HEAD_IP:6379 >~/ray-worker.log 2>&1
