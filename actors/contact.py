@@ -40,6 +40,26 @@ async def watch(controller: Handle) -> AsyncIterator[Roster]:
         yield roster
 
 
+class Listener:
+    """One follower of a model's board: "replicas" or "gateways"."""
+
+    def __init__(self, controller: Handle, model: str, board: str, who: str) -> None:
+        self._controller, self._seat = controller, (model, board, who)
+        self._done: int | None = None
+
+    async def next(self, answer: object = None) -> Any:
+        """Says that the last value has been carried out, and waits for another."""
+        while True:
+            try:
+                serial, value = await self._controller.follow.remote(*self._seat, self._done, answer)
+            except RayError:
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                continue
+            if serial != self._done:
+                self._done = serial
+                return value
+
+
 def explain(error: Exception) -> str:
     """Why a process could not start, for the operator. Serve would only log it."""
     return str(error) if isinstance(error, StartupError) else "".join(traceback.format_exception(error))

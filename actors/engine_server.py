@@ -47,7 +47,7 @@ class EngineServer:
 
     async def listen(self, host: str) -> tuple[wire.LaneInfo | None, wire.PagePort]:
         """Waits for the model to load, and raises what stopped it."""
-        runner = await asyncio.wrap_future(self.engine.started)
+        self._runner = runner = await asyncio.wrap_future(self.engine.started)
         self._pages = PageServer(self.engine, runner)
         port = await self._pages.listen(host)
         if not self.engine.leads:
@@ -165,5 +165,7 @@ class EngineServer:
             gateway.cache |= changes
             others = wire.Others(len(loads) - 1, sequences - own_sequences, owed - own_owed)
             if everyone or gateway is surely or gateway.outputs or changes or others != gateway.others:
-                gateway.link.send(wire.News(gateway.outputs, gateway.cache, others, gateway.taken))
+                gateway.link.send(
+                    wire.News(gateway.outputs, gateway.cache, others, gateway.taken, self._runner.model_hash)
+                )
                 gateway.outputs, gateway.cache, gateway.others = [], {}, others

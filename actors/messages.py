@@ -8,6 +8,7 @@ import numpy as np
 import ray
 from numpy.typing import NDArray
 
+from shoal.actors.link import Address
 from shoal.actors.relay import Donor
 from shoal.actors.wire import LaneInfo
 from shoal.configs.settings import ModelSettings
@@ -44,6 +45,8 @@ class Report:
     lanes: tuple[LaneInfo, ...] = ()
     donor: Donor | None = None
     weights_from: str | None = None  # the node of the replica that they were copied from
+    relays: tuple[tuple[str, Address], ...] = ()  # its nodes that keep copies of the store's files
+    visible_devices: str = ""  # to its first rank
     numerics: str | None = None
     stats: Stats = field(default_factory=Stats)
 

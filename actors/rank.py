@@ -10,7 +10,10 @@ from numpy.typing import NDArray
 from shoal.actors import relay
 from shoal.actors.contact import session_folder
 from shoal.actors.engine_server import EngineServer
+from shoal.actors.link import Address
 from shoal.actors.messages import Place, RankReport
+from shoal.actors.weights.decrees import Regime
+from shoal.actors.weights.holder import Holder, Prepared
 from shoal.actors.wire import LaneInfo, PagePort
 from shoal.configs.engine import EngineConfig
 from shoal.engine.group import Meeting
@@ -28,6 +31,7 @@ class Started:
     weights_from: str | None
     numerics: str
     weight_bytes: int
+    relay: Address | None
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class Rank:
         self._place: Place | None = None
         self._warning: str | None = None
         self._flipped: Future[float] = Future()
+        self._holder = Holder(self._here.node_id, session_folder() / "weights")
 
     async def locate(self) -> RankReport:
         return self._here
@@ -55,15 +60,18 @@ class Rank:
         return self._runner.card
 
     async def start(
-        self, config: EngineConfig, donors: list[relay.Donor], place: Place, meeting: Meeting | None
+        self, config: EngineConfig, donors: list[relay.Donor], regime: Regime, place: Place, meeting: Meeting | None
     ) -> Started:
         """Waits for the model to load, and raises what stopped it."""
-        config, weights_from = await relay.obtain(config, donors, session_folder() / "models")
+        if stored := await self._holder.start(config, regime, self._here.node):
+            config, weights_from = stored, None
+        else:
+            config, weights_from = await relay.obtain(config, donors, session_folder() / "models")
         self._server = EngineServer(config, place, meeting)
         self._loop = self._server.engine
         lane, port = await self._server.listen(self._here.node)
         self._runner = runner = self._loop.started.result()
-        return Started(lane, port, weights_from, runner.numerics, runner.model.weight_bytes())
+        return Started(lane, port, weights_from, runner.numerics, runner.model.weight_bytes(), self._holder.relay)
 
     async def ended(self) -> None:
         await asyncio.shield(asyncio.wrap_future(self._loop.ended))
@@ -81,11 +89,28 @@ class Rank:
     async def stage(self, placement: Placement) -> None:
         """Brings this rank's new experts, while steps go on."""
         store, movers = self._runner.model.experts, self._runner.group.movers
-        if store and movers:
+        if store and "weights" in self._holder.stance.asleep:  # waking fills each slot with its new expert
+            self._flipped = self._runner.stage(store.stage(placement[store.shard.sparse], lambda cells: None))
+        elif store and movers:
             flip = await asyncio.to_thread(stage_moves, store, movers, placement[store.shard.sparse])
             self._flipped = self._runner.stage(flip)
         else:  # a stage with no sparse layer still counts the commit
             self._flipped = self._runner.stage(lambda: None)
+
+    async def prepare(self, regime: Regime) -> Prepared:
+        return await self._holder.prepare(self._runner, regime)
+
+    async def hold(self, rewriting: bool) -> None:
+        """Returns when no step of its own lane's requests is under way."""
+        if rewriting:
+            self._flipped = self._runner.stage(lambda: self._holder.rewrite(self._runner))
+        if self._loop.leads:
+            await asyncio.wrap_future(self._loop.with_engine(lambda engine: setattr(engine, "held", True)))
+
+    async def resume(self) -> None:
+        if self._loop.leads:
+            await asyncio.wrap_future(self._loop.with_engine(self._holder.resume))
+        self._holder.finish()
 
     async def commit(self, count: int) -> float:
         """For when every rank has staged. Gives the seconds that the flip held up a step."""

@@ -1,4 +1,4 @@
-"""A replica's ranks, from inside it: starts them, watches them, and has them move experts together."""
+"""A replica's ranks, from inside it: starts them, watches them, and has them change experts or weights together."""
 
 import asyncio
 import contextlib
@@ -16,10 +16,12 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal.actors import relay
-from shoal.actors.contact import Handle
+from shoal.actors.contact import Handle, Listener
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Place, RankReport
 from shoal.actors.policies.placement import rounds
 from shoal.actors.rank import Rank, Started, Vitals
+from shoal.actors.weights.decrees import Regime
+from shoal.actors.weights.holder import Prepared
 from shoal.actors.wire import LaneInfo
 from shoal.configs.engine import StartupError
 from shoal.configs.layout import read_layout
@@ -48,6 +50,7 @@ class RankGroup:
         self._silent = [0] * self._layout.size  # in ticks of our own, so that a pause here condemns nobody
         self._tasks: set[asyncio.Task[None]] = set()
         self._moving, self._commits, self._moved, self._longest_pause = False, 0, 0, 0.0
+        self._one_change, self._rewriting = asyncio.Lock(), False
 
     async def locate(self) -> None:
         """Also numbers the ranks. Those of one node are neighbours, so that the busiest links stay within it."""
@@ -57,9 +60,9 @@ class RankGroup:
         self._actors, self._silent = [self._actors[i] for i in order], [0] * self._layout.size
         self.ranks: tuple[RankReport, ...] = (own, *(others[i] for i in order))
 
-    async def start(self, donors: list[relay.Donor]) -> list[Started]:
+    async def start(self, donors: list[relay.Donor], regime: Regime) -> list[Started]:
         calls = (
-            self._call(rank, "start", self._settings, donors, self.places[rank], meeting)
+            self._call(rank, "start", self._settings, donors, regime, self.places[rank], meeting)
             for rank, meeting in enumerate(_meetings(self.ranks))
         )
         starts: asyncio.Future[Any] = asyncio.gather(*calls)
@@ -68,12 +71,22 @@ class RankGroup:
         started: list[Started] = await self._unless_lost(starts)
         self._shards = [Shard(self._own.card.spec, self._layout, rank) for rank in range(self._layout.size)]
         self._placement = self._shards[0].first_placement()
-        self.donor = await relay.offer(self._own.card.folder, self.ranks[0].node)
+        self.donor = None if regime.stance.manifest else await relay.offer(self._own.card.folder, self.ranks[0].node)
         self.ranks = tuple(replace(r, weight_bytes=s.weight_bytes) for r, s in zip(self.ranks, started, strict=True))
         for rank in range(self._layout.size):
             self._run(self._call(rank, "ended"))
         await self._unless_lost(asyncio.gather(*map(self._examine, range(self._layout.size))))
         return started
+
+    async def obey(self, listener: Listener, regime: Regime) -> None:
+        """Returns when it has carried out that regime, and goes on with later ones in the background."""
+
+        async def go_on(answer: str | None) -> None:
+            while True:
+                answer = await self._converge(await listener.next(answer))
+
+        self._run(go_on(await self._unless_lost(self._converge(regime))))
+        await asyncio.sleep(0)  # so that the controller hears of it before the next heartbeat
 
     def lanes(self, started: list[Started]) -> tuple[LaneInfo, ...]:
         teams = self._layout.teams("stage", "part")
@@ -134,12 +147,28 @@ class RankGroup:
 
     async def _move(self, target: Placement) -> None:
         for placement in rounds(self._placement, target):
-            await self._call_all("stage", placement)
-            self._commits += 1
-            self._moved += int((placement != self._placement).sum())
-            self._placement = placement
-            self._longest_pause = max(self._longest_pause, *await self._call_all("commit", self._commits))
+            async with self._one_change:
+                await self._call_all("stage", placement)
+                self._moved += int((placement != self._placement).sum())
+                self._placement = placement
+                self._longest_pause = max(self._longest_pause, *await self._commit())
         self._moving = False
+
+    async def _converge(self, regime: Regime) -> str | None:
+        prepared: list[Prepared] = await self._call_all("prepare", regime)
+        if prepared[0].holds:
+            async with self._one_change:
+                self._rewriting = prepared[0].rewrites
+                await self._call_all("hold", self._rewriting)
+                if self._rewriting:
+                    await self._commit()
+                await self._call_all("resume")
+                self._rewriting = False
+        return next((own.error for own in prepared if own.error), None)
+
+    async def _commit(self) -> list[float]:
+        self._commits += 1
+        return await self._call_all("commit", self._commits)
 
     async def _poll(self, rank: int, starts: asyncio.Future[Any]) -> None:
         while True:
@@ -167,7 +196,7 @@ class RankGroup:
             headway = [vitals.headway for vitals in self._vitals.values()]
             waiting = headway == before and any(vitals.awake for vitals in self._vitals.values())
             stalled, before = stalled + 1 if waiting else 0, headway
-            if stalled * HEARTBEAT_SECONDS > seconds:
+            if stalled * HEARTBEAT_SECONDS > (seconds := max(seconds, LOADING_SILENCE * self._rewriting)):
                 raise RankLost(f"no rank has made headway for {seconds:g} s")
 
     async def _unless_lost(self, work: Awaitable[T]) -> T:

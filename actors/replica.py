@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from shoal.actors.contact import Handle, explain, tell
+from shoal.actors.contact import Handle, Listener, explain, tell
 from shoal.actors.messages import HEARTBEAT_SECONDS, Orders, RankReport, Report
 from shoal.configs.settings import ModelSettings
 
@@ -31,7 +31,9 @@ class Replica:
             self._group = group
             orders = await self._await_orders()
             self._heart = asyncio.create_task(self._keep_beating())
-            started = await group.start(orders.donors)
+            regime = await (listener := Listener(controller, settings.name, "replicas", name)).next()
+            started = await group.start(orders.donors, regime)
+            await group.obey(listener, regime)
         except Exception as error:
             await tell(controller, "could_not_start", name, explain(error))
             raise
@@ -41,6 +43,10 @@ class Replica:
             lanes=group.lanes(started),
             donor=group.donor,
             weights_from=next(filter(None, (rank.weights_from for rank in started)), None),
+            relays=tuple(
+                (rank.node_id, own.relay) for rank, own in zip(group.ranks, started, strict=True) if own.relay
+            ),
+            visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             numerics=started[0].numerics,
         )
         self._watchdog = asyncio.create_task(self._watch(group))

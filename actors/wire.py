@@ -79,6 +79,7 @@ class News(msgspec.Struct, tag=True):
     cache: dict[int, bool]  # by short key, whether the page is now cached; the first news has them all
     others: Others
     taken: int  # how many of this gateway's submissions the lane has had
+    model_hash: bytes  # it changes with the weights
 
 
 class Prepared(msgspec.Struct, tag=True):

@@ -43,15 +43,15 @@ class Frontend:
 
     def completion(self, content: dict[str, Any]) -> Job:
         body = validate(CompletionBody, content)
-        prompts = (self._prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt)
+        prompts = (self.prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt)
         scored = [n for n in (body.logprobs if body.echo else None, body.prompt_logprobs) if n is not None]
-        return self._job("cmpl", body, prompts, COMPLETION_TOKENS, max(scored, default=None))
+        return self.job("cmpl", body, prompts, COMPLETION_TOKENS, max(scored, default=None))
 
     def chat(self, content: dict[str, Any]) -> Job:
         body = validate(ChatBody, content)
         # The template writes whatever special tokens the model wants, so the tokenizer adds none.
-        prompt = self._prompt(self._render(body), add_special_tokens=False, echo=False)
-        return self._job("chatcmpl", body, [prompt], None, body.prompt_logprobs)
+        prompt = self.prompt(self._render(body), add_special_tokens=False, echo=False)
+        return self.job("chatcmpl", body, [prompt], None, body.prompt_logprobs)
 
     def tokenize(self, content: dict[str, Any]) -> dict[str, Any]:
         body: TokenizeChatBody | TokenizePromptBody
@@ -79,7 +79,7 @@ class Frontend:
             raise ApiError(f"{self.name} has no chat template; use /v1/completions, or start with --chat-template")
         return self._template.render(conversation)
 
-    def _prompt(self, prompt: str | list[int], add_special_tokens: bool, echo: bool) -> Prompt:
+    def prompt(self, prompt: str | list[int], add_special_tokens: bool, echo: bool) -> Prompt:
         if not prompt:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
@@ -98,20 +98,29 @@ class Frontend:
         except ValueError as error:
             raise ApiError(str(error), param=field) from None
 
-    def _job(
-        self, prefix: str, body: GenerationBody, prompts: Iterable[Prompt], max_tokens: int | None, scored: int | None
+    def job(
+        self,
+        prefix: str,
+        body: GenerationBody,
+        prompts: Iterable[Prompt],
+        max_tokens: int | None,
+        scored: int | None,
+        logprobs_before: int = 0,
+        **params: Any,
     ) -> Job:
-        """Takes the prompts one by one, so that a bad one spares tokenizing the rest."""
-        job = Job(f"{prefix}-{uuid.uuid4().hex}", self.name, body, self._words)
-        sampling, logprobs = self._sampling(body, max_tokens), 0
+        """Takes the prompts one by one, so that a bad one spares tokenizing the rest. `params` are those of
+        `SamplingParams` that no body has."""
+        job = Job(f"{prefix}-{uuid.uuid4().hex}", self.name, body, self._words, logprobs=logprobs_before)
+        sampling = replace(self._sampling(body, max_tokens), **params)
         for prompt in prompts:
+            prompt.scored_from = min(sampling.scored_from, len(prompt.tokens))
             plain = Request("", prompt.tokens, sampling, priority=body.priority, cache_salt=body.cache_salt)
             try:
                 check_request(plain, self.card.vocab_size, self.card.context)
             except ValueError as error:
                 raise ApiError(str(error)) from None
-            logprobs += 0 if scored is None else len(prompt.tokens) * body.n * (scored + 1)
-            if logprobs > MAX_PROMPT_LOGPROBS:
+            job.logprobs += 0 if scored is None else len(prompt.tokens) * body.n * (scored + 1)
+            if job.logprobs > MAX_PROMPT_LOGPROBS:
                 raise ApiError(f"the reply would hold more than {MAX_PROMPT_LOGPROBS} prompt logprobs; ask for fewer")
             for choice in range(body.n):
                 index = len(job.choices)

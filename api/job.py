@@ -1,6 +1,8 @@
 """One call's choices, as the engine's outputs turn into text."""
 
+import itertools
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from shoal.api.errors import ApiError
 from shoal.api.schemas import GenerationBody
@@ -17,6 +19,20 @@ class Prompt:
     echo: str = ""  # the prompt as text, if the reply is to begin with it
     offsets: list[int] = field(default_factory=list)  # of each token in `echo`
     scores: list[Score] | None = None  # None until the first choice has started; empty unless asked for
+    scored_from: int = 0  # the token before the first of those
+
+    def scores_from(self, start: int) -> list[Score | None]:
+        """One for each token from there on; but None for the first of all, and for all after an early abort."""
+        known = [*itertools.repeat(None, self.scored_from + 1), *(self.scores or ())]
+        return [*known, *itertools.repeat(None, len(self.tokens) - len(known))][start : len(self.tokens)]
+
+
+class Span(TypedDict):
+    """Output tokens that one version of the weights made."""
+
+    version: str
+    start: int
+    end: int
 
 
 @dataclass(slots=True)
@@ -37,22 +53,26 @@ class Choice:
         self.generated = 0
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None  # the stop string or the requested stop token
-        self._body, self._words = body, words
+        self.versions: list[Span] = []
+        self.rids: set[str] = set()  # that a trainer may abort it by
+        self._body, self._words, self._scores_prompt = body, words, index % body.n == 0
         self._text = TextStream(body.stop, body.include_stop_str_in_output)
-        self._delta = Delta(first=True)
+        self.delta = Delta(first=True)
 
     def feed(self, output: Output) -> None:
         """A stop string can finish the choice before the engine does; the caller then aborts its request."""
         if output.error:
             raise ApiError(output.error, 500)
-        body, delta, token = self._body, self._delta, output.token
+        body, delta, token = self._body, self.delta, output.token
         if output.start and not self.start:
             self.start = output.start
-            if self.index % body.n == 0:
-                self.prompt.scores = output.start.prompt_scores
+        if self._scores_prompt and self.prompt.scores is None and (output.start or output.finish):
+            self.prompt.scores = output.start.prompt_scores if output.start else []
+        if not self.versions or (token is not None and output.version != self.versions[-1]["version"]):
+            self.versions.append(Span(version=output.version, start=self.generated, end=self.generated))
         data = b""
         if token is not None:
-            self.generated += 1
+            self.generated = self.versions[-1]["end"] = self.generated + 1
             delta.tokens.append(token)
             delta.offsets.append(len(self.prompt.echo) + self._text.length)
             if output.score:
@@ -68,17 +88,18 @@ class Choice:
         self.stop_reason = self._text.stopped_by or self.stop_reason
 
     def take(self) -> Delta:
-        delta, self._delta = self._delta, Delta(first=False)
+        delta, self.delta = self.delta, Delta(first=False)
         return delta
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     id: str
     model: str
     body: GenerationBody
     words: Vocabulary
     choices: dict[str, Choice] = field(default_factory=dict)  # by request id; each prompt's `n` are adjacent
+    logprobs: int = 0  # that its prompts will get, with their alternatives
     _moved: dict[str, Choice] = field(default_factory=dict)
 
     def requests(self) -> list[Request]:

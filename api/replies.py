@@ -2,21 +2,39 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, Protocol
 
 from shoal.api.job import Choice, Delta, Job
-from shoal.engine.request import Score
+from shoal.engine.request import Request, Score
 
 Json = dict[str, Any]
 
 
-class Reply(ABC):
+class Reply(Protocol):
+    """Of any route that generates."""
+
+    job: Job
+
+    def parts(self) -> list[list[Request]]:
+        """The requests, in sets that each stay on one replica."""
+
+    def whole(self) -> object: ...
+
+    def chunk(self, choice: Choice) -> Json: ...
+
+    def last_chunks(self) -> list[Json]: ...
+
+
+class OpenAiReply(ABC):
     whole_object: str
     chunk_object: str
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self._head = {"id": job.id, "created": int(time.time()), "model": job.model}
+
+    def parts(self) -> list[list[Request]]:
+        return [self.job.requests()]
 
     def whole(self) -> Json:
         reply = self._head | {"object": self.whole_object}
@@ -47,15 +65,15 @@ class Reply(ABC):
         body, delta = self.job.body, choice.take()
         entry = {"index": choice.index, **self._content(choice, delta), "finish_reason": choice.finish_reason}
         if choice.finish_reason:
-            entry["stop_reason"] = choice.stop_reason
+            entry["stop_reason"], entry["weight_versions"] = choice.stop_reason, choice.versions
         if body.return_token_ids:
             entry["token_ids"] = delta.tokens
         if delta.first and body.return_token_ids:
             self._prompt_holder(reply, entry)["prompt_token_ids"] = choice.prompt.tokens
         if delta.first and body.prompt_logprobs is not None:
-            scored = zip(choice.prompt.tokens[1:], choice.prompt.scores or [], strict=True)
-            ranked = [self._ranked(token, score, body.prompt_logprobs) for token, score in scored]
-            self._prompt_holder(reply, entry)["prompt_logprobs"] = [None, *ranked]
+            scored = zip(choice.prompt.tokens, choice.prompt.scores_from(0), strict=True)
+            ranked = [score and self._ranked(token, score, body.prompt_logprobs) for token, score in scored]
+            self._prompt_holder(reply, entry)["prompt_logprobs"] = ranked
         return entry
 
     def _ranked(self, token: int, score: Score, count: int) -> Json:
@@ -80,7 +98,7 @@ class Reply(ABC):
         }
 
 
-class CompletionReply(Reply):
+class CompletionReply(OpenAiReply):
     whole_object = chunk_object = "text_completion"
 
     def _content(self, choice: Choice, delta: Delta) -> Json:
@@ -92,7 +110,7 @@ class CompletionReply(Reply):
         scores: list[Score | None] = [*delta.scores]
         if delta.first and choice.prompt.offsets:
             tokens, offsets = choice.prompt.tokens + tokens, choice.prompt.offsets + offsets
-            scores = [None, *(choice.prompt.scores or []), *scores]
+            scores = [*choice.prompt.scores_from(0), *scores]
         label = self.job.words.label
         top = [
             score and {label(other): logprob for other, logprob in [*score.top[:count], (token, score.logprob)]}
@@ -110,7 +128,7 @@ class CompletionReply(Reply):
         return choice
 
 
-class ChatReply(Reply):
+class ChatReply(OpenAiReply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _content(self, choice: Choice, delta: Delta) -> Json:

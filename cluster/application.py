@@ -36,6 +36,7 @@ def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle
         num_cpus=0,
         resources={"node:__internal_head__": 0.001},
         max_restarts=-1,
+        max_concurrency=1 << 20,  # each replica and gateway keeps a call waiting
     ).remote(fleet, state_dir)
     return controller
 

@@ -36,7 +36,8 @@ def check_models(settings: Settings, say: Callable[[str], None]) -> Settings:
         say(f"{model.name}: finding its files")
         models.append(_check(model))
     state_dir = settings.state_dir and str(Path(settings.state_dir).expanduser().resolve())
-    return replace(settings, models=tuple(models), state_dir=state_dir)
+    allowed = tuple(str(Path(folder).expanduser().absolute()) for folder in settings.allow_path)
+    return replace(settings, models=tuple(models), state_dir=state_dir, allow_path=allowed)
 
 
 def _check(model: ModelSettings) -> ModelSettings:

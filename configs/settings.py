@@ -42,6 +42,8 @@ class ModelSettings(EngineConfig):
     max_queued_requests: int = setting(8192, "most unfinished choices before new calls get 429", ge=1)
     rebalance: Literal["auto", "manual"] = setting("auto", "move experts when it pays, or only on /admin/rebalance")
     rank_timeout: float = setting(8.0, "seconds without answer or headway after which a replica is replaced", ge=1)
+    pause_timeout: float = setting(300.0, "seconds of a trainer's silence that end its pause or its update", gt=0)
+    enable_memory_saver: bool = setting(False, "say so in /server_info, as slime wants if it is to use sleep")
 
     @property
     def name(self) -> str:
@@ -88,6 +90,7 @@ class Settings:
     admin_key: str | None = setting(None, "the bearer token for control routes; also $SHOAL_ADMIN_KEY", **_KEY)
     tenants: tuple[Tenant, ...] = setting((), "API keys with shares and quotas, as a JSON list; also $SHOAL_TENANTS")
     trust_network: bool = setting(False, "allow control routes off loopback without an admin key")
+    allow_path: tuple[str, ...] = setting((), "a folder that clients may name checkpoints in; it can be repeated")
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one", min_length=1)
     detach: bool = setting(False, "leave the fleet running on the joined cluster; if it runs already, update it")
     wait_for_nodes: bool = setting(False, "let replicas that do not fit wait for Ray's autoscaler to add nodes")
@@ -95,6 +98,14 @@ class Settings:
     gateways: int = setting(1, "how many processes take the HTTP traffic", ge=1, le=256)
     max_body_bytes: ByteSize = setting(ByteSize(32 << 20), "the largest request body", ge=1)
     shutdown_timeout: float = setting(30.0, "seconds that open requests get to finish at shutdown", ge=0)
+
+    @field_validator("allow_path", mode="before")
+    @classmethod
+    def _one_or_more(cls, value: object) -> object:
+        folders = [value] if isinstance(value, str) else value
+        if isinstance(folders, list) and "" in folders:
+            raise ValueError("it must name a folder")
+        return folders
 
 
 MODEL_FIELDS = {field.name: field for field in dataclasses.fields(ModelSettings)}

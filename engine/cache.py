@@ -43,6 +43,7 @@ class PageCache:
         self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and unheld, next to be evicted first
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
+        self._borrowed: set[int] = set()  # since the last flush
 
     @property
     def available(self) -> int:
@@ -54,7 +55,7 @@ class PageCache:
         A page is added as soon as its rows are scheduled. Each layer stores before it attends, so
         another sequence can read the page in that same step, and a common prefix is computed once.
         """
-        while (end := (seq.shared + 1) * self.page_size) <= len(seq.tokens):
+        while seq.exact and (end := (seq.shared + 1) * self.page_size) <= len(seq.tokens):
             key = self._key(seq, seq.shared)
             page = self._page_of.get(key)
             if page is not None:
@@ -86,7 +87,14 @@ class PageCache:
         """Its shared pages stay cached until their room is needed."""
         for page in reversed(seq.pages):
             self._drop(page)
-        seq.pages, seq.shared, seq.computed = array("i"), 0, 0
+        seq.pages, seq.shared, seq.computed, seq.exact = array("i"), 0, 0, True
+
+    def flush(self, model_hash: bytes) -> None:
+        """Empties the index, and makes later keys for that model. Pages that are held stay with their holders."""
+        self._journal.extend((key, False) for key in self._page_of)
+        self._blank += self._idle
+        self._model_hash, self._idle, self._page_of, self._key_of = model_hash, OrderedDict(), {}, {}
+        self._borrowed.clear()
 
     # For pages that travel between engines. What is pinned or borrowed is held until `give_back`.
 
@@ -102,13 +110,16 @@ class PageCache:
 
     def borrow(self, count: int) -> list[int]:
         """Pages to write to. Half of what is available is left, for the running sequences to grow into."""
-        return [self._allocate() for _ in range(min(count, self.available // 2))]
+        pages = [self._allocate() for _ in range(min(count, self.available // 2))]
+        self._borrowed.update(pages)
+        return pages
 
     def give_back(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
         """`filled` are borrowed pages that now hold what their keys say."""
         for key, page in filled:
-            if key not in self._page_of:
+            if key not in self._page_of and page in self._borrowed:
                 self._index(key, page)
+        self._borrowed.difference_update(pages)
         for page in reversed(pages):
             self._drop(page)
 

@@ -20,6 +20,12 @@ def listen(host: str) -> socket.socket:
     return socket.create_server((host, 0), family=socket.getaddrinfo(host, 0)[0][0], backlog=1024)
 
 
+def interface_of(host: str) -> str | None:
+    import psutil  # here, so that one rank runs without it
+
+    return next((name for name, own in psutil.net_if_addrs().items() if any(a.address == host for a in own)), None)
+
+
 def connect(peers: Peers, host: str, secret: bytes, mesh: bool) -> dict[int, socket.socket]:
     """Joins the first member to every other, or in a mesh, each to each. Gives our sockets, by member."""
     links = {}

@@ -8,7 +8,7 @@ from shoal.configs.engine import EngineConfig
 from shoal.engine.cache import Journal, PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.group import Meeting
-from shoal.engine.request import Output, Request, Stats, Work, check_request
+from shoal.engine.request import FIRST_VERSION, Output, Request, Stats, Work, check_request
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Sequence
@@ -34,6 +34,8 @@ class Engine:
         # Overlap goes no deeper than two: a step can name only the tokens of the one before.
         self._depth = 2 if runner.overlaps else self._stages
         self._commits, self._journal, self._work = 0, journal, Work()
+        self.held = False  # it schedules nothing
+        self.version = FIRST_VERSION
         self.reset()
 
     def reset(self) -> None:
@@ -44,7 +46,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        own = self._scheduler.sequences or self._launched or self._commits > self._lockstep.commits
+        own = (self._scheduler.sequences and not self.held) or self._launched or self._commits > self._lockstep.commits
         return bool(own or (self.callers and wait_for_any(self.callers, 0)))
 
     def add(self, request: Request) -> None:
@@ -62,6 +64,10 @@ class Engine:
         """Has the next step make the changes that are staged, up to the `count`-th. Every rank must have them."""
         self._commits = count
 
+    def renew(self, keep: bool) -> None:
+        """For when the runner has other weights, or has lost its KV. No sequence may have a step under way."""
+        self._scheduler.renew(self.runner.model_hash, keep)
+
     def after_launched(self, call: Callable[[], None]) -> None:
         """Calls once the steps that are under way have been accepted. They may still use pages that look idle or
         finished now."""
@@ -72,12 +78,12 @@ class Engine:
         began = time.perf_counter()
         step = self._launch()
         outputs = self._accept() if self._launched and not (step and len(self._launched) < self._depth) else []
-        done = (1, len(step.batch.tokens), len(step.batch.pages)) if step else (0, 0, 0)
+        done = (1, len(step.batch.tokens), len(step.batch.pages)) if step and step.batch.tokens else (0, 0, 0)
         self._work = self._work.plus(Work(*done, time.perf_counter() - began))
         return outputs
 
     def _launch(self) -> Step | None:
-        step = self._scheduler.schedule()
+        step = None if self.held else self._scheduler.schedule()
         if order := self._lockstep.agree(step.batch if step else None, self._commits):
             step = step or Step(order.batch, [], [])
             self._launched.append((step, self.runner.launch(step, order), []))
@@ -98,6 +104,7 @@ class Engine:
             # in order, so the next owner of its pages writes after it.
             if self._scheduler.sequences.get(seq.request.id) is seq:
                 outputs.append(seq.accept(token, score))
+                outputs[-1].version = self.version
                 if outputs[-1].finish:
                     self._scheduler.remove(seq)
         return outputs

@@ -10,7 +10,7 @@ from torch import distributed as dist
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.configs.layout import read_layout
-from shoal.engine.channel import Broadcast, connect
+from shoal.engine.channel import Broadcast, connect, interface_of
 from shoal.engine.order import Lockstep, Order
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Capacity
@@ -116,13 +116,10 @@ def _dispatchers(
 
 
 def _join(meeting: Meeting) -> dist.Store:
-    import psutil  # here, so that one rank runs without it
-
     # Left alone, gloo listens wherever the machine's name points, which other ranks may not reach.
-    for interface, addresses in psutil.net_if_addrs().items():
-        if any(address.address == meeting.address for address in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
+    if interface := interface_of(meeting.address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
     store: dist.Store
     if isinstance(meeting.store, str):
         store = dist.FileStore(meeting.store)

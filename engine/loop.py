@@ -73,12 +73,15 @@ class EngineLoop:
         self.call(abort_all)
 
     def with_cache(self, change: Callable[[PageCache], T]) -> Future[T]:
+        return self.with_engine(lambda engine: change(engine.cache))
+
+    def with_engine(self, change: Callable[[Engine], T]) -> Future[T]:
         """The result comes when no step that was launched before the change is left to accept."""
         result = Future[T]()
 
         def run(engine: Worker) -> None:
             assert isinstance(engine, Engine)
-            value = change(engine.cache)
+            value = change(engine)
             engine.after_launched(lambda: result.set_result(value))
 
         result.set_running_or_notify_cancel()

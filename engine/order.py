@@ -43,7 +43,7 @@ class Lockstep:
         self.commits = 0  # that orders have carried
 
     def agree(self, batch: "HostBatch | None", commits: int) -> Order | None:
-        """None if no lane has anything to run or commit. Otherwise an idle lane gets one row of padding."""
+        """None if no lane has anything to run or commit. If any has rows, an idle one gets one of padding."""
         bids = [(len(batch.tokens) if batch else 0, not batch or is_decode(batch), commits)]
         for link in self.links:
             link.sendall(_BID.pack(*bids[0]))
@@ -52,5 +52,7 @@ class Lockstep:
         if not any(rows) and max(wanted) <= self.commits:
             return None
         self.commits = max(self.commits, *wanted)
-        decode_rows = max(1, *rows) * all(decoding) if self.links else None
+        if not any(rows):
+            return Order(empty_batch(), self.commits)
+        decode_rows = max(rows) * all(decoding) if self.links else None
         return Order(batch or padded(empty_batch(), 1), self.commits, decode_rows)

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-FinishReason = Literal["stop", "length", "error"]
+FinishReason = Literal["stop", "length", "error", "abort"]
+Part = Literal["weights", "kv_cache", "cuda_graph"]  # of an engine's memory, that can sleep
 
+FIRST_VERSION = "default"  # the label of the weights that a model starts with
 NOT_FINITE = "the model's logits are not finite"  # the one error that may be the machine's fault
 
 
@@ -24,6 +26,10 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens stop it only if they are here
     logprobs: int | None = None  # alternatives to report beside each output token; None for no logprobs
     prompt_logprobs: int | None = None
+    scored_from: int = 0  # the prompt's tokens up to this one need no score
+    as_sampled: bool = False  # score outputs after bias, penalties and temperature
+    report_allowed: bool = False  # and after top-k, top-p and min-p too, with the tokens that those allowed
+    report_experts: bool = False  # with each score
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,11 +48,13 @@ class Request:
 
 @dataclass(frozen=True, slots=True)
 class Score:
-    """A token's logprob under the model itself, before penalties, bias and temperature."""
+    """A token's logprob: unless asked otherwise, under the model itself, before penalties, bias and temperature."""
 
     logprob: float
     rank: int  # 1 for the most likely token
     top: list[tuple[int, float]]  # the most likely tokens, best first
+    allowed: bytes = b""  # int32 ids
+    experts: bytes = b""  # int32 [layers, top_k], that the token before it went through
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,17 +63,18 @@ class Start:
 
     cached_tokens: int
     queue_seconds: float
-    prompt_scores: list[Score]  # from the prompt's second token on, if they were asked for
+    prompt_scores: list[Score]  # of the prompt's tokens after `scored_from`, if they were asked for
 
 
 @dataclass(slots=True)
 class Output:
     id: str
-    token: int | None  # None only with a finish: max_tokens was 0, or an error
+    token: int | None  # None only with a finish: max_tokens was 0, an abort or an error
     score: Score | None = None
     finish: FinishReason | None = None
     start: Start | None = None
     error: str | None = None
+    version: str = ""  # of the weights that made it
 
 
 class Work(NamedTuple):

@@ -5,7 +5,7 @@ import math
 import time
 from array import array
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from concurrent.futures import Future
 
 import numpy as np
@@ -18,7 +18,7 @@ from shoal.engine.group import Group, Meeting
 from shoal.engine.order import Order
 from shoal.engine.pool import Pool
 from shoal.engine.processors import Rows
-from shoal.engine.request import Request, SamplingParams
+from shoal.engine.request import Part, Request, SamplingParams
 from shoal.engine.sequence import Sequence
 from shoal.engine.step import Chunk, Result, Step, build_step
 from shoal.kernels.backend import Backend, Replay, Room
@@ -26,7 +26,7 @@ from shoal.kernels.batch import Batch, Capacity, padded
 from shoal.kernels.devices import open_device
 from shoal.kernels.replay import BucketedReplay, run_eagerly
 from shoal.models.card import read_card
-from shoal.models.loader import load_model
+from shoal.models.loader import hash_model, load_model
 
 # Turns on all that takes memory or needs compiling.
 _COSTLIEST = SamplingParams(logprobs=20, top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1)
@@ -52,13 +52,15 @@ class Runner:
         self._commits = 0
 
         offload = int(config.cpu_offload_gb * 2**30)
-        self.model, self.model_hash = load_model(card, group.rig, self.capacity.rows, offload, group.gather)
+        self.model, content = load_model(card, group.rig, self.capacity.rows, offload, group.gather)
+        self.model_hash = hash_model(self.model, content)
         self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=ops.device)
         page_bytes = sum(ops.new_cache(1, heads).nbytes for heads in self.model.cache_layout)
         pool = _pool_bytes(config.kv_cache_memory_bytes, ops.kv_room(self._rehearse), table * page_bytes)
         self.pages: int = min(group.gather(pool // page_bytes))
         self.pool = Pool(ops, self.pages, self.model.cache_layout, self.model.shard.layers)
-        self._forward = self._over(self.pool)
+        self._forward: Replay | None = self._over(self.pool)
+        self._restores: dict[str, Callable[[], None]] = {}  # for each part that is asleep
         if self.model.experts:
             self.model.experts.counts.zero_()
 
@@ -68,13 +70,29 @@ class Runner:
         self._staged.append((change, made := Future[float]()))
         return made
 
+    def set_asleep(self, parts: Set[Part]) -> None:
+        """As a staged change. Those parts give back their memory, and the others have it again, without its
+        content. No step can run until all are awake."""
+        memory = {"weights": self.model.weight_memory(), "kv_cache": self.pool.caches, "cuda_graph": []}
+        if parts:
+            self._forward = None
+        for part in parts - self._restores.keys():
+            self._restores[part] = self.ops.release(memory[part])
+        for woken in self._restores.keys() - parts:
+            self._restores.pop(woken)()
+        if not (parts or self._forward):
+            self._forward = self._over(self.pool)
+
     def run(self, order: Order) -> Tensor:
-        """Queues the forward pass on the device."""
+        """Queues the forward pass on the device. An order may have only commits, and no rows."""
         while self._commits < order.commits:
             (change, made), began = self._staged.popleft(), time.perf_counter()
             change()
             self._commits += 1
             made.set_result(time.perf_counter() - began)
+        if not order.batch.tokens:
+            return torch.empty(0, 0)
+        assert self._forward
         if self.model.experts:
             self.model.experts.tend()
         if self.overlaps:
@@ -112,7 +130,8 @@ class Runner:
             scores.append(sampler.score(self.ops, logits[row : row + len(chunk.scored)], following, alternatives))
             row += len(chunk.scored)
         tokens = sampler.sample(logits[: len(step.sampling)], Rows(step.sampling, self.ops, self._in_flight))
-        return lambda: Result(tokens(), [wait() for wait in scores])
+        experts = sampler.report_experts(step, self.model)
+        return lambda: experts(Result(tokens(), [wait() for wait in scores]))
 
     def _over(self, pool: Pool) -> Replay:
         ops, model, in_flight = self.ops, self.model, self._in_flight

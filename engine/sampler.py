@@ -4,18 +4,29 @@ The work is only queued on the device here. Each function returns a way to wait 
 """
 
 import hashlib
+import math
 import struct
+from array import array
 from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shoal.engine.processors import PROCESSORS, Rows
 from shoal.engine.request import Score
+from shoal.engine.sequence import Sequence
+from shoal.engine.step import Result, Step
 from shoal.kernels.backend import Backend
+from shoal.models.decoder import Decoder
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+
+_Settings = tuple[float, float, float, float]  # as `Backend.sample` takes them
+Scored = TypeVar("Scored", Score, Score | None)
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
@@ -35,7 +46,8 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
     for process in PROCESSORS:
         process(logits, rows)
 
-    settings, keys = [], []
+    settings: list[_Settings] = []
+    keys = []
     for seq in rows.seqs:
         params = seq.request.sampling
         temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
@@ -43,12 +55,80 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
         keys.append(noise_key(params.seed, seq.request.choice, seq.length) if temperature else 0)
     tokens = ops.sample(logits, ops.upload(np.array(settings, np.float32)), ops.upload(np.array(keys, np.int64)))
     rows.in_flight[: len(rows.seqs)] = tokens
-    fetch_scores = score(ops, unedited, tokens[scored].clamp(min=0), list(wanted.values())) if wanted else list
+    fetch_scores: Callable[[], list[Score]] = list
+    if wanted:
+        chosen = tokens[scored].clamp(min=0)
+        allowed = _as_sampled(unedited, logits, chosen, rows, {row: settings[row] for row in wanted})
+        fetch_scores = _with_allowed(score(ops, unedited, chosen, list(wanted.values())), allowed)
     fetch_tokens = ops.download(tokens)
 
     def wait() -> list[tuple[int, Score | None]]:
         scores = dict(zip(wanted, fetch_scores(), strict=True))
         return [(token, scores.get(row)) for row, token in enumerate(fetch_tokens())]
+
+    return wait
+
+
+def report_experts(step: Step, model: Decoder) -> Callable[[Result], Result]:
+    """The result adds them to the scores of the sequences that ask."""
+    if not any(seq.request.sampling.report_experts for seq in (*step.sampling, *(c.seq for c in step.scoring))):
+        return lambda result: result
+    fetch = model.ops.download(model.chosen_experts(model.ops.upload(np.array(step.batch.outputs, np.int64))))
+
+    def add(result: Result) -> Result:
+        rows = iter(fetch())
+
+        def with_next(seq: Sequence, score: Scored) -> Scored:
+            row = next(rows)
+            return (
+                replace(score, experts=array("i", row).tobytes())
+                if score and seq.request.sampling.report_experts
+                else score
+            )
+
+        sampled = [(token, with_next(seq, s)) for seq, (token, s) in zip(step.sampling, result.sampled, strict=True)]
+        prompts = zip(step.scoring, result.prompt_scores, strict=True)
+        return Result(sampled, [[with_next(chunk.seq, s) for s in scores] for chunk, scores in prompts])
+
+    return add
+
+
+def _as_sampled(
+    scored: Tensor, edited: Tensor, chosen: Tensor, rows: Rows, settings: dict[int, _Settings]
+) -> dict[int, Tensor]:
+    """For the requests that ask, puts in `scored` the logits that their tokens were drawn from. It has a row for
+    each of `settings`. Gives the masks of the allowed tokens, by those rows."""
+    masks = {}
+    for place, (row, (temperature, *filters)) in enumerate(settings.items()):
+        params = rows.seqs[row].request.sampling
+        if params.as_sampled:
+            torch.div(edited[row], temperature or 1, out=scored[place])
+        if params.report_allowed:
+            mask = _allowed(scored[place], *filters) if temperature else torch.zeros_like(edited[row], dtype=torch.bool)
+            masks[place] = mask.index_fill_(
+                0, chosen[place : place + 1].long(), True
+            )  # rounding may differ at the edge
+            scored[place].masked_fill_(~mask, -torch.inf)
+    return masks
+
+
+def _allowed(logits: Tensor, top_k: float, top_p: float, min_p: float) -> Tensor:
+    """As `Backend.sample` has it."""
+    rising = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values  # ten times as fast
+    ranked = rising.flip(0)
+    floor = torch.maximum(ranked[int(top_k) - 1], ranked[0] + (math.log(min_p) if min_p else -math.inf))
+    if top_p < 1:
+        mass = ranked.double().masked_fill(ranked < ranked[int(top_k) - 1], -torch.inf).softmax(0).cumsum(0)
+        floor = torch.maximum(floor, ranked.gather(0, (mass[:-1] < top_p).sum(0, keepdim=True)))
+    return (logits >= floor) & (logits > -torch.inf)
+
+
+def _with_allowed(fetch: Callable[[], list[Score]], masks: dict[int, Tensor]) -> Callable[[], list[Score]]:
+    def wait() -> list[Score]:
+        scores = fetch()
+        for place, mask in masks.items():
+            scores[place] = replace(scores[place], allowed=np.flatnonzero(mask.cpu()).astype(np.int32).tobytes())
+        return scores
 
     return wait
 

@@ -36,6 +36,17 @@ class Scheduler:
         del self._ranked[bisect.bisect_left(self._ranked, seq.rank, key=_rank)]
         self._evict(seq)
 
+    def renew(self, model_hash: bytes, keep: bool) -> None:
+        """For when the weights have changed. Resident sequences `keep` their KV, or compute it again."""
+        for seq in self.sequences.values():
+            seq.keys = []
+            if keep and seq in self.resident:
+                seq.exact = False
+            else:
+                self._evict(seq)
+                seq.forget_scores()
+        self.cache.flush(model_hash)
+
     def schedule(self) -> Step | None:
         self._steps += 1
         chunks: list[Chunk] = []

@@ -25,7 +25,8 @@ class Sequence:
         self.arrival_step = 0
         self.rank = (request.priority, 0)
         self.rows_run = 0
-        self.scored = 0  # prompt tokens whose scoring has been scheduled
+        self.scored = request.sampling.scored_from  # the prompt is scored, or about to be, up to this token
+        self.exact = True  # its KV follows from its tokens and the current weights, so others may share it
 
         self._arrived = time.monotonic()
         self._queue_seconds: float | None = None
@@ -73,6 +74,11 @@ class Sequence:
             self._queue_seconds = time.monotonic() - self._arrived
         self.computed += rows
         self.rows_run += rows
+
+    def forget_scores(self) -> None:
+        """Of a prompt that is to be scored again, unless they have been sent."""
+        if not self._started:
+            self.prompt_scores, self.scored = [], self.request.sampling.scored_from
 
     def accept(self, token: int, score: Score | None) -> Output:
         """Takes what was sampled after the last token."""

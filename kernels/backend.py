@@ -121,6 +121,21 @@ class Backend(ABC):
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         """One layer's KV pool. The first dimension is the page; the rest is the backend's own."""
 
+    def release(self, tensors: list[Tensor]) -> Callable[[], None]:
+        """Gives back the memory of matrices, expert pools or caches. The result takes it again, with their
+        content lost, and perhaps at other addresses: a forward pass must then be captured anew."""
+        sizes = [(storage, storage.nbytes()) for tensor in tensors if (storage := tensor.untyped_storage()).resizable()]
+        for storage, _ in sizes:
+            storage.resize_(0)
+
+        def restore() -> None:
+            for storage, size in sizes:
+                storage.resize_(size)
+            for tensor in tensors:
+                tensor.zero_()
+
+        return restore
+
     @abstractmethod
     def capture(self, forward: Forward, capacity: Capacity) -> Replay:
         """Makes `forward` cheap to repeat on batches up to `capacity`. A result lasts until the next call."""

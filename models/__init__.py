@@ -1,1 +1,1 @@
-"""Architectures and checkpoints. `card`, `spec`, `hub` and `headers` import no torch."""
+"""Architectures and checkpoints. `card`, `spec`, `hub`, `headers`, `manifest` and `names` import no torch."""

@@ -10,6 +10,7 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.families import read_spec
 from shoal.models.headers import Header, read_headers
 from shoal.models.hub import locate, read_json
+from shoal.models.manifest import SUFFIX, Manifest, read_manifest
 from shoal.models.spec import DecoderSpec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -20,6 +21,7 @@ class ModelCard:
     folder: Path
     spec: DecoderSpec
     headers: dict[str, Header]
+    content: str  # a hash of the weights, if their manifest has one
     context: int  # most tokens in a prompt and its output
     vocab_size: int  # ids from here up are padding in the embedding table: never read, never sampled
     eos_ids: frozenset[int]
@@ -29,9 +31,11 @@ class ModelCard:
 
 
 def read_card(config: EngineConfig) -> ModelCard:
-    folder = locate(config.model, config.revision)
+    stored = Path(config.model, config.revision) if config.revision and config.revision.endswith(SUFFIX) else None
+    folder = stored.parent if stored else locate(config.model, config.revision)
     model_config = read_json(folder / "config.json")
-    spec, headers = read_spec(model_config), read_headers(folder)
+    spec, weights = read_spec(model_config), read_manifest(stored) if stored else Manifest(read_headers(folder))
+    headers = weights.tensors
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
     spec = replace(spec, tied="lm_head.weight" not in headers and spec.tied)
     context, longest = spec.contexts()
@@ -47,6 +51,7 @@ def read_card(config: EngineConfig) -> ModelCard:
         folder=folder,
         spec=spec,
         headers=headers,
+        content=weights.content,
         context=config.max_model_len or context,
         vocab_size=vocab_size,
         eos_ids=frozenset(token for token in eos_ids if isinstance(token, int) and 0 <= token < vocab_size),
@@ -54,6 +59,12 @@ def read_card(config: EngineConfig) -> ModelCard:
         special_tokens=special_tokens,
         tokenizer=tokenizer,
     )
+
+
+def held_dtype(config: EngineConfig, card: ModelCard) -> str:
+    """Of the matrices on a settled device. The CPU computes a float16 checkpoint in bfloat16."""
+    dtype = card.spec.dtype if config.dtype == "auto" else config.dtype
+    return "bfloat16" if dtype not in ("float16", "float32") or (dtype, config.device) == ("float16", "cpu") else dtype
 
 
 def _read_tokenizer(folder: Path) -> Tokenizer:

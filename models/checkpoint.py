@@ -5,12 +5,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from shoal.configs.engine import StartupError
-from shoal.models.headers import Header
+from shoal.models.headers import FLOAT_TYPES, Header, Mapped
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ class Cut:
 
 
 class Checkpoint:
-    def __init__(self, headers: dict[str, Header]) -> None:
-        self.headers = headers
+    def __init__(self, headers: dict[str, Header], hashing: bool = False) -> None:
+        self.headers, self.files, self._hashing = headers, Mapped(), hashing
         self._digests: dict[str, str] = {}  # the tensor that each is a slice of
 
     def read(self, name: str, *cuts: Cut) -> Tensor:
@@ -36,11 +36,12 @@ class Checkpoint:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
         if header.shape != shape:
             raise StartupError(f"{name} has shape {list(header.shape)}, but config.json implies {list(shape)}")
-        with safe_open(header.file, "pt") as file:
-            tensor: Tensor = file.get_slice(name)[tuple(slice(c.own.start, c.own.stop) for c in cuts)].contiguous()
-        digest = hashlib.sha256(f"{name}\0{tensor.dtype}\0{cuts}\0".encode())
-        digest.update(tensor.view(torch.uint8).numpy().data)
-        self._digests[digest.hexdigest()] = name
+        bits = np.ascontiguousarray(self.files.bits(header)[tuple(slice(c.own.start, c.own.stop) for c in cuts)])
+        tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
+        if self._hashing:
+            digest = hashlib.sha256(f"{name}\0{tensor.dtype}\0{cuts}\0".encode())
+            digest.update(bits.data)
+            self._digests[digest.hexdigest()] = name
         return tensor
 
     def content_hash(self, gather: Callable[[Any], list[Any]]) -> bytes:

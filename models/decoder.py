@@ -10,7 +10,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.shapes import Heads
 from shoal.models.checkpoint import Cut
 from shoal.models.expert_store import ExpertStore
-from shoal.models.layers import Linear, Mlp, Rig, RmsNorm, Vector
+from shoal.models.layers import Linear, Mlp, Rig, RmsNorm, Vector, Weighted
 from shoal.models.mixture import Mixture
 from shoal.models.offload import LayerOffload
 from shoal.models.shard import cut
@@ -110,22 +110,41 @@ class Decoder:
         self.ops, self.shard = ends.rig.ops, ends.rig.shard
         self.ends, self.blocks, self.experts, self.offload = ends, blocks, experts, offload
         self.rotations = rotations.to(self.ops.device)
+        self.first_turn = rotations[1].tolist()  # tells apart the scalings that depend on the context
         self.cache_layout = [block.attention.heads for block in blocks]  # one pool for each
-        # Where the residual stream arrives from the stage before, and is left for the next.
-        self.border = torch.zeros(rows * (self.shard.layout.stages > 1), self.shard.spec.width, device=self.ops.device)
+        spec, staged = self.shard.spec, self.shard.layout.stages > 1
+        width, top_k = spec.width * staged, spec.mixture.routing.top_k if spec.mixture else 0
+        # What arrives from the stage before, and is left for the next: the residual stream, then the experts so far.
+        self.border = torch.zeros(rows, width + len(spec.layers) * top_k, device=self.ops.device)
+        self._stream = self.border[:, :width]
+        self._chosen = self.border.view(torch.int32)[:, width:].unflatten(1, (len(spec.layers), top_k))
+        for index, block in zip(self.shard.layers, blocks, strict=True):
+            if isinstance(block.mlp, Mixture):
+                block.mlp.chosen = self._chosen[:, index]
+
+    def weighted(self) -> list[Weighted]:
+        return [m for part in (*self.blocks, self.ends) for m in part.modules() if isinstance(m, Weighted)]
+
+    def weight_memory(self) -> list[Tensor]:
+        """The matrices and experts that are on the device."""
+        matrices = dict.fromkeys(module.matrix.data for module in self.weighted() if isinstance(module, Linear))
+        return [*matrices, self.experts.pool.data] if self.experts else [*matrices]
 
     def weight_bytes(self) -> int:
-        """Of the matrices and experts that are on the device."""
-        modules = [module for part in (self.ends, *self.blocks) for module in part.modules()]
-        tensors = {module.matrix.data for module in modules if isinstance(module, Linear)}
-        return sum(tensor.nbytes for tensor in tensors) + (self.experts.pool.data.nbytes if self.experts else 0)
+        return sum(tensor.nbytes for tensor in self.weight_memory())
+
+    def chosen_experts(self, outputs: Tensor) -> Tensor:
+        """On a lane's leader, int32 [outputs, layers * top_k] for the last pass. A dense layer has zeros."""
+        chosen: Tensor = self._chosen[outputs]
+        chosen[:, -1] = self._chosen[: len(outputs), -1]  # the last layer ran no other rows
+        return chosen.flatten(1)
 
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Sequence[Tensor]) -> Tensor:
         """On a lane's leader, float32 logits [outputs, vocabulary]. Other ranks' results are of no use."""
-        hidden = self.ends.embed(tokens) if self.shard.first else self.ops.leading(self.border, tokens)
+        hidden = self.ends.embed(tokens) if self.shard.first else self.ops.leading(self._stream, tokens)
         for block, cache in zip(self.offload.stream(self.blocks), caches, strict=True):
             hidden = block(hidden, self.rotations, cache, batch)
         if self.shard.last:
             return self.ends.logits(hidden)
-        self.ops.copy(hidden, self.border)
+        self.ops.copy(hidden, self._stream)
         return hidden

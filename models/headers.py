@@ -1,36 +1,98 @@
-"""The headers of a checkpoint's files, which are enough to find a missing or torn one."""
+"""Where a checkpoint's tensors lie in its files. The headers are enough to find a missing or torn one."""
 
+import json
+import math
+import mmap
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from shoal.configs.engine import StartupError
 from shoal.models.hub import weight_files
 
-_FLOAT_TYPES = ("BF16", "F16", "F32")
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # safetensors' names, and torch's
+ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1}
+
+Bits = NDArray[np.unsignedinteger]  # a tensor's numbers as integers of their size, since numpy has no bfloat16
 
 
 @dataclass(frozen=True)
 class Header:
     file: Path
+    dtype: str
     shape: tuple[int, ...]
+    offset: int
+    checksum: str = ""  # known for the weights in a fleet's store
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+
+
+class Mapped:
+    """Files in memory, each for as long as this or one of its tensors lives."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, mmap.mmap] = {}
+
+    def bits(self, header: Header) -> Bits:
+        if header.file not in self._files:
+            with header.file.open("rb") as file:  # privately, since torch takes no read-only memory
+                self._files[header.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return np.ndarray(header.shape, f"<u{ITEM_BYTES[header.dtype]}", self._files[header.file], header.offset)
+
+
+def is_derived(name: str) -> bool:
+    """Old checkpoints saved the rotary table, and trainers have it among their buffers."""
+    return name.endswith("inv_freq")
 
 
 def read_headers(folder: Path) -> dict[str, Header]:
-    headers = {}
+    headers: dict[str, Header] = {}
     for path in weight_files(folder):
         if not path.exists():
             raise StartupError(f"{folder} has no {path.name}; weights are read from safetensors only")
-        try:
-            with safe_open(path, "numpy") as file:
-                views = {name: file.get_slice(name) for name in file.offset_keys()}
-        except (SafetensorError, OSError) as error:
-            raise StartupError(f"{path} is torn or is no safetensors file ({error}); fetch it again") from None
-        for name, view in views.items():
-            if name.endswith(".inv_freq"):  # old checkpoints saved this derived table
-                continue
-            if view.get_dtype() not in _FLOAT_TYPES:
-                raise StartupError(f"{name} in {path} has type {view.get_dtype()}, which is not supported")
-            headers[name] = Header(path, tuple(view.get_shape()))
+        headers |= read_file(path, str(path))[0]
+    for name, header in headers.items():
+        check_type(name, header.dtype, str(header.file))
     return headers
+
+
+def read_file(path: Path, origin: str) -> tuple[dict[str, Header], dict[str, str]]:
+    """With its metadata. `origin` is what an error calls the file."""
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks that it all adds up
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{origin} is torn or is no safetensors file ({error}); fetch it again") from None
+    metadata = entries.pop("__metadata__", None) or {}
+    return {
+        name: Header(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for name, entry in entries.items()
+        if not is_derived(name)
+    }, metadata
+
+
+def check_type(name: str, dtype: str, origin: str) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise StartupError(f"{name} in {origin} has type {dtype}, which is not supported")
+
+
+def encode_header(
+    tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str] | None = None, size: int = 0
+) -> bytes:
+    """The start of a safetensors file with these types and shapes, whose data is to follow in this order.
+    It is padded to at least `size` bytes."""
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(entries).encode().ljust(size - 8)
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text

@@ -11,17 +11,16 @@ from shoal.configs.engine import StartupError
 
 INDEX = "model.safetensors.index.json"
 
-# Not every *.safetensors: some repositories hold a second copy of the weights under another name.
-_FILES = [
+_DESCRIBING = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    "model*.safetensors",
-    INDEX,
 ]
+# Not every *.safetensors: some repositories hold a second copy of the weights under another name.
+_FILES = [*_DESCRIBING, "model*.safetensors", INDEX]
 
 
 def locate(model: str, revision: str | None = None) -> Path:
@@ -76,8 +75,12 @@ def weight_files(folder: Path) -> list[Path]:
 
 def model_files(folder: Path) -> list[Path]:
     """All that Shoal reads of a folder."""
-    described = [folder / name for name in _FILES if "*" not in name]
-    return [path for path in described + weight_files(folder) if path.exists()]
+    return [path for path in [*describing_files(folder), folder / INDEX, *weight_files(folder)] if path.exists()]
+
+
+def describing_files(folder: Path) -> list[Path]:
+    """All of those but the weights."""
+    return [folder / name for name in _DESCRIBING if (folder / name).exists()]
 
 
 def _is_whole(folder: Path) -> bool:

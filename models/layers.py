@@ -1,6 +1,6 @@
 """The modules that hold weights. Each knows which slices of which checkpoint tensors it is made of."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -42,7 +42,17 @@ def gate_and_up(layer: str, names: MlpNames, inner: Cut) -> Parts:
     return [(gate, Cut(2 * inner.size, inner.own)), (up, Cut(2 * inner.size, second))]
 
 
-class Linear(nn.Module):
+class Weighted(nn.Module):
+    def sources(self) -> Iterable[str]:
+        """The checkpoint's tensors that `load` may read."""
+        raise NotImplementedError
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Writes in place, so it can be called again for new weights."""
+        raise NotImplementedError
+
+
+class Linear(Weighted):
     """If its inputs are cut, its result is one rank's share of a sum, and only the first rank adds the bias."""
 
     def __init__(self, rig: Rig, inputs: Cut, parts: Parts, *, bias: bool = False, gated: bool = False) -> None:
@@ -50,6 +60,9 @@ class Linear(nn.Module):
         self.rig, self.inputs, self.parts = rig, inputs, parts
         outputs = sum(len(cut.own) for _, cut in parts)
         self.matrix = rig.ops.new_matrix(outputs, len(inputs.own), bias=bias and inputs.own.start == 0, gated=gated)
+
+    def sources(self) -> Iterable[str]:
+        return (f"{name}.{kind}" for name, _ in self.parts for kind in ("weight", "bias"))
 
     def load(self, checkpoint: Checkpoint) -> None:
         bias = None if self.matrix.bias is None else read_stacked(checkpoint, self.parts, "bias")
@@ -65,11 +78,14 @@ class Linear(nn.Module):
             self.rig.ops.linear_add(x, self.matrix, hidden)
 
 
-class Vector(nn.Module):
+class Vector(Weighted):
     def __init__(self, ops: Backend, name: str, width: int, factor: float = 1.0) -> None:
         super().__init__()
         self.name, self.factor = name, factor
         self.weight = torch.empty(width, dtype=torch.float32, device=ops.device)
+
+    def sources(self) -> Iterable[str]:
+        return [self.name]
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.weight.copy_(checkpoint.read(self.name, Cut.whole(len(self.weight)))).mul_(self.factor)
@@ -104,5 +120,5 @@ class Mlp(nn.Module):
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     for module in model.modules():
-        if load := getattr(module, "load", None):
-            load(checkpoint)
+        if isinstance(module, Weighted):
+            module.load(checkpoint)

@@ -1,7 +1,7 @@
 """From a model's card to one rank's part of it, loaded on a backend."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 from shoal.configs.engine import StartupError
@@ -17,11 +17,8 @@ from shoal.models.offload import LayerOffload, TieredExpertStore, plan_offload
 def load_model(
     card: ModelCard, rig: Rig, rows: int, offload_bytes: int, gather: Callable[[Any], list[Any]]
 ) -> tuple[Decoder, bytes]:
-    """The model, and a hash of all that decides its bits: weights, shape, rotations and numerics.
-
-    `gather` reaches all the ranks of the replica.
-    """
-    ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.headers)
+    """The model, and a hash of its weights. `gather` reaches all the ranks of the replica."""
+    ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.headers, hashing=not card.content)
     plan = plan_offload(shard, offload_bytes // ops.dtype.itemsize)
     size, free = (shard.weights - plan.freed) * ops.dtype.itemsize, ops.free_memory()
     if size > free:
@@ -39,8 +36,23 @@ def load_model(
         if index in plan.layers:
             offload.take(blocks[-1])
     load_weights(ends := Ends(rig), checkpoint)
+    content = bytes.fromhex(card.content) or checkpoint.content_hash(gather)
+    return Decoder(ends, blocks, experts, offload, rotations, rows), content
 
-    first_turn = rotations[1].tolist()  # some scalings depend on the context
-    described = repr((shard.spec, first_turn, ops.numerics, shard.layout.numerics)).encode()
-    model_hash = hashlib.sha256(checkpoint.content_hash(gather) + described).digest()
-    return Decoder(ends, blocks, experts, offload, rotations, rows), model_hash
+
+def hash_model(model: Decoder, content: bytes) -> bytes:
+    """Of all that decides its bits: the weights' content, its shape, rotations and numerics."""
+    described = repr((model.shard.spec, model.first_turn, model.ops.numerics, model.shard.layout.numerics))
+    return hashlib.sha256(content + described.encode()).digest()
+
+
+def plan_refill(model: Decoder, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+    """The result writes those tensors over the model's own, in place. It is for between two steps."""
+    stale = [module for module in model.weighted() if not changed.isdisjoint(module.sources())]
+
+    def refill() -> None:
+        for module in stale:
+            module.load(checkpoint)
+            model.offload.write_back(module)
+
+    return refill

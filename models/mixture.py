@@ -2,17 +2,20 @@
 
 import functools
 import math
+from collections.abc import Iterable
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from shoal.kernels.dispatch import Tokens
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.expert_store import ExpertStore
-from shoal.models.layers import Linear, Mlp, Rig, Vector, gate_and_up, read_stacked
+from shoal.models.layers import Linear, Mlp, Rig, Vector, Weighted, gate_and_up, read_stacked
 from shoal.models.spec import MixtureSpec
 
 
-class Mixture(nn.Module):
+class Mixture(Weighted):
+    chosen: Tensor  # where each pass leaves its rows' experts
+
     def __init__(self, rig: Rig, name: str, spec: MixtureSpec, store: ExpertStore, layer: int) -> None:
         """`layer` is its number in the store."""
         super().__init__()
@@ -28,6 +31,11 @@ class Mixture(nn.Module):
         layout, batches = rig.shard.layout, len(rig.dispatchers)
         part, parts = (rig.shard.seat.part, layout.parts) if layout.expert_parallel else (0, 1)
         self.shares = [(batch * parts + part, batches * parts) for batch in range(batches)]
+
+    def sources(self) -> Iterable[str]:
+        names = self.spec.names
+        matrices = (names.gate, names.up, names.down)
+        return (f"{self.name}.{name.format(e)}.weight" for e in range(self.spec.experts) for name in matrices)
 
     def load(self, checkpoint: Checkpoint) -> None:
         names, inner = self.spec.names, Cut(self.spec.inner, self.rig.shard.expert_inner)
@@ -46,6 +54,7 @@ class Mixture(nn.Module):
         """While one micro-batch travels the other is computed, and the shared expert fills both gaps."""
         ops, store = self.rig.ops, self.store
         ids, weights = ops.route(self.router(x), self.bias.weight if self.bias else None, self.spec.routing)
+        ops.copy(ids, self.chosen)
         trips = []
         for dispatcher, share in zip(self.rig.dispatchers, self.shares, strict=True):
             slots = ops.place(ids, real, store.copies[self.layer], store.counts[self.layer], share)

@@ -54,6 +54,7 @@ class LayerOffload:
         self._ops = ops
         self._landings: dict[tuple[int, int, torch.Size], Tensor] = {}
         self._copies: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {}  # (landing, host), for each block in order
+        self._homes: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # the same, for each matrix
 
     def take(self, block: nn.Module) -> None:
         """Moves a loaded block's matrices to the host. It will find them in room that it shares with others."""
@@ -62,8 +63,14 @@ class LayerOffload:
             data = linear.matrix.data
             landing = self._landings.setdefault((turn, nth, data.shape), data)
             copies.append((landing, self._ops.host_like(data, len(data)).copy_(data)))
-            linear.matrix = replace(linear.matrix, data=landing)
+            linear.matrix, self._homes[linear] = replace(linear.matrix, data=landing), copies[-1]
         self._copies[block] = copies
+
+    def write_back(self, module: nn.Module) -> None:
+        """For a module that has just been loaded again."""
+        if module in self._homes:
+            landing, host = self._homes[module]
+            host.copy_(landing)
 
     def stream(self, blocks: Iterable[M]) -> Iterator[M]:
         """Each block when its weights are there. All copies end within the pass, so a graph can hold them."""

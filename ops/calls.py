@@ -14,10 +14,6 @@ from shoal.configs.engine import StartupError
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def root(url: str) -> str:
-    return (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
-
-
 def printable(text: str) -> str:
     """What a server sends must not drive the terminal."""
     return _CONTROL_CHARACTERS.sub("", text)

@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from shoal.client.calls import root
 from shoal.configs.engine import StartupError
-from shoal.ops.calls import call, printable, root
+from shoal.ops.calls import call, printable
 
 
 def chat(

@@ -120,6 +120,8 @@ def _flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
     description = field.metadata["description"]
     if field.type in (bool, bool | None):
         return {"action": argparse.BooleanOptionalAction, "help": description}
+    if field.type == tuple[str, ...]:
+        return {"action": "append", "metavar": "DIR", "help": description}
     choices = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else None
     return {
         "metavar": "|".join(choices) if choices else field.name.rpartition("_")[2].upper(),

@@ -4,8 +4,9 @@ import json
 import time
 from typing import Any
 
+from shoal.client.calls import root
 from shoal.configs.engine import StartupError
-from shoal.ops.calls import call, printable, root
+from shoal.ops.calls import call, printable
 
 _EVENTS = 5
 

@@ -24,6 +24,7 @@ from shoal.actors.controller.keeper import Keeper
 from shoal.actors.controller.members import Member
 from shoal.actors.controller.resources import reserve
 from shoal.actors.controller.store import Bar, State, Store
+from shoal.actors.controller.training import Desks
 from shoal.actors.messages import (
     HEARTBEAT_SECONDS,
     Counts,
@@ -64,6 +65,8 @@ class Controller:
         self._changed, self._stirred, self._one_change = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
         self._store: Store | None = None
+        self._desks = Desks(self._id, ray.util.get_node_ip_address(), state_dir is not None, self._announce)
+        self._roll_called = asyncio.Event()
         self._state_dir, self._keeper, self._saved = state_dir, Keeper(State(), self._announce), ""
         while context.was_current_actor_reconstructed and not self._keeper.state.owner:
             try:
@@ -116,13 +119,26 @@ class Controller:
     async def status(self) -> dict[str, Any]:
         short = any(status.missing(self._keeper, name) for name in self._keeper.state.models)
         free = await asyncio.to_thread(deployer.free_resources) if short else {}
-        return status.describe(self._keeper, free, self._notices)
+        return status.describe(self._keeper, await self._open_desks(), free, self._notices)
 
     async def close(self) -> None:
         """Removes the replicas, and starts no more."""
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
         await asyncio.to_thread(self._deployer.stop_all)
+        await asyncio.to_thread(self._desks.remove_unless_durable)
+
+    # From trainers, by way of gateways
+
+    async def train(self, model: str, verb: str, *arguments: object) -> Any:
+        self._wake()
+        await self._roll_called.wait()  # so that no replica or gateway is left out
+        return await (await self._open_desks()).of(model).call(verb, *arguments)
+
+    async def follow(self, model: str, board: str, who: str, done: int | None, answer: object) -> tuple[int, object]:
+        """For replicas and gateways."""
+        conductor = (await self._open_desks()).of(model).conductor
+        return await (conductor.replicas if board == "replicas" else conductor.gateways).follow(who, done, answer)
 
     # From replicas
 
@@ -142,6 +158,12 @@ class Controller:
         if not before and report.state == "starting" and self._keeper.must_wait(report, time.monotonic()):
             member.silent_ticks = 0
             return None
+        desk = self._desks.get(report.model)
+        abreast = (
+            desk.conductor.replicas.is_abreast(report.id) if desk else report.model not in self._keeper.state.models
+        )
+        if report.state == "ready" and not (member.serving or abreast):  # it has missed a change while it loaded
+            report = replace(report, state="starting")
         member.report, member.actor, member.silent_ticks = report, actor or member.actor, 0
         member.placed, member.crowded_since, member.ran = True, None, member.ran or member.serving
         member.history.append(report.stats.work)
@@ -215,6 +237,12 @@ class Controller:
         self._store = self._store or Store(Path(self._state_dir) if self._state_dir else session_folder() / self._id)
         return self._store
 
+    async def _open_desks(self) -> Desks:
+        for name, desire in list(self._keeper.state.models.items()):
+            if name not in self._desks:
+                await self._desks.open(desire.settings, self._keeper, self._open_store().folder)
+        return self._desks
+
     async def _configure(self, settings: Settings, once: bool) -> None:
         if settings.state_dir != self._state_dir:
             raise StartupError("state-dir cannot change while the fleet runs; stop it first")
@@ -224,6 +252,7 @@ class Controller:
             return
         if not running:
             self._keeper = Keeper(State(barred=known.barred), self._announce)
+            self._desks.clear()
         desires = {
             model.name: known.models[model.name].configured(model, running)
             if model.name in known.models
@@ -239,7 +268,12 @@ class Controller:
         new = {name: desire for name, desire in desires.items() if not desire.needs}
         # A size that was saved by an earlier cluster is no reason to refuse this one.
         sizes = {n: d.size if d.fallback else min(d.size, d.settings.replicas) for n, d in new.items()}
-        asked = [replace(desire.settings, replicas=max(1, sizes[name])) for name, desire in new.items()]
+        asked = []
+        for name, desire in new.items():
+            archive = (await self._desks.open(desire.settings, keeper, self._open_store().folder)).conductor.archive
+            if name not in keeper.state.models:
+                await archive.run(archive.check, desire.settings)
+            asked.append(archive.locate(replace(desire.settings, replicas=max(1, sizes[name]))))
         running = [desire.plan for desire in desires.values() if desire.needs and desire.size]
         nodes = [node.resources for node in keeper.nodes.alive]
         plans = await asyncio.to_thread(reserve, asked, running, nodes, wait_for_nodes) if new else []
@@ -304,6 +338,7 @@ class Controller:
                         _end()
                         return
                 if roll_call and time.monotonic() >= roll_call:
+                    self._roll_called.set()
                     await self._act()
             except Exception:  # Serve's own controller may be restarting, or the state's disk full
                 logging.getLogger("shoal").exception("the fleet could not be reconciled; trying again")
@@ -312,6 +347,7 @@ class Controller:
 
     async def _act(self) -> None:
         keeper = self._keeper
+        keeper.held = {name for name, desk in self._desks.items() if desk.conductor.holds}
         async with self._one_change:
             starts, barred = keeper.decide(time.monotonic()), keeper.nodes.barred()
         for member in list(keeper.members.values()):
@@ -331,6 +367,8 @@ class Controller:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             self._keeper.patrol(time.monotonic())
+            for desk in self._desks.values():
+                desk.transactions.patrol(time.monotonic())
             for member in self._keeper.members.values():
                 if member.silent_ticks == PROBE_AFTER_TICKS and member.report:
                     self._tasks.add(probe := asyncio.create_task(self._probe(member)))

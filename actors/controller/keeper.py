@@ -41,6 +41,7 @@ class Keeper:
     def __init__(self, state: State, say: Say) -> None:
         self.state, self._say = state, say
         self.members, self.nodes, self.traffic = Members(), Nodes(state.barred), Traffic()
+        self.held: set[str] = set()  # models whose calls wait for a trainer, not for a replica
         self._scalers: dict[str, scaling.Autoscaler] = {}
         self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
 
@@ -166,7 +167,9 @@ class Keeper:
     def _autoscale(self, name: str, now: float) -> None:
         desire = self.state.models[name]
         model = desire.settings
-        if not model.size_limits:
+        if name in self.held:
+            self._scalers.pop(name, None)
+        if not model.size_limits or name in self.held:
             return
         ready = [m.report for m in self.members.of(tag(name)) if m.report and m.ready and not m.stopping]
         queued = model.target_queued_tokens or (2048 if desire.on_host else 16384)

@@ -5,19 +5,20 @@ from dataclasses import asdict
 from typing import Any
 
 from shoal.actors.controller.balancer import ExpertStatus
+from shoal.actors.controller.conductor import Conductor
 from shoal.actors.controller.desire import tag
 from shoal.actors.controller.keeper import Keeper
 from shoal.actors.controller.members import Member
 from shoal.actors.controller.resources import Resources, lacking
+from shoal.actors.controller.training import Desks
 from shoal.actors.messages import Notice, Report
 from shoal.actors.policies.placement import imbalance
 from shoal.configs.layout import read_layout
 
-WEIGHT_VERSION = "default"  # the label of the weights that a fleet starts with
 _EVENTS = 32
 
 
-def describe(keeper: Keeper, free: dict[str, Resources], notices: Iterable[Notice]) -> dict[str, Any]:
+def describe(keeper: Keeper, desks: Desks, free: dict[str, Resources], notices: Iterable[Notice]) -> dict[str, Any]:
     """`free` is by node, and is needed only if a replica is missing."""
     nodes = []
     for node in keeper.nodes.alive:
@@ -31,7 +32,7 @@ def describe(keeper: Keeper, free: dict[str, Resources], notices: Iterable[Notic
                 "reason": bar.reason if bar and bar.until else None,
             }
         )
-    models = [_model(keeper, name, free) for name in keeper.state.models]
+    models = [_model(keeper, name, desks[name].conductor, free) for name in keeper.state.models]
     return {"models": models, "nodes": nodes, "events": [notice.text for notice in notices][-_EVENTS:]}
 
 
@@ -47,15 +48,19 @@ def news(report: Report) -> str:
     return f"is ready ({report.numerics}){source}" if report.state == "ready" else f"is {report.state}"
 
 
-def _model(keeper: Keeper, name: str, free: dict[str, Resources]) -> dict[str, Any]:
+def _model(keeper: Keeper, name: str, conductor: Conductor, free: dict[str, Resources]) -> dict[str, Any]:
     desire = keeper.state.models[name]
     model, needs = desire.plan
     room = [free.get(node.id, {}) for node in keeper.nodes.usable()]
     scarce = lacking(needs, read_layout(model).size, room) if free and missing(keeper, name) else []
+    saved, members = conductor.archive.saved, keeper.members.of(tag(name))
     fewest, most = model.size_limits or (None, None)
     return {
         "name": name,
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": saved.current.label,
+        "previous_weight_version": saved.previous.label if saved.previous and saved.previous.manifest else None,
+        "paused": saved.paused,
+        "asleep": sorted(saved.asleep),
         "adapters": [],
         "desired_replicas": desire.size,
         "min_replicas": fewest,
@@ -64,11 +69,12 @@ def _model(keeper: Keeper, name: str, free: dict[str, Resources]) -> dict[str, A
         "changing": desire.fallback is not None,
         "queued": keeper.traffic.held(name),
         "shortage": f"the cluster has too little {' and '.join(scarce)} left for another replica" if scarce else None,
-        "replicas": [_replica(m, m.report, desire.revision) for m in keeper.members.of(tag(name)) if m.report],
+        "replicas": [_replica(m, m.report, desire.revision, conductor) for m in members if m.report],
     }
 
 
-def _replica(member: Member, report: Report, revision: str) -> dict[str, Any]:
+def _replica(member: Member, report: Report, revision: str, conductor: Conductor) -> dict[str, Any]:
+    regime = conductor.replicas.obeyed_by(report.id)
     return {
         "id": report.id,
         "state": report.state,
@@ -77,7 +83,7 @@ def _replica(member: Member, report: Report, revision: str) -> dict[str, Any]:
         "nodes": list({rank.node_id: rank.node for rank in report.ranks}.values()),
         "pids": [rank.pid for rank in report.ranks],
         "ranks": [asdict(rank) for rank in report.ranks],
-        "weight_version": WEIGHT_VERSION,
+        "weight_version": regime.stance.version if regime else conductor.archive.saved.current.label,
         "weights_from": report.weights_from,
         "numerics": report.numerics,
         "running": report.stats.running,

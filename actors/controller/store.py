@@ -4,13 +4,11 @@ Replicas are not in it. A new controller finds those in Serve, and hears the res
 """
 
 import fcntl
-import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-import msgspec
-
 from shoal.actors.controller.desire import Desire
+from shoal.actors.saving import read_saved, write_saved
 from shoal.configs.engine import StartupError
 
 FORMAT_VERSION = 1
@@ -34,15 +32,11 @@ class State:
     barred: dict[str, Bar] = field(default_factory=dict)  # by a node's address, or by Ray's id for it
 
 
-class _Header(msgspec.Struct):
-    version: int
-
-
 class Store:
     """Holds the folder for as long as its process lives."""
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "fleet.json"
+        self.folder = folder
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._lock = (folder / "lock").open("w")
@@ -53,24 +47,7 @@ class Store:
             raise StartupError(f"cannot keep the fleet's state in {folder}: {error.strerror}") from None
 
     def load(self) -> State:
-        try:
-            data = self._path.read_bytes().removeprefix(b"\xef\xbb\xbf")
-            version = msgspec.json.decode(data, type=_Header).version
-            if version == FORMAT_VERSION:
-                return msgspec.json.decode(data, type=State)
-        except FileNotFoundError:
-            return State()
-        except (OSError, msgspec.MsgspecError) as error:
-            raise StartupError(f"cannot read {self._path} ({error}); remove it to start from the config") from None
-        raise StartupError(f"{self._path} has format version {version}; this release reads version {FORMAT_VERSION}")
+        return read_saved(self.folder / "fleet.json", State, FORMAT_VERSION) or State()
 
     def save(self, state: State) -> None:
-        draft = self._path.with_suffix(".draft")
-        try:
-            with draft.open("wb") as file:
-                file.write(msgspec.json.format(msgspec.json.encode(state)) + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-        except OSError as error:
-            raise StartupError(f"cannot write {self._path}: {error.strerror}") from None
+        write_saved(self.folder / "fleet.json", state)

@@ -1,5 +1,6 @@
 """What the gateways report, added up: for the autoscaler, and for each of them to know of the others."""
 
+import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
@@ -48,6 +49,10 @@ class Traffic:
     def models(self, now: float) -> set[str]:
         self._forget(now)
         return {name for gateway in self._gateways.values() for name in gateway.demands}
+
+    def gateways(self, model: str) -> list[str]:
+        self._forget(time.monotonic())
+        return [name for name, gateway in self._gateways.items() if model in gateway.demands]
 
     def held(self, model: str) -> int:
         return sum(demand.held for demand in self._demands(model))

@@ -7,15 +7,17 @@ the path from engine to client.
 import asyncio
 import math
 
+import ray
 import uvicorn
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shoal.actors.contact import Handle, explain, tell, watch
+from shoal.actors.contact import Handle, explain, session_folder, tell, watch
 from shoal.actors.gateway.app import build_app
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.http import bind
+from shoal.actors.weights.depot import Inbox
 from shoal.configs.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
@@ -28,7 +30,8 @@ class Gateway:
         roster = await anext(watch(controller))
         self._settings = settings
         fleet = Fleet(settings, [roster.models[model.name] for model in settings.models], controller)
-        self._app = build_app(settings, fleet)
+        await fleet.join()
+        self._app = build_app(settings, fleet, Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()))
         self._tasks = [asyncio.create_task(fleet.run())]
 
     async def __call__(self, request: Request) -> Response:

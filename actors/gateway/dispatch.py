@@ -13,6 +13,7 @@ from shoal.actors.gateway.stream import Stream
 from shoal.actors.messages import Demand
 from shoal.actors.policies.queueing import FairQueue
 from shoal.actors.policies.routing import ROUTERS
+from shoal.actors.weights.decrees import Hold
 from shoal.api.errors import ApiError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import NOT_FINITE, Output, Request
@@ -27,6 +28,8 @@ class Dispatcher:
         self.settings, self.meter, self._blame = settings, meter, blame
         self.lanes: list[Lane] = []
         self.elsewhere = 0  # unfinished choices at the other gateways
+        self.hold: Hold = "none"
+        self._asleep = False
         self._queue = FairQueue[Stream]()
         self._resuming: dict[Stream, None] = {}  # they go before the queue, and are never shed
         self._lane_of: dict[Stream, Lane] = {}
@@ -37,6 +40,21 @@ class Dispatcher:
 
     def open_lanes(self) -> list[Lane]:
         return [lane for lane in self.lanes if not (lane.leaving or lane.is_mute(self.settings.rank_timeout))]
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a trainer has even the calls that have begun wait."""
+        return self.hold in ("all", "retract")
+
+    def streams(self) -> list[Stream]:
+        return [*self._lane_of, *self._resuming, *self._queue]
+
+    def set_hold(self, hold: Hold, asleep: bool) -> None:
+        self._note_service()
+        self.hold, self._asleep = hold, asleep
+        for stream in list(self._lane_of) if hold == "retract" else ():
+            self.take_back(stream)
+        self.place_waiting()
 
     # Calls
 
@@ -92,11 +110,11 @@ class Dispatcher:
     # Placing
 
     def place_waiting(self) -> None:
-        lanes, now = self.open_lanes(), time.monotonic()
+        lanes, now = [] if self.stopped else self.open_lanes(), time.monotonic()
         for stream in list(self._resuming):
             if not lanes:
                 return
-            rival = self._queue.first(now)
+            rival = self._queue.first(now) if self.hold == "none" else None
             if self._recompute_debt > 0 and rival and rival.priority <= stream.priority:
                 continue
             usable = [lane for lane in self.suitable(stream) if lane in lanes and lane.has_seat(stream.priority)]
@@ -109,7 +127,7 @@ class Dispatcher:
             else:  # the next room there is its own
                 kept = self._alike(stream)
                 lanes = [lane for lane in lanes if lane not in kept]
-        while lanes and (first := self._queue.first(now)):
+        while lanes and self.hold == "none" and (first := self._queue.first(now)):
             usable = [lane for lane in self.suitable(first) if lane in lanes and lane.has_seat(first.priority)]
             # While any lane keeps up, one that does not may still be the better choice, for its cache.
             if not any(lane.keeps_up(first) for lane in usable):
@@ -194,7 +212,7 @@ class Dispatcher:
             output.start = replace(output.start, queue_seconds=output.start.queue_seconds + stream.waited)
         if stream.heard is None:
             self.meter.ttft.add(now - max(stream.arrived, self._deserted_at))
-        elif stream.heard < now and not output.start:
+        elif self._deserted_at < stream.heard < now and not output.start:
             self.meter.tpot.add(now - stream.heard)
         if output.token is not None:
             stream.unfinished[output.id].output.append(output.token)
@@ -223,7 +241,8 @@ class Dispatcher:
         if now - self._served_at > settings.hold_timeout:
             for stream in [*self._resuming, *self._queue]:
                 if now - stream.arrived > settings.hold_timeout:
-                    late = f"no replica became ready within {settings.hold_timeout:g} seconds"
+                    cause = "the model was not woken" if self._asleep else "no replica became ready"
+                    late = f"{cause} within {settings.hold_timeout:g} seconds"
                     self.fail(stream, ApiError(late, 503, code="no_replica"))
         if limit := settings.queue_timeout:
             for stream in list(itertools.takewhile(lambda s: self._wait(s, now) > limit, self._queue)):
@@ -246,11 +265,11 @@ class Dispatcher:
         )
 
     def _wait(self, stream: Stream, now: float) -> float:
-        """Time with no replica at all says nothing of load."""
-        return now - max(stream.arrived, self._deserted_at) if self.open_lanes() else 0.0
+        """Time with no replica at all, or under a trainer's hold, says nothing of load."""
+        return now - max(stream.arrived, self._deserted_at) if self.open_lanes() and self.hold == "none" else 0.0
 
     def _note_service(self) -> None:
-        if self.open_lanes():
+        if self.open_lanes() and not self._asleep:
             self._served_at = time.monotonic()
-        else:
+        if not self.open_lanes() or self.hold != "none":
             self._deserted_at = time.monotonic()

@@ -10,12 +10,14 @@ from typing import Any
 from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors import wire
-from shoal.actors.contact import ANSWER_SECONDS, Handle, tell, watch
+from shoal.actors.contact import ANSWER_SECONDS, Handle, Listener, tell, watch
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.dispatch import Dispatcher
+from shoal.actors.gateway.gate import Gatekeeper
 from shoal.actors.gateway.metrics import FleetMeter, Metrics
 from shoal.actors.gateway.replicas import Replicas
 from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, GatewayReport
+from shoal.actors.weights.decrees import Loads
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
 from shoal.configs.engine import StartupError
@@ -30,6 +32,8 @@ class Model:
     frontend: Frontend
     dispatcher: Dispatcher
     replicas: Replicas
+    gatekeeper: Gatekeeper
+    listener: Listener
 
     @property
     def can_answer(self) -> bool:
@@ -47,7 +51,11 @@ class Fleet:
         self._suspects: list[str] = []
         for model in models:
             dispatcher = Dispatcher(model, FleetMeter(self.metrics, model.name), self._suspects.append)
-            self.models[model.name] = Model(Frontend(model, read_card(model)), dispatcher, Replicas(dispatcher))
+            listener = Listener(controller, model.name, "gateways", self.id)
+            frontend = Frontend(model, read_card(model))
+            self.models[model.name] = Model(
+                frontend, dispatcher, Replicas(dispatcher), Gatekeeper(dispatcher), listener
+            )
 
     def model(self, name: object) -> Model:
         if name in (None, "") and len(self.models) == 1:
@@ -60,8 +68,19 @@ class Fleet:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return self.models[name]
 
+    async def join(self) -> None:
+        """Before any call is taken. From its first report on, the controller waits for this gateway too."""
+        await self._report(with_counts=False)
+        for model in self.models.values():
+            model.gatekeeper.carry_out(await model.listener.next())
+
     async def run(self) -> None:
-        await asyncio.gather(self._follow_roster(), self._keep_time(), self._keep_reporting())
+        gates = map(self._follow_gate, self.models.values())
+        await asyncio.gather(self._follow_roster(), self._keep_time(), self._keep_reporting(), *gates)
+
+    async def ask_desk(self, model: Model, verb: str, *arguments: object) -> Any:
+        """As for `Desk.call`. It takes as long as it takes."""
+        return await self.ask_controller("train", model.frontend.name, verb, *arguments, seconds=None)
 
     async def ask_controller(self, method: str, *arguments: object, seconds: float | None = ANSWER_SECONDS) -> Any:
         try:
@@ -85,6 +104,11 @@ class Fleet:
             for name in self.models.keys() & roster.models.keys():
                 self.models[name].dispatcher.settings = roster.models[name]
                 self.models[name].replicas.update(roster.ready[name], roster.expelled)
+
+    async def _follow_gate(self, model: Model) -> None:
+        loads = Loads(0, 0)
+        while True:
+            loads = model.gatekeeper.carry_out(await model.listener.next(loads))
 
     async def _keep_time(self) -> None:
         while True:

@@ -12,7 +12,7 @@ from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.dispatch import Dispatcher
 from shoal.actors.gateway.http import json_response
 from shoal.actors.gateway.metrics import CallMeter
-from shoal.actors.gateway.stream import Stream
+from shoal.actors.gateway.stream import Stream, collect
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice
 from shoal.api.replies import Json, Reply
@@ -25,14 +25,30 @@ class Generation(Response):
 
     def __init__(self, reply: Reply, dispatcher: Dispatcher, account: Account, meter: CallMeter) -> None:
         self._reply, self._dispatcher, self._account, self._meter = reply, dispatcher, account, meter
+        self._streams: list[Stream] = []
+        self._stream_of: dict[str, Stream] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        stream = self._dispatcher.open(self._reply.job.requests(), self._account)
-        deadline = self._set_deadline(stream)
+        try:
+            self._open()
+            await self._answer(scope, receive, send)
+        finally:
+            for stream in self._streams:
+                self._dispatcher.abort(stream, list(stream.unfinished))
+
+    def _open(self) -> None:
+        news, choices = asyncio.Event(), self._reply.job.choices
+        for requests in self._reply.parts():
+            self._streams.append(stream := self._dispatcher.open(requests, self._account))
+            stream.news, stream.rids = news, {request.id: choices[request.id].rids for request in requests}
+            self._stream_of |= dict.fromkeys(stream.rids, stream)
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        deadline = self._set_deadline()
         if self._reply.job.body.stream:
-            answering = asyncio.create_task(self._send_events(stream, send))
+            answering = asyncio.create_task(self._send_events(send))
         else:
-            answering = asyncio.create_task(self._send_whole(stream, scope, receive, send))
+            answering = asyncio.create_task(self._send_whole(scope, receive, send))
         leaving = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect is left
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
@@ -41,39 +57,43 @@ class Generation(Response):
             leaving.cancel()
             if deadline:
                 deadline.cancel()
-            self._dispatcher.abort(stream, list(stream.unfinished))
             self._meter.close()
         with contextlib.suppress(asyncio.CancelledError):
             await answering
 
-    def _set_deadline(self, stream: Stream) -> asyncio.TimerHandle | None:
+    def _set_deadline(self) -> asyncio.TimerHandle | None:
         if not (seconds := self._reply.job.body.timeout):
             return None
         late = ApiError(f"the call did not finish within its timeout of {seconds:g} s", 504, code="deadline_exceeded")
-        return asyncio.get_running_loop().call_later(seconds, self._dispatcher.fail, stream, late)
 
-    async def _progress(self, stream: Stream) -> AsyncIterator[list[Choice]]:
+        def expire() -> None:
+            for stream in self._streams:
+                self._dispatcher.fail(stream, late)
+
+        return asyncio.get_running_loop().call_later(seconds, expire)
+
+    async def _progress(self) -> AsyncIterator[list[Choice]]:
         job = self._reply.job
         left = len(job.choices)
         while left:
-            moved = job.feed(await stream.outputs())
+            moved = job.feed(await collect(self._streams))
             self._meter.observe(moved)
-            if finished := [choice.request.id for choice in moved if choice.finish_reason]:
-                left -= len(finished)
-                self._dispatcher.abort(stream, finished)  # the engine knows nothing of stop strings
+            for finished in (choice.request.id for choice in moved if choice.finish_reason):
+                left -= 1
+                self._dispatcher.abort(self._stream_of[finished], [finished])  # the engine knows no stop strings
             if moved:
                 yield moved
 
-    async def _send_whole(self, stream: Stream, scope: Scope, receive: Receive, send: Send) -> None:
-        async for _ in self._progress(stream):
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async for _ in self._progress():
             pass
         response = await asyncio.to_thread(lambda: json_response(self._reply.whole()))  # logprobs can be many
         await response(scope, receive, send)
 
-    async def _send_events(self, stream: Stream, send: Send) -> None:
+    async def _send_events(self, send: Send) -> None:
         started = False
         try:
-            async for moved in self._progress(stream):
+            async for moved in self._progress():
                 if not started:
                     await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
                     started = True

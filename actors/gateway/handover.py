@@ -23,7 +23,7 @@ async def hand_over(dispatcher: Dispatcher, lanes: list[Lane]) -> None:
 
     async def move_some() -> None:
         for source, stream in todo:
-            while stream in source.streams and dispatcher.open_lanes():
+            while stream in source.streams and dispatcher.open_lanes() and not dispatcher.stopped:
                 await _move(dispatcher, source, stream, crowd=time.monotonic() - began > SEAT_SECONDS)
 
     try:

@@ -37,7 +37,7 @@ class BodyReader:
         # of large bodies delays nothing else.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="large-body")
 
-    async def read(self, request: Request, work: Callable[[dict[str, Any]], T]) -> T:
+    async def read(self, request: Request, work: Callable[[dict[str, Any]], T], optional: bool = False) -> T:
         too_large = ApiError(f"the body is larger than the limit of {self._limit} bytes", 413)
         if int(request.headers.get("content-length", 0)) > self._limit:
             raise too_large
@@ -48,7 +48,7 @@ class BodyReader:
                 raise too_large
 
         def run() -> T:
-            return work(parse_json(bytes(body)))
+            return work(parse_json(bytes(body)) if body or not optional else {})
 
         return run() if len(body) <= _INLINE_BYTES else await asyncio.wrap_future(self._threads.submit(run))
 

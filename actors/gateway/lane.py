@@ -5,6 +5,7 @@ import bisect
 import itertools
 import math
 from collections import Counter
+from dataclasses import replace
 
 from shoal.actors import link, wire
 from shoal.actors.gateway.stream import Stream
@@ -97,6 +98,10 @@ class Lane:
 
     def learn(self, news: wire.News) -> None:
         self._others, self._taken = news.others, news.taken
+        if news.model_hash != self.info.model_hash:
+            self.info = replace(self.info, model_hash=news.model_hash)
+            for stream in self.streams:
+                stream.model_hash = stream.model_hash if stream.doubt else news.model_hash
         for key, present in news.cache.items():
             (self._cached.add if present else self._cached.discard)(key)
 

@@ -14,8 +14,8 @@ from shoal.actors.gateway.http import BodyReader, json_response
 from shoal.actors.gateway.metrics import CallMeter
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.api.job import Job
 from shoal.api.replies import ChatReply, CompletionReply, Reply
+from shoal.api.rollouts import GenerateReply
 
 T = TypeVar("T")
 Step = Callable[[Frontend, dict[str, Any]], T]
@@ -27,10 +27,13 @@ class ClientRoutes:
         self._started = int(time.time())
 
     async def completions(self, request: Request) -> Response:
-        return await self._generate(request, Frontend.completion, CompletionReply)
+        return await self._generate(request, lambda frontend, body: CompletionReply(frontend.completion(body)))
 
     async def chat(self, request: Request) -> Response:
-        return await self._generate(request, Frontend.chat, ChatReply)
+        return await self._generate(request, lambda frontend, body: ChatReply(frontend.chat(body)))
+
+    async def generate(self, request: Request) -> Response:
+        return await self._generate(request, GenerateReply)
 
     async def tokenize(self, request: Request) -> Response:
         return json_response(await self._prepare(request, Frontend.tokenize))
@@ -52,11 +55,11 @@ class ClientRoutes:
     async def metrics(self, request: Request) -> Response:
         return Response(await self._fleet.render_metrics(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
-    async def _generate(self, request: Request, prepare: Step[Job], reply: type[Reply]) -> Response:
+    async def _generate(self, request: Request, prepare: Step[Reply]) -> Response:
         arrived = time.monotonic()
-        job = await self._prepare(request, prepare)
+        job = (reply := await self._prepare(request, prepare)).job
         dispatcher, account = self._fleet.model(job.model).dispatcher, self._fleet.accounts[request.state.tenant or ""]
-        return Generation(reply(job), dispatcher, account, CallMeter(self._fleet.metrics, job, account.name, arrived))
+        return Generation(reply, dispatcher, account, CallMeter(self._fleet.metrics, job, account.name, arrived))
 
     async def _prepare(self, request: Request, step: Step[T]) -> T:
         def for_its_model(content: dict[str, Any]) -> T:

@@ -32,6 +32,7 @@ class Stream:
     error: ApiError | None = None
     inbox: list[Output] = field(default_factory=list)
     news: asyncio.Event = field(default_factory=asyncio.Event)
+    rids: dict[str, set[str]] = field(default_factory=dict)  # that a trainer may abort each request by
     _keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)
 
     @property
@@ -62,11 +63,18 @@ class Stream:
         return requests
 
     async def outputs(self) -> list[Output]:
-        """All that has come since the last call, so a reader that falls behind gets fewer, larger lots."""
-        while not self.inbox:
-            if self.error:
-                raise self.error
-            self.news.clear()
-            await self.news.wait()
-        outputs, self.inbox = self.inbox, []
-        return outputs
+        return await collect([self])
+
+
+async def collect(streams: list[Stream]) -> list[Output]:
+    """All that has come since the last call, so a reader that falls behind gets fewer, larger lots. The streams
+    must share their `news`."""
+    while not (outputs := [output for stream in streams for output in stream.inbox]):
+        for stream in streams:
+            if stream.error:
+                raise stream.error
+        streams[0].news.clear()
+        await streams[0].news.wait()
+    for stream in streams:
+        stream.inbox.clear()
+    return outputs

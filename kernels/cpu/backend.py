@@ -12,7 +12,7 @@ from shoal.kernels.backend import Backend, ExpertPool, Forward, HeadNorms, Matri
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.collective import Collective
 from shoal.kernels.cpu import host, native
-from shoal.kernels.cpu.memory import Arena
+from shoal.kernels.cpu.memory import Arena, discard
 from shoal.kernels.cpu.recording import Recording
 from shoal.kernels.cpu.shared import SharedCollective, SharedDispatcher
 from shoal.kernels.dispatch import Dispatcher
@@ -109,6 +109,10 @@ class CpuBackend(Backend):
                 f"{_MAX_GROUP} query heads per KV head; this model has {heads}"
             )
         return Arena().tensor((pages, heads.kv * 2 * self.page_size * heads.size), self.dtype)
+
+    def release(self, tensors: list[Tensor]) -> Callable[[], None]:
+        discard(tensors)
+        return lambda: None  # a page comes back when it is touched
 
     def capture(self, forward: Forward, capacity: Capacity) -> Replay:
         recording = Recording(native.Program(self._library))

@@ -1,6 +1,7 @@
 """Memory on huge pages, touched only as it is used."""
 
 import contextlib
+import ctypes
 import math
 import mmap
 import weakref
@@ -47,6 +48,20 @@ class Scratch:
         loan = piece[:]  # lives exactly as long as the tensor's storage
         weakref.finalize(loan, free.append, piece)
         return torch.from_numpy(loan).view(dtype).view(shape)
+
+
+def discard(tensors: list[Tensor]) -> None:
+    """Returns the pages of arenas' tensors to the system. Neighbours go together, so that huge pages stay whole."""
+    runs: list[list[int]] = []
+    for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
+        if runs and start - runs[-1][1] < _LINE:
+            runs[-1][1] = start + size
+        else:
+            runs.append([start, start + size])
+    for start, end in runs:
+        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        if start < end:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _map(size: int) -> NDArray[np.uint8]:

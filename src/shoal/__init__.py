@@ -4,15 +4,36 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from shoal.client.asynchronous import AsyncClient
+    from shoal.client.blocking import Client, WeightUpdate
+    from shoal.client.calls import ClientError
+    from shoal.client.rollouts import Rollout
     from shoal.cluster.builder import build_app
     from shoal.configs.engine import StartupError
     from shoal.kernels.devices import Device
     from shoal.kernels.reference.backend import ReferenceBackend
     from shoal.ops.offline import LLM, Completion
 
-__all__ = ["LLM", "Completion", "Device", "ReferenceBackend", "StartupError", "build_app"]
+__all__ = [
+    "LLM",
+    "AsyncClient",
+    "Client",
+    "ClientError",
+    "Completion",
+    "Device",
+    "ReferenceBackend",
+    "Rollout",
+    "StartupError",
+    "WeightUpdate",
+    "build_app",
+]
 
 _HOMES = {
+    "Client": "client.blocking",
+    "AsyncClient": "client.asynchronous",
+    "ClientError": "client.calls",
+    "Rollout": "client.rollouts",
+    "WeightUpdate": "client.blocking",
     "LLM": "ops.offline",
     "Completion": "ops.offline",
     "StartupError": "configs.engine",

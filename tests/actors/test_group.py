@@ -7,9 +7,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+import shoal
 from tests.support.checkpoints import TINY_VOCAB, oracle_logprobs
+from tests.support.groups import Ranks
 from tests.support.server import wait_for
 from tests.support.streams import streaming
+from tests.support.versions import ask, pairs, request, scored, versions
 
 LAYOUT = ["--tensor-parallel-size", 2, "--data-parallel-size", 2, "--enable-expert-parallel", "--redundant-experts", 4]
 STREAMS, TOKENS = 4, 100
@@ -80,3 +83,28 @@ def test_a_lost_rank_ends_its_whole_group_and_the_streams_go_on_in_the_next(grou
     assert f"{victim['id']} {notice}" in group.log.read_text()
     wait_for(lambda: not any(map(psutil.pid_exists, victim["pids"])))
     assert [replica["state"] for replica in group.replicas()] == ["ready"]
+
+
+def test_routed_experts_and_new_weights_hold_through_rebalancing_and_sleep(group, tmp_path):
+    def routed():
+        result = group.call("/generate", ask(return_routed_experts=True)).json
+        return scored(result), result["meta_info"]["routed_experts"]
+
+    def rebalance(token):
+        group.call("/generate", ask([token] * 900))
+        return group.call("/admin/rebalance", {}).json["moved"]
+
+    client, weights = shoal.Client(f"127.0.0.1:{group.port}"), next(versions(tmp_path, "dots1"))
+    before = routed()
+    assert rebalance(5) and routed() == before
+    client.update_weights(weights.model)
+    with Ranks(weights.folder, tensor_parallel_size=2, enable_expert_parallel=True) as ranks:
+        expected = pairs(ranks.run(request())["r"])
+    assert routed()[0] == expected
+    group.call("/generate", ask([9] * 900))
+    client.sleep()
+    assert group.call("/admin/rebalance", {}).json["moved"]
+    client.wake()
+    assert routed()[0] == expected and rebalance(200) and routed()[0] == expected
+    client.rollback()
+    assert routed() == before

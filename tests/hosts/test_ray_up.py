@@ -11,6 +11,8 @@ from subprocess import PIPE
 from types import SimpleNamespace
 
 import pytest
+import safetensors.torch
+import torch
 import yaml
 
 from tests.support.checkpoints import REAL_MODEL
@@ -80,11 +82,22 @@ def test_a_new_config_reaches_the_running_fleet_and_fails_no_request(site):
 
 
 def test_the_state_outlives_the_cluster(site):
+    """With the weights that were pushed. The first stage, which has the tensor, is on the worker."""
+
+    def logprobs():
+        reply = site.client.call("/v1/completions", {"prompt": "Once", "temperature": 0, "logprobs": 0})
+        return reply.json["choices"][0]["logprobs"]["token_logprobs"]
+
+    before, name = logprobs(), "model.layers.0.input_layernorm.weight"
+    reply = site.admin.call("/update_weights_from_tensor", safetensors.torch.save({name: torch.full([576], 0.01)}))
+    assert reply.json["success"], reply.error
+    pushed = logprobs()
     site.on_head("shoal scale --max-replicas 3")
     site.make("up")  # which stops Ray and starts it anew
     (model,) = site.admin.call("/admin/status").json["models"]
-    assert model["max_replicas"] == 3
-    assert "Paris" in answer(site.client)
+    assert (model["max_replicas"], model["weight_version"]) == (3, "1")
+    assert logprobs() == pushed != before
+    assert site.admin.call("/rollback_weights", {}).json["weight_version"] == "default" and logprobs() == before
 
 
 def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):

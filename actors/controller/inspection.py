@@ -1,0 +1,81 @@
+"""Looking at the weights that a model serves. They are read from the store, which each rank checks as it loads."""
+
+import hashlib
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shoal.actors.controller.conductor import Conductor
+from shoal.actors.weights.staging import Tensors
+from shoal.api.buckets import checksum
+from shoal.api.errors import quoted
+from shoal.configs.engine import StartupError
+from shoal.models.headers import Bits, Mapped
+from shoal.models.names import list_targets
+
+MAX_PEEK = 2**22  # numbers
+
+
+class Inspector:
+    def __init__(self, conductor: Conductor) -> None:
+        self._conductor, self._archive = conductor, conductor.archive
+        self._snapshot: dict[str, str] | None = None
+        self._reset: Tensors = {}
+
+    async def peek(self, name: str, rows: int) -> Any:
+        """The first of a tensor's rows."""
+        target, tensors = list_targets(await self._conductor.card()).get(name), await self._tensors()
+        if not target:
+            raise StartupError(f"the model has no tensor {quoted(name)}")
+        if (count := min(rows, target.shape[0]) * math.prod(target.shape[1:])) > MAX_PEEK:
+            raise StartupError(f"that would be more than {MAX_PEEK} numbers; lower truncate_size")
+
+        def read() -> Any:
+            files, numbers = Mapped(), np.empty(0, np.float32)
+            for header in map(tensors.__getitem__, target.parts):
+                numbers = np.append(
+                    numbers, _as_floats(files.bits(header).ravel()[: count - len(numbers)], header.dtype)
+                )
+            return numbers.reshape(-1, *target.shape[1:]).tolist()
+
+        return await self._archive.run(read)
+
+    async def check(self, action: str) -> dict[str, Any]:
+        """After `reset_tensors` the weights stay as they are, but `compare` wants each of them sent again."""
+        tensors = await self._tensors()
+        if action == "reset_tensors":
+            self._reset = tensors
+            return {"message": "Each tensor must now be sent again."}
+        sums = await self._archive.run(_sum_values, tensors)
+        if action == "checksum":
+            whole = hashlib.sha256(repr(sorted(sums.items())).encode()).hexdigest()
+            return {"message": "Success.", "ranks": [{"checksums": sums}], "per_engine_checksum": whole}
+        if action == "snapshot":
+            self._snapshot, self._reset = sums, {}
+        elif self._snapshot is None:
+            raise StartupError("there is no snapshot to compare with")
+        elif unsent := [name for name, header in self._reset.items() if tensors[name] == header]:
+            raise StartupError(f"{len(unsent)} tensors have not been sent since the reset, such as {min(unsent)}")
+        elif changed := [name for name in sums if sums[name] != self._snapshot[name]]:
+            raise StartupError(f"{len(changed)} tensors differ from the snapshot, such as {min(changed)}")
+        return {"message": "Success."}
+
+    async def _tensors(self) -> Tensors:
+        await self._conductor.card()
+        if not (tensors := self._archive.tensors(self._archive.saved.current)):
+            raise StartupError("the weights cannot be read: their checkpoint has been written over")
+        return tensors
+
+
+def _sum_values(tensors: Tensors) -> dict[str, str]:
+    """Whatever type they are stored in."""
+    files = Mapped()
+    return {name: checksum(_as_floats(files.bits(h), h.dtype).view(np.uint32)) for name, h in tensors.items()}
+
+
+def _as_floats(bits: Bits, dtype: str) -> NDArray[np.float32]:
+    if dtype == "F16":
+        return bits.view(np.float16).astype(np.float32)
+    return (bits.astype(np.uint32) << 16 * (dtype == "BF16")).view(np.float32)

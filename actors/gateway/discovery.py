@@ -1,0 +1,112 @@
+"""What trainers ask of an SGLang server, and of its router, to learn about it. To them the fleet is one server
+with one GPU, so that the size of their group never has to change."""
+
+import asyncio
+import uuid
+from importlib.metadata import version
+from typing import Any
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shoal.actors.gateway.fleet import Fleet, Model
+from shoal.actors.gateway.http import BodyReader, json_response
+from shoal.api.errors import ApiError, quoted
+from shoal.api.parsing import validate
+from shoal.api.training import WorkerBody
+from shoal.engine import request as engine
+from shoal.models.card import held_dtype
+
+_HEALTH_SECONDS = 20
+
+
+class DiscoveryRoutes:
+    def __init__(self, fleet: Fleet, bodies: BodyReader) -> None:
+        self._fleet, self._bodies, self._version = fleet, bodies, version("shoal")
+
+    async def model_info(self, request: Request) -> Response:
+        return json_response(_describe(self._model(request)))
+
+    async def weight_version(self, request: Request) -> Response:
+        return json_response({"weight_version": self._model(request).gatekeeper.version})
+
+    async def server_info(self, request: Request) -> Response:
+        model = self._model(request)
+        settings, card = model.dispatcher.settings, model.frontend.card
+        return json_response(
+            _describe(model)
+            | dict.fromkeys(("num_gpus", "tp_size", "pp_size", "dp_size", "ep_size"), 1)
+            | {
+                "version": self._version,
+                "device": settings.device,
+                "dtype": held_dtype(settings, card),
+                "context_length": card.context,
+                "disaggregation_mode": "null",
+                "enable_memory_saver": settings.enable_memory_saver,
+                "enable_return_routed_experts": card.spec.mixture is not None,
+            }
+        )
+
+    async def loads(self, request: Request) -> Response:
+        begun, waiting = await self._fleet.ask_desk(self._model(request), "conductor.loads")
+        return json_response({"loads": [{"dp_rank": 0, "num_running_reqs": begun, "num_waiting_reqs": waiting}]})
+
+    async def health_generate(self, request: Request) -> Response:
+        """Has a token made, unless a trainer holds the model or it has scaled to zero."""
+        named = "model" in request.query_params
+        await asyncio.gather(*map(self._try, [self._model(request)] if named else self._fleet.models.values()))
+        return json_response({"status": "ok"})
+
+    async def workers(self, request: Request) -> Response:
+        healthy = all(model.can_answer for model in self._fleet.models.values())
+        worker = {
+            "id": "shoal",
+            "url": str(request.base_url).rstrip("/"),
+            "worker_type": "regular",
+            "is_healthy": healthy,
+        }
+        return json_response({"workers": [worker], "total": 1})
+
+    async def add_worker(self, request: Request) -> Response:
+        """A server has many names, so it goes by the port."""
+        body = await self._bodies.read(request, lambda content: validate(WorkerBody, content))
+        try:
+            own = urlsplit(body.url).port in (request.url.port, request.scope["server"][1])
+        except ValueError:
+            own = False
+        if not own:
+            raise ApiError(f"this gateway routes only to its own fleet, and {quoted(body.url)} is another server")
+        return json_response({"status": "accepted", "worker_id": "shoal", "url": body.url})
+
+    def _model(self, request: Request) -> Model:
+        return self._fleet.model(request.query_params.get("model"))
+
+    async def _try(self, model: Model) -> None:
+        dispatcher = model.dispatcher
+        if not model.can_answer:
+            raise ApiError("a model has no ready replica", 503)
+        if dispatcher.hold != "none" or not dispatcher.open_lanes():
+            return
+        probe = engine.Request(uuid.uuid4().hex, [0], engine.SamplingParams(max_tokens=1), priority=-(2**63))
+        stream = dispatcher.open([probe], self._fleet.accounts[""])
+        try:
+            async with asyncio.timeout(_HEALTH_SECONDS):
+                if error := (await stream.outputs())[0].error:
+                    raise ApiError(error, 503)
+        except TimeoutError:
+            if dispatcher.hold == "none":
+                raise ApiError(f"no token came within {_HEALTH_SECONDS} seconds", 503) from None
+        finally:
+            dispatcher.abort(stream, [probe.id])
+
+
+def _describe(model: Model) -> dict[str, Any]:
+    path = model.dispatcher.settings.model
+    return {
+        "model_path": path,
+        "tokenizer_path": path,
+        "served_model_name": model.frontend.name,
+        "is_generation": True,
+        "weight_version": model.gatekeeper.version,
+    }

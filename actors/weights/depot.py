@@ -1,0 +1,158 @@
+"""Folders of files that never change, and copying those between nodes.
+
+A node that lacks a file asks its parent in a binary tree, which asks its own. So the store sends each file
+twice however large the fleet is, and the files of an update are on all the tree's levels at once.
+"""
+
+import asyncio
+import contextlib
+import fcntl
+import os
+import secrets
+import time
+from collections.abc import AsyncIterator, Container, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import msgspec
+
+from shoal.actors import link
+
+INBOX = "inbox-"  # begins the name of a file that the controller has not taken yet
+
+_PIECE = 4 << 20
+_STAMP_LENGTH = 16
+
+Route = tuple[link.Address, ...]  # the depots to try, nearest first
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where a model's store is."""
+
+    address: link.Address
+    folder: str
+    mark: str  # a file in it, by which a node knows that it has the very same folder
+
+    @property
+    def is_here(self) -> bool:
+        return os.path.exists(os.path.join(self.folder, self.mark))
+
+
+@dataclass(frozen=True)
+class Upload:
+    name: str
+    address: link.Address | None  # of the depot that has it, unless it is in the store's folder
+
+
+class _Want(msgspec.Struct):
+    """Answered by None while the file is on its way there, then by its size and its bytes."""
+
+    name: str
+    route: Route
+
+
+def new_stamp() -> str:
+    """Begins the names of one update's files, and rises with time."""
+    return f"{time.time_ns():0{_STAMP_LENGTH}x}"
+
+
+def find_route(node: str, relays: Mapping[str, link.Address], store: Source) -> Route:
+    """A parent always sorts before its child, so nodes that know of different relays never wait in a ring."""
+    nodes, route = sorted({node, *relays}), []
+    place = nodes.index(node) + 1
+    while place := (place - 1) // 2:
+        route.append(relays[nodes[place - 1]])
+    return (*route, store.address)
+
+
+class Depot:
+    """Several processes may share one folder."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.folder = folder
+
+    async def listen(self, host: str) -> link.Address:
+        return (await link.listen(host, _Want, self._serve))[1]
+
+    async def fetch(self, name: str, route: Route, own_name: str | None = None) -> None:
+        """Raises OSError if no depot on the route has it."""
+        path = self.folder / (own_name or name)
+        if path.exists():
+            return
+        with path.with_name(f"{path.name}.lock").open("w") as lock:
+            while not _try_lock(lock.fileno()):
+                await asyncio.sleep(0.01)
+            failure: OSError = FileNotFoundError(f"no node has {name}")
+            for nth, address in enumerate(route):
+                if not path.exists():
+                    try:
+                        await _copy(address, _Want(name, route[nth + 1 :]), path)
+                    except OSError as error:
+                        failure = error
+        if not path.exists():
+            raise failure
+
+    def prune(self, kept: Container[str], horizon: str) -> None:
+        """Removes the files that were stamped before the horizon, unless their name or their stamp is kept."""
+        for name in os.listdir(self.folder):
+            stamp = name.partition("-")[0]
+            if len(stamp) == _STAMP_LENGTH and stamp < horizon and stamp not in kept and name not in kept:
+                (self.folder / name).unlink(missing_ok=True)
+
+    async def _serve(self, peer: link.Link[_Want, int | bytes | None]) -> None:
+        async for want in peer:
+            fetching = asyncio.ensure_future(self.fetch(want.name, want.route))
+            while not (await asyncio.wait([fetching], timeout=link.PATIENCE_SECONDS / 4))[0]:
+                peer.send(None)
+            fetching.result()
+            with (self.folder / want.name).open("rb") as file:
+                peer.send(os.fstat(file.fileno()).st_size)
+                while piece := await asyncio.to_thread(file.read, _PIECE):
+                    peer.send(piece)
+                    await peer.flush()
+
+
+class Inbox:
+    """Where a process that hears from trainers leaves their files for the controller."""
+
+    def __init__(self, folder: Path, host: str) -> None:
+        """The folder is for when the store's is out of reach."""
+        self._folder, self._host = folder, host
+        self._address: link.Address | None = None
+
+    @contextlib.asynccontextmanager
+    async def new_file(self, store: Source) -> AsyncIterator[tuple[Path, Upload]]:
+        name = INBOX + secrets.token_hex(8)
+        if store.is_here:
+            path, upload = Path(store.folder, name), Upload(name, None)
+        else:
+            self._address = self._address or await Depot(self._folder).listen(self._host)
+            path, upload = self._folder / name, Upload(name, self._address)
+        try:
+            yield path, upload
+        finally:
+            await asyncio.to_thread(path.unlink, missing_ok=True)
+
+
+def _try_lock(file: int) -> bool:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+async def _copy(address: link.Address, want: _Want, path: Path) -> None:
+    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    try:
+        with await link.connect(address, int | bytes | None) as source, partial.open("wb") as file:
+            source.send(want)
+            while (size := await source.receive(link.PATIENCE_SECONDS)) is None:
+                pass
+            while file.tell() < size:
+                await asyncio.to_thread(file.write, await source.receive(6 * link.PATIENCE_SECONDS))
+        partial.rename(path)
+    finally:
+        partial.unlink(missing_ok=True)

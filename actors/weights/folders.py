@@ -1,0 +1,60 @@
+"""Checkpoint folders that clients name."""
+
+import dataclasses
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+
+from shoal.api.errors import quoted
+from shoal.configs.engine import StartupError
+from shoal.models.card import ModelCard
+from shoal.models.families import read_spec
+from shoal.models.headers import read_headers
+from shoal.models.hub import INDEX, read_json, weight_files
+from shoal.models.names import list_targets
+
+_FREE_TO_DIFFER = ("dtype", "tied", "max_positions", "rope")
+
+
+def list_allowed(card: ModelCard, folder: str, allowed: Iterable[str]) -> list[Path]:
+    """The weight files of a whole checkpoint of that model. Nothing is read before it is known to be allowed."""
+    roots = [Path(os.path.realpath(root)) for root in allowed]
+
+    def check(path: Path) -> Path:
+        if not any(Path(os.path.realpath(path)).is_relative_to(root) for root in roots):
+            raise StartupError(f"{quoted(str(path))} is not under a folder that the server was given with --allow-path")
+        return path
+
+    if not os.path.isdir(path := check(Path(folder))):
+        raise StartupError(f"Ray's head, where the fleet's store is, has no folder {quoted(folder)}")
+    check(path / INDEX)
+    files = [check(file) for file in weight_files(path)]
+    if check(path / "config.json").exists():
+        check_same_model(card, path)
+    if odd := [file for file in files if file.exists() and not file.is_file()]:
+        raise StartupError(f"{odd[0]} is no regular file")
+    targets = list_targets(card)
+    given = {part for name in read_headers(path).keys() & targets.keys() for part in targets[name].parts}
+    if missing := card.headers.keys() - given:
+        raise StartupError(f"{path} lacks {len(missing)} of the model's tensors, such as {min(missing)}")
+    return files
+
+
+def check_same_model(card: ModelCard, folder: Path) -> None:
+    """Only the weights can change. Of the rotary settings, those count that both configs state."""
+    ours, theirs = card.spec, read_spec(read_json(folder / "config.json"))
+    fields = [field.name for field in dataclasses.fields(ours) if field.name not in _FREE_TO_DIFFER]
+    differing = [name for name in fields if getattr(ours, name) != getattr(theirs, name)]
+    rotary = ours.rope.keys() & theirs.rope.keys() - {"original_max_position_embeddings"}
+    if differing := differing + sorted(key for key in rotary if ours.rope[key] != theirs.rope[key]):
+        raise StartupError(
+            f"{folder / 'config.json'} describes another model than the fleet's: its {differing[0]} differs"
+        )
+
+
+def copy_file(source: Path, target: Path) -> None:
+    before = source.stat()
+    shutil.copyfile(source, target)
+    if ((after := source.stat()).st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise StartupError(f"{source} changed while it was being read")

@@ -1,0 +1,119 @@
+"""A model's trainers' groups. Each has an actor of its own, since torch can hang or abort with a group."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from shoal.actors.contact import Handle, session_folder
+from shoal.actors.messages import HEARTBEAT_SECONDS, Report
+from shoal.actors.weights.depot import Inbox, Source, Upload
+from shoal.api.errors import quoted
+from shoal.api.training import BroadcastBody, GroupBody
+from shoal.configs.engine import StartupError
+
+MAX_GROUPS = 64
+
+
+class GroupLost(StartupError):
+    """The group is of no more use."""
+
+
+class _ReceiverActor:
+    async def join(self, body: GroupBody, visible_devices: str) -> None:
+        os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices
+        from shoal.actors.weights.receiver import Receiver  # here, so that the controller need not load torch
+
+        self._receiver = await asyncio.to_thread(Receiver, body)
+        self._inbox, self._in_turn = Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()), asyncio.Lock()
+        self._uploads: dict[Upload, contextlib.AsyncExitStack] = {}
+
+    async def receive(self, body: BroadcastBody, store: Source, budget: int) -> Upload:
+        async with self._in_turn, contextlib.AsyncExitStack() as stack:
+            path, upload = await stack.enter_async_context(self._inbox.new_file(store))
+            await asyncio.to_thread(self._receiver.receive, body, path, budget)
+            self._uploads[upload] = stack.pop_all()
+            return upload
+
+    async def discard(self, upload: Upload) -> None:
+        await self._uploads.pop(upload).aclose()
+
+    async def is_alive(self) -> bool:
+        return await self._receiver.is_alive()
+
+    async def outlive(self) -> None:
+        while await self.is_alive():
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+
+
+class Groups:
+    def __init__(self, gone: Callable[[str, str], None]) -> None:
+        """`gone` is told each group that ends, and why."""
+        self._gone = gone
+        self._actors: dict[str, Handle] = {}
+        self._watchers: set[asyncio.Task[None]] = set()
+
+    async def open(self, body: GroupBody, replicas: list[Report]) -> None:
+        """A member of an NCCL group shares the GPU of a replica's first rank."""
+        name, devices = body.group_name, ""
+        where: dict[str, Any] = {"resources": {"node:__internal_head__": 0.001}}
+        if body.backend == "nccl":
+            if not (host := next((r for r in replicas if (r.numerics or "").startswith("cuda")), None)):
+                raise StartupError("the nccl backend needs a replica that is ready on a GPU; use gloo")
+            devices, where = host.visible_devices, {"label_selector": {"ray.io/node-id": host.ranks[0].node_id}}
+        self.close(name, "was made anew")
+        if len(self._actors) >= MAX_GROUPS:
+            raise StartupError(f"the model has {MAX_GROUPS} groups already; destroy one")
+        actors: Any = ray.remote(_ReceiverActor)
+        self._actors[name] = actor = actors.options(num_cpus=0, **where).remote()
+        await self._call(name, actor, "join", body, devices)
+        self._watchers.add(watcher := asyncio.create_task(self._watch(name, actor)))
+        watcher.add_done_callback(self._watchers.discard)
+
+    def names(self) -> list[str]:
+        return list(self._actors)
+
+    def close(self, name: str, why: str) -> bool:
+        if actor := self._actors.pop(name, None):
+            ray.kill(actor)
+            self._gone(name, why)
+        return actor is not None
+
+    @contextlib.asynccontextmanager
+    async def receive(self, body: BroadcastBody, store: Source, budget: int) -> AsyncIterator[Upload]:
+        if not (actor := self._actors.get(name := body.group_name)):
+            raise StartupError(f"there is no group {quoted(name)}; make it with /init_weights_update_group")
+        upload = await self._call(name, actor, "receive", body, store, budget)
+        try:
+            yield upload
+        finally:
+            actor.discard.remote(upload)
+
+    async def probe(self, name: str) -> None:
+        """Closes the group if its trainer has gone."""
+        if actor := self._actors.get(name):
+            with contextlib.suppress(GroupLost):
+                if not await self._call(name, actor, "is_alive"):
+                    self._lose(name, actor)
+
+    async def _watch(self, name: str, actor: Handle) -> None:
+        with contextlib.suppress(GroupLost):
+            await self._call(name, actor, "outlive")
+        self._lose(name, actor)
+
+    def _lose(self, name: str, actor: Handle) -> None:
+        if self._actors.get(name) is actor:
+            self.close(name, "was lost")
+
+    async def _call(self, name: str, actor: Handle, method: str, *arguments: object) -> Any:
+        try:
+            return await getattr(actor, method).remote(*arguments)
+        except RayError as error:
+            cause = error.cause if isinstance(error, RayTaskError) else GroupLost(f"the group {quoted(name)} has ended")
+            if isinstance(cause, GroupLost) or not isinstance(cause, StartupError):
+                self._lose(name, actor)
+            raise (cause if isinstance(cause, StartupError) else GroupLost(repr(cause))) from None

@@ -1,0 +1,164 @@
+"""One rank's part in a change of weights: has the files on its node, checks them, and writes them in place."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.actors.link import Address
+from shoal.actors.weights.decrees import Regime, Stance
+from shoal.actors.weights.depot import Depot, find_route
+from shoal.api.buckets import checksum
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine.engine import Engine
+from shoal.engine.runner import Runner
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.loader import hash_model, plan_refill
+from shoal.models.manifest import Manifest, read_manifest
+
+
+class Prepared(NamedTuple):
+    error: str | None  # with what is coming
+    holds: bool  # the engines must stop for a moment
+    rewrites: bool  # and a change must be made on every rank
+
+
+@dataclass
+class _Opened:
+    manifest: Manifest
+    checkpoint: Checkpoint
+    checked: set[str] = field(default_factory=set)
+
+
+class Holder:
+    def __init__(self, node: str, scratch: Path) -> None:
+        """`scratch` is for the node's copies, if it cannot see the store."""
+        self.stance = self._wanted = Stance()
+        self.relay: Address | None = None
+        self._node, self._scratch = node, scratch
+        self._depot: Depot | None = None
+        self._held: dict[str, tuple[str, str]] = {}  # each tensor's type and checksum, as far as they are known
+        self._opened: dict[str, _Opened] = {}
+        self._refill: Callable[[], None] | None = None
+        self._tending: asyncio.Task[None] | None = None
+
+    async def start(self, config: EngineConfig, regime: Regime, host: str) -> EngineConfig | None:
+        """The config that loads the current version, if the store has it."""
+        self._folder = Path(regime.store.folder)
+        if not regime.store.is_here:
+            self._depot = Depot(self._scratch / f"{self._folder.name}-{regime.store.mark}")
+            self._folder, self.relay = self._depot.folder, await self._depot.listen(host)
+        if not (name := regime.stance.manifest):
+            return None
+        opened = await self._open(name, regime)
+        await self._fetch(regime.describing, regime)
+        self.stance, self._held = Stance(manifest=name), _identify(opened.manifest)
+        return replace(config, model=str(self._folder), revision=name)
+
+    async def prepare(self, runner: Runner, regime: Regime) -> Prepared:
+        """While steps go on. Raises StartupError if the rank cannot take the regime's stance."""
+        self._wanted = new = regime.stance
+        old, error, self._refill = self.stance, None, None
+        if new.manifest and "weights" not in new.asleep and (new.manifest != old.manifest or "weights" in old.asleep):
+            self._refill = await self._plan(runner, new.manifest, regime)
+        if regime.coming:
+            try:
+                await self._open(regime.coming, regime)
+            except StartupError as refusal:
+                error = str(refusal)
+        self._opened = {name: opened for name, opened in self._opened.items() if name == regime.coming}
+        self._latest = regime
+        if self._depot and not (self._tending and not self._tending.done()):
+            self._tending = asyncio.create_task(self._tend(self._depot))
+        if not self._refill and replace(old, manifest=new.manifest, keep_kv=new.keep_kv) == new:
+            self.stance = new
+        return Prepared(error, self.stance != new, self._refill is not None or new.asleep != old.asleep)
+
+    def rewrite(self, runner: Runner) -> None:
+        """As a staged change."""
+        runner.set_asleep(self._wanted.asleep)
+        if "weights" in self._wanted.asleep:
+            self._held = {}
+        if self._refill:
+            self._refill()
+
+    def resume(self, engine: Engine) -> None:
+        """On a leader's thread, once every rank has made that change."""
+        old, new = self.stance, self._wanted
+        if self._refill or new.asleep != old.asleep:
+            engine.renew(keep=new.keep_kv and not (old.asleep or new.asleep))
+        elif new.flushes != old.flushes:
+            engine.cache.flush(engine.runner.model_hash)
+        engine.version, engine.held = new.version, new.frozen or bool(new.asleep)
+
+    def finish(self) -> None:
+        """Off the engine's thread, since unmapping the files takes a while."""
+        self.stance, self._refill = self._wanted, None
+
+    async def _plan(self, runner: Runner, name: str, regime: Regime) -> Callable[[], None] | None:
+        await self._fetch([name], regime)
+        if "weights" not in self.stance.asleep and not (
+            self._opened.get(name) or read_manifest(self._folder / name).content
+        ):
+            self._held = _identify(read_manifest(self._folder / name))
+            return None  # it is the store's copy of what this rank started with
+        opened = await self._open(name, regime)
+        refill = plan_refill(runner.model, opened.checkpoint, self._changed(opened.manifest))
+
+        def refill_and_rename() -> None:
+            refill()
+            self._held = _identify(opened.manifest)
+            if opened.manifest.content:
+                runner.model_hash = hash_model(runner.model, bytes.fromhex(opened.manifest.content))
+
+        return refill_and_rename
+
+    def _changed(self, manifest: Manifest) -> set[str]:
+        return {name for name, identity in _identify(manifest).items() if self._held.get(name) != identity}
+
+    async def _open(self, name: str, regime: Regime) -> _Opened:
+        """Checking the tensors also maps their pages, so that the engine's thread will not wait for that."""
+        if name not in self._opened:
+            await self._fetch([name], regime)
+            manifest = await asyncio.to_thread(read_manifest, self._folder / name)
+            await self._fetch(sorted(manifest.files), regime)
+            self._opened[name] = _Opened(manifest, Checkpoint(manifest.tensors))
+        opened = self._opened[name]
+        if unchecked := self._changed(opened.manifest) - opened.checked:
+            await asyncio.to_thread(_check, opened, unchecked)
+        return opened
+
+    async def _fetch(self, names: Iterable[str], regime: Regime) -> None:
+        route = find_route(self._node, regime.relays, regime.store)
+        for name in names if self._depot else ():
+            try:
+                await self._depot.fetch(name, route)  # type: ignore[union-attr]
+            except OSError as error:
+                raise StartupError(f"a node could not fetch the weights: {error or 'no answer'}") from None
+
+    async def _tend(self, depot: Depot) -> None:
+        """Fetches ahead, and clears away."""
+        done = None
+        while (regime := self._latest) is not done:
+            await asyncio.to_thread(depot.prune, regime.kept, regime.horizon)
+            with contextlib.suppress(StartupError):  # the update may have been dropped
+                await self._fetch(regime.staged, regime)
+            done = regime
+
+
+def _identify(manifest: Manifest) -> dict[str, tuple[str, str]]:
+    return {name: (header.dtype, header.checksum) for name, header in manifest.tensors.items()}
+
+
+def _check(opened: _Opened, names: set[str]) -> None:
+    for name in sorted(names):
+        header = opened.manifest.tensors[name]
+        try:
+            intact = checksum(opened.checkpoint.files.bits(header)) == header.checksum
+        except (OSError, TypeError, ValueError):  # the file is gone, or too short
+            intact = False
+        if not intact:
+            raise StartupError(f"{name} in {header.file} is damaged or gone")
+    opened.checked |= names

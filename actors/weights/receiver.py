@@ -1,0 +1,81 @@
+"""The fleet's one member of a trainer's group. It writes what is broadcast to a file, for the store."""
+
+import asyncio
+import contextlib
+import math
+from datetime import timedelta
+from pathlib import Path
+
+import torch
+from torch import distributed as dist
+
+from shoal.actors.weights.broadcast import ARRIVED, JOIN_SECONDS, join_group, own_address
+from shoal.actors.weights.groups import GroupLost
+from shoal.api.buckets import NOTES_KEY
+from shoal.api.errors import quoted
+from shoal.api.training import BroadcastBody, GroupBody
+from shoal.configs.engine import StartupError
+from shoal.models.headers import FLOAT_TYPES, encode_header
+
+_TYPES = {getattr(torch, name): short for short, name in FLOAT_TYPES.items()} | {torch.uint8: "U8"}
+
+
+class Receiver:
+    def __init__(self, body: GroupBody) -> None:
+        """Blocks until all the members have come."""
+        host, timeout = body.master_address.strip("[]"), timedelta(seconds=JOIN_SECONDS)
+        try:
+            address = own_address(host)
+            self._store = dist.TCPStore(host, body.master_port, body.world_size, is_master=False, timeout=timeout)
+            self._store.set(ARRIVED, "")
+            self._group = join_group(
+                self._store, body.group_name, body.rank_offset, body.world_size, body.backend, address
+            )
+        except (OSError, RuntimeError, ValueError) as error:
+            raise GroupLost(f"could not join the group at {quoted(host)}:{body.master_port}: {_brief(error)}") from None
+        self._buffer = torch.empty(0, dtype=torch.uint8, device="cuda" if body.backend == "nccl" else "cpu")
+
+    async def is_alive(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            await asyncio.to_thread(self._store.num_keys)
+            return True
+        return False
+
+    def receive(self, body: BroadcastBody, path: Path, budget: int) -> None:
+        """It takes all that the trainer sends even if it must refuse some, so that the group stays in step."""
+        dtypes = [getattr(torch, name.removeprefix("torch."), None) for name in body.dtypes]
+        if unknown := [name for name, d in zip(body.dtypes, dtypes, strict=True) if not isinstance(d, torch.dtype)]:
+            raise GroupLost(f"there is no dtype {quoted(unknown[0])}")
+        kinds = [(d, math.prod(s) * d.itemsize) for d, s in zip(dtypes, body.shapes, strict=True) if d]
+        if (total := sum(size for _, size in kinds)) > budget:
+            raise GroupLost(f"the bucket's {total} bytes are over the budget of {budget}")
+        arrivals = (self._take(*kind) for kind in ([(torch.uint8, total)] if body.load_format else kinds))
+        try:
+            if len(set(body.names)) < len(body.names):
+                raise StartupError("the bucket names a tensor twice")
+            entries = {}
+            for name, shape, (dtype, _) in zip(body.names, body.shapes, kinds, strict=True):
+                if dtype not in _TYPES:
+                    raise StartupError(f"{quoted(name)} has type {dtype}, which is not supported")
+                entries[name] = _TYPES[dtype], tuple(shape)
+            with path.open("wb") as file:
+                file.write(encode_header(entries, {NOTES_KEY: body.notes} if body.notes else None))
+                file.writelines(arrivals)
+        except OSError as error:
+            raise StartupError(f"the bucket could not be stored: {error}") from None
+        finally:
+            for _ in arrivals:
+                pass
+
+    def _take(self, dtype: torch.dtype, size: int) -> memoryview:
+        try:
+            if size > len(self._buffer):
+                self._buffer = self._buffer.new_empty(size)
+            self._group.broadcast(self._buffer[:size].view(dtype), 0).wait()
+            return self._buffer[:size].cpu().numpy().data
+        except RuntimeError as error:
+            raise GroupLost(f"the broadcast failed: {_brief(error)}") from None
+
+
+def _brief(error: Exception) -> str:
+    return str(error).strip().partition("\n")[0][:300]

@@ -1,0 +1,221 @@
+"""One update's tensors, as they come into the store: checked, put together from pieces and deltas, and listed.
+
+What it leaves is whole tensors under the checkpoint's names, so that a rank has only to read them.
+"""
+
+import difflib
+import hashlib
+import itertools
+import math
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import xxhash
+
+from shoal.actors.weights.depot import new_stamp
+from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, apply_delta, checksum
+from shoal.api.errors import quoted
+from shoal.configs.engine import StartupError
+from shoal.models.card import ModelCard
+from shoal.models.headers import ITEM_BYTES, Bits, Header, Mapped, check_type, encode_header, read_file
+from shoal.models.manifest import SUFFIX, Manifest
+from shoal.models.names import EMBEDDING, HEAD, list_targets
+
+_CHUNK = 1 << 18  # numbers that are hashed and scanned while they are in the processor's cache
+_OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": math.inf}
+
+Tensors = Mapping[str, Header]
+Shapes = Mapping[str, tuple[str, tuple[int, ...]]]  # with their types
+
+
+def staging_budget(card: ModelCard) -> int:
+    """Bytes that one update may bring: the model in float32, twice over."""
+    return 8 * sum(math.prod(header.shape) for header in card.headers.values()) + (16 << 20)
+
+
+class Staging:
+    """Every method blocks, and raises StartupError for what it refuses. Several threads may admit at once."""
+
+    def __init__(self, folder: Path, card: ModelCard, dtype: str, current: Tensors) -> None:
+        """`dtype` is the one that the ranks hold. Deltas are from the `current` tensors."""
+        self.stamp, self.files = new_stamp(), list[str]()  # those in use, in order of arrival
+        self._folder, self._card, self._dtype, self._current = folder, card, dtype, current
+        self._targets, self._room = list_targets(card), staging_budget(card)
+        self._numbers, self._lock = itertools.count(), threading.Lock()
+        self._tensors: dict[str, Header] = {}
+        self._pieces: defaultdict[str, dict[tuple[int, ...], Header]] = defaultdict(dict)
+
+    def new_path(self) -> Path:
+        return self._folder / f"{self.stamp}-{next(self._numbers)}.safetensors"
+
+    def admit(self, path: Path, origin: str, trusted: bool = False) -> None:
+        """Of a file from `new_path`. `origin` is what an error calls it. A `trusted` one may hold any number."""
+        with self._lock:
+            self._room -= path.stat().st_size
+        if self._room < 0:
+            raise StartupError(f"the update is over its budget of {staging_budget(self._card)} bytes")
+        (headers, metadata), files = read_file(path, origin), Mapped()
+        notes = defaultdict(Note, _read_notes(metadata, origin))
+        for name, header in headers.items():
+            self._check_place(name, notes[name].delta or header, notes[name].start, origin)
+        headers |= self._undo_deltas({n: h for n, h in headers.items() if notes[n].delta}, notes, files)
+
+        whole, completed = {}, {}
+        for name, header in headers.items():
+            found, largest = _inspect(files.bits(header), header.dtype)
+            if notes[name].checksum not in (None, found):
+                cause = (
+                    "is a delta from other weights than the fleet's" if notes[name].delta else "was damaged on its way"
+                )
+                raise StartupError(f"{name} does not match its checksum: it {cause}")
+            if not (trusted or largest < _OVERFLOWS_AT[self._dtype if len(header.shape) > 1 else "float32"]):
+                flaw = f"a number too large for {self._dtype}" if math.isfinite(largest) else "NaN or infinity"
+                raise StartupError(f"{name} holds {flaw}")
+            if header.shape == self._targets[name].shape:
+                whole[name] = replace(header, checksum=found)
+            elif pieces := self._add_piece(name, notes[name].start or (), header):
+                completed[name] = pieces
+        shapes = {name: (next(iter(own.values())).dtype, self._targets[name].shape) for name, own in completed.items()}
+        whole |= self._write(shapes, lambda name: _assemble(name, shapes[name], completed[name], files))
+        parts = {own: part for name, header in whole.items() for own, part in self._split(name, header, files)}
+        with self._lock:
+            self._tensors |= parts
+            self.files += {header.file.name for header in parts.values()}
+
+    def seal(self, base: Tensors, original: bool = False) -> str:
+        """Writes the manifest of `base` with the update on top, and gives its name."""
+        if self._pieces:
+            raise StartupError(f"some pieces of {min(self._pieces)} never came")
+        new = dict(self._tensors)
+        head = new.pop(HEAD, None) if self._card.spec.tied else None
+        if head and new.setdefault(EMBEDDING, head).checksum != head.checksum:
+            raise StartupError(f"{HEAD} differs from {EMBEDDING}, and this model has one tensor for both")
+        if missing := self._card.headers.keys() - new.keys() - base.keys():
+            raise StartupError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
+        tensors = {**base, **new}
+        tensors |= self._gather_strays(tensors)
+        listing = repr(sorted((name, h.dtype, h.shape, h.checksum) for name, h in tensors.items()))
+        manifest = Manifest(tensors, "" if original else hashlib.sha256(listing.encode()).hexdigest())
+        (path := self._folder / f"{self.stamp}-all{SUFFIX}").write_bytes(manifest.encode())
+        return path.name
+
+    def _check_place(self, name: str, given: Header | Delta, start: tuple[int, ...] | None, origin: str) -> None:
+        if not (target := self._targets.get(name)):
+            close = difflib.get_close_matches(name[-200:], itertools.islice(self._targets, 2000), n=1)
+            raise StartupError(
+                f"the model has no tensor {quoted(name)}" + (f"; did you mean {close[0]}?" if close else "")
+            )
+        check_type(name, given.dtype, origin)
+        if start is None and given.shape != target.shape:
+            raise StartupError(f"{name} has shape {list(given.shape)}, but the model's has {list(target.shape)}")
+        if start is not None and not (
+            len(start) == len(given.shape) == len(target.shape)
+            and all(at < at + size <= end for at, size, end in zip(start, given.shape, target.shape, strict=True))
+        ):
+            raise StartupError(
+                f"a {list(given.shape)} piece at {list(start)} is not within {name}, {list(target.shape)}"
+            )
+
+    def _undo_deltas(self, deltas: Tensors, notes: Mapping[str, Note], files: Mapped) -> dict[str, Header]:
+        shapes = {name: (delta.dtype, delta.shape) for name in deltas if (delta := notes[name].delta)}
+
+        def undo(name: str) -> Bits:
+            (dtype, shape), target = shapes[name], self._targets[name]
+            parts = [self._current.get(part) for part in target.parts]
+            if deltas[name].dtype != "U8" or not notes[name].checksum:
+                raise StartupError(f"the delta of {name} must be of type U8, and have a checksum")
+            if not all(part and part.dtype == dtype for part in parts):
+                raise StartupError(f"the fleet has no {name} of type {dtype} to apply a delta to")
+            flat = [files.bits(part).ravel() for part in parts if part]
+            old = (np.concatenate(flat) if len(flat) > 1 else flat[0]).reshape(target.shape)
+            try:
+                return apply_delta(files.bits(deltas[name]), old[_box(notes[name].start or (), shape)])
+            except ValueError as error:
+                raise StartupError(f"the delta of {name} cannot be read: {error}") from None
+
+        return self._write(shapes, undo)
+
+    def _add_piece(self, name: str, start: tuple[int, ...], header: Header) -> dict[tuple[int, ...], Header] | None:
+        """Gives all the tensor's pieces, once there are enough."""
+        with self._lock:
+            (pieces := self._pieces[name])[start] = header
+            enough = sum(math.prod(piece.shape) for piece in pieces.values()) >= math.prod(self._targets[name].shape)
+            return self._pieces.pop(name) if enough else None
+
+    def _split(self, name: str, header: Header, files: Mapped) -> Iterable[tuple[str, Header]]:
+        """A tied head keeps its own name for now, to be compared with the embedding."""
+        target = self._targets[name]
+        if len(target.parts) == 1:
+            yield (name if name == HEAD else target.parts[0]), header
+            return
+        offset = header.offset
+        for own in target.parts:
+            part = Header(header.file, header.dtype, self._card.headers[own].shape, offset)
+            offset += part.size
+            yield own, replace(part, checksum=checksum(files.bits(part)))
+
+    def _gather_strays(self, tensors: Tensors) -> dict[str, Header]:
+        """Copies out the tensors that would each keep a mostly outdated file alive, if that is what most do."""
+        live, files = Counter[Path](), Mapped()
+        for header in tensors.values():
+            live[header.file] += header.size
+        sizes = {file: file.stat().st_size for file in live}
+        if sum(sizes.values()) <= 2 * live.total():
+            return {}
+        strays = {name: h for name, h in tensors.items() if 2 * live[h.file] < sizes[h.file]}
+        return self._write({name: (h.dtype, h.shape) for name, h in strays.items()}, lambda n: files.bits(strays[n]))
+
+    def _write(self, shapes: Shapes, make: Callable[[str], Bits]) -> dict[str, Header]:
+        """To a new file, with one tensor in memory at a time."""
+        if not shapes:
+            return {}
+        path, headers = self.new_path(), {}
+        with path.open("wb") as file:
+            file.write(encode_header(shapes))
+            for name, (dtype, shape) in shapes.items():
+                headers[name] = Header(path, dtype, shape, file.tell(), checksum(bits := make(name)))
+                file.write(bits.data)
+        return headers
+
+
+def _read_notes(metadata: dict[str, str], origin: str) -> dict[str, Note]:
+    try:
+        return msgspec.json.decode(metadata[NOTES_KEY], type=Notes).tensors if NOTES_KEY in metadata else {}
+    except msgspec.MsgspecError as error:
+        raise StartupError(f"the notes of {origin} cannot be read: {error}") from None
+
+
+def _inspect(bits: Bits, dtype: str) -> tuple[str, float]:
+    """Its checksum, and its largest magnitude, which is NaN if any number is."""
+    flat, digest, largest = bits.ravel(), xxhash.xxh3_128(), 0
+    sign = 1 << 8 * bits.itemsize - 1
+    for start in range(0, len(flat), _CHUNK):
+        digest.update((chunk := flat[start : start + _CHUNK]).data)
+        largest = max(largest, int(chunk.max()) - sign, int(chunk.view(f"<i{bits.itemsize}").max()))
+    if dtype == "F16":
+        return digest.hexdigest(), float(np.uint16(largest).view(np.float16))
+    return digest.hexdigest(), float(np.uint32(largest << 16 * (dtype == "BF16")).view(np.float32))
+
+
+def _assemble(
+    name: str, kind: tuple[str, tuple[int, ...]], pieces: Mapping[tuple[int, ...], Header], files: Mapped
+) -> Bits:
+    dtype, shape = kind
+    if any(piece.dtype != dtype for piece in pieces.values()):
+        raise StartupError(f"the pieces of {name} differ in type")
+    starts, ends = np.array(list(pieces)), np.array([np.add(start, piece.shape) for start, piece in pieces.items()])
+    if any(((starts[:nth] < end) & (starts[nth] < ends[:nth])).all(1).any() for nth, end in enumerate(ends)):
+        raise StartupError(f"some pieces of {name} overlap")
+    whole = np.empty(shape, f"<u{ITEM_BYTES[dtype]}")
+    for start, piece in pieces.items():
+        whole[_box(start, piece.shape)] = files.bits(piece)
+    return whole
+
+
+def _box(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(start, shape, strict=False))

@@ -1,0 +1,61 @@
+"""What a trainer's client may say of the tensors in a bucket: checksums, places in a larger tensor, and deltas.
+
+A bucket is a safetensors file. The notes are JSON under its metadata key `shoal`, and each is optional.
+"""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+import xxhash
+import zstandard
+
+from shoal.models.headers import Bits
+
+NOTES_KEY = "shoal"
+SHARED_FOLDER, SHARED_NAME = "/dev/shm", r"^shoal-[0-9a-f]{32}$"  # of a bucket in shared memory
+
+Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
+
+
+class Delta(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The tensor in the file is bytes, from `encode_delta`, and stands for one of this type and shape."""
+
+    dtype: Literal["BF16", "F16", "F32"]
+    shape: Sizes
+
+
+class Note(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    checksum: str | None = None  # of the tensor's bytes; for a delta, of the result's
+    start: Sizes | None = None  # if it is a piece, the index of its first element in the whole
+    delta: Delta | None = None
+
+
+class Notes(msgspec.Struct, frozen=True):
+    version: Literal[1]
+    tensors: dict[str, Note]
+
+
+def checksum(bits: Bits) -> str:
+    return xxhash.xxh3_128_hexdigest(bits.data)
+
+
+def encode_delta(new: Bits, old: Bits) -> bytes:
+    """The bits that differ, with the numbers' low bytes before their high ones, which hardly ever do."""
+    flipped = (new ^ old).reshape(-1, 1).view(np.uint8)
+    return zstandard.compress(np.ascontiguousarray(flipped.T).data, 1)
+
+
+def apply_delta(delta: Bits, old: Bits) -> Bits:
+    """Raises ValueError if it is not one for a tensor of that size."""
+    try:
+        if zstandard.frame_content_size(delta.data) != old.nbytes:
+            raise ValueError("it is for a tensor of another size")
+        planes = np.frombuffer(zstandard.decompress(delta.data), np.uint8).reshape(old.itemsize, math.prod(old.shape))
+    except zstandard.ZstdError as error:
+        raise ValueError(str(error)) from None
+    new = old.copy()
+    for place, plane in enumerate(planes):
+        new.reshape(-1, 1).view(np.uint8)[:, place] ^= plane
+    return new

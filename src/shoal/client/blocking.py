@@ -1,0 +1,128 @@
+"""`shoal.Client`."""
+
+import os
+import threading
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
+from urllib.parse import urlsplit
+
+from shoal.client.calls import Caller, root
+from shoal.client.rollouts import Rollout, list_bodies, read_rollout
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+    from shoal.api.training import InFlight, PauseMode
+    from shoal.client.pushing import Pusher
+
+Transport = Literal["auto", "shared_memory", "http", "gloo", "nccl"]
+
+
+@dataclass(frozen=True)
+class WeightUpdate:
+    version: str
+    transport: str
+    bytes_sent: int  # by all the trainer's processes; 0 for a folder
+    tensor_bytes: int  # that those stand for
+    seconds: float
+
+
+class Client:
+    """Any thread may call it. A call that the fleet refuses raises `shoal.ClientError`."""
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        model: str | None = None,
+        api_key: str | None = None,
+        admin_key: str | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        if urlsplit(url := root(url)).scheme not in ("http", "https") or not urlsplit(url).hostname:
+            raise ValueError(f"{url!r} is no HTTP address")
+        given = api_key or admin_key
+        api_key, admin_key = api_key or os.environ.get("SHOAL_API_KEY"), admin_key or os.environ.get("SHOAL_ADMIN_KEY")
+        self._user = Caller(url, model, given or api_key or admin_key, timeout)
+        self._operator = Caller(url, model, admin_key or api_key, timeout)
+        self._pusher: Pusher | None = None
+        self._pushing = threading.Lock()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def generate(self, prompts: Any, **options: Any) -> list[Rollout]:
+        """`n` rollouts for each prompt, in order. A prompt is a text or token ids."""
+        replies = (self._user.post("/generate", **body) for body in list_bodies(prompts, options))
+        return [read_rollout(result) for reply in replies for result in reply]
+
+    def update_weights(
+        self,
+        weights: Any,
+        version: str | int | None = None,
+        *,
+        in_flight: "InFlight | None" = None,
+        transport: Transport = "auto",
+        delta: bool = False,
+        bucket_bytes: int = 256 << 20,
+        group: "ProcessGroup | None" = None,
+    ) -> WeightUpdate:
+        """Takes a model, some of its tensors by name, or a checkpoint's folder. When it returns, every token is
+        made with them. If it raises, the fleet has one whole version still.
+
+        With DTensors, every process of `group`, by default the world, makes the call and sends its own shards.
+        """
+        began, terms = time.monotonic(), {"weight_version": version, "in_flight": in_flight}
+        if transport not in get_args(Transport):
+            raise ValueError(f"transport must be one of {', '.join(get_args(Transport))}, not {transport!r}")
+        if bucket_bytes < 1024:
+            raise ValueError("bucket_bytes must be at least 1024")
+        if isinstance(weights, str | os.PathLike):
+            if transport != "auto" or delta or group:
+                raise ValueError("the fleet reads a folder itself, so transport, delta and group do not apply")
+            reply = self._operator.post("/update_weights_from_disk", model_path=os.path.abspath(weights), **terms)
+            return WeightUpdate(reply["weight_version"], "disk", 0, 0, time.monotonic() - began)
+        from shoal.client.pushing import Pusher
+
+        with self._pushing:
+            self._pusher = self._pusher or Pusher(self._operator)
+            outcome = self._pusher.push(weights, terms, transport, delta, bucket_bytes, group)
+        return WeightUpdate(*outcome, time.monotonic() - began)
+
+    def rollback(self, *, in_flight: "InFlight | None" = None) -> str:
+        """To the version before, whose label it gives."""
+        return str(self._operator.post("/rollback_weights", in_flight=in_flight)["weight_version"])
+
+    def weight_version(self) -> str:
+        return str(self._user.get("/get_weight_version")["weight_version"])
+
+    def pause(self, mode: "PauseMode" = "abort") -> None:
+        self._operator.post("/pause_generation", mode=mode)
+
+    def resume(self) -> None:
+        self._operator.post("/continue_generation")
+
+    def abort(self, rid: str | None = None) -> None:
+        """The requests of that name, or else all."""
+        self._operator.post("/abort_request", rid=rid, abort_all=rid is None)
+
+    def sleep(self, tags: Iterable[str] = ()) -> None:
+        self._operator.post("/release_memory_occupation", tags=_listed(tags))
+
+    def wake(self, tags: Iterable[str] = ()) -> None:
+        self._operator.post("/resume_memory_occupation", tags=_listed(tags))
+
+    def close(self) -> None:
+        """Leaves its broadcast group, and frees the copy that deltas are taken from."""
+        with self._pushing:
+            if self._pusher:
+                self._pusher.close()
+
+
+def _listed(tags: Iterable[str]) -> list[str]:
+    return [tags] if isinstance(tags, str) else list(tags)

@@ -1,0 +1,78 @@
+"""Writing pieces into a buffer, as the safetensors file that the fleet takes."""
+
+import json
+import mmap
+import os
+import secrets
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+
+from shoal.api.buckets import NOTES_KEY, SHARED_FOLDER, Delta, Note, Notes, checksum, encode_delta
+from shoal.client.pieces import Piece
+from shoal.models.headers import FLOAT_TYPES, Bits, encode_header
+
+_TYPES: dict[torch.dtype, Any] = {getattr(torch, name): short for short, name in FLOAT_TYPES.items()}
+_ENTRY_BYTES = 512  # of a header, for one tensor, at most, without its name
+
+Sent = dict[tuple[object, ...], Bits]  # a copy of each piece as the fleet now has it
+
+
+class Buffer:
+    """It grows to fit. A `shared` one has a name that a gateway on this host can open."""
+
+    def __init__(self, shared: bool) -> None:
+        self.name = f"shoal-{secrets.token_hex(16)}"
+        self._path = os.path.join(SHARED_FOLDER, self.name)
+        self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) if shared else -1
+        self._memory = np.empty(0, np.uint8)
+
+    def take(self, size: int) -> Bits:
+        if size > len(self._memory):
+            if self._file >= 0:  # a full /dev/shm is an error here, and would be a signal later
+                os.posix_fallocate(self._file, 0, size)
+            flags = (mmap.MAP_SHARED if self._file >= 0 else mmap.MAP_PRIVATE) | getattr(mmap, "MAP_POPULATE", 0)
+            self._memory = np.frombuffer(mmap.mmap(self._file, size, flags), np.uint8)
+        return self._memory[:size]
+
+    def close(self) -> None:
+        if self._file >= 0:
+            os.unlink(self._path)
+            os.close(self._file)
+            self._file = -1
+
+
+@dataclass(frozen=True)
+class Packed:
+    file: Bits
+    data: Bits  # the end of that, after the header
+    entries: dict[str, tuple[str, tuple[int, ...]]]
+    notes: str
+
+
+def pack(pieces: list[Piece], buffer: Buffer, sent: Sent | None) -> Packed:
+    """With `sent`, a piece that is there goes as a delta, if that is smaller. It is brought up to date."""
+    start = end = sum(_ENTRY_BYTES + 4 * len(json.dumps(piece.name)) for piece in pieces) // 64 * 64 + 128
+    memory = buffer.take(start + sum(piece.size for piece in pieces))
+    entries: dict[str, tuple[str, tuple[int, ...]]] = {}
+    notes = {}
+    for piece in pieces:
+        dtype, shape = _TYPES[piece.dtype], tuple(piece.tensor.shape)
+        bits = memory[end : end + piece.size].view(f"<u{piece.dtype.itemsize}").reshape(shape)
+        torch.from_numpy(bits).view(piece.dtype).copy_(piece.tensor)
+        entries[piece.name], note, size = (dtype, shape), Note(checksum(bits), piece.start), piece.size
+        if sent is not None and (old := sent.get(key := (piece.name, piece.start, dtype, shape))) is not None:
+            delta = encode_delta(bits, old)
+            old[...] = bits
+            if len(delta) < size:
+                memory[end : end + (size := len(delta))] = np.frombuffer(delta, np.uint8)
+                entries[piece.name], note = ("U8", (size,)), Note(note.checksum, note.start, Delta(dtype, shape))
+        elif sent is not None:
+            sent[key] = bits.copy()
+        notes[piece.name], end = note, end + size
+    text = msgspec.json.encode(Notes(1, notes)).decode()
+    memory[:start] = np.frombuffer(encode_header(entries, {NOTES_KEY: text}, start), np.uint8)
+    return Packed(memory[:end], memory[start:end], entries, text)

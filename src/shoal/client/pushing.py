@@ -1,0 +1,147 @@
+"""One update, from its beginning to its commit, in one process or in all those of a sharded trainer."""
+
+import contextlib
+import ipaddress
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import distributed as dist
+
+from shoal.client.calls import Caller, ClientError, Json
+from shoal.client.group import TrainerGroup
+from shoal.client.packing import Buffer, Packed, Sent, pack
+from shoal.client.pieces import Piece, fill_buckets, list_pieces, name_tensors
+
+T = TypeVar("T")
+
+
+class _Team:
+    """The processes that push together."""
+
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group, self.leads = group, group is None or dist.get_rank(group) == 0
+
+    def together(self, work: Callable[[], T], only_leader: bool = False) -> list[T]:
+        """Every result, or else every process raises."""
+        if self._group is None:
+            return [work()]
+        outcomes: list[Any] = [None] * dist.get_world_size(self._group)
+        try:
+            own = [work()] if self.leads or not only_leader else []
+        except Exception as error:
+            dist.all_gather_object(outcomes, (str(error), getattr(error, "status", None)), self._group)
+            raise
+        dist.all_gather_object(outcomes, own, self._group)
+        for outcome in outcomes:
+            if isinstance(outcome, tuple):
+                raise ClientError(*outcome)
+        return [result for outcome in outcomes for result in outcome]
+
+
+class Pusher:
+    """Keeps what lasts from one update to the next: the group, and the copy that deltas are taken from."""
+
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._group: TrainerGroup | None = None
+        self._sent: Sent = {}
+        self._base: str | None = None  # the version that the copy is of
+
+    def push(
+        self, weights: object, terms: Json, transport: str, delta: bool, limit: int, group: dist.ProcessGroup | None
+    ) -> tuple[str, str, int, int]:
+        """Gives the version, the transport, and the bytes that were sent and that they stand for."""
+        named, sharded = name_tensors(weights)
+        team, caller = _Team(group or (dist.group.WORLD if sharded else None)), self._caller
+        (begun,) = team.together(lambda: self._begin(terms, transport), only_leader=True)
+        transaction, broadcasts = begun["transaction"], transport in ("gloo", "nccl")
+        if not (delta and self._base and self._base == begun["base"]):
+            self._sent.clear()
+        self._base = None
+        shares = transport == "shared_memory" or (begun["shared_memory"] and _is_loopback(caller.host))
+        pieces = list_pieces(named, getattr(torch, begun["dtype"]), begun["tied"], team.leads, gather=broadcasts)
+
+        def send_all() -> tuple[int, int]:
+            try:
+                if broadcasts and team.leads:
+                    self._connect(transport, begun["groups"])
+                return self._send(fill_buckets(pieces, limit), transaction, shares, broadcasts, delta)
+            finally:
+                for _ in pieces if sharded else ():  # the others may be gathering a tensor with us
+                    pass
+
+        try:
+            sizes = team.together(send_all)
+            (ended,) = team.together(
+                lambda: caller.post("/end_weight_update", transaction=transaction), only_leader=True
+            )
+        except BaseException:
+            self.close()
+            with contextlib.suppress(ClientError):
+                caller.post("/cancel_weight_update", transaction=transaction)
+            raise
+        if "weight_version" not in ended:
+            raise ValueError("there are no tensors to send")
+        self._base = ended["base"]
+        used = transport if broadcasts else "shared_memory" if shares else "http"
+        return ended["weight_version"], used, sum(sent for sent, _ in sizes), sum(whole for _, whole in sizes)
+
+    def close(self) -> None:
+        group, self._group, self._base, self._sent = self._group, None, None, {}
+        if group:
+            group.close()
+
+    def _begin(self, terms: Json, transport: str) -> Json:
+        with contextlib.ExitStack() as stack:
+            probe = None
+            if transport == "auto" and _is_loopback(self._caller.host):
+                with contextlib.suppress(OSError):
+                    probe = stack.enter_context(contextlib.closing(Buffer(shared=True))).name
+            begun: Json = self._caller.post("/begin_weight_update", exclusive=True, shared_memory=probe, **terms)
+        return begun
+
+    def _connect(self, backend: str, known: list[str]) -> None:
+        if self._group and (self._group.backend != backend or self._group.name not in known):
+            self._group.close()
+            self._group = None
+        self._group = self._group or TrainerGroup(self._caller, backend)
+
+    def _send(
+        self, buckets: Iterator[list[Piece]], transaction: str, shares: bool, broadcasts: bool, delta: bool
+    ) -> tuple[int, int]:
+        """One bucket is packed while the one before travels."""
+
+        def deliver(packed: Packed, buffer: Buffer) -> None:
+            if shares:
+                where = {"name": buffer.name, "size": len(packed.file)}
+                self._caller.post("/update_weights_from_shared_memory", transaction=transaction, **where)
+            else:
+                self._caller.upload("/update_weights_from_tensor", packed.file.data, transaction=transaction)
+
+        sent = whole = 0
+        with contextlib.ExitStack() as stack:
+            buffers = [stack.enter_context(contextlib.closing(Buffer(shares))) for _ in range(1 if broadcasts else 2)]
+            pool = stack.enter_context(ThreadPoolExecutor(2))
+            travelling: dict[Buffer, Future[None]] = {}
+            for bucket, buffer in zip(buckets, itertools.cycle(buffers)):
+                if buffer in travelling:
+                    travelling.pop(buffer).result()
+                packed = pack(bucket, buffer, self._sent if delta else None)
+                sent, whole = sent + len(packed.file), whole + sum(piece.size for piece in bucket)
+                if broadcasts and self._group:
+                    self._group.send(packed, transaction)
+                else:
+                    travelling[buffer] = pool.submit(deliver, packed, buffer)
+            for delivery in travelling.values():
+                delivery.result()
+        return sent, whole
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

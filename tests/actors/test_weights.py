@@ -1,0 +1,287 @@
+"""From a bucket to an engine's memory, with no Ray: the store, the copies between nodes, and a rank's holder."""
+
+import asyncio
+import functools
+import json
+import math
+import os
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import hypothesis
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import strategies
+
+from shoal.actors import link, relay
+from shoal.actors.weights.archive import Archive, Version
+from shoal.actors.weights.decrees import Regime, Stance
+from shoal.actors.weights.depot import Depot, Inbox, Source, find_route, new_stamp
+from shoal.actors.weights.holder import Holder
+from shoal.api.buckets import apply_delta, encode_delta
+from shoal.client.packing import Buffer, pack
+from shoal.client.pieces import Piece, fill_buckets, list_pieces, name_tensors
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine.engine import Engine
+from shoal.models.card import read_card
+from shoal.models.hub import describing_files
+from tests.support.accelerator import PaperAccelerator
+from tests.support.checkpoints import MIXTURES, tiny_checkpoint
+from tests.support.engines import new_engine, run
+from tests.support.versions import pairs, request
+
+SMALL = {"max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 1 << 20}
+NORM, UP = "model.norm.weight", "model.layers.0.mlp.up_proj.weight"
+
+
+class Bench:
+    """A store, and one engine on a node that cannot see its folder."""
+
+    def __init__(self, folder, scratch, ops=None, **settings):
+        self.config = EngineConfig(model=str(folder), **SMALL | settings)
+        self.archive, self.engine = Archive(scratch / "store", "owner", durable=True), Engine(self.config, ops)
+        self.holder, self.stance, self.commits = Holder("node", scratch / "node"), Stance(), 0
+
+    async def __aenter__(self):
+        self.store = replace(await self.archive.listen("127.0.0.1"), mark="elsewhere")
+        self.card = await self.archive.adopt(self.config, [])
+        await self.holder.start(self.config, Regime(self.stance, self.store), "127.0.0.1")
+        return self
+
+    async def __aexit__(self, *_):
+        pass
+
+    async def stage(self, *buckets):
+        staging, archive = self.archive.open(self.config, self.card), self.archive
+        for bucket in buckets:
+            async with Inbox(archive.folder.parent / "inbox", "127.0.0.1").new_file(self.store) as (path, upload):
+                path.write_bytes(bucket)
+                await archive.take(staging, upload, "the body")
+        manifest = await archive.seal(staging, archive.tensors(archive.saved.current))
+        archive.save(current=Version("new", manifest), previous=archive.saved.current)
+        archive.close(staging)
+        return manifest
+
+    async def take(self, **stance):
+        self.stance, runner = replace(self.stance, **stance), self.engine.runner
+        if (await self.holder.prepare(runner, Regime(self.stance, self.store))).rewrites:
+            runner.stage(lambda: self.holder.rewrite(runner))
+            self.commits += 1
+            self.engine.commit(self.commits)
+            run(self.engine)
+        self.holder.resume(self.engine)
+        self.holder.finish()
+
+    async def push(self, weights, limit=1 << 30, sent=None):
+        await self.take(manifest=await self.stage(*buckets(weights, self.engine.ops.dtype, limit, sent)))
+
+    def answer(self):
+        return answer(self.engine)
+
+
+def answer(engine):
+    return pairs(run(engine, request(tokens=4))["r"])
+
+
+def buckets(weights, dtype=torch.float32, limit=1 << 30, sent=None):
+    pieces = list_pieces(name_tensors(weights)[0], dtype, tied=False, leads=True, gather=False)
+    return [bucket(*own, sent=sent) for own in fill_buckets(pieces, limit)]
+
+
+def bucket(*pieces, sent=None):
+    return pack(list(pieces), Buffer(shared=False), sent).file.tobytes()
+
+
+def in_a_loop(test):
+    return functools.wraps(test)(lambda *arguments, **fixtures: asyncio.run(test(*arguments, **fixtures)))
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", *MIXTURES])
+@in_a_loop
+async def test_float32_master_weights_in_pieces_and_deltas_equal_a_fresh_start(seeded, tmp_path, family):
+    async with Bench(seeded(family)[0], tmp_path, dtype="bfloat16") as bench:
+        sent = {}
+        await bench.push(model := tiny_checkpoint(tmp_path / "new", family, seed=1), 20_000, sent)
+        assert bench.answer() == answer(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL))
+        with torch.no_grad():
+            for tensor in model.parameters():
+                tensor.view(-1)[::9] *= -1
+        model.save_pretrained(tmp_path / "new")
+        await bench.push(model, 20_000, sent)
+        assert bench.answer() == answer(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL))
+        later = Engine(bench.archive.locate(bench.config))
+        assert (answer(later), later.runner.model_hash) == (bench.answer(), bench.engine.runner.model_hash)
+
+
+@pytest.mark.parametrize(("family", "offloaded"), [("qwen2", 0.001), ("dots1", 0.006), ("dots1", 0)])
+@in_a_loop
+async def test_an_accelerator_takes_new_weights_and_sleeps_with_or_without_offload(seeded, tmp_path, family, offloaded):
+    folder, _ = seeded(family, num_hidden_layers=7)
+    async with Bench(folder, tmp_path, PaperAccelerator(late=True), cpu_offload_gb=offloaded) as bench:
+        await bench.push(tiny_checkpoint(tmp_path / "new", family, seed=1, num_hidden_layers=7))
+        expected, runner = answer(new_engine(tmp_path / "new", PaperAccelerator(), **SMALL)), bench.engine.runner
+        assert bench.answer() == expected
+        await bench.take(asleep=frozenset(["weights", "kv_cache"]))
+        assert not any(t.untyped_storage().nbytes() for t in runner.model.weight_memory() + runner.pool.caches)
+        await bench.take(asleep=frozenset())
+        assert bench.answer() == expected
+
+
+@in_a_loop
+async def test_sleep_on_the_cpu_leaves_no_page_of_the_weights_or_the_pool(tiny_folder, tmp_path):
+    def resident(tensors):
+        with open("/proc/self/pagemap", "rb", buffering=0) as pages:
+            inner = [(t.data_ptr() // 4096 + 1, t.nbytes // 4096 - 2) for t in tensors]
+            return sum(
+                (np.frombuffer(os.pread(pages.fileno(), 8 * n, 8 * at), np.uint64) >> 63).sum() for at, n in inner
+            )
+
+    async with Bench(tiny_folder, tmp_path) as bench:
+        before, runner = bench.answer(), bench.engine.runner
+        await bench.take(manifest=bench.archive.saved.current.manifest, asleep=frozenset(["kv_cache"]))
+        assert resident(runner.model.weight_memory()) and not resident(runner.pool.caches)
+        await bench.take(asleep=frozenset(["kv_cache", "weights"]))
+        assert not resident(runner.model.weight_memory())
+        await bench.take(asleep=frozenset())
+        assert bench.answer() == before and resident(runner.pool.caches)
+
+
+@in_a_loop
+async def test_a_sequence_that_kept_its_kv_shares_none_of_it(tiny_folder, tmp_path):
+    async with Bench(tiny_folder, tmp_path) as bench:
+        bench.engine.add(request(prompt=[5] * 20, tokens=40))
+        begun = [output.token for _ in range(3) for output in bench.engine.step()]
+        bench.engine.held = True
+        manifest = await bench.stage(*buckets(tiny_checkpoint(tmp_path / "new", seed=1)))
+        await bench.take(manifest=manifest, keep_kv=True)
+        again = request(prompt=[5] * 20 + begun + [output.token for output in run(bench.engine)["r"]], tokens=2)
+        outputs = run(bench.engine, again)["r"]
+        assert outputs[0].start.cached_tokens == 0 and bench.engine.stats().kv_usage == 0
+        assert pairs(outputs) == pairs(run(new_engine(tmp_path / "new", **SMALL), again)["r"])
+
+
+def flipped(data):
+    return data[:-1] + bytes([data[-1] ^ 1])
+
+
+def rows(start, stop, dtype=torch.float32):
+    return bucket(Piece(UP, torch.ones(stop - start, 96), dtype, (start, 0)))
+
+
+def stale_delta():
+    bucket(Piece(NORM, torch.ones(96), torch.float32), sent=(sent := {}))
+    return bucket(Piece(NORM, torch.ones(96), torch.float32), sent=sent)
+
+
+BAD = {
+    "damaged on its way": lambda: [flipped(bucket(Piece(NORM, torch.ones(96), torch.float32)))],
+    "delta from other weights": lambda: [stale_delta()],
+    "cannot be read": lambda: [stale_delta().replace(b"\x28\xb5\x2f\xfd", b"zstd")],
+    "notes of the body": lambda: [safetensors.torch.save({NORM: torch.ones(96)}, {"shoal": '{"version": 2}'})],
+    "never came": lambda: [rows(0, 100)],
+    "overlap": lambda: [rows(0, 100), rows(90, 166)],
+    "not within": lambda: [rows(100, 200)],
+    "differ in type": lambda: [rows(0, 100), rows(100, 176, torch.bfloat16)],
+    "NaN or infinity": lambda: [safetensors.torch.save({NORM: torch.full([96], -math.inf, dtype=torch.float16)})],
+    "too large for bfloat16": lambda: [safetensors.torch.save({UP: torch.full([176, 96], -3.4e38)})],
+    "type I64": lambda: [safetensors.torch.save({NORM: torch.ones(96, dtype=torch.int64)})],
+    "one tensor for both": lambda: buckets(
+        {"lm_head.weight": torch.ones(331, 96), "model.embed_tokens.weight": torch.zeros(331, 96)}
+    ),
+    "over its budget": lambda: [rows(0, 175)] * 400,
+}
+
+
+@pytest.mark.parametrize("cause", BAD)
+@in_a_loop
+async def test_what_cannot_be_right_is_refused(seeded, tmp_path, cause):
+    async with Bench(seeded("llama", tie_word_embeddings=True)[0], tmp_path, dtype="bfloat16") as bench:
+        with pytest.raises(StartupError, match=cause):
+            await bench.stage(*BAD[cause]())
+
+
+@in_a_loop
+async def test_a_rank_refuses_a_file_that_was_damaged_in_the_store(tiny_folder, tmp_path):
+    async with Bench(tiny_folder, tmp_path) as bench:
+        manifest = await bench.stage(*buckets({NORM: torch.ones(96)}))
+        (file := bench.archive.manifest(manifest).tensors[NORM].file).write_bytes(flipped(file.read_bytes()))
+        prepared = await bench.holder.prepare(bench.engine.runner, Regime(bench.stance, bench.store, coming=manifest))
+        assert f"{NORM} in" in prepared.error and "damaged" in prepared.error and not prepared.holds
+
+
+@in_a_loop
+async def test_the_store_stays_bounded_when_each_update_leaves_one_tensor_behind(seeded, tmp_path):
+    folder, model = seeded("llama")
+    async with Bench(folder, tmp_path) as bench:
+        before, tensors = bench.answer(), list(model.state_dict().items())
+        for first in range(len(tensors)):
+            await bench.push(tensors[first:])
+            Depot(bench.archive.folder).prune(bench.archive.kept([]), new_stamp())
+            stored = sum(path.stat().st_size for path in bench.archive.folder.glob("*.safetensors"))
+            assert stored < 3.1 * sum(tensor.nbytes for _, tensor in tensors)
+        assert answer(Engine(bench.archive.locate(bench.config))) == before
+
+
+@in_a_loop
+async def test_a_checkpoint_that_was_written_over_is_not_taken_for_the_served_one(tiny_copy, tmp_path):
+    config, donor = EngineConfig(model=str(tiny_copy)), await relay.offer(tiny_copy, "127.0.0.1")
+    (file := tiny_copy / "model.safetensors").write_bytes(flipped(file.read_bytes()))
+    archive = Archive(tmp_path / "store", "owner", durable=False)
+    staging = archive.open(config, await archive.adopt(config, [donor]))
+    assert archive.saved.current.manifest is None
+    with pytest.raises(StartupError, match="must be whole"):
+        await archive.seal(staging, {})
+
+
+def test_format_1_of_the_store_opens_whole(tiny_folder, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "data/weights-1", tmp_path / "store")
+    for path in describing_files(tiny_folder):
+        shutil.copy(path, folder)
+    (state := folder / "state.json").write_bytes(b"\xef\xbb\xbf" + state.read_bytes().replace(b"\n", b"\r\n"))
+    archive = Archive(folder, "another cluster", durable=True)
+    saved, card = archive.saved, read_card(archive.locate(EngineConfig(model="gone")))
+    assert (saved.current.label, saved.previous.label, saved.paused) == ("7", "default", None)
+    assert card.content and card.headers[NORM].shape == (96,)
+    for version, value in ((saved.current, 2.0), (saved.previous, 1.0)):
+        header = archive.tensors(version)[NORM]
+        assert np.fromfile(header.file, np.float32, offset=header.offset).tolist() == [value] * 96
+    state.write_text(json.dumps({"version": 2}))
+    with pytest.raises(StartupError, match="format version 2"):
+        Archive(folder, "owner", durable=True)
+
+
+@in_a_loop
+async def test_nodes_copy_from_each_other_in_a_tree_and_go_round_a_dead_one(tmp_path):
+    asked = []
+
+    class Counting(Depot):
+        async def _serve(self, peer):
+            asked.append(self.folder.name)
+            await super()._serve(peer)
+
+    depots = {name: Counting(tmp_path / name) for name in ["store", *"abcdefgh"]}
+    relays = {name: await depot.listen("127.0.0.1") for name, depot in depots.items()}
+    store, content = Source(relays.pop("store"), "", ""), os.urandom(5 << 20)
+
+    async def spread(name, nodes):
+        (tmp_path / "store" / name).write_bytes(content)
+        await asyncio.gather(*(depots[n].fetch(name, find_route(n, relays, store)) for n in 2 * nodes))
+        assert all((tmp_path / node / name).read_bytes() == content for node in nodes)
+
+    await spread("first", "hgfedcba")
+    assert sorted(asked) == [*"aabbcc", "store", "store"]
+    relays["a"] = link.Address("127.0.0.1", relays["a"].port, b"?" * 32)
+    await spread("second", "hgfedcb")
+    with pytest.raises(OSError):
+        await depots["h"].fetch("never", find_route("h", relays, store))
+
+
+@hypothesis.given(strategies.integers(0, 99), strategies.sampled_from([np.uint16, np.uint32]), strategies.floats(0, 1))
+def test_a_delta_loses_no_bit(seed, kind, share):
+    rng = np.random.default_rng(seed)
+    old, other = rng.integers(0, np.iinfo(kind).max, (2, 1 + seed, 7), kind, endpoint=True)
+    new = np.where(rng.random(old.shape) < share, other, old)
+    assert np.array_equal(apply_delta(np.frombuffer(encode_delta(new, old), np.uint8), old), new)
