@@ -19,14 +19,41 @@ struct Pack : Op {
 
   int plan(int, int) override { return panels.rows(); }
 
+  // New weights are packed between two steps, so this runs near the speed of a plain copy.
   void run(int, int panel) override {
-    Word* to = reinterpret_cast<Word*>(panels.row(panel));
-    for (int lane = 0; lane < PANEL; ++lane) {
-      constexpr int HALF = PANEL / 2;
-      const int output = gated ? lane / HALF * (weight.rows() / 2) + panel * HALF + lane % HALF : panel * PANEL + lane;
-      for (int w = 0; w < weight.cols / PER_WORD<T>; ++w)
-        to[w * PANEL + lane] = output < weight.rows() ? read<Word>(weight.row(output) + w * PER_WORD<T>) : 0;
+    constexpr int HALF = PANEL / 2;
+    const int words = weight.cols / PER_WORD<T>;
+    for (int half = 0; half < 2; ++half) {
+      const int first = gated ? half * (weight.rows() / 2) + panel * HALF : panel * PANEL + half * HALF;
+      const int rows = std::clamp(weight.rows() - first, 0, HALF);
+      Word* to = reinterpret_cast<Word*>(panels.row(panel)) + half * HALF;
+      if (rows == HALF) {
+        const Word* from = reinterpret_cast<const Word*>(weight.row(first));
+        for (int w = 0; w < words; w += 4) {
+          for (int lane = 0; lane < HALF; lane += 4) {
+            __builtin_prefetch(from + (HALF << (gated ? 0 : 1)) * words + w * HALF + lane * 4);  // of the next panel
+            transpose(from + lane * words + w, words, to + w * PANEL + lane);
+          }
+        }
+      } else {
+        for (int w = 0; w < words; ++w)
+          for (int lane = 0; lane < HALF; ++lane)
+            to[w * PANEL + lane] = lane < rows ? read<Word>(weight.row(first + lane) + w * PER_WORD<T>) : 0;
+      }
     }
+  }
+
+  // Four words of each of four rows.
+  static INLINE void transpose(const Word* from, int stride, Word* to) {
+    typedef uint32_t Four __attribute__((vector_size(16)));
+    Four v[4];
+    UNROLL for (int i = 0; i < 4; ++i) v[i] = read<Four>(from + i * stride);
+    UNROLL for (int round = 0; round < 2; ++round) {
+      const Four a = v[0], b = v[1], c = v[2], d = v[3], low{0, 4, 1, 5}, high{2, 6, 3, 7};
+      v[0] = __builtin_shuffle(a, c, low), v[1] = __builtin_shuffle(a, c, high);
+      v[2] = __builtin_shuffle(b, d, low), v[3] = __builtin_shuffle(b, d, high);
+    }
+    UNROLL for (int i = 0; i < 4; ++i) std::memcpy(to + i * PANEL, &v[i], sizeof(Four));
   }
 };
 
