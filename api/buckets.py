@@ -14,7 +14,7 @@ import zstandard
 from shoal.models.headers import Bits
 
 NOTES_KEY = "shoal"
-SHARED_FOLDER, SHARED_NAME = "/dev/shm", r"^shoal-[0-9a-f]{32}$"  # of a bucket in shared memory
+SHARED_NAME = r"^shoal-[0-9a-f]{32}:[0-9]{1,10}:[0-9]{1,10}$"  # a memfd's name, its process and its descriptor there
 
 Sizes = tuple[Annotated[int, msgspec.Meta(ge=0)], ...]
 

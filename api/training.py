@@ -45,7 +45,7 @@ class BeginBody(Terms):
 
 class SharedBody(Terms):
     name: str = Field(pattern=SHARED_NAME)
-    size: StrictInt = Field(ge=0)
+    size: StrictInt = Field(ge=1)
 
 
 class DiskBody(Terms):

@@ -83,6 +83,10 @@ def check_type(name: str, dtype: str, origin: str) -> None:
         raise StartupError(f"{name} in {origin} has type {dtype}, which is not supported")
 
 
+def data_size(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> int:
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in tensors.values())
+
+
 def encode_header(
     tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str] | None = None, size: int = 0
 ) -> bytes:

@@ -155,9 +155,8 @@ class Conductor:
 
     def _in_hand(self) -> list[str | None]:
         """Only a replica that is starting can be so far behind as to read a version that is no longer kept."""
-        members = self._keeper.members
-        regimes = self.replicas.in_hand(members)
-        return [regime.stance.manifest for regime in regimes]
+        regimes = self.replicas.in_hand(self._keeper.members)
+        return [manifest for regime in regimes for manifest in (regime.stance.manifest, regime.coming)]
 
     def _regime(self, in_use: Iterable[str | None]) -> Regime:
         archive, saved = self.archive, self.archive.saved

@@ -1,13 +1,15 @@
 """Taking a bucket of tensors from a trainer, as a request's body or from shared memory, into a file."""
 
 import asyncio
+import contextlib
+import mmap
 import os
-import stat
 from pathlib import Path
+from typing import BinaryIO
 
 from starlette.requests import ClientDisconnect, Request
 
-from shoal.api.buckets import SHARED_FOLDER
+from shoal.actors.weights.depot import create
 from shoal.api.errors import ApiError
 
 _BATCH = 4 << 20
@@ -20,12 +22,12 @@ _NO_PICKLE = (
 async def save_body(request: Request, path: Path, budget: int) -> None:
     """Raises ApiError. It reads a body that it refuses to the end, within the budget, so that the sender hears why."""
     too_large = ApiError(f"the body is larger than the budget of {budget} bytes")
-    if int(request.headers.get("content-length", 0)) > budget:
+    if (length := int(request.headers.get("content-length", 0))) > budget:
         raise too_large
     parts: list[bytes] = []
     head, size, written = b"", 0, 0
     try:
-        with path.open("wb") as file:
+        with create(path, length) as file:
             async for part in request.stream():
                 head, size = head + part[: 9 - len(head)], size + len(part)
                 if size > budget:
@@ -35,6 +37,8 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
                     await asyncio.to_thread(file.writelines, parts)
                     parts, written = [], size
             await asyncio.to_thread(file.writelines, parts)
+            if size < length:  # what a spare file held must not pass for the rest
+                raise ClientDisconnect
     except ClientDisconnect:
         raise ApiError("the body was cut short") from None
     except OSError as error:
@@ -43,21 +47,31 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
         raise ApiError(_NO_PICKLE)
 
 
-def sees_shared(name: str) -> bool:
-    return os.access(os.path.join(SHARED_FOLDER, name), os.R_OK)
+def sees_shared(shared: str) -> bool:
+    with contextlib.suppress(OSError), _open_shared(shared):
+        return True
+    return False
 
 
-def save_shared(name: str, size: int, path: Path, budget: int) -> None:
+def save_shared(shared: str, size: int, path: Path, budget: int) -> None:
     if size > budget:
         raise ApiError(f"the bucket is larger than the budget of {budget} bytes")
     try:
-        handle = os.open(os.path.join(SHARED_FOLDER, name), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK)
-        with open(handle, "rb", buffering=0) as source, path.open("wb", buffering=0) as target:
-            while size and stat.S_ISREG(os.fstat(handle).st_mode):
-                if not (sent := os.sendfile(target.fileno(), source.fileno(), None, size)):
-                    break
-                size -= sent
-    except OSError as error:
+        with _open_shared(shared) as source, create(path, size) as target:
+            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+            with mmap.mmap(source.fileno(), size, flags, mmap.PROT_READ) as memory:
+                target.write(memory)
+    except (OSError, ValueError) as error:
         raise ApiError(f"the bucket could not be taken from shared memory on the gateway's host: {error}") from None
-    if size:
-        raise ApiError("the shared memory is smaller than the bucket")
+
+
+def _open_shared(shared: str) -> BinaryIO:
+    """Only a memfd, and only by one who knows its random name: nothing else that a process has open is touched."""
+    name, process, descriptor = shared.split(":")
+    found = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH)
+    try:
+        if os.readlink(own := f"/proc/self/fd/{found}") != f"/memfd:{name} (deleted)":
+            raise FileNotFoundError("there is none of that name")
+        return open(own, "rb")
+    finally:
+        os.close(found)

@@ -173,9 +173,10 @@ class Archive:
 
     def collect(self, kept: frozenset[str]) -> None:
         """In the background."""
+        one_version = sum(header.size for header in self.tensors(self.saved.current).values())
 
         def remove(horizon: str) -> None:
-            self._depot.prune(kept, horizon)
+            self._depot.prune(kept, horizon, spare_bytes=one_version * 21 // 20)  # with room for the headers
             for path in self.folder.glob(f"{INBOX}*"):
                 if time.time() - path.stat().st_mtime > _INBOX_SECONDS:
                     path.unlink()

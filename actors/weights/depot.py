@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncIterator, Container, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO, NamedTuple
 
 import msgspec
 
@@ -20,6 +21,7 @@ from shoal.actors import link
 
 INBOX = "inbox-"  # begins the name of a file that the controller has not taken yet
 
+_SPARE = "spare-"
 _PIECE = 4 << 20
 _STAMP_LENGTH = 16
 
@@ -66,6 +68,27 @@ def find_route(node: str, relays: Mapping[str, link.Address], store: Source) -> 
     return (*route, store.address)
 
 
+def create(path: Path, size: int) -> BinaryIO:
+    """For a new file that will have just that size. If it can, it writes over a spare one, which takes a third of
+    the time since the pages are there. It takes none that would have to shrink under a reader that is late."""
+    fitting = [spare for spare in _list_spares(path.parent) if size / 2 < spare.size <= size]
+    for spare in sorted(fitting, key=lambda spare: -spare.size):
+        with contextlib.suppress(FileNotFoundError):  # another process has taken it
+            return spare.path.rename(path).open("r+b")
+    return path.open("wb")
+
+
+class _Spare(NamedTuple):
+    path: Path
+    size: int
+
+
+def _list_spares(folder: Path) -> list[_Spare]:
+    """The newest first."""
+    names = sorted((name for name in os.listdir(folder) if name.startswith(_SPARE)), reverse=True)
+    return [_Spare(folder / name, int(name.rpartition("-")[2])) for name in names]
+
+
 class Depot:
     """Several processes may share one folder."""
 
@@ -94,12 +117,19 @@ class Depot:
         if not path.exists():
             raise failure
 
-    def prune(self, kept: Container[str], horizon: str) -> None:
-        """Removes the files that were stamped before the horizon, unless their name or their stamp is kept."""
+    def prune(self, kept: Container[str], horizon: str, spare_bytes: int = 0) -> None:
+        """Removes the files that were stamped before the horizon, unless their name or their stamp is kept. Up
+        to that many bytes of them stay as spares."""
         for name in os.listdir(self.folder):
             stamp = name.partition("-")[0]
             if len(stamp) == _STAMP_LENGTH and stamp < horizon and stamp not in kept and name not in kept:
-                (self.folder / name).unlink(missing_ok=True)
+                with contextlib.suppress(FileNotFoundError):
+                    (path := self.folder / name).rename(self.folder / f"{_SPARE}{name}-{path.stat().st_size}")
+        for spare in _list_spares(self.folder):
+            if spare.size > spare_bytes or ".safetensors-" not in spare.path.name:
+                spare.path.unlink(missing_ok=True)
+            else:
+                spare_bytes -= spare.size
 
     async def _serve(self, peer: link.Link[_Want, int | bytes | None]) -> None:
         async for want in peer:

@@ -6,6 +6,7 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
+from shoal.actors.weights.depot import create
 from shoal.api.errors import quoted
 from shoal.configs.engine import StartupError
 from shoal.models.card import ModelCard
@@ -15,6 +16,7 @@ from shoal.models.hub import INDEX, read_json, weight_files
 from shoal.models.names import list_targets
 
 _FREE_TO_DIFFER = ("dtype", "tied", "max_positions", "rope")
+_PIECE = 2 << 20
 
 
 def list_allowed(card: ModelCard, folder: str, allowed: Iterable[str]) -> list[Path]:
@@ -55,6 +57,7 @@ def check_same_model(card: ModelCard, folder: Path) -> None:
 
 def copy_file(source: Path, target: Path) -> None:
     before = source.stat()
-    shutil.copyfile(source, target)
+    with source.open("rb") as original, create(target, before.st_size) as copy:
+        shutil.copyfileobj(original, copy, _PIECE)
     if ((after := source.stat()).st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
         raise StartupError(f"{source} changed while it was being read")

@@ -10,6 +10,7 @@ import torch
 from torch import distributed as dist
 
 from shoal.actors.weights.broadcast import ARRIVED, JOIN_SECONDS, join_group, own_address
+from shoal.actors.weights.depot import create
 from shoal.actors.weights.groups import GroupLost
 from shoal.api.buckets import NOTES_KEY
 from shoal.api.errors import quoted
@@ -58,8 +59,9 @@ class Receiver:
                 if dtype not in _TYPES:
                     raise StartupError(f"{quoted(name)} has type {dtype}, which is not supported")
                 entries[name] = _TYPES[dtype], tuple(shape)
-            with path.open("wb") as file:
-                file.write(encode_header(entries, {NOTES_KEY: body.notes} if body.notes else None))
+            start = encode_header(entries, {NOTES_KEY: body.notes} if body.notes else None)
+            with create(path, len(start) + total) as file:
+                file.write(start)
                 file.writelines(arrivals)
         except OSError as error:
             raise StartupError(f"the bucket could not be stored: {error}") from None

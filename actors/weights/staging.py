@@ -17,12 +17,12 @@ import msgspec
 import numpy as np
 import xxhash
 
-from shoal.actors.weights.depot import new_stamp
+from shoal.actors.weights.depot import create, new_stamp
 from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, apply_delta, checksum
 from shoal.api.errors import quoted
 from shoal.configs.engine import StartupError
 from shoal.models.card import ModelCard
-from shoal.models.headers import ITEM_BYTES, Bits, Header, Mapped, check_type, encode_header, read_file
+from shoal.models.headers import ITEM_BYTES, Bits, Header, Mapped, check_type, data_size, encode_header, read_file
 from shoal.models.manifest import SUFFIX, Manifest
 from shoal.models.names import EMBEDDING, HEAD, list_targets
 
@@ -175,8 +175,8 @@ class Staging:
         if not shapes:
             return {}
         path, headers = self.new_path(), {}
-        with path.open("wb") as file:
-            file.write(encode_header(shapes))
+        with create(path, len(start := encode_header(shapes)) + data_size(shapes)) as file:
+            file.write(start)
             for name, (dtype, shape) in shapes.items():
                 headers[name] = Header(path, dtype, shape, file.tell(), checksum(bits := make(name)))
                 file.write(bits.data)

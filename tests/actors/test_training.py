@@ -155,7 +155,6 @@ def test_each_transport_gives_the_bits_of_a_fresh_start_and_no_stale_hit(fleet, 
     assert (update.version, update.transport, client.weight_version()) == ("new", transport, "new")
     assert fleet.call("/generate", ask()).json["meta_info"]["cached_tokens"] == 0
     assert_serves(fleet, weights.fresh(), "new")
-    assert not list(Path("/dev/shm").glob("shoal-" + "?" * 32))
 
 
 def test_a_subset_and_deltas_change_what_they_name(fleet, client, new):
@@ -268,6 +267,14 @@ def test_a_bad_folder_is_refused_with_its_cause(fleet, client, old, new, tiny_fo
         with pytest.raises(shoal.ClientError, match=cause):
             client.update_weights(folder)
     assert "--allow-path" in fleet.call("/update_weights_from_disk", {"model_path": f"{old.folder}/../.."}).error
+    assert_serves(fleet, old.fresh(), "old")
+
+
+def test_shared_memory_opens_no_other_file_of_a_process(fleet, old, tmp_path):
+    (path := tmp_path / "bucket").write_bytes(data := safetensors.torch.save({NORM: torch.ones(96)}))
+    with path.open("rb") as file:
+        named = {"name": f"shoal-{'0' * 32}:{os.getpid()}:{file.fileno()}", "size": len(data)}
+        assert "none of that name" in fleet.call("/update_weights_from_shared_memory", named).error
     assert_serves(fleet, old.fresh(), "old")
 
 

@@ -118,7 +118,7 @@ class Client:
         self._operator.post("/resume_memory_occupation", tags=_listed(tags))
 
     def close(self) -> None:
-        """Leaves its broadcast group, and frees the copy that deltas are taken from."""
+        """Leaves its broadcast group, and frees its buffers and the copy that deltas are taken from."""
         with self._pushing:
             if self._pusher:
                 self._pusher.close()

@@ -4,6 +4,7 @@ import json
 import mmap
 import os
 import secrets
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 import torch
 
-from shoal.api.buckets import NOTES_KEY, SHARED_FOLDER, Delta, Note, Notes, checksum, encode_delta
+from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, checksum, encode_delta
 from shoal.client.pieces import Piece
 from shoal.models.headers import FLOAT_TYPES, Bits, encode_header
 
@@ -22,27 +23,21 @@ Sent = dict[tuple[object, ...], Bits]  # a copy of each piece as the fleet now h
 
 
 class Buffer:
-    """It grows to fit. A `shared` one has a name that a gateway on this host can open."""
+    """It grows to fit. A `shared` one has a name that a gateway on this host can open, and goes with this process."""
 
     def __init__(self, shared: bool) -> None:
-        self.name = f"shoal-{secrets.token_hex(16)}"
-        self._path = os.path.join(SHARED_FOLDER, self.name)
-        self._file = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600) if shared else -1
-        self._memory = np.empty(0, np.uint8)
+        self.name, self._file, self._memory = "", -1, np.empty(0, np.uint8)
+        if shared:
+            self._file = os.memfd_create(own := f"shoal-{secrets.token_hex(16)}")
+            self.name = f"{own}:{os.getpid()}:{self._file}"
+            weakref.finalize(self, os.close, self._file)
 
     def take(self, size: int) -> Bits:
         if size > len(self._memory):
-            if self._file >= 0:  # a full /dev/shm is an error here, and would be a signal later
-                os.posix_fallocate(self._file, 0, size)
-            flags = (mmap.MAP_SHARED if self._file >= 0 else mmap.MAP_PRIVATE) | getattr(mmap, "MAP_POPULATE", 0)
-            self._memory = np.frombuffer(mmap.mmap(self._file, size, flags), np.uint8)
+            if self.name:
+                os.ftruncate(self._file, size)
+            self._memory = np.frombuffer(mmap.mmap(self._file, size), np.uint8)
         return self._memory[:size]
-
-    def close(self) -> None:
-        if self._file >= 0:
-            os.unlink(self._path)
-            os.close(self._file)
-            self._file = -1
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import itertools
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -42,11 +43,12 @@ class _Team:
 
 
 class Pusher:
-    """Keeps what lasts from one update to the next: the group, and the copy that deltas are taken from."""
+    """Keeps what lasts from one update to the next: the group, two buffers, and the copy that deltas are taken from."""
 
     def __init__(self, caller: Caller) -> None:
         self._caller = caller
         self._group: TrainerGroup | None = None
+        self._buffers: list[Buffer] = []
         self._sent: Sent = {}
         self._base: str | None = None  # the version that the copy is of
 
@@ -56,12 +58,19 @@ class Pusher:
         """Gives the version, the transport, and the bytes that were sent and that they stand for."""
         named, sharded = name_tensors(weights)
         team, caller = _Team(group or (dist.group.WORLD if sharded else None)), self._caller
-        (begun,) = team.together(lambda: self._begin(terms, transport), only_leader=True)
+        if not self._buffers:
+            self._buffers = [Buffer(shared=hasattr(os, "memfd_create")) for _ in range(2)]
+        probe = self._buffers[0].name or None
+        (begun,) = team.together(
+            lambda: caller.post("/begin_weight_update", exclusive=True, shared_memory=probe, **terms), only_leader=True
+        )
         transaction, broadcasts = begun["transaction"], transport in ("gloo", "nccl")
         if not (delta and self._base and self._base == begun["base"]):
             self._sent.clear()
         self._base = None
-        shares = transport == "shared_memory" or (begun["shared_memory"] and _is_loopback(caller.host))
+        shares = transport == "shared_memory" or (
+            transport == "auto" and begun["shared_memory"] and _is_loopback(caller.host)
+        )
         pieces = list_pieces(named, getattr(torch, begun["dtype"]), begun["tied"], team.leads, gather=broadcasts)
 
         def send_all() -> tuple[int, int]:
@@ -90,18 +99,9 @@ class Pusher:
         return ended["weight_version"], used, sum(sent for sent, _ in sizes), sum(whole for _, whole in sizes)
 
     def close(self) -> None:
-        group, self._group, self._base, self._sent = self._group, None, None, {}
+        group, self._group, self._base, self._sent, self._buffers = self._group, None, None, {}, []
         if group:
             group.close()
-
-    def _begin(self, terms: Json, transport: str) -> Json:
-        with contextlib.ExitStack() as stack:
-            probe = None
-            if transport == "auto" and _is_loopback(self._caller.host):
-                with contextlib.suppress(OSError):
-                    probe = stack.enter_context(contextlib.closing(Buffer(shared=True))).name
-            begun: Json = self._caller.post("/begin_weight_update", exclusive=True, shared_memory=probe, **terms)
-        return begun
 
     def _connect(self, backend: str, known: list[str]) -> None:
         if self._group and (self._group.backend != backend or self._group.name not in known):
@@ -122,11 +122,9 @@ class Pusher:
                 self._caller.upload("/update_weights_from_tensor", packed.file.data, transaction=transaction)
 
         sent = whole = 0
-        with contextlib.ExitStack() as stack:
-            buffers = [stack.enter_context(contextlib.closing(Buffer(shares))) for _ in range(1 if broadcasts else 2)]
-            pool = stack.enter_context(ThreadPoolExecutor(2))
+        with ThreadPoolExecutor(2) as pool:
             travelling: dict[Buffer, Future[None]] = {}
-            for bucket, buffer in zip(buckets, itertools.cycle(buffers)):
+            for bucket, buffer in zip(buckets, itertools.cycle(self._buffers[:1] if broadcasts else self._buffers)):
                 if buffer in travelling:
                     travelling.pop(buffer).result()
                 packed = pack(bucket, buffer, self._sent if delta else None)

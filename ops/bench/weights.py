@@ -1,0 +1,188 @@
+"""Weight updates under load, on SmolLM2-135M: the pause, the total time and the memory that they take."""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import itertools
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
+from statistics import median
+
+import psutil
+import safetensors.torch
+import torch
+from torch import Tensor
+from torch import distributed as dist
+
+import shoal
+from shoal.models.hub import locate
+from shoal.ops.bench.fleet_load import Client, Trace, prompt
+from shoal.ops.bench.servers import Server, running
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STREAMS = 8  # for each replica
+ROUNDS = 7
+TRANSPORTS = ("shared_memory", "http", "gloo", "disk")
+
+
+@contextlib.asynccontextmanager
+async def _load(client: Client, streams: int, name: object) -> AsyncIterator[list[Trace]]:
+    """Streams that are all decoding. Each lot is new, so that their steps stay of one length."""
+    traces = [Trace() for _ in range(streams)]
+    calls = asyncio.gather(*(client.stream(trace, prompt((name, i), 64), 4000) for i, trace in enumerate(traces)))
+    try:
+        while not all(len(trace.times) > 8 for trace in traces):
+            await asyncio.sleep(0.1)
+        yield traces
+    finally:
+        calls.cancel()
+        with contextlib.suppress(asyncio.CancelledError):
+            await calls
+
+
+async def _timed(work: Callable[[], object], traces: list[Trace]) -> tuple[float, float, float]:
+    """Medians of: its seconds, the longest gap in any stream meanwhile, and the mean step just before."""
+    rounds = []
+    for _ in range(ROUNDS):
+        await asyncio.sleep(1)
+        began = time.monotonic()
+        step = median((trace.times[-1] - trace.times[-6]) / 5 for trace in traces)
+        await asyncio.to_thread(work)
+        seconds = time.monotonic() - began
+        await asyncio.sleep(0.5)
+        rounds.append((seconds, max(trace.longest_gap(began) for trace in traces), step))
+    seconds, gap, step = map(median, zip(*rounds, strict=True))
+    return seconds, gap, step
+
+
+def _listen(rendezvous: str, size: int) -> None:
+    dist.init_process_group("gloo", init_method=rendezvous, rank=1, world_size=2)
+    landing = torch.zeros(size, dtype=torch.uint8)
+    with contextlib.suppress(RuntimeError):
+        while True:
+            dist.broadcast(landing, 0)
+            dist.barrier()
+
+
+@contextlib.contextmanager
+def _bare_broadcast(data: Tensor, folder: Path) -> Iterator[Callable[[], None]]:
+    """Of one tensor, to one process, into memory that it has ready."""
+    rendezvous = f"file://{folder / 'rendezvous'}"
+    listener = multiprocessing.get_context("spawn").Process(target=_listen, args=(rendezvous, len(data)))
+    listener.start()
+    dist.init_process_group("gloo", init_method=rendezvous, rank=0, world_size=2)
+
+    def broadcast() -> None:
+        dist.broadcast(data, 0)
+        dist.barrier()
+
+    try:
+        yield broadcast
+    finally:
+        listener.kill()
+        dist.destroy_process_group()
+
+
+def _private_bytes(server: Server) -> int:
+    """Of the fleet's processes, without the files that they map."""
+    tree = [server.process, *server.process.children(recursive=True)]
+    total = 0
+    for process in tree:
+        with contextlib.suppress(psutil.Error):
+            total += (memory := process.memory_info()).rss - memory.shared
+    return total
+
+
+def _stored_bytes(server: Server) -> int:
+    home = Path(server.process.children()[0].environ()["HOME"])  # the embedded cluster's folder
+    total = 0
+    for path in home.glob("session_latest/shoal/*/weights/*/*"):
+        with contextlib.suppress(OSError):
+            total += path.stat().st_size
+    return total
+
+
+async def _peak_memory(server: Server, work: Callable[[], object]) -> tuple[int, int]:
+    """Private memory and the store, over three updates."""
+    updating = asyncio.get_running_loop().run_in_executor(None, lambda: [work() for _ in range(3)])
+    private = stored = 0
+    while not updating.done():
+        private, stored = max(private, _private_bytes(server)), max(stored, _stored_bytes(server))
+        await asyncio.sleep(0.02)
+    await updating
+    return private, stored
+
+
+async def _measure(server: Server, replicas: int, transports: list[str], folder: Path) -> None:
+    weights = safetensors.torch.load_file(locate(MODEL) / "model.safetensors")
+    versions = [{name: tensor * factor for name, tensor in weights.items()} for factor in (1.01, 0.99)]
+    for number, tensors in enumerate(versions):
+        (folder / str(number)).mkdir()
+        safetensors.torch.save_file(tensors, folder / str(number) / "model.safetensors")
+    data = torch.cat([tensor.flatten().view(torch.uint8) for tensor in weights.values()])
+    client, trainer, turns = Client(server.url), shoal.Client(server.url), itertools.cycle((0, 1))
+
+    def update(transport: str) -> None:
+        turn = next(turns)
+        source = folder / str(turn) if transport == "disk" else versions[turn]
+        trainer.update_weights(source, in_flight="keep", transport="auto" if transport == "disk" else transport)  # type: ignore[arg-type]
+
+    streams = STREAMS * replicas
+    async with client.session:
+        await client.resize(replicas)
+        with _bare_broadcast(data, folder) as broadcast:
+            copy = functools.partial(torch.zeros_like(data).copy_, data)
+            idle = [median(_seconds(work) for _ in range(ROUNDS)) for work in (copy, broadcast)]
+            async with _load(client, streams, "bare") as traces:
+                (copied, *_), (bare, *_) = await _timed(copy, traces), await _timed(broadcast, traces)
+        print(f"{replicas} replicas, {streams} streams, {len(data) / 1e6:.0f} MB")
+        print(f"  one copy: {copied * 1e3:.0f} ms, or {idle[0] * 1e3:.0f} ms with no load")
+        print(f"  bare broadcast: {bare * 1e3:.0f} ms, or {idle[1] * 1e3:.0f} ms with no load")
+        for transport in transports:
+            async with _load(client, streams, transport) as traces:
+                await asyncio.to_thread(update, transport)  # the first also copies the checkpoint, or makes the group
+                seconds, gap, step = await _timed(functools.partial(update, transport), traces)
+            print(
+                f"  {transport}: {seconds * 1e3:.0f} ms, {seconds / bare / replicas:.1f} broadcasts for each replica; "
+                f"longest gap {gap * 1e3:.0f} ms; aim {(3 * step + copied) * 1e3:.0f} ms; step {step * 1e3:.0f} ms"
+            )
+        before = _private_bytes(server)
+        private, stored = await _peak_memory(server, functools.partial(update, transports[0]))
+        print(
+            f"  at the peak: {(private - before) / 1e6:.0f} MB more private memory, {stored / 1e6:.0f} MB in the store"
+        )
+        await asyncio.to_thread(trainer.close)
+        before = _private_bytes(server)
+        await asyncio.to_thread(trainer.sleep)
+        freed = before - _private_bytes(server)
+        print(f"  sleep frees {freed / 1e6:.0f} MB; waking takes {_seconds(trainer.wake):.2f} s")
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    began = time.monotonic()
+    work()
+    return time.monotonic() - began
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.weights", description=__doc__)
+    parser.add_argument("--replicas", type=int, nargs="+", default=[1, 3])
+    parser.add_argument("--transports", nargs="+", choices=TRANSPORTS, default=list(TRANSPORTS))
+    options = parser.parse_args()
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    torch.set_num_threads(1)  # idle ones spin, on cores that the fleet needs
+    for replicas in options.replicas:
+        with tempfile.TemporaryDirectory() as folder:
+            flags = f"--port {{port}} --replicas {replicas} --routing round-robin --allow-path {folder}"
+            with running(f"{sys.executable} -m shoal serve {MODEL} {flags}") as server:
+                asyncio.run(_measure(server, replicas, options.transports, Path(folder)))
+
+
+if __name__ == "__main__":
+    main()
