@@ -98,12 +98,14 @@ def _as_sampled(
 ) -> dict[int, Tensor]:
     """For the requests that ask, puts in `scored` the logits that their tokens were drawn from. It has a row for
     each of `settings`. Gives the masks of the allowed tokens, by those rows."""
+    asking = {place: row for place, row in enumerate(settings) if rows.seqs[row].request.sampling.as_sampled}
+    if asking:
+        places, own = rows.ops.upload(np.array([list(asking), list(asking.values())], np.int64))
+        scored[places] = edited[own].div_(rows.numbers(settings[row][0] or 1 for row in asking.values())[:, None])
     masks = {}
-    for place, (row, (temperature, *filters)) in enumerate(settings.items()):
-        params = rows.seqs[row].request.sampling
-        if params.as_sampled:
-            torch.div(edited[row], temperature or 1, out=scored[place])
-        if params.report_allowed:
+    for place, row in asking.items():
+        if rows.seqs[row].request.sampling.report_allowed:
+            temperature, *filters = settings[row]
             mask = _allowed(scored[place], *filters) if temperature else torch.zeros_like(edited[row], dtype=torch.bool)
             masks[place] = mask.index_fill_(
                 0, chosen[place : place + 1].long(), True

@@ -6,6 +6,7 @@ from typing import Any
 
 from shoal.client.calls import root
 from shoal.configs.engine import StartupError
+from shoal.engine.request import FIRST_VERSION
 from shoal.ops.calls import call, printable
 
 _EVENTS = 5
@@ -47,6 +48,8 @@ def _describe(fleet: dict[str, Any]) -> str:
         facts = [f"{ready} of {model['desired_replicas']} replicas ready", f"{model['queued']} queued"]
         if model["max_replicas"]:
             facts.append(f"autoscaling from {model['min_replicas']} to {model['max_replicas']}")
+        facts += [f"weights {model['weight_version']}"] if model["weight_version"] != FIRST_VERSION else []
+        facts += filter(None, [model.get("paused") and "paused", model.get("asleep") and "asleep"])
         facts += filter(None, [model["changing"] and "changing its settings", model["shortage"]])
         lines.append(f"{model['name']}: {', '.join(facts)}")
         if model["replicas"]:

@@ -15,7 +15,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
 import transformers
@@ -24,8 +24,10 @@ from tokenizers.models import WordLevel
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
-from shoal.engine.request import Output, Request, SamplingParams
+from shoal.engine.request import Output, Part, Request, SamplingParams
 from shoal.kernels.cuda.flash_infer import why_unavailable
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.loader import plan_refill
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -105,6 +107,17 @@ class Trial:
         made = [token for token, _ in alone[:15] if token is not None]
         return bits("crowd", [], crowd) == alone and bits("resumed", made, []) == alone[15:]
 
+    def sleep_and_wake(self) -> int:
+        """Gives the bytes that the sleep freed. Waking loads the weights in place, as an update does."""
+        runner = self.engine.runner
+        before = runner.ops.free_memory()
+        runner.set_asleep(set(get_args(Part)))
+        freed = runner.ops.free_memory() - before
+        runner.set_asleep(set())
+        plan_refill(runner.model, Checkpoint(runner.card.headers), runner.card.headers.keys())()
+        self.engine.renew(keep=False)
+        return freed
+
     def decode_rate(
         self, streams: int, steps: int, watch: Callable[[], contextlib.AbstractContextManager[None]]
     ) -> float:
@@ -171,7 +184,9 @@ def check(
     share = solo * trial.bytes_per_token(192) / bandwidth
     print(f"  decode, 1 stream: {solo:.1f} tokens/s, {share:.1%} of {bandwidth / 1e9:.0f} GB/s (the aim is {AIM:.0%})")
     print(f"  decode, 64 streams: {batched:.0f} tokens/s; prefill: {trial.prefill_rate(2048):.0f} tokens/s")
-    return passed
+    freed, distance = trial.sleep_and_wake(), trial.distance()
+    print(f"  sleep freed {freed >> 20} MiB; the distance after waking is {distance:.4f}")
+    return passed and distance <= MAX_DISTANCE
 
 
 @contextlib.contextmanager

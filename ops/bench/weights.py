@@ -109,8 +109,8 @@ def _stored_bytes(server: Server) -> int:
 
 
 async def _peak_memory(server: Server, work: Callable[[], object]) -> tuple[int, int]:
-    """Private memory and the store, over three updates."""
-    updating = asyncio.get_running_loop().run_in_executor(None, lambda: [work() for _ in range(3)])
+    """Private memory and the store, over the first five updates."""
+    updating = asyncio.get_running_loop().run_in_executor(None, lambda: [work() for _ in range(5)])
     private = stored = 0
     while not updating.done():
         private, stored = max(private, _private_bytes(server)), max(stored, _stored_bytes(server))
@@ -136,6 +136,8 @@ async def _measure(server: Server, replicas: int, transports: list[str], folder:
     streams = STREAMS * replicas
     async with client.session:
         await client.resize(replicas)
+        before = _private_bytes(server)
+        private, stored = await _peak_memory(server, functools.partial(update, transports[0]))
         with _bare_broadcast(data, folder) as broadcast:
             copy = functools.partial(torch.zeros_like(data).copy_, data)
             idle = [median(_seconds(work) for _ in range(ROUNDS)) for work in (copy, broadcast)]
@@ -146,14 +148,12 @@ async def _measure(server: Server, replicas: int, transports: list[str], folder:
         print(f"  bare broadcast: {bare * 1e3:.0f} ms, or {idle[1] * 1e3:.0f} ms with no load")
         for transport in transports:
             async with _load(client, streams, transport) as traces:
-                await asyncio.to_thread(update, transport)  # the first also copies the checkpoint, or makes the group
+                await asyncio.to_thread(update, transport)  # the first broadcast also makes the group
                 seconds, gap, step = await _timed(functools.partial(update, transport), traces)
             print(
                 f"  {transport}: {seconds * 1e3:.0f} ms, {seconds / bare / replicas:.1f} broadcasts for each replica; "
                 f"longest gap {gap * 1e3:.0f} ms; aim {(3 * step + copied) * 1e3:.0f} ms; step {step * 1e3:.0f} ms"
             )
-        before = _private_bytes(server)
-        private, stored = await _peak_memory(server, functools.partial(update, transports[0]))
         print(
             f"  at the peak: {(private - before) / 1e6:.0f} MB more private memory, {stored / 1e6:.0f} MB in the store"
         )
