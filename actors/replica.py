@@ -22,6 +22,10 @@ class Replica:
         self._report = Report(name, settings.name, (RankReport.here(),))
         self._group: RankGroup | None = None
         await self._await_orders()
+        self._heart = asyncio.create_task(self._keep_beating())
+        regime = await (listener := Listener(controller, settings.name, "replicas", name)).next()
+        while regime.stance.asleep and options["num_gpus"]:  # a trainer has the memory that it would load into
+            regime = await listener.next()
         try:
             # Imported here, so that the process that builds the deployment need not load torch.
             from shoal.actors import rank_group
@@ -30,8 +34,6 @@ class Replica:
             await group.locate()
             self._group = group
             orders = await self._await_orders()
-            self._heart = asyncio.create_task(self._keep_beating())
-            regime = await (listener := Listener(controller, settings.name, "replicas", name)).next()
             started = await group.start(orders.donors, regime)
             await group.obey(listener, regime)
         except Exception as error:

@@ -21,6 +21,7 @@ class ModelCard:
     folder: Path
     spec: DecoderSpec
     headers: dict[str, Header]
+    ties: bool  # its config ties the head to the embedding, though the checkpoint may hold both
     content: str  # a hash of the weights, if their manifest has one
     context: int  # most tokens in a prompt and its output
     vocab_size: int  # ids from here up are padding in the embedding table: never read, never sampled
@@ -37,7 +38,7 @@ def read_card(config: EngineConfig) -> ModelCard:
     spec, weights = read_spec(model_config), read_manifest(stored) if stored else Manifest(read_headers(folder))
     headers = weights.tensors
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
-    spec = replace(spec, tied="lm_head.weight" not in headers and spec.tied)
+    ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)
     context, longest = spec.contexts()
     if (config.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
@@ -51,6 +52,7 @@ def read_card(config: EngineConfig) -> ModelCard:
         folder=folder,
         spec=spec,
         headers=headers,
+        ties=ties,
         content=weights.content,
         context=config.max_model_len or context,
         vocab_size=vocab_size,

@@ -347,7 +347,7 @@ class Controller:
 
     async def _act(self) -> None:
         keeper = self._keeper
-        keeper.held = {name for name, desk in self._desks.items() if desk.conductor.holds}
+        keeper.held = {name for name, desk in self._desks.items() if desk.conductor.hold != "none"}
         async with self._one_change:
             starts, barred = keeper.decide(time.monotonic()), keeper.nodes.barred()
         for member in list(keeper.members.values()):

@@ -25,7 +25,6 @@ from shoal.configs.engine import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Part
 from shoal.models.card import ModelCard
-from shoal.models.hub import describing_files
 
 _ABORTS = 4096  # that a gateway can fall behind by
 _POLL_SECONDS = 0.02
@@ -40,7 +39,7 @@ class Conductor:
         self._keep_kv, self._flushes = False, 0
         self._aborts: deque[Abort] = deque(maxlen=_ABORTS)
         self.replicas = Board(self._regime(()), self._bound_replicas)
-        self.gateways = Board(self._gate(), lambda: keeper.traffic.gateways(settings.name))
+        self.gateways = Board(self._gate(), self.gateway_ids)
 
     @property
     def settings(self) -> ModelSettings:
@@ -48,11 +47,15 @@ class Conductor:
         return desire.settings if desire else self._first
 
     @property
-    def holds(self) -> bool:
-        return self._gate().hold != "none"
+    def hold(self) -> Hold:
+        saved = self.archive.saved
+        return "retract" if saved.asleep or saved.paused == "retract" else "all" if saved.paused else self._clearing
 
     def serving(self) -> list[Report]:
         return [m.report for m in self._keeper.members.of(tag(self._first.name)) if m.report and m.serving]
+
+    def gateway_ids(self) -> list[str]:
+        return self._keeper.traffic.gateways(self._first.name)
 
     async def card(self) -> ModelCard:
         """From now on the store has the weights, if they can be had."""
@@ -138,14 +141,14 @@ class Conductor:
             await self.abort("begun")
         elif in_flight == "finish":
             self._clearing = "new"
-            while self._gate().hold == "new" and (await self._tell_gateways()).begun:  # in a pause none would finish
+            while self.hold == "new" and (await self._tell_gateways()).begun:  # in a pause none would finish
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def _tell_replicas(self) -> list[str | None]:
         return await self.replicas.decree(self._regime(self._in_hand()))
 
     async def _tell_gateways(self) -> Loads:
-        self.gateways.in_hand(self._keeper.traffic.gateways(self._first.name))
+        self.gateways.in_hand(self.gateway_ids())
         return Loads(*map(sum, zip((0, 0), *await self.gateways.decree(self._gate()), strict=True)))
 
     def _bound_replicas(self) -> list[str]:
@@ -154,7 +157,7 @@ class Conductor:
         return [member.post.id for member in members if member.serving or (member.ran and not member.stopping)]
 
     def _in_hand(self) -> list[str | None]:
-        """Only a replica that is starting can be so far behind as to read a version that is no longer kept."""
+        """A replica that is starting may be reading a version that is no longer the current or the previous."""
         regimes = self.replicas.in_hand(self._keeper.members)
         return [manifest for regime in regimes for manifest in (regime.stance.manifest, regime.coming)]
 
@@ -165,7 +168,7 @@ class Conductor:
             Stance(current.label, current.manifest, self._keep_kv, frozen, saved.asleep, self._flushes),
             self.store,
             self._coming,
-            tuple(path.name for path in describing_files(archive.folder)),
+            archive.describing(),
             archive.staged(),
             {node: address for report in self.serving() for node, address in report.relays},
             archive.kept(in_use),
@@ -173,10 +176,16 @@ class Conductor:
         )
 
     def _gate(self) -> Gate:
-        saved, hold = self.archive.saved, self._clearing
-        if saved.asleep or saved.paused:
-            hold = "retract" if saved.asleep or saved.paused == "retract" else "all"
-        return Gate(saved.current.label, self.store, hold, bool(saved.asleep), tuple(self._aborts))
+        saved, hold = self.archive.saved, self.hold
+        return Gate(
+            saved.current.label,
+            self.store,
+            saved.current.manifest,
+            self.archive.describing(),
+            hold,
+            bool(saved.asleep),
+            tuple(self._aborts),
+        )
 
 
 def _next_label(label: str) -> str:

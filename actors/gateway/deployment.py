@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from shoal.actors.contact import Handle, explain, session_folder, tell, watch
 from shoal.actors.gateway.app import build_app
-from shoal.actors.gateway.fleet import Fleet
+from shoal.actors.gateway.fleet import Fleet, find_card
 from shoal.actors.gateway.http import bind
 from shoal.actors.weights.depot import Inbox
 from shoal.configs.settings import Settings
@@ -29,7 +29,9 @@ class Gateway:
     async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
         roster = await anext(watch(controller))
         self._settings = settings
-        fleet = Fleet(settings, [roster.models[model.name] for model in settings.models], controller)
+        models = [roster.models[model.name] for model in settings.models]
+        cards = {model: await find_card(model, controller, session_folder() / "cards") for model in models}
+        fleet = Fleet(settings, cards, controller)
         await fleet.join()
         self._app = build_app(settings, fleet, Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()))
         self._tasks = [asyncio.create_task(fleet.run())]

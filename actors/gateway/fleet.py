@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import itertools
 import uuid
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from ray.exceptions import RayError, RayTaskError
@@ -17,12 +18,13 @@ from shoal.actors.gateway.gate import Gatekeeper
 from shoal.actors.gateway.metrics import FleetMeter, Metrics
 from shoal.actors.gateway.replicas import Replicas
 from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, GatewayReport
-from shoal.actors.weights.decrees import Loads
+from shoal.actors.weights.decrees import Gate, Loads
+from shoal.actors.weights.depot import Depot
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import ModelSettings, Settings
-from shoal.models.card import read_card
+from shoal.models.card import ModelCard, read_card
 
 _COUNTS_EVERY = 5  # reports
 
@@ -41,18 +43,34 @@ class Model:
         return bool(self.dispatcher.open_lanes()) or self.dispatcher.settings.min_replicas == 0
 
 
+async def find_card(model: ModelSettings, controller: Handle, scratch: Path) -> ModelCard:
+    """From the fleet's store, if the checkpoint has gone since a trainer replaced its weights."""
+    try:
+        return read_card(model)
+    except StartupError:
+        gate: Gate = await Listener(controller, model.name, "gateways", uuid.uuid4().hex).next()
+        if not gate.manifest:
+            raise
+    folder = Path(gate.store.folder)
+    if not gate.store.is_here:
+        depot = Depot(folder := scratch / f"{folder.name}-{gate.store.mark}")
+        for name in (gate.manifest, *gate.describing):
+            await depot.fetch(name, (gate.store.address,))
+    return read_card(replace(model, model=str(folder), revision=gate.manifest))
+
+
 class Fleet:
-    def __init__(self, settings: Settings, models: list[ModelSettings], controller: Handle) -> None:
+    def __init__(self, settings: Settings, models: dict[ModelSettings, ModelCard], controller: Handle) -> None:
         """`models` are as the controller has settled them."""
         self.id, self._controller = uuid.uuid4().hex, controller
         self.metrics = Metrics([model.name for model in models])
         self.accounts = {tenant.name: Account(tenant) for tenant in settings.tenants} | {"": Account()}
         self.models: dict[str, Model] = {}
         self._suspects: list[str] = []
-        for model in models:
+        for model, card in models.items():
             dispatcher = Dispatcher(model, FleetMeter(self.metrics, model.name), self._suspects.append)
             listener = Listener(controller, model.name, "gateways", self.id)
-            frontend = Frontend(model, read_card(model))
+            frontend = Frontend(model, card)
             self.models[model.name] = Model(
                 frontend, dispatcher, Replicas(dispatcher), Gatekeeper(dispatcher), listener
             )

@@ -1,6 +1,7 @@
 """The routes by which a trainer changes a model's weights, pauses it or puts it to sleep. They are SGLang's."""
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -12,7 +13,7 @@ from starlette.responses import Response
 from shoal.actors.gateway import uploads
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.http import BodyReader, json_response
-from shoal.actors.weights.depot import Inbox
+from shoal.actors.weights.depot import Inbox, Upload
 from shoal.actors.weights.staging import staging_budget
 from shoal.api import training as bodies
 from shoal.api.errors import ApiError
@@ -62,18 +63,19 @@ class TrainingRoutes:
         return await self._ask(body, "transactions.close_group", body.group_name)
 
     async def from_broadcast(self, request: Request) -> Answer:
-        return await self._pass_on(request, bodies.BroadcastBody, "broadcast")
+        body = await self._read_bucket(request, bodies.BroadcastBody)
+        return await self._ask(body, "transactions.broadcast", body)
 
     async def from_disk(self, request: Request) -> Answer:
         body = await self._read(request, bodies.DiskBody)
         return await self._ask(body, "transactions.from_disk", body, self._allowed)
 
     async def from_body(self, request: Request) -> Answer:
-        terms = validate(bodies.Terms, dict(request.query_params))
+        terms = await self._read_bucket(request, bodies.Terms, in_query=True)
         return await self._upload(terms, functools.partial(uploads.save_body, request))
 
     async def from_shared_memory(self, request: Request) -> Answer:
-        body = await self._read(request, bodies.SharedBody)
+        body = await self._read_bucket(request, bodies.SharedBody)
         return await self._upload(body, lambda *to: asyncio.to_thread(uploads.save_shared, body.name, body.size, *to))
 
     async def relabel(self, request: Request) -> Answer:
@@ -125,11 +127,29 @@ class TrainingRoutes:
         model = self._fleet.model(terms.model)
         assert model.gatekeeper.gate
         async with self._inbox.new_file(model.gatekeeper.gate.store) as (path, upload):
+            ticket = upload.name
+            taking = asyncio.ensure_future(self._ask(terms, "transactions.upload", terms, self._fleet.id, ticket))
+            delivery: Upload | str = "the gateway could not take a bucket"
             try:
                 await save(path, staging_budget(model.frontend.card))
-            except ApiError as error:  # the update that it is part of must not commit without it
-                return await self._ask(terms, "transactions.upload", terms, str(error))
-            return await self._ask(terms, "transactions.upload", terms, upload)
+                delivery = upload
+            except ApiError as error:
+                delivery = str(error)
+            finally:
+                await self._ask(terms, "transactions.deliver", ticket, delivery)
+            return await taking
+
+    async def _read_bucket(self, request: Request, schema: type[B], in_query: bool = False) -> B:
+        """A call that cannot be understood spoils its update, as a bad tensor would."""
+        fields: dict[str, Any] = dict(request.query_params)
+        try:
+            fields |= {} if in_query else await self._reader.read(request, dict)
+            return validate(schema, fields)
+        except ApiError as error:
+            with contextlib.suppress(ApiError):
+                terms = validate(bodies.Terms, {key: fields.get(key) for key in ("model", "transaction")})
+                await self._ask(terms, "transactions.refuse", terms, str(error))
+            raise
 
     async def _pass_on(self, request: Request, schema: type[B], method: str) -> Answer:
         body = await self._read(request, schema)

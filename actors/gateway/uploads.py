@@ -13,6 +13,7 @@ from shoal.actors.weights.depot import create
 from shoal.api.errors import ApiError
 
 _BATCH = 4 << 20
+_STALL_SECONDS = 60  # in the middle of a body
 _NO_PICKLE = (
     "the body must be a safetensors file. Shoal takes no pickle, such as SGLang's serialized_named_tensors or "
     "torch.save's, since loading one runs code; use safetensors.torch.save, or shoal.Client"
@@ -28,7 +29,8 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
     head, size, written = b"", 0, 0
     try:
         with create(path, length) as file:
-            async for part in request.stream():
+            stream = request.stream()
+            while (part := await asyncio.wait_for(anext(stream, None), _STALL_SECONDS)) is not None:
                 head, size = head + part[: 9 - len(head)], size + len(part)
                 if size > budget:
                     raise too_large
@@ -39,7 +41,7 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
             await asyncio.to_thread(file.writelines, parts)
             if size < length:  # what a spare file held must not pass for the rest
                 raise ClientDisconnect
-    except ClientDisconnect:
+    except (ClientDisconnect, TimeoutError):
         raise ApiError("the body was cut short") from None
     except OSError as error:
         raise ApiError(f"the body could not be stored: {error}") from None

@@ -94,10 +94,14 @@ class Archive:
     def check(self, config: EngineConfig) -> None:
         """That the weights of an earlier cluster are for the model that its checkpoint now is."""
         if self.saved.current.manifest:
+            stored, given = read_card(self.locate(config)), read_card(config)
             try:
-                check_same_model(read_card(self.locate(config)), read_card(config).folder)
+                check_same_model(stored, given.folder)
             except StartupError as error:
                 raise StartupError(f"{error}; remove {self.folder} to give up the weights that were pushed") from None
+
+    def describing(self) -> tuple[str, ...]:
+        return tuple(path.name for path in describing_files(self.folder))
 
     def tensors(self, version: Version) -> Tensors:
         return self.manifest(version.manifest).tensors if version.manifest else {}
@@ -146,6 +150,7 @@ class Archive:
     async def take_folder(
         self, staging: Staging, card: ModelCard, folder: str, allowed: Iterable[str], progress: Callable[[], object]
     ) -> None:
+        staging.whole = True
         for source in await self.run(list_allowed, card, folder, allowed):
             await self.run(copy_file, source, path := staging.new_path())
             await self.run(staging.admit, path, str(source))

@@ -27,7 +27,7 @@ def own_address(host: str) -> str:
 def join_group(store: dist.Store, name: str, rank: int, size: int, backend: str, address: str) -> dist.ProcessGroup:
     """By the private call that slime, AReaL and SGLang use, since both sides must prefix the store's keys alike."""
     store.set_timeout(timedelta(seconds=JOIN_SECONDS))
-    with _listening_on(address):
+    with _listening_on(address), _apart_from_the_world():
         group, _ = distributed_c10d._new_process_group_helper(
             size,
             rank,
@@ -40,6 +40,20 @@ def join_group(store: dist.Store, name: str, rank: int, size: int, backend: str,
     assert isinstance(group, dist.ProcessGroup)
     distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
     return group
+
+
+@contextlib.contextmanager
+def _apart_from_the_world() -> Iterator[None]:
+    """If the world is bound to a device, torch would split its NCCL communicator, which the other side is not in."""
+    world = dist.group.WORLD
+    if world is None or (device := world.bound_device_id) is None:
+        yield
+        return
+    world.bound_device_id = None
+    try:
+        yield
+    finally:
+        world.bound_device_id = device
 
 
 @contextlib.contextmanager

@@ -49,6 +49,8 @@ class Gate:
 
     version: str
     store: Source
+    manifest: str | None  # these two are for a gateway that finds no checkpoint to read the model's card from
+    describing: tuple[str, ...]
     hold: Hold = "none"
     asleep: bool = False
     aborts: tuple[Abort, ...] = ()  # the latest, each to be carried out once

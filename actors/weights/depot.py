@@ -9,6 +9,7 @@ import contextlib
 import fcntl
 import os
 import secrets
+import shutil
 import time
 from collections.abc import AsyncIterator, Container, Mapping
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from shoal.actors import link
 INBOX = "inbox-"  # begins the name of a file that the controller has not taken yet
 
 _SPARE = "spare-"
+_BESIDE = "~"  # follows a file's name in those of its lock and of its unfinished copies
 _PIECE = 4 << 20
 _STAMP_LENGTH = 16
 
@@ -104,7 +106,7 @@ class Depot:
         path = self.folder / (own_name or name)
         if path.exists():
             return
-        with path.with_name(f"{path.name}.lock").open("w") as lock:
+        with path.with_name(f"{path.name}{_BESIDE}lock").open("w") as lock:
             while not _try_lock(lock.fileno()):
                 await asyncio.sleep(0.01)
             failure: OSError = FileNotFoundError(f"no node has {name}")
@@ -122,7 +124,8 @@ class Depot:
         to that many bytes of them stay as spares."""
         for name in os.listdir(self.folder):
             stamp = name.partition("-")[0]
-            if len(stamp) == _STAMP_LENGTH and stamp < horizon and stamp not in kept and name not in kept:
+            owner = name.partition(_BESIDE)[0]
+            if len(stamp) == _STAMP_LENGTH and stamp < horizon and stamp not in kept and owner not in kept:
                 with contextlib.suppress(FileNotFoundError):
                     (path := self.folder / name).rename(self.folder / f"{_SPARE}{name}-{path.stat().st_size}")
         for spare in _list_spares(self.folder):
@@ -142,6 +145,18 @@ class Depot:
                 while piece := await asyncio.to_thread(file.read, _PIECE):
                     peer.send(piece)
                     await peer.flush()
+
+
+def claim(folder: Path) -> Depot:
+    """A node's folder for one model, for as long as this process lives. Those beside it that no process has
+    claimed are removed."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    fcntl.flock(os.open(f"{folder}{_BESIDE}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+    for mark in folder.parent.glob(f"*{_BESIDE}"):
+        with mark.open("r+") as lock:
+            if _try_lock(lock.fileno()):
+                shutil.rmtree(str(mark).removesuffix(_BESIDE), ignore_errors=True)
+    return Depot(folder)
 
 
 class Inbox:
@@ -175,7 +190,7 @@ def _try_lock(file: int) -> bool:
 
 
 async def _copy(address: link.Address, want: _Want, path: Path) -> None:
-    partial = path.with_name(f"{path.name}.{secrets.token_hex(4)}.partial")
+    partial = path.with_name(f"{path.name}{_BESIDE}{secrets.token_hex(4)}")
     try:
         with await link.connect(address, int | bytes | None) as source, partial.open("wb") as file:
             source.send(want)

@@ -13,7 +13,7 @@ from shoal.models.card import ModelCard
 from shoal.models.families import read_spec
 from shoal.models.headers import read_headers
 from shoal.models.hub import INDEX, read_json, weight_files
-from shoal.models.names import list_targets
+from shoal.models.names import HEAD, list_targets
 
 _FREE_TO_DIFFER = ("dtype", "tied", "max_positions", "rope")
 _PIECE = 2 << 20
@@ -38,14 +38,17 @@ def list_allowed(card: ModelCard, folder: str, allowed: Iterable[str]) -> list[P
         raise StartupError(f"{odd[0]} is no regular file")
     targets = list_targets(card)
     given = {part for name in read_headers(path).keys() & targets.keys() for part in targets[name].parts}
-    if missing := card.headers.keys() - given:
+    if missing := card.headers.keys() - given - ({HEAD} if card.ties else set()):
         raise StartupError(f"{path} lacks {len(missing)} of the model's tensors, such as {min(missing)}")
     return files
 
 
 def check_same_model(card: ModelCard, folder: Path) -> None:
     """Only the weights can change. Of the rotary settings, those count that both configs state."""
-    ours, theirs = card.spec, read_spec(read_json(folder / "config.json"))
+    try:
+        ours, theirs = card.spec, read_spec(read_json(folder / "config.json"))
+    except (AttributeError, LookupError, TypeError) as error:
+        raise StartupError(f"{folder / 'config.json'} has a value of the wrong kind: {error}") from None
     fields = [field.name for field in dataclasses.fields(ours) if field.name not in _FREE_TO_DIFFER]
     differing = [name for name in fields if getattr(ours, name) != getattr(theirs, name)]
     rotary = ours.rope.keys() & theirs.rope.keys() - {"original_max_position_embeddings"}

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shoal.actors.link import Address
 from shoal.actors.weights.decrees import Regime, Stance
-from shoal.actors.weights.depot import Depot, find_route
+from shoal.actors.weights.depot import Depot, claim, find_route
 from shoal.api.buckets import checksum
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.engine import Engine
@@ -48,7 +48,7 @@ class Holder:
         """The config that loads the current version, if the store has it."""
         self._folder = Path(regime.store.folder)
         if not regime.store.is_here:
-            self._depot = Depot(self._scratch / f"{self._folder.name}-{regime.store.mark}")
+            self._depot = await asyncio.to_thread(claim, self._scratch / f"{self._folder.name}-{regime.store.mark}")
             self._folder, self.relay = self._depot.folder, await self._depot.listen(host)
         if not (name := regime.stance.manifest):
             return None
@@ -156,9 +156,8 @@ def _check(opened: _Opened, names: set[str]) -> None:
     for name in sorted(names):
         header = opened.manifest.tensors[name]
         try:
-            intact = checksum(opened.checkpoint.files.bits(header)) == header.checksum
-        except (OSError, TypeError, ValueError):  # the file is gone, or too short
-            intact = False
-        if not intact:
-            raise StartupError(f"{name} in {header.file} is damaged or gone")
+            if checksum(opened.checkpoint.files.bits(header)) != header.checksum:
+                raise StartupError(f"{name} in {header.file} is damaged")
+        except (OSError, TypeError, ValueError) as error:  # numpy's are for a file that is too short
+            raise StartupError(f"{name} in {header.file} cannot be read: {error}") from None
     opened.checked |= names

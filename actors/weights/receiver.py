@@ -68,6 +68,9 @@ class Receiver:
         finally:
             for _ in arrivals:
                 pass
+            if self._buffer.is_cuda:  # the GPU is a replica's
+                self._buffer = self._buffer.new_empty(0)
+                torch.cuda.empty_cache()
 
     def _take(self, dtype: torch.dtype, size: int) -> memoryview:
         try:

@@ -44,6 +44,7 @@ class Staging:
     def __init__(self, folder: Path, card: ModelCard, dtype: str, current: Tensors) -> None:
         """`dtype` is the one that the ranks hold. Deltas are from the `current` tensors."""
         self.stamp, self.files = new_stamp(), list[str]()  # those in use, in order of arrival
+        self.whole = False  # nothing of the version before is to stay
         self._folder, self._card, self._dtype, self._current = folder, card, dtype, current
         self._targets, self._room = list_targets(card), staging_budget(card)
         self._numbers, self._lock = itertools.count(), threading.Lock()
@@ -91,10 +92,21 @@ class Staging:
         """Writes the manifest of `base` with the update on top, and gives its name."""
         if self._pieces:
             raise StartupError(f"some pieces of {min(self._pieces)} never came")
-        new = dict(self._tensors)
+        new, base = dict(self._tensors), {} if self.whole else base
         head = new.pop(HEAD, None) if self._card.spec.tied else None
         if head and new.setdefault(EMBEDDING, head).checksum != head.checksum:
             raise StartupError(f"{HEAD} differs from {EMBEDDING}, and this model has one tensor for both")
+        # Where the checkpoint holds a tied tensor twice, a trainer has it once.
+        if (
+            self._card.ties
+            and not self._card.spec.tied
+            and (not base or base[HEAD].checksum == base[EMBEDDING].checksum)
+        ):
+            new |= {
+                one: new[other]
+                for one, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD))
+                if other in new and one not in new
+            }
         if missing := self._card.headers.keys() - new.keys() - base.keys():
             raise StartupError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
         tensors = {**base, **new}

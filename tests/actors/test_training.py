@@ -101,6 +101,20 @@ def model(server):
     return server.call("/admin/status").json["models"][0]
 
 
+def answers(server):
+    with contextlib.suppress(OSError):
+        return server.call("/admin/status").status == 200
+
+
+def ray_processes():
+    holder = next(p for p in psutil.Process().children() if "tests.support.nodes" in p.cmdline())
+    return [p for p in holder.children(recursive=True) if p.status() != psutil.STATUS_ZOMBIE]
+
+
+def model_events(server):
+    return server.call("/admin/status").json["events"]
+
+
 def settle(server, replicas, **settings):
     assert server.call("/admin/configure", {"settings": {"replicas": replicas} | settings}).status == 200
     wait_for(lambda: [(r["state"], r["outdated"]) for r in server.replicas()] == [("ready", False)] * replicas)
@@ -218,6 +232,7 @@ def test_an_abandoned_pause_ends_and_its_update_cannot_be_finished_by_halves(fle
     settle(fleet, 2, pause_timeout=None)
     assert "silent for 1 s" in post_tensors(fleet, {NORM: torch.ones(96)}, "weight_version=9").error
     assert post_tensors(fleet, {NORM: torch.ones(96)}, "weight_version=10").json["weight_version"] == "10"
+    assert fleet.call("/continue_generation", {}).status == 200
 
 
 def test_a_bad_bucket_is_refused_with_its_cause_and_spoils_its_whole_update(fleet, old):
@@ -243,6 +258,22 @@ def test_a_bad_bucket_is_refused_with_its_cause_and_spoils_its_whole_update(flee
     assert_serves(fleet, old.fresh(), "old")
 
 
+def test_a_pause_waits_for_a_bucket_that_is_on_its_way_and_is_spoilt_by_one_that_is_not_understood(fleet, old, pool):
+    fleet.call("/pause_generation", {})
+    assert post_tensors(fleet, {NORM: torch.ones(96)}).status == 200
+    assert post_tensors(fleet, {NORM: torch.ones(96)}, "in_flight=maybe").status == 400
+    assert "in_flight" in fleet.call("/continue_generation", {}).error
+
+    fleet.call("/pause_generation", {})
+    assert post_tensors(fleet, {NORM: torch.ones(96)}, "weight_version=1").status == 200
+    cut = fleet.send("/update_weights_from_tensor?weight_version=2", b"half", {"Content-Length": "8"})
+    wait_for(lambda: "taken its place" in model_events(fleet)[-1])
+    continuing = pool.submit(fleet.call, "/continue_generation", {})
+    cut.close()
+    assert "cut short" in continuing.result().error
+    assert_serves(fleet, old.fresh(), "old")
+
+
 def test_a_bad_folder_is_refused_with_its_cause(fleet, client, old, new, tiny_folder):
     def last(folder):
         return max(folder.glob("*.safetensors"))
@@ -259,6 +290,7 @@ def test_a_bad_folder_is_refused_with_its_cause(fleet, client, old, new, tiny_fo
         "has no model-": lambda folder: last(folder).unlink(),
         "lacks .* tensors": keep_part,
         "norm_eps differs": lambda folder: edit_json(folder / "config.json", rms_norm_eps=0.1),
+        "wrong kind": lambda folder: edit_json(folder / "config.json", rope_parameters=5),
         "--allow-path": link_out,
         "has no folder": shutil.rmtree,
     }
@@ -437,8 +469,7 @@ def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, 
         frozen.kill()
         assert updating.result().version == "new"
     else:
-        holder = next(p for p in frozen.parents() if "tests.support.nodes" in p.cmdline())
-        next(p for p in holder.children(recursive=True) if "ray::Controller" in str(p.cmdline())[:20]).kill()
+        next(p for p in ray_processes() if "ray::Controller" in str(p.cmdline())[:20]).kill()
         frozen.resume()
         assert isinstance(updating.exception(), shoal.ClientError)
         wait_for(lambda: fleet.call("/flush_cache").status == 200)
@@ -454,6 +485,10 @@ def test_a_fleet_at_zero_takes_an_update_and_a_parallel_group_takes_every_transp
     settle(fleet, 0)
     client.update_weights((weights := new()).model, "unseen")
     shutil.rmtree(shelf / "start")
+    for gateway in (gateways := [p for p in ray_processes() if ":Gateway" in " ".join(p.cmdline())]):
+        gateway.kill()
+    assert len(gateways) == 2 and not psutil.wait_procs(gateways, 30)[1]
+    wait_for(lambda: answers(fleet))
     settle(fleet, 1, tensor_parallel_size=2)
     assert_serves(fleet, fresh(weights), "unseen")
     for transport in ("shared_memory", "http", "gloo", "auto"):

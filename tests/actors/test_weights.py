@@ -163,6 +163,32 @@ async def test_a_sequence_that_kept_its_kv_shares_none_of_it(tiny_folder, tmp_pa
         assert pairs(outputs) == pairs(run(new_engine(tmp_path / "new", **SMALL), again)["r"])
 
 
+@in_a_loop
+async def test_a_tied_tensor_that_the_checkpoint_holds_twice_is_updated_in_both_places(tmp_path):
+    tiny_checkpoint(start := tmp_path / "start", tie_word_embeddings=True)
+    tensors = safetensors.torch.load((file := start / "model.safetensors").read_bytes())
+    safetensors.torch.save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file)
+    async with Bench(start, tmp_path) as bench:
+        await bench.push(tiny_checkpoint(tmp_path / "new", seed=1, tie_word_embeddings=True).named_parameters())
+        assert bench.answer() == answer(new_engine(tmp_path / "new", **SMALL))
+        tiny_checkpoint(tmp_path / "next", seed=2, tie_word_embeddings=True)
+        staging = bench.archive.open(bench.config, bench.card)
+        await bench.archive.take_folder(staging, bench.card, str(tmp_path / "next"), [str(tmp_path)], int)
+        await bench.take(manifest=await bench.archive.seal(staging, bench.archive.tensors(bench.archive.saved.current)))
+        assert bench.answer() == answer(new_engine(tmp_path / "next", **SMALL))
+
+
+@in_a_loop
+async def test_pruning_spares_a_kept_file_that_is_on_its_way(tmp_path):
+    store, node, name = Depot(tmp_path / "store"), Depot(tmp_path / "node"), f"{new_stamp()}-0.safetensors"
+    (store.folder / name).write_bytes(content := os.urandom(9 << 20))
+    fetching = asyncio.ensure_future(node.fetch(name, (await store.listen("127.0.0.1"),)))
+    while not fetching.done():
+        node.prune({name}, new_stamp())
+        await asyncio.sleep(0)
+    assert not fetching.exception() and (node.folder / name).read_bytes() == content
+
+
 def flipped(data):
     return data[:-1] + bytes([data[-1] ^ 1])
 
