@@ -13,6 +13,7 @@ from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Output, Request, SamplingParams
 
 _TAIL_PAGES = 3  # a request that lacks more than this many would pause for long when it comes
+_HEIR_SECONDS = 5  # that inexact KV waits for its request, which may have ended meanwhile
 
 
 @dataclass(eq=False)
@@ -121,10 +122,20 @@ class EngineServer:
             fetched += sum(await asyncio.gather(*(self._bring(request, order) for request in rest)))
         finally:  # the requests can come without their pages
             gateway.link.send(wire.Prepared(order.ticket, fetched))
+        if order.maybe_inexact:
+            await asyncio.sleep(_HEIR_SECONDS)
+            for request in (first, *rest):
+                self._pages.discard(request.id)
 
     async def _bring(self, request: Request, order: wire.Prepare) -> int:
         """What cannot be copied, as from another layout, is computed now, while the source still serves."""
         tokens, own = request.prompt + request.output, order.own
+        if (
+            order.maybe_inexact
+            and request.output
+            and (size := await self._pages.fetch_inexact(request.id, order.source, own))
+        ):
+            return size
         keys = page_keys(own.model_hash, request.cache_salt, tokens, own.page_size)
         cached, fetched = await self._pages.fetch(keys, order.source, own)
         if request.output and len(keys) - cached > _TAIL_PAGES:

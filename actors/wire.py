@@ -64,6 +64,7 @@ class Prepare(msgspec.Struct, tag=True):
     coming: Submit
     source: LaneInfo
     own: LaneInfo
+    maybe_inexact: bool  # they have run across a change of weights
 
 
 class Others(NamedTuple):

@@ -108,6 +108,10 @@ class PageCache:
             pages.append(page)
         return pages
 
+    def pin_pages(self, pages: list[int]) -> None:
+        for page in pages:
+            self._hold(page)
+
     def borrow(self, count: int) -> list[int]:
         """Pages to write to. Half of what is available is left, for the running sequences to grow into."""
         pages = [self._allocate() for _ in range(min(count, self.available // 2))]
@@ -122,6 +126,15 @@ class PageCache:
         self._borrowed.difference_update(pages)
         for page in reversed(pages):
             self._drop(page)
+
+    def bequeath(self, pages: list[int], computed: int, seq: Sequence) -> bool:
+        """Makes borrowed pages, with that many tokens' inexact KV, a new sequence's own. Not after a flush."""
+        computed = min(computed, seq.first_needed) if self._borrowed.issuperset(pages) else 0
+        needed = -(-computed // self.page_size)
+        self._borrowed.difference_update(pages)
+        self.give_back(pages[needed:])
+        seq.pages, seq.computed, seq.exact = array("i", pages[:needed]), computed, not needed
+        return bool(needed)
 
     def _allocate(self) -> int:
         if self._blank:

@@ -42,6 +42,7 @@ class Engine:
         """Forgets every request and cached page. It is the only safe call after a step has raised."""
         self.cache = cache = PageCache(self.runner.pages, self.ops.page_size, self.runner.model_hash, self._journal)
         self._scheduler = Scheduler(cache, self.runner.capacity.sequences, self.runner.capacity.rows, self._stages)
+        self.brought: dict[str, tuple[list[int], int]] = {}  # from `pin_inexact` elsewhere, in borrowed pages
         self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
 
     @property
@@ -54,7 +55,15 @@ class Engine:
         check_request(request, self.card.vocab_size, self.card.context)
         if request.id in self._scheduler.sequences:
             raise ValueError(f"request {request.id!r} is already running")
-        self._scheduler.add(Sequence(request, self.card.context))
+        self._scheduler.add(Sequence(request, self.card.context), self.brought.pop(request.heir_of, None))
+
+    def pin_inexact(self, request_id: str) -> tuple[list[int], int]:
+        """The pages of a sequence whose KV no other engine could compute, and the tokens that they hold."""
+        seq = self._scheduler.sequences.get(request_id)
+        if not seq or seq.exact:
+            return [], 0
+        self.cache.pin_pages(pages := list(seq.pages))
+        return pages, seq.computed
 
     def abort(self, request_id: str) -> None:
         if seq := self._scheduler.sequences.get(request_id):

@@ -44,6 +44,7 @@ class Request:
     priority: int = 0  # lower goes first
     cache_salt: str = ""
     pace: int | None = None  # most rows that it takes in one step
+    heir_of: str = ""  # a request in another engine, whose inexact KV may have been brought for it
 
 
 @dataclass(frozen=True, slots=True)

@@ -26,7 +26,10 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._steps = 0
 
-    def add(self, seq: Sequence) -> None:
+    def add(self, seq: Sequence, brought: tuple[list[int], int] | None = None) -> None:
+        """`brought` is as for `PageCache.bequeath`."""
+        if brought and self.cache.bequeath(*brought, seq):
+            self.resident.add(seq)
         seq.rank, seq.arrival_step = (seq.request.priority, next(self._arrivals)), self._steps
         self.sequences[seq.request.id] = seq
         bisect.insort(self._ranked, seq, key=_rank)

@@ -101,7 +101,7 @@ class Lane:
         if news.model_hash != self.info.model_hash:
             self.info = replace(self.info, model_hash=news.model_hash)
             for stream in self.streams:
-                stream.model_hash = stream.model_hash if stream.doubt else news.model_hash
+                stream.model_hash, stream.renewed = stream.model_hash if stream.doubt else news.model_hash, True
         for key, present in news.cache.items():
             (self._cached.add if present else self._cached.discard)(key)
 
@@ -109,7 +109,8 @@ class Lane:
         """Has the stream's KV brought here. Gives the bytes that were copied; or None, if this lane was lost."""
         ticket, count = next(self._tickets), len(stream.unfinished)
         self._preparing[ticket] = done = asyncio.Future[int | None]()
-        self.link.send(wire.Prepare(ticket, wire.Submit.of(stream.to_send(self._pace)), source.info, self.info))
+        coming = wire.Submit.of(stream.to_send(self._pace))
+        self.link.send(wire.Prepare(ticket, coming, source.info, self.info, stream.renewed))
         self.arriving += count
         try:
             return await done

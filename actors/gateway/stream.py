@@ -26,6 +26,7 @@ class Stream:
     waited: float = 0.0  # in the gateway's queue
     heard: float | None = None  # when its last output came
     model_hash: bytes | None = None  # of the lane that it began on
+    renewed: bool = False  # the weights have changed under it
     placements: int = 0
     crashes: int = 0  # replicas that have died under it since its last output
     doubt: tuple[str, str] | None = None  # a replica that gave NaN, and for which request
@@ -50,16 +51,17 @@ class Stream:
             self._keys[lane.model_hash] = length, list(map(short_key, keys))
         return self._keys[lane.model_hash][1]
 
-    def wire_id(self, request_id: str) -> str:
+    def wire_id(self, request_id: str, back: int = 0) -> str:
         """New for each placement, so that an output that was under way from an earlier one is not taken."""
-        return f"{request_id}.{self.placements}"
+        return f"{request_id}.{self.placements - back}"
 
     def to_send(self, pace: int | None) -> list[Request]:
         """A prompt's scores come with its first token, and are not needed twice."""
         requests = []
         for request in self.unfinished.values():
             sampling = replace(request.sampling, prompt_logprobs=None) if request.output else request.sampling
-            requests.append(replace(request, id=self.wire_id(request.id), sampling=sampling, pace=pace))
+            before = self.wire_id(request.id, back=1) if self.renewed else ""
+            requests.append(replace(request, id=self.wire_id(request.id), sampling=sampling, pace=pace, heir_of=before))
         return requests
 
     async def outputs(self) -> list[Output]:

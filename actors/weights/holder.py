@@ -52,9 +52,10 @@ class Holder:
             self._folder, self.relay = self._depot.folder, await self._depot.listen(host)
         if not (name := regime.stance.manifest):
             return None
-        opened = await self._open(name, regime)
+        await self._open(name, regime)
         await self._fetch(regime.describing, regime)
-        self.stance, self._held = Stance(manifest=name), _identify(opened.manifest)
+        # What it holds stays unknown: should this version be outdated while it loads, its files may be reused.
+        self.stance = Stance(manifest=name)
         return replace(config, model=str(self._folder), revision=name)
 
     async def prepare(self, runner: Runner, regime: Regime) -> Prepared:
@@ -132,11 +133,12 @@ class Holder:
 
     async def _fetch(self, names: Iterable[str], regime: Regime) -> None:
         route = find_route(self._node, regime.relays, regime.store)
-        for name in names if self._depot else ():
-            try:
-                await self._depot.fetch(name, route)  # type: ignore[union-attr]
-            except OSError as error:
-                raise StartupError(f"a node could not fetch the weights: {error or 'no answer'}") from None
+        try:
+            for name in names:
+                if self._depot:
+                    await self._depot.fetch(name, route)
+        except OSError as error:
+            raise StartupError(f"a node could not fetch the weights: {str(error) or 'no answer'}") from None
 
     async def _tend(self, depot: Depot) -> None:
         """Fetches ahead, and clears away."""

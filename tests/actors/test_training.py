@@ -128,6 +128,16 @@ def assert_serves(server, expected, version):
     assert {model(server)["weight_version"], *(r["weight_version"] for r in server.replicas())} == {version}
 
 
+def assert_kept_its_kv(result, old, new):
+    made = result["meta_info"]["weight_versions"][0]["end"]
+    ids, cut = torch.tensor([PROMPT + result["output_ids"]]), len(PROMPT) + made - 1
+    with torch.no_grad():
+        kept = old.model(ids[:, :cut]).past_key_values
+        logits = new.model(ids[:, cut:-1], cache=kept).logits[0, :, :TINY_VOCAB]
+    expected = logits.log_softmax(-1).gather(1, ids[0, cut + 1 :, None])[:, 0]
+    assert [logprob for _, logprob in scored(result)[made:]] == pytest.approx(expected.tolist(), abs=3e-4)
+
+
 def post_tensors(server, tensors, query=""):
     return server.call(f"/update_weights_from_tensor?{query}", safetensors.torch.save(tensors))
 
@@ -340,14 +350,21 @@ def test_an_update_in_mid_generation(fleet, client, old, new, slowly, pool, in_f
         if in_flight == "recompute":
             assert after == weights.fresh(tokens=200, seed=seed, output=result["output_ids"][: len(before)])
         if in_flight == "keep":
-            ids, cut = torch.tensor([PROMPT + result["output_ids"]]), len(PROMPT) + len(before) - 1
-            with torch.no_grad():
-                kept = old.model(ids[:, :cut]).past_key_values
-                logits = weights.model(ids[:, cut:-1], cache=kept).logits[0, :, :TINY_VOCAB]
-            expected = logits.log_softmax(-1).gather(1, ids[0, cut + 1 :, None])[:, 0]
-            assert [logprob for _, logprob in after] == pytest.approx(expected.tolist(), abs=3e-4)
+            assert_kept_its_kv(result, old, weights)
     updating.result()
     assert_serves(fleet, weights.fresh(), "new")
+
+
+def test_kv_that_was_kept_moves_with_its_request(fleet, client, old, new, slowly):
+    migrated = fleet.metric("shoal_requests_moved_total", how="migrated")
+    with slowly():
+        finish = begun(fleet)
+        client.update_weights((weights := new()).model, "new", in_flight="keep")
+        wait_for(lambda: all(replica["running"] for replica in fleet.replicas()))
+        settle(fleet, 1)
+    for result in finish():
+        assert_kept_its_kv(result, old, weights)
+    wait_for(lambda: fleet.metric("shoal_requests_moved_total", how="migrated") > migrated)
 
 
 @pytest.mark.parametrize("mode", ["retract", "in_place"])
