@@ -82,7 +82,7 @@ class Conductor:
             base = saved.current if staging else saved.previous
             if not (base and (staging or base.manifest)):
                 raise StartupError("the fleet has no earlier weights to go back to")
-            label = label or (_next_label(base.label) if staging else base.label)
+            label = label or (_next_label(saved.current, saved.previous) if staging else base.label)
             try:
                 sealed = staging or await stack.enter_async_context(self.staging())
                 self._coming = await archive.seal(sealed, archive.tensors(base))
@@ -188,5 +188,6 @@ class Conductor:
         )
 
 
-def _next_label(label: str) -> str:
-    return str(int(label) + 1) if label.isascii() and label.isdigit() else "1"
+def _next_label(*kept: Version | None) -> str:
+    """After a rollback too, it is not the label of other weights that the fleet has."""
+    return str(1 + max((int(v.label) for v in kept if v and v.label.isascii() and v.label.isdigit()), default=0))

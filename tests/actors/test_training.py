@@ -164,6 +164,7 @@ def test_the_first_weights_can_be_had_back_after_their_checkpoint_was_replaced(f
     assert_serves(fleet, weights.fresh(), "1")
     assert client.rollback() == "default" and model(fleet)["previous_weight_version"] == "1"
     assert_serves(fleet, first.fresh(), "default")
+    assert client.update_weights(first.model).version == "2"
 
 
 @pytest.mark.parametrize("transport", ["shared_memory", "http", "gloo", "disk"])
