@@ -46,6 +46,12 @@ class Mapped:
         return np.ndarray(header.shape, f"<u{ITEM_BYTES[header.dtype]}", self._files[header.file], header.offset)
 
 
+def as_floats(bits: Bits, dtype: str) -> NDArray[np.float32]:
+    if dtype == "F16":
+        return bits.view(np.float16).astype(np.float32)
+    return (bits.astype(np.uint32) << 16 * (dtype == "BF16")).view(np.float32)
+
+
 def is_derived(name: str) -> bool:
     """Old checkpoints saved the rotary table, and trainers have it among their buffers."""
     return name.endswith("inv_freq")

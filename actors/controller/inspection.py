@@ -5,14 +5,13 @@ import math
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shoal.actors.controller.conductor import Conductor
 from shoal.actors.weights.staging import Tensors
 from shoal.api.buckets import checksum
 from shoal.api.errors import quoted
 from shoal.configs.engine import StartupError
-from shoal.models.headers import Bits, Mapped
+from shoal.models.headers import Mapped, as_floats
 from shoal.models.names import list_targets
 
 MAX_PEEK = 2**22  # numbers
@@ -36,7 +35,7 @@ class Inspector:
             files, numbers = Mapped(), np.empty(0, np.float32)
             for header in map(tensors.__getitem__, target.parts):
                 numbers = np.append(
-                    numbers, _as_floats(files.bits(header).ravel()[: count - len(numbers)], header.dtype)
+                    numbers, as_floats(files.bits(header).ravel()[: count - len(numbers)], header.dtype)
                 )
             return numbers.reshape(-1, *target.shape[1:]).tolist()
 
@@ -72,10 +71,4 @@ class Inspector:
 def _sum_values(tensors: Tensors) -> dict[str, str]:
     """Whatever type they are stored in."""
     files = Mapped()
-    return {name: checksum(_as_floats(files.bits(h), h.dtype).view(np.uint32)) for name, h in tensors.items()}
-
-
-def _as_floats(bits: Bits, dtype: str) -> NDArray[np.float32]:
-    if dtype == "F16":
-        return bits.view(np.float16).astype(np.float32)
-    return (bits.astype(np.uint32) << 16 * (dtype == "BF16")).view(np.float32)
+    return {name: checksum(as_floats(files.bits(h), h.dtype).view(np.uint32)) for name, h in tensors.items()}

@@ -53,7 +53,7 @@ async def find_card(model: ModelSettings, controller: Handle, scratch: Path) -> 
             raise
     folder = Path(gate.store.folder)
     if not gate.store.is_here:
-        depot = Depot(folder := scratch / f"{folder.name}-{gate.store.mark}")
+        depot = Depot(folder := gate.store.copy_under(scratch))
         for name in (gate.manifest, *gate.describing):
             await depot.fetch(name, (gate.store.address,))
     return read_card(replace(model, model=str(folder), revision=gate.manifest))

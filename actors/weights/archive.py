@@ -152,8 +152,7 @@ class Archive:
     ) -> None:
         staging.whole = True
         for source in await self.run(list_allowed, card, folder, allowed):
-            await self.run(copy_file, source, path := staging.new_path())
-            await self.run(staging.admit, path, str(source))
+            await self._take_copy(staging, source)
             progress()
 
     async def seal(self, staging: Staging, base: Tensors, original: bool = False) -> str:
@@ -188,6 +187,10 @@ class Archive:
 
         self._threads.submit(remove, new_stamp())
 
+    async def _take_copy(self, staging: Staging, source: Path, trusted: bool = False) -> None:
+        await self.run(copy_file, source, path := staging.new_path())
+        await self.run(staging.admit, path, str(source), trusted)
+
     async def _copy_in(self, config: EngineConfig, card: ModelCard, intact: bool) -> None:
         for source in describing_files(card.folder):
             await self.run(copy_file, source, self.folder / source.name)
@@ -195,8 +198,7 @@ class Archive:
             staging = self.open(config, card)
             try:
                 for source in weight_files(card.folder):
-                    await self.run(copy_file, source, path := staging.new_path())
-                    await self.run(staging.admit, path, str(source), True)
+                    await self._take_copy(staging, source, trusted=True)
                 self.save(current=Version(self.saved.current.label, await self.seal(staging, {}, original=True)))
             finally:
                 self.close(staging)

@@ -42,6 +42,10 @@ class Source:
     def is_here(self) -> bool:
         return os.path.exists(os.path.join(self.folder, self.mark))
 
+    def copy_under(self, scratch: Path) -> Path:
+        """The folder for its files, on a node where it is not."""
+        return scratch / f"{Path(self.folder).name}-{self.mark}"
+
 
 @dataclass(frozen=True)
 class Upload:

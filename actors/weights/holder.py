@@ -48,7 +48,7 @@ class Holder:
         """The config that loads the current version, if the store has it."""
         self._folder = Path(regime.store.folder)
         if not regime.store.is_here:
-            self._depot = await asyncio.to_thread(claim, self._scratch / f"{self._folder.name}-{regime.store.mark}")
+            self._depot = await asyncio.to_thread(claim, regime.store.copy_under(self._scratch))
             self._folder, self.relay = self._depot.folder, await self._depot.listen(host)
         if not (name := regime.stance.manifest):
             return None
@@ -99,12 +99,11 @@ class Holder:
         self.stance, self._refill = self._wanted, None
 
     async def _plan(self, runner: Runner, name: str, regime: Regime) -> Callable[[], None] | None:
-        await self._fetch([name], regime)
-        if "weights" not in self.stance.asleep and not (
-            self._opened.get(name) or read_manifest(self._folder / name).content
-        ):
-            self._held = _identify(read_manifest(self._folder / name))
-            return None  # it is the store's copy of what this rank started with
+        if "weights" not in self.stance.asleep and name not in self._opened:
+            await self._fetch([name], regime)
+            if not (manifest := read_manifest(self._folder / name)).content:
+                self._held = _identify(manifest)
+                return None  # it is the store's copy of what this rank started with
         opened = await self._open(name, regime)
         refill = plan_refill(runner.model, opened.checkpoint, self._changed(opened.manifest))
 

@@ -22,7 +22,17 @@ from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, apply_delta, checks
 from shoal.api.errors import quoted
 from shoal.configs.engine import StartupError
 from shoal.models.card import ModelCard
-from shoal.models.headers import ITEM_BYTES, Bits, Header, Mapped, check_type, data_size, encode_header, read_file
+from shoal.models.headers import (
+    ITEM_BYTES,
+    Bits,
+    Header,
+    Mapped,
+    as_floats,
+    check_type,
+    data_size,
+    encode_header,
+    read_file,
+)
 from shoal.models.manifest import SUFFIX, Manifest
 from shoal.models.names import EMBEDDING, HEAD, list_targets
 
@@ -209,9 +219,7 @@ def _inspect(bits: Bits, dtype: str) -> tuple[str, float]:
     for start in range(0, len(flat), _CHUNK):
         digest.update((chunk := flat[start : start + _CHUNK]).data)
         largest = max(largest, int(chunk.max()) - sign, int(chunk.view(f"<i{bits.itemsize}").max()))
-    if dtype == "F16":
-        return digest.hexdigest(), float(np.uint16(largest).view(np.float16))
-    return digest.hexdigest(), float(np.uint32(largest << 16 * (dtype == "BF16")).view(np.float32))
+    return digest.hexdigest(), float(as_floats(np.array([largest], bits.dtype), dtype)[0])
 
 
 def _assemble(
