@@ -14,6 +14,7 @@ from shoal.actors.kv.shelf import Shelf
 from shoal.actors.kv.supplier import Supplier
 from shoal.configs.engine import EngineConfig
 from shoal.configs.stores import read_store_urls
+from shoal.engine.annex import in_annex
 from shoal.engine.group import Meeting
 from shoal.engine.lodging import Needs
 from shoal.engine.loop import EngineLoop
@@ -70,7 +71,8 @@ class EngineServer:
         if not self.engine.leads:
             return None, port
         if urls:
-            self._saver = Saver(self.engine, pages, runner.pool.page_bytes, self._config.kv_store_write == "back")
+            sizes = [pool.page_bytes for pool in runner.pools]
+            self._saver = Saver(self.engine, pages, sizes, self._config.kv_store_write == "back")
         self._peers = Peers(self.engine, runner, pages)
         self._supplier = Supplier(self.engine, pages, self._peers, self._saver)
         await self._supplier.attach()
@@ -217,8 +219,9 @@ class EngineServer:
         if self._saver:
             self._saver.note(entries)
         for key, present in entries:
-            changes[short := wire.short_key(key)] = present
-            (self._cached.add if present else self._cached.discard)(short)
+            if not in_annex(key):
+                changes[short := wire.short_key(key)] = present
+                (self._cached.add if present else self._cached.discard)(short)
         loads = {gateway: (len(gateway.requests), sum(gateway.owed.values())) for gateway in self._gateways}
         sequences, owed = map(sum, zip((0, 0), *loads.values(), strict=True))
         for gateway, (own_sequences, own_owed) in loads.items():

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeVar
 
 POOL_SHARE = 8  # by default a KV pool on the CPU takes one part in this many of the free memory
+STEP_ROWS = 512  # the default for most tokens in one step, unless the device has its own
 
 T = TypeVar("T")
 

@@ -1,29 +1,29 @@
-"""Which KV pages hold what. Only page numbers live here; the tensors are the runner's.
+"""Which KV pages hold what, and which are each sequence's.
 
 A full page is known by a hash that chains over all the tokens up to its end, so the dictionary of
 keys is a radix tree with one page per edge. Pages are released deepest first and evicted oldest
-first, so a page never outlives its parent. Those of open sessions are evicted last.
+first, so a page never outlives its parent.
+
+These pages are of the layers that attend to the whole past. Any others have theirs in the `annex`.
 """
 
 import hashlib
-import itertools
-import time
 from array import array
-from collections import Counter, OrderedDict, deque
-from collections.abc import Iterable
-from typing import NamedTuple, TypeAlias
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
 
+from shoal.engine.annex import Annex, Places
+from shoal.engine.index import Journal, PageIndex
 from shoal.engine.request import Request
 from shoal.engine.sequence import Sequence
 
-Journal: TypeAlias = deque[tuple[bytes, bool]]  # each key as it enters the index (True) or leaves it
 
-SESSION_SECONDS = 600  # that an unused session's pages go before others
+class Estate(NamedTuple):
+    """The KV of a sequence that no other engine could compute."""
 
-
-class Spot(NamedTuple):
-    page: int
-    life: int
+    computed: int
+    pages: list[int]
+    annex: list[int]
 
 
 def chain(*parts: bytes) -> bytes:
@@ -44,25 +44,13 @@ def _root(model_hash: bytes, request: Request) -> bytes:
     return chain(root, b"prefilled by", request.prefilled_by) if request.prefilled_by else root
 
 
-class PageCache:
-    def __init__(self, size: int, page_size: int, model_hash: bytes, journal: Journal | None = None) -> None:
-        self.size, self.page_size = size, page_size
-        self._model_hash = model_hash
-        self._journal: Journal = deque(maxlen=0) if journal is None else journal
-        self._holders = [0] * size
-        self._lives = [0] * size  # how often each has been allocated
-        self._blank = list(reversed(range(size)))  # a stack: reuse spares touching fresh memory
-        self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and unheld, next to be evicted first
-        self._page_of: dict[bytes, int] = {}
-        self._key_of: dict[int, bytes] = {}
-        self._borrowed: set[int] = set()  # since the last flush
-        self._sessions: dict[str, tuple[float, array[int]]] = {}  # when each was last used, the earliest first
-        self._wanted: dict[int, int] = {}  # by how many sessions
-        self._warm: set[int] = set()  # wanted and unheld
-
-    @property
-    def available(self) -> int:
-        return len(self._blank) + len(self._idle) + len(self._warm)
+class PageCache(PageIndex):
+    def __init__(
+        self, size: int, page_size: int, model_hash: bytes, journal: Journal | None = None, annex: Annex | None = None
+    ) -> None:
+        super().__init__(size, journal)
+        self.page_size, self.annex, self._model_hash = page_size, annex, model_hash
+        self.pools: list[PageIndex] = [self, annex] if annex else [self]
 
     def key(self, seq: Sequence, index: int) -> bytes:
         """Of one of its full pages."""
@@ -73,7 +61,115 @@ class PageCache:
         return seq.keys[index]
 
     def share(self, seq: Sequence) -> None:
-        """Extends the sequence's shared pages: takes those that the index has, and adds its own.
+        """Moves the sequence on past all that is cached of it."""
+        self._extend(seq)
+        if not self.annex:
+            seq.computed = max(seq.computed, min(seq.shared * self.page_size * seq.exact, seq.first_needed))
+        elif seq.exact:
+            self.annex.resume(seq)
+
+    def spared(self, seq: Sequence) -> range:
+        """From the pages that it has no need of any more, to the last that would spare it a row if it were cached."""
+        size = self.page_size
+        if self.annex:
+            return range(seq.computed // size, seq.first_needed // size)
+        return range(seq.shared, min(len(seq.tokens) // size, -(-seq.first_needed // size)))
+
+    def resumable(self, keys: list[bytes], count: int) -> int:
+        """Of that many cached pages, those that a sequence need not compute. Any thread may ask."""
+        return self.annex.resumable(keys, count) if self.annex else count
+
+    def fits(self, seq: Sequence, stop: int, spare: int, without: Collection[Sequence] = ()) -> bool:
+        """Whether it could run up to there, with those released. Each pool that it takes from has pages to `spare`."""
+        if not self.has_room(self._missing(seq), spare, (other.pages for other in without)):
+            return False
+        held = (other.annex.values() for other in without)
+        return not self.annex or self.annex.has_room(self.annex.missing(seq, stop), spare, held)
+
+    def reserve(self, seq: Sequence) -> None:
+        """For all the tokens that it has. Its pages in the annex come with each chunk."""
+        for _ in range(self._missing(seq)):
+            seq.pages.append(self._allocate())
+
+    def awaits(self, seq: Sequence) -> bool:
+        return bool(self.annex and self.annex.awaits(seq))
+
+    def advance(self, seq: Sequence, stop: int) -> Places | None:
+        """Its rows up to there are in the step."""
+        places = self.annex.take(seq, stop) if self.annex else None
+        seq.advance(stop - seq.computed)
+        self._extend(seq)
+        return places
+
+    def close_step(self, seqs: Iterable[Sequence]) -> None:
+        if self.annex:
+            self.annex.trim(seqs)
+
+    def rewind(self, seq: Sequence) -> None:
+        seq.rewind()
+        if self.annex:
+            self.annex.rewind(seq)
+
+    def seal(self, seq: Sequence) -> None:
+        """It keeps its KV, though that no longer follows from its tokens."""
+        seq.exact = False
+        if self.annex:
+            self.annex.seal(seq)
+
+    def release(self, seq: Sequence) -> None:
+        """Its shared pages stay cached until their room is needed."""
+        if self.annex:
+            self.annex.release(seq)
+        for page in reversed(seq.pages):
+            self._drop(page)
+        seq.pages, seq.shared, seq.computed, seq.exact = array("i"), 0, 0, True
+
+    def keep(self, seq: Sequence) -> None:
+        """For one that ends. Its shared pages become its session's."""
+        self._want(seq.request.session, seq.pages[: seq.shared * seq.exact])
+        if self.annex:
+            self.annex.keep(seq)
+
+    def forget(self, session: str) -> None:
+        for pool in self.pools:
+            PageIndex.forget(pool, session)
+
+    def flush(self, model_hash: bytes) -> None:
+        """Empties the index, and makes later keys for that model."""
+        self._model_hash = model_hash
+        for pool in self.pools:
+            pool.empty()
+
+    def pin_estate(self, seq: Sequence) -> Estate:
+        computed, annex = self.annex.estate(seq) if self.annex else (seq.computed, [])
+        estate = Estate(computed, list(seq.pages[: -(-computed // self.page_size)]), annex)
+        for pool, pages in zip(self.pools, estate[1:], strict=False):
+            pool.pin_pages(pages)
+        return estate
+
+    def give_back_estate(self, estate: Estate) -> None:
+        for pool, pages in zip(self.pools, estate[1:], strict=False):
+            pool.give_back(pages)
+
+    def bequeath(self, estate: Estate, seq: Sequence) -> bool:
+        """Makes borrowed pages a new sequence's own. Not after a flush."""
+        current = [pool.call_in(pages) for pool, pages in zip(self.pools, estate[1:], strict=False)]
+        computed = min(estate.computed, seq.first_needed)
+        if not (computed and all(current)) or (self.annex and computed < estate.computed):
+            self.give_back_estate(estate)
+            return False
+        needed = -(-computed // self.page_size)
+        self.give_back(estate.pages[needed:])
+        seq.pages, seq.computed, seq.exact = array("i", estate.pages[:needed]), computed, False
+        if self.annex:
+            self.annex.inherit(seq, estate.annex)
+        return True
+
+    def _missing(self, seq: Sequence) -> int:
+        return -(-seq.length // self.page_size) - len(seq.pages)
+
+    def _extend(self, seq: Sequence) -> None:
+        """Its shared pages: takes those that the index has, and adds its own.
 
         A page is added as soon as its rows are scheduled. Each layer stores before it attends, so
         another sequence can read the page in that same step, and a common prefix is computed once.
@@ -86,148 +182,10 @@ class PageCache:
                 for own in seq.pages[seq.shared : seq.shared + 1]:
                     self._drop(own)
                 seq.pages[seq.shared : seq.shared + 1] = array("i", [page])
-                seq.computed = max(seq.computed, min(end, seq.first_needed))
             elif end <= seq.computed:
                 self._index(key, seq.pages[seq.shared])
             else:
                 break
             seq.shared += 1
-
-    def missing(self, seq: Sequence) -> int:
-        """Pages that the sequence lacks for the tokens that it has."""
-        return -(-seq.length // self.page_size) - len(seq.pages)
-
-    def held_only_by(self, seqs: Iterable[Sequence]) -> int:
-        """Pages that releasing all of these would make available."""
-        holds = Counter(page for seq in seqs for page in seq.pages)
-        return sum(self._holders[page] == count for page, count in holds.items())
-
-    def reserve(self, seq: Sequence) -> None:
-        for _ in range(self.missing(seq)):
-            seq.pages.append(self._allocate())
-
-    def release(self, seq: Sequence) -> None:
-        """Its shared pages stay cached until their room is needed."""
-        for page in reversed(seq.pages):
-            self._drop(page)
-        seq.pages, seq.shared, seq.computed, seq.exact = array("i"), 0, 0, True
-
-    def keep(self, seq: Sequence) -> None:
-        """For one that ends. Its shared pages become its session's. All sessions get half of the pool."""
-        if session := seq.request.session:
-            self.forget(session)
-            pages = seq.pages[: min(seq.shared * seq.exact, self.size // 2)]
-            self._sessions[session] = time.monotonic(), pages
-            self._wanted.update((page, self._wanted.get(page, 0) + 1) for page in pages)
-        while self._sessions:
-            oldest, (used, _) = next(iter(self._sessions.items()))
-            if len(self._wanted) <= self.size // 2 and time.monotonic() - used < SESSION_SECONDS:
-                break
-            self.forget(oldest)
-
-    def forget(self, session: str) -> None:
-        """Its pages stay cached as any others."""
-        for page in reversed(self._sessions.pop(session)[1]) if session in self._sessions else ():
-            if others := self._wanted.pop(page) - 1:
-                self._wanted[page] = others
-            elif page in self._warm:
-                self._warm.remove(page)
-                self._idle[page] = None
-
-    def flush(self, model_hash: bytes) -> None:
-        """Empties the index, and makes later keys for that model. Pages that are held stay with their holders."""
-        for session in list(self._sessions):
-            self.forget(session)
-        self._journal.extend((key, False) for key in self._page_of)
-        self._blank += self._idle
-        self._model_hash, self._idle, self._page_of, self._key_of = model_hash, OrderedDict(), {}, {}
-        self._borrowed.clear()
-
-    # For pages that travel between engines. What is pinned or borrowed is held until `give_back`.
-
-    def pin(self, keys: list[bytes]) -> list[int]:
-        """The pages of as many leading keys as the index has."""
-        pages = []
-        for key in keys:
-            if (page := self._page_of.get(key)) is None:
-                break
-            self._hold(page)
-            pages.append(page)
-        return pages
-
-    def pin_pages(self, pages: list[int]) -> None:
-        for page in pages:
-            self._hold(page)
-
-    def borrow(self, count: int) -> list[int]:
-        """Pages to write to. Half of what is available is left, for the running sequences to grow into."""
-        pages = [self._allocate() for _ in range(min(count, self.available // 2))]
-        self._borrowed.update(pages)
-        return pages
-
-    def lend(self, pages: list[int]) -> None:
-        """Makes a sequence's blank pages borrowed too."""
-        self.pin_pages(pages)
-        self._borrowed.update(pages)
-
-    def give_back(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
-        """`filled` are borrowed pages that now hold what their keys say."""
-        for key, page in filled:
-            if key not in self._page_of and page in self._borrowed:
-                self._index(key, page)
-        self._borrowed.difference_update(pages)
-        for page in reversed(pages):
-            self._drop(page)
-
-    def bequeath(self, pages: list[int], computed: int, seq: Sequence) -> bool:
-        """Makes borrowed pages, with that many tokens' inexact KV, a new sequence's own. Not after a flush."""
-        computed = min(computed, seq.first_needed) if self._borrowed.issuperset(pages) else 0
-        needed = -(-computed // self.page_size)
-        self._borrowed.difference_update(pages)
-        self.give_back(pages[needed:])
-        seq.pages, seq.computed, seq.exact = array("i", pages[:needed]), computed, not needed
-        return bool(needed)
-
-    # For pages that are saved. They are not held, so that no store can keep a sequence from its room.
-
-    def find(self, key: bytes) -> Spot | None:
-        """Any thread may ask. If it finds the same before and after it reads the page, it has read that key's."""
-        page = self._page_of.get(key)
-        return None if page is None else Spot(page, self._lives[page])
-
-    def endangered(self, share: float) -> list[bytes]:
-        """The keys that would be evicted first, if that share of the pool were needed."""
-        count = max(0, int(share * self.size) - len(self._blank))
-        return [self._key_of[page] for page in itertools.islice(self._idle, count)]
-
-    def _allocate(self) -> int:
-        if self._blank:
-            page = self._blank.pop()
-        else:
-            while not self._idle:
-                self.forget(next(iter(self._sessions)))
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[key := self._key_of.pop(page)]
-            self._journal.append((key, False))
-        self._holders[page] = 1
-        self._lives[page] += 1
-        return page
-
-    def _index(self, key: bytes, page: int) -> None:
-        self._page_of[key], self._key_of[page] = page, key
-        self._journal.append((key, True))
-
-    def _hold(self, page: int) -> None:
-        self._holders[page] += 1
-        self._idle.pop(page, None)
-        self._warm.discard(page)
-
-    def _drop(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page] == 0:
-            if page in self._wanted:
-                self._warm.add(page)
-            elif page in self._key_of:
-                self._idle[page] = None
-            else:
-                self._blank.append(page)
+        if self.annex and seq.exact:
+            self.annex.offer(seq)

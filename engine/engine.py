@@ -5,11 +5,13 @@ from collections import deque
 from collections.abc import Callable
 
 from shoal.configs.engine import EngineConfig
-from shoal.engine.cache import Journal, PageCache
+from shoal.engine.annex import Annex, States, Windows
+from shoal.engine.cache import Estate, PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.custom import CustomProcessors
 from shoal.engine.group import Meeting
 from shoal.engine.guide import Guides
+from shoal.engine.index import Journal
 from shoal.engine.lodging import Lodging
 from shoal.engine.request import FIRST_VERSION, Output, Request, Stats, Work, check_request
 from shoal.engine.runner import Runner
@@ -53,10 +55,16 @@ class Engine:
 
     def reset(self) -> None:
         """Forgets every request and cached page. It is the only safe call after a step has raised."""
-        self.cache = cache = PageCache(self.runner.pages, self.ops.page_size, self.runner.model_hash, self._journal)
-        self.supply, capacity = Supply(cache, self.after_launched), self.runner.capacity
+        runner, size, journal = self.runner, self.ops.page_size, self._journal
+        annex: Annex | None = None
+        if runner.appetite.recurrent:
+            annex = States(runner.annex_pages, size, journal)
+        elif runner.appetite.window:
+            annex = Windows(runner.annex_pages, size, runner.appetite.reach, journal)
+        self.cache = cache = PageCache(runner.pages, size, runner.model_hash, journal, annex)
+        self.supply, capacity = Supply(cache, self.after_launched), runner.capacity
         self._scheduler = Scheduler(cache, capacity.sequences, capacity.rows, self._stages, self.supply)
-        self.brought: dict[str, tuple[list[int], int]] = {}  # from `pin_inexact` elsewhere, in borrowed pages
+        self.brought: dict[str, Estate] = {}  # from `pin_inexact` elsewhere, in borrowed pages
         self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
         self.lodging.clear()
 
@@ -77,13 +85,9 @@ class Engine:
         self.lodging.enter(seq)
         self._scheduler.add(seq, self.brought.pop(request.heir_of, None))
 
-    def pin_inexact(self, request_id: str) -> tuple[list[int], int]:
-        """The pages of a sequence whose KV no other engine could compute, and the tokens that they hold."""
+    def pin_inexact(self, request_id: str) -> Estate | None:
         seq = self._scheduler.sequences.get(request_id)
-        if not seq or seq.exact:
-            return [], 0
-        self.cache.pin_pages(pages := list(seq.pages))
-        return pages, seq.computed
+        return self.cache.pin_estate(seq) if seq and not seq.exact else None
 
     def abort(self, request_id: str) -> None:
         if seq := self._scheduler.sequences.get(request_id):
@@ -109,7 +113,7 @@ class Engine:
         step = self._launch(outputs)
         if self._launched and not (step and len(self._launched) < self._depth):
             outputs += self._accept()
-        done = (1, len(step.batch.tokens), len(step.batch.pages)) if step and step.batch.tokens else (0, 0, 0)
+        done = (1, len(step.batch.tokens), step.batch.page_starts[-1]) if step and step.batch.tokens else (0, 0, 0)
         self._work = self._work.plus(Work(*done, time.perf_counter() - began))
         if self.supply.under_way and not (step or outputs or self._launched):
             time.sleep(_NAP_SECONDS)  # some wait for room that a load holds, and the load needs the GIL
@@ -145,7 +149,7 @@ class Engine:
             # It may have stopped or been aborted since. Its row did no harm: the device runs steps
             # in order, so the next owner of its pages writes after it.
             if seq.void:
-                seq.rewind()
+                self.cache.rewind(seq)
             elif self._scheduler.sequences.get(seq.request.id) is seq:
                 outputs.append(seq.accept(token, score))
                 outputs[-1].version, outputs[-1].vector = self.version, vector
@@ -167,7 +171,7 @@ class Engine:
         return Stats(
             running=len(scheduler.resident),
             waiting=len(scheduler.sequences) - len(scheduler.resident),
-            kv_usage=1 - cache.available / cache.size,
+            kv_usage=max(1 - pool.available / pool.size for pool in cache.pools),
             kv_pages=cache.size,
             page_size=cache.page_size,
             preemptions=scheduler.preemptions,

@@ -11,11 +11,12 @@ from typing import TypeVar
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.layout import read_layout
-from shoal.engine.cache import Journal, PageCache
+from shoal.engine.cache import PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.engine import Engine
 from shoal.engine.follower import Follower
 from shoal.engine.group import Meeting
+from shoal.engine.index import Journal
 from shoal.engine.lodging import Lodging
 from shoal.engine.request import Output, Request, Stats
 from shoal.engine.runner import Runner

@@ -1,8 +1,9 @@
 """One rank's KV pages, as tensors and as the bytes that travel to another replica or to a store."""
 
 import contextlib
+import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.kernels.backend import Backend
-from shoal.kernels.shapes import Heads
+from shoal.kernels.shapes import Heads, Recurrence
 
 Bytes = NDArray[np.uint8]
 
@@ -21,12 +22,18 @@ class Pool:
     The bytes are in the backend's own layout. `heads` picks some of the rank's KV heads, for a rank that has others.
     """
 
-    def __init__(self, ops: Backend, pages: int, layout: list[Heads], layers: range) -> None:
-        self.layers = layers
-        self.caches = [ops.new_cache(pages, heads) for heads in layout]
+    def __init__(self, ops: Backend, pages: int, layout: Mapping[int, Heads | Recurrence]) -> None:
+        """There may be no layers."""
+        self.caches = {
+            layer: ops.new_cache(pages, kept) if isinstance(kept, Heads) else ops.new_states(pages, kept)
+            for layer, kept in layout.items()
+        }
         self._ops, self._layout = ops, layout
-        self._ends = np.cumsum([cache[0].nbytes for cache in self.caches])  # of each layer, within a whole page
-        self.page_bytes = int(self._ends[-1])
+        ends = [0, *itertools.accumulate(cache[0].nbytes for cache in self.caches.values())]
+        self._spans = dict(zip(layout, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))  # in a page
+        self.page_bytes = ends[-1]
+        self._dtype = next((cache.dtype for cache in self.caches.values()), ops.dtype)
+        self._anything = torch.zeros(1, device=ops.device)
         self._usable, self._lock = True, threading.Lock()
 
     def set_usable(self, usable: bool) -> None:
@@ -46,39 +53,45 @@ class Pool:
 
     def is_finite(self, data: Bytes) -> bool:
         """As integers, infinities and NaNs are the largest of their sign."""
-        dtype = self._ops.dtype
+        dtype = self._dtype
         signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
         infinities = torch.tensor([torch.inf, -torch.inf], dtype=dtype).view(torch.uint8).numpy()
         return bool(
-            data.view(signed).max() < infinities.view(signed)[0]
-            and data.view(unsigned).max() < infinities.view(unsigned)[1]
+            data.view(signed).max(initial=0) < infinities.view(signed)[0]
+            and data.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
         )
 
     def read_whole(self, pages: list[int]) -> list[memoryview | None]:
         """Each page's layers in turn; or None, if it has a number that is not finite."""
         whole = np.empty((len(pages), self.page_bytes), np.uint8)
-        for layer, part in zip(self.layers, np.split(whole, self._ends[:-1], axis=1), strict=True):
-            part[:] = self.read(layer, pages)
+        for layer, span in self._spans.items():
+            whole[:, span] = self.read(layer, pages)
         return [page.data if self.is_finite(page) else None for page in whole]
 
     def write_whole(self, pages: list[int], data: Sequence[bytes | memoryview]) -> None:
         whole = np.stack([np.frombuffer(page, np.uint8) for page in data])
-        for layer, part in zip(self.layers, np.split(whole, self._ends[:-1], axis=1), strict=True):
-            self.write(layer, pages, part)
+        for layer, span in self._spans.items():
+            self.write(layer, pages, whole[:, span])
 
     def wait(self) -> None:
         """Until the device has done all that is queued."""
-        with self._open(self.layers[0], [], None) as (cache, _):
-            self._ops.download(cache.view(-1)[:1])()
+        with self._awake():
+            self._ops.download(self._anything)()
 
     @contextlib.contextmanager
-    def _open(self, layer: int, pages: list[int], heads: slice | None) -> Iterator[tuple[Tensor, Tensor]]:
+    def _awake(self) -> Iterator[None]:
         with self._lock:
             if not self._usable:
                 raise OSError("the KV pool is asleep")
-            cache = self.caches[number := self.layers.index(layer)]
+            yield
+
+    @contextlib.contextmanager
+    def _open(self, layer: int, pages: list[int], heads: slice | None) -> Iterator[tuple[Tensor, Tensor]]:
+        with self._awake():
+            cache = self.caches[layer]
             if heads:
-                if (split := self._ops.by_head(cache, self._layout[number])) is None:
+                kept = self._layout[layer]
+                if not isinstance(kept, Heads) or (split := self._ops.by_head(cache, kept)) is None:
                     raise OSError("this device cannot take its pages apart")
                 cache = split[:, heads]
             yield cache, torch.from_numpy(np.array(pages, np.int64)).to(cache.device)

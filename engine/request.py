@@ -107,7 +107,7 @@ class Work(NamedTuple):
 class Stats:
     running: int = 0
     waiting: int = 0
-    kv_usage: float = 0.0  # the share of pages that requests hold; idle cached pages are not counted
+    kv_usage: float = 0.0  # the share of pages that requests hold, in the fuller pool; not of idle cached pages
     kv_pages: int = 0
     page_size: int = 0
     preemptions: int = 0

@@ -14,12 +14,14 @@ from torch import Tensor
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine import sampler
+from shoal.engine.annex import Places
 from shoal.engine.group import Group, Meeting
 from shoal.engine.order import Order
 from shoal.engine.pool import Pool
 from shoal.engine.processors import Rows
 from shoal.engine.request import Part, Request, SamplingParams
 from shoal.engine.sequence import Sequence
+from shoal.engine.sizing import Appetite
 from shoal.engine.step import Chunk, Result, Step, build_step
 from shoal.kernels.backend import Backend, Replay, Room
 from shoal.kernels.batch import Batch, Capacity, padded
@@ -61,15 +63,19 @@ class Runner:
         if config.mixes_layouts and not card.content:
             self.kin = hash_kin(self.model, hash_tensors(card.headers, group.rank, group.layout.size, group.gather))
         self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=ops.device)
-        page_bytes = sum(ops.new_cache(1, heads).nbytes for heads in self.model.cache_layout)
+        main, annex = (pool.page_bytes for pool in self._new_pools(1, 1))
+        kind = (spec.shed_window * ops.sheds, bool(spec.recurrent))
+        limits = (card.context, self.capacity.sequences, self.capacity.rows)
+        self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
         room = ops.kv_room(self._rehearse)
         aside = 0 if ops.device.type == "cpu" else self.adapter_bytes  # host memory is taken only as adapters come
-        pool = _pool_bytes(config.kv_cache_memory_bytes, Room(room.usual - aside, room.most), table * page_bytes)
+        pool = _pool_bytes(config.kv_cache_memory_bytes, Room(room.usual - aside, room.most), appetite.one_context)
         if aside:
             self.adapter_bytes = max(1, min(aside, *group.gather(room.most - pool)))
-        self.pages: int = min(group.gather(pool // page_bytes))
-        self.pool = Pool(ops, self.pages, self.model.cache_layout, self.model.shard.layers)
-        self._forwards = self._over(self.pool)
+        self.annex_pages: int = min(group.gather(appetite.annex_pages(pool)))
+        self.pages: int = min(group.gather(appetite.pages(pool, self.annex_pages)))
+        self.pools = self._new_pools(self.pages, self.annex_pages)  # the main one, and the annex
+        self._forwards = self._over(self.pools)
         self._restores: dict[str, Callable[[], None]] = {}  # for each part that is asleep
         if self.model.experts:
             self.model.experts.counts.zero_()
@@ -90,17 +96,26 @@ class Runner:
     def set_asleep(self, parts: Set[Part]) -> None:
         """As a staged change. Those parts give back their memory, and the others have it again, without its
         content. No step can run until all are awake."""
-        memory = {"weights": self.model.weight_memory(), "kv_cache": self.pool.caches, "cuda_graph": []}
+        memory = {"weights": self.model.weight_memory(), "kv_cache": self.kv_memory(), "cuda_graph": []}
         if parts:
             self._forwards = []
-            self.pool.set_usable(False)
+            for pool in self.pools:
+                pool.set_usable(False)
         for part in parts - self._restores.keys():
             self._restores[part] = self.ops.release(memory[part])
         for woken in self._restores.keys() - parts:
             self._restores.pop(woken)()
         if not (parts or self._forwards):
-            self._forwards = self._over(self.pool)
-            self.pool.set_usable(True)
+            self._forwards = self._over(self.pools)
+            for pool in self.pools:
+                pool.set_usable(True)
+
+    def kv_memory(self) -> list[Tensor]:
+        return [cache for pool in self.pools for cache in pool.caches.values()]
+
+    def wait(self) -> None:
+        """As `Pool.wait`."""
+        self.pools[0].wait()
 
     def run(self, order: Order) -> Tensor:
         """Queues the forward pass on the device. An order may have only commits, and no rows."""
@@ -156,13 +171,16 @@ class Runner:
         experts = sampler.report_experts(step, self.model)
         return lambda: experts(Result(tokens(), [wait() for wait in scores]))
 
-    def _over(self, pool: Pool) -> list[Replay]:
+    def _new_pools(self, *pages: int) -> list[Pool]:
+        return [Pool(self.ops, count, layout) for count, layout in zip(pages, self.model.cache_layouts, strict=True)]
+
+    def _over(self, pools: list[Pool]) -> list[Replay]:
         """The forward pass; and a second for steps with adapters, so that the others pay nothing for those."""
         ops, model, in_flight = self.ops, self.model, self._in_flight
 
         def capture(adapted: bool) -> Replay:
             def forward(batch: Batch[Tensor]) -> Tensor:
-                return model(ops.feed(batch.tokens, in_flight), batch, pool.caches, adapted)
+                return model(ops.feed(batch.tokens, in_flight), batch, [pool.caches for pool in pools], adapted)
 
             eager = self._eager or (adapted and not ops.captures_adapters)
             return functools.partial(run_eagerly, ops, forward) if eager else ops.capture(forward, self.capacity)
@@ -172,13 +190,14 @@ class Runner:
     def _rehearse(self) -> object:
         """Runs the largest step, a scored prompt and a long decode on a pool of one page, so that every
         kernel is compiled. All ranks do the same. Returns what holds their memory."""
-        forwards = self._over(Pool(self.ops, 1, self.model.cache_layout, self.model.shard.layers))
+        forwards = self._over(self._new_pools(1, 1))
         capacity, context = self.capacity, self.card.context
 
         def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
             seq = Sequence(Request("", [0] * length, _COSTLIEST), context)
             seq.pages = array("i", [0] * capacity.table)
-            return Chunk(seq, range(length - rows, length), stored=0, scored=range(scored), samples=True)
+            annex = Places([0] * rows, seq.pages[: math.ceil(length / self.ops.page_size)])
+            return Chunk(seq, range(length - rows, length), 0, range(scored), samples=True, annex=annex)
 
         count = min(capacity.rows, capacity.sequences)
         heights = [min(context, (capacity.rows + i) // count) for i in range(count)]
@@ -202,7 +221,6 @@ def _step_rows(config: EngineConfig, card: ModelCard, ops: Backend) -> int:
 
 
 def _pool_bytes(wanted: int | None, room: Room, one_context: int) -> int:
-    """The pool holds at least one whole context, so every request that is accepted can finish."""
     if wanted is not None and wanted < one_context:
         raise StartupError(
             f"too little memory: one full context needs a KV pool of {one_context:,} bytes, not {wanted:,}; "

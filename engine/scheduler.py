@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from operator import attrgetter
 
-from shoal.engine.cache import PageCache
+from shoal.engine.cache import Estate, PageCache
 from shoal.engine.sequence import Sequence
 from shoal.engine.step import Chunk, Step, build_step
 from shoal.engine.supply import Supply
@@ -29,9 +29,8 @@ class Scheduler:
         self._arrivals = itertools.count()
         self._steps = 0
 
-    def add(self, seq: Sequence, brought: tuple[list[int], int] | None = None) -> None:
-        """`brought` is as for `PageCache.bequeath`."""
-        if brought and self.cache.bequeath(*brought, seq):
+    def add(self, seq: Sequence, brought: Estate | None = None) -> None:
+        if brought and self.cache.bequeath(brought, seq):
             self.resident.add(seq)
         seq.rank, seq.arrival_step = (seq.request.priority, next(self._arrivals)), self._steps
         self.sequences[seq.request.id] = seq
@@ -48,7 +47,7 @@ class Scheduler:
         for seq in self.sequences.values():
             seq.keys = []
             if keep and seq in self.resident:
-                seq.exact = False
+                self.cache.seal(seq)
             else:
                 self._evict(seq)
                 seq.forget_scores()
@@ -71,18 +70,22 @@ class Scheduler:
             resident = seq in self.resident
             if not seq.ready or (not places if resident else full or self._supply.defers(seq)):
                 continue
-            if (seq.whole and seq.length > rows) or not self._make_room(seq, victims):
+            self.cache.share(seq)
+            most = rows if seq.whole else min(rows, seq.request.pace or rows)
+            stop = min(seq.length, seq.computed + most, seq.first_needed + logits)
+            if (seq.whole and seq.length > rows) or not self._make_room(seq, stop, victims):
                 full = True
                 continue
-            if not resident and self._supply.intercepts(seq):
+            if (not resident and self._supply.intercepts(seq)) or self.cache.awaits(seq):
                 continue
-            chunk = self._take(seq, rows, logits)
+            chunk = self._take(seq, stop)
             chunks.append(chunk)
             places -= resident
             rows -= len(chunk.positions)
             logits -= max(1, len(chunk.scored) + chunk.samples)
             if rows == 0 or logits == 0:
                 break
+        self.cache.close_step(chunk.seq for chunk in chunks)
         return build_step(chunks, self.cache.page_size) if chunks else None
 
     def _in_order(self) -> Iterator[Sequence]:
@@ -92,35 +95,27 @@ class Scheduler:
         yield from overdue
         yield from (seq for seq in self._ranked if seq not in overdue)
 
-    def _make_room(self, seq: Sequence, victims: set[Sequence]) -> bool:
-        self.cache.share(seq)
-        needed = self.cache.missing(seq)
+    def _make_room(self, seq: Sequence, stop: int, victims: set[Sequence]) -> bool:
         admitting = seq not in self.resident
-        if admitting and needed:  # it leaves a page for each sequence ahead, or would soon be preempted itself
-            needed += len(self.resident) - len(victims)
-        if needed > self.cache.available and needed > self.cache.available + self.cache.held_only_by(victims):
-            if admitting:
-                self.cache.release(seq)
-            return False
-        while needed > self.cache.available:
-            victim = max(victims, key=_rank)
-            victims.remove(victim)
+        # A newcomer leaves a page for each sequence ahead, or would soon be preempted itself.
+        spare = admitting * (len(self.resident) - len(victims))
+        while not self.cache.fits(seq, stop, spare):
+            if not self.cache.fits(seq, stop, spare, without=victims):
+                if admitting:
+                    self.cache.release(seq)
+                return False
+            victims.remove(victim := max(victims, key=_rank))
             self._evict(victim)
             self.preemptions += 1
         self.cache.reserve(seq)
         self.resident.add(seq)
         return True
 
-    def _take(self, seq: Sequence, rows: int, logits: int) -> Chunk:
-        start, unscored = seq.computed, seq.next_unscored
-        rows = rows if seq.whole else min(rows, seq.request.pace or rows)
-        stop = min(seq.length, start + rows, seq.first_needed + logits)
+    def _take(self, seq: Sequence, stop: int) -> Chunk:
+        positions, stored, unscored = range(seq.computed, stop), seq.shared * self.cache.page_size, seq.next_unscored
         scored = range(0) if unscored is None else range(unscored, min(stop, len(seq.request.prompt) - 1))
-        chunk = Chunk(seq, range(start, stop), seq.shared * self.cache.page_size, scored, stop == seq.length)
-        seq.advance(stop - start)
         seq.scored += len(scored)
-        self.cache.share(seq)
-        return chunk
+        return Chunk(seq, positions, stored, scored, stop == seq.length, self.cache.advance(seq, stop))
 
     def _evict(self, seq: Sequence) -> None:
         self.cache.release(seq)

@@ -46,6 +46,10 @@ class Sequence:
         self.pages: array[int] = array("i")
         self.shared = 0  # this many leading pages are in the prefix index, and so are read-only
         self.keys: list[bytes] = []  # of the full pages, as far as they have been needed
+        self.annex: dict[int, int] = {}  # its pages there, by the position where each ends
+        self.offered = 0  # those up to this position have been offered to the index
+        self.fork = 0  # where its tokens left the cached ones
+        self.sealed = 0  # where it has a state that must not change, though it ends no page
         self.arrival_step = 0
         self.rank = (request.priority, 0)
         self.rows_run = 0

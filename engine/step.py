@@ -3,6 +3,7 @@
 from array import array
 from dataclasses import dataclass, field
 
+from shoal.engine.annex import Places
 from shoal.engine.request import Score
 from shoal.engine.sequence import Sequence
 from shoal.kernels.batch import HostBatch, empty_batch
@@ -17,6 +18,7 @@ class Chunk:
     stored: int  # positions below this already have their KV in a shared page
     scored: range  # the positions whose logits score a prompt token
     samples: bool  # the last row yields the next token
+    annex: Places | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +41,8 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
     batch = empty_batch()
     step, scored_rows = Step(batch, [], []), array("i")
     # In page order, sequences with a common prefix are neighbours, and attention reads it once.
-    for chunk in sorted(chunks, key=lambda chunk: chunk.seq.pages):
+    chunks = sorted(chunks, key=lambda chunk: chunk.seq.pages)
+    for chunk in chunks:
         seq, positions, pages = chunk.seq, chunk.positions, chunk.seq.pages
         if chunk.scored:
             step.scoring.append(chunk)
@@ -58,6 +61,11 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         if chunk.samples:
             step.sampling.append(seq)
             batch.outputs.append(len(batch.tokens) - 1)
+    batch.annex_starts[0] = len(batch.pages)
+    for places in (chunk.annex for chunk in chunks if chunk.annex):
+        batch.annex_slots.extend(places.slots)
+        batch.pages.extend(places.table)
+        batch.annex_starts.append(len(batch.pages))
     batch.outputs.extend(scored_rows)
     batch.output_adapters.extend(batch.adapters[row] for row in batch.outputs)
     batch.real[:] = array("i", [len(batch.tokens), len(batch.outputs)])

@@ -17,7 +17,7 @@ _TELLING_ROWS = 64  # in a step whose time says what a prompt's row takes
 class Load:
     claim: Claim
     keys: list[bytes]  # from the sequence's start
-    pages: list[int]  # for the last of those
+    pages: list[int]  # for the last of those. There may be none, if it lacks only the annex
     resumes: bool  # the sequence was preempted, so nobody has looked for these pages
     waiting: list[Sequence]  # the one whose pages they are, and those that will share them
 
@@ -37,7 +37,8 @@ class Supply:
     def defers(self, seq: Sequence) -> bool:
         """For one that has no room yet: whether it is to wait for another's load, and take none meanwhile."""
         for load in self.under_way:
-            if load.first < self._useful(seq) and self._cache.key(seq, load.first) == load.keys[load.first]:
+            first = min(load.first, len(load.keys) - 1)
+            if first < self._cache.spared(seq).stop and self._cache.key(seq, first) == load.keys[first]:
                 seq.loading = True
                 load.waiting.append(seq)
                 return True
@@ -48,8 +49,9 @@ class Supply:
         if not (claim := seq.claim):
             return False
         resumes = claim.offloads and seq.rows_run > 0
-        count = min(len(seq.keys) if resumes else claim.pages, self._useful(seq))
-        if count <= seq.shared:
+        spared = self._cache.spared(seq)
+        count = min(len(seq.keys) if resumes else claim.pages, spared.stop)
+        if count <= spared.start:
             return False
         keys = [self._cache.key(seq, index) for index in range(count)]
         self._cache.lend(pages := list(seq.pages[seq.shared : count]))
@@ -71,8 +73,3 @@ class Supply:
         if rows >= _TELLING_ROWS:
             fresh = seconds / rows * self._cache.page_size
             self.page_seconds = 0.75 * (self.page_seconds or fresh) + 0.25 * fresh
-
-    def _useful(self, seq: Sequence) -> int:
-        """Its leading pages that are full, and that would spare it a row."""
-        size = self._cache.page_size
-        return min(len(seq.tokens) // size, -(-seq.first_needed // size))

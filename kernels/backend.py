@@ -17,12 +17,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import POOL_SHARE
+from shoal.configs.engine import POOL_SHARE, STEP_ROWS
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.collective import Collective, TorchCollective
 from shoal.kernels.dispatch import AllToAllDispatcher, Dispatcher
 from shoal.kernels.peers import Peers
-from shoal.kernels.shapes import EXTRAS, SILU, Gate, Heads, Routing, Traffic
+from shoal.kernels.shapes import EXTRAS, SILU, Gate, Heads, Recurrence, Routing, Traffic
 from shoal.kernels.updates import ExpertUpdates, Updates
 
 Forward: TypeAlias = Callable[[Batch[Tensor]], Tensor]
@@ -78,6 +78,18 @@ class LatentNorm:
 
 
 @dataclass(frozen=True)
+class Coefficients:
+    """A recurrent layer's small weights, in float32."""
+
+    taps: Tensor  # [taps, channels], the earliest row's first
+    tap_bias: Tensor
+    rates: Tensor  # this and the next two have a number for each head
+    step_bias: Tensor
+    skips: Tensor
+    gains: Tensor  # [heads * value], of the result
+
+
+@dataclass(frozen=True)
 class Room:
     """Bytes for the KV pool."""
 
@@ -92,7 +104,7 @@ class Backend(ABC):
     invariant = False  # a row's bits depend on nothing else in its batch
     asynchronous = False  # calls return before the device has done them, so steps are worth overlapping
     collectives = "gloo"  # the torch.distributed backend that joins these devices
-    step_rows = 512  # the default for most tokens in one step
+    step_rows = STEP_ROWS  # the default for most tokens in one step
     captures_torch = False  # `capture` can take a forward pass that makes torch calls between the operations
     captures_adapters = False  # and one that has the operations for adapters
     in_graph = False  # the pass being made has fixed shapes, the same on every rank, and may not read the device
@@ -105,6 +117,11 @@ class Backend(ABC):
     @property
     def encodes(self) -> bool:
         """Whether `attention` heeds `Heads.causal`."""
+        return True
+
+    @property
+    def sheds(self) -> bool:
+        """Whether a pass may give a layer `Batch.in_annex` in place of the batch that was prepared."""
         return True
 
     @property
@@ -297,6 +314,35 @@ class Backend(ABC):
     @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """A result of `linear` becomes cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def scale_columns(self, x: Tensor, gains: Tensor) -> None:
+        """Of a result of `linear`."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> None:
+        """Scales each number of an activation by the sigmoid of its own in a result of `linear`."""
+
+    @abstractmethod
+    def squared_relu(self, product: Tensor) -> Tensor:
+        """An activation, from the result of `linear`."""
+
+    # Recurrent layers. Their batch is `Batch.in_annex`.
+
+    @abstractmethod
+    def new_states(self, pages: int, rule: Recurrence) -> Tensor:
+        """As `new_cache`, in float32."""
+
+    @abstractmethod
+    def recur(
+        self, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """From a result of `linear`, in float32: the heads' results times their gains; and the sum of squares that the
+        norm takes from each, in `rule.square_columns` where other ranks' heads have zeros."""
+
+    @abstractmethod
+    def normalize_heads(self, x: Tensor, squares: Tensor, rule: Recurrence) -> Tensor:
+        """An activation, from those two."""
 
     # Latent attention. A key is a latent, then some channels that RoPE turns. Each has a part of the query.
 

@@ -10,7 +10,8 @@ POOLED = ("first", "last", "max", "sum", "weighted")  # what `Backend.pool` give
 
 # What a model may need, and a device lack.
 SINKS, BIASED_EXPERTS, LATENT = "attention sinks", "experts with biases", "latent attention"
-EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT})
+RECURRENCE = "recurrent layers"
+EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT, RECURRENCE})
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Heads:
     own_scale: float | None = None  # for the scores, in place of the usual one
     causal: bool = True  # or else a query sees its sequence's later rows too
     latent: int = 0  # if so, there is one KV head, whose value is this many leading channels of its key
+    sheds: bool = False  # its pages are in the annex, and go as they leave the window
 
     @property
     def group(self) -> int:
@@ -33,6 +35,55 @@ class Heads:
     @property
     def scale(self) -> float:
         return self.own_scale or float(self.size**-0.5)
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The shape of one recurrent layer. Its input has queries and keys for each group; then for each head values,
+    gates, steps and, in the delta rule, strengths. The first three go through a causal convolution and SiLU.
+
+    Each row shrinks a head's state S [key, value] by exp(-rate * step), where the step is a softplus. Mamba-2 then adds
+    k ⊗ v * step. The delta rule scales q and k to fixed lengths, and adds k ⊗ (v - k·S) * sigmoid(strength). The result
+    is q·S + skip * v, times SiLU of the gate.
+    """
+
+    heads: int
+    groups: int
+    key: int
+    value: int
+    taps: int
+    delta: bool
+    together: int  # heads under one RMS norm, or 0 for no norm
+    gate_first: bool = False  # the norm measures the result after its gate
+    eps: float = 1e-6
+    step_limits: tuple[float, float] = (0.0, math.inf)
+    first_head: int = 0  # among those of all the ranks
+    all_heads: int = 0
+
+    sheds = True  # as `Heads.sheds`
+
+    @property
+    def inner(self) -> int:
+        return self.heads * self.value
+
+    @property
+    def channels(self) -> int:
+        """Of the convolution."""
+        return 2 * self.groups * self.key + self.inner
+
+    @property
+    def columns(self) -> int:
+        """Of the input."""
+        return self.channels + self.inner + self.heads * (1 + self.delta)
+
+    @property
+    def numbers(self) -> int:
+        """That a sequence leaves in the layer, all float32."""
+        return self.inner * self.key + (self.taps - 1) * self.channels
+
+    @property
+    def square_columns(self) -> int:
+        return math.ceil((self.all_heads or self.heads) / GRAIN) * GRAIN
 
 
 class Gate(NamedTuple):

@@ -1,7 +1,7 @@
 """What operations are told of the adapters in a step.
 
 An adapter on a device is one *block* of numbers, in a numbered *slot*. A *site* is a weight that adapters can change,
-and has up to three *parts*, such as queries, keys and values. For each part a block may hold two factors: A
+and has up to four *parts*, such as queries, keys and values. For each part a block may hold two factors: A
 [rank, inputs], then B [width, rank]. For experts they repeat, once for each. Every size is padded to the grain.
 """
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.shapes import GRAIN
 
-MAX_PARTS = 3
+MAX_PARTS = 4
 
 
 @dataclass(frozen=True)

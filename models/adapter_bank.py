@@ -52,7 +52,7 @@ class AdapterBank:
 
     def updates(self, index: int, rows: Tensor) -> Updates:
         site = self._sites[index]
-        widths = tuple(len(outputs.own) for _, outputs in site.parts)
+        widths = tuple(len(outputs) for _, outputs in site.parts)
         return Updates(rows, self._table[index], self._addresses, self._blocks, len(site.inputs.own), widths)
 
     def pack(self, headers: dict[str, Header]) -> Packed:

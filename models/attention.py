@@ -24,11 +24,14 @@ class Attention(nn.Module):
         super().__init__()
         self.ops, shard, spec = rig.ops, rig.shard, rig.shard.spec
         size, width, order = spec.head_size, Cut.whole(spec.width), head_order(spec)
+        sheds = spec.sheds(layer) and rig.ops.sheds
         rule = (layer.window, spec.scales.attention_cap, spec.scales.attention)
-        self.heads = Heads(len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder)
+        self.kept = Heads(len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder, sheds=sheds)
         self.rope = 1 if spec.window_rope and layer.window else 0  # which of the model's
 
-        ends = spec.encoder.attention if spec.encoder else [f"self_attn.{letter}_proj" for letter in "qkvo"]
+        ends = (
+            spec.encoder.attention if spec.encoder else [f"{spec.block.attention}.{letter}_proj" for letter in "qkvo"]
+        )
         *inputs, output = (f"{name}.{end}" for end in ends)
         mixed = q = _channels(shard.queries, spec.query_heads, size)
         k = v = _channels(shard.kv, spec.kv_heads, size)
@@ -36,9 +39,15 @@ class Attention(nn.Module):
             inputs, every = [f"{name}.{spec.block.qkv}"] * 3, spec.query_heads + 2 * spec.kv_heads
             q = _channels(shard.queries, every, size)
             k, v = (_channels(shard.kv, every, size, spec.query_heads + nth * spec.kv_heads) for nth in range(2))
-        cuts = (replace(q, order=order), replace(k, order=order), v)
-        self.qkv = Linear(rig, width, list(zip(inputs, cuts, strict=True)), bias=layer.qkv_bias)
-        self.output = Linear(rig, mixed, [(output, width)], bias=layer.output_bias)
+        q, k, self.gate = replace(q, order=order), replace(k, order=order), None
+        if spec.block.gated_attention:
+            q, gates = (
+                Cut.of(2 * q.size, ((2 * head + half) * size + i for head in shard.queries for i in own or range(size)))
+                for half, own in enumerate((order, ()))
+            )
+            self.gate = Linear(rig, width, [(inputs[0], gates)], bias=layer.qkv_bias)
+        self.qkv = Linear(rig, width, list(zip(inputs, (q, k, v), strict=True)), bias=layer.qkv_bias)
+        self.output = Linear(rig, mixed, [(output, width)], bias=layer.output_bias, gains=spec.scales.after_attention)
 
         self.norms, self.sinks = None, None
         if layer.qk_norm:
@@ -53,10 +62,14 @@ class Attention(nn.Module):
         self, x: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
         qkv, table = self.qkv(x, adapters), rotations[self.rope]
-        queries = self.ops.rope_store(qkv, table, self.norms, self.heads, cache, batch)
+        batch = batch.in_annex() if self.kept.sheds else batch
+        queries = self.ops.rope_store(qkv, table, self.norms, self.kept, cache, batch)
         if self.sinks:
-            return self.ops.attention_with_sinks(queries, self.heads, cache, batch, self.sinks.weight)
-        return self.ops.attention(queries, self.heads, cache, batch)
+            return self.ops.attention_with_sinks(queries, self.kept, cache, batch, self.sinks.weight)
+        attended = self.ops.attention(queries, self.kept, cache, batch)
+        if self.gate:
+            self.ops.sigmoid_gate(attended, self.gate(x, adapters))
+        return attended
 
 
 class _Absorbed(Linear):
@@ -87,7 +100,7 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.ops, own, spec, name = rig.ops, rig.shard.queries, rig.shard.spec, f"{name}.self_attn"
         width, size = Cut.whole(spec.width), latent.plain + spec.head_size
-        self.heads = Heads(len(own), 1, spec.kv_per_head, own_scale=spec.scales.attention, latent=latent.rank)
+        self.kept = Heads(len(own), 1, spec.kv_per_head, own_scale=spec.scales.attention, latent=latent.rank)
 
         halves = head_order(spec) or range(spec.head_size)
         starts = range(0, len(own) * size, size)
@@ -116,7 +129,7 @@ class LatentAttention(nn.Module):
         ops, kv, norm = self.ops, self.kv(x, adapters), LatentNorm(self.kv_norm.weight, _LATENT_EPS)
         if self.q_down:
             x = ops.rms_norm(self.q_down(x, adapters), self.q_norm.weight, _LATENT_EPS)
-        plain, turned = ops.latent_store(self.q(x, adapters), kv, rotations[0], norm, self.heads, cache, batch)
-        mixed = ops.latent_attention(self.absorb(plain, None), turned, self.heads, cache, batch)
+        plain, turned = ops.latent_store(self.q(x, adapters), kv, rotations[0], norm, self.kept, cache, batch)
+        mixed = ops.latent_attention(self.absorb(plain, None), turned, self.kept, cache, batch)
         values: Tensor = self.expand(mixed, None)
         return values

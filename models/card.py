@@ -8,6 +8,7 @@ from tokenizers import Tokenizer
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.families import read_spec
+from shoal.models.families.mixtures import as_stored
 from shoal.models.headers import Header, read_headers
 from shoal.models.hub import locate, read_json
 from shoal.models.manifest import SUFFIX, Manifest, read_manifest
@@ -46,11 +47,15 @@ def read_card(config: EngineConfig) -> ModelCard:
     headers = weights.tensors
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
     ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)
-    spec = with_pooler(spec, model_config, folder, headers, config.convert)
+    spec = as_stored(with_pooler(spec, model_config, folder, headers, config.convert), headers)
     context, longest = spec.contexts()
     context = default_context(spec, folder, context) if spec.pooler else context
     if (config.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
+    if spec.recurrent and config.mixes_layouts:
+        raise StartupError(
+            "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"
+        )
 
     tokenizer, special_tokens = _read_tokenizer(folder), _read_special_tokens(folder)
     generation = read_json(folder / "generation_config.json", required=False)

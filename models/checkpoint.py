@@ -2,7 +2,7 @@
 
 import hashlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,14 @@ class Cut:
     size: int
     own: range
     order: tuple[int, ...] = field(default=(), repr=False)  # if any: each run of that many is taken in this order
+    picks: tuple[int, ...] = field(default=(), repr=False)  # if any: only these are taken, of the whole
+
+    def __len__(self) -> int:
+        return len(self.picks or self.own)
+
+    @classmethod
+    def of(cls, size: int, picks: Iterable[int]) -> "Cut":
+        return cls(size, range(size), picks=tuple(picks))
 
     @classmethod
     def whole(cls, size: int) -> "Cut":
@@ -42,6 +50,8 @@ class Checkpoint:
         for axis, cut in enumerate(cuts):
             if cut.order:
                 bits = bits.take(np.arange(len(cut.own)).reshape(-1, len(cut.order))[:, cut.order].flatten(), axis)
+            if cut.picks:
+                bits = bits.take(cut.picks, axis)
         tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
         if self._hashing:
             digest = hashlib.sha256(f"{name}\0{tensor.dtype}\0{cuts}\0".encode())

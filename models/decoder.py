@@ -1,6 +1,7 @@
 """The native decoder: one transformer, shaped by a `DecoderSpec`, as far as a rank holds it. It runs encoders too."""
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -10,49 +11,69 @@ from shoal.kernels.batch import Batch
 from shoal.models.attention import Attention, LatentAttention
 from shoal.models.ends import Ends, norm_before
 from shoal.models.expert_store import ExpertStore
-from shoal.models.layers import GeluMlp, LayerNorm, Linear, Mlp, Rig, RmsNorm, Weighted
+from shoal.models.layers import LayerNorm, Linear, Mlp, Rig, RmsNorm, UngatedMlp, Weighted
 from shoal.models.mixture import Mixture
 from shoal.models.offload import LayerOffload
+from shoal.models.recurrent import Recurrent
+
+Caches = Sequence[Mapping[int, Tensor]]  # as `Decoder.cache_layouts`
+Mixer = Attention | LatentAttention | Recurrent  # what joins a sequence's rows. `kept` describes its cache
 
 
 class Block(nn.Module):
+    """Its mixers all read the same stream, and then its MLP does."""
+
     def __init__(self, rig: Rig, index: int, experts: ExpertStore | None) -> None:
         super().__init__()
-        self.ops, spec = rig.ops, rig.shard.spec
-        name, layer = spec.layer_name(index), spec.layers[index]
+        self.ops, self.index, spec = rig.ops, index, rig.shard.spec
+        name, layer, names = spec.layer_name(index), spec.layers[index], spec.block
         self.last = index == len(spec.layers) - 1 and not spec.whole
-        self.attention = LatentAttention(rig, name, layer, spec.latent) if spec.latent else Attention(rig, name, layer)
-        self.attention_norm: nn.Module
-        self.mlp_norm: nn.Module
-        self.mlp: Mixture | Mlp | GeluMlp
-        self.after_attention, self.after_mlp = (
-            RmsNorm(rig, f"{name}.{end}") if end else None for end in spec.block.after_norms or ("", "")
+        self.mixers: list[tuple[nn.Module, Mixer]] = []  # each behind its norm
+        if layer.attends:
+            own = LatentAttention(rig, name, layer, spec.latent) if spec.latent else Attention(rig, name, layer)
+            self.mixers.append((self._input_norm(rig, spec.scales.before_attention), own))
+        if layer.recurs and spec.recurrent:
+            self.mixers.append((self._input_norm(rig, spec.recurrent.input_gain), Recurrent(rig, name, spec.recurrent)))
+        self.parts = nn.ModuleList(itertools.chain(*self.mixers))
+        self.after_mixers, self.after_mlp = (
+            RmsNorm(rig, f"{name}.{end}") if end else None for end in names.after_norms or ("", "")
         )
+        self.mlp_norm: nn.Module
+        self.mlp: Mixture | Mlp | UngatedMlp | None = None
         if encoder := spec.encoder:
-            self.attention_norm = LayerNorm(rig, norm_before(spec, encoder, index))
             self.mlp_norm = LayerNorm(rig, f"{name}.{encoder.attention_norm}")
-            self.mlp = GeluMlp(rig, f"{name}.{encoder.up}", f"{name}.{encoder.down}", spec.mlp_width)
-            return
-        self.attention_norm = RmsNorm(rig, f"{name}.input_layernorm")
-        self.mlp_norm = RmsNorm(rig, f"{name}.{spec.block.mlp_norm}")
-        if layer.sparse and spec.mixture and experts:
-            self.mlp = Mixture(
-                rig, name, spec.mixture, experts, rig.shard.sparse.index(spec.sparse_layers.index(index))
-            )
-        else:
-            self.mlp = Mlp(rig, name, spec.block.mlp, spec.mlp_width, layer.mlp_bias)
+            self.mlp = UngatedMlp(rig, name, (encoder.up, encoder.down), True, self.ops.gelu)
+        elif layer.feeds:
+            self.mlp_norm = RmsNorm(rig, f"{name}.{names.mlp_norm}")
+            if layer.sparse and spec.mixture and experts:
+                number = rig.shard.sparse.index(spec.sparse_layers.index(index))
+                self.mlp = Mixture(rig, name, spec.mixture, experts, number)
+            elif names.mlp.gate:
+                self.mlp = Mlp(rig, name, names.mlp, spec.mlp_width, layer.mlp_bias)
+            else:
+                self.mlp = UngatedMlp(rig, name, (names.mlp.up, names.mlp.down), layer.mlp_bias, self.ops.squared_relu)
 
-    def forward(self, hidden: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor], adapted: bool) -> Tensor:
+    def forward(self, hidden: Tensor, rotations: Tensor, caches: Caches, batch: Batch[Tensor], adapted: bool) -> Tensor:
         adapters = batch.adapters if adapted else None
-        attended = self.attention(self.attention_norm(hidden), rotations, cache, batch, adapters)
+        mixed = [
+            mixer(norm(hidden), rotations, caches[mixer.kept.sheds][self.index], batch, adapters)
+            for norm, mixer in self.mixers
+        ]
         if self.last:  # the other rows have left their keys and values, and nothing else of them is needed
-            hidden, attended = self.ops.select(hidden, batch.outputs), self.ops.select(attended, batch.outputs)
+            hidden, *mixed = (self.ops.select(x, batch.outputs) for x in (hidden, *mixed))
             adapters = batch.output_adapters if adapted else None
-        with self._through(self.after_attention, hidden) as total:
-            self.attention.output.add_to(total, attended, adapters)
-        with self._through(self.after_mlp, hidden) as total:
-            self.mlp.add_to(total, self.mlp_norm(hidden), batch.real[self.last :], adapters)
+        with self._through(self.after_mixers, hidden) as total:
+            for (_, mixer), x in zip(self.mixers, mixed, strict=True):
+                mixer.output.add_to(total, x, adapters)
+        if self.mlp:
+            with self._through(self.after_mlp, hidden) as total:
+                self.mlp.add_to(total, self.mlp_norm(hidden), batch.real[self.last :], adapters)
         return hidden
+
+    def _input_norm(self, rig: Rig, factor: float) -> nn.Module:
+        if encoder := (spec := rig.shard.spec).encoder:
+            return LayerNorm(rig, norm_before(spec, encoder, self.index))
+        return RmsNorm(rig, f"{spec.layer_name(self.index)}.{spec.block.input_norm}", factor)
 
     @contextmanager
     def _through(self, norm: RmsNorm | None, hidden: Tensor) -> Iterator[Tensor]:
@@ -76,7 +97,10 @@ class Decoder:
         self.ends, self.blocks, self.experts, self.offload = ends, blocks, experts, offload
         self.rotations = rotations.to(self.ops.device)
         self.first_turn = rotations[:, 1].tolist()  # tells apart the scalings that depend on the context
-        self.cache_layout = [block.attention.heads for block in blocks]  # one pool for each
+        kinds = [(block.index, mixer.kept) for block in blocks for _, mixer in block.mixers]
+        self.cache_layouts = [  # by layer: the main pool's, and the annex's
+            {index: kept for index, kept in kinds if kept.sheds == annex} for annex in (False, True)
+        ]
         spec, staged = self.shard.spec, self.shard.layout.stages > 1
         width, top_k = spec.width * staged, spec.mixture.routing.top_k if spec.mixture else 0
         # What arrives from the stage before, and is left for the next: the residual stream, then the experts so far.
@@ -104,14 +128,14 @@ class Decoder:
         chosen[:, -1] = self._chosen[: len(outputs), -1]  # the last layer ran no other rows
         return chosen.flatten(1)
 
-    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Sequence[Tensor], adapted: bool = False) -> Tensor:
+    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
         """On a lane's leader, what `Ends.finish` gives. Other ranks' results are of no use."""
         if self.shard.first:
             hidden = self.ends.embed(tokens, batch, batch.adapters if adapted else None)
         else:
             hidden = self.ops.leading(self._stream, tokens)
-        for block, cache in zip(self.offload.stream(self.blocks), caches, strict=True):
-            hidden = block(hidden, self.rotations, cache, batch, adapted)
+        for block in self.offload.stream(self.blocks):
+            hidden = block(hidden, self.rotations, caches, batch, adapted)
         if self.shard.last:
             return self.ends.finish(hidden, batch, batch.output_adapters if adapted else None)
         self.ops.copy(hidden, self._stream)

@@ -41,7 +41,7 @@ class Ends(nn.Module):
         self.rig, shard, spec = rig, rig.shard, rig.shard.spec
         width, vocab = Cut.whole(spec.width), Cut(spec.vocab_size, shard.vocab)
         self._scale = spec.scales.embedding / spec.scales.residual  # see RmsNorm
-        table = spec.prefix + ("embeddings.word_embeddings" if spec.encoder else "embed_tokens")
+        table = spec.embedding.removesuffix(".weight")
         ties = shard.last and spec.tied and not spec.pooler
         if shard.first or ties:
             # An adapter changes the head apart from the embedding, though the two be tied.
@@ -58,7 +58,7 @@ class Ends(nn.Module):
         if spec.encoder:
             self.norm = LayerNorm(rig, norm_before(spec, spec.encoder, len(spec.layers)))
         else:
-            self.norm = RmsNorm(rig, f"{spec.prefix}norm", 1.0 if spec.pooler else spec.scales.logits)
+            self.norm = RmsNorm(rig, spec.prefix + spec.names.norm, 1.0 if spec.pooler else spec.scales.logits)
         if spec.pooler:
             self.pooler = Pooler(spec.pooler, spec.whole, folder)
         else:

@@ -1,6 +1,6 @@
 """The modules that hold weights. Each knows which slices of which checkpoint tensors it is made of."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,8 +32,8 @@ class Rig:
         (self.tensor.sum_into if self.tensor else self.ops.add)(hidden, partial)
 
 
-def read_stacked(checkpoint: Checkpoint, parts: Parts, kind: str, *inputs: Cut, outer: Sequence[Cut] = ()) -> Tensor:
-    pieces = [checkpoint.read(f"{name}.{kind}", *outer, outputs, *inputs) for name, outputs in parts]
+def read_stacked(checkpoint: Checkpoint, parts: Parts, end: str, *inputs: Cut, outer: Sequence[Cut] = ()) -> Tensor:
+    pieces = [checkpoint.read(name + end, *outer, outputs, *inputs) for name, outputs in parts]
     return (torch.cat(pieces, len(outer)) if len(pieces) > 1 else pieces[0]).flatten(0, len(outer))
 
 
@@ -70,30 +70,37 @@ class Linear(Weighted):
         bias: bool = False,
         gated: bool = False,
         adapted_as: Parts | None = None,
+        gains: float | list[float] = 1.0,
     ) -> None:
+        """`gains` scale its outputs. In the weights, they would be rounded, and adapters would miss them."""
         super().__init__()
         self.rig, self.inputs, self.parts = rig, inputs, parts
-        outputs = sum(len(cut.own) for _, cut in parts)
+        outputs = sum(len(cut) for _, cut in parts)
         self.matrix = rig.ops.new_matrix(outputs, len(inputs.own), bias=bias and inputs.own.start == 0, gated=gated)
         self.site = rig.adapters.add_site(Site(inputs, parts if adapted_as is None else adapted_as))
+        each = gains if isinstance(gains, list) else [gains] * outputs
+        self.gains = torch.tensor(each, device=rig.ops.device) if set(each) != {1} else None
 
     def sources(self) -> Iterable[str]:
         return (f"{name}.{kind}" for name, _ in self.parts for kind in ("weight", "bias"))
 
     def load(self, checkpoint: Checkpoint) -> None:
-        bias = None if self.matrix.bias is None else read_stacked(checkpoint, self.parts, "bias")
-        self.rig.ops.fill(self.matrix, read_stacked(checkpoint, self.parts, "weight", self.inputs), bias)
+        bias = None if self.matrix.bias is None else read_stacked(checkpoint, self.parts, ".bias")
+        self.rig.ops.fill(self.matrix, read_stacked(checkpoint, self.parts, ".weight", self.inputs), bias)
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         ops = self.rig.ops
         if not self.matrix.gated:
-            return self._adapt(ops.linear(x, self.matrix), x, adapters)
+            product = self._adapt(ops.linear(x, self.matrix), x, adapters)
+            if self.gains is not None:
+                ops.scale_columns(product, self.gains)
+            return product
         if adapters is None:
             return ops.gated_linear(x, self.matrix)
         return ops.adapted_gated_linear(x, self.matrix, self.rig.adapters.updates(self.site, adapters))
 
     def add_to(self, hidden: Tensor, x: Tensor, adapters: Tensor | None) -> None:
-        if self.rig.tensor:
+        if self.rig.tensor or self.gains is not None:
             self.rig.sum_into(hidden, self(x, adapters))
         else:
             self.rig.ops.linear_add(x, self.matrix, hidden)
@@ -109,7 +116,7 @@ class Vector(Weighted):
     def __init__(self, ops: Backend, name: str, cut: Cut, factor: float = 1.0, offset: float = 0.0) -> None:
         super().__init__()
         self.name, self.cut, self.factor, self.offset = name, cut, factor, offset
-        self.weight = torch.empty(len(cut.own), dtype=torch.float32, device=ops.device)
+        self.weight = torch.empty(len(cut), dtype=torch.float32, device=ops.device)
 
     def sources(self) -> Iterable[str]:
         return [self.name]
@@ -150,23 +157,27 @@ class LayerNorm(nn.Module):
         return self.ops.layer_norm(hidden, self.gain.weight, self.bias.weight, self.eps)
 
 
-class GeluMlp(nn.Module):
-    def __init__(self, rig: Rig, up: str, down: str, inner: int) -> None:
+class UngatedMlp(nn.Module):
+    def __init__(
+        self, rig: Rig, layer: str, ends: tuple[str, str], bias: bool, act: Callable[[Tensor], Tensor]
+    ) -> None:
         super().__init__()
-        self.ops, width, own = rig.ops, Cut.whole(rig.shard.spec.width), Cut(inner, rig.shard.mlp(inner))
-        self.up, self.down = Linear(rig, width, [(up, own)], bias=True), Linear(rig, own, [(down, width)], bias=True)
+        self.act, spec, (up, down) = act, rig.shard.spec, (f"{layer}.{end}" for end in ends)
+        width, own = Cut.whole(spec.width), Cut(spec.mlp_width, rig.shard.mlp(spec.mlp_width))
+        self.up, self.down = Linear(rig, width, [(up, own)], bias=bias), Linear(rig, own, [(down, width)], bias=bias)
 
     def add_to(self, hidden: Tensor, x: Tensor, real: Tensor, adapters: Tensor | None) -> None:
-        self.down.add_to(hidden, self.ops.gelu(self.up(x, adapters)), adapters)
+        self.down.add_to(hidden, self.act(self.up(x, adapters)), adapters)
 
 
 class Mlp(nn.Module):
     def __init__(self, rig: Rig, layer: str, names: MlpNames, inner: int, bias: bool = False) -> None:
         super().__init__()
         width, own = Cut.whole(rig.shard.spec.width), Cut(inner, rig.shard.mlp(inner))
-        self.ops, self.gate = rig.ops, rig.shard.spec.block.gate
-        self.gate_up = Linear(rig, width, gate_and_up(layer, names, own), bias=bias, gated=self.gate == SILU)
-        self.down = Linear(rig, own, [(f"{layer}.{names.down}", width)], bias=bias)
+        self.ops, self.gate, scales = rig.ops, rig.shard.spec.block.gate, rig.shard.spec.scales
+        gains, fused = [scales.gate] * len(own) + [1.0] * len(own), self.gate == SILU and scales.gate == 1
+        self.gate_up = Linear(rig, width, gate_and_up(layer, names, own), bias=bias, gated=fused, gains=gains)
+        self.down = Linear(rig, own, [(f"{layer}.{names.down}", width)], bias=bias, gains=scales.after_mlp)
 
     def add_to(self, hidden: Tensor, x: Tensor, real: Tensor, adapters: Tensor | None) -> None:
         self.down.add_to(hidden, self.inner(x, adapters), adapters)

@@ -43,7 +43,7 @@ class Mixture(Weighted):
         self.shares = [(batch * parts + part, batches * parts) for batch in range(batches)]
 
     def sources(self) -> Iterable[str]:
-        names, ends = self.spec.names, ("", "_bias") if self.spec.woven else (".weight",)
+        names, ends = self.spec.names, ("", "_bias", ".weight")
         matrices = (name.format(e) for e in range(self.spec.experts) for name in (names.gate, names.up, names.down))
         return (f"{self.name}.{matrix}{end}" for matrix in matrices for end in ends)
 
@@ -57,9 +57,10 @@ class Mixture(Weighted):
         outer = [] if "{}" in names.gate else [Cut(self.spec.experts, range(expert, expert + 1))]
         up = [(name.format(expert), cut) for name, cut in gate_and_up(self.name, names, self.inner)]
         down = [(f"{self.name}.{names.down.format(expert)}", self.width)]
+        end = "" if self.spec.bare else ".weight"
         return Expert(
-            read_stacked(checkpoint, up, "weight", self.width, outer=outer),
-            read_stacked(checkpoint, down, "weight", self.inner, outer=outer),
+            read_stacked(checkpoint, up, end, self.width, outer=outer),
+            read_stacked(checkpoint, down, end, self.inner, outer=outer),
         )
 
     def _read_woven(self, checkpoint: Checkpoint, expert: int) -> Expert:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from shoal.models.card import ModelCard
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -14,10 +14,17 @@ class Target:
 
 
 def list_targets(card: ModelCard) -> dict[str, Target]:
+    targets = _under_stored_prefixes(card)
+    for stored, held in card.spec.names.in_memory:
+        targets = {held + n.removeprefix(stored): t for n, t in targets.items() if n.startswith(stored)} | targets
+    return targets
+
+
+def _under_stored_prefixes(card: ModelCard) -> dict[str, Target]:
     spec, targets = card.spec, {name: Target(header.shape, (name,)) for name, header in card.headers.items()}
-    if spec.tied and EMBEDDING in targets:
-        targets[HEAD] = targets[EMBEDDING]
-    if not (mixture := spec.mixture) or mixture.woven:  # which is held in memory as it is stored
+    if spec.tied and spec.embedding in targets:
+        targets[HEAD] = targets[spec.embedding]
+    if not (mixture := spec.mixture) or mixture.bare:  # which is held in memory as it is stored
         return targets
     for index in spec.sparse_layers:
         layer, names = spec.layer_name(index), mixture.names

@@ -13,7 +13,7 @@ from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import GRAIN, MAX_RANK
 from shoal.models.card import ModelCard
 from shoal.models.headers import Header, Mapped, as_floats, check_type
-from shoal.models.names import EMBEDDING, HEAD, list_targets
+from shoal.models.names import HEAD, list_targets
 from shoal.models.patterns import Patterns
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -34,7 +34,7 @@ _REFUSED = {
 _HARMLESS = re.compile("use_rslora|(eva|corda|astra|lora_ga|loftq|megatron|runtime|velora)_config")
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")  # in memory it has its adapter's name
-_LAYER = re.compile(r"model\.layers\.(\d+)\.")
+_LAYER = re.compile(r"(\w+\.(?:\w+_model\.)?layers\.)(\d+)\.")
 _WRAPPED = re.compile(r"(\.base_layer)+$")  # PEFT wraps a module once for each of its parameters
 _ROWS_AT_ONCE = 4096
 
@@ -99,9 +99,10 @@ def _pair_up(tensors: dict[str, Header], card: ModelCard) -> dict[str, _Pair]:
 
 def _check_unchanged(name: str, header: Header, card: ModelCard) -> None:
     """PEFT saves the model's own embedding and head beside an adapter that may have to do with them."""
-    if (table := name.replace(".base_layer.", ".")) not in (EMBEDDING, HEAD) or EMBEDDING not in card.headers:
+    target = list_targets(card).get(name.replace(".base_layer.", "."))
+    if not target or target.parts[0] not in (card.spec.embedding, HEAD):
         raise StartupError(f"the adapter's tensor {name} is no factor of a plain LoRA")
-    own, files = card.headers.get(table) or card.headers[EMBEDDING], Mapped()
+    own, files = card.headers[target.parts[0]], Mapped()
     if header.shape != own.shape:
         raise StartupError(f"the adapter's {name} has shape {list(header.shape)}, and the model's {list(own.shape)}")
     if card.content:  # the fleet's store has the weights, and a trainer may have moved them since
@@ -144,7 +145,8 @@ class _Reader:
             )
         if self._spec.pooler and not module.startswith(self._spec.layer_name(0).removesuffix("0")):
             raise StartupError(f"in a model that makes vectors, only the layers can be adapted, and not {module}")
-        outputs, inputs = target.shape[::-1] if f"{module}.weight" == EMBEDDING else target.shape
+        looks_up = target.parts[0] == self._spec.embedding and f"{module}.weight" != HEAD
+        outputs, inputs = target.shape[::-1] if looks_up else target.shape
         if (len(pair.b), pair.a.shape[1], len(pair.a)) != (outputs, inputs, pair.b.shape[1]):
             raise _misfit(module, pair, f"{inputs} inputs and {outputs} outputs")
         parameters = self._config.get("target_parameters") or ()
@@ -160,12 +162,12 @@ class _Reader:
         in our last layer that its config asks for."""
         config, layers = self._config, len(self._spec.layers)
         wanted = config.get("target_modules") or config.get("target_parameters") or ()
-        places = {module: int(match[1]) for module in modules if (match := _LAYER.match(module))}
+        places = {module: int(match[2]) for module in modules if (match := _LAYER.match(module))}
         depth = 1 + max(places.values(), default=layers)
         if depth >= layers or config.get("layers_to_transform") not in (None, []) or config.get("exclude_modules"):
             return
         for module in (module for module, place in places.items() if place == depth - 1):
-            last = _LAYER.sub(f"model.layers.{layers - 1}.", _WRAPPED.sub("", module))
+            last = _LAYER.sub(rf"\g<1>{layers - 1}.", _WRAPPED.sub("", module))
             keys = {f"{last}.{end}" for end in ("weight", "gate_up_proj", "down_proj")} & self._targets.keys()
             if isinstance(wanted, str):
                 asked = wanted == "all-linear" or self._patterns.match(wanted, last)
@@ -223,7 +225,7 @@ class _Reader:
         ways = len(parts)
         halves = [b[:, nth::ways] for nth in range(ways)] if self._spec.mixture.woven else np.split(b, ways, 1)
         for part, half in zip(parts, halves, strict=True):
-            self._pairs[f"{layer[0]}experts.{part}"] = _Pair(a, half)
+            self._pairs[f"{self._spec.layer_name(int(layer[2]))}.experts.{part}"] = _Pair(a, half)
 
     def _scaled(self, key: str, pair: _Pair) -> _Pair:
         rank, alpha = self._setting(key, "rank_pattern", "r"), self._setting(key, "alpha_pattern", "lora_alpha")

@@ -24,7 +24,7 @@ _MODES = {  # by the keys of older files
 def with_pooler(
     spec: DecoderSpec, config: Config, folder: Path, headers: dict[str, Header], convert: str
 ) -> DecoderSpec:
-    table = "embeddings.word_embeddings.weight" if spec.encoder else "embed_tokens.weight"
+    table = spec.embedding.removeprefix(spec.prefix)
     prefixes = (name.removesuffix(table) for name in headers if name.endswith(table))
     spec = replace(spec, prefix=min(prefixes, key=len, default=spec.prefix))  # a layer for drafting has a table too
     architectures = str(config.get("architectures"))

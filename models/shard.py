@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from shoal.configs.engine import StartupError
 from shoal.configs.layout import Layout
+from shoal.kernels.shapes import Recurrence
 from shoal.models.spec import DecoderSpec, LayerSpec
 
 Placement = NDArray[np.int32]  # [sparse layers, ranks, slots on a rank]: the expert in each slot
@@ -29,13 +30,33 @@ class Shard:
         self.spec, self.layout, self.seat = spec, layout, layout.seat(rank)
         self.first, self.last = self.seat.stage == 0, self.seat.stage == layout.stages - 1
         self.layers = _stages(spec, layout.stages)[self.seat.stage]
-        self.queries, self.kv = _heads(spec, layout.parts, self.seat.part)
+        self.queries, self.kv = _heads(spec.query_heads, spec.kv_heads, layout.parts, self.seat.part)
         self.vocab = cut(spec.vocab_size, layout.parts, self.seat.part)
         self.expert_rank = rank % layout.expert_ranks
 
     def mlp(self, width: int) -> range:
         grains = cut(math.ceil(width / _GRAIN), self.layout.parts, self.seat.part)
         return range(grains.start * _GRAIN, min(width, grains.stop * _GRAIN))
+
+    @cached_property
+    def recurrent_heads(self) -> tuple[range, range]:
+        """And their groups."""
+        own = self.spec.recurrent
+        assert own
+        return _heads(own.heads, own.groups, self.layout.parts, self.seat.part)
+
+    @cached_property
+    def recurrence(self) -> Recurrence:
+        own, (heads, groups) = self.spec.recurrent, self.recurrent_heads
+        assert own
+        shape = (len(heads), len(groups), own.key, own.value, own.taps, own.delta, own.together, own.gate_first)
+        return Recurrence(*shape, self.spec.norm_eps, own.step_limits, heads.start, own.heads)
+
+    @property
+    def shares_norms(self) -> bool:
+        """Whether a recurrent layer's norm spans ranks."""
+        own = self.spec.recurrent
+        return bool(own and own.together > 1 and self.layout.parts > own.groups)
 
     @cached_property
     def expert_inner(self) -> range:
@@ -73,9 +94,11 @@ class Shard:
     def layer_weights(self, layer: LayerSpec) -> int:
         """Without the routed experts."""
         spec, mixture = self.spec, self.spec.mixture if layer.sparse else None
-        mlp = (2 if spec.encoder else 3) * len(self.mlp(mixture.shared_inner if mixture else spec.mlp_width))
-        attention = spec.attention_weights(len(self.queries), len(self.kv))
-        return attention + spec.width * (mlp + (mixture.experts if mixture else 0))
+        matrices = layer.feeds * (3 if spec.block.mlp.gate and not spec.encoder else 2)
+        mlp = matrices * len(self.mlp(mixture.shared_inner if mixture else spec.mlp_width))
+        attention = layer.attends * spec.attention_weights(len(self.queries), len(self.kv))
+        recurrent = self.recurrence.columns + self.recurrence.inner if layer.recurs else 0
+        return attention + spec.width * (recurrent + mlp + (mixture.experts if mixture else 0))
 
     @property
     def weights(self) -> int:
@@ -85,9 +108,15 @@ class Shard:
         experts = (len(self.sparse) * self.slots + self.spare_cells) * self.expert_weights
         return tables * len(self.vocab) * self.spec.width + layers + experts
 
+    def kv_per_token(self, shed: bool) -> int:
+        """In the layers that can shed their pages, or in the others."""
+        layers = (self.spec.layers[index] for index in self.layers)
+        count = sum(layer.attends and self.spec.sheds(layer) == shed for layer in layers)
+        return count * len(self.kv) * self.spec.kv_per_head
+
     @property
-    def kv_per_token(self) -> int:
-        return len(self.layers) * len(self.kv) * self.spec.kv_per_head
+    def state_numbers(self) -> int:
+        return sum(self.recurrence.numbers for index in self.layers if self.spec.layers[index].recurs)
 
 
 def _slots(spec: DecoderSpec, layout: Layout) -> int:
@@ -95,14 +124,14 @@ def _slots(spec: DecoderSpec, layout: Layout) -> int:
     return math.ceil((spec.mixture.experts + layout.redundant_experts) / layout.expert_ranks) if spec.mixture else 0
 
 
-def _heads(spec: DecoderSpec, parts: int, part: int) -> tuple[range, range]:
+def _heads(queries: int, kv_heads: int, parts: int, part: int) -> tuple[range, range]:
     """Ranks share out whole KV heads. With more ranks than those, each head is kept by several, which share
     out its queries. Either way a rank's KV heads all have the same number of queries."""
-    group = spec.query_heads // spec.kv_heads
-    if parts <= spec.kv_heads:
-        kv = cut(spec.kv_heads, parts, part)
+    group = queries // kv_heads
+    if parts <= kv_heads:
+        kv = cut(kv_heads, parts, part)
         return range(kv.start * group, kv.stop * group), kv
-    keepers = [cut(parts, spec.kv_heads, head) for head in range(spec.kv_heads)]
+    keepers = [cut(parts, kv_heads, head) for head in range(kv_heads)]
     head = next(head for head, ranks in enumerate(keepers) if part in ranks)
     own = cut(group, len(keepers[head]), keepers[head].index(part))
     return range(head * group + own.start, head * group + own.stop), range(head, head + 1)
@@ -126,6 +155,8 @@ def _check(spec: DecoderSpec, layout: Layout) -> None:
         raise StartupError(f"--pipeline-parallel-size {layout.stages} is more than the {len(spec.layers)} layers")
     if layout.parts > spec.query_heads:
         raise StartupError(f"--tensor-parallel-size {layout.parts} is more than the {spec.query_heads} attention heads")
+    if spec.recurrent and layout.parts > (heads := spec.recurrent.heads):
+        raise StartupError(f"--tensor-parallel-size {layout.parts} is more than the {heads} recurrent heads")
     widths = [spec.mlp_width] if len(spec.sparse_layers) < len(spec.layers) else []
     if mixture:
         widths += [mixture.shared_inner, 0 if layout.expert_parallel else mixture.inner]

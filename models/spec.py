@@ -1,9 +1,10 @@
 """The description that drives the native decoder."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.kernels.shapes import BIASED_EXPERTS, LATENT, SILU, SINKS, Gate, Routing
+from shoal.kernels.shapes import BIASED_EXPERTS, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
 
 Config = dict[str, Any]
 
@@ -16,11 +17,15 @@ class LayerSpec:
     mlp_bias: bool = False
     qk_norm: bool = False
     sparse: bool = False  # it has the mixture in place of an MLP
+    attends: bool = True
+    recurs: bool = False  # beside its attention, if it has that too
+    feeds: bool = True  # it has an MLP or the mixture
 
 
 @dataclass(frozen=True)
 class MlpNames:
     """A gated MLP's matrices in the checkpoint, within its layer. If `gate` is `up`, that one holds both.
+    With no `gate`, its activation is the square of ReLU.
 
     In an expert's names, {} stands for its number. Without that, each tensor is a stack of all the experts.
     """
@@ -41,6 +46,9 @@ _PLAIN_MLP = MlpNames.under("mlp")
 class BlockSpec:
     """What all of a decoder's layers have in common. The names are within a layer."""
 
+    input_norm: str = "input_layernorm"
+    attention: str = "self_attn"
+    gated_attention: bool = False  # each head's queries are followed by the logits of a gate on its result
     qkv: str | None = None  # the one matrix that holds all three, if it is so
     interleaved: bool = False  # RoPE turns a channel with its neighbour, not with the one half-way along
     sinks: bool = False
@@ -49,6 +57,39 @@ class BlockSpec:
     mlp_norm: str = "post_attention_layernorm"
     after_norms: tuple[str, str] | None = None  # of what attention adds, and of what the MLP does
     norm_offset: float = 0.0  # added to the weights of every norm
+
+
+@dataclass(frozen=True)
+class EndNames:
+    """Of what a decoder has outside its layers."""
+
+    embedding: str = "embed_tokens"
+    norm: str = "norm"
+    spare: tuple[str, ...] = ()  # how the tensors begin that are not run
+    in_memory: tuple[tuple[str, str], ...] = ()  # beginnings in a checkpoint, each with what transformers makes of it
+
+
+@dataclass(frozen=True)
+class RecurrentSpec:
+    """For all the ranks' heads, what `Recurrence` has for one's."""
+
+    module: str
+    heads: int
+    groups: int
+    key: int
+    value: int
+    taps: int
+    delta: bool = False
+    by_group: bool = False  # the order of its input matrices' rows
+    together: int = 0
+    gate_first: bool = False
+    step_limits: tuple[float, float] = (0.0, math.inf)
+    tap_bias: bool = False
+    input_bias: bool = False
+    output_bias: bool = False
+    input_gain: float = 1.0
+    gains: tuple[float, ...] = ()  # of queries, keys, values, gates and steps
+    output_gain: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -75,6 +116,7 @@ class MixtureSpec:
     shared_gate: str | None = None  # a matrix with one output, whose sigmoid scales that expert's result
     # As in gpt-oss: stacks are [experts, inputs, outputs], gates and values alternate, and all have biases.
     woven: bool = False
+    bare: bool = False  # the stacks' names do not end in .weight
 
 
 @dataclass(frozen=True)
@@ -85,6 +127,10 @@ class Scales:
     logits: float = 1.0
     attention_cap: float | None = None  # as `Heads.soft_cap`
     logits_cap: float | None = None
+    before_attention: float = 1.0
+    after_attention: float = 1.0
+    gate: float = 1.0
+    after_mlp: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -143,7 +189,9 @@ class DecoderSpec:
     mixture: MixtureSpec | None
     scales: Scales
     block: BlockSpec = field(default_factory=BlockSpec)
+    names: EndNames = field(default_factory=EndNames)
     latent: LatentSpec | None = None
+    recurrent: RecurrentSpec | None = None
     window_rope: Config | None = None  # for the layers with a window, if they have their own
     draft_layers: int = 0  # that the checkpoint may have after the last, to guess later tokens. They are not run
     encoder: EncoderSpec | None = None
@@ -157,8 +205,22 @@ class DecoderSpec:
 
     @property
     def extras(self) -> frozenset[str]:
-        needs = {SINKS: self.block.sinks, BIASED_EXPERTS: self.mixture and self.mixture.woven, LATENT: self.latent}
+        needs: dict[str, object] = {
+            SINKS: self.block.sinks,
+            BIASED_EXPERTS: self.mixture and self.mixture.woven,
+            LATENT: self.latent,
+        }
+        needs[RECURRENCE] = self.recurrent
         return frozenset(extra for extra, needed in needs.items() if needed)
+
+    @property
+    def shed_window(self) -> int:
+        """The widest window that a sequence can outgrow, or 0. No model has both such layers and recurrent ones."""
+        windows = [layer.window for layer in self.layers if layer.window and layer.window < self.contexts()[1]]
+        return max(windows, default=0)
+
+    def sheds(self, layer: LayerSpec) -> bool:
+        return 0 < (layer.window or 0) <= self.shed_window
 
     @property
     def ropes(self) -> list[Config]:
@@ -172,7 +234,13 @@ class DecoderSpec:
     @property
     def spare(self) -> tuple[str, ...]:
         """How the names of tensors begin that a checkpoint need not have."""
-        return tuple(f"{self.layer_name(len(self.layers) + nth)}." for nth in range(self.draft_layers))
+        drafting = (f"{self.layer_name(len(self.layers) + nth)}." for nth in range(self.draft_layers))
+        return *drafting, *self.names.spare
+
+    @property
+    def embedding(self) -> str:
+        """The name of its tensor."""
+        return f"{self.prefix}{'embeddings.word_embeddings' if self.encoder else self.names.embedding}.weight"
 
     def layer_name(self, index: int) -> str:
         return f"{self.prefix}{self.encoder.layers if self.encoder else 'layers'}.{index}"
@@ -198,15 +266,17 @@ class DecoderSpec:
     def attention_weights(self, queries: int, kv: int) -> int:
         """Of a layer, for that many heads."""
         if not (latent := self.latent):
-            return 2 * (queries + kv) * self.head_size * self.width
+            return (2 * (queries + kv) + self.block.gated_attention * queries) * self.head_size * self.width
         each = (latent.query_rank or self.width) * (latent.plain + self.head_size)
         each += latent.rank * (latent.plain + latent.value) + latent.value * self.width
         return queries * each + self.width * (latent.query_rank + self.kv_per_head)
 
     def active_weights(self, layer: LayerSpec) -> int:
         """Those that one token meets in the layer."""
-        attention = self.attention_weights(self.query_heads, self.kv_heads)
+        attention = self.attention_weights(self.query_heads, self.kv_heads) * layer.attends
+        if layer.recurs and (own := self.recurrent):
+            attention += self.width * (2 * own.groups * own.key + 3 * own.heads * own.value)
         if layer.sparse and (mixture := self.mixture):
             inner = mixture.routing.top_k * mixture.inner + mixture.shared_inner
             return attention + self.width * (3 * inner + mixture.experts)
-        return attention + 3 * self.width * self.mlp_width
+        return attention + (3 if self.block.mlp.gate else 2) * self.width * self.mlp_width * layer.feeds

@@ -4,14 +4,16 @@ A KV pool is touched only as it fills, so free memory says nothing of what other
 Each reserves its whole need, and Ray leaves one pending rather than overfill a node.
 """
 
+import bisect
 import math
 from dataclasses import replace
 from typing import Any
 
-from shoal.configs.engine import POOL_SHARE, StartupError
+from shoal.configs.engine import POOL_SHARE, STEP_ROWS, StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import POOLS, ModelSettings
 from shoal.configs.stores import read_store_urls
+from shoal.engine.sizing import Appetite
 from shoal.kernels.devices import device_name, find_device
 from shoal.models.card import item_bytes, read_card
 from shoal.models.shard import Shard
@@ -85,13 +87,28 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
         return model, {"memory": host + int(model.cpu_offload_gb * 2**30), accelerator: 1}
     item = item_bytes(model, card)
     weights = item * max(shard.weights for shard in shards)
-    token = item * max(shard.kv_per_token for shard in shards)
-    fitting = share // token // _LARGEST_PAGE * _LARGEST_PAGE - _LARGEST_PAGE
+
+    def one_context(tokens: int) -> int:
+        return max(_appetite(model, shard, item, tokens + _LARGEST_PAGE).one_context for shard in shards)
+
+    contexts = range(0, card.context + _LARGEST_PAGE, _LARGEST_PAGE)
+    fitting = (bisect.bisect_right(contexts, share, key=one_context) - 1) * _LARGEST_PAGE
     if shorten and not (model.max_model_len or model.kv_cache_memory_bytes) and _SHORTEST <= fitting < card.context:
         model = replace(model, max_model_len=fitting)
-    one_context = ((model.max_model_len or card.context) + _LARGEST_PAGE) * token
-    pool = model.kv_cache_memory_bytes or max(share, one_context)
+    pool = model.kv_cache_memory_bytes or max(share, one_context(model.max_model_len or card.context))
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host + weights + pool}
+
+
+def _appetite(model: ModelSettings, shard: Shard, item: int, context: int) -> Appetite:
+    """No less than the rank's own. A plug-in's pages may have any size, and it may keep those behind a window."""
+    spec, rows = shard.spec, model.max_num_batched_tokens or STEP_ROWS
+    kept, shed = (item * shard.kv_per_token(shed) for shed in (False, True))
+    if model.device != "cpu" or spec.whole:
+        kept, shed = kept + shed, 0
+    window = spec.shed_window + _LARGEST_PAGE if shed else 0
+    return Appetite(
+        1, kept, shed or 4 * shard.state_numbers, window, bool(spec.recurrent), context, model.max_num_seqs, rows
+    )
 
 
 def actor_options(needs: Resources) -> dict[str, Any]:

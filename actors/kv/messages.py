@@ -14,8 +14,15 @@ class Pin(msgspec.Struct, tag=True):
     kin: bytes = b""  # of an asker whose own hash is another
 
 
+class PinAnnex(Pin, tag=True):
+    """Likewise, for what it takes to resume after as many of those pages as can be, if that is more than `after`. The
+    answer begins with that number."""
+
+    after: int = 0
+
+
 class PinInexact(msgspec.Struct, tag=True):
-    """Likewise, for a request's pages. The answer begins with the number of tokens in them."""
+    """Likewise, for a request's `Estate`, as its tokens, the number of its main pages, and then all its pages."""
 
     request: str
     model_hash: bytes
@@ -28,6 +35,7 @@ class Read(msgspec.Struct, tag=True):
     pages: list[int]
     heads: tuple[int, int] | None  # None for all that it has
     transport: str
+    annex: bool
 
 
 class Taken(msgspec.Struct, tag=True):
@@ -45,6 +53,7 @@ class Pull(msgspec.Struct, tag=True):
     ours: list[int]
     keyed: bool = False  # they are full, and others will share them
     seconds: float | None = None  # that it may take
+    annex: bool = False
 
 
 class LookUp(msgspec.Struct, tag=True):
@@ -52,6 +61,13 @@ class LookUp(msgspec.Struct, tag=True):
 
     keys: list[bytes]
     held: int
+    seconds: float
+
+
+class Has(msgspec.Struct, tag=True):
+    """Answered by whether its store has each, or by None after those seconds."""
+
+    keys: list[bytes]
     seconds: float
 
 
@@ -80,5 +96,5 @@ class Save(msgspec.Struct, tag=True):
     keys: list[bytes]
 
 
-ForStore = LookUp | Prefetch | Restore | Copy | Save
-ToRank = Pin | PinInexact | Read | Taken | Pull | ForStore
+ForStore = LookUp | Has | Prefetch | Restore | Copy | Save
+ToRank = Pin | PinAnnex | PinInexact | Read | Taken | Pull | ForStore

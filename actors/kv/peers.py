@@ -13,10 +13,10 @@ import asyncio
 import contextlib
 
 from shoal.actors import link
-from shoal.actors.kv.messages import Pin, PinInexact, Pull
+from shoal.actors.kv.messages import Pin, PinAnnex, PinInexact, Pull
 from shoal.actors.kv.pages import PageServer
 from shoal.actors.wire import LaneInfo
-from shoal.engine.cache import page_keys
+from shoal.engine.cache import Estate, PageCache, page_keys
 from shoal.engine.engine import Engine
 from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Request
@@ -30,8 +30,8 @@ class Peers:
         self._engine, self._runner, self._pages = engine, runner, pages
 
     async def fetch(self, request: Request, coming: Request, source: LaneInfo) -> tuple[int, int]:
-        """The pages of a request there, for the one that it will be here. Gives the leading pages that are now cached,
-        and the bytes that came."""
+        """The pages of a request there, for the one that it will be here. Gives the leading pages that need no
+        computing now, and the bytes that came."""
         own, size = self._runner.model_hash, self._runner.ops.page_size
         keys, usable = page_keys(own, coming, size), source.model_hash in (own, coming.prefilled_by)
 
@@ -42,10 +42,16 @@ class Peers:
 
         held, blank, kin = await asyncio.wrap_future(self._engine.with_engine(make_room))
         theirs = page_keys(source.model_hash, request, size)[: len(held) + len(blank)]
+        # The annex comes first, before the source has moved on from it. The last row must run here.
+        useful = min(len(theirs), (len(coming.prompt) + len(coming.output) - 1) // size) * usable
+        annexed = await self.fetch_annex(Pin(theirs[:useful], source.model_hash, kin), keys[:useful], source)
         count, fetched = await self.fill(Pin(theirs, source.model_hash, kin), blank, source) if blank else (0, 0)
-        filled = list(zip(keys[len(held) :], blank[:count], strict=False))
-        self._engine.with_cache(lambda cache: cache.give_back(held + blank, filled))
-        return len(held) + count, fetched
+
+        def finish(cache: PageCache) -> int:
+            cache.give_back(held + blank, zip(keys[len(held) :], blank[:count], strict=False))
+            return cache.resumable(keys, len(held) + count)
+
+        return await asyncio.wrap_future(self._engine.with_cache(finish)), fetched + annexed
 
     async def fill(
         self, pin: Pin, pages: list[int], source: LaneInfo, wait: float = _STEP_SECONDS, seconds: float | None = None
@@ -60,32 +66,60 @@ class Peers:
                 return len(theirs), await self._copy(lender, pull)
         return 0, 0
 
+    async def fetch_annex(
+        self, pin: Pin, keys: list[bytes], source: LaneInfo, wait: float = _STEP_SECONDS, seconds: float | None = None
+    ) -> int:
+        """As `fill`, for what it takes to resume as late as can be among those keys, which are ours for the pin's."""
+        if not self._runner.appetite.reach:
+            return 0
+        annex = await asyncio.wrap_future(self._engine.with_cache(lambda cache: cache.annex))
+        assert annex
+        if (after := annex.resumable(keys, len(keys))) == len(keys):
+            return 0
+        blank, filled, size = list[int](), list[bytes](), 0
+        connecting = link.connect(source.ports[0].address, list[int])
+        with contextlib.suppress(OSError), await asyncio.wait_for(connecting, wait) as lender:
+            lender.send(PinAnnex(pin.keys, pin.model_hash, pin.kin, after))
+            count, *theirs = await lender.receive(wait)
+            if blank := await asyncio.wrap_future(self._engine.with_cache(lambda _: annex.borrow(len(theirs)))):
+                size = await self._copy(lender, Pull(source.ports, theirs, blank, True, seconds, annex=True))
+                filled = annex.keys_at(keys, count)
+        self._engine.with_cache(lambda _: annex.give_back(blank, zip(filled, blank, strict=False)))
+        return size
+
     async def fetch_inexact(self, request: str, source: LaneInfo) -> int:
         """Gives the bytes that came, which then wait for the request's heir, or for `discard`."""
-        blank: list[int] = []
-        own = self._runner.model_hash
+        own, estate = self._runner.model_hash, Estate(0, [], [])
 
-        def make_room(engine: Engine) -> list[int]:
-            return engine.cache.borrow(len(theirs) if engine.runner.model_hash == own else 0)
+        def make_room(engine: Engine) -> Estate:
+            current, pools = engine.runner.model_hash == own, engine.cache.pools
+            return Estate(computed, pools[0].borrow(count * current), pools[-1].borrow(len(annexed) * current))
 
         with contextlib.suppress(OSError), await link.connect(source.ports[0].address, list[int]) as lender:
             lender.send(PinInexact(request, own))
-            computed, *theirs = await lender.receive(_STEP_SECONDS)
-            blank = await asyncio.wrap_future(self._engine.with_engine(make_room))
-            if blank and len(blank) == len(theirs):
-                size = await self._copy(lender, Pull(source.ports, theirs, blank))
+            computed, count, *theirs = await lender.receive(_STEP_SECONDS)
+            annexed = theirs[count:]
+            estate = await asyncio.wrap_future(self._engine.with_engine(make_room))
+            if theirs and len(estate.pages + estate.annex) == len(theirs):
+                size = await self._copy(lender, Pull(source.ports, theirs[:count], estate.pages))
+                if annexed:
+                    size += await self._copy(lender, Pull(source.ports, annexed, estate.annex, annex=True))
                 self.discard(request)
-                self._engine.with_engine(lambda engine: engine.brought.update({request: (blank, computed)}))
+                self._engine.with_engine(lambda engine: engine.brought.update({request: estate}))
                 return size
-        self._engine.with_cache(lambda cache: cache.give_back(blank))
+        self._engine.with_cache(lambda cache: cache.give_back_estate(estate))
         return 0
 
     def discard(self, request: str) -> None:
-        self._engine.with_engine(lambda engine: engine.cache.give_back(engine.brought.pop(request, ([], 0))[0]))
+        def discard(engine: Engine) -> None:
+            if estate := engine.brought.pop(request, None):
+                engine.cache.give_back_estate(estate)
+
+        self._engine.with_engine(discard)
 
     async def _copy(self, lender: link.Link[list[int], Pin], pull: Pull) -> int:
         """Of pages that are pinned by that link. Gives their bytes, or raises OSError."""
-        await asyncio.to_thread(self._runner.pool.wait)
+        await asyncio.to_thread(self._runner.wait)
         sizes = await self._pages.ask_team(pull)
         if None in sizes:
             raise ConnectionError("a rank did not get its pages")

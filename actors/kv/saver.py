@@ -11,7 +11,9 @@ from collections.abc import Iterable
 
 from shoal.actors.kv.messages import Copy, Save
 from shoal.actors.kv.pages import PageServer
-from shoal.engine.cache import PageCache, Spot
+from shoal.engine.annex import in_annex
+from shoal.engine.cache import PageCache
+from shoal.engine.index import Spot
 from shoal.engine.loop import EngineLoop
 
 ENDANGERED = 0.25  # of the pool, that write-back keeps either blank or stored
@@ -22,9 +24,10 @@ _REST_SECONDS = 0.1  # between small batches, each of which takes the engine's t
 
 
 class Saver:
-    def __init__(self, engine: EngineLoop, pages: PageServer, page_bytes: int, write_back: bool) -> None:
+    def __init__(self, engine: EngineLoop, pages: PageServer, page_bytes: list[int], write_back: bool) -> None:
         self._engine, self._pages, self._write_back = engine, pages, write_back
-        self._batch = max(1, _BATCH_BYTES // page_bytes)
+        # Of each pool's pages. The leader may have no layer in one, where other ranks have.
+        self._sizes = [size or max(page_bytes) for size in page_bytes]
         self._unsaved: dict[bytes, None] = {}  # in the cache, the oldest first
         self._restored: set[bytes] = set()  # from the store, and about to be cached
         self._stirred, self._turn = asyncio.Event(), asyncio.Lock()
@@ -62,20 +65,34 @@ class Saver:
 
     async def _drain(self) -> None:
         async with self._turn:
-            while self._unsaved and await self._save_batch() == self._batch:
+            while self._unsaved and await self._save_batch():
                 pass
 
-    async def _save_batch(self) -> int:
-        oldest = list(itertools.islice(self._unsaved, self._batch))
+    async def _save_batch(self) -> bool:
+        """Whether it was a full one."""
+        oldest = self._batch(self._unsaved)
 
         def choose(cache: PageCache) -> tuple[PageCache, dict[bytes, Spot | None]]:
-            keys = filter(self._unsaved.__contains__, cache.endangered(ENDANGERED)) if self._write_back else oldest
-            return cache, {key: cache.find(key) for key in itertools.islice(keys, self._batch)}
+            endangered = (key for pool in cache.pools for key in pool.endangered(ENDANGERED) if key in self._unsaved)
+            return cache, {key: _find(cache, key) for key in (self._batch(endangered) if self._write_back else oldest)}
 
         cache, chosen = await asyncio.wrap_future(self._engine.with_cache(choose))
         for key in chosen:
             self._unsaved.pop(key, None)
-        if spots := {key: spot for key, spot in chosen.items() if spot}:
-            await self._pages.ask_team(Copy(list(spots), [spot.page for spot in spots.values()]))
-            await self._pages.ask_team(Save([key for key, spot in spots.items() if cache.find(key) == spot]))
-        return len(chosen)
+        for annex in (False, True):
+            if spots := {key: spot for key, spot in chosen.items() if spot and in_annex(key) == annex}:
+                await self._pages.ask_team(Copy(list(spots), [spot.page for spot in spots.values()]))
+                await self._pages.ask_team(Save([key for key, spot in spots.items() if _find(cache, key) == spot]))
+        return sum(self._sizes[in_annex(key)] for key in chosen) >= _BATCH_BYTES
+
+    def _batch(self, keys: Iterable[bytes]) -> list[bytes]:
+        batch, size = [], 0
+        for key in keys:
+            batch.append(key)
+            if (size := size + self._sizes[in_annex(key)]) >= _BATCH_BYTES:
+                break
+        return batch
+
+
+def _find(cache: PageCache, key: bytes) -> Spot | None:
+    return cache.pools[in_annex(key)].find(key)

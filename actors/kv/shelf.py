@@ -5,9 +5,10 @@ import itertools
 from collections import deque
 from collections.abc import Callable
 
-from shoal.actors.kv.messages import Copy, ForStore, LookUp, Prefetch, Restore
+from shoal.actors.kv.messages import Copy, ForStore, Has, LookUp, Prefetch, Restore
 from shoal.actors.policies.fetching import load_seconds
 from shoal.configs.stores import StoreUrl
+from shoal.engine.annex import in_annex
 from shoal.engine.runner import Runner
 from shoal.engine.stores.format import Data
 from shoal.engine.stores.store import Store
@@ -17,9 +18,10 @@ _AHEAD = 3  # runs that are being read while one is written to the pool
 
 class Shelf:
     def __init__(self, urls: list[StoreUrl], runner: Runner, host: str, warn: Callable[[str], None]) -> None:
-        self._pool, shard = runner.pool, runner.model.shard
+        self._pools, shard = runner.pools, runner.model.shard
         share = repr((shard.layers, shard.kv)).encode()
-        self.store = Store(urls, share, runner.pool.page_bytes, runner.ops.dtype.itemsize, host, warn)
+        sizes = [pool.page_bytes for pool in runner.pools]
+        self.store = Store(urls, share, sizes, runner.ops.dtype.itemsize, host, warn)
         self._copies: dict[bytes, Data | None] = {}
         self._prefetches: dict[bytes, asyncio.Task[None]] = {}  # by their last keys
         self._one_prefetch = asyncio.Lock()  # so that they leave threads for the loads
@@ -28,6 +30,8 @@ class Shelf:
         """Raises OSError if the pool is asleep, or the time is up."""
         if isinstance(order, LookUp):
             return await asyncio.wait_for(self.store.look_up(order.keys, order.held), order.seconds)
+        if isinstance(order, Has):
+            return await asyncio.wait_for(self.store.has(order.keys), order.seconds)
         if isinstance(order, Restore):
             return await self._restore(order)
         if isinstance(order, Prefetch):
@@ -36,16 +40,16 @@ class Shelf:
                 task.add_done_callback(lambda _: self._prefetches.pop(order.keys[-1]))
         elif isinstance(order, Copy):
             self._copies = {}
-            self._copies = dict(zip(order.keys, await asyncio.to_thread(self._copy, order.pages), strict=True))
+            self._copies = dict(zip(order.keys, await asyncio.to_thread(self._copy, order), strict=True))
         else:
             # One that is not finite may be this machine's fault, and would spoil its prefix for the whole fleet.
-            sound, self._copies = {key: page for key in order.keys if (page := self._copies.get(key))}, {}
+            sound, self._copies = {key: page for key in order.keys if (page := self._copies.get(key)) is not None}, {}
             await self.store.save(list(sound), list(sound.values()))
         return None
 
-    def _copy(self, pages: list[int]) -> list[memoryview | None]:
-        self._pool.wait()
-        return self._pool.read_whole(pages)
+    def _copy(self, order: Copy) -> list[memoryview | None]:
+        (pool := self._pools[in_annex(order.keys[0])]).wait()
+        return pool.read_whole(order.pages)
 
     async def _prefetch(self, keys: list[bytes]) -> None:
         async with self._one_prefetch:
@@ -56,7 +60,8 @@ class Shelf:
         on cannot write to it later."""
         if overtaken := self._prefetches.get(order.keys[-1]):
             overtaken.cancel()
-        size, began, filled = self.store.run_pages, asyncio.get_running_loop().time(), 0
+        pool = self._pools[in_annex(order.keys[0])]
+        size, began, filled = self.store.run_pages(order.keys), asyncio.get_running_loop().time(), 0
         starts = range(0, len(order.keys), size)
         later = (asyncio.create_task(self.store.load(order.keys[start : start + size])) for start in starts)
         loads = deque(itertools.islice(later, _AHEAD))
@@ -66,7 +71,7 @@ class Shelf:
                     data = await loads.popleft()
                 loads.extend(itertools.islice(later, 1))
                 if data:
-                    await asyncio.to_thread(self._pool.write_whole, order.pages[filled : filled + len(data)], data)
+                    await asyncio.to_thread(pool.write_whole, order.pages[filled : filled + len(data)], data)
                 if (filled := filled + len(data)) < stop:
                     break
         except TimeoutError:
@@ -74,5 +79,5 @@ class Shelf:
         finally:
             for load in loads:
                 load.cancel()
-        await asyncio.to_thread(self._pool.wait)
+        await asyncio.to_thread(pool.wait)
         return filled

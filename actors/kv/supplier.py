@@ -6,12 +6,13 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 
 from shoal.actors import wire
-from shoal.actors.kv.messages import LookUp, Pin, Prefetch, Restore
+from shoal.actors.kv.messages import Has, LookUp, Pin, Prefetch, Restore
 from shoal.actors.kv.pages import PageServer
 from shoal.actors.kv.peers import Peers
 from shoal.actors.kv.saver import Saver
 from shoal.actors.policies.fetching import ANSWER_SECONDS, answer_seconds, load_seconds, pages_to_fetch
-from shoal.engine.cache import page_keys
+from shoal.engine.annex import Annex, annex_key, last_resumable
+from shoal.engine.cache import PageCache, page_keys
 from shoal.engine.engine import Engine
 from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Request
@@ -68,7 +69,7 @@ class Supplier:
         runner, cache = self._engine.runner, self._engine.cache
         if keys := page_keys(runner.model_hash, request, cache.page_size):
             held = next((number for number, key in enumerate(keys) if not cache.find(key)), len(keys))
-            claim.settled = held == len(keys)
+            claim.settled = cache.resumable(keys, held) == len(keys)
             self._run(self._settle(claim, keys, held))
 
     async def _settle(self, claim: _Claim, keys: list[bytes], held: int) -> None:
@@ -84,14 +85,28 @@ class Supplier:
                 await self._pages.ask_team(Prefetch(keys[held : claim.stored]))
 
     async def _look_up(self, keys: list[bytes], held: int) -> int:
-        compute = self._engine.supply.page_seconds
-        seconds = answer_seconds(len(keys) - held, compute) if held < len(keys) else ANSWER_SECONDS  # nobody waits
+        """The leading pages that need no computing, if the store gives what it has."""
+        compute, unspared = self._engine.supply.page_seconds, len(keys) - self._engine.cache.resumable(keys, held)
+        seconds = answer_seconds(unspared, compute) if unspared else ANSWER_SECONDS  # nobody waits
         answers = await self._pages.ask_team(LookUp(keys, held, seconds))
         if None in answers or not self._saver:
             return held
         self._saver.note((keys[number], True) for number in sorted({n for _, lacking in answers for n in lacking}))
         costs = [max(page) for page in zip(*(own for own, _ in answers), strict=False)]
-        return held + pages_to_fetch(costs, compute)
+        count = held + pages_to_fetch(costs, compute)
+        annex = self._engine.cache.annex
+        return await self._look_up_annex(annex, keys[:count], seconds) if annex else count
+
+    async def _look_up_annex(self, annex: Annex, keys: list[bytes], seconds: float) -> int:
+        own = [annex_key(key) for key in keys]
+        answers = await self._pages.ask_team(Has(own, seconds))
+        if None in answers or not self._saver:
+            return 0
+        stored = dict(zip(own, map(all, zip(*answers, strict=True)), strict=True))
+        self._saver.note(
+            (key, True) for key in annex.keys_at(keys, annex.resumable(keys, len(keys))) if not stored[key]
+        )
+        return last_resumable(lambda number: stored[own[number]] or annex.find(own[number]), len(own), annex.reach)
 
     async def _bring(self, load: Load) -> None:
         claim, count = load.claim, 0
@@ -99,10 +114,13 @@ class Supplier:
         claim.begun = True
         try:
             stored = await self._look_up(load.keys, load.first) if load.resumes else claim.stored
-            if claim.donor and claim.donor.pages > max(stored, load.first) and not load.resumes:
-                count = await self._borrow(load, claim, claim.donor)
+            donor = None if load.resumes else claim.donor
+            if donor and donor.pages > max(stored, load.first) and load.pages:
+                count = await self._borrow(load, claim, donor)
             if keys := load.keys[load.first + count : stored]:
                 count += await self._restore(keys, load.pages[count : count + len(keys)])
+            if annex := self._engine.cache.annex:
+                await self._bring_annex(annex, load.keys[: load.first + count], claim, donor)
         except OSError:
             pass  # the pool has gone to sleep
         finally:
@@ -115,9 +133,33 @@ class Supplier:
         claim.fetched(size)
         return count
 
-    async def _restore(self, keys: list[bytes], pages: list[int]) -> int:
-        await asyncio.to_thread(self._engine.runner.pool.wait)  # for the pages' last owners, on every rank
-        counts = await self._pages.ask_team(Restore(keys, pages, self._engine.supply.page_seconds))
+    async def _bring_annex(self, annex: Annex, keys: list[bytes], claim: _Claim, donor: wire.Donor | None) -> None:
+        """For a prefix whose main pages are here."""
+        work = len(keys) - annex.resumable(keys, len(keys)), self._engine.supply.page_seconds
+        if donor:
+            pin, limits = Pin(keys, donor.lane.model_hash), (answer_seconds(*work), load_seconds(*work))
+            claim.fetched(await self._peers.fetch_annex(pin, keys, donor.lane, *limits))
+        if not self._saver:
+            return
+        count = await self._look_up_annex(annex, keys, answer_seconds(*work))
+
+        def make_room(_: PageCache) -> tuple[list[int], list[bytes], list[int]]:
+            wanted = annex.keys_at(keys, count) if count > annex.resumable(keys, len(keys)) else []
+            lacking = [key for key in wanted if not annex.find(key)]
+            return [page for key in wanted for page in annex.pin([key])], lacking, annex.borrow(len(lacking))
+
+        held, lacking, blank = await asyncio.wrap_future(self._loop.with_cache(make_room))
+        filled = 0
+        try:
+            filled = await self._restore(lacking, blank, work[0] / len(blank)) if blank else 0
+        finally:
+            self._loop.with_cache(lambda _: annex.give_back(held + blank, zip(lacking[:filled], blank, strict=False)))
+
+    async def _restore(self, keys: list[bytes], pages: list[int], spares: float = 1) -> int:
+        """Each `spares` the computing of that many."""
+        await asyncio.to_thread(self._engine.runner.wait)  # for the pages' last owners, on every rank
+        seconds = self._engine.supply.page_seconds
+        counts = await self._pages.ask_team(Restore(keys, pages, seconds and seconds * spares))
         count: int = min(own or 0 for own in counts)
         if self._saver:
             self._saver.note_restored(keys[:count])

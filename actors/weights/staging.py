@@ -34,7 +34,7 @@ from shoal.models.headers import (
     read_file,
 )
 from shoal.models.manifest import SUFFIX, Manifest
-from shoal.models.names import EMBEDDING, HEAD, list_targets
+from shoal.models.names import HEAD, list_targets
 
 _CHUNK = 1 << 18  # numbers that are hashed and scanned while they are in the processor's cache
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": math.inf}
@@ -103,20 +103,13 @@ class Staging:
         if self._pieces:
             raise StartupError(f"some pieces of {min(self._pieces)} never came")
         new, base = dict(self._tensors), {} if self.whole else base
+        table = self._card.spec.embedding
         head = new.pop(HEAD, None) if self._card.spec.tied else None
-        if head and new.setdefault(EMBEDDING, head).checksum != head.checksum:
-            raise StartupError(f"{HEAD} differs from {EMBEDDING}, and this model has one tensor for both")
+        if head and new.setdefault(table, head).checksum != head.checksum:
+            raise StartupError(f"{HEAD} differs from {table}, and this model has one tensor for both")
         # Where the checkpoint holds a tied tensor twice, a trainer has it once.
-        if (
-            self._card.ties
-            and not self._card.spec.tied
-            and (not base or base[HEAD].checksum == base[EMBEDDING].checksum)
-        ):
-            new |= {
-                one: new[other]
-                for one, other in ((HEAD, EMBEDDING), (EMBEDDING, HEAD))
-                if other in new and one not in new
-            }
+        if self._card.ties and not self._card.spec.tied and (not base or base[HEAD].checksum == base[table].checksum):
+            new |= {one: new[other] for one, other in ((HEAD, table), (table, HEAD)) if other in new and one not in new}
         if missing := self._card.needed - new.keys() - base.keys():
             raise StartupError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
         tensors = {**base, **new}

@@ -39,7 +39,7 @@ class Level:
 
     @property
     def page_seconds(self) -> float:
-        """Of a load, or 0 if none is recent."""
+        """Of a load of the main pool's, or 0 if none is recent."""
         return self._page_seconds if time.monotonic() - self._measured < TRUST_SECONDS else 0.0
 
     def count(self, quantity: str, amount: float, operation: str = "") -> None:
@@ -66,12 +66,13 @@ class Level:
     async def warm(self, keys: list[bytes]) -> None:
         await self._run("prefetch", lambda: self.tier.warm(keys))
 
-    async def get(self, keys: list[bytes]) -> dict[bytes, Data]:
+    async def get(self, keys: list[bytes], page_bytes: int) -> dict[bytes, Data]:
         def read() -> tuple[dict[bytes, Data | None], int]:
             began = time.monotonic()
             found = {key: value for key, value in zip(keys, self.tier.get(keys), strict=True) if value is not None}
-            pages = {key: unseal(key, value, self._page_bytes) for key, value in found.items()}
-            if pages:  # on this thread, so that one which is too slow to be waited for counts too
+            pages = {key: unseal(key, value, page_bytes) for key, value in found.items()}
+            # On this thread, so that one which is too slow to be waited for counts too.
+            if pages and page_bytes == self._page_bytes:
                 fresh = (time.monotonic() - began) / len(pages)
                 self._page_seconds = 0.75 * (self.page_seconds or fresh) + 0.25 * fresh
                 self._measured = time.monotonic()

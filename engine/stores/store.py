@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from shoal.configs.engine import StartupError
 from shoal.configs.stores import StoreUrl
+from shoal.engine.annex import in_annex
 from shoal.engine.cache import chain
 from shoal.engine.stores.format import FORMAT_VERSION, Data
 from shoal.engine.stores.level import Level, Readings
@@ -33,24 +34,24 @@ class Store:
         self,
         urls: list[StoreUrl],
         share: bytes,
-        page_bytes: int,
+        page_bytes: Sequence[int],
         item_bytes: int,
         host: str,
         warn: Callable[[str], None],
     ) -> None:
-        """`share` names the part of each page that this rank has. Raises StartupError."""
+        """`share` names the part of each page that this rank has, and `page_bytes` is that of each pool. The keys of
+        one call are all of one pool. Raises StartupError."""
         self._share, self._page_bytes = chain(str(FORMAT_VERSION).encode(), share), page_bytes
-        self.run_pages = min(_LOOK_UP_KEYS, max(1, RUN_BYTES // page_bytes))
         self._promotions: set[asyncio.Task[None]] = set()
         self._levels: list[Level] = []
         for url in urls:
-            least = FEWEST_PAGES * max(page_bytes, 16 << 10)
+            least = FEWEST_PAGES * max(*page_bytes, 16 << 10)
             if url.size < least and (url.size or url.kind in ("memory", "file")):
                 raise StartupError(f"the size of the {url.name} store must be at least {least:,} bytes for this model")
             tier = pkgutil.resolve_name(TIERS[url.kind])(
                 url, host, lambda text, n=url.name: warn(f"the {n} store {text}")
             )
-            self._levels.append(Level(tier, page_bytes, item_bytes))
+            self._levels.append(Level(tier, page_bytes[0], item_bytes))
 
     async def open(self) -> None:
         await asyncio.gather(*(level.open() for level in self._levels))
@@ -61,6 +62,17 @@ class Store:
 
     def readings(self) -> Readings:
         return {name: value for level in self._levels for name, value in level.readings().items()}
+
+    def run_pages(self, keys: list[bytes]) -> int:
+        """How many of those one call to a tier moves."""
+        return min(_LOOK_UP_KEYS, max(1, RUN_BYTES // (self._size(keys) or 1)))
+
+    async def has(self, keys: list[bytes]) -> list[bool]:
+        there: list[bool] = []
+        for run in _runs(self._own(keys), _LOOK_UP_KEYS):
+            answers = await asyncio.gather(*(level.has(run) for level in self._levels))
+            there += map(any, zip(*answers, strict=True))
+        return there
 
     async def look_up(self, keys: list[bytes], held: int = 0) -> tuple[list[float], list[int]]:
         """Of a prefix, whose first `held` pages the caller has. Gives the seconds that each further page would take to
@@ -90,7 +102,7 @@ class Store:
         own, pages = self._own(keys), dict[bytes, Data]()
         for depth, level in enumerate(self._levels):
             if wanted := [key for key in own if key not in pages]:
-                pages |= (found := await level.get(wanted))
+                pages |= (found := await level.get(wanted, self._size(keys)))
                 for faster in self._levels[:depth] if found and len(self._promotions) < _PROMOTIONS else ():
                     self._promotions.add(task := asyncio.create_task(faster.put(found)))
                     task.add_done_callback(self._promotions.discard)
@@ -100,8 +112,8 @@ class Store:
     async def prefetch(self, keys: list[bytes]) -> None:
         """To the first tier, as far as half of that holds. If it is the only one, it makes them ready as it can."""
         first = self._levels[0]
-        room = first.tier.url.size // 2 // self._page_bytes or len(keys)
-        for run in _runs(keys[:room], self.run_pages):
+        room = first.tier.url.size // 2 // (self._size(keys) or 1) or len(keys)
+        for run in _runs(keys[:room], self.run_pages(keys)):
             there = await first.has(own := self._own(run))
             await first.warm(own)
             if not all(there):
@@ -111,11 +123,14 @@ class Store:
         """To every tier that lacks them."""
 
         async def fill(level: Level) -> None:
-            for run in _runs(pairs, self.run_pages):
+            for run in _runs(pairs, self.run_pages(keys)):
                 await level.put(dict(run))
 
         pairs = list(zip(self._own(keys), pages, strict=True))
         await asyncio.gather(*map(fill, self._levels))
+
+    def _size(self, keys: list[bytes]) -> int:
+        return self._page_bytes[any(map(in_annex, keys[:1]))]
 
     def _own(self, keys: Sequence[bytes]) -> list[bytes]:
         return [chain(self._share, key) for key in keys]

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Backend, HeadNorms, LatentNorm
+from shoal.kernels.backend import Backend, Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import Batch, HostBatch, empty_batch
-from shoal.kernels.shapes import GRAIN, Gate, Heads, Routing
+from shoal.kernels.shapes import GRAIN, Gate, Heads, Recurrence, Routing
 from shoal.kernels.updates import MAX_PARTS, ExpertUpdates, Updates
 
 
@@ -96,7 +96,12 @@ def cases(s: Sizes) -> Iterator[Case]:
         sunk = partial(_attention, chunks=steps[step], heads=replace(s.heads, window=s.context // 2), sunk=True)
         yield Case(f"attention {step}, with sinks", sunk)
         yield Case(f"latent attention {step}", partial(_latent, chunks=steps[step], s=s))
-    yield Case("gate, add_normed, scale_by_sigmoid and soft_cap", partial(_elementwise, rows=s.batch, width=s.width))
+    delta = Recurrence(s.heads.queries, s.heads.kv, s.heads.size, s.heads.size, taps=4, delta=True, together=1)
+    mamba = replace(delta, delta=False, together=s.heads.group, gate_first=True, step_limits=(0.1, 2.0), taps=3)
+    for label, rule in (("delta rule", delta), ("Mamba-2", mamba)):
+        for step, chunks in (("decode", [(1, 9)] * s.batch), ("prefill", [(s.prompt // 4,) * 2, (1, 1), (2, 17)])):
+            yield Case(f"{label} {step}", partial(_recurrence, chunks=chunks, rule=rule))
+    yield Case("gates, caps and add_normed", partial(_elementwise, rows=s.batch, width=s.width))
 
     whole = [(s.prompt // 4, s.prompt // 4), (1, 1), (33, 33)]
     yield Case("attention, encoder", partial(_attention, chunks=whole, heads=Heads(12, 12, 32, causal=False)))
@@ -222,6 +227,27 @@ def _latent(ops: Backend, chunks: list[tuple[int, int]], s: Sizes) -> Work:
     return Work(run, cache.nbytes + absorb.data.nbytes, flops)
 
 
+def _recurrence(ops: Backend, chunks: list[tuple[int, int]], rule: Recurrence) -> Work:
+    """Each sequence leaves its last state where it found its first. A long one leaves another after its first row."""
+    host = empty_batch()
+    for page, (rows, length) in enumerate(chunks):
+        host.positions.extend(range(length - rows, length))
+        host.slots.extend([*[len(chunks) + page, *[-1] * rows][: rows - 1], page])
+        host.query_starts.append(len(host.positions))
+        host.page_starts.append(page + 1)
+        host.pages.append(page)
+    batch, states = host.map(lambda values: ops.upload(np.asarray(values))), ops.new_states(2 * len(chunks), rule)
+    states.copy_(_normal(ops, *states.shape))
+    shapes = [(rule.taps, rule.channels), (rule.channels,), *[(rule.heads,)] * 3, (rule.inner,)]
+    own, product = Coefficients(*(_normal(ops, *n) / 2 for n in shapes)), _normal(ops, len(host.slots), rule.columns)
+    own.rates.abs_()
+
+    def run() -> tuple[Tensor, ...]:
+        return ops.normalize_heads(*ops.recur(product, own, rule, states, batch), rule), states
+
+    return Work(run, states.nbytes + product.nbytes, len(product) * rule.inner * rule.key * (5 + 2 * rule.delta))
+
+
 def _elementwise(ops: Backend, rows: int, width: int) -> Work:
     x, hidden, weight = 2 * _normal(ops, rows, width), _normal(ops, rows, width), _normal(ops, width)
     logits = _normal(ops, rows, 1)
@@ -230,7 +256,8 @@ def _elementwise(ops: Backend, rows: int, width: int) -> Work:
         ops.add_normed(hidden, x, weight, 1e-5)
         ops.scale_by_sigmoid(scaled := x.clone(), logits)
         ops.soft_cap(capped := x.clone(), 1.5)
-        return ops.gate(x, _GATE), hidden, scaled, capped
+        ops.sigmoid_gate(gated := ops.squared_relu(x), x)
+        return ops.gate(x, _GATE), hidden, scaled, capped, gated
 
     return Work(run, 8 * x.nbytes)
 
@@ -299,7 +326,7 @@ def _experts(ops: Backend, rows: int, s: Sizes, adapted: bool = False, biased: b
 
 def _updates(ops: Backend, rows: int, inputs: int, widths: tuple[int, ...], experts: int = 1) -> Updates:
     """Rows come in runs, some with no adapter. Ranks differ, and one adapter leaves the first part alone."""
-    ranks, blocks = [[16, 16, 16], [0, 48, 16], [32, 16, 16]], []
+    ranks, blocks = [[16, 16, 16, 16], [0, 48, 16, 0], [32, 16, 16, 16]], []
     table = np.zeros((len(ranks), MAX_PARTS, 2), np.int64)
     for slot, own in enumerate(ranks):
         end = 0
@@ -313,7 +340,7 @@ def _updates(ops: Backend, rows: int, inputs: int, widths: tuple[int, ...], expe
 
 
 def _adapters(ops: Backend, rows: int, s: Sizes) -> Work:
-    widths = tuple(count * s.heads.size for count in (s.heads.queries, s.heads.kv, s.heads.kv))
+    widths = (*(count * s.heads.size for count in (s.heads.queries, s.heads.kv, s.heads.kv)), s.heads.queries)
     x, out = _normal(ops, rows, s.width, dtype=ops.dtype), _normal(ops, rows, sum(widths))
     updates = _updates(ops, rows, s.width, widths)
 

@@ -8,7 +8,17 @@ import torch
 from torch import Tensor
 
 from shoal.configs.engine import EngineConfig, StartupError
-from shoal.kernels.backend import Backend, ExpertPool, Forward, HeadNorms, LatentNorm, Matrix, ModelTraits, Replay
+from shoal.kernels.backend import (
+    Backend,
+    Coefficients,
+    ExpertPool,
+    Forward,
+    HeadNorms,
+    LatentNorm,
+    Matrix,
+    ModelTraits,
+    Replay,
+)
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.collective import Collective
 from shoal.kernels.cpu import host, native
@@ -17,7 +27,7 @@ from shoal.kernels.cpu.recording import Recording
 from shoal.kernels.cpu.shared import SharedCollective, SharedDispatcher
 from shoal.kernels.dispatch import Dispatcher
 from shoal.kernels.peers import Peers
-from shoal.kernels.shapes import GRAIN, POOLED, SILU, Gate, Heads, Routing, Traffic
+from shoal.kernels.shapes import GRAIN, POOLED, SILU, Gate, Heads, Recurrence, Routing, Traffic
 from shoal.kernels.updates import ExpertUpdates, Updates
 
 REVISION = 1  # raise it with any change that moves a bit of any result, or a byte within a KV page
@@ -29,6 +39,7 @@ _MAX_HEAD = 256
 _MAX_LATENT = 576
 _MAX_GROUP = 96
 _MAX_EXPERTS = 1024
+_MAX_TAPS = 8
 
 
 def open_cpu(config: EngineConfig, model: ModelTraits) -> "CpuBackend":
@@ -263,6 +274,42 @@ class CpuBackend(Backend):
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self.call("soft_cap", x, cap)
+
+    def scale_columns(self, x: Tensor, gains: Tensor) -> None:
+        self.call("scale_columns", x, gains)
+
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> None:
+        self.call("sigmoid_gate", x, logits)
+
+    def squared_relu(self, product: Tensor) -> Tensor:
+        self.call("squared_relu", product, out := self._result(product, product.shape[1], self.activation_dtype))
+        return out
+
+    def new_states(self, pages: int, rule: Recurrence) -> Tensor:
+        _check_widths(rule.key, rule.value)
+        if max(rule.key, rule.value) > _MAX_HEAD or rule.taps > _MAX_TAPS:
+            raise StartupError(
+                f"the CPU kernels take recurrent states of up to {_MAX_HEAD} by {_MAX_HEAD}, and convolutions of up to "
+                f"{_MAX_TAPS} taps; this model has {rule.key} by {rule.value}, and {rule.taps}"
+            )
+        return Arena().tensor((pages, rule.numbers), torch.float32)
+
+    def recur(
+        self, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        widths = (rule.channels, rule.inner, rule.square_columns)
+        mixed, out, squares = (self._result(product, width, torch.float32) for width in widths)
+        layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
+        shape = (rule.heads, rule.groups, rule.key, rule.value, rule.first_head, rule.delta, rule.gate_first)
+        self.call(
+            "recur", product, *layout, *vars(own).values(), *shape, *rule.step_limits, states, mixed, out, squares
+        )
+        return out, squares
+
+    def normalize_heads(self, x: Tensor, squares: Tensor, rule: Recurrence) -> Tensor:
+        out = self._result(x, rule.inner, self.activation_dtype)
+        self.call("normalize_heads", x, squares, rule.value, rule.first_head, rule.together, rule.eps, out)
+        return out
 
     def latent_store(
         self,

@@ -58,8 +58,8 @@ class FlashInferAttention:
     def __init__(self, ops: Backend, library: Any, new_fence: Callable[[], Fence]) -> None:
         self._ops, self._library, self._new_fence = ops, library, new_fence
         self._workspace = torch.zeros(_WORKSPACE_BYTES, dtype=torch.uint8, device=ops.device)
-        self._graph_pages: Tensor | None = None  # shared by the graphs, of which one runs at a time
-        self._wrappers: dict[tuple[Heads, bool, int | None], _Wrapper] = {}
+        self._graph_pages: dict[bool, Tensor] = {}  # for each pool; shared by the graphs, of which one runs at a time
+        self._wrappers: dict[tuple[Heads, bool, int], _Wrapper] = {}
         self._current: dict[Heads, Any] = {}
 
     def plan(self, kinds: list[Heads], host: HostBatch, batch: Batch[Tensor], static: Capacity | None) -> None:
@@ -68,11 +68,12 @@ class FlashInferAttention:
         decoding = is_decode(host)
         last_rows = itertools.islice(host.query_starts, 1, None)
         in_last_page = self._on_host(host.positions[stop - 1] % page_size + 1 for stop in last_rows)
-        tables = (self._on_host(host.page_starts), batch.pages, in_last_page)
         for heads in kinds:
-            key = (heads, decoding, sequences if static else None)
+            starts = host.annex_starts if heads.sheds else host.page_starts
+            tables = (self._on_host(s - starts[0] for s in starts), batch.pages[starts[0] : starts[-1]], in_last_page)
+            key = (heads, decoding, sequences if static else 0)
             if key not in self._wrappers:
-                self._wrappers[key] = _Wrapper(self._new_wrapper(decoding, sequences, static), self._new_fence())
+                self._wrappers[key] = _Wrapper(self._new_wrapper(*key, static), self._new_fence())
             wrapper, shape = self._wrappers[key], (heads.queries, heads.kv, heads.size, page_size)
             options = {
                 "sm_scale": heads.scale,
@@ -95,7 +96,7 @@ class FlashInferAttention:
         out: Tensor = self._current[heads].run(queries.view(-1, heads.queries, heads.size), cache)
         return out.flatten(1)
 
-    def _new_wrapper(self, decoding: bool, sequences: int, static: Capacity | None) -> Any:
+    def _new_wrapper(self, heads: Heads, decoding: bool, sequences: int, static: Capacity | None) -> Any:
         # Left to choose, FlashInfer changes backend with the batch's shape, and would build the new
         # one in mid-service. fa2 also launches the same grid whatever the lengths, as a graph needs.
         fixed = {"kv_layout": "NHD", "backend": "fa2"}
@@ -103,12 +104,12 @@ class FlashInferAttention:
             return self._library.BatchPrefillWithPagedKVCacheWrapper(self._workspace, **fixed)
         buffers: dict[str, Any] = {}
         if static:
-            if self._graph_pages is None:
-                self._graph_pages = self._on_device(static.lengths().pages)
+            if heads.sheds not in self._graph_pages:
+                self._graph_pages[heads.sheds] = self._on_device(static.sequences * static.table)
             buffers = {
                 "use_cuda_graph": True,
                 "paged_kv_indptr_buffer": self._on_device(sequences + 1),
-                "paged_kv_indices_buffer": self._graph_pages,
+                "paged_kv_indices_buffer": self._graph_pages[heads.sheds],
                 "paged_kv_last_page_len_buffer": self._on_device(sequences),
             }
         return self._library.BatchDecodeWithPagedKVCacheWrapper(

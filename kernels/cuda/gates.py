@@ -10,7 +10,7 @@ def tanh(x):
 
 
 @triton.jit
-def _times_sigmoid(x, logit):
+def times_sigmoid(x, logit):
     return x / (1 + tl.exp(-tl.where(logit < -80.0, -80.0, logit)))
 
 
@@ -18,7 +18,7 @@ def _times_sigmoid(x, logit):
 def apply_gate(g, v, linear, cubic, limit, shift):
     """As `Gate` describes it."""
     g, v = tl.where(g > limit, limit, g), tl.where(v > limit, limit, tl.where(v < -limit, -limit, v))
-    return _times_sigmoid(g, g * (linear + cubic * g * g)) * (v + shift)
+    return times_sigmoid(g, g * (linear + cubic * g * g)) * (v + shift)
 
 
 @triton.jit
@@ -34,7 +34,7 @@ def gate_kernel(out, product, linear, cubic, limit, shift, width, BLOCK: tl.cons
 def scale_by_sigmoid_kernel(x, logits, width, BLOCK: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, mask = x + row * width + column, column < width
-    tl.store(at, _times_sigmoid(tl.load(at, mask=mask, other=0.0), tl.load(logits + row)), mask=mask)
+    tl.store(at, times_sigmoid(tl.load(at, mask=mask, other=0.0), tl.load(logits + row)), mask=mask)
 
 
 @triton.jit
@@ -42,3 +42,18 @@ def soft_cap_kernel(x, cap, width, BLOCK: tl.constexpr):
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, mask = x + row * width + column, column < width
     tl.store(at, cap * tanh(tl.load(at, mask=mask, other=0.0) / cap), mask=mask)
+
+
+@triton.jit
+def sigmoid_gate_kernel(x, logits, width, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    at, mask = row * width + column, column < width
+    result = times_sigmoid(tl.load(x + at, mask, 0.0).to(tl.float32), tl.load(logits + at, mask, 0.0))
+    tl.store(x + at, result.to(x.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def squared_relu_kernel(product, out, width, BLOCK: tl.constexpr):
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(product + row * width + column, mask=column < width, other=0.0)
+    tl.store(out + row * width + column, tl.where(x < 0, 0.0, x * x).to(out.dtype.element_ty), mask=column < width)

@@ -57,21 +57,22 @@ def _factors(own, place, table, addresses, inputs, width, kind: tl.constexpr):
 
 
 @triton.jit
-def _part(first, second, third):
+def _part(first, second, third, fourth):
     """Its first column, and its width."""
     part = tl.program_id(1)
-    start = tl.where(part > 0, first, 0) + tl.where(part > 1, second, 0)
-    return start, tl.where(part == 0, first, tl.where(part == 1, second, third))
+    start = tl.where(part > 0, first, 0) + tl.where(part > 1, second, 0) + tl.where(part > 2, third, 0)
+    return start, tl.where(part == 0, first, tl.where(part == 1, second, tl.where(part == 2, third, fourth)))
 
 
 @triton.jit(do_not_specialize=["count", "lanes", "per_row", "first_token"], do_not_specialize_on_alignment=["keys"])
 def shrink_kernel(
-    x, narrow, keys, order, table, addresses, count, lanes, per_row, first_token, stride, inputs, first, second, third,
+    x, narrow, keys, order, table, addresses, count, lanes, per_row, first_token, stride,
+    inputs, first, second, third, fourth,
     KIND: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
 ):  # fmt: skip
     """`narrow` is float32 [items, parts, splits, MAX_RANK]. With TOKENS, `x` names the one input that is not zero."""
     own, item, size = _tile(keys, order, count, lanes)
-    _, width = _part(first, second, third)
+    _, width = _part(first, second, third, fourth)
     split, splits = tl.program_id(2), tl.num_programs(2)
     to = narrow + ((item[:, None] * tl.num_programs(1) + tl.program_id(1)) * splits + split) * _MAX_RANK
     for place in range(tl.program_id(0) % lanes, size, lanes):
@@ -95,11 +96,11 @@ def shrink_kernel(
 
 @triton.jit(do_not_specialize=["count", "lanes", "splits"], do_not_specialize_on_alignment=["keys"])
 def expand_kernel(
-    out, narrow, keys, order, table, addresses, count, lanes, splits, inputs, first, second, third,
+    out, narrow, keys, order, table, addresses, count, lanes, splits, inputs, first, second, third, fourth,
     KIND: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     own, item, size = _tile(keys, order, count, lanes)
-    start, width = _part(first, second, third)
+    start, width = _part(first, second, third, fourth)
     column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     source = narrow + (item[:, None] * tl.num_programs(1) + tl.program_id(1)) * splits * _MAX_RANK
     for place in range(tl.program_id(0) % lanes, tl.where(tl.program_id(2) * COLUMNS < width, size, 0), lanes):
@@ -113,7 +114,7 @@ def expand_kernel(
                     left += tl.load(source + split * _MAX_RANK + j[None, :], mask=live, other=0.0)
                 right = tl.load(a + (inputs + column) * rank + j[:, None], mask=column < width, other=0.0)
                 sums = tl.dot(left.to(KIND), right, sums, input_precision="ieee")
-            to, mask = out + item[:, None] * (first + second + third) + start + column, live & (column < width)
+            to, mask = out + item[:, None] * (first + second + third + fourth) + start + column, live & (column < width)
             tl.store(to, (tl.load(to, mask=mask, other=0.0) + sums).to(out.dtype.element_ty), mask=mask)
 
 

@@ -8,19 +8,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Backend, ExpertPool, Forward, HeadNorms, LatentNorm, Matrix, Replay
+from shoal.kernels.backend import Backend, Coefficients, ExpertPool, Forward, HeadNorms, LatentNorm, Matrix, Replay
 from shoal.kernels.batch import Batch, Capacity
+from shoal.kernels.reference import recurrence, sampling
 from shoal.kernels.reference import routing as router
-from shoal.kernels.reference import sampling
 from shoal.kernels.reference.updates import low_rank, of_rows
 from shoal.kernels.replay import run_eagerly
-from shoal.kernels.shapes import BIASED_EXPERTS, LATENT, SILU, SINKS, Gate, Heads, Routing
+from shoal.kernels.shapes import BIASED_EXPERTS, LATENT, RECURRENCE, SILU, SINKS, Gate, Heads, Recurrence, Routing
 from shoal.kernels.updates import ExpertUpdates, Updates
 
 # An extra in plain torch relies on these members being the reference's own.
 _RELIES_ON = {
     SINKS: ("capture", "new_cache", "rope_store"),
     LATENT: ("capture", "new_cache", "new_matrix", "fill", "route"),
+    RECURRENCE: ("capture",),
     BIASED_EXPERTS: ("new_experts", "fill_expert", "experts", "adapted_experts"),
 }
 
@@ -62,15 +63,20 @@ class ReferenceBackend(Backend):
     @property
     def encodes(self) -> bool:
         """A plug-in with attention of its own must say so itself."""
-        return type(self).attention is ReferenceBackend.attention
+        return self._inherits("attention")
+
+    @property
+    def sheds(self) -> bool:
+        """Likewise, for one that looks at a batch before the pass."""
+        return self._inherits("prepare", "capture")
 
     @property
     def extras(self) -> frozenset[str]:
         """Likewise, for one that has replaced what they rely on."""
-        own, plain = type(self), ReferenceBackend
-        return frozenset(
-            extra for extra, names in _RELIES_ON.items() if all(getattr(own, n) is getattr(plain, n) for n in names)
-        )
+        return frozenset(extra for extra, names in _RELIES_ON.items() if self._inherits(*names))
+
+    def _inherits(self, *names: str) -> bool:
+        return all(getattr(type(self), name) is getattr(ReferenceBackend, name) for name in names)
 
     @functools.cached_property
     def _activation_dtype(self) -> torch.dtype:
@@ -197,6 +203,33 @@ class ReferenceBackend(Backend):
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
         x.div_(cap).tanh_().mul_(cap)
+
+    def scale_columns(self, x: Tensor, gains: Tensor) -> None:
+        x *= gains
+
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> None:
+        x.copy_(x * logits.sigmoid())
+
+    def squared_relu(self, product: Tensor) -> Tensor:
+        return product.relu().square().to(self._activation_dtype)
+
+    def new_states(self, pages: int, rule: Recurrence) -> Tensor:
+        return torch.zeros(pages, rule.numbers, device=self.device)
+
+    def recur(
+        self, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        plain = recurrence.recur(product, own, rule, states, batch)
+        gated = plain * functional.silu(product[:, rule.channels :][:, : rule.inner]).view_as(plain)
+        squares, others = (gated if rule.gate_first else plain).square().sum(2), rule.square_columns - rule.heads
+        return gated.flatten(1) * own.gains, functional.pad(squares, (rule.first_head, others - rule.first_head))
+
+    def normalize_heads(self, x: Tensor, squares: Tensor, rule: Recurrence) -> Tensor:
+        if count := rule.together:
+            means = squares[:, : rule.all_heads or rule.heads].unflatten(1, (-1, count)).mean(2) / rule.value
+            scales = (means + rule.eps).rsqrt().repeat_interleave(count * rule.value, 1)
+            x = x * scales[:, rule.first_head * rule.value :][:, : rule.inner]
+        return x.to(self._activation_dtype)
 
     def latent_store(
         self,

@@ -3,10 +3,15 @@
 from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import SILU
 from shoal.models.families import mixtures
-from shoal.models.families.decoders import FAMILIES, Family
+from shoal.models.families.decoders import DECODERS, Family
 from shoal.models.families.encoders import ENCODERS, read_encoder
+from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.keys import count, factor
 from shoal.models.spec import Config, DecoderSpec, Scales
+
+FAMILIES = DECODERS | HYBRIDS  # that generate
+
+_NO_ROPE = {"rope_type": "default", "rope_theta": 1.0, "partial_rotary_factor": 0}
 
 
 def read_spec(config: Config) -> DecoderSpec:
@@ -25,11 +30,13 @@ def _checked_decoder(config: Config, kind: str) -> DecoderSpec:
     if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
         raise StartupError(f"a {kind} model whose attention looks both ways is not supported")
     family = FAMILIES[kind]
-    spec = _read_decoder(family.defaults | config, family)
+    spec = _read_decoder(family.keys(family.defaults | config), family)
     spec.contexts()  # which fails if the scaling's numbers are none
     if spec.mixture and not spec.mixture.woven and spec.block.gate != SILU:
         raise StartupError(f"the experts of a {kind} model are supported only with the activation silu")
-    for rope in spec.ropes:
+    if (own := spec.recurrent) and own.heads % own.groups:
+        raise StartupError(f"config.json has {own.heads} recurrent heads, which {own.groups} groups do not divide")
+    for rope in spec.ropes if family.rope else ():
         factor(rope, "rope_theta")
         share = factor(rope, "partial_rotary_factor")
         if share != 1 and "partial_rotary_factor" not in family.defaults:
@@ -62,13 +69,15 @@ def _read_decoder(config: Config, family: Family) -> DecoderSpec:
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         tied=bool(config.get("tie_word_embeddings")),
         dtype=config.get("dtype") or config.get("torch_dtype") or "bfloat16",
-        rope=family.rope(config),
+        rope=family.rope(config) if family.rope else _NO_ROPE,
         max_positions=count(config, "max_position_embeddings"),
         layers=layers,
         mixture=mixtures.checked(family.mixture(config)) if family.mixture and sparse else None,
         scales=family.scales(config) if family.scales else Scales(),
         block=family.block(config),
+        names=family.names,
         latent=latent,
+        recurrent=family.recurrent(config) if family.recurrent and any(layer.recurs for layer in layers) else None,
         window_rope=family.window_rope(config) if family.window_rope else None,
         draft_layers=count(config, drafting) if config.get(drafting) else 0,
     )

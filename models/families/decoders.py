@@ -1,15 +1,25 @@
-"""The families that the native decoder runs."""
+"""The families whose layers all attend."""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import Gate
 from shoal.models.families import mixtures
 from shoal.models.families.keys import count, factor, read_gate, read_rope
-from shoal.models.spec import BlockSpec, Config, LatentSpec, LayerSpec, MixtureSpec, MlpNames, Scales
+from shoal.models.spec import (
+    BlockSpec,
+    Config,
+    EndNames,
+    LatentSpec,
+    LayerSpec,
+    MixtureSpec,
+    MlpNames,
+    RecurrentSpec,
+    Scales,
+)
 
 
 def _plain_block(config: Config) -> BlockSpec:
@@ -23,9 +33,12 @@ class Family:
     mixture: Callable[[Config], MixtureSpec] | None = None
     scales: Callable[[Config], Scales] | None = None
     block: Callable[[Config], BlockSpec] = _plain_block
-    rope: Callable[[Config], Config] = read_rope
+    rope: Callable[[Config], Config] | None = read_rope
     window_rope: Callable[[Config], Config] | None = None
     latent: Callable[[Config], LatentSpec] | None = None
+    recurrent: Callable[[Config], RecurrentSpec] | None = None
+    names: EndNames = field(default_factory=EndNames)
+    keys: Callable[[Config], Config] = dict  # adds the usual keys, where the family has its own
 
 
 def _llama(config: Config, index: int) -> LayerSpec:
@@ -56,19 +69,19 @@ def _mixtral(config: Config, index: int) -> LayerSpec:
 
 
 def _qwen3_moe(config: Config, index: int) -> LayerSpec:
-    return replace(_qwen3(config | {"max_window_layers": 0}, index), sparse=_qwen_is_sparse(config, index))
+    return replace(_qwen3(config | {"max_window_layers": 0}, index), sparse=qwen_is_sparse(config, index))
 
 
 def _qwen2_moe(config: Config, index: int) -> LayerSpec:
     window = _qwen_window(config, index, index % 2 == 0 and index < config.get("max_window_layers", 28))
-    return LayerSpec(window=window, qkv_bias=bool(config.get("qkv_bias", True)), sparse=_qwen_is_sparse(config, index))
+    return LayerSpec(window=window, qkv_bias=bool(config.get("qkv_bias", True)), sparse=qwen_is_sparse(config, index))
 
 
 def _qwen_window(config: Config, index: int, default: bool) -> int | None:
     return _window(config, 4096) if config.get("use_sliding_window") and _slides(config, index, default) else None
 
 
-def _qwen_is_sparse(config: Config, index: int) -> bool:
+def qwen_is_sparse(config: Config, index: int) -> bool:
     listed = index in (config.get("mlp_only_layers") or ())
     return not listed and (index + 1) % count(config, "decoder_sparse_step", 1) == 0
 
@@ -245,7 +258,7 @@ _DEEPSEEK_V3 |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
 
 _GRANITE = Family(_granite_moe, {"max_position_embeddings": 2048}, mixtures.granite, _granite_scales)
 
-FAMILIES = {
+DECODERS = {
     "llama": Family(_llama, {"max_position_embeddings": 2048}),
     "mistral": Family(_mistral, _MISTRAL),
     "qwen2": Family(_qwen2, _QWEN),

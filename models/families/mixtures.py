@@ -1,11 +1,14 @@
 """The kinds of mixture, each under the name of the family that brought it."""
 
+from collections.abc import Container
 from dataclasses import replace
 
 from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import Routing
 from shoal.models.families.keys import choice, count, factor
-from shoal.models.spec import Config, MixtureSpec, MlpNames
+from shoal.models.spec import Config, DecoderSpec, MixtureSpec, MlpNames
+
+_STACKS = MlpNames.under("mlp.experts", "gate_up_proj", "gate_up_proj", "down_proj")
 
 
 def granite(config: Config) -> MixtureSpec:
@@ -49,8 +52,7 @@ def qwen2(config: Config) -> MixtureSpec:
 
 
 def gpt_oss(config: Config) -> MixtureSpec:
-    names = MlpNames.under("mlp.experts", "gate_up_proj", "gate_up_proj", "down_proj")
-    return replace(mixtral(config), router="mlp.router", names=names, woven=True)
+    return replace(mixtral(config), router="mlp.router", names=_STACKS, woven=True, bare=True)
 
 
 def deepseek(config: Config) -> MixtureSpec:
@@ -87,6 +89,13 @@ def deepseek_v3(config: Config) -> MixtureSpec:
     choice(config, "scoring_func", "sigmoid")
     choice(config, "topk_method", "noaux_tc")
     return deepseek(config)
+
+
+def as_stored(spec: DecoderSpec, names: Container[str]) -> DecoderSpec:
+    """Some checkpoints have their experts stacked, as transformers holds them in memory."""
+    if spec.mixture and f"{spec.layer_name(spec.sparse_layers[0])}.{_STACKS.gate}" in names:
+        return replace(spec, mixture=replace(spec.mixture, names=_STACKS, bare=True))
+    return spec
 
 
 def checked(mixture: MixtureSpec) -> MixtureSpec:

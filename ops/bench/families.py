@@ -29,6 +29,27 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 16,
         "q_lora_rank": None,
     },
+    # Qwen3.5-0.8B's layers, and fewer of them.
+    "delta": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 1024,
+        "intermediate_size": 3584,
+        "num_hidden_layers": 12,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+    },
+    # Nemotron-H's proportions and order of layers.
+    "mamba": {
+        "model_type": "nemotron_h",
+        "hidden_size": 1024,
+        "intermediate_size": 5376,
+        "hybrid_override_pattern": "M-M-M*-M-M-M-M*-M-M-M-M*-M-",
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 32,
+        "n_groups": 2,
+    },
 }
 
 
@@ -55,8 +76,9 @@ def _faster_dtype(model: Any) -> torch.dtype:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.families", description=__doc__)
     parser.add_argument("--runs", type=int, default=1, choices=range(1, 10), help="alternating rounds, of minutes each")
-    runs = parser.parse_args().runs
-    for kind, shape in SHAPES.items():
+    parser.add_argument("--kind", choices=SHAPES, help="default: each in turn")
+    runs, chosen = (options := parser.parse_args()).runs, options.kind
+    for kind, shape in {chosen: SHAPES[chosen]}.items() if chosen else SHAPES.items():
         with tempfile.TemporaryDirectory() as folder:
             model = seeded_checkpoint(Path(folder), shape | {"vocab_size": VOCAB_SIZE}, "cpu")
             model, ratios = model.to(_faster_dtype(model)), []

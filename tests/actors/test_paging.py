@@ -24,6 +24,7 @@ from shoal.actors.weights.archive import Archive
 from shoal.api.adapters import Naming
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import model_settings
+from shoal.engine.cache import Estate
 from shoal.models.adapter_file import open_adapter
 from tests.support.adapters import adapted, seat, store
 from tests.support.engines import bits, new_engine, run
@@ -211,7 +212,7 @@ def test_kv_that_was_brought_waits_for_its_adapter_but_gives_way_to_those_that_c
 
     def bring(pages):
         engine.lodging.offer({})
-        engine.brought["before"] = engine.cache.borrow(pages), 40
+        engine.brought["before"] = Estate(40, engine.cache.borrow(pages), [])
         engine.add(heir := request([1] * 41, 1, adapter=adapter, heir_of="before"))
         return heir
 

@@ -42,7 +42,7 @@ def page(key):
 
 async def opened(*urls, share=b""):
     warnings = []
-    store = Store(read_store_urls(urls), share, SIZE, 2, "127.0.0.1", warnings.append)
+    store = Store(read_store_urls(urls), share, [SIZE], 2, "127.0.0.1", warnings.append)
     await store.open()
     return store, warnings
 
@@ -93,7 +93,7 @@ async def test_pages_that_format_1_stored_still_load(tmp_path):
     (tmp_path / SUBFOLDER).mkdir()
     for stored in (Path(__file__).parents[1] / "data/kv-pages-1").iterdir():
         (tmp_path / SUBFOLDER / stored.name).write_bytes(stored.read_bytes())
-    store = Store(read_store_urls([f"file://{tmp_path}"]), b"share", 256, 2, "127.0.0.1", print)
+    store = Store(read_store_urls([f"file://{tmp_path}"]), b"share", [256], 2, "127.0.0.1", print)
     await store.open()
     assert list(map(bytes, await store.load(KEYS[:2]))) == [bytes(range(256)), bytes(range(64)) * 4]
 
@@ -101,8 +101,8 @@ async def test_pages_that_format_1_stored_still_load(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("number", [torch.nan, -torch.nan, torch.inf, -torch.inf])
 def test_a_page_that_is_not_finite_is_not_given_out(dtype, number):
-    pool = Pool(ReferenceBackend(dtype), 2, [Heads(2, 2, 16)] * 2, range(2))
-    for cache in pool.caches:
+    pool = Pool(ReferenceBackend(dtype), 2, dict.fromkeys(range(2), Heads(2, 2, 16)))
+    for cache in pool.caches.values():
         cache[:, 0], cache[:, 1] = torch.finfo(dtype).max, torch.finfo(dtype).min
     pool.caches[1][1, 1, 5, 1, 3] = number
     assert [data is not None for data in pool.read_whole([0, 1])] == [True, False]
@@ -111,7 +111,7 @@ def test_a_page_that_is_not_finite_is_not_given_out(dtype, number):
 @pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
 def test_heads_move_between_pools_that_have_different_ones(backend):
     ops = backend(torch.float32)
-    whole, part, again = (Pool(ops, 3, [Heads(kv, kv, 16)], range(1)) for kv in (3, 2, 3))
+    whole, part, again = (Pool(ops, 3, {0: Heads(kv, kv, 16)}) for kv in (3, 2, 3))
     whole.caches[0].normal_()
     part.write(0, [2, 0], whole.read(0, [0, 1], slice(1, 3)).reshape(-1))
     again.write(0, [0, 1], part.read(0, [2, 0]).reshape(-1), slice(1, 3))

@@ -7,14 +7,26 @@ import pytest
 import torch
 
 from shoal.engine.request import Request, SamplingParams
-from tests.support.engines import PaddedCpu, bits, new_engine, run
+from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_engine
 
-CONTEXT, PAGE_BYTES = 160, 16 * 3 * 2 * 2 * 32 * 4
+CONTEXT = 160
 
 
-@pytest.fixture(scope="module")
-def quiet(tiny_folder):
-    return new_engine(tiny_folder, max_model_len=CONTEXT)
+@pytest.fixture(scope="module", params=["llama", "gemma3_text", "falcon_h1"])
+def quiet(seeded, request):
+    return new_engine(seeded(request.param)[0], max_model_len=CONTEXT, kv_cache_memory_bytes=16 << 20)
+
+
+def spoil_rows(engine, rng):
+    """As a grammar does whose mask is late."""
+    sample = engine.runner._sample
+
+    def spoiling(step, logits):
+        for seq in step.sampling:
+            seq.void = not seq._awaited and rng.random() < 0.05
+        return sample(step, logits)
+
+    engine.runner._sample = spoiling
 
 
 def random_request(rng, name, stems):
@@ -37,18 +49,19 @@ def random_request(rng, name, stems):
 
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 8))])
 @pytest.mark.parametrize("loop", ["plain", "overlapped", "overlapped and padded", "eager"])
-def test_outputs_equal_a_quiet_run_and_no_page_leaks(tiny_folder, quiet, loop, seed):
+def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet, loop, seed):
     rng = random.Random(f"{loop}{seed}")
-    engine = new_engine(
-        tiny_folder,
+    engine = smallest_engine(
+        quiet.card.folder,
         PaddedCpu(torch.float32) if "padded" in loop else None,
         async_scheduling="overlapped" in loop,
         enforce_eager=loop == "eager",
         max_model_len=CONTEXT,
-        kv_cache_memory_bytes=rng.randint(10, 14) * PAGE_BYTES,
+        times=1 + rng.randint(0, 4) / (40 if quiet.card.spec.recurrent else 10),
         max_num_seqs=rng.choice([2, 5, 32]),
         max_num_batched_tokens=rng.choice([5, 33, 200]),
     )
+    spoil_rows(engine, random.Random(seed))
     stems = [rng.choices(range(256), k=100) for _ in range(3)]
     requests = [random_request(rng, str(i), stems) for i in range(50)]
     todo, aborted, outputs = list(requests), set(), defaultdict(list)

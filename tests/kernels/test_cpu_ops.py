@@ -1,15 +1,17 @@
 """Each native operation against the reference, on every instruction path that this machine runs."""
 
+import itertools
+
 import pytest
 import torch
 
 from shoal.configs.engine import StartupError
-from shoal.kernels.backend import HeadNorms, LatentNorm
+from shoal.kernels.backend import Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.cpu.native import PATHS, runnable_paths
 from shoal.kernels.reference.backend import ReferenceBackend
-from shoal.kernels.shapes import Gate, Heads, Routing
+from shoal.kernels.shapes import Gate, Heads, Recurrence, Routing
 
 
 @pytest.fixture(params=[(isa, dtype) for isa in PATHS for dtype in (torch.float32, torch.bfloat16)], ids=str)
@@ -164,6 +166,31 @@ def test_attention_has_the_same_bits_in_prefill_in_decode_and_on_a_shared_prefix
         ops = CpuBackend(cpu.dtype, cpu.isa, threads)
         assert torch.equal(attend(ops, heads, cache, inputs, decodes), expected)
         assert torch.equal(attend(ops, heads, cache, inputs, decodes[:1]), expected[:1])
+
+
+def recur(ops, rule, product, cuts):
+    """One sequence, in chunks that end at `cuts`. Each leaves its state in a page that held NaN."""
+    torch.manual_seed(1)
+    shapes = [(rule.taps, rule.channels), (rule.channels,), *[(rule.heads,)] * 3, (rule.inner,)]
+    own, states, results = Coefficients(*map(torch.rand, shapes)), ops.new_states(2, rule).fill_(torch.nan), []
+    for nth, (start, stop) in enumerate(itertools.pairwise([0, *cuts])):
+        host = empty_batch()
+        host.positions.extend(range(start, stop))
+        host.slots.extend([-1] * (stop - start - 1) + [nth // 2 % 2])
+        host.query_starts.append(stop - start), host.page_starts.append(1), host.pages.append((nth - 1) // 2 % 2)
+        batch = host.map(lambda values: torch.tensor(values, dtype=torch.int32))
+        results.append(ops.normalize_heads(*ops.recur(product[start:stop], own, rule, states, batch), rule).float())
+    return torch.cat(results)
+
+
+@pytest.mark.parametrize("delta", [False, True])
+def test_a_recurrence_has_the_same_bits_in_any_chunks_and_survives_extreme_steps(cpu, delta):
+    rule = Recurrence(4, 2, 48, 80, taps=4, delta=delta, together=2 - delta, gate_first=not delta)
+    product = torch.randn(40, rule.columns)
+    product[5:8, rule.channels + rule.inner :] = torch.tensor([[200.0], [-200], [-12]])
+    whole = recur(cpu, rule, product, [40])
+    assert_close(cpu, whole, recur(ReferenceBackend(torch.float32), rule, product, [40]))
+    assert torch.equal(whole, recur(cpu, rule, product, [1, 2, 4, 17, 18, 19, 40]))
 
 
 def test_shapes_that_the_kernels_cannot_take_are_refused():

@@ -24,7 +24,7 @@ SMALL = Sizes(width=16, mlp=16, vocab=16, heads=Heads(4, 2, 64), prompt=48, batc
 class OnPaper(ReferenceBackend):
     """The reference for all but attention. Like a graph, a replay keeps the wrappers that it was recorded with."""
 
-    asynchronous = True
+    asynchronous = sheds = True
 
     def __init__(self, dtype):
         super().__init__(dtype)

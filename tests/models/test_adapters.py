@@ -48,6 +48,9 @@ EVERYTHING = {
     "qwen2_moe": {"target_modules": ["shared_expert_gate", "v_proj"], "target_parameters": EXPERTS},
     "deepseek_v3": {"target_modules": ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "o_proj"]},
     "gpt_oss": {"target_modules": ATTENTION, "target_parameters": [*EXPERTS, "router.weight"]},
+    "qwen3_5_text": {"target_modules": "all-linear"},
+    "nemotron_h": {"target_modules": ["in_proj", "up_proj", "k_proj", "embeddings", "lm_head"]},
+    "falcon_h1": {"target_modules": ["in_proj", *ATTENTION, *MLP]},
 }
 
 
@@ -115,8 +118,13 @@ EP = {"enable_expert_parallel": True}
         ("qwen3_moe", {"tensor_parallel_size": 2, "enable_dbo": True, **EP}),
         ("dots1", {"data_parallel_size": 2, "ops": PaperAccelerator, **EP}),
         ("gpt_oss", {"tensor_parallel_size": 2, "enable_dbo": True, **EP}),
+        ("qwen3_5_text", {"tensor_parallel_size": 3}),
+        ("nemotron_h", {"pipeline_parallel_size": 4}),
     ],
-    ids=["parts and stages", "slices of experts", "whole experts", "lanes, as on a GPU", "experts with biases"],
+    ids=[
+        *["parts and stages", "slices of experts", "whole experts", "lanes, as on a GPU", "experts with biases"],
+        *["more ranks than groups", "stages with no cache"],
+    ],
 )
 def test_a_group_matches_peft(trio, family, settings):
     folder, stored, oracles = trio(family)

@@ -12,7 +12,7 @@ import torch
 from shoal.engine.request import Request, SamplingParams
 from shoal.models.families import ENCODERS, FAMILIES
 from tests.support.checkpoints import assert_scored_as, tiny_checkpoint
-from tests.support.engines import PaddedCpu, bits, new_engine, run
+from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_engine
 from tests.support.groups import Ranks
 from tests.support.holders import SMALL, Bench, answer
 from tests.support.lanes import Site, begin, end, scene
@@ -44,10 +44,13 @@ def test_in_a_crowd_with_steps_padded_and_overlapped(family):
     assert bits(run(engine, *crowd, PROBE)["r"]) == family.alone
 
 
+def test_a_latent_cache_holds_nothing_else(seeded):
+    page_bytes = 3 * 16 * 4 * (64 + 16)
+    assert new_engine(seeded("deepseek_v3")[0], **CHUNKED, kv_cache_memory_bytes=22 * page_bytes).stats().kv_pages == 22
+
+
 def test_preemption(family):
-    page_bytes = 3 * 16 * 4 * (64 + 16 if family.name.startswith("deepseek") else 2 * 2 * 32)  # there, only the latent
-    engine = new_engine(family.folder, **CHUNKED, kv_cache_memory_bytes=22 * page_bytes)
-    assert engine.stats().kv_pages == 22
+    engine = smallest_engine(family.folder, **CHUNKED)
     engine.add(PROBE)
     early = [output for _ in range(12) for output in engine.step()]
     late = run(engine, Request("bully", [7] * 330, SamplingParams(max_tokens=2), priority=-1))["r"]

@@ -16,7 +16,7 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.families import FAMILIES, read_spec
 from shoal.models.rope import rotations
-from tests.support.checkpoints import MIXTURES, assert_scored_as, edit_json, tiny_checkpoint
+from tests.support.checkpoints import HYBRIDS, MIXTURES, assert_scored_as, edit_json, tiny_checkpoint
 from tests.support.engines import new_engine, run
 from tests.support.holders import SMALL, Bench, answer
 from tests.support.lanes import scene
@@ -51,6 +51,9 @@ CASES = {
         {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": []},
     ),
     "dots1, one group": ("dots1", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
+    "falcon_h1, with no norm": ("falcon_h1", {"mamba_rms_norm": False, "mamba_conv_bias": False, "mamba_d_conv": 2}),
+    "falcon_h1, norm first": ("falcon_h1", {"mamba_norm_before_gate": True, "mamba_n_groups": 3, "mlp_bias": True}),
+    "nemotron_h, no attention": ("nemotron_h", {"hybrid_override_pattern": "MM-", "time_step_limit": [0.5, 0.9]}),
     "linear": ("llama", scaled("linear", factor=4.0)),
     "llama3": ("llama", scaled("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)),
     "yarn": ("qwen3", scaled("yarn", factor=8.0, **TRAINED)),
@@ -125,9 +128,16 @@ def test_keys_that_a_config_leaves_out_mean_what_transformers_takes_them_to(fami
     given |= {"num_key_value_heads": 8} if family in ("qwen2", "qwen3", "dots1") else {}
     given |= {"shared_intermediate_size": 64} if family == "granitemoeshared" else {}
     given |= {"num_experts_per_tok": 6, "moe_intermediate_size": 64} if family == "deepseek_v2" else {}
+    given |= {"hybrid_override_pattern": "M-*" * 4} if family == "nemotron_h" else {}
     ours, theirs = read_spec(given | {"model_type": family}), read_spec(AutoConfig.for_model(family, **given).to_dict())
     assert torch.equal(rotations(ours, 50), rotations(theirs, 50))
     assert replace(ours, rope=theirs.rope) == theirs
+
+
+def test_experts_that_are_stored_stacked(tmp_path):
+    oracle = tiny_checkpoint(tmp_path, "qwen3_5_moe_text")
+    save_file(oracle.state_dict() | {"mtp.norm.weight": torch.ones(96)}, tmp_path / "model.safetensors")
+    assert_matches(new_engine(tmp_path, kv_cache_memory_bytes=8 << 20), oracle)
 
 
 @scene
@@ -149,7 +159,7 @@ async def test_layers_for_drafting_are_passed_over_and_need_not_come_with_an_upd
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "granitemoeshared", "dots1", "gemma2", "qwen2_moe", "gpt_oss", "deepseek_v2"]
+    "family", ["qwen3", "granitemoeshared", "dots1", "gemma2", "qwen2_moe", "gpt_oss", "deepseek_v2", *HYBRIDS]
 )
 def test_the_reference_backend_runs_the_same_model(tmp_path, family):
     oracle = tiny_checkpoint(tmp_path, family)

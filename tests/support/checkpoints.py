@@ -67,14 +67,34 @@ MIXTURES = {
 }
 # Caps are low enough to matter. Only transformers' eager attention heeds Gemma 2's.
 _GEMMA = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
-_SHAPES = MIXTURES | {
-    "mistral": {"sliding_window": 45},
-    "phi3": {"sliding_window": 45, "pad_token_id": None},
-    "glm": {"pad_token_id": None},
-    "glm4": {"pad_token_id": None},
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
-    "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
+_DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
+_DELTA_MOE = _DELTA | _TWELVE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
+HYBRIDS = {
+    "qwen3_next": _DELTA_MOE,
+    "qwen3_5_text": _DELTA | {"attention_bias": True},
+    "qwen3_5_moe_text": _DELTA_MOE,
+    "nemotron_h": {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "use_bias": True, "mlp_bias": True}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2, "ssm_state_size": 32, "chunk_size": 32},
+    # One group, so that its norm spans two ranks.
+    "falcon_h1": {"mamba_d_ssm": 96, "mamba_n_heads": 3, "mamba_d_state": 48, "mamba_chunk_size": 32}
+    | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "attention_bias": True, "projectors_bias": True}
+    | {"embedding_multiplier": 2.0, "lm_head_multiplier": 0.7, "key_multiplier": 0.6, "mlp_multipliers": [0.8, 1.3]}
+    | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.4}
+    | {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 1.5, 1.8, 1.1]},
 }
+_SHAPES = (
+    MIXTURES
+    | HYBRIDS
+    | {
+        "mistral": {"sliding_window": 45},
+        "phi3": {"sliding_window": 45, "pad_token_id": None},
+        "glm": {"pad_token_id": None},
+        "glm4": {"pad_token_id": None},
+        "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
+        "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    }
+)
 
 
 def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, kind="AutoModelForCausalLM", **overrides):
@@ -97,6 +117,8 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, kind="AutoMod
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_(1.0 if "norm" in name.lower() else 0.0, 0.12)
+            if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
+                weight += torch.linspace(-6, 1, len(weight))
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0.0, 0.12)
@@ -126,7 +148,7 @@ def edit_json(path, **changes):
 def oracle_logprobs(model, tokens, vocab_size=None):
     """transformers' logprob of each token after the first."""
     with torch.no_grad():
-        logits = model(torch.tensor([tokens])).logits[0, :-1, :vocab_size].float()
+        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1, :vocab_size].float()
     return logits.log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 
 

@@ -39,6 +39,12 @@ def new_engine(model, ops=None, **settings):
     return Engine(EngineConfig(model=str(model), **alone | settings), ops)
 
 
+def smallest_engine(model, ops=None, times=1, **settings):
+    """With room for one context, or that many `times` the bytes."""
+    least = new_engine(model, ops, kv_cache_memory_bytes=32 << 20, **settings).runner.appetite.one_context
+    return new_engine(model, ops, kv_cache_memory_bytes=int(times * least), **settings)
+
+
 def run(engine, *requests):
     """Every request's outputs, by id, once the engine is idle."""
     for request in requests:

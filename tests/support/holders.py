@@ -15,7 +15,7 @@ from shoal.engine.engine import Engine
 from tests.support.engines import run
 from tests.support.versions import pairs, request
 
-SMALL = {"max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 1 << 20}
+SMALL = {"max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 2 << 20}
 
 
 class Bench:

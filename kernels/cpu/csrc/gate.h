@@ -1,5 +1,7 @@
 // Gates and caps: what is done to each number of a product by itself.
 #pragma once
+#include <functional>
+
 #include "linear.h"
 
 // `Gate` in kernels/shapes.py. With SiLU's numbers it gives the bits of `silu`.
@@ -63,4 +65,43 @@ struct SoftCap : RowOp {
   void run_row(int r) override {
     for (int i = 0; i < x.cols; i += LANES) store(x.row(r) + i, tanh(load(x.row(r) + i) * (1 / cap)) * cap);
   }
+};
+
+template <class T>
+struct SigmoidGate : RowOp {
+  using RowOp::RowOp;
+  Array<Act<T>> x = arg();
+  Array<const float> logits = arg();
+
+  int rows() const override { return x.rows(); }
+
+  void run_row(int r) override {
+    for (int i = 0; i < x.cols; i += LANES)
+      store(x.row(r) + i, load(x.row(r) + i) / sigmoid_divisor(load(logits.row(r) + i)));
+  }
+};
+
+template <class T>
+struct SquaredRelu : RowOp {
+  using RowOp::RowOp;
+  Array<const float> product = arg();
+  Array<Act<T>> out = arg();
+
+  int rows() const override { return product.rows(); }
+
+  void run_row(int r) override {
+    for (int i = 0; i < out.cols; i += LANES) {
+      const Floats positive = larger(Floats{}, load(product.row(r) + i));
+      store(out.row(r) + i, positive * positive);
+    }
+  }
+};
+
+struct ScaleColumns : RowOp {
+  using RowOp::RowOp;
+  Array<float> x = arg();
+  Array<const float> gains = arg();
+
+  int rows() const override { return x.rows(); }
+  void run_row(int r) override { std::transform(x.row(r), x.row(r) + x.cols, gains.data, x.row(r), std::multiplies{}); }
 };

@@ -8,6 +8,7 @@
 #include "latent.h"
 #include "pool.h"
 #include "probe.h"
+#include "recurrent.h"
 #include "route.h"
 #include "sample.h"
 #include "updates.h"
@@ -36,6 +37,11 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"add_normed", make<AddNormed>},
     {"scale_by_sigmoid", make<ScaleBySigmoid>},
     {"soft_cap", make<SoftCap>},
+    {"scale_columns", make<ScaleColumns>},
+    {"sigmoid_gate", make<SigmoidGate<T>>},
+    {"squared_relu", make<SquaredRelu<T>>},
+    {"recur", make<Recur>},
+    {"normalize_heads", make<NormalizeHeads<T>>},
     {"latent_store", make<LatentStore<T>>},
     {"linear_by_head", make<Linear<T, Finish::BY_HEAD>>},
     {"latent_attention", make<LatentAttention<T>>},

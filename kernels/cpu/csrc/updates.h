@@ -6,7 +6,7 @@
 
 #include "experts.h"
 
-constexpr int STRIP = 16, MAX_RANK = 512, MAX_PARTS = 3;
+constexpr int STRIP = 16, MAX_RANK = 512, MAX_PARTS = 4;
 
 template <class T>
 struct Updates {
@@ -19,7 +19,7 @@ struct Updates {
         table(arg().operator Array<const int64_t>()),
         addresses(arg().operator Array<const int64_t>()),
         inputs(arg()),
-        widths{arg(), arg(), arg()} {}
+        widths{arg(), arg(), arg(), arg()} {}
 };
 
 // One part of one adapter, for a tile of rows.

@@ -1,0 +1,169 @@
+"""One pool's page numbers: who holds each, its key, and which is evicted next. The tensors are the runner's."""
+
+import itertools
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+Journal: TypeAlias = deque[tuple[bytes, bool]]  # each key as it enters an index (True) or leaves it
+
+SESSION_SECONDS = 600  # that an unused session's pages go before others
+
+
+class Spot(NamedTuple):
+    page: int
+    life: int
+
+
+class PageIndex:
+    """A page that nobody holds stays under its key until its room is needed. The oldest goes first, and those of
+    open sessions last."""
+
+    def __init__(self, size: int, journal: Journal | None) -> None:
+        self.size = size
+        self._journal: Journal = deque(maxlen=0) if journal is None else journal
+        self._holders = [0] * size
+        self._lives = [0] * size  # how often each has been allocated
+        self._blank = list(reversed(range(size)))  # a stack: reuse spares touching fresh memory
+        self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and unheld, next to be evicted first
+        self._page_of: dict[bytes, int] = {}
+        self._key_of: dict[int, bytes] = {}
+        self._borrowed: set[int] = set()  # since the index was last emptied
+        self._sessions: dict[str, tuple[float, Sequence[int]]] = {}  # when each was last used, the earliest first
+        self._wanted: dict[int, int] = {}  # by how many sessions
+        self._warm: set[int] = set()  # wanted and unheld
+
+    @property
+    def available(self) -> int:
+        return len(self._blank) + len(self._idle) + len(self._warm)
+
+    def has_room(self, count: int, spare: int, released: Iterable[Iterable[int]]) -> bool:
+        """For that many pages and then some to spare, if those were let go."""
+        if not count or (short := count + spare - self.available) <= 0:
+            return True
+        holds = Counter(itertools.chain.from_iterable(released))
+        return sum(self._holders[page] == times for page, times in holds.items()) >= short
+
+    def forget(self, session: str) -> None:
+        """Its pages stay cached as any others."""
+        self._unwant(session)
+
+    def empty(self) -> None:
+        """Pages that are held stay with their holders."""
+        for session in list(self._sessions):
+            self._unwant(session)
+        self._journal.extend((key, False) for key in self._page_of)
+        self._blank += self._idle
+        self._idle, self._page_of, self._key_of = OrderedDict(), {}, {}
+        self._borrowed.clear()
+
+    # For pages that travel between engines. What is pinned or borrowed is held until `give_back`.
+
+    def pin(self, keys: list[bytes]) -> list[int]:
+        """The pages of as many leading keys as the index has."""
+        pages = []
+        for key in keys:
+            if (page := self._page_of.get(key)) is None:
+                break
+            self._hold(page)
+            pages.append(page)
+        return pages
+
+    def pin_pages(self, pages: list[int]) -> None:
+        for page in pages:
+            self._hold(page)
+
+    def borrow(self, count: int) -> list[int]:
+        """Pages to write to, or fewer than that."""
+        pages = [self._allocate() for _ in range(self._lendable(count))]
+        self._borrowed.update(pages)
+        return pages
+
+    def lend(self, pages: list[int]) -> None:
+        """Makes a sequence's blank pages borrowed too."""
+        self.pin_pages(pages)
+        self._borrowed.update(pages)
+
+    def give_back(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
+        """`filled` are borrowed pages that now hold what their keys say."""
+        for key, page in filled:
+            if key not in self._page_of and page in self._borrowed:
+                self._index(key, page)
+        self._borrowed.difference_update(pages)
+        for page in reversed(pages):
+            self._drop(page)
+
+    def call_in(self, pages: list[int]) -> bool:
+        """Borrowed pages stay held, as a sequence's own. False if the index has been emptied since they were lent."""
+        current = self._borrowed.issuperset(pages)
+        self._borrowed.difference_update(pages)
+        return current
+
+    # For pages that are saved. They are not held, so that no store can keep a sequence from its room.
+
+    def find(self, key: bytes) -> Spot | None:
+        """Any thread may ask. If it finds the same before and after it reads the page, it has read that key's."""
+        page = self._page_of.get(key)
+        return None if page is None else Spot(page, self._lives[page])
+
+    def endangered(self, share: float) -> list[bytes]:
+        """The keys that would be evicted first, if that share of the pool were needed."""
+        count = max(0, int(share * self.size) - len(self._blank))
+        return [self._key_of[page] for page in itertools.islice(self._idle, count)]
+
+    def _lendable(self, count: int) -> int:
+        """Half of what is available is left, for the running sequences to grow into."""
+        return min(count, self.available // 2)
+
+    def _want(self, session: str, pages: Sequence[int]) -> None:
+        """Held and indexed pages become that session's, if there is one. All sessions get half of the pool."""
+        if session:
+            self._unwant(session)
+            self._sessions[session] = time.monotonic(), (pages := pages[: self.size // 2])
+            self._wanted.update((page, self._wanted.get(page, 0) + 1) for page in pages)
+        while self._sessions:
+            oldest, (used, _) = next(iter(self._sessions.items()))
+            if len(self._wanted) <= self.size // 2 and time.monotonic() - used < SESSION_SECONDS:
+                break
+            self._unwant(oldest)
+
+    def _unwant(self, session: str) -> None:
+        for page in reversed(self._sessions.pop(session)[1]) if session in self._sessions else ():
+            if others := self._wanted.pop(page) - 1:
+                self._wanted[page] = others
+            elif page in self._warm:
+                self._warm.remove(page)
+                self._idle[page] = None
+
+    def _allocate(self) -> int:
+        if self._blank:
+            page = self._blank.pop()
+        else:
+            while not self._idle:
+                self._unwant(next(iter(self._sessions)))
+            page, _ = self._idle.popitem(last=False)
+            del self._page_of[key := self._key_of.pop(page)]
+            self._journal.append((key, False))
+        self._holders[page] = 1
+        self._lives[page] += 1
+        return page
+
+    def _index(self, key: bytes, page: int) -> None:
+        self._page_of[key], self._key_of[page] = page, key
+        self._journal.append((key, True))
+
+    def _hold(self, page: int) -> None:
+        self._holders[page] += 1
+        self._idle.pop(page, None)
+        self._warm.discard(page)
+
+    def _drop(self, page: int) -> None:
+        self._holders[page] -= 1
+        if self._holders[page] == 0:
+            if page in self._wanted:
+                self._warm.add(page)
+            elif page in self._key_of:
+                self._idle[page] = None
+            else:
+                self._blank.append(page)

@@ -1,0 +1,60 @@
+"""How a rank's memory for KV is divided between its pools. It needs no torch, so start-up can ask early."""
+
+from dataclasses import dataclass
+
+from shoal.engine.annex import MARK_TOKENS
+
+_STATES_HELD = 3  # by a sequence between two steps, at most
+_STATES_IN_A_STEP = 9  # with those that a chunk adds, but for the marks at intervals
+
+
+@dataclass(frozen=True)
+class Appetite:
+    page_size: int
+    page_bytes: int
+    annex_bytes: int
+    window: int  # of the layers in the annex
+    recurrent: bool  # it has states instead
+    context: int
+    seats: int
+    rows: int  # in a step
+
+    @property
+    def reach(self) -> int:
+        """As `Annex.reach`, or 0 if there is none."""
+        return max(1, self._pages(self.window - 1)) if self.window else int(self.recurrent)
+
+    @property
+    def one_context(self) -> int:
+        """In bytes. With that, every request that is accepted can finish."""
+        return self._pages(self.context) * self.page_bytes + self._least_annex * self.annex_bytes
+
+    def annex_pages(self, budget: int) -> int:
+        """Enough for every seat, and at least a quarter of the bytes, for prefixes. But windows need no more pages
+        than the other layers have, and states leave them half."""
+        if not (self.annex_bytes and self.page_bytes):
+            return budget // self.annex_bytes if self.annex_bytes else self._unlimited * bool(self.reach)
+        each = _STATES_HELD if self.recurrent else self.reach + 2
+        wanted = max(self.seats * each + self._least_annex, budget // 4 // self.annex_bytes)
+        most = budget // (2 * self.annex_bytes if self.recurrent else self.page_bytes + self.annex_bytes)
+        return max(self._least_annex, min(wanted, most, self._least_annex + self._beyond(budget) // self.annex_bytes))
+
+    def pages(self, budget: int, annex_pages: int) -> int:
+        return (budget - annex_pages * self.annex_bytes) // self.page_bytes if self.page_bytes else self._unlimited
+
+    @property
+    def _least_annex(self) -> int:
+        if self.recurrent:
+            return _STATES_IN_A_STEP + self.rows // MARK_TOKENS
+        return self.window and min(self._pages(self.context), self.reach + 2 + self._pages(self.rows))
+
+    @property
+    def _unlimited(self) -> int:
+        """For a pool in which this rank has no layer. Its pages still take entries in the index."""
+        return max(self._pages(self.context), self._least_annex, 1 << 18)
+
+    def _beyond(self, budget: int) -> int:
+        return budget - self.one_context
+
+    def _pages(self, tokens: int) -> int:
+        return -(-tokens // self.page_size)

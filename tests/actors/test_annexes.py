@@ -1,0 +1,107 @@
+"""Windows and recurrent states on their way between replicas and stores."""
+
+import asyncio
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import model_settings
+from shoal.models.card import read_card
+from tests.support.engines import bits, new_engine, run
+from tests.support.lanes import PACE, Site, begin, end, finished, request, scene, until
+
+TEXT = random.Random(0).choices(range(256), k=400)
+
+pytestmark = pytest.mark.usefixtures("patience")
+
+
+@pytest.fixture(scope="module", params=["gemma3_text", "mistral", "falcon_h1"])
+def model(request, seeded):
+    engine = new_engine(folder := seeded(request.param)[0], kv_cache_memory_bytes=8 << 20)
+    return SimpleNamespace(folder=folder, quiet=lambda asked: bits(run(engine, asked)[asked.id]))
+
+
+def rows(server):
+    return server.engine.stats.work.rows
+
+
+@pytest.mark.parametrize("write", ["through", "back"])
+@scene
+async def test_a_store_gives_the_next_turn_and_what_the_annex_alone_has_lost(model, tmp_path, write):
+    async with Site(model.folder, kv_store=f"file://{tmp_path}?timeout=20", kv_store_write=write) as site:
+        await site.add("before")
+        reply, _ = await site.ask(request(TEXT[:200], 60))
+        await site.retire("before")
+        server = await site.add("after")
+        turn = request(TEXT[:200] + [token for token, _, _ in reply] + [5])
+        assert await site.ask(turn) == (model.quiet(turn), 256)
+        await asyncio.wrap_future(server.engine.with_cache(lambda cache: cache.annex.empty()))
+        assert await site.ask(again := request(TEXT[:200], seed=3)) == (model.quiet(again), 192)
+        await site.idle()
+
+
+@scene
+async def test_a_prefix_comes_from_the_replica_that_has_it(model):
+    async with Site(model.folder, max_num_seqs=1) as site:
+        await site.add("donor")
+        streams = await begin(site, [busy := request(TEXT[:390], 300)])
+        await site.add("other")
+        assert await site.ask(asked := request(TEXT[:390] + [9] * 20)) == (model.quiet(asked), 384)
+        assert await end(site, streams) == [model.quiet(busy)]
+
+
+@pytest.mark.parametrize("kept", [False, True], ids=["exact", "kept across an update"])
+@scene
+async def test_a_leaving_replica_hands_them_over(model, kept):
+    async with Site(model.folder) as site:
+        leaving = await site.add("leaving")
+        streams = await begin(site, asked := [request(TEXT[n:], 500, seed=n) for n in range(3)])
+        if kept:
+            await asyncio.wrap_future(leaving.engine.with_engine(lambda engine: engine.renew(keep=True)))
+            for stream in streams:
+                stream.renewed = True
+        staying = await site.add("staying")
+        await site.retire("leaving")
+        site.pace = 0
+        done = sum(len(stream.inbox) for stream in streams)
+        assert await end(site, streams) == list(map(model.quiet, asked))
+        assert site.gateway.count("shoal_requests_moved_total", how="migrated") == 3
+        assert rows(staying) < 1500 - done + 390  # no prompt ran again
+
+
+@scene
+async def test_a_prefill_replica_passes_them_on(model):
+    async with Site(model.folder, prefill_min_tokens=100, max_num_batched_tokens=64) as site:
+        site.pace = PACE
+        _, decode = await site.add("prefill", prefills=True), await site.add("decode")
+        stream = site.gateway.open(asked := request(TEXT, 200))
+        await until(lambda: site.gateway.replica_of(stream) == "decode")
+        site.pace = 0
+        assert bits(await finished(stream)) == model.quiet(asked)
+        await site.idle()
+        assert rows(decode) < 200 + 100
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"), [("falcon_h1", {"tensor_parallel_size": 2}), ("nemotron_h", {"pipeline_parallel_size": 3})]
+)
+@scene
+async def test_each_rank_stores_its_own_states(seeded, tmp_path, family, layout):
+    async with Site(seeded(family)[0], kv_store=f"file://{tmp_path}?timeout=20", **layout) as site:
+        await site.add_group("first")
+        expected, _ = await site.ask(asked := request(TEXT[:100]))
+        ranks = sum(layout.values())
+        await until(lambda: len([p for p in tmp_path.glob("*/*") if len(p.name) == 64]) == ranks * (6 + 1))
+        await site.add_group("second")
+        site.gateway.replicas.update({"second": site.listed["second"]}, ["first"])
+        site.groups.pop("first").__exit__()
+        await until(lambda: [lane.replica for lane in site.gateway.dispatcher.open_lanes()] == ["second"])
+        assert await site.ask(asked) == (expected, 96)
+
+
+def test_states_cannot_pass_between_layouts(seeded):
+    values = {"model": str(seeded("falcon_h1")[0]), "prefill_replicas": 1, "prefill_tensor_parallel_size": 2}
+    with pytest.raises(StartupError, match="recurrent"):
+        read_card(model_settings(values))
