@@ -52,7 +52,6 @@ class Runner:
         # Whether a step may name tokens that are still on the device.
         wanted = ops.asynchronous if config.async_scheduling is None else config.async_scheduling
         self.overlaps = wanted and group.layout.stages == 1
-        self._eager = config.enforce_eager or (group.by_torch and not ops.captures_torch)
         self._staged: deque[tuple[Callable[[], None], Future[float]]] = deque()
         self._commits = 0
         self.adapter_bytes = adapter_budget(config, spec, ops.dtype.itemsize)
@@ -60,11 +59,12 @@ class Runner:
         offload = int(config.cpu_offload_gb * 2**30)
         self.model, content = load_model(card, group.rig, self.capacity.rows, offload, group.gather)
         self.name_weights(content)
+        self._eager = config.enforce_eager or self.model.eager or (group.by_torch and not ops.captures_torch)
         if config.mixes_layouts and not card.content:
             self.kin = hash_kin(self.model, hash_tensors(card.headers, group.rank, group.layout.size, group.gather))
         self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=ops.device)
         main, annex = (pool.page_bytes for pool in self._new_pools(1, 1))
-        kind = (spec.shed_window * ops.sheds, bool(spec.recurrent))
+        kind = (self.model.shard.spec.shed_window * ops.sheds, bool(spec.recurrent))
         limits = (card.context, self.capacity.sequences, self.capacity.rows)
         self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
         room = ops.kv_room(self._rehearse)

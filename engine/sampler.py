@@ -21,6 +21,7 @@ from shoal.engine.sequence import Sequence
 from shoal.engine.step import Result, Step
 from shoal.kernels.backend import Backend
 from shoal.models.decoder import Decoder
+from shoal.models.model import Model
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
@@ -69,10 +70,11 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
     return wait
 
 
-def pool(step: Step, rows: Tensor, model: Decoder) -> Callable[[], Result]:
+def pool(step: Step, rows: Tensor, model: Model) -> Callable[[], Result]:
     """For a model that makes vectors, in place of all else here."""
     if not step.sampling:
         return lambda: Result([], [])
+    assert isinstance(model, Decoder)
     fetch = model.ops.download_array(rows[: len(step.sampling)].float())
 
     def wait() -> Result:
@@ -82,10 +84,11 @@ def pool(step: Step, rows: Tensor, model: Decoder) -> Callable[[], Result]:
     return wait
 
 
-def report_experts(step: Step, model: Decoder) -> Callable[[Result], Result]:
+def report_experts(step: Step, model: Model) -> Callable[[Result], Result]:
     """The result adds them to the scores of the sequences that ask."""
     if not any(seq.request.sampling.report_experts for seq in (*step.sampling, *(c.seq for c in step.scoring))):
         return lambda result: result
+    assert isinstance(model, Decoder)
     fetch = model.ops.download(model.chosen_experts(model.ops.upload(np.array(step.batch.outputs, np.int64))))
 
     def add(result: Result) -> Result:

@@ -300,6 +300,10 @@ class Backend(ABC):
         """An activation, from a result of `linear` whose first half is the gates."""
 
     @abstractmethod
+    def activation(self, x: Tensor) -> Tensor:
+        """From float32. It is never captured."""
+
+    @abstractmethod
     def zeros(self, like: Tensor) -> Tensor:
         """In the shape of `hidden`."""
 

@@ -10,6 +10,7 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.families import read_spec
 from shoal.models.families.mixtures import as_stored
 from shoal.models.headers import Header, read_headers
+from shoal.models.hosted.outline import check_settings, read_outline
 from shoal.models.hub import locate, read_json
 from shoal.models.manifest import SUFFIX, Manifest, read_manifest
 from shoal.models.pooler import default_context, with_pooler
@@ -43,11 +44,15 @@ def read_card(config: EngineConfig) -> ModelCard:
     stored = Path(config.model, config.revision) if config.revision and config.revision.endswith(SUFFIX) else None
     folder = stored.parent if stored else locate(config.model, config.revision)
     model_config = read_json(folder / "config.json")
-    spec, weights = read_spec(model_config), read_manifest(stored) if stored else Manifest(read_headers(folder))
+    native, weights = read_spec(model_config), read_manifest(stored) if stored else Manifest(read_headers(folder))
     headers = weights.tensors
+    spec = native or read_outline(model_config, headers)
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
     ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)
-    spec = as_stored(with_pooler(spec, model_config, folder, headers, config.convert), headers)
+    if native:
+        spec = as_stored(with_pooler(spec, model_config, folder, headers, config.convert), headers)
+    else:
+        check_settings(config, model_config["model_type"])
     context, longest = spec.contexts()
     context = default_context(spec, folder, context) if spec.pooler else context
     if (config.max_model_len or 0) > longest:

@@ -1,7 +1,7 @@
 """The native decoder: one transformer, shaped by a `DecoderSpec`, as far as a rank holds it. It runs encoders too."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import contextmanager
 
 import torch
@@ -9,14 +9,15 @@ from torch import Tensor, nn
 
 from shoal.kernels.batch import Batch
 from shoal.models.attention import Attention, LatentAttention
+from shoal.models.checkpoint import Checkpoint
 from shoal.models.ends import Ends, norm_before
 from shoal.models.expert_store import ExpertStore
 from shoal.models.layers import LayerNorm, Linear, Mlp, Rig, RmsNorm, UngatedMlp, Weighted
 from shoal.models.mixture import Mixture
+from shoal.models.model import Caches, Model
 from shoal.models.offload import LayerOffload
 from shoal.models.recurrent import Recurrent
 
-Caches = Sequence[Mapping[int, Tensor]]  # as `Decoder.cache_layouts`
 Mixer = Attention | LatentAttention | Recurrent  # what joins a sequence's rows. `kept` describes its cache
 
 
@@ -83,7 +84,7 @@ class Block(nn.Module):
             norm.add_to(hidden, total)
 
 
-class Decoder:
+class Decoder(Model):
     def __init__(
         self,
         ends: Ends,
@@ -93,17 +94,15 @@ class Decoder:
         rotations: Tensor,
         rows: int,
     ) -> None:
-        self.ops, self.shard, self.adapters = ends.rig.ops, ends.rig.shard, ends.rig.adapters
+        super().__init__(ends.rig)
         self.ends, self.blocks, self.experts, self.offload = ends, blocks, experts, offload
         self.rotations = rotations.to(self.ops.device)
-        self.first_turn = rotations[:, 1].tolist()  # tells apart the scalings that depend on the context
+        self.particulars = rotations[:, 1].tolist()  # tells apart the scalings that depend on the context
         kinds = [(block.index, mixer.kept) for block in blocks for _, mixer in block.mixers]
-        self.cache_layouts = [  # by layer: the main pool's, and the annex's
-            {index: kept for index, kept in kinds if kept.sheds == annex} for annex in (False, True)
-        ]
+        self.cache_layouts = [{index: kept for index, kept in kinds if kept.sheds == annex} for annex in (False, True)]
         spec, staged = self.shard.spec, self.shard.layout.stages > 1
         width, top_k = spec.width * staged, spec.mixture.routing.top_k if spec.mixture else 0
-        # What arrives from the stage before, and is left for the next: the residual stream, then the experts so far.
+        # The residual stream, then the experts so far.
         self.border = torch.zeros(rows, width + len(spec.layers) * top_k, device=self.ops.device)
         self._stream = self.border[:, :width]
         self._chosen = self.border.view(torch.int32)[:, width:].unflatten(1, (len(spec.layers), top_k))
@@ -111,16 +110,22 @@ class Decoder:
             if isinstance(block.mlp, Mixture):
                 block.mlp.chosen = self._chosen[:, index]
 
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+        stale = [module for module in self.weighted() if not changed.isdisjoint(module.sources())]
+
+        def refill() -> None:
+            for module in stale:
+                module.load(checkpoint)
+                self.offload.write_back(module)
+
+        return refill
+
     def weighted(self) -> list[Weighted]:
         return [m for part in (*self.blocks, self.ends) for m in part.modules() if isinstance(m, Weighted)]
 
     def weight_memory(self) -> list[Tensor]:
-        """The matrices and experts that are on the device."""
         matrices = dict.fromkeys(module.matrix.data for module in self.weighted() if isinstance(module, Linear))
         return [*matrices, self.experts.pool.data] if self.experts else [*matrices]
-
-    def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.weight_memory())
 
     def chosen_experts(self, outputs: Tensor) -> Tensor:
         """On a lane's leader, int32 [outputs, layers * top_k] for the last pass. A dense layer has zeros."""
@@ -129,7 +134,6 @@ class Decoder:
         return chosen.flatten(1)
 
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
-        """On a lane's leader, what `Ends.finish` gives. Other ranks' results are of no use."""
         if self.shard.first:
             hidden = self.ends.embed(tokens, batch, batch.adapters if adapted else None)
         else:

@@ -29,8 +29,12 @@ class Header:
     checksum: str = ""  # known for the weights in a fleet's store
 
     @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def size(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return self.count * ITEM_BYTES[self.dtype]
 
 
 class Mapped:
@@ -54,7 +58,8 @@ def as_floats(bits: Bits, dtype: str) -> NDArray[np.float32]:
 
 def is_derived(name: str) -> bool:
     """Old checkpoints saved these tables, and trainers have them among their buffers."""
-    return name.endswith(("inv_freq", "embeddings.position_ids", "embeddings.token_type_ids"))
+    masks = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask")
+    return name.endswith(("inv_freq", "embeddings.position_ids", "embeddings.token_type_ids", *masks))
 
 
 def read_headers(folder: Path) -> dict[str, Header]:

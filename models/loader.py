@@ -1,17 +1,18 @@
 """From a model's card to one rank's part of it, loaded on a backend."""
 
 import hashlib
-from collections.abc import Callable, Set
+from collections.abc import Callable
 from typing import Any
 
 from shoal.configs.engine import StartupError
 from shoal.models import rope
 from shoal.models.card import ModelCard
-from shoal.models.checkpoint import Checkpoint
+from shoal.models.checkpoint import Checkpoint, hash_tensors
 from shoal.models.decoder import Block, Decoder
 from shoal.models.ends import Ends
 from shoal.models.expert_store import ExpertStore
 from shoal.models.layers import Rig, load_weights
+from shoal.models.model import Model
 from shoal.models.offload import LayerOffload, TieredExpertStore, plan_offload
 
 _HEADS = ("lm_head.", "cls.", "vocab_", "score.", "classifier.", "pre_classifier.")  # that a pooler may leave unused
@@ -19,7 +20,7 @@ _HEADS = ("lm_head.", "cls.", "vocab_", "score.", "classifier.", "pre_classifier
 
 def load_model(
     card: ModelCard, rig: Rig, rows: int, offload_bytes: int, gather: Callable[[Any], list[Any]]
-) -> tuple[Decoder, bytes]:
+) -> tuple[Model, bytes]:
     """The model, and a hash of its weights. `gather` reaches all the ranks of the replica."""
     ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.headers, hashing=not card.content)
     plan = plan_offload(shard, offload_bytes // ops.dtype.itemsize)
@@ -29,6 +30,11 @@ def load_model(
             f"too little memory: a rank's weights take {size >> 20} MiB and {free >> 20} MiB are free; "
             "use more ranks, or on an accelerator --cpu-offload-gb"
         )
+    if shard.spec.hosted:
+        from shoal.models.hosted.model import HostedModel  # here, since it needs transformers
+
+        model = HostedModel(card, rig, rows)
+        return model, bytes.fromhex(card.content) or hash_tensors(card.headers, shard.rank, shard.layout.size, gather)
     rotations = rope.rotations(shard.spec, card.context)
     experts, offload, blocks = None, LayerOffload(ops), []
     if shard.sparse:
@@ -44,27 +50,15 @@ def load_model(
     return Decoder(ends, blocks, experts, offload, rotations, rows), content
 
 
-def hash_model(model: Decoder, content: bytes) -> bytes:
+def hash_model(model: Model, content: bytes) -> bytes:
     """Of all that decides its bits: the weights' content, its shape, rotations and numerics."""
-    described = repr((model.shard.spec, model.first_turn, model.ops.numerics, model.shard.layout.numerics))
+    described = repr((model.shard.spec, model.particulars, model.ops.numerics, model.shard.layout.numerics))
     return hashlib.sha256(content + described.encode()).digest()
 
 
-def hash_kin(model: Decoder, content: bytes) -> bytes:
+def hash_kin(model: Model, content: bytes) -> bytes:
     """Models with the same one can use each other's KV heads, though their bits may differ."""
     described = repr(
-        (model.shard.spec, model.first_turn, type(model.ops).__name__, model.ops.dtype, model.ops.page_size)
+        (model.shard.spec, model.particulars, type(model.ops).__name__, model.ops.dtype, model.ops.page_size)
     )
     return hashlib.sha256(content + described.encode()).digest()
-
-
-def plan_refill(model: Decoder, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
-    """The result writes those tensors over the model's own, in place. It is for between two steps."""
-    stale = [module for module in model.weighted() if not changed.isdisjoint(module.sources())]
-
-    def refill() -> None:
-        for module in stale:
-            module.load(checkpoint)
-            model.offload.write_back(module)
-
-    return refill

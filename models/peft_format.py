@@ -48,6 +48,8 @@ def convert_adapter(
     config: dict[str, Any], tensors: dict[str, Header], card: ModelCard, check_size: Callable[[int], None]
 ) -> dict[str, Floats]:
     """`check_size` may refuse a count of numbers, before memory is taken for them."""
+    if card.spec.hosted:
+        raise StartupError("adapters need a native model, and transformers runs this one")
     try:
         _check_variant(config)
         check_size(sum(math.prod(header.shape) for key, header in tensors.items() if ".lora_" in key))

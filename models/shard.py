@@ -27,7 +27,7 @@ class Shard:
 
     def __init__(self, spec: DecoderSpec, layout: Layout, rank: int) -> None:
         _check(spec, layout)
-        self.spec, self.layout, self.seat = spec, layout, layout.seat(rank)
+        self.spec, self.layout, self.rank, self.seat = spec, layout, rank, layout.seat(rank)
         self.first, self.last = self.seat.stage == 0, self.seat.stage == layout.stages - 1
         self.layers = _stages(spec, layout.stages)[self.seat.stage]
         self.queries, self.kv = _heads(spec.query_heads, spec.kv_heads, layout.parts, self.seat.part)
@@ -102,6 +102,8 @@ class Shard:
 
     @property
     def weights(self) -> int:
+        if self.spec.hosted:  # transformers' plans may cut less than this takes them to
+            return self.spec.hosted // self.layout.parts
         head = self.last and not (self.spec.pooler or (self.spec.tied and self.first))
         tables = self.first + head
         layers = sum(self.layer_weights(self.spec.layers[index]) for index in self.layers)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.kernels.shapes import BIASED_EXPERTS, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
+from shoal.kernels.shapes import BIASED_EXPERTS, HOSTING, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
 
 Config = dict[str, Any]
 
@@ -196,6 +196,7 @@ class DecoderSpec:
     draft_layers: int = 0  # that the checkpoint may have after the last, to guess later tokens. They are not run
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec | None = None  # it makes vectors, not tokens
+    hosted: int = 0  # if transformers runs it, the numbers in its checkpoint
     prefix: str = "model."  # of its tensors' names, but for the heads'
 
     @property
@@ -210,7 +211,7 @@ class DecoderSpec:
             BIASED_EXPERTS: self.mixture and self.mixture.woven,
             LATENT: self.latent,
         }
-        needs[RECURRENCE] = self.recurrent
+        needs |= {RECURRENCE: self.recurrent, HOSTING: self.hosted}
         return frozenset(extra for extra, needed in needs.items() if needed)
 
     @property

@@ -30,7 +30,6 @@ from shoal.engine.request import Output, Part, Request, SamplingParams
 from shoal.kernels.cuda.flash_infer import why_unavailable
 from shoal.models.adapter_file import open_adapter, write_adapter
 from shoal.models.checkpoint import Checkpoint
-from shoal.models.loader import plan_refill
 
 LLAMA_8B = {
     "vocab_size": 128256,
@@ -140,7 +139,7 @@ class Trial:
         runner.set_asleep(set(get_args(Part)))
         freed = runner.ops.free_memory() - before
         runner.set_asleep(set())
-        plan_refill(runner.model, Checkpoint(runner.card.headers), runner.card.headers.keys())()
+        runner.model.plan_refill(Checkpoint(runner.card.headers), runner.card.headers.keys())()
         self.engine.renew(keep=False)
         return freed
 

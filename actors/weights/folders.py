@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import os
+import re
 import shutil
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,10 +13,13 @@ from shoal.api.errors import quoted
 from shoal.configs.engine import StartupError
 from shoal.models.card import ModelCard
 from shoal.models.families import read_spec
+from shoal.models.families.mixtures import as_stored
 from shoal.models.headers import read_headers
 from shoal.models.hub import INDEX, read_json, weight_files
 from shoal.models.names import HEAD, list_targets
+from shoal.models.spec import Config
 
+_OF_THE_SAVE = re.compile(r"transformers_version|(torch_)?dtype|use_cache|_name_or_path|.*_token_id|.*drop(out)?")
 _FREE_TO_DIFFER = ("dtype", "tied", "max_positions", "rope", "window_rope", "draft_layers", "pooler", "prefix")
 _PIECE = 2 << 20
 
@@ -45,17 +49,27 @@ def list_allowed(card: ModelCard, folder: str, allowed: Iterable[str]) -> list[P
 
 
 def check_same_model(card: ModelCard, folder: Path) -> None:
-    """Only the weights can change. Of the rotary settings, those count that both configs state."""
-    ours, theirs = card.spec, read_spec(read_json(folder / "config.json"))
+    """Only the weights can change."""
+    if differing := _differences(card, read_json(folder / "config.json")):
+        raise StartupError(
+            f"{folder / 'config.json'} describes another model than the fleet's: its {differing[0]} differs"
+        )
+
+
+def _differences(card: ModelCard, config: Config) -> list[str]:
+    """Of a hosted model's settings, and of the rotary ones, those count that both configs state."""
+    if card.spec.hosted:
+        common = (own := read_json(card.folder / "config.json")).keys() & config.keys()
+        return sorted(key for key in common if own[key] != config[key] and not _OF_THE_SAVE.fullmatch(key))
+    if not (theirs := read_spec(config)):
+        return ["model_type"]
+    ours, theirs = card.spec, as_stored(dataclasses.replace(theirs, prefix=card.spec.prefix), card.headers)
     fields = [field.name for field in dataclasses.fields(ours) if field.name not in _FREE_TO_DIFFER]
     differing = [name for name in fields if getattr(ours, name) != getattr(theirs, name)]
     for own, other in zip(ours.ropes, theirs.ropes, strict=False):
         rotary = own.keys() & other.keys() - {"original_max_position_embeddings"}
         differing += sorted(key for key in rotary if own[key] != other[key])
-    if differing:
-        raise StartupError(
-            f"{folder / 'config.json'} describes another model than the fleet's: its {differing[0]} differs"
-        )
+    return differing
 
 
 def copy_file(source: Path, target: Path) -> None:

@@ -15,7 +15,6 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.runner import Runner
 from shoal.models.checkpoint import Checkpoint
-from shoal.models.loader import plan_refill
 from shoal.models.manifest import Manifest, read_manifest
 
 
@@ -105,7 +104,7 @@ class Holder:
                 self._held = _identify(manifest)
                 return None  # it is the store's copy of what this rank started with
         opened = await self._open(name, regime)
-        refill = plan_refill(runner.model, opened.checkpoint, self._changed(opened.manifest))
+        refill = runner.model.plan_refill(opened.checkpoint, self._changed(opened.manifest))
 
         def refill_and_rename() -> None:
             refill()

@@ -262,6 +262,9 @@ class CpuBackend(Backend):
         self.call("gate", product, False, *gate, out)
         return out
 
+    def activation(self, x: Tensor) -> Tensor:
+        return x.to(self.activation_dtype).contiguous()
+
     def zeros(self, like: Tensor) -> Tensor:
         self.call("clear", out := self._result(like, like.shape[1], torch.float32))
         return out

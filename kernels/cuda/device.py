@@ -11,7 +11,7 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.kernels.backend import Backend, ModelTraits
 from shoal.kernels.cuda.deep_ep import import_deep_ep
 from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention, why_unavailable
-from shoal.kernels.shapes import LATENT, SINKS
+from shoal.kernels.shapes import HOSTING, LATENT, SINKS
 
 
 def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
@@ -58,7 +58,7 @@ def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer
         obstacle: str | None = "it does not compute in float32"
     elif not model.causal:
         obstacle = "it is not used for encoders"
-    elif unusual := model.extras & {LATENT, SINKS}:
+    elif unusual := model.extras & {LATENT, SINKS, HOSTING}:
         obstacle = f"it is not used for {min(unusual)}"
     elif model.head_size not in HEAD_SIZES:
         obstacle = f"it takes head sizes {HEAD_SIZES}, not {model.head_size}"

@@ -14,13 +14,25 @@ from shoal.kernels.reference import recurrence, sampling
 from shoal.kernels.reference import routing as router
 from shoal.kernels.reference.updates import low_rank, of_rows
 from shoal.kernels.replay import run_eagerly
-from shoal.kernels.shapes import BIASED_EXPERTS, LATENT, RECURRENCE, SILU, SINKS, Gate, Heads, Recurrence, Routing
+from shoal.kernels.shapes import (
+    BIASED_EXPERTS,
+    HOSTING,
+    LATENT,
+    RECURRENCE,
+    SILU,
+    SINKS,
+    Gate,
+    Heads,
+    Recurrence,
+    Routing,
+)
 from shoal.kernels.updates import ExpertUpdates, Updates
 
 # An extra in plain torch relies on these members being the reference's own.
 _RELIES_ON = {
     SINKS: ("capture", "new_cache", "rope_store"),
     LATENT: ("capture", "new_cache", "new_matrix", "fill", "route"),
+    HOSTING: (),
     RECURRENCE: ("capture",),
     BIASED_EXPERTS: ("new_experts", "fill_expert", "experts", "adapted_experts"),
 }
@@ -191,6 +203,9 @@ class ReferenceBackend(Backend):
 
     def gate(self, product: Tensor, gate: Gate) -> Tensor:
         return _gate(product, gate).to(self._activation_dtype)
+
+    def activation(self, x: Tensor) -> Tensor:
+        return x.to(self._activation_dtype).contiguous()
 
     def zeros(self, like: Tensor) -> Tensor:
         return torch.zeros_like(like)

@@ -6,20 +6,25 @@ from shoal.models.families import mixtures
 from shoal.models.families.decoders import DECODERS, Family
 from shoal.models.families.encoders import ENCODERS, read_encoder
 from shoal.models.families.hybrids import HYBRIDS
-from shoal.models.families.keys import count, factor
+from shoal.models.families.keys import NO_ROPE, count, factor
 from shoal.models.spec import Config, DecoderSpec, Scales
 
 FAMILIES = DECODERS | HYBRIDS  # that generate
 
-_NO_ROPE = {"rope_type": "default", "rope_theta": 1.0, "partial_rotary_factor": 0}
+# Those whose code comes with their checkpoints, and what Shoal would need to describe them.
+_LACKING = {"telechat": "TeleChat2's names for its tensors, its woven keys and values, or its RoPE scaling"}
 
 
-def read_spec(config: Config) -> DecoderSpec:
-    kind = config.get("model_type")
-    if not isinstance(kind, str) or kind not in FAMILIES | ENCODERS:
-        raise StartupError(f"model type {kind!r} is not supported; these are: {', '.join(FAMILIES | ENCODERS)}")
+def read_spec(config: Config) -> DecoderSpec | None:
+    """None if it is no native family."""
+    if not isinstance(kind := config.get("model_type"), str):
+        raise StartupError(f"config.json needs a model_type, not {kind!r}")
+    if kind in _LACKING:
+        raise StartupError(f"model type {kind!r} is not supported: neither Shoal nor transformers has {_LACKING[kind]}")
     if config.get("quantization_config"):
         raise StartupError("quantized checkpoints are not supported; use the unquantized model")
+    if kind not in FAMILIES | ENCODERS:
+        return None
     try:
         return read_encoder(config, ENCODERS[kind]) if kind in ENCODERS else _checked_decoder(config, kind)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
@@ -69,7 +74,7 @@ def _read_decoder(config: Config, family: Family) -> DecoderSpec:
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         tied=bool(config.get("tie_word_embeddings")),
         dtype=config.get("dtype") or config.get("torch_dtype") or "bfloat16",
-        rope=family.rope(config) if family.rope else _NO_ROPE,
+        rope=family.rope(config) if family.rope else NO_ROPE,
         max_positions=count(config, "max_position_embeddings"),
         layers=layers,
         mixture=mixtures.checked(family.mixture(config)) if family.mixture and sparse else None,

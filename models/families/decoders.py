@@ -140,6 +140,18 @@ def _granite_scales(config: Config) -> Scales:
     return Scales(embedding, residual, attention, 1 / factor(config, "logits_scaling"))
 
 
+def _minicpm_scales(config: Config) -> Scales:
+    residual = factor(config, "scale_depth") / count(config, "num_hidden_layers") ** 0.5
+    return Scales(factor(config, "scale_emb"), residual, None, factor(config, "dim_model_base") / config["hidden_size"])
+
+
+def _minicpm_keys(config: Config) -> Config:
+    for key, lacking in {"num_experts": "experts", "sparse_config": "sparse attention"}.items():
+        if config.get(key):
+            raise StartupError(f"MiniCPM with {lacking} is not supported, and config.json has {key}")
+    return config
+
+
 def _gemma_scales(config: Config, caps_attention: bool) -> Scales:
     def cap(key: str) -> float | None:
         return None if config.get(key) is None else factor(config, key)
@@ -231,6 +243,7 @@ def _gpt_oss_rope(config: Config) -> Config:
 
 # Only a family with a default partial_rotary_factor heeds one.
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
+_MINICPM = {"max_position_embeddings": 2048, "tie_word_embeddings": True}
 _QWEN = {"max_position_embeddings": 32768}
 _QWEN2_MOE = _QWEN | {"num_key_value_heads": 16, "num_experts": 60, "num_experts_per_tok": 4}
 _PHI3 = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "partial_rotary_factor": 1}
@@ -261,6 +274,7 @@ _GRANITE = Family(_granite_moe, {"max_position_embeddings": 2048}, mixtures.gran
 DECODERS = {
     "llama": Family(_llama, {"max_position_embeddings": 2048}),
     "mistral": Family(_mistral, _MISTRAL),
+    "minicpm": Family(_llama, _MINICPM, scales=_minicpm_scales, keys=_minicpm_keys),
     "qwen2": Family(_qwen2, _QWEN),
     "qwen3": Family(_qwen3, _QWEN | {"head_dim": 128}),
     "phi3": Family(_phi3, _PHI3 | {"rms_norm_eps": 1e-5}, block=_phi3_block, rope=_phi3_rope),

@@ -6,6 +6,8 @@ from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import SILU, Gate
 from shoal.models.spec import Config
 
+NO_ROPE = {"rope_type": "default", "rope_theta": 1.0, "partial_rotary_factor": 0}
+
 _GELU_TANH = Gate(linear=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
 _GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": _GELU_TANH, "gelu_new": _GELU_TANH}
 

@@ -42,7 +42,7 @@ def test_a_missing_shard(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "gpt2"}, "'gpt2' cannot be served"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),

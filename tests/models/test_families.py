@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shoal.engine.request import Request, SamplingParams
 from shoal.models.families import ENCODERS, FAMILIES
@@ -20,10 +21,17 @@ from tests.support.lanes import Site, begin, end, scene
 # Several times the windows, which are 45, and past attention's first split.
 PROBE = Request("r", random.Random(0).choices(range(256), k=300), SamplingParams(30, seed=1, logprobs=1))
 SCORED = replace(PROBE, sampling=replace(PROBE.sampling, prompt_logprobs=0))
+HOSTED = ["cohere2", "olmoe"]  # with windows, and with experts
 CHUNKED = {"max_num_batched_tokens": 70, "max_num_seqs": 4, "max_model_len": 336}
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+def pushed(folder, family):
+    """A hosted model's experts must come under the checkpoint's names."""
+    model = tiny_checkpoint(folder, family, seed=1)
+    return load_file(folder / "model.safetensors") if family == "olmoe" else model
+
+
+@pytest.fixture(scope="module", params=[*FAMILIES, *HOSTED])
 def family(request, seeded):
     folder, oracle = seeded(request.param)
     alone = bits(run(new_engine(folder, kv_cache_memory_bytes=8 << 20), PROBE)["r"])
@@ -77,7 +85,7 @@ async def test_a_store_and_a_failover(family, tmp_path, patience):
 async def test_a_weight_update(family, tmp_path):
     async with Bench(family.folder, tmp_path) as bench:
         before = bench.answer()
-        await bench.push(tiny_checkpoint(tmp_path / "new", family.name, seed=1))
+        await bench.push(pushed(tmp_path / "new", family.name))
         assert before != bench.answer() == answer(new_engine(tmp_path / "new", **SMALL))
 
 

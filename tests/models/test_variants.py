@@ -120,7 +120,7 @@ def test_gemma_3_as_it_is_published(tmp_path):
     assert_matches(new_engine(tmp_path), oracle)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "minicpm"])
 def test_keys_that_a_config_leaves_out_mean_what_transformers_takes_them_to(family):
     """No family has usable defaults for its sizes, and dots1 has none for its experts."""
     given = {"vocab_size": 300, "hidden_size": 6144, "intermediate_size": 64, "num_hidden_layers": 12}

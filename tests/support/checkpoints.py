@@ -88,6 +88,8 @@ _SHAPES = (
     | HYBRIDS
     | {
         "mistral": {"sliding_window": 45},
+        "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},
+        "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40, "head_dim": 16},
         "phi3": {"sliding_window": 45, "pad_token_id": None},
         "glm": {"pad_token_id": None},
         "glm4": {"pad_token_id": None},
@@ -99,6 +101,8 @@ _SHAPES = (
 
 def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, kind="AutoModelForCausalLM", **overrides):
     """Saves a model with random biases and norm weights too, and returns it as the oracle."""
+    if family == "minicpm":
+        return _tiny_minicpm(Path(folder), seed)
     shape = {
         "vocab_size": TINY_TABLE,
         "hidden_size": 96,
@@ -124,6 +128,14 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, kind="AutoMod
                 buffer.normal_(0.0, 0.12)
     model.save_pretrained(folder, max_shard_size=shard or "1GB")
     _save_byte_tokenizer(Path(folder))
+    return model
+
+
+def _tiny_minicpm(folder, seed):
+    """transformers lacks it, but Granite is the same model with other names for its three multipliers."""
+    theirs = {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 3**0.5, "logits_scaling": 96 / 64}
+    model = tiny_checkpoint(folder, "granite", seed=seed, attention_multiplier=32**-0.5, **theirs)
+    edit_json(folder / "config.json", model_type="minicpm", scale_emb=3, scale_depth=1.4, dim_model_base=64)
     return model
 
 

@@ -1,0 +1,163 @@
+"""A model of transformers', as one rank runs it."""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Callable, Iterator, Set
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from shoal.configs.engine import StartupError
+from shoal.kernels.batch import Batch
+from shoal.kernels.replay import run_eagerly
+from shoal.kernels.shapes import Heads
+from shoal.models.card import ModelCard
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.hosted import attention, trial
+from shoal.models.hosted.matrices import BY_INPUTS, Matrices, pattern
+from shoal.models.hosted.modes import Place, Serving, Survey, Use, list_places, stand_in
+from shoal.models.hosted.outline import as_surveyed
+from shoal.models.hosted.pretrained import list_tensors, load_pretrained, quietly, read_config
+from shoal.models.hub import read_json
+from shoal.models.layers import Rig
+from shoal.models.model import Caches, Model
+from shoal.models.shard import Shard
+
+
+class HostedModel(Model):
+    eager = True
+
+    def __init__(self, card: ModelCard, rig: Rig, rows: int) -> None:
+        """Raises StartupError unless it has given the right logits."""
+        super().__init__(rig)
+        described = read_json(card.folder / "config.json")
+        self.border = torch.zeros(rows, 0)
+        self.particulars = (
+            described,
+            transformers.__version__,
+            torch.__version__,
+            torch.backends.cpu.get_cpu_capability(),
+        )
+        try:
+            if self.ops.invariant and self.ops.device.type != "cpu":
+                raise StartupError(
+                    "torch's own kernels are not batch-invariant on this device, as --deterministic needs"
+                )
+            with quietly(), torch.no_grad():
+                self._config = read_config(card.folder, described["model_type"])
+                self._start(card, rig, rows)
+        except Exception as error:  # anything that its code raises
+            cause = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}".partition("\n")[0]
+            raise StartupError(f"model type {described['model_type']!r} cannot be served: {cause}") from error
+
+    def weight_memory(self) -> list[Tensor]:
+        return [matrix.data for held in self._matrices.values() for matrix in held.each]
+
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+        """Only transformers knows what it makes of each tensor, so all are written. It loads them between the steps
+        too, since it changes torch's defaults meanwhile."""
+        return lambda: self._fill(list_tensors(load_pretrained(self._config, checkpoint)))
+
+    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
+        layers = enumerate(self._heads)
+
+        def attend(call: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+            index, heads = next(layers)
+            if (sinks := options.get("s_aux")) is not None and len(sinks) > heads.queries:
+                sinks = sinks.view(-1, heads.queries)[self.shard.seat.part]
+            return attention.attend_paged(self.ops, heads, caches[heads.sheds][index], batch, call[1:4], sinks)
+
+        return self._run(tokens, batch.positions, batch.outputs, attend)
+
+    def _start(self, card: ModelCard, rig: Rig, rows: int) -> None:
+        self._module = load_pretrained(self._config, Checkpoint(card.headers))
+        self._keeps = "logits_to_keep" in inspect.signature(self._module.forward).parameters
+        tokens = trial.new_tokens(card.vocab_size, card.context)
+        expected = self._take_weights(rig, tokens)
+        self._module.set_attn_implementation(attention.NAME)
+        self._trying = True
+        self._heads = self._find_heads(tokens[:rows], card.context)
+        pages = math.ceil(len(tokens) / self.ops.page_size)
+        caches = [{n: self.ops.new_cache(pages, h).zero_() for n, h in enumerate(self._heads)}] * 2
+        run = functools.partial(run_eagerly, self.ops, lambda batch: self(batch.tokens, batch, caches))
+        trial.try_out(self.ops, run, tokens, expected, rows, card.context)
+        self._trying = False
+
+    def _take_weights(self, rig: Rig, tokens: list[int]) -> Tensor:
+        """Gives the logits of the run that shows how each is used."""
+        self._tensors = list_tensors(self._module)
+        weights, device = {name: tensor.data for name, tensor in self._tensors.items()}, self.ops.device
+        standing = {name: own for name, own in self._module.named_parameters() if own.dim() in (2, 3) and own.numel()}
+        for name, tensor in self._tensors.items():
+            tensor.data = stand_in(tensor.shape, tensor.device) if name in standing else _widened(tensor.data)
+        with Survey(standing, weights, self.ops.dtype) as survey:
+            logits: Tensor = self._module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
+        plan, ways = self._module.tp_plan or {}, {pattern(name): own for name, own in survey.ways.items()}
+        if rig.tensor and not set(BY_INPUTS).intersection(plan.values()):
+            raise StartupError("transformers has no plan that cuts it among tensor-parallel ranks")
+        # An expert that no token met is used as the others are.
+        held = [name for name in standing if pattern(name) in ways]
+        plain = {name for name in standing if pattern(name) in set(map(pattern, survey.plain))}
+        self._matrices = {name: Matrices(rig, name, weights[name].shape, ways[pattern(name)], plan) for name in held}
+        self._plain = self._tensors.keys() - standing.keys() | plain
+        for name, tensor in self._tensors.items():
+            tensor.data = _widened(weights[name]).to(device) if name in self._plain else stand_in(tensor.shape, device)
+        self._places = list_places({name: standing[name] for name in held})
+        self._fill(weights)
+        return logits
+
+    def _fill(self, weights: dict[str, Tensor]) -> None:
+        for name, held in self._matrices.items():
+            held.fill(weights[name])
+        for name in self._plain:
+            self._tensors[name].data.copy_(weights[name])
+
+    def _find_heads(self, tokens: list[int], context: int) -> list[Heads]:
+        found: list[Heads] = []
+
+        def note(call: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+            found.append(attention.read_heads(self.ops, context, call, options))
+            return call[1].new_zeros(1, len(tokens), found[-1].queries, call[3].shape[3])  # type: ignore[no-any-return]
+
+        positions = torch.arange(len(tokens), device=self.ops.device)
+        self._run(torch.tensor(tokens, device=self.ops.device), positions, positions, note)
+        if not found:
+            raise StartupError("none of its layers uses transformers' attention interface")
+        spec = as_surveyed(self.shard.spec, [heads.window for heads in found], self.shard.layout.parts)
+        self.shard = Shard(spec, self.shard.layout, self.shard.rank)
+        found = [replace(heads, sheds=self.ops.sheds and bool(heads.window)) for heads in found]
+        self.cache_layouts = [{n: h for n, h in enumerate(found) if h.sheds == annex} for annex in (False, True)]
+        return found
+
+    def _run(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        given = {"input_ids": tokens[None].long(), "position_ids": positions[None].long(), "use_cache": False}
+        wanted = outputs.long() if len(outputs) else positions.new_zeros(1).long()
+        with torch.no_grad(), _one_thread(), Serving(self._places, self._multiply, attend):
+            logits: Tensor = self._module(**given, **{"logits_to_keep": wanted} if self._keeps else {}).logits[0]
+        return (logits if self._keeps else logits[wanted])[: len(outputs)].float().contiguous()
+
+    def _multiply(self, place: Place, use: Use) -> Tensor:
+        if self._trying and use.way == "lookup" and not 0 <= use.x.min() <= use.x.max() < len(use.weight):
+            raise StartupError(f"{place.name} is too short for this --max-model-len")
+        return self._matrices[place.name].apply(place, use)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
+
+
+@contextlib.contextmanager
+def _one_thread() -> Iterator[None]:
+    """torch's threads would cut a row in two, and take the cores from ours."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

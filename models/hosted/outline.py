@@ -1,0 +1,76 @@
+"""What a hosted model's files say of it, without transformers or torch. A rank finds out the rest by running it."""
+
+import importlib.util
+from dataclasses import replace
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.layout import read_layout
+from shoal.models.families.keys import NO_ROPE, count
+from shoal.models.headers import FLOAT_TYPES, Header
+from shoal.models.spec import Config, DecoderSpec, EndNames, LayerSpec, Scales
+
+# The usual key for each size, and then the others that architectures use.
+_WIDTH = ("hidden_size", "n_embd", "d_model")
+_DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
+_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
+
+
+def read_outline(whole: Config, headers: dict[str, Header]) -> DecoderSpec:
+    """Its layers are only an estimate, for reserving memory."""
+    kind, config = whole["model_type"], whole | (whole.get("text_config") or {})
+    if not importlib.util.find_spec("transformers"):
+        raise StartupError(f"model type {kind!r} is not native; install Shoal's `transformers` extra to try it")
+
+    def size(*keys: str) -> int:
+        if key := next((key for key in keys if config.get(key)), None):
+            return count(config, key)
+        raise StartupError(f"model type {kind!r} is not supported: its config.json has no {keys[0]}")
+
+    width, heads = size(*_WIDTH), size(*_HEADS)
+    table = min((name for name in headers if name.endswith(_TABLES)), key=len, default="")
+    stored = max(headers.values(), key=lambda header: header.size, default=None)
+    unprefixed = (("", "transformer."), ("", "model.")) if table.count(".") == 1 else ()
+    return DecoderSpec(
+        vocab_size=size("vocab_size"),
+        width=width,
+        mlp_width=width,
+        query_heads=heads,
+        kv_heads=_or(config.get("num_key_value_heads"), heads),
+        head_size=_or(config.get("head_dim"), width // heads),
+        norm_eps=0.0,
+        tied=bool(table and config.get("tie_word_embeddings", True)),
+        dtype=FLOAT_TYPES[stored.dtype] if stored else "float32",
+        rope=NO_ROPE,
+        max_positions=size(*_CONTEXT),
+        layers=(LayerSpec(),) * size(*_DEPTH),
+        mixture=None,
+        scales=Scales(),
+        names=EndNames(table.removesuffix(".weight"), in_memory=unprefixed),
+        prefix="",
+        hosted=sum(header.count for header in headers.values()),
+    )
+
+
+def check_settings(config: EngineConfig, kind: str) -> None:
+    layout = read_layout(config)
+    asked = {
+        "--pipeline-parallel-size": layout.stages > 1,
+        "--enable-expert-parallel": layout.expert_parallel,
+        "--prefill-tensor-parallel-size": config.mixes_layouts,
+        "--cpu-offload-gb": config.cpu_offload_gb,
+        "--convert": config.convert not in ("auto", "none"),
+    }
+    for flag in filter(asked.get, asked):
+        raise StartupError(f"{flag} needs a native model, and transformers runs those of type {kind!r}")
+
+
+def as_surveyed(spec: DecoderSpec, windows: list[int | None], parts: int) -> DecoderSpec:
+    """With a layer for each use of attention. No rank's KV is taken for another's, whatever heads they have."""
+    layers = tuple(LayerSpec(window=window) for window in windows)
+    return replace(spec, layers=layers, query_heads=parts, kv_heads=parts)
+
+
+def _or(given: object, usual: int) -> int:
+    return given if type(given) is int and given > 0 else usual

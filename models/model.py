@@ -1,0 +1,40 @@
+"""What a runner needs of one rank's part of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence, Set
+
+from torch import Tensor
+
+from shoal.kernels.batch import Batch
+from shoal.kernels.shapes import Heads, Recurrence
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.expert_store import ExpertStore
+from shoal.models.layers import Rig
+
+Caches = Sequence[Mapping[int, Tensor]]  # as `Model.cache_layouts`
+
+
+class Model(ABC):
+    cache_layouts: Sequence[Mapping[int, Heads | Recurrence]]  # by layer: the main pool's, and the annex's
+    border: Tensor  # for each row, what arrives from the stage before and is left for the next
+    particulars: object  # that decide its bits, beside its spec, its weights and the backend
+    experts: ExpertStore | None = None
+    eager = False  # its pass cannot be captured
+
+    def __init__(self, rig: Rig) -> None:
+        self.ops, self.shard, self.adapters = rig.ops, rig.shard, rig.adapters
+
+    @abstractmethod
+    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
+        """On a lane's leader, for each output: its logits, or what the `Pooler` takes. Other ranks' are of no use."""
+
+    @abstractmethod
+    def weight_memory(self) -> list[Tensor]:
+        """The matrices and experts that are on the device."""
+
+    @abstractmethod
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+        """The result writes those tensors over the model's own, in place. It is for between two steps."""
+
+    def weight_bytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.weight_memory())
