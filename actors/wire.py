@@ -11,6 +11,8 @@ from shoal.engine.request import Output, Request
 PULSE_SECONDS = 0.25  # a lane says something at least this often
 TAIL_PAGES = 3  # a request that lacks more than this many would pause for long when it moves
 
+_NOTHING = Request("", [])
+
 
 @dataclass(frozen=True)
 class PagePort:
@@ -48,22 +50,25 @@ class Donor(NamedTuple):
 
 
 class Submit(msgspec.Struct, tag=True):
-    packed: list[Request]  # an empty prompt stands for the one before it, and for its grammar
+    packed: list[Request]  # an empty prompt stands for the one before it, and for its grammar and images
     uncached: int = 0  # the gateway's guess at the tokens to compute, for the other gateways
     donor: Donor | None = None
 
     @classmethod
     def of(cls, requests: list[Request], uncached: int = 0, donor: Donor | None = None) -> Self:
         pairs = zip(requests, [None, *requests], strict=False)
-        packed = [replace(r, prompt=[], grammar="") if last and last.prompt is r.prompt else r for r, last in pairs]
+        packed = [_like(r, _NOTHING) if last and last.prompt is r.prompt else r for r, last in pairs]
         return cls(packed, uncached, donor)
 
     def requests(self) -> list[Request]:
         whole: list[Request] = []
         for request in self.packed:
-            like = request if request.prompt else whole[-1]
-            whole.append(request if like is request else replace(request, prompt=like.prompt, grammar=like.grammar))
+            whole.append(request if request.prompt else _like(request, whole[-1]))
         return whole
+
+
+def _like(request: Request, other: Request) -> Request:
+    return replace(request, prompt=other.prompt, grammar=other.grammar, images=other.images)
 
 
 class Abort(msgspec.Struct, tag=True):

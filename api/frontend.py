@@ -12,11 +12,14 @@ from shoal.api.chat import load_template
 from shoal.api.constraints import check_grammar_size
 from shoal.api.dialects.dialect import Dialect
 from shoal.api.errors import ApiError, quoted
+from shoal.api.images import Images
 from shoal.api.job import Choice, Job, Prompt
 from shoal.api.parsing import validate
 from shoal.api.schemas import (
+    IMAGE_MARK,
     ChatBody,
     CompletionBody,
+    Conversation,
     DetokenizeBody,
     GenerationBody,
     TokenizeChatBody,
@@ -37,7 +40,8 @@ class Frontend:
     def __init__(self, settings: ModelSettings, card: ModelCard) -> None:
         self.name, self.card = settings.name, card
         self.words = Vocabulary(card)
-        template = load_template(card, settings.chat_template)
+        self._images = Images(settings, card, self.words) if card.spec.vision else None
+        template = load_template(card, settings.chat_template, self._images.token if self._images else "")
         self._dialect = Dialect(settings, template, self.words) if template else None
         self._processors = list(settings.processor_sources)
         try:
@@ -54,8 +58,7 @@ class Frontend:
     def chat(self, content: dict[str, Any]) -> Job:
         self._check_generates()
         body = validate(ChatBody, content)
-        # The template writes whatever special tokens the model wants, so the tokenizer adds none.
-        prompt = self.prompt(text := self.dialect.render(body), add_special_tokens=False, echo=False)
+        prompt, text = self.conversation(body)
         content_grammar = body.constraint()
         prompt.expected = self.dialect.expect(body, text, content_grammar is not None)
         grammar = self.dialect.grammar(prompt.expected, content_grammar)
@@ -65,15 +68,15 @@ class Frontend:
         body: TokenizeChatBody | TokenizePromptBody
         if "messages" in content:
             body = validate(TokenizeChatBody, content)
-            encoding = self.words.encode(self.dialect.render(body), add_special_tokens=False)
+            tokens = self.conversation(body)[0].tokens
         else:
             body = validate(TokenizePromptBody, content)
-            encoding = self.words.encode(body.prompt, body.add_special_tokens)
-        pieces = encoding.tokens if body.return_token_strs else None
+            tokens = self.words.encode(body.prompt, body.add_special_tokens).ids
+        pieces = list(map(self.card.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
         return {
-            "count": len(encoding),
+            "count": len(tokens),
             "max_model_len": self.card.context,
-            "tokens": encoding.ids,
+            "tokens": tokens,
             "token_strs": pieces,
         }
 
@@ -87,6 +90,20 @@ class Frontend:
         if self._dialect is None:
             raise ApiError(f"{self.name} has no chat template; use /v1/completions, or start with --chat-template")
         return self._dialect
+
+    @property
+    def images(self) -> Images:
+        if self._images is None:
+            raise ApiError(f"{self.name} takes no images")
+        return self._images
+
+    def conversation(self, body: Conversation) -> tuple[Prompt, str]:
+        """With its text. The template writes whatever special tokens the model wants, so the tokenizer adds none."""
+        text = self.dialect.render(body)
+        if body.images:
+            return self.images.in_text(text.split(IMAGE_MARK), body.images), text
+        text = text.replace(IMAGE_MARK, self._images.token) if self._images else text  # from a tool's description, say
+        return self.prompt(text, add_special_tokens=False, echo=False), text
 
     def prompt(self, prompt: str | list[int], add_special_tokens: bool, echo: bool) -> Prompt:
         if not prompt:
@@ -132,7 +149,7 @@ class Frontend:
         for prompt in prompts:
             prompt.scored_from = min(sampling.scored_from, len(prompt.tokens))
             pooling = Pooling(prompt.second) if pooled else None
-            plain = replace(shared, prompt=prompt.tokens, adapter=adapter, pooling=pooling)
+            plain = replace(shared, prompt=prompt.tokens, adapter=adapter, pooling=pooling, images=prompt.images)
             try:
                 check_request(plain, self.card.vocab_size, self.card.context)
             except ValueError as error:

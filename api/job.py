@@ -10,7 +10,7 @@ from shoal.api.errors import ApiError
 from shoal.api.schemas import GenerationBody
 from shoal.api.text import TextStream
 from shoal.api.vocabulary import Vocabulary
-from shoal.engine.request import Output, Request, Score, Start
+from shoal.engine.request import Image, Output, Request, Score, Start
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Prompt:
     expected: Expectation | None = None  # of its replies, if they are more than content
     begun: int = 0  # of its choices
     second: int | None = None  # as in `Pooling`
+    images: tuple[Image, ...] = ()
 
     def scores_from(self, start: int) -> list[Score | None]:
         """One for each token from there on; but None for the first of all, and for all after an early abort."""

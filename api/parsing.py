@@ -48,6 +48,11 @@ def is_costly(content: dict[str, Any]) -> bool:
     return not _COSTLY.isdisjoint(content) or "json_schema" in str(content.get("sampling_params"))
 
 
+def may_fetch(content: dict[str, Any]) -> bool:
+    """Whether preparing a small body may wait for another host, or unpack a large image."""
+    return bool(content.get("image_data")) or "'image_url'" in str(content.get("messages"))
+
+
 def validate(schema: type[Schema], content: dict[str, Any]) -> Schema:
     """A field set to null counts as left out."""
     try:

@@ -16,7 +16,7 @@ from shoal.api.frontend import Frontend
 from shoal.api.job import Choice, Job, Prompt
 from shoal.api.parsing import validate
 from shoal.api.replies import Json, Reply
-from shoal.api.schemas import MAX_CHOICES, Alternatives, CompletionBody, ForModel, Schema
+from shoal.api.schemas import MAX_CHOICES, Alternatives, CompletionBody, ForModel, ImageUrl, Schema
 from shoal.engine.request import Request, Score
 
 Rid = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -49,6 +49,7 @@ class Item(Schema):
     logprob_start_len: int = Field(-1, ge=-1, lt=2**31)
     top_logprobs_num: Alternatives = 0
     lora_path: str | None = None
+    image_data: str | list[str] | None = None
 
 
 class GenerateBody(ForModel):
@@ -60,7 +61,6 @@ class GenerateBody(ForModel):
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     return_hidden_states: Literal[False] = False
-    image_data: Any = None
     priority: Any = None  # these three are a completion's
     cache_salt: Any = None
     timeout: Any = None
@@ -69,8 +69,6 @@ class GenerateBody(ForModel):
     def _check(self) -> Self:
         if (self.text is None) == (self.input_ids is None):
             raise ValueError("give either text or input_ids")
-        if any(self.image_data) if isinstance(self.image_data, list) else self.image_data:
-            raise ValueError("image_data is not supported; only text is")
         return self
 
 
@@ -85,7 +83,7 @@ class GenerateReply(Reply):
 
     def __init__(self, frontend: Frontend, content: dict[str, Any], history: list[int] | None = None) -> None:
         """`history` comes before each prompt."""
-        self._history = history or []
+        self._history, self._in_session = history or [], history is not None
         self._grammars: dict[tuple[int, ...], str] = {}  # so that a batch's one schema is worked on once
         own = {key: value for key, value in content.items() if key in Item.model_fields and value is not None}
         self._body = body = validate(GenerateBody, {key: value for key, value in content.items() if key not in own})
@@ -94,6 +92,8 @@ class GenerateReply(Reply):
         given = body.text if body.input_ids is None else body.input_ids
         batch = isinstance(given, list) and bool(given) and (body.text is not None or isinstance(given[0], list))
         prompts: list[Any] = list(given or ()) if batch else [given]
+        if "image_data" in own and not (batch and own["image_data"] and isinstance(own["image_data"], list)):
+            own["image_data"] = [own["image_data"]] * len(prompts)  # a list is then one prompt's
         if uneven := [key for key, value in own.items() if isinstance(value, list) and len(value) != len(prompts)]:
             raise ApiError(f"{uneven[0]} must have one value, or one for each of the {len(prompts)} prompts")
 
@@ -156,7 +156,7 @@ class GenerateReply(Reply):
         return frontend.job(
             "gen",
             completion,
-            [self._prompt(frontend, completion.prompt[0])],
+            [self._with_images(frontend, completion.prompt[0], item.image_data)],
             _MAX_NEW_TOKENS,
             item.top_logprobs_num if starts else None,
             logprobs_before,
@@ -166,6 +166,18 @@ class GenerateReply(Reply):
             report_allowed=allowed,
             report_experts=body.return_routed_experts,
         )
+
+    def _with_images(self, frontend: Frontend, given: str | list[int], data: str | list[str] | None) -> Prompt:
+        """As in SGLang, each may be bare base64. A text has one image token for each, and ids have them all."""
+        if not data:
+            return self._prompt(frontend, given)
+        if self._in_session:
+            raise ApiError("a session keeps only tokens, so it takes no image_data", param="image_data")
+        listed = [data] if isinstance(data, str) else data
+        urls = [ImageUrl(url=own if ":" in own[:8] else f"data:;base64,{own}") for own in listed]
+        if isinstance(given, str):
+            return frontend.images.in_text(given.split(frontend.images.token), urls, add_special_tokens=True)
+        return frontend.images.in_tokens(given, urls)
 
     def _prompt(self, frontend: Frontend, given: str | list[int]) -> Prompt:
         if self._history and not given:

@@ -1,13 +1,27 @@
 """Request bodies: OpenAI's fields and vLLM's extra ones. An unknown field is refused, never ignored."""
 
+import itertools
+import uuid
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictInt, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    StrictInt,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from shoal.api.constraints import Constraints, closed_object
 from shoal.api.errors import quoted
 
 MAX_N = 256
+IMAGE_MARK = uuid.uuid4().hex  # which no client can know
 MAX_CHOICES = 2048  # prompts times n
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
@@ -127,6 +141,11 @@ class ToolCall(BaseModel):
     function: Function
 
 
+class ImageUrl(Schema):
+    url: str
+    detail: Literal["auto", "high", "low"] | None = None
+
+
 class Message(BaseModel):
     """Other fields reach the template as they are, since clients send whole replies back as history."""
 
@@ -136,10 +155,24 @@ class Message(BaseModel):
     content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
 
+    _images: list[ImageUrl] = PrivateAttr([])  # each has its IMAGE_MARK in the content
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_images(cls, value: Any, rest: ModelWrapValidatorHandler[Self]) -> Self:
+        message = rest(value)
+        if isinstance(value, dict) and isinstance(parts := value.get("content"), list):
+            message._images = [_image_of(part) for part in parts if _is_image(part)]
+        return message
+
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, value: object) -> object:
-        return "\n".join(map(_text_of, value)) if isinstance(value, list) else value
+        """Texts that follow each other each begin a line."""
+        if not isinstance(value, list):
+            return value
+        runs = itertools.groupby(value, _is_image)
+        return "".join(IMAGE_MARK * len([*own]) if image else "\n".join(map(_text_of, own)) for image, own in runs)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -148,12 +181,24 @@ class Message(BaseModel):
         return self
 
 
+def _is_image(part: object) -> bool:
+    return isinstance(part, dict) and part.get("type") == "image_url"
+
+
+def _image_of(part: dict[str, Any]) -> ImageUrl:
+    given = part.get("image_url")
+    try:
+        return ImageUrl.model_validate({"url": given} if isinstance(given, str) else given)
+    except ValidationError:
+        raise ValueError("an image_url part needs an object with a url, and perhaps a detail of low or high") from None
+
+
 def _text_of(part: object) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else None
     if not isinstance(part, dict) or kind not in ("text", "refusal"):
-        raise ValueError(f"a content part of type {quoted(kind)} is not supported; only text is")
+        raise ValueError(f"a content part of type {quoted(kind)} is not supported; only text and image_url are")
     text = part.get(kind)
     if not isinstance(text, str):
         raise ValueError(f"a {kind} part needs a string in {kind!r}")
@@ -212,6 +257,10 @@ class Conversation(Schema):
     @property
     def shown_tools(self) -> list[Tool]:
         return [entry.function for entry in self.tools]
+
+    @property
+    def images(self) -> list[ImageUrl]:
+        return [image for message in self.messages for image in message._images]
 
     @model_validator(mode="after")
     def _one_ending(self) -> Self:

@@ -32,6 +32,11 @@ class ModelSettings(EngineConfig):
     reasoning_parser: str = setting(
         "auto", "the format of reasoning, such as think, or none; auto follows the template"
     )
+    allow_image_host: tuple[str, ...] = setting(
+        (), "a host that images may be fetched from, as NAME, NAME:PORT or *.NAME; it can be repeated", title="HOST"
+    )
+    max_image_bytes: int = setting(20 << 20, "the largest file of an image", ge=1)
+    max_image_pixels: int = setting(50_000_000, "the most pixels in an image", ge=1, le=170_000_000)
     replicas: int = setting(1, "how many replicas to run", ge=1, le=MAX_REPLICAS)
     min_replicas: int | None = setting(None, "autoscale, down to this many; default: 1", ge=0, le=MAX_REPLICAS)
     max_replicas: int | None = setting(None, "autoscale, up to this many; default: --replicas", ge=1, le=MAX_REPLICAS)
@@ -97,7 +102,7 @@ class ModelSettings(EngineConfig):
         parts = self.prefill_tensor_parallel_size if prefills else None
         return dataclasses.replace(self, tensor_parallel_size=parts) if parts else self
 
-    @field_validator("lora_modules", "pinned_loras", "logits_processors", "kv_store", mode="before")
+    @field_validator("lora_modules", "pinned_loras", "logits_processors", "kv_store", "allow_image_host", mode="before")
     @classmethod
     def _listed(cls, value: object) -> object:
         if isinstance(value, dict) and all(
@@ -105,6 +110,14 @@ class ModelSettings(EngineConfig):
         ):
             return [f"{name}={source}" for name, source in value.items()]
         return [value] if isinstance(value, str) else value
+
+    @field_validator("allow_image_host")
+    @classmethod
+    def _hosts(cls, hosts: tuple[str, ...]) -> tuple[str, ...]:
+        for host in hosts:
+            if not re.fullmatch(r"((\*\.)?[a-z0-9][a-z0-9._-]*|\[[0-9a-f:]+\])(:\d+)?", host.lower()):
+                raise ValueError(f"{host!r} must be NAME, NAME:PORT or *.NAME, with no scheme or path")
+        return tuple(map(str.lower, hosts))
 
     @field_validator("lora_modules")
     @classmethod
@@ -122,7 +135,7 @@ class ModelSettings(EngineConfig):
             raise ValueError("two have the same name")
         return entries
 
-    @field_validator("kv_cache_memory_bytes", "lora_memory_bytes", mode="before")
+    @field_validator("kv_cache_memory_bytes", "lora_memory_bytes", "max_image_bytes", mode="before")
     @classmethod
     def _with_unit(cls, value: object) -> object:
         try:

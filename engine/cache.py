@@ -35,8 +35,15 @@ def page_keys(model_hash: bytes, request: Request, page_size: int) -> list[bytes
     """Of its tokens' full pages, as every cache of that model has them."""
     keys, packed = [_root(model_hash, request)], array("i", request.prompt + request.output)
     for start in range(0, len(packed) - page_size + 1, page_size):
-        keys.append(chain(keys[-1], packed[start : start + page_size].tobytes()))
+        keys.append(_page_key(keys[-1], packed, start, page_size, request))
     return keys[1:]
+
+
+def _page_key(parent: bytes, tokens: "array[int]", start: int, page_size: int, request: Request) -> bytes:
+    """An image's tokens are all alike, so its hash goes into the page where each of its runs begins."""
+    runs = ((image.digest, own - start) for image in request.images for own in image.starts)
+    images = (digest + offset.to_bytes(4, "little") for digest, offset in runs if 0 <= offset < page_size)
+    return chain(parent, tokens[start : start + page_size].tobytes(), *images)
 
 
 def _root(model_hash: bytes, request: Request) -> bytes:
@@ -56,8 +63,7 @@ class PageCache(PageIndex):
         """Of one of its full pages."""
         while (known := len(seq.keys)) <= index:
             parent = seq.keys[-1] if known else _root(self._model_hash, seq.request)
-            tokens = seq.tokens[known * self.page_size : (known + 1) * self.page_size]
-            seq.keys.append(chain(parent, tokens.tobytes()))
+            seq.keys.append(_page_key(parent, seq.tokens, known * self.page_size, self.page_size, seq.request))
         return seq.keys[index]
 
     def share(self, seq: Sequence) -> None:

@@ -3,12 +3,14 @@
 import time
 from collections import deque
 from collections.abc import Callable
+from dataclasses import replace
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.annex import Annex, States, Windows
 from shoal.engine.cache import Estate, PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.custom import CustomProcessors
+from shoal.engine.gallery import Gallery, Sight
 from shoal.engine.group import Meeting
 from shoal.engine.guide import Guides
 from shoal.engine.index import Journal
@@ -37,7 +39,7 @@ class Engine:
         lodging: Lodging | None = None,
         wake: Callable[[], object] | None = None,
     ) -> None:
-        """`wake` is as for `Guides`."""
+        """`wake` is as for `Guides` and `Gallery`."""
         self._processors = CustomProcessors(config)
         self.runner = runner = Runner(config, ops, place, meeting)
         self.card, self.ops = runner.card, runner.ops
@@ -50,7 +52,7 @@ class Engine:
         self.held = False  # it schedules nothing
         self.version = FIRST_VERSION
         self.lodging = lodging or Lodging()
-        self._guides = Guides(self.card, wake)
+        self._guides, self._wake = Guides(self.card, wake), wake
         self.reset()
 
     def reset(self) -> None:
@@ -67,6 +69,7 @@ class Engine:
         self.brought: dict[str, Estate] = {}  # from `pin_inexact` elsewhere, in borrowed pages
         self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
         self.lodging.clear()
+        self._gallery = Gallery(tower.encode, self._wake) if (tower := runner.model.tower) else None
 
     @property
     def busy(self) -> bool:
@@ -82,6 +85,10 @@ class Engine:
         seq = Sequence(request, self.card.context, self.card.spec.whole)
         seq.processors, seq.claim = self._processors.for_request(request), claim
         seq.guide = self._guides.open(request) if request.grammar else None
+        if request.images:
+            if not self._gallery:
+                raise ValueError("this model takes no images")
+            seq.sight = Sight(self._gallery, request)
         self.lodging.enter(seq)
         self._scheduler.add(seq, self.brought.pop(request.heir_of, None))
 
@@ -100,6 +107,8 @@ class Engine:
     def renew(self, keep: bool) -> None:
         """For when the runner has other weights, or has lost its KV. No sequence may have a step under way."""
         self._scheduler.renew(self.runner.model_hash, keep)
+        if self._gallery:
+            self._gallery.flush()
 
     def after_launched(self, call: Callable[[], None]) -> None:
         """Calls once the steps that are under way have been accepted. They may still use pages that look idle or
@@ -111,6 +120,10 @@ class Engine:
         began = time.perf_counter()
         outputs: list[Output] = []
         step = self._launch(outputs)
+        while self._gallery and self._gallery.failures:
+            request_id, error = self._gallery.failures.pop()
+            self.abort(request_id)
+            outputs.append(Output(request_id, None, finish="error", error=error))
         if self._launched and not (step and len(self._launched) < self._depth):
             outputs += self._accept()
         done = (1, len(step.batch.tokens), step.batch.page_starts[-1]) if step and step.batch.tokens else (0, 0, 0)
@@ -128,6 +141,7 @@ class Engine:
         step = None if self.held else self._scheduler.schedule()
         if order := self._lockstep.agree(step.batch if step else None, self._commits):
             step = step or Step(order.batch, [], [])
+            order = replace(order, sights=step.sights) if step.sights else order
             self._began = self._began if self._launched else time.perf_counter()
             self._launched.append((step, self.runner.launch(step, order, catch_up), []))
             for row, seq in enumerate(step.sampling):

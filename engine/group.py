@@ -69,8 +69,8 @@ class Group:
         self.broadcast, self.lockstep = None, Lockstep([])
         lane, lanes = self._team("lane", ("stage", "part"), None), self._team("lanes", ("lane",), None)
         if meeting and lane:
-            depth = layout.stages + 3
-            self.broadcast = Broadcast(lane, meeting.address, meeting.secret, Order.longest(capacity), depth)
+            depth, features = layout.stages + 3, (1 + spec.vision.deep) * spec.width if spec.vision else 0
+            self.broadcast = Broadcast(lane, meeting.address, meeting.secret, Order.longest(capacity, features), depth)
         if meeting and lanes and layout.leads(self.rank):
             self.lockstep = Lockstep(list(connect(lanes, meeting.address, meeting.secret, mesh=True).values()))
 

@@ -6,8 +6,9 @@ from array import array
 from dataclasses import dataclass
 
 from shoal.engine.channel import read
-from shoal.kernels.batch import Batch, Capacity, HostBatch, empty_batch, is_adapted, is_decode, padded
+from shoal.kernels.batch import Batch, Capacity, HostBatch, Sights, empty_batch, is_adapted, is_decode, padded
 
+_HEAD = 5 + len(Batch.__slots__)  # numbers that an order begins with
 _BID = struct.Struct("<i?i?")
 
 
@@ -17,22 +18,28 @@ class Order:
     commits: int = 0  # staged changes that must have been made by this step, since start-up
     decode_rows: int | None = None  # the most in any lane if all only decode, or else 0; None for a lone lane
     adapted: bool = False  # some row of some lane has an adapter
+    sights: Sights | None = None
 
     def pack(self) -> bytes:
-        fields, rows = self.batch.fields(), -1 if self.decode_rows is None else self.decode_rows
-        return b"".join([array("i", [self.commits, rows, self.adapted, *map(len, fields)]), *fields])
+        places, rows, features = self.sights or (array("i"), array("i"), b"")
+        fields = [*self.batch.fields(), places, rows]
+        numbers = [self.commits, -1 if self.decode_rows is None else self.decode_rows, self.adapted]
+        return b"".join([array("i", [*numbers, *map(len, fields)]), *fields, features])
 
     @classmethod
     def unpack(cls, message: bytes) -> "Order":
-        numbers, start, fields = array("i", message), 3 + len(Batch.__slots__), []
-        for length in numbers[3:start]:
-            fields.append(numbers[start : start + length])
-            start += length
-        return cls(Batch(*fields), numbers[0], None if numbers[1] < 0 else numbers[1], bool(numbers[2]))
+        start, fields = 4 * _HEAD, []
+        commits, decode_rows, adapted, *lengths = array("i", message[:start])
+        for length in lengths:
+            fields.append(array("i", message[start : (start := start + 4 * length)]))
+        *batch, places, rows = fields
+        sights = Sights(places, rows, message[start:]) if places else None
+        return cls(Batch(*batch), commits, None if decode_rows < 0 else decode_rows, bool(adapted), sights)
 
     @staticmethod
-    def longest(capacity: Capacity) -> int:
-        return 4 * (3 + sum(1 + length for length in capacity.lengths().fields()))
+    def longest(capacity: Capacity, features: int) -> int:
+        """With that many numbers for each row of an image."""
+        return 4 * (_HEAD + sum(capacity.lengths().fields()) + capacity.rows * (4 + features))
 
 
 class Lockstep:

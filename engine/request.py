@@ -38,6 +38,20 @@ class Pooling:
 
 
 @dataclass(frozen=True, slots=True)
+class Image:
+    data: bytes = field(repr=False)  # its file
+    low: bool  # in detail
+    digest: bytes  # of those two
+    starts: tuple[int, ...]  # of each run of its tokens in the prompt
+    length: int  # of a run
+    columns: int = 0  # of its grid, if RoPE follows that
+
+    @property
+    def runs(self) -> list[range]:
+        return [range(start, start + self.length) for start in self.starts]
+
+
+@dataclass(frozen=True, slots=True)
 class Request:
     """One choice of one prompt. This is all the state there is: any engine can take it from here."""
 
@@ -56,6 +70,7 @@ class Request:
     session: str = ""  # for which its KV is to stay cached
     pooling: Pooling | None = None  # it yields a vector, and no token
     prefilled_by: bytes = b""  # the model hash of a lane with other numerics. Such KV is cached apart from all other
+    images: tuple[Image, ...] = ()  # in the prompt's order
 
 
 @dataclass(frozen=True, slots=True)

@@ -146,6 +146,7 @@ class Runner:
 
     def _run(self, forward: Replay, order: Order) -> Tensor:
         batch, border = order.batch, self.model.border[: len(order.batch.tokens)]
+        self.model.look(batch, order.sights)
         if isinstance(forward, BucketedReplay) and order.decode_rows is not None:
             # The lanes replay graphs of one size, or none does.
             if order.decode_rows:

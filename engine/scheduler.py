@@ -46,6 +46,8 @@ class Scheduler:
         """For when the weights have changed. Resident sequences `keep` their KV, or compute it again."""
         for seq in self.sequences.values():
             seq.keys = []
+            if seq.sight:
+                seq.sight.close()
             if keep and seq in self.resident:
                 self.cache.seal(seq)
             else:
@@ -76,7 +78,7 @@ class Scheduler:
             if (seq.whole and seq.length > rows) or not self._make_room(seq, stop, victims):
                 full = True
                 continue
-            if (not resident and self._supply.intercepts(seq)) or self.cache.awaits(seq):
+            if (not resident and self._supply.intercepts(seq)) or self.cache.awaits(seq) or not seq.has_inputs(stop):
                 continue
             chunk = self._take(seq, stop)
             chunks.append(chunk)
@@ -120,3 +122,5 @@ class Scheduler:
     def _evict(self, seq: Sequence) -> None:
         self.cache.release(seq)
         self.resident.discard(seq)
+        if seq.sight:
+            seq.sight.close()

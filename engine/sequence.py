@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from shoal.engine.gallery import Sight
 from shoal.engine.guide import Guide
 from shoal.engine.request import NOT_FINITE, FinishReason, Output, Request, Score, Start
 
@@ -37,6 +38,7 @@ class Sequence:
         self.claim: Claim | None = None
         self.loading = False  # it waits for pages that are being brought
         self.guide: Guide | None = None
+        self.sight: Sight | None = None
         self.processors: list[tuple[str, Processor]] = []
         self.void = False  # its row was launched, and its mask was then not ready in time
         self.refusal: str | None = None  # why it ends, in place of its next token
@@ -69,7 +71,8 @@ class Sequence:
     def blocked(self) -> bool:
         """It waits for something that no step of its own will bring."""
         unclear = self.claim and not self.pages and not self.claim.settled
-        return self.adapter_slot is None or bool(unclear or (self.guide and self.guide.busy))
+        elsewhere = (self.guide and self.guide.busy) or (self.sight and self.sight.busy)
+        return self.adapter_slot is None or bool(unclear or elsewhere)
 
     @property
     def needs_last_token(self) -> bool:
@@ -93,6 +96,10 @@ class Sequence:
         """The first position whose logits are needed. Its row must run even if its KV is cached."""
         unscored = self.next_unscored
         return self.length - 1 if unscored is None else unscored
+
+    def has_inputs(self, stop: int) -> bool:
+        """For its next rows, up to there. If not, it is blocked until they have come."""
+        return not self.sight or self.sight.covers(range(self.computed, stop))
 
     def span(self, start: int, stop: int | None = None) -> "array[int]":
         """Tokens as a batch holds them: one that is still on the device appears as its code."""

@@ -1,12 +1,12 @@
 """What the scheduler hands the runner, as chunks and as flat arrays, and what comes back."""
 
 from array import array
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from shoal.engine.annex import Places
 from shoal.engine.request import Score
 from shoal.engine.sequence import Sequence
-from shoal.kernels.batch import HostBatch, empty_batch
+from shoal.kernels.batch import NO_TOKEN, HostBatch, Sights, empty_batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +28,7 @@ class Step:
     batch: HostBatch
     sampling: list[Sequence]
     scoring: list[Chunk]
+    sights: Sights | None = None  # unless no sequence has images
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,4 +70,17 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
     batch.outputs.extend(scored_rows)
     batch.output_adapters.extend(batch.adapters[row] for row in batch.outputs)
     batch.real[:] = array("i", [len(batch.tokens), len(batch.outputs)])
-    return step
+    return replace(step, sights=_sights(chunks, batch)) if any(chunk.seq.sight for chunk in chunks) else step
+
+
+def _sights(chunks: list[Chunk], batch: HostBatch) -> Sights:
+    places, rows, features = array("i"), array("i"), list[bytes]()
+    for chunk, first in zip(chunks, batch.query_starts, strict=False):
+        sight, positions = chunk.seq.sight, chunk.positions
+        places.extend(sight.places(positions) if sight else (p for p in positions for _ in range(3)))
+        for own, values in sight.features(positions) if sight else ():
+            rows.extend(first + p - positions.start for p in own)
+            features.append(values.tobytes())
+    for row in rows:
+        batch.tokens[row] = NO_TOKEN
+    return Sights(places, rows, b"".join(features))

@@ -195,6 +195,10 @@ class Backend(ABC):
         """Learns that this is engine `index` of `count` on its machine. May give a warning for the operator."""
         return None
 
+    def twin(self) -> "Backend | None":
+        """For another thread to run operations beside the steps, uncaptured. With none, it uses plain torch."""
+        return None
+
     def progress(self) -> float:
         """Changes while a long step makes headway. Any thread may ask. By default, none is taken for hung."""
         return time.monotonic()

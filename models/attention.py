@@ -9,7 +9,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.shapes import Heads
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.layers import Linear, Rig, Vector
-from shoal.models.rope import head_order
+from shoal.models.rope import Turning, head_order
 from shoal.models.spec import LatentSpec, LayerSpec
 
 _LATENT_EPS = 1e-6  # of both inner norms, whatever the config says
@@ -59,11 +59,11 @@ class Attention(nn.Module):
             self.sinks = Vector(rig.ops, f"{name}.self_attn.sinks", Cut(spec.query_heads, shard.queries))
 
     def forward(
-        self, x: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+        self, x: Tensor, turning: Turning, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
-        qkv, table = self.qkv(x, adapters), rotations[self.rope]
+        qkv, table = self.qkv(x, adapters), turning.tables[self.rope]
         batch = batch.in_annex() if self.kept.sheds else batch
-        queries = self.ops.rope_store(qkv, table, self.norms, self.kept, cache, batch)
+        queries = self.ops.rope_store(qkv, table, self.norms, self.kept, cache, replace(batch, positions=turning.lines))
         if self.sinks:
             return self.ops.attention_with_sinks(queries, self.kept, cache, batch, self.sinks.weight)
         attended = self.ops.attention(queries, self.kept, cache, batch)
@@ -124,12 +124,12 @@ class LatentAttention(nn.Module):
         self.output = Linear(rig, values, [(f"{name}.o_proj", width)], bias=layer.output_bias)
 
     def forward(
-        self, x: Tensor, rotations: Tensor, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+        self, x: Tensor, turning: Turning, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
         ops, kv, norm = self.ops, self.kv(x, adapters), LatentNorm(self.kv_norm.weight, _LATENT_EPS)
         if self.q_down:
             x = ops.rms_norm(self.q_down(x, adapters), self.q_norm.weight, _LATENT_EPS)
-        plain, turned = ops.latent_store(self.q(x, adapters), kv, rotations[0], norm, self.kept, cache, batch)
+        plain, turned = ops.latent_store(self.q(x, adapters), kv, turning.tables[0], norm, self.kept, cache, batch)
         mixed = ops.latent_attention(self.absorb(plain, None), turned, self.kept, cache, batch)
         values: Tensor = self.expand(mixed, None)
         return values

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.families import read_spec
 from shoal.models.families.mixtures import as_stored
+from shoal.models.families.vision import with_vision
 from shoal.models.headers import Header, read_headers
 from shoal.models.hosted.outline import check_settings, read_outline
 from shoal.models.hub import locate, read_json
@@ -51,6 +52,7 @@ def read_card(config: EngineConfig) -> ModelCard:
     ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)
     if native:
         spec = as_stored(with_pooler(spec, model_config, folder, headers, config.convert), headers)
+        spec = with_vision(spec, model_config, folder, headers)
     else:
         check_settings(config, model_config["model_type"])
     context, longest = spec.contexts()
@@ -63,8 +65,9 @@ def read_card(config: EngineConfig) -> ModelCard:
         )
 
     tokenizer, special_tokens = _read_tokenizer(folder), _read_special_tokens(folder)
+    text = model_config.get("text_config") or {}
     generation = read_json(folder / "generation_config.json", required=False)
-    eos = generation.get("eos_token_id", model_config.get("eos_token_id"))
+    eos = generation.get("eos_token_id", model_config.get("eos_token_id", text.get("eos_token_id")))
     eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
     vocab_size = min(spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
     return ModelCard(

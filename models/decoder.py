@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from shoal.kernels.batch import Batch
+from shoal.kernels.batch import Batch, HostBatch, Sights
 from shoal.models.attention import Attention, LatentAttention
 from shoal.models.checkpoint import Checkpoint
 from shoal.models.ends import Ends, norm_before
@@ -17,6 +17,8 @@ from shoal.models.mixture import Mixture
 from shoal.models.model import Caches, Model
 from shoal.models.offload import LayerOffload
 from shoal.models.recurrent import Recurrent
+from shoal.models.rope import Turning
+from shoal.models.vision.inlets import Inlets
 
 Mixer = Attention | LatentAttention | Recurrent  # what joins a sequence's rows. `kept` describes its cache
 
@@ -54,10 +56,10 @@ class Block(nn.Module):
             else:
                 self.mlp = UngatedMlp(rig, name, (names.mlp.up, names.mlp.down), layer.mlp_bias, self.ops.squared_relu)
 
-    def forward(self, hidden: Tensor, rotations: Tensor, caches: Caches, batch: Batch[Tensor], adapted: bool) -> Tensor:
+    def forward(self, hidden: Tensor, turning: Turning, caches: Caches, batch: Batch[Tensor], adapted: bool) -> Tensor:
         adapters = batch.adapters if adapted else None
         mixed = [
-            mixer(norm(hidden), rotations, caches[mixer.kept.sheds][self.index], batch, adapters)
+            mixer(norm(hidden), turning, caches[mixer.kept.sheds][self.index], batch, adapters)
             for norm, mixer in self.mixers
         ]
         if self.last:  # the other rows have left their keys and values, and nothing else of them is needed
@@ -97,6 +99,7 @@ class Decoder(Model):
         super().__init__(ends.rig)
         self.ends, self.blocks, self.experts, self.offload = ends, blocks, experts, offload
         self.rotations = rotations.to(self.ops.device)
+        self.inlets = Inlets(self.ops, self.shard.spec, self.rotations, rows) if self.shard.spec.vision else None
         self.particulars = rotations[:, 1].tolist()  # tells apart the scalings that depend on the context
         kinds = [(block.index, mixer.kept) for block in blocks for _, mixer in block.mixers]
         self.cache_layouts = [{index: kept for index, kept in kinds if kept.sheds == annex} for annex in (False, True)]
@@ -121,7 +124,8 @@ class Decoder(Model):
         return refill
 
     def weighted(self) -> list[Weighted]:
-        return [m for part in (*self.blocks, self.ends) for m in part.modules() if isinstance(m, Weighted)]
+        parts = [*self.blocks, self.ends, *filter(None, [self.tower])]
+        return [module for part in parts for module in part.modules() if isinstance(module, Weighted)]
 
     def weight_memory(self) -> list[Tensor]:
         matrices = dict.fromkeys(module.matrix.data for module in self.weighted() if isinstance(module, Linear))
@@ -133,13 +137,24 @@ class Decoder(Model):
         chosen[:, -1] = self._chosen[: len(outputs), -1]  # the last layer ran no other rows
         return chosen.flatten(1)
 
+    def look(self, host: HostBatch, sights: Sights | None) -> None:
+        if self.inlets:
+            self.inlets.fill(host, sights)
+
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
+        turning, images = Turning(self.rotations, batch.positions), list[Tensor]()
+        if self.inlets:
+            turning, images = self.inlets.turning(batch), list(self.inlets.added)
         if self.shard.first:
             hidden = self.ends.embed(tokens, batch, batch.adapters if adapted else None)
+            if images:
+                self.ops.add(hidden, images[0])
         else:
             hidden = self.ops.leading(self._stream, tokens)
         for block in self.offload.stream(self.blocks):
-            hidden = block(hidden, self.rotations, caches, batch, adapted)
+            hidden = block(hidden, turning, caches, batch, adapted)
+            if block.index + 1 < len(images):
+                self.ops.add(hidden, images[block.index + 1])
         if self.shard.last:
             return self.ends.finish(hidden, batch, batch.output_adapters if adapted else None)
         self.ops.copy(hidden, self._stream)

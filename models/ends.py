@@ -66,7 +66,7 @@ class Ends(nn.Module):
 
     def embed(self, tokens: Tensor, batch: Batch[Tensor], adapters: Tensor | None) -> Tensor:
         ops, shard, table = self.rig.ops, self.rig.shard, self.embedding.matrix
-        if self.rig.tensor or self._scale != 1:
+        if self.rig.tensor or self._scale != 1 or shard.spec.vision:
             hidden = own = ops.embed_part(tokens, table, shard.vocab.start, self._scale)
         else:
             hidden = own = ops.embed(tokens, table)

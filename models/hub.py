@@ -20,6 +20,9 @@ _DESCRIBING = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     MODULES,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
@@ -122,6 +125,9 @@ def _module_files(folder: Path) -> list[Path]:
 def _is_whole(folder: Path) -> bool:
     needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *weight_files(folder)]
     needed += _module_files(folder)
-    if "For" not in str(read_json(folder / "config.json").get("architectures")):  # it has no head
+    config = read_json(folder / "config.json")
+    if "vision_config" in config and not (folder / "processor_config.json").exists():
+        needed.append(folder / "preprocessor_config.json")
+    if not re.search("For|LMHead", str(config.get("architectures"))):  # it has no head
         needed.append(folder / MODULES)  # which transformers does not fetch
     return all(path.exists() for path in needed)

@@ -33,8 +33,8 @@ def load_model(
     if shard.spec.hosted:
         from shoal.models.hosted.model import HostedModel  # here, since it needs transformers
 
-        model = HostedModel(card, rig, rows)
-        return model, bytes.fromhex(card.content) or hash_tensors(card.headers, shard.rank, shard.layout.size, gather)
+        hosted = HostedModel(card, rig, rows)
+        return hosted, bytes.fromhex(card.content) or hash_tensors(card.headers, shard.rank, shard.layout.size, gather)
     rotations = rope.rotations(shard.spec, card.context)
     experts, offload, blocks = None, LayerOffload(ops), []
     if shard.sparse:
@@ -45,9 +45,17 @@ def load_model(
         if index in plan.layers:
             offload.take(blocks[-1])
     load_weights(ends := Ends(rig, card.folder), checkpoint)
+    model = Decoder(ends, blocks, experts, offload, rotations, rows)
+    if shard.spec.vision:
+        from shoal.models.vision.tower import Tower, describe_tower  # likewise
+
+        model.particulars = model.particulars, describe_tower(card.folder)
+        if shard.layout.leads(shard.rank):
+            model.tower = Tower(ops, shard.spec.vision, card.folder)
+            model.tower.load(checkpoint)
     spare = (*_HEADS, f"{shard.spec.prefix}pooler.") if shard.spec.pooler else ()
     content = bytes.fromhex(card.content) or checkpoint.content_hash(gather, spare + shard.spec.spare)
-    return Decoder(ends, blocks, experts, offload, rotations, rows), content
+    return model, content
 
 
 def hash_model(model: Model, content: bytes) -> bytes:

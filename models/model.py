@@ -2,14 +2,18 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from shoal.kernels.batch import Batch
+from shoal.kernels.batch import Batch, HostBatch, Sights
 from shoal.kernels.shapes import Heads, Recurrence
 from shoal.models.checkpoint import Checkpoint
 from shoal.models.expert_store import ExpertStore
 from shoal.models.layers import Rig
+
+if TYPE_CHECKING:
+    from shoal.models.vision.tower import Tower
 
 Caches = Sequence[Mapping[int, Tensor]]  # as `Model.cache_layouts`
 
@@ -19,6 +23,7 @@ class Model(ABC):
     border: Tensor  # for each row, what arrives from the stage before and is left for the next
     particulars: object  # that decide its bits, beside its spec, its weights and the backend
     experts: ExpertStore | None = None
+    tower: "Tower | None" = None
     eager = False  # its pass cannot be captured
 
     def __init__(self, rig: Rig) -> None:
@@ -35,6 +40,9 @@ class Model(ABC):
     @abstractmethod
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
         """The result writes those tensors over the model's own, in place. It is for between two steps."""
+
+    def look(self, host: HostBatch, sights: Sights | None) -> None:  # noqa: B027
+        """Before each pass."""
 
     def weight_bytes(self) -> int:
         return sum(tensor.nbytes for tensor in self.weight_memory())

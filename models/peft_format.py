@@ -141,6 +141,8 @@ class _Reader:
         target = self._targets.get(f"{module}.weight")
         if not target or len(target.shape) != 2:
             raise StartupError(f"the adapter's {module} matches no layer of this model")
+        if self._spec.vision and target.parts[0].startswith(tuple(dict(self._spec.vision.modules))):
+            raise StartupError(f"a vision tower cannot be adapted, and the adapter has {module}")
         if self._spec.latent and module.endswith(".kv_b_proj"):
             raise StartupError(
                 f"{module} cannot be adapted, since keys and values are never expanded from their latent"

@@ -11,6 +11,7 @@ from shoal.kernels.backend import Coefficients
 from shoal.kernels.batch import Batch
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.layers import Linear, Rig, Weighted
+from shoal.models.rope import Turning
 from shoal.models.spec import RecurrentSpec
 
 # A matrix's outputs, in the checkpoint's order: queries, keys, values, gates (z), steps (a) and strengths (b).
@@ -64,7 +65,7 @@ class Recurrent(Weighted):
             own.gains.copy_(read("norm.weight", self._inner))
 
     def forward(
-        self, x: Tensor, rotations: Tensor, states: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+        self, x: Tensor, turning: Turning, states: Tensor, batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
         ops, rule = self.rig.ops, self.kept
         mixed, squares = ops.recur(self.inputs(x, adapters), self.own, rule, states, batch.in_annex())

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,6 +14,11 @@ from shoal.models.spec import DecoderSpec
 
 # A scaling gives the angle per position of each pair of channels, and a gain on the rotation.
 Scaling = Callable[[DecoderSpec, int], tuple[Tensor, float]]
+
+
+class Turning(NamedTuple):
+    tables: Tensor  # as `rotations` gives them
+    lines: Tensor  # each row's
 
 
 def _frequencies(spec: DecoderSpec, theta: float | None = None) -> Tensor:

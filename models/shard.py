@@ -108,7 +108,8 @@ class Shard:
         tables = self.first + head
         layers = sum(self.layer_weights(self.spec.layers[index]) for index in self.layers)
         experts = (len(self.sparse) * self.slots + self.spare_cells) * self.expert_weights
-        return tables * len(self.vocab) * self.spec.width + layers + experts
+        tower = self.spec.vision.weights if self.spec.vision and self.layout.leads(self.rank) else 0
+        return tables * len(self.vocab) * self.spec.width + layers + experts + tower
 
     def kv_per_token(self, shed: bool) -> int:
         """In the layers that can shed their pages, or in the others."""

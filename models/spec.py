@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.kernels.shapes import BIASED_EXPERTS, HOSTING, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
+from shoal.models.vision.geometry import Geometry
 
 Config = dict[str, Any]
 
@@ -150,6 +151,16 @@ class EncoderSpec:
 
 
 @dataclass(frozen=True)
+class VisionSpec:
+    modules: tuple[tuple[str, str], ...]  # the tower's, each by its name and by its class in transformers
+    weights: int
+    token: int  # that stands for each row of an image
+    geometry: Geometry
+    deep: int  # leading layers, after each of which the tower adds to an image's rows again
+    axes: tuple[int, ...]  # if any, whether each of RoPE's pairs turns by time (0), by row or by column
+
+
+@dataclass(frozen=True)
 class Dense:
     name: str  # of its tensors
     activation: str = "Identity"
@@ -194,6 +205,7 @@ class DecoderSpec:
     recurrent: RecurrentSpec | None = None
     window_rope: Config | None = None  # for the layers with a window, if they have their own
     draft_layers: int = 0  # that the checkpoint may have after the last, to guess later tokens. They are not run
+    vision: VisionSpec | None = None
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec | None = None  # it makes vectors, not tokens
     hosted: int = 0  # if transformers runs it, the numbers in its checkpoint

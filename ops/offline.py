@@ -27,6 +27,9 @@ _OWN_SETTINGS = {one.name for one in fields(EngineConfig)} - _FOR_REPLICAS | {
     "chat_template",
     "tool_call_parser",
     "reasoning_parser",
+    "allow_image_host",
+    "max_image_bytes",
+    "max_image_pixels",
 }
 _SERVER_SETTINGS = MODEL_FIELDS.keys() - _OWN_SETTINGS
 _SERVER_OPTIONS = {"model", "lora_path", "stream", "stream_options", "timeout"}

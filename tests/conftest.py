@@ -81,10 +81,12 @@ def quiet(tiny_folder):
 def seeded(tmp_path_factory):
     """Gives a family's folder and its oracle."""
 
+    from tests.support.pictures import SEEING, seeing_checkpoint
+
     @functools.cache
     def make(family, **overrides):
         folder = tmp_path_factory.mktemp(family)
-        return folder, tiny_checkpoint(folder, family, **overrides)
+        return folder, (seeing_checkpoint if family in SEEING else tiny_checkpoint)(folder, family, **overrides)
 
     return make
 

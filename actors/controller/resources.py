@@ -13,6 +13,7 @@ from shoal.configs.engine import POOL_SHARE, STEP_ROWS, StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import POOLS, ModelSettings
 from shoal.configs.stores import read_store_urls
+from shoal.engine.gallery import CACHE_BYTES
 from shoal.engine.sizing import Appetite
 from shoal.kernels.devices import device_name, find_device
 from shoal.models.card import item_bytes, read_card
@@ -83,6 +84,7 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     # Any of them may land in any bundle.
     shards = [Shard(card.spec, layout, rank) for layout in layouts for rank in range(layout.size)]
     host = _PROCESS_BYTES + sum(tier.host_bytes for tier in read_store_urls(model.kv_store))
+    host += CACHE_BYTES if card.spec.vision else 0
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": host + int(model.cpu_offload_gb * 2**30), accelerator: 1}
     item = item_bytes(model, card)

@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from shoal.api.errors import ApiError, quoted
-from shoal.api.parsing import is_costly, parse_json
+from shoal.api.parsing import is_costly, may_fetch, parse_json
 from shoal.configs.engine import StartupError
 
 _INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
@@ -38,6 +38,7 @@ class BodyReader:
         # of large bodies delays nothing else.
         self._threads = ThreadPoolExecutor(2, thread_name_prefix="large-body")
         self._helpers = ThreadPoolExecutor(4, thread_name_prefix="small-body")
+        self._fetchers = ThreadPoolExecutor(8, thread_name_prefix="images")
 
     async def read(self, request: Request, work: Callable[[dict[str, Any]], T], optional: bool = False) -> T:
         too_large = ApiError(f"the body is larger than the limit of {self.limit} bytes", 413)
@@ -55,13 +56,14 @@ class BodyReader:
         if len(body) > _INLINE_BYTES:
             return await self.run(lambda: work(parse()), len(body))
         content = parse()
-        return await self.run(lambda: work(content), len(body), is_costly(content))
+        return await self.run(lambda: work(content), len(body), is_costly(content), may_fetch(content))
 
-    async def run(self, work: Callable[[], T], size: int, costly: bool = True) -> T:
+    async def run(self, work: Callable[[], T], size: int, costly: bool = True, fetches: bool = False) -> T:
         """On that many bytes."""
-        if size <= _INLINE_BYTES and not costly:
+        if size <= _INLINE_BYTES and not (costly or fetches):
             return work()
-        return await asyncio.wrap_future((self._threads if size > _INLINE_BYTES else self._helpers).submit(work))
+        threads = self._threads if size > _INLINE_BYTES else self._fetchers if fetches else self._helpers
+        return await asyncio.wrap_future(threads.submit(work))
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

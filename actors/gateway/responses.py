@@ -42,7 +42,8 @@ class ResponseRoutes:
             content = shared | as_chat(body, items)
             return ResponseReply(self._fleet.frontend_for(content).chat(content), body, name)
 
-        reply = await self._bodies.run(prepare, size + len(encode([body.instructions, shared])))
+        size += len(encode([body.instructions, shared]))
+        reply = await self._bodies.run(prepare, size, fetches=b'"input_image"' in encode(items))
 
         async def keep() -> None:
             """The reply says whether it could be stored."""

@@ -20,7 +20,17 @@ from shoal.models.names import HEAD, list_targets
 from shoal.models.spec import Config
 
 _OF_THE_SAVE = re.compile(r"transformers_version|(torch_)?dtype|use_cache|_name_or_path|.*_token_id|.*drop(out)?")
-_FREE_TO_DIFFER = ("dtype", "tied", "max_positions", "rope", "window_rope", "draft_layers", "pooler", "prefix")
+_FREE_TO_DIFFER: tuple[str, ...] = (
+    "dtype",
+    "tied",
+    "max_positions",
+    "rope",
+    "window_rope",
+    "draft_layers",
+    "pooler",
+    "prefix",
+)
+_FREE_TO_DIFFER += ("vision", "names")  # which follow from other files
 _PIECE = 2 << 20
 
 

@@ -24,7 +24,14 @@ class Part(BaseModel):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-Parts = Annotated[list[Part], BeforeValidator(lambda v: [{"type": "text", "text": v}] if isinstance(v, str) else v)]
+class ImagePart(BaseModel):
+    type: Literal["input_image"]
+    image_url: str
+    detail: Literal["auto", "high", "low"] | None = None
+
+
+_LISTED = BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value)
+Parts = Annotated[list[Part], _LISTED]
 
 
 class _Item(BaseModel):
@@ -36,7 +43,7 @@ class _Item(BaseModel):
 class MessageItem(_Item):
     type: Literal["message"] = "message"
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts
+    content: Annotated[list[Annotated[Part | ImagePart, Field(discriminator="type")]], _LISTED]
 
 
 class CallItem(_Item):
@@ -203,10 +210,16 @@ def _messages(items: list[Item]) -> list[Json]:
             about = {"tool_call_id": item.call_id, "name": names[item.call_id]}
             messages.append({"role": "tool", "content": _text(item.output)} | about)
         elif isinstance(item, MessageItem) and item.role == "assistant":
-            assistant("content")["content"] = _text(item.content)
+            assistant("content")["content"] = list(map(_as_chat_part, item.content))
         elif isinstance(item, MessageItem):
-            messages.append({"role": item.role, "content": _text(item.content)})
+            messages.append({"role": item.role, "content": list(map(_as_chat_part, item.content))})
     return messages
+
+
+def _as_chat_part(part: Part | ImagePart) -> object:
+    if isinstance(part, Part):
+        return part.text
+    return {"type": "image_url", "image_url": {"url": part.image_url, "detail": part.detail}}
 
 
 def _text(parts: list[Part]) -> str:
@@ -219,7 +232,10 @@ def as_stored(item: Item, fallback_id: str) -> Json:
     if isinstance(item, MessageItem):
         said = item.role == "assistant"
         kind: Json = {"type": "output_text", "annotations": []} if said else {"type": "input_text"}
-        stored |= {"content": [part | kind for part in stored["content"]], "status": "completed"}
+        stored |= {
+            "content": [part | kind if "text" in part else part for part in stored["content"]],
+            "status": "completed",
+        }
     elif isinstance(item, ResultItem):
         stored["output"] = _text(item.output)
     elif isinstance(item, ReasoningItem):

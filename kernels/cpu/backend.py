@@ -1,5 +1,6 @@
 """The operations of `Backend` as calls into the native library: run at once, or added to a recording."""
 
+import copy
 import functools
 import math
 from collections.abc import Callable
@@ -110,6 +111,11 @@ class CpuBackend(Backend):
             self._pool = native.Pool(self._library, places)
         threads, cores = count * (self._threads or 1), self._host.usable_cores
         return f"{threads} compute threads share {cores} cores, and will slow each other" if threads > cores else None
+
+    def twin(self) -> "CpuBackend":
+        twin = copy.copy(self)
+        twin._pool, twin._weights = native.Pool(self._library, self._pool.places), Arena()
+        return twin
 
     def progress(self) -> float:
         return self._pool.progress()

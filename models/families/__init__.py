@@ -6,7 +6,8 @@ from shoal.models.families import mixtures
 from shoal.models.families.decoders import DECODERS, Family
 from shoal.models.families.encoders import ENCODERS, read_encoder
 from shoal.models.families.hybrids import HYBRIDS
-from shoal.models.families.keys import NO_ROPE, count, factor
+from shoal.models.families.keys import NO_ROPE, choice, count, factor
+from shoal.models.families.vision import SEEING, text_config
 from shoal.models.spec import Config, DecoderSpec, Scales
 
 FAMILIES = DECODERS | HYBRIDS  # that generate
@@ -23,9 +24,11 @@ def read_spec(config: Config) -> DecoderSpec | None:
         raise StartupError(f"model type {kind!r} is not supported: neither Shoal nor transformers has {_LACKING[kind]}")
     if config.get("quantization_config"):
         raise StartupError("quantized checkpoints are not supported; use the unquantized model")
-    if kind not in FAMILIES | ENCODERS:
+    if kind not in {*FAMILIES, *ENCODERS, *SEEING}:
         return None
     try:
+        if kind in SEEING:
+            return _checked_decoder(text := text_config(config), choice(text, "model_type", *FAMILIES))
         return read_encoder(config, ENCODERS[kind]) if kind in ENCODERS else _checked_decoder(config, kind)
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(f"config.json has a value of the wrong kind: {error}") from None

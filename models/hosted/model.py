@@ -138,7 +138,7 @@ class HostedModel(Model):
     def _run(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         given = {"input_ids": tokens[None].long(), "position_ids": positions[None].long(), "use_cache": False}
         wanted = outputs.long() if len(outputs) else positions.new_zeros(1).long()
-        with torch.no_grad(), _one_thread(), Serving(self._places, self._multiply, attend):
+        with torch.no_grad(), one_thread(), Serving(self._places, self._multiply, attend):
             logits: Tensor = self._module(**given, **{"logits_to_keep": wanted} if self._keeps else {}).logits[0]
         return (logits if self._keeps else logits[wanted])[: len(outputs)].float().contiguous()
 
@@ -153,7 +153,7 @@ def _widened(tensor: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def _one_thread() -> Iterator[None]:
+def one_thread() -> Iterator[None]:
     """torch's threads would cut a row in two, and take the cores from ours."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -160,7 +160,7 @@ def test_an_abort_before_the_first_token_still_answers(seeded):
         ({"sampling_params": {"max_new_tokens": -1}}, "^max_new_tokens"),
         ({"sampling_params": {"structural_tag": "{}"}}, "'structural_tag' is not supported"),
         ({"sampling_params": {"custom_params": {"other": 1}}}, "'other' is not supported"),
-        ({"image_data": ["data:"]}, "image_data"),
+        ({"image_data": ["data:"]}, "takes no images"),
         ({"lora_path": ["a", "b"]}, "lora_path"),
         ({"return_routed_experts": True}, "dense"),
         ({"token_ids_logprob": [1]}, "not supported"),

@@ -16,7 +16,18 @@ PROSE = (Path(__file__).parents[1] / "data/prose.txt").read_text()
 # The small models' vocabulary: one token for each byte, then these. Their embedding tables are longer.
 BOS, EOS, TINY_VOCAB, TINY_TABLE = 256, 257, 258, 331
 TINY_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-
+TINY_SHAPE = {
+    "vocab_size": TINY_TABLE,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
 
 _TWELVE = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
 _GRANITE = {
@@ -103,20 +114,12 @@ def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, kind="AutoMod
     """Saves a model with random biases and norm weights too, and returns it as the oracle."""
     if family == "minicpm":
         return _tiny_minicpm(Path(folder), seed)
-    shape = {
-        "vocab_size": TINY_TABLE,
-        "hidden_size": 96,
-        "intermediate_size": 176,
-        "num_hidden_layers": 3,
-        "num_attention_heads": 6,
-        "num_key_value_heads": 2,
-        "head_dim": 32,
-        "max_position_embeddings": 1024,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
+    shape = copy.deepcopy(TINY_SHAPE | _SHAPES.get(family, {}) | overrides)
+    return save_seeded(folder, transformers.AutoConfig.for_model(family, **shape), kind, seed, shard)
+
+
+def save_seeded(folder, config, kind, seed, shard=None):
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(shape | _SHAPES.get(family, {}) | overrides))
     model = getattr(transformers, kind).from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -169,6 +172,6 @@ def logprobs(outputs):
     return torch.tensor([score.logprob for score in [*outputs[0].start.prompt_scores, *(o.score for o in outputs)]])
 
 
-def assert_scored_as(oracle, prompt, outputs):
-    expected = oracle_logprobs(oracle, prompt + [output.token for output in outputs], TINY_VOCAB)
+def assert_scored_as(oracle, prompt, outputs, vocab_size=TINY_VOCAB):
+    expected = oracle_logprobs(oracle, prompt + [output.token for output in outputs], vocab_size)
     torch.testing.assert_close(logprobs(outputs), expected, atol=3e-4, rtol=0)

@@ -1,0 +1,99 @@
+"""A model's vision tower. A lane's leader has it, and runs it on one piece of one picture at a time."""
+
+import pkgutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch import Tensor
+from transformers.initialization import no_init_weights
+
+from shoal.kernels.backend import Backend
+from shoal.models.checkpoint import Checkpoint, Cut
+from shoal.models.hosted.model import one_thread
+from shoal.models.hosted.pretrained import quietly
+from shoal.models.layers import Weighted
+from shoal.models.spec import VisionSpec
+from shoal.models.vision import packed
+from shoal.models.vision.decoding import decode
+from shoal.models.vision.geometry import Tiles
+
+
+def describe_tower(folder: Path) -> object:
+    """What decides the bits of its results, beside its weights and the backend."""
+    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True).vision_config.to_dict()
+    versions = (module.__version__ for module in (transformers, torch, PIL))
+    return sorted(map(repr, config.items())), *versions, torch.backends.cpu.get_cpu_capability()
+
+
+class Tower(Weighted):
+    """Another thread than the engine's may call `encode`. A result is of no use if the weights changed meanwhile."""
+
+    def __init__(self, ops: Backend, spec: VisionSpec, folder: Path) -> None:
+        super().__init__()
+        self._geometry, self._device, kernels = spec.geometry, ops.device, ops.twin()
+        self._dtype = torch.float32 if kernels else ops.dtype
+        with quietly(), no_init_weights():
+            config: Any = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
+            self._config = config.vision_config
+            self._config._attn_implementation = packed.ATTENTION if kernels else "sdpa"
+            classes = (pkgutil.resolve_name(f"transformers.models.{own}") for _, own in spec.modules)
+            self._parts = [kind(own).eval() for kind, own in zip(classes, (self._config, config), strict=False)]
+        named = list(zip((name for name, _ in spec.modules), self._parts, strict=True))
+        self._shapes = {n: weight.shape for name, part in named for n, weight in part.named_parameters(name)}
+        if kernels:
+            for part in self._parts:
+                packed.pack(part, kernels)
+        self._packed = {
+            n: m for name, p in named for n, m in p.named_modules(prefix=name) if isinstance(m, packed.Packed)
+        }
+        self._plain = {n: weight for name, part in named for n, weight in part.named_parameters(name)}
+        for weight in self._plain.values():
+            weight.data = weight.data.to(self._dtype)
+        for part in self._parts:
+            part.requires_grad_(False).to(self._device)
+
+    def sources(self) -> Iterable[str]:
+        return self._shapes
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        def read(name: str) -> Tensor:
+            return checkpoint.read(name, *map(Cut.whole, self._shapes[name]))
+
+        for name, weight in self._plain.items():
+            weight.data.copy_(read(name))
+        for name, own in self._packed.items():
+            own.fill(read(f"{name}.weight"), read(f"{name}.bias") if f"{name}.bias" in self._shapes else None)
+
+    def encode(self, data: bytes, low: bool) -> NDArray[np.float32]:
+        """[tokens, 1 + `VisionSpec.deep`, width]: for the embedding, and then to add after each of those layers."""
+        run = self._run_tile if isinstance(self._geometry, Tiles) else self._run_grid
+        with torch.no_grad(), one_thread():
+            pieces = (
+                torch.from_numpy(piece).to(self._device, self._dtype)
+                for piece in self._geometry.pieces(decode(data), low)
+            )
+            return np.concatenate([run(piece).float().cpu().numpy() for piece in pieces])
+
+    def _run_tile(self, pixels: Tensor) -> Tensor:
+        patches, connector = self._parts
+        rows: Tensor = connector(patches(pixel_values=pixels[None].contiguous()).last_hidden_state)
+        return rows[0, :, None]
+
+    def _run_grid(self, pixels: Tensor) -> Tensor:
+        """Patches go cell by cell. Each has the picture twice, since the tower takes frames of a video in pairs."""
+        size, merged, frames = (
+            getattr(self._config, f"{key}_size") for key in ("patch", "spatial_merge", "temporal_patch")
+        )
+        rows, columns = (edge // size for edge in pixels.shape[1:])
+        patches = pixels.reshape(3, rows // merged, merged, size, columns // merged, merged, size).permute(
+            1, 4, 2, 5, 0, 3, 6
+        )
+        patches = patches.reshape(rows * columns, 3, 1, size, size).expand(-1, -1, frames, -1, -1).flatten(1)
+        result = self._parts[0](patches, grid_thw=torch.tensor([[1, rows, columns]], device=self._device))
+        return torch.stack([result.pooler_output, *(getattr(result, "deepstack_features", None) or ())], 1)

@@ -1,0 +1,153 @@
+"""Images in an engine. `test_families.py` holds each family that sees to transformers, and takes it through a fleet."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+import transformers
+from PIL import Image, ImageDraw
+
+import shoal
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine import gallery
+from shoal.engine.engine import Engine
+from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.cuda.backend import TritonBackend
+from shoal.kernels.reference.backend import ReferenceBackend
+from shoal.models.hub import locate
+from tests.support.adapters import adapted, seat, store
+from tests.support.checkpoints import assert_scored_as
+from tests.support.engines import bits, new_engine, run
+from tests.support.groups import Ranks
+from tests.support.holders import Bench
+from tests.support.lanes import Site, scene
+from tests.support.pictures import SEEING_VOCAB, asking, message, noise, seeing, seeing_checkpoint
+
+REAL_SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
+FIRST, SECOND = noise(96, 72), noise(96, 72, seed=1)
+SMALL = {"kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 4, "max_model_len": 320}
+
+
+@pytest.fixture(scope="module")
+def folder(seeded):
+    return seeded("qwen3_vl")[0]
+
+
+def scored(request):
+    return replace(request, sampling=replace(request.sampling, prompt_logprobs=0))
+
+
+def counting(engine):
+    """Gives the list of the files that its tower is given."""
+    encode, files = engine.runner.model.tower.encode, []
+    engine.runner.model.tower.encode = lambda data, low: (files.append(data), encode(data, low))[1]
+    engine.reset()
+    return files
+
+
+@scene
+async def test_two_images_of_one_size_miss_each_other_in_the_cache_and_in_a_store(folder, tmp_path, patience):
+    first, second = (asking(folder, "x" * 20, picture, "y" * 25) for picture in (FIRST, SECOND))
+    assert first.prompt == second.prompt
+    async with Site(folder, kv_store=f"file://{tmp_path}?timeout=20") as site:
+        await site.add("before")
+        expected, _ = await site.ask(first)
+        await site.retire("before")
+        await site.add("after")
+        other, cached = await site.ask(second)
+        assert cached == 16 and other != expected
+        assert await site.ask(first) == (expected, 96)
+
+
+def test_a_chunk_may_end_anywhere_in_an_image(seeded):
+    for family in ("idefics3", "qwen3_vl"):
+        asked = asking(folder := seeded(family)[0], FIRST)
+        results = [run(new_engine(folder, max_num_batched_tokens=n, **SMALL), asked)[asked.id] for n in (1, 7, 512)]
+        assert bits(results[0]) == bits(results[1]) == bits(results[2])
+
+
+def test_an_image_is_encoded_once_and_not_at_all_if_its_kv_is_cached(folder, monkeypatch):
+    files = counting(engine := new_engine(folder, **SMALL))
+    asked = [asking(folder, text, FIRST, "y" * 20) for text in "abc"]
+    run(engine, *asked[:2]), run(engine, asked[2])
+    assert len(files) == 1
+    monkeypatch.setattr(gallery, "CACHE_BYTES", 48 * 3 * 96 * 4)  # one image's
+    run(engine, asking(folder, SECOND)), run(engine, asked[0])
+    assert len(files) == 2
+    run(engine, asking(folder, "d", FIRST))
+    assert len(files) == 3
+
+
+def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request(folder):
+    woken, gate = threading.Semaphore(0), threading.Event()
+    engine = Engine(EngineConfig(model=str(folder), **SMALL), wake=woken.release)
+    good, bad, dropped = (asking(folder, noise(40, 40, seed)) for seed in range(3))
+    encode, files = engine.runner.model.tower.encode, []
+
+    def held(data, low):
+        gate.wait(), files.append(data)
+        return encode(data[: 9 if data == bad.images[0].data else None], low)
+
+    engine.runner.model.tower.encode = held
+    engine.reset()
+    assert list(run(engine, good, bad, dropped, Request("text", [1], SamplingParams(9)))) == ["text"]
+    engine.abort(dropped.id), gate.set()
+    assert all(woken.acquire(timeout=60) for _ in range(3))
+    outputs = run(engine)
+    assert len(outputs[good.id]) == 8 and "image 1 could not be encoded" in outputs[bad.id][0].error
+    assert len(files) == 2 and engine.stats().kv_usage == 0
+
+
+@scene
+async def test_new_weights_reach_the_tower_and_empty_its_cache(folder, tmp_path):
+    asked = asking(folder, noise(40, 40))
+    async with Bench(folder, tmp_path) as bench:
+        run(bench.engine, asked)
+        await bench.push(seeing_checkpoint(tmp_path / "new", "qwen3_vl", seed=1))
+        assert bits(run(bench.engine, asked)[asked.id]) == bits(run(new_engine(tmp_path / "new"), asked)[asked.id])
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("backend", [ReferenceBackend, TritonBackend])
+def test_other_devices_run_the_tower_in_plain_torch(seeded, backend):
+    (folder, model), picture = seeded("qwen3_vl"), noise(36, 24)
+    asked = scored(asking(folder, picture))
+    asked = replace(asked, sampling=replace(asked.sampling, max_tokens=2))
+    outputs = run(new_engine(folder, backend(torch.float32, "cpu"), **SMALL), asked)[asked.id]
+    assert_scored_as(seeing(model, [picture]), asked.prompt, outputs, SEEING_VOCAB)
+
+
+def test_an_adapter_in_a_pipeline_and_none_on_the_tower(seeded, tmp_path):
+    folder, model = seeded("qwen3_vl")
+    oracle = adapted(model, tmp_path / "good", target_modules=["q_proj", "down_proj"])
+    with Ranks(folder, pipeline_parallel_size=2, max_num_batched_tokens=30, **SMALL) as ranks:
+        (adapter,) = seat(ranks, store(tmp_path / "good", folder))
+        asked = replace(scored(asking(folder, FIRST)), adapter=adapter)
+        assert_scored_as(seeing(oracle, [FIRST]), asked.prompt, ranks.run(asked)[asked.id], SEEING_VOCAB)
+    adapted(model, tmp_path / "bad", target_modules=["qkv"])
+    with pytest.raises(StartupError, match="a vision tower cannot be adapted"):
+        store(tmp_path / "bad", folder)
+
+
+def drawn(shape, colour):
+    picture = Image.new("RGB", (500, 120), "white")
+    getattr(ImageDraw.Draw(picture), shape)((200, 10, 300, 110), fill=colour)
+    return picture
+
+
+@pytest.mark.parametrize("splits", [False, pytest.param(True, marks=pytest.mark.long)])
+def test_the_real_smolvlm_describes_pictures_as_under_transformers(splits):
+    pictures = [drawn("ellipse", "red"), drawn("rectangle", "blue")][: 2 - splits]
+    question, folder = "What shape and colour do you see?", locate(REAL_SEEING)
+    theirs = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    parts = [*[{"type": "image"}] * len(pictures), {"type": "text", "text": question}]
+    text = theirs.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    given = theirs(text=text, images=pictures, do_image_splitting=splits, return_tensors="pt")
+    oracle = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    expected = oracle.generate(**given, max_new_tokens=16, do_sample=False)[0].tolist()
+    asked = message(*pictures, question, detail="high" if splits else "low")
+    (ours,) = shoal.LLM(REAL_SEEING, dtype="float32").chat(asked, max_tokens=16, temperature=0)
+    print(ours.text)
+    assert ours.prompt_token_ids + ours.token_ids == expected
+    assert "red" in ours.text.lower() or not splits
