@@ -378,6 +378,22 @@ class Backend(ABC):
     ) -> Tensor:
         """An activation with a mix of latents for each head."""
 
+    @abstractmethod
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, rotations: Tensor, top: int, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        """An indexer's work, on results of `linear`. Turns the leading channels of its heads' queries and of its one
+        key, and stores that in a cache as for a latent. A key's score is the weighted sum of ReLU(q·k) over the heads.
+
+        Gives int32 [rows, top]: the slots of each row's best keys by position, then -1. The earlier wins among equals.
+        """
+
+    @abstractmethod
+    def chosen_attention(
+        self, queries: Tensor, turned: Tensor, chosen: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        """`latent_attention` over those alone."""
+
     # Encoders, and vectors in place of tokens
 
     @abstractmethod

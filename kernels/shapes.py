@@ -10,8 +10,8 @@ POOLED = ("first", "last", "max", "sum", "weighted")  # what `Backend.pool` give
 
 # What a model may need, and a device lack.
 SINKS, BIASED_EXPERTS, LATENT = "attention sinks", "experts with biases", "latent attention"
-RECURRENCE, HOSTING = "recurrent layers", "layers that transformers runs"
-EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT, RECURRENCE, HOSTING})
+INDEXER, RECURRENCE, HOSTING = "an indexer", "recurrent layers", "layers that transformers runs"
+EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT, INDEXER, RECURRENCE, HOSTING})
 
 
 @dataclass(frozen=True)

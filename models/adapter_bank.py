@@ -14,7 +14,7 @@ from shoal.kernels.updates import MAX_PARTS, Updates
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.headers import Header
 
-_SITES_IN_A_LAYER = 12
+_SITES_IN_A_LAYER = 20
 
 
 @dataclass(frozen=True)

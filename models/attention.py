@@ -9,10 +9,11 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.shapes import Heads
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.layers import Linear, Rig, Vector
+from shoal.models.model import Kept
 from shoal.models.rope import Turning, head_order
-from shoal.models.spec import LatentSpec, LayerSpec
+from shoal.models.spec import IndexerSpec, LatentSpec, LayerSpec
 
-_LATENT_EPS = 1e-6  # of both inner norms, whatever the config says
+_LATENT_EPS = 1e-6  # of the inner norms, whatever the config says
 
 
 def _channels(heads: range, among: int, size: int, first: int = 0) -> Cut:
@@ -26,7 +27,8 @@ class Attention(nn.Module):
         size, width, order = spec.head_size, Cut.whole(spec.width), head_order(spec)
         sheds = spec.sheds(layer) and rig.ops.sheds
         rule = (layer.window, spec.scales.attention_cap, spec.scales.attention)
-        self.kept = Heads(len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder, sheds=sheds)
+        self.heads = Heads(len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder, sheds=sheds)
+        self.kept: Kept = (self.heads,)
         self.rope = 1 if spec.window_rope and layer.window else 0  # which of the model's
 
         ends = (
@@ -59,14 +61,16 @@ class Attention(nn.Module):
             self.sinks = Vector(rig.ops, f"{name}.self_attn.sinks", Cut(spec.query_heads, shard.queries))
 
     def forward(
-        self, x: Tensor, turning: Turning, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+        self, x: Tensor, turning: Turning, caches: list[Tensor], batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
-        qkv, table = self.qkv(x, adapters), turning.tables[self.rope]
-        batch = batch.in_annex() if self.kept.sheds else batch
-        queries = self.ops.rope_store(qkv, table, self.norms, self.kept, cache, replace(batch, positions=turning.lines))
+        qkv, table, (cache,) = self.qkv(x, adapters), turning.tables[self.rope], caches
+        batch = batch.in_annex() if self.heads.sheds else batch
+        queries = self.ops.rope_store(
+            qkv, table, self.norms, self.heads, cache, replace(batch, positions=turning.lines)
+        )
         if self.sinks:
-            return self.ops.attention_with_sinks(queries, self.kept, cache, batch, self.sinks.weight)
-        attended = self.ops.attention(queries, self.kept, cache, batch)
+            return self.ops.attention_with_sinks(queries, self.heads, cache, batch, self.sinks.weight)
+        attended = self.ops.attention(queries, self.heads, cache, batch)
         if self.gate:
             self.ops.sigmoid_gate(attended, self.gate(x, adapters))
         return attended
@@ -92,6 +96,27 @@ class _Absorbed(Linear):
         return self.rig.ops.linear_by_head(x, self.matrix)
 
 
+class Indexer(nn.Module):
+    """Every rank has all of it. Its scales are positive, and so change no choice."""
+
+    def __init__(self, rig: Rig, name: str, query_rank: int, spec: IndexerSpec) -> None:
+        super().__init__()
+        self.ops, self.top, width, key = rig.ops, spec.top, Cut.whole(rig.shard.spec.width), Cut.whole(spec.size)
+        self.kept = Heads(spec.heads, 1, spec.size, latent=spec.size)
+        self.q = Linear(rig, Cut.whole(query_rank), [(f"{name}.wq_b", Cut.whole(spec.heads * spec.size))])
+        self.k = Linear(rig, width, [(f"{name}.wk", key)])
+        self.weights = Linear(rig, width, [(f"{name}.weights_proj", Cut.whole(spec.heads))])
+        self.gain, self.bias = (Vector(rig.ops, f"{name}.k_norm.{kind}", key) for kind in ("weight", "bias"))
+
+    def forward(
+        self, x: Tensor, narrow: Tensor, table: Tensor, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+    ) -> Tensor:
+        self.ops.layer_norm(k := self.k(x, adapters), self.gain.weight, self.bias.weight, _LATENT_EPS)
+        return self.ops.choose_keys(
+            self.q(narrow, adapters), k, self.weights(x, adapters), table, self.top, cache, batch
+        )
+
+
 class LatentAttention(nn.Module):
     """No key or value is ever expanded, in prefill either, so that a row has the same bits in both. Every rank
     has the whole latent."""
@@ -100,7 +125,9 @@ class LatentAttention(nn.Module):
         super().__init__()
         self.ops, own, spec, name = rig.ops, rig.shard.queries, rig.shard.spec, f"{name}.self_attn"
         width, size = Cut.whole(spec.width), latent.plain + spec.head_size
-        self.kept = Heads(len(own), 1, spec.kv_per_head, own_scale=spec.scales.attention, latent=latent.rank)
+        self.heads = Heads(
+            len(own), 1, latent.rank + spec.head_size, own_scale=spec.scales.attention, latent=latent.rank
+        )
 
         halves = head_order(spec) or range(spec.head_size)
         starts = range(0, len(own) * size, size)
@@ -116,20 +143,28 @@ class LatentAttention(nn.Module):
         else:
             self.q = Linear(rig, width, [(f"{name}.q_proj", q)])
 
-        key = replace(Cut.whole(spec.kv_per_head), order=(*range(latent.rank), *(latent.rank + i for i in halves)))
+        key = replace(
+            Cut.whole(latent.rank + spec.head_size), order=(*range(latent.rank), *(latent.rank + i for i in halves))
+        )
         self.kv = Linear(rig, width, [(f"{name}.kv_a_proj_with_mqa", key)], bias=layer.qkv_bias)
         self.kv_norm = Vector(rig.ops, f"{name}.kv_a_layernorm.weight", Cut.whole(latent.rank))
         self.absorb, self.expand = (_Absorbed(rig, f"{name}.kv_b_proj", latent, keys) for keys in (True, False))
         values = _channels(own, spec.query_heads, latent.value)
         self.output = Linear(rig, values, [(f"{name}.o_proj", width)], bias=layer.output_bias)
+        self.indexer = Indexer(rig, f"{name}.indexer", latent.query_rank, latent.indexer) if latent.indexer else None
+        self.kept: Kept = (self.heads, self.indexer.kept) if self.indexer else (self.heads,)
 
     def forward(
-        self, x: Tensor, turning: Turning, cache: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+        self, x: Tensor, turning: Turning, caches: list[Tensor], batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
         ops, kv, norm = self.ops, self.kv(x, adapters), LatentNorm(self.kv_norm.weight, _LATENT_EPS)
-        if self.q_down:
-            x = ops.rms_norm(self.q_down(x, adapters), self.q_norm.weight, _LATENT_EPS)
-        plain, turned = ops.latent_store(self.q(x, adapters), kv, turning.tables[0], norm, self.kept, cache, batch)
-        mixed = ops.latent_attention(self.absorb(plain, None), turned, self.kept, cache, batch)
+        narrow = ops.rms_norm(self.q_down(x, adapters), self.q_norm.weight, _LATENT_EPS) if self.q_down else x
+        table, cache = turning.tables[0], caches[0]
+        plain, turned = ops.latent_store(self.q(narrow, adapters), kv, table, norm, self.heads, cache, batch)
+        if self.indexer:
+            chosen = self.indexer(x, narrow, table, caches[1], batch, adapters)
+            mixed = ops.chosen_attention(self.absorb(plain, None), turned, chosen, self.heads, cache, batch)
+        else:
+            mixed = ops.latent_attention(self.absorb(plain, None), turned, self.heads, cache, batch)
         values: Tensor = self.expand(mixed, None)
         return values

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shoal.kernels.batch import Batch, HostBatch, Sights
+from shoal.kernels.shapes import Heads, Recurrence
 from shoal.models.attention import Attention, LatentAttention
 from shoal.models.checkpoint import Checkpoint
 from shoal.models.ends import Ends, norm_before
@@ -20,7 +21,7 @@ from shoal.models.recurrent import Recurrent
 from shoal.models.rope import Turning
 from shoal.models.vision.inlets import Inlets
 
-Mixer = Attention | LatentAttention | Recurrent  # what joins a sequence's rows. `kept` describes its cache
+Mixer = Attention | LatentAttention | Recurrent  # what joins a sequence's rows
 
 
 class Block(nn.Module):
@@ -59,7 +60,9 @@ class Block(nn.Module):
     def forward(self, hidden: Tensor, turning: Turning, caches: Caches, batch: Batch[Tensor], adapted: bool) -> Tensor:
         adapters = batch.adapters if adapted else None
         mixed = [
-            mixer(norm(hidden), turning, caches[mixer.kept.sheds][self.index], batch, adapters)
+            mixer(
+                norm(hidden), turning, [caches[kept.sheds][key] for key, kept in self.list_kept(mixer)], batch, adapters
+            )
             for norm, mixer in self.mixers
         ]
         if self.last:  # the other rows have left their keys and values, and nothing else of them is needed
@@ -72,6 +75,9 @@ class Block(nn.Module):
             with self._through(self.after_mlp, hidden) as total:
                 self.mlp.add_to(total, self.mlp_norm(hidden), batch.real[self.last :], adapters)
         return hidden
+
+    def list_kept(self, mixer: Mixer) -> Iterator[tuple[int, Heads | Recurrence]]:
+        return zip((self.index, ~self.index), mixer.kept, strict=False)
 
     def _input_norm(self, rig: Rig, factor: float) -> nn.Module:
         if encoder := (spec := rig.shard.spec).encoder:
@@ -101,7 +107,7 @@ class Decoder(Model):
         self.rotations = rotations.to(self.ops.device)
         self.inlets = Inlets(self.ops, self.shard.spec, self.rotations, rows) if self.shard.spec.vision else None
         self.particulars = rotations[:, 1].tolist()  # tells apart the scalings that depend on the context
-        kinds = [(block.index, mixer.kept) for block in blocks for _, mixer in block.mixers]
+        kinds = [kept for block in blocks for _, mixer in block.mixers for kept in block.list_kept(mixer)]
         self.cache_layouts = [{index: kept for index, kept in kinds if kept.sheds == annex} for annex in (False, True)]
         spec, staged = self.shard.spec, self.shard.layout.stages > 1
         width, top_k = spec.width * staged, spec.mixture.routing.top_k if spec.mixture else 0

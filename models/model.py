@@ -15,6 +15,9 @@ from shoal.models.layers import Rig
 if TYPE_CHECKING:
     from shoal.models.vision.tower import Tower
 
+Kept = tuple[
+    Heads | Recurrence, ...
+]  # a layer's caches. A pool has the first under its index, and a second under ~index
 Caches = Sequence[Mapping[int, Tensor]]  # as `Model.cache_layouts`
 
 

@@ -11,6 +11,7 @@ from shoal.kernels.backend import Coefficients
 from shoal.kernels.batch import Batch
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.layers import Linear, Rig, Weighted
+from shoal.models.model import Kept
 from shoal.models.rope import Turning
 from shoal.models.spec import RecurrentSpec
 
@@ -26,7 +27,8 @@ class Recurrent(Weighted):
         super().__init__()
         self.rig, self._name, self._spec, width = rig, f"{name}.{spec.module}", spec, Cut.whole(rig.shard.spec.width)
         self._heads, self._groups = rig.shard.recurrent_heads
-        self.kept = rule = rig.shard.recurrence
+        self.rule = rule = rig.shard.recurrence
+        self.kept: Kept = (rule,)
         self._inner = Cut(spec.heads * spec.value, range(self._heads.start * spec.value, self._heads.stop * spec.value))
 
         matrices = _BY_GROUP if spec.by_group else _APART if spec.delta else _MAMBA
@@ -65,10 +67,10 @@ class Recurrent(Weighted):
             own.gains.copy_(read("norm.weight", self._inner))
 
     def forward(
-        self, x: Tensor, turning: Turning, states: Tensor, batch: Batch[Tensor], adapters: Tensor | None
+        self, x: Tensor, turning: Turning, caches: list[Tensor], batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
-        ops, rule = self.rig.ops, self.kept
-        mixed, squares = ops.recur(self.inputs(x, adapters), self.own, rule, states, batch.in_annex())
+        ops, rule = self.rig.ops, self.rule
+        mixed, squares = ops.recur(self.inputs(x, adapters), self.own, rule, caches[0], batch.in_annex())
         if self.rig.shard.shares_norms:
             own, squares = squares, ops.zeros(squares)
             self.rig.sum_into(squares, own)

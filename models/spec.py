@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.kernels.shapes import BIASED_EXPERTS, HOSTING, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
+from shoal.kernels.shapes import BIASED_EXPERTS, HOSTING, INDEXER, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
 from shoal.models.vision.geometry import Geometry
 
 Config = dict[str, Any]
@@ -94,6 +94,13 @@ class RecurrentSpec:
 
 
 @dataclass(frozen=True)
+class IndexerSpec:
+    heads: int
+    size: int
+    top: int  # keys that a row attends to
+
+
+@dataclass(frozen=True)
 class LatentSpec:
     """DeepSeek's attention, whose keys and values all come from one latent. `DecoderSpec.head_size` is then only
     the channels that RoPE turns, which a key has beside it."""
@@ -102,6 +109,7 @@ class LatentSpec:
     query_rank: int  # 0 if queries come straight from the stream
     plain: int  # a head's channels that do not turn
     value: int
+    indexer: IndexerSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -223,7 +231,7 @@ class DecoderSpec:
             BIASED_EXPERTS: self.mixture and self.mixture.woven,
             LATENT: self.latent,
         }
-        needs |= {RECURRENCE: self.recurrent, HOSTING: self.hosted}
+        needs |= {RECURRENCE: self.recurrent, HOSTING: self.hosted, INDEXER: self.latent and self.latent.indexer}
         return frozenset(extra for extra, needed in needs.items() if needed)
 
     @property
@@ -274,7 +282,9 @@ class DecoderSpec:
     @property
     def kv_per_head(self) -> int:
         """The numbers that a token leaves in a layer."""
-        return self.latent.rank + self.head_size if self.latent else 2 * self.head_size
+        if not (latent := self.latent):
+            return 2 * self.head_size
+        return latent.rank + self.head_size + (latent.indexer.size if latent.indexer else 0)
 
     def attention_weights(self, queries: int, kv: int) -> int:
         """Of a layer, for that many heads."""
@@ -282,7 +292,8 @@ class DecoderSpec:
             return (2 * (queries + kv) + self.block.gated_attention * queries) * self.head_size * self.width
         each = (latent.query_rank or self.width) * (latent.plain + self.head_size)
         each += latent.rank * (latent.plain + latent.value) + latent.value * self.width
-        return queries * each + self.width * (latent.query_rank + self.kv_per_head)
+        indexer = latent.query_rank * latent.indexer.heads * latent.indexer.size if latent.indexer else 0
+        return queries * each + indexer + self.width * (latent.query_rank + self.kv_per_head)
 
     def active_weights(self, layer: LayerSpec) -> int:
         """Those that one token meets in the layer."""

@@ -102,7 +102,7 @@ class PageServer:
         may have the same head."""
         seen = set()
         for port in sorted(pull.sources, key=lambda port: port.part != self._port.part):
-            layers = [n for n in self._pools[pull.annex].caches if 0 <= n - port.first_layer < port.layers]
+            layers = [n for n in self._pools[pull.annex].caches if 0 <= max(n, ~n) - port.first_layer < port.layers]
             first, stop = self._common_heads(port)
             if layers and first < stop and (layers[0], first) not in seen:
                 seen.add((layers[0], first))

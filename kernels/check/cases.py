@@ -96,6 +96,7 @@ def cases(s: Sizes) -> Iterator[Case]:
         sunk = partial(_attention, chunks=steps[step], heads=replace(s.heads, window=s.context // 2), sunk=True)
         yield Case(f"attention {step}, with sinks", sunk)
         yield Case(f"latent attention {step}", partial(_latent, chunks=steps[step], s=s))
+        yield Case(f"latent attention {step}, with an indexer", partial(_latent, chunks=steps[step], s=s, indexed=True))
     delta = Recurrence(s.heads.queries, s.heads.kv, s.heads.size, s.heads.size, taps=4, delta=True, together=1)
     mamba = replace(delta, delta=False, together=s.heads.group, gate_first=True, step_limits=(0.1, 2.0), taps=3)
     for label, rule in (("delta rule", delta), ("Mamba-2", mamba)):
@@ -205,7 +206,7 @@ def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads, sunk: 
     )
 
 
-def _latent(ops: Backend, chunks: list[tuple[int, int]], s: Sizes) -> Work:
+def _latent(ops: Backend, chunks: list[tuple[int, int]], s: Sizes, indexed: bool = False) -> Work:
     """In DeepSeek's proportions."""
     (host, batch), count, size = _batch(ops, chunks), s.heads.queries, s.heads.size
     rows, latent, turning = len(host.positions), 4 * size, size // 2
@@ -216,11 +217,19 @@ def _latent(ops: Backend, chunks: list[tuple[int, int]], s: Sizes) -> Work:
     angles, norm = _normal(ops, max(host.positions) + 1, turning // 2), LatentNorm(_normal(ops, latent).tanh(), 1e-5)
     rotations, absorb = torch.cat([angles.cos(), angles.sin()], 1), ops.new_matrix(count * latent, size)
     ops.fill(absorb, _normal(ops, count * latent, size) / size**0.5)
+    # The indexer's numbers are small and whole, its rotations too, so that no rounding can change its choice.
+    keys = ops.new_cache(len(host.pages), Heads(count, 1, size, latent=size))
+    keys.copy_(_normal(ops, *keys.shape).round())
+    index = [_normal(ops, rows, width).round() for width in (count * size, size, count)]
+    index.append(rotations.round().sign())
     ops.prepare(host, batch, None)
 
     def run() -> tuple[Tensor, ...]:
         plain, turned = (x.to(ops.dtype) for x in ops.latent_store(q, kv, rotations, norm, heads, cache, batch))
         queries = ops.linear_by_head(plain, absorb).to(ops.dtype)
+        if indexed:
+            chosen = ops.choose_keys(index[0], index[1], index[2], index[3], s.context // 2, keys, batch)
+            return keys, chosen, ops.chosen_attention(queries, turned, chosen, heads, cache, batch)
         return cache, queries, ops.latent_attention(queries, turned, heads, cache, batch)
 
     flops = sum(p + 1 for p in host.positions) * 2 * count * (heads.size + latent)

@@ -346,8 +346,23 @@ class CpuBackend(Backend):
     def latent_attention(
         self, queries: Tensor, turned: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
+        return self.chosen_attention(queries, turned, None, heads, cache, batch)
+
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, rotations: Tensor, top: int, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        if k.shape[1] > _MAX_HEAD:
+            raise StartupError(f"the CPU kernels take an index_head_dim of up to {_MAX_HEAD}, not {k.shape[1]}")
+        turned, chosen = self._result(q, q.shape[1], self.activation_dtype), self._result(q, top, torch.int32)
+        layout = (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
+        self.call("choose_keys", q, k, weights, rotations, *layout, cache, turned, chosen)
+        return chosen
+
+    def chosen_attention(
+        self, queries: Tensor, turned: Tensor, chosen: Tensor | None, heads: Heads, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
         out = self._result(queries, queries.shape[1], self.activation_dtype)
-        layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
+        layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages, chosen)
         self.call("latent_attention", queries, turned, *layout, cache, heads.queries, heads.scale, out)
         return out
 

@@ -17,6 +17,7 @@ from shoal.kernels.replay import run_eagerly
 from shoal.kernels.shapes import (
     BIASED_EXPERTS,
     HOSTING,
+    INDEXER,
     LATENT,
     RECURRENCE,
     SILU,
@@ -32,6 +33,7 @@ from shoal.kernels.updates import ExpertUpdates, Updates
 _RELIES_ON = {
     SINKS: ("capture", "new_cache", "rope_store"),
     LATENT: ("capture", "new_cache", "new_matrix", "fill", "route"),
+    INDEXER: ("capture", "new_cache"),
     HOSTING: (),
     RECURRENCE: ("capture",),
     BIASED_EXPERTS: ("new_experts", "fill_expert", "experts", "adapted_experts"),
@@ -279,6 +281,30 @@ class ReferenceBackend(Backend):
             scores = (q[rows] @ keys.T * heads.scale).masked_fill(later, -torch.inf)
             out[rows] = (scores.softmax(-1) @ keys[:, : heads.latent]).flatten(1)
         return out
+
+    def choose_keys(
+        self, q: Tensor, k: Tensor, weights: Tensor, rotations: Tensor, top: int, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        both, turning = torch.cat([k, q], 1).unflatten(1, (-1, k.shape[1])), rotations.shape[1]
+        both[:, :, :turning] = _rotate(both[:, :, :turning], rotations[batch.positions])
+        self._store_rows(both[:, None, :1], cache, batch)
+        out, size = torch.full((len(q), top), -1, dtype=torch.int32, device=self.device), self.page_size
+        for rows, table in _sequences(torch.arange(len(cache), device=self.device), batch):
+            slots = (table[:, None] * size + torch.arange(size, device=self.device)).flatten()
+            for row in range(rows.start, rows.stop):
+                seen = slots[: batch.positions[row] + 1]
+                products = both[row, 1:].to(cache.dtype).float() @ cache.view(-1, k.shape[1])[seen].float().T
+                best = (weights[row] @ products.relu()).argsort(descending=True, stable=True)[:top]
+                out[row, : len(best)] = seen[best.sort().values]
+        return out
+
+    def chosen_attention(
+        self, queries: Tensor, turned: Tensor, chosen: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        q = torch.cat([part.float().unflatten(1, (heads.queries, -1)) for part in (queries, turned)], 2)
+        each = (cache.view(-1, heads.size)[slots[slots >= 0]].float() for slots in chosen)
+        mixed = [(own @ k.T * heads.scale).softmax(-1) @ k[:, : heads.latent] for own, k in zip(q, each, strict=True)]
+        return torch.stack(mixed).flatten(1)
 
     def layer_norm(self, hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return hidden.copy_(functional.layer_norm(hidden, weight.shape, weight, bias, eps)).to(

@@ -13,6 +13,7 @@ from shoal.models.spec import (
     BlockSpec,
     Config,
     EndNames,
+    IndexerSpec,
     LatentSpec,
     LayerSpec,
     MixtureSpec,
@@ -103,7 +104,8 @@ def _glm4_moe(config: Config, index: int) -> LayerSpec:
 
 
 def _deepseek(config: Config, index: int) -> LayerSpec:
-    return replace(_llama(config, index), sparse=_after_dense(config, index))
+    kinds = config.get("mlp_layer_types")
+    return replace(_llama(config, index), sparse=kinds[index] == "sparse" if kinds else _after_dense(config, index))
 
 
 def _gemma2(config: Config, index: int, period: int = 2) -> LayerSpec:
@@ -178,6 +180,13 @@ def _deepseek_latent(config: Config) -> LatentSpec:
         plain=count(config, "qk_nope_head_dim"),
         value=count(config, "v_head_dim"),
     )
+
+
+def _indexed_latent(config: Config) -> LatentSpec:
+    indexer = IndexerSpec(*(count(config, f"index_{key}") for key in ("n_heads", "head_dim", "topk")))
+    if not config["q_lora_rank"] or indexer.size < count(config, "qk_rope_head_dim"):
+        raise StartupError("an indexer needs a q_lora_rank, and an index_head_dim of at least qk_rope_head_dim")
+    return replace(_deepseek_latent(config), indexer=indexer)
 
 
 def _fused_block(config: Config) -> BlockSpec:
@@ -268,6 +277,8 @@ _DEEPSEEK_V3: Config = _LATENT | {"max_position_embeddings": 4096, "n_routed_exp
 _DEEPSEEK_V3 |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
 _DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
 _DEEPSEEK_V3 |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
+_DEEPSEEK_V32 = _DEEPSEEK_V3 | {"max_position_embeddings": 163840}
+_DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
 _GRANITE = Family(_granite_moe, {"max_position_embeddings": 2048}, mixtures.granite, _granite_scales)
 
@@ -301,6 +312,9 @@ DECODERS = {
     ),
     "deepseek_v3": Family(
         _deepseek, _DEEPSEEK_V3, mixtures.deepseek_v3, _deepseek_scales, _deepseek_block, latent=_deepseek_latent
+    ),
+    "deepseek_v32": Family(
+        _deepseek, _DEEPSEEK_V32, mixtures.deepseek_v3, _deepseek_scales, _deepseek_block, latent=_indexed_latent
     ),
     "gpt_oss": Family(_gpt_oss, _GPT_OSS, mixtures.gpt_oss, block=_gpt_oss_block, rope=_gpt_oss_rope),
 }

@@ -168,6 +168,21 @@ def test_attention_has_the_same_bits_in_prefill_in_decode_and_on_a_shared_prefix
         assert torch.equal(attend(ops, heads, cache, inputs, decodes[:1]), expected[:1])
 
 
+def test_the_indexer_chooses_as_the_reference_does_among_many_ties(cpu):
+    """Its numbers are whole, so that nothing is rounded."""
+    q, k, weights, rotations = (torch.randn(70, width).round() for width in (19 * 32, 32, 19, 16))
+    host = empty_batch()
+    host.positions.extend(range(70)), host.pages.extend([3, 0, 4, 1, 2])
+    host.slots.extend(host.pages[p // 16] * 16 + p % 16 for p in range(70))
+    host.query_starts.append(70), host.page_starts.append(5)
+    batch, k[::2] = host.map(lambda values: torch.tensor(values, dtype=torch.int32)), k[0]
+    ours, theirs = (
+        ops.choose_keys(q, k, weights, rotations, 21, ops.new_cache(5, Heads(19, 1, 32, latent=32)), batch)
+        for ops in (cpu, ReferenceBackend(torch.float32))
+    )
+    assert torch.equal(ours, theirs)
+
+
 def recur(ops, rule, product, cuts):
     """One sequence, in chunks that end at `cuts`. Each leaves its state in a page that held NaN."""
     torch.manual_seed(1)

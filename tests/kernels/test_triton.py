@@ -96,7 +96,9 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
         assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=2e-4)
 
 
-@pytest.mark.parametrize("family", ["dots1", "gpt_oss", "gemma2", "deepseek_v3", "qwen3_next", "falcon_h1"])
+@pytest.mark.parametrize(
+    "family", ["dots1", "gpt_oss", "gemma2", "deepseek_v3", "deepseek_v32", "qwen3_next", "falcon_h1"]
+)
 def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, family):
     folder, oracle = seeded(family)
     settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20, "cpu_offload_gb": 3e-4}

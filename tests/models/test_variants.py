@@ -45,6 +45,7 @@ CASES = {
     "gemma2, with no caps": ("gemma2", {"attn_logit_softcapping": None, "final_logit_softcapping": None}),
     "deepseek_v2, with no groups": ("deepseek_v2", {"topk_method": "greedy", "q_lora_rank": 48}),
     "deepseek_v3, not interleaved": ("deepseek_v3", {"rope_interleave": False}),
+    "deepseek_v32, choosing past a split": ("deepseek_v32", {"index_topk": 270}),
     "llama, with GELU": ("llama", {"hidden_act": "gelu_pytorch_tanh", "mlp_bias": True}),
     "qwen3_moe, normalized, every other layer": (
         "qwen3_moe",
@@ -159,7 +160,8 @@ async def test_layers_for_drafting_are_passed_over_and_need_not_come_with_an_upd
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "granitemoeshared", "dots1", "gemma2", "qwen2_moe", "gpt_oss", "deepseek_v2", *HYBRIDS]
+    "family",
+    ["qwen3", "granitemoeshared", "dots1", "gemma2", "qwen2_moe", "gpt_oss", "deepseek_v2", "deepseek_v32", *HYBRIDS],
 )
 def test_the_reference_backend_runs_the_same_model(tmp_path, family):
     oracle = tiny_checkpoint(tmp_path, family)

@@ -60,6 +60,7 @@ struct LatentSplit {
 
   const Array<const T>& cache;
   const int32_t* table;
+  const bool by_slot;  // the table has each key's, in place of pages
   const int latent, size = cache.cols / PAGE;
   int end = 0;  // of the keys that any query sees
   Ints reach[VECTORS];
@@ -68,8 +69,8 @@ struct LatentSplit {
   alignas(64) float keys[BLOCK][STRIDE];
   const T* ahead[BLOCK];  // the next block's keys
 
-  LatentSplit(const Array<const T>& cache, const int32_t* table, int latent)
-      : cache(cache), table(table), latent(latent) {}
+  LatentSplit(const Array<const T>& cache, const int32_t* table, bool by_slot, int latent)
+      : cache(cache), table(table), by_slot(by_slot), latent(latent) {}
 
   void run(int split, LatentPartial<VECTORS>& result) {
     result.clear(latent);
@@ -87,7 +88,10 @@ struct LatentSplit {
   }
 
  private:
-  const T* key(int position) const { return cache.row(table[position / PAGE]) + position % PAGE * size; }
+  const T* key(int nth) const {
+    const int slot = by_slot ? table[nth] : table[nth / PAGE] * PAGE + nth % PAGE;
+    return cache.row(slot / PAGE) + slot % PAGE * size;
+  }
 
   INLINE void widen_key(const T* from, float* to) const {
     for (int c = 0, stop = size; c < stop; c += LANES) store(to + c, load(from + c));
@@ -143,6 +147,7 @@ struct LatentAttention : Op {
   using Op::Op;
   Array<const Act<T>> queries = arg(), turned = arg();
   Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
+  Array<const int32_t> chosen = arg();  // if any, each row has keys of its own
   Array<const T> cache = arg();
   int heads = arg();
   float scale = arg();
@@ -163,14 +168,21 @@ struct LatentAttention : Op {
 
   int stages() const override { return 2; }
 
+  int last_key(int r) const { return chosen.data ? std::min(positions[r], chosen.cols - 1) : positions[r]; }
+
   int plan(int stage, int threads) override {
     if (stage == 1) return folds.size();
     std::vector<Task> bundles;
-    for (int s = 0; s + 1 < query_starts.rows(); ++s)
-      for (int first = query_starts[s] * heads, stop = query_starts[s + 1] * heads; first < stop; first += 2 * LANES) {
+    auto add = [&](const int32_t* table, int first_row, int end_row) {
+      for (int first = first_row * heads, stop = end_row * heads; first < stop; first += 2 * LANES) {
         const Range own{first, std::min(first + 2 * LANES, stop)};
-        bundles.push_back({&page_ids[page_starts[s]], own, {0, positions[(own.end - 1) / heads] / SPLIT + 1}, -1});
+        bundles.push_back({table, own, {0, last_key((own.end - 1) / heads) / SPLIT + 1}, -1});
       }
+    };
+    if (chosen.data)
+      for (int r = 0; r < queries.rows(); ++r) add(chosen.row(r), r, r + 1);
+    else
+      for (int s = 0; s + 1 < query_starts.rows(); ++s) add(&page_ids[page_starts[s]], query_starts[s], query_starts[s + 1]);
 
     // With too few bundles to go round, each split is a task and a second stage folds them.
     const bool spread = threads > 1 && int(bundles.size()) < 4 * threads;
@@ -202,8 +214,8 @@ struct LatentAttention : Op {
 
   template <int VECTORS>
   void attend(const Task& task) const {
-    LatentSplit<T, VECTORS> split(cache, task.table, latent);
-    split.end = positions[(task.queries.end - 1) / heads] + 1;
+    LatentSplit<T, VECTORS> split(cache, task.table, chosen.data, latent);
+    split.end = last_key((task.queries.end - 1) / heads) + 1;
     for (int lane = 0; lane < VECTORS * LANES; ++lane) {  // spare lanes repeat the last query
       const int query = std::min(task.queries.begin + lane, task.queries.end - 1), r = query / heads, h = query % heads;
       auto put = [&](const Act<T>* from, int count, int channel) {
@@ -211,7 +223,7 @@ struct LatentAttention : Op {
         for (int c = 0; c < count; ++c) to[c * VECTORS * LANES] = widen(from[c]) * (scale * LOG2E);
       };
       put(queries.row(r) + h * latent, latent, 0), put(turned.row(r) + h * turning, turning, latent);
-      split.reach[lane / LANES][lane % LANES] = positions[r];
+      split.reach[lane / LANES][lane % LANES] = last_key(r);
     }
     if (task.partial >= 0) return split.run(task.splits.begin, partial<VECTORS>(task.partial));
     LatentPartial<VECTORS> total, next;

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "encoder.h"
 #include "exchange.h"
+#include "indexer.h"
 #include "latent.h"
 #include "pool.h"
 #include "probe.h"
@@ -45,6 +46,7 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"latent_store", make<LatentStore<T>>},
     {"linear_by_head", make<Linear<T, Finish::BY_HEAD>>},
     {"latent_attention", make<LatentAttention<T>>},
+    {"choose_keys", make<ChooseKeys<T>>},
     {"layer_norm", make<LayerNorm<T>>},
     {"gelu", make<Gelu<T>>},
     {"pool", make<PoolRows<T>>},
