@@ -197,13 +197,19 @@ class Runner:
         def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
             seq = Sequence(Request("", [0] * length, _COSTLIEST), context)
             seq.pages = array("i", [0] * capacity.table)
-            annex = Places([0] * rows, seq.pages[: math.ceil(length / self.ops.page_size)])
+            annex = Places([-1] * (rows - 1) + [0], seq.pages[: math.ceil(length / self.ops.page_size)])
             return Chunk(seq, range(length - rows, length), 0, range(scored), samples=True, annex=annex)
 
         count = min(capacity.rows, capacity.sequences)
         heights = [min(context, (capacity.rows + i) // count) for i in range(count)]
         scored = chunk(2, 2, scored=0 if self.card.spec.pooler else 1)
-        for chunks in ([chunk(rows, rows) for rows in heights], [scored], [chunk(1, context)]):
+        steps, longest = (
+            [[chunk(rows, rows) for rows in heights], [scored], [chunk(1, context)]],
+            min(capacity.rows, context - 1),
+        )
+        if self.card.spec.recurrent:  # a long chunk has kernels of its own, from a state and from none
+            steps += [[chunk(longest, longest + before)] for before in (0, 1)]
+        for chunks in steps:
             step = build_step(chunks, self.ops.page_size)
             for forward in forwards if self.ops.captures_adapters else forwards[:1]:
                 logits = self._run(forward, Order(step.batch))

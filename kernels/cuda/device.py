@@ -9,9 +9,10 @@ import torch
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.kernels.backend import Backend, ModelTraits
+from shoal.kernels.cuda.chunked import Chunked, find_library
 from shoal.kernels.cuda.deep_ep import import_deep_ep
 from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention, why_unavailable
-from shoal.kernels.shapes import HOSTING, LATENT, SINKS
+from shoal.kernels.shapes import HOSTING, LATENT, RECURRENCE, SINKS
 
 
 def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
@@ -33,6 +34,9 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
     elif attention == "torch":
         ops.attender = None
     ops.deep_ep = choose_deep_ep(config, model)
+    chunks = RECURRENCE in model.extras and not config.deterministic and model.dtype != torch.float32
+    if chunks and (library := find_library()):
+        ops.chunked = Chunked(library, model.dtype)
     return ops
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shoal.kernels.backend import Coefficients
 from shoal.kernels.batch import Batch
+from shoal.kernels.cuda import chunked
 from shoal.kernels.cuda.gates import times_sigmoid
 from shoal.kernels.cuda.launch import Launch
 from shoal.kernels.shapes import Recurrence
@@ -57,11 +58,12 @@ def _softplus(x):
 @triton.jit
 def scan_kernel(
     product, mixed, rates, step_bias, skips, states, out, positions, query_starts, slots, table_starts, tables,
-    least_step, most_step,
+    least_step, most_step, too_many,
     COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr, KEY_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some columns of one head's state, which stay in its registers."""
+    """A program takes some columns of one head's state, which stay in its registers. It leaves out a sequence with
+    `too_many` rows."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     d, column = tl.arange(0, KEY_BLOCK), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     first, group = tl.load(query_starts + sequence), head // (HEADS // GROUPS)
@@ -69,7 +71,8 @@ def scan_kernel(
     source = tl.load(tables + tl.load(table_starts + sequence)).to(tl.int64)
     state = tl.load(states + source * PAGE + place, mask=cells & (tl.load(positions + first) > 0), other=0.0)
     rate, bias, skip = tl.load(rates + head), tl.load(step_bias + head), tl.load(skips + head)
-    for number in range(first, tl.load(query_starts + sequence + 1)):
+    stop = tl.load(query_starts + sequence + 1)
+    for number in range(first, tl.where(stop - first < too_many, stop, first)):
         row = tl.cast(number, tl.int64)
         own, steps = mixed + row * CHANNELS, product + row * COLUMNS + CHANNELS + HEADS * VALUE + head
         q = tl.load(own + group * KEY + d, mask=d < KEY, other=0.0)
@@ -122,7 +125,13 @@ def normalize_heads_kernel(
 
 
 def recur(
-    launch: Launch, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+    launch: Launch,
+    product: Tensor,
+    own: Coefficients,
+    rule: Recurrence,
+    states: Tensor,
+    batch: Batch[Tensor],
+    long_runs: chunked.Chunked | None,
 ) -> tuple[Tensor, Tensor]:
     (rows, columns), sequences, padded = product.shape, len(batch.query_starts) - 1, triton.next_power_of_2
     mixed, out = product.new_empty(rows, rule.channels), product.new_empty(rows, rule.inner)
@@ -136,9 +145,12 @@ def recur(
     launch(
         scan_kernel, (sequences, rule.heads, triton.cdiv(rule.value, _COLUMNS)),
         product, mixed, own.rates, own.step_bias, own.skips, states, out, *layout, *rule.step_limits,
+        chunked.FEWEST_ROWS if long_runs else 2**30,
         PAGE=rule.numbers, HEADS=rule.heads, GROUPS=rule.groups, KEY=rule.key, VALUE=rule.value, DELTA=rule.delta,
         KEY_BLOCK=padded(rule.key), BLOCK=_COLUMNS, num_warps=2, **shape,
     )  # fmt: skip
+    if long_runs:
+        long_runs.run(product, mixed, own, rule, states, out)
     squares = product.new_zeros(rows, rule.square_columns)
     launch(
         finish_kernel, (rows, rule.heads), out, product, own.gains, squares, rule.first_head, rule.square_columns,
