@@ -34,7 +34,8 @@ _SMALL = {
     "moe_shared_expert_intermediate_size dense_intermediate_size prefix_dense_intermediate_size": 64,
     "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers depth": 4,
     "num_attention_heads n_head n_heads num_heads decoder_attention_heads encoder_attention_heads": 4,
-    "mamba_n_heads mamba_num_heads linear_num_value_heads index_n_heads": 4,
+    "mamba_n_heads mamba_num_heads linear_num_value_heads": 4,
+    "index_n_heads": 16,  # with few, many keys tie at a score of zero, and torch breaks ties as it likes
     "num_key_value_heads linear_num_key_heads num_experts_per_tok moe_topk moe_k n_groups": 2,
     "head_dim kv_channels v_head_dim qk_nope_head_dim qk_rope_head_dim kv_lora_rank q_lora_rank global_head_dim": 32,
     "linear_key_head_dim linear_value_head_dim mamba_head_dim mamba_d_state ssm_state_size index_head_dim": 32,
@@ -81,7 +82,8 @@ def build(kind: str, folder: Path, filled: bool = False) -> Any:
         weight.data.normal_(1.0 if weight.dim() == 1 and name.endswith("weight") else 0.0, 0.1)
     model.save_pretrained(folder)
     Tokenizer(WordLevel({str(i): i for i in range(VOCAB_SIZE)}, "0")).save(str(folder / "tokenizer.json"))
-    expected_logprobs(model := automatic.from_pretrained(folder, attn_implementation="eager").eval(), [*range(9)])
+    model = automatic.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager").eval()
+    expected_logprobs(model, [*range(9)])
     return model
 
 

@@ -1,8 +1,11 @@
 """Models that transformers runs. `test_families.py` takes some through all that a fleet does."""
 
+from collections import Counter
+
 import pytest
 import torch
 import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shoal
 from shoal.actors.weights.folders import list_allowed
@@ -44,6 +47,12 @@ def test_an_architecture_matches_transformers_and_keeps_its_bits(kind):
 def test_what_would_be_served_wrongly_is_refused(kind, cause):
     verdict, detail = judge(kind)
     assert verdict == "refused" and cause in detail
+
+
+@pytest.mark.long
+def test_of_all_the_architectures_none_differs():
+    verdicts = Counter(judge(kind)[0] for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
+    assert not verdicts["differs"] and verdicts["hosted"] >= 60
 
 
 def test_a_rope_that_changes_with_length_is_served_only_where_it_does_not(tmp_path):
