@@ -106,9 +106,8 @@ def load_template(card: ModelCard, override: str | None, image_token: str = "") 
         except (OSError, UnicodeDecodeError) as error:
             raise StartupError(f"cannot read the chat template {path}: {error}") from None
     else:
-        files = (
-            read_json(card.folder / name, required=False) for name in ("chat_template.json", "tokenizer_config.json")
-        )
+        names = ["chat_template.json"] * bool(image_token) + ["tokenizer_config.json"]  # the first is a processor's
+        files = (read_json(card.folder / name, required=False) for name in names)
         source = next(filter(None, (file.get("chat_template") for file in files)), "")
         if isinstance(source, list):
             source = next((named["template"] for named in source if named["name"] == "default"), "")

@@ -1,6 +1,7 @@
 """A prompt's images: checks them, and gives each its tokens."""
 
 import hashlib
+import threading
 from typing import NamedTuple
 
 from shoal.api import fetching
@@ -16,6 +17,9 @@ from shoal.models.vision.geometry import Layout
 
 MAX_IMAGES = 128  # in a prompt
 MAX_TOTAL_BYTES = 128 << 20
+
+_FULL_SIZE_IMAGES = 10  # whose pixels a prompt may have
+_DECODING = threading.Semaphore(2)  # a small file can take hundreds of megabytes
 
 
 class _Checked(NamedTuple):
@@ -53,12 +57,15 @@ class Images:
 
         if len(urls) > MAX_IMAGES:
             raise ApiError(f"the prompt has {len(urls)} images, and the limit is {MAX_IMAGES}")
-        settings, checked = self._settings, list[_Checked]()
+        settings, checked, pixels = self._settings, list[_Checked](), 0
         hosts, most = settings.allow_image_host, settings.max_image_bytes
         try:
             files = fetching.read_all([own.url for own in urls], hosts, most, max(most, MAX_TOTAL_BYTES))
             for data, low in zip(files, (own.detail == "low" for own in urls), strict=True):
-                size = decode(data, settings.max_image_pixels).size
+                with _DECODING:
+                    size = decode(data, settings.max_image_pixels).size
+                if (pixels := pixels + size[0] * size[1]) > _FULL_SIZE_IMAGES * settings.max_image_pixels:
+                    raise ValueError(f"with it, the images have over {_FULL_SIZE_IMAGES} times --max-image-pixels")
                 checked.append(_Checked(data, low, self._vision.geometry.layout(size, low)))
                 if (tokens := sum(own.layout.runs * own.layout.length for own in checked)) >= self._context:
                     cause = (

@@ -92,8 +92,9 @@ class GenerateReply(Reply):
         given = body.text if body.input_ids is None else body.input_ids
         batch = isinstance(given, list) and bool(given) and (body.text is not None or isinstance(given[0], list))
         prompts: list[Any] = list(given or ()) if batch else [given]
-        if "image_data" in own and not (batch and own["image_data"] and isinstance(own["image_data"], list)):
-            own["image_data"] = [own["image_data"]] * len(prompts)  # a list is then one prompt's
+        if any(images) if isinstance(images := own.pop("image_data", None), list) else images:
+            each = batch and isinstance(images, list)  # or else a list is one prompt's
+            own["image_data"] = images if each else [images] * len(prompts)
         if uneven := [key for key, value in own.items() if isinstance(value, list) and len(value) != len(prompts)]:
             raise ApiError(f"{uneven[0]} must have one value, or one for each of the {len(prompts)} prompts")
 

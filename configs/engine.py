@@ -31,6 +31,7 @@ class EngineConfig:
     device: str = setting("auto", "cpu, cuda or a plug-in's name; auto takes cuda where there is a GPU")
     deterministic: bool = setting(False, "make a request's bits independent of its batch; always on for cpu")
     max_model_len: int | None = setting(None, "most tokens in prompt plus output; default: the model's", ge=2)
+    max_image_tokens: int | None = setting(None, "scale larger images down to this; default: the model's", ge=64)
     max_num_seqs: int = setting(256, "most sequences in one step", ge=1, le=65536)
     max_num_batched_tokens: int | None = setting(
         None, "most tokens in one step; default: 512 on cpu, 4096 on cuda", ge=1, le=65536

@@ -73,7 +73,7 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        runnable = not self.held and not all(seq.blocked or seq.loading for seq in self._scheduler.sequences.values())
+        runnable = not self.held and not all(seq.blocked or seq.filling for seq in self._scheduler.sequences.values())
         own = runnable or self._launched or self._commits > self._lockstep.commits
         return bool(own or (self.callers and wait_for_any(self.callers, 0)))
 
@@ -128,8 +128,9 @@ class Engine:
             outputs += self._accept()
         done = (1, len(step.batch.tokens), step.batch.page_starts[-1]) if step and step.batch.tokens else (0, 0, 0)
         self._work = self._work.plus(Work(*done, time.perf_counter() - began))
-        if self.supply.under_way and not (step or outputs or self._launched):
-            time.sleep(_NAP_SECONDS)  # some wait for room that a load holds, and the load needs the GIL
+        idle = not (step or outputs or self._launched)
+        if idle and (self.supply.under_way or any(seq.filling for seq in self._scheduler.resident)):
+            time.sleep(_NAP_SECONDS)  # some wait for room that another holds, whose load or image needs the GIL
         return outputs
 
     def _launch(self, outputs: list[Output]) -> Step | None:

@@ -5,9 +5,11 @@ takes its own rows of the result, so it may begin and end anywhere.
 """
 
 from array import array
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from threading import Event
 from typing import TypeAlias
 
 import numpy as np
@@ -20,41 +22,52 @@ CACHE_BYTES = 512 << 20  # beside those in use
 Features: TypeAlias = NDArray[np.float32]  # as `Tower.encode` gives them
 
 
+@dataclass
+class _Use:
+    result: Future[Features]
+    dropped: Event
+    users: int = 0
+
+
 class Gallery:
     """For the engine's thread. `wake` is called, from another, as each image is done. With none, `take` waits."""
 
-    def __init__(self, encode: Callable[[bytes, bool], Features], wake: Callable[[], object] | None) -> None:
+    def __init__(self, encode: Callable[[bytes, bool, Event], Features], wake: Callable[[], object] | None) -> None:
         self.failures: list[tuple[str, str]] = []  # requests that must end, each with the cause
         self._encode, self._wake = encode, wake
         self._thread = ThreadPoolExecutor(1, "tower")
-        self._results: OrderedDict[bytes, Future[Features]] = OrderedDict()  # the least recently used first
-        self._users = Counter[bytes]()
+        self._used: dict[bytes, _Use] = {}
+        self._idle: OrderedDict[bytes, Future[Features]] = OrderedDict()  # the least recently used first
 
     def take(self, image: Image) -> Future[Features]:
         """Until `leave`."""
-        self._users[image.digest] += 1
-        if image.digest not in self._results:
-            self._results[image.digest] = result = self._thread.submit(self._encode, image.data, image.low)
+        if image.digest not in self._used:
+            dropped, cached = Event(), self._idle.pop(image.digest, None)
+            result = cached or self._thread.submit(self._encode, image.data, image.low, dropped)
+            self._used[image.digest] = _Use(result, dropped)
             result.add_done_callback(lambda _: self._wake and self._wake())
             if not self._wake:
                 result.exception()
-        return self._results[image.digest]
+        self._used[image.digest].users += 1
+        return self._used[image.digest].result
 
     def leave(self, image: Image) -> None:
-        self._users -= Counter([image.digest])
-        result = self._results[image.digest]
-        if image.digest not in self._users and (result.cancel() or (result.done() and result.exception())):
-            del self._results[image.digest]
+        """One that nobody waits for any more is not finished."""
+        (use := self._used[image.digest]).users -= 1
+        if use.users:
             return
-        self._results.move_to_end(image.digest)
-        idle = {digest: own for digest, own in self._results.items() if digest not in self._users and own.done()}
-        sizes = {digest: CACHE_BYTES + 1 if own.exception() else own.result().nbytes for digest, own in idle.items()}
-        while sum(sizes.values()) > CACHE_BYTES:
-            del sizes[oldest := next(iter(sizes))], self._results[oldest]
+        del self._used[image.digest]
+        if not use.result.done():
+            use.dropped.set()
+            use.result.cancel()
+        elif not use.result.exception():
+            self._idle[image.digest] = use.result
+            while sum(result.result().nbytes for result in self._idle.values()) > CACHE_BYTES:
+                self._idle.popitem(last=False)
 
     def flush(self) -> None:
         """For when the weights have changed. No image may be in use."""
-        self._results.clear()
+        self._idle.clear()
 
 
 class Sight:

@@ -117,10 +117,13 @@ class PageIndex:
         return min(count, self.available // 2)
 
     def _want(self, session: str, pages: Sequence[int]) -> None:
-        """Held and indexed pages become that session's, if there is one. All sessions get half of the pool."""
+        """Those that are indexed become that session's, if there is one. All sessions get half of the pool."""
         if session:
             self._unwant(session)
-            self._sessions[session] = time.monotonic(), (pages := pages[: self.size // 2])
+            self._sessions[session] = (
+                time.monotonic(),
+                (pages := [p for p in pages if p in self._key_of][: self.size // 2]),
+            )
             self._wanted.update((page, self._wanted.get(page, 0) + 1) for page in pages)
         while self._sessions:
             oldest, (used, _) = next(iter(self._sessions.items()))

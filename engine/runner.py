@@ -69,7 +69,8 @@ class Runner:
         self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
         room = ops.kv_room(self._rehearse)
         aside = 0 if ops.device.type == "cpu" else self.adapter_bytes  # host memory is taken only as adapters come
-        pool = _pool_bytes(config.kv_cache_memory_bytes, Room(room.usual - aside, room.most), appetite.one_context)
+        usual = min(appetite.usual(room.usual), room.most) if ops.device.type == "cpu" else room.usual - aside
+        pool = _pool_bytes(config.kv_cache_memory_bytes, Room(usual, room.most), appetite.one_context)
         if aside:
             self.adapter_bytes = max(1, min(aside, *group.gather(room.most - pool)))
         self.annex_pages: int = min(group.gather(appetite.annex_pages(pool)))

@@ -71,8 +71,12 @@ class Sequence:
     def blocked(self) -> bool:
         """It waits for something that no step of its own will bring."""
         unclear = self.claim and not self.pages and not self.claim.settled
-        elsewhere = (self.guide and self.guide.busy) or (self.sight and self.sight.busy)
-        return self.adapter_slot is None or bool(unclear or elsewhere)
+        return self.adapter_slot is None or bool(unclear or (self.guide and self.guide.busy))
+
+    @property
+    def filling(self) -> bool:
+        """It has its room, and waits for what other threads are bringing for its next rows. So it keeps its rank."""
+        return self.loading or bool(self.sight and self.sight.busy)
 
     @property
     def needs_last_token(self) -> bool:
@@ -82,7 +86,7 @@ class Sequence:
     @property
     def ready(self) -> bool:
         """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
-        waits = self._held or self.loading or self.blocked
+        waits = self._held or self.filling or self.blocked
         return self.computed < self.length and not waits and not (self._awaited and self.length >= self.limit)
 
     @property
@@ -98,7 +102,7 @@ class Sequence:
         return self.length - 1 if unscored is None else unscored
 
     def has_inputs(self, stop: int) -> bool:
-        """For its next rows, up to there. If not, it is blocked until they have come."""
+        """For its next rows, up to there. If not, it is `filling` until they have come."""
         return not self.sight or self.sight.covers(range(self.computed, stop))
 
     def span(self, start: int, stop: int | None = None) -> "array[int]":

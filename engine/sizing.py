@@ -29,18 +29,26 @@ class Appetite:
         """In bytes. With that, every request that is accepted can finish."""
         return self._pages(self.context) * self.page_bytes + self._least_annex * self.annex_bytes
 
+    def usual(self, share: int) -> int:
+        """The bytes to take unasked. Beside a whole context there must be an annex for many sequences, or a long
+        context would leave room for only a few short ones."""
+        return max(share, self.one_context + min(self._for_seats * self.annex_bytes, share // 2))
+
     def annex_pages(self, budget: int) -> int:
         """Enough for every seat, and at least a quarter of the bytes, for prefixes. But windows need no more pages
-        than the other layers have, and states leave them half."""
+        than the other layers have, and states leave them half; and a whole context comes first."""
         if not (self.annex_bytes and self.page_bytes):
             return budget // self.annex_bytes if self.annex_bytes else self._unlimited * bool(self.reach)
-        each = _STATES_HELD if self.recurrent else self.reach + 2
-        wanted = max(self.seats * each + self._least_annex, budget // 4 // self.annex_bytes)
+        wanted = max(self._for_seats + self._least_annex, budget // 4 // self.annex_bytes)
         most = budget // (2 * self.annex_bytes if self.recurrent else self.page_bytes + self.annex_bytes)
         return max(self._least_annex, min(wanted, most, self._least_annex + self._beyond(budget) // self.annex_bytes))
 
     def pages(self, budget: int, annex_pages: int) -> int:
         return (budget - annex_pages * self.annex_bytes) // self.page_bytes if self.page_bytes else self._unlimited
+
+    @property
+    def _for_seats(self) -> int:
+        return self.seats * (_STATES_HELD if self.recurrent else min(self.reach + 2, self._pages(self.context)))
 
     @property
     def _least_annex(self) -> int:

@@ -52,7 +52,7 @@ def read_card(config: EngineConfig) -> ModelCard:
     ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)
     if native:
         spec = as_stored(with_pooler(spec, model_config, folder, headers, config.convert), headers)
-        spec = with_vision(spec, model_config, folder, headers)
+        spec = with_vision(spec, model_config, folder, headers, config.max_image_tokens)
     else:
         check_settings(config, model_config["model_type"])
     context, longest = spec.contexts()

@@ -90,14 +90,14 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     item = item_bytes(model, card)
     weights = item * max(shard.weights for shard in shards)
 
-    def one_context(tokens: int) -> int:
-        return max(_appetite(model, shard, item, tokens + _LARGEST_PAGE).one_context for shard in shards)
+    def usual(tokens: int) -> int:
+        return max(_appetite(model, shard, item, tokens + _LARGEST_PAGE).usual(share) for shard in shards)
 
     contexts = range(0, card.context + _LARGEST_PAGE, _LARGEST_PAGE)
-    fitting = (bisect.bisect_right(contexts, share, key=one_context) - 1) * _LARGEST_PAGE
+    fitting = (bisect.bisect_right(contexts, share, key=usual) - 1) * _LARGEST_PAGE
     if shorten and not (model.max_model_len or model.kv_cache_memory_bytes) and _SHORTEST <= fitting < card.context:
         model = replace(model, max_model_len=fitting)
-    pool = model.kv_cache_memory_bytes or max(share, one_context(model.max_model_len or card.context))
+    pool = model.kv_cache_memory_bytes or usual(model.max_model_len or card.context)
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host + weights + pool}
 
 

@@ -54,7 +54,7 @@ class BodyReader:
             return parse_json(bytes(body)) if body or not optional else {}
 
         if len(body) > _INLINE_BYTES:
-            return await self.run(lambda: work(parse()), len(body))
+            return await self.run(lambda: work(parse()), len(body), fetches=b";base64," in body)
         content = parse()
         return await self.run(lambda: work(content), len(body), is_costly(content), may_fetch(content))
 
@@ -62,7 +62,7 @@ class BodyReader:
         """On that many bytes."""
         if size <= _INLINE_BYTES and not (costly or fetches):
             return work()
-        threads = self._threads if size > _INLINE_BYTES else self._fetchers if fetches else self._helpers
+        threads = self._fetchers if fetches else self._threads if size > _INLINE_BYTES else self._helpers
         return await asyncio.wrap_future(threads.submit(work))
 
 

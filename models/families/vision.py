@@ -25,8 +25,13 @@ class Seeing:
     woven: bool = False  # those take turns, in place of following each other
 
 
+# Nested configs are often saved without the keys that have transformers' defaults.
+_LLAMA = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
+_LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 32}
+
+
 def _smol(name: str) -> Seeing:
-    return Seeing("", {"vision_model": f"{name}VisionTransformer", "connector": f"{name}Connector"}, {})
+    return Seeing("", {"vision_model": f"{name}VisionTransformer", "connector": f"{name}Connector"}, _LLAMA)
 
 
 _QWEN_2 = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
@@ -53,7 +58,9 @@ def text_config(config: Config) -> Config:
     return family.defaults | text | own
 
 
-def with_vision(spec: DecoderSpec, config: Config, folder: Path, headers: dict[str, Header]) -> DecoderSpec:
+def with_vision(
+    spec: DecoderSpec, config: Config, folder: Path, headers: dict[str, Header], most_tokens: int | None
+) -> DecoderSpec:
     if not (family := SEEING.get(kind := config["model_type"])):
         return spec
     if not (importlib.util.find_spec("transformers") and importlib.util.find_spec("PIL")):
@@ -61,11 +68,12 @@ def with_vision(spec: DecoderSpec, config: Config, folder: Path, headers: dict[s
     prefix = "" if any(name.startswith("visual.") for name in headers) else "model."
     modules = tuple((prefix + name, f"{kind}.modeling_{kind}:{own}") for name, own in family.modules.items())
     try:
+        geometry = _geometry(family, config, folder)
         vision = VisionSpec(
             modules=modules,
             weights=sum(own.count for name, own in headers.items() if name.startswith(tuple(dict(modules)))),
             token=count(config, "image_token_id"),
-            geometry=_geometry(family, config, folder),
+            geometry=geometry.within(most_tokens) if most_tokens else geometry,
             deep=len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24))) * (kind == "qwen3_vl"),
             axes=_axes(family, spec),
         )
@@ -73,7 +81,8 @@ def with_vision(spec: DecoderSpec, config: Config, folder: Path, headers: dict[s
         raise StartupError(f"{folder} does not describe the model's images as its family does: {error!r}") from None
     if vision.deep >= len(spec.layers):
         raise StartupError(f"config.json adds images to {vision.deep} layers, and the last must be left out")
-    held = (("visual.", "model.visual."), ("model.", "model.language_model.")) if not prefix else ()
+    # A trainer may have loaded only the decoder, or the whole of an older checkpoint under newer names.
+    held = ((spec.prefix, "model."),) if prefix else (("visual.", "model.visual."), ("model.", "model.language_model."))
     return replace(spec, vision=vision, names=replace(spec.names, in_memory=held))
 
 

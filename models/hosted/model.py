@@ -76,6 +76,9 @@ class HostedModel(Model):
 
     def _start(self, card: ModelCard, rig: Rig, rows: int) -> None:
         self._module = load_pretrained(self._config, Checkpoint(card.headers))
+        text = self._module.config.get_text_config()
+        if getattr(text, "attn_temperature_tuning", False) and max(card.context, rows + 1) > text.floor_scale:
+            raise StartupError(f"it scales its queries by their rows past {text.floor_scale}; lower --max-model-len")
         self._keeps = "logits_to_keep" in inspect.signature(self._module.forward).parameters
         tokens = trial.new_tokens(card.vocab_size, card.context)
         expected = self._take_weights(rig, tokens)

@@ -1,10 +1,12 @@
-"""What a hosted model's files say of it, without transformers or torch. A rank finds out the rest by running it."""
+"""What a hosted model's files say of it, without loading it. A rank finds out the rest by running it."""
 
+import copy
 import importlib.util
 from dataclasses import replace
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.configs.layout import read_layout
+from shoal.kernels.shapes import GRAIN
 from shoal.models.families.keys import NO_ROPE, count
 from shoal.models.headers import FLOAT_TYPES, Header
 from shoal.models.spec import Config, DecoderSpec, EndNames, LayerSpec, Scales
@@ -19,9 +21,10 @@ _TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed
 
 def read_outline(whole: Config, headers: dict[str, Header]) -> DecoderSpec:
     """Its layers are only an estimate, for reserving memory."""
-    kind, config = whole["model_type"], whole | (whole.get("text_config") or {})
+    kind = whole["model_type"]
     if not importlib.util.find_spec("transformers"):
         raise StartupError(f"model type {kind!r} is not native; install Shoal's `transformers` extra to try it")
+    config = _with_text_defaults(whole)
 
     def size(*keys: str) -> int:
         if key := next((key for key in keys if config.get(key)), None):
@@ -29,6 +32,8 @@ def read_outline(whole: Config, headers: dict[str, Header]) -> DecoderSpec:
         raise StartupError(f"model type {kind!r} is not supported: its config.json has no {keys[0]}")
 
     width, heads = size(*_WIDTH), size(*_HEADS)
+    latent = _or(config.get("qk_nope_head_dim"), 0) + _or(config.get("qk_rope_head_dim"), 0)
+    head = max(latent or _or(config.get("head_dim"), width // heads), _or(config.get("v_head_dim"), 0))
     table = min((name for name in headers if name.endswith(_TABLES)), key=len, default="")
     stored = max(headers.values(), key=lambda header: header.size, default=None)
     unprefixed = (("", "transformer."), ("", "model.")) if table.count(".") == 1 else ()
@@ -37,8 +42,8 @@ def read_outline(whole: Config, headers: dict[str, Header]) -> DecoderSpec:
         width=width,
         mlp_width=width,
         query_heads=heads,
-        kv_heads=_or(config.get("num_key_value_heads"), heads),
-        head_size=_or(config.get("head_dim"), width // heads),
+        kv_heads=heads if latent else _or(config.get("num_key_value_heads"), heads),
+        head_size=head + -head % GRAIN,
         norm_eps=0.0,
         tied=bool(table and config.get("tie_word_embeddings", True)),
         dtype=FLOAT_TYPES[stored.dtype] if stored else "float32",
@@ -70,6 +75,18 @@ def as_surveyed(spec: DecoderSpec, windows: list[int | None], parts: int) -> Dec
     """With a layer for each use of attention. No rank's KV is taken for another's, whatever heads they have."""
     layers = tuple(LayerSpec(window=window) for window in windows)
     return replace(spec, layers=layers, query_heads=parts, kv_heads=parts)
+
+
+def _with_text_defaults(whole: Config) -> Config:
+    """A nested config is often saved without the keys that have their defaults, and only transformers knows those."""
+    if not isinstance(text := whole.get("text_config"), dict):
+        return whole
+    import transformers  # here, since it is slow to load
+
+    try:
+        return whole | dict(transformers.AutoConfig.for_model(**copy.deepcopy(whole)).get_text_config().to_dict())
+    except Exception:  # a rank will meet the same, and say so
+        return whole | text
 
 
 def _or(given: object, usual: int) -> int:

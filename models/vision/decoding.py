@@ -1,5 +1,6 @@
 """From a file's bytes to the picture that a viewer would show, in RGB."""
 
+import contextlib
 import io
 import warnings
 
@@ -15,7 +16,9 @@ def decode(data: bytes, most_pixels: int | None = None) -> Image.Image:
             picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         if most_pixels and picture.width * picture.height > most_pixels:
             raise ValueError(f"it has {picture.width} by {picture.height} pixels, and the limit is {most_pixels:,}")
-        picture = ImageOps.exif_transpose(picture)
+        picture.load()
+        with contextlib.suppress(Exception):  # damaged EXIF data, which a viewer passes over
+            picture = ImageOps.exif_transpose(picture)
         if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip
             picture = picture.convert("I").point(lambda value: value / 257).convert("L")
         if not picture.has_transparency_data:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -38,6 +38,10 @@ class Geometry(ABC):
     def pieces(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
         """The tower's input for each run, [3, height, width]."""
 
+    @abstractmethod
+    def within(self, tokens: int) -> "Geometry":
+        """Which gives a picture no more than that many image tokens, as far as a tile or a row of cells allows."""
+
     def _normalized(self, picture: "Image") -> NDArray[np.float32]:
         values: NDArray[np.float32] = (np.asarray(picture) / 255).astype(np.float32)
         values -= np.array(self.mean, np.float32)
@@ -71,6 +75,10 @@ class Tiles(Geometry):
             tiles.append(picture.resize((self.tile, self.tile), self.resample))
         return list(map(self._normalized, tiles))
 
+    def within(self, tokens: int) -> "Tiles":
+        edge = math.isqrt(max(0, tokens // self.tokens - 1))
+        return replace(self, longest=min(self.longest, edge * self.tile)) if edge > 1 else replace(self, splits=False)
+
     def _sizes(self, size: Size, low: bool) -> tuple[Size, Size]:
         """It is scaled twice: to its length, and to whole tiles."""
 
@@ -101,6 +109,10 @@ class Grid(Geometry):
     def pieces(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
         columns, rows = self._cells(picture.size, low)
         return [self._normalized(picture.resize((columns * self.cell, rows * self.cell), self.resample))]
+
+    def within(self, tokens: int) -> "Grid":
+        most = min(self.most_pixels, tokens * self.cell**2)
+        return replace(self, fewest_pixels=min(self.fewest_pixels, most // 2), most_pixels=most)
 
     def _cells(self, size: Size, low: bool) -> Size:
         if max(size) > _WIDEST_RATIO * min(size):

@@ -28,8 +28,9 @@ class Packed(nn.Module):
         self._matrix = ops.new_matrix(outputs, math.prod(self._patch) + self._padding[1], bias=plain.bias is not None)
         self.weight = torch.empty(0)  # which towers ask for its dtype
 
-    def fill(self, weight: Tensor, bias: Tensor | None) -> None:
-        self._ops.fill(self._matrix, functional.pad(weight.flatten(1), self._padding), bias)
+    def fill(self, ops: Backend, weight: Tensor, bias: Tensor | None) -> None:
+        """Through the caller's backend, since its own may be at work on another thread."""
+        ops.fill(self._matrix, functional.pad(weight.flatten(1), self._padding), bias)
 
     def forward(self, x: Tensor) -> Tensor:
         if len(self._patch) == 3:  # a picture, where a Conv3d is given one patch at a time

@@ -1,7 +1,9 @@
 """A model's vision tower. A lane's leader has it, and runs it on one piece of one picture at a time."""
 
 import pkgutil
+import threading
 from collections.abc import Iterable
+from concurrent.futures import CancelledError
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +39,7 @@ class Tower(Weighted):
     def __init__(self, ops: Backend, spec: VisionSpec, folder: Path) -> None:
         super().__init__()
         self._geometry, self._device, kernels = spec.geometry, ops.device, ops.twin()
+        self._ops, self._turn, self._dropped = ops, threading.Lock(), threading.Event()
         self._dtype = torch.float32 if kernels else ops.dtype
         with quietly(), no_init_weights():
             config: Any = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
@@ -56,7 +59,8 @@ class Tower(Weighted):
         for weight in self._plain.values():
             weight.data = weight.data.to(self._dtype)
         for part in self._parts:
-            part.requires_grad_(False).to(self._device)
+            for module in part.requires_grad_(False).to(self._device).modules():
+                module.register_forward_pre_hook(self._check_wanted)
 
     def sources(self) -> Iterable[str]:
         return self._shapes
@@ -68,17 +72,25 @@ class Tower(Weighted):
         for name, weight in self._plain.items():
             weight.data.copy_(read(name))
         for name, own in self._packed.items():
-            own.fill(read(f"{name}.weight"), read(f"{name}.bias") if f"{name}.bias" in self._shapes else None)
+            own.fill(
+                self._ops, read(f"{name}.weight"), read(f"{name}.bias") if f"{name}.bias" in self._shapes else None
+            )
 
-    def encode(self, data: bytes, low: bool) -> NDArray[np.float32]:
-        """[tokens, 1 + `VisionSpec.deep`, width]: for the embedding, and then to add after each of those layers."""
+    def encode(self, data: bytes, low: bool, dropped: threading.Event) -> NDArray[np.float32]:
+        """[tokens, 1 + `VisionSpec.deep`, width]: for the embedding, and then to add after each of those layers.
+        Raises CancelledError soon after it is `dropped`."""
         run = self._run_tile if isinstance(self._geometry, Tiles) else self._run_grid
-        with torch.no_grad(), one_thread():
+        with self._turn, torch.no_grad(), one_thread():
+            self._dropped = dropped
             pieces = (
                 torch.from_numpy(piece).to(self._device, self._dtype)
                 for piece in self._geometry.pieces(decode(data), low)
             )
             return np.concatenate([run(piece).float().cpu().numpy() for piece in pieces])
+
+    def _check_wanted(self, *_: object) -> None:
+        if self._dropped.is_set():
+            raise CancelledError
 
     def _run_tile(self, pixels: Tensor) -> Tensor:
         patches, connector = self._parts

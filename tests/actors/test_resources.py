@@ -3,7 +3,10 @@ import pytest
 from shoal.actors.controller.resources import reserve
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import model_settings
-from tests.support.checkpoints import edit_json
+from shoal.engine.engine import Engine
+from shoal.engine.request import Request, SamplingParams
+from shoal.ops.architectures import build
+from tests.support.checkpoints import edit_json, tiny_checkpoint
 
 
 @pytest.fixture
@@ -25,6 +28,20 @@ def test_the_context_is_shortened_only_if_it_does_not_fit_and_was_not_asked_for(
     assert 4096 < context(1, replicas=2) < 1 << 20
     with pytest.raises(StartupError, match="too little memory"):
         context(1, replicas=2, max_model_len=1 << 20)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_text", "gemma3_text", "minicpm3"])
+def test_a_shortened_context_leaves_room_for_many_short_sequences(tmp_path, family):
+    build(family, tmp_path) if family == "minicpm3" else tiny_checkpoint(tmp_path, family)
+    edit_json(tmp_path / "config.json", max_position_embeddings=1 << 22)
+    ((model, _),) = reserve(
+        [model_settings({"model": str(tmp_path), "cpu_threads": 1})], [], [{"memory": 1 << 30}], False
+    )
+    engine = Engine(model)
+    for n in range(32):
+        engine.add(Request(str(n), [n] * 10, SamplingParams(max_tokens=9)))
+    engine.step()
+    assert model.max_model_len and engine.stats().running == 32
 
 
 def test_ranks_that_fit_the_cluster_but_not_its_nodes_are_refused(context):

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import random
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -17,6 +18,7 @@ from shoal.api.responses.body import as_chat, as_stored, read_body
 from shoal.api.rollouts import GenerateReply
 from shoal.configs.engine import StartupError
 from shoal.models.vision.decoding import decode
+from tests.support.checkpoints import edit_json
 from tests.support.pictures import IMAGE_TOKEN, as_file, data_url, message, new_frontend, noise, processor
 
 PICTURE = noise(60, 36)
@@ -55,6 +57,15 @@ def test_low_detail_takes_one_tile_and_is_another_image_to_the_cache(seeded):
     frontend = new_frontend(seeded("idefics3")[0])
     (high,), (low,) = (prompt_of(frontend, PICTURE, detail=detail).images for detail in ("high", "low"))
     assert (len(high.starts), len(low.starts)) == (5, 1) and high.digest != low.digest
+
+
+@pytest.mark.parametrize(("family", "tokens"), [("idefics3", 5 * 9), ("qwen3_vl", 64)])
+def test_the_operator_can_have_large_pictures_scaled_down(seeded, tmp_path, family, tokens):
+    shutil.copytree(seeded(family)[0], tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "preprocessor_config.json", size={"longest_edge": 144})
+    usual, limited = (new_frontend(tmp_path, max_image_tokens=most) for most in (None, 64))
+    counts = [prompt_of(frontend, noise(200, 200)).prompt.count(IMAGE_TOKEN) for frontend in (usual, limited)]
+    assert counts[0] > 64 and counts[1] == tokens
 
 
 def test_a_picture_is_taken_as_a_viewer_shows_it():
@@ -112,6 +123,8 @@ def test_responses_and_rollouts_make_the_prompt_that_a_chat_does(folder):
     ]:
         with pytest.raises(ApiError, match=cause):
             GenerateReply(frontend, content | {"image_data": url})
+    for nothing in ([None], [[]], [""], []):
+        assert not GenerateReply(frontend, {"text": "a", "image_data": nothing}).job.requests()[0].images
     with pytest.raises(ApiError, match="a session"):
         GenerateReply(frontend, {"text": "<image>", "image_data": url}, history=[])
 
@@ -128,6 +141,7 @@ def test_responses_and_rollouts_make_the_prompt_that_a_chat_does(folder):
         ([PICTURE], {"max_image_bytes": "1KB"}, "limit of 1,000 bytes"),
         ([as_file(Image.new("1", (8000, 8000)))], {}, "8000 by 8000 pixels"),
         ([noise(402, 2)], {}, "200 times the other"),
+        ([PICTURE] * 11, {"max_image_pixels": 60 * 36}, "image 11: .* 10 times"),
         ([PICTURE] * 129, {}, "the limit is 128"),
         ([PICTURE] * 3, {"max_model_len": 40}, "image 3: .* the images take 45"),
     ],

@@ -89,6 +89,13 @@ def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet, loop, seed):
             assert actual[0].start.prompt_scores == expected[0].start.prompt_scores
 
 
+def test_a_flush_in_the_middle_of_a_sessions_turn(tiny_folder):
+    engine = smallest_engine(tiny_folder, max_model_len=128)
+    engine.add(Request("turn", [1] * 70, SamplingParams(max_tokens=5), session="s")), engine.step()
+    engine.cache.flush(engine.runner.model_hash), run(engine)
+    assert len(run(engine, Request("r", [2] * 120, SamplingParams(max_tokens=5)))["r"]) == 5
+
+
 def test_an_open_sessions_pages_are_evicted_last_and_never_starve_a_request(tiny_folder):
     engine = new_engine(tiny_folder, max_model_len=128, kv_cache_memory_bytes=8 * 24576)
 

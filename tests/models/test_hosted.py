@@ -13,9 +13,10 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.models.card import read_card
+from shoal.models.hosted.outline import read_outline
 from shoal.models.hub import locate
 from shoal.models.peft_format import convert_adapter
-from shoal.ops.architectures import judge
+from shoal.ops.architectures import build, judge
 from tests.support.checkpoints import PROSE, TINY_VOCAB, assert_scored_as, edit_json, oracle_logprobs, tiny_checkpoint
 from tests.support.engines import new_engine, run
 from tests.support.holders import SMALL, Bench
@@ -38,7 +39,7 @@ def test_an_architecture_matches_transformers_and_keeps_its_bits(kind):
         ("minimax", "affect each other outside attention"),
         ("bart", "affect each other outside attention"),
         ("camembert", "logits differ"),
-        ("llama4_text", "neither causal nor a sliding window"),
+        ("llama4_text", "scales its queries by their rows"),
         ("inkling_text", "takes position_bias"),
         ("doge", "_Mask"),
         ("mamba", "has no num_attention_heads"),
@@ -53,6 +54,19 @@ def test_what_would_be_served_wrongly_is_refused(kind, cause):
 def test_of_all_the_architectures_none_differs():
     verdicts = Counter(judge(kind)[0] for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
     assert not verdicts["differs"] and verdicts["hosted"] >= 60
+
+
+def test_attention_in_chunks_is_refused_where_there_is_a_second(tmp_path):
+    build("llama4_text", tmp_path)
+    edit_json(tmp_path / "config.json", floor_scale=8192, attention_chunk_size=100)
+    with pytest.raises(StartupError, match="neither causal nor a sliding window"):
+        new_engine(tmp_path)
+    assert new_engine(tmp_path, max_model_len=100).card.spec.hosted
+
+
+def test_a_nested_config_may_leave_out_its_defaults():
+    spec = read_outline({"model_type": "gemma3", "text_config": {"hidden_size": 2560, "num_hidden_layers": 34}}, {})
+    assert (spec.width, spec.kv_heads, spec.head_size, spec.max_positions) == (2560, 4, 256, 131072)
 
 
 def test_a_rope_that_changes_with_length_is_served_only_where_it_does_not(tmp_path):

@@ -1,6 +1,8 @@
 """Images in an engine. `test_families.py` holds each family that sees to transformers, and takes it through a fleet."""
 
+import queue
 import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -15,14 +17,18 @@ from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
+from shoal.models.card import read_card
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.families import read_spec
 from shoal.models.hub import locate
+from shoal.models.names import list_targets
 from tests.support.adapters import adapted, seat, store
 from tests.support.checkpoints import assert_scored_as
 from tests.support.engines import bits, new_engine, run
 from tests.support.groups import Ranks
 from tests.support.holders import Bench
 from tests.support.lanes import Site, scene
-from tests.support.pictures import SEEING_VOCAB, asking, message, noise, seeing, seeing_checkpoint
+from tests.support.pictures import SEEING_VOCAB, as_file, asking, message, noise, seeing, seeing_checkpoint
 
 REAL_SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FIRST, SECOND = noise(96, 72), noise(96, 72, seed=1)
@@ -41,7 +47,7 @@ def scored(request):
 def counting(engine):
     """Gives the list of the files that its tower is given."""
     encode, files = engine.runner.model.tower.encode, []
-    engine.runner.model.tower.encode = lambda data, low: (files.append(data), encode(data, low))[1]
+    engine.runner.model.tower.encode = lambda data, *rest: (files.append(data), encode(data, *rest))[1]
     engine.reset()
     return files
 
@@ -85,9 +91,9 @@ def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request
     good, bad, dropped = (asking(folder, noise(40, 40, seed)) for seed in range(3))
     encode, files = engine.runner.model.tower.encode, []
 
-    def held(data, low):
+    def held(data, *rest):
         gate.wait(), files.append(data)
-        return encode(data[: 9 if data == bad.images[0].data else None], low)
+        return encode(data[: 9 if data == bad.images[0].data else None], *rest)
 
     engine.runner.model.tower.encode = held
     engine.reset()
@@ -97,6 +103,45 @@ def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request
     outputs = run(engine)
     assert len(outputs[good.id]) == 8 and "image 1 could not be encoded" in outputs[bad.id][0].error
     assert len(files) == 2 and engine.stats().kv_usage == 0
+
+
+def test_a_request_keeps_its_room_while_its_image_is_encoded_and_an_abort_stops_the_tower(folder):
+    least = new_engine(folder, **SMALL).runner.appetite.one_context
+    engine = Engine(EngineConfig(model=str(folder), **SMALL | {"kv_cache_memory_bytes": least}), wake=int)
+    encode, begun, gate, ends = engine.runner.model.tower.encode, threading.Event(), threading.Event(), queue.Queue()
+
+    def held(*arguments):
+        begun.set(), gate.wait()
+        with pytest.raises(CancelledError):
+            encode(*arguments)
+        ends.put("cancelled")
+
+    engine.runner.model.tower.encode = held
+    engine.reset()
+    engine.add(Request("text", [1] * 200, SamplingParams(50), priority=1)), engine.step()
+    engine.add(asked := asking(folder, FIRST, "y" * 200))
+    for _ in range(20):
+        engine.step()
+    assert begun.wait(60) and engine.stats().preemptions == 1
+    engine.abort(asked.id), gate.set()
+    assert ends.get(timeout=60) and len(run(engine)["text"]) == 49
+
+
+def test_weights_can_be_written_while_the_tower_works(folder):
+    runner, done = new_engine(folder, cpu_threads=2, **SMALL).runner, threading.Event()
+    refill, file = runner.model.plan_refill(Checkpoint(runner.card.headers), runner.card.headers.keys()), as_file(FIRST)
+    with ThreadPoolExecutor(1) as thread:
+        results = [thread.submit(runner.model.tower.encode, file, False, done) for _ in range(20)]
+        while not results[-1].done():
+            refill()
+    assert (results[0].result() == results[-1].result()).all()
+
+
+def test_a_trainer_may_name_only_the_decoder_and_a_config_may_leave_out_its_defaults(seeded):
+    card = read_card(EngineConfig(model=str(seeded("qwen3_5")[0])))
+    assert list_targets(card)["model.norm.weight"].parts == ("model.language_model.norm.weight",)
+    spec = read_spec({"model_type": "smolvlm", "text_config": {"hidden_size": 2048, "head_dim": 64}})
+    assert (spec.query_heads, spec.kv_heads) == (32, 32)
 
 
 @scene
