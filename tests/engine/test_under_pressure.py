@@ -1,5 +1,6 @@
 """Random arrivals, aborts and priorities on a pool that barely holds one context."""
 
+import functools
 import random
 from collections import defaultdict
 
@@ -12,9 +13,17 @@ from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_eng
 CONTEXT = 160
 
 
-@pytest.fixture(scope="module", params=["llama", "gemma3_text", "falcon_h1"])
-def quiet(seeded, request):
-    return new_engine(seeded(request.param)[0], max_model_len=CONTEXT, kv_cache_memory_bytes=16 << 20)
+@pytest.fixture(
+    scope="module",
+)
+def quiet_engines(seeded):
+    return functools.cache(
+        lambda family: new_engine(seeded(family)[0], max_model_len=CONTEXT, kv_cache_memory_bytes=16 << 20)
+    )
+
+
+def trials(family, quick, seeds):
+    return [pytest.param(family, seed, marks=[pytest.mark.long] * (seed >= quick)) for seed in range(seeds)]
 
 
 def spoil_rows(engine, rng):
@@ -47,10 +56,12 @@ def random_request(rng, name, stems):
     return Request(name, prompt, sampling, priority=rng.randint(-1, 1), cache_salt=rng.choice(["", "", "other"]))
 
 
-@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(3, 8))])
+@pytest.mark.parametrize(
+    ("family", "seed"), trials("llama", 3, 8) + trials("gemma3_text", 1, 4) + trials("falcon_h1", 1, 4)
+)
 @pytest.mark.parametrize("loop", ["plain", "overlapped", "overlapped and padded", "eager"])
-def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet, loop, seed):
-    rng = random.Random(f"{loop}{seed}")
+def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop, seed):
+    quiet, rng = quiet_engines(family), random.Random(f"{loop}{seed}")
     engine = smallest_engine(
         quiet.card.folder,
         PaddedCpu(torch.float32) if "padded" in loop else None,

@@ -97,7 +97,14 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
 
 
 @pytest.mark.parametrize(
-    "family", ["dots1", "gpt_oss", "gemma2", "deepseek_v3", "deepseek_v32", "qwen3_next", "falcon_h1"]
+    "family",
+    [
+        "dots1",
+        "gpt_oss",
+        "gemma2",
+        "deepseek_v3",
+        *(pytest.param(name, marks=pytest.mark.long) for name in ("deepseek_v32", "qwen3_next", "falcon_h1")),
+    ],
 )
 def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, family):
     folder, oracle = seeded(family)

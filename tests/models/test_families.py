@@ -24,6 +24,8 @@ from tests.support.pictures import IMAGE_TOKEN, SEEING_VOCAB, asking, noise, see
 PROBE = Request("r", random.Random(0).choices(range(256), k=300), SamplingParams(30, seed=1, logprobs=1))
 PICTURES = [noise(130, 40), noise(20, 70, seed=1)]
 HOSTED = ["cohere2", "olmoe"]  # with windows, and with experts
+EVERY = [*FAMILIES, *SEEING, *HOSTED]
+QUICKLY_SPLIT = ["phi3", "gpt_oss", "deepseek_v32", "qwen3_next", "falcon_h1", "qwen3_vl", "olmoe"]  # one of each kind
 CHUNKED = {"max_num_batched_tokens": 70, "max_num_seqs": 4, "max_model_len": 336}
 
 
@@ -33,7 +35,7 @@ def pushed(folder, family):
     return load_file(folder / "model.safetensors") if family == "olmoe" else model
 
 
-@pytest.fixture(scope="module", params=[*FAMILIES, *SEEING, *HOSTED])
+@pytest.fixture(scope="module", params=EVERY)
 def family(request, seeded):
     (folder, oracle), probe, vocab_size = seeded(request.param), PROBE, TINY_VOCAB
     if request.param in SEEING:
@@ -99,6 +101,11 @@ async def test_a_weight_update(family, tmp_path):
         assert before != bench.answer() == answer(new_engine(tmp_path / "new", **SMALL))
 
 
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.long] * (name not in QUICKLY_SPLIT)) for name in EVERY],
+    indirect=True,
+)
 def test_two_ranks(family):
     with Ranks(family.folder, tensor_parallel_size=2, **CHUNKED) as ranks:
         assert_scored_as(family.oracle, family.probe.prompt, ranks.run(family.scored)["r"], family.vocab_size)

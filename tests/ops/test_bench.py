@@ -13,6 +13,7 @@ from shoal.ops.bench import limits, workloads
 from tests.support.server import SHOAL, serving
 
 
+@pytest.mark.long
 def test_it_runs_a_peer_in_turn_and_prints_the_ratio(tiny_folder):
     peer = shlex.join([*SHOAL, "serve", str(tiny_folder), "--port", "{port}", "--max-num-seqs", "{streams}"])
     command = ["-m", "shoal.ops.bench", "--model", tiny_folder, "--workloads", "rollout", "--peer", f"twin={peer}"]
