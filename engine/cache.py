@@ -69,10 +69,11 @@ class PageCache(PageIndex):
     def share(self, seq: Sequence) -> None:
         """Moves the sequence on past all that is cached of it."""
         self._extend(seq)
-        if not self.annex:
-            seq.computed = max(seq.computed, min(seq.shared * self.page_size * seq.exact, seq.first_needed))
-        elif seq.exact:
-            self.annex.resume(seq)
+        if seq.exact and (end := seq.shared * self.page_size) > seq.computed:
+            if self.annex:
+                self.annex.resume(seq)
+            else:
+                seq.computed = max(seq.computed, min(end, seq.first_needed))
 
     def spared(self, seq: Sequence) -> range:
         """From the pages that it has no need of any more, to the last that would spare it a row if it were cached."""
@@ -87,10 +88,11 @@ class PageCache(PageIndex):
 
     def fits(self, seq: Sequence, stop: int, spare: int, without: Collection[Sequence] = ()) -> bool:
         """Whether it could run up to there, with those released. Each pool that it takes from has pages to `spare`."""
-        if not self.has_room(self._missing(seq), spare, (other.pages for other in without)):
+        if (count := self._missing(seq)) and not self.has_room(count + spare, [other.pages for other in without]):
             return False
-        held = (other.annex.values() for other in without)
-        return not self.annex or self.annex.has_room(self.annex.missing(seq, stop), spare, held)
+        if self.annex and (count := self.annex.missing(seq, stop)):
+            return self.annex.has_room(count + spare, [other.annex.values() for other in without])
+        return True
 
     def reserve(self, seq: Sequence) -> None:
         """For all the tokens that it has. Its pages in the annex come with each chunk."""

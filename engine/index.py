@@ -38,9 +38,9 @@ class PageIndex:
     def available(self) -> int:
         return len(self._blank) + len(self._idle) + len(self._warm)
 
-    def has_room(self, count: int, spare: int, released: Iterable[Iterable[int]]) -> bool:
-        """For that many pages and then some to spare, if those were let go."""
-        if not count or (short := count + spare - self.available) <= 0:
+    def has_room(self, count: int, released: Iterable[Iterable[int]]) -> bool:
+        """For that many pages, if those were let go."""
+        if (short := count - self.available) <= 0:
             return True
         holds = Counter(itertools.chain.from_iterable(released))
         return sum(self._holders[page] == times for page, times in holds.items()) >= short

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from shoal.kernels.dispatch import Tokens
@@ -57,6 +58,9 @@ class Mixture(Weighted):
         outer = [] if "{}" in names.gate else [Cut(self.spec.experts, range(expert, expert + 1))]
         up = [(name.format(expert), cut) for name, cut in gate_and_up(self.name, names, self.inner)]
         down = [(f"{self.name}.{names.down.format(expert)}", self.width)]
+        if self.spec.transposed:
+            gate_up = torch.cat([checkpoint.read(name, *outer, self.width, cut)[0] for name, cut in up], 1)
+            return Expert(gate_up.T, checkpoint.read(down[0][0], *outer, self.inner, self.width)[0].T)
         end = "" if self.spec.bare else ".weight"
         return Expert(
             read_stacked(checkpoint, up, end, self.width, outer=outer),

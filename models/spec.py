@@ -126,6 +126,7 @@ class MixtureSpec:
     # As in gpt-oss: stacks are [experts, inputs, outputs], gates and values alternate, and all have biases.
     woven: bool = False
     bare: bool = False  # the stacks' names do not end in .weight
+    transposed: bool = False  # they are [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)

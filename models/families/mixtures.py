@@ -1,11 +1,12 @@
 """The kinds of mixture, each under the name of the family that brought it."""
 
-from collections.abc import Container
+from collections.abc import Mapping
 from dataclasses import replace
 
 from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import Routing
 from shoal.models.families.keys import choice, count, factor
+from shoal.models.headers import Header
 from shoal.models.spec import Config, DecoderSpec, MixtureSpec, MlpNames
 
 _STACKS = MlpNames.under("mlp.experts", "gate_up_proj", "gate_up_proj", "down_proj")
@@ -91,11 +92,15 @@ def deepseek_v3(config: Config) -> MixtureSpec:
     return deepseek(config)
 
 
-def as_stored(spec: DecoderSpec, names: Container[str]) -> DecoderSpec:
-    """Some checkpoints have their experts stacked, as transformers holds them in memory."""
-    if spec.mixture and f"{spec.layer_name(spec.sparse_layers[0])}.{_STACKS.gate}" in names:
-        return replace(spec, mixture=replace(spec.mixture, names=_STACKS, bare=True))
-    return spec
+def as_stored(spec: DecoderSpec, headers: Mapping[str, Header]) -> DecoderSpec:
+    """Some checkpoints have their experts stacked, as transformers holds them in memory or else transposed."""
+    if not (own := spec.mixture) or own.woven:
+        return spec
+    stacks = [headers.get(f"{spec.layer_name(spec.sparse_layers[0])}.{name}") for name in (_STACKS.gate, _STACKS.down)]
+    if not (shapes := [stack.shape[1:] for stack in stacks if stack]):
+        return spec
+    transposed = shapes == [(spec.width, 2 * own.inner), (own.inner, spec.width)]
+    return replace(spec, mixture=replace(own, names=_STACKS, bare=True, transposed=transposed))
 
 
 def checked(mixture: MixtureSpec) -> MixtureSpec:

@@ -35,13 +35,16 @@ def _smol(name: str) -> Seeing:
 
 
 _QWEN_2 = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
-_QWEN_3 = {"rope_theta": 5e5, "max_position_embeddings": 128000}
+_QWEN_3: Config = {"rope_theta": 5e5, "max_position_embeddings": 128000}
+_QWEN_3_MOE = _QWEN_3 | {"num_key_value_heads": 16, "num_local_experts": 60, "num_experts_per_tok": 4}
+_QWEN_3_MOE |= {"moe_intermediate_size": 1408, "norm_topk_prob": True}
 
 SEEING = {
     "idefics3": _smol("Idefics3"),
     "smolvlm": _smol("SmolVLM"),
     "qwen2_5_vl": Seeing("qwen2", {"visual": "Qwen2_5_VisionTransformerPretrainedModel"}, _QWEN_2, (16, 24, 24)),
     "qwen3_vl": Seeing("qwen3", {"visual": "Qwen3VLVisionModel"}, _QWEN_3, (24, 20, 20), woven=True),
+    "qwen3_vl_moe": Seeing("qwen3_moe", {"visual": "Qwen3VLMoeVisionModel"}, _QWEN_3_MOE, (24, 20, 20), woven=True),
     "qwen3_5": Seeing("qwen3_5_text", {"visual": "Qwen3_5VisionModel"}, {}, (11, 11, 10), woven=True),
     "qwen3_5_moe": Seeing("qwen3_5_moe_text", {"visual": "Qwen3_5MoeVisionModel"}, {}, (11, 11, 10), woven=True),
 }
@@ -74,7 +77,8 @@ def with_vision(
             weights=sum(own.count for name, own in headers.items() if name.startswith(tuple(dict(modules)))),
             token=count(config, "image_token_id"),
             geometry=geometry.within(most_tokens) if most_tokens else geometry,
-            deep=len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24))) * (kind == "qwen3_vl"),
+            deep=len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24)))
+            * kind.startswith("qwen3_vl"),
             axes=_axes(family, spec),
         )
     except (AttributeError, LookupError, TypeError, ValueError) as error:

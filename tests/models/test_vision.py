@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from PIL import Image, ImageDraw
+from safetensors.torch import save_file
 
 import shoal
 from shoal.configs.engine import EngineConfig, StartupError
@@ -64,6 +65,15 @@ async def test_two_images_of_one_size_miss_each_other_in_the_cache_and_in_a_stor
         other, cached = await site.ask(second)
         assert cached == 16 and other != expected
         assert await site.ask(first) == (expected, 96)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_experts_are_read_either_way_round(tmp_path, transposed):
+    tensors = (model := seeing_checkpoint(tmp_path, "qwen3_vl_moe")).state_dict()
+    turned = {name: own.mT.contiguous() for name, own in tensors.items() if ".experts." in name and transposed}
+    save_file(tensors | turned, tmp_path / "model.safetensors")
+    outputs = run(new_engine(tmp_path, **SMALL), asked := scored(asking(tmp_path, FIRST)))[asked.id]
+    assert_scored_as(seeing(model, [FIRST]), asked.prompt, outputs, SEEING_VOCAB)
 
 
 def test_a_chunk_may_end_anywhere_in_an_image(seeded):

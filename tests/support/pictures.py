@@ -51,6 +51,10 @@ SEEING = {
         "tie_word_embeddings": True,
     },
     "qwen3_vl": {"vision_config": _TOWER_3 | {"deepstack_visual_indexes": [0, 1]}, "text_config": _sections(6, 5, 5)},
+    "qwen3_vl_moe": {
+        "vision_config": _TOWER_3 | {"deepstack_visual_indexes": [1]},
+        "text_config": _sections(6, 5, 5) | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 80},
+    },
     "qwen3_5": {"vision_config": _TOWER_3, "text_config": HYBRIDS["qwen3_5_text"] | _QWEN_3_5},
     "qwen3_5_moe": {"vision_config": _TOWER_3, "text_config": HYBRIDS["qwen3_5_moe_text"] | _QWEN_3_5},
 }
