@@ -140,7 +140,7 @@ class PageCache(PageIndex):
 
     def forget(self, session: str) -> None:
         for pool in self.pools:
-            PageIndex.forget(pool, session)
+            pool.unwant(session)
 
     def flush(self, model_hash: bytes) -> None:
         """Empties the index, and makes later keys for that model."""

@@ -45,14 +45,10 @@ class PageIndex:
         holds = Counter(itertools.chain.from_iterable(released))
         return sum(self._holders[page] == times for page, times in holds.items()) >= short
 
-    def forget(self, session: str) -> None:
-        """Its pages stay cached as any others."""
-        self._unwant(session)
-
     def empty(self) -> None:
         """Pages that are held stay with their holders."""
         for session in list(self._sessions):
-            self._unwant(session)
+            self.unwant(session)
         self._journal.extend((key, False) for key in self._page_of)
         self._blank += self._idle
         self._idle, self._page_of, self._key_of = OrderedDict(), {}, {}
@@ -119,19 +115,18 @@ class PageIndex:
     def _want(self, session: str, pages: Sequence[int]) -> None:
         """Those that are indexed become that session's, if there is one. All sessions get half of the pool."""
         if session:
-            self._unwant(session)
-            self._sessions[session] = (
-                time.monotonic(),
-                (pages := [p for p in pages if p in self._key_of][: self.size // 2]),
-            )
+            self.unwant(session)
+            pages = [page for page in pages if page in self._key_of][: self.size // 2]
+            self._sessions[session] = time.monotonic(), pages
             self._wanted.update((page, self._wanted.get(page, 0) + 1) for page in pages)
         while self._sessions:
             oldest, (used, _) = next(iter(self._sessions.items()))
             if len(self._wanted) <= self.size // 2 and time.monotonic() - used < SESSION_SECONDS:
                 break
-            self._unwant(oldest)
+            self.unwant(oldest)
 
-    def _unwant(self, session: str) -> None:
+    def unwant(self, session: str) -> None:
+        """Its pages stay cached as any others."""
         for page in reversed(self._sessions.pop(session)[1]) if session in self._sessions else ():
             if others := self._wanted.pop(page) - 1:
                 self._wanted[page] = others
@@ -144,7 +139,7 @@ class PageIndex:
             page = self._blank.pop()
         else:
             while not self._idle:
-                self._unwant(next(iter(self._sessions)))
+                self.unwant(next(iter(self._sessions)))
             page, _ = self._idle.popitem(last=False)
             del self._page_of[key := self._key_of.pop(page)]
             self._journal.append((key, False))

@@ -82,6 +82,11 @@ class Recurrence:
         return self.inner * self.key + (self.taps - 1) * self.channels
 
     @property
+    def coefficient_shapes(self) -> list[tuple[int, ...]]:
+        """In the order of `Coefficients`."""
+        return [(self.taps, self.channels), (self.channels,), *[(self.heads,)] * 3, (self.inner,)]
+
+    @property
     def square_columns(self) -> int:
         return math.ceil((self.all_heads or self.heads) / GRAIN) * GRAIN
 

@@ -39,7 +39,7 @@ class Recurrent(Weighted):
         output = [(f"{self._name}.out_proj", width)]
         self.output = Linear(rig, self._inner, output, bias=spec.output_bias, gains=spec.output_gain)
 
-        shapes = [(rule.taps, rule.channels), (rule.channels,), *[(rule.heads,)] * 3, (rule.inner,)]
+        shapes = rule.coefficient_shapes
         self.own = Coefficients(*(torch.zeros(shape, device=rig.ops.device) for shape in shapes))
         self.own.gains.fill_(1)
 

@@ -247,7 +247,7 @@ def _recurrence(ops: Backend, chunks: list[tuple[int, int]], rule: Recurrence) -
         host.pages.append(page)
     batch, states = host.map(lambda values: ops.upload(np.asarray(values))), ops.new_states(2 * len(chunks), rule)
     states.copy_(_normal(ops, *states.shape))
-    shapes = [(rule.taps, rule.channels), (rule.channels,), *[(rule.heads,)] * 3, (rule.inner,)]
+    shapes = rule.coefficient_shapes
     own, product = Coefficients(*(_normal(ops, *n) / 2 for n in shapes)), _normal(ops, len(host.slots), rule.columns)
     own.rates.abs_()
 

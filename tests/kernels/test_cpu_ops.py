@@ -186,7 +186,7 @@ def test_the_indexer_chooses_as_the_reference_does_among_many_ties(cpu):
 def recur(ops, rule, product, cuts):
     """One sequence, in chunks that end at `cuts`. Each leaves its state in a page that held NaN."""
     torch.manual_seed(1)
-    shapes = [(rule.taps, rule.channels), (rule.channels,), *[(rule.heads,)] * 3, (rule.inner,)]
+    shapes = rule.coefficient_shapes
     own, states, results = Coefficients(*map(torch.rand, shapes)), ops.new_states(2, rule).fill_(torch.nan), []
     for nth, (start, stop) in enumerate(itertools.pairwise([0, *cuts])):
         host = empty_batch()
