@@ -4,7 +4,7 @@ import itertools
 import json
 import secrets
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -68,11 +68,17 @@ class Frontend:
         body: TokenizeChatBody | TokenizePromptBody
         if "messages" in content:
             body = validate(TokenizeChatBody, content)
-            tokens = self.conversation(body)[0].tokens
+            if body.images:
+                tokens = self.conversation(body)[0].tokens
+                pieces = list(map(self.card.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
+                return self._tokenized(tokens, pieces)
+            encoding = self.words.encode(self.render(body), add_special_tokens=False)
         else:
             body = validate(TokenizePromptBody, content)
-            tokens = self.words.encode(body.prompt, body.add_special_tokens).ids
-        pieces = list(map(self.card.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
+            encoding = self.words.encode(body.prompt, body.add_special_tokens)
+        return self._tokenized(encoding.ids, encoding.tokens if body.return_token_strs else None)
+
+    def _tokenized(self, tokens: list[int], pieces: Sequence[str | None] | None) -> dict[str, Any]:
         return {
             "count": len(tokens),
             "max_model_len": self.card.context,
@@ -99,11 +105,15 @@ class Frontend:
 
     def conversation(self, body: Conversation) -> tuple[Prompt, str]:
         """With its text. The template writes whatever special tokens the model wants, so the tokenizer adds none."""
-        text = self.dialect.render(body)
+        text = self.render(body)
         if body.images:
             return self.images.in_text(text.split(IMAGE_MARK), body.images), text
-        text = text.replace(IMAGE_MARK, self._images.token) if self._images else text  # from a tool's description, say
         return self.prompt(text, add_special_tokens=False, echo=False), text
+
+    def render(self, body: Conversation) -> str:
+        """With no images, an image token is only text: from a tool's description, say."""
+        text = self.dialect.render(body)
+        return text.replace(IMAGE_MARK, self._images.token) if self._images and not body.images else text
 
     def prompt(self, prompt: str | list[int], add_special_tokens: bool, echo: bool) -> Prompt:
         if not prompt:

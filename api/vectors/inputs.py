@@ -40,7 +40,7 @@ def input_job(frontend: Frontend, body: InputBody) -> Job:
         conversation = Conversation(messages=body.messages, add_generation_prompt=False)
         if conversation.images:
             raise ApiError("vectors are made only of text, and the messages have an image", param="messages")
-        text = frontend.dialect.render(conversation)
+        text = frontend.render(conversation)
         return vector_job(frontend, body.model_copy(update={"add_special_tokens": False}), [(text,)])
     prompts = dict(pooler_of(frontend).prompts)
     if body.prompt_name and body.prompt_name not in prompts:

@@ -11,15 +11,18 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from tokenizers import AddedToken
 
 from shoal.api import fetching
 from shoal.api.errors import ApiError
 from shoal.api.responses.body import as_chat, as_stored, read_body
 from shoal.api.rollouts import GenerateReply
+from shoal.api.vectors.bodies import InputBody
+from shoal.api.vectors.inputs import input_job
 from shoal.configs.engine import StartupError
 from shoal.models.vision.decoding import decode
 from tests.support.checkpoints import edit_json
-from tests.support.pictures import IMAGE_TOKEN, as_file, data_url, message, new_frontend, noise, processor
+from tests.support.pictures import IMAGE_TOKEN, TEMPLATE, as_file, data_url, message, new_frontend, noise, processor
 
 PICTURE = noise(60, 36)
 FILE = as_file(PICTURE)
@@ -98,6 +101,21 @@ def test_the_image_token_in_a_users_text_takes_no_image(folder):
     asked = prompt_of(new_frontend(folder), "<image>", PICTURE, "a<image>", PICTURE)
     assert [image.starts for image in asked.images] == [(7,), (26,)] and asked.prompt.count(IMAGE_TOKEN) == 2 * 15 + 2
     assert not prompt_of(new_frontend(folder), "<image>").images
+
+
+def test_an_image_token_that_the_template_writes_reaches_a_vectors_prompt(folder, tmp_path):
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    edit_json(tmp_path / "tokenizer_config.json", chat_template=TEMPLATE + "<image>")
+    job = input_job(new_frontend(tmp_path, convert="embed"), InputBody(messages=message("a")))
+    assert job.requests()[0].prompt[-1] == IMAGE_TOKEN
+
+
+def test_tokenize_gives_a_texts_own_pieces_and_counts_an_images_tokens(folder):
+    frontend = new_frontend(folder)
+    frontend.card.tokenizer.add_tokens([AddedToken("<wide>", rstrip=True)])
+    assert frontend.tokenize({"prompt": "<wide> ", "return_token_strs": True})["token_strs"][-1] == "<wide> "
+    seen = frontend.tokenize({"messages": message(PICTURE), "return_token_strs": True})
+    assert seen["tokens"].count(IMAGE_TOKEN) == seen["token_strs"].count("<image>") == 15
 
 
 def test_responses_and_rollouts_make_the_prompt_that_a_chat_does(folder):
