@@ -83,7 +83,8 @@ def _check(model: ModelSettings) -> ModelSettings:
     model = replace(
         model, served_model_name=model.name, chat_template=template, lora_modules=modules, logits_processors=processors
     )
-    model = replace(model, kv_store=tuple(map(anchored_store, model.kv_store)))
+    calibration = model.calibration and str(Path(model.calibration).expanduser().resolve())
+    model = replace(model, kv_store=tuple(map(anchored_store, model.kv_store)), calibration=calibration)
     if Path(model.model).expanduser().is_dir():
         return replace(model, model=str(card.folder))
     return replace(model, revision=card.folder.name)  # a snapshot's folder is named for its commit

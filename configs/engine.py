@@ -25,6 +25,11 @@ class EngineConfig:
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "of the weights and the KV cache; auto follows the checkpoint"
     )
+    quantization: Literal["none", "int8", "int4", "fp8"] = setting(
+        "none", "quantize the weights as they load; a checkpoint that is quantized already needs no flag"
+    )
+    calibration: str | None = setting(None, "a file from `shoal calibrate`, to smooth int8 or int4 with", min_length=1)
+    kv_cache_dtype: Literal["auto", "int8", "fp8"] = setting("auto", "of the KV cache; auto follows --dtype")
     convert: Literal["auto", "embed", "none"] = setting(
         "auto", "embed serves a generative model's vectors, and none its text; auto follows the checkpoint"
     )

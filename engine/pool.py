@@ -32,7 +32,6 @@ class Pool:
         ends = [0, *itertools.accumulate(cache[0].nbytes for cache in self.caches.values())]
         self._spans = dict(zip(layout, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))  # in a page
         self.page_bytes = ends[-1]
-        self._dtype = next((cache.dtype for cache in self.caches.values()), ops.dtype)
         self._anything = torch.zeros(1, device=ops.device)
         self._usable, self._lock = True, threading.Lock()
 
@@ -51,9 +50,12 @@ class Pool:
             values = torch.from_numpy(rows).view(cache.dtype).view(len(pages), *cache.shape[1:])
             cache.index_copy_(0, index, values.to(cache.device))
 
-    def is_finite(self, data: Bytes) -> bool:
-        """As integers, infinities and NaNs are the largest of their sign."""
-        dtype = self._dtype
+    def is_finite(self, layer: int, data: Bytes) -> bool:
+        """Of rows from `read`. As integers, infinities and NaNs are the largest of their sign."""
+        dtype, kept = self.caches[layer].dtype, self._layout[layer]
+        if isinstance(kept, Heads) and kept.coded:  # then only its scales can tell
+            size = self._ops.page_size
+            dtype, data = torch.float32, data.reshape(-1, kept.coded_bytes(size))[:, : 8 * size]
         signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
         infinities = torch.tensor([torch.inf, -torch.inf], dtype=dtype).view(torch.uint8).numpy()
         return bool(
@@ -63,10 +65,12 @@ class Pool:
 
     def read_whole(self, pages: list[int]) -> list[memoryview | None]:
         """Each page's layers in turn; or None, if it has a number that is not finite."""
-        whole = np.empty((len(pages), self.page_bytes), np.uint8)
+        whole, sound = np.empty((len(pages), self.page_bytes), np.uint8), np.ones(len(pages), bool)
         for layer, span in self._spans.items():
-            whole[:, span] = self.read(layer, pages)
-        return [page.data if self.is_finite(page) else None for page in whole]
+            whole[:, span] = rows = self.read(layer, pages)
+            if not self.is_finite(layer, rows):
+                sound &= [self.is_finite(layer, row) for row in rows]
+        return [page.data if finite else None for page, finite in zip(whole, sound, strict=True)]
 
     def write_whole(self, pages: list[int], data: Sequence[bytes | memoryview]) -> None:
         whole = np.stack([np.frombuffer(page, np.uint8) for page in data])

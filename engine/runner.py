@@ -7,6 +7,7 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Set
 from concurrent.futures import Future
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -43,7 +44,9 @@ class Runner:
         """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
         self.card = card = read_card(config)
         spec = card.spec
-        self.ops = ops = ops or open_device(config, spec.dtype, spec.head_size, not spec.encoder, spec.extras)
+        self.ops = ops = ops or open_device(
+            config, spec.dtype, spec.head_size, not spec.encoder, spec.extras | card.plan.extras
+        )
         ops.share_host(*place)
         table = math.ceil(card.context / ops.page_size)
         self.capacity = Capacity(_step_rows(config, card, ops), config.max_num_seqs, table)
@@ -57,7 +60,9 @@ class Runner:
         self.adapter_bytes = adapter_budget(config, spec, ops.dtype.itemsize)
 
         offload = int(config.cpu_offload_gb * 2**30)
-        self.model, content = load_model(card, group.rig, self.capacity.rows, offload, group.gather)
+        self.model, content = load_model(
+            card, replace(group.rig, plan=card.plan), self.capacity.rows, offload, group.gather
+        )
         self.name_weights(content)
         self._eager = config.enforce_eager or self.model.eager or (group.by_torch and not ops.captures_torch)
         if config.mixes_layouts and not card.content:

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from shoal.configs.engine import POOL_SHARE, STEP_ROWS
 from shoal.kernels.batch import Batch, Capacity, HostBatch
+from shoal.kernels.coding import Coding
 from shoal.kernels.collective import Collective, TorchCollective
 from shoal.kernels.dispatch import AllToAllDispatcher, Dispatcher
 from shoal.kernels.peers import Peers
@@ -48,6 +49,10 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool  # the first half of the outputs is the gate, the second the value that it scales
+    coding: Coding | None = None
+    # If its products round: the activation that each of its inputs is, and then what that is multiplied by.
+    order: Tensor | None = None
+    gains: Tensor | None = None
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,14 @@ class ExpertPool:
     inner: int
     gate: Gate = SILU
     biased: bool = False  # then a cell ends with the biases of both matrices
+    codings: tuple[Coding, Coding] | None = None  # of the two
+
+    def line_sizes(self) -> tuple[int, int]:
+        """Of one output of each matrix, in numbers of the pool's dtype."""
+        if not self.codings:
+            return self.width, self.inner
+        item = self.data.itemsize
+        return self.codings[0].line_bytes(self.width) // item, self.codings[1].line_bytes(self.inner) // item
 
 
 @dataclass(frozen=True)
@@ -158,7 +171,10 @@ class Backend(ABC):
 
     @abstractmethod
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
-        """Writes in place, so that a captured forward pass stays valid."""
+        """Writes in place, so that a captured forward pass stays valid. A coded matrix also takes its lines."""
+
+    @abstractmethod
+    def new_coded_matrix(self, outputs: int, inputs: int, coding: Coding, *, bias: bool, gated: bool) -> Matrix: ...
 
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
@@ -419,6 +435,11 @@ class Backend(ABC):
 
     @abstractmethod
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: Gate) -> ExpertPool: ...
+
+    @abstractmethod
+    def new_coded_experts(
+        self, cells: int, width: int, inner: int, codings: tuple[Coding, Coding], gate: Gate, biased: bool
+    ) -> ExpertPool: ...
 
     @abstractmethod
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None: ...

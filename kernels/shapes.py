@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shoal.kernels.coding import KINDS, Kind
+
 GRAIN = 16  # an adapter's factors are padded to multiples of this
 MAX_RANK = 512  # of those; also in cpu/csrc/updates.h
 POOLED = ("first", "last", "max", "sum", "weighted")  # what `Backend.pool` gives, in order
@@ -11,7 +13,8 @@ POOLED = ("first", "last", "max", "sum", "weighted")  # what `Backend.pool` give
 # What a model may need, and a device lack.
 SINKS, BIASED_EXPERTS, LATENT = "attention sinks", "experts with biases", "latent attention"
 INDEXER, RECURRENCE, HOSTING = "an indexer", "recurrent layers", "layers that transformers runs"
-EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT, INDEXER, RECURRENCE, HOSTING})
+CODED_WEIGHTS, CODED_CACHE = "quantized weights", "a quantized KV cache"
+EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT, INDEXER, RECURRENCE, HOSTING, CODED_WEIGHTS, CODED_CACHE})
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Heads:
     causal: bool = True  # or else a query sees its sequence's later rows too
     latent: int = 0  # if so, there is one KV head, whose value is this many leading channels of its key
     sheds: bool = False  # its pages are in the annex, and go as they leave the window
+    coded: Kind | None = None  # each key and value is bytes of that kind, with a scale of its own
 
     @property
     def group(self) -> int:
@@ -35,6 +39,15 @@ class Heads:
     @property
     def scale(self) -> float:
         return self.own_scale or float(self.size**-0.5)
+
+    @property
+    def coded_number(self) -> int:
+        """As `Coding.number`, or 0."""
+        return KINDS.index(self.coded) + 1 if self.coded else 0
+
+    def coded_bytes(self, page_size: int) -> int:
+        """Of one KV head in a page. Its scales come first."""
+        return 2 * page_size * (4 + self.size)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,9 @@ class Attention(nn.Module):
         size, width, order = spec.head_size, Cut.whole(spec.width), head_order(spec)
         sheds = spec.sheds(layer) and rig.ops.sheds
         rule = (layer.window, spec.scales.attention_cap, spec.scales.attention)
-        self.heads = Heads(len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder, sheds=sheds)
+        self.heads = Heads(
+            len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder, sheds=sheds, coded=rig.plan.cache
+        )
         self.kept: Kept = (self.heads,)
         self.rope = 1 if spec.window_rope and layer.window else 0  # which of the model's
 
@@ -82,7 +84,9 @@ class _Absorbed(Linear):
 
     def __init__(self, rig: Rig, name: str, latent: LatentSpec, keys: bool) -> None:
         inputs, outputs = (latent.plain, latent.rank) if keys else (latent.rank, latent.value)
-        super().__init__(rig, Cut.whole(inputs), [(name, Cut.whole(len(rig.shard.queries) * outputs))], adapted_as=[])
+        super().__init__(
+            rig, Cut.whole(inputs), [(name, Cut.whole(len(rig.shard.queries) * outputs))], adapted_as=[], role="exact"
+        )
         self._name, self._latent, self._keys = name, latent, keys
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -104,8 +108,8 @@ class Indexer(nn.Module):
         self.ops, self.top, width, key = rig.ops, spec.top, Cut.whole(rig.shard.spec.width), Cut.whole(spec.size)
         self.kept = Heads(spec.heads, 1, spec.size, latent=spec.size)
         self.q = Linear(rig, Cut.whole(query_rank), [(f"{name}.wq_b", Cut.whole(spec.heads * spec.size))])
-        self.k = Linear(rig, width, [(f"{name}.wk", key)])
-        self.weights = Linear(rig, width, [(f"{name}.weights_proj", Cut.whole(spec.heads))])
+        self.k = Linear(rig, width, [(f"{name}.wk", key)], role="exact")
+        self.weights = Linear(rig, width, [(f"{name}.weights_proj", Cut.whole(spec.heads))], role="exact")
         self.gain, self.bias = (Vector(rig.ops, f"{name}.k_norm.{kind}", key) for kind in ("weight", "bias"))
 
     def forward(

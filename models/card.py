@@ -15,7 +15,10 @@ from shoal.models.hosted.outline import check_settings, read_outline
 from shoal.models.hub import locate, read_json
 from shoal.models.manifest import SUFFIX, Manifest, read_manifest
 from shoal.models.pooler import default_context, with_pooler
-from shoal.models.spec import DecoderSpec
+from shoal.models.quantized.packed import Packed
+from shoal.models.quantized.plan import Plan, read_plan
+from shoal.models.quantized.schemes import as_matrices, read_scheme
+from shoal.models.spec import Config, DecoderSpec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -24,7 +27,9 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 class ModelCard:
     folder: Path
     spec: DecoderSpec
-    headers: dict[str, Header]
+    headers: dict[str, Header]  # a quantized matrix is one of them
+    scheme: Config  # that its start-up checkpoint is quantized with, if any
+    plan: Plan
     ties: bool  # its config ties the head to the embedding, though the checkpoint may hold both
     content: str  # a hash of the weights, if their manifest has one
     context: int  # most tokens in a prompt and its output
@@ -38,15 +43,22 @@ class ModelCard:
     def needed(self) -> set[str]:
         """The tensors that a whole update has."""
         spare = self.spec.spare
-        return {name for name in self.headers if not name.startswith(spare)}
+        return {name for name, header in self.headers.items() if not (name.startswith(spare) or header.optional)}
+
+    def weight_bytes(self, item_bytes: int) -> float:
+        return self.plan.weight_bytes(self.spec, self.headers, item_bytes)
 
 
 def read_card(config: EngineConfig) -> ModelCard:
     stored = Path(config.model, config.revision) if config.revision and config.revision.endswith(SUFFIX) else None
     folder = stored.parent if stored else locate(config.model, config.revision)
     model_config = read_json(folder / "config.json")
-    native, weights = read_spec(model_config), read_manifest(stored) if stored else Manifest(read_headers(folder))
-    headers = weights.tensors
+    native, scheme = read_spec(model_config), read_scheme(folder, model_config)
+    if scheme and not native:
+        raise StartupError(f"quantized checkpoints need a native model, and {model_config['model_type']!r} is none")
+    weights = read_manifest(stored) if stored else Manifest(read_headers(folder))
+    headers = as_matrices(scheme, weights.tensors)
+    forms = weights.forms or {name: own.form for name, own in headers.items() if isinstance(own, Packed)}
     spec = native or read_outline(model_config, headers)
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
     ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)
@@ -74,6 +86,8 @@ def read_card(config: EngineConfig) -> ModelCard:
         folder=folder,
         spec=spec,
         headers=headers,
+        scheme=scheme,
+        plan=read_plan(config, spec, headers, forms),
         ties=ties,
         content=weights.content,
         context=config.max_model_len or context,

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.configs.engine import StartupError
 from shoal.models.headers import FLOAT_TYPES, Header, Mapped
+from shoal.models.quantized.packed import Codes, Packed
 
 
 @dataclass(frozen=True)
@@ -34,39 +35,69 @@ class Cut:
     def whole(cls, size: int) -> "Cut":
         return cls(size, range(size))
 
+    def choose(self, own: np.ndarray, axis: int = 0) -> np.ndarray:
+        """Its order and picks, from an array that has been cut to `own`."""
+        if self.order:
+            own = own.take(np.arange(len(self.own)).reshape(-1, len(self.order))[:, self.order].flatten(), axis)
+        return own.take(self.picks, axis) if self.picks else own
+
 
 class Checkpoint:
-    def __init__(self, headers: dict[str, Header], hashing: bool = False) -> None:
-        self.headers, self.files, self._hashing = headers, Mapped(), hashing
+    def __init__(self, headers: dict[str, Header], hashing: bool = False, files: Mapped | None = None) -> None:
+        self.headers, self.files, self._hashing = headers, files or Mapped(), hashing
         self._digests: dict[str, str] = {}  # the tensor that each is a slice of
 
     def read(self, name: str, *cuts: Cut) -> Tensor:
+        if isinstance(header := self._find(name, cuts), Packed):
+            matrix = torch.from_numpy(self.read_codes(name, *cuts).floats())
+            return (matrix.T if header.flipped else matrix).reshape(*map(len, cuts))
+        bits = np.ascontiguousarray(self.files.bits(header)[tuple(slice(c.own.start, c.own.stop) for c in cuts)])
+        for axis, cut in enumerate(cuts):
+            bits = cut.choose(bits, axis)
+        tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
+        self._note(name, f"{tensor.dtype}\0{cuts}", [bits])
+        return tensor
+
+    def read_codes(self, name: str, *cuts: Cut) -> Codes:
+        """Of a quantized matrix, or of one in a stack."""
+        header = self._find(name, cuts)
+        assert isinstance(header, Packed)
+        outputs, inputs = cuts[-2:][:: -1 if header.flipped else 1]
+        whole = header.unpack(self.files, tuple(cut.own.start for cut in cuts[:-2]))
+        codes = whole.part(outputs.choose(np.array(outputs.own)), slice(inputs.own.start, inputs.own.stop))
+        self._note(name, f"{codes.kind}\0{cuts}", codes[1:])
+        return codes
+
+    def _find(self, name: str, cuts: tuple[Cut, ...]) -> Header:
         header, shape = self.headers.get(name), tuple(cut.size for cut in cuts)
         if header is None:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
         if header.shape != shape:
             raise StartupError(f"{name} has shape {list(header.shape)}, but config.json implies {list(shape)}")
-        bits = np.ascontiguousarray(self.files.bits(header)[tuple(slice(c.own.start, c.own.stop) for c in cuts)])
-        for axis, cut in enumerate(cuts):
-            if cut.order:
-                bits = bits.take(np.arange(len(cut.own)).reshape(-1, len(cut.order))[:, cut.order].flatten(), axis)
-            if cut.picks:
-                bits = bits.take(cut.picks, axis)
-        tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
+        return header
+
+    def _note(self, name: str, described: str, arrays: Iterable[np.ndarray]) -> None:
         if self._hashing:
-            digest = hashlib.sha256(f"{name}\0{tensor.dtype}\0{cuts}\0".encode())
-            digest.update(bits.data)
+            digest = hashlib.sha256(f"{name}\0{described}\0".encode())
+            for array in arrays:
+                digest.update(np.ascontiguousarray(array).data)
             self._digests[digest.hexdigest()] = name
-        return tensor
 
     def content_hash(self, gather: Callable[[Any], list[Any]], spare: tuple[str, ...] = ()) -> bytes:
         """Of the weights that all the ranks have read, whatever files they came in and whichever rank read each
         slice. For after loading: a tensor that none has read means that the model is not the one described,
         unless its name begins with one of `spare`."""
         digests = {digest: name for own in gather(self._digests) for digest, name in own.items()}
-        if unused := sorted(n for n in self.headers.keys() - digests.values() if not n.startswith(spare)):
+        unread = self.headers.keys() - digests.values()
+        if unused := sorted(name for name in unread if not (name.startswith(spare) or self.headers[name].optional)):
             raise StartupError(f"the checkpoint has {len(unused)} tensors that the model lacks, such as {unused[0]}")
         return hashlib.sha256("".join(sorted(digests)).encode()).digest()
+
+
+def _arrays(header: Header) -> Iterable[np.ndarray]:
+    if not isinstance(header, Packed):
+        return [Mapped().bits(header)]
+    return (own for place in np.ndindex(header.shape[:-2]) for own in header.unpack(Mapped(), place)[1:])
 
 
 def hash_tensors(headers: dict[str, Header], rank: int, ranks: int, gather: Callable[[Any], list[Any]]) -> bytes:
@@ -74,5 +105,6 @@ def hash_tensors(headers: dict[str, Header], rank: int, ranks: int, gather: Call
     digests = []
     for name in sorted(headers)[rank::ranks]:
         digests.append(digest := hashlib.sha256(f"{name}\0{headers[name].dtype}\0".encode()))
-        digest.update(Mapped().bits(headers[name]).data)
+        for array in _arrays(headers[name]):
+            digest.update(np.ascontiguousarray(array).data)
     return hashlib.sha256("".join(sorted(itertools.chain(*gather([d.hexdigest() for d in digests])))).encode()).digest()

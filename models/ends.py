@@ -45,13 +45,15 @@ class Ends(nn.Module):
         ties = shard.last and spec.tied and not spec.pooler
         if shard.first or ties:
             # An adapter changes the head apart from the embedding, though the two be tied.
-            self.embedding = Linear(rig, width, [(table, vocab)], adapted_as=[("lm_head", vocab)] if ties else [])
+            self.embedding = Linear(
+                rig, width, [(table, vocab)], adapted_as=[("lm_head", vocab)] if ties else [], role="end"
+            )
         if shard.first:
             self._site = rig.adapters.add_site(Site(vocab, [(table, width)], gain=self._scale))
         if shard.first and (encoder := spec.encoder):
             sizes = {"position": spec.max_positions + encoder.first_position, "token_type": encoder.segments}
             tables = ((f"{spec.prefix}embeddings.{kind}_embeddings", Cut.whole(n)) for kind, n in sizes.items() if n)
-            self.added = nn.ModuleList(Linear(rig, width, [part], adapted_as=[]) for part in tables)
+            self.added = nn.ModuleList(Linear(rig, width, [part], adapted_as=[], role="exact") for part in tables)
         if not shard.last:
             return
         self.norm: nn.Module
@@ -62,7 +64,7 @@ class Ends(nn.Module):
         if spec.pooler:
             self.pooler = Pooler(spec.pooler, spec.whole, folder)
         else:
-            self.head = self.embedding if ties else Linear(rig, width, [("lm_head", vocab)])
+            self.head = self.embedding if ties else Linear(rig, width, [("lm_head", vocab)], role="end")
 
     def embed(self, tokens: Tensor, batch: Batch[Tensor], adapters: Tensor | None) -> Tensor:
         ops, shard, table = self.rig.ops, self.rig.shard, self.embedding.matrix

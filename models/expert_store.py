@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.updates import ExpertUpdates
+from shoal.models.quantized.plan import Plan
 from shoal.models.shard import Placement, Shard
 
 
@@ -25,14 +26,18 @@ class Expert(NamedTuple):
 class ExpertStore:
     """Its layers are the rank's sparse ones, numbered from zero."""
 
-    def __init__(self, ops: Backend, shard: Shard, cells: int | None = None) -> None:
+    def __init__(self, ops: Backend, shard: Shard, plan: Plan, cells: int | None = None) -> None:
         assert shard.spec.mixture
         self.ops, self.shard, self._experts = ops, shard, shard.spec.mixture.experts
         layers, used = len(shard.sparse), len(shard.sparse) * shard.slots
         self.placement = shard.first_placement()[shard.sparse]
         shape = (cells or used + shard.spare_cells, shard.spec.width, len(shard.expert_inner))
         biased = shard.spec.mixture.woven
-        self.pool = ops.new_biased_experts(*shape, shard.spec.block.gate) if biased else ops.new_experts(*shape)
+        up, down = self.holdings = plan.hold_experts(shard.spec, shard.expert_inner)
+        if up.coding and down.coding:
+            self.pool = ops.new_coded_experts(*shape, (up.coding, down.coding), shard.spec.block.gate, biased)
+        else:
+            self.pool = ops.new_biased_experts(*shape, shard.spec.block.gate) if biased else ops.new_experts(*shape)
         self.first_slot = shard.expert_rank * shard.slots
         self.cell_of = np.arange(used, dtype=np.int32).reshape(layers, shard.slots)
         self.spare = list(range(used, used + shard.spare_cells))

@@ -15,7 +15,7 @@ from shoal.configs.engine import StartupError
 from shoal.models.hub import weight_files
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # safetensors' names, and torch's
-ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1}
+ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1, "I8": 1, "I32": 4, "I64": 8, "F8_E4M3": 1, "F8_E8M0": 1}
 
 Bits = NDArray[np.unsignedinteger]  # a tensor's numbers as integers of their size, since numpy has no bfloat16
 
@@ -27,6 +27,7 @@ class Header:
     shape: tuple[int, ...]
     offset: int
     checksum: str = ""  # known for the weights in a fleet's store
+    optional: bool = False  # the model need not have it
 
     @property
     def count(self) -> int:
@@ -68,8 +69,6 @@ def read_headers(folder: Path) -> dict[str, Header]:
         if not path.exists():
             raise StartupError(f"{folder} has no {path.name}; weights are read from safetensors only")
         headers |= read_file(path, str(path))[0]
-    for name, header in headers.items():
-        check_type(name, header.dtype, str(header.file))
     return headers
 
 
@@ -91,7 +90,7 @@ def read_file(path: Path, origin: str) -> tuple[dict[str, Header], dict[str, str
 
 def check_type(name: str, dtype: str, origin: str) -> None:
     if dtype not in FLOAT_TYPES:
-        raise StartupError(f"{name} in {origin} has type {dtype}, which is not supported")
+        raise StartupError(f"{name} in {origin} has type {dtype}, where BF16, F16 or F32 is needed")
 
 
 def data_size(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> int:

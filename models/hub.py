@@ -12,6 +12,7 @@ from shoal.configs.engine import StartupError
 
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"  # sentence-transformers'
+MODELOPT = "hf_quant_config.json"
 
 _DESCRIBING = [
     "config.json",
@@ -24,6 +25,7 @@ _DESCRIBING = [
     "preprocessor_config.json",
     "processor_config.json",
     MODULES,
+    MODELOPT,
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 ]

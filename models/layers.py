@@ -1,17 +1,19 @@
 """The modules that hold weights. Each knows which slices of which checkpoint tensors it is made of."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
 
-from shoal.kernels.backend import Backend
+from shoal.kernels.backend import Backend, Matrix
 from shoal.kernels.collective import Collective
 from shoal.kernels.dispatch import Dispatcher
 from shoal.kernels.shapes import SILU
 from shoal.models.adapter_bank import AdapterBank, Site
 from shoal.models.checkpoint import Checkpoint, Cut
+from shoal.models.quantized.plan import Plan, Role
+from shoal.models.quantized.reading import read_lines, smooth
 from shoal.models.shard import Shard
 from shoal.models.spec import MlpNames
 
@@ -27,6 +29,7 @@ class Rig:
     tensor: Collective | None  # None for a rank that has whole layers
     dispatchers: Sequence[Dispatcher]  # one for each micro-batch
     adapters: AdapterBank
+    plan: Plan = field(default_factory=Plan)
 
     def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
         (self.tensor.sum_into if self.tensor else self.ops.add)(hidden, partial)
@@ -71,12 +74,16 @@ class Linear(Weighted):
         gated: bool = False,
         adapted_as: Parts | None = None,
         gains: float | list[float] = 1.0,
+        role: Role = "layer",
     ) -> None:
         """`gains` scale its outputs. In the weights, they would be rounded, and adapters would miss them."""
         super().__init__()
-        self.rig, self.inputs, self.parts = rig, inputs, parts
+        self.rig, self.inputs, self.parts, self.role = rig, inputs, parts, role
         outputs = sum(len(cut) for _, cut in parts)
-        self.matrix = rig.ops.new_matrix(outputs, len(inputs.own), bias=bias and inputs.own.start == 0, gated=gated)
+        names = [f"{name}.weight" for name, _ in parts]
+        self._holding = rig.plan.hold(names, inputs.own, role, may_order=len(inputs) == inputs.size)
+        self._peaks = rig.plan.peaks.get(names[0]) if role == "layer" and not self._holding.published else None
+        self.matrix = self._new_matrix(outputs, bias and inputs.own.start == 0, gated)
         self.site = rig.adapters.add_site(Site(inputs, parts if adapted_as is None else adapted_as))
         each = gains if isinstance(gains, list) else [gains] * outputs
         self.gains = torch.tensor(each, device=rig.ops.device) if set(each) != {1} else None
@@ -86,7 +93,16 @@ class Linear(Weighted):
 
     def load(self, checkpoint: Checkpoint) -> None:
         bias = None if self.matrix.bias is None else read_stacked(checkpoint, self.parts, ".bias")
-        self.rig.ops.fill(self.matrix, read_stacked(checkpoint, self.parts, ".weight", self.inputs), bias)
+        own, matrix = self.inputs.own, self.matrix
+        stored = [(f"{name}.weight", (outputs, self.inputs)) for name, outputs in self.parts]
+        as_published = read_lines(checkpoint, self._holding, stored)
+        weight, order = as_published or (read_stacked(checkpoint, self.parts, ".weight", self.inputs), None)
+        if matrix.order is not None:
+            matrix.order.copy_(torch.arange(len(own)) if order is None else order)
+        if matrix.gains is not None and self._peaks is not None:
+            weight, gains = smooth(weight.to(self.rig.ops.dtype), self._peaks[own.start : own.stop])
+            matrix.gains.copy_(gains)
+        self.rig.ops.fill(matrix, weight, bias)
 
     def forward(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         ops = self.rig.ops
@@ -105,6 +121,16 @@ class Linear(Weighted):
         else:
             self.rig.ops.linear_add(x, self.matrix, hidden)
             self._adapt(hidden, x, adapters)
+
+    def _new_matrix(self, outputs: int, bias: bool, gated: bool) -> Matrix:
+        ops, inputs, (coding, ordered, _) = self.rig.ops, len(self.inputs.own), self._holding
+        if not coding:
+            return ops.new_matrix(outputs, inputs, bias=bias, gated=gated)
+        return replace(
+            ops.new_coded_matrix(outputs, inputs, coding, bias=bias, gated=gated),
+            order=torch.zeros(inputs, dtype=torch.int32, device=ops.device) if ordered else None,
+            gains=None if self._peaks is None else torch.ones(inputs, device=ops.device),
+        )
 
     def _adapt(self, out: Tensor, x: Tensor, adapters: Tensor | None) -> Tensor:
         if adapters is not None:

@@ -23,12 +23,13 @@ def load_model(
 ) -> tuple[Model, bytes]:
     """The model, and a hash of its weights. `gather` reaches all the ranks of the replica."""
     ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.headers, hashing=not card.content)
-    plan = plan_offload(shard, offload_bytes // ops.dtype.itemsize)
-    size, free = (shard.weights - plan.freed) * ops.dtype.itemsize, ops.free_memory()
+    each = card.weight_bytes(ops.dtype.itemsize)
+    plan = plan_offload(shard, int(offload_bytes / each))
+    size, free = int((shard.weights - plan.freed) * each), ops.free_memory()
     if size > free:
         raise StartupError(
             f"too little memory: a rank's weights take {size >> 20} MiB and {free >> 20} MiB are free; "
-            "use more ranks, or on an accelerator --cpu-offload-gb"
+            "use more ranks, --quantization, or on an accelerator --cpu-offload-gb"
         )
     if shard.spec.hosted:
         from shoal.models.hosted.model import HostedModel  # here, since it needs transformers
@@ -38,7 +39,7 @@ def load_model(
     rotations = rope.rotations(shard.spec, card.context)
     experts, offload, blocks = None, LayerOffload(ops), []
     if shard.sparse:
-        experts = TieredExpertStore(ops, shard, plan.cold) if plan.cold else ExpertStore(ops, shard)
+        experts = TieredExpertStore(ops, shard, rig.plan, plan.cold) if plan.cold else ExpertStore(ops, shard, rig.plan)
     for index in shard.layers:  # one by one, since they may not all fit on the device
         blocks.append(Block(rig, index, experts))
         load_weights(blocks[-1], checkpoint)
@@ -61,7 +62,7 @@ def load_model(
 def hash_model(model: Model, content: bytes) -> bytes:
     """Of all that decides its bits: the weights' content, its shape, rotations and numerics."""
     described = repr((model.shard.spec, model.particulars, model.ops.numerics, model.shard.layout.numerics))
-    return hashlib.sha256(content + described.encode()).digest()
+    return hashlib.sha256(content + (described + model.plan.name).encode()).digest()
 
 
 def hash_kin(model: Model, content: bytes) -> bytes:
@@ -69,4 +70,4 @@ def hash_kin(model: Model, content: bytes) -> bytes:
     described = repr(
         (model.shard.spec, model.particulars, type(model.ops).__name__, model.ops.dtype, model.ops.page_size)
     )
-    return hashlib.sha256(content + described.encode()).digest()
+    return hashlib.sha256(content + (described + model.plan.name).encode()).digest()

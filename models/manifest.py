@@ -5,15 +5,17 @@ its revision, opens as any checkpoint does.
 """
 
 import json
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from shoal.configs.engine import StartupError
 from shoal.models.headers import Header
 from shoal.models.hub import read_json
+from shoal.models.quantized.packed import Form
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the first had no forms, and is still written where there are none
 SUFFIX = ".weights.json"
 
 
@@ -21,10 +23,12 @@ SUFFIX = ".weights.json"
 class Manifest:
     tensors: dict[str, Header]
     content: str = ""  # a hash of them all; a copy of the start-up checkpoint has none, and is known as that is
+    forms: Mapping[str, Form] = field(default_factory=dict)  # that the start-up checkpoint's quantized matrices had
 
     def encode(self) -> bytes:
         tensors = {name: (h.file.name, h.dtype, h.shape, h.offset, h.checksum) for name, h in self.tensors.items()}
-        return json.dumps({"version": FORMAT_VERSION, "content": self.content, "tensors": tensors}).encode()
+        later = {"version": FORMAT_VERSION, "forms": self.forms} if self.forms else {}
+        return json.dumps({"version": 1, "content": self.content, "tensors": tensors} | later).encode()
 
     @cached_property
     def files(self) -> set[str]:
@@ -33,14 +37,16 @@ class Manifest:
 
 def read_manifest(path: Path) -> Manifest:
     content = read_json(path)
-    if (version := content.get("version")) != FORMAT_VERSION:
-        raise StartupError(f"{path} has format version {version}; this release reads version {FORMAT_VERSION}")
+    if (version := content.get("version")) not in (1, FORMAT_VERSION):
+        raise StartupError(f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}")
     try:
         files = {file: path.with_name(file) for file in {entry[0] for entry in content["tensors"].values()}}
         tensors = {
             name: Header(files[file], dtype, tuple(shape), offset, checksum)
             for name, (file, dtype, shape, offset, checksum) in content["tensors"].items()
         }
-        return Manifest(tensors, content["content"])
+        return Manifest(
+            tensors, content["content"], {name: Form(*own) for name, own in content.get("forms", {}).items()}
+        )
     except (AttributeError, LookupError, TypeError, ValueError):
         raise StartupError(f"{path} is no list of tensors") from None

@@ -11,7 +11,9 @@ from shoal.kernels.updates import ExpertUpdates
 from shoal.models.adapter_bank import Site
 from shoal.models.checkpoint import Checkpoint, Cut
 from shoal.models.expert_store import Expert, ExpertStore
-from shoal.models.layers import Linear, Mlp, Rig, Vector, Weighted, gate_and_up, read_stacked
+from shoal.models.layers import Linear, Mlp, Parts, Rig, Vector, Weighted, gate_and_up, read_stacked
+from shoal.models.quantized.plan import Holding
+from shoal.models.quantized.reading import read_lines
 from shoal.models.spec import MixtureSpec
 
 
@@ -25,13 +27,13 @@ class Mixture(Weighted):
         self.width = Cut.whole(rig.shard.spec.width)
         self.inner = inner = Cut(spec.inner, rig.shard.expert_inner)
         every = Cut.whole(spec.experts)
-        self.router = Linear(rig, self.width, [(f"{name}.{spec.router}", every)], bias=spec.woven)
+        self.router = Linear(rig, self.width, [(f"{name}.{spec.router}", every)], bias=spec.woven, role="exact")
         self.bias = Vector(rig.ops, f"{name}.{spec.choice_bias}", every) if spec.choice_bias else None
         self.shared, self.shared_gate = None, None
         if spec.shared_inner and spec.shared_names:
             self.shared = Mlp(rig, name, spec.shared_names, spec.shared_inner)
         if spec.shared_gate:
-            self.shared_gate = Linear(rig, self.width, [(f"{name}.{spec.shared_gate}", Cut.whole(1))])
+            self.shared_gate = Linear(rig, self.width, [(f"{name}.{spec.shared_gate}", Cut.whole(1))], role="exact")
         # A rank has an adapter's factors for every expert, so that experts can move without them.
         stack = f"{name}.experts"
         gate_up = Site(self.width, [(f"{stack}.gate", inner), (f"{stack}.up", inner)], spec.experts)
@@ -62,21 +64,32 @@ class Mixture(Weighted):
             gate_up = torch.cat([checkpoint.read(name, *outer, self.width, cut)[0] for name, cut in up], 1)
             return Expert(gate_up.T, checkpoint.read(down[0][0], *outer, self.inner, self.width)[0].T)
         end = "" if self.spec.bare else ".weight"
-        return Expert(
-            read_stacked(checkpoint, up, end, self.width, outer=outer),
-            read_stacked(checkpoint, down, end, self.inner, outer=outer),
-        )
+
+        def read(parts: Parts, inputs: Cut, holding: Holding) -> Tensor:
+            lines = read_lines(checkpoint, holding, [(name + end, (*outer, own, inputs)) for name, own in parts])
+            return lines[0] if lines else read_stacked(checkpoint, parts, end, inputs, outer=outer)
+
+        return Expert(read(up, self.width, self.store.holdings[0]), read(down, self.inner, self.store.holdings[1]))
 
     def _read_woven(self, checkpoint: Checkpoint, expert: int) -> Expert:
+        outer = Cut(self.spec.experts, range(expert, expert + 1))
+
         def read(name: str, *cuts: Cut) -> Tensor:
-            return checkpoint.read(f"{self.name}.{name}", Cut(self.spec.experts, range(expert, expert + 1)), *cuts)[0]
+            return checkpoint.read(f"{self.name}.{name}", outer, *cuts)[0]
+
+        def matrix(name: str, holding: Holding, *cuts: Cut) -> Tensor:
+            lines = read_lines(checkpoint, holding, [(f"{self.name}.{name}", (outer, *cuts))])
+            return lines[0] if lines else read(name, *cuts).T
 
         names, own = self.spec.names, self.inner.own
         apart = (*range(0, 2 * len(own), 2), *range(1, 2 * len(own), 2))
         both = Cut(2 * self.inner.size, range(2 * own.start, 2 * own.stop), apart)
         # Of the ranks that share an expert, only the first adds its last bias.
         biases = read(f"{names.gate}_bias", both), read(f"{names.down}_bias", self.width) * (own.start == 0)
-        return Expert(read(names.gate, self.width, both).T, read(names.down, self.inner, self.width).T, biases)
+        up, down = self.store.holdings
+        return Expert(
+            matrix(names.gate, up, self.width, both), matrix(names.down, down, self.inner, self.width), biases
+        )
 
     def add_to(self, hidden: Tensor, x: Tensor, real: Tensor, adapters: Tensor | None) -> None:
         """While one micro-batch travels the other is computed, and the shared expert fills both gaps."""

@@ -30,7 +30,7 @@ class Model(ABC):
     eager = False  # its pass cannot be captured
 
     def __init__(self, rig: Rig) -> None:
-        self.ops, self.shard, self.adapters = rig.ops, rig.shard, rig.adapters
+        self.ops, self.shard, self.adapters, self.plan = rig.ops, rig.shard, rig.adapters, rig.plan
 
     @abstractmethod
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:

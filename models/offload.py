@@ -18,6 +18,7 @@ from shoal.kernels.backend import Backend
 from shoal.kernels.updates import ExpertUpdates
 from shoal.models.expert_store import Expert, ExpertStore
 from shoal.models.layers import Linear
+from shoal.models.quantized.plan import Plan
 from shoal.models.shard import Placement, Shard, cut
 
 RERANK_STEPS = 256
@@ -95,11 +96,11 @@ class TieredExpertStore(ExpertStore):
     """In each layer, the experts that the fewest steps need are cold: their cells are on the host. Those that
     a step does need are fetched while the others compute."""
 
-    def __init__(self, ops: Backend, shard: Shard, cold: int) -> None:
+    def __init__(self, ops: Backend, shard: Shard, plan: Plan, cold: int) -> None:
         layers, hot = len(shard.sparse), shard.slots - cold
         self._cold, self._landing = cold, layers * hot + shard.spare_cells
         self._on_host = self._landing + cold  # cells from here up
-        super().__init__(ops, shard, self._on_host)
+        super().__init__(ops, shard, plan, self._on_host)
         self._host = ops.host_like(self.pool.data, layers * cold + shard.spare_cells)
         device_cells, host_cells = np.arange(layers * hot), self._on_host + np.arange(layers * cold)
         self.cell_of[:] = np.hstack([device_cells.reshape(layers, hot), host_cells.reshape(layers, cold)])

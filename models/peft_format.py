@@ -15,6 +15,7 @@ from shoal.models.card import ModelCard
 from shoal.models.headers import Header, Mapped, as_floats, check_type
 from shoal.models.names import HEAD, list_targets
 from shoal.models.patterns import Patterns
+from shoal.models.quantized.packed import Packed
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -107,7 +108,7 @@ def _check_unchanged(name: str, header: Header, card: ModelCard) -> None:
     own, files = card.headers[target.parts[0]], Mapped()
     if header.shape != own.shape:
         raise StartupError(f"the adapter's {name} has shape {list(header.shape)}, and the model's {list(own.shape)}")
-    if card.content:  # the fleet's store has the weights, and a trainer may have moved them since
+    if card.content or isinstance(own, Packed):  # a trainer may have moved the model's since, or they are rounded
         return
     for start in range(0, own.shape[0], _ROWS_AT_ONCE):
         theirs, ours = (as_floats(files.bits(h)[start : start + _ROWS_AT_ONCE], h.dtype) for h in (header, own))

@@ -61,6 +61,12 @@ def _chat(flags: dict[str, Any]) -> None:
     chat(**flags)
 
 
+def _calibrate(flags: dict[str, Any]) -> None:
+    from shoal.ops.calibrate import calibrate
+
+    calibrate(**flags)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shoal", description="An LLM serving fleet on Ray.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("shoal"))
@@ -87,6 +93,14 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument("--system-prompt")
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
+
+    calibrate = commands.add_parser("calibrate", help="write a file for --calibration", allow_abbrev=False)
+    calibrate.set_defaults(command=_calibrate)
+    calibrate.add_argument("model", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
+    calibrate.add_argument("--revision", help=MODEL_FIELDS["revision"].metadata["description"])
+    calibrate.add_argument("--text", type=Path, required=True, metavar="FILE", help="like what it will be asked")
+    calibrate.add_argument("--output", type=Path, required=True, metavar="FILE")
+    calibrate.add_argument("--max-tokens", type=int, default=16384, metavar="N", help="of the text (%(default)s)")
 
     status = _control_command(commands, "status", "show a running fleet")
     status.set_defaults(command=lambda flags: control.status(**flags))

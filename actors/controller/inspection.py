@@ -11,8 +11,10 @@ from shoal.actors.weights.staging import Tensors
 from shoal.api.buckets import checksum
 from shoal.api.errors import quoted
 from shoal.configs.engine import StartupError
-from shoal.models.headers import Mapped, as_floats
+from shoal.models.headers import Mapped
 from shoal.models.names import list_targets
+from shoal.models.quantized.packed import leading_floats
+from shoal.models.quantized.schemes import as_matrices
 
 MAX_PEEK = 2**22  # numbers
 
@@ -34,9 +36,7 @@ class Inspector:
         def read() -> Any:
             files, numbers = Mapped(), np.empty(0, np.float32)
             for header in map(tensors.__getitem__, target.parts):
-                numbers = np.append(
-                    numbers, as_floats(files.bits(header).ravel()[: count - len(numbers)], header.dtype)
-                )
+                numbers = np.append(numbers, leading_floats(files, header, count - len(numbers)))
             return numbers.reshape(-1, *target.shape[1:]).tolist()
 
         return await self._archive.run(read)
@@ -62,13 +62,13 @@ class Inspector:
         return {"message": "Success."}
 
     async def _tensors(self) -> Tensors:
-        await self._conductor.card()
+        card = await self._conductor.card()
         if not (tensors := self._archive.tensors(self._archive.saved.current)):
             raise StartupError("the weights cannot be read: their checkpoint has been written over")
-        return tensors
+        return await self._archive.run(as_matrices, card.scheme, tensors)
 
 
 def _sum_values(tensors: Tensors) -> dict[str, str]:
     """Whatever type they are stored in."""
     files = Mapped()
-    return {name: checksum(as_floats(files.bits(h), h.dtype).view(np.uint32)) for name, h in tensors.items()}
+    return {name: checksum(leading_floats(files, h, h.count).view(np.uint32)) for name, h in tensors.items()}

@@ -88,7 +88,7 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": host + int(model.cpu_offload_gb * 2**30), accelerator: 1}
     item = item_bytes(model, card)
-    weights = item * max(shard.weights for shard in shards)
+    weights = int(card.weight_bytes(item) * max(shard.weights for shard in shards))
 
     def usual(tokens: int) -> int:
         return max(_appetite(model, shard, item, tokens + _LARGEST_PAGE).usual(share) for shard in shards)
@@ -104,7 +104,8 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
 def _appetite(model: ModelSettings, shard: Shard, item: int, context: int) -> Appetite:
     """No less than the rank's own. A plug-in's pages may have any size, and it may keep those behind a window."""
     spec, rows = shard.spec, model.max_num_batched_tokens or STEP_ROWS
-    kept, shed = (item * shard.kv_per_token(shed) for shed in (False, True))
+    each = item if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
+    kept, shed = (math.ceil(each * shard.kv_per_token(shed)) for shed in (False, True))
     if model.device != "cpu" or spec.whole:
         kept, shed = kept + shed, 0
     window = spec.shed_window + _LARGEST_PAGE if shed else 0

@@ -122,7 +122,7 @@ class PageServer:
                 for layer in layers:
                     async with asyncio.timeout_at(end):
                         data = await self._carriers[transport].receive(holder)
-                    if pull.keyed and not await asyncio.to_thread(pool.is_finite, data):
+                    if pull.keyed and not await asyncio.to_thread(pool.is_finite, layer, data):
                         raise OSError("the pages have a NaN, which may be the fault of the source's machine")
                     await asyncio.to_thread(pool.write, layer, ours, data, self._own(heads))
                     size += len(data)

@@ -14,7 +14,7 @@ from shoal.configs.engine import StartupError
 from shoal.models.card import ModelCard
 from shoal.models.families import read_spec
 from shoal.models.families.mixtures import as_stored
-from shoal.models.headers import read_headers
+from shoal.models.headers import FLOAT_TYPES, read_headers
 from shoal.models.hub import INDEX, read_json, weight_files
 from shoal.models.names import HEAD, list_targets
 from shoal.models.spec import Config
@@ -51,8 +51,13 @@ def list_allowed(card: ModelCard, folder: str, allowed: Iterable[str]) -> list[P
         check_same_model(card, path)
     if odd := [file for file in files if file.exists() and not file.is_file()]:
         raise StartupError(f"{odd[0]} is no regular file")
-    targets = list_targets(card)
-    given = {part for name in read_headers(path).keys() & targets.keys() for part in targets[name].parts}
+    targets, headers = list_targets(card), read_headers(path)
+    if coded := [name for name, header in headers.items() if header.dtype not in FLOAT_TYPES]:
+        raise StartupError(
+            f"{coded[0]} in {path} has type {headers[coded[0]].dtype}; an update must be unquantized, "
+            "and a quantized fleet quantizes it itself"
+        )
+    given = {part for name in headers.keys() & targets.keys() for part in targets[name].parts}
     if missing := card.needed - given - ({HEAD} if card.ties else set()):
         raise StartupError(f"{path} lacks {len(missing)} of the model's tensors, such as {min(missing)}")
     return files

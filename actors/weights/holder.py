@@ -15,7 +15,10 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.runner import Runner
 from shoal.models.checkpoint import Checkpoint
+from shoal.models.headers import Mapped
 from shoal.models.manifest import Manifest, read_manifest
+from shoal.models.quantized.packed import stored_in
+from shoal.models.quantized.schemes import as_matrices
 
 
 class Prepared(NamedTuple):
@@ -27,7 +30,7 @@ class Prepared(NamedTuple):
 @dataclass
 class _Opened:
     manifest: Manifest
-    checkpoint: Checkpoint
+    files: Mapped = field(default_factory=Mapped)
     checked: set[str] = field(default_factory=set)
 
 
@@ -104,7 +107,12 @@ class Holder:
                 self._held = _identify(manifest)
                 return None  # it is the store's copy of what this rank started with
         opened = await self._open(name, regime)
-        refill = runner.model.plan_refill(opened.checkpoint, self._changed(opened.manifest))
+        tensors, changed = (
+            await asyncio.to_thread(as_matrices, runner.card.scheme, opened.manifest.tensors),
+            self._changed(opened.manifest),
+        )
+        stale = {own for own, header in tensors.items() if not changed.isdisjoint(stored_in(own, header))}
+        refill = runner.model.plan_refill(Checkpoint(tensors, files=opened.files), stale)
 
         def refill_and_rename() -> None:
             refill()
@@ -123,7 +131,7 @@ class Holder:
             await self._fetch([name], regime)
             manifest = await asyncio.to_thread(read_manifest, self._folder / name)
             await self._fetch(sorted(manifest.files), regime)
-            self._opened[name] = _Opened(manifest, Checkpoint(manifest.tensors))
+            self._opened[name] = _Opened(manifest)
         opened = self._opened[name]
         if unchecked := self._changed(opened.manifest) - opened.checked:
             await asyncio.to_thread(_check, opened, unchecked)
@@ -156,7 +164,7 @@ def _check(opened: _Opened, names: set[str]) -> None:
     for name in sorted(names):
         header = opened.manifest.tensors[name]
         try:
-            if checksum(opened.checkpoint.files.bits(header)) != header.checksum:
+            if checksum(opened.files.bits(header)) != header.checksum:
                 raise StartupError(f"{name} in {header.file} is damaged")
         except (OSError, TypeError, ValueError) as error:  # numpy's are for a file that is too short
             raise StartupError(f"{name} in {header.file} cannot be read: {error}") from None

@@ -35,6 +35,8 @@ from shoal.models.headers import (
 )
 from shoal.models.manifest import SUFFIX, Manifest
 from shoal.models.names import HEAD, list_targets
+from shoal.models.quantized.packed import stored_in
+from shoal.models.quantized.schemes import as_matrices
 
 _CHUNK = 1 << 18  # numbers that are hashed and scanned while they are in the processor's cache
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": math.inf}
@@ -65,12 +67,15 @@ class Staging:
         return self._folder / f"{self.stamp}-{next(self._numbers)}.safetensors"
 
     def admit(self, path: Path, origin: str, trusted: bool = False) -> None:
-        """Of a file from `new_path`. `origin` is what an error calls it. A `trusted` one may hold any number."""
+        """Of a file from `new_path`. `origin` is what an error calls it. A `trusted` one is from start-up."""
         with self._lock:
             self._room -= path.stat().st_size
         if self._room < 0:
             raise StartupError(f"the update is over its budget of {staging_budget(self._card)} bytes")
         (headers, metadata), files = read_file(path, origin), Mapped()
+        if trusted:
+            self._keep({name: replace(h, checksum=checksum(files.bits(h))) for name, h in headers.items()})
+            return
         notes = defaultdict(Note, _read_notes(metadata, origin))
         for name, header in headers.items():
             self._check_place(name, notes[name].delta or header, notes[name].start, origin)
@@ -84,7 +89,7 @@ class Staging:
                     "is a delta from other weights than the fleet's" if notes[name].delta else "was damaged on its way"
                 )
                 raise StartupError(f"{name} does not match its checksum: it {cause}")
-            if not (trusted or largest < _OVERFLOWS_AT[self._dtype if len(header.shape) > 1 else "float32"]):
+            if not largest < _OVERFLOWS_AT[self._dtype if len(header.shape) > 1 else "float32"]:
                 flaw = f"a number too large for {self._dtype}" if math.isfinite(largest) else "NaN or infinity"
                 raise StartupError(f"{name} holds {flaw}")
             if header.shape == self._targets[name].shape:
@@ -93,31 +98,41 @@ class Staging:
                 completed[name] = pieces
         shapes = {name: (next(iter(own.values())).dtype, self._targets[name].shape) for name, own in completed.items()}
         whole |= self._write(shapes, lambda name: _assemble(name, shapes[name], completed[name], files))
-        parts = {own: part for name, header in whole.items() for own, part in self._split(name, header, files)}
-        with self._lock:
-            self._tensors |= parts
-            self.files += {header.file.name for header in parts.values()}
+        self._keep({own: part for name, header in whole.items() for own, part in self._split(name, header, files)})
 
     def seal(self, base: Tensors, original: bool = False) -> str:
         """Writes the manifest of `base` with the update on top, and gives its name."""
         if self._pieces:
             raise StartupError(f"some pieces of {min(self._pieces)} never came")
-        new, base = dict(self._tensors), {} if self.whole else base
+        new, known = dict(self._tensors), as_matrices(self._card.scheme, base)
+        if self.whole:  # what a trainer does not have stays, since a drafter may need it
+            known = {name: known[name] for name in known.keys() - self._card.needed}
         table = self._card.spec.embedding
         head = new.pop(HEAD, None) if self._card.spec.tied else None
         if head and new.setdefault(table, head).checksum != head.checksum:
             raise StartupError(f"{HEAD} differs from {table}, and this model has one tensor for both")
         # Where the checkpoint holds a tied tensor twice, a trainer has it once.
-        if self._card.ties and not self._card.spec.tied and (not base or base[HEAD].checksum == base[table].checksum):
+        if (
+            self._card.ties
+            and not self._card.spec.tied
+            and (HEAD not in known or known[HEAD].checksum == known[table].checksum)
+        ):
             new |= {one: new[other] for one, other in ((HEAD, table), (table, HEAD)) if other in new and one not in new}
-        if missing := self._card.needed - new.keys() - base.keys():
+        if not original and (missing := self._card.needed - new.keys() - known.keys()):
             raise StartupError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
-        tensors = {**base, **new}
+        tensors = {part: base[part] for name in known if name not in new for part in stored_in(name, known[name])} | new
         tensors |= self._gather_strays(tensors)
         listing = repr(sorted((name, h.dtype, h.shape, h.checksum) for name, h in tensors.items()))
-        manifest = Manifest(tensors, "" if original else hashlib.sha256(listing.encode()).hexdigest())
+        manifest = Manifest(
+            tensors, "" if original else hashlib.sha256(listing.encode()).hexdigest(), self._card.plan.forms
+        )
         (path := self._folder / f"{self.stamp}-all{SUFFIX}").write_bytes(manifest.encode())
         return path.name
+
+    def _keep(self, tensors: Tensors) -> None:
+        with self._lock:
+            self._tensors |= tensors
+            self.files += {header.file.name for header in tensors.values()}
 
     def _check_place(self, name: str, given: Header | Delta, start: tuple[int, ...] | None, origin: str) -> None:
         if not (target := self._targets.get(name)):

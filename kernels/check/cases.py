@@ -12,6 +12,8 @@ from torch.nn import functional
 
 from shoal.kernels.backend import Backend, Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import Batch, HostBatch, empty_batch
+from shoal.kernels.coding import KINDS, Coding, Kind
+from shoal.kernels.reference.coding import decode_pages
 from shoal.kernels.shapes import GRAIN, Gate, Heads, Recurrence, Routing
 from shoal.kernels.updates import MAX_PARTS, ExpertUpdates, Updates
 
@@ -45,6 +47,7 @@ class Work:
     bytes: int  # that it must move
     flops: int = 0
     torch_own: Callable[[], object] | None = None  # the nearest single torch call, if the reference is no fair match
+    tolerance: float = 0.0  # at the least: where a last bit may decide which way a number is quantized
 
 
 @dataclass(frozen=True)
@@ -121,11 +124,27 @@ def cases(s: Sizes) -> Iterator[Case]:
         yield Case(f"adapters {rows} rows", partial(_adapters, rows=rows, s=s))
     yield Case("adapters, embedding", partial(_adapted_embedding, rows=s.batch, s=s))
     yield Case("adapters, experts", partial(_experts, rows=s.batch, s=s, adapted=True), invariant=True)
+    yield from _quantized_cases(s, steps)
     yield Case("fetch", partial(_fetch, size=3 * s.width * s.inner))
 
     for label, settings in {"greedy": (0, 0, 1, 0), "plain": (1, 0, 1, 0), "filtered": (0.7, 20, 0.8, 0.01)}.items():
         yield Case(f"sample {label}", partial(_sample, rows=s.batch, vocab=s.vocab, settings=settings))
     yield Case("score", partial(_score, rows=s.batch, vocab=s.vocab))
+
+
+def _quantized_cases(s: Sizes, steps: dict[str, list[tuple[int, int]]]) -> Iterator[Case]:
+    s = replace(s, width=s.width + -s.width % 64, inner=s.inner + -s.inner % 16)
+    usual = [Coding.usual(kind, s.width) for kind in KINDS]
+    for nth, coding in enumerate([*usual, Coding("int4", 64), Coding("fp4", 16, narrow=True)]):
+        for op, rows in (("gated_linear", 1), ("linear_add", s.prompt))[: 2 - nth // len(usual)]:
+            product = partial(_product, op=op, rows=rows, outputs=2 * s.mlp, inputs=s.width, bias=True, coding=coding)
+            yield Case(f"{op} {rows} rows, {coding.kind} in groups of {coding.group}", product)
+    kind: Kind
+    for kind in ("int4", "fp8"):
+        yield Case(f"experts, {kind}", partial(_experts, rows=s.batch, s=s, biased=kind == "int4", kind=kind))
+    for kind, step in (("int8", "decode 1"), ("fp8", "prefill")):
+        heads = replace(s.heads, coded=kind)
+        yield Case(f"attention {step}, {kind} cache", partial(_coded_attention, chunks=steps[step], heads=heads))
 
 
 def _normal(ops: Backend, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -143,9 +162,15 @@ def _norm(ops: Backend, rows: int, width: int) -> Work:
     return Work(lambda: ops.rms_norm(x, weight, 1e-5), moved, 0, lambda: functional.rms_norm(x, [width], weight, 1e-5))
 
 
-def _product(ops: Backend, op: str, rows: int, outputs: int, inputs: int, bias: bool) -> Work:
+def _product(
+    ops: Backend, op: str, rows: int, outputs: int, inputs: int, bias: bool, coding: Coding | None = None
+) -> Work:
     x, weight = _normal(ops, rows, inputs, dtype=ops.dtype), (_normal(ops, outputs, inputs) / inputs**0.5).to(ops.dtype)
-    matrix = ops.new_matrix(outputs, inputs, bias=bias, gated=op == "gated_linear")
+    new_matrix = partial(ops.new_coded_matrix, coding=coding) if coding else ops.new_matrix
+    matrix = new_matrix(outputs, inputs, bias=bias, gated=op == "gated_linear")
+    if coding and coding.kind == "int4" and not coding.narrow:
+        order = ops.upload(np.random.default_rng(0).permutation(inputs).astype(np.int32))
+        matrix = replace(matrix, order=order, gains=_normal(ops, inputs))
     ops.fill(matrix, weight, _normal(ops, outputs))
     hidden = _normal(ops, rows, outputs)
 
@@ -155,7 +180,7 @@ def _product(ops: Backend, op: str, rows: int, outputs: int, inputs: int, bias: 
         ops.linear_add(x, matrix, hidden)
         return hidden
 
-    return Work(run, weight.nbytes + x.nbytes, 2 * rows * outputs * inputs, lambda: functional.linear(x, weight))
+    return Work(run, matrix.data.nbytes + x.nbytes, 2 * rows * outputs * inputs, lambda: functional.linear(x, weight))
 
 
 def _batch(ops: Backend, chunks: list[tuple[int, int]]) -> tuple[HostBatch, Batch[Tensor]]:
@@ -204,6 +229,24 @@ def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads, sunk: 
         flops=int(sum(min(p + 1, window) for p in host.positions)) * 4 * heads.queries * heads.size,
         torch_own=lambda: functional.scaled_dot_product_attention(q, k, v, is_causal=rows > 1, enable_gqa=True),
     )
+
+
+def _coded_attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads) -> Work:
+    """The keys are not turned, so that every backend rounds the same numbers."""
+    (host, batch), (whole_host, whole) = _batch(ops, chunks), _batch(ops, [(length, length) for _, length in chunks])
+    cache, turn = (
+        ops.new_cache(len(host.pages), heads).zero_(),
+        functional.pad(_normal(ops, 1, heads.size // 2) * 0 + 1, (0, heads.size // 2)),
+    )
+    qkv = _normal(ops, len(whole_host.positions), (heads.queries + 2 * heads.kv) * heads.size)
+    ops.rope_store(qkv, turn, None, heads, cache, replace(whole, positions=0 * whole.positions))
+    queries = 3 * _normal(ops, len(host.positions), heads.queries * heads.size, dtype=ops.dtype)
+    ops.prepare(host, batch, None)
+
+    def run() -> tuple[Tensor, ...]:
+        return ops.attention(queries, heads, cache, batch), decode_pages(heads.coded or "", cache[:2], ops.page_size)
+
+    return Work(run, cache.nbytes, sum(p + 1 for p in host.positions) * 4 * heads.queries * heads.size)
 
 
 def _latent(ops: Backend, chunks: list[tuple[int, int]], s: Sizes, indexed: bool = False) -> Work:
@@ -305,9 +348,14 @@ def _place(ops: Backend, rows: int, experts: int) -> Work:
     return Work(run, 2 * ids.nbytes)
 
 
-def _experts(ops: Backend, rows: int, s: Sizes, adapted: bool = False, biased: bool = False) -> Work:
+def _experts(
+    ops: Backend, rows: int, s: Sizes, adapted: bool = False, biased: bool = False, kind: Kind | None = None
+) -> Work:
     """Some choices are for other ranks, and one slot is empty."""
     new_pool = partial(ops.new_biased_experts, gate=_GATE) if biased else ops.new_experts
+    if kind:
+        codings = (Coding.usual(kind, s.width), Coding.usual(kind, s.inner))
+        new_pool = partial(ops.new_coded_experts, codings=codings, gate=_GATE, biased=biased)
     pool, first = new_pool(s.experts, s.width, s.inner), 2
     for cell in range(s.experts):
         gate_up, down = _normal(ops, 2 * s.inner, s.width) / s.width**0.5, _normal(ops, s.width, s.inner) / s.inner**0.5
@@ -329,7 +377,8 @@ def _experts(ops: Backend, rows: int, s: Sizes, adapted: bool = False, biased: b
     return Work(
         lambda: ops.combine(compute(), here, weights),
         bytes=min(pairs, s.experts - 1) * pool.data[0].nbytes,
-        flops=2 * pairs * pool.data.shape[1],
+        flops=6 * pairs * s.width * s.inner,
+        tolerance=0.03 if kind == "int4" else 0,
     )
 
 

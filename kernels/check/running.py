@@ -69,7 +69,7 @@ def compare(case: Case, ops: Backend) -> tuple[Work, Work]:
     results = (result if isinstance(result, tuple) else (result,) for result in (ours.run(), reference.run()))
     actual: Tensor
     for actual, expected in zip(*results, strict=True):
-        tolerance = _TOLERANCE[ops.dtype] if actual.is_floating_point() else 0
+        tolerance = max(_TOLERANCE[ops.dtype], ours.tolerance) if actual.is_floating_point() else 0
         torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
     return ours, reference
 

@@ -4,6 +4,7 @@ import copy
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -21,6 +22,7 @@ from shoal.kernels.backend import (
     Replay,
 )
 from shoal.kernels.batch import Batch, Capacity, HostBatch
+from shoal.kernels.coding import Coding, terms
 from shoal.kernels.collective import Collective
 from shoal.kernels.cpu import host, native
 from shoal.kernels.cpu.memory import Arena, discard, new_tensor
@@ -61,11 +63,10 @@ def _check_widths(*widths: int) -> None:
             raise StartupError(f"the CPU kernels need layer widths in multiples of 16, not {width}")
 
 
-def _cell_parts(width: int, inner: int) -> list[int]:
+def _cell_parts(pool: ExpertPool) -> list[int]:
     """The sizes of an expert's two matrices, and of their biases."""
-    _check_widths(width, inner)
-    padded = math.ceil(width / _PANEL) * _PANEL
-    return [2 * inner * width, padded * inner, 2 * inner, padded]
+    (up, down), padded = pool.line_sizes(), math.ceil(pool.width / _PANEL) * _PANEL
+    return [2 * pool.inner * up, padded * down, 2 * pool.inner * pool.biased, padded * pool.biased]
 
 
 def _spread(updates: Updates) -> tuple[Tensor | int, ...]:
@@ -124,15 +125,26 @@ class CpuBackend(Backend):
         return host.free_memory()
 
     def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
+        return self.new_coded_matrix(outputs, inputs, None, bias=bias, gated=gated)
+
+    def new_coded_matrix(self, outputs: int, inputs: int, coding: Coding | None, *, bias: bool, gated: bool) -> Matrix:
         _check_widths(inputs, outputs // 2 if gated else 0)
-        panels = math.ceil(outputs / _PANEL)
-        data = self._weights.tensor((panels, inputs * _PANEL), self.dtype)
-        return Matrix(data, torch.zeros(panels * _PANEL) if bias else None, outputs, inputs, gated)
+        panels, line = (
+            math.ceil(outputs / _PANEL),
+            coding.line_bytes(inputs) // self.dtype.itemsize if coding else inputs,
+        )
+        data = self._weights.tensor((panels, line * _PANEL), self.dtype)
+        return Matrix(data, torch.zeros(panels * _PANEL) if bias else None, outputs, inputs, gated, coding)
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
-        if weight.shape != (matrix.outputs, matrix.inputs):
+        line_bytes, as_lines = matrix.data[0].nbytes // _PANEL, weight.dtype == torch.uint8
+        if weight.shape != (matrix.outputs, line_bytes if as_lines else matrix.inputs):
             raise ValueError(f"a {list(weight.shape)} weight cannot fill [{matrix.outputs}, {matrix.inputs}]")
-        self.call("pack", weight.to(self.dtype).contiguous(), matrix.data, matrix.gated)
+        lines = (weight if as_lines else weight.to(self.dtype)).contiguous()
+        if matrix.coding and not as_lines:
+            numbers, lines = lines, torch.empty(len(lines), line_bytes, dtype=torch.uint8)
+            self.call("quantize", numbers, *terms(matrix.coding), lines)
+        self.call("pack", lines.view(self.dtype), matrix.data, matrix.gated)
         if matrix.bias is not None and bias is not None:
             matrix.bias[: matrix.outputs] = _in_panel_order(bias) if matrix.gated else bias
 
@@ -150,7 +162,10 @@ class CpuBackend(Backend):
                 f"the CPU kernels need a head size in multiples of 16 up to {_MAX_HEAD}, and at most "
                 f"{_MAX_GROUP} query heads per KV head; this model has {heads}"
             )
-        return Arena().tensor((pages, heads.kv * 2 * self.page_size * heads.size), self.dtype)
+        each = (
+            heads.coded_bytes(self.page_size) // self.dtype.itemsize if heads.coded else 2 * self.page_size * heads.size
+        )
+        return Arena().tensor((pages, heads.kv * each), self.dtype)
 
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor:
         return cache.view(len(cache), heads.kv, -1)
@@ -211,7 +226,7 @@ class CpuBackend(Backend):
 
     def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         out = self._result(tokens, table.inputs, torch.float32)
-        self.call("embed", tokens, table.data, first, table.outputs, scale, out)
+        self.call("embed", tokens, table.data, *terms(table.coding), first, table.outputs, scale, out)
         return out
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -226,15 +241,15 @@ class CpuBackend(Backend):
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._result(x, matrix.outputs, torch.float32)
-        self.call("linear", x, matrix.data, matrix.bias, out)
+        self._multiply("linear", x, matrix, out)
         return out
 
     def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
-        self.call("linear_add", x, matrix.data, matrix.bias, hidden)
+        self._multiply("linear_add", x, matrix, hidden)
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         out = self._result(x, matrix.outputs // 2, self.activation_dtype)
-        self.call("gated_linear", x, matrix.data, matrix.bias, out)
+        self._multiply("gated_linear", x, matrix, out)
         return out
 
     def rope_store(
@@ -248,7 +263,9 @@ class CpuBackend(Backend):
     ) -> Tensor:
         out = self._result(qkv, heads.queries * heads.size, self.activation_dtype)
         normalising = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
-        self.call("rope_store", qkv, batch.positions, batch.slots, rotations, *normalising, cache, out)
+        self.call(
+            "rope_store", qkv, batch.positions, batch.slots, rotations, *normalising, cache, heads.coded_number, out
+        )
         return out
 
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -260,7 +277,7 @@ class CpuBackend(Backend):
         out = self._result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
         rule = (heads.scale, heads.soft_cap, heads.window, heads.causal)
-        self.call("attention", queries, *layout, cache, heads.size, *rule, sinks, out)
+        self.call("attention", queries, *layout, cache, heads.size, heads.coded_number, *rule, sinks, out)
         return out
 
     def gate(self, product: Tensor, gate: Gate) -> Tensor:
@@ -340,7 +357,7 @@ class CpuBackend(Backend):
         if (each := matrix.outputs * matrix.inputs // x.shape[1]) % _PANEL:
             raise StartupError(f"the CPU kernels need latents and their values in multiples of {_PANEL}, not {each}")
         out = self._result(x, matrix.outputs, self.activation_dtype)
-        self.call("linear_by_head", x, matrix.data, None, out)
+        self._multiply("linear_by_head", x, matrix, out)
         return out
 
     def latent_attention(
@@ -382,21 +399,27 @@ class CpuBackend(Backend):
         return out
 
     def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
-        return ExpertPool(Arena().tensor((cells, sum(_cell_parts(width, inner)[:2])), self.dtype), width, inner)
+        return self.new_coded_experts(cells, width, inner, None, SILU, biased=False)
 
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: Gate) -> ExpertPool:
-        data = Arena().tensor((cells, sum(_cell_parts(width, inner))), self.dtype)
-        return ExpertPool(data, width, inner, gate, biased=True)
+        return self.new_coded_experts(cells, width, inner, None, gate, biased=True)
+
+    def new_coded_experts(
+        self, cells: int, width: int, inner: int, codings: tuple[Coding, Coding] | None, gate: Gate, biased: bool
+    ) -> ExpertPool:
+        _check_widths(width, inner)
+        pool = ExpertPool(torch.empty(0, dtype=self.dtype), width, inner, gate, biased, codings)
+        return replace(pool, data=Arena().tensor((cells, sum(_cell_parts(pool))), self.dtype))
 
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        width, inner = pool.width, pool.inner
-        sizes = _cell_parts(width, inner)[:2]
-        first, second = pool.data[cell, : sum(sizes)].split(sizes)
-        self.fill(Matrix(first.view(-1, width * _PANEL), None, 2 * inner, width, gated=True), gate_up)
-        self.fill(Matrix(second.view(-1, inner * _PANEL), None, width, inner, gated=False), down)
+        width, inner, codings = pool.width, pool.inner, pool.codings or (None, None)
+        parts = zip(pool.data[cell].split(_cell_parts(pool)), pool.line_sizes(), strict=False)
+        first, second = (part.view(-1, line * _PANEL) for part, line in parts)
+        self.fill(Matrix(first, None, 2 * inner, width, True, codings[0]), gate_up)
+        self.fill(Matrix(second, None, width, inner, False, codings[1]), down)
 
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        *_, first, second = pool.data[cell].split(_cell_parts(pool.width, pool.inner))
+        *_, first, second = pool.data[cell].split(_cell_parts(pool))
         first[:], second[: pool.width] = _in_panel_order(gate_up), down
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -430,7 +453,10 @@ class CpuBackend(Backend):
         top_k = slots.shape[1]
         inner = self._result(slots, top_k * self.padded(pool.inner), self.activation_dtype)
         out = self._result(slots, top_k * pool.width, self.activation_dtype) if out is None else out
-        plain = (x, slots, cells, first, pool.data, pool.inner, pool.biased, *pool.gate, inner, out)
+        up, down = pool.codings or (None, None)
+        rounded = self._for_rounded(slots, pool.inner, down, top_k) if down and down.rounds else inner
+        shape = (pool.inner, pool.biased, *pool.gate, *terms(up), *terms(down))
+        plain = (x, slots, cells, first, pool.data, *shape, self._factor(x, up), inner, rounded, out)
         if updates:
             lifts = self._result(slots, top_k * 2 * pool.inner, torch.float32)
             sites = (*_spread(updates.gate_up), *_spread(updates.down))
@@ -483,6 +509,23 @@ class CpuBackend(Backend):
         program.add(name, self.dtype == torch.bfloat16, [self._argument(value) for value in arguments])
         if not self._recording:
             self._pool.run(program)
+
+    def _multiply(self, name: str, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        factor = self._factor(x, matrix.coding, matrix.order, matrix.gains)
+        self.call(name, factor, matrix.data, *terms(matrix.coding), matrix.bias, matrix.inputs, out)
+
+    def _factor(
+        self, x: Tensor, coding: Coding | None, order: Tensor | None = None, gains: Tensor | None = None
+    ) -> Tensor:
+        """An activation as a product of that coding takes it."""
+        if not (coding and coding.rounds):
+            return x
+        self.call("round_rows", x, coding.step, order, gains, out := self._for_rounded(x, x.shape[1], coding))
+        return out
+
+    def _for_rounded(self, like: Tensor, inputs: int, coding: Coding, pieces: int = 1) -> Tensor:
+        size = inputs // coding.step * (coding.step + 8) // self.activation_dtype.itemsize  # as in csrc/rounded.h
+        return self._result(like, pieces * size, self.activation_dtype)
 
     def _argument(self, value: Tensor | float | None) -> native.Argument:
         if not isinstance(value, Tensor):

@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,12 +11,16 @@ from torch.nn import functional
 
 from shoal.kernels.backend import Backend, Coefficients, ExpertPool, Forward, HeadNorms, LatentNorm, Matrix, Replay
 from shoal.kernels.batch import Batch, Capacity
+from shoal.kernels.coding import Coding
+from shoal.kernels.reference import coding as coder
 from shoal.kernels.reference import recurrence, sampling
 from shoal.kernels.reference import routing as router
 from shoal.kernels.reference.updates import low_rank, of_rows
 from shoal.kernels.replay import run_eagerly
 from shoal.kernels.shapes import (
     BIASED_EXPERTS,
+    CODED_CACHE,
+    CODED_WEIGHTS,
     HOSTING,
     INDEXER,
     LATENT,
@@ -37,7 +42,37 @@ _RELIES_ON = {
     HOSTING: (),
     RECURRENCE: ("capture",),
     BIASED_EXPERTS: ("new_experts", "fill_expert", "experts", "adapted_experts"),
+    CODED_WEIGHTS: ("fill", "embed", "linear", "linear_add", "gated_linear", "fill_expert", "experts"),
+    CODED_CACHE: ("new_cache", "rope_store", "attention"),
 }
+
+
+def cell_parts(pool: ExpertPool) -> list[int]:
+    """The sizes of an expert's two matrices, and of their biases."""
+    (up, down), outputs = pool.line_sizes(), [2 * pool.inner, pool.width]
+    return [outputs[0] * up, outputs[1] * down, *(count * pool.biased for count in outputs)]
+
+
+def _expert(pool: ExpertPool, cell: int) -> list[Matrix]:
+    """Views of its two matrices."""
+    parts, shapes = pool.data[cell].split(cell_parts(pool)), [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
+    return [
+        Matrix(
+            data.view(data.dtype if coding is None else torch.uint8).view(shape[0], -1),
+            bias if pool.biased else None,
+            *shape,
+            False,
+            coding,
+        )
+        for data, bias, shape, coding in zip(parts[:2], parts[2:], shapes, pool.codings or (None, None), strict=True)
+    ]
+
+
+def _product(x: Tensor, matrix: Matrix) -> Tensor:
+    bias = None if matrix.bias is None else matrix.bias.float()
+    if matrix.coding:
+        return coder.multiply(coder.as_inputs(x, matrix), matrix.data, matrix.coding, bias)
+    return functional.linear(x.float(), matrix.data.float(), bias)
 
 
 def _gate(product: Tensor, gate: Gate = SILU) -> Tensor:
@@ -108,14 +143,26 @@ class ReferenceBackend(Backend):
         return Matrix(data, torch.empty(outputs, device=self.device) if bias else None, outputs, inputs, gated)
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
+        if matrix.coding and weight.is_floating_point():
+            weight = coder.encode(matrix.coding, weight.to(self.device, self.dtype))
         matrix.data.copy_(weight)
         if matrix.bias is not None and bias is not None:
             matrix.bias.copy_(bias)
 
+    def new_coded_matrix(self, outputs: int, inputs: int, coding: Coding, *, bias: bool, gated: bool) -> Matrix:
+        data = torch.empty(outputs, coding.line_bytes(inputs), dtype=torch.uint8, device=self.device)
+        return Matrix(data, torch.empty(outputs, device=self.device) if bias else None, outputs, inputs, gated, coding)
+
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        if heads.coded:
+            return torch.empty(
+                pages, heads.kv, heads.coded_bytes(self.page_size), dtype=torch.uint8, device=self.device
+            )
         return torch.empty((pages, *self._page_shape(heads)), dtype=self.dtype, device=self.device)
 
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor | None:
+        if heads.coded:
+            return cache
         return cache.movedim(3, 1) if cache.shape[1:] == self._page_shape(heads) else None
 
     def _page_shape(self, heads: Heads) -> tuple[int, ...]:
@@ -138,7 +185,8 @@ class ReferenceBackend(Backend):
         return torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)].clamp(min=0), tokens)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return table.data[tokens].float()
+        rows = table.data[tokens]
+        return coder.decode(table.coding, rows, table.inputs) if table.coding else rows.float()
 
     def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         own = (tokens - first).clamp(0, table.outputs - 1)
@@ -151,7 +199,7 @@ class ReferenceBackend(Backend):
         return x[rows]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return functional.linear(x.float(), matrix.data.float(), matrix.bias)
+        return _product(x, matrix)
 
     def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
         hidden += self.linear(x, matrix)
@@ -172,12 +220,14 @@ class ReferenceBackend(Backend):
         if norms:
             q, k = self.rms_norm(q, norms.query, norms.eps), self.rms_norm(k, norms.key, norms.eps)
         angles = rotations[batch.positions]
-        self._store_rows(torch.stack([_rotate(k, angles), v], dim=1), cache, batch)
+        self._store_rows(torch.stack([_rotate(k, angles), v], dim=1), cache, batch, heads.coded)
         return _rotate(q, angles).flatten(1)
 
-    def _store_rows(self, rows: Tensor, cache: Tensor, batch: Batch[Tensor]) -> None:
+    def _store_rows(self, rows: Tensor, cache: Tensor, batch: Batch[Tensor], coded: str | None = None) -> None:
         slots = batch.slots[new := batch.slots >= 0]
-        cache[slots // self.page_size, :, slots % self.page_size] = rows[new].to(cache.dtype)
+        homes = coder.split_pages(cache, self.page_size) if coded else [cache]
+        for home, values in zip(homes, coder.encode_rows(coded, rows[new]) if coded else [rows[new]], strict=True):
+            home[slots // self.page_size, :, slots % self.page_size] = values.to(home.dtype)
 
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         return ReferenceBackend.attention_with_sinks(self, queries, heads, cache, batch, None)
@@ -189,6 +239,7 @@ class ReferenceBackend(Backend):
         for rows, pages in _sequences(cache, batch):
             positions = batch.positions[rows]
             length = int(positions[-1]) + 1
+            pages = coder.decode_pages(heads.coded, pages, self.page_size) if heads.coded else pages
             kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
             k, v = kv.repeat_interleave(heads.group, dim=2)
             q = queries[rows].float().unflatten(1, (-1, heads.size))
@@ -325,14 +376,20 @@ class ReferenceBackend(Backend):
         return ExpertPool(torch.empty(cells, 3 * inner * width, dtype=self.dtype, device=self.device), width, inner)
 
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        pool.data[cell, : 3 * pool.inner * pool.width].copy_(torch.cat([gate_up.flatten(), down.flatten()]))
+        for matrix, weight in zip(_expert(pool, cell), (gate_up, down), strict=True):
+            ReferenceBackend.fill(self, matrix, weight)
 
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: Gate) -> ExpertPool:
-        data = torch.empty(cells, 3 * inner * width + 2 * inner + width, dtype=self.dtype, device=self.device)
-        return ExpertPool(data, width, inner, gate, biased=True)
+        return self.new_coded_experts(cells, width, inner, None, gate, biased=True)
+
+    def new_coded_experts(
+        self, cells: int, width: int, inner: int, codings: tuple[Coding, Coding] | None, gate: Gate, biased: bool
+    ) -> ExpertPool:
+        pool = ExpertPool(torch.empty(0, dtype=self.dtype, device=self.device), width, inner, gate, biased, codings)
+        return replace(pool, data=pool.data.new_empty(cells, sum(cell_parts(pool))))
 
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        pool.data[cell, 3 * pool.inner * pool.width :].copy_(torch.cat([gate_up, down]))
+        pool.data[cell, sum(cell_parts(pool)[:2]) :].copy_(torch.cat([gate_up, down]))
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return router.route(logits, bias, routing)
@@ -359,17 +416,12 @@ class ReferenceBackend(Backend):
         for slot, cell in enumerate(cells.tolist(), first):
             rows, choices = torch.where(slots == slot)
             if cell >= 0 and len(rows):
-                matrices, biases = pool.data[cell].float().tensor_split([3 * pool.inner * pool.width])
-                gate, up, down = matrices.view(3, pool.inner, pool.width)
-                product = torch.cat([x[rows].float() @ gate.T, x[rows].float() @ up.T], 1)
-                if pool.biased:
-                    product += biases[: 2 * pool.inner]
+                gate_up, down = _expert(pool, cell)
+                product = _product(x[rows], gate_up)
                 if updates:
                     whose = (updates.down.rows[rows], int(updates.experts[slot - first]))
                     product += of_rows(updates.gate_up, x[rows], *whose)
-                result = (inner := _gate(product, pool.gate)) @ down.view(pool.width, pool.inner).T
-                if pool.biased:
-                    result += biases[2 * pool.inner :]
+                result = _product(inner := _gate(product, pool.gate), down)
                 if updates:
                     result += of_rows(updates.down, inner, *whose)
                 out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)

@@ -22,8 +22,6 @@ def read_spec(config: Config) -> DecoderSpec | None:
         raise StartupError(f"config.json needs a model_type, not {kind!r}")
     if kind in _LACKING:
         raise StartupError(f"model type {kind!r} is not supported: neither Shoal nor transformers has {_LACKING[kind]}")
-    if config.get("quantization_config"):
-        raise StartupError("quantized checkpoints are not supported; use the unquantized model")
     if kind not in {*FAMILIES, *ENCODERS, *SEEING}:
         return None
     try:

@@ -11,10 +11,12 @@ from shoal.configs.engine import StartupError
 from shoal.kernels.shapes import GRAIN
 from shoal.models.hosted.modes import Place, Use, Way
 from shoal.models.layers import Rig
+from shoal.models.quantized.plan import Role
 from shoal.models.shard import cut
 
 BY_OUTPUTS, BY_INPUTS = ("colwise", "colwise_gather_output"), ("rowwise", "rowwise_split_input")
 
+_KEPT_EXACT = re.compile(r"(\bgate|router(\.\w+)?|wpe|positions?(_embeddings)?)\.weight$")  # routers and positions
 _WIDEST_JOIN = 16  # in widths of the model, each of which takes a collective. So the head stays whole
 
 
@@ -43,6 +45,16 @@ class Matrices:
         self._outputs, self._inputs = slice(rows.start, rows.stop), slice(columns.start, columns.stop)
         self._width, self._padding = len(columns), -len(columns) % GRAIN
         self.each = [rig.ops.new_matrix(len(rows), self._width + self._padding) for _ in range(shape[:-2].numel())]
+
+    def quantize(self, name: str) -> None:
+        """As the plan says. They are empty again."""
+        ops, outputs, inputs = self._rig.ops, self.each[0].outputs, self.each[0].inputs
+        role: Role = "end" if self._rig.shard.spec.vocab_size in self._sizes else "layer"
+        if _KEPT_EXACT.search(name):
+            role = "exact"
+        if coding := self._rig.plan.hold([name], range(inputs), role).coding:
+            ops.release([matrix.data for matrix in self.each])
+            self.each = [ops.new_coded_matrix(outputs, inputs, coding, bias=False, gated=False) for _ in self.each]
 
     def fill(self, weight: Tensor) -> None:
         for matrix, own in zip(self.each, weight.reshape(-1, *weight.shape[-2:]), strict=True):

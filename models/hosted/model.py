@@ -90,6 +90,12 @@ class HostedModel(Model):
         run = functools.partial(run_eagerly, self.ops, lambda batch: self(batch.tokens, batch, caches))
         trial.try_out(self.ops, run, tokens, expected, rows, card.context)
         self._trying = False
+        self._heads = [replace(heads, coded=rig.plan.cache) for heads in self._heads]
+        self.cache_layouts = [{n: h for n, h in enumerate(self._heads) if h.sheds == annex} for annex in (False, True)]
+        if rig.plan.kind:
+            for name, held in self._matrices.items():
+                held.quantize(name)
+            self.plan_refill(Checkpoint(card.headers), card.headers.keys())()
 
     def _take_weights(self, rig: Rig, tokens: list[int]) -> Tensor:
         """Gives the logits of the run that shows how each is used."""
@@ -134,9 +140,7 @@ class HostedModel(Model):
             raise StartupError("none of its layers uses transformers' attention interface")
         spec = as_surveyed(self.shard.spec, [heads.window for heads in found], self.shard.layout.parts)
         self.shard = Shard(spec, self.shard.layout, self.shard.rank)
-        found = [replace(heads, sheds=self.ops.sheds and bool(heads.window)) for heads in found]
-        self.cache_layouts = [{n: h for n, h in enumerate(found) if h.sheds == annex} for annex in (False, True)]
-        return found
+        return [replace(heads, sheds=self.ops.sheds and bool(heads.window)) for heads in found]
 
     def _run(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Callable[..., Tensor]) -> Tensor:
         given = {"input_ids": tokens[None].long(), "position_ids": positions[None].long(), "use_cache": False}

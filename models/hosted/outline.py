@@ -65,6 +65,7 @@ def check_settings(config: EngineConfig, kind: str) -> None:
         "--enable-expert-parallel": layout.expert_parallel,
         "--prefill-tensor-parallel-size": config.mixes_layouts,
         "--cpu-offload-gb": config.cpu_offload_gb,
+        "--calibration": config.calibration,
         "--convert": config.convert not in ("auto", "none"),
     }
     for flag in filter(asked.get, asked):

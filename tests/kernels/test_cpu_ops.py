@@ -9,18 +9,8 @@ from shoal.configs.engine import StartupError
 from shoal.kernels.backend import Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.cpu.backend import CpuBackend
-from shoal.kernels.cpu.native import PATHS, runnable_paths
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.shapes import Gate, Heads, Recurrence, Routing
-
-
-@pytest.fixture(params=[(isa, dtype) for isa in PATHS for dtype in (torch.float32, torch.bfloat16)], ids=str)
-def cpu(request):
-    isa, dtype = request.param
-    if isa not in runnable_paths():
-        pytest.skip(f"this CPU cannot run {isa}")
-    torch.manual_seed(0)
-    return CpuBackend(dtype, isa, threads=3)
 
 
 def assert_close(cpu, actual, expected):

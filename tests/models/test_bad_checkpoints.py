@@ -44,7 +44,7 @@ def test_a_missing_shard(tmp_path):
     [
         ({"model_type": "gpt2"}, "'gpt2' cannot be served"),
         ({"hidden_act": "gelu"}, "'gelu' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
         ({"rope_parameters": {"rope_type": "spiral"}}, "'spiral' is not supported"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor'"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

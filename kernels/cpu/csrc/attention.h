@@ -3,6 +3,7 @@
 // A bundle is neighbouring rows that read the same pages: a chunk of one prompt, or sequences with a
 // common prefix. Its rows and all the query heads of a KV head read each shared split once.
 #pragma once
+#include <memory>
 #include <vector>
 
 #include "split.h"
@@ -12,7 +13,7 @@ struct Attention : Op {
   using Op::Op;
   Array<const Act<T>> queries = arg();
   Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
-  Cache<T> cache{arg(), arg()};
+  Cache<T> cache{arg(), arg(), arg()};
   float scale = arg(), soft_cap = arg();  // 0 for no cap
   int window = arg();  // 0 for none
   int causal = arg();
@@ -131,11 +132,39 @@ struct Attention : Op {
       std::fill_n(ranges + total, group,
                   Range{std::max(visible(r).begin - split * SPLIT, 0), std::min(visible(r).end - split * SPLIT, SPLIT)});
     const SplitPages pages = pages_of(rows.end - 1, split, head);
+    if (!cache.kind) return attend_pages(cache, pages, next, total, ranges, gathered, totals);
+    Range keys{SPLIT, 0};
+    for (int q = 0; q < total; q += group)
+      if (!ranges[q].empty()) keys = {std::min(keys.begin, ranges[q].begin), std::max(keys.end, ranges[q].end)};
+    static constexpr int32_t IN_TURN[SPLIT_PAGES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    attend_pages(expanded(pages, keys, next), {IN_TURN, pages.count, 0}, {}, total, ranges, gathered, totals);
+  }
+
+  // Those keys of a coded split, in a plain cache that is the thread's own.
+  Cache<Act<T>> expanded(SplitPages pages, Range keys, SplitPages next) const {
+    struct alignas(64) Room {
+      Act<T> numbers[2 * SPLIT * MAX_HEAD];
+    };
+    thread_local const auto room = std::make_unique<Room>();
+    const Cache<Act<T>> plain{{room->numbers, nullptr, SPLIT_PAGES, 2 * PAGE * size, 2 * PAGE * size}, size};
+    const SubnormalInputs mode;
+    for (int page = keys.begin / PAGE; page * PAGE < keys.end; ++page) {
+      const bool last = page + 1 >= pages.count;
+      const float* ahead = last && next.count ? cache.scales(next.ids[0], next.head) : cache.scales(pages.ids[page + !last], pages.head);
+      const auto expand = cache.kind == Coding::FP8 ? &Cache<T>::template expand<Act<T>, true> : &Cache<T>::template expand<Act<T>, false>;
+      (cache.*expand)(pages.ids[page], pages.head, std::min(PAGE, keys.end - page * PAGE), reinterpret_cast<Word*>(plain.keys(page, 0)), ahead);
+    }
+    return plain;
+  }
+
+  template <class Stored>
+  void attend_pages(const Cache<Stored>& from, SplitPages pages, SplitPages next, int total, const Range* ranges,
+                    const Act<T>* gathered, Partial* totals) const {
     for (int t = 0, tiles = ceil_div(total, TILE_ROWS); t < tiles; ++t) {
       const int first = part_start(total, tiles, t);
       with_constant<TILE_ROWS>(part_start(total, tiles, t + 1) - first, [&](auto height) {
         Partial results[height];
-        SplitAttention<T, height>(cache, pages, t + 1 == tiles ? next : SplitPages{})
+        SplitAttention<Stored, height>(from, pages, t + 1 == tiles ? next : SplitPages{})
             .run(gathered + first * size, ranges + first, scale, soft_cap, results);
         for (int q = 0; q < height; ++q) totals[first + q].fold(results[q], size);
       });

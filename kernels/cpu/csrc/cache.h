@@ -2,7 +2,10 @@
 //
 // A page holds 16 tokens. For each KV head it has the keys as [words along the head][16 tokens],
 // then the values as [words along the tokens][head]: each is the right operand of a `Tile`.
+//
+// A coded page has the same with four bytes in a word, after a float32 scale for each key and then each value.
 #pragma once
+#include "coding.h"
 #include "norm.h"
 
 constexpr int PAGE = 16, MAX_HEAD = 256;
@@ -10,11 +13,57 @@ constexpr int PAGE = 16, MAX_HEAD = 256;
 template <class T>
 struct Cache {
   Array<T> pages;
-  int head_size;
+  int head_size, kind = Coding::PLAIN;
 
-  int heads() const { return pages.cols / (2 * PAGE * head_size); }
+  int head_stride() const { return kind ? 2 * PAGE * (4 + head_size) / sizeof(T) : 2 * PAGE * head_size; }
+  int heads() const { return pages.cols / head_stride(); }
   T* keys(int page, int head) const { return pages.row(page) + head * 2 * PAGE * head_size; }
   T* values(int page, int head) const { return keys(page, head) + PAGE * head_size; }
+
+  float* scales(int page, int head) const { return reinterpret_cast<float*>(pages.row(page) + head * head_stride()); }
+  Word* codes(int page, int head) const { return reinterpret_cast<Word*>(scales(page, head) + 2 * PAGE); }
+
+  void encode(int page, int head, int token, const float* key, const float* value) const {
+    uint8_t bytes[MAX_HEAD];
+    scales(page, head)[token] = encode(key, bytes);
+    for (int i = 0; i < head_size; i += 4) codes(page, head)[i / 4 * PAGE + token] = read<Word>(bytes + i);
+    scales(page, head)[PAGE + token] = encode(value, bytes);
+    uint8_t* to = reinterpret_cast<uint8_t*>(codes(page, head) + (PAGE / 4 + token / 4) * head_size) + token % 4;
+    for (int i = 0; i < head_size; ++i) to[4 * i] = bytes[i];
+  }
+
+  float encode(const float* x, uint8_t* bytes) const {
+    const float most = kind == Coding::FP8 ? FP8_MOST : 127, peak = largest(x, head_size), inverse = most / peak;
+    store_bytes(bytes, head_size, [&](int i) {
+      return kind == Coding::FP8 ? to_fp8(load(x + i) * inverse) : as_ints(rounded(load(x + i) * inverse));
+    });
+    return peak / most;
+  }
+
+  // One head of a coded page, to a plain one. Values after its first `tokens` become zero. It fetches `ahead` meanwhile.
+  template <class Out, bool FP8>
+  __attribute__((noinline)) void expand(int page, int head, int tokens, Word* to, const float* ahead) const {
+    constexpr int ROWS = 4 / PER_WORD<Out>;
+    const float* own = scales(page, head);
+    const Word* from = codes(page, head);
+    auto level = [](Words codes, int nth) { return FP8 ? from_fp8(codes, nth) : from_int8(codes, nth); };
+    prefetch(ahead), prefetch(ahead + PAGE), ahead += 2 * PAGE;
+    Floats gains[PAGE / LANES];
+    UNROLL for (int v = 0; v < PAGE / LANES; ++v) gains[v] = load(own + v * LANES) * (FP8 ? FP8_GAIN : 1);
+    for (int w = 0; w < head_size / 4; ++w, from += PAGE, to += ROWS * PAGE, ahead += PAGE) {
+      prefetch(ahead);
+      UNROLL for (int v = 0; v < PAGE / LANES; ++v)
+        store_four<Out>(to + v * LANES, PAGE, [&, codes = read<Words>(from + v * LANES)](int nth) { return level(codes, nth) * gains[v]; });
+    }
+    for (int token = 0; token < tokens; token += 4, from += head_size, to += ROWS * head_size) {
+      float each[4];
+      UNROLL for (int nth = 0; nth < 4; ++nth) each[nth] = token + nth < tokens ? own[PAGE + token + nth] * (FP8 ? FP8_GAIN : 1) : 0;
+      for (int i = 0; i < head_size; i += LANES, ahead += LANES) {
+        prefetch(ahead);
+        store_four<Out>(to + i, head_size, [&, codes = read<Words>(from + i)](int nth) { return level(codes, nth) * each[nth]; });
+      }
+    }
+  }
 };
 
 // `angles` is cosines, then sines; element i turns with element i + size / 2.
@@ -37,7 +86,7 @@ struct RopeStore : RowOp {
   Array<const int32_t> positions = arg(), slots = arg();
   Array<const float> rotations = arg(), q_norm = arg(), k_norm = arg();
   float eps = arg();
-  Cache<T> cache{arg(), rotations.cols};
+  Cache<T> cache{arg(), rotations.cols, arg()};
   Array<Act<T>> queries = arg();
 
   int rows() const override { return qkv.rows(); }
@@ -55,6 +104,12 @@ struct RopeStore : RowOp {
     const bool clear_next = token % P < P - 1 && (r + 1 == rows() || slots[r + 1] != slots[r] + 1);
     for (int head = 0; head < heads; ++head) {
       const float *key = qkv.row(r) + queries.cols + head * size, *value = key + heads * size;
+      if (cache.kind) {
+        alignas(64) float turned[MAX_HEAD];
+        rotate(key, k_norm.data, angles, turned);
+        cache.encode(page, head, token, turned, value);
+        continue;
+      }
       alignas(64) T rounded[MAX_HEAD];
       rotate(key, k_norm.data, angles, rounded);
       T* to = cache.keys(page, head) + token * P;

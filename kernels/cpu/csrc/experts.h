@@ -17,9 +17,12 @@ struct Experts : Op {
   Array<const T> pool = arg();
   int inner_width = arg(), biased = arg();
   GateRule gate{arg};
-  Array<Act<T>> inner = arg(), out = arg();  // both have a piece for each column of `slots`
+  Coding up_coding{arg}, down_coding{arg};
+  Array<const Act<T>> factor = arg();  // `x`, or that rounded
+  // These have a piece for each column of `slots`. The second is the first, unless the way down rounds.
+  Array<Act<T>> inner = arg(), inner_factor = arg(), out = arg();
 
-  enum Stage { SORT, UP, DOWN };
+  enum Stage { SORT, UP, ROUND, DOWN };
   static constexpr int READ_COST = 3;  // reading a panel takes about as long as multiplying this many rows by it
 
   // Neighbours in `pairs` that have the same expert.
@@ -29,21 +32,23 @@ struct Experts : Op {
     int cost() const { return std::max(rows, READ_COST); }
   };
   const int top_k = slots.cols, width = x.cols;
+  const int64_t up_panel = PANEL * up_coding.line_size<T>(width), down_panel = PANEL * down_coding.line_size<T>(inner_width);
   std::vector<int> pairs, ends;  // row * top_k + choice, by slot; and where each slot's pairs end
   std::vector<Block> blocks;
   int64_t total_cost = 0;
   int tasks = 0;
 
-  int stages() const override { return 3; }
+  int stages() const override { return 4; }
 
   // The routing is not known yet, so each task stands for an equal share of whatever the work will be.
   int plan(int stage, int threads) override {
     tasks = threads == 1 ? 1 : std::min<int64_t>(32 * threads, int64_t(slots.rows()) * top_k * panels(UP));
-    return stage == SORT ? 1 : tasks;
+    return stage == SORT ? 1 : stage == ROUND ? down_coding.rounds() * std::min(tasks, slots.rows()) : tasks;
   }
 
   void run(int stage, int task) override {
     if (stage == SORT) return sort();
+    if (stage == ROUND) return round_inner(task, std::min(tasks, slots.rows()));
     const int count = panels(stage);
     const int64_t begin = total_cost * count * task / tasks, end = total_cost * count * (task + 1) / tasks;
     for (const Block& block : blocks) {
@@ -91,8 +96,12 @@ struct Experts : Op {
     return of.row(index / top_k) + index % top_k * (of.cols / top_k);
   }
 
-  const T* biases(const Block& block) const {
-    return pool.row(cells[block.own]) + int64_t(2 * width + panels(DOWN) * PANEL) * inner_width;
+  const T* way_down(const Block& block) const { return pool.row(cells[block.own]) + panels(UP) * up_panel; }
+  const T* biases(const Block& block) const { return way_down(block) + panels(DOWN) * down_panel; }
+
+  void round_inner(int task, int count) const {
+    for (size_t i = pairs.size() * task / count; i < pairs.size() * (task + 1) / count; ++i)
+      round_row(piece(inner, i), inner_width, down_coding.step(), nullptr, nullptr, reinterpret_cast<uint8_t*>(piece(inner_factor, i)));
   }
 
   static INLINE void add(Product<T>& product, auto address_of_row) {
@@ -102,12 +111,12 @@ struct Experts : Op {
   }
 
   void up(const Block& block, int begin, int end) const {
-    Product<T> product(block.rows, width, [&](int r) { return x.row(pairs[block.first + r] / top_k); });
+    Product<T> product(up_coding, block.rows, width, [&](int r) { return factor.row(pairs[block.first + r] / top_k); });
     Act<T>* to[Product<T>::MAX_ROWS];
     for (int r = 0; r < block.rows; ++r) to[r] = piece(inner, block.first + r);
     const bool lifted = lift(block.first);
     for (int panel = begin; panel < end; ++panel) {
-      product.multiply(pool.row(cells[block.own]) + int64_t(panel) * PANEL * width);
+      product.multiply(pool.row(cells[block.own]) + panel * up_panel);
       if (biased) add(product, [&](int) { return biases(block) + panel * PANEL; });
       if (lifted) add(product, [&](int r) { return lift(block.first + r) + panel * PANEL; });
       for (int r = 0; r < block.rows; ++r)
@@ -117,11 +126,11 @@ struct Experts : Op {
   }
 
   void down(const Block& block, int begin, int end) const {
-    Product<T> product(block.rows, inner_width, [&](int r) { return piece(inner, block.first + r); });
+    Product<T> product(down_coding, block.rows, inner_width, [&](int r) { return piece(inner_factor, block.first + r); });
     Act<T>* to[Product<T>::MAX_ROWS];
     for (int r = 0; r < block.rows; ++r) to[r] = piece(out, pairs[block.first + r]);
     for (int panel = begin; panel < end; ++panel) {
-      product.multiply(pool.row(cells[block.own]) + int64_t(2 * width + panel * PANEL) * inner_width);
+      product.multiply(way_down(block) + panel * down_panel);
       if (biased) add(product, [&](int) { return biases(block) + 2 * inner_width + panel * PANEL; });
       for (int r = 0; r < block.rows; ++r)
         for (int i = 0; i < std::min(PANEL, width - panel * PANEL); i += LANES)

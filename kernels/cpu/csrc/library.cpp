@@ -25,6 +25,8 @@ std::unique_ptr<Op> make(Arguments arguments) {
 template <class T>
 const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"pack", make<Pack<T>>},
+    {"quantize", make<Quantize<T>>},
+    {"round_rows", make<RoundRows<T>>},
     {"embed", make<Embed<T>>},
     {"rms_norm", make<RmsNorm<T>>},
     {"select", make<Select>},

@@ -2,9 +2,9 @@
 //
 // A weight [outputs, inputs] is stored as panels of 32 outputs, each [words along the inputs][32].
 // A gated weight's panel holds 16 gate outputs, then the 16 matching up outputs.
+// Quantized lines are woven into panels in the same way, word by word.
 #pragma once
-#include "op.h"
-#include "tile.h"
+#include "rounded.h"
 
 constexpr int PANEL = 32;
 
@@ -27,19 +27,17 @@ struct Pack : Op {
       const int first = gated ? half * (weight.rows() / 2) + panel * HALF : panel * PANEL + half * HALF;
       const int rows = std::clamp(weight.rows() - first, 0, HALF);
       Word* to = reinterpret_cast<Word*>(panels.row(panel)) + half * HALF;
-      if (rows == HALF) {
+      int w = 0;
+      for (; rows == HALF && w + 4 <= words; w += 4) {
         const Word* from = reinterpret_cast<const Word*>(weight.row(first));
-        for (int w = 0; w < words; w += 4) {
-          for (int lane = 0; lane < HALF; lane += 4) {
-            __builtin_prefetch(from + (HALF << (gated ? 0 : 1)) * words + w * HALF + lane * 4);  // of the next panel
-            transpose(from + lane * words + w, words, to + w * PANEL + lane);
-          }
+        for (int lane = 0; lane < HALF; lane += 4) {
+          __builtin_prefetch(from + (HALF << (gated ? 0 : 1)) * words + w * HALF + lane * 4);  // of the next panel
+          transpose(from + lane * words + w, words, to + w * PANEL + lane);
         }
-      } else {
-        for (int w = 0; w < words; ++w)
-          for (int lane = 0; lane < HALF; ++lane)
-            to[w * PANEL + lane] = lane < rows ? read<Word>(weight.row(first + lane) + w * PER_WORD<T>) : 0;
       }
+      for (; w < words; ++w)
+        for (int lane = 0; lane < HALF; ++lane)
+          to[w * PANEL + lane] = lane < rows ? read<Word>(weight.row(first + lane) + w * PER_WORD<T>) : 0;
     }
   }
 
@@ -63,6 +61,7 @@ struct Embed : RowOp {
   using RowOp::RowOp;
   Array<const int32_t> tokens = arg();
   Array<const T> panels = arg();
+  Coding coding{arg};
   int first = arg(), count = arg();  // the tokens that the table has
   float scale = arg();
   Array<float> out = arg();
@@ -73,28 +72,93 @@ struct Embed : RowOp {
     constexpr int P = PER_WORD<T>;
     const int own = tokens[r] - first;
     if (own < 0 || own >= count) return std::fill(out.row(r), out.row(r) + out.cols, 0.f);
+    if (coding.kind) {
+      const SubnormalInputs mode;
+      const Word* head = reinterpret_cast<const Word*>(panels.row(own / PANEL)) + own % PANEL / LANES * LANES;
+      return coding.decode(head, PANEL, own % LANES, out.cols, scale, out.row(r));
+    }
     const T* from = panels.row(own / PANEL) + own % PANEL * P;
     for (int i = 0; i < out.cols; ++i) out.row(r)[i] = widen(from[i / P * P * PANEL + i % P]) * scale;
   }
 };
 
-// A block of rows, wherever each lies, times one panel after another.
+// A block of rows, wherever each lies, times one panel after another. They are rounded ones, if the coding rounds.
 template <class T>
 struct Product {
   static constexpr int MAX_ROWS = 16 * TILE_ROWS;
   static constexpr int CHUNK_WORDS = 1024;   // 128 KiB of a panel stays in L2 while the rows pass
   static constexpr int STREAM_AHEAD = 2048;  // bytes
+  static constexpr int FP8_CHUNK = 128;      // inputs, which stay in L1 once they are expanded
 
-  const int rows, words;
+  const Coding& coding;
+  const int rows, inputs;
   const Act<T>* left[MAX_ROWS];
   alignas(64) float sums[MAX_ROWS][PANEL];
 
-  Product(int rows, int inputs, auto address_of_row) : rows(rows), words(inputs / PER_WORD<T>) {
+  Product(const Coding& coding, int rows, int inputs, auto address_of_row) : coding(coding), rows(rows), inputs(inputs) {
     for (int r = 0; r < rows; ++r) left[r] = address_of_row(r);
   }
 
   void multiply(const T* panel) {
-    const int tiles = ceil_div(rows, TILE_ROWS);
+    if (!coding.kind) return multiply_plain(panel);
+    const Word* head = reinterpret_cast<const Word*>(panel);
+    const int per_word = coding.nibbles() ? 8 : 4, size = coding.rounds() ? CHUNK_WORDS * per_word : FP8_CHUNK;
+    for (int input = 0; input < inputs; input += size) {
+      const Word* codes = head + int64_t(coding.head_words(inputs) + input / per_word) * PANEL;
+      const CodedChunk chunk{coding, head, codes, input, std::min(input + size, inputs)};
+      coding.rounds() ? multiply_rounded(chunk, (chunk.end - input) / per_word) : multiply_fp8(chunk);
+    }
+  }
+
+  // It fetches as `multiply_plain` does, and fast enough to cover the next panel's scales too.
+  void multiply_rounded(const CodedChunk& chunk, int words) {
+    const int tiles = ceil_div(rows, ROUNDED_ROWS), head = chunk.end == inputs ? coding.head_words(inputs) : 0;
+    const int pace = ceil_div((words + head) * PANEL * sizeof(Word), words * tiles);
+    const char* ahead = reinterpret_cast<const char*>(chunk.codes) + (tiles == 1 ? STREAM_AHEAD : words * PANEL * sizeof(Word));
+    for (int t = 0; t < tiles; ++t) {
+      const int row = part_start(rows, tiles, t);
+      run_rounded<PANEL>(part_start(rows, tiles, t + 1) - row, reinterpret_cast<const uint8_t* const*>(left + row), chunk,
+                         sums[row], ahead + t * pace * words, pace);
+    }
+  }
+
+  void multiply_fp8(const CodedChunk& chunk) {
+    constexpr int P = PER_WORD<Act<T>>;
+    alignas(64) Word expanded[FP8_CHUNK / P * PANEL];
+    {
+      const SubnormalInputs mode;
+      expand(chunk, expanded);
+    }
+    const char* ahead = reinterpret_cast<const char*>(chunk.codes) + FP8_CHUNK * PANEL + STREAM_AHEAD;
+    for (int t = 0, tiles = ceil_div(rows, TILE_ROWS), pace = PANEL * P / tiles; t < tiles; ++t) {
+      const int row = part_start(rows, tiles, t), words = (chunk.end - chunk.begin) / P;
+      with_constant<TILE_ROWS>(part_start(rows, tiles, t + 1) - row, [&](auto height) {
+        Product<Act<T>>::template run_tile<height>(left + row, chunk.begin / P, expanded, words, sums[row],
+                                                   ahead + t * pace * words, pace);
+      });
+    }
+  }
+
+  __attribute__((noinline)) static void expand(const CodedChunk& chunk, Word* to) {
+    const Word* from = chunk.codes;
+    for (int input = chunk.begin, group = input / chunk.coding.group; input < chunk.end; ++group) {
+      Floats scales[PANEL / LANES];
+      UNROLL for (int v = 0; v < PANEL / LANES; ++v)
+        scales[v] = chunk.coding.scale_of(chunk.head + v * LANES, PANEL, group).scale * FP8_GAIN;
+      for (const int end = std::min(chunk.end, (group + 1) * chunk.coding.group); input < end; input += 4) {
+        const char* ahead = reinterpret_cast<const char*>(from) + STREAM_AHEAD;
+        prefetch(ahead), prefetch(ahead + 64);
+        UNROLL for (int v = 0; v < PANEL / LANES; ++v) {
+          const Words codes = read<Words>(from + v * LANES);
+          store_four<Act<T>>(to + v * LANES, PANEL, [&](int nth) { return from_fp8(codes, nth) * scales[v]; });
+        }
+        from += PANEL, to += 4 / PER_WORD<Act<T>> * PANEL;
+      }
+    }
+  }
+
+  void multiply_plain(const T* panel) {
+    const int tiles = ceil_div(rows, TILE_ROWS), words = inputs / PER_WORD<T>;
     for (int word = 0; word < words; word += CHUNK_WORDS) {
       const int count = std::min(CHUNK_WORDS, words - word);
       const Word* chunk = reinterpret_cast<const Word*>(panel) + int64_t(word) * PANEL;
@@ -134,6 +198,20 @@ struct Product {
   }
 };
 
+// The first step of a product that rounds. Its result is typed as an activation only so that both go the same ways.
+template <class T>
+struct RoundRows : RowOp {
+  using RowOp::RowOp;
+  Array<const Act<T>> x = arg();
+  int step = arg();
+  Array<const int32_t> order = arg();
+  Array<const float> gains = arg();
+  Array<Act<T>> out = arg();
+
+  int rows() const override { return x.rows(); }
+  void run_row(int r) override { round_row(x.row(r), x.cols, step, order.data, gains.data, reinterpret_cast<uint8_t*>(out.row(r))); }
+};
+
 // With BY_HEAD, each run of panels has its own run of the inputs, and the result is an activation.
 enum class Finish { STORE, ADD, GATE, BY_HEAD };
 
@@ -143,7 +221,9 @@ struct Linear : Op {
   using Op::Op;
   Array<const Act<T>> x = arg();
   Array<const T> panels = arg();
+  Coding coding{arg};
   Array<const float> bias = arg();  // in the panels' order
+  int inputs = arg();
   Array<std::conditional_t<FINISH == Finish::GATE || FINISH == Finish::BY_HEAD, Act<T>, float>> out = arg();
 
   int blocks = 0;
@@ -156,9 +236,8 @@ struct Linear : Op {
   void run(int, int task) override {
     const int block = task / panels.rows(), panel = task % panels.rows();
     const int first = part_start(x.rows(), blocks, block), rows = part_start(x.rows(), blocks, block + 1) - first;
-    const int inputs = panels.cols / PANEL;
     const int head = FINISH == Finish::BY_HEAD ? panel / (panels.rows() / (x.cols / inputs)) : 0;
-    Product<T> product(rows, inputs, [&](int r) { return x.row(first + r) + head * inputs; });
+    Product<T> product(coding, rows, inputs, [&](int r) { return x.row(first + r) + head * inputs; });
     product.multiply(panels.row(panel));
     for (int r = 0; r < rows; ++r) finish(product.sums[r], panel, first + r);
   }

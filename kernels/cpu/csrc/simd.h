@@ -120,17 +120,20 @@ INLINE bool any_above(Floats a, Floats b) {
 #endif
 }
 
+// Each run of `half` lanes changes places with its neighbour.
+INLINE Floats swapped(Floats v, int half) {
+#if defined(__clang__)
+  Floats partner;
+  for (int i = 0; i < LANES; ++i) partner[i] = v[i ^ half];
+  return partner;
+#else
+  return __builtin_shuffle(v, lane_numbers() ^ half);
+#endif
+}
+
 // Combines the lanes as a balanced tree.
 INLINE float reduce(Floats v, auto combine) {
-  UNROLL for (int half = LANES / 2; half; half /= 2) {
-#if defined(__clang__)
-    Floats partner;
-    for (int i = 0; i < LANES; ++i) partner[i] = v[i ^ half];
-#else
-    const Floats partner = __builtin_shuffle(v, lane_numbers() ^ half);
-#endif
-    v = combine(v, partner);
-  }
+  UNROLL for (int half = LANES / 2; half; half /= 2) v = combine(v, swapped(v, half));
   return v[0];
 }
 INLINE float lane_sum(Floats v) { return reduce(v, [](Floats a, Floats b) { return a + b; }); }
@@ -159,12 +162,17 @@ INLINE void prefetch(const void* address) { __builtin_prefetch(address, 0, 2); }
 INLINE void relax() { _mm_pause(); }
 
 // Every thread rounds to nearest and flushes subnormals, whatever the process had set.
-struct FixedFloatMode {
+template <unsigned MODE>
+struct FloatMode {
   const unsigned saved = _mm_getcsr();
-  FixedFloatMode() { _mm_setcsr(0x9fc0); }
-  ~FixedFloatMode() { _mm_setcsr(saved); }
+  FloatMode() { _mm_setcsr(MODE); }
+  ~FloatMode() { _mm_setcsr(saved); }
 };
+using FixedFloatMode = FloatMode<0x9fc0>;
+// But for reading fp8. The compiler knows of no modes, so what runs in this one must not be inlined.
+using SubnormalInputs = FloatMode<0x9f80>;
 #else
 INLINE void relax() {}
 struct [[maybe_unused]] FixedFloatMode {};
+using SubnormalInputs = FixedFloatMode;
 #endif

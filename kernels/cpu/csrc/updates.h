@@ -141,13 +141,14 @@ struct AdaptedExperts : Experts<T> {
   Array<const int32_t> experts = arg();
   Array<float> lifts = arg();  // a piece for each pair, in sorted order
 
-  enum Stage { SORT, LIFT, UP, DOWN, LOWER };
+  enum Stage { SORT, LIFT, UP, ROUND, DOWN, LOWER };
 
-  int stages() const override { return 5; }
+  int stages() const override { return 6; }
+  int plan(int stage, int threads) override { return Plain::plan(stage == SORT ? Plain::SORT : stage == ROUND ? Plain::ROUND : Plain::UP, threads); }
 
   void run(int stage, int task) override {
     if (stage == SORT) return Plain::run(Plain::SORT, task);
-    if (stage == UP || stage == DOWN) return Plain::run(stage == UP ? Plain::UP : Plain::DOWN, task);
+    if (stage != LIFT && stage != LOWER) return Plain::run(stage - UP + Plain::UP, task);
     for (size_t i = task; i < this->blocks.size(); i += this->tasks) {
       const auto& block = this->blocks[i];
       if (stage == LIFT)

@@ -1,0 +1,163 @@
+"""Quantized checkpoints as they are published, against transformers on their dequantized weights."""
+
+import json
+import random
+from dataclasses import replace
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from shoal.actors.weights.archive import Version
+from shoal.actors.weights.decrees import Regime
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine.engine import Engine
+from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.coding import Coding
+from shoal.kernels.reference.backend import ReferenceBackend
+from shoal.models.card import read_card
+from shoal.models.headers import Mapped
+from shoal.models.layers import Linear
+from shoal.models.quantized.packed import leading_floats
+from tests.support.checkpoints import TINY_VOCAB, edit_json, logprobs, oracle_logprobs, tiny_checkpoint
+from tests.support.engines import new_engine, run
+from tests.support.groups import Ranks
+from tests.support.holders import SMALL, Bench, answer
+from tests.support.lanes import scene
+from tests.support.quantized import ONE_LAYER, published
+
+SCORED = Request("r", random.Random(0).choices(range(256), k=60), SamplingParams(0, prompt_logprobs=0))
+WIDE = {"moe_intermediate_size": 96}
+CASES = {  # with the kind that the layers are then held in
+    ("gptq", "llama"): "int4",
+    ("awq", "llama"): "int4",
+    ("modelopt", "llama"): "fp4",
+    ("fp8", "llama"): "fp8",
+    ("fp8", "deepseek_v3"): "fp8",
+    ("mxfp4", "gpt_oss"): "fp4",
+    ("W4A16", "phi3"): "int4",
+    ("W4A16_ASYM", "qwen3_moe"): "int4",
+    ("W8A16", "glm4"): "int8",
+    ("W8A8", "qwen3_5_text"): "int8",
+    ("FP8", "llama"): "fp8",
+    ("FP8_DYNAMIC", "llama"): "fp8",
+    ("FP8_BLOCK", "llama"): "fp8",
+    ("NVFP4A16", "llama"): "fp4",
+    ("MXFP4A16", "llama"): "fp4",
+}
+
+
+def make(folder, scheme, family="llama"):
+    return published(folder, scheme, family, **WIDE if family == "qwen3_moe" else {})
+
+
+def distances(outputs, oracle):
+    scores = torch.tensor([score.logprob for score in outputs["r"][0].start.prompt_scores])
+    return (scores - oracle_logprobs(oracle, SCORED.prompt, TINY_VOCAB)).abs()
+
+
+def codings(model):
+    dense = [module.matrix.coding for module in model.weighted() if isinstance(module, Linear)]
+    return {*dense, *(model.experts.pool.codings if model.experts else ())} - {None}
+
+
+@pytest.mark.parametrize(("scheme", "family"), CASES)
+def test_a_format_keeps_its_codes_and_gives_the_dequantized_model(tmp_path, monkeypatch, scheme, family):
+    folder, oracle = make(tmp_path, scheme, family)
+    engine = new_engine(folder, **SMALL)
+    assert {coding.kind for coding in codings(engine.runner.model)} == {CASES[scheme, family]}
+    assert distances(run(engine, SCORED), oracle).median() < (0.15 if family == "qwen3_5_text" else 0.05)
+    # With activations left as they are, only the libraries' own rounding to 16 bits is left.
+    monkeypatch.setattr(Coding, "rounds", False)
+    exact = distances(run(new_engine(folder, ReferenceBackend(torch.float32), **SMALL), SCORED), oracle)
+    assert exact.max() < (0.05 if "NVFP4" in scheme or scheme == "modelopt" else 0.005)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "family", "layout"),
+    [
+        ("gptq", "llama", {}),
+        ("W4A16_ASYM", "qwen3_moe", {"enable_expert_parallel": True}),
+        pytest.param("mxfp4", "gpt_oss", {}, marks=pytest.mark.long),
+        pytest.param("FP8_BLOCK", "llama", {}, marks=pytest.mark.long),
+    ],
+)
+def test_on_two_ranks(tmp_path, scheme, family, layout):
+    folder, oracle = make(tmp_path, scheme, family)
+    with Ranks(folder, tensor_parallel_size=2, **layout) as ranks:
+        assert distances(ranks.run(SCORED), oracle).median() < 0.05
+
+
+def test_another_kind_can_be_asked_for_and_the_same_kind_keeps_the_codes(tmp_path):
+    folder, _ = make(tmp_path, "awq")
+    assert codings(new_engine(folder, quantization="int4").runner.model) == {Coding("int4", 32), Coding("int8", 64)}
+    assert {own.kind for own in codings(new_engine(folder, quantization="fp8").runner.model)} == {"fp8", "int8"}
+
+
+def test_modelopt_may_describe_itself_in_a_file_of_its_own(tmp_path):
+    folder, _ = make(tmp_path, "modelopt")
+    expected = answer(new_engine(folder, **SMALL))
+    edit_json(folder / "config.json", quantization_config=None)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "NVFP4"}}))
+    assert answer(new_engine(folder, **SMALL)) == expected
+
+
+@pytest.mark.parametrize(("scheme", "family"), [("gptq", "llama"), ("mxfp4", "gpt_oss")])
+@scene
+async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_back(tmp_path, scheme, family):
+    folder, dequantized = make(tmp_path, scheme, family)
+    new = tiny_checkpoint(
+        tmp_path / "new", family, seed=1, **ONE_LAYER if scheme == "gptq" else {"intermediate_size": 192}
+    )
+    one = "model.layers.0." + ("self_attn.k_proj.weight" if scheme == "gptq" else "mlp.experts.down_proj")
+    async with Bench(folder, tmp_path) as bench:
+        first, answers = bench.archive.saved.current, [bench.answer()]
+        expected = dequantized.state_dict()[one].flatten()
+        assert leading_floats(Mapped(), bench.card.headers[one], len(expected)) == pytest.approx(expected, abs=1e-3)
+        for weights in ({one: new.state_dict()[one]}, new):
+            await bench.push(weights)
+            fresh = Engine(bench.archive.locate(bench.config))
+            answers.append(bench.answer())
+            assert answers[-1] == answer(fresh) and answers[-1] not in answers[:-1]
+            assert fresh.runner.model_hash == bench.engine.runner.model_hash
+            assert codings(fresh.runner.model) == codings(bench.engine.runner.model)
+        scored = replace(SCORED, sampling=replace(SCORED.sampling, max_tokens=1, logprobs=0))
+        wanted = oracle_logprobs(new, SCORED.prompt, TINY_VOCAB)
+        assert (logprobs(run(bench.engine, scored)["r"])[:-1] - wanted).abs().median() < 0.3
+        bench.archive.save(current=Version("back", first.manifest))
+        await bench.holder.prepare(bench.engine.runner, Regime(bench.stance, bench.store, coming=first.manifest))
+        await bench.take(manifest=first.manifest)
+        assert bench.answer() == answers[0]
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"quant_method": "bitsandbytes"}, "quantized with 'bitsandbytes' are not supported"),
+        ({"bits": 3}, "gptq checkpoints with bits 3"),
+        ({"bits": 8}, "its quantization implies"),
+        ({"group_size": "many"}, "does not fit its quantization_config"),
+        ({"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),
+        ({"quant_method": "awq", "version": "gemv"}, "awq checkpoints with version 'gemv'"),
+        ({"quant_method": "compressed-tensors", "format": "marlin-24"}, "format 'marlin-24'"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"u": 1}}, "transforms"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A8_AWQ"}, "quant_algo 'w4a8_awq'"),
+        ({"quant_method": "fp8"}, "has type I32"),
+    ],
+)
+def test_what_is_not_known_is_refused_by_name(tmp_path, changes, cause):
+    folder, _ = make(tmp_path, "gptq")
+    scheme = json.loads((folder / "config.json").read_text())["quantization_config"]
+    edit_json(folder / "config.json", quantization_config=scheme | changes)
+    with pytest.raises(StartupError, match=cause):
+        read_card(EngineConfig(model=str(folder)))
+
+
+@pytest.mark.parametrize(("end", "cause"), [("g_idx", "32 inputs in each group"), ("bias", "the model lacks")])
+def test_a_spoiled_tensor_is_refused(tmp_path, end, cause):
+    folder, _ = make(tmp_path, "gptq")
+    tensors = load_file(folder / "model.safetensors")
+    tensors[f"model.layers.0.mlp.up_proj.{end}"][3] = 7
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    with pytest.raises(StartupError, match=cause):
+        new_engine(folder)
