@@ -29,7 +29,7 @@ from shoal.configs.layout import read_layout
 from shoal.configs.settings import ModelSettings
 from shoal.engine.channel import listen
 from shoal.engine.group import Meeting
-from shoal.engine.request import Stats, Work
+from shoal.engine.request import Drafts, Stats, Work
 from shoal.engine.stores.level import Readings
 from shoal.models.shard import Placement, Shard
 
@@ -123,6 +123,7 @@ class RankGroup:
             page_size=max((lane.page_size for lane in lanes), default=0),
             preemptions=sum(lane.preemptions for lane in lanes),
             work=functools.reduce(Work.plus, (lane.work for lane in lanes), Work()),
+            drafts=functools.reduce(Drafts.plus, (lane.drafts for lane in lanes), Drafts()),
         )
 
     def stores(self) -> Readings:

@@ -16,6 +16,7 @@ from shoal.configs.stores import anchored_store, read_store_urls
 from shoal.engine.stores.folder import make_folder
 from shoal.kernels.devices import find_device
 from shoal.models.card import read_card
+from shoal.models.drafting.card import OWN_HEAD, read_draft
 from shoal.models.shard import Shard
 
 
@@ -77,6 +78,8 @@ def _check(model: ModelSettings) -> ModelSettings:
     for layout in layouts:
         Shard(card.spec, layout, 0)
     Frontend(model, card)
+    if (draft := read_draft(model, card)) and draft.kind != OWN_HEAD:
+        model = replace(model, speculative=_anchored(model.speculative or ""))
     template = model.chat_template and str(Path(model.chat_template).expanduser().resolve())
     modules = tuple(f"{name}={_anchored(source)}" for name, source in model.adapters.items())
     processors = tuple(f"{name}={_anchored_code(source)}" for name, source in model.processor_sources.items())

@@ -53,6 +53,13 @@ class EngineConfig:
     kv_transport: Literal["tcp", "mooncake"] = setting(
         "tcp", "what carries KV pages between replicas; mooncake uses RDMA where there is any"
     )
+    speculative: str | None = setting(
+        None, "guess tokens ahead: ngram, mtp for the model's own head, or a draft model or EAGLE head", min_length=1
+    )
+    num_speculative_tokens: int = setting(8, "most guesses for a sequence in one step", ge=1, le=64)
+    speculative_length: Literal["adaptive", "fixed"] = setting(
+        "adaptive", "guess only as far as pays at the present load, or always as far as allowed"
+    )
     enforce_eager: bool = setting(False, "launch each kernel by itself, with no graph or recording")
     async_scheduling: bool | None = setting(None, "schedule a step while the one before runs; default: on for cuda")
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = setting(

@@ -244,6 +244,11 @@ def model_settings(values: Mapping[str, Any]) -> ModelSettings:
             raise StartupError(f"min-{pool}replicas ({limits[0]}) is above max-{pool}replicas ({limits[1]})")
     if not read_store_urls(model.kv_store) and model.kv_store_write != "through":
         raise StartupError("kv-store-write needs a kv-store")
+    if not model.speculative and (model.num_speculative_tokens, model.speculative_length) != (
+        EngineConfig.num_speculative_tokens,
+        EngineConfig.speculative_length,
+    ):
+        raise StartupError("num-speculative-tokens and speculative-length need speculative")
     if stray := set(model.pinned_loras) - model.adapters.keys():
         raise StartupError(f"pinned-loras has {min(stray)!r}, which is not among the lora-modules")
     return model

@@ -64,6 +64,10 @@ class Annex(PageIndex, ABC):
         """For the rows from `seq.computed`."""
 
     @abstractmethod
+    def take_ahead(self, seq: Sequence, places: Places, spare: int) -> Places:
+        """Adds the rows of its guesses to a chunk's. It lowers `seq.ahead` to what leaves that many pages."""
+
+    @abstractmethod
     def estate(self, seq: Sequence) -> tuple[int, list[int]]:
         """A position near its end, and the pages to go on from there, whose content up to it will not change."""
 
@@ -80,6 +84,9 @@ class Annex(PageIndex, ABC):
 
     def rewind(self, seq: Sequence) -> None:
         """After `seq.computed` has gone back by a row. It may have to go further."""
+
+    def settle(self, seq: Sequence) -> None:
+        """After `seq.computed` has gone past the guesses that were right."""
 
     def resumable(self, keys: list[bytes], count: int, after: int = 0) -> int:
         """Any thread may ask."""
@@ -182,6 +189,12 @@ class Windows(Annex):
         first, pages = next(iter(own)), array("i", own.values())
         return Places(slots, (pages[:1] * (first // size - 1) + pages)[: -(-stop // size)])
 
+    def take_ahead(self, seq: Sequence, places: Places, spare: int) -> Places:
+        while seq.ahead and self.missing(seq, seq.computed + seq.ahead) > max(0, self.available - spare):
+            seq.ahead -= 1
+        slots, table = self.take(seq, seq.computed + seq.ahead)
+        return Places([*places.slots, *slots], table)
+
     def estate(self, seq: Sequence) -> tuple[int, list[int]]:
         return seq.computed, [page for end, page in seq.annex.items() if end < seq.computed + self.page_size]
 
@@ -219,8 +232,26 @@ class States(Annex):
             self._unwritten.add(seq.annex[end])
         return Places(slots, [source])
 
+    def take_ahead(self, seq: Sequence, places: Places, spare: int) -> Places:
+        """Any of the rows may turn out to be its last, so each leaves a state. And only a chunk's last row may write
+        over the state that it starts from."""
+        (slot,), (source,) = places
+        in_place = slot == source and seq.computed - 1 not in seq.annex
+        seq.ahead = max(0, min(seq.ahead, self.available - spare - in_place))
+        if not seq.ahead:
+            return places
+        ends = range(seq.computed, seq.computed + seq.ahead + 1)
+        if in_place:
+            seq.annex[seq.computed - 1] = seq.annex.pop(seq.computed)
+        seq.annex.update((end, self._allocate()) for end in ends if end not in seq.annex)
+        return Places([seq.annex[end] for end in ends], [source])
+
+    def settle(self, seq: Sequence) -> None:
+        passed = (end for end in seq.annex if end < seq.computed and self._may_change(seq, end))
+        self._let_go(seq, [*passed, *(end for end in seq.annex if end > seq.computed)])
+
     def estate(self, seq: Sequence) -> tuple[int, list[int]]:
-        end = max((end for end in seq.annex if not self._may_change(seq, end)), default=0)
+        end = max((end for end in seq.annex if end <= seq.computed and not self._may_change(seq, end)), default=0)
         return end, [seq.annex[end]] if end else []
 
     def inherit(self, seq: Sequence, pages: list[int]) -> None:

@@ -109,6 +109,26 @@ class PageCache(PageIndex):
         self._extend(seq)
         return places
 
+    def reserve_ahead(self, guess: Sequence, spare: int) -> bool:
+        """The page for a guess's row, if there are more than `spare`."""
+        if self._missing(guess) and self.available <= spare:
+            return False
+        self.reserve(guess)
+        return True
+
+    def advance_ahead(self, seq: Sequence, places: Places | None, count: int, spare: int) -> Places | None:
+        """Up to that many rows of guesses follow its chunk, which has those `places`. It sets `seq.ahead`."""
+        seq.ahead = count
+        return self.annex.take_ahead(seq, places, spare) if self.annex and places else None
+
+    def settle(self, seq: Sequence) -> None:
+        """Once it has accepted all that it will of a step. The rows of the guesses that were right are its own."""
+        if seq.ahead:
+            seq.computed, seq.ahead = min(seq.computed + seq.ahead, seq.length - 1), 0
+            if self.annex:
+                self.annex.settle(seq)
+            self._extend(seq)
+
     def close_step(self, seqs: Iterable[Sequence]) -> None:
         if self.annex:
             self.annex.trim(seqs)
@@ -130,7 +150,7 @@ class PageCache(PageIndex):
             self.annex.release(seq)
         for page in reversed(seq.pages):
             self._drop(page)
-        seq.pages, seq.shared, seq.computed, seq.exact = array("i"), 0, 0, True
+        seq.pages, seq.shared, seq.computed, seq.ahead, seq.exact = array("i"), 0, 0, 0, True
 
     def keep(self, seq: Sequence) -> None:
         """For one that ends. Its shared pages become its session's."""
@@ -174,7 +194,7 @@ class PageCache(PageIndex):
         return True
 
     def _missing(self, seq: Sequence) -> int:
-        return -(-seq.length // self.page_size) - len(seq.pages)
+        return max(0, -(-seq.length // self.page_size) - len(seq.pages))
 
     def _extend(self, seq: Sequence) -> None:
         """Its shared pages: takes those that the index has, and adds its own.

@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.annex import Annex, States, Windows
@@ -19,6 +20,7 @@ from shoal.engine.request import FIRST_VERSION, Output, Request, Stats, Work, ch
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.sequence import Claim, Sequence
+from shoal.engine.speculation.speculator import new_speculator
 from shoal.engine.step import Result, Step
 from shoal.engine.supply import Supply
 from shoal.kernels.backend import Backend
@@ -53,6 +55,7 @@ class Engine:
         self.version = FIRST_VERSION
         self.lodging = lodging or Lodging()
         self._guides, self._wake = Guides(self.card, wake), wake
+        self.speculator = new_speculator(config, runner)
         self.reset()
 
     def reset(self) -> None:
@@ -65,7 +68,16 @@ class Engine:
             annex = Windows(runner.annex_pages, size, runner.appetite.reach, journal)
         self.cache = cache = PageCache(runner.pages, size, runner.model_hash, journal, annex)
         self.supply, capacity = Supply(cache, self.after_launched), runner.capacity
-        self._scheduler = Scheduler(cache, capacity.sequences, capacity.rows, self._stages, self.supply)
+        self._scheduler = Scheduler(
+            cache,
+            capacity.sequences,
+            capacity.rows,
+            self._stages,
+            self.supply,
+            partial(self.speculator.lengthen, cache),
+        )
+        if runner.drafter:
+            runner.drafter.forget()
         self.brought: dict[str, Estate] = {}  # from `pin_inexact` elsewhere, in borrowed pages
         self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
         self.lodging.clear()
@@ -126,6 +138,8 @@ class Engine:
             outputs.append(Output(request_id, None, finish="error", error=error))
         if self._launched and not (step and len(self._launched) < self._depth):
             outputs += self._accept()
+        while step and self._launched and self.runner.overlaps and any(seq.drafting for seq in step.sampling):
+            outputs += self._accept()  # or those would sit out every other step
         done = (1, len(step.batch.tokens), step.batch.page_starts[-1]) if step and step.batch.tokens else (0, 0, 0)
         self._work = self._work.plus(Work(*done, time.perf_counter() - began))
         idle = not (step or outputs or self._launched)
@@ -154,22 +168,28 @@ class Engine:
         result = wait()
         began, self._began = self._began, time.perf_counter()
         self.supply.note_step(len(step.batch.tokens), self._began - began)
+        self.speculator.note_step(step, self._began - began)
         for call in afterwards:
             call()
         for chunk, scores in zip(step.scoring, result.prompt_scores, strict=True):
             chunk.seq.prompt_scores += scores
         outputs = []
         vectors = result.vectors or [b""] * len(step.sampling)
-        for seq, (token, score), vector in zip(step.sampling, result.sampled, vectors, strict=True):
+        for row, (token, score), vector in zip(step.sampling, result.sampled, vectors, strict=True):
+            seq = row.origin or row
             # It may have stopped or been aborted since. Its row did no harm: the device runs steps
             # in order, so the next owner of its pages writes after it.
             if seq.void:
                 self.cache.rewind(seq)
-            elif self._scheduler.sequences.get(seq.request.id) is seq:
+            elif self._scheduler.sequences.get(seq.request.id) is seq and (row is seq or seq.has_become(row)):
+                self.speculator.accepted += row is not seq
                 outputs.append(seq.accept(token, score))
                 outputs[-1].version, outputs[-1].vector = self.version, vector
                 if outputs[-1].finish:
+                    self.cache.settle(seq)
                     self._remove(seq)
+        for seq in [row.origin for row in step.sampling if row.origin]:
+            self.cache.settle(seq)
         return outputs
 
     def _remove(self, seq: Sequence) -> None:
@@ -191,4 +211,5 @@ class Engine:
             page_size=cache.page_size,
             preemptions=scheduler.preemptions,
             work=self._work,
+            drafts=self.speculator.drafts,
         )

@@ -5,6 +5,7 @@ and the masks of a grammar that has proved slow are left to other threads, while
 """
 
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -58,6 +59,15 @@ class Guide:
             self._guides.aside(self, lambda: self._consume([token]), compiling=False)
         else:
             self._consume([token])
+
+    def after(self, token: int) -> "Guide | None":
+        """A copy that has taken the token, unless that is not allowed or would take long."""
+        if self.error or self.slow or not self.mask[token // 8] >> token % 8 & 1:
+            return None
+        later = copy.copy(self)
+        later._matcher = self._matcher.deep_copy()
+        later._consume([token])
+        return None if later.error else later
 
     def _consume(self, tokens: list[int]) -> None:
         from shoal.engine.grammar import explain

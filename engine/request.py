@@ -118,6 +118,17 @@ class Work(NamedTuple):
         return Work._make(ours + times * theirs for ours, theirs in zip(self, other, strict=True))
 
 
+class Drafts(NamedTuple):
+    """The guesses that the model has checked."""
+
+    runs: int = 0  # each is one sequence's in one step
+    tokens: int = 0
+    accepted: int = 0
+
+    def plus(self, other: "Drafts") -> "Drafts":
+        return Drafts._make(map(sum, zip(self, other, strict=True)))
+
+
 @dataclass(frozen=True, slots=True)
 class Stats:
     running: int = 0
@@ -127,6 +138,7 @@ class Stats:
     page_size: int = 0
     preemptions: int = 0
     work: Work = field(default_factory=Work)  # since start-up
+    drafts: Drafts = field(default_factory=Drafts)  # likewise
 
 
 def check_tokens(tokens: list[int], vocab_size: int, what: str) -> None:

@@ -23,6 +23,7 @@ from shoal.engine.processors import Rows
 from shoal.engine.request import Part, Request, SamplingParams
 from shoal.engine.sequence import Sequence
 from shoal.engine.sizing import Appetite
+from shoal.engine.speculation.learned import LearnedDrafter
 from shoal.engine.step import Chunk, Result, Step, build_step
 from shoal.kernels.backend import Backend, Replay, Room
 from shoal.kernels.batch import Batch, Capacity, padded
@@ -30,7 +31,9 @@ from shoal.kernels.devices import open_device
 from shoal.kernels.replay import BucketedReplay, run_eagerly
 from shoal.models.adapter_file import adapter_budget, check_size
 from shoal.models.card import ModelCard, read_card
-from shoal.models.checkpoint import hash_tensors
+from shoal.models.checkpoint import Checkpoint, hash_tensors
+from shoal.models.drafting.card import read_draft
+from shoal.models.drafting.nets import load_net
 from shoal.models.loader import hash_kin, hash_model, load_model
 
 # Turns on all that takes memory or needs compiling.
@@ -43,9 +46,10 @@ class Runner:
     ) -> None:
         """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
         self.card = card = read_card(config)
-        spec = card.spec
+        spec, draft = card.spec, read_draft(config, card)
+        extras = spec.extras | card.plan.extras | (draft.spec.extras | draft.plan.extras if draft else set())
         self.ops = ops = ops or open_device(
-            config, spec.dtype, spec.head_size, not spec.encoder, spec.extras | card.plan.extras
+            config, spec.dtype, spec.head_size, not spec.encoder, extras, draft.spec.head_size if draft else 0
         )
         ops.share_host(*place)
         table = math.ceil(card.context / ops.page_size)
@@ -61,14 +65,24 @@ class Runner:
 
         offload = int(config.cpu_offload_gb * 2**30)
         self.model, content = load_model(
-            card, replace(group.rig, plan=card.plan), self.capacity.rows, offload, group.gather
+            card,
+            replace(group.rig, plan=card.plan),
+            self.capacity.rows,
+            offload,
+            group.gather,
+            draft.taps if draft else (),
         )
         self.name_weights(content)
         self._eager = config.enforce_eager or self.model.eager or (group.by_torch and not ops.captures_torch)
         if config.mixes_layouts and not card.content:
             self.kin = hash_kin(self.model, hash_tensors(card.headers, group.rank, group.layout.size, group.gather))
         self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=ops.device)
+        self.drafter: LearnedDrafter | None = None
+        if draft and group.layout.leads(group.rank):
+            net = load_net(draft, card, self.model, self.capacity.rows)
+            self.drafter = LearnedDrafter(net, self.capacity, config.enforce_eager, self.model.shard.active_weights)
         main, annex = (pool.page_bytes for pool in self._new_pools(1, 1))
+        main += sum(page.nbytes for page in self.drafter.net.memory()) if self.drafter else 0
         kind = (self.model.shard.spec.shed_window * ops.sheds, bool(spec.recurrent))
         limits = (card.context, self.capacity.sequences, self.capacity.rows)
         self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
@@ -105,6 +119,8 @@ class Runner:
         memory = {"weights": self.model.weight_memory(), "kv_cache": self.kv_memory(), "cuda_graph": []}
         if parts:
             self._forwards = []
+            if self.drafter:
+                self.drafter.rest()
             for pool in self.pools:
                 pool.set_usable(False)
         for part in parts - self._restores.keys():
@@ -117,7 +133,14 @@ class Runner:
                 pool.set_usable(True)
 
     def kv_memory(self) -> list[Tensor]:
-        return [cache for pool in self.pools for cache in pool.caches.values()]
+        drafted = self.drafter.net.memory() if self.drafter else []
+        return [cache for pool in self.pools for cache in pool.caches.values()] + drafted
+
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
+        """As `Model.plan_refill`."""
+        refills = [self.model.plan_refill(checkpoint, changed)]
+        refills += [self.drafter.net.plan_refill(checkpoint, changed)] if self.drafter else []
+        return lambda: [refill() for refill in refills]
 
     def wait(self) -> None:
         """As `Pool.wait`."""
@@ -162,6 +185,8 @@ class Runner:
         self.group.receive_stream(border)
         logits = forward(batch)
         self.group.send_stream(border)
+        if self.drafter:
+            self.drafter.net.observe(order.batch)
         return logits
 
     def _sample(self, step: Step, logits: Tensor) -> Callable[[], Result]:
@@ -179,11 +204,15 @@ class Runner:
         return lambda: experts(Result(tokens(), [wait() for wait in scores]))
 
     def _new_pools(self, *pages: int) -> list[Pool]:
+        if self.drafter:
+            self.drafter.net.allocate(pages[0])
         return [Pool(self.ops, count, layout) for count, layout in zip(pages, self.model.cache_layouts, strict=True)]
 
     def _over(self, pools: list[Pool]) -> list[Replay]:
         """The forward pass; and a second for steps with adapters, so that the others pay nothing for those."""
         ops, model, in_flight = self.ops, self.model, self._in_flight
+        if self.drafter:
+            self.drafter.wake()
 
         def capture(adapted: bool) -> Replay:
             def forward(batch: Batch[Tensor]) -> Tensor:

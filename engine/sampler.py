@@ -35,6 +35,20 @@ def noise_key(seed: int, choice: int, position: int) -> int:
     return int.from_bytes(digest, "little", signed=True)
 
 
+def choose(logits: Tensor, rows: Rows) -> tuple[Tensor, list[_Settings]]:
+    """Edits `logits`. Gives the tokens, and the settings that they were drawn with."""
+    for process in PROCESSORS:
+        process(logits, rows)
+    ops, settings, keys = rows.ops, list[_Settings](), []
+    for seq in rows.seqs:
+        params = seq.request.sampling
+        temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
+        settings.append((temperature, min(params.top_k, logits.shape[1]), params.top_p, params.min_p))
+        keys.append(noise_key(params.seed, seq.request.choice, seq.length) if temperature else 0)
+    tokens = ops.sample(logits, ops.upload(np.array(settings, np.float32)), ops.upload(np.array(keys, np.int64)))
+    return tokens, settings
+
+
 def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | None]]]:
     """Edits `logits`, and leaves the tokens in `rows.in_flight` for the next step."""
     if not rows.seqs:
@@ -44,17 +58,7 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
     if wanted:
         scored = ops.upload(np.fromiter(wanted, np.int64))
         unedited = logits[scored]
-    for process in PROCESSORS:
-        process(logits, rows)
-
-    settings: list[_Settings] = []
-    keys = []
-    for seq in rows.seqs:
-        params = seq.request.sampling
-        temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
-        settings.append((temperature, min(params.top_k, logits.shape[1]), params.top_p, params.min_p))
-        keys.append(noise_key(params.seed, seq.request.choice, seq.length) if temperature else 0)
-    tokens = ops.sample(logits, ops.upload(np.array(settings, np.float32)), ops.upload(np.array(keys, np.int64)))
+    tokens, settings = choose(logits, rows)
     rows.in_flight[: len(rows.seqs)] = tokens
     fetch_scores: Callable[[], list[Score]] = list
     if wanted:

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from operator import attrgetter
 
 from shoal.engine.cache import Estate, PageCache
@@ -13,14 +13,23 @@ from shoal.engine.supply import Supply
 
 PATIENCE = 256  # steps after which the oldest sequences go first, whatever their priority
 
+Lengthen = Callable[[list[Chunk], int], list[Chunk]]  # may spend the rows that a step has left, each with its logits
+
 _rank = attrgetter("rank")
 
 
 class Scheduler:
     def __init__(
-        self, cache: PageCache, max_seqs: int, max_rows: int, stages: int = 1, supply: Supply | None = None
+        self,
+        cache: PageCache,
+        max_seqs: int,
+        max_rows: int,
+        stages: int = 1,
+        supply: Supply | None = None,
+        lengthen: Lengthen = lambda chunks, room: chunks,
     ) -> None:
         self.cache, self._supply = cache, supply or Supply(cache, lambda call: call())
+        self._lengthen = lengthen
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self.resident: set[Sequence] = set()  # those that hold pages
         self.preemptions = 0
@@ -87,8 +96,9 @@ class Scheduler:
             logits -= max(1, len(chunk.scored) + chunk.samples)
             if rows == 0 or logits == 0:
                 break
+        longer = self._lengthen(chunks, min(rows, logits))
         self.cache.close_step(chunk.seq for chunk in chunks)
-        return build_step(chunks, self.cache.page_size) if chunks else None
+        return build_step(longer, self.cache.page_size) if chunks else None
 
     def _in_order(self) -> Iterator[Sequence]:
         """By priority, then arrival. So that none starves, an eighth of the places go by age alone."""

@@ -1,5 +1,6 @@
 """A request's progress inside one engine."""
 
+import copy
 import time
 from array import array
 from collections.abc import Callable
@@ -42,9 +43,12 @@ class Sequence:
         self.processors: list[tuple[str, Processor]] = []
         self.void = False  # its row was launched, and its mask was then not ready in time
         self.refusal: str | None = None  # why it ends, in place of its next token
+        self.origin: Sequence | None = None  # of a guess: the sequence as it is
+        self.drafting = False  # it is to be guessed for, which takes all its tokens on the host
 
         # The scheduler's and the cache's:
         self.computed = 0  # tokens whose rows have been scheduled, or need not be
+        self.ahead = 0  # rows after those, of guesses, in a step that is under way
         self.pages: array[int] = array("i")
         self.shared = 0  # this many leading pages are in the prefix index, and so are read-only
         self.keys: list[bytes] = []  # of the full pages, as far as they have been needed
@@ -66,6 +70,15 @@ class Sequence:
     def length(self) -> int:
         """With the token that is still on the device, if there is one."""
         return len(self.tokens) + self._awaited
+
+    @property
+    def in_flight(self) -> bool:
+        return bool(self._awaited)
+
+    @property
+    def tokens_made(self) -> int:
+        """In this engine."""
+        return self.length - len(self.request.prompt) - len(self.request.output)
 
     @property
     def blocked(self) -> bool:
@@ -112,10 +125,24 @@ class Sequence:
             tokens.append(-1 - self._awaited_row)
         return tokens
 
+    def guessed(self, token: int) -> "Sequence | None":
+        """The sequence as it would be after that token, to be sampled for as any other. None if it would end there,
+        or may not go that way."""
+        if self.length + 1 >= self.limit or token in self.request.sampling.stop_token_ids:
+            return None
+        guess = copy.copy(self)
+        guess.origin, guess.tokens = self.origin or self, self.tokens + array("i", [token])
+        guess.guide = self.guide and self.guide.after(token)
+        return guess if guess.guide or not self.guide else None
+
+    def has_become(self, guess: "Sequence") -> bool:
+        """If so, what was sampled for that is its own next token. Its earlier guesses must have been asked about."""
+        return len(self.tokens) == len(guess.tokens) and self.tokens[-1] == guess.tokens[-1] and not self.blocked
+
     def expect(self, row: int | None) -> None:
         """The step that was just launched samples this sequence's next token, as its `row`-th. With None,
         the sequence waits until that token is accepted."""
-        if row is None or self.void or (self.guide and self.guide.slow):
+        if row is None or self.void or self.drafting or (self.guide and self.guide.slow):
             self._held = True
         else:
             self._awaited, self._awaited_row = self._awaited + 1, row
@@ -134,7 +161,7 @@ class Sequence:
     def rewind(self) -> None:
         """In place of `accept`, if it is void."""
         self.void = self._held = False
-        self.computed = min(self.computed, self.length - 1)
+        self.computed, self.ahead = min(self.computed, self.length - 1), 0
 
     def accept(self, token: int, score: Score | None) -> Output:
         """Takes what was sampled after the last token."""

@@ -19,6 +19,7 @@ class Chunk:
     scored: range  # the positions whose logits score a prompt token
     samples: bool  # the last row yields the next token
     annex: Places | None = None
+    guesses: tuple[Sequence, ...] = ()  # each has one of the last rows, and samples too
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,7 +49,7 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         if chunk.scored:
             step.scoring.append(chunk)
             scored_rows.extend(len(batch.tokens) + p - positions.start for p in chunk.scored)
-        batch.tokens.extend(seq.span(positions.start, positions.stop))
+        batch.tokens.extend((chunk.guesses[-1] if chunk.guesses else seq).span(positions.start, positions.stop))
         batch.positions.extend(positions)
         assert seq.adapter_slot is not None
         batch.adapters.extend([seq.adapter_slot] * len(positions))
@@ -60,8 +61,8 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         batch.query_starts.append(len(batch.tokens))
         batch.page_starts.append(len(batch.pages))
         if chunk.samples:
-            step.sampling.append(seq)
-            batch.outputs.append(len(batch.tokens) - 1)
+            step.sampling.extend((seq, *chunk.guesses))
+            batch.outputs.extend(range(len(batch.tokens) - 1 - len(chunk.guesses), len(batch.tokens)))
     batch.annex_starts[0] = len(batch.pages)
     for places in (chunk.annex for chunk in chunks if chunk.annex):
         batch.annex_slots.extend(places.slots)

@@ -38,6 +38,7 @@ class ModelTraits:
     head_size: int
     causal: bool = True
     extras: frozenset[str] = frozenset()  # those of `Backend.extras` that it needs
+    draft_head_size: int = 0  # of a model that drafts for it
 
 
 @dataclass(frozen=True)
@@ -179,6 +180,10 @@ class Backend(ABC):
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         """One layer's KV pool. The first dimension is the page; the rest is the backend's own."""
+
+    def new_zeros(self, *shape: int) -> Tensor:
+        """In the weights' dtype. Like a cache, they can be released."""
+        return torch.zeros(shape, dtype=self.dtype, device=self.device)
 
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor | None:
         """A view of it whose second dimension is the KV head. Without one, pages cannot move between layouts."""

@@ -69,6 +69,7 @@ def open_device(
     head_size: int,
     causal: bool = True,
     extras: frozenset[str] = frozenset(),
+    draft_head_size: int = 0,
 ) -> "Backend":
     import torch
 
@@ -80,7 +81,7 @@ def open_device(
             raise StartupError(f"{flag} is for --device {owner}, and this is {name}")
     known = checkpoint_dtype if checkpoint_dtype in ("float16", "float32") else "bfloat16"
     dtype = getattr(torch, known if config.dtype == "auto" else config.dtype)
-    ops = find_device(name).open(config, ModelTraits(dtype, head_size, causal, extras))
+    ops = find_device(name).open(config, ModelTraits(dtype, head_size, causal, extras, draft_head_size))
     if lacking := extras - ops.extras:
         raise StartupError(f"this model has {' and '.join(sorted(lacking))}, which device {name!r} lacks")
     if not (causal or ops.encodes):

@@ -21,11 +21,11 @@ def _channels(heads: range, among: int, size: int, first: int = 0) -> Cut:
 
 
 class Attention(nn.Module):
-    def __init__(self, rig: Rig, name: str, layer: LayerSpec) -> None:
+    def __init__(self, rig: Rig, name: str, layer: LayerSpec, inputs_width: int) -> None:
         super().__init__()
         self.ops, shard, spec = rig.ops, rig.shard, rig.shard.spec
         size, width, order = spec.head_size, Cut.whole(spec.width), head_order(spec)
-        sheds = spec.sheds(layer) and rig.ops.sheds
+        sheds = spec.sheds(layer) and rig.ops.sheds and rig.sheds
         rule = (layer.window, spec.scales.attention_cap, spec.scales.attention)
         self.heads = Heads(
             len(shard.queries), len(shard.kv), size, *rule, causal=not spec.encoder, sheds=sheds, coded=rig.plan.cache
@@ -50,7 +50,7 @@ class Attention(nn.Module):
                 for half, own in enumerate((order, ()))
             )
             self.gate = Linear(rig, width, [(inputs[0], gates)], bias=layer.qkv_bias)
-        self.qkv = Linear(rig, width, list(zip(inputs, (q, k, v), strict=True)), bias=layer.qkv_bias)
+        self.qkv = Linear(rig, Cut.whole(inputs_width), list(zip(inputs, (q, k, v), strict=True)), bias=layer.qkv_bias)
         self.output = Linear(rig, mixed, [(output, width)], bias=layer.output_bias, gains=spec.scales.after_attention)
 
         self.norms, self.sinks = None, None

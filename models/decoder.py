@@ -27,15 +27,22 @@ Mixer = Attention | LatentAttention | Recurrent  # what joins a sequence's rows
 class Block(nn.Module):
     """Its mixers all read the same stream, and then its MLP does."""
 
-    def __init__(self, rig: Rig, index: int, experts: ExpertStore | None) -> None:
+    def __init__(
+        self, rig: Rig, index: int, experts: ExpertStore | None, entrance: nn.Module | None = None, inputs: int = 0
+    ) -> None:
+        """A drafting head has its own `entrance` in place of attention's norm, which gives that many `inputs`."""
         super().__init__()
         self.ops, self.index, spec = rig.ops, index, rig.shard.spec
         name, layer, names = spec.layer_name(index), spec.layers[index], spec.block
         self.last = index == len(spec.layers) - 1 and not spec.whole
         self.mixers: list[tuple[nn.Module, Mixer]] = []  # each behind its norm
         if layer.attends:
-            own = LatentAttention(rig, name, layer, spec.latent) if spec.latent else Attention(rig, name, layer)
-            self.mixers.append((self._input_norm(rig, spec.scales.before_attention), own))
+            own = (
+                LatentAttention(rig, name, layer, spec.latent)
+                if spec.latent
+                else Attention(rig, name, layer, inputs or spec.width)
+            )
+            self.mixers.append((entrance or self._input_norm(rig, spec.scales.before_attention), own))
         if layer.recurs and spec.recurrent:
             self.mixers.append((self._input_norm(rig, spec.recurrent.input_gain), Recurrent(rig, name, spec.recurrent)))
         self.parts = nn.ModuleList(itertools.chain(*self.mixers))
@@ -101,7 +108,9 @@ class Decoder(Model):
         offload: LayerOffload,
         rotations: Tensor,
         rows: int,
+        taps: Sequence[int] = (),
     ) -> None:
+        """Each pass leaves in `tapped` its rows of the stream before the layers in `taps`, or after the last."""
         super().__init__(ends.rig)
         self.ends, self.blocks, self.experts, self.offload = ends, blocks, experts, offload
         self.rotations = rotations.to(self.ops.device)
@@ -111,11 +120,14 @@ class Decoder(Model):
         self.cache_layouts = [{index: kept for index, kept in kinds if kept.sheds == annex} for annex in (False, True)]
         spec, staged = self.shard.spec, self.shard.layout.stages > 1
         width, top_k = spec.width * staged, spec.mixture.routing.top_k if spec.mixture else 0
-        # The residual stream, then the experts so far.
-        self.border = torch.zeros(rows, width + len(spec.layers) * top_k, device=self.ops.device)
-        self._stream = self.border[:, :width]
-        self._chosen = self.border.view(torch.int32)[:, width:].unflatten(1, (len(spec.layers), top_k))
+        # The residual stream, what has been tapped of it, and the experts so far.
+        widths = [width, len(taps) * spec.width, len(spec.layers) * top_k]
+        self.border = torch.zeros(rows, sum(widths), device=self.ops.device)
+        self._stream, self.tapped, _ = self.border.split(widths, 1)
+        self._taps = dict(zip(taps, self.tapped.split(spec.width, 1), strict=False))
+        self._chosen = self.border.view(torch.int32)[:, sum(widths[:2]) :].unflatten(1, (len(spec.layers), top_k))
         for index, block in zip(self.shard.layers, blocks, strict=True):
+            block.last &= index + 1 not in taps
             if isinstance(block.mlp, Mixture):
                 block.mlp.chosen = self._chosen[:, index]
 
@@ -140,7 +152,8 @@ class Decoder(Model):
     def chosen_experts(self, outputs: Tensor) -> Tensor:
         """On a lane's leader, int32 [outputs, layers * top_k] for the last pass. A dense layer has zeros."""
         chosen: Tensor = self._chosen[outputs]
-        chosen[:, -1] = self._chosen[: len(outputs), -1]  # the last layer ran no other rows
+        if self.blocks[-1].last:  # which ran no other rows
+            chosen[:, -1] = self._chosen[: len(outputs), -1]
         return chosen.flatten(1)
 
     def look(self, host: HostBatch, sights: Sights | None) -> None:
@@ -158,9 +171,14 @@ class Decoder(Model):
         else:
             hidden = self.ops.leading(self._stream, tokens)
         for block in self.offload.stream(self.blocks):
+            if block.index in self._taps:
+                self.ops.copy(hidden, self._taps[block.index])
             hidden = block(hidden, turning, caches, batch, adapted)
             if block.index + 1 < len(images):
                 self.ops.add(hidden, images[block.index + 1])
+        if self.shard.last and self.shard.layers.stop in self._taps:
+            self.ops.copy(hidden, self._taps[self.shard.layers.stop])
+            hidden = self.ops.select(hidden, batch.outputs)
         if self.shard.last:
             return self.ends.finish(hidden, batch, batch.output_adapters if adapted else None)
         self.ops.copy(hidden, self._stream)

@@ -1,5 +1,6 @@
 """From a model's name to a folder of its files."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from shoal.configs.engine import StartupError
 
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"  # sentence-transformers'
+PICKLED = "pytorch_model.bin"  # read only for an EAGLE head
 MODELOPT = "hf_quant_config.json"
 
 _DESCRIBING = [
@@ -33,7 +35,20 @@ _DESCRIBING = [
 _FILES = [*_DESCRIBING, "model*.safetensors", INDEX, "[0-9]_*/config.json", "[0-9]_Dense/model.safetensors"]
 
 
-def locate(model: str, revision: str | None = None) -> Path:
+def locate_drafter(name: str) -> Path:
+    """A head has no tokenizer, and may have no safetensors."""
+    with contextlib.suppress(errors.HFValidationError):
+        config = (
+            None if Path(name).expanduser().exists() else huggingface_hub.try_to_load_from_cache(name, "config.json")
+        )
+        if isinstance(config, str) and _is_whole_head(Path(config).parent):
+            return Path(config).parent
+    folder = locate(name)
+    is_head = read_json(folder / "config.json").get("num_hidden_layers") == 1
+    return locate(name, files=["config.json", PICKLED]) if is_head and not _is_whole_head(folder) else folder
+
+
+def locate(model: str, revision: str | None = None, files: list[str] = _FILES) -> Path:
     """A whole copy in the Hugging Face cache is used as it is, without asking the hub."""
     folder = Path(model).expanduser()
     if folder.is_dir():
@@ -44,9 +59,9 @@ def locate(model: str, revision: str | None = None) -> Path:
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors")
     try:
         config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and _is_whole(Path(config).parent):
+        if isinstance(config, str) and files is _FILES and _is_whole(Path(config).parent):
             return Path(config).parent
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=_FILES))
+        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=files))
     except errors.HFValidationError:
         raise StartupError(f"there is no folder {model!r}, and that is no Hugging Face model name") from None
     except errors.GatedRepoError:
@@ -122,6 +137,11 @@ def _module_files(folder: Path) -> list[Path]:
     return [
         find_file(folder, f"{place}/{name}") for kind, place in read_modules(folder) for name in files.get(kind, ())
     ]
+
+
+def _is_whole_head(folder: Path) -> bool:
+    has_weights = (folder / PICKLED).exists() or all(path.exists() for path in weight_files(folder))
+    return has_weights and read_json(folder / "config.json").get("num_hidden_layers") == 1
 
 
 def _is_whole(folder: Path) -> bool:

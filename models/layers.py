@@ -30,6 +30,7 @@ class Rig:
     dispatchers: Sequence[Dispatcher]  # one for each micro-batch
     adapters: AdapterBank
     plan: Plan = field(default_factory=Plan)
+    sheds: bool = True  # windowed layers may keep their pages in the annex
 
     def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
         (self.tensor.sum_into if self.tensor else self.ops.add)(hidden, partial)

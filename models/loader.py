@@ -1,7 +1,7 @@
 """From a model's card to one rank's part of it, loaded on a backend."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shoal.configs.engine import StartupError
@@ -19,7 +19,12 @@ _HEADS = ("lm_head.", "cls.", "vocab_", "score.", "classifier.", "pre_classifier
 
 
 def load_model(
-    card: ModelCard, rig: Rig, rows: int, offload_bytes: int, gather: Callable[[Any], list[Any]]
+    card: ModelCard,
+    rig: Rig,
+    rows: int,
+    offload_bytes: int,
+    gather: Callable[[Any], list[Any]],
+    taps: Sequence[int] = (),
 ) -> tuple[Model, bytes]:
     """The model, and a hash of its weights. `gather` reaches all the ranks of the replica."""
     ops, shard, checkpoint = rig.ops, rig.shard, Checkpoint(card.headers, hashing=not card.content)
@@ -46,7 +51,7 @@ def load_model(
         if index in plan.layers:
             offload.take(blocks[-1])
     load_weights(ends := Ends(rig, card.folder), checkpoint)
-    model = Decoder(ends, blocks, experts, offload, rotations, rows)
+    model = Decoder(ends, blocks, experts, offload, rotations, rows, taps)
     if shard.spec.vision:
         from shoal.models.vision.tower import Tower, describe_tower  # likewise
 

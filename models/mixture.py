@@ -18,7 +18,7 @@ from shoal.models.spec import MixtureSpec
 
 
 class Mixture(Weighted):
-    chosen: Tensor  # where each pass leaves its rows' experts
+    chosen: Tensor | None = None  # where each pass leaves its rows' experts
 
     def __init__(self, rig: Rig, name: str, spec: MixtureSpec, store: ExpertStore, layer: int) -> None:
         """`layer` is its number in the store."""
@@ -95,7 +95,8 @@ class Mixture(Weighted):
         """While one micro-batch travels the other is computed, and the shared expert fills both gaps."""
         ops, store = self.rig.ops, self.store
         ids, weights = ops.route(self.router(x, adapters), self.bias.weight if self.bias else None, self.spec.routing)
-        ops.copy(ids, self.chosen)
+        if self.chosen is not None:
+            ops.copy(ids, self.chosen)
         trips = []
         for dispatcher, share in zip(self.rig.dispatchers, self.shares, strict=True):
             slots = ops.place(ids, real, store.copies[self.layer], store.counts[self.layer], share)

@@ -111,6 +111,13 @@ class Shard:
         tower = self.spec.vision.weights if self.spec.vision and self.layout.leads(self.rank) else 0
         return tables * len(self.vocab) * self.spec.width + layers + experts + tower
 
+    @property
+    def active_weights(self) -> int:
+        """That one token meets, over all the stages."""
+        spec = self.spec
+        own = spec.hosted or sum(map(spec.active_weights, spec.layers)) + spec.width * spec.vocab_size
+        return own // self.layout.parts
+
     def kv_per_token(self, shed: bool) -> int:
         """In the layers that can shed their pages, or in the others."""
         layers = (self.spec.layers[index] for index in self.layers)

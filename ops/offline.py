@@ -114,7 +114,8 @@ class LLM:
                     self._engine.add(replace(choice.request, adapter=adapter))
                 while self._engine.busy:
                     for output in self._engine.step():
-                        choices[output.id].feed(output)
+                        if not choices[output.id].finish_reason:  # a step may go past a stop string
+                            choices[output.id].feed(output)
                         if choices[output.id].finish_reason:
                             self._engine.abort(output.id)
             except BaseException:  # Ctrl-C can land anywhere, even between indexing a page and writing it

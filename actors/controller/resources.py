@@ -17,6 +17,7 @@ from shoal.engine.gallery import CACHE_BYTES
 from shoal.engine.sizing import Appetite
 from shoal.kernels.devices import device_name, find_device
 from shoal.models.card import item_bytes, read_card
+from shoal.models.drafting.card import read_draft
 from shoal.models.shard import Shard
 
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
@@ -87,11 +88,14 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     host += CACHE_BYTES if card.spec.vision else 0
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": host + int(model.cpu_offload_gb * 2**30), accelerator: 1}
-    item = item_bytes(model, card)
+    item, draft = item_bytes(model, card), read_draft(model, card)
     weights = int(card.weight_bytes(item) * max(shard.weights for shard in shards))
 
+    drafted = item * draft.token_numbers if draft else 0
+    weights += int(draft.shard.weights * (draft.model or card).weight_bytes(item)) if draft else 0
+
     def usual(tokens: int) -> int:
-        return max(_appetite(model, shard, item, tokens + _LARGEST_PAGE).usual(share) for shard in shards)
+        return max(_appetite(model, shard, item, drafted, tokens + _LARGEST_PAGE).usual(share) for shard in shards)
 
     contexts = range(0, card.context + _LARGEST_PAGE, _LARGEST_PAGE)
     fitting = (bisect.bisect_right(contexts, share, key=usual) - 1) * _LARGEST_PAGE
@@ -101,7 +105,7 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host + weights + pool}
 
 
-def _appetite(model: ModelSettings, shard: Shard, item: int, context: int) -> Appetite:
+def _appetite(model: ModelSettings, shard: Shard, item: int, drafted: int, context: int) -> Appetite:
     """No less than the rank's own. A plug-in's pages may have any size, and it may keep those behind a window."""
     spec, rows = shard.spec, model.max_num_batched_tokens or STEP_ROWS
     each = item if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
@@ -110,7 +114,14 @@ def _appetite(model: ModelSettings, shard: Shard, item: int, context: int) -> Ap
         kept, shed = kept + shed, 0
     window = spec.shed_window + _LARGEST_PAGE if shed else 0
     return Appetite(
-        1, kept, shed or 4 * shard.state_numbers, window, bool(spec.recurrent), context, model.max_num_seqs, rows
+        1,
+        kept + drafted,
+        shed or 4 * shard.state_numbers,
+        window,
+        bool(spec.recurrent),
+        context,
+        model.max_num_seqs,
+        rows,
     )
 
 

@@ -18,6 +18,12 @@ from shoal.actors.gateway.store_metrics import StoreMetrics
 from shoal.actors.messages import Counts, Report
 from shoal.api.job import Choice, Job
 
+_OF_ENGINES = {
+    "vllm:num_preemptions": "Times that a choice gave up its pages.",
+    "vllm:spec_decode_num_drafts": "Times that a choice had guesses in a step.",
+    "vllm:spec_decode_num_draft_tokens": "Guessed tokens that were checked.",
+    "vllm:spec_decode_num_accepted_tokens": "Guessed tokens that were right.",
+}
 _SECONDS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 6)] + [1000, 3600]
 
 
@@ -80,8 +86,8 @@ class Metrics:
         adapter_labels = ("max_lora", "running_lora_adapters", "waiting_lora_adapters")
         self._adapters = gauge("vllm:lora_requests_info", "Adapters with requests, as of this time.", *adapter_labels)
         self._replicas = gauge("shoal_replicas", "Replicas in each state.", "state")
-        self._preemptions = counter("vllm:num_preemptions", "Times that a choice gave up its pages.", home=registry)
-        self._preemptions_seen: dict[str, int] = {}
+        self._of_engines = [counter(name, text, home=registry) for name, text in _OF_ENGINES.items()]
+        self._seen: dict[str, tuple[int, ...]] = {}  # those, by replica
         self._experts, self._stores = ExpertMetrics(), StoreMetrics()
         registry.register(self._stores)
         registry.register(self._experts)
@@ -105,6 +111,7 @@ class Metrics:
         """`held` is the number of each model's requests that wait in the gateways."""
         self._summed.total, self._stores.reports = total, reports
         self._experts.update(reports, experts)
+        counts: dict[str, tuple[int, ...]] = {own.id: (own.stats.preemptions, *own.stats.drafts) for own in reports}
         self._cache.clear()
         self._adapters.clear()
         for model in held:
@@ -118,9 +125,12 @@ class Metrics:
                 self._cache.labels(model, stats[0].page_size, pages, True).set(1)
             for state in ("starting", "ready", "draining"):
                 self._replicas.labels(model, state).set(sum(report.state == state for report in own))
-            new = (report.stats.preemptions - self._preemptions_seen.get(report.id, 0) for report in own)
-            self._preemptions.labels(model).inc(sum(max(0, count) for count in new))
-        self._preemptions_seen = {report.id: report.stats.preemptions for report in reports}
+            for nth, metric in enumerate(self._of_engines):
+                before = (self._seen[report.id][nth] if report.id in self._seen else 0 for report in own)
+                metric.labels(model).inc(
+                    sum(max(0, counts[r.id][nth] - old) for r, old in zip(own, before, strict=True))
+                )
+        self._seen = counts
 
     def update_adapters(self, model: str, slots: int, catalog: Catalog, reports: list[AdapterReport]) -> None:
         used = catalog.names({adapter for report in reports for adapter in report.used})

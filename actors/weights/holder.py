@@ -112,7 +112,7 @@ class Holder:
             self._changed(opened.manifest),
         )
         stale = {own for own, header in tensors.items() if not changed.isdisjoint(stored_in(own, header))}
-        refill = runner.model.plan_refill(Checkpoint(tensors, files=opened.files), stale)
+        refill = runner.plan_refill(Checkpoint(tensors, files=opened.files), stale)
 
         def refill_and_rename() -> None:
             refill()

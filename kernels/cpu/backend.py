@@ -167,6 +167,9 @@ class CpuBackend(Backend):
         )
         return Arena().tensor((pages, heads.kv * each), self.dtype)
 
+    def new_zeros(self, *shape: int) -> Tensor:
+        return Arena().tensor(shape, self.dtype)
+
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor:
         return cache.view(len(cache), heads.kv, -1)
 

@@ -64,8 +64,8 @@ def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer
         obstacle = "it is not used for encoders"
     elif unusual := model.extras & {LATENT, SINKS, HOSTING, CODED_CACHE}:
         obstacle = f"it is not used for {min(unusual)}"
-    elif model.head_size not in HEAD_SIZES:
-        obstacle = f"it takes head sizes {HEAD_SIZES}, not {model.head_size}"
+    elif odd := {model.head_size, model.draft_head_size} - {0, *HEAD_SIZES}:
+        obstacle = f"it takes head sizes {HEAD_SIZES}, not {min(odd)}"
     else:
         obstacle = why_no_flashinfer()
     if asked == "flashinfer" and obstacle:

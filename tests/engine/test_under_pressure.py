@@ -8,14 +8,13 @@ import pytest
 import torch
 
 from shoal.engine.request import Request, SamplingParams
+from shoal.engine.speculation.drafter import Guess
 from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_engine
 
 CONTEXT = 160
 
 
-@pytest.fixture(
-    scope="module",
-)
+@pytest.fixture(scope="module")
 def quiet_engines(seeded):
     return functools.cache(
         lambda family: new_engine(seeded(family)[0], max_model_len=CONTEXT, kv_cache_memory_bytes=16 << 20)
@@ -32,10 +31,23 @@ def spoil_rows(engine, rng):
 
     def spoiling(step, logits):
         for seq in step.sampling:
-            seq.void = not seq._awaited and rng.random() < 0.05
+            seq.void = not (seq._awaited or seq.origin) and rng.random() < 0.05
         return sample(step, logits)
 
     engine.runner._sample = spoiling
+
+
+class Informed:
+    """A drafter that has seen the quiet run, and is wrong at times."""
+
+    share = 0.0
+
+    def __init__(self, outputs, rng):
+        self._outputs, self._rng = outputs, rng
+
+    def guess(self, tips):
+        known = (self._outputs[tip.request.id][len(tip.tokens) - len(tip.request.prompt) :] for tip in tips)
+        return [Guess((rest[0].token + (self._rng.random() < 0.2)) % 256, 3) if rest else None for rest in known]
 
 
 def random_request(rng, name, stems):
@@ -59,7 +71,9 @@ def random_request(rng, name, stems):
 @pytest.mark.parametrize(
     ("family", "seed"), trials("llama", 3, 8) + trials("gemma3_text", 1, 4) + trials("falcon_h1", 1, 4)
 )
-@pytest.mark.parametrize("loop", ["plain", "overlapped", "overlapped and padded", "eager"])
+@pytest.mark.parametrize(
+    "loop", ["plain", "overlapped", "overlapped and padded", "eager", "guessing", "guessing, overlapped and padded"]
+)
 def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop, seed):
     quiet, rng = quiet_engines(family), random.Random(f"{loop}{seed}")
     engine = smallest_engine(
@@ -71,10 +85,17 @@ def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop
         times=1 + rng.randint(0, 4) / (40 if quiet.card.spec.recurrent else 10),
         max_num_seqs=rng.choice([2, 5, 32]),
         max_num_batched_tokens=rng.choice([5, 33, 200]),
+        **{"speculative": "ngram", "speculative_length": "fixed", "num_speculative_tokens": 5}
+        if "guessing" in loop
+        else {},
     )
     spoil_rows(engine, random.Random(seed))
     stems = [rng.choices(range(256), k=100) for _ in range(3)]
     requests = [random_request(rng, str(i), stems) for i in range(50)]
+    alone = (Request(own.id, own.prompt, own.sampling, cache_salt=f"{seed}/{own.id}") for own in requests)
+    quietly = {request.id: run(quiet, request)[request.id] for request in alone}
+    if "guessing" in loop:
+        engine.speculator.drafter = Informed(quietly, rng)
     todo, aborted, outputs = list(requests), set(), defaultdict(list)
     for _ in range(20_000):
         while todo and rng.random() < 0.3:
@@ -91,10 +112,10 @@ def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
     assert stats.preemptions > 0
+    assert "guessing" not in loop or stats.drafts.tokens > stats.drafts.accepted > 0
     assert "padded" not in loop or len(engine.ops.replayed) > 1
     for request in requests:
-        alone = Request(request.id, request.prompt, request.sampling, cache_salt=f"{seed}/{request.id}")
-        expected, actual = run(quiet, alone)[request.id], outputs[request.id]
+        expected, actual = quietly[request.id], outputs[request.id]
         assert bits(actual) == bits(expected[: len(actual)] if request.id in aborted else expected)
         if actual:
             assert actual[0].start.prompt_scores == expected[0].start.prompt_scores

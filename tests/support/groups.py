@@ -46,6 +46,9 @@ class _Rank:
     def ask(self, question):
         return question(self.runner)
 
+    def stats(self):
+        return self.loop.stats
+
     def offer(self, slots):
         self.loop.lodging.offer(slots)
 

@@ -1,0 +1,55 @@
+"""Guesses that the text goes on as it did the last time that it had these tokens."""
+
+from array import array
+from collections import deque
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from shoal.engine.sequence import Sequence
+from shoal.engine.speculation.drafter import Guess
+
+LENGTHS = (2, 3, 5, 10)  # of a match, for each level of confidence
+REACH = 32768  # tokens that it looks back
+SIBLINGS = 16  # latest samples of the same prompt, whose outputs it searches too
+
+_Samples = deque["array[int]"]
+
+
+class NgramDrafter:
+    share = 0.0
+
+    def __init__(self) -> None:
+        self._by_prompt: WeakValueDictionary[tuple[str, bytes], _Samples] = WeakValueDictionary()
+        self._samples: WeakKeyDictionary[Sequence, _Samples] = WeakKeyDictionary()
+
+    def guess(self, tips: list[Sequence]) -> list[Guess | None]:
+        return [self._look_up(tip) for tip in tips]
+
+    def _look_up(self, tip: Sequence) -> Guess | None:
+        seq, start = tip.origin or tip, max(0, len(tip.request.prompt) - LENGTHS[-1])
+        texts = [tip.tokens[-REACH:].tobytes()]
+        texts += [other[start:][-REACH:].tobytes() for other in self._siblings(seq) if other is not seq.tokens]
+        best = None
+        for confidence, length in enumerate(LENGTHS):
+            ending = tip.tokens[-length:].tobytes()
+            while texts and (token := _after(ending, texts[0])) is None:
+                del texts[0]  # it has no longer match either
+            if not texts or token is None:
+                break
+            best = Guess(token, confidence)
+        return best
+
+    def _siblings(self, seq: Sequence) -> _Samples:
+        """Only under the same salt, since a draft that is taken shows in the timing."""
+        if seq not in self._samples:
+            prompt = seq.request.cache_salt, seq.tokens[: len(seq.request.prompt)].tobytes()
+            self._samples[seq] = self._by_prompt.setdefault(prompt, deque(maxlen=SIBLINGS))
+            self._samples[seq].append(seq.tokens)
+        return self._samples[seq]
+
+
+def _after(ending: bytes, text: bytes) -> int | None:
+    """The token after the last place that has those, of the places that have one after them."""
+    at = text.rfind(ending, 0, len(text) - 4)
+    while at > 0 and at % 4:  # it begins within a token
+        at = text.rfind(ending, 0, at + len(ending) - 1)
+    return None if at < 0 else array("i", text[(at := at + len(ending)) : at + 4])[0]

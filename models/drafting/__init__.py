@@ -1,0 +1,1 @@
+"""The small models that guess a large one's next tokens."""

@@ -1,0 +1,147 @@
+"""What `--speculative` names, as far as that is known without its weights."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.layout import Layout
+from shoal.models.card import ModelCard, read_card
+from shoal.models.families import read_spec
+from shoal.models.headers import read_headers
+from shoal.models.hub import PICKLED, locate_drafter, read_json, weight_files
+from shoal.models.quantized.plan import Plan
+from shoal.models.shard import Shard
+from shoal.models.spec import Config, DecoderSpec, EndNames, MlpNames, Scales
+
+T = TypeVar("T")
+
+NGRAM, OWN_HEAD = "ngram", "mtp"
+LAYER = "model.layers.0"  # a head's tensors all get names as if it were a model of its own
+
+_SAME_TOKENS = 0.9
+# What DeepSeek and GLM, and what Qwen, call the parts around their layer.
+_AROUND = {"eh_proj": "fc", "enorm": "token_norm", "hnorm": "feature_norm", "shared_head.norm": "norm"}
+_AROUND |= {"fc": "fc", "pre_fc_norm_embedding": "token_norm", "pre_fc_norm_hidden": "feature_norm", "norm": "norm"}
+
+
+@dataclass(frozen=True)
+class DraftCard:
+    kind: Literal["model", "eagle", "eagle3", "mtp"]
+    spec: DecoderSpec
+    folder: Path
+    plan: Plan
+    model: ModelCard | None = None  # unless it is a head
+    taps: tuple[int, ...] = ()  # a head reads the target's stream before these layers, or after the last
+
+    @property
+    def shard(self) -> Shard:
+        """A lane's leader has all of it."""
+        return Shard(self.spec, Layout(), 0)
+
+    @property
+    def token_numbers(self) -> int:
+        """That it keeps for each of the target's tokens."""
+        return sum(map(self.shard.kv_per_token, (False, True))) + self.spec.width * bool(self.taps)
+
+
+def read_draft(config: EngineConfig, target: ModelCard) -> DraftCard | None:
+    """None if no model drafts."""
+    if not config.speculative:
+        return None
+    if target.spec.pooler:
+        raise StartupError("--speculative is for models that generate, and this one makes vectors")
+    if config.speculative == NGRAM:
+        return None
+    try:
+        return _own_head(target) if config.speculative == OWN_HEAD else _from_folder(config, target)
+    except StartupError as error:
+        raise StartupError(f"--speculative {config.speculative}: {error}") from None
+
+
+def from_target(spec: DecoderSpec, own_layer: bool, by_name: Mapping[str, T]) -> dict[str, T]:
+    """What a head takes of the target's checkpoint, under the head's names."""
+    head, norm = spec.embedding if spec.tied else "lm_head.weight", f"{spec.prefix}{spec.names.norm}.weight"
+    ends = {"target.embedding.weight": spec.embedding, "target.head.weight": head, "target.norm.weight": norm}
+    taken = {own: by_name[name] for own, name in ends.items() if name in by_name}
+    for name, value in by_name.items() if own_layer else ():
+        if found := re.fullmatch(
+            rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?)\.(.*)", name
+        ):
+            module, _, end = found[1].rpartition(".")
+            if module not in ("embed_tokens", "shared_head.head") and not module.startswith("layers."):  # or later ones
+                taken[f"{_AROUND[module]}.{end}" if module in _AROUND else f"{LAYER}.{found[1]}"] = value
+    return taken
+
+
+def own_name(name: str) -> str:
+    """Of a tensor in an EAGLE head's checkpoint."""
+    return re.sub(r"^layers\.", "model.layers.", re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model.")))
+
+
+def _own_head(target: ModelCard) -> DraftCard:
+    spec, headers = target.spec, from_target(target.spec, True, target.headers)
+    if spec.hosted or "token_norm.weight" not in headers:
+        raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's or Qwen's kind")
+    layer, mixture = next(layer for layer in reversed(spec.layers) if layer.attends), spec.mixture
+    if mixture and mixture.bare and f"{LAYER}.{mixture.names.gate}" not in headers:  # though the other layers' are
+        mixture = replace(mixture, names=MlpNames.under("mlp.experts.{}"), bare=False, transposed=False)
+    own = replace(
+        spec, layers=(layer,), mixture=mixture, recurrent=None, vision=None, prefix="model.", names=EndNames()
+    )
+    plan = Plan(target.plan.kind, from_target(spec, True, target.plan.forms))
+    return DraftCard("mtp", own, target.folder, plan, taps=(len(spec.layers),))
+
+
+def _from_folder(config: EngineConfig, target: ModelCard) -> DraftCard:
+    folder = locate_drafter(config.speculative or "")
+    described = read_json(folder / "config.json")
+    if "speculators_model_type" in described:
+        raise StartupError("heads in the format of `speculators` are not supported; use the EAGLE layout")
+    if (folder / PICKLED).exists() and not weight_files(folder)[0].exists():
+        is_head = described.get("num_hidden_layers") == 1
+    else:
+        is_head = "fc.weight" in map(own_name, read_headers(folder))
+    if is_head:
+        return _eagle(described, folder, target)
+    card = read_card(EngineConfig(model=str(folder), quantization=config.quantization))
+    if card.spec.hosted or card.spec.pooler or card.spec.recurrent:
+        raise StartupError("a draft model must be native, generate text, and have no recurrent layers")
+    ours, theirs = (own.tokenizer.get_vocab() for own in (card, target))
+    if len(ours.items() & theirs.items()) < _SAME_TOKENS * len(theirs):
+        raise StartupError("its tokenizer is not the model's")
+    spec = replace(card.spec, vision=None)
+    return DraftCard("model", spec, folder, card.plan, replace(card, spec=spec, context=target.context, content="00"))
+
+
+def _eagle(described: Config, folder: Path, target: ModelCard) -> DraftCard:
+    spec, depth = read_spec(described), len(target.spec.layers)
+    if target.spec.hosted:
+        raise StartupError("an EAGLE head needs a native model")
+    if (
+        not spec
+        or spec.encoder
+        or spec.mixture
+        or spec.latent
+        or spec.recurrent
+        or described.get("quantization_config")
+    ):
+        raise StartupError("an EAGLE head must have unquantized layers of Llama's kind")
+    if spec.width != target.spec.width:
+        raise StartupError(f"the head has width {spec.width}, and the model {target.spec.width}")
+    spec, plan = (
+        replace(spec, scales=Scales(), vocab_size=target.spec.vocab_size, tied=False),
+        Plan(target.plan.kind, from_target(target.spec, False, target.plan.forms)),
+    )
+    if "draft_vocab_size" not in described and "eagle3" not in str(described.get("architectures")).lower():
+        return DraftCard("eagle", spec, folder, plan, taps=(depth,))
+    after = (described.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids") or (
+        1,
+        depth // 2 - 1,
+        depth - 4,
+    )
+    if len({index for index in after if index in range(-1, depth)}) != 3 or len(after) != 3:
+        raise StartupError(f"the head reads the outputs of layers {list(after)}, and the model has {depth}")
+    return DraftCard("eagle3", spec, folder, plan, taps=tuple(sorted(int(index) + 1 for index in after)))

@@ -1,0 +1,173 @@
+"""A draft model or a head, loaded on a lane's leader. Its KV has the page numbers of the target's main pool."""
+
+import functools
+import pickle
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Set
+from pathlib import Path
+
+import numpy as np
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from shoal.configs.engine import StartupError
+from shoal.kernels.backend import Backend
+from shoal.kernels.batch import Batch, Capacity, HostBatch
+from shoal.kernels.dispatch import LocalDispatcher
+from shoal.kernels.replay import run_eagerly
+from shoal.kernels.shapes import Heads, Recurrence
+from shoal.models import rope
+from shoal.models.adapter_bank import AdapterBank
+from shoal.models.card import ModelCard
+from shoal.models.checkpoint import Checkpoint
+from shoal.models.decoder import Decoder
+from shoal.models.drafting.card import DraftCard, from_target, own_name
+from shoal.models.drafting.heads import HEADS
+from shoal.models.headers import Header, read_headers
+from shoal.models.hub import PICKLED, weight_files
+from shoal.models.layers import Rig, Weighted, load_weights
+from shoal.models.loader import load_model
+from shoal.models.model import Model
+
+# From a batch, and the slot after each of its outputs, to logits over the target's tokens.
+Pass = Callable[[HostBatch, list[int]], Tensor]
+
+
+class Net(ABC):
+    lag: int  # its row at a position has the token this much later
+    layout: Mapping[int, Heads | Recurrence]
+
+    def __init__(self, card: DraftCard, ops: Backend, vocab_size: int) -> None:
+        self.card, self.ops, self.vocab_size = card, ops, vocab_size
+        bank = AdapterBank(ops, 0, len(card.spec.layers) + 1)
+        self._rig = Rig(ops, card.shard, None, [LocalDispatcher(ops)], bank, card.plan, sheds=False)
+        self._caches: dict[int, Tensor] = {}
+
+    @abstractmethod
+    def capture(self, capacity: Capacity, eager: bool) -> Pass: ...
+
+    def allocate(self, pages: int) -> None:
+        self._caches = {n: self.ops.new_cache(pages, own) for n, own in self.layout.items() if isinstance(own, Heads)}
+
+    def memory(self) -> list[Tensor]:
+        """All that has a row for each page."""
+        return list(self._caches.values())
+
+    def observe(self, host: HostBatch) -> None:  # noqa: B027
+        """After each of the target's passes."""
+
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+        """As `Model.plan_refill`, for a change to the target."""
+        return lambda: None
+
+    def _spread(self, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
+        if tokens is None and logits.shape[1] >= self.vocab_size:
+            return logits[:, : self.vocab_size]
+        whole = logits.new_full((len(logits), max(self.vocab_size, self.card.spec.vocab_size)), -torch.inf)
+        whole[:, slice(logits.shape[1]) if tokens is None else tokens] = logits
+        return whole[:, : self.vocab_size]
+
+
+class ModelNet(Net):
+    lag = 0
+
+    def __init__(self, card: DraftCard, ops: Backend, target: ModelCard, rows: int) -> None:
+        super().__init__(card, ops, target.vocab_size)
+        assert card.model
+        self._model = load_model(card.model, self._rig, rows, 0, lambda own: [own])[0]
+        self.layout = self._model.cache_layouts[0]
+
+    def capture(self, capacity: Capacity, eager: bool) -> Pass:
+        def forward(batch: Batch[Tensor], caches: Mapping[int, Tensor] = self._caches) -> Tensor:
+            return self._model(batch.tokens, batch, [caches, {}])
+
+        run = functools.partial(run_eagerly, self.ops, forward) if eager else self.ops.capture(forward, capacity)
+        return lambda host, _: self._spread(run(host))
+
+
+class HeadNet(Net):
+    """It keeps a feature for each of the target's tokens, so it can begin to draft at any time. Where the target has
+    not been yet, that is its own guess. It is a few kernels, and is never captured."""
+
+    lag = 1
+
+    def __init__(self, card: DraftCard, target: ModelCard, model: Decoder) -> None:
+        super().__init__(card, model.ops, target.vocab_size)
+        self._model, self._rotations = model, rope.rotations(card.spec, target.context).to(self.ops.device)
+        self._from_target = functools.partial(from_target, target.spec, card.kind == "mtp")
+        with tempfile.TemporaryDirectory() as scratch:
+            own = {} if card.kind == "mtp" else _published(card.folder, Path(scratch))
+            checkpoint = Checkpoint(own | self._from_target(target.headers), hashing=True)
+            ends = model.ends if model.shard.layout.size == 1 else None
+            self._head = HEADS[card.kind](self._rig, card, target.spec, ends, checkpoint.headers)
+            load_weights(self._head, checkpoint)
+            checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
+        kept = (block.list_kept(mixer) for block in self._head.layers for _, mixer in block.mixers)
+        self.layout = dict(pair for pairs in kept for pair in pairs)
+
+    def allocate(self, pages: int) -> None:
+        super().allocate(pages)
+        self._features = self.ops.new_zeros(pages, self.ops.page_size, self.card.spec.width)
+
+    def memory(self) -> list[Tensor]:
+        return [*super().memory(), self._features]
+
+    def observe(self, host: HostBatch) -> None:
+        slots = np.asarray(host.slots)
+        if len(rows := np.flatnonzero(slots >= 0)):
+            tapped = self._model.tapped[self.ops.upload(rows)] * self._model.shard.spec.scales.residual
+            self._keep(slots[rows], self._head.features(tapped))
+
+    def capture(self, capacity: Capacity, eager: bool) -> Pass:
+        def run(host: HostBatch, following: list[int]) -> Tensor:
+            def forward(batch: Batch[Tensor]) -> Tensor:
+                given, turning = (
+                    self._features.flatten(0, 1)[batch.slots],
+                    rope.Turning(self._rotations, batch.positions),
+                )
+                features, logits = self._head(given.float(), turning, [self._caches, {}], batch)
+                self._keep(np.array(following), features)
+                return self._spread(logits, self._head.tokens)
+
+            return run_eagerly(self.ops, forward, host)
+
+        return run
+
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+        own = Checkpoint(self._from_target(checkpoint.headers), files=checkpoint.files)
+        names = self._from_target(dict.fromkeys(changed)).keys()
+        weighted = (module for module in self._head.modules() if isinstance(module, Weighted))
+        stale = [module for module in weighted if not names.isdisjoint(module.sources())]
+
+        def refill() -> None:
+            for module in stale:
+                module.load(own)
+
+        return refill
+
+    def _keep(self, slots: np.ndarray, features: Tensor) -> None:
+        self._features.flatten(0, 1)[self.ops.upload(slots.astype(np.int64))] = features.to(self._features.dtype)
+
+
+def load_net(card: DraftCard, target: ModelCard, model: Model, rows: int) -> Net:
+    try:
+        if card.model:
+            return ModelNet(card, model.ops, target, rows)
+        assert isinstance(model, Decoder)
+        return HeadNet(card, target, model)
+    except StartupError as error:
+        raise StartupError(f"--speculative: {error}") from None
+
+
+def _published(folder: Path, scratch: Path) -> dict[str, Header]:
+    """Most heads are published only as torch's own files. Its restricted reader takes tensors, and runs no code."""
+    if not weight_files(folder)[0].exists():
+        try:
+            tensors = torch.load(folder / PICKLED, map_location="cpu", weights_only=True)
+            save_file({name: own.contiguous().clone() for name, own in tensors.items()}, weight_files(scratch)[0])
+        except (pickle.UnpicklingError, AttributeError, EOFError, LookupError, OSError, RuntimeError, ValueError):
+            raise StartupError(f"{folder / PICKLED} is torn, or holds more than tensors") from None
+        folder = scratch
+    return {own_name(name): header for name, header in read_headers(folder).items()}

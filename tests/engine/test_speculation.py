@@ -1,0 +1,261 @@
+"""With any drafter the output is that of none. And since a broken drafter would pass that, each is held to its
+definition too."""
+
+import json
+import random
+import shutil
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import shoal
+from shoal.configs.engine import StartupError
+from shoal.engine.request import Request, SamplingParams
+from shoal.engine.sequence import Sequence
+from shoal.engine.speculation.drafter import Guess
+from shoal.engine.speculation.ngram import NgramDrafter
+from shoal.engine.speculation.pacing import Costs
+from tests.support import heads
+from tests.support.adapters import adapted, seat, store
+from tests.support.checkpoints import EOS, TINY_VOCAB, edit_json, tiny_checkpoint
+from tests.support.engines import PaddedCpu, bits, new_engine, run
+from tests.support.groups import Ranks
+from tests.support.holders import Bench
+from tests.support.lanes import Site, begin, end, scene
+from tests.support.pictures import asking, noise
+
+PROMPT = random.Random(0).choices(range(256), k=75)
+GREEDY = Request("greedy", PROMPT, SamplingParams(40, temperature=0, logprobs=2))
+SAMPLED = Request("sampled", PROMPT[:50], SamplingParams(40, seed=1, top_k=30, logprobs=1, frequency_penalty=0.3))
+# A seeded model has little to say twice, and a seeded head is rarely right. Among few tokens both happen.
+NARROW = Request("narrow", PROMPT, SamplingParams(60, seed=2, logprobs=0, logit_bias={7: 30, 9: 30}))
+REQUESTS = [GREEDY, SAMPLED, NARROW]
+ROOMY = {"max_model_len": 336, "max_num_seqs": 16, "kv_cache_memory_bytes": 16 << 20}
+FIXED = ROOMY | {"speculative_length": "fixed", "num_speculative_tokens": 3}
+HEADS = {"eagle": "llama", "eagle3": "llama", "mtp deepseek": "deepseek_v3", "mtp qwen": "qwen3_next"}
+
+
+@pytest.fixture(scope="module")
+def drafters(tmp_path_factory):
+    made = {}
+
+    def make(name):
+        if name not in made:
+            root = tmp_path_factory.mktemp("drafter")
+            folder, depth = root / "target", {"num_hidden_layers": 8} if name == "eagle3" else {}
+            target = tiny_checkpoint(folder, HEADS.get(name, "llama"), **depth).requires_grad_(False)
+            flag, definition = {"ngram": "ngram", "model": str(folder)}.get(name, str(root / "head")), None
+            if name.startswith("mtp"):
+                flag, definition = "mtp", heads.own_head(target, folder)
+            elif name in HEADS:
+                definition = getattr(heads, name)(target, root / "head")
+            quiet = {key: bits(own) for key, own in run(new_engine(folder, **ROOMY), *REQUESTS).items()}
+            made[name] = SimpleNamespace(folder=folder, flag=flag, definition=definition, quiet=quiet, target=target)
+        return made[name]
+
+    return make
+
+
+def all_bits(outputs):
+    return {name: bits(own) for name, own in outputs.items()}
+
+
+@pytest.mark.parametrize("loop", ["plain", "overlapped and padded"])
+@pytest.mark.parametrize("name", ["ngram", "model", *HEADS])
+def test_greedy_and_sampled_outputs_are_those_of_no_drafter(drafters, name, loop):
+    own, ops = drafters(name), None if loop == "plain" else PaddedCpu(torch.float32)
+    engine = new_engine(own.folder, ops, speculative=own.flag, max_num_batched_tokens=50, **FIXED)
+    for _ in ("cold", "warm"):
+        assert all_bits(run(engine, *REQUESTS)) == own.quiet
+    drafts = engine.stats().drafts
+    assert drafts.accepted > 10 and engine.stats().kv_usage == 0
+    if name == "model":  # it is the model itself, with the same noise and penalties
+        assert drafts.accepted == drafts.tokens > 180
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_head_guesses_as_its_definition_does_also_on_a_prefix_that_it_has_seen(drafters, name, monkeypatch):
+    own, seen, rows = drafters(name), [], []
+    engine = new_engine(own.folder, speculative=own.flag, max_num_batched_tokens=50, **FIXED)
+    drafter = engine.runner.drafter
+    sample, note = drafter._sample, drafter._note
+
+    def spy(tips, logits):
+        (tip,) = tips
+        seen.append((tip.tokens.tolist(), len((tip.origin or tip).tokens), logits[0].clone()))
+        return sample(tips, logits)
+
+    monkeypatch.setattr(drafter, "_sample", spy)
+    monkeypatch.setattr(drafter, "_note", lambda tip, span: (rows.append(span), note(tip, span)))
+    for _ in ("cold", "warm"):
+        rows.clear()
+        run(engine, replace(NARROW, sampling=replace(NARROW.sampling, max_tokens=12)))
+    assert len(seen) > 15 and rows[0].start == 64
+    for tokens, real, logits in seen:
+        torch.testing.assert_close(logits, own.definition(tokens[:real], tokens[real:])[:TINY_VOCAB], atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "family", ["gemma2", "gpt_oss", "qwen3_next", "falcon_h1", "deepseek_v32", "qwen3_vl", "olmoe"]
+)
+def test_every_kind_of_model_takes_right_and_wrong_guesses(seeded, family):
+    folder, requests = seeded(family)[0], list(REQUESTS)
+    if family == "qwen3_vl":
+        chat = asking(folder, "a", noise(60, 40))
+        requests.append(replace(NARROW, id="seeing", prompt=chat.prompt, images=chat.images))
+    if family == "gpt_oss":
+        requests.append(replace(NARROW, id="experts", sampling=replace(NARROW.sampling, report_experts=True)))
+    engine = new_engine(folder, speculative=str(seeded("gemma3_text")[0]), **FIXED)
+    assert all_bits(run(engine, *requests)) == all_bits(run(new_engine(folder, **ROOMY), *requests))
+    assert engine.stats().drafts.tokens > engine.stats().drafts.accepted > 10
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_with_a_grammar_an_adapter_quantization_and_a_stop_string(drafters, tmp_path, overlap):
+    own = drafters("model")
+    adapted(own.target, tmp_path, spread=0.03)
+    schema = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6, "maxItems": 9}
+    formatted = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
+    asked = [formatted | {"min_tokens": 60}, formatted | {"stop": "th"}, {"repetition_penalty": 1.3, "n": 2}]
+
+    def answers(**settings):
+        llm = shoal.LLM(own.folder, quantization="int8", kv_cache_dtype="int8", async_scheduling=overlap, **settings)
+        options = {"adapter": tmp_path, "max_tokens": 150, "seed": 3, "logprobs": 2}
+        return [llm.generate("Where?", **options, **more) for more in asked], llm._engine.stats().drafts
+
+    (plain, _), (drafted, drafts) = answers(**ROOMY), answers(speculative=own.flag, **FIXED)
+    assert drafted == plain and len(json.loads(plain[0][0].text)) >= 6
+    assert drafts.tokens > drafts.accepted > 50
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("eagle3", {"pipeline_parallel_size": 2}),
+        ("mtp deepseek", {"tensor_parallel_size": 2}),
+        pytest.param("mtp qwen", {"data_parallel_size": 2, "enable_expert_parallel": True}, marks=pytest.mark.long),
+    ],
+    ids=str,
+)
+def test_on_two_ranks(drafters, tmp_path, name, layout):
+    own, results = drafters(name), []
+    adapted(own.target, tmp_path, target_modules=["o_proj"])
+    for settings in (ROOMY, FIXED | {"speculative": own.flag}):
+        with Ranks(own.folder, **settings, **layout) as ranks:
+            (adapter,) = seat(ranks, store(tmp_path, own.folder))
+            results.append(all_bits(ranks.run(*REQUESTS, replace(NARROW, id="adapted", adapter=adapter))))
+            accepted = sum(stats.drafts.accepted for stats in ranks.call("stats"))
+    assert results[0] == results[1] and accepted > 10
+
+
+@pytest.mark.parametrize("name", ["model", "mtp qwen"])
+@scene
+async def test_a_store_and_a_failover(drafters, tmp_path, patience, name):
+    own = drafters(name)
+    async with Site(own.folder, kv_store=f"file://{tmp_path}?timeout=20", speculative=own.flag, **FIXED) as site:
+        await site.add("first")
+        await site.ask(NARROW)
+        await site.retire("first")
+        doomed = await site.add("second")
+        assert await site.ask(NARROW) == (own.quiet["narrow"], 64)
+        await site.add("third")
+        streams = await begin(site, [NARROW])
+        doomed.stop()
+        assert await end(site, streams) == [own.quiet["narrow"]]
+
+
+@scene
+async def test_an_update_reaches_the_models_own_head_or_leaves_it_and_a_sleep_keeps_it(drafters, tmp_path):
+    new = tiny_checkpoint(tmp_path / "new", "deepseek_v3", seed=1)
+    async with Bench(drafters("mtp deepseek").folder, tmp_path, speculative="mtp", **FIXED) as bench:
+        staging = bench.archive.open(bench.config, bench.card)
+        await bench.archive.take_folder(staging, bench.card, str(tmp_path / "new"), [str(tmp_path)], lambda: None)
+        manifest = await bench.archive.seal(staging, bench.archive.tensors(bench.archive.saved.current))
+        assert "model.layers.3.eh_proj.weight" in bench.archive.manifest(manifest).tensors
+
+        heads.own_head(new, tmp_path / "new")
+        await bench.push(load_file(tmp_path / "new/model.safetensors"))
+        fresh = new_engine(tmp_path / "new", speculative="mtp", **FIXED)
+        for _ in ("awake", "woken"):
+            before = bench.engine.stats().drafts.accepted, fresh.stats().drafts.accepted
+            assert all_bits(run(bench.engine, *REQUESTS)) == all_bits(run(fresh, *REQUESTS))
+            assert bench.engine.stats().drafts.accepted - before[0] == fresh.stats().drafts.accepted - before[1] > 10
+            await bench.take(asleep=frozenset({"weights", "kv_cache"}))
+            await bench.take(asleep=frozenset())
+            fresh.reset()
+
+
+def test_ngram_takes_the_longest_and_latest_match_and_its_siblings_under_one_salt():
+    def sequence(prompt, output=(), salt=""):
+        return Sequence(Request("", prompt, output=list(output), cache_salt=salt), 999)
+
+    drafter, prompt = NgramDrafter(), [1, 2, 3, 4, 9, 2, 3, 5, 8, 2, 3, 6]
+    endings = {(2, 3): Guess(6, 0), (1, 2, 3): Guess(4, 1), (1, 2, 3, 4, 9): Guess(2, 2), (7, 3): None}
+    for ending, guess in endings.items():
+        assert NgramDrafter().guess([sequence(prompt, ending)]) == [guess]
+    assert drafter.guess([sequence([256, 512, 0, 5, 1, 2])]) == [None]  # its last bytes recur, across tokens
+    ahead, behind, stranger = (
+        sequence(prompt, [20, 21, 22]),
+        sequence(prompt, [20, 21]),
+        sequence(prompt, [20, 21], "s"),
+    )
+    assert drafter.guess([ahead, behind, stranger]) == [None, Guess(22, 3), None]
+
+
+@pytest.mark.parametrize("name", ["ngram", "model"])
+def test_the_length_follows_acceptance_and_load_down_to_zero(drafters, name):
+    own = drafters(name)
+
+    def drafts(sampling, streams):
+        engine = new_engine(own.folder, speculative=own.flag, **ROOMY | {"max_num_seqs": 256})
+        costs = engine.speculator._costs = Costs(0)
+        costs.note_step(1, 1, 0.01), costs.note_step(500, 1, 0.5)  # memory takes as long as ten rows
+        costs.note_step = lambda *_: None
+        if name == "model":
+            engine.runner.drafter.share = 0.3
+            if len(sampling.logit_bias) > 1:
+                engine.runner.drafter.net._model.ends.norm.weight.neg_()
+        run(engine, *(Request(str(n), PROMPT[:9], replace(sampling, seed=n)) for n in range(streams)))
+        return engine.stats().drafts
+
+    easy = SamplingParams(100, logit_bias={7: 30})
+    hard = replace(easy, logit_bias=dict.fromkeys(range(100, 200), 30))
+    assert drafts(easy, 1).tokens / drafts(easy, 1).runs > 4
+    assert drafts(hard, 1).tokens < 60
+    assert drafts(replace(easy, max_tokens=20), 120).tokens == 0
+
+
+def test_a_stop_token_or_the_limit_among_the_guesses(drafters):
+    own = drafters("model")
+    tokens = [token for token, _, _ in own.quiet["greedy"]]
+    engine = new_engine(own.folder, speculative=own.flag, **FIXED)
+    for count in range(1, 8):
+        stopped = replace(GREEDY.sampling, stop_token_ids=frozenset({tokens[count - 1], EOS}))
+        for sampling, expected in (
+            (stopped, tokens.index(tokens[count - 1]) + 1),
+            (SamplingParams(count, temperature=0), count),
+        ):
+            assert [one.token for one in run(engine, replace(GREEDY, sampling=sampling))["greedy"]] == tokens[:expected]
+
+
+def test_what_cannot_draft_is_refused(drafters, seeded, real_folder, tiny_folder, tmp_path):
+    torn = shutil.copytree(drafters("eagle").flag, tmp_path / "torn")
+    torch.save({"fc.weight": SimpleNamespace()}, torn / "pytorch_model.bin")
+    wide = shutil.copytree(drafters("eagle").flag, tmp_path / "wide")
+    edit_json(wide / "config.json", hidden_size=192)
+    for flag, settings, cause in [
+        ("mtp", {}, "no multi-token head"),
+        (str(tmp_path / "absent"), {}, "there is no folder"),
+        (str(real_folder), {}, "its tokenizer is not the model's"),
+        (str(seeded("falcon_h1")[0]), {}, "no recurrent layers"),
+        (str(torn), {}, "holds more than tensors"),
+        (str(wide), {}, "the head has width 192"),
+        (drafters("eagle3").flag, {"convert": "embed"}, "makes vectors"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            new_engine(tiny_folder, speculative=flag, **settings)
+    with pytest.raises(StartupError, match="need speculative"):
+        shoal.LLM(tiny_folder, num_speculative_tokens=2)
