@@ -27,6 +27,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--quantization", default="none")
     parser.add_argument("--cpu-isa", default="auto")
     parser.add_argument("--peer", action="append", default=[], metavar="NAME=COMMAND", help=_PEER_HELP)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
@@ -37,14 +38,20 @@ def main() -> None:
         parser.error("--runs must be 1 or more, and each --peer NAME=COMMAND, with {port} in the command")
 
     settings = model_settings(
-        {"model": options.model, "dtype": options.dtype, "cpu_isa": options.cpu_isa, "device": "cpu"}
+        {
+            "model": options.model,
+            "dtype": options.dtype,
+            "cpu_isa": options.cpu_isa,
+            "device": "cpu",
+            "quantization": options.quantization,
+        }
     )
     card = read_card(settings)
     ops = open_device(settings, card.spec.dtype, card.spec.head_size)
     assert isinstance(ops, CpuBackend)
     machine = limits.measure(ops)
     own = [sys.executable, "-m", "shoal", "serve", options.model, "--dtype", options.dtype]
-    own += ["--device", "cpu", "--cpu-isa", ops.isa]
+    own += ["--device", "cpu", "--cpu-isa", ops.isa, "--quantization", options.quantization]
     commands = {"shoal": shlex.join([*own, "--port", "{port}"])} | peers
 
     rates: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
@@ -59,7 +66,8 @@ def main() -> None:
         ours, *theirs = (statistics.median(rates[server, workload]) for server in commands)
         limit = limits.tokens_per_second(machine, card.spec, WORKLOADS[workload])
         ratio = f"{ours / max(theirs):.2f}x" if theirs else "-"
-        _print_row(workload, *(f"{rate:.0f}" for rate in (ours, *theirs)), ratio, f"{limit:.0f}", f"{ours / limit:.0%}")
+        bounds = ("-", "-") if card.plan.extras else (f"{limit:.0f}", f"{ours / limit:.0%}")  # it is for floats
+        _print_row(workload, *(f"{rate:.0f}" for rate in (ours, *theirs)), ratio, *bounds)
 
 
 def _measure(server: str, template: str, names: list[str], vocab_size: int) -> Iterator[tuple[str, float]]:

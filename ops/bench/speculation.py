@@ -1,0 +1,131 @@
+"""Speculation over HTTP, in alternating rounds beside a server without it. Every text must be the same on both."""
+
+import argparse
+import asyncio
+import contextlib
+import inspect
+import json
+import random
+import shlex
+import sys
+import textwrap
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from statistics import median
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.models.card import read_card
+from shoal.ops.bench import workloads
+from shoal.ops.bench.servers import Server, running
+
+_CODE: dict[Callable[..., object], str] = {
+    textwrap.indent: "text",
+    textwrap.shorten: "width",
+    shlex.quote: "s",
+    random.Random.shuffle: "x",
+}
+TASKS = {
+    "edit": [
+        f"```python\n{textwrap.dedent(inspect.getsource(function))}```\n"
+        f"Write this again, with `{name}` renamed to `given`."
+        for function, name in _CODE.items()
+    ],
+    "prose": [
+        "Explain glaciers.",
+        "Write a short story about owls.",
+        "Why should I care about tea?",
+        "What is a telescope?",
+    ],
+}
+_COUNTERS = ("drafts", "draft_tokens", "accepted_tokens")
+
+
+def answer(server: Server, task: str, temperature: float, salt: str) -> tuple[float, list[str]]:
+    """One stream. The rate counts the prompts' time too."""
+    texts, tokens, began = [], 0, time.perf_counter()
+    for question in TASKS[task]:
+        sampling = {"max_tokens": 160, "temperature": temperature, "seed": 0, "cache_salt": salt}
+        body = {"model": "model", "messages": [{"role": "user", "content": question}], **sampling}
+        call = urllib.request.Request(
+            f"{server.url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
+        )
+        with urllib.request.urlopen(call) as reply:
+            whole = json.load(reply)
+        texts.append(whole["choices"][0]["message"]["content"])
+        tokens += whole["usage"]["completion_tokens"]
+    return tokens / (time.perf_counter() - began), texts
+
+
+@contextlib.contextmanager
+def reporting_drafts(server: Server) -> Iterator[None]:
+    def counts() -> list[float]:
+        time.sleep(1.5)  # for the replica's heartbeat
+        with urllib.request.urlopen(f"{server.url}/metrics") as reply:
+            families = {own.name: own for own in text_string_to_metric_families(reply.read().decode())}
+        return [families[f"vllm:spec_decode_num_{name}"].samples[0].value for name in _COUNTERS]
+
+    before = counts()
+    yield
+    runs, tokens, accepted = (new - old for new, old in zip(counts(), before, strict=True))
+    print(f"  {tokens:.0f} guesses, {tokens / (runs or 1):.1f} at a time; {accepted / (tokens or 1):.0%} were right")
+
+
+def compare(plain: Server, drafting: Server, task: str, temperature: float, rounds: int) -> None:
+    rates = []
+    for nth in range(rounds):
+        (before, expected), (after, texts) = (
+            answer(own, task, temperature, f"{task}{temperature}{nth}") for own in (plain, drafting)
+        )
+        if texts != expected:
+            raise RuntimeError(f"speculation changed an answer: {texts} is not {expected}")
+        rates.append((before, after))
+    _report(f"{task} at temperature {temperature:g}", rates)
+
+
+def compare_on_chat(plain: Server, drafting: Server, vocab_size: int, rounds: int) -> None:
+    def rate(server: Server) -> float:
+        return asyncio.run(workloads.run(server.url, workloads.WORKLOADS["chat"], vocab_size)).tokens_per_second
+
+    _report("chat", [(rate(plain), rate(drafting)) for _ in range(rounds)])
+
+
+def _report(name: str, rates: list[tuple[float, float]]) -> None:
+    ratios, (before, after) = sorted(new / old for old, new in rates), map(median, zip(*rates, strict=True))
+    print(
+        f"{name}: {before:.0f} to {after:.0f} tokens/s; {median(ratios):.2f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.speculation", description=__doc__)
+    parser.add_argument("speculative", help="as the flag takes it")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--tasks", nargs="+", choices=[*TASKS, "chat"], default=[*TASKS, "chat"])
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    vocab_size = read_card(EngineConfig(model=options.model)).vocab_size
+    serve = [sys.executable, "-m", "shoal", "serve", options.model, "--served-model-name", "model", "--port", "{port}"]
+    with (
+        running(shlex.join(serve)) as plain,
+        running(shlex.join([*serve, "--speculative", options.speculative])) as drafting,
+    ):
+        for server in (plain, drafting):
+            asyncio.run(workloads.run(server.url, workloads.WARM_UP, vocab_size))
+        for task in options.tasks:
+            for temperature in [0] if task == "chat" else options.temperatures:
+                with reporting_drafts(drafting):
+                    if task == "chat":
+                        compare_on_chat(plain, drafting, vocab_size, options.rounds)
+                    else:
+                        compare(plain, drafting, task, temperature, options.rounds)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (StartupError, RuntimeError, OSError) as error:
+        sys.exit(f"error: {error}")
