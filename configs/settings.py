@@ -249,6 +249,8 @@ def model_settings(values: Mapping[str, Any]) -> ModelSettings:
         EngineConfig.speculative_length,
     ):
         raise StartupError("num-speculative-tokens and speculative-length need speculative")
+    if model.speculative and 1 in (model.max_num_seqs, model.max_num_batched_tokens):
+        raise StartupError("guesses count toward max-num-seqs and max-num-batched-tokens, so both must be above 1")
     if stray := set(model.pinned_loras) - model.adapters.keys():
         raise StartupError(f"pinned-loras has {min(stray)!r}, which is not among the lora-modules")
     return model

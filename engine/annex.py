@@ -16,7 +16,7 @@ from shoal.engine.index import Journal, PageIndex
 from shoal.engine.sequence import Sequence
 
 MARK_TOKENS = 2048  # between marks
-SLACK = 4  # rows for which a sequence holds on to what it has passed, since a gateway that moves it lags behind it
+SLACK = 4  # steps for which a sequence holds on to what it has passed, since a gateway that moves it lags behind it
 
 _KEY_BYTES = 32
 
@@ -124,7 +124,8 @@ class Annex(PageIndex, ABC):
     def trim(self, seqs: Iterable[Sequence]) -> None:
         """For those of a step, once it has been scheduled. The device runs steps in order."""
         for seq in seqs:
-            passed = ((seq.computed - SLACK) // self.page_size - self.reach + 1) * self.page_size
+            stride = 1 + seq.ahead if self.available else 1  # its next step may need a page
+            passed = ((seq.computed - SLACK * stride) // self.page_size - self.reach + 1) * self.page_size
             if next(iter(seq.annex)) < passed:
                 self._let_go(seq, [end for end in seq.annex if end < passed])
 
@@ -234,10 +235,11 @@ class States(Annex):
 
     def take_ahead(self, seq: Sequence, places: Places, spare: int) -> Places:
         """Any of the rows may turn out to be its last, so each leaves a state. And only a chunk's last row may write
-        over the state that it starts from."""
+        over the state that it starts from: so there are no guesses once the index counts on that write."""
         (slot,), (source,) = places
         in_place = slot == source and seq.computed - 1 not in seq.annex
-        seq.ahead = max(0, min(seq.ahead, self.available - spare - in_place))
+        room = 0 if in_place and source in self._key_of else self.available - spare - in_place
+        seq.ahead = max(0, min(seq.ahead, room))
         if not seq.ahead:
             return places
         ends = range(seq.computed, seq.computed + seq.ahead + 1)

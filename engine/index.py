@@ -30,6 +30,7 @@ class PageIndex:
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
         self._borrowed: set[int] = set()  # since the index was last emptied
+        self._foreign: set[int] = set()
         self._sessions: dict[str, tuple[float, Sequence[int]]] = {}  # when each was last used, the earliest first
         self._wanted: dict[int, int] = {}  # by how many sessions
         self._warm: set[int] = set()  # wanted and unheld
@@ -73,13 +74,18 @@ class PageIndex:
     def borrow(self, count: int) -> list[int]:
         """Pages to write to, or fewer than that."""
         pages = [self._allocate() for _ in range(self._lendable(count))]
-        self._borrowed.update(pages)
+        self._open_to_others(pages)
         return pages
 
     def lend(self, pages: list[int]) -> None:
         """Makes a sequence's blank pages borrowed too."""
         self.pin_pages(pages)
-        self._borrowed.update(pages)
+        self._open_to_others(pages)
+
+    def take_foreign(self) -> set[int]:
+        """The pages that were borrowed since the last call, whose content no step here makes."""
+        pages, self._foreign = self._foreign, set()
+        return pages
 
     def give_back(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
         """`filled` are borrowed pages that now hold what their keys say."""
@@ -133,6 +139,10 @@ class PageIndex:
             elif page in self._warm:
                 self._warm.remove(page)
                 self._idle[page] = None
+
+    def _open_to_others(self, pages: list[int]) -> None:
+        self._borrowed.update(pages)
+        self._foreign.update(pages)
 
     def _allocate(self) -> int:
         if self._blank:

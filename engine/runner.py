@@ -55,7 +55,7 @@ class Runner:
         table = math.ceil(card.context / ops.page_size)
         self.capacity = Capacity(_step_rows(config, card, ops), config.max_num_seqs, table)
         self.group = group = Group(config, spec, ops, self.capacity, meeting)
-        self.numerics = ops.numerics + group.layout.numerics
+        self.numerics = ops.numerics + group.layout.numerics + card.plan.numerics
         # Whether a step may name tokens that are still on the device.
         wanted = ops.asynchronous if config.async_scheduling is None else config.async_scheduling
         self.overlaps = wanted and group.layout.stages == 1
@@ -86,6 +86,7 @@ class Runner:
         kind = (self.model.shard.spec.shed_window * ops.sheds, bool(spec.recurrent))
         limits = (card.context, self.capacity.sequences, self.capacity.rows)
         self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
+        self.least_step_seconds = 0.0  # known where there is a rehearsal
         room = ops.kv_room(self._rehearse)
         aside = 0 if ops.device.type == "cpu" else self.adapter_bytes  # host memory is taken only as adapters come
         usual = min(appetite.usual(room.usual), room.most) if ops.device.type == "cpu" else room.usual - aside
@@ -244,12 +245,22 @@ class Runner:
         )
         if self.card.spec.recurrent:  # a long chunk has kernels of its own, from a state and from none
             steps += [[chunk(longest, longest + before)] for before in (0, 1)]
+
+        def run(forward: Replay, chunks: list[Chunk]) -> float:
+            step, began = build_step(chunks, self.ops.page_size), time.perf_counter()
+            logits = self._run(forward, Order(step.batch))
+            if self.group.layout.leads(self.group.rank):
+                self._sample(step, logits)()
+            return time.perf_counter() - began
+
         for chunks in steps:
-            step = build_step(chunks, self.ops.page_size)
             for forward in forwards if self.ops.captures_adapters else forwards[:1]:
-                logits = self._run(forward, Order(step.batch))
-                if self.group.layout.leads(self.group.rank):
-                    self._sample(step, logits)()
+                run(forward, chunks)
+        self.least_step_seconds = min(run(forwards[0], [chunk(1, 2)]) for _ in range(2))
+        if self.drafter:
+            for lengths in ([max(2, longest)], [2], [2] * count):
+                self.drafter.guess([chunk(1, length).seq for length in lengths])
+            self.drafter.forget()
         return forwards
 
 

@@ -17,7 +17,7 @@ from shoal.models.manifest import SUFFIX, Manifest, read_manifest
 from shoal.models.pooler import default_context, with_pooler
 from shoal.models.quantized.packed import Packed
 from shoal.models.quantized.plan import Plan, read_plan
-from shoal.models.quantized.schemes import as_matrices, read_scheme
+from shoal.models.quantized.schemes import as_matrices, idle_biases, read_scheme
 from shoal.models.spec import Config, DecoderSpec
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -59,6 +59,7 @@ def read_card(config: EngineConfig) -> ModelCard:
     weights = read_manifest(stored) if stored else Manifest(read_headers(folder))
     headers = as_matrices(scheme, weights.tensors)
     forms = weights.forms or {name: own.form for name, own in headers.items() if isinstance(own, Packed)}
+    headers |= idle_biases(headers, forms)
     spec = native or read_outline(model_config, headers)
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
     ties, spec = spec.tied, replace(spec, tied="lm_head.weight" not in headers and spec.tied)

@@ -61,5 +61,8 @@ def calibrate(model: str, text: Path, output: Path, max_tokens: int, revision: s
     assert isinstance(decoder, Decoder)
     layers = [module for module in decoder.weighted() if isinstance(module, Linear) and module.role == "layer"]
     peaks = {f"{own.parts[0][0]}.weight": ops.peaks[own.matrix.data].cpu().numpy() for own in layers}
-    write_peaks(output, peaks)
+    try:
+        write_peaks(output, peaks)
+    except OSError as error:
+        raise StartupError(f"cannot write {output}: {error.strerror}") from None
     print(f"{output}: {len(peaks)} matrices, from {len(tokens)} tokens")

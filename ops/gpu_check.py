@@ -174,7 +174,10 @@ class Trial:
         spec = self.engine.card.spec
         weights = sum(map(spec.active_weights, spec.layers)) + spec.vocab_size * spec.width
         cached = keys * len(spec.layers) * spec.kv_heads * spec.kv_per_head
-        return (weights + cached) * self.engine.ops.dtype.itemsize
+        item = self.engine.ops.dtype.itemsize
+        return int(
+            weights * self.engine.card.weight_bytes(item) + cached * (1 if self.engine.card.plan.cache else item)
+        )
 
     def _requests(self, lengths: list[int], sampling: SamplingParams) -> list[Request]:
         ids = range(self.engine.card.vocab_size)
@@ -202,24 +205,27 @@ def check(
     trial = Trial(Engine(config), oracle)
     stats = trial.engine.stats()
     print(f"  {trial.engine.ops.numerics}: up in {time.perf_counter() - began:.0f} s, {stats.kv_pages} KV pages")
-    passed = _measure(trial, config.deterministic, bandwidth, watch)
+    passed = _measure(trial, config, bandwidth, watch)
     with trial.adapted() as adapted:
         print("  with an adapter:")
-        passed &= _measure(adapted, config.deterministic, bandwidth, watch)
+        passed &= _measure(adapted, config, bandwidth, watch)
     freed, distance = trial.sleep_and_wake(), trial.distance()
     print(f"  sleep freed {freed >> 20} MiB; the distance after waking is {distance:.4f}")
     return passed and distance <= MAX_DISTANCE
 
 
 def _measure(
-    trial: Trial, deterministic: bool, bandwidth: float, watch: Callable[[], contextlib.AbstractContextManager[None]]
+    trial: Trial, config: EngineConfig, bandwidth: float, watch: Callable[[], contextlib.AbstractContextManager[None]]
 ) -> bool:
     distance = trial.distance()
     print(f"  mean logprob distance from transformers: {distance:.4f} (at most {MAX_DISTANCE})")
     passed = distance <= MAX_DISTANCE
-    if deterministic:
+    if config.deterministic:
         passed &= (same := trial.same_bits())
         print(f"  the same bits alone, in a crowd and resumed: {same}")
+    if config.speculative:  # its steps make no fixed number of tokens
+        print(f"  {(drafts := trial.engine.stats().drafts)}")
+        return passed and drafts.accepted > 0
     solo, batched = trial.decode_rate(1, 128, watch), trial.decode_rate(64, 64, watch)
     share = solo * trial.bytes_per_token(192) / bandwidth
     print(f"  decode, 1 stream: {solo:.1f} tokens/s, {share:.1%} of {bandwidth / 1e9:.0f} GB/s (the aim is {AIM:.0%})")
@@ -244,6 +250,7 @@ def _failures(shape: dict[str, Any], variants: dict[str, Any], bandwidth: float,
         for name, settings in variants.items():
             print(f"{name} (at {time.perf_counter() - began:.0f} s)", flush=True)
             config = EngineConfig(model=folder, device="cuda", **settings)
+            config = replace(config, speculative=config.speculative and folder)
             watch = contextlib.nullcontext if config.cpu_offload_gb else _no_waiting  # it reads its experts' use
             try:
                 passed = check(config, oracle, bandwidth, watch)
@@ -276,6 +283,8 @@ def main() -> int:
         "mixture": {"attention_backend": "triton"},
         "mixture, deterministic": {"deterministic": True},
         "mixture, all offloaded": {"attention_backend": "triton", "cpu_offload_gb": 64},
+        "mixture, int8": {"quantization": "int8", "kv_cache_dtype": "int8"},
+        "mixture, drafting for itself": {"deterministic": True, "speculative": "itself", "speculative_length": "fixed"},
     }
     began, bandwidth = time.perf_counter(), memory_bandwidth()
     failed = [*_failures(shape, variants, bandwidth, began), *_failures(MIXTURE, mixtures, bandwidth, began)]

@@ -17,6 +17,7 @@ FIXED += ("tool_call_parser", "reasoning_parser", "logits_processors")
 FIXED += ("allow_image_host", "max_image_bytes", "max_image_pixels", "max_image_tokens")
 # A change to one of these takes new replicas.
 ROLLED = (*(field.name for field in dataclasses.fields(EngineConfig)), "rank_timeout", "prefill_tensor_parallel_size")
+_NAMING_FILES = {"calibration": (), "speculative": ("ngram", "mtp")}  # each with the values that name none
 # What start-up settles, where the settings leave it open.
 _SETTLED = ("device", "max_model_len", "kv_cache_memory_bytes")
 _SIZES = {False: "replicas", True: "prefill_replicas"}  # the setting of each pool
@@ -86,6 +87,9 @@ class Desire:
             raise StartupError("adapters are loaded and pinned by /v1/load_lora_adapter")
         if "kv_store" in values:
             raise StartupError("kv-store names paths and hosts, so only the config can change it")
+        for key, harmless in _NAMING_FILES.items():
+            if values.get(key) not in (None, self.given.get(key), *harmless):
+                raise StartupError(f"{key} names files, so only the config can give it a new name")
         model = model_settings(self.wanted | values)
         for prefills, size in sizes.items():
             if size is not None and model.within_limits(size, prefills) != size:

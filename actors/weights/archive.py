@@ -96,6 +96,8 @@ class Archive:
             stored, given = read_card(self.locate(config)), read_card(config)
             try:
                 check_same_model(stored, given.folder)
+                if stored.plan.forms != given.plan.forms:
+                    raise StartupError(f"{given.folder} is not quantized as the fleet's first checkpoint was")
             except StartupError as error:
                 raise StartupError(f"{error}; remove {self.folder} to give up the weights that were pushed") from None
 

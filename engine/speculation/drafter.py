@@ -17,3 +17,6 @@ class Drafter(Protocol):
 
     def guess(self, tips: list[Sequence]) -> list[Guess | None]:
         """The token after each. A tip is a sequence, or one of its guesses from the call before."""
+
+    def wipe(self, pages: set[int]) -> None:
+        """Those get their KV from outside. What it has there is another request's."""

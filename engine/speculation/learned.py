@@ -63,6 +63,9 @@ class LearnedDrafter:
         guesses = self._sample(ready, logits) if ready else {}
         return [guesses.get(tip) for tip in tips]
 
+    def wipe(self, pages: set[int]) -> None:
+        self.net.wipe(sorted(pages))
+
     def _behind(self, tip: Sequence) -> range:
         """The rows that it lacks. The last is run in any case, for its logits."""
         last, size = tip.length - 1 - self.net.lag, self.net.ops.page_size

@@ -10,6 +10,7 @@ from shoal.engine.speculation.drafter import Guess
 LENGTHS = (2, 3, 5, 10)  # of a match, for each level of confidence
 REACH = 32768  # tokens that it looks back
 SIBLINGS = 16  # latest samples of the same prompt, whose outputs it searches too
+NEARBY = 1024  # tokens of each, either side of its own place
 
 _Samples = deque["array[int]"]
 
@@ -18,16 +19,22 @@ class NgramDrafter:
     share = 0.0
 
     def __init__(self) -> None:
-        self._by_prompt: WeakValueDictionary[tuple[str, bytes], _Samples] = WeakValueDictionary()
+        self._by_prompt: WeakValueDictionary[tuple[object, ...], _Samples] = WeakValueDictionary()
         self._samples: WeakKeyDictionary[Sequence, _Samples] = WeakKeyDictionary()
 
     def guess(self, tips: list[Sequence]) -> list[Guess | None]:
         return [self._look_up(tip) for tip in tips]
 
+    def wipe(self, pages: set[int]) -> None:
+        pass
+
     def _look_up(self, tip: Sequence) -> Guess | None:
         seq, start = tip.origin or tip, max(0, len(tip.request.prompt) - LENGTHS[-1])
         texts = [tip.tokens[-REACH:].tobytes()]
-        texts += [other[start:][-REACH:].tobytes() for other in self._siblings(seq) if other is not seq.tokens]
+        for other in self._siblings(seq):
+            if other is not seq.tokens:
+                stop = min(len(other), tip.length + NEARBY)
+                texts.append(other[max(start, stop - 2 * NEARBY) : stop].tobytes())
         best = None
         for confidence, length in enumerate(LENGTHS):
             ending = tip.tokens[-length:].tobytes()
@@ -39,9 +46,11 @@ class NgramDrafter:
         return best
 
     def _siblings(self, seq: Sequence) -> _Samples:
-        """Only under the same salt, since a draft that is taken shows in the timing."""
+        """Only those that could share its pages, since a draft that is taken shows in the timing."""
         if seq not in self._samples:
-            prompt = seq.request.cache_salt, seq.tokens[: len(seq.request.prompt)].tobytes()
+            asked = seq.request
+            images = (image.digest for image in asked.images)
+            prompt = asked.cache_salt, asked.adapter, seq.tokens[: len(asked.prompt)].tobytes(), *images
             self._samples[seq] = self._by_prompt.setdefault(prompt, deque(maxlen=SIBLINGS))
             self._samples[seq].append(seq.tokens)
         return self._samples[seq]

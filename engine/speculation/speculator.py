@@ -54,6 +54,8 @@ class Speculator:
     def lengthen(self, cache: PageCache, chunks: list[Chunk], room: int) -> list[Chunk]:
         if not self.drafter:
             return chunks
+        if foreign := cache.take_foreign():
+            self.drafter.wipe(foreign)
         for chunk in chunks:
             chunk.seq.drafting = False
         decoding = [chunk.seq for chunk in chunks if chunk.samples and len(chunk.positions) == 1]
@@ -127,5 +129,7 @@ def new_speculator(config: EngineConfig, runner: Runner) -> Speculator:
     drafter = runner.drafter or (NgramDrafter() if config.speculative else None)
     spec, shard = runner.card.spec, runner.model.shard
     costs = Costs(head_share=spec.width * len(shard.vocab) / shard.active_weights)
+    if runner.least_step_seconds:  # or a replica that joins a busy fleet would take rows for dear
+        costs.note_step(1, 1, runner.least_step_seconds)
     apart = runner.ops.asynchronous and not spec.recurrent
     return Speculator(drafter, config.num_speculative_tokens, config.speculative_length == "adaptive", costs, apart)

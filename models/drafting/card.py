@@ -22,6 +22,12 @@ NGRAM, OWN_HEAD = "ngram", "mtp"
 LAYER = "model.layers.0"  # a head's tensors all get names as if it were a model of its own
 
 _SAME_TOKENS = 0.9
+# Keys of EAGLE-3's variants, each with the only value that is served.
+_PLAIN = {"use_aux_hidden_state": True, "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True}
+_PLAIN |= dict.fromkeys(
+    ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_mtp_layernorm"), False
+)
+_TAPS = "eagle_aux_hidden_state_layer_ids"
 # What DeepSeek and GLM, and what Qwen, call the parts around their layer.
 _AROUND = {"eh_proj": "fc", "enorm": "token_norm", "hnorm": "feature_norm", "shared_head.norm": "norm"}
 _AROUND |= {"fc": "fc", "pre_fc_norm_embedding": "token_norm", "pre_fc_norm_hidden": "feature_norm", "norm": "norm"}
@@ -104,7 +110,7 @@ def _from_folder(config: EngineConfig, target: ModelCard) -> DraftCard:
         is_head = described.get("num_hidden_layers") == 1
     else:
         is_head = "fc.weight" in map(own_name, read_headers(folder))
-    if is_head:
+    if is_head or "eagle" in str(described.get("architectures")).lower():
         return _eagle(described, folder, target)
     card = read_card(EngineConfig(model=str(folder), quantization=config.quantization))
     if card.spec.hosted or card.spec.pooler or card.spec.recurrent:
@@ -137,11 +143,21 @@ def _eagle(described: Config, folder: Path, target: ModelCard) -> DraftCard:
     )
     if "draft_vocab_size" not in described and "eagle3" not in str(described.get("architectures")).lower():
         return DraftCard("eagle", spec, folder, plan, taps=(depth,))
-    after = (described.get("eagle_config") or {}).get("eagle_aux_hidden_state_layer_ids") or (
-        1,
-        depth // 2 - 1,
-        depth - 4,
-    )
-    if len({index for index in after if index in range(-1, depth)}) != 3 or len(after) != 3:
-        raise StartupError(f"the head reads the outputs of layers {list(after)}, and the model has {depth}")
-    return DraftCard("eagle3", spec, folder, plan, taps=tuple(sorted(int(index) + 1 for index in after)))
+    return DraftCard("eagle3", spec, folder, plan, taps=_eagle3_taps(described, depth))
+
+
+def _eagle3_taps(described: Config, depth: int) -> tuple[int, ...]:
+    """Under `eagle_config` a number means a layer's output, and at the top level its input."""
+    inner = described.get("eagle_config") or {}
+    if not isinstance(inner, dict):
+        raise StartupError("eagle_config must be an object")
+    for key, value in (described | inner).items():
+        if key in _PLAIN and value not in (None, _PLAIN[key]):
+            raise StartupError(f"EAGLE-3 heads with {key} set to {value!r} are not supported")
+    after = not described.get(_TAPS) and bool(inner.get(_TAPS))
+    named = described.get(_TAPS) or inner.get(_TAPS) or [2, depth // 2, depth - 3]
+    if not (isinstance(named, list) and len(named) == 3 and all(isinstance(index, int) for index in named)):
+        raise StartupError(f"{_TAPS} must be a list of three numbers, not {named!r}")
+    if len(taps := {index + after for index in named} & set(range(depth + 1))) < 3:
+        raise StartupError(f"the head reads at layers {named}, and needs three of the model's {depth}")
+    return tuple(sorted(taps))

@@ -127,8 +127,8 @@ class Eagle3(Head):
         self.norm, self.head, self.entrance = RmsNorm(rig, "norm"), None, _Beside(rig)
         if head := headers.get("lm_head.weight"):
             self.head = Linear(rig, self.width, [("lm_head", Cut.whole(head.shape[0]))], role="end")
-        if head and (steps := headers.get("d2t")):
-            if steps.dtype not in ("I32", "I64") or steps.shape != head.shape[:1]:
+        if steps := headers.get("d2t"):
+            if not head or steps.dtype not in ("I32", "I64") or steps.shape != head.shape[:1]:
                 raise StartupError("d2t must have an integer for each row of lm_head")
             tokens = np.arange(steps.count) + Mapped().bits(steps).view(f"i{steps.size // steps.count}")
             if not 0 <= tokens.min() <= tokens.max() < self.target.vocab_size:

@@ -58,6 +58,9 @@ class Net(ABC):
     def observe(self, host: HostBatch) -> None:  # noqa: B027
         """After each of the target's passes."""
 
+    def wipe(self, pages: list[int]) -> None:  # noqa: B027
+        """Forgets what it observed there."""
+
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
         """As `Model.plan_refill`, for a change to the target."""
         return lambda: None
@@ -119,6 +122,9 @@ class HeadNet(Net):
         if len(rows := np.flatnonzero(slots >= 0)):
             tapped = self._model.tapped[self.ops.upload(rows)] * self._model.shard.spec.scales.residual
             self._keep(slots[rows], self._head.features(tapped))
+
+    def wipe(self, pages: list[int]) -> None:
+        self._features.index_fill_(0, self.ops.upload(np.array(pages, np.int64)), 0)
 
     def capture(self, capacity: Capacity, eager: bool) -> Pass:
         def run(host: HostBatch, following: list[int]) -> Tensor:

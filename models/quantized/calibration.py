@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import save
 
 from shoal.configs.engine import StartupError
 from shoal.models.headers import Header, Mapped, as_floats, read_file
@@ -16,7 +16,7 @@ _KEY = "shoal_calibration"
 
 
 def write_peaks(path: Path, peaks: dict[str, Floats]) -> None:
-    save_file(peaks, path, {_KEY: str(FORMAT_VERSION)})
+    path.write_bytes(save(peaks, {_KEY: str(FORMAT_VERSION)}))  # the library's own file only its owner could read
 
 
 def read_peaks(path: Path, headers: Mapping[str, Header]) -> dict[str, Floats]:

@@ -135,10 +135,12 @@ def nibbles(module: Module, codes: str, scales: str, times: str = "", over: str 
     *stack, outputs, count = each.shape
     if weight.shape[: len(stack) + 1] != each.shape[:-1] or 2 * weight.count % each.count:
         raise StartupError(f"{module.used[1]} has shape {list(each.shape)}, which does not fit {list(weight.shape)}")
+    if overall and overall.count not in (1, math.prod(stack)):
+        raise StartupError(f"{module.used[2]} has {overall.count} numbers, where there must be one for each matrix")
     inputs = count * (group := 2 * weight.count // each.count)
 
     def unpack(files: Mapped, place: Place) -> Codes:
-        factor = _scales(files, overall).item() if overall else 1.0
+        factor = np.resize(_scales(files, overall), stack)[place].item() if overall else 1.0
         own = _scales(files, each, place) * np.float32((1 / factor if over else factor) / 2)  # a level is doubled
         split = _split(files.bits(weight)[place].reshape(outputs, -1), 4)
         return Codes("fp4", split, own, np.zeros(own.shape, np.uint8), np.arange(inputs) // group)

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -12,7 +12,7 @@ from shoal.kernels.coding import LEAST_GROUP, Coding, Kind
 from shoal.kernels.shapes import CODED_CACHE, CODED_WEIGHTS
 from shoal.models.headers import Header
 from shoal.models.quantized.calibration import read_peaks
-from shoal.models.quantized.packed import Floats, Form
+from shoal.models.quantized.packed import Floats, Form, Packed
 from shoal.models.spec import DecoderSpec
 
 # The embedding and the head get 8 bits whatever the layers have. Routers and the like are not quantized.
@@ -31,6 +31,7 @@ class Plan:
     forms: Mapping[str, Form] = field(default_factory=dict)  # of the tensors that were published quantized
     peaks: Mapping[str, Floats] = field(default_factory=dict)
     cache: Kind | None = None
+    cuts_inputs: bool = False  # some matrices' inputs are divided among ranks
 
     @property
     def extras(self) -> frozenset[str]:
@@ -42,6 +43,11 @@ class Plan:
         peaks = [(name, own.tobytes()) for name, own in sorted(self.peaks.items())]
         described = repr((self.kind, sorted(self.forms.items()), peaks, self.cache))
         return hashlib.sha256(described.encode()).hexdigest() if self.extras else ""
+
+    @property
+    def numerics(self) -> str:
+        kinds = sorted({self.kind} if self.kind else {form.kind for form in self.forms.values()})
+        return self.name and f"/{'+'.join([*kinds, *[f'{self.cache}-kv'] * bool(self.cache)])}-{self.name[:6]}"
 
     def hold(self, names: Iterable[str], inputs: range, role: Role = "layer", may_order: bool = False) -> Holding:
         """For one matrix that is made of those tensors. Codes that cannot be kept as they are become int8."""
@@ -62,12 +68,7 @@ class Plan:
         assert own
 
         def hold(inputs: range, *matrices: str) -> Holding:
-            ends = {
-                name.format(expert) + ".weight" * (not own.bare) for name in matrices for expert in range(own.experts)
-            }
-            holding = self.hold(
-                (f"{spec.layer_name(index)}.{end}" for index in spec.sparse_layers for end in ends), inputs
-            )
+            holding = self.hold(_of_all_experts(spec, matrices), inputs)
             # The scales of transposed stacks run the other way.
             return Holding(Coding.usual("int8", len(inputs))) if own.transposed and holding.published else holding
 
@@ -81,13 +82,26 @@ class Plan:
         if not (self.kind or self.forms) or spec.hosted:  # which is tried unquantized first
             return item_bytes
         total, layers = 0.0, spec.layer_name(0).removesuffix("0")
+        pooled: dict[str, Holding] = {}
+        if own := spec.mixture:
+            up, down = self.hold_experts(spec, range(own.inner))
+            for holding, *matrices in ((up, own.names.gate, own.names.up), (down, own.names.down)):
+                pooled |= dict.fromkeys(_of_all_experts(spec, matrices), holding)
         for name, header in headers.items():
             inputs = header.shape[-1] if len(header.shape) > 1 and header.shape[-1] % LEAST_GROUP == 0 else 0
             role: Role = "end" if name in (spec.embedding, "lm_head.weight") else "layer"
             known = inputs and (role == "end" or name.startswith(layers))
-            coding = self.hold([name], range(inputs), role if known else "exact").coding
-            total += header.count * (coding.line_bytes(inputs) / inputs if coding else item_bytes)
+            alone = self.hold([name], range(inputs), role if known else "exact", may_order=not self.cuts_inputs)
+            coding = pooled.get(name, alone).coding
+            total += header.count * (coding.line_bytes(pair := 2 * coding.group) / pair if coding else item_bytes)
         return total / sum(header.count for header in headers.values())
+
+
+def _of_all_experts(spec: DecoderSpec, matrices: Iterable[str]) -> Iterator[str]:
+    own = spec.mixture
+    assert own
+    ends = {name.format(expert) + ".weight" * (not own.bare) for name in matrices for expert in range(own.experts)}
+    return (f"{spec.layer_name(index)}.{end}" for index in spec.sparse_layers for end in ends)
 
 
 def read_plan(
@@ -95,8 +109,14 @@ def read_plan(
 ) -> Plan:
     if config.calibration and config.quantization not in ("int8", "int4"):
         raise StartupError("--calibration needs --quantization int8 or int4")
+    if config.calibration and forms:
+        raise StartupError("--calibration is for checkpoints that are not quantized already")
+    stacks = (name for name, own in headers.items() if isinstance(own, Packed) and own.shape[:-2] and not own.flipped)
+    if spec.mixture and spec.mixture.woven and (stack := next(stacks, None)):
+        raise StartupError(f"{stack} is quantized, and of such experts only MXFP4 is supported")
     if config.kv_cache_dtype != "auto" and spec.latent:
         raise StartupError("--kv-cache-dtype is not supported with latent attention, whose cache is compressed already")
     peaks = read_peaks(Path(config.calibration).expanduser(), headers) if config.calibration else {}
     kind = None if config.quantization == "none" else config.quantization
-    return Plan(kind, forms, peaks, None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype)
+    cache = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
+    return Plan(kind, forms, peaks, cache, cuts_inputs=config.tensor_parallel_size > 1)

@@ -1,7 +1,7 @@
 """How each `quantization_config` maps to layouts."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ Reader = Callable[[Mapping[str, Header], str], tuple[str, Packed] | None]
 # For activations and the KV cache. Shoal works out its own for each token.
 _STATIC_SCALE = re.compile(r".*\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
 _COMPRESSED = ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")
+_OF_THE_LAYOUT = {"bits", "group_size"}
 
 
 def _one_of(scheme: Config, key: str, *known: Any) -> Any:
@@ -42,8 +43,12 @@ def _by_qweight(read: Callable[[Module], Packed]) -> Reader:
 
 
 def _gptq(scheme: Config) -> Reader:
-    if scheme.get("dynamic"):
-        raise StartupError("gptq checkpoints with other settings for some modules, under `dynamic`, are not supported")
+    # A pattern that begins with "-:" only leaves modules unquantized, which their tensors show.
+    for pattern, own in (scheme.get("dynamic") or {}).items():
+        if not pattern.startswith("-:") and any(own[key] != scheme.get(key) for key in own.keys() & _OF_THE_LAYOUT):
+            raise StartupError(
+                f"gptq checkpoints with other bits or groups for some modules ({pattern}) are not supported"
+            )
     version = _one_of(scheme, "checkpoint_format" if "checkpoint_format" in scheme else "format", "gptq", "gptq_v2")
     bits, group = _one_of(scheme, "bits", 4, 8, 2), int(scheme.get("group_size", 128))
     return _by_qweight(lambda module: layouts.gptq(module, bits, group, shifted=version == "gptq"))
@@ -124,7 +129,8 @@ SCHEMES: dict[str, Callable[[Config], Reader]] = {
 
 def read_scheme(folder: Path, config: Config) -> Config:
     """Empty for a checkpoint that is not quantized."""
-    scheme = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config") or {}
+    scheme = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    scheme = scheme or config.get("compression_config") or {}  # compressed-tensors' older key
     if not isinstance(scheme, dict):
         raise StartupError("config.json's quantization_config must be an object")
     if "quant_method" not in scheme and (apart := read_json(folder / MODELOPT, required=False)):
@@ -146,12 +152,16 @@ def as_matrices(scheme: Config, stored: Mapping[str, Header]) -> dict[str, Heade
         for part in matrix.parts:
             del headers[part]
         headers[name] = matrix
-        # AutoGPTQ gave every layer a bias, of zeros where the model has none.
-        if (bias := stored.get(own := name.removesuffix("weight") + "bias")) and not Mapped().bits(bias).any():
-            headers[own] = replace(bias, optional=True)
     for name, header in list(headers.items()):
         if scheme and _STATIC_SCALE.fullmatch(name):
             del headers[name]
         elif not isinstance(header, Packed):
-            check_type(name, header.dtype, str(header.file))
+            check_type(name, header.dtype, f"{header.file}, which no quantization_config explains,")
     return headers
+
+
+def idle_biases(headers: Mapping[str, Header], quantized: Iterable[str]) -> dict[str, Header]:
+    """AutoGPTQ gave every layer a bias, of zeros where the model has none. They outlast updates of their matrices."""
+    names, files = (name.removesuffix("weight") + "bias" for name in quantized), Mapped()
+    biases = {name: headers[name] for name in names if name in headers}
+    return {name: replace(bias, optional=True) for name, bias in biases.items() if not files.bits(bias).any()}

@@ -2,12 +2,14 @@
 
 import asyncio
 import random
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import model_settings
+from shoal.engine.request import SamplingParams
 from shoal.models.card import read_card
 from tests.support.engines import bits, new_engine, run
 from tests.support.lanes import PACE, Site, begin, end, finished, request, scene, until
@@ -69,6 +71,23 @@ async def test_a_leaving_replica_hands_them_over(model, kept):
         assert await end(site, streams) == list(map(model.quiet, asked))
         assert site.gateway.count("shoal_requests_moved_total", how="migrated") == 3
         assert rows(staying) < 1500 - done + 390  # no prompt ran again
+
+
+@scene
+async def test_guessing_replicas_hand_them_over_though_the_gateway_lags_by_many_tokens(model):
+    async with Site(
+        model.folder, speculative="ngram", speculative_length="fixed", kv_cache_memory_bytes=32 << 20
+    ) as site:
+        leaving = await site.add("leaving")
+        dull = SamplingParams(600, logprobs=0, logit_bias={7: 100})
+        streams = await begin(site, asked := [replace(request(TEXT[n:], seed=n), sampling=dull) for n in range(3)])
+        site.pace = 9 * PACE  # for each token, as without guesses
+        staying = await site.add("staying")
+        await site.retire("leaving")
+        site.pace = 0
+        assert await end(site, streams) == list(map(model.quiet, asked))
+        assert site.gateway.count("shoal_requests_moved_total", how="migrated") == 3
+        assert rows(leaving) + rows(staying) < 3 * (400 + 600) + 390
 
 
 @scene

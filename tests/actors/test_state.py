@@ -98,6 +98,9 @@ def test_a_config_that_was_rolled_back_can_be_applied_again():
         ({"prefill_replicas": 9, "max_prefill_replicas": 4}, "between min_prefill_replicas"),
         ({"min_prefill_replicas": 3, "max_prefill_replicas": 2}, "above max-prefill-replicas"),
         ({"kv_store": ["file:///etc"]}, "only the config"),
+        ({"speculative": "/etc"}, "only the config"),
+        ({"quantization": "int8", "calibration": "/etc/passwd"}, "only the config"),
+        ({"speculative": "ngram", "max_num_seqs": 1}, "must be above 1"),
         ({"kv_store_write": "back"}, "needs a kv-store"),
     ],
 )

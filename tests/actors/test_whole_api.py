@@ -72,6 +72,7 @@ def api(tiny, tmp_path_factory):
     names = {"granite": REAL_MIXTURE, "tiny": str(tiny[0]), "embed": REAL_EMBEDDER, "rerank": REAL_RERANKER}
     models = [{"model": model, "served-model-name": name} for name, model in names.items()]
     models[0]["max-model-len"] = 1024
+    models[0] |= {"quantization": "int8", "speculative": "ngram"}
     fleet = {"api-key": "secret", "admin-key": "admin", "tenants": [{"name": "other", "key": "other"}], "gateways": 2}
     fleet |= {"grpc-port": port, "kv-cache-memory-bytes": "128MiB", "rank-timeout": 60, "models": models}
     (config := tmp_path_factory.mktemp("config") / "fleet.yaml").write_text(json.dumps(fleet))
@@ -93,6 +94,18 @@ def test_parse_with_a_pydantic_model(client):
     )
     assert reply.choices[0].message.parsed.city == "Paris"
     assert client.responses.parse(**ANSWER, input=QUERY, text_format=Capital).output_parsed.city == "Paris"
+
+
+def test_a_quantized_mixture_guesses_and_both_show(api, client):
+    prompt = "one two three four five six " * 6
+    assert prompt[:-1].startswith(
+        client.completions.create(model="granite", prompt=prompt[:-1], max_tokens=12, temperature=0)
+        .choices[0]
+        .text.strip()
+    )
+    admin = Endpoint(api.port, "admin")
+    wait_for(lambda: admin.metric("vllm:spec_decode_num_accepted_tokens_total", 0, model_name="granite"), 20)
+    assert "/int8-" in admin.replicas("granite")[0]["numerics"]
 
 
 def test_a_tool_round_trip_in_chat_and_in_responses(client):

@@ -12,12 +12,15 @@ import torch
 from safetensors.torch import load_file
 
 import shoal
-from shoal.configs.engine import StartupError
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine import annex
 from shoal.engine.request import Request, SamplingParams
 from shoal.engine.sequence import Sequence
 from shoal.engine.speculation.drafter import Guess
 from shoal.engine.speculation.ngram import NgramDrafter
 from shoal.engine.speculation.pacing import Costs
+from shoal.models.card import read_card
+from shoal.models.drafting.card import read_draft
 from tests.support import heads
 from tests.support.adapters import adapted, seat, store
 from tests.support.checkpoints import EOS, TINY_VOCAB, edit_json, tiny_checkpoint
@@ -111,6 +114,44 @@ def test_every_kind_of_model_takes_right_and_wrong_guesses(seeded, family):
     engine = new_engine(folder, speculative=str(seeded("gemma3_text")[0]), **FIXED)
     assert all_bits(run(engine, *requests)) == all_bits(run(new_engine(folder, **ROOMY), *requests))
     assert engine.stats().drafts.tokens > engine.stats().drafts.accepted > 10
+
+
+@pytest.mark.parametrize("length", [29, 30, 31, 32])
+def test_a_state_that_is_cached_while_guessing_is_the_right_one(seeded, monkeypatch, length):
+    monkeypatch.setattr(annex, "MARK_TOKENS", 32)
+    prompt, results = [*PROMPT[: length - 12], *[7] * 12], []
+    for settings in (ROOMY, FIXED | {"speculative": "ngram"}):
+        engine = new_engine(seeded("falcon_h1")[0], **settings)
+        run(engine, Request("first", prompt, SamplingParams(40, logit_bias={7: 100})))
+        later = run(engine, Request("later", [*prompt, *[7] * 5, 1], GREEDY.sampling))["later"]
+        results.append((later[0].start.cached_tokens, bits(later)))
+    assert results[0] == results[1] and results[0][0] == 32
+
+
+def test_a_head_sees_nothing_of_an_earlier_owner_in_pages_that_came_from_outside(drafters):
+    engine = new_engine((own := drafters("eagle3")).folder, speculative=own.flag, **FIXED)
+    run(engine, GREEDY)
+    features, cache = engine.runner.drafter.net.memory()[-1], engine.cache
+    pages = [page for _ in range(12) for page in cache.borrow(cache.size)]
+    used = [page for page in pages if features[page].any()]
+    run(engine, Request("any", [1], SamplingParams(1)))
+    assert len(used) > 5 and not features[pages].any()
+
+
+@pytest.mark.parametrize("name", ["model", "eagle3", "mtp qwen"])
+def test_a_rehearsal_runs_the_drafter_and_times_a_step_and_leaves_no_trace(drafters, name):
+    class Rehearsing(PaddedCpu):
+        def kv_room(self, rehearse):
+            rehearse()
+            return super().kv_room(rehearse)
+
+    own = drafters(name)
+    engine, plain = (
+        new_engine(own.folder, kind(torch.float32), speculative=own.flag, **FIXED) for kind in (Rehearsing, PaddedCpu)
+    )
+    assert engine.speculator._costs.seconds(0) > plain.speculator._costs.seconds(0) == 0
+    assert all_bits(run(engine, *REQUESTS)) == all_bits(run(plain, *REQUESTS))
+    assert engine.stats().drafts == plain.stats().drafts
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -246,7 +287,24 @@ def test_what_cannot_draft_is_refused(drafters, seeded, real_folder, tiny_folder
     torch.save({"fc.weight": SimpleNamespace()}, torn / "pytorch_model.bin")
     wide = shutil.copytree(drafters("eagle").flag, tmp_path / "wide")
     edit_json(wide / "config.json", hidden_size=192)
+
+    def varied(**changes):
+        edit_json(
+            shutil.copytree(drafters("eagle3").flag, folder := tmp_path / min(changes)) / "config.json", **changes
+        )
+        return str(folder)
+
+    taps = "eagle_aux_hidden_state_layer_ids"
+    inputs, outputs = varied(**{taps: [0, 2, 6]}), varied(eagle_config={taps: [0, 2, 6]})
+    target = read_card(EngineConfig(model=str(drafters("eagle3").folder)))
+    assert [read_draft(EngineConfig(model="", speculative=own), target).taps for own in (inputs, outputs)] == [
+        (0, 2, 6),
+        (1, 3, 7),
+    ]
     for flag, settings, cause in [
+        (inputs, {}, "needs three of the model's 3"),
+        (varied(norm_before_residual=True), {}, "norm_before_residual set to True"),
+        (varied(any=0, eagle_config={taps: 3}), {}, "a list of three"),
         ("mtp", {}, "no multi-token head"),
         (str(tmp_path / "absent"), {}, "there is no folder"),
         (str(real_folder), {}, "its tokenizer is not the model's"),

@@ -49,6 +49,9 @@ class Informed:
         known = (self._outputs[tip.request.id][len(tip.tokens) - len(tip.request.prompt) :] for tip in tips)
         return [Guess((rest[0].token + (self._rng.random() < 0.2)) % 256, 3) if rest else None for rest in known]
 
+    def wipe(self, pages):
+        pass
+
 
 def random_request(rng, name, stems):
     stem = rng.choice(stems)

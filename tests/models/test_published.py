@@ -18,7 +18,8 @@ from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.card import read_card
 from shoal.models.headers import Mapped
 from shoal.models.layers import Linear
-from shoal.models.quantized.packed import leading_floats
+from shoal.models.manifest import read_manifest
+from shoal.models.quantized.packed import Form, leading_floats
 from tests.support.checkpoints import TINY_VOCAB, edit_json, logprobs, oracle_logprobs, tiny_checkpoint
 from tests.support.engines import new_engine, run
 from tests.support.groups import Ranks
@@ -30,7 +31,11 @@ SCORED = Request("r", random.Random(0).choices(range(256), k=60), SamplingParams
 WIDE = {"moe_intermediate_size": 96}
 CASES = {  # with the kind that the layers are then held in
     ("gptq", "llama"): "int4",
+    ("gptq 2 gptq", "llama"): "int4",
+    ("gptq 4 gptq_v2", "qwen3_moe"): "int4",
+    ("gptq 8 gptq", "llama"): "int8",
     ("awq", "llama"): "int4",
+    ("modelopt FP8", "llama"): "fp8",
     ("modelopt", "llama"): "fp4",
     ("fp8", "llama"): "fp8",
     ("fp8", "deepseek_v3"): "fp8",
@@ -88,6 +93,55 @@ def test_on_two_ranks(tmp_path, scheme, family, layout):
         assert distances(ranks.run(SCORED), oracle).median() < 0.05
 
 
+def stack_in_fp8(folder, plain, flip):
+    """Has the experts in stacks, as transformers holds them or flipped, with a scale for each 32 by 32."""
+    stacks = {name: own for name, own in plain.state_dict().items() if name.endswith("_proj")}
+    tensors = {
+        name: own
+        for name, own in load_file(folder / "model.safetensors").items()
+        if "_proj.weight" not in name or ".experts." not in name
+    }
+    for name, stack in stacks.items():
+        own = stack.mT if flip else stack
+        scales = own.unflatten(2, (-1, 32)).unflatten(1, (-1, 32)).abs().amax((2, 4)) / 448
+        each = scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
+        tensors |= {name: (own / each).to(torch.float8_e4m3fn).contiguous(), f"{name}_scale_inv": scales.contiguous()}
+        own.copy_(tensors[name].float() * each)
+    save_file(tensors, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
+
+
+@pytest.mark.parametrize(("flip", "kind"), [(False, "fp8"), (True, "int8")])
+def test_stacks_of_experts(tmp_path, flip, kind):
+    stack_in_fp8(tmp_path, oracle := tiny_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=64), flip)
+    engine = new_engine(tmp_path, **SMALL)
+    assert {coding.kind for coding in codings(engine.runner.model)} == {kind}
+    assert distances(run(engine, SCORED), oracle).median() < (0.03 if flip else 0.001)
+
+
+def test_woven_experts_in_another_format_than_mxfp4_are_refused(tmp_path):
+    stack_in_fp8(tmp_path, tiny_checkpoint(tmp_path, "gpt_oss", intermediate_size=64), False)
+    with pytest.raises(StartupError, match="only MXFP4"):
+        read_card(EngineConfig(model=str(tmp_path)))
+
+
+def test_the_estimate_of_memory_counts_an_expert_that_widens_the_others(tmp_path):
+    folder, _ = make(tmp_path, "W4A16", "qwen3_moe")
+    left, plain = "model.layers.0.mlp.experts.0.down_proj.weight", load_file(tmp_path / "plain/model.safetensors")
+    tensors = {name: own for name, own in load_file(folder / "model.safetensors").items() if left not in name}
+    save_file(tensors | {left: plain[left]}, folder / "model.safetensors")
+    model = (engine := new_engine(folder, **SMALL)).runner.model
+    assert [coding.kind for coding in model.experts.pool.codings] == ["int4", "int8"]
+    assert engine.card.weight_bytes(4) * model.shard.weights == pytest.approx(model.weight_bytes(), rel=0.05)
+
+
+def test_the_older_key_of_compressed_tensors(tmp_path):
+    folder, _ = make(tmp_path, "W8A8")
+    card = read_card(config := EngineConfig(model=str(folder)))
+    edit_json(folder / "config.json", quantization_config=None, compression_config=card.scheme)
+    assert read_card(config).plan == card.plan
+
+
 def test_another_kind_can_be_asked_for_and_the_same_kind_keeps_the_codes(tmp_path):
     folder, _ = make(tmp_path, "awq")
     assert codings(new_engine(folder, quantization="int4").runner.model) == {Coding("int4", 32), Coding("int8", 64)}
@@ -121,6 +175,9 @@ async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_
             assert answers[-1] == answer(fresh) and answers[-1] not in answers[:-1]
             assert fresh.runner.model_hash == bench.engine.runner.model_hash
             assert codings(fresh.runner.model) == codings(bench.engine.runner.model)
+        assert read_card(bench.archive.locate(bench.config)).needed == bench.card.needed  # after a restart
+        with pytest.raises(StartupError, match="not quantized as the fleet's first"):
+            bench.archive.check(replace(bench.config, model=str(tmp_path / "plain")))
         scored = replace(SCORED, sampling=replace(SCORED.sampling, max_tokens=1, logprobs=0))
         wanted = oracle_logprobs(new, SCORED.prompt, TINY_VOCAB)
         assert (logprobs(run(bench.engine, scored)["r"])[:-1] - wanted).abs().median() < 0.3
@@ -130,11 +187,20 @@ async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_
         assert bench.answer() == answers[0]
 
 
+def test_the_second_format_of_a_manifest_opens(tmp_path):
+    tensors = {"a.weight": ["w.safetensors", "BF16", [16, 64], 8, "sum"]}
+    stored = {"version": 2, "content": "ab", "tensors": tensors, "forms": {"a.weight": ["int4", 32, "0f"]}}
+    (path := tmp_path / "all.weights.json").write_text(json.dumps(stored))
+    assert read_manifest(path).forms == {"a.weight": Form(kind="int4", group=32, order="0f")}
+    assert json.loads(read_manifest(path).encode()) == stored
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
         ({"quant_method": "bitsandbytes"}, "quantized with 'bitsandbytes' are not supported"),
         ({"bits": 3}, "gptq checkpoints with bits 3"),
+        ({"dynamic": {"+:.*mlp.*": {"bits": 8}}}, "other bits or groups for some modules"),
         ({"bits": 8}, "its quantization implies"),
         ({"group_size": "many"}, "does not fit its quantization_config"),
         ({"checkpoint_format": "marlin"}, "checkpoint_format 'marlin'"),

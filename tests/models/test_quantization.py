@@ -2,6 +2,7 @@
 
 import random
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,6 +74,14 @@ def test_an_adapter_on_quantized_experts(seeded, tmp_path):
     assert 3 * distance(outputs, tuned) < distance(outputs, base)
 
 
+def test_quantized_experts_move_and_keep_their_bits(seeded):
+    layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "redundant_experts": 2}
+    with Ranks(seeded("mixtral")[0], quantization="int4", **layout) as ranks:
+        before = bits(ranks.run(PROBE)["r"])
+        ranks.move(ranks.placement[:, ::-1].copy())
+        assert bits(ranks.run(replace(PROBE, cache_salt="again"))["r"]) == before
+
+
 @scene
 async def test_a_store_and_a_failover(seeded, tmp_path, patience):
     folder, settings = seeded("gemma2")[0], CHUNKED | {"quantization": "int4", "kv_cache_dtype": "fp8"}
@@ -136,6 +145,13 @@ def test_calibration_mends_an_outlying_input(tmp_path):
     plain, smoothed = (new_engine(tmp_path, quantization="int8", calibration=own) for own in (None, str(file)))
     assert plain.runner.model_hash != smoothed.runner.model_hash
     assert 4 * distance(run(smoothed, SCORED)["r"], model) < distance(run(plain, SCORED)["r"], model)
+
+
+def test_the_first_format_of_a_calibration_opens(tiny_folder):
+    engine = new_engine(
+        tiny_folder, quantization="int8", calibration=str(Path(__file__).parents[1] / "data/calibration-1")
+    )
+    assert len(engine.card.plan.peaks) == 12 and answer(engine) != answer(new_engine(tiny_folder, quantization="int8"))
 
 
 def test_through_the_triton_kernels_with_offload(seeded):

@@ -30,6 +30,14 @@ def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle
     assert distance < bound
 
 
+@pytest.mark.parametrize(("kind", "bound"), [("int8", 0.1), ("int4", 0.5)])
+def test_and_so_are_those_of_quantized_weights(real_folder, oracle, kind, bound):
+    (scored,) = shoal.LLM(real_folder, quantization=kind).generate(oracle[0], max_tokens=0, prompt_logprobs=0)
+    distance = (torch.tensor(scored.prompt_logprobs) - oracle[1]).abs().mean()
+    print(f"{kind}: {distance:.3f}")
+    assert distance < bound
+
+
 def distance_on_ranks(folder, tokens, expected, adapter=None, **settings):
     """And the most that a rank holds, as a share of the checkpoint."""
     with Ranks(folder, max_model_len=2048, kv_cache_memory_bytes=256 << 20, **settings) as ranks:

@@ -35,10 +35,16 @@ def test_it_passes_the_same_model_and_fails_another(tmp_path, capsys, spoilt):
     assert "resumed: True" in printed and "of 30 GB/s" in printed
 
 
-def test_it_takes_a_mixture(tmp_path):
+@pytest.mark.parametrize("varied", ["not", "int8", "drafting"])
+def test_it_takes_a_mixture(tmp_path, varied):
     shape = gpu_check.MIXTURE | SMALL | {"head_dim": 32, "moe_intermediate_size": 32, "num_experts": 16}
     oracle = gpu_check.seeded_checkpoint(tmp_path, shape, "cpu")
-    assert gpu_check.check(EngineConfig(model=str(tmp_path), deterministic=True), oracle, 30e9, contextlib.nullcontext)
+    settings = {
+        "int8": {"quantization": "int8", "kv_cache_dtype": "int8"},
+        "drafting": {"speculative": str(tmp_path), "speculative_length": "fixed"},
+    }
+    config = EngineConfig(model=str(tmp_path), deterministic=True, **settings.get(varied, {}))
+    assert gpu_check.check(config, oracle, 30e9, contextlib.nullcontext)
 
 
 def test_it_starts_from_a_plain_checkout_with_no_build_ray_or_pydantic():

@@ -32,7 +32,7 @@ def published(folder, scheme, family="llama", **shape):
     tiny_checkpoint(plain, family, **ONE_LAYER if scheme in CONFIGS else {"intermediate_size": 192} | shape)
     shutil.copytree(plain, packed)
     tensors = load_file(plain / "model.safetensors")
-    pack = _from_file if scheme in CONFIGS else {"fp8": _block_fp8, "mxfp4": _mxfp4}.get(scheme, _compressed)
+    pack = _from_file if scheme in CONFIGS else _PACKERS.get(scheme.split()[0], _compressed)
     config, stored, dequantized = pack(scheme, tensors)
     kept = {name: tensor for name, tensor in tensors.items() if name not in dequantized}
     for place, own in ((plain, dequantized), (packed, stored)):
@@ -57,6 +57,41 @@ def _block_fp8(_, tensors):
         scales = own[f"{name}_scale_inv"].repeat_interleave(16, 0).repeat_interleave(16, 1)
         dequantized[name] = own[name].float() * scales
     return config.to_dict(), stored, dequantized
+
+
+def _gptq(variant, tensors):
+    """By the specification, with no activation order, and with Qwen's way of naming what it leaves out."""
+    _, bits, version = variant.split()
+    bits, stored, dequantized = int(bits), {}, {}
+
+    def words(fields):
+        shifted = fields.long().unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)
+        return shifted.sum(-1).to(torch.int32)
+
+    for name in filter(_MATRIX.fullmatch, tensors):
+        groups = tensors[name].unflatten(1, (-1, 32))
+        scales = ((groups.amax(-1) - groups.amin(-1)) / (2**bits - 1)).half().float()
+        zeros = (-groups.amin(-1) / scales).round().clamp(1, 2**bits - 1)
+        codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 2**bits - 1)
+        dequantized[name] = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+        own = {
+            "qweight": words(codes.flatten(1)).T,
+            "qzeros": words(zeros.T - int(version == "gptq")),
+            "scales": scales.T.half(),
+        }
+        stored |= {name.removesuffix("weight") + end: tensor for end, tensor in own.items()}
+    config = {"quant_method": "gptq", "bits": bits, "group_size": 32, "checkpoint_format": version}
+    return config | {"dynamic": {"lm_head": {}, "-:.*mtp.*": {}}}, stored, dequantized
+
+
+def _tensor_fp8(_, tensors):
+    """By ModelOpt's specification."""
+    stored, dequantized = {}, {}
+    for name in filter(_MATRIX.fullmatch, tensors):
+        codes = (tensors[name] / (scale := tensors[name].abs().max() / 448)).to(torch.float8_e4m3fn)
+        stored |= {name: codes, f"{name}_scale": scale, name.removesuffix("weight") + "input_scale": scale}
+        dequantized[name] = codes.float() * scale
+    return {"quant_method": "modelopt", "quant_algo": "FP8"}, stored, dequantized
 
 
 def _mxfp4(_, tensors):
@@ -97,3 +132,6 @@ def _compressed(preset, tensors):
         dequantized[name] = compressor.decompress(packed, scheme)["weight"].float()
     config = QuantizationConfig(config_groups={"group_0": scheme}, format=layout, ignore=["lm_head"])
     return config.model_dump(mode="json"), stored, dequantized
+
+
+_PACKERS = {"fp8": _block_fp8, "mxfp4": _mxfp4, "gptq": _gptq, "modelopt": _tensor_fp8}
