@@ -88,6 +88,7 @@ struct Product {
   static constexpr int MAX_ROWS = 16 * TILE_ROWS;
   static constexpr int CHUNK_WORDS = 1024;   // 128 KiB of a panel stays in L2 while the rows pass
   static constexpr int STREAM_AHEAD = 2048;  // bytes
+  static constexpr int CODES_AHEAD = 1024;   // bytes; codes are consumed more slowly
   static constexpr int FP8_CHUNK = 128;      // inputs, which stay in L1 once they are expanded
 
   const Coding& coding;
@@ -114,7 +115,7 @@ struct Product {
   void multiply_rounded(const CodedChunk& chunk, int words) {
     const int tiles = ceil_div(rows, ROUNDED_ROWS), head = chunk.end == inputs ? coding.head_words(inputs) : 0;
     const int pace = ceil_div((words + head) * PANEL * sizeof(Word), words * tiles);
-    const char* ahead = reinterpret_cast<const char*>(chunk.codes) + (tiles == 1 ? STREAM_AHEAD : words * PANEL * sizeof(Word));
+    const char* ahead = reinterpret_cast<const char*>(chunk.codes) + (tiles == 1 ? CODES_AHEAD : words * PANEL * sizeof(Word));
     for (int t = 0; t < tiles; ++t) {
       const int row = part_start(rows, tiles, t);
       run_rounded<PANEL>(part_start(rows, tiles, t + 1) - row, reinterpret_cast<const uint8_t* const*>(left + row), chunk,
