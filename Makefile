@@ -44,10 +44,7 @@ test-cluster: develop test-models
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup
-	$(BIN)/python -c 'from shoal.models.hub import locate; import sys; [locate(name) for name in sys.argv[1:]]' \
-		HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-3.1-1b-a400m-instruct \
-		sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2 \
-		openai-community/gpt2 HuggingFaceTB/SmolVLM-256M-Instruct
+	$(BIN)/python -m tests.support.real
 
 lint: develop
 	$(BIN)/ruff check .

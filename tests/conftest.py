@@ -12,9 +12,10 @@ import torch
 from shoal.actors.kv import supplier
 from shoal.actors.policies import fetching
 from shoal.models.hub import locate
-from tests.support.checkpoints import REAL_MODEL, tiny_checkpoint
+from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import bits, new_engine, run
 from tests.support.nodes import ray_nodes
+from tests.support.real import chat_model
 from tests.support.server import serving
 
 # The tests run on the CPU, on a machine with a GPU too. Triton reads its setting as kernels are imported.
@@ -60,7 +61,7 @@ def pytest_runtest_teardown(item, nextitem):
 
 @pytest.fixture(scope="session")
 def real_folder():
-    return locate(REAL_MODEL)
+    return locate(chat_model())
 
 
 @pytest.fixture(scope="session")
@@ -114,10 +115,10 @@ def nodes(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shared_server(real_folder, tiny_folder, tmp_path_factory):
+def shared_server(tiny_folder, tmp_path_factory):
     config = tmp_path_factory.mktemp("config") / "fleet.yaml"
     models = [
-        {"model": REAL_MODEL, "served-model-name": "smol", "max-num-seqs": 8, "max-queued-requests": 12},
+        {"model": chat_model(), "served-model-name": "smol", "max-num-seqs": 8, "max-queued-requests": 12},
         {"model": str(tiny_folder), "served-model-name": "tiny", "max-model-len": 200, "max-loras": 16},
     ]
     fleet = {"api-key": "secret", "max-body-bytes": "2MiB", "allow-path": str(tmp_path_factory.getbasetemp())}

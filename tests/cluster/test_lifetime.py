@@ -12,7 +12,8 @@ import psutil
 import pytest
 
 from shoal.kernels.cpu.host import free_memory
-from tests.support.checkpoints import REAL_MODEL, edit_json
+from tests.support.checkpoints import edit_json
+from tests.support.real import chat_model
 from tests.support.server import SHOAL, serving, wait_for
 
 LONG = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True}
@@ -80,9 +81,9 @@ def test_a_ray_address_where_nothing_listens(tiny_folder):
 @pytest.mark.parametrize(
     "from_terminal", [False, pytest.param(True, marks=pytest.mark.long)], ids=["SIGTERM", "Ctrl-C"]
 )
-def test_a_signal_drains_and_leaves_nothing_behind(real_folder, from_terminal):
+def test_a_signal_drains_and_leaves_nothing_behind(from_terminal):
     layout = "--pipeline-parallel-size" if from_terminal else "--tensor-parallel-size"
-    with serving(REAL_MODEL, layout, 2, "--shutdown-timeout", 200, start_new_session=True) as server:
+    with serving(chat_model(), layout, 2, "--shutdown-timeout", 200, start_new_session=True) as server:
         family = server.process.children(recursive=True)
         connection = server.send("/v1/completions", LONG)
         wait_for(server.load)

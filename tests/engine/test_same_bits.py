@@ -9,7 +9,7 @@ import torch
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
 from tests.support.checkpoints import PROSE
-from tests.support.engines import PaddedCpu, bits, new_engine, run
+from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_engine
 
 SAMPLING = SamplingParams(
     max_tokens=40,
@@ -86,7 +86,7 @@ def test_with_and_without_a_cache_hit(engine, probe, alone):
 
 
 def test_after_preemption(real_folder, probe, alone):
-    engine = new_engine(real_folder, max_model_len=560, kv_cache_memory_bytes=36 * 16 * 23040)
+    engine = smallest_engine(real_folder, times=1.03, max_model_len=560)
     engine.add(probe)
     early = [output for _ in range(20) for output in engine.step()]
     bully = Request("bully", list(range(550)), SamplingParams(max_tokens=2), priority=-1)

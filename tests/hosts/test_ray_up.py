@@ -16,8 +16,9 @@ import torch
 import yaml
 
 import shoal
-from tests.support.checkpoints import REAL_MODEL
+from shoal.models.hub import read_json
 from tests.support.hosts import run, two_hosts
+from tests.support.real import chat_model
 from tests.support.server import Endpoint, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -27,12 +28,12 @@ pytestmark = pytest.mark.timeout(600)
 
 
 @pytest.fixture(scope="module")
-def site():
+def site(real_folder):
     folder = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets
-    # A host has memory for one rank and no more.
-    with two_hosts(folder, memory=1100 << 20) as (head, worker, key):
+    memory = (840 << 20) + (real_folder / "model.safetensors").stat().st_size  # for one rank a host, and no more
+    with two_hosts(folder, memory) as (head, worker, key):
         fleet = yaml.safe_load((ROOT / "cluster/fleet.yaml").read_text())
-        fleet["models"][0] |= {"tensor-parallel-size": 2, "kv-cache-memory-bytes": "256MiB"}
+        fleet["models"][0] |= {"model": chat_model(), "tensor-parallel-size": 2, "kv-cache-memory-bytes": "256MiB"}
         (folder / "fleet.yaml").write_text(yaml.dump(fleet))
         cluster = yaml.safe_load((ROOT / "cluster/hosts.yaml").read_text())
         cluster["auth"] = {"ssh_user": "root", "ssh_private_key": str(key)}
@@ -66,7 +67,7 @@ def test_it_ends_with_a_group_on_both_hosts_serving(site):
     assert replica["state"] == "ready" and sorted(replica["nodes"]) == [site.head.address, site.worker.address]
     assert "Paris" in answer(site.client)
     assert Endpoint(8000, None, site.head.address).call("/v1/models").status == 401
-    assert f"{REAL_MODEL}: 1 of 1 replicas ready" in site.on_head("shoal status")
+    assert f"{chat_model()}: 1 of 1 replicas ready" in site.on_head("shoal status")
 
 
 def test_a_new_config_reaches_the_running_fleet_and_fails_no_request(site):
@@ -82,18 +83,20 @@ def test_a_new_config_reaches_the_running_fleet_and_fails_no_request(site):
     wait_for(lambda: sum("Gateway" in name for host in (site.head, site.worker) for name in host.programs()) == 2)
 
 
-def test_the_state_outlives_the_cluster(site):
+def test_the_state_outlives_the_cluster(site, real_folder):
     """With the weights and the adapter that were pushed. The first stage, which they change, is on the worker."""
 
     def logprobs(model=None):
         reply = site.client.call("/v1/completions", {"model": model, "prompt": "Once", "temperature": 0, "logprobs": 0})
         return reply.json["choices"][0]["logprobs"]["token_logprobs"]
 
+    config = read_json(real_folder / "config.json")
+    width, inner = config["hidden_size"], config["intermediate_size"]
     before, name = logprobs(), "model.layers.0.input_layernorm.weight"
-    reply = site.admin.call("/update_weights_from_tensor", safetensors.torch.save({name: torch.full([576], 0.01)}))
+    reply = site.admin.call("/update_weights_from_tensor", safetensors.torch.save({name: torch.full([width], 0.01)}))
     assert reply.json["success"], reply.error
     key = "model.layers.0.mlp.down_proj.lora_{}.weight".format
-    factors = {key("A"): torch.ones(1, 1536), key("B"): torch.linspace(-1, 1, 576)[:, None]}
+    factors = {key("A"): torch.ones(1, inner), key("B"): torch.linspace(-1, 1, width)[:, None]}
     trainer = shoal.Client(f"{site.head.address}:8000", admin_key=site.keys["ADMIN"])
     trainer.update_adapter("tuned", factors, config={"r": 1, "lora_alpha": 1})
     pushed, tuned = logprobs(), logprobs("tuned")
@@ -110,7 +113,7 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     assert not site.head.listens(8000)
     config = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())
     config["http_options"]["host"] = "0.0.0.0"
-    config["applications"][0]["args"]["kv-cache-memory-bytes"] = "256MiB"
+    config["applications"][0]["args"] |= {"model": chat_model(), "kv-cache-memory-bytes": "256MiB"}
     (site.head.home / "serve.yaml").write_text(yaml.dump(config))
     site.on_head("serve deploy ~/serve.yaml")
     wait_for(lambda: site.head.listens(8000) and site.client.call("/health").status == 200)

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import shoal
-from tests.support.checkpoints import REAL_MODEL
 from tests.support.engines import new_engine
 from tests.support.holders import SMALL, answer
+from tests.support.real import chat_model
 from tests.support.server import serving
 
 
@@ -23,10 +23,10 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
-def test_an_installed_plugin_serves_a_request(real_folder, installed):
-    with serving(REAL_MODEL, "--device", "abacus", env=os.environ | {"PYTHONPATH": str(installed)}) as server:
+def test_an_installed_plugin_serves_a_request(installed):
+    with serving(chat_model(), "--device", "abacus", env=os.environ | {"PYTHONPATH": str(installed)}) as server:
         reply = server.client().completions.create(
-            model=REAL_MODEL, prompt="Monday, Tuesday,", temperature=0, max_tokens=1
+            model=chat_model(), prompt="Monday, Tuesday,", temperature=0, max_tokens=1
         )
         assert reply.choices[0].text == " Wednesday"
         assert server.replicas()[0]["numerics"].startswith("Abacus/")

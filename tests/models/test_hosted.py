@@ -21,8 +21,7 @@ from tests.support.checkpoints import PROSE, TINY_VOCAB, assert_scored_as, edit_
 from tests.support.engines import new_engine, run
 from tests.support.holders import SMALL, Bench
 from tests.support.lanes import scene
-
-REAL_HOSTED = "openai-community/gpt2"
+from tests.support.real import REAL_HOSTED
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,9 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
 from shoal.models.hub import locate
 from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
-from tests.support.checkpoints import PROSE, REAL_MIXTURE, oracle_logprobs
+from tests.support.checkpoints import PROSE, oracle_logprobs
 from tests.support.groups import Ranks, weight_bytes
+from tests.support.real import REAL_MIXTURE
 
 
 @pytest.fixture(scope="module")

@@ -16,9 +16,10 @@ from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.hub import locate
 from tests.support.adapters import adapted
-from tests.support.checkpoints import PROSE, REAL_EMBEDDER, REAL_RERANKER, edit_json, tiny_checkpoint
+from tests.support.checkpoints import PROSE, edit_json, tiny_checkpoint
 from tests.support.engines import PaddedCpu, new_engine, run
 from tests.support.groups import Ranks
+from tests.support.real import REAL_EMBEDDER, REAL_RERANKER
 
 PROMPTS = [[(7 * i + n) % 250 + 2 for i in range(n)] for n in (1, 5, 16, 33, 300)]
 SENTENCES = [*PROSE.split(". ")[:12], "Ünïcode 語", PROSE]

@@ -30,8 +30,8 @@ from tests.support.groups import Ranks
 from tests.support.holders import Bench
 from tests.support.lanes import Site, scene
 from tests.support.pictures import SEEING_VOCAB, as_file, asking, message, noise, seeing, seeing_checkpoint
+from tests.support.real import REAL_SEEING
 
-REAL_SEEING = "HuggingFaceTB/SmolVLM-256M-Instruct"
 FIRST, SECOND = noise(96, 72), noise(96, 72, seed=1)
 SMALL = {"kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 4, "max_model_len": 320}
 

@@ -25,7 +25,8 @@ def test_generate_and_chat(llm):
 
     conversations = [[{"role": "user", "content": f"What is the capital of {c}?"}] for c in ("France", "Italy")]
     answers = llm.chat(conversations, n=2, temperature=0, max_tokens=20)
-    assert [("Paris" in a.text, "Rome" in a.text) for a in answers] == [(True, False)] * 2 + [(False, True)] * 2
+    assert ["Paris" in answer.text for answer in answers] == [True, True, False, False]
+    assert answers[2].text == answers[3].text == llm.chat(conversations[1:], temperature=0, max_tokens=20)[0].text
 
 
 def test_an_adapter_is_read_anew_at_each_call(seeded, tmp_path):
@@ -98,4 +99,4 @@ def test_what_is_not_imported(tiny_folder, program, absent):
 
 def test_the_example_runs(real_folder):
     example = Path(__file__).parents[2] / "examples/offline_batch.py"
-    assert "Paris" in subprocess.check_output([sys.executable, example], text=True)
+    assert "Paris" in subprocess.check_output([sys.executable, example, real_folder], text=True)

@@ -6,12 +6,12 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.checkpoints import REAL_MODEL
+from tests.support.real import chat_model
 from tests.support.server import serving
 
 
 @pytest.mark.long
-def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(real_folder, tmp_path):
+def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path):
     tools = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}
     build = [sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, Path(__file__).parents[2]]
     subprocess.run(build, check=True, env=tools)
@@ -29,7 +29,7 @@ def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(real_folder, t
     )
     assert Path(where.strip()).is_relative_to(packages)
 
-    with serving(REAL_MODEL, command=[python.with_name("shoal")], cwd=tmp_path) as server:
-        ask = {"model": REAL_MODEL, "messages": [{"role": "user", "content": "What is the capital of France?"}]}
+    with serving(chat_model(), command=[python.with_name("shoal")], cwd=tmp_path) as server:
+        ask = {"model": chat_model(), "messages": [{"role": "user", "content": "What is the capital of France?"}]}
         reply = server.client().chat.completions.create(**ask, temperature=0)
         assert "Paris" in reply.choices[0].message.content

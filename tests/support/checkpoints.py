@@ -1,4 +1,4 @@
-"""The real model that the tests use, and small seeded checkpoints for the families that need one."""
+"""Small seeded checkpoints for the families that need one."""
 
 import copy
 import json
@@ -8,9 +8,6 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-REAL_EMBEDDER, REAL_RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 PROSE = (Path(__file__).parents[1] / "data/prose.txt").read_text()
 
 # The small models' vocabulary: one token for each byte, then these. Their embedding tables are longer.
