@@ -193,6 +193,7 @@ def test_pins_leave_room_for_one_more(server, trainer, seeded):
     assert is_of(model, complete(server, "0"))
 
 
+@pytest.mark.long
 def test_five_hundred_adapters_with_room_for_sixteen(server, trainer, seeded):
     model = adapted(seeded("llama")[1], target_modules=["v_proj"])
     tensors, config, names = peft.get_peft_model_state_dict(model), model.peft_config["default"], map(str, range(500))

@@ -131,6 +131,7 @@ def test_the_loss_of_a_node(fleet, upset, nodes):
     nodes.ask("add")
 
 
+@pytest.mark.long
 def test_a_drained_node_is_emptied_and_stays_so(fleet, upset):
     def on(node):
         return [replica for replica in fleet.replicas() if replica["ranks"][0]["node_id"] == node]
@@ -158,6 +159,7 @@ def test_the_controller_restarts_from_its_saved_state(nodes, fleet, upset):
     assert (model(fleet)["desired_replicas"], [replica["id"] for replica in fleet.replicas()]) == (1, [before["id"]])
 
 
+@pytest.mark.long
 def test_streams_are_held_at_zero_and_a_burst_scales_to_three_and_back(fleet, upset):
     with upset():
         change(fleet, replicas=0)
@@ -182,6 +184,7 @@ def test_settings_that_cannot_start_are_rolled_back(fleet, upset):
     assert [replica["id"] for replica in fleet.replicas()] == before
 
 
+@pytest.mark.long
 def test_a_new_layout_replaces_replicas_new_first_and_on_a_full_cluster_old_first(fleet, upset):
     said = len(fleet.log.read_text())
     with upset(), migrating(fleet):  # stages change no bit, so the pages of one rank go to two

@@ -10,6 +10,7 @@ import pytest
 import shoal
 from tests.support.checkpoints import TINY_VOCAB, oracle_logprobs
 from tests.support.groups import Ranks
+from tests.support.marks import long
 from tests.support.server import wait_for
 from tests.support.streams import streaming
 from tests.support.versions import ask, pairs, request, scored, versions
@@ -71,8 +72,8 @@ def test_rebalancing_under_load_changes_no_bit_and_shows_in_status_and_metrics(g
     [
         pytest.param(signal.SIGKILL, 2, "crashed", id="a leader killed"),
         pytest.param(signal.SIGSTOP, 3, "crashed: rank 3 has not answered", id="a follower frozen"),
-        pytest.param(signal.SIGSTOP, 0, "fell silent", id="the first rank frozen"),
-        pytest.param(None, None, "crashed: no rank has made headway", id="a thread hung"),
+        long(signal.SIGSTOP, 0, "fell silent", id="the first rank frozen"),
+        long(None, None, "crashed: no rank has made headway", id="a thread hung"),
     ],
 )
 def test_a_lost_rank_ends_its_whole_group_and_the_streams_go_on_in_the_next(group, nodes, quiet, blow, rank, notice):

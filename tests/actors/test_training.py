@@ -198,6 +198,7 @@ def test_a_subset_and_deltas_change_what_they_name(fleet, client, new):
     assert_serves(fleet, weights.fresh(), "5")
 
 
+@pytest.mark.long
 def test_each_process_of_an_fsdp_trainer_sends_its_own_shards(fleet, new, tmp_path):
     arguments = (url(fleet), (weights := new()).folder, tmp_path / "meeting")
     lines = ([sys.executable, "-m", "tests.support.sharded", str(rank), *arguments] for rank in (0, 1))
@@ -495,6 +496,7 @@ def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, 
     assert_serves(fleet, expected, "new")
 
 
+@pytest.mark.long
 def test_a_fleet_at_zero_takes_an_update_and_a_parallel_group_takes_every_transport(fleet, client, new, shelf):
     def fresh(weights):
         with Ranks(weights.folder, tensor_parallel_size=2) as ranks:

@@ -13,6 +13,7 @@ import pytest
 
 from shoal.kernels.cpu.host import free_memory
 from tests.support.checkpoints import edit_json
+from tests.support.marks import long
 from tests.support.real import chat_model
 from tests.support.server import SHOAL, serving, wait_for
 
@@ -66,6 +67,7 @@ def test_a_layout_that_the_model_cannot_take(tiny_folder):
     assert "more than the 6 attention heads" in failure(tiny_folder, "--port", 0, "--tensor-parallel-size", 8)
 
 
+@pytest.mark.long
 def test_a_failure_that_only_a_rank_can_find(tiny_copy):
     edit_json(tiny_copy / "config.json", num_hidden_layers=8)
     assert "no tensor model.layers." in failure(tiny_copy, "--port", 0, "--pipeline-parallel-size", 2)
@@ -78,9 +80,7 @@ def test_a_ray_address_where_nothing_listens(tiny_folder):
         assert f"cannot join Ray at {address}" in failure(tiny_folder, "--port", 0, "--ray-address", address)
 
 
-@pytest.mark.parametrize(
-    "from_terminal", [False, pytest.param(True, marks=pytest.mark.long)], ids=["SIGTERM", "Ctrl-C"]
-)
+@pytest.mark.parametrize("from_terminal", [False, long(True)], ids=["SIGTERM", "Ctrl-C"])
 def test_a_signal_drains_and_leaves_nothing_behind(from_terminal):
     layout = "--pipeline-parallel-size" if from_terminal else "--tensor-parallel-size"
     with serving(chat_model(), layout, 2, "--shutdown-timeout", 200, start_new_session=True) as server:

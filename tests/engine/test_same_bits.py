@@ -10,6 +10,7 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
 from tests.support.checkpoints import PROSE
 from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_engine
+from tests.support.marks import long
 
 SAMPLING = SamplingParams(
     max_tokens=40,
@@ -58,7 +59,7 @@ def test_among_31_others(engine, probe, alone):
     assert bits(run(engine, *requests)["probe"]) == alone
 
 
-@pytest.mark.parametrize(("chunk", "threads"), [(1, 2), (7, 1), (100, 3), (2048, 5)])
+@pytest.mark.parametrize(("chunk", "threads"), [long(1, 2), (7, 1), (100, 3), (2048, 5)])
 def test_under_any_chunk_size_and_thread_count(real_folder, probe, alone, chunk, threads):
     engine = new_engine(real_folder, max_num_batched_tokens=chunk, cpu_threads=threads)
     assert bits(run(engine, probe)["probe"]) == alone

@@ -28,6 +28,7 @@ from tests.support.engines import PaddedCpu, bits, new_engine, run
 from tests.support.groups import Ranks
 from tests.support.holders import Bench
 from tests.support.lanes import Site, begin, end, scene
+from tests.support.marks import long
 from tests.support.pictures import asking, noise
 
 PROMPT = random.Random(0).choices(range(256), k=75)
@@ -177,7 +178,7 @@ def test_with_a_grammar_an_adapter_quantization_and_a_stop_string(drafters, tmp_
     [
         ("eagle3", {"pipeline_parallel_size": 2}),
         ("mtp deepseek", {"tensor_parallel_size": 2}),
-        pytest.param("mtp qwen", {"data_parallel_size": 2, "enable_expert_parallel": True}, marks=pytest.mark.long),
+        long("mtp qwen", {"data_parallel_size": 2, "enable_expert_parallel": True}),
     ],
     ids=str,
 )

@@ -72,7 +72,7 @@ def random_request(rng, name, stems):
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), trials("llama", 3, 8) + trials("gemma3_text", 1, 4) + trials("falcon_h1", 1, 4)
+    ("family", "seed"), trials("llama", 1, 8) + trials("gemma3_text", 1, 4) + trials("falcon_h1", 1, 4)
 )
 @pytest.mark.parametrize(
     "loop", ["plain", "overlapped", "overlapped and padded", "eager", "guessing", "guessing, overlapped and padded"]

@@ -23,6 +23,7 @@ def installed(tmp_path_factory):
     return folder / "site"
 
 
+@pytest.mark.long
 def test_an_installed_plugin_serves_a_request(installed):
     with serving(chat_model(), "--device", "abacus", env=os.environ | {"PYTHONPATH": str(installed)}) as server:
         reply = server.client().completions.create(

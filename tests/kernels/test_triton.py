@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.shapes import Heads, Routing
 from tests.support.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
 from tests.support.engines import bits, new_engine, run
+from tests.support.marks import long
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
 
@@ -24,10 +26,13 @@ SMALL = Sizes(
     width=200, mlp=72, vocab=4500, heads=Heads(6, 2, 24), prompt=70, batch=5, context=530, experts=12, inner=40
 )
 CASES = [case for case in cases(SMALL) if not case.flashinfer]
+SLOW = re.compile("8 cache|indexer|adapters 70")  # in the interpreter
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [long(case) if SLOW.search(case.name) else case for case in CASES], ids=lambda case: case.name
+)
 def test_against_the_reference(case, dtype):
     ours, _ = compare(case, TritonBackend(dtype, "cpu", case.invariant))
     if ours.torch_own:
@@ -74,7 +79,7 @@ def ragged(lengths):
     return [Request(str(i), p, replace(SAMPLING, seed=i, max_tokens=3 + i % 3)) for i, p in enumerate(prompts)]
 
 
-@pytest.mark.parametrize("attention", ["triton", pytest.param("torch", marks=pytest.mark.long)])
+@pytest.mark.parametrize("attention", ["triton", long("torch")])
 def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_path, attention):
     windowed = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1, "attention_bias": True}
     tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=2, **windowed)
@@ -98,13 +103,7 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
 
 @pytest.mark.parametrize(
     "family",
-    [
-        "dots1",
-        "gpt_oss",
-        "gemma2",
-        "deepseek_v3",
-        *(pytest.param(name, marks=pytest.mark.long) for name in ("deepseek_v32", "qwen3_next", "falcon_h1")),
-    ],
+    ["dots1", "gpt_oss", *map(long, ("gemma2", "deepseek_v3", "deepseek_v32", "qwen3_next", "falcon_h1"))],
 )
 def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, family):
     folder, oracle = seeded(family)
@@ -121,6 +120,7 @@ def test_a_row_of_nan_is_routed_to_real_experts():
     assert TritonBackend(torch.float32, "cpu").route(logits, None, routing)[0].tolist() == [[0, 1, 2]]
 
 
+@pytest.mark.long
 def test_deterministic_mode_gives_the_same_bits_alone_in_a_crowd_in_other_chunks_and_resumed(tmp_path, monkeypatch):
     """This checks the kernels' order of operations. The tensor cores' own is checked by `make gpu-check`."""
     # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. In float64 that does not show.

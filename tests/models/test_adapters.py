@@ -98,6 +98,7 @@ def test_a_mixed_batch_matches_peft(trio, family, backend):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.long
 def test_the_triton_kernels_match_peft_with_offloaded_experts(seeded, tmp_path):
     folder, base = seeded("granitemoeshared", num_hidden_layers=2, num_local_experts=4, num_experts_per_tok=2)
     oracle = adapted(base, tmp_path, **EVERYTHING["granitemoeshared"])

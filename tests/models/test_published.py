@@ -25,6 +25,7 @@ from tests.support.engines import new_engine, run
 from tests.support.groups import Ranks
 from tests.support.holders import SMALL, Bench, answer
 from tests.support.lanes import scene
+from tests.support.marks import long
 from tests.support.quantized import ONE_LAYER, published
 
 SCORED = Request("r", random.Random(0).choices(range(256), k=60), SamplingParams(0, prompt_logprobs=0))
@@ -83,8 +84,8 @@ def test_a_format_keeps_its_codes_and_gives_the_dequantized_model(tmp_path, monk
     [
         ("gptq", "llama", {}),
         ("W4A16_ASYM", "qwen3_moe", {"enable_expert_parallel": True}),
-        pytest.param("mxfp4", "gpt_oss", {}, marks=pytest.mark.long),
-        pytest.param("FP8_BLOCK", "llama", {}, marks=pytest.mark.long),
+        long("mxfp4", "gpt_oss", {}),
+        long("FP8_BLOCK", "llama", {}),
     ],
 )
 def test_on_two_ranks(tmp_path, scheme, family, layout):

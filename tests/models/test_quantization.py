@@ -154,6 +154,7 @@ def test_the_first_format_of_a_calibration_opens(tiny_folder):
     assert len(engine.card.plan.peaks) == 12 and answer(engine) != answer(new_engine(tiny_folder, quantization="int8"))
 
 
+@pytest.mark.long
 def test_through_the_triton_kernels_with_offload(seeded):
     (folder, oracle), asked = seeded("mixtral"), Request("r", PROBE.prompt[:9], replace(SCORED.sampling, max_tokens=2))
     settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20, "cpu_offload_gb": 1e-4}

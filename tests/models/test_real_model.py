@@ -9,6 +9,7 @@ from shoal.models.hub import locate
 from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
 from tests.support.checkpoints import PROSE, oracle_logprobs
 from tests.support.groups import Ranks, weight_bytes
+from tests.support.marks import long
 from tests.support.real import REAL_MIXTURE
 
 
@@ -20,7 +21,7 @@ def oracle(real_folder):
     return tokens, oracle_logprobs(model, tokens)
 
 
-@pytest.mark.parametrize("isa", runnable_paths())
+@pytest.mark.parametrize("isa", [long(isa) if isa == "portable" else isa for isa in runnable_paths()])
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.06), ("float32", 0.001)])
 def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle, isa, dtype, bound):
     count = 300 if isa == "portable" else 1500  # it is slow
@@ -57,6 +58,7 @@ def test_on_two_ranks(real_folder, oracle, layout):
     assert distance < 0.06 and share < 0.75
 
 
+@pytest.mark.long
 def test_an_adapter_is_as_close_to_peft_as_the_base_is_to_transformers(real_folder, oracle, tmp_path):
     tokens, plain = oracle[0][:401], oracle[1][:400]
     base = transformers.AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32)
@@ -77,9 +79,7 @@ def granite():
     return folder, tokens, oracle_logprobs(model, tokens)
 
 
-@pytest.mark.parametrize(
-    ("ranks", "whole_experts"), [(1, False), pytest.param(2, False, marks=pytest.mark.long), (2, True)]
-)
+@pytest.mark.parametrize(("ranks", "whole_experts"), [(1, False), long(2, False), long(2, True)])
 def test_a_real_mixture_is_close_to_float32_transformers(granite, ranks, whole_experts):
     distance, share = distance_on_ranks(*granite, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts)
     assert distance < 0.08 and share < 1.2 / ranks

@@ -29,6 +29,7 @@ from tests.support.engines import bits, new_engine, run
 from tests.support.groups import Ranks
 from tests.support.holders import Bench
 from tests.support.lanes import Site, scene
+from tests.support.marks import long
 from tests.support.pictures import SEEING_VOCAB, as_file, asking, message, noise, seeing, seeing_checkpoint
 from tests.support.real import REAL_SEEING
 
@@ -191,7 +192,7 @@ def drawn(shape, colour):
     return picture
 
 
-@pytest.mark.parametrize("splits", [False, pytest.param(True, marks=pytest.mark.long)])
+@pytest.mark.parametrize("splits", [False, long(True)])
 def test_the_real_smolvlm_describes_pictures_as_under_transformers(splits):
     pictures = [drawn("ellipse", "red"), drawn("rectangle", "blue")][: 2 - splits]
     question, folder = "What shape and colour do you see?", locate(REAL_SEEING)

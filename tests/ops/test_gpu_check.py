@@ -11,6 +11,7 @@ import torch
 
 from shoal.configs.engine import EngineConfig
 from shoal.ops import gpu_check
+from tests.support.marks import long
 
 SMALL = gpu_check.LLAMA_8B | {
     "vocab_size": 500,
@@ -35,7 +36,7 @@ def test_it_passes_the_same_model_and_fails_another(tmp_path, capsys, spoilt):
     assert "resumed: True" in printed and "of 30 GB/s" in printed
 
 
-@pytest.mark.parametrize("varied", ["not", "int8", "drafting"])
+@pytest.mark.parametrize("varied", ["not", long("int8"), long("drafting")])
 def test_it_takes_a_mixture(tmp_path, varied):
     shape = gpu_check.MIXTURE | SMALL | {"head_dim": 32, "moe_intermediate_size": 32, "num_experts": 16}
     oracle = gpu_check.seeded_checkpoint(tmp_path, shape, "cpu")
