@@ -72,10 +72,13 @@ class Application:
             return None
 
     def start(self, settings: Settings) -> None:
-        """Returns before the replicas are ready. In a running fleet, it replaces only what the settings change."""
+        """Returns before the replicas are ready. In a running fleet, it replaces those that the settings change."""
         _start_serve(settings)
         self._has_proxy = bool(settings.grpc_port)
         configure(self.controller, settings)
+
+    def update_gateways(self, settings: Settings) -> None:
+        """Starts them, or replaces them if the settings call for it."""
         if self.drained() or _for_gateways(
             serve.get_app_handle(self._name).settings.remote().result()
         ) != _for_gateways(settings):

@@ -37,9 +37,7 @@ class Foreground:
     def run(self, began: float) -> None:
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
         try:
-            self._app.start(self._settings)
-            self._next_roster: ray.ObjectRef[Roster] = self._app.controller.roster.remote(None)
-            self._take(ray.get(self._next_roster))
+            self._apply()
             while not (self._signals or self._ready):
                 self._follow()
                 if reason := self._app.failure():
@@ -56,6 +54,17 @@ class Foreground:
         finally:
             if self._settings.ray_address and not self._stays:
                 self._app.remove()
+
+    def _apply(self) -> None:
+        """Gateways are replaced after the replicas: one that is stopping cannot hold its calls while a model loads."""
+        self._app.start(self._settings)
+        try:
+            self._next_roster: ray.ObjectRef[Roster] = self._app.controller.roster.remote(None)
+            self._take(ray.get(self._next_roster))
+            while self._stays and self._roster.changing and not self._signals:
+                self._follow()
+        finally:
+            self._app.update_gateways(self._settings)
 
     def _drain(self) -> None:
         self._say(f"draining for up to {self._settings.shutdown_timeout:g} s; signal again to stop at once")

@@ -23,6 +23,7 @@ from shoal.actors.gateway.fleet import Fleet, find_card
 from shoal.actors.gateway.http import bind
 from shoal.actors.gateway.rpc import Rpc
 from shoal.actors.weights.depot import Inbox
+from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
@@ -91,7 +92,7 @@ class ListeningGateway(Gateway):
             access_log=False,
             proxy_headers=False,
             timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
+            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 1,  # after `_cut_calls`
         )
         self._server = uvicorn.Server(config)
         self._tasks.append(asyncio.create_task(self._server.serve([listener])))
@@ -103,4 +104,11 @@ class ListeningGateway(Gateway):
     async def __del__(self) -> None:
         """Stops listening, and lets the open requests finish."""
         self._server.should_exit = self._fleet.closing = True
+        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._cut_calls)
         await self._tasks[-1]
+
+    def _cut_calls(self) -> None:
+        message = f"the gateway is stopping, and the call outlasted its {self._settings.shutdown_timeout:g} s to finish"
+        for model in self._fleet.models.values():
+            for stream in model.dispatcher.streams():
+                model.dispatcher.fail(stream, ApiError(message, 503))

@@ -99,6 +99,18 @@ def test_a_signal_drains_and_leaves_nothing_behind(from_terminal):
 
 
 @pytest.mark.long
+def test_a_call_that_outlasts_the_drain_is_told_why(tiny_folder):
+    with serving(tiny_folder, "--shutdown-timeout", 1) as server:
+        assert server.call("/pause_generation", {}).status == 200
+        connection = server.send("/v1/completions", {"prompt": "Once"})
+        wait_for(lambda: server.call("/admin/status").json["models"][0]["queued"])
+        server.process.terminate()
+        reply = connection.getresponse()
+        assert reply.status == 503 and b"the gateway is stopping" in reply.read()
+        assert server.process.wait() == 0
+
+
+@pytest.mark.long
 def test_even_a_kill_ends_the_gateway_and_the_replica(tiny_folder):
     with serving(tiny_folder) as server:
         family = server.process.children(recursive=True)

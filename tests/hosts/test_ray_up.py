@@ -34,7 +34,7 @@ def site(real_folder):
     with two_hosts(folder, memory) as (head, worker, key):
         fleet = yaml.safe_load((ROOT / "cluster/fleet.yaml").read_text())
         fleet["models"][0] |= {"model": chat_model(), "tensor-parallel-size": 2, "kv-cache-memory-bytes": "256MiB"}
-        (folder / "fleet.yaml").write_text(yaml.dump(fleet))
+        (folder / "fleet.yaml").write_text(yaml.dump(fleet | {"shutdown-timeout": 12}))
         cluster = yaml.safe_load((ROOT / "cluster/hosts.yaml").read_text())
         cluster["auth"] = {"ssh_user": "root", "ssh_private_key": str(key)}
         cluster["file_mounts"]["~/fleet.yaml"] = str(folder / "fleet.yaml")
@@ -71,10 +71,12 @@ def test_it_ends_with_a_group_on_both_hosts_serving(site):
 
 
 def test_a_new_config_reaches_the_running_fleet_and_fails_no_request(site):
+    """It replaces the gateway too. With no room for two replicas, a call waits longer than an old gateway would."""
     config = site.folder / "fleet.yaml"
-    config.write_text(config.read_text().replace("tensor-parallel-size", "pipeline-parallel-size") + "gateways: 2\n")
+    fleet = yaml.safe_load(config.read_text().replace("tensor-parallel-size", "pipeline-parallel-size"))
+    config.write_text(yaml.dump(fleet | {"gateways": 2, "room-timeout": 2}))
     site.ray("rsync-up", config, "~/fleet.yaml")
-    ask = {"prompt": "Once", "max_tokens": 60, "ignore_eos": True}
+    ask = {"prompt": "Once", "max_tokens": 12, "ignore_eos": True}
     with site.client.pestered(ask) as statuses:
         site.on_head("shoal serve --config ~/fleet.yaml")
     assert set(statuses) == {200}
