@@ -115,7 +115,8 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     assert not site.head.listens(8000)
     config = yaml.safe_load((ROOT / "cluster/serve.yaml").read_text())
     config["http_options"]["host"] = "0.0.0.0"
-    config["applications"][0]["args"] |= {"model": chat_model(), "kv-cache-memory-bytes": "256MiB"}
+    small = {"kv-cache-memory-bytes": "256MiB", "max-model-len": 4096}
+    config["applications"][0]["args"] |= {"model": chat_model(), **small}
     (site.head.home / "serve.yaml").write_text(yaml.dump(config))
     site.on_head("serve deploy ~/serve.yaml")
     wait_for(lambda: site.head.listens(8000) and site.client.call("/health").status == 200)
@@ -123,7 +124,7 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     chunks = site.client.call("/v1/chat/completions", ASK | {"stream": True}).chunks
     assert "Paris" in "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
     assert site.client.call("/v1/completions", {"prompt": ""}).status == 400
-    leaver = site.client.send("/v1/completions", {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True})
+    leaver = site.client.send("/v1/completions", {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True})
     wait_for(site.admin.load)
     leaver.close()
     site.admin.wait_until_idle()
