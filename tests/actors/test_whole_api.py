@@ -20,11 +20,7 @@ from safetensors.torch import save
 
 import shoal.api.rpc
 from shoal.api.rpc.messages import pb
-from tests.support.checkpoints import (
-    TINY_TEMPLATE,
-    TINY_VOCAB,
-    tiny_checkpoint,
-)
+from tests.support.checkpoints import TINY_TEMPLATE, TINY_VOCAB, tiny_checkpoint
 from tests.support.real import REAL_EMBEDDER, REAL_MIXTURE, REAL_RERANKER
 from tests.support.server import Endpoint, serving, wait_for
 

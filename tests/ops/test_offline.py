@@ -23,9 +23,9 @@ def test_generate_and_chat(llm):
     assert [len(top) for top in days.top_logprobs] == [2] * len(days.token_ids)
     assert llm.generate(days.prompt_token_ids, temperature=0, stop=",", logprobs=2) == [days]
 
-    conversations = [[{"role": "user", "content": f"What is the capital of {c}?"}] for c in ("France", "Italy")]
+    conversations = [[{"role": "user", "content": f"What is the capital of {c}?"}] for c in ("France", "Japan")]
     answers = llm.chat(conversations, n=2, temperature=0, max_tokens=20)
-    assert ["Paris" in answer.text for answer in answers] == [True, True, False, False]
+    assert [("Paris" in a.text, "Tokyo" in a.text) for a in answers] == [(True, False)] * 2 + [(False, True)] * 2
     assert answers[2].text == answers[3].text == llm.chat(conversations[1:], temperature=0, max_tokens=20)[0].text
 
 
