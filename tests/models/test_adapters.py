@@ -24,6 +24,7 @@ from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
 from tests.support.checkpoints import TINY_VOCAB, edit_json, logprobs, oracle_logprobs
 from tests.support.engines import PaddedCpu, bits, new_engine, run
 from tests.support.groups import Ranks
+from tests.support.marks import long
 
 SMALL = {"max_num_batched_tokens": 48, "max_num_seqs": 8, "max_model_len": 128, "kv_cache_memory_bytes": 8 << 20}
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -140,7 +141,10 @@ def test_a_group_matches_peft(trio, family, settings):
 
 
 @pytest.mark.parametrize("isa", runnable_paths())
-@pytest.mark.parametrize("family", ["llama", "granitemoeshared"])
+@pytest.mark.parametrize(
+    "family",
+    ["llama", "granitemoeshared", *map(long, ("gemma2", "deepseek_v3", "gpt_oss", "qwen3_5_text", "falcon_h1"))],
+)
 def test_bits_depend_on_neither_the_batch_nor_the_slot(trio, family, isa):
     folder, stored, oracles = trio(family)
     settings = SMALL | {"dtype": "bfloat16", "cpu_isa": isa}
