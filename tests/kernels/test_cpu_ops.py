@@ -11,6 +11,7 @@ from shoal.kernels.batch import empty_batch
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.shapes import Gate, Heads, Recurrence, Routing
+from shoal.kernels.updates import Updates
 
 
 def assert_close(cpu, actual, expected):
@@ -47,6 +48,18 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(cpu):
     whole = cpu.linear(x, matrix)
     for rows in [*range(1, 18), 129]:
         assert torch.equal(cpu.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+
+
+@pytest.mark.parametrize("width", [4, 10, 21])
+def test_an_update_writes_to_its_own_part_alone(cpu, width):
+    """Another thread may be adding to the next. The padding of B is not zero here, so that a stray write shows."""
+    x, a, b = (torch.randn(*shape).to(cpu.dtype) / 4 for shape in ((5, 64), (16, 64), (32, 16)))
+    block = torch.cat([cpu.arrange_factor(a), cpu.arrange_factor(b)])
+    table, address = torch.tensor([[0, 16, 0, 0, 0, 0, 0, 0]]), torch.tensor([block.data_ptr()])
+    updates = Updates(torch.zeros(5, dtype=torch.int32), table, address, [block], 64, (width, 4))
+    cpu.add_updates(out := torch.zeros(5, 48), cpu.activation(x), updates)
+    assert_close(cpu, out[:, :width], x.float() @ a.float().T @ b.float().T[:, :width])
+    assert not out[:, width:].any()
 
 
 def test_the_gate_survives_extreme_values(cpu):

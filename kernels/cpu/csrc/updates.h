@@ -27,13 +27,14 @@ template <class T>
 struct LowRank {
   static constexpr int STREAM_AHEAD = 1024;  // bytes
 
-  const int inputs, width, rank, rows;
+  const int inputs, outputs, width, rank, rows;  // `width` is `outputs` in whole strips
   const T* a;
   alignas(64) Act<T> narrow[TILE_ROWS][MAX_RANK];
 
   LowRank(const Updates<T>& updates, int slot, int part, int expert, int rows)
       : inputs(updates.inputs),
-        width(ceil_div(updates.widths[part], STRIP) * STRIP),
+        outputs(updates.widths[part]),
+        width(ceil_div(outputs, STRIP) * STRIP),
         rank(updates.table.row(slot)[2 * part + 1]),
         rows(rows),
         a(reinterpret_cast<const T*>(updates.addresses[slot]) + updates.table.row(slot)[2 * part] +
@@ -55,21 +56,26 @@ struct LowRank {
     }
   }
 
-  // Adds to the outputs at `address(row, column)`.
+  // Adds to the outputs at `address(row, column)`. What lies after them is another part's, and so another thread's.
   void expand(auto address) {
     if (!rank) return;
-    multiply([&](int r) { return narrow[r]; }, a + int64_t(rank) * inputs, rank, width,
-             [&](int r, int column, Floats sum) { store(address(r, column), load(address(r, column)) + sum); });
+    multiply([&](int r) { return narrow[r]; }, a + int64_t(rank) * inputs, rank, outputs,
+             [&](int r, int column, Floats sum) {
+               auto* to = address(r, column);
+               if (column + LANES <= outputs) return store(to, load(to) + sum);
+               if constexpr (std::is_same_v<decltype(to), float*>)  // an expert's width is in whole vectors
+                 for (int i = 0; i < outputs - column; ++i) to[i] += sum[i];
+             });
   }
 
  private:
-  void multiply(auto address_of_row, const T* strips, int depth, int outputs, auto finish) const {
+  void multiply(auto address_of_row, const T* strips, int depth, int columns, auto finish) const {
     with_constant<TILE_ROWS>(rows, [&](auto height) {
       constexpr int ROWS = decltype(height)::value, VECTORS = std::min(tile_vectors(ROWS), STRIP / LANES);
       const Act<T>* left[ROWS];
       UNROLL for (int r = 0; r < ROWS; ++r) left[r] = address_of_row(r);
       const int words = depth / PER_WORD<T>;
-      for (int column = 0; column < outputs; column += VECTORS * LANES) {
+      for (int column = 0; column < columns; column += VECTORS * LANES) {
         const Word* b = reinterpret_cast<const Word*>(strips) + int64_t(column / STRIP) * STRIP * words + column % STRIP;
         Tile<T, ROWS, VECTORS> tile;
         tile.clear();
