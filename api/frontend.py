@@ -11,6 +11,7 @@ from typing import Any
 from shoal.api.chat import load_template
 from shoal.api.constraints import check_grammar_size
 from shoal.api.dialects.dialect import Dialect
+from shoal.api.documents import find_documents
 from shoal.api.errors import ApiError, quoted
 from shoal.api.images import Images
 from shoal.api.job import Choice, Job, Prompt
@@ -92,6 +93,10 @@ class Frontend:
         return {"prompt": self.words.decode(tokens)}
 
     @property
+    def chats(self) -> bool:
+        return self._dialect is not None
+
+    @property
     def dialect(self) -> Dialect:
         if self._dialect is None:
             raise ApiError(f"{self.name} has no chat template; use /v1/completions, or start with --chat-template")
@@ -160,6 +165,9 @@ class Frontend:
             prompt.scored_from = min(sampling.scored_from, len(prompt.tokens))
             pooling = Pooling(prompt.second) if pooled else None
             plain = replace(shared, prompt=prompt.tokens, adapter=adapter, pooling=pooling, images=prompt.images)
+            plain = replace(plain, sparse_from=self.card.methods.sparse_from(len(prompt.tokens)))
+            if body.blend_documents:
+                plain = self._blended(plain, body, scored)
             try:
                 check_request(plain, self.card.vocab_size, self.card.context)
             except ValueError as error:
@@ -175,6 +183,16 @@ class Frontend:
                     request = replace(request, sampling=replace(sampling, prompt_logprobs=scored))
                 job.choices[request.id] = Choice(index, prompt, request, body, self.words)
         return job
+
+    def _blended(self, request: Request, body: GenerationBody, scored: int | None) -> Request:
+        if not self.card.methods.blend:
+            raise ApiError("blend_documents needs a server with --blend", param="blend_documents")
+        if scored is not None:
+            raise ApiError(
+                "a prompt with blend_documents has no logprobs: most rows do not run", param="blend_documents"
+            )
+        spans = find_documents(self.words, request.prompt, body.blend_documents)
+        return replace(request, documents=spans, recompute=body.blend_recompute)
 
     def _check_generates(self) -> None:
         if self.card.spec.pooler:

@@ -30,6 +30,7 @@ MAX_ALTERNATIVES = 20
 MAX_MESSAGES = 16_384
 MAX_DETOKENIZE = 2**21
 MAX_TOOLS = 512
+MAX_DOCUMENTS = 1024
 MAX_PROCESSORS = 16
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -90,6 +91,8 @@ class GenerationBody(ForModel, Constraints):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     logits_processors: list[ProcessorChoice | str] = Field([], max_length=MAX_PROCESSORS)
+    blend_documents: list[str] = Field([], max_length=MAX_DOCUMENTS, fail_fast=True)  # texts within the prompt
+    blend_recompute: float = Field(0.2, ge=0, le=1)
     lora_path: str | None = None  # SGLang's way to name an adapter
     user: str | None = None  # a label, with no effect on the reply
 

@@ -63,6 +63,10 @@ def _anchored(source: str) -> str:
     return str(folder.absolute()) if folder.is_dir() else source
 
 
+def _file(path: str | None) -> str | None:
+    return path and str(Path(path).expanduser().resolve())
+
+
 def _anchored_code(source: str) -> str:
     where, _, name = source.rpartition(":")
     return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else source
@@ -80,14 +84,14 @@ def _check(model: ModelSettings) -> ModelSettings:
     Frontend(model, card)
     if (draft := read_draft(model, card)) and draft.kind != OWN_HEAD:
         model = replace(model, speculative=_anchored(model.speculative or ""))
-    template = model.chat_template and str(Path(model.chat_template).expanduser().resolve())
+    template = _file(model.chat_template)
     modules = tuple(f"{name}={_anchored(source)}" for name, source in model.adapters.items())
     processors = tuple(f"{name}={_anchored_code(source)}" for name, source in model.processor_sources.items())
     model = replace(
         model, served_model_name=model.name, chat_template=template, lora_modules=modules, logits_processors=processors
     )
-    calibration = model.calibration and str(Path(model.calibration).expanduser().resolve())
-    model = replace(model, kv_store=tuple(map(anchored_store, model.kv_store)), calibration=calibration)
+    model = replace(model, kv_store=tuple(map(anchored_store, model.kv_store)))
+    model = replace(model, calibration=_file(model.calibration), sparse_calibration=_file(model.sparse_calibration))
     if Path(model.model).expanduser().is_dir():
         return replace(model, model=str(card.folder))
     return replace(model, revision=card.folder.name)  # a snapshot's folder is named for its commit

@@ -60,6 +60,22 @@ class EngineConfig:
     speculative_length: Literal["adaptive", "fixed"] = setting(
         "adaptive", "guess only as far as pays at the present load, or always as far as allowed"
     )
+    sparse_attention: Literal["none", "esa", "gsa", "hash", "kvstar", "double"] = setting(
+        "none", "a long request's output attends to only the pages that this policy picks"
+    )
+    sparse_min_tokens: int = setting(2048, "tokens up to which a request stays dense", ge=1)
+    sparse_budget: float | None = setting(
+        None, "what it attends to: a share of the keys up to 1, or a number of tokens; default: the policy's", gt=0
+    )
+    sparse_refresh: int = setting(1, "tokens between fresh choices of pages", ge=1, le=16)
+    sparse_calibration: str | None = setting(None, "a file from `shoal calibrate`, for double", min_length=1)
+    sparse_offload_bytes: int | None = setting(
+        None, "keep each rank's KV pool in this much host memory, and on the device only what is picked", ge=1
+    )
+    blend: bool = setting(False, "let requests reuse their documents' KV at any position")
+    rerope_window: int | None = setting(
+        None, "let --max-model-len pass the trained length; all keys beyond this distance count as at it", ge=1
+    )
     enforce_eager: bool = setting(False, "launch each kernel by itself, with no graph or recording")
     async_scheduling: bool | None = setting(None, "schedule a step while the one before runs; default: on for cuda")
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = setting(
@@ -99,6 +115,11 @@ class EngineConfig:
     def mixes_layouts(self) -> bool:
         """Whether KV is to pass between engines whose ranks divide the model differently."""
         return False
+
+    @property
+    def stretches(self) -> bool:
+        """Whether the context may be longer than the model's RoPE allows."""
+        return bool(self.rerope_window)
 
     def device_flags(self) -> dict[str, str]:
         """The flags that were given and that only one device has, each with that device."""

@@ -135,7 +135,9 @@ class ModelSettings(EngineConfig):
             raise ValueError("two have the same name")
         return entries
 
-    @field_validator("kv_cache_memory_bytes", "lora_memory_bytes", "max_image_bytes", mode="before")
+    @field_validator(
+        "kv_cache_memory_bytes", "lora_memory_bytes", "max_image_bytes", "sparse_offload_bytes", mode="before"
+    )
     @classmethod
     def _with_unit(cls, value: object) -> object:
         try:

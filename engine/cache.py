@@ -9,11 +9,13 @@ These pages are of the layers that attend to the whole past. Any others have the
 
 import hashlib
 from array import array
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.engine.annex import Annex, Places
+from shoal.engine.blend import Blend
 from shoal.engine.index import Journal, PageIndex
+from shoal.engine.notes import Notes
 from shoal.engine.request import Request
 from shoal.engine.sequence import Sequence
 
@@ -40,10 +42,22 @@ def page_keys(model_hash: bytes, request: Request, page_size: int) -> list[bytes
 
 
 def _page_key(parent: bytes, tokens: "array[int]", start: int, page_size: int, request: Request) -> bytes:
-    """An image's tokens are all alike, so its hash goes into the page where each of its runs begins."""
+    """An image's tokens are all alike, so its hash goes into the page where each of its runs begins. And from the
+    page where a sequence stops being exact, it is apart from all that are."""
     runs = ((image.digest, own - start) for image in request.images for own in image.starts)
     images = (digest + offset.to_bytes(4, "little") for digest, offset in runs if 0 <= offset < page_size)
-    return chain(parent, tokens[start : start + page_size].tobytes(), *images)
+    own, ways = range(start, start + page_size), []
+    if request.documents and request.documents[0][0] in own:
+        ways += [b"blended", _blend_key(request)]
+    if request.sparse_from and request.sparse_from in own:
+        ways += [b"sparse", request.sparse_from.to_bytes(8, "little")]
+    return chain(parent, tokens[start : start + page_size].tobytes(), *images, *ways)
+
+
+def _blend_key(request: Request) -> bytes:
+    """The rows that run are chosen among all the documents, so the first one's KV depends on the last one's tokens."""
+    tokens = array("i", request.prompt[: request.documents[-1][1]])
+    return chain(tokens.tobytes(), repr((request.documents, request.recompute)).encode())
 
 
 def _root(model_hash: bytes, request: Request) -> bytes:
@@ -53,9 +67,19 @@ def _root(model_hash: bytes, request: Request) -> bytes:
 
 class PageCache(PageIndex):
     def __init__(
-        self, size: int, page_size: int, model_hash: bytes, journal: Journal | None = None, annex: Annex | None = None
+        self,
+        size: int,
+        page_size: int,
+        model_hash: bytes,
+        journal: Journal | None = None,
+        annex: Annex | None = None,
+        notes: Notes | None = None,
+        lead: int = 0,
     ) -> None:
+        """`lead` is the token that a document stands behind when it is cached by itself."""
         super().__init__(size, journal)
+        self._notes, self._lead = notes or Notes(0, page_size, False), lead
+        self.blending: dict[bytes, Sequence] = {}  # for each prompt, the one sequence that blends it for all
         self.page_size, self.annex, self._model_hash = page_size, annex, model_hash
         self.pools: list[PageIndex] = [self, annex] if annex else [self]
 
@@ -73,7 +97,9 @@ class PageCache(PageIndex):
             if self.annex:
                 self.annex.resume(seq)
             else:
-                seq.computed = max(seq.computed, min(end, seq.first_needed))
+                seq.computed = max(seq.computed, self._notes.resumable(seq, min(end, seq.first_needed)))
+        if seq.request.documents:
+            self._tend_blend(seq)
 
     def spared(self, seq: Sequence) -> range:
         """From the pages that it has no need of any more, to the last that would spare it a row if it were cached."""
@@ -88,7 +114,10 @@ class PageCache(PageIndex):
 
     def fits(self, seq: Sequence, stop: int, spare: int, without: Collection[Sequence] = ()) -> bool:
         """Whether it could run up to there, with those released. Each pool that it takes from has pages to `spare`."""
-        if (count := self._missing(seq)) and not self.has_room(count + spare, [other.pages for other in without]):
+        held = (own.pages for other in without for own in (other, *other.parts))
+        if (count := sum(map(self._missing, (seq, *seq.parts)))) and not self.has_room(count + spare, held):
+            return False
+        if not self._notes.fit(seq, stop, without):
             return False
         if self.annex and (count := self.annex.missing(seq, stop)):
             return self.annex.has_room(count + spare, [other.annex.values() for other in without])
@@ -96,24 +125,30 @@ class PageCache(PageIndex):
 
     def reserve(self, seq: Sequence) -> None:
         """For all the tokens that it has. Its pages in the annex come with each chunk."""
-        for _ in range(self._missing(seq)):
-            seq.pages.append(self._allocate())
+        for own in (seq, *seq.parts):
+            own.pages.extend(self._allocate() for _ in range(self._missing(own)))
 
     def awaits(self, seq: Sequence) -> bool:
+        if seq.blend:
+            return self.blending.setdefault(self.key(seq, seq.blend.start // self.page_size), seq) is not seq
         return bool(self.annex and self.annex.awaits(seq))
 
     def advance(self, seq: Sequence, stop: int) -> Places | None:
         """Its rows up to there are in the step."""
         places = self.annex.take(seq, stop) if self.annex else None
-        seq.advance(stop - seq.computed)
+        self._notes.take(seq, stop)
+        seq.advance(stop)
         self._extend(seq)
+        if seq.blend:
+            self._tend_blend(seq)
         return places
 
     def reserve_ahead(self, guess: Sequence, spare: int) -> bool:
         """The page for a guess's row, if there are more than `spare`."""
-        if self._missing(guess) and self.available <= spare:
+        if (self._missing(guess) and self.available <= spare) or not self._notes.fit(guess, guess.length):
             return False
         self.reserve(guess)
+        self._notes.take(guess, guess.length)
         return True
 
     def advance_ahead(self, seq: Sequence, places: Places | None, count: int, spare: int) -> Places | None:
@@ -129,7 +164,8 @@ class PageCache(PageIndex):
                 self.annex.settle(seq)
             self._extend(seq)
 
-    def close_step(self, seqs: Iterable[Sequence]) -> None:
+    def close_step(self, seqs: list[Sequence]) -> None:
+        self._notes.trim(seqs)
         if self.annex:
             self.annex.trim(seqs)
 
@@ -148,6 +184,8 @@ class PageCache(PageIndex):
         """Its shared pages stay cached until their room is needed."""
         if self.annex:
             self.annex.release(seq)
+        self._notes.release(seq)
+        self._end_blend(seq)
         for page in reversed(seq.pages):
             self._drop(page)
         seq.pages, seq.shared, seq.computed, seq.ahead, seq.exact = array("i"), 0, 0, 0, True
@@ -182,7 +220,7 @@ class PageCache(PageIndex):
     def bequeath(self, estate: Estate, seq: Sequence) -> bool:
         """Makes borrowed pages a new sequence's own. Not after a flush."""
         current = [pool.call_in(pages) for pool, pages in zip(self.pools, estate[1:], strict=False)]
-        computed = min(estate.computed, seq.first_needed)
+        computed = self._notes.resumable(seq, min(estate.computed, seq.first_needed))
         if not (computed and all(current)) or (self.annex and computed < estate.computed):
             self.give_back_estate(estate)
             return False
@@ -192,6 +230,26 @@ class PageCache(PageIndex):
         if self.annex:
             self.annex.inherit(seq, estate.annex)
         return True
+
+    def _tend_blend(self, seq: Sequence) -> None:
+        if seq.computed >= seq.request.documents[-1][1]:
+            return self._end_blend(seq)
+        seq.blend = seq.blend or Blend(seq, self._lead, self.page_size)
+        for part in seq.parts:
+            self.share(part)
+        if seq.blend.chosen:
+            self._release_parts(seq)
+        return None
+
+    def _end_blend(self, seq: Sequence) -> None:
+        if seq.blend:
+            self._release_parts(seq)
+            self.blending, seq.blend = {key: own for key, own in self.blending.items() if own is not seq}, None
+
+    def _release_parts(self, seq: Sequence) -> None:
+        while seq.blend and seq.blend.parts:
+            self.release(part := seq.blend.parts.pop())
+            seq.rows_run += part.rows_run
 
     def _missing(self, seq: Sequence) -> int:
         return max(0, -(-seq.length // self.page_size) - len(seq.pages))

@@ -8,6 +8,7 @@ from functools import partial
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.annex import Annex, States, Windows
+from shoal.engine.blender import Blender
 from shoal.engine.cache import Estate, PageCache
 from shoal.engine.channel import wait_for_any
 from shoal.engine.custom import CustomProcessors
@@ -16,6 +17,7 @@ from shoal.engine.group import Meeting
 from shoal.engine.guide import Guides
 from shoal.engine.index import Journal
 from shoal.engine.lodging import Lodging
+from shoal.engine.notes import Notes
 from shoal.engine.request import FIRST_VERSION, Output, Request, Stats, Work, check_request
 from shoal.engine.runner import Runner
 from shoal.engine.scheduler import Scheduler
@@ -66,8 +68,10 @@ class Engine:
             annex = States(runner.annex_pages, size, journal)
         elif runner.appetite.window:
             annex = Windows(runner.annex_pages, size, runner.appetite.reach, journal)
-        self.cache = cache = PageCache(runner.pages, size, runner.model_hash, journal, annex)
-        self.supply, capacity = Supply(cache, self.after_launched), runner.capacity
+        capacity, sparsity = runner.capacity, self.card.methods.sparsity
+        notes = Notes(capacity.notes, size, sparsity.sieve.remembers) if sparsity else None
+        self.cache = cache = PageCache(runner.pages, size, runner.model_hash, journal, annex, notes, self.card.lead)
+        self.supply = Supply(cache, self.after_launched)
         self._scheduler = Scheduler(
             cache,
             capacity.sequences,
@@ -76,6 +80,7 @@ class Engine:
             self.supply,
             partial(self.speculator.lengthen, cache),
         )
+        self._blender = Blender(self._scheduler, capacity.rows)
         if runner.drafter:
             runner.drafter.forget()
         self.brought: dict[str, Estate] = {}  # from `pin_inexact` elsewhere, in borrowed pages
@@ -85,7 +90,8 @@ class Engine:
 
     @property
     def busy(self) -> bool:
-        runnable = not self.held and not all(seq.blocked or seq.filling for seq in self._scheduler.sequences.values())
+        waiting = all(seq.blocked or seq.filling for seq in self._scheduler.sequences.values())
+        runnable = not self.held and (not waiting or self._blender.busy)
         own = runnable or self._launched or self._commits > self._lockstep.commits
         return bool(own or (self.callers and wait_for_any(self.callers, 0)))
 
@@ -94,7 +100,11 @@ class Engine:
         check_request(request, self.card.vocab_size, self.card.context)
         if request.id in self._scheduler.sequences:
             raise ValueError(f"request {request.id!r} is already running")
+        if request.documents and not self.card.methods.blend:
+            raise ValueError("blended documents need --blend")
         seq = Sequence(request, self.card.context, self.card.spec.whole)
+        if request.sparse_from and (sparsity := self.card.methods.sparsity):
+            seq.listed_from = sparsity.listed_from(len(request.prompt), request.sparse_from)
         seq.processors, seq.claim = self._processors.for_request(request), claim
         seq.guide = self._guides.open(request) if request.grammar else None
         if request.images:
@@ -153,10 +163,11 @@ class Engine:
             if step and any(seq.needs_last_token for seq in step.sampling):
                 outputs.extend(self._accept())
 
-        step = None if self.held else self._scheduler.schedule()
+        step = None if self.held else self._blender.schedule()
         if order := self._lockstep.agree(step.batch if step else None, self._commits):
             step = step or Step(order.batch, [], [])
             order = replace(order, sights=step.sights) if step.sights else order
+            order = replace(order, sources=step.probe.sources) if step.probe else order
             self._began = self._began if self._launched else time.perf_counter()
             self._launched.append((step, self.runner.launch(step, order, catch_up), []))
             for row, seq in enumerate(step.sampling):
@@ -167,8 +178,11 @@ class Engine:
         step, wait, afterwards = self._launched.popleft()
         result = wait()
         began, self._began = self._began, time.perf_counter()
-        self.supply.note_step(len(step.batch.tokens), self._began - began)
-        self.speculator.note_step(step, self._began - began)
+        if step.probe:
+            step.probe.note(result.probed)
+        else:
+            self.supply.note_step(len(step.batch.tokens), self._began - began)
+            self.speculator.note_step(step, self._began - began)
         for call in afterwards:
             call()
         for chunk, scores in zip(step.scoring, result.prompt_scores, strict=True):

@@ -82,8 +82,11 @@ class PageIndex:
         self.pin_pages(pages)
         self._open_to_others(pages)
 
+    def mark_foreign(self, pages: Iterable[int]) -> None:
+        self._foreign.update(pages)
+
     def take_foreign(self) -> set[int]:
-        """The pages that were borrowed since the last call, whose content no step here makes."""
+        """The pages that were borrowed or marked since the last call, whose content no forward pass here makes."""
         pages, self._foreign = self._foreign, set()
         return pages
 

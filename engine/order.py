@@ -6,9 +6,9 @@ from array import array
 from dataclasses import dataclass
 
 from shoal.engine.channel import read
-from shoal.kernels.batch import Batch, Capacity, HostBatch, Sights, empty_batch, is_adapted, is_decode, padded
+from shoal.kernels.batch import Batch, Capacity, HostBatch, Sights, Sources, empty_batch, is_adapted, is_decode, padded
 
-_HEAD = 5 + len(Batch.__slots__)  # numbers that an order begins with
+_HEAD = 7 + len(Batch.__slots__)  # numbers that an order begins with
 _BID = struct.Struct("<i?i?")
 
 
@@ -19,10 +19,11 @@ class Order:
     decode_rows: int | None = None  # the most in any lane if all only decode, or else 0; None for a lone lane
     adapted: bool = False  # some row of some lane has an adapter
     sights: Sights | None = None
+    sources: Sources | None = None  # for Blend's pass
 
     def pack(self) -> bytes:
         places, rows, features = self.sights or (array("i"), array("i"), b"")
-        fields = [*self.batch.fields(), places, rows]
+        fields = [*self.batch.fields(), places, rows, *(self.sources or [array("i")] * 2)]
         numbers = [self.commits, -1 if self.decode_rows is None else self.decode_rows, self.adapted]
         return b"".join([array("i", [*numbers, *map(len, fields)]), *fields, features])
 
@@ -32,14 +33,15 @@ class Order:
         commits, decode_rows, adapted, *lengths = array("i", message[:start])
         for length in lengths:
             fields.append(array("i", message[start : (start := start + 4 * length)]))
-        *batch, places, rows = fields
+        *batch, places, rows, slots, positions = fields
         sights = Sights(places, rows, message[start:]) if places else None
-        return cls(Batch(*batch), commits, None if decode_rows < 0 else decode_rows, bool(adapted), sights)
+        sources = Sources(slots, positions) if slots else None
+        return cls(Batch(*batch), commits, None if decode_rows < 0 else decode_rows, bool(adapted), sights, sources)
 
     @staticmethod
     def longest(capacity: Capacity, features: int) -> int:
         """With that many numbers for each row of an image."""
-        return 4 * (_HEAD + sum(capacity.lengths().fields()) + capacity.rows * (4 + features))
+        return 4 * (_HEAD + sum(capacity.lengths().fields()) + capacity.rows * (6 + features))
 
 
 class Lockstep:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.shapes import Heads, Recurrence
+from shoal.models.long.sparse import SparseAttention
 
 Bytes = NDArray[np.uint8]
 
@@ -22,10 +23,15 @@ class Pool:
     The bytes are in the backend's own layout. `heads` picks some of the rank's KV heads, for a rank that has others.
     """
 
-    def __init__(self, ops: Backend, pages: int, layout: Mapping[int, Heads | Recurrence]) -> None:
-        """There may be no layers."""
+    def __init__(
+        self, ops: Backend, pages: int, layout: Mapping[int, Heads | Recurrence], sparse: SparseAttention | None = None
+    ) -> None:
+        """There may be no layers. `sparse` makes its caches, and is told of what is written."""
+        self._sparse = sparse
         self.caches = {
-            layer: ops.new_cache(pages, kept) if isinstance(kept, Heads) else ops.new_states(pages, kept)
+            layer: (sparse.new_cache(layer, pages, kept) if sparse else ops.new_cache(pages, kept))
+            if isinstance(kept, Heads)
+            else ops.new_states(pages, kept)
             for layer, kept in layout.items()
         }
         self._ops, self._layout = ops, layout
@@ -49,6 +55,8 @@ class Pool:
         with self._open(layer, pages, heads) as (cache, index):
             values = torch.from_numpy(rows).view(cache.dtype).view(len(pages), *cache.shape[1:])
             cache.index_copy_(0, index, values.to(cache.device))
+        if self._sparse:
+            self._sparse.forget(pages)
 
     def is_finite(self, layer: int, data: Bytes) -> bool:
         """Of rows from `read`. As integers, infinities and NaNs are the largest of their sign."""

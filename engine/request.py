@@ -71,6 +71,9 @@ class Request:
     pooling: Pooling | None = None  # it yields a vector, and no token
     prefilled_by: bytes = b""  # the model hash of a lane with other numerics. Such KV is cached apart from all other
     images: tuple[Image, ...] = ()  # in the prompt's order
+    sparse_from: int = 0  # the position of its first row that may attend sparsely; 0 if none may
+    documents: tuple[tuple[int, int], ...] = ()  # the spans of the prompt that are blended, in order
+    recompute: float = 0.0  # the share of their rows that runs
 
 
 @dataclass(frozen=True, slots=True)
@@ -158,5 +161,10 @@ def check_request(request: Request, vocab_size: int, context: int) -> None:
             f"shorten it to {most} or fewer"
         )
     check_tokens(request.prompt + request.output, vocab_size, "the prompt")
+    ends = [0, *(end for span in request.documents for end in span), len(request.prompt) - 1]
+    if ends != sorted(ends):
+        raise ValueError("documents must be in order, apart, and before the prompt's last token")
+    if request.documents and (request.images or request.sampling.prompt_logprobs is not None):
+        raise ValueError("a prompt with blended documents can have neither images nor logprobs: most rows do not run")
     check_tokens(list(request.sampling.logit_bias), vocab_size, "logit_bias")
     check_tokens(list(request.sampling.stop_token_ids), vocab_size, "stop_token_ids")

@@ -34,7 +34,8 @@ from shoal.models.card import ModelCard, read_card
 from shoal.models.checkpoint import Checkpoint, hash_tensors
 from shoal.models.drafting.card import read_draft
 from shoal.models.drafting.nets import load_net
-from shoal.models.loader import hash_kin, hash_model, load_model
+from shoal.models.loader import apply_methods, hash_kin, hash_model, load_model
+from shoal.models.long.blend import probe
 
 # Turns on all that takes memory or needs compiling.
 _COSTLIEST = SamplingParams(logprobs=20, top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1)
@@ -47,7 +48,8 @@ class Runner:
         """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
         self.card = card = read_card(config)
         spec, draft = card.spec, read_draft(config, card)
-        extras = spec.extras | card.plan.extras | (draft.spec.extras | draft.plan.extras if draft else set())
+        extras = spec.extras | card.plan.extras | card.methods.extras
+        extras |= draft.spec.extras | draft.plan.extras if draft else set()
         self.ops = ops = ops or open_device(
             config, spec.dtype, spec.head_size, not spec.encoder, extras, draft.spec.head_size if draft else 0
         )
@@ -72,6 +74,7 @@ class Runner:
             group.gather,
             draft.taps if draft else (),
         )
+        apply_methods(self.model, card.methods, self.capacity)
         self.name_weights(content)
         self._eager = config.enforce_eager or self.model.eager or (group.by_torch and not ops.captures_torch)
         if config.mixes_layouts and not card.content:
@@ -81,25 +84,34 @@ class Runner:
         if draft and group.layout.leads(group.rank):
             net = load_net(draft, card, self.model, self.capacity.rows)
             self.drafter = LearnedDrafter(net, self.capacity, config.enforce_eager, self.model.shard.active_weights)
-        main, annex = (pool.page_bytes for pool in self._new_pools(1, 1))
-        main += sum(page.nbytes for page in self.drafter.net.memory()) if self.drafter else 0
-        kind = (self.model.shard.spec.shed_window * ops.sheds, bool(spec.recurrent))
-        limits = (card.context, self.capacity.sequences, self.capacity.rows)
-        self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
         self.least_step_seconds = 0.0  # known where there is a rehearsal
-        room = ops.kv_room(self._rehearse)
-        aside = 0 if ops.device.type == "cpu" else self.adapter_bytes  # host memory is taken only as adapters come
-        usual = min(appetite.usual(room.usual), room.most) if ops.device.type == "cpu" else room.usual - aside
-        pool = _pool_bytes(config.kv_cache_memory_bytes, Room(usual, room.most), appetite.one_context)
-        if aside:
-            self.adapter_bytes = max(1, min(aside, *group.gather(room.most - pool)))
-        self.annex_pages: int = min(group.gather(appetite.annex_pages(pool)))
-        self.pages: int = min(group.gather(appetite.pages(pool, self.annex_pages)))
-        self.pools = self._new_pools(self.pages, self.annex_pages)  # the main one, and the annex
+        self._size_pools(config.kv_cache_memory_bytes)
         self._forwards = self._over(self.pools)
         self._restores: dict[str, Callable[[], None]] = {}  # for each part that is asleep
         if self.model.experts:
             self.model.experts.counts.zero_()
+
+    def _size_pools(self, wanted: int | None) -> None:
+        ops, card, group = self.ops, self.card, self.group
+        on_host = card.methods.sparsity.offload if card.methods.sparsity else 0
+        plain, annex = (pool.page_bytes for pool in self._new_pools(1, 1))
+        main = (0 if on_host else plain) + (self.model.sparse.page_bytes if self.model.sparse else 0)
+        main += sum(page.nbytes for page in self.drafter.net.memory()) if self.drafter else 0
+        kind = (self.model.shard.spec.shed_window * ops.sheds, bool(card.spec.recurrent))
+        limits = (card.context, self.capacity.sequences, self.capacity.rows, card.methods.contexts_held)
+        self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
+        room = ops.kv_room(self._rehearse)
+        aside = 0 if ops.device.type == "cpu" else self.adapter_bytes  # host memory is taken only as adapters come
+        usual = min(appetite.usual(room.usual), room.most) if ops.device.type == "cpu" else room.usual - aside
+        pool = _pool_bytes(wanted, Room(usual, room.most), appetite.one_context)
+        if aside:
+            self.adapter_bytes = max(1, min(aside, *group.gather(room.most - pool)))
+        self.annex_pages: int = min(group.gather(appetite.annex_pages(pool)))
+        pages, self.slots = appetite.pages(pool, self.annex_pages), 0  # as in `Near`
+        if on_host:
+            pages, self.slots = appetite.offloaded(pool, self.annex_pages, on_host, plain)
+        self.pages: int = min(group.gather(pages))
+        self.pools = self._new_pools(self.pages, self.annex_pages, self.slots)  # the main one, and the annex
 
     def name_weights(self, content: bytes) -> None:
         # In this order, since another thread takes a new hash as the sign of both.
@@ -135,7 +147,8 @@ class Runner:
 
     def kv_memory(self) -> list[Tensor]:
         drafted = self.drafter.net.memory() if self.drafter else []
-        return [cache for pool in self.pools for cache in pool.caches.values()] + drafted
+        summed = self.model.sparse.memory() if self.model.sparse else []
+        return [cache for pool in self.pools for cache in pool.caches.values()] + drafted + summed
 
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
         """As `Model.plan_refill`."""
@@ -183,14 +196,19 @@ class Runner:
                 batch = padded(batch, order.decode_rows)
             else:
                 forward = forward.eagerly
+        if order.sources:
+            forward = functools.partial(probe, self.model, [self.pools[0].caches, {}], sources=order.sources)
         self.group.receive_stream(border)
         logits = forward(batch)
         self.group.send_stream(border)
-        if self.drafter:
+        if self.drafter and not order.sources:
             self.drafter.net.observe(order.batch)
         return logits
 
     def _sample(self, step: Step, logits: Tensor) -> Callable[[], Result]:
+        if step.probe:
+            moved = self.ops.download(logits)
+            return lambda: Result([], [], probed=moved())
         if self.card.spec.pooler:
             return sampler.pool(step, logits, self.model)
         logits = logits[:, : self.card.vocab_size]
@@ -204,10 +222,13 @@ class Runner:
         experts = sampler.report_experts(step, self.model)
         return lambda: experts(Result(tokens(), [wait() for wait in scores]))
 
-    def _new_pools(self, *pages: int) -> list[Pool]:
+    def _new_pools(self, pages: int, annex_pages: int, slots: int = 1) -> list[Pool]:
         if self.drafter:
-            self.drafter.net.allocate(pages[0])
-        return [Pool(self.ops, count, layout) for count, layout in zip(pages, self.model.cache_layouts, strict=True)]
+            self.drafter.net.allocate(pages)
+        if sparse := self.model.sparse:
+            sparse.allocate(pages, slots)
+        main, annex = self.model.cache_layouts
+        return [Pool(self.ops, pages, main, sparse), Pool(self.ops, annex_pages, annex)]
 
     def _over(self, pools: list[Pool]) -> list[Replay]:
         """The forward pass; and a second for steps with adapters, so that the others pay nothing for those."""

@@ -57,7 +57,7 @@ class Scheduler:
             seq.keys = []
             if seq.sight:
                 seq.sight.close()
-            if keep and seq in self.resident:
+            if keep and seq in self.resident and not seq.blend:
                 self.cache.seal(seq)
             else:
                 self._evict(seq)
@@ -83,22 +83,23 @@ class Scheduler:
                 continue
             self.cache.share(seq)
             most = rows if seq.whole else min(rows, seq.request.pace or rows)
-            stop = min(seq.length, seq.computed + most, seq.first_needed + logits)
+            stop = (own := seq.next_to_run()).reach(most, logits)
             if (seq.whole and seq.length > rows) or not self._make_room(seq, stop, victims):
                 full = True
                 continue
             if (not resident and self._supply.intercepts(seq)) or self.cache.awaits(seq) or not seq.has_inputs(stop):
                 continue
-            chunk = self._take(seq, stop)
+            chunk = self._take(own, stop)
             chunks.append(chunk)
             places -= resident
             rows -= len(chunk.positions)
-            logits -= max(1, len(chunk.scored) + chunk.samples)
+            logits -= max(1, len(chunk.scored) + chunk.samples, stop - max(chunk.positions[0], own.listed_from))
             if rows == 0 or logits == 0:
                 break
         longer = self._lengthen(chunks, min(rows, logits))
-        self.cache.close_step(chunk.seq for chunk in chunks)
-        return build_step(longer, self.cache.page_size) if chunks else None
+        step = build_step(longer, self.cache.page_size) if chunks else None
+        self.cache.close_step([chunk.seq for chunk in chunks])
+        return step
 
     def _in_order(self) -> Iterator[Sequence]:
         """By priority, then arrival. So that none starves, an eighth of the places go by age alone."""
@@ -124,10 +125,11 @@ class Scheduler:
         return True
 
     def _take(self, seq: Sequence, stop: int) -> Chunk:
-        positions, stored, unscored = range(seq.computed, stop), seq.shared * self.cache.page_size, seq.next_unscored
+        positions, stored, unscored = seq.rows_until(stop), seq.shared * self.cache.page_size, seq.next_unscored
         scored = range(0) if unscored is None else range(unscored, min(stop, len(seq.request.prompt) - 1))
         seq.scored += len(scored)
-        return Chunk(seq, positions, stored, scored, stop == seq.length, self.cache.advance(seq, stop))
+        samples = stop == seq.length > seq.first_needed
+        return Chunk(seq, positions, stored, scored, samples, self.cache.advance(seq, stop))
 
     def _evict(self, seq: Sequence) -> None:
         self.cache.release(seq)

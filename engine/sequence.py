@@ -5,11 +5,14 @@ import time
 from array import array
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shoal.engine.gallery import Sight
 from shoal.engine.guide import Guide
 from shoal.engine.request import NOT_FINITE, FinishReason, Output, Request, Score, Start
+
+if TYPE_CHECKING:
+    from shoal.engine.blend import Blend
 
 Processor = Callable[[list[int], list[int], Any], Any]  # edits a row of logits, given the prompt and the output
 
@@ -40,6 +43,7 @@ class Sequence:
         self.loading = False  # it waits for pages that are being brought
         self.guide: Guide | None = None
         self.sight: Sight | None = None
+        self.listed_from = context  # the position of its first row that attends to a list of pages
         self.processors: list[tuple[str, Processor]] = []
         self.void = False  # its row was launched, and its mask was then not ready in time
         self.refusal: str | None = None  # why it ends, in place of its next token
@@ -56,6 +60,8 @@ class Sequence:
         self.offered = 0  # those up to this position have been offered to the index
         self.fork = 0  # where its tokens left the cached ones
         self.sealed = 0  # where it has a state that must not change, though it ends no page
+        self.notes: dict[int, int] = {}
+        self.blend: Blend | None = None
         self.arrival_step = 0
         self.rank = (request.priority, 0)
         self.rows_run = 0
@@ -88,8 +94,19 @@ class Sequence:
 
     @property
     def filling(self) -> bool:
-        """It has its room, and waits for what other threads are bringing for its next rows. So it keeps its rank."""
-        return self.loading or bool(self.sight and self.sight.busy)
+        """It has its room, and waits for what others are bringing for its next rows. So it keeps its rank."""
+        blending = self.blend and (self.blend.probing or any(part.loading for part in self.parts))
+        return self.loading or bool(blending or (self.sight and self.sight.busy))
+
+    @property
+    def parts(self) -> "list[Sequence]":
+        """Sequences that hold pages on its behalf."""
+        return [*self.blend.parts] if self.blend else []
+
+    @property
+    def unsought(self) -> int:
+        """Leading tokens that a store may have, though nobody has looked: those of one that was preempted."""
+        return len(self.tokens) if self.rows_run else 0
 
     @property
     def needs_last_token(self) -> bool:
@@ -116,7 +133,20 @@ class Sequence:
 
     def has_inputs(self, stop: int) -> bool:
         """For its next rows, up to there. If not, it is `filling` until they have come."""
+        if self.blend:
+            return self.blend.covers(self.computed)
         return not self.sight or self.sight.covers(range(self.computed, stop))
+
+    def next_to_run(self) -> "Sequence":
+        return (self.blend and self.blend.next_part()) or self
+
+    def reach(self, rows: int, logits: int) -> int:
+        """Where its next chunk may end, within a step's budgets. A listed row costs as one with logits does."""
+        stop = self.blend.reach(self.computed, rows) if self.blend else self.computed + rows
+        return min(self.length, stop, min(self.first_needed, max(self.computed, self.listed_from)) + logits)
+
+    def rows_until(self, stop: int) -> range | list[int]:
+        return self.blend.between(self.computed, stop) if self.blend else range(self.computed, stop)
 
     def span(self, start: int, stop: int | None = None) -> "array[int]":
         """Tokens as a batch holds them: one that is still on the device appears as its code."""
@@ -147,11 +177,11 @@ class Sequence:
         else:
             self._awaited, self._awaited_row = self._awaited + 1, row
 
-    def advance(self, rows: int) -> None:
+    def advance(self, stop: int) -> None:
         if self._queue_seconds is None:
             self._queue_seconds = time.monotonic() - self._arrived
-        self.rows_run += max(0, min(rows, len(self.tokens) - self.computed))  # but that of a token still on the device
-        self.computed += rows
+        self.rows_run += len(self.rows_until(min(stop, len(self.tokens))))  # but that of a token still on the device
+        self.computed = stop
 
     def forget_scores(self) -> None:
         """Of a prompt that is to be scored again, unless they have been sent."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from shoal.configs.engine import StartupError
 from shoal.engine.annex import MARK_TOKENS
 
 _STATES_HELD = 3  # by a sequence between two steps, at most
@@ -18,6 +19,7 @@ class Appetite:
     context: int
     seats: int
     rows: int  # in a step
+    contexts: int = 1  # whose pages one request may hold
 
     @property
     def reach(self) -> int:
@@ -25,9 +27,13 @@ class Appetite:
         return max(1, self._pages(self.window - 1)) if self.window else int(self.recurrent)
 
     @property
+    def least_pages(self) -> int:
+        return self.contexts * self._pages(self.context)
+
+    @property
     def one_context(self) -> int:
         """In bytes. With that, every request that is accepted can finish."""
-        return self._pages(self.context) * self.page_bytes + self._least_annex * self.annex_bytes
+        return self.least_pages * self.page_bytes + self._least_annex * self.annex_bytes
 
     def usual(self, share: int) -> int:
         """The bytes to take unasked. Beside a whole context there must be an annex for many sequences, or a long
@@ -46,6 +52,23 @@ class Appetite:
     def pages(self, budget: int, annex_pages: int) -> int:
         return (budget - annex_pages * self.annex_bytes) // self.page_bytes if self.page_bytes else self._unlimited
 
+    def offloaded(self, budget: int, annex_pages: int, host_bytes: int, far_bytes: int) -> tuple[int, int]:
+        """For a pool in host memory whose pages take `far_bytes` there: how many it has, and how many copies the
+        device has room for."""
+        if not far_bytes:
+            return self._unlimited, 1
+        if (pages := host_bytes // far_bytes) < self.least_pages:
+            raise StartupError(
+                f"one full context needs {self.least_pages * far_bytes:,} bytes, not {host_bytes:,}; "
+                "raise --sparse-offload-bytes or lower --max-model-len"
+            )
+        if (fixed := annex_pages * self.annex_bytes + pages * self.page_bytes) + far_bytes > budget:
+            raise StartupError(
+                f"too little memory: the summaries of {pages:,} pages need a KV pool of {fixed + far_bytes:,} bytes; "
+                "raise --kv-cache-memory-bytes or lower --sparse-offload-bytes"
+            )
+        return pages, min(pages, (budget - fixed) // far_bytes)
+
     @property
     def _for_seats(self) -> int:
         return self.seats * (_STATES_HELD if self.recurrent else min(self.reach + 2, self._pages(self.context)))
@@ -59,7 +82,7 @@ class Appetite:
     @property
     def _unlimited(self) -> int:
         """For a pool in which this rank has no layer. Its pages still take entries in the index."""
-        return max(self._pages(self.context), self._least_annex, 1 << 18)
+        return max(self.least_pages, self._least_annex, 1 << 18)
 
     def _beyond(self, budget: int) -> int:
         return budget - self.one_context

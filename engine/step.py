@@ -1,12 +1,15 @@
 """What the scheduler hands the runner, as chunks and as flat arrays, and what comes back."""
 
+import bisect
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from shoal.engine.annex import Places
 from shoal.engine.request import Score
 from shoal.engine.sequence import Sequence
-from shoal.kernels.batch import NO_TOKEN, HostBatch, Sights, empty_batch
+from shoal.kernels.batch import NO_TOKEN, HostBatch, Sights, Sources, empty_batch
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,12 +17,19 @@ class Chunk:
     """The rows of one sequence in one step."""
 
     seq: Sequence
-    positions: range
+    positions: range | list[int]  # a list where Blend leaves some out
     stored: int  # positions below this already have their KV in a shared page
     scored: range  # the positions whose logits score a prompt token
     samples: bool  # the last row yields the next token
     annex: Places | None = None
     guesses: tuple[Sequence, ...] = ()  # each has one of the last rows, and samples too
+
+
+class Probe(NamedTuple):
+    """Makes a step Blend's pass, in place of the forward pass."""
+
+    sources: Sources
+    note: Callable[[list[float]], None]  # takes its result
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +40,7 @@ class Step:
     sampling: list[Sequence]
     scoring: list[Chunk]
     sights: Sights | None = None  # unless no sequence has images
+    probe: Probe | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +48,7 @@ class Result:
     sampled: list[tuple[int, Score | None]]  # for each of the step's `sampling`
     prompt_scores: list[list[Score]]  # for each of its `scoring`
     vectors: list[bytes] = field(default_factory=list)  # for each of its `sampling`, from a model that makes them
+    probed: list[float] = field(default_factory=list)
 
 
 def build_step(chunks: list[Chunk], page_size: int) -> Step:
@@ -48,13 +60,17 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
         seq, positions, pages = chunk.seq, chunk.positions, chunk.seq.pages
         if chunk.scored:
             step.scoring.append(chunk)
-            scored_rows.extend(len(batch.tokens) + p - positions.start for p in chunk.scored)
-        batch.tokens.extend((chunk.guesses[-1] if chunk.guesses else seq).span(positions.start, positions.stop))
+            scored_rows.extend(len(batch.tokens) + p - positions[0] for p in chunk.scored)
+        tokens = (chunk.guesses[-1] if chunk.guesses else seq).span(positions[0], positions[-1] + 1)
+        batch.tokens.extend(tokens if len(tokens) == len(positions) else (tokens[p - positions[0]] for p in positions))
         batch.positions.extend(positions)
         assert seq.adapter_slot is not None
         batch.adapters.extend([seq.adapter_slot] * len(positions))
-        firsts = len(range(positions.start, min(positions.stop, seq.second)))
+        firsts = bisect.bisect_left(positions, seq.second)
         batch.segments.extend([0] * firsts + [1] * (len(positions) - firsts))
+        batch.notes.extend([-1] * (dense := bisect.bisect_left(positions, seq.listed_from)))
+        for p in positions[dense:]:
+            batch.notes.append(seq.notes[p // page_size] * page_size + min(p % page_size, p - seq.listed_from))
         for p in positions:
             batch.slots.append(pages[p // page_size] * page_size + p % page_size if p >= chunk.stored else -1)
         batch.pages.extend(pages[: positions[-1] // page_size + 1])
@@ -77,8 +93,8 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
 def _sights(chunks: list[Chunk], batch: HostBatch) -> Sights:
     places, rows, features = array("i"), array("i"), list[bytes]()
     for chunk, first in zip(chunks, batch.query_starts, strict=False):
-        sight, positions = chunk.seq.sight, chunk.positions
-        places.extend(sight.places(positions) if sight else (p for p in positions for _ in range(3)))
+        sight, positions = chunk.seq.sight, range(chunk.positions[0], chunk.positions[-1] + 1)
+        places.extend(sight.places(positions) if sight else (p for p in chunk.positions for _ in range(3)))
         for own, values in sight.features(positions) if sight else ():
             rows.extend(first + p - positions.start for p in own)
             features.append(values.tobytes())

@@ -18,7 +18,7 @@ class Load:
     claim: Claim
     keys: list[bytes]  # from the sequence's start
     pages: list[int]  # for the last of those. There may be none, if it lacks only the annex
-    resumes: bool  # the sequence was preempted, so nobody has looked for these pages
+    resumes: bool  # the sequence was preempted or is a part, so nobody has looked for these pages
     waiting: list[Sequence]  # the one whose pages they are, and those that will share them
 
     @property
@@ -46,19 +46,13 @@ class Supply:
 
     def intercepts(self, seq: Sequence) -> bool:
         """For one that has just been given room: whether it is to wait for that to be filled."""
-        if not (claim := seq.claim):
-            return False
-        resumes = claim.offloads and seq.rows_run > 0
-        spared = self._cache.spared(seq)
-        count = min(len(seq.keys) if resumes else claim.pages, spared.stop)
-        if count <= spared.start:
-            return False
-        keys = [self._cache.key(seq, index) for index in range(count)]
-        self._cache.lend(pages := list(seq.pages[seq.shared : count]))
-        self.under_way.append(load := Load(claim, keys, pages, resumes, [seq]))
-        seq.loading = True
-        self._when_safe(lambda: self.bring(load))
-        return True
+        loads = [self._load(own) for own in (seq, *seq.parts)]
+        return any(loads)
+
+    def note_step(self, rows: int, seconds: float) -> None:
+        if rows >= _TELLING_ROWS:
+            fresh = seconds / rows * self._cache.page_size
+            self.page_seconds = 0.75 * (self.page_seconds or fresh) + 0.25 * fresh
 
     def finish(self, load: Load, count: int) -> None:
         """That many of its pages have been filled, and no rank will write to any of them again."""
@@ -69,7 +63,17 @@ class Supply:
         for seq in load.waiting:
             seq.loading = False
 
-    def note_step(self, rows: int, seconds: float) -> None:
-        if rows >= _TELLING_ROWS:
-            fresh = seconds / rows * self._cache.page_size
-            self.page_seconds = 0.75 * (self.page_seconds or fresh) + 0.25 * fresh
+    def _load(self, seq: Sequence) -> bool:
+        if not (claim := seq.claim):
+            return False
+        resumes = claim.offloads and seq.unsought > 0
+        spared = self._cache.spared(seq)
+        count = min(seq.unsought // self._cache.page_size if resumes else claim.pages, spared.stop)
+        if count <= spared.start:
+            return False
+        keys = [self._cache.key(seq, index) for index in range(count)]
+        self._cache.lend(pages := list(seq.pages[seq.shared : count]))
+        self.under_way.append(load := Load(claim, keys, pages, resumes, [seq]))
+        seq.loading = True
+        self._when_safe(lambda: self.bring(load))
+        return True

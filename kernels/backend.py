@@ -22,6 +22,7 @@ from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.coding import Coding
 from shoal.kernels.collective import Collective, TorchCollective
 from shoal.kernels.dispatch import AllToAllDispatcher, Dispatcher
+from shoal.kernels.long_context import LongContext
 from shoal.kernels.peers import Peers
 from shoal.kernels.shapes import EXTRAS, SILU, Gate, Heads, Recurrence, Routing, Traffic
 from shoal.kernels.updates import ExpertUpdates, Updates
@@ -238,6 +239,9 @@ class Backend(ABC):
         for row, wanted in enumerate(chosen.tolist()):
             if wanted >= 0:
                 out[row].copy_(source[wanted])
+
+    @abstractmethod
+    def long_context(self) -> LongContext: ...
 
     # Several ranks
 

@@ -14,7 +14,10 @@ POOLED = ("first", "last", "max", "sum", "weighted")  # what `Backend.pool` give
 SINKS, BIASED_EXPERTS, LATENT = "attention sinks", "experts with biases", "latent attention"
 INDEXER, RECURRENCE, HOSTING = "an indexer", "recurrent layers", "layers that transformers runs"
 CODED_WEIGHTS, CODED_CACHE = "quantized weights", "a quantized KV cache"
-EXTRAS = frozenset({SINKS, BIASED_EXPERTS, LATENT, INDEXER, RECURRENCE, HOSTING, CODED_WEIGHTS, CODED_CACHE})
+LONG_CONTEXT = "sparse attention, Blend or ReRoPE"
+EXTRAS = frozenset(
+    {SINKS, BIASED_EXPERTS, LATENT, INDEXER, RECURRENCE, HOSTING, CODED_WEIGHTS, CODED_CACHE, LONG_CONTEXT}
+)
 
 
 @dataclass(frozen=True)

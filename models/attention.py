@@ -1,5 +1,6 @@
 """A layer's attention, as far as a rank holds it. The block applies its `output`."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from shoal.models.rope import Turning, head_order
 from shoal.models.spec import IndexerSpec, LatentSpec, LayerSpec
 
 _LATENT_EPS = 1e-6  # of the inner norms, whatever the config says
+
+# In place of plain attention: from the layer, its product, its turned queries, and its cache with this step's rows.
+Method = Callable[["Attention", Tensor, Tensor, Tensor, Batch[Tensor]], Tensor]
 
 
 def _channels(heads: range, among: int, size: int, first: int = 0) -> Cut:
@@ -32,6 +36,7 @@ class Attention(nn.Module):
         )
         self.kept: Kept = (self.heads,)
         self.rope = 1 if spec.window_rope and layer.window else 0  # which of the model's
+        self.method: Method | None = None
 
         ends = (
             spec.encoder.attention if spec.encoder else [f"{spec.block.attention}.{letter}_proj" for letter in "qkvo"]
@@ -62,6 +67,10 @@ class Attention(nn.Module):
         if spec.block.sinks:
             self.sinks = Vector(rig.ops, f"{name}.self_attn.sinks", Cut(spec.query_heads, shard.queries))
 
+    @property
+    def sink_scores(self) -> Tensor | None:
+        return self.sinks.weight if self.sinks else None
+
     def forward(
         self, x: Tensor, turning: Turning, caches: list[Tensor], batch: Batch[Tensor], adapters: Tensor | None
     ) -> Tensor:
@@ -70,12 +79,18 @@ class Attention(nn.Module):
         queries = self.ops.rope_store(
             qkv, table, self.norms, self.heads, cache, replace(batch, positions=turning.lines)
         )
-        if self.sinks:
-            return self.ops.attention_with_sinks(queries, self.heads, cache, batch, self.sinks.weight)
-        attended = self.ops.attention(queries, self.heads, cache, batch)
+        if self.method:
+            attended = self.method(self, qkv, queries, cache, batch)
+        else:
+            attended = self.attend_plainly(queries, cache, batch)
         if self.gate:
             self.ops.sigmoid_gate(attended, self.gate(x, adapters))
         return attended
+
+    def attend_plainly(self, queries: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        if self.sinks:
+            return self.ops.attention_with_sinks(queries, self.heads, cache, batch, self.sinks.weight)
+        return self.ops.attention(queries, self.heads, cache, batch)
 
 
 class _Absorbed(Linear):

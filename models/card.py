@@ -13,6 +13,7 @@ from shoal.models.families.vision import with_vision
 from shoal.models.headers import Header, read_headers
 from shoal.models.hosted.outline import check_settings, read_outline
 from shoal.models.hub import locate, read_json
+from shoal.models.long.methods import RECTIFIED_STRETCH, Methods, read_methods
 from shoal.models.manifest import SUFFIX, Manifest, read_manifest
 from shoal.models.pooler import default_context, with_pooler
 from shoal.models.quantized.packed import Packed
@@ -30,6 +31,7 @@ class ModelCard:
     headers: dict[str, Header]  # a quantized matrix is one of them
     scheme: Config  # that its start-up checkpoint is quantized with, if any
     plan: Plan
+    methods: Methods
     ties: bool  # its config ties the head to the embedding, though the checkpoint may hold both
     content: str  # a hash of the weights, if their manifest has one
     context: int  # most tokens in a prompt and its output
@@ -44,6 +46,12 @@ class ModelCard:
         """The tensors that a whole update has."""
         spare = self.spec.spare
         return {name for name, header in self.headers.items() if not (name.startswith(spare) or header.optional)}
+
+    @property
+    def lead(self) -> int:
+        """A token that a text can begin with."""
+        own = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
+        return min(self.eos_ids, default=0) if own is None or own >= self.vocab_size else own
 
     def weight_bytes(self, item_bytes: int) -> float:
         return self.plan.weight_bytes(self.spec, self.headers, item_bytes)
@@ -68,7 +76,8 @@ def read_card(config: EngineConfig) -> ModelCard:
         spec = with_vision(spec, model_config, folder, headers, config.max_image_tokens)
     else:
         check_settings(config, model_config["model_type"])
-    context, longest = spec.contexts()
+    methods, (context, longest) = read_methods(config, spec), spec.contexts()
+    longest = max(longest, RECTIFIED_STRETCH * spec.max_positions) if config.stretches else longest
     context = default_context(spec, folder, context) if spec.pooler else context
     if (config.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
@@ -89,6 +98,7 @@ def read_card(config: EngineConfig) -> ModelCard:
         headers=headers,
         scheme=scheme,
         plan=read_plan(config, spec, headers, forms),
+        methods=methods,
         ties=ties,
         content=weights.content,
         context=config.max_model_len or context,

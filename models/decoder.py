@@ -145,6 +145,11 @@ class Decoder(Model):
         parts = [*self.blocks, self.ends, *filter(None, [self.tower])]
         return [module for part in parts for module in part.modules() if isinstance(module, Weighted)]
 
+    def whole_attention(self) -> dict[int, Attention]:
+        """The layers whose keys and values are in the main pool, by their index."""
+        mixers = ((block.index, mixer) for block in self.blocks for _, mixer in block.mixers)
+        return {index: own for index, own in mixers if isinstance(own, Attention) and not own.heads.sheds}
+
     def weight_memory(self) -> list[Tensor]:
         matrices = dict.fromkeys(module.matrix.data for module in self.weighted() if isinstance(module, Linear))
         return [*matrices, self.experts.pool.data] if self.experts else [*matrices]
@@ -159,17 +164,27 @@ class Decoder(Model):
     def look(self, host: HostBatch, sights: Sights | None) -> None:
         if self.inlets:
             self.inlets.fill(host, sights)
+        if self.sparse:
+            self.sparse.look(host)
+
+    def enter(self, tokens: Tensor, batch: Batch[Tensor], adapted: bool) -> Tensor:
+        """The residual stream, as it comes to this stage."""
+        if self.shard.first:
+            return self.ends.embed(tokens, batch, batch.adapters if adapted else None)
+        return self.ops.leading(self._stream, tokens)
+
+    def leave(self, hidden: Tensor) -> Tensor:
+        """For the next stage."""
+        self.ops.copy(hidden, self._stream)
+        return hidden
 
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
         turning, images = Turning(self.rotations, batch.positions), list[Tensor]()
         if self.inlets:
             turning, images = self.inlets.turning(batch), list(self.inlets.added)
-        if self.shard.first:
-            hidden = self.ends.embed(tokens, batch, batch.adapters if adapted else None)
-            if images:
-                self.ops.add(hidden, images[0])
-        else:
-            hidden = self.ops.leading(self._stream, tokens)
+        hidden = self.enter(tokens, batch, adapted)
+        if self.shard.first and images:
+            self.ops.add(hidden, images[0])
         for block in self.offload.stream(self.blocks):
             if block.index in self._taps:
                 self.ops.copy(hidden, self._taps[block.index])
@@ -181,5 +196,4 @@ class Decoder(Model):
             hidden = self.ops.select(hidden, batch.outputs)
         if self.shard.last:
             return self.ends.finish(hidden, batch, batch.output_adapters if adapted else None)
-        self.ops.copy(hidden, self._stream)
-        return hidden
+        return self.leave(hidden)

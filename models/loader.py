@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from shoal.configs.engine import StartupError
+from shoal.kernels.batch import Capacity
 from shoal.models import rope
 from shoal.models.card import ModelCard
 from shoal.models.checkpoint import Checkpoint, hash_tensors
@@ -12,6 +13,10 @@ from shoal.models.decoder import Block, Decoder
 from shoal.models.ends import Ends
 from shoal.models.expert_store import ExpertStore
 from shoal.models.layers import Rig, load_weights
+from shoal.models.long.methods import Methods
+from shoal.models.long.offloaded import OffloadedAttention
+from shoal.models.long.rerope import ReRope
+from shoal.models.long.sparse import SparseAttention
 from shoal.models.model import Model
 from shoal.models.offload import LayerOffload, TieredExpertStore, plan_offload
 
@@ -62,6 +67,17 @@ def load_model(
     spare = (*_HEADS, f"{shard.spec.prefix}pooler.") if shard.spec.pooler else ()
     content = bytes.fromhex(card.content) or checkpoint.content_hash(gather, spare + shard.spec.spare)
     return model, content
+
+
+def apply_methods(model: Model, methods: Methods, capacity: Capacity) -> None:
+    if not methods.extras:
+        return
+    assert isinstance(model, Decoder)
+    model.particulars, rig, whole = (model.particulars, methods.name), model.ends.rig, model.whole_attention()
+    if sparsity := methods.sparsity:
+        model.sparse = (OffloadedAttention if sparsity.offload else SparseAttention)(rig, sparsity, whole, capacity)
+    if methods.rerope:
+        ReRope(rig, methods.rerope, whole.values(), model.rotations[0], capacity.rows)
 
 
 def hash_model(model: Model, content: bytes) -> bytes:

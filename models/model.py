@@ -13,6 +13,7 @@ from shoal.models.expert_store import ExpertStore
 from shoal.models.layers import Rig
 
 if TYPE_CHECKING:
+    from shoal.models.long.sparse import SparseAttention
     from shoal.models.vision.tower import Tower
 
 Kept = tuple[
@@ -27,6 +28,7 @@ class Model(ABC):
     particulars: object  # that decide its bits, beside its spec, its weights and the backend
     experts: ExpertStore | None = None
     tower: "Tower | None" = None
+    sparse: "SparseAttention | None" = None
     eager = False  # its pass cannot be captured
 
     def __init__(self, rig: Rig) -> None:

@@ -1,5 +1,9 @@
-"""`shoal calibrate`: runs a text through the unquantized model, and notes how large each matrix's inputs get."""
+"""`shoal calibrate`: runs a text through a model, and notes how large each matrix's inputs get, or which channels of
+its keys matter."""
 
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -9,14 +13,18 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import Matrix
+from shoal.kernels.batch import Batch
 from shoal.kernels.reference.backend import ReferenceBackend
+from shoal.models.attention import Attention
 from shoal.models.card import read_card
 from shoal.models.decoder import Decoder
 from shoal.models.layers import Linear
+from shoal.models.long.channels import write_sway
 from shoal.models.quantized.calibration import write_peaks
+from shoal.ops.texts import read_text
 
 _LEAST_TOKENS = 128
-_PIECE = 512
+_PIECE, _LONG_PIECE = 512, 4096
 
 
 class _Watching(ReferenceBackend):
@@ -31,38 +39,74 @@ class _Watching(ReferenceBackend):
         return super().linear(x, matrix)
 
 
-def calibrate(model: str, text: Path, output: Path, max_tokens: int, revision: str | None = None) -> None:
-    try:
-        content = text.read_bytes()
-        content_text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"cannot read {text} as UTF-8 or UTF-16: {error}") from None
+def calibrate(
+    model: str, text: Path, output: Path, max_tokens: int, revision: str | None = None, sparse_attention: str = ""
+) -> None:
+    content = read_text(text)
     if output.is_dir() or not output.parent.is_dir():
         raise StartupError(f"cannot write {output}: it must be a file in a folder that exists")
-    card = read_card(EngineConfig(model=model, revision=revision))
-    if card.spec.hosted or card.spec.pooler or card.plan.forms:
+    settings = EngineConfig(model=model, revision=revision, max_loras=0, enforce_eager=True)
+    card = read_card(replace(settings, sparse_attention="esa") if sparse_attention else settings)
+    if not sparse_attention and (card.spec.hosted or card.spec.pooler or card.plan.forms):
         raise StartupError("only a native model that generates, and is not quantized, can be calibrated")
-    tokens = card.tokenizer.encode(content_text.replace("\r\n", "\n"), add_special_tokens=False).ids[
-        : max(max_tokens, 0)
-    ]
+    tokens = card.tokenizer.encode(content, add_special_tokens=False).ids[: max(max_tokens, 0)]
     if len(tokens) < _LEAST_TOKENS:
         raise StartupError(f"calibration needs at least {_LEAST_TOKENS} tokens, and has {len(tokens)}")
 
     start = card.tokenizer.encode("").ids
-    size, ops = min(_PIECE, card.context - 1 - len(start)), _Watching()
-    settings = EngineConfig(model=model, revision=revision, max_model_len=size + len(start) + 1, max_loras=0)
-    engine, scored = Engine(settings, ops), SamplingParams(max_tokens=0, prompt_logprobs=0)  # so that all rows run
-    for first in range(0, len(tokens), size):
-        engine.add(Request(str(first), start + tokens[first : first + size], scored))
+    size = min(_LONG_PIECE if sparse_attention else _PIECE, card.context - 1 - len(start))
+    pieces = [start + tokens[first : first + size] for first in range(0, len(tokens), size)]
+    measure = _channels if sparse_attention else _peaks
+    write, what = measure(replace(settings, max_model_len=size + len(start) + 1), pieces)
+    try:
+        write(output)
+    except OSError as error:
+        raise StartupError(f"cannot write {output}: {error.strerror}") from None
+    print(f"{output}: {what}, from {len(tokens)} tokens")
+
+
+def _peaks(settings: EngineConfig, pieces: list[list[int]]) -> tuple[Callable[[Path], None], str]:
+    engine = Engine(settings, ops := _Watching())
+    _run(engine, pieces)
+    linears = (module for module in _decoder(engine).weighted() if isinstance(module, Linear))
+    peaks = {
+        f"{own.parts[0][0]}.weight": ops.peaks[own.matrix.data].cpu().numpy() for own in linears if own.role == "layer"
+    }
+    return partial(write_peaks, peaks=peaks), f"{len(peaks)} matrices"
+
+
+def _channels(settings: EngineConfig, pieces: list[list[int]]) -> tuple[Callable[[Path], None], str]:
+    """A channel sways a score by the size of the query there, times the spread of the keys."""
+    engine = Engine(settings)
+    ops, spec, long = engine.ops, engine.card.spec, engine.ops.long_context()
+    sums = torch.zeros(len(spec.layers), 4, spec.kv_heads, spec.head_size, dtype=torch.float64, device=ops.device)
+    still = _decoder(engine).rotations.new_tensor([[1.0, 0.0]]).repeat_interleave(spec.head_size // 2, 1)
+
+    def watch(
+        own: Tensor, layer: Attention, qkv: Tensor, queries: Tensor, cache: Tensor, batch: Batch[Tensor]
+    ) -> Tensor:
+        heads, new = layer.heads, batch.slots >= 0
+        stored = long.read_back(cache, heads, batch.slots[new], 0 * batch.slots[new], still)
+        keys = stored.unflatten(1, (-1, heads.size))[:, 1 : 1 + heads.kv].double()
+        voters = queries[new].double().unflatten(1, (heads.kv, -1, heads.size)).mean(2)
+        own += torch.stack([torch.ones_like(keys), voters.abs(), keys, keys.square()], 1).sum(0)
+        return layer.attend_plainly(queries, cache, batch)
+
+    for index, layer in _decoder(engine).whole_attention().items():
+        layer.method = partial(watch, sums[index])
+    _run(engine, pieces)
+    _, sizes, means, squares = (sums / sums[:, :1].clamp(min=1)).unbind(1)
+    sway = (sizes * (squares - means.square()).clamp(min=0).sqrt()).float().cpu().numpy()
+    return partial(write_sway, sway=sway), f"{len(sway)} layers"
+
+
+def _run(engine: Engine, pieces: list[list[int]]) -> None:
+    for number, piece in enumerate(pieces):  # scored, so that all rows run through all layers
+        engine.add(Request(str(number), piece, SamplingParams(max_tokens=0, prompt_logprobs=0)))
     while engine.busy:
         engine.step()
 
-    decoder = engine.runner.model
-    assert isinstance(decoder, Decoder)
-    layers = [module for module in decoder.weighted() if isinstance(module, Linear) and module.role == "layer"]
-    peaks = {f"{own.parts[0][0]}.weight": ops.peaks[own.matrix.data].cpu().numpy() for own in layers}
-    try:
-        write_peaks(output, peaks)
-    except OSError as error:
-        raise StartupError(f"cannot write {output}: {error.strerror}") from None
-    print(f"{output}: {len(peaks)} matrices, from {len(tokens)} tokens")
+
+def _decoder(engine: Engine) -> Decoder:
+    assert isinstance(engine.runner.model, Decoder)
+    return engine.runner.model

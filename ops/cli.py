@@ -14,6 +14,13 @@ from shoal.configs.file import read_config
 from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings, from_environment
 from shoal.ops import control
 
+# The settings that `shoal eval` takes.
+_EVALUATED = (
+    *("revision", "dtype", "quantization", "calibration", "kv_cache_dtype", "device", "max_model_len", "chat_template"),
+    *("kv_cache_memory_bytes", "max_num_batched_tokens", "cpu_threads", "rerope_window"),
+    *(name for name in MODEL_FIELDS if name.startswith("sparse_") and name != "sparse_attention"),
+)
+
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
@@ -67,6 +74,12 @@ def _calibrate(flags: dict[str, Any]) -> None:
     calibrate(**flags)
 
 
+def _evaluate(flags: dict[str, Any]) -> None:
+    from shoal.ops.eval.long_context import Plan, evaluate
+
+    evaluate(Plan(**{field.name: flags.pop(field.name) for field in dataclasses.fields(Plan)}), flags, say)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shoal", description="An LLM serving fleet on Ray.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("shoal"))
@@ -94,13 +107,19 @@ def _parser() -> argparse.ArgumentParser:
     chat.add_argument("--temperature", type=float)
     chat.add_argument("--max-tokens", type=int)
 
-    calibrate = commands.add_parser("calibrate", help="write a file for --calibration", allow_abbrev=False)
+    calibrate = commands.add_parser(
+        "calibrate", help="write a file for --calibration or --sparse-calibration", allow_abbrev=False
+    )
     calibrate.set_defaults(command=_calibrate)
     calibrate.add_argument("model", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
     calibrate.add_argument("--revision", help=MODEL_FIELDS["revision"].metadata["description"])
     calibrate.add_argument("--text", type=Path, required=True, metavar="FILE", help="like what it will be asked")
     calibrate.add_argument("--output", type=Path, required=True, metavar="FILE")
     calibrate.add_argument("--max-tokens", type=int, default=16384, metavar="N", help="of the text (%(default)s)")
+    calibrate.add_argument("--sparse-attention", choices=["double"], default="", help="for that, not for quantizing")
+
+    suites = commands.add_parser("eval", help="measure quality").add_subparsers(required=True, metavar="SUITE")
+    _long_context(suites.add_parser("long-context", help="compare the long-context methods", allow_abbrev=False))
 
     status = _control_command(commands, "status", "show a running fleet")
     status.set_defaults(command=lambda flags: control.status(**flags))
@@ -121,6 +140,31 @@ def _parser() -> argparse.ArgumentParser:
     stop.add_argument("--ray-address", default="auto", help="its cluster (%(default)s)")
     stop.add_argument("--port", type=int, default=8000, help="the port that it listens on (%(default)s)")
     return parser
+
+
+def _long_context(command: argparse.ArgumentParser) -> None:
+    def names(text: str) -> list[str]:
+        return [name.strip() for name in text.split(",")]
+
+    def numbers(text: str) -> list[int]:
+        return list(map(int, text.split(",")))
+
+    command.set_defaults(command=_evaluate)
+    command.add_argument("model", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
+    methods = "of esa, gsa, hash, kvstar, double, blend, reuse and rerope; default: all that the other flags allow"
+    command.add_argument("--methods", type=names, metavar="A,B", help=methods)
+    tasks = "of needle, multi-needle, multi-document and perplexity; default: the first three"
+    command.add_argument("--tasks", type=names, metavar="A,B", help=tasks)
+    command.add_argument("--lengths", type=numbers, default="4000", metavar="N,N", help="in tokens (%(default)s)")
+    command.add_argument("--samples", type=int, default=20, metavar="N", help="for each task and length (%(default)s)")
+    command.add_argument("--seed", type=int, default=0, metavar="N")
+    command.add_argument("--text", type=Path, metavar="FILE", help="the filler, and the text for perplexity")
+    command.add_argument("--longbench", type=Path, action="append", default=[], metavar="FILE", help="a task more")
+    command.add_argument("--blend-recompute", type=float, default=0.2, metavar="SHARE", help="(%(default)s)")
+    command.add_argument("--output", type=Path, metavar="FOLDER", help="for the results and their plot")
+    group = command.add_argument_group("model")
+    for name in _EVALUATED:
+        group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **_flag(MODEL_FIELDS[name]))
 
 
 def _control_command(commands: Any, name: str, description: str) -> argparse.ArgumentParser:

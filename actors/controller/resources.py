@@ -21,7 +21,7 @@ from shoal.models.drafting.card import read_draft
 from shoal.models.shard import Shard
 
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
-_LARGEST_PAGE = 256
+_SMALLEST_PAGE, _LARGEST_PAGE = 16, 256
 _SHORTEST = 4096  # of the contexts that are chosen unasked
 
 Resources = dict[str, float]
@@ -85,13 +85,16 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     # Any of them may land in any bundle.
     shards = [Shard(card.spec, layout, rank) for layout in layouts for rank in range(layout.size)]
     host = _PROCESS_BYTES + sum(tier.host_bytes for tier in read_store_urls(model.kv_store))
-    host += CACHE_BYTES if card.spec.vision else 0
+    host += (CACHE_BYTES if card.spec.vision else 0) + (model.sparse_offload_bytes or 0)
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": host + int(model.cpu_offload_gb * 2**30), accelerator: 1}
     item, draft = item_bytes(model, card), read_draft(model, card)
     weights = int(card.weight_bytes(item) * max(shard.weights for shard in shards))
 
     drafted = item * draft.token_numbers if draft else 0
+    if sparsity := card.methods.sparsity:  # its summaries go with each token, as a drafter's KV does
+        heads = max(len(shard.layers) * len(shard.kv) for shard in shards)
+        drafted += heads * math.ceil(sparsity.sieve.summary_bytes(_SMALLEST_PAGE) / _SMALLEST_PAGE)
     weights += int(draft.shard.weights * (draft.model or card).weight_bytes(item)) if draft else 0
 
     def usual(tokens: int) -> int:
@@ -122,6 +125,7 @@ def _appetite(model: ModelSettings, shard: Shard, item: int, drafted: int, conte
         context,
         model.max_num_seqs,
         rows,
+        1 + model.blend,
     )
 
 

@@ -113,7 +113,7 @@ class Speculator:
         return record
 
     def _with(self, cache: PageCache, chunk: Chunk, guesses: list[Sequence], spare: int) -> list[Chunk]:
-        seq, first = chunk.seq, chunk.positions.start
+        seq, first = chunk.seq, chunk.positions[0]
         places = cache.advance_ahead(seq, chunk.annex, len(guesses), spare)
         self._runs, self._tokens, guesses = self._runs + bool(seq.ahead), self._tokens + seq.ahead, guesses[: seq.ahead]
         if not self._apart:

@@ -12,8 +12,9 @@ from dataclasses import asdict
 
 import torch
 
-from shoal.kernels.check.cases import LLAMA_8B, Case, cases
+from shoal.kernels.check.cases import cases
 from shoal.kernels.check.report import DTYPES, Line
+from shoal.kernels.check.work import LLAMA_8B, Case
 
 
 def main() -> int:

@@ -1,8 +1,8 @@
 """The calls that are checked. Each builds the same seeded inputs on whatever backend it is given."""
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -11,55 +11,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.kernels.backend import Backend, Coefficients, HeadNorms, LatentNorm
-from shoal.kernels.batch import Batch, HostBatch, empty_batch
+from shoal.kernels.batch import empty_batch
+from shoal.kernels.check.long_cases import long_cases
+from shoal.kernels.check.work import Case, Sizes, Work, new_batch, normal
 from shoal.kernels.coding import KINDS, Coding, Kind
 from shoal.kernels.reference.coding import decode_pages
 from shoal.kernels.shapes import GRAIN, Gate, Heads, Recurrence, Routing
 from shoal.kernels.updates import MAX_PARTS, ExpertUpdates, Updates
 
-
-@dataclass(frozen=True)
-class Sizes:
-    width: int
-    mlp: int
-    vocab: int
-    heads: Heads
-    prompt: int  # rows in a prefill
-    batch: int  # sequences in a large decode
-    context: int
-    experts: int
-    inner: int  # of one expert
-
-
-# It has no experts. Those here have Qwen3-235B's width, and are as many as one of four ranks holds.
-LLAMA_8B = Sizes(
-    width=4096, mlp=14336, vocab=128256, heads=Heads(32, 8, 128), prompt=2048, batch=64, context=4096,
-    experts=32, inner=1536,
-)  # fmt: skip
-
-
 _GATE = Gate(linear=1.6, cubic=0.07, limit=1.5, shift=0.5)
-
-
-@dataclass(frozen=True)
-class Work:
-    run: Callable[[], Tensor | tuple[Tensor, ...]]
-    bytes: int  # that it must move
-    flops: int = 0
-    torch_own: Callable[[], object] | None = None  # the nearest single torch call, if the reference is no fair match
-    tolerance: float = 0.0  # at the least: where a last bit may decide which way a number is quantized
-
-
-@dataclass(frozen=True)
-class Case:
-    name: str
-    setup: Callable[[Backend], Work]
-    invariant: bool = False
-    flashinfer: bool = False
-
-    def build(self, ops: Backend) -> Work:
-        torch.manual_seed(0)
-        return self.setup(ops)
 
 
 def cases(s: Sizes) -> Iterator[Case]:
@@ -125,6 +85,7 @@ def cases(s: Sizes) -> Iterator[Case]:
     yield Case("adapters, embedding", partial(_adapted_embedding, rows=s.batch, s=s))
     yield Case("adapters, experts", partial(_experts, rows=s.batch, s=s, adapted=True), invariant=True)
     yield from _quantized_cases(s, steps)
+    yield from long_cases(s)
     yield Case("fetch", partial(_fetch, size=3 * s.width * s.inner))
 
     for label, settings in {"greedy": (0, 0, 1, 0), "plain": (1, 0, 1, 0), "filtered": (0.7, 20, 0.8, 0.01)}.items():
@@ -147,17 +108,13 @@ def _quantized_cases(s: Sizes, steps: dict[str, list[tuple[int, int]]]) -> Itera
         yield Case(f"attention {step}, {kind} cache", partial(_coded_attention, chunks=steps[step], heads=heads))
 
 
-def _normal(ops: Backend, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-    return torch.randn(shape, device=ops.device).to(dtype)
-
-
 def _feed(ops: Backend, rows: int) -> Work:
     tokens, sampled = (ops.upload(np.arange(first, first + rows, dtype=np.int32)) for first in (-rows // 2, -1))
     return Work(lambda: ops.feed(tokens, sampled), 3 * tokens.nbytes)
 
 
 def _norm(ops: Backend, rows: int, width: int) -> Work:
-    x, weight = _normal(ops, rows, width), _normal(ops, width)
+    x, weight = normal(ops, rows, width), normal(ops, width)
     moved = x.numel() * (4 + ops.dtype.itemsize)
     return Work(lambda: ops.rms_norm(x, weight, 1e-5), moved, 0, lambda: functional.rms_norm(x, [width], weight, 1e-5))
 
@@ -165,14 +122,14 @@ def _norm(ops: Backend, rows: int, width: int) -> Work:
 def _product(
     ops: Backend, op: str, rows: int, outputs: int, inputs: int, bias: bool, coding: Coding | None = None
 ) -> Work:
-    x, weight = _normal(ops, rows, inputs, dtype=ops.dtype), (_normal(ops, outputs, inputs) / inputs**0.5).to(ops.dtype)
+    x, weight = normal(ops, rows, inputs, dtype=ops.dtype), (normal(ops, outputs, inputs) / inputs**0.5).to(ops.dtype)
     new_matrix = partial(ops.new_coded_matrix, coding=coding) if coding else ops.new_matrix
     matrix = new_matrix(outputs, inputs, bias=bias, gated=op == "gated_linear")
     if coding and coding.kind == "int4" and not coding.narrow:
         order = ops.upload(np.random.default_rng(0).permutation(inputs).astype(np.int32))
-        matrix = replace(matrix, order=order, gains=_normal(ops, inputs))
-    ops.fill(matrix, weight, _normal(ops, outputs))
-    hidden = _normal(ops, rows, outputs)
+        matrix = replace(matrix, order=order, gains=normal(ops, inputs))
+    ops.fill(matrix, weight, normal(ops, outputs))
+    hidden = normal(ops, rows, outputs)
 
     def run() -> Tensor:
         if op != "linear_add":
@@ -183,46 +140,33 @@ def _product(
     return Work(run, matrix.data.nbytes + x.nbytes, 2 * rows * outputs * inputs, lambda: functional.linear(x, weight))
 
 
-def _batch(ops: Backend, chunks: list[tuple[int, int]]) -> tuple[HostBatch, Batch[Tensor]]:
-    """`chunks` are (rows, length with them). The pages are shuffled."""
-    host, size = empty_batch(), ops.page_size
-    host.pages.extend(np.random.default_rng(0).permutation(sum(math.ceil(length / size) for _, length in chunks)))
-    for rows, length in chunks:
-        table, positions = host.pages[host.page_starts[-1] :], range(length - rows, length)
-        host.positions.extend(positions)
-        host.slots.extend(table[p // size] * size + p % size if p % 5 else -1 for p in positions)
-        host.query_starts.append(len(host.positions))
-        host.page_starts.append(host.page_starts[-1] + math.ceil(length / size))
-    return host, host.map(lambda values: ops.upload(np.asarray(values)))
-
-
 def _rope(ops: Backend, rows: int, heads: Heads, normed: bool) -> Work:
-    host, batch = _batch(ops, [(rows, rows + 3)])
+    host, batch = new_batch(ops, [(rows, rows + 3)])
     qkv, angles = (
-        _normal(ops, rows, (heads.queries + 2 * heads.kv) * heads.size),
-        _normal(ops, rows + 3, heads.size // 2),
+        normal(ops, rows, (heads.queries + 2 * heads.kv) * heads.size),
+        normal(ops, rows + 3, heads.size // 2),
     )
     rotations, cache = torch.cat([angles.cos(), angles.sin()], 1), ops.new_cache(len(host.pages), heads).zero_()
-    norms = HeadNorms(_normal(ops, heads.size), _normal(ops, heads.size), 1e-5) if normed else None
+    norms = HeadNorms(normal(ops, heads.size), normal(ops, heads.size), 1e-5) if normed else None
     moved = qkv.numel() * (4 + ops.dtype.itemsize)
     return Work(lambda: (ops.rope_store(qkv, rotations, norms, heads, cache, batch), cache), moved)
 
 
 def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads, sunk: bool = False) -> Work:
-    host, batch = _batch(ops, chunks)
+    host, batch = new_batch(ops, chunks)
     cache = ops.new_cache(len(host.pages), heads)
-    cache.copy_(_normal(ops, *cache.shape))
-    queries = 3 * _normal(
+    cache.copy_(normal(ops, *cache.shape))
+    queries = 3 * normal(
         ops, len(host.positions), heads.queries * heads.size, dtype=ops.dtype
     )  # so that few keys matter
     ops.prepare(host, batch, None)
-    attend = partial(ops.attention_with_sinks, sinks=8 + 3 * _normal(ops, heads.queries)) if sunk else ops.attention
+    attend = partial(ops.attention_with_sinks, sinks=8 + 3 * normal(ops, heads.queries)) if sunk else ops.attention
 
     # torch has no paged attention. It gets the first chunk's shape, once for each chunk of that height.
     (rows, length), window = chunks[0], heads.window or math.inf
     count = sum(height == rows for height, _ in chunks)
-    q = _normal(ops, count, heads.queries, rows, heads.size, dtype=ops.dtype)
-    k, v = (_normal(ops, count, heads.kv, length, heads.size, dtype=ops.dtype) for _ in "kv")
+    q = normal(ops, count, heads.queries, rows, heads.size, dtype=ops.dtype)
+    k, v = (normal(ops, count, heads.kv, length, heads.size, dtype=ops.dtype) for _ in "kv")
     return Work(
         lambda: attend(queries, heads, cache, batch),
         bytes=int(sum(min(n, window + height) for height, n in chunks)) * 2 * heads.kv * heads.size * cache.itemsize,
@@ -233,14 +177,17 @@ def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads, sunk: 
 
 def _coded_attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads) -> Work:
     """The keys are not turned, so that every backend rounds the same numbers."""
-    (host, batch), (whole_host, whole) = _batch(ops, chunks), _batch(ops, [(length, length) for _, length in chunks])
+    (host, batch), (whole_host, whole) = (
+        new_batch(ops, chunks),
+        new_batch(ops, [(length, length) for _, length in chunks]),
+    )
     cache, turn = (
         ops.new_cache(len(host.pages), heads).zero_(),
-        functional.pad(_normal(ops, 1, heads.size // 2) * 0 + 1, (0, heads.size // 2)),
+        functional.pad(normal(ops, 1, heads.size // 2) * 0 + 1, (0, heads.size // 2)),
     )
-    qkv = _normal(ops, len(whole_host.positions), (heads.queries + 2 * heads.kv) * heads.size)
+    qkv = normal(ops, len(whole_host.positions), (heads.queries + 2 * heads.kv) * heads.size)
     ops.rope_store(qkv, turn, None, heads, cache, replace(whole, positions=0 * whole.positions))
-    queries = 3 * _normal(ops, len(host.positions), heads.queries * heads.size, dtype=ops.dtype)
+    queries = 3 * normal(ops, len(host.positions), heads.queries * heads.size, dtype=ops.dtype)
     ops.prepare(host, batch, None)
 
     def run() -> tuple[Tensor, ...]:
@@ -251,19 +198,19 @@ def _coded_attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads) 
 
 def _latent(ops: Backend, chunks: list[tuple[int, int]], s: Sizes, indexed: bool = False) -> Work:
     """In DeepSeek's proportions."""
-    (host, batch), count, size = _batch(ops, chunks), s.heads.queries, s.heads.size
+    (host, batch), count, size = new_batch(ops, chunks), s.heads.queries, s.heads.size
     rows, latent, turning = len(host.positions), 4 * size, size // 2
     heads = Heads(count, 1, latent + turning, latent=latent)
     cache = ops.new_cache(len(host.pages), heads)
-    cache.copy_(_normal(ops, *cache.shape))
-    q, kv = 2 * _normal(ops, rows, count * (size + turning)), _normal(ops, rows, heads.size)
-    angles, norm = _normal(ops, max(host.positions) + 1, turning // 2), LatentNorm(_normal(ops, latent).tanh(), 1e-5)
+    cache.copy_(normal(ops, *cache.shape))
+    q, kv = 2 * normal(ops, rows, count * (size + turning)), normal(ops, rows, heads.size)
+    angles, norm = normal(ops, max(host.positions) + 1, turning // 2), LatentNorm(normal(ops, latent).tanh(), 1e-5)
     rotations, absorb = torch.cat([angles.cos(), angles.sin()], 1), ops.new_matrix(count * latent, size)
-    ops.fill(absorb, _normal(ops, count * latent, size) / size**0.5)
+    ops.fill(absorb, normal(ops, count * latent, size) / size**0.5)
     # The indexer's numbers are small and whole, its rotations too, so that no rounding can change its choice.
     keys = ops.new_cache(len(host.pages), Heads(count, 1, size, latent=size))
-    keys.copy_(_normal(ops, *keys.shape).round())
-    index = [_normal(ops, rows, width).round() for width in (count * size, size, count)]
+    keys.copy_(normal(ops, *keys.shape).round())
+    index = [normal(ops, rows, width).round() for width in (count * size, size, count)]
     index.append(rotations.round().sign())
     ops.prepare(host, batch, None)
 
@@ -289,9 +236,9 @@ def _recurrence(ops: Backend, chunks: list[tuple[int, int]], rule: Recurrence) -
         host.page_starts.append(page + 1)
         host.pages.append(page)
     batch, states = host.map(lambda values: ops.upload(np.asarray(values))), ops.new_states(2 * len(chunks), rule)
-    states.copy_(_normal(ops, *states.shape))
+    states.copy_(normal(ops, *states.shape))
     shapes = rule.coefficient_shapes
-    own, product = Coefficients(*(_normal(ops, *n) / 2 for n in shapes)), _normal(ops, len(host.slots), rule.columns)
+    own, product = Coefficients(*(normal(ops, *n) / 2 for n in shapes)), normal(ops, len(host.slots), rule.columns)
     own.rates.abs_()
 
     def run() -> tuple[Tensor, ...]:
@@ -301,8 +248,8 @@ def _recurrence(ops: Backend, chunks: list[tuple[int, int]], rule: Recurrence) -
 
 
 def _elementwise(ops: Backend, rows: int, width: int) -> Work:
-    x, hidden, weight = 2 * _normal(ops, rows, width), _normal(ops, rows, width), _normal(ops, width)
-    logits = _normal(ops, rows, 1)
+    x, hidden, weight = 2 * normal(ops, rows, width), normal(ops, rows, width), normal(ops, width)
+    logits = normal(ops, rows, 1)
 
     def run() -> tuple[Tensor, ...]:
         ops.add_normed(hidden, x, weight, 1e-5)
@@ -315,8 +262,8 @@ def _elementwise(ops: Backend, rows: int, width: int) -> Work:
 
 
 def _encoding(ops: Backend, chunks: list[tuple[int, int]], width: int) -> Work:
-    host, batch = _batch(ops, chunks)
-    x, weight, bias = _normal(ops, len(host.positions), width) + 1, _normal(ops, width), _normal(ops, width)
+    host, batch = new_batch(ops, chunks)
+    x, weight, bias = normal(ops, len(host.positions), width) + 1, normal(ops, width), normal(ops, width)
     rounded = (x / len(x)).to(ops.dtype)
 
     def run() -> tuple[Tensor, ...]:
@@ -326,8 +273,8 @@ def _encoding(ops: Backend, chunks: list[tuple[int, int]], width: int) -> Work:
 
 
 def _route(ops: Backend, rows: int, experts: int, routing: Routing) -> Work:
-    logits = (4 * _normal(ops, rows, experts)).round() / 2  # with ties
-    bias = _normal(ops, experts) / 4 if routing.sigmoid else None
+    logits = (4 * normal(ops, rows, experts)).round() / 2  # with ties
+    bias = normal(ops, experts) / 4 if routing.sigmoid else None
     return Work(lambda: ops.route(logits, bias, routing), logits.nbytes)
 
 
@@ -358,13 +305,13 @@ def _experts(
         new_pool = partial(ops.new_coded_experts, codings=codings, gate=_GATE, biased=biased)
     pool, first = new_pool(s.experts, s.width, s.inner), 2
     for cell in range(s.experts):
-        gate_up, down = _normal(ops, 2 * s.inner, s.width) / s.width**0.5, _normal(ops, s.width, s.inner) / s.inner**0.5
+        gate_up, down = normal(ops, 2 * s.inner, s.width) / s.width**0.5, normal(ops, s.width, s.inner) / s.inner**0.5
         ops.fill_expert(pool, cell, gate_up, down)
         if biased:
-            ops.fill_biases(pool, cell, _normal(ops, 2 * s.inner), _normal(ops, s.width))
+            ops.fill_biases(pool, cell, normal(ops, 2 * s.inner), normal(ops, s.width))
     cells = ops.upload(np.arange(s.experts - 2, -2, -1, dtype=np.int32))
-    x, slots = _normal(ops, rows, s.width, dtype=ops.dtype), _choices(ops, rows, s.experts + 2 * first)
-    weights = _normal(ops, *slots.shape) / 2
+    x, slots = normal(ops, rows, s.width, dtype=ops.dtype), _choices(ops, rows, s.experts + 2 * first)
+    weights = normal(ops, *slots.shape) / 2
     here = torch.where((slots >= first) & (slots < first + s.experts - 1), slots, -1)
     pairs = slots.numel() * (s.experts - 1) // (s.experts + 2 * first)
     compute = partial(ops.experts, x, slots, pool, cells, first)
@@ -391,7 +338,7 @@ def _updates(ops: Backend, rows: int, inputs: int, widths: tuple[int, ...], expe
         for part, (rank, width) in enumerate(zip(own, widths, strict=False)):
             table[slot, part] = end, rank
             end += experts * rank * sum(math.ceil(size / GRAIN) * GRAIN for size in (inputs, width))
-        blocks.append((_normal(ops, end) / (32 * inputs) ** 0.25).to(ops.dtype))
+        blocks.append((normal(ops, end) / (32 * inputs) ** 0.25).to(ops.dtype))
     slots = np.arange(rows, dtype=np.int32) // max(1, rows // 13) % 4 - 1
     addresses = ops.upload(np.array([block.data_ptr() for block in blocks]))
     return Updates(ops.upload(slots), ops.upload(table.reshape(len(ranks), -1)), addresses, blocks, inputs, widths)
@@ -399,7 +346,7 @@ def _updates(ops: Backend, rows: int, inputs: int, widths: tuple[int, ...], expe
 
 def _adapters(ops: Backend, rows: int, s: Sizes) -> Work:
     widths = (*(count * s.heads.size for count in (s.heads.queries, s.heads.kv, s.heads.kv)), s.heads.queries)
-    x, out = _normal(ops, rows, s.width, dtype=ops.dtype), _normal(ops, rows, sum(widths))
+    x, out = normal(ops, rows, s.width, dtype=ops.dtype), normal(ops, rows, sum(widths))
     updates = _updates(ops, rows, s.width, widths)
 
     def run() -> Tensor:
@@ -411,7 +358,7 @@ def _adapters(ops: Backend, rows: int, s: Sizes) -> Work:
 
 def _adapted_embedding(ops: Backend, rows: int, s: Sizes) -> Work:
     """Some tokens are another rank's."""
-    tokens, hidden = ops.upload(np.linspace(s.vocab, 0, rows, dtype=np.int32)), _normal(ops, rows, s.width)
+    tokens, hidden = ops.upload(np.linspace(s.vocab, 0, rows, dtype=np.int32)), normal(ops, rows, s.width)
     updates = _updates(ops, rows, s.vocab // 2, (s.width,))
 
     def run() -> Tensor:
@@ -423,10 +370,10 @@ def _adapted_embedding(ops: Backend, rows: int, s: Sizes) -> Work:
 
 
 def _fetch(ops: Backend, size: int) -> Work:
-    out, chosen = _normal(ops, 3, size, dtype=ops.dtype), ops.upload(np.array([2, -1, 0], np.int32))
+    out, chosen = normal(ops, 3, size, dtype=ops.dtype), ops.upload(np.array([2, -1, 0], np.int32))
     source = ops.host_like(out, 4)
     if not out.is_meta:  # which has no values to copy
-        source.copy_(_normal(ops, 4, size))
+        source.copy_(normal(ops, 4, size))
 
     def run() -> Tensor:
         ops.aside(lambda: ops.fetch(source, chosen, out))()
@@ -436,7 +383,7 @@ def _fetch(ops: Backend, size: int) -> Work:
 
 
 def _sample(ops: Backend, rows: int, vocab: int, settings: tuple[float, ...]) -> Work:
-    logits, each = 3 * _normal(ops, rows, vocab), ops.upload(np.array([settings] * rows, np.float32))
+    logits, each = 3 * normal(ops, rows, vocab), ops.upload(np.array([settings] * rows, np.float32))
     keys = ops.upload(np.random.default_rng(0).integers(-(2**63), 2**63 - 1, rows))
     own = (lambda: torch.multinomial(logits.softmax(1), 1)) if settings[0] else (lambda: logits.argmax(1))
     return Work(lambda: ops.sample(logits, each, keys), logits.nbytes, 0, own)
@@ -444,7 +391,7 @@ def _sample(ops: Backend, rows: int, vocab: int, settings: tuple[float, ...]) ->
 
 def _score(ops: Backend, rows: int, vocab: int) -> Work:
     logits, tokens = (
-        (6 * _normal(ops, rows, vocab)).round() / 2,
+        (6 * normal(ops, rows, vocab)).round() / 2,
         ops.upload(np.arange(rows, dtype=np.int32)),
     )  # with ties
     return Work(lambda: ops.score(logits, tokens, 5), logits.nbytes, 0, lambda: logits.log_softmax(1).topk(5))

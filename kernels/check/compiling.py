@@ -7,8 +7,8 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from shoal.kernels.check.cases import Case
 from shoal.kernels.check.report import DTYPES, Line, line_for
+from shoal.kernels.check.work import Case
 from shoal.kernels.cuda.backend import TritonBackend
 
 # Bytes for one block. The A100 has 163 KiB, but sm_86 and sm_89 get the same tiles and have 99.

@@ -11,8 +11,8 @@ import triton.testing
 from torch import Tensor
 
 from shoal.kernels.backend import Backend
-from shoal.kernels.check.cases import Case, Work
 from shoal.kernels.check.report import Line, line_for
+from shoal.kernels.check.work import Case, Work
 from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
 from shoal.kernels.cuda.gpu import CudaBackend
 from shoal.kernels.reference.backend import ReferenceBackend

@@ -25,10 +25,12 @@ from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.coding import Coding, terms
 from shoal.kernels.collective import Collective
 from shoal.kernels.cpu import host, native
+from shoal.kernels.cpu.long_context import CpuLongContext
 from shoal.kernels.cpu.memory import Arena, discard, new_tensor
 from shoal.kernels.cpu.recording import Recording
 from shoal.kernels.cpu.shared import SharedCollective, SharedDispatcher
 from shoal.kernels.dispatch import Dispatcher
+from shoal.kernels.long_context import LongContext
 from shoal.kernels.peers import Peers
 from shoal.kernels.shapes import GRAIN, POOLED, SILU, Gate, Heads, Recurrence, Routing, Traffic
 from shoal.kernels.updates import ExpertUpdates, Updates
@@ -208,6 +210,9 @@ class CpuBackend(Backend):
     def new_dispatcher(self, peers: Peers, traffic: Traffic) -> Dispatcher:
         return SharedDispatcher(self, peers, traffic) if peers.one_host else super().new_dispatcher(peers, traffic)
 
+    def long_context(self) -> LongContext:
+        return CpuLongContext(self)
+
     def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
         self.call("add", hidden, parts, count)
 
@@ -277,10 +282,23 @@ class CpuBackend(Backend):
     def attention_with_sinks(
         self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
     ) -> Tensor:
+        return self.attend("attention", queries, heads, cache, batch, sinks)
+
+    def attend(
+        self,
+        name: str,
+        queries: Tensor,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+        sinks: Tensor | None,
+        *more: Tensor | int,
+    ) -> Tensor:
+        """`Attention` in csrc/, or an operation that adds `more` to it."""
         out = self._result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
         rule = (heads.scale, heads.soft_cap, heads.window, heads.causal)
-        self.call("attention", queries, *layout, cache, heads.size, heads.coded_number, *rule, sinks, out)
+        self.call(name, queries, *layout, cache, heads.size, heads.coded_number, *rule, sinks, out, *more)
         return out
 
     def gate(self, product: Tensor, gate: Gate) -> Tensor:

@@ -12,7 +12,7 @@ from shoal.kernels.backend import Backend, ModelTraits
 from shoal.kernels.cuda.chunked import Chunked, find_library
 from shoal.kernels.cuda.deep_ep import import_deep_ep
 from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention, why_unavailable
-from shoal.kernels.shapes import CODED_CACHE, HOSTING, LATENT, RECURRENCE, SINKS
+from shoal.kernels.shapes import CODED_CACHE, HOSTING, LATENT, LONG_CONTEXT, RECURRENCE, SINKS
 
 
 def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
@@ -62,7 +62,7 @@ def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer
         obstacle: str | None = "it does not compute in float32"
     elif not model.causal:
         obstacle = "it is not used for encoders"
-    elif unusual := model.extras & {LATENT, SINKS, HOSTING, CODED_CACHE}:
+    elif unusual := model.extras & {LATENT, SINKS, HOSTING, CODED_CACHE, LONG_CONTEXT}:
         obstacle = f"it is not used for {min(unusual)}"
     elif odd := {model.head_size, model.draft_head_size} - {0, *HEAD_SIZES}:
         obstacle = f"it takes head sizes {HEAD_SIZES}, not {min(odd)}"

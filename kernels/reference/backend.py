@@ -12,9 +12,11 @@ from torch.nn import functional
 from shoal.kernels.backend import Backend, Coefficients, ExpertPool, Forward, HeadNorms, LatentNorm, Matrix, Replay
 from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.coding import Coding
+from shoal.kernels.long_context import LongContext
 from shoal.kernels.reference import coding as coder
 from shoal.kernels.reference import recurrence, sampling
 from shoal.kernels.reference import routing as router
+from shoal.kernels.reference.long_context import ReferenceLongContext
 from shoal.kernels.reference.updates import low_rank, of_rows
 from shoal.kernels.replay import run_eagerly
 from shoal.kernels.shapes import (
@@ -24,6 +26,7 @@ from shoal.kernels.shapes import (
     HOSTING,
     INDEXER,
     LATENT,
+    LONG_CONTEXT,
     RECURRENCE,
     SILU,
     SINKS,
@@ -39,6 +42,7 @@ _RELIES_ON = {
     SINKS: ("capture", "new_cache", "rope_store"),
     LATENT: ("capture", "new_cache", "new_matrix", "fill", "route"),
     INDEXER: ("capture", "new_cache"),
+    LONG_CONTEXT: ("capture", "new_cache", "rope_store", "attention"),
     HOSTING: (),
     RECURRENCE: ("capture",),
     BIASED_EXPERTS: ("new_experts", "fill_expert", "experts", "adapted_experts"),
@@ -170,6 +174,9 @@ class ReferenceBackend(Backend):
 
     def capture(self, forward: Forward, capacity: Capacity) -> Replay:
         return functools.partial(run_eagerly, self, forward)
+
+    def long_context(self) -> LongContext:
+        return ReferenceLongContext(self)
 
     def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
         blocks = parts.unflatten(0, (count, len(parts) // count))[:, : len(hidden)]

@@ -19,7 +19,7 @@ runpy.run_module("shoal.kernels.check", run_name="__main__")
 """
 
 
-@pytest.mark.timeout(900)
+@pytest.mark.timeout(1800)
 @pytest.mark.long
 def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory():
     done = subprocess.run([sys.executable, "-c", WITHOUT_RAY_OR_PYDANTIC, "--json"], stdout=subprocess.PIPE)
@@ -40,8 +40,8 @@ def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory
 
 def test_a_kernel_over_the_shared_memory_fails():
     program = (
-        "from shoal.kernels.check import cases, compiling\n"
-        "chosen = [case for case in cases.cases(cases.LLAMA_8B) if case.name == 'linear 1 rows']\n"
+        "from shoal.kernels.check import cases, compiling, work\n"
+        "chosen = [case for case in cases.cases(work.LLAMA_8B) if case.name == 'linear 1 rows']\n"
         "print(*(line.status for line in compiling.compile_cases(chosen, 90, 1024)))"
     )
     compiling = os.environ | {"TRITON_INTERPRET": "0"}

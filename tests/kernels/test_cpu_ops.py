@@ -8,6 +8,9 @@ import torch
 from shoal.configs.engine import StartupError
 from shoal.kernels.backend import Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import empty_batch
+from shoal.kernels.check.long_cases import long_cases
+from shoal.kernels.check.running import compare
+from shoal.kernels.check.work import Sizes
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.shapes import Gate, Heads, Recurrence, Routing
@@ -254,3 +257,11 @@ def test_experts(cpu, rows, width, inner):
 
     assert_close(cpu, mix(cpu), mix(ReferenceBackend(cpu.dtype)))
     assert torch.equal(mix(CpuBackend(cpu.dtype, cpu.isa, threads=1), slice(-1, None)), mix(cpu)[-1:])
+
+
+LONG_SIZES = Sizes(0, 0, 0, Heads(6, 2, 48), prompt=70, batch=0, context=700, experts=0, inner=0)
+
+
+@pytest.mark.parametrize("case", [*long_cases(LONG_SIZES)], ids=lambda case: case.name)
+def test_the_long_context_operations(cpu, case):
+    compare(case, cpu)

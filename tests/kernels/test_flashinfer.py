@@ -7,8 +7,9 @@ import torch
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import ModelTraits
-from shoal.kernels.check.cases import Sizes, cases
+from shoal.kernels.check.cases import cases
 from shoal.kernels.check.running import compare
+from shoal.kernels.check.work import Sizes
 from shoal.kernels.cuda.device import choose_attention
 from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
 from shoal.kernels.reference.backend import ReferenceBackend

@@ -10,8 +10,9 @@ import pytest
 import torch
 
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.check.cases import Sizes, cases
+from shoal.kernels.check.cases import cases
 from shoal.kernels.check.running import Limits, compare, time_work
+from shoal.kernels.check.work import Sizes
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.shapes import Heads, Routing
@@ -26,7 +27,7 @@ SMALL = Sizes(
     width=200, mlp=72, vocab=4500, heads=Heads(6, 2, 24), prompt=70, batch=5, context=530, experts=12, inner=40
 )
 CASES = [case for case in cases(SMALL) if not case.flashinfer]
-SLOW = re.compile("8 cache|indexer|adapters 70")  # in the interpreter
+SLOW = re.compile("8 cache|indexer|adapters 70|sparse|ReRoPE")  # in the interpreter
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)

@@ -21,6 +21,7 @@ struct Attention : Op {
   Array<Act<T>> out = arg();
 
   static constexpr int MAX_QUERIES = 96;  // per bundle and KV head
+  static constexpr int32_t IN_TURN[SPLIT_PAGES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
   const int size = cache.head_size, group = queries.cols / size / cache.heads();
 
   struct Task {
@@ -28,21 +29,29 @@ struct Attention : Op {
     int head;
     int partials;  // where its results go in `partials`; -1 if it has all the splits and finishes the rows
   };
-  std::vector<const int32_t*> tables;  // each row's page table
-  std::vector<int> reach;              // the last position that each row sees
+  struct Table {
+    const int32_t* pages;
+    int64_t stride = 0;  // from one KV head's to the next, if they have their own
+  };
+  std::vector<Table> tables;  // each row's
+  std::vector<int> reach;     // the last position that each row sees
   std::vector<Task> tasks, folds;
   std::vector<Partial> partials;
 
   int stages() const override { return 2; }
 
+  virtual void find_keys() {
+    for (int s = 0; s + 1 < query_starts.rows(); ++s)
+      for (int r = query_starts[s], end = query_starts[s + 1]; r < end; ++r) {
+        tables.push_back({&page_ids[page_starts[s]]});
+        reach.push_back(positions[causal ? r : end - 1]);
+      }
+  }
+
   int plan(int stage, int threads) override {
     if (stage == 1) return folds.size();
     tables.clear(), reach.clear(), tasks.clear(), folds.clear();
-    for (int s = 0; s + 1 < query_starts.rows(); ++s)
-      for (int r = query_starts[s], end = query_starts[s + 1]; r < end; ++r) {
-        tables.push_back(&page_ids[page_starts[s]]);
-        reach.push_back(positions[causal ? r : end - 1]);
-      }
+    find_keys();
 
     std::vector<Task> bundles;
     for (int r = 0; r < int(tables.size()); ++r) {
@@ -94,15 +103,16 @@ struct Attention : Op {
   Range visible(int r) const { return {window ? std::max(0, reach[r] + 1 - window) : 0, reach[r] + 1}; }
 
   bool share(int a, int b, int split) const {
-    if (tables[a] == tables[b]) return true;
+    if (tables[a].stride || tables[b].stride) return false;  // not known until the step runs
+    if (tables[a].pages == tables[b].pages) return true;
     const int first = split * SPLIT_PAGES;
     return std::min(reach[a], reach[b]) + 1 >= (split + 1) * SPLIT &&
-           std::equal(tables[a] + first, tables[a] + first + SPLIT_PAGES, tables[b] + first);
+           std::equal(tables[a].pages + first, tables[a].pages + first + SPLIT_PAGES, tables[b].pages + first);
   }
 
   SplitPages pages_of(int r, int split, int head) const {
     const int count = std::clamp(reach[r] / PAGE + 1 - split * SPLIT_PAGES, 0, SPLIT_PAGES);
-    return {tables[r] + split * SPLIT_PAGES, count, head};
+    return {tables[r].pages + head * tables[r].stride + split * SPLIT_PAGES, count, head};
   }
 
   void attend(const Task& task, const Task* following, Partial* totals) const {
@@ -125,28 +135,36 @@ struct Attention : Op {
   }
 
   // `rows` all have the same pages in this split.
-  void attend_split(Range rows, int split, int head, SplitPages next, const Act<T>* gathered, Partial* totals) const {
+  virtual void attend_split(Range rows, int split, int head, SplitPages next, const Act<T>* gathered, Partial* totals) const {
     Range ranges[MAX_QUERIES];
     int total = 0;
     for (int r = rows.begin; r < rows.end; ++r, total += group)
       std::fill_n(ranges + total, group,
                   Range{std::max(visible(r).begin - split * SPLIT, 0), std::min(visible(r).end - split * SPLIT, SPLIT)});
-    const SplitPages pages = pages_of(rows.end - 1, split, head);
+    attend_ranges(pages_of(rows.end - 1, split, head), next, total, ranges, gathered, totals);
+  }
+
+  void attend_ranges(SplitPages pages, SplitPages next, int total, const Range* ranges, const Act<T>* gathered,
+                     Partial* totals) const {
     if (!cache.kind) return attend_pages(cache, pages, next, total, ranges, gathered, totals);
     Range keys{SPLIT, 0};
     for (int q = 0; q < total; q += group)
       if (!ranges[q].empty()) keys = {std::min(keys.begin, ranges[q].begin), std::max(keys.end, ranges[q].end)};
-    static constexpr int32_t IN_TURN[SPLIT_PAGES] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     attend_pages(expanded(pages, keys, next), {IN_TURN, pages.count, 0}, {}, total, ranges, gathered, totals);
   }
 
-  // Those keys of a coded split, in a plain cache that is the thread's own.
-  Cache<Act<T>> expanded(SplitPages pages, Range keys, SplitPages next) const {
+  // A plain cache for one head's split, that is the thread's own.
+  Cache<Act<T>> room() const {
     struct alignas(64) Room {
       Act<T> numbers[2 * SPLIT * MAX_HEAD];
     };
-    thread_local const auto room = std::make_unique<Room>();
-    const Cache<Act<T>> plain{{room->numbers, nullptr, SPLIT_PAGES, 2 * PAGE * size, 2 * PAGE * size}, size};
+    thread_local const auto own = std::make_unique<Room>();
+    return {{own->numbers, nullptr, SPLIT_PAGES, 2 * PAGE * size, 2 * PAGE * size}, size};
+  }
+
+  // Those keys of a coded split, in there.
+  Cache<Act<T>> expanded(SplitPages pages, Range keys, SplitPages next) const {
+    const Cache<Act<T>> plain = room();
     const SubnormalInputs mode;
     for (int page = keys.begin / PAGE; page * PAGE < keys.end; ++page) {
       const bool last = page + 1 >= pages.count;

@@ -40,6 +40,26 @@ struct Cache {
     return peak / most;
   }
 
+  // One head of any page in float32: keys as [head][16 tokens], then at least the first `tokens` values as [token][head].
+  void widen_page(int page, int head, int tokens, float* to) const {
+    if (kind) {
+      const SubnormalInputs mode;
+      const auto own = kind == Coding::FP8 ? &Cache::expand<float, true> : &Cache::expand<float, false>;
+      return (this->*own)(page, head, tokens, reinterpret_cast<Word*>(to), scales(page, head));
+    }
+    if constexpr (std::is_same_v<T, float>) std::copy_n(keys(page, head), (PAGE + tokens) * head_size, to);
+    else {
+      auto apart = [&](const T* from, int words, int width) {
+        for (int w = 0; w < words; ++w, to += 2 * width)
+          for (int i = 0; i < width; i += LANES) {
+            const Words both = read<Words>(from + 2 * (w * width + i));
+            store(to + i, Floats(both << 16)), store(to + width + i, Floats(both & 0xffff0000));
+          }
+      };
+      apart(keys(page, head), head_size / 2, PAGE), apart(values(page, head), ceil_div(tokens, 2), head_size);
+    }
+  }
+
   // One head of a coded page, to a plain one. Values after its first `tokens` become zero. It fetches `ahead` meanwhile.
   template <class Out, bool FP8>
   __attribute__((noinline)) void expand(int page, int head, int tokens, Word* to, const float* ahead) const {
@@ -100,7 +120,7 @@ struct RopeStore : RowOp {
 
     const int page = slots[r] / PAGE, token = slots[r] % PAGE;
     // Attention reads whole words. The other half of a value's word gets weight zero, which would
-    // not silence a NaN left by the page's last owner.
+    // not silence a NaN left by the page's last owner. A number stays: it may be a blended document's.
     const bool clear_next = token % P < P - 1 && (r + 1 == rows() || slots[r + 1] != slots[r] + 1);
     for (int head = 0; head < heads; ++head) {
       const float *key = qkv.row(r) + queries.cols + head * size, *value = key + heads * size;
@@ -119,7 +139,8 @@ struct RopeStore : RowOp {
       to = cache.values(page, head) + token / P * P * size + token % P;
       for (int i = 0; i < size; ++i) to[i * P] = rounded[i];
       if (clear_next)
-        for (int i = 0; i < size; ++i) to[i * P + 1] = T{};
+        for (int i = 0; i < size; ++i)
+          if (!std::isfinite(widen(to[i * P + 1]))) to[i * P + 1] = T{};
     }
   }
 

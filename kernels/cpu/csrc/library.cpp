@@ -7,11 +7,13 @@
 #include "exchange.h"
 #include "indexer.h"
 #include "latent.h"
+#include "near.h"
 #include "pool.h"
 #include "probe.h"
 #include "recurrent.h"
 #include "route.h"
 #include "sample.h"
+#include "unturn.h"
 #include "updates.h"
 
 namespace {
@@ -49,6 +51,12 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"linear_by_head", make<Linear<T, Finish::BY_HEAD>>},
     {"latent_attention", make<LatentAttention<T>>},
     {"choose_keys", make<ChooseKeys<T>>},
+    {"summarize", make<Summarize<T>>},
+    {"choose_pages", make<ChoosePages<T>>},
+    {"bring_pages", make<BringPages>},
+    {"listed_attention", make<ListedAttention<T>>},
+    {"rectified_attention", make<RectifiedAttention<T>>},
+    {"read_back", make<ReadBack<T>>},
     {"layer_norm", make<LayerNorm<T>>},
     {"gelu", make<Gelu<T>>},
     {"pool", make<PoolRows<T>>},

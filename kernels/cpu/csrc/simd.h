@@ -48,6 +48,15 @@ INLINE V read(const void* from) {
 INLINE Floats splat(float x) { return x - Floats{}; }
 INLINE Floats load(const float* from) { return read<Floats>(from); }
 INLINE Floats load(const bf16* from) { return Floats(__builtin_convertvector(read<Halves>(from), Words) << 16); }
+INLINE Floats load_int8(const uint8_t* from) {
+#if defined(__AVX512F__)
+  return __builtin_convertvector(Ints(_mm512_maskz_cvtepi8_epi32(0xffff, read<__m128i>(from))), Floats);
+#elif defined(__AVX2__)
+  return __builtin_convertvector(Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(read<int64_t>(from)))), Floats);
+#else
+  return Floats{float(int8_t(from[0])), float(int8_t(from[1])), float(int8_t(from[2])), float(int8_t(from[3]))};
+#endif
+}
 INLINE void store(float* to, Floats v) { std::memcpy(to, &v, sizeof v); }
 
 INLINE void store(bf16* to, Floats v) {

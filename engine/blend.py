@@ -1,0 +1,100 @@
+"""Blend: a prompt's documents take their KV from the cache, wherever they stand, and only some of their rows run.
+
+1. Each document is a `Part`, a sequence of its own that is an ordinary hit or is computed now. So the result does not
+   depend on what was cached.
+2. The `Blender`'s steps take the prompt through two layers, and copy the documents' KV in for the rest.
+3. The rows whose keys moved the most run as any others do, with those that belong to no document.
+"""
+
+import bisect
+from array import array
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from shoal.engine.request import Request
+from shoal.engine.sequence import Claim, Sequence
+from shoal.kernels.batch import Sources
+
+
+class Part(Sequence):
+    """A document's whole pages, behind a token that takes the attention which a sequence's first one gets."""
+
+    def __init__(self, whole: Sequence, span: range, lead: int, page_size: int) -> None:
+        self.covers = span[: max(0, (1 + len(span)) // page_size * page_size - 1)]  # of the prompt's positions
+        own, tokens = whole.request, [lead, *whole.request.prompt[self.covers.start : self.covers.stop]]
+        super().__init__(Request(own.id, tokens, cache_salt=own.cache_salt, adapter=own.adapter), len(tokens) + 1)
+        self.adapter_slot = whole.adapter_slot
+        self.claim: Claim | None = whole.claim and replace(whole.claim, pages=0)
+
+    @property
+    def first_needed(self) -> int:
+        return self.length
+
+    @property
+    def unsought(self) -> int:
+        return self.length
+
+
+class Blend:
+    """A sequence's, from when it gets its room until it has passed its documents."""
+
+    def __init__(self, seq: Sequence, lead: int, page_size: int) -> None:
+        spans = [range(*span) for span in seq.request.documents]
+        self.start, self.stop = spans[0].start, spans[-1].stop
+        self.parts = [part for span in spans if (part := Part(seq, span, lead, page_size)).covers]
+        self.probed: int | None = None  # the position up to which it has been, once that has begun
+        self._share, self._page_size = seq.request.recompute, page_size
+        self._moved = np.full(self.stop, -1, np.float32)  # how far each document row's key has
+        self._rows: list[int] | None = None  # the positions before `stop` that are to run
+
+    @property
+    def probing(self) -> bool:
+        return self.probed is not None and self._rows is None
+
+    @property
+    def due(self) -> bool:
+        """It has rows left to probe."""
+        return self.probed is not None and self.probed < self.stop
+
+    @property
+    def chosen(self) -> bool:
+        return self._rows is not None
+
+    def covers(self, computed: int) -> bool:
+        """Whether the sequence or a part can run. If not, it is `probing` from now on."""
+        if self.probed is None and not self.next_part():
+            self.probed = min(computed, self.start)
+        return not self.probing
+
+    def next_part(self) -> Part | None:
+        return next((part for part in self.parts if part.computed < part.length), None)
+
+    def reach(self, start: int, rows: int) -> int:
+        """Where that many rows end."""
+        if self._rows is None:
+            return start + 1
+        last = bisect.bisect_left(self._rows, start) + rows
+        return self._rows[last] if last < len(self._rows) else self.stop + last - len(self._rows)
+
+    def between(self, start: int, stop: int) -> list[int]:
+        assert self._rows is not None
+        first, last = (bisect.bisect_left(self._rows, end) for end in (start, stop))
+        return [*self._rows[first:last], *range(self.stop, stop)]
+
+    def sources(self, positions: range) -> Sources:
+        size, sources = self._page_size, Sources(array("i", [-1]) * len(positions), array("i", [0]) * len(positions))
+        for part in self.parts:
+            for position in range(max(positions.start, part.covers.start), min(positions.stop, part.covers.stop)):
+                row, own = position - positions.start, 1 + position - part.covers.start
+                sources.slots[row], sources.positions[row] = part.pages[own // size] * size + own % size, own
+        return sources
+
+    def note(self, positions: range, sources: Sources, moved: Iterable[float]) -> None:
+        """From the steps that probe it, in turn. Among equals, the earlier row runs."""
+        self._moved[positions.start : positions.stop] = np.where(np.asarray(sources.slots) < 0, -1, list(moved))
+        if positions.stop == self.stop:
+            reused = np.flatnonzero(self._moved >= 0)
+            ranked = reused[np.argsort(-self._moved[reused], kind="stable")]
+            self._rows = np.delete(np.arange(self.stop), ranked[round(self._share * len(ranked)) :]).tolist()

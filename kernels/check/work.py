@@ -1,0 +1,71 @@
+"""What a checked call is, and the makings of its inputs."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shoal.kernels.backend import Backend
+from shoal.kernels.batch import Batch, HostBatch, empty_batch
+from shoal.kernels.shapes import Heads
+
+
+@dataclass(frozen=True)
+class Sizes:
+    width: int
+    mlp: int
+    vocab: int
+    heads: Heads
+    prompt: int  # rows in a prefill
+    batch: int  # sequences in a large decode
+    context: int
+    experts: int
+    inner: int  # of one expert
+
+
+# It has no experts. Those here have Qwen3-235B's width, and are as many as one of four ranks holds.
+LLAMA_8B = Sizes(
+    width=4096, mlp=14336, vocab=128256, heads=Heads(32, 8, 128), prompt=2048, batch=64, context=4096,
+    experts=32, inner=1536,
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Work:
+    run: Callable[[], Tensor | tuple[Tensor, ...]]
+    bytes: int  # that it must move
+    flops: int = 0
+    torch_own: Callable[[], object] | None = None  # the nearest single torch call, if the reference is no fair match
+    tolerance: float = 0.0  # at the least: where a last bit may decide which way a number is quantized
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    setup: Callable[[Backend], Work]
+    invariant: bool = False
+    flashinfer: bool = False
+
+    def build(self, ops: Backend) -> Work:
+        torch.manual_seed(0)
+        return self.setup(ops)
+
+
+def normal(ops: Backend, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(shape, device=ops.device).to(dtype)
+
+
+def new_batch(ops: Backend, chunks: list[tuple[int, int]]) -> tuple[HostBatch, Batch[Tensor]]:
+    """`chunks` are (rows, length with them). The pages are shuffled."""
+    host, size = empty_batch(), ops.page_size
+    host.pages.extend(np.random.default_rng(0).permutation(sum(math.ceil(length / size) for _, length in chunks)))
+    for rows, length in chunks:
+        table, positions = host.pages[host.page_starts[-1] :], range(length - rows, length)
+        host.positions.extend(positions)
+        host.slots.extend(table[p // size] * size + p % size if p % 5 else -1 for p in positions)
+        host.query_starts.append(len(host.positions))
+        host.page_starts.append(host.page_starts[-1] + math.ceil(length / size))
+    return host, host.map(lambda values: ops.upload(np.asarray(values)))

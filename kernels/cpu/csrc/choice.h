@@ -1,0 +1,262 @@
+// Sparse attention's choice of pages, and attention over them. kernels/long_context.py has the terms.
+#pragma once
+#include <bit>
+
+#include "attention.h"
+#include "summary.h"
+
+struct Lists {
+  Array<const int32_t> lengths;
+  Array<int32_t> pages;  // a row for each line and KV head
+
+  explicit Lists(Arguments& arg)
+      : lengths(arg().operator Array<const int32_t>()), pages(arg().operator Array<int32_t>()) {}
+
+  int length(int position) const { return lengths[position / PAGE + 1]; }
+};
+
+// One list's scores. The candidates are the pages that are not always kept.
+class Ballot {
+ public:
+  Ballot(const Sieve& sieve, int head, const int32_t* candidates, int count)
+      : sieve_(sieve), head_(head), pages_(candidates), count_(count), stride_(ceil_div(count * sieve.units(), LANES) * LANES) {}
+
+  // `voters` is [number][size]. Gives a score for each candidate.
+  float* count(const float* voters, int number, float scale) {
+    thread_local std::vector<float> room;
+    room.resize(size_t(number + 1) * stride_);
+    float *out = room.data(), *units = out + stride_;
+    if (sieve_.picks == Sieve::LOUDEST) with_constant<MAX_WINDOW>(number, [&](auto n) { gathered<n>(voters, units); });
+    else
+      for (int v = 0; v < number; ++v) {
+        const float* voter = voters + v * sieve_.size;
+        if (sieve_.picks == Sieve::SIGNS) agreements(voter, units + v * stride_);
+        else sieve_.merged == 1 ? products<PAGE>(voter, units + v * stride_) : products<4>(voter, units + v * stride_);
+      }
+    for (int v = 0; v < number; ++v) {
+      float* own = units + v * stride_;
+      if (sieve_.vote == Sieve::MASS) soften(own, scale * LOG2E);
+      if (sieve_.vote == Sieve::STANDARD) standardize(own);
+      for (int i = 0; v && i < stride_; i += LANES) store(units + i, join(load(units + i), load(own + i)));
+    }
+    sieve_.merged == 1 ? pool<PAGE>(units, out) : sieve_.merged == 2 ? pool<8>(units, out) : pool<4>(units, out);
+    return out;
+  }
+
+ private:
+  static constexpr int AHEAD = 6;  // pages
+
+  template <class V>
+  INLINE V join(V a, V b) const { return sieve_.vote == Sieve::MASS ? a + b : a > b ? a : b; }
+
+  template <int UNITS>
+  void pool(const float* units, float* out) const {
+    typedef float Four __attribute__((vector_size(16)));
+    for (int page = 0; page < count_; ++page, units += UNITS) {
+      Four own = read<Four>(units);
+      for (int i = 4; i < UNITS; i += 4) own = join(own, read<Four>(units + i));
+      const float score = join(join(own[0], own[1]), join(own[2], own[3]));
+      out[page] = score == score ? score : INFINITY;
+    }
+  }
+
+  INLINE const uint8_t* summary(int page) const {
+    const uint8_t* ahead = sieve_.of(pages_[std::min(page + AHEAD, count_ - 1)], head_);
+    for (int i = 0; i < sieve_.summaries.cols; i += 64) __builtin_prefetch(ahead + i);
+    return sieve_.of(pages_[page], head_);
+  }
+
+  template <int UNITS>
+  void products(const float* voter, float* out) const {
+    constexpr int RUN = 16, VECTORS = RUN / LANES;
+    alignas(64) float spread[PAGE * MAX_HEAD + 2 * RUN] = {};  // the voter's number for each code
+    const int codes = sieve_.channels * UNITS;
+    for (int i = 0; i < codes; ++i)
+      spread[i] = voter[sieve_.picks == Sieve::CALIBRATED ? sieve_.calibrated.row(head_)[i / UNITS] : i / UNITS];
+    for (int page = 0; page < count_; ++page, out += UNITS) {
+      const uint8_t* own = summary(page);
+      Floats sums[2][VECTORS] = {};
+      auto add = [&](Floats* to, int i) {
+        UNROLL for (int v = 0; v < VECTORS; ++v)
+          to[v] = fma(load_int8(own + HEADER + i + v * LANES), load(spread + i + v * LANES), to[v]);
+      };
+      int i = 0;
+      for (; i + RUN < codes; i += 2 * RUN) add(sums[0], i), add(sums[1], i + RUN);
+      if (i < codes) add(sums[0], i);
+      alignas(64) float lanes[RUN];
+      UNROLL for (int v = 0; v < VECTORS; ++v) store(lanes + v * LANES, (sums[0][v] + sums[1][v]) * read<float>(own));
+      for (int u = 0; u < UNITS; ++u)
+        out[u] = UNITS == RUN ? lanes[u] : (lanes[u] + lanes[u + 4]) + (lanes[u + 8] + lanes[u + 12]);
+    }
+  }
+
+  // Each page has channels of its own. A lane is a unit.
+  template <int VOTERS>
+  void gathered(const float* voters, float* out) const {
+    constexpr int UNITS = 8, TOGETHER = std::max(1, LANES / UNITS), VECTORS = std::max(1, UNITS / LANES);
+    for (int page = 0; page < count_; ++page, out += UNITS) {
+      const uint8_t *own = summary(page), *codes = own + sieve_.codes_start();
+      Floats sums[VOTERS][VECTORS] = {};
+      for (int c = 0; c < sieve_.channels; c += TOGETHER) {
+        const float *first = voters + own[HEADER + c], *last = voters + own[HEADER + c + TOGETHER - 1];
+        UNROLL for (int w = 0; w < VECTORS; ++w) {
+          const Floats units = load_int8(codes + c * UNITS + w * LANES);
+          UNROLL for (int v = 0; v < VOTERS; ++v) {
+            const Floats number = splat(first[v * sieve_.size]);
+            sums[v][w] = fma(units, TOGETHER == 1 ? number : lane_numbers() < UNITS ? number : splat(last[v * sieve_.size]), sums[v][w]);
+          }
+        }
+      }
+      UNROLL for (int v = 0; v < VOTERS; ++v) UNROLL for (int w = 0; w < VECTORS; ++w) {
+        const Floats sum = (TOGETHER == 1 ? sums[v][w] : sums[v][w] + swapped(sums[v][w], UNITS % LANES)) * read<float>(own);
+        std::memcpy(out + v * stride_ + w * LANES, &sum, std::min(UNITS, LANES) * sizeof(float));
+      }
+    }
+  }
+
+  void agreements(const float* voter, float* out) const {
+    uint64_t bits[SIGN_BITS / 64] = {};
+    for (int bit = 0; bit < SIGN_BITS; ++bit) {
+      Floats sum{};
+      for (int i = 0; i < sieve_.size; i += LANES) sum = fma(load(voter + i), load(sieve_.planes.row(bit) + i), sum);
+      bits[bit / 64] |= uint64_t(lane_sum(sum) > 0) << bit % 64;
+    }
+    for (int page = 0; page < count_; ++page, out += PAGE) {
+      const uint8_t* own = summary(page) + HEADER;
+      int least = SIGN_BITS;
+      UNROLL for (int token = 0; token < PAGE; ++token, own += SIGN_BITS / 8)
+        least = std::min(least, std::popcount(read<uint64_t>(own) ^ bits[0]) + std::popcount(read<uint64_t>(own + 8) ^ bits[1]));
+      std::fill_n(out, PAGE, float(SIGN_BITS - least));  // only the best counts
+    }
+  }
+
+  void pad(float* scores, float with) const { std::fill(scores + count_ * sieve_.units(), scores + stride_, with); }
+
+  void soften(float* scores, float gain) const {
+    pad(scores, -INFINITY);
+    Floats tops = splat(-INFINITY), sums{};
+    for (int i = 0; i < stride_; i += LANES) tops = larger(tops, load(scores + i));
+    const float top = lane_max(tops);
+    for (int i = 0; i < stride_; i += LANES) store(scores + i, exp2((load(scores + i) - top) * gain)), sums += load(scores + i);
+    const float inverse = 1 / lane_sum(sums);
+    for (int i = 0; i < stride_; i += LANES) store(scores + i, load(scores + i) * inverse);
+  }
+
+  void standardize(float* scores) const {
+    const int units = count_ * sieve_.units();
+    Floats sums{}, squares{};
+    pad(scores, 0);
+    for (int i = 0; i < stride_; i += LANES) sums += load(scores + i);
+    const float mean = lane_sum(sums) / units;
+    pad(scores, mean);
+    for (int i = 0; i < stride_; i += LANES) squares = fma(load(scores + i) - mean, load(scores + i) - mean, squares);
+    const float inverse = 1 / std::max(std::sqrt(lane_sum(squares) / units), 1e-15f);
+    for (int i = 0; i < stride_; i += LANES) store(scores + i, (load(scores + i) - mean) * inverse);
+  }
+
+  const Sieve& sieve_;
+  const int head_;
+  const int32_t* pages_;
+  const int count_, stride_;
+};
+
+// Visits the `wanted` best in their order, the earlier among equals. It halves a range of scores, with no branch on one.
+inline void each_best(float* scores, int count, int wanted, auto visit) {
+  int32_t* ranks = reinterpret_cast<int32_t*>(scores);
+  for (int i = 0; i < count; ++i) ranks[i] = ranks[i] < 0 ? -(ranks[i] & INT32_MAX) : ranks[i];
+  auto reaching = [&](int32_t bar) {
+    int number = 0;
+    for (int i = 0; i < count; ++i) number += ranks[i] >= bar;
+    return number;
+  };
+  int64_t bar = INT32_MIN;  // the highest that enough of them reach
+  for (int64_t step = int64_t(1) << 31; step; step /= 2)
+    if (reaching(bar + step) >= wanted) bar += step;
+  int equals = wanted - reaching(bar + 1);
+  for (int i = 0; i < count; ++i)
+    if (ranks[i] > bar || (ranks[i] == bar && equals-- > 0)) visit(i);
+}
+
+template <class T>
+struct ChoosePages : Op {
+  using Op::Op;
+  Sieve sieve{arg};
+  Array<const Act<T>> queries = arg();
+  Array<Act<T>> notes = arg();
+  int group = arg();
+  float scale = arg();
+  Lists lists{arg};
+  Array<const int32_t> positions = arg(), places = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
+
+  struct Line {
+    int row;
+    const int32_t* table;
+  };
+  std::vector<Line> lines;
+
+  int stages() const override { return 2; }
+
+  int plan(int stage, int) override {
+    if (stage) return lines.size() * sieve.kv;
+    lines.clear();
+    for (int s = 0; s + 1 < query_starts.rows(); ++s)
+      for (int r = query_starts[s]; r < query_starts[s + 1]; ++r)
+        if (places[r] >= 0) lines.push_back({r, &page_ids[page_starts[s]]});
+    return notes.data && queries.data && !lines.empty();
+  }
+
+  void run(int stage, int task) override {
+    if (stage) return choose(task % lines.size(), task / lines.size());
+    for (const Line& line : lines) std::copy_n(queries.row(line.row), queries.cols, notes.row(places[line.row]));
+  }
+
+  void choose(int line, int head) const {
+    const auto [row, table] = lines[line];
+    const int count = positions[row] / PAGE + 1, length = lists.length(positions[row]);
+    int32_t* out = lists.pages.row(line * sieve.kv + head);
+    if (length == count) return void(std::copy_n(table, count, out));
+
+    constexpr int KEPT = FIRST_PAGES + LATEST_PAGES;
+    alignas(64) float voters[Attention<T>::MAX_QUERIES * MAX_HEAD];
+    float* scores = Ballot(sieve, head, table + FIRST_PAGES, count - KEPT).count(voters, gather(row, head, voters), scale);
+    out = std::copy_n(table, FIRST_PAGES, out);
+    each_best(scores, count - KEPT, length - KEPT, [&](int i) { *out++ = table[FIRST_PAGES + i]; });
+    std::copy_n(table + count - LATEST_PAGES, LATEST_PAGES, out);
+  }
+
+  // Gives their number.
+  int gather(int row, int head, float* voters) const {
+    const int index = places[row] % PAGE, anchor = std::max(0, index - index % sieve.every - sieve.lag);
+    const int size = sieve.size, number = std::min(anchor + 1, sieve.window);
+    for (int v = 0; v < number; ++v) {
+      const Act<T>* from = (notes.data ? notes.row(places[row] - index + anchor - v) : queries.row(row)) + head * group * size;
+      if (sieve.vote == Sieve::STANDARD) {
+        for (int i = 0; i < group * size; i += LANES) store(voters + i, load(from + i));
+        return group;
+      }
+      for (int i = 0; i < size; i += LANES) {
+        Floats sum{};
+        for (int g = 0; g < group; ++g) sum += load(from + g * size + i);
+        store(voters + v * size + i, sum / float(group));
+      }
+    }
+    return number;
+  }
+};
+
+// A list is a table of its own for each KV head, in which the row's position is that much earlier.
+template <class T>
+struct ListedAttention : Attention<T> {
+  using Attention<T>::Attention, Attention<T>::arg;
+  Lists lists{arg};
+  Array<const int32_t> places = arg();
+
+  void find_keys() override {
+    Attention<T>::find_keys();
+    for (int r = 0, line = 0; r < int(this->tables.size()); ++r)
+      if (int& reach = this->reach[r]; places[r] >= 0) {
+        this->tables[r] = {lists.pages.row(line++ * this->cache.heads()), lists.pages.stride};
+        reach = (lists.length(reach) - 1) * PAGE + reach % PAGE;
+      }
+  }
+};

@@ -1,0 +1,1 @@
+"""The long-context methods, which trade exactness for speed or for length."""

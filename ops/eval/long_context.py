@@ -1,0 +1,206 @@
+"""`shoal eval long-context`: each method's quality and speed, beside dense attention's, in this process."""
+
+import functools
+import gc
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from shoal.configs.engine import StartupError
+from shoal.configs.settings import ModelSettings, model_settings
+from shoal.models.card import ModelCard, item_bytes, read_card
+from shoal.models.long.policies import POLICIES
+from shoal.ops.eval.longbench import read_longbench
+from shoal.ops.eval.report import Row, check_output, write_report
+from shoal.ops.eval.samples import Sample
+from shoal.ops.eval.tasks import ANSWER_TOKENS, SHORTEST, TASKS, Filler, make_samples
+from shoal.ops.eval.trial import Outcome, Pages, Trial
+from shoal.ops.texts import read_text
+
+METHODS = ("dense", *POLICIES, "blend", "reuse", "rerope")
+PERPLEXITY = "perplexity"
+
+_TEMPLATE_TOKENS = 64
+_KEPT_SHARE = 0.4  # of the free memory, for prompts' KV
+
+Say = Callable[[str], None]
+
+
+class _Unbounded(ModelSettings):
+    """Lets plain RoPE run past its trained length, to show what that does."""
+
+    @property
+    def stretches(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The command's own options."""
+
+    methods: list[str] | None
+    tasks: list[str] | None
+    lengths: list[int]
+    samples: int
+    seed: int
+    text: Path | None
+    longbench: list[Path]
+    blend_recompute: float
+    output: Path | None
+
+
+def evaluate(plan: Plan, flags: dict[str, Any], say: Say) -> list[Row]:
+    """`flags` are a model's settings. Those of a method reach that method alone."""
+    tasks = plan.tasks or ([] if plan.longbench else list(TASKS))
+    _check(plan, tasks)
+    card = read_card(_settings(flags, "dense"))
+    if card.spec.pooler:
+        raise StartupError("this model makes vectors, not text")
+    text, sets = read_text(plan.text) if plan.text else None, dict[tuple[str, int], list[Sample]]()
+    filler = Filler(functools.partial(_count, card), text)
+    for task in filter(TASKS.__contains__, tasks):
+        sets |= {(task, n): make_samples(task, filler, n, plan.samples, plan.seed) for n in plan.lengths}
+    for path in plan.longbench:
+        sets[path.stem, card.context] = read_longbench(path, functools.partial(_shorten, card))[: plan.samples]
+    passages = _passages(card, text or "", plan) if PERPLEXITY in tasks else {}
+
+    context = max([card.context * bool(plan.longbench), *(n + ANSWER_TOKENS for n in plan.lengths if tasks)])
+    usual = [name for name in POLICIES if name != "double" or "sparse_calibration" in flags]
+    usual += ["blend", "reuse"] * any(own[0].documents for own in sets.values()) + ["rerope"] * (
+        "rerope_window" in flags
+    )
+    methods = {name: _settings(flags, name, context) for name in dict.fromkeys(["dense", *(plan.methods or usual)])}
+    for settings in methods.values():
+        read_card(settings)  # so that what cannot run is refused now
+
+    rows = []
+    for (task, length), samples in sets.items():
+        outcomes = defaultdict[str, list[Outcome]](list)
+        for lot in _lots(samples, length * _token_bytes(methods["dense"], card)):
+            for name, own in _run(methods, lot, plan.blend_recompute):
+                outcomes[name] += own
+                say(f"{task} at {length}, {name}: {len(outcomes[name])} of {len(samples)}")
+        rows += [_row(task, length, name, own) for name, own in outcomes.items()]
+    for name in ("dense", "rerope") if passages else ():
+        rows += _perplexities(name, methods[name], passages, card.spec.max_positions) if name in methods else []
+    write_report(rows, plan.output)
+    return rows
+
+
+def _check(plan: Plan, tasks: list[str]) -> None:
+    for kind, given, known in (("method", plan.methods or [], METHODS), ("task", tasks, (*TASKS, PERPLEXITY))):
+        if stray := [name for name in given if name not in known]:
+            raise StartupError(f"there is no {kind} {stray[0]!r}; choose from: {', '.join(known)}")
+    if plan.samples < 1 or min(plan.lengths) < SHORTEST or not 0 <= plan.blend_recompute <= 1:
+        raise StartupError(f"--samples must be at least 1, --lengths at least {SHORTEST}, and --blend-recompute 0 to 1")
+    if PERPLEXITY in tasks and not plan.text:
+        raise StartupError("the perplexity task needs --text")
+    if len({path.stem for path in plan.longbench}) < len(plan.longbench):
+        raise StartupError("two --longbench files have the same name")
+    check_output(plan.output)
+
+
+def _settings(flags: dict[str, Any], method: str, context: int | None = None) -> ModelSettings:
+    own = {"max_loras": 0} | {key: v for key, v in flags.items() if not key.startswith(("sparse_", "rerope_"))}
+    if method in POLICIES:
+        sparse = {key: v for key, v in flags.items() if key.startswith("sparse_")}
+        own |= sparse | {"sparse_attention": method} | ({} if method == "double" else {"sparse_calibration": None})
+    if method == "rerope" and "rerope_window" not in flags:
+        raise StartupError("the method rerope needs --rerope-window")
+    own |= {
+        "blend": method in ("blend", "reuse"),
+        "rerope_window": flags["rerope_window"] if method == "rerope" else None,
+    }
+    checked = model_settings(own | ({"max_model_len": context} if context else {}))
+    return _Unbounded(**{one.name: getattr(checked, one.name) for one in fields(checked)})
+
+
+def _count(card: ModelCard, text: str) -> int:
+    return len(card.tokenizer.encode(text, add_special_tokens=False))
+
+
+def _shorten(card: ModelCard, context: str, question: str, answer: int) -> str:
+    """It loses its middle."""
+    offsets = card.tokenizer.encode(context, add_special_tokens=False).offsets
+    half = max(1, (card.context - _TEMPLATE_TOKENS - _count(card, question) - answer) // 2)
+    return context if len(offsets) <= 2 * half else context[: offsets[half][0]] + context[offsets[-half][0] :]
+
+
+def _token_bytes(settings: ModelSettings, card: ModelCard) -> int:
+    return len(card.spec.layers) * card.spec.kv_heads * card.spec.kv_per_head * item_bytes(settings, card)
+
+
+def _lots(samples: list[Sample], each: int) -> Iterator[list[Sample]]:
+    """Of as many as memory has room for the KV of."""
+    count = max(1, int(_KEPT_SHARE * psutil.virtual_memory().available / each))
+    return (samples[first : first + count] for first in range(0, len(samples), count))
+
+
+def _run(methods: dict[str, ModelSettings], lot: list[Sample], recompute: float) -> Iterator[tuple[str, list[Outcome]]]:
+    kept: Pages = {}
+    for name, settings in methods.items():
+        if name in ("blend", "reuse") and not all(sample.documents for sample in lot):
+            continue
+        gc.collect()  # the engine before
+        trial, outcomes = Trial(settings), []
+        for sample in lot:
+            if name in ("blend", "reuse"):
+                outcomes.append(trial.answer_blended(sample, recompute * (name == "blend")))
+                continue
+            request = trial.request(sample)
+            if name in POLICIES:
+                trial.restore(request, kept)
+            outcomes.append(trial.answer(sample, request))
+            if name == "dense" and methods.keys() & POLICIES.keys():
+                trial.keep(request, kept)
+        del trial
+        yield name, outcomes
+
+
+def _row(task: str, length: int, method: str, outcomes: list[Outcome]) -> Row:
+    """A first token is timed where its whole prompt had to be dealt with."""
+    seconds, cold = sum(own.decode_seconds for own in outcomes), [own.first_seconds for own in outcomes if own.cold]
+    return Row(
+        task,
+        length,
+        method,
+        len(outcomes),
+        score=statistics.fmean(own.score for own in outcomes),
+        keys=max(own.keys for own in outcomes),
+        first_seconds=statistics.median(cold) if cold and method not in POLICIES else None,
+        tokens_per_second=sum(own.decoded for own in outcomes) / seconds if seconds else None,
+    )
+
+
+def _passages(card: ModelCard, text: str, plan: Plan) -> dict[int, list[list[int]]]:
+    """For each length, the text's first runs of that many tokens."""
+    start, tokens = card.tokenizer.encode("").ids, card.tokenizer.encode(text, add_special_tokens=False).ids
+    if len(tokens) < max(plan.lengths):
+        raise StartupError(f"the perplexity task needs {max(plan.lengths)} tokens, and --text has {len(tokens)}")
+    firsts = {n: range(0, len(tokens) - n + 1, n)[: plan.samples] for n in plan.lengths}
+    return {n: [(start + tokens[first : first + n])[:n] for first in own] for n, own in firsts.items()}
+
+
+def _perplexities(
+    method: str, settings: ModelSettings, passages: dict[int, list[list[int]]], trained: int
+) -> list[Row]:
+    gc.collect()
+    trial, rows = Trial(settings), []
+    for length, runs in passages.items():
+        logprobs, seconds = zip(*map(trial.logprobs, runs), strict=True)
+        parts = {PERPLEXITY: slice(None)}
+        if length > trained:
+            parts |= {
+                f"{PERPLEXITY}, trained part": slice(trained - 1),
+                f"{PERPLEXITY}, beyond": slice(trained - 1, None),
+            }
+        for task, part in parts.items():
+            score = math.exp(-statistics.fmean(one for own in logprobs for one in own[part]))
+            rows.append(Row(task, length, method, len(runs), score, 1.0, statistics.median(seconds), None))
+    return rows

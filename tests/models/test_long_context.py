@@ -1,0 +1,255 @@
+"""Sparse attention, Blend and ReRoPE through the whole engine, against plain versions over transformers."""
+
+import copy
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from shoal.configs.engine import EngineConfig, StartupError
+from shoal.engine.cache import page_keys
+from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.cpu.native import runnable_paths
+from shoal.kernels.cuda.backend import TritonBackend
+from shoal.models.card import read_card
+from shoal.models.long.channels import read_channels, write_sway
+from shoal.models.long.policies import POLICIES
+from tests.support import long_oracles as plain
+from tests.support.accelerator import PaperAccelerator
+from tests.support.adapters import adapted, seat, store
+from tests.support.checkpoints import logprobs
+from tests.support.engines import bits, new_engine, run
+from tests.support.groups import Ranks
+from tests.support.marks import long
+
+SMALL = {"max_num_seqs": 8, "max_num_batched_tokens": 100, "kv_cache_memory_bytes": 16 << 20, "max_model_len": 600}
+SAMPLING = SamplingParams(max_tokens=22, logprobs=1)
+PROMPT = random.Random(0).choices(range(256), k=530)
+LONG = Request("long", PROMPT[:395], SAMPLING, sparse_from=395)
+SHORT = Request("short", PROMPT[100:130], SAMPLING, sparse_from=128)
+BLENDED = Request("blended", PROMPT[:250], replace(SAMPLING, max_tokens=4), documents=((7, 90), (90, 99), (103, 249)))
+
+DEVICES = [*runnable_paths(), "torch", long("triton")]
+
+
+def on(device, folder, **settings):
+    ops = {"torch": PaperAccelerator(late=True), "triton": TritonBackend(torch.float32, "cpu")}.get(device)
+    return new_engine(folder, ops, **SMALL | settings, **{} if ops else {"cpu_isa": device})
+
+
+@pytest.fixture(scope="module")
+def policy_settings(tmp_path_factory):
+    def make(policy, folder, **more):
+        spec, path = read_card(EngineConfig(model=str(folder))).spec, tmp_path_factory.mktemp("sway") / "file"
+        write_sway(path, np.random.default_rng(0).random((len(spec.layers), spec.kv_heads, spec.head_size), np.float32))
+        own = {"sparse_attention": policy, "sparse_min_tokens": 128, "sparse_budget": 0.4} | more
+        return own | ({"sparse_calibration": str(path)} if policy == "double" else {})
+
+    return make
+
+
+def assert_as(model, attend, request, outputs):
+    actual, tokens = logprobs(outputs), request.prompt + [output.token for output in outputs]
+    torch.testing.assert_close(actual, plain.scored_with(model, tokens, attend)[-len(actual) :], atol=3e-4, rtol=0)
+
+
+def assert_sparse(engine, model, settings, request):
+    """The others come first, so that its line is not the first."""
+    outputs = run(engine, SHORT, request)
+    channels = engine.card.methods.sparsity.channels
+    channels = np.zeros((3, 2)) if channels is None else channels
+    rule = (settings["sparse_attention"], request.sparse_from, 0.4, channels, settings.get("sparse_refresh", 1))
+    assert_as(model, plain.sparse(*rule), request, outputs[request.id])
+    assert_as(model, lambda layer, q, k, v: (plain.products(q, k), v), SHORT, outputs["short"])
+    with pytest.raises(AssertionError):
+        assert_as(model, lambda layer, q, k, v: (plain.products(q, k), v), request, outputs[request.id])
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("device", DEVICES[:-1])
+def test_each_policy_keeps_the_pages_that_its_plain_rule_does(seeded, policy_settings, policy, device):
+    folder, model = seeded("llama")
+    settings = policy_settings(policy, folder)
+    assert_sparse(on(device, folder, **settings), model, settings, LONG)
+
+
+@pytest.mark.parametrize(("policy", "refresh"), [("esa", 5), ("kvstar", 8)])
+def test_a_choice_lasts_until_its_refresh(seeded, policy_settings, policy, refresh):
+    folder, model = seeded("llama")
+    settings = policy_settings(policy, folder, sparse_refresh=refresh)
+    assert_sparse(on(DEVICES[0], folder, **settings), model, settings, LONG)
+
+
+@pytest.mark.parametrize("device", DEVICES[-2:])
+def test_offload_with_prefetch_as_on_a_gpu(seeded, policy_settings, device):
+    folder, model = seeded("llama")
+    settings = policy_settings("gsa", folder, sparse_offload_bytes=1 << 20, kv_cache_memory_bytes=800_000)
+    engine = on(device, folder, **settings, max_num_batched_tokens=400)
+    assert_sparse(engine, model, settings, replace(LONG, sampling=replace(SAMPLING, max_tokens=7)))
+    listed, copied = engine.runner.model.sparse.crossings()
+    assert engine.runner.slots < len(LONG.prompt) // 16 and 0 < copied < listed
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("family", ["llama", *map(long, ("gpt_oss", "gemma2", "qwen3_5_text"))])
+def test_a_full_budget_gives_the_bits_of_dense_attention(seeded, policy_settings, policy, family):
+    folder, requests = seeded(family)[0], (LONG, SHORT)
+    dense = run(new_engine(folder, **SMALL, dtype="bfloat16"), *requests)
+    ours = run(
+        new_engine(folder, **SMALL | policy_settings(policy, folder, sparse_budget=1), dtype="bfloat16"), *requests
+    )
+    assert [bits(ours[own.id]) for own in requests] == [bits(dense[own.id]) for own in requests]
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_offload_changes_no_bit_however_few_copies_fit(seeded, policy_settings, cache):
+    folder = seeded("llama")[0]
+    settings = SMALL | policy_settings("esa", folder, dtype="bfloat16", kv_cache_dtype=cache)
+    expected, shares = run(new_engine(folder, **settings), LONG, SHORT), []
+    for memory in (450_000, 700_000, 16 << 20):
+        engine = new_engine(folder, **settings | {"sparse_offload_bytes": 500_000, "kv_cache_memory_bytes": memory})
+        assert {name: bits(own) for name, own in run(engine, LONG, SHORT).items()} == {
+            name: bits(own) for name, own in expected.items()
+        }
+        listed, copied = engine.runner.model.sparse.crossings()
+        shares.append(copied / listed)
+    assert shares[0] > shares[-1] < 0.3
+
+
+def test_sparse_and_blended_pages_never_serve_an_exact_request(seeded, policy_settings):
+    folder = seeded("llama")[0]
+    engine, dense = (
+        new_engine(folder, **SMALL | policy_settings("hash", folder), blend=True),
+        new_engine(folder, **SMALL),
+    )
+    made = run(engine, LONG)["long"]
+    following = Request("next", LONG.prompt + [output.token for output in made], replace(SAMPLING, max_tokens=1))
+    (output,) = run(engine, following)["next"]
+    assert output.start.cached_tokens == 384 and bits([output]) == bits(run(dense, following)["next"])
+
+    run(engine, replace(BLENDED, cache_salt="apart"))
+    outputs = run(engine, exact := replace(BLENDED, cache_salt="apart", documents=()))["blended"]
+    assert outputs[0].start.cached_tokens == 0 and bits(outputs) == bits(run(dense, exact)["blended"])
+    assert engine.runner.model_hash != dense.runner.model_hash
+
+
+def test_summaries_and_copies_follow_pages_that_come_from_outside(seeded, policy_settings):
+    folder = seeded("llama")[0]
+    settings = SMALL | policy_settings("esa", folder, sparse_offload_bytes=2 << 20)
+    source, target, other = new_engine(folder, **settings), new_engine(folder, **settings), PROMPT[::-1][:395]
+    expected = run(source, LONG)["long"]
+    run(target, replace(LONG, prompt=other))  # so that the same page numbers have summaries and copies
+    keys = page_keys(source.runner.model_hash, LONG, 16)
+    target.cache.flush(target.runner.model_hash)
+    target.runner.pools[0].write_whole(
+        blank := target.cache.borrow(24), source.runner.pools[0].read_whole(source.cache.pin(keys))
+    )
+    target.cache.give_back(blank, zip(keys, blank, strict=True))
+    actual = run(target, LONG)["long"]
+    assert actual[0].start.cached_tokens == 384 and bits(actual) == bits(expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_blend_runs_the_rows_that_its_plain_version_does(seeded, device):
+    folder, model = seeded("llama", num_hidden_layers=4)
+    engine = on(device, folder, blend=True)
+    for share in (0.2, 0)[: 2 - (device == "triton")]:
+        outputs = run(engine, replace(BLENDED, recompute=share))["blended"]
+        assert_as(model, plain.blend(model, BLENDED.prompt, BLENDED.documents, share), BLENDED, outputs)
+        assert outputs[0].start.cached_tokens == (0 if share else 79 + 143)
+
+
+def test_blend_with_full_recompute_gives_the_bits_of_a_plain_prefill(seeded):
+    engine = new_engine(seeded("llama", num_hidden_layers=4)[0], **SMALL, blend=True, dtype="bfloat16")
+    blended, exact, reused = (
+        bits(run(engine, replace(BLENDED, **fields))["blended"])
+        for fields in ({"recompute": 1.0}, {"documents": ()}, {})
+    )
+    assert blended == exact != reused
+
+
+def test_documents_are_hits_in_any_order_and_that_changes_no_bit(seeded):
+    folder, (first, second) = seeded("llama", num_hidden_layers=4)[0], (PROMPT[:95], PROMPT[200:263])
+    warm, cold = (new_engine(folder, **SMALL, blend=True, dtype="bfloat16") for _ in range(2))
+    run(warm, replace(BLENDED, prompt=[1, 2, *first, 3, *second, 4], documents=((2, 97), (98, 161))))
+    request = replace(BLENDED, prompt=[9, *second, *first, 5], documents=((1, 64), (64, 159)), recompute=0.25)
+    outputs = run(warm, request)["blended"]
+    assert outputs[0].start.cached_tokens == 158 - round(158 / 4)
+    assert bits(outputs) == bits(run(cold, request)["blended"])
+    assert run(warm, replace(request, cache_salt="other"))["blended"][0].start.cached_tokens == 0
+
+
+def test_blend_uses_the_requests_adapter(seeded, tmp_path):
+    folder, base = seeded("llama", num_hidden_layers=4)
+    model, engine = adapted(base, tmp_path), new_engine(folder, **SMALL, blend=True)
+    (adapter,), model = seat(engine, store(tmp_path, folder)), copy.deepcopy(model).merge_and_unload()
+    run(engine, BLENDED)
+    outputs = run(engine, replace(BLENDED, adapter=adapter, recompute=0.2))["blended"]
+    assert_as(model, plain.blend(model, BLENDED.prompt, BLENDED.documents, 0.2), BLENDED, outputs)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_rerope_runs_past_the_trained_length_as_its_plain_version_does(seeded, device):
+    folder, model = seeded("llama", max_position_embeddings=200)
+    length = 270 if device == "triton" else 530
+    request = Request("a", PROMPT[:length], replace(SAMPLING, max_tokens=3, prompt_logprobs=0))
+    assert_as(model, plain.rerope(model, 70), request, run(on(device, folder, rerope_window=70), request)["a"])
+
+
+def test_within_its_window_rerope_gives_the_plain_bits(seeded):
+    folder = seeded("llama")[0]
+    ours, theirs = (new_engine(folder, **SMALL, dtype="bfloat16", rerope_window=window) for window in (420, None))
+    assert bits(run(ours, LONG)["long"]) == bits(run(theirs, LONG)["long"])
+
+
+@pytest.mark.parametrize("layout", ["tensor_parallel_size", long("pipeline_parallel_size")])
+def test_a_group_of_ranks_blends_and_attends_sparsely_as_one_does(seeded, policy_settings, layout):
+    folder = seeded("llama", num_hidden_layers=4)[0]
+    settings = SMALL | policy_settings("double", folder, blend=True, sparse_offload_bytes=4 << 20, sparse_refresh=3)
+    requests = [LONG, replace(BLENDED, recompute=0.2, sparse_from=250)]
+    expected = run(new_engine(folder, **settings), *requests)
+    with Ranks(folder, **settings, **{layout: 2 if "tensor" in layout else 3}) as ranks:
+        for name, outputs in ranks.run(*requests).items():
+            torch.testing.assert_close(logprobs(outputs), logprobs(expected[name]), atol=3e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "message"),
+    [
+        ("llama", {"sparse_budget": 0.5}, "--sparse-budget needs --sparse-attention"),
+        ("llama", {"sparse_attention": "double"}, "shoal calibrate --sparse-attention double"),
+        ("llama", {"sparse_attention": "double", "sparse_calibration": "/none"}, "there is no file"),
+        ("llama", {"sparse_attention": "esa", "rerope_window": 64}, "loses the distances"),
+        ("llama", {"sparse_attention": "esa", "sparse_offload_bytes": 9999}, "raise --sparse-offload-bytes"),
+        ("llama", {"sparse_attention": "esa", "sparse_offload_bytes": 1 << 30}, "raise --kv-cache-memory-bytes"),
+        ("llama", {"blend": True, "kv_cache_memory_bytes": 1 << 20}, "one full context needs"),
+        ("llama", {"blend": True, "data_parallel_size": 2}, "lanes step together"),
+        ("llama", {"rerope_window": 1024}, "below the trained length of 1024"),
+        ("llama", {"rerope_window": 64, "max_model_len": 20000}, "limit of 16384"),
+        ("deepseek_v3", {"sparse_attention": "esa"}, "keeps latents"),
+        ("mistral", {"sparse_attention": "esa"}, "no layer of this model attends to its whole past"),
+        ("gemma2", {"blend": True}, "keep no whole document"),
+        ("gemma2", {"rerope_window": 64}, "sliding windows"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_start_up(seeded, family, settings, message):
+    with pytest.raises(StartupError, match=message):
+        new_engine(seeded(family)[0], **SMALL | settings)
+
+
+def test_a_calibration_file_of_the_first_format_opens_and_others_are_refused(seeded, tmp_path):
+    spec, stored = (
+        read_card(EngineConfig(model=str(seeded("llama")[0]))).spec,
+        Path(__file__).parents[1] / "data/sway-1",
+    )
+    assert read_channels(stored, spec, 3)[2, 1].tolist() == [29, 30, 31]
+    with pytest.raises(StartupError, match="for another model"):
+        read_channels(stored, replace(spec, kv_heads=3), 3)
+    (later := tmp_path / "later").write_bytes(stored.read_bytes().replace(b'calibration":"1"', b'calibration":"2"'))
+    with pytest.raises(StartupError, match="format version 2"):
+        read_channels(later, spec, 3)
+    with pytest.raises(StartupError, match="was not written by"):
+        read_channels(stored.with_name("calibration-1"), spec, 3)
