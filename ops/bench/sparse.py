@@ -37,7 +37,7 @@ def measure(settings: dict[str, Any], prompts: list[list[int]], steps: int, kept
         trial.restore(request, kept)
     for request in requests:
         engine.add(request)
-    seconds, sparse, before = [], engine.runner.model.sparse, (0, 0)
+    seconds, sparse, before = list[float](), engine.runner.model.sparse, (0, 0)
     while engine.busy:
         if isinstance(sparse, OffloadedAttention) and len(seconds) == 1 + _SETTLING:
             before = sparse.crossings()

@@ -35,42 +35,39 @@ class Ballot {
       }
     for (int v = 0; v < number; ++v) {
       float* own = units + v * stride_;
-      if (sieve_.vote == Sieve::MASS) soften(own, scale * LOG2E);
-      if (sieve_.vote == Sieve::STANDARD) standardize(own);
-      for (int i = 0; v && i < stride_; i += LANES) store(units + i, join(load(units + i), load(own + i)));
+      if (sieve_.vote == Sieve::MASS) soften(own, scale * LOG2E, v > 0, units);
+      if (sieve_.vote == Sieve::STANDARD) standardize(own, v > 0, units);
     }
-    sieve_.merged == 1 ? pool<PAGE>(units, out) : sieve_.merged == 2 ? pool<8>(units, out) : pool<4>(units, out);
+    if (sieve_.vote == Sieve::MASS) pool(units, out, [](auto a, auto b) { return a + b; });
+    else pool(units, out, [](auto a, auto b) { return a > b ? a : b; });
     return out;
   }
 
  private:
-  static constexpr int AHEAD = 6;  // pages
+  static constexpr int AHEAD = 12;  // pages
 
-  template <class V>
-  INLINE V join(V a, V b) const { return sieve_.vote == Sieve::MASS ? a + b : a > b ? a : b; }
-
-  template <int UNITS>
-  void pool(const float* units, float* out) const {
+  void pool(const float* units, float* out, auto join) const {
     typedef float Four __attribute__((vector_size(16)));
-    for (int page = 0; page < count_; ++page, units += UNITS) {
+    for (int page = 0, each = sieve_.units(); page < count_; ++page, units += each) {
       Four own = read<Four>(units);
-      for (int i = 4; i < UNITS; i += 4) own = join(own, read<Four>(units + i));
+      for (int i = 4; i < each; i += 4) own = join(own, read<Four>(units + i));
       const float score = join(join(own[0], own[1]), join(own[2], own[3]));
       out[page] = score == score ? score : INFINITY;
     }
   }
 
   INLINE const uint8_t* summary(int page) const {
-    const uint8_t* ahead = sieve_.of(pages_[std::min(page + AHEAD, count_ - 1)], head_);
-    for (int i = 0; i < sieve_.summaries.cols; i += 64) __builtin_prefetch(ahead + i);
-    return sieve_.of(pages_[page], head_);
+    const uint8_t* ahead = first_ + pages_[std::min(page + AHEAD, count_ - 1)] * bytes_;
+    for (int i = 0; i < bytes_; i += 64) __builtin_prefetch(ahead + i);
+    return first_ + pages_[page] * bytes_;
   }
 
   template <int UNITS>
   void products(const float* voter, float* out) const {
     constexpr int RUN = 16, VECTORS = RUN / LANES;
-    alignas(64) float spread[PAGE * MAX_HEAD + 2 * RUN] = {};  // the voter's number for each code
+    alignas(64) float spread[PAGE * MAX_HEAD + RUN];  // the voter's number for each code
     const int codes = sieve_.channels * UNITS;
+    std::fill_n(spread + codes, RUN, 0.f);
     for (int i = 0; i < codes; ++i)
       spread[i] = voter[sieve_.picks == Sieve::CALIBRATED ? sieve_.calibrated.row(head_)[i / UNITS] : i / UNITS];
     for (int page = 0; page < count_; ++page, out += UNITS) {
@@ -90,27 +87,28 @@ class Ballot {
     }
   }
 
-  // Each page has channels of its own. A lane is a unit.
+  // Each page has channels of its own. A lane is one voter's product with one unit.
   template <int VOTERS>
   void gathered(const float* voters, float* out) const {
-    constexpr int UNITS = 8, TOGETHER = std::max(1, LANES / UNITS), VECTORS = std::max(1, UNITS / LANES);
+    constexpr int UNITS = 8, VECTORS = ceil_div(VOTERS * UNITS, LANES), PARTS = ceil_div(UNITS, LANES);
+    alignas(64) float spread[MAX_HEAD][VECTORS * LANES];
+    for (int c = 0; c < sieve_.size; ++c)
+      for (int v = 0; v < VECTORS * LANES / UNITS; ++v)
+        std::fill_n(spread[c] + v * UNITS, UNITS, voters[std::min(v, VOTERS - 1) * sieve_.size + c]);
+    const int channels = sieve_.channels, start = sieve_.codes_start();
     for (int page = 0; page < count_; ++page, out += UNITS) {
-      const uint8_t *own = summary(page), *codes = own + sieve_.codes_start();
-      Floats sums[VOTERS][VECTORS] = {};
-      for (int c = 0; c < sieve_.channels; c += TOGETHER) {
-        const float *first = voters + own[HEADER + c], *last = voters + own[HEADER + c + TOGETHER - 1];
-        UNROLL for (int w = 0; w < VECTORS; ++w) {
-          const Floats units = load_int8(codes + c * UNITS + w * LANES);
-          UNROLL for (int v = 0; v < VOTERS; ++v) {
-            const Floats number = splat(first[v * sieve_.size]);
-            sums[v][w] = fma(units, TOGETHER == 1 ? number : lane_numbers() < UNITS ? number : splat(last[v * sieve_.size]), sums[v][w]);
-          }
+      const uint8_t* own = summary(page);
+      Floats sums[VECTORS] = {};
+      for (int c = 0; c < channels; ++c) {
+        const uint64_t codes = read<uint64_t>(own + start + c * UNITS), twice[] = {codes, codes};
+        UNROLL for (int v = 0; v < VECTORS; ++v) {
+          const Floats units = load_int8(reinterpret_cast<const uint8_t*>(twice) + v % PARTS * LANES);
+          sums[v] = fma(units, load(spread[own[HEADER + c]] + v * LANES), sums[v]);
         }
       }
-      UNROLL for (int v = 0; v < VOTERS; ++v) UNROLL for (int w = 0; w < VECTORS; ++w) {
-        const Floats sum = (TOGETHER == 1 ? sums[v][w] : sums[v][w] + swapped(sums[v][w], UNITS % LANES)) * read<float>(own);
-        std::memcpy(out + v * stride_ + w * LANES, &sum, std::min(UNITS, LANES) * sizeof(float));
-      }
+      alignas(64) float scores[VECTORS * LANES];
+      UNROLL for (int v = 0; v < VECTORS; ++v) store(scores + v * LANES, sums[v] * read<float>(own));
+      UNROLL for (int v = 0; v < VOTERS; ++v) std::memcpy(out + v * stride_, scores + v * UNITS, UNITS * sizeof(float));
     }
   }
 
@@ -132,36 +130,47 @@ class Ballot {
 
   void pad(float* scores, float with) const { std::fill(scores + count_ * sieve_.units(), scores + stride_, with); }
 
-  void soften(float* scores, float gain) const {
+  // This and the next write to `total`, or `join` what is there.
+  void soften(float* scores, float gain, bool join, float* total) const {
+    const int end = stride_;
     pad(scores, -INFINITY);
     Floats tops = splat(-INFINITY), sums{};
-    for (int i = 0; i < stride_; i += LANES) tops = larger(tops, load(scores + i));
+    for (int i = 0; i < end; i += LANES) tops = larger(tops, load(scores + i));
     const float top = lane_max(tops);
-    for (int i = 0; i < stride_; i += LANES) store(scores + i, exp2((load(scores + i) - top) * gain)), sums += load(scores + i);
+    for (int i = 0; i < end; i += LANES) {
+      const Floats weights = exp2((load(scores + i) - top) * gain);
+      store(scores + i, weights), sums += weights;
+    }
     const float inverse = 1 / lane_sum(sums);
-    for (int i = 0; i < stride_; i += LANES) store(scores + i, load(scores + i) * inverse);
+    for (int i = 0; i < end; i += LANES) store(total + i, load(scores + i) * inverse + (join ? load(total + i) : Floats{}));
   }
 
-  void standardize(float* scores) const {
-    const int units = count_ * sieve_.units();
+  void standardize(float* scores, bool join, float* total) const {
+    const int units = count_ * sieve_.units(), end = stride_;
     Floats sums{}, squares{};
     pad(scores, 0);
-    for (int i = 0; i < stride_; i += LANES) sums += load(scores + i);
+    for (int i = 0; i < end; i += LANES) sums += load(scores + i);
     const float mean = lane_sum(sums) / units;
     pad(scores, mean);
-    for (int i = 0; i < stride_; i += LANES) squares = fma(load(scores + i) - mean, load(scores + i) - mean, squares);
+    for (int i = 0; i < end; i += LANES) squares = fma(load(scores + i) - mean, load(scores + i) - mean, squares);
     const float inverse = 1 / std::max(std::sqrt(lane_sum(squares) / units), 1e-15f);
-    for (int i = 0; i < stride_; i += LANES) store(scores + i, (load(scores + i) - mean) * inverse);
+    for (int i = 0; i < end; i += LANES) {
+      const Floats own = (load(scores + i) - mean) * inverse;
+      store(total + i, join ? larger(load(total + i), own) : own);
+    }
   }
 
   const Sieve& sieve_;
   const int head_;
   const int32_t* pages_;
   const int count_, stride_;
+  const uint8_t* const first_ = sieve_.of(0, head_);
+  const int64_t bytes_ = sieve_.summaries.stride;
 };
 
-// Visits the `wanted` best in their order, the earlier among equals. It halves a range of scores, with no branch on one.
-inline void each_best(float* scores, int count, int wanted, auto visit) {
+// Copies the `wanted` best pages in their order, the earlier among equals, and may write one more. It halves a range of
+// scores, and never branches on one.
+inline void copy_best(float* scores, const int32_t* pages, int count, int wanted, int32_t* out) {
   int32_t* ranks = reinterpret_cast<int32_t*>(scores);
   for (int i = 0; i < count; ++i) ranks[i] = ranks[i] < 0 ? -(ranks[i] & INT32_MAX) : ranks[i];
   auto reaching = [&](int32_t bar) {
@@ -173,8 +182,10 @@ inline void each_best(float* scores, int count, int wanted, auto visit) {
   for (int64_t step = int64_t(1) << 31; step; step /= 2)
     if (reaching(bar + step) >= wanted) bar += step;
   int equals = wanted - reaching(bar + 1);
-  for (int i = 0; i < count; ++i)
-    if (ranks[i] > bar || (ranks[i] == bar && equals-- > 0)) visit(i);
+  for (int i = 0; i < count; ++i) {
+    equals -= ranks[i] == bar;
+    *out = pages[i], out += (ranks[i] > bar) | ((ranks[i] == bar) & (equals >= 0));
+  }
 }
 
 template <class T>
@@ -219,9 +230,9 @@ struct ChoosePages : Op {
     constexpr int KEPT = FIRST_PAGES + LATEST_PAGES;
     alignas(64) float voters[Attention<T>::MAX_QUERIES * MAX_HEAD];
     float* scores = Ballot(sieve, head, table + FIRST_PAGES, count - KEPT).count(voters, gather(row, head, voters), scale);
-    out = std::copy_n(table, FIRST_PAGES, out);
-    each_best(scores, count - KEPT, length - KEPT, [&](int i) { *out++ = table[FIRST_PAGES + i]; });
-    std::copy_n(table + count - LATEST_PAGES, LATEST_PAGES, out);
+    std::copy_n(table, FIRST_PAGES, out);
+    copy_best(scores, table + FIRST_PAGES, count - KEPT, length - KEPT, out + FIRST_PAGES);
+    std::copy_n(table + count - LATEST_PAGES, LATEST_PAGES, out + length - LATEST_PAGES);
   }
 
   // Gives their number.
