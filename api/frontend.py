@@ -4,7 +4,7 @@ import itertools
 import json
 import secrets
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -38,8 +38,11 @@ MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
 
 class Frontend:
-    def __init__(self, settings: ModelSettings, card: ModelCard) -> None:
-        self.name, self.card = settings.name, card
+    def __init__(
+        self, settings: ModelSettings, card: ModelCard, current: Callable[[], ModelSettings] | None = None
+    ) -> None:
+        """`current` gives the settings as they are now, where they can change."""
+        self.name, self.card, self._current = settings.name, card, current or (lambda: settings)
         self.words = Vocabulary(card)
         self._images = Images(settings, card, self.words) if card.spec.vision else None
         template = load_template(card, settings.chat_template, self._images.token if self._images else "")
@@ -165,7 +168,7 @@ class Frontend:
             prompt.scored_from = min(sampling.scored_from, len(prompt.tokens))
             pooling = Pooling(prompt.second) if pooled else None
             plain = replace(shared, prompt=prompt.tokens, adapter=adapter, pooling=pooling, images=prompt.images)
-            plain = replace(plain, sparse_from=self.card.methods.sparse_from(len(prompt.tokens)))
+            plain = replace(plain, sparse_from=self._current().sparse_from(len(prompt.tokens)))
             if body.blend_documents:
                 plain = self._blended(plain, body, scored)
             try:

@@ -121,6 +121,15 @@ class EngineConfig:
         """Whether the context may be longer than the model's RoPE allows."""
         return bool(self.rerope_window)
 
+    @property
+    def dense_tokens(self) -> int:
+        """`sparse_min_tokens`, in whole pages."""
+        return self.sparse_min_tokens + -self.sparse_min_tokens % 16
+
+    def sparse_from(self, prompt: int) -> int:
+        """As in `Request`, for a prompt of that length."""
+        return 0 if self.sparse_attention == "none" else max(prompt, self.dense_tokens)
+
     def device_flags(self) -> dict[str, str]:
         """The flags that were given and that only one device has, each with that device."""
         owners = {"attention_backend": "cuda", "gpu_memory_utilization": "cuda", "cpu_isa": "cpu", "cpu_threads": "cpu"}

@@ -181,10 +181,8 @@ class Trial:
 
     def _requests(self, lengths: list[int], sampling: SamplingParams) -> list[Request]:
         ids = range(self.engine.card.vocab_size)
-        return [
-            Request(str(i), random.choices(ids, k=n), replace(sampling, seed=i), adapter=self.adapter)
-            for i, n in enumerate(lengths)
-        ]
+        requests = (Request(str(i), random.choices(ids, k=n), replace(sampling, seed=i)) for i, n in enumerate(lengths))
+        return [replace(own, adapter=self.adapter, sparse_from=len(own.prompt)) for own in requests]
 
     def _finish(self, requests: list[Request]) -> dict[str, list[Output]]:
         for request in requests:
@@ -285,6 +283,8 @@ def main() -> int:
         "mixture, all offloaded": {"attention_backend": "triton", "cpu_offload_gb": 64},
         "mixture, int8": {"quantization": "int8", "kv_cache_dtype": "int8"},
         "mixture, drafting for itself": {"deterministic": True, "speculative": "itself", "speculative_length": "fixed"},
+        "mixture, sparse and offloaded": {"deterministic": True, "sparse_attention": "gsa", "sparse_budget": 0.95}
+        | {"sparse_min_tokens": 256, "sparse_offload_bytes": 1 << 30, "kv_cache_memory_bytes": 512 << 20},
     }
     began, bandwidth = time.perf_counter(), memory_bandwidth()
     failed = [*_failures(shape, variants, bandwidth, began), *_failures(MIXTURE, mixtures, bandwidth, began)]

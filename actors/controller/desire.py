@@ -13,11 +13,15 @@ from shoal.configs.settings import MODEL_FIELDS, ModelSettings, model_settings
 
 # The gateways have read these, and requests in flight rely on them.
 FIXED: tuple[str, ...] = ("model", "revision", "served_model_name", "chat_template", "max_model_len", "convert")
-FIXED += ("tool_call_parser", "reasoning_parser", "logits_processors")
+FIXED += ("tool_call_parser", "reasoning_parser", "logits_processors", "blend")
 FIXED += ("allow_image_host", "max_image_bytes", "max_image_pixels", "max_image_tokens")
 # A change to one of these takes new replicas.
 ROLLED = (*(field.name for field in dataclasses.fields(EngineConfig)), "rank_timeout", "prefill_tensor_parallel_size")
-_NAMING_FILES = {"calibration": (), "speculative": ("ngram", "mtp")}  # each with the values that name none
+_NAMING_FILES = {
+    "calibration": (),
+    "sparse_calibration": (),
+    "speculative": ("ngram", "mtp"),
+}  # each with the values that name none
 # What start-up settles, where the settings leave it open.
 _SETTLED = ("device", "max_model_len", "kv_cache_memory_bytes")
 _SIZES = {False: "replicas", True: "prefill_replicas"}  # the setting of each pool

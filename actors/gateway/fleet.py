@@ -6,6 +6,7 @@ import itertools
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +76,7 @@ class Fleet:
         self._followers: list[Awaitable[None]] = []
         for model, card in models.items():
             dispatcher = Dispatcher(model, FleetMeter(self.metrics, model.name), self._suspects.append)
-            frontend = Frontend(model, card)
+            frontend = Frontend(model, card, partial(getattr, dispatcher, "settings"))
             self.models[model.name] = Model(
                 frontend, dispatcher, Replicas(dispatcher), Gatekeeper(dispatcher), Directory(dispatcher), Vetter(card)
             )

@@ -17,7 +17,6 @@ from shoal.models.spec import DecoderSpec
 REVISION = 1  # raise it with any change that moves a bit under these methods alone
 RECTIFIED_STRETCH = 16  # the longest context under ReRoPE, in trained lengths
 
-_GRAIN = 16  # tokens
 _SPARSE = ("sparse_min_tokens", "sparse_budget", "sparse_refresh", "sparse_calibration", "sparse_offload_bytes")
 
 
@@ -60,10 +59,6 @@ class Methods:
     def contexts_held(self) -> int:
         """By the longest request. A blended one holds its documents' own pages too, for a time."""
         return 1 + self.blend
-
-    def sparse_from(self, prompt: int) -> int:
-        """As in `Request`, for a prompt of that length."""
-        return max(prompt, self.sparsity.least) if self.sparsity else 0
 
 
 def read_methods(config: EngineConfig, spec: DecoderSpec) -> Methods:
@@ -115,5 +110,4 @@ def _sparsity(config: EngineConfig, spec: DecoderSpec) -> Sparsity:
         )
     path = config.sparse_calibration
     channels = read_channels(Path(path).expanduser(), spec, sieve.channels) if path else None
-    least = config.sparse_min_tokens + -config.sparse_min_tokens % _GRAIN
-    return Sparsity(sieve, budget, least, channels, config.sparse_offload_bytes or 0)
+    return Sparsity(sieve, budget, config.dense_tokens, channels, config.sparse_offload_bytes or 0)

@@ -25,9 +25,9 @@ _SETTLING = 8  # steps that are not timed: the first makes the summaries, and fi
 
 def measure(settings: dict[str, Any], prompts: list[list[int]], steps: int, kept: Pages) -> dict[str, float]:
     gc.collect()
-    trial = Trial(model_settings(settings))
+    trial = Trial(checked := model_settings(settings))
     engine, sampling = trial.engine, SamplingParams(max_tokens=1 + _SETTLING + steps, temperature=0.7)
-    sparse_from = engine.card.methods.sparse_from(len(prompts[0]))
+    sparse_from = checked.sparse_from(len(prompts[0]))
     requests = [Request(str(i), own, sampling, choice=i, sparse_from=sparse_from) for i, own in enumerate(prompts)]
     missing = not kept
     for request in requests:

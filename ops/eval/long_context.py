@@ -165,7 +165,7 @@ def _run(methods: dict[str, ModelSettings], lot: list[Sample], recompute: float)
 
 def _row(task: str, length: int, method: str, outcomes: list[Outcome]) -> Row:
     """A first token is timed where its whole prompt had to be dealt with."""
-    seconds, cold = sum(own.decode_seconds for own in outcomes), [own.first_seconds for own in outcomes if own.cold]
+    gaps, cold = [gap for own in outcomes for gap in own.gaps], [own.first_seconds for own in outcomes if own.cold]
     return Row(
         task,
         length,
@@ -174,7 +174,7 @@ def _row(task: str, length: int, method: str, outcomes: list[Outcome]) -> Row:
         score=statistics.fmean(own.score for own in outcomes),
         keys=max(own.keys for own in outcomes),
         first_seconds=statistics.median(cold) if cold and method not in POLICIES else None,
-        tokens_per_second=sum(own.decoded for own in outcomes) / seconds if seconds else None,
+        tokens_per_second=1 / statistics.median(gaps) if gaps else None,
     )
 
 

@@ -18,6 +18,7 @@ class Sample:
     scorer: Scorer
     max_tokens: int
     documents: tuple[str, ...] = ()  # within the prompt
+    opening: str = ""  # that the reply is made to begin with
 
     def score(self, reply: str) -> float:
         return max(self.scorer(reply, answer) for answer in self.answers)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from shoal.configs.engine import StartupError
 from shoal.ops.eval.samples import Sample, contains
 
-ANSWER_TOKENS = 32
+ANSWER_TOKENS = 16
 SHORTEST = 512
 
 _RESERVE = 96  # tokens, for the template and the question
@@ -64,7 +64,9 @@ def _fact(place: str, code: str) -> str:
 
 
 def _asking(text: str, place: str, code: str, documents: tuple[str, ...] = ()) -> Sample:
-    return Sample(f"{text}\n\nWhat is the pass code for the {place}?", (code,), contains, ANSWER_TOKENS, documents)
+    """The reply is begun, or a small model's score would turn on whether its first word is a refusal."""
+    question, opening = f"What is the pass code for the {place}?", f"The pass code for the {place} is"
+    return Sample(f"{text}\n\n{question}", (code,), contains, ANSWER_TOKENS, documents, opening)
 
 
 def needle(rng: random.Random, filler: Filler, length: int, count: int) -> Iterator[Sample]:

@@ -21,8 +21,7 @@ class Outcome(NamedTuple):
     score: float
     cold: bool  # it found next to nothing cached, but for documents
     first_seconds: float
-    decoded: int  # tokens after the first
-    decode_seconds: float
+    gaps: list[float]  # seconds between its tokens
     keys: float  # the largest share of its keys that one of its rows attended to
 
 
@@ -35,9 +34,15 @@ class Trial:
         fields |= {"max_tokens": sample.max_tokens, "temperature": 0, "repetition_penalty": 1}
         try:
             if self._frontend.chats:
-                job = self._frontend.chat(fields | {"messages": [{"role": "user", "content": sample.prompt}]})
+                messages = [{"role": "user", "content": sample.prompt}]
+                if sample.opening:
+                    messages.append({"role": "assistant", "content": sample.opening})
+                    fields |= {"continue_final_message": True, "add_generation_prompt": False}
+                job = self._frontend.chat(fields | {"messages": messages})
             else:
-                job = self._frontend.completion(fields | {"prompt": f"{sample.prompt}\nAnswer:"})
+                job = self._frontend.completion(
+                    fields | {"prompt": f"{sample.prompt}\nAnswer: {sample.opening}".rstrip()}
+                )
         except ApiError as error:
             raise StartupError(str(error)) from None
         return next(iter(job.choices.values())).request
@@ -49,8 +54,8 @@ class Trial:
         )
         assert outputs[0].start
         cold = bool(request.documents) or outputs[0].start.cached_tokens < len(request.prompt) // 20
-        timing = (times[0], len(times) - 1, times[-1] - times[0])
-        return Outcome(sample.score(reply), cold, *timing, self._share(request, len(times)))
+        gaps = [after - before for before, after in itertools.pairwise(times)]
+        return Outcome(sample.score(reply), cold, times[0], gaps, self._share(request, len(times)))
 
     def answer_blended(self, sample: Sample, recompute: float) -> Outcome:
         """Its documents are cached by an earlier request, which shares nothing else with it."""

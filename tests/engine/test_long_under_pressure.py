@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from shoal.configs.engine import EngineConfig
 from shoal.engine.request import Request, SamplingParams
 from tests.engine.test_under_pressure import Informed, spoil_rows
 from tests.support.engines import PaddedCpu, bits, new_engine, run, smallest_engine
@@ -27,15 +28,15 @@ METHODS = {
 LOOPS = ["plain", "overlapped and padded", "guessing", "guessing, overlapped and padded"]
 
 
-def random_request(rng, name, documents, methods):
+def random_request(rng, name, documents, config):
     prompt, spans = [1] * rng.choice([1, 16, 21]), []
     for document in rng.sample(documents, rng.randint(1, 3)):
         spans.append((len(prompt), len(prompt) + len(document)))
         prompt += document + [2] * rng.choice([0, 3])
     prompt += [3] * rng.choice([1, 1 + -(len(prompt) + 1) % 16])
     sampling = SamplingParams(max_tokens=rng.choice([1, 20, 60]), temperature=rng.choice([0, 1]), logprobs=1)
-    request = Request(name, prompt, sampling, priority=rng.randint(-1, 1), sparse_from=methods.sparse_from(len(prompt)))
-    blends = methods.blend and rng.random() < 0.7
+    request = Request(name, prompt, sampling, priority=rng.randint(-1, 1), sparse_from=config.sparse_from(len(prompt)))
+    blends = config.blend and rng.random() < 0.7
     return replace(request, documents=tuple(spans), recompute=rng.choice([0, 0.3])) if blends else request
 
 
@@ -63,7 +64,7 @@ def test_outputs_equal_a_quiet_run_and_nothing_leaks(seeded, method, loop, seed=
     )
     spoil_rows(engine, rng)
     documents = [rng.choices(range(256), k=length) for length in (9, 47, 70, 80)]
-    requests = [random_request(rng, str(i), documents, quiet.card.methods) for i in range(24)]
+    requests = [random_request(rng, str(i), documents, EngineConfig(model="", **settings)) for i in range(24)]
     requests += [replace(own, id=f"twin of {own.id}") for own in requests[:6]]
     quietly = {own.id: run(quiet, replace(own, cache_salt=own.id))[own.id] for own in requests}
     if "guessing" in loop:

@@ -1,0 +1,109 @@
+"""Sparse and blended requests between replicas and stores, and over HTTP."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+import shoal
+from shoal.engine.request import SamplingParams
+from tests.support.checkpoints import PROSE
+from tests.support.engines import bits, new_engine, run
+from tests.support.lanes import Site, begin, end, request, scene
+from tests.support.server import serving, wait_for
+
+TEXT = random.Random(0).choices(range(256), k=400)
+METHODS = {"sparse_attention": "kvstar", "sparse_min_tokens": 128, "blend": True}
+OFFLOADED = METHODS | {"sparse_offload_bytes": 8 << 20}
+
+pytestmark = pytest.mark.usefixtures("patience")
+
+
+@pytest.fixture(scope="module")
+def alone(tiny_folder):
+    engine = new_engine(tiny_folder, **METHODS, kv_cache_memory_bytes=8 << 20)
+    return lambda asked: bits(run(engine, asked)[asked.id])
+
+
+def blended(first, second, tokens=8, **others):
+    prompt, middle = [7, *first, *second, 8], 1 + len(first)
+    spans = ((1, middle), (middle, len(prompt) - 1))
+    return request(prompt, tokens, documents=spans, recompute=0.25, sparse_from=len(prompt), **others)
+
+
+@pytest.mark.parametrize("how", ["leaves", "dies"])
+@scene
+async def test_no_bit_changes_when_their_replica(tiny_folder, alone, how):
+    async with Site(tiny_folder, **OFFLOADED) as site:
+        first = await site.add("first")
+        asked = [request(TEXT, 300, sparse_from=400), blended(TEXT[:150], TEXT[200:], 300)]
+        streams = await begin(site, asked)
+        second = await site.add("second")
+        await site.retire("first") if how == "leaves" else first.stop()
+        site.pace, done = 0, sum(len(stream.inbox) for stream in streams)
+        assert await end(site, streams) == list(map(alone, asked))
+        assert (second.engine.stats.work.rows < 600 - done + 200) == (how == "leaves")
+
+
+@scene
+async def test_documents_come_from_a_store_in_another_order(tiny_folder, alone, tmp_path):
+    async with Site(tiny_folder, **METHODS, kv_store=f"file://{tmp_path}?timeout=20") as site:
+        await site.add("before")
+        await site.ask(blended(TEXT[:159], TEXT[200:359]))
+        await site.retire("before")
+        await site.add("after")
+        assert await site.ask(asked := blended(TEXT[200:359], TEXT[:159])) == (alone(asked), 318 - round(318 / 4))
+        await site.idle()
+
+
+def test_a_prompt_that_is_half_blended_when_the_weights_change_begins_again(tiny_folder, alone):
+    engine = new_engine(tiny_folder, **METHODS, kv_cache_memory_bytes=8 << 20, max_num_batched_tokens=50)
+    engine.add(asked := blended(TEXT[:150], TEXT[200:]))
+    while not engine._blender.busy:
+        engine.step()
+    engine.step(), engine.renew(keep=True)
+    assert bits(run(engine)[asked.id]) == alone(asked)
+    with pytest.raises(ValueError, match="neither images nor logprobs"):
+        engine.add(replace(asked, sampling=SamplingParams(prompt_logprobs=0)))
+
+
+def test_a_request_names_its_documents_by_their_text(real_folder):
+    llm, (first, second) = shoal.LLM(real_folder, blend=True), (PROSE[:1200], PROSE[2000:3000])
+
+    def ask(template, *documents, **fields):
+        messages = [{"role": "user", "content": template.format(*documents)}]
+        job = llm._frontend.chat({"messages": messages, "blend_documents": list(documents), "max_tokens": 1} | fields)
+        (choice,) = job.choices.values()
+        return run(llm._engine, choice.request)[choice.request.id][0].start.cached_tokens / len(choice.request.prompt)
+
+    assert ask("A: {}\n\nB: {}\n\nWhy?", first, second) == 0
+    assert 0.6 < ask('"{}"--{}s. How?', second, first) < 0.8
+    for template, documents, fields, cause in (
+        ("{1} {0}", (first, second), {}, "document 2 is not in the prompt"),
+        ("nothing", ("\ud800 x",), {}, "document 1 is not in the prompt"),
+        ("{}", (first,), {"prompt_logprobs": 0}, "has no logprobs"),
+        ("{}", (first,), {"blend_recompute": 2}, "blend_recompute"),
+    ):
+        with pytest.raises(ValueError, match=cause):
+            ask(template, *documents, **fields)
+    assert ask("{} and {}", "", "a") < 1
+
+
+@pytest.mark.long
+def test_a_server_blends_and_turns_sparse_under_a_rolling_change(tiny_folder):
+    body = {"prompt": PROSE[:500], "seed": 1, "max_tokens": 20, "logprobs": 0, "blend_documents": [PROSE[50:300]]}
+
+    def in_process(**settings):
+        options = {key: value for key, value in body.items() if key != "prompt"}
+        return shoal.LLM(tiny_folder, blend=True, **settings).generate(body["prompt"], **options)[0].logprobs
+
+    def served():
+        return server.call("/v1/completions", body).json["choices"][0]["logprobs"]["token_logprobs"]
+
+    sparse = {"sparse_attention": "hash", "sparse_min_tokens": 128}
+    with serving(tiny_folder, "--blend") as server:
+        assert served() == in_process() != (expected := in_process(**sparse))
+        assert server.call("/admin/configure", {"settings": sparse}).status == 200
+        wait_for(lambda: served() == expected)
+        for settings, cause in (({"blend": False}, "blend"), ({"sparse_calibration": "/etc/passwd"}, "names files")):
+            assert cause in server.call("/admin/configure", {"settings": settings}).error
