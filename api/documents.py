@@ -18,7 +18,7 @@ def find_documents(words: Vocabulary, prompt: list[int], documents: list[str]) -
     for number, document in enumerate(documents, 1):
         own = document.encode(errors="replace").strip()
         if text.find(own, stop) < 0:  # the tokenizer may have normalised it
-            own = b"".join(map(words.bytes_of, words.encode(document, add_special_tokens=False).ids)).strip()
+            own = b"".join(map(words.bytes_of, words.encode(own.decode(), add_special_tokens=False).ids)).strip()
         if (start := text.find(own, stop)) < 0:
             raise ApiError(
                 f"document {number} is not in the prompt; each must stand there word for word, after the one before",

@@ -102,7 +102,8 @@ def test_a_server_blends_and_turns_sparse_under_a_rolling_change(tiny_folder):
 
     sparse = {"sparse_attention": "hash", "sparse_min_tokens": 128}
     with serving(tiny_folder, "--blend") as server:
-        assert served() == in_process() != (expected := in_process(**sparse))
+        expected = in_process(**sparse)
+        assert served() == in_process() != expected
         assert server.call("/admin/configure", {"settings": sparse}).status == 200
         wait_for(lambda: served() == expected)
         for settings, cause in (({"blend": False}, "blend"), ({"sparse_calibration": "/etc/passwd"}, "names files")):
