@@ -25,7 +25,7 @@ def find_documents(words: Vocabulary, prompt: list[int], documents: list[str]) -
                 param="blend_documents",
             )
         stop, (head, tail) = start + len(own), (_EDGE.match(end) for end in (own, own[::-1]))
-        first = bisect.bisect_left(starts, start + (head.end() if head else 1))
+        first = max(1, bisect.bisect_left(starts, start + (head.end() if head else 1)))
         last = min(bisect.bisect_right(starts, stop - (tail.end() if tail else 1)) - 1, len(prompt) - 1)
         spans += [(first, last)] * (first < last)
     return tuple(spans)

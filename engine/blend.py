@@ -18,6 +18,12 @@ from shoal.engine.sequence import Claim, Sequence
 from shoal.kernels.batch import Sources
 
 
+def blended(request: Request, page_size: int) -> range:
+    """The positions that may be reused. They end with a page, so one who has its pages need not blend again."""
+    spans = request.documents
+    return range(spans[0][0], spans[-1][1] // page_size * page_size) if spans else range(0)
+
+
 class Part(Sequence):
     """A document's whole pages, behind a token that takes the attention which a sequence's first one gets."""
 
@@ -40,10 +46,13 @@ class Part(Sequence):
 class Blend:
     """A sequence's, from when it gets its room until it has passed its documents."""
 
-    def __init__(self, seq: Sequence, lead: int, page_size: int) -> None:
+    def __init__(self, seq: Sequence, key: bytes, lead: int, page_size: int) -> None:
+        """Those with the same `key` have the same pages."""
         spans = [range(*span) for span in seq.request.documents]
-        self.start, self.stop = spans[0].start, spans[-1].stop
-        self.parts = [part for span in spans if (part := Part(seq, span, lead, page_size)).covers]
+        self.key, self.start, self.stop = key, spans[0].start, blended(seq.request, page_size).stop
+        self.parts = [
+            part for span in spans if span.start < self.stop and (part := Part(seq, span, lead, page_size)).covers
+        ]
         self.probed: int | None = None  # the position up to which it has been, once that has begun
         self._share, self._page_size = seq.request.recompute, page_size
         self._moved = np.full(self.stop, -1, np.float32)  # how far each document row's key has

@@ -14,7 +14,7 @@ class Blender:
 
     @property
     def busy(self) -> bool:
-        return any(seq.blend and seq.blend.due for seq in self._cache.blending.values())
+        return any(seq.blend and seq.blend.due for seq in self._cache.blending)
 
     def schedule(self) -> Step | None:
         first, second = (self._scheduler.schedule, self._probe)[:: 1 if self._had_turn else -1]
@@ -23,7 +23,7 @@ class Blender:
         return step
 
     def _probe(self) -> Step | None:
-        due = (seq for seq in self._cache.blending.values() if seq.blend and seq.blend.due)
+        due = (seq for seq in self._cache.blending if seq.blend and seq.blend.due)
         if not (seq := min(due, key=lambda seq: seq.rank, default=None)):
             return None
         blend, size = seq.blend, self._cache.page_size

@@ -13,11 +13,12 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.engine.annex import Annex, Places
-from shoal.engine.blend import Blend
+from shoal.engine.blend import Blend, blended
 from shoal.engine.index import Journal, PageIndex
 from shoal.engine.notes import Notes
 from shoal.engine.request import Request
 from shoal.engine.sequence import Sequence
+from shoal.models.long.methods import REVISION
 
 
 class Estate(NamedTuple):
@@ -57,7 +58,7 @@ def _page_key(parent: bytes, tokens: "array[int]", start: int, page_size: int, r
 def _blend_key(request: Request) -> bytes:
     """The rows that run are chosen among all the documents, so the first one's KV depends on the last one's tokens."""
     tokens = array("i", request.prompt[: request.documents[-1][1]])
-    return chain(tokens.tobytes(), repr((request.documents, request.recompute)).encode())
+    return chain(tokens.tobytes(), repr((REVISION, request.documents, request.recompute)).encode())
 
 
 def _root(model_hash: bytes, request: Request) -> bytes:
@@ -79,7 +80,7 @@ class PageCache(PageIndex):
         """`lead` is the token that a document stands behind when it is cached by itself."""
         super().__init__(size, journal)
         self._notes, self._lead = notes or Notes(0, page_size, False), lead
-        self.blending: dict[bytes, Sequence] = {}  # for each prompt, the one sequence that blends it for all
+        self.blending: set[Sequence] = set()  # that have their room
         self.page_size, self.annex, self._model_hash = page_size, annex, model_hash
         self.pools: list[PageIndex] = [self, annex] if annex else [self]
 
@@ -129,8 +130,10 @@ class PageCache(PageIndex):
             own.pages.extend(self._allocate() for _ in range(self._missing(own)))
 
     def awaits(self, seq: Sequence) -> bool:
+        """For one that has its room. Of those with the same documents in the same prompt, the first blends for all."""
         if seq.blend:
-            return self.blending.setdefault(self.key(seq, seq.blend.start // self.page_size), seq) is not seq
+            self.blending.add(seq)
+            return any(own.rank < seq.rank and own.blend and own.blend.key == seq.blend.key for own in self.blending)
         return bool(self.annex and self.annex.awaits(seq))
 
     def advance(self, seq: Sequence, stop: int) -> Places | None:
@@ -232,9 +235,11 @@ class PageCache(PageIndex):
         return True
 
     def _tend_blend(self, seq: Sequence) -> None:
-        if seq.computed >= seq.request.documents[-1][1]:
+        if not (own := blended(seq.request, self.page_size)) or seq.computed >= own.stop:
             return self._end_blend(seq)
-        seq.blend = seq.blend or Blend(seq, self._lead, self.page_size)
+        if not seq.blend:
+            key = chain(_root(self._model_hash, seq.request), _blend_key(seq.request))
+            seq.blend = Blend(seq, key, self._lead, self.page_size)
         for part in seq.parts:
             self.share(part)
         if seq.blend.chosen:
@@ -244,7 +249,8 @@ class PageCache(PageIndex):
     def _end_blend(self, seq: Sequence) -> None:
         if seq.blend:
             self._release_parts(seq)
-            self.blending, seq.blend = {key: own for key, own in self.blending.items() if own is not seq}, None
+            self.blending.discard(seq)
+            seq.blend = None
 
     def _release_parts(self, seq: Sequence) -> None:
         while seq.blend and seq.blend.parts:

@@ -161,9 +161,9 @@ def check_request(request: Request, vocab_size: int, context: int) -> None:
             f"shorten it to {most} or fewer"
         )
     check_tokens(request.prompt + request.output, vocab_size, "the prompt")
-    ends = [0, *(end for span in request.documents for end in span), len(request.prompt) - 1]
-    if ends != sorted(ends):
-        raise ValueError("documents must be in order, apart, and before the prompt's last token")
+    ends = [0, *(end for span in request.documents for end in span), len(request.prompt)]
+    if ends != sorted(set(ends)):
+        raise ValueError("documents must be in order, each with some other token before and after it")
     if request.documents and (request.images or request.sampling.prompt_logprobs is not None):
         raise ValueError("a prompt with blended documents can have neither images nor logprobs: most rows do not run")
     check_tokens(list(request.sampling.logit_bias), vocab_size, "logit_bias")

@@ -26,7 +26,7 @@ from shoal.engine.sizing import Appetite
 from shoal.engine.speculation.learned import LearnedDrafter
 from shoal.engine.step import Chunk, Result, Step, build_step
 from shoal.kernels.backend import Backend, Replay, Room
-from shoal.kernels.batch import Batch, Capacity, padded
+from shoal.kernels.batch import Batch, Capacity, Sources, padded
 from shoal.kernels.devices import open_device
 from shoal.kernels.replay import BucketedReplay, run_eagerly
 from shoal.models.adapter_file import adapter_budget, check_size
@@ -248,7 +248,8 @@ class Runner:
     def _rehearse(self) -> object:
         """Runs the largest step, a scored prompt and a long decode on a pool of one page, so that every
         kernel is compiled. All ranks do the same. Returns what holds their memory."""
-        forwards = self._over(self._new_pools(1, 1))
+        self.pools = self._new_pools(1, 1)
+        forwards = self._over(self.pools)
         capacity, context = self.capacity, self.card.context
 
         def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
@@ -277,6 +278,10 @@ class Runner:
         for chunks in steps:
             for forward in forwards if self.ops.captures_adapters else forwards[:1]:
                 run(forward, chunks)
+        if self.card.methods.blend:
+            first = array("i", [0]) * longest
+            batch = build_step([chunk(longest, longest)], self.ops.page_size).batch
+            self._run(forwards[0], Order(batch, sources=Sources(first, first)))
         self.least_step_seconds = min(run(forwards[0], [chunk(1, 2)]) for _ in range(2))
         if self.drafter:
             for lengths in ([max(2, longest)], [2], [2] * count):

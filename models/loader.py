@@ -70,7 +70,7 @@ def load_model(
 
 
 def apply_methods(model: Model, methods: Methods, capacity: Capacity) -> None:
-    if not methods.extras:
+    if not methods.name:
         return
     assert isinstance(model, Decoder)
     model.particulars, rig, whole = (model.particulars, methods.name), model.ends.rig, model.whole_attention()

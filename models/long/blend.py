@@ -46,6 +46,8 @@ def probe(model: Model, caches: Caches, host: HostBatch, sources: Sources) -> Te
             else:
                 cached, moved = long.read_back(cache, heads, *theirs, table), replace(batch, **places)
                 ops.rope_store(cached, table, None, replace(heads, queries=1), cache, moved)
+        if model.sparse:
+            model.sparse.settle()
         return hidden[:, 0] if model.shard.last else model.leave(hidden)
 
     return run_eagerly(ops, forward, host)

@@ -49,11 +49,11 @@ class Methods:
 
     @property
     def name(self) -> str:
-        """For all of it that decides a bit, or else empty. Offloading decides none."""
+        """For all of it that decides a bit, or else empty. Offloading decides none, and Blend only in its own pages."""
         own = self.sparsity
         sparse = own and (own.sieve, own.budget, own.least, None if own.channels is None else own.channels.tobytes())
         described = repr((REVISION, sparse, self.rerope))
-        return hashlib.sha256(described.encode()).hexdigest() if self.extras else ""
+        return hashlib.sha256(described.encode()).hexdigest() if own or self.rerope else ""
 
     @property
     def contexts_held(self) -> int:

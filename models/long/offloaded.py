@@ -77,8 +77,8 @@ class OffloadedAttention(SparseAttention):
         self._fill(self._staged, np.unique(np.concatenate([pages[:0], *dense])))
 
     def attend(self, layer: Attention, qkv: Tensor, queries: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
-        self._arrived()
-        self._arrived, attended = (lambda: None), super().attend(layer, qkv, queries, cache, batch)
+        self.settle()
+        attended = super().attend(layer, qkv, queries, cache, batch)
         if (lists := self._ahead) and (after := self._following.get(layer)):
 
             def prefetch() -> None:
@@ -87,6 +87,10 @@ class OffloadedAttention(SparseAttention):
 
             self._arrived = self._ops.aside(prefetch)
         return attended
+
+    def settle(self) -> None:
+        self._arrived()
+        self._arrived = lambda: None
 
     def _within_reach(self, layer: Attention, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         self._long.bring(self._nears[layer], cache, layer.heads, self._lists, self._staged, batch)

@@ -98,6 +98,9 @@ class SparseAttention:
         cache = self._within_reach(layer, cache, batch)
         return self._long.listed_attention(queries, self._lists, layer.heads, cache, batch, layer.sink_scores)
 
+    def settle(self) -> None:
+        """For a pass that stops attending before the last layer."""
+
     def _within_reach(self, layer: Attention, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         """The cache that the lists and the dense rows' tables point into."""
         return cache

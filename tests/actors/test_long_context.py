@@ -26,8 +26,8 @@ def alone(tiny_folder):
 
 
 def blended(first, second, tokens=8, **others):
-    prompt, middle = [7, *first, *second, 8], 1 + len(first)
-    spans = ((1, middle), (middle, len(prompt) - 1))
+    prompt, middle = [7, *first, 7, *second, 8], 1 + len(first)
+    spans = ((1, middle), (middle + 1, len(prompt) - 1))
     return request(prompt, tokens, documents=spans, recompute=0.25, sparse_from=len(prompt), **others)
 
 

@@ -32,8 +32,8 @@ def random_request(rng, name, documents, config):
     prompt, spans = [1] * rng.choice([1, 16, 21]), []
     for document in rng.sample(documents, rng.randint(1, 3)):
         spans.append((len(prompt), len(prompt) + len(document)))
-        prompt += document + [2] * rng.choice([0, 3])
-    prompt += [3] * rng.choice([1, 1 + -(len(prompt) + 1) % 16])
+        prompt += document + [2] * rng.choice([1, 3])
+    prompt += [3] * rng.choice([0, -len(prompt) % 16])
     sampling = SamplingParams(max_tokens=rng.choice([1, 20, 60]), temperature=rng.choice([0, 1]), logprobs=1)
     request = Request(name, prompt, sampling, priority=rng.randint(-1, 1), sparse_from=config.sparse_from(len(prompt)))
     blends = config.blend and rng.random() < 0.7
@@ -87,7 +87,7 @@ def test_outputs_equal_a_quiet_run_and_nothing_leaks(seeded, method, loop, seed=
             break
 
     stats, cache = engine.stats(), engine.cache
-    assert (stats.running, stats.waiting, stats.kv_usage, cache.blending) == (0, 0, 0, {})
+    assert (stats.running, stats.waiting, stats.kv_usage, cache.blending) == (0, 0, 0, set())
     assert "rerope" in method or len(cache._notes._free) == engine.runner.capacity.notes
     for name, actual in ((own.id, outputs[own.id]) for own in requests):
         expected = quietly[name][resumed[name] :]

@@ -30,7 +30,7 @@ SAMPLING = SamplingParams(max_tokens=22, logprobs=1)
 PROMPT = random.Random(0).choices(range(256), k=530)
 LONG = Request("long", PROMPT[:395], SAMPLING, sparse_from=395)
 SHORT = Request("short", PROMPT[100:130], SAMPLING, sparse_from=128)
-BLENDED = Request("blended", PROMPT[:250], replace(SAMPLING, max_tokens=4), documents=((7, 90), (90, 99), (103, 249)))
+BLENDED = Request("blended", PROMPT[:250], replace(SAMPLING, max_tokens=4), documents=((7, 90), (91, 99), (103, 249)))
 
 DEVICES = [*runnable_paths(), "torch", long("triton")]
 
@@ -133,7 +133,9 @@ def test_sparse_and_blended_pages_never_serve_an_exact_request(seeded, policy_se
     run(engine, replace(BLENDED, cache_salt="apart"))
     outputs = run(engine, exact := replace(BLENDED, cache_salt="apart", documents=()))["blended"]
     assert outputs[0].start.cached_tokens == 0 and bits(outputs) == bits(run(dense, exact)["blended"])
-    assert engine.runner.model_hash != dense.runner.model_hash
+    assert (
+        engine.runner.model_hash != dense.runner.model_hash == new_engine(folder, **SMALL, blend=True).runner.model_hash
+    )
 
 
 def test_summaries_and_copies_follow_pages_that_come_from_outside(seeded, policy_settings):
@@ -159,7 +161,7 @@ def test_blend_runs_the_rows_that_its_plain_version_does(seeded, device):
     for share in (0.2, 0)[: 2 - (device == "triton")]:
         outputs = run(engine, replace(BLENDED, recompute=share))["blended"]
         assert_as(model, plain.blend(model, BLENDED.prompt, BLENDED.documents, share), BLENDED, outputs)
-        assert outputs[0].start.cached_tokens == (0 if share else 79 + 143)
+        assert outputs[0].start.cached_tokens == (0 if share else 79 + 137)
 
 
 def test_blend_with_full_recompute_gives_the_bits_of_a_plain_prefill(seeded):
@@ -175,11 +177,42 @@ def test_documents_are_hits_in_any_order_and_that_changes_no_bit(seeded):
     folder, (first, second) = seeded("llama", num_hidden_layers=4)[0], (PROMPT[:95], PROMPT[200:263])
     warm, cold = (new_engine(folder, **SMALL, blend=True, dtype="bfloat16") for _ in range(2))
     run(warm, replace(BLENDED, prompt=[1, 2, *first, 3, *second, 4], documents=((2, 97), (98, 161))))
-    request = replace(BLENDED, prompt=[9, *second, *first, 5], documents=((1, 64), (64, 159)), recompute=0.25)
+    request = replace(BLENDED, prompt=[9, *second, 6, *first, 5], documents=((1, 64), (65, 160)), recompute=0.25)
     outputs = run(warm, request)["blended"]
     assert outputs[0].start.cached_tokens == 158 - round(158 / 4)
     assert bits(outputs) == bits(run(cold, request)["blended"])
     assert run(warm, replace(request, cache_salt="other"))["blended"][0].start.cached_tokens == 0
+
+
+def test_a_prompt_that_was_blended_is_not_blended_again(seeded):
+    engine = new_engine(seeded("llama", num_hidden_layers=4)[0], **SMALL, blend=True)
+    first, rows = bits(run(engine, BLENDED)["blended"]), engine.stats().work.rows
+    assert bits(run(engine, BLENDED)["blended"]) == first and engine.stats().work.rows - rows == 10 + 3
+
+
+def test_a_document_in_the_prompts_last_page_leaves_each_sample_its_own_pages(seeded):
+    engine = new_engine(seeded("llama")[0], **SMALL, blend=True)
+    for seed in (1, 2):
+        request = Request("a", PROMPT[:42], replace(SAMPLING, seed=seed), documents=((34, 39),))
+        assert bits(run(engine, request)["a"]) == bits(run(engine, replace(request, cache_salt=str(seed)))["a"])
+
+
+def test_a_request_does_not_wait_for_a_starved_one_that_blends_the_same_prompt(seeded):
+    engine = new_engine(seeded("llama")[0], **SMALL | {"max_num_seqs": 2}, blend=True)
+    engine.add(replace(BLENDED, id="low", priority=5)), engine.step()
+    for name in "ab":
+        engine.add(Request(name, [1], SamplingParams(max_tokens=200)))
+    engine.add(replace(BLENDED, id="high", priority=-5))
+    assert "high" in [output.id for _ in range(15) for output in engine.step()]
+
+
+@pytest.mark.parametrize("device", [DEVICES[0], "torch"])
+def test_all_of_it_sleeps_and_wakes(seeded, policy_settings, device):
+    folder, requests = seeded("llama")[0], (LONG, replace(BLENDED, sparse_from=250))
+    engine = on(device, folder, **policy_settings("gsa", folder, blend=True, sparse_offload_bytes=2 << 20))
+    before = run(engine, *requests)
+    engine.runner.set_asleep({"kv_cache"}), engine.runner.set_asleep(set()), engine.renew(keep=False)
+    assert {name: bits(own) for name, own in run(engine, *requests).items()} == {n: bits(o) for n, o in before.items()}
 
 
 def test_blend_uses_the_requests_adapter(seeded, tmp_path):
@@ -189,6 +222,18 @@ def test_blend_uses_the_requests_adapter(seeded, tmp_path):
     run(engine, BLENDED)
     outputs = run(engine, replace(BLENDED, adapter=adapter, recompute=0.2))["blended"]
     assert_as(model, plain.blend(model, BLENDED.prompt, BLENDED.documents, 0.2), BLENDED, outputs)
+
+
+def test_the_rehearsal_of_an_accelerator_covers_them(seeded, policy_settings):
+    class Rehearsing(PaperAccelerator):
+        def kv_room(self, rehearse):
+            rehearse()
+            return super().kv_room(rehearse)
+
+    folder, request = seeded("llama")[0], replace(BLENDED, sparse_from=250)
+    settings = SMALL | policy_settings("gsa", folder, blend=True, sparse_offload_bytes=2 << 20)
+    ours, theirs = (run(new_engine(folder, ops, **settings), request)["blended"] for ops in (Rehearsing(), None))
+    torch.testing.assert_close(logprobs(ours), logprobs(theirs), atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)

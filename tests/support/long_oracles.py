@@ -110,10 +110,10 @@ def blend(model, prompt, documents, share):
         if (count := (stop - start + 1) // PAGE * PAGE - 1) > 0:
             scored_with(model, [BOS, *prompt[start : start + count]], keeping(start, count))
             rows += range(start, start + count)
-    rows, reused = torch.tensor(rows), []
+    rows, reused = torch.tensor([row for row in rows if row < documents[-1][1] // PAGE * PAGE]), []
 
     def attend(layer, q, k, v):
-        keys, values = (torch.cat(own, 1) for own in zip(*cached[layer], strict=True))
+        keys, values = (torch.cat(own, 1)[:, : len(rows)] for own in zip(*cached[layer], strict=True))
         if layer == 1:
             order = (k[:, rows] - keys).square().sum((0, 2)).argsort(descending=True)
             reused.extend(order[round(share * len(rows)) :].tolist())
