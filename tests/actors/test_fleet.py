@@ -98,9 +98,14 @@ def migrating(server):
         moved = [server.metric("shoal_requests_moved_total", how=how) for how in ("migrated", "recomputed")]
         return [*moved, server.metric("shoal_kv_transfer_bytes_total")]
 
+    def grown():
+        return [now > then for now, then in zip(counts(), before, strict=True)]
+
     before = counts()
     yield
-    wait_for(lambda: [now > then for now, then in zip(counts(), before, strict=True)] == [True, False, True], 10)
+    with contextlib.suppress(AssertionError):  # the counts lag, and the check below says more
+        wait_for(lambda: grown() == [True, False, True], 10)
+    assert grown() == [True, False, True], server.log.read_text()
 
 
 def test_scaling_down_migrates_and_scaling_up_takes_the_weights_from_a_replica(fleet, upset, checkpoint):

@@ -32,7 +32,7 @@ LONG = Request("long", PROMPT[:395], SAMPLING, sparse_from=395)
 SHORT = Request("short", PROMPT[100:130], SAMPLING, sparse_from=128)
 BLENDED = Request("blended", PROMPT[:250], replace(SAMPLING, max_tokens=4), documents=((7, 90), (91, 99), (103, 249)))
 
-DEVICES = [*runnable_paths(), "torch", long("triton")]
+DEVICES = [runnable_paths()[0], *map(long, runnable_paths()[1:]), "torch", long("triton")]
 
 
 def on(device, folder, **settings):
