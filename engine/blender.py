@@ -17,8 +17,10 @@ class Blender:
         return any(seq.blend and seq.blend.due for seq in self._cache.blending)
 
     def schedule(self) -> Step | None:
-        first, second = (self._scheduler.schedule, self._probe)[:: 1 if self._had_turn else -1]
-        step = first() or second()
+        if self._had_turn:
+            step = self._scheduler.schedule() or self._probe()
+        else:
+            step = self._probe() or self._scheduler.schedule()
         self._had_turn = bool(step and step.probe)
         return step
 

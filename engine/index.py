@@ -145,7 +145,7 @@ class PageIndex:
 
     def _open_to_others(self, pages: list[int]) -> None:
         self._borrowed.update(pages)
-        self._foreign.update(pages)
+        self.mark_foreign(pages)
 
     def _allocate(self) -> int:
         if self._blank:

@@ -17,11 +17,8 @@ FIXED += ("tool_call_parser", "reasoning_parser", "logits_processors", "blend")
 FIXED += ("allow_image_host", "max_image_bytes", "max_image_pixels", "max_image_tokens")
 # A change to one of these takes new replicas.
 ROLLED = (*(field.name for field in dataclasses.fields(EngineConfig)), "rank_timeout", "prefill_tensor_parallel_size")
-_NAMING_FILES = {
-    "calibration": (),
-    "sparse_calibration": (),
-    "speculative": ("ngram", "mtp"),
-}  # each with the values that name none
+# Each with the values that name none.
+_NAMING_FILES = {"calibration": (), "sparse_calibration": (), "speculative": ("ngram", "mtp")}
 # What start-up settles, where the settings leave it open.
 _SETTLED = ("device", "max_model_len", "kv_cache_memory_bytes")
 _SIZES = {False: "replicas", True: "prefill_replicas"}  # the setting of each pool

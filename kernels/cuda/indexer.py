@@ -65,6 +65,12 @@ def rank_kernel(
     tl.store(ranks + row * length + key, ordered.to(tl.int64) * (_LAST + 1) + (_LAST - key), mask=key < length)
 
 
+def table_starts(batch: Batch[Tensor]) -> Tensor:
+    """For each row, where its sequence's table begins in `batch.pages`."""
+    rows = torch.arange(len(batch.positions), dtype=torch.int32, device=batch.positions.device)
+    return batch.page_starts[torch.searchsorted(batch.query_starts, rows, right=True) - 1]
+
+
 def choose_keys(
     launch: Launch, inputs: tuple[Tensor, ...], cache: Tensor, batch: Batch[Tensor], top: int, longest: int
 ) -> Tensor:
@@ -72,8 +78,7 @@ def choose_keys(
     (queries, keys, weights, rotations), page_size, length = inputs, cache.shape[2], max(longest, top)
     shape = {"SIZE": keys.shape[1], "TURNING": rotations.shape[1], "WIDTH": triton.next_power_of_2(keys.shape[1])}
     launch(store_key_kernel, (len(keys),), keys, rotations, batch.positions, batch.slots, cache, num_warps=1, **shape)
-    rows = torch.arange(len(keys), dtype=torch.int32, device=keys.device)
-    tables, best = batch.page_starts[torch.searchsorted(batch.query_starts, rows, right=True) - 1], []
+    tables, best = table_starts(batch), []
     for first in range(0, len(keys), count := max(16, _MOST_RANKS // length // 16 * 16)):
         own = slice(first, first + count)
         ranks = keys.new_empty(len(keys[own]), length, dtype=torch.int64)

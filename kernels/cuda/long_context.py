@@ -11,6 +11,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.cuda import near as copies
 from shoal.kernels.cuda import sieve as sieves
 from shoal.kernels.cuda.attention import Rectified, TritonAttention
+from shoal.kernels.cuda.indexer import table_starts
 from shoal.kernels.cuda.launch import Launch
 from shoal.kernels.long_context import Lists, Near, Sifting
 from shoal.kernels.reference.long_context import ReferenceLongContext
@@ -42,14 +43,14 @@ class TritonLongContext(ReferenceLongContext):
         if layer.notes is not None and queries is not None:
             grid = (rows, triton.cdiv(queries.shape[1], 1024))
             self._launch(sieves.note_kernel, grid, queries, batch.notes, layer.notes, queries.shape[1], BLOCK=1024)
-        each = torch.arange(rows, dtype=torch.int32, device=self._ops.device)
-        tables = batch.page_starts[torch.searchsorted(batch.query_starts, each, right=True) - 1]
         most, channels = len(lists.lengths), 4 if sieve.picks == "signs" else _padded(sieve.channels)
-        room = each.new_empty(min(rows, len(lists.pages)), heads.kv, _padded(heads.size) + most, dtype=torch.float32)
+        room = lists.pages.new_empty(
+            min(rows, len(lists.pages)), heads.kv, _padded(heads.size) + most, dtype=torch.float32
+        )
         self._launch(
             sieves.choose_kernel, (rows, heads.kv),
             queries if layer.notes is None else layer.notes, layer.summaries, layer.terms, room, lists.lengths,
-            lists.pages, batch.positions, batch.notes, tables, batch.pages,
+            lists.pages, batch.positions, batch.notes, table_starts(batch), batch.pages,
             heads.scale * math.log2(math.e), layer.summaries.shape[1], lists.pages.shape[2], most,
             GROUP=heads.group, CHANNEL_BLOCK=channels, VOTE=sieve.numbers[1], EVERY=sieve.every, LAG=sieve.lag,
             WINDOW=sieve.window, NOTED=layer.notes is not None, PAGES=16384 // channels // form["UNITS"], BLOCK=1024,
