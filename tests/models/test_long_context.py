@@ -215,6 +215,24 @@ def test_all_of_it_sleeps_and_wakes(seeded, policy_settings, device):
     assert {name: bits(own) for name, own in run(engine, *requests).items()} == {n: bits(o) for n, o in before.items()}
 
 
+def test_with_an_adapter_and_int8_weights_the_bits_are_those_of_a_request_alone(seeded, policy_settings, tmp_path):
+    folder, base = seeded("llama", num_hidden_layers=4)
+    adapted(base, tmp_path)
+    stored, settings = (
+        store(tmp_path, folder),
+        SMALL | policy_settings("kvstar", folder, blend=True, quantization="int8"),
+    )
+    crowded, quiet = new_engine(folder, **settings), new_engine(folder, **settings | {"max_num_batched_tokens": 7})
+    (adapter,), _ = seat(crowded, stored), seat(quiet, stored)
+    plain = [LONG, replace(BLENDED, recompute=0.2, sparse_from=250)]
+    requests = plain + [replace(own, id=f"adapted {own.id}", adapter=adapter) for own in plain]
+    together = run(crowded, *requests)
+    assert bits(together["long"]) != bits(together["adapted long"])
+    for own in requests:
+        resumed = replace(own, output=[together[own.id][0].token])
+        assert bits(run(quiet, resumed)[own.id]) == bits(together[own.id][1:])
+
+
 def test_blend_uses_the_requests_adapter(seeded, tmp_path):
     folder, base = seeded("llama", num_hidden_layers=4)
     model, engine = adapted(base, tmp_path), new_engine(folder, **SMALL, blend=True)
