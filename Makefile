@@ -6,7 +6,7 @@ KERNELS := $(wildcard kernels/cpu/csrc/*)
 PIP := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/pip install --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings build-dir=build --editable
 
-.PHONY: setup develop serve dist up down test test-long test-cluster test-models lint bench gpu-check constraints proto
+.PHONY: setup develop serve dist up down test test-long test-cluster test-models soak lint bench gpu-check constraints proto
 
 setup: .venv/.built
 
@@ -41,6 +41,10 @@ test-long:
 test-cluster: develop test-models
 	unshare --net --pid --fork --kill-child --mount-proc \
 		bash -c 'ip link set lo up && HF_HUB_OFFLINE=1 $(BIN)/pytest $(or $(ARGS),tests/hosts); exit $$?'
+
+# Mixed traffic under kills, freezes and changes, for 30 minutes. It needs redis-server.
+soak: develop
+	$(BIN)/python -m tests.soak $(ARGS)
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup
@@ -80,5 +84,5 @@ constraints: develop
 	touch $@
 
 .venv/.developed: .venv/.built
-	$(INSTALL) '.[dev,cuda,mooncake]' $(if $(wildcard $@),--quiet)
+	$(INSTALL) '.[dev,bench,cuda,eval,mooncake,tracing]' $(if $(wildcard $@),--quiet)
 	touch $@

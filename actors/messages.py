@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shoal.actors.adapters.catalog import AdapterReport
 from shoal.actors.link import Address
+from shoal.actors.profiling import ProfileOrder, ProfileReport
 from shoal.actors.relay import Donor
 from shoal.actors.wire import LaneInfo
 from shoal.configs.settings import ModelSettings
@@ -54,6 +55,7 @@ class Report:
     adapters: AdapterReport = field(default_factory=AdapterReport)
     prefills: bool = False  # it is of the prefill pool
     stores: Readings = field(default_factory=dict)  # summed over its ranks
+    profile: ProfileReport | None = None
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,7 @@ class Orders:
     places: list[Place]  # of each rank, among those on its node
     placement: Placement | None
     donors: list[Donor]  # for a replica that is starting
+    profile: ProfileOrder | None = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +121,7 @@ class Notice:
     number: int
     text: str
     failure: bool
+    time: float = 0.0  # since the epoch
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from shoal.actors.contact import session_folder
 from shoal.actors.engine_server import EngineServer
 from shoal.actors.link import Address
 from shoal.actors.messages import Place, RankReport
+from shoal.actors.profiling import ProfileOrder
+from shoal.actors.rank_profile import RankProfile
 from shoal.actors.weights.decrees import Regime
 from shoal.actors.weights.holder import Holder, Prepared
 from shoal.actors.wire import LaneInfo, PagePort
@@ -53,6 +55,7 @@ class Rank:
         self._here = RankReport.here()
         self._place: Place | None = None
         self._flipped: Future[float] = Future()
+        self._profile: RankProfile | None = None
         self._holder = Holder(self._here.node_id, session_folder() / "weights")
 
     async def locate(self) -> RankReport:
@@ -128,6 +131,16 @@ class Rank:
         """For when every rank has staged. Gives the seconds that the flip held up a step."""
         self._loop.call(lambda worker: worker.commit(count))
         return await asyncio.shield(asyncio.wrap_future(self._flipped))
+
+    async def start_profile(self, order: ProfileOrder, name: str) -> None:
+        profile = RankProfile(self._loop, order, session_folder() / "profiles", name)
+        await profile.start()
+        self._profile = profile
+
+    async def stop_profile(self) -> str | None:
+        """Gives its file."""
+        profile, self._profile = self._profile, None
+        return await profile.stop() if profile else None
 
     async def leave(self) -> None:
         await self._server.leave()

@@ -18,6 +18,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from shoal.actors import relay
 from shoal.actors.adapters.pager import Pager
 from shoal.actors.contact import Handle, Listener
+from shoal.actors.group_profile import GroupProfile
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Place, RankReport
 from shoal.actors.policies.placement import rounds
 from shoal.actors.rank import Rank, Started, Vitals
@@ -104,6 +105,10 @@ class RankGroup:
 
         self._run(go_on(await self._unless_lost(self._converge(regime))))
         await asyncio.sleep(0)  # so that the controller hears of it before the next heartbeat
+
+    def new_profile(self, replica: str) -> GroupProfile:
+        calls = [functools.partial(self._call, rank) for rank in range(self._layout.size)]
+        return GroupProfile(calls, [rank.node for rank in self.ranks], replica)
 
     def lanes(self, started: list[Started]) -> tuple[LaneInfo, ...]:
         teams = self._layout.teams("stage", "part")

@@ -34,7 +34,7 @@ class Replica:
 
             group = rank_group.RankGroup(settings, options, lambda text: controller.notify.remote(f"warning: {text}"))
             await group.locate()
-            self._group = group
+            self._group, self._profile = group, group.new_profile(name)
             orders = await self._await_orders()
             started = await group.start(orders.donors, regime)
             await group.page_adapters(Listener(controller, settings.name, "registry.replicas", name))
@@ -87,13 +87,19 @@ class Replica:
         group, report = self._group, self._report
         if group:
             report = replace(
-                report, ranks=group.ranks, stats=group.stats(), adapters=group.pager.report(), stores=group.stores()
+                report,
+                ranks=group.ranks,
+                stats=group.stats(),
+                adapters=group.pager.report(),
+                stores=group.stores(),
+                profile=self._profile.report,
             )
         actor = None if self._known else ray.get_runtime_context().current_actor
         orders: Orders | None = await tell(self._controller, "heartbeat", report, actor, group and group.experts())
         self._known = orders is not None
         if group and orders:
             group.places = orders.places
+            self._profile.converge(orders.profile)
             if orders.placement is not None and self._report.state == "ready":
                 group.move_experts(orders.placement)
         return orders

@@ -1,6 +1,8 @@
 """The checks that need no cluster, so that most mistakes end start-up at once."""
 
 import contextlib
+import fcntl
+import os
 import socket
 import sys
 from collections.abc import Callable, Iterator
@@ -8,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from shoal.actors.gateway.http import bind
+from shoal.actors.gateway.request_log import check_log
+from shoal.actors.gateway.witnesses import find_tracing
 from shoal.api.frontend import Frontend
 from shoal.configs.engine import StartupError
 from shoal.configs.layout import read_layout
@@ -27,6 +31,14 @@ def preflight(settings: Settings, say: Callable[[str], None]) -> Iterator[Settin
         family, address = listener.family, listener.getsockname()
     if settings.grpc_port and not settings.ray_address:
         bind("0.0.0.0", settings.grpc_port, flags="--grpc-port").close()
+    if settings.request_log == "-":
+        settings = replace(settings, request_log=_own_stdout())
+    elif settings.request_log:
+        settings = replace(settings, request_log=str(Path(settings.request_log).expanduser().absolute()))
+    if settings.request_log:
+        check_log(settings.request_log)  # the first gateway is on this node
+    if settings.otlp_traces_endpoint:
+        find_tracing()
     if not settings.ray_address:
         _check_store_folders(settings)
     # Bound but not listening: the gateway can have the port, and Ray is not handed it as a free one meanwhile.
@@ -45,6 +57,12 @@ def check_models(settings: Settings, say: Callable[[str], None]) -> Settings:
     state_dir = settings.state_dir and str(Path(settings.state_dir).expanduser().resolve())
     allowed = tuple(str(Path(folder).expanduser().absolute()) for folder in settings.allow_path)
     return replace(settings, models=tuple(models), state_dir=state_dir, allow_path=allowed)
+
+
+def _own_stdout() -> str:
+    """As other processes can open it. If stderr is the same file, it must not write over their lines."""
+    fcntl.fcntl(1, fcntl.F_SETFL, fcntl.fcntl(1, fcntl.F_GETFL) | os.O_APPEND)
+    return f"/proc/{os.getpid()}/fd/1"
 
 
 def _check_store_folders(settings: Settings) -> None:

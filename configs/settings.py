@@ -178,6 +178,15 @@ class Settings:
     max_body_bytes: ByteSize = setting(ByteSize(32 << 20), "the largest request body", ge=1)
     response_store_bytes: ByteSize = setting(ByteSize(1 << 30), "disk for stored responses and sessions", ge=1 << 16)
     shutdown_timeout: float = setting(30.0, "seconds that open requests get to finish at shutdown", ge=0)
+    request_log: str | None = setting(None, "a file for a line of JSON about each call; - is stdout", min_length=1)
+    otlp_traces_endpoint: str | None = setting(None, "an OpenTelemetry collector, such as http://localhost:4318")
+
+    @field_validator("otlp_traces_endpoint")
+    @classmethod
+    def _collector(cls, url: str | None) -> str | None:
+        if url is not None and not re.fullmatch(r"https?://[^/\s]+\S*|grpcs?://[^/\s]+:\d+/?", url):
+            raise ValueError("it must be an http:// or https:// URL, or grpc://HOST:PORT or grpcs://HOST:PORT")
+        return url
 
     @field_validator("allow_path", mode="before")
     @classmethod
@@ -232,6 +241,8 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
         raise StartupError("--grpc-port must differ from --port")
     if settings.detach and not (settings.ray_address and settings.port):
         raise StartupError("--detach needs --ray-address, and a --port other than 0")
+    if settings.request_log == "-" and settings.ray_address:
+        raise StartupError("on a joined cluster the gateways have no stdout of yours, so --request-log needs a file")
     if settings.wait_for_nodes and not settings.ray_address:
         raise StartupError("--wait-for-nodes needs --ray-address: the embedded cluster is one machine")
     return settings

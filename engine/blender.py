@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from shoal.engine.marks import marked
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.step import Chunk, Probe, Step, build_step
 
@@ -16,6 +17,7 @@ class Blender:
     def busy(self) -> bool:
         return any(seq.blend and seq.blend.due for seq in self._cache.blending)
 
+    @marked("schedule")
     def schedule(self) -> Step | None:
         if self._had_turn:
             step = self._scheduler.schedule() or self._probe()

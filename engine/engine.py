@@ -17,6 +17,7 @@ from shoal.engine.group import Meeting
 from shoal.engine.guide import Guides
 from shoal.engine.index import Journal
 from shoal.engine.lodging import Lodging
+from shoal.engine.marks import marked
 from shoal.engine.notes import Notes
 from shoal.engine.request import FIRST_VERSION, Output, Request, Stats, Work, check_request
 from shoal.engine.runner import Runner
@@ -137,6 +138,7 @@ class Engine:
         finished now."""
         self._launched[-1][2].append(call) if self._launched else call()
 
+    @marked("step")
     def step(self) -> list[Output]:
         """Launches a step, and gives the outputs of the oldest once the queue is full or nothing is left to launch."""
         began = time.perf_counter()
@@ -150,8 +152,7 @@ class Engine:
             outputs += self._accept()
         while step and self._launched and self.runner.overlaps and any(seq.drafting for seq in step.sampling):
             outputs += self._accept()  # or those would sit out every other step
-        done = (1, len(step.batch.tokens), step.batch.page_starts[-1]) if step and step.batch.tokens else (0, 0, 0)
-        self._work = self._work.plus(Work(*done, time.perf_counter() - began))
+        self._work = self._work.plus(_work_of(step, time.perf_counter() - began))
         idle = not (step or outputs or self._launched)
         if idle and (self.supply.under_way or any(seq.filling for seq in self._scheduler.resident)):
             time.sleep(_NAP_SECONDS)  # some wait for room that another holds, whose load or image needs the GIL
@@ -174,6 +175,7 @@ class Engine:
                 seq.expect(row if self.runner.overlaps else None)
         return step
 
+    @marked("accept")
     def _accept(self) -> list[Output]:
         step, wait, afterwards = self._launched.popleft()
         result = wait()
@@ -227,3 +229,9 @@ class Engine:
             work=self._work,
             drafts=self.speculator.drafts,
         )
+
+
+def _work_of(step: Step | None, seconds: float) -> Work:
+    if not (step and (batch := step.batch).tokens):
+        return Work(seconds=seconds)
+    return Work(1, len(batch.tokens), batch.page_starts[-1], seconds, len(batch.outputs), sum(batch.positions))

@@ -46,6 +46,7 @@ class EngineLoop:
         self.journal: Journal = deque()  # for the owner to empty
         self.lodging = Lodging()
         self.turns, self.asleep = 0, False  # a rank that is awake and takes no turns may be hung
+        self.steps = 0
         self._emit = emit
         self._commands: queue.SimpleQueue[Callable[[Worker], None] | None] = queue.SimpleQueue()
         self._bell, self._rope = socket.socketpair()
@@ -119,8 +120,10 @@ class EngineLoop:
                 command(worker)
             elif not worker.busy:
                 self._sleep(worker)
-            elif outputs := worker.step():
-                self._emit(outputs)
+            else:
+                outputs, self.steps = worker.step(), self.steps + 1
+                if outputs:
+                    self._emit(outputs)
 
     def _sleep(self, worker: Worker) -> None:
         self.asleep = True

@@ -116,6 +116,8 @@ class Work(NamedTuple):
     rows: int = 0
     pages: int = 0  # that attention read
     seconds: float = 0.0
+    outputs: int = 0  # rows that got logits
+    keys: int = 0  # before each row, summed
 
     def plus(self, other: "Work", times: int = 1) -> "Work":
         return Work._make(ours + times * theirs for ours, theirs in zip(self, other, strict=True))

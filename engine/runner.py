@@ -17,6 +17,7 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine import sampler
 from shoal.engine.annex import Places
 from shoal.engine.group import Group, Meeting
+from shoal.engine.marks import marked
 from shoal.engine.order import Order
 from shoal.engine.pool import Pool
 from shoal.engine.processors import Rows
@@ -187,6 +188,7 @@ class Runner:
         meanwhile()
         return self._sample(step, logits)
 
+    @marked("forward")
     def _run(self, forward: Replay, order: Order) -> Tensor:
         batch, border = order.batch, self.model.border[: len(order.batch.tokens)]
         self.model.look(batch, order.sights)
@@ -205,6 +207,7 @@ class Runner:
             self.drafter.net.observe(order.batch)
         return logits
 
+    @marked("sample")
     def _sample(self, step: Step, logits: Tensor) -> Callable[[], Result]:
         if step.probe:
             moved = self.ops.download(logits)

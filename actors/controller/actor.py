@@ -17,7 +17,7 @@ import ray
 from ray.exceptions import ActorDiedError, RayError
 
 from shoal.actors.contact import Handle, session_folder
-from shoal.actors.controller import deployer, status
+from shoal.actors.controller import deployer, profiles, status
 from shoal.actors.controller.balancer import Balancer, ExpertStatus, Outcome
 from shoal.actors.controller.desire import Desire, tag
 from shoal.actors.controller.keeper import Keeper
@@ -37,6 +37,7 @@ from shoal.actors.messages import (
     Report,
     Roster,
 )
+from shoal.actors.profiling import ProfileOrder
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import Settings
 
@@ -119,6 +120,12 @@ class Controller:
         own = [member.balancer for member in self._keeper.members.of(tag(model)) if member.balancer]
         return list(filter(None, await asyncio.gather(*(balancer.rebalance(asked=True) for balancer in own))))
 
+    async def start_profile(self, model: str, order: ProfileOrder, replica: str | None) -> list[str]:
+        return await profiles.start_profile(self._keeper.members.of(tag(model)), order, replica)
+
+    async def stop_profile(self, model: str) -> list[dict[str, object]]:
+        return await profiles.stop_profile(self._keeper.members.of(tag(model)))
+
     async def status(self) -> dict[str, Any]:
         short = any(status.missing(self._keeper, name) for name in self._keeper.state.models)
         free = await asyncio.to_thread(deployer.free_resources) if short else {}
@@ -149,8 +156,7 @@ class Controller:
     async def heartbeat(self, report: Report, actor: Handle | None, experts: ExpertReport | None) -> Orders | None:
         """None asks for the replica's actor handle, and tells one that is starting to wait."""
         self._wake()
-        members = self._keeper.members
-        member = members.get(report.id)
+        member = self._keeper.members.get(report.id)
         if not member or report.id in self._expelled or not (actor or member.actor):
             return None
         before = member.report
@@ -168,13 +174,10 @@ class Controller:
         )
         if report.state == "ready" and not (member.serving or abreast):  # it has missed a change while it loaded
             report = replace(report, state="starting")
-        member.report, member.actor, member.silent_ticks = report, actor or member.actor, 0
-        member.placed, member.crowded_since, member.ran = True, None, member.ran or member.serving
-        member.history.append(report.stats.work)
+        member.actor, orders = actor or member.actor, self._keeper.hear(member, report, time.monotonic())
         if before is None or before.state != report.state:
             self._announce(f"{report.model}: replica {report.id} {status.news(report)}")
-        target = self._balance(member, report, experts).target if experts else None
-        return Orders(members.places(report.id), target, [] if member.serving else members.donors(member))
+        return replace(orders, placement=self._balance(member, report, experts).target) if experts else orders
 
     async def leave(self, replica: str) -> None:
         if member := self._keeper.members.get(replica):
@@ -318,7 +321,7 @@ class Controller:
 
     def _announce(self, text: str, failure: bool = False) -> None:
         logging.getLogger("shoal").warning(text)
-        self._notices.append(Notice(next(self._numbers), text, failure))
+        self._notices.append(Notice(next(self._numbers), text, failure, time.time()))
         self._publish()
 
     def _publish(self) -> None:

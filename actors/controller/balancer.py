@@ -9,11 +9,8 @@ import numpy as np
 
 from shoal.actors.messages import ExpertReport
 from shoal.actors.policies import placement as policy
-from shoal.actors.policies.placement import Load
+from shoal.actors.policies.placement import LOOK_SECONDS, Load
 from shoal.models.shard import Placement
-
-LOOK_SECONDS = 10  # between two looks at whether to move unasked
-MEMORY = 8192  # tokens for the average expert, after which older ones count half
 
 
 @dataclass(frozen=True)
@@ -46,8 +43,7 @@ class Balancer:
 
     def observe(self, report: ExpertReport) -> None:
         if (new := report.counts - self._report.counts).any():
-            kept = 0.0 if self._spent else 0.5 if self._load.mean() > MEMORY else 1.0
-            self._load, self._spent = self._load * kept + new, False
+            self._load, self._spent = policy.with_newer(self._load * (not self._spent), new.astype(np.float64)), False
         self._report = report
         if self.target is not None and np.array_equal(report.placement, self.target):
             self.target, self._spent = None, True

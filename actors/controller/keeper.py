@@ -13,7 +13,7 @@ from shoal.actors.controller.nodes import Nodes
 from shoal.actors.controller.resources import Plan, lacking
 from shoal.actors.controller.store import State
 from shoal.actors.controller.traffic import Traffic
-from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, Report
+from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, Orders, Report
 from shoal.actors.policies import health, rollout, scaling
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import POOLS
@@ -22,6 +22,7 @@ ROOM_SECONDS = 3  # that a new replica waits for room before an old one makes it
 NODE_SECONDS = 600  # the same, where Ray's autoscaler may be bringing a node
 LAG_SECONDS = 30
 STEADY_SECONDS = 60  # without a failure, after which the next one counts as the first
+PROVEN_SECONDS = 15  # of serving, after which the loss of a replica is no reason to wait before the next
 CRASHES_TO_ROLL_BACK = 3
 
 Say = Callable[[str, bool], None]  # a notice, and whether it is of a failure
@@ -55,7 +56,7 @@ class Keeper:
             for prefills in POOLS:
                 if old and old.size_of(prefills) != desire.size_of(prefills):
                     self._scalers.pop((name, prefills), None)  # so the new size stands for a whole delay
-                    self._say_size(name, desire, prefills)
+                    self._say_size(name, desire, prefills, "as it was asked to")
             if old and old.revision != desire.revision:
                 self._failures.pop(name, None)
                 self._say(f"{name}: replacing its replicas one by one, for new settings", False)
@@ -65,12 +66,11 @@ class Keeper:
         self.nodes.alive = survey.nodes
         for post in survey.posts:
             self.members.setdefault(post.id, Member(post, now, None))
+        count = len(self.members)
         for member in list(self.members.values()):
             if not (seen := survey.posts.get(member.post)):
                 self.end(member, "has stopped")
                 del self.members[member.post.id]
-                for other in self.members.values():  # each gets time to take the room that it leaves
-                    other.crowded_since = other.crowded_since and now
             elif seen.status == "DELETING":
                 member.stopping = True
                 if seen.placed is not None and member.stopped_as is False:  # Serve has tried once more meanwhile
@@ -82,6 +82,17 @@ class Keeper:
                 member.ran |= seen.status == "RUNNING"
             elif seen.placed is not None and member.crowded_since is None:
                 member.crowded_since = now
+        for member in self.members.values() if len(self.members) < count else ():
+            member.crowded_since = member.crowded_since and now  # each gets time to take the room that was left
+
+    def hear(self, member: Member, report: Report, now: float) -> Orders:
+        self.members.set_report(member, report)
+        member.placed, member.crowded_since, member.silent_ticks = True, None, 0
+        if member.serving and member.serving_since is None:
+            member.ran, member.serving_since = True, now
+        member.history.append(report.stats.work)
+        donors = [] if member.serving else self.members.donors(member)
+        return Orders(self.members.places(report), None, donors, member.profile)
 
     def must_wait(self, report: Report, now: float) -> bool:
         """While calls wait for a first token, replicas that would share its cores let the first one go ahead."""
@@ -95,7 +106,8 @@ class Keeper:
     def end(self, member: Member, how: str) -> None:
         if member.balancer:
             member.balancer.close()
-        report, member.report, member.balancer, member.stopping = member.report, None, None, True
+        report, member.balancer, member.stopping = member.report, None, True
+        self.members.set_report(member, None)
         if report:
             self._say(f"{report.model}: replica {report.id} {how}", False)
 
@@ -105,7 +117,8 @@ class Keeper:
         if expected or name is None:
             return
         failures = self._failures[name]
-        if member.asked > failures.last or not failures.is_recent(now):  # one blow may fell several
+        proven = member.serving_since is not None and now - member.serving_since > PROVEN_SECONDS
+        if not proven and (member.asked > failures.last or not failures.is_recent(now)):  # one blow may fell several
             failures.in_a_row = failures.in_a_row + 1 if now - failures.last < 2 * STEADY_SECONDS else 1
             failures.last = now
         if self._on_trial(name, member):
@@ -140,7 +153,7 @@ class Keeper:
                 if member.silent_ticks * HEARTBEAT_SECONDS > limit:
                     self.lose(member, "fell silent and was killed", now)
         serving = [member for member in self.members.values() if member.ready and member.history]
-        lagging = health.laggards([member.pace() for member in serving])
+        lagging = set(health.laggards([member.pace() for member in serving]))
         for member in serving:
             member.lagging_since = (member.lagging_since or now) if member.post.id in lagging else None
             if member.lagging_since and now - member.lagging_since > LAG_SECONDS:
@@ -166,8 +179,18 @@ class Keeper:
         moves = rollout.next_moves(desire.size_of(prefills), self._entries(name, now, prefills))
         for replica in moves.stop:
             self.members[replica].stopping = True
+            self._say(
+                f"{name}: stopping replica {replica}, since {self._why_stop(self.members[replica], desire)}", False
+            )
         count = moves.start if now >= failures.last + health.backoff(failures.in_a_row) else 0
         return {Post(tag(name), desire.revision, secrets.token_hex(4), prefills): desire.plan for _ in range(count)}
+
+    def _why_stop(self, member: Member, desire: Desire) -> str:
+        if member.post.revision != desire.revision:
+            return "it has other settings than are wanted"
+        if member.evicted or member.nodes & self.nodes.barred():
+            return "its node is drained or quarantined"
+        return "it has found no room" if member.crowded_since else "there are enough without it"
 
     def _autoscale(self, name: str, prefills: bool, now: float) -> None:
         desire, members = self.state.models[name], self.members.of(tag(name), prefills)
@@ -177,20 +200,19 @@ class Keeper:
         if not (limits := model.limits(prefills)) or name in self.held:
             return
         ready = [m.report for m in members if m.report and m.ready and not m.stopping]
-        queued = model.target_queued_tokens or (2048 if desire.on_host else 16384)
-        targets = scaling.Targets(
-            model.max_num_seqs * model.data_parallel_size, queued, model.target_ttft, model.target_tpot
-        )
+        targets = scaling.targets_of(model, desire.on_host)
         needed = scaling.need(self.traffic.load(name, ready, now, prefills), targets, size, limits[1])
         scaler = self._scalers.setdefault((name, prefills), scaling.Autoscaler(now))
         if any(m.placed and not (m.ran or m.stopping) for m in members):  # one is loading
             scaler.hold(now)
         if (wanted := model.within_limits(scaler.decide(size, needed, model.scale_down_delay, now), prefills)) != size:
             self.state.models[name] = desire.resized(prefills, wanted)
-            self._say_size(name, self.state.models[name], prefills)
+            rise = f"since its {needed.measure} call for {needed.least:.1f} replicas"
+            fall = "since fewer would have done for the whole scale-down delay"
+            self._say_size(name, self.state.models[name], prefills, rise if wanted > size else fall)
 
-    def _say_size(self, name: str, desire: Desire, prefills: bool) -> None:
-        self._say(f"{name}: scaling {'its prefill pool ' * prefills}to {desire.size_of(prefills)}", False)
+    def _say_size(self, name: str, desire: Desire, prefills: bool, reason: str) -> None:
+        self._say(f"{name}: scaling {'its prefill pool ' * prefills}to {desire.size_of(prefills)}, {reason}", False)
 
     def _entries(self, name: str, now: float, prefills: bool | None = None) -> list[rollout.Entry]:
         revision, members = self.state.models[name].revision, self.members.of(tag(name), prefills)

@@ -1,8 +1,7 @@
 """The replicas that there are, from the moment that one is asked for until its application has gone."""
 
-import itertools
 import random
-from collections import Counter, deque
+from collections import deque
 from dataclasses import dataclass, field
 
 from shoal.actors.contact import Handle
@@ -11,6 +10,7 @@ from shoal.actors.controller.deployer import Post
 from shoal.actors.messages import Place, Report
 from shoal.actors.policies.health import Pace
 from shoal.actors.policies.rollout import Phase
+from shoal.actors.profiling import ProfileOrder
 from shoal.actors.relay import Donor
 from shoal.engine.request import Work
 
@@ -25,8 +25,10 @@ class Member:
     report: Report | None = None  # None before its first heartbeat, and after its end
     actor: Handle | None = None
     balancer: Balancer | None = None
+    profile: ProfileOrder | None = None
     placed: bool = False
     ran: bool = False  # it has been ready
+    serving_since: float | None = None
     crowded_since: float | None = None
     silent_ticks: int = 0  # of the controller's own, so that a pause here condemns nobody
     lagging_since: float | None = None
@@ -63,7 +65,23 @@ class Member:
 
 
 class Members(dict[str, Member]):
-    """By id."""
+    """By id. A heartbeat costs no more when there are many."""
+
+    def __init__(self) -> None:
+        self._ranks_on: dict[str, dict[str, int]] = {}  # by machine, how many each replica has there
+        self._donors: dict[str, list[Donor]] = {}  # by model, until some replica changes
+
+    def set_report(self, member: Member, report: Report | None) -> None:
+        before, member.report, name = member.report, report, member.post.id
+        if (before and before.donor) != (report and report.donor):
+            self._donors.pop(member.post.model, None)
+        old, new = ([rank.node for rank in own.ranks] if own else [] for own in (before, report))
+        for node in {*old, *new} if old != new else ():
+            (here := self._ranks_on.setdefault(node, {}))[name] = new.count(node)
+            if not here[name]:
+                del here[name]
+            if not here:
+                del self._ranks_on[node]
 
     def of(self, model_tag: str, prefills: bool | None = None) -> list[Member]:
         """Of one pool, or of both."""
@@ -72,17 +90,16 @@ class Members(dict[str, Member]):
     def reports(self) -> list[Report]:
         return [member.report for member in self.values() if member.report]
 
-    def places(self, replica: str) -> list[Place]:
+    def places(self, report: Report) -> list[Place]:
         """Each of its ranks' place among all those on the same machine."""
-        counts, own = Counter[str](), []
-        for report in self.reports():
-            for rank in report.ranks:
-                if report.id == replica:
-                    own.append((counts[rank.node], rank.node))
-                counts[rank.node] += 1
-        return [(index, counts[node]) for index, node in own]
+        nodes, places = [rank.node for rank in report.ranks], []
+        for number, node in enumerate(nodes):
+            counts = list((here := self._ranks_on[node]).values())
+            places.append((sum(counts[: list(here).index(report.id)]) + nodes[:number].count(node), sum(counts)))
+        return places
 
     def donors(self, member: Member) -> list[Donor]:
         """A few, and not always the same, so that many new replicas do not all ask one."""
-        donors = [m.report.donor for m in self.of(member.post.model) if m.report and m.report.donor]
-        return list(itertools.islice(random.sample(donors, len(donors)), 3))
+        if (model := member.post.model) not in self._donors:
+            self._donors[model] = [m.report.donor for m in self.of(model) if m.report and m.report.donor]
+        return random.sample(self._donors[model], min(3, len(self._donors[model])))

@@ -33,7 +33,9 @@ def describe(keeper: Keeper, desks: Desks, free: dict[str, Resources], notices: 
             }
         )
     models = [_model(keeper, name, desks[name], free) for name in keeper.state.models]
-    return {"models": models, "nodes": nodes, "events": [notice.text for notice in notices][-_EVENTS:]}
+    latest = list(notices)[-_EVENTS:]
+    decisions = [{"time": notice.time, "text": notice.text, "failure": notice.failure} for notice in latest]
+    return {"models": models, "nodes": nodes, "events": [notice.text for notice in latest], "decisions": decisions}
 
 
 def missing(keeper: Keeper, name: str) -> int:
@@ -74,6 +76,9 @@ def _model(keeper: Keeper, name: str, desk: Desk, free: dict[str, Resources]) ->
         "min_prefill_replicas": fewest_prefill,
         "max_prefill_replicas": most_prefill,
         "tensor_parallel_size": model.tensor_parallel_size,
+        "pipeline_parallel_size": model.pipeline_parallel_size,
+        "data_parallel_size": model.data_parallel_size,
+        "on_host": desire.on_host,
         "changing": desire.fallback is not None,
         "queued": keeper.traffic.held(name),
         "shortage": f"the cluster has too little {' and '.join(scarce)} left for another replica" if scarce else None,
@@ -98,6 +103,13 @@ def _replica(member: Member, report: Report, revision: str, role: str, desk: Des
         "running": report.stats.running,
         "waiting": report.stats.waiting,
         "kv_usage": report.stats.kv_usage,
+        "limits": {
+            "sequences": sum(lane.seats for lane in report.lanes),
+            "rows": sum(lane.rows for lane in report.lanes),
+            "kv_tokens": report.stats.kv_pages * report.stats.page_size,
+            "page_size": report.stats.page_size,
+        },
+        "work": report.stats.work._asdict(),
         "adapters": desk.registry.catalog().names(set(report.adapters.seated)),
         "adapter_loads": report.adapters.loads,
         "experts": _experts(member.balancer.status) if member.balancer else None,

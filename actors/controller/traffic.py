@@ -5,10 +5,9 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from shoal.actors.messages import Counts, Demand, Elsewhere, GatewayReport, Report
-from shoal.actors.policies.scaling import Load
+from shoal.actors.policies.scaling import LATENCY_SECONDS, Load
 
 _GONE_SECONDS = 5  # of silence from a gateway
-_LATENCY_SECONDS = 4  # that latencies are averaged over
 
 
 @dataclass
@@ -79,7 +78,7 @@ class Traffic:
 
     def _forget(self, now: float) -> None:
         self._gateways = {name: own for name, own in self._gateways.items() if now - own.heard < _GONE_SECONDS}
-        while self._recent and now - self._recent[0][0] > _LATENCY_SECONDS:
+        while self._recent and now - self._recent[0][0] > LATENCY_SECONDS:
             self._recent.popleft()
 
 

@@ -8,6 +8,7 @@ from pydantic import BaseModel
 from starlette.applications import Starlette
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -20,10 +21,13 @@ from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
 from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response
 from shoal.actors.gateway.memory import Memory
+from shoal.actors.gateway.page import StatusPage
+from shoal.actors.gateway.profiles import ProfileRoutes
 from shoal.actors.gateway.responses import ResponseRoutes
 from shoal.actors.gateway.routes import ClientRoutes
 from shoal.actors.gateway.sessions import SessionRoutes
 from shoal.actors.gateway.training import TrainingRoutes, with_success
+from shoal.actors.gateway.visit import Visited
 from shoal.actors.weights.depot import Inbox
 from shoal.api import openapi, schemas
 from shoal.api.errors import ApiError
@@ -40,6 +44,7 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> Starlette:
     about, training = DiscoveryRoutes(fleet, bodies), TrainingRoutes(fleet, bodies, inbox, settings.allow_path)
     adapters = AdapterRoutes(fleet, bodies, inbox, settings.allow_path)
     memory = Memory(fleet, settings.response_store_bytes)
+    profiles = ProfileRoutes(fleet, bodies, settings.allow_path)
     for_trainers = [
         ("POST", "/begin_weight_update", training.begin),
         ("POST", "/end_weight_update", training.end),
@@ -69,18 +74,28 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> Starlette:
     async def describe(request: Request) -> Response:
         return json_response(await asyncio.to_thread(document))
 
+    def visited(methods: str, path: str, handler: Handler) -> Route:
+        async def endpoint(request: Request) -> Response:
+            request.state.visit.tenant = guard.admit_client(request.headers)
+            return await handler(request)
+
+        return Route(path, endpoint, methods=methods.split(), middleware=[Middleware(Visited, fleet.witnesses, path)])
+
     routes = [
-        *(_route(methods, path, handler, guard.admit_client) for methods, path, handler, _ in for_clients),
+        *(visited(methods, path, handler) for methods, path, handler, _ in for_clients),
         _route("GET", "/openapi.json", describe, None),
         _route("GET", "/health", client.health, None),
         _route("GET", "/metrics", client.metrics, None),
         _route("GET", "/admin/status", admin.status, guard.admit_operator),
+        _route("GET", "/admin/ui", StatusPage(guard).show, None),
         _route("GET", "/admin/kv_events", functools.partial(follow_cache, fleet), guard.admit_operator),
         _route("POST", "/admin/scale", admin.scale, guard.admit_operator),
         _route("POST", "/admin/configure", admin.configure, guard.admit_operator),
         _route("POST", "/admin/drain", admin.drain, guard.admit_operator),
         _route("POST", "/admin/undrain", admin.undrain, guard.admit_operator),
         _route("POST", "/admin/rebalance", admin.rebalance, guard.admit_operator),
+        _route("GET POST", "/start_profile", profiles.start, guard.admit_operator),
+        _route("GET POST", "/stop_profile", profiles.stop, guard.admit_operator),
         _route("POST", "/v1/load_lora_adapter", as_vllm(adapters.load), guard.admit_operator),
         _route("POST", "/v1/unload_lora_adapter", as_vllm(adapters.unload), guard.admit_operator),
         _route("POST", "/load_lora_adapter", as_sglang(adapters.load), guard.admit_operator),
@@ -130,10 +145,10 @@ def _client_routes(
     ]
 
 
-def _route(methods: str, path: str, handler: Handler, admit: Callable[[Headers], str | None] | None) -> Route:
+def _route(methods: str, path: str, handler: Handler, admit: Callable[[Headers], object] | None) -> Route:
     async def endpoint(request: Request) -> Response:
         if admit:
-            request.state.tenant = admit(request.headers)
+            admit(request.headers)
         return await handler(request)
 
     return Route(path, endpoint, methods=methods.split())

@@ -6,16 +6,17 @@ from collections.abc import AsyncGenerator
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.metrics import CallMeter
 from shoal.actors.gateway.stream import Stream, collect
+from shoal.actors.gateway.visit import Visit
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice
 from shoal.api.replies import Reply
 
 
 class Call:
-    def __init__(self, fleet: Fleet, reply: Reply, tenant: str | None, arrived: float) -> None:
-        self.reply, self._model, self._account = reply, fleet.model(reply.job.model), fleet.accounts[tenant or ""]
-        self._meter = CallMeter(fleet.metrics, reply.job, self._account.name, arrived)
-        self._streams: list[Stream] = []
+    def __init__(self, fleet: Fleet, reply: Reply, visit: Visit) -> None:
+        self.reply, self._model, self._account = reply, fleet.model(reply.job.model), fleet.accounts[visit.tenant or ""]
+        self._meter = CallMeter(fleet.metrics, reply.job, self._account.name, visit.arrived)
+        self._visit, self._streams, visit.job = visit, visit.streams, reply.job
         self._stream_of: dict[str, Stream] = {}
         self.left = len(reply.job.choices)
 
@@ -35,6 +36,9 @@ class Call:
                     dispatcher.abort(self._stream_of[finished], [finished])  # the engine knows no stop strings
                 if moved:
                     yield moved
+        except ApiError as error:
+            self._visit.error = error  # a stream has sent its status already
+            raise
         finally:
             if deadline:
                 deadline.cancel()

@@ -74,6 +74,10 @@ class Gateway:
             if task.done():
                 raise RuntimeError("the gateway has stopped working") from task.exception()
 
+    async def __del__(self) -> None:
+        for witness in reversed(self._fleet.witnesses):
+            await asyncio.to_thread(witness.close)
+
 
 class ListeningGateway(Gateway):
     async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
@@ -106,6 +110,7 @@ class ListeningGateway(Gateway):
         self._server.should_exit = self._fleet.closing = True
         asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._cut_calls)
         await self._tasks[-1]
+        await super().__del__()
 
     def _cut_calls(self) -> None:
         message = f"the gateway is stopping, and the call outlasted its {self._settings.shutdown_timeout:g} s to finish"

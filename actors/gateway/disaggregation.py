@@ -30,7 +30,7 @@ async def pass_on(dispatcher: Dispatcher, source: Lane) -> None:
 
 def _decoders(dispatcher: Dispatcher, source: Lane, stream: Stream) -> list[Lane]:
     """Its numerics change only if the settings ask for that; and not if it came here because they were all gone."""
-    lanes = [lane for lane in dispatcher.open_lanes() if not lane.prefills]
+    lanes = [lane for lane in dispatcher.lanes.near(stream) if not lane.prefills]
     alike = [lane for lane in lanes if lane.info.model_hash == source.info.model_hash]
     if not alike and stream.divided and dispatcher.settings.mixes_layouts:
         alike = [lane for lane in lanes if lane.info.kin == source.info.kin]
@@ -42,7 +42,7 @@ async def _follow(dispatcher: Dispatcher, source: Lane, stream: Stream, target: 
 
     def goes_on() -> bool:
         here = stream in source.streams and source.streams[stream] == submission
-        return here and target in dispatcher.open_lanes() and not (dispatcher.stopped or stream.doubt)
+        return here and dispatcher.lanes.is_open(target) and not (dispatcher.stopped or stream.doubt)
 
     async def bring(prompt_only: bool) -> int:
         """Gives the leading pages that the target now has."""

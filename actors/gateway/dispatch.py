@@ -9,11 +9,12 @@ from shoal.actors import wire
 from shoal.actors.gateway import pools
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.lane import Lane
+from shoal.actors.gateway.lanes import Lanes
 from shoal.actors.gateway.metrics import FleetMeter
-from shoal.actors.gateway.stream import Stream
+from shoal.actors.gateway.stream import Outcome, Stream
 from shoal.actors.messages import Demand
 from shoal.actors.policies.queueing import FairQueue
-from shoal.actors.policies.routing import ROUTERS
+from shoal.actors.policies.routing import FEW, ROUTERS
 from shoal.actors.weights.decrees import Hold
 from shoal.api.errors import ApiError
 from shoal.configs.settings import ModelSettings
@@ -27,20 +28,24 @@ class Dispatcher:
     def __init__(self, settings: ModelSettings, meter: FleetMeter, blame: Callable[[str], None]) -> None:
         """`blame` is told of a replica that gave NaN where another did not."""
         self.settings, self.meter, self._blame = settings, meter, blame
-        self.lanes: list[Lane] = []
+        self.lanes = Lanes()
         self.elsewhere = 0  # unfinished choices at the other gateways
         self.hold: Hold = "none"
         self._asleep = False
         self._queue = FairQueue[Stream]()
         self._resuming: dict[Stream, None] = {}  # they go before the queue, and are never shed
         self._lane_of: dict[Stream, Lane] = {}
+        self._suspects: set[Stream] = set()  # of crashing replicas
         self._unfinished = 0
         self._recompute_debt = 0.0  # in tokens
         self._turns = itertools.count()
         self._served_at = self._deserted_at = time.monotonic()  # when it last had a lane; and last had none
 
     def open_lanes(self) -> list[Lane]:
-        return [lane for lane in self.lanes if not (lane.leaving or lane.is_mute(self.settings.rank_timeout))]
+        return self.lanes.open
+
+    def review_lanes(self) -> None:
+        self.lanes.review(self.settings.rank_timeout)
 
     @property
     def stopped(self) -> bool:
@@ -54,7 +59,7 @@ class Dispatcher:
         self._note_service()
         self.hold, self._asleep = hold, asleep
         for stream in list(self._lane_of) if hold == "retract" else ():
-            self.take_back(stream)
+            self.take_back(stream, "retracted")
         self.place_waiting()
 
     # Calls
@@ -71,7 +76,7 @@ class Dispatcher:
         priority, salt = account.priority(requests[0].priority), account.salt(requests[0].cache_salt)
         own = {r.id: replace(r, priority=priority, cache_salt=salt, output=list(r.output)) for r in requests}
         stream = Stream(own, account, priority)
-        stream.long = pools.is_long(stream, self.open_lanes(), self.settings)
+        stream.long = pools.is_long(stream, self.lanes, self.settings)
         account.spend(stream.tokens)
         self._unfinished += len(own)
         self._queue.add(stream, priority, account.name, account.weight, len(own), stream.arrived)
@@ -85,23 +90,24 @@ class Dispatcher:
 
     def abort(self, stream: Stream, ids: list[str]) -> None:
         if ids := [request_id for request_id in ids if request_id in stream.unfinished]:
-            self._finish(stream, ids, abort=True)
+            self._finish(stream, ids, "aborted")
             self.place_waiting()
 
     def fail(self, stream: Stream, error: ApiError) -> None:
         if error.code:
             self.meter.refused(error.code, len(stream.unfinished))
         if stream.unfinished:
-            self._finish(stream, list(stream.unfinished), abort=True)
+            self._finish(stream, list(stream.unfinished), "aborted")
         stream.error = error
         stream.news.set()
 
-    def _finish(self, stream: Stream, ids: list[str], abort: bool) -> None:
+    def _finish(self, stream: Stream, ids: list[str], outcome: Outcome) -> None:
         if lane := self._lane_of.get(stream):
-            lane.release(stream, ids, abort)
+            lane.release(stream, ids, outcome)
         if len(ids) == len(stream.unfinished):
             self._lane_of.pop(stream, None)
             self._resuming.pop(stream, None)
+            self._suspects.discard(stream)
             if stream in self._queue:
                 self._queue.remove(stream)
                 stream.account.spend(-stream.tokens)
@@ -112,28 +118,28 @@ class Dispatcher:
     # Placing
 
     def place_waiting(self) -> None:
-        lanes, now = [] if self.stopped else self.open_lanes(), time.monotonic()
+        kept, now = set[Lane](), time.monotonic()  # for streams that resume: the next room there is theirs
+        enough = 0 if self.stopped else min(len(self.open_lanes()), FEW)
         for stream in list(self._resuming):
-            if not lanes:
+            if len(kept) >= enough:
                 return
             rival = self._queue.first(now) if self.hold == "none" else None
             if self._recompute_debt > 0 and rival and rival.priority <= stream.priority:
                 continue
-            if usable := [lane for lane in self.with_seats(stream) if lane in lanes and lane.keeps_up(stream)]:
+            if usable := [lane for lane in self.with_seats(stream) if lane not in kept and lane.keeps_up(stream)]:
                 del self._resuming[stream]
                 self.meter.moved("recomputed", len(stream.unfinished))
                 lane, uncached = self.choose(stream, usable)
                 self._recompute_debt += uncached if rival else 0
                 self.place(stream, lane, uncached)
-            else:  # the next room there is its own
-                kept = self._alike(stream)
-                lanes = [lane for lane in lanes if lane not in kept]
-        for in_line in pools.lines(self.open_lanes()) if lanes and self.hold == "none" else ():
-            self._admit(lanes, in_line, now)
+            else:
+                kept.update(self._alike(stream))
+        for in_line in pools.lines(self.lanes) if len(kept) < enough and self.hold == "none" else ():
+            self._admit(kept, in_line, now)
 
-    def _admit(self, lanes: list[Lane], in_line: Callable[[Stream], bool], now: float) -> None:
-        while first := self._next(lanes, in_line, now):
-            usable = [lane for lane in self.with_seats(first) if lane in lanes]
+    def _admit(self, kept: set[Lane], in_line: Callable[[Stream], bool], now: float) -> None:
+        while first := self._next(kept, in_line, now):
+            usable = [lane for lane in self.with_seats(first) if lane not in kept]
             # While any lane keeps up, one that does not may still be the better choice, for its cache.
             if not any(lane.keeps_up(first) for lane in usable):
                 return
@@ -143,11 +149,11 @@ class Dispatcher:
             first.waited = now - first.arrived
             self.place(first, lane, uncached)
 
-    def _next(self, lanes: list[Lane], in_line: Callable[[Stream], bool], now: float) -> Stream | None:
+    def _next(self, kept: set[Lane], in_line: Callable[[Stream], bool], now: float) -> Stream | None:
         """A call that lacks only a seat to wait for its adapter in is passed by those that could run."""
         if not ((first := self._queue.first(now, in_line)) and first.adapter):
             return first
-        lanes = pools.own_pool(first, lanes)
+        lanes = pools.own_pool(first, [lane for lane in self.lanes.near(first) if lane not in kept])
         if any(lane.has_seat(first.priority, first.adapter) for lane in lanes):
             return first
         if not (free := [lane for lane in lanes if lane.has_seat(first.priority)]):
@@ -162,12 +168,17 @@ class Dispatcher:
 
     def suitable(self, stream: Stream) -> list[Lane]:
         """A suspect is the only unproven call on its replica, so that a crash then is its own doing."""
-        alone = stream.crashes >= SUSPECT_AFTER
-        taken = {lane.replica for lane in self.lanes for other in lane.owed if alone or other.crashes >= SUSPECT_AFTER}
+        if stream in self._suspects:
+            taken = {lane.replica for lane in self.lanes if lane.owed}
+        else:
+            taken = {lane.replica for one in self._suspects if (lane := self._lane_of.get(one)) and one in lane.owed}
         return [lane for lane in self._alike(stream) if lane.replica not in taken]
 
     def _alike(self, stream: Stream) -> list[Lane]:
         """Those of its pool that would give the stream the same bits, if there are any."""
+        near = (lane for lane in self.lanes.near(stream) if lane.prefills == stream.long and not stream.doubt)
+        if lanes := [lane for lane in near if stream.model_hash in (None, lane.info.model_hash)]:
+            return lanes
         lanes = self.open_lanes()
         if stream.doubt:
             lanes = [lane for lane in lanes if lane.replica != stream.doubt[0]] or lanes
@@ -182,38 +193,44 @@ class Dispatcher:
 
     def place(self, stream: Stream, lane: Lane, uncached: int) -> None:
         if before := self._lane_of.get(stream):
-            before.release(stream, list(stream.unfinished))
+            before.release(stream, list(stream.unfinished), "moved")
         self._lane_of[stream] = lane
-        donors = self.open_lanes() if self.settings.routing == "cache" else []
+        donors = self.lanes.near(stream) if self.settings.routing == "cache" else []
         lane.submit(stream, uncached, pools.find_donor(stream, lane, donors))
 
-    def take_back(self, stream: Stream) -> None:
-        self._lane_of.pop(stream).release(stream, list(stream.unfinished))
+    def take_back(self, stream: Stream, outcome: Outcome) -> None:
+        self._lane_of.pop(stream).release(stream, list(stream.unfinished), outcome)
         self._resuming[stream] = None
-        stream.long = pools.is_long(stream, self.open_lanes(), self.settings)
+        stream.long = pools.is_long(stream, self.lanes, self.settings)
 
     # Lanes
 
     def add_lanes(self, lanes: list[Lane]) -> None:
         self._note_service()
-        self.lanes += lanes
+        self.lanes.add(lanes)
+        self.review_lanes()
         self.place_waiting()
 
     def remove_lanes(self, lanes: list[Lane]) -> None:
         self._note_service()
-        self.lanes = [lane for lane in self.lanes if lane not in lanes]
+        self.lanes.remove(lanes)
+        self.review_lanes()
         for lane in lanes:
             lane.give_up()
             for stream in list(lane.streams):
                 stream.crashes += lane.has_had(stream) and not lane.leaving
+                if stream.crashes == SUSPECT_AFTER:
+                    self._suspects.add(stream)
                 if stream.crashes > SUSPECT_AFTER:
                     self.fail(stream, ApiError("this request crashes replicas: it did so when tried alone too", 500))
                 else:
-                    self.take_back(stream)
+                    self.take_back(stream, "lost")
         self.place_waiting()
 
     def receive(self, lane: Lane, news: wire.News) -> None:
-        lane.learn(news)
+        self.lanes.learn(lane, news)
+        if not (lane.leaving or self.lanes.is_open(lane)):  # it had been mute
+            self.review_lanes()
         now = time.monotonic()
         for output in news.outputs:
             if stream := lane.claim(output):
@@ -224,12 +241,13 @@ class Dispatcher:
         if output.error == NOT_FINITE:
             if not stream.doubt and any(other.replica != lane.replica for other in self.open_lanes()):
                 stream.doubt = lane.replica, output.id
-                self.take_back(stream)
+                self.take_back(stream, "not_finite")
                 return
         elif stream.doubt and stream.doubt[1] == output.id:
             if lane.info.model_hash == stream.model_hash and lane.replica != stream.doubt[0]:
                 self._blame(stream.doubt[0])
             stream.doubt = None
+        stream.legs[-1].note(output, now)
         if output.start:
             output.start = replace(output.start, queue_seconds=output.start.queue_seconds + stream.waited)
         if stream.heard is None:
@@ -242,8 +260,9 @@ class Dispatcher:
             self._earn(1)
             self._queue.charge(stream.account.name, stream.account.weight, 1)
         if output.finish:
-            self._finish(stream, [output.id], abort=False)
+            self._finish(stream, [output.id], "finished")
         stream.heard, stream.crashes, stream.long = now, 0, False
+        self._suspects.discard(stream)
         stream.inbox.append(output)
         stream.news.set()
 
@@ -255,11 +274,12 @@ class Dispatcher:
         self._note_service()
         for lane in self.lanes:
             lane.silent_ticks += 1
+        self.review_lanes()
         for lane in self.lanes:
             if lane.is_mute(settings.rank_timeout) and self.open_lanes():
                 lane.give_up()
                 for stream in list(lane.streams):
-                    self.take_back(stream)
+                    self.take_back(stream, "frozen")
         if now - self._served_at > settings.hold_timeout:
             for stream in [*self._resuming, *self._queue]:
                 if now - stream.arrived > settings.hold_timeout:

@@ -21,6 +21,8 @@ from shoal.actors.gateway.gate import Gatekeeper
 from shoal.actors.gateway.metrics import FleetMeter, Metrics
 from shoal.actors.gateway.replicas import Replicas
 from shoal.actors.gateway.vetting import Vetter
+from shoal.actors.gateway.visit import Witness
+from shoal.actors.gateway.witnesses import open_witnesses
 from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, GatewayReport
 from shoal.actors.weights.decrees import Gate
 from shoal.actors.weights.depot import Depot
@@ -31,6 +33,7 @@ from shoal.configs.settings import ModelSettings, Settings
 from shoal.models.card import ModelCard, read_card
 
 _COUNTS_EVERY = 5  # reports
+_SCRAPE_SECONDS = 4  # well within the time that Prometheus allows
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,7 @@ class Fleet:
         """`models` are as the controller has settled them."""
         self.id, self._controller = uuid.uuid4().hex, controller
         self.metrics = Metrics([model.name for model in models])
+        self.witnesses: list[Witness] = [self.metrics, *open_witnesses(settings)]
         self.accounts = {tenant.name: Account(tenant) for tenant in settings.tenants} | {"": Account()}
         self.models: dict[str, Model] = {}
         self.closing = False  # answers that would never end are to end
@@ -131,9 +135,15 @@ class Fleet:
             raise ApiError("the controller does not answer; generation is not affected", 503) from None
 
     async def render_metrics(self) -> bytes:
-        with contextlib.suppress(ApiError):  # without the controller, they keep their last values
-            await self._report(with_counts=False)
-            total, held, reports, experts = await self.ask_controller("readings", self.id, self.metrics.counts())
+        readings = None
+        with contextlib.suppress(ApiError, TimeoutError):  # without the controller, they keep their last values
+            async with asyncio.timeout(_SCRAPE_SECONDS):
+                await self._report(with_counts=False)
+                readings = await self.ask_controller("readings", self.id, self.metrics.counts())
+        for name in self.models:
+            self.metrics.controller_up.labels(name).set(readings is not None)
+        if readings:
+            total, held, reports, experts = readings
             self.metrics.update(total, held, reports, experts)
             for name, model in self.models.items():
                 own = [report.adapters for report in reports if report.model == name]
@@ -144,6 +154,7 @@ class Fleet:
         async for roster in watch(self._controller):
             for name in self.models.keys() & roster.models.keys():
                 self.models[name].dispatcher.settings = roster.models[name]
+                self.metrics.desired.labels(name).set(roster.sizes[name] + roster.prefill_sizes[name])
                 self.models[name].replicas.update(roster.ready[name], roster.expelled)
 
     async def _follow(self, model: str, board: str, carry_out: Callable[[Any], object]) -> None:

@@ -45,6 +45,6 @@ async def _move(dispatcher: Dispatcher, source: Lane, stream: Stream, crowd: boo
     finally:
         release()
     dispatcher.meter.transferred(prepared.fetched if prepared else 0)
-    if prepared and stream in source.streams and target in dispatcher.open_lanes():
+    if prepared and stream in source.streams and dispatcher.lanes.is_open(target):
         dispatcher.place(stream, target, target.uncached(stream))
         dispatcher.meter.moved("migrated", len(stream.unfinished))

@@ -4,19 +4,16 @@ import asyncio
 import bisect
 import itertools
 import math
+import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 from shoal.actors import link, wire
-from shoal.actors.gateway.stream import Stream
+from shoal.actors.gateway.stream import Leg, Outcome, Stream
 from shoal.actors.messages import Report
-from shoal.actors.policies.routing import Candidate
+from shoal.actors.policies.routing import PREFILL_AHEAD, RECOMPUTE_AHEAD, Candidate, seats_for
 from shoal.engine.request import Output
-
-# In steps' worth of tokens that a lane may owe: enough that no step goes short, and no more, since what a lane
-# has taken can no longer be reordered or shed. After a failover it is less, so that its own streams keep pace.
-PREFILL_AHEAD, RECOMPUTE_AHEAD = 3.0, 0.5
 
 
 class Lane:
@@ -35,7 +32,7 @@ class Lane:
         self._pace = math.ceil(RECOMPUTE_AHEAD * info.rows)
         self._requests: dict[str, tuple[Stream, str]] = {}  # by wire id
         self._kinds = Counter[tuple[int, str]]()  # of those, by priority and adapter
-        self._adapters = frozenset[str]()
+        self.adapters = frozenset[str]()  # that it has ready
         self._others = wire.Others()
         self._submitted = self._taken = 0
         self._tickets = itertools.count()
@@ -49,7 +46,7 @@ class Lane:
             if level <= priority:
                 ready, waiting = (ready + count, waiting) if self.has_ready(theirs) else (ready, waiting + count)
         own = ready if self.has_ready(adapter) else max(ready, waiting)
-        seats = self.info.seats * 9 // 8  # a few wait there, so that no step runs with a seat empty
+        seats = seats_for(self.info.seats)
         return own + self._others.sequences < seats or own < seats / (1 + self._others.gateways)
 
     def keeps_up(self, stream: Stream) -> bool:
@@ -78,10 +75,11 @@ class Lane:
         return Candidate(number, sequences, owed, self.uncached(stream), self.last_used, lacks)
 
     def has_ready(self, adapter: str) -> bool:
-        return not adapter or adapter in self._adapters
+        return not adapter or adapter in self.adapters
 
     def submit(self, stream: Stream, uncached: int, donor: wire.Donor | None) -> None:
-        moving, stream.placements = stream.placements > 0, stream.placements + 1
+        moving = stream.placements > 0
+        stream.legs.append(Leg(self.replica, self.info.address.host, time.monotonic()))
         stream.model_hash = stream.model_hash or self.info.model_hash
         stream.divided |= stream.long and self.prefills
         self._submitted += 1
@@ -94,7 +92,7 @@ class Lane:
         """Not if the lane was dead already when the stream was sent, as when a node takes several with it."""
         return self.streams[stream] <= self._taken
 
-    def release(self, stream: Stream, ids: list[str], abort: bool = True) -> None:
+    def release(self, stream: Stream, ids: list[str], outcome: Outcome) -> None:
         """Of requests that are still among the stream's unfinished."""
         sent = [stream.wire_id(request_id) for request_id in ids]
         for wire_id in sent:
@@ -103,7 +101,8 @@ class Lane:
         if len(ids) == len(stream.unfinished):
             del self.streams[stream]
             self.owed.pop(stream, None)
-        if abort:
+            stream.legs[-1].ended, stream.legs[-1].outcome = time.monotonic(), outcome
+        if outcome != "finished":
             self.link.send(wire.Abort(sent))
 
     def claim(self, output: Output) -> Stream | None:
@@ -116,7 +115,7 @@ class Lane:
 
     def learn(self, news: wire.News) -> None:
         self._others, self._taken = news.others, news.taken
-        self._adapters = self._adapters if news.adapters is None else news.adapters
+        self.adapters = self.adapters if news.adapters is None else news.adapters
         self.revision += bool(news.cache) or news.model_hash != self.info.model_hash
         if news.model_hash != self.info.model_hash:
             self.info = replace(self.info, model_hash=news.model_hash, kin=news.kin)

@@ -15,6 +15,7 @@ from shoal.actors.adapters.catalog import AdapterReport, Catalog
 from shoal.actors.controller.balancer import ExpertStatus
 from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.store_metrics import StoreMetrics
+from shoal.actors.gateway.visit import Visit
 from shoal.actors.messages import Counts, Report
 from shoal.api.job import Choice, Job
 
@@ -69,6 +70,7 @@ class Metrics:
         self.queried_tokens = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
         self.generated_tokens = counter("vllm:generation_tokens", "Tokens generated.")
         self.successes = counter("vllm:request_success", "Choices finished.", "finished_reason")
+        self._calls = counter("shoal_calls", "Calls to the client routes, by how each ended.", "status")
         self.unfinished = counter("shoal_requests_unfinished", "Choices ended by a disconnect or an error.")
         self.refused = counter("shoal_requests_refused", "Choices turned away or cut off, for load or time.", "reason")
         self.moved = counter("shoal_requests_moved", "Choices that went on in another replica.", "how")
@@ -86,6 +88,8 @@ class Metrics:
         adapter_labels = ("max_lora", "running_lora_adapters", "waiting_lora_adapters")
         self._adapters = gauge("vllm:lora_requests_info", "Adapters with requests, as of this time.", *adapter_labels)
         self._replicas = gauge("shoal_replicas", "Replicas in each state.", "state")
+        self.desired = gauge("shoal_replicas_desired", "Replicas that there should be, in both pools.")
+        self.controller_up = gauge("shoal_controller_up", "0 if it did not answer, so that the other values are old.")
         self._of_engines = [counter(name, text, home=registry) for name, text in _OF_ENGINES.items()]
         self._seen: dict[str, tuple[int, ...]] = {}  # those, by replica
         self._experts, self._stores = ExpertMetrics(), StoreMetrics()
@@ -104,6 +108,16 @@ class Metrics:
                 self.moved.labels(model, how)
             for reason in ("stop", "length"):
                 self.successes.labels(model, reason)
+            for reason in ("queue_full", "queue_timeout", "quota_exceeded", "deadline_exceeded", "no_replica"):
+                self.refused.labels(model, reason)
+            for status in (200, 429, 500, 503):
+                self._calls.labels(model, status)
+
+    def note(self, visit: Visit) -> None:
+        self._calls.labels(visit.job.model if visit.job else "", visit.status).inc()
+
+    def close(self) -> None:
+        """A witness that holds nothing back."""
 
     def update(
         self, total: Counts, held: dict[str, int], reports: list[Report], experts: dict[str, ExpertStatus]

@@ -4,29 +4,29 @@ from collections.abc import Callable
 
 from shoal.actors import wire
 from shoal.actors.gateway.lane import Lane
+from shoal.actors.gateway.lanes import Lanes
 from shoal.actors.gateway.stream import Stream
 from shoal.configs.settings import ModelSettings
 
 DONOR_TOKENS = 256  # that another lane must have cached beyond the chosen one's, to be asked for them
 
 
-def is_long(stream: Stream, lanes: list[Lane], settings: ModelSettings) -> bool:
+def is_long(stream: Stream, lanes: Lanes, settings: ModelSettings) -> bool:
     """Whether it is for the prefill pool, which may be empty for now. One that has begun keeps its numerics."""
-    prefillers = [lane for lane in lanes if lane.prefills]
-    if stream.tokens < settings.prefill_min_tokens or not (prefillers or settings.prefill_limits):
+    if stream.tokens < settings.prefill_min_tokens or not (lanes.has_pool(True) or settings.prefill_limits):
         return False
-    if stream.heard and not any(lane.info.model_hash == stream.model_hash for lane in prefillers):
+    if stream.heard and not any(lane.prefills and lane.info.model_hash == stream.model_hash for lane in lanes.open):
         return False
-    return all(lane.uncached(stream) >= settings.prefill_min_tokens for lane in lanes if not lane.prefills)
+    return all(lane.uncached(stream) >= settings.prefill_min_tokens for lane in lanes.near(stream) if not lane.prefills)
 
 
 def own_pool(stream: Stream, lanes: list[Lane]) -> list[Lane]:
     return [lane for lane in lanes if lane.prefills == stream.long] or lanes
 
 
-def lines(lanes: list[Lane]) -> list[Callable[[Stream], bool]]:
+def lines(lanes: Lanes) -> list[Callable[[Stream], bool]]:
     """Tests for the calls that wait for each pool, so that neither holds up the other's."""
-    if len({lane.prefills for lane in lanes}) == 2:
+    if lanes.has_pool(False) and lanes.has_pool(True):
         return [lambda stream: stream.long, lambda stream: not stream.long]
     return [lambda stream: True]
 

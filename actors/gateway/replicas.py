@@ -74,4 +74,5 @@ class Replicas:
             else:
                 for fellow in fellows:
                     fellow.leaving = True
+                self._dispatcher.review_lanes()
                 leaving.set()

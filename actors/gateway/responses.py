@@ -1,7 +1,6 @@
 """The routes of the Responses API. A stored response has its whole conversation, so it outlives those before it."""
 
 import contextlib
-import time
 import uuid
 from typing import Any, Literal
 
@@ -34,7 +33,7 @@ class ResponseRoutes:
         self._fleet, self._bodies, self._memory = fleet, bodies, memory
 
     async def create(self, request: Request) -> Response:
-        arrived, name = time.monotonic(), f"resp_{uuid.uuid4().hex}"
+        name = f"resp_{uuid.uuid4().hex}"
         body, shared = await self._bodies.read(request, read_body)
         items, size = await self._conversation(request, body, name)
 
@@ -54,7 +53,7 @@ class ResponseRoutes:
                 stored = await self._memory.put(self._family(request, name), {"": record})
             reply.response["store"] = stored
 
-        return Generation(Call(self._fleet, reply, request.state.tenant, arrived), keep if body.store else None)
+        return Generation(Call(self._fleet, reply, request.state.visit), keep if body.store else None)
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "false") != "false":
@@ -104,7 +103,7 @@ class ResponseRoutes:
         return record
 
     def _family(self, request: Request, name: str) -> str:
-        return Memory.family(self._fleet.accounts[request.state.tenant or ""], "response", name)
+        return Memory.family(self._fleet.accounts[request.state.visit.tenant or ""], "response", name)
 
 
 def _items(record: Json) -> list[Json]:

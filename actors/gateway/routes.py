@@ -29,8 +29,7 @@ class ClientRoutes:
         """For a route that runs the model."""
 
         async def handle(request: Request) -> Response:
-            arrived = time.monotonic()
-            return Generation(Call(self._fleet, await self._prepare(request, prepare), request.state.tenant, arrived))
+            return Generation(Call(self._fleet, await self._prepare(request, prepare), request.state.visit))
 
         return handle
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
@@ -13,12 +12,15 @@ from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
 from shoal.actors.gateway.http import BodyReader
+from shoal.actors.gateway.visit import Visit, visiting
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.replies import Json, Reply, chat_reply, completion_reply
 from shoal.api.rpc.messages import as_body, generation_body, generation_response, pb, status_of
 from shoal.api.vectors.replies import embeddings
 from shoal.configs.settings import Settings
+
+_SERVICE = next(iter(pb.DESCRIPTOR.services_by_name.values())).full_name
 
 
 @contextlib.contextmanager
@@ -40,19 +42,18 @@ class Rpc:
         def prepare(frontend: Frontend, body: Json) -> Reply:
             return (chat_reply if "messages" in body else completion_reply)(frontend, body)
 
-        with _refusals(context):
-            tenant = self._admit(context)
-            call = await self._call(request, tenant, generation_body, prepare)
+        with self._visiting("Generate", context) as visit:
+            call = await self._call(request, visit, generation_body, prepare)
             for choice in call.reply.job.choices.values() if request.request_id else ():
-                choice.rids = {self._rid(tenant, request.request_id)}
+                choice.rids = {self._rid(visit.tenant, request.request_id)}
             async with contextlib.aclosing(call.progress()) as progress:
                 async for moved in progress:
                     for choice in moved:
                         yield generation_response(choice)
 
     async def embed(self, request: Any, context: RayServegRPCContext) -> Any:
-        with _refusals(context):
-            call = await self._call(request, self._admit(context), as_body, embeddings)
+        with self._visiting("Embed", context) as visit:
+            call = await self._call(request, visit, as_body, embeddings)
             async for _ in call.progress():
                 pass
             whole: Any = await asyncio.to_thread(call.reply.whole)
@@ -75,13 +76,20 @@ class Rpc:
         return pb.HealthResponse()
 
     async def _call(
-        self, request: Any, tenant: str | None, read: Callable[[Any], Json], prepare: Callable[[Frontend, Json], Reply]
+        self, request: Any, visit: Visit, read: Callable[[Any], Json], prepare: Callable[[Frontend, Json], Reply]
     ) -> Call:
-        arrived, size = time.monotonic(), request.ByteSize()
-        if size > self._limit:
+        if (size := request.ByteSize()) > self._limit:
             raise ApiError(f"the message is larger than the limit of {self._limit} bytes", 413)
         reply = await self._bodies.run(lambda: prepare(self._fleet.frontend_for(body := read(request)), body), size)
-        return Call(self._fleet, reply, tenant, arrived)
+        return Call(self._fleet, reply, visit)
+
+    @contextlib.contextmanager
+    def _visiting(self, method: str, context: RayServegRPCContext) -> Iterator[Visit]:
+        metadata = dict(context.invocation_metadata())
+        with _refusals(context), visiting(self._fleet.witnesses, f"{_SERVICE}/{method}", metadata) as visit:
+            visit.tenant = self._admit(context)
+            yield visit
+            visit.status = 200
 
     def _admit(self, context: RayServegRPCContext) -> str | None:
         key = dict(context.invocation_metadata()).get("authorization", "")

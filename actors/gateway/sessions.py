@@ -47,13 +47,12 @@ class SessionRoutes:
                 raise ApiError("session_params must be an object", param="session_params")
             return validate(SessionParams, params), content
 
-        arrived = time.monotonic()
         prepared = await self._bodies.read(request, prepare)
         if isinstance(prepared, GenerateReply):
-            return Generation(Call(self._fleet, prepared, request.state.tenant, arrived))
-        return await self._turn(request, *prepared, arrived)
+            return Generation(Call(self._fleet, prepared, request.state.visit))
+        return await self._turn(request, *prepared)
 
-    async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any], arrived: float) -> Response:
+    async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
         family, frontend = self._family(request, params.id), self._fleet.frontend_for(content)
         if not (session := await self._find(family)):
             raise ApiError(f"the session {quoted(params.id)} is not open", param="session_params")
@@ -77,7 +76,7 @@ class SessionRoutes:
             if not await self._memory.put(family, records, exists=True):  # too large: the next turn must not miss this
                 await self._close(family)
 
-        return Generation(Call(self._fleet, reply, request.state.tenant, arrived), keep)
+        return Generation(Call(self._fleet, reply, request.state.visit), keep)
 
     async def _find(self, family: str) -> Any:
         session = await self._memory.get(family)
@@ -92,4 +91,4 @@ class SessionRoutes:
                 lane.link.send(wire.Forget(family))
 
     def _family(self, request: Request, name: str) -> str:
-        return Memory.family(self._fleet.accounts[request.state.tenant or ""], "session", name)
+        return Memory.family(self._fleet.accounts[request.state.visit.tenant or ""], "session", name)

@@ -7,12 +7,36 @@ on with the very tokens that it would have had.
 import asyncio
 import time
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.wire import LaneInfo, short_key
 from shoal.api.errors import ApiError
 from shoal.engine.cache import page_keys
 from shoal.engine.request import Output, Request
+
+Outcome = Literal["finished", "aborted", "moved", "lost", "frozen", "retracted", "not_finite"]
+
+
+@dataclass(slots=True)
+class Leg:
+    """A stream's stay in one lane, for the log and the traces."""
+
+    replica: str
+    node: str
+    began: float
+    answered: float | None = None  # when its first output came
+    queue_seconds: float = 0.0  # before that, in the engine
+    cached_tokens: int = 0
+    tokens: int = 0
+    ended: float = 0.0
+    outcome: Outcome = "finished"
+
+    def note(self, output: Output, now: float) -> None:
+        self.tokens += output.token is not None
+        if output.start and not self.answered:
+            self.answered, self.queue_seconds = now, output.start.queue_seconds
+            self.cached_tokens = output.start.cached_tokens
 
 
 @dataclass(eq=False)
@@ -29,7 +53,7 @@ class Stream:
     renewed: bool = False  # the weights have changed under it
     long: bool = False  # it is for the prefill pool, until its next output
     divided: bool = False  # it has been in that pool for that reason, so it may change its numerics to leave
-    placements: int = 0
+    legs: list[Leg] = field(default_factory=list)
     crashes: int = 0  # replicas that have died under it since its last output
     doubt: tuple[str, str] | None = None  # a replica that gave NaN, and for which request
     error: ApiError | None = None
@@ -37,6 +61,10 @@ class Stream:
     news: asyncio.Event = field(default_factory=asyncio.Event)
     rids: dict[str, set[str]] = field(default_factory=dict)  # that a trainer may abort each request by
     _keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)
+
+    @property
+    def placements(self) -> int:
+        return len(self.legs)
 
     @property
     def adapter(self) -> str:

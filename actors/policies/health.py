@@ -1,6 +1,8 @@
 """When to try again, and which replicas lag."""
 
+import itertools
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -9,6 +11,7 @@ from shoal.engine.request import Work
 LONGEST_BACKOFF = 60
 LAG = 3  # times slower than its peers
 LEAST_STEPS = 5  # that a pace must rest on
+PEERS = 9  # that a replica is compared with, at most
 
 
 def backoff(failures: int) -> float:
@@ -25,11 +28,17 @@ class Pace(NamedTuple):
 
 def laggards(paces: Sequence[Pace]) -> list[str]:
     """Those whose steps take far longer than on other nodes, even with full allowance for heavier steps."""
-    busy, found = [pace for pace in paces if pace.work.steps >= LEAST_STEPS], []
-    for pace in busy:
-        peers = [peer for peer in busy if peer.kind == pace.kind and not peer.nodes & pace.nodes]
-        if peers and statistics.median(_slowdown(pace.work, peer.work) for peer in peers) > LAG:
-            found.append(pace.replica)
+    kinds, found = defaultdict[str, list[Pace]](list), []
+    for pace in paces:
+        if pace.work.steps >= LEAST_STEPS:
+            kinds[pace.kind].append(pace)
+    for alike in kinds.values():
+        stride = max(1, len(alike) // PEERS)
+        spread = [pace for first in range(stride) for pace in alike[first::stride]]  # neighbours may share a fault
+        for pace in alike:
+            peers = list(itertools.islice((peer for peer in spread if not peer.nodes & pace.nodes), PEERS))
+            if peers and statistics.median(_slowdown(pace.work, peer.work) for peer in peers) > LAG:
+                found.append(pace.replica)
     return found
 
 

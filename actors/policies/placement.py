@@ -17,10 +17,17 @@ _LEAST_SWAP = 0.001  # of the mean load
 _INCUMBENCY = 1.1  # a copy that exists keeps its slot against one that is up to this much better
 _FAR = 0.5  # a swap across hosts must gain twice as much as one within
 
+MEMORY = 8192  # tokens for the average expert, after which older ones count half
+
 # For moving unasked:
+LOOK_SECONDS = 10  # between two looks
 LEAST_TOKENS = 256  # for the average expert, or the load is mostly chance
 LEAST_GAIN = 0.05  # of the busiest ranks' load
 MOVE_COST = 64  # tokens that an expert computes in about the time that it takes to copy
+
+
+def with_newer(load: Load, new: Load) -> Load:
+    return load * (0.5 if load.mean() > MEMORY else 1.0) + new
 
 
 def rank_loads(load: Load, placement: Placement) -> Load:

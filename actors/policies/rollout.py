@@ -9,6 +9,8 @@ Phase = Literal["crowded", "starting", "ready", "stopping"]
 # Unwelcome: to be replaced if there is room. Outdated: to be replaced even if that takes its room.
 Standing = Literal["wanted", "unwelcome", "outdated"]
 
+_ONE_BY_ONE = 8  # of the replicas that go together. Any more are chosen by one sort
+
 
 class Entry(NamedTuple):
     id: str
@@ -31,16 +33,32 @@ def next_moves(size: int, replicas: Sequence[Entry]) -> Moves:
     old.sort(key=lambda r: (r.standing != "outdated", r.load))
     stop = [r for r in live if r.standing != "wanted" and r.phase != "ready"]
 
+    if len(wanted) > size + _ONE_BY_ONE:
+        wanted, surplus = _thin_out(wanted, size + _ONE_BY_ONE)
+        stop += surplus
     while len(wanted) > size:
         stop.append(_most_dispensable(wanted))
         wanted.remove(stop[-1])
     phases = [r.phase for r in wanted]
-    while old and phases.count("ready") + len(old) > size:
-        stop.append(old.pop(0))
+    needless = max(0, phases.count("ready") + len(old) - size)
+    stop, old = stop + old[:needless], old[needless:]
     calm = not stop and len(live) == len(replicas) and "starting" not in phases
     if calm and "crowded" in phases and old and old[0].standing == "outdated":
         return Moves(0, [old[0].id])
     return Moves(max(0, min(size, size + 1 - len(old)) - len(wanted)), [r.id for r in stop])
+
+
+def _thin_out(replicas: list[Entry], size: int) -> tuple[list[Entry], list[Entry]]:
+    """Those that stay, and those that go: whole nodes, the emptiest first, but never all beside the fullest."""
+    counts = Counter(node for r in replicas for node in r.nodes)
+    size = max(size, max(counts.values(), default=0) + 2)
+
+    def worth(r: Entry) -> tuple[bool, bool, int, list[str], int]:
+        fullness = max(map(counts.__getitem__, r.nodes), default=0)
+        return r.phase == "ready", r.phase != "crowded", fullness, sorted(r.nodes), r.load
+
+    ranked = sorted(replicas, key=worth, reverse=True)
+    return ranked[:size], ranked[size:]
 
 
 def _most_dispensable(replicas: list[Entry]) -> Entry:

@@ -1,7 +1,8 @@
 """Which lane takes a call."""
 
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import random
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeVar
 
 # A token to compute delays the call itself, and then everyone behind it.
 UNCACHED_COST = 4
@@ -11,6 +12,13 @@ SEQUENCE_COST = 48
 ADAPTER_COST = 8 * SEQUENCE_COST
 # However much it has cached, a lane is passed over once it is this far ahead of the least loaded.
 IMBALANCE, SLACK = 1.5, 8
+# In steps' worth of tokens that a lane may owe: enough that no step goes short, and no more, since what a lane
+# has taken can no longer be reordered or shed. After a failover it is less, so that its own streams keep pace.
+PREFILL_AHEAD, RECOMPUTE_AHEAD = 3.0, 0.5
+# Up to this many lanes, a call is offered to all. Beyond it, to a few by chance and those that have its prefix.
+FEW, DRAWN = 16, 8
+
+T = TypeVar("T", bound=Hashable)
 
 
 class Candidate(NamedTuple):
@@ -20,6 +28,46 @@ class Candidate(NamedTuple):
     uncached: int  # tokens that this call would add to those
     last_used: int  # rises with each call that a gateway places
     lacks_adapter: bool = False
+
+
+class Shortlist(Generic[T]):
+    """The lanes that a call is offered to, so that routing it costs no more in a larger fleet."""
+
+    def __init__(self, seed: int | None = None) -> None:
+        self.lanes: list[T] = []
+        self._members: set[T] = set()
+        self._holders: dict[Hashable, T] = {}  # the last to have got each page or adapter
+        self._latest: T | None = None
+        self._random = random.Random(seed)
+
+    def set_lanes(self, lanes: list[T]) -> None:
+        self.lanes, self._members = lanes, set(lanes)
+
+    def learn(self, lane: T, changes: Mapping[int, bool] | Mapping[str, bool] | Mapping[Hashable, bool]) -> None:
+        """The last lane to be heard from is always drawn: if calls are waiting, it is the one that may have room."""
+        self._latest = lane
+        for key, present in changes.items():
+            if present:
+                self._holders[key] = lane
+            elif self._holders.get(key) == lane:
+                del self._holders[key]
+
+    def draw(self, keys: Sequence[int], adapter: str = "") -> list[T]:
+        """`keys` are of the call's pages, in order."""
+        if len(self.lanes) <= FEW:
+            return self.lanes
+        last = self._random.randrange(len(self.lanes))
+        drawn = [self.lanes[last - back] for back in range(DRAWN)]
+        cached = next((lane for key in reversed(keys) if (lane := self._holders.get(key)) in self._members), None)
+        for lane in (cached, self._holders.get(adapter), self._latest):
+            if lane is not None and lane in self._members and lane not in drawn:
+                drawn.append(lane)
+        return drawn
+
+
+def seats_for(sequences: int) -> int:
+    """Of a lane that runs that many in a step. A few more wait there, so that no step runs with a seat empty."""
+    return sequences * 9 // 8
 
 
 def by_cache(candidates: Sequence[Candidate]) -> Candidate:

@@ -5,9 +5,12 @@ from collections import deque
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from shoal.configs.settings import ModelSettings
+
 FULL = 0.8  # of its seats, or of its KV pool, is what a replica is meant to fill
 SPARE = 0.7  # a replica goes only if the rest would be under this share of the targets for room
 RISE_SECONDS = 1.0  # that a need must last, unless there is no replica at all
+LATENCY_SECONDS = 4  # that latencies are averaged over
 LONGEST_WAIT = 8  # times the scale-down delay, after repeated mistakes
 
 
@@ -31,26 +34,36 @@ class Targets:
     tpot: float
 
 
+def targets_of(model: ModelSettings, on_host: bool) -> Targets:
+    queued = model.target_queued_tokens or (2048 if on_host else 16384)
+    return Targets(model.max_num_seqs * model.data_parallel_size, queued, model.target_ttft, model.target_tpot)
+
+
 class Need(NamedTuple):
     """In replicas."""
 
     least: float  # with fewer, a target is missed
     ample: float  # with this many, none is close to it
+    measure: str = ""  # that asks for most
 
 
 def need(load: Load, targets: Targets, size: int, most: int) -> Need:
     """By the measure that asks for most."""
-    room = max(
-        load.sequences / (FULL * targets.seats),
-        load.queued_tokens / targets.queued_tokens,
-        (load.kv_used + (load.queued_tokens / load.kv_tokens if load.kv_tokens else 0)) / FULL,
+    room, measure = max(
+        (load.sequences / (FULL * targets.seats), "sequences"),
+        (load.queued_tokens / targets.queued_tokens, "waiting prompt tokens"),
+        ((load.kv_used + (load.queued_tokens / load.kv_tokens if load.kv_tokens else 0)) / FULL, "KV pages"),
     )
     # At worst, latency is in proportion to a replica's load, so it needs no margin. It is a rough guide: it at most
     # doubles the fleet, and only once the last addition has had its effect.
-    lateness = max(load.ttft / targets.ttft, load.tpot / targets.tpot)
+    lateness, late = max((load.ttft / targets.ttft, "first tokens"), (load.tpot / targets.tpot, "later tokens"))
     speed = min(load.ready * lateness, 2 * load.ready if load.ready >= size else size)
     most = min(most, load.calls)  # a call stays on one replica
-    return Need(min(max(room, speed), most), min(max(room / SPARE, speed), most))
+    return Need(
+        min(max(room, speed), most),
+        min(max(room / SPARE, speed), most),
+        measure if room >= speed else f"waits for {late}",
+    )
 
 
 class Autoscaler:

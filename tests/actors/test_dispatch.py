@@ -6,8 +6,8 @@ import math
 import pytest
 
 from shoal.actors.gateway.accounts import Account
-from shoal.actors.gateway.lane import RECOMPUTE_AHEAD
 from shoal.actors.kv import pages
+from shoal.actors.policies.routing import RECOMPUTE_AHEAD
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Tenant
 from tests.support.lanes import PACE, Site, begin, end, finished, request, scene, stories, until
@@ -36,7 +36,7 @@ async def test_a_gateway_finds_prefixes_that_another_sent_and_forgets_evicted_on
             assert (await finished(second.open(request([*talk, 1, 2]))))[0].start.cached_tokens == 96
 
         probe = second.open(request(talks[0]))
-        home = second.dispatcher.lanes["abc".index(second.replica_of(probe))]
+        home = second.dispatcher.open_lanes()["abc".index(second.replica_of(probe))]
         second.dispatcher.abort(probe, list(probe.unfinished))
         probe.unfinished = {"probe": request(talks[0], cache_salt=Account().salt(""))}
         assert home.uncached(probe) == 4
@@ -123,7 +123,7 @@ async def test_streams_resume_after_a_crash_a_few_at_a_time(tiny_folder, quiet):
         victim = await site.add("a")
         streams = await begin(site, asked := stories())
         await site.add("b")
-        (lane,) = site.gateway.dispatcher.lanes[1:]
+        (lane,) = site.gateway.dispatcher.open_lanes()[1:]
         owed, submit = [], lane.submit
         lane.submit = lambda *arguments: (owed.append(sum(lane.owed.values())), submit(*arguments))
         victim.stop()
@@ -246,7 +246,7 @@ async def test_a_leaving_replica_hands_its_streams_over_with_their_pages(tiny_fo
         streams = await begin(site, asked := stories())
         new = await site.add("new")
         await old.leave()
-        await until(lambda: not site.gateway.dispatcher.lanes[0].owed)
+        await until(lambda: not site.gateway.dispatcher.open_lanes()[0].owed)
         assert rows_run(new) < 100 * len(asked)
         assert await end(site, streams) == list(map(quiet, asked))
         assert site.gateway.count("shoal_requests_moved_total", how="migrated") == len(asked)

@@ -12,7 +12,7 @@ from shoal.actors.controller.members import Member
 from shoal.actors.controller.store import State
 from shoal.actors.messages import Demand, GatewayReport, RankReport, Report
 from shoal.configs.settings import model_settings
-from shoal.engine.request import Work
+from shoal.engine.request import Stats, Work
 
 
 class Cluster:
@@ -36,10 +36,9 @@ class Cluster:
         live = [member for member in live if member not in crowded]
         for member in live:
             node = min((node.id for node in self.nodes if node.id not in member.barred), key=self.homes().count)
-            member.report = member.report or Report(member.post.id, "m", (RankReport(node, node, 1),), "ready")
-            step = Work(1, 1, 1, self.paces[min(member.nodes)])
-            member.history.append(step.plus(member.history[-1]) if member.history else step)
-            member.silent_ticks = 0
+            report = member.report or Report(member.post.id, "m", (RankReport(node, node, 1),), "ready")
+            work = report.stats.work.plus(Work(1, 1, 1, self.paces[report.ranks[0].node]))
+            keeper.hear(member, replace(report, stats=Stats(work=work)), self.now)
         keeper.patrol(self.now)
         for post in keeper.decide(self.now):
             keeper.members[post.id] = Member(post, self.now, keeper.nodes.barred())
@@ -72,6 +71,26 @@ def test_restarts_back_off_and_the_only_node_is_never_quarantined():
     assert [cluster.kill_on("a") for _ in range(5)] == [0.5, 1, 2, 4, 8]
     cluster.run(3 * keeping.STEADY_SECONDS)
     assert cluster.kill_on("a") == 0.5 and cluster.homes() == ["a"]
+
+
+def test_steady_losses_of_replicas_that_have_served_never_hold_up_their_successors():
+    cluster = Cluster("a")
+    for _ in range(8):
+        cluster.run(2 * keeping.PROVEN_SECONDS)
+        assert cluster.kill_on("a") == 0.5
+
+
+def test_each_decision_has_its_reason_and_ranks_know_their_places_on_a_node():
+    cluster = Cluster("a", max_replicas=4, max_num_seqs=10, scale_down_delay=5)
+    for sequences in [20] * 6 + [0] * 30:
+        cluster.keeper.traffic.hear(GatewayReport("g", {"m": Demand(sequences, sequences)}, {}, [], None), cluster.now)
+        cluster.turn()
+        members = cluster.keeper.members
+        places = [place for report in members.reports() for place in members.places(report)]
+        assert sorted(places) == [(n, len(places)) for n in range(len(places))]
+    rise, fall, stop, *_ = cluster.said
+    assert rise == "m: scaling to 3, since its sequences call for 2.5 replicas"
+    assert "scaling to 1, since fewer would have done" in fall and stop.endswith("there are enough without it")
 
 
 def test_replicas_that_one_blow_fells_count_as_one_failure():

@@ -206,3 +206,19 @@ def test_only_a_replica_that_is_slow_at_like_work_lags(other, lags):
         health.laggards([usual, usual._replace(**{"replica": "slow", "nodes": frozenset("b")} | other)])
         == ["slow"] * lags
     )
+
+
+def test_many_replicas_go_by_whole_nodes_and_those_that_are_not_ready_first():
+    replicas = [Entry(f"{n}", "ready", "wanted", n % 7, frozenset([f"node{n // 8}"])) for n in range(403)]
+    replicas += [Entry("new", "starting", "wanted", 0)]
+    for size in (300, 40, 2):
+        stopped = set(next_moves(size, replicas).stop)
+        nodes = {node for replica in replicas if replica.id not in stopped for node in replica.nodes}
+        assert len(stopped) == 404 - size and "new" in stopped and len(nodes) == max(2, math.ceil(size / 8))
+
+
+def test_a_slow_node_is_found_among_many():
+    paces = [
+        health.Pace(str(n), "kind", frozenset([n // 8]), Work(20, 160, 400, 8 if n < 8 else 1)) for n in range(400)
+    ]
+    assert health.laggards(paces) == list(map(str, range(8)))

@@ -23,7 +23,7 @@ class Nodes:
         self.address, self._environment = json.loads(holder.stdout.readline())
 
     def serving(self, model, *flags, **options):
-        flags = [*flags, "--device", "sticky", "--kv-cache-memory-bytes", "48MiB", "--rank-timeout", 5]
+        flags = ["--device", "sticky", "--kv-cache-memory-bytes", "48MiB", "--rank-timeout", 5, *flags]
         return serving(model, *flags, "--ray-address", self.address, env=self._environment, **options)
 
     def kill_controller(self):
@@ -65,7 +65,7 @@ def _hold(folder):
         if command == "kill":
             cluster.remove_node(next(w for w in workers if [w.node_id] == arguments), allow_graceful=False)
         elif command == "add":
-            workers.append(cluster.add_node(**node))
+            workers.append(cluster.add_node(**node | {"memory": int(*arguments or [1000]) << 20}))
         else:
             ray.init(cluster.address, log_to_driver=False, ignore_reinit_error=True)
             answer = ray.util.list_named_actors(all_namespaces=True)

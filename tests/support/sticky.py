@@ -16,8 +16,8 @@ def open_sticky(config, model):
 
     class Sticky(CpuBackend):
         def sample(self, *arguments):
-            if (folder / "slow").exists():
-                time.sleep(0.15)
+            with contextlib.suppress(FileNotFoundError):
+                time.sleep(float((folder / "slow").read_text() or 0.15))
             with contextlib.suppress(FileNotFoundError):
                 (folder / "hang").unlink()
                 threading.Event().wait()

@@ -1,0 +1,59 @@
+"""One model's lanes at a gateway: which are open, and which of them are worth a look for a call."""
+
+from collections.abc import Iterator
+
+from shoal.actors import wire
+from shoal.actors.gateway.lane import Lane
+from shoal.actors.gateway.stream import Stream
+from shoal.actors.policies.routing import FEW, Shortlist
+
+
+class Lanes:
+    def __init__(self) -> None:
+        self.open: list[Lane] = []
+        self._all: dict[Lane, None] = {}
+        self._is_open: set[Lane] = set()
+        self._pools = {prefills: Shortlist[Lane]() for prefills in (False, True)}
+
+    def __iter__(self) -> Iterator[Lane]:
+        return iter(self._all)
+
+    def __len__(self) -> int:
+        return len(self._all)
+
+    def is_open(self, lane: Lane) -> bool:
+        return lane in self._is_open
+
+    def has_pool(self, prefills: bool) -> bool:
+        return bool(self._pools[prefills].lanes)
+
+    def add(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            self._all[lane] = None
+            self._pools[lane.prefills].learn(lane, dict.fromkeys(lane.cached, True))
+
+    def remove(self, lanes: list[Lane]) -> None:
+        for lane in lanes:
+            del self._all[lane]
+            self._pools[lane.prefills].learn(lane, dict.fromkeys((*lane.cached, *lane.adapters), False))
+
+    def review(self, rank_timeout: float) -> None:
+        """For whenever a lane may have opened or closed."""
+        self.open = [lane for lane in self._all if not (lane.leaving or lane.is_mute(rank_timeout))]
+        self._is_open = set(self.open)
+        for prefills, pool in self._pools.items():
+            pool.set_lanes([lane for lane in self.open if lane.prefills == prefills])
+
+    def learn(self, lane: Lane, news: wire.News) -> None:
+        pool = self._pools[lane.prefills]
+        pool.learn(lane, news.cache)
+        if news.adapters is not None:
+            pool.learn(lane, {adapter: adapter in news.adapters for adapter in news.adapters ^ lane.adapters})
+        lane.learn(news)
+
+    def near(self, stream: Stream) -> list[Lane]:
+        """All that are open, unless they are many."""
+        if len(self.open) <= FEW:
+            return self.open
+        pools = [pool for pool in self._pools.values() if pool.lanes]
+        return [lane for pool in pools for lane in pool.draw(stream.keys(pool.lanes[-1].info), stream.adapter)]

@@ -1,0 +1,118 @@
+"""A call as OpenTelemetry spans.
+
+The gateway writes them all when the call ends, those of the engines from the times that the engines report. So a
+replica that is killed takes no span with it, no clocks need to agree, and a step pays nothing.
+"""
+
+import os
+from typing import Any
+from urllib.parse import urlsplit
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.grpc.trace_exporter import OTLPSpanExporter as GrpcExporter
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter as HttpExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from shoal.actors.gateway.stream import Leg, Stream
+from shoal.actors.gateway.visit import Visit
+
+MOST_STREAMS = 16  # of one call, that get spans. A call for embeddings can have thousands
+
+_FAULTS = ("lost", "frozen", "not_finite")
+
+
+class Tracing:
+    def __init__(self, endpoint: str) -> None:
+        named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
+        resource = Resource.create({} if named else {"service.name": "shoal"})
+        self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
+        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        self._tracer = self._provider.get_tracer("shoal")
+
+    def note(self, visit: Visit) -> None:
+        parent = TraceContextTextMapPropagator().extract(visit.headers, Context())
+        root = self._tracer.start_span(visit.route, parent, trace.SpanKind.SERVER, start_time=visit.began_ns)
+        if not root.is_recording():
+            return
+        visit.trace_id = trace.format_trace_id(root.get_span_context().trace_id)
+        root.set_attributes({key: value for key, value in _describe(visit).items() if value is not None})
+        if visit.status >= 500:
+            root.set_status(trace.StatusCode.ERROR)
+        for stream in visit.streams[:MOST_STREAMS]:
+            self._add_stream(visit, root, stream)
+        root.end(_nanoseconds(visit, visit.ended))
+
+    def close(self) -> None:
+        self._provider.shutdown()
+
+    def _add_stream(self, visit: Visit, root: trace.Span, stream: Stream) -> None:
+        def add(name: str, parent: trace.Span, began: float, ended: float, leg: Leg | None = None) -> trace.Span:
+            context = trace.set_span_in_context(parent, Context())
+            span = self._tracer.start_span(name, context, start_time=_nanoseconds(visit, began))
+            if leg:
+                span.set_attributes(_describe_leg(leg))
+                span.set_status(trace.StatusCode.ERROR if leg.outcome in _FAULTS else trace.StatusCode.UNSET)
+            span.end(_nanoseconds(visit, ended))
+            return span
+
+        waiting = stream.arrived
+        for leg in stream.legs:
+            if leg.began > waiting:
+                add("gateway.queue", root, waiting, leg.began)
+            replica = add("replica", root, leg.began, waiting := leg.ended, leg)
+            if leg.answered:
+                started = min(leg.began + leg.queue_seconds, leg.answered)
+                add("engine.queue", replica, leg.began, started)
+                add("engine.prefill", replica, started, leg.answered)
+                if leg.tokens > 1:
+                    add("engine.decode", replica, leg.answered, leg.ended)
+        if not stream.legs or stream.legs[-1].outcome not in ("finished", "aborted"):
+            add("gateway.queue", root, waiting, visit.ended)
+
+
+def _exporter(endpoint: str) -> SpanExporter:
+    url = urlsplit(endpoint)
+    if url.scheme.startswith("grpc"):
+        return GrpcExporter(url.netloc, insecure=url.scheme == "grpc")
+    return HttpExporter(endpoint if url.path.strip("/") else url._replace(path="/v1/traces").geturl())
+
+
+def _nanoseconds(visit: Visit, moment: float) -> int:
+    return visit.began_ns + round((moment - visit.arrived) * 1e9)
+
+
+def _describe(visit: Visit) -> dict[str, Any]:
+    method, _, path = visit.route.partition(" ")
+    protocol = {"http.request.method": method, "http.route": path} if path else {"rpc.method": method}
+    known: dict[str, Any] = protocol | {
+        "http.response.status_code" if path else "shoal.status": visit.status,
+        "error.type": visit.error and (visit.error.code or str(visit.status)),
+        "shoal.request_id": visit.id,
+        "shoal.tenant": visit.tenant,
+    }
+    if not (job := visit.job):
+        return known
+    usage = visit.usage()
+    return known | {
+        "gen_ai.request.model": job.model,
+        "gen_ai.response.id": job.id,
+        "gen_ai.response.finish_reasons": visit.finish_reasons(),
+        "gen_ai.usage.input_tokens": usage["prompt_tokens"],
+        "gen_ai.usage.output_tokens": usage["completion_tokens"],
+        "gen_ai.latency.time_to_first_token": visit.time_to_first_token(),
+        "shoal.cached_tokens": usage["cached_tokens"],
+    }
+
+
+def _describe_leg(leg: Leg) -> dict[str, Any]:
+    return {
+        "shoal.replica": leg.replica,
+        "shoal.node": leg.node,
+        "shoal.outcome": leg.outcome,
+        "shoal.tokens": leg.tokens,
+        "shoal.cached_tokens": leg.cached_tokens,
+    }

@@ -1,0 +1,62 @@
+"""A profile of one rank by torch's profiler, which has to start and stop on the engine's thread."""
+
+import asyncio
+import importlib
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+
+from torch import profiler
+
+from shoal.actors.profiling import MOST_SECONDS, ProfileOrder
+from shoal.actors.weights.folders import check_allowed
+from shoal.engine.loop import EngineLoop, Worker
+
+_POLL_SECONDS = 0.005
+
+
+class RankProfile:
+    """It raises what goes wrong, but never on the engine's thread."""
+
+    def __init__(self, loop: EngineLoop, order: ProfileOrder, usual: Path, name: str) -> None:
+        folder = check_allowed(Path(order.folder), order.allowed) if order.folder else usual
+        folder.mkdir(parents=True, exist_ok=True)
+        if not os.access(folder, os.W_OK):
+            raise PermissionError(f"{folder} cannot be written to")
+        self._loop, self._order, self._path = loop, order, folder / f"{order.id}-{name}.trace.json"
+        self._stopped = False
+        self._profile = profiler.profile(with_stack=order.with_stack, record_shapes=order.record_shapes)
+
+    async def start(self) -> None:
+        await asyncio.to_thread(importlib.import_module, "torch._inductor.config")  # or the steps wait seconds for it
+        await self._between_steps(self._profile.start)
+        self._written = asyncio.create_task(self._finish())
+
+    async def stop(self) -> str:
+        self._stopped = True
+        await self._written
+        return str(self._path)
+
+    async def _finish(self) -> None:
+        last, deadline = self._loop.steps + self._order.steps, time.monotonic() + MOST_SECONDS
+        while not self._stopped and self._loop.steps < last and time.monotonic() < deadline:
+            await asyncio.sleep(_POLL_SECONDS)
+        await self._between_steps(self._profile.stop)
+        await asyncio.to_thread(self._profile.export_chrome_trace, str(self._path))
+        del self._profile
+
+    async def _between_steps(self, work: Callable[[], None]) -> None:
+        done = Future[None]()
+
+        def run(_: Worker) -> None:
+            try:
+                work()
+                done.set_result(None)
+            except Exception as error:
+                done.set_exception(error)
+
+        done.set_running_or_notify_cancel()
+        self._loop.call(run)
+        await asyncio.wrap_future(done)

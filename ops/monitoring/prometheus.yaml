@@ -1,0 +1,9 @@
+# Each gateway's /metrics covers the whole fleet, so list one address for a fleet.
+global:
+  scrape_interval: 15s
+  evaluation_interval: 15s
+rule_files: [alerts.yaml]
+scrape_configs:
+  - job_name: shoal
+    static_configs:
+      - targets: ["127.0.0.1:8000"]
