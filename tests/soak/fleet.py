@@ -1,0 +1,69 @@
+"""The fleet under test, as its operator and its machine see it."""
+
+import asyncio
+import contextlib
+import time
+
+import aiohttp
+import psutil
+
+from tests.soak.traffic import PATIENCE
+
+
+class Fleet:
+    """An asynchronous context manager."""
+
+    def __init__(self, server):
+        timeout, connector = aiohttp.ClientTimeout(total=PATIENCE), aiohttp.TCPConnector(limit=0)
+        self.session = aiohttp.ClientSession(f"http://127.0.0.1:{server.port}", connector=connector, timeout=timeout)
+
+    async def __aenter__(self):
+        return self
+
+    async def __aexit__(self, *_):
+        await self.session.close()
+
+    async def order(self, path, body=None):
+        """A control route gives 503 while the controller is away, and is then called again."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            async with self.session.request("GET" if body is None else "POST", path, json=body) as reply:
+                if reply.ok:
+                    return await reply.json()
+                if reply.status != 503 or time.monotonic() > deadline:
+                    raise RuntimeError(f"{path} answered {reply.status}: {await reply.text()}")
+            await asyncio.sleep(0.5)
+
+    async def model(self):
+        return (await self.order("/admin/status"))["models"][0]
+
+    async def ready(self):
+        return [replica for replica in (await self.model())["replicas"] if replica["state"] == "ready"]
+
+    async def settled(self):
+        """Gives its replicas, once they are as it wants them."""
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                model = await self.model()
+                states = [(replica["state"], replica["outdated"]) for replica in model["replicas"]]
+                if states == [("ready", False)] * model["desired_replicas"] and not model["changing"]:
+                    return model["replicas"]
+                await asyncio.sleep(0.5)
+
+
+def processes():
+    """All that this one has started, with their titles. It must be a subreaper, or orphans would be missed."""
+    found = {}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if process.status() != psutil.STATUS_ZOMBIE:
+                found[process] = " ".join(process.cmdline())
+    return found
+
+
+def role_of(title):
+    """Of Shoal's own processes; None for any other."""
+    if title.startswith("ray::ServeReplica"):
+        return "gateway" if ":Gateway" in title else "replica"
+    roles = {"ray::Rank": "rank", "ray::Controller": "controller"}
+    return "launcher" if " -m shoal serve " in title else roles.get(title.partition(".")[0].strip())

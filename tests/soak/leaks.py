@@ -1,0 +1,78 @@
+"""What a fleet at rest must not hold: pages, stray processes, and more memory or descriptors than it had."""
+
+import asyncio
+import contextlib
+import statistics
+import time
+from collections import defaultdict
+
+import psutil
+
+from tests.soak.fleet import processes, role_of
+
+SLACK_BYTES, SLACK_DESCRIPTORS = 16 << 20, 16  # that a process may gain over the second half of its life
+JUDGED_AFTER = 120  # seconds; a younger process is still filling its pools
+GRACE_SECONDS = 60
+
+
+async def left_behind(fleet):
+    """For when no call is open and no upset is under way."""
+    deadline = None
+    while True:
+        replicas = await fleet.settled()
+        listed = {pid for replica in replicas for pid in replica["pids"]}
+        found = [
+            f"replica {one['id']} holds {one['running'] + one['waiting']} requests and {one['kv_usage']:%} of its pages"
+            for one in replicas
+            if one["running"] or one["waiting"] or one["kv_usage"]
+        ]
+        roles = {process: role_of(title) for process, title in processes().items()}
+        found += strays({p: role for p, role in roles.items() if role in ("replica", "rank") and p.pid not in listed})
+        found += [
+            f"there are several {role}s" for role in ("gateway", "controller") if [*roles.values()].count(role) > 1
+        ]
+        deadline = deadline or time.monotonic() + GRACE_SECONDS
+        if not found or time.monotonic() > deadline:
+            return found
+        await asyncio.sleep(0.5)
+
+
+def strays(roles):
+    return [f"a {role} is left, as process {process.pid}" for process, role in roles.items() if role]
+
+
+class Growth:
+    def __init__(self):
+        self._readings = defaultdict(list)  # by role and process: the time, private bytes and descriptors
+
+    async def watch(self):
+        while True:
+            for process, title in processes().items():
+                with contextlib.suppress(psutil.Error):
+                    if role := role_of(title):
+                        memory = process.memory_info()
+                        reading = time.monotonic(), memory.rss - memory.shared, process.num_fds()
+                        self._readings[role, process].append(reading)
+            await asyncio.sleep(3)
+
+    def gains(self):
+        """For each role: the longest life, and the most bytes and descriptors that any process gained."""
+        gains = {}
+        for (role, _), readings in self._readings.items():
+            if (life := readings[-1][0] - readings[0][0]) >= JUDGED_AFTER:
+                tenth, middle = len(readings) // 10, len(readings) // 2
+                before, after = readings[middle - tenth : middle], readings[-tenth:]
+                own = [life, *(_median(after, column) - _median(before, column) for column in (1, 2))]
+                gains[role] = list(map(max, own, gains.get(role, own)))
+        return gains
+
+    def leaks(self):
+        return [
+            f"a {role} gained {size / 2**20:.0f} MiB and {descriptors:.0f} descriptors"
+            for role, (_, size, descriptors) in self.gains().items()
+            if size > SLACK_BYTES or descriptors > SLACK_DESCRIPTORS
+        ]
+
+
+def _median(readings, column):
+    return statistics.median(reading[column] for reading in readings)

@@ -1,0 +1,41 @@
+"""Sending a soak's calls again, to a new fleet of one replica that nothing disturbs."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import replace
+
+from tests.soak.traffic import send
+
+AT_ONCE = 16
+
+
+def under_one_version(calls, log, versions):
+    """By checkpoint. The request log says which weights made a call's tokens. But KV that a push has kept is of the
+    weights before, even if every token came after it."""
+    groups = defaultdict(list)
+    for call in calls:
+        if not call.failure and len(labels := log[call.id]["weight_versions"]) == 1:
+            checkpoint, in_flight, pushed = versions[labels[0]]
+            if in_flight != "keep" or call.sent > pushed:
+                groups[checkpoint].append(call)
+    return groups
+
+
+async def differing(fleet, stock, groups, log):
+    names, found = {}, []
+    for folder in stock.adapters:
+        loaded = await fleet.order("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+        names[loaded["adapter_id"]] = folder.name
+
+    async def repeat(calls):
+        for call in calls:
+            adapter = {"model": names[used[0]]} if (used := log[call.id]["adapter_ids"]) else {}
+            again = await send(fleet.session, replace(call, body=call.body | adapter, digest=""))
+            if again.digest != call.digest:
+                found.append(f"{call.id} differs from its quiet run: {again.failure or log[call.id]}")
+
+    for checkpoint, calls in groups.items():
+        await fleet.order("/update_weights_from_disk", {"model_path": str(stock.checkpoints[checkpoint])})
+        shared = iter(calls)
+        await asyncio.gather(*(repeat(shared) for _ in range(AT_ONCE)))
+    return found

@@ -1,0 +1,36 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.soak import leaks, quiet
+from tests.soak.traffic import Call
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1200)
+def test_a_short_soak_fails_no_call_changes_no_bit_and_leaks_nothing():
+    command = [sys.executable, "-m", "tests.soak", "--minutes", "2.5", "--pause", "6", "--seed", "3"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr[-4000:] + done.stdout
+    report = json.loads(done.stdout)
+    assert report["upsets"] >= 12 and report["compared"] >= 50 and report["compared_after_moving"] > 0
+
+
+def test_only_calls_of_one_version_are_compared():
+    versions = {"old": (0, "recompute", 0), "kept": (1, "keep", 10), "new": (0, "recompute", 20)}
+    cases = {"a": (1, ["old"]), "b": (9, ["kept"]), "c": (11, ["kept"]), "d": (19, ["kept", "new"]), "e": (19, ["new"])}
+    calls = [Call(name, "", {}, sent=sent) for name, (sent, _) in cases.items()]
+    groups = quiet.under_one_version(
+        calls, {name: {"weight_versions": own[1]} for name, own in cases.items()}, versions
+    )
+    assert {checkpoint: [call.id for call in own] for checkpoint, own in groups.items()} == {0: ["a", "e"], 1: ["c"]}
+
+
+def test_steady_growth_is_a_leak_and_warming_up_is_not():
+    growth = leaks.Growth()
+    for role, size in (("gateway", lambda t: t << 17), ("replica", lambda t: min(t, 100) << 20)):
+        growth._readings[role, None] = [(t, size(t), 9) for t in range(0, 600, 3)]
+    assert [leak.split()[1] for leak in growth.leaks()] == ["gateway"]

@@ -1,0 +1,135 @@
+"""Seeded calls of every kind, and what came of each."""
+
+import asyncio
+import hashlib
+import json
+import random
+import time
+from dataclasses import dataclass, field
+
+import aiohttp
+
+from tests.support.checkpoints import PROSE
+
+NAME = "soaked"
+ADAPTERS = ("first", "second")
+PATIENCE = 600  # seconds; longer than the fleet holds a call
+
+_SCHEMA = {
+    "type": "object",
+    "properties": {"name": {"type": "string", "maxLength": 60}, "count": {"type": "integer"}},
+    "required": ["name", "count"],
+    "additionalProperties": False,
+}
+
+
+@dataclass
+class Call:
+    id: str
+    path: str
+    body: dict
+    leaves_after: int | None = None  # tokens, after which its client hangs up
+    sent: float = 0.0
+    failure: str | None = None
+    tokens: int = 0
+    longest_pause: float = 0.0
+    digest: str = field(default="", repr=False)  # of its tokens and logprobs
+
+
+def make_call(seed, number):
+    chance = random.Random(f"{seed}/{number}")
+
+    def prose(most):
+        start = chance.randrange(len(PROSE) - most)
+        return PROSE[start : start + chance.randint(8, most)]
+
+    # A few openings are common, so that caches, stores and donors all get hits.
+    opening = PROSE[(start := 300 * chance.randrange(6)) : start + chance.choice([0, 100, 300, 500])]
+    text, length = opening + prose(150), chance.choice([1, 20, 60, 150, 300])
+    body = {"model": chance.choice([NAME, NAME, *ADAPTERS]), "seed": number, "temperature": chance.choice([0, 0.7, 1])}
+    plain = body | {"prompt": text, "max_tokens": length, "logprobs": 1, "return_token_ids": True, "ignore_eos": True}
+    chat = body | {"messages": [{"role": "user", "content": text}], "max_tokens": length, "logprobs": True}
+    chat |= {"return_token_ids": True}
+    schema = {"type": "json_schema", "json_schema": {"name": "thing", "schema": _SCHEMA}}
+    sampling = {"max_new_tokens": length, "sampling_seed": number, "top_p": 0.9, "ignore_eos": True}
+    response = body | {"input": text, "max_output_tokens": max(length, 16), "include": ["message.output_text.logprobs"]}
+    kinds = [
+        (5, "/v1/completions", plain | {"stream": True}, None),
+        (1, "/v1/completions", plain | {"stream": True, "n": 3, "temperature": 1, "presence_penalty": 0.5}, None),
+        (1, "/v1/completions", plain | {"stream": True, "max_tokens": 300}, chance.randint(1, 100)),
+        (1, "/v1/completions", plain | {"echo": True, "priority": chance.randint(-1, 1)}, None),
+        (2, "/v1/chat/completions", chat | {"stream": True}, None),
+        (1, "/v1/chat/completions", chat | {"response_format": schema}, None),
+        (1, "/generate", {"text": text, "sampling_params": sampling, "return_logprob": True}, None),
+        (1, "/v1/responses", response, None),
+    ]
+    (kind,) = chance.choices(kinds, [kind[0] for kind in kinds])
+    return Call(f"soak-{number}", *kind[1:])
+
+
+async def send(session, call):
+    call.sent = time.monotonic()
+    try:
+        async with session.post(call.path, json=call.body, headers={"X-Request-Id": call.id}) as reply:
+            if not reply.ok:
+                raise ValueError(f"{reply.status} {await reply.text()}")
+            choices = await _read_stream(reply, call) if call.body.get("stream") else _read_whole(await reply.json())
+    except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+        call.failure = repr(error)
+    else:
+        call.tokens = sum(len(tokens) for tokens, _ in choices)
+        call.digest = hashlib.sha256(json.dumps(choices).encode()).hexdigest()
+    return call
+
+
+def _read_choice(choice):
+    logprobs = choice.get("logprobs") or {}
+    scores = logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs.get("content") or ()]
+    return choice.get("token_ids") or [], scores
+
+
+def _read_whole(reply):
+    if "choices" in reply:
+        return [_read_choice(choice) for choice in reply["choices"]]
+    if "meta_info" in reply:
+        return [(reply["output_ids"], reply["meta_info"]["output_token_logprobs"])]
+    scored = [entry for item in reply["output"] for part in item["content"] for entry in part["logprobs"]]
+    return [([entry["bytes"] for entry in scored], [entry["logprob"] for entry in scored])]
+
+
+async def _read_stream(reply, call):
+    choices, finished, heard = [([], []) for _ in range(call.body.get("n", 1))], 0, None
+    async for line in reply.content:
+        if not line.startswith(b"data: {"):
+            continue
+        if "error" in (chunk := json.loads(line[6:])):
+            raise ValueError(chunk["error"])
+        now = time.monotonic()
+        call.longest_pause, heard = max(call.longest_pause, now - (heard or now)), now
+        for choice in chunk["choices"]:
+            finished += choice["finish_reason"] is not None
+            for so_far, new in zip(choices[choice["index"]], _read_choice(choice), strict=True):
+                so_far += new
+        if call.leaves_after and len(choices[0][0]) >= call.leaves_after:
+            reply.close()
+            return [[part[: call.leaves_after] for part in choices[0]]]
+    if finished != len(choices):
+        raise ValueError("the stream ended before its choices did")
+    return choices
+
+
+class Traffic:
+    def __init__(self, session, seed, clients):
+        self.calls = []
+        self._session, self._seed, self._clients = session, seed, clients
+
+    async def until(self, moment):
+        """Each client sends its next call as the last one ends."""
+
+        async def client():
+            while time.monotonic() < moment:
+                self.calls.append(call := make_call(self._seed, len(self.calls)))
+                if (await send(self._session, call)).failure:
+                    await asyncio.sleep(1)
+
+        await asyncio.gather(*(client() for _ in range(self._clients)))
