@@ -4,7 +4,6 @@ import argparse
 import dataclasses
 import os
 import sys
-import typing
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,13 +12,10 @@ from shoal.configs.engine import StartupError
 from shoal.configs.file import read_config
 from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings, from_environment
 from shoal.ops import control
-
-# The settings that `shoal eval` takes.
-_EVALUATED = (
-    *("revision", "dtype", "quantization", "calibration", "kv_cache_dtype", "device", "max_model_len", "chat_template"),
-    *("kv_cache_memory_bytes", "max_num_batched_tokens", "cpu_threads", "rerope_window"),
-    *(name for name in MODEL_FIELDS if name.startswith("sparse_") and name != "sparse_attention"),
-)
+from shoal.ops.eval.flags import add_long_context_flags, add_task_flags
+from shoal.ops.flags import add_settings
+from shoal.ops.measure import plan as bench_plan
+from shoal.ops.simulate import plan as simulation_plan
 
 
 class _Parser(argparse.ArgumentParser):
@@ -28,6 +24,9 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(arguments: list[str] | None = None) -> int:
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["eval"] and arguments[1:] and arguments[1] not in ("tasks", "long-context", "-h", "--help"):
+        arguments.insert(1, "tasks")
     options = vars(_parser().parse_args(arguments))
     try:
         options.pop("command")(options)
@@ -80,6 +79,24 @@ def _evaluate(flags: dict[str, Any]) -> None:
     evaluate(Plan(**{field.name: flags.pop(field.name) for field in dataclasses.fields(Plan)}), flags, say)
 
 
+def _score(flags: dict[str, Any]) -> None:
+    from shoal.ops.eval.harness import evaluate
+
+    evaluate(say, **flags)
+
+
+def _bench(flags: dict[str, Any]) -> None:
+    from shoal.ops.measure.command import bench
+
+    bench(bench_plan.Plan(**flags), say)
+
+
+def _simulate(flags: dict[str, Any]) -> None:
+    from shoal.ops.simulate.command import simulate
+
+    simulate(flags, say)
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shoal", description="An LLM serving fleet on Ray.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=version("shoal"))
@@ -92,10 +109,7 @@ def _parser() -> argparse.ArgumentParser:
     serve.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
     serve.add_argument("--config", type=Path, metavar="FILE", help="a YAML file with any of the flags as keys")
     for title, fields in (("fleet", FLEET_FIELDS), ("model", MODEL_FIELDS)):
-        group = serve.add_argument_group(title)
-        for field in fields.values():
-            if field.name != "model":
-                group.add_argument(f"--{field.name.replace('_', '-')}", **_flag(field))
+        add_settings(serve.add_argument_group(title), (name for name in fields if name != "model"))
 
     chat = commands.add_parser("chat", help="talk to a running server", allow_abbrev=False)
     chat.set_defaults(command=_chat)
@@ -119,7 +133,20 @@ def _parser() -> argparse.ArgumentParser:
     calibrate.add_argument("--sparse-attention", choices=["double"], default="", help="for that, not for quantizing")
 
     suites = commands.add_parser("eval", help="measure quality").add_subparsers(required=True, metavar="SUITE")
-    _long_context(suites.add_parser("long-context", help="compare the long-context methods", allow_abbrev=False))
+    for parent, name, description, add_flags, work in (
+        (
+            suites,
+            "tasks",
+            "lm-eval's tasks on a running fleet; `shoal eval TASK` does the same",
+            add_task_flags,
+            _score,
+        ),
+        (suites, "long-context", "compare the long-context methods", add_long_context_flags, _evaluate),
+        (commands, "bench", "find the load that a running fleet can take", bench_plan.add_flags, _bench),
+        (commands, "simulate", "plan a fleet from a benchmark's results", simulation_plan.add_flags, _simulate),
+    ):
+        add_flags(command := parent.add_parser(name, help=description, allow_abbrev=False))
+        command.set_defaults(command=work)
 
     status = _control_command(commands, "status", "show a running fleet")
     status.set_defaults(command=lambda flags: control.status(**flags))
@@ -142,49 +169,9 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _long_context(command: argparse.ArgumentParser) -> None:
-    def names(text: str) -> list[str]:
-        return [name.strip() for name in text.split(",")]
-
-    def numbers(text: str) -> list[int]:
-        return list(map(int, text.split(",")))
-
-    command.set_defaults(command=_evaluate)
-    command.add_argument("model", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
-    methods = "of esa, gsa, hash, kvstar, double, blend, reuse and rerope; default: all that the other flags allow"
-    command.add_argument("--methods", type=names, metavar="A,B", help=methods)
-    tasks = "of needle, multi-needle, multi-document and perplexity; default: the first three"
-    command.add_argument("--tasks", type=names, metavar="A,B", help=tasks)
-    command.add_argument("--lengths", type=numbers, default="4000", metavar="N,N", help="in tokens (%(default)s)")
-    command.add_argument("--samples", type=int, default=20, metavar="N", help="for each task and length (%(default)s)")
-    command.add_argument("--seed", type=int, default=0, metavar="N")
-    command.add_argument("--text", type=Path, metavar="FILE", help="the filler, and the text for perplexity")
-    command.add_argument("--longbench", type=Path, action="append", default=[], metavar="FILE", help="a task more")
-    command.add_argument("--blend-recompute", type=float, default=0.2, metavar="SHARE", help="(%(default)s)")
-    command.add_argument("--output", type=Path, metavar="FOLDER", help="for the results and their plot")
-    group = command.add_argument_group("model")
-    for name in _EVALUATED:
-        group.add_argument(f"--{name.replace('_', '-')}", default=argparse.SUPPRESS, **_flag(MODEL_FIELDS[name]))
-
-
 def _control_command(commands: Any, name: str, description: str) -> argparse.ArgumentParser:
     command: argparse.ArgumentParser = commands.add_parser(name, help=description, allow_abbrev=False)
     command.add_argument("--url", default="http://127.0.0.1:8000", help="the server (%(default)s)")
     key = os.environ.get("SHOAL_ADMIN_KEY", os.environ.get("SHOAL_API_KEY"))
     command.add_argument("--admin-key", default=key, help="also $SHOAL_ADMIN_KEY, or else $SHOAL_API_KEY")
     return command
-
-
-def _flag(field: dataclasses.Field[Any]) -> dict[str, Any]:
-    """Values stay text here: the settings check them, with the same messages as for a config file."""
-    description = field.metadata["description"]
-    if field.type in (bool, bool | None):
-        return {"action": argparse.BooleanOptionalAction, "help": description}
-    if field.type == tuple[str, ...]:
-        several = {"action": "extend", "nargs": "+"} if "lora" in field.name else {"action": "append"}  # as in vLLM
-        return several | {"metavar": field.metadata["title"], "help": description}
-    choices = typing.get_args(field.type) if typing.get_origin(field.type) is typing.Literal else None
-    return {
-        "metavar": "|".join(choices) if choices else field.name.rpartition("_")[2].upper(),
-        "help": description if field.default in (None, ()) else f"{description} ({field.default})",
-    }

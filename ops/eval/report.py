@@ -1,15 +1,11 @@
 """An evaluation's table, its JSON and its plot."""
 
-import importlib.util
-import json
 import math
 from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from shoal.configs.engine import StartupError
-
-FORMAT_VERSION = 1
+from shoal.ops.results import make_folder, need, write_results, writing
 
 
 @dataclass(frozen=True)
@@ -31,14 +27,9 @@ class Row:
 
 
 def check_output(folder: Path | None) -> None:
-    if not folder:
-        return
-    if importlib.util.find_spec("matplotlib") is None:
-        raise StartupError("--output draws a plot, which needs matplotlib; install Shoal with its `eval` extra")
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StartupError(f"cannot write to {folder}: {error.strerror}") from None
+    if folder:
+        need("eval", "matplotlib")
+    make_folder(folder)
 
 
 def write_report(rows: list[Row], folder: Path | None) -> None:
@@ -49,12 +40,9 @@ def write_report(rows: list[Row], folder: Path | None) -> None:
         print(f"| {' | '.join(map(str, cells))} |")
     if not folder:
         return
-    try:
-        results = {"version": FORMAT_VERSION, "rows": list(map(asdict, rows))}
-        (folder / "results.json").write_text(json.dumps(results, indent=1) + "\n")
+    write_results(folder / "results.json", {"rows": list(map(asdict, rows))})
+    with writing(folder):
         _plot(rows, folder / "quality-and-speed.png")
-    except OSError as error:
-        raise StartupError(f"cannot write to {folder}: {error.strerror}") from None
 
 
 def _plot(rows: list[Row], path: Path) -> None:

@@ -1,0 +1,47 @@
+"""The flags of `shoal eval`."""
+
+import argparse
+from pathlib import Path
+
+from shoal.configs.settings import MODEL_FIELDS
+from shoal.ops.flags import add_server, add_settings, whole
+
+# The settings that `shoal eval long-context` takes.
+_EVALUATED = (
+    *("revision", "dtype", "quantization", "calibration", "kv_cache_dtype", "device", "max_model_len", "chat_template"),
+    *("kv_cache_memory_bytes", "max_num_batched_tokens", "cpu_threads", "rerope_window"),
+    *(name for name in MODEL_FIELDS if name.startswith("sparse_") and name != "sparse_attention"),
+)
+
+
+def add_task_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("tasks", nargs="+", metavar="TASK", help="one of lm-eval's, such as gsm8k or mmlu, or a .yaml file")
+    add("--limit", type=whole(1), metavar="N", help="samples of each task; default: all")
+    add("--num-fewshot", type=whole(0), metavar="N", help="default: the task's own")
+    add("--apply-chat-template", action="store_true", help="put each sample in the model's chat template")
+    add("--concurrency", type=whole(1, 4096), default=32, metavar="N", help="calls at once (%(default)s)")
+    add("--output", type=Path, metavar="FOLDER", help="for the scores and every sample, as JSON")
+    add_server(command)
+
+
+def add_long_context_flags(command: argparse.ArgumentParser) -> None:
+    def names(text: str) -> list[str]:
+        return [name.strip() for name in text.split(",")]
+
+    def numbers(text: str) -> list[int]:
+        return list(map(int, text.split(",")))
+
+    command.add_argument("model", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
+    methods = "of esa, gsa, hash, kvstar, double, blend, reuse and rerope; default: all that the other flags allow"
+    command.add_argument("--methods", type=names, metavar="A,B", help=methods)
+    tasks = "of needle, multi-needle, multi-document and perplexity; default: the first three"
+    command.add_argument("--tasks", type=names, metavar="A,B", help=tasks)
+    command.add_argument("--lengths", type=numbers, default="4000", metavar="N,N", help="in tokens (%(default)s)")
+    command.add_argument("--samples", type=int, default=20, metavar="N", help="for each task and length (%(default)s)")
+    command.add_argument("--seed", type=int, default=0, metavar="N")
+    command.add_argument("--text", type=Path, metavar="FILE", help="the filler, and the text for perplexity")
+    command.add_argument("--longbench", type=Path, action="append", default=[], metavar="FILE", help="a task more")
+    command.add_argument("--blend-recompute", type=float, default=0.2, metavar="SHARE", help="(%(default)s)")
+    command.add_argument("--output", type=Path, metavar="FOLDER", help="for the results and their plot")
+    add_settings(command.add_argument_group("model"), _EVALUATED)

@@ -1,0 +1,114 @@
+"""A stage's figures, from its calls; and what all the stages say about a fleet's size. The simulator shares them."""
+
+import bisect
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+_GROWTH, _NOISE = 1.4, 2  # under overload, open calls are 5/3 as many in a stage's last third as in its second
+
+
+class Sample(NamedTuple):
+    """One call."""
+
+    began: float
+    ended: float
+    ttft: float = math.inf
+    tpot: float = math.inf
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    error: str | None = None
+
+
+class Target(NamedTuple):
+    ttft: float
+    tpot: float
+    share: float  # of the calls, that must be within both
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Times are in seconds, of the calls that succeeded."""
+
+    profile: str
+    level: float  # the rate or the streams that were asked for
+    calls: int
+    failed: int
+    rate: float  # as it came out
+    tokens_per_second: float
+    ttft_p50: float | None
+    ttft_p95: float | None
+    tpot_p50: float | None
+    tpot_p95: float | None
+    latency_p50: float | None
+    latency_p95: float | None
+    prompt_tokens: float  # a call's mean
+    output_tokens: float
+    cached_share: float
+    replicas: float  # ready, on average
+    within_target: float
+    backlog_grew: bool
+    meets_target: bool
+
+
+def summarize(profile: str, level: float, samples: Sequence[Sample], replicas: float, target: Target) -> Stage:
+    good, starts = [one for one in samples if not one.error], sorted(one.began for one in samples)
+    seconds = max(one.ended for one in samples) - starts[0]
+    closed = profile == "concurrent" or starts[-1] == starts[0]
+    prompt, cached, output = (sum(column) for column in zip((0, 0, 0), *(one[4:7] for one in good), strict=True))
+    within = sum(one.ttft <= target.ttft and one.tpot <= target.tpot for one in good) / len(samples)
+    grew = not closed and _backlog_grew(starts, sorted(one.ended for one in samples))
+    times = ([one.ttft for one in good], [one.tpot for one in good], [one.ended - one.began for one in good])
+    ttft, tpot, latency = (np.quantile(own, [0.5, 0.95]).tolist() if own else [None, None] for own in times)
+    return Stage(
+        profile=profile,
+        level=level,
+        calls=len(samples),
+        failed=len(samples) - len(good),
+        rate=len(good) / seconds if closed else (len(starts) - 1) / (starts[-1] - starts[0]),
+        tokens_per_second=output / seconds,
+        ttft_p50=ttft[0],
+        ttft_p95=ttft[1],
+        tpot_p50=tpot[0],
+        tpot_p95=tpot[1],
+        latency_p50=latency[0],
+        latency_p95=latency[1],
+        prompt_tokens=prompt / (len(good) or 1),
+        output_tokens=output / (len(good) or 1),
+        cached_share=cached / (prompt or 1),
+        replicas=replicas,
+        within_target=within,
+        backlog_grew=grew,
+        meets_target=within >= target.share and len(good) == len(samples) and not grew,
+    )
+
+
+def _backlog_grew(starts: list[float], ends: list[float]) -> bool:
+    """A stage can be too short for an overload to show in its times."""
+    found, third = [n - bisect.bisect(ends, start) for n, start in enumerate(starts)], len(starts) // 3
+    return third > 0 and statistics.fmean(found[-third:]) > _GROWTH * statistics.fmean(found[third:-third]) + _NOISE
+
+
+def best_stage(stages: Sequence[Stage]) -> Stage | None:
+    return max((stage for stage in stages if stage.meets_target), key=lambda stage: stage.rate, default=None)
+
+
+def replicas_for(rate: float, best: Stage) -> int:
+    return math.ceil(round(rate * max(1, best.replicas) / best.rate, 6))
+
+
+def next_rate(stages: Sequence[Stage]) -> float | None:
+    """Of a sweep, whose first stage was one stream. It doubles until the target is missed, and then halves the gap."""
+    lone, *rest = stages
+    if not lone.meets_target:
+        return None
+    missed = min((stage.level for stage in rest if not stage.meets_target), default=None)
+    met = max((stage.level for stage in rest if stage.meets_target), default=None)
+    if missed is None:
+        return 2 * met if met else lone.rate * max(1, lone.replicas)
+    return (missed + (met or 0)) / 2
