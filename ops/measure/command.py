@@ -42,6 +42,8 @@ def bench(plan: Plan, say: Callable[[str], None]) -> None:
                 say(f"{stage.calls} calls, {stage.within_target:.0%} within the target")
                 if stage.failed:
                     say(printable(f"{stage.failed} failed, such as: {next(one.error for one in samples if one.error)}"))
+                if profile == "concurrent" and stage.calls < 3 * level:
+                    say("few calls finished in each stream, so the rate is understated; raise --seconds")
                 if prompts and stage.calls > len(prompts):
                     say(f"the file's {len(prompts)} prompts were repeated, and repeats are cached")
     finally:  # what was measured before an interrupt is kept

@@ -48,7 +48,9 @@ def simulate(flags: dict[str, Any], say: Callable[[str], None]) -> None:
     make_folder(output)
     for name in ("prompt_tokens", "output_tokens"):
         flags[name] = flags[name] or max(1, *(round(getattr(stage, name)) for stage in bench.stages))
-    flags["node_capacity"] = flags["node_capacity"] or flags["per_node"]
+    if flags["per_node"] > 1 and not (flags["node_capacity"] or model.fit.node_capacity):
+        say("a node's replicas are taken not to slow each other; if they share cores, give --node-capacity")
+    flags["node_capacity"] = flags["node_capacity"] or model.fit.node_capacity or flags["per_node"]
     target = Target(*(flags.pop(f"slo_{name}") or bench.target[name] for name in Target._fields))
     traffic, site, mixture = take(Traffic), take(Site), take(Mixture)
     settings = model_settings({"model": "simulated", "max_num_seqs": model.max_num_seqs} | flags)
@@ -81,7 +83,7 @@ def _read(path: Path) -> tuple[_Bench, ReplicaModel]:
             raise msgspec.ValidationError("it needs a target and a stage")
     except msgspec.MsgspecError as error:
         raise StartupError(f"{path} is not the bench.json of `shoal bench --output`: {error}") from None
-    if not (bench.replica and bench.replica.cost.seconds(1, 1, 1, 0, 0)):
+    if not (bench.replica and bench.replica.fit.cost.seconds(1, 1, 1, 0, 0)):
         raise StartupError(
             f"{path} has no cost model. That takes the right to /admin/status, {FEWEST_WINDOWS // 2} s of load, and "
             "replicas with no pipeline and no data-parallel attention"

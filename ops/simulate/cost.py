@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 import numpy as np
 from msgspec import Meta
@@ -10,6 +10,7 @@ from msgspec import Meta
 from shoal.engine.request import Work
 
 FEWEST_WINDOWS = 20
+_WORTH_A_TERM = 0.95  # of the error, that is left with it
 
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
 Count = Annotated[int, Meta(ge=1)]
@@ -28,23 +29,45 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class ReplicaModel:
+class Fit:
     cost: Cost
-    fit_error: float  # the median window's, as a share of its time
+    error: float = 0.0  # the median window's, as a share of its time
+    # How many replicas of a node can step at that cost at once; None if they were not seen to slow each other.
+    node_capacity: Annotated[float, Meta(gt=0)] | None = None
+
+
+@dataclass(frozen=True)
+class ReplicaModel:
+    fit: Fit
     max_num_seqs: Count
     max_num_batched_tokens: Count
     kv_tokens: Count
     on_host: bool  # not on an accelerator
 
 
-def fit_cost(windows: Sequence[Work], page_size: int) -> tuple[Cost, float] | None:
-    """Each window is what one replica did between two readings. None if too few have any steps."""
+class Window(NamedTuple):
+    """What one replica did between two readings."""
+
+    work: Work
+    busy: float = 1  # replicas on its node meanwhile, with itself
+
+
+def fit_cost(windows: Sequence[Window], page_size: int) -> Fit | None:
+    """None if too few have any steps."""
     from scipy.optimize import nnls
 
-    busy = [window for window in windows if window.steps > 0 and window.seconds > 0]
-    if len(busy) < FEWEST_WINDOWS:
+    windows = [window for window in windows if window.work.steps > 0 and window.work.seconds > 0]
+    if len(windows) < FEWEST_WINDOWS:
         return None
-    terms = np.array([(w.steps, w.rows, w.outputs, w.pages * page_size, w.keys) for w in busy], np.float64)
-    seconds, scale = np.array([window.seconds for window in busy]), terms.mean(0) + 1e-9
-    fitted = nnls(terms / scale, seconds)[0] / scale
-    return Cost(*fitted.tolist()), float(np.median(abs(terms @ fitted / seconds - 1)))
+    terms = np.array([(w.steps, w.rows, w.outputs, w.pages * page_size, w.keys) for w, _ in windows], np.float64)
+    seconds, busy = np.array([(work.seconds, busy) for work, busy in windows]).T
+    scale = terms.mean(0) + 1e-9
+
+    def attempt(capacity: float | None) -> tuple[float, Fit]:
+        slowed = terms * np.maximum(1, busy / (capacity or np.inf))[:, None]
+        weights, residual = nnls(slowed / scale, seconds)
+        error = float(np.median(abs(slowed @ (weights / scale) / seconds - 1)))
+        return residual / (_WORTH_A_TERM if capacity else 1), Fit(Cost(*(weights / scale).tolist()), error, capacity)
+
+    capacities = np.linspace(1, busy.max(), 50, endpoint=False).tolist() if busy.max() > 1 else []
+    return min(map(attempt, [None, *capacities]), key=lambda tried: tried[0])[1]

@@ -31,7 +31,12 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("machines").add_argument
     add("--start-seconds", type=not_negative, default=30.0, metavar="S", help="that a replica takes (%(default)g)")
     add("--per-node", type=whole(1), default=1, metavar="N", help="replicas that a node has room for (%(default)s)")
-    add("--node-capacity", type=above_zero, metavar="X", help="how many can step at full speed; default: all")
+    add(
+        "--node-capacity",
+        type=above_zero,
+        metavar="X",
+        help="how many can step at full speed; default: as fitted, or all",
+    )
     add = command.add_argument_group("experts").add_argument
     add("--experts", type=whole(0, 4096), default=0, metavar="N", help="in a layer, to simulate their placement")
     add("--expert-ranks", type=whole(1, 1024), default=1, metavar="N", help="that share them")

@@ -62,7 +62,7 @@ class Replica:
             self._chunks.append((call, size))
         self.began, self.stride = now, 1 if self._chunks else self.decoding[0][0] - self._steps if count else 0
         growth = count * max(0, self.stride - 1) / 2
-        self.step_seconds = slowness * model.cost.seconds(1, rows, outputs, context + growth, keys + growth)
+        self.step_seconds = slowness * model.fit.cost.seconds(1, rows, outputs, context + growth, keys + growth)
 
     def cut(self, now: float) -> bool:
         """Ends the stride with the step that is under way. Gives whether that is sooner than it was to."""

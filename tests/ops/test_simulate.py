@@ -10,7 +10,7 @@ from shoal.engine.request import Work
 from shoal.ops.cli import main
 from shoal.ops.measure.stage import Target
 from shoal.ops.simulate import own_cost
-from shoal.ops.simulate.cost import Cost, ReplicaModel, fit_cost
+from shoal.ops.simulate.cost import Cost, Fit, ReplicaModel, Window, fit_cost
 from shoal.ops.simulate.experts import Experts, Mixture
 from shoal.ops.simulate.fleet import Site
 from shoal.ops.simulate.replica import Replica
@@ -20,7 +20,7 @@ from shoal.ops.simulate.traffic import Call, Traffic
 from tests.support.engines import new_engine
 from tests.support.lanes import request
 
-MODEL = ReplicaModel(Cost(0.01, 0.0005, 0.0002, 1e-6, 1e-8), 0, 16, 256, 100_000, True)
+MODEL = ReplicaModel(Fit(Cost(0.01, 0.0005, 0.0002, 1e-6, 1e-8)), 16, 256, 100_000, True)
 STEADY = Traffic([1], 120, "poisson", 0, 1.5, 200, 100, 0, 1, 0, 0)
 ALONE, TARGET = Site(1, 1, 10), Target(2, 0.1, 0.95)
 
@@ -31,14 +31,16 @@ def simulated(model=MODEL, site=ALONE, experts=None, settings=None, **traffic):
     return summarize(run(model, settings, site, traffic, TARGET, experts), traffic)
 
 
-def test_a_fit_recovers_the_cost_from_noisy_windows():
-    chance, windows = np.random.default_rng(0), []
-    for steps, rows, outputs, pages, keys in chance.uniform(1, [40, 800, 400, 8000, 5e6], (400, 5)):
-        seconds = MODEL.cost.seconds(steps, rows, outputs, 16 * pages, keys) * chance.normal(1, 0.02)
-        windows.append(Work(steps, rows, pages, seconds, outputs, keys))
-    cost, error = fit_cost(windows, 16)
-    assert dataclasses.astuple(cost) == pytest.approx(dataclasses.astuple(MODEL.cost), rel=0.1) and 0.005 < error < 0.03
-    assert fit_cost([Work()] * 99 + windows[:5], 16) is None
+@pytest.mark.parametrize("capacity", [None, 1.5])
+def test_a_fit_recovers_the_cost_and_a_nodes_capacity_from_noisy_windows(capacity):
+    chance, windows, cost = np.random.default_rng(0), [], MODEL.fit.cost
+    for steps, rows, outputs, pages, keys, busy in chance.uniform(1, [40, 800, 400, 8000, 5e6, 3], (400, 6)):
+        seconds = cost.seconds(steps, rows, outputs, 16 * pages, keys) * chance.normal(1, 0.02)
+        windows.append(Window(Work(steps, rows, pages, seconds * max(1, busy / (capacity or 9)), outputs, keys), busy))
+    fit = fit_cost(windows, 16)
+    assert dataclasses.astuple(fit.cost) == pytest.approx(dataclasses.astuple(cost), rel=0.15)
+    assert 0.005 < fit.error < 0.03 and (fit.node_capacity or 9) == pytest.approx(capacity or 9, rel=0.05)
+    assert fit_cost([Window(Work())] * 99 + windows[:5], 16) is None
 
 
 def test_a_simulated_replica_does_the_work_that_the_real_engine_does(tiny_folder):
@@ -51,7 +53,7 @@ def test_a_simulated_replica_does_the_work_that_the_real_engine_does(tiny_folder
 
     def counted(term):
         cost = Cost(*(float(name == term) for name in ("step", "row", "output", "context", "key")))
-        replica, now = Replica("", 0, ReplicaModel(cost, 0, 4, 64, 10_000, True), 0), 0
+        replica, now = Replica("", 0, ReplicaModel(Fit(cost), 4, 64, 10_000, True), 0), 0
         for prompt, output in lengths:
             replica.take(Call(0, 0, prompt, output))
         while replica.sequences:
@@ -66,7 +68,7 @@ def test_a_simulated_replica_does_the_work_that_the_real_engine_does(tiny_folder
 
 
 def test_one_seat_gives_the_wait_that_queueing_theory_does():
-    model = ReplicaModel(Cost(0.01, 0, 0, 0, 0), 0, 1, 256, 1000, True)
+    model = ReplicaModel(Fit(Cost(0.01, 0, 0, 0, 0)), 1, 256, 1000, True)
     assert simulated(model, rate=[0.5], arrivals="constant")["latency_p95"] == pytest.approx(1, rel=0.01)
     traffic = dataclasses.replace(STEADY, rate=[0.6], seconds=20_000)
     times = run(model, model_settings({"model": "m"}), ALONE, traffic, TARGET).times["latency"]
