@@ -32,6 +32,7 @@ Say = Callable[[str, bool], None]  # a notice, and whether it is of a failure
 class _Failures:
     in_a_row: int = 0
     last: float = float("-inf")
+    last_loss: float = float("-inf")  # also of replicas that had served, which hold up no start
     of_change: int = 0  # among replicas with new settings, while those are on trial
     replaced: tuple[Desire, float] | None = None  # the settings before, and when their last replica went
 
@@ -117,6 +118,7 @@ class Keeper:
         if expected or name is None:
             return
         failures = self._failures[name]
+        failures.last_loss = now
         proven = member.serving_since is not None and now - member.serving_since > PROVEN_SECONDS
         if not proven and (member.asked > failures.last or not failures.is_recent(now)):  # one blow may fell several
             failures.in_a_row = failures.in_a_row + 1 if now - failures.last < 2 * STEADY_SECONDS else 1
@@ -177,20 +179,22 @@ class Keeper:
     def _move(self, name: str, prefills: bool, now: float) -> dict[Post, Plan]:
         desire, failures = self.state.models[name], self._failures[name]
         moves = rollout.next_moves(desire.size_of(prefills), self._entries(name, now, prefills))
+        by_reason = defaultdict[str, list[str]](list)
         for replica in moves.stop:
             self.members[replica].stopping = True
-            self._say(
-                f"{name}: stopping replica {replica}, since {self._why_stop(self.members[replica], desire)}", False
-            )
+            by_reason[self._why_stop(self.members[replica], desire)].append(replica)
+        for reason, replicas in by_reason.items():
+            which = f"replica {replicas[0]}" if len(replicas) == 1 else f"{len(replicas)} replicas"
+            self._say(f"{name}: stopping {which}, {reason}", False)
         count = moves.start if now >= failures.last + health.backoff(failures.in_a_row) else 0
         return {Post(tag(name), desire.revision, secrets.token_hex(4), prefills): desire.plan for _ in range(count)}
 
     def _why_stop(self, member: Member, desire: Desire) -> str:
         if member.post.revision != desire.revision:
-            return "it has other settings than are wanted"
+            return "for other settings"
         if member.evicted or member.nodes & self.nodes.barred():
-            return "its node is drained or quarantined"
-        return "it has found no room" if member.crowded_since else "there are enough without it"
+            return "to leave a drained or quarantined node"
+        return "for lack of room" if member.crowded_since else "since there are more than are wanted"
 
     def _autoscale(self, name: str, prefills: bool, now: float) -> None:
         desire, members = self.state.models[name], self.members.of(tag(name), prefills)
@@ -233,7 +237,7 @@ class Keeper:
 
     def _judge_change(self, name: str, now: float) -> None:
         desire, failures, members = self.state.models[name], self._failures[name], self.members.of(tag(name))
-        if failures.replaced and now - failures.replaced[1] > STEADY_SECONDS and not failures.is_recent(now):
+        if failures.replaced and now - max(failures.replaced[1], failures.last_loss) > STEADY_SECONDS:
             failures.replaced = None
         if not desire.fallback:
             return

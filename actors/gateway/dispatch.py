@@ -14,7 +14,7 @@ from shoal.actors.gateway.metrics import FleetMeter
 from shoal.actors.gateway.stream import Outcome, Stream
 from shoal.actors.messages import Demand
 from shoal.actors.policies.queueing import FairQueue
-from shoal.actors.policies.routing import FEW, ROUTERS
+from shoal.actors.policies.routing import ROUTERS
 from shoal.actors.weights.decrees import Hold
 from shoal.api.errors import ApiError
 from shoal.configs.settings import ModelSettings
@@ -106,6 +106,7 @@ class Dispatcher:
             lane.release(stream, ids, outcome)
         if len(ids) == len(stream.unfinished):
             self._lane_of.pop(stream, None)
+            self.lanes.expect(stream, None)
             self._resuming.pop(stream, None)
             self._suspects.discard(stream)
             if stream in self._queue:
@@ -118,10 +119,11 @@ class Dispatcher:
     # Placing
 
     def place_waiting(self) -> None:
+        if self.stopped or not (self._resuming or self._queue):
+            return
         kept, now = set[Lane](), time.monotonic()  # for streams that resume: the next room there is theirs
-        enough = 0 if self.stopped else min(len(self.open_lanes()), FEW)
         for stream in list(self._resuming):
-            if len(kept) >= enough:
+            if self.lanes.are_taken(kept):
                 return
             rival = self._queue.first(now) if self.hold == "none" else None
             if self._recompute_debt > 0 and rival and rival.priority <= stream.priority:
@@ -134,7 +136,7 @@ class Dispatcher:
                 self.place(stream, lane, uncached)
             else:
                 kept.update(self._alike(stream))
-        for in_line in pools.lines(self.lanes) if len(kept) < enough and self.hold == "none" else ():
+        for in_line in pools.lines(self.lanes) if self.hold == "none" and not self.lanes.are_taken(kept) else ():
             self._admit(kept, in_line, now)
 
     def _admit(self, kept: set[Lane], in_line: Callable[[Stream], bool], now: float) -> None:
@@ -197,10 +199,12 @@ class Dispatcher:
         self._lane_of[stream] = lane
         donors = self.lanes.near(stream) if self.settings.routing == "cache" else []
         lane.submit(stream, uncached, pools.find_donor(stream, lane, donors))
+        self.lanes.expect(stream, lane)
 
     def take_back(self, stream: Stream, outcome: Outcome) -> None:
         self._lane_of.pop(stream).release(stream, list(stream.unfinished), outcome)
         self._resuming[stream] = None
+        self.lanes.expect(stream, None)
         stream.long = pools.is_long(stream, self.lanes, self.settings)
 
     # Lanes

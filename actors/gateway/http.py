@@ -77,8 +77,10 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError("the body was cut short")
     elif not isinstance(error, ApiError):
         error = ApiError("the server met an error of its own; its log has the details", 500)
-    if visit := getattr(request.state, "visit", None):
-        visit.error = error
     retry = {"Retry-After": str(error.retry_after)}
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(error.status)
+    if visit := getattr(request.state, "visit", None):
+        visit.error = error
+        if visit.ended:  # an unforeseen error is answered outside the route
+            headers = (headers or {}) | {"X-Request-Id": visit.id}
     return json_response(error.body(), error.status, headers)

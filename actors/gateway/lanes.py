@@ -13,6 +13,7 @@ class Lanes:
         self.open: list[Lane] = []
         self._all: dict[Lane, None] = {}
         self._is_open: set[Lane] = set()
+        self._coming: dict[Stream, tuple[Lane, list[int]]] = {}
         self._pools = {prefills: Shortlist[Lane]() for prefills in (False, True)}
 
     def __iter__(self) -> Iterator[Lane]:
@@ -30,7 +31,7 @@ class Lanes:
     def add(self, lanes: list[Lane]) -> None:
         for lane in lanes:
             self._all[lane] = None
-            self._pools[lane.prefills].learn(lane, dict.fromkeys(lane.cached, True))
+            self._pools[lane.prefills].learn(lane, dict.fromkeys((*lane.cached, *lane.adapters), True))
 
     def remove(self, lanes: list[Lane]) -> None:
         for lane in lanes:
@@ -50,6 +51,24 @@ class Lanes:
         if news.adapters is not None:
             pool.learn(lane, {adapter: adapter in news.adapters for adapter in news.adapters ^ lane.adapters})
         lane.learn(news)
+
+    def expect(self, stream: Stream, lane: Lane | None) -> None:
+        """A lane counts as having a stream's pages from when it is sent there, so that calls with one prompt meet.
+        None is for when the stream has left."""
+        if stream in self._coming:
+            before, keys = self._coming.pop(stream)
+            gone = (key for key in keys if key not in before.cached or before not in self._all)
+            self._pools[before.prefills].learn(before, dict.fromkeys(gone, False))
+        if lane and len(self.open) > FEW:
+            self._coming[stream] = lane, stream.keys(lane.info)
+            self._pools[lane.prefills].learn(lane, dict.fromkeys(stream.keys(lane.info), True))
+
+    def are_taken(self, kept: set[Lane]) -> bool:
+        """Whether those are, of each pool, all that a call would be offered to."""
+        return all(
+            sum(lane.prefills == prefills for lane in kept) >= min(len(pool.lanes), FEW)
+            for prefills, pool in self._pools.items()
+        )
 
     def near(self, stream: Stream) -> list[Lane]:
         """All that are open, unless they are many."""

@@ -31,7 +31,6 @@ def check_log(path: str) -> None:
 
 class RequestLog:
     def __init__(self, path: str) -> None:
-        check_log(path)
         self._path, self._lines = path, queue.Queue[bytes | None](BACKLOG)
         self._writer = threading.Thread(target=self._write, name="request-log", daemon=True)
         self._writer.start()

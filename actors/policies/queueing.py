@@ -33,6 +33,9 @@ class FairQueue(Generic[T]):
     def __iter__(self) -> Iterator[T]:
         return iter(self._tickets)
 
+    def __len__(self) -> int:
+        return len(self._tickets)
+
     def __contains__(self, item: T) -> bool:
         return item in self._tickets
 

@@ -17,6 +17,7 @@ IMBALANCE, SLACK = 1.5, 8
 PREFILL_AHEAD, RECOMPUTE_AHEAD = 3.0, 0.5
 # Up to this many lanes, a call is offered to all. Beyond it, to a few by chance and those that have its prefix.
 FEW, DRAWN = 16, 8
+HOLDERS = 3  # that are remembered, of a page or an adapter
 
 T = TypeVar("T", bound=Hashable)
 
@@ -36,7 +37,7 @@ class Shortlist(Generic[T]):
     def __init__(self, seed: int | None = None) -> None:
         self.lanes: list[T] = []
         self._members: set[T] = set()
-        self._holders: dict[Hashable, T] = {}  # the last to have got each page or adapter
+        self._holders: dict[Hashable, tuple[T, ...]] = {}  # the last to have got each page or adapter
         self._latest: T | None = None
         self._random = random.Random(seed)
 
@@ -47,10 +48,9 @@ class Shortlist(Generic[T]):
         """The last lane to be heard from is always drawn: if calls are waiting, it is the one that may have room."""
         self._latest = lane
         for key, present in changes.items():
-            if present:
-                self._holders[key] = lane
-            elif self._holders.get(key) == lane:
-                del self._holders[key]
+            others = [other for other in self._holders.pop(key, ()) if other != lane]
+            if holders := (lane, *others[: HOLDERS - 1]) if present else tuple(others):
+                self._holders[key] = holders
 
     def draw(self, keys: Sequence[int], adapter: str = "") -> list[T]:
         """`keys` are of the call's pages, in order."""
@@ -58,8 +58,9 @@ class Shortlist(Generic[T]):
             return self.lanes
         last = self._random.randrange(len(self.lanes))
         drawn = [self.lanes[last - back] for back in range(DRAWN)]
-        cached = next((lane for key in reversed(keys) if (lane := self._holders.get(key)) in self._members), None)
-        for lane in (cached, self._holders.get(adapter), self._latest):
+        held = (self._holders.get(key, ()) for key in reversed(keys))
+        cached = next((holders for holders in held if not self._members.isdisjoint(holders)), ())
+        for lane in (*cached, *self._holders.get(adapter, ()), self._latest):
             if lane is not None and lane in self._members and lane not in drawn:
                 drawn.append(lane)
         return drawn

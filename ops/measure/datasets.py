@@ -77,6 +77,11 @@ def _table(path: Path, column: str | None) -> Cells:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     splits = [_Split(text, delimiter, column) for delimiter in _DELIMITERS]
     best = max(splits, key=lambda split: (split.found, len(split.header), not split.trouble))
+    if best.found and not column and sum(bool(name.strip()) for name in best.header) == 1:
+        # A title such as "Prompts" looks like the header of one column.
+        widths = [{sum(bool(cell.strip()) for cell in row) for _, row in split.rows} for split in splits if split.found]
+        if any(len(own) == 1 and min(own) > 1 for own in widths):
+            raise _Unreadable("its first row could be a title above a table; name the prompts' column with --column")
     if best.found or not best.trouble:
         index = best.header.index(_choose(best.header, column)) if best.header else 0
     if best.trouble:
@@ -150,9 +155,16 @@ def _parquet(path: Path, column: str | None) -> Cells:
         with path.open("rb") as file:
             name = _choose((table := parquet.ParquetFile(file)).schema_arrow.names, column)
             values = table.read([name]).column(name).to_pylist()
+            if not all(values):  # only a row that is blank throughout is skipped
+                rows = table.read().to_pylist()
+                return (
+                    (f"row {n}", row[name])
+                    for n, row in enumerate(rows, 1)
+                    if set(map(str, row.values())) - {"None", ""}
+                )
     except (OSError, pyarrow.ArrowException) as error:
         raise _Unreadable(f"it cannot be read as Parquet: {error}") from None
-    return ((f"row {number}", value) for number, value in enumerate(values, 1) if value not in (None, ""))
+    return ((f"row {number}", value) for number, value in enumerate(values, 1))
 
 
 _READERS: dict[str, Callable[[Path, str | None], Cells]] = {

@@ -90,7 +90,10 @@ def test_each_decision_has_its_reason_and_ranks_know_their_places_on_a_node():
         assert sorted(places) == [(n, len(places)) for n in range(len(places))]
     rise, fall, stop, *_ = cluster.said
     assert rise == "m: scaling to 3, since its sequences call for 2.5 replicas"
-    assert "scaling to 1, since fewer would have done" in fall and stop.endswith("there are enough without it")
+    assert (
+        "scaling to 1, since fewer would have done" in fall
+        and stop == "m: stopping 2 replicas, since there are more than are wanted"
+    )
 
 
 def test_replicas_that_one_blow_fells_count_as_one_failure():
@@ -144,6 +147,16 @@ def test_new_settings_are_rolled_back_if_their_replicas_keep_crashing(crashes, d
     desire = keeper.state.models["m"]
     assert (desire.settings.dtype, desire.fallback, keeper.nodes.barred()) == (dtype, None, set())
     assert [member.post.revision for member in keeper.members.values()] == [desire.revision] * 3
+
+
+def test_new_settings_are_rolled_back_if_each_replica_crashes_after_it_has_served_a_while():
+    cluster = Cluster("a")
+    cluster.run(2)
+    cluster.keeper.adopt({"m": planned(cluster.keeper.state.models["m"].changed({"dtype": "float32"}))})
+    for _ in range(keeping.CRASHES_TO_ROLL_BACK):
+        cluster.run(2 * keeping.PROVEN_SECONDS)
+        cluster.kill_on("a")
+    assert cluster.keeper.state.models["m"].settings.dtype == "auto"
 
 
 def test_new_settings_stay_on_trial_for_a_while_after_the_last_old_replica_has_gone():

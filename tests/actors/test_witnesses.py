@@ -4,7 +4,7 @@ import subprocess
 import pytest
 import yaml
 
-from shoal.actors.gateway.request_log import RequestLog
+from shoal.actors.gateway.request_log import RequestLog, check_log
 from shoal.actors.gateway.tracing import Tracing
 from shoal.actors.gateway.visit import visiting
 from shoal.api.errors import ApiError
@@ -51,7 +51,7 @@ def test_the_log_follows_a_rotation_and_outlasts_a_folder_that_is_away(tmp_path,
         "second",
     ]
     with pytest.raises(StartupError, match="No such file"):
-        RequestLog(str(tmp_path / "absent/requests"))
+        check_log(str(tmp_path / "absent/requests"))
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,10 @@ def test_every_way_to_save_them_gives_the_same_prompts(name, tmp_path):
 def test_text_parquet_and_a_named_column(tmp_path):
     (path := tmp_path / "a.txt").write_bytes(b"\xef\xbb\xbfone, two\r\n\r\n  \r\nthree")
     assert read_prompts(path) == ["one, two", "three"]
-    parquet.write_table(pyarrow.table({"prompt": ["x"] * 5, "Frage": [*PROMPTS, None]}), path := tmp_path / "a.parquet")
-    assert read_prompts(path, "frage") == PROMPTS and read_prompts(path) == ["x"] * 5
+    parquet.write_table(
+        pyarrow.table({"prompt": ["x"] * 4 + [""], "Frage": [*PROMPTS, None]}), path := tmp_path / "a.parquet"
+    )
+    assert read_prompts(path, "frage") == PROMPTS and read_prompts(path) == ["x"] * 4
     (path := tmp_path / "a.csv").write_text(table(("prompt", "Frage"), delimiter=";"))
     assert read_prompts(path, "Frage") == PROMPTS
 
@@ -67,6 +69,8 @@ def test_text_parquet_and_a_named_column(tmp_path):
         ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2 has unbalanced quotes"),
         ("a.csv", "prompt,prompt\na,b\n", "several columns"),
         ("a.csv", "Prompts, December\nid,question\n1,a\n", "line 2 could be the header"),
+        ("a.csv", "Prompts\n\nid;Frage\n1;a\n2;b\n", "could be a title"),
+        ("a.csv", "Prompts;\nid;Frage\n1;a\n2;b\n", "could be a title"),
         ("a.csv", "prompt\n", "no prompts"),
         ("a.csv", "", "no prompts"),
         ("a.csv", "prompt\nnaïve".encode("cp1252"), "as UTF-8"),
