@@ -231,5 +231,6 @@ class EngineServer:
             news = gateway.outputs or changes or others != gateway.others or adapters is not None
             if everyone or gateway is surely or news:
                 names = self._runner.model_hash, self._runner.kin
-                gateway.link.send(wire.News(gateway.outputs, gateway.cache, others, gateway.taken, *names, adapters))
+                told = gateway.outputs, gateway.cache, others, gateway.taken, *names, adapters
+                gateway.link.send(wire.News(*told, self.engine.stats.kv_usage))
                 gateway.outputs, gateway.cache, gateway.others, gateway.adapters = [], {}, others, self._adapters

@@ -91,6 +91,7 @@ class Demand:
     ttft: tuple[float, int] = (0.0, 0)  # seconds and their count, since the last report
     tpot: tuple[float, int] = (0.0, 0)
     prefill: "Demand | None" = None  # of calls for the prefill pool, whose tokens and waits are not counted above
+    unanswered: int = 0  # calls that have had no token
 
 
 Counts = dict[tuple[str, str, tuple[tuple[str, str], ...]], float]  # by metric, sample and labels

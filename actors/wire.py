@@ -107,6 +107,7 @@ class News(msgspec.Struct, tag=True):
     model_hash: bytes  # it changes with the weights
     kin: bytes
     adapters: frozenset[str] | None = None  # that it has ready, if those have changed
+    kv_usage: float = 0.0
 
 
 class Prepared(msgspec.Struct, tag=True):

@@ -5,7 +5,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 
 from shoal.actors.messages import Counts, Demand, Elsewhere, GatewayReport, Report
-from shoal.actors.policies.scaling import LATENCY_SECONDS, Load
+from shoal.actors.policies.scaling import LATENCY_SECONDS, Load, first_token_wait
 
 _GONE_SECONDS = 5  # of silence from a gateway
 
@@ -67,9 +67,13 @@ class Traffic:
             queued_tokens=sum(demand.queued_tokens for demand in demands),
             kv_used=sum(report.stats.kv_usage for report in ready),
             kv_tokens=min((report.stats.kv_pages * report.stats.page_size for report in ready), default=None),
-            # Waits that have not ended count too, or a stalled queue would look like no queue.
-            ttft=max([_mean([demand.ttft for demand in recent]), *(demand.longest_wait / 2 for demand in demands)]),
-            tpot=_mean([demand.tpot for demand in recent]),
+            ttft=first_token_wait(
+                sum(demand.ttft[0] for demand in recent),
+                sum(demand.ttft[1] for demand in recent),
+                sum(demand.unanswered for demand in demands),
+                max((demand.longest_wait for demand in demands), default=0),
+            ),
+            tpot=sum(demand.tpot[0] for demand in recent) / (sum(demand.tpot[1] for demand in recent) or 1),
             ready=len(ready),
         )
 
@@ -80,7 +84,3 @@ class Traffic:
         self._gateways = {name: own for name, own in self._gateways.items() if now - own.heard < _GONE_SECONDS}
         while self._recent and now - self._recent[0][0] > LATENCY_SECONDS:
             self._recent.popleft()
-
-
-def _mean(sums: list[tuple[float, int]]) -> float:
-    return sum(seconds for seconds, _ in sums) / (sum(count for _, count in sums) or 1)

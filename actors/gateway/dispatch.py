@@ -304,11 +304,13 @@ class Dispatcher:
 
         def of_pool(long: bool) -> Demand:
             own = {stream: tokens for stream, tokens in owed.items() if stream.long == long}
+            waits = [self._wait(stream, now) for stream in own if stream.heard is None]
             return Demand(
                 calls=len(own),
                 sequences=sum(len(stream.unfinished) for stream in own),
                 queued_tokens=sum(own.values()),
-                longest_wait=max((self._wait(s, now) for s in own if s.heard is None), default=0.0),
+                longest_wait=max(waits, default=0.0),
+                unanswered=len(waits),
                 ttft=self.meter.ttft[long].take(),
             )
 

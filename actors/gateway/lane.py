@@ -12,7 +12,7 @@ from dataclasses import replace
 from shoal.actors import link, wire
 from shoal.actors.gateway.stream import Leg, Outcome, Stream
 from shoal.actors.messages import Report
-from shoal.actors.policies.routing import PREFILL_AHEAD, RECOMPUTE_AHEAD, Candidate, seats_for
+from shoal.actors.policies.routing import RECOMPUTE_AHEAD, Candidate, has_work_enough, seats_for
 from shoal.engine.request import Output
 
 
@@ -33,7 +33,7 @@ class Lane:
         self._requests: dict[str, tuple[Stream, str]] = {}  # by wire id
         self._kinds = Counter[tuple[int, str]]()  # of those, by priority and adapter
         self.adapters = frozenset[str]()  # that it has ready
-        self._others = wire.Others()
+        self._others, self.kv_usage = wire.Others(), 0.0
         self._submitted = self._taken = 0
         self._tickets = itertools.count()
         self._preparing: dict[int, asyncio.Future[wire.Prepared | None]] = {}
@@ -54,7 +54,7 @@ class Lane:
         owed = [n for one, n in self.owed.items() if one.priority <= stream.priority and self.has_ready(one.adapter)]
         if stream.placements:
             return sum(owed) < self._pace
-        return sum(owed[1:]) < PREFILL_AHEAD * self.info.rows  # the first may be nearly done
+        return not has_work_enough(owed, self.info.rows)
 
     def cached_pages(self, stream: Stream) -> int:
         return bisect.bisect_left(stream.keys(self.info), True, key=lambda key: key not in self.cached)
@@ -72,7 +72,7 @@ class Lane:
         sequences = len(self._requests) + self.arriving + self._others.sequences
         owed = sum(self.owed.values()) + self._others.owed
         lacks = not (self.has_ready(stream.adapter) or any(other.adapter == stream.adapter for other in self.owed))
-        return Candidate(number, sequences, owed, self.uncached(stream), self.last_used, lacks)
+        return Candidate(number, sequences, owed, self.uncached(stream), self.last_used, lacks, self.kv_usage)
 
     def has_ready(self, adapter: str) -> bool:
         return not adapter or adapter in self.adapters
@@ -114,7 +114,7 @@ class Lane:
         return stream
 
     def learn(self, news: wire.News) -> None:
-        self._others, self._taken = news.others, news.taken
+        self._others, self._taken, self.kv_usage = news.others, news.taken, news.kv_usage
         self.adapters = self.adapters if news.adapters is None else news.adapters
         self.revision += bool(news.cache) or news.model_hash != self.info.model_hash
         if news.model_hash != self.info.model_hash:

@@ -1,7 +1,8 @@
 """Which lane takes a call."""
 
+import itertools
 import random
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 # A token to compute delays the call itself, and then everyone behind it.
@@ -12,6 +13,8 @@ SEQUENCE_COST = 48
 ADAPTER_COST = 8 * SEQUENCE_COST
 # However much it has cached, a lane is passed over once it is this far ahead of the least loaded.
 IMBALANCE, SLACK = 1.5, 8
+# So is one whose running sequences hold this share of its KV pool: the call would wait there, or be preempted.
+KV_FULL = 0.9
 # In steps' worth of tokens that a lane may owe: enough that no step goes short, and no more, since what a lane
 # has taken can no longer be reordered or shed. After a failover it is less, so that its own streams keep pace.
 PREFILL_AHEAD, RECOMPUTE_AHEAD = 3.0, 0.5
@@ -29,6 +32,7 @@ class Candidate(NamedTuple):
     uncached: int  # tokens that this call would add to those
     last_used: int  # rises with each call that a gateway places
     lacks_adapter: bool = False
+    kv_usage: float = 0.0
 
 
 class Shortlist(Generic[T]):
@@ -66,6 +70,11 @@ class Shortlist(Generic[T]):
         return drawn
 
 
+def has_work_enough(owed: Iterable[int], rows: int) -> bool:
+    """Of a lane that owes those prompt tokens, oldest first. The first call may be nearly done."""
+    return sum(itertools.islice(owed, 1, None)) >= PREFILL_AHEAD * rows
+
+
 def seats_for(sequences: int) -> int:
     """Of a lane that runs that many in a step. A few more wait there, so that no step runs with a seat empty."""
     return sequences * 9 // 8
@@ -75,9 +84,9 @@ def by_cache(candidates: Sequence[Candidate]) -> Candidate:
     """Ties take turns, so that new conversations spread over all the caches."""
     limit = IMBALANCE * min(c.sequences for c in candidates) + SLACK
 
-    def cost(c: Candidate) -> tuple[bool, int, int]:
+    def cost(c: Candidate) -> tuple[bool, bool, int, int]:
         own = UNCACHED_COST * c.uncached + ADAPTER_COST * c.lacks_adapter
-        return c.sequences > limit, own + c.owed + SEQUENCE_COST * c.sequences, c.last_used
+        return c.kv_usage > KV_FULL, c.sequences > limit, own + c.owed + SEQUENCE_COST * c.sequences, c.last_used
 
     return min(candidates, key=cost)
 

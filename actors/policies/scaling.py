@@ -39,6 +39,13 @@ def targets_of(model: ModelSettings, on_host: bool) -> Targets:
     return Targets(model.max_num_seqs * model.data_parallel_size, queued, model.target_ttft, model.target_tpot)
 
 
+def first_token_wait(waited: float, answered: int, waiting: int, longest: float) -> float:
+    """From the waits that ended in the last `LATENCY_SECONDS`, and those that have not: or a stalled queue would look
+    like no queue. By Little's law, a few that are stuck count for little in a fleet that answers many."""
+    unfinished = min(longest / 2, waiting * LATENCY_SECONDS / answered if answered else math.inf)
+    return max(waited / (answered or 1), unfinished)
+
+
 class Need(NamedTuple):
     """In replicas."""
 

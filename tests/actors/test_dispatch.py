@@ -7,7 +7,7 @@ import pytest
 
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.kv import pages
-from shoal.actors.policies.routing import RECOMPUTE_AHEAD
+from shoal.actors.policies.routing import KV_FULL, RECOMPUTE_AHEAD
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Tenant
 from tests.support.lanes import PACE, Site, begin, end, finished, request, scene, stories, until
@@ -54,6 +54,18 @@ async def test_gateways_count_each_others_load_and_keep_samples_of_one_prompt_to
         (home,) = set(map(first.replica_of, samples))
         await until(lambda: all(stream.inbox for stream in samples))
         assert home not in [second.replica_of(second.open(request([i], 700))) for i in range(4)]
+
+
+@scene
+async def test_a_replica_whose_pool_is_nearly_full_is_passed_over(tiny_folder):
+    async with Site(tiny_folder, max_model_len=256, kv_cache_memory_bytes=1 << 20) as site:
+        await site.add("a"), await site.add("b")
+        await finished(first := site.gateway.open(request(range(100))))
+        (home,) = [lane for lane in site.gateway.dispatcher.lanes if lane.replica == first.legs[0].replica]
+        site.pace = PACE
+        site.servers[home.replica].engine.add([request([*range(96), *[i] * 20], 130) for i in range(32)])
+        await until(lambda: home.kv_usage > KV_FULL)
+        assert site.gateway.replica_of(site.gateway.open(request(range(100)))) not in (None, home.replica)
 
 
 # Overload

@@ -11,7 +11,7 @@ from shoal.actors.policies import health, queueing
 from shoal.actors.policies.queueing import FairQueue, Quota
 from shoal.actors.policies.rollout import Entry, Moves, next_moves
 from shoal.actors.policies.routing import Candidate, by_cache
-from shoal.actors.policies.scaling import SPARE, Autoscaler, Load, Need, Targets, need
+from shoal.actors.policies.scaling import SPARE, Autoscaler, Load, Need, Targets, first_token_wait, need
 from shoal.engine.request import Work
 
 # Routing
@@ -25,6 +25,12 @@ from shoal.engine.request import Work
 def test_a_cached_prefix_wins_until_its_lane_is_too_busy(cached, chosen):
     cold = Candidate(lane=1, sequences=2, owed=0, uncached=2000, last_used=0)
     assert by_cache([cold._replace(lane=0, uncached=20, **cached), cold]).lane == chosen
+
+
+def test_a_stalled_queue_counts_as_slow_but_a_few_stuck_calls_in_a_large_fleet_do_not():
+    assert first_token_wait(waited=0, answered=0, waiting=3, longest=20) == 10
+    assert first_token_wait(waited=1, answered=2, waiting=30, longest=20) == 10
+    assert first_token_wait(waited=200, answered=400, waiting=55, longest=60) == pytest.approx(0.55)
 
 
 # Queueing
