@@ -15,9 +15,7 @@ from shoal.configs.engine import StartupError
 from shoal.engine.request import Work
 from shoal.ops.calls import call
 from shoal.ops.served import Served
-from shoal.ops.simulate.cost import ReplicaModel, Window, fit_cost
-
-_POLL_SECONDS = 0.5
+from shoal.ops.simulate.cost import WINDOW_SECONDS, ReplicaModel, Window, fit_cost
 
 
 class Watch:
@@ -41,7 +39,7 @@ class Watch:
         done = threading.Event()
 
         def poll() -> None:
-            while not done.wait(_POLL_SECONDS):
+            while not done.wait(WINDOW_SECONDS):
                 with contextlib.suppress(StartupError):  # the controller may be restarting
                     self._counts.append((time.time(), self._read_metrics() if self.refusal else self._read_status()))
 

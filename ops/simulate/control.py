@@ -2,19 +2,18 @@
 
 from collections import deque
 
+from shoal.actors.messages import HEARTBEAT_SECONDS
 from shoal.actors.policies import rollout, scaling
 from shoal.configs.settings import ModelSettings
 from shoal.ops.simulate.fleet import Fleet, Site
 from shoal.ops.simulate.replica import Replica
-
-TICK_SECONDS = 0.4
 
 
 class Control:
     def __init__(self, fleet: Fleet, settings: ModelSettings, site: Site) -> None:
         self._fleet, self._settings, self._site = fleet, settings, site
         self._targets, self._scaler = scaling.targets_of(settings, fleet.model.on_host), scaling.Autoscaler(0)
-        self._recent = deque[tuple[float, int, int, float]](maxlen=round(scaling.LATENCY_SECONDS / TICK_SECONDS))
+        self._recent = deque[tuple[float, int, int, float]](maxlen=round(scaling.LATENCY_SECONDS / HEARTBEAT_SECONDS))
         self._starting = deque[tuple[float, Replica]]()
         self.size, self.starts = settings.first_size(False), 0
         for _ in range(self.size):
@@ -49,7 +48,7 @@ class Control:
             queued_tokens=fleet.queued_tokens,
             kv_used=fleet.kv_tokens / fleet.model.kv_tokens,
             kv_tokens=fleet.model.kv_tokens if fleet.ready else None,
-            ttft=max(waited / (answered or 1), longest / 2),
+            ttft=scaling.first_token_wait(waited, answered, len(fleet.unanswered), longest),
             tpot=decoding / token_rate if decoding else 0,
             ready=fleet.ready,
         )

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from shoal.engine.request import Work
 
-FEWEST_WINDOWS = 20
+WINDOW_SECONDS, FEWEST_WINDOWS = 0.5, 20
 _WORTH_A_TERM = 0.95  # of the error, that is left with it
 
 Seconds = Annotated[float, Meta(ge=0, le=3600)]
@@ -31,7 +31,7 @@ class Cost:
 @dataclass(frozen=True)
 class Fit:
     cost: Cost
-    error: float = 0.0  # the median window's, as a share of its time
+    error: Annotated[float, Meta(ge=0)] = 0.0  # the median window's, as a share of its time
     # How many replicas of a node can step at that cost at once; None if they were not seen to slow each other.
     node_capacity: Annotated[float, Meta(gt=0)] | None = None
 

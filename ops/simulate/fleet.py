@@ -3,16 +3,19 @@
 import heapq
 import itertools
 import math
+import random
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from shoal.actors.policies import routing
-from shoal.actors.policies.routing import Candidate, Shortlist
+from shoal.actors.policies.routing import Shortlist
 from shoal.configs.settings import ModelSettings
-from shoal.ops.simulate.cost import ReplicaModel
+from shoal.ops.simulate.cost import WINDOW_SECONDS, ReplicaModel
 from shoal.ops.simulate.replica import Replica
 from shoal.ops.simulate.tally import Tally
 from shoal.ops.simulate.traffic import Call, Traffic
+
+_MEDIAN_DEVIATION = 0.6745  # of a standard normal distribution
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Fleet:
         self.waits: list[float] = []  # for first tokens, until it takes them
         self._queue, self._lanes = deque[Call](), Shortlist[Replica](traffic.seed)
         self._ends: list[tuple[float, int, Replica]] = []  # a heap; an entry is void if its stride has changed since
-        self._numbers, self._turns = itertools.count(), itertools.count()
+        self._numbers, self._turns, self._chance = itertools.count(), itertools.count(), random.Random(traffic.seed)
 
     @property
     def ready(self) -> int:
@@ -68,16 +71,13 @@ class Fleet:
         self.admit(call.arrived)
 
     def admit(self, now: float) -> None:
-        seats, ahead = (
-            routing.seats_for(self.model.max_num_seqs),
-            routing.PREFILL_AHEAD * self.model.max_num_batched_tokens,
-        )
+        seats, rows = routing.seats_for(self.model.max_num_seqs), self.model.max_num_batched_tokens
         while self._queue:
             call = self._queue[0]
             lanes = [lane for lane in self._lanes.draw([call.prefix]) if lane.sequences < seats]
-            if not any(not lane.prompts or lane.owed - lane.prompts[0].uncached < ahead for lane in lanes):
+            if all(routing.has_work_enough((c.uncached for c in lane.prompts if not c.made), rows) for lane in lanes):
                 return
-            offers = [Candidate(n, a.sequences, a.owed, a.uncached(call), a.last_used) for n, a in enumerate(lanes)]
+            offers = [lane.offer(number, call, now) for number, lane in enumerate(lanes)]
             lane = lanes[routing.ROUTERS[self._settings.routing](offers).lane]
             lane.last_used = next(self._turns)
             self._lanes.learn(lane, lane.take(self._queue.popleft()))
@@ -95,15 +95,14 @@ class Fleet:
                 self._finish(replica, now)
 
     def _finish(self, replica: Replica, now: float) -> None:
-        self._count_decoding(replica, -1)
+        self._count_work(replica, -1)
         answered, finished = replica.finish()
         for call in answered:
             del self.unanswered[call]
             self.waits.append(now - call.arrived)
             self.queued_tokens -= call.uncached
-            self.kv_tokens += call.uncached + call.output_tokens // 2
         for call in finished:
-            self.calls, self.kv_tokens = self.calls - 1, self.kv_tokens - call.uncached - call.output_tokens // 2
+            self.calls -= 1
             self._tally.finish(call, now)
         if replica.sequences:
             self._plan(replica, now)
@@ -117,9 +116,19 @@ class Fleet:
 
     def _plan(self, replica: Replica, now: float) -> None:
         busy = sum(one.sequences > 0 for one in self.nodes[replica.node]) if self._is_crowded else 1
-        replica.plan(now, self.slowness * max(1, busy / self._site.node_capacity))
-        self._count_decoding(replica, 1)
+        replica.plan(now, self.slowness * self._luck(replica, now) * max(1, busy / self._site.node_capacity))
+        self._count_work(replica, 1)
         self._expect(replica)
+
+    def _luck(self, replica: Replica, now: float) -> float:
+        """Steps vary as they did around the fitted cost, and a spell lasts as long as a window of that fit."""
+        if now >= replica.luck_until:
+            spread = min(self.model.fit.error, 1) / _MEDIAN_DEVIATION
+            replica.luck, replica.luck_until = (
+                self._chance.lognormvariate(-(spread**2) / 2, spread),
+                now + WINDOW_SECONDS,
+            )
+        return replica.luck
 
     @property
     def _is_crowded(self) -> bool:
@@ -133,7 +142,8 @@ class Fleet:
     def _expect(self, replica: Replica) -> None:
         heapq.heappush(self._ends, (replica.ends, next(self._turns), replica))
 
-    def _count_decoding(self, replica: Replica, sign: int) -> None:
+    def _count_work(self, replica: Replica, sign: int) -> None:
+        self.kv_tokens += sign * replica.held
         self.decoding += sign * len(replica.decoding)
         self.token_rate += sign * len(replica.decoding) / (replica.step_seconds or math.inf)
 

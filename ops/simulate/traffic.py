@@ -17,7 +17,8 @@ class Call:
     prompt_tokens: int  # with the prefix
     output_tokens: int
     uncached: int = 0
-    computed: int = 0
+    made: int = 0  # output tokens, when it was last preempted
+    computed: int = 0  # of both of those
     answered: float = 0.0
 
 

@@ -90,6 +90,15 @@ def test_the_autoscaler_follows_a_day_for_less_than_a_fixed_fleet_and_frees_node
     assert day["replica_hours"] < 0.55 * day["fixed_replica_hours"] and day["node_hours"] < 0.36 * day["replica_hours"]
 
 
+def test_a_fleet_that_is_short_of_kv_preempts_and_settles():
+    model = dataclasses.replace(MODEL, kv_tokens=12_000)
+    traffic = {"rate": [25], "seconds": 900, "output_tokens": 1500, "spread": 0.5}
+    fleet = simulated(model, settings={"replicas": 110, "max_replicas": 999, "scale_down_delay": 30}, **traffic)
+    assert fleet["meets_target"] and fleet["most_replicas"] < 300 and fleet["starts"] < 200
+    roomy, tight = (simulated(one, rate=[0.4], seconds=900, output_tokens=3000) for one in (MODEL, model))
+    assert roomy["calls"] == tight["calls"] and roomy["tokens_per_second"] > 1.3 * tight["tokens_per_second"]
+
+
 def test_a_large_fleet_still_routes_by_cache():
     model = dataclasses.replace(MODEL, kv_tokens=8000)
     traffic = {"rate": [60], "seconds": 200, "prefix_tokens": 800, "prefixes": 150, "prompt_tokens": 50}
