@@ -177,7 +177,8 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
 
     oracle = score("hf", pretrained=str(real_folder), dtype="float32")
     plain = score("local-completions", model="smol", base_url=f"{url}/v1/completions", tokenizer=str(real_folder))
-    assert "own_multiple_choice" in run("shoal", "eval", *tasks, "--url", url, "--output", "out", folder=tmp_path)
+    table = run("shoal", "eval", *tasks, "--url", url, "--output", "out", folder=tmp_path)
+    assert "own_multiple_choice" in table and "Stderr" in table
     for ours in (plain, json.loads((tmp_path / "out/eval.json").read_text())):
         assert ours["samples"].keys() == oracle["samples"].keys() and len(oracle["samples"]) == 3
         for task, samples in oracle["samples"].items():
