@@ -82,11 +82,12 @@ def seats_for(sequences: int) -> int:
 
 def by_cache(candidates: Sequence[Candidate]) -> Candidate:
     """Ties take turns, so that new conversations spread over all the caches."""
+    candidates = [c for c in candidates if c.kv_usage <= KV_FULL] or candidates
     limit = IMBALANCE * min(c.sequences for c in candidates) + SLACK
 
-    def cost(c: Candidate) -> tuple[bool, bool, int, int]:
+    def cost(c: Candidate) -> tuple[bool, int, int]:
         own = UNCACHED_COST * c.uncached + ADAPTER_COST * c.lacks_adapter
-        return c.kv_usage > KV_FULL, c.sequences > limit, own + c.owed + SEQUENCE_COST * c.sequences, c.last_used
+        return c.sequences > limit, own + c.owed + SEQUENCE_COST * c.sequences, c.last_used
 
     return min(candidates, key=cost)
 

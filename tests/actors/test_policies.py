@@ -27,6 +27,15 @@ def test_a_cached_prefix_wins_until_its_lane_is_too_busy(cached, chosen):
     assert by_cache([cold._replace(lane=0, uncached=20, **cached), cold]).lane == chosen
 
 
+def test_a_full_lane_does_not_set_the_bar_for_the_others():
+    full, cold, crowded = (
+        Candidate(0, 2, 0, 0, 0, kv_usage=0.95),
+        Candidate(1, 12, 0, 900, 0),
+        Candidate(2, 60, 0, 0, 0),
+    )
+    assert by_cache([full, cold, crowded]) == cold and by_cache([full]) == full
+
+
 def test_a_stalled_queue_counts_as_slow_but_a_few_stuck_calls_in_a_large_fleet_do_not():
     assert first_token_wait(waited=0, answered=0, waiting=3, longest=20) == 10
     assert first_token_wait(waited=1, answered=2, waiting=30, longest=20) == 10
