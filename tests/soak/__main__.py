@@ -52,13 +52,16 @@ class Soak:
             busy += ["--lora-modules", *(f"{name}={self.stock.adapters[0]}" for name in ADAPTERS)]
             busy += ["--request-log", self.folder / "requests.jsonl", "--state-dir", self.folder / "state"]
             with self.serving(nodes, "soaked", *flags, *busy) as server:
-                calls, versions = asyncio.run(self.disturb(server, nodes, store))
+                calls, upsets = asyncio.run(self.disturb(server, nodes, store))
             self.faults += self.strays_after_shutdown()
             for name in ("slow", "hang"):
                 (plugin / name).unlink(missing_ok=True)
             lines = (self.folder / "requests.jsonl").read_text().splitlines()
             log = {entry["request_id"]: entry for entry in map(json.loads, lines)}
-            groups = quiet.under_one_version(calls, log, versions)
+            self.faults += [f"{call.id} is not in the request log" for call in calls if call.id not in log]
+            whole = [call for call in calls if call.id in log and not call.failure]
+            self.faults += quiet.stale(whole, log, upsets.changes)
+            groups = quiet.under_one_version(whole, log, upsets.versions)
             self.say("sending the calls again, to a quiet fleet")
             with self.serving(nodes, "quiet", *flags) as server:
                 self.faults += asyncio.run(self.repeat(server, groups, log))
@@ -87,9 +90,10 @@ class Soak:
                 self.faults += (found := await leaks.left_behind(fleet))
                 failed = sum(bool(call.failure) for call in traffic.calls)
                 self.say(f"at rest after {len(traffic.calls)} calls: {failed} failed, {len(found)} leaks")
-            watching.cancel()
-            counting.cancel()
-        return traffic.calls, upsets.versions
+            self.faults += [
+                f"watching failed: {task.exception()!r}" for task in (watching, counting) if not task.cancel()
+            ]
+        return traffic.calls, upsets
 
     async def count_replicas(self, fleet):
         while True:
@@ -130,6 +134,12 @@ class Soak:
         compared = [call for group in groups.values() for call in group]
         failed = [f"{call.id} failed: {call.failure}" for call in calls if call.failure]
         moves = Counter(leg["outcome"] for entry in log.values() for leg in entry.get("replicas", ()))
+        counts = {"upset": self.done, "compared": compared}
+        vacuous = [f"nothing was {what}" for what, some in counts.items() if not some]
+        if 60 * self.options.minutes * GENTLE_SHARE > 2 * leaks.JUDGED_AFTER:
+            vacuous += [
+                f"no {role} lived long enough to be judged" for role in leaks.ROLES - self.growth.gains().keys()
+            ]
         return {
             "seed": self.options.seed,
             "minutes": self.options.minutes,
@@ -147,7 +157,7 @@ class Soak:
                 role: {"longest_life_seconds": round(life), "mib": round(size / 2**20, 1), "descriptors": descriptors}
                 for role, (life, size, descriptors) in self.growth.gains().items()
             },
-            "faults": failed + self.faults + self.growth.leaks(),
+            "faults": failed + self.faults + self.growth.leaks() + vacuous,
         }
 
 

@@ -13,13 +13,17 @@ from tests.soak.fleet import processes, role_of
 SLACK_BYTES, SLACK_DESCRIPTORS = 16 << 20, 16  # that a process may gain over the second half of its life
 JUDGED_AFTER = 120  # seconds; a younger process is still filling its pools
 GRACE_SECONDS = 60
+ROLES = {"launcher", "gateway", "controller", "replica", "rank"}
 
 
 async def left_behind(fleet):
     """For when no call is open and no upset is under way."""
     deadline = None
     while True:
-        replicas = await fleet.settled()
+        try:
+            replicas = await fleet.settled()
+        except TimeoutError:
+            return ["the fleet never came to rest"]
         listed = {pid for replica in replicas for pid in replica["pids"]}
         found = [
             f"replica {one['id']} holds {one['running'] + one['waiting']} requests and {one['kv_usage']:%} of its pages"

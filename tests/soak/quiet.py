@@ -1,12 +1,35 @@
-"""Sending a soak's calls again, to a new fleet of one replica that nothing disturbs."""
+"""Whether a soak's calls got the right answers: from the newest weights, and equal to those of an undisturbed fleet."""
 
 import asyncio
 from collections import defaultdict
 from dataclasses import replace
+from typing import NamedTuple
 
-from tests.soak.traffic import send
+from tests.soak.traffic import ADAPTERS, NAME, send
 
 AT_ONCE = 16
+
+
+class Change(NamedTuple):
+    model: str
+    to: str  # a version of the weights, or an adapter's id
+    began: float
+    ended: float
+
+
+def stale(calls, log, changes):
+    """Calls that were answered by what had been replaced before they were sent."""
+    found = []
+    for call in calls:
+        used = {NAME: log[call.id]["weight_versions"]}
+        if call.body.get("model") in ADAPTERS:
+            used[call.body["model"]] = log[call.id]["adapter_ids"] or ["no adapter"]
+        for model, values in used.items():
+            own = [change for change in changes if change.model == model]
+            newest = max((change.began for change in own if change.ended < call.sent), default=None)
+            if newest is not None and (old := set(values) - {change.to for change in own if change.ended > newest}):
+                found.append(f"{call.id} was answered by {', '.join(old)}, which had been replaced")
+    return found
 
 
 def under_one_version(calls, log, versions):
@@ -14,7 +37,7 @@ def under_one_version(calls, log, versions):
     weights before, even if every token came after it."""
     groups = defaultdict(list)
     for call in calls:
-        if not call.failure and len(labels := log[call.id]["weight_versions"]) == 1:
+        if len(labels := log[call.id]["weight_versions"]) == 1:
             checkpoint, in_flight, pushed = versions[labels[0]]
             if in_flight != "keep" or call.sent > pushed:
                 groups[checkpoint].append(call)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from tests.soak import leaks, quiet
-from tests.soak.traffic import Call
+from tests.soak.traffic import NAME, Call
 
 
 @pytest.mark.long
@@ -27,6 +27,15 @@ def test_only_calls_of_one_version_are_compared():
         calls, {name: {"weight_versions": own[1]} for name, own in cases.items()}, versions
     )
     assert {checkpoint: [call.id for call in own] for checkpoint, own in groups.items()} == {0: ["a", "e"], 1: ["c"]}
+
+
+def test_a_call_must_not_get_what_was_replaced_before_it_was_sent():
+    changes = [quiet.Change(NAME, "v1", 1, 2), quiet.Change(NAME, "v2", 5, 8)]
+    changes += [quiet.Change("first", "x", 1, 4), quiet.Change("first", "y", 2, 3)]  # either may have won
+    cases = {"a": (6, "v1", "x"), "b": (6, "v2", "y"), "c": (9, "v1", "x"), "d": (9, "v2", "w"), "e": (1, "v0", "w")}
+    calls = [Call(name, "", {"model": "first"}, sent=own[0]) for name, own in cases.items()]
+    log = {name: {"weight_versions": [own[1]], "adapter_ids": [own[2]]} for name, own in cases.items()}
+    assert [fault[0] for fault in quiet.stale(calls, log, changes)] == ["c", "d"]
 
 
 def test_steady_growth_is_a_leak_and_warming_up_is_not():

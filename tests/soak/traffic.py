@@ -33,7 +33,7 @@ class Call:
     failure: str | None = None
     tokens: int = 0
     longest_pause: float = 0.0
-    digest: str = field(default="", repr=False)  # of its tokens and logprobs
+    digest: str = field(default="", repr=False)  # of each choice's tokens, logprobs, text and finish
 
 
 def make_call(seed, number):
@@ -74,10 +74,14 @@ async def send(session, call):
             if not reply.ok:
                 raise ValueError(f"{reply.status} {await reply.text()}")
             choices = await _read_stream(reply, call) if call.body.get("stream") else _read_whole(await reply.json())
+        call.tokens = sum(len(tokens) for tokens, *_ in choices)
+        if call.body.get("ignore_eos") and call.body.get("stream"):
+            due = call.leaves_after or len(choices) * call.body["max_tokens"]
+            if call.tokens != due:
+                raise ValueError(f"it had {call.tokens} tokens, not {due}")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         call.failure = repr(error)
     else:
-        call.tokens = sum(len(tokens) for tokens, _ in choices)
         call.digest = hashlib.sha256(json.dumps(choices).encode()).hexdigest()
     return call
 
@@ -85,20 +89,25 @@ async def send(session, call):
 def _read_choice(choice):
     logprobs = choice.get("logprobs") or {}
     scores = logprobs.get("token_logprobs") or [entry["logprob"] for entry in logprobs.get("content") or ()]
-    return choice.get("token_ids") or [], scores
+    text = (choice.get("delta") or choice.get("message") or {}).get("content") or choice.get("text") or ""
+    finish = [choice["finish_reason"]] if choice["finish_reason"] else []
+    return choice.get("token_ids") or [], scores, list(text), finish
 
 
 def _read_whole(reply):
     if "choices" in reply:
         return [_read_choice(choice) for choice in reply["choices"]]
     if "meta_info" in reply:
-        return [(reply["output_ids"], reply["meta_info"]["output_token_logprobs"])]
-    scored = [entry for item in reply["output"] for part in item["content"] for entry in part["logprobs"]]
-    return [([entry["bytes"] for entry in scored], [entry["logprob"] for entry in scored])]
+        info = reply["meta_info"]
+        return [(reply["output_ids"], info["output_token_logprobs"], reply["text"], info["finish_reason"])]
+    parts = [part for item in reply["output"] for part in item["content"]]
+    return [
+        ([entry for part in parts for entry in part["logprobs"]], [part["text"] for part in parts], reply["status"])
+    ]
 
 
 async def _read_stream(reply, call):
-    choices, finished, heard = [([], []) for _ in range(call.body.get("n", 1))], 0, None
+    choices, heard = [([], [], [], []) for _ in range(call.body.get("n", 1))], None
     async for line in reply.content:
         if not line.startswith(b"data: {"):
             continue
@@ -107,14 +116,13 @@ async def _read_stream(reply, call):
         now = time.monotonic()
         call.longest_pause, heard = max(call.longest_pause, now - (heard or now)), now
         for choice in chunk["choices"]:
-            finished += choice["finish_reason"] is not None
             for so_far, new in zip(choices[choice["index"]], _read_choice(choice), strict=True):
                 so_far += new
         if call.leaves_after and len(choices[0][0]) >= call.leaves_after:
             reply.close()
-            return [[part[: call.leaves_after] for part in choices[0]]]
-    if finished != len(choices):
-        raise ValueError("the stream ended before its choices did")
+            return [[part[: call.leaves_after] for part in choices[0][:2]]]
+    if any(len(finishes) != 1 for *_, finishes in choices):
+        raise ValueError("a choice did not finish just once")
     return choices
 
 

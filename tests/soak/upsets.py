@@ -8,7 +8,8 @@ import time
 import psutil
 
 from tests.soak.fleet import processes, role_of
-from tests.soak.traffic import ADAPTERS
+from tests.soak.quiet import Change
+from tests.soak.traffic import ADAPTERS, NAME
 
 MOST_REPLICAS = 3
 IN_FLIGHT = ("recompute", "keep", "finish")
@@ -20,6 +21,7 @@ class Upsets:
     def __init__(self, fleet, nodes, store, stock):
         self._fleet, self._nodes, self._store, self._stock = fleet, nodes, store, stock
         self.versions = {"default": (0, "recompute", 0.0)}  # each label's checkpoint, `in_flight` and end of its push
+        self.changes = []
         self._node_lock, self._store_lock, self._weights_lock = (asyncio.Lock() for _ in range(3))
 
     def menu(self, gentle):
@@ -49,7 +51,7 @@ class Upsets:
     async def stall_replica(self, chance):
         """For long enough that gateways give it up, and not so long that the controller does."""
         if replica := await self._victim(chance):
-            return await _freeze(_alive(replica["pids"]), chance.uniform(1, 2.5))
+            return await _freeze(_alive(replica["pids"]), chance.uniform(1.8, 2.8))
         return None
 
     async def hang_step(self, chance):
@@ -105,20 +107,23 @@ class Upsets:
             label, checkpoint = f"step-{next(_numbers)}", chance.randrange(len(self._stock.checkpoints))
             body = {"model_path": str(self._stock.checkpoints[checkpoint]), "in_flight": chance.choice(IN_FLIGHT)}
             self.versions[label] = checkpoint, body["in_flight"], float("inf")
+            began = time.monotonic()
             await self._fleet.order("/update_weights_from_disk", body | {"weight_version": label})
+            self.changes.append(Change(NAME, label, began, time.monotonic()))
             self.versions[label] = checkpoint, body["in_flight"], time.monotonic()
             return f"{label}, {body['in_flight']}"
 
     async def replace_adapter(self, chance):
         name, folder = chance.choice(ADAPTERS), chance.choice(self._stock.adapters)
-        await self._fleet.order(
-            "/load_lora_adapter", {"lora_name": name, "lora_path": str(folder), "load_inplace": True}
-        )
+        body, began = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}, time.monotonic()
+        loaded = await self._fleet.order("/load_lora_adapter", body)
+        self.changes.append(Change(name, loaded["adapter_id"], began, time.monotonic()))
         return f"{name} is now {folder.name}"
 
     async def move_experts(self, chance):
         if self._stock.has_experts and await self._victim(chance):
-            return f"{(await self._fleet.order('/admin/rebalance', {}))['moved']} moved"
+            moved = (await self._fleet.order("/admin/rebalance", {}))["moved"]
+            return f"{moved} moved" if moved else None
         return None
 
     async def flush_cache(self, chance):
