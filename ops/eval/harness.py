@@ -6,10 +6,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from shoal.configs.engine import StartupError
 from shoal.ops.calls import printable
 from shoal.ops.results import make_folder, need, write_results
 from shoal.ops.served import Served, find_served, open_tokenizer
+from shoal.ops.texts import read_text
 
 _TIMEOUT_SECONDS = 3600  # of one call, which may queue behind the others
 _KEPT = ("results", "groups", "n-shot", "n-samples", "versions", "configs", "samples")
@@ -54,18 +57,32 @@ def evaluate(
 def _load(tasks: list[str], files: list[str]) -> tuple[Any, list[Any]]:
     from lm_eval.tasks import TaskManager
 
-    manager = TaskManager(include_defaults=len(files) < len(tasks))  # listing its own takes seconds
+    # It finds a group, and the group's tasks, only by their names. Listing its own takes seconds.
+    groups = {file: name for file in files if (name := _group_in(file))}
+    folders = [Path(file).parent for file in groups]
+    manager = TaskManager(include_path=folders, include_defaults=bool(groups) or len(files) < len(tasks))
     loaded: list[Any] = []
     for task in tasks:
         if task not in files and task not in manager.all_tasks:
             raise StartupError(f"{task!r} is no .yaml file, and none of the tasks that `lm-eval ls tasks` lists")
         try:
-            found = manager.load(task)
+            found = manager.load(groups.get(task, task))
         except Exception as error:
             where = "its paths are relative to the working folder" if task in files else "its data is on Hugging Face"
             raise StartupError(f"cannot load {task} ({where}): {_cause(error)}") from None
-        loaded += [found["groups"][task]] if task in found["groups"] else found["tasks"].values()
+        loaded += list(found["groups"].values())[:1] or found["tasks"].values()  # the first group holds any others
     return manager, loaded
+
+
+def _group_in(file: str) -> str | None:
+    try:
+        content = yaml.load(read_text(Path(file)), yaml.BaseLoader)  # which leaves `!function` alone
+    except yaml.YAMLError:
+        return None  # lm-eval will say why
+    match content:
+        case {"group": str(name), "task": list()}:
+            return name
+    return None
 
 
 def _connect(served: Served, tokenizer: str, api_key: str | None, concurrency: int, chat: bool) -> Any:
