@@ -30,12 +30,12 @@ def bench(plan: Plan, say: Callable[[str], None]) -> None:
     os.environ.setdefault("GUIDELLM__LOGGING__CONSOLE_LOG_LEVEL", "ERROR")  # its processes read this too
     from shoal.ops.measure.load import Sender
 
-    stages: list[Stage] = []
+    sender, stages = Sender(plan, served, prompts), list[Stage]()
     try:
         with watch.watching():
             for profile, level in _loads(plan, stages):
                 say(f"stage {len(stages) + 1}: {report.describe_load(profile, level)}")
-                if not (samples := Sender(plan, served, prompts).send(profile, level)):
+                if not (samples := sender.send(profile, level)):
                     raise StartupError(f"no call finished in {plan.seconds:g} s; raise --seconds")
                 replicas = watch.replicas(min(one.began for one in samples), max(one.ended for one in samples))
                 stages.append(stage := summarize(profile, level, samples, replicas, target))
@@ -44,6 +44,10 @@ def bench(plan: Plan, say: Callable[[str], None]) -> None:
                     say(printable(f"{stage.failed} failed, such as: {next(one.error for one in samples if one.error)}"))
                 if profile == "concurrent" and stage.calls < 3 * level:
                     say("few calls finished in each stream, so the rate is understated; raise --seconds")
+                if profile != "concurrent" and (lost := sender.calls_at(level) - stage.calls) > 0:
+                    say(f"guidellm gave no result for {lost} more, as it can for a stage's last calls")
+                if stage.backlog_grew and (stage.latency_p50 or 0) > plan.seconds / 3:
+                    say("calls took over a third of the stage, so it may only seem to fall behind; raise --seconds")
                 if prompts and stage.calls > len(prompts):
                     say(f"the file's {len(prompts)} prompts were repeated, and repeats are cached")
     finally:  # what was measured before an interrupt is kept

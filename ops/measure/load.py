@@ -31,7 +31,7 @@ class Sender:
     def send(self, kind: str, level: float) -> list[Sample]:
         """At a rate, a fixed number of calls all run to their end, so that a backlog shows in their times."""
         plan, closed = self.plan, kind == "concurrent"
-        count = max(FEWEST_CALLS, math.ceil(level * plan.seconds * (_CALLS_A_STREAM if closed else 1)))
+        count = self.calls_at(level * _CALLS_A_STREAM if closed else level)
         limits = [{"kind": "max_duration", "seconds": plan.seconds if closed else OVERTIME * (count / level + 10)}]
         limits += [] if closed else [{"kind": "max_requests", "count": count}]
         settings.max_worker_processes = min(10, math.ceil((16 * level if closed else count) / _CALLS_A_WORKER))
@@ -52,6 +52,9 @@ class Sender:
         calls = report.benchmarks[0].requests
         samples = [*map(_sample, calls.successful), *(_failed(call, call.info.error) for call in calls.errored)]
         return samples + [_failed(call, "it did not finish in time") for call in calls.incomplete if not closed]
+
+    def calls_at(self, rate: float) -> int:
+        return max(FEWEST_CALLS, math.ceil(rate * self.plan.seconds))
 
     def _backend(self) -> dict[str, Any]:
         return {

@@ -58,11 +58,13 @@ class Stage:
 
 def summarize(profile: str, level: float, samples: Sequence[Sample], replicas: float, target: Target) -> Stage:
     good, starts = [one for one in samples if not one.error], sorted(one.began for one in samples)
-    seconds = max(one.ended for one in samples) - starts[0]
-    closed = profile == "concurrent" or starts[-1] == starts[0]
+    ends, closed = sorted(one.ended for one in samples), profile == "concurrent" or starts[-1] == starts[0]
+    seconds = ends[-1] - starts[0]
+    if not closed:  # without the time that the fleet takes to fill and to drain
+        seconds = max(starts[-1] - starts[0], ends[-1] - ends[0]) * len(starts) / (len(starts) - 1)
     prompt, cached, output = (sum(column) for column in zip((0, 0, 0), *(one[4:7] for one in good), strict=True))
     within = sum(one.ttft <= target.ttft and one.tpot <= target.tpot for one in good) / len(samples)
-    grew = not closed and _backlog_grew(starts, sorted(one.ended for one in samples))
+    grew = not closed and _backlog_grew(starts, ends)
     times = ([one.ttft for one in good], [one.tpot for one in good], [one.ended - one.began for one in good])
     ttft, tpot, latency = (np.quantile(own, [0.5, 0.95]).tolist() if own else [None, None] for own in times)
     return Stage(

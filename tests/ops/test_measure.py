@@ -37,6 +37,12 @@ def test_a_sweep_closes_in_on_the_capacity_and_sizes_a_fleet_by_it():
     assert next_rate([queued(1, 0.5)]) is best_stage([queued(1, 0.5)]) is None
 
 
+def test_throughput_leaves_out_the_wait_for_the_last_calls():
+    slow = [Sample(n / 2, n / 2 + 20, 0.1, 0.1, output_tokens=128) for n in range(60)]
+    assert summarize("constant", 2, slow, 1, TARGET).tokens_per_second == pytest.approx(256)
+    assert queued(200, 100).tokens_per_second == pytest.approx(100 * 10)
+
+
 def test_a_growing_backlog_or_one_failure_misses_the_target_whatever_the_times():
     overloaded = queued(110, 100, seconds=5)
     assert overloaded.within_target == 1 and overloaded.backlog_grew and not overloaded.meets_target
@@ -193,7 +199,7 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
 
 
 @pytest.mark.long
-def test_gsm8k_and_mmlu_run_by_name(fleet, tmp_path):
+def test_gsm8k_and_mmlu_run_by_name_and_a_file_may_hold_a_group(fleet, tmp_path):
     """On stand-ins for their data, in folders that have the names of the data sets."""
     sums = {"question": "What is 1 + 1?", "answer": "1 + 1 = 2\n#### 2"}
     choice = {"question": "Which is a colour?", "choices": ["red", "dog", "sky", "run"], "answer": 0}
@@ -205,6 +211,9 @@ def test_gsm8k_and_mmlu_run_by_name(fleet, tmp_path):
             f"---\nconfigs: {json.dumps([{'config_name': config, 'data_files': files}])}\n---\n"
         )
     flags = ["--url", f"127.0.0.1:{fleet.port}", "--limit", 2, "--num-fewshot", 3, "--output", "out"]
-    run("shoal", "eval", "gsm8k", "mmlu_anatomy", *flags, folder=tmp_path)
+    group = {"group": "own", "task": ["mmlu_anatomy"], "aggregate_metric_list": [{"metric": "acc"}]}
+    (tmp_path / "group.yaml").write_text(json.dumps(group))
+    run("shoal", "eval", "gsm8k", "group.yaml", *flags, folder=tmp_path)
     results = json.loads((tmp_path / "out/eval.json").read_text())["results"]
     assert results["gsm8k"]["exact_match,strict-match"] == results["mmlu_anatomy"]["acc,none"] == 1
+    assert results["own"]["acc,none"] == 1
