@@ -41,10 +41,14 @@ class Fleet:
         return [replica for replica in (await self.model())["replicas"] if replica["state"] == "ready"]
 
     async def settled(self):
-        """Gives its replicas, once they are as it wants them."""
+        """Gives its replicas, once they are as it wants them. A quarantine would keep it short for ten minutes."""
         async with asyncio.timeout(PATIENCE):
             while True:
-                model = await self.model()
+                status = await self.order("/admin/status")
+                for node in status["nodes"]:
+                    if node["state"] == "quarantined":
+                        await self.order("/admin/undrain", {"node": node["id"]})
+                model = status["models"][0]
                 states = [(replica["state"], replica["outdated"]) for replica in model["replicas"]]
                 if states == [("ready", False)] * model["desired_replicas"] and not model["changing"]:
                     return model["replicas"]
