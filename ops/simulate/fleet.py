@@ -116,18 +116,18 @@ class Fleet:
 
     def _plan(self, replica: Replica, now: float) -> None:
         busy = sum(one.sequences > 0 for one in self.nodes[replica.node]) if self._is_crowded else 1
-        replica.plan(now, self.slowness * self._luck(replica, now) * max(1, busy / self._site.node_capacity))
+        replica.plan(now, self.slowness * max(1, busy / self._site.node_capacity))
+        replica.step_seconds *= self._luck(replica, now)
         self._count_work(replica, 1)
         self._expect(replica)
 
     def _luck(self, replica: Replica, now: float) -> float:
-        """Steps vary as they did around the fitted cost, and a spell lasts as long as a window of that fit."""
+        """Steps vary as they did around the fitted cost, in spells of a window of that fit. A long stride has many."""
         if now >= replica.luck_until:
-            spread = min(self.model.fit.error, 1) / _MEDIAN_DEVIATION
-            replica.luck, replica.luck_until = (
-                self._chance.lognormvariate(-(spread**2) / 2, spread),
-                now + WINDOW_SECONDS,
-            )
+            spells = max(1, (replica.ends - now) / WINDOW_SECONDS)
+            spread = min(self.model.fit.error, 1) / _MEDIAN_DEVIATION / math.sqrt(spells)
+            replica.luck = self._chance.lognormvariate(-(spread**2) / 2, spread)
+            replica.luck_until = now + WINDOW_SECONDS
         return replica.luck
 
     @property

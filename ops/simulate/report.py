@@ -37,7 +37,7 @@ def summarize(tally: Tally, traffic: Traffic) -> dict[str, Any]:
         "refused": tally.refused,
         "within_target": tally.within / tally.calls,
         "meets_target": tally.within >= tally.target.share * tally.calls,
-        "tokens_per_second": tally.output_tokens / max(tally.seconds, traffic.seconds),
+        "tokens_per_second": tally.output_tokens / max(tally.last_end - tally.first_end, traffic.seconds),
         **{f"{name}_p{n}": times.quantile(n / 100) for name, times in tally.times.items() for n in (50, 95)},
         "cached_share": 1 - tally.computed_tokens / tally.prompt_tokens,
         "most_replicas": tally.most_replicas,

@@ -43,7 +43,8 @@ class Tally:
     node_seconds: float = 0.0
     most_replicas: int = 0
     starts: int = 0
-    seconds: float = 0.0
+    first_end: float = math.inf
+    last_end: float = 0.0
     times: dict[str, Times] = field(default_factory=lambda: {name: Times() for name in ("ttft", "tpot", "latency")})
     moments: list[Moment] = field(default_factory=list)
 
@@ -52,7 +53,7 @@ class Tally:
 
     def finish(self, call: Call, now: float) -> None:
         ttft, tpot = call.answered - call.arrived, (now - call.answered) / max(1, call.output_tokens - 1)
-        self.calls, self.seconds = self.calls + 1, now
+        self.calls, self.first_end, self.last_end = self.calls + 1, min(self.first_end, now), now
         self.within += ttft <= self.target.ttft and tpot <= self.target.tpot
         self.prompt_tokens += call.prompt_tokens
         self.computed_tokens += call.uncached
