@@ -39,7 +39,7 @@ def test_the_log_follows_a_rotation_and_outlasts_a_folder_that_is_away(tmp_path,
     (folder := tmp_path / "logs").mkdir()
     log = RequestLog(str(path := folder / "requests"))
     call("first")
-    wait_for(path.read_text)
+    wait_for(lambda: path.exists() and path.read_text())
     folder.rename(tmp_path / "old")
     call("lost")
     wait_for(lambda: "losing lines" in caplog.text)
