@@ -26,8 +26,8 @@ from shoal.models.adapter_file import open_adapter
 from shoal.models.card import read_card
 from shoal.models.shard import Shard
 
-_CONTEXT = multiprocessing.get_context("forkserver")
-_CONTEXT.set_forkserver_preload([__name__, "shoal.kernels.cpu.backend"])
+CONTEXT = multiprocessing.get_context("forkserver")
+CONTEXT.set_forkserver_preload([__name__, "shoal.kernels.cpu.backend", "shoal.actors.rank", "transformers.modeling_utils"])
 
 
 class _Rank:
@@ -115,8 +115,8 @@ class Ranks:
         hosts, secret = tuple(hosts or "a" * layout.size), secrets.token_bytes(32)
         for rank in range(layout.size):
             meeting = Meeting(rank, hosts, "127.0.0.1", f"/proc/{os.getpid()}/fd/{self._store}", secret)
-            (ours, theirs), (outputs, emit) = _CONTEXT.Pipe(), _CONTEXT.Pipe(duplex=False)
-            process = _CONTEXT.Process(
+            (ours, theirs), (outputs, emit) = CONTEXT.Pipe(), CONTEXT.Pipe(duplex=False)
+            process = CONTEXT.Process(
                 target=_serve, args=(kind, config, meeting, ops, patience, theirs, emit), daemon=True
             )
             process.start()

@@ -1,0 +1,140 @@
+"""The features that are tried in pairs: how each is turned on, what it does to a fleet, and how that shows."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+EVERYTHING = frozenset({"weights", "kv_cache", "cuda_graph"})
+LETTERS = "[a-e]+"
+
+
+@dataclass(frozen=True, eq=False)
+class Feature:
+    name: str
+    settings: dict = field(default_factory=dict)  # {stock} is the folder of the checkpoints, and {scratch} the fleet's
+    body: dict = field(default_factory=dict)
+    family: str = ""
+    one_of: str = ""  # those with the same are alternatives
+    decides: bool = False  # it changes bits. Without all the others, a fleet must give the same ones
+    slightly: bool = False  # only as rounding does
+    before: Callable | None = None  # the calls are sent
+    midway: Callable | None = None  # through their streams
+    shows: Callable = lambda fleet: True
+
+
+async def fill_store(fleet):
+    await fleet.start("earlier")
+    await fleet.ask_briefly()
+    await fleet.retire("earlier")
+
+
+async def start_prefill_pool(fleet):
+    await fleet.start("prefill", prefills=True)
+
+
+async def rebalance(fleet):
+    group = fleet.replicas[fleet.serving].group
+    target = np.roll(group.experts().placement, 1, axis=1)
+    group.move_experts(target)
+    await fleet.until(lambda: (group.experts().placement == target).all())
+
+
+async def push_weights(fleet):
+    await fleet.converge(version="pushed", manifest=await fleet.stage(fleet.setup.folder(seed=1)))
+
+
+async def sleep(fleet):
+    fleet.gateway.dispatcher.set_hold("retract", asleep=True)
+    await fleet.converge(asleep=EVERYTHING)
+    await fleet.converge(asleep=frozenset())
+    fleet.gateway.dispatcher.set_hold("none", asleep=False)
+
+
+async def migrate(fleet):
+    await fleet.retire(await fleet.start_successor())
+
+
+async def fail_over(fleet):
+    fleet.kill(await fleet.start_successor())
+
+
+def every_stream(outcome):
+    return lambda fleet: all(
+        any(leg.outcome == outcome and leg.replica != "prefill" for leg in stream.legs) for stream in fleet.streams
+    )
+
+
+def guessed(fleet):
+    return any(replica.group.stats().drafts.accepted for replica in fleet.replicas.values())
+
+
+def left_the_prefill_pool(fleet):
+    return all(own.legs[0].replica == "prefill" != own.legs[-1].replica for own in fleet.streams)
+
+
+def loaded_pages(fleet):
+    return any(own.group.stores().get(("bytes", "file", "load")) for own in fleet.replicas.values())
+
+
+def kept_to_letters(fleet):
+    return all(re.fullmatch(LETTERS, bytes(output.token for output in own).decode()) for own in fleet.outputs)
+
+
+def drafter(name, source):
+    settings = {"speculative": source, "speculative_length": "fixed", "num_speculative_tokens": 2}
+    return Feature(name, settings, one_of="drafter", shows=guessed)
+
+
+def kind(name, family):
+    return Feature(name, family=family, one_of="model")
+
+
+_SPARSE = {"sparse_attention": "kvstar", "sparse_min_tokens": 128}
+_EXPERTS = {"enable_expert_parallel": True}
+
+ADAPTER = Feature("LoRA", decides=True)
+BLEND = Feature("Blend", {"blend": True}, decides=True)
+FAILOVER = Feature("Failover", midway=fail_over, shows=every_stream("lost"))
+WEIGHT_SYNC = Feature(
+    "Weight sync",
+    midway=push_weights,
+    shows=lambda fleet: all(own[0].version != own[-1].version for own in fleet.outputs),
+)
+
+# Those that act on a fleet do so in this order.
+FEATURES = [
+    WEIGHT_SYNC,
+    Feature("Sleep", midway=sleep, shows=every_stream("retracted")),
+    Feature("Migration", midway=migrate, shows=every_stream("moved")),
+    FAILOVER,
+    Feature("Tensor parallelism", {"tensor_parallel_size": 2}, decides=True, slightly=True),
+    Feature("Pipeline stages", {"pipeline_parallel_size": 2}),
+    Feature("Moving experts", _EXPERTS | {"tensor_parallel_size": 2, "redundant_experts": 2}, midway=rebalance),
+    Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}),
+    Feature("Overlapped steps", {"async_scheduling": True}),
+    Feature("KV store", {"kv_store": "file://{scratch}/kv?timeout=20"}, before=fill_store, shows=loaded_pages),
+    Feature(
+        "Prefill pool",
+        {"prefill_replicas": 1, "prefill_min_tokens": 100},
+        before=start_prefill_pool,
+        shows=left_the_prefill_pool,
+    ),
+    ADAPTER,
+    Feature("Grammars", body={"regex": LETTERS}, decides=True, shows=kept_to_letters),
+    Feature("Quantized weights", {"quantization": "int8"}, decides=True, slightly=True),
+    Feature("Quantized KV", {"kv_cache_dtype": "int8"}, decides=True, slightly=True),
+    drafter("N-gram guesses", "ngram"),
+    drafter("Draft model", "{stock}/draft"),
+    drafter("EAGLE head", "{stock}/head"),
+    Feature("Sparse attention", _SPARSE, one_of="sparse", decides=True),
+    Feature("Sparse with offload", _SPARSE | {"sparse_offload_bytes": 2 << 20}, one_of="sparse", decides=True),
+    BLEND,
+    Feature("ReRoPE", {"rerope_window": 64}, decides=True),
+    kind("Images", "qwen3_vl_moe"),
+    kind("Sliding windows", "gpt_oss"),
+    kind("Recurrent layers", "qwen3_next"),
+    kind("Latent attention", "deepseek_v3"),
+    kind("Hosted architecture", "olmoe"),
+]

@@ -1,0 +1,120 @@
+"""A gateway and its replicas with some features on. It stands in for the controller, and Ray is not there."""
+
+import asyncio
+import itertools
+import shutil
+from dataclasses import replace
+
+from shoal.actors.adapters.catalog import Catalog, Entry
+from shoal.actors.weights.archive import Archive, Version
+from shoal.actors.weights.decrees import Regime, Stance
+from tests.support.groups import CONTEXT
+from tests.support.lanes import Gateway, finished
+from tests.support.rayless import Replica
+
+PACE, CRAWL = 0.03, 1.0  # seconds more for a step, so that streams outlast what is done to them
+
+
+class Fleet:
+    """An asynchronous context manager."""
+
+    def __init__(self, setup):
+        self.setup, self._settings = setup, setup.settings()
+        self.gateway, self._archive = Gateway(self._settings), Archive(setup.scratch / "store", "owner", durable=False)
+        self.replicas, self._listed, self._pace = {}, {}, CONTEXT.RawValue("d", 0)
+        self.streams, self.outputs, self._names = [], [], (f"replica-{n}" for n in itertools.count())
+
+    async def __aenter__(self):
+        self._store = await self._archive.listen("127.0.0.1")
+        self._card, self._stance = await self._archive.adopt(self._settings, []), Stance()
+        self._catalog = Catalog(self._store, {own: Entry(own, "", False, 0) for own, _ in self.setup.adapters()})
+        for _, file in self.setup.adapters():
+            shutil.copy(file, self._store.folder)
+        return self
+
+    async def __aexit__(self, *_):
+        for name in list(self._listed):
+            self.kill(name)
+
+    async def run(self):
+        """Gives each call's outputs."""
+        features = self.setup.features
+        for feature in features:
+            if feature.before:
+                await feature.before(self)
+        await self.start(name := next(self._names))
+        await self.converge(manifest=self._archive.saved.current.manifest)
+        self.serving, self._pace.value = name, PACE
+        self.streams = [self.gateway.open(request) for request in self.setup.requests()]
+        for feature in features:
+            if feature.midway:
+                await self._flow()
+                await feature.midway(self)
+        await self._flow()
+        self._pace.value = 0
+        self.outputs = [await finished(stream) for stream in self.streams]
+        live = [self.replicas[name].group for name in self._listed]
+        await self.until(lambda: not any((own := group.stats()).running or own.kv_usage for group in live))
+        return self.outputs
+
+    async def start(self, name, prefills=False):
+        self.replicas[name] = replica = Replica(name, self._settings, self.setup.scratch, self._pace)
+        try:
+            self._listed[name] = await replica.start(self._regime(), self._catalog, prefills)
+        except BaseException:
+            replica.kill()
+            raise
+        self.gateway.replicas.update(self._listed, ())
+        await self.until(lambda: name in [lane.replica for lane in self.gateway.dispatcher.lanes])
+
+    async def start_successor(self):
+        """Gives the name of the one that has the streams."""
+        before, self.serving, self._pace.value = self.serving, next(self._names), CRAWL
+        await self.start(self.serving)
+        self._pace.value = PACE
+        return before
+
+    async def retire(self, name):
+        await self.replicas[name].group.leave()
+        self.kill(name)
+
+    def kill(self, name):
+        del self._listed[name]
+        self.replicas[name].kill()
+
+    async def stage(self, folder):
+        archive = self._archive
+        staging = archive.open(self._settings, self._card)
+        await archive.take_folder(staging, self._card, str(folder), [str(folder)], int)
+        manifest = await archive.seal(staging, archive.tensors(archive.saved.current))
+        archive.save(current=Version("pushed", manifest), previous=archive.saved.current)
+        archive.close(staging)
+        return manifest
+
+    async def converge(self, **stance):
+        self._stance = replace(self._stance, **stance)
+        posting = asyncio.gather(*(self.replicas[name].regimes.post(self._regime()) for name in self._listed))
+        await self.until(posting.done)
+        assert not any(posting.result())
+
+    async def ask_briefly(self):
+        for request in self.setup.requests(tokens=2):
+            await finished(self.gateway.open(replace(request, id=f"brief-{request.id}")))
+
+    async def until(self, condition):
+        async with asyncio.timeout(120):
+            while not condition():
+                for replica in self.replicas.values():
+                    assert not replica.group.fault.done(), replica.group.fault.result()
+                await asyncio.sleep(0.005)
+
+    async def _flow(self):
+        """Until every stream has had a few more tokens from the replica that is serving."""
+        for stream in self.streams:
+            await self.until(lambda own=stream: self.gateway.replica_of(own) == self.serving or not own.unfinished)
+        due = [len(stream.inbox) + 3 for stream in self.streams]
+        await self.until(lambda: all(len(s.inbox) >= n or not s.unfinished for s, n in zip(self.streams, due, strict=True)))
+        assert all(stream.unfinished for stream in self.streams), [(own.error, own.inbox[-1:]) for own in self.streams]
+
+    def _regime(self):
+        return Regime(self._stance, self._store, describing=self._archive.describing())

@@ -1,0 +1,114 @@
+"""Each pair of features runs in one fleet, or is refused at start-up. A fleet has several, so that few are needed."""
+
+import contextlib
+import itertools
+import math
+from dataclasses import replace
+
+import pytest
+
+from tests.pairs import table
+from tests.pairs.features import FAILOVER, FEATURES, WEIGHT_SYNC
+from tests.pairs.fleet import Fleet
+from tests.pairs.setup import Setup, Stock
+from tests.support.adapters import seat
+from tests.support.engines import bits, new_engine, run
+from tests.support.groups import Ranks
+from tests.support.lanes import scene
+
+MOST_FEATURES, MOST_RANKS = 8, 4
+REFUSED = table.listed_as_refused()
+
+
+def cover(pairs):
+    """Sets of features that hold all those pairs between them, and no other."""
+    left, allowed = dict.fromkeys(pairs), {*pairs}
+
+    def among(features):
+        return list(itertools.combinations(sorted(features, key=FEATURES.index), 2))
+
+    def fits(features):
+        sizes = {key: n for own in features for key, n in own.settings.items() if key.endswith("parallel_size")}
+        return allowed.issuperset(among(features)) and math.prod(sizes.values()) <= MOST_RANKS
+
+    while left:
+        chosen = {*next(iter(left))}
+        while len(chosen) < MOST_FEATURES:
+            larger = [chosen | {feature} for feature in FEATURES if feature not in chosen and fits(chosen | {feature})]
+            best = max(larger, key=lambda own: len(left.keys() & among(own)), default=chosen)
+            if left.keys() & among(best) == left.keys() & among(chosen):
+                break
+            chosen = best
+        left = {pair: None for pair in left if not chosen.issuperset(pair)}
+        yield sorted(chosen, key=FEATURES.index)
+
+
+FLEETS = list(cover([pair for pair in table.PAIRS if pair not in REFUSED]))
+
+
+@pytest.fixture(scope="module")
+def stock(tmp_path_factory):
+    return Stock(tmp_path_factory.mktemp("stock"))
+
+
+def test_the_manual_has_what_start_up_says_to_each_pair(stock):
+    assert table.read_tables() == table.write_tables(stock), "run `python -m tests.pairs.table`"
+    assert not {FAILOVER, WEIGHT_SYNC} & {feature for pair in REFUSED for feature in pair}
+    assert {pair for fleet in FLEETS for pair in itertools.combinations(fleet, 2)} == {*table.PAIRS} - REFUSED
+
+
+def run_quietly(setup, requests, seed=0, **layout):
+    values = setup.values | layout
+    with contextlib.ExitStack() as stack:
+        if values.get("tensor_parallel_size"):
+            seat(ranks := stack.enter_context(Ranks(setup.folder(seed), **values)), *setup.adapters())
+            outputs = ranks.run(*requests)
+        else:
+            seat(engine := new_engine(setup.folder(seed), **values), *setup.adapters())
+            outputs = run(engine, *requests)
+    return [outputs[request.id] for request in requests]
+
+
+def assert_as_if_undisturbed(setup, plain, outputs):
+    """Tokens that came after a push are those of the new weights, going on from the ones before."""
+    shares = ("tensor_parallel_size", "enable_expert_parallel")
+    layout = {key: setup.values[key] for key in shares if key in setup.values and shares[0] in setup.values}
+    before = [[output for output in own if output.version == own[0].version] for own in outputs]
+    quiet = run_quietly(plain, plain.requests(max(map(len, before)) + (before != outputs)), **layout)
+    expected = [own[: len(early)] for own, early in zip(quiet, before, strict=True)]
+    if before != outputs:
+        resumed = [
+            replace(request, output=[output.token for output in early])
+            for request, early in zip(plain.requests(), before, strict=True)
+        ]
+        expected = [a + b for a, b in zip(expected, run_quietly(plain, resumed, seed=1, **layout), strict=True)]
+    for ours, theirs in zip(outputs, expected, strict=True):
+        assert bits(ours) == bits(theirs)
+
+
+def assert_each_has_its_effect(plain):
+    whole = run_quietly(plain, plain.requests(tokens=12))
+    for feature in plain.features:
+        fewer = plain.only([other for other in plain.features if other is not feature])
+        without = run_quietly(fewer, fewer.requests(tokens=12))
+        assert list(map(bits, whole)) != list(map(bits, without)), feature.name
+        for ours, theirs in zip(whole, without, strict=True) if feature.slightly else ():
+            likeliest = [{token for token, _ in own[0].score.top} for own in (ours, theirs)]
+            assert len(set.intersection(*likeliest)) >= 10, feature.name  # of 20. By chance it would be 2
+
+
+@pytest.mark.parametrize(
+    "features",
+    [pytest.param(own, marks=[pytest.mark.long] * bool(nth)) for nth, own in enumerate(FLEETS)],
+    ids=lambda features: "+".join(feature.name.lower().replace(" ", "_") for feature in features),
+)
+@scene
+async def test_together(features, stock, tmp_path, patience):
+    setup = Setup(features, stock, tmp_path)
+    assert not setup.refusal()
+    async with Fleet(setup) as fleet:
+        outputs = await fleet.run()
+        assert [feature.name for feature in features if not feature.shows(fleet)] == []
+    plain = setup.only([feature for feature in features if feature.decides])
+    assert_as_if_undisturbed(setup, plain, outputs)
+    assert_each_has_its_effect(plain)
