@@ -20,6 +20,7 @@ from shoal.engine.lodging import Needs
 from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Output, Request, SamplingParams
 from shoal.engine.stores.level import Readings
+from shoal.engine.tasks import Tasks
 
 _HEIR_SECONDS = 5  # that inexact KV waits for its request, which may have ended meanwhile
 
@@ -56,7 +57,7 @@ class EngineServer:
         self._adapters = frozenset[str]()
         self._warming: dict[str, asyncio.Event] = {}
         self._numbers = itertools.count()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._listener: asyncio.Server | None = None
         self._leaving = False
 
@@ -135,8 +136,7 @@ class EngineServer:
                 elif isinstance(message, wire.Forget):
                     self.engine.with_cache(methodcaller("forget", message.session))
                 else:
-                    self._tasks.add(task := asyncio.create_task(self._prepare(gateway, message)))
-                    task.add_done_callback(self._tasks.discard)
+                    self._tasks.start(self._prepare(gateway, message))
                 self._tell()
         finally:
             self._gateways.remove(gateway)

@@ -7,15 +7,16 @@ stream. Nothing is decoded until the caller has shown the listener's secret, whi
 import asyncio
 import contextlib
 import hmac
+import os
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, TypeVar
+from typing import Any, BinaryIO, Generic, TypeVar
 
 import msgspec
 
 PATIENCE_SECONDS = 10  # for a handshake, or for a reply that takes no work
-_BUFFER = 4 << 20
+_BUFFER = _PIECE = 4 << 20
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -59,6 +60,21 @@ class Link(Generic[In, Out]):
                 return message
         except asyncio.IncompleteReadError:
             raise ConnectionError("the other side hung up") from None
+
+    async def send_file(self, handle: int, size: int, intact: Callable[[], bool] = lambda: True) -> None:
+        """Raises OSError if, after reading a piece, it is no longer `intact`."""
+        peer: Link[Any, Any] = self
+        for start in range(0, size, _PIECE):
+            piece = await asyncio.to_thread(os.pread, handle, _PIECE, start)
+            if not intact():
+                raise OSError("the file has been written over")
+            peer.send(piece)
+            await self.flush()
+
+    async def receive_file(self, file: BinaryIO, size: int) -> None:
+        peer: Link[Any, Any] = self
+        while file.tell() < size:
+            await asyncio.to_thread(file.write, await peer.receive(6 * PATIENCE_SECONDS))
 
     async def __aiter__(self) -> AsyncIterator[In]:
         """Ends when the connection does, however it does."""

@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal.actors import relay
 from shoal.actors.adapters.pager import Pager
-from shoal.actors.contact import Handle, Listener
+from shoal.actors.contact import Handle, Listener, unwrapped
 from shoal.actors.group_profile import GroupProfile
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Place, RankReport
 from shoal.actors.policies.placement import rounds
@@ -32,6 +32,7 @@ from shoal.engine.channel import listen
 from shoal.engine.group import Meeting
 from shoal.engine.request import Drafts, Stats, Work
 from shoal.engine.stores.level import Readings
+from shoal.engine.tasks import Tasks
 from shoal.models.shard import Placement, Shard
 
 T = TypeVar("T")
@@ -51,7 +52,7 @@ class RankGroup:
         self._vitals: dict[int, Vitals] = {}
         self._shards: list[Shard] = []
         self._silent = [0] * self._layout.size  # in ticks of our own, so that a pause here condemns nobody
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._moving, self._commits, self._moved, self._longest_pause = False, 0, 0, 0.0
         self._one_change, self._rewriting = asyncio.Lock(), False
         stocks = [functools.partial(self._call, rank, "stock") for rank in range(self._layout.size)]
@@ -243,13 +244,11 @@ class RankGroup:
         """In the background. Whatever it raises is the group's fault."""
 
         def finished(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()) and not self.fault.done():
                 known = isinstance(error, RankLost)
                 self.fault.set_result(str(error) if known else "".join(traceback.format_exception(error)))
 
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(finished)
+        self._tasks.start(work).add_done_callback(finished)
 
     async def _call_all(self, method: str, *arguments: object) -> list[Any]:
         return await asyncio.gather(*(self._call(rank, method, *arguments) for rank in range(self._layout.size)))
@@ -261,7 +260,7 @@ class RankGroup:
         except RayActorError:
             raise RankLost(f"rank {rank} died") from None
         except RayTaskError as error:
-            raise error.cause if isinstance(error.cause, StartupError) else error from None
+            raise unwrapped(error) from None
 
 
 def _new_actor(options: dict[str, Any], bundle: int) -> Handle:

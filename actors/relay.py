@@ -7,6 +7,7 @@ even if the checkpoint has since been deleted or replaced. A node copies them on
 import asyncio
 import contextlib
 import fcntl
+import functools
 import hashlib
 import os
 import shutil
@@ -17,8 +18,6 @@ from typing import NamedTuple
 from shoal.actors import link
 from shoal.configs.engine import EngineConfig
 from shoal.models.hub import model_files
-
-_PIECE = 4 << 20
 
 
 class File(NamedTuple):
@@ -39,14 +38,12 @@ async def offer(folder: Path, host: str) -> Donor:
     handles = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in model_files(folder)}
     files = {name: _describe(name, os.fstat(handle)) for name, handle in handles.items()}
 
+    def is_intact(name: str) -> bool:
+        return _describe(name, os.fstat(handles[name])) == files[name]
+
     async def serve(peer: link.Link[str, bytes]) -> None:
         async for name in peer:
-            for start in range(0, files[name].size, _PIECE):
-                piece = await asyncio.to_thread(os.pread, handles[name], _PIECE, start)
-                if _describe(name, os.fstat(handles[name])) != files[name]:
-                    return  # it has been written over
-                peer.send(piece)
-                await peer.flush()
+            await peer.send_file(handles[name], files[name].size, functools.partial(is_intact, name))
 
     _, address = await link.listen(host, str, serve)
     return Donor(address, str(folder), tuple(files.values()))
@@ -84,8 +81,7 @@ async def _receive(source: link.Link[bytes, str], file: File, path: Path) -> Non
     path.parent.mkdir(parents=True, exist_ok=True)
     source.send(file.name)
     with path.open("wb") as target:
-        while target.tell() < file.size:
-            await asyncio.to_thread(target.write, await source.receive(6 * link.PATIENCE_SECONDS))
+        await source.receive_file(target, file.size)
     os.utime(path, ns=(file.modified, file.modified))
 
 

@@ -16,9 +16,9 @@ class TextStream:
         self._decoder = _Utf8Decoder("replace")
         self._held = ""
 
-    def feed(self, data: bytes, *, may_stop: bool = True, last: bool = False) -> str:
+    def feed(self, data: bytes, *, last: bool = False) -> str:
         """The text that this token's bytes release."""
-        return self.push(self.decode(data, last), may_stop=may_stop, last=last)
+        return self.push(self.decode(data, last), may_stop=True, last=last)
 
     def decode(self, data: bytes, last: bool) -> str:
         self.length += len(new := self._decoder.decode(data, last))

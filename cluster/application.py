@@ -12,7 +12,7 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.context import _get_global_client
 
-from shoal.actors.contact import Handle
+from shoal.actors.contact import ON_THE_HEAD, Handle, unwrapped
 from shoal.actors.controller.actor import Controller
 from shoal.actors.controller.deployer import more_gateways
 from shoal.actors.gateway.deployment import ListeningGateway
@@ -36,7 +36,7 @@ def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle
         get_if_exists=True,
         lifetime="detached" if detached else None,
         num_cpus=0,
-        resources={"node:__internal_head__": 0.001},
+        resources=ON_THE_HEAD,
         max_restarts=-1,
         max_concurrency=1 << 20,  # each replica and gateway keeps a call waiting
     ).remote(fleet, state_dir)
@@ -47,7 +47,7 @@ def configure(controller: Handle, settings: Settings, once: bool = False) -> Non
     try:
         ray.get(controller.apply.remote(settings, once))
     except RayTaskError as error:
-        raise error.cause if isinstance(error.cause, StartupError) else error from None
+        raise unwrapped(error) from None
 
 
 def gateway_options(settings: Settings) -> dict[str, Any]:

@@ -32,6 +32,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "HF_HUB_CACHE": hub.HF_HUB_CACHE,
         "HF_TOKEN_PATH": hub.HF_TOKEN_PATH,
         "PYTHONUSERBASE": site.getuserbase(),
+        **{name: os.environ.get(name, str(Path.home())) for name in ("TRITON_HOME", "FLASHINFER_WORKSPACE_BASE")},
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every address on loopback

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from shoal.cluster.embedded import embedded_cluster
 from shoal.cluster.preflight import preflight
-from shoal.configs.engine import StartupError
+from shoal.configs.engine import StartupError, first_line
 from shoal.configs.settings import Settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -67,7 +67,7 @@ def _joined(address: str) -> Iterator[None]:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # Ray raises a different class for each way that this can fail
-        raise StartupError(f"cannot join Ray at {address}: {str(error).strip().splitlines()[0]}") from None
+        raise StartupError(f"cannot join Ray at {address}: {first_line(error)}") from None
     try:
         yield
     finally:

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from shoal.configs.engine import StartupError
+from shoal.configs.engine import StartupError, first_line
 
 FORMAT_VERSION = 1
 
@@ -39,7 +39,7 @@ def read_config(path: Path) -> dict[str, Any]:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise StartupError(f"{path}{line}: {error.problem}") from None
     except yaml.YAMLError as error:
-        raise StartupError(f"{path} is not UTF-8 text: {str(error).splitlines()[0]}") from None
+        raise StartupError(f"{path} is not UTF-8 text: {first_line(error)}") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `key: value` lines")
     return without_version(content, str(path))

@@ -8,20 +8,28 @@
 
 import bisect
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
 
+from shoal.engine.index import chain
 from shoal.engine.request import Request
 from shoal.engine.sequence import Claim, Sequence
 from shoal.kernels.batch import Sources
+from shoal.models.long.methods import REVISION
 
 
 def blended(request: Request, page_size: int) -> range:
     """The positions that may be reused. They end with a page, so one who has its pages need not blend again."""
     spans = request.documents
     return range(spans[0][0], spans[-1][1] // page_size * page_size) if spans else range(0)
+
+
+def blend_key(request: Request) -> bytes:
+    """The rows that run are chosen among all the documents, so the first one's KV depends on the last one's tokens."""
+    tokens = array("i", request.prompt[: request.documents[-1][1]])
+    return chain(tokens.tobytes(), repr((REVISION, request.documents, request.recompute)).encode())
 
 
 class Part(Sequence):
@@ -46,10 +54,11 @@ class Part(Sequence):
 class Blend:
     """A sequence's, from when it gets its room until it has passed its documents."""
 
-    def __init__(self, seq: Sequence, key: bytes, lead: int, page_size: int) -> None:
-        """Those with the same `key` have the same pages."""
-        spans = [range(*span) for span in seq.request.documents]
-        self.key, self.start, self.stop = key, spans[0].start, blended(seq.request, page_size).stop
+    def __init__(self, seq: Sequence, lead: int, page_size: int) -> None:
+        request, spans = seq.request, [range(*span) for span in seq.request.documents]
+        # Those with the same one have the same pages.
+        self.key = blend_key(request), request.cache_salt, request.adapter, request.prefilled_by
+        self.start, self.stop = spans[0].start, blended(request, page_size).stop
         self.parts = [
             part for span in spans if span.start < self.stop and (part := Part(seq, span, lead, page_size)).covers
         ]
@@ -107,3 +116,43 @@ class Blend:
             reused = np.flatnonzero(self._moved >= 0)
             ranked = reused[np.argsort(-self._moved[reused], kind="stable")]
             self._rows = np.delete(np.arange(self.stop), ranked[round(self._share * len(ranked)) :]).tolist()
+
+
+class Blends:
+    """A cache's: it gives each sequence with documents its `Blend`, and takes that away again."""
+
+    def __init__(
+        self, lead: int, page_size: int, share: Callable[[Sequence], None], release: Callable[[Sequence], None]
+    ) -> None:
+        """The last two are the cache's methods."""
+        self.resident: set[Sequence] = set()  # that have their room
+        self._lead, self._page_size, self._share, self._release = lead, page_size, share, release
+
+    def tend(self, seq: Sequence) -> None:
+        """Whenever it may have moved on."""
+        if not seq.request.documents:
+            return None
+        if not (own := blended(seq.request, self._page_size)) or seq.computed >= own.stop:
+            return self.end(seq)
+        seq.blend = seq.blend or Blend(seq, self._lead, self._page_size)
+        for part in seq.parts:
+            self._share(part)
+        return self._release_parts(seq) if seq.blend.chosen else None
+
+    def awaits(self, seq: Sequence) -> bool:
+        """Of those with the same documents in the same prompt, the first blends for all."""
+        if not seq.blend:
+            return False
+        self.resident.add(seq)
+        return any(own.rank < seq.rank and own.blend and own.blend.key == seq.blend.key for own in self.resident)
+
+    def end(self, seq: Sequence) -> None:
+        if seq.blend:
+            self._release_parts(seq)
+            self.resident.discard(seq)
+            seq.blend = None
+
+    def _release_parts(self, seq: Sequence) -> None:
+        while seq.blend and seq.blend.parts:
+            self._release(part := seq.blend.parts.pop())
+            seq.rows_run += part.rows_run

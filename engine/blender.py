@@ -15,7 +15,7 @@ class Blender:
 
     @property
     def busy(self) -> bool:
-        return any(seq.blend and seq.blend.due for seq in self._cache.blending)
+        return any(seq.blend and seq.blend.due for seq in self._cache.blends.resident)
 
     @marked("schedule")
     def schedule(self) -> Step | None:
@@ -27,7 +27,7 @@ class Blender:
         return step
 
     def _probe(self) -> Step | None:
-        due = (seq for seq in self._cache.blending if seq.blend and seq.blend.due)
+        due = (seq for seq in self._cache.blends.resident if seq.blend and seq.blend.due)
         if not (seq := min(due, key=lambda seq: seq.rank, default=None)):
             return None
         blend, size = seq.blend, self._cache.page_size

@@ -7,18 +7,16 @@ first, so a page never outlives its parent.
 These pages are of the layers that attend to the whole past. Any others have theirs in the `annex`.
 """
 
-import hashlib
 from array import array
 from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.engine.annex import Annex, Places
-from shoal.engine.blend import Blend, blended
-from shoal.engine.index import Journal, PageIndex
+from shoal.engine.blend import Blends, blend_key
+from shoal.engine.index import Journal, PageIndex, chain
 from shoal.engine.notes import Notes
 from shoal.engine.request import Request
 from shoal.engine.sequence import Sequence
-from shoal.models.long.methods import REVISION
 
 
 class Estate(NamedTuple):
@@ -27,11 +25,6 @@ class Estate(NamedTuple):
     computed: int
     pages: list[int]
     annex: list[int]
-
-
-def chain(*parts: bytes) -> bytes:
-    """A hash of length-delimited parts: no two lists of parts give the same input."""
-    return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
 
 
 def page_keys(model_hash: bytes, request: Request, page_size: int) -> list[bytes]:
@@ -49,16 +42,10 @@ def _page_key(parent: bytes, tokens: "array[int]", start: int, page_size: int, r
     images = (digest + offset.to_bytes(4, "little") for digest, offset in runs if 0 <= offset < page_size)
     own, ways = range(start, start + page_size), []
     if request.documents and request.documents[0][0] in own:
-        ways += [b"blended", _blend_key(request)]
+        ways += [b"blended", blend_key(request)]
     if request.sparse_from and request.sparse_from in own:
         ways += [b"sparse", request.sparse_from.to_bytes(8, "little")]
     return chain(parent, tokens[start : start + page_size].tobytes(), *images, *ways)
-
-
-def _blend_key(request: Request) -> bytes:
-    """The rows that run are chosen among all the documents, so the first one's KV depends on the last one's tokens."""
-    tokens = array("i", request.prompt[: request.documents[-1][1]])
-    return chain(tokens.tobytes(), repr((REVISION, request.documents, request.recompute)).encode())
 
 
 def _root(model_hash: bytes, request: Request) -> bytes:
@@ -79,8 +66,8 @@ class PageCache(PageIndex):
     ) -> None:
         """`lead` is the token that a document stands behind when it is cached by itself."""
         super().__init__(size, journal)
-        self._notes, self._lead = notes or Notes(0, page_size, False), lead
-        self.blending: set[Sequence] = set()  # that have their room
+        self._notes = notes or Notes(0, page_size, False)
+        self.blends = Blends(lead, page_size, self.share, self.release)
         self.page_size, self.annex, self._model_hash = page_size, annex, model_hash
         self.pools: list[PageIndex] = [self, annex] if annex else [self]
 
@@ -99,8 +86,7 @@ class PageCache(PageIndex):
                 self.annex.resume(seq)
             else:
                 seq.computed = max(seq.computed, self._notes.resumable(seq, min(end, seq.first_needed)))
-        if seq.request.documents:
-            self._tend_blend(seq)
+        self.blends.tend(seq)
 
     def spared(self, seq: Sequence) -> range:
         """From the pages that it has no need of any more, to the last that would spare it a row if it were cached."""
@@ -130,11 +116,8 @@ class PageCache(PageIndex):
             own.pages.extend(self._allocate() for _ in range(self._missing(own)))
 
     def awaits(self, seq: Sequence) -> bool:
-        """For one that has its room. Of those with the same documents in the same prompt, the first blends for all."""
-        if seq.blend:
-            self.blending.add(seq)
-            return any(own.rank < seq.rank and own.blend and own.blend.key == seq.blend.key for own in self.blending)
-        return bool(self.annex and self.annex.awaits(seq))
+        """For one that has its room: whether another is about to compute what it could share."""
+        return self.blends.awaits(seq) or bool(self.annex and self.annex.awaits(seq))
 
     def advance(self, seq: Sequence, stop: int) -> Places | None:
         """Its rows up to there are in the step."""
@@ -142,8 +125,7 @@ class PageCache(PageIndex):
         self._notes.take(seq, stop)
         seq.advance(stop)
         self._extend(seq)
-        if seq.blend:
-            self._tend_blend(seq)
+        self.blends.tend(seq)
         return places
 
     def reserve_ahead(self, guess: Sequence, spare: int) -> bool:
@@ -188,7 +170,7 @@ class PageCache(PageIndex):
         if self.annex:
             self.annex.release(seq)
         self._notes.release(seq)
-        self._end_blend(seq)
+        self.blends.end(seq)
         for page in reversed(seq.pages):
             self._drop(page)
         seq.pages, seq.shared, seq.computed, seq.ahead, seq.exact = array("i"), 0, 0, 0, True
@@ -233,29 +215,6 @@ class PageCache(PageIndex):
         if self.annex:
             self.annex.inherit(seq, estate.annex)
         return True
-
-    def _tend_blend(self, seq: Sequence) -> None:
-        if not (own := blended(seq.request, self.page_size)) or seq.computed >= own.stop:
-            return self._end_blend(seq)
-        if not seq.blend:
-            key = chain(_root(self._model_hash, seq.request), _blend_key(seq.request))
-            seq.blend = Blend(seq, key, self._lead, self.page_size)
-        for part in seq.parts:
-            self.share(part)
-        if seq.blend.chosen:
-            self._release_parts(seq)
-        return None
-
-    def _end_blend(self, seq: Sequence) -> None:
-        if seq.blend:
-            self._release_parts(seq)
-            self.blending.discard(seq)
-            seq.blend = None
-
-    def _release_parts(self, seq: Sequence) -> None:
-        while seq.blend and seq.blend.parts:
-            self.release(part := seq.blend.parts.pop())
-            seq.rows_run += part.rows_run
 
     def _missing(self, seq: Sequence) -> int:
         return max(0, -(-seq.length // self.page_size) - len(seq.pages))

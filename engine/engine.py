@@ -3,7 +3,6 @@
 import time
 from collections import deque
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 from shoal.configs.engine import EngineConfig
@@ -82,8 +81,7 @@ class Engine:
             partial(self.speculator.lengthen, cache),
         )
         self._blender = Blender(self._scheduler, capacity.rows)
-        if runner.drafter:
-            runner.drafter.forget()
+        runner.drafter.forget()
         self.brought: dict[str, Estate] = {}  # from `pin_inexact` elsewhere, in borrowed pages
         self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
         self.lodging.clear()
@@ -167,10 +165,8 @@ class Engine:
         step = None if self.held else self._blender.schedule()
         if order := self._lockstep.agree(step.batch if step else None, self._commits):
             step = step or Step(order.batch, [], [])
-            order = replace(order, sights=step.sights) if step.sights else order
-            order = replace(order, sources=step.probe.sources) if step.probe else order
             self._began = self._began if self._launched else time.perf_counter()
-            self._launched.append((step, self.runner.launch(step, order, catch_up), []))
+            self._launched.append((step, self.runner.launch(step, order.carrying(step), catch_up), []))
             for row, seq in enumerate(step.sampling):
                 seq.expect(row if self.runner.overlaps else None)
         return step

@@ -1,5 +1,6 @@
 """One pool's page numbers: who holds each, its key, and which is evicted next. The tensors are the runner's."""
 
+import hashlib
 import itertools
 import time
 from collections import Counter, OrderedDict, deque
@@ -9,6 +10,11 @@ from typing import NamedTuple, TypeAlias
 Journal: TypeAlias = deque[tuple[bytes, bool]]  # each key as it enters an index (True) or leaves it
 
 SESSION_SECONDS = 600  # that an unused session's pages go before others
+
+
+def chain(*parts: bytes) -> bytes:
+    """A hash of length-delimited parts: no two lists of parts give the same input."""
+    return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
 
 
 class Spot(NamedTuple):

@@ -3,9 +3,10 @@
 import socket
 import struct
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from shoal.engine.channel import read
+from shoal.engine.step import Step
 from shoal.kernels.batch import Batch, Capacity, HostBatch, Sights, Sources, empty_batch, is_adapted, is_decode, padded
 
 _HEAD = 7 + len(Batch.__slots__)  # numbers that an order begins with
@@ -20,6 +21,12 @@ class Order:
     adapted: bool = False  # some row of some lane has an adapter
     sights: Sights | None = None
     sources: Sources | None = None  # for Blend's pass
+
+    def carrying(self, step: Step) -> "Order":
+        """With what that needs beside its batch."""
+        if not (step.sights or step.probe):
+            return self
+        return replace(self, sights=step.sights, sources=step.probe.sources if step.probe else None)
 
     def pack(self) -> bytes:
         places, rows, features = self.sights or (array("i"), array("i"), b"")

@@ -3,7 +3,6 @@
 import functools
 import math
 import time
-from array import array
 from collections import deque
 from collections.abc import Callable, Set
 from concurrent.futures import Future
@@ -15,19 +14,19 @@ from torch import Tensor
 
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine import sampler
-from shoal.engine.annex import Places
 from shoal.engine.group import Group, Meeting
 from shoal.engine.marks import marked
 from shoal.engine.order import Order
+from shoal.engine.passenger import Passenger
 from shoal.engine.pool import Pool
 from shoal.engine.processors import Rows
-from shoal.engine.request import Part, Request, SamplingParams
-from shoal.engine.sequence import Sequence
+from shoal.engine.rehearsal import Rehearsal
+from shoal.engine.request import Part
 from shoal.engine.sizing import Appetite
 from shoal.engine.speculation.learned import LearnedDrafter
-from shoal.engine.step import Chunk, Result, Step, build_step
-from shoal.kernels.backend import Backend, Replay, Room
-from shoal.kernels.batch import Batch, Capacity, Sources, padded
+from shoal.engine.step import Result, Step
+from shoal.kernels.backend import Backend, Replay
+from shoal.kernels.batch import Batch, Capacity, padded
 from shoal.kernels.devices import open_device
 from shoal.kernels.replay import BucketedReplay, run_eagerly
 from shoal.models.adapter_file import adapter_budget, check_size
@@ -37,9 +36,6 @@ from shoal.models.drafting.card import read_draft
 from shoal.models.drafting.nets import load_net
 from shoal.models.loader import apply_methods, hash_kin, hash_model, load_model
 from shoal.models.long.blend import probe
-
-# Turns on all that takes memory or needs compiling.
-_COSTLIEST = SamplingParams(logprobs=20, top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1)
 
 
 class Runner:
@@ -81,7 +77,7 @@ class Runner:
         if config.mixes_layouts and not card.content:
             self.kin = hash_kin(self.model, hash_tensors(card.headers, group.rank, group.layout.size, group.gather))
         self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=ops.device)
-        self.drafter: LearnedDrafter | None = None
+        self.drafter = Passenger()
         if draft and group.layout.leads(group.rank):
             net = load_net(draft, card, self.model, self.capacity.rows)
             self.drafter = LearnedDrafter(net, self.capacity, config.enforce_eager, self.model.shard.active_weights)
@@ -97,14 +93,14 @@ class Runner:
         on_host = card.methods.sparsity.offload if card.methods.sparsity else 0
         plain, annex = (pool.page_bytes for pool in self._new_pools(1, 1))
         main = (0 if on_host else plain) + (self.model.sparse.page_bytes if self.model.sparse else 0)
-        main += sum(page.nbytes for page in self.drafter.net.memory()) if self.drafter else 0
+        main += sum(page.nbytes for page in self.drafter.memory())
         kind = (self.model.shard.spec.shed_window * ops.sheds, bool(card.spec.recurrent))
         limits = (card.context, self.capacity.sequences, self.capacity.rows, card.methods.contexts_held)
         self.appetite = appetite = Appetite(ops.page_size, main, annex, *kind, *limits)
         room = ops.kv_room(self._rehearse)
         aside = 0 if ops.device.type == "cpu" else self.adapter_bytes  # host memory is taken only as adapters come
         usual = min(appetite.usual(room.usual), room.most) if ops.device.type == "cpu" else room.usual - aside
-        pool = _pool_bytes(wanted, Room(usual, room.most), appetite.one_context)
+        pool = appetite.budget(wanted, usual, room.most)
         if aside:
             self.adapter_bytes = max(1, min(aside, *group.gather(room.most - pool)))
         self.annex_pages: int = min(group.gather(appetite.annex_pages(pool)))
@@ -133,8 +129,7 @@ class Runner:
         memory = {"weights": self.model.weight_memory(), "kv_cache": self.kv_memory(), "cuda_graph": []}
         if parts:
             self._forwards = []
-            if self.drafter:
-                self.drafter.rest()
+            self.drafter.rest()
             for pool in self.pools:
                 pool.set_usable(False)
         for part in parts - self._restores.keys():
@@ -147,14 +142,12 @@ class Runner:
                 pool.set_usable(True)
 
     def kv_memory(self) -> list[Tensor]:
-        drafted = self.drafter.net.memory() if self.drafter else []
         summed = self.model.sparse.memory() if self.model.sparse else []
-        return [cache for pool in self.pools for cache in pool.caches.values()] + drafted + summed
+        return [cache for pool in self.pools for cache in pool.caches.values()] + self.drafter.memory() + summed
 
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
         """As `Model.plan_refill`."""
-        refills = [self.model.plan_refill(checkpoint, changed)]
-        refills += [self.drafter.net.plan_refill(checkpoint, changed)] if self.drafter else []
+        refills = [own.plan_refill(checkpoint, changed) for own in (self.model, self.drafter)]
         return lambda: [refill() for refill in refills]
 
     def wait(self) -> None:
@@ -203,8 +196,8 @@ class Runner:
         self.group.receive_stream(border)
         logits = forward(batch)
         self.group.send_stream(border)
-        if self.drafter and not order.sources:
-            self.drafter.net.observe(order.batch)
+        if not order.sources:
+            self.drafter.observe(order.batch)
         return logits
 
     @marked("sample")
@@ -226,8 +219,7 @@ class Runner:
         return lambda: experts(Result(tokens(), [wait() for wait in scores]))
 
     def _new_pools(self, pages: int, annex_pages: int, slots: int = 1) -> list[Pool]:
-        if self.drafter:
-            self.drafter.net.allocate(pages)
+        self.drafter.allocate(pages)
         if sparse := self.model.sparse:
             sparse.allocate(pages, slots)
         main, annex = self.model.cache_layouts
@@ -236,8 +228,7 @@ class Runner:
     def _over(self, pools: list[Pool]) -> list[Replay]:
         """The forward pass; and a second for steps with adapters, so that the others pay nothing for those."""
         ops, model, in_flight = self.ops, self.model, self._in_flight
-        if self.drafter:
-            self.drafter.wake()
+        self.drafter.wake()
 
         def capture(adapted: bool) -> Replay:
             def forward(batch: Batch[Tensor]) -> Tensor:
@@ -249,47 +240,25 @@ class Runner:
         return [capture(False), capture(True)] if self.adapter_bytes else [capture(False)]
 
     def _rehearse(self) -> object:
-        """Runs the largest step, a scored prompt and a long decode on a pool of one page, so that every
-        kernel is compiled. All ranks do the same. Returns what holds their memory."""
+        """All ranks do the same. Returns what holds their memory."""
         self.pools = self._new_pools(1, 1)
-        forwards = self._over(self.pools)
-        capacity, context = self.capacity, self.card.context
+        forwards, rehearsal = self._over(self.pools), Rehearsal(self.card, self.capacity, self.ops.page_size)
 
-        def chunk(rows: int, length: int, scored: int = 0) -> Chunk:
-            seq = Sequence(Request("", [0] * length, _COSTLIEST), context)
-            seq.pages = array("i", [0] * capacity.table)
-            annex = Places([-1] * (rows - 1) + [0], seq.pages[: math.ceil(length / self.ops.page_size)])
-            return Chunk(seq, range(length - rows, length), 0, range(scored), samples=True, annex=annex)
-
-        count = min(capacity.rows, capacity.sequences)
-        heights = [min(context, (capacity.rows + i) // count) for i in range(count)]
-        scored = chunk(2, 2, scored=0 if self.card.spec.pooler else 1)
-        steps, longest = (
-            [[chunk(rows, rows) for rows in heights], [scored], [chunk(1, context)]],
-            min(capacity.rows, context - 1),
-        )
-        if self.card.spec.recurrent:  # a long chunk has kernels of its own, from a state and from none
-            steps += [[chunk(longest, longest + before)] for before in (0, 1)]
-
-        def run(forward: Replay, chunks: list[Chunk]) -> float:
-            step, began = build_step(chunks, self.ops.page_size), time.perf_counter()
-            logits = self._run(forward, Order(step.batch))
+        def run(forward: Replay, step: Step) -> float:
+            began = time.perf_counter()
+            logits = self._run(forward, Order(step.batch).carrying(step))
             if self.group.layout.leads(self.group.rank):
                 self._sample(step, logits)()
             return time.perf_counter() - began
 
-        for chunks in steps:
+        for step in rehearsal.steps():
             for forward in forwards if self.ops.captures_adapters else forwards[:1]:
-                run(forward, chunks)
-        if self.card.methods.blend:
-            first = array("i", [0]) * longest
-            batch = build_step([chunk(longest, longest)], self.ops.page_size).batch
-            self._run(forwards[0], Order(batch, sources=Sources(first, first)))
-        self.least_step_seconds = min(run(forwards[0], [chunk(1, 2)]) for _ in range(2))
-        if self.drafter:
-            for lengths in ([max(2, longest)], [2], [2] * count):
-                self.drafter.guess([chunk(1, length).seq for length in lengths])
-            self.drafter.forget()
+                run(forward, step)
+        for step in rehearsal.probes():
+            run(forwards[0], step)
+        self.least_step_seconds = min(run(forwards[0], rehearsal.least_step()) for _ in range(2))
+        for seqs in rehearsal.crowds():
+            self.drafter.rehearse(seqs)
         return forwards
 
 
@@ -300,19 +269,3 @@ def _step_rows(config: EngineConfig, card: ModelCard, ops: Backend) -> int:
             f"this model takes a text in one step, so --max-num-batched-tokens must be at least its context of {least}"
         )
     return config.max_num_batched_tokens or max(ops.step_rows, least)
-
-
-def _pool_bytes(wanted: int | None, room: Room, one_context: int) -> int:
-    if wanted is not None and wanted < one_context:
-        raise StartupError(
-            f"too little memory: one full context needs a KV pool of {one_context:,} bytes, not {wanted:,}; "
-            "raise --kv-cache-memory-bytes or lower --max-model-len"
-        )
-    size = wanted or max(room.usual, one_context)
-    if size > room.most:
-        flag = "--kv-cache-memory-bytes" if wanted else "--max-model-len"
-        raise StartupError(
-            f"too little memory: the KV pool needs {size >> 20} MiB and {max(room.most, 0) >> 20} MiB are free; "
-            f"lower {flag}"
-        )
-    return size

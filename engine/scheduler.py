@@ -55,9 +55,8 @@ class Scheduler:
         """For when the weights have changed. Resident sequences `keep` their KV, or compute it again."""
         for seq in self.sequences.values():
             seq.keys = []
-            if seq.sight:
-                seq.sight.close()
-            if keep and seq in self.resident and not seq.blend:
+            seq.drop_inputs()
+            if keep and seq in self.resident and seq.kv_is_whole:
                 self.cache.seal(seq)
             else:
                 self._evict(seq)
@@ -134,5 +133,4 @@ class Scheduler:
     def _evict(self, seq: Sequence) -> None:
         self.cache.release(seq)
         self.resident.discard(seq)
-        if seq.sight:
-            seq.sight.close()
+        seq.drop_inputs()

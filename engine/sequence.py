@@ -104,6 +104,11 @@ class Sequence:
         return [*self.blend.parts] if self.blend else []
 
     @property
+    def kv_is_whole(self) -> bool:
+        """Its own pages have all that it has computed, so it could go on from them alone."""
+        return not self.blend
+
+    @property
     def unsought(self) -> int:
         """Leading tokens that a store may have, though nobody has looked: those of one that was preempted."""
         return len(self.tokens) if self.rows_run else 0
@@ -136,6 +141,11 @@ class Sequence:
         if self.blend:
             return self.blend.covers(self.computed)
         return not self.sight or self.sight.covers(range(self.computed, stop))
+
+    def drop_inputs(self) -> None:
+        """They are made again if it needs them."""
+        if self.sight:
+            self.sight.close()
 
     def next_to_run(self) -> "Sequence":
         return (self.blend and self.blend.next_part()) or self

@@ -40,6 +40,21 @@ class Appetite:
         context would leave room for only a few short ones."""
         return max(share, self.one_context + min(self._for_seats * self.annex_bytes, share // 2))
 
+    def budget(self, wanted: int | None, usual: int, most: int) -> int:
+        """The bytes for its pools, of a device that can spare the `most`."""
+        if wanted is not None and wanted < self.one_context:
+            raise StartupError(
+                f"too little memory: one full context needs a KV pool of {self.one_context:,} bytes, not {wanted:,}; "
+                "raise --kv-cache-memory-bytes or lower --max-model-len"
+            )
+        if (size := wanted or max(usual, self.one_context)) > most:
+            flag = "--kv-cache-memory-bytes" if wanted else "--max-model-len"
+            raise StartupError(
+                f"too little memory: the KV pool needs {size >> 20} MiB and {max(most, 0) >> 20} MiB are free; "
+                f"lower {flag}"
+            )
+        return size
+
     def annex_pages(self, budget: int) -> int:
         """Enough for every seat, and at least a quarter of the bytes, for prefixes. But windows need no more pages
         than the other layers have, and states leave them half; and a whole context comes first."""

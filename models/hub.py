@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from shoal.configs.engine import StartupError
+from shoal.configs.engine import StartupError, first_line
 
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"  # sentence-transformers'
@@ -71,7 +71,7 @@ def locate(model: str, revision: str | None = None, files: list[str] = _FILES) -
     except errors.RepositoryNotFoundError:
         raise StartupError(f"{model!r} is no folder, and no model that Hugging Face shows to you") from None
     except Exception as error:  # the hub's client passes on whatever its transport raises
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise StartupError(f"{model!r} is no folder, and fetching it from Hugging Face failed: {cause}") from None
 
 

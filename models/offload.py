@@ -98,7 +98,7 @@ class TieredExpertStore(ExpertStore):
 
     def __init__(self, ops: Backend, shard: Shard, plan: Plan, cold: int) -> None:
         layers, hot = len(shard.sparse), shard.slots - cold
-        self._cold, self._landing = cold, layers * hot + shard.spare_cells
+        self._landing = layers * hot + shard.spare_cells
         self._on_host = self._landing + cold  # cells from here up
         super().__init__(ops, shard, plan, self._on_host)
         self._host = ops.host_like(self.pool.data, layers * cold + shard.spare_cells)

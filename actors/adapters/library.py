@@ -11,7 +11,7 @@ from typing import NamedTuple
 from shoal.actors.adapters.catalog import Entry
 from shoal.actors.adapters.sources import Saved
 from shoal.actors.saving import read_saved, sync, write_saved
-from shoal.actors.weights.depot import INBOX, Depot, Source, Upload
+from shoal.actors.weights.depot import INBOX, Home, Source, Upload
 from shoal.configs.engine import StartupError
 from shoal.models.adapter_file import file_name, write_adapter
 from shoal.models.card import ModelCard
@@ -39,19 +39,16 @@ class Library:
     """A method that cannot do its work raises StartupError."""
 
     def __init__(self, folder: Path, owner: str, durable: bool) -> None:
-        self.folder, self._durable, self._mark = folder, durable, f"{owner}.owner"
+        self.folder, self._durable = folder, durable
         self._converting = asyncio.Semaphore(2)  # each takes several times its adapter's size in memory
         with self._storing():
-            self._depot = Depot(folder)
-            for pattern in ("*.owner", f"{_DRAFT}*", f"{INBOX}*"):
-                for path in folder.glob(pattern):
-                    if path.name != self._mark:
-                        path.unlink()
-            (folder / self._mark).touch()
+            self._depot = Home(folder, owner)
+            for path in (*folder.glob(f"{_DRAFT}*"), *folder.glob(f"{INBOX}*")):
+                path.unlink()
         self.index = read_saved(folder / "adapters.json", Index, FORMAT_VERSION) or Index()
 
     async def listen(self, host: str) -> Source:
-        return Source(await self._depot.listen(host), str(self.folder), self._mark)
+        return await self._depot.offer(host)
 
     def stored(self) -> set[str]:
         return {path.stem for path in self.folder.glob(file_name("*"))}

@@ -12,7 +12,7 @@ import huggingface_hub
 
 from shoal.actors.weights.folders import check_allowed
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError
+from shoal.configs.engine import StartupError, first_line
 from shoal.models.headers import Header, read_file
 from shoal.models.hub import read_json
 from shoal.models.peft_format import CONFIG, WEIGHTS
@@ -62,5 +62,5 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         return Path(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=[CONFIG, WEIGHTS]))
     except Exception as error:  # the hub's client passes on whatever its transport raises
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise StartupError(f"{name!r} is no folder, and fetching it from Hugging Face failed: {cause}") from None

@@ -3,6 +3,7 @@ decides. No request passes through it."""
 
 import asyncio
 import contextlib
+import ctypes
 import itertools
 import logging
 import time
@@ -40,15 +41,25 @@ from shoal.actors.messages import (
 from shoal.actors.profiling import ProfileOrder
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import Settings
+from shoal.engine.tasks import Tasks
 
 PROBE_AFTER_TICKS = 2
 
 _HISTORY = 256
+_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _WATCH_SECONDS = 30
 _SURVEY_SECONDS = 3  # while nothing is changing
 _ROLL_CALL_SECONDS = 3  # that a new controller listens for the replicas that it has inherited
 _GATEWAY_SECONDS = 120  # that a new fleet waits for its gateway to be deployed
 _ERROR_SECONDS = 2  # for a refusal to reach its caller
+
+
+def _give_back_large_blocks() -> None:
+    """glibc learns to keep them once one is freed, in a heap for each thread. Each change of weights or adapters
+    would then leave more memory behind."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _end() -> None:
@@ -59,13 +70,14 @@ class Controller:
     """A method that refuses what it is asked raises StartupError, with the reason."""
 
     def __init__(self, fleet: str, state_dir: str | None) -> None:
+        _give_back_large_blocks()
         context = ray.get_runtime_context()
         self._deployer, self._id = deployer.Deployer(fleet, context.current_actor), context.get_actor_id() or ""
         self._notices: deque[Notice] = deque(maxlen=_HISTORY)
         self._expelled: deque[str] = deque(maxlen=_HISTORY)
         self._numbers, self._version = itertools.count(), uuid.uuid4().hex
         self._changed, self._stirred, self._one_change = asyncio.Event(), asyncio.Event(), asyncio.Lock()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
         self._store: Store | None = None
         self._records: Records | None = None
         self._desks = Desks(self._id, ray.util.get_node_ip_address(), state_dir is not None, self._announce)
@@ -390,8 +402,7 @@ class Controller:
                 desk.registry.patrol()
             for member in self._keeper.members.values():
                 if member.silent_ticks == PROBE_AFTER_TICKS and member.report:
-                    self._tasks.add(probe := asyncio.create_task(self._probe(member)))
-                    probe.add_done_callback(self._tasks.discard)
+                    self._tasks.start(self._probe(member))
 
     async def _probe(self, member: Member) -> None:
         """Finds a dead process long before its silence would."""

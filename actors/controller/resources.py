@@ -98,7 +98,8 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     weights += int(draft.shard.weights * (draft.model or card).weight_bytes(item)) if draft else 0
 
     def usual(tokens: int) -> int:
-        return max(_appetite(model, shard, item, drafted, tokens + _LARGEST_PAGE).usual(share) for shard in shards)
+        held = tokens + _LARGEST_PAGE, card.methods.contexts_held
+        return max(_appetite(model, shard, item, drafted, *held).usual(share) for shard in shards)
 
     contexts = range(0, card.context + _LARGEST_PAGE, _LARGEST_PAGE)
     fitting = (bisect.bisect_right(contexts, share, key=usual) - 1) * _LARGEST_PAGE
@@ -108,7 +109,7 @@ def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host + weights + pool}
 
 
-def _appetite(model: ModelSettings, shard: Shard, item: int, drafted: int, context: int) -> Appetite:
+def _appetite(model: ModelSettings, shard: Shard, item: int, drafted: int, context: int, contexts: int) -> Appetite:
     """No less than the rank's own. A plug-in's pages may have any size, and it may keep those behind a window."""
     spec, rows = shard.spec, model.max_num_batched_tokens or STEP_ROWS
     each = item if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
@@ -125,7 +126,7 @@ def _appetite(model: ModelSettings, shard: Shard, item: int, drafted: int, conte
         context,
         model.max_num_seqs,
         rows,
-        1 + model.blend,
+        contexts,
     )
 
 

@@ -17,6 +17,10 @@ class _Gateway:
     untold: Counter[str] = field(default_factory=Counter)  # what tenants have spent at the others
 
 
+def _added(tallies: list[tuple[float, int]]) -> tuple[float, int]:
+    return sum(seconds for seconds, _ in tallies), sum(count for _, count in tallies)
+
+
 class Traffic:
     def __init__(self) -> None:
         self._gateways: dict[str, _Gateway] = {}
@@ -61,6 +65,8 @@ class Traffic:
         demands, recent = self._demands(model), [own[model] for _, own in self._recent if model in own]
         if prefills:
             demands, recent = ([demand.prefill or Demand() for demand in own] for own in (demands, recent))
+        waited, answered = _added([demand.ttft for demand in recent])
+        gaps, tokens = _added([demand.tpot for demand in recent])
         return Load(
             calls=sum(demand.calls for demand in demands),
             sequences=sum(demand.sequences for demand in demands),
@@ -68,12 +74,12 @@ class Traffic:
             kv_used=sum(report.stats.kv_usage for report in ready),
             kv_tokens=min((report.stats.kv_pages * report.stats.page_size for report in ready), default=None),
             ttft=first_token_wait(
-                sum(demand.ttft[0] for demand in recent),
-                sum(demand.ttft[1] for demand in recent),
+                waited,
+                answered,
                 sum(demand.unanswered for demand in demands),
                 max((demand.longest_wait for demand in demands), default=0),
             ),
-            tpot=sum(demand.tpot[0] for demand in recent) / (sum(demand.tpot[1] for demand in recent) or 1),
+            tpot=gaps / (tokens or 1),
             ready=len(ready),
         )
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any
 
 from shoal.actors.controller.conductor import Conductor
@@ -15,6 +15,7 @@ from shoal.actors.weights.staging import Staging, staging_budget
 from shoal.api.errors import quoted
 from shoal.api.training import BeginBody, BroadcastBody, DiskBody, GroupBody, InFlight, PauseMode, Terms
 from shoal.configs.engine import StartupError
+from shoal.engine.tasks import Tasks
 from shoal.models.card import held_dtype
 
 Answer = dict[str, Any]
@@ -30,7 +31,7 @@ class Transactions:
         self._deliveries: dict[str, asyncio.Future[Upload | str]] = {}
         self._switching = asyncio.Lock()
         self._heard, self._busy = time.monotonic(), 0
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     @contextlib.contextmanager
     def hearing(self) -> Iterator[None]:
@@ -201,13 +202,13 @@ class Transactions:
 
     def _tidy(self, update: Update) -> None:
         if update.fault and not update.arriving:
-            self._later(update.closing.aclose())
+            self._tasks.start(update.closing.aclose())
 
     def _abandon(self, why: str) -> None:
         """The trainer is taken for dead."""
         if self._updates.paused:
             self._say(f"the pause has ended: {why}")
-            self._later(self._end_pause())
+            self._tasks.start(self._end_pause())
         self._updates.expire(why)
 
     async def _end_pause(self) -> None:
@@ -222,7 +223,3 @@ class Transactions:
                 self._abandon(f"its group {quoted(name)} {why}")
             else:
                 self._updates.drop(update, f"its group {quoted(name)} {why}")
-
-    def _later(self, work: Coroutine[Any, Any, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)

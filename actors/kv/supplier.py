@@ -2,7 +2,7 @@
 leader's part: the ranks have a page only if each has its share of it."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.actors import wire
@@ -18,6 +18,7 @@ from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Request
 from shoal.engine.sequence import Claim
 from shoal.engine.supply import Load
+from shoal.engine.tasks import Tasks
 
 _WAITING_SECONDS = 0.02  # after which a request that has no room yet has its pages prefetched
 
@@ -33,13 +34,13 @@ class _Claim(Claim):
 class Supplier:
     def __init__(self, loop: EngineLoop, pages: PageServer, peers: Peers, saver: Saver | None) -> None:
         self._loop, self._pages, self._peers, self._saver = loop, pages, peers, saver
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Tasks()
 
     async def attach(self) -> None:
         soon = asyncio.get_running_loop().call_soon_threadsafe
 
         def bring(load: Load) -> None:
-            soon(lambda: self._run(self._bring(load)))
+            soon(lambda: self._tasks.start(self._bring(load)))
 
         def attach(engine: Engine) -> Engine:
             engine.supply.bring = bring
@@ -70,7 +71,7 @@ class Supplier:
         if keys := page_keys(runner.model_hash, request, cache.page_size):
             held = next((number for number, key in enumerate(keys) if not cache.find(key)), len(keys))
             claim.settled = cache.resumable(keys, held) == len(keys)
-            self._run(self._settle(claim, keys, held))
+            self._tasks.start(self._settle(claim, keys, held))
 
     async def _settle(self, claim: _Claim, keys: list[bytes], held: int) -> None:
         try:
@@ -164,7 +165,3 @@ class Supplier:
         if self._saver:
             self._saver.note_restored(keys[:count])
         return count
-
-    def _run(self, work: Coroutine[None, None, None]) -> None:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from shoal.actors import relay
 from shoal.actors.saving import read_saved, sync, write_saved
-from shoal.actors.weights.depot import INBOX, Depot, Source, Upload, new_stamp
+from shoal.actors.weights.depot import INBOX, Home, Source, Upload, new_stamp
 from shoal.actors.weights.folders import check_same_model, copy_file, list_allowed
 from shoal.actors.weights.staging import Staging, Tensors
 from shoal.api.training import PauseMode
@@ -52,17 +52,14 @@ class Archive:
 
     def __init__(self, folder: Path, owner: str, durable: bool) -> None:
         """A `durable` one has its files on the disk before it names them."""
-        self.folder, self._durable, self._mark = folder, durable, f"{owner}.owner"
+        self.folder, self._durable = folder, durable
         self._threads = ThreadPoolExecutor(4)  # its own, so that a long copy holds up nothing else
         self._manifests: dict[str, Manifest] = {}
         self._open: set[Staging] = set()
         self._card: ModelCard | None = None
         self._adopting = asyncio.Lock()
         try:
-            self._depot = Depot(folder)
-            for mark in folder.glob("*.owner"):
-                mark.unlink()
-            (folder / self._mark).touch()
+            self._depot = Home(folder, owner)
         except OSError as error:
             raise StartupError(f"cannot keep the fleet's weights in {folder}: {error.strerror}") from None
         self.saved = saved = read_saved(folder / "state.json", Saved, FORMAT_VERSION) or Saved()
@@ -72,7 +69,7 @@ class Archive:
             )
 
     async def listen(self, host: str) -> Source:
-        return Source(await self._depot.listen(host), str(self.folder), self._mark)
+        return await self._depot.offer(host)
 
     def save(self, **changes: Any) -> None:
         if (new := replace(self.saved, **changes)) != self.saved:

@@ -19,12 +19,12 @@ from typing import BinaryIO, NamedTuple
 import msgspec
 
 from shoal.actors import link
+from shoal.engine.stores.folder import try_lock
 
 INBOX = "inbox-"  # begins the name of a file that the controller has not taken yet
 
 _SPARE = "spare-"
 _BESIDE = "~"  # follows a file's name in those of its lock and of its unfinished copies
-_PIECE = 4 << 20
 _STAMP_LENGTH = 16
 
 Route = tuple[link.Address, ...]  # the depots to try, nearest first
@@ -111,7 +111,7 @@ class Depot:
         if path.exists():
             return
         with path.with_name(f"{path.name}{_BESIDE}lock").open("w") as lock:
-            while not _try_lock(lock.fileno()):
+            while not try_lock(lock.fileno()):
                 await asyncio.sleep(0.01)
             failure: OSError = FileNotFoundError(f"no node has {name}")
             for nth, address in enumerate(route):
@@ -145,10 +145,22 @@ class Depot:
                 peer.send(None)
             fetching.result()
             with (self.folder / want.name).open("rb") as file:
-                peer.send(os.fstat(file.fileno()).st_size)
-                while piece := await asyncio.to_thread(file.read, _PIECE):
-                    peer.send(piece)
-                    await peer.flush()
+                peer.send(size := os.fstat(file.fileno()).st_size)
+                await peer.send_file(file.fileno(), size)
+
+
+class Home(Depot):
+    """The store's own, which one controller has at a time."""
+
+    def __init__(self, folder: Path, owner: str) -> None:
+        super().__init__(folder)
+        self._mark = folder / f"{owner}.owner"
+        for other in {*folder.glob("*.owner")} - {self._mark}:
+            other.unlink()
+        self._mark.touch()
+
+    async def offer(self, host: str) -> Source:
+        return Source(await self.listen(host), str(self.folder), self._mark.name)
 
 
 def claim(folder: Path) -> Depot:
@@ -158,7 +170,7 @@ def claim(folder: Path) -> Depot:
     fcntl.flock(os.open(f"{folder}{_BESIDE}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
     for mark in folder.parent.glob(f"*{_BESIDE}"):
         with mark.open("r+") as lock:
-            if _try_lock(lock.fileno()):
+            if try_lock(lock.fileno()):
                 shutil.rmtree(str(mark).removesuffix(_BESIDE), ignore_errors=True)
     return Depot(folder)
 
@@ -185,14 +197,6 @@ class Inbox:
             await asyncio.to_thread(path.unlink, missing_ok=True)
 
 
-def _try_lock(file: int) -> bool:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 async def _copy(address: link.Address, want: _Want, path: Path) -> None:
     partial = path.with_name(f"{path.name}{_BESIDE}{secrets.token_hex(4)}")
     try:
@@ -200,8 +204,7 @@ async def _copy(address: link.Address, want: _Want, path: Path) -> None:
             source.send(want)
             while (size := await source.receive(link.PATIENCE_SECONDS)) is None:
                 pass
-            while file.tell() < size:
-                await asyncio.to_thread(file.write, await source.receive(6 * link.PATIENCE_SECONDS))
+            await source.receive_file(file, size)
         partial.rename(path)
     finally:
         partial.unlink(missing_ok=True)

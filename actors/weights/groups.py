@@ -9,12 +9,13 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from shoal.actors.contact import Handle, session_folder
+from shoal.actors.contact import ON_THE_HEAD, Handle, session_folder
 from shoal.actors.messages import HEARTBEAT_SECONDS, Report
 from shoal.actors.weights.depot import Inbox, Source, Upload
 from shoal.api.errors import quoted
 from shoal.api.training import BroadcastBody, GroupBody
 from shoal.configs.engine import StartupError
+from shoal.engine.tasks import Tasks
 
 MAX_GROUPS = 64
 
@@ -55,12 +56,12 @@ class Groups:
         """`gone` is told each group that ends, and why."""
         self._gone = gone
         self._actors: dict[str, Handle] = {}
-        self._watchers: set[asyncio.Task[None]] = set()
+        self._watchers = Tasks()
 
     async def open(self, body: GroupBody, replicas: list[Report]) -> None:
         """A member of an NCCL group shares the GPU of a replica's first rank."""
         name, devices = body.group_name, ""
-        where: dict[str, Any] = {"resources": {"node:__internal_head__": 0.001}}
+        where: dict[str, Any] = {"resources": ON_THE_HEAD}
         if body.backend == "nccl":
             if not (host := next((r for r in replicas if (r.numerics or "").startswith("cuda")), None)):
                 raise StartupError("the nccl backend needs a replica that is ready on a GPU; use gloo")
@@ -71,8 +72,7 @@ class Groups:
         actors: Any = ray.remote(_ReceiverActor)
         self._actors[name] = actor = actors.options(num_cpus=0, **where).remote()
         await self._call(name, actor, "join", body, devices)
-        self._watchers.add(watcher := asyncio.create_task(self._watch(name, actor)))
-        watcher.add_done_callback(self._watchers.discard)
+        self._watchers.start(self._watch(name, actor))
 
     def names(self) -> list[str]:
         return list(self._actors)

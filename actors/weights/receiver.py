@@ -15,7 +15,7 @@ from shoal.actors.weights.groups import GroupLost
 from shoal.api.buckets import NOTES_KEY
 from shoal.api.errors import quoted
 from shoal.api.training import BroadcastBody, GroupBody
-from shoal.configs.engine import StartupError
+from shoal.configs.engine import StartupError, first_line
 from shoal.models.headers import FLOAT_TYPES, encode_header
 
 _TYPES = {getattr(torch, name): short for short, name in FLOAT_TYPES.items()} | {torch.uint8: "U8"}
@@ -33,7 +33,9 @@ class Receiver:
                 self._store, body.group_name, body.rank_offset, body.world_size, body.backend, address
             )
         except (OSError, RuntimeError, ValueError) as error:
-            raise GroupLost(f"could not join the group at {quoted(host)}:{body.master_port}: {_brief(error)}") from None
+            raise GroupLost(
+                f"could not join the group at {quoted(host)}:{body.master_port}: {first_line(error)}"
+            ) from None
         self._buffer = torch.empty(0, dtype=torch.uint8, device="cuda" if body.backend == "nccl" else "cpu")
 
     async def is_alive(self) -> bool:
@@ -79,8 +81,4 @@ class Receiver:
             self._group.broadcast(self._buffer[:size].view(dtype), 0).wait()
             return self._buffer[:size].cpu().numpy().data
         except RuntimeError as error:
-            raise GroupLost(f"the broadcast failed: {_brief(error)}") from None
-
-
-def _brief(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0][:300]
+            raise GroupLost(f"the broadcast failed: {first_line(error)}") from None

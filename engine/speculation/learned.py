@@ -7,6 +7,7 @@ part in scheduling, and a prefix that it has seen is shared as the target's is.
 import bisect
 import math
 from array import array
+from collections.abc import Callable, Set
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
@@ -14,10 +15,12 @@ import torch
 from torch import Tensor
 
 from shoal.engine import sampler
+from shoal.engine.passenger import Passenger
 from shoal.engine.processors import Rows
 from shoal.engine.sequence import Sequence
 from shoal.engine.speculation.drafter import Guess
-from shoal.kernels.batch import Capacity, empty_batch
+from shoal.kernels.batch import Capacity, HostBatch, empty_batch
+from shoal.models.checkpoint import Checkpoint
 from shoal.models.drafting.nets import Net, Pass
 
 _OVERHEAD = 0.05  # of a call, beside its weights
@@ -32,7 +35,7 @@ class _Progress:
     guessed: list[int] = field(default_factory=list)  # the tokens of the rows after them
 
 
-class LearnedDrafter:
+class LearnedDrafter(Passenger):
     def __init__(self, net: Net, capacity: Capacity, eager: bool, target_weights: int) -> None:
         """`target_weights` are those that one token meets on a rank."""
         self.net, self._capacity, self._eager = net, capacity, eager
@@ -41,11 +44,26 @@ class LearnedDrafter:
         self._forward: Pass | None = None
         self.forget()
 
+    def allocate(self, pages: int) -> None:
+        self.net.allocate(pages)
+
+    def memory(self) -> list[Tensor]:
+        return self.net.memory()
+
+    def observe(self, batch: HostBatch) -> None:
+        self.net.observe(batch)
+
+    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
+        return self.net.plan_refill(checkpoint, changed)
+
+    def rehearse(self, seqs: list[Sequence]) -> None:
+        self.guess(seqs)
+        self.forget()
+
     def wake(self) -> None:
         self._forward = self.net.capture(self._capacity, self._eager)
 
     def rest(self) -> None:
-        """Lets go of what was captured."""
         self._forward = None
         self.forget()
 
@@ -106,7 +124,8 @@ class LearnedDrafter:
                 ready.append(tip)
                 following.append(slots[-1])
             self._note(tip, rows)
-        batch.adapters, batch.segments = (array("i", [usual]) * len(batch.tokens) for usual in (-1, 0))
+        usual = (array("i", [number]) * len(batch.tokens) for number in (-1, 0, -1))
+        batch.adapters, batch.segments, batch.annex_slots = usual
         batch.output_adapters = batch.adapters[: len(batch.outputs)]
         batch.real = array("i", [len(batch.tokens), len(batch.outputs)])
         # A device plans for both models' layers, and some of the target's may have their tables in the annex.

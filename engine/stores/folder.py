@@ -114,7 +114,7 @@ class FolderTier(Tier):
         ledger = os.open(make_folder(self.url.location) / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
         deadline = time.monotonic() + 5 * self.url.timeout
         try:
-            while not _try_lock(ledger):
+            while not try_lock(ledger):
                 if time.monotonic() > deadline:
                     raise TimeoutError("another writer holds the folder's lock")
                 time.sleep(0.002)
@@ -130,7 +130,7 @@ def _cost(size: int) -> int:
     return -(-size // _BLOCK) * _BLOCK + _ENTRY
 
 
-def _try_lock(handle: int) -> bool:
+def try_lock(handle: int) -> bool:
     try:
         fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -8,9 +8,10 @@ from typing import TypeVar
 from shoal.configs.engine import StartupError
 from shoal.configs.stores import StoreUrl
 from shoal.engine.annex import in_annex
-from shoal.engine.cache import chain
+from shoal.engine.index import chain
 from shoal.engine.stores.format import FORMAT_VERSION, Data
 from shoal.engine.stores.level import Level, Readings
+from shoal.engine.tasks import Tasks
 
 # By name, since each imports its own client.
 TIERS = {
@@ -42,7 +43,7 @@ class Store:
         """`share` names the part of each page that this rank has, and `page_bytes` is that of each pool. The keys of
         one call are all of one pool. Raises StartupError."""
         self._share, self._page_bytes = chain(str(FORMAT_VERSION).encode(), share), page_bytes
-        self._promotions: set[asyncio.Task[None]] = set()
+        self._promotions = Tasks()
         self._levels: list[Level] = []
         for url in urls:
             least = FEWEST_PAGES * max(*page_bytes, 16 << 10)
@@ -104,8 +105,7 @@ class Store:
             if wanted := [key for key in own if key not in pages]:
                 pages |= (found := await level.get(wanted, self._size(keys)))
                 for faster in self._levels[:depth] if found and len(self._promotions) < _PROMOTIONS else ():
-                    self._promotions.add(task := asyncio.create_task(faster.put(found)))
-                    task.add_done_callback(self._promotions.discard)
+                    self._promotions.start(faster.put(found))
         count = next((number for number, key in enumerate(own) if key not in pages), len(own))
         return [pages[key] for key in own[:count]]
 

@@ -97,7 +97,7 @@ def _ones(x):
 @triton.jit
 def _unit_scores(
     stored, inside, voter, terms,
-    SIZE: tl.constexpr, WIDTH: tl.constexpr, PICKS: tl.constexpr, UNITS: tl.constexpr, CHANNELS: tl.constexpr,
+    SIZE: tl.constexpr, PICKS: tl.constexpr, UNITS: tl.constexpr, CHANNELS: tl.constexpr,
     CHANNEL_BLOCK: tl.constexpr, START: tl.constexpr,
 ):  # fmt: skip
     """[pages, UNITS], from their summaries. `voter` points at float32 channels, or at its signs."""
@@ -192,7 +192,7 @@ def choose_kernel(
                 inside = at < count
                 stored = base + tl.load(table + FIRST + at, inside, 0).to(tl.int64) * BYTES
                 units = _unit_scores(
-                    stored, inside, voter, channels, SIZE, WIDTH, PICKS, UNITS, CHANNELS, CHANNEL_BLOCK, START
+                    stored, inside, voter, channels, SIZE, PICKS, UNITS, CHANNELS, CHANNEL_BLOCK, START
                 )
                 if VOTE == MASS:
                     units = tl.where(inside[:, None], units * gain, -float("inf"))

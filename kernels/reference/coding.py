@@ -1,5 +1,7 @@
 """Quantizing in plain torch, on any device: weights, activations, and the rows of a KV cache."""
 
+import functools
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -38,8 +40,14 @@ def weigh(kind: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
     if kind == "fp8":
         return codes.view(torch.float8_e4m3fn).float() * scales[..., None]
     if kind == "fp4":
-        return (torch.tensor(FP4_LEVELS, device=codes.device)[codes.int()] - FP4_ZERO) * scales[..., None]
+        return (_fp4_levels(codes.device)[codes.int()] - FP4_ZERO) * scales[..., None]
     return (codes.float() - zeros[..., None]) * scales[..., None]
+
+
+@functools.cache
+def _fp4_levels(device: torch.device) -> Tensor:
+    """Made once, since nothing may be copied to a device while a graph is captured."""
+    return torch.tensor(FP4_LEVELS, device=device)
 
 
 def encode(coding: Coding, weight: Tensor) -> Tensor:

@@ -48,15 +48,16 @@ def read_heads(ops: Backend, context: int, call: tuple[Any, ...], options: dict[
     if options.get("s_aux") is not None and SINKS not in ops.extras:
         raise StartupError(f"it has {SINKS}, which this device lacks")
     size = -(-max(query.shape[3], value.shape[3]) // GRAIN) * GRAIN
-    rule = (_window(mask, context) if mask else None, options.get("softcap"))
+    rule = (_window(mask, context, ops.device) if mask else None, options.get("softcap"))
     return Heads(query.shape[1], key.shape[1], size, *rule, float(options.get("scaling") or query.shape[3] ** -0.5))
 
 
-def _window(mask: _Mask, context: int) -> int | None:
-    zero, keys = torch.tensor(0), torch.arange(context)
+def _window(mask: _Mask, context: int, device: torch.device) -> int | None:
+    """The mask may hold tensors on that device."""
+    zero, keys = torch.tensor(0, device=device), torch.arange(context, device=device)
 
     def seen(query: int) -> Tensor:
-        return mask.allows(zero, zero, torch.tensor(query), keys).expand(context)
+        return mask.allows(zero, zero, zero + query, keys).expand(context)
 
     window = int(seen(context - 1).sum())
     for query in {0, context // 3, context // 2 + 1, max(0, context - window - 1), context - 1} - {context}:

@@ -9,7 +9,7 @@ from shoal.ops.calls import call, printable
 from shoal.ops.measure import report
 from shoal.ops.measure.datasets import read_prompts
 from shoal.ops.measure.plan import Plan
-from shoal.ops.measure.stage import Stage, Target, next_rate, summarize
+from shoal.ops.measure.stage import Stage, Target, caveats, next_rate, summarize
 from shoal.ops.measure.watch import Watch
 from shoal.ops.results import make_folder, need
 from shoal.ops.served import Served, find_served, open_tokenizer
@@ -42,14 +42,9 @@ def bench(plan: Plan, say: Callable[[str], None]) -> None:
                 say(f"{stage.calls} calls, {stage.within_target:.0%} within the target")
                 if stage.failed:
                     say(printable(f"{stage.failed} failed, such as: {next(one.error for one in samples if one.error)}"))
-                if profile == "concurrent" and stage.calls < 3 * level:
-                    say("few calls finished in each stream, so the rate is understated; raise --seconds")
-                if profile != "concurrent" and (lost := sender.calls_at(level) - stage.calls) > 0:
-                    say(f"guidellm gave no result for {lost} more, as it can for a stage's last calls")
-                if stage.backlog_grew and (stage.latency_p50 or 0) > plan.seconds / 3:
-                    say("calls took over a third of the stage, so it may only seem to fall behind; raise --seconds")
-                if prompts and stage.calls > len(prompts):
-                    say(f"the file's {len(prompts)} prompts were repeated, and repeats are cached")
+                sent = stage.calls if profile == "concurrent" else sender.calls_at(level)
+                for caveat in caveats(stage, plan.seconds, sent, len(prompts or ())):
+                    say(caveat)
     finally:  # what was measured before an interrupt is kept
         if stages:
             print(report.table(stages), report.conclusion(stages, target, plan.plan_rate), sep="\n\n")

@@ -3,7 +3,7 @@
 import bisect
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -114,3 +114,15 @@ def next_rate(stages: Sequence[Stage]) -> float | None:
     if missed is None:
         return 2 * met if met else lone.rate * max(1, lone.replicas)
     return (missed + (met or 0)) / 2
+
+
+def caveats(stage: Stage, seconds: float, sent: int, prompts: int) -> Iterator[str]:
+    """Why its figures may mislead. `prompts` are those of the user's file, if there is one."""
+    if stage.profile == "concurrent" and stage.calls < 3 * stage.level:
+        yield "few calls finished in each stream, so the rate is understated; raise --seconds"
+    if sent > stage.calls:
+        yield f"guidellm gave no result for {sent - stage.calls} more, as it can for a stage's last calls"
+    if stage.backlog_grew and (stage.latency_p50 or 0) > seconds / 3:
+        yield "calls took over a third of the stage, so it may only seem to fall behind; raise --seconds"
+    if 0 < prompts < stage.calls:
+        yield f"the file's {prompts} prompts were repeated, and repeats are cached"

@@ -10,12 +10,10 @@ from dataclasses import dataclass
 from shoal.actors.policies import routing
 from shoal.actors.policies.routing import Shortlist
 from shoal.configs.settings import ModelSettings
-from shoal.ops.simulate.cost import WINDOW_SECONDS, ReplicaModel
+from shoal.ops.simulate.cost import ReplicaModel
 from shoal.ops.simulate.replica import Replica
 from shoal.ops.simulate.tally import Tally
 from shoal.ops.simulate.traffic import Call, Traffic
-
-_MEDIAN_DEVIATION = 0.6745  # of a standard normal distribution
 
 
 @dataclass(frozen=True)
@@ -117,18 +115,9 @@ class Fleet:
     def _plan(self, replica: Replica, now: float) -> None:
         busy = sum(one.sequences > 0 for one in self.nodes[replica.node]) if self._is_crowded else 1
         replica.plan(now, self.slowness * max(1, busy / self._site.node_capacity))
-        replica.step_seconds *= self._luck(replica, now)
+        replica.vary(self._chance)
         self._count_work(replica, 1)
         self._expect(replica)
-
-    def _luck(self, replica: Replica, now: float) -> float:
-        """Steps vary as they did around the fitted cost, in spells of a window of that fit. A long stride has many."""
-        if now >= replica.luck_until:
-            spells = max(1, (replica.ends - now) / WINDOW_SECONDS)
-            spread = min(self.model.fit.error, 1) / _MEDIAN_DEVIATION / math.sqrt(spells)
-            replica.luck = self._chance.lognormvariate(-(spread**2) / 2, spread)
-            replica.luck_until = now + WINDOW_SECONDS
-        return replica.luck
 
     @property
     def _is_crowded(self) -> bool:

@@ -5,12 +5,14 @@ computes all its own KV again."""
 import heapq
 import itertools
 import math
+import random
 from collections import OrderedDict, deque
 
 from shoal.actors.policies.routing import Candidate
-from shoal.ops.simulate.cost import ReplicaModel
+from shoal.ops.simulate.cost import WINDOW_SECONDS, ReplicaModel
 from shoal.ops.simulate.traffic import Call
 
+_MEDIAN_DEVIATION = 0.6745  # of a standard normal distribution
 _PAGE = 16  # tokens that a newcomer leaves free for each call ahead of it
 
 _order = itertools.count()
@@ -22,7 +24,7 @@ class Replica:
         self.ready = self.stopping = False
         self.sequences = self.owed = 0  # calls, and the tokens of their prompts that are to be computed
         self.last_used = -1
-        self.luck, self.luck_until = 1.0, 0.0  # times the usual cost of a step
+        self._luck, self._luck_until = 1.0, 0.0  # times the usual cost of a step
         self.prompts = deque[Call]()  # those with no token yet, or none since they were preempted
         self.prefixes = OrderedDict[int, None]()  # cached, the least recently used first
         self.decoding: list[tuple[int, int, Call]] = []  # a heap, by the step that ends each
@@ -79,6 +81,15 @@ class Replica:
             self.stride = min(self.decoding[0][0] - self._steps, max(1, free // count))
         growth = count * max(0, self.stride - 1) / 2
         self.step_seconds = slowness * model.fit.cost.seconds(1, rows, outputs, context + growth, keys + growth)
+
+    def vary(self, chance: random.Random) -> None:
+        """The stride that it has just planned, as steps varied around the fitted cost: in spells of a window of that
+        fit. A long stride has many."""
+        if self.began >= self._luck_until:
+            spells = max(1, (self.ends - self.began) / WINDOW_SECONDS)
+            spread = min(self._model.fit.error, 1) / _MEDIAN_DEVIATION / math.sqrt(spells)
+            self._luck, self._luck_until = chance.lognormvariate(-(spread**2) / 2, spread), self.began + WINDOW_SECONDS
+        self.step_seconds *= self._luck
 
     def _preempt(self) -> None:
         self.decoding.remove(youngest := max(self.decoding, key=lambda entry: entry[2].arrived))

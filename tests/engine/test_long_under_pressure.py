@@ -87,7 +87,7 @@ def test_outputs_equal_a_quiet_run_and_nothing_leaks(seeded, method, loop, seed=
             break
 
     stats, cache = engine.stats(), engine.cache
-    assert (stats.running, stats.waiting, stats.kv_usage, cache.blending) == (0, 0, 0, set())
+    assert (stats.running, stats.waiting, stats.kv_usage, cache.blends.resident) == (0, 0, 0, set())
     assert "rerope" in method or len(cache._notes._free) == engine.runner.capacity.notes
     for name, actual in ((own.id, outputs[own.id]) for own in requests):
         expected = quietly[name][resumed[name] :]

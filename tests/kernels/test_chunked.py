@@ -53,3 +53,20 @@ def test_long_chunks_go_through_it_and_the_scan_takes_over_their_states(tmp_path
     assert calls == [16, 3, 13, 6]
     for request in asked:
         assert_scored_as(oracle, request.prompt, outputs[request.id])
+
+
+def test_a_drafters_batch_can_be_planned_too(seeded, tiny_folder, monkeypatch):
+    monkeypatch.setattr(chunked, "FEWEST_ROWS", 12)
+    guessing = {"speculative": str(tiny_folder), "speculative_length": "fixed"}
+    engine = new_engine(seeded("qwen3_5_text")[0], kv_cache_memory_bytes=8 << 20, max_num_seqs=4, **guessing)
+    drafter, planner, heights = engine.runner.drafter, chunked.Chunked(None, torch.float32), []
+    forward = drafter._forward
+
+    def planned(batch, following):
+        planner.plan(batch)
+        heights.append(len(batch.tokens))
+        return forward(batch, following)
+
+    drafter._forward = planned
+    run(engine, Request("r", [*range(40)], SamplingParams(4)))
+    assert max(heights) > 12

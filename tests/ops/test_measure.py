@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from shoal.ops.cli import main
-from shoal.ops.measure.stage import Sample, Target, best_stage, next_rate, replicas_for, summarize
+from shoal.ops.measure.stage import Sample, Target, best_stage, caveats, next_rate, replicas_for, summarize
 from tests.support.checkpoints import PROSE
 from tests.support.server import SHOAL, serving
 
@@ -41,6 +41,15 @@ def test_throughput_leaves_out_the_wait_for_the_last_calls():
     slow = [Sample(n / 2, n / 2 + 20, 0.1, 0.1, output_tokens=128) for n in range(60)]
     assert summarize("constant", 2, slow, 1, TARGET).tokens_per_second == pytest.approx(256)
     assert queued(200, 100).tokens_per_second == pytest.approx(100 * 10)
+
+
+def test_a_stage_says_why_it_may_mislead():
+    stage = queued(2, 37)
+    assert list(caveats(stage, 20, 40, 40)) == []
+    lost, repeated = caveats(stage, 20, 42, 39)
+    assert "no result for 2 more" in lost and "39 prompts were repeated" in repeated
+    assert "few calls" in next(caveats(replace(stage, profile="concurrent", level=14), 20, 40, 0))
+    assert "only seem" in next(caveats(replace(stage, backlog_grew=True, latency_p50=7), 20, 40, 0))
 
 
 def test_a_growing_backlog_or_one_failure_misses_the_target_whatever_the_times():

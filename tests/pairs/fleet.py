@@ -113,7 +113,9 @@ class Fleet:
         for stream in self.streams:
             await self.until(lambda own=stream: self.gateway.replica_of(own) == self.serving or not own.unfinished)
         due = [len(stream.inbox) + 3 for stream in self.streams]
-        await self.until(lambda: all(len(s.inbox) >= n or not s.unfinished for s, n in zip(self.streams, due, strict=True)))
+        await self.until(
+            lambda: all(len(s.inbox) >= n or not s.unfinished for s, n in zip(self.streams, due, strict=True))
+        )
         assert all(stream.unfinished for stream in self.streams), [(own.error, own.inbox[-1:]) for own in self.streams]
 
     def _regime(self):

@@ -22,7 +22,9 @@ def write_tables(stock):
         others = {b if a is feature else a: (a, b) in refused for a, b in PAIRS if feature in (a, b)}
         names = [other.name for other in FEATURES if others.get(other)]
         count = f"{len(others) - len(names)} of {len(others)}"
-        rows.append(f"| {feature.name}{f' (`{feature.family}`)' * bool(feature.family)} | {count} | {', '.join(names)} |\n")
+        rows.append(
+            f"| {feature.name}{f' (`{feature.family}`)' * bool(feature.family)} | {count} | {', '.join(names)} |\n"
+        )
     reasons = (f"| {a.name} + {b.name} | {why} |\n" for (a, b), why in refused.items())
     return "".join([_HEAD, *rows, "\n", _REASONS, *reasons])
 

@@ -109,8 +109,8 @@ class Upsets:
             self.versions[label] = checkpoint, body["in_flight"], float("inf")
             began = time.monotonic()
             await self._fleet.order("/update_weights_from_disk", body | {"weight_version": label})
-            self.changes.append(Change(NAME, label, began, time.monotonic()))
-            self.versions[label] = checkpoint, body["in_flight"], time.monotonic()
+            self.changes.append(change := Change(NAME, label, began, time.monotonic()))
+            self.versions[label] = checkpoint, body["in_flight"], change.ended
             return f"{label}, {body['in_flight']}"
 
     async def replace_adapter(self, chance):

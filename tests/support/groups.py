@@ -27,7 +27,9 @@ from shoal.models.card import read_card
 from shoal.models.shard import Shard
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload([__name__, "shoal.kernels.cpu.backend", "shoal.actors.rank", "transformers.modeling_utils"])
+CONTEXT.set_forkserver_preload(
+    [__name__, "shoal.kernels.cpu.backend", "shoal.actors.rank", "transformers.modeling_utils"]
+)
 
 
 class _Rank:

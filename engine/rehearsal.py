@@ -1,0 +1,64 @@
+"""The steps that a rank runs at start-up, on a pool of one page, so that every kernel is compiled and the memory
+that steps take is known."""
+
+import math
+from array import array
+from dataclasses import dataclass
+
+from shoal.engine.annex import Places
+from shoal.engine.request import Request, SamplingParams
+from shoal.engine.sequence import Sequence
+from shoal.engine.step import Chunk, Probe, Step, build_step
+from shoal.kernels.batch import Capacity, Sources
+from shoal.models.card import ModelCard
+
+# Turns on all that takes memory or needs compiling.
+_COSTLIEST = SamplingParams(logprobs=20, top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    card: ModelCard
+    capacity: Capacity
+    page_size: int
+
+    def steps(self) -> list[Step]:
+        """The largest, a scored prompt and a long decode."""
+        context, longest = self.card.context, self._longest
+        heights = [min(context, (self.capacity.rows + i) // self._most) for i in range(self._most)]
+        scored = self._chunk(2, 2, scored=0 if self.card.spec.pooler else 1)
+        steps = [[self._chunk(rows, rows) for rows in heights], [scored], [self._chunk(1, context)]]
+        if self.card.spec.recurrent:  # a long chunk has kernels of its own, from a state and from none
+            steps += [[self._chunk(longest, longest + before)] for before in (0, 1)]
+        return [build_step(chunks, self.page_size) for chunks in steps]
+
+    def probes(self) -> list[Step]:
+        if not self.card.methods.blend:
+            return []
+        first, chunk = array("i", [0]) * self._longest, self._chunk(self._longest, self._longest)
+        return [Step(build_step([chunk], self.page_size).batch, [], [], probe=Probe(Sources(first, first), _ignore))]
+
+    def least_step(self) -> Step:
+        return build_step([self._chunk(1, 2)], self.page_size)
+
+    def crowds(self) -> list[list[Sequence]]:
+        """For `Passenger.rehearse`."""
+        return [[self._chunk(1, n).seq for n in own] for own in ([max(2, self._longest)], [2], [2] * self._most)]
+
+    @property
+    def _most(self) -> int:
+        return min(self.capacity.rows, self.capacity.sequences)
+
+    @property
+    def _longest(self) -> int:
+        return min(self.capacity.rows, self.card.context - 1)
+
+    def _chunk(self, rows: int, length: int, scored: int = 0) -> Chunk:
+        seq = Sequence(Request("", [0] * length, _COSTLIEST), self.card.context)
+        seq.pages = array("i", [0] * self.capacity.table)
+        annex = Places([-1] * (rows - 1) + [0], seq.pages[: math.ceil(length / self.page_size)])
+        return Chunk(seq, range(length - rows, length), 0, range(scored), samples=True, annex=annex)
+
+
+def _ignore(_: list[float]) -> None:
+    pass
