@@ -1,6 +1,7 @@
 """Each native operation against the reference, on every instruction path that this machine runs."""
 
 import itertools
+import os
 
 import pytest
 import torch
@@ -51,6 +52,19 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(cpu):
     whole = cpu.linear(x, matrix)
     for rows in [*range(1, 18), 129]:
         assert torch.equal(cpu.linear(x[3 : 3 + rows], matrix), whole[3 : 3 + rows])
+
+
+def test_a_task_that_another_thread_takes_over_counts_once():
+    """With far more threads than cores, some lose theirs in the middle of a task."""
+    x, weight = torch.randn(256, 2048), torch.randn(512, 2048)
+
+    def summed(threads):
+        ops, hidden = CpuBackend(torch.float32, threads=threads), torch.zeros(256, 512)
+        matrix = filled(ops, weight)
+        ops.record(lambda: [ops.linear_add(x, matrix, hidden) for _ in range(40)])()
+        return hidden
+
+    assert torch.equal(summed(1), summed(min(4 * os.cpu_count(), 256)))
 
 
 @pytest.mark.parametrize("width", [4, 10, 21])

@@ -4,6 +4,7 @@
 // common prefix. Its rows and all the query heads of a KV head read each shared split once.
 #pragma once
 #include <memory>
+#include <typeinfo>
 #include <vector>
 
 #include "split.h"
@@ -83,8 +84,9 @@ struct Attention : Op {
     return tasks.size();
   }
 
-  void run(int stage, int index) override {
+  void attempt(int stage, int index, Claim& claim) override {
     if (stage == 1) {
+      if (!claim.win()) return;
       const Task& task = folds[index];
       Partial* totals = &partials[task.partials];
       for (int s = 1; s < task.splits.end - task.splits.begin; ++s)
@@ -92,10 +94,16 @@ struct Attention : Op {
       return finish(task, totals);
     }
     const Task& task = tasks[index];
-    Partial own[MAX_QUERIES];
-    Partial* totals = task.partials < 0 ? own : &partials[task.partials];
+    const bool early = typeid(*this) != typeid(Attention);  // others find their pages in what the step computes
+    if (early && !claim.win()) return;
+    Partial totals[MAX_QUERIES];
     attend(task, index + 1 < int(tasks.size()) ? &tasks[index + 1] : nullptr, totals);
-    if (task.partials < 0) finish(task, totals);
+    if (!early && !claim.win()) return;
+    if (task.partials < 0) return finish(task, totals);
+    for (int q = 0; q < count(task); ++q) {
+      partials[task.partials + q].sum = 0;
+      partials[task.partials + q].fold(totals[q], size);
+    }
   }
 
   int count(const Task& task) const { return (task.rows.end - task.rows.begin) * group; }

@@ -234,12 +234,13 @@ struct Linear : Op {
     return blocks * panels.rows();
   }
 
-  void run(int, int task) override {
+  void attempt(int, int task, Claim& claim) override {
     const int block = task / panels.rows(), panel = task % panels.rows();
     const int first = part_start(x.rows(), blocks, block), rows = part_start(x.rows(), blocks, block + 1) - first;
     const int head = FINISH == Finish::BY_HEAD ? panel / (panels.rows() / (x.cols / inputs)) : 0;
     Product<T> product(coding, rows, inputs, [&](int r) { return x.row(first + r) + head * inputs; });
     product.multiply(panels.row(panel));
+    if (!claim.win()) return;
     for (int r = 0; r < rows; ++r) finish(product.sums[r], panel, first + r);
   }
 

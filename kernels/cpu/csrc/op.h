@@ -1,6 +1,7 @@
 // What an operation is, and how its arguments arrive from Python.
 #pragma once
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 
 // Mirrored by `Argument` in native.py: a tensor of one or two dimensions, or a number.
@@ -43,6 +44,27 @@ class Arguments {
   const Argument* next_;
 };
 
+// The right to write a task's results. Several threads may be at one task, and the first to ask gets it.
+class Claim {
+ public:
+  enum State : uint8_t { OPEN, WON, DONE };
+  explicit Claim(std::atomic<State>& state) : state_(state) {}
+
+  bool win() {
+    State open = OPEN;
+    return won_ = state_.compare_exchange_strong(open, WON);
+  }
+  // Gives whether this thread did the task.
+  bool close() {
+    if (won_) state_.store(DONE, std::memory_order_release);
+    return won_;
+  }
+
+ private:
+  std::atomic<State>& state_;
+  bool won_ = false;
+};
+
 // An operation is one or more stages of independent tasks. How the work is cut into tasks may
 // depend on the row and thread counts; the arithmetic behind any one output never does.
 struct Op {
@@ -51,7 +73,13 @@ struct Op {
   virtual int stages() const { return 1; }
   // The stage's task count. Called before any stage of the program runs.
   virtual int plan(int stage, int threads) = 0;
-  virtual void run(int stage, int task) = 0;
+  // It has one of these two.
+  virtual void run(int /*stage*/, int /*task*/) {}
+  // An operation that claims only once it has its results lets another thread take over from one that has lost its
+  // core. The loser may wake when later stages have written over its inputs, so those must decide no address.
+  virtual void attempt(int stage, int task, Claim& claim) {
+    if (claim.win()) run(stage, task);
+  }
   // Whether the program's results are void. Asked after it has run.
   virtual bool failed() const { return false; }
 

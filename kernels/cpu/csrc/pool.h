@@ -2,7 +2,8 @@
 //
 // The cores are shared with other processes, so any thread may be away at any time. Each thread
 // starts on its own contiguous share of a stage's tasks, which keeps its reads sequential, and then
-// takes from the others' shares. A stage ends when its tasks are done, whoever did them.
+// takes from the others' shares. A stage ends when its tasks are done, whoever did them. A thread that
+// has waited too long for a task does that one itself, if it can: see `Op::attempt`.
 #pragma once
 #include <atomic>
 #include <chrono>
@@ -38,16 +39,19 @@ class Pool {
   void run(const Program& program) {
     const int count = threads();
     bool parallel = false;
+    size_t total = 0;
     stages_.clear();
     for (auto& op : program)
       for (int stage = 0; stage < op->stages(); ++stage)
         if (int tasks = op->plan(stage, count)) {
-          stages_.push_back({op.get(), stage, tasks});
-          parallel |= tasks > 1;
+          stages_.push_back({op.get(), stage, tasks, total});
+          parallel |= tasks > 1, total += tasks;
         }
     const size_t needed = stages_.size() * (count + 1);
     if (counters_.size() < needed) counters_ = std::vector<Counter>(needed);
     for (size_t i = 0; i < needed; ++i) counters_[i].value.store(0, std::memory_order_relaxed);
+    if (states_.size() < total) states_ = std::vector<std::atomic<Claim::State>>(total);
+    for (size_t i = 0; i < total; ++i) states_[i].store(Claim::OPEN, std::memory_order_relaxed);
 
     if (!parallel) return work(0);
     announce();
@@ -65,6 +69,7 @@ class Pool {
   struct Stage {
     Op* op;
     int index, tasks;
+    size_t first_state;
   };
   struct alignas(64) Counter {
     std::atomic<int> value;
@@ -81,7 +86,7 @@ class Pool {
   }
 
   // Whether `ready` came true before the time to linger ran out.
-  static bool linger(auto ready) {
+  static bool linger(auto ready, Clock::duration longest = LINGER) {
     if (ready()) return true;
     for (const auto start = Clock::now();;) {
       for (int i = 0; i < 16; ++i) {
@@ -89,7 +94,7 @@ class Pool {
         relax();
       }
       const auto waited = Clock::now() - start;
-      if (waited > LINGER) return false;
+      if (waited > longest) return false;
       if (waited > SPIN) std::this_thread::yield();
     }
   }
@@ -121,26 +126,48 @@ class Pool {
     Counter* counters = counters_.data();
     for (const Stage& stage : stages_) {
       std::atomic<int>& done = counters[count].value;
-      auto finished = [&] { return done.load(std::memory_order_acquire) == stage.tasks; };
+      auto finished = [&] { return done.load(std::memory_order_acquire) >= stage.tasks; };
+      const auto began = Clock::now();
+      int tried = 0;
       for (int i = 0; i < count && !finished(); ++i) {
         const int owner = (id + i) % count;
         const int first = ceil_div(stage.tasks * owner, count);
         const int size = ceil_div(stage.tasks * (owner + 1), count) - first;
         std::atomic<int>& taken = counters[owner].value;
         int ran = 0;
-        for (int next; taken.load(std::memory_order_relaxed) < size && (next = taken++) < size; ++ran) {
-          stage.op->run(stage.index, first + next);
+        for (int next; taken.load(std::memory_order_relaxed) < size && (next = taken++) < size; ++tried) {
+          ran += attempt(stage, first + next);
           if (id == 0) progress_.store(progress() + 1, std::memory_order_relaxed);
         }
         if (ran) done += ran;
       }
-      wait_until(finished);
+      if (!finished() && !linger(finished, SPIN + 2 * (Clock::now() - began) / std::max(tried, 1))) {
+        int seen = 0;  // leading tasks that are done. A thread that is away has not counted its own
+        wait_until([&] {
+          while (seen < stage.tasks && take_over(stage, seen)) ++seen;
+          return seen == stage.tasks;
+        });
+        done += stage.tasks;
+      }
       counters += count + 1;
     }
   }
 
+  bool attempt(const Stage& stage, int task) {
+    Claim claim(states_[stage.first_state + task]);
+    stage.op->attempt(stage.index, task, claim);
+    return claim.close();
+  }
+
+  // Gives whether the task is done.
+  bool take_over(const Stage& stage, int task) {
+    const Claim::State state = states_[stage.first_state + task].load(std::memory_order_acquire);
+    return state == Claim::DONE || (state == Claim::OPEN && attempt(stage, task));
+  }
+
   std::vector<std::thread> workers_;
   std::vector<Stage> stages_;
+  std::vector<std::atomic<Claim::State>> states_;  // of every stage's tasks
   std::vector<Counter> counters_;   // per stage: tasks taken from each thread's share, then tasks done
   std::atomic<uint64_t> epoch_{0};  // odd while a run is open
   std::atomic<int> inside_{0};      // workers that may be reading `stages_`
