@@ -37,6 +37,8 @@ from shoal.models.drafting.nets import load_net
 from shoal.models.loader import apply_methods, hash_kin, hash_model, load_model
 from shoal.models.long.blend import probe
 
+_TOUCHED = 4  # times the bytes of the weights, so that start-up stays in proportion to the model
+
 
 class Runner:
     def __init__(
@@ -109,6 +111,13 @@ class Runner:
             pages, self.slots = appetite.offloaded(pool, self.annex_pages, on_host, plain)
         self.pages: int = min(group.gather(pages))
         self.pools = self._new_pools(self.pages, self.annex_pages, self.slots)  # the main one, and the annex
+
+    def touch_pools(self) -> None:
+        """For a new server. A page's first write can take a sixth as long as computing it, so that is done ahead."""
+        if size := sum(cache.nbytes for pool in self.pools for cache in pool.caches.values()):
+            share = min(1, _TOUCHED * self.model.weight_bytes() / size)
+            for cache in (cache for pool in self.pools for cache in pool.caches.values()):
+                self.ops.touch(cache[: int(share * len(cache))])
 
     def name_weights(self, content: bytes) -> None:
         # In this order, since another thread takes a new hash as the sign of both.

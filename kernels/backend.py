@@ -190,6 +190,9 @@ class Backend(ABC):
         """A view of it whose second dimension is the KV head. Without one, pages cannot move between layouts."""
         return None
 
+    def touch(self, zeros: Tensor) -> None:  # noqa: B027
+        """Leading pages of a new cache, if the device takes its memory only at the first write."""
+
     def release(self, tensors: list[Tensor]) -> Callable[[], None]:
         """Gives back the memory of matrices, expert pools or caches. The result takes it again, with their
         content lost, and perhaps at other addresses: a forward pass must then be captured anew."""

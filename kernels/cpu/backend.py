@@ -175,6 +175,9 @@ class CpuBackend(Backend):
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor:
         return cache.view(len(cache), heads.kv, -1)
 
+    def touch(self, zeros: Tensor) -> None:
+        self.call("clear", zeros.view(torch.float32))
+
     def release(self, tensors: list[Tensor]) -> Callable[[], None]:
         discard(tensors)
         return lambda: None  # a page comes back when it is touched
