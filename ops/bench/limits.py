@@ -1,5 +1,6 @@
 """What this machine could do at best: its measured bandwidth and FLOP rate, applied to a workload."""
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -38,6 +39,11 @@ def _best_seconds(work: Callable[[], None]) -> float:
         return time.perf_counter() - began
 
     return min(timed() for _ in range(20))
+
+
+def operations(spec: DecoderSpec, workload: Workload) -> float:
+    """The arithmetic that it takes, in floating-point operations."""
+    return workload.counted_tokens / tokens_per_second(Machine(math.inf, 1, 1), spec, workload)
 
 
 def tokens_per_second(machine: Machine, spec: DecoderSpec, workload: Workload) -> float:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import psutil
 
-_START_SECONDS = 900
+_START_SECONDS, _IDLE_SECONDS = 900, 3
 
 
 @dataclass(frozen=True)
@@ -37,10 +37,10 @@ class Server:
         """Bytes that did not come from the page cache."""
         return sum(process.io_counters().read_bytes for process in self._tree())
 
-    def idle_cores(self, seconds: float = 3) -> float:
+    def idle_cores(self) -> float:
         before = self._cpu_seconds()
-        time.sleep(seconds)
-        return (self._cpu_seconds() - before) / seconds
+        time.sleep(_IDLE_SECONDS)
+        return (self._cpu_seconds() - before) / _IDLE_SECONDS
 
     def _cpu_seconds(self) -> float:
         return sum(sum(process.cpu_times()[:2]) for process in self._tree())

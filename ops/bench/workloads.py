@@ -41,11 +41,18 @@ class Result:
     first_token_ms: float  # the median
 
 
-async def run(url: str, workload: Workload, vocab_size: int, adapters: Sequence[str] = ()) -> Result:
-    """Prompts are fresh random ids, so nothing is cached but what a prompt's samples have in common. The
-    streams take turns at the `adapters`."""
+def fresh_prompts(workload: Workload, vocab_size: int) -> list[list[int]]:
+    """Of random ids, so nothing is cached but what a prompt's samples have in common."""
     ordinary = range(vocab_size // 50, vocab_size * 4 // 5)  # special tokens lie at the two ends
-    prompts = [random.choices(ordinary, k=workload.prompt_tokens) for _ in range(workload.prompts)]
+    return [random.choices(ordinary, k=workload.prompt_tokens) for _ in range(workload.prompts)]
+
+
+async def run(url: str, workload: Workload, vocab_size: int, adapters: Sequence[str] = ()) -> Result:
+    return await send(url, workload, fresh_prompts(workload, vocab_size), adapters)
+
+
+async def send(url: str, workload: Workload, prompts: list[list[int]], adapters: Sequence[str] = ()) -> Result:
+    """The streams take turns at the `adapters`."""
     todo = iter([prompt for prompt in prompts for _ in range(workload.samples)])
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(total=1800)) as session:
