@@ -37,7 +37,8 @@ from shoal.models.drafting.nets import load_net
 from shoal.models.loader import apply_methods, hash_kin, hash_model, load_model
 from shoal.models.long.blend import probe
 
-_TOUCHED = 4  # times the bytes of the weights, so that start-up stays in proportion to the model
+# Of the pools, in times the weights' bytes and in bytes: a replica that replaces another must start soon.
+_TOUCHED, _MOST_TOUCHED = 4, 2 << 30
 
 
 class Runner:
@@ -115,7 +116,7 @@ class Runner:
     def touch_pools(self) -> None:
         """For a new server. A page's first write can take a sixth as long as computing it, so that is done ahead."""
         if size := sum(cache.nbytes for pool in self.pools for cache in pool.caches.values()):
-            share = min(1, _TOUCHED * self.model.weight_bytes() / size)
+            share = min(size, _TOUCHED * self.model.weight_bytes(), _MOST_TOUCHED) / size
             for cache in (cache for pool in self.pools for cache in pool.caches.values()):
                 self.ops.touch(cache[: int(share * len(cache))])
 

@@ -97,7 +97,7 @@ struct Attention : Op {
     const bool early = typeid(*this) != typeid(Attention);  // others find their pages in what the step computes
     if (early && !claim.win()) return;
     Partial totals[MAX_QUERIES];
-    attend(task, index + 1 < int(tasks.size()) ? &tasks[index + 1] : nullptr, totals);
+    attend(task, index + 1 < int(tasks.size()) ? &tasks[index + 1] : nullptr, claim, totals);
     if (!early && !claim.win()) return;
     if (task.partials < 0) return finish(task, totals);
     for (int q = 0; q < count(task); ++q) {
@@ -123,14 +123,14 @@ struct Attention : Op {
     return {tables[r].pages + head * tables[r].stride + split * SPLIT_PAGES, count, head};
   }
 
-  void attend(const Task& task, const Task* following, Partial* totals) const {
+  void attend(const Task& task, const Task* following, const Claim& claim, Partial* totals) const {
     alignas(64) Act<T> gathered[MAX_QUERIES * MAX_HEAD];
     const Range rows = task.rows;
     for (int r = rows.begin; r < rows.end; ++r)
       std::copy_n(queries.row(r) + task.head * group * size, group * size, gathered + (r - rows.begin) * group * size);
     for (int q = 0; q < count(task); ++q) totals[q].sum = 0;
 
-    for (int split = task.splits.begin; split < task.splits.end; ++split)
+    for (int split = task.splits.begin; split < task.splits.end && !claim.lost(); ++split)
       for (int first = rows.begin, end; first < rows.end; first = end) {
         for (end = first + 1; end < rows.end && share(end - 1, end, split);) ++end;
         const SplitPages next = end < rows.end               ? pages_of(end, split, task.head)

@@ -44,16 +44,17 @@ class Arguments {
   const Argument* next_;
 };
 
-// The right to write a task's results. Several threads may be at one task, and the first to ask gets it.
+// The right to write a task's results. Two threads may be at one task, and the first to ask gets it.
 class Claim {
  public:
-  enum State : uint8_t { OPEN, WON, DONE };
+  enum State : uint8_t { OPEN, CONTESTED, WON, DONE };
   explicit Claim(std::atomic<State>& state) : state_(state) {}
 
   bool win() {
-    State open = OPEN;
-    return won_ = state_.compare_exchange_strong(open, WON);
+    for (State seen = OPEN; seen < WON && !won_;) won_ = state_.compare_exchange_strong(seen, WON);
+    return won_;
   }
+  bool lost() const { return !won_ && state_.load(std::memory_order_relaxed) >= WON; }
   // Gives whether this thread did the task.
   bool close() {
     if (won_) state_.store(DONE, std::memory_order_release);

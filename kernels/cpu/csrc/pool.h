@@ -159,10 +159,12 @@ class Pool {
     return claim.close();
   }
 
-  // Gives whether the task is done.
+  // Gives whether the task is done. Only one thread tries, so that the others are free for the next stage.
   bool take_over(const Stage& stage, int task) {
-    const Claim::State state = states_[stage.first_state + task].load(std::memory_order_acquire);
-    return state == Claim::DONE || (state == Claim::OPEN && attempt(stage, task));
+    std::atomic<Claim::State>& state = states_[stage.first_state + task];
+    Claim::State seen = state.load(std::memory_order_acquire);
+    if (seen == Claim::OPEN && state.compare_exchange_strong(seen, Claim::CONTESTED)) return attempt(stage, task);
+    return seen == Claim::DONE;
   }
 
   std::vector<std::thread> workers_;
