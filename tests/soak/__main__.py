@@ -43,7 +43,7 @@ class Soak:
         flags = ["--served-model-name", NAME, "--allow-path", self.folder, "--tensor-parallel-size", 2]
         flags += ["--enable-expert-parallel", "--redundant-experts", 2] * self.stock.has_experts
         flags += ["--max-model-len", 1024, "--max-num-seqs", 16]
-        flags += ["--kv-cache-memory-bytes", f"{self.options.kv_memory}MiB"]
+        flags += ["--kv-cache-memory-bytes", f"{self.options.kv_memory or (32 if self.options.model else 6)}MiB"]
         with ray_nodes(plugin) as nodes, redis_server() as store:
             for ranks in (3, 1):  # nodes with room for an odd number, so that some replicas span two
                 nodes.ask("add", ranks * self.options.rank_memory)
@@ -170,7 +170,7 @@ def main():
     parser.add_argument("--model", help="default: a small seeded mixture of experts")
     parser.add_argument("--rank-memory", type=int, default=500, help="MiB that a rank reserves (%(default)s)")
     parser.add_argument(
-        "--kv-memory", type=int, default=6, help="MiB; one that fills slowly seems to leak (%(default)s)"
+        "--kv-memory", type=int, help="MiB for a rank; 6, or 32 with --model. A slow filling seems a leak"
     )
     parser.add_argument("--keep", action="store_true", help="the logs, even if nothing goes wrong")
     options = parser.parse_args()
