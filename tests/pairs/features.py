@@ -1,5 +1,6 @@
 """The features that are tried in pairs: how each is turned on, what it does to a fleet, and how that shows."""
 
+import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -41,13 +42,19 @@ async def rebalance(fleet):
     await fleet.until(lambda: (group.experts().placement == target).all())
 
 
-async def push_weights(fleet):
-    await fleet.converge(version="pushed", manifest=await fleet.stage(fleet.setup.folder(seed=1)))
+async def make_weights(fleet):
+    fleet.setup.folder(seed=1)
 
 
-async def sleep(fleet):
+async def push_weights(fleet, **stance):
+    await fleet.converge(version="pushed", manifest=await fleet.stage(fleet.setup.folder(seed=1)), **stance)
+
+
+async def sleep(fleet, meanwhile=None):
     fleet.gateway.dispatcher.set_hold("retract", asleep=True)
     await fleet.converge(asleep=EVERYTHING)
+    if meanwhile:
+        await meanwhile(fleet)
     await fleet.converge(asleep=frozenset())
     fleet.gateway.dispatcher.set_hold("none", asleep=False)
 
@@ -74,6 +81,10 @@ def left_the_prefill_pool(fleet):
     return all(own.legs[0].replica == "prefill" != own.legs[-1].replica for own in fleet.streams)
 
 
+def used_both_lanes(fleet):
+    return {lane.number for lane in fleet.gateway.dispatcher.lanes if lane.last_used >= 0} == {0, 1}
+
+
 def loaded_pages(fleet):
     return any(own.group.stores().get(("bytes", "file", "load")) for own in fleet.replicas.values())
 
@@ -87,6 +98,13 @@ def drafter(name, source):
     return Feature(name, settings, one_of="drafter", shows=guessed)
 
 
+def weight_sync(name, push):
+    def shows(fleet):
+        return all(own[0].version != own[-1].version for own in fleet.outputs)
+
+    return Feature(name, one_of="sync", before=make_weights, midway=push, shows=shows)
+
+
 def kind(name, family):
     return Feature(name, family=family, one_of="model")
 
@@ -97,23 +115,25 @@ _EXPERTS = {"enable_expert_parallel": True}
 ADAPTER = Feature("LoRA", decides=True)
 BLEND = Feature("Blend", {"blend": True}, decides=True)
 FAILOVER = Feature("Failover", midway=fail_over, shows=every_stream("lost"))
-WEIGHT_SYNC = Feature(
-    "Weight sync",
-    midway=push_weights,
-    shows=lambda fleet: all(own[0].version != own[-1].version for own in fleet.outputs),
-)
+KEEPING_KV = weight_sync("Weight sync that keeps KV", functools.partial(push_weights, keep_kv=True))
+WEIGHT_SYNCS = [
+    weight_sync("Weight sync", push_weights),
+    KEEPING_KV,
+    weight_sync("Weight sync in sleep", functools.partial(sleep, meanwhile=push_weights)),
+]
 
 # Those that act on a fleet do so in this order.
 FEATURES = [
-    WEIGHT_SYNC,
+    Feature("Moving experts", _EXPERTS | {"tensor_parallel_size": 2, "redundant_experts": 2}, midway=rebalance),
+    *WEIGHT_SYNCS,
     Feature("Sleep", midway=sleep, shows=every_stream("retracted")),
     Feature("Migration", midway=migrate, shows=every_stream("moved")),
     FAILOVER,
     Feature("Tensor parallelism", {"tensor_parallel_size": 2}, decides=True, slightly=True),
-    Feature("Pipeline stages", {"pipeline_parallel_size": 2}),
-    Feature("Moving experts", _EXPERTS | {"tensor_parallel_size": 2, "redundant_experts": 2}, midway=rebalance),
-    Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}),
-    Feature("Overlapped steps", {"async_scheduling": True}),
+    Feature("Pipeline stages", {"pipeline_parallel_size": 2}, shows=lambda fleet: fleet.traits.stages == 2),
+    Feature("Two micro-batches", _EXPERTS | {"tensor_parallel_size": 2, "enable_dbo": True}),
+    Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}, shows=used_both_lanes),
+    Feature("Overlapped steps", {"async_scheduling": True}, shows=lambda fleet: fleet.traits.overlaps),
     Feature("KV store", {"kv_store": "file://{scratch}/kv?timeout=20"}, before=fill_store, shows=loaded_pages),
     Feature(
         "Prefill pool",
@@ -129,7 +149,13 @@ FEATURES = [
     drafter("Draft model", "{stock}/draft"),
     drafter("EAGLE head", "{stock}/head"),
     Feature("Sparse attention", _SPARSE, one_of="sparse", decides=True),
-    Feature("Sparse with offload", _SPARSE | {"sparse_offload_bytes": 2 << 20}, one_of="sparse", decides=True),
+    Feature(
+        "Sparse with offload",
+        _SPARSE | {"sparse_offload_bytes": 2 << 20},
+        one_of="sparse",
+        decides=True,
+        shows=lambda fleet: fleet.traits.copied,
+    ),
     BLEND,
     Feature("ReRoPE", {"rerope_window": 64}, decides=True),
     kind("Images", "qwen3_vl_moe"),

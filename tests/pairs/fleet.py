@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 from shoal.actors.adapters.catalog import Catalog, Entry
 from shoal.actors.weights.archive import Archive, Version
@@ -12,7 +13,14 @@ from tests.support.groups import CONTEXT
 from tests.support.lanes import Gateway, finished
 from tests.support.rayless import Replica
 
-PACE, CRAWL = 0.03, 1.0  # seconds more for a step, so that streams outlast what is done to them
+# Seconds more for a step, so that streams outlast what is done to them: usually, in a change, and as a replica starts.
+PACE, WALK, CRAWL = 0.03, 0.2, 1.0
+
+
+def _traits(runner):
+    sparse = runner.model.sparse
+    copied = sparse.crossings().copied if sparse and runner.slots else 0
+    return SimpleNamespace(stages=runner.group.layout.stages, overlaps=runner.overlaps, copied=copied)
 
 
 class Fleet:
@@ -49,10 +57,13 @@ class Fleet:
         for feature in features:
             if feature.midway:
                 await self._flow()
+                self._pace.value = WALK
                 await feature.midway(self)
+                self._pace.value = PACE
         await self._flow()
         self._pace.value = 0
         self.outputs = [await finished(stream) for stream in self.streams]
+        self.traits = await self.replicas[self.serving].ask(_traits)
         live = [self.replicas[name].group for name in self._listed]
         await self.until(lambda: not any((own := group.stats()).running or own.kv_usage for group in live))
         return self.outputs
@@ -71,7 +82,7 @@ class Fleet:
         """Gives the name of the one that has the streams."""
         before, self.serving, self._pace.value = self.serving, next(self._names), CRAWL
         await self.start(self.serving)
-        self._pace.value = PACE
+        self._pace.value = WALK
         return before
 
     async def retire(self, name):

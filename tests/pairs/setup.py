@@ -50,7 +50,10 @@ class Setup:
         }
 
     def only(self, features):
-        return Setup(features, self.stock, self.scratch, self.family)
+        """For comparing with. Offload is left out, since it is to change no bit."""
+        fewer = Setup(features, self.stock, self.scratch, self.family)
+        fewer.values.pop("sparse_offload_bytes", None)
+        return fewer
 
     def folder(self, seed=0):
         return self.stock.model(self.family, seed)[0]
@@ -71,7 +74,7 @@ class Setup:
             return str(error).replace(f"{self.stock.folder}/", "")
         return None
 
-    def requests(self, tokens=TOKENS):
+    def requests(self, tokens=TOKENS, pictures=0):
         frontend, requests = Frontend(settings := self.settings(), read_card(settings)), []
         for number in range(3):
             text = PROSE[1000 * number :][:280]
@@ -80,7 +83,7 @@ class Setup:
             if self.family in SEEING:
                 body["logit_bias"] = _DULL | {str(IMAGE_TOKEN): -100}
             if self.family in SEEING and number:  # one call cannot have both images and documents
-                body["messages"] = message(text, noise(60, 40, number))
+                body["messages"] = message(text, noise(60, 40, number + pictures))
             elif BLEND in self.features:
                 body["blend_documents"] = [text[10:130], text[150:270]]
             for feature in self.features:

@@ -8,13 +8,14 @@ from dataclasses import replace
 import pytest
 
 from tests.pairs import table
-from tests.pairs.features import FAILOVER, FEATURES, WEIGHT_SYNC
+from tests.pairs.features import FAILOVER, FEATURES, KEEPING_KV, WEIGHT_SYNCS
 from tests.pairs.fleet import Fleet
-from tests.pairs.setup import Setup, Stock
+from tests.pairs.setup import TOKENS, Setup, Stock
 from tests.support.adapters import seat
 from tests.support.engines import bits, new_engine, run
 from tests.support.groups import Ranks
 from tests.support.lanes import scene
+from tests.support.pictures import SEEING
 
 MOST_FEATURES, MOST_RANKS = 8, 4
 REFUSED = table.listed_as_refused()
@@ -53,7 +54,7 @@ def stock(tmp_path_factory):
 
 def test_the_manual_has_what_start_up_says_to_each_pair(stock):
     assert table.read_tables() == table.write_tables(stock), "run `python -m tests.pairs.table`"
-    assert not {FAILOVER, WEIGHT_SYNC} & {feature for pair in REFUSED for feature in pair}
+    assert not {FAILOVER, *WEIGHT_SYNCS} & {feature for pair in REFUSED for feature in pair}
     assert {pair for fleet in FLEETS for pair in itertools.combinations(fleet, 2)} == {*table.PAIRS} - REFUSED
 
 
@@ -70,13 +71,17 @@ def run_quietly(setup, requests, seed=0, **layout):
 
 
 def assert_as_if_undisturbed(setup, plain, outputs):
-    """Tokens that came after a push are those of the new weights, going on from the ones before."""
+    """Tokens that came after a push are those of the new weights, going on from the ones before. Those from KV that was
+    kept have nothing to equal."""
     shares = ("tensor_parallel_size", "enable_expert_parallel")
     layout = {key: setup.values[key] for key in shares if key in setup.values and shares[0] in setup.values}
     before = [[output for output in own if output.version == own[0].version] for own in outputs]
     quiet = run_quietly(plain, plain.requests(max(map(len, before)) + (before != outputs)), **layout)
     expected = [own[: len(early)] for own, early in zip(quiet, before, strict=True)]
-    if before != outputs:
+    if KEEPING_KV in setup.features:
+        assert [len(own) for own in outputs] == [TOKENS] * len(outputs)
+        outputs = before
+    elif before != outputs:
         resumed = [
             replace(request, output=[output.token for output in early])
             for request, early in zip(plain.requests(), before, strict=True)
@@ -88,6 +93,8 @@ def assert_as_if_undisturbed(setup, plain, outputs):
 
 def assert_each_has_its_effect(plain):
     whole = run_quietly(plain, plain.requests(tokens=12))
+    if plain.family in SEEING:
+        assert bits(whole[1]) != bits(run_quietly(plain, plain.requests(tokens=12, pictures=7))[1])
     for feature in plain.features:
         fewer = plain.only([other for other in plain.features if other is not feature])
         without = run_quietly(fewer, fewer.requests(tokens=12))

@@ -23,6 +23,7 @@ def _serve(pipe, scratch, pace):
     rank.session_folder = lambda: Path(scratch)
     RankReport.here = lambda: RankReport("127.0.0.1", "node", os.getpid())
     step, loop, own = Engine.step, asyncio.new_event_loop(), rank.Rank()
+    own.ask = lambda question: asyncio.to_thread(question, own._runner)
     Engine.step = lambda engine: time.sleep(pace.value) or step(engine)
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
@@ -105,6 +106,10 @@ class Replica:
         await self.group.page_adapters(_Board(catalog))
         await self.group.obey(self.regimes, regime)
         return Report(self.name, "m", (), "ready", self.group.lanes(started), prefills=prefills)
+
+    async def ask(self, question):
+        """Of its first rank's runner."""
+        return await self._ranks[0].ask(question)
 
     def kill(self):
         with mock.patch.object(rank_group.ray, "kill", _RankProcess.stop):
