@@ -4,7 +4,6 @@
 // common prefix. Its rows and all the query heads of a KV head read each shared split once.
 #pragma once
 #include <memory>
-#include <typeinfo>
 #include <vector>
 
 #include "split.h"
@@ -94,7 +93,7 @@ struct Attention : Op {
       return finish(task, totals);
     }
     const Task& task = tasks[index];
-    const bool early = typeid(*this) != typeid(Attention);  // others find their pages in what the step computes
+    const bool early = claims_first();
     if (early && !claim.win()) return;
     Partial totals[MAX_QUERIES];
     attend(task, index + 1 < int(tasks.size()) ? &tasks[index + 1] : nullptr, claim, totals);
@@ -105,6 +104,9 @@ struct Attention : Op {
       partials[task.partials + q].fold(totals[q], size);
     }
   }
+
+  // As `Op::attempt` has it, for one whose addresses follow from what the step computes.
+  virtual bool claims_first() const { return false; }
 
   int count(const Task& task) const { return (task.rows.end - task.rows.begin) * group; }
 

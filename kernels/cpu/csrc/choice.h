@@ -262,6 +262,8 @@ struct ListedAttention : Attention<T> {
   Lists lists{arg};
   Array<const int32_t> places = arg();
 
+  bool claims_first() const override { return true; }
+
   void find_keys() override {
     Attention<T>::find_keys();
     for (int r = 0, line = 0; r < int(this->tables.size()); ++r)
