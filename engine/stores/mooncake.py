@@ -9,7 +9,7 @@ from typing import Any
 
 from shoal.configs.engine import StartupError
 from shoal.configs.stores import StoreUrl
-from shoal.engine.stores.tier import Tier
+from shoal.engine.stores.tier import Tier, shared_name
 
 NO_METADATA_SERVER = "P2PHANDSHAKE"
 
@@ -68,7 +68,7 @@ class MooncakeTier(Tier):
 
 
 def _names(keys: list[bytes]) -> list[str]:
-    return [f"shoal-kv:{key.hex()}" for key in keys]
+    return list(map(shared_name, keys))
 
 
 def _check(answer: int) -> int:

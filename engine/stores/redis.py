@@ -7,9 +7,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from shoal.engine.stores.tier import Tier
-
-_PREFIX = b"shoal-kv:"
+from shoal.engine.stores.tier import Tier, shared_name
 
 
 class RedisTier(Tier):
@@ -32,22 +30,18 @@ class RedisTier(Tier):
     def has(self, keys: list[bytes]) -> list[bool]:
         batch = self._client.pipeline(transaction=False)
         for key in keys:
-            batch.expire(_name(key), self.url.ttl)
+            batch.expire(shared_name(key), self.url.ttl)
         return list(map(bool, batch.execute()))
 
     def get(self, keys: list[bytes]) -> list[bytes | None]:
-        return [value if isinstance(value, bytes) else None for value in self._client.mget(map(_name, keys))]
+        return [value if isinstance(value, bytes) else None for value in self._client.mget(map(shared_name, keys))]
 
     def put(self, values: dict[bytes, bytes]) -> None:
         batch = self._client.pipeline(transaction=False)
         for key, value in values.items():
-            batch.set(_name(key), value, ex=self.url.ttl)
+            batch.set(shared_name(key), value, ex=self.url.ttl)
         if refusals := [answer for answer in batch.execute(raise_on_error=False) if isinstance(answer, Exception)]:
             raise refusals[0]  # the client's own error would quote the page
 
     def drop(self, keys: list[bytes]) -> None:
-        self._client.delete(*map(_name, keys))
-
-
-def _name(key: bytes) -> bytes:
-    return _PREFIX + key.hex().encode()
+        self._client.delete(*map(shared_name, keys))

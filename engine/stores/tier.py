@@ -6,6 +6,11 @@ from collections.abc import Callable
 from shoal.configs.stores import StoreUrl
 
 
+def shared_name(key: bytes) -> str:
+    """For a server that others may use too."""
+    return f"shoal-kv:{key.hex()}"
+
+
 class Tier(ABC):
     """Calls come from several threads at once. They may block for ever, and raise anything."""
 
