@@ -107,8 +107,9 @@ class Trial:
         return times, logprobs
 
 
-def time_planner(layers: int = 58, experts: int = 256, ranks: int = 64, slots: int = 5) -> None:
+def time_planner() -> None:
     """At DeepSeek-V3's size, on eight hosts, with a made-up load."""
+    layers, experts, ranks, slots = 58, 256, 64, 5
     load = np.random.default_rng(0).lognormal(7, 1, (layers, experts))
     held = (np.arange(ranks)[:, None] * experts // ranks + np.arange(slots)) % experts
     current = np.tile(held.astype(np.int32), (layers, 1, 1))
