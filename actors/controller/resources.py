@@ -80,8 +80,6 @@ def _explain(resource: str, wanted: float, largest: float, amounts: list[float])
 
 def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:
     card, layouts = read_card(model), {read_layout(model.for_pool(pool)) for pool in POOLS}
-    if model.kv_store and card.spec.whole:
-        raise StartupError("this model takes each text whole and caches no KV, so it has no use for --kv-store")
     # Any of them may land in any bundle.
     shards = [Shard(card.spec, layout, rank) for layout in layouts for rank in range(layout.size)]
     host = _PROCESS_BYTES + sum(tier.host_bytes for tier in read_store_urls(model.kv_store))
