@@ -72,7 +72,7 @@ class EngineServer:
         if not self.engine.leads:
             return None, port
         if urls:
-            sizes = [pool.page_bytes for pool in runner.pools]
+            sizes = [pool.page_bytes for pool in runner.kv.pools]
             self._saver = Saver(self.engine, pages, sizes, self._config.kv_store_write == "back")
         self._peers = Peers(self.engine, runner, pages)
         self._supplier = Supplier(self.engine, pages, self._peers, self._saver)

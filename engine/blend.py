@@ -13,23 +13,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from shoal.engine.index import chain
+from shoal.engine.keys import blend_key, root_key
 from shoal.engine.request import Request
 from shoal.engine.sequence import Claim, Sequence
 from shoal.kernels.batch import Sources
-from shoal.models.long.methods import REVISION
 
 
 def blended(request: Request, page_size: int) -> range:
     """The positions that may be reused. They end with a page, so one who has its pages need not blend again."""
     spans = request.documents
     return range(spans[0][0], spans[-1][1] // page_size * page_size) if spans else range(0)
-
-
-def blend_key(request: Request) -> bytes:
-    """The rows that run are chosen among all the documents, so the first one's KV depends on the last one's tokens."""
-    tokens = array("i", request.prompt[: request.documents[-1][1]])
-    return chain(tokens.tobytes(), repr((REVISION, request.documents, request.recompute)).encode())
 
 
 class Part(Sequence):
@@ -57,7 +50,7 @@ class Blend:
     def __init__(self, seq: Sequence, lead: int, page_size: int) -> None:
         request, spans = seq.request, [range(*span) for span in seq.request.documents]
         # Those with the same one have the same pages.
-        self.key = blend_key(request), request.cache_salt, request.adapter, request.prefilled_by
+        self.key = root_key(b"", request), blend_key(request)
         self.start, self.stop = spans[0].start, blended(request, page_size).stop
         self.parts = [
             part for span in spans if span.start < self.stop and (part := Part(seq, span, lead, page_size)).covers

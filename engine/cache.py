@@ -12,10 +12,10 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.engine.annex import Annex, Places
-from shoal.engine.blend import Blends, blend_key
-from shoal.engine.index import Journal, PageIndex, chain
+from shoal.engine.blend import Blends
+from shoal.engine.index import Journal, PageIndex
+from shoal.engine.keys import page_key, root_key
 from shoal.engine.notes import Notes
-from shoal.engine.request import Request
 from shoal.engine.sequence import Sequence
 
 
@@ -25,32 +25,6 @@ class Estate(NamedTuple):
     computed: int
     pages: list[int]
     annex: list[int]
-
-
-def page_keys(model_hash: bytes, request: Request, page_size: int) -> list[bytes]:
-    """Of its tokens' full pages, as every cache of that model has them."""
-    keys, packed = [_root(model_hash, request)], array("i", request.prompt + request.output)
-    for start in range(0, len(packed) - page_size + 1, page_size):
-        keys.append(_page_key(keys[-1], packed, start, page_size, request))
-    return keys[1:]
-
-
-def _page_key(parent: bytes, tokens: "array[int]", start: int, page_size: int, request: Request) -> bytes:
-    """An image's tokens are all alike, so its hash goes into the page where each of its runs begins. And from the
-    page where a sequence stops being exact, it is apart from all that are."""
-    runs = ((image.digest, own - start) for image in request.images for own in image.starts)
-    images = (digest + offset.to_bytes(4, "little") for digest, offset in runs if 0 <= offset < page_size)
-    own, ways = range(start, start + page_size), []
-    if request.documents and request.documents[0][0] in own:
-        ways += [b"blended", blend_key(request)]
-    if request.sparse_from and request.sparse_from in own:
-        ways += [b"sparse", request.sparse_from.to_bytes(8, "little")]
-    return chain(parent, tokens[start : start + page_size].tobytes(), *images, *ways)
-
-
-def _root(model_hash: bytes, request: Request) -> bytes:
-    root = chain(model_hash, request.cache_salt.encode(), request.adapter.encode())
-    return chain(root, b"prefilled by", request.prefilled_by) if request.prefilled_by else root
 
 
 class PageCache(PageIndex):
@@ -74,8 +48,8 @@ class PageCache(PageIndex):
     def key(self, seq: Sequence, index: int) -> bytes:
         """Of one of its full pages."""
         while (known := len(seq.keys)) <= index:
-            parent = seq.keys[-1] if known else _root(self._model_hash, seq.request)
-            seq.keys.append(_page_key(parent, seq.tokens, known * self.page_size, self.page_size, seq.request))
+            parent = seq.keys[-1] if known else root_key(self._model_hash, seq.request)
+            seq.keys.append(page_key(parent, seq.tokens, known * self.page_size, self.page_size, seq.request))
         return seq.keys[index]
 
     def share(self, seq: Sequence) -> None:

@@ -64,13 +64,13 @@ class Engine:
         """Forgets every request and cached page. It is the only safe call after a step has raised."""
         runner, size, journal = self.runner, self.ops.page_size, self._journal
         annex: Annex | None = None
-        if runner.appetite.recurrent:
-            annex = States(runner.annex_pages, size, journal)
-        elif runner.appetite.window:
-            annex = Windows(runner.annex_pages, size, runner.appetite.reach, journal)
+        if runner.kv.appetite.recurrent:
+            annex = States(runner.kv.annex_pages, size, journal)
+        elif runner.kv.appetite.window:
+            annex = Windows(runner.kv.annex_pages, size, runner.kv.appetite.reach, journal)
         capacity, sparsity = runner.capacity, self.card.methods.sparsity
         notes = Notes(capacity.notes, size, sparsity.sieve.remembers) if sparsity else None
-        self.cache = cache = PageCache(runner.pages, size, runner.model_hash, journal, annex, notes, self.card.lead)
+        self.cache = cache = PageCache(runner.kv.pages, size, runner.model_hash, journal, annex, notes, self.card.lead)
         self.supply = Supply(cache, self.after_launched)
         self._scheduler = Scheduler(
             cache,
@@ -81,7 +81,7 @@ class Engine:
             partial(self.speculator.lengthen, cache),
         )
         self._blender = Blender(self._scheduler, capacity.rows)
-        runner.drafter.forget()
+        runner.passenger.forget()
         self.brought: dict[str, Estate] = {}  # from `pin_inexact` elsewhere, in borrowed pages
         self._launched: deque[tuple[Step, Callable[[], Result], list[Callable[[], None]]]] = deque()
         self.lodging.clear()

@@ -103,7 +103,7 @@ class EngineLoop:
         try:
             seat = (config, None, place, meeting)
             worker = Engine(*seat, self.journal, self.lodging, self.wake) if self.leads else Follower(Runner(*seat))
-            worker.runner.touch_pools()
+            worker.runner.kv.touch()
             self.stats = worker.stats()
             self.started.set_result(worker.runner)
             self._run(worker)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Set
 
 from torch import Tensor
 
-from shoal.engine.sequence import Sequence
+from shoal.engine.rehearsal import Rehearsal
 from shoal.kernels.batch import HostBatch
 from shoal.models.checkpoint import Checkpoint
 
@@ -35,5 +35,5 @@ class Passenger:
         """As `Model.plan_refill`, for a change to the model's weights."""
         return lambda: None
 
-    def rehearse(self, seqs: list[Sequence]) -> None:
+    def rehearse(self, rehearsal: Rehearsal) -> None:
         """So that its kernels are compiled."""

@@ -42,7 +42,7 @@ class Rehearsal:
         return build_step([self._chunk(1, 2)], self.page_size)
 
     def crowds(self) -> list[list[Sequence]]:
-        """For `Passenger.rehearse`."""
+        """For a drafter to guess for: a long sequence, a short one, and the most that a step takes."""
         return [[self._chunk(1, n).seq for n in own] for own in ([max(2, self._longest)], [2], [2] * self._most)]
 
     @property

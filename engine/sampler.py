@@ -6,10 +6,8 @@ The work is only queued on the device here. Each function returns a way to wait 
 import hashlib
 import math
 import struct
-from array import array
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -17,17 +15,12 @@ from torch import Tensor
 
 from shoal.engine.processors import PROCESSORS, Rows
 from shoal.engine.request import Score
-from shoal.engine.sequence import Sequence
-from shoal.engine.step import Result, Step
 from shoal.kernels.backend import Backend
-from shoal.models.decoder import Decoder
-from shoal.models.model import Model
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
 
 _Settings = tuple[float, float, float, float]  # as `Backend.sample` takes them
-Scored = TypeVar("Scored", Score, Score | None)
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
@@ -72,45 +65,6 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
         return [(token, scores.get(row)) for row, token in enumerate(fetch_tokens())]
 
     return wait
-
-
-def pool(step: Step, rows: Tensor, model: Model) -> Callable[[], Result]:
-    """For a model that makes vectors, in place of all else here."""
-    if not step.sampling:
-        return lambda: Result([], [])
-    assert isinstance(model, Decoder)
-    fetch = model.ops.download_array(rows[: len(step.sampling)].float())
-
-    def wait() -> Result:
-        vectors = [model.ends.pooler(row, len(seq.tokens)) for row, seq in zip(fetch(), step.sampling, strict=True)]
-        return Result([(0 if np.isfinite(one).all() else -1, None) for one in vectors], [], [*map(bytes, vectors)])
-
-    return wait
-
-
-def report_experts(step: Step, model: Model) -> Callable[[Result], Result]:
-    """The result adds them to the scores of the sequences that ask."""
-    if not any(seq.request.sampling.report_experts for seq in (*step.sampling, *(c.seq for c in step.scoring))):
-        return lambda result: result
-    assert isinstance(model, Decoder)
-    fetch = model.ops.download(model.chosen_experts(model.ops.upload(np.array(step.batch.outputs, np.int64))))
-
-    def add(result: Result) -> Result:
-        rows = iter(fetch())
-
-        def with_next(seq: Sequence, score: Scored) -> Scored:
-            row = next(rows)
-            return (
-                replace(score, experts=array("i", row).tobytes())
-                if score and seq.request.sampling.report_experts
-                else score
-            )
-
-        sampled = [(token, with_next(seq, s)) for seq, (token, s) in zip(step.sampling, result.sampled, strict=True)]
-        prompts = zip(step.scoring, result.prompt_scores, strict=True)
-        return Result(sampled, [[with_next(chunk.seq, s) for s in scores] for chunk, scores in prompts])
-
-    return add
 
 
 def _as_sampled(

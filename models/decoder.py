@@ -166,6 +166,8 @@ class Decoder(Model):
             self.inlets.fill(host, sights)
         if self.sparse:
             self.sparse.look(host)
+        if self.experts:
+            self.experts.tend()
 
     def enter(self, tokens: Tensor, batch: Batch[Tensor], adapted: bool) -> Tensor:
         """The residual stream, as it comes to this stage."""

@@ -63,6 +63,10 @@ class ExpertStore:
     ) -> Tensor:
         return self._run(self.cells[layer], x, slots, out, updates)
 
+    def begin(self) -> None:
+        """Forgets the rows so far."""
+        self.counts.zero_()
+
     def tend(self) -> None:
         """Housekeeping between two steps."""
 

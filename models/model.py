@@ -46,6 +46,11 @@ class Model(ABC):
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
         """The result writes those tensors over the model's own, in place. It is for between two steps."""
 
+    def begin(self) -> None:
+        """The passes so far were rehearsals."""
+        if self.experts:
+            self.experts.begin()
+
     def look(self, host: HostBatch, sights: Sights | None) -> None:  # noqa: B027
         """Before each pass."""
 

@@ -12,7 +12,7 @@ from typing import Literal
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.wire import LaneInfo, short_key
 from shoal.api.errors import ApiError
-from shoal.engine.cache import page_keys
+from shoal.engine.keys import page_keys
 from shoal.engine.request import Output, Request
 
 Outcome = Literal["finished", "aborted", "moved", "lost", "frozen", "retracted", "not_finite"]

@@ -20,7 +20,7 @@ _RUN = 256  # pages of one layer in a message
 
 class PageServer:
     def __init__(self, engine: EngineLoop, runner: Runner, shelf: Shelf | None) -> None:
-        self._engine, self._pools, self._shard, self._shelf = engine, runner.pools, runner.model.shard, shelf
+        self._engine, self._pools, self._shard, self._shelf = engine, runner.kv.pools, runner.model.shard, shelf
 
     async def listen(self, host: str, transport: str) -> PagePort:
         self._carriers = {name: CARRIERS[name](host) for name in ("tcp", transport)}

@@ -16,8 +16,9 @@ from shoal.actors import link
 from shoal.actors.kv.messages import Pin, PinAnnex, PinInexact, Pull
 from shoal.actors.kv.pages import PageServer
 from shoal.actors.wire import LaneInfo
-from shoal.engine.cache import Estate, PageCache, page_keys
+from shoal.engine.cache import Estate, PageCache
 from shoal.engine.engine import Engine
+from shoal.engine.keys import page_keys
 from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Request
 from shoal.engine.runner import Runner
@@ -70,7 +71,7 @@ class Peers:
         self, pin: Pin, keys: list[bytes], source: LaneInfo, wait: float = _STEP_SECONDS, seconds: float | None = None
     ) -> int:
         """As `fill`, for what it takes to resume as late as can be among those keys, which are ours for the pin's."""
-        if not self._runner.appetite.reach:
+        if not self._runner.kv.appetite.reach:
             return 0
         annex = await asyncio.wrap_future(self._engine.with_cache(lambda cache: cache.annex))
         assert annex
@@ -119,7 +120,7 @@ class Peers:
 
     async def _copy(self, lender: link.Link[list[int], Pin], pull: Pull) -> int:
         """Of pages that are pinned by that link. Gives their bytes, or raises OSError."""
-        await asyncio.to_thread(self._runner.wait)
+        await asyncio.to_thread(self._runner.kv.wait)
         sizes = await self._pages.ask_team(pull)
         if None in sizes:
             raise ConnectionError("a rank did not get its pages")

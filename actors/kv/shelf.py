@@ -18,9 +18,9 @@ _AHEAD = 3  # runs that are being read while one is written to the pool
 
 class Shelf:
     def __init__(self, urls: list[StoreUrl], runner: Runner, host: str, warn: Callable[[str], None]) -> None:
-        self._pools, shard = runner.pools, runner.model.shard
+        self._pools, shard = runner.kv.pools, runner.model.shard
         share = repr((shard.layers, shard.kv)).encode()
-        sizes = [pool.page_bytes for pool in runner.pools]
+        sizes = [pool.page_bytes for pool in runner.kv.pools]
         self.store = Store(urls, share, sizes, runner.ops.dtype.itemsize, host, warn)
         self._copies: dict[bytes, Data | None] = {}
         self._prefetches: dict[bytes, asyncio.Task[None]] = {}  # by their last keys

@@ -12,8 +12,9 @@ from shoal.actors.kv.peers import Peers
 from shoal.actors.kv.saver import Saver
 from shoal.actors.policies.fetching import ANSWER_SECONDS, answer_seconds, load_seconds, pages_to_fetch
 from shoal.engine.annex import Annex, annex_key, last_resumable
-from shoal.engine.cache import PageCache, page_keys
+from shoal.engine.cache import PageCache
 from shoal.engine.engine import Engine
+from shoal.engine.keys import page_keys
 from shoal.engine.loop import EngineLoop
 from shoal.engine.request import Request
 from shoal.engine.sequence import Claim
@@ -158,7 +159,7 @@ class Supplier:
 
     async def _restore(self, keys: list[bytes], pages: list[int], spares: float = 1) -> int:
         """Each `spares` the computing of that many."""
-        await asyncio.to_thread(self._engine.runner.wait)  # for the pages' last owners, on every rank
+        await asyncio.to_thread(self._engine.runner.kv.wait)  # for the pages' last owners, on every rank
         seconds = self._engine.supply.page_seconds
         counts = await self._pages.ask_team(Restore(keys, pages, seconds and seconds * spares))
         count: int = min(own or 0 for own in counts)

@@ -17,6 +17,7 @@ from torch import Tensor
 from shoal.engine import sampler
 from shoal.engine.passenger import Passenger
 from shoal.engine.processors import Rows
+from shoal.engine.rehearsal import Rehearsal
 from shoal.engine.sequence import Sequence
 from shoal.engine.speculation.drafter import Guess
 from shoal.kernels.batch import Capacity, HostBatch, empty_batch
@@ -56,9 +57,10 @@ class LearnedDrafter(Passenger):
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
         return self.net.plan_refill(checkpoint, changed)
 
-    def rehearse(self, seqs: list[Sequence]) -> None:
-        self.guess(seqs)
-        self.forget()
+    def rehearse(self, rehearsal: Rehearsal) -> None:
+        for seqs in rehearsal.crowds():
+            self.guess(seqs)
+            self.forget()
 
     def wake(self) -> None:
         self._forward = self.net.capture(self._capacity, self._eager)

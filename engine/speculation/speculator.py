@@ -14,7 +14,6 @@ from shoal.engine.request import Drafts
 from shoal.engine.runner import Runner
 from shoal.engine.sequence import Sequence
 from shoal.engine.speculation.drafter import Drafter, Guess
-from shoal.engine.speculation.learned import LearnedDrafter
 from shoal.engine.speculation.ngram import NgramDrafter
 from shoal.engine.speculation.pacing import Costs, Odds
 from shoal.engine.step import Chunk, Step
@@ -127,8 +126,7 @@ class Speculator:
 
 
 def new_speculator(config: EngineConfig, runner: Runner) -> Speculator:
-    drafter: Drafter | None = NgramDrafter() if config.speculative else None
-    drafter = runner.drafter if isinstance(runner.drafter, LearnedDrafter) else drafter
+    drafter: Drafter | None = runner.drafter or (NgramDrafter() if config.speculative else None)
     spec, shard = runner.card.spec, runner.model.shard
     costs = Costs(head_share=spec.width * len(shard.vocab) / shard.active_weights)
     if runner.least_step_seconds:  # or a replica that joins a busy fleet would take rows for dear

@@ -49,7 +49,7 @@ def measure(settings: dict[str, Any], prompts: list[list[int]], steps: int, kept
     if isinstance(sparse, OffloadedAttention):
         listed, copied = (now - then for now, then in zip(sparse.crossings(), before, strict=True))
         figures |= {"copied": copied / listed, "device": sum(own.nbytes for own in sparse.memory())}
-    return figures | {"page": engine.runner.pools[0].page_bytes / engine.ops.page_size}
+    return figures | {"page": engine.runner.kv.pools[0].page_bytes / engine.ops.page_size}
 
 
 def main() -> None:

@@ -9,8 +9,8 @@ from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import ModelSettings
-from shoal.engine.cache import page_keys
 from shoal.engine.engine import Engine
+from shoal.engine.keys import page_keys
 from shoal.engine.request import Output, Request, SamplingParams
 from shoal.ops.eval.samples import Sample
 
@@ -84,10 +84,10 @@ class Trial:
     # A prompt's KV is the same under every sparse policy, so it is computed once and carried to the others.
 
     def keep(self, request: Request, kept: Pages) -> None:
-        cache, pool = self.engine.cache, self.engine.runner.pools[0]
+        cache, pool = self.engine.cache, self.engine.runner.kv.pools[0]
         pages = cache.pin(self._keys_of(request, self.engine.runner.model_hash))
         new = {name: page for name, page in zip(self._keys_of(request, b""), pages, strict=False) if name not in kept}
-        self.engine.runner.wait()
+        self.engine.runner.kv.wait()
         kept |= {name: data for name, data in zip(new, pool.read_whole(list(new.values())), strict=True) if data}
         cache.give_back(pages)
 
@@ -96,7 +96,7 @@ class Trial:
         data = [kept[name] for name in itertools.takewhile(kept.__contains__, self._keys_of(request, b""))]
         held = cache.pin(keys)
         while blank := cache.borrow(max(0, len(data) - len(held))):
-            self.engine.runner.pools[0].write_whole(blank, data[len(held) : len(held) + len(blank)])
+            self.engine.runner.kv.pools[0].write_whole(blank, data[len(held) : len(held) + len(blank)])
             cache.pin_pages(blank)
             cache.give_back(blank, zip(keys[len(held) :], blank, strict=False))
             held += blank

@@ -214,12 +214,12 @@ async def test_a_donor_that_fails_in_mid_copy_costs_no_bit(tiny_folder, quiet, m
 async def test_a_faulty_donor_harms_no_other_replica(tiny_folder, quiet, patience, fault):
     async with Site(tiny_folder, max_num_seqs=1) as site:
         runner, released = (await site.add("donor")).engine.started.result(), threading.Event()
-        rotations, read = runner.model.rotations.clone(), runner.pools[0].read
+        rotations, read = runner.model.rotations.clone(), runner.kv.pools[0].read
         if fault == "stalls":
             patience.undo()
             patience.setattr(pages.link, "PATIENCE_SECONDS", 600)
             patience.setattr(fetching, "ANSWER_SECONDS", 1)
-            runner.pools[0].read = lambda *call: (released.wait(90), read(*call))[1]
+            runner.kv.pools[0].read = lambda *call: (released.wait(90), read(*call))[1]
         else:
             runner.model.rotations.fill_(torch.nan)
         await finished(site.gateway.open(asked := request(prompt(260), 4)))

@@ -60,7 +60,7 @@ async def test_an_accelerator_takes_new_weights_and_sleeps_with_or_without_offlo
         expected, runner = answer(new_engine(tmp_path / "new", PaperAccelerator(), **SMALL)), bench.engine.runner
         assert bench.answer() == expected
         await bench.take(asleep=frozenset(["weights", "kv_cache"]))
-        assert not any(t.untyped_storage().nbytes() for t in runner.model.weight_memory() + runner.kv_memory())
+        assert not any(t.untyped_storage().nbytes() for t in runner.model.weight_memory() + runner.kv.tensors())
         await bench.take(asleep=frozenset())
         assert bench.answer() == expected
 
@@ -77,11 +77,11 @@ async def test_sleep_on_the_cpu_leaves_no_page_of_the_weights_or_the_pool(tiny_f
     async with Bench(tiny_folder, tmp_path) as bench:
         before, runner = bench.answer(), bench.engine.runner
         await bench.take(manifest=bench.archive.saved.current.manifest, asleep=frozenset(["kv_cache"]))
-        assert resident(runner.model.weight_memory()) and not resident(runner.kv_memory())
+        assert resident(runner.model.weight_memory()) and not resident(runner.kv.tensors())
         await bench.take(asleep=frozenset(["kv_cache", "weights"]))
         assert not resident(runner.model.weight_memory())
         await bench.take(asleep=frozenset())
-        assert bench.answer() == before and resident(runner.kv_memory())
+        assert bench.answer() == before and resident(runner.kv.tensors())
 
 
 @scene

@@ -49,7 +49,7 @@ def test_a_whole_context_runs_in_an_annex_that_is_a_fraction_of_it(folder):
 
 def test_marks_outlast_a_long_prompt_that_passes_through_the_annex(folder, monkeypatch):
     engine = new_engine(folder, **ROOMY)
-    engine.runner.annex_pages = 32
+    engine.runner.kv.annex_pages = 32
     engine.reset()
     cached(engine, TEXT[::2] * 2)  # so that no page is blank
     reply = [output.token for output in run(engine, ask(TEXT[:200], 100))["r"]]
@@ -76,7 +76,7 @@ def test_requests_that_arrive_together_compute_a_common_prefix_at_most_twice(fol
 
 def test_a_sessions_end_outlasts_other_requests_marks(folder):
     engine = new_engine(folder, **ROOMY)
-    engine.runner.annex_pages = 12
+    engine.runner.kv.annex_pages = 12
     engine.reset()
     cached(engine, TEXT[:100], session="s"), cached(engine, TEXT[1:101])
     for first in range(2, 16):

@@ -6,6 +6,6 @@ from tests.support.engines import new_engine
 def test_a_new_server_touches_only_the_first_pages_of_a_large_pool(tiny_folder, monkeypatch):
     runner, touched = new_engine(tiny_folder, kv_cache_memory_bytes=64 << 20).runner, []
     monkeypatch.setattr(runner.ops, "touch", touched.append)
-    runner.touch_pools()
-    assert [part.data_ptr() for part in touched] == [cache.data_ptr() for cache in runner.pools[0].caches.values()]
+    runner.kv.touch()
+    assert [part.data_ptr() for part in touched] == [cache.data_ptr() for cache in runner.kv.pools[0].caches.values()]
     assert sum(part.nbytes for part in touched) == pytest.approx(4 * runner.model.weight_bytes(), rel=0.01)

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from shoal.configs.engine import EngineConfig, StartupError
-from shoal.engine.cache import page_keys
+from shoal.engine.keys import page_keys
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
 from shoal.kernels.cuda.backend import TritonBackend
@@ -90,7 +90,7 @@ def test_offload_with_prefetch_as_on_a_gpu(seeded, policy_settings, device):
     engine = on(device, folder, **settings, max_num_batched_tokens=400)
     assert_sparse(engine, model, settings, replace(LONG, sampling=replace(SAMPLING, max_tokens=7)))
     listed, copied = engine.runner.model.sparse.crossings()
-    assert engine.runner.slots < len(LONG.prompt) // 16 and 0 < copied < listed
+    assert engine.runner.kv.slots < len(LONG.prompt) // 16 and 0 < copied < listed
 
 
 @pytest.mark.parametrize("policy", POLICIES)
@@ -146,8 +146,8 @@ def test_summaries_and_copies_follow_pages_that_come_from_outside(seeded, policy
     run(target, replace(LONG, prompt=other))  # so that the same page numbers have summaries and copies
     keys = page_keys(source.runner.model_hash, LONG, 16)
     target.cache.flush(target.runner.model_hash)
-    target.runner.pools[0].write_whole(
-        blank := target.cache.borrow(24), source.runner.pools[0].read_whole(source.cache.pin(keys))
+    target.runner.kv.pools[0].write_whole(
+        blank := target.cache.borrow(24), source.runner.kv.pools[0].read_whole(source.cache.pin(keys))
     )
     target.cache.give_back(blank, zip(keys, blank, strict=True))
     actual = run(target, LONG)["long"]

@@ -106,7 +106,7 @@ def test_a_page_with_a_nan_is_not_given_out(tiny_copy, kind):
     engine = new_engine(tiny_copy, quantization=kind, kv_cache_dtype=kind, kv_cache_memory_bytes=4 << 20)
     outputs = run(engine, *(Request(str(token), [token] * 16, SamplingParams(1)) for token in (8, 9)))
     assert [outputs[name][0].finish for name in "89"] == ["length", "error"]
-    assert sum(page is None for page in engine.runner.pools[0].read_whole(list(range(engine.cache.size)))) == 1
+    assert sum(page is None for page in engine.runner.kv.pools[0].read_whole(list(range(engine.cache.size)))) == 1
 
 
 @pytest.fixture(scope="module")

@@ -117,7 +117,7 @@ def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request
 
 
 def test_a_request_keeps_its_room_while_its_image_is_encoded_and_an_abort_stops_the_tower(folder):
-    least = new_engine(folder, **SMALL).runner.appetite.one_context
+    least = new_engine(folder, **SMALL).runner.kv.appetite.one_context
     engine = Engine(EngineConfig(model=str(folder), **SMALL | {"kv_cache_memory_bytes": least}), wake=int)
     encode, begun, gate, ends = engine.runner.model.tower.encode, threading.Event(), threading.Event(), queue.Queue()
 

@@ -41,7 +41,7 @@ def new_engine(model, ops=None, **settings):
 
 def smallest_engine(model, ops=None, times=1, **settings):
     """With room for one context, or that many `times` the bytes."""
-    least = new_engine(model, ops, kv_cache_memory_bytes=32 << 20, **settings).runner.appetite.one_context
+    least = new_engine(model, ops, kv_cache_memory_bytes=32 << 20, **settings).runner.kv.appetite.one_context
     return new_engine(model, ops, kv_cache_memory_bytes=int(times * least), **settings)
 
 
@@ -57,5 +57,5 @@ def run(engine, *requests):
 
 
 def bits(outputs):
-    """All of a result that must not vary: tokens, logprobs, alternatives and the finish."""
-    return [(output.token, output.score, output.finish) for output in outputs]
+    """All of a result that must not vary: tokens, logprobs, alternatives, vectors and the finish."""
+    return [(output.token, output.score, output.finish, output.vector) for output in outputs]
