@@ -1,6 +1,7 @@
 """The features that are tried in pairs: how each is turned on, what it does to a fleet, and how that shows."""
 
 import functools
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -9,20 +10,35 @@ import numpy as np
 
 EVERYTHING = frozenset({"weights", "kv_cache", "cuda_graph"})
 LETTERS = "[a-e]+"
+APART = "apart"  # the replica of the other pool
 
 
 @dataclass(frozen=True, eq=False)
 class Feature:
     name: str
     settings: dict = field(default_factory=dict)  # {stock} is the folder of the checkpoints, and {scratch} the fleet's
-    body: dict = field(default_factory=dict)
+    body: dict = field(default_factory=dict)  # of a call that generates
+    calls: slice = field(default_factory=lambda: slice(None))  # that have that
     family: str = ""
+    packing: str = ""  # of its checkpoint
+    vectors: bool = False
     one_of: str = ""  # those with the same are alternatives
     decides: bool = False  # it changes bits. Without all the others, a fleet must give the same ones
     slightly: bool = False  # only as rounding does
     before: Callable | None = None  # the calls are sent
     midway: Callable | None = None  # through their streams
     shows: Callable = lambda fleet: True
+
+    def goes_with(self, other):
+        alternatives = self.one_of and self.one_of == other.one_of
+        return not (alternatives or (self.vectors and other.body) or (other.vectors and self.body))
+
+
+class NotInTurn:
+    """A logits processor."""
+
+    def __call__(self, prompt, output, logits):
+        logits[ord("a") + len(output) % 3] = -math.inf
 
 
 async def fill_store(fleet):
@@ -32,7 +48,9 @@ async def fill_store(fleet):
 
 
 async def start_prefill_pool(fleet):
-    await fleet.start("prefill", prefills=True)
+    """Texts for vectors never leave it, so then it is the pool that things are done to."""
+    fleet.prefills = fleet.setup.vectors
+    await fleet.start(APART, prefills=not fleet.prefills)
 
 
 async def rebalance(fleet):
@@ -43,11 +61,11 @@ async def rebalance(fleet):
 
 
 async def make_weights(fleet):
-    fleet.setup.folder(seed=1)
+    fleet.setup.new_weights()
 
 
 async def push_weights(fleet, **stance):
-    await fleet.converge(version="pushed", manifest=await fleet.stage(fleet.setup.folder(seed=1)), **stance)
+    await fleet.converge(version="pushed", manifest=await fleet.stage(fleet.setup.new_weights()), **stance)
 
 
 async def sleep(fleet, meanwhile=None):
@@ -69,7 +87,7 @@ async def fail_over(fleet):
 
 def every_stream(outcome):
     return lambda fleet: all(
-        any(leg.outcome == outcome and leg.replica != "prefill" for leg in stream.legs) for stream in fleet.streams
+        any(leg.outcome == outcome and leg.replica != APART for leg in stream.legs) for stream in fleet.streams
     )
 
 
@@ -77,8 +95,9 @@ def guessed(fleet):
     return any(replica.group.stats().drafts.accepted for replica in fleet.replicas.values())
 
 
-def left_the_prefill_pool(fleet):
-    return all(own.legs[0].replica == "prefill" != own.legs[-1].replica for own in fleet.streams)
+def began_in_the_prefill_pool(fleet):
+    ends = {(own.legs[0].replica == APART, own.legs[-1].replica == APART) for own in fleet.streams}
+    return ends == {(not fleet.prefills, False)}
 
 
 def used_both_lanes(fleet):
@@ -93,6 +112,10 @@ def kept_to_letters(fleet):
     return all(re.fullmatch(LETTERS, bytes(output.token for output in own).decode()) for own in fleet.outputs)
 
 
+def kept_out_of_turn(fleet):
+    return all(output.token != ord("a") + nth % 3 for nth, output in enumerate(fleet.outputs[0]))
+
+
 def drafter(name, source):
     settings = {"speculative": source, "speculative_length": "fixed", "num_speculative_tokens": 2}
     return Feature(name, settings, one_of="drafter", shows=guessed)
@@ -105,8 +128,8 @@ def weight_sync(name, push):
     return Feature(name, one_of="sync", before=make_weights, midway=push, shows=shows)
 
 
-def kind(name, family):
-    return Feature(name, family=family, one_of="model")
+def kind(name, family, **others):
+    return Feature(name, family=family, one_of="model", **others)
 
 
 _SPARSE = {"sparse_attention": "kvstar", "sparse_min_tokens": 128}
@@ -114,6 +137,7 @@ _EXPERTS = {"enable_expert_parallel": True}
 
 ADAPTER = Feature("LoRA", decides=True)
 BLEND = Feature("Blend", {"blend": True}, decides=True)
+OWN_HEAD = drafter("The model's own head", "mtp")
 FAILOVER = Feature("Failover", midway=fail_over, shows=every_stream("lost"))
 KEEPING_KV = weight_sync("Weight sync that keeps KV", functools.partial(push_weights, keep_kv=True))
 WEIGHT_SYNCS = [
@@ -131,7 +155,11 @@ FEATURES = [
     FAILOVER,
     Feature("Tensor parallelism", {"tensor_parallel_size": 2}, decides=True, slightly=True),
     Feature("Pipeline stages", {"pipeline_parallel_size": 2}, shows=lambda fleet: fleet.traits.stages == 2),
-    Feature("Two micro-batches", _EXPERTS | {"tensor_parallel_size": 2, "enable_dbo": True}),
+    Feature(
+        "Two micro-batches",
+        _EXPERTS | {"tensor_parallel_size": 2, "enable_dbo": True},
+        shows=lambda fleet: fleet.traits.micro_batches == 2,
+    ),
     Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}, shows=used_both_lanes),
     Feature("Overlapped steps", {"async_scheduling": True}, shows=lambda fleet: fleet.traits.overlaps),
     Feature("KV store", {"kv_store": "file://{scratch}/kv?timeout=20"}, before=fill_store, shows=loaded_pages),
@@ -139,15 +167,24 @@ FEATURES = [
         "Prefill pool",
         {"prefill_replicas": 1, "prefill_min_tokens": 100},
         before=start_prefill_pool,
-        shows=left_the_prefill_pool,
+        shows=began_in_the_prefill_pool,
     ),
     ADAPTER,
     Feature("Grammars", body={"regex": LETTERS}, decides=True, shows=kept_to_letters),
+    Feature(
+        "Logits processors",
+        {"logits_processors": f"turns={__name__}:NotInTurn"},
+        body={"logits_processors": ["turns"]},
+        calls=slice(1),  # since no one guesses for those
+        decides=True,
+        shows=kept_out_of_turn,
+    ),
     Feature("Quantized weights", {"quantization": "int8"}, decides=True, slightly=True),
     Feature("Quantized KV", {"kv_cache_dtype": "int8"}, decides=True, slightly=True),
     drafter("N-gram guesses", "ngram"),
     drafter("Draft model", "{stock}/draft"),
     drafter("EAGLE head", "{stock}/head"),
+    OWN_HEAD,
     Feature("Sparse attention", _SPARSE, one_of="sparse", decides=True),
     Feature(
         "Sparse with offload",
@@ -163,4 +200,7 @@ FEATURES = [
     kind("Recurrent layers", "qwen3_next"),
     kind("Latent attention", "deepseek_v3"),
     kind("Hosted architecture", "olmoe"),
+    kind("Quantized checkpoint", "qwen3_moe", packing="fp8"),
+    kind("Encoder", "bert", vectors=True),
+    kind("Decoder that embeds", "qwen3_moe", settings={"convert": "embed"}, vectors=True),
 ]

@@ -7,9 +7,10 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 from shoal.actors.adapters.catalog import Catalog, Entry
-from shoal.actors.weights.archive import Archive, Version
+from shoal.actors.weights.archive import Archive
 from shoal.actors.weights.decrees import Regime, Stance
 from tests.support.groups import CONTEXT
+from tests.support.holders import make_current
 from tests.support.lanes import Gateway, finished
 from tests.support.rayless import Replica
 
@@ -19,8 +20,16 @@ PACE, WALK, CRAWL = 0.03, 0.2, 1.0
 
 def _traits(runner):
     sparse = runner.model.sparse
-    copied = sparse.crossings().copied if sparse and runner.slots else 0
-    return SimpleNamespace(stages=runner.group.layout.stages, overlaps=runner.overlaps, copied=copied)
+    copied = sparse.crossings().copied if sparse and runner.kv.slots else 0
+    stages, micro_batches = runner.group.layout.stages, len(runner.group.rig.dispatchers)
+    return SimpleNamespace(stages=stages, micro_batches=micro_batches, overlaps=runner.overlaps, copied=copied)
+
+
+async def _all_outputs(stream):
+    outputs = []
+    while stream.unfinished or stream.inbox:
+        outputs += await finished(stream)
+    return outputs
 
 
 class Fleet:
@@ -31,6 +40,7 @@ class Fleet:
         self.gateway, self._archive = Gateway(self._settings), Archive(setup.scratch / "store", "owner", durable=False)
         self.replicas, self._listed, self._pace = {}, {}, CONTEXT.RawValue("d", 0)
         self.streams, self.outputs, self._names = [], [], (f"replica-{n}" for n in itertools.count())
+        self.prefills = False  # whether the replicas that serve the streams do
 
     async def __aenter__(self):
         self._store = await self._archive.listen("127.0.0.1")
@@ -45,7 +55,6 @@ class Fleet:
             self.kill(name)
 
     async def run(self):
-        """Gives each call's outputs."""
         features = self.setup.features
         for feature in features:
             if feature.before:
@@ -53,7 +62,7 @@ class Fleet:
         await self.start(name := next(self._names))
         await self.converge(manifest=self._archive.saved.current.manifest)
         self.serving, self._pace.value = name, PACE
-        self.streams = [self.gateway.open(request) for request in self.setup.requests()]
+        self.streams = [self.gateway.open(*call) for call in self.setup.calls()]
         for feature in features:
             if feature.midway:
                 await self._flow()
@@ -62,13 +71,13 @@ class Fleet:
                 self._pace.value = PACE
         await self._flow()
         self._pace.value = 0
-        self.outputs = [await finished(stream) for stream in self.streams]
+        self.outputs = [await _all_outputs(stream) for stream in self.streams]
         self.traits = await self.replicas[self.serving].ask(_traits)
         live = [self.replicas[name].group for name in self._listed]
         await self.until(lambda: not any((own := group.stats()).running or own.kv_usage for group in live))
-        return self.outputs
 
-    async def start(self, name, prefills=False):
+    async def start(self, name, prefills=None):
+        prefills = self.prefills if prefills is None else prefills
         self.replicas[name] = replica = Replica(name, self._settings, self.setup.scratch, self._pace)
         try:
             self._listed[name] = await replica.start(self._regime(), self._catalog, prefills)
@@ -97,9 +106,7 @@ class Fleet:
         archive = self._archive
         staging = archive.open(self._settings, self._card)
         await archive.take_folder(staging, self._card, str(folder), [str(folder)], int)
-        manifest = await archive.seal(staging, archive.tensors(archive.saved.current))
-        archive.save(current=Version("pushed", manifest), previous=archive.saved.current)
-        archive.close(staging)
+        self.pushed = archive.folder / (manifest := await make_current(archive, staging))
         return manifest
 
     async def converge(self, **stance):
@@ -109,8 +116,8 @@ class Fleet:
         assert not any(posting.result())
 
     async def ask_briefly(self):
-        for request in self.setup.requests(tokens=2):
-            await finished(self.gateway.open(replace(request, id=f"brief-{request.id}")))
+        for call in self.setup.calls(outputs=2):
+            await _all_outputs(self.gateway.open(*(replace(own, id=f"brief-{own.id}") for own in call)))
 
     async def until(self, condition):
         async with asyncio.timeout(120):

@@ -4,20 +4,23 @@ import functools
 from dataclasses import replace
 
 from shoal.api.frontend import Frontend
+from shoal.api.vectors.replies import embeddings
 from shoal.cluster.preflight import check_models
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import build_settings, model_settings
 from shoal.models.card import read_card
-from tests.pairs.features import ADAPTER, BLEND
+from tests.pairs.features import ADAPTER, BLEND, OWN_HEAD, Feature
 from tests.support import heads
 from tests.support.adapters import adapted, store
 from tests.support.checkpoints import EOS, PROSE, tiny_checkpoint
 from tests.support.pictures import IMAGE_TOKEN, SEEING, message, noise, seeing_checkpoint
+from tests.support.quantized import published
 
 TOKENS = 300
 
 _SMALL = {"kv_cache_memory_bytes": 24 << 20, "max_model_len": 768, "max_num_seqs": 16, "max_num_batched_tokens": 128}
 _DULL = {"97": 7, "99": 7, str(EOS): -100}  # so that even a seeded drafter is often right
+_HEADED = ("glm4_moe", "deepseek_v3", "qwen3_next")
 
 
 class Stock:
@@ -28,42 +31,54 @@ class Stock:
         self.model, self.adapter = functools.cache(self._model), functools.cache(self._adapter)
         heads.eagle3(tiny_checkpoint(folder / "draft", seed=2), folder / "head")
 
-    def _model(self, family, seed):
-        folder = self.folder / f"{family}-{seed}"
-        return folder, (seeing_checkpoint if family in SEEING else tiny_checkpoint)(folder, family, seed=seed)
+    def _model(self, family, packing, seed):
+        folder = self.folder / f"{family}{packing}-{seed}"
+        if packing:
+            return published(folder, packing, family, seed=seed)
+        if family in SEEING:
+            return folder, seeing_checkpoint(folder, family, seed=seed)
+        model = tiny_checkpoint(folder, family, seed=seed, **{"kind": "AutoModel"} if family == "bert" else {})
+        if family in _HEADED:
+            heads.own_head(model, folder)
+        return folder, model
 
-    def _adapter(self, family):
-        folder, model = self.model(family, 0)
-        adapted(model, own := self.folder / f"{family}-adapter", target_modules=["o_proj"])
+    def _adapter(self, family, packing):
+        (folder, model), target = self.model(family, packing, 0), "value" if family == "bert" else "o_proj"
+        adapted(model, own := self.folder / f"{family}{packing}-adapter", target_modules=[target])
         return store(own, folder)
 
 
 class Setup:
-    def __init__(self, features, stock, scratch, family=None):
+    def __init__(self, features, stock, scratch, kind=None):
         self.features, self.stock, self.scratch = features, stock, scratch
         given = {key: value for feature in features for key, value in feature.settings.items()}
-        usual = "qwen3_moe" if "enable_expert_parallel" in given else "llama"
-        self.family = family or next((feature.family for feature in features if feature.family), usual)
-        self.values = _SMALL | {
-            key: value.format(stock=stock.folder, scratch=scratch) if isinstance(value, str) else value
-            for key, value in given.items()
-        }
+        usual = "glm4_moe" if OWN_HEAD in features else "qwen3_moe" if "enable_expert_parallel" in given else "llama"
+        self.kind = kind = kind or next((own for own in features if own.family), None) or Feature("", family=usual)
+        self.family, self.vectors = kind.family, kind.vectors
+        self.values = _SMALL | kind.settings | ({"max_model_len": 128} if kind.vectors else {})
+        for key, value in given.items():
+            self.values[key] = value.format(stock=stock.folder, scratch=scratch) if isinstance(value, str) else value
 
     def only(self, features):
         """For comparing with. Offload is left out, since it is to change no bit."""
-        fewer = Setup(features, self.stock, self.scratch, self.family)
+        fewer = Setup(features, self.stock, self.scratch, self.kind)
         fewer.values.pop("sparse_offload_bytes", None)
         return fewer
 
-    def folder(self, seed=0):
-        return self.stock.model(self.family, seed)[0]
+    def folder(self):
+        return self.stock.model(self.family, self.kind.packing, 0)[0]
+
+    def new_weights(self):
+        """As a trainer has them."""
+        folder = self.stock.model(self.family, self.kind.packing, 1)[0]
+        return folder.with_name("plain") if self.kind.packing else folder
 
     def settings(self):
         return model_settings(self.values | {"model": str(self.folder()), "cpu_threads": 1, "rank_timeout": 60})
 
     def adapters(self):
         """The id and the file of each."""
-        return [self.stock.adapter(self.family)] if ADAPTER in self.features else []
+        return [self.stock.adapter(self.family, self.kind.packing)] if ADAPTER in self.features else []
 
     def refusal(self):
         """Why `shoal serve` would not start, if it would not."""
@@ -74,8 +89,22 @@ class Setup:
             return str(error).replace(f"{self.stock.folder}/", "")
         return None
 
-    def requests(self, tokens=TOKENS, pictures=0):
-        frontend, requests = Frontend(settings := self.settings(), read_card(settings)), []
+    def calls(self, outputs=TOKENS, pictures=0):
+        """The requests of each call, which gives that many tokens or vectors."""
+        frontend = Frontend(settings := self.settings(), read_card(settings))
+        jobs = self._embed(frontend, outputs) if self.vectors else self._chat(frontend, outputs, pictures)
+        adapter = "".join(adapter for adapter, _ in self.adapters())
+        return [
+            [replace(own, id=f"call-{number}-{nth}", adapter=adapter) for nth, own in enumerate(job.requests())]
+            for number, job in enumerate(jobs)
+        ]
+
+    def _embed(self, frontend, count):
+        """A call for each lane, and a text for each step."""
+        for number in range(self.values.get("data_parallel_size", 1)):
+            yield embeddings(frontend, {"input": [PROSE[7 * nth + number :][:110] for nth in range(count)]}).job
+
+    def _chat(self, frontend, tokens, pictures):
         for number in range(3):
             text = PROSE[1000 * number :][:280]
             body = {"messages": [{"role": "user", "content": text}], "max_tokens": tokens, "seed": number}
@@ -87,8 +116,5 @@ class Setup:
             elif BLEND in self.features:
                 body["blend_documents"] = [text[10:130], text[150:270]]
             for feature in self.features:
-                body |= feature.body
-            (request,) = frontend.chat(body).requests()
-            adapter = "".join(adapter for adapter, _ in self.adapters())
-            requests.append(replace(request, id=f"call-{number}", adapter=adapter))
-        return requests
+                body |= feature.body if number in range(3)[feature.calls] else {}
+            yield frontend.chat(body)

@@ -9,7 +9,7 @@ from tests.pairs.features import FEATURES
 from tests.pairs.setup import Setup, Stock
 
 PAGE = Path(__file__).parents[2] / "docs/combining.md"
-PAIRS = [(a, b) for a, b in itertools.combinations(FEATURES, 2) if not a.one_of or a.one_of != b.one_of]
+PAIRS = [(a, b) for a, b in itertools.combinations(FEATURES, 2) if a.goes_with(b)]
 
 _HEAD = "| Feature | Runs with | Is refused with |\n|---|---|---|\n"
 _REASONS = "| Refused pair | What start-up says |\n|---|---|\n"

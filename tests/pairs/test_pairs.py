@@ -5,6 +5,7 @@ import itertools
 import math
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from tests.pairs import table
@@ -58,50 +59,62 @@ def test_the_manual_has_what_start_up_says_to_each_pair(stock):
     assert {pair for fleet in FLEETS for pair in itertools.combinations(fleet, 2)} == {*table.PAIRS} - REFUSED
 
 
-def run_quietly(setup, requests, seed=0, **layout):
-    values = setup.values | layout
+def run_quietly(setup, calls, **others):
+    values = {"model": setup.folder()} | setup.values | others
+    model, requests = values.pop("model"), [request for call in calls for request in call]
     with contextlib.ExitStack() as stack:
         if values.get("tensor_parallel_size"):
-            seat(ranks := stack.enter_context(Ranks(setup.folder(seed), **values)), *setup.adapters())
+            seat(ranks := stack.enter_context(Ranks(model, **values)), *setup.adapters())
             outputs = ranks.run(*requests)
         else:
-            seat(engine := new_engine(setup.folder(seed), **values), *setup.adapters())
+            seat(engine := new_engine(model, **values), *setup.adapters())
             outputs = run(engine, *requests)
-    return [outputs[request.id] for request in requests]
+    return [[output for request in call for output in outputs[request.id]] for call in calls]
 
 
-def assert_as_if_undisturbed(setup, plain, outputs):
-    """Tokens that came after a push are those of the new weights, going on from the ones before. Those from KV that was
-    kept have nothing to equal."""
-    shares = ("tensor_parallel_size", "enable_expert_parallel")
+def rest_of(call, outputs):
+    """What is left to do after those."""
+    return call[len(outputs) :] if call[0].pooling else [replace(call[0], output=[own.token for own in outputs])]
+
+
+def assert_as_if_undisturbed(fleet, plain):
+    """What came after a push is what the new weights give, going on from the tokens before. What came from KV that was
+    kept has nothing to equal."""
+    setup, outputs, shares = fleet.setup, fleet.outputs, ("tensor_parallel_size", "enable_expert_parallel")
     layout = {key: setup.values[key] for key in shares if key in setup.values and shares[0] in setup.values}
     before = [[output for output in own if output.version == own[0].version] for own in outputs]
-    quiet = run_quietly(plain, plain.requests(max(map(len, before)) + (before != outputs)), **layout)
+    quiet = run_quietly(plain, setup.calls(max(map(len, before)) + (before != outputs)), **layout)
     expected = [own[: len(early)] for own, early in zip(quiet, before, strict=True)]
     if KEEPING_KV in setup.features:
         assert [len(own) for own in outputs] == [TOKENS] * len(outputs)
         outputs = before
     elif before != outputs:
-        resumed = [
-            replace(request, output=[output.token for output in early])
-            for request, early in zip(plain.requests(), before, strict=True)
-        ]
-        expected = [a + b for a, b in zip(expected, run_quietly(plain, resumed, seed=1, **layout), strict=True)]
+        new = {"model": setup.new_weights()}
+        if setup.kind.packing:  # only the store knows the forms that those are quantized to
+            new = {"model": fleet.pushed.parent, "revision": fleet.pushed.name}
+        later = run_quietly(plain, list(map(rest_of, setup.calls(), before)), **new, **layout)
+        expected = [a + b for a, b in zip(expected, later, strict=True)]
     for ours, theirs in zip(outputs, expected, strict=True):
         assert bits(ours) == bits(theirs)
 
 
+def are_alike(ours, theirs):
+    if ours.vector:
+        return np.frombuffer(ours.vector, np.float32) @ np.frombuffer(theirs.vector, np.float32) > 0.9
+    likeliest = [{token for token, _ in own.score.top} for own in (ours, theirs)]
+    return len(set.intersection(*likeliest)) >= 10  # of 20. By chance it would be 2
+
+
 def assert_each_has_its_effect(plain):
-    whole = run_quietly(plain, plain.requests(tokens=12))
+    whole = run_quietly(plain, plain.calls(12))
     if plain.family in SEEING:
-        assert bits(whole[1]) != bits(run_quietly(plain, plain.requests(tokens=12, pictures=7))[1])
+        assert bits(whole[1]) != bits(run_quietly(plain, plain.calls(12, pictures=7))[1])
     for feature in plain.features:
         fewer = plain.only([other for other in plain.features if other is not feature])
-        without = run_quietly(fewer, fewer.requests(tokens=12))
+        without = run_quietly(fewer, fewer.calls(12))
         assert list(map(bits, whole)) != list(map(bits, without)), feature.name
         for ours, theirs in zip(whole, without, strict=True) if feature.slightly else ():
-            likeliest = [{token for token, _ in own[0].score.top} for own in (ours, theirs)]
-            assert len(set.intersection(*likeliest)) >= 10, feature.name  # of 20. By chance it would be 2
+            assert are_alike(ours[0], theirs[0]), feature.name
 
 
 @pytest.mark.parametrize(
@@ -114,8 +127,8 @@ async def test_together(features, stock, tmp_path, patience):
     setup = Setup(features, stock, tmp_path)
     assert not setup.refusal()
     async with Fleet(setup) as fleet:
-        outputs = await fleet.run()
+        await fleet.run()
         assert [feature.name for feature in features if not feature.shows(fleet)] == []
     plain = setup.only([feature for feature in features if feature.decides])
-    assert_as_if_undisturbed(setup, plain, outputs)
+    assert_as_if_undisturbed(fleet, plain)
     assert_each_has_its_effect(plain)

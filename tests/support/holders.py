@@ -18,6 +18,14 @@ from tests.support.versions import pairs, request
 SMALL = {"max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 2 << 20}
 
 
+async def make_current(archive, staging):
+    """Gives its manifest."""
+    manifest = await archive.seal(staging, archive.tensors(archive.saved.current))
+    archive.save(current=Version("new", manifest), previous=archive.saved.current)
+    archive.close(staging)
+    return manifest
+
+
 class Bench:
     """A store, and one engine on a node that cannot see its folder."""
 
@@ -41,10 +49,7 @@ class Bench:
             async with Inbox(archive.folder.parent / "inbox", "127.0.0.1").new_file(self.store) as (path, upload):
                 path.write_bytes(bucket)
                 await archive.take(staging, upload, "the body")
-        manifest = await archive.seal(staging, archive.tensors(archive.saved.current))
-        archive.save(current=Version("new", manifest), previous=archive.saved.current)
-        archive.close(staging)
-        return manifest
+        return await make_current(archive, staging)
 
     async def take(self, **stance):
         self.stance, runner = replace(self.stance, **stance), self.engine.runner
