@@ -130,6 +130,11 @@ class TieredExpertStore(ExpertStore):
         arrival()
         return self._run(self._landed[layer], x, slots, out, updates)
 
+    def begin(self) -> None:
+        super().begin()
+        self._needs.zero_()
+        self._steps = 0
+
     def tend(self) -> None:
         self._steps += 1
         if self._steps % RERANK_STEPS == 0 and self._settled.acquire(blocking=False):

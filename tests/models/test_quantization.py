@@ -47,7 +47,7 @@ def test_it_is_close_takes_less_memory_and_keeps_its_bits_in_any_batch(seeded, f
     if "quantization" in settings:
         assert engine.model.weight_bytes() < 0.35 * plain.model.weight_bytes()
     else:
-        assert engine.pools[0].page_bytes < 0.32 * plain.pools[0].page_bytes
+        assert engine.kv.pools[0].page_bytes < 0.32 * plain.kv.pools[0].page_bytes
     alone = run(new_engine(folder, kv_cache_memory_bytes=16 << 20, **settings), SCORED)["r"]
     assert 1e-3 < distance(alone, oracle) < bound * (3 if family == "qwen3_next" else 1)  # which is touchier
     crowd = [replace(PROBE, id=str(length), prompt=PROBE.prompt[:length]) for length in (1, 17, 290)]
