@@ -77,9 +77,9 @@ def _table(path: Path, column: str | None) -> Cells:
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     splits = [_Split(text, delimiter, column) for delimiter in _DELIMITERS]
     best = max(splits, key=lambda split: (split.found, len(split.header), not split.trouble))
-    if best.found and not column and sum(bool(name.strip()) for name in best.header) == 1:
+    if best.found and not column and _filled(best.header) == 1:
         # A title such as "Prompts" looks like the header of one column.
-        widths = [{sum(bool(cell.strip()) for cell in row) for _, row in split.rows} for split in splits if split.found]
+        widths = [{_filled(row) for _, row in split.rows} for split in splits if split.found]
         if any(len(own) == 1 and min(own) > 1 for own in widths):
             raise _Unreadable("its first row could be a title above a table; name the prompts' column with --column")
     if best.found or not best.trouble:
@@ -87,6 +87,15 @@ def _table(path: Path, column: str | None) -> Cells:
     if best.trouble:
         raise _Unreadable(best.trouble)
     return ((f"line {line}", row[index] if index < len(row) else None) for line, row in best.rows if row != best.header)
+
+
+def _filled(row: list[str]) -> int:
+    return sum(bool(cell.strip()) for cell in row)
+
+
+def _are_alike(above: tuple[int, list[str]], middle: tuple[int, list[str]], below: tuple[int, list[str]]) -> bool:
+    """Of rows, with their lines. A title is narrower than its table, or set apart from it."""
+    return _filled(above[1]) >= max(2, _filled(middle[1])) and middle[0] - above[0] <= below[0] - middle[0]
 
 
 class _Split:
@@ -106,6 +115,8 @@ class _Split:
         self.header = rows[top or 0][1] if rows else []
         if self.found and not column and self.rows and _find(second := self.rows[0][1], None) and second != self.header:
             self.trouble = f"line {self.rows[0][0]} could be the header too; name the prompts' column with --column"
+        if top and not column and self.rows and _are_alike(*rows[top - 1 : top + 2]):
+            self.trouble = f"line {rows[top - 1][0]} could be the header too; name the prompts' column with --column"
         wide = (line for line, row in self.rows if any(map(str.strip, row[len(self.header) :])))
         if self.found and (line := next(wide, 0)):
             self.trouble = f"line {line} has more cells than the header; put quotes around a text with {delimiter!r}"

@@ -71,6 +71,7 @@ def test_text_parquet_and_a_named_column(tmp_path):
         ("a.csv", "Prompts, December\nid,question\n1,a\n", "line 2 could be the header"),
         ("a.csv", "Prompts\n\nid;Frage\n1;a\n2;b\n", "could be a title"),
         ("a.csv", "Prompts;\nid;Frage\n1;a\n2;b\n", "could be a title"),
+        ("a.csv", "id,query,type\n1,a,text\n2,b,code\n", "line 1 could be the header"),
         ("a.csv", "prompt\n", "no prompts"),
         ("a.csv", "", "no prompts"),
         ("a.csv", "prompt\nnaïve".encode("cp1252"), "as UTF-8"),
