@@ -35,7 +35,8 @@ def bench(plan: Plan, say: Callable[[str], None]) -> None:
         with watch.watching():
             for profile, level in _loads(plan, stages):
                 say(f"stage {len(stages) + 1}: {report.describe_load(profile, level)}")
-                if not (samples := sender.send(profile, level)):
+                samples = sender.send(profile, level)
+                if all(one.cut_off for one in samples):
                     raise StartupError(f"no call finished in {plan.seconds:g} s; raise --seconds")
                 replicas = watch.replicas(min(one.began for one in samples), max(one.ended for one in samples))
                 stages.append(stage := summarize(profile, level, samples, replicas, target))

@@ -51,7 +51,11 @@ class Sender:
         report, _ = asyncio.run(benchmark_generative_text(scenario, progress=sys.stdout.isatty()))
         calls = report.benchmarks[0].requests
         samples = [*map(_sample, calls.successful), *(_failed(call, call.info.error) for call in calls.errored)]
-        return samples + [_failed(call, "it did not finish in time") for call in calls.incomplete if not closed]
+        if closed:
+            return samples + [
+                _sample(call)._replace(cut_off=True) for call in calls.incomplete if call.request_start_time
+            ]
+        return samples + [_failed(call, "it did not finish in time") for call in calls.incomplete]
 
     def calls_at(self, rate: float) -> int:
         return max(FEWEST_CALLS, math.ceil(rate * self.plan.seconds))

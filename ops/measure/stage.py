@@ -23,6 +23,7 @@ class Sample(NamedTuple):
     cached_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
+    cut_off: bool = False  # by the end of a concurrent stage
 
 
 class Target(NamedTuple):
@@ -57,13 +58,15 @@ class Stage:
 
 
 def summarize(profile: str, level: float, samples: Sequence[Sample], replicas: float, target: Target) -> Stage:
+    starved = sum(one.cut_off and one.ttft > target.ttft for one in samples)
+    samples = [one for one in samples if not one.cut_off]
     good, starts = [one for one in samples if not one.error], sorted(one.began for one in samples)
     ends, closed = sorted(one.ended for one in samples), profile == "concurrent" or starts[-1] == starts[0]
     seconds = ends[-1] - starts[0]
     if not closed:  # without the time that the fleet takes to fill and to drain
         seconds = max(starts[-1] - starts[0], ends[-1] - ends[0]) * len(starts) / (len(starts) - 1)
     prompt, cached, output = (sum(column) for column in zip((0, 0, 0), *(one[4:7] for one in good), strict=True))
-    within = sum(one.ttft <= target.ttft and one.tpot <= target.tpot for one in good) / len(samples)
+    within = sum(one.ttft <= target.ttft and one.tpot <= target.tpot for one in good) / (len(samples) + starved)
     grew = not closed and _backlog_grew(starts, ends)
     times = ([one.ttft for one in good], [one.tpot for one in good], [one.ended - one.began for one in good])
     ttft, tpot, latency = (np.quantile(own, [0.5, 0.95]).tolist() if own else [None, None] for own in times)

@@ -164,6 +164,14 @@ def write_tasks(folder):
     return [f"{kind}.yaml" for kind in kinds]
 
 
+def test_calls_that_starve_until_a_concurrent_stage_ends_miss_the_target():
+    served = [Sample(0, 20, 0.1, 0.01)] * 16
+    running, starved = ([Sample(0, 30, ttft, 0, cut_off=True)] * 48 for ttft in (0.1, 30))
+    assert summarize("concurrent", 64, served + running, 1, TARGET).meets_target
+    stage = summarize("concurrent", 64, served + starved, 1, TARGET)
+    assert (stage.within_target, stage.calls, stage.failed, stage.meets_target) == (0.25, 16, 0, False)
+
+
 def about(value):
     return pytest.approx(value, rel=2e-4, abs=1e-3) if isinstance(value, float) else value
 
@@ -178,6 +186,7 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
 ):
     import datasets
     import lm_eval
+    import transformers
     from lm_eval.tasks import TaskManager
 
     monkeypatch.chdir(tmp_path)
@@ -190,9 +199,13 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
         manager = TaskManager(include_defaults=False)
         return lm_eval.simple_evaluate(backend, arguments, tasks, device="cpu", task_manager=manager, bootstrap_iters=0)
 
-    oracle = score("hf", pretrained=str(real_folder), dtype="float32")
-    plain = score("local-completions", model="smol", base_url=f"{url}/v1/completions", tokenizer=str(real_folder))
-    table = run("shoal", "eval", *tasks, "--url", url, "--output", "out", folder=tmp_path)
+    # The model's own adds nothing, which would hide a mistake.
+    transformers.AutoTokenizer.from_pretrained(real_folder, add_bos_token=True).save_pretrained(words := "words")
+    assert len(transformers.AutoTokenizer.from_pretrained(words).encode("a")) == 2
+    oracle = score("hf", pretrained=str(real_folder), tokenizer=words, dtype="float32")
+    route = f"{url}/v1/completions"
+    plain = score("local-completions", model="smol", base_url=route, tokenizer=words, add_bos_token=True)
+    table = run("shoal", "eval", *tasks, "--url", url, "--tokenizer", words, "--output", "out", folder=tmp_path)
     assert "own_multiple_choice" in table and "Stderr" in table
     for ours in (plain, json.loads((tmp_path / "out/eval.json").read_text())):
         assert ours["samples"].keys() == oracle["samples"].keys() and len(oracle["samples"]) == 3
