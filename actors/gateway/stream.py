@@ -27,13 +27,14 @@ class Leg:
     began: float
     answered: float | None = None  # when its first output came
     queue_seconds: float = 0.0  # before that, in the engine
+    heard: float = 0.0  # when its last output came
     cached_tokens: int = 0
     tokens: int = 0
     ended: float = 0.0
     outcome: Outcome = "finished"
 
     def note(self, output: Output, now: float) -> None:
-        self.tokens += output.token is not None
+        self.tokens, self.heard = self.tokens + (output.token is not None), now
         if output.start and not self.answered:
             self.answered, self.queue_seconds = now, output.start.queue_seconds
             self.cached_tokens = output.start.cached_tokens

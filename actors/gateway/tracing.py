@@ -1,7 +1,7 @@
 """A call as OpenTelemetry spans.
 
-The gateway writes them all when the call ends, those of the engines from the times that the engines report. So a
-replica that is killed takes no span with it, no clocks need to agree, and a step pays nothing.
+The gateway writes them all when the call ends, those of the engines from when their outputs came and the wait that they
+report. So a replica that is killed takes no span with it, no clocks need to agree, and a step pays nothing.
 """
 
 import os
@@ -69,7 +69,7 @@ class Tracing:
                 add("engine.queue", replica, leg.began, started)
                 add("engine.prefill", replica, started, leg.answered)
                 if leg.tokens > 1:
-                    add("engine.decode", replica, leg.answered, leg.ended)
+                    add("engine.decode", replica, leg.answered, leg.heard)
         if not stream.legs or stream.legs[-1].outcome not in ("finished", "aborted"):
             add("gateway.queue", root, waiting, visit.ended)
 
