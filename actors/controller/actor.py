@@ -226,12 +226,12 @@ class Controller:
 
     async def readings(
         self, gateway: str, counts: Counts
-    ) -> tuple[Counts, dict[str, int], list[Report], dict[str, ExpertStatus]]:
-        """For /metrics: all gateways' counts, the choices that they hold, and the replicas."""
+    ) -> tuple[Counts, dict[str, list[int]], dict[str, int], list[Report], dict[str, ExpertStatus]]:
+        """For /metrics: all gateways' counts and all engines', the choices that gateways hold, and the replicas."""
         keeper = self._keeper
         experts = {name: member.balancer.status for name, member in keeper.members.items() if member.balancer}
         held = {name: keeper.traffic.held(name) for name in keeper.state.models}
-        return keeper.traffic.add_up(gateway, counts), held, keeper.members.reports(), experts
+        return keeper.traffic.add_up(gateway, counts), keeper.totals.by_model, held, keeper.members.reports(), experts
 
     async def roster(self, known_version: str | None) -> Roster:
         """Waits, for a while, until there is a version other than the one known."""

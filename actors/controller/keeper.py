@@ -12,6 +12,7 @@ from shoal.actors.controller.members import Member, Members
 from shoal.actors.controller.nodes import Nodes
 from shoal.actors.controller.resources import Plan, lacking
 from shoal.actors.controller.store import State
+from shoal.actors.controller.totals import Totals
 from shoal.actors.controller.traffic import Traffic
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, Orders, Report
 from shoal.actors.policies import health, rollout, scaling
@@ -43,7 +44,7 @@ class _Failures:
 class Keeper:
     def __init__(self, state: State, say: Say) -> None:
         self.state, self._say = state, say
-        self.members, self.nodes, self.traffic = Members(), Nodes(state.barred), Traffic()
+        self.members, self.nodes, self.traffic, self.totals = Members(), Nodes(state.barred), Traffic(), Totals()
         self.held: set[str] = set()  # models whose calls wait for a trainer, not for a replica
         self._scalers: dict[tuple[str, bool], scaling.Autoscaler] = {}  # by model and pool
         self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
@@ -87,6 +88,7 @@ class Keeper:
             member.crowded_since = member.crowded_since and now  # each gets time to take the room that was left
 
     def hear(self, member: Member, report: Report, now: float) -> Orders:
+        self.totals.add(member.report, report)
         self.members.set_report(member, report)
         member.placed, member.crowded_since, member.silent_ticks = True, None, 0
         if member.serving and member.serving_since is None:

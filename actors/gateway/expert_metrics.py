@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-import numpy as np
+from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -10,7 +10,8 @@ from shoal.actors.controller.balancer import ExpertStatus
 from shoal.actors.messages import Report
 from shoal.actors.policies.placement import imbalance
 
-_LABELS = ("model_name", "replica")
+_LABELS, _TOKENS = ("model_name", "replica"), "shoal_expert_tokens_total"
+_ESCAPES = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
 
 
 class ExpertMetrics(Collector):
@@ -20,16 +21,22 @@ class ExpertMetrics(Collector):
     def update(self, reports: list[Report], experts: dict[str, ExpertStatus]) -> None:
         self._replicas = {(report.model, report.id): experts[report.id] for report in reports if report.id in experts}
 
+    def render(self) -> bytes:
+        """From any thread. A replica can have 15,000 series of tokens, which the library is slow to write."""
+        if not (replicas := self._replicas):
+            return b""
+        lines = [f"# HELP {_TOKENS} Tokens that an expert was chosen for.\n# TYPE {_TOKENS} counter\n"]
+        for (model, replica), status in replicas.items():
+            owner = f'model_name="{model.translate(_ESCAPES)}",replica="{replica.translate(_ESCAPES)}"'
+            for layer, counts in enumerate(status.report.counts.tolist()):
+                rest = f'layer="{layer}",{owner}'
+                lines += [f'{_TOKENS}{{expert="{expert}",{rest}}} {count:.1f}\n' for expert, count in enumerate(counts)]
+        return "".join(lines).encode() + generate_latest(self)
+
     def collect(self) -> Iterator[Metric]:
-        tokens = CounterMetricFamily(
-            "shoal_expert_tokens", "Tokens that an expert was chosen for.", labels=(*_LABELS, "layer", "expert")
-        )
         moved = CounterMetricFamily("shoal_experts_moved", "Experts copied to another slot.", labels=_LABELS)
         uneven = GaugeMetricFamily("shoal_expert_imbalance", "The busiest rank's load over the mean.", labels=_LABELS)
         for labels, status in self._replicas.items():
-            for index, count in np.ndenumerate(status.report.counts):
-                tokens.add_metric([*labels, *map(str, index)], float(count))
             moved.add_metric(labels, status.report.moved)
             uneven.add_metric(labels, imbalance(status.load, status.report.placement))
-        if self._replicas:
-            yield from (tokens, moved, uneven)
+        yield from (moved, uneven)

@@ -17,6 +17,7 @@ from shoal.actors.contact import ANSWER_SECONDS, Handle, Listener, tell, watch
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.directory import Directory
 from shoal.actors.gateway.dispatch import Dispatcher
+from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.gate import Gatekeeper
 from shoal.actors.gateway.metrics import FleetMeter, Metrics
 from shoal.actors.gateway.replicas import Replicas
@@ -72,6 +73,7 @@ class Fleet:
         """`models` are as the controller has settled them."""
         self.id, self._controller = uuid.uuid4().hex, controller
         self.metrics = Metrics([model.name for model in models])
+        self._expert_metrics = ExpertMetrics()
         self.witnesses: list[Witness] = [self.metrics, *open_witnesses(settings)]
         self.accounts = {tenant.name: Account(tenant) for tenant in settings.tenants} | {"": Account()}
         self.models: dict[str, Model] = {}
@@ -143,12 +145,13 @@ class Fleet:
         for name in self.models:
             self.metrics.controller_up.labels(name).set(readings is not None)
         if readings:
-            total, held, reports, experts = readings
-            self.metrics.update(total, held, reports, experts)
+            total, of_engines, held, reports, experts = readings
+            self.metrics.update(total, of_engines, held, reports)
+            self._expert_metrics.update(reports, experts)
             for name, model in self.models.items():
                 own = [report.adapters for report in reports if report.model == name]
                 self.metrics.update_adapters(name, model.dispatcher.settings.max_loras, model.adapters.catalog, own)
-        return self.metrics.render()
+        return self.metrics.render() + await asyncio.to_thread(self._expert_metrics.render)
 
     async def _follow_roster(self) -> None:
         async for roster in watch(self._controller):

@@ -12,8 +12,6 @@ from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from shoal.actors.adapters.catalog import AdapterReport, Catalog
-from shoal.actors.controller.balancer import ExpertStatus
-from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.store_metrics import StoreMetrics
 from shoal.actors.gateway.visit import Visit
 from shoal.actors.messages import Counts, Report
@@ -56,8 +54,8 @@ class Metrics:
         self._summed = summed = _Summed()
         self.counts = summed.counts
 
-        def counter(name: str, text: str, *labels: str, home: CollectorRegistry = summed.own) -> Counter:
-            return Counter(name, text, ["model_name", *labels], registry=home)
+        def counter(name: str, text: str, *labels: str) -> Counter:
+            return Counter(name, text, ["model_name", *labels], registry=summed.own)
 
         def gauge(name: str, text: str, *labels: str) -> Gauge:
             return Gauge(name, text, ["model_name", *labels], registry=registry)
@@ -90,11 +88,10 @@ class Metrics:
         self._replicas = gauge("shoal_replicas", "Replicas in each state.", "state")
         self.desired = gauge("shoal_replicas_desired", "Replicas that there should be, in both pools.")
         self.controller_up = gauge("shoal_controller_up", "0 if it did not answer, so that the other values are old.")
-        self._of_engines = [counter(name, text, home=registry) for name, text in _OF_ENGINES.items()]
-        self._seen: dict[str, tuple[int, ...]] = {}  # those, by replica
-        self._experts, self._stores = ExpertMetrics(), StoreMetrics()
+        for name, text in _OF_ENGINES.items():
+            counter(name, text)
+        self._stores = StoreMetrics()
         registry.register(self._stores)
-        registry.register(self._experts)
         registry.register(summed)
 
         for model in models:  # so that each series exists from the start
@@ -120,12 +117,10 @@ class Metrics:
         """A witness that holds nothing back."""
 
     def update(
-        self, total: Counts, held: dict[str, int], reports: list[Report], experts: dict[str, ExpertStatus]
+        self, total: Counts, of_engines: dict[str, list[int]], held: dict[str, int], reports: list[Report]
     ) -> None:
         """`held` is the number of each model's requests that wait in the gateways."""
         self._summed.total, self._stores.reports = total, reports
-        self._experts.update(reports, experts)
-        counts: dict[str, tuple[int, ...]] = {own.id: (own.stats.preemptions, *own.stats.drafts) for own in reports}
         self._cache.clear()
         self._adapters.clear()
         for model in held:
@@ -139,12 +134,8 @@ class Metrics:
                 self._cache.labels(model, stats[0].page_size, pages, True).set(1)
             for state in ("starting", "ready", "draining"):
                 self._replicas.labels(model, state).set(sum(report.state == state for report in own))
-            for nth, metric in enumerate(self._of_engines):
-                before = (self._seen[report.id][nth] if report.id in self._seen else 0 for report in own)
-                metric.labels(model).inc(
-                    sum(max(0, counts[r.id][nth] - old) for r, old in zip(own, before, strict=True))
-                )
-        self._seen = counts
+            for name, count in zip(_OF_ENGINES, of_engines.get(model, [0] * len(_OF_ENGINES)), strict=True):
+                total[name, f"{name}_total", (("model_name", model),)] = count
 
     def update_adapters(self, model: str, slots: int, catalog: Catalog, reports: list[AdapterReport]) -> None:
         used = catalog.names({adapter for report in reports for adapter in report.used})

@@ -1,0 +1,36 @@
+from types import SimpleNamespace
+
+import numpy as np
+from prometheus_client.parser import text_string_to_metric_families
+
+from shoal.actors.controller.totals import Totals
+from shoal.actors.gateway.expert_metrics import ExpertMetrics
+from shoal.actors.gateway.metrics import Metrics
+from shoal.actors.messages import Report
+from shoal.engine.request import Stats
+
+
+def samples(text, name):
+    return [s for family in text_string_to_metric_families(text.decode()) for s in family.samples if s.name == name]
+
+
+def test_a_gateway_counts_what_replicas_did_before_it_came():
+    totals, metrics = Totals(), Metrics(["m"])
+    for replica, counts in (("gone", (0, 90, 100)), ("here", (0, 5))):
+        reports = [Report(replica, "m", (), stats=Stats(preemptions=count)) for count in counts]
+        for before, now in zip([None, *reports], reports, strict=False):
+            totals.add(before, now)
+    metrics.update(metrics.counts(), totals.by_model, {"m": 0}, reports[-1:])
+    assert [sample.value for sample in samples(metrics.render(), "vllm:num_preemptions_total")] == [105]
+
+
+def test_a_models_name_stays_a_label_of_its_experts():
+    model, counts, metrics = 'a"} 1\nb\\', np.array([[3, 4]]), ExpertMetrics()
+    status = SimpleNamespace(
+        load=counts, report=SimpleNamespace(counts=counts, moved=0, placement=np.array([[[0], [1]]]))
+    )
+    metrics.update([Report("r", model, ())], {"r": status})
+    assert [(sample.labels, sample.value) for sample in samples(metrics.render(), "shoal_expert_tokens_total")] == [
+        ({"model_name": model, "replica": "r", "layer": "0", "expert": str(expert)}, count)
+        for expert, count in enumerate((3, 4))
+    ]
