@@ -32,6 +32,7 @@ class Soak:
     def __init__(self, options, folder):
         self.options, self.folder, self.began = options, folder, time.monotonic()
         self.chance, self.done, self.faults = random.Random(options.seed), Counter(), []
+        self.kinds = set()  # of upset, that were on offer
         self.ready = Counter()  # looks at the fleet, by the replicas that were ready
         self.stock, self.growth = make_stock(folder, options.model), leaks.Growth()
 
@@ -101,10 +102,11 @@ class Soak:
             await asyncio.sleep(2)
 
     async def upset_until(self, end, menu):
-        """On a schedule of their own, so that one comes while the fleet is still recovering from another."""
+        """On a schedule of their own, so that one comes while the fleet is still recovering from another. Kinds
+        that have not landed yet come first."""
 
         async def upset(work, chance):
-            name = work.__name__.replace("_", " ")
+            name = _name(work)
             try:
                 if detail := await work(chance):
                     self.done[name] += 1
@@ -114,10 +116,14 @@ class Soak:
                 self.say(self.faults[-1])
 
         deck, due = [], time.monotonic()
+        self.kinds |= set(map(_name, menu))
         async with asyncio.TaskGroup() as tasks:
             while (due := due + self.chance.uniform(0, 2 * self.options.pause)) < end:
                 await asyncio.sleep(due - time.monotonic())
-                deck = deck or self.chance.sample(list(menu), sum(menu.values()), counts=menu.values())
+                if not deck:
+                    new = [work for work in menu if not self.done[_name(work)]]
+                    deck = self.chance.sample(list(menu), sum(menu.values()), counts=menu.values())
+                    deck += self.chance.sample(new, len(new))
                 tasks.create_task(upset(deck.pop(), random.Random(self.chance.random())))
 
     def strays_after_shutdown(self):
@@ -140,6 +146,7 @@ class Soak:
             vacuous += [
                 f"no {role} lived long enough to be judged" for role in leaks.ROLES - self.growth.gains().keys()
             ]
+            vacuous += [f"{name} never found a victim" for name in self.kinds - self.done.keys()]
         return {
             "seed": self.options.seed,
             "minutes": self.options.minutes,
@@ -159,6 +166,10 @@ class Soak:
             },
             "faults": failed + self.faults + self.growth.leaks() + vacuous,
         }
+
+
+def _name(upset):
+    return upset.__name__.replace("_", " ")
 
 
 def main():

@@ -69,5 +69,7 @@ def role_of(title):
     """Of Shoal's own processes; None for any other."""
     if title.startswith("ray::ServeReplica"):
         return "gateway" if ":Gateway" in title else "replica"
+    if " -m shoal.engine.grammar " in title:
+        return "grammar checker"
     roles = {"ray::Rank": "rank", "ray::Controller": "controller"}
     return "launcher" if " -m shoal serve " in title else roles.get(title.partition(".")[0].strip())

@@ -13,7 +13,7 @@ from tests.soak.fleet import processes, role_of
 SLACK_BYTES, SLACK_DESCRIPTORS = 16 << 20, 16  # that a process may gain over the second half of its life
 JUDGED_AFTER = 120  # seconds; a younger process is still filling its pools
 GRACE_SECONDS = 60
-ROLES = {"launcher", "gateway", "controller", "replica", "rank"}
+ROLES = {"launcher", "gateway", "controller", "replica", "rank", "grammar checker"}
 
 
 async def left_behind(fleet):

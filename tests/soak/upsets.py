@@ -26,7 +26,8 @@ class Upsets:
 
     def menu(self, gentle):
         """With weights. The gentle ones end no process of Shoal's."""
-        mild = {self.push_weights: 3, self.replace_adapter: 3, self.move_experts: 2, self.flush_cache: 1}
+        mild = {self.push_weights: 3, self.replace_adapter: 3, self.flush_cache: 1}
+        mild |= {self.move_experts: 2} if self._stock.has_experts else {}
         mild |= {self.kill_store: 1, self.freeze_store: 1, self.freeze_controller: 1, self.stall_replica: 1}
         harsh = {self.kill_replica: 2, self.kill_rank: 2, self.freeze_replica: 1, self.freeze_rank: 1}
         harsh |= {self.hang_step: 1, self.kill_node: 1, self.freeze_node: 1, self.kill_controller: 2}
@@ -121,7 +122,7 @@ class Upsets:
         return f"{name} is now {folder.name}"
 
     async def move_experts(self, chance):
-        if self._stock.has_experts and await self._victim(chance):
+        if await self._victim(chance):
             moved = (await self._fleet.order("/admin/rebalance", {}))["moved"]
             return f"{moved} moved" if moved else None
         return None
