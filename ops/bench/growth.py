@@ -61,8 +61,16 @@ async def _measure(server: Server, card: ModelCard, way: str, load: Workload) ->
         rounds.append(await _send(server, card, load, prompts))
     costs = {way: replace(rounds[-1], seconds=statistics.fmean(own.seconds for own in rounds))}
     if way == "prefixes":  # the same work, however many there are
+        before = _cached_tokens(server)
         costs["hits"] = await _send(server, card, replace(load, prompts=_HITS), random.sample(prompts, _HITS))
+        if (cached := _cached_tokens(server) - before) < _HITS * (load.prompt_tokens - 1):
+            raise RuntimeError(f"only {cached:.0f} tokens of {_HITS} prompts were still cached")
     return costs
+
+
+def _cached_tokens(server: Server) -> float:
+    with call(f"{server.url}/metrics", None) as reply:
+        return sum(float(line.split()[-1]) for line in reply if line.startswith(b"vllm:prefix_cache_hits_total"))
 
 
 def main() -> None:
