@@ -82,7 +82,7 @@ def read_card(config: EngineConfig) -> ModelCard:
     if (config.max_model_len or 0) > longest:
         raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
     if config.kv_store and spec.whole:
-        raise StartupError("this model takes each text whole and caches no KV, so it has no use for --kv-store")
+        raise StartupError("this model takes a text in one step and caches no KV, so it has no use for --kv-store")
     if spec.recurrent and config.mixes_layouts:
         raise StartupError(
             "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"

@@ -10,6 +10,7 @@ import numpy as np
 
 EVERYTHING = frozenset({"weights", "kv_cache", "cuda_graph"})
 LETTERS = "[a-e]+"
+LIKELY = [ord("a"), ord("c")]  # by every call's bias, so that even a seeded drafter is often right
 APART = "apart"  # the replica of the other pool
 
 
@@ -20,7 +21,6 @@ class Feature:
     body: dict = field(default_factory=dict)  # of a call that generates
     calls: slice = field(default_factory=lambda: slice(None))  # that have that
     family: str = ""
-    packing: str = ""  # of its checkpoint
     vectors: bool = False
     one_of: str = ""  # those with the same are alternatives
     decides: bool = False  # it changes bits. Without all the others, a fleet must give the same ones
@@ -34,11 +34,12 @@ class Feature:
         return not (alternatives or (self.vectors and other.body) or (other.vectors and self.body))
 
 
-class NotInTurn:
-    """A logits processor."""
+class EveryThird:
+    """A logits processor, that keeps every third token from being one of the likely."""
 
     def __call__(self, prompt, output, logits):
-        logits[ord("a") + len(output) % 3] = -math.inf
+        if len(output) % 3 == 2:
+            logits[LIKELY] = -math.inf
 
 
 async def fill_store(fleet):
@@ -112,8 +113,8 @@ def kept_to_letters(fleet):
     return all(re.fullmatch(LETTERS, bytes(output.token for output in own).decode()) for own in fleet.outputs)
 
 
-def kept_out_of_turn(fleet):
-    return all(output.token != ord("a") + nth % 3 for nth, output in enumerate(fleet.outputs[0]))
+def strayed_in_turn(fleet):
+    return all(output.token not in LIKELY for output in fleet.outputs[0][2::3])
 
 
 def drafter(name, source):
@@ -135,10 +136,19 @@ def kind(name, family, **others):
 _SPARSE = {"sparse_attention": "kvstar", "sparse_min_tokens": 128}
 _EXPERTS = {"enable_expert_parallel": True}
 
+IMAGES = kind("Images", "qwen3_vl_moe")
 ADAPTER = Feature("LoRA", decides=True)
 BLEND = Feature("Blend", {"blend": True}, decides=True)
 OWN_HEAD = drafter("The model's own head", "mtp")
+PACKED = Feature("Quantized checkpoint", shows=lambda fleet: fleet.traits.packed)
+MIGRATION = Feature("Migration", midway=migrate, shows=every_stream("moved"))
 FAILOVER = Feature("Failover", midway=fail_over, shows=every_stream("lost"))
+PREFILL_POOL = Feature(
+    "Prefill pool",
+    {"prefill_replicas": 1, "prefill_min_tokens": 100},
+    before=start_prefill_pool,
+    shows=began_in_the_prefill_pool,
+)
 KEEPING_KV = weight_sync("Weight sync that keeps KV", functools.partial(push_weights, keep_kv=True))
 WEIGHT_SYNCS = [
     weight_sync("Weight sync", push_weights),
@@ -151,7 +161,7 @@ FEATURES = [
     Feature("Moving experts", _EXPERTS | {"tensor_parallel_size": 2, "redundant_experts": 2}, midway=rebalance),
     *WEIGHT_SYNCS,
     Feature("Sleep", midway=sleep, shows=every_stream("retracted")),
-    Feature("Migration", midway=migrate, shows=every_stream("moved")),
+    MIGRATION,
     FAILOVER,
     Feature("Tensor parallelism", {"tensor_parallel_size": 2}, decides=True, slightly=True),
     Feature("Pipeline stages", {"pipeline_parallel_size": 2}, shows=lambda fleet: fleet.traits.stages == 2),
@@ -163,23 +173,19 @@ FEATURES = [
     Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}, shows=used_both_lanes),
     Feature("Overlapped steps", {"async_scheduling": True}, shows=lambda fleet: fleet.traits.overlaps),
     Feature("KV store", {"kv_store": "file://{scratch}/kv?timeout=20"}, before=fill_store, shows=loaded_pages),
-    Feature(
-        "Prefill pool",
-        {"prefill_replicas": 1, "prefill_min_tokens": 100},
-        before=start_prefill_pool,
-        shows=began_in_the_prefill_pool,
-    ),
+    PREFILL_POOL,
     ADAPTER,
     Feature("Grammars", body={"regex": LETTERS}, decides=True, shows=kept_to_letters),
     Feature(
         "Logits processors",
-        {"logits_processors": f"turns={__name__}:NotInTurn"},
+        {"logits_processors": (f"turns={__name__}:EveryThird",)},
         body={"logits_processors": ["turns"]},
         calls=slice(1),  # since no one guesses for those
         decides=True,
-        shows=kept_out_of_turn,
+        shows=strayed_in_turn,
     ),
     Feature("Quantized weights", {"quantization": "int8"}, decides=True, slightly=True),
+    PACKED,
     Feature("Quantized KV", {"kv_cache_dtype": "int8"}, decides=True, slightly=True),
     drafter("N-gram guesses", "ngram"),
     drafter("Draft model", "{stock}/draft"),
@@ -188,19 +194,21 @@ FEATURES = [
     Feature("Sparse attention", _SPARSE, one_of="sparse", decides=True),
     Feature(
         "Sparse with offload",
-        _SPARSE | {"sparse_offload_bytes": 2 << 20},
+        _SPARSE | {"sparse_offload_bytes": 2 << 20, "kv_cache_memory_bytes": 64 << 20},
         one_of="sparse",
         decides=True,
         shows=lambda fleet: fleet.traits.copied,
     ),
     BLEND,
     Feature("ReRoPE", {"rerope_window": 64}, decides=True),
-    kind("Images", "qwen3_vl_moe"),
+    IMAGES,
     kind("Sliding windows", "gpt_oss"),
     kind("Recurrent layers", "qwen3_next"),
     kind("Latent attention", "deepseek_v3"),
     kind("Hosted architecture", "olmoe"),
-    kind("Quantized checkpoint", "qwen3_moe", packing="fp8"),
     kind("Encoder", "bert", vectors=True),
     kind("Decoder that embeds", "qwen3_moe", settings={"convert": "embed"}, vectors=True),
 ]
+
+# No one fleet here can show these. The family with the first two is recurrent, and migration leaves a prefill pool.
+AWKWARD = [{IMAGES, OWN_HEAD, BLEND}, *({own, PREFILL_POOL, MIGRATION} for own in FEATURES if own.vectors)]

@@ -20,9 +20,13 @@ PACE, WALK, CRAWL = 0.03, 0.2, 1.0
 
 def _traits(runner):
     sparse = runner.model.sparse
-    copied = sparse.crossings().copied if sparse and runner.kv.slots else 0
-    stages, micro_batches = runner.group.layout.stages, len(runner.group.rig.dispatchers)
-    return SimpleNamespace(stages=stages, micro_batches=micro_batches, overlaps=runner.overlaps, copied=copied)
+    return {
+        "stages": runner.group.layout.stages,
+        "micro_batches": len(runner.group.rig.dispatchers),
+        "overlaps": runner.overlaps,
+        "copied": sparse.crossings().copied if sparse and runner.kv.slots else 0,
+        "packed": bool(runner.card.plan.forms),
+    }
 
 
 async def _all_outputs(stream):
@@ -72,7 +76,8 @@ class Fleet:
         await self._flow()
         self._pace.value = 0
         self.outputs = [await _all_outputs(stream) for stream in self.streams]
-        self.traits = await self.replicas[self.serving].ask(_traits)
+        ranks = await self.replicas[self.serving].ask(_traits)
+        self.traits = SimpleNamespace(**{name: max(rank[name] for rank in ranks) for name in ranks[0]})
         live = [self.replicas[name].group for name in self._listed]
         await self.until(lambda: not any((own := group.stats()).running or own.kv_usage for group in live))
 

@@ -9,18 +9,19 @@ from shoal.cluster.preflight import check_models
 from shoal.configs.engine import StartupError
 from shoal.configs.settings import build_settings, model_settings
 from shoal.models.card import read_card
-from tests.pairs.features import ADAPTER, BLEND, OWN_HEAD, Feature
+from tests.pairs.features import ADAPTER, BLEND, LIKELY, OWN_HEAD, PACKED, Feature
 from tests.support import heads
 from tests.support.adapters import adapted, store
 from tests.support.checkpoints import EOS, PROSE, tiny_checkpoint
 from tests.support.pictures import IMAGE_TOKEN, SEEING, message, noise, seeing_checkpoint
-from tests.support.quantized import published
+from tests.support.quantized import pack
 
 TOKENS = 300
 
 _SMALL = {"kv_cache_memory_bytes": 24 << 20, "max_model_len": 768, "max_num_seqs": 16, "max_num_batched_tokens": 128}
-_DULL = {"97": 7, "99": 7, str(EOS): -100}  # so that even a seeded drafter is often right
-_HEADED = ("glm4_moe", "deepseek_v3", "qwen3_next")
+_DULL = dict.fromkeys(map(str, LIKELY), 7) | {str(EOS): -100}
+_HEADED = ("glm4_moe", "deepseek_v3", "qwen3_next", "qwen3_5_moe")
+_WITH_HEAD = {"llama": "glm4_moe", "qwen3_moe": "glm4_moe", "qwen3_vl_moe": "qwen3_5_moe"}
 
 
 class Stock:
@@ -28,57 +29,60 @@ class Stock:
 
     def __init__(self, folder):
         self.folder = folder
-        self.model, self.adapter = functools.cache(self._model), functools.cache(self._adapter)
+        self.model, self.packed, self.adapter = map(functools.cache, (self._model, self._packed, self._adapter))
         heads.eagle3(tiny_checkpoint(folder / "draft", seed=2), folder / "head")
 
-    def _model(self, family, packing, seed):
-        folder = self.folder / f"{family}{packing}-{seed}"
-        if packing:
-            return published(folder, packing, family, seed=seed)
-        if family in SEEING:
-            return folder, seeing_checkpoint(folder, family, seed=seed)
-        model = tiny_checkpoint(folder, family, seed=seed, **{"kind": "AutoModel"} if family == "bert" else {})
+    def _model(self, family, seed):
+        folder = self.folder / f"{family}-{seed}"
+        if family == "bert":
+            return folder, tiny_checkpoint(folder, family, seed=seed, kind="AutoModel")
+        model = (seeing_checkpoint if family in SEEING else tiny_checkpoint)(folder, family, seed=seed)
         if family in _HEADED:
-            heads.own_head(model, folder)
+            heads.graft(folder) if family in SEEING else heads.own_head(model, folder)
         return folder, model
 
-    def _adapter(self, family, packing):
-        (folder, model), target = self.model(family, packing, 0), "value" if family == "bert" else "o_proj"
-        adapted(model, own := self.folder / f"{family}{packing}-adapter", target_modules=[target])
+    def _packed(self, family):
+        pack(self.model(family, 0)[0], folder := self.folder / f"{family}-fp8", "fp8")
+        return folder
+
+    def _adapter(self, family):
+        (folder, model), target = self.model(family, 0), "value" if family == "bert" else "o_proj"
+        adapted(model, own := self.folder / f"{family}-adapter", target_modules=[target])
         return store(own, folder)
 
 
 class Setup:
-    def __init__(self, features, stock, scratch, kind=None):
+    def __init__(self, features, stock, scratch, like=None):
         self.features, self.stock, self.scratch = features, stock, scratch
         given = {key: value for feature in features for key, value in feature.settings.items()}
-        usual = "glm4_moe" if OWN_HEAD in features else "qwen3_moe" if "enable_expert_parallel" in given else "llama"
-        self.kind = kind = kind or next((own for own in features if own.family), None) or Feature("", family=usual)
-        self.family, self.vectors = kind.family, kind.vectors
+        usual = Feature("", family="qwen3_moe" if "enable_expert_parallel" in given else "llama")
+        self.kind = kind = like.kind if like else next((own for own in features if own.family), usual)
+        family = _WITH_HEAD.get(kind.family, kind.family) if OWN_HEAD in features else kind.family
+        self.family, self.packed = (like.family, like.packed) if like else (family, PACKED in features)
+        self.vectors = kind.vectors
         self.values = _SMALL | kind.settings | ({"max_model_len": 128} if kind.vectors else {})
         for key, value in given.items():
             self.values[key] = value.format(stock=stock.folder, scratch=scratch) if isinstance(value, str) else value
 
     def only(self, features):
         """For comparing with. Offload is left out, since it is to change no bit."""
-        fewer = Setup(features, self.stock, self.scratch, self.kind)
+        fewer = Setup(features, self.stock, self.scratch, self)
         fewer.values.pop("sparse_offload_bytes", None)
         return fewer
 
     def folder(self):
-        return self.stock.model(self.family, self.kind.packing, 0)[0]
+        return self.stock.packed(self.family) if self.packed else self.stock.model(self.family, 0)[0]
 
     def new_weights(self):
         """As a trainer has them."""
-        folder = self.stock.model(self.family, self.kind.packing, 1)[0]
-        return folder.with_name("plain") if self.kind.packing else folder
+        return self.stock.model(self.family, 1)[0]
 
     def settings(self):
         return model_settings(self.values | {"model": str(self.folder()), "cpu_threads": 1, "rank_timeout": 60})
 
     def adapters(self):
         """The id and the file of each."""
-        return [self.stock.adapter(self.family, self.kind.packing)] if ADAPTER in self.features else []
+        return [self.stock.adapter(self.family)] if ADAPTER in self.features else []
 
     def refusal(self):
         """Why `shoal serve` would not start, if it would not."""

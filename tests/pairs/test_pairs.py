@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tests.pairs import table
-from tests.pairs.features import FAILOVER, FEATURES, KEEPING_KV, WEIGHT_SYNCS
+from tests.pairs.features import AWKWARD, FAILOVER, FEATURES, KEEPING_KV, WEIGHT_SYNCS
 from tests.pairs.fleet import Fleet
 from tests.pairs.setup import TOKENS, Setup, Stock
 from tests.support.adapters import seat
@@ -22,14 +22,27 @@ MOST_FEATURES, MOST_RANKS = 8, 4
 REFUSED = table.listed_as_refused()
 
 
+def among(features):
+    return list(itertools.combinations(sorted(features, key=FEATURES.index), 2))
+
+
+def tried(features):
+    """The pairs that a fleet of those answers for. Bits cannot be compared once KV has been kept, and a model that
+    makes vectors has no streams."""
+    pairs = among(features)
+    if KEEPING_KV in features:
+        later = {own for own in FEATURES[FEATURES.index(KEEPING_KV) + 1 :] if own.midway}
+        pairs = [pair for pair in pairs if KEEPING_KV in pair or later.isdisjoint(pair)]
+    return [pair for pair in pairs if all(own in pair for own in features if own.vectors)]
+
+
 def cover(pairs):
     """Sets of features that hold all those pairs between them, and no other."""
     left, allowed = dict.fromkeys(pairs), {*pairs}
 
-    def among(features):
-        return list(itertools.combinations(sorted(features, key=FEATURES.index), 2))
-
     def fits(features):
+        if any(map(features.issuperset, AWKWARD)):
+            return False
         sizes = {key: n for own in features for key, n in own.settings.items() if key.endswith("parallel_size")}
         return allowed.issuperset(among(features)) and math.prod(sizes.values()) <= MOST_RANKS
 
@@ -37,11 +50,12 @@ def cover(pairs):
         chosen = {*next(iter(left))}
         while len(chosen) < MOST_FEATURES:
             larger = [chosen | {feature} for feature in FEATURES if feature not in chosen and fits(chosen | {feature})]
-            best = max(larger, key=lambda own: len(left.keys() & among(own)), default=chosen)
-            if left.keys() & among(best) == left.keys() & among(chosen):
+            best = max(larger, key=lambda own: len(left.keys() & tried(own)), default=chosen)
+            if len(left.keys() & tried(best)) <= len(left.keys() & tried(chosen)):
                 break
             chosen = best
-        left = {pair: None for pair in left if not chosen.issuperset(pair)}
+        for pair in tried(chosen):
+            left.pop(pair, None)
         yield sorted(chosen, key=FEATURES.index)
 
 
@@ -56,7 +70,7 @@ def stock(tmp_path_factory):
 def test_the_manual_has_what_start_up_says_to_each_pair(stock):
     assert table.read_tables() == table.write_tables(stock), "run `python -m tests.pairs.table`"
     assert not {FAILOVER, *WEIGHT_SYNCS} & {feature for pair in REFUSED for feature in pair}
-    assert {pair for fleet in FLEETS for pair in itertools.combinations(fleet, 2)} == {*table.PAIRS} - REFUSED
+    assert {pair for fleet in FLEETS for pair in tried(fleet)} == {*table.PAIRS} - REFUSED
 
 
 def run_quietly(setup, calls, **others):
@@ -74,7 +88,9 @@ def run_quietly(setup, calls, **others):
 
 def rest_of(call, outputs):
     """What is left to do after those."""
-    return call[len(outputs) :] if call[0].pooling else [replace(call[0], output=[own.token for own in outputs])]
+    if call[0].pooling:
+        return [request for request in call if request.id not in {own.id for own in outputs}]
+    return [replace(call[0], output=[own.token for own in outputs])]
 
 
 def assert_as_if_undisturbed(fleet, plain):
@@ -83,19 +99,23 @@ def assert_as_if_undisturbed(fleet, plain):
     setup, outputs, shares = fleet.setup, fleet.outputs, ("tensor_parallel_size", "enable_expert_parallel")
     layout = {key: setup.values[key] for key in shares if key in setup.values and shares[0] in setup.values}
     before = [[output for output in own if output.version == own[0].version] for own in outputs]
-    quiet = run_quietly(plain, setup.calls(max(map(len, before)) + (before != outputs)), **layout)
-    expected = [own[: len(early)] for own, early in zip(quiet, before, strict=True)]
+    count = TOKENS if setup.vectors else max(map(len, before)) + (before != outputs)
+    quiet = run_quietly(plain, setup.calls(count), **layout)
+    expected = [
+        [output for output in own if output.id in {one.id for one in early}][: len(early)]
+        for own, early in zip(quiet, before, strict=True)
+    ]
     if KEEPING_KV in setup.features:
         assert [len(own) for own in outputs] == [TOKENS] * len(outputs)
         outputs = before
     elif before != outputs:
         new = {"model": setup.new_weights()}
-        if setup.kind.packing:  # only the store knows the forms that those are quantized to
+        if setup.packed:  # only the store knows the forms that those are quantized to
             new = {"model": fleet.pushed.parent, "revision": fleet.pushed.name}
         later = run_quietly(plain, list(map(rest_of, setup.calls(), before)), **new, **layout)
         expected = [a + b for a, b in zip(expected, later, strict=True)]
     for ours, theirs in zip(outputs, expected, strict=True):
-        assert bits(ours) == bits(theirs)
+        assert bits(sorted(ours, key=lambda own: own.id)) == bits(sorted(theirs, key=lambda own: own.id))
 
 
 def are_alike(ours, theirs):

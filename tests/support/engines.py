@@ -57,5 +57,5 @@ def run(engine, *requests):
 
 
 def bits(outputs):
-    """All of a result that must not vary: tokens, logprobs, alternatives, vectors and the finish."""
-    return [(output.token, output.score, output.finish, output.vector) for output in outputs]
+    """All of a result that must not vary: tokens or vectors, logprobs, alternatives and the finish."""
+    return [(output.vector or output.token, output.score, output.finish) for output in outputs]

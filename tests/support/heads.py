@@ -83,3 +83,14 @@ def own_head(target, folder):
         return following, target.lm_head(following)
 
     return unrolled(target, lambda run: run.last_hidden_state, step)
+
+
+def graft(folder):
+    """Adds a head to a Qwen checkpoint, made of its last layer that attends. It has no oracle."""
+    tensors = load_file(path := folder / "model.safetensors")
+    layer = max(name for name in tensors if name.endswith("self_attn.o_proj.weight")).partition("self_attn.")[0]
+    added = {name.replace(layer, "layers.0."): own for name, own in tensors.items() if name.startswith(layer)}
+    norm = tensors[f"{layer}input_layernorm.weight"]
+    added |= {f"{name}.weight": norm for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
+    added["fc.weight"] = torch.eye(len(norm)).repeat(1, 2) / 2
+    save_file(tensors | {f"mtp.{name}": own.clone() for name, own in added.items()}, path, {"format": "pt"})

@@ -23,24 +23,31 @@ CONFIGS = {
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},
     "modelopt": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
 }
-_MATRIX = re.compile(r".*(_proj|_proj_with_mqa|\.w\d|in_proj_\w+)\.weight")
+_MATRIX = re.compile(r".*(_proj|_proj_with_mqa|\.w\d|in_proj_\w+|self\.(query|key|value))\.weight")
 
 
 def published(folder, scheme, family="llama", **shape):
     """Gives the quantized folder, and transformers' model of its dequantized weights."""
     plain, packed = Path(folder, "plain"), Path(folder, "packed")
     tiny_checkpoint(plain, family, **ONE_LAYER if scheme in CONFIGS else {"intermediate_size": 192} | shape)
+    _save(plain, pack(plain, packed, scheme))
+    return packed, transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+
+
+def pack(plain, packed, scheme):
+    """Copies that folder in the scheme, and gives its tensors dequantized."""
     shutil.copytree(plain, packed)
     tensors = load_file(plain / "model.safetensors")
-    pack = _from_file if scheme in CONFIGS else _PACKERS.get(scheme.split()[0], _compressed)
-    config, stored, dequantized = pack(scheme, tensors)
+    packer = _from_file if scheme in CONFIGS else _PACKERS.get(scheme.split()[0], _compressed)
+    config, stored, dequantized = packer(scheme, tensors)
     kept = {name: tensor for name, tensor in tensors.items() if name not in dequantized}
-    for place, own in ((plain, dequantized), (packed, stored)):
-        save_file(
-            {n: t.contiguous().clone() for n, t in (kept | own).items()}, place / "model.safetensors", {"format": "pt"}
-        )
+    _save(packed, kept | stored)
     edit_json(packed / "config.json", quantization_config=config)
-    return packed, transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
+    return kept | dequantized
+
+
+def _save(folder, tensors):
+    save_file({n: t.contiguous().clone() for n, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
 
 def _from_file(scheme, _):
@@ -53,7 +60,9 @@ def _block_fp8(_, tensors):
     config = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
     packer, stored, dequantized = Fp8Quantize(SimpleNamespace(quantization_config=config)), {}, {}
     for name in filter(_MATRIX.fullmatch, tensors):
-        stored |= (own := packer.convert({name: tensors[name]}))
+        if f"{name}_scale_inv" not in (own := packer.convert({name: tensors[name]})):  # no whole number of blocks
+            continue
+        stored |= own
         scales = own[f"{name}_scale_inv"].repeat_interleave(16, 0).repeat_interleave(16, 1)
         dequantized[name] = own[name].float() * scales
     return config.to_dict(), stored, dequantized

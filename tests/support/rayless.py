@@ -108,8 +108,8 @@ class Replica:
         return Report(self.name, "m", (), "ready", self.group.lanes(started), prefills=prefills)
 
     async def ask(self, question):
-        """Of its first rank's runner."""
-        return await self._ranks[0].ask(question)
+        """Of each rank's runner."""
+        return [await rank.ask(question) for rank in self._ranks]
 
     def kill(self):
         with mock.patch.object(rank_group.ray, "kill", _RankProcess.stop):
