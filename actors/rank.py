@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.actors import relay
+from shoal.actors import heap, relay
 from shoal.actors.adapters.stock import Stock
 from shoal.actors.contact import session_folder
 from shoal.actors.engine_server import EngineServer
@@ -52,6 +52,7 @@ class Vitals:
 
 class Rank:
     def __init__(self) -> None:
+        heap.keep_trimming()
         self._here = RankReport.here()
         self._place: Place | None = None
         self._flipped: Future[float] = Future()

@@ -3,7 +3,6 @@ decides. No request passes through it."""
 
 import asyncio
 import contextlib
-import ctypes
 import itertools
 import logging
 import time
@@ -17,6 +16,7 @@ from typing import Any
 import ray
 from ray.exceptions import ActorDiedError, RayError
 
+from shoal.actors import heap
 from shoal.actors.contact import Handle, session_folder
 from shoal.actors.controller import deployer, profiles, status
 from shoal.actors.controller.balancer import Balancer, ExpertStatus, Outcome
@@ -46,20 +46,11 @@ from shoal.engine.tasks import Tasks
 PROBE_AFTER_TICKS = 2
 
 _HISTORY = 256
-_M_MMAP_THRESHOLD, _M_ARENA_MAX = -3, -8
 _WATCH_SECONDS = 30
 _SURVEY_SECONDS = 3  # while nothing is changing
 _ROLL_CALL_SECONDS = 3  # that a new controller listens for the replicas that it has inherited
 _GATEWAY_SECONDS = 120  # that a new fleet waits for its gateway to be deployed
 _ERROR_SECONDS = 2  # for a refusal to reach its caller
-
-
-def _give_back_large_blocks() -> None:
-    """glibc learns to keep them once one is freed, in a heap for each thread. Each change of weights or adapters
-    would then leave more memory behind."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_MMAP_THRESHOLD, 128 << 10)
-        mallopt(_M_ARENA_MAX, 1)
 
 
 def _end() -> None:
@@ -70,7 +61,8 @@ class Controller:
     """A method that refuses what it is asked raises StartupError, with the reason."""
 
     def __init__(self, fleet: str, state_dir: str | None) -> None:
-        _give_back_large_blocks()
+        heap.give_back_large_blocks()
+        heap.keep_trimming()
         context = ray.get_runtime_context()
         self._deployer, self._id = deployer.Deployer(fleet, context.current_actor), context.get_actor_id() or ""
         self._notices: deque[Notice] = deque(maxlen=_HISTORY)
