@@ -36,7 +36,9 @@ def plan_paging(seated: Mapping[str, Seated], wishes: Iterable[Wish], slots: int
         if wish.adapter in sizes:
             spare = [adapter for adapter in spare if adapter != wish.adapter]
             continue
-        offered = (a for a in spare if wish.awaited or not (seated[a].pinned or seated[a].users))
+        pins = [size for adapter, size in sizes.items() if adapter in seated and seated[adapter].pinned]
+        unpins = wish.awaited and (len(pins) >= slots or sum(pins) + wish.size > budget)  # waiting would not help
+        offered = (a for a in spare if (unpins or not seated[a].pinned) and (wish.awaited or not seated[a].users))
         victims, count, size = [], len(sizes) + 1, sum(sizes.values()) + wish.size
         while (count > slots or size > budget) and (victim := next(offered, None)):
             victims.append(victim)

@@ -315,3 +315,9 @@ def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
     (tmp_path / "adapters.json").write_text(json.dumps({"version": 2}))
     with pytest.raises(StartupError, match="format version 2"):
         Library(tmp_path, "owner", durable=True)
+
+
+def test_a_pinned_adapter_does_not_give_way_while_the_others_have_only_just_come():
+    seated = {name: Seated(1, 0, name == "pinned", False, 0) for name in ("pinned", "new")}
+    wishes = [Wish("new", 1, True), Wish("next", 1, True), Wish("pinned", 1, False)]
+    assert plan_paging(seated, wishes, 2, 9) == (set(), [])
