@@ -120,7 +120,8 @@ def assert_as_if_undisturbed(fleet, plain):
 
 def are_alike(ours, theirs):
     if ours.vector:
-        return np.frombuffer(ours.vector, np.float32) @ np.frombuffer(theirs.vector, np.float32) > 0.9
+        a, b = (np.frombuffer(own.vector, np.float32) for own in (ours, theirs))
+        return a @ b > 0.9 * np.linalg.norm(a) * np.linalg.norm(b)
     likeliest = [{token for token, _ in own.score.top} for own in (ours, theirs)]
     return len(set.intersection(*likeliest)) >= 10  # of 20. By chance it would be 2
 

@@ -16,7 +16,8 @@ def test_a_short_soak_fails_no_call_changes_no_bit_and_leaks_nothing():
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-4000:] + done.stdout
     report = json.loads(done.stdout)
-    assert len(report["upsets_by_kind"]) >= 10 and report["compared"] >= 50 and report["compared_after_moving"] > 0
+    assert len(report["upsets_by_kind"]) >= 10
+    assert report["upsets"] >= 12 and report["compared"] >= 50 and report["compared_after_moving"] > 0
 
 
 def test_only_calls_of_one_version_are_compared():
