@@ -13,17 +13,24 @@ from shoal.actors.gateway.stream import Stream
 
 AT_ONCE = 4  # few, so that their last tokens add little to any one step
 SEAT_SECONDS = 30  # that a stream runs on while no other lane has a seat for it
+ALONE_SECONDS = 5  # with no other lane open: word of a successor, by way of the controller, may come after the leave
 LIMIT_SECONDS = 90  # after which the rest are taken back, to be recomputed
 _POLL_SECONDS = 0.05
 
 
 async def hand_over(dispatcher: Dispatcher, lanes: list[Lane]) -> None:
     """Returns when the lanes are empty, or the rest must be taken back."""
-    began, todo = time.monotonic(), iter([(lane, stream) for lane in lanes for stream in lane.streams])
+    todo = iter([(lane, stream) for lane in lanes for stream in lane.streams])
+    began = accompanied = time.monotonic()
+
+    def is_alone() -> bool:
+        nonlocal accompanied
+        accompanied = time.monotonic() if dispatcher.open_lanes() else accompanied
+        return time.monotonic() - accompanied > ALONE_SECONDS
 
     async def move_some() -> None:
         for source, stream in todo:
-            while stream in source.streams and dispatcher.open_lanes() and not dispatcher.stopped:
+            while stream in source.streams and not (is_alone() or dispatcher.stopped):
                 await _move(dispatcher, source, stream, crowd=time.monotonic() - began > SEAT_SECONDS)
 
     try:

@@ -5,6 +5,7 @@ import math
 
 import pytest
 
+from shoal.actors.gateway import handover
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.kv import pages
 from shoal.actors.policies.routing import KV_FULL, RECOMPUTE_AHEAD
@@ -263,6 +264,21 @@ async def test_a_leaving_replica_hands_its_streams_over_with_their_pages(tiny_fo
         assert await end(site, streams) == list(map(quiet, asked))
         assert site.gateway.count("shoal_requests_moved_total", how="migrated") == len(asked)
         assert site.gateway.count("shoal_kv_transfer_bytes_total") >= len(asked) * 96 * (3 * 2 * 2 * 32 * 4)
+
+
+@pytest.mark.parametrize("heard", [True, False])
+@scene
+async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(tiny_folder, quiet, monkeypatch, heard):
+    monkeypatch.setattr(handover, "ALONE_SECONDS", 60 if heard else 0.1)
+    async with Site(tiny_folder) as site:
+        old = await site.add("old")
+        streams = await begin(site, asked := stories(2))
+        site.pace, leaving = 0.2, asyncio.create_task(old.leave())
+        await (until(lambda: not site.gateway.dispatcher.open_lanes()) if heard else leaving)
+        await site.add("new")
+        await leaving
+        assert await end(site, streams) == list(map(quiet, asked))
+        assert site.gateway.count("shoal_requests_moved_total", how="migrated" if heard else "recomputed") == 2
 
 
 @scene

@@ -14,6 +14,7 @@ from tests.support.server import SHOAL, wait_for
 from tests.support.streams import streaming
 
 STREAMS, TOKENS = 32, 500
+STREAM_SECONDS = 180  # while slowed: longer than a test waits for the fleet to settle
 TENANTS = [{"name": "team", "key": "team-key", "tokens-per-minute": 60}]
 
 
@@ -51,7 +52,7 @@ def upset(fleet, nodes, quiet):
 
     @contextlib.contextmanager
     def around(expected=quiet):
-        (slow := nodes.plugin / "slow").touch()
+        (slow := nodes.plugin / "slow").write_text(str(STREAM_SECONDS / TOKENS))
         with streaming(fleet, STREAMS, TOKENS) as results:
             try:
                 wait_for(lambda: fleet.load() == STREAMS)
