@@ -12,6 +12,7 @@ from ray import serve
 from ray.exceptions import RayError, RayTaskError
 from ray.serve.context import _get_global_client
 
+from shoal.actors import heap
 from shoal.actors.contact import ON_THE_HEAD, Handle, unwrapped
 from shoal.actors.controller.actor import Controller
 from shoal.actors.controller.deployer import more_gateways
@@ -37,6 +38,7 @@ def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle
         lifetime="detached" if detached else None,
         num_cpus=0,
         resources=ON_THE_HEAD,
+        runtime_env=heap.ONE_HEAP,
         max_restarts=-1,
         max_concurrency=1 << 20,  # each replica and gateway keeps a call waiting
     ).remote(fleet, state_dir)

@@ -61,7 +61,6 @@ class Controller:
     """A method that refuses what it is asked raises StartupError, with the reason."""
 
     def __init__(self, fleet: str, state_dir: str | None) -> None:
-        heap.give_back_large_blocks()
         heap.keep_trimming()
         context = ray.get_runtime_context()
         self._deployer, self._id = deployer.Deployer(fleet, context.current_actor), context.get_actor_id() or ""

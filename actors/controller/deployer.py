@@ -16,6 +16,7 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import ActorDiedError
 from ray.util.placement_group import PlacementGroup
 
+from shoal.actors import heap
 from shoal.actors.contact import Handle
 from shoal.actors.controller.resources import Plan, Resources, actor_options
 from shoal.actors.replica import Replica
@@ -125,7 +126,7 @@ class Deployer:
 
     def _application(self, post: Post, plan: Plan, barred: frozenset[str]) -> serve.Application:
         model, needs = plan[0].for_pool(post.prefills), plan[1]
-        options, ranks = actor_options(needs), read_layout(model).size
+        options, ranks = actor_options(needs) | {"runtime_env": heap.ONE_HEAP}, read_layout(model).size
         elsewhere = {"ray.io/node-id": f"!in({','.join(sorted(barred))})"} if barred else {}
         deployment = serve.deployment(
             Replica,
