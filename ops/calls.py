@@ -9,6 +9,8 @@ import urllib.request
 from collections.abc import Iterator
 from typing import IO, Any
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from shoal.configs.engine import StartupError
 
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -35,3 +37,10 @@ def call(url: str, api_key: str | None, body: dict[str, Any] | None = None) -> I
         raise StartupError(
             f"no answer from {url}: {getattr(error, 'reason', error)}; is `shoal serve` running?"
         ) from None
+
+
+def read_metric(url: str, api_key: str | None, name: str, **labels: str) -> float:
+    """The sum of a server's samples that have those labels."""
+    with call(f"{url}/metrics", api_key) as reply:
+        samples = [s for family in text_string_to_metric_families(reply.read().decode()) for s in family.samples]
+    return sum(sample.value for sample in samples if sample.name == name and labels.items() <= sample.labels.items())

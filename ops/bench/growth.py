@@ -20,7 +20,7 @@ from shoal.models.card import ModelCard, read_card
 from shoal.ops.bench import limits, workloads
 from shoal.ops.bench.servers import Server, running
 from shoal.ops.bench.workloads import WARM_UP, WORKLOADS, Workload
-from shoal.ops.calls import call
+from shoal.ops.calls import call, read_metric
 from shoal.ops.gpu_check import seeded_checkpoint
 
 TIMES = (1, 5, 10)  # memory has a large fixed part, so it takes three to see how it grows
@@ -69,8 +69,7 @@ async def _measure(server: Server, card: ModelCard, way: str, load: Workload) ->
 
 
 def _cached_tokens(server: Server) -> float:
-    with call(f"{server.url}/metrics", None) as reply:
-        return sum(float(line.split()[-1]) for line in reply if line.startswith(b"vllm:prefix_cache_hits_total"))
+    return read_metric(server.url, None, "vllm:prefix_cache_hits_total")
 
 
 def main() -> None:

@@ -50,7 +50,7 @@ def bench(plan: Plan, say: Callable[[str], None]) -> None:
         if stages:
             print(report.table(stages), report.conclusion(stages, target, plan.plan_rate), sep="\n\n")
         if stages and plan.output:
-            report.write_report(plan.output, served.name, stages, target, plan.plan_rate, watch.replica_model())
+            report.write_report(plan.output, served.name, stages, target, plan, watch.replica_model())
 
 
 def _loads(plan: Plan, done: list[Stage]) -> Iterator[tuple[str, float]]:

@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
+from shoal.ops.measure.plan import Plan
 from shoal.ops.measure.stage import Stage, Target, best_stage, replicas_for
 from shoal.ops.results import write_results, writing
 from shoal.ops.simulate.cost import ReplicaModel
@@ -43,13 +44,14 @@ def conclusion(stages: Sequence[Stage], target: Target, plan_rate: float | None)
 
 
 def write_report(
-    folder: Path, model: str, stages: list[Stage], target: Target, plan_rate: float | None, replica: ReplicaModel | None
+    folder: Path, model: str, stages: list[Stage], target: Target, plan: Plan, replica: ReplicaModel | None
 ) -> None:
-    best, rows = best_stage(stages), list(map(dataclasses.asdict, stages))
+    best, rows, plan_rate = best_stage(stages), list(map(dataclasses.asdict, stages)), plan.plan_rate
     results = {
         "model": model,
         "target": target._asdict(),
         "stages": rows,
+        "prefixes": plan.prefixes,
         "highest_rate": best and best.rate,
         "plan_rate": plan_rate,
         "replicas_needed": replicas_for(plan_rate, best) if best and plan_rate else None,

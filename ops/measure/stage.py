@@ -51,6 +51,7 @@ class Stage:
     prompt_tokens: float  # a call's mean
     output_tokens: float
     cached_share: float
+    cached_tokens: int  # the median call's
     replicas: float  # ready, on average
     within_target: float
     backlog_grew: bool
@@ -86,6 +87,7 @@ def summarize(profile: str, level: float, samples: Sequence[Sample], replicas: f
         prompt_tokens=prompt / (len(good) or 1),
         output_tokens=output / (len(good) or 1),
         cached_share=cached / (prompt or 1),
+        cached_tokens=statistics.median_high([one.cached_tokens for one in good] or [0]),
         replicas=replicas,
         within_target=within,
         backlog_grew=grew,

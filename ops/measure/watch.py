@@ -9,11 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from prometheus_client.parser import text_string_to_metric_families
-
 from shoal.configs.engine import StartupError
 from shoal.engine.request import Work
-from shoal.ops.calls import call
+from shoal.ops.calls import call, read_metric
 from shoal.ops.served import Served
 from shoal.ops.simulate.cost import WINDOW_SECONDS, ReplicaModel, Window, fit_cost
 
@@ -24,8 +22,7 @@ class Watch:
     def __init__(self, served: Served, admin_key: str | None) -> None:
         self._served, self._key = served, admin_key
         self._counts: list[tuple[float, float]] = []  # the time, and the ready replicas
-        self._latest: dict[str, dict[str, Any]] = {}  # by replica
-        self._windows: list[Window] = []
+        self._windows = Windows()
         self._limits: tuple[int, int, int, bool] | None = None
         self._page_size = 0
         self.refusal: str | None = None
@@ -62,28 +59,39 @@ class Watch:
             models: list[dict[str, Any]] = [m for m in json.load(reply)["models"] if m["name"] == self._served.base]
         if not models:
             return 0
-        model, before = models[0], self._latest
-        self._latest = {replica["id"]: replica for replica in model["replicas"] if replica["state"] == "ready"}
-        self._windows += _windows([(before[name], one) for name, one in self._latest.items() if name in before])
+        model = models[0]
+        self._windows.note(ready := [replica for replica in model["replicas"] if replica["state"] == "ready"])
         # The simulator knows of replicas that take one step at a time.
-        if self._latest and model["data_parallel_size"] == model["pipeline_parallel_size"] == 1:
-            limits = next(iter(self._latest.values()))["limits"]
+        if ready and model["data_parallel_size"] == model["pipeline_parallel_size"] == 1:
+            limits = ready[0]["limits"]
             self._limits = limits["sequences"], limits["rows"], limits["kv_tokens"], model["on_host"]
             self._page_size = limits["page_size"]
-        return len(self._latest)
+        return len(ready)
 
     def _read_metrics(self) -> float:
-        with call(f"{self._served.url}/metrics", self._key) as reply:
-            samples = [s for family in text_string_to_metric_families(reply.read().decode()) for s in family.samples]
-        wanted = {"model_name": self._served.base, "state": "ready"}
-        return sum(sample.value for sample in samples if sample.name == "shoal_replicas" and sample.labels == wanted)
+        return read_metric(self._served.url, self._key, "shoal_replicas", model_name=self._served.base, state="ready")
 
 
-def _windows(pairs: list[tuple[dict[str, Any], dict[str, Any]]]) -> list[Window]:
-    """From each replica's last two readings."""
-    busy, own = defaultdict[str, float](float), []
-    for old, new in pairs:
-        node, share = new["ranks"][0]["node"], (bool(old["running"]) + bool(new["running"])) / 2
-        busy[node] += share
-        own.append((Work(**new["work"]).plus(Work(**old["work"]), -1), node, share))
-    return [Window(work, 1 + busy[node] - share) for work, node, share in own]
+class Windows(list[Window]):
+    """A replica reports a step when it ends, so a long one is set against the neighbours of all the readings that it
+    spanned."""
+
+    def __init__(self) -> None:
+        self._latest: dict[str, dict[str, Any]] = {}  # by replica
+        self._crowds = defaultdict[str, list[float]](list)  # busy replicas on its node, since its last step
+
+    def note(self, replicas: list[dict[str, Any]]) -> None:
+        """As /admin/status lists them."""
+        before, self._latest = self._latest, {replica["id"]: replica for replica in replicas}
+        busy, own = defaultdict[str, float](float), []
+        for name in self._latest.keys() & before.keys():
+            pair = before[name], self._latest[name]
+            # A prompt counts as waiting until its first step has ended.
+            node, share = pair[1]["ranks"][0]["node"], sum(bool(one["running"] + one["waiting"]) for one in pair) / 2
+            busy[node] += share
+            own.append((name, Work(**pair[1]["work"]).plus(Work(**pair[0]["work"]), -1), node, share))
+        for name, work, node, share in own:
+            if share or work.steps:
+                self._crowds[name].append(1 + busy[node] - share)
+            if work.steps:
+                self.append(Window(work, statistics.fmean(self._crowds.pop(name))))

@@ -4,7 +4,7 @@ import dataclasses
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -13,7 +13,7 @@ from shoal.configs.settings import model_settings
 from shoal.ops.measure.stage import Target
 from shoal.ops.results import FORMAT_VERSION, make_folder, need
 from shoal.ops.simulate import own_cost, report
-from shoal.ops.simulate.cost import FEWEST_WINDOWS, ReplicaModel
+from shoal.ops.simulate.cost import FEWEST_WINDOWS, Count, ReplicaModel
 from shoal.ops.simulate.experts import Experts, Mixture
 from shoal.ops.simulate.fleet import Site
 from shoal.ops.simulate.run import run
@@ -29,6 +29,7 @@ T = TypeVar("T")
 class _Lengths(msgspec.Struct):
     prompt_tokens: float
     output_tokens: float
+    cached_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
 class _Bench(msgspec.Struct):
@@ -36,6 +37,7 @@ class _Bench(msgspec.Struct):
     target: dict[str, float]
     stages: list[_Lengths]
     replica: ReplicaModel | None
+    prefixes: Count = 1
 
 
 def simulate(flags: dict[str, Any], say: Callable[[str], None]) -> None:
@@ -46,8 +48,7 @@ def simulate(flags: dict[str, Any], say: Callable[[str], None]) -> None:
     if output := flags.pop("output"):
         need("bench", "matplotlib")
     make_folder(output)
-    for name in ("prompt_tokens", "output_tokens"):
-        flags[name] = flags[name] or max(1, *(round(getattr(stage, name)) for stage in bench.stages))
+    flags |= {name: usual for name, usual in _usual_call(bench, flags).items() if flags[name] is None}
     if flags["per_node"] > 1 and not (flags["node_capacity"] or model.fit.node_capacity):
         say("a node's replicas are taken not to slow each other; if they share cores, give --node-capacity")
     flags["node_capacity"] = flags["node_capacity"] or model.fit.node_capacity or flags["per_node"]
@@ -70,6 +71,14 @@ def simulate(flags: dict[str, Any], say: Callable[[str], None]) -> None:
         raise StartupError("no call arrived; raise --rate or --seconds")
     sizes = sorted({max(1, tally.most_replicas // part) for part in (10, 3, 1)})
     report.write_report(tally, traffic, experts, list(map(own_cost.measure, sizes)), output)
+
+
+def _usual_call(bench: _Bench, flags: dict[str, Any]) -> dict[str, int]:
+    """Even a chat template's few cached tokens draw calls to the replicas that have them."""
+    prompt, output, cached = (round(max(own)) for own in zip(*map(msgspec.structs.astuple, bench.stages), strict=True))
+    prefix = cached if flags["prompt_tokens"] is None and flags["prefix_tokens"] is None else 0
+    lengths = {"prompt_tokens": max(1, prompt - prefix), "output_tokens": max(1, output)}
+    return lengths | {"prefix_tokens": prefix, "prefixes": bench.prefixes if prefix else 1}
 
 
 def _read(path: Path) -> tuple[_Bench, ReplicaModel]:

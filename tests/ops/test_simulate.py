@@ -9,6 +9,7 @@ from shoal.configs.settings import model_settings
 from shoal.engine.request import Work
 from shoal.ops.cli import main
 from shoal.ops.measure.stage import Target
+from shoal.ops.measure.watch import Windows
 from shoal.ops.simulate import own_cost
 from shoal.ops.simulate.cost import Cost, Fit, ReplicaModel, Window, fit_cost
 from shoal.ops.simulate.experts import Experts, Mixture
@@ -41,6 +42,17 @@ def test_a_fit_recovers_the_cost_and_a_nodes_capacity_from_noisy_windows(capacit
     assert dataclasses.astuple(fit.cost) == pytest.approx(dataclasses.astuple(cost), rel=0.15)
     assert 0.005 < fit.error < 0.03 and (fit.node_capacity or 9) == pytest.approx(capacity or 9, rel=0.05)
     assert fit_cost([Window(Work())] * 99 + windows[:5], 16) is None
+
+
+def test_a_long_step_is_set_against_every_neighbour_that_it_had():
+    def replica(name, waiting, running, steps):
+        load = {"waiting": waiting, "running": running, "work": Work(steps)._asdict()}
+        return {"id": name, "ranks": [{"node": "far" if name == "c" else "near"}], **load}
+
+    windows = Windows()
+    for a, b in [((1, 0, 0), (1, 0, 0)), ((1, 0, 0), (0, 1, 1)), ((1, 0, 0), (0, 0, 3)), ((0, 1, 7), (0, 0, 3))]:
+        windows.note([replica("a", *a), replica("b", *b), replica("c", 1, 0, 0)])
+    assert [(work.steps, busy) for work, busy in windows] == [(1, 2), (2, 2), (7, 1.5)]
 
 
 def test_a_simulated_replica_does_the_work_that_the_real_engine_does(tiny_folder):
@@ -155,6 +167,16 @@ def test_the_command_says_that_it_is_simulated_and_writes_its_results(bench, tmp
         and results["own_cost"][-1]["replicas"] == results["most_replicas"] > 1
     )
     assert (tmp_path / "out/simulation.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("flags", "call"), [("", [168, 32, 3]), ("--prompt-tokens 50", [50, 0, 1]), ("--prefix-tokens 0", [200, 0, 1])]
+)
+def test_calls_share_the_benchmarks_prefixes_unless_they_are_described(bench, tmp_path, flags, call):
+    folder = bench(stages=[{"prompt_tokens": 200, "output_tokens": 9, "cached_tokens": 32}], prefixes=3)
+    assert main(["simulate", folder, "--rate", "1", "--seconds", "9", "--output", folder, *flags.split()]) == 0
+    traffic = json.loads((tmp_path / "simulation.json").read_text())["traffic"]
+    assert [traffic[name] for name in ("prompt_tokens", "prefix_tokens", "prefixes")] == call
 
 
 @pytest.mark.parametrize(
