@@ -70,6 +70,12 @@ class ExpertReport:
 
 
 @dataclass(frozen=True)
+class ExpertStatus:
+    report: ExpertReport
+    load: NDArray[np.float64]  # as the controller's balancer reckons it
+
+
+@dataclass(frozen=True)
 class Orders:
     """The answer to a heartbeat: what the replica should converge on."""
 
@@ -113,6 +119,17 @@ class Elsewhere:
     gateways: int
     sequences: dict[str, int]  # by model
     spent: dict[str, int]  # by tenant, since this gateway's last report
+
+
+@dataclass(frozen=True)
+class FleetReadings:
+    """What a gateway needs from the controller to answer /metrics."""
+
+    of_gateways: Counts  # summed
+    of_engines: dict[str, list[int]]  # by model
+    held: dict[str, int]  # each model's requests that wait in the gateways
+    reports: list[Report]
+    experts: dict[str, ExpertStatus]  # by replica
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from ray.exceptions import ActorDiedError, RayError
 from shoal.actors import heap
 from shoal.actors.contact import Handle, session_folder
 from shoal.actors.controller import deployer, profiles, status
-from shoal.actors.controller.balancer import Balancer, ExpertStatus, Outcome
+from shoal.actors.controller.balancer import Balancer, Outcome
 from shoal.actors.controller.desire import Desire, tag
 from shoal.actors.controller.keeper import Keeper
 from shoal.actors.controller.members import Member
@@ -32,6 +32,7 @@ from shoal.actors.messages import (
     Counts,
     Elsewhere,
     ExpertReport,
+    FleetReadings,
     GatewayReport,
     Notice,
     Orders,
@@ -215,14 +216,15 @@ class Controller:
         self._records = self._records or Records(self._open_store().folder)
         return await self._records.call(verb, *arguments)
 
-    async def readings(
-        self, gateway: str, counts: Counts
-    ) -> tuple[Counts, dict[str, list[int]], dict[str, int], list[Report], dict[str, ExpertStatus]]:
-        """For /metrics: all gateways' counts and all engines', the choices that gateways hold, and the replicas."""
+    async def readings(self, gateway: str, counts: Counts) -> FleetReadings:
         keeper = self._keeper
-        experts = {name: member.balancer.status for name, member in keeper.members.items() if member.balancer}
-        held = {name: keeper.traffic.held(name) for name in keeper.state.models}
-        return keeper.traffic.add_up(gateway, counts), keeper.totals.by_model, held, keeper.members.reports(), experts
+        return FleetReadings(
+            of_gateways=keeper.traffic.add_up(gateway, counts),
+            of_engines=keeper.totals.by_model,
+            held={name: keeper.traffic.held(name) for name in keeper.state.models},
+            reports=keeper.members.reports(),
+            experts={name: member.balancer.status for name, member in keeper.members.items() if member.balancer},
+        )
 
     async def roster(self, known_version: str | None) -> Roster:
         """Waits, for a while, until there is a version other than the one known."""

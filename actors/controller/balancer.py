@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shoal.actors.messages import ExpertReport
+from shoal.actors.messages import ExpertReport, ExpertStatus
 from shoal.actors.policies import placement as policy
 from shoal.actors.policies.placement import LOOK_SECONDS, Load
 from shoal.models.shard import Placement
@@ -18,12 +18,6 @@ class Outcome:
     moved: int
     imbalance_before: float
     imbalance_after: float
-
-
-@dataclass(frozen=True)
-class ExpertStatus:
-    report: ExpertReport
-    load: Load
 
 
 class Balancer:

@@ -4,13 +4,12 @@ from collections.abc import Iterable
 from dataclasses import asdict
 from typing import Any
 
-from shoal.actors.controller.balancer import ExpertStatus
 from shoal.actors.controller.desire import tag
 from shoal.actors.controller.keeper import Keeper
 from shoal.actors.controller.members import Member
 from shoal.actors.controller.resources import Resources, lacking
 from shoal.actors.controller.training import Desk, Desks
-from shoal.actors.messages import Notice, Report
+from shoal.actors.messages import ExpertStatus, Notice, Report
 from shoal.actors.policies.placement import imbalance
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import POOLS

@@ -6,8 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from shoal.actors.controller.balancer import ExpertStatus
-from shoal.actors.messages import Report
+from shoal.actors.messages import ExpertStatus, Report
 from shoal.actors.policies.placement import imbalance
 
 _LABELS, _TOKENS = ("model_name", "replica"), "shoal_expert_tokens_total"

@@ -24,7 +24,7 @@ from shoal.actors.gateway.replicas import Replicas
 from shoal.actors.gateway.vetting import Vetter
 from shoal.actors.gateway.visit import Witness
 from shoal.actors.gateway.witnesses import open_witnesses
-from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, GatewayReport
+from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, FleetReadings, GatewayReport
 from shoal.actors.weights.decrees import Gate
 from shoal.actors.weights.depot import Depot
 from shoal.api.errors import ApiError, quoted
@@ -137,7 +137,7 @@ class Fleet:
             raise ApiError("the controller does not answer; generation is not affected", 503) from None
 
     async def render_metrics(self) -> bytes:
-        readings = None
+        readings: FleetReadings | None = None
         with contextlib.suppress(ApiError, TimeoutError):  # without the controller, they keep their last values
             async with asyncio.timeout(_SCRAPE_SECONDS):
                 await self._report(with_counts=False)
@@ -145,11 +145,10 @@ class Fleet:
         for name in self.models:
             self.metrics.controller_up.labels(name).set(readings is not None)
         if readings:
-            total, of_engines, held, reports, experts = readings
-            self.metrics.update(total, of_engines, held, reports)
-            self._expert_metrics.update(reports, experts)
+            self.metrics.update(readings)
+            self._expert_metrics.update(readings.reports, readings.experts)
             for name, model in self.models.items():
-                own = [report.adapters for report in reports if report.model == name]
+                own = [report.adapters for report in readings.reports if report.model == name]
                 self.metrics.update_adapters(name, model.dispatcher.settings.max_loras, model.adapters.catalog, own)
         return self.metrics.render() + await asyncio.to_thread(self._expert_metrics.render)
 

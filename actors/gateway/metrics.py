@@ -14,7 +14,7 @@ from prometheus_client.registry import Collector
 from shoal.actors.adapters.catalog import AdapterReport, Catalog
 from shoal.actors.gateway.store_metrics import StoreMetrics
 from shoal.actors.gateway.visit import Visit
-from shoal.actors.messages import Counts, Report
+from shoal.actors.messages import Counts, FleetReadings
 from shoal.api.job import Choice, Job
 
 _OF_ENGINES = {
@@ -116,25 +116,23 @@ class Metrics:
     def close(self) -> None:
         """A witness that holds nothing back."""
 
-    def update(
-        self, total: Counts, of_engines: dict[str, list[int]], held: dict[str, int], reports: list[Report]
-    ) -> None:
-        """`held` is the number of each model's requests that wait in the gateways."""
+    def update(self, readings: FleetReadings) -> None:
+        total, reports = readings.of_gateways, readings.reports
         self._summed.total, self._stores.reports = total, reports
         self._cache.clear()
         self._adapters.clear()
-        for model in held:
+        for model, held in readings.held.items():
             own = [report for report in reports if report.model == model]
             stats = [report.stats for report in own if report.stats.kv_pages]
             pages = sum(s.kv_pages for s in stats)
             self._running.labels(model).set(sum(s.running for s in stats))
-            self._waiting.labels(model).set(sum(s.waiting for s in stats) + held[model])
+            self._waiting.labels(model).set(sum(s.waiting for s in stats) + held)
             self._kv_usage.labels(model).set(sum(s.kv_usage * s.kv_pages for s in stats) / (pages or 1))
             if stats:
                 self._cache.labels(model, stats[0].page_size, pages, True).set(1)
             for state in ("starting", "ready", "draining"):
                 self._replicas.labels(model, state).set(sum(report.state == state for report in own))
-            for name, count in zip(_OF_ENGINES, of_engines.get(model, [0] * len(_OF_ENGINES)), strict=True):
+            for name, count in zip(_OF_ENGINES, readings.of_engines.get(model, [0] * len(_OF_ENGINES)), strict=True):
                 total[name, f"{name}_total", (("model_name", model),)] = count
 
     def update_adapters(self, model: str, slots: int, catalog: Catalog, reports: list[AdapterReport]) -> None:

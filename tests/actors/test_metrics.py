@@ -6,7 +6,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from shoal.actors.controller.totals import Totals
 from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.metrics import Metrics
-from shoal.actors.messages import Report
+from shoal.actors.messages import FleetReadings, Report
 from shoal.engine.request import Stats
 
 
@@ -20,7 +20,7 @@ def test_a_gateway_counts_what_replicas_did_before_it_came():
         reports = [Report(replica, "m", (), stats=Stats(preemptions=count)) for count in counts]
         for before, now in zip([None, *reports], reports, strict=False):
             totals.add(before, now)
-    metrics.update(metrics.counts(), totals.by_model, {"m": 0}, reports[-1:])
+    metrics.update(FleetReadings(metrics.counts(), totals.by_model, {"m": 0}, reports[-1:], {}))
     assert [sample.value for sample in samples(metrics.render(), "vllm:num_preemptions_total")] == [105]
 
 
