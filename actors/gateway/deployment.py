@@ -6,6 +6,7 @@ the path from engine to client.
 
 import asyncio
 import contextlib
+import gc
 import math
 from collections.abc import AsyncIterator
 from typing import Any
@@ -27,12 +28,14 @@ from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
+_YOUNG_OBJECTS = 20_000  # at Python's 700, a burst of calls sets off full collections, each of which halts every stream
 
 
 class Gateway:
     """Behind Serve's proxy."""
 
     async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
+        gc.set_threshold(_YOUNG_OBJECTS)
         roster = await anext(watch(controller))
         self._settings = settings
         models = [roster.models[model.name] for model in settings.models]
@@ -42,6 +45,7 @@ class Gateway:
         self._app = build_app(settings, fleet, Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()))
         self._rpc = Rpc(settings, fleet)
         self._tasks = [asyncio.create_task(fleet.run())]
+        gc.freeze()  # so that a full collection looks at the calls alone
 
     async def __call__(self, request: Request) -> Response:
         app = self._app
