@@ -38,7 +38,7 @@ def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle
         lifetime="detached" if detached else None,
         num_cpus=0,
         resources=ON_THE_HEAD,
-        runtime_env=heap.ONE_HEAP,
+        runtime_env=heap.ONE_HEAP,  # added to the application's. Replicas and ranks inherit both
         max_restarts=-1,
         max_concurrency=1 << 20,  # each replica and gateway keeps a call waiting
     ).remote(fleet, state_dir)

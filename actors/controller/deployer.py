@@ -16,7 +16,6 @@ from ray._private.state import available_resources_per_node
 from ray.exceptions import ActorDiedError
 from ray.util.placement_group import PlacementGroup
 
-from shoal.actors import heap
 from shoal.actors.contact import Handle
 from shoal.actors.controller.resources import Plan, Resources, actor_options
 from shoal.actors.replica import Replica
@@ -126,11 +125,11 @@ class Deployer:
 
     def _application(self, post: Post, plan: Plan, barred: frozenset[str]) -> serve.Application:
         model, needs = plan[0].for_pool(post.prefills), plan[1]
-        options, ranks = actor_options(needs) | {"runtime_env": heap.ONE_HEAP}, read_layout(model).size
+        options, ranks = actor_options(needs), read_layout(model).size
         elsewhere = {"ray.io/node-id": f"!in({','.join(sorted(barred))})"} if barred else {}
         deployment = serve.deployment(
             Replica,
-            ray_actor_options=options,
+            ray_actor_options=options,  # with no runtime_env, or Serve would not pass on the controller's
             placement_group_bundles=[needs] * ranks,
             placement_group_strategy="PACK",
             placement_group_bundle_label_selector=[elsewhere] * ranks,

@@ -6,6 +6,7 @@ import os
 import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import psutil
 import pytest
@@ -207,6 +208,7 @@ def test_resharding_fails_no_stream_and_groups_migrate_rank_to_rank(fleet, upset
         settle(fleet, 1)
     (replica,) = fleet.replicas()
     assert len(replica["pids"]) == 2 and replica["numerics"].endswith("/tp2")
+    assert all(b"MALLOC_ARENA_MAX=1" in Path(f"/proc/{pid}/environ").read_bytes() for pid in replica["pids"])
 
     with streaming(fleet, STREAMS, TOKENS) as resharded:
         pass
