@@ -45,7 +45,6 @@ class Gateway:
         self._app = build_app(settings, fleet, Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()))
         self._rpc = Rpc(settings, fleet)
         self._tasks = [asyncio.create_task(fleet.run())]
-        gc.freeze()  # so that a full collection looks at the calls alone
 
     async def __call__(self, request: Request) -> Response:
         app = self._app
