@@ -5,6 +5,7 @@ which has only its last few tokens to compute. So it pauses for about two steps,
 """
 
 import asyncio
+import math
 import time
 
 from shoal.actors.gateway.dispatch import Dispatcher
@@ -21,12 +22,12 @@ _POLL_SECONDS = 0.05
 async def hand_over(dispatcher: Dispatcher, lanes: list[Lane]) -> None:
     """Returns when the lanes are empty, or the rest must be taken back."""
     todo = iter([(lane, stream) for lane in lanes for stream in lane.streams])
-    began = accompanied = time.monotonic()
+    began, alone_since = time.monotonic(), math.inf
 
     def is_alone() -> bool:
-        nonlocal accompanied
-        accompanied = time.monotonic() if dispatcher.open_lanes() else accompanied
-        return time.monotonic() - accompanied > ALONE_SECONDS
+        nonlocal alone_since
+        alone_since = math.inf if dispatcher.open_lanes() else min(alone_since, time.monotonic())
+        return time.monotonic() - alone_since > ALONE_SECONDS
 
     async def move_some() -> None:
         for source, stream in todo:
