@@ -51,7 +51,7 @@ def write_report(
         "model": model,
         "target": target._asdict(),
         "stages": rows,
-        "prefixes": plan.prefixes,
+        "prefix": _shared_prefix(plan, stages),
         "highest_rate": best and best.rate,
         "plan_rate": plan_rate,
         "replicas_needed": replicas_for(plan_rate, best) if best and plan_rate else None,
@@ -64,6 +64,14 @@ def write_report(
             writer.writeheader()
             writer.writerows(rows)
         _plot(stages, target, model, folder / "latency-and-throughput.png")
+
+
+def _shared_prefix(plan: Plan, stages: Sequence[Stage]) -> dict[str, int]:
+    """For the simulator. Even a chat template's few cached tokens draw calls to the replicas that have them. A
+    file's hits may be mere repeats, so they are not taken for a prefix."""
+    if plan.prefix_tokens:
+        return {"tokens": plan.prefix_tokens, "count": plan.prefixes}
+    return {"tokens": 0 if plan.data else max(stage.cached_tokens for stage in stages), "count": 1}
 
 
 def _plot(stages: Sequence[Stage], target: Target, model: str, path: Path) -> None:

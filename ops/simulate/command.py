@@ -29,7 +29,11 @@ T = TypeVar("T")
 class _Lengths(msgspec.Struct):
     prompt_tokens: float
     output_tokens: float
-    cached_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+
+
+class _Prefix(msgspec.Struct, frozen=True):
+    tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
+    count: Count = 1
 
 
 class _Bench(msgspec.Struct):
@@ -37,7 +41,7 @@ class _Bench(msgspec.Struct):
     target: dict[str, float]
     stages: list[_Lengths]
     replica: ReplicaModel | None
-    prefixes: Count = 1
+    prefix: _Prefix = _Prefix()
 
 
 def simulate(flags: dict[str, Any], say: Callable[[str], None]) -> None:
@@ -74,11 +78,10 @@ def simulate(flags: dict[str, Any], say: Callable[[str], None]) -> None:
 
 
 def _usual_call(bench: _Bench, flags: dict[str, Any]) -> dict[str, int]:
-    """Even a chat template's few cached tokens draw calls to the replicas that have them."""
-    prompt, output, cached = (round(max(own)) for own in zip(*map(msgspec.structs.astuple, bench.stages), strict=True))
-    prefix = cached if flags["prompt_tokens"] is None and flags["prefix_tokens"] is None else 0
+    prompt, output = (round(max(own)) for own in zip(*map(msgspec.structs.astuple, bench.stages), strict=True))
+    prefix = bench.prefix.tokens if flags["prompt_tokens"] is None and flags["prefix_tokens"] is None else 0
     lengths = {"prompt_tokens": max(1, prompt - prefix), "output_tokens": max(1, output)}
-    return lengths | {"prefix_tokens": prefix, "prefixes": bench.prefixes if prefix else 1}
+    return lengths | {"prefix_tokens": prefix, "prefixes": bench.prefix.count if prefix else 1}
 
 
 def _read(path: Path) -> tuple[_Bench, ReplicaModel]:

@@ -24,11 +24,9 @@ def add_flags(command: argparse.ArgumentParser) -> None:
     add("--prompt-tokens", type=whole(1), metavar="N", help="default: as in the benchmark")
     add("--output-tokens", type=whole(1), metavar="N", help="default: as in the benchmark")
     add("--spread", type=share, default=0.0, metavar="X", help="of the logarithm of those lengths; default: none")
-    prefix = (
-        "of a shared prefix before each prompt; default: what the benchmark found cached, or 0 with --prompt-tokens"
-    )
+    prefix = "of a shared prefix before each prompt; default: the benchmark's, or 0 with --prompt-tokens"
     add("--prefix-tokens", type=whole(0), metavar="N", help=prefix)
-    add("--prefixes", type=whole(1), metavar="N", help="how many different ones; default: the benchmark's, or 1")
+    add("--prefixes", type=whole(1), metavar="N", help="how many; default: the benchmark's with its prefix, or 1")
     add("--seed", type=whole(0, 2**31), default=0, metavar="N")
     add_settings(command.add_argument_group("fleet, as for `shoal serve`"), _SETTINGS)
     add = command.add_argument_group("machines").add_argument

@@ -124,6 +124,7 @@ def test_a_sweep_reports_cache_hits_and_replicas_and_feeds_the_simulator(fleet, 
         ("constant", 0, 1, 8),
     ]
     assert 0.3 < constant["cached_share"] < 0.9 and constant["level"] == lone["rate"]
+    assert results["prefix"] == {"tokens": 96, "count": 1} and constant["cached_tokens"] >= 80
     assert f"1000 calls a second: {results['replicas_needed']}." in printed
     with (tmp_path / "out/bench.csv").open() as file:
         assert [float(row["rate"]) for row in csv.DictReader(file)] == [lone["rate"], constant["rate"]]

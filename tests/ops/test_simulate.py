@@ -173,7 +173,7 @@ def test_the_command_says_that_it_is_simulated_and_writes_its_results(bench, tmp
     ("flags", "call"), [("", [168, 32, 3]), ("--prompt-tokens 50", [50, 0, 1]), ("--prefix-tokens 0", [200, 0, 1])]
 )
 def test_calls_share_the_benchmarks_prefixes_unless_they_are_described(bench, tmp_path, flags, call):
-    folder = bench(stages=[{"prompt_tokens": 200, "output_tokens": 9, "cached_tokens": 32}], prefixes=3)
+    folder = bench(prefix={"tokens": 32, "count": 3})
     assert main(["simulate", folder, "--rate", "1", "--seconds", "9", "--output", folder, *flags.split()]) == 0
     traffic = json.loads((tmp_path / "simulation.json").read_text())["traffic"]
     assert [traffic[name] for name in ("prompt_tokens", "prefix_tokens", "prefixes")] == call
