@@ -14,11 +14,12 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from statistics import median
 
+from prometheus_client.parser import text_string_to_metric_families
+
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.card import read_card
 from shoal.ops.bench import workloads
 from shoal.ops.bench.servers import Server, running
-from shoal.ops.calls import read_metric
 
 _CODE: dict[Callable[..., object], str] = {
     textwrap.indent: "text",
@@ -62,7 +63,9 @@ def answer(server: Server, task: str, temperature: float, salt: str) -> tuple[fl
 def reporting_drafts(server: Server) -> Iterator[None]:
     def counts() -> list[float]:
         time.sleep(1.5)  # for the replica's heartbeat
-        return [read_metric(server.url, None, f"vllm:spec_decode_num_{name}_total") for name in _COUNTERS]
+        with urllib.request.urlopen(f"{server.url}/metrics") as reply:
+            families = {own.name: own for own in text_string_to_metric_families(reply.read().decode())}
+        return [families[f"vllm:spec_decode_num_{name}"].samples[0].value for name in _COUNTERS]
 
     before = counts()
     yield
