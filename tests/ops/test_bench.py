@@ -25,6 +25,14 @@ def test_it_runs_a_peer_in_turn_and_prints_the_ratio(tiny_folder):
     assert float(share[:-1]) == pytest.approx(100 * float(ours) / float(limit), abs=1)
 
 
+@pytest.mark.long
+def test_growth_scales_the_usual_size_and_repeats_the_same_hits():
+    command = [sys.executable, "-m", "shoal.ops.bench.growth", "--ways", "prefixes", "--usual-prefixes", "32"]
+    work = [line.split(" the work")[0] for line in subprocess.check_output(command, text=True).splitlines()[-6:]]
+    assert work[:3] == ["prefixes x1: 1.0x", "prefixes x5: 5.0x", "prefixes x10: 10.0x"]
+    assert work[3:] == ["hits x1: 1.0x", "hits x5: 1.0x", "hits x10: 1.0x"]
+
+
 def test_a_server_that_cuts_replies_short_fails_the_run(tiny_folder):
     with (
         serving(tiny_folder, "--max-model-len", 100) as server,
