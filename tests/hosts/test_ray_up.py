@@ -10,6 +10,7 @@ from pathlib import Path
 from subprocess import PIPE
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
@@ -60,6 +61,11 @@ def site(real_folder):
 
 def answer(endpoint):
     return endpoint.call("/v1/chat/completions", ASK).json["choices"][0]["message"]["content"]
+
+
+def runs_a_replica(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return re.match("ray::ServeReplica:.*:Replica", " ".join(process.cmdline()))
 
 
 def test_it_ends_with_a_group_on_both_hosts_serving(site):
@@ -117,10 +123,14 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     config["http_options"]["host"] = "0.0.0.0"
     small = {"kv-cache-memory-bytes": "256MiB", "max-model-len": 4096}
     config["applications"][0]["args"] |= {"model": chat_model(), **small}
+    config["applications"][0]["runtime_env"] = {"env_vars": {"OF_THE_USER": "kept"}}
     (site.head.home / "serve.yaml").write_text(yaml.dump(config))
     site.on_head("serve deploy ~/serve.yaml")
     wait_for(lambda: site.head.listens(8000) and site.client.call("/health").status == 200)
     assert "Paris" in answer(site.client)
+    family = [process for host in (site.head, site.worker) for process in host.process.children(recursive=True)]
+    replicas = [process for process in family if runs_a_replica(process)]
+    assert replicas and all(process.environ().get("OF_THE_USER") == "kept" for process in replicas)
     chunks = site.client.call("/v1/chat/completions", ASK | {"stream": True}).chunks
     assert "Paris" in "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
     assert site.client.call("/v1/completions", {"prompt": ""}).status == 400
