@@ -187,7 +187,7 @@ def test_a_profile_has_each_replicas_steps_and_disturbs_no_call(watched):
 
 def test_one_trace_spans_a_failover(watched):
     server, trace_id, parent = watched.server, secrets.token_hex(16), secrets.token_hex(8)
-    server.wait_until_idle()
+    server.wait_until_quiet()
     ask = {"model": "tiny", "prompt": "a", "ignore_eos": True} | ENDLESS
     headers = {"traceparent": f"00-{trace_id}-{parent}-01", "X-Request-Id": "traced"}
     with contextlib.closing(watched.user.send("/v1/completions", ask, headers)) as connection:

@@ -473,6 +473,7 @@ def test_rollouts_from_the_async_client(fleet, old):
 def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, old, new, slowly, pool, victim):
     """A replica is frozen after it has prepared, so the commit is under way until that one wakes or dies."""
     weights = new()
+    fleet.wait_until_quiet()
     with slowly():
         finish = begun(fleet, count=1)
         idle = wait_for(lambda: fleet.load() and min(fleet.replicas(), key=lambda replica: replica["running"]))

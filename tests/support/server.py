@@ -114,6 +114,22 @@ class Endpoint:
         except AssertionError:
             raise AssertionError(f"never idle: {busy()}") from None
 
+    def wait_until_quiet(self):
+        """After this, any load in the status is a later call's.
+
+        The status is a sample up to a second old, so calls that have ended can still show after a reading of idle.
+        """
+        seen, since = None, 0
+
+        def quiet():
+            nonlocal seen, since
+            now = [(r["id"], r["work"]["steps"], r["running"] + r["waiting"]) for r in self.replicas()]
+            if now != seen:
+                seen, since = now, time.monotonic()
+            return not any(load for *_, load in now) and time.monotonic() - since > 2
+
+        wait_for(quiet)
+
     def metric(self, name, default=None, **labels):
         samples = (s for f in text_string_to_metric_families(self.call("/metrics").data.decode()) for s in f.samples)
         (value,) = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()] or [default]
