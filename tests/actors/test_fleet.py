@@ -193,6 +193,7 @@ def test_settings_that_cannot_start_are_rolled_back(fleet, upset):
 
 @pytest.mark.long
 def test_a_new_layout_replaces_replicas_new_first_and_on_a_full_cluster_old_first(fleet, upset):
+    wait_for(lambda: all(f"{replica['id']} is ready" in fleet.log.read_text() for replica in fleet.replicas()))
     said = len(fleet.log.read_text())
     with upset(), migrating(fleet):  # stages change no bit, so the pages of one rank go to two
         change(fleet, pipeline_parallel_size=2)

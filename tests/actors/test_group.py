@@ -56,7 +56,7 @@ def test_rebalancing_under_load_changes_no_bit_and_shows_in_status_and_metrics(g
     with streaming(group, STREAMS, TOKENS) as results:
         pass
     assert results == quiet
-    group.wait_until_idle()
+    group.wait_until_quiet()
     experts = group.replicas()[0]["experts"]
     assert experts["moved"] == outcome["moved"] == group.metric("shoal_experts_moved_total")
     assert experts["imbalance"] == group.metric("shoal_expert_imbalance") < outcome["imbalance_before"]

@@ -78,9 +78,15 @@ def test_a_fleet_keeps_its_pages_and_its_pools_across_changes_and_a_restart(node
         shoal.Client(f"http://127.0.0.1:{server.port}").update_weights(tmp_path / "new", version="new")
         changed, cached = ask(server, 0, length=200)
         assert cached == 0 and crosses(server, 3)
-        for route in ("/release_memory_occupation", "/resume_memory_occupation"):
-            assert server.call(route, {}).status == 200
-        assert ask(server, 0, length=200) == (changed, 192)
+
+        def hits_after_a_sleep():
+            for route in ("/release_memory_occupation", "/resume_memory_occupation"):
+                assert server.call(route, {}).status == 200
+            logprobs, cached = ask(server, 0, length=200)
+            assert logprobs == changed
+            return cached == 192
+
+        wait_for(hits_after_a_sleep, seconds=20)  # a store that is slower to answer than computing is passed over
 
         change(server, "/admin/scale", {"replicas": 0}, [("prefill", 2)])
         assert len(ask(server, 3, length=20)[0]) == 8 and server.call("/health").status == 200

@@ -237,9 +237,9 @@ def test_a_nan_in_one_bucket_fails_the_commit(fleet, old, new, tmp_path):
 
 
 def test_an_abandoned_pause_ends_and_its_update_cannot_be_finished_by_halves(fleet, old):
-    settle(fleet, 2, pause_timeout=1)
     fleet.call("/pause_generation", {})
     assert post_tensors(fleet, {NORM: torch.ones(96)}, "weight_version=9").status == 200
+    settle(fleet, 2, pause_timeout=1)
     assert_serves(fleet, old.fresh(), "old")
     settle(fleet, 2, pause_timeout=None)
     assert "silent for 1 s" in post_tensors(fleet, {NORM: torch.ones(96)}, "weight_version=9").error
@@ -473,17 +473,18 @@ def test_rollouts_from_the_async_client(fleet, old):
 def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, old, new, slowly, pool, victim):
     """A replica is frozen after it has prepared, so the commit is under way until that one wakes or dies."""
     weights = new()
+    before, after = old.fresh(tokens=200, seed=0), weights.fresh()  # now, since a frozen replica is soon killed
     fleet.wait_until_quiet()
     with slowly():
         finish = begun(fleet, count=1)
-        idle = wait_for(lambda: fleet.load() and min(fleet.replicas(), key=lambda replica: replica["running"]))
+        wait_for(fleet.load)
+        (idle,) = [replica for replica in fleet.replicas() if not replica["running"] + replica["waiting"]]
         updating = pool.submit(client.update_weights, weights.folder, "new", in_flight="finish")
-        wait_for(lambda: fleet.call("/generate", ask(tokens=1, timeout=1)).status == 504)
+        wait_for(lambda: fleet.call("/generate", ask(tokens=1, timeout=3)).status == 504)
         (frozen := psutil.Process(idle["pids"][0])).send_signal(signal.SIGSTOP)
-    assert scored(finish()[0]) == old.fresh(tokens=200, seed=0)
+    assert scored(finish()[0]) == before
     wait_for(lambda: model(fleet)["weight_version"] == "new")
     assert not updating.done()
-    expected = weights.fresh()
     shutil.rmtree(weights.folder)
     if victim == "replica":
         frozen.kill()
@@ -494,7 +495,7 @@ def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, 
         assert isinstance(updating.exception(), shoal.ClientError)
         wait_for(lambda: fleet.call("/flush_cache").status == 200)
     wait_for(lambda: [replica["state"] for replica in fleet.replicas()] == ["ready"] * 2)
-    assert_serves(fleet, expected, "new")
+    assert_serves(fleet, after, "new")
 
 
 @pytest.mark.long

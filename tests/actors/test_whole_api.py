@@ -397,13 +397,14 @@ def test_a_cancelled_grpc_stream_stops(api, window):
     def made():
         return admin.metric("vllm:generation_tokens_total", 0, model_name="granite")
 
+    admin.wait_until_quiet()
     with grpc.insecure_channel(f"127.0.0.1:{api.grpc_port}", options) as channel:
         generate, before = channel.unary_stream("/shoal.v1.Shoal/Generate"), made()
         ask = pb.GenerateRequest(model="granite", prompt="a", max_tokens=1000, ignore_eos=True)
         stream = generate(ask.SerializeToString(), metadata=[("authorization", "Bearer secret")])
         wait_for(lambda: made() > before + 10)
         stream.cancel()
-        admin.wait_until_idle()
+        admin.wait_until_quiet()
     assert made() < before + 1000
 
 

@@ -134,6 +134,7 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     chunks = site.client.call("/v1/chat/completions", ASK | {"stream": True}).chunks
     assert "Paris" in "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
     assert site.client.call("/v1/completions", {"prompt": ""}).status == 400
+    site.admin.wait_until_quiet()
     leaver = site.client.send("/v1/completions", {"prompt": "Once", "max_tokens": 4000, "ignore_eos": True})
     wait_for(site.admin.load)
     leaver.close()

@@ -18,6 +18,7 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 SHOAL = [sys.executable, "-m", "shoal"]
+STATUS_LAG_SECONDS = 2  # twice what the docs give, for a busy machine
 
 
 def wait_for(condition, seconds=120):
@@ -115,20 +116,18 @@ class Endpoint:
             raise AssertionError(f"never idle: {busy()}") from None
 
     def wait_until_quiet(self):
-        """After this, any load in the status is a later call's.
+        """Until the status has caught up. Being a sample, it can read idle and then show calls that have ended."""
 
-        The status is a sample up to a second old, so calls that have ended can still show after a reading of idle.
-        """
-        seen, since = None, 0
+        def steps():
+            self.wait_until_idle()
+            return {replica["id"]: replica["work"]["steps"] for replica in self.replicas()}
 
-        def quiet():
-            nonlocal seen, since
-            now = [(r["id"], r["work"]["steps"], r["running"] + r["waiting"]) for r in self.replicas()]
-            if now != seen:
-                seen, since = now, time.monotonic()
-            return not any(load for *_, load in now) and time.monotonic() - since > 2
+        def unchanged():
+            before = steps()
+            time.sleep(STATUS_LAG_SECONDS)
+            return steps() == before
 
-        wait_for(quiet)
+        wait_for(unchanged)
 
     def metric(self, name, default=None, **labels):
         samples = (s for f in text_string_to_metric_families(self.call("/metrics").data.decode()) for s in f.samples)
