@@ -1,7 +1,7 @@
 """Time and memory at the usual load and at ten times that, in each of four ways.
 
 The model is by default a small seeded one, so that its arithmetic cannot hide what the rest of the path costs.
-Flags that are not listed here go to `shoal serve`.
+The server seats ten times the usual streams, and queues the rest. Flags that are not listed here go to `shoal serve`.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shoal.configs.engine import EngineConfig
+from shoal.configs.engine import EngineConfig, StartupError
 from shoal.models.card import ModelCard, read_card
 from shoal.ops.bench import limits, workloads
 from shoal.ops.bench.servers import Server, running
@@ -49,8 +49,7 @@ async def _send(server: Server, card: ModelCard, load: Workload, prompts: list[l
     sending, peak = asyncio.create_task(workloads.send(server.url, load, prompts)), 0
     while not (await asyncio.wait([sending], timeout=0.5))[0]:
         peak = max(peak, server.private_memory())
-    seconds = load.counted_tokens / sending.result().tokens_per_second
-    return Cost(limits.operations(card.spec, load), seconds, max(peak, server.private_memory()))
+    return Cost(limits.operations(card.spec, load), sending.result().seconds, max(peak, server.private_memory()))
 
 
 async def _measure(server: Server, card: ModelCard, way: str, usual: int, times: int) -> dict[str, Cost]:
@@ -89,7 +88,8 @@ def main() -> None:
         if not options.model:
             seeded_checkpoint(Path(folder), SMALL, "cpu")
         card = read_card(EngineConfig(model=(model := options.model or folder)))
-        command = [sys.executable, "-m", "shoal", "serve", model, "--max-num-seqs", "320", *flags, "--port", "{port}"]
+        room = ["--max-num-seqs", str(usual["streams"] * TIMES[-1]), "--max-queued-requests", "1000000"]
+        command = [sys.executable, "-m", "shoal", "serve", model, *room, *flags, "--port", "{port}"]
         for way in options.ways:
             with running(shlex.join(command)) as server:
                 asyncio.run(workloads.run(server.url, WARM_UP, card.vocab_size))
@@ -104,4 +104,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (StartupError, RuntimeError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -39,6 +39,7 @@ WARM_UP = Workload(streams=4, prompts=4, samples=1, prompt_tokens=64, output_tok
 class Result:
     tokens_per_second: float
     first_token_ms: float  # the median
+    seconds: float
 
 
 def fresh_prompts(workload: Workload, vocab_size: int) -> list[list[int]]:
@@ -66,7 +67,8 @@ async def send(url: str, workload: Workload, prompts: list[list[int]], adapters:
         began = time.perf_counter()
         waits = await asyncio.gather(*map(stream, range(workload.streams)))
         seconds = time.perf_counter() - began
-    return Result(workload.counted_tokens / seconds, 1000 * statistics.median(w for own in waits for w in own))
+    first_token = statistics.median(wait for own in waits for wait in own)
+    return Result(workload.counted_tokens / seconds, 1000 * first_token, seconds)
 
 
 async def _complete(session: aiohttp.ClientSession, model: str, prompt: list[int], workload: Workload) -> float:

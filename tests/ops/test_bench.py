@@ -33,6 +33,13 @@ def test_growth_scales_the_usual_size_and_repeats_the_same_hits():
     assert work[3:] == ["hits x1: 1.0x", "hits x5: 1.0x", "hits x10: 1.0x"]
 
 
+def test_growth_hands_other_flags_to_the_server_and_reports_its_refusal(tiny_folder):
+    command = [sys.executable, "-m", "shoal.ops.bench.growth", "--model", tiny_folder, "--replicsa", "2"]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and "Traceback" not in result.stderr
+    assert "--replicsa" in result.stderr.partition("did not come up")[2]
+
+
 def test_a_server_that_cuts_replies_short_fails_the_run(tiny_folder):
     with (
         serving(tiny_folder, "--max-model-len", 100) as server,
