@@ -171,6 +171,8 @@ class Keeper:
             member.stopping |= member.post.model not in offered
         starts: dict[Post, Plan] = {}
         for name in self.state.models:
+            for node in self.nodes.lift_quarantines(self.state.models[name].plan):
+                self._say(f"node {node.address} ({node.id[:8]}) is open again: {name} has no room without it", False)
             for prefills in POOLS:
                 self._autoscale(name, prefills, now)
             self._judge_change(name, now)

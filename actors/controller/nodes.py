@@ -43,12 +43,34 @@ class Nodes:
     def quarantine(self, node_id: str, reason: str, plans: list[Plan]) -> Node | None:
         """Never more than half of the nodes, since the fault may lie elsewhere, nor one that a model cannot spare."""
         node = next((node for node in self.usable() if node.id == node_id), None)
-        rest = [other.resources for other in self.usable() if other is not node]
-        quarantined = len(self.barred() - self.barred(drained_only=True))
-        if not node or quarantined >= len(rest) or any(lacking(n, read_layout(m).size, rest) for m, n in plans):
+        rest = [other for other in self.usable() if other is not node]
+        if not node or len(self._quarantined()) >= len(rest) or not all(_fits(plan, rest) for plan in plans):
             return None
         for name in [name for name, bar in self._bars.items() if bar.until and bar.until < time.time()]:
             del self._bars[name]
         self._bars[node_id] = Bar(reason, time.time() + QUARANTINE_SECONDS)
         self._strikes.pop(node_id, None)
         return node
+
+    def lift_quarantines(self, plan: Plan) -> list[Node]:
+        """Of the nodes that a model can no longer spare, since others have gone. Gives those nodes."""
+        if not (suspects := self._quarantined()):
+            return []
+        usable, needed = self.usable(), list(suspects)
+        if not _fits(plan, usable + needed):
+            return []
+        for node in suspects:
+            if _fits(plan, usable + (rest := [other for other in needed if other is not node])):
+                needed = rest
+        for node in needed:
+            del self._bars[node.id]
+        return needed
+
+    def _quarantined(self) -> list[Node]:
+        return [node for node in self.alive if (bar := self.bar(node)) and bar.until]
+
+
+def _fits(plan: Plan, nodes: list[Node]) -> bool:
+    """Whether they could hold one replica."""
+    model, needs = plan
+    return not lacking(needs, read_layout(model).size, [node.resources for node in nodes])

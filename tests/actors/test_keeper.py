@@ -60,6 +60,12 @@ class Cluster:
         self.turn()
         return waited
 
+    def lose_node(self, name):
+        self.nodes = [node for node in self.nodes if node.id != name]
+        for member in [member for member in self.keeper.members.values() if name in member.nodes]:
+            self.keeper.lose(member, "died", self.now)
+        self.run(10)
+
 
 def planned(desire, memory=1):
     return desire.planned((desire.settings, {"memory": memory}))
@@ -112,6 +118,21 @@ def test_a_node_that_keeps_failing_is_quarantined_but_never_most_nodes():
         cluster.kill_on(node)
     assert cluster.keeper.nodes.barred() == {"a"} and "a" not in cluster.homes() and len(cluster.homes()) == 3
     assert "node a (a) is quarantined: replicas keep failing there" in cluster.said
+
+
+def test_a_quarantine_ends_when_the_loss_of_other_nodes_leaves_no_room():
+    cluster = Cluster("abcd", replicas=2)
+    cluster.run(2)
+    keeper = cluster.keeper
+    for member in list(keeper.members.values()):
+        keeper.blame(member, cluster.now)
+    cluster.run(2)
+    cluster.lose_node("d")
+    assert keeper.nodes.barred() == {"a", "b"} and cluster.homes() == ["c", "c"]
+
+    cluster.lose_node("c")
+    assert keeper.nodes.barred() == {"a"} and cluster.homes() == ["b", "b"]
+    assert "node b (b) is open again: m has no room without it" in cluster.said
 
 
 def test_a_node_that_lags_for_long_is_quarantined_and_emptied():
