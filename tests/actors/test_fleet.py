@@ -58,7 +58,10 @@ def upset(fleet, nodes, quiet):
             try:
                 wait_for(lambda: fleet.load() == STREAMS)
                 yield max(fleet.replicas(), key=lambda replica: replica["running"])
-                wait_for(lambda: fleet.load() == STREAMS, 30)
+                wait_for(lambda: fleet.load() == STREAMS)  # if a lost node had both replicas, another must start
+            except AssertionError:
+                print(fleet.log.read_text(), fleet.replicas())
+                raise
             finally:
                 slow.unlink()
         assert results == expected or expected is None
@@ -132,10 +135,10 @@ def test_a_lost_replica_is_replaced(fleet, upset, blow):
 
 
 def test_the_loss_of_a_node(fleet, upset, nodes):
-    with upset() as victim:
+    with contextlib.ExitStack() as afterwards, upset() as victim:
         nodes.ask("kill", victim["ranks"][0]["node_id"])
+        afterwards.callback(nodes.ask, "add")  # later tests need its room, even if this one fails
         gone(fleet, victim)
-    nodes.ask("add")
 
 
 @pytest.mark.long
