@@ -171,8 +171,7 @@ class Keeper:
             member.stopping |= member.post.model not in offered
         starts: dict[Post, Plan] = {}
         for name in self.state.models:
-            for node in self.nodes.lift_quarantines(self.state.models[name].plan):
-                self._say(f"node {node.address} ({node.id[:8]}) is open again: {name} has no room without it", False)
+            self._reopen_for(name, now)
             for prefills in POOLS:
                 self._autoscale(name, prefills, now)
             self._judge_change(name, now)
@@ -267,6 +266,15 @@ class Keeper:
         self.state.models[name] = (replace(desire, fallback=replaced[0]) if replaced else desire).rolled_back()
         self._failures.pop(name, None)
         self._say(f"{name}: rolled back to the settings before: {cause}", True)
+
+    def _reopen_for(self, name: str, now: float) -> None:
+        """A suspect node is better than no replica. Its replicas must have tried every node that is open now."""
+        members = self.members.of(tag(name), prefills=False)
+        if {member.phase(now, ROOM_SECONDS) for member in members} != {"crowded"}:
+            return
+        barred, plan = self.nodes.barred(), self.state.models[name].plan
+        if all(member.barred == barred for member in members) and (node := self.nodes.lift_quarantine(plan)):
+            self._say(f"node {node.address} ({node.id[:8]}) is open again: {name} has no room without it", False)
 
     def _quarantine(self, node_ids: list[str], reason: str) -> None:
         for node_id in node_ids:

@@ -52,19 +52,14 @@ class Nodes:
         self._strikes.pop(node_id, None)
         return node
 
-    def lift_quarantines(self, plan: Plan) -> list[Node]:
-        """Of the nodes that a model can no longer spare, since others have gone. Gives those nodes."""
-        if not (suspects := self._quarantined()):
-            return []
-        usable, needed = self.usable(), list(suspects)
-        if not _fits(plan, usable + needed):
-            return []
-        for node in suspects:
-            if _fits(plan, usable + (rest := [other for other in needed if other is not node])):
-                needed = rest
-        for node in needed:
-            del self._bars[node.id]
-        return needed
+    def lift_quarantine(self, plan: Plan) -> Node | None:
+        """The oldest among the nodes that could hold a rank of that model, unless all of them would not be enough."""
+        useful = [node for node in self._quarantined() if not lacking(plan[1], 1, [node.resources])]
+        if not (useful and _fits(plan, self.usable() + useful)):
+            return None
+        node = min(useful, key=lambda node: self._bars[node.id].until or 0)
+        del self._bars[node.id]
+        return node
 
     def _quarantined(self) -> list[Node]:
         return [node for node in self.alive if (bar := self.bar(node)) and bar.until]

@@ -52,15 +52,15 @@ def upset(fleet, nodes, quiet):
     """Steps are slow for as long as its body runs, so that the streams outlast that."""
 
     @contextlib.contextmanager
-    def around(expected=quiet):
+    def around(expected=quiet, resume_seconds=30):
         (slow := nodes.plugin / "slow").write_text(str(STREAM_SECONDS / TOKENS))
         with streaming(fleet, STREAMS, TOKENS) as results:
             try:
                 wait_for(lambda: fleet.load() == STREAMS)
                 yield max(fleet.replicas(), key=lambda replica: replica["running"])
-                wait_for(lambda: fleet.load() == STREAMS)  # if a lost node had both replicas, another must start
+                wait_for(lambda: fleet.load() == STREAMS, resume_seconds)
             except AssertionError:
-                print(fleet.log.read_text(), fleet.replicas())
+                print(fleet.log.read_text())
                 raise
             finally:
                 slow.unlink()
@@ -135,7 +135,8 @@ def test_a_lost_replica_is_replaced(fleet, upset, blow):
 
 
 def test_the_loss_of_a_node(fleet, upset, nodes):
-    with contextlib.ExitStack() as afterwards, upset() as victim:
+    """It may have held both replicas, and then the streams wait for another to start."""
+    with contextlib.ExitStack() as afterwards, upset(resume_seconds=120) as victim:
         nodes.ask("kill", victim["ranks"][0]["node_id"])
         afterwards.callback(nodes.ask, "add")  # later tests need its room, even if this one fails
         gone(fleet, victim)

@@ -29,6 +29,7 @@ class Cluster:
         keeper, self.now = self.keeper, self.now + seconds
         live = [member for member in keeper.members.values() if not member.stopping]
         crowded = [member for member in live if not member.report][max(0, self.room - len(self.homes())) :]
+        crowded += [member for member in live if all(node.id in member.barred for node in self.nodes)]
         seen = {
             m.post: Sighting("DEPLOYING", "", False) if m in crowded else Sighting("RUNNING", "", True) for m in live
         }
@@ -64,7 +65,7 @@ class Cluster:
         self.nodes = [node for node in self.nodes if node.id != name]
         for member in [member for member in self.keeper.members.values() if name in member.nodes]:
             self.keeper.lose(member, "died", self.now)
-        self.run(10)
+        self.run(20)
 
 
 def planned(desire, memory=1):
@@ -131,8 +132,21 @@ def test_a_quarantine_ends_when_the_loss_of_other_nodes_leaves_no_room():
     assert keeper.nodes.barred() == {"a", "b"} and cluster.homes() == ["c", "c"]
 
     cluster.lose_node("c")
-    assert keeper.nodes.barred() == {"a"} and cluster.homes() == ["b", "b"]
-    assert "node b (b) is open again: m has no room without it" in cluster.said
+    assert keeper.nodes.barred() == {"b"} and cluster.homes() == ["a", "a"]
+    assert "node a (a) is open again: m has no room without it" in cluster.said
+
+
+def test_a_quarantine_ends_if_the_open_nodes_are_full_but_not_while_a_replica_serves():
+    cluster = Cluster(replicas=2)
+    cluster.run(2)
+    keeper, cluster.room = cluster.keeper, 1
+    keeper.blame(next(iter(keeper.members.values())), cluster.now)
+    cluster.run(20)
+    assert keeper.nodes.barred() == {"a"} and cluster.homes() == ["b"]
+    cluster.room = 0  # as if another model took what is freed
+    cluster.kill_on("b")
+    cluster.run(10)
+    assert not keeper.nodes.barred()
 
 
 def test_a_node_that_lags_for_long_is_quarantined_and_emptied():
