@@ -129,8 +129,11 @@ class Keeper:
             failures.of_change += 1
             if failures.of_change >= CRASHES_TO_ROLL_BACK:
                 self._roll_back(name, f"{CRASHES_TO_ROLL_BACK} of the new replicas were lost")
-        else:
-            self._quarantine([node for node in nodes if self.nodes.strike(node)], "replicas keep failing there")
+        elif struck := [node for node in nodes if self.nodes.strike(node)]:
+            self._quarantine(struck, reason := "replicas keep failing there")
+            served = any(other.serving for other in self.members.of(tag(name), prefills=False))
+            if not served and any(node.id in struck for node in self.nodes.usable()) and self._reopen_for(name):
+                self._quarantine(struck, reason)  # which may be possible now
 
     def could_not_start(self, member: Member, cause: str, now: float) -> None:
         name = self.model_of(member)
@@ -171,10 +174,11 @@ class Keeper:
             member.stopping |= member.post.model not in offered
         starts: dict[Post, Plan] = {}
         for name in self.state.models:
-            self._reopen_for(name, now)
+            reopened = self._is_stranded(name, now) and self._reopen_for(name)
             for prefills in POOLS:
                 self._autoscale(name, prefills, now)
-            self._judge_change(name, now)
+            if not reopened:  # or new settings would be rolled back for lack of the room that they have just got
+                self._judge_change(name, now)
             for prefills in POOLS:
                 starts |= self._move(name, prefills, now)
         return starts
@@ -267,14 +271,18 @@ class Keeper:
         self._failures.pop(name, None)
         self._say(f"{name}: rolled back to the settings before: {cause}", True)
 
-    def _reopen_for(self, name: str, now: float) -> None:
-        """A suspect node is better than no replica. Its replicas must have tried every node that is open now."""
+    def _is_stranded(self, name: str, now: float) -> bool:
+        """Whether none of its replicas has found room, though each has tried every node that is open now."""
         members = self.members.of(tag(name), prefills=False)
         if {member.phase(now, ROOM_SECONDS) for member in members} != {"crowded"}:
-            return
-        barred, plan = self.nodes.barred(), self.state.models[name].plan
-        if all(member.barred == barred for member in members) and (node := self.nodes.lift_quarantine(plan)):
+            return False
+        return {member.barred for member in members} == {self.nodes.barred()}
+
+    def _reopen_for(self, name: str) -> bool:
+        """A suspect node is better than no replica."""
+        if node := self.nodes.lift_quarantine(self.state.models[name].plan):
             self._say(f"node {node.address} ({node.id[:8]}) is open again: {name} has no room without it", False)
+        return node is not None
 
     def _quarantine(self, node_ids: list[str], reason: str) -> None:
         for node_id in node_ids:

@@ -149,6 +149,30 @@ def test_a_quarantine_ends_if_the_open_nodes_are_full_but_not_while_a_replica_se
     assert not keeper.nodes.barred()
 
 
+def test_a_quarantine_ends_if_replicas_keep_failing_on_the_last_open_node():
+    cluster = Cluster("abcd", replicas=1)
+    for _ in "ab":
+        cluster.run(2)
+        cluster.keeper.blame(next(iter(cluster.keeper.members.values())), cluster.now)
+    cluster.lose_node("d")
+    cluster.lose_node("c")
+    for _ in range(2):  # after the replica that gave NaN
+        assert cluster.keeper.nodes.barred() == {"b"}
+        cluster.kill_on("a")
+    assert cluster.keeper.nodes.barred() == {"a"} and cluster.homes() == ["b"]
+
+
+def test_new_settings_are_tried_on_a_node_that_is_open_again():
+    cluster = Cluster("ab", replicas=1)
+    cluster.run(2)
+    keeper = cluster.keeper
+    keeper.blame(next(iter(keeper.members.values())), cluster.now)
+    cluster.run(2)
+    keeper.adopt({"m": planned(keeper.state.models["m"].changed({"dtype": "float32"}))})
+    cluster.lose_node("b")
+    assert cluster.homes() == ["a"] and keeper.state.models["m"].settings.dtype == "float32"
+
+
 def test_a_node_that_lags_for_long_is_quarantined_and_emptied():
     cluster = Cluster(replicas=3)
     cluster.paces["b"] = 4
