@@ -129,11 +129,8 @@ class Keeper:
             failures.of_change += 1
             if failures.of_change >= CRASHES_TO_ROLL_BACK:
                 self._roll_back(name, f"{CRASHES_TO_ROLL_BACK} of the new replicas were lost")
-        elif struck := [node for node in nodes if self.nodes.strike(node)]:
-            self._quarantine(struck, reason := "replicas keep failing there")
-            served = any(other.serving for other in self.members.of(tag(name), prefills=False))
-            if not served and any(node.id in struck for node in self.nodes.usable()) and self._reopen_for(name):
-                self._quarantine(struck, reason)  # which may be possible now
+        else:
+            self._strike(nodes, name)
 
     def could_not_start(self, member: Member, cause: str, now: float) -> None:
         name = self.model_of(member)
@@ -270,6 +267,15 @@ class Keeper:
         self.state.models[name] = (replace(desire, fallback=replaced[0]) if replaced else desire).rolled_back()
         self._failures.pop(name, None)
         self._say(f"{name}: rolled back to the settings before: {cause}", True)
+
+    def _strike(self, node_ids: frozenset[str], name: str) -> None:
+        """A node that fails too often but cannot be quarantined may take another's place, if the model is down."""
+        struck, reason = [node for node in node_ids if self.nodes.strike(node)], "replicas keep failing there"
+        self._quarantine(struck, reason)
+        spared = any(node.id in struck for node in self.nodes.usable())
+        served = any(member.serving for member in self.members.of(tag(name), prefills=False))
+        if spared and not served and self._reopen_for(name):
+            self._quarantine(struck, reason)
 
     def _is_stranded(self, name: str, now: float) -> bool:
         """Whether none of its replicas has found room, though each has tried every node that is open now."""
