@@ -143,6 +143,27 @@ def test_the_loss_of_a_node(fleet, upset, nodes):
 
 
 @pytest.mark.long
+def test_streams_resume_on_a_quarantined_node_when_the_last_open_one_is_lost(fleet, upset, nodes):
+    def quarantined():
+        return "replicas keep failing there" in shoal(fleet, "status").stdout
+
+    for _ in range(5):  # of which one of the two nodes gets three
+        if not quarantined():
+            victim = min(fleet.replicas(), key=lambda replica: replica["ranks"][0]["node_id"])
+            os.kill(victim["pids"][0], signal.SIGKILL)
+            gone(fleet, victim)
+            settle(fleet, 2)
+    assert quarantined()
+    wait_for(lambda: len({replica["ranks"][0]["node_id"] for replica in fleet.replicas() if replica["ranks"]}) == 1)
+    settle(fleet, 2)
+    with contextlib.ExitStack() as afterwards, upset(resume_seconds=120) as victim:
+        nodes.ask("kill", victim["ranks"][0]["node_id"])
+        afterwards.callback(nodes.ask, "add")
+        wait_for(lambda: not quarantined())
+        gone(fleet, victim)
+
+
+@pytest.mark.long
 def test_a_drained_node_is_emptied_and_stays_so(fleet, upset):
     def on(node):
         return [replica for replica in fleet.replicas() if replica["ranks"][0]["node_id"] == node]
