@@ -1,169 +1,31 @@
-"""Small seeded checkpoints for the families that need one."""
+"""Small seeded checkpoints, and assertions against transformers' models of them."""
 
-import copy
-import json
 from pathlib import Path
 
 import torch
-import transformers
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+from shoal.ops.seeded.checkpoints import edit_json, oracle_logprobs, save_seeded, tiny_checkpoint
+from shoal.ops.seeded.shapes import BOS, EOS, HYBRIDS, MIXTURES, TINY_SHAPE, TINY_TABLE, TINY_TEMPLATE, TINY_VOCAB
+
+__all__ = [
+    "BOS",
+    "EOS",
+    "HYBRIDS",
+    "MIXTURES",
+    "PROSE",
+    "TINY_SHAPE",
+    "TINY_TABLE",
+    "TINY_TEMPLATE",
+    "TINY_VOCAB",
+    "assert_scored_as",
+    "edit_json",
+    "logprobs",
+    "oracle_logprobs",
+    "save_seeded",
+    "tiny_checkpoint",
+]
 
 PROSE = (Path(__file__).parents[1] / "data/prose.txt").read_text()
-
-# The small models' vocabulary: one token for each byte, then these. Their embedding tables are longer.
-BOS, EOS, TINY_VOCAB, TINY_TABLE = 256, 257, 258, 331
-TINY_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-TINY_SHAPE = {
-    "vocab_size": TINY_TABLE,
-    "hidden_size": 96,
-    "intermediate_size": 176,
-    "num_hidden_layers": 3,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "head_dim": 32,
-    "max_position_embeddings": 1024,
-    "bos_token_id": BOS,
-    "eos_token_id": EOS,
-}
-
-_TWELVE = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
-_GRANITE = {
-    "num_local_experts": 10,
-    "num_experts_per_tok": 4,
-    "intermediate_size": 80,
-    "embedding_multiplier": 3.0,
-    "residual_multiplier": 0.4,
-    "attention_multiplier": 0.1,
-    "logits_scaling": 2.0,
-    "tie_word_embeddings": True,
-}
-_GROUPED = _TWELVE | {
-    "n_routed_experts": 12,
-    "n_shared_experts": 2,
-    "n_group": 4,
-    "topk_group": 2,
-    "norm_topk_prob": True,
-    "routed_scaling_factor": 1.5,
-    "first_k_dense_replace": 1,
-}
-_LATENT = {"kv_lora_rank": 64, "qk_nope_head_dim": 48, "qk_rope_head_dim": 16, "v_head_dim": 32, "q_lora_rank": 80}
-_LATENT |= {"num_key_value_heads": 6, "head_dim": 16}
-_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
-MIXTURES = {
-    "granitemoe": _GRANITE,
-    "granitemoeshared": _GRANITE | {"shared_intermediate_size": 64, "attention_bias": True},
-    "mixtral": {"num_local_experts": 6, "hidden_size": 112, "sliding_window": 45},
-    "qwen3_moe": _TWELVE | {"num_experts": 12, "mlp_only_layers": [1]},
-    # Sigmoid scores with a bias, groups, a shared expert and a dense first layer.
-    "dots1": _GROUPED,
-    "deepseek_v2": _GROUPED
-    | _LATENT
-    | {"norm_topk_prob": False, "topk_method": "group_limited_greedy", "q_lora_rank": None},
-    "deepseek_v3": _GROUPED
-    | _LATENT
-    | {"attention_bias": True, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
-    "glm4_moe": _GROUPED | {"use_qk_norm": True, "attention_bias": True},
-    "qwen2_moe": _TWELVE
-    | {"num_experts": 12, "shared_expert_intermediate_size": 64, "use_sliding_window": True, "sliding_window": 45},
-    "gpt_oss": {
-        "num_local_experts": 6,
-        "intermediate_size": 80,
-        "sliding_window": 45,
-        "swiglu_limit": 1.5,
-        "rope_parameters": _YARN,
-    },
-}
-# Caps are low enough to matter. Only transformers' eager attention heeds Gemma 2's.
-_GEMMA = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
-_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
-_DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
-_DELTA_MOE = _DELTA | _TWELVE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
-HYBRIDS = {
-    "qwen3_next": _DELTA_MOE,
-    "qwen3_5_text": _DELTA | {"attention_bias": True},
-    "qwen3_5_moe_text": _DELTA_MOE,
-    "nemotron_h": {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "use_bias": True, "mlp_bias": True}
-    | {"mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2, "ssm_state_size": 32, "chunk_size": 32},
-    # One group, so that its norm spans two ranks.
-    "falcon_h1": {"mamba_d_ssm": 96, "mamba_n_heads": 3, "mamba_d_state": 48, "mamba_chunk_size": 32}
-    | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "attention_bias": True, "projectors_bias": True}
-    | {"embedding_multiplier": 2.0, "lm_head_multiplier": 0.7, "key_multiplier": 0.6, "mlp_multipliers": [0.8, 1.3]}
-    | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.4}
-    | {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 1.5, 1.8, 1.1]},
-}
-_SHAPES = (
-    MIXTURES
-    | HYBRIDS
-    | {
-        "mistral": {"sliding_window": 45},
-        # With few heads, many keys would tie at a score of zero.
-        "deepseek_v32": _GROUPED | _LATENT | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
-        "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},
-        "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40, "head_dim": 16},
-        "phi3": {"sliding_window": 45, "pad_token_id": None},
-        "glm": {"pad_token_id": None},
-        "glm4": {"pad_token_id": None},
-        "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
-        "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
-    }
-)
-
-
-def tiny_checkpoint(folder, family="llama", *, seed=0, shard=None, kind="AutoModelForCausalLM", **overrides):
-    """Saves a model with random biases and norm weights too, and returns it as the oracle."""
-    if family == "minicpm":
-        return _tiny_minicpm(Path(folder), seed)
-    shape = copy.deepcopy(TINY_SHAPE | _SHAPES.get(family, {}) | overrides)
-    return save_seeded(folder, transformers.AutoConfig.for_model(family, **shape), kind, seed, shard)
-
-
-def save_seeded(folder, config, kind, seed, shard=None):
-    torch.manual_seed(seed)
-    model = getattr(transformers, kind).from_config(config, dtype=torch.float32).eval()
-    with torch.no_grad():
-        for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "norm" in name.lower() else 0.0, 0.12)
-            if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
-                weight += torch.linspace(-6, 1, len(weight))
-        for name, buffer in model.named_buffers():
-            if name.endswith("correction_bias"):
-                buffer.normal_(0.0, 0.12)
-    model.save_pretrained(folder, max_shard_size=shard or "1GB")
-    _save_byte_tokenizer(Path(folder))
-    return model
-
-
-def _tiny_minicpm(folder, seed):
-    """transformers lacks it, but Granite is the same model with other names for its three multipliers."""
-    theirs = {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 3**0.5, "logits_scaling": 96 / 64}
-    model = tiny_checkpoint(folder, "granite", seed=seed, attention_multiplier=32**-0.5, **theirs)
-    edit_json(folder / "config.json", model_type="minicpm", scale_emb=3, scale_depth=1.4, dim_model_base=64)
-    return model
-
-
-def _save_byte_tokenizer(folder):
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = sorted(spell.alphabet())
-    visible = {character: ord(character) for character in alphabet if ord(character) < 256}
-    hidden = [byte for byte in range(256) if byte not in visible.values()]
-    tokenizer = Tokenizer(models.BPE(visible | dict(zip(alphabet[len(visible) :], hidden, strict=True)), []))
-    tokenizer.pre_tokenizer, tokenizer.decoder = spell, decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<s>", "</s>"])
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
-    (folder / "tokenizer_config.json").write_text(json.dumps(config))
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
-
-
-def oracle_logprobs(model, tokens, vocab_size=None):
-    """transformers' logprob of each token after the first."""
-    with torch.no_grad():
-        logits = model(torch.tensor([tokens]), use_cache=False).logits[0, :-1, :vocab_size].float()
-    return logits.log_softmax(-1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 
 
 def logprobs(outputs):

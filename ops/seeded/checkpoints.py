@@ -1,0 +1,84 @@
+"""Saves a small seeded checkpoint of any family, and scores tokens with transformers' model of it."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from torch import Tensor
+
+from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, TINY_SHAPE, TINY_TEMPLATE
+
+WEIGHT_SPREAD = 0.12  # the standard deviation of every weight
+
+
+def tiny_checkpoint(
+    folder: Path | str,
+    family: str = "llama",
+    *,
+    seed: int = 0,
+    shard: str | None = None,
+    kind: str = "AutoModelForCausalLM",
+    **overrides: Any,
+) -> Any:
+    """Saves a small model of the family, and returns transformers' model as the oracle."""
+    if family == "minicpm":
+        return _tiny_minicpm(Path(folder), seed)
+    shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
+    return save_seeded(folder, transformers.AutoConfig.for_model(family, **shape), kind, seed, shard)
+
+
+def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: str | None = None) -> Any:
+    """Saves and returns a float32 model of transformers' class `kind`. Its biases and norm weights are random too."""
+    torch.manual_seed(seed)
+    model = getattr(transformers, kind).from_config(config, dtype=torch.float32).eval()
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            weight.normal_(1.0 if "norm" in name.lower() else 0.0, WEIGHT_SPREAD)
+            if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
+                weight += torch.linspace(-6, 1, len(weight))
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0.0, WEIGHT_SPREAD)
+    model.save_pretrained(folder, max_shard_size=shard or "1GB")
+    _save_byte_tokenizer(Path(folder))
+    return model
+
+
+def edit_json(path: Path, **changes: Any) -> None:
+    """Sets keys in a file that holds a JSON object."""
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def oracle_logprobs(model: Any, tokens: list[int], vocab_size: int | None = None, device: str = "cpu") -> Tensor:
+    """Returns transformers' logprob of each token after the first. `device` is where the model is."""
+    ids = torch.tensor(tokens, device=device)
+    with torch.no_grad():
+        logits: Tensor = model(ids[None], use_cache=False).logits[0, :-1, :vocab_size].float()
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0].cpu()
+
+
+def _tiny_minicpm(folder: Path, seed: int) -> Any:
+    """Saves MiniCPM, which transformers lacks. Granite is the same model with other names for its multipliers."""
+    theirs: dict[str, Any] = {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 3**0.5}
+    model = tiny_checkpoint(folder, "granite", seed=seed, attention_multiplier=32**-0.5, logits_scaling=1.5, **theirs)
+    edit_json(folder / "config.json", model_type="minicpm", scale_emb=3, scale_depth=1.4, dim_model_base=64)
+    return model
+
+
+def _save_byte_tokenizer(folder: Path) -> None:
+    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = sorted(spell.alphabet())
+    visible = {character: ord(character) for character in alphabet if ord(character) < 256}
+    hidden = [byte for byte in range(256) if byte not in visible.values()]
+    tokenizer = Tokenizer(models.BPE(visible | dict(zip(alphabet[len(visible) :], hidden, strict=True)), []))
+    tokenizer.pre_tokenizer = spell
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<s>", "</s>"])
+    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))

@@ -1,0 +1,97 @@
+"""Seeded checkpoints in the shapes of published models, for timings and for kernels that depend on the shape."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+
+from shoal.models.headers import encode_header
+from shoal.models.spec import Config
+
+LLAMA_8B: Config = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 16384,
+}
+QWEN3_SMALL: Config = {  # Qwen3-0.6B
+    "model_type": "qwen3",
+    "vocab_size": 151936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 16384,
+}
+QWEN3_MOE: Config = {  # Qwen3-30B-A3B
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "moe_intermediate_size": 768,
+    "num_experts": 128,
+    "num_hidden_layers": 48,
+    "head_dim": 128,
+    "norm_topk_prob": True,
+    "max_position_embeddings": 16384,
+}
+
+_NOISE_LENGTH = 4_194_301  # a prime, so that no two rows of a matrix begin at the same place in the noise
+
+
+def seeded_checkpoint(folder: Path, shape: Config, device: str) -> Any:
+    """Saves a bfloat16 model as transformers initializes it on the device, and returns it. The default is Llama."""
+    torch.manual_seed(0)
+    config = _config(shape)
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    model.save_pretrained(folder, max_shard_size="4GB")
+    _save_tokenizer(folder, config.vocab_size)
+    return model.eval()
+
+
+def noise_checkpoint(folder: Path, shape: Config) -> None:
+    """Saves a dense bfloat16 model as fast as the disk takes it, by filling all its matrices from one run of noise."""
+    config = _config(shape | {"dtype": "bfloat16"})
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    generator = torch.Generator().manual_seed(0)
+    noise = _bits(torch.randn(_NOISE_LENGTH, generator=generator) * config.initializer_range)
+    config.save_pretrained(folder)
+    _save_tokenizer(folder, config.vocab_size)
+    position = 0
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(encode_header({name: ("BF16", own) for name, own in shapes.items()}, {"format": "pt"}))
+        for own in shapes.values():
+            if len(own) == 1:  # a norm's weight
+                file.write(_bits(torch.ones(own)))
+                continue
+            left = math.prod(own)
+            while left:
+                piece = noise[position : position + left]
+                file.write(piece)
+                left -= len(piece)
+                position = (position + len(piece)) % len(noise)
+
+
+def _config(shape: Config) -> Any:
+    return transformers.AutoConfig.for_model(**{"model_type": "llama"} | shape)
+
+
+def _bits(values: torch.Tensor) -> memoryview:
+    return values.bfloat16().view(torch.int16).numpy().data
+
+
+def _save_tokenizer(folder: Path, vocab_size: int) -> None:
+    Tokenizer(WordLevel({str(i): i for i in range(vocab_size)}, "0")).save(str(folder / "tokenizer.json"))

@@ -1,0 +1,110 @@
+"""The configs of the small seeded models, each chosen to turn on what is special to its family."""
+
+from shoal.models.spec import Config
+
+# The vocabulary has one token for each byte, and then these two. The embedding table is longer than it.
+BOS = 256
+EOS = 257
+TINY_VOCAB = 258
+TINY_TABLE = 331
+TINY_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
+TINY_SHAPE: Config = {
+    "vocab_size": TINY_TABLE,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 32,
+    "max_position_embeddings": 1024,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
+
+_TWELVE: Config = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
+_GRANITE: Config = {
+    "num_local_experts": 10,
+    "num_experts_per_tok": 4,
+    "intermediate_size": 80,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.4,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 2.0,
+    "tie_word_embeddings": True,
+}
+_GROUPED: Config = _TWELVE | {
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "n_group": 4,
+    "topk_group": 2,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 1.5,
+    "first_k_dense_replace": 1,
+}
+_LATENT: Config = {
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 48,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 32,
+    "q_lora_rank": 80,
+}
+_LATENT |= {"num_key_value_heads": 6, "head_dim": 16}
+_YARN: Config = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+MIXTURES: dict[str, Config] = {
+    "granitemoe": _GRANITE,
+    "granitemoeshared": _GRANITE | {"shared_intermediate_size": 64, "attention_bias": True},
+    "mixtral": {"num_local_experts": 6, "hidden_size": 112, "sliding_window": 45},
+    "qwen3_moe": _TWELVE | {"num_experts": 12, "mlp_only_layers": [1]},
+    # Sigmoid scores with a bias, groups, a shared expert and a dense first layer.
+    "dots1": _GROUPED,
+    "deepseek_v2": _GROUPED
+    | _LATENT
+    | {"norm_topk_prob": False, "topk_method": "group_limited_greedy", "q_lora_rank": None},
+    "deepseek_v3": _GROUPED
+    | _LATENT
+    | {"attention_bias": True, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
+    "glm4_moe": _GROUPED | {"use_qk_norm": True, "attention_bias": True},
+    "qwen2_moe": _TWELVE
+    | {"num_experts": 12, "shared_expert_intermediate_size": 64, "use_sliding_window": True, "sliding_window": 45},
+    "gpt_oss": {
+        "num_local_experts": 6,
+        "intermediate_size": 80,
+        "sliding_window": 45,
+        "swiglu_limit": 1.5,
+        "rope_parameters": _YARN,
+    },
+}
+# Caps are low enough to matter. Only transformers' eager attention heeds Gemma 2's.
+_GEMMA: Config = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
+_DELTA: Config = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
+_DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
+_DELTA_MOE: Config = _DELTA | _TWELVE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
+HYBRIDS: dict[str, Config] = {
+    "qwen3_next": _DELTA_MOE,
+    "qwen3_5_text": _DELTA | {"attention_bias": True},
+    "qwen3_5_moe_text": _DELTA_MOE,
+    "nemotron_h": {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "use_bias": True, "mlp_bias": True}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2, "ssm_state_size": 32, "chunk_size": 32},
+    # One group, so that its norm spans two ranks.
+    "falcon_h1": {"mamba_d_ssm": 96, "mamba_n_heads": 3, "mamba_d_state": 48, "mamba_chunk_size": 32}
+    | {"mamba_rms_norm": True, "mamba_norm_before_gate": False, "attention_bias": True, "projectors_bias": True}
+    | {"embedding_multiplier": 2.0, "lm_head_multiplier": 0.7, "key_multiplier": 0.6, "mlp_multipliers": [0.8, 1.3]}
+    | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.4}
+    | {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 1.5, 1.8, 1.1]},
+}
+FAMILY_SHAPES: dict[str, Config] = (
+    MIXTURES
+    | HYBRIDS
+    | {
+        "mistral": {"sliding_window": 45},
+        # With few heads, many keys would tie at a score of zero.
+        "deepseek_v32": _GROUPED | _LATENT | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
+        "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},
+        "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40, "head_dim": 16},
+        "phi3": {"sliding_window": 45, "pad_token_id": None},
+        "glm": {"pad_token_id": None},
+        "glm4": {"pad_token_id": None},
+        "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
+        "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+    }
+)
