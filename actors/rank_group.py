@@ -20,6 +20,7 @@ from shoal.actors.adapters.pager import Pager
 from shoal.actors.contact import Handle, Listener, unwrapped
 from shoal.actors.group_profile import GroupProfile
 from shoal.actors.messages import HEARTBEAT_SECONDS, LOADING_SILENCE, ExpertReport, Place, RankReport
+from shoal.actors.policies.health import Stall
 from shoal.actors.policies.placement import rounds
 from shoal.actors.rank import Rank, Started, Vitals
 from shoal.actors.weights.decrees import Regime
@@ -219,7 +220,7 @@ class RankGroup:
 
     async def _patrol(self) -> None:
         """A frozen process stops answering. A rank that is stuck in a live one soon holds up all the others."""
-        stalled, before = 0, None
+        stall = Stall()
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
             seconds = max(self._settings.rank_timeout, 0 if self._vitals else LOADING_SILENCE)
@@ -227,9 +228,11 @@ class RankGroup:
             if late := [str(rank) for rank, ticks in enumerate(self._silent) if ticks * HEARTBEAT_SECONDS > seconds]:
                 raise RankLost(f"rank {' or '.join(late)} has not answered for {seconds:g} s")
             headway = [vitals.headway for vitals in self._vitals.values()]
-            waiting = headway == before and any(vitals.awake for vitals in self._vitals.values())
-            stalled, before = stalled + 1 if waiting else 0, headway
-            if stalled * HEARTBEAT_SECONDS > (seconds := max(seconds, LOADING_SILENCE * self._rewriting)):
+            awake = any(vitals.awake for vitals in self._vitals.values())
+            stall = stall.after_tick(headway, awake, self._rewriting)
+            if self._rewriting:
+                seconds = max(seconds, LOADING_SILENCE)
+            if stall.ticks * HEARTBEAT_SECONDS > seconds:
                 raise RankLost(f"no rank has made headway for {seconds:g} s")
 
     async def _unless_lost(self, work: Awaitable[T]) -> T:

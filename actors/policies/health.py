@@ -1,4 +1,4 @@
-"""When to try again, and which replicas lag."""
+"""When to try again, which replicas lag, and when a group has hung."""
 
 import itertools
 import statistics
@@ -17,6 +17,23 @@ PEERS = 9  # that a replica is compared with, at most
 def backoff(failures: int) -> float:
     """Seconds before the next start, after that many failures in a row: 0, 1, 2, 4 and so on."""
     return 0 if failures <= 1 else min(2.0 ** min(failures - 2, 16), LONGEST_BACKOFF)
+
+
+class Stall(NamedTuple):
+    """How long a group has had work and made no headway, in ticks of its supervisor."""
+
+    headway: object = None  # as last seen
+    ticks: int = 0
+    rewriting: bool = False
+
+    def after_tick(self, headway: object, awake: bool, rewriting: bool) -> "Stall":
+        """Gives the stall one tick later.
+
+        A rewrite of the weights is allowed longer than a step, so the count begins anew when one ends. The ranks are
+        polled apart from the ticks, and their last answers may still be from within the rewrite.
+        """
+        stalled = awake and headway == self.headway and rewriting == self.rewriting
+        return Stall(headway, self.ticks + 1 if stalled else 0, rewriting)
 
 
 class Pace(NamedTuple):
