@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import distributed as dist
 
-from shoal.actors.weights.broadcast import ARRIVED, JOIN_SECONDS, join_group, own_address
+from shoal.actors.weights.broadcast import ANNOUNCES, ARRIVED, JOIN_SECONDS, RECEIVING, join_group, own_address
 from shoal.actors.weights.depot import create
 from shoal.actors.weights.groups import GroupLost
 from shoal.api.buckets import NOTES_KEY
@@ -26,9 +26,11 @@ class Receiver:
         """Blocks until all the members have come."""
         host, timeout = body.master_address.strip("[]"), timedelta(seconds=JOIN_SECONDS)
         try:
+            # Whatever can fail here alone comes before the trainer is told to join.
+            self._buffer = torch.empty(0, dtype=torch.uint8, device="cuda" if body.backend == "nccl" else "cpu")
             address = own_address(host)
             self._store = dist.TCPStore(host, body.master_port, body.world_size, is_master=False, timeout=timeout)
-            self._store.set(ARRIVED, "")
+            self._store.set(ARRIVED, ANNOUNCES)
             self._group = join_group(
                 self._store, body.group_name, body.rank_offset, body.world_size, body.backend, address
             )
@@ -36,7 +38,6 @@ class Receiver:
             raise GroupLost(
                 f"could not join the group at {quoted(host)}:{body.master_port}: {first_line(error)}"
             ) from None
-        self._buffer = torch.empty(0, dtype=torch.uint8, device="cuda" if body.backend == "nccl" else "cpu")
 
     async def is_alive(self) -> bool:
         with contextlib.suppress(RuntimeError):
@@ -78,6 +79,7 @@ class Receiver:
         try:
             if size > len(self._buffer):
                 self._buffer = self._buffer.new_empty(size)
+            self._store.set(RECEIVING, "")
             self._group.broadcast(self._buffer[:size].view(dtype), 0).wait()
             return self._buffer[:size].cpu().numpy().data
         except RuntimeError as error:

@@ -221,6 +221,20 @@ def test_the_calls_of_other_trainers_commit_once_at_their_end(fleet, old, new, t
         assert meta["finish_reason"]["type"] != "abort" and meta["weight_versions"][0]["version"] == version
 
 
+def test_the_client_broadcasts_over_a_group_that_blocks_as_nccl_does_and_outlives_refusals(fleet, old, new):
+    weights = new()
+    line = [sys.executable, "-m", "tests.support.blocking_trainer", url(fleet), weights.folder]
+    trainer = subprocess.run(line, stdout=subprocess.PIPE, cwd=SUPPORT.parents[1], check=True, timeout=200)
+    seen = json.loads(trainer.stdout)
+
+    assert "over the budget" in seen["too large"]["error"] and seen["too large"]["broadcasts"] == 0
+    assert "there is no group" in seen["group gone"]["error"] and seen["group gone"]["broadcasts"] == 0
+    assert "model.no_such" in seen["bad name"]["error"] and seen["bad name"]["broadcasts"] == 1
+    assert "has ended" in seen["member lost"]["error"] and seen["member lost"]["stuck"] == 1
+    assert seen["whole"]["version"] == "whole" and seen["whole"]["broadcasts"] > 1
+    assert_serves(fleet, weights.fresh(), "whole")
+
+
 def test_a_trainer_that_dies_between_buckets_leaves_the_old_version_serving(fleet, client, old, new, tmp_path):
     train("slime", fleet, weights := new(), tmp_path, "dies")
     assert_serves(fleet, old.fresh(), "old")
