@@ -1,7 +1,7 @@
-"""DeepEP's dispatch and combine, through the `ElasticBuffer` of its version 2.
+"""DeepEP's dispatch and combine, through the `EPBuffer` of its version 2.5, which 2.1 calls `ElasticBuffer`.
 
 It sends a token once to each rank that has any of its experts, and that rank sums their results. So low
-bits depend on where the experts are, which is why deterministic mode refuses it.
+bits depend on where the experts are, which is why `--deterministic` refuses it. This file has not run on a GPU.
 """
 
 import importlib
@@ -15,11 +15,14 @@ from shoal.configs.engine import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.dispatch import Compute, Tokens, Trip
 from shoal.kernels.peers import COLLECTIVE_SECONDS, Peers
-from shoal.kernels.replay import LARGEST_BUCKET
 from shoal.kernels.shapes import Traffic
 
-# Rows of a rank, in a graph. The buffers grow with the capacity, and DeepEP compiles anew for each.
-_CAPACITIES = (4, 16, 64, 256, LARGEST_BUCKET)
+# Rows of a rank, in a graph, below those of the largest step. What a dispatch allocates grows with its capacity, and
+# DeepEP compiles anew for each.
+_CAPACITIES = (4, 16, 64, 256, 512, 1024, 2048)
+
+# The names that the buffer has had, the newest first, each with the most experts that it allows a rank.
+_BUFFERS = {"EPBuffer": 512, "ElasticBuffer": 256}
 
 
 def import_deep_ep() -> ModuleType:
@@ -27,16 +30,24 @@ def import_deep_ep() -> ModuleType:
         library = importlib.import_module("deep_ep")
     except Exception as error:  # it checks NCCL and the compiler as it is imported
         raise StartupError(f"--all2all-backend deepep needs DeepEP 2, which does not load: {error!r}") from None
-    if not hasattr(library, "ElasticBuffer"):
-        raise StartupError("--all2all-backend deepep needs DeepEP 2, and an older one is installed")
+    _buffer_name(library)
     return library
 
 
-def check_shape(traffic: Traffic, ranks: int) -> None:
+def _buffer_name(library: ModuleType) -> str:
+    """Names the library's class for dispatch and combine, or raises StartupError if it has none that we know."""
+    for name in _BUFFERS:
+        if hasattr(library, name):
+            return name
+    version = getattr(library, "__version__", "1")
+    raise StartupError(f"--all2all-backend deepep needs DeepEP 2.1 or 2.5, and version {version} is installed")
+
+
+def check_shape(traffic: Traffic, ranks: int, most_slots: int = _BUFFERS["EPBuffer"]) -> None:
     limits = {
         "a model whose width is a multiple of 256": traffic.width % 256 == 0,
         "up to 32 experts for a token": traffic.top_k <= 32,
-        "up to 256 experts on a rank": traffic.slots <= 256,
+        f"up to {most_slots} experts on a rank": traffic.slots <= most_slots,
         "up to 2048 experts and copies in a layer": traffic.slots * ranks <= 2048,
     }
     for limit, met in limits.items():
@@ -48,12 +59,16 @@ class DeepEpDispatcher:
     by_torch = True
 
     def __init__(self, ops: Backend, peers: Peers, traffic: Traffic, library: Any) -> None:
-        check_shape(traffic, peers.size)
-        self._ops, self._traffic, self._index_type = ops, traffic, library.topk_idx_t
-        self._first_slot, self._all_slots = peers.index * traffic.slots, peers.size * traffic.slots
+        buffer_name = _buffer_name(library)
+        check_shape(traffic, peers.size, _BUFFERS[buffer_name])
+        self._ops = ops
+        self._traffic = traffic
+        self._index_type = library.topk_idx_t
+        self._first_slot = peers.index * traffic.slots
+        self._all_slots = peers.size * traffic.slots
         # DeepEP borrows the group's communicator, which torch makes at its first use.
         dist.all_reduce(torch.zeros(1, device=ops.device), group=peers.group)
-        self._buffer = library.ElasticBuffer(
+        self._buffer = getattr(library, buffer_name)(
             peers.group,
             num_max_tokens_per_rank=traffic.rows,
             hidden=traffic.width,
@@ -62,9 +77,10 @@ class DeepEpDispatcher:
         )
 
     def trip(self, tokens: Tokens, compute: Compute) -> Trip:
-        in_graph, capacity = self._ops.in_graph, self._traffic.rows  # which every rank must give alike
+        in_graph = self._ops.in_graph
+        capacity = self._traffic.rows  # which every rank must give alike
         if in_graph:
-            capacity = min(capacity, *(rows for rows in _CAPACITIES if rows >= len(tokens.x)))
+            capacity = min([capacity, *(rows for rows in _CAPACITIES if rows >= len(tokens.x))])
         x, own, weights, handle, arrival = self._buffer.dispatch(
             tokens.x,
             topk_idx=tokens.slots.to(self._index_type),

@@ -1,4 +1,4 @@
-"""DeepEP 2.1's `ElasticBuffer` as its documentation describes it, over gloo, with the arguments that we use."""
+"""DeepEP 2.5's `EPBuffer` as its documentation describes it, over gloo, with the arguments that we use."""
 
 import sys
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ def _later(*pairs):
     return SimpleNamespace(current_stream_wait=lambda: [to[: len(values)].copy_(values) for to, values in pairs])
 
 
-class ElasticBuffer:
+class EPBuffer:
     def __init__(self, group, *, num_max_tokens_per_rank, hidden, num_topk, num_cpu_timeout_secs):
         self._group, self._most, self._shape = group, num_max_tokens_per_rank, (hidden, num_topk)
 
@@ -25,6 +25,7 @@ class ElasticBuffer:
         self, x, *, topk_idx, topk_weights, num_experts, num_max_tokens_per_rank, do_cpu_sync, async_with_compute_stream
     ):
         assert (x.shape[1], topk_idx.shape[1]) == self._shape and topk_idx.dtype == topk_idx_t
+        assert x.is_contiguous() and topk_idx.is_contiguous() and topk_weights.is_contiguous()
         assert len(x) <= num_max_tokens_per_rank <= self._most and num_experts % self._group.size() == 0
         *parts, limits = zip(*self._gather((x, topk_idx, topk_weights, num_max_tokens_per_rank)), strict=True)
         assert len(set(limits)) == 1
@@ -36,11 +37,16 @@ class ElasticBuffer:
         values = (every_x[rows], own[rows], weights[rows])
         results = [part.new_full((room, part.shape[1]), 1 if part is values[1] else torch.nan) for part in values]
         handle = SimpleNamespace(
-            psum_num_recv_tokens_per_scaleup_rank=torch.tensor([len(rows)]), rows=rows, sizes=list(map(len, parts[0]))
+            psum_num_recv_tokens_per_scaleup_rank=torch.tensor([len(rows)]),
+            rows=rows,
+            sizes=list(map(len, parts[0])),
+            topk_idx=topk_idx,
+            topk_idx_as_sent=topk_idx.clone(),
         )
         return *results, handle, _later(*zip(results, values, strict=True))
 
     def combine(self, x, *, handle, async_with_compute_stream):
+        assert torch.equal(handle.topk_idx, handle.topk_idx_as_sent), "the handle keeps it by reference"
         sums = x.new_zeros(sum(handle.sizes), x.shape[1]).index_copy(0, handle.rows, x[: len(handle.rows)])
         own = sum(self._gather(sums)).split(handle.sizes)[self._group.rank()]
         result = torch.full_like(own, torch.nan)
