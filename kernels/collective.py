@@ -1,53 +1,143 @@
-"""How tensor-parallel ranks put their partial results together."""
+"""How tensor-parallel ranks put their partial results together.
 
+A sum in rank order has one formula, whatever path it takes. Each rank rounds its partial to the dtype that travels. The
+partials are added in float32 from the first rank to the last, and the total is rounded to that dtype too.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
 from torch import distributed as dist
-from torch.nn import functional
 
 from shoal.kernels.peers import Peers
 
 if TYPE_CHECKING:
     from shoal.kernels.backend import Backend
 
+_SLICE_ALIGNMENT = 16  # in numbers, so that a kernel can read every slice with vector loads
+_FEW_NUMBERS = 1 << 15  # a float32 sum up to this size takes one exchange, since latency outweighs its bytes
+
 
 class Collective(Protocol):
     by_torch: bool  # it makes torch calls, beside the backend's operations
 
-    def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
-        """Adds the sum of every rank's `partial` to `hidden`. Where the backend is invariant, in rank order."""
+    def sum_into(self, hidden: Tensor, partial: Tensor, rounded: bool = False) -> None:
+        """Adds the sum of every rank's `partial` to `hidden`, in rank order if the backend is invariant.
+
+        Both are float32. `rounded` allows the numbers to travel in the model's dtype, as a layer's output may.
+        """
 
     def join_columns(self, part: Tensor, widths: list[int]) -> Tensor:
-        """For the first rank, every rank's `part` side by side. The others get something of no use."""
+        """Gives the first rank every rank's `part` side by side. The others get something of no use."""
+
+
+class SumParts(Protocol):
+    def __call__(self, parts: Sequence[Tensor], out: Tensor, add: bool) -> None:
+        """Sums flat tensors in order and in float32, and rounds the total to their dtype.
+
+        The total is written to `out`, or with `add` it is multiplied by `unit_of` that dtype and added to `out`.
+        """
+
+
+def unit_of(dtype: torch.dtype) -> float:
+    """Gives the power of two that numbers are divided by to travel in that dtype.
+
+    The residual stream is float32, so a layer's output may pass 65,504 even in a float16 model. In units of 16 it can
+    reach a million, and the smallest step is still below a millionth.
+    """
+    return 16.0 if dtype == torch.float16 else 1.0
+
+
+def encode(partial: Tensor, out: Tensor) -> None:
+    """Writes a partial to a flat tensor, in the form in which it travels."""
+    torch.mul(partial, 1 / unit_of(out.dtype), out=out.view(partial.shape))
+
+
+def sum_parts(parts: Sequence[Tensor], out: Tensor, add: bool) -> None:
+    """Implements `SumParts` in plain torch."""
+    dtype = parts[0].dtype
+    total = parts[0].float()
+    for part in parts[1:]:
+        total = total + part
+    total = total.to(dtype).view(out.shape)
+    if add:
+        out.add_(total, alpha=unit_of(dtype))
+    else:
+        out.copy_(total)
 
 
 class TorchCollective:
+    """Sums and joins over torch.distributed, with fixed shapes and no read of the device."""
+
     by_torch = True
 
-    def __init__(self, ops: "Backend", peers: Peers) -> None:
-        self._ops, self._peers = ops, peers
+    def __init__(
+        self, ops: "Backend", peers: Peers, rounded_dtype: torch.dtype = torch.float32, summer: SumParts = sum_parts
+    ) -> None:
+        """Rounded sums travel in `rounded_dtype`. It decides bits, so it must follow from the backend's numerics."""
+        self._ops = ops
+        self._peers = peers
+        self._rounded_dtype = rounded_dtype
+        self._sum_parts = summer
 
-    def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
+    def sum_into(self, hidden: Tensor, partial: Tensor, rounded: bool = False) -> None:
         if not len(hidden):
             return
-        # A ring's order depends on where an element lies in the buffer. Two numbers have only one sum.
-        if self._ops.invariant and self._peers.size > 2:
-            self._ops.add(hidden, self._gather(partial), self._peers.size)
+        dtype = self._rounded_dtype if rounded else torch.float32
+        if self._ops.invariant:
+            self.sum_in_rank_order(hidden, partial, dtype)
+            return
+        # A ring adds in an order that depends on where a number lies in the buffer.
+        total = partial.new_empty(partial.numel(), dtype=dtype)
+        encode(partial, total)
+        dist.all_reduce(total, group=self._peers.group)
+        self._sum_parts([total], hidden, add=True)
+
+    def sum_in_rank_order(self, hidden: Tensor, partial: Tensor, dtype: torch.dtype) -> None:
+        """Adds the sum to `hidden` by the module's formula, with the numbers travelling in `dtype`."""
+        # Between two ranks, whole partials are no more bytes than slices and their totals.
+        if self._peers.size == 2 or (dtype == torch.float32 and partial.numel() <= _FEW_NUMBERS):
+            self._sum_whole(hidden, partial, dtype)
         else:
-            dist.all_reduce(partial := partial.contiguous(), group=self._peers.group)
-            self._ops.add(hidden, partial)
+            self._sum_slices(hidden, partial, dtype)
 
     def join_columns(self, part: Tensor, widths: list[int]) -> Tensor:
-        if not len(part):
+        rows = len(part)
+        if not rows:
             return part.new_empty(0, sum(widths))
-        parts = self._gather(functional.pad(part, (0, max(widths) - part.shape[1]))).split(len(part))
-        if self._peers.index:
+        leads = self._peers.index == 0
+        sent = [part.numel()] + [0] * (self._peers.size - 1)
+        taken = [rows * width if leads else 0 for width in widths]
+        landed = part.new_empty(sum(taken))
+        dist.all_to_all_single(landed, part.contiguous().view(-1), taken, sent, self._peers.group)
+        if not leads:
             return part
-        return torch.cat([each[:, :width] for each, width in zip(parts, widths, strict=True)], 1)
+        return torch.cat([each.view(rows, width) for each, width in zip(landed.split(taken), widths, strict=True)], 1)
 
-    def _gather(self, own: Tensor) -> Tensor:
-        gathered = own.new_empty(self._peers.size * len(own), own.shape[1])
-        dist.all_gather(list(gathered.split(len(own))), own.contiguous(), group=self._peers.group)
-        return gathered
+    def _sum_whole(self, hidden: Tensor, partial: Tensor, dtype: torch.dtype) -> None:
+        """Every rank gathers all the partials, and sums them itself."""
+        own = partial.new_empty(partial.numel(), dtype=dtype)
+        encode(partial, own)
+        gathered = own.new_empty(self._peers.size * len(own))
+        self._peers.all_gather(gathered, own)
+        self._sum_parts(gathered.chunk(self._peers.size), hidden, add=True)
+
+    def _sum_slices(self, hidden: Tensor, partial: Tensor, dtype: torch.dtype) -> None:
+        """Each rank sums one slice of all the partials, and every rank gathers the totals."""
+        ranks = self._peers.size
+        count = partial.numel()
+        length = math.ceil(count / (ranks * _SLICE_ALIGNMENT)) * _SLICE_ALIGNMENT
+        slices = partial.new_empty(ranks * length, dtype=dtype)
+        encode(partial, slices[:count])
+        slices[count:].zero_()
+        landed = torch.empty_like(slices)
+        dist.all_to_all_single(landed, slices, group=self._peers.group)
+
+        own_total = slices.new_empty(length)
+        self._sum_parts(landed.chunk(ranks), own_total, add=False)
+        totals = torch.empty_like(slices)
+        self._peers.all_gather(totals, own_total)
+        self._sum_parts([totals[:count]], hidden, add=True)

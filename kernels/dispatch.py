@@ -61,48 +61,104 @@ class LocalDispatcher:
 
 
 class AllToAllDispatcher:
-    """Over torch.distributed. Ranks first tell each other how many pairs to expect, which the host must
-    read. In a graph it cannot, so each sends each other as many as there could be, and none is ever dropped."""
+    """Carries tokens and results over torch.distributed, and never drops one."""
 
     by_torch = True
 
     def __init__(self, ops: "Backend", peers: Peers, traffic: Traffic) -> None:
-        self._ops, self._peers, self._traffic = ops, peers, traffic
+        self._ops = ops
+        self._peers = peers
+        self._traffic = traffic
 
     def trip(self, tokens: Tokens, compute: Compute) -> Trip:
-        ranks, (rows, top_k), wanted = self._peers.size, tokens.slots.shape, tokens.slots.flatten()
+        return self._fixed_trip(tokens, compute) if self._ops.in_graph else self._counted_trip(tokens, compute)
+
+    def _counted_trip(self, tokens: Tokens, compute: Compute) -> Trip:
+        """Sends only the pairs that there are. Ranks first exchange their counts, which the host must read."""
+        wanted = tokens.slots.flatten()
         # [ranks, pairs]; a pair with no slot goes to none.
-        goes_to = torch.arange(ranks, device=wanted.device)[:, None] == wanted // self._traffic.slots
-        if self._ops.in_graph:
-            sent = taken = [tokens.most * min(top_k, self._traffic.slots)] * ranks
-            counts = goes_to.new_full((ranks,), sent[0], dtype=torch.int64)
-        else:
-            counts = goes_to.sum(1)
-            dist.all_to_all_single(expected := torch.empty_like(counts), counts, group=self._peers.group)
-            sent, taken = counts.tolist(), expected.tolist()
+        goes_to = torch.arange(self._peers.size, device=wanted.device)[:, None] == wanted // self._traffic.slots
+        counts = goes_to.sum(1)
+        expected = torch.empty_like(counts)
+        dist.all_to_all_single(expected, counts, group=self._peers.group)
+        sent = counts.tolist()
+        taken = expected.tolist()
 
         # Each pair's place in the message. Those with no slot share a place past its end.
-        size, starts = sum(sent), counts.cumsum(0) - counts
+        size = sum(sent)
+        starts = counts.cumsum(0) - counts
         places = torch.where(wanted < 0, size, ((starts[:, None] + goes_to.cumsum(1) - 1) * goes_to).sum(0))
-        slots = wanted.new_full((size + 1,), -1).scatter_(0, places, wanted)[:size, None]
-        row_of_pair = torch.arange(len(wanted), device=wanted.device) // top_k
-        source = places.new_zeros(size + 1).scatter_(0, places, row_of_pair)[:size]
-        their_x, their_slots = self._send(tokens.x[source], sent, taken), self._send(slots, sent, taken)
-        adapters = None if tokens.adapters is None else self._send(tokens.adapters[source, None], sent, taken)
+        row_of_pair = torch.arange(len(wanted), device=wanted.device) // tokens.slots.shape[1]
+        source = _arrange(row_of_pair, places, size, 0)
+        their_x = self._send(tokens.x[source], sent, taken)
+        their_slots = self._send(_arrange(wanted, places, size, -1)[:, None], sent, taken)
+        adapters = None if tokens.adapters is None else self._send(tokens.adapters[source], sent, taken)
         yield None
-        back = self._send(compute(their_x(), their_slots(), None, adapters()[:, 0] if adapters else None), taken, sent)
+        back = self._send(compute(their_x(), their_slots(), None, adapters() if adapters else None), taken, sent)
         yield None
-        returned, width = back(), self._traffic.width
-        results = returned[places.clamp(max=size - 1)] if size else returned.new_empty(len(wanted), width)
-        yield self._ops.combine(results.view(rows, top_k * width), tokens.slots, tokens.weights)
+        yield self._combine(back(), places, tokens)
+
+    def _fixed_trip(self, tokens: Tokens, compute: Compute) -> Trip:
+        """Exchanges messages whose sizes follow from `tokens.most`, which is the same on every rank.
+
+        Each token goes once to every rank, with those of its choices that the rank holds. The results come back in
+        room for the worst case, in which one rank holds as many of every token's experts as it can.
+        """
+        rows, top_k = tokens.slots.shape
+        most = tokens.most
+        choices = min(top_k, self._traffic.slots)  # of one token, on one rank
+        size = self._peers.size * most * choices
+
+        # Each row's place among this dispatch's. The other rows share a place past the end.
+        ours = tokens.slots[:, 0] >= 0
+        row_places = torch.where(ours, ours.cumsum(0) - 1, most)
+        source = _arrange(torch.arange(rows, device=ours.device), row_places, most, 0)
+
+        # Each pair's place in a message of [ranks, most, choices], likewise.
+        holders = tokens.slots.long() // self._traffic.slots
+        earlier_choices = (holders[:, :, None] == holders[:, None, :]).tril(-1).sum(2)
+        places = (holders * most + row_places[:, None]) * choices + earlier_choices
+        places = torch.where(tokens.slots < 0, size, places).flatten()
+
+        each = [most] * self._peers.size
+        their_x = self._send_to_all(tokens.x[source])
+        their_slots = self._send(_arrange(tokens.slots.flatten(), places, size, -1).view(-1, choices), each, each)
+        adapters = None if tokens.adapters is None else self._send_to_all(tokens.adapters[source])
+        yield None
+        back = self._send(compute(their_x(), their_slots(), None, adapters() if adapters else None), each, each)
+        yield None
+        yield self._combine(back().view(size, self._traffic.width), places, tokens)
+
+    def _combine(self, returned: Tensor, places: Tensor, tokens: Tokens) -> Tensor:
+        """Sums each token's results, given the row of `returned` that each pair has."""
+        rows, top_k = tokens.slots.shape
+        width = self._traffic.width
+        if len(returned):
+            results = returned[places.clamp(max=len(returned) - 1)]
+        else:
+            results = returned.new_empty(len(places), width)
+        return self._ops.combine(results.view(rows, top_k * width), tokens.slots, tokens.weights)
 
     def _send(self, values: Tensor, sent: list[int], taken: list[int]) -> Callable[[], Tensor]:
-        """The result waits for what the others sent."""
-        landing = values.new_empty(sum(taken), values.shape[1])
+        """Starts to send each rank its run of rows. The result waits for what the others sent."""
+        landing = values.new_empty(sum(taken), *values.shape[1:])
         work = dist.all_to_all_single(landing, values.contiguous(), taken, sent, self._peers.group, async_op=True)
+        return _when_landed(work, landing)
 
-        def landed() -> Tensor:
-            work.wait()
-            return landing
+    def _send_to_all(self, values: Tensor) -> Callable[[], Tensor]:
+        """Starts to send every rank all the rows. The result waits for what the others sent."""
+        landing = values.new_empty(self._peers.size * len(values), *values.shape[1:])
+        return _when_landed(self._peers.all_gather(landing, values.contiguous(), async_op=True), landing)
 
-        return landed
+
+def _arrange(values: Tensor, places: Tensor, size: int, filler: int) -> Tensor:
+    """Puts each value at its place among `size`, and leaves out those whose place is `size`."""
+    return values.new_full((size + 1,), filler).scatter_(0, places, values)[:size]
+
+
+def _when_landed(work: dist.Work, landing: Tensor) -> Callable[[], Tensor]:
+    def landed() -> Tensor:
+        work.wait()
+        return landing
+
+    return landed

@@ -1,9 +1,12 @@
 """The ranks that take part in one kind of exchange, as one of them sees them."""
 
+import contextlib
 import itertools
 import json
 import mmap
 import os
+from collections.abc import Iterator
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -30,6 +33,21 @@ class Peers:
         call = next(self._calls)
         self._store.set(f"{call}/{self.index}", json.dumps(value))
         return [json.loads(self._store.get(f"{call}/{index}")) for index in range(self.size)]
+
+    @contextlib.contextmanager
+    def store_timeout(self, seconds: float) -> Iterator[None]:
+        """Shortens the waits on the store, torch's own included, for work that may fail on one member alone."""
+        before = self._store.timeout  # type: ignore[attr-defined]
+        self._store.set_timeout(timedelta(seconds=seconds))
+        try:
+            yield
+        finally:
+            self._store.set_timeout(before)
+
+    def all_gather(self, gathered: Tensor, own: Tensor, async_op: bool = False) -> Any:
+        """Fills `gathered` with every member's tensor, one after another. With `async_op` it gives torch's `Work`."""
+        gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.11 has only the second
+        return gather(gathered, own, self.group, async_op)
 
     def share_memory(self, size: int) -> mmap.mmap | None:
         """Zeroes that the first member shares with those on its host; None for the others.

@@ -32,8 +32,12 @@ class Rig:
     plan: Plan = field(default_factory=Plan)
     sheds: bool = True  # windowed layers may keep their pages in the annex
 
-    def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
-        (self.tensor.sum_into if self.tensor else self.ops.add)(hidden, partial)
+    def sum_into(self, hidden: Tensor, partial: Tensor, rounded: bool = False) -> None:
+        """Adds every rank's `partial` to `hidden`, as `Collective.sum_into` does."""
+        if self.tensor:
+            self.tensor.sum_into(hidden, partial, rounded)
+        else:
+            self.ops.add(hidden, partial)
 
 
 def read_stacked(checkpoint: Checkpoint, parts: Parts, end: str, *inputs: Cut, outer: Sequence[Cut] = ()) -> Tensor:
@@ -118,7 +122,7 @@ class Linear(Weighted):
 
     def add_to(self, hidden: Tensor, x: Tensor, adapters: Tensor | None) -> None:
         if self.rig.tensor or self.gains is not None:
-            self.rig.sum_into(hidden, self(x, adapters))
+            self.rig.sum_into(hidden, self(x, adapters), rounded=True)
         else:
             self.rig.ops.linear_add(x, self.matrix, hidden)
             self._adapt(hidden, x, adapters)

@@ -38,7 +38,8 @@ class SharedCollective:
         self._logits = peers.share_tensor(*logits, torch.float32)
         self._written, self._read = _Barrier(ops, peers), _Barrier(ops, peers)
 
-    def sum_into(self, hidden: Tensor, partial: Tensor) -> None:
+    def sum_into(self, hidden: Tensor, partial: Tensor, rounded: bool = False) -> None:
+        """Sums in float32 even if it may round, as CPUs do across hosts, so that placement changes no bit."""
         self._post(partial, self._partials.chunk(self._peers.size)[self._peers.index])
         self._ops.add(hidden, self._partials, self._peers.size)
         self._read.arrive()
