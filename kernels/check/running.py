@@ -11,6 +11,7 @@ import triton.testing
 from torch import Tensor
 
 from shoal.kernels.backend import Backend
+from shoal.kernels.check.experts_cases import RoundedSum
 from shoal.kernels.check.report import Line, line_for
 from shoal.kernels.check.work import Case, Work
 from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
@@ -70,8 +71,18 @@ def compare(case: Case, ops: Backend) -> tuple[Work, Work]:
     actual: Tensor
     for actual, expected in zip(*results, strict=True):
         tolerance = max(_TOLERANCE[ops.dtype], ours.tolerance) if actual.is_floating_point() else 0
-        torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
+        if isinstance(reference, RoundedSum):
+            _assert_within(actual, expected, tolerance + torch.finfo(ops.dtype).eps * reference.term_sizes())
+        else:
+            torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
     return ours, reference
+
+
+def _assert_within(actual: Tensor, expected: Tensor, bounds: Tensor) -> None:
+    """Raises unless each value is within its own bound of the expected one. The message gives errors in bounds."""
+    torch.testing.assert_close(
+        actual / bounds, expected / bounds, atol=1, rtol=0, msg=lambda text: f"In units of each value's bound: {text}"
+    )
 
 
 def time_work(ours: Work, reference: Work, limits: Limits, timer: Timer) -> str:

@@ -428,9 +428,11 @@ class ReferenceBackend(Backend):
                 if updates:
                     whose = (updates.down.rows[rows], int(updates.experts[slot - first]))
                     product += of_rows(updates.gate_up, x[rows], *whose)
-                result = _product(inner := _gate(product, pool.gate), down)
+                # Both products give activations, so each is rounded before anything else reads it.
+                inner = _gate(product, pool.gate).to(x.dtype)
+                result = _product(inner, down).to(out.dtype)
                 if updates:
-                    result += of_rows(updates.down, inner, *whose)
+                    result = result + of_rows(updates.down, inner, *whose)
                 out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)
         return out
 

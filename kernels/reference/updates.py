@@ -27,4 +27,5 @@ def low_rank(updates: Updates, narrow: Callable[[Tensor, Tensor], Tensor], slots
 
 
 def of_rows(updates: Updates, x: Tensor, slots: Tensor, expert: int = 0) -> Tensor:
-    return low_rank(updates, lambda own, a: x[own].float() @ a.T, slots, expert)
+    """Gives B·A·x for each row of `x`. A·x is an activation, so it is rounded to the dtype of `x`."""
+    return low_rank(updates, lambda own, a: (x[own].float() @ a.T).to(x.dtype).float(), slots, expert)
