@@ -36,6 +36,8 @@ from shoal.models.card import ModelCard
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
+_SAMPLING_FIELDS = set(SamplingParams.__slots__)
+
 
 class Frontend:
     def __init__(
@@ -127,7 +129,7 @@ class Frontend:
         if not prompt:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
-            encoding = self.words.encode(prompt, add_special_tokens)
+            encoding = self.words.encode(prompt, add_special_tokens, ids_only=not echo)
             return Prompt(encoding.ids, prompt, [at for at, _ in encoding.offsets]) if echo else Prompt(encoding.ids)
         if not echo:
             return Prompt(prompt)
@@ -160,15 +162,24 @@ class Frontend:
         if not pooled:
             self._check_generates()
         check_grammar_size(len(grammar := body.grammar() if grammar is None else grammar))
-        sampling = replace(self._sampling(body, max_tokens, bool(grammar)), **params)
-        shared = Request("", [], sampling, priority=body.priority, cache_salt=body.cache_salt, grammar=grammar)
-        shared = replace(shared, processors=self._chosen_processors(body))
+        sampling = SamplingParams(**self._sampling(body, max_tokens, bool(grammar)) | params)
+        processors = self._chosen_processors(body)
         adapter = body.lora_path or (body.model if body.model != self.name else None) or ""
         for prompt in prompts:
             prompt.scored_from = min(sampling.scored_from, len(prompt.tokens))
-            pooling = Pooling(prompt.second) if pooled else None
-            plain = replace(shared, prompt=prompt.tokens, adapter=adapter, pooling=pooling, images=prompt.images)
-            plain = replace(plain, sparse_from=self._current().sparse_from(len(prompt.tokens)))
+            plain = Request(
+                "",
+                prompt.tokens,
+                sampling,
+                priority=body.priority,
+                cache_salt=body.cache_salt,
+                adapter=adapter,
+                grammar=grammar,
+                processors=processors,
+                pooling=Pooling(prompt.second) if pooled else None,
+                images=prompt.images,
+                sparse_from=self._current().sparse_from(len(prompt.tokens)),
+            )
             if body.blend_documents:
                 plain = self._blended(plain, body, scored)
             try:
@@ -182,7 +193,7 @@ class Frontend:
                 index = len(job.choices)
                 # With no seed given, equal prompts in one call are still separate draws.
                 request = replace(plain, id=f"{job.id}-{index}", choice=index if body.seed is None else choice)
-                if choice == 0:  # it scores the prompt for all
+                if choice == 0 and scored is not None:  # it scores the prompt for all
                     request = replace(request, sampling=replace(sampling, prompt_logprobs=scored))
                 job.choices[request.id] = Choice(index, prompt, request, body, self.words)
         return job
@@ -209,7 +220,8 @@ class Frontend:
             raise ApiError(message, param="logits_processors")
         return tuple((name, json.dumps(arguments)) for name, arguments in chosen)
 
-    def _sampling(self, body: GenerationBody, max_tokens: int | None, guided: bool) -> SamplingParams:
+    def _sampling(self, body: GenerationBody, max_tokens: int | None, guided: bool) -> dict[str, Any]:
+        """Returns the fields of the body's `SamplingParams`."""
         ends = (
             frozenset() if body.ignore_eos and not guided else self.card.eos_ids
         )  # nothing can follow a grammar's end
@@ -217,7 +229,7 @@ class Frontend:
             raise ApiError(
                 f"min_tokens ({body.min_tokens}) is above max_tokens ({body.max_tokens})", param="min_tokens"
             )
-        given = body.model_dump(include=set(SamplingParams.__slots__), exclude_none=True)
+        given = body.model_dump(include=_SAMPLING_FIELDS, exclude_none=True)
         values: dict[str, Any] = {"max_tokens": max_tokens, "seed": secrets.randbits(63)} | self._defaults | given
         if values["max_tokens"] is not None:
             values["max_tokens"] = max(values["max_tokens"], body.min_tokens)
@@ -227,4 +239,4 @@ class Frontend:
             "logprobs": body.alternatives(),
             "prompt_logprobs": None,
         }
-        return SamplingParams(**values)
+        return values

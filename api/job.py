@@ -1,9 +1,12 @@
 """One call's choices, as the engine's outputs turn into text."""
 
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypedDict
+
+import msgspec
 
 from shoal.api.dialects.reader import CallPart, Expectation, Reader, add_calls
 from shoal.api.errors import ApiError
@@ -41,72 +44,114 @@ class Span(TypedDict):
     end: int
 
 
-@dataclass(slots=True)
-class Delta:
-    """What a choice has gained since it was last sent."""
+class Delta(msgspec.Struct):
+    """What a choice has gained since it was last sent. A stream makes one for each token, so it is a `Struct`."""
 
     first: bool
     text: str = ""
     reasoning: str = ""
-    calls: list[CallPart] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    offsets: list[int] = field(default_factory=list)  # of each token in the whole text
-    aside: set[int] = field(default_factory=set)  # places in `tokens` of reasoning and of what is not shown
+    calls: list[CallPart] = msgspec.field(default_factory=list)
+    tokens: list[int] = msgspec.field(default_factory=list)
+    scores: list[Score] = msgspec.field(default_factory=list)
+    offsets: list[int] = msgspec.field(default_factory=list)  # of each scored token in the whole text
+    aside: set[int] = msgspec.field(default_factory=set)  # places in `scores` of reasoning and of what is not shown
 
 
 class Choice:
     def __init__(self, index: int, prompt: Prompt, request: Request, body: GenerationBody, words: Vocabulary) -> None:
         self.index, self.prompt, self.request = index, prompt, request
+        self.nth = index % body.n
         self.start: Start | None = None
         self.generated = self.reasoned = 0  # tokens
         self.vector = b""
         self.reader = prompt.expected and Reader(prompt.expected)
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None  # the stop string or the requested stop token
-        self.versions: list[Span] = []
         self.rids: set[str] = set()  # that a trainer may abort it by
-        self._body, self._words, self.nth = body, words, index % body.n
+        self.counted = 0  # of its tokens, those that the metrics have seen
+        self.counted_at = 0.0  # when they last did
+        self._delta: Delta | None = Delta(first=True)
+        self._body = body
+        self._min_tokens = body.min_tokens
+        self._bytes_of = words.bytes_of
+        self._hidden = words.special if body.skip_special_tokens else frozenset()
         self._text = TextStream(body.stop, body.include_stop_str_in_output)
-        self.delta = Delta(first=True)
+        self._version: str | None = None  # of the weights that made its last token
+        self._version_starts: list[tuple[str, int]] = []
 
     def feed(self, output: Output) -> None:
-        """A stop string can finish the choice before the engine does; the caller then aborts its request."""
+        """Takes the engine's next output for this choice.
+
+        A stop string can finish the choice before the engine does; the caller then aborts its request.
+        """
         if output.error:
             raise ApiError(output.error, 400 if output.refused else 500)
-        body, delta, token = self._body, self.delta, output.token
-        if output.start and not self.start:
-            self.start = output.start
-        if self.nth == 0 and self.prompt.scores is None and (output.start or output.finish):
-            self.prompt.scores = output.start.prompt_scores if output.start else []
-        if not self.versions or (token is not None and output.version != self.versions[-1]["version"]):
-            self.versions.append(Span(version=output.version, start=self.generated, end=self.generated))
-        data, self.vector = b"", output.vector
+        if output.start or output.finish:
+            self._note_prompt(output)
+        token = output.token
+        if output.version != self._version and (token is not None or self._version is None):
+            self._version = output.version
+            self._version_starts.append((output.version, self.generated))
+
+        delta = self.delta
+        data = b""
         if token is not None:
-            self.generated = self.versions[-1]["end"] = self.generated + 1
+            self.generated += 1
             delta.tokens.append(token)
-            delta.offsets.append(len(self.prompt.echo) + self._text.length)
             if output.score:
                 delta.scores.append(output.score)
-            ends = output.finish == "stop"
-            if ends and token in body.stop_token_ids:
+                delta.offsets.append(len(self.prompt.echo) + self._text.length)
+            if output.finish == "stop" and token in self._body.stop_token_ids:
                 self.stop_reason = token
-            hidden = body.skip_special_tokens and token in self._words.special
-            hidden &= not (self.prompt.expected and token in self.prompt.expected.shown)
-            if not hidden and (not ends or body.include_stop_str_in_output):
-                data = self._words.bytes_of(token)
-        text, reasoned = self._text.decode(data, last := bool(output.finish)), self.reasoned
-        if reader := self.reader:
-            reasoning, said = reader.is_reasoning, reader.feed(text, last)
-            self.reasoned += token is not None and (reasoning or reader.is_reasoning)
-            text, last = said.content, last or bool(said.calls)
+            if self._shows(token, output.finish == "stop"):
+                data = self._bytes_of(token)
+
+        last = output.finish is not None
+        text = self._text.decode(data, last)
+        reasoned = self.reasoned
+        reader = self.reader
+        if reader:
+            was_reasoning = reader.is_reasoning
+            said = reader.feed(text, last)
+            self.reasoned += token is not None and (was_reasoning or reader.is_reasoning)
+            text = said.content
+            last = last or bool(said.calls)
             delta.reasoning += said.reasoning
             add_calls(delta.calls, said.calls)
-        if token is not None and (not data or self.reasoned > reasoned):
-            delta.aside.add(len(delta.tokens) - 1)
-        delta.text += self._text.push(text, may_stop=self.generated > body.min_tokens, last=last)
-        self.finish_reason = "stop" if self._text.stopped_by or (reader and reader.finished) else output.finish
-        self.stop_reason = self._text.stopped_by or self.stop_reason
+        if output.score and (not data or self.reasoned > reasoned):
+            delta.aside.add(len(delta.scores) - 1)
+        delta.text += self._text.push(text, may_stop=self.generated > self._min_tokens, last=last)
+
+        stopped_by = self._text.stopped_by
+        self.finish_reason = "stop" if stopped_by or (reader and reader.finished) else output.finish
+        self.stop_reason = stopped_by or self.stop_reason
+
+    def _note_prompt(self, output: Output) -> None:
+        """Keeps what a first or last output says of the prompt."""
+        self.start = self.start or output.start
+        self.vector = output.vector
+        if self.nth == 0 and self.prompt.scores is None:
+            self.prompt.scores = output.start.prompt_scores if output.start else []
+
+    def _shows(self, token: int, ends: bool) -> bool:
+        """Whether the token's text belongs in the reply. It `ends` the choice if it is a stop token."""
+        if ends and not self._body.include_stop_str_in_output:
+            return False
+        return token not in self._hidden or bool(self.prompt.expected and token in self.prompt.expected.shown)
+
+    @property
+    def delta(self) -> Delta:
+        """What it has gained since `take`. A stream that waits holds none."""
+        if self._delta is None:
+            self._delta = Delta(False)
+        return self._delta
+
+    @property
+    def versions(self) -> list[Span]:
+        """Which version of the weights made which of its tokens."""
+        ends = [*(start for _, start in self._version_starts[1:]), self.generated]
+        spans = zip(self._version_starts, ends, strict=False)
+        return [Span(version=version, start=start, end=end) for (version, start), end in spans]
 
     @property
     def outcome(self) -> str | None:
@@ -116,11 +161,12 @@ class Choice:
         )
 
     def take(self) -> Delta:
-        delta, self.delta = self.delta, Delta(first=False)
+        delta = self._delta or Delta(False)
+        self._delta = None
         return delta
 
 
-@dataclass
+@dataclass(slots=True)
 class Job:
     id: str
     model: str
@@ -128,22 +174,29 @@ class Job:
     words: Vocabulary
     choices: dict[str, Choice] = field(default_factory=dict)  # by request id; each prompt's `n` are adjacent
     logprobs: int = 0  # that its prompts will get, with their alternatives
-    _moved: dict[str, Choice] = field(default_factory=dict)
+    _held: set[Choice] = field(default_factory=set)  # they have news, and wait for an earlier choice to begin
 
     def requests(self) -> list[Request]:
         return [choice.request for choice in self.choices.values()]
 
     def feed(self, outputs: list[Output]) -> list[Choice]:
         """Returns the choices that have news. Outputs that were under way when a choice stopped are dropped."""
+        moved: dict[Choice, None] = {}
         for output in outputs:
             choice = self.choices[output.id]
             if not choice.finish_reason:
                 choice.feed(output)
-                self._moved[output.id] = choice
-        # A prompt's choices begin in order: the first has the scores that all repeat, and OpenAI's client counts on it.
-        moved = []
-        for choice in sorted(self._moved.values(), key=attrgetter("index")):
+                moved[choice] = None
+        return self._in_order(moved) if len(self.choices) > 1 else [*moved]
+
+    def _in_order(self, moved: Iterable[Choice]) -> list[Choice]:
+        """Holds choices back so that those of a prompt begin in order. The first has the scores that all repeat, and
+        OpenAI's client counts on it."""
+        self._held.update(moved)
+        ready = []
+        for choice in sorted(self._held, key=attrgetter("index")):
             if choice.nth <= choice.prompt.begun:
                 choice.prompt.begun = max(choice.prompt.begun, choice.nth + 1)
-                moved.append(self._moved.pop(choice.request.id))
-        return moved
+                ready.append(choice)
+        self._held.difference_update(ready)
+        return ready

@@ -15,6 +15,7 @@ MAX_BRACKETS = 1_000_000
 MAX_KEYS = 16_384
 _COSTLY = {"tools", "response_format", "structured_outputs", "guided_json", "json_schema"}
 _COSTLY |= {"documents", "items", "text_2", "data_2"}
+_CONTAINERS = {dict, list}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -37,7 +38,7 @@ def parse_json(body: bytes) -> dict[str, Any]:
         if any(isinstance(node, dict) and len(node) > MAX_KEYS for node in level):
             raise ApiError(f"an object in the body has more than {MAX_KEYS} keys")
         children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
+        level = [child for child in children if type(child) in _CONTAINERS]
         if not level:
             return content
     raise too_deep

@@ -2,12 +2,15 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
+
+import msgspec
 
 from shoal.api.dialects.reader import CallPart
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.api.job import Choice, Delta, Job
+from shoal.api.job import Choice, Delta, Job, Prompt
 from shoal.api.schemas import ChatBody
 from shoal.api.vocabulary import Vocabulary
 from shoal.engine.request import Request, Score
@@ -31,6 +34,14 @@ class Reply(ABC):
     def chunks(self, choice: Choice) -> list[Json]:
         return []
 
+    def events(self, choice: Choice) -> bytes:
+        """Takes a choice's news, and returns it as server-sent events."""
+        return b"".join(map(self.event, self.chunks(choice)))
+
+    def event(self, chunk: Json) -> bytes:
+        name = f"event: {chunk['type']}\n".encode() if self.names_events else b""
+        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(chunk))
+
     def last_chunks(self) -> list[Json]:
         return []
 
@@ -46,46 +57,61 @@ class OpenAiReply(Reply):
     def __init__(self, job: Job) -> None:
         self.job = job
         self._head = {"id": job.id, "created": int(time.time()), "model": job.body.model or job.model}
+        self._chunk_head = self._head | {"object": self.chunk_object}
+        self._event_start = self.event(self._chunk_head).removesuffix(b"}\n\n") + b","
+        # Every chunk needs these, and a pydantic model's fields are slow to read.
+        self._streams = job.body.stream
+        self._alternatives = job.body.alternatives()
+        self._returns_ids = job.body.return_token_ids
+        self._includes_usage = job.body.stream_options.include_usage
+        self._updates_usage = job.body.stream_options.continuous_usage_stats
 
     def whole(self) -> Json:
         reply = self._head | {"object": self.whole_object}
         choices = [self._choice(choice, reply) for choice in self.job.choices.values()]
         return reply | {"choices": choices, "usage": self._usage()}
 
-    def chunks(self, choice: Choice) -> list[Json]:
-        chunk = self._head | {"object": self.chunk_object}
-        chunk["choices"] = [self._choice(choice, chunk)]
-        options = self.job.body.stream_options
-        if options.include_usage:
-            chunk["usage"] = self._usage() if options.continuous_usage_stats else None
-        return [chunk]
+    def events(self, choice: Choice) -> bytes:
+        """Every chunk begins with the same fields, so those are encoded only once."""
+        rest: Json = {}
+        rest["choices"] = [self._choice(choice, rest)]
+        if self._includes_usage:
+            rest["usage"] = self._usage() if self._updates_usage else None
+        return self._event_start + msgspec.json.encode(rest)[1:] + b"\n\n"
 
     def last_chunks(self) -> list[Json]:
-        wanted = self.job.body.stream_options.include_usage
-        return [self._head | {"object": self.chunk_object, "choices": [], "usage": self._usage()}] if wanted else []
+        return [self._chunk_head | {"choices": [], "usage": self._usage()}] if self._includes_usage else []
 
     @abstractmethod
     def _content(self, choice: Choice, delta: Delta) -> Json:
-        """The choice's text and logprobs."""
+        """Begins the choice's entry, with its index, its text and its logprobs."""
 
     @abstractmethod
     def _prompt_holder(self, reply: Json, choice: Json) -> Json:
         """Which of the two vLLM puts the prompt's ids and logprobs in."""
 
     def _choice(self, choice: Choice, reply: Json) -> Json:
-        body, delta = self.job.body, choice.take()
-        entry = {"index": choice.index, **self._content(choice, delta), "finish_reason": choice.outcome}
+        delta = choice.take()
+        entry = self._content(choice, delta)
+        entry["finish_reason"] = None
         if choice.finish_reason:
-            entry["stop_reason"], entry["weight_versions"] = choice.stop_reason, choice.versions
-        if body.return_token_ids:
+            entry["finish_reason"] = choice.outcome
+            entry["stop_reason"] = choice.stop_reason
+            entry["weight_versions"] = choice.versions
+        if self._returns_ids:
             entry["token_ids"] = delta.tokens
-        if delta.first and body.return_token_ids:
-            self._prompt_holder(reply, entry)["prompt_token_ids"] = choice.prompt.tokens
-        if delta.first and body.prompt_logprobs is not None:
-            scored = zip(choice.prompt.tokens, choice.prompt.scores_from(0), strict=True)
-            ranked = [score and self._ranked(token, score, body.prompt_logprobs) for token, score in scored]
-            self._prompt_holder(reply, entry)["prompt_logprobs"] = ranked
+        if delta.first:
+            self._prompt_holder(reply, entry).update(self._about_prompt(choice.prompt))
         return entry
+
+    def _about_prompt(self, prompt: Prompt) -> Json:
+        """Returns the prompt's ids and logprobs, as far as they were asked for."""
+        fields: Json = {"prompt_token_ids": prompt.tokens} if self._returns_ids else {}
+        count = self.job.body.prompt_logprobs
+        if count is not None:
+            scored = zip(prompt.tokens, prompt.scores_from(0), strict=True)
+            fields["prompt_logprobs"] = [score and self._ranked(token, score, count) for token, score in scored]
+        return fields
 
     def _ranked(self, token: int, score: Score, count: int) -> Json:
         top = [(other, logprob, rank) for rank, (other, logprob) in enumerate(score.top[:count], 1)]
@@ -119,26 +145,30 @@ class CompletionReply(OpenAiReply):
 
     def _content(self, choice: Choice, delta: Delta) -> Json:
         text = choice.prompt.echo + delta.text if delta.first else delta.text
-        count = self.job.body.alternatives()
-        if count is None:
-            return {"text": text, "logprobs": None}
-        tokens, offsets = delta.tokens, delta.offsets
-        scores: list[Score | None] = [*delta.scores]
-        if delta.first and choice.prompt.offsets:
-            tokens, offsets = choice.prompt.tokens + tokens, choice.prompt.offsets + offsets
-            scores = [*choice.prompt.scores_from(0), *scores]
+        logprobs = None if self._alternatives is None else self._logprobs(choice.prompt, delta)
+        return {"index": choice.index, "text": text, "logprobs": logprobs}
+
+    def _logprobs(self, prompt: Prompt, delta: Delta) -> Json:
+        tokens = delta.tokens
+        offsets = delta.offsets
+        scores: Sequence[Score | None] = delta.scores
+        if delta.first and prompt.offsets:
+            tokens = prompt.tokens + tokens
+            offsets = prompt.offsets + offsets
+            scores = [*prompt.scores_from(0), *scores]
         label = self.job.words.label
-        top = [
-            score and {label(other): logprob for other, logprob in [*score.top[:count], (token, score.logprob)]}
-            for token, score in zip(tokens, scores, strict=True)
-        ]
-        logprobs = {
-            "tokens": [label(token) for token in tokens],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": top,
-            "text_offset": offsets,
-        }
-        return {"text": text, "logprobs": logprobs}
+        labels = []
+        logprobs = []
+        tops = []
+        for token, score in zip(tokens, scores, strict=True):
+            labels.append(label(token))
+            top = None
+            if score:
+                top = {label(other): logprob for other, logprob in score.top[: self._alternatives]}
+                top[labels[-1]] = score.logprob
+            logprobs.append(score and score.logprob)
+            tops.append(top)
+        return {"tokens": labels, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
 
     def _prompt_holder(self, reply: Json, choice: Json) -> Json:
         return choice
@@ -148,18 +178,18 @@ class ChatReply(OpenAiReply):
     whole_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def _content(self, choice: Choice, delta: Delta) -> Json:
-        body = self.job.body
-        assert isinstance(body, ChatBody)
         message: Json = {"role": "assistant", "content": delta.text} if delta.first else {"content": delta.text}
-        if delta.reasoning and body.include_reasoning:
-            message["reasoning_content"] = message["reasoning"] = delta.reasoning  # SGLang's name, and vLLM's
+        if delta.reasoning:
+            assert isinstance(self.job.body, ChatBody)
+            if self.job.body.include_reasoning:
+                message["reasoning_content"] = message["reasoning"] = delta.reasoning  # SGLang's name, and vLLM's
         if delta.calls:
             message |= {"content": delta.text or None, "tool_calls": list(map(self._call, delta.calls))}
-        logprobs = None if body.alternatives() is None else {"content": token_logprobs(self.job.words, delta)}
-        return {"delta" if self.job.body.stream else "message": message, "logprobs": logprobs}
+        logprobs = None if self._alternatives is None else {"content": token_logprobs(self.job.words, delta)}
+        return {"index": choice.index, "delta" if self._streams else "message": message, "logprobs": logprobs}
 
     def _call(self, part: CallPart) -> Json:
-        place = {"index": part.index} if self.job.body.stream else {}
+        place = {"index": part.index} if self._streams else {}
         return place | (whole_call(part) if part.id else {"function": {"arguments": part.arguments}})
 
     def _prompt_holder(self, reply: Json, choice: Json) -> Json:

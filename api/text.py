@@ -3,17 +3,18 @@
 import bisect
 import codecs
 
-_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-
 
 class TextStream:
     """A character costs about the same however long the stops and the held text are."""
+
+    __slots__ = ("_first_characters", "_held", "_keep_stop", "_partial", "_stops", "length", "stopped_by")
 
     def __init__(self, stops: list[str], keep_stop: bool = False) -> None:
         self.stopped_by: str | None = None
         self.length = 0  # characters so far, held ones included
         self._stops, self._keep_stop = tuple(sorted(filter(None, stops))), keep_stop
-        self._decoder = _Utf8Decoder("replace")
+        self._first_characters = frozenset(stop[0] for stop in self._stops)
+        self._partial = b""  # the beginning of a character
         self._held = ""
 
     def feed(self, data: bytes, *, last: bool = False) -> str:
@@ -21,12 +22,15 @@ class TextStream:
         return self.push(self.decode(data, last), may_stop=True, last=last)
 
     def decode(self, data: bytes, last: bool) -> str:
-        self.length += len(new := self._decoder.decode(data, last))
+        data = self._partial + data
+        new, used = codecs.utf_8_decode(data, "replace", last)
+        self._partial = data[used:]
+        self.length += len(new)
         return new
 
     def push(self, new: str, *, may_stop: bool, last: bool) -> str:
         """Of the decoded text, the part that stops apply to."""
-        if not self._stops:
+        if not self._stops or (not self._held and self._first_characters.isdisjoint(new)):
             return new
         text = self._held + new
         for end in range(len(self._held) + 1, len(text) + 1) if may_stop else ():

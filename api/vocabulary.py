@@ -38,28 +38,33 @@ class Vocabulary:
         self._context = card.context
         self._max_characters = max(2**20, 16 * card.context)  # prose has about four to a token
         self.bytes_of = functools.cache(self._bytes_of)
+        self.label = functools.cache(self._label)
 
-    def encode(self, text: str, add_special_tokens: bool) -> Encoding:
+    def encode(self, text: str, add_special_tokens: bool, ids_only: bool = False) -> Encoding:
         """A text that begins with the BOS token does not get a second one."""
-        encoding = self.encode_many([(text,)], add_special_tokens)[0]
+        encoding = self.encode_many([(text,)], add_special_tokens, ids_only)[0]
         if add_special_tokens and encoding.ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[0]:
-            return self.encode(text, add_special_tokens=False)
+            return self.encode(text, False, ids_only)
         return encoding
 
-    def encode_many(self, inputs: Sequence[tuple[str, ...]], add_special_tokens: bool) -> list[Encoding]:
-        """Each is one text or a pair. It releases the GIL."""
+    def encode_many(
+        self, inputs: Sequence[tuple[str, ...]], add_special_tokens: bool, ids_only: bool = False
+    ) -> list[Encoding]:
+        """Each is one text or a pair. It releases the GIL. With `ids_only` it is a quarter faster, and the encodings
+        have neither offsets nor the tokens' texts."""
         if (longest := max(sum(map(len, texts)) for texts in inputs)) > self._max_characters:
             raise ApiError(
                 f"a text of {longest} characters is over the limit of {self._max_characters}; "
                 f"this model's maximum context length is {self._context} tokens"
             )
         plain = [texts if len(texts) > 1 else texts[0] for texts in inputs]
-        return list(self._tokenizer.encode_batch(plain, add_special_tokens=add_special_tokens))
+        encode = self._tokenizer.encode_batch_fast if ids_only else self._tokenizer.encode_batch
+        return list(encode(plain, add_special_tokens=add_special_tokens))
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 
-    def label(self, token: int) -> str:
+    def _label(self, token: int) -> str:
         """A token by itself. One that is part of a character is written as OpenAI writes it."""
         try:
             return self.bytes_of(token).decode()

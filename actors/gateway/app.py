@@ -12,6 +12,7 @@ from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import ASGIApp
 
 from shoal.actors.gateway.adapters import AdapterRoutes, as_sglang, as_vllm
 from shoal.actors.gateway.admin import AdminRoutes
@@ -19,7 +20,7 @@ from shoal.actors.gateway.cache_events import follow_cache
 from shoal.actors.gateway.discovery import DiscoveryRoutes
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
-from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response
+from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response, keeping_server_send
 from shoal.actors.gateway.memory import Memory
 from shoal.actors.gateway.page import StatusPage
 from shoal.actors.gateway.profiles import ProfileRoutes
@@ -38,7 +39,7 @@ from shoal.api.vectors.bodies import ClassifyBody, EmbeddingBody, LabelScoreBody
 from shoal.configs.settings import Settings
 
 
-def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> Starlette:
+def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> ASGIApp:
     guard, bodies = Guard(settings), BodyReader(settings.max_body_bytes)
     client, admin = ClientRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
     about, training = DiscoveryRoutes(fleet, bodies), TrainingRoutes(fleet, bodies, inbox, settings.allow_path)
@@ -114,7 +115,7 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> Starlette:
         *(_route(methods, path, with_success(work), guard.admit_operator) for methods, path, work in for_trainers),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
+    return keeping_server_send(Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response)))
 
 
 def _client_routes(

@@ -1,41 +1,43 @@
 """One call, from its submission to its last output, whatever carries it."""
 
 import asyncio
-from collections.abc import AsyncGenerator
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
 
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.metrics import CallMeter
-from shoal.actors.gateway.stream import Stream, collect
+from shoal.actors.gateway.stream import Stream, Wakeup
 from shoal.actors.gateway.visit import Visit
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice
 from shoal.api.replies import Reply
+from shoal.engine.request import Output
 
 
 class Call:
+    """Within `running`, its reader awaits `news` and then calls `advance`, for as long as any choice is `left`."""
+
+    __slots__ = ("_account", "_inbox", "_meter", "_model", "_news", "_stream_of", "_streams", "_visit", "left", "reply")
+
     def __init__(self, fleet: Fleet, reply: Reply, visit: Visit) -> None:
         self.reply, self._model, self._account = reply, fleet.model(reply.job.model), fleet.accounts[visit.tenant or ""]
         self._meter = CallMeter(fleet.metrics, reply.job, self._account.name, visit.arrived)
         self._visit, self._streams, visit.job = visit, visit.streams, reply.job
         self._stream_of: dict[str, Stream] = {}
+        self._inbox: list[Output] = []
+        self._news = Wakeup()
         self.left = len(reply.job.choices)
 
-    async def progress(self) -> AsyncGenerator[list[Choice]]:
-        """The choices that have news. Closing it aborts what is left."""
-        job, dispatcher = self.reply.job, self._model.dispatcher
-        deadline, opened = self._set_deadline(), False
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Submits the call, and on the way out aborts what is left of it."""
+        deadline = self._set_deadline()
+        opened = False
         try:
             await self._vet()
             self._open()
             opened = True
-            while self.left:
-                moved = job.feed(await collect(self._streams))
-                self._meter.observe(moved)
-                for finished in (choice.request.id for choice in moved if choice.finish_reason):
-                    self.left -= 1
-                    dispatcher.abort(self._stream_of[finished], [finished])  # the engine knows no stop strings
-                if moved:
-                    yield moved
+            yield
         except ApiError as error:
             self._visit.error = error  # a stream has sent its status already
             raise
@@ -45,7 +47,41 @@ class Call:
             if opened:
                 self._meter.close()
             for stream in self._streams:
-                dispatcher.abort(stream, list(stream.unfinished))
+                self._model.dispatcher.abort(stream, list(stream.unfinished))
+
+    def news(self) -> asyncio.Future[None]:
+        """Returns a future that is done when there may be outputs. A call that has failed raises its error here, once
+        the outputs before that have been taken."""
+        waiter = self._news.wait()
+        if self._inbox:
+            waiter.set_result(None)
+            return waiter
+        for stream in self._streams:
+            if stream.error:
+                raise stream.error
+        return waiter
+
+    def advance(self) -> list[Choice]:
+        """Takes all the outputs that have come, and returns the choices that have news. So a reader that falls behind
+        gets fewer, larger lots."""
+        moved = self.reply.job.feed(self._inbox)
+        self._inbox.clear()
+        for choice in moved:
+            self._meter.observe(choice)
+            if choice.finish_reason:
+                self.left -= 1
+                finished = choice.request.id
+                self._model.dispatcher.abort(self._stream_of[finished], [finished])  # the engine knows no stop strings
+        return moved
+
+    async def progress(self) -> AsyncGenerator[list[Choice]]:
+        """Runs the call, and yields the choices that have news. Closing it aborts what is left."""
+        async with self.running():
+            while self.left:
+                await self.news()
+                moved = self.advance()
+                if moved:
+                    yield moved
 
     async def _vet(self) -> None:
         if any(request.grammar for request in self.reply.job.requests()):
@@ -62,10 +98,13 @@ class Call:
 
     def _open(self) -> None:
         self._model.adapters.resolve(self.reply.job)
-        news, choices = asyncio.Event(), self.reply.job.choices
+        choices = self.reply.job.choices
         for requests in self.reply.parts():
-            self._streams.append(stream := self._model.dispatcher.open(requests, self._account))
-            stream.news, stream.rids = news, {request.id: choices[request.id].rids for request in requests}
+            stream = self._model.dispatcher.open(requests, self._account)
+            stream.inbox = self._inbox
+            stream.news = self._news
+            stream.rids = {request.id: choices[request.id].rids for request in requests}
+            self._streams.append(stream)
             self._stream_of |= dict.fromkeys(stream.rids, stream)
 
     def _set_deadline(self) -> asyncio.TimerHandle | None:

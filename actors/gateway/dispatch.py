@@ -2,13 +2,14 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
 from shoal.actors import wire
 from shoal.actors.gateway import pools
 from shoal.actors.gateway.accounts import Account
-from shoal.actors.gateway.lane import Lane
+from shoal.actors.gateway.lane import Lane, Sent
 from shoal.actors.gateway.lanes import Lanes
 from shoal.actors.gateway.metrics import FleetMeter
 from shoal.actors.gateway.stream import Outcome, Stream
@@ -236,12 +237,21 @@ class Dispatcher:
         if not (lane.leaving or self.lanes.is_open(lane)):  # it had been mute
             self.review_lanes()
         now = time.monotonic()
+        made: defaultdict[Account, int] = defaultdict(int)  # tokens
         for output in news.outputs:
-            if stream := lane.claim(output):
-                self._accept(lane, stream, output, now)
+            sent = lane.claim(output)
+            if sent:
+                self._accept(lane, sent, output, now)
+                made[sent.stream.account] += output.token is not None
+        for account, tokens in made.items():
+            account.spend(tokens)
+            self._earn(tokens)
+            self._queue.charge(account.name, account.weight, tokens)
         self.place_waiting()
 
-    def _accept(self, lane: Lane, stream: Stream, output: Output, now: float) -> None:
+    def _accept(self, lane: Lane, sent: Sent, output: Output, now: float) -> None:
+        """Passes an output on to its stream's reader, unless the stream is to be tried elsewhere instead."""
+        stream = sent.stream
         if output.error == NOT_FINITE:
             if not stream.doubt and any(other.replica != lane.replica for other in self.open_lanes()):
                 stream.doubt = lane.replica, output.id
@@ -251,7 +261,7 @@ class Dispatcher:
             if lane.info.model_hash == stream.model_hash and lane.replica != stream.doubt[0]:
                 self._blame(stream.doubt[0])
             stream.doubt = None
-        stream.legs[-1].note(output, now)
+        sent.leg.note(output, now)
         if output.start:
             output.start = replace(output.start, queue_seconds=output.start.queue_seconds + stream.waited)
         if stream.heard is None:
@@ -259,14 +269,14 @@ class Dispatcher:
         elif self._deserted_at < stream.heard < now and not output.start:
             self.meter.tpot.add(now - stream.heard)
         if output.token is not None:
-            stream.unfinished[output.id].output.append(output.token)
-            stream.account.spend(1)
-            self._earn(1)
-            self._queue.charge(stream.account.name, stream.account.weight, 1)
+            sent.output.append(output.token)
         if output.finish:
             self._finish(stream, [output.id], "finished")
-        stream.heard, stream.crashes, stream.long = now, 0, False
-        self._suspects.discard(stream)
+        stream.heard = now
+        stream.long = False
+        if stream.crashes:
+            stream.crashes = 0
+            self._suspects.discard(stream)
         stream.inbox.append(output)
         stream.news.set()
 

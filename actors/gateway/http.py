@@ -10,12 +10,14 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from shoal.api.errors import ApiError, quoted
 from shoal.api.parsing import is_costly, may_fetch, parse_json
 from shoal.configs.engine import StartupError
 
 _INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
+_SERVER_SEND = "shoal.server_send"  # a key in a request's scope
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
@@ -29,6 +31,26 @@ def bind(host: str, port: int, shared: bool = False, flags: str = "--port or --h
     except (OSError, UnicodeError) as error:
         cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another {flags}") from None
+
+
+def keeping_server_send(app: ASGIApp) -> ASGIApp:
+    """Wraps the outermost application, so that `server_send` works within it."""
+
+    async def run(scope: Scope, receive: Receive, send: Send) -> None:
+        scope[_SERVER_SEND] = send
+        await app(scope, receive, send)
+
+    return run
+
+
+def server_send(scope: Scope) -> Send:
+    """Returns the HTTP server's own `send`, for the middle of a streamed body.
+
+    Four layers of middleware wrap the `send` that a response is given, and each would cost every token a coroutine.
+    They look only at a response's first and last messages, which must still go through them.
+    """
+    send: Send = scope[_SERVER_SEND]
+    return send
 
 
 class BodyReader:

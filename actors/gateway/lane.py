@@ -7,13 +7,23 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from shoal.actors import link, wire
 from shoal.actors.gateway.stream import Leg, Outcome, Stream
 from shoal.actors.messages import Report
 from shoal.actors.policies.routing import RECOMPUTE_AHEAD, Candidate, has_work_enough, seats_for
 from shoal.engine.request import Output
+
+
+@dataclass(frozen=True, slots=True)
+class Sent:
+    """A request in a lane, with all that its outputs are added to."""
+
+    id: str  # its own, not the one on the wire
+    stream: Stream
+    leg: Leg
+    output: list[int]  # the request's
 
 
 class Lane:
@@ -30,7 +40,7 @@ class Lane:
         self.silent_ticks = 0
         self.leaving = False
         self._pace = math.ceil(RECOMPUTE_AHEAD * info.rows)
-        self._requests: dict[str, tuple[Stream, str]] = {}  # by wire id
+        self._requests: dict[str, Sent] = {}  # by wire id
         self._kinds = Counter[tuple[int, str]]()  # of those, by priority and adapter
         self.adapters = frozenset[str]()  # that it has ready
         self._others, self.kv_usage = wire.Others(), 0.0
@@ -79,12 +89,14 @@ class Lane:
 
     def submit(self, stream: Stream, uncached: int, donor: wire.Donor | None) -> None:
         moving = stream.placements > 0
-        stream.legs.append(Leg(self.replica, self.info.address.host, time.monotonic()))
+        leg = Leg(self.replica, self.info.address.host, time.monotonic())
+        stream.legs.append(leg)
         stream.model_hash = stream.model_hash or self.info.model_hash
         stream.divided |= stream.long and self.prefills
         self._submitted += 1
         self.streams[stream], self.owed[stream] = self._submitted, uncached
-        self._requests |= {stream.wire_id(request_id): (stream, request_id) for request_id in stream.unfinished}
+        for request in stream.unfinished.values():
+            self._requests[stream.wire_id(request.id)] = Sent(request.id, stream, leg, request.output)
         self._kinds[stream.priority, stream.adapter] += len(stream.unfinished)
         self.link.send(wire.Submit.of(stream.to_send(self._pace if moving else None), uncached, donor))
 
@@ -97,7 +109,10 @@ class Lane:
         sent = [stream.wire_id(request_id) for request_id in ids]
         for wire_id in sent:
             del self._requests[wire_id]
-        self._kinds -= Counter({(stream.priority, stream.adapter): len(ids)})
+        kind = stream.priority, stream.adapter
+        self._kinds[kind] -= len(ids)
+        if self._kinds[kind] <= 0:
+            del self._kinds[kind]
         if len(ids) == len(stream.unfinished):
             del self.streams[stream]
             self.owed.pop(stream, None)
@@ -105,13 +120,13 @@ class Lane:
         if outcome != "finished":
             self.link.send(wire.Abort(sent))
 
-    def claim(self, output: Output) -> Stream | None:
-        """Gives the output its request's own id. None if that has been aborted or moved since."""
-        if not (found := self._requests.get(output.id)):
-            return None
-        stream, output.id = found
-        self.owed.pop(stream, None)
-        return stream
+    def claim(self, output: Output) -> Sent | None:
+        """Finds an output's request, and gives the output that one's own id. None if it has been aborted or moved."""
+        sent = self._requests.get(output.id)
+        if sent:
+            output.id = sent.id
+            self.owed.pop(sent.stream, None)
+        return sent
 
     def learn(self, news: wire.News) -> None:
         self._others, self._taken, self.kv_usage = news.others, news.taken, news.kv_usage

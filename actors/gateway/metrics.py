@@ -13,6 +13,7 @@ from prometheus_client.registry import Collector
 
 from shoal.actors.adapters.catalog import AdapterReport, Catalog
 from shoal.actors.gateway.store_metrics import StoreMetrics
+from shoal.actors.gateway.token_metrics import TokenMetrics
 from shoal.actors.gateway.visit import Visit
 from shoal.actors.messages import Counts, FleetReadings
 from shoal.api.job import Choice, Job
@@ -66,7 +67,8 @@ class Metrics:
         self.prompt_tokens = counter("vllm:prompt_tokens", "Prompt tokens, once for each choice.")
         self.cached_tokens = counter("vllm:prefix_cache_hits", "Prompt tokens that came from the prefix cache.")
         self.queried_tokens = counter("vllm:prefix_cache_queries", "Prompt tokens looked up in the prefix cache.")
-        self.generated_tokens = counter("vllm:generation_tokens", "Tokens generated.")
+        self.tokens = TokenMetrics(_SECONDS)
+        summed.own.register(self.tokens)
         self.successes = counter("vllm:request_success", "Choices finished.", "finished_reason")
         self._calls = counter("shoal_calls", "Calls to the client routes, by how each ended.", "status")
         self.unfinished = counter("shoal_requests_unfinished", "Choices ended by a disconnect or an error.")
@@ -75,7 +77,6 @@ class Metrics:
         self.transferred = counter("shoal_kv_transfer_bytes", "KV pages copied between replicas.")
         self.tenant_tokens = counter("shoal_tenant_tokens", "A tenant's prompt and output tokens.", "tenant")
         self.first_token = seconds("vllm:time_to_first_token_seconds", "From arrival to the first token.")
-        self.between_tokens = seconds("vllm:inter_token_latency_seconds", "Between two tokens of a choice.")
         self.end_to_end = seconds("vllm:e2e_request_latency_seconds", "From arrival to the last token.")
         self.queued = seconds("vllm:request_queue_time_seconds", "From joining the queue to the first step.")
         self._running = gauge("vllm:num_requests_running", "Choices that hold KV pages.")
@@ -95,10 +96,11 @@ class Metrics:
         registry.register(summed)
 
         for model in models:  # so that each series exists from the start
-            for metric in (self.prompt_tokens, self.cached_tokens, self.queried_tokens, self.generated_tokens):
+            for metric in (self.prompt_tokens, self.cached_tokens, self.queried_tokens):
                 metric.labels(model)
-            for histogram in (self.first_token, self.between_tokens, self.end_to_end, self.queued):
+            for histogram in (self.first_token, self.end_to_end, self.queued):
                 histogram.labels(model)
+            self.tokens.of(model)
             self.unfinished.labels(model)
             self.transferred.labels(model)
             for how in ("migrated", "recomputed", "prefilled"):
@@ -149,7 +151,8 @@ class Tally:
         self._seconds, self._count = 0.0, 0
 
     def add(self, seconds: float) -> None:
-        self._seconds, self._count = self._seconds + seconds, self._count + 1
+        self._seconds += seconds
+        self._count += 1
 
     def take(self) -> tuple[float, int]:
         taken, self._seconds, self._count = (self._seconds, self._count), 0.0, 0
@@ -174,29 +177,35 @@ class FleetMeter:
 
 
 class CallMeter:
+    __slots__ = ("_arrived", "_job", "_metrics", "_tenant", "_tokens")
+
     def __init__(self, metrics: Metrics, job: Job, tenant: str, arrived: float) -> None:
         self._metrics, self._job, self._tenant, self._arrived = metrics, job, tenant, arrived
-        self._generated = metrics.generated_tokens.labels(job.model)
-        self._between_tokens = metrics.between_tokens.labels(job.model)
-        self._last: dict[int, tuple[float, int]] = {}  # when each choice last moved, and its token count then
+        self._tokens = metrics.tokens.of(job.model)
 
-    def observe(self, moved: list[Choice]) -> None:
-        metrics, model, now = self._metrics, self._job.model, time.monotonic()
-        for choice in moved:
-            then, count = self._last.get(choice.index, (now, 0))
-            self._last[choice.index] = now, choice.generated
-            self._generated.inc(new := choice.generated - count)
-            for _ in range(new if count else new - 1):  # tokens that come in one lot share its wait
-                self._between_tokens.observe((now - then) / new)
-            if not count and choice.start:
-                metrics.first_token.labels(model).observe(now - self._arrived)
-                metrics.queued.labels(model).observe(choice.start.queue_seconds)
-                metrics.prompt_tokens.labels(model).inc(len(choice.prompt.tokens))
-                metrics.queried_tokens.labels(model).inc(len(choice.prompt.tokens))
-                metrics.cached_tokens.labels(model).inc(choice.start.cached_tokens)
-            if choice.finish_reason:
-                metrics.successes.labels(model, choice.finish_reason).inc()
-                metrics.end_to_end.labels(model).observe(now - self._arrived)
+    def observe(self, choice: Choice) -> None:
+        """Counts what the choice has gained since it was last observed."""
+        now = time.monotonic()
+        count = choice.counted
+        waited = now - (choice.counted_at or now)
+        choice.counted = choice.generated
+        choice.counted_at = now
+        new = choice.generated - count
+        self._tokens.generated += new
+        gaps = new if count else new - 1
+        if gaps > 0:  # tokens that come in one lot share its wait
+            self._tokens.add_gaps(waited / new, gaps)
+        if not count and choice.start:
+            metrics = self._metrics
+            model = self._job.model
+            metrics.first_token.labels(model).observe(now - self._arrived)
+            metrics.queued.labels(model).observe(choice.start.queue_seconds)
+            metrics.prompt_tokens.labels(model).inc(len(choice.prompt.tokens))
+            metrics.queried_tokens.labels(model).inc(len(choice.prompt.tokens))
+            metrics.cached_tokens.labels(model).inc(choice.start.cached_tokens)
+        if choice.finish_reason:
+            self._metrics.successes.labels(self._job.model, choice.finish_reason).inc()
+            self._metrics.end_to_end.labels(self._job.model).observe(now - self._arrived)
 
     def close(self) -> None:
         unfinished = sum(not choice.finish_reason for choice in self._job.choices.values())

@@ -34,13 +34,34 @@ class Leg:
     outcome: Outcome = "finished"
 
     def note(self, output: Output, now: float) -> None:
-        self.tokens, self.heard = self.tokens + (output.token is not None), now
+        self.heard = now
+        if output.token is not None:
+            self.tokens += 1
         if output.start and not self.answered:
             self.answered, self.queue_seconds = now, output.start.queue_seconds
             self.cached_tokens = output.start.cached_tokens
 
 
-@dataclass(eq=False)
+class Wakeup:
+    """Wakes the one task that reads a call's outputs. It does so for each token, at half of what an `asyncio.Event`
+    costs, and remembers nothing: the task looks for news before it waits."""
+
+    __slots__ = ("_waiter",)
+
+    def __init__(self) -> None:
+        self._waiter: asyncio.Future[None] | None = None
+
+    def set(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def wait(self) -> asyncio.Future[None]:
+        loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()  # which makes a system call
+        self._waiter = loop.create_future()
+        return self._waiter
+
+
+@dataclass(eq=False, slots=True)
 class Stream:
     """The unfinished requests of one call. They stay in one lane, where they share their prompt."""
 
@@ -58,8 +79,8 @@ class Stream:
     crashes: int = 0  # replicas that have died under it since its last output
     doubt: tuple[str, str] | None = None  # a replica that gave NaN, and for which request
     error: ApiError | None = None
-    inbox: list[Output] = field(default_factory=list)
-    news: asyncio.Event = field(default_factory=asyncio.Event)
+    inbox: list[Output] = field(default_factory=list)  # the streams of one call share this and `news`
+    news: Wakeup = field(default_factory=Wakeup)
     rids: dict[str, set[str]] = field(default_factory=dict)  # that a trainer may abort each request by
     _keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)
 
@@ -111,18 +132,11 @@ class Stream:
         return requests
 
     async def outputs(self) -> list[Output]:
-        return await collect([self])
-
-
-async def collect(streams: list[Stream]) -> list[Output]:
-    """All that has come since the last call, so a reader that falls behind gets fewer, larger lots. The streams
-    must share their `news`."""
-    while not (outputs := [output for stream in streams for output in stream.inbox]):
-        for stream in streams:
-            if stream.error:
-                raise stream.error
-        streams[0].news.clear()
-        await streams[0].news.wait()
-    for stream in streams:
-        stream.inbox.clear()
-    return outputs
+        """Takes all that has come since the last call, once there is any."""
+        while not self.inbox:
+            if self.error:
+                raise self.error
+            await self.news.wait()
+        outputs = self.inbox.copy()
+        self.inbox.clear()
+        return outputs

@@ -1,11 +1,13 @@
 from types import SimpleNamespace
 
 import numpy as np
+from prometheus_client import CollectorRegistry, Histogram, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from shoal.actors.controller.totals import Totals
 from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.metrics import Metrics
+from shoal.actors.gateway.token_metrics import TokenMetrics
 from shoal.actors.messages import FleetReadings, Report
 from shoal.engine.request import Stats
 
@@ -22,6 +24,19 @@ def test_a_gateway_counts_what_replicas_did_before_it_came():
             totals.add(before, now)
     metrics.update(FleetReadings(metrics.counts(), totals.by_model, {"m": 0}, reports[-1:], {}))
     assert [sample.value for sample in samples(metrics.render(), "vllm:num_preemptions_total")] == [105]
+
+
+def test_the_gaps_between_tokens_are_counted_as_prometheus_client_would():
+    name, bounds = "vllm:inter_token_latency_seconds", [0.25, 1, 4]
+    ours, theirs, metrics = CollectorRegistry(), CollectorRegistry(), TokenMetrics(bounds)
+    ours.register(metrics)
+    histogram = Histogram(name, "", ["model_name"], registry=theirs, buckets=bounds)
+    for seconds, count in ((0, 1), (0.25, 3), (0.5, 2), (4, 1), (9, 5)):
+        metrics.of("m").add_gaps(seconds, count)
+        for _ in range(count):
+            histogram.labels("m").observe(seconds)
+    for sample in (f"{name}_bucket", f"{name}_count", f"{name}_sum"):
+        assert samples(generate_latest(ours), sample) == samples(generate_latest(theirs), sample) != []
 
 
 def test_a_models_name_stays_a_label_of_its_experts():

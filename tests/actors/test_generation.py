@@ -1,0 +1,86 @@
+"""A streamed call from the gateway's application down to an engine, with a client that the test controls."""
+
+import asyncio
+import json
+
+from shoal.actors.gateway.app import build_app
+from shoal.actors.gateway.fleet import Fleet
+from shoal.api.errors import ApiError
+from shoal.configs.settings import Settings, model_settings
+from shoal.models.card import read_card
+from tests.support.lanes import PACE, Site, scene, until
+
+
+class Client:
+    """Sends one completion. While `reading` is clear, the server's `send` blocks, as it does on a full socket."""
+
+    def __init__(self, site, max_tokens):
+        model = model_settings(site.values)
+        settings = Settings(models=(model,))
+        fleet = Fleet(settings, {model: read_card(model)}, None)
+        fleet.models[model.name].replicas.update(site.listed, ())
+        self.dispatcher = fleet.models[model.name].dispatcher
+        self.reading = asyncio.Event()
+        self.messages = []
+        self.incoming = asyncio.Queue()
+        body = {"prompt": [1, 2, 3], "max_tokens": max_tokens, "ignore_eos": True}
+        body |= {"stream": True, "return_token_ids": True}
+        self.incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
+        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
+        self.served = asyncio.create_task(build_app(settings, fleet, None)(scope, self.incoming.get, self._send))
+
+    async def _send(self, message):
+        self.messages.append(message)
+        if message.get("more_body"):
+            await self.reading.wait()
+
+    def chunks(self):
+        *events, done, _ = b"".join(message["body"] for message in self.messages[1:]).split(b"\n\n")
+        assert done == b"data: [DONE]"
+        return [json.loads(event.removeprefix(b"data: ")) for event in events]
+
+
+@scene
+async def test_a_client_that_stops_reading_gets_the_rest_in_one_event(tiny_folder):
+    async with Site(tiny_folder) as site:
+        await site.add("a")
+        site.pace = PACE
+        client = Client(site, max_tokens=50)
+        await until(lambda: client.messages and not client.dispatcher.streams())
+        assert len(client.messages) == 2  # the headers, and the event that is stuck
+        client.reading.set()
+        await client.served
+        first, rest = (chunk["choices"][0] for chunk in client.chunks())
+        assert len(first["token_ids"] + rest["token_ids"]) == 50 and rest["finish_reason"] == "length"
+        assert b"x-request-id" in dict(client.messages[0]["headers"])
+
+
+@scene
+async def test_a_call_that_fails_sends_the_tokens_that_it_has_before_its_error(tiny_folder):
+    async with Site(tiny_folder) as site:
+        await site.add("a")
+        site.pace = PACE
+        client = Client(site, max_tokens=900)
+        await until(lambda: client.messages and client.dispatcher.streams()[0].inbox)
+        (stream,) = client.dispatcher.streams()
+        (request,) = stream.unfinished.values()
+        client.dispatcher.fail(stream, ApiError("cut off", 503))
+        client.reading.set()
+        await client.served
+        first, rest, last = client.chunks()
+        assert first["choices"][0]["token_ids"] + rest["choices"][0]["token_ids"] == request.output
+        assert last["error"]["message"] == "cut off"
+
+
+@scene
+async def test_a_client_that_leaves_while_its_socket_is_full_frees_its_pages(tiny_folder):
+    async with Site(tiny_folder) as site:
+        await site.add("a")
+        site.pace = PACE
+        client = Client(site, max_tokens=900)
+        await until(lambda: client.messages)
+        (stream,) = client.dispatcher.streams()
+        client.incoming.put_nowait({"type": "http.disconnect"})
+        await client.served
+        assert stream.legs[-1].outcome == "aborted"
+        await site.idle()
