@@ -55,12 +55,14 @@ class PageCache(PageIndex):
     def share(self, seq: Sequence) -> None:
         """Moves the sequence on past all that is cached of it."""
         self._extend(seq)
-        if seq.exact and (end := seq.shared * self.page_size) > seq.computed:
+        end = seq.shared * self.page_size
+        if end > seq.computed and seq.exact:
             if self.annex:
                 self.annex.resume(seq)
             else:
                 seq.computed = max(seq.computed, self._notes.resumable(seq, min(end, seq.first_needed)))
-        self.blends.tend(seq)
+        if seq.request.documents:
+            self.blends.tend(seq)
 
     def spared(self, seq: Sequence) -> range:
         """From the pages that it has no need of any more, to the last that would spare it a row if it were cached."""
@@ -72,6 +74,12 @@ class PageCache(PageIndex):
     def resumable(self, keys: list[bytes], count: int) -> int:
         """Of that many cached pages, those that a sequence need not compute. Any thread may ask."""
         return self.annex.resumable(keys, count) if self.annex else count
+
+    def may_grow(self, seq: Sequence, stop: int) -> bool:
+        """Whether running up to there may take room that it does not hold yet. Most rows of decode take none."""
+        if seq.length > len(seq.pages) * self.page_size or stop > seq.listed_from:
+            return True
+        return self.annex is not None or seq.blend is not None
 
     def fits(self, seq: Sequence, stop: int, spare: int, without: Collection[Sequence] = ()) -> bool:
         """Whether it could run up to there, with those released. Each pool that it takes from has pages to `spare`."""
@@ -91,15 +99,19 @@ class PageCache(PageIndex):
 
     def awaits(self, seq: Sequence) -> bool:
         """For one that has its room: whether another is about to compute what it could share."""
-        return self.blends.awaits(seq) or bool(self.annex and self.annex.awaits(seq))
+        if seq.blend and self.blends.awaits(seq):
+            return True
+        return self.annex is not None and self.annex.awaits(seq)
 
     def advance(self, seq: Sequence, stop: int) -> Places | None:
         """Its rows up to there are in the step."""
         places = self.annex.take(seq, stop) if self.annex else None
-        self._notes.take(seq, stop)
+        if stop > seq.listed_from:
+            self._notes.take(seq, stop)
         seq.advance(stop)
         self._extend(seq)
-        self.blends.tend(seq)
+        if seq.request.documents:
+            self.blends.tend(seq)
         return places
 
     def reserve_ahead(self, guess: Sequence, spare: int) -> bool:
@@ -124,7 +136,7 @@ class PageCache(PageIndex):
             self._extend(seq)
 
     def close_step(self, seqs: list[Sequence]) -> None:
-        self._notes.trim(seqs)
+        self._notes.trim([seq for seq in seqs if seq.notes])
         if self.annex:
             self.annex.trim(seqs)
 
@@ -199,7 +211,7 @@ class PageCache(PageIndex):
         A page is added as soon as its rows are scheduled. Each layer stores before it attends, so
         another sequence can read the page in that same step, and a common prefix is computed once.
         """
-        while seq.exact and not seq.whole and (end := (seq.shared + 1) * self.page_size) <= len(seq.tokens):
+        while (seq.shared + 1) * self.page_size <= len(seq.tokens) and seq.exact and not seq.whole:
             key = self.key(seq, seq.shared)
             page = self._page_of.get(key)
             if page is not None:
@@ -207,7 +219,7 @@ class PageCache(PageIndex):
                 for own in seq.pages[seq.shared : seq.shared + 1]:
                     self._drop(own)
                 seq.pages[seq.shared : seq.shared + 1] = array("i", [page])
-            elif end <= seq.computed:
+            elif (seq.shared + 1) * self.page_size <= seq.computed:
                 self._index(key, seq.pages[seq.shared])
             else:
                 break

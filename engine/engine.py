@@ -4,6 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.annex import Annex, States, Windows
@@ -159,7 +160,7 @@ class Engine:
     def _launch(self, outputs: list[Output]) -> Step | None:
         def catch_up() -> None:
             """While the device runs this step's forward pass."""
-            if step and any(seq.needs_last_token for seq in step.sampling):
+            if step and any(map(attrgetter("needs_last_token"), step.sampling)):
                 outputs.extend(self._accept())
 
         step = None if self.held else self._blender.schedule()
@@ -195,9 +196,11 @@ class Engine:
                 self.cache.rewind(seq)
             elif self._scheduler.sequences.get(seq.request.id) is seq and (row is seq or seq.has_become(row)):
                 self.speculator.accepted += row is not seq
-                outputs.append(seq.accept(token, score))
-                outputs[-1].version, outputs[-1].vector = self.version, vector
-                if outputs[-1].finish:
+                output = seq.accept(token, score)
+                output.version = self.version
+                output.vector = vector
+                outputs.append(output)
+                if output.finish:
                     self.cache.settle(seq)
                     self._remove(seq)
         for seq in [row.origin for row in step.sampling if row.origin]:

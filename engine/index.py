@@ -14,7 +14,7 @@ SESSION_SECONDS = 600  # that an unused session's pages go before others
 
 def chain(*parts: bytes) -> bytes:
     """A hash of length-delimited parts: no two lists of parts give the same input."""
-    return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
+    return hashlib.sha256(b"".join([len(part).to_bytes(8, "little") + part for part in parts])).digest()
 
 
 class Spot(NamedTuple):

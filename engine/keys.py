@@ -18,14 +18,15 @@ def page_keys(model_hash: bytes, request: Request, page_size: int) -> list[bytes
 def page_key(parent: bytes, tokens: "array[int]", start: int, page_size: int, request: Request) -> bytes:
     """An image's tokens are all alike, so its hash goes into the page where each of its runs begins. And from the
     page where a sequence stops being exact, it is apart from all that are."""
-    runs = ((image.digest, own - start) for image in request.images for own in image.starts)
-    images = (digest + offset.to_bytes(4, "little") for digest, offset in runs if 0 <= offset < page_size)
-    own, ways = range(start, start + page_size), []
+    parts = [parent, tokens[start : start + page_size].tobytes()]
+    own = range(start, start + page_size)
+    for image in request.images:
+        parts += [image.digest + (run - start).to_bytes(4, "little") for run in image.starts if run in own]
     if request.documents and request.documents[0][0] in own:
-        ways += [b"blended", blend_key(request)]
+        parts += [b"blended", blend_key(request)]
     if request.sparse_from and request.sparse_from in own:
-        ways += [b"sparse", request.sparse_from.to_bytes(8, "little")]
-    return chain(parent, tokens[start : start + page_size].tobytes(), *images, *ways)
+        parts += [b"sparse", request.sparse_from.to_bytes(8, "little")]
+    return chain(*parts)
 
 
 def root_key(model_hash: bytes, request: Request) -> bytes:

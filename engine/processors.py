@@ -5,6 +5,7 @@ in flight is named by its code, and `Rows.cells` looks it up there. A sequence w
 custom processor has no such token.
 """
 
+import functools
 from array import array
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shoal.engine.request import SamplingParams
 from shoal.engine.sequence import Sequence
 from shoal.kernels.backend import Backend
 
@@ -25,20 +27,30 @@ class Rows:
     ops: Backend
     in_flight: Tensor  # what the step before sampled
 
+    @functools.cached_property
+    def params(self) -> list[SamplingParams]:
+        return [seq.request.sampling for seq in self.seqs]
+
     def cells(self, tokens: dict[int, Collection[int]]) -> tuple[Tensor, Tensor]:
-        """Tokens by row, as a pair of indices into the logits."""
+        """Tokens by row, as a pair of indices into the logits.
+
+        A penalty names every token of a sequence at every step, so the host sends only their ids, and the device
+        works out the row of each.
+        """
         ids = array("i")
         for own in tokens.values():
             ids.extend(own)
-        rows = np.repeat(list(tokens), [len(own) for own in tokens.values()])
-        return self.ops.upload(rows), self.ops.feed(self.ops.upload(np.asarray(ids)), self.in_flight).long()
+        rows, counts = self.ops.upload(np.array([list(tokens), list(map(len, tokens.values()))], np.int64))
+        columns = self.ops.feed(self.ops.upload(np.asarray(ids)), self.in_flight)
+        return rows.repeat_interleave(counts, output_size=len(ids)), columns.long()
 
     def numbers(self, values: Iterable[float]) -> Tensor:
         return self.ops.upload(np.fromiter(values, np.float32))
 
 
 def _bias(logits: Tensor, rows: Rows) -> None:
-    if biases := {row: bias for row, seq in enumerate(rows.seqs) if (bias := seq.request.sampling.logit_bias)}:
+    biases = {row: params.logit_bias for row, params in enumerate(rows.params) if params.logit_bias}
+    if biases:
         amounts = rows.numbers(amount for bias in biases.values() for amount in bias.values())
         logits[rows.cells({**biases})] += amounts
 
@@ -49,7 +61,9 @@ def _early(seq: Sequence) -> bool:
 
 def _min_tokens(logits: Tensor, rows: Rows) -> None:
     banned: dict[int, Collection[int]] = {
-        row: seq.request.sampling.stop_token_ids for row, seq in enumerate(rows.seqs) if _early(seq) and not seq.guide
+        row: params.stop_token_ids
+        for row, params in enumerate(rows.params)
+        if params.min_tokens and _early(rows.seqs[row]) and not rows.seqs[row].guide
     }
     if any(banned.values()):
         logits[rows.cells(banned)] = rows.numbers([-np.inf])
@@ -57,8 +71,9 @@ def _min_tokens(logits: Tensor, rows: Rows) -> None:
 
 def _repetition(logits: Tensor, rows: Rows) -> None:
     """Over the prompt and the output, as in transformers. A token that recurs writes one value twice."""
-    penalties = [seq.request.sampling.repetition_penalty for seq in rows.seqs]
-    if users := [row for row, penalty in enumerate(penalties) if penalty != 1]:
+    penalties = [params.repetition_penalty for params in rows.params]
+    users = [row for row, penalty in enumerate(penalties) if penalty != 1]
+    if users:
         cells = rows.cells({row: rows.seqs[row].span(0) for row in users})
         values, penalty = logits[cells], rows.numbers(penalties)[cells[0]]
         logits[cells] = torch.where(values > 0, values / penalty, values * penalty)
@@ -66,14 +81,15 @@ def _repetition(logits: Tensor, rows: Rows) -> None:
 
 def _frequency_and_presence(logits: Tensor, rows: Rows) -> None:
     """Over the output alone, as OpenAI defines them."""
-    params = [seq.request.sampling for seq in rows.seqs]
-    if users := [row for row, own in enumerate(params) if own.frequency_penalty or own.presence_penalty]:
+    users = [row for row, params in enumerate(rows.params) if params.frequency_penalty or params.presence_penalty]
+    if users:
         cells = rows.cells({row: rows.seqs[row].span(len(rows.seqs[row].request.prompt)) for row in users})
         flat = cells[0] * logits.shape[1] + cells[1]
         tally = logits.new_empty(logits.numel(), dtype=torch.int32).index_fill_(0, flat, 0)  # the rest is not read
         counts = tally.index_add_(0, flat, torch.ones_like(flat, dtype=torch.int32))[flat]
-        frequency = rows.numbers(own.frequency_penalty for own in params)[cells[0]]
-        logits[cells] -= counts * frequency + rows.numbers(own.presence_penalty for own in params)[cells[0]]
+        frequency = rows.numbers([params.frequency_penalty for params in rows.params])[cells[0]]
+        presence = rows.numbers([params.presence_penalty for params in rows.params])[cells[0]]
+        logits[cells] -= counts * frequency + presence
 
 
 def _custom(logits: Tensor, rows: Rows) -> None:

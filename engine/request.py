@@ -76,7 +76,7 @@ class Request:
     recompute: float = 0.0  # the share of their rows that runs
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Score:
     """A token's logprob: unless asked otherwise, under the model itself, before penalties, bias and temperature."""
 

@@ -6,8 +6,9 @@ The work is only queued on the device here. Each function returns a way to wait 
 import hashlib
 import math
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,27 +20,41 @@ from shoal.kernels.backend import Backend
 
 LOGPROB_FLOOR = -9999.0  # JSON has no infinity
 _GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+_NOISE_INPUT = struct.Struct("<3Q")
 
-_Settings = tuple[float, float, float, float]  # as `Backend.sample` takes them
+
+class _Settings(NamedTuple):
+    """How each row's token is drawn, in the order of `Backend.sample`'s columns."""
+
+    temperatures: list[float]
+    top_ks: list[int]
+    top_ps: list[float]
+    min_ps: list[float]
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
-    digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, choice, position), digest_size=8).digest()
+    digest = hashlib.blake2b(_NOISE_INPUT.pack(seed % 2**64, choice, position), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
-def choose(logits: Tensor, rows: Rows) -> tuple[Tensor, list[_Settings]]:
+def choose(logits: Tensor, rows: Rows) -> tuple[Tensor, _Settings]:
     """Edits `logits`. Gives the tokens, and the settings that they were drawn with."""
     for process in PROCESSORS:
         process(logits, rows)
-    ops, settings, keys = rows.ops, list[_Settings](), []
-    for seq in rows.seqs:
-        params = seq.request.sampling
-        temperature = params.temperature if params.temperature >= _GREEDY_BELOW else 0.0
-        settings.append((temperature, min(params.top_k, logits.shape[1]), params.top_p, params.min_p))
-        keys.append(noise_key(params.seed, seq.request.choice, seq.length) if temperature else 0)
-    tokens = ops.sample(logits, ops.upload(np.array(settings, np.float32)), ops.upload(np.array(keys, np.int64)))
-    return tokens, settings
+    width = logits.shape[1]
+    settings = _Settings(
+        [params.temperature if params.temperature >= _GREEDY_BELOW else 0.0 for params in rows.params],
+        [params.top_k if params.top_k < width else width for params in rows.params],
+        [params.top_p for params in rows.params],
+        [params.min_p for params in rows.params],
+    )
+    keys = [
+        noise_key(seq.request.sampling.seed, seq.request.choice, seq.length) if temperature else 0
+        for seq, temperature in zip(rows.seqs, settings.temperatures, strict=True)
+    ]
+    ops = rows.ops
+    by_row = np.array(settings, np.float32).T.copy()
+    return ops.sample(logits, ops.upload(by_row), ops.upload(np.array(keys, np.int64))), settings
 
 
 def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | None]]]:
@@ -47,7 +62,7 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
     if not rows.seqs:
         return list
     ops = rows.ops
-    wanted = {row: n for row, seq in enumerate(rows.seqs) if (n := seq.request.sampling.logprobs) is not None}
+    wanted = {row: params.logprobs for row, params in enumerate(rows.params) if params.logprobs is not None}
     if wanted:
         scored = ops.upload(np.fromiter(wanted, np.int64))
         unedited = logits[scored]
@@ -56,34 +71,38 @@ def sample(logits: Tensor, rows: Rows) -> Callable[[], list[tuple[int, Score | N
     fetch_scores: Callable[[], list[Score]] = list
     if wanted:
         chosen = tokens[scored].clamp(min=0)
-        allowed = _as_sampled(unedited, logits, chosen, rows, {row: settings[row] for row in wanted})
+        allowed = _as_sampled(unedited, logits, chosen, rows, wanted, settings)
         fetch_scores = _with_allowed(score(ops, unedited, chosen, list(wanted.values())), allowed)
     fetch_tokens = ops.download(tokens)
 
     def wait() -> list[tuple[int, Score | None]]:
-        scores = dict(zip(wanted, fetch_scores(), strict=True))
-        return [(token, scores.get(row)) for row, token in enumerate(fetch_tokens())]
+        scores: list[Score | None] = [None] * len(rows.seqs)
+        for row, own in zip(wanted, fetch_scores(), strict=True):
+            scores[row] = own
+        return list(zip(fetch_tokens(), scores, strict=True))
 
     return wait
 
 
 def _as_sampled(
-    scored: Tensor, edited: Tensor, chosen: Tensor, rows: Rows, settings: dict[int, _Settings]
+    scored: Tensor, edited: Tensor, chosen: Tensor, rows: Rows, wanted: Iterable[int], settings: _Settings
 ) -> dict[int, Tensor]:
     """For the requests that ask, puts in `scored` the logits that their tokens were drawn from. It has a row for
-    each of `settings`. Gives the masks of the allowed tokens, by those rows."""
-    asking = {place: row for place, row in enumerate(settings) if rows.seqs[row].request.sampling.as_sampled}
+    each of `wanted`. Gives the masks of the allowed tokens, by those rows."""
+    asking = {place: row for place, row in enumerate(wanted) if rows.params[row].as_sampled}
     if asking:
         places, own = rows.ops.upload(np.array([list(asking), list(asking.values())], np.int64))
-        scored[places] = edited[own].div_(rows.numbers(settings[row][0] or 1 for row in asking.values())[:, None])
+        temperatures = rows.numbers([settings.temperatures[row] or 1 for row in asking.values()])
+        scored[places] = edited[own].div_(temperatures[:, None])
     masks = {}
     for place, row in asking.items():
-        if rows.seqs[row].request.sampling.report_allowed:
-            temperature, *filters = settings[row]
-            mask = _allowed(scored[place], *filters) if temperature else torch.zeros_like(edited[row], dtype=torch.bool)
-            masks[place] = mask.index_fill_(
-                0, chosen[place : place + 1].long(), True
-            )  # rounding may differ at the edge
+        if rows.params[row].report_allowed:
+            if settings.temperatures[row]:
+                mask = _allowed(scored[place], settings.top_ks[row], settings.top_ps[row], settings.min_ps[row])
+            else:
+                mask = torch.zeros_like(edited[row], dtype=torch.bool)
+            mask.index_fill_(0, chosen[place : place + 1].long(), True)  # rounding may differ at the edge
+            masks[place] = mask
             scored[place].masked_fill_(~mask, -torch.inf)
     return masks
 
@@ -111,13 +130,15 @@ def _with_allowed(fetch: Callable[[], list[Score]], masks: dict[int, Tensor]) ->
 
 def score(ops: Backend, logits: Tensor, tokens: Tensor, alternatives: list[int]) -> Callable[[], list[Score]]:
     most = min(max(alternatives), logits.shape[1])
-    fetch_logprobs, fetch_ids = map(ops.download, ops.score(logits, tokens, most))
+    logprobs, ids = ops.score(logits, tokens, most)
+    fetch_logprobs = ops.download(torch.where(logprobs > LOGPROB_FLOOR, logprobs, LOGPROB_FLOOR))  # NaN too
+    fetch_ids = ops.download(ids)
 
     def wait() -> list[Score]:
         scores = []
-        for logprobs, (rank, *ids), count in zip(fetch_logprobs(), fetch_ids(), alternatives, strict=True):
-            own, *others = (logprob if logprob > LOGPROB_FLOOR else LOGPROB_FLOOR for logprob in logprobs)  # NaN too
-            scores.append(Score(own, rank, list(zip(ids, others, strict=True))[:count]))
+        for own_logprobs, own_ids, count in zip(fetch_logprobs(), fetch_ids(), alternatives, strict=True):
+            top = [(own_ids[nth], own_logprobs[nth]) for nth in range(1, min(count, most) + 1)] if count else []
+            scores.append(Score(own_logprobs[0], own_ids[0], top))  # the first id is the token's rank
         return scores
 
     return wait

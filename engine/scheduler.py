@@ -3,7 +3,7 @@
 import bisect
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from operator import attrgetter
 
 from shoal.engine.cache import Estate, PageCache
@@ -71,41 +71,44 @@ class Scheduler:
         places = math.ceil(len(self.resident) / self._stages)  # for residents: a pipeline needs a step for each stage
         victims = set(self.resident)  # only a sequence further down the order gives up its pages
         full = False  # a sequence found no room, so none behind it is admitted
+        cache = self.cache
         for seq in self._in_order():
             if full and not victims:
                 break
-            if seq.blocked:  # it stays a victim, since it may be waiting for those behind it to end
+            ready = seq.ready
+            if not ready and seq.blocked:  # it stays a victim, since it may be waiting for those behind it to end
                 continue
             victims.discard(seq)
             resident = seq in self.resident
-            if not seq.ready or (not places if resident else full or self._supply.defers(seq)):
+            if not ready or (not places if resident else full or self._supply.defers(seq)):
                 continue
-            self.cache.share(seq)
-            most = rows if seq.whole else min(rows, seq.request.pace or rows)
-            stop = (own := seq.next_to_run()).reach(most, logits)
-            if (seq.whole and seq.length > rows) or not self._make_room(seq, stop, victims):
+            cache.share(seq)
+            pace = seq.request.pace
+            own = seq.next_to_run()
+            stop = own.reach(min(rows, pace) if pace and not seq.whole else rows, logits)
+            grows = not resident or cache.may_grow(seq, stop)
+            if (seq.whole and seq.length > rows) or (grows and not self._make_room(seq, stop, victims)):
                 full = True
                 continue
-            if (not resident and self._supply.intercepts(seq)) or self.cache.awaits(seq) or not seq.has_inputs(stop):
+            if (not resident and self._supply.intercepts(seq)) or cache.awaits(seq) or not seq.has_inputs(stop):
                 continue
             chunk = self._take(own, stop)
             chunks.append(chunk)
             places -= resident
             rows -= len(chunk.positions)
-            logits -= max(1, len(chunk.scored) + chunk.samples, stop - max(chunk.positions[0], own.listed_from))
+            logits -= _logits_cost(chunk, stop)
             if rows == 0 or logits == 0:
                 break
         longer = self._lengthen(chunks, min(rows, logits))
-        step = build_step(longer, self.cache.page_size) if chunks else None
-        self.cache.close_step([chunk.seq for chunk in chunks])
+        step = build_step(longer, cache.page_size) if chunks else None
+        cache.close_step([chunk.seq for chunk in chunks])
         return step
 
-    def _in_order(self) -> Iterator[Sequence]:
+    def _in_order(self) -> list[Sequence]:
         """By priority, then arrival. So that none starves, an eighth of the places go by age alone."""
         oldest = itertools.islice(self.sequences.values(), max(1, self._max_seqs // 8))
         overdue = dict.fromkeys(seq for seq in oldest if self._steps - seq.arrival_step > PATIENCE)
-        yield from overdue
-        yield from (seq for seq in self._ranked if seq not in overdue)
+        return [*overdue, *itertools.filterfalse(overdue.__contains__, self._ranked)]
 
     def _make_room(self, seq: Sequence, stop: int, victims: set[Sequence]) -> bool:
         admitting = seq not in self.resident
@@ -124,9 +127,9 @@ class Scheduler:
         return True
 
     def _take(self, seq: Sequence, stop: int) -> Chunk:
-        positions, stored, unscored = seq.rows_until(stop), seq.shared * self.cache.page_size, seq.next_unscored
-        scored = range(0) if unscored is None else range(unscored, min(stop, len(seq.request.prompt) - 1))
-        seq.scored += len(scored)
+        positions = seq.rows_until(stop)
+        stored = seq.shared * self.cache.page_size
+        scored = seq.score_until(stop)
         samples = stop == seq.length > seq.first_needed
         return Chunk(seq, positions, stored, scored, samples, self.cache.advance(seq, stop))
 
@@ -134,3 +137,11 @@ class Scheduler:
         self.cache.release(seq)
         self.resident.discard(seq)
         seq.drop_inputs()
+
+
+def _logits_cost(chunk: Chunk, stop: int) -> int:
+    """Returns the rows of logits that a chunk takes from its step's budget. A listed row costs as much as one."""
+    needed = len(chunk.scored) + chunk.samples or 1
+    if stop <= chunk.seq.listed_from:
+        return needed
+    return max(needed, stop - max(chunk.positions[0], chunk.seq.listed_from))

@@ -4,7 +4,7 @@ import copy
 import time
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from shoal.engine.gallery import Sight
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 Processor = Callable[[list[int], list[int], Any], Any]  # edits a row of logits, given the prompt and the output
 
+_NO_POSITIONS = range(0)
+
 
 @dataclass(eq=False)
 class Claim:
@@ -26,56 +28,70 @@ class Claim:
     settled: bool = True  # until then, another thread is finding that out
 
 
+@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
 class Sequence:
-    def __init__(self, request: Request, context: int, whole: bool = False) -> None:
-        self.request, self.whole = request, whole  # as `DecoderSpec.whole`
-        self.second = (request.pooling and request.pooling.second) or context
+    """A request in an engine. Every step reads many fields of every running one, which slots make much faster."""
+
+    request: Request
+    context: InitVar[int]
+    whole: bool = False  # as `DecoderSpec.whole`
+
+    tokens: "array[int]" = field(init=False)
+    length: int = field(init=False)  # of `tokens`, and of those that launched steps will deliver
+    limit: int = field(init=False)  # the length at which it ends
+    second: int = field(init=False)  # the position where the second text of a pair begins
+    prompt_scores: list[Score] = field(default_factory=list)
+    _awaited: int = 0  # tokens that launched steps will deliver
+    _awaited_row: int = 0  # where the newest of them is among its step's samples
+    _held: bool = False  # it is to get a token that no step can name before then
+
+    adapter_slot: int | None = field(init=False)  # None while it waits for its adapter
+    claim: Claim | None = None
+    loading: bool = False  # it waits for pages that are being brought
+    guide: Guide | None = None
+    sight: Sight | None = None
+    listed_from: int = field(init=False)  # the position of its first row that attends to a list of pages
+    processors: list[tuple[str, Processor]] = field(default_factory=list)
+    void: bool = False  # its row was launched, and its mask was then not ready in time
+    refusal: str | None = None  # why it ends, in place of its next token
+    origin: "Sequence | None" = None  # of a guess: the sequence as it is
+    drafting: bool = False  # it is to be guessed for, which takes all its tokens on the host
+
+    # The scheduler's and the cache's:
+    computed: int = 0  # tokens whose rows have been scheduled, or need not be
+    ahead: int = 0  # rows after those, of guesses, in a step that is under way
+    pages: "array[int]" = field(default_factory=lambda: array("i"))
+    shared: int = 0  # this many leading pages are in the prefix index, and so are read-only
+    keys: list[bytes] = field(default_factory=list)  # of the full pages, as far as they have been needed
+    annex: dict[int, int] = field(default_factory=dict)  # its pages there, by the position where each ends
+    offered: int = 0  # those up to this position have been offered to the index
+    fork: int = 0  # where its tokens left the cached ones
+    sealed: int = 0  # where it has a state that must not change, though it ends no page
+    notes: dict[int, int] = field(default_factory=dict)
+    blend: "Blend | None" = None
+    arrival_step: int = 0
+    rank: tuple[int, int] = field(init=False)
+    rows_run: int = 0
+    scored: int = field(init=False)  # the prompt is scored, or about to be, up to this token
+    scored_until: int = field(init=False)  # the last token that is to be scored; 0 if none is
+    exact: bool = True  # its KV follows from its tokens and the current weights, so others may share it
+
+    _arrived: float = field(default_factory=time.monotonic)
+    _queue_seconds: float | None = None
+    _started: bool = False
+
+    def __post_init__(self, context: int) -> None:
+        request = self.request
         self.tokens = array("i", request.prompt + request.output)
-        self.prompt_scores: list[Score] = []
-        self._awaited = 0  # tokens that launched steps will deliver
-        self._awaited_row = 0  # where the newest of them is among its step's samples
-        self._held = False  # it is to get a token that no step can name before then
+        self.length = len(self.tokens)
         wanted = 0 if request.pooling else request.sampling.max_tokens
         self.limit = context if wanted is None else min(context, len(request.prompt) + wanted)
-
-        self.adapter_slot = None if request.adapter else -1  # None while it waits for its adapter
-        self.claim: Claim | None = None
-        self.loading = False  # it waits for pages that are being brought
-        self.guide: Guide | None = None
-        self.sight: Sight | None = None
-        self.listed_from = context  # the position of its first row that attends to a list of pages
-        self.processors: list[tuple[str, Processor]] = []
-        self.void = False  # its row was launched, and its mask was then not ready in time
-        self.refusal: str | None = None  # why it ends, in place of its next token
-        self.origin: Sequence | None = None  # of a guess: the sequence as it is
-        self.drafting = False  # it is to be guessed for, which takes all its tokens on the host
-
-        # The scheduler's and the cache's:
-        self.computed = 0  # tokens whose rows have been scheduled, or need not be
-        self.ahead = 0  # rows after those, of guesses, in a step that is under way
-        self.pages: array[int] = array("i")
-        self.shared = 0  # this many leading pages are in the prefix index, and so are read-only
-        self.keys: list[bytes] = []  # of the full pages, as far as they have been needed
-        self.annex: dict[int, int] = {}  # its pages there, by the position where each ends
-        self.offered = 0  # those up to this position have been offered to the index
-        self.fork = 0  # where its tokens left the cached ones
-        self.sealed = 0  # where it has a state that must not change, though it ends no page
-        self.notes: dict[int, int] = {}
-        self.blend: Blend | None = None
-        self.arrival_step = 0
+        self.second = (request.pooling and request.pooling.second) or context
+        self.adapter_slot = None if request.adapter else -1
+        self.listed_from = context
         self.rank = (request.priority, 0)
-        self.rows_run = 0
-        self.scored = request.sampling.scored_from  # the prompt is scored, or about to be, up to this token
-        self.exact = True  # its KV follows from its tokens and the current weights, so others may share it
-
-        self._arrived = time.monotonic()
-        self._queue_seconds: float | None = None
-        self._started = False
-
-    @property
-    def length(self) -> int:
-        """With the token that is still on the device, if there is one."""
-        return len(self.tokens) + self._awaited
+        self.scored = request.sampling.scored_from
+        self.scored_until = 0 if request.sampling.prompt_logprobs is None else len(request.prompt) - 1
 
     @property
     def in_flight(self) -> bool:
@@ -89,14 +105,16 @@ class Sequence:
     @property
     def blocked(self) -> bool:
         """It waits for something that no step of its own will bring."""
-        unclear = self.claim and not self.pages and not self.claim.settled
-        return self.adapter_slot is None or bool(unclear or (self.guide and self.guide.busy))
+        if self.adapter_slot is None or (self.claim and not self.pages and not self.claim.settled):
+            return True
+        return self.guide is not None and self.guide.busy
 
     @property
     def filling(self) -> bool:
         """It has its room, and waits for what others are bringing for its next rows. So it keeps its rank."""
-        blending = self.blend and (self.blend.probing or any(part.loading for part in self.parts))
-        return self.loading or bool(blending or (self.sight and self.sight.busy))
+        if self.loading or (self.blend and (self.blend.probing or any(part.loading for part in self.blend.parts))):
+            return True
+        return self.sight is not None and self.sight.busy
 
     @property
     def parts(self) -> "list[Sequence]":
@@ -121,20 +139,22 @@ class Sequence:
     @property
     def ready(self) -> bool:
         """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
-        waits = self._held or self.filling or self.blocked
-        return self.computed < self.length and not waits and not (self._awaited and self.length >= self.limit)
-
-    @property
-    def next_unscored(self) -> int | None:
-        """The position whose logits score the next prompt token, while there is one to score."""
-        wanted = self.request.sampling.prompt_logprobs is not None
-        return self.scored if wanted and self.scored < len(self.request.prompt) - 1 else None
+        if self.computed >= self.length or self._held or (self._awaited and self.length >= self.limit):
+            return False
+        return not (self.filling or self.blocked)
 
     @property
     def first_needed(self) -> int:
         """The first position whose logits are needed. Its row must run even if its KV is cached."""
-        unscored = self.next_unscored
-        return self.length - 1 if unscored is None else unscored
+        return self.scored if self.scored < self.scored_until else self.length - 1
+
+    def score_until(self, stop: int) -> range:
+        """Takes the positions before `stop` whose logits are to score the next prompt token."""
+        if self.scored >= self.scored_until:
+            return _NO_POSITIONS
+        positions = range(self.scored, min(stop, self.scored_until))
+        self.scored += len(positions)
+        return positions
 
     def has_inputs(self, stop: int) -> bool:
         """For its next rows, up to there. If not, it is `filling` until they have come."""
@@ -153,7 +173,11 @@ class Sequence:
     def reach(self, rows: int, logits: int) -> int:
         """Where its next chunk may end, within a step's budgets. A listed row costs as one with logits does."""
         stop = self.blend.reach(self.computed, rows) if self.blend else self.computed + rows
-        return min(self.length, stop, min(self.first_needed, max(self.computed, self.listed_from)) + logits)
+        if stop > self.length:
+            stop = self.length
+        if stop - self.computed <= logits and self.scored >= self.scored_until:  # enough even if each row costs one
+            return stop
+        return min(stop, min(self.first_needed, max(self.computed, self.listed_from)) + logits)
 
     def rows_until(self, stop: int) -> range | list[int]:
         return self.blend.between(self.computed, stop) if self.blend else range(self.computed, stop)
@@ -171,7 +195,9 @@ class Sequence:
         if self.length + 1 >= self.limit or token in self.request.sampling.stop_token_ids:
             return None
         guess = copy.copy(self)
-        guess.origin, guess.tokens = self.origin or self, self.tokens + array("i", [token])
+        guess.origin = self.origin or self
+        guess.tokens = self.tokens + array("i", [token])
+        guess.length += 1
         guess.guide = self.guide and self.guide.after(token)
         return guess if guess.guide or not self.guide else None
 
@@ -185,12 +211,15 @@ class Sequence:
         if row is None or self.void or self.drafting or (self.guide and self.guide.slow):
             self._held = True
         else:
-            self._awaited, self._awaited_row = self._awaited + 1, row
+            self._awaited += 1
+            self._awaited_row = row
+            self.length += 1
 
     def advance(self, stop: int) -> None:
         if self._queue_seconds is None:
             self._queue_seconds = time.monotonic() - self._arrived
-        self.rows_run += len(self.rows_until(min(stop, len(self.tokens))))  # but that of a token still on the device
+        if self.computed < len(self.tokens):  # the row of a token that is still on the device does not count
+            self.rows_run += len(self.rows_until(min(stop, len(self.tokens))))
         self.computed = stop
 
     def forget_scores(self) -> None:
@@ -205,26 +234,31 @@ class Sequence:
 
     def accept(self, token: int, score: Score | None) -> Output:
         """Takes what was sampled after the last token."""
-        self._awaited, self._held = max(0, self._awaited - 1), False
+        self._held = False
+        if self._awaited:
+            self._awaited -= 1
+            self.length -= 1
+        request = self.request
         if token < 0 and self.processors:
             self.refusal = self.refusal or "the logits processors left no token to choose"
-        if refusal := self.refusal or (self.guide and self.guide.error):
-            return Output(self.request.id, None, finish="error", error=refusal, refused=True)
+        refusal = self.refusal or (self.guide and self.guide.error)
+        if refusal:
+            return Output(request.id, None, finish="error", error=refusal, refused=True)
         if token < 0:
-            return Output(self.request.id, None, finish="error", error=NOT_FINITE)
+            return Output(request.id, None, finish="error", error=NOT_FINITE)
         start = None
         if not self._started:
             self._started = True
             start = Start(max(0, len(self.tokens) - self.rows_run), self._queue_seconds or 0.0, self.prompt_scores)
         if len(self.tokens) >= self.limit:  # the prompt was only to be scored or pooled
-            return Output(self.request.id, None, finish="stop" if self.request.pooling else "length", start=start)
+            return Output(request.id, None, finish="stop" if request.pooling else "length", start=start)
         self.tokens.append(token)
-        finish = self._finish_reason(token)
-        if self.guide and not finish:
+        self.length += 1
+        finish: FinishReason | None = None
+        if token in request.sampling.stop_token_ids:
+            finish = "stop"
+        elif len(self.tokens) >= self.limit:
+            finish = "length"
+        elif self.guide:
             self.guide.advance(token)
-        return Output(self.request.id, token, score, finish, start)
-
-    def _finish_reason(self, token: int) -> FinishReason | None:
-        if token in self.request.sampling.stop_token_ids:
-            return "stop"
-        return "length" if len(self.tokens) >= self.limit else None
+        return Output(request.id, token, score, finish, start)

@@ -2,9 +2,13 @@
 
 import bisect
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from shoal.engine.annex import Places
 from shoal.engine.request import Score
@@ -12,7 +16,7 @@ from shoal.engine.sequence import Sequence
 from shoal.kernels.batch import NO_TOKEN, HostBatch, Sights, Sources, empty_batch
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)  # a frozen one would take three times as long to make
 class Chunk:
     """The rows of one sequence in one step."""
 
@@ -52,42 +56,79 @@ class Result:
 
 
 def build_step(chunks: list[Chunk], page_size: int) -> Step:
+    """Lays the chunks out as a batch, and says which sequence each row of its logits is for."""
     batch = empty_batch()
-    step, scored_rows = Step(batch, [], []), array("i")
+    step = Step(batch, [], [])
     # In page order, sequences with a common prefix are neighbours, and attention reads it once.
-    chunks = sorted(chunks, key=lambda chunk: chunk.seq.pages)
+    chunks = sorted(chunks, key=attrgetter("seq.pages"))
+    positions: list[int] = []
+    query_ends = []
+    page_ends = []
+    outputs: list[int] = []
+    scored_rows: list[int] = []
     for chunk in chunks:
-        seq, positions, pages = chunk.seq, chunk.positions, chunk.seq.pages
+        seq = chunk.seq
+        first = chunk.positions[0]
+        last = chunk.positions[-1]
         if chunk.scored:
             step.scoring.append(chunk)
-            scored_rows.extend(len(batch.tokens) + p - positions[0] for p in chunk.scored)
-        tokens = (chunk.guesses[-1] if chunk.guesses else seq).span(positions[0], positions[-1] + 1)
-        batch.tokens.extend(tokens if len(tokens) == len(positions) else (tokens[p - positions[0]] for p in positions))
-        batch.positions.extend(positions)
-        assert seq.adapter_slot is not None
-        batch.adapters.extend([seq.adapter_slot] * len(positions))
-        firsts = bisect.bisect_left(positions, seq.second)
-        batch.segments.extend([0] * firsts + [1] * (len(positions) - firsts))
-        batch.notes.extend([-1] * (dense := bisect.bisect_left(positions, seq.listed_from)))
-        for p in positions[dense:]:
-            batch.notes.append(seq.notes[p // page_size] * page_size + min(p % page_size, p - seq.listed_from))
-        for p in positions:
-            batch.slots.append(pages[p // page_size] * page_size + p % page_size if p >= chunk.stored else -1)
-        batch.pages.extend(pages[: positions[-1] // page_size + 1])
-        batch.query_starts.append(len(batch.tokens))
-        batch.page_starts.append(len(batch.pages))
+            scored_rows.extend(len(positions) + p - first for p in chunk.scored)
+        tokens = (chunk.guesses[-1] if chunk.guesses else seq).span(first, last + 1)
+        if len(tokens) != len(chunk.positions):
+            tokens = array("i", [tokens[p - first] for p in chunk.positions])
+        batch.tokens += tokens
+        batch.pages += seq.pages[: last // page_size + 1]
+        positions += chunk.positions
+        query_ends.append(len(positions))
+        page_ends.append(len(batch.pages))
         if chunk.samples:
-            step.sampling.extend((seq, *chunk.guesses))
-            batch.outputs.extend(range(len(batch.tokens) - 1 - len(chunk.guesses), len(batch.tokens)))
+            step.sampling.append(seq)
+            outputs.append(len(positions) - 1 - len(chunk.guesses))
+            for guess in chunk.guesses:
+                step.sampling.append(guess)
+                outputs.append(outputs[-1] + 1)
+    batch.positions.fromlist(positions)
+    batch.query_starts.fromlist(query_ends)
+    batch.page_starts.fromlist(page_ends)
+    batch.outputs.fromlist(outputs + scored_rows)
+    batch.real[:] = array("i", [len(batch.tokens), len(batch.outputs)])
+    _describe_rows(chunks, batch, page_size)
+    _add_annex(chunks, batch)
+    return replace(step, sights=_sights(chunks, batch)) if any(chunk.seq.sight for chunk in chunks) else step
+
+
+def _describe_rows(chunks: list[Chunk], batch: HostBatch, page_size: int) -> None:
+    """Fills in the fields that follow from each row's position and chunk, for all the rows at once."""
+    positions = np.array(batch.positions)
+    counts = np.diff(batch.query_starts)
+
+    def by_row(by_chunk: Iterable[int | None]) -> NDArray[np.int32]:
+        return np.fromiter(by_chunk, np.int32, len(chunks)).repeat(counts)
+
+    seqs = [chunk.seq for chunk in chunks]
+    numbers, offsets = np.divmod(positions, page_size)
+    slots = np.array(batch.pages)[by_row(batch.page_starts) + numbers] * page_size + offsets
+    slots[positions < by_row([chunk.stored for chunk in chunks])] = -1
+    adapters = by_row([seq.adapter_slot for seq in seqs])  # none is None by now
+    segments = positions >= by_row([seq.second for seq in seqs])
+    batch.slots.frombytes(slots.tobytes())
+    batch.adapters.frombytes(adapters.tobytes())
+    batch.output_adapters.frombytes(adapters[batch.outputs].tobytes())
+    batch.segments.frombytes(segments.astype(np.int32).tobytes())
+
+    batch.notes = array("i", [-1]) * len(positions)
+    for row in np.flatnonzero(positions >= by_row([seq.listed_from for seq in seqs])).tolist():
+        seq = seqs[bisect.bisect_right(batch.query_starts, row) - 1]
+        number, offset = divmod(batch.positions[row], page_size)
+        batch.notes[row] = seq.notes[number] * page_size + min(offset, batch.positions[row] - seq.listed_from)
+
+
+def _add_annex(chunks: list[Chunk], batch: HostBatch) -> None:
     batch.annex_starts[0] = len(batch.pages)
-    for places in (chunk.annex for chunk in chunks if chunk.annex):
+    for places in [chunk.annex for chunk in chunks if chunk.annex]:
         batch.annex_slots.extend(places.slots)
         batch.pages.extend(places.table)
         batch.annex_starts.append(len(batch.pages))
-    batch.outputs.extend(scored_rows)
-    batch.output_adapters.extend(batch.adapters[row] for row in batch.outputs)
-    batch.real[:] = array("i", [len(batch.tokens), len(batch.outputs)])
-    return replace(step, sights=_sights(chunks, batch)) if any(chunk.seq.sight for chunk in chunks) else step
 
 
 def _sights(chunks: list[Chunk], batch: HostBatch) -> Sights:
