@@ -51,6 +51,7 @@ class Report:
     relays: tuple[tuple[str, Address], ...] = ()  # its nodes that keep copies of the store's files
     visible_devices: str = ""  # to its first rank
     numerics: str | None = None
+    why_not_deterministic: str | None = None  # if a request's bits depend on its batch
     stats: Stats = field(default_factory=Stats)
     adapters: AdapterReport = field(default_factory=AdapterReport)
     prefills: bool = False  # it is of the prefill pool

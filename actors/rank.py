@@ -35,6 +35,7 @@ class Started:
     port: PagePort
     weights_from: str | None
     numerics: str
+    why_not_deterministic: str | None
     weight_bytes: int
     relay: Address | None
 
@@ -79,7 +80,8 @@ class Rank:
         lane, port = await self._server.listen(self._here.node)
         self._runner = runner = self._loop.started.result()
         self._stock = Stock(config, self._server, session_folder() / "adapters")
-        return Started(lane, port, weights_from, runner.numerics, runner.model.weight_bytes(), self._holder.relay)
+        numerics = (runner.numerics, runner.why_not_deterministic)
+        return Started(lane, port, weights_from, *numerics, runner.model.weight_bytes(), self._holder.relay)
 
     async def meet(self, team: tuple[PagePort, ...]) -> None:
         """For a leader: its lane's ranks."""

@@ -53,6 +53,7 @@ class Replica:
             ),
             visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
             numerics=started[0].numerics,
+            why_not_deterministic=started[0].why_not_deterministic,
         )
         self._watchdog = asyncio.create_task(self._watch(group))
         await self._beat()

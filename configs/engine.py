@@ -39,7 +39,9 @@ class EngineConfig:
         "auto", "embed serves a generative model's vectors, and none its text; auto follows the checkpoint"
     )
     device: str = setting("auto", "cpu, cuda or a plug-in's name; auto takes cuda where there is a GPU")
-    deterministic: bool = setting(False, "make a request's bits independent of its batch; always on for cpu")
+    deterministic: bool | None = setting(
+        None, "keep a request's bits independent of its batch, or refuse to start; default: wherever that is possible"
+    )
     max_model_len: int | None = setting(None, "most tokens in prompt plus output; default: the model's", ge=2)
     max_image_tokens: int | None = setting(None, "scale larger images down to this; default: the model's", ge=64)
     max_num_seqs: int = setting(256, "most sequences in one step", ge=1, le=65536)
@@ -84,7 +86,7 @@ class EngineConfig:
     enforce_eager: bool = setting(False, "launch each kernel by itself, with no graph or recording")
     async_scheduling: bool | None = setting(None, "schedule a step while the one before runs; default: on for cuda")
     attention_backend: Literal["auto", "flashinfer", "triton", "torch"] = setting(
-        "auto", "for cuda; auto takes FlashInfer where it is installed and fits"
+        "auto", "for cuda; auto is triton, and the others give up determinism"
     )
     gpu_memory_utilization: float = setting(0.9, "the share of the GPU's memory to fill", gt=0, le=1)
     cpu_isa: Literal["auto", "avx512_bf16", "avx512", "avx2", "portable"] = setting(

@@ -65,6 +65,9 @@ class Group:
         dispatchers = _dispatchers(config, shard, ops, capacity, self._team("experts", spread, ops.collectives))
         self.rig = Rig(ops, shard, tensor, dispatchers, AdapterBank(ops, config.max_loras, len(shard.layers)))
         self.by_torch = any(part.by_torch for part in [tensor, *dispatchers] if part)
+        self.graph_rows: int | None = None  # as in `Capacity`
+        if isinstance(dispatchers[0], AllToAllDispatcher):  # a lane's parts take turns to own a row
+            self.graph_rows = dispatchers[0].most_graph_tokens * layout.parts
 
         self.broadcast, self.lockstep = None, Lockstep([])
         lane, lanes = self._team("lane", ("stage", "part"), None), self._team("lanes", ("lane",), None)

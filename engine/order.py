@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from shoal.engine.channel import read
 from shoal.engine.step import Step
 from shoal.kernels.batch import Batch, Capacity, HostBatch, Sights, Sources, empty_batch, is_adapted, is_decode, padded
+from shoal.kernels.replay import StepShape
 
-_HEAD = 7 + len(Batch.__slots__)  # numbers that an order begins with
+_HEAD = 8 + len(Batch.__slots__)  # numbers that an order begins with
 _BID = struct.Struct("<i?i?")
 
 
@@ -17,7 +18,7 @@ _BID = struct.Struct("<i?i?")
 class Order:
     batch: HostBatch
     commits: int = 0  # staged changes that must have been made by this step, since start-up
-    decode_rows: int | None = None  # the most in any lane if all only decode, or else 0; None for a lone lane
+    shape: StepShape | None = None  # one that holds every lane's batch; None for a lone lane
     adapted: bool = False  # some row of some lane has an adapter
     sights: Sights | None = None
     sources: Sources | None = None  # for Blend's pass
@@ -31,19 +32,20 @@ class Order:
     def pack(self) -> bytes:
         places, rows, features = self.sights or (array("i"), array("i"), b"")
         fields = [*self.batch.fields(), places, rows, *(self.sources or [array("i")] * 2)]
-        numbers = [self.commits, -1 if self.decode_rows is None else self.decode_rows, self.adapted]
+        numbers = [self.commits, *(self.shape or (0, False)), self.adapted]
         return b"".join([array("i", [*numbers, *map(len, fields)]), *fields, features])
 
     @classmethod
     def unpack(cls, message: bytes) -> "Order":
         start, fields = 4 * _HEAD, []
-        commits, decode_rows, adapted, *lengths = array("i", message[:start])
+        commits, most_rows, decode, adapted, *lengths = array("i", message[:start])
         for length in lengths:
             fields.append(array("i", message[start : (start := start + 4 * length)]))
         *batch, places, rows, slots, positions = fields
         sights = Sights(places, rows, message[start:]) if places else None
         sources = Sources(slots, positions) if slots else None
-        return cls(Batch(*batch), commits, None if decode_rows < 0 else decode_rows, bool(adapted), sights, sources)
+        shape = StepShape(most_rows, bool(decode)) if most_rows else None
+        return cls(Batch(*batch), commits, shape, bool(adapted), sights, sources)
 
     @staticmethod
     def longest(capacity: Capacity, features: int) -> int:
@@ -73,5 +75,5 @@ class Lockstep:
         self.commits = max(self.commits, *wanted)
         if not any(rows):
             return Order(empty_batch(), self.commits)
-        decode_rows = max(rows) * all(decoding) if self.links else None
-        return Order(batch or padded(empty_batch(), 1), self.commits, decode_rows, any(adapted))
+        shape = StepShape(max(rows), all(decoding)) if self.links else None
+        return Order(batch or padded(empty_batch(), 1), self.commits, shape, any(adapted))

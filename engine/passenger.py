@@ -5,7 +5,6 @@ from collections.abc import Callable, Set
 from torch import Tensor
 
 from shoal.engine.rehearsal import Rehearsal
-from shoal.kernels.batch import HostBatch
 from shoal.models.checkpoint import Checkpoint
 
 
@@ -28,8 +27,8 @@ class Passenger:
     def forget(self) -> None:
         """No page holds what it did."""
 
-    def observe(self, batch: HostBatch) -> None:
-        """After each forward pass."""
+    def observe(self, slots: Tensor) -> None:
+        """Ends each forward pass, with its `Batch.slots`. It may be captured, so it must not read the device."""
 
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
         """As `Model.plan_refill`, for a change to the model's weights."""

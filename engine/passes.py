@@ -2,13 +2,14 @@
 
 import functools
 
+import numpy as np
 from torch import Tensor
 
 from shoal.engine.order import Order
 from shoal.engine.passenger import Passenger
 from shoal.engine.pool import Pool
 from shoal.kernels.backend import Replay
-from shoal.kernels.batch import Batch, Capacity, padded
+from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.replay import BucketedReplay, run_eagerly
 from shoal.models.long.blend import probe
 from shoal.models.model import Model
@@ -28,11 +29,15 @@ class Passes:
         """With `adapters` there is a second forward pass, so that steps without any pay nothing for them."""
         ops, caches = model.ops, [pool.caches for pool in pools]
         self._passenger, self._probe = passenger, functools.partial(probe, model, [caches[0], {}])
+        self._ops = ops
         passenger.wake()
 
         def capture(adapted: bool) -> Replay:
             def forward(batch: Batch[Tensor]) -> Tensor:
-                return model(ops.feed(batch.tokens, in_flight), batch, caches, adapted)
+                logits = model(ops.feed(batch.tokens, in_flight), batch, caches, adapted)
+                if ops.captures_torch:
+                    passenger.observe(batch.slots)
+                return logits
 
             if eager or (adapted and not ops.captures_adapters):
                 return functools.partial(run_eagerly, ops, forward)
@@ -43,13 +48,8 @@ class Passes:
     def run(self, order: Order) -> Tensor:
         if order.sources:
             return self._probe(order.batch, order.sources)
-        batch, forward = order.batch, self._forwards[order.adapted]
-        if isinstance(forward, BucketedReplay) and order.decode_rows is not None:
-            # The lanes replay graphs of one size, or none does.
-            if order.decode_rows:
-                batch = padded(batch, order.decode_rows)
-            else:
-                forward = forward.eagerly
-        logits = forward(batch)
-        self._passenger.observe(order.batch)
+        forward = self._forwards[order.adapted]
+        logits = forward(order.batch, order.shape) if isinstance(forward, BucketedReplay) else forward(order.batch)
+        if not self._ops.captures_torch:  # or else this is part of the pass
+            self._passenger.observe(self._ops.upload(np.array(order.batch.slots, np.int32)))
         return logits

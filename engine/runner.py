@@ -50,6 +50,7 @@ class Runner:
         self.capacity = Capacity(_step_rows(config, card, ops), config.max_num_seqs, table)
         self.group = group = Group(config, spec, ops, self.capacity, meeting)
         self.numerics = ops.numerics + group.layout.numerics + card.plan.numerics
+        self.why_not_deterministic = None if ops.invariant else ops.why_not_invariant
         # Whether a step may name tokens that are still on the device.
         wanted = ops.asynchronous if config.async_scheduling is None else config.async_scheduling
         self.overlaps = wanted and group.layout.stages == 1
@@ -159,7 +160,8 @@ class Runner:
 
     def _capture(self) -> Passes:
         adapters = bool(self.adapter_bytes)
-        return Passes(self.model, self.passenger, self.kv.pools, self.capacity, self._in_flight, self._eager, adapters)
+        capacity = replace(self.capacity, graph_rows=self.group.graph_rows)
+        return Passes(self.model, self.passenger, self.kv.pools, capacity, self._in_flight, self._eager, adapters)
 
     def _rehearse(self) -> object:
         """All ranks do the same. Returns what holds their memory."""

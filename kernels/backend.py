@@ -117,6 +117,7 @@ class Backend(ABC):
     dtype: torch.dtype  # of the weights and the KV cache
     page_size: int
     invariant = False  # a row's bits depend on nothing else in its batch
+    why_not_invariant = "this device has no batch-invariant kernels"  # for users to read, unless it is `invariant`
     asynchronous = False  # calls return before the device has done them, so steps are worth overlapping
     collectives = "gloo"  # the torch.distributed backend that joins these devices
     step_rows = STEP_ROWS  # the default for most tokens in one step
@@ -159,6 +160,10 @@ class Backend(ABC):
     def upload(self, values: np.ndarray) -> Tensor:
         """Does not wait for the device. The caller leaves `values` alone from now on."""
         return torch.from_numpy(values).to(self.device)
+
+    def upload_into(self, buffer: Tensor, values: np.ndarray) -> None:
+        """Does as `upload` does, but to the start of a buffer that a graph reads."""
+        buffer[: len(values)].copy_(self.upload(values))
 
     def download(self, tensor: Tensor) -> Callable[[], list[Any]]:
         """Starts a copy to the host. The result waits for it, and for no work that was queued later."""
@@ -333,7 +338,7 @@ class Backend(ABC):
 
     @abstractmethod
     def activation(self, x: Tensor) -> Tensor:
-        """From float32. It is never captured."""
+        """From float32. It is captured only by a backend that `captures_torch`."""
 
     @abstractmethod
     def zeros(self, like: Tensor) -> Tensor:

@@ -18,6 +18,9 @@ from shoal.kernels.shapes import Traffic
 if TYPE_CHECKING:
     from shoal.kernels.backend import Backend
 
+# NVLink carries this in about the 1.2 ms that Python takes to launch a layer of a mixture. It has not been tuned.
+_MOST_PADDED_BYTES = 512 << 20
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -69,6 +72,13 @@ class AllToAllDispatcher:
         self._ops = ops
         self._peers = peers
         self._traffic = traffic
+
+    @property
+    def most_graph_tokens(self) -> int:
+        """The `Tokens.most` beyond which a graph's padding takes longer to carry than a layer takes to launch."""
+        choices = min(self._traffic.top_k, self._traffic.slots)
+        padded_bytes = self._peers.size * choices * self._traffic.width * self._ops.dtype.itemsize
+        return max(1, _MOST_PADDED_BYTES // padded_bytes)
 
     def trip(self, tokens: Tokens, compute: Compute) -> Trip:
         return self._fixed_trip(tokens, compute) if self._ops.in_graph else self._counted_trip(tokens, compute)

@@ -114,9 +114,9 @@ class Mixture(Weighted):
         routed, *others = (sums for trip in trips for sums in trip if sums is not None)
         for other in others:
             ops.add(routed, other)
-        self.rig.sum_into(hidden, routed)
+        self.rig.sum_into(hidden, routed, rounded=True)
         if shared is not None:
-            self.rig.sum_into(hidden, shared)
+            self.rig.sum_into(hidden, shared, rounded=True)
 
     def _compute(self, x: Tensor, slots: Tensor, out: Tensor | None = None, adapters: Tensor | None = None) -> Tensor:
         updates = None

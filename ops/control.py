@@ -57,6 +57,8 @@ def _describe(fleet: dict[str, Any]) -> str:
         facts += [f"weights {model['weight_version']}"] if model["weight_version"] != FIRST_VERSION else []
         facts += filter(None, [model.get("paused") and "paused", model.get("asleep") and "asleep"])
         facts += filter(None, [model["changing"] and "changing its settings", model["shortage"]])
+        causes = {replica.get("why_not_deterministic") for replica in model["replicas"]} - {None}
+        facts += [f"not deterministic ({cause})" for cause in sorted(causes)]
         lines.append(f"{model['name']}: {', '.join(facts)}")
         if model["replicas"]:
             lines.append(_row("REPLICA", "STATE", "ROLE", "RANKS", "RUNNING", "WAITING", "KV", nodes="NODES"))

@@ -1,5 +1,6 @@
 """The engine as a library: batches in this process, with no Ray and no server."""
 
+import logging
 import os
 import tempfile
 import threading
@@ -60,6 +61,8 @@ class LLM:
             raise StartupError(f"{min(refused)} is a setting of the server, not of the library")
         checked = model_settings(settings | {"model": os.fspath(model)})
         self._engine = Engine(checked)
+        if cause := self._engine.runner.why_not_deterministic:
+            logging.getLogger("shoal").warning("shoal: warning: this model is not deterministic: %s", cause)
         self._frontend = Frontend(checked, self._engine.card)
         self._lock = threading.Lock()
 

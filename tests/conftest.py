@@ -32,9 +32,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure():
-    from tests.support.interpreter import hurry
+    from tests.support.interpreter import hurry, multiply_as_tensor_cores
 
     hurry()
+    multiply_as_tensor_cores()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -47,7 +47,8 @@ def missing(keeper: Keeper, name: str) -> int:
 
 def news(report: Report) -> str:
     source = f", with weights from {report.weights_from}" if report.weights_from else ""
-    return f"is ready ({report.numerics}){source}" if report.state == "ready" else f"is {report.state}"
+    caveat = f", and is not deterministic: {report.why_not_deterministic}" if report.why_not_deterministic else ""
+    return f"is ready ({report.numerics}){source}{caveat}" if report.state == "ready" else f"is {report.state}"
 
 
 def _model(keeper: Keeper, name: str, desk: Desk, free: dict[str, Resources]) -> dict[str, Any]:
@@ -99,6 +100,8 @@ def _replica(member: Member, report: Report, revision: str, role: str, desk: Des
         "weight_version": regime.stance.version if regime else conductor.archive.saved.current.label,
         "weights_from": report.weights_from,
         "numerics": report.numerics,
+        "deterministic": not report.why_not_deterministic if report.numerics else None,
+        "why_not_deterministic": report.why_not_deterministic,
         "running": report.stats.running,
         "waiting": report.stats.waiting,
         "kv_usage": report.stats.kv_usage,

@@ -20,7 +20,7 @@ from shoal.engine.processors import Rows
 from shoal.engine.rehearsal import Rehearsal
 from shoal.engine.sequence import Sequence
 from shoal.engine.speculation.drafter import Guess
-from shoal.kernels.batch import Capacity, HostBatch, empty_batch
+from shoal.kernels.batch import Capacity, empty_batch
 from shoal.models.checkpoint import Checkpoint
 from shoal.models.drafting.nets import Net, Pass
 
@@ -51,8 +51,8 @@ class LearnedDrafter(Passenger):
     def memory(self) -> list[Tensor]:
         return self.net.memory()
 
-    def observe(self, batch: HostBatch) -> None:
-        self.net.observe(batch)
+    def observe(self, slots: Tensor) -> None:
+        self.net.observe(slots)
 
     def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
         return self.net.plan_refill(checkpoint, changed)

@@ -48,10 +48,10 @@ def _run(chosen: list[Case]) -> Iterator[Line]:
 
 
 def _compile(chosen: list[Case]) -> Iterator[Line]:
-    from shoal.kernels.check.compiling import SHARED_MEMORY, compile_cases
+    from shoal.kernels.check.compiling import TARGETS, compile_cases
 
-    with ProcessPoolExecutor(len(SHARED_MEMORY), multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(compile_cases, chosen, *chip) for chip in SHARED_MEMORY.items()]:
+    with ProcessPoolExecutor(len(TARGETS), multiprocessing.get_context("spawn")) as pool:
+        for job in [pool.submit(compile_cases, chosen, target) for target in TARGETS]:
             yield from job.result()
 
 

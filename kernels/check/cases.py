@@ -12,30 +12,36 @@ from torch.nn import functional
 
 from shoal.kernels.backend import Backend, Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import empty_batch
+from shoal.kernels.check.collective_cases import collective_cases
+from shoal.kernels.check.experts_cases import GATE, experts_work, seeded_choices, seeded_updates
 from shoal.kernels.check.long_cases import long_cases
-from shoal.kernels.check.work import Case, Sizes, Work, new_batch, normal
+from shoal.kernels.check.work import Case, Sizes, Speed, Work, new_batch, normal
 from shoal.kernels.coding import KINDS, Coding, Kind
 from shoal.kernels.reference.coding import decode_pages
-from shoal.kernels.shapes import GRAIN, Gate, Heads, Recurrence, Routing
-from shoal.kernels.updates import MAX_PARTS, ExpertUpdates, Updates
-
-_GATE = Gate(linear=1.6, cubic=0.07, limit=1.5, shift=0.5)
+from shoal.kernels.shapes import Heads, Recurrence, Routing
 
 
 def cases(s: Sizes) -> Iterator[Case]:
     yield Case("feed", partial(_feed, rows=s.batch))
     for rows in (1, s.prompt):
-        yield Case(f"rms_norm {rows} rows", partial(_norm, rows=rows, width=s.width))
+        yield Case(f"rms_norm {rows} rows", partial(_norm, rows=rows, width=s.width), speed="streaming")
     for rows, normed in ((1, False), (s.prompt, True)):
-        yield Case(f"rope_store {rows} rows", partial(_rope, rows=rows, heads=s.heads, normed=normed))
+        yield Case(
+            f"rope_store {rows} rows", partial(_rope, rows=rows, heads=s.heads, normed=normed), speed="streaming"
+        )
 
     qkv = (s.heads.queries + 2 * s.heads.kv) * s.heads.size
     shapes = {"linear": (qkv, s.width), "gated_linear": (2 * s.mlp, s.width), "linear_add": (s.width, s.mlp)}
     for op, (outputs, inputs) in shapes.items():
-        for rows, invariant in ((1, False), (s.prompt, False), (1, True), (s.prompt, True)):
-            product = partial(_product, op=op, rows=rows, outputs=outputs, inputs=inputs, bias=op == "linear")
-            yield Case(f"{op} {rows} rows{', deterministic' * invariant}", product, invariant)
-    yield Case("linear, logits", partial(_product, op="linear", rows=1, outputs=s.vocab, inputs=s.width, bias=False))
+        product = partial(_product, op=op, outputs=outputs, inputs=inputs, bias=op == "linear")
+        for rows in (1, 32, 64, s.prompt):
+            # With few outputs, a few rows take tiles that are too narrow for wgmma.
+            speed: Speed = "streaming" if op == "linear_add" and rows == 1 else "wgmma"
+            yield Case(f"{op} {rows} rows", partial(product, rows=rows), speed=speed)
+        yield Case(f"{op} {s.prompt} rows, in a graph", partial(product, rows=s.prompt, in_graph=True))
+        yield Case(f"{op} {s.prompt} rows, not deterministic", partial(product, rows=s.prompt), invariant=False)
+    logits = partial(_product, op="linear", rows=1, outputs=s.vocab, inputs=s.width, bias=False)
+    yield Case("linear, logits", logits, speed="wgmma")
 
     steps = {
         "decode 1": [(1, s.context)],
@@ -44,21 +50,23 @@ def cases(s: Sizes) -> Iterator[Case]:
     }
     for step, chunks in steps.items():
         plain = partial(_attention, chunks=chunks, heads=s.heads)
-        yield Case(f"attention {step}", plain)
-        yield Case(f"attention {step}, deterministic", plain, invariant=True)
+        yield Case(f"attention {step}", plain, speed="streaming" if step == f"decode {s.batch}" else "wgmma")
         yield Case(f"attention {step}, FlashInfer", plain, flashinfer=True)
+    samples = [(1, s.context - i % 7) for i in range(24)]
+    shared = partial(_attention, chunks=samples, heads=s.heads, common_keys=s.context - 7)
+    yield Case("attention decode 24, with a shared prefix", shared, speed="wgmma")
     # The other ends of what is served: the widest head with every option, and a narrow one with an odd group.
     widest = replace(s.heads, size=256, window=s.context // 3, soft_cap=5.0)
     for label, heads in (("wide, windowed, capped", widest), ("narrow", Heads(9, 3, 64))):
         for step in ("decode 1", "prefill"):
             unusual = partial(_attention, chunks=steps[step], heads=heads)
-            yield Case(f"attention {step}, {label}", unusual)
+            yield Case(f"attention {step}, {label}", unusual, speed="wgmma" if step == "prefill" else "streaming")
             yield Case(f"attention {step}, {label}, FlashInfer", unusual, flashinfer=True)
 
     for step in ("decode 1", "prefill"):
         sunk = partial(_attention, chunks=steps[step], heads=replace(s.heads, window=s.context // 2), sunk=True)
         yield Case(f"attention {step}, with sinks", sunk)
-        yield Case(f"latent attention {step}", partial(_latent, chunks=steps[step], s=s))
+        yield Case(f"latent attention {step}", partial(_latent, chunks=steps[step], s=s), speed="streaming")
         yield Case(f"latent attention {step}, with an indexer", partial(_latent, chunks=steps[step], s=s, indexed=True))
     delta = Recurrence(s.heads.queries, s.heads.kv, s.heads.size, s.heads.size, taps=4, delta=True, together=1)
     mamba = replace(delta, delta=False, together=s.heads.group, gate_first=True, step_limits=(0.1, 2.0), taps=3)
@@ -76,20 +84,24 @@ def cases(s: Sizes) -> Iterator[Case]:
     for label, routing in (("softmax", Routing(8)), ("sigmoid, grouped", grouped), ("softmax, grouped", by_best)):
         yield Case(f"route {label}", partial(_route, rows=s.batch, experts=s.experts, routing=routing))
     yield Case("place", partial(_place, rows=s.batch, experts=s.experts))
-    for rows, invariant in ((1, False), (s.prompt, False), (s.batch, True)):
-        mixture = partial(_experts, rows=rows, s=s)
-        yield Case(f"experts {rows} rows{', deterministic' * invariant}", mixture, invariant)
-    yield Case("experts with biases", partial(_experts, rows=s.batch, s=s, biased=True))
+    for rows in (1, s.batch, s.prompt // 8, s.prompt):
+        speed = "wgmma" if rows > s.batch else "streaming"
+        yield Case(f"experts {rows} rows", partial(experts_work, rows=rows, s=s), speed=speed)
+    yield Case("experts with biases", partial(experts_work, rows=s.batch, s=s, biased=True))
     for rows in (s.batch, s.prompt):
         yield Case(f"adapters {rows} rows", partial(_adapters, rows=rows, s=s))
+    yield Case("adapters, gated", partial(_adapted_gate, rows=s.batch, s=s), speed="streaming")
     yield Case("adapters, embedding", partial(_adapted_embedding, rows=s.batch, s=s))
-    yield Case("adapters, experts", partial(_experts, rows=s.batch, s=s, adapted=True), invariant=True)
+    yield Case("adapters, experts", partial(experts_work, rows=s.batch, s=s, adapted=True))
     yield from _quantized_cases(s, steps)
     yield from long_cases(s)
+    yield from collective_cases(s)
     yield Case("fetch", partial(_fetch, size=3 * s.width * s.inner))
 
     for label, settings in {"greedy": (0, 0, 1, 0), "plain": (1, 0, 1, 0), "filtered": (0.7, 20, 0.8, 0.01)}.items():
-        yield Case(f"sample {label}", partial(_sample, rows=s.batch, vocab=s.vocab, settings=settings))
+        yield Case(
+            f"sample {label}", partial(_sample, rows=s.batch, vocab=s.vocab, settings=settings), speed="streaming"
+        )
     yield Case("score", partial(_score, rows=s.batch, vocab=s.vocab))
 
 
@@ -102,7 +114,7 @@ def _quantized_cases(s: Sizes, steps: dict[str, list[tuple[int, int]]]) -> Itera
             yield Case(f"{op} {rows} rows, {coding.kind} in groups of {coding.group}", product)
     kind: Kind
     for kind in ("int4", "fp8"):
-        yield Case(f"experts, {kind}", partial(_experts, rows=s.batch, s=s, biased=kind == "int4", kind=kind))
+        yield Case(f"experts, {kind}", partial(experts_work, rows=s.batch, s=s, biased=kind == "int4", kind=kind))
     for kind, step in (("int8", "decode 1"), ("fp8", "prefill")):
         heads = replace(s.heads, coded=kind)
         yield Case(f"attention {step}, {kind} cache", partial(_coded_attention, chunks=steps[step], heads=heads))
@@ -120,8 +132,16 @@ def _norm(ops: Backend, rows: int, width: int) -> Work:
 
 
 def _product(
-    ops: Backend, op: str, rows: int, outputs: int, inputs: int, bias: bool, coding: Coding | None = None
+    ops: Backend,
+    op: str,
+    rows: int,
+    outputs: int,
+    inputs: int,
+    bias: bool,
+    coding: Coding | None = None,
+    in_graph: bool = False,
 ) -> Work:
+    ops.in_graph = in_graph  # only there does a deterministic backend use cuBLAS
     x, weight = normal(ops, rows, inputs, dtype=ops.dtype), (normal(ops, outputs, inputs) / inputs**0.5).to(ops.dtype)
     new_matrix = partial(ops.new_coded_matrix, coding=coding) if coding else ops.new_matrix
     matrix = new_matrix(outputs, inputs, bias=bias, gated=op == "gated_linear")
@@ -152,8 +172,10 @@ def _rope(ops: Backend, rows: int, heads: Heads, normed: bool) -> Work:
     return Work(lambda: (ops.rope_store(qkv, rotations, norms, heads, cache, batch), cache), moved)
 
 
-def _attention(ops: Backend, chunks: list[tuple[int, int]], heads: Heads, sunk: bool = False) -> Work:
-    host, batch = new_batch(ops, chunks)
+def _attention(
+    ops: Backend, chunks: list[tuple[int, int]], heads: Heads, sunk: bool = False, common_keys: int = 0
+) -> Work:
+    host, batch = new_batch(ops, chunks, common_keys // ops.page_size)
     cache = ops.new_cache(len(host.pages), heads)
     cache.copy_(normal(ops, *cache.shape))
     queries = 3 * normal(
@@ -256,7 +278,7 @@ def _elementwise(ops: Backend, rows: int, width: int) -> Work:
         ops.scale_by_sigmoid(scaled := x.clone(), logits)
         ops.soft_cap(capped := x.clone(), 1.5)
         ops.sigmoid_gate(gated := ops.squared_relu(x), x)
-        return ops.gate(x, _GATE), hidden, scaled, capped, gated
+        return ops.gate(x, GATE), hidden, scaled, capped, gated
 
     return Work(run, 8 * x.nbytes)
 
@@ -278,13 +300,8 @@ def _route(ops: Backend, rows: int, experts: int, routing: Routing) -> Work:
     return Work(lambda: ops.route(logits, bias, routing), logits.nbytes)
 
 
-def _choices(ops: Backend, rows: int, among: int) -> Tensor:
-    every = np.tile(np.arange(among, dtype=np.int32), (rows, 1))
-    return ops.upload(np.random.default_rng(0).permuted(every, axis=1)[:, :6].copy())
-
-
 def _place(ops: Backend, rows: int, experts: int) -> Work:
-    ids, real = _choices(ops, rows, experts), ops.upload(np.array([rows - 1], np.int32))
+    ids, real = seeded_choices(ops, rows, experts), ops.upload(np.array([rows - 1], np.int32))
     copies = ops.upload(np.array([[1 + e % 2, 2 * e, 2 * e + 1] for e in range(experts)], np.int32))
     counts = ops.upload(np.arange(experts) // 2)
 
@@ -295,59 +312,10 @@ def _place(ops: Backend, rows: int, experts: int) -> Work:
     return Work(run, 2 * ids.nbytes)
 
 
-def _experts(
-    ops: Backend, rows: int, s: Sizes, adapted: bool = False, biased: bool = False, kind: Kind | None = None
-) -> Work:
-    """Some choices are for other ranks, and one slot is empty."""
-    new_pool = partial(ops.new_biased_experts, gate=_GATE) if biased else ops.new_experts
-    if kind:
-        codings = (Coding.usual(kind, s.width), Coding.usual(kind, s.inner))
-        new_pool = partial(ops.new_coded_experts, codings=codings, gate=_GATE, biased=biased)
-    pool, first = new_pool(s.experts, s.width, s.inner), 2
-    for cell in range(s.experts):
-        gate_up, down = normal(ops, 2 * s.inner, s.width) / s.width**0.5, normal(ops, s.width, s.inner) / s.inner**0.5
-        ops.fill_expert(pool, cell, gate_up, down)
-        if biased:
-            ops.fill_biases(pool, cell, normal(ops, 2 * s.inner), normal(ops, s.width))
-    cells = ops.upload(np.arange(s.experts - 2, -2, -1, dtype=np.int32))
-    x, slots = normal(ops, rows, s.width, dtype=ops.dtype), _choices(ops, rows, s.experts + 2 * first)
-    weights = normal(ops, *slots.shape) / 2
-    here = torch.where((slots >= first) & (slots < first + s.experts - 1), slots, -1)
-    pairs = slots.numel() * (s.experts - 1) // (s.experts + 2 * first)
-    compute = partial(ops.experts, x, slots, pool, cells, first)
-    if adapted:
-        gate_up, down = (
-            _updates(ops, rows, *site, s.experts) for site in [(s.width, (s.inner, s.inner)), (s.inner, (s.width,))]
-        )
-        updates = ExpertUpdates(gate_up, down, ops.upload(np.roll(np.arange(s.experts, dtype=np.int32), 3)))
-        compute = partial(ops.adapted_experts, x, slots, pool, cells, first, None, updates)
-    return Work(
-        lambda: ops.combine(compute(), here, weights),
-        bytes=min(pairs, s.experts - 1) * pool.data[0].nbytes,
-        flops=6 * pairs * s.width * s.inner,
-        tolerance=0.03 if kind == "int4" else 0,
-    )
-
-
-def _updates(ops: Backend, rows: int, inputs: int, widths: tuple[int, ...], experts: int = 1) -> Updates:
-    """Rows come in runs, some with no adapter. Ranks differ, and one adapter leaves the first part alone."""
-    ranks, blocks = [[16, 16, 16, 16], [0, 48, 16, 0], [32, 16, 16, 16]], []
-    table = np.zeros((len(ranks), MAX_PARTS, 2), np.int64)
-    for slot, own in enumerate(ranks):
-        end = 0
-        for part, (rank, width) in enumerate(zip(own, widths, strict=False)):
-            table[slot, part] = end, rank
-            end += experts * rank * sum(math.ceil(size / GRAIN) * GRAIN for size in (inputs, width))
-        blocks.append((normal(ops, end) / (32 * inputs) ** 0.25).to(ops.dtype))
-    slots = np.arange(rows, dtype=np.int32) // max(1, rows // 13) % 4 - 1
-    addresses = ops.upload(np.array([block.data_ptr() for block in blocks]))
-    return Updates(ops.upload(slots), ops.upload(table.reshape(len(ranks), -1)), addresses, blocks, inputs, widths)
-
-
 def _adapters(ops: Backend, rows: int, s: Sizes) -> Work:
     widths = (*(count * s.heads.size for count in (s.heads.queries, s.heads.kv, s.heads.kv)), s.heads.queries)
     x, out = normal(ops, rows, s.width, dtype=ops.dtype), normal(ops, rows, sum(widths))
-    updates = _updates(ops, rows, s.width, widths)
+    updates = seeded_updates(ops, rows, s.width, widths)
 
     def run() -> Tensor:
         ops.add_updates(out, x, updates)
@@ -356,10 +324,18 @@ def _adapters(ops: Backend, rows: int, s: Sizes) -> Work:
     return Work(run, x.nbytes + 2 * out.nbytes)
 
 
+def _adapted_gate(ops: Backend, rows: int, s: Sizes) -> Work:
+    x = normal(ops, rows, s.width, dtype=ops.dtype)
+    matrix = ops.new_matrix(2 * s.mlp, s.width, gated=True)
+    ops.fill(matrix, normal(ops, 2 * s.mlp, s.width) / s.width**0.5)
+    updates = seeded_updates(ops, rows, s.width, (s.mlp, s.mlp))
+    return Work(lambda: ops.adapted_gated_linear(x, matrix, updates), matrix.data.nbytes, 4 * rows * s.mlp * s.width)
+
+
 def _adapted_embedding(ops: Backend, rows: int, s: Sizes) -> Work:
     """Some tokens are another rank's."""
     tokens, hidden = ops.upload(np.linspace(s.vocab, 0, rows, dtype=np.int32)), normal(ops, rows, s.width)
-    updates = _updates(ops, rows, s.vocab // 2, (s.width,))
+    updates = seeded_updates(ops, rows, s.vocab // 2, (s.width,))
 
     def run() -> Tensor:
         hidden.zero_()

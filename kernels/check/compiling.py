@@ -1,6 +1,9 @@
 """With no GPU: each case's launches are compiled for a chip, just as the chip's own first call would."""
 
-from collections.abc import Iterable
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,11 +11,16 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shoal.kernels.check.report import DTYPES, Line, line_for
-from shoal.kernels.check.work import Case
+from shoal.kernels.check.work import Case, Speed
 from shoal.kernels.cuda.backend import TritonBackend
+from shoal.kernels.cuda.target import H200, Target
+from shoal.kernels.cuda.tuning import Trial, Tuner, V, Variants
 
-# Bytes for one block. The A100 has 163 KiB, but sm_86 and sm_89 get the same tiles and have 99.
-SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10, 100: 227 << 10}
+TARGETS = (
+    Target("sm_80", 80, 99 << 10, 108, chains=False),  # the A100 has 163 KiB, but sm_86 and sm_89 have only this
+    H200,
+    Target("sm_100", 100, 227 << 10, 148, chains=True),
+)
 
 
 class _AbsentGpu:
@@ -31,33 +39,77 @@ class _AbsentGpu:
         return GPUTarget("cuda", self._capability, 32)
 
 
-def compile_cases(cases: Iterable[Case], capability: int, shared_memory: int) -> list[Line]:
+class _ReferenceTuner(Tuner):
+    """Takes the variant that serves where all others fail their trial."""
+
+    def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
+        return variants.reference
+
+
+def compile_cases(cases: Iterable[Case], target: Target) -> list[Line]:
     """Takes over Triton's driver, so it needs a process of its own."""
     lines = []
-    triton.runtime.driver.set_active(_AbsentGpu(capability))
+    triton.runtime.driver.set_active(_AbsentGpu(target.capability))
     for case in cases:
         for dtype in DTYPES:
-            line = line_for(case.name, dtype, f"sm_{capability}")
+            line = line_for(case.name, dtype, target.name)
             with line.failing_alone():
                 if case.flashinfer:
                     line.detail = "FlashInfer builds its kernels on a GPU"
                 else:
-                    used = _shared_memory_used(case, dtype)
-                    line.status = "compiled" if max(used.values()) <= shared_memory else "failed"
-                    sizes = ", ".join(f"{name} {size}" for name, size in used.items())
-                    line.detail = f"{sizes} of {shared_memory} bytes of shared memory"
+                    _check_case(case, dtype, target, line)
             lines.append(line)
     return lines
 
 
-def _shared_memory_used(case: Case, dtype: torch.dtype) -> dict[str, int]:
-    used = {}
+def _check_case(case: Case, dtype: torch.dtype, target: Target, line: Line) -> None:
+    kernels = _compile(case, dtype, target, Tuner())
+    faults: list[str] = []
+    if case.speed and target.measured and dtype.itemsize == 2:
+        faults += _speed_faults(kernels, case.speed)
+    if dtype != torch.float16:  # whose reference variants are as large as bfloat16's
+        kernels += _compile(case, dtype, target, _ReferenceTuner())
+    used: dict[str, int] = {}
+    for kernel in kernels:
+        used[kernel.name] = max(used.get(kernel.name, 0), kernel.metadata.shared)
+    faults += [f"{name} takes too much shared memory" for name, size in used.items() if size > target.shared_memory]
+    sizes = ", ".join(f"{name} {size}" for name, size in used.items())
+    line.status = "failed" if faults else "compiled"
+    line.detail = "; ".join([*faults, f"{sizes} of {target.shared_memory} bytes of shared memory"])
+
+
+def _compile(case: Case, dtype: torch.dtype, target: Target, tuner: Tuner) -> list[Any]:
+    kernels = []
 
     def compile_only(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
         compiled = kernel.warmup(*arguments, grid=grid, **options)
         if not compiled.asm["cubin"]:
             raise RuntimeError(f"{compiled.name} gave no machine code")
-        used[compiled.name] = compiled.metadata.shared
+        kernels.append(compiled)
 
-    case.build(TritonBackend(dtype, "meta", case.invariant, compile_only)).run()  # tensors with no memory
-    return used
+    case.build(TritonBackend(dtype, "meta", case.invariant, compile_only, target, tuner)).run()  # with no memory
+    return kernels
+
+
+def _speed_faults(kernels: list[Any], speed: Speed) -> Iterator[str]:
+    """Finds in sm_90's code what would make a hot kernel slow, though it stays right."""
+    for kernel in kernels:
+        if spilled := _spilled_bytes(kernel.asm["cubin"]):
+            yield f"{kernel.name} spills {spilled} bytes"
+        steps = kernel.asm["ttgir"]
+        if re.search(r"\btt\.dot\b|warp_group_dot", steps) and "async_copy_global_to_local" not in steps:
+            yield f"{kernel.name} has no pipelined loads"
+        # Hopper's instruction takes 64 rows, so a product with fewer is meant to use the older one.
+        if any(int(rows) >= 64 for rows in re.findall(r"\btt\.dot\b[^\n]*? : tensor<(\d+)x", steps)):
+            yield f"{kernel.name} has a product of 64 rows or more without wgmma"
+    if speed == "wgmma" and not any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in kernels):
+        yield "no kernel uses wgmma"
+
+
+def _spilled_bytes(cubin: bytes) -> int:
+    """Returns the size of a thread's stack, which a Triton kernel has only for registers that it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import torch
@@ -42,12 +43,18 @@ class Work:
     tolerance: float = 0.0  # at the least: where a last bit may decide which way a number is quantized
 
 
+# What a hot case must keep when it is compiled for sm_90. "streaming" is no spills, and pipelined loads for its
+# products. "wgmma" is that too, and the use of that instruction.
+Speed = Literal["streaming", "wgmma"]
+
+
 @dataclass(frozen=True)
 class Case:
     name: str
     setup: Callable[[Backend], Work]
-    invariant: bool = False
+    invariant: bool = True
     flashinfer: bool = False
+    speed: Speed | None = None  # for a case whose kernels take most of a step's time
 
     def build(self, ops: Backend) -> Work:
         torch.manual_seed(0)
@@ -58,11 +65,12 @@ def normal(ops: Backend, *shape: int, dtype: torch.dtype = torch.float32) -> Ten
     return torch.randn(shape, device=ops.device).to(dtype)
 
 
-def new_batch(ops: Backend, chunks: list[tuple[int, int]]) -> tuple[HostBatch, Batch[Tensor]]:
-    """`chunks` are (rows, length with them). The pages are shuffled."""
+def new_batch(ops: Backend, chunks: list[tuple[int, int]], common: int = 0) -> tuple[HostBatch, Batch[Tensor]]:
+    """`chunks` are (rows, length with them). The pages are shuffled. All tables begin with the `common` first ones."""
     host, size = empty_batch(), ops.page_size
     host.pages.extend(np.random.default_rng(0).permutation(sum(math.ceil(length / size) for _, length in chunks)))
     for rows, length in chunks:
+        host.pages[host.page_starts[-1] : host.page_starts[-1] + common] = host.pages[:common]
         table, positions = host.pages[host.page_starts[-1] :], range(length - rows, length)
         host.positions.extend(positions)
         host.slots.extend(table[p // size] * size + p % size if p % 5 else -1 for p in positions)

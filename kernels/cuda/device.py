@@ -1,4 +1,4 @@
-"""Opening a GPU: checks that it can serve, and chooses the attention backend."""
+"""Opening a GPU: checks that it can serve, and chooses the libraries that it uses."""
 
 import importlib
 import importlib.util
@@ -27,37 +27,51 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
         raise StartupError("--device cuda needs Triton; install Shoal with its `cuda` extra")
     from shoal.kernels.cuda.gpu import CudaBackend
 
+    obstacle = why_not_invariant(config, model)
     attention = choose_attention(config, model, why_unavailable)
-    ops = CudaBackend(model.dtype, config.deterministic, config.gpu_memory_utilization)
+    ops = CudaBackend(model.dtype, not obstacle, config.gpu_memory_utilization)
+    if obstacle:
+        ops.why_not_invariant = obstacle
     if attention == "flashinfer":
         ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
     elif attention == "torch":
         ops.attender = None
     ops.deep_ep = choose_deep_ep(config, model)
-    chunks = RECURRENCE in model.extras and not config.deterministic and model.dtype != torch.float32
+    chunks = RECURRENCE in model.extras and config.deterministic is False and model.dtype != torch.float32
     if chunks and (library := find_library()):
         ops.chunked = Chunked(library, model.dtype)
     return ops
 
 
+def why_not_invariant(config: EngineConfig, model: ModelTraits) -> str | None:
+    """Says why a request's bits will depend on its batch, or returns None. `--deterministic` refuses any such cause."""
+    if config.deterministic is False:
+        return "--no-deterministic was given"
+    if config.attention_backend in ("flashinfer", "torch"):
+        cause = f"--attention-backend {config.attention_backend} has other bits in prefill than in decode"
+    elif config.all2all_backend == "deepep":
+        cause = "DeepEP's sums depend on where the experts are"
+    elif HOSTING in model.extras:
+        cause = "transformers runs this model, and torch's own kernels are not batch-invariant on a GPU"
+    else:
+        return None
+    if config.deterministic:
+        raise StartupError(f"--deterministic cannot be had: {cause}")
+    return cause
+
+
 def choose_deep_ep(config: EngineConfig, model: ModelTraits) -> ModuleType | None:
     if config.all2all_backend != "deepep":
         return None
-    if config.deterministic:
-        raise StartupError("--deterministic cannot use DeepEP, whose sums depend on where the experts are")
     if model.dtype != torch.bfloat16:
         raise StartupError("DeepEP carries only bfloat16; use --dtype bfloat16")
     return import_deep_ep()
 
 
 def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer: Callable[[], str | None]) -> str:
-    asked = config.attention_backend
-    if config.deterministic and asked in ("flashinfer", "torch"):
-        raise StartupError(
-            f"--deterministic needs Triton's attention: {asked}'s bits differ between prefill and decode"
-        )
-    if asked in ("triton", "torch") or config.deterministic:
-        return "triton" if asked == "auto" else asked
+    """`auto` is Triton even with `--no-deterministic`: on an H200 it is faster, and it has graphs for prompts."""
+    if config.attention_backend != "flashinfer":
+        return "torch" if config.attention_backend == "torch" else "triton"
     if model.dtype == torch.float32:
         obstacle: str | None = "it does not compute in float32"
     elif not model.causal:
@@ -68,6 +82,6 @@ def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer
         obstacle = f"it takes head sizes {HEAD_SIZES}, not {min(odd)}"
     else:
         obstacle = why_no_flashinfer()
-    if asked == "flashinfer" and obstacle:
+    if obstacle:
         raise StartupError(f"FlashInfer cannot be used: {obstacle}")
-    return "triton" if obstacle else "flashinfer"
+    return "flashinfer"

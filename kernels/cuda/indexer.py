@@ -1,4 +1,7 @@
-"""DeepSeek's indexer. A kernel ranks every key for each row, and torch takes the best."""
+"""DeepSeek's indexer. One kernel scores every key for each row, and another picks the best.
+
+Both loop as far as the row's position, so a graph that is sized for the whole context costs a short prompt little.
+"""
 
 import torch
 import triton
@@ -7,10 +10,11 @@ from torch import Tensor
 
 from shoal.kernels.batch import Batch
 from shoal.kernels.cuda.launch import Launch
+from shoal.kernels.cuda.selection import find_bar, pick_block
 
-_KEYS = 64  # that one program ranks
-_MOST_RANKS = 32 << 20  # at a time
-_LAST = tl.constexpr(2**31 - 1)
+_KEYS = 64  # that a program scores at a time
+_MOST_SCORES = 64 << 20  # in memory at a time
+_ENOUGH_PROGRAMS = 2048  # to fill a GPU
 
 
 @triton.jit
@@ -34,35 +38,52 @@ def store_key_kernel(
 
 
 @triton.jit(do_not_specialize=["length"])
-def rank_kernel(
-    queries, weights, rotations, positions, tables, pages, cache, ranks, length,
-    HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr,
+def score_keys_kernel(
+    queries, weights, rotations, positions, tables, pages, cache, scores, length,
+    HEADS: tl.constexpr, HEAD_BLOCK: tl.constexpr, PAGE: tl.constexpr, KEYS: tl.constexpr, TOP: tl.constexpr,
     SIZE: tl.constexpr, TURNING: tl.constexpr, WIDTH: tl.constexpr,
 ):  # fmt: skip
-    """A rank is a score's bits, in an order that is the scores', and then what puts the earlier key first."""
-    row, key = tl.program_id(0).to(tl.int64), tl.program_id(1) * KEYS + tl.arange(0, KEYS)
-    position, heads, d = tl.load(positions + row), tl.arange(0, HEAD_BLOCK), tl.arange(0, WIDTH)[:, None]
-    ordered = tl.full((KEYS,), -_LAST, tl.int32)
-    if tl.program_id(1) * KEYS <= position:
-        q = _turned(
-            queries + row * HEADS * SIZE,
-            rotations + position.to(tl.int64) * TURNING,
-            heads,
-            HEADS,
-            SIZE,
-            TURNING,
-            WIDTH,
-        )
-        page = tl.load(pages + tl.load(tables + row) + key // PAGE, mask=key <= position, other=0).to(tl.int64)
-        k = tl.load(
-            cache + (page * PAGE + key % PAGE)[None, :] * SIZE + d, (key <= position)[None, :] & (d < SIZE), 0.0
-        )
-        products = tl.dot(q.to(k.dtype), k, input_precision="ieee")
+    """A program takes one row, and its share of that row's blocks of keys. `scores` is float32 [rows, length]."""
+    row = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + row)
+    if (position >= TOP) & (tl.program_id(1) * KEYS <= position):  # or else all its keys are picked
+        heads = tl.arange(0, HEAD_BLOCK)
+        d = tl.arange(0, WIDTH)[:, None]
+        angles = rotations + position.to(tl.int64) * TURNING
+        q = _turned(queries + row * HEADS * SIZE, angles, heads, HEADS, SIZE, TURNING, WIDTH).to(cache.dtype.element_ty)
         weight = tl.load(weights + row * HEADS + heads, mask=heads < HEADS, other=0.0)
-        scores = tl.sum(tl.where(products < 0, 0.0, products) * weight[:, None], 0)
-        bits = tl.where(scores == scores, scores, float("inf")).to(tl.int32, bitcast=True)
-        ordered = tl.where(key <= position, tl.where(bits < 0, -(bits & _LAST), bits), -_LAST)
-    tl.store(ranks + row * length + key, ordered.to(tl.int64) * (_LAST + 1) + (_LAST - key), mask=key < length)
+        table = pages + tl.load(tables + row)
+        for first in range(tl.program_id(1) * KEYS, position + 1, tl.num_programs(1) * KEYS):
+            key = first + tl.arange(0, KEYS)
+            seen = key <= position
+            page = tl.load(table + key // PAGE, mask=seen, other=0).to(tl.int64)
+            k = tl.load(cache + (page * PAGE + key % PAGE)[None, :] * SIZE + d, seen[None, :] & (d < SIZE), 0.0)
+            products = tl.dot(q, k, input_precision="ieee")
+            score = tl.sum(tl.where(products < 0, 0.0, products) * weight[:, None], 0)
+            tl.store(scores + row * length + key, score, mask=seen)
+
+
+@triton.jit(do_not_specialize=["length"])
+def pick_keys_kernel(
+    scores, positions, tables, pages, out, length, PAGE: tl.constexpr, TOP: tl.constexpr, BLOCK: tl.constexpr
+):
+    """A program writes one row of `Backend.choose_keys`'s result."""
+    row = tl.program_id(0).to(tl.int64)
+    count = tl.load(positions + row) + 1
+    table = pages + tl.load(tables + row)
+    if count <= TOP:
+        for first in range(0, TOP, BLOCK):
+            key = first + tl.arange(0, BLOCK)
+            slot = tl.load(table + key // PAGE, key < count, 0) * PAGE + key % PAGE
+            tl.store(out + row * TOP + key, tl.where(key < count, slot, -1), key < TOP)
+    else:
+        own = scores + row * length
+        bar, equals = find_bar(own, count, TOP, BLOCK)
+        taken = 0
+        for first in range(0, count, BLOCK):
+            key = first + tl.arange(0, BLOCK)
+            picked, place, equals, taken = pick_block(own, key, count, bar, equals, taken)
+            tl.store(out + row * TOP + place, tl.load(table + key // PAGE, picked, 0) * PAGE + key % PAGE, picked)
 
 
 def table_starts(batch: Batch[Tensor]) -> Tensor:
@@ -74,21 +95,29 @@ def table_starts(batch: Batch[Tensor]) -> Tensor:
 def choose_keys(
     launch: Launch, inputs: tuple[Tensor, ...], cache: Tensor, batch: Batch[Tensor], top: int, longest: int
 ) -> Tensor:
-    """No sequence is longer than `longest`."""
-    (queries, keys, weights, rotations), page_size, length = inputs, cache.shape[2], max(longest, top)
-    shape = {"SIZE": keys.shape[1], "TURNING": rotations.shape[1], "WIDTH": triton.next_power_of_2(keys.shape[1])}
-    launch(store_key_kernel, (len(keys),), keys, rotations, batch.positions, batch.slots, cache, num_warps=1, **shape)
-    tables, best = table_starts(batch), []
-    for first in range(0, len(keys), count := max(16, _MOST_RANKS // length // 16 * 16)):
-        own = slice(first, first + count)
-        ranks = keys.new_empty(len(keys[own]), length, dtype=torch.int64)
+    """Does `Backend.choose_keys`. No sequence is longer than `longest`."""
+    queries, keys, weights, rotations = inputs
+    rows, size = keys.shape
+    heads = weights.shape[1]
+    shape = {"SIZE": size, "TURNING": rotations.shape[1], "WIDTH": triton.next_power_of_2(size)}
+    launch(store_key_kernel, (rows,), keys, rotations, batch.positions, batch.slots, cache, num_warps=1, **shape)
+
+    tables = table_starts(batch)
+    out = torch.empty(rows, top, dtype=torch.int32, device=keys.device)
+    rows_at_once = max(16, _MOST_SCORES // longest // 16 * 16)  # a multiple of 16 keeps each slice aligned
+    scores = keys.new_empty(min(rows, rows_at_once), longest)
+    for first in range(0, rows, rows_at_once):
+        own = slice(first, first + rows_at_once)
+        count = len(out[own])
+        layout = (batch.positions[own], tables[own], batch.pages)
         launch(
-            rank_kernel, (len(ranks), triton.cdiv(length, _KEYS)),
-            queries[own], weights[own], rotations, batch.positions[own], tables[own], batch.pages, cache, ranks, length,
-            HEADS=weights.shape[1], HEAD_BLOCK=max(16, triton.next_power_of_2(weights.shape[1])), PAGE=page_size,
-            KEYS=_KEYS, **shape,
+            score_keys_kernel, (count, min(triton.cdiv(longest, _KEYS), triton.cdiv(_ENOUGH_PROGRAMS, count))),
+            queries[own], weights[own], rotations, *layout, cache, scores, longest,
+            HEADS=heads, HEAD_BLOCK=max(16, triton.next_power_of_2(heads)), PAGE=cache.shape[2], KEYS=_KEYS, TOP=top,
+            **shape,
         )  # fmt: skip
-        best.append(ranks.topk(top, sorted=False).indices.sort().values)
-    seen = (chosen := torch.cat(best)) <= batch.positions[:, None]
-    slots = batch.pages[tables[:, None] + chosen * seen // page_size] * page_size + chosen % page_size
-    return torch.where(seen, slots, -1).int()
+        launch(
+            pick_keys_kernel, (count,), scores, *layout, out[own], longest,
+            PAGE=cache.shape[2], TOP=top, BLOCK=4096, num_warps=16,
+        )  # fmt: skip
+    return out

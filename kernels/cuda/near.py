@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shoal.kernels.cuda.attention import line_of
+from shoal.kernels.cuda.attention_kernels import line_of
 
 
 @triton.jit(do_not_specialize=["rows", "first", "pool", "size", "longest"])

@@ -26,6 +26,8 @@ def convolve_kernel(
 ):  # fmt: skip
     sequence, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     first, tap = tl.load(query_starts + sequence), tl.arange(0, TAP_BLOCK)[:, None]
+    if first == tl.load(query_starts + sequence + 1):  # a graph's padding
+        return
     cells, tail = (tap < TAPS) & (channel < CHANNELS)[None, :], PAGE - (TAPS - 1) * CHANNELS + channel[None, :]
     weights = tl.load(taps + tap * CHANNELS + channel[None, :], mask=cells, other=0.0)
     bias = tl.load(tap_bias + channel, mask=channel < CHANNELS, other=0.0)
@@ -63,16 +65,18 @@ def scan_kernel(
     KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr, KEY_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A program takes some columns of one head's state, which stay in its registers. It leaves out a sequence with
-    `too_many` rows."""
+    no rows, or with `too_many`."""
     sequence, head = tl.program_id(0), tl.program_id(1)
     d, column = tl.arange(0, KEY_BLOCK), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
     first, group = tl.load(query_starts + sequence), head // (HEADS // GROUPS)
+    stop = tl.load(query_starts + sequence + 1)
+    if (stop == first) | (stop - first >= too_many):
+        return
     cells, place = (d < KEY)[:, None] & (column < VALUE)[None, :], (head * KEY + d[:, None]) * VALUE + column[None, :]
     source = tl.load(tables + tl.load(table_starts + sequence)).to(tl.int64)
     state = tl.load(states + source * PAGE + place, mask=cells & (tl.load(positions + first) > 0), other=0.0)
     rate, bias, skip = tl.load(rates + head), tl.load(step_bias + head), tl.load(skips + head)
-    stop = tl.load(query_starts + sequence + 1)
-    for number in range(first, tl.where(stop - first < too_many, stop, first)):
+    for number in range(first, stop):
         row = tl.cast(number, tl.int64)
         own, steps = mixed + row * CHANNELS, product + row * COLUMNS + CHANNELS + HEADS * VALUE + head
         q = tl.load(own + group * KEY + d, mask=d < KEY, other=0.0)

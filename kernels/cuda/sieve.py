@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 from shoal.kernels import sieve
-from shoal.kernels.cuda.attention import line_of
+from shoal.kernels.cuda.attention_kernels import line_of
 from shoal.kernels.cuda.coded import read_rows
+from shoal.kernels.cuda.selection import find_bar, pick_block
 
 LOUDEST, CALIBRATED, SIGNS = map(tl.constexpr, (1, 2, 3))
 STANDARD, MASS = map(tl.constexpr, (1, 2))
 FIRST, LATEST, BITS, HEADER = map(tl.constexpr, (sieve.FIRST_PAGES, sieve.LATEST_PAGES, sieve.SIGN_BITS, sieve.HEADER))
-_LAST = tl.constexpr(2**31 - 1)
 
 
 @triton.jit
@@ -120,23 +120,6 @@ def _unit_scores(
         return tl.sum(codes.to(tl.float32) * numbers, 2) * scales[:, None]
 
 
-@triton.jit
-def _ranks(scores, at, count):
-    """int32, in the scores' order."""
-    own = tl.load(scores + at, at < count, 0.0)
-    bits = tl.where(own == own, own, float("inf")).to(tl.int32, bitcast=True)
-    return tl.where(bits < 0, -(bits & _LAST), bits)
-
-
-@triton.jit
-def _reaching(scores, count, bar, BLOCK: tl.constexpr):
-    number = 0
-    for first in range(0, count, BLOCK):
-        at = first + tl.arange(0, BLOCK)
-        number += tl.sum(((_ranks(scores, at, count) >= bar) & (at < count)).to(tl.int32), 0)
-    return number
-
-
 @triton.jit(do_not_specialize=["pool", "longest", "most"])
 def choose_kernel(
     source, summaries, terms, room, lengths, lists, positions, places, tables, pages, gain, pool, longest, most,
@@ -216,19 +199,13 @@ def choose_kernel(
                     )
     tl.debug_barrier()
 
-    wanted, bar = length - FIRST - LATEST, tl.full((), -_LAST - 1, tl.int64)  # the highest rank that enough reach
-    for bit in range(32):
-        higher = bar + (tl.full((), 1, tl.int64) << (31 - bit))
-        bar = tl.where(_reaching(scores, count, higher, BLOCK) >= wanted, higher, bar)
-    equals, taken = wanted - _reaching(scores, count, bar + 1, BLOCK), 0
+    wanted = length - FIRST - LATEST
+    bar, equals = find_bar(scores, count, wanted, BLOCK)
+    taken = 0
     for first in range(0, count, BLOCK):
         candidate = first + tl.arange(0, BLOCK)
-        ranks = _ranks(scores, candidate, count)
-        equal = ((ranks == bar) & (candidate < count)).to(tl.int32)
-        kept = ((ranks > bar) & (candidate < count)) | ((equal > 0) & (tl.cumsum(equal, 0) <= equals))
-        spot = FIRST + taken + tl.cumsum(kept.to(tl.int32), 0) - 1
-        tl.store(out + spot, tl.load(table + FIRST + candidate, kept, 0), kept)
-        equals, taken = equals - tl.sum(equal, 0), taken + tl.sum(kept.to(tl.int32), 0)
+        picked, spot, equals, taken = pick_block(scores, candidate, count, bar, equals, taken)
+        tl.store(out + FIRST + spot, tl.load(table + FIRST + candidate, picked, 0), picked)
     edge = tl.arange(0, 16)
     always, late = edge < FIRST + LATEST, (edge >= FIRST).to(tl.int32)
     tl.store(out + edge + late * wanted, tl.load(table + edge + late * count, always), always)

@@ -55,8 +55,8 @@ class Net(ABC):
         """All that has a row for each page."""
         return list(self._caches.values())
 
-    def observe(self, host: HostBatch) -> None:  # noqa: B027
-        """After each of the target's passes."""
+    def observe(self, slots: Tensor) -> None:  # noqa: B027
+        """Ends each of the target's passes, as `Passenger.observe` does."""
 
     def wipe(self, pages: list[int]) -> None:  # noqa: B027
         """Forgets what it observed there."""
@@ -92,7 +92,7 @@ class ModelNet(Net):
 
 class HeadNet(Net):
     """It keeps a feature for each of the target's tokens, so it can begin to draft at any time. Where the target has
-    not been yet, that is its own guess. It is a few kernels, and is never captured."""
+    not been yet, that is its own guess."""
 
     lag = 1
 
@@ -112,32 +112,36 @@ class HeadNet(Net):
 
     def allocate(self, pages: int) -> None:
         super().allocate(pages)
-        self._features = self.ops.new_zeros(pages, self.ops.page_size, self.card.spec.width)
+        # The last row is where slot -1 leads, so rows that store nothing need no branch.
+        self._by_slot = self.ops.new_zeros(pages * self.ops.page_size + 1, self.card.spec.width)
+        self._features = self._by_slot[:-1].unflatten(0, (pages, self.ops.page_size))
 
     def memory(self) -> list[Tensor]:
         return [*super().memory(), self._features]
 
-    def observe(self, host: HostBatch) -> None:
-        slots = np.asarray(host.slots)
-        if len(rows := np.flatnonzero(slots >= 0)):
-            tapped = self._model.tapped[self.ops.upload(rows)] * self._model.shard.spec.scales.residual
-            self._keep(slots[rows], self._head.features(tapped))
+    def observe(self, slots: Tensor) -> None:
+        tapped = self._model.tapped[: len(slots)] * self._model.shard.spec.scales.residual
+        self._keep(slots, self._head.features(tapped))
 
     def wipe(self, pages: list[int]) -> None:
         self._features.index_fill_(0, self.ops.upload(np.array(pages, np.int64)), 0)
 
     def capture(self, capacity: Capacity, eager: bool) -> Pass:
-        def run(host: HostBatch, following: list[int]) -> Tensor:
-            def forward(batch: Batch[Tensor]) -> Tensor:
-                given, turning = (
-                    self._features.flatten(0, 1)[batch.slots],
-                    rope.Turning(self._rotations, batch.positions),
-                )
-                features, logits = self._head(given.float(), turning, [self._caches, {}], batch)
-                self._keep(np.array(following), features)
-                return self._spread(logits, self._head.tokens)
+        next_slots = torch.full((capacity.sequences,), -1, dtype=torch.int32, device=self.ops.device)
 
-            return run_eagerly(self.ops, forward, host)
+        def forward(batch: Batch[Tensor]) -> Tensor:
+            turning = rope.Turning(self._rotations, batch.positions)
+            features, logits = self._head(self._by_slot[batch.slots].float(), turning, [self._caches, {}], batch)
+            self._keep(next_slots[: len(features)], features)
+            return self._spread(logits, self._head.tokens)
+
+        captured = self.ops.captures_torch and not eager
+        replay = self.ops.capture(forward, capacity) if captured else functools.partial(run_eagerly, self.ops, forward)
+
+        def run(host: HostBatch, following: list[int]) -> Tensor:
+            padding = [-1] * (capacity.sequences - len(following))
+            self.ops.upload_into(next_slots, np.array(following + padding, np.int32))
+            return replay(host)
 
         return run
 
@@ -153,8 +157,8 @@ class HeadNet(Net):
 
         return refill
 
-    def _keep(self, slots: np.ndarray, features: Tensor) -> None:
-        self._features.flatten(0, 1)[self.ops.upload(slots.astype(np.int64))] = features.to(self._features.dtype)
+    def _keep(self, slots: Tensor, features: Tensor) -> None:
+        self._by_slot[slots] = features.to(self._by_slot.dtype)
 
 
 def load_net(card: DraftCard, target: ModelCard, model: Model, rows: int) -> Net:

@@ -44,10 +44,6 @@ class HostedModel(Model):
             torch.backends.cpu.get_cpu_capability(),
         )
         try:
-            if self.ops.invariant and self.ops.device.type != "cpu":
-                raise StartupError(
-                    "torch's own kernels are not batch-invariant on this device, as --deterministic needs"
-                )
             with quietly(), torch.no_grad():
                 self._config = read_config(card.folder, described["model_type"])
                 self._start(card, rig, rows)

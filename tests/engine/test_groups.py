@@ -230,7 +230,6 @@ def test_deep_ep_is_driven_as_its_documentation_asks(seeded):
 @pytest.mark.parametrize(
     ("settings", "dtype", "cause"),
     [
-        ({"deterministic": True}, torch.bfloat16, "--deterministic cannot use DeepEP"),
         ({}, torch.float16, "only bfloat16"),
         ({}, torch.bfloat16, "needs DeepEP 2"),
     ],

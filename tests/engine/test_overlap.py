@@ -50,7 +50,7 @@ def test_each_step_is_launched_before_the_last_is_read_and_finds_its_token_on_th
     )
     assert [len(own) for own in outputs.values()] == [6] * 3
     decode = [-1, -2, -3, 0]  # three tokens in flight, padded to four
-    assert engine.ops.events == [[5, 6, 7, 8], *[decode, "wait"] * 5, "wait"]
+    assert engine.ops.events == [[5, 6, 7, 8, *[0] * 12], *[decode, "wait"] * 5, "wait"]
 
 
 def test_a_request_that_reuses_an_aborted_id_gets_none_of_its_tokens(tiny_folder):

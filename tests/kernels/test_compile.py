@@ -40,9 +40,40 @@ def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory
 
 def test_a_kernel_over_the_shared_memory_fails():
     program = (
+        "import dataclasses\n"
         "from shoal.kernels.check import cases, compiling, work\n"
+        "target = dataclasses.replace(compiling.H200, shared_memory=1024)\n"
         "chosen = [case for case in cases.cases(work.LLAMA_8B) if case.name == 'linear 1 rows']\n"
-        "print(*(line.status for line in compiling.compile_cases(chosen, 90, 1024)))"
+        "print(*(line.status for line in compiling.compile_cases(chosen, target)))"
     )
     compiling = os.environ | {"TRITON_INTERPRET": "0"}
     assert subprocess.check_output([sys.executable, "-c", program], env=compiling, text=True).split() == ["failed"] * 3
+
+
+SPOILT = """
+import sys
+from shoal.kernels.check import cases, compiling, work
+from shoal.kernels.cuda import attention_tiles as tiles, attention
+from shoal.kernels.cuda.tuning import Variants
+tile = tiles.Tile(*map(int, sys.argv[1:]))
+attention.tilings = lambda *_: Variants(tiles.Tiling(tile, tile, tile, tile))
+compiling.DTYPES = compiling.DTYPES[:1]
+chosen = [case for case in cases.cases(work.LLAMA_8B) if case.name == "attention decode 1"]
+print(*(f"{line.status}: {line.detail}" for line in compiling.compile_cases(chosen, compiling.H200)))
+"""
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("tile", "verdict"),
+    [
+        ("64 4 5", "compiled: "),
+        ("16 2 3", "failed: no kernel uses wgmma"),
+        ("64 2 3", "has a product of 64 rows or more without wgmma"),
+        ("64 4 1", "failed: attention_kernel has no pipelined loads"),
+        ("128 4 3", "failed: attention_kernel spills"),
+    ],
+)
+def test_a_hot_kernel_fails_without_wgmma_or_pipelined_loads_or_with_spills(tile, verdict):
+    compiling = os.environ | {"TRITON_INTERPRET": "0"}
+    assert verdict in subprocess.check_output([sys.executable, "-c", SPOILT, *tile.split()], env=compiling, text=True)

@@ -10,11 +10,11 @@ from shoal.kernels.backend import ModelTraits
 from shoal.kernels.check.cases import cases
 from shoal.kernels.check.running import compare
 from shoal.kernels.check.work import Sizes
-from shoal.kernels.cuda.device import choose_attention
+from shoal.kernels.cuda.device import choose_attention, why_not_invariant
 from shoal.kernels.cuda.flash_infer import FlashInferAttention, why_unavailable
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.replay import BucketedReplay
-from shoal.kernels.shapes import SINKS, Heads
+from shoal.kernels.shapes import HOSTING, SINKS, Heads
 from tests.support import paper_flashinfer
 from tests.support.checkpoints import tiny_checkpoint
 from tests.support.engines import new_engine, run
@@ -88,23 +88,38 @@ USUAL = ModelTraits(torch.bfloat16, 128)
 
 
 @pytest.mark.parametrize(
-    ("settings", "model", "installed", "automatic", "cause"),
+    ("model", "obstacle", "cause"),
     [
-        ({}, USUAL, True, "flashinfer", None),
-        ({}, USUAL, False, "triton", "not installed"),
-        ({}, replace(USUAL, dtype=torch.float32), True, "triton", "float32"),
-        ({}, replace(USUAL, head_size=80), True, "triton", "not 80"),
-        ({}, replace(USUAL, extras=frozenset([SINKS])), True, "triton", "sinks"),
-        ({"deterministic": True}, USUAL, True, "triton", "--deterministic needs Triton"),
+        (USUAL, "it is not installed", "not installed"),
+        (replace(USUAL, dtype=torch.float32), None, "float32"),
+        (replace(USUAL, head_size=80), None, "not 80"),
+        (replace(USUAL, extras=frozenset([SINKS])), None, "sinks"),
     ],
 )
-def test_flashinfer_is_the_default_where_it_fits_and_is_refused_where_not(settings, model, installed, automatic, cause):
-    config, why = EngineConfig(model="m", **settings), lambda: None if installed else "it is not installed"
-    assert choose_attention(config, model, why) == automatic
-    assert choose_attention(replace(config, attention_backend="triton"), model, why) == "triton"
-    if cause:
-        with pytest.raises(StartupError, match=cause):
-            choose_attention(replace(config, attention_backend="flashinfer"), model, why)
+def test_flashinfer_is_taken_only_when_asked_for_and_is_refused_where_it_does_not_fit(model, obstacle, cause):
+    asking = EngineConfig(model="m", attention_backend="flashinfer")
+    assert choose_attention(asking, USUAL, lambda: None) == "flashinfer"
+    assert choose_attention(EngineConfig(model="m", deterministic=False), USUAL, lambda: None) == "triton"
+    with pytest.raises(StartupError, match=cause):
+        choose_attention(asking, model, lambda: obstacle)
+
+
+@pytest.mark.parametrize(
+    ("settings", "model", "cause"),
+    [
+        ({"attention_backend": "flashinfer"}, USUAL, "flashinfer has other bits"),
+        ({"attention_backend": "torch"}, USUAL, "torch has other bits"),
+        ({"all2all_backend": "deepep"}, USUAL, "DeepEP's sums"),
+        ({}, replace(USUAL, extras=frozenset([HOSTING])), "transformers runs this model"),
+    ],
+)
+def test_determinism_is_the_default_and_what_loses_it_is_named_or_refused(settings, model, cause):
+    for asked in (None, True):
+        assert why_not_invariant(EngineConfig(model="m", deterministic=asked), USUAL) is None
+    assert cause in why_not_invariant(EngineConfig(model="m", **settings), model)
+    assert "--no-deterministic" in why_not_invariant(EngineConfig(model="m", deterministic=False, **settings), model)
+    with pytest.raises(StartupError, match=f"--deterministic cannot be had: .*{cause}"):
+        why_not_invariant(EngineConfig(model="m", deterministic=True, **settings), model)
 
 
 def test_flashinfer_is_unavailable_until_there_is_a_compiler(tmp_path, monkeypatch):

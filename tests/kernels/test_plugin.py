@@ -11,7 +11,7 @@ import shoal
 from tests.support.engines import new_engine
 from tests.support.holders import SMALL, answer
 from tests.support.real import chat_model
-from tests.support.server import serving
+from tests.support.server import serving, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -31,10 +31,17 @@ def test_an_installed_plugin_serves_a_request(installed):
         )
         assert reply.choices[0].text == " Wednesday"
         assert server.replicas()[0]["numerics"].startswith("Abacus/")
+        assert server.replicas()[0]["deterministic"] is False
+        assert "no batch-invariant kernels" in server.replicas()[0]["why_not_deterministic"]
+        wait_for(lambda: "is not deterministic: this device has no batch-invariant" in server.log.read_text())
 
 
-def test_it_is_listed_and_cannot_promise_what_it_lacks(tiny_folder, installed, monkeypatch):
+def test_it_is_listed_and_cannot_promise_what_it_lacks(tiny_folder, installed, monkeypatch, caplog):
     monkeypatch.syspath_prepend(installed)
+    shoal.LLM(tiny_folder, kv_cache_memory_bytes=8 << 20)
+    assert not caplog.messages
+    shoal.LLM(tiny_folder, device="abacus", kv_cache_memory_bytes=8 << 20)
+    assert "is not deterministic: this device has no batch-invariant kernels" in caplog.text
     with pytest.raises(shoal.StartupError, match="choose from: cpu, cuda, abacus"):
         shoal.LLM(tiny_folder, device="abakus")
     with pytest.raises(shoal.StartupError, match="needs batch-invariant kernels"):

@@ -1,11 +1,9 @@
 """The Triton kernels in the interpreter, which cannot multiply bfloat16."""
 
-import itertools
 import random
 import re
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
 
@@ -17,7 +15,8 @@ from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.shapes import Heads, Routing
 from tests.support.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
-from tests.support.engines import bits, new_engine, run
+from tests.support.engines import new_engine, run
+from tests.support.graphs import Graphed
 from tests.support.marks import long
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
@@ -52,25 +51,6 @@ def test_the_comparison_can_fail_and_timings_are_set_against_the_tighter_limit()
     assert time_work(work, work, Limits(1e9, 1e9), lambda _: 1e-5).endswith("limit 5.0 us (50%)")
 
 
-def test_every_mix_of_filters_picks_the_reference_token():
-    torch.manual_seed(0)
-    mixes = list(itertools.product([0, 0.05, 1, 5], [0, 1, 40], [0, 0.5, 1], [0, 0.05, 1]))
-    logits = (torch.randn(len(mixes) + 3, 340) * 3)[:, :333]
-    logits[::2] = logits[::2].round()
-    logits[::3, 30:] = -torch.inf
-    logits[-1, 7], logits[-2, 300], logits[-3] = torch.nan, torch.inf, -torch.inf
-    settings = torch.tensor(mixes + mixes[-3:])
-    keys = torch.tensor([random.Random(i).getrandbits(64) - 2**63 for i in range(len(logits))])
-    expected = ReferenceBackend(torch.float32).sample(logits, settings, keys)
-    assert torch.equal(TritonBackend(torch.float32, "cpu").sample(logits, settings, keys), expected)
-
-
-def test_scores_of_a_row_with_fewer_finite_logits_than_alternatives():
-    logits, tokens = torch.tensor([[-torch.inf, 1, -torch.inf, 1, -torch.inf]]), torch.tensor([2], dtype=torch.int32)
-    expected = ReferenceBackend(torch.float32).score(logits, tokens, 5)
-    torch.testing.assert_close(TritonBackend(torch.float32, "cpu").score(logits, tokens, 5), expected)
-
-
 SAMPLING = SamplingParams(max_tokens=5, top_k=30, top_p=0.9, presence_penalty=0.5, logprobs=2)
 
 
@@ -87,10 +67,10 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
     ops, settings = TritonBackend(torch.float32, "cpu"), {"kv_cache_memory_bytes": 2 << 20, "max_num_seqs": 8}
     if attention == "torch":
         ops.attender = None
-    requests = ragged([1, 15, 16, 31, 254])  # their outputs cross pages, and the last one a split
+    requests = ragged([1, 15, 16, 31, 510])  # their outputs cross pages, and the last one a split
     requests.append(replace(requests[-1], id="twin", sampling=replace(SAMPLING, prompt_logprobs=0), prompt=[9] * 12))
     requests.append(replace(requests[2], id="cached", choice=1))
-    actual = run(new_engine(tmp_path, ops, max_num_batched_tokens=150, **settings), *requests)
+    actual = run(new_engine(tmp_path, ops, max_num_batched_tokens=300, **settings), *requests)
     expected = run(new_engine(tmp_path, ReferenceBackend(torch.float32), **settings), *requests)
 
     def logprobs(outputs):
@@ -109,7 +89,7 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
 def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, family):
     folder, oracle = seeded(family)
     settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20, "cpu_offload_gb": 3e-4}
-    engine = new_engine(folder, TritonBackend(torch.float32, "cpu"), **settings)
+    engine = new_engine(folder, Graphed(torch.float32), **settings)
     (request,) = ragged([9])
     outputs = run(engine, request)[request.id]
     expected = oracle_logprobs(oracle, request.prompt + [output.token for output in outputs], TINY_VOCAB)[-3:]
@@ -119,21 +99,3 @@ def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, f
 def test_a_row_of_nan_is_routed_to_real_experts():
     logits, routing = torch.full((1, 12), torch.nan), Routing(3, sigmoid=True, groups=4, top_groups=2)
     assert TritonBackend(torch.float32, "cpu").route(logits, None, routing)[0].tolist() == [[0, 1, 2]]
-
-
-@pytest.mark.long
-def test_deterministic_mode_gives_the_same_bits_alone_in_a_crowd_in_other_chunks_and_resumed(tmp_path, monkeypatch):
-    """This checks the kernels' order of operations. The tensor cores' own is checked by `make gpu-check`."""
-    # The interpreter multiplies with BLAS, which rounds a row by its place in the tile. In float64 that does not show.
-    monkeypatch.setattr(np, "matmul", lambda a, b, dtype: (a.astype(float) @ b.astype(float)).astype(dtype))
-    tiny_checkpoint(tmp_path, "mixtral", num_hidden_layers=1, sliding_window=None, num_local_experts=3, hidden_size=64)
-
-    def engine(**settings):
-        ops = TritonBackend(torch.float16, "cpu", invariant=True)
-        return new_engine(tmp_path, ops, kv_cache_memory_bytes=2 << 20, max_num_seqs=4, **settings)
-
-    *crowd, probe = ragged([3, 40, 270])
-    alone = bits(run(engine(), probe)[probe.id])
-    assert bits(run(engine(max_num_batched_tokens=77), *crowd, probe)[probe.id]) == alone
-    resumed = replace(probe, output=[token for token, _, _ in alone[:3]])
-    assert bits(run(engine(enforce_eager=True), resumed)[probe.id]) == alone[3:]

@@ -14,7 +14,6 @@ from shoal.actors.adapters.sources import read_source
 from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
-from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.adapter_file import open_adapter
 from shoal.models.card import read_card
@@ -23,6 +22,7 @@ from tests.support.accelerator import PaperAccelerator
 from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
 from tests.support.checkpoints import TINY_VOCAB, edit_json, logprobs, oracle_logprobs
 from tests.support.engines import PaddedCpu, bits, new_engine, run
+from tests.support.graphs import Graphed
 from tests.support.groups import Ranks
 from tests.support.marks import long
 
@@ -103,7 +103,7 @@ def test_a_mixed_batch_matches_peft(trio, family, backend):
 def test_the_triton_kernels_match_peft_with_offloaded_experts(seeded, tmp_path):
     folder, base = seeded("granitemoeshared", num_hidden_layers=2, num_local_experts=4, num_experts_per_tok=2)
     oracle = adapted(base, tmp_path, **EVERYTHING["granitemoeshared"])
-    engine = new_engine(folder, TritonBackend(torch.float32, "cpu"), cpu_offload_gb=1e-4, **SMALL)
+    engine = new_engine(folder, Graphed(torch.float32), cpu_offload_gb=1e-4, **SMALL)
     requests = mixed(seat(engine, store(tmp_path, folder)), lengths=(3, 2))
     requests = [replace(request, sampling=replace(request.sampling, max_tokens=2)) for request in requests]
     assert_matches(run(engine, *requests), requests, [oracle, base])

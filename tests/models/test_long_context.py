@@ -13,7 +13,6 @@ from shoal.configs.engine import EngineConfig, StartupError
 from shoal.engine.keys import page_keys
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
-from shoal.kernels.cuda.backend import TritonBackend
 from shoal.models.card import read_card
 from shoal.models.long.channels import read_channels, write_sway
 from shoal.models.long.policies import POLICIES
@@ -22,6 +21,7 @@ from tests.support.accelerator import PaperAccelerator
 from tests.support.adapters import adapted, seat, store
 from tests.support.checkpoints import logprobs
 from tests.support.engines import bits, new_engine, run
+from tests.support.graphs import Graphed
 from tests.support.groups import Ranks
 from tests.support.marks import long
 
@@ -36,7 +36,7 @@ DEVICES = [runnable_paths()[0], *map(long, runnable_paths()[1:]), "torch", long(
 
 
 def on(device, folder, **settings):
-    ops = {"torch": PaperAccelerator(late=True), "triton": TritonBackend(torch.float32, "cpu")}.get(device)
+    ops = {"torch": PaperAccelerator(late=True), "triton": Graphed(torch.float32)}.get(device)
     return new_engine(folder, ops, **SMALL | settings, **{} if ops else {"cpu_isa": device})
 
 

@@ -10,12 +10,12 @@ from safetensors.numpy import save_file
 
 from shoal.configs.engine import StartupError
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.ops.cli import main
 from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
 from tests.support.checkpoints import PROSE, TINY_VOCAB, logprobs, oracle_logprobs, tiny_checkpoint
 from tests.support.engines import PaddedCpu, bits, new_engine, run
+from tests.support.graphs import Graphed
 from tests.support.groups import Ranks
 from tests.support.holders import SMALL, Bench, answer
 from tests.support.lanes import Site, begin, end, scene
@@ -158,7 +158,7 @@ def test_the_first_format_of_a_calibration_opens(tiny_folder):
 def test_through_the_triton_kernels_with_offload(seeded):
     (folder, oracle), asked = seeded("mixtral"), Request("r", PROBE.prompt[:9], replace(SCORED.sampling, max_tokens=2))
     settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20, "cpu_offload_gb": 1e-4}
-    engine = new_engine(folder, TritonBackend(torch.float32, "cpu"), **settings, **BOTH)
+    engine = new_engine(folder, Graphed(torch.float32), **settings, **BOTH)
     assert distance(run(engine, asked)["r"], oracle, asked.prompt) < 0.1
 
 

@@ -12,12 +12,12 @@ import shoal
 from shoal.configs.engine import StartupError
 from shoal.engine.request import Pooling, Request
 from shoal.kernels.cpu import native
-from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.hub import locate
 from tests.support.adapters import adapted
 from tests.support.checkpoints import PROSE, edit_json, tiny_checkpoint
 from tests.support.engines import PaddedCpu, new_engine, run
+from tests.support.graphs import Graphed
 from tests.support.groups import Ranks
 from tests.support.real import REAL_EMBEDDER, REAL_RERANKER
 
@@ -52,7 +52,7 @@ def test_a_classifier_matches_transformers_whatever_its_batch(seeded, family):
 @pytest.mark.parametrize("backend", [*native.runnable_paths(), "reference", "triton"])
 def test_an_encoder_reads_a_pair_on_every_backend(seeded, backend):
     folder, model = seeded("bert", **CLASSIFIER)
-    ops = {"reference": ReferenceBackend(torch.float32), "triton": TritonBackend(torch.float32, "cpu")}.get(backend)
+    ops = {"reference": ReferenceBackend(torch.float32), "triton": Graphed(torch.float32)}.get(backend)
     engine = new_engine(folder, ops, cpu_isa="auto" if ops else backend, enforce_eager=bool(ops), max_model_len=64)
     with torch.no_grad():
         expected = model(torch.tensor(PROMPTS[3:4]), token_type_ids=(torch.arange(33) >= 9).long()[None]).logits

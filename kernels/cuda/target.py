@@ -1,0 +1,21 @@
+"""What the kernels need to know of the GPU that they run on."""
+
+from dataclasses import dataclass, replace
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str  # part of the numerics
+    capability: int  # 90 for compute capability 9.0
+    shared_memory: int  # the most bytes for one program
+    multiprocessors: int
+    chains: bool  # it has programmatic dependent launch; see `chaining.py`
+
+    @property
+    def measured(self) -> bool:
+        """Whether this is the chip of the H100 and the H200, which the tables of tiles were measured on."""
+        return (self.capability, self.multiprocessors) == (H200.capability, H200.multiprocessors)
+
+
+H200 = Target("sm_90", 90, 227 << 10, 132, chains=True)
+INTERPRETER = replace(H200, name="interpreter", chains=False)

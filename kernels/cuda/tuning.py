@@ -1,0 +1,103 @@
+"""Chooses how to run an operation, among variants that should all give the same bits.
+
+A variant is a tile shape or a library. No vendor promises that two of them agree, so each is compared with the
+operation's reference variant before it is used. Timing and its cache therefore decide speed alone.
+"""
+
+import functools
+import hashlib
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+import triton
+from torch import Tensor
+from triton.runtime.cache import get_cache_manager
+from triton.runtime.errors import OutOfResources
+
+V = TypeVar("V")
+
+Timer = Callable[[Callable[[], object]], float]
+Trial = Callable[[V], Tensor]  # runs a variant, on the same inputs each time
+
+_CACHE_FILE = "shoal-variant.txt"
+
+
+@dataclass(frozen=True)
+class Variants(Generic[V]):
+    reference: V  # defines the right bits, and fits every chip
+    measured: V | None = None  # known to be the fastest on this chip
+    others: Sequence[V] = ()  # worth timing, the likeliest first
+
+
+class Tuner:
+    """Takes the likeliest variant with no trial. It is for tensors that have no values."""
+
+    def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
+        """`problem` names the operation and its shapes, and has the same `repr` in every process."""
+        return variants.measured or next(iter(variants.others), variants.reference)
+
+    def end_trials(self) -> None:
+        """Marks the end of start-up. A trial waits for the device and takes memory, so serving must run none."""
+
+
+class CheckingTuner(Tuner):
+    """Takes the fastest variant that has the reference's bits. With no timer, it takes the first that has them."""
+
+    def __init__(self, device_name: str = "", timer: Timer | None = None) -> None:
+        self._device_name = device_name
+        self._timer = timer
+        self._chosen: dict[Hashable, Any] = {}
+        self._trials_ended = False
+        self.rejected: list[tuple[Hashable, object]] = []  # each problem and variant whose bits differed
+
+    def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
+        if problem not in self._chosen:
+            if self._trials_ended or not (variants.measured or variants.others):
+                return variants.reference
+            self._chosen[problem] = self._try_out(problem, variants, new_trial())
+        chosen: V = self._chosen[problem]
+        return chosen
+
+    def end_trials(self) -> None:
+        self._trials_ended = True
+
+    def _try_out(self, problem: Hashable, variants: Variants[V], run: Trial[V]) -> V:
+        expected = run(variants.reference)
+        if not (expected.any() and expected.isfinite().all()):  # any variant might match such a result
+            return variants.reference
+
+        @functools.cache
+        def agrees(variant: V) -> bool:
+            try:
+                same = torch.equal(run(variant), expected)
+            except OutOfResources:
+                return False
+            if not same:
+                self.rejected.append((problem, variant))
+            return same
+
+        if variants.measured and agrees(variants.measured):
+            return variants.measured
+        timer = self._timer
+        if not (timer and variants.others):
+            return next(filter(agrees, variants.others), variants.reference)
+
+        every = [*variants.others, variants.reference]
+        identity = repr((self._device_name, triton.__version__, torch.__version__, problem, every))
+        cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
+        if path := cache.get_file(_CACHE_FILE):
+            with open(path, "rb") as file:
+                remembered = file.read()
+            for variant in every:
+                if repr(variant).encode() == remembered and agrees(variant):
+                    return variant
+        fastest = min(filter(agrees, every), key=lambda variant: timer(lambda: run(variant)))
+        cache.put(repr(fastest).encode(), _CACHE_FILE)
+        return fastest
+
+
+def seeded_normal(device: torch.device) -> Callable[..., Tensor]:
+    """Returns a source of a trial's random tensors, which leaves torch's global generator alone."""
+    return functools.partial(torch.randn, device=device, generator=torch.Generator(device).manual_seed(0))
