@@ -59,11 +59,9 @@ lint: develop
 bench: setup
 	$(BIN)/python -m shoal.ops.bench --model $(MODEL) $(ARGS)
 
-# For a machine with a GPU: it needs only torch, Triton and transformers in $(PYTHON), and builds nothing.
+# For a machine with a GPU: it needs only torch, Triton, transformers and Pillow in $(PYTHON), and builds nothing.
 gpu-check:
-	@status=0; export PYTHONPATH="src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONSAFEPATH=1; \
-	$(PYTHON) -m shoal.kernels.check || status=1; \
-	$(PYTHON) -m shoal.ops.gpu_check $(ARGS) || status=1; exit $$status
+	@PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" PYTHONSAFEPATH=1 $(PYTHON) -m shoal.ops.gpu_check $(ARGS)
 
 proto: develop
 	$(BIN)/python -m grpc_tools.protoc --proto_path=src --python_out=src src/shoal/api/rpc/shoal.proto

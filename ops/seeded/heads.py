@@ -1,4 +1,4 @@
-"""Seeded draft heads in their published layouts, each with its definition in transformers' layers."""
+"""Seeded draft heads in their published layouts, with their definitions in transformers' layers."""
 
 import copy
 from collections.abc import Callable
@@ -56,6 +56,26 @@ def eagle(target: Any, folder: Path) -> Definition:
         return following, target.lm_head(following)
 
     return unrolled(target, lambda run: run.last_hidden_state, step)
+
+
+def save_eagle3(target: Any, folder: Path) -> None:
+    """Saves an EAGLE-3 head for a Llama, with no definition. It reads the first three layers, and drafts odd ids."""
+    config = copy.deepcopy(target.config)
+    known = torch.arange(1, 256, 2)
+    config.update({"num_hidden_layers": 1, "draft_vocab_size": len(known)})
+    config.update({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]})
+    width = config.hidden_size
+    head = nn.Module()
+    layer: Any = copy.deepcopy(target.model.layers[0])
+    layer.hidden_norm = copy.deepcopy(layer.input_layernorm)
+    for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
+        projection.weight = nn.Parameter(torch.empty(projection.out_features, 2 * width))  # it also reads the embedding
+    head.midlayer = layer
+    head.fc = nn.Linear(3 * width, width, bias=False)
+    head.norm = copy.deepcopy(target.model.norm)
+    head.lm_head = nn.Linear(width, len(known), bias=False)
+    config.save_pretrained(folder)
+    save_file(shaken(head).state_dict() | {"d2t": known - torch.arange(len(known))}, folder / "model.safetensors")
 
 
 def own_head(target: Any, folder: Path) -> Definition:

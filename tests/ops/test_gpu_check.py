@@ -1,61 +1,269 @@
-"""The engine half of `make gpu-check`, with the CPU standing where the GPU would."""
+"""`make gpu-check`, with the CPU standing where the GPU would."""
 
-import contextlib
+import json
+import multiprocessing
 import os
+import re
+import shutil
 import subprocess
 import sys
+import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
-from shoal.configs.engine import EngineConfig
-from shoal.ops import gpu_check
+from shoal.engine.engine import Engine
+from shoal.kernels.cpu.backend import CpuBackend
+from shoal.models.families import ENCODERS, FAMILIES
+from shoal.models.families.vision import SEEING
+from shoal.ops.gpu_check import subject as subjects
+from shoal.ops.gpu_check.catalog import all_checks
+from shoal.ops.gpu_check.check import Check, Result, Timing, Workspace, WrongResult
+from shoal.ops.gpu_check.comparison import distance
+from shoal.ops.gpu_check.families import decoder
+from shoal.ops.gpu_check.floors import H200, STEP_KINDS, aim_ms, floor_ms
+from shoal.ops.gpu_check.machine import Limits
+from shoal.ops.gpu_check.oracles import TransformersOracle, gpu_libraries_hidden
+from shoal.ops.gpu_check.pool import Budget, Pool, next_check
+from shoal.ops.gpu_check.report import Report
+from shoal.ops.gpu_check.steps import LLAMA, StepTimer
+from shoal.ops.gpu_check.subject import Subject, check_subject
+from tests.support.checkpoints import TINY_VOCAB, tiny_checkpoint
+from tests.support.engines import PaddedCpu, new_engine
 from tests.support.marks import long
 
-SMALL = gpu_check.LLAMA_8B | {
-    "vocab_size": 500,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "initializer_range": 0.1,
-}
+ROOT = Path(__file__).parents[2]
+CHECKS = {check.name: check for check in all_checks("cpu", layers=32)}
 
 
-@pytest.mark.parametrize("spoilt", [False, True])
-def test_it_passes_the_same_model_and_fails_another(tmp_path, capsys, spoilt):
-    oracle = gpu_check.seeded_checkpoint(tmp_path, SMALL, "cpu")
-    if spoilt:
-        with torch.no_grad():
-            oracle.model.layers[1].self_attn.k_proj.weight.neg_()
-    config = EngineConfig(model=str(tmp_path), deterministic=True)
-    assert gpu_check.check(config, oracle, 30e9, contextlib.nullcontext) != spoilt
-    printed = capsys.readouterr().out
-    assert "resumed: True" in printed and "of 30 GB/s" in printed
+@pytest.fixture
+def workspace(tmp_path):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield Workspace("cpu", tmp_path, tmp_path, report=print, take_gpu=lambda: None)
+    torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize("varied", ["not", long("int8"), long("drafting")])
-def test_it_takes_a_mixture(tmp_path, varied):
-    shape = gpu_check.MIXTURE | SMALL | {"head_dim": 32, "moe_intermediate_size": 32, "num_experts": 16}
-    oracle = gpu_check.seeded_checkpoint(tmp_path, shape, "cpu")
-    settings = {
-        "int8": {"quantization": "int8", "kv_cache_dtype": "int8"},
-        "drafting": {"speculative": str(tmp_path), "speculative_length": "fixed"},
-    }
-    config = EngineConfig(model=str(tmp_path), deterministic=True, **settings.get(varied, {}))
-    assert gpu_check.check(config, oracle, 30e9, contextlib.nullcontext)
+def make_gpu_check(arguments, **environment):
+    command = ["make", "gpu-check", f"PYTHON={environment.pop('python', sys.executable)}", f"ARGS={arguments}"]
+    return subprocess.run(command, cwd=ROOT, env=os.environ | environment, capture_output=True, text=True)
 
 
-def test_it_starts_from_a_plain_checkout_with_no_build_ray_or_pydantic():
-    """`-S` hides the installed Shoal, and with it the compiled CPU kernels."""
-    root, packages = Path(__file__).parents[2], Path(torch.__file__).parents[1]
-    program = (
-        "import runpy, sys; sys.modules.update(ray=None, pydantic=None, msgspec=None)\n"
-        "import shoal.kernels.cuda.gpu, shoal.kernels.cuda.device, shoal.kernels.check.running\n"
-        "runpy.run_module('shoal.ops.gpu_check', run_name='__main__')"
-    )
-    environment = os.environ | {"PYTHONPATH": f"{root / 'src'}:{packages}"}
-    done = subprocess.run([sys.executable, "-S", "-c", program], env=environment, capture_output=True, text=True)
-    assert done.stderr.strip().endswith("torch finds no GPU")
+def test_every_native_family_has_a_check():
+    assert {name.split()[-1] for name in CHECKS} >= {*FAMILIES, *SEEING, *ENCODERS}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "family gpt_oss",
+        "adapters, qwen3_moe",
+        "images, qwen3_vl",
+        "vectors, roberta",
+        "sleep, wake and reload",
+        *map(long, ["family deepseek_v32", "family qwen3_next", "images, smolvlm", "vectors, qwen3"]),
+        *map(long, ["drafter ngram, llama", "drafter eagle3, llama", "drafter mtp, deepseek_v3", "no graphs"]),
+        *map(long, ["int8 weights and KV", "sparse attention, double", "blend", "rerope", "offloaded weights"]),
+        *map(long, ["transformers fallback, olmoe", "layers of Qwen3-30B-A3B", "not deterministic"]),
+        long("two ranks, data-parallel with spread experts"),
+    ],
+)
+def test_a_check_passes(workspace, name):
+    found = CHECKS[name].run(workspace)
+    distances = re.findall(r"(\S+) of (\S+) in b?float", found)
+    assert distances and all(0 < float(own) <= float(bound) < 0.5 for own, bound in distances)
+    assert "the same bits" in found or name == "offloaded weights"
+
+
+@pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.01), (torch.bfloat16, 1.2)], ids=str)
+def test_a_spoilt_model_fails(workspace, dtype, factor):
+    model = tiny_checkpoint(workspace.folder)
+    model.model.layers[1].self_attn.k_proj.weight.data *= factor
+    subject = Subject(workspace.folder, TransformersOracle(model, TINY_VOCAB), dtypes=(dtype,))
+    with pytest.raises(WrongResult, match=f"in {dtype}, the prompts are .* from transformers"):
+        check_subject(lambda _: subject, workspace)
+
+
+def test_a_last_bit_that_depends_on_the_batch_fails(workspace, monkeypatch):
+    class Varying(CpuBackend):
+        def rms_norm(self, hidden, weight, eps):
+            return super().rms_norm(hidden, weight, eps + 3e-9 * len(hidden))
+
+    monkeypatch.setattr(subjects, "Engine", lambda config, ops: Engine(config, Varying(torch.float32, threads=1)))
+    subject = replace(decoder("llama", workspace), dtypes=(torch.float32,), settings={"enforce_eager": True})
+    with pytest.raises(WrongResult, match="the bits differ alone"):
+        check_subject(lambda _: subject, workspace)
+
+
+def test_a_distance_forgives_a_rare_outlier_and_no_nan():
+    assert distance(torch.tensor([-0.5] * 99 + [9.0])) == 0.5
+    assert distance(torch.tensor([0.0] * 90 + [9.0] * 10)) > 0.5
+    assert distance(torch.tensor([0.0] * 99 + [torch.nan])) == torch.inf
+
+
+def test_flash_linear_attention_is_hidden_only_for_a_while(monkeypatch):
+    monkeypatch.setitem(sys.modules, "fla", pytest)
+    with gpu_libraries_hidden(), pytest.raises(ImportError):
+        __import__("fla")
+    assert __import__("fla") is pytest
+
+
+def test_floors_are_those_of_the_h200_and_aims_follow_them():
+    """These floors were worked out apart from this code, when the aims were set."""
+    floors = [floor_ms(kind, LLAMA.spec, H200) for kind in STEP_KINDS]
+    assert floors == pytest.approx([3.4, 3.4, 5.3, 6.8, 7.1, 7.0, 7.0, 4.3, 3.4, 150, 368], rel=0.03)
+    narrow = Limits(H200.bytes_per_second / 2, H200.flops)
+    solo, *_, longest = (aim_ms(kind, LLAMA.spec, floor_ms(kind, LLAMA.spec, narrow)) for kind in STEP_KINDS)
+    assert (solo, longest) == pytest.approx((8.0, 510.0))
+
+
+@pytest.mark.parametrize("kind", [kind.shrunk() for kind in STEP_KINDS if kind.streams], ids=lambda kind: kind.name)
+def test_overlapped_steps_are_timed_only_when_every_stream_is_in_them(tiny_folder, kind):
+    engine = new_engine(tiny_folder, PaddedCpu(torch.float32), max_num_seqs=64, kv_cache_memory_bytes=32 << 20)
+    assert StepTimer(engine).steady_seconds(kind) > 0
+    assert engine.stats().running == engine.stats().preemptions == 0
+
+
+def test_streams_that_do_not_fit_in_a_step_are_not_timed(tiny_folder):
+    engine = new_engine(tiny_folder, max_num_seqs=2, kv_cache_memory_bytes=32 << 20)
+    with pytest.raises(WrongResult, match="never ran in one step"):
+        StepTimer(engine).steady_seconds(STEP_KINDS[2].shrunk())
+
+
+def test_the_longest_check_starts_unless_it_would_leave_cores_without_memory():
+    large = Check("large", str, seconds=60, gib=8)
+    small = [Check(str(seconds), str, seconds, gib=2) for seconds in (10, 30, 20)]
+    assert next_check([*small, large], free_jobs=3, free_gib=12) is large
+    assert next_check([*small, large], free_jobs=3, free_gib=11) is small[1]
+    assert next_check([large, replace(large, seconds=1)], free_jobs=3, free_gib=11) is large
+    assert next_check([large], free_jobs=3, free_gib=7) is None
+    assert next_check(small, free_jobs=0, free_gib=7) is None
+
+
+def run_pool(scratch, checks, limit=60):
+    """Forks, since a new interpreter could not import this file's functions."""
+    return list(Pool(multiprocessing.get_context("fork"), "cpu", scratch, Budget(3, 10, limit)).run(checks))
+
+
+def test_a_check_that_dies_or_raises_or_cannot_run_spoils_no_other(tmp_path):
+    def die(workspace):
+        os.write(2, b"an illegal memory access\n")
+        os._exit(3)
+
+    checks = [
+        Check("dies", die, 3, 1),
+        Check("raises", lambda _: {}["key"], 2, 1),
+        Check("passes", lambda _: "all well", 1, 1),
+        Check("hindered", die, 1, 1, obstacle="it needs ray"),
+        Check("huge", die, 1, 11),
+    ]
+    results = {result.name: (result.status, result.detail) for result in run_pool(tmp_path, checks)}
+    assert results["dies"] == ("failed", "its process ended with code 3\nan illegal memory access")
+    assert results["raises"][0] == "failed" and "KeyError: 'key'" in results["raises"][1]
+    assert results["passes"] == ("passed", "all well")
+    assert results["hindered"] == ("skipped", "it needs ray")
+    assert results["huge"] == ("skipped", "it needs 11 GiB of 10 free")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_check_that_hangs_is_ended_with_its_children(tmp_path):
+    def hang(workspace):
+        workspace.report(str(subprocess.Popen(["sleep", "600"]).pid))
+        time.sleep(600)
+
+    child, result = run_pool(tmp_path, [Check("hangs", hang, 1, 1)], limit=3)
+    assert result.status == "failed" and result.detail.startswith("it did not end within 3 s")
+    assert "in hang" in result.detail
+    while psutil.pid_exists(int(child)) and psutil.Process(int(child)).status() != psutil.STATUS_ZOMBIE:
+        time.sleep(0.01)
+
+
+def test_no_other_check_works_while_one_has_the_gpu(tmp_path):
+    def work(name, timed, workspace):
+        if timed:
+            workspace.take_gpu()
+        workspace.report(f"{name} begins")
+        time.sleep(0.05)
+        workspace.report(f"{name} ends")
+        return ""
+
+    timed = [Check(name, partial(work, name, True), 9, 4) for name in ("first", "second", "third")]
+    others = [Check(name, partial(work, name, False), 1, 1) for name in "abcde"]
+    remarks = [event for event in run_pool(tmp_path, timed + others) if isinstance(event, str)]
+    assert len(remarks) == 16
+    for check in timed:
+        before = remarks[: remarks.index(f"{check.name} begins")]
+        assert sum("begins" in remark for remark in before) == sum("ends" in remark for remark in before)
+        assert remarks[len(before) + 1] == f"{check.name} ends"
+
+
+@pytest.mark.parametrize(
+    ("statuses", "passed"),
+    [
+        (["passed", "skipped"], True),
+        (["passed", "failed"], False),
+        (["skipped", "skipped"], False),
+        (["passed"], False),
+    ],
+    ids=str,
+)
+def test_a_run_passes_if_it_is_whole_and_nothing_is_wrong_whatever_its_times(tmp_path, capsys, statuses, passed):
+    report = Report("a GPU", 2, tmp_path / "results")
+    report.add(Timing("slow", ms=6.0, floor_ms=3.0, aim_ms=4.0))
+    for status in statuses:
+        report.add(Result("a check", status, "why"))
+    written = json.loads((tmp_path / "results").read_text())
+    assert written["passed"] is passed and written["steps"] == {"slow": {"ms": 6.0, "floor_ms": 3.0, "aim_ms": 4.0}}
+    assert "missed by 50%" in capsys.readouterr().out
+    assert "0 of 1 aims were met" in report.summary()
+
+
+def test_the_command_times_every_kind_of_step_and_writes_them(tmp_path):
+    done = make_gpu_check(f"--device cpu --only steps --only FlashInfer --json {tmp_path}/results")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 passed, 0 failed, 2 skipped" in done.stdout
+    written = json.loads((tmp_path / "results").read_text())
+    assert list(written) == ["commit", "gpu", "passed", "steps"] and written["passed"] is True
+    assert re.fullmatch("[0-9a-f]{40}|unknown", written["commit"])
+    assert list(written["steps"]) == [kind.name for kind in STEP_KINDS]
+    for step in written["steps"].values():
+        assert list(step) == ["ms", "floor_ms", "aim_ms"]
+        assert step["ms"] > 0 and step["aim_ms"] > step["floor_ms"] > 0
+
+
+@pytest.fixture
+def bare_machine(tmp_path):
+    """The environment of a Python that has no Shoal, and so no built kernels, and no Ray, pydantic or git either."""
+    for entry in Path(torch.__file__).parents[1].iterdir():
+        if not re.search(
+            "shoal|^(ray|pydantic|msgspec|peft|llguidance|zstandard|redis|starlette|uvicorn|fla)", entry.name
+        ):
+            (tmp_path / entry.name).symlink_to(entry)
+    (tmp_path / "make").symlink_to(shutil.which("make"))
+    return {"python": f"{sys.executable} -S", "PYTHONPATH": str(tmp_path), "PATH": str(tmp_path)}
+
+
+def test_it_runs_from_a_plain_checkout_with_no_build_ray_or_pydantic(bare_machine, tmp_path):
+    arguments = f"--device cpu --only offloaded\\ weights --only serve --json {tmp_path}/results"
+    done = make_gpu_check(arguments, **bare_machine)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "1 passed, 0 failed, 2 skipped" in done.stdout and "it needs ray, pydantic, msgspec" in done.stdout
+    assert json.loads((tmp_path / "results").read_text())["commit"] == "unknown"
+
+
+@pytest.mark.long
+def test_a_plain_checkout_checks_kernels_and_says_when_there_is_no_gpu(bare_machine):
+    done = make_gpu_check("--device cpu --only part\\ 1", **bare_machine)
+    assert done.returncode == 0 and "cases match the reference" in done.stdout, done.stdout + done.stderr
+    done = make_gpu_check("", **bare_machine)
+    assert done.returncode and "torch finds no GPU" in done.stderr
+
+
+@pytest.mark.long
+def test_a_server_takes_every_load():
+    done = make_gpu_check("--device cpu --only serve\\ Qwen")
+    assert done.returncode == 0 and done.stdout.count("tokens/s") == 5, done.stdout + done.stderr

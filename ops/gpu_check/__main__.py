@@ -1,0 +1,84 @@
+"""Checks the kernels, every family and every feature on one GPU, and times whole steps.
+
+It needs torch, Triton, transformers and Pillow, and no build or network. Only the checks of `shoal serve` need Ray.
+"""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from shoal.ops.gpu_check.catalog import all_checks
+from shoal.ops.gpu_check.machine import open_machine
+from shoal.ops.gpu_check.pool import Budget, Pool
+from shoal.ops.gpu_check.report import Report
+
+_MEMORY_SHARE = 0.94  # of the GPU's free memory, that the checks' estimates may add up to
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    if min(options.jobs, options.layers, options.limit) <= 0:
+        parser.error("--jobs, --layers and --limit must be above 0")
+    began = time.monotonic()
+    checks = all_checks(options.device, options.layers)
+    checks = [check for check in checks if any(text in check.name for text in options.only or [""])]
+    if not checks:
+        parser.error("no check has that in its name; --list prints the names")
+    if options.list:
+        print(*(check.name for check in checks), sep="\n")
+        return 0
+
+    _set_environment(options.device)
+    machine, context = open_machine(options.device)
+    if not machine:
+        parser.error("torch finds no GPU; --device cpu tries the checks themselves")
+    try:
+        report = Report(machine.name, len(checks), options.json)
+    except OSError as error:
+        parser.error(f"cannot write {options.json}: {error.strerror}")
+    print(f"{len(checks)} checks on {machine.name}, up to {options.jobs} at once", flush=True)
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that processes and files are removed
+    budget = Budget(options.jobs, _MEMORY_SHARE * machine.free_gib, options.limit)
+    with tempfile.TemporaryDirectory(prefix="shoal-gpu-check-") as scratch:
+        pool = Pool(context, options.device, Path(scratch), budget)
+        with contextlib.closing(pool.run(checks)) as events:
+            for event in events:
+                report.add(event)
+    print(f"{report.summary()}\nit took {time.monotonic() - began:.0f} s")
+    return 0 if report.passed else 1
+
+
+def _set_environment(device: str) -> None:
+    """Sets what the checks' processes inherit.
+
+    They share one Triton cache, which later runs find again. It is not the one that servers use, since it also holds
+    the tiles that were chosen by timing, and here other checks disturb those timings.
+    """
+    usual_cache = os.environ.get("TRITON_CACHE_DIR") or Path.home() / ".triton" / "cache"
+    os.environ["TRITON_CACHE_DIR"] = str(Path(usual_cache, "shoal-gpu-check"))
+    os.environ["TRITON_INTERPRET"] = "1" if device == "cpu" else "0"
+    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_PROGRESS_BARS="1", TRANSFORMERS_VERBOSITY="error")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m shoal.ops.gpu_check", description=__doc__)
+    add = parser.add_argument
+    add("--json", type=Path, metavar="FILE", help="write {commit, gpu, passed, steps} there, even if checks fail")
+    add("--only", action="append", metavar="TEXT", help="run the checks whose names have this; it may be repeated")
+    add("--list", action="store_true", help="print the checks' names, and run none")
+    add("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N", help="checks at once (%(default)s)")
+    add("--limit", type=float, default=300, metavar="SECONDS", help="after which a check fails (%(default)s)")
+    add("--layers", type=int, default=32, metavar="N", help="of the timed models; fewer suit a GPU with under 48 GB")
+    add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the checks themselves, at tiny sizes")
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,32 @@
+"""The list of all the checks."""
+
+import importlib.util
+
+from shoal.kernels.cuda.flash_infer import why_unavailable
+from shoal.ops.gpu_check.approximations import approximation_checks
+from shoal.ops.gpu_check.check import Check
+from shoal.ops.gpu_check.families import family_checks
+from shoal.ops.gpu_check.features import feature_checks
+from shoal.ops.gpu_check.kernels import kernel_checks
+from shoal.ops.gpu_check.ranks import rank_checks
+from shoal.ops.gpu_check.serving import serving_checks
+from shoal.ops.gpu_check.steps import step_check
+
+
+def all_checks(device: str, layers: int) -> list[Check]:
+    """Lists every check for the device, with those that cannot run. The timed models have at most `layers`."""
+    no_flashinfer: str | None = "it needs a GPU"
+    no_fla: str | None = "it needs a GPU"
+    if device == "cuda":
+        cause = why_unavailable()
+        no_flashinfer = cause and f"FlashInfer cannot be used: {cause}"
+        no_fla = None if importlib.util.find_spec("fla") else "flash-linear-attention is not installed"
+    return [
+        *kernel_checks(device, no_flashinfer),
+        *family_checks(),
+        *feature_checks(no_flashinfer, no_fla),
+        *approximation_checks(),
+        *rank_checks(),
+        step_check(device, layers),
+        *serving_checks(device, layers),
+    ]

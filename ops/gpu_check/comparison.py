@@ -1,0 +1,89 @@
+"""Holds an engine's outputs to an oracle's, and to its own in other batches."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from shoal.engine.request import Request
+from shoal.ops.gpu_check.check import WrongResult
+from shoal.ops.gpu_check.engines import Generate, Outputs, bits_of, tokens_of, values_of
+from shoal.ops.gpu_check.oracles import Oracle
+
+FLOAT32_TOLERANCE = 2e-4  # of a distance; the CPU kernels' is under a tenth of this
+
+_OUTLIERS = 0.02  # the share of values that is left out: a last bit can decide a token's experts or keys
+_PACE = 37  # rows of a request in a step, for chunks that end inside pages
+
+
+def distance(gaps: Tensor) -> float:
+    """Returns the mean size of the gaps without the largest few, or infinity if any is not finite."""
+    if not gaps.isfinite().all():
+        return torch.inf
+    kept = len(gaps) - int(_OUTLIERS * len(gaps))
+    return float(gaps.abs().sort().values[:kept].mean())
+
+
+def check_values(
+    requests: Sequence[Request], outputs: Outputs, oracle: Oracle, dtype: torch.dtype, tolerance: float
+) -> str:
+    """Raises unless the outputs are as near to the oracle's in float32 as their dtype allows.
+
+    In float32 the bound is the tolerance. In bfloat16 it grows by a multiple of the oracle's own distance in
+    bfloat16, which differs tenfold between families. Prompts and outputs are judged apart, so neither hides the other.
+    """
+    gaps: dict[str, list[Tensor]] = {"prompts": [], "outputs": []}
+    roundings: dict[str, list[Tensor]] = {"prompts": [], "outputs": []}
+    for request in requests:
+        tokens = tokens_of(outputs[request.id])
+        actual = values_of(outputs[request.id])
+        exact = oracle.values(request, tokens, torch.float32)
+        if actual.shape != exact.shape:
+            raise WrongResult(f"request {request.id!r} has {len(actual)} values, and should have {len(exact)}")
+        rounded = exact if dtype == torch.float32 else oracle.values(request, tokens, dtype)
+        first_output = len(exact) - len(tokens)
+        for part, span in (("prompts", slice(first_output)), ("outputs", slice(first_output, None))):
+            gaps[part].append((actual - exact)[span])
+            roundings[part].append((rounded - exact)[span])
+    found = []
+    for part in gaps:
+        if not any(map(len, gaps[part])):
+            continue
+        own = distance(torch.cat(gaps[part]))
+        bound = tolerance + oracle.margin * distance(torch.cat(roundings[part]))
+        if not own <= bound < torch.inf:
+            raise WrongResult(f"in {dtype}, the {part} are {own:.2g} from {oracle.name}; the bound is {bound:.2g}")
+        found.append((own, bound))
+    own, bound = max(found)
+    return f"{own:.1e} of {bound:.1e} in {str(dtype).removeprefix('torch.')}"
+
+
+def check_same_bits(generate: Generate, requests: Sequence[Request], in_a_crowd: Outputs) -> None:
+    """Raises unless each request has the bits that it had in a crowd when it is alone, in other chunks and resumed."""
+
+    def again(request: Request, salt: str) -> Request:
+        return replace(request, cache_salt=salt, sampling=replace(request.sampling, prompt_logprobs=None))
+
+    alone: Outputs = {}
+    for request in requests:
+        alone |= generate([again(request, f"alone {request.id}")])
+    require_same(alone, in_a_crowd, "alone")
+
+    chunked = generate([replace(again(request, "chunked"), pace=_PACE) for request in requests])
+    require_same(chunked, in_a_crowd, "in other chunks")
+
+    resumed = []
+    rest: Outputs = {}
+    for request in requests:
+        own = in_a_crowd[request.id]
+        resumed.append(replace(again(request, "resumed"), output=tokens_of(own[: len(own) // 2])))
+        rest[request.id] = own[len(own) // 2 :]
+    require_same(generate(resumed), rest, "when resumed")
+
+
+def require_same(actual: Outputs, expected: Outputs, when: str) -> None:
+    """Raises unless every request has the expected bits."""
+    differing = [name for name, own in expected.items() if bits_of(actual.get(name, [])) != bits_of(own)]
+    if differing:
+        raise WrongResult(f"the bits differ {when}, in the requests {', '.join(map(repr, differing))}")

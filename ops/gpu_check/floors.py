@@ -1,0 +1,75 @@
+"""The kinds of step that are timed, with the least time that each could take and the time that is aimed for."""
+
+from dataclasses import dataclass, replace
+
+from shoal.models.spec import DecoderSpec
+from shoal.ops.gpu_check.machine import Limits
+
+H200 = Limits(bytes_per_second=4.47e12, flops=790e12)  # as measured on the chip for which the aims were set
+
+ITEM_BYTES = 2  # of bfloat16
+
+
+@dataclass(frozen=True)
+class StepKind:
+    """One step, or for prompts alone, all the steps that they take."""
+
+    name: str
+    aim_ms: float  # for Llama 3.1 8B's shape on an H200
+    contexts: int = 0  # different prompts, from which streams are decoding
+    context: int = 0  # tokens in each of those
+    samples: int = 1  # streams for each of those
+    filtered: bool = False  # they sample with top-k and top-p
+    prompts: int = 0  # new prompts
+    prompt: int = 0  # tokens in each of those
+
+    @property
+    def streams(self) -> int:
+        return self.contexts * self.samples
+
+    def shrunk(self) -> "StepKind":
+        """Returns the same kind at a size that a CPU runs in a moment."""
+        return replace(self, contexts=min(self.contexts, 4), context=self.context // 32, prompt=self.prompt // 32)
+
+
+STEP_KINDS = [
+    StepKind("Decode, 1 stream x 128 tokens", 4.0, contexts=1, context=128),
+    StepKind("Decode, 1 stream x 128 tokens, with top_k and top_p", 4.1, contexts=1, context=128, filtered=True),
+    StepKind("Decode, 64 x 1,024", 6.7, contexts=64, context=1024),
+    StepKind("Decode, 256 x 256", 9.5, contexts=256, context=256),
+    StepKind("Decode, 16 x 8,000", 8.3, contexts=16, context=8000),
+    StepKind("Decode, 32 prompts of 2,100 x 8 samples", 10.0, contexts=32, context=2100, samples=8),
+    StepKind("Decode, 16 prompts of 4,200 x 16 samples", 10.5, contexts=16, context=4200, samples=16),
+    StepKind("64 decoding, and a prompt of 64", 6.7, contexts=64, context=512, prompts=1, prompt=64),
+    StepKind("A prompt of 32", 5.0, prompts=1, prompt=32),
+    StepKind("4 prompts of 2,048", 185.0, prompts=4, prompt=2048),
+    StepKind("A prompt of 16,000", 510.0, prompts=1, prompt=16000),
+]
+
+
+def kv_bytes(spec: DecoderSpec, tokens: int) -> int:
+    """Returns the size of that many tokens' keys and values."""
+    return tokens * len(spec.layers) * spec.kv_heads * spec.kv_per_head * ITEM_BYTES
+
+
+def floor_ms(kind: StepKind, spec: DecoderSpec, limits: Limits) -> float:
+    """Returns the time of the products plus that of attention, each bound by its bytes or by its operations.
+
+    The keys and values of a prompt that several samples share are counted once.
+    """
+    layers = sum(map(spec.active_weights, spec.layers))
+    head = spec.vocab_size * spec.width
+    rows = kind.streams + kind.prompts * kind.prompt
+    product_flops = 2 * (rows * layers + (kind.streams + kind.prompts) * head)
+    products = max((layers + head) * ITEM_BYTES / limits.bytes_per_second, product_flops / limits.flops)
+
+    pairs = kind.streams * kind.context + kind.prompts * kind.prompt**2 / 2  # of a query and a key
+    attention_flops = 4 * pairs * len(spec.layers) * spec.query_heads * spec.head_size
+    attention_bytes = kv_bytes(spec, kind.contexts * kind.context + kind.prompts * kind.prompt)
+    attention = max(attention_bytes / limits.bytes_per_second, attention_flops / limits.flops)
+    return 1000 * (products + attention)
+
+
+def aim_ms(kind: StepKind, full_spec: DecoderSpec, floor: float) -> float:
+    """Scales the H200's aim for the full model to a step with that floor: it is the same multiple of its floor."""
+    return kind.aim_ms * floor / floor_ms(kind, full_spec, H200)
