@@ -16,7 +16,7 @@ from shoal.engine.sequence import Sequence
 from shoal.kernels.batch import NO_TOKEN, HostBatch, Sights, Sources, empty_batch
 
 
-@dataclass(slots=True)  # a frozen one would take three times as long to make
+@dataclass(slots=True)  # not frozen, since that is slow to make and a step makes one for each sequence
 class Chunk:
     """The rows of one sequence in one step."""
 

@@ -24,9 +24,11 @@ class Guard:
     def admit_client(self, headers: Headers) -> str | None:
         """Gives the name of the tenant, if it is one."""
         settings = self._settings
+        if not (settings.api_key or settings.tenants):
+            return None
         tenant = self._tenants.get(hashlib.sha256(_token(headers)).digest())
         own = _bears(headers, settings.api_key) or _bears(headers, settings.admin_key)
-        if (settings.api_key or settings.tenants) and not (tenant or own):
+        if not (tenant or own):
             raise ApiError("send the API key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
         return tenant
 

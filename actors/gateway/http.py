@@ -38,7 +38,10 @@ def keeping_server_send(app: ASGIApp) -> ASGIApp:
 
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
         scope[_SERVER_SEND] = send
-        await app(scope, receive, send)
+        try:
+            await app(scope, receive, send)
+        finally:
+            del scope[_SERVER_SEND]  # it refers to the scope, and the cycle would keep the whole call in memory
 
     return run
 

@@ -43,8 +43,8 @@ class Leg:
 
 
 class Wakeup:
-    """Wakes the one task that reads a call's outputs. It does so for each token, at half of what an `asyncio.Event`
-    costs, and remembers nothing: the task looks for news before it waits."""
+    """Wakes the one task that reads a call's outputs. That happens for each token, so it is lighter than an
+    `asyncio.Event`, and remembers nothing: the task looks for news before it waits."""
 
     __slots__ = ("_waiter",)
 
@@ -56,7 +56,8 @@ class Wakeup:
             self._waiter.set_result(None)
 
     def wait(self) -> asyncio.Future[None]:
-        loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()  # which makes a system call
+        # `get_running_loop` makes a system call, so it is asked only once.
+        loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()
         self._waiter = loop.create_future()
         return self._waiter
 

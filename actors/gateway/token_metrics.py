@@ -1,7 +1,7 @@
 """The two metrics that change with every token.
 
 They are plain numbers, which only the event loop touches. prometheus_client's own would take a lock and search the
-buckets one by one, at about a tenth of all that a token costs the gateway.
+buckets one by one, for every token.
 """
 
 import bisect

@@ -26,8 +26,8 @@ class Client:
         body = {"prompt": [1, 2, 3], "max_tokens": max_tokens, "ignore_eos": True}
         body |= {"stream": True, "return_token_ids": True}
         self.incoming.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
-        self.served = asyncio.create_task(build_app(settings, fleet, None)(scope, self.incoming.get, self._send))
+        self.scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": []}
+        self.served = asyncio.create_task(build_app(settings, fleet, None)(self.scope, self.incoming.get, self._send))
 
     async def _send(self, message):
         self.messages.append(message)
@@ -53,6 +53,7 @@ async def test_a_client_that_stops_reading_gets_the_rest_in_one_event(tiny_folde
         first, rest = (chunk["choices"][0] for chunk in client.chunks())
         assert len(first["token_ids"] + rest["token_ids"]) == 50 and rest["finish_reason"] == "length"
         assert b"x-request-id" in dict(client.messages[0]["headers"])
+        assert client._send not in client.scope.values()  # that would be a cycle, left for the garbage collector
 
 
 @scene

@@ -27,9 +27,12 @@ def test_a_gateway_counts_what_replicas_did_before_it_came():
 
 
 def test_the_gaps_between_tokens_are_counted_as_prometheus_client_would():
-    name, bounds = "vllm:inter_token_latency_seconds", [0.25, 1, 4]
-    ours, theirs, metrics = CollectorRegistry(), CollectorRegistry(), TokenMetrics(bounds)
+    name = "vllm:inter_token_latency_seconds"
+    bounds = [0.25, 1, 4]
+    metrics = TokenMetrics(bounds)
+    ours = CollectorRegistry()
     ours.register(metrics)
+    theirs = CollectorRegistry()
     histogram = Histogram(name, "", ["model_name"], registry=theirs, buckets=bounds)
     for seconds, count in ((0, 1), (0.25, 3), (0.5, 2), (4, 1), (9, 5)):
         metrics.of("m").add_gaps(seconds, count)
