@@ -233,11 +233,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.host", description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that has it")
     parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="of requests")
-    parser.add_argument("--gateways", nargs="+", type=int, default=[1, 4])
+    parser.add_argument("--gateways", nargs="+", type=int, default=[1], help="such as 1 4, to compare them")
     parser.add_argument("--streams", type=int, default=256, help="for each gateway")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--output-tokens", type=int, default=128)
-    parser.add_argument("--step-ms", type=float, default=10, help="the device's time for a step, for each gateway")
+    parser.add_argument("--step-ms", type=float, default=10, help="the device's time for a step")
     parser.add_argument("--rounds", type=int, default=8, help="requests of each stream that are counted")
     options = parser.parse_args()
     sizes = [*options.gateways, options.streams, options.prompt_tokens, options.output_tokens, options.rounds]
@@ -254,9 +254,8 @@ def main() -> None:
         columns = ["gateways", "streams", "tokens/s", "tokens/event", "gateway µs", "engine µs", "others µs"]
         _print_row("kind", *columns, "capacity")
         for gateways in options.gateways:
-            step_seconds = gateways * options.step_ms / 1000
             lengths = options.prompt_tokens, options.output_tokens
-            load = Load(gateways * options.streams, *lengths, step_seconds, options.rounds)
+            load = Load(gateways * options.streams, *lengths, options.step_ms / 1000, options.rounds)
             with running(_serve_command(folder, gateways, load)) as server, _without_preempting():
                 for kind in options.kinds:
                     _print_cost(kind, load, asyncio.run(measure(server, card, kind, load)))
