@@ -47,7 +47,6 @@ setup_commands:
 head_setup_commands:
   - bash ~/shoal-source/cluster/set-up-node.sh boto3
 
-# Without `deterministic`, add flashinfer-python.
 worker_setup_commands:
   - bash ~/shoal-source/cluster/set-up-node.sh
 

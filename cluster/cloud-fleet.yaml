@@ -8,7 +8,7 @@ port: 8000
 state-dir: ~/shoal-state
 
 device: cuda # the head has no GPU, so it must be named
-deterministic: true # so that a stream keeps its bits when it moves
+deterministic: true # refuses a model whose streams would not keep their bits when they move
 hold-timeout: 900 # a new node takes minutes
 
 models:

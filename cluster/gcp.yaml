@@ -50,7 +50,6 @@ setup_commands:
 head_setup_commands:
   - bash ~/shoal-source/cluster/set-up-node.sh google-api-python-client cryptography
 
-# Without `deterministic`, add flashinfer-python.
 worker_setup_commands:
   - bash ~/shoal-source/cluster/set-up-node.sh
 

@@ -14,7 +14,6 @@ file_mounts:
   ~/shoal-source: dist/shoal
   ~/fleet.yaml: cluster/fleet.yaml
 
-# For GPUs without `deterministic`, add flashinfer-python.
 setup_commands:
   - bash ~/shoal-source/cluster/set-up-node.sh
 

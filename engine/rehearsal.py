@@ -23,11 +23,12 @@ class Rehearsal:
     page_size: int
 
     def steps(self) -> list[Step]:
-        """The largest, a scored prompt and a long decode."""
+        """The largest and its halves, which may each take other tiles, then a scored prompt and a long decode."""
         context, longest = self.card.context, self._longest
-        heights = [min(context, (self.capacity.rows + i) // self._most) for i in range(self._most)]
+        most_rows = self.capacity.rows
+        steps = [self._crowd(most_rows >> halvings) for halvings in range(most_rows.bit_length())]
         scored = self._chunk(2, 2, scored=0 if self.card.spec.pooler else 1)
-        steps = [[self._chunk(rows, rows) for rows in heights], [scored], [self._chunk(1, context)]]
+        steps += [[scored], [self._chunk(1, context)]]
         if self.card.spec.recurrent:  # a long chunk has kernels of its own, from a state and from none
             steps += [[self._chunk(longest, longest + before)] for before in (0, 1)]
         return [build_step(chunks, self.page_size) for chunks in steps]
@@ -52,6 +53,12 @@ class Rehearsal:
     @property
     def _longest(self) -> int:
         return min(self.capacity.rows, self.card.context - 1)
+
+    def _crowd(self, rows: int) -> list[Chunk]:
+        """Spreads the rows over as many prompts as a step takes."""
+        count = min(rows, self.capacity.sequences)
+        heights = [min(self.card.context, (rows + i) // count) for i in range(count)]
+        return [self._chunk(height, height) for height in heights]
 
     def _chunk(self, rows: int, length: int, scored: int = 0) -> Chunk:
         seq = Sequence(Request("", [0] * length, _COSTLIEST), self.card.context)

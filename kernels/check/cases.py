@@ -90,7 +90,7 @@ def cases(s: Sizes) -> Iterator[Case]:
     yield Case("experts with biases", partial(experts_work, rows=s.batch, s=s, biased=True))
     for rows in (s.batch, s.prompt):
         yield Case(f"adapters {rows} rows", partial(_adapters, rows=rows, s=s))
-    yield Case("adapters, gated", partial(_adapted_gate, rows=s.batch, s=s), speed="streaming")
+    yield Case("adapters, gated", partial(_adapted_gate, rows=s.batch, s=s))
     yield Case("adapters, embedding", partial(_adapted_embedding, rows=s.batch, s=s))
     yield Case("adapters, experts", partial(experts_work, rows=s.batch, s=s, adapted=True))
     yield from _quantized_cases(s, steps)

@@ -19,28 +19,31 @@ Method: TypeAlias = Tiles | Literal["cublas"]
 # Beyond this, Triton is up to 1.6 times slower than cuBLAS. At 16 rows, cuBLAS with no split can be ten times slower.
 _MOST_TRITON_ROWS = 64
 
-# The fastest tiles on an H200 for Llama 8B's 16-bit matrices, by (outputs, inputs) and then by the most rows.
+# The fastest tiles on an H200 for Llama 8B's 16-bit matrices, by (outputs, inputs, gated) and then by the most rows.
+_FOR_MANY_OUTPUTS = {rows: Tiles(rows, 128, 256, 3, swapped=True) for rows in (16, 32, 64)}
 _MEASURED = {
-    (6144, 4096): {
+    (6144, 4096, False): {
         16: Tiles(16, 64, 256, 5, swapped=True),
         32: Tiles(32, 64, 512, 4, swapped=True),
         64: Tiles(64, 64, 256, 6),
     },
-    (4096, 4096): {
+    (4096, 4096, False): {
         16: Tiles(16, 16, 1024, 4, warps=2),
         32: Tiles(16, 64, 512, 5, swapped=True),
         64: Tiles(64, 32, 512, 4),
     },
-    (28672, 4096): {
+    (28672, 4096, False): {
         16: Tiles(16, 64, 256, 5, swapped=True),
         32: Tiles(32, 128, 256, 4, swapped=True),
         64: Tiles(64, 128, 128, 4),
     },
-    (4096, 14336): {
+    (4096, 14336, False): {
         16: Tiles(16, 32, 1024, 4),
         32: Tiles(16, 64, 512, 5, swapped=True),
         64: Tiles(64, 32, 256, 8),
     },
+    (28672, 4096, True): _FOR_MANY_OUTPUTS,
+    (128256, 4096, False): _FOR_MANY_OUTPUTS,
 }
 
 # What is timed for other shapes and chips, by the most rows. With few rows a product is a read of the weights, so
@@ -48,8 +51,8 @@ _MEASURED = {
 _STREAMING = Tiles(16, 32, 512, 4)
 _NARROW = Tiles(16, 16, 1024, 4, warps=2)
 _FOR_FEW_ROWS = {
-    16: [Tiles(16, 128, 256, 3, swapped=True), Tiles(16, 64, 256, 5, swapped=True), _STREAMING, _NARROW],
-    32: [Tiles(32, 128, 256, 3, swapped=True), Tiles(32, 64, 512, 4, swapped=True), Tiles(32, 32, 256, 4), _NARROW],
+    16: [_FOR_MANY_OUTPUTS[16], Tiles(16, 64, 256, 5, swapped=True), _STREAMING, _NARROW],
+    32: [_FOR_MANY_OUTPUTS[32], Tiles(32, 64, 512, 4, swapped=True), Tiles(32, 32, 256, 4), _NARROW],
     64: [Tiles(64, 128, 128, 4), Tiles(64, 64, 256, 6), Tiles(64, 32, 256, 8), Tiles(64, 32, 256, 4), _NARROW],
 }
 _FOR_MANY_ROWS = [Tiles(128, 128, 128, 3, warps=8)]
@@ -94,8 +97,7 @@ class Products:
             return Variants(REFERENCE_TILES, None, ["cublas", *others] if with_cublas else others)
         if with_cublas:
             return Variants(REFERENCE_TILES, "cublas", others)
-        # A gated product halves its tiles, so the measurements do not carry over to it.
-        measured = {} if matrix.gated else _MEASURED.get((matrix.outputs, matrix.inputs), {})
+        measured = _MEASURED.get((matrix.outputs, matrix.inputs, matrix.gated), {})
         return Variants(REFERENCE_TILES, measured.get(most_rows), others)
 
     def _run(self, method: Method, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> None:

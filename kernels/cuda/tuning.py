@@ -50,7 +50,7 @@ class CheckingTuner(Tuner):
         self._timer = timer
         self._chosen: dict[Hashable, Any] = {}
         self._trials_ended = False
-        self.rejected: list[tuple[Hashable, object]] = []  # each problem and variant whose bits differed
+        self.rejected: list[tuple[Hashable, object]] = []  # each problem and variant that failed its trial
 
     def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
         if problem not in self._chosen:
@@ -72,8 +72,8 @@ class CheckingTuner(Tuner):
         def agrees(variant: V) -> bool:
             try:
                 same = torch.equal(run(variant), expected)
-            except OutOfResources:
-                return False
+            except (OutOfResources, RuntimeError):  # too large for this chip, or a shape that the library refuses
+                same = False
             if not same:
                 self.rejected.append((problem, variant))
             return same

@@ -13,7 +13,7 @@ import torch
 
 from shoal.ops.bench import workloads
 from shoal.ops.bench.servers import running
-from shoal.ops.gpu_check import seeded_checkpoint
+from shoal.ops.seeded.large import seeded_checkpoint
 
 VOCAB_SIZE = 32000
 CHAT = workloads.WORKLOADS["chat"]

@@ -22,7 +22,7 @@ from shoal.ops.bench import limits, workloads
 from shoal.ops.bench.servers import Server, running
 from shoal.ops.bench.workloads import WARM_UP, WORKLOADS, Workload
 from shoal.ops.calls import call, read_metric
-from shoal.ops.gpu_check import seeded_checkpoint
+from shoal.ops.seeded.large import seeded_checkpoint
 
 TIMES = (1, 5, 10)  # memory has a large fixed part, so it takes three to see how it grows
 SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
