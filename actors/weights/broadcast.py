@@ -13,7 +13,6 @@ from shoal.engine.channel import interface_of
 
 ARRIVED = "shoal/arrived"  # a key that the fleet sets in the trainer's store, just before it joins
 RECEIVING = "shoal/receiving"  # another, which it sets just before it enters a broadcast
-ANNOUNCES = "announces"  # the value of ARRIVED from a fleet that sets RECEIVING
 JOIN_SECONDS = 120  # to reach the trainer's store
 BROADCAST_SECONDS = 300  # gloo waits as long for a missing member
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import distributed as dist
 
-from shoal.actors.weights.broadcast import ANNOUNCES, ARRIVED, JOIN_SECONDS, RECEIVING, join_group, own_address
+from shoal.actors.weights.broadcast import ARRIVED, JOIN_SECONDS, RECEIVING, join_group, own_address
 from shoal.actors.weights.depot import create
 from shoal.actors.weights.groups import GroupLost
 from shoal.api.buckets import NOTES_KEY
@@ -30,7 +30,7 @@ class Receiver:
             self._buffer = torch.empty(0, dtype=torch.uint8, device="cuda" if body.backend == "nccl" else "cpu")
             address = own_address(host)
             self._store = dist.TCPStore(host, body.master_port, body.world_size, is_master=False, timeout=timeout)
-            self._store.set(ARRIVED, ANNOUNCES)
+            self._store.set(ARRIVED, "")
             self._group = join_group(
                 self._store, body.group_name, body.rank_offset, body.world_size, body.backend, address
             )
