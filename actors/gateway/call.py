@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
 
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.metrics import CallMeter
@@ -15,7 +15,7 @@ from shoal.engine.request import Output
 
 
 class Call:
-    """Within `running`, its reader awaits `news` and then calls `advance`, for as long as any choice is `left`."""
+    """Within `running`, its reader takes the choices that have news, for as long as any is `left`."""
 
     __slots__ = ("_account", "_inbox", "_meter", "_model", "_news", "_stream_of", "_streams", "_visit", "left", "reply")
 
@@ -49,17 +49,25 @@ class Call:
             for stream in self._streams:
                 self._model.dispatcher.abort(stream, list(stream.unfinished))
 
-    def news(self) -> asyncio.Future[None]:
-        """Returns a future that is done when there may be outputs. A call that has failed raises its error here, once
-        the outputs before that have been taken."""
-        waiter = self._news.wait()
-        if self._inbox:
-            waiter.set_result(None)
-            return waiter
+    @property
+    def error(self) -> ApiError | None:
+        """Why it has failed, if it has. The outputs that came before are still to be taken."""
         for stream in self._streams:
             if stream.error:
-                raise stream.error
-        return waiter
+                return stream.error
+        return None
+
+    def on_news(self, callback: Callable[[], None] | None) -> None:
+        """Has the callback called whenever there may be outputs or an error, for a reader that does not await."""
+        self._news.callback = callback
+
+    async def next_news(self) -> list[Choice]:
+        """Waits until some choices have news, and returns them. A call that has failed raises its error."""
+        while not (moved := self.advance()):
+            if error := self.error:
+                raise error
+            await self._news.wait()
+        return moved
 
     def advance(self) -> list[Choice]:
         """Takes all the outputs that have come, and returns the choices that have news. So a reader that falls behind
@@ -78,10 +86,7 @@ class Call:
         """Runs the call, and yields the choices that have news. Closing it aborts what is left."""
         async with self.running():
             while self.left:
-                await self.news()
-                moved = self.advance()
-                if moved:
-                    yield moved
+                yield await self.next_news()
 
     async def _vet(self) -> None:
         if any(request.grammar for request in self.reply.job.requests()):

@@ -17,6 +17,7 @@ from shoal.actors.contact import ANSWER_SECONDS, Handle, Listener, tell, watch
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.directory import Directory
 from shoal.actors.gateway.dispatch import Dispatcher
+from shoal.actors.gateway.event_pump import EventPump
 from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.gate import Gatekeeper
 from shoal.actors.gateway.metrics import FleetMeter, Metrics
@@ -74,6 +75,7 @@ class Fleet:
         self.id, self._controller = uuid.uuid4().hex, controller
         self.metrics = Metrics([model.name for model in models])
         self._expert_metrics = ExpertMetrics()
+        self.event_pump = EventPump()
         self.witnesses: list[Witness] = [self.metrics, *open_witnesses(settings)]
         self.accounts = {tenant.name: Account(tenant) for tenant in settings.tenants} | {"": Account()}
         self.models: dict[str, Model] = {}

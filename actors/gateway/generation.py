@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from shoal.actors.gateway.call import Call
+from shoal.actors.gateway.event_pump import EventPump
 from shoal.actors.gateway.http import json_response, server_send
 from shoal.api.errors import ApiError
 
@@ -20,8 +21,9 @@ class Generation(Response):
     `keep` is awaited when all choices have finished, before the client can know that.
     """
 
-    def __init__(self, call: Call, keep: Callable[[], Awaitable[None]] | None = None) -> None:
+    def __init__(self, call: Call, pump: EventPump, keep: Callable[[], Awaitable[None]] | None = None) -> None:
         self._call, self._reply, self._keep = call, call.reply, keep
+        self._pump = pump
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answer = self._send_events if self._reply.job.body.stream else self._send_whole
@@ -44,32 +46,31 @@ class Generation(Response):
         await response(scope, receive, send)
 
     async def _send_events(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """This is the only frame that resumes for each token. It holds nothing while it waits, since freeing memory
-        that has left the processor's cache is slow."""
         call = self._call
         reply = self._reply
-        keep = self._keep
-        send_more = server_send(scope)
         started = False
         try:
             async with call.running():
-                while call.left:
-                    await call.news()
-                    moved = call.advance()
-                    if not moved:
-                        continue
-                    if not started:
-                        await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
-                        started = True
-                    events = b"".join(map(reply.events, moved))
-                    if keep and not call.left:
-                        await keep()
-                    await send_more({"type": "http.response.body", "body": events, "more_body": True})
-                    del moved, events
-            last = reply.last_chunks()
+                moved = await call.next_news()
+                await send({"type": "http.response.start", "status": 200, "headers": _SSE_HEADERS})
+                started = True
+                events = b"".join(map(reply.events, moved))
+                if call.left:
+                    await _send_part(send, events)
+                    events = await self._pump.relay(call, server_send(scope))
+                if call.left and call.error:
+                    await _send_part(send, events)
+                    raise call.error
+                if self._keep:
+                    await self._keep()
+            events += b"".join(map(reply.event, reply.last_chunks()))
         except ApiError as error:
             if not started:
                 raise
-            last = [reply.failure(error)]
+            events = reply.event(reply.failure(error))
         end = b"" if reply.names_events else b"data: [DONE]\n\n"
-        await send({"type": "http.response.body", "body": b"".join(map(reply.event, last)) + end})
+        await send({"type": "http.response.body", "body": events + end})
+
+
+async def _send_part(send: Send, events: bytes) -> None:
+    await send({"type": "http.response.body", "body": events, "more_body": True})

@@ -53,7 +53,8 @@ class ResponseRoutes:
                 stored = await self._memory.put(self._family(request, name), {"": record})
             reply.response["store"] = stored
 
-        return Generation(Call(self._fleet, reply, request.state.visit), keep if body.store else None)
+        call = Call(self._fleet, reply, request.state.visit)
+        return Generation(call, self._fleet.event_pump, keep if body.store else None)
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "false") != "false":

@@ -29,7 +29,8 @@ class ClientRoutes:
         """For a route that runs the model."""
 
         async def handle(request: Request) -> Response:
-            return Generation(Call(self._fleet, await self._prepare(request, prepare), request.state.visit))
+            call = Call(self._fleet, await self._prepare(request, prepare), request.state.visit)
+            return Generation(call, self._fleet.event_pump)
 
         return handle
 

@@ -49,7 +49,7 @@ class SessionRoutes:
 
         prepared = await self._bodies.read(request, prepare)
         if isinstance(prepared, GenerateReply):
-            return Generation(Call(self._fleet, prepared, request.state.visit))
+            return Generation(Call(self._fleet, prepared, request.state.visit), self._fleet.event_pump)
         return await self._turn(request, *prepared)
 
     async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
@@ -76,7 +76,7 @@ class SessionRoutes:
             if not await self._memory.put(family, records, exists=True):  # too large: the next turn must not miss this
                 await self._close(family)
 
-        return Generation(Call(self._fleet, reply, request.state.visit), keep)
+        return Generation(Call(self._fleet, reply, request.state.visit), self._fleet.event_pump, keep)
 
     async def _find(self, family: str) -> Any:
         session = await self._memory.get(family)

@@ -6,6 +6,7 @@ on with the very tokens that it would have had.
 
 import asyncio
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -43,16 +44,19 @@ class Leg:
 
 
 class Wakeup:
-    """Wakes the one task that reads a call's outputs. That happens for each token, so it is lighter than an
-    `asyncio.Event`, and remembers nothing: the task looks for news before it waits."""
+    """Tells the one reader of a call's outputs that there may be more. That happens for each token, so it is lighter
+    than an `asyncio.Event`, and remembers nothing: the reader looks for news before it waits."""
 
-    __slots__ = ("_waiter",)
+    __slots__ = ("_waiter", "callback")
 
     def __init__(self) -> None:
+        self.callback: Callable[[], None] | None = None  # for a reader that is no task
         self._waiter: asyncio.Future[None] | None = None
 
     def set(self) -> None:
-        if self._waiter and not self._waiter.done():
+        if self.callback:
+            self.callback()
+        elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def wait(self) -> asyncio.Future[None]:

@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+import pytest
+
 from shoal.actors.gateway.app import build_app
 from shoal.actors.gateway.fleet import Fleet
 from shoal.api.errors import ApiError
@@ -12,12 +14,13 @@ from tests.support.lanes import PACE, Site, scene, until
 
 
 class Client:
-    """Sends one completion. While `reading` is clear, the server's `send` blocks, as it does on a full socket."""
+    """Sends one completion. The server's `send` takes its first event. Then it blocks while `reading` is clear, as it
+    does on a full socket."""
 
-    def __init__(self, site, max_tokens):
+    def __init__(self, site, max_tokens, beside=None):
         model = model_settings(site.values)
         settings = Settings(models=(model,))
-        fleet = Fleet(settings, {model: read_card(model)}, None)
+        self.fleet = fleet = beside.fleet if beside else Fleet(settings, {model: read_card(model)}, None)
         fleet.models[model.name].replicas.update(site.listed, ())
         self.dispatcher = fleet.models[model.name].dispatcher
         self.reading = asyncio.Event()
@@ -31,7 +34,7 @@ class Client:
 
     async def _send(self, message):
         self.messages.append(message)
-        if message.get("more_body"):
+        if message.get("more_body") and len(self.messages) > 2:
             await self.reading.wait()
 
     def chunks(self):
@@ -47,11 +50,11 @@ async def test_a_client_that_stops_reading_gets_the_rest_in_one_event(tiny_folde
         site.pace = PACE
         client = Client(site, max_tokens=50)
         await until(lambda: client.messages and not client.dispatcher.streams())
-        assert len(client.messages) == 2  # the headers, and the event that is stuck
+        assert len(client.messages) == 3  # the headers, the first event, and the one that is stuck
         client.reading.set()
         await client.served
-        first, rest = (chunk["choices"][0] for chunk in client.chunks())
-        assert len(first["token_ids"] + rest["token_ids"]) == 50 and rest["finish_reason"] == "length"
+        first, stuck, rest = (chunk["choices"][0] for chunk in client.chunks())
+        assert len(first["token_ids"] + stuck["token_ids"] + rest["token_ids"]) == 50 and rest["finish_reason"] == "length"
         assert b"x-request-id" in dict(client.messages[0]["headers"])
         assert client._send not in client.scope.values()  # that would be a cycle, left for the garbage collector
 
@@ -62,14 +65,14 @@ async def test_a_call_that_fails_sends_the_tokens_that_it_has_before_its_error(t
         await site.add("a")
         site.pace = PACE
         client = Client(site, max_tokens=900)
-        await until(lambda: client.messages and client.dispatcher.streams()[0].inbox)
+        await until(lambda: len(client.messages) == 3 and client.dispatcher.streams()[0].inbox)
         (stream,) = client.dispatcher.streams()
         (request,) = stream.unfinished.values()
         client.dispatcher.fail(stream, ApiError("cut off", 503))
         client.reading.set()
         await client.served
-        first, rest, last = client.chunks()
-        assert first["choices"][0]["token_ids"] + rest["choices"][0]["token_ids"] == request.output
+        *chunks, last = client.chunks()
+        assert [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]] == request.output
         assert last["error"]["message"] == "cut off"
 
 
@@ -79,9 +82,35 @@ async def test_a_client_that_leaves_while_its_socket_is_full_frees_its_pages(tin
         await site.add("a")
         site.pace = PACE
         client = Client(site, max_tokens=900)
-        await until(lambda: client.messages)
+        await until(lambda: len(client.messages) == 3)
         (stream,) = client.dispatcher.streams()
         client.incoming.put_nowait({"type": "http.disconnect"})
         await client.served
         assert stream.legs[-1].outcome == "aborted"
+        await site.idle()
+
+
+class Broken(Client):
+    async def _send(self, message):
+        self.messages.append(message)
+        if len(self.messages) == 4:
+            raise BrokenPipeError
+
+
+@scene
+async def test_a_write_that_fails_or_blocks_leaves_the_other_calls_of_its_step_alone(tiny_folder):
+    async with Site(tiny_folder) as site:
+        await site.add("a")
+        site.pace = PACE
+        stuck = Client(site, max_tokens=900)
+        broken = Broken(site, max_tokens=900, beside=stuck)
+        well = Client(site, max_tokens=30, beside=stuck)
+        well.reading.set()
+        with pytest.raises(BrokenPipeError):
+            await broken.served
+        await well.served
+        assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in well.chunks()) == 30
+        assert len(stuck.messages) == 3 and len(stuck.dispatcher.streams()) == 1
+        stuck.incoming.put_nowait({"type": "http.disconnect"})
+        await stuck.served
         await site.idle()

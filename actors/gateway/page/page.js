@@ -181,6 +181,8 @@ function modelSection(model, nodes) {
     `weights ${model.weight_version}`,
   ];
   const cautions = [model.paused && "paused", model.asleep.length && "asleep", model.changing && "changing its settings"];
+  const varying = model.replicas.find((replica) => replica.why_not_deterministic);
+  cautions.push(varying && `not deterministic: ${varying.why_not_deterministic}`);
   const pinned = new Set(model.pinned_adapters);
   const adapters = model.adapters.map((name) => el("span.chip", el("bdi", name), pinned.has(name) && el("span.faint", " pinned")));
   return el(

@@ -1,0 +1,91 @@
+"""Sends the events of all a gateway's streamed calls, in one go for each step of an engine.
+
+A step brings one token for each of hundreds of calls. Waking each call's task would alternate Python with a socket's
+system call, and neither would stay in the processor's caches. So the pump first encodes every call's events and then
+writes them all, and a call's task sleeps until the call ends or its client falls behind.
+"""
+
+import asyncio
+import functools
+import types
+from collections.abc import Coroutine, Generator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from starlette.types import Send
+
+if TYPE_CHECKING:
+    from shoal.actors.gateway.call import Call
+
+Sending = Coroutine[Any, Any, None]
+
+
+@dataclass(eq=False, slots=True)
+class _Outlet:
+    call: "Call"
+    send: Send
+    # What its task awaits: the call's last events, or a write that has blocked.
+    handed_back: "asyncio.Future[bytes | Sending]"
+
+
+class EventPump:
+    def __init__(self) -> None:
+        self._due: dict[_Outlet, None] = {}  # in order; each may have news
+
+    async def relay(self, call: "Call", send: Send) -> bytes:
+        """Sends a call's events until it finishes or fails, and returns the last ones unsent.
+
+        While a write is blocked the call's outputs wait, so a slow client gets fewer, larger events.
+        """
+        try:
+            while True:
+                outlet = _Outlet(call, send, asyncio.get_running_loop().create_future())
+                call.on_news(functools.partial(self._note, outlet))
+                self._note(outlet)
+                result = await outlet.handed_back
+                if isinstance(result, bytes):
+                    return result
+                await result
+        finally:
+            call.on_news(None)
+
+    def _note(self, outlet: _Outlet) -> None:
+        if not self._due:
+            outlet.handed_back.get_loop().call_soon(self._flush)
+        self._due[outlet] = None
+
+    def _flush(self) -> None:
+        due = self._due
+        self._due = {}
+        writes = []
+        for outlet in due:
+            if outlet.handed_back.done():
+                continue
+            call = outlet.call
+            try:
+                events = b"".join(map(call.reply.events, call.advance()))
+            except Exception as error:  # it is this call's alone
+                outlet.handed_back.set_exception(error)
+                continue
+            if not call.left or call.error:
+                outlet.handed_back.set_result(events)
+            elif events:
+                writes.append((outlet, events))
+
+        for outlet, events in writes:
+            sending = cast(Sending, outlet.send({"type": "http.response.body", "body": events, "more_body": True}))
+            try:
+                awaited = sending.send(None)  # this runs the whole write, unless the socket is full
+            except StopIteration:
+                continue
+            except Exception as error:
+                outlet.handed_back.set_exception(error)
+            else:
+                outlet.handed_back.set_result(_resume(sending, awaited))
+
+
+@types.coroutine
+def _resume(sending: Sending, awaited: object) -> Generator[Any, None, None]:
+    """Lets a task finish a coroutine that was started outside any task, and has stopped at `awaited`."""
+    yield awaited
+    yield from sending.__await__()
