@@ -237,7 +237,7 @@ def main() -> None:
     parser.add_argument("--streams", type=int, default=256, help="for each gateway")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--output-tokens", type=int, default=128)
-    parser.add_argument("--step-ms", type=float, default=10, help="the device's time for a step")
+    parser.add_argument("--step-ms", type=float, default=5, help="the device's time for a step")
     parser.add_argument("--rounds", type=int, default=8, help="requests of each stream that are counted")
     options = parser.parse_args()
     sizes = [*options.gateways, options.streams, options.prompt_tokens, options.output_tokens, options.rounds]
