@@ -54,7 +54,8 @@ async def test_a_client_that_stops_reading_gets_the_rest_in_one_event(tiny_folde
         client.reading.set()
         await client.served
         first, stuck, rest = (chunk["choices"][0] for chunk in client.chunks())
-        assert len(first["token_ids"] + stuck["token_ids"] + rest["token_ids"]) == 50 and rest["finish_reason"] == "length"
+        assert len(first["token_ids"] + stuck["token_ids"] + rest["token_ids"]) == 50
+        assert rest["finish_reason"] == "length"
         assert b"x-request-id" in dict(client.messages[0]["headers"])
         assert client._send not in client.scope.values()  # that would be a cycle, left for the garbage collector
 
