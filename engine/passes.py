@@ -30,7 +30,6 @@ class Passes:
         ops, caches = model.ops, [pool.caches for pool in pools]
         self._passenger, self._probe = passenger, functools.partial(probe, model, [caches[0], {}])
         self._ops = ops
-        passenger.wake()
 
         def capture(adapted: bool) -> Replay:
             def forward(batch: Batch[Tensor]) -> Tensor:
@@ -44,6 +43,7 @@ class Passes:
             return ops.capture(forward, capacity)
 
         self._forwards = [capture(False), capture(True)] if adapters else [capture(False)]
+        passenger.wake()  # last, since only the leader has one and the passes above wait for every rank
 
     def run(self, order: Order) -> Tensor:
         if order.sources:

@@ -166,6 +166,7 @@ class Runner:
     def _rehearse(self) -> object:
         """All ranks do the same. Returns what holds their memory."""
         passes, rehearsal = self._capture(), Rehearsal(self.card, self.capacity, self.ops.page_size)
+        self.group.gather(None)  # the leader's drafter may compile for longer than a collective would wait
 
         def run(step: Step, adapted: bool = False) -> float:
             began = time.perf_counter()

@@ -14,12 +14,12 @@ from shoal.kernels.check.report import DTYPES, Line, line_for
 from shoal.kernels.check.work import Case, Speed
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.cuda.target import H200, Target
-from shoal.kernels.cuda.tuning import Trial, Tuner, V, Variants
+from shoal.kernels.cuda.tuning import FirstChoiceTuner, Trial, Tuner, V, Variants
 
 TARGETS = (
-    Target("sm_80", 80, 99 << 10, 108, chains=False),  # the A100 has 163 KiB, but sm_86 and sm_89 have only this
+    Target("sm_80", 80, 99 << 10, 108, has_pdl=False),  # the A100 has 163 KiB, but sm_86 and sm_89 have only this
     H200,
-    Target("sm_100", 100, 227 << 10, 148, chains=True),
+    Target("sm_100", 100, 227 << 10, 148, has_pdl=True),
 )
 
 
@@ -63,7 +63,7 @@ def compile_cases(cases: Iterable[Case], target: Target) -> list[Line]:
 
 
 def _check_case(case: Case, dtype: torch.dtype, target: Target, line: Line) -> None:
-    kernels = _compile(case, dtype, target, Tuner())
+    kernels = _compile(case, dtype, target, FirstChoiceTuner())
     faults: list[str] = []
     if case.speed and target.measured and dtype.itemsize == 2:
         faults += _speed_faults(kernels, case.speed)

@@ -10,9 +10,9 @@ import triton
 import triton.language as tl
 
 from shoal.kernels.cuda import attention_jobs
-from shoal.kernels.cuda.chaining import follow
 from shoal.kernels.cuda.coded import read_rows
 from shoal.kernels.cuda.gates import tanh
+from shoal.kernels.cuda.pdl import pdl_prologue
 
 SPLIT = tl.constexpr(attention_jobs.SPLIT)
 PARTIAL_EXTRA = 4  # numbers in a partial result beyond its output: the max, the sum, and two for alignment
@@ -29,13 +29,13 @@ def _fold_scales(top, next_top):
 
 
 @triton.jit
-def _sunk(sink, top):
+def _sink_weight(sink, top):
     """Returns what a sink adds to the sum."""
     return tl.exp2(tl.minimum(sink * 1.4426950408889634 - top, 120.0))
 
 
 @triton.jit
-def line_of(places, row):
+def count_listed_before(places, row):
     """Returns how many listed rows come before this one."""
     line = 0
     for first in range(0, row, 256):
@@ -99,24 +99,25 @@ def _unrotated_keys(
     return (k * cos + tl.where(d[:, None] < SIZE // 2, sin, -sin) * other).to(k.dtype)
 
 
-@triton.jit(do_not_specialize=["job_list", "window", "longest", "near"])
+@triton.jit(do_not_specialize=["job_list", "window", "list_length", "near"])
 def attention_kernel(
     queries, turned, cache, sinks, out, partials, plan, job_list, first_partials,
     positions, query_starts, page_starts, pages,
-    places, lengths, lists, longest, far, rotations, near, gain, cap_gain, window,
+    places, lengths, lists, list_length, far, rotations, near, gain, cap_gain, window,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     CAPPED: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, CODED: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, TURNING: tl.constexpr, TURNING_WIDTH: tl.constexpr,
-    CHAINED: tl.constexpr = False,
+    USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """A program takes one KV head, with all its query heads, and its share of the jobs in one list of the plan.
 
     With `partials`, which is [splits, heads, SIZE + PARTIAL_EXTRA], they are split jobs; otherwise tile jobs.
-    With `turned`, attention is latent: a key has TURNING channels beyond its value, and all the KV heads are one.
-    With `places`, which are `Batch.notes`, a listed row reads its list in place of its table.
-    With `far`, it is ReRoPE's.
+    With `turned`, the queries' rotary part, attention is latent: a key has TURNING rotary channels beyond its value,
+    and all the KV heads are one.
+    With `places`, which are `Batch.notes`, a row under sparse attention reads its list in place of its table.
+    With `far`, it is ReRoPE's: those are the queries for keys that lie `near` or more positions back.
     """
-    follow(CHAINED)
+    pdl_prologue(USE_PDL)
     kv_head = tl.program_id(0)
     jobs = plan + tl.load(plan + 2 * job_list + 1)
     for job in range(tl.program_id(1), tl.load(plan + 2 * job_list), tl.num_programs(1)):
@@ -129,7 +130,7 @@ def attention_kernel(
         table = pages + tl.load(page_starts + sequence)
         if places is not None:  # noqa: SIM102, since this is known at compile time and the next is not
             if tl.load(places + first_row) >= 0:
-                table = lists + (line_of(places, first_row).to(tl.int64) * KV + kv_head) * longest
+                table = lists + (count_listed_before(places, first_row).to(tl.int64) * KV + kv_head) * list_length
 
         # The job's queries see keys from `begin` up to `end`, and each sees none after its own `last_key`.
         query = tl.arange(0, QUERIES)
@@ -226,7 +227,7 @@ def attention_kernel(
 
         if partials is None:
             if sinks is not None:
-                all_total += _sunk(tl.load(sinks + kv_head * GROUP + query % GROUP), all_top)
+                all_total += _sink_weight(tl.load(sinks + kv_head * GROUP + query % GROUP), all_top)
             result = all_mixed / tl.where(live, all_total, 1.0)[:, None]
             tl.store(out + head[:, None] * SIZE + d, result.to(out.dtype.element_ty), mask=cells)
 
@@ -234,10 +235,10 @@ def attention_kernel(
 @triton.jit(do_not_specialize=["window"])
 def fold_kernel(
     partials, sinks, out, first_partials, positions, query_starts, places, lengths, window,
-    SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr, CHAINED: tl.constexpr = False,
+    SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """A program takes one sequence and one query head. It has nothing to do unless the sequence had split jobs."""
-    follow(CHAINED)
+    pdl_prologue(USE_PDL)
     head = tl.program_id(1)
     heads = tl.num_programs(1)
     first = tl.load(first_partials + tl.program_id(0)).to(tl.int64)
@@ -257,6 +258,6 @@ def fold_kernel(
                 total = total * old + tl.load(part + SIZE + 1, real, 0.0) * new
                 mixed = mixed * old + tl.load(part + d, real & (d < SIZE), 0.0) * new
         if sinks is not None:
-            total += _sunk(tl.load(sinks + head), top)
+            total += _sink_weight(tl.load(sinks + head), top)
         at = (row.to(tl.int64) * heads + head) * SIZE + d
         tl.store(out + at, (mixed / total).to(out.dtype.element_ty), mask=d < SIZE)

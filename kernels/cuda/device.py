@@ -48,7 +48,7 @@ def why_not_invariant(config: EngineConfig, model: ModelTraits) -> str | None:
     if config.deterministic is False:
         return "--no-deterministic was given"
     if config.attention_backend in ("flashinfer", "torch"):
-        cause = f"--attention-backend {config.attention_backend} has other bits in prefill than in decode"
+        cause = f"--attention-backend {config.attention_backend} is not batch-invariant"
     elif config.all2all_backend == "deepep":
         cause = "DeepEP's sums depend on where the experts are"
     elif HOSTING in model.extras:
@@ -69,7 +69,7 @@ def choose_deep_ep(config: EngineConfig, model: ModelTraits) -> ModuleType | Non
 
 
 def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer: Callable[[], str | None]) -> str:
-    """`auto` is Triton even with `--no-deterministic`: on an H200 it is faster, and it has graphs for prompts."""
+    """`auto` is Triton even with `--no-deterministic`: on an H200 it was faster in most kinds of step."""
     if config.attention_backend != "flashinfer":
         return "torch" if config.attention_backend == "torch" else "triton"
     if model.dtype == torch.float32:

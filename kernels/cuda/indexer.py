@@ -10,7 +10,7 @@ from torch import Tensor
 
 from shoal.kernels.batch import Batch
 from shoal.kernels.cuda.launch import Launch
-from shoal.kernels.cuda.selection import find_bar, pick_block
+from shoal.kernels.cuda.selection import find_threshold, pick_block
 
 _KEYS = 64  # that a program scores at a time
 _MOST_SCORES = 64 << 20  # in memory at a time
@@ -78,11 +78,11 @@ def pick_keys_kernel(
             tl.store(out + row * TOP + key, tl.where(key < count, slot, -1), key < TOP)
     else:
         own = scores + row * length
-        bar, equals = find_bar(own, count, TOP, BLOCK)
+        threshold, equals = find_threshold(own, count, TOP, BLOCK)
         taken = 0
         for first in range(0, count, BLOCK):
             key = first + tl.arange(0, BLOCK)
-            picked, place, equals, taken = pick_block(own, key, count, bar, equals, taken)
+            picked, place, equals, taken = pick_block(own, key, count, threshold, equals, taken)
             tl.store(out + row * TOP + place, tl.load(table + key // PAGE, picked, 0) * PAGE + key % PAGE, picked)
 
 

@@ -11,6 +11,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.cuda import near as copies
 from shoal.kernels.cuda import sieve as sieves
 from shoal.kernels.cuda.attention import Rectified, TritonAttention
+from shoal.kernels.cuda.attention_tiles import padded_width
 from shoal.kernels.cuda.indexer import table_starts
 from shoal.kernels.cuda.launch import Launch
 from shoal.kernels.long_context import Lists, Near, Sifting
@@ -21,10 +22,6 @@ if TYPE_CHECKING:
     from shoal.kernels.cuda.backend import TritonBackend
 
 _PROGRAMS = 64  # that share a roll or a list, for each KV head
-
-
-def _padded(size: int) -> int:
-    return int(triton.next_power_of_2(max(size, 16)))
 
 
 class TritonLongContext(ReferenceLongContext):
@@ -43,9 +40,9 @@ class TritonLongContext(ReferenceLongContext):
         if layer.notes is not None and queries is not None:
             grid = (rows, triton.cdiv(queries.shape[1], 1024))
             self._launch(sieves.note_kernel, grid, queries, batch.notes, layer.notes, queries.shape[1], BLOCK=1024)
-        most, channels = len(lists.lengths), 4 if sieve.picks == "signs" else _padded(sieve.channels)
+        most, channels = len(lists.lengths), 4 if sieve.picks == "signs" else padded_width(sieve.channels)
         room = lists.pages.new_empty(
-            min(rows, len(lists.pages)), heads.kv, _padded(heads.size) + most, dtype=torch.float32
+            min(rows, len(lists.pages)), heads.kv, padded_width(heads.size) + most, dtype=torch.float32
         )
         self._launch(
             sieves.choose_kernel, (rows, heads.kv),
@@ -69,7 +66,7 @@ class TritonLongContext(ReferenceLongContext):
             PAGE=self._page, AHEAD=roll is None, BLOCK=1024,
         )  # fmt: skip
         runs, run = (1, far.shape[2]) if heads.coded else (2 * self._page, heads.size)
-        page = {"KV": heads.kv, "RUNS": runs, "RUN": run, "BLOCK": min(4096, _padded(runs * run))}
+        page = {"KV": heads.kv, "RUNS": runs, "RUN": run, "BLOCK": min(4096, padded_width(runs * run))}
         grid = (rows, heads.kv, min(longest, max(1, 4 * _PROGRAMS // rows)))
         self._launch(copies.load_kernel, grid, far, near.cache, *listed, longest, PAGE=self._page, **page)
         if roll is not None:
@@ -102,7 +99,7 @@ class TritonLongContext(ReferenceLongContext):
         return out
 
     def _shape(self, heads: Heads) -> dict[str, int]:
-        return {"KV": heads.kv, "SIZE": heads.size, "PAGE": self._page, "WIDTH": _padded(heads.size)}
+        return {"KV": heads.kv, "SIZE": heads.size, "PAGE": self._page, "WIDTH": padded_width(heads.size)}
 
     def _form(self, layer: Sifting) -> dict[str, int]:
         sieve = layer.sieve

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shoal.kernels.cuda.attention_kernels import line_of
+from shoal.kernels.cuda.attention_kernels import count_listed_before
 
 
 @triton.jit(do_not_specialize=["rows", "first", "pool", "size", "longest"])
@@ -90,7 +90,7 @@ def load_kernel(
 ):  # fmt: skip
     row, head = tl.program_id(0), tl.program_id(1)
     if tl.load(places + row) >= 0:
-        own = (line_of(places, row).to(tl.int64) * KV + head) * longest
+        own = (count_listed_before(places, row).to(tl.int64) * KV + head) * longest
         for nth in range(tl.program_id(2), tl.load(lengths + tl.load(positions + row) // PAGE + 1), tl.num_programs(2)):
             page = tl.load(loads + own + nth)
             if page >= 0:

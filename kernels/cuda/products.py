@@ -20,6 +20,7 @@ Method: TypeAlias = Tiles | Literal["cublas"]
 _MOST_TRITON_ROWS = 64
 
 # The fastest tiles on an H200 for Llama 8B's 16-bit matrices, by (outputs, inputs, gated) and then by the most rows.
+# The gate's and the head's ran in whole steps, which were within 3% of those with tiles tuned in place.
 _FOR_MANY_OUTPUTS = {rows: Tiles(rows, 128, 256, 3, swapped=True) for rows in (16, 32, 64)}
 _MEASURED = {
     (6144, 4096, False): {

@@ -99,7 +99,7 @@ def scan_kernel(
 
 
 @triton.jit
-def finish_kernel(
+def gate_heads_kernel(
     out, product, gains, squares, first_head, square_columns,
     COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, VALUE: tl.constexpr, GATE_FIRST: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
@@ -157,7 +157,7 @@ def recur(
         long_runs.run(product, mixed, own, rule, states, out)
     squares = product.new_zeros(rows, rule.square_columns)
     launch(
-        finish_kernel, (rows, rule.heads), out, product, own.gains, squares, rule.first_head, rule.square_columns,
+        gate_heads_kernel, (rows, rule.heads), out, product, own.gains, squares, rule.first_head, rule.square_columns,
         VALUE=rule.value, GATE_FIRST=rule.gate_first, BLOCK=padded(rule.value), num_warps=1, **shape,
     )  # fmt: skip
     return out, squares

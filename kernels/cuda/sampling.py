@@ -1,7 +1,9 @@
 """Sampling and scoring, in two launches each. reference/sampling.py is the specification.
 
-The first launch spreads each row over the chip, and summarizes every *group* of 128 consecutive tokens. The second has
-a program for each row, which reads the summaries and then only the groups that can change the result:
+A token is drawn by the Gumbel-max method: a *race*, won by the highest sum of a scaled logit and its noise.
+
+The first launch, the *survey*, spreads each row over the chip, and summarizes every *group* of 128 consecutive tokens.
+The second has a program for each row, which reads the summaries and then only the groups that can change the result:
 
 - At least k logits reach the k-th largest of the groups' maxima, so the bisection for top-k's threshold reads about k
   groups in each step. Only a top-k near the count of groups, or above it, makes it read the whole row each time.

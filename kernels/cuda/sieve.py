@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 
 from shoal.kernels import sieve
-from shoal.kernels.cuda.attention_kernels import line_of
+from shoal.kernels.cuda.attention_kernels import count_listed_before
 from shoal.kernels.cuda.coded import read_rows
-from shoal.kernels.cuda.selection import find_bar, pick_block
+from shoal.kernels.cuda.selection import find_threshold, pick_block
 
 LOUDEST, CALIBRATED, SIGNS = map(tl.constexpr, (1, 2, 3))
 STANDARD, MASS = map(tl.constexpr, (1, 2))
@@ -133,7 +133,7 @@ def choose_kernel(
     place = tl.load(places + row)
     if place < 0:
         return
-    own = line_of(places, row).to(tl.int64) * KV + head
+    own = count_listed_before(places, row).to(tl.int64) * KV + head
     out, table, voter = lists + own * longest, pages + tl.load(tables + row), room + own * (WIDTH + most)
     total = tl.load(positions + row) // PAGE + 1
     length, scores, count = tl.load(lengths + total), voter + WIDTH, total - FIRST - LATEST
@@ -200,11 +200,11 @@ def choose_kernel(
     tl.debug_barrier()
 
     wanted = length - FIRST - LATEST
-    bar, equals = find_bar(scores, count, wanted, BLOCK)
+    threshold, equals = find_threshold(scores, count, wanted, BLOCK)
     taken = 0
     for first in range(0, count, BLOCK):
         candidate = first + tl.arange(0, BLOCK)
-        picked, spot, equals, taken = pick_block(scores, candidate, count, bar, equals, taken)
+        picked, spot, equals, taken = pick_block(scores, candidate, count, threshold, equals, taken)
         tl.store(out + FIRST + spot, tl.load(table + FIRST + candidate, picked, 0), picked)
     edge = tl.arange(0, 16)
     always, late = edge < FIRST + LATEST, (edge >= FIRST).to(tl.int32)

@@ -9,7 +9,7 @@ class Target:
     capability: int  # 90 for compute capability 9.0
     shared_memory: int  # the most bytes for one program
     multiprocessors: int
-    chains: bool  # it has programmatic dependent launch; see `chaining.py`
+    has_pdl: bool  # it has programmatic dependent launch; see `pdl.py`
 
     @property
     def measured(self) -> bool:
@@ -17,5 +17,5 @@ class Target:
         return (self.capability, self.multiprocessors) == (H200.capability, H200.multiprocessors)
 
 
-H200 = Target("sm_90", 90, 227 << 10, 132, chains=True)
-INTERPRETER = replace(H200, name="interpreter", chains=False)
+H200 = Target("sm_90", 90, 227 << 10, 132, has_pdl=True)
+INTERPRETER = replace(H200, name="interpreter", has_pdl=False)

@@ -6,15 +6,19 @@ operation's reference variant before it is used. Timing and its cache therefore 
 
 import functools
 import hashlib
+import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import triton
 from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
+
+from shoal.configs.engine import first_line
 
 V = TypeVar("V")
 
@@ -31,15 +35,28 @@ class Variants(Generic[V]):
     others: Sequence[V] = ()  # worth timing, the likeliest first
 
 
-class Tuner:
+class Rejection(NamedTuple):
+    """A variant that fits the chip, but that its trial did not admit."""
+
+    problem: Hashable
+    variant: object
+    cause: str
+
+
+class Tuner(ABC):
+    @abstractmethod
+    def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
+        """`problem` names the operation and its shapes, and has the same `repr` in every process."""
+
+    def end_trials(self) -> None:  # noqa: B027
+        """Marks the end of start-up. A trial waits for the device and takes memory, so serving must run none."""
+
+
+class FirstChoiceTuner(Tuner):
     """Takes the likeliest variant with no trial. It is for tensors that have no values."""
 
     def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
-        """`problem` names the operation and its shapes, and has the same `repr` in every process."""
         return variants.measured or next(iter(variants.others), variants.reference)
-
-    def end_trials(self) -> None:
-        """Marks the end of start-up. A trial waits for the device and takes memory, so serving must run none."""
 
 
 class CheckingTuner(Tuner):
@@ -50,7 +67,7 @@ class CheckingTuner(Tuner):
         self._timer = timer
         self._chosen: dict[Hashable, Any] = {}
         self._trials_ended = False
-        self.rejected: list[tuple[Hashable, object]] = []  # each problem and variant that failed its trial
+        self.rejected: list[Rejection] = []
 
     def choose(self, problem: Hashable, variants: Variants[V], new_trial: Callable[[], Trial[V]]) -> V:
         if problem not in self._chosen:
@@ -62,21 +79,27 @@ class CheckingTuner(Tuner):
 
     def end_trials(self) -> None:
         self._trials_ended = True
+        if self.rejected:
+            message = "%d kernel choices failed their check, so slower ones serve; the first was for %s, %s: %s"
+            logging.getLogger("shoal").warning(message, len(self.rejected), *self.rejected[0])
 
     def _try_out(self, problem: Hashable, variants: Variants[V], run: Trial[V]) -> V:
         expected = run(variants.reference)
         if not (expected.any() and expected.isfinite().all()):  # any variant might match such a result
+            self.rejected.append(Rejection(problem, variants, "the reference's result was zero or not finite"))
             return variants.reference
 
         @functools.cache
         def agrees(variant: V) -> bool:
             try:
-                same = torch.equal(run(variant), expected)
-            except (OutOfResources, RuntimeError):  # too large for this chip, or a shape that the library refuses
-                same = False
-            if not same:
-                self.rejected.append((problem, variant))
-            return same
+                if torch.equal(run(variant), expected):
+                    return True
+                self.rejected.append(Rejection(problem, variant, "its bits differ"))
+            except OutOfResources:
+                pass  # it is too large for this chip
+            except RuntimeError as error:  # as when a library refuses the shape
+                self.rejected.append(Rejection(problem, variant, first_line(error)))
+            return False
 
         if variants.measured and agrees(variants.measured):
             return variants.measured

@@ -24,7 +24,8 @@ from shoal.ops.gpu_check.subject import mixed_requests
 from shoal.ops.gpu_check.timed_model import TimedModel
 from shoal.ops.seeded.large import LLAMA_8B
 
-LLAMA = TimedModel("Llama 3.1 8B", LLAMA_8B)
+_CONTEXT = 131072  # the published one, since a graph's launches are sized for the context
+LLAMA = TimedModel("Llama 3.1 8B", LLAMA_8B | {"max_position_embeddings": _CONTEXT})
 
 _WARM_STEPS = 8
 _TIMED_STEPS = 40
@@ -39,7 +40,8 @@ def step_check(device: str, layers: int) -> Check:
 
 
 def _kv_tokens() -> int:
-    return max(own.contexts * own.context + own.streams * _ROOM + own.prompts * own.prompt for own in STEP_KINDS)
+    needs = (own.contexts * own.context + own.streams * _ROOM + own.prompts * own.prompt for own in STEP_KINDS)
+    return max(_CONTEXT, *needs)
 
 
 def _check_steps(model: TimedModel, workspace: Workspace) -> str:
@@ -49,6 +51,7 @@ def _check_steps(model: TimedModel, workspace: Workspace) -> str:
         model=str(model.checkpoint(workspace)),
         device=workspace.device,
         kv_cache_memory_bytes=kv_bytes(model.spec, _kv_tokens() if on_gpu else 20000),
+        max_model_len=None if on_gpu else 16384,
         max_loras=0,  # steps without adapters replay the same graphs either way
         cpu_threads=None if on_gpu else 1,
     )

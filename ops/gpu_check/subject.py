@@ -106,7 +106,11 @@ def _check_bits(subject: Subject, engine: Engine, config: EngineConfig, outputs:
     if not engine.ops.invariant:
         if not subject.may_vary:
             raise WrongResult(f"the engine is not deterministic by default: {engine.ops.numerics}")
-        return "bits not checked, since it does not promise them"
+        try:  # a library that keeps them here might serve in the default
+            check_same_bits(partial(generate, engine), subject.requests, outputs)
+        except WrongResult as difference:
+            return f"as it may, {difference}"
+        return "the same bits, though it does not promise them"
     check_same_bits(partial(generate, engine), subject.requests, outputs)
     if subject.same_as is not None:
         other = _start(replace(config, **subject.same_as), engine.ops.dtype)

@@ -107,8 +107,8 @@ def test_flashinfer_is_taken_only_when_asked_for_and_is_refused_where_it_does_no
 @pytest.mark.parametrize(
     ("settings", "model", "cause"),
     [
-        ({"attention_backend": "flashinfer"}, USUAL, "flashinfer has other bits"),
-        ({"attention_backend": "torch"}, USUAL, "torch has other bits"),
+        ({"attention_backend": "flashinfer"}, USUAL, "flashinfer is not batch-invariant"),
+        ({"attention_backend": "torch"}, USUAL, "torch is not batch-invariant"),
         ({"all2all_backend": "deepep"}, USUAL, "DeepEP's sums"),
         ({}, replace(USUAL, extras=frozenset([HOSTING])), "transformers runs this model"),
     ],

@@ -83,10 +83,11 @@ def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seed
 
     # In a crowd, in other chunks, with guesses, and resumed, which puts decoded tokens through a prompt's kernels.
     rng = random.Random(family)
+    drafter = rng.choice(["ngram", str(seeded("llama", num_hidden_layers=1)[0])])
     busy = new_engine(
         folder,
         Graphed(torch.float16),
-        **SMALL | DRAFTING | {"speculative": "ngram", "max_num_batched_tokens": rng.randrange(17, 33)},
+        **SMALL | DRAFTING | {"speculative": drafter, "max_num_batched_tokens": rng.randrange(17, 33)},
     )
     seat(busy, stored)
     resumed = replace(plain, id="resumed", cache_salt="resumed", output=[token for token, _, _ in alone["plain"][:2]])
@@ -112,9 +113,13 @@ def test_a_learned_drafter_runs_in_graphs_and_guesses_as_it_does_without_them(dr
         getattr(heads, drafter)(target, tmp_path / "head")
         flag = str(tmp_path / "head")
     traffic = [request(str(length), length, sampling=replace(NARROW, max_tokens=6)) for length in (14, 0)]
+    adapted(target, tmp_path / "adapter", target_modules=["o_proj"])
+    stored = store(tmp_path / "adapter", folder)
+    traffic[1] = replace(traffic[1], adapter=stored[0])
 
     def serve(ops, **settings):
         engine = new_engine(folder, ops, speculative=flag, **SMALL | DRAFTING | settings)
+        seat(engine, stored)
         drafter = engine.runner.drafter
         sample = drafter._sample
         seen = []

@@ -72,10 +72,11 @@ def test_a_trial_that_could_not_fail_admits_no_variant(result):
     assert Race(result=result).choose(measured="wrong") == "reference"
 
 
-def test_no_trial_runs_once_serving_has_begun():
+def test_start_up_ends_with_a_warning_of_what_failed_and_no_trial_runs_after_it(caplog):
     tuner = CheckingTuner()
-    assert tuner.choose("known", Variants("reference", "fast"), lambda: Race().run) == "fast"
+    assert tuner.choose("known", Variants("reference", "wrong", ["fast"]), lambda: Race().run) == "fast"
     tuner.end_trials()
+    assert "for known, wrong: its bits differ" in caplog.text
     assert tuner.choose("known", Variants("reference", "fast"), pytest.fail) == "fast"
     assert tuner.choose("new", Variants("reference", "fast"), pytest.fail) == "reference"
 
@@ -138,7 +139,7 @@ def test_a_row_has_one_set_of_bits_at_every_row_count(library_calls, operation, 
     whole = product(ops, operation, x, outputs, bias)
     # The trial, and then the product itself unless the library differed.
     assert library_calls == [80] * (1 if outputs % 2 else 2)
-    assert [variant for _, variant in ops.tuner.rejected] == ["cublas"] * (outputs % 2)
+    assert [rejection.variant for rejection in ops.tuner.rejected] == ["cublas"] * (outputs % 2)
     for rows in (1, 17, 64):
         assert torch.equal(product(ops, operation, x[:rows], outputs, bias), whole[:rows])
     assert (settings(), torch.get_rng_state().tolist()) == before
@@ -150,7 +151,7 @@ def test_the_trial_notices_a_split_of_the_inputs_in_the_smallest_product(library
     ops = TritonBackend(torch.float16, "cpu")
     ops.in_graph = True
     product(ops, operation, torch.ones(65, 64).half(), 2, bias=False)
-    assert [variant for _, variant in ops.tuner.rejected] == ["cublas"]
+    assert [rejection.variant for rejection in ops.tuner.rejected] == ["cublas"]
 
 
 def test_outside_a_graph_only_a_backend_that_is_not_deterministic_uses_cublas(library_calls):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.cuda.launch import launch
-from shoal.kernels.cuda.tuning import Tuner
+from shoal.kernels.cuda.tuning import FirstChoiceTuner
 from tests.support.interpreter import multiply_as_tensor_cores
 
 _NEEDS_THE_HOST = {"_local_scalar_dense", "nonzero", "masked_select", "equal"}
@@ -63,7 +63,7 @@ class Graphed(TritonBackend):
     step_rows = 128  # each of its graphs keeps all its tensors
 
     def __init__(self, dtype):
-        super().__init__(dtype, "cpu", launch=self._launch_or_note, tuner=Tuner())
+        super().__init__(dtype, "cpu", launch=self._launch_or_note, tuner=FirstChoiceTuner())
         multiply_as_tensor_cores()  # for a rank, whose process has read no conftest
         self.replays = 0
         self.launched_alone = set()  # the kernels that ran outside any graph
