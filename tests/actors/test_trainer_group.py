@@ -1,4 +1,4 @@
-"""The client's end of a broadcast group, against fleets that fail while it joins or are of an older version."""
+"""The client's end of a broadcast group, against fleets that fail while it joins."""
 
 import threading
 from datetime import timedelta

@@ -84,15 +84,13 @@ def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seed
     # In a crowd, in other chunks, with guesses, and resumed, which puts decoded tokens through a prompt's kernels.
     rng = random.Random(family)
     drafter = rng.choice(["ngram", str(seeded("llama", num_hidden_layers=1)[0])])
-    busy = new_engine(
-        folder,
-        Graphed(torch.float16),
-        **SMALL | DRAFTING | {"speculative": drafter, "max_num_batched_tokens": rng.randrange(17, 33)},
-    )
+    # Guesses take only the rows and the seats that a step has left.
+    room = {"max_num_batched_tokens": rng.randrange(17, 33), "max_num_seqs": 8}
+    busy = new_engine(folder, Graphed(torch.float16), speculative=drafter, **SMALL | DRAFTING | room)
     seat(busy, stored)
     resumed = replace(plain, id="resumed", cache_salt="resumed", output=[token for token, _, _ in alone["plain"][:2]])
-    traffic = [plain, with_adapter, resumed, request("other", rng.randrange(8), seed=1)]
-    outputs = run_arriving(busy, rng.sample(traffic, len(traffic)), rng)
+    last = request("last", rng.randrange(8), seed=1, sampling=replace(NARROW, max_tokens=8))  # it outlasts the prompts
+    outputs = run_arriving(busy, [*rng.sample([plain, with_adapter, resumed], 3), last], rng)
     assert {name: bits(outputs[name]) for name in alone} == alone
     assert bits(outputs["resumed"]) == alone["plain"][2:]
     assert busy.stats().drafts.tokens > 0
