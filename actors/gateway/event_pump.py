@@ -14,6 +14,8 @@ from typing import TYPE_CHECKING, Any, cast
 
 from starlette.types import Send
 
+from shoal.actors.gateway.http import body_part
+
 if TYPE_CHECKING:
     from shoal.actors.gateway.call import Call
 
@@ -73,7 +75,7 @@ class EventPump:
                 writes.append((outlet, events))
 
         for outlet, events in writes:
-            sending = cast(Sending, outlet.send({"type": "http.response.body", "body": events, "more_body": True}))
+            sending = cast(Sending, outlet.send(body_part(events)))
             try:
                 awaited = sending.send(None)  # this runs the whole write, unless the socket is full
             except StopIteration:

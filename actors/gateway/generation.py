@@ -9,7 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.event_pump import EventPump
-from shoal.actors.gateway.http import json_response, server_send
+from shoal.actors.gateway.http import body_part, json_response, server_send
 from shoal.api.errors import ApiError
 
 _SSE_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
@@ -56,10 +56,10 @@ class Generation(Response):
                 started = True
                 events = b"".join(map(reply.events, moved))
                 if call.left:
-                    await _send_part(send, events)
+                    await send(body_part(events))
                     events = await self._pump.relay(call, server_send(scope))
                 if call.left and call.error:
-                    await _send_part(send, events)
+                    await send(body_part(events))
                     raise call.error
                 if self._keep:
                     await self._keep()
@@ -70,7 +70,3 @@ class Generation(Response):
             events = reply.event(reply.failure(error))
         end = b"" if reply.names_events else b"data: [DONE]\n\n"
         await send({"type": "http.response.body", "body": events + end})
-
-
-async def _send_part(send: Send, events: bytes) -> None:
-    await send({"type": "http.response.body", "body": events, "more_body": True})

@@ -10,7 +10,7 @@ import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.api.errors import ApiError, quoted
 from shoal.api.parsing import is_costly, may_fetch, parse_json
@@ -54,6 +54,11 @@ def server_send(scope: Scope) -> Send:
     """
     send: Send = scope[_SERVER_SEND]
     return send
+
+
+def body_part(data: bytes) -> Message:
+    """Returns the ASGI message for a part of a streamed body that is not its last."""
+    return {"type": "http.response.body", "body": data, "more_body": True}
 
 
 class BodyReader:
