@@ -11,7 +11,7 @@ from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors.messages import HEARTBEAT_SECONDS, Roster
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import ShoalError
 
 ANSWER_SECONDS = 5
 ON_THE_HEAD = {"node:__internal_head__": 0.001}  # as an actor's resources
@@ -63,12 +63,12 @@ class Listener:
 
 def explain(error: Exception) -> str:
     """Why a process could not start, for the operator. Serve would only log it."""
-    return str(error) if isinstance(error, StartupError) else "".join(traceback.format_exception(error))
+    return str(error) if isinstance(error, ShoalError) else "".join(traceback.format_exception(error))
 
 
 def unwrapped(error: RayTaskError) -> Exception:
     """A refusal as the actor raised it. Anything else keeps Ray's traceback."""
-    return error.cause if isinstance(error.cause, StartupError) else error
+    return error.cause if isinstance(error.cause, ShoalError) else error
 
 
 def session_folder() -> Path:

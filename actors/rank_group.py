@@ -26,7 +26,7 @@ from shoal.actors.rank import Rank, Started, Vitals
 from shoal.actors.weights.decrees import Regime
 from shoal.actors.weights.holder import Prepared
 from shoal.actors.wire import LaneInfo
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import ModelSettings
 from shoal.engine.channel import listen

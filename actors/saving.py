@@ -6,7 +6,7 @@ from typing import TypeVar
 
 import msgspec
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 T = TypeVar("T")
 

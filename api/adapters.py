@@ -13,6 +13,7 @@ class UnloadBody(ForModel):
 class Naming(UnloadBody):
     load_inplace: bool = False
     pinned: bool | None = None  # by default, as the adapter that it replaces was
+    tenants: list[str] | None = None  # that alone may use it; by default, those of the adapter that it replaces
 
 
 class LoadBody(Naming):

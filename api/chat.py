@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shoal.api.errors import ApiError
 from shoal.api.schemas import IMAGE_MARK, Conversation
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.card import ModelCard
 from shoal.models.hub import read_json
 

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from shoal.configs.errors import DiskFullError, FleetError, ShoalError
+
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -21,6 +23,13 @@ class ApiError(ValueError):
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+
+def as_api_error(error: ShoalError) -> ApiError:
+    """Returns the reply to a control call that failed. A fault of the fleet's own is never blamed on the caller."""
+    if isinstance(error, DiskFullError):
+        return ApiError(str(error), 507, code="insufficient_storage")
+    return ApiError(str(error), 503 if isinstance(error, FleetError) else 400)
 
 
 def quoted(text: object) -> str:

@@ -28,7 +28,7 @@ from shoal.api.schemas import (
 )
 from shoal.api.text import TextStream
 from shoal.api.vocabulary import Vocabulary
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Pooling, Request, SamplingParams, check_request, check_tokens
 from shoal.models.card import ModelCard

@@ -9,7 +9,7 @@ from shoal.api.errors import ApiError
 from shoal.api.job import Prompt
 from shoal.api.schemas import ImageUrl
 from shoal.api.vocabulary import Vocabulary
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Image
 from shoal.models.card import ModelCard

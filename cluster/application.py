@@ -17,7 +17,7 @@ from shoal.actors.contact import ON_THE_HEAD, Handle, unwrapped
 from shoal.actors.controller.actor import Controller
 from shoal.actors.controller.deployer import more_gateways
 from shoal.actors.gateway.deployment import ListeningGateway
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import Settings
 
 NAMESPACE = "shoal"

@@ -14,7 +14,7 @@ from shoal.actors.gateway.deployment import Gateway
 from shoal.actors.messages import Roster
 from shoal.cluster.application import Application, configure, gateway_options, open_controller
 from shoal.cluster.preflight import check_models
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.file import without_version
 from shoal.configs.settings import Settings, build_settings, from_environment
 

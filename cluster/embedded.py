@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from huggingface_hub import constants as hub
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 _PR_SET_CHILD_SUBREAPER = 36
 _LONGEST_FOLDER = 32  # Ray's socket paths must fit in 107 bytes

@@ -11,7 +11,7 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from shoal.actors.messages import Roster
 from shoal.cluster.application import Application, detached_name, open_controller
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import Settings
 
 _POLL_SECONDS = 0.2

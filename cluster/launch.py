@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from shoal.cluster.embedded import embedded_cluster
 from shoal.cluster.preflight import preflight
-from shoal.configs.engine import StartupError, first_line
+from shoal.configs.errors import StartupError, first_line
 from shoal.configs.settings import Settings
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)

@@ -13,7 +13,7 @@ from shoal.actors.gateway.http import bind
 from shoal.actors.gateway.request_log import check_log
 from shoal.actors.gateway.witnesses import find_tracing
 from shoal.api.frontend import Frontend
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import POOLS, ModelSettings, Settings
 from shoal.configs.stores import anchored_store, read_store_urls

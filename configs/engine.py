@@ -9,15 +9,6 @@ STEP_ROWS = 512  # the default for most tokens in one step, unless the device ha
 T = TypeVar("T")
 
 
-class StartupError(Exception):
-    """Shoal cannot start, for a reason that the user can mend. The message is one line."""
-
-
-def first_line(error: Exception) -> str:
-    """Of another library's error, to quote in one of ours."""
-    return str(error).strip().partition("\n")[0][:300]
-
-
 def setting(default: T, description: str, **bounds: Any) -> T:
     """A field with its help text, and bounds under pydantic's names."""
     return field(default=default, metadata={"description": description, **bounds})

@@ -6,7 +6,7 @@ from typing import Any
 
 import yaml
 
-from shoal.configs.engine import StartupError, first_line
+from shoal.configs.errors import StartupError, first_line
 
 FORMAT_VERSION = 1
 

@@ -8,7 +8,8 @@ the logits, so its first part leads the lane, and nothing need travel back up th
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 
 MAX_RANKS = 1024
 

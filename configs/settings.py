@@ -12,7 +12,8 @@ from typing import Any, Literal, TypeVar
 from pydantic import ByteSize, ConfigDict, TypeAdapter, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
 
-from shoal.configs.engine import EngineConfig, StartupError, setting
+from shoal.configs.engine import EngineConfig, setting
+from shoal.configs.errors import StartupError
 from shoal.configs.stores import read_store_urls
 
 MAX_REPLICAS = 4096
@@ -64,6 +65,9 @@ class ModelSettings(EngineConfig):
     enable_memory_saver: bool = setting(False, "say so in /server_info, as slime wants if it is to use sleep")
     lora_modules: tuple[str, ...] = setting((), "adapters, each as NAME=FOLDER or NAME=HUB_NAME", title="NAME=SOURCE")
     pinned_loras: tuple[str, ...] = setting((), "those of them to keep on the device", title="NAME")
+    lora_tenants: tuple[str, ...] = setting(
+        (), "bind an adapter to a tenant, so that no other can use it; it can be repeated", title="NAME=TENANT"
+    )
 
     @property
     def name(self) -> str:
@@ -73,6 +77,11 @@ class ModelSettings(EngineConfig):
     def adapters(self) -> dict[str, str]:
         """The source of each, by name."""
         return dict(module.split("=", 1) for module in self.lora_modules)
+
+    def tenants_of(self, adapter: str) -> set[str]:
+        """Returns the tenants that the config binds an adapter to."""
+        pairs = (binding.split("=", 1) for binding in self.lora_tenants)
+        return {tenant for name, tenant in pairs if name == adapter}
 
     @property
     def size_limits(self) -> tuple[int, int] | None:
@@ -110,6 +119,20 @@ class ModelSettings(EngineConfig):
         ):
             return [f"{name}={source}" for name, source in value.items()]
         return [value] if isinstance(value, str) else value
+
+    @field_validator("lora_tenants", mode="before")
+    @classmethod
+    def _bindings(cls, value: object) -> object:
+        """A config file may give a mapping from each adapter to one tenant or a list of them."""
+        if isinstance(value, dict):
+            tenants = {name: own if isinstance(own, list) else [own] for name, own in value.items()}
+            if not all(own and all(own) for own in tenants.values()):
+                raise ValueError("each adapter in it needs at least one tenant")
+            value = [f"{name}={tenant}" for name, own in tenants.items() for tenant in own]
+        bindings = [value] if isinstance(value, str) else value
+        if isinstance(bindings, list | tuple) and not all(re.fullmatch(r"[^=]+=.+", str(one)) for one in bindings):
+            raise ValueError("each must be NAME=TENANT")
+        return bindings
 
     @field_validator("allow_image_host")
     @classmethod
@@ -176,6 +199,10 @@ class Settings:
     state_dir: str | None = setting(None, "a folder on Ray's head that keeps the fleet's state", min_length=1)
     gateways: int = setting(1, "how many processes take the HTTP traffic", ge=1, le=256)
     max_body_bytes: ByteSize = setting(ByteSize(32 << 20), "the largest request body", ge=1)
+    gateway_memory_bytes: ByteSize = setting(
+        ByteSize(2 << 30), "memory for the bodies, images and replies that one gateway has in flight", ge=1 << 20
+    )
+    client_timeout: float = setting(60.0, "seconds of a client's silence after which its connection is closed", gt=0)
     response_store_bytes: ByteSize = setting(ByteSize(1 << 30), "disk for stored responses and sessions", ge=1 << 16)
     shutdown_timeout: float = setting(30.0, "seconds that open requests get to finish at shutdown", ge=0)
     request_log: str | None = setting(None, "a file for a line of JSON about each call; - is stdout", min_length=1)
@@ -233,6 +260,9 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
     keys = [tenant.key for tenant in settings.tenants]
     if len({*keys} - {settings.api_key, settings.admin_key}) < len(keys):
         raise StartupError("each tenant needs a key of its own, other than the api-key and the admin-key")
+    bound = {binding.partition("=")[2] for model in models for binding in model.lora_tenants}
+    if unknown := bound - {tenant.name for tenant in settings.tenants}:
+        raise StartupError(f"lora-tenants names {min(unknown)!r}, which is not among the tenants")
     if keys and not settings.admin_key:
         raise StartupError("tenants need an admin-key too, or each of them could control the fleet")
     if settings.grpc_port and not (settings.api_key or settings.tenants or settings.trust_network):
@@ -266,6 +296,8 @@ def model_settings(values: Mapping[str, Any]) -> ModelSettings:
         raise StartupError("guesses count toward max-num-seqs and max-num-batched-tokens, so both must be above 1")
     if stray := set(model.pinned_loras) - model.adapters.keys():
         raise StartupError(f"pinned-loras has {min(stray)!r}, which is not among the lora-modules")
+    if stray := {binding.partition("=")[0] for binding in model.lora_tenants} - model.adapters.keys():
+        raise StartupError(f"lora-tenants has {min(stray)!r}, which is not among the lora-modules")
     return model
 
 

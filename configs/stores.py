@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 _KINDS = {"valkey": "redis", "rediss": "redis", "valkeys": "redis"}  # by their other schemes
 _SIZES = {"memory": 4 << 30, "file": 32 << 30, "redis": 0, "mooncake": 1 << 30}

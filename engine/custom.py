@@ -5,7 +5,8 @@ import json
 import runpy
 from collections.abc import Callable
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request
 from shoal.engine.sequence import Processor
 

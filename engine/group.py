@@ -8,7 +8,8 @@ from typing import Any
 from torch import Tensor
 from torch import distributed as dist
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
 from shoal.engine.channel import Broadcast, connect, interface_of
 from shoal.engine.order import Lockstep, Order

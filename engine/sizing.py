@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.annex import MARK_TOKENS
 
 _STATES_HELD = 3  # by a sequence between two steps, at most

@@ -13,7 +13,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
 from shoal.models.headers import Header, Mapped, encode_header, read_file
 from shoal.models.shard import Shard

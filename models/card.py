@@ -6,7 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.models.families import read_spec
 from shoal.models.families.mixtures import as_stored
 from shoal.models.families.vision import with_vision

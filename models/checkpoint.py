@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import FLOAT_TYPES, Header, Mapped
 from shoal.models.quantized.packed import Codes, Packed
 

@@ -9,7 +9,7 @@ from typing import Any
 import huggingface_hub
 from huggingface_hub import errors
 
-from shoal.configs.engine import StartupError, first_line
+from shoal.configs.errors import StartupError, first_line
 
 INDEX = "model.safetensors.index.json"
 MODULES = "modules.json"  # sentence-transformers'

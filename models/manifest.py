@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import Header
 from shoal.models.hub import read_json
 from shoal.models.quantized.packed import Form

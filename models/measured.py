@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import Mapped, as_floats, read_file
 
 Tensors = dict[str, NDArray[np.float32]]

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import GRAIN, MAX_RANK
 from shoal.models.card import ModelCard
 from shoal.models.headers import Header, Mapped, as_floats, check_type

@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import Header, read_file
 from shoal.models.hub import MODULES, find_file, read_json, read_modules
 from shoal.models.spec import Config, DecoderSpec, Dense, PoolerSpec

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.spec import DecoderSpec
 
 # A scaling gives the angle per position of each pair of channels, and a gain on the rotation.

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import Layout
 from shoal.kernels.shapes import Recurrence
 from shoal.models.spec import DecoderSpec, LayerSpec

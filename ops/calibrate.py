@@ -9,7 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import Matrix

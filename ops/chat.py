@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from shoal.client.calls import root
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.calls import call, printable
 
 

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.file import read_config
 from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings, from_environment
 from shoal.ops import control

@@ -5,7 +5,7 @@ import time
 from typing import Any
 
 from shoal.client.calls import root
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import FIRST_VERSION
 from shoal.ops.calls import call, printable
 

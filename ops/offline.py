@@ -15,7 +15,8 @@ from shoal.api.job import Choice, Job
 from shoal.api.replies import whole_call
 from shoal.api.schemas import MAX_CHOICES, GenerationBody
 from shoal.api.vectors import replies as vectors
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import MODEL_FIELDS, model_settings
 from shoal.engine.engine import Engine
 from shoal.models.adapter_file import open_adapter, write_adapter

@@ -6,7 +6,7 @@ import json
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 FORMAT_VERSION = 1
 

@@ -6,7 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from shoal.client.calls import root
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.calls import call, printable
 
 

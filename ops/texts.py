@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 
 def read_text(path: Path) -> str:

@@ -12,6 +12,7 @@ class Entry:
     pinned: bool
     created: int
     configured: bool = False  # it is what the config names, and has not been replaced
+    tenants: tuple[str, ...] = ()  # that may use it, beside the operator; if there are none, every tenant may
 
 
 @dataclass(frozen=True)

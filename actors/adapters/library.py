@@ -12,7 +12,7 @@ from shoal.actors.adapters.catalog import Entry
 from shoal.actors.adapters.sources import Saved
 from shoal.actors.saving import read_saved, sync, write_saved
 from shoal.actors.weights.depot import INBOX, Home, Source, Upload
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.adapter_file import file_name, write_adapter
 from shoal.models.card import ModelCard
 from shoal.models.headers import read_file

@@ -12,7 +12,7 @@ import huggingface_hub
 
 from shoal.actors.weights.folders import check_allowed
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError, first_line
+from shoal.configs.errors import StartupError, first_line
 from shoal.models.headers import Header, read_file
 from shoal.models.hub import read_json
 from shoal.models.peft_format import CONFIG, WEIGHTS

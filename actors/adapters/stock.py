@@ -10,7 +10,8 @@ from typing import Any
 from shoal.actors.adapters.catalog import Catalog
 from shoal.actors.engine_server import EngineServer
 from shoal.actors.weights.depot import Depot, claim
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.lodging import Needs
 from shoal.models.adapter_bank import Packed
 from shoal.models.adapter_file import count_numbers, file_name, open_adapter

@@ -40,7 +40,7 @@ from shoal.actors.messages import (
     Roster,
 )
 from shoal.actors.profiling import ProfileOrder
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import Settings
 from shoal.engine.tasks import Tasks
 

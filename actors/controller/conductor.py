@@ -21,7 +21,7 @@ from shoal.actors.weights.decrees import Abort, Gate, Hold, Loads, Regime, Stanc
 from shoal.actors.weights.depot import Source, new_stamp
 from shoal.actors.weights.staging import Staging
 from shoal.api.training import InFlight, PauseMode
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Part
 from shoal.models.card import ModelCard

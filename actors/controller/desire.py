@@ -8,7 +8,8 @@ from functools import cached_property
 from typing import Any, Self
 
 from shoal.actors.controller.resources import Plan, Resources
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import MODEL_FIELDS, ModelSettings, model_settings
 
 # The gateways have read these, and requests in flight rely on them.
@@ -84,8 +85,8 @@ class Desire:
         """By /admin. A value of None is the default. The result may need planning."""
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
         sizes = {prefills: values.pop(key, None) for prefills, key in _SIZES.items()}
-        if values.keys() & {"lora_modules", "pinned_loras"}:
-            raise StartupError("adapters are loaded and pinned by /v1/load_lora_adapter")
+        if values.keys() & {"lora_modules", "pinned_loras", "lora_tenants"}:
+            raise StartupError("adapters are loaded, pinned and bound to tenants by /v1/load_lora_adapter")
         if "kv_store" in values:
             raise StartupError("kv-store names paths and hosts, so only the config can change it")
         for key, harmless in _NAMING_FILES.items():

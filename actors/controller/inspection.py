@@ -10,7 +10,7 @@ from shoal.actors.controller.conductor import Conductor
 from shoal.actors.weights.staging import Tensors
 from shoal.api.buckets import checksum
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import Mapped
 from shoal.models.names import list_targets
 from shoal.models.quantized.packed import leading_floats

@@ -7,7 +7,7 @@ from dataclasses import asdict
 from shoal.actors.controller.members import Member
 from shoal.actors.messages import HEARTBEAT_SECONDS
 from shoal.actors.profiling import ProfileOrder, ProfileReport
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 
 async def start_profile(members: list[Member], order: ProfileOrder, replica: str | None) -> list[str]:

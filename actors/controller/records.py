@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 FORMAT_VERSION = 1
 

@@ -18,7 +18,7 @@ from shoal.actors.controller.conductor import Conductor
 from shoal.actors.weights.depot import Source, Upload
 from shoal.api.adapters import Naming
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.models.adapter_file import adapter_budget, check_size, count_numbers
 from shoal.models.card import ModelCard, item_bytes, read_card
@@ -119,7 +119,9 @@ class Registry:
         async with self._draft(read, settings) as draft, self._one_change:
             check()
             pinned = (name in self.entries and self.entries[name].pinned) if naming.pinned is None else naming.pinned
-            entries = self.entries | {name: Entry(draft.id, source, pinned, int(time.time()))}
+            bound = self.entries[name].tenants if name in self.entries else ()
+            tenants = bound if naming.tenants is None else tuple(naming.tenants)
+            entries = self.entries | {name: Entry(draft.id, source, pinned, int(time.time()), tenants=tenants)}
             await self._check(entries, [draft], self._conductor.settings)
             await self._commit(entries, [draft])
         return draft.id

@@ -9,7 +9,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from shoal.configs.engine import POOL_SHARE, STEP_ROWS, StartupError
+from shoal.configs.engine import POOL_SHARE, STEP_ROWS
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
 from shoal.configs.settings import POOLS, ModelSettings
 from shoal.configs.stores import read_store_urls

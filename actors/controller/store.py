@@ -9,7 +9,7 @@ from pathlib import Path
 
 from shoal.actors.controller.desire import Desire
 from shoal.actors.saving import read_saved, write_saved
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 FORMAT_VERSION = 1
 

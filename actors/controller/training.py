@@ -17,7 +17,7 @@ from shoal.actors.controller.keeper import Keeper
 from shoal.actors.controller.registry import Registry
 from shoal.actors.controller.transactions import Transactions
 from shoal.actors.weights.archive import Archive
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 
 

@@ -14,7 +14,7 @@ from shoal.actors.weights.groups import Groups
 from shoal.actors.weights.staging import Staging, staging_budget
 from shoal.api.errors import quoted
 from shoal.api.training import BeginBody, BroadcastBody, DiskBody, GroupBody, InFlight, PauseMode, Terms
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.tasks import Tasks
 from shoal.models.card import held_dtype
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from shoal.actors.weights.staging import Staging
 from shoal.api.training import InFlight, Terms
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 DISPLACED = "another has taken its place"
 

@@ -22,6 +22,8 @@ from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
 from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response, keeping_server_send
 from shoal.actors.gateway.memory import Memory
+from shoal.actors.gateway.model_list import ModelRoutes
+from shoal.actors.gateway.monitoring import MonitoringRoutes
 from shoal.actors.gateway.page import StatusPage
 from shoal.actors.gateway.profiles import ProfileRoutes
 from shoal.actors.gateway.responses import ResponseRoutes
@@ -46,6 +48,7 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> ASGIApp:
     adapters = AdapterRoutes(fleet, bodies, inbox, settings.allow_path)
     memory = Memory(fleet, settings.response_store_bytes)
     profiles = ProfileRoutes(fleet, bodies, settings.allow_path)
+    monitoring = MonitoringRoutes(fleet, guard)
     for_trainers = [
         ("POST", "/begin_weight_update", training.begin),
         ("POST", "/end_weight_update", training.end),
@@ -66,7 +69,9 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> ASGIApp:
         ("GET POST", "/resume_memory_occupation", training.wake),
         ("GET POST", "/weights_checker", training.check),
     ]
-    for_clients = _client_routes(client, ResponseRoutes(fleet, bodies, memory), SessionRoutes(fleet, bodies, memory))
+    for_clients = _client_routes(
+        client, ModelRoutes(fleet), ResponseRoutes(fleet, bodies, memory), SessionRoutes(fleet, bodies, memory)
+    )
 
     @functools.cache
     def document() -> object:
@@ -78,48 +83,57 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> ASGIApp:
     def visited(methods: str, path: str, handler: Handler) -> Route:
         async def endpoint(request: Request) -> Response:
             request.state.visit.tenant = guard.admit_client(request.headers)
+            await fleet.catch_up()
             return await handler(request)
 
         return Route(path, endpoint, methods=methods.split(), middleware=[Middleware(Visited, fleet.witnesses, path)])
 
+    def guarded(methods: str, path: str, handler: Handler, admit: Callable[[Headers], object]) -> Route:
+        async def endpoint(request: Request) -> Response:
+            admit(request.headers)
+            await fleet.catch_up()
+            return await handler(request)
+
+        return Route(path, endpoint, methods=methods.split())
+
     routes = [
         *(visited(methods, path, handler) for methods, path, handler, _ in for_clients),
-        _route("GET", "/openapi.json", describe, None),
-        _route("GET", "/health", client.health, None),
-        _route("GET", "/metrics", client.metrics, None),
-        _route("GET", "/admin/status", admin.status, guard.admit_operator),
-        _route("GET", "/admin/ui", StatusPage(guard).show, None),
-        _route("GET", "/admin/kv_events", functools.partial(follow_cache, fleet), guard.admit_operator),
-        _route("POST", "/admin/scale", admin.scale, guard.admit_operator),
-        _route("POST", "/admin/configure", admin.configure, guard.admit_operator),
-        _route("POST", "/admin/drain", admin.drain, guard.admit_operator),
-        _route("POST", "/admin/undrain", admin.undrain, guard.admit_operator),
-        _route("POST", "/admin/rebalance", admin.rebalance, guard.admit_operator),
-        _route("GET POST", "/start_profile", profiles.start, guard.admit_operator),
-        _route("GET POST", "/stop_profile", profiles.stop, guard.admit_operator),
-        _route("POST", "/v1/load_lora_adapter", as_vllm(adapters.load), guard.admit_operator),
-        _route("POST", "/v1/unload_lora_adapter", as_vllm(adapters.unload), guard.admit_operator),
-        _route("POST", "/load_lora_adapter", as_sglang(adapters.load), guard.admit_operator),
-        _route("POST", "/load_lora_adapter_from_tensors", as_sglang(adapters.push), guard.admit_operator),
-        _route("POST", "/unload_lora_adapter", as_sglang(adapters.unload), guard.admit_operator),
-        _route("GET", "/health_generate", about.health_generate, guard.admit_client),
-        _route("GET", "/server_info", about.server_info, guard.admit_client),
-        _route("GET", "/get_server_info", about.server_info, guard.admit_client),
-        _route("GET", "/model_info", about.model_info, guard.admit_client),
-        _route("GET", "/get_model_info", about.model_info, guard.admit_client),
-        _route("GET", "/get_weight_version", about.weight_version, guard.admit_client),
-        _route("GET", "/v1/loads", about.loads, guard.admit_client),
-        _route("GET", "/workers", about.workers, guard.admit_client),
-        _route("POST", "/workers", about.add_worker, guard.admit_client),
-        _route("GET POST", "/get_weights_by_name", training.peek, guard.admit_operator),
-        *(_route(methods, path, with_success(work), guard.admit_operator) for methods, path, work in for_trainers),
+        Route("/openapi.json", describe),
+        Route("/health", monitoring.health),
+        Route("/metrics", monitoring.metrics),
+        guarded("GET", "/admin/status", admin.status, guard.admit_operator),
+        Route("/admin/ui", StatusPage(guard).show),
+        guarded("GET", "/admin/kv_events", functools.partial(follow_cache, fleet), guard.admit_operator),
+        guarded("POST", "/admin/scale", admin.scale, guard.admit_operator),
+        guarded("POST", "/admin/configure", admin.configure, guard.admit_operator),
+        guarded("POST", "/admin/drain", admin.drain, guard.admit_operator),
+        guarded("POST", "/admin/undrain", admin.undrain, guard.admit_operator),
+        guarded("POST", "/admin/rebalance", admin.rebalance, guard.admit_operator),
+        guarded("GET POST", "/start_profile", profiles.start, guard.admit_operator),
+        guarded("GET POST", "/stop_profile", profiles.stop, guard.admit_operator),
+        guarded("POST", "/v1/load_lora_adapter", as_vllm(adapters.load), guard.admit_operator),
+        guarded("POST", "/v1/unload_lora_adapter", as_vllm(adapters.unload), guard.admit_operator),
+        guarded("POST", "/load_lora_adapter", as_sglang(adapters.load), guard.admit_operator),
+        guarded("POST", "/load_lora_adapter_from_tensors", as_sglang(adapters.push), guard.admit_operator),
+        guarded("POST", "/unload_lora_adapter", as_sglang(adapters.unload), guard.admit_operator),
+        guarded("GET", "/health_generate", about.health_generate, guard.admit_client),
+        guarded("GET", "/server_info", about.server_info, guard.admit_client),
+        guarded("GET", "/get_server_info", about.server_info, guard.admit_client),
+        guarded("GET", "/model_info", about.model_info, guard.admit_client),
+        guarded("GET", "/get_model_info", about.model_info, guard.admit_client),
+        guarded("GET", "/get_weight_version", about.weight_version, guard.admit_client),
+        guarded("GET", "/v1/loads", about.loads, guard.admit_client),
+        guarded("GET", "/workers", about.workers, guard.admit_client),
+        guarded("POST", "/workers", about.add_worker, guard.admit_client),
+        guarded("GET POST", "/get_weights_by_name", training.peek, guard.admit_operator),
+        *(guarded(methods, path, with_success(work), guard.admit_operator) for methods, path, work in for_trainers),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     return keeping_server_send(Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response)))
 
 
 def _client_routes(
-    client: ClientRoutes, responses: ResponseRoutes, sessions: SessionRoutes
+    client: ClientRoutes, models: ModelRoutes, responses: ResponseRoutes, sessions: SessionRoutes
 ) -> list[tuple[str, str, Handler, Sequence[type[BaseModel]]]]:
     """Each with the bodies that it takes."""
     run = client.running
@@ -139,17 +153,8 @@ def _client_routes(
         ("POST PUT", "/generate", sessions.generate, [openapi.GENERATE]),
         ("POST GET", "/open_session", sessions.open, [OpenBody]),
         ("POST GET", "/close_session", sessions.close, [CloseBody]),
-        ("GET", "/v1/models", client.models, []),
-        ("GET", "/v1/models/{name:path}", client.model, []),
+        ("GET", "/v1/models", models.list_all, []),
+        ("GET", "/v1/models/{name:path}", models.retrieve, []),
         ("POST", "/tokenize", client.tokenize, [schemas.TokenizePromptBody, schemas.TokenizeChatBody]),
         ("POST", "/detokenize", client.detokenize, [schemas.DetokenizeBody]),
     ]
-
-
-def _route(methods: str, path: str, handler: Handler, admit: Callable[[Headers], object] | None) -> Route:
-    async def endpoint(request: Request) -> Response:
-        if admit:
-            admit(request.headers)
-        return await handler(request)
-
-    return Route(path, endpoint, methods=methods.split())

@@ -102,7 +102,7 @@ class Call:
         return ApiError(message, 504, code="deadline_exceeded")
 
     def _open(self) -> None:
-        self._model.adapters.resolve(self.reply.job)
+        self._model.adapters.resolve(self.reply.job, self._visit.tenant)
         choices = self.reply.job.choices
         for requests in self.reply.parts():
             stream = self._model.dispatcher.open(requests, self._account)

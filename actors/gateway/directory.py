@@ -24,7 +24,7 @@ class Directory:
         """SGLang's clients write MODEL:ADAPTER."""
         return self.entries.get(name) or self.entries.get(name.removeprefix(f"{self._dispatcher.settings.name}:"))
 
-    def resolve(self, job: Job) -> None:
+    def resolve(self, job: Job, tenant: str | None) -> None:
         """Puts ids in place of names. The calls must be opened before anything else runs, so that `learn` sees them."""
         for choice in job.choices.values():
             if name := choice.request.adapter:

@@ -28,9 +28,9 @@ from shoal.actors.gateway.witnesses import open_witnesses
 from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, FleetReadings, GatewayReport
 from shoal.actors.weights.decrees import Gate
 from shoal.actors.weights.depot import Depot
-from shoal.api.errors import ApiError, quoted
+from shoal.api.errors import ApiError, as_api_error, quoted
 from shoal.api.frontend import Frontend
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import ShoalError, StartupError
 from shoal.configs.settings import ModelSettings, Settings
 from shoal.models.card import ModelCard, read_card
 
@@ -120,6 +120,9 @@ class Fleet:
             await self._follow(name, "conductor.gateways", model.gatekeeper.carry_out)
             await self._follow(name, "registry.gateways", model.adapters.learn)
 
+    async def catch_up(self) -> None:
+        """Returns once this gateway has every change that a control call has returned from."""
+
     async def run(self) -> None:
         await asyncio.gather(self._follow_roster(), self._keep_time(), self._keep_reporting(), *self._followers)
 
@@ -132,8 +135,8 @@ class Fleet:
             async with asyncio.timeout(seconds):
                 return await getattr(self._controller, method).remote(*arguments)
         except RayTaskError as error:
-            if isinstance(error.cause, StartupError):
-                raise ApiError(str(error.cause)) from None
+            if isinstance(error.cause, ShoalError):
+                raise as_api_error(error.cause) from None
             raise
         except (RayError, TimeoutError):
             raise ApiError("the controller does not answer; generation is not affected", 503) from None

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.api.errors import ApiError, quoted
 from shoal.api.parsing import is_costly, may_fetch, parse_json
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 _INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
 _SERVER_SEND = "shoal.server_send"  # a key in a request's scope

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from shoal.actors.gateway.visit import Visit
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 FORMAT_VERSION = 1
 BACKLOG = 100_000  # lines; any more are dropped

@@ -80,6 +80,7 @@ class Rpc:
     ) -> Call:
         if (size := request.ByteSize()) > self._limit:
             raise ApiError(f"the message is larger than the limit of {self._limit} bytes", 413)
+        await self._fleet.catch_up()
         reply = await self._bodies.run(lambda: prepare(self._fleet.frontend_for(body := read(request)), body), size)
         return Call(self._fleet, reply, visit)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from shoal.actors.gateway.request_log import RequestLog
 from shoal.actors.gateway.visit import Witness
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import Settings
 
 

@@ -12,7 +12,7 @@ import xxhash
 
 from shoal.actors import link
 from shoal.actors.kv.messages import Taken
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.pool import Bytes
 from shoal.engine.stores.mooncake import NO_METADATA_SERVER, import_mooncake
 

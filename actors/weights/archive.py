@@ -15,7 +15,8 @@ from shoal.actors.weights.depot import INBOX, Home, Source, Upload, new_stamp
 from shoal.actors.weights.folders import check_same_model, copy_file, list_allowed
 from shoal.actors.weights.staging import Staging, Tensors
 from shoal.api.training import PauseMode
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.request import FIRST_VERSION, Part
 from shoal.models.card import ModelCard, held_dtype, read_card
 from shoal.models.hub import describing_files, flat_name, weight_files

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shoal.actors.weights.depot import create
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.card import ModelCard
 from shoal.models.families import read_spec
 from shoal.models.families.mixtures import as_stored

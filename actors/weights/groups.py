@@ -14,7 +14,7 @@ from shoal.actors.messages import HEARTBEAT_SECONDS, Report
 from shoal.actors.weights.depot import Inbox, Source, Upload
 from shoal.api.errors import quoted
 from shoal.api.training import BroadcastBody, GroupBody
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.tasks import Tasks
 
 MAX_GROUPS = 64

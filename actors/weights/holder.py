@@ -11,7 +11,8 @@ from shoal.actors.link import Address
 from shoal.actors.weights.decrees import Regime, Stance
 from shoal.actors.weights.depot import Depot, claim, find_route
 from shoal.api.buckets import checksum
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.runner import Runner
 from shoal.models.checkpoint import Checkpoint

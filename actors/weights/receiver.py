@@ -15,7 +15,7 @@ from shoal.actors.weights.groups import GroupLost
 from shoal.api.buckets import NOTES_KEY
 from shoal.api.errors import quoted
 from shoal.api.training import BroadcastBody, GroupBody
-from shoal.configs.engine import StartupError, first_line
+from shoal.configs.errors import StartupError, first_line
 from shoal.models.headers import FLOAT_TYPES, encode_header
 
 _TYPES = {getattr(torch, name): short for short, name in FLOAT_TYPES.items()} | {torch.uint8: "U8"}

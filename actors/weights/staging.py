@@ -20,7 +20,7 @@ import xxhash
 from shoal.actors.weights.depot import create, new_stamp
 from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, apply_delta, checksum
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.card import ModelCard
 from shoal.models.headers import (
     ITEM_BYTES,

@@ -21,7 +21,7 @@ from shoal.api.dialects.rules import Rules
 from shoal.api.errors import ApiError
 from shoal.api.schemas import ChatBody, Conversation
 from shoal.api.vocabulary import Vocabulary
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 
 F = TypeVar("F")

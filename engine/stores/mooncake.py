@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.stores import StoreUrl
 from shoal.engine.stores.tier import Tier, shared_name
 

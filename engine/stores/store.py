@@ -5,7 +5,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.stores import StoreUrl
 from shoal.engine.annex import in_annex
 from shoal.engine.index import chain

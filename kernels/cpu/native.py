@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Sequence
 from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 PATHS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
 

@@ -8,7 +8,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import first_line
+from shoal.configs.errors import first_line
 from shoal.kernels import peers as all_peers
 from shoal.kernels.backend import Backend
 from shoal.kernels.collective import Collective, SumParts, TorchCollective, encode

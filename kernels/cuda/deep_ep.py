@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import distributed as dist
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.dispatch import Compute, Tokens, Trip
 from shoal.kernels.peers import COLLECTIVE_SECONDS, Peers

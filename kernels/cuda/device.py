@@ -7,7 +7,8 @@ from types import ModuleType
 
 import torch
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend, ModelTraits
 from shoal.kernels.cuda.chunked import Chunked, find_library
 from shoal.kernels.cuda.deep_ep import import_deep_ep

@@ -18,7 +18,7 @@ from torch import Tensor
 from triton.runtime.cache import get_cache_manager
 from triton.runtime.errors import OutOfResources
 
-from shoal.configs.engine import first_line
+from shoal.configs.errors import first_line
 
 V = TypeVar("V")
 

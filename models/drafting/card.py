@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import Layout
 from shoal.models.card import ModelCard, read_card
 from shoal.models.families import read_spec

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.batch import Batch
 from shoal.models.checkpoint import Cut
 from shoal.models.decoder import Block

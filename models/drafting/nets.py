@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.dispatch import LocalDispatcher

@@ -1,6 +1,6 @@
 """How each family's config.json maps to a `DecoderSpec`."""
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import SILU
 from shoal.models.families import mixtures
 from shoal.models.families.decoders import DECODERS, Family

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import Gate
 from shoal.models.families import mixtures
 from shoal.models.families.keys import count, factor, read_gate, read_rope

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.families.keys import count
 from shoal.models.spec import Config, DecoderSpec, EncoderSpec, LayerSpec, Scales
 

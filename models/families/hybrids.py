@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from functools import partial
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.families import mixtures
 from shoal.models.families.decoders import Family, qwen_is_sparse
 from shoal.models.families.keys import choice, count, factor, read_gate

@@ -2,7 +2,7 @@
 
 import math
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import SILU, Gate
 from shoal.models.spec import Config
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import Routing
 from shoal.models.families.keys import choice, count, factor
 from shoal.models.headers import Header

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import handle_torch_function
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch
 from shoal.kernels.shapes import GRAIN, SINKS, Heads

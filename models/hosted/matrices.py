@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import GRAIN
 from shoal.models.hosted.modes import Place, Use, Way
 from shoal.models.layers import Rig

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch import Tensor
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.batch import Batch
 from shoal.kernels.replay import run_eagerly
 from shoal.kernels.shapes import Heads

@@ -4,7 +4,8 @@ import copy
 import importlib.util
 from dataclasses import replace
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
 from shoal.kernels.shapes import GRAIN
 from shoal.models.families.keys import NO_ROPE, count

@@ -8,7 +8,7 @@ from typing import Any
 import transformers
 from torch import Tensor
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.checkpoint import Checkpoint, Cut
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import HostBatch, empty_batch
 

@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import LONG_CONTEXT
 from shoal.kernels.sieve import Sieve
 from shoal.models.long.channels import read_channels

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import Header
 from shoal.models.measured import MeasuredFile
 from shoal.models.quantized.packed import Floats

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.coding import LEAST_GROUP, Kind
 from shoal.models.headers import FLOAT_TYPES, Header, Mapped, as_floats
 from shoal.models.quantized.packed import FP8_VALUES, Codes, Floats, Form, Packed

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.kernels.coding import LEAST_GROUP, Coding, Kind
 from shoal.kernels.shapes import CODED_CACHE, CODED_WEIGHTS
 from shoal.models.headers import Header

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.headers import Header, Mapped, check_type
 from shoal.models.hub import MODELOPT, read_json
 from shoal.models.quantized import layouts

@@ -9,7 +9,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.devices import open_device

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.models.card import read_card
 from shoal.ops.offline import LLM
 

@@ -16,7 +16,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.models.card import ModelCard, read_card
 from shoal.ops.bench import limits, workloads
 from shoal.ops.bench.servers import Server, running

@@ -26,7 +26,8 @@ import aiohttp
 import psutil
 import transformers
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.models.card import ModelCard, read_card
 from shoal.ops.bench import costless
 from shoal.ops.bench.servers import Server, running

@@ -16,7 +16,8 @@ from statistics import median
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.models.card import read_card
 from shoal.ops.bench import workloads
 from shoal.ops.bench.servers import Server, running

@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.calls import printable
 from shoal.ops.results import make_folder, need, write_results
 from shoal.ops.served import Served, find_served, open_tokenizer

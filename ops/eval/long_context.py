@@ -12,7 +12,7 @@ from typing import Any
 
 import psutil
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings, model_settings
 from shoal.models.card import ModelCard, item_bytes, read_card
 from shoal.models.long.policies import POLICIES

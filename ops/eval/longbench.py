@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.eval import samples
 from shoal.ops.eval.samples import Sample, Scorer
 from shoal.ops.texts import read_text

@@ -5,7 +5,7 @@ import random
 import re
 from collections.abc import Callable, Iterator
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.eval.samples import Sample, contains
 
 ANSWER_TOKENS = 16

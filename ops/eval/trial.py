@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.engine import Engine
 from shoal.engine.keys import page_keys

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import torch
 
-from shoal.configs.engine import first_line
+from shoal.configs.errors import first_line
 from shoal.ops.gpu_check.check import Check, Result, Timing, Workspace, WrongResult
 
 Context = ForkServerContext | SpawnContext

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Callable, Iterator
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.calls import call, printable
 from shoal.ops.measure import report
 from shoal.ops.measure.datasets import read_prompts

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.api.errors import quoted
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.texts import read_text
 
 COLUMNS = ("prompt", "prompts", "question", "instruction", "input", "text", "content", "messages", "conversations")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.flags import above_zero, add_server, add_target, listed, whole
 
 Profile = Literal["sweep", "constant", "poisson", "concurrent"]

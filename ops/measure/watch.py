@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Work
 from shoal.ops.calls import call, read_metric
 from shoal.ops.served import Served

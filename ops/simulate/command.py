@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.ops.measure.stage import Target
 from shoal.ops.results import FORMAT_VERSION, make_folder, need

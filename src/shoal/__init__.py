@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from shoal.client.calls import ClientError
     from shoal.client.rollouts import Rollout
     from shoal.cluster.builder import build_app
-    from shoal.configs.engine import StartupError
+    from shoal.configs.errors import StartupError
     from shoal.kernels.devices import Device
     from shoal.kernels.reference.backend import ReferenceBackend
     from shoal.ops.offline import LLM, Completion
@@ -36,7 +36,7 @@ _HOMES = {
     "WeightUpdate": "client.blocking",
     "LLM": "ops.offline",
     "Completion": "ops.offline",
-    "StartupError": "configs.engine",
+    "StartupError": "configs.errors",
     "build_app": "cluster.builder",
     "Device": "kernels.devices",
     "ReferenceBackend": "kernels.reference.backend",

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.engine.request import SamplingParams
 from shoal.models.card import read_card

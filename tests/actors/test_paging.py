@@ -22,7 +22,7 @@ from shoal.actors.controller.registry import Registry
 from shoal.actors.policies.paging import Seated, Wish, plan_paging
 from shoal.actors.weights.archive import Archive
 from shoal.api.adapters import Naming
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.engine.cache import Estate
 from shoal.models.adapter_file import open_adapter

@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from shoal.actors.controller.records import Records
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 
 
 def test_it_drops_the_least_recently_used_and_opens_again(tmp_path):

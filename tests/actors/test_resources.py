@@ -1,7 +1,7 @@
 import pytest
 
 from shoal.actors.controller.resources import reserve
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams

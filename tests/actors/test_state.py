@@ -6,7 +6,7 @@ import pytest
 
 from shoal.actors.controller.desire import Desire
 from shoal.actors.controller.store import Bar, Store
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 
 SAVED = (Path(__file__).parents[1] / "data/fleet-state-1.json").read_bytes()

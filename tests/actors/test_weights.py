@@ -20,7 +20,8 @@ from shoal.actors.weights.decrees import Regime
 from shoal.actors.weights.depot import Depot, Source, find_route, new_stamp
 from shoal.api.buckets import apply_delta, encode_delta
 from shoal.client.pieces import Piece
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
 from shoal.models.card import read_card
 from shoal.models.hub import describing_files

@@ -8,7 +8,7 @@ from shoal.actors.gateway.request_log import RequestLog, check_log
 from shoal.actors.gateway.tracing import Tracing
 from shoal.actors.gateway.visit import visiting
 from shoal.api.errors import ApiError
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import build_settings
 from tests.support.observers import MONITORING, attributes, collecting, program
 from tests.support.server import wait_for

@@ -17,7 +17,7 @@ from shoal.api.dialects.reader import Expectation, Reader, add_calls
 from shoal.api.dialects.rules import Rules
 from shoal.api.frontend import Frontend
 from shoal.api.schemas import Tool
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.engine.grammar import Compiler
 from shoal.engine.request import Output

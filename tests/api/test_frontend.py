@@ -5,7 +5,7 @@ import transformers
 
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.models.card import read_card
 from tests.support.checkpoints import BOS, EOS, edit_json

@@ -19,7 +19,7 @@ from shoal.api.responses.body import as_chat, as_stored, read_body
 from shoal.api.rollouts import GenerateReply
 from shoal.api.vectors.bodies import InputBody
 from shoal.api.vectors.inputs import input_job
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.vision.decoding import decode
 from tests.support.checkpoints import edit_json
 from tests.support.pictures import IMAGE_TOKEN, TEMPLATE, as_file, data_url, message, new_frontend, noise, processor

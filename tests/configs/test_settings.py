@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.cli import settings_from
 
 PLAIN = "model: m\nport: 9000\napi-key: 0123\ntrust-network: yes\nkv_cache_memory_bytes: 2GiB\nmax-model-len: null\n"

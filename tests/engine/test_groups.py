@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from shoal.actors.policies.placement import imbalance, plan_placement, rank_loads
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import ModelTraits
 from shoal.kernels.cuda.deep_ep import check_shape

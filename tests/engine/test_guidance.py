@@ -15,7 +15,8 @@ import shoal
 from shoal.actors.gateway import vetting
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import model_settings
 from shoal.engine import guide
 from shoal.engine.engine import Engine

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import Room
 from shoal.kernels.cuda.backend import TritonBackend

@@ -12,7 +12,8 @@ import torch
 from safetensors.torch import load_file
 
 import shoal
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine import annex
 from shoal.engine.request import Request, SamplingParams
 from shoal.engine.sequence import Sequence

@@ -17,7 +17,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.stores import anchored_store, read_store_urls
 from shoal.engine.pool import Pool
 from shoal.engine.stores import level

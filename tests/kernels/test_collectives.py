@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda import deep_ep
 from shoal.kernels.dispatch import Tokens

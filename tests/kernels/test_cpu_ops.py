@@ -6,7 +6,7 @@ import os
 import pytest
 import torch
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Coefficients, HeadNorms, LatentNorm
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.check.long_cases import long_cases

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import ModelTraits
 from shoal.kernels.check.cases import cases

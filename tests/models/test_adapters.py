@@ -11,7 +11,8 @@ import safetensors.torch
 import torch
 
 from shoal.actors.adapters.sources import read_source
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths
 from shoal.kernels.reference.backend import ReferenceBackend

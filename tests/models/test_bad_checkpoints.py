@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from tests.support.checkpoints import edit_json, tiny_checkpoint
 from tests.support.engines import new_engine
 

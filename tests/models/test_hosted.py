@@ -9,7 +9,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 import shoal
 from shoal.actors.weights.folders import list_allowed
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.models.card import read_card

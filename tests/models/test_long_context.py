@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 import torch
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.keys import page_keys
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import runnable_paths

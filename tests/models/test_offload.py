@@ -2,7 +2,7 @@
 
 import pytest
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.models import offload
 from tests.support.accelerator import PaperAccelerator

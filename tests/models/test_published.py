@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from shoal.actors.weights.archive import Version
 from shoal.actors.weights.decrees import Regime
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.coding import Coding

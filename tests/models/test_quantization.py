@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.ops.cli import main

@@ -3,7 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.configs.layout import Layout, read_layout
 from shoal.models.card import read_card
 from shoal.models.shard import Shard

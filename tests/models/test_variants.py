@@ -10,7 +10,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from shoal.actors.weights.folders import list_allowed
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend

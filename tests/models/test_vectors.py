@@ -9,7 +9,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
 import shoal
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.engine.request import Pooling, Request
 from shoal.kernels.cpu import native
 from shoal.kernels.reference.backend import ReferenceBackend

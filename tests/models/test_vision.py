@@ -12,7 +12,8 @@ from PIL import Image, ImageDraw
 from safetensors.torch import save_file
 
 import shoal
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.engine import gallery
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams

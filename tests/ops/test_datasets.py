@@ -6,7 +6,7 @@ import pyarrow
 import pytest
 from pyarrow import parquet
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.ops.measure.datasets import read_prompts
 
 PROMPTS = ["Hello, world; again", 'Say "naïve"\n\ntwice', "12", "a\tb | c"]

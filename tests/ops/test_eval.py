@@ -5,7 +5,8 @@ import json
 import pytest
 import torch
 
-from shoal.configs.engine import EngineConfig, StartupError
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
 from shoal.models.card import read_card
 from shoal.models.long.channels import read_channels
 from shoal.ops.cli import main

@@ -6,7 +6,7 @@ from dataclasses import replace
 from shoal.api.frontend import Frontend
 from shoal.api.vectors.replies import embeddings
 from shoal.cluster.preflight import check_models
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.configs.settings import build_settings, model_settings
 from shoal.models.card import read_card
 from tests.pairs.features import ADAPTER, BLEND, LIKELY, OWN_HEAD, PACKED, Feature

@@ -3,7 +3,7 @@
 import functools
 import warnings
 
-from shoal.configs.engine import StartupError
+from shoal.configs.errors import StartupError
 from shoal.models.hub import locate
 
 REAL_MIXTURE = "ibm-granite/granite-3.1-1b-a400m-instruct"
