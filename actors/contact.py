@@ -1,6 +1,7 @@
 """How a fleet's other processes reach its controller, which may be restarting at any time."""
 
 import asyncio
+import contextlib
 import traceback
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -26,6 +27,16 @@ async def tell(controller: Handle, method: str, *arguments: object) -> Any:
             return await getattr(controller, method).remote(*arguments)
     except (RayError, TimeoutError):
         return None
+
+
+async def head_answers() -> bool:
+    """Says whether Ray's head, which is where the controller runs, can be reached from this process."""
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            await asyncio.to_thread(ray.nodes)
+    except (RayError, TimeoutError):
+        return False
+    return True
 
 
 async def watch(controller: Handle) -> AsyncIterator[Roster]:
@@ -72,6 +83,10 @@ def unwrapped(error: RayTaskError) -> Exception:
 
 
 def session_folder() -> Path:
-    """On this node, beside Ray's logs."""
+    """Returns the fleet's folder on this node, beside Ray's logs. Only its owner can enter it."""
     context = ray.get_runtime_context()
-    return Path(context.get_temp_dir(), context.get_session_name(), "shoal")
+    folder = Path(context.get_temp_dir(), context.get_session_name(), "shoal")
+    with contextlib.suppress(OSError):  # on a full disk, whoever writes there reports it
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        folder.chmod(0o700)  # an earlier release may have made it
+    return folder

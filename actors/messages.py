@@ -19,6 +19,7 @@ from shoal.engine.stores.level import Readings
 from shoal.models.shard import Placement
 
 HEARTBEAT_SECONDS = 0.4
+GATEWAY_GONE_TICKS = 8  # heartbeats of silence, after which the controller no longer waits for a gateway
 LOADING_SILENCE = 300  # seconds; a rank that is importing or loading may hold its GIL for long
 
 State = Literal["starting", "ready", "draining"]

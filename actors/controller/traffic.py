@@ -1,19 +1,17 @@
 """What the gateways report, added up: for the autoscaler, and for each of them to know of the others."""
 
-import time
 from collections import Counter, deque
 from dataclasses import dataclass, field
 
-from shoal.actors.messages import Counts, Demand, Elsewhere, GatewayReport, Report
+from shoal.actors.messages import GATEWAY_GONE_TICKS, Counts, Demand, Elsewhere, GatewayReport, Report
 from shoal.actors.policies.scaling import LATENCY_SECONDS, Load, first_token_wait
 
-_GONE_SECONDS = 5  # of silence from a gateway
+_FINAL_TICKS = 1500  # of silence, ten minutes, after which a gateway's counts are taken as its last
 
 
 @dataclass
 class _Gateway:
     demands: dict[str, Demand]
-    heard: float
     untold: Counter[str] = field(default_factory=Counter)  # what tenants have spent at the others
 
 
@@ -21,15 +19,37 @@ def _added(tallies: list[tuple[float, int]]) -> tuple[float, int]:
     return sum(seconds for seconds, _ in tallies), sum(count for _, count in tallies)
 
 
+def _summed(parts: list[Counts]) -> Counts:
+    total: Counts = {}
+    for part in parts:
+        for key, value in part.items():
+            total[key] = total.get(key, 0) + value
+    return total
+
+
 class Traffic:
     def __init__(self) -> None:
         self._gateways: dict[str, _Gateway] = {}
         self._recent: deque[tuple[float, dict[str, Demand]]] = deque()
+        # The controller counts silence in its own ticks, so that a pause of its own drops no gateway.
+        self._silent_ticks: dict[str, int] = {}
         self._counts: dict[str, Counts] = {}  # kept after a gateway has gone, so that no sum falls
+        self._final_counts: Counts = {}  # summed over the gateways that went long ago
+
+    def patrol(self) -> None:
+        """Drops the gateways that have been silent for too long. It is called once for each tick."""
+        for name in list(self._silent_ticks):
+            self._silent_ticks[name] += 1
+            if self._silent_ticks[name] >= GATEWAY_GONE_TICKS:
+                self._gateways.pop(name, None)
+            if self._silent_ticks[name] >= _FINAL_TICKS:
+                self._final_counts = _summed([self._final_counts, self._counts.pop(name, {})])
+                del self._silent_ticks[name]
 
     def hear(self, report: GatewayReport, now: float) -> Elsewhere:
-        own = self._gateways.setdefault(report.id, _Gateway({}, now))
-        own.demands, own.heard = report.demands, now
+        own = self._gateways.setdefault(report.id, _Gateway({}))
+        own.demands = report.demands
+        self._silent_ticks[report.id] = 0
         self._recent.append((now, report.demands))
         if report.counts is not None:
             self._counts[report.id] = report.counts
@@ -43,18 +63,13 @@ class Traffic:
 
     def add_up(self, gateway: str, counts: Counts) -> Counts:
         self._counts[gateway] = counts
-        total: Counts = {}
-        for own in self._counts.values():
-            for key, value in own.items():
-                total[key] = total.get(key, 0) + value
-        return total
+        return _summed([self._final_counts, *self._counts.values()])
 
     def models(self, now: float) -> set[str]:
         self._forget(now)
         return {name for gateway in self._gateways.values() for name in gateway.demands}
 
     def gateways(self, model: str) -> list[str]:
-        self._forget(time.monotonic())
         return [name for name, gateway in self._gateways.items() if model in gateway.demands]
 
     def held(self, model: str) -> int:
@@ -87,6 +102,5 @@ class Traffic:
         return [gateway.demands[model] for gateway in self._gateways.values() if model in gateway.demands]
 
     def _forget(self, now: float) -> None:
-        self._gateways = {name: own for name, own in self._gateways.items() if now - own.heard < _GONE_SECONDS}
         while self._recent and now - self._recent[0][0] > LATENCY_SECONDS:
             self._recent.popleft()

@@ -38,6 +38,14 @@ def as_sglang(change: Change) -> Handler:
     return handle
 
 
+def _query_fields(request: Request) -> dict[str, object]:
+    """Returns a query's fields. A list of tenants repeats its key, and an empty list is written `tenants=`."""
+    fields: dict[str, object] = dict(request.query_params)
+    if "tenants" in fields:
+        fields["tenants"] = [tenant for tenant in request.query_params.getlist("tenants") if tenant]
+    return fields
+
+
 class AdapterRoutes:
     def __init__(self, fleet: Fleet, bodies: BodyReader, inbox: Inbox, allowed: tuple[str, ...]) -> None:
         self._fleet, self._bodies, self._inbox, self._allowed = fleet, bodies, inbox, allowed
@@ -50,7 +58,7 @@ class AdapterRoutes:
 
     async def push(self, request: Request) -> tuple[Model, str, str]:
         try:
-            naming = validate(Naming, dict(request.query_params))
+            naming = validate(Naming, _query_fields(request))
             model = self._owner(naming)
         except ApiError as error:
             await uploads.skip_body(request)
@@ -69,4 +77,8 @@ class AdapterRoutes:
         return model, body.lora_name, None
 
     def _owner(self, naming: Naming) -> Model:
+        """Returns the model that an adapter is for, once its tenants are known to exist."""
+        for tenant in naming.tenants or ():
+            if not tenant or tenant not in self._fleet.accounts:
+                raise ApiError(f"there is no tenant {quoted(tenant)}", param="tenants")
         return (not naming.model and self._fleet.owner_of(naming.lora_name)) or self._fleet.model(naming.model)

@@ -20,15 +20,27 @@ class Directory:
         self.catalog, self.entries = catalog, catalog.entries
         return {stream.adapter for stream in self._dispatcher.streams()}
 
-    def find(self, name: str) -> Entry | None:
-        """SGLang's clients write MODEL:ADAPTER."""
-        return self.entries.get(name) or self.entries.get(name.removeprefix(f"{self._dispatcher.settings.name}:"))
+    @property
+    def shared(self) -> Catalog:
+        """The catalog without the adapters that are bound to tenants, for places that anyone can read."""
+        return replace(self.catalog, entries={name: entry for name, entry in self.entries.items() if not entry.tenants})
+
+    def find(self, name: str, tenant: str | None) -> Entry | None:
+        """Returns the adapter if that tenant may use it. None is the operator, who may use all.
+
+        SGLang's clients write MODEL:ADAPTER.
+        """
+        for own_name in (name, name.removeprefix(f"{self._dispatcher.settings.name}:")):
+            entry = self.entries.get(own_name)
+            if entry and (tenant is None or not entry.tenants or tenant in entry.tenants):
+                return entry
+        return None
 
     def resolve(self, job: Job, tenant: str | None) -> None:
         """Puts ids in place of names. The calls must be opened before anything else runs, so that `learn` sees them."""
         for choice in job.choices.values():
             if name := choice.request.adapter:
-                if not (entry := self.find(name)):
+                if not (entry := self.find(name, tenant)):
                     status, param = (404, "model") if name == job.body.model else (400, "lora_path")
                     raise ApiError(f"there is no adapter {quoted(name)}", status, param=param, code="model_not_found")
                 choice.request = replace(choice.request, adapter=entry.id)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import uuid
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -13,19 +13,21 @@ from typing import Any
 from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors import wire
-from shoal.actors.contact import ANSWER_SECONDS, Handle, Listener, tell, watch
+from shoal.actors.contact import ANSWER_SECONDS, Handle, Listener, head_answers, tell, watch
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.directory import Directory
 from shoal.actors.gateway.dispatch import Dispatcher
 from shoal.actors.gateway.event_pump import EventPump
 from shoal.actors.gateway.expert_metrics import ExpertMetrics
 from shoal.actors.gateway.gate import Gatekeeper
+from shoal.actors.gateway.lease import Lease, lease_clock
 from shoal.actors.gateway.metrics import FleetMeter, Metrics
 from shoal.actors.gateway.replicas import Replicas
 from shoal.actors.gateway.vetting import Vetter
 from shoal.actors.gateway.visit import Witness
+from shoal.actors.gateway.watchdog import keep_watchdog
 from shoal.actors.gateway.witnesses import open_witnesses
-from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, FleetReadings, GatewayReport
+from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, FleetReadings, GatewayReport, Roster
 from shoal.actors.weights.decrees import Gate
 from shoal.actors.weights.depot import Depot
 from shoal.api.errors import ApiError, as_api_error, quoted
@@ -36,6 +38,9 @@ from shoal.models.card import ModelCard, read_card
 
 _COUNTS_EVERY = 5  # reports
 _SCRAPE_SECONDS = 4  # well within the time that Prometheus allows
+_LEASE_POLL_SECONDS = 0.1
+
+Follower = Callable[[], Coroutine[None, None, None]]  # carries out one source's changes, for ever
 
 
 @dataclass(frozen=True)
@@ -81,7 +86,9 @@ class Fleet:
         self.models: dict[str, Model] = {}
         self.closing = False  # answers that would never end are to end
         self._suspects: list[str] = []
-        self._followers: list[Awaitable[None]] = []
+        self._followers: list[Follower] = []
+        self._lease = Lease()
+        self._term = 0  # of the lease, in which the followers began
         for model, card in models.items():
             dispatcher = Dispatcher(model, FleetMeter(self.metrics, model.name), self._suspects.append)
             frontend = Frontend(model, card, partial(getattr, dispatcher, "settings"))
@@ -100,31 +107,41 @@ class Fleet:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return self.models[name]
 
-    def owner_of(self, adapter: str) -> Model | None:
-        return next((model for model in self.models.values() if model.adapters.find(adapter)), None)
+    def owner_of(self, adapter: str, tenant: str | None = None) -> Model | None:
+        """Returns the model that has an adapter. To a tenant, one that is bound to others does not exist."""
+        return next((model for model in self.models.values() if model.adapters.find(adapter, tenant)), None)
 
-    def serving(self, name: object) -> Model:
+    def serving(self, name: object, tenant: str | None = None) -> Model:
         """As `model`, for a name that may be an adapter's."""
-        return (isinstance(name, str) and name not in self.models and self.owner_of(name)) or self.model(name)
+        owner = isinstance(name, str) and name not in self.models and self.owner_of(name, tenant)
+        return owner or self.model(name)
 
-    def frontend_for(self, content: dict[str, Any]) -> Frontend:
+    def frontend_for(self, content: dict[str, Any], tenant: str | None = None) -> Frontend:
         """Of the model that a body names."""
         name, adapter = content.get("model"), content.get("lora_path")
-        implied = not name and isinstance(adapter, str) and self.owner_of(adapter)
-        return (implied or self.serving(name)).frontend
+        implied = not name and isinstance(adapter, str) and self.owner_of(adapter, tenant)
+        return (implied or self.serving(name, tenant)).frontend
 
     async def join(self) -> None:
-        """Before any call is taken. From its first report on, the controller waits for this gateway too."""
-        await self._report(with_counts=False)
-        for name, model in self.models.items():
-            await self._follow(name, "conductor.gateways", model.gatekeeper.carry_out)
-            await self._follow(name, "registry.gateways", model.adapters.learn)
+        """Reads the fleet's whole state, before any call is taken.
 
-    async def catch_up(self) -> None:
-        """Returns once this gateway has every change that a control call has returned from."""
+        The report comes first, because from then on every change waits for this gateway.
+        """
+        while not await self._report(with_counts=False):
+            await asyncio.sleep(HEARTBEAT_SECONDS)
+        await self._synchronize()
+
+    async def catch_up(self, seconds: float | None = None) -> None:
+        """Returns once this gateway has every change that a control call has returned from.
+
+        By default it waits as long as a call would for a replica.
+        """
+        if not self._lease.is_valid:
+            longest = max(model.dispatcher.settings.hold_timeout for model in self.models.values())
+            await self._lease.wait(seconds or longest)
 
     async def run(self) -> None:
-        await asyncio.gather(self._follow_roster(), self._keep_time(), self._keep_reporting(), *self._followers)
+        await asyncio.gather(self._keep_following(), self._keep_time(), self._keep_reporting(), keep_watchdog())
 
     async def ask_desk(self, model: Model, verb: str, *arguments: object) -> Any:
         """As for `Desk.call`. It takes as long as it takes."""
@@ -141,7 +158,7 @@ class Fleet:
         except (RayError, TimeoutError):
             raise ApiError("the controller does not answer; generation is not affected", 503) from None
 
-    async def render_metrics(self) -> bytes:
+    async def render_metrics(self, with_tenants: bool) -> bytes:
         readings: FleetReadings | None = None
         with contextlib.suppress(ApiError, TimeoutError):  # without the controller, they keep their last values
             async with asyncio.timeout(_SCRAPE_SECONDS):
@@ -154,25 +171,56 @@ class Fleet:
             self._expert_metrics.update(readings.reports, readings.experts)
             for name, model in self.models.items():
                 own = [report.adapters for report in readings.reports if report.model == name]
-                self.metrics.update_adapters(name, model.dispatcher.settings.max_loras, model.adapters.catalog, own)
-        return self.metrics.render() + await asyncio.to_thread(self._expert_metrics.render)
+                self.metrics.update_adapters(name, model.dispatcher.settings.max_loras, model.adapters.shared, own)
+        return self.metrics.render(with_tenants) + await asyncio.to_thread(self._expert_metrics.render)
 
-    async def _follow_roster(self) -> None:
-        async for roster in watch(self._controller):
-            for name in self.models.keys() & roster.models.keys():
-                self.models[name].dispatcher.settings = roster.models[name]
-                self.metrics.desired.labels(name).set(roster.sizes[name] + roster.prefill_sizes[name])
-                self.models[name].replicas.update(roster.ready[name], roster.expelled)
+    async def _keep_following(self) -> None:
+        """Carries out each change as it comes, and starts over whenever the lease has lapsed."""
+        while True:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(follow()) for follow in self._followers]
+                while self._lease.term == self._term:
+                    await asyncio.sleep(_LEASE_POLL_SECONDS)
+                for task in tasks:
+                    task.cancel()
+            await self._synchronize()
 
-    async def _follow(self, model: str, board: str, carry_out: Callable[[Any], object]) -> None:
-        """Carries out what the board has now, and leaves the rest to `run`."""
+    async def _synchronize(self) -> None:
+        """Carries out what the controller has now, and leaves followers for what comes later."""
+        self._term = self._lease.term
+        readers = [self._read_roster()]
+        for name, model in self.models.items():
+            readers.append(self._read_board(name, "conductor.gateways", model.gatekeeper.carry_out))
+            readers.append(self._read_board(name, "registry.gateways", model.adapters.learn))
+        self._followers = await asyncio.gather(*readers)
+        self._lease.confirm(self._term)
+
+    async def _read_roster(self) -> Follower:
+        rosters = watch(self._controller)
+        self._take_roster(await anext(rosters))
+
+        async def follow() -> None:
+            async for roster in rosters:
+                self._take_roster(roster)
+
+        return follow
+
+    def _take_roster(self, roster: Roster) -> None:
+        for name in self.models.keys() & roster.models.keys():
+            self.models[name].dispatcher.settings = roster.models[name]
+            self.metrics.desired.labels(name).set(roster.sizes[name] + roster.prefill_sizes[name])
+            self.models[name].replicas.update(roster.ready[name], roster.expelled)
+
+    async def _read_board(self, model: str, board: str, carry_out: Callable[[Any], object]) -> Follower:
         listener = Listener(self._controller, model, board, self.id)
+        first_answer = carry_out(await listener.next())
 
-        async def go_on(answer: object) -> None:
+        async def follow() -> None:
+            answer = first_answer
             while True:
                 answer = carry_out(await listener.next(answer))
 
-        self._followers.append(go_on(carry_out(await listener.next())))
+        return follow
 
     async def _keep_time(self) -> None:
         while True:
@@ -181,22 +229,42 @@ class Fleet:
                 model.dispatcher.tick()
 
     async def _keep_reporting(self) -> None:
-        gateways = 0
+        alone = True
         for number in itertools.count():
-            gateways = await self._report(with_counts=gateways > 0 and number % _COUNTS_EVERY == 0)
+            reporting = asyncio.create_task(self._report(with_counts=not alone and number % _COUNTS_EVERY == 0))
+            while not (await asyncio.wait([reporting], timeout=HEARTBEAT_SECONDS))[0]:
+                await self._renew_without_controller()
+            if others := reporting.result():
+                alone = not others.gateways
+            else:
+                await self._renew_without_controller()
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    async def _report(self, with_counts: bool) -> int:
-        """Gives the number of other gateways."""
+    async def _renew_without_controller(self) -> None:
+        """Keeps the lease while the controller is down, since it can then change nothing.
+
+        If its node answers and it does not, then it is dead or frozen, and this gateway is not the one that is cut
+        off. A controller that comes back hears from the gateways before it makes a change.
+        """
+        since = lease_clock()
+        if self._lease.is_valid and await head_answers():
+            self._lease.renew_if_valid(since)
+
+    async def _report(self, with_counts: bool) -> Elsewhere | None:
+        """Returns the controller's answer, or None if there is none soon."""
         spent = {name: account.unreported for name, account in self.accounts.items() if account.unreported}
         for name in spent:
             self.accounts[name].unreported = 0
         suspects, self._suspects[:] = list(self._suspects), []
         demands = {name: model.dispatcher.demand() for name, model in self.models.items()}
         report = GatewayReport(self.id, demands, spent, suspects, self.metrics.counts() if with_counts else None)
-        others: Elsewhere = await tell(self._controller, "gateway_report", report) or Elsewhere(0, {}, {})
+        since = lease_clock()
+        answer: Elsewhere | None = await tell(self._controller, "gateway_report", report)
+        if answer:
+            self._lease.renew(since)
+        others = answer or Elsewhere(0, {}, {})
         for name, model in self.models.items():
             model.dispatcher.elsewhere = others.sequences.get(name, 0)
         for name in others.spent.keys() & self.accounts.keys():
             self.accounts[name].spend(others.spent[name], here=False)
-        return others.gateways
+        return answer

@@ -32,6 +32,9 @@ class Guard:
             raise ApiError("send the API key as `Authorization: Bearer KEY`", 401, code="invalid_api_key")
         return tenant
 
+    def bears_admin_key(self, headers: Headers) -> bool:
+        return _bears(headers, self._settings.admin_key)
+
     def admit_operator(self, headers: Headers) -> None:
         settings = self._settings
         if settings.admin_key:

@@ -49,6 +49,18 @@ class _Summed(Collector):
         yield from families.values()
 
 
+class _WithoutTenants(Collector):
+    """Another collector's metrics, but for the samples that have a tenant's name."""
+
+    def __init__(self, collector: Collector) -> None:
+        self._collector = collector
+
+    def collect(self) -> Iterator[Metric]:
+        for family in self._collector.collect():
+            family.samples = [sample for sample in family.samples if "tenant" not in sample.labels]
+            yield family
+
+
 class Metrics:
     def __init__(self, models: Iterable[str]) -> None:
         self._registry = registry = CollectorRegistry()
@@ -142,8 +154,9 @@ class Metrics:
         awaited = catalog.names({adapter for report in reports for adapter in report.awaited})
         self._adapters.labels(model, slots, ",".join(used), ",".join(awaited)).set_to_current_time()
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
+    def render(self, with_tenants: bool) -> bytes:
+        """Returns the text for Prometheus. Tenants' names and totals are for the operator alone."""
+        return generate_latest(self._registry if with_tenants else _WithoutTenants(self._registry))
 
 
 class Tally:

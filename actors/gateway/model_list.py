@@ -16,17 +16,22 @@ class ModelRoutes:
         self._started = int(time.time())
 
     async def list_all(self, request: Request) -> Response:
+        tenant = request.state.visit.tenant
         models = self._fleet.models
-        adapters = [self._describe(model, name) for model in models.values() for name in model.adapters.entries]
-        return json_response({"object": "list", "data": [*map(self._describe, models.values(), models), *adapters]})
+        cards = [self._describe(model, name) for name, model in models.items()]
+        for model in models.values():
+            cards += [
+                self._describe(model, name) for name in model.adapters.entries if model.adapters.find(name, tenant)
+            ]
+        return json_response({"object": "list", "data": cards})
 
     async def retrieve(self, request: Request) -> Response:
         name = request.path_params["name"]
-        return json_response(self._describe(self._fleet.serving(name), name))
+        return json_response(self._describe(self._fleet.serving(name, request.state.visit.tenant), name))
 
     def _describe(self, model: Model, name: str) -> dict[str, Any]:
         base, context = model.frontend.name, model.frontend.card.context
         card = {"id": base, "object": "model", "created": self._started, "owned_by": "shoal", "max_model_len": context}
-        if name != base and (entry := model.adapters.find(name)):
+        if name != base and (entry := model.adapters.find(name, None)):
             card |= {"id": name, "created": entry.created, "parent": base, "adapter_id": entry.id}
         return card

@@ -5,5 +5,7 @@ global:
 rule_files: [alerts.yaml]
 scrape_configs:
   - job_name: shoal
+    # Tenants' totals are shown only to the admin key:
+    # authorization: {credentials_file: /path/to/admin-key}
     static_configs:
       - targets: ["127.0.0.1:8000"]

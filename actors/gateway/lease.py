@@ -1,0 +1,70 @@
+"""How a gateway knows whether it may have missed a change.
+
+A change, such as new weights or a replaced adapter, returns only once every gateway that the controller has heard from
+lately has carried it out. The controller stops waiting for a gateway after `GATEWAY_GONE_TICKS` of silence. A gateway
+holds a lease that is shorter than that, and renews it with each report. While the lease has never lapsed, the
+controller has been waiting for this gateway, so the gateway has missed nothing. Once it has lapsed, new calls wait
+until the gateway has read the fleet's state anew.
+"""
+
+import asyncio
+import time
+
+from shoal.actors.messages import GATEWAY_GONE_TICKS, HEARTBEAT_SECONDS
+from shoal.api.errors import ApiError
+
+# The first of the controller's ticks may come just after a report. One more is left for clocks that run apart.
+LEASE_SECONDS = (GATEWAY_GONE_TICKS - 2) * HEARTBEAT_SECONDS
+
+
+def lease_clock() -> float:
+    """Returns seconds on a clock that also counts the time for which the machine was suspended."""
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class Lease:
+    """Each `since` is the time by `lease_clock` just before the message that renews the lease was sent.
+
+    A term is a stretch of time through which the lease did not lapse. The lease is valid once the gateway has read the
+    whole state within the present term.
+    """
+
+    def __init__(self) -> None:
+        self.term = 0
+        self._confirmed_term = 0
+        self._expiry: float | None = None  # a gateway that has not joined a fleet has no changes to miss
+        self._confirmed = asyncio.Event()
+
+    @property
+    def is_valid(self) -> bool:
+        return self.term == self._confirmed_term and not self._has_lapsed()
+
+    def renew(self, since: float) -> None:
+        """Extends the lease because the controller has answered a report. After a lapse, a new term begins."""
+        if self._expiry is None or self._has_lapsed():
+            self.term += 1
+        self._expiry = max(self._expiry or 0, since + LEASE_SECONDS)
+
+    def renew_if_valid(self, since: float) -> None:
+        """Extends the lease on weaker evidence than the controller's answer, which cannot begin a term."""
+        if self.is_valid:
+            self.renew(since)
+
+    def confirm(self, term: int) -> None:
+        """Notes that the gateway has read the whole state, and began to do so in that term."""
+        self._confirmed_term = term
+        self._confirmed.set()
+        self._confirmed = asyncio.Event()
+
+    async def wait(self, seconds: float) -> None:
+        """Returns once the lease is valid, or raises a 503 after that long."""
+        try:
+            async with asyncio.timeout(seconds):
+                while not self.is_valid:
+                    await self._confirmed.wait()
+        except TimeoutError:
+            message = "this gateway may have missed a change to the fleet, and cannot reach the controller to catch up"
+            raise ApiError(message, 503) from None
+
+    def _has_lapsed(self) -> bool:
+        return self._expiry is not None and lease_clock() >= self._expiry

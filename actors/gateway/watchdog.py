@@ -1,0 +1,67 @@
+"""A small process that kills its gateway if that freezes, so that Serve starts another.
+
+Serve's own health check takes over a minute to give up on a frozen process, which keeps its port all that time. The
+watchdog is on the gateway's own node, so neither the network nor a slow controller can make it kill a healthy gateway.
+It counts its own ticks, so a pause of the whole machine kills nothing either.
+"""
+
+import asyncio
+import contextlib
+import os
+import select
+import sys
+from asyncio.subprocess import PIPE
+
+import psutil
+
+TICK_SECONDS = 0.25
+FROZEN_SECONDS = 5  # of a silent event loop in a process that does no work
+BUSY_SECONDS = 60  # of a silent event loop in a process that does work, as on an overloaded host
+_IDLE_SHARE = 0.02  # of one core. Ray's threads use less than this while the event loop is blocked
+
+
+def is_hung(silent_seconds: float, cpu_seconds: float) -> bool:
+    """Says whether to give up on a gateway that has been silent so long, and has used so much CPU time meanwhile."""
+    idle = cpu_seconds < _IDLE_SHARE * silent_seconds
+    return silent_seconds >= (FROZEN_SECONDS if idle else BUSY_SECONDS)
+
+
+async def keep_watchdog() -> None:
+    """Runs a watchdog over this process, and shows it that the running event loop is alive."""
+    command = (sys.executable, "-P", "-m", __name__, str(os.getpid()))
+    while True:
+        watchdog = await asyncio.create_subprocess_exec(*command, stdin=PIPE)
+        assert watchdog.stdin
+        with contextlib.closing(watchdog.stdin):
+            while not watchdog.stdin.is_closing():
+                watchdog.stdin.write(b".")
+                await asyncio.sleep(TICK_SECONDS)
+        await watchdog.wait()
+        await asyncio.sleep(1)
+
+
+def _watch(gateway: psutil.Process) -> None:
+    """Returns when the gateway has closed its pipe, or has been killed."""
+    silent_seconds = 0.0
+    cpu_at_last_beat = _cpu_seconds(gateway)
+    while not is_hung(silent_seconds, _cpu_seconds(gateway) - cpu_at_last_beat):
+        readable, _, _ = select.select([sys.stdin], [], [], TICK_SECONDS)
+        if not readable:
+            silent_seconds += TICK_SECONDS
+        elif os.read(sys.stdin.fileno(), 4096):
+            silent_seconds = 0.0
+            cpu_at_last_beat = _cpu_seconds(gateway)
+        else:
+            return
+    gateway.kill()
+    print(f"the gateway's event loop was silent for {silent_seconds:g} s, so it has been killed", file=sys.stderr)
+
+
+def _cpu_seconds(process: psutil.Process) -> float:
+    times = process.cpu_times()
+    return times.user + times.system
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(psutil.NoSuchProcess):
+        _watch(psutil.Process(int(sys.argv[1])))
