@@ -15,7 +15,8 @@ from collections import Counter
 from pathlib import Path
 
 from tests.soak import leaks, quiet
-from tests.soak.fleet import Fleet, processes, role_of
+from tests.soak.disk import Disk
+from tests.soak.fleet import GATEWAYS, Fleet, processes, role_of
 from tests.soak.stock import make_stock
 from tests.soak.traffic import ADAPTERS, NAME, Traffic
 from tests.soak.upsets import Upsets
@@ -32,6 +33,7 @@ class Soak:
     def __init__(self, options, folder):
         self.options, self.folder, self.began = options, folder, time.monotonic()
         self.chance, self.done, self.faults = random.Random(options.seed), Counter(), []
+        self.refusals = Counter()  # of control calls, by status
         self.kinds = set()  # of upset, that were on offer
         self.ready = Counter()  # looks at the fleet, by the replicas that were ready
         self.stock, self.growth = make_stock(folder, options.model), leaks.Growth()
@@ -45,28 +47,34 @@ class Soak:
         flags += ["--enable-expert-parallel", "--redundant-experts", 2] * self.stock.has_experts
         flags += ["--max-model-len", 1024, "--max-num-seqs", 16]
         flags += ["--kv-cache-memory-bytes", f"{self.options.kv_memory or (32 if self.options.model else 6)}MiB"]
-        with ray_nodes(plugin) as nodes, redis_server() as store:
+        checkpoint_bytes = sum(path.stat().st_size for path in self.stock.checkpoints[0].iterdir() if path.is_file())
+        disk = Disk(self.folder / "disk", (64 << 20) + 8 * checkpoint_bytes)
+        with disk, ray_nodes(plugin) as nodes, redis_server() as store:
+            if not disk.is_mounted:
+                self.say("no disk will be filled, since mounting one needs root")
             for ranks in (3, 1):  # nodes with room for an odd number, so that some replicas span two
                 nodes.ask("add", ranks * self.options.rank_memory)
             (plugin / "slow").write_text(str(0 if self.options.model else STEP_SECONDS))
             busy = ["--replicas", 2, "--kv-store", f"redis://127.0.0.1:{store.port}", "--rebalance", "manual"]
             busy += ["--lora-modules", *(f"{name}={self.stock.adapters[0]}" for name in ADAPTERS)]
-            busy += ["--request-log", self.folder / "requests.jsonl", "--state-dir", self.folder / "state"]
+            busy += ["--request-log", self.folder / "requests.jsonl", "--state-dir", disk.folder / "state"]
+            busy += ["--gateways", GATEWAYS]
             with self.serving(nodes, "soaked", *flags, *busy) as server:
-                calls, upsets = asyncio.run(self.disturb(server, nodes, store))
+                calls, upsets = asyncio.run(self.disturb(server, nodes, store, disk))
             self.faults += self.strays_after_shutdown()
             for name in ("slow", "hang"):
                 (plugin / name).unlink(missing_ok=True)
             lines = (self.folder / "requests.jsonl").read_text().splitlines()
             log = {entry["request_id"]: entry for entry in map(json.loads, lines)}
-            self.faults += [f"{call.id} is not in the request log" for call in calls if call.id not in log]
+            unlogged = [call for call in calls if not (call.id in log or quiet.overlaps(call, upsets.gateway_losses))]
+            self.faults += [f"{call.id} is not in the request log" for call in unlogged]
             whole = [call for call in calls if call.id in log and not call.failure]
             self.faults += quiet.stale(whole, log, upsets.changes)
             groups = quiet.under_one_version(whole, log, upsets.versions)
             self.say("sending the calls again, to a quiet fleet")
             with self.serving(nodes, "quiet", *flags) as server:
                 self.faults += asyncio.run(self.repeat(server, groups, log))
-        return self.report(calls, log, groups)
+        return self.report(calls, log, groups, upsets)
 
     @contextlib.contextmanager
     def serving(self, nodes, name, *flags):
@@ -77,23 +85,25 @@ class Soak:
         finally:
             (self.folder / f"{name}.log").write_text(printed.getvalue())
 
-    async def disturb(self, server, nodes, store):
+    async def disturb(self, server, nodes, store, disk):
         async with Fleet(server) as fleet:
             traffic = Traffic(fleet.session, self.options.seed, self.options.clients)
-            upsets, watching = Upsets(fleet, nodes, store, self.stock), asyncio.create_task(self.growth.watch())
+            upsets, watching = Upsets(fleet, nodes, store, self.stock, disk), asyncio.create_task(self.growth.watch())
             harsh, gentle = (60 * self.options.minutes * share for share in (1 - GENTLE_SHARE, GENTLE_SHARE))
             counting = asyncio.create_task(self.count_replicas(fleet))
             count = max(1, round(harsh / ROUND_SECONDS))
-            for seconds, is_gentle in [*[(harsh / count, False)] * count, (gentle, True)]:
+            for number, (seconds, is_gentle) in enumerate([*[(harsh / count, False)] * count, (gentle, True)]):
+                menu = upsets.menu(is_gentle, spare_controller=number > 0)  # so that one shows how its memory grows
                 end = time.monotonic() + seconds
-                await asyncio.gather(traffic.until(end), self.upset_until(end, upsets.menu(is_gentle)))
+                await asyncio.gather(traffic.until(end), self.upset_until(end, menu))
                 (nodes.plugin / "hang").unlink(missing_ok=True)
                 self.faults += (found := await leaks.left_behind(fleet))
-                failed = sum(bool(call.failure) for call in traffic.calls)
+                failed = sum(bool(call.failure) and not quiet.excuse(call, upsets) for call in traffic.calls)
                 self.say(f"at rest after {len(traffic.calls)} calls: {failed} failed, {len(found)} leaks")
             self.faults += [
                 f"watching failed: {task.exception()!r}" for task in (watching, counting) if not task.cancel()
             ]
+        self.refusals = fleet.refusals
         return traffic.calls, upsets
 
     async def count_replicas(self, fleet):
@@ -136,9 +146,10 @@ class Soak:
         async with Fleet(server) as fleet:
             return await quiet.differing(fleet, self.stock, groups, log)
 
-    def report(self, calls, log, groups):
+    def report(self, calls, log, groups, upsets):
         compared = [call for group in groups.values() for call in group]
-        failed = [f"{call.id} failed: {call.failure}" for call in calls if call.failure]
+        excuses = {call.id: quiet.excuse(call, upsets) for call in calls if call.failure}
+        failed = [f"{call.id} failed: {call.failure}" for call in calls if call.failure and not excuses[call.id]]
         moves = Counter(leg["outcome"] for entry in log.values() for leg in entry.get("replicas", ()))
         counts = {"upset": self.done, "compared": compared}
         vacuous = [f"nothing was {what}" for what, some in counts.items() if not some]
@@ -147,6 +158,8 @@ class Soak:
                 f"no {role} lived long enough to be judged" for role in leaks.ROLES - self.growth.gains().keys()
             ]
             vacuous += [f"{name} never found a victim" for name in self.kinds - self.done.keys()]
+        if upsets.full_disks and not self.refusals[507]:
+            vacuous.append("no control call was refused for a full disk")
         return {
             "seed": self.options.seed,
             "minutes": self.options.minutes,
@@ -155,6 +168,9 @@ class Soak:
             "calls": len(calls),
             "tokens": sum(call.tokens for call in calls),
             "failed": len(failed),
+            "excused": dict(Counter(filter(None, excuses.values()))),
+            "control_refusals_by_status": dict(self.refusals),
+            "gateway_replacement_seconds": upsets.replacement_seconds,
             "stays_by_outcome": dict(moves),
             "compared": len(compared),
             "compared_after_moving": sum(len(log[call.id]["replicas"]) > 1 for call in compared),
@@ -164,6 +180,7 @@ class Soak:
                 role: {"longest_life_seconds": round(life), "mib": round(size / 2**20, 1), "descriptors": descriptors}
                 for role, (life, size, descriptors) in self.growth.gains().items()
             },
+            "controller_mib_by_tenth_of_life": self.growth.curve("controller"),
             "faults": failed + self.faults + self.growth.leaks() + vacuous,
         }
 

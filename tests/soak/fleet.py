@@ -3,11 +3,14 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 
 import aiohttp
 import psutil
 
-from tests.soak.traffic import PATIENCE
+from tests.soak.traffic import BROKEN_CONNECTION, PATIENCE
+
+GATEWAYS = 2
 
 
 class Fleet:
@@ -16,6 +19,7 @@ class Fleet:
     def __init__(self, server):
         timeout, connector = aiohttp.ClientTimeout(total=PATIENCE), aiohttp.TCPConnector(limit=0)
         self.session = aiohttp.ClientSession(f"http://127.0.0.1:{server.port}", connector=connector, timeout=timeout)
+        self.refusals = Counter()  # of control calls, by status
 
     async def __aenter__(self):
         return self
@@ -24,14 +28,19 @@ class Fleet:
         await self.session.close()
 
     async def order(self, path, body=None):
-        """A control route gives 503 while the controller is away, and is then called again."""
+        """Calls a control route, and again while the controller is away, the disk is full or a gateway is lost."""
         deadline = time.monotonic() + PATIENCE
         while True:
-            async with self.session.request("GET" if body is None else "POST", path, json=body) as reply:
-                if reply.ok:
-                    return await reply.json()
-                if reply.status != 503 or time.monotonic() > deadline:
-                    raise RuntimeError(f"{path} answered {reply.status}: {await reply.text()}")
+            try:
+                async with self.session.request("GET" if body is None else "POST", path, json=body) as reply:
+                    if reply.ok:
+                        return await reply.json()
+                    self.refusals[reply.status] += 1
+                    if reply.status not in (503, 507) or time.monotonic() > deadline:
+                        raise RuntimeError(f"{path} answered {reply.status}: {await reply.text()}")
+            except BROKEN_CONNECTION:
+                if time.monotonic() > deadline:
+                    raise
             await asyncio.sleep(0.5)
 
     async def model(self):
@@ -71,5 +80,7 @@ def role_of(title):
         return "gateway" if ":Gateway" in title else "replica"
     if " -m shoal.engine.grammar " in title:
         return "grammar checker"
+    if " -m shoal.actors.gateway.watchdog " in title:
+        return "watchdog"
     roles = {"ray::Rank": "rank", "ray::Controller": "controller"}
     return "launcher" if " -m shoal serve " in title else roles.get(title.partition(".")[0].strip())

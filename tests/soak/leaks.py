@@ -8,12 +8,12 @@ from collections import defaultdict
 
 import psutil
 
-from tests.soak.fleet import processes, role_of
+from tests.soak.fleet import GATEWAYS, processes, role_of
 
 SLACK_BYTES, SLACK_DESCRIPTORS = 16 << 20, 16  # that a process may gain over the second half of its life
 JUDGED_AFTER = 120  # seconds; a younger process is still filling its pools
 GRACE_SECONDS = 60
-ROLES = {"launcher", "gateway", "controller", "replica", "rank", "grammar checker"}
+ROLES = {"launcher", "gateway", "controller", "replica", "rank", "grammar checker", "watchdog"}
 
 
 async def left_behind(fleet):
@@ -32,9 +32,9 @@ async def left_behind(fleet):
         ]
         roles = {process: role_of(title) for process, title in processes().items()}
         found += strays({p: role for p, role in roles.items() if role in ("replica", "rank") and p.pid not in listed})
-        found += [
-            f"there are several {role}s" for role in ("gateway", "controller") if [*roles.values()].count(role) > 1
-        ]
+        for role, wanted in {"gateway": GATEWAYS, "watchdog": GATEWAYS, "controller": 1}.items():
+            if (count := [*roles.values()].count(role)) != wanted:
+                found.append(f"there are {count} {role}s")
         deadline = deadline or time.monotonic() + GRACE_SECONDS
         if not found or time.monotonic() > deadline:
             return found
@@ -69,6 +69,13 @@ class Growth:
                 own = [life, *(_median(after, column) - _median(before, column) for column in (1, 2))]
                 gains[role] = list(map(max, own, gains.get(role, own)))
         return gains
+
+    def curve(self, role):
+        """Returns the private MiB of that role's longest-lived process, in each tenth of its life."""
+        lives = [readings for (own, _), readings in self._readings.items() if own == role and len(readings) >= 10]
+        readings = max(lives, key=len, default=[])
+        tenths = [readings[n * len(readings) // 10 : (n + 1) * len(readings) // 10] for n in range(10)]
+        return [round(_median(tenth, 1) / 2**20, 1) for tenth in tenths if tenth]
 
     def leaks(self):
         return [

@@ -32,6 +32,20 @@ def stale(calls, log, changes):
     return found
 
 
+def overlaps(call, periods):
+    """Says whether a call was open in one of those periods, or within a second of one."""
+    return any(call.sent < ended + 1 and call.ended > began - 1 for began, ended in periods)
+
+
+def excuse(call, upsets):
+    """Returns why a call that failed had to, or None. Only an answer that was to be stored needs the disk."""
+    if call.was_cut and overlaps(call, upsets.gateway_losses):
+        return "its gateway was killed"
+    if call.status == 507 and call.path == "/v1/responses" and overlaps(call, upsets.full_disks):
+        return "it could not be stored"
+    return None
+
+
 def under_one_version(calls, log, versions):
     """By checkpoint. The request log says which weights made a call's tokens. But KV that a push has kept is of the
     weights before, even if every token came after it."""

@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -37,6 +38,23 @@ def test_a_call_must_not_get_what_was_replaced_before_it_was_sent():
     calls = [Call(name, "", {"model": "first"}, sent=own[0]) for name, own in cases.items()]
     log = {name: {"weight_versions": [own[1]], "adapter_ids": [own[2]]} for name, own in cases.items()}
     assert [fault[0] for fault in quiet.stale(calls, log, changes)] == ["c", "d"]
+
+
+def test_only_a_lost_gateway_or_a_full_disk_excuses_a_failure():
+    upsets = SimpleNamespace(gateway_losses=[(10, 15)], full_disks=[(30, 40)])
+    cases = {
+        "cut": ("/generate", 9, 15, 200, True),
+        "cut later": ("/generate", 17, 20, 200, True),
+        "refused": ("/generate", 9, 15, 503, False),
+        "not stored": ("/v1/responses", 29, 31, 507, False),
+        "needs no disk": ("/generate", 29, 31, 507, False),
+        "disk had room": ("/v1/responses", 20, 22, 507, False),
+    }
+    calls = [
+        Call(name, path, {}, sent=sent, ended=ended, status=status, was_cut=was_cut)
+        for name, (path, sent, ended, status, was_cut) in cases.items()
+    ]
+    assert [call.id for call in calls if quiet.excuse(call, upsets)] == ["cut", "not stored"]
 
 
 def test_steady_growth_is_a_leak_and_warming_up_is_not():

@@ -14,6 +14,7 @@ from tests.support.checkpoints import PROSE
 NAME = "soaked"
 ADAPTERS = ("first", "second")
 PATIENCE = 600  # seconds; longer than the fleet holds a call
+BROKEN_CONNECTION = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError)
 
 _SCHEMA = {
     "type": "object",
@@ -30,7 +31,10 @@ class Call:
     body: dict
     leaves_after: int | None = None  # tokens, after which its client hangs up
     sent: float = 0.0
+    ended: float = 0.0
     failure: str | None = None
+    status: int | None = None
+    was_cut: bool = False  # its connection broke
     tokens: int = 0
     longest_pause: float = 0.0
     digest: str = field(default="", repr=False)  # of each choice's tokens, logprobs, text and finish
@@ -71,6 +75,7 @@ async def send(session, call):
     call.sent = time.monotonic()
     try:
         async with session.post(call.path, json=call.body, headers={"X-Request-Id": call.id}) as reply:
+            call.status = reply.status
             if not reply.ok:
                 raise ValueError(f"{reply.status} {await reply.text()}")
             choices = await _read_stream(reply, call) if call.body.get("stream") else _read_whole(await reply.json())
@@ -81,8 +86,10 @@ async def send(session, call):
                 raise ValueError(f"it had {call.tokens} tokens, not {due}")
     except (aiohttp.ClientError, TimeoutError, ValueError) as error:
         call.failure = repr(error)
+        call.was_cut = isinstance(error, BROKEN_CONNECTION)
     else:
         call.digest = hashlib.sha256(json.dumps(choices).encode()).hexdigest()
+    call.ended = time.monotonic()
     return call
 
 

@@ -7,30 +7,39 @@ import time
 
 import psutil
 
-from tests.soak.fleet import processes, role_of
+from tests.soak.fleet import GATEWAYS, processes, role_of
 from tests.soak.quiet import Change
 from tests.soak.traffic import ADAPTERS, NAME
 
 MOST_REPLICAS = 3
+REPLACEMENT_PATIENCE = 80  # seconds, for a gateway on an overloaded machine
 IN_FLIGHT = ("recompute", "keep", "finish")
 
 _numbers = itertools.count(1)
 
 
 class Upsets:
-    def __init__(self, fleet, nodes, store, stock):
+    def __init__(self, fleet, nodes, store, stock, disk):
         self._fleet, self._nodes, self._store, self._stock = fleet, nodes, store, stock
         self.versions = {"default": (0, "recompute", 0.0)}  # each label's checkpoint, `in_flight` and end of its push
         self.changes = []
+        self.gateway_losses = []  # for each, when it was frozen and when it was seen to be dead
+        self.replacement_seconds = []  # from freezing a gateway until another listened
+        self.full_disks = []  # for each, when it began and ended
+        self._disk = disk
+        self._gateway_lock = asyncio.Lock()
+        self._disk_lock = asyncio.Lock()
         self._node_lock, self._store_lock, self._weights_lock = (asyncio.Lock() for _ in range(3))
 
-    def menu(self, gentle):
+    def menu(self, gentle, spare_controller):
         """With weights. The gentle ones end no process of Shoal's."""
         mild = {self.push_weights: 3, self.replace_adapter: 3, self.flush_cache: 1}
         mild |= {self.move_experts: 2} if self._stock.has_experts else {}
         mild |= {self.kill_store: 1, self.freeze_store: 1, self.freeze_controller: 1, self.stall_replica: 1}
+        mild |= {self.stall_gateway: 2} | ({self.fill_disk: 2} if self._disk.is_mounted else {})
         harsh = {self.kill_replica: 2, self.kill_rank: 2, self.freeze_replica: 1, self.freeze_rank: 1}
-        harsh |= {self.hang_step: 1, self.kill_node: 1, self.freeze_node: 1, self.kill_controller: 2}
+        harsh |= {self.hang_step: 1, self.kill_node: 1, self.freeze_node: 1, self.kill_raylet: 1}
+        harsh |= {self.freeze_gateway: 1} | ({} if spare_controller else {self.kill_controller: 4})
         harsh |= {self.scale: 3, self.drain_node: 1, self.change_settings: 1}
         return mild if gentle else mild | harsh
 
@@ -69,10 +78,64 @@ class Upsets:
     async def freeze_controller(self, chance):
         return await _freeze(_controllers(), chance.uniform(1, 10))
 
+    # Gateways
+
+    async def stall_gateway(self, chance):
+        """Pauses one with its watchdog, as if its machine had, while the other takes changes that it misses."""
+        async with self._gateway_lock:
+            if not (gateways := _listening_gateways()):
+                return None
+            gateway = chance.choice(gateways)
+            freezing = asyncio.create_task(_freeze([*gateway.children(), gateway], chance.uniform(1, 8)))
+            changes = [asyncio.create_task(change(chance)) for change in (self.replace_adapter, self.push_weights)]
+            detail = await freezing
+        await asyncio.gather(*changes)
+        return detail
+
+    async def freeze_gateway(self, chance):
+        """For good: it is for the fleet to replace it. Its open calls are lost with it."""
+        async with self._gateway_lock:
+            if len(before := _listening_gateways()) < GATEWAYS:
+                return None
+            gateway = chance.choice(before)
+            began = time.monotonic()
+            gateway.suspend()
+            async with asyncio.timeout(REPLACEMENT_PATIENCE):
+                while gateway in processes():
+                    await asyncio.sleep(0.2)
+                self.gateway_losses.append((began, time.monotonic()))
+                while len(_listening_gateways()) < GATEWAYS:
+                    await asyncio.sleep(0.2)
+            self.replacement_seconds.append(round(time.monotonic() - began, 1))
+            return f"replaced after {self.replacement_seconds[-1]} s"
+
+    # The state's disk
+
+    async def fill_disk(self, chance):
+        """Changes are asked for meanwhile, and again until the disk has room."""
+        async with self._disk_lock:
+            began = time.monotonic()
+            seconds = chance.uniform(3, 20)
+            await asyncio.to_thread(self._disk.fill)
+            changes = [asyncio.create_task(change(chance)) for change in (self.replace_adapter, self.push_weights)]
+            try:
+                while time.monotonic() < began + seconds:
+                    await asyncio.sleep(0.2)
+                    await asyncio.to_thread(self._disk.fill)  # the fleet frees files
+            finally:
+                self._disk.free()
+                self.full_disks.append((began, time.monotonic()))
+        await asyncio.gather(*changes)
+        return f"for {seconds:.0f} s"
+
     # Nodes
 
     async def kill_node(self, chance):
         return await self._lose_node(chance, 0)
+
+    async def kill_raylet(self, chance):
+        """Alone, so its replicas and ranks are left to end by themselves."""
+        return await self._lose_node(chance, 0, with_children=False)
 
     async def freeze_node(self, chance):
         """It comes back to a fleet that has given it up, and runs on for a while."""
@@ -153,7 +216,7 @@ class Upsets:
             return replica["id"]
         return None
 
-    async def _lose_node(self, chance, frozen_seconds):
+    async def _lose_node(self, chance, frozen_seconds, with_children=True):
         async with self._node_lock:
             if not (replica := await self._victim(chance)):
                 return None
@@ -167,7 +230,8 @@ class Upsets:
                 await _freeze([raylet, *raylet.children(recursive=True)], frozen_seconds)
                 await asyncio.sleep(8)
             with contextlib.suppress(psutil.NoSuchProcess):
-                _each([*raylet.children(recursive=True), raylet], psutil.Process.kill)
+                children = raylet.children(recursive=True) if with_children else []
+                _each([*children, raylet], psutil.Process.kill)
             await asyncio.to_thread(self._nodes.ask, "kill", node)
             await asyncio.to_thread(self._nodes.ask, "add", memory)
             return node[:8] + f" for {frozen_seconds:.0f} s" * bool(frozen_seconds)
@@ -175,6 +239,17 @@ class Upsets:
 
 def _controllers():
     return [process for process, title in processes().items() if role_of(title) == "controller"]
+
+
+def _listening_gateways():
+    """Those that have a watchdog, which is the last thing that a gateway starts."""
+    titles = processes()
+    parents = set()
+    for process, title in titles.items():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if role_of(title) == "watchdog":
+                parents.add(process.ppid())
+    return [process for process, title in titles.items() if role_of(title) == "gateway" and process.pid in parents]
 
 
 def _alive(pids):
