@@ -15,7 +15,7 @@ from asyncio.subprocess import PIPE
 import psutil
 
 TICK_SECONDS = 0.25
-FROZEN_SECONDS = 5  # of a silent event loop in a process that does no work
+FROZEN_SECONDS = 6  # of a silent event loop in a process that does no work
 BUSY_SECONDS = 60  # of a silent event loop in a process that does work, as on an overloaded host
 _IDLE_SHARE = 0.02  # of one core. Ray's threads use less than this while the event loop is blocked
 

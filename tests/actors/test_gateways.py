@@ -158,7 +158,7 @@ def test_a_frozen_gateway_is_killed_and_replaced(fleet):
 
 
 @pytest.mark.parametrize(
-    ("silent_seconds", "cpu_seconds", "hung"), [(4, 0, False), (5, 0.03, True), (20, 2, False), (60, 60, True)]
+    ("silent_seconds", "cpu_seconds", "hung"), [(4, 0, False), (6, 0.03, True), (20, 2, False), (60, 60, True)]
 )
 def test_a_gateway_that_is_only_overloaded_gets_longer(silent_seconds, cpu_seconds, hung):
     assert watchdog.is_hung(silent_seconds, cpu_seconds) == hung
