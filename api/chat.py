@@ -5,15 +5,18 @@ import datetime
 import json
 import re
 import uuid
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
 import jinja2
+import jinja2.meta
 from jinja2.ext import Extension
-from jinja2.nodes import Node
+from jinja2.nodes import Node, Scope
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from shoal.api.control_tokens import ControlTokenMarker
 from shoal.api.errors import ApiError
 from shoal.api.schemas import IMAGE_MARK, Conversation
 from shoal.configs.errors import StartupError
@@ -21,7 +24,7 @@ from shoal.models.card import ModelCard
 from shoal.models.hub import read_json
 
 _STRAY_TOKEN = uuid.uuid4().hex  # stands for the image token where a message has it as text
-_PROBE = {"role": "user", "content": "probe_text"}
+_NO_DEFAULT = "{{ raise_exception('it has named templates, and none is named default; start with --chat-template') }}"
 
 
 class _GenerationTag(Extension):
@@ -29,21 +32,32 @@ class _GenerationTag(Extension):
 
     tags = {"generation"}  # noqa: RUF012
 
-    def parse(self, parser: Parser) -> list[Node]:
+    def parse(self, parser: Parser) -> Node:
         next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
 def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)  # Jinja's own escapes HTML
+def _to_json(
+    value: object, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    """Takes the place of Jinja's own filter, which escapes HTML."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: dict[str, str], image_token: str = "") -> None:
+    def __init__(
+        self,
+        source: str,
+        special_tokens: dict[str, str],
+        image_token: str = "",
+        control_tokens: Collection[str] = (),
+        tool_use: "ChatTemplate | None" = None,
+    ) -> None:
+        """`control_tokens` are only text where a message has them. `tool_use` serves the calls that have tools."""
         extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
         sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.filters["tojson"] = _to_json
@@ -55,34 +69,50 @@ class ChatTemplate:
             self._template = sandbox.from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise StartupError(f"the chat template is broken at line {error.lineno}: {error.message}") from None
-        self.source, self._special_tokens, self._image_token = source, special_tokens, image_token
-        self._wants_parts, shown = False, ""
+        self.source = source
+        self.with_tools = tool_use or self
+        self.variables = jinja2.meta.find_undeclared_variables(sandbox.parse(source))  # those that it reads
+        self.words = frozenset(re.findall(r"\w+", source))  # among them is each field that it names
+        self._special_tokens = special_tokens
+        self._image_token = image_token
+        control_tokens = set(control_tokens) - {image_token}
+        self._marker = ControlTokenMarker(control_tokens) if control_tokens else None
+        self._wants_parts = False
+        if not self._shows("probe_text"):
+            self._wants_parts = bool(image_token) or self._shows([{"type": "text", "text": "probe_text"}])
+
+    def _shows(self, content: object) -> bool:
         with contextlib.suppress(ApiError):
-            shown = self.run({"messages": [_PROBE]})
-        self._wants_parts = "probe_text" not in shown
+            return "probe_text" in self.run({"messages": [{"role": "user", "content": content}], "tools": []})
+        return False
 
     def render(self, conversation: Conversation, messages: list[dict[str, Any]], names: dict[str, Any]) -> str:
         """`messages` and `names` are the conversation's, as this template takes them."""
+        options = conversation.chat_template_kwargs
+        content = {key: names[key] for key in ("tools", "documents") if names.get(key)}
+        names = names | options | content | {"messages": messages}
+        if self._marker:
+            names = self._marker.mark(names)
+        if not conversation.continue_final_message:
+            return self.run(names | {"add_generation_prompt": conversation.add_generation_prompt is not False})
+
         # To continue a message is to cut the text where its content ends, so that place is marked.
-        mark = uuid.uuid4().hex if conversation.continue_final_message else ""
-        if mark:
-            messages[-1]["content"] = (messages[-1]["content"] or "") + mark
-        ours = {
-            "messages": messages,
-            "add_generation_prompt": not mark and conversation.add_generation_prompt is not False,
-        }
-        tools = {"tools": names["tools"]} if "tools" in names else {}
-        text = self.run(names | conversation.chat_template_kwargs | tools | ours)
-        if mark not in text:
+        mark = str(uuid.uuid4().int)
+        final = names["messages"][-1]
+        final["content"] = f"{final['content'] or ''}{mark} "
+        text, found, rest = self.run(names | {"add_generation_prompt": False}).rpartition(mark)
+        if not found:
             raise ApiError("the model's chat template leaves out the final message, so it cannot be continued")
-        return text[: text.rindex(mark)]
+        # A template that trims the space after the mark would have trimmed the message's own.
+        return text if rest.startswith(" ") else text.rstrip()
 
     def run(self, names: dict[str, Any]) -> str:
         """An image comes as a mark in its message's content, and goes out as one."""
-        if token := self._image_token:
+        token = self._image_token
+        if token or self._wants_parts:
             names = names | {"messages": [self._in_parts(message) for message in names["messages"]]}
         try:
-            text = self._template.render({"tools": None, "documents": None} | names | self._special_tokens)
+            text = self._template.render({"tools": None, "documents": None} | self._special_tokens | names)
         except Exception as error:  # a template is a program, and these messages made it fail
             raise ApiError(f"the model's chat template refused the messages: {error}", param="messages") from None
         return text.replace(token, IMAGE_MARK).replace(_STRAY_TOKEN, token) if token else text
@@ -90,7 +120,8 @@ class ChatTemplate:
     def _in_parts(self, message: dict[str, Any]) -> dict[str, Any]:
         if not isinstance(content := message.get("content"), str):
             return message
-        content = content.replace(self._image_token, _STRAY_TOKEN)
+        if self._image_token:
+            content = content.replace(self._image_token, _STRAY_TOKEN)
         if not (self._wants_parts or IMAGE_MARK in content):
             return message | {"content": content}
         pieces = filter(None, re.split(f"({IMAGE_MARK})", content)) if content else [""]
@@ -99,16 +130,32 @@ class ChatTemplate:
 
 
 def load_template(card: ModelCard, override: str | None, image_token: str = "") -> ChatTemplate | None:
-    path = Path(override).expanduser() if override else card.folder / "chat_template.jinja"
-    if override or path.exists():
-        try:
-            source = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise StartupError(f"cannot read the chat template {path}: {error}") from None
-    else:
-        names = ["chat_template.json"] * bool(image_token) + ["tokenizer_config.json"]  # the first is a processor's
-        files = (read_json(card.folder / name, required=False) for name in names)
-        source = next(filter(None, (file.get("chat_template") for file in files)), "")
-        if isinstance(source, list):
-            source = next((named["template"] for named in source if named["name"] == "default"), "")
-    return ChatTemplate(source, card.special_tokens, image_token) if source else None
+    sources = {"default": _read_override(override)} if override else _find_sources(card, bool(image_token))
+
+    def compiled(name: str, tool_use: ChatTemplate | None = None) -> ChatTemplate:
+        control_tokens = card.text.control_tokens.get(name, ())
+        source = sources.get(name) or _NO_DEFAULT
+        return ChatTemplate(source, card.special_tokens, image_token, control_tokens, tool_use)
+
+    if not any(sources.values()):
+        return None
+    return compiled("default", compiled("tool_use") if sources.get("tool_use") else None)
+
+
+def _read_override(name: str) -> str:
+    path = Path(name).expanduser()
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise StartupError(f"cannot read the chat template {path}: {error}") from None
+
+
+def _find_sources(card: ModelCard, sees: bool) -> dict[str, str]:
+    """Returns the templates by name. In transformers, a model that `sees` has a processor, whose own comes first."""
+    sources = card.text.templates
+    if sees or not sources:
+        for name in ("processor_config.json", "chat_template.json"):
+            source = read_json(card.folder / name, required=False).get("chat_template")
+            if source and isinstance(source, str):
+                return sources | {"default": source}
+    return sources

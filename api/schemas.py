@@ -2,6 +2,7 @@
 
 import itertools
 import uuid
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -33,6 +34,14 @@ MAX_TOOLS = 512
 MAX_DOCUMENTS = 1024
 MAX_PROCESSORS = 16
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")  # of a message, in transformers' order of precedence
+# The names under which clients put content into a message or a part of one. Any other field is an option or a label.
+CONTENT_FIELDS = frozenset(
+    {"content", "text", "context", "documents", "attachments", "file", "files", "file_id", "file_url", "file_data"}
+    | {"image", "images", "image_url", "image_urls", "image_data", "video", "videos", "video_url"}
+    | {"audio", "audios", "audio_url", "input_audio", "tools", "tool_calls", "function_call", "tool_responses"}
+)
+
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_ALTERNATIVES)]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -46,6 +55,30 @@ Stops = Annotated[
 
 class Schema(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+class Ordered(Schema):
+    """Keeps the order of its fields, since a template may write them out as they came."""
+
+    _order: list[str] = PrivateAttr([])
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _keep_order(cls, value: Any, rest: ModelWrapValidatorHandler[Self]) -> Self:
+        parsed = rest(value)
+        if isinstance(value, dict):
+            parsed._order = [key for key in value if value[key] is not None]
+        return parsed
+
+    def as_given(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in self._order}
+
+
+def refuse_other_content(given: object, read: Collection[str]) -> None:
+    """Raises ValueError if an object has content in a field that is not among those that are `read`."""
+    for key, value in given.items() if isinstance(given, dict) else ():
+        if value and key in CONTENT_FIELDS and key not in read:
+            raise ValueError(f"its {key!r} cannot reach the model; send that as a message or a part of its own")
 
 
 class ForModel(Schema):
@@ -137,6 +170,15 @@ class Function(BaseModel):
     name: str
     arguments: str | dict[str, Any] | None = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_misplaced_arguments(cls, value: Any) -> Any:
+        if isinstance(value, dict) and not value.get("arguments"):
+            for key in ("parameters", "args", "input"):
+                if value.get(key):
+                    raise ValueError(f"its {key!r} cannot reach the model; name that field 'arguments'")
+        return value
+
 
 class ToolCall(BaseModel):
     id: str | None = None
@@ -189,6 +231,7 @@ def _is_image(part: object) -> bool:
 
 
 def _image_of(part: dict[str, Any]) -> ImageUrl:
+    refuse_other_content(part, ["image_url"])
     given = part.get("image_url")
     try:
         return ImageUrl.model_validate({"url": given} if isinstance(given, str) else given)
@@ -202,13 +245,14 @@ def _text_of(part: object) -> str:
     kind = part.get("type") if isinstance(part, dict) else None
     if not isinstance(part, dict) or kind not in ("text", "refusal"):
         raise ValueError(f"a content part of type {quoted(kind)} is not supported; only text and image_url are")
+    refuse_other_content(part, [kind])
     text = part.get(kind)
     if not isinstance(text, str):
         raise ValueError(f"a {kind} part needs a string in {kind!r}")
     return text
 
 
-class Tool(Schema):
+class Tool(Ordered):
     name: str = Field(pattern=r"""^[^\s\x00-\x1f"'`<>()\[\]{},\\]{1,256}$""")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -225,15 +269,24 @@ class Tool(Schema):
         return closed_object((self.parameters or {"properties": {}}) | {"type": "object"})
 
     def described(self) -> dict[str, Any]:
-        """With the fields that templates count on."""
+        """Returns it with the fields that some templates cannot do without."""
         parameters = self.parameters or {"type": "object", "properties": {}}
-        function = {"name": self.name, "description": self.description or "", "parameters": parameters}
-        return {"type": "function", "function": function}
+        return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
 
-class ToolEntry(Schema):
+class ToolEntry(Ordered):
     type: Literal["function"] = "function"
     function: Tool
+
+    def for_template(self, filled: bool) -> dict[str, Any]:
+        """Returns it as it came. If it is `filled`, it also has the fields that it came without."""
+        entry = self.as_given()
+        if "type" not in entry:
+            entry = {"type": self.type} | entry
+        entry["function"] = self.function.as_given()
+        if filled:
+            entry["function"] |= self.function.described()
+        return entry
 
 
 class AllowedTools(Schema):
@@ -257,9 +310,20 @@ class Conversation(Schema):
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: Effort | None = None
 
+    _unread: list[str] = PrivateAttr([])
+
+    @property
+    def unread(self) -> list[str]:
+        """The names of its options that have no effect on the model. They are known once it has been rendered."""
+        return self._unread
+
+    @property
+    def shown_entries(self) -> list[ToolEntry]:
+        return self.tools
+
     @property
     def shown_tools(self) -> list[Tool]:
-        return [entry.function for entry in self.tools]
+        return [entry.function for entry in self.shown_entries]
 
     @property
     def images(self) -> list[ImageUrl]:
@@ -269,6 +333,13 @@ class Conversation(Schema):
     def _one_ending(self) -> Self:
         if self.add_generation_prompt and self.continue_final_message:
             raise ValueError("add_generation_prompt and continue_final_message exclude each other")
+        return self
+
+    @model_validator(mode="after")
+    def _content_given_once(self) -> Self:
+        for key, own in (("documents", self.documents), ("tools", self.tools)):
+            if own and self.chat_template_kwargs.get(key):
+                raise ValueError(f"{key} and chat_template_kwargs.{key} exclude each other")
         return self
 
 
@@ -306,8 +377,8 @@ class ChatBody(GenerationBody, Conversation):
         return self
 
     @property
-    def shown_tools(self) -> list[Tool]:
-        return [] if self.tool_choice == "none" else super().shown_tools
+    def shown_entries(self) -> list[ToolEntry]:
+        return [] if self.tool_choice == "none" else self.tools
 
     @property
     def callable_tools(self) -> list[Tool]:

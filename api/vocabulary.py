@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 from tokenizers import Encoding
 
+from shoal.api.control_tokens import MarkedTextEncoder, has_marks
 from shoal.api.errors import ApiError
 from shoal.models.card import ModelCard
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# What transformers' clean_up_tokenization_spaces closes up, in its order.
+_SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def _byte_alphabet() -> dict[str, int]:
@@ -35,6 +38,9 @@ class Vocabulary:
             if added.special or (added.content.startswith("<") and added.content.endswith(">"))
         }
         self.markers_in = functools.cache(lambda text: frozenset(t for m, t in self.markers.items() if m in text))
+        self.added = frozenset(added.content for added in self._added.values())
+        self._cleans_spaces = card.text.cleans_spaces
+        self._marked = MarkedTextEncoder(tokenizer) if card.text.control_tokens else None
         self._context = card.context
         self._max_characters = max(2**20, 16 * card.context)  # prose has about four to a token
         self.bytes_of = functools.cache(self._bytes_of)
@@ -59,9 +65,18 @@ class Vocabulary:
             )
         plain = [texts if len(texts) > 1 else texts[0] for texts in inputs]
         encode = self._tokenizer.encode_batch_fast if ids_only else self._tokenizer.encode_batch
+        if self._marked and len(inputs) == 1 and has_marks(inputs[0][0]):
+            return [self._marked.encode(inputs[0][0])]
         return list(encode(plain, add_special_tokens=add_special_tokens))
 
     def decode(self, tokens: list[int]) -> str:
+        text = self._decode(tokens)
+        if self._cleans_spaces:
+            for spaced in _SPACED:
+                text = text.replace(spaced, spaced.strip())
+        return text
+
+    def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 
     def _label(self, token: int) -> str:
@@ -81,4 +96,4 @@ class Vocabulary:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         # Decoded alone, it would lose its leading space.
-        return self.decode([*self._anchor, token])[len(self.decode(self._anchor)) :].encode()
+        return self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :].encode()

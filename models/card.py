@@ -21,6 +21,7 @@ from shoal.models.quantized.packed import Packed
 from shoal.models.quantized.plan import Plan, read_plan
 from shoal.models.quantized.schemes import as_matrices, idle_biases, read_scheme
 from shoal.models.spec import Config, DecoderSpec
+from shoal.models.tokenizer import LoadedTokenizer, read_tokenizer
 
 _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
@@ -39,8 +40,15 @@ class ModelCard:
     vocab_size: int  # ids from here up are padding in the embedding table: never read, never sampled
     eos_ids: frozenset[int]
     sampling_defaults: dict[str, Any]  # from the generation config, under a request's field names
-    special_tokens: dict[str, str]  # such as bos_token
-    tokenizer: Tokenizer
+    text: LoadedTokenizer
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self.text.backend
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        return self.text.special_tokens
 
     @property
     def needed(self) -> set[str]:
@@ -89,11 +97,13 @@ def read_card(config: EngineConfig) -> ModelCard:
             "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"
         )
 
-    tokenizer, special_tokens = _read_tokenizer(folder), _read_special_tokens(folder)
+    loaded = read_tokenizer(folder)
+    tokenizer = loaded.backend
     text = model_config.get("text_config") or {}
     generation = read_json(folder / "generation_config.json", required=False)
     eos = generation.get("eos_token_id", model_config.get("eos_token_id", text.get("eos_token_id")))
-    eos_ids = [*(eos if isinstance(eos, list) else [eos]), tokenizer.token_to_id(special_tokens.get("eos_token", ""))]
+    own_eos = tokenizer.token_to_id(loaded.special_tokens.get("eos_token", ""))
+    eos_ids = [*(eos if isinstance(eos, list) else [eos]), own_eos]
     vocab_size = min(spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
     return ModelCard(
         folder=folder,
@@ -108,8 +118,7 @@ def read_card(config: EngineConfig) -> ModelCard:
         vocab_size=vocab_size,
         eos_ids=frozenset(token for token in eos_ids if isinstance(token, int) and 0 <= token < vocab_size),
         sampling_defaults=_sampling_defaults(generation),
-        special_tokens=special_tokens,
-        tokenizer=tokenizer,
+        text=loaded,
     )
 
 
@@ -121,30 +130,6 @@ def held_dtype(config: EngineConfig, card: ModelCard) -> str:
 
 def item_bytes(config: EngineConfig, card: ModelCard) -> int:
     return 4 if held_dtype(config, card) == "float32" else 2
-
-
-def _read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    if not path.exists():
-        raise StartupError(f"{folder} has no tokenizer.json; transformers' tokenizer.save_pretrained writes one")
-    try:
-        tokenizer = Tokenizer.from_str(path.read_text(encoding="utf-8-sig"))
-    except Exception as error:  # tokenizers raises the bare class
-        raise StartupError(f"cannot read {path}: {error}") from None
-    # A file saved after training often still has these on.
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    return tokenizer
-
-
-def _read_special_tokens(folder: Path) -> dict[str, str]:
-    tokens = {}
-    for name in ("special_tokens_map.json", "tokenizer_config.json"):
-        for key, value in read_json(folder / name, required=False).items():
-            text = value.get("content") if isinstance(value, dict) else value
-            if key.endswith("_token") and isinstance(text, str):
-                tokens[key] = text
-    return tokens
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -16,13 +16,20 @@ MODULES = "modules.json"  # sentence-transformers'
 PICKLED = "pytorch_model.bin"  # read only for an EAGLE head
 MODELOPT = "hf_quant_config.json"
 
-_DESCRIBING = [
+# What transformers reads to load a tokenizer. A model's config takes part in choosing the tokenizer's class.
+_TOKENIZER = [
     "config.json",
-    "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
+    "added_tokens.json",
     "chat_template.jinja",
+]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_VERSIONED_TOKENIZERS = "tokenizer.[0-9]*.json"  # which `fast_tokenizer_files` names
+_DESCRIBING = [
+    *_TOKENIZER,
+    "generation_config.json",
     "chat_template.json",
     "preprocessor_config.json",
     "processor_config.json",
@@ -33,6 +40,7 @@ _DESCRIBING = [
 ]
 # Not every *.safetensors: some repositories hold a second copy of the weights under another name.
 _FILES = [*_DESCRIBING, "model*.safetensors", INDEX, "[0-9]_*/config.json", "[0-9]_Dense/model.safetensors"]
+_FILES += [_NAMED_TEMPLATES, _VERSIONED_TOKENIZERS]
 
 
 def locate_drafter(name: str) -> Path:
@@ -60,7 +68,7 @@ def locate(model: str, revision: str | None = None, files: list[str] = _FILES) -
     try:
         config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(config, str) and files is _FILES and _is_whole(Path(config).parent):
-            return Path(config).parent
+            return _with_named_templates(model, Path(config).parent)
         return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=files))
     except errors.HFValidationError:
         raise StartupError(f"there is no folder {model!r}, and that is no Hugging Face model name") from None
@@ -105,8 +113,17 @@ def model_files(folder: Path) -> list[Path]:
 
 def describing_files(folder: Path) -> list[Path]:
     """All of those but the weights."""
-    paths = [folder / name for name in _DESCRIBING] + _module_files(folder)
-    return [path for path in paths if path.exists()]
+    paths = [*(folder / name for name in _DESCRIBING), *tokenizer_files(folder).values(), *_module_files(folder)]
+    return [path for path in dict.fromkeys(paths) if path.exists()]
+
+
+def tokenizer_files(folder: Path) -> dict[str, Path]:
+    """Returns the files that make up the tokenizer, by the names that they have in a checkpoint."""
+    paths = {name: folder / name for name in _TOKENIZER}
+    for pattern in (_VERSIONED_TOKENIZERS, _NAMED_TEMPLATES):
+        paths |= {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob(pattern))}
+    paths |= {path.name.replace("--", "/", 1): path for path in sorted(folder.glob(flat_name(_NAMED_TEMPLATES)))}
+    return {name: path for name, path in paths.items() if path.exists()}
 
 
 def flat_name(name: str) -> str:
@@ -142,6 +159,18 @@ def _module_files(folder: Path) -> list[Path]:
 def _is_whole_head(folder: Path) -> bool:
     has_weights = (folder / PICKLED).exists() or all(path.exists() for path in weight_files(folder))
     return has_weights and read_json(folder / "config.json").get("num_hidden_layers") == 1
+
+
+def _with_named_templates(model: str, snapshot: Path) -> Path:
+    """Fetches the named templates that the cache's listing of this commit has, and that the snapshot lacks."""
+    try:
+        listing = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
+    except errors.CachedRepoTreeNotFoundError:
+        return snapshot
+    for file in listing:
+        if Path(file.path).match(_NAMED_TEMPLATES) and not (snapshot / file.path).exists():
+            huggingface_hub.hf_hub_download(model, file.path, revision=snapshot.name)
+    return snapshot
 
 
 def _is_whole(folder: Path) -> bool:

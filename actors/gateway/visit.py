@@ -15,6 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from shoal.actors.gateway.stream import Stream
 from shoal.api.errors import ApiError
 from shoal.api.job import Job
+from shoal.api.schemas import Conversation
 
 HUNG_UP = 499  # nginx's status for a client that left
 
@@ -35,6 +36,15 @@ class Visit:
     job: Job | None = None
     streams: list[Stream] = field(default_factory=list)
     trace_id: str | None = None
+    unread: Sequence[str] = ()  # the options without effect, of a call that has no job
+
+    def reply_headers(self) -> list[tuple[bytes, bytes]]:
+        headers = [(b"x-request-id", self.id.encode())]
+        body = self.job.body if self.job else None
+        unread = body.unread if isinstance(body, Conversation) else self.unread
+        if unread:
+            headers.append((b"x-shoal-unread", ", ".join(unread).encode()))
+        return headers
 
     def usage(self) -> dict[str, int]:
         begun = [(one, one.start) for one in (self.job.choices.values() if self.job else ()) if one.start]
@@ -91,7 +101,7 @@ class Visited:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                message["headers"] = [*message["headers"], (b"x-request-id", visit.id.encode())]
+                message["headers"] = [*message["headers"], *visit.reply_headers()]
             elif not message.get("more_body"):
                 visit.status = status
             await send(message)

@@ -14,7 +14,7 @@ import msgspec
 
 from shoal.api.constraints import ANNOTATIONS, json_grammar, part_of
 from shoal.api.dialects.cursor import SPACE, Cursor, Malformed, Reading, words
-from shoal.api.dialects.rules import Rules
+from shoal.api.dialects.rules import DSML, Rules
 from shoal.api.errors import ApiError, quoted
 from shoal.api.schemas import Tool
 
@@ -127,8 +127,12 @@ class Pairs:
     def read(self, cursor: Cursor, draft: Draft) -> Reading[None]:
         yield from cursor.skip()
         root = draft.begin((yield from cursor.name())).arguments
-        properties = root.get("properties")
         yield from cursor.expect(self.middle)
+        yield from self._read_arguments(cursor, draft, root)
+
+    def _read_arguments(self, cursor: Cursor, draft: Draft, root: dict[str, Any]) -> Reading[None]:
+        """`root` is their schema."""
+        properties = root.get("properties")
         opening = "{"
         while (yield from self._has_more(cursor, opening == "{")):
             key = yield from cursor.name(ends=words(self.after_key)[0][0] + "\n")
@@ -155,16 +159,20 @@ class Pairs:
             yield from cursor.value(pieces.append, "\"'")
             yield from cursor.expect(self.after_value)
             return _literal("".join(pieces))
-        yield from cursor.until(words(self.after_value)[:1], pieces.append)
-        yield from cursor.expect(self.after_value)
-        text = "".join(pieces)
-        text = text.removeprefix("\n").removesuffix("\n") if self.after_key.endswith("\n") else text
+        text = yield from self._bare_text(cursor)
         try:
             kinds = _kinds(schema, root)
             is_text = "string" in kinds and not ("null" in kinds and text in ("null", "None"))
             return to_json(text) if is_text else _literal(text.strip(SPACE))
         except Malformed:
             return to_json(text)
+
+    def _bare_text(self, cursor: Cursor) -> Reading[str]:
+        pieces: list[str] = []
+        yield from cursor.until(words(self.after_value)[:1], pieces.append)
+        yield from cursor.expect(self.after_value)
+        text = "".join(pieces)
+        return text.removeprefix("\n").removesuffix("\n") if self.after_key.endswith("\n") else text
 
     def rule(self, rules: Rules, tool: Tool) -> str:
         schema = tool.arguments
@@ -191,7 +199,7 @@ class Pairs:
         return f"{rules.literal(tool.name + self.middle)} {first}"
 
     def _pair(self, rules: Rules, key: str, schema: Any, tool: Tool) -> Iterator[str]:
-        head = f"{self.before_key}{key}{self.after_key}"
+        head = self._head(key, _is_bare(schema))
         if self.python or not _is_bare(schema):
             value = rules.embed(json_grammar(part_of(tool.arguments, schema), tool.strict))
             yield f"{rules.literal(head)} {value} {rules.literal(self.after_value)}"
@@ -202,12 +210,43 @@ class Pairs:
             yield f"{rules.literal(head)} {rules.until(end)} {rules.literal(self.after_value.partition(end)[2])}"
 
     def write(self, name: str, arguments: object) -> str:
+        named = arguments if isinstance(arguments, dict) else {"arguments": arguments}  # they were cut short, say
         pairs = (
-            f"{self.before_key}{key}{self.after_key}"
+            f"{self._head(key, isinstance(value, str))}"
             f"{value if isinstance(value, str) and not self.python else to_json(value)}{self.after_value}"
-            for key, value in (arguments.items() if isinstance(arguments, dict) else ())
+            for key, value in named.items()
         )
         return name + self.middle + (", " if self.python else "").join(pairs)
+
+    def _head(self, key: str, bare: bool) -> str:
+        """Returns what comes before a value, which is a `bare` string or JSON."""
+        return f"{self.before_key}{key}{self.after_key}"
+
+
+@dataclass(frozen=True)
+class TypedPairs(Pairs):
+    """DeepSeek's DSML, in which each argument's tag says whether it is a bare string or JSON."""
+
+    middle: str = '">\n'
+    before_key: str = f'<{DSML}parameter name="'
+    after_key: str = '" string="'
+    after_value: str = f"</{DSML}parameter>\n"
+
+    def _read_arguments(self, cursor: Cursor, draft: Draft, root: dict[str, Any]) -> Reading[None]:
+        yield from cursor.skip()
+        if (yield from cursor.peek()) == "{":  # the model sometimes writes one object in place of the tags
+            yield from _object(cursor, draft)
+        else:
+            yield from super()._read_arguments(cursor, draft, root)
+
+    def _value(self, cursor: Cursor, schema: object, root: object, draft: Draft) -> Reading[str]:
+        if (yield from cursor.take('false">')):
+            return (yield from super()._value(cursor, {}, root, draft))
+        yield from cursor.expect('true">')
+        return to_json((yield from self._bare_text(cursor)))
+
+    def _head(self, key: str, bare: bool) -> str:
+        return f'{super()._head(key, bare)}{to_json(bare)}">'
 
 
 def _at_brace(cursor: Cursor) -> Reading[None]:
@@ -222,7 +261,7 @@ def _object(cursor: Cursor, draft: Draft) -> Reading[None]:
 
 
 def _is_key(key: str) -> bool:
-    return bool(re.fullmatch(r"[^\s<>=)]([^\n<>=]*[^\s<>=])?", key))
+    return bool(re.fullmatch(r'[^\s<>=)"]([^\n<>="]*[^\s<>="])?', key))
 
 
 def _is_bare(schema: Any) -> bool:

@@ -82,7 +82,7 @@ class Cursor:
             )
             sure = next((at for at in tail if any(self._may_become(mark, at) for mark in marks)), len(text))
             found = [(at, mark) for mark in marks if 0 <= (at := text.find(mark, self.at)) < sure]
-            stop, mark = min(found, default=(sure, ""))
+            stop, mark = min(found, key=lambda one: (one[0], -len(one[1])), default=(sure, ""))
             emit(text[self.at : stop])
             self.at = stop
             if mark or self.ended:

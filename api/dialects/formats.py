@@ -5,8 +5,9 @@ import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from shoal.api.dialects.bodies import AfterName, Body, InObject, Pairs
+from shoal.api.dialects.bodies import AfterName, Body, InObject, Pairs, TypedPairs
 from shoal.api.dialects.cursor import words
+from shoal.api.dialects.rules import DSML
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class ToolFormat:
     between: str | None = ""  # None if a reply has at most one call
     closing: str = ""
     other_openings: tuple[str, ...] = ()  # that models write too
+    short_before: str = ""  # what is left of `before` when a model omits its first tag
     short_ids: bool = False  # its templates take only ids of nine letters and digits
 
     @property
@@ -30,9 +32,16 @@ class ToolFormat:
     def triggers(self) -> list[str]:
         return list(filter(None, map(self.trigger_of, (self.start, *self.other_openings))))
 
+    @property
+    def bare_starts(self) -> list[str]:
+        """How a call begins where it has no mark."""
+        if not self.start:
+            return ['{"name"', '{"type"']
+        return [start for start in (self.start, *self.other_openings) if not self.trigger_of(start)]
+
     @staticmethod
     def trigger_of(start: str) -> str:
-        """What shows a call in the middle of a text. A mere bracket counts only at the start of a reply."""
+        """What shows a call in the middle of a text. A mere bracket counts only at either end of a reply."""
         return first if len(first := "".join(words(start)[:1])) > 1 else ""
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
@@ -81,6 +90,7 @@ TOOL_FORMATS = {
         "<tool_call>\n<function=",
         "</function>\n</tool_call>",
         between="\n",
+        short_before="<function=",
     ),
     "llama3_json": ToolFormat(InObject("parameters"), between="; "),
     "mistral": replace(_LISTED, opening="[TOOL_CALLS][", short_ids=True),
@@ -94,6 +104,14 @@ TOOL_FORMATS = {
         between="\n",
     ),
     "deepseek_v31": _DEEPSEEK,
+    "deepseek_v32": ToolFormat(
+        TypedPairs(),
+        f'<{DSML}invoke name="',
+        f"</{DSML}invoke>",
+        opening=f"<{DSML}function_calls>\n",
+        between="\n",
+        closing=f"\n</{DSML}function_calls>",
+    ),
     "glm45": ToolFormat(
         Pairs("\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
         "<tool_call>",
@@ -122,5 +140,6 @@ THINK_FORMATS = {
 # The names that vLLM and SGLang have for these.
 TOOL_ALIASES = {"qwen": "hermes", "qwen25": "hermes", "qwen3_xml": "qwen3_coder", "llama3": "llama3_json"}
 TOOL_ALIASES |= {"deepseekv3": "deepseek_v3", "deepseekv31": "deepseek_v31", "glm": "glm45", "openai": "gpt_oss"}
+TOOL_ALIASES |= {"deepseekv32": "deepseek_v32"}
 THINK_ALIASES = dict.fromkeys(("deepseek_r1", "deepseek_v3", "qwen3", "qwen3_thinking", "glm45", "kimi_k2"), "think")
 THINK_ALIASES |= {"openai_gptoss": "gpt_oss"}

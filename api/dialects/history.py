@@ -2,16 +2,16 @@
 
 import contextlib
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import msgspec
 
 from shoal.api.chat import ChatTemplate
 from shoal.api.dialects.bodies import to_json
-from shoal.api.dialects.formats import ToolFormat
+from shoal.api.dialects.formats import CHANNEL_CALLS, ToolFormat
 from shoal.api.errors import ApiError
-from shoal.api.schemas import Conversation, Message
+from shoal.api.schemas import REASONING_FIELDS, Conversation, Message
 
 Json = dict[str, Any]
 
@@ -35,9 +35,29 @@ class Habits:
     text_arguments: bool = False  # it wants them as JSON text
     no_content: str | None = ""  # what it wants as the content of a message with only calls
     one_call: bool = False  # in a message
+    bare_tools: bool = False  # it takes a tool that has only a name
+    shows_system: bool = False  # in a plain chat
+    folds_system: bool = False  # it would drop this chat's first message, which therefore joins the last user message
 
 
 def find_habits(template: ChatTemplate) -> Habits:
+    question = {"role": "user", "content": "a"}
+    bare = [{"type": "function", "function": {"name": "probe_text"}}]
+    system = {"role": "system", "content": "probe_text"}
+    return replace(
+        _find_call_habits(template),
+        bare_tools="probe_text" in _try(template, [question], bare),
+        shows_system="probe_text" in _try(template, [system, question], []),
+    )
+
+
+def _try(template: ChatTemplate, messages: list[Json], tools: list[Json]) -> str:
+    with contextlib.suppress(ApiError):
+        return template.run({"messages": messages, "tools": tools, "add_generation_prompt": True})
+    return ""
+
+
+def _find_call_habits(template: ChatTemplate) -> Habits:
     name, arguments = PROBE
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
     tools = [{"type": "function", "function": {"name": "f", "description": "probe_text", "parameters": parameters}}]
@@ -45,9 +65,7 @@ def find_habits(template: ChatTemplate) -> Habits:
     result = {"role": "tool", "tool_call_id": "a" * 9, "name": name, "content": "probe_result"}
 
     def render(*messages: Json) -> str:
-        with contextlib.suppress(ApiError):
-            return template.run({"messages": list(messages), "tools": tools, "add_generation_prompt": True})
-        return ""
+        return _try(template, list(messages), tools)
 
     shows_tools = "probe_text" in render(question)
     for as_text, content in itertools.product((False, True), ("", None)):
@@ -73,15 +91,19 @@ def adapt(conversation: Conversation, habits: Habits, form: ToolFormat, source: 
             if before and before.role == "tool":  # such templates want the roles to alternate
                 plain["content"] = f"{messages.pop()['content']}\n{plain['content']}"
         messages.append(plain)
+    questions = [message for message in messages if message["role"] == "user"]
+    if habits.folds_system and questions:
+        questions[-1]["content"] = f"{messages.pop(0)['content']}\n\n{questions[-1]['content']}"
 
-    names: Json = conversation.model_dump(include={"documents", "reasoning_effort"}, exclude_none=True)
+    names: Json = {} if conversation.documents is None else {"documents": conversation.documents}
     if conversation.reasoning_effort:
+        names["reasoning_effort"] = conversation.reasoning_effort
         names["enable_thinking"] = conversation.reasoning_effort != "none"
-    tools = [tool.described() for tool in conversation.shown_tools]
+    tools = conversation.shown_entries
     if tools and habits.shows_tools:
-        names["tools"] = tools
+        names["tools"] = [entry.for_template(filled=not habits.bare_tools) for entry in tools]
     elif tools:
-        listed = "\n".join(to_json(tool["function"]) for tool in tools)
+        listed = "\n".join(to_json(entry.function.described()) for entry in tools)
         text = _INSTRUCTIONS.format(tools=listed, example=form.write([("NAME", {"PARAMETER": "VALUE"})]))
         first = messages[0]
         parts = (first["content"], text) if first["role"] == "system" else (text, first["content"])
@@ -115,16 +137,19 @@ def _adapt(message: Message, habits: Habits, form: ToolFormat, source: str) -> J
         plain["role"] = "system"
     if isinstance(plain.get("tool_call_id"), str):
         plain["tool_call_id"] = form.fit_id(plain["tool_call_id"])
-    if reasoning := plain.get("reasoning_content") or plain.get("reasoning"):
+    if isinstance(plain.get("refusal"), str):  # a reply has it in place of content
+        plain["content"] = "\n".join(filter(None, [plain["content"], plain.pop("refusal")]))
+    if reasoning := next(filter(None, map(plain.get, REASONING_FIELDS)), None):
         plain["reasoning_content"] = reasoning
-        if not message.content:
-            plain.setdefault("thinking", reasoning)  # gpt-oss's name for it
+        # gpt-oss's template refuses calls that have both content and `thinking`.
+        if not (message.content and message.tool_calls and form is CHANNEL_CALLS):
+            plain.setdefault("thinking", reasoning)
     calls = plain.pop("tool_calls", [])
     for call in calls:
         call["id"] = form.fit_id(call.get("id", ""))
-        call["function"]["arguments"] = _as_object(call["function"].get("arguments") or {})
+        call["function"]["arguments"] = as_object(call["function"].get("arguments") or {})
     if calls and habits.shows_calls:
-        plain |= {"tool_calls": calls, "content": message.content or habits.no_content}
+        plain |= {"tool_calls": calls, "content": plain["content"] or habits.no_content}
         for function in (call["function"] for call in calls if habits.text_arguments):
             function["arguments"] = to_json(function["arguments"])
     elif calls:
@@ -133,7 +158,7 @@ def _adapt(message: Message, habits: Habits, form: ToolFormat, source: str) -> J
     return plain
 
 
-def _as_object(arguments: str | Json) -> object:
+def as_object(arguments: str | Json) -> object:
     try:
         return msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
     except (msgspec.DecodeError, RecursionError):

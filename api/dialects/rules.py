@@ -7,7 +7,10 @@ from typing import Any
 
 from shoal.api.constraints import check_grammar_size
 
+DSML = "｜DSML｜"  # DeepSeek's token, which stands within its tags
+
 _ANY_TEXT = "/(?s:.*)/"
+_POSSIBLE_MARKER = re.compile(rf"({DSML}|<(?!/?{DSML})[^<>]*>|\[[/A-Z_]+\])")
 
 
 class Rules:
@@ -24,16 +27,20 @@ class Rules:
     def until(self, end: str, text: str = _ANY_TEXT) -> str:
         """That text, and then the end."""
         first, *rest = self._pieces(end)
-        head = f"{text}? {self.literal(first)}" if first in self._markers else self._lazy(text, first)
+        if first in self._markers:
+            head = f"{text}? {self.literal(first)}"
+        elif rest and rest[0] == DSML:  # it follows a mere bracket, which the text may have too
+            head = self._terminal(f"{text} {_quoted(first)}")
+        else:
+            head = self._lazy(text, first)
         return f"{head} {self.literal(''.join(rest))}"
 
     def text(self, beginnings: list[str]) -> str:
         """Any that has none of those."""
         if not beginnings:
             return _ANY_TEXT
-        name, options = f"T{len(self._lines)}", " | ".join(map(_quoted, beginnings))
-        self._lines.append(rf"{name}: {_ANY_TEXT} & ~(/\s*/ ({options}) {_ANY_TEXT})")
-        return name
+        options = " | ".join(map(_quoted, beginnings))
+        return self._terminal(rf"{_ANY_TEXT} & ~(/\s*/ ({options}) {_ANY_TEXT})")
 
     def rule(self, body: str) -> str:
         self._lines.append(f"{(name := f'r{len(self._lines)}')}: {body}")
@@ -48,13 +55,18 @@ class Rules:
     def finish(self, start: str) -> str:
         return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}, *self._parts]})
 
+    def _terminal(self, body: str) -> str:
+        name = f"T{len(self._lines)}"
+        self._lines.append(f"{name}: {body}")
+        return name
+
     def _lazy(self, text: str, end: str) -> str:
         self._lines.append(f"{(name := f'r{len(self._lines)}')}[lazy]: {text} {_quoted(end)}")
         return name
 
     def _pieces(self, text: str) -> list[str]:
         pieces = [""]
-        for piece in re.split(r"(<[^<>]*>|\[[/A-Z_]+\])", text):
+        for piece in _POSSIBLE_MARKER.split(text):
             if piece in self._markers:
                 pieces += [piece, ""]
             else:

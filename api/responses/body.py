@@ -2,11 +2,22 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, model_validator
 
 from shoal.api.errors import ApiError, quoted
 from shoal.api.parsing import validate
-from shoal.api.schemas import MAX_MESSAGES, MAX_TOOLS, Alternatives, ChatBody, Count, Effort, ForModel, Schema, Tool
+from shoal.api.schemas import (
+    MAX_MESSAGES,
+    MAX_TOOLS,
+    Alternatives,
+    ChatBody,
+    Count,
+    Effort,
+    ForModel,
+    Schema,
+    Tool,
+    refuse_other_content,
+)
 
 Json = dict[str, Any]
 
@@ -19,12 +30,22 @@ _SHARED |= {"logits_processors", "prompt_cache_key", "safety_identifier", "servi
 SHARED_FIELDS = {name: ChatBody.model_fields[name] for name in sorted(_SHARED)}
 
 
-class Part(BaseModel):
+class _Open(BaseModel):
+    """Clients send whole output items back, so other fields are passed over, unless they hold content."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_other_content(cls, value: object) -> object:
+        refuse_other_content(value, cls.model_fields)
+        return value
+
+
+class Part(_Open):
     type: Literal["input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class ImagePart(BaseModel):
+class ImagePart(_Open):
     type: Literal["input_image"]
     image_url: str
     detail: Literal["auto", "high", "low"] | None = None
@@ -34,9 +55,7 @@ _LISTED = BeforeValidator(lambda value: [{"type": "text", "text": value}] if isi
 Parts = Annotated[list[Part], _LISTED]
 
 
-class _Item(BaseModel):
-    """Clients send whole output items back, so other fields are passed over."""
-
+class _Item(_Open):
     id: str | None = Field(None, max_length=256)
 
 
@@ -177,10 +196,11 @@ def as_chat(body: ResponseBody, items: list[Json]) -> Json:
     return body.model_dump(include={"model", "stream", "parallel_tool_calls", "top_logprobs"}) | {
         "messages": system + _messages(validate(_History, {"items": items}).items),
         "max_tokens": body.max_output_tokens,
-        "tools": [{"function": tool.model_dump(exclude={"type"})} for tool in body.tools],
+        "tools": [{"function": tool.model_dump(exclude={"type"}, exclude_unset=True)} for tool in body.tools],
         "tool_choice": choice,
         "response_format": {"type": form.type, "json_schema": {"schema": form.given or {}}},
         "reasoning_effort": body.reasoning.effort,
+        "verbosity": body.text.verbosity,
         "logprobs": bool(body.top_logprobs) or "message.output_text.logprobs" in body.include,
     }
 

@@ -66,7 +66,7 @@ def with_vision(
 ) -> DecoderSpec:
     if not (family := SEEING.get(kind := config["model_type"])):
         return spec
-    if not (importlib.util.find_spec("transformers") and importlib.util.find_spec("PIL")):
+    if not importlib.util.find_spec("PIL"):
         raise StartupError(f"a {kind} model needs Shoal's `transformers` extra, for its vision tower")
     prefix = "" if any(name.startswith("visual.") for name in headers) else "model."
     modules = tuple((prefix + name, f"{kind}.modeling_{kind}:{own}") for name, own in family.modules.items())

@@ -1,7 +1,6 @@
 """What a hosted model's files say of it, without loading it. A rank finds out the rest by running it."""
 
 import copy
-import importlib.util
 from dataclasses import replace
 
 from shoal.configs.engine import EngineConfig
@@ -23,8 +22,6 @@ _TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed
 def read_outline(whole: Config, headers: dict[str, Header]) -> DecoderSpec:
     """Its layers are only an estimate, for reserving memory."""
     kind = whole["model_type"]
-    if not importlib.util.find_spec("transformers"):
-        raise StartupError(f"model type {kind!r} is not native; install Shoal's `transformers` extra to try it")
     config = _with_text_defaults(whole)
 
     def size(*keys: str) -> int:

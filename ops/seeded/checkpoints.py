@@ -80,5 +80,7 @@ def _save_byte_tokenizer(folder: Path) -> None:
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
     tokenizer.save(str(folder / "tokenizer.json"))
-    config = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
+    config: dict[str, str | None] = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": TINY_TEMPLATE}
+    # Otherwise transformers would add the tokens that the family's published tokenizers have.
+    config |= {"tokenizer_class": "TokenizersBackend", "unk_token": None, "pad_token": None}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))

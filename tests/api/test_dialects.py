@@ -56,6 +56,10 @@ SAMPLES = {
     "<｜tool▁calls▁end｜>",
     "deepseek_v31": f"<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>plan<｜tool▁sep｜>{J}<｜tool▁call▁end｜>"
     "<｜tool▁call▁begin｜>now<｜tool▁sep｜>{}<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
+    "deepseek_v32": '<｜DSML｜function_calls>\n<｜DSML｜invoke name="plan">\n<｜DSML｜parameter name="city" '
+    'string="true">12</｜DSML｜parameter>\n<｜DSML｜parameter name="days" string="false">3</｜DSML｜parameter>\n'
+    '<｜DSML｜parameter name="stops" string="false">[{"open": true}]</｜DSML｜parameter>\n</｜DSML｜invoke>\n'
+    '<｜DSML｜invoke name="now">\n\n</｜DSML｜invoke>\n</｜DSML｜function_calls>',
     "glm45": "<tool_call>plan\n<arg_key>city</arg_key>\n<arg_value>12</arg_value>\n<arg_key>days</arg_key>\n"
     '<arg_value>3</arg_value>\n<arg_key>stops</arg_key>\n<arg_value>[{"open": true}]</arg_value>\n</tool_call>\n'
     "<tool_call>now\n</tool_call>",
@@ -134,7 +138,7 @@ def test_a_malformed_call_comes_back_as_content(name):
     form = TOOL_FORMATS[name]
     good = form.write(CALLS[:1])
     spoilt = [good.replace("plan", "unknown"), *(good[:end] for end in range(good.index("stops")))]
-    if "<arg_key>" not in good and "<parameter" not in good:  # there, any text is a value
+    if "<arg_key>" not in good and "parameter>" not in good:  # there, any text is a value
         spoilt += [good.replace("true", "tru"), good.replace("3", "NaN"), good.replace("12", r"\ud800")]
     for text in spoilt:
         _, content, calls = read(expecting(name), text)
@@ -164,7 +168,12 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
     expected, form = expecting(name, exact=True, forced=True), TOOL_FORMATS[name]
     written = thought(expected) + form.write(CALLS[: 1 if form.between is None else 2])
     tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
-    marks = sorted(set(re.findall(r"<[^<>=, ]*>|\[[A-Z_]+\]", written.replace("Hm, <tool_call>", "")))) * as_tokens
+    marks = (
+        sorted(
+            set(re.findall(r"｜DSML｜|<(?!/?｜DSML｜)[^<>=, ]*>|\[[A-Z_]+\]", written.replace("Hm, <tool_call>", "")))
+        )
+        * as_tokens
+    )
     tokenizer.add_special_tokens(marks)
     markers = {mark: tokenizer.token_to_id(mark) for mark in marks}
     compiler = Compiler(tokenizer.to_str(), tokenizer.get_vocab_size(), [EOS])
@@ -180,6 +189,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
     first, rng = compiler.compile(write_grammar(expected, None, Rules(markers))), np.random.default_rng(0)
     weights = np.ones(tokenizer.get_vocab_size())
     weights[[*b'"}])', EOS, *markers.values()]], weights[128:256] = 12, 1e-3
+    weights["｜".encode()[0]] = 1 if name == "deepseek_v32" else 1e-3
     for _ in range(12):
         matcher, tokens = first.deep_copy(), []
         while EOS not in tokens:
@@ -187,13 +197,14 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
                 weights
                 * np.unpackbits(np.frombuffer(matcher.compute_bitmask(), np.uint8), bitorder="little")[: len(weights)]
             )
-            text = tokenizer.decode(tokens[-30:], skip_special_tokens=False)
-            ends = (
-                [] if as_tokens else [expected.think.closing, "</parameter>", "</arg_value>"]
-            )  # or it would never end
+            text = bytes(min(token, 255) for token in tokens[-30:])
+            ends = [] if as_tokens else [expected.think.closing, "</parameter>", "</arg_value>"]  # or it would not end
+            if name == "deepseek_v32":
+                ends = ["</"] if as_tokens else [expected.think.closing, "</｜DSML｜parameter>"]
+            ends = [end.encode() for end in ends]
             spelt = {end: max(n for n in range(len(end)) if text.endswith(end[:n])) for end in ends}
             furthest = max(spelt.values(), default=0)
-            chances[[ord(end[furthest]) for end in ends if spelt[end] == furthest]] *= 1e6 if furthest else 8
+            chances[[end[furthest] for end in ends if spelt[end] == furthest]] *= 1e9 if furthest else 8
             tokens.append(int(rng.choice(len(chances), p=chances / chances.sum())))
             assert matcher.consume_token(tokens[-1]) and len(tokens) < 5000
         _, content, calls = read(expected, tokenizer.decode(tokens[:-1], skip_special_tokens=False))

@@ -37,7 +37,7 @@ def test_a_template_saved_with_a_bom_and_crlf_has_transformers_extensions(tiny_c
         "\ufeff{% for m in messages %}\r\n  {% generation %}{{ m | tojson }}{% endgeneration %}\r\n"
         "{% break %}{% endfor %}{{ strftime_now('%%') }}{{ mood }}\r\n"
     )
-    messages = [{"role": "user", "content": "<é>"}, *HELLO]
+    messages = [{"role": "user", "content": "<é>"}, {"role": "assistant", "content": ""}]
     rendered = templated(tiny_copy, source, messages, chat_template_kwargs={"mood": "!", "messages": []})
     assert rendered == '{"role": "user", "content": "<é>"}%!'
 

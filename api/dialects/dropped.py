@@ -1,0 +1,159 @@
+"""Finds the content of a conversation that a chat template leaves out.
+
+A template is a program, and may pass over anything for any reason. So it is run on a copy of the conversation in which
+each piece of content has a number, and a piece has reached the prompt if its number has.
+"""
+
+import enum
+import re
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from shoal.api.dialects.history import as_object
+from shoal.api.errors import ApiError
+from shoal.api.schemas import CONTENT_FIELDS, IMAGE_MARK, Conversation, Message, ToolCall, ToolEntry
+
+# A label is all digits, which no change of case and no escaping alters.
+_STEM = str(10**17 + secrets.randbelow(10**17))
+_LABEL = re.compile(rf"{_STEM}\d{{8}}")
+_DOCUMENT_TEXTS = {"text", "content", "contents", "snippet"}
+TEMPLATE_CONTENT = ("documents", "tools")  # the keys of `chat_template_kwargs` that are no options
+
+
+class Kind(enum.Enum):
+    TOOL = enum.auto()
+    CALL = enum.auto()
+    RESULT = enum.auto()
+    FIRST_SYSTEM = enum.auto()
+    # Templates leave these out on purpose: an assistant's words beside its calls, and a document's title or id.
+    REMARK = enum.auto()
+    OTHER = enum.auto()
+
+
+@dataclass(frozen=True)
+class Piece:
+    kind: Kind
+    name: str  # its place in the body
+    about: str = ""
+
+
+def find_dropped(conversation: Conversation, render: Callable[[Conversation], str]) -> list[Piece]:
+    labeller = _Labeller()
+    try:
+        text = render(labeller.conversation(conversation))
+    except ApiError:  # the template objects to a label, so it cannot be asked in this way
+        return []
+    shown = set(_LABEL.findall(text))
+    return [piece for label, piece in labeller.pieces.items() if label not in shown]
+
+
+def refuse_dropped(dropped: list[Piece]) -> None:
+    for piece in dropped:
+        if piece.kind is not Kind.REMARK:
+            raise ApiError(
+                f"{piece.name}{piece.about} cannot reach the model, since its chat template leaves that out; "
+                "move it into a message that the template shows, or remove it",
+                param=piece.name,
+            )
+
+
+class _Labeller:
+    """Makes labelled copies, and keeps which piece each label stands for."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[str, Piece] = {}
+
+    def conversation(self, conversation: Conversation) -> Conversation:
+        options = dict(conversation.chat_template_kwargs)
+        for key in TEMPLATE_CONTENT:
+            if options.get(key):
+                options[key] = self._documents(options[key], f"chat_template_kwargs.{key}")
+        changes = {
+            "messages": [self._message(message, number) for number, message in enumerate(conversation.messages)],
+            "documents": conversation.documents and self._documents(conversation.documents, "documents"),
+            "tools": [self._tool(entry, number) for number, entry in enumerate(conversation.shown_entries)],
+            "chat_template_kwargs": options,
+        }
+        return conversation.model_copy(update=changes)
+
+    def _label(self, kind: Kind, name: str, about: str = "") -> str:
+        label = f"{_STEM}{len(self.pieces):08}"
+        self.pieces[label] = Piece(kind, name, about)
+        return label
+
+    def _tool(self, entry: ToolEntry, number: int) -> ToolEntry:
+        name = entry.function.name + self._label(Kind.TOOL, f"tools.{number}")
+        return entry.model_copy(update={"function": entry.function.model_copy(update={"name": name})})
+
+    def _message(self, message: Message, number: int) -> Message:
+        place = f"messages.{number}"
+        changes: dict[str, Any] = {}
+        content = message.content or ""
+        if content.replace(IMAGE_MARK, "").strip():
+            changes["content"] = self._content(message, number)
+        if message.tool_calls:
+            changes["tool_calls"] = [self._call(call, f"{place}.tool_calls") for call in message.tool_calls]
+        for key, value in (message.model_extra or {}).items():
+            if value and key in CONTENT_FIELDS:
+                changes[key] = _with_label(value, self._label(Kind.OTHER, f"{place}.{key}"))
+        return message.model_copy(update=changes)
+
+    def _content(self, message: Message, number: int) -> str:
+        place = f"messages.{number}"
+        if message.role == "assistant":  # its own text may hold reasoning, which templates cut out
+            if message.tool_calls:
+                return self._label(Kind.REMARK, "messages.content")
+            return self._label(Kind.OTHER, place, " (assistant)")
+        kind = Kind.RESULT if message.role == "tool" else Kind.OTHER
+        if number == 0 and message.role in ("system", "developer"):
+            kind = Kind.FIRST_SYSTEM
+        return f"{message.content}{self._label(kind, place, f' ({message.role})')}"
+
+    def _call(self, call: ToolCall, place: str) -> ToolCall:
+        """Some templates write a call's id in place of its name, so the arguments have the label too."""
+        label = self._label(Kind.CALL, place)
+        given = as_object(call.function.arguments or {})
+        arguments = dict.fromkeys([*given, label] if isinstance(given, dict) else [label], label)
+        function = call.function.model_copy(update={"name": call.function.name + label, "arguments": arguments})
+        return call.model_copy(update={"function": function})
+
+    def _documents(self, documents: object, place: str) -> object:
+        if not isinstance(documents, list):
+            return _with_label(documents, self._label(Kind.OTHER, place))
+        return [self._document(document, place, number) for number, document in enumerate(documents)]
+
+    def _document(self, document: object, place: str, number: int) -> object:
+        if not _longest_text(document):
+            return document
+        if not isinstance(document, dict):
+            return _with_label(document, self._label(Kind.OTHER, f"{place}.{number}"))
+        lengths = {key: length for key, value in document.items() if (length := _longest_text(value))}
+        texts = lengths.keys() & _DOCUMENT_TEXTS or {max(lengths, key=lengths.__getitem__)}
+        labelled = dict(document)
+        for key in lengths:
+            if key in texts:
+                label = self._label(Kind.OTHER, f"{place}.{number}", f" ({key[:60]!r})")
+            else:
+                label = self._label(Kind.REMARK, f"{place}.{key}")
+            labelled[key] = _with_label(document[key], label)
+        return labelled
+
+
+def _longest_text(value: object) -> int:
+    """Returns the length of the longest string in a JSON value."""
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list):
+        return max(map(_longest_text, value), default=0)
+    return len(value) if isinstance(value, str) else 0
+
+
+def _with_label(value: object, label: str) -> object:
+    """Returns a JSON value with the label after each of its strings."""
+    if isinstance(value, dict):
+        return {key: _with_label(item, label) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_label(item, label) for item in value]
+    return value + label if isinstance(value, str) else value
