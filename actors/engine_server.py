@@ -232,5 +232,5 @@ class EngineServer:
             if everyone or gateway is surely or news:
                 names = self._runner.model_hash, self._runner.kin
                 told = gateway.outputs, gateway.cache, others, gateway.taken, *names, adapters
-                gateway.link.send(wire.News(*told, self.engine.stats.kv_usage))
+                gateway.link.send(wire.News(*told, self.engine.stats.kv_usage).packed())
                 gateway.outputs, gateway.cache, gateway.others, gateway.adapters = [], {}, others, self._adapters

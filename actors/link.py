@@ -17,6 +17,7 @@ import msgspec
 
 PATIENCE_SECONDS = 10  # for a handshake, or for a reply that takes no work
 _BUFFER = _PIECE = 4 << 20
+_TURN_BYTES = 128 << 10  # of messages that are taken in one turn of the event loop
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -35,6 +36,7 @@ class Link(Generic[In, Out]):
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: object) -> None:
         self._reader, self._writer = reader, writer
         self._decoder = msgspec.msgpack.Decoder(incoming)
+        self._taken = 0  # bytes, since other tasks last surely had a turn
 
     def __enter__(self) -> "Link[In, Out]":
         return self
@@ -45,7 +47,7 @@ class Link(Generic[In, Out]):
     def send(self, message: Out) -> None:
         if not self._writer.is_closing():
             data = msgspec.msgpack.encode(message)
-            self._writer.write(len(data).to_bytes(4, "little") + data)
+            self._writer.writelines([len(data).to_bytes(4, "little"), data])
 
     async def flush(self) -> None:
         """For bulk data: waits while the other side is behind."""
@@ -56,6 +58,7 @@ class Link(Generic[In, Out]):
         try:
             async with asyncio.timeout(seconds):
                 size = int.from_bytes(await self._reader.readexactly(4), "little")
+                self._taken += size
                 message: In = self._decoder.decode(await self._reader.readexactly(size))
                 return message
         except asyncio.IncompleteReadError:
@@ -81,6 +84,9 @@ class Link(Generic[In, Out]):
         with contextlib.suppress(OSError):
             while True:
                 yield await self.receive()
+                if self._taken > _TURN_BYTES:  # messages that are in the buffer already come with no wait
+                    self._taken = 0
+                    await asyncio.sleep(0)
 
     def cut(self) -> None:
         self._writer.transport.abort()

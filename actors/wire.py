@@ -1,12 +1,13 @@
 """What a gateway and a lane say to each other over their link."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 import msgspec
 
 from shoal.actors.link import Address
-from shoal.engine.request import Output, Request
+from shoal.api.scores import PackedScores, pack
+from shoal.engine.request import Output, Request, Score
 
 PULSE_SECONDS = 0.25  # a lane says something at least this often
 TAIL_PAGES = 3  # a request that lacks more than this many would pause for long when it moves
@@ -108,6 +109,22 @@ class News(msgspec.Struct, tag=True):
     kin: bytes
     adapters: frozenset[str] | None = None  # that it has ready, if those have changed
     kv_usage: float = 0.0
+    prompt_scores: dict[int, list[bytes]] = {}
+
+    def packed(self) -> Self:
+        """Returns the news as it is sent. A prompt's scores can be millions of objects, too many to decode at once."""
+        for place, output in enumerate(self.outputs):
+            if output.start and output.start.prompt_scores:
+                self.prompt_scores[place] = list(map(pack, output.start.prompt_scores))
+                self.outputs[place] = replace(output, start=replace(output.start, prompt_scores=[]))
+        return self
+
+    def unpack(self) -> None:
+        """Gives the outputs their prompts' scores again, each of which is decoded when it is read."""
+        for place, packed in self.prompt_scores.items():
+            output = self.outputs[place]
+            assert output.start
+            output.start = replace(output.start, prompt_scores=cast(list[Score], PackedScores(packed)))
 
 
 class Prepared(msgspec.Struct, tag=True):

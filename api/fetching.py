@@ -13,6 +13,8 @@ from shoal.api.errors import quoted
 SECONDS = 10  # for all of a request's images
 REDIRECTS = 5
 
+_URL_ALPHABET = str.maketrans("-_", "+/")
+_PIECE = 1 << 20  # characters of base64 that are decoded in one go, since that holds the GIL
 _MOVED = (301, 302, 303, 307, 308)
 
 
@@ -25,6 +27,10 @@ def read_all(urls: list[str], hosts: tuple[str, ...], most_bytes: int, total_byt
     reading = _Reading(hosts, most_bytes, total_bytes)
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(lambda: asyncio.run(reading.all(urls))).result()
+
+
+def is_inline(url: str) -> bool:
+    return url[:5].lower() == "data:"
 
 
 def is_allowed(url: URL, hosts: tuple[str, ...]) -> bool:
@@ -45,7 +51,7 @@ class _Reading:
 
     async def _one(self, session: aiohttp.ClientSession, number: int, url: str) -> bytes:
         try:
-            if url[:5].lower() == "data:":
+            if is_inline(url):
                 return self._counted(bytearray(), _inline(url))
             async with asyncio.timeout(SECONDS):
                 return await self._download(session, URL(url))
@@ -90,8 +96,13 @@ def _inline(url: str) -> bytes:
     head, _, body = url.partition(",")
     if not head.lower().endswith(";base64"):
         raise ValueError("a data URL must have the form data:TYPE;base64,DATA")
-    body = "".join(body.split()).rstrip("=")
+    parts = (body[start : start + _PIECE] for start in range(0, len(body), _PIECE))
+    body = "".join(["".join(part.split()).translate(_URL_ALPHABET) for part in parts]).rstrip("=")
     try:
-        return base64.b64decode(body.replace("-", "+").replace("_", "/") + "=" * (-len(body) % 4), validate=True)
+        if "=" in body:
+            raise ValueError
+        body += "=" * (-len(body) % 4)
+        starts = range(0, len(body), _PIECE)
+        return b"".join([base64.b64decode(body[start : start + _PIECE], validate=True) for start in starts])
     except (binascii.Error, ValueError):
         raise ValueError("its base64 is not valid") from None

@@ -3,11 +3,14 @@
 import itertools
 import json
 import secrets
+import sys
 import uuid
-from collections.abc import Callable, Iterable, Sequence
+from array import array
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from shoal.api import allowance, pieces
 from shoal.api.chat import load_template
 from shoal.api.constraints import check_grammar_size
 from shoal.api.dialects.dialect import Dialect
@@ -26,6 +29,7 @@ from shoal.api.schemas import (
     TokenizeChatBody,
     TokenizePromptBody,
 )
+from shoal.api.scores import score_bytes
 from shoal.api.text import TextStream
 from shoal.api.vocabulary import Vocabulary
 from shoal.configs.errors import StartupError
@@ -35,6 +39,10 @@ from shoal.models.card import ModelCard
 
 COMPLETION_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
+
+_SHORT_PROMPT = 1024  # tokens
+_CHOICE_BYTES = 4096  # of memory, for all that a gateway holds of a choice before its first token
+_DETOKENIZING_BYTES = 200  # for each token
 
 _SAMPLING_FIELDS = set(SamplingParams.__slots__)
 
@@ -49,6 +57,7 @@ class Frontend:
         self._images = Images(settings, card, self.words) if card.spec.vision else None
         template = load_template(card, settings.chat_template, self._images.token if self._images else "")
         self._dialect = Dialect(settings, template, self.words) if template else None
+        self._token_ids = list(range(card.vocab_size))  # long prompts share these objects
         self._processors = list(settings.processor_sources)
         try:
             self._defaults = validate(GenerationBody, card.sampling_defaults).model_dump(exclude_unset=True)
@@ -75,26 +84,33 @@ class Frontend:
         if "messages" in content:
             body = validate(TokenizeChatBody, content)
             if body.images:
-                tokens = self.conversation(body)[0].tokens
-                pieces = list(map(self.card.tokenizer.id_to_token, tokens)) if body.return_token_strs else None
-                return self._tokenized(tokens, pieces)
-            encoding = self.words.encode(self.render(body), add_special_tokens=False)
+                return self._tokenized(self.conversation(body)[0].tokens, body.return_token_strs)
+            text = self.render(body)
+            add_special_tokens = False
         else:
             body = validate(TokenizePromptBody, content)
-            encoding = self.words.encode(body.prompt, body.add_special_tokens)
-        return self._tokenized(encoding.ids, encoding.tokens if body.return_token_strs else None)
+            text = body.prompt
+            add_special_tokens = body.add_special_tokens
+        allowance.use_for_tokenizing(text)
+        tokens = self.words.encode(text, add_special_tokens, ids_only=True).ids
+        return self._tokenized(tokens, body.return_token_strs)
 
-    def _tokenized(self, tokens: list[int], pieces: Sequence[str | None] | None) -> dict[str, Any]:
+    def _tokenized(self, tokens: list[int], with_strings: bool) -> dict[str, Any]:
+        allowance.keep(40 * len(tokens))
+        strings = (
+            pieces.array(lambda: map(self.card.tokenizer.id_to_token, tokens), len(tokens)) if with_strings else None
+        )
         return {
             "count": len(tokens),
             "max_model_len": self.card.context,
-            "tokens": tokens,
-            "token_strs": pieces,
+            "tokens": pieces.array(lambda: tokens, len(tokens)),
+            "token_strs": strings,
         }
 
     def detokenize(self, content: dict[str, Any]) -> dict[str, Any]:
         tokens = validate(DetokenizeBody, content).tokens
         self._check_tokens(tokens, "tokens")
+        allowance.use(_DETOKENIZING_BYTES * len(tokens))
         return {"prompt": self.words.decode(tokens)}
 
     @property
@@ -129,14 +145,19 @@ class Frontend:
         if not prompt:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
+            allowance.use_for_tokenizing(prompt)
             encoding = self.words.encode(prompt, add_special_tokens, ids_only=not echo)
-            return Prompt(encoding.ids, prompt, [at for at, _ in encoding.offsets]) if echo else Prompt(encoding.ids)
-        if not echo:
+            if not echo or len(encoding) > self.card.context:  # `job` refuses the second
+                return Prompt(encoding.ids)
+            return Prompt(encoding.ids, prompt, array("i", (start for start, _ in encoding.offsets)))
+        if not echo or len(prompt) > self.card.context:
             return Prompt(prompt)
         self._check_tokens(prompt, "prompt")
-        text = TextStream(stops=[])
-        pieces = [text.feed(self.words.bytes_of(token)) for token in prompt] + [text.feed(b"", last=True)]
-        return Prompt(prompt, "".join(pieces), [0, *itertools.accumulate(map(len, pieces[:-2]))])
+        stream = TextStream(stops=[])
+        texts = [stream.feed(self.words.bytes_of(token)) for token in prompt] + [stream.feed(b"", last=True)]
+        echoed = "".join(texts)
+        allowance.keep(sys.getsizeof(echoed))
+        return Prompt(prompt, echoed, array("i", itertools.accumulate(map(len, texts[:-2]), initial=0)))
 
     def _check_tokens(self, tokens: list[int], field: str) -> None:
         try:
@@ -189,6 +210,7 @@ class Frontend:
             job.logprobs += 0 if scored is None else len(prompt.tokens) * body.n * (scored + 1)
             if job.logprobs > MAX_PROMPT_LOGPROBS:
                 raise ApiError(f"the reply would hold more than {MAX_PROMPT_LOGPROBS} prompt logprobs; ask for fewer")
+            self._hold(prompt, body.n, scored)
             for choice in range(body.n):
                 index = len(job.choices)
                 # With no seed given, equal prompts in one call are still separate draws.
@@ -197,6 +219,16 @@ class Frontend:
                     request = replace(request, sampling=replace(sampling, prompt_logprobs=scored))
                 job.choices[request.id] = Choice(index, prompt, request, body, self.words)
         return job
+
+    def _hold(self, prompt: Prompt, choices: int, scored: int | None) -> None:
+        """Asks for the memory that a checked prompt takes until its call ends."""
+        token_bytes = 40
+        if len(prompt.tokens) > _SHORT_PROMPT:  # an object for each token would also be slow to free
+            prompt.tokens[:] = map(self._token_ids.__getitem__, prompt.tokens)
+            token_bytes = 8
+        token_bytes += 4 if prompt.offsets else 0
+        token_bytes += 0 if scored is None else score_bytes(scored)
+        allowance.keep(token_bytes * len(prompt.tokens) + _CHOICE_BYTES * choices)
 
     def _blended(self, request: Request, body: GenerationBody, scored: int | None) -> Request:
         if not self.card.methods.blend:

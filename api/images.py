@@ -1,10 +1,9 @@
 """A prompt's images: checks them, and gives each its tokens."""
 
 import hashlib
-import threading
 from typing import NamedTuple
 
-from shoal.api import fetching
+from shoal.api import allowance, fetching
 from shoal.api.errors import ApiError
 from shoal.api.job import Prompt
 from shoal.api.schemas import ImageUrl
@@ -19,7 +18,6 @@ MAX_IMAGES = 128  # in a prompt
 MAX_TOTAL_BYTES = 128 << 20
 
 _FULL_SIZE_IMAGES = 10  # whose pixels a prompt may have
-_DECODING = threading.Semaphore(2)  # a small file can take hundreds of megabytes
 
 
 class _Checked(NamedTuple):
@@ -45,7 +43,8 @@ class Images:
         checked = self._check(urls)
         texts = (own.layout.text.format(self.token * own.layout.length) for own in checked)
         text = pieces[0] + "".join(map(str.__add__, texts, pieces[1:]))
-        tokens = self._words.encode(text, add_special_tokens).ids
+        allowance.use_for_tokenizing(text)
+        tokens = self._words.encode(text, add_special_tokens, ids_only=True).ids
         return self._placed(tokens, checked, [piece.count(self.token) for piece in pieces])
 
     def in_tokens(self, tokens: list[int], urls: list[ImageUrl]) -> Prompt:
@@ -53,19 +52,29 @@ class Images:
         return self._placed(tokens, self._check(urls), [0] * (len(urls) + 1))
 
     def _check(self, urls: list[ImageUrl]) -> list[_Checked]:
-        from shoal.models.vision.decoding import decode  # here, since it needs Pillow
+        from shoal.models.vision.decoding import check  # here, since it needs Pillow
 
         if len(urls) > MAX_IMAGES:
             raise ApiError(f"the prompt has {len(urls)} images, and the limit is {MAX_IMAGES}")
         settings, checked, pixels = self._settings, list[_Checked](), 0
         hosts, most = settings.allow_image_host, settings.max_image_bytes
+        total = max(most, MAX_TOTAL_BYTES)
+
+        def admit(width: int, height: int, memory: int) -> None:
+            nonlocal pixels
+            pixels += width * height
+            if width * height > settings.max_image_pixels:
+                raise ValueError(f"it has {width} by {height} pixels, and the limit is {settings.max_image_pixels:,}")
+            if pixels > _FULL_SIZE_IMAGES * settings.max_image_pixels:
+                raise ValueError(f"with it, the images have over {_FULL_SIZE_IMAGES} times --max-image-pixels")
+            allowance.use(memory)
+
         try:
-            files = fetching.read_all([own.url for own in urls], hosts, most, max(most, MAX_TOTAL_BYTES))
+            allowance.use(2 * min(total, sum(len(own.url) if fetching.is_inline(own.url) else most for own in urls)))
+            files = fetching.read_all([own.url for own in urls], hosts, most, total)
+            allowance.keep(3 * sum(map(len, files)))  # each also lies in a message to a replica, and in its socket
             for data, low in zip(files, (own.detail == "low" for own in urls), strict=True):
-                with _DECODING:
-                    size = decode(data, settings.max_image_pixels).size
-                if (pixels := pixels + size[0] * size[1]) > _FULL_SIZE_IMAGES * settings.max_image_pixels:
-                    raise ValueError(f"with it, the images have over {_FULL_SIZE_IMAGES} times --max-image-pixels")
+                size = check(data, admit)
                 checked.append(_Checked(data, low, self._vision.geometry.layout(size, low)))
                 if (tokens := sum(own.layout.runs * own.layout.length for own in checked)) >= self._context:
                     cause = (
@@ -74,6 +83,8 @@ class Images:
                     raise fetching.Unusable(len(checked) - 1, f"{cause}; send smaller ones, or set detail to low")
         except fetching.Unusable as refusal:
             raise ApiError(f"image {refusal.args[0] + 1}: {refusal.args[1]}") from None
+        except ApiError:
+            raise
         except ValueError as error:
             raise ApiError(f"image {len(checked) + 1}: {error}") from None
         return checked

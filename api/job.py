@@ -1,7 +1,7 @@
 """One call's choices, as the engine's outputs turn into text."""
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import TypedDict
@@ -11,9 +11,13 @@ import msgspec
 from shoal.api.dialects.reader import CallPart, Expectation, Reader, add_calls
 from shoal.api.errors import ApiError
 from shoal.api.schemas import GenerationBody
+from shoal.api.scores import PackedScores, pack
+from shoal.api.stops import special_stops
 from shoal.api.text import TextStream
 from shoal.api.vocabulary import Vocabulary
 from shoal.engine.request import Image, Output, Request, Score, Start
+
+_LOOSE_SCORES = 8  # a choice that holds more packs them
 
 
 @dataclass
@@ -22,18 +26,20 @@ class Prompt:
 
     tokens: list[int]
     echo: str = ""  # the prompt as text, if the reply is to begin with it
-    offsets: list[int] = field(default_factory=list)  # of each token in `echo`
-    scores: list[Score] | None = None  # None until the first choice has started; empty unless asked for
+    offsets: Sequence[int] = ()  # of each token in `echo`
+    scores: Sequence[Score] | None = None  # None until the first choice has started; empty unless asked for
     scored_from: int = 0  # the token before the first of those
     expected: Expectation | None = None  # of its replies, if they are more than content
     begun: int = 0  # of its choices
     second: int | None = None  # as in `Pooling`
     images: tuple[Image, ...] = ()
 
-    def scores_from(self, start: int) -> list[Score | None]:
+    def scores_from(self, start: int) -> Iterator[Score | None]:
         """One for each token from there on; but None for the first of all, and for all after an early abort."""
-        known = [*itertools.repeat(None, self.scored_from + 1), *(self.scores or ())]
-        return [*known, *itertools.repeat(None, len(self.tokens) - len(known))][start : len(self.tokens)]
+        unscored = self.scored_from + 1 - start
+        known = (self.scores or ())[max(0, -unscored) :]
+        scores = itertools.chain(itertools.repeat(None, unscored), known, itertools.repeat(None))
+        return itertools.islice(scores, max(0, len(self.tokens) - start))
 
 
 class Span(TypedDict):
@@ -52,7 +58,7 @@ class Delta(msgspec.Struct):
     reasoning: str = ""
     calls: list[CallPart] = msgspec.field(default_factory=list)
     tokens: list[int] = msgspec.field(default_factory=list)
-    scores: list[Score] = msgspec.field(default_factory=list)
+    scores: list[Score] | PackedScores = msgspec.field(default_factory=list)
     offsets: list[int] = msgspec.field(default_factory=list)  # of each scored token in the whole text
     aside: set[int] = msgspec.field(default_factory=set)  # places in `scores` of reasoning and of what is not shown
 
@@ -75,7 +81,9 @@ class Choice:
         self._min_tokens = body.min_tokens
         self._bytes_of = words.bytes_of
         self._hidden = words.special if body.skip_special_tokens else frozenset()
-        self._text = TextStream(body.stop, body.include_stop_str_in_output)
+        stops = body.stop
+        self._special = special_stops(words, tuple(stops)) if stops else None
+        self._text = TextStream(self._special.stops if self._special else stops, body.include_stop_str_in_output)
         self._version: str | None = None  # of the weights that made its last token
         self._version_starts: list[tuple[str, int]] = []
 
@@ -99,6 +107,8 @@ class Choice:
             self.generated += 1
             delta.tokens.append(token)
             if output.score:
+                if len(delta.scores) == _LOOSE_SCORES:
+                    delta.scores = PackedScores(map(pack, delta.scores))
                 delta.scores.append(output.score)
                 delta.offsets.append(len(self.prompt.echo) + self._text.length)
             if output.finish == "stop" and token in self._body.stop_token_ids:
@@ -110,21 +120,47 @@ class Choice:
         text = self._text.decode(data, last)
         reasoned = self.reasoned
         reader = self.reader
+        may_stop = self.generated > self._min_tokens
+        special = self._special
+        stop_token = None  # the text of this token, if it is special and is a stop string by itself
+        if special and token in special.stand_ins:
+            stop_token = special.exact.get(token) if may_stop else None
+            last = last or bool(stop_token)
+            if not data and not (reader and (reader.is_reasoning or stop_token)):
+                text += special.stand_ins[token]
         if reader:
             was_reasoning = reader.is_reasoning
             said = reader.feed(text, last)
             self.reasoned += token is not None and (was_reasoning or reader.is_reasoning)
             text = said.content
             last = last or bool(said.calls)
+            if special:
+                said.reasoning = special.dropped(said.reasoning)
+                for part in said.calls:
+                    part.arguments = special.dropped(part.arguments)
             delta.reasoning += said.reasoning
             add_calls(delta.calls, said.calls)
         if output.score and (not data or self.reasoned > reasoned):
             delta.aside.add(len(delta.scores) - 1)
-        delta.text += self._text.push(text, may_stop=self.generated > self._min_tokens, last=last)
+        text = self._text.push(text, may_stop=may_stop, last=last)
 
         stopped_by = self._text.stopped_by
+        if special:
+            text = self._without_stand_ins(text, stop_token if not data else None)
+            stopped_by = special.spelled(stopped_by) if stopped_by else stop_token
+        delta.text += text
         self.finish_reason = "stop" if stopped_by or (reader and reader.finished) else output.finish
         self.stop_reason = stopped_by or self.stop_reason
+
+    def _without_stand_ins(self, text: str, hidden_stop: str | None) -> str:
+        """Returns the text as the client is to see it. A stop that it wants included is written in full."""
+        assert self._special
+        stopped_by = self._text.stopped_by
+        if not self._body.include_stop_str_in_output:
+            return self._special.dropped(text)
+        if stopped_by:
+            return self._special.dropped(text.removesuffix(stopped_by)) + self._special.spelled(stopped_by)
+        return self._special.dropped(text) + (hidden_stop or "")
 
     def _note_prompt(self, output: Output) -> None:
         """Keeps what a first or last output says of the prompt."""
@@ -174,6 +210,7 @@ class Job:
     words: Vocabulary
     choices: dict[str, Choice] = field(default_factory=dict)  # by request id; each prompt's `n` are adjacent
     logprobs: int = 0  # that its prompts will get, with their alternatives
+    feeds: int = 0  # how often it has taken outputs
     _held: set[Choice] = field(default_factory=set)  # they have news, and wait for an earlier choice to begin
 
     def requests(self) -> list[Request]:
@@ -181,6 +218,7 @@ class Job:
 
     def feed(self, outputs: list[Output]) -> list[Choice]:
         """Returns the choices that have news. Outputs that were under way when a choice stopped are dropped."""
+        self.feeds += 1
         moved: dict[Choice, None] = {}
         for output in outputs:
             choice = self.choices[output.id]

@@ -1,32 +1,68 @@
 """From the bytes of a body to a validated schema, or a 400 that names the field."""
 
 import codecs
+import contextlib
 import difflib
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import msgspec
 from pydantic import BaseModel, ValidationError
 
+from shoal.api import large_json
 from shoal.api.errors import ApiError, quoted
 
 MAX_NESTING = 64
-# Decoding and validating hold the GIL, and a few bytes of JSON can stand for a large object or an error.
+# Validating holds the GIL, and a few bytes of JSON can stand for a large object or an error.
 MAX_BRACKETS = 1_000_000
 MAX_KEYS = 16_384
 _COSTLY = {"tools", "response_format", "structured_outputs", "guided_json", "json_schema"}
 _COSTLY |= {"documents", "items", "text_2", "data_2"}
 _CONTAINERS = {dict, list}
+_FEW_CHOICES = 16
+# The memory that a body takes once it is decoded and validated, for each of these bytes in it.
+_BYTES_FOR = {b",": 48, b'"': 30, b"[": 100, b"{": 600}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
 
-def parse_json(body: bytes) -> dict[str, Any]:
+class _Timed(msgspec.Struct):
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a large body's bytes tell before they are decoded."""
+
+    memory: int  # an upper estimate, in bytes
+    timeout: float | None
+    has_images: bool
+
+
+def survey(body: bytes | bytearray) -> Survey:
+    character_bytes = 1 if body.isascii() and b"\\u" not in body else 4
+    memory = 2 * character_bytes * len(body)  # each text, and a prompt that is made of it
+    for start in range(0, len(body), large_json.PIECE_BYTES):
+        part = body[start : start + large_json.PIECE_BYTES]
+        memory += sum(size * part.count(mark) for mark, size in _BYTES_FOR.items())
+    timeout = None
+    if b'"timeout"' in body:
+        with contextlib.suppress(ValueError, RecursionError):  # `parse_json` or the schema will say what is wrong
+            timeout = msgspec.json.decode(_without_bom(body), type=_Timed).timeout
+    return Survey(memory, timeout, b'"image_url"' in body or b'"image_data"' in body)
+
+
+def _without_bom(body: bytes | bytearray) -> bytes | bytearray:
+    return body[len(codecs.BOM_UTF8) :] if body.startswith(codecs.BOM_UTF8) else body
+
+
+def parse_json(body: bytes | bytearray) -> dict[str, Any]:
     """Strict JSON: NaN, Infinity and lone surrogates are refused."""
     too_deep = ApiError(f"the body is nested more than {MAX_NESTING} levels deep")
     if body.count(b"{") + body.count(b"[") > MAX_BRACKETS:
         raise ApiError(f"the body has more than {MAX_BRACKETS} opening brackets and braces")
     try:
-        content = msgspec.json.decode(body.removeprefix(codecs.BOM_UTF8))
+        content = large_json.decode(_without_bom(body))
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise ApiError(f"the body is not valid JSON in UTF-8 (NaN and Infinity are not JSON): {error}") from None
     except RecursionError:
@@ -46,7 +82,16 @@ def parse_json(body: bytes) -> dict[str, Any]:
 
 def is_costly(content: dict[str, Any]) -> bool:
     """Whether preparing it may take much longer than its size suggests, as with schemas and pairs of texts."""
-    return not _COSTLY.isdisjoint(content) or "json_schema" in str(content.get("sampling_params"))
+    sampling = content.get("sampling_params")
+    if not _COSTLY.isdisjoint(content) or "json_schema" in str(sampling):
+        return True
+    copies = (sampling if isinstance(sampling, dict) else content).get("n")
+    prompts = max(_count_prompts(content.get(key)) for key in ("prompt", "text", "input", "input_ids"))
+    return isinstance(sampling, list) or prompts * (copies if isinstance(copies, int) else 1) > _FEW_CHOICES
+
+
+def _count_prompts(given: object) -> int:
+    return len(given) if isinstance(given, list) and given and not isinstance(given[0], int) else 1
 
 
 def may_fetch(content: dict[str, Any]) -> bool:

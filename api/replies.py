@@ -1,21 +1,24 @@
 """OpenAI's reply bodies and stream chunks. A whole reply is the stream's deltas, taken once at the end."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
-
-import msgspec
 
 from shoal.api.dialects.reader import CallPart
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.job import Choice, Delta, Job, Prompt
+from shoal.api.pieces import PIECE_ENTRIES, HoldsLazy, Lazy, array, built, encode, pieces
 from shoal.api.schemas import ChatBody
 from shoal.api.vocabulary import Vocabulary
 from shoal.engine.request import Request, Score
 
 Json = dict[str, Any]
+Events = bytes | Iterator[bytes]  # server-sent events, in pieces if they are long
+
+_PART_NUMBERS = 1 << 18  # in the requests that are sent to a replica in one message, unless they share one prompt
 
 
 class Reply(ABC):
@@ -23,24 +26,52 @@ class Reply(ABC):
 
     job: Job
     names_events = False  # each chunk is sent under its `type`, and no [DONE] follows the last
+    keeps_scores = True  # it holds every token's logprobs until its end
 
     def parts(self) -> list[list[Request]]:
         """The requests, in sets that each stay on one replica."""
-        return [self.job.requests()]
+        parts: list[list[Request]] = []
+        room = 0
+        for choice in self.job.choices.values():
+            request = choice.request
+            if choice.nth == 0:
+                if room <= 0:
+                    parts.append([])
+                    room = _PART_NUMBERS
+                room -= len(request.prompt) + len(request.grammar) // 8
+            parts[-1].append(request)
+            room -= 2 * len(request.sampling.logit_bias)
+        return parts
 
     @abstractmethod
-    def whole(self) -> object: ...
+    def content(self) -> object:
+        """Returns the reply to a call that has finished. Its long arrays are `Lazy`, and it can be read once."""
+
+    def whole(self) -> Any:
+        """Returns `content` with all its arrays built."""
+        return built(self.content())
 
     def chunks(self, choice: Choice) -> list[Json]:
         return []
 
-    def events(self, choice: Choice) -> bytes:
+    def events(self, choice: Choice) -> Events:
         """Takes a choice's news, and returns it as server-sent events."""
-        return b"".join(map(self.event, self.chunks(choice)))
+        return self.as_events(self.chunks(choice))
 
-    def event(self, chunk: Json) -> bytes:
-        name = f"event: {chunk['type']}\n".encode() if self.names_events else b""
-        return b"%bdata: %b\n\n" % (name, msgspec.json.encode(chunk))
+    def as_events(self, chunks: list[Json]) -> Events:
+        try:
+            return b"".join([b"%bdata: %b\n\n" % (self._event_name(chunk), encode(chunk)) for chunk in chunks])
+        except HoldsLazy:
+            return self._event_pieces(chunks)
+
+    def _event_pieces(self, chunks: list[Json]) -> Iterator[bytes]:
+        for chunk in chunks:
+            yield self._event_name(chunk) + b"data: "
+            yield from pieces(chunk)
+            yield b"\n\n"
+
+    def _event_name(self, chunk: Json) -> bytes:
+        return f"event: {chunk['type']}\n".encode() if self.names_events else b""
 
     def last_chunks(self) -> list[Json]:
         return []
@@ -58,26 +89,33 @@ class OpenAiReply(Reply):
         self.job = job
         self._head = {"id": job.id, "created": int(time.time()), "model": job.body.model or job.model}
         self._chunk_head = self._head | {"object": self.chunk_object}
-        self._event_start = self.event(self._chunk_head).removesuffix(b"}\n\n") + b","
+        self._event_start = b"data: %b," % encode(self._chunk_head)[:-1]
+        self._last_usage: tuple[int, Json] | None = None  # with the job's `feeds` at the time
         # Every chunk needs these, and a pydantic model's fields are slow to read.
         self._streams = job.body.stream
+        self.keeps_scores = not self._streams
         self._alternatives = job.body.alternatives()
         self._returns_ids = job.body.return_token_ids
         self._includes_usage = job.body.stream_options.include_usage
         self._updates_usage = job.body.stream_options.continuous_usage_stats
 
-    def whole(self) -> Json:
+    def content(self) -> Json:
         reply = self._head | {"object": self.whole_object}
-        choices = [self._choice(choice, reply) for choice in self.job.choices.values()]
-        return reply | {"choices": choices, "usage": self._usage()}
+        first, *others = self.job.choices.values()
+        entry = self._choice(first, reply)  # it adds to the reply what that has to say of the prompt
+        choices = Lazy(lambda: itertools.chain([entry], (self._choice(choice, {}) for choice in others)))
+        return reply | {"choices": choices if others else [entry], "usage": self._usage()}
 
-    def events(self, choice: Choice) -> bytes:
+    def events(self, choice: Choice) -> Events:
         """Every chunk begins with the same fields, so those are encoded only once."""
         rest: Json = {}
         rest["choices"] = [self._choice(choice, rest)]
         if self._includes_usage:
             rest["usage"] = self._usage() if self._updates_usage else None
-        return self._event_start + msgspec.json.encode(rest)[1:] + b"\n\n"
+        try:
+            return self._event_start + encode(rest)[1:] + b"\n\n"
+        except HoldsLazy:
+            return self._event_pieces([self._chunk_head | rest])
 
     def last_chunks(self) -> list[Json]:
         return [self._chunk_head | {"choices": [], "usage": self._usage()}] if self._includes_usage else []
@@ -109,8 +147,12 @@ class OpenAiReply(Reply):
         fields: Json = {"prompt_token_ids": prompt.tokens} if self._returns_ids else {}
         count = self.job.body.prompt_logprobs
         if count is not None:
-            scored = zip(prompt.tokens, prompt.scores_from(0), strict=True)
-            fields["prompt_logprobs"] = [score and self._ranked(token, score, count) for token, score in scored]
+
+            def ranked() -> Iterator[Json | None]:
+                for token, score in zip(prompt.tokens, prompt.scores_from(0), strict=True):
+                    yield score and self._ranked(token, score, count)
+
+            fields["prompt_logprobs"] = array(ranked, len(prompt.tokens), count + 1)
         return fields
 
     def _ranked(self, token: int, score: Score, count: int) -> Json:
@@ -121,6 +163,12 @@ class OpenAiReply(Reply):
         }
 
     def _usage(self) -> Json:
+        """Counting goes through all the choices, so the events of one lot of outputs share a count."""
+        if not self._last_usage or self._last_usage[0] != self.job.feeds:
+            self._last_usage = self.job.feeds, self._count_usage()
+        return self._last_usage[1]
+
+    def _count_usage(self) -> Json:
         """A prompt counts once for its `n` choices, and as cached only as far as none of them computed it."""
         choices, n = list(self.job.choices.values()), self.job.body.n
         groups = [choices[first : first + n] for first in range(0, len(choices), n)]
@@ -149,26 +197,36 @@ class CompletionReply(OpenAiReply):
         return {"index": choice.index, "text": text, "logprobs": logprobs}
 
     def _logprobs(self, prompt: Prompt, delta: Delta) -> Json:
-        tokens = delta.tokens
-        offsets = delta.offsets
-        scores: Sequence[Score | None] = delta.scores
-        if delta.first and prompt.offsets:
-            tokens = prompt.tokens + tokens
-            offsets = prompt.offsets + offsets
-            scores = [*prompt.scores_from(0), *scores]
+        echoed = delta.first and bool(prompt.offsets)
+        tokens = prompt.tokens + delta.tokens if echoed else delta.tokens
+        entries = 1 + (self._alternatives or 0)
         label = self.job.words.label
-        labels = []
-        logprobs = []
-        tops = []
-        for token, score in zip(tokens, scores, strict=True):
-            labels.append(label(token))
-            top = None
-            if score:
-                top = {label(other): logprob for other, logprob in score.top[: self._alternatives]}
-                top[labels[-1]] = score.logprob
-            logprobs.append(score and score.logprob)
-            tops.append(top)
-        return {"tokens": labels, "token_logprobs": logprobs, "top_logprobs": tops, "text_offset": offsets}
+        if not echoed and len(tokens) * entries <= PIECE_ENTRIES:  # as for each token of a stream
+            return {
+                "tokens": list(map(label, tokens)),
+                "token_logprobs": [score.logprob for score in delta.scores],
+                "top_logprobs": list(map(self._top, tokens, delta.scores)),
+                "text_offset": delta.offsets,
+            }
+
+        def scores() -> Iterator[Score | None]:
+            return itertools.chain(prompt.scores_from(0) if echoed else (), delta.scores)
+
+        count = len(tokens)
+        return {
+            "tokens": array(lambda: map(label, tokens), count),
+            "token_logprobs": array(lambda: (score and score.logprob for score in scores()), count),
+            "top_logprobs": array(lambda: map(self._top, tokens, scores()), count, entries),
+            "text_offset": array(lambda: itertools.chain(prompt.offsets if echoed else (), delta.offsets), count),
+        }
+
+    def _top(self, token: int, score: Score | None) -> Json | None:
+        if not score:
+            return None
+        label = self.job.words.label
+        top = {label(other): logprob for other, logprob in score.top[: self._alternatives]}
+        top[label(token)] = score.logprob
+        return top
 
     def _prompt_holder(self, reply: Json, choice: Json) -> Json:
         return choice
@@ -185,7 +243,9 @@ class ChatReply(OpenAiReply):
                 message["reasoning_content"] = message["reasoning"] = delta.reasoning  # SGLang's name, and vLLM's
         if delta.calls:
             message |= {"content": delta.text or None, "tool_calls": list(map(self._call, delta.calls))}
-        logprobs = None if self._alternatives is None else {"content": token_logprobs(self.job.words, delta)}
+        logprobs = None
+        if self._alternatives is not None:
+            logprobs = {"content": token_logprobs(self.job.words, delta.tokens, delta.scores)}
         return {"index": choice.index, "delta" if self._streams else "message": message, "logprobs": logprobs}
 
     def _call(self, part: CallPart) -> Json:
@@ -200,14 +260,15 @@ def whole_call(part: CallPart) -> Json:
     return {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
 
 
-def token_logprobs(words: Vocabulary, delta: Delta) -> list[Json]:
+def token_logprobs(words: Vocabulary, tokens: Sequence[int], scores: Sequence[Score]) -> list[object] | Lazy:
     def entry(token: int, logprob: float) -> Json:
         return {"token": words.label(token), "logprob": logprob, "bytes": list(words.bytes_of(token))}
 
-    return [
-        entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]}
-        for token, score in zip(delta.tokens, delta.scores, strict=True)
-    ]
+    def entries() -> Iterable[Json]:
+        for token, score in zip(tokens, scores, strict=True):
+            yield entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top]}
+
+    return array(entries, len(tokens), 1 + len(scores[0].top) if tokens else 1)
 
 
 def completion_reply(frontend: Frontend, content: Json) -> CompletionReply:

@@ -4,12 +4,13 @@ import base64
 import itertools
 import uuid
 from array import array
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
+from shoal.api import pieces
 from shoal.api.constraints import Constraints
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
@@ -120,9 +121,11 @@ class GenerateReply(Reply):
         """Each prompt may go to another replica."""
         return [list(own) for _, own in itertools.groupby(self.job.requests(), lambda request: id(request.prompt))]
 
-    def whole(self) -> Json | list[Json]:
-        results = [self._result(choice) for choice in self._asked]
-        return results if self._many else results[0]
+    def content(self) -> Json | pieces.Lazy:
+        if self._many:
+            return pieces.Lazy(lambda: map(self._result, self._asked))
+        (choice,) = self._asked
+        return self._result(choice)
 
     def chunks(self, choice: Choice) -> list[Json]:
         return [self._result(choice) | ({"index": choice.index} if self._many else {})]
@@ -203,32 +206,42 @@ class GenerateReply(Reply):
             meta["adapter_id"] = choice.request.adapter
         if asked.item.return_logprob:
             start = asked.item.logprob_start_len if asked.item.logprob_start_len >= 0 else len(prompt.tokens)
-            scores = [None, *prompt.scores_from(start + 1)]
-            meta |= self._logprobs("input", zip(prompt.tokens[start:], scores, strict=False), asked.item)
-            meta |= self._logprobs("output", zip(delta.tokens, delta.scores, strict=True), asked.item)
+            inputs = prompt.tokens[start:]
+            meta |= self._logprobs(
+                "input", inputs, lambda: itertools.chain([None], prompt.scores_from(start + 1)), asked.item
+            )
+            meta |= self._logprobs("output", delta.tokens, lambda: delta.scores, asked.item)
         if choice.finish_reason and choice.request.sampling.report_allowed:
             ends = itertools.accumulate((len(score.allowed) // 4 for score in delta.scores), initial=0)
             meta["top_p_token_ids"] = _base64(score.allowed for score in delta.scores)
             meta["top_p_token_offsets"] = _base64([array("i", ends).tobytes()])
         if choice.finish_reason and self._body.return_routed_experts:
             start = self._body.routed_experts_start_len
-            rows = [*prompt.scores_from(start + 1), *delta.scores[max(0, start + 1 - len(prompt.tokens)) :]]
-            if None not in rows and choice.start:
-                meta["routed_experts"] = _base64(row.experts for row in rows if row)
+            rows = itertools.chain(
+                prompt.scores_from(start + 1), delta.scores[max(0, start + 1 - len(prompt.tokens)) :]
+            )
+            experts = [row and row.experts for row in rows]
+            if None not in experts and choice.start:
+                meta["routed_experts"] = _base64(filter(None, experts))
                 meta["routed_experts_start_len"] = start
         ids = {"prompt_token_ids": prompt.tokens} if self._body.return_prompt_token_ids else {}
         return {"text": delta.text, "output_ids": delta.tokens, **ids, "meta_info": meta}
 
-    def _logprobs(self, side: str, scored: Iterable[tuple[int, Score | None]], item: Item) -> Json:
+    def _logprobs(self, side: str, tokens: list[int], scores: Callable[[], Iterable[Score | None]], item: Item) -> Json:
         def entry(token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
             return logprob, token, self.job.words.label(token) if self._body.return_text_in_logprobs else None
 
-        pairs = list(scored)
-        fields: Json = {
-            f"{side}_token_logprobs": [entry(token, score.logprob if score else None) for token, score in pairs]
-        }
+        def own() -> Iterator[object]:
+            for token, score in zip(tokens, scores(), strict=False):
+                yield entry(token, score.logprob if score else None)
+
+        def tops() -> Iterator[object]:
+            for score in itertools.islice(scores(), len(tokens)):
+                yield score and [entry(*top) for top in score.top]
+
+        fields: Json = {f"{side}_token_logprobs": pieces.array(own, len(tokens))}
         if item.top_logprobs_num:
-            fields[f"{side}_top_logprobs"] = [score and [entry(*top) for top in score.top] for _, score in pairs]
+            fields[f"{side}_top_logprobs"] = pieces.array(tops, len(tokens), item.top_logprobs_num)
         return fields
 
 

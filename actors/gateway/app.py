@@ -20,12 +20,13 @@ from shoal.actors.gateway.cache_events import follow_cache
 from shoal.actors.gateway.discovery import DiscoveryRoutes
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
-from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response, keeping_server_send
+from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response, with_resources
 from shoal.actors.gateway.memory import Memory
 from shoal.actors.gateway.model_list import ModelRoutes
 from shoal.actors.gateway.monitoring import MonitoringRoutes
 from shoal.actors.gateway.page import StatusPage
 from shoal.actors.gateway.profiles import ProfileRoutes
+from shoal.actors.gateway.resources import GatewayResources
 from shoal.actors.gateway.responses import ResponseRoutes
 from shoal.actors.gateway.routes import ClientRoutes
 from shoal.actors.gateway.sessions import SessionRoutes
@@ -41,7 +42,8 @@ from shoal.api.vectors.bodies import ClassifyBody, EmbeddingBody, LabelScoreBody
 from shoal.configs.settings import Settings
 
 
-def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> ASGIApp:
+def build_app(settings: Settings, fleet: Fleet, inbox: Inbox, resources: GatewayResources | None = None) -> ASGIApp:
+    """The `resources` are given if the application shares them with gRPC."""
     guard, bodies = Guard(settings), BodyReader(settings.max_body_bytes)
     client, admin = ClientRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
     about, training = DiscoveryRoutes(fleet, bodies), TrainingRoutes(fleet, bodies, inbox, settings.allow_path)
@@ -129,7 +131,8 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox) -> ASGIApp:
         *(guarded(methods, path, with_success(work), guard.admit_operator) for methods, path, work in for_trainers),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
-    return keeping_server_send(Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response)))
+    app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
+    return with_resources(app, resources or GatewayResources(settings))
 
 
 def _client_routes(

@@ -6,7 +6,6 @@ the path from engine to client.
 
 import asyncio
 import contextlib
-import gc
 import math
 from collections.abc import AsyncIterator
 from typing import Any
@@ -19,32 +18,36 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from shoal.actors.contact import Handle, explain, session_folder, tell, watch
+from shoal.actors.gateway import interpreter
 from shoal.actors.gateway.app import build_app
+from shoal.actors.gateway.connection import Connection
 from shoal.actors.gateway.fleet import Fleet, find_card
 from shoal.actors.gateway.http import bind
+from shoal.actors.gateway.resources import GatewayResources
 from shoal.actors.gateway.rpc import Rpc
 from shoal.actors.weights.depot import Inbox
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
-_YOUNG_OBJECTS = 20_000  # at Python's 700, a burst of calls sets off full collections, each of which halts every stream
 
 
 class Gateway:
     """Behind Serve's proxy."""
 
     async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
-        gc.set_threshold(_YOUNG_OBJECTS)
         roster = await anext(watch(controller))
         self._settings = settings
         models = [roster.models[model.name] for model in settings.models]
         cards = {model: await find_card(model, controller, session_folder() / "cards") for model in models}
         self._fleet = fleet = Fleet(settings, cards, controller)
         await fleet.join()
-        self._app = build_app(settings, fleet, Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()))
-        self._rpc = Rpc(settings, fleet)
-        self._tasks = [asyncio.create_task(fleet.run())]
+        resources = GatewayResources(settings)
+        inbox = Inbox(session_folder() / "inbox", ray.util.get_node_ip_address())
+        self._app = build_app(settings, fleet, inbox, resources)
+        self._rpc = Rpc(settings, fleet, resources)
+        interpreter.tune()
+        self._tasks = [asyncio.create_task(fleet.run()), asyncio.create_task(interpreter.collect_when_quiet(resources))]
 
     async def __call__(self, request: Request) -> Response:
         app = self._app
@@ -92,7 +95,7 @@ class ListeningGateway(Gateway):
             raise
         config = uvicorn.Config(
             self._app,
-            http="httptools",
+            http=Connection.with_timeout(settings.client_timeout),
             ws="none",
             lifespan="off",
             log_level="warning",

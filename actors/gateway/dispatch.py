@@ -1,5 +1,6 @@
 """Queueing a model's calls, placing them in its lanes, and placing them again when a lane is lost."""
 
+import asyncio
 import itertools
 import time
 from collections import defaultdict
@@ -24,6 +25,10 @@ from shoal.engine.request import NOT_FINITE, Output, Request
 SUSPECT_AFTER = 2  # replicas that die under a call, with no token between. It is then tried alone, once
 RECOMPUTE_SHARE = 0.25  # tokens recomputed for each other token, while new calls wait too
 
+# Placing goes on in the event loop's next turn once it has sent this many tokens. Each request counts for some too.
+_TURN_TOKENS = 1 << 19
+_REQUEST_TOKENS = 1 << 10
+
 
 class Dispatcher:
     def __init__(self, settings: ModelSettings, meter: FleetMeter, blame: Callable[[str], None]) -> None:
@@ -40,6 +45,8 @@ class Dispatcher:
         self._unfinished = 0
         self._recompute_debt = 0.0  # in tokens
         self._turns = itertools.count()
+        self._placed = 0  # tokens, in this round of placing
+        self._postponed = False  # the next round is due in the loop's next turn
         self._served_at = self._deserted_at = time.monotonic()  # when it last had a lane; and last had none
 
     def open_lanes(self) -> list[Lane]:
@@ -66,14 +73,26 @@ class Dispatcher:
     # Calls
 
     def open(self, requests: list[Request], account: Account) -> Stream:
+        (stream,) = self.open_parts([requests], account)
+        return stream
+
+    def open_parts(self, parts: list[list[Request]], account: Account) -> list[Stream]:
+        """Queues a stream for each part of one call. The call's first part cannot use up the quota of the rest."""
         limit = self.settings.max_queued_requests
-        if len(requests) > limit:
-            raise ApiError(f"the call has {len(requests)} choices, and the server queues at most {limit}")
+        largest = max(map(len, parts))
+        if largest > limit:
+            raise ApiError(f"the call has {largest} choices, and the server queues at most {limit}")
         try:
             account.check()
         except ApiError:
-            self.meter.refused("quota_exceeded", len(requests))
+            self.meter.refused("quota_exceeded", sum(map(len, parts)))
             raise
+        streams = [self._enqueue(requests, account) for requests in parts]
+        self.place_waiting()
+        return streams
+
+    def _enqueue(self, requests: list[Request], account: Account) -> Stream:
+        limit = self.settings.max_queued_requests
         priority, salt = account.priority(requests[0].priority), account.salt(requests[0].cache_salt)
         own = {r.id: replace(r, priority=priority, cache_salt=salt, output=list(r.output)) for r in requests}
         stream = Stream(own, account, priority)
@@ -86,13 +105,12 @@ class Dispatcher:
             self.fail(
                 victim, ApiError(f"the queue is full ({limit} requests); try again shortly", 429, code="queue_full")
             )
-        self.place_waiting()
         return stream
 
     def abort(self, stream: Stream, ids: list[str]) -> None:
         if ids := [request_id for request_id in ids if request_id in stream.unfinished]:
             self._finish(stream, ids, "aborted")
-            self.place_waiting()
+            self._place_soon()  # others may be leaving with it, and are not worth placing
 
     def fail(self, stream: Stream, error: ApiError) -> None:
         if error.code:
@@ -120,11 +138,12 @@ class Dispatcher:
     # Placing
 
     def place_waiting(self) -> None:
-        if self.stopped or not (self._resuming or self._queue):
+        if self.stopped or self._postponed or not (self._resuming or self._queue):
             return
+        self._placed = 0
         kept, now = set[Lane](), time.monotonic()  # for streams that resume: the next room there is theirs
         for stream in list(self._resuming):
-            if self.lanes.are_taken(kept):
+            if self.lanes.are_taken(kept) or self._postponed:
                 return
             rival = self._queue.first(now) if self.hold == "none" else None
             if self._recompute_debt > 0 and rival and rival.priority <= stream.priority:
@@ -140,8 +159,17 @@ class Dispatcher:
         for in_line in pools.lines(self.lanes) if self.hold == "none" and not self.lanes.are_taken(kept) else ():
             self._admit(kept, in_line, now)
 
+    def _place_soon(self) -> None:
+        def resume() -> None:
+            self._postponed = False
+            self.place_waiting()
+
+        if not self._postponed and (self._resuming or self._queue):
+            self._postponed = True
+            asyncio.get_running_loop().call_soon(resume)
+
     def _admit(self, kept: set[Lane], in_line: Callable[[Stream], bool], now: float) -> None:
-        while first := self._next(kept, in_line, now):
+        while not self._postponed and (first := self._next(kept, in_line, now)):
             usable = [lane for lane in self.with_seats(first) if lane not in kept]
             # While any lane keeps up, one that does not may still be the better choice, for its cache.
             if not any(lane.keeps_up(first) for lane in usable):
@@ -201,6 +229,9 @@ class Dispatcher:
         donors = self.lanes.near(stream) if self.settings.routing == "cache" else []
         lane.submit(stream, uncached, pools.find_donor(stream, lane, donors))
         self.lanes.expect(stream, lane)
+        self._placed += stream.tokens + _REQUEST_TOKENS * len(stream.unfinished)
+        if self._placed > _TURN_TOKENS:
+            self._place_soon()
 
     def take_back(self, stream: Stream, outcome: Outcome) -> None:
         self._lane_of.pop(stream).release(stream, list(stream.unfinished), outcome)
@@ -233,6 +264,7 @@ class Dispatcher:
         self.place_waiting()
 
     def receive(self, lane: Lane, news: wire.News) -> None:
+        news.unpack()
         self.lanes.learn(lane, news)
         if not (lane.leaving or self.lanes.is_open(lane)):  # it had been mute
             self.review_lanes()

@@ -7,6 +7,7 @@ writes them all, and a call's task sleeps until the call ends or its client fall
 
 import asyncio
 import functools
+import time
 import types
 from collections.abc import Coroutine, Generator
 from dataclasses import dataclass
@@ -15,27 +16,35 @@ from typing import TYPE_CHECKING, Any, cast
 from starlette.types import Send
 
 from shoal.actors.gateway.http import body_part
+from shoal.api.replies import Events
 
 if TYPE_CHECKING:
     from shoal.actors.gateway.call import Call
 
 Sending = Coroutine[Any, Any, None]
 
+_FLUSH_SECONDS = 0.02  # of encoding, after which the other calls wait for the loop's next turn
+
+
+@dataclass(frozen=True, slots=True)
+class _Blocked:
+    write: Sending
+
 
 @dataclass(eq=False, slots=True)
 class _Outlet:
     call: "Call"
     send: Send
-    # What its task awaits: the call's last events, or a write that has blocked.
-    handed_back: "asyncio.Future[bytes | Sending]"
+    # What its task awaits: the call's last events, long ones, or a write that has blocked.
+    handed_back: "asyncio.Future[Events | _Blocked]"
 
 
 class EventPump:
     def __init__(self) -> None:
         self._due: dict[_Outlet, None] = {}  # in order; each may have news
 
-    async def relay(self, call: "Call", send: Send) -> bytes:
-        """Sends a call's events until it finishes or fails, and returns the last ones unsent.
+    async def relay(self, call: "Call", send: Send) -> Events:
+        """Sends a call's events until it finishes, fails or has long ones, and returns those unsent.
 
         While a write is blocked the call's outputs wait, so a slow client gets fewer, larger events.
         """
@@ -45,9 +54,10 @@ class EventPump:
                 call.on_news(functools.partial(self._note, outlet))
                 self._note(outlet)
                 result = await outlet.handed_back
-                if isinstance(result, bytes):
+                if not isinstance(result, _Blocked):
                     return result
-                await result
+                call.on_news(None)
+                await result.write
         finally:
             call.on_news(None)
 
@@ -60,16 +70,20 @@ class EventPump:
         due = self._due
         self._due = {}
         writes = []
+        postpone_at = time.monotonic() + _FLUSH_SECONDS
         for outlet in due:
             if outlet.handed_back.done():
                 continue
+            if time.monotonic() > postpone_at:
+                self._note(outlet)
+                continue
             call = outlet.call
             try:
-                events = b"".join(map(call.reply.events, call.advance()))
+                events = call.events(call.advance())
             except Exception as error:  # it is this call's alone
                 outlet.handed_back.set_exception(error)
                 continue
-            if not call.left or call.error:
+            if not call.left or call.error or type(events) is not bytes:
                 outlet.handed_back.set_result(events)
             elif events:
                 writes.append((outlet, events))
@@ -83,7 +97,7 @@ class EventPump:
             except Exception as error:
                 outlet.handed_back.set_exception(error)
             else:
-                outlet.handed_back.set_result(_resume(sending, awaited))
+                outlet.handed_back.set_result(_Blocked(_resume(sending, awaited)))
 
 
 @types.coroutine

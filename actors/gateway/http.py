@@ -1,9 +1,10 @@
 """HTTP plumbing: bounded bodies in, JSON and OpenAI's errors out, and the listening socket."""
 
 import asyncio
+import contextlib
 import socket
-from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
+import traceback
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import msgspec
@@ -12,12 +13,15 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from shoal.actors.gateway.resources import INLINE_BYTES, CallResources, GatewayResources
 from shoal.api.errors import ApiError, quoted
-from shoal.api.parsing import is_costly, may_fetch, parse_json
+from shoal.api.parsing import is_costly, may_fetch, parse_json, survey
 from shoal.configs.errors import StartupError
 
-_INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
-_SERVER_SEND = "shoal.server_send"  # a key in a request's scope
+_UNCOUNTED_BYTES = 64 << 10  # of a body. The server holds as much for a connection whether or not it is read
+_DECODED_BYTES = 16  # of memory, for each byte of a small body
+_SERVER_SEND = "shoal.server_send"  # these two are keys in a request's scope
+_RESOURCES = "shoal.resources"
 
 T = TypeVar("T")
 Handler = Callable[[Request], Awaitable[Response]]
@@ -33,17 +37,37 @@ def bind(host: str, port: int, shared: bool = False, flags: str = "--port or --h
         raise StartupError(f"cannot listen on {host}:{port}: {cause}; choose another {flags}") from None
 
 
-def keeping_server_send(app: ASGIApp) -> ASGIApp:
-    """Wraps the outermost application, so that `server_send` works within it."""
+def with_resources(app: ASGIApp, resources: GatewayResources) -> ASGIApp:
+    """Wraps the outermost application, so that `resources_of` and `server_send` work within it."""
 
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
-        scope[_SERVER_SEND] = send
-        try:
-            await app(scope, receive, send)
-        finally:
-            del scope[_SERVER_SEND]  # it refers to the scope, and the cycle would keep the whole call in memory
+        with resources.call() as call:
+            if scope["path"] != "/health":
+                await resources.turns.take()
+            scope[_RESOURCES] = call
+            scope[_SERVER_SEND] = send
+            try:
+                await app(scope, receive, send)
+            finally:
+                del scope[_SERVER_SEND]  # it refers to the scope, and the cycle would keep the whole call in memory
+                visit = scope.get("state", {}).pop("visit", None)  # a connection keeps its last scope while it idles
+                if visit and visit.error:
+                    forget_frames(visit.error)
 
     return run
+
+
+def forget_frames(error: BaseException | None) -> None:
+    """Frees what a call's error holds. Its frames refer to it in turn, and may have the whole body."""
+    while error:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__ = None
+        error = error.__context__
+
+
+def resources_of(scope: Scope) -> CallResources:
+    resources: CallResources = scope[_RESOURCES]
+    return resources
 
 
 def server_send(scope: Scope) -> Send:
@@ -61,39 +85,85 @@ def body_part(data: bytes) -> Message:
     return {"type": "http.response.body", "body": data, "more_body": True}
 
 
+async def until_disconnect(answer: Coroutine[Any, Any, None], scope: Scope, receive: Receive) -> None:
+    """Runs the answer to a request whose body has been read, and cancels it if the client leaves."""
+    answering = asyncio.create_task(answer)
+    leaving = asyncio.ensure_future(_disconnect(receive))
+    try:
+        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        if not answering.done():
+            await resources_of(scope).turns.take(urgent=True)  # thousands can leave at once
+    finally:
+        answering.cancel()
+        leaving.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await answering
+
+
+async def _disconnect(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
 class BodyReader:
+    """Reads and prepares bodies within the gateway's memory, and within their calls' timeouts."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
-        # Few, because tokenizing takes hundreds of bytes a character; and its own, so that a queue
-        # of large bodies delays nothing else.
-        self._threads = ThreadPoolExecutor(2, thread_name_prefix="large-body")
-        self._helpers = ThreadPoolExecutor(4, thread_name_prefix="small-body")
-        self._fetchers = ThreadPoolExecutor(8, thread_name_prefix="images")
 
-    async def read(self, request: Request, work: Callable[[dict[str, Any]], T], optional: bool = False) -> T:
-        too_large = ApiError(f"the body is larger than the limit of {self.limit} bytes", 413)
-        if int(request.headers.get("content-length", 0)) > self.limit:
-            raise too_large
+    async def read(
+        self, request: Request, work: Callable[[dict[str, Any]], T], optional: bool = False, timed: bool = False
+    ) -> T:
+        """Returns what `work` makes of the body's JSON. If it is `timed`, its `timeout` is the call's."""
+        call = resources_of(request.scope)
+        body = await self._receive(request, call)
+        if len(body) > INLINE_BYTES:
+            found = await asyncio.to_thread(survey, body)
+            call.set_timeout(found.timeout if timed else None)
+            threads = call.gateway.threads_for(len(body), found.has_images)
+            preparing = call.prepare_in(threads, lambda: work(_take_json(body)), found.memory)
+            result = await call.in_time(preparing, lambda: _disconnect(request.receive))
+            call.body.resize(0)
+            return result
+        content = parse_json(body) if body or not optional else {}
+        call.set_timeout(content.get("timeout") if timed else None)
+        return await self.run(request, lambda: work(content), len(body), is_costly(content), may_fetch(content))
+
+    async def run(
+        self, request: Request, work: Callable[[], T], size: int, costly: bool = True, fetches: bool = False
+    ) -> T:
+        """Does more of a call's preparation, on that many bytes."""
+        call = resources_of(request.scope)
+        if size <= INLINE_BYTES and not (costly or fetches):
+            return await call.prepare_here(work, _DECODED_BYTES * size)
+        memory = _DECODED_BYTES * min(size, INLINE_BYTES) + 4 * size
+        preparing = call.prepare_in(call.gateway.threads_for(size, fetches), work, memory)
+        return await call.in_time(preparing, lambda: _disconnect(request.receive))
+
+    async def _receive(self, request: Request, call: CallResources) -> bytearray:
+        """A large body gets all its memory before it is read on, so half-read ones never wait for each other."""
+        declared = int(request.headers.get("content-length", 0))
+        if declared > self.limit:
+            raise self._too_large()
         body = bytearray()
         async for part in request.stream():
             body += part
             if len(body) > self.limit:
-                raise too_large
+                raise self._too_large()
+            if len(body) > _UNCOUNTED_BYTES and not call.body.size:
+                await call.body.grow_to(declared or self.limit)
+        call.body.resize(min(call.body.size, len(body)))
+        return body
 
-        def parse() -> dict[str, Any]:
-            return parse_json(bytes(body)) if body or not optional else {}
+    def _too_large(self) -> ApiError:
+        return ApiError(f"the body is larger than the limit of {self.limit} bytes", 413)
 
-        if len(body) > _INLINE_BYTES:
-            return await self.run(lambda: work(parse()), len(body), fetches=b";base64," in body)
-        content = parse()
-        return await self.run(lambda: work(content), len(body), is_costly(content), may_fetch(content))
 
-    async def run(self, work: Callable[[], T], size: int, costly: bool = True, fetches: bool = False) -> T:
-        """On that many bytes."""
-        if size <= _INLINE_BYTES and not (costly or fetches):
-            return work()
-        threads = self._fetchers if fetches else self._threads if size > _INLINE_BYTES else self._helpers
-        return await asyncio.wrap_future(threads.submit(work))
+def _take_json(body: bytearray) -> dict[str, Any]:
+    """Parses the body, and frees its bytes."""
+    content = parse_json(body)
+    body.clear()
+    return content
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:

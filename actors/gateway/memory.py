@@ -5,14 +5,18 @@ import hashlib
 import time
 from typing import Any
 
-import msgspec
 import zstandard
 
 from shoal.actors.gateway.accounts import Account
+from shoal.actors.gateway.budget import Share
 from shoal.actors.gateway.fleet import Fleet
-from shoal.api.errors import ApiError
+from shoal.api import large_json
+from shoal.api.errors import ApiError, as_api_error
+from shoal.api.pieces import pieces
+from shoal.configs.errors import FleetError
 
 _PATIENCE_SECONDS = 30  # for a controller that is restarting
+_DECODED_BYTES = 8  # of memory, for each byte of a record's JSON
 
 
 class Memory:
@@ -27,9 +31,14 @@ class Memory:
         packed = await asyncio.to_thread(lambda: {name: _pack(record) for name, record in records.items()})
         return bool(await self._ask("put", family, packed, self._limit, exists))
 
-    async def get(self, family: str, name: str = "") -> Any:
+    async def get(self, family: str, name: str = "", share: Share | None = None) -> Any:
+        """Returns the record, or None. One that may be large counts against the `share` of the call that reads it."""
         data = await self._ask("get", family, name)
-        return data and await asyncio.to_thread(lambda: msgspec.json.decode(zstandard.decompress(data)))
+        if not data:
+            return None
+        if share:
+            await share.grow_to(share.size + _DECODED_BYTES * zstandard.frame_content_size(data))
+        return await asyncio.to_thread(lambda: large_json.decode(zstandard.decompress(data)))
 
     async def drop(self, family: str) -> bool:
         return bool(await self._ask("drop", family))
@@ -38,12 +47,16 @@ class Memory:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                return await self._fleet.ask_controller("records", verb, *arguments, seconds=_PATIENCE_SECONDS)
+                answer = await self._fleet.ask_controller("records", verb, *arguments, seconds=_PATIENCE_SECONDS)
             except ApiError as error:
                 if error.status != 503 or time.monotonic() > deadline:
                     raise ApiError(f"the store of responses and sessions is out of reach: {error}", 503) from None
-            await asyncio.sleep(0.1)
+                await asyncio.sleep(0.1)
+                continue
+            if isinstance(answer, FleetError):
+                raise as_api_error(answer)
+            return answer
 
 
 def _pack(record: object) -> bytes:
-    return zstandard.compress(msgspec.json.encode(record), 1)
+    return zstandard.compress(b"".join(pieces(record)), 1)

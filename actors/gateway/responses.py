@@ -12,10 +12,12 @@ from starlette.responses import Response
 from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.generation import Generation
-from shoal.actors.gateway.http import BodyReader, json_response
+from shoal.actors.gateway.http import BodyReader, json_response, resources_of
 from shoal.actors.gateway.memory import Memory
+from shoal.actors.gateway.sending import LargeJson
 from shoal.api.errors import ApiError, quoted
 from shoal.api.parsing import validate
+from shoal.api.pieces import Lazy
 from shoal.api.replies import Json
 from shoal.api.responses.body import Reference, ResponseBody, as_chat, as_stored, read_body
 from shoal.api.responses.reply import ResponseReply, item_id, response_of
@@ -34,32 +36,33 @@ class ResponseRoutes:
 
     async def create(self, request: Request) -> Response:
         name = f"resp_{uuid.uuid4().hex}"
-        body, shared = await self._bodies.read(request, read_body)
-        items, size = await self._conversation(request, body, name)
+        body, shared = await self._bodies.read(request, read_body, timed=True)
+        resources = resources_of(request.scope)
+        items, size, has_images = await resources.in_time(self._conversation(request, body, name))
 
         def prepare() -> ResponseReply:
             content = shared | as_chat(body, items)
             return ResponseReply(self._fleet.frontend_for(content).chat(content), body, name)
 
-        size += len(encode([body.instructions, shared]))
-        reply = await self._bodies.run(prepare, size, fetches=b'"input_image"' in encode(items))
+        size += len(body.instructions or "")
+        reply = await self._bodies.run(request, prepare, size, fetches=has_images)
 
         async def keep() -> None:
             """The reply says whether it could be stored."""
             reply.settle()
             stored = False
             with contextlib.suppress(ApiError):
-                record = {"response": reply.response, "input": items}
+                record = {"response": reply.response, "input": Lazy(lambda: items)}
                 stored = await self._memory.put(self._family(request, name), {"": record})
             reply.response["store"] = stored
 
-        call = Call(self._fleet, reply, request.state.visit)
+        call = Call(self._fleet, reply, request.state.visit, resources)
         return Generation(call, self._fleet.event_pump, keep if body.store else None)
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "false") != "false":
             raise ApiError("a stored response cannot be streamed again", param="stream")
-        return json_response((await self._recall(request, request.path_params["id"]))["response"])
+        return LargeJson((await self._recall(request, request.path_params["id"]))["response"])
 
     async def delete(self, request: Request) -> Response:
         if not await self._memory.drop(self._family(request, name := request.path_params["id"])):
@@ -75,31 +78,40 @@ class ResponseRoutes:
         rest = items[len(ids) - 1 - ids[::-1].index(paging.after) :]
         page = rest[: paging.limit]
         ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {"first_id": None, "last_id": None}
-        return json_response({"object": "list", "data": page, "has_more": len(rest) > len(page)} | ends)
+        return LargeJson({"object": "list", "data": Lazy(lambda: page), "has_more": len(rest) > len(page)} | ends)
 
-    async def _conversation(self, request: Request, body: ResponseBody, name: str) -> tuple[list[Json], int]:
-        """With its size in bytes."""
+    async def _conversation(self, request: Request, body: ResponseBody, name: str) -> tuple[list[Json], int, bool]:
+        """Returns its items, their size in bytes, and whether they have images."""
+        resources = resources_of(request.scope)
         items: list[Json] = []
         if body.previous_response_id is not None:
             items += _items(await self._recall(request, body.previous_response_id, "previous_response_id"))
         known = {item["id"]: item for item in items}
-        size = len(encode(items))
         wanted = {item.id for item in body.input if isinstance(item, Reference)}
         for number, item in enumerate(body.input):
             if isinstance(item, Reference) and item.id not in known:
-                record = await self._memory.get(self._family(request, response_of(item.id)))
+                record = await self._memory.get(self._family(request, response_of(item.id)), share=resources.memory)
                 known |= {one["id"]: one for one in (_items(record) if record else ()) if one["id"] in wanted}
                 if item.id not in known:
                     raise ApiError(f"there is no stored item {quoted(item.id)}", 404, param="input")
             items.append(
                 known[item.id] if isinstance(item, Reference) else as_stored(item, item_id("in", name, number))
             )
-            if (size := size + len(encode(items[-1]))) > self._bodies.limit:
+            await resources.turns.take()
+        size = 0
+        has_images = False
+        for stored in items:
+            encoded = encode(stored)
+            size += len(encoded)
+            has_images = has_images or b'"input_image"' in encoded
+            if size > self._bodies.limit:
                 raise ApiError(f"the conversation is larger than the limit of {self._bodies.limit} bytes", 413)
-        return items, size
+            await resources.turns.take()
+        return items, size, has_images
 
     async def _recall(self, request: Request, name: str, param: str | None = None) -> Any:
-        if not (record := await self._memory.get(self._family(request, name))):
+        record = await self._memory.get(self._family(request, name), share=resources_of(request.scope).memory)
+        if not record:
             raise _missing(name, param)
         return record
 

@@ -9,7 +9,8 @@ from starlette.responses import Response
 from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.generation import Generation
-from shoal.actors.gateway.http import BodyReader, Handler, json_response
+from shoal.actors.gateway.http import BodyReader, Handler, resources_of
+from shoal.actors.gateway.sending import LargeJson
 from shoal.api.frontend import Frontend
 from shoal.api.replies import Reply
 
@@ -25,16 +26,20 @@ class ClientRoutes:
         """For a route that runs the model."""
 
         async def handle(request: Request) -> Response:
-            call = Call(self._fleet, await self._prepare(request, prepare), request.state.visit)
+            reply = await self._prepare(request, prepare, timed=True)
+            call = Call(self._fleet, reply, request.state.visit, resources_of(request.scope))
             return Generation(call, self._fleet.event_pump)
 
         return handle
 
     async def tokenize(self, request: Request) -> Response:
-        return json_response(await self._prepare(request, Frontend.tokenize))
+        return LargeJson(await self._prepare(request, Frontend.tokenize))
 
     async def detokenize(self, request: Request) -> Response:
-        return json_response(await self._prepare(request, Frontend.detokenize))
+        return LargeJson(await self._prepare(request, Frontend.detokenize))
 
-    async def _prepare(self, request: Request, step: Step[T]) -> T:
-        return await self._bodies.read(request, lambda content: step(self._fleet.frontend_for(content), content))
+    async def _prepare(self, request: Request, step: Step[T], timed: bool = False) -> T:
+        def work(content: dict[str, Any]) -> T:
+            return step(self._fleet.frontend_for(content), content)
+
+        return await self._bodies.read(request, work, timed=timed)

@@ -11,16 +11,18 @@ from starlette.datastructures import Headers
 from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
-from shoal.actors.gateway.http import BodyReader
+from shoal.actors.gateway.resources import CallResources, GatewayResources
 from shoal.actors.gateway.visit import Visit, visiting
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
+from shoal.api.parsing import Survey, survey
 from shoal.api.replies import Json, Reply, chat_reply, completion_reply
 from shoal.api.rpc.messages import as_body, generation_body, generation_response, pb, status_of
 from shoal.api.vectors.replies import embeddings
 from shoal.configs.settings import Settings
 
 _SERVICE = next(iter(pb.DESCRIPTOR.services_by_name.values())).full_name
+_DECODED_BYTES = 24  # of memory, for each byte of a message: a token id of two bytes becomes an object in two lists
 
 
 @contextlib.contextmanager
@@ -34,31 +36,36 @@ def _refusals(context: RayServegRPCContext) -> Iterator[None]:
 
 
 class Rpc:
-    def __init__(self, settings: Settings, fleet: Fleet) -> None:
+    def __init__(self, settings: Settings, fleet: Fleet, resources: GatewayResources) -> None:
         self._fleet, self._guard, self._limit = fleet, Guard(settings), settings.max_body_bytes
-        self._bodies = BodyReader(settings.max_body_bytes)
+        self._resources = resources
 
     async def generate(self, request: Any, context: RayServegRPCContext) -> AsyncGenerator[Any]:
         def prepare(frontend: Frontend, body: Json) -> Reply:
             return (chat_reply if "messages" in body else completion_reply)(frontend, body)
 
-        with self._visiting("Generate", context) as visit:
-            call = await self._call(request, visit, generation_body, prepare)
+        with self._visiting("Generate", context) as visit, self._resources.call() as resources:
+            call = await self._call(request, visit, resources, generation_body, prepare)
             for choice in call.reply.job.choices.values() if request.request_id else ():
                 choice.rids = {self._rid(visit.tenant, request.request_id)}
             async with contextlib.aclosing(call.progress()) as progress:
                 async for moved in progress:
                     for choice in moved:
                         yield generation_response(choice)
+                        if len(moved) > 1:
+                            await resources.turns.take()
 
     async def embed(self, request: Any, context: RayServegRPCContext) -> Any:
-        with self._visiting("Embed", context) as visit:
-            call = await self._call(request, visit, as_body, embeddings)
+        with self._visiting("Embed", context) as visit, self._resources.call() as resources:
+            call = await self._call(request, visit, resources, as_body, embeddings)
             async for _ in call.progress():
                 pass
-            whole: Any = await asyncio.to_thread(call.reply.whole)
-        vectors = (pb.Embedding(values=entry["embedding"]) for entry in whole["data"])
-        return pb.EmbedResponse(embeddings=vectors, prompt_tokens=whole["usage"]["prompt_tokens"])
+            content: Any = call.reply.content()
+            response = pb.EmbedResponse(prompt_tokens=content["usage"]["prompt_tokens"])
+            for entry in content["data"]:
+                response.embeddings.add(values=entry["embedding"])
+                await resources.turns.take()
+        return response
 
     async def abort(self, request: Any, context: RayServegRPCContext) -> Any:
         with _refusals(context):
@@ -76,13 +83,27 @@ class Rpc:
         return pb.HealthResponse()
 
     async def _call(
-        self, request: Any, visit: Visit, read: Callable[[Any], Json], prepare: Callable[[Frontend, Json], Reply]
+        self,
+        request: Any,
+        visit: Visit,
+        resources: CallResources,
+        read: Callable[[Any], Json],
+        prepare: Callable[[Frontend, Json], Reply],
     ) -> Call:
         if (size := request.ByteSize()) > self._limit:
             raise ApiError(f"the message is larger than the limit of {self._limit} bytes", 413)
         await self._fleet.catch_up()
-        reply = await self._bodies.run(lambda: prepare(self._fleet.frontend_for(body := read(request)), body), size)
-        return Call(self._fleet, reply, visit)
+        extra = getattr(request, "extra_json", "")
+        found = await asyncio.to_thread(survey, extra.encode()) if extra else Survey(0, None, False)
+        resources.set_timeout(found.timeout)
+
+        def work() -> Reply:
+            body = read(request)
+            return prepare(self._fleet.frontend_for(body), body)
+
+        threads = self._resources.threads_for(size, found.has_images)
+        reply = await resources.in_time(resources.prepare_in(threads, work, _DECODED_BYTES * size))
+        return Call(self._fleet, reply, visit, resources)
 
     @contextlib.contextmanager
     def _visiting(self, method: str, context: RayServegRPCContext) -> Iterator[Visit]:

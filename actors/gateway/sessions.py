@@ -5,7 +5,6 @@ import uuid
 from dataclasses import replace
 from typing import Any
 
-from msgspec.json import encode
 from starlette.requests import Request
 from starlette.responses import Response
 
@@ -13,7 +12,7 @@ from shoal.actors import wire
 from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.generation import Generation
-from shoal.actors.gateway.http import BodyReader, json_response
+from shoal.actors.gateway.http import BodyReader, json_response, resources_of
 from shoal.actors.gateway.memory import Memory
 from shoal.api.errors import ApiError, quoted
 from shoal.api.parsing import validate
@@ -47,24 +46,26 @@ class SessionRoutes:
                 raise ApiError("session_params must be an object", param="session_params")
             return validate(SessionParams, params), content
 
-        prepared = await self._bodies.read(request, prepare)
+        prepared = await self._bodies.read(request, prepare, timed=True)
         if isinstance(prepared, GenerateReply):
-            return Generation(Call(self._fleet, prepared, request.state.visit), self._fleet.event_pump)
+            return Generation(self._call(request, prepared), self._fleet.event_pump)
         return await self._turn(request, *prepared)
 
     async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
         family, frontend = self._family(request, params.id), self._fleet.frontend_for(content)
-        if not (session := await self._find(family)):
+        if not (session := await resources_of(request.scope).in_time(self._find(family))):
             raise ApiError(f"the session {quoted(params.id)} is not open", param="session_params")
         streaming = session["streaming"]
-        turn = await self._memory.get(family, "last" if streaming else f"turn {params.rid or ''}")
+        resources = resources_of(request.scope)
+        record = "last" if streaming else f"turn {params.rid or ''}"
+        turn = await resources.in_time(self._memory.get(family, record, resources.memory))
         if params.rid and not (turn and turn["rid"] == params.rid):
             which = "is not the last turn" if streaming else "is no finished turn"
             raise ApiError(f"{quoted(params.rid)} {which} of that session", param="session_params")
         if turn and turn["model"] != frontend.name:
             raise ApiError(f"that turn was with the model {turn['model']}", param="model")
         history = params.history(turn["prompt"], turn["output"]) if turn else []
-        reply = await self._bodies.run(lambda: GenerateReply(frontend, content, history), len(encode(content)))
+        reply = await self._bodies.run(request, lambda: GenerateReply(frontend, content, history), len(history))
         choice, *others = reply.job.choices.values()
         if others:
             raise ApiError("a session's turn has one prompt, and n must be 1", param="session_params")
@@ -76,7 +77,10 @@ class SessionRoutes:
             if not await self._memory.put(family, records, exists=True):  # too large: the next turn must not miss this
                 await self._close(family)
 
-        return Generation(Call(self._fleet, reply, request.state.visit), self._fleet.event_pump, keep)
+        return Generation(self._call(request, reply), self._fleet.event_pump, keep)
+
+    def _call(self, request: Request, reply: GenerateReply) -> Call:
+        return Call(self._fleet, reply, request.state.visit, resources_of(request.scope))
 
     async def _find(self, family: str) -> Any:
         session = await self._memory.get(family)

@@ -47,10 +47,11 @@ class Wakeup:
     """Tells the one reader of a call's outputs that there may be more. That happens for each token, so it is lighter
     than an `asyncio.Event`, and remembers nothing: the reader looks for news before it waits."""
 
-    __slots__ = ("_waiter", "callback")
+    __slots__ = ("_waiter", "callback", "idle")
 
     def __init__(self) -> None:
         self.callback: Callable[[], None] | None = None  # for a reader that is no task
+        self.idle: Callable[[], None] | None = None  # is called instead while the reader is not listening
         self._waiter: asyncio.Future[None] | None = None
 
     def set(self) -> None:
@@ -58,6 +59,8 @@ class Wakeup:
             self.callback()
         elif self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
+        elif self.idle:
+            self.idle()
 
     def wait(self) -> asyncio.Future[None]:
         # `get_running_loop` makes a system call, so it is asked only once.

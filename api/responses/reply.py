@@ -8,6 +8,7 @@ from shoal.api.errors import ApiError
 from shoal.api.job import Choice, Job
 from shoal.api.replies import Json, Reply, token_logprobs
 from shoal.api.responses.body import ResponseBody
+from shoal.api.scores import PackedScores
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _TEXT_KINDS = {"message": "output_text", "reasoning": "reasoning_text"}
@@ -33,7 +34,10 @@ class ResponseReply(Reply):
         self._open: Json | None = None
         self._events: list[Json] = []
         self._numbers = itertools.count()
-        self._logprobs: list[Json] = []  # of tokens whose text has not come yet
+        self._tokens: list[int] = []  # those of the messages, if they have logprobs
+        self._scores = PackedScores()
+        self._scores_sent = 0  # the text of the tokens after these has not come yet
+        self._item_scores = 0  # where those of the open item begin
         echoed = body.model_dump(exclude={"input", "include", "stream", "text"})
         self.response: Json = echoed | {
             "id": response_id,
@@ -50,7 +54,7 @@ class ResponseReply(Reply):
             "usage": None,
         }
 
-    def whole(self) -> Json:
+    def content(self) -> Json:
         self.settle()
         return self.response
 
@@ -62,9 +66,11 @@ class ResponseReply(Reply):
     def chunks(self, choice: Choice) -> list[Json]:
         delta = choice.take()
         for kind in ("response.created", "response.in_progress") if delta.first else ():
-            self._emit(kind, response=copy.deepcopy(self.response))
-        if delta.scores:
-            self._logprobs += (e for i, e in enumerate(token_logprobs(self.job.words, delta)) if i not in delta.aside)
+            self._emit(kind, response=self.response | {"output": []})
+        for place, score in enumerate(delta.scores):
+            if place not in delta.aside:
+                self._tokens.append(delta.tokens[place])
+                self._scores.append(score)
         if delta.reasoning:
             self._add_text("reasoning", delta.reasoning)
         if delta.text or (choice.finish_reason and not (self._output or delta.calls)):
@@ -85,6 +91,7 @@ class ResponseReply(Reply):
         return self._events
 
     def failure(self, error: ApiError) -> Json:
+        self._add_item_logprobs()
         self.response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
         return self.last_chunks()[-1]
 
@@ -95,11 +102,19 @@ class ResponseReply(Reply):
             item = self._begin({"type": kind, "content": []} | own)
             item["content"].append({"type": name, "text": ""} | ({"annotations": [], "logprobs": []} if said else {}))
             self._emit_for_item("response.content_part.added", content_index=0, part=copy.deepcopy(item["content"][0]))
-        part, scores = self._output[-1]["content"][0], {"logprobs": self._logprobs} if said else {}
-        part["text"] += text
-        part.get("logprobs", []).extend(self._logprobs)
+            self._item_scores = self._scores_sent
+        self._output[-1]["content"][0]["text"] += text
+        scores = {"logprobs": self._logprobs(self._scores_sent, len(self._tokens))} if said else {}
         self._emit_for_item(f"response.{name}.delta", content_index=0, delta=text, **scores)
-        self._logprobs = []
+        self._scores_sent = len(self._tokens)
+
+    def _logprobs(self, start: int, end: int) -> object:
+        return token_logprobs(self.job.words, self._tokens[start:end], self._scores[start:end]) if start < end else []
+
+    def _add_item_logprobs(self) -> None:
+        """Gives the open item the logprobs of all its text, if it is a message."""
+        if self._open and self._open["type"] == "message":
+            self._open["content"][0]["logprobs"] = self._logprobs(self._item_scores, self._scores_sent)
 
     def _begin(self, item: Json) -> Json:
         self._end("completed")
@@ -115,6 +130,7 @@ class ResponseReply(Reply):
         if item["type"] == "function_call":
             self._emit_for_item("response.function_call_arguments.done", name=item["name"], arguments=item["arguments"])
         else:
+            self._add_item_logprobs()
             part = item["content"][0]
             fields = {key: part[key] for key in ("text", "logprobs") if key in part}
             self._emit_for_item(f"response.{part['type']}.done", content_index=0, **fields)

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AliasChoices, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt, model_validator
 
 from shoal.api.schemas import MAX_CHOICES, ForModel, Message
 
@@ -17,8 +17,14 @@ def _bare(document: object) -> object:
     return document.get("text") if isinstance(document, dict) else document
 
 
+def _between_inputs(value: object) -> object:
+    """Does nothing. Pydantic holds the GIL until it calls Python, so this lets other threads run within a batch."""
+    return value
+
+
 Text = str | list[StrictInt]
-Inputs = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True), BeforeValidator(_listed)]
+_Input = Annotated[Text, AfterValidator(_between_inputs)]
+Inputs = Annotated[list[_Input], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True), BeforeValidator(_listed)]
 Texts = Annotated[
     list[Annotated[str, BeforeValidator(_bare)]],
     Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),

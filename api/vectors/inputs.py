@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 
 from tokenizers import Encoding
 
+from shoal.api import allowance
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
 from shoal.api.job import Job, Prompt
@@ -15,7 +16,7 @@ from shoal.models.spec import PoolerSpec
 Input = tuple[str, ...] | list[int]  # one text, a pair, or token ids
 
 MAX_CHARACTERS = 1 << 25  # in one call, with a query counted once for each of its documents
-_AT_ONCE = 1 << 20  # characters: tokenizing takes hundreds of bytes for each
+_AT_ONCE = 1 << 18  # characters: tokenizing takes hundreds of bytes for each
 
 
 def pooler_of(frontend: Frontend) -> PoolerSpec:
@@ -101,7 +102,9 @@ def _encode(frontend: Frontend, texts: list[tuple[str, ...]], special: bool) -> 
     sizes = list(itertools.accumulate(sum(map(len, one)) for one in texts))
     lower = pooler_of(frontend).lower_case
     for _, lot in itertools.groupby(zip(texts, sizes, strict=True), lambda pair: pair[1] // _AT_ONCE):
-        yield from frontend.words.encode_many([tuple(map(str.lower, one)) if lower else one for one, _ in lot], special)
+        batch = [tuple(map(str.lower, one)) if lower else one for one, _ in lot]
+        allowance.use_for_tokenizing(*itertools.chain.from_iterable(batch))
+        yield from frontend.words.encode_many(batch, special)
 
 
 def _ending(frontend: Frontend) -> int:

@@ -2,16 +2,18 @@
 
 import base64
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
+from shoal.api import allowance
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.job import Job, Prompt
 from shoal.api.parsing import validate
+from shoal.api.pieces import Lazy
 from shoal.api.replies import Json, Reply
 from shoal.api.vectors.bodies import ClassifyBody, EmbeddingBody, LabelScoreBody, RerankBody, ScoreBody
 from shoal.api.vectors.inputs import as_completion, check_size, input_job, pooler_of, prefix_of, vector_job, with_prefix
@@ -19,6 +21,7 @@ from shoal.engine.request import Request
 from shoal.models.spec import PoolerSpec
 
 Floats = NDArray[np.floating]
+Rows = Callable[[], Iterator[object]]  # makes each input's vector, as the reply has it
 
 _PART_TOKENS = 2048  # of a batch, that go to one replica
 
@@ -38,14 +41,18 @@ class VectorReply(Reply):
             room -= len(request.prompt)
         return parts
 
-    def whole(self) -> object:
+    def content(self) -> object:
         return self._write(self)
 
     @property
     def vectors(self) -> Floats:
+        return np.stack(self.rows)
+
+    @property
+    def rows(self) -> list[Floats]:
         if not all(choice.vector for choice in self.job.choices.values()):
             raise ApiError("the call was aborted", 503)
-        return np.stack([np.frombuffer(choice.vector, np.float32) for choice in self.job.choices.values()])
+        return [np.frombuffer(choice.vector, np.float32) for choice in self.job.choices.values()]
 
     @property
     def head(self) -> Json:
@@ -55,8 +62,9 @@ class VectorReply(Reply):
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
         return {"id": job.id, "created": int(time.time()), "model": job.body.model or job.model, "usage": usage}
 
-    def listing(self, entries: list[Json]) -> Json:
-        return self.head | {"object": "list", "data": [{"index": i} | entry for i, entry in enumerate(entries)]}
+    def listing(self, entries: Callable[[], Iterable[Json]]) -> Json:
+        data = Lazy(lambda: ({"index": index} | entry for index, entry in enumerate(entries())))
+        return self.head | {"object": "list", "data": data}
 
 
 def embeddings(frontend: Frontend, content: Json) -> VectorReply:
@@ -64,16 +72,20 @@ def embeddings(frontend: Frontend, content: Json) -> VectorReply:
         raise ApiError(
             f"{frontend.name} is a classifier; use /v1/rerank, /v1/score, /classify or /pooling", param="model"
         )
-    return _vectors(
-        frontend, content, lambda reply, rows: reply.listing([{"object": "embedding", "embedding": r} for r in rows])
-    )
+
+    def write(reply: VectorReply, rows: Rows) -> Json:
+        return reply.listing(lambda: ({"object": "embedding", "embedding": row} for row in rows()))
+
+    return _vectors(frontend, content, write)
 
 
 def pooling(frontend: Frontend, content: Json) -> VectorReply:
     """An embedding; or a head's numbers as they are, such as a reward."""
-    return _vectors(
-        frontend, content, lambda reply, rows: reply.listing([{"object": "pooling", "data": r} for r in rows])
-    )
+
+    def write(reply: VectorReply, rows: Rows) -> Json:
+        return reply.listing(lambda: ({"object": "pooling", "data": row} for row in rows()))
+
+    return _vectors(frontend, content, write)
 
 
 def encode(frontend: Frontend, content: Json) -> VectorReply:
@@ -81,10 +93,12 @@ def encode(frontend: Frontend, content: Json) -> VectorReply:
     given = content.get("text") or content.get("input_ids")
     many = isinstance(given, list) and not any(isinstance(one, int) for one in given[:1])
 
-    def write(reply: VectorReply, rows: list[object]) -> object:
-        metas = ({"id": key, "prompt_tokens": len(choice.prompt.tokens)} for key, choice in reply.job.choices.items())
-        results = [{"embedding": row, "meta_info": meta} for row, meta in zip(rows, metas, strict=True)]
-        return results if many or len(results) > 1 else results[0]
+    def write(reply: VectorReply, rows: Rows) -> object:
+        def results() -> Iterator[Json]:
+            for row, (key, choice) in zip(rows(), reply.job.choices.items(), strict=True):
+                yield {"embedding": row, "meta_info": {"id": key, "prompt_tokens": len(choice.prompt.tokens)}}
+
+        return Lazy(results) if many or len(reply.job.choices) > 1 else next(results())
 
     return _vectors(frontend, content, write)
 
@@ -98,10 +112,11 @@ def classify(frontend: Frontend, content: Json) -> VectorReply:
 
     def write(reply: VectorReply) -> Json:
         rows = _activated(pooler, reply.vectors) if body.use_activation else reply.vectors
-        entries = [
-            {"label": pooler.labels[row.argmax()], "probs": row.tolist(), "num_classes": len(row)} for row in rows
-        ]
-        return reply.listing(entries)
+
+        def entry(row: Floats) -> Json:
+            return {"label": pooler.labels[row.argmax()], "probs": row.tolist(), "num_classes": len(row)}
+
+        return reply.listing(lambda: map(entry, rows))
 
     return VectorReply(input_job(frontend, body), write)
 
@@ -115,7 +130,7 @@ def rerank(frontend: Frontend, content: Json) -> VectorReply:
         results: list[Json] = [{"index": index, "relevance_score": score} for index, score in ranked]
         for result in results if body.return_documents else ():
             result["document"] = {"text": body.documents[result["index"]]}
-        return reply.head | {"results": results}
+        return reply.head | {"results": Lazy(lambda: results)}
 
     return VectorReply(job, write)
 
@@ -125,23 +140,31 @@ def score(frontend: Frontend, content: Json) -> VectorReply:
         return _label_scores(frontend, validate(LabelScoreBody, content))
     body = validate(ScoreBody, content)
     job, scores_of = _pairs(frontend, body, body.queries)
-    return VectorReply(
-        job, lambda reply: reply.listing([{"object": "score", "score": s} for s in scores_of(reply.vectors)])
-    )
+
+    def write(reply: VectorReply) -> Json:
+        scores = scores_of(reply.vectors)
+        return reply.listing(lambda: ({"object": "score", "score": one} for one in scores))
+
+    return VectorReply(job, write)
 
 
-def _vectors(frontend: Frontend, content: Json, shape: Callable[[VectorReply, list[object]], object]) -> VectorReply:
+def _vectors(frontend: Frontend, content: Json, shape: Callable[[VectorReply, Rows], object]) -> VectorReply:
     body, pooler = validate(EmbeddingBody, content), pooler_of(frontend)
     if body.dimensions and (body.dimensions > pooler.size or pooler.labels):
         limit = "is only for embeddings" if pooler.labels else f"can be at most this model's {pooler.size}"
         raise ApiError(f"dimensions {limit}", param="dimensions")
 
+    normalize = pooler.normalize if body.normalize is None else body.normalize
+
+    def written(vector: Floats) -> object:
+        row = vector[None, : body.dimensions]
+        if normalize:
+            row = _activated(pooler, row) if pooler.labels else _unit(row)
+        return base64.b64encode(row.astype("<f4")).decode() if body.encoding_format == "base64" else row[0].tolist()
+
     def write(reply: VectorReply) -> object:
-        rows = reply.vectors[:, : body.dimensions]
-        if pooler.normalize if body.normalize is None else body.normalize:
-            rows = _activated(pooler, rows) if pooler.labels else _unit(rows)
-        packed = body.encoding_format == "base64"
-        return shape(reply, [base64.b64encode(r.astype("<f4")).decode() if packed else r.tolist() for r in rows])
+        vectors = reply.rows
+        return shape(reply, lambda: map(written, vectors))
 
     return VectorReply(input_job(frontend, body), write)
 
@@ -170,6 +193,7 @@ def _label_scores(frontend: Frontend, body: LabelScoreBody) -> VectorReply:
         return reply.head | {"object": "scoring", "scores": (_softmax(rows) if body.apply_softmax else rows).tolist()}
 
     check_size((body.query, item) for item in body.items * (len(body.label_token_ids) or 1))
+    allowance.keep(8 * sum(len(body.query) + len(item) for item in body.items))  # each item with its query
     if pooler := frontend.card.spec.pooler:
         if body.label_token_ids or not pooler.labels:
             raise ApiError("query and items need a classifier, or a generative model and label_token_ids")

@@ -3,27 +3,58 @@
 import contextlib
 import io
 import warnings
+from collections.abc import Callable, Iterator
 
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
+_PIXEL_BYTES = {"JPEG": 12, "WEBP": 20}  # while a file is decoded. The other formats need the picture and a turned copy
+_PLAIN_PIXEL_BYTES = 8
 
-def decode(data: bytes, most_pixels: int | None = None) -> Image.Image:
+
+def decode(data: bytes) -> Image.Image:
     """Upright, on white, and of an animation the first frame. Raises ValueError."""
-    try:
-        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            picture: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        if most_pixels and picture.width * picture.height > most_pixels:
-            raise ValueError(f"it has {picture.width} by {picture.height} pixels, and the limit is {most_pixels:,}")
-        picture.load()
-        with contextlib.suppress(Exception):  # damaged EXIF data, which a viewer passes over
-            picture = ImageOps.exif_transpose(picture)
+    with _explained():
+        picture = _upright(_open(data))
         if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip
             picture = picture.convert("I").point(lambda value: value / 257).convert("L")
         if not picture.has_transparency_data:
             return picture.convert("RGB")
         return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def check(data: bytes, admit: Callable[[int, int, int], None]) -> tuple[int, int]:
+    """Returns the size that `decode` would give, once the whole file has proved readable. Raises ValueError.
+
+    Before any pixel is decoded, `admit` gets the header's width and height and the bytes that decoding will take.
+    """
+    with _explained():
+        picture = _open(data)
+    pixel_bytes = _PIXEL_BYTES.get((picture.format or "").replace("MPO", "JPEG"), _PLAIN_PIXEL_BYTES)
+    admit(picture.width, picture.height, pixel_bytes * picture.width * picture.height)
+    with _explained():
+        return _upright(picture).size
+
+
+def _open(data: bytes) -> Image.Image:
+    """Reads only the header."""
+    with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+        return Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def _upright(picture: Image.Image) -> Image.Image:
+    picture.load()
+    with contextlib.suppress(Exception):  # damaged EXIF data, which a viewer passes over
+        if picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return ImageOps.exif_transpose(picture)
+    return picture
+
+
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
     except UnidentifiedImageError:
         raise ValueError(f"it is in none of the formats {', '.join(FORMATS)}") from None
     except ValueError:

@@ -1,0 +1,38 @@
+"""Keeps Python's garbage collector and the gateway's threads from halting its event loop."""
+
+import asyncio
+import gc
+import sys
+import time
+
+from shoal.actors.gateway.resources import GatewayResources
+from shoal.actors.heap import keep_trimming
+
+_YOUNG_OBJECTS = 20_000
+_NEVER = 1 << 30
+_SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL, at each of its callbacks, while a thread works
+_QUIET_CALLS = 256
+_QUIET_BYTES = 64 << 20
+_DUE_AFTER = 4  # collections of the middle generation
+_OVERDUE_SECONDS = 600
+
+
+def tune() -> None:
+    """Is called when start-up is over. What exists by then lives on, so no collection needs to search it."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS, 2, _NEVER)
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    keep_trimming()
+
+
+async def collect_when_quiet(resources: GatewayResources) -> None:
+    """Runs the full collections. Each searches all that the open calls hold, so it waits for a time with few."""
+    collected = time.monotonic()
+    while True:
+        await asyncio.sleep(1)
+        quiet = resources.open_calls <= _QUIET_CALLS and resources.memory.used <= _QUIET_BYTES
+        overdue = time.monotonic() - collected > _OVERDUE_SECONDS
+        if overdue or (quiet and gc.get_count()[2] >= _DUE_AFTER):
+            gc.collect()
+            collected = time.monotonic()

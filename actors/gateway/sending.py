@@ -1,0 +1,62 @@
+"""Sending a large reply in pieces: each is built in a turn of its own, and only once the client has room for it."""
+
+import time
+from collections.abc import Iterator
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from shoal.actors.gateway.http import body_part, resources_of, until_disconnect
+from shoal.actors.gateway.turns import SLICE_SECONDS, Turns
+from shoal.api.pieces import pieces
+
+WRITE_BYTES = 256 << 10
+
+
+async def gather(parts: Iterator[bytes], turns: Turns) -> tuple[bytes, bool]:
+    """Builds enough parts for one write. Returns them joined, and whether they were the last."""
+    gathered = []
+    size = 0
+    pause_at = time.monotonic() + SLICE_SECONDS
+    for part in parts:
+        gathered.append(part)
+        size += len(part)
+        if size >= WRITE_BYTES:
+            return b"".join(gathered), False
+        if time.monotonic() > pause_at:
+            await turns.take()
+            pause_at = time.monotonic() + SLICE_SECONDS
+    return b"".join(gathered), True
+
+
+async def send_parts(parts: Iterator[bytes], send: Send, turns: Turns) -> bytes:
+    """Sends the parts within a body that has begun, and returns the last of them unsent."""
+    while True:
+        data, ended = await gather(parts, turns)
+        if ended:
+            return data
+        await send(body_part(data))
+        await turns.take()
+
+
+async def send_json(content: object, scope: Scope, receive: Receive, send: Send) -> None:
+    """Sends a whole response. A short one has a Content-Length, and a long one is chunked."""
+    turns = resources_of(scope).turns
+    parts = pieces(content)
+    data, ended = await gather(parts, turns)
+    if ended:
+        await Response(data, media_type="application/json")(scope, receive, send)
+        return
+    await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
+    await send(body_part(data))
+    await send({"type": "http.response.body", "body": await send_parts(parts, send, turns)})
+
+
+class LargeJson(Response):
+    """A response whose content may hold `Lazy` arrays."""
+
+    def __init__(self, content: object) -> None:
+        self._content = content
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await until_disconnect(send_json(self._content, scope, receive, send), scope, receive)

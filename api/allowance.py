@@ -1,0 +1,48 @@
+"""How the code that prepares a call asks for memory, and learns that nobody waits for the call any more.
+
+A gateway sets an `Allowance` around each call's preparation. Without one, as in the library, everything is granted.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Protocol
+
+_TOKENIZING_BYTES = 320  # for each byte of text, at a token a byte
+
+
+class Allowance(Protocol):
+    def take(self, kept: int, working: int) -> None:
+        """Adds `kept` bytes, and raises the working memory to `working`. It may block, and raises ApiError."""
+
+
+_current: ContextVar[Allowance | None] = ContextVar("allowance", default=None)
+
+
+@contextlib.contextmanager
+def within(allowance: Allowance) -> Iterator[None]:
+    token = _current.set(allowance)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def keep(size: int) -> None:
+    """Asks for bytes that the call holds until it ends."""
+    if allowance := _current.get():
+        allowance.take(size, 0)
+
+
+def use(size: int) -> None:
+    """Asks for bytes that the next step of the preparation needs, and frees again."""
+    if allowance := _current.get():
+        allowance.take(0, size)
+
+
+def use_for_tokenizing(*texts: str) -> None:
+    use(_TOKENIZING_BYTES * sum(map(_utf8_length, texts)))
+
+
+def _utf8_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))

@@ -1,0 +1,91 @@
+"""Writing large JSON in pieces, none of which takes long or much memory.
+
+A reply is plain dicts and lists, except that a long array is a `Lazy`, whose items exist only while they are written.
+"""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NoReturn
+
+import msgspec
+
+PIECE_ENTRIES = 512  # the small objects, such as logprobs, that are built in one go
+
+
+class Lazy:
+    """An array whose items are made anew each time that it is read, and are encoded `batch` at a time."""
+
+    __slots__ = ("_items", "batch")
+
+    def __init__(self, items: Callable[[], Iterable[object]], batch: int = 1) -> None:
+        self._items = items
+        self.batch = batch
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._items())
+
+
+class HoldsLazy(Exception):
+    """The value cannot be encoded in one go."""
+
+
+def _refuse(value: object) -> NoReturn:
+    if isinstance(value, Lazy):
+        raise HoldsLazy
+    raise TypeError(f"{type(value).__name__} cannot be written as JSON")
+
+
+encode = msgspec.json.Encoder(enc_hook=_refuse).encode  # raises HoldsLazy
+
+
+def array(items: Callable[[], Iterable[object]], count: int, entries_each: int = 1) -> list[object] | Lazy:
+    """Returns the `count` items as a list if that is quick. Each holds about `entries_each` small objects."""
+    if count * entries_each <= PIECE_ENTRIES:
+        return list(items())
+    return Lazy(items, max(1, PIECE_ENTRIES // entries_each))
+
+
+def pieces(value: object) -> Iterator[bytes]:
+    """Yields the value's JSON."""
+    try:
+        whole = encode(value)
+    except HoldsLazy:
+        pass
+    else:
+        yield whole
+        return
+    if isinstance(value, dict):
+        for number, (key, member) in enumerate(value.items()):
+            yield (b"," if number else b"{") + encode(key) + b":"
+            yield from pieces(member)
+        yield b"}"
+    else:
+        assert isinstance(value, Lazy | list | tuple)
+        yield b"["
+        yield from _item_pieces(iter(value), value.batch if isinstance(value, Lazy) else 1)
+        yield b"]"
+
+
+def _item_pieces(items: Iterator[object], batch: int) -> Iterator[bytes]:
+    comma = b""
+    while lot := list(itertools.islice(items, batch)):
+        try:
+            encoded = encode(lot)
+        except HoldsLazy:
+            encoded = b""
+        if encoded:
+            yield comma + encoded[1:-1]
+        else:
+            for number, item in enumerate(lot):
+                yield b"," if number else comma
+                yield from pieces(item)
+        comma = b","
+
+
+def built(value: Any) -> Any:
+    """Returns the value with a list in place of each `Lazy`, for a caller that wants it all in memory."""
+    if isinstance(value, dict):
+        return {key: built(member) for key, member in value.items()}
+    if isinstance(value, Lazy) or (isinstance(value, list) and value and not isinstance(value[0], int | float)):
+        return list(map(built, value))
+    return value

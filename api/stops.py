@@ -1,0 +1,41 @@
+"""Stop strings that hold special tokens.
+
+A reply's text usually leaves special tokens out, so such a stop would never be found in it. Each of these tokens gets
+one private character instead, which stands for it in the text and in the stops, and is dropped before a client sees it.
+"""
+
+import functools
+import re
+
+from shoal.api.vocabulary import Vocabulary
+
+_FIRST_STAND_IN = 0x100000  # Unicode's last plane is for private use
+
+
+class SpecialStops:
+    def __init__(self, words: Vocabulary, stops: tuple[str, ...]) -> None:
+        joined = "\0".join(stops)
+        named = {text: token for text, token in words.markers.items() if token in words.special and text in joined}
+        self.exact = {token: text for text, token in named.items() if text in stops}  # each is a stop by itself
+        self.stand_ins = {token: chr(_FIRST_STAND_IN + number) for number, token in enumerate(named.values())}
+        self.stops = list(stops)  # with their other spellings
+        self._dropped = dict.fromkeys(map(ord, self.stand_ins.values()))
+        self._spelled = {ord(self.stand_ins[token]): text for text, token in named.items()}
+        if named:
+            names = re.compile("|".join(map(re.escape, sorted(named, key=len, reverse=True))))
+            self.stops += [names.sub(lambda name: self.stand_ins[named[name[0]]], stop) for stop in stops]
+
+    def dropped(self, text: str) -> str:
+        """Returns the text without stand-ins."""
+        return text.translate(self._dropped)
+
+    def spelled(self, text: str) -> str:
+        """Returns the text with each stand-in written as its token."""
+        return text.translate(self._spelled)
+
+
+@functools.lru_cache(maxsize=32)
+def special_stops(words: Vocabulary, stops: tuple[str, ...]) -> SpecialStops | None:
+    """Returns None if no stop holds a special token."""
+    found = SpecialStops(words, stops)
+    return found if found.stand_ins else None
