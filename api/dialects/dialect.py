@@ -130,6 +130,7 @@ def _mended(habits: Habits, dropped: list[Piece]) -> Habits:
         shows_tools=habits.shows_tools and Kind.TOOL not in kinds,
         shows_calls=habits.shows_calls and Kind.CALL not in kinds,
         shows_results=habits.shows_results and Kind.RESULT not in kinds,
+        joins_systems=habits.shows_system and Kind.LATER_SYSTEM in kinds,
         folds_system=habits.shows_system and Kind.FIRST_SYSTEM in kinds,
     )
 

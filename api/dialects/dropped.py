@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.api.dialects.history import as_object
+from shoal.api.dialects.history import SYSTEM_ROLES, as_object
 from shoal.api.errors import ApiError
 from shoal.api.schemas import CONTENT_FIELDS, IMAGE_MARK, Conversation, Message, ToolCall, ToolEntry
 
@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     CALL = enum.auto()
     RESULT = enum.auto()
     FIRST_SYSTEM = enum.auto()
+    LATER_SYSTEM = enum.auto()
     # Templates leave these out on purpose: an assistant's words beside its calls, and a document's title or id.
     REMARK = enum.auto()
     OTHER = enum.auto()
@@ -107,8 +108,8 @@ class _Labeller:
                 return self._label(Kind.REMARK, "messages.content")
             return self._label(Kind.OTHER, place, " (assistant)")
         kind = Kind.RESULT if message.role == "tool" else Kind.OTHER
-        if number == 0 and message.role in ("system", "developer"):
-            kind = Kind.FIRST_SYSTEM
+        if message.role in SYSTEM_ROLES:
+            kind = Kind.LATER_SYSTEM if number else Kind.FIRST_SYSTEM
         return f"{message.content}{self._label(kind, place, f' ({message.role})')}"
 
     def _call(self, call: ToolCall, place: str) -> ToolCall:

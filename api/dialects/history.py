@@ -15,6 +15,7 @@ from shoal.api.schemas import REASONING_FIELDS, Conversation, Message
 
 Json = dict[str, Any]
 
+SYSTEM_ROLES = ("system", "developer")
 PROBE = ("probe_function", {"probe_key": 271828})
 
 _INSTRUCTIONS = """You can call these functions:
@@ -37,6 +38,7 @@ class Habits:
     one_call: bool = False  # in a message
     bare_tools: bool = False  # it takes a tool that has only a name
     shows_system: bool = False  # in a plain chat
+    joins_systems: bool = False  # it would drop this chat's later system messages, which therefore join the first
     folds_system: bool = False  # it would drop this chat's first message, which therefore joins the last user message
 
 
@@ -91,9 +93,10 @@ def adapt(conversation: Conversation, habits: Habits, form: ToolFormat, source: 
             if before and before.role == "tool":  # such templates want the roles to alternate
                 plain["content"] = f"{messages.pop()['content']}\n{plain['content']}"
         messages.append(plain)
-    questions = [message for message in messages if message["role"] == "user"]
-    if habits.folds_system and questions:
-        questions[-1]["content"] = f"{messages.pop(0)['content']}\n\n{questions[-1]['content']}"
+    if habits.joins_systems:
+        messages = _with_one_system(messages)
+    if habits.folds_system:
+        messages = _with_system_in_question(messages)
 
     names: Json = {} if conversation.documents is None else {"documents": conversation.documents}
     if conversation.reasoning_effort:
@@ -109,6 +112,24 @@ def adapt(conversation: Conversation, habits: Habits, form: ToolFormat, source: 
         parts = (first["content"], text) if first["role"] == "system" else (text, first["content"])
         first["content"] = "\n\n".join(filter(None, parts))
     return messages, names
+
+
+def _with_one_system(messages: list[Json]) -> list[Json]:
+    """Returns the messages with all system messages as one, at the start."""
+    systems = [message for message in messages if message["role"] in SYSTEM_ROLES]
+    others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
+    text = "\n\n".join(message["content"] for message in systems)
+    return [systems[0] | {"role": "system", "content": text}, *others]
+
+
+def _with_system_in_question(messages: list[Json]) -> list[Json]:
+    """Returns the messages with the text of the first at the start of the last user message, if there is one."""
+    system, *others = messages
+    for message in reversed(others):
+        if message["role"] == "user":
+            message["content"] = f"{system['content']}\n\n{message['content']}"
+            return others
+    return messages
 
 
 def _call_by_call(messages: list[Message]) -> list[Message]:

@@ -39,7 +39,7 @@ def prompt_and_unread(frontend, **fields):
         (TINY_TEMPLATE, {"messages": [ASK, {"role": "assistant", "audio": {"id": "a"}}]}, "messages.1.audio"),
         (TINY_TEMPLATE, {"messages": [{"role": "assistant", "function_call": CALL["function"]}]}, "function_call"),
         (each_message("{{ m.content }}", "m.role != 'system'"), {"messages": [SYSTEM, ASK]}, "messages.0"),
-        (each_message("{{ m.content }}", "loop.first or m.role != 'system'"), {"messages": [ASK, SYSTEM]}, "ages.1"),
+        (each_message("{{ m.content }}", "m.role != 'system'"), {"messages": [ASK, SYSTEM]}, "messages.1"),
         ("{{ messages[-1].content }}", {"messages": [ASK, ASK]}, "messages.0"),
         (each_message("{{ m.content[:100] }}"), {"messages": [ASK | {"content": "a" * 101}]}, "messages.0"),
         (TINY_TEMPLATE, {"messages": [ASK | {"content": [{"type": "text", "text": "a", "image": "b"}]}]}, "'image'"),
@@ -84,16 +84,20 @@ def test_content_in_a_field_that_responses_lacks_is_refused(item, named):
         "{{ tools if messages[0].role != 'system' }}" + each_message("{{ m.content }}" + CALLS),
         # The system message is shown only in a short chat.
         "{{ tools }}" + each_message("{{ m.content }}" + CALLS, "m.role != 'system' or messages | length < 3"),
+        # A system message is shown only if it is first.
+        "{{ tools }}" + each_message("{{ m.content }}" + CALLS, "m.role != 'system' or loop.first"),
         # Content is shown only in parts.
         each_message("{% for part in m.content %}{{ part.text }}{% endfor %}"),
     ],
-    ids=["calls", "results", "tools", "system", "parts"],
+    ids=["calls", "results", "tools", "system", "later system", "parts"],
 )
 def test_an_agents_history_is_written_into_messages_where_the_template_would_drop_it(tiny_copy, source):
     called = {"role": "assistant", "content": "Checking.", "tool_calls": [CALL]}
     messages = [SYSTEM, ASK, called, RESULT, {"role": "assistant", "refusal": "I won't."}, ASK]
+    messages.insert(-1, {"role": "developer", "content": "Hurry."})
     prompt, _ = prompt_and_unread(frontend_with(tiny_copy, source), messages=messages, tools=TOOLS)
-    assert [text for text in ("brief", "Checking", "Oslo", "Rain", "outside", "won't") if text not in prompt] == []
+    texts = ("brief", "Checking", "Oslo", "Rain", "outside", "won't", "Hurry")
+    assert [text for text in texts if text not in prompt] == []
 
 
 def test_arguments_that_were_cut_short_are_kept_in_any_format(tiny_copy):

@@ -13,6 +13,7 @@ from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from shoal.api.frontend import Frontend
+from shoal.api.schemas import Conversation
 from shoal.configs.engine import EngineConfig
 from shoal.configs.settings import model_settings
 from shoal.models.card import read_card
@@ -188,7 +189,8 @@ def test_ids_and_prompts_are_those_of_transformers(tiny_copy, tmp_path, cache, s
             assert ours.words.decode(ids) == theirs.decode(ids)
             messages, fields, options = new_chat(rng)
             ids = theirs.apply_chat_template(messages, **fields, **options)["input_ids"]
-            assert ours.tokenize({"messages": messages, "chat_template_kwargs": options} | fields)["tokens"] == ids
+            chat = Conversation(messages=messages, chat_template_kwargs=options, **fields)
+            assert ours.conversation(chat)[0].tokens == ids
 
 
 def test_the_cache_is_private_follows_the_files_and_is_only_a_cache(tiny_copy, cache):
