@@ -3,6 +3,7 @@
 import asyncio
 import importlib
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from torch import profiler
 
 from shoal.actors.profiling import MOST_SECONDS, ProfileOrder
 from shoal.actors.weights.folders import check_allowed
+from shoal.configs.private import make_private_folder
 from shoal.engine.loop import EngineLoop, Worker
 
 _POLL_SECONDS = 0.005
@@ -22,7 +24,7 @@ class RankProfile:
 
     def __init__(self, loop: EngineLoop, order: ProfileOrder, usual: Path, name: str) -> None:
         folder = check_allowed(Path(order.folder), order.allowed) if order.folder else usual
-        folder.mkdir(parents=True, exist_ok=True)
+        make_private_folder(folder)
         if not os.access(folder, os.W_OK):
             raise PermissionError(f"{folder} cannot be written to")
         self._loop, self._order, self._path = loop, order, folder / f"{order.id}-{name}.trace.json"
@@ -44,8 +46,16 @@ class RankProfile:
         while not self._stopped and self._loop.steps < last and time.monotonic() < deadline:
             await asyncio.sleep(_POLL_SECONDS)
         await self._between_steps(self._profile.stop)
-        await asyncio.to_thread(self._profile.export_chrome_trace, str(self._path))
+        await asyncio.to_thread(self._export)
         del self._profile
+
+    def _export(self) -> None:
+        """torch makes its file by the umask, so it does so in a folder that nobody else can enter."""
+        with tempfile.TemporaryDirectory(dir=self._path.parent) as folder:
+            draft = Path(folder, self._path.name)
+            self._profile.export_chrome_trace(str(draft))
+            draft.chmod(0o600)
+            draft.replace(self._path)
 
     async def _between_steps(self, work: Callable[[], None]) -> None:
         done = Future[None]()

@@ -1,7 +1,9 @@
 """What one engine is told. Each field is a flag of `shoal serve` and a key of its config file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
+
+from shoal.configs.credentials import shown_url
 
 POOL_SHARE = 8  # by default a KV pool on the CPU takes one part in this many of the free memory
 STEP_ROWS = 512  # the default for most tokens in one step, unless the device has its own
@@ -12,6 +14,11 @@ T = TypeVar("T")
 def setting(default: T, description: str, **bounds: Any) -> T:
     """A field with its help text, and bounds under pydantic's names."""
     return field(default=default, metadata={"description": description, **bounds})
+
+
+def secret_setting(default: T, description: str, **bounds: Any) -> T:
+    """A setting that may hold a key or a password, and so is left out of `repr`."""
+    return field(default=default, repr=False, metadata={"description": description, **bounds})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +111,12 @@ class EngineConfig:
     logits_processors: tuple[str, ...] = setting(
         (), "what requests may choose, each as NAME=MODULE:CLASS or NAME=FILE.py:CLASS", title="NAME=SOURCE"
     )
+
+    def __repr__(self) -> str:
+        """As a dataclass's, but without the passwords in the stores' URLs."""
+        values = {own.name: getattr(self, own.name) for own in fields(self)}
+        values["kv_store"] = tuple(map(shown_url, self.kv_store))
+        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     @property
     def processor_sources(self) -> dict[str, str]:

@@ -37,12 +37,21 @@ def read_config(path: Path) -> dict[str, Any]:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise StartupError(f"{path}{line}: {error.problem}") from None
+        raise StartupError(f"{path}{line}: {_without_values(error.problem or '')}") from None
     except yaml.YAMLError as error:
         raise StartupError(f"{path} is not UTF-8 text: {first_line(error)}") from None
+    except (ValueError, KeyError, AttributeError):  # from a tag such as !!int, with the value in the message
+        raise StartupError(f"{path} has a value that does not fit its !! tag") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `key: value` lines")
     return without_version(content, str(path))
+
+
+def _without_values(problem: str) -> str:
+    """An unquoted key that begins with * or ! is read as an alias or a tag, which YAML's message would show."""
+    return re.sub(
+        r"(alias|tag|handle|anchor) ['\"].*", r"\1; put a value that begins with *, ! or & in quotes", problem
+    )
 
 
 def without_version(content: dict[str, Any], source: str) -> dict[str, Any]:

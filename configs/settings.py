@@ -1,31 +1,34 @@
 """A fleet's settings, validated. Each field is a flag of `shoal serve` and a key of its config file."""
 
+import contextlib
 import dataclasses
 import difflib
 import json
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar
 
 from pydantic import ByteSize, ConfigDict, TypeAdapter, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
 
-from shoal.configs.engine import EngineConfig, setting
-from shoal.configs.errors import StartupError
+from shoal.configs.credentials import shown_url
+from shoal.configs.engine import EngineConfig, secret_setting, setting
+from shoal.configs.errors import ShoalError, StartupError
 from shoal.configs.stores import read_store_urls
 
 MAX_REPLICAS = 4096
 POOLS = (False, True)  # of a model's replicas, by whether they only prefill
 
-_CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False)
+_CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 _KEY = {"min_length": 1, "pattern": r"^[!-~]+$"}
+_URL_FIELDS = ("kv_store", "otlp_traces_endpoint")  # which may hold credentials
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, kw_only=True, config=_CLOSED)
+@dataclass(frozen=True, kw_only=True, repr=False, config=_CLOSED)
 class ModelSettings(EngineConfig):
     served_model_name: str | None = setting(None, "the name that clients use; default: MODEL", min_length=1)
     chat_template: str | None = setting(None, "a Jinja file to use in place of the model's template")
@@ -186,8 +189,8 @@ class Settings:
     host: str = setting("127.0.0.1", "the address to listen on", min_length=1)
     port: int = setting(8000, "the port to listen on; 0 takes a free one", ge=0, le=65535)
     grpc_port: int | None = setting(None, "serve gRPC too, on this port of every interface", ge=1, le=65535)
-    api_key: str | None = setting(None, "the bearer token that clients must send; also $SHOAL_API_KEY", **_KEY)
-    admin_key: str | None = setting(None, "the bearer token for control routes; also $SHOAL_ADMIN_KEY", **_KEY)
+    api_key: str | None = secret_setting(None, "the bearer token that clients must send; also $SHOAL_API_KEY", **_KEY)
+    admin_key: str | None = secret_setting(None, "the bearer token for control routes; also $SHOAL_ADMIN_KEY", **_KEY)
     tenants: tuple[Tenant, ...] = setting((), "API keys with shares and quotas, as a JSON list; also $SHOAL_TENANTS")
     trust_network: bool = setting(False, "allow control routes off loopback without an admin key")
     allow_path: tuple[str, ...] = setting(
@@ -206,7 +209,7 @@ class Settings:
     response_store_bytes: ByteSize = setting(ByteSize(1 << 30), "disk for stored responses and sessions", ge=1 << 16)
     shutdown_timeout: float = setting(30.0, "seconds that open requests get to finish at shutdown", ge=0)
     request_log: str | None = setting(None, "a file for a line of JSON about each call; - is stdout", min_length=1)
-    otlp_traces_endpoint: str | None = setting(None, "an OpenTelemetry collector, such as http://localhost:4318")
+    otlp_traces_endpoint: str | None = secret_setting(None, "an OpenTelemetry collector, such as http://localhost:4318")
 
     @field_validator("otlp_traces_endpoint")
     @classmethod
@@ -246,9 +249,12 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
         raise StartupError("give one MODEL or a `models` list, not both")
 
     models = []
-    for entry in entries:
-        own = _named(entry if isinstance(entry, dict) else {"model": entry}, list(MODEL_FIELDS))
-        models.append(model_settings({key: v for key, v in (file | own | flags).items() if key in MODEL_FIELDS}))
+    for number, entry in enumerate(entries, 1):
+        given = entry if isinstance(entry, dict) else {"model": entry}
+        name = given.get("served-model-name") or given.get("served_model_name") or given.get("model")
+        with naming_model(str(name or f"model {number}")) if entry else contextlib.nullcontext():
+            own = _named(given, list(MODEL_FIELDS))
+            models.append(model_settings({key: v for key, v in (file | own | flags).items() if key in MODEL_FIELDS}))
     names = [model.name for model in models]
     if twice := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"two models are named {min(twice)!r}; give each its own served-model-name")
@@ -276,6 +282,15 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
     if settings.wait_for_nodes and not settings.ray_address:
         raise StartupError("--wait-for-nodes needs --ray-address: the embedded cluster is one machine")
     return settings
+
+
+@contextlib.contextmanager
+def naming_model(name: str) -> Iterator[None]:
+    """Puts a model's name before the errors that concern it, since a fleet may have several."""
+    try:
+        yield
+    except ShoalError as error:
+        raise StartupError(str(error) if str(error).startswith(f"{name}: ") else f"{name}: {error}") from None
 
 
 def model_settings(values: Mapping[str, Any]) -> ModelSettings:
@@ -311,8 +326,11 @@ def _limits(fewest: int | None, most: int | None, size: int) -> tuple[int, int] 
 def _tenants(entries: object) -> list[Tenant]:
     try:
         entries = json.loads(entries) if isinstance(entries, str) else entries
-    except ValueError:
-        entries = None
+    except json.JSONDecodeError as error:  # its message quotes none of the text, which holds keys
+        after_comma = error.doc[: error.pos].rstrip().endswith(",") and error.doc.startswith(("]", "}"), error.pos)
+        problem = "there is a trailing comma" if after_comma else error.msg.removesuffix(" at")
+        where = f"line {error.lineno}, column {error.colno}"
+        raise StartupError(f"`tenants` must be a list in JSON, and is malformed at {where}: {problem}") from None
     if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
         raise StartupError("`tenants` must be a list of entries, each with a name and a key")
     tenants, known = [], [field.name for field in dataclasses.fields(Tenant)]
@@ -341,7 +359,8 @@ def _named(values: Mapping[Any, Any], known: list[str]) -> dict[str, Any]:
         if name not in known:
             close = difflib.get_close_matches(name.lower(), known, n=1)
             hint = f"did you mean {close[0].replace('_', '-')!r}?" if close else "`shoal serve --help` lists them"
-            raise StartupError(f"there is no setting {key!r}; {hint}")
+            shown = re.sub(r"(?s)([:=\s]).+", r"\1***", str(key))  # a value may have run into its key
+            raise StartupError(f"there is no setting {shown!r}; {hint}")
         if name in named:
             raise StartupError(f"the setting {key!r} is given twice")
         named[name] = value
@@ -358,4 +377,7 @@ def _validated(kind: type[T], values: dict[str, Any]) -> T:
             raise StartupError(
                 f"{name.replace('_', '-')} must be printable ASCII with no spaces, and not empty"
             ) from None
-        raise StartupError(f"{name.replace('_', '-')} cannot be {first['input']!r}: {problem}") from None
+        value = first["input"]
+        if name in _URL_FIELDS:
+            value = shown_url(value) if isinstance(value, str) else "***"
+        raise StartupError(f"{name.replace('_', '-')} cannot be {value!r}: {problem}") from None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
+from shoal.configs.credentials import shown_url
 from shoal.configs.errors import StartupError
 
 _KINDS = {"valkey": "redis", "rediss": "redis", "valkeys": "redis"}  # by their other schemes
@@ -45,7 +46,7 @@ def read_store_urls(urls: Iterable[str]) -> list[StoreUrl]:
         try:
             tiers.append(_read(url, counts))
         except ValueError as error:
-            raise StartupError(f"kv-store cannot be {re.sub('//.*@', '//***@', url)!r}: {error}") from None
+            raise StartupError(f"kv-store cannot be {shown_url(url)!r}: {error}") from None
     return tiers
 
 
@@ -91,6 +92,8 @@ def _location(kind: str, address: str, rest: str) -> str:
         port = parts.port
     except ValueError:  # its message may have a part of the password
         raise ValueError("its host or port is malformed; a password must be percent-encoded") from None
+    if "#" in address:  # the beginning of a password would be taken for the port
+        raise ValueError("it cannot have a #; a password must be percent-encoded")
     if not parts.hostname:
         raise ValueError("it must name a host")
     if kind == "redis":

@@ -8,7 +8,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from shoal.configs.errors import StartupError
+from shoal.configs.credentials import hide_credentials
+from shoal.configs.errors import ShoalError
 from shoal.configs.file import read_config
 from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings, from_environment
 from shoal.ops import control
@@ -20,17 +21,22 @@ from shoal.ops.simulate import plan as simulation_plan
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"shoal: error: {message}; see `{self.prog} --help`\n")
+        self.exit(2, f"shoal: error: {hide_credentials(message)}; see `{self.prog} --help`\n")
 
 
 def main(arguments: list[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
     if arguments[:1] == ["eval"] and arguments[1:] and arguments[1] not in ("tasks", "long-context", "-h", "--help"):
         arguments.insert(1, "tasks")
-    options = vars(_parser().parse_args(arguments))
+    parser = _parser()
+    parsed, unknown = parser.parse_known_args(arguments)
+    if unknown:  # a misspelt flag's value may be a key, so only flags are shown
+        shown = (word.partition("=")[0] if word.startswith("--") else "..." for word in unknown)
+        parser.error(f"unrecognized arguments: {' '.join(shown)}")
+    options = vars(parsed)
     try:
         options.pop("command")(options)
-    except StartupError as error:
+    except ShoalError as error:
         say(f"error: {error}")
         return 1
     except KeyboardInterrupt:
@@ -39,7 +45,7 @@ def main(arguments: list[str] | None = None) -> int:
 
 
 def say(text: str) -> None:
-    print(f"shoal: {text}", file=sys.stderr, flush=True)
+    print(f"shoal: {hide_credentials(text)}", file=sys.stderr, flush=True)
 
 
 def settings_from(flags: dict[str, Any]) -> Settings:

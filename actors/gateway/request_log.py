@@ -19,7 +19,7 @@ _CLOSING_SECONDS = 2
 
 
 def open_log(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o640)
+    return os.open(path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
 
 
 def check_log(path: str) -> None:

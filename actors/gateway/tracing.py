@@ -4,9 +4,10 @@ The gateway writes them all when the call ends, those of the engines from when t
 report. So a replica that is killed takes no span with it, no clocks need to agree, and a step pays nothing.
 """
 
+import base64
 import os
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
@@ -16,6 +17,7 @@ from opentelemetry.sdk.resources import Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor, SpanExporter
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+from opentelemetry.util.re import parse_env_headers
 
 from shoal.actors.gateway.stream import Leg, Stream
 from shoal.actors.gateway.visit import Visit
@@ -75,10 +77,19 @@ class Tracing:
 
 
 def _exporter(endpoint: str) -> SpanExporter:
+    """A user and password in the URL become a header, since the exporters log their endpoint when they fail."""
     url = urlsplit(endpoint)
+    credentials, _, address = url.netloc.rpartition("@")
+    headers = None
+    if credentials:
+        user, _, password = credentials.partition(":")
+        token = base64.b64encode(unquote_to_bytes(f"{user}:{password}")).decode()
+        given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_HEADERS", os.environ.get("OTEL_EXPORTER_OTLP_HEADERS", ""))
+        headers = {**parse_env_headers(given, liberal=True), "authorization": f"Basic {token}"}
     if url.scheme.startswith("grpc"):
-        return GrpcExporter(url.netloc, insecure=url.scheme == "grpc")
-    return HttpExporter(endpoint if url.path.strip("/") else url._replace(path="/v1/traces").geturl())
+        return GrpcExporter(address, insecure=url.scheme == "grpc", headers=headers)
+    path = url.path if url.path.strip("/") else "/v1/traces"
+    return HttpExporter(url._replace(netloc=address, path=path).geturl(), headers=headers)
 
 
 def _nanoseconds(visit: Visit, moment: float) -> int:

@@ -8,6 +8,7 @@ length. The ledger can only overstate. When it reaches the cap, the writer count
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import re
 import secrets
@@ -16,6 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+from shoal.configs.private import make_private_folder
 from shoal.engine.stores.tier import Tier
 
 SUBFOLDER = "shoal-kv"
@@ -29,13 +31,14 @@ _SWEEP_TO = 0.9  # of the cap
 def make_folder(location: str) -> Path:
     """Only for its owner, if it is new: pages give away the prompts that they came from."""
     folder = Path(location).expanduser() / SUBFOLDER
-    folder.mkdir(0o700, parents=True, exist_ok=True)
+    make_private_folder(folder)
     return folder
 
 
 class FolderTier(Tier):
     def open(self) -> None:
         self._folder = make_folder(self.url.location)
+        self._mode = self._folder.stat().st_mode & 0o666  # files are shared only if the operator has shared the folder
 
     def has(self, keys: list[bytes]) -> list[bool]:
         return [_touch(self._path(key)) for key in reversed(keys)][::-1]  # a prefix's end goes before its start
@@ -87,7 +90,7 @@ class FolderTier(Tier):
                 used = self._sweep(int(_SWEEP_TO * cap) - wanted)
             os.pwrite(ledger, _LEDGER.pack(_LEDGER_VERSION, used + wanted), 0)
             for draft, size in drafts.items():
-                with open(draft, "xb", buffering=0) as file:
+                with open(draft, "xb", buffering=0, opener=functools.partial(os.open, mode=self._mode)) as file:
                     file.truncate(size)
 
     def _sweep(self, most: int | None) -> int:
@@ -111,7 +114,7 @@ class FolderTier(Tier):
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
         """Gives the ledger. A frozen writer must not hold up the others for ever."""
-        ledger = os.open(make_folder(self.url.location) / "ledger", os.O_RDWR | os.O_CREAT, 0o666)
+        ledger = os.open(make_folder(self.url.location) / "ledger", os.O_RDWR | os.O_CREAT, self._mode)
         deadline = time.monotonic() + 5 * self.url.timeout
         try:
             while not try_lock(ledger):
