@@ -10,16 +10,18 @@ from numpy.typing import NDArray
 
 from shoal.actors import heap, relay
 from shoal.actors.adapters.stock import Stock
+from shoal.actors.compilers import compiler_seconds
 from shoal.actors.contact import session_folder
 from shoal.actors.engine_server import EngineServer
 from shoal.actors.link import Address
-from shoal.actors.messages import Place, RankReport
+from shoal.actors.messages import LOADING_SILENCE, Place, RankReport
 from shoal.actors.profiling import ProfileOrder
 from shoal.actors.rank_profile import RankProfile
 from shoal.actors.weights.decrees import Regime
 from shoal.actors.weights.holder import Holder, Prepared
 from shoal.actors.wire import LaneInfo, PagePort
 from shoal.configs.engine import EngineConfig
+from shoal.engine.custom import load_processor
 from shoal.engine.group import Meeting
 from shoal.engine.loop import Worker
 from shoal.engine.moves import stage_moves
@@ -44,11 +46,12 @@ class Started:
 class Vitals:
     stats: Stats
     awake: bool
-    headway: tuple[int, float]  # changes for as long as work goes on
+    headway: tuple[float, ...]  # changes for as long as work goes on
     counts: NDArray[np.int64] | None  # of its sparse layers' experts
     placement: Placement | None  # of those, as its steps now use it
     warnings: list[str]
     stores: Readings
+    allowance: float = 0.0  # seconds that the work under way may take with no sign of headway
 
 
 class Rank:
@@ -58,6 +61,7 @@ class Rank:
         self._place: Place | None = None
         self._flipped: Future[float] = Future()
         self._profile: RankProfile | None = None
+        self._last_headway: tuple[float, ...] = ()
         self._holder = Holder(self._here.node_id, session_folder() / "weights")
 
     async def locate(self) -> RankReport:
@@ -66,6 +70,9 @@ class Rank:
     @property
     def card(self) -> ModelCard:
         return self._runner.card
+
+    async def import_processor(self, name: str, source: str) -> None:
+        await asyncio.to_thread(load_processor, name, source)
 
     async def start(
         self, config: EngineConfig, donors: list[relay.Donor], regime: Regime, place: Place, meeting: Meeting | None
@@ -98,8 +105,11 @@ class Rank:
         counts = (await asyncio.to_thread(experts.counts.to, "cpu", copy=True)).numpy() if experts else None
         pending = self._server.warnings
         warnings = [f"on {self._here.node}, {pending.popleft()}" for _ in range(len(pending))]
-        headway, placement = (loop.turns, self._runner.ops.progress()), experts.placement if experts else None
-        return Vitals(loop.stats, not loop.asleep, headway, counts, placement, warnings, self._server.store_readings())
+        placement = experts.placement if experts else None
+        headway = await self._headway()
+        allowance = LOADING_SILENCE if loop.shares_device else self._runner.step_times.allowance()
+        stores = self._server.store_readings()
+        return Vitals(loop.stats, not loop.asleep, headway, counts, placement, warnings, stores, allowance)
 
     async def stage(self, placement: Placement) -> None:
         """Brings this rank's new experts, while steps go on."""
@@ -150,6 +160,13 @@ class Rank:
 
     def stop(self) -> None:
         self._server.stop()
+
+    async def _headway(self) -> tuple[float, ...]:
+        """Compilers are looked for only when there is no other headway, since that reads all of /proc."""
+        headway = (self._loop.turns, self._runner.ops.progress(), self._loop.shares_device)
+        is_stuck = headway == self._last_headway and not self._loop.asleep
+        self._last_headway = headway
+        return *headway, await asyncio.to_thread(compiler_seconds) if is_stuck else 0.0
 
     def _share_host(self, worker: Worker, place: Place) -> None:
         warning = worker.runner.ops.share_host(*place)

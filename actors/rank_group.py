@@ -68,6 +68,14 @@ class RankGroup:
         self._actors, self._silent = [self._actors[i] for i in order], [0] * self._layout.size
         self.ranks: tuple[RankReport, ...] = (own, *(others[i] for i in order))
 
+    async def import_processor(self, name: str, source: str) -> None:
+        """Has the ranks that sample import a logits processor, which they would otherwise do as they start."""
+        leaders = filter(self._layout.leads, range(self._layout.size))
+        try:
+            await self._unless_lost(asyncio.gather(*(self._call(r, "import_processor", name, source) for r in leaders)))
+        except RankLost as error:
+            raise RankLost(f"{error} while importing the logits processor {name!r} from {source}") from None
+
     async def start(self, donors: list[relay.Donor], regime: Regime) -> list[Started]:
         calls = (
             self._call(rank, "start", self._settings, donors, regime, self.places[rank], meeting)
@@ -230,6 +238,7 @@ class RankGroup:
             headway = [vitals.headway for vitals in self._vitals.values()]
             awake = any(vitals.awake for vitals in self._vitals.values())
             stall = stall.after_tick(headway, awake, self._rewriting)
+            seconds = max([seconds, *(vitals.allowance for vitals in self._vitals.values())])
             if self._rewriting:
                 seconds = max(seconds, LOADING_SILENCE)
             if stall.ticks * HEARTBEAT_SECONDS > seconds:

@@ -1,14 +1,16 @@
 """A replica: a group of ranks, as a Serve deployment. Serve keeps its process; its traffic comes by link."""
 
 import asyncio
+import logging
 import os
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import ray
 
-from shoal.actors.contact import Handle, Listener, explain, tell
+from shoal.actors.contact import Handle, Listener, tell
 from shoal.actors.messages import HEARTBEAT_SECONDS, Orders, RankReport, Report
+from shoal.configs.errors import ShoalError, first_line
 from shoal.configs.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -36,11 +38,14 @@ class Replica:
             await group.locate()
             self._group, self._profile = group, group.new_profile(name)
             orders = await self._await_orders()
+            await self._import_processors(group, settings)
             started = await group.start(orders.donors, regime)
             await group.page_adapters(Listener(controller, settings.name, "registry.replicas", name))
             await group.obey(listener, regime)
         except Exception as error:
-            await tell(controller, "could_not_start", name, explain(error))
+            logging.getLogger("shoal").exception("replica %s could not start", name)
+            cause = str(error) if isinstance(error, ShoalError) else _summary(error)
+            await tell(controller, "could_not_start", name, f"{settings.name}: {cause}")
             raise
         self._report = replace(
             self._report,
@@ -66,6 +71,17 @@ class Replica:
             self._watchdog.cancel()
             self._group.tear_down()
             await tell(self._controller, "leave", self._report.id)
+
+    async def _import_processors(self, group: "RankGroup", settings: ModelSettings) -> None:
+        """Announces each, since an import that ends the process leaves no other trace of the cause."""
+        subject = f"{settings.name}: replica {self._report.id}"
+        for name, source in settings.processor_sources.items():
+            await tell(
+                self._controller, "notify", f"{subject} is importing the logits processor {name!r} from {source}"
+            )
+            await group.import_processor(name, source)
+        if settings.processor_sources:
+            await tell(self._controller, "notify", f"{subject} is loading the model")
 
     async def _watch(self, group: "RankGroup") -> None:
         reason = await asyncio.shield(group.fault)
@@ -104,3 +120,9 @@ class Replica:
             if orders.placement is not None and self._report.state == "ready":
                 group.move_experts(orders.placement)
         return orders
+
+
+def _summary(error: Exception) -> str:
+    """Returns one line for an unforeseen error, whose traceback is in the log."""
+    cause: Exception = getattr(error, "cause", error)  # Ray wraps what another rank raised
+    return f"{type(cause).__name__}: {first_line(cause)}"

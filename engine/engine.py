@@ -80,6 +80,7 @@ class Engine:
             self._stages,
             self.supply,
             partial(self.speculator.lengthen, cache),
+            runner.horizon,
         )
         self._blender = Blender(self._scheduler, capacity.rows)
         runner.passenger.forget()
@@ -94,6 +95,11 @@ class Engine:
         runnable = not self.held and (not waiting or self._blender.busy)
         own = runnable or self._launched or self._commits > self._lockstep.commits
         return bool(own or (self.callers and wait_for_any(self.callers, 0)))
+
+    @property
+    def encoding(self) -> bool:
+        """Whether the vision tower is at work. Any thread may ask."""
+        return bool(self._gallery and self._gallery.encoding)
 
     def add(self, request: Request, claim: Claim | None = None) -> None:
         """Raises ValueError for a request that cannot run."""

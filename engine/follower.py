@@ -11,6 +11,8 @@ from shoal.engine.runner import Runner
 class Follower:
     """As much of an `Engine` as its loop needs."""
 
+    encoding = False  # only a leader has a vision tower
+
     def __init__(self, runner: Runner) -> None:
         assert runner.group.broadcast
         self.runner, self._orders = runner, runner.group.broadcast

@@ -34,6 +34,7 @@ class Gallery:
 
     def __init__(self, encode: Callable[[bytes, bool, Event], Features], wake: Callable[[], object] | None) -> None:
         self.failures: list[tuple[str, str]] = []  # requests that must end, each with the cause
+        self.encoding = False
         self._encode, self._wake = encode, wake
         self._thread = ThreadPoolExecutor(1, "tower")
         self._used: dict[bytes, _Use] = {}
@@ -43,7 +44,7 @@ class Gallery:
         """Until `leave`."""
         if image.digest not in self._used:
             dropped, cached = Event(), self._idle.pop(image.digest, None)
-            result = cached or self._thread.submit(self._encode, image.data, image.low, dropped)
+            result = cached or self._thread.submit(self._run, image, dropped)
             self._used[image.digest] = _Use(result, dropped)
             result.add_done_callback(lambda _: self._wake and self._wake())
             if not self._wake:
@@ -68,6 +69,13 @@ class Gallery:
     def flush(self) -> None:
         """For when the weights have changed. No image may be in use."""
         self._idle.clear()
+
+    def _run(self, image: Image, dropped: Event) -> Features:
+        self.encoding = True
+        try:
+            return self._encode(image.data, image.low, dropped)
+        finally:
+            self.encoding = False
 
 
 class Sight:

@@ -47,11 +47,18 @@ class EngineLoop:
         self.lodging = Lodging()
         self.turns, self.asleep = 0, False  # a rank that is awake and takes no turns may be hung
         self.steps = 0
+        self._worker: Worker | None = None
         self._emit = emit
         self._commands: queue.SimpleQueue[Callable[[Worker], None] | None] = queue.SimpleQueue()
         self._bell, self._rope = socket.socketpair()
         self._rope.setblocking(False)
         threading.Thread(target=self._main, args=(config, place, meeting), name="engine", daemon=True).start()
+
+    @property
+    def shares_device(self) -> bool:
+        """Whether steps may be waiting on the device behind the work of a vision tower."""
+        worker = self._worker
+        return bool(worker and worker.encoding and worker.runner.ops.asynchronous)
 
     def call(self, command: Callable[[Worker], None] | None) -> None:
         self._commands.put(command)
@@ -104,12 +111,18 @@ class EngineLoop:
             seat = (config, None, place, meeting)
             worker = Engine(*seat, self.journal, self.lodging, self.wake) if self.leads else Follower(Runner(*seat))
             worker.runner.kv.touch()
+            self._worker = worker
             self.stats = worker.stats()
             self.started.set_result(worker.runner)
             self._run(worker)
             self.ended.set_result(None)
         except Exception as error:
-            (self.ended if self.started.done() else self.started).set_exception(error)
+            self._fail(error)
+        except SystemExit as error:  # from a plug-in. It would end this thread alone, and nobody would hear of it
+            self._fail(RuntimeError(f"code on the engine's thread called sys.exit({error.code!r})"))
+
+    def _fail(self, error: Exception) -> None:
+        (self.ended if self.started.done() else self.started).set_exception(error)
 
     def _run(self, worker: Worker) -> None:
         while True:

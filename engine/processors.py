@@ -99,7 +99,7 @@ def _custom(logits: Tensor, rows: Rows) -> None:
             try:
                 if (edited := process(list(prompt), seq.tokens[len(prompt) :].tolist(), own)) is not None:
                     own.copy_(edited)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 seq.refusal = f"the logits processor {name!r} failed: {error!r}"
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
+from shoal.engine.effort import StepTimes, find_horizon
 from shoal.engine.group import Group, Meeting
 from shoal.engine.kv_memory import KvMemory
 from shoal.engine.marks import marked
@@ -55,6 +56,8 @@ class Runner:
         # Whether a step may name tokens that are still on the device.
         wanted = ops.asynchronous if config.async_scheduling is None else config.async_scheduling
         self.overlaps = wanted and group.layout.stages == 1
+        self.horizon = find_horizon(spec)
+        self.step_times = StepTimes(self.horizon, group.layout.stages + self.overlaps)
         self._staged: deque[tuple[Callable[[], None], Future[float]]] = deque()
         self._commits = 0
         self.adapter_bytes = adapter_budget(config, spec, ops.dtype.itemsize)
@@ -129,6 +132,7 @@ class Runner:
             made.set_result(time.perf_counter() - began)
         if not order.batch.tokens:
             return torch.empty(0, 0)
+        self.step_times.recent.append(order.batch)
         if self.overlaps:
             self.group.share_tokens(self._in_flight)
         assert self._passes
@@ -176,13 +180,15 @@ class Runner:
                 self._sample(step, logits)()
             return time.perf_counter() - began
 
-        for step in rehearsal.steps():
+        steps = rehearsal.steps()
+        for step in steps:
             run(step)
             if self.adapter_bytes and self.ops.captures_adapters:
                 run(step, adapted=True)
         for step in rehearsal.probes():
             run(step)
         self.least_step_seconds = min(run(rehearsal.least_step()) for _ in range(2))
+        self.step_times.calibrate(self.least_step_seconds, steps[0].batch, run(steps[0]))  # it is compiled by now
         self.passenger.rehearse(rehearsal)
         return passes
 

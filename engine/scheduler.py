@@ -1,12 +1,18 @@
-"""One rule, no phases: in rank order, each ready sequence gets as many rows as it lacks and the budget has."""
+"""One rule, no phases: in rank order, each ready sequence gets as many rows as it lacks and the budget has.
+
+The budget is of work. A prompt's row counts as one up to the model's horizon, and beyond that in proportion to its
+position, so a step at the end of a long context takes no longer than one at the horizon.
+"""
 
 import bisect
 import itertools
 import math
+import sys
 from collections.abc import Callable
 from operator import attrgetter
 
 from shoal.engine.cache import Estate, PageCache
+from shoal.engine.effort import FEWEST_ROWS
 from shoal.engine.sequence import Sequence
 from shoal.engine.step import Chunk, Step, build_step
 from shoal.engine.supply import Supply
@@ -27,9 +33,11 @@ class Scheduler:
         stages: int = 1,
         supply: Supply | None = None,
         lengthen: Lengthen = lambda chunks, room: chunks,
+        horizon: int = sys.maxsize,
     ) -> None:
         self.cache, self._supply = cache, supply or Supply(cache, lambda call: call())
         self._lengthen = lengthen
+        self._horizon = horizon
         self.sequences: dict[str, Sequence] = {}  # in order of arrival
         self.resident: set[Sequence] = set()  # those that hold pages
         self.preemptions = 0
@@ -72,6 +80,7 @@ class Scheduler:
         victims = set(self.resident)  # only a sequence further down the order gives up its pages
         full = False  # a sequence found no room, so none behind it is admitted
         cache = self.cache
+        horizon = self._horizon
         for seq in self._in_order():
             if full and not victims:
                 break
@@ -86,6 +95,10 @@ class Scheduler:
             pace = seq.request.pace
             own = seq.next_to_run()
             stop = own.reach(min(rows, pace) if pace and not seq.whole else rows, logits)
+            weight = 1.0  # of each of its rows
+            if stop > horizon and stop - own.computed > 1 and not seq.whole:
+                weight = stop / horizon
+                stop = min(stop, own.reach(max(FEWEST_ROWS, math.ceil(rows / weight)), logits))
             grows = not resident or cache.may_grow(seq, stop)
             if (seq.whole and seq.length > rows) or (grows and not self._make_room(seq, stop, victims)):
                 full = True
@@ -95,7 +108,7 @@ class Scheduler:
             chunk = self._take(own, stop)
             chunks.append(chunk)
             places -= resident
-            rows -= len(chunk.positions)
+            rows -= len(chunk.positions) if weight == 1.0 else min(rows, math.ceil(weight * len(chunk.positions)))
             logits -= _logits_cost(chunk, stop)
             if rows == 0 or logits == 0:
                 break
