@@ -13,6 +13,7 @@ from shoal.actors.contact import Handle
 from shoal.actors.gateway.deployment import Gateway
 from shoal.actors.messages import Roster
 from shoal.cluster.application import Application, configure, gateway_options, open_controller
+from shoal.cluster.exposure import open_proxy_warning
 from shoal.cluster.preflight import check_models
 from shoal.configs.errors import StartupError
 from shoal.configs.file import without_version
@@ -31,6 +32,8 @@ def build_app(args: Mapping[str, Any]) -> serve.Application:
     # Such a cluster usually grows, and the proxy is not on loopback.
     defaults = {} if {"wait-for-nodes", "wait_for_nodes"} & values.keys() else {"wait_for_nodes": True}
     settings = build_settings(values, from_environment() | defaults | {"ray_address": "auto"})
+    if warning := open_proxy_warning(settings):
+        logging.getLogger("shoal").warning(warning)
     deployment = serve.deployment(
         ProxiedGateway,
         name="Gateway",
@@ -59,4 +62,6 @@ def _join(fleet: str, settings: Settings) -> tuple[Settings, Handle]:
     settings = check_models(settings, logging.getLogger("shoal").info)
     controller = open_controller(fleet, settings.state_dir, detached=True)
     configure(controller, settings, once=True)
+    if not running and (warning := open_proxy_warning(settings)):
+        controller.notify.remote(warning)  # so that `shoal status` shows it
     return settings, controller

@@ -7,22 +7,26 @@ import os
 import secrets
 import shutil
 import site
+import struct
 import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from huggingface_hub import constants as hub
-
-from shoal.configs.errors import StartupError
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_FOLDER = 32  # Ray's socket paths must fit in 107 bytes
+_LONGEST_PARENT = 13  # of the folder, since Ray's socket paths must fit in 107 bytes
+_RAYS_OWN = "ray"  # each of Ray's processes opens its temporary folder to all users, so that lies within ours
+_SESSION = "session_latest"
+# A default ACL, in Linux's form: its version, and then all rights for the owner and none for the group or others.
+_OWNER_ONLY = struct.pack("<I" + 3 * "HHi", 2, 0x01, 0o7, -1, 0x04, 0, -1, 0x20, 0, -1)
 
 
 def private_environment(home: Path) -> dict[str, str]:
     """Ray reads these as it is imported and as its processes start."""
+    from huggingface_hub import constants as hub  # here, so that the supervisor stays small
+
     # Without this file, the head asks the cloud providers' metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
     return {
@@ -44,38 +48,52 @@ def private_environment(home: Path) -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def embedded_cluster() -> Iterator[Path]:
-    """Gives the folder of the cluster's logs, which is kept only after an unforeseen error."""
-    if "ray" in sys.modules:
-        raise RuntimeError("Ray was imported before its environment could be made private")
-    parent = tempfile.gettempdir()
-    folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=parent if len(parent) + 15 <= _LONGEST_FOLDER else "/tmp"))
-    os.environ.update(private_environment(folder))
-    if sys.platform == "linux":  # Ray's orphans become our children, so that they can be found
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    import ray
+def cluster_folder() -> Iterator[Path]:
+    """Gives the folder for a cluster that a child of this process starts, and afterwards ends all its processes.
 
-    keep_logs = False
+    The folder is removed, but after an error Ray's logs stay.
+    """
+    parent = tempfile.gettempdir()
+    folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Ray's orphans become our children
+        # This acts as a umask within the folder alone. A real one would also close shared caches to other users.
+        with contextlib.suppress(OSError):  # without ACLs, the folder's own mode still keeps everyone out
+            os.setxattr(folder, "system.posix_acl_default", _OWNER_ONLY)
+    keeps_logs = False
     try:
-        ray.init(
-            address="local",
-            num_cpus=0,  # nothing here asks for one, and Ray would start an idle worker for each
-            resources={"TPU": 0},  # detecting TPUs asks a metadata address too
-            include_dashboard=False,
-            object_store_memory=100 << 20,
-            log_to_driver=False,
-            logging_level=logging.ERROR,
-            _temp_dir=str(folder),
-        )
-        yield folder / "session_latest" / "logs"
-    except Exception as error:
-        keep_logs = not isinstance(error, StartupError)
+        yield folder
+    except Exception:
+        keeps_logs = logs_in(folder).exists()
         raise
     finally:
-        ray.shutdown()
         _end_descendants()
-        if not keep_logs:
-            shutil.rmtree(folder, ignore_errors=True)
+        # The fleet's own folder has weights and stored conversations.
+        shutil.rmtree(logs_in(folder).with_name("shoal") if keeps_logs else folder, ignore_errors=True)
+
+
+def logs_in(folder: Path) -> Path:
+    return folder / _SESSION / "logs"
+
+
+def start_ray(folder: Path) -> None:
+    """Starts the cluster in a folder from `cluster_folder`, and connects this process to it."""
+    if "ray" in sys.modules:
+        raise RuntimeError("Ray was imported before its environment could be made private")
+    os.environ.update(private_environment(folder))
+    (folder / _SESSION).symlink_to(Path(_RAYS_OWN, _SESSION))
+    import ray
+
+    ray.init(
+        address="local",
+        num_cpus=0,  # nothing here asks for one, and Ray would start an idle worker for each
+        resources={"TPU": 0},  # detecting TPUs asks a metadata address too
+        include_dashboard=False,
+        object_store_memory=100 << 20,
+        log_to_driver=False,
+        logging_level=logging.ERROR,
+        _temp_dir=str(folder / _RAYS_OWN),
+    )
 
 
 def _end_descendants() -> None:

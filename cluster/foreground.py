@@ -11,18 +11,25 @@ from ray.exceptions import GetTimeoutError, RayError
 
 from shoal.actors.messages import Roster
 from shoal.cluster.application import Application, detached_name, open_controller
+from shoal.cluster.startup_failures import StartupFailures, one_line
+from shoal.cluster.supervisor import Supervisor
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import Settings
 
 _POLL_SECONDS = 0.2
+_CHECK_SECONDS = 2  # between checks that both controllers are still there
 _ON_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 class Foreground:
-    """`signals` grows as they arrive. The first begins the drain, and the second cuts it short."""
+    """The first signal begins the drain, and the second cuts it short."""
 
-    def __init__(self, settings: Settings, say: Callable[[str], None], signals: list[int]) -> None:
-        self._settings, self._say, self._signals = settings, say, signals
+    def __init__(self, settings: Settings, say: Callable[[str], None], supervisor: Supervisor) -> None:
+        self._settings = settings
+        self._say = say
+        self._supervisor = supervisor
+        self._signals = supervisor.signals
+        supervisor.report(graceful=bool(settings.ray_address))  # on the embedded cluster, nothing is left to remove
         self._host = _ON_LOOPBACK.get(settings.host, settings.host)
         name = detached_name(settings.port) if settings.detach else f"shoal-{uuid.uuid4().hex[:8]}"
         running = Application.find(name)
@@ -33,27 +40,41 @@ class Foreground:
             known: ray.ObjectRef[Roster] = running.controller.roster.remote(None)
             self._roster = ray.get(known)
         self._ready: bool = False
+        self._failures = StartupFailures(updating=self._stays)
+        self._checked = time.monotonic()
 
     def run(self, began: float) -> None:
         logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.ERROR)
+        leave_cluster = self._supervisor.before_exit
+        if self._settings.ray_address and not self._stays:
+            self._supervisor.before_exit = self._app.abandon
         try:
             self._apply()
             while not (self._signals or self._ready):
-                self._follow()
+                self._follow_and_check()
                 if reason := self._app.failure():
-                    raise RuntimeError(f"Ray Serve could not start the fleet: {reason}")
+                    self._follow()  # a gateway may have given its own reason
+                    raise StartupError(f"Ray Serve could not start the gateways: {one_line(reason)}")
                 self._ready = self._all_replicas_ready() and self._app.listening() and self._answers()
             if self._ready:
+                self._supervisor.report(graceful=True)
                 host = f"[{self._host}]" if ":" in self._host else self._host
                 self._say(f"ready in {time.monotonic() - began:.1f} s at http://{host}:{self._settings.port}/v1")
                 self._stays = self._settings.detach
+            if self._stays:
+                self._supervisor.before_exit = leave_cluster
             if self._ready and not self._stays:
                 while not self._signals:
-                    self._follow()
+                    self._follow_and_check()
                 self._drain()
+        except RayError:
+            self._app.check_serve()  # these name the cause, if it is theirs
+            self._app.check_controller()
+            raise
         finally:
             if self._settings.ray_address and not self._stays:
-                self._app.remove()
+                self._app.remove(self._supervisor.report)
+                self._supervisor.before_exit = leave_cluster
 
     def _apply(self) -> None:
         """Gateways are replaced after the replicas: one that is stopping cannot hold its calls while a model loads."""
@@ -62,7 +83,7 @@ class Foreground:
             self._next_roster: ray.ObjectRef[Roster] = self._app.controller.roster.remote(None)
             self._take(ray.get(self._next_roster))
             while self._stays and self._roster.changing and not self._signals:
-                self._follow()
+                self._follow_and_check()
         finally:
             self._app.update_gateways(self._settings)
 
@@ -72,8 +93,16 @@ class Foreground:
         while len(self._signals) < 2 and not self._app.drained():
             self._follow()
 
+    def _follow_and_check(self) -> None:
+        self._follow()
+        if time.monotonic() - self._checked > _CHECK_SECONDS:
+            self._app.check_serve()
+            self._app.check_controller()
+            self._checked = time.monotonic()
+
     def _follow(self) -> None:
         """Waits a moment for news."""
+        self._supervisor.report()
         try:
             self._take(ray.get(self._next_roster, timeout=_POLL_SECONDS))
         except GetTimeoutError:
@@ -83,11 +112,11 @@ class Foreground:
             self._take(self._roster)
 
     def _take(self, roster: Roster) -> None:
-        for notice in roster.notices:
-            if notice not in self._roster.notices:
-                if notice.failure and not self._ready:
-                    raise StartupError(notice.text)
-                self._say(notice.text)
+        news = [notice for notice in roster.notices if notice not in self._roster.notices]
+        for number, notice in enumerate(news, 1):
+            if not self._ready and (cause := self._failures.cause(notice, news[number:])):
+                raise StartupError(cause)
+            self._say(notice.text)
         self._roster, self._next_roster = roster, self._app.controller.roster.remote(roster.version)
 
     def _all_replicas_ready(self) -> bool:

@@ -13,9 +13,10 @@ from shoal.actors.gateway.http import bind
 from shoal.actors.gateway.request_log import check_log
 from shoal.actors.gateway.witnesses import find_tracing
 from shoal.api.frontend import Frontend
+from shoal.cluster.exposure import open_port_warnings
 from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
-from shoal.configs.settings import POOLS, ModelSettings, Settings
+from shoal.configs.settings import POOLS, ModelSettings, Settings, naming_model
 from shoal.configs.stores import anchored_store, read_store_urls
 from shoal.engine.stores.folder import make_folder
 from shoal.kernels.devices import find_device
@@ -46,14 +47,18 @@ def preflight(settings: Settings, say: Callable[[str], None]) -> Iterator[Settin
         if not settings.detach:
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(address)
-        yield replace(check_models(settings, say), port=address[1])
+        settings = replace(check_models(settings, say), port=address[1])
+        for warning in open_port_warnings(settings, address[0]):
+            say(warning)
+        yield settings
 
 
 def check_models(settings: Settings, say: Callable[[str], None]) -> Settings:
     models = []
     for model in settings.models:
         say(f"{model.name}: finding its files")
-        models.append(_check(model))
+        with naming_model(model.name):
+            models.append(_check(model))
     state_dir = settings.state_dir and str(Path(settings.state_dir).expanduser().resolve())
     allowed = tuple(str(Path(folder).expanduser().absolute()) for folder in settings.allow_path)
     return replace(settings, models=tuple(models), state_dir=state_dir, allow_path=allowed)
