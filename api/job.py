@@ -12,7 +12,7 @@ from shoal.api.dialects.reader import CallPart, Expectation, Reader, add_calls
 from shoal.api.errors import ApiError
 from shoal.api.schemas import GenerationBody
 from shoal.api.scores import PackedScores, pack
-from shoal.api.stops import special_stops
+from shoal.api.stops import SpecialStopFinder, special_stops
 from shoal.api.text import TextStream
 from shoal.api.vocabulary import Vocabulary
 from shoal.engine.request import Image, Output, Request, Score, Start
@@ -82,8 +82,10 @@ class Choice:
         self._bytes_of = words.bytes_of
         self._hidden = words.special if body.skip_special_tokens else frozenset()
         stops = body.stop
+        keep_stop = body.include_stop_str_in_output
+        self._text = TextStream(stops, keep_stop)
         self._special = special_stops(words, tuple(stops)) if stops else None
-        self._text = TextStream(self._special.stops if self._special else stops, body.include_stop_str_in_output)
+        self._stops = SpecialStopFinder(self._special, stops, keep_stop) if self._special else self._text
         self._version: str | None = None  # of the weights that made its last token
         self._version_starts: list[tuple[str, int]] = []
 
@@ -123,11 +125,15 @@ class Choice:
         may_stop = self.generated > self._min_tokens
         special = self._special
         stop_token = None  # the text of this token, if it is special and is a stop string by itself
+        stand_in = ""  # for this token, if it does not go through the reader
         if special and token in special.stand_ins:
             stop_token = special.exact.get(token) if may_stop else None
             last = last or bool(stop_token)
-            if not data and not (reader and (reader.is_reasoning or stop_token)):
-                text += special.stand_ins[token]
+            if not data and (stop_token or not (reader and reader.is_reasoning)):
+                stand_in = special.stand_ins[token]
+            if stand_in and not stop_token and self._has_content():  # the reader may hold text that comes before it
+                text += stand_in
+                stand_in = ""
         if reader:
             was_reasoning = reader.is_reasoning
             said = reader.feed(text, last)
@@ -142,25 +148,15 @@ class Choice:
             add_calls(delta.calls, said.calls)
         if output.score and (not data or self.reasoned > reasoned):
             delta.aside.add(len(delta.scores) - 1)
-        text = self._text.push(text, may_stop=may_stop, last=last)
+        stops = self._stops
+        delta.text += stops.push(text + stand_in, may_stop=may_stop, last=last)
 
-        stopped_by = self._text.stopped_by
-        if special:
-            text = self._without_stand_ins(text, stop_token if not data else None)
-            stopped_by = special.spelled(stopped_by) if stopped_by else stop_token
-        delta.text += text
+        stopped_by = stops.stopped_by or stop_token
         self.finish_reason = "stop" if stopped_by or (reader and reader.finished) else output.finish
         self.stop_reason = stopped_by or self.stop_reason
 
-    def _without_stand_ins(self, text: str, hidden_stop: str | None) -> str:
-        """Returns the text as the client is to see it. A stop that it wants included is written in full."""
-        assert self._special
-        stopped_by = self._text.stopped_by
-        if not self._body.include_stop_str_in_output:
-            return self._special.dropped(text)
-        if stopped_by:
-            return self._special.dropped(text.removesuffix(stopped_by)) + self._special.spelled(stopped_by)
-        return self._special.dropped(text) + (hidden_stop or "")
+    def _has_content(self) -> bool:
+        return isinstance(self._stops, SpecialStopFinder) and self._stops.has_text
 
     def _note_prompt(self, output: Output) -> None:
         """Keeps what a first or last output says of the prompt."""

@@ -3,6 +3,7 @@
 A reply is plain dicts and lists, except that a long array is a `Lazy`, whose items exist only while they are written.
 """
 
+import base64
 import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn
@@ -25,12 +26,30 @@ class Lazy:
         return iter(self._items())
 
 
+class Base64:
+    """A string: the base64 of bytes that are made anew each time that it is read."""
+
+    __slots__ = ("_parts",)
+
+    def __init__(self, parts: Callable[[], Iterable[bytes]]) -> None:
+        self._parts = parts
+
+    def __iter__(self) -> Iterator[bytes]:
+        rest = b""
+        for part in self._parts():
+            data = rest + part
+            whole = len(data) - len(data) % 3  # three bytes are four characters
+            rest = data[whole:]
+            yield base64.b64encode(data[:whole])
+        yield base64.b64encode(rest)
+
+
 class HoldsLazy(Exception):
     """The value cannot be encoded in one go."""
 
 
 def _refuse(value: object) -> NoReturn:
-    if isinstance(value, Lazy):
+    if isinstance(value, Lazy | Base64):
         raise HoldsLazy
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")
 
@@ -59,6 +78,10 @@ def pieces(value: object) -> Iterator[bytes]:
             yield (b"," if number else b"{") + encode(key) + b":"
             yield from pieces(member)
         yield b"}"
+    elif isinstance(value, Base64):
+        yield b'"'
+        yield from value
+        yield b'"'
     else:
         assert isinstance(value, Lazy | list | tuple)
         yield b"["
@@ -86,6 +109,8 @@ def built(value: Any) -> Any:
     """Returns the value with a list in place of each `Lazy`, for a caller that wants it all in memory."""
     if isinstance(value, dict):
         return {key: built(member) for key, member in value.items()}
+    if isinstance(value, Base64):
+        return b"".join(value).decode()
     if isinstance(value, Lazy) or (isinstance(value, list) and value and not isinstance(value[0], int | float)):
         return list(map(built, value))
     return value

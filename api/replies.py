@@ -150,7 +150,7 @@ class OpenAiReply(Reply):
 
             def ranked() -> Iterator[Json | None]:
                 for token, score in zip(prompt.tokens, prompt.scores_from(0), strict=True):
-                    yield score and self._ranked(token, score, count)
+                    yield self._ranked(token, score, count) if score else None
 
             fields["prompt_logprobs"] = array(ranked, len(prompt.tokens), count + 1)
         return fields

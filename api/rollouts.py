@@ -1,10 +1,9 @@
 """SGLang's `/generate`: its body, as completions, and its reply."""
 
-import base64
 import itertools
+import struct
 import uuid
-from array import array
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal, Self
 
@@ -212,18 +211,9 @@ class GenerateReply(Reply):
             )
             meta |= self._logprobs("output", delta.tokens, lambda: delta.scores, asked.item)
         if choice.finish_reason and choice.request.sampling.report_allowed:
-            ends = itertools.accumulate((len(score.allowed) // 4 for score in delta.scores), initial=0)
-            meta["top_p_token_ids"] = _base64(score.allowed for score in delta.scores)
-            meta["top_p_token_offsets"] = _base64([array("i", ends).tobytes()])
-        if choice.finish_reason and self._body.return_routed_experts:
-            start = self._body.routed_experts_start_len
-            rows = itertools.chain(
-                prompt.scores_from(start + 1), delta.scores[max(0, start + 1 - len(prompt.tokens)) :]
-            )
-            experts = [row and row.experts for row in rows]
-            if None not in experts and choice.start:
-                meta["routed_experts"] = _base64(filter(None, experts))
-                meta["routed_experts_start_len"] = start
+            meta |= _allowed_tokens(delta.scores)
+        if choice.finish_reason and self._body.return_routed_experts and choice.start:
+            meta |= _routed_experts(prompt, delta.scores, self._body.routed_experts_start_len)
         ids = {"prompt_token_ids": prompt.tokens} if self._body.return_prompt_token_ids else {}
         return {"text": delta.text, "output_ids": delta.tokens, **ids, "meta_info": meta}
 
@@ -255,5 +245,24 @@ def _finish(choice: Choice) -> Json | None:
     return None
 
 
-def _base64(pieces: Iterable[bytes]) -> str:
-    return base64.b64encode(b"".join(pieces)).decode()
+def _allowed_tokens(scores: Sequence[Score]) -> Json:
+    def offsets() -> Iterator[bytes]:
+        for end in itertools.accumulate((len(score.allowed) // 4 for score in scores), initial=0):
+            yield struct.pack("i", end)
+
+    return {
+        "top_p_token_ids": pieces.Base64(lambda: (score.allowed for score in scores)),
+        "top_p_token_offsets": pieces.Base64(offsets),
+    }
+
+
+def _routed_experts(prompt: Prompt, scores: Sequence[Score], start: int) -> Json:
+    """Returns nothing if the prompt's rows are missing, as after an early abort."""
+    if None in prompt.scores_from(max(start + 1, len(prompt.tokens) - 1)):
+        return {}
+
+    def experts() -> Iterator[bytes]:
+        rows = itertools.chain(prompt.scores_from(start + 1), scores[max(0, start + 1 - len(prompt.tokens)) :])
+        return (row.experts for row in rows if row)
+
+    return {"routed_experts": pieces.Base64(experts), "routed_experts_start_len": start}

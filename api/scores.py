@@ -1,5 +1,6 @@
 """Many tokens' logprobs, kept in little memory."""
 
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import overload
 
@@ -38,6 +39,11 @@ class PackedScores(Sequence[Score]):
 
     def append(self, score: Score) -> None:
         self._packed.append(pack(score))
+
+    def extend(self, scores: Sequence[Score], wanted: Iterable[bool]) -> None:
+        """Appends the scores that are wanted, without decoding those that are packed."""
+        packed = scores._packed if isinstance(scores, PackedScores) else map(pack, scores)
+        self._packed += itertools.compress(packed, wanted)
 
     def __len__(self) -> int:
         return len(self._packed)

@@ -7,6 +7,7 @@ one private character instead, which stands for it in the text and in the stops,
 import functools
 import re
 
+from shoal.api.text import TextStream
 from shoal.api.vocabulary import Vocabulary
 
 _FIRST_STAND_IN = 0x100000  # Unicode's last plane is for private use
@@ -32,6 +33,30 @@ class SpecialStops:
     def spelled(self, text: str) -> str:
         """Returns the text with each stand-in written as its token."""
         return text.translate(self._spelled)
+
+
+class SpecialStopFinder:
+    """Finds one choice's stops in text that has stand-ins, and gives the text that its client is to see."""
+
+    def __init__(self, special: SpecialStops, stops: list[str], keep_stop: bool) -> None:
+        self.special = special
+        self.stopped_by: str | None = None
+        self.has_text = False  # other than stand-ins
+        self._keep_stop = keep_stop
+        self._with_stand_ins = TextStream(special.stops, keep_stop=False)
+        self._visible = TextStream(stops, keep_stop)  # a stand-in may lie within a plain stop
+
+    def push(self, new: str, *, may_stop: bool, last: bool) -> str:
+        """Works as `TextStream.push` does."""
+        self.has_text = self.has_text or bool(self.special.dropped(new))
+        text = self.special.dropped(self._with_stand_ins.push(new, may_stop=may_stop, last=last))
+        found = self._with_stand_ins.stopped_by
+        text = self._visible.push(text, may_stop=may_stop, last=last or bool(found))
+        self.stopped_by = self._visible.stopped_by
+        if found and not self.stopped_by:
+            self.stopped_by = self.special.spelled(found)
+            text += self.stopped_by if self._keep_stop else ""
+        return text
 
 
 @functools.lru_cache(maxsize=32)

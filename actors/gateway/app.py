@@ -44,7 +44,7 @@ from shoal.configs.settings import Settings
 
 def build_app(settings: Settings, fleet: Fleet, inbox: Inbox, resources: GatewayResources | None = None) -> ASGIApp:
     """The `resources` are given if the application shares them with gRPC."""
-    guard, bodies = Guard(settings), BodyReader(settings.max_body_bytes)
+    guard, bodies = Guard(settings), BodyReader(settings.max_body_bytes, settings.client_timeout)
     client, admin = ClientRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
     about, training = DiscoveryRoutes(fleet, bodies), TrainingRoutes(fleet, bodies, inbox, settings.allow_path)
     adapters = AdapterRoutes(fleet, bodies, inbox, settings.allow_path)

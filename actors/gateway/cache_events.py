@@ -1,7 +1,7 @@
 """What each lane has cached, as a stream of events for a router in front of several fleets."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import msgspec
 from starlette.requests import Request
@@ -10,6 +10,7 @@ from starlette.responses import Response, StreamingResponse
 from shoal.actors import wire
 from shoal.actors.gateway.dispatch import Dispatcher
 from shoal.actors.gateway.fleet import Fleet
+from shoal.actors.gateway.http import resources_of
 from shoal.actors.gateway.lane import Lane
 
 
@@ -20,9 +21,10 @@ class Follower:
         self._dispatcher = dispatcher
         self._told: dict[Lane, tuple[int, frozenset[int]]] = {}
 
-    def events(self) -> list[dict[str, object]]:
-        lanes = self._dispatcher.lanes
-        events = [_event("gone", lane) for lane in self._told if lane not in lanes]
+    def events(self) -> Iterator[dict[str, object]]:
+        """Looks at a lane only when its event is asked for."""
+        lanes = dict.fromkeys(self._dispatcher.lanes)
+        yield from [_event("gone", lane) for lane in self._told if lane not in lanes]
         self._told = {lane: told for lane, told in self._told.items() if lane in lanes}
         for lane in lanes:
             revision, before = self._told.get(lane, (None, frozenset[int]()))
@@ -30,8 +32,7 @@ class Follower:
                 self._told[lane] = lane.revision, (now := frozenset(lane.cached))
                 facts = {"model_hash": lane.info.model_hash.hex(), "page_size": lane.info.page_size}
                 changes = {"stored": _spelled(now - before), "removed": _spelled(before - now)}
-                events.append(_event("pages", lane) | facts | changes)
-        return events
+                yield _event("pages", lane) | facts | changes
 
 
 async def follow_cache(fleet: Fleet, request: Request) -> Response:
@@ -39,8 +40,9 @@ async def follow_cache(fleet: Fleet, request: Request) -> Response:
 
     async def lines() -> AsyncIterator[bytes]:
         while not fleet.closing:
-            if events := follower.events():
-                yield b"".join(b"data: %b\n\n" % msgspec.json.encode(event) for event in events)
+            for event in follower.events():
+                yield b"data: %b\n\n" % msgspec.json.encode(event)
+                await resources_of(request.scope).turns.take()
             await asyncio.sleep(wire.PULSE_SECONDS)
 
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"cache-control": "no-cache"})

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import fcntl
-import functools
 import struct
 import termios
 from typing import Any, Literal
@@ -32,11 +31,6 @@ class Connection(HttpToolsProtocol):
         self._unsent = 0  # bytes, at the last check
         self._unread_seconds = 0.0  # since the client last took any of them
         self._timer: asyncio.TimerHandle | None = None
-
-    @classmethod
-    def with_timeout(cls, seconds: float) -> Any:
-        """Returns what uvicorn takes as its `http`."""
-        return functools.partial(cls, client_timeout=seconds)
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)

@@ -6,12 +6,10 @@ the path from engine to client.
 
 import asyncio
 import contextlib
-import math
 from collections.abc import AsyncIterator
 from typing import Any
 
 import ray
-import uvicorn
 from ray.serve.grpc_util import RayServegRPCContext
 from starlette.requests import Request
 from starlette.responses import Response
@@ -20,16 +18,14 @@ from starlette.types import Receive, Scope, Send
 from shoal.actors.contact import Handle, explain, session_folder, tell, watch
 from shoal.actors.gateway import interpreter
 from shoal.actors.gateway.app import build_app
-from shoal.actors.gateway.connection import Connection
 from shoal.actors.gateway.fleet import Fleet, find_card
 from shoal.actors.gateway.http import bind
+from shoal.actors.gateway.listener import HttpServer
 from shoal.actors.gateway.resources import GatewayResources
 from shoal.actors.gateway.rpc import Rpc
 from shoal.actors.weights.depot import Inbox
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
-
-_KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
 
 
 class Gateway:
@@ -93,19 +89,8 @@ class ListeningGateway(Gateway):
         except Exception as error:
             await tell(controller, "notify", explain(error), True)
             raise
-        config = uvicorn.Config(
-            self._app,
-            http=Connection.with_timeout(settings.client_timeout),
-            ws="none",
-            lifespan="off",
-            log_level="warning",
-            access_log=False,
-            proxy_headers=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout) + 1,  # after `_cut_calls`
-        )
-        self._server = uvicorn.Server(config)
-        self._tasks.append(asyncio.create_task(self._server.serve([listener])))
+        self._server = HttpServer(self._app, listener, settings)
+        self._tasks.append(asyncio.create_task(self._server.serve()))
 
     async def __call__(self, request: Request) -> Response:
         """Serve's HTTP proxy runs beside its gRPC one, but is not meant to be used."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import socket
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 import msgspec
@@ -108,8 +108,9 @@ async def _disconnect(receive: Receive) -> None:
 class BodyReader:
     """Reads and prepares bodies within the gateway's memory, and within their calls' timeouts."""
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, client_timeout: float) -> None:
         self.limit = limit
+        self._silent_seconds = 2 * client_timeout  # behind Serve's proxy, no `Connection` ends a body that stalls
 
     async def read(
         self, request: Request, work: Callable[[dict[str, Any]], T], optional: bool = False, timed: bool = False
@@ -146,7 +147,8 @@ class BodyReader:
         if declared > self.limit:
             raise self._too_large()
         body = bytearray()
-        async for part in request.stream():
+        parts = request.stream()
+        while (part := await self._next_part(parts, call)) is not None:
             body += part
             if len(body) > self.limit:
                 raise self._too_large()
@@ -154,6 +156,15 @@ class BodyReader:
                 await call.body.grow_to(declared or self.limit)
         call.body.resize(min(call.body.size, len(body)))
         return body
+
+    async def _next_part(self, parts: AsyncIterator[bytes], call: CallResources) -> bytes | None:
+        if not call.body.size:
+            return await anext(parts, None)
+        try:
+            async with asyncio.timeout(self._silent_seconds):
+                return await anext(parts, None)
+        except TimeoutError:
+            raise ApiError(f"no more of the body came for {self._silent_seconds:g} s", 408) from None
 
     def _too_large(self) -> ApiError:
         return ApiError(f"the body is larger than the limit of {self.limit} bytes", 413)

@@ -13,7 +13,7 @@ _NEVER = 1 << 30
 _SWITCH_SECONDS = 0.001  # the loop waits this long for the GIL, at each of its callbacks, while a thread works
 _QUIET_CALLS = 256
 _QUIET_BYTES = 64 << 20
-_DUE_AFTER = 4  # collections of the middle generation
+_DUE_SECONDS = 10
 _OVERDUE_SECONDS = 600
 
 
@@ -30,9 +30,9 @@ async def collect_when_quiet(resources: GatewayResources) -> None:
     """Runs the full collections. Each searches all that the open calls hold, so it waits for a time with few."""
     collected = time.monotonic()
     while True:
-        await asyncio.sleep(1)
+        await asyncio.sleep(_DUE_SECONDS)
         quiet = resources.open_calls <= _QUIET_CALLS and resources.memory.used <= _QUIET_BYTES
         overdue = time.monotonic() - collected > _OVERDUE_SECONDS
-        if overdue or (quiet and gc.get_count()[2] >= _DUE_AFTER):
+        if quiet or overdue:
             gc.collect()
             collected = time.monotonic()

@@ -11,9 +11,8 @@ from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.budget import Share
 from shoal.actors.gateway.fleet import Fleet
 from shoal.api import large_json
-from shoal.api.errors import ApiError, as_api_error
+from shoal.api.errors import ApiError
 from shoal.api.pieces import pieces
-from shoal.configs.errors import FleetError
 
 _PATIENCE_SECONDS = 30  # for a controller that is restarting
 _DECODED_BYTES = 8  # of memory, for each byte of a record's JSON
@@ -47,15 +46,11 @@ class Memory:
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             try:
-                answer = await self._fleet.ask_controller("records", verb, *arguments, seconds=_PATIENCE_SECONDS)
+                return await self._fleet.ask_controller("records", verb, *arguments, seconds=_PATIENCE_SECONDS)
             except ApiError as error:
                 if error.status != 503 or time.monotonic() > deadline:
                     raise ApiError(f"the store of responses and sessions is out of reach: {error}", 503) from None
-                await asyncio.sleep(0.1)
-                continue
-            if isinstance(answer, FleetError):
-                raise as_api_error(answer)
-            return answer
+            await asyncio.sleep(0.1)
 
 
 def _pack(record: object) -> bytes:

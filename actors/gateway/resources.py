@@ -129,10 +129,10 @@ class CallResources:
             self.memory.resize(asker.kept)
             self._thread = None
 
-        self._thread = asyncio.wrap_future(threads.executor.submit(run))
-        self._thread.add_done_callback(end)
+        self._thread = thread = asyncio.wrap_future(threads.executor.submit(run))
+        thread.add_done_callback(end)
         try:
-            return await asyncio.shield(self._thread)
+            return await asyncio.shield(thread)
         finally:
             asker.abandon()
 

@@ -11,6 +11,7 @@ from starlette.datastructures import Headers
 from shoal.actors.gateway.call import Call
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
+from shoal.actors.gateway.http import forget_frames
 from shoal.actors.gateway.resources import CallResources, GatewayResources
 from shoal.actors.gateway.visit import Visit, visiting
 from shoal.api.errors import ApiError
@@ -32,6 +33,7 @@ def _refusals(context: RayServegRPCContext) -> Iterator[None]:
     except ApiError as error:
         context.set_code(status_of(error))
         context.set_details(str(error))
+        forget_frames(error)
         raise
 
 

@@ -67,10 +67,10 @@ class ResponseReply(Reply):
         delta = choice.take()
         for kind in ("response.created", "response.in_progress") if delta.first else ():
             self._emit(kind, response=self.response | {"output": []})
-        for place, score in enumerate(delta.scores):
-            if place not in delta.aside:
-                self._tokens.append(delta.tokens[place])
-                self._scores.append(score)
+        if delta.scores:
+            shown = [place not in delta.aside for place in range(len(delta.scores))]
+            self._tokens += itertools.compress(delta.tokens, shown)
+            self._scores.extend(delta.scores, shown)
         if delta.reasoning:
             self._add_text("reasoning", delta.reasoning)
         if delta.text or (choice.finish_reason and not (self._output or delta.calls)):

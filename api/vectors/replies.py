@@ -160,7 +160,11 @@ def _vectors(frontend: Frontend, content: Json, shape: Callable[[VectorReply, Ro
         row = vector[None, : body.dimensions]
         if normalize:
             row = _activated(pooler, row) if pooler.labels else _unit(row)
-        return base64.b64encode(row.astype("<f4")).decode() if body.encoding_format == "base64" else row[0].tolist()
+        return (
+            base64.b64encode(row.astype("<f4").tobytes()).decode()
+            if body.encoding_format == "base64"
+            else row[0].tolist()
+        )
 
     def write(reply: VectorReply) -> object:
         vectors = reply.rows

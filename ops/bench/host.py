@@ -144,7 +144,7 @@ async def measure(server: Server, card: ModelCard, kind: str, load: Load) -> Cos
         warm_up = load.streams // 4 + 1
         first = await read_after(warm_up)
         last = await read_after(warm_up + load.rounds * load.streams)
-        connections = _connections(processes, urlsplit(server.url).port)
+        connections = gateway_connections(processes, urlsplit(server.url).port)
     finally:
         for stream in streams:
             stream.cancel()
@@ -169,7 +169,7 @@ def _cpu_seconds(processes: list[psutil.Process]) -> dict[int, float]:
     return seconds
 
 
-def _connections(processes: list[psutil.Process], port: int | None) -> dict[int, int]:
+def gateway_connections(processes: list[psutil.Process], port: int | None) -> dict[int, int]:
     """Returns the number of clients of each process that listens on the port, which is to say of each gateway."""
     counts = {}
     for process in processes:
@@ -185,10 +185,12 @@ def _engine_pid(server: Server) -> int:
         return int(json.load(reply)["models"][0]["replicas"][0]["ranks"][0]["pid"])
 
 
-def _write_checkpoint(folder: Path, source: ModelCard) -> None:
+def write_checkpoint(folder: Path, source: ModelCard, **shape: int) -> None:
     """Writes a model of one small layer, with the tokenizer and the chat template of `source`."""
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.for_model("llama", vocab_size=source.vocab_size, dtype="bfloat16", **_SHAPE)
+    config = transformers.AutoConfig.for_model(
+        "llama", vocab_size=source.vocab_size, dtype="bfloat16", **_SHAPE | shape
+    )
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     for name in _TOKENIZER_FILES:
         if (source.folder / name).exists():
@@ -251,7 +253,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         costless.register(folder)
-        _write_checkpoint(folder / "model", card)
+        write_checkpoint(folder / "model", card)
         columns = ["gateways", "streams", "tokens/s", "tokens/event", "gateway µs", "engine µs", "others µs"]
         _print_row("kind", *columns, "capacity")
         for gateways in options.gateways:

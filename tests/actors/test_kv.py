@@ -446,9 +446,9 @@ async def test_an_outside_router_can_follow_the_cache_by_the_documented_keys(tin
         keys = [digest(bytes.fromhex(event["model_hash"]), b"0:salt", b"")]
         for start in (0, 16):
             keys.append(digest(keys[-1], array("i", range(start, start + 16)).tobytes()))
-        assert event["stored"] == sorted(key[:8].hex() for key in keys[1:]) and not follower.events()
+        assert event["stored"] == sorted(key[:8].hex() for key in keys[1:]) and not list(follower.events())
         await flush(server)
         await until(lambda: not site.gateway.dispatcher.open_lanes()[0].cached)
         assert [(later["stored"], later["removed"]) for later in follower.events()] == [([], event["stored"])]
         await site.retire("one")
-        assert follower.events() == [{"type": "gone", "replica": "one", "lane": 0}]
+        assert list(follower.events()) == [{"type": "gone", "replica": "one", "lane": 0}]

@@ -1,0 +1,227 @@
+"""Whether one heavy call, or a burst of calls, makes a gateway's other clients wait or takes it past its memory.
+
+It sends the heaviest legal call of each route, alone and then several at once, beside plain streams. The models cost
+nothing, and the plain streams have a replica of their own, so what they wait for is the gateway.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import json
+import os
+import resource
+import secrets
+import shlex
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import aiohttp
+import grpc
+
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
+from shoal.configs.settings import Settings
+from shoal.models.card import ModelCard, read_card
+from shoal.ops.bench import costless
+from shoal.ops.bench.bystanders import Bystanders, watching
+from shoal.ops.bench.heavy_calls import CALLS, CONTEXT, HeavyCall
+from shoal.ops.bench.host import gateway_connections, write_checkpoint
+from shoal.ops.bench.servers import running
+from shoal.ops.seeded.pictures import SEEING, seeing_checkpoint
+
+BURST = "burst"
+AIM_SECONDS = 0.25
+
+_STEP_MS = 10
+_VECTOR_WIDTH = 1024
+_SETTLE_SECONDS = 1  # after a row, in which the gateway still works for the clients that have left
+_WRITE_BYTES = 1 << 20
+_KEY = secrets.token_hex()  # the gRPC proxy listens on every interface
+_HEADERS = {"authorization": f"Bearer {_KEY}"}
+
+
+def _write_config(folder: Path, card: ModelCard, names: set[str], grpc_port: int | None) -> Path:
+    """Writes the models of those names, and a fleet of them."""
+    write_checkpoint(folder / "text", card)
+    free = {"device": costless.NAME, "max-num-batched-tokens": CONTEXT, "kv-cache-memory-bytes": "256MiB"}
+    models = {name: {"model": str(folder / "text"), **free} for name in names & {"plain", "text"}}
+    if "vectors" in names:
+        write_checkpoint(folder / "vectors", card, hidden_size=_VECTOR_WIDTH)
+        models["vectors"] = {"model": str(folder / "vectors"), "convert": "embed", **free}
+    if "vision" in names:
+        (folder / "vision").mkdir()
+        seeing_checkpoint(folder / "vision", next(iter(SEEING)))
+        models["vision"] = {"model": str(folder / "vision"), "device": "cpu", "kv-cache-memory-bytes": "64MiB"}
+    listed = [settings | {"served-model-name": name} for name, settings in models.items()]
+    over_grpc = {"grpc-port": grpc_port, "api-key": _KEY} if grpc_port else {}
+    path = folder / "fleet.yaml"
+    path.write_text(json.dumps({"models": listed, "max-queued-requests": 1 << 15, **over_grpc}))
+    return path
+
+
+async def _post(url: str, route: str, body: bytes) -> str:
+    """Reads the reply without keeping it, and returns its status."""
+
+    async def parts() -> AsyncIterator[memoryview]:
+        for start in range(0, len(body), _WRITE_BYTES):
+            yield memoryview(body)[start : start + _WRITE_BYTES]
+
+    async with (
+        aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session,
+        session.post(route, data=parts(), headers={"content-length": str(len(body)), **_HEADERS}) as reply,
+    ):
+        if not reply.ok and reply.status != 429:
+            raise RuntimeError(f"{route} answered {reply.status}: {await reply.text()}")
+        async for _ in reply.content.iter_any():
+            pass
+        return str(reply.status)
+
+
+async def _call_grpc(port: int, method: str, message: bytes) -> str:
+    channel: Any
+    async with grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.max_receive_message_length", -1)]) as channel:
+        path = f"/shoal.v1.Shoal/{method}"
+        try:
+            if method == "Generate":
+                async for _ in channel.unary_stream(path)(message, metadata=tuple(_HEADERS.items())):
+                    pass
+            else:
+                await channel.unary_unary(path)(message, metadata=tuple(_HEADERS.items()))
+        except grpc.aio.AioRpcError as error:
+            if error.code() != grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise RuntimeError(f"{method} failed: {error.details()}") from None
+            return "429"
+    return "200"
+
+
+async def _outcomes(calls: Iterable[Awaitable[str]], seconds: float) -> str:
+    """Runs the calls at once. The clients of those that take longer leave."""
+    done, pending = await asyncio.wait(map(asyncio.ensure_future, calls), timeout=seconds)
+    for task in pending:
+        task.cancel()
+    await asyncio.gather(*pending, return_exceptions=True)
+    counts = collections.Counter([*(task.result() for task in done), *["left"] * len(pending)])
+    return ", ".join(f"{outcome}: {count}" for outcome, count in sorted(counts.items()))
+
+
+def _heavy(call: HeavyCall, body: bytes, count: int, url: str, grpc_port: int, seconds: float) -> str:
+    calls = (
+        _call_grpc(grpc_port, call.route, body) if call.is_grpc else _post(url, call.route, body) for _ in range(count)
+    )
+    return asyncio.run(_outcomes(calls, seconds))
+
+
+def _burst(url: str, count: int, seconds: float) -> str:
+    """Opens that many streams as fast as it can, and after a while closes them all."""
+    body = json.dumps({"model": "text", "prompt": "Once", "max_tokens": CONTEXT, "ignore_eos": True, "stream": True})
+    headers = "".join(f"{name}: {value}\r\n" for name, value in (_HEADERS | {"content-length": str(len(body))}).items())
+    request = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n{body}".encode()
+    address = urlsplit(url)
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(socket.create_connection((address.hostname, address.port or 80))).sendall(request)
+        time.sleep(seconds)
+    return f"left: {count}"
+
+
+class Table:
+    def __init__(self, bystanders: Bystanders) -> None:
+        self._bystanders = bystanders
+        self._budget = Settings.gateway_memory_bytes
+        self._missed: list[str] = []
+        bystanders.take()
+        time.sleep(3 * _SETTLE_SECONDS)
+        self._idle = bystanders.take().memory
+        print(f"The gateway holds {self._idle >> 20} MiB when idle, and may take {self._budget >> 20} more.")
+        self._print(
+            "call", "at once", "seconds", "streams ms", "/health ms", "its CPU ms", "peak MiB", outcome="replies"
+        )
+
+    @contextlib.contextmanager
+    def row(self, name: str, count: int) -> Iterator[list[str]]:
+        """Measures the block, which puts its outcome in the list."""
+        outcome: list[str] = []
+        self._bystanders.take()
+        began = time.monotonic()
+        yield outcome
+        seconds = time.monotonic() - began
+        time.sleep(_SETTLE_SECONDS)
+        worst = self._bystanders.take()
+        memory = max(0, worst.memory - self._idle)
+        waits = [f"{1000 * wait:.0f}" for wait in (worst.stream_wait, worst.health_wait, worst.health_cpu)]
+        self._print(name, str(count), f"{seconds:.1f}", *waits, str(memory >> 20), outcome=outcome[0])
+        if max(worst.stream_wait, worst.health_wait) > AIM_SECONDS or memory > self._budget:
+            self._missed.append(f"{name} ({count})")
+
+    def finish(self) -> None:
+        print(f"Over {1000 * AIM_SECONDS:.0f} ms or over the budget: {', '.join(self._missed) or 'none'}")
+
+    def _print(self, name: str, *cells: str, outcome: str) -> None:
+        print(f"{name:<16}" + "".join(f"{cell:>12}" for cell in cells) + f"  {outcome}", flush=True)
+
+
+def _measure(table: Table, url: str, grpc_port: int, options: argparse.Namespace) -> None:
+    for name in options.rows:
+        if name == BURST:
+            with table.row(name, options.burst) as outcome:
+                outcome.append(_burst(url, options.burst, options.seconds / 3))
+                time.sleep(_SETTLE_SECONDS)
+            continue
+        body = CALLS[name].body()
+        for count in options.at_once:
+            with table.row(name, count) as outcome:
+                seconds = options.seconds if count == 1 else options.seconds / 2
+                outcome.append(_heavy(CALLS[name], body, count, url, grpc_port, seconds))
+    table.finish()
+
+
+def _read_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.isolation", description=__doc__)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that has it")
+    parser.add_argument("--rows", nargs="+", choices=[*CALLS, BURST], default=[*CALLS, BURST])
+    parser.add_argument("--at-once", nargs="+", type=int, default=[1, 8], help="how many of each heavy call")
+    parser.add_argument("--streams", type=int, default=32, help="plain ones")
+    parser.add_argument("--burst", type=int, default=5000, help="streams that arrive and leave at once")
+    parser.add_argument(
+        "--seconds", type=float, default=20, help="after which a lone client leaves; several, after half"
+    )
+    options = parser.parse_args()
+    if min(*options.at_once, options.streams, options.burst) < 1 or options.seconds <= 0:
+        parser.error("--seconds must be above 0, and every other number 1 or more")
+    return options
+
+
+def main() -> None:
+    options = _read_options()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    card = read_card(EngineConfig(model=options.tokenizer))
+    calls = [CALLS[name] for name in options.rows if name != BURST]
+    models = {"plain", *(call.model for call in calls), *(["text"] if BURST in options.rows else [])}
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        grpc_port = probe.getsockname()[1]
+
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        costless.register(folder)
+        config = _write_config(folder, card, models, grpc_port if any(call.is_grpc for call in calls) else None)
+        path = os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))
+        command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_VARIABLE}={_STEP_MS}", sys.executable, "-m", "shoal"]
+        with running(shlex.join([*command, "serve", "--config", str(config), "--port", "{port}"])) as server:
+            (gateway,) = gateway_connections(server.process.children(recursive=True), urlsplit(server.url).port)
+            with watching(server.url, _HEADERS, "plain", options.streams, CONTEXT - 8, gateway) as bystanders:
+                _measure(Table(bystanders), server.url, grpc_port, options)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except (StartupError, RuntimeError, OSError) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,123 @@
+"""How a gateway's calls share its memory, its threads and its event loop."""
+
+import asyncio
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from shoal.actors.gateway import budget
+from shoal.actors.gateway.budget import Budget, Share
+from shoal.actors.gateway.resources import GatewayResources
+from shoal.actors.gateway.turns import SLICE_SECONDS, Turns
+from shoal.api import allowance
+from shoal.api.errors import ApiError
+from tests.support.lanes import scene, until
+
+MIB = 1 << 20
+
+
+async def asking(share, size):
+    """Returns the task that asks, once it has had the time to be granted."""
+    task = asyncio.create_task(share.grow_to(size))
+    for _ in range(5):
+        await asyncio.sleep(0)
+    return task
+
+
+@scene
+async def test_a_large_call_waits_for_room_and_a_small_one_passes_it():
+    memory = Budget(100 * MIB)
+    first, second, small = (Share(memory) for _ in range(3))
+    await first.grow_to(500 * MIB)
+    waiting = await asking(second, 50 * MIB)
+    assert not waiting.done()
+    assert (await asking(small, MIB)).done()
+    first.resize(0)
+    await waiting
+    assert memory.used == 51 * MIB
+
+
+@scene
+async def test_calls_that_each_hold_a_part_and_want_more_go_one_after_the_other():
+    memory = Budget(100 * MIB)
+    shares = [Share(memory) for _ in range(3)]
+    for share in shares:
+        await share.grow_to(25 * MIB)
+
+    async def finish(share):
+        await share.grow_to(90 * MIB)
+        await asyncio.sleep(0.01)
+        assert [other.size for other in shares].count(90 * MIB) == 1
+        share.resize(0)
+
+    await asyncio.gather(*map(finish, shares))
+    assert memory.used == 0
+
+
+@scene
+async def test_a_call_that_waits_too_long_gets_429(monkeypatch):
+    monkeypatch.setattr(budget, "WAIT_SECONDS", 0.01)
+    memory = Budget(100 * MIB)
+    await Share(memory).grow_to(80 * MIB)
+    with pytest.raises(ApiError, match="--gateway-memory-bytes") as refusal:
+        await Share(memory).grow_to(80 * MIB)
+    assert (refusal.value.status, memory.used) == (429, 80 * MIB)
+
+
+def test_of_replies_that_outgrow_the_budget_the_first_and_the_small_go_on():
+    memory = Budget(100 * MIB)
+    shares = [Share(memory) for _ in range(3)]
+    for share, size in zip(shares, (60, 60, 1), strict=True):
+        share.resize(size * MIB)
+    assert list(map(memory.must_yield, shares)) == [False, True, False]
+
+
+@pytest.mark.parametrize("status", [499, 504])
+@scene
+async def test_abandoned_work_stops_and_holds_its_memory_until_then(status):
+    gateway = GatewayResources(SimpleNamespace(gateway_memory_bytes=100 * MIB))
+    begun = threading.Event()
+    go_on = threading.Event()
+    steps = []
+
+    def work():
+        allowance.keep(10 * MIB)
+        begun.set()
+        go_on.wait()
+        allowance.use(0)
+        steps.append("after")
+
+    with gateway.call() as call:
+        preparing = asyncio.ensure_future(call.prepare_in(gateway.threads_for(0, False), work, 0))
+        await until(begun.is_set)
+        call.set_timeout(0.001 if status == 504 else None)
+        with pytest.raises(ApiError) as ending:
+            await call.in_time(preparing, (lambda: asyncio.sleep(0)) if status == 499 else None)
+    await asyncio.wait([preparing])
+    held = gateway.memory.used
+    go_on.set()
+    await until(lambda: gateway.memory.used == 0)
+    assert (ending.value.status, steps) == (status, [])
+    assert held >= 10 * MIB
+
+
+@scene
+async def test_a_burst_goes_on_in_order_and_leaves_the_loop_to_others_in_between():
+    turns = Turns()
+    order = []
+
+    async def step(name, urgent=False):
+        await turns.take(urgent)
+        order.append(name)
+        time.sleep(SLICE_SECONDS)
+
+    tasks = [asyncio.create_task(step(number)) for number in range(50)]
+    await asyncio.sleep(0)
+    for task in tasks[5:45]:
+        task.cancel()
+    await step("urgent", urgent=True)
+    await asyncio.wait(tasks)
+    assert order.index("urgent") < 4
+    assert [name for name in order if name != "urgent"] == [*range(5), *range(45, 50)]
