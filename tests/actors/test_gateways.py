@@ -67,13 +67,13 @@ def test_a_gateway_that_missed_a_swap_answers_with_the_new_adapter(sides, adapte
     assert load(awake, "swapped", adapters[0]).status == 200
     old = logprobs(stale.call("/v1/completions", ask))
     with frozen(*machine):
+        assert load(awake, "other", adapters[0]).status == 200  # this one would reach it unasked, as it wakes
         assert load(awake, "swapped", adapters[1]).status == 200
         stale.send("/v1/completions", ask)
     assert logprobs(stale.reply()) == logprobs(awake.call("/v1/completions", ask)) != old
 
 
 def test_a_gateway_that_missed_changes_waits_for_the_controller(fleet, sides, adapters, seeded):
-    """The first change that it misses comes to it unasked, but only the controller can tell it of the later ones."""
     awake, stale, machine = sides
     (controller,) = titled(fleet.process, "ray::Controller")
     assert load(awake, "gone", adapters[0]).status == 200
