@@ -5,7 +5,6 @@ even if the checkpoint has since been deleted or replaced. A node copies them on
 """
 
 import asyncio
-import contextlib
 import fcntl
 import functools
 import hashlib
@@ -15,8 +14,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.actors import link
+from shoal.actors import link, private
+from shoal.actors.weights.depot import OF_THE_DISK
 from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import fleet_error
 from shoal.models.hub import model_files
 
 
@@ -55,16 +56,18 @@ async def obtain(config: EngineConfig, donors: list[Donor], store: Path) -> tupl
         if all(_has(Path(donor.folder), file, dated=not config.revision) for file in donor.files):
             return replace(config, model=donor.folder, revision=None), None
         folder = store / hashlib.sha256(repr((config.model, donor.files)).encode()).hexdigest()[:24]
-        with contextlib.suppress(OSError):
+        try:
             await _copy(donor, folder)
             return replace(config, model=str(folder), revision=None), donor.address.host
+        except OSError as error:
+            if error.errno in OF_THE_DISK:  # the checkpoint here may hold other weights than the donors serve
+                raise fleet_error(f"cannot copy the model's files to {store}: {error.strerror}") from None
     return config, None
 
 
 async def _copy(donor: Donor, folder: Path) -> None:
     partial = folder.with_suffix(".partial")
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("w") as lock:
+    with private.open_file(folder.with_suffix(".lock")) as lock:
         await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         if folder.exists():
             return
@@ -78,9 +81,8 @@ async def _copy(donor: Donor, folder: Path) -> None:
 
 
 async def _receive(source: link.Link[bytes, str], file: File, path: Path) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     source.send(file.name)
-    with path.open("wb") as target:
+    with private.open_file(path) as target:
         await source.receive_file(target, file.size)
     os.utime(path, ns=(file.modified, file.modified))
 

@@ -1,12 +1,25 @@
-"""JSON files with a format version, each replaced whole at every change."""
+"""The controller's JSON files. Each has a format version, and is replaced whole at every change.
 
+Each also has a copy that lasts as long as the cluster. A restarted controller goes by the copy, so it needs nothing
+from a disk that is full or has lost the file.
+"""
+
+import contextlib
+import fcntl
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
+from typing import BinaryIO, Generic, Protocol, TypeVar
 
 import msgspec
 
-from shoal.configs.errors import StartupError
+from shoal.actors import private
+from shoal.configs.errors import FleetError, StartupError, storing
+
+LOCK = "lock"
+
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+_DAMAGED = (-1,)  # the stamp of no file
 
 T = TypeVar("T")
 
@@ -15,33 +28,163 @@ class _Header(msgspec.Struct):
     version: int
 
 
-def read_saved(path: Path, kind: type[T], readable: int) -> T | None:
+class Copies(Protocol):
+    """A place for the files' copies, which outlives the controller's process."""
+
+    def get(self, key: str, /) -> bytes | None: ...
+
+    def __setitem__(self, key: str, data: bytes, /) -> None: ...
+
+
+class StateFolder:
+    """The folder that one controller at a time keeps its files in."""
+
+    def __init__(self, path: Path, copies: Copies) -> None:
+        self.path = path
+        self.copies = copies
+        self.rewritten: set[Path] = set()  # files that were found lost or damaged, until the operator is told
+        self._lock: BinaryIO | None = None
+
+    def claim(self) -> None:
+        """Makes and locks the folder, unless this process still holds it. Raises FleetError."""
+        with contextlib.suppress(OSError):
+            if self._lock and os.path.samestat(os.fstat(self._lock.fileno()), (self.path / LOCK).stat()):
+                return
+        self.release()
+        with storing(f"cannot keep the fleet's state in {self.path}"), contextlib.ExitStack() as stack:
+            lock = stack.enter_context(private.open_file(self.path / LOCK, "ab"))
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise FleetError(f"another fleet is using --state-dir {self.path}") from None
+            self._lock = lock
+            stack.pop_all()
+
+    def release(self) -> None:
+        """Lets another fleet have the folder."""
+        if self._lock:
+            self._lock.close()
+        self._lock = None
+
+
+class SavedFile(Generic[T]):
+    """One file and its copy. `public` gives the form of a value that may be written to the disk."""
+
+    def __init__(self, path: Path, home: StateFolder | None, public: Callable[[T], T] = lambda value: value) -> None:
+        self.path = path
+        self._home = home
+        self._public = public
+        self._copy: bytes | None = None
+        self._wanted: bytes | None = None  # what the file should hold
+        self._behind = False  # it holds something older
+        self._stamp: tuple[int, ...] | None = None  # of the file as this process last saw it, if it has
+
+    def load(self, kind: type[T], version: int, resume: bool, remedy: str) -> T | None:
+        """Reads the value: with `resume` from the copy, if there is one. `remedy` is for a file that is damaged."""
+        copy = self._home.copies.get(str(self.path)) if self._home and resume else None
+        value = msgspec.json.decode(copy, type=kind) if copy else read_saved(self.path, kind, version, remedy)
+        if value is not None:
+            self._remember(value)
+            try:
+                data = self.path.read_bytes()
+                msgspec.json.decode(data.removeprefix(_BYTE_ORDER_MARK), type=kind)
+                self._behind = data != self._wanted
+                self._stamp = _stamp(self.path)
+            except (OSError, msgspec.MsgspecError, UnicodeError):
+                self._stamp = _DAMAGED
+        return value
+
+    def save(self, value: T) -> None:
+        """Writes a value before it takes effect. Raises FleetError, and then nothing has changed."""
+        self._write(_encode(self._public(value)))
+        self._behind = True  # in case the copy cannot be made
+        self._remember(value)
+        self._behind = False
+
+    def note(self, value: T) -> None:
+        """Records a value that holds whether or not the disk takes it. If it does not, `restore` tries again."""
+        if _encode(value) != self._copy:
+            self.defer(value)
+            with contextlib.suppress(FleetError):
+                self.restore()
+
+    def defer(self, value: T) -> None:
+        """Records a value in the copy, and leaves the file to `restore`."""
+        if _encode(value) != self._copy:
+            self._remember(value)
+            self._behind = True
+
+    def restore(self) -> None:
+        """Writes the file again if it is behind, lost or changed by another hand. Raises FleetError."""
+        if self._wanted and (self._behind or _stamp(self.path) != self._stamp):
+            self._write(self._wanted)
+            self._behind = False
+
+    def _remember(self, value: T) -> None:
+        copy = _encode(value)
+        if self._home:
+            self._home.copies[str(self.path)] = copy
+        self._copy = copy
+        self._wanted = _encode(self._public(value))
+
+    def _write(self, data: bytes) -> None:
+        lost = self._stamp not in (None, _stamp(self.path))
+        if self._home:
+            self._home.claim()
+        _replace_file(self.path, data)
+        self._stamp = _stamp(self.path)
+        if lost and self._home:
+            self._home.rewritten.add(self.path)
+
+
+def read_saved(path: Path, kind: type[T], readable: int, remedy: str) -> T | None:
+    """Reads a file at start-up, or gives None if there is none. `remedy` says what to do if it is damaged."""
     try:
-        data = path.read_bytes().removeprefix(b"\xef\xbb\xbf")
+        data = path.read_bytes().removeprefix(_BYTE_ORDER_MARK)
         version = msgspec.json.decode(data, type=_Header).version
         if version == readable:
             return msgspec.json.decode(data, type=kind)
     except FileNotFoundError:
         return None
-    except (OSError, msgspec.MsgspecError) as error:
-        raise StartupError(f"cannot read {path} ({error}); remove it to start from the config") from None
+    except (OSError, msgspec.MsgspecError, UnicodeError) as error:
+        raise StartupError(f"cannot read {path} ({error}); restore it, or {remedy}") from None
     raise StartupError(f"{path} has format version {version}; this release reads version {readable}")
 
 
 def sync(paths: list[Path]) -> None:
-    """To the disk, with the first one's folder."""
+    """Flushes the files to the disk, with the first one's folder."""
     for path in [*paths, paths[0].parent]:
-        os.fsync(handle := os.open(path, os.O_RDONLY))
-        os.close(handle)
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
 
 
-def write_saved(path: Path, state: object) -> None:
+def _encode(value: object) -> bytes:
+    return msgspec.json.format(msgspec.json.encode(value)) + b"\n"
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Returns what changes when a file is written or replaced. It is empty if there is no file."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _replace_file(path: Path, data: bytes) -> None:
     draft = path.with_suffix(".draft")
     try:
-        with draft.open("wb") as file:
-            file.write(msgspec.json.format(msgspec.json.encode(state)) + b"\n")
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    except OSError as error:
-        raise StartupError(f"cannot write {path}: {error.strerror}") from None
+        with storing(f"cannot write {path}"):
+            with private.open_file(draft) as file:
+                file.write(data)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+    except FleetError:
+        private.discard(draft)
+        raise
+    with contextlib.suppress(OSError):  # the file has been replaced, so the change stands
+        sync([path])

@@ -1,5 +1,10 @@
 """The errors whose message is meant for a user. Each message is one line that names the cause."""
 
+import contextlib
+import errno
+import os
+from collections.abc import Iterator
+
 
 class ShoalError(Exception):
     """The base of the errors that are shown without a traceback."""
@@ -24,3 +29,30 @@ class DiskFullError(FleetError):
 def first_line(error: Exception) -> str:
     """Returns the first line of another library's error, to quote in one of ours."""
     return str(error).strip().partition("\n")[0][:300]
+
+
+def fleet_error(message: str) -> FleetError:
+    """Returns the error for a fault of the fleet's. A message that quotes the system on a full disk says which kind.
+
+    The kind is read from the text because a fault often comes from another process, as text.
+    """
+    full = any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT))
+    return DiskFullError(message) if full else FleetError(message)
+
+
+@contextlib.contextmanager
+def storing(failure: str) -> Iterator[None]:
+    """Turns an OSError into a FleetError, whose message is `failure` and then the cause."""
+    try:
+        yield
+    except OSError as error:
+        raise fleet_error(f"{failure}: {error.strerror or str(error) or 'no answer'}") from None
+
+
+@contextlib.contextmanager
+def raised_as(kind: type[ShoalError], prefix: str = "", only: type[ShoalError] = ShoalError) -> Iterator[None]:
+    """Gives another class to an error of shared code, which cannot know who is at fault."""
+    try:
+        yield
+    except only as error:
+        raise kind(f"{prefix}{error}") from None

@@ -32,6 +32,7 @@ Factors = Mapping[str, NDArray[np.float32]]
 def write_adapter(factors: Factors, path: Path) -> str:
     """Gives its id: a hash of its content, and how many numbers it has."""
     shapes = {name: ("F32", factors[name].shape) for name in sorted(factors)}
+    path.touch(0o600)
     with path.open("wb") as file:
         file.write(encode_header(shapes, {_FORMAT_KEY: FORMAT_VERSION}))
         file.writelines(np.ascontiguousarray(factors[name]).data for name in shapes)

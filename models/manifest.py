@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from shoal.configs.errors import StartupError
-from shoal.models.headers import Header
+from shoal.models.headers import ITEM_BYTES, Header
 from shoal.models.hub import read_json
 from shoal.models.quantized.packed import Form
 
@@ -33,6 +33,15 @@ class Manifest:
     @cached_property
     def files(self) -> set[str]:
         return {file.name for file in {header.file for header in self.tensors.values()}}
+
+    @cached_property
+    def extents(self) -> dict[Path, int]:
+        """The least size that each of its files must have."""
+        ends: dict[Path, int] = {}
+        for header in self.tensors.values():
+            end = header.offset + (header.size if header.dtype in ITEM_BYTES else 0)
+            ends[header.file] = max(ends.get(header.file, 0), end)
+        return ends
 
 
 def read_manifest(path: Path) -> Manifest:

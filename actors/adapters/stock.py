@@ -9,16 +9,16 @@ from typing import Any
 
 from shoal.actors.adapters.catalog import Catalog
 from shoal.actors.engine_server import EngineServer
-from shoal.actors.weights.depot import Depot, claim
+from shoal.actors.weights.depot import OF_THE_DISK, Depot, claim
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import ShoalError, fleet_error
 from shoal.engine.lodging import Needs
 from shoal.models.adapter_bank import Packed
 from shoal.models.adapter_file import count_numbers, file_name, open_adapter
 
 _FETCH_SECONDS = 20  # long enough for a controller to restart
 _UNKNOWN_SECONDS = 60  # that a node keeps a file which another replica there may know more of
-_FAILURES = (StartupError, MemoryError, OSError, RuntimeError)  # the last is torch's, when memory is full
+_FAILURES = (ShoalError, MemoryError, OSError, RuntimeError)  # the last is torch's, when memory is full
 
 
 class Stock:
@@ -90,7 +90,7 @@ class Stock:
             path = self._folder / file_name(adapter)
             try:
                 headers = await asyncio.to_thread(open_adapter, path, adapter)
-            except StartupError:
+            except ShoalError:
                 if self._depot:  # a copy, which can be fetched again
                     path.unlink(missing_ok=True)
                 raise
@@ -104,8 +104,8 @@ class Stock:
             try:
                 return await self._depot.fetch(file_name(adapter), (self._catalog.store.address,))
             except OSError as error:
-                if time.monotonic() - began > _FETCH_SECONDS:
-                    raise StartupError(f"a node could not fetch the adapter: {str(error) or 'no answer'}") from None
+                if error.errno in OF_THE_DISK or time.monotonic() - began > _FETCH_SECONDS:
+                    raise fleet_error(f"a node could not fetch the adapter: {str(error) or 'no answer'}") from None
             await asyncio.sleep(0.5)
         return None
 
@@ -122,8 +122,8 @@ class Stock:
         """Fetches all the files ahead, so that requests do not need the controller; and clears away."""
         done = None
         while (catalog := self._catalog) is not done:
-            await asyncio.to_thread(_prune, depot.folder, catalog.live | catalog.retired)
             with contextlib.suppress(OSError):
+                await asyncio.to_thread(_prune, depot.folder, catalog.live | catalog.retired)
                 for adapter in catalog.live:
                     await depot.fetch(file_name(adapter), (catalog.store.address,))
             done = catalog

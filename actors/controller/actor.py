@@ -5,13 +5,14 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import shutil
 import time
 import uuid
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 from ray.exceptions import ActorDiedError, RayError
@@ -20,13 +21,16 @@ from shoal.actors import heap
 from shoal.actors.contact import Handle, session_folder
 from shoal.actors.controller import deployer, profiles, status
 from shoal.actors.controller.balancer import Balancer, Outcome
-from shoal.actors.controller.desire import Desire, tag
+from shoal.actors.controller.copies import ClusterCopies
+from shoal.actors.controller.desire import Desire, config_tag, tag, without_credentials
+from shoal.actors.controller.identities import Assignment, Identities
 from shoal.actors.controller.keeper import Keeper
 from shoal.actors.controller.members import Member
 from shoal.actors.controller.records import Records
 from shoal.actors.controller.resources import reserve
 from shoal.actors.controller.store import Bar, State, Store
 from shoal.actors.controller.training import Desks
+from shoal.actors.controller.upkeep import Upkeep
 from shoal.actors.messages import (
     HEARTBEAT_SECONDS,
     Counts,
@@ -40,11 +44,12 @@ from shoal.actors.messages import (
     Roster,
 )
 from shoal.actors.profiling import ProfileOrder
-from shoal.configs.errors import StartupError
-from shoal.configs.settings import Settings
+from shoal.configs.errors import FleetError, RefusedError, StartupError, raised_as, storing
+from shoal.configs.settings import ModelSettings, Settings, naming_model
 from shoal.engine.tasks import Tasks
 
 PROBE_AFTER_TICKS = 2
+UPKEEP_SECONDS = 2.0
 
 _HISTORY = 256
 _WATCH_SECONDS = 30
@@ -58,8 +63,26 @@ def _end() -> None:
     ray.kill(ray.get_runtime_context().current_actor)
 
 
+def _desire_of(model: ModelSettings, assignment: Assignment, known: State, running: bool) -> Desire:
+    """Returns what a config makes of a model, with what /admin did to it under any earlier name."""
+    for name, desire in known.models.items():
+        if known.key_of(name) == assignment.keys[model.name]:
+            with naming_model(model.name):
+                return desire.configured(model, running)
+    return Desire.of(model)
+
+
+class _Files(NamedTuple):
+    """The state folder, once the controller has opened it."""
+
+    store: Store
+    identities: Identities
+    upkeep: Upkeep
+
+
 class Controller:
-    """A method that refuses what it is asked raises StartupError, with the reason."""
+    """A method that refuses what it is asked raises RefusedError, and one that fails FleetError. For the launcher,
+    `apply` raises StartupError instead."""
 
     def __init__(self, fleet: str, state_dir: str | None) -> None:
         heap.keep_trimming()
@@ -70,19 +93,16 @@ class Controller:
         self._numbers, self._version = itertools.count(), uuid.uuid4().hex
         self._changed, self._stirred, self._one_change = asyncio.Event(), asyncio.Event(), asyncio.Lock()
         self._tasks = Tasks()
-        self._store: Store | None = None
-        self._records: Records | None = None
         self._desks = Desks(self._id, ray.util.get_node_ip_address(), state_dir is not None, self._announce)
         self._roll_called = asyncio.Event()
-        self._state_dir, self._keeper, self._saved = state_dir, Keeper(State(), self._announce), ""
-        while context.was_current_actor_reconstructed and not self._keeper.state.owner:
-            try:
-                if (state := self._open_store().load()).owner != self._id:
-                    break  # it died before it had a config
-                self._keeper = Keeper(state, self._announce)
-            except StartupError:
-                logging.getLogger("shoal").exception("the saved state cannot be opened; trying again")
-                time.sleep(1)
+        self._state_dir, self._keeper = state_dir, Keeper(State(), self._announce)
+        self._folder = Path(state_dir) if state_dir else session_folder() / self._id
+        self._copies = ClusterCopies(self._id)
+        self._records = Records(self._folder)
+        self._files: _Files | None = None
+        self._faults: dict[str, str] = {}  # the last of each loop, so that one which lasts is logged once
+        if context.was_current_actor_reconstructed:
+            self._resume()
 
     # From the launcher and the operator
 
@@ -91,29 +111,34 @@ class Controller:
         though that may have been rolled back since. A controller that is refused its first config ends."""
         async with self._one_change:
             try:
-                await self._configure(settings, once)
+                with raised_as(StartupError), storing(f"cannot keep the fleet's state in {self._folder}"):
+                    await self._configure(settings, once)
             finally:
+                self._shut_idle_desks()
                 asyncio.get_running_loop().call_later(_ERROR_SECONDS, self._end_if_unconfigured)
 
     async def change(self, model: str, values: Mapping[str, Any]) -> None:
         async with self._one_change:
             state = self._keeper.state
             if model not in state.models:
-                raise StartupError(f"{model} has been taken out of the fleet")
-            desire = state.models[model].changed(values)
-            if not desire.needs:  # it takes new replicas
-                await (await self._open_desks()).of(model).registry.check_settings(desire.settings)
-            await self._adopt(state.models | {model: desire}, state.wait_for_nodes, state.config)
+                raise RefusedError(f"{model} has been taken out of the fleet")
+            await self._open_desks()
+            with raised_as(RefusedError, only=StartupError):
+                desire = state.models[model].changed(values)
+                if not desire.needs:  # it takes new replicas
+                    await self._desks.of(model).registry.check_settings(desire.settings)
+                desires = await self._plan(state.models | {model: desire}, state.wait_for_nodes)
+            self._adopt(replace(state, models=desires))
 
     async def drain(self, node: str, drained: bool) -> None:
         """Undraining lifts a quarantine too."""
         keeper = self._keeper
         keeper.nodes.alive = await asyncio.to_thread(deployer.list_nodes)
         if not (names := keeper.nodes.names(node)):
-            raise StartupError("there is no such node; /admin/status lists their addresses and ids")
+            raise RefusedError("there is no such node; /admin/status lists their addresses and ids")
         kept = {name: bar for name, bar in keeper.state.barred.items() if drained or name not in names}
         barred = kept | ({node: Bar("drained")} if drained else {})
-        self._open_store().save(replace(keeper.state, barred=barred))
+        self._open_files().store.save(replace(keeper.state, barred=barred))
         keeper.state.barred.clear()
         keeper.state.barred.update(barred)
         self._announce(f"node {node} {'is being drained' if drained else 'may take replicas again'}")
@@ -140,15 +165,17 @@ class Controller:
         for task in self._tasks - {asyncio.current_task()}:
             task.cancel()
         await asyncio.to_thread(self._deployer.stop_all)
-        await asyncio.to_thread(self._desks.remove_unless_durable)
-        if self._records:
-            await self._records.call("close", self._state_dir is None)
+        if self._files and self._keeper.state.owner and self._state_dir:
+            await self._keep_up()
+        await self._records.call("close", self._state_dir is None)
+        if not self._state_dir:
+            await asyncio.to_thread(shutil.rmtree, self._folder, ignore_errors=True)
+        self._copies.clear()
 
     # From trainers, by way of gateways
 
     async def train(self, model: str, verb: str, *arguments: object) -> Any:
-        self._wake()
-        await self._roll_called.wait()  # so that no replica or gateway is left out
+        await self._await_roll_call()
         return await (await self._open_desks()).of(model).call(verb, *arguments)
 
     async def follow(self, model: str, board: str, who: str, done: int | None, answer: object) -> tuple[int, object]:
@@ -213,7 +240,6 @@ class Controller:
         return keeper.traffic.hear(report, now)
 
     async def records(self, verb: str, *arguments: object) -> Any:
-        self._records = self._records or Records(self._open_store().folder)
         return await self._records.call(verb, *arguments)
 
     async def readings(self, gateway: str, counts: Counts) -> FleetReadings:
@@ -250,68 +276,138 @@ class Controller:
         if not (self._keeper.state.owner or self._one_change.locked()):
             _end()
 
-    def _open_store(self) -> Store:
-        self._store = self._store or Store(Path(self._state_dir) if self._state_dir else session_folder() / self._id)
-        return self._store
+    def _resume(self) -> None:
+        """Goes on from the state of the process before. With none, it waits for a config as a new controller does."""
+        try:
+            state = self._open_files(resume=True).store.load()
+        except StartupError as error:
+            state = State()
+            self._announce(f"the controller has restarted without its state: {error}", True)
+        if state.owner == self._id:
+            self._keeper = Keeper(state, self._announce)
+        else:
+            self._close_files()
+
+    def _open_files(self, resume: bool = False) -> _Files:
+        if not self._files:
+            store = Store(self._folder, self._copies, resume)
+            identities = Identities(store.home, self._state_dir is not None, resume)
+            self._files = _Files(store, identities, Upkeep(store.home, self._desks, self._records, self._announce))
+        return self._files
+
+    def _close_files(self) -> None:
+        if self._files:
+            self._files.store.home.release()
+        self._files = None
 
     async def _open_desks(self) -> Desks:
-        for name, desire in list(self._keeper.state.models.items()):
+        state = self._keeper.state
+        for name, desire in list(state.models.items()):
             if name not in self._desks:
-                await self._desks.open(desire.settings, self._keeper, self._open_store().folder)
+                home = self._open_files().store.home
+                await self._desks.open(desire.settings, state.key_of(name), self._keeper, home, resume=True)
         return self._desks
+
+    def _shut_idle_desks(self) -> None:
+        """Closes those of the models that are not in the fleet, and have no replica or gateway left."""
+        keeper = self._keeper
+        for name in self._desks.keys() - keeper.state.models.keys():
+            if not (keeper.members.of(tag(name)) or keeper.traffic.gateways(name)):
+                self._desks.shut(name)
+
+    async def _await_roll_call(self) -> None:
+        """Waits until a restarted controller knows its replicas and gateways, so that a change leaves out none."""
+        self._wake()
+        await self._roll_called.wait()
 
     async def _configure(self, settings: Settings, once: bool) -> None:
         if settings.state_dir != self._state_dir:
             raise StartupError("state-dir cannot change while the fleet runs; stop it first")
-        running, config = bool(self._keeper.state.owner), tag(settings.models, settings.wait_for_nodes)
-        known = self._keeper.state if running else self._open_store().load()  # from the cluster before this one
-        if once and running and known.config == config:
+        running = bool(self._keeper.state.owner)
+        config = config_tag(settings.models, settings.wait_for_nodes)
+        if running:
+            known = self._keeper.state
             desks = await self._open_desks()
-            if all(desks.of(model.name).registry.is_configured(model) for model in settings.models):
+            same = all(m.name in desks and desks[m.name].registry.is_configured(m) for m in settings.models)
+            if once and same and known.config == config:
                 return
-        if not running:
+            await self._await_roll_call()
+        else:
+            self._close_files()  # the operator may have mended them since a config was refused
+            known = self._open_files().store.load()  # from the cluster before this one
+            await self._records.call("check")
             self._keeper = Keeper(State(barred=known.barred), self._announce)
-            self._desks.clear()
-        desires = {
-            model.name: known.models[model.name].configured(model, running)
-            if model.name in known.models
-            else Desire.of(model)
-            for model in settings.models
-        }
-        async with contextlib.AsyncExitStack() as adapters:
-            for name, desire in desires.items():
-                registry = (await self._desks.open(desire.settings, self._keeper, self._open_store().folder)).registry
-                if holder := next((other for other in desires if other in registry.entries), None):
-                    raise StartupError(f"{holder!r} is the name of an adapter of {name}; unload that first")
-                await adapters.enter_async_context(registry.configuring(desire.settings, running))
-            await self._adopt(desires, settings.wait_for_nodes, config)
 
-    async def _adopt(self, desires: dict[str, Desire], wait_for_nodes: bool, config: str) -> None:
-        """Plans what is new, and saves it before acting on it."""
+        identities = self._open_files().identities
+        assignment = await asyncio.to_thread(identities.assign, settings.models, known, running)
+        desires = {model.name: _desire_of(model, assignment, known, running) for model in settings.models}
+        for name, desire in desires.items():
+            if name not in self._keeper.state.models:
+                await self._open_new_desk(desire.settings, assignment.keys[name])
+        desires = await self._plan(desires, settings.wait_for_nodes)
+        async with contextlib.AsyncExitStack() as changes:
+            for name, desire in desires.items():
+                await changes.enter_async_context(self._desks[name].registry.configuring(desire.settings, running))
+            self._desks.check_names(desires)
+            identities.save(assignment)
+            try:
+                self._adopt(
+                    replace(
+                        self._keeper.state,
+                        owner=self._id,
+                        config=config,
+                        wait_for_nodes=settings.wait_for_nodes,
+                        models=desires,
+                        keys=assignment.keys,
+                    )
+                )
+            except FleetError:
+                identities.undo()
+                raise
+        await asyncio.to_thread(identities.confirm, assignment)
+        for notice in assignment.notices:
+            self._announce(notice)
+        await self._keep_up()
+
+    async def _open_new_desk(self, model: ModelSettings, key: str) -> None:
+        """Opens the desk of a model that joins the fleet, and checks what an earlier cluster left there."""
+        with naming_model(model.name):
+            desk = await self._desks.open(model, key, self._keeper, self._open_files().store.home, resume=False)
+            archive = desk.conductor.archive
+            await archive.run(archive.check, model)
+            await asyncio.to_thread(desk.registry.library.check)
+
+    async def _plan(self, desires: dict[str, Desire], wait_for_nodes: bool) -> dict[str, Desire]:
+        """Returns the desires, with those that are new settled for this cluster."""
         keeper = self._keeper
         keeper.nodes.alive = await asyncio.to_thread(deployer.list_nodes)
         new = {name: desire for name, desire in desires.items() if not desire.needs}
-        asked = []
-        for name, desire in new.items():
-            archive = (await self._desks.open(desire.settings, keeper, self._open_store().folder)).conductor.archive
-            if name not in keeper.state.models:
-                await archive.run(archive.check, desire.settings)
-            asked.append(archive.locate(desire.to_plan()))
+        asked = [
+            self._desks[name].conductor.archive.locate(replace(desire.to_plan(), served_model_name=name))
+            for name, desire in new.items()
+        ]
         running = [desire.plan for desire in desires.values() if desire.needs and (desire.size or desire.prefill_size)]
         nodes = [node.resources for node in keeper.nodes.alive]
         plans = await asyncio.to_thread(reserve, asked, running, nodes, wait_for_nodes) if new else []
+        planned = dict(desires)
         for (name, desire), plan in zip(new.items(), plans, strict=True):
             if (context := plan[0].max_model_len) != desire.settings.max_model_len:
                 if desire.fallback:
-                    raise StartupError("too little memory for the context in this layout; set kv-cache-memory-bytes")
+                    remedy = "set kv-cache-memory-bytes"
+                    raise RefusedError(f"{name}: too little memory for the context in this layout; {remedy}")
                 self._announce(f"warning: {name}: its whole context does not fit, so --max-model-len is {context}")
-            desires[name] = desire.planned(plan)
-        state = keeper.state
-        self._open_store().save(
-            replace(state, owner=self._id, config=config, wait_for_nodes=wait_for_nodes, models=desires)
-        )
-        state.owner, state.config, state.wait_for_nodes = self._id, config, wait_for_nodes
-        keeper.adopt(desires)
+            planned[name] = desire.planned(plan)
+        return planned
+
+    def _adopt(self, new: State) -> None:
+        """Saves a new state, and only then acts on it."""
+        self._open_files().store.save(new)
+        state = self._keeper.state
+        state.owner = new.owner
+        state.config = new.config
+        state.wait_for_nodes = new.wait_for_nodes
+        state.keys = new.keys
+        self._keeper.adopt(new.models)
         self._publish()
         self._wake()
 
@@ -325,6 +421,7 @@ class Controller:
         return member.balancer
 
     def _announce(self, text: str, failure: bool = False) -> None:
+        text = without_credentials(text)
         logging.getLogger("shoal").warning(text)
         self._notices.append(Notice(next(self._numbers), text, failure, time.time()))
         self._publish()
@@ -341,14 +438,26 @@ class Controller:
     def _wake(self) -> None:
         """A restarted actor runs nothing until it is called."""
         if not self._tasks and self._keeper.state.owner == self._id:
-            self._tasks |= {asyncio.create_task(self._reconcile()), asyncio.create_task(self._patrol())}
+            self._tasks |= {asyncio.create_task(loop()) for loop in (self._reconcile, self._patrol, self._tend)}
+
+    @contextlib.contextmanager
+    def _surviving(self, work: str) -> Iterator[None]:
+        """Lets a loop outlive any fault of one round. A fault that repeats is logged once."""
+        try:
+            yield
+        except Exception as error:
+            if self._faults.get(work) != repr(error):
+                logging.getLogger("shoal").exception("%s failed; trying again", work)
+            self._faults[work] = repr(error)
+        else:
+            self._faults.pop(work, None)
 
     async def _reconcile(self) -> None:
         keeper, began, surveyed = self._keeper, time.monotonic(), float("-inf")
         roll_call, gateway_due = None, began + _GATEWAY_SECONDS
         while True:
             self._stirred.clear()
-            try:
+            with self._surviving("reconciling the fleet"):  # Serve's own controller may be restarting
                 changing = not keeper.members or any(m.stopping or not m.ready for m in keeper.members.values())
                 if time.monotonic() - surveyed > (HEARTBEAT_SECONDS if changing else _SURVEY_SECONDS):
                     survey, surveyed = await asyncio.to_thread(self._deployer.survey), time.monotonic()
@@ -363,16 +472,18 @@ class Controller:
                 if roll_call and time.monotonic() >= roll_call:
                     self._roll_called.set()
                     await self._act()
-            except Exception:  # Serve's own controller may be restarting, or the state's disk full
-                logging.getLogger("shoal").exception("the fleet could not be reconciled; trying again")
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._stirred.wait(), HEARTBEAT_SECONDS)
+                async with asyncio.timeout(HEARTBEAT_SECONDS):  # wait_for can swallow the cancellation by `close`
+                    await self._stirred.wait()
 
     async def _act(self) -> None:
         keeper = self._keeper
-        keeper.held = {name for name, desk in self._desks.items() if desk.conductor.hold != "none"}
+        conductors = {name: desk.conductor for name, desk in (await self._open_desks()).items()}
+        keeper.held = {name for name, own in conductors.items() if own.hold != "none" or own.archive.lost}
         async with self._one_change:
+            self._shut_idle_desks()
             starts, barred = keeper.decide(time.monotonic()), keeper.nodes.barred()
+            self._open_files().store.file.note(keeper.state)
         for member in list(keeper.members.values()):
             if member.stopping and member.stopped_as not in (False, member.serving):
                 gracefully = member.serving
@@ -382,20 +493,33 @@ class Controller:
                     keeper.end(member, "has stopped")
         if len(starts) and await asyncio.to_thread(self._deployer.start, starts, barred):
             keeper.members |= {post.id: Member(post, time.monotonic(), barred) for post in starts}
-        if (current := repr(keeper.state)) != self._saved:
-            self._open_store().save(keeper.state)
-            self._saved = current
 
     async def _patrol(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            self._keeper.patrol(time.monotonic())
-            for desk in self._desks.values():
-                desk.transactions.patrol(time.monotonic())
-                desk.registry.patrol()
-            for member in self._keeper.members.values():
-                if member.silent_ticks == PROBE_AFTER_TICKS and member.report:
-                    self._tasks.start(self._probe(member))
+            with self._surviving("watching the replicas"):
+                self._keeper.patrol(time.monotonic())
+                for member in self._keeper.members.values():
+                    if member.silent_ticks == PROBE_AFTER_TICKS and member.report:
+                        self._tasks.start(self._probe(member))
+            with self._surviving("watching the trainers"):
+                for desk in self._desks.values():
+                    desk.transactions.patrol(time.monotonic())
+                    desk.registry.patrol()
+
+    async def _tend(self) -> None:
+        while True:
+            with self._surviving("tending the state folder"):
+                await self._keep_up()
+                for desk in self._desks.values() if self._roll_called.is_set() else ():
+                    desk.conductor.forget_followers()
+                    desk.registry.forget_followers()
+            await asyncio.sleep(UPKEEP_SECONDS)
+
+    async def _keep_up(self) -> None:
+        await self._open_desks()
+        files = self._open_files()
+        await files.upkeep.run([files.identities.file.restore, files.store.file.restore])
 
     async def _probe(self, member: Member) -> None:
         """Finds a dead process long before its silence would."""

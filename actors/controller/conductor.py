@@ -16,12 +16,13 @@ from shoal.actors.controller.board import Board
 from shoal.actors.controller.desire import tag
 from shoal.actors.controller.keeper import Keeper
 from shoal.actors.messages import Report
-from shoal.actors.weights.archive import Archive, Version
+from shoal.actors.weights.archive import Archive
 from shoal.actors.weights.decrees import Abort, Gate, Hold, Loads, Regime, Stance
-from shoal.actors.weights.depot import Source, new_stamp
+from shoal.actors.weights.depot import Source
 from shoal.actors.weights.staging import Staging
-from shoal.api.training import InFlight, PauseMode
-from shoal.configs.errors import StartupError
+from shoal.actors.weights.stored import Version
+from shoal.api.training import InFlight
+from shoal.configs.errors import FleetError, RefusedError, fleet_error
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Part
 from shoal.models.card import ModelCard
@@ -73,7 +74,15 @@ class Conductor:
             yield staging
         finally:
             self.archive.close(staging)
-            self.archive.collect(self.announce().kept)
+            committed = (self.archive.saved.current.manifest or "").startswith(staging.stamp)
+            collecting = self.archive.collect(self.announce().kept, spare=committed)
+            if not committed:  # the disk may be full, and has its room back before the caller hears
+                await asyncio.wrap_future(collecting)
+
+    def forget_followers(self) -> None:
+        """Forgets the replicas and gateways that have gone."""
+        self.replicas.in_hand(self._keeper.members)
+        self.gateways.in_hand(self.gateway_ids())
 
     def announce(self) -> Regime:
         """Lets the nodes fetch what has been staged, and drop what has been given up."""
@@ -83,24 +92,32 @@ class Conductor:
     async def commit(self, staging: Staging | None, label: str | None, in_flight: InFlight | None) -> Version:
         """With no staging, it is a rollback."""
         async with self._one_change, contextlib.AsyncExitStack() as stack:
-            archive, saved = self.archive, self.archive.saved
+            archive = self.archive
+            archive.audit()
+            saved = archive.saved
             base = saved.current if staging else saved.previous
             if not (base and (staging or base.manifest)):
-                raise StartupError("the fleet has no earlier weights to go back to")
+                raise RefusedError("the fleet has no earlier weights to go back to")
+            if not (staging or archive.usable(base)):
+                raise FleetError(f"the store has lost the files of version {base.label}")
             label = label or (_next_label(saved.current, saved.previous) if staging else base.label)
             try:
                 sealed = staging or await stack.enter_async_context(self.staging())
                 self._coming = await archive.seal(sealed, archive.tensors(base))
                 if refusals := list(filter(None, await self._tell_replicas())):
-                    raise StartupError(f"a replica could not take the weights: {refusals[0]}")
+                    raise fleet_error(f"a replica could not take the weights: {refusals[0]}")
                 await self._clear_way(in_flight)
-                archive.save(current=Version(label, self._coming), previous=archive.saved.current)
+                previous = Version(archive.saved.current.label) if archive.lost else archive.saved.current
+                archive.save(current=Version(label, self._coming), previous=previous)
                 self._keep_kv = in_flight == "keep" or (not in_flight and archive.saved.paused == "in_place")
                 self._coming = None
                 await self._tell_replicas()
             finally:
+                prepared_in_vain = self._coming is not None
                 self._coming, self._clearing = None, "none"
                 await self._tell_gateways()
+                if prepared_in_vain:  # so that no replica holds on to its files
+                    await self._tell_replicas()
             return archive.saved.current
 
     async def relabel(self, label: str, abort: bool) -> None:
@@ -109,18 +126,19 @@ class Conductor:
             await (self.abort("all") if abort else self._tell_gateways())
             await self._tell_replicas()
 
-    async def pause(self, mode: PauseMode | None) -> None:
-        """None ends it."""
-        self.archive.save(paused=mode)
-        await (self.abort("all") if mode == "abort" else self._tell_gateways())
+    async def spread_pause(self) -> None:
+        """Has gateways and replicas begin or end a pause, as the archive now has it."""
+        await (self.abort("all") if self.archive.saved.paused == "abort" else self._tell_gateways())
         await self._tell_replicas()
 
     async def sleep(self, parts: Collection[Part], asleep: bool) -> None:
         async with self._one_change:
-            if asleep and "weights" in parts:
+            if "weights" in parts and (asleep or "weights" in self.archive.saved.asleep):
                 await self.card()
+                if lost := self.archive.lost:
+                    raise FleetError(f"the weights could not be loaded again: {lost}; push whole weights first")
                 if not self.archive.saved.current.manifest:
-                    raise StartupError("the weights could not be loaded again: their checkpoint has been written over")
+                    raise FleetError("the weights could not be loaded again: their checkpoint has been written over")
             before = self.archive.saved.asleep
             self.archive.save(asleep=before.union(parts) if asleep else before.difference(parts))
             await self._tell_gateways()
@@ -172,7 +190,7 @@ class Conductor:
             archive.staged(),
             {node: address for report in self.serving() for node, address in report.relays},
             archive.kept(in_use),
-            new_stamp(),
+            archive.horizon(),
         )
 
     def _gate(self) -> Gate:

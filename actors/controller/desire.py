@@ -2,14 +2,15 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
 from shoal.actors.controller.resources import Plan, Resources
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError
 from shoal.configs.settings import MODEL_FIELDS, ModelSettings, model_settings
 
 # The gateways have read these, and requests in flight rely on them.
@@ -29,6 +30,16 @@ Values = dict[str, Any]
 
 def tag(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:8]
+
+
+def config_tag(models: Iterable[ModelSettings], wait_for_nodes: bool) -> str:
+    """Returns a hash that changes with any setting of any model."""
+    return tag([_values(model) for model in models], wait_for_nodes)
+
+
+def without_credentials(text: str) -> str:
+    """Returns a text with the user and the password taken out of each URL in it."""
+    return re.sub(r"://[^/?#]*@", "://", text)
 
 
 @dataclass(frozen=True)
@@ -60,6 +71,21 @@ class Desire:
         assert self.needs
         return replace(self.settings, replicas=max(1, self.size), prefill_replicas=self.prefill_size), self.needs
 
+    @property
+    def source(self) -> tuple[str, str | None]:
+        """The checkpoint and its revision, as the config names them."""
+        return self.given["model"], self.given.get("revision")
+
+    def without_passwords(self) -> "Desire":
+        """Returns the form that may be saved. The next cluster has the stores' URLs from its config."""
+
+        def public(values: Values) -> Values:
+            urls = [without_credentials(url) for url in values.get("kv_store", ())]
+            return values | {"kv_store": urls} if urls else values
+
+        fallback = self.fallback.without_passwords() if self.fallback else None
+        return replace(self, given=public(self.given), wanted=public(self.wanted), fallback=fallback)
+
     def size_of(self, prefills: bool) -> int:
         return self.prefill_size if prefills else self.size
 
@@ -86,23 +112,23 @@ class Desire:
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
         sizes = {prefills: values.pop(key, None) for prefills, key in _SIZES.items()}
         if values.keys() & {"lora_modules", "pinned_loras", "lora_tenants"}:
-            raise StartupError("adapters are loaded, pinned and bound to tenants by /v1/load_lora_adapter")
+            raise RefusedError("adapters are loaded, pinned and bound to tenants by /v1/load_lora_adapter")
         if "kv_store" in values:
-            raise StartupError("kv-store names paths and hosts, so only the config can change it")
+            raise RefusedError("kv-store names paths and hosts, so only the config can change it")
         for key, harmless in _NAMING_FILES.items():
             if values.get(key) not in (None, self.given.get(key), *harmless):
-                raise StartupError(f"{key} names files, so only the config can give it a new name")
+                raise RefusedError(f"{key} names files, so only the config can give it a new name")
         model = model_settings(self.wanted | values)
         for prefills, size in sizes.items():
             if size is not None and model.within_limits(size, prefills) != size:
                 (fewest, most), key = model.limits(prefills) or (0, 0), _SIZES[prefills]
-                raise StartupError(f"{key} must lie between min_{key} ({fewest}) and max_{key} ({most})")
+                raise RefusedError(f"{key} must lie between min_{key} ({fewest}) and max_{key} ({most})")
         return self._becomes(self.given, model)._sized(sizes)
 
     def configured(self, model: ModelSettings, running: bool) -> "Desire":
-        """By a config. Each key that it has changed since the last one goes before what /admin did."""
-        if not running and (model.model, model.revision) != (self.given["model"], self.given.get("revision")):
-            return Desire.of(model)
+        """By a config. Each key that it has changed since the last one goes before what /admin did.
+
+        For a new cluster, the caller has found that this is the same model, whatever it is now called."""
         old = self if running else replace(self.rolled_back(), settled=None, needs=None)
         given = _values(model)
         news = {key: given.get(key) for key in given.keys() | old.given.keys() if given.get(key) != old.given.get(key)}
@@ -132,7 +158,7 @@ class Desire:
     def _becomes(self, given: Values, model: ModelSettings) -> "Desire":
         wanted = _values(model)
         if fixed := [key for key in FIXED if wanted.get(key) != self.wanted.get(key)]:
-            raise StartupError(f"{fixed[0].replace('_', '-')} cannot change while the fleet runs; stop it first")
+            raise RefusedError(f"{fixed[0].replace('_', '-')} cannot change while the fleet runs; stop it first")
         new = replace(self, given=given, wanted=wanted)
         if new.revision == self.revision:
             return new

@@ -10,7 +10,7 @@ from shoal.actors.controller.conductor import Conductor
 from shoal.actors.weights.staging import Tensors
 from shoal.api.buckets import checksum
 from shoal.api.errors import quoted
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import FleetError, RefusedError
 from shoal.models.headers import Mapped
 from shoal.models.names import list_targets
 from shoal.models.quantized.packed import leading_floats
@@ -29,9 +29,9 @@ class Inspector:
         """The first of a tensor's rows."""
         target, tensors = list_targets(await self._conductor.card()).get(name), await self._tensors()
         if not target:
-            raise StartupError(f"the model has no tensor {quoted(name)}")
+            raise RefusedError(f"the model has no tensor {quoted(name)}")
         if (count := min(rows, target.shape[0]) * math.prod(target.shape[1:])) > MAX_PEEK:
-            raise StartupError(f"that would be more than {MAX_PEEK} numbers; lower truncate_size")
+            raise RefusedError(f"that would be more than {MAX_PEEK} numbers; lower truncate_size")
 
         def read() -> Any:
             files, numbers = Mapped(), np.empty(0, np.float32)
@@ -54,17 +54,18 @@ class Inspector:
         if action == "snapshot":
             self._snapshot, self._reset = sums, {}
         elif self._snapshot is None:
-            raise StartupError("there is no snapshot to compare with")
+            raise RefusedError("there is no snapshot to compare with")
         elif unsent := [name for name, header in self._reset.items() if tensors[name] == header]:
-            raise StartupError(f"{len(unsent)} tensors have not been sent since the reset, such as {min(unsent)}")
+            raise RefusedError(f"{len(unsent)} tensors have not been sent since the reset, such as {min(unsent)}")
         elif changed := [name for name in sums if sums[name] != self._snapshot[name]]:
-            raise StartupError(f"{len(changed)} tensors differ from the snapshot, such as {min(changed)}")
+            raise RefusedError(f"{len(changed)} tensors differ from the snapshot, such as {min(changed)}")
         return {"message": "Success."}
 
     async def _tensors(self) -> Tensors:
         card = await self._conductor.card()
         if not (tensors := self._archive.tensors(self._archive.saved.current)):
-            raise StartupError("the weights cannot be read: their checkpoint has been written over")
+            cause = self._archive.lost or "their checkpoint has been written over"
+            raise FleetError(f"the weights cannot be read: {cause}")
         return await self._archive.run(as_matrices, card.scheme, tensors)
 
 

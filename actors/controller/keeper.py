@@ -45,7 +45,7 @@ class Keeper:
     def __init__(self, state: State, say: Say) -> None:
         self.state, self._say = state, say
         self.members, self.nodes, self.traffic, self.totals = Members(), Nodes(state.barred), Traffic(), Totals()
-        self.held: set[str] = set()  # models whose calls wait for a trainer, not for a replica
+        self.held: set[str] = set()  # models that must not autoscale: paused, or with weights that are lost
         self._scalers: dict[tuple[str, bool], scaling.Autoscaler] = {}  # by model and pool
         self._failures: defaultdict[str, _Failures] = defaultdict(_Failures)
 
@@ -62,6 +62,10 @@ class Keeper:
             if old and old.revision != desire.revision:
                 self._failures.pop(name, None)
                 self._say(f"{name}: replacing its replicas one by one, for new settings", False)
+        for name in self.state.models.keys() - models.keys():
+            self._failures.pop(name, None)
+            for prefills in POOLS:
+                self._scalers.pop((name, prefills), None)
         self.state.models = models
 
     def observe(self, survey: Survey, now: float) -> None:
@@ -150,6 +154,7 @@ class Keeper:
 
     def patrol(self, now: float) -> None:
         """Once for each tick."""
+        self.traffic.patrol()
         for member in self.members.values():
             if (name := self.model_of(member)) and (member.report or (member.placed and not member.stopping)):
                 member.silent_ticks += 1

@@ -37,6 +37,8 @@ class Nodes:
     def strike(self, node_id: str) -> bool:
         """Whether it has now failed too often."""
         now = time.monotonic()
+        for old in [node for node, times in self._strikes.items() if now - times[-1] >= QUARANTINE_SECONDS]:
+            del self._strikes[old]
         self._strikes[node_id] = [at for at in self._strikes[node_id] if now - at < QUARANTINE_SECONDS] + [now]
         return len(self._strikes[node_id]) >= STRIKES
 

@@ -7,22 +7,22 @@ from dataclasses import asdict
 from shoal.actors.controller.members import Member
 from shoal.actors.messages import HEARTBEAT_SECONDS
 from shoal.actors.profiling import ProfileOrder, ProfileReport
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError, fleet_error
 
 
 async def start_profile(members: list[Member], order: ProfileOrder, replica: str | None) -> list[str]:
     """On one of the members, or all that are ready. Gives their ids."""
     if any(member.profile and member.report for member in members):
-        raise StartupError("a profile has been started already; call /stop_profile first")
+        raise RefusedError("a profile has been started already; call /stop_profile first")
     if not (chosen := [member for member in members if member.ready and replica in (None, member.post.id)]):
-        raise StartupError("there is no such replica that is ready; /admin/status lists them")
+        raise RefusedError("there is no such replica that is ready; /admin/status lists them")
     for member in chosen:
         member.profile = order
     reports = await _reports(chosen, order, lambda report: True)
     if error := next((report.error for report in reports.values() if report.error), None):
         for member in chosen:
             member.profile = None
-        raise StartupError(f"the profile could not start: {error}")
+        raise fleet_error(f"the profile could not start: {error}")
     return list(reports)
 
 
@@ -30,13 +30,13 @@ async def stop_profile(members: list[Member]) -> list[dict[str, object]]:
     """Gives the files of the replicas that are still there."""
     chosen = [member for member in members if member.profile]
     if not (order := next((member.profile for member in chosen if member.report), None)):
-        raise StartupError("no profile has been started, or its replicas have gone")
+        raise RefusedError("no profile has been started, or its replicas have gone")
     await _reports(chosen, order, lambda report: True)  # its start may be under way
     for member in chosen:
         member.profile = None
     reports = await _reports(chosen, order, lambda report: report.files is not None)
     if error := next((report.error for report in reports.values() if report.error), None):
-        raise StartupError(f"the profile could not be written: {error}")
+        raise fleet_error(f"the profile could not be written: {error}")
     return [{"replica": name} | asdict(file) for name, report in reports.items() for file in report.files or ()]
 
 

@@ -6,6 +6,7 @@ A family's name is its owner's, a colon and its own.
 
 import asyncio
 import contextlib
+import shutil
 import sqlite3
 import time
 from collections import Counter
@@ -14,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from shoal.configs.errors import StartupError
+from shoal.actors import private
+from shoal.configs.errors import DiskFullError, FleetError, StartupError, fleet_error
 
 FORMAT_VERSION = 1
 
@@ -31,7 +33,7 @@ _TABLES = f"""
 
 class Records:
     def __init__(self, folder: Path) -> None:
-        self._path = folder / "records.sqlite"
+        self.path = folder / "records.sqlite"
         self._thread = ThreadPoolExecutor(1, "records")
         self._connection: sqlite3.Connection | None = None
         self._sizes = Counter[str]()  # by owner
@@ -59,20 +61,52 @@ class Records:
             return True
 
     def get(self, family: str, name: str) -> bytes | None:
-        with self._transaction() as db:
+        with contextlib.suppress(FleetError), self._transaction() as db:  # a full disk can still be read
             db.execute("UPDATE families SET used = ? WHERE family = ?", (time.time(), family))
+        with self._transaction() as db:
             return self._read(db, family, name)
 
     def drop(self, family: str) -> bool:
         with self._transaction() as db:
             return self._drop(db, family)
 
+    def check(self) -> None:
+        """Raises StartupError if the file that an earlier cluster left is damaged."""
+        if not self.path.exists():
+            return
+        remedy = "restore it, or remove it to give up the stored responses and sessions"
+        try:
+            with self._transaction() as db:
+                (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
+                if verdict != "ok":
+                    raise sqlite3.DatabaseError("it is damaged")
+        except FleetError as error:
+            raise StartupError(str(error) if isinstance(error, DiskFullError) else f"{error}; {remedy}") from None
+
+    def restore(self) -> bool:
+        """Writes the file again if it was removed while it was open. Returns whether it was."""
+        if not self._connection or self.path.exists():
+            return False
+        draft = self.path.with_name(f"{self.path.name}-draft")
+        try:
+            private.open_file(draft).close()
+            with contextlib.closing(sqlite3.connect(draft)) as copy:
+                copy.execute("PRAGMA locking_mode = EXCLUSIVE")
+                self._connection.backup(copy)
+            self.close(remove=True)
+            draft.rename(self.path)
+        except (sqlite3.Error, OSError) as error:
+            private.discard(draft)
+            raise self._explain(error) from None
+        return True
+
     def close(self, remove: bool) -> None:
         if self._connection:
             self._connection.close()
         self._connection = None
         if remove:
-            self._path.unlink(missing_ok=True)
+            private.discard(self.path)
+            private.discard(self.path.with_name(f"{self.path.name}-wal"))
 
     def _read(self, db: sqlite3.Connection, family: str, name: str) -> bytes | None:
         row = db.execute("SELECT data FROM records WHERE family = ? AND name = ?", (family, name)).fetchone()
@@ -92,11 +126,20 @@ class Records:
                 yield db
         except (sqlite3.Error, OSError) as error:
             self.close(remove=False)  # so that the size is counted anew
-            raise StartupError(f"{self._path.name} in the state folder cannot be used: {error}") from None
+            raise self._explain(error) from None
+
+    def _explain(self, error: Exception) -> FleetError:
+        """SQLite reports some writes to a full disk only as an I/O error, or as a file that it cannot open."""
+        message = f"{self.path} cannot be used: {error}"
+        full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
+        with contextlib.suppress(OSError):
+            full |= isinstance(error, sqlite3.OperationalError) and not shutil.disk_usage(self.path.parent).free
+        return DiskFullError(f"{message} (the disk is full)") if full else fleet_error(message)
 
     def _open(self) -> sqlite3.Connection:
-        self._path.touch(0o600)
-        self._connection = db = sqlite3.connect(self._path)
+        if not self.path.exists():
+            private.open_file(self.path).close()
+        self._connection = db = sqlite3.connect(self.path)
         # Held by one process, its log needs no shared memory, and so works on NFS.
         db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         (version,) = db.execute("PRAGMA user_version").fetchone()

@@ -9,16 +9,17 @@ import contextlib
 import functools
 import time
 from collections.abc import AsyncIterator, Callable, Collection
+from dataclasses import replace
 
 from shoal.actors.adapters.catalog import Catalog, Entry
-from shoal.actors.adapters.library import Draft, Library
+from shoal.actors.adapters.library import Draft, Index, Library
 from shoal.actors.adapters.sources import Saved, read_pushed, read_source
 from shoal.actors.controller.board import Board
 from shoal.actors.controller.conductor import Conductor
 from shoal.actors.weights.depot import Source, Upload
 from shoal.api.adapters import Naming
 from shoal.api.errors import quoted
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError, ShoalError, StartupError, fleet_error, raised_as
 from shoal.configs.settings import ModelSettings
 from shoal.models.adapter_file import adapter_budget, check_size, count_numbers
 from shoal.models.card import ModelCard, item_bytes, read_card
@@ -28,7 +29,7 @@ GRACE_SECONDS = 10.0  # that a content stays after its last known use
 
 
 class Registry:
-    """A method that refuses raises StartupError, and has changed nothing."""
+    """A method that refuses raises RefusedError, and one that fails FleetError. Either has changed nothing."""
 
     def __init__(
         self,
@@ -67,37 +68,46 @@ class Registry:
     async def unload(self, name: str) -> None:
         async with self._one_change:
             if name not in self.entries:
-                raise StartupError(f"there is no adapter {quoted(name)}")
+                raise RefusedError(f"there is no adapter {quoted(name)}")
             await self._commit({other: entry for other, entry in self.entries.items() if other != name}, [])
 
     @contextlib.asynccontextmanager
     async def configuring(self, settings: ModelSettings, running: bool) -> AsyncIterator[None]:
-        """Reads a config's adapters, and commits them unless the body raises. What the config has not changed stays
-        as the routes left it; but a new cluster reads those again that they have not replaced."""
-        wanted, before, news, drafts = _named_by(settings), self.library.index.configured, {}, []
+        """Reads and saves a config's adapters, and takes that back if the body raises. What the config has not changed
+        stays as the routes left it; but a new cluster reads those again that they have not replaced."""
+        wanted = _named_by(settings)
+        before = self.library.index.configured
+        news: dict[str, Entry] = {}
+        drafts = []
         async with contextlib.AsyncExitStack() as stack:
             for name, (source, pinned) in wanted.items():
                 replaced = name in self.entries and not self.entries[name].configured
                 if before.get(name) != (source, pinned) or not (running or replaced):
-                    try:
+                    with raised_as(StartupError, f"adapter {name!r}: "):
                         self._check_name(name)
                         read = functools.partial(read_source, source, None)
-                        drafts.append(draft := await stack.enter_async_context(self._draft(read, settings)))
-                    except StartupError as error:
-                        raise StartupError(f"adapter {name!r}: {error}") from None
+                        draft = await stack.enter_async_context(self._draft(read, settings))
+                    drafts.append(draft)
                     news[name] = Entry(draft.id, source, pinned, int(time.time()), configured=True)
-
-            def entries() -> dict[str, Entry]:
-                return {n: entry for n, entry in self.entries.items() if n in wanted or n not in before} | news
-
-            await self._check(entries(), drafts, settings)
-            yield
             async with self._one_change:
-                if entries() != self.entries or wanted != before:
-                    await self._commit(entries(), drafts, wanted)
+                entries = {name: own for name, own in self.entries.items() if name in wanted or name not in before}
+                entries |= news
+                for name in wanted.keys() & entries.keys():
+                    entries[name] = replace(entries[name], tenants=self._tenants_after(name, settings, name in news))
+                await self._check(entries, drafts, settings)
+                index = Index(entries=entries, configured=wanted, bound=_bound_by(settings))
+                changes = index != self.library.index or drafts
+                async with self._committing(index, drafts) if changes else contextlib.nullcontext():
+                    yield
 
     def is_configured(self, settings: ModelSettings) -> bool:
-        return self.library.index.configured == _named_by(settings)
+        index = self.library.index
+        return index.configured == _named_by(settings) and index.bound == _bound_by(settings)
+
+    def forget_followers(self) -> None:
+        """Forgets the replicas and gateways that have gone."""
+        self.replicas.in_hand(self._members())
+        self.gateways.in_hand(self._conductor.gateway_ids())
 
     async def check_settings(self, settings: ModelSettings) -> None:
         await self._check(self.entries, [], settings)
@@ -107,13 +117,20 @@ class Registry:
         if due and not (self._collecting and not self._collecting.done()):
             self._collecting = asyncio.create_task(self._collect())
 
+    def _tenants_after(self, name: str, settings: ModelSettings, read_again: bool) -> tuple[str, ...]:
+        """Returns whom a config leaves one of its adapters bound to. A route's binding holds unless it gives one."""
+        given = _bound_by(settings).get(name, ())
+        if name not in self.entries or given != self.library.index.bound.get(name, ()) or (given and read_again):
+            return given
+        return self.entries[name].tenants
+
     async def _load(self, naming: Naming, source: str, read: Callable[[], Saved]) -> str:
         name, settings = naming.lora_name, self._conductor.settings
 
         def check() -> None:
             self._check_name(name)
             if name in self.entries and not naming.load_inplace:
-                raise StartupError(f"the adapter {quoted(name)} is loaded already; set load_inplace to replace it")
+                raise RefusedError(f"the adapter {quoted(name)} is loaded already; set load_inplace to replace it")
 
         check()
         async with self._draft(read, settings) as draft, self._one_change:
@@ -135,46 +152,58 @@ class Registry:
 
     def _check_name(self, name: str) -> None:
         if self._is_taken(name):
-            raise StartupError(f"the name {quoted(name)} is that of a model, or of another model's adapter")
+            raise RefusedError(f"the name {quoted(name)} is that of a model, or of another model's adapter")
 
     async def _check(self, entries: dict[str, Entry], drafts: list[Draft], settings: ModelSettings) -> None:
         """That a model with those settings can serve them all."""
         if not entries:
             return
         if len(entries) > MAX_ADAPTERS:
-            raise StartupError(f"a model can have at most {MAX_ADAPTERS} adapters; unload some")
+            raise RefusedError(f"a model can have at most {MAX_ADAPTERS} adapters; unload some")
         card, largest = await self._read_card(), max(entries, key=lambda name: count_numbers(entries[name].id))
         budget, item = _room(settings, card)
         try:
             check_size(count_numbers(entries[largest].id), budget, item)
         except StartupError as error:
-            raise StartupError(f"{quoted(largest)} would have to be unloaded first: {error}") from None
+            raise RefusedError(f"{quoted(largest)} would have to be unloaded first: {error}") from None
         if pinned := {entry.id for entry in entries.values() if entry.pinned}:
             needed = [*pinned, *sorted(_ids(entries) - pinned, key=count_numbers)[-1:]]
             if len(needed) > settings.max_loras or sum(map(count_numbers, needed)) * item > budget:
-                raise StartupError(
+                raise RefusedError(
                     "the pinned adapters and the largest other must fit together; unpin one, or raise --max-loras or "
                     "--lora-memory-bytes"
                 )
         for name, entry in entries.items() if settings.all2all_backend == "deepep" else ():
             if await asyncio.to_thread(self.library.changes_experts, entry.id, drafts):
-                raise StartupError(f"the adapter {quoted(name)} changes experts, which --all2all-backend deepep cannot")
+                raise RefusedError(f"the adapter {quoted(name)} changes experts, which --all2all-backend deepep cannot")
 
-    async def _commit(
-        self, entries: dict[str, Entry], drafts: list[Draft], configured: dict[str, tuple[str, bool]] | None = None
-    ) -> None:
-        known, self._coming = _ids(self.entries), tuple(draft.id for draft in drafts)
+    async def _commit(self, entries: dict[str, Entry], drafts: list[Draft]) -> None:
+        async with self._committing(replace(self.library.index, entries=entries), drafts):
+            pass
+
+    @contextlib.asynccontextmanager
+    async def _committing(self, index: Index, drafts: list[Draft]) -> AsyncIterator[None]:
+        """Has the replicas read the drafts, and saves the index. Gateways learn of it only if the body succeeds."""
+        before = self.library.index
+        in_store = _ids(before.entries) | self._retired.keys()
+        self._coming = tuple(draft.id for draft in drafts)
         try:
             for draft in drafts:
                 self.library.keep(draft)
             self.replicas.in_hand(self._members())
             if drafts and (refusals := list(filter(None, await self.replicas.decree(self.catalog())))):
-                raise StartupError(f"a replica could not take the adapter: {refusals[0]}")
-            for name in entries.keys() - self.entries.keys():  # another model may have taken it meanwhile
+                raise fleet_error(f"a replica could not take the adapter: {refusals[0]}")
+            for name in index.entries.keys() - before.entries.keys():  # another model may have taken it meanwhile
                 self._check_name(name)
-            self.library.save(entries, configured)
+            self.library.save(index)
+            yield
+        except BaseException:
+            self.library.undo(before)
+            for adapter in set(self._coming) - in_store:  # no request can have it, and the disk may need the room
+                self.library.remove(adapter)
+            raise
         finally:
-            live, retired = _ids(self.entries), dict.fromkeys({*known, *self._coming}, time.monotonic())
+            live, retired = _ids(self.entries), dict.fromkeys({*_ids(before.entries), *self._coming}, time.monotonic())
             self._retired = {adapter: at for adapter, at in (self._retired | retired).items() if adapter not in live}
             self._coming = ()
             self.replicas.post(self.catalog())
@@ -201,7 +230,7 @@ class Registry:
             manifest, located = archive.saved.current.manifest, archive.locate(self._conductor.settings)
             try:
                 self._card = manifest, await archive.run(read_card, located)
-            except StartupError:  # the checkpoint has gone, but the replicas have it
+            except ShoalError:  # the checkpoint has gone, but the replicas have it
                 self._card = manifest, await self._conductor.card()
         return self._card[1]
 
@@ -212,6 +241,10 @@ def _ids(entries: dict[str, Entry]) -> set[str]:
 
 def _named_by(settings: ModelSettings) -> dict[str, tuple[str, bool]]:
     return {name: (source, name in settings.pinned_loras) for name, source in settings.adapters.items()}
+
+
+def _bound_by(settings: ModelSettings) -> dict[str, tuple[str, ...]]:
+    return {name: tuple(sorted(tenants)) for name in settings.adapters if (tenants := settings.tenants_of(name))}
 
 
 def _room(settings: ModelSettings, card: ModelCard) -> tuple[int, int]:

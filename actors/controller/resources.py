@@ -12,7 +12,7 @@ from typing import Any
 from shoal.configs.engine import POOL_SHARE, STEP_ROWS
 from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_layout
-from shoal.configs.settings import POOLS, ModelSettings
+from shoal.configs.settings import POOLS, ModelSettings, naming_model
 from shoal.configs.stores import read_store_urls
 from shoal.engine.gallery import CACHE_BYTES
 from shoal.engine.sizing import Appetite
@@ -39,13 +39,13 @@ def reserve(models: list[ModelSettings], running: list[Plan], nodes: list[Resour
     share = int(max(node.get("memory", 0) for node in nodes) / max(POOL_SHARE, 2 * math.ceil(ranks / len(nodes))))
     has_gpu = any(node.get("GPU") for node in nodes)
     models = [replace(model, device=device_name(model, has_gpu)) for model in models]
-    plans = [_plan(model, share, shorten=False) for model in models]
+    plans = [_plan_naming(model, share, shorten=False) for model in models]
     if may_wait or not models:
         return plans
     if shortage(plans + running, nodes):
-        plans = [_plan(model, share, shorten=True) for model in models]
+        plans = [_plan_naming(model, share, shorten=True) for model in models]
     if reason := shortage(plans + running, nodes):
-        raise StartupError(reason)
+        raise StartupError(f"{', '.join(model.name for model in models)}: {reason}")
     return plans
 
 
@@ -77,6 +77,12 @@ def _explain(resource: str, wanted: float, largest: float, amounts: list[float])
         f"{largest / 2**30:.1f} GiB each, and the cluster has {sum(amounts) / 2**30:.1f} GiB, up to "
         f"{max(amounts) / 2**30:.1f} GiB on a node; lower --replicas, --kv-cache-memory-bytes or --max-model-len"
     )
+
+
+def _plan_naming(model: ModelSettings, share: int, shorten: bool) -> Plan:
+    """As `_plan`, with the model's name before any error."""
+    with naming_model(model.name):
+        return _plan(model, share, shorten)
 
 
 def _plan(model: ModelSettings, share: int, shorten: bool) -> Plan:

@@ -64,7 +64,10 @@ def _model(keeper: Keeper, name: str, desk: Desk, free: dict[str, Resources]) ->
     return {
         "name": name,
         "weight_version": saved.current.label,
-        "previous_weight_version": saved.previous.label if saved.previous and saved.previous.manifest else None,
+        "previous_weight_version": saved.previous.label
+        if saved.previous and desk.conductor.archive.usable(saved.previous)
+        else None,
+        "lost": desk.losses(),
         "paused": saved.paused,
         "asleep": sorted(saved.asleep),
         "adapters": list(desk.registry.entries),

@@ -14,21 +14,23 @@ from shoal.actors.weights.groups import Groups
 from shoal.actors.weights.staging import Staging, staging_budget
 from shoal.api.errors import quoted
 from shoal.api.training import BeginBody, BroadcastBody, DiskBody, GroupBody, InFlight, PauseMode, Terms
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import FleetError, RefusedError, ShoalError
 from shoal.engine.tasks import Tasks
 from shoal.models.card import held_dtype
+
+_DELIVERY_SECONDS = 120
 
 Answer = dict[str, Any]
 
 
 class Transactions:
-    """A call that is refused raises StartupError."""
+    """A call that is refused raises RefusedError, and one that fails FleetError."""
 
     def __init__(self, conductor: Conductor, say: Callable[[str], None]) -> None:
         self._conductor, self._archive, self._say = conductor, conductor.archive, say
         self._updates = Updates(bool(self._archive.saved.paused), self._archive.saved.staging, self._dropped)
         self._groups = Groups(self._group_gone)
-        self._deliveries: dict[str, asyncio.Future[Upload | str]] = {}
+        self._deliveries: dict[str, asyncio.Future[Upload | ShoalError]] = {}
         self._switching = asyncio.Lock()
         self._heard, self._busy = time.monotonic(), 0
         self._tasks = Tasks()
@@ -42,6 +44,11 @@ class Transactions:
         finally:
             self._heard, self._busy = time.monotonic(), self._busy - 1
             self._remember()
+
+    def shut(self) -> None:
+        """Ends the trainers' groups."""
+        for name in self._groups.names():
+            self._groups.close(name, "was destroyed")
 
     def patrol(self, now: float) -> None:
         seconds = self._conductor.settings.pause_timeout
@@ -66,7 +73,7 @@ class Transactions:
 
     async def cancel(self, terms: Terms) -> Answer:
         if not terms.transaction:
-            raise StartupError("give the transaction, as /begin_weight_update gave it")
+            raise RefusedError("give the transaction, as /begin_weight_update gave it")
         self._updates.drop(update := self._updates.end(terms), "it was cancelled")
         self._updates.finish(update)
         return {"message": "Nothing of the update is left."}
@@ -78,16 +85,18 @@ class Transactions:
             try:
                 while not (await asyncio.wait([delivery], timeout=HEARTBEAT_SECONDS))[0]:
                     if gateway not in self._conductor.gateway_ids():
-                        raise StartupError("the gateway that was taking a bucket was lost")
+                        raise FleetError("the gateway that was taking a bucket was lost")
             finally:
-                del self._deliveries[ticket]
-            if isinstance(upload := delivery.result(), str):
-                raise StartupError(upload)
+                self._deliveries.pop(ticket, None)
+            if isinstance(upload := delivery.result(), ShoalError):
+                raise upload
             await self._archive.take(await self._staging(update), upload, "the body")
         return answer
 
-    async def deliver(self, ticket: str, upload: Upload | str) -> None:
+    async def deliver(self, ticket: str, upload: Upload | ShoalError) -> None:
         """The bucket, or the reason why there is none."""
+        if ticket not in self._deliveries:  # the call that takes it comes in a moment, or has given up
+            asyncio.get_running_loop().call_later(_DELIVERY_SECONDS, self._deliveries.pop, ticket, None)
         self._deliveries.setdefault(ticket, asyncio.Future()).set_result(upload)
 
     async def refuse(self, terms: Terms, reason: str) -> None:
@@ -119,24 +128,38 @@ class Transactions:
 
     async def close_group(self, name: str) -> Answer:
         if not self._groups.close(name, "was destroyed"):
-            raise StartupError(f"there is no group {quoted(name)}")
+            raise RefusedError(f"there is no group {quoted(name)}")
         return {"message": "The fleet has left the group."}
 
     async def pause(self, mode: PauseMode) -> Answer:
         async with self._switching:
+            self._archive.save(paused=mode)
             self._updates.pause()
-            await self._conductor.pause(mode)
+            await self._conductor.spread_pause()
         return {"message": "Generation is paused."}
 
     async def proceed(self) -> Answer:
         async with self._switching:
-            try:
-                if update := self._updates.proceed():
-                    return await self._close(update)
-                waiting = self._updates.open and self._updates.open.buckets
-                return {"message": "Generation goes on." + " An update waits for /end_weight_update." * bool(waiting)}
-            finally:
-                await self._conductor.pause(None)
+            if update := self._updates.awaiting_resume():
+                return await self._proceed_with(update)
+            self._archive.save(paused=None)
+            self._updates.proceed()
+            await self._conductor.spread_pause()
+            waiting = self._updates.open and self._updates.open.buckets
+            return {"message": "Generation goes on." + " An update waits for /end_weight_update." * bool(waiting)}
+
+    async def _proceed_with(self, update: Update) -> Answer:
+        """Ends the pause with its update's outcome. Only a commit that the fleet itself fails leaves it paused."""
+        sound = not update.fault
+        self._updates.proceed()
+        try:
+            return await self._close(update)
+        except FleetError as error:
+            if sound and self._archive.saved.paused:
+                self._updates.stay_paused(update, error)
+            raise
+        finally:
+            await self._resume_unless_paused()
 
     # An update's life
 
@@ -150,7 +173,7 @@ class Transactions:
             self._remember()
             yield update, answer
         except Exception as error:
-            self._updates.drop(update, str(error))
+            self._updates.drop(update, str(error), type(error) if isinstance(error, FleetError) else RefusedError)
             raise
         finally:
             update.arriving -= 1
@@ -164,14 +187,14 @@ class Transactions:
         async with update.lock:
             try:
                 update.check()
-            except StartupError as error:
-                raise StartupError(f"{error}; to start anew, call /begin_weight_update") from None
+            except ShoalError as error:
+                raise type(error)(f"{error}; to start anew, call /begin_weight_update") from None
             update.staging = update.staging or await update.closing.enter_async_context(self._conductor.staging())
             return update.staging
 
     async def _close(self, update: Update) -> Answer:
         if update.ending:
-            raise StartupError("another call is committing the update")
+            raise RefusedError("another call is committing the update")
         update.ending = True
         try:
             while update.arriving:
@@ -193,7 +216,7 @@ class Transactions:
         return {"message": message, "weight_version": version.label, "base": version.manifest}
 
     def _remember(self) -> None:
-        self._archive.save(staging=self._updates.unfinished)
+        self._archive.note(staging=self._updates.unfinished)
 
     def _dropped(self, update: Update) -> None:
         if update.staging:
@@ -213,9 +236,13 @@ class Transactions:
 
     async def _end_pause(self) -> None:
         async with self._switching:
-            if not self._updates.paused:
-                self._remember()
-                await self._conductor.pause(None)
+            await self._resume_unless_paused()
+
+    async def _resume_unless_paused(self) -> None:
+        """Generation goes on whether or not the disk takes the news."""
+        if not self._updates.paused:
+            self._archive.note(paused=None, staging=self._updates.unfinished)
+            await self._conductor.spread_pause()
 
     def _group_gone(self, name: str, why: str) -> None:
         if (update := self._updates.open) and name in update.groups:

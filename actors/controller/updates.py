@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from shoal.actors.weights.staging import Staging
 from shoal.api.training import InFlight, Terms
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import FleetError, RefusedError, ShoalError
 
 DISPLACED = "another has taken its place"
 
@@ -30,6 +30,7 @@ class Update:
     groups: set[str] = field(default_factory=set)
     buckets: int = 0
     fault: str | None = None
+    fault_kind: type[ShoalError] = RefusedError  # which says who is to blame
     excused: bool = False  # its trainer need not hear of the fault: nothing that it sent is missed
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     # While its buckets are taken and committed:
@@ -47,7 +48,7 @@ class Update:
 
     def check(self) -> None:
         if self.fault:
-            raise StartupError(f"the update was dropped, and the fleet keeps its weights: {self.fault}")
+            raise self.fault_kind(f"the update was dropped, and the fleet keeps its weights: {self.fault}")
 
 
 class Updates:
@@ -59,7 +60,9 @@ class Updates:
         self.paused, self._tell = paused, dropped
         self._dropped: deque[Update] = deque(maxlen=_REMEMBERED)
         if unfinished is not None:
-            self._dropped.append(Update(label=unfinished or None, fault="the controller restarted"))
+            self._dropped.append(
+                Update(label=unfinished or None, fault="the controller restarted", fault_kind=FleetError)
+            )
 
     @property
     def unfinished(self) -> str | None:
@@ -103,7 +106,7 @@ class Updates:
                 self.drop(self.open, "its buckets have different labels")  # it is the rest of the one that was begun
             update = self.open if self.open and not self.open.exclusive else next(reversed(self._dropped), None)
         if not update:
-            raise StartupError(f"no such update is open: it was never begun, or {DISPLACED}")
+            raise RefusedError(f"no such update is open: it was never begun, or {DISPLACED}")
         update.take(terms)
         return update
 
@@ -113,11 +116,23 @@ class Updates:
         self.paused = True
         self._forget(lambda update: not update.begun)
 
+    def awaiting_resume(self) -> Update | None:
+        """Returns the update that the end of a pause would commit, or whose fault it would report."""
+        faults = [update for update in self._dropped if not (update.begun or update.excused)]
+        return self.open if self.open and not self.open.begun else next(reversed(faults), None)
+
     def proceed(self) -> Update | None:
         """As `end`, for the end of a pause."""
-        self.paused, faults = False, [update for update in self._dropped if not (update.begun or update.excused)]
-        self._forget(lambda update: not update.begun)
-        return self.open if self.open and not self.open.begun else next(reversed(faults), None)
+        update = self.awaiting_resume()
+        self.paused = False
+        self._forget(lambda other: not other.begun)
+        return update
+
+    def stay_paused(self, update: Update, error: FleetError) -> None:
+        """Takes back `proceed`, whose commit has failed. The next end of the pause reports that once more."""
+        self.paused = True
+        self.drop(update, str(error), type(error))
+        self._dropped.append(update)
 
     def expire(self, why: str) -> None:
         """Its trainer may only be slow, and go on as if the model were still paused."""
@@ -136,9 +151,10 @@ class Updates:
         for update in self._dropped:
             update.excused = True
 
-    def drop(self, update: Update | None, why: str) -> None:
+    def drop(self, update: Update | None, why: str, kind: type[ShoalError] = RefusedError) -> None:
         if update and not update.fault:
             update.fault = why
+            update.fault_kind = kind
             if update is self.open and not update.exclusive:
                 self.open = None
                 self._dropped.append(update)

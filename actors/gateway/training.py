@@ -19,6 +19,7 @@ from shoal.api import training as bodies
 from shoal.api.errors import ApiError
 from shoal.api.parsing import validate
 from shoal.api.schemas import ForModel
+from shoal.configs.errors import FleetError, RefusedError, ShoalError, fleet_error
 from shoal.engine.request import Part
 
 Answer = dict[str, Any]
@@ -129,12 +130,12 @@ class TrainingRoutes:
         async with self._inbox.new_file(model.gatekeeper.gate.store) as (path, upload):
             ticket = upload.name
             taking = asyncio.ensure_future(self._ask(terms, "transactions.upload", terms, self._fleet.id, ticket))
-            delivery: Upload | str = "the gateway could not take a bucket"
+            delivery: Upload | ShoalError = FleetError("the gateway could not take a bucket")
             try:
                 await save(path, staging_budget(model.frontend.card))
                 delivery = upload
             except ApiError as error:
-                delivery = str(error)
+                delivery = fleet_error(str(error)) if error.status >= 500 else RefusedError(str(error))
             finally:
                 await self._ask(terms, "transactions.deliver", ticket, delivery)
             return await taking

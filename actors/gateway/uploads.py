@@ -4,13 +4,16 @@ import asyncio
 import contextlib
 import mmap
 import os
+from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import BinaryIO
 
 from starlette.requests import ClientDisconnect, Request
 
+from shoal.actors import private
 from shoal.actors.weights.depot import create
-from shoal.api.errors import ApiError
+from shoal.api.errors import ApiError, as_api_error
+from shoal.configs.errors import fleet_error
 
 _BATCH = 4 << 20
 _STALL_SECONDS = 60  # in the middle of a body
@@ -27,9 +30,9 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
         raise too_large
     parts: list[bytes] = []
     head, size, written = b"", 0, 0
+    stream = request.stream()
     try:
         with create(path, length) as file:
-            stream = request.stream()
             while (part := await asyncio.wait_for(anext(stream, None), _STALL_SECONDS)) is not None:
                 head, size = head + part[: 9 - len(head)], size + len(part)
                 if size > budget:
@@ -44,16 +47,22 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
     except (ClientDisconnect, TimeoutError):
         raise ApiError("the body was cut short") from None
     except OSError as error:
-        raise ApiError(f"the body could not be stored: {error}") from None
+        private.discard(path)
+        await _skip(stream)
+        raise as_api_error(fleet_error(f"the body could not be stored: {error}")) from None
     if head[4:] != b"\0\0\0\0{":  # the end of a header's length, and the start of its JSON
         raise ApiError(_NO_PICKLE)
 
 
 async def skip_body(request: Request) -> None:
     """So that the sender of a large one hears why it is refused."""
+    await _skip(request.stream())
+
+
+async def _skip(stream: AsyncIterator[bytes]) -> None:
     with contextlib.suppress(ClientDisconnect, TimeoutError):
         async with asyncio.timeout(_STALL_SECONDS):
-            async for _ in request.stream():
+            async for _ in stream:
                 pass
 
 
@@ -67,12 +76,15 @@ def save_shared(shared: str, size: int, path: Path, budget: int) -> None:
     if size > budget:
         raise ApiError(f"the bucket is larger than the budget of {budget} bytes")
     try:
-        with _open_shared(shared) as source, create(path, size) as target:
-            flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-            with mmap.mmap(source.fileno(), size, flags, mmap.PROT_READ) as memory:
-                target.write(memory)
+        with _open_shared(shared) as source:
+            memory = mmap.mmap(source.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
     except (OSError, ValueError) as error:
         raise ApiError(f"the bucket could not be taken from shared memory on the gateway's host: {error}") from None
+    try:
+        with memory, create(path, size) as target:
+            target.write(memory)
+    except OSError as error:
+        raise as_api_error(fleet_error(f"the bucket could not be stored: {error}")) from None
 
 
 def _open_shared(shared: str) -> BinaryIO:

@@ -1,28 +1,26 @@
 """One model's part of the fleet's store: its current and previous weights, and what trainers have made of it."""
 
 import asyncio
+import contextlib
 import shutil
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shoal.actors import relay
-from shoal.actors.saving import read_saved, sync, write_saved
+from shoal.actors import private, relay
+from shoal.actors.saving import SavedFile, StateFolder, sync
 from shoal.actors.weights.depot import INBOX, Home, Source, Upload, new_stamp
 from shoal.actors.weights.folders import check_same_model, copy_file, list_allowed
 from shoal.actors.weights.staging import Staging, Tensors
-from shoal.api.training import PauseMode
+from shoal.actors.weights.stored import FILE, FORMAT_VERSION, Saved, Version, find_damage, giving_up
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
-from shoal.engine.request import FIRST_VERSION, Part
+from shoal.configs.errors import FleetError, ShoalError, StartupError, raised_as, storing
 from shoal.models.card import ModelCard, held_dtype, read_card
 from shoal.models.hub import describing_files, flat_name, weight_files
 from shoal.models.manifest import Manifest, read_manifest
-
-FORMAT_VERSION = 1
 
 _INBOX_SECONDS = 3600  # untouched, after which its writer is taken for dead
 
@@ -30,99 +28,127 @@ T = TypeVar("T")
 C = TypeVar("C", bound=EngineConfig)
 
 
-@dataclass(frozen=True)
-class Version:
-    label: str = FIRST_VERSION
-    manifest: str | None = None  # None for the start-up checkpoint, while the store has no copy of it
-
-
-@dataclass(frozen=True)
-class Saved:
-    version: int = FORMAT_VERSION
-    current: Version = Version()
-    previous: Version | None = None
-    # These hold only for the controller that wrote them:
-    owner: str = ""
-    paused: PauseMode | None = None
-    asleep: frozenset[Part] = frozenset()
-    staging: str | None = None  # the label of the update that is open, or "" for one with none
-
-
 class Archive:
-    """A method that cannot do its work raises StartupError."""
+    """A method that cannot do its work raises FleetError, and one that refuses what it is given RefusedError."""
 
-    def __init__(self, folder: Path, owner: str, durable: bool) -> None:
-        """A `durable` one has its files on the disk before it names them."""
+    def __init__(
+        self, folder: Path, owner: str, durable: bool, home: StateFolder | None = None, resume: bool = True
+    ) -> None:
+        """A `durable` one has its files on the disk before it names them. Only with `resume` does it go on with
+        the owner's pause, sleep and copy of the checkpoint."""
         self.folder, self._durable = folder, durable
         self._threads = ThreadPoolExecutor(4)  # its own, so that a long copy holds up nothing else
         self._manifests: dict[str, Manifest] = {}
+        self._damage: dict[str, str] = {}  # what is wrong with each version that cannot be read, by its manifest
+        self._describing: tuple[str, ...] = ()
         self._open: set[Staging] = set()
         self._card: ModelCard | None = None
         self._adopting = asyncio.Lock()
-        try:
-            self._depot = Home(folder, owner)
-        except OSError as error:
-            raise StartupError(f"cannot keep the fleet's weights in {folder}: {error.strerror}") from None
-        self.saved = saved = read_saved(folder / "state.json", Saved, FORMAT_VERSION) or Saved()
-        if saved.owner != owner:  # a new cluster goes on from pushed weights, and otherwise from its checkpoint
-            self.saved = Saved(
-                current=saved.current if saved.previous else Version(), previous=saved.previous, owner=owner
-            )
+        self._depot = Home(folder, owner)
+        self._file = SavedFile[Saved](folder / FILE, home)
+        saved = self._file.load(Saved, FORMAT_VERSION, resume, giving_up(folder)) or Saved()
+        if saved.owner != owner or not resume:  # it goes on from pushed weights, and otherwise from its checkpoint
+            saved = Saved(current=saved.current if saved.previous else Version(), previous=saved.previous, owner=owner)
+        self.saved = saved
+        self._file.defer(saved)
+        self.audit()
+
+    @property
+    def lost(self) -> str | None:
+        """What is wrong with the store's files of the current version, if anything is."""
+        return self._damage.get(self.saved.current.manifest or "")
 
     async def listen(self, host: str) -> Source:
+        with contextlib.suppress(OSError):  # `restore` tries again, and reports the cause
+            self._depot.mark()
         return await self._depot.offer(host)
 
+    def shut(self) -> None:
+        """Gives back its port and its threads."""
+        self._depot.close()
+        self._threads.shutdown(wait=False)
+
     def save(self, **changes: Any) -> None:
+        """Makes a change once it is on the disk."""
         if (new := replace(self.saved, **changes)) != self.saved:
-            write_saved(self.folder / "state.json", new)
+            self._file.save(new)
             self.saved = new
 
+    def note(self, **changes: Any) -> None:
+        """Makes a change whether or not the disk takes it. It is for what holds only while the cluster lasts."""
+        self.saved = replace(self.saved, **changes)
+        self._file.note(self.saved)
+
+    def restore(self) -> None:
+        """Writes again those of its own files that are lost or behind."""
+        self._file.restore()
+        with storing(f"cannot keep the fleet's weights in {self.folder}"):
+            self._depot.mark()
+
+    def audit(self) -> None:
+        """Finds which versions have lost files. A lost copy of the start-up checkpoint is just made again."""
+        saved = self.saved
+        names = [version.manifest for version in (saved.current, saved.previous) if version and version.manifest]
+        self._damage = {name: damage for name in names if (damage := self._find_damage(name))}
+        if self.lost and not saved.previous:
+            self._card = None
+            self.note(current=Version(saved.current.label))
+
+    def usable(self, version: Version | None) -> bool:
+        """Returns whether the store has all of a version."""
+        return bool(version and version.manifest and version.manifest not in self._damage)
+
     async def run(self, work: Callable[..., T], *arguments: object) -> T:
-        try:
+        with storing(f"the fleet's store in {self.folder} failed"):
             return await asyncio.wrap_future(self._threads.submit(work, *arguments))
-        except OSError as error:
-            raise StartupError(f"the fleet's store failed: {error}") from None
 
     def locate(self, config: C) -> C:
-        """The config that loads the current version."""
-        manifest = self.saved.current.manifest
-        return replace(config, model=str(self.folder), revision=manifest) if manifest else config
+        """The config that loads the current version, or the checkpoint's if the store has none."""
+        current = self.saved.current
+        return replace(config, model=str(self.folder), revision=current.manifest) if self.usable(current) else config
 
     def check(self, config: EngineConfig) -> None:
-        """That the weights of an earlier cluster are for the model that its checkpoint now is."""
+        """Raises StartupError unless the weights of an earlier cluster are whole, and fit today's checkpoint."""
+        if self.lost:
+            raise StartupError(f"{self.lost}; restore it, or {giving_up(self.folder)}")
         if self.saved.current.manifest:
-            stored, given = read_card(self.locate(config)), read_card(config)
+            given = read_card(config)
             try:
+                stored = read_card(self.locate(config))
                 check_same_model(stored, given.folder)
                 if stored.plan.forms != given.plan.forms:
                     raise StartupError(f"{given.folder} is not quantized as the fleet's first checkpoint was")
-            except StartupError as error:
-                raise StartupError(f"{error}; remove {self.folder} to give up the weights that were pushed") from None
+            except ShoalError as error:
+                raise StartupError(f"{error}; {giving_up(self.folder)}") from None
 
     def describing(self) -> tuple[str, ...]:
-        return tuple(path.name for path in describing_files(self.folder))
+        return self._describing
 
     def tensors(self, version: Version) -> Tensors:
-        return self.manifest(version.manifest).tensors if version.manifest else {}
+        return self.manifest(version.manifest).tensors if version.manifest and self.usable(version) else {}
 
     def manifest(self, name: str) -> Manifest:
         if name not in self._manifests:
-            self._manifests[name] = read_manifest(self.folder / name)
+            with raised_as(FleetError):
+                self._manifests[name] = read_manifest(self.folder / name)
         return self._manifests[name]
 
     async def adopt(self, config: EngineConfig, donors: list[relay.Donor]) -> ModelCard:
         """Copies the start-up checkpoint in, once. If it has been written over since the replicas read it, the
         store stays without: the first update must then be whole, and cannot be rolled back."""
         async with self._adopting:
-            if self._card is None and not self.saved.current.manifest:
-                found, _ = await relay.obtain(config, donors, self.folder / "relayed")
-                try:
-                    await self._copy_in(
-                        found, await self.run(read_card, found), intact=found is not config or not donors
-                    )
-                finally:
-                    await self.run(shutil.rmtree, self.folder / "relayed", True)
-            self._card = self._card or await self.run(read_card, self.locate(config))
+            self.audit()
+            with raised_as(FleetError, only=StartupError):
+                if self.lost and not self._is_described():
+                    await self._describe(await self.run(read_card, config))
+                if self._card is None and not self.saved.current.manifest:
+                    try:
+                        found, _ = await relay.obtain(config, donors, self.folder / "relayed")
+                        card = await self.run(read_card, found)
+                        await self._copy_in(found, card, intact=found is not config or not donors)
+                    finally:
+                        await self.run(shutil.rmtree, self.folder / "relayed", True)
+                self._card = self._card or await self.run(read_card, self.locate(config))
             return self._card
 
     def open(self, config: EngineConfig, card: ModelCard) -> Staging:
@@ -137,13 +163,11 @@ class Archive:
 
     async def take(self, staging: Staging, upload: Upload, origin: str) -> None:
         path = staging.new_path()
-        try:
+        with storing(f"{origin} did not reach the fleet's store"):
             if upload.address:
                 await self._depot.fetch(upload.name, (upload.address,), path.name)
             else:
                 (self.folder / upload.name).rename(path)
-        except OSError as error:
-            raise StartupError(f"{origin} did not reach the fleet's store: {error}") from None
         await self.run(staging.admit, path, origin)
 
     async def take_folder(
@@ -158,7 +182,7 @@ class Archive:
         name = await self.run(staging.seal, base, original)
         files = (await self.run(self.manifest, name)).files
         if self._durable:
-            await self.run(sync, [self.folder / file for file in (name, *files)] + describing_files(self.folder))
+            await self.run(sync, [self.folder / file for file in (name, *files, *self._describing)])
         return name
 
     def staged(self) -> tuple[str, ...]:
@@ -172,33 +196,70 @@ class Archive:
         stamps = {staging.stamp for staging in self._open}
         for name in [name for name in self._manifests.keys() - names if name.partition("-")[0] not in stamps]:
             del self._manifests[name]
-        return frozenset(names.union(stamps, *(self.manifest(name).files for name in names)))
+        return frozenset(names.union(stamps, *(self.manifest(name).files for name in names - self._damage.keys())))
 
-    def collect(self, kept: frozenset[str]) -> None:
-        """In the background."""
-        one_version = sum(header.size for header in self.tensors(self.saved.current).values())
+    def horizon(self) -> str:
+        """Returns the stamp before which files that are not kept may go. None may while a lost version could return."""
+        return "" if self.lost else new_stamp()
+
+    def collect(self, kept: frozenset[str], spare: bool = True) -> Future[None]:
+        """Removes files in the background. With `spare`, a version's worth stay to be written over."""
+        one_version = sum(header.size for header in self.tensors(self.saved.current).values()) if spare else 0
 
         def remove(horizon: str) -> None:
-            self._depot.prune(kept, horizon, spare_bytes=one_version * 21 // 20)  # with room for the headers
-            for path in self.folder.glob(f"{INBOX}*"):
-                if time.time() - path.stat().st_mtime > _INBOX_SECONDS:
-                    path.unlink()
+            with contextlib.suppress(OSError):  # the next collection tries again
+                self._depot.prune(kept, horizon, spare_bytes=one_version * 21 // 20)  # with room for the headers
+                for path in self.folder.glob(f"{INBOX}*"):
+                    if time.time() - path.stat().st_mtime > _INBOX_SECONDS:
+                        path.unlink()
 
-        self._threads.submit(remove, new_stamp())
+        return self._threads.submit(remove, self.horizon())
+
+    def _find_damage(self, name: str) -> str | None:
+        if not (self.folder / name).exists():
+            return f"{self.folder / name} is missing"
+        try:
+            self._describing = self._describing or tuple(path.name for path in describing_files(self.folder))
+            damage = find_damage(self.manifest(name))
+        except ShoalError as error:
+            return str(error)
+        missing = [file for file in ("config.json", *self._describing) if not (self.folder / file).exists()]
+        return damage or (f"{self.folder / missing[0]} is missing" if missing else None)
+
+    def _is_described(self) -> bool:
+        return bool(self._describing) and all((self.folder / name).exists() for name in self._describing)
 
     async def _take_copy(self, staging: Staging, source: Path, trusted: bool = False) -> None:
         await self.run(copy_file, source, path := staging.new_path())
         await self.run(staging.admit, path, str(source), trusted)
 
+    async def _describe(self, card: ModelCard) -> None:
+        """Copies in the files beside the weights, in place of any that an earlier checkpoint left."""
+        sources = {flat_name(path.relative_to(card.folder).as_posix()): path for path in describing_files(card.folder)}
+        with contextlib.suppress(StartupError):
+            for path in describing_files(self.folder):
+                private.discard(path)
+        self._describing = ()
+        for name, source in sources.items():
+            try:
+                await self.run(copy_file, source, self.folder / name)
+            except ShoalError:
+                private.discard(self.folder / name)
+                raise
+        self._describing = tuple(sources)
+
     async def _copy_in(self, config: EngineConfig, card: ModelCard, intact: bool) -> None:
-        for source in describing_files(card.folder):
-            await self.run(copy_file, source, self.folder / flat_name(source.relative_to(card.folder).as_posix()))
+        await self._describe(card)
         if intact:
             staging = self.open(config, card)
             try:
                 for source in weight_files(card.folder):
                     await self._take_copy(staging, source, trusted=True)
                 self.save(current=Version(self.saved.current.label, await self.seal(staging, {}, original=True)))
+            except ShoalError:
+                self.close(staging)
+                await asyncio.wrap_future(self.collect(self.kept(()), spare=False))
+                raise
             finally:
                 self.close(staging)
         self._card = card

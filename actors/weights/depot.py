@@ -6,6 +6,7 @@ twice however large the fleet is, and the files of an update are on all the tree
 
 import asyncio
 import contextlib
+import errno
 import fcntl
 import os
 import secrets
@@ -18,10 +19,11 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from shoal.actors import link
+from shoal.actors import link, private
 from shoal.engine.stores.folder import try_lock
 
 INBOX = "inbox-"  # begins the name of a file that the controller has not taken yet
+OF_THE_DISK = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # failures of a fetch that are the receiving node's own
 
 _SPARE = "spare-"
 _BESIDE = "~"  # follows a file's name in those of its lock and of its unfinished copies
@@ -77,11 +79,12 @@ def find_route(node: str, relays: Mapping[str, link.Address], store: Source) -> 
 def create(path: Path, size: int) -> BinaryIO:
     """For a new file that will have just that size. If it can, it writes over a spare one, which takes a third of
     the time since the pages are there. It takes none that would have to shrink under a reader that is late."""
+    private.make_folder(path.parent)
     fitting = [spare for spare in _list_spares(path.parent) if size / 2 < spare.size <= size]
     for spare in sorted(fitting, key=lambda spare: -spare.size):
         with contextlib.suppress(FileNotFoundError):  # another process has taken it
             return spare.path.rename(path).open("r+b")
-    return path.open("wb")
+    return private.open_file(path)
 
 
 class _Spare(NamedTuple):
@@ -99,18 +102,26 @@ class Depot:
     """Several processes may share one folder."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
         self.folder = folder
+        self._server: asyncio.Server | None = None
+        with contextlib.suppress(OSError):  # the first write tries again, and reports the cause
+            private.make_folder(folder)
 
     async def listen(self, host: str) -> link.Address:
-        return (await link.listen(host, _Want, self._serve))[1]
+        self._server, address = await link.listen(host, _Want, self._serve)
+        return address
+
+    def close(self) -> None:
+        """Stops listening."""
+        if self._server:
+            self._server.close()
 
     async def fetch(self, name: str, route: Route, own_name: str | None = None) -> None:
         """Raises OSError if no depot on the route has it."""
         path = self.folder / (own_name or name)
         if path.exists():
             return
-        with path.with_name(f"{path.name}{_BESIDE}lock").open("w") as lock:
+        with private.open_file(path.with_name(f"{path.name}{_BESIDE}lock")) as lock:
             while not try_lock(lock.fileno()):
                 await asyncio.sleep(0.01)
             failure: OSError = FileNotFoundError(f"no node has {name}")
@@ -119,6 +130,8 @@ class Depot:
                     try:
                         await _copy(address, _Want(name, route[nth + 1 :]), path)
                     except OSError as error:
+                        if error.errno in OF_THE_DISK:  # no other depot would do better
+                            raise
                         failure = error
         if not path.exists():
             raise failure
@@ -130,11 +143,14 @@ class Depot:
             stamp = name.partition("-")[0]
             owner = name.partition(_BESIDE)[0]
             if len(stamp) == _STAMP_LENGTH and stamp < horizon and stamp not in kept and owner not in kept:
-                with contextlib.suppress(FileNotFoundError):
-                    (path := self.folder / name).rename(self.folder / f"{_SPARE}{name}-{path.stat().st_size}")
+                path = self.folder / name
+                with contextlib.suppress(OSError):  # on a full disk, even a new name may be refused
+                    if spare_bytes:
+                        path.rename(self.folder / f"{_SPARE}{name}-{path.stat().st_size}")
+                private.discard(path)
         for spare in _list_spares(self.folder):
             if spare.size > spare_bytes or ".safetensors-" not in spare.path.name:
-                spare.path.unlink(missing_ok=True)
+                private.discard(spare.path)
             else:
                 spare_bytes -= spare.size
 
@@ -155,9 +171,13 @@ class Home(Depot):
     def __init__(self, folder: Path, owner: str) -> None:
         super().__init__(folder)
         self._mark = folder / f"{owner}.owner"
-        for other in {*folder.glob("*.owner")} - {self._mark}:
-            other.unlink()
-        self._mark.touch()
+
+    def mark(self) -> None:
+        """Makes the folder and its mark, if either is missing. Raises OSError."""
+        if not self._mark.exists():
+            private.open_file(self._mark).close()
+            for other in {*self.folder.glob("*.owner")} - {self._mark}:
+                private.discard(other)
 
     async def offer(self, host: str) -> Source:
         return Source(await self.listen(host), str(self.folder), self._mark.name)
@@ -166,8 +186,9 @@ class Home(Depot):
 def claim(folder: Path) -> Depot:
     """A node's folder for one model, for as long as this process lives. Those beside it that no process has
     claimed are removed."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    fcntl.flock(os.open(f"{folder}{_BESIDE}", os.O_CREAT | os.O_RDWR), fcntl.LOCK_SH)
+    private.make_folder(folder.parent)
+    private.restrict_with_files(folder.parent)
+    fcntl.flock(os.open(f"{folder}{_BESIDE}", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_SH)
     for mark in folder.parent.glob(f"*{_BESIDE}"):
         with mark.open("r+") as lock:
             if try_lock(lock.fileno()):
@@ -194,17 +215,17 @@ class Inbox:
         try:
             yield path, upload
         finally:
-            await asyncio.to_thread(path.unlink, missing_ok=True)
+            await asyncio.to_thread(private.discard, path)
 
 
 async def _copy(address: link.Address, want: _Want, path: Path) -> None:
     partial = path.with_name(f"{path.name}{_BESIDE}{secrets.token_hex(4)}")
     try:
-        with await link.connect(address, int | bytes | None) as source, partial.open("wb") as file:
+        with await link.connect(address, int | bytes | None) as source, private.open_file(partial) as file:
             source.send(want)
             while (size := await source.receive(link.PATIENCE_SECONDS)) is None:
                 pass
             await source.receive_file(file, size)
         partial.rename(path)
     finally:
-        partial.unlink(missing_ok=True)
+        private.discard(partial)

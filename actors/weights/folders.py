@@ -10,7 +10,7 @@ from pathlib import Path
 
 from shoal.actors.weights.depot import create
 from shoal.api.errors import quoted
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError
 from shoal.models.card import ModelCard
 from shoal.models.families import read_spec
 from shoal.models.families.mixtures import as_stored
@@ -36,7 +36,7 @@ _PIECE = 2 << 20
 
 def check_allowed(path: Path, allowed: Iterable[str]) -> Path:
     if not any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(root)) for root in allowed):
-        raise StartupError(f"{quoted(str(path))} is not under a folder that the server was given with --allow-path")
+        raise RefusedError(f"{quoted(str(path))} is not under a folder that the server was given with --allow-path")
     return path
 
 
@@ -44,29 +44,29 @@ def list_allowed(card: ModelCard, folder: str, allowed: Iterable[str]) -> list[P
     """The weight files of a whole checkpoint of that model. Nothing is read before it is known to be allowed."""
     check = functools.partial(check_allowed, allowed=allowed)
     if not os.path.isdir(path := check(Path(folder))):
-        raise StartupError(f"Ray's head, where the fleet's store is, has no folder {quoted(folder)}")
+        raise RefusedError(f"Ray's head, where the fleet's store is, has no folder {quoted(folder)}")
     check(path / INDEX)
     files = [check(file) for file in weight_files(path)]
     if check(path / "config.json").exists():
         check_same_model(card, path)
     if odd := [file for file in files if file.exists() and not file.is_file()]:
-        raise StartupError(f"{odd[0]} is no regular file")
+        raise RefusedError(f"{odd[0]} is no regular file")
     targets, headers = list_targets(card), read_headers(path)
     if coded := [name for name, header in headers.items() if header.dtype not in FLOAT_TYPES]:
-        raise StartupError(
+        raise RefusedError(
             f"{coded[0]} in {path} has type {headers[coded[0]].dtype}; an update must be unquantized, "
             "and a quantized fleet quantizes it itself"
         )
     given = {part for name in headers.keys() & targets.keys() for part in targets[name].parts}
     if missing := card.needed - given - ({HEAD} if card.ties else set()):
-        raise StartupError(f"{path} lacks {len(missing)} of the model's tensors, such as {min(missing)}")
+        raise RefusedError(f"{path} lacks {len(missing)} of the model's tensors, such as {min(missing)}")
     return files
 
 
 def check_same_model(card: ModelCard, folder: Path) -> None:
     """Only the weights can change."""
     if differing := _differences(card, read_json(folder / "config.json")):
-        raise StartupError(
+        raise RefusedError(
             f"{folder / 'config.json'} describes another model than the fleet's: its {differing[0]} differs"
         )
 
@@ -92,4 +92,4 @@ def copy_file(source: Path, target: Path) -> None:
     with source.open("rb") as original, create(target, before.st_size) as copy:
         shutil.copyfileobj(original, copy, _PIECE)
     if ((after := source.stat()).st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
-        raise StartupError(f"{source} changed while it was being read")
+        raise RefusedError(f"{source} changed while it was being read")

@@ -14,13 +14,13 @@ from shoal.actors.messages import HEARTBEAT_SECONDS, Report
 from shoal.actors.weights.depot import Inbox, Source, Upload
 from shoal.api.errors import quoted
 from shoal.api.training import BroadcastBody, GroupBody
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError, ShoalError
 from shoal.engine.tasks import Tasks
 
 MAX_GROUPS = 64
 
 
-class GroupLost(StartupError):
+class GroupLost(RefusedError):
     """The group is of no more use."""
 
 
@@ -64,11 +64,11 @@ class Groups:
         where: dict[str, Any] = {"resources": ON_THE_HEAD}
         if body.backend == "nccl":
             if not (host := next((r for r in replicas if (r.numerics or "").startswith("cuda")), None)):
-                raise StartupError("the nccl backend needs a replica that is ready on a GPU; use gloo")
+                raise RefusedError("the nccl backend needs a replica that is ready on a GPU; use gloo")
             devices, where = host.visible_devices, {"label_selector": {"ray.io/node-id": host.ranks[0].node_id}}
         self.close(name, "was made anew")
         if len(self._actors) >= MAX_GROUPS:
-            raise StartupError(f"the model has {MAX_GROUPS} groups already; destroy one")
+            raise RefusedError(f"the model has {MAX_GROUPS} groups already; destroy one")
         actors: Any = ray.remote(_ReceiverActor)
         self._actors[name] = actor = actors.options(num_cpus=0, **where).remote()
         await self._call(name, actor, "join", body, devices)
@@ -86,7 +86,7 @@ class Groups:
     @contextlib.asynccontextmanager
     async def receive(self, body: BroadcastBody, store: Source, budget: int) -> AsyncIterator[Upload]:
         if not (actor := self._actors.get(name := body.group_name)):
-            raise StartupError(f"there is no group {quoted(name)}; make it with /init_weights_update_group")
+            raise RefusedError(f"there is no group {quoted(name)}; make it with /init_weights_update_group")
         upload = await self._call(name, actor, "receive", body, store, budget)
         try:
             yield upload
@@ -114,6 +114,6 @@ class Groups:
             return await getattr(actor, method).remote(*arguments)
         except RayError as error:
             cause = error.cause if isinstance(error, RayTaskError) else GroupLost(f"the group {quoted(name)} has ended")
-            if isinstance(cause, GroupLost) or not isinstance(cause, StartupError):
+            if isinstance(cause, GroupLost) or not isinstance(cause, ShoalError):
                 self._lose(name, actor)
-            raise (cause if isinstance(cause, StartupError) else GroupLost(repr(cause))) from None
+            raise (cause if isinstance(cause, ShoalError) else GroupLost(repr(cause))) from None

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from shoal.actors.link import Address
 from shoal.actors.weights.decrees import Regime, Stance
 from shoal.actors.weights.depot import Depot, claim, find_route
+from shoal.actors.weights.stored import giving_up
 from shoal.api.buckets import checksum
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import DiskFullError, FleetError, ShoalError, storing
 from shoal.engine.engine import Engine
 from shoal.engine.runner import Runner
 from shoal.models.checkpoint import Checkpoint
@@ -51,18 +52,25 @@ class Holder:
         """The config that loads the current version, if the store has it."""
         self._folder = Path(regime.store.folder)
         if not regime.store.is_here:
-            self._depot = await asyncio.to_thread(claim, regime.store.copy_under(self._scratch))
+            with storing("a node cannot keep a copy of the weights"):
+                self._depot = await asyncio.to_thread(claim, regime.store.copy_under(self._scratch))
             self._folder, self.relay = self._depot.folder, await self._depot.listen(host)
         if not (name := regime.stance.manifest):
             return None
-        await self._open(name, regime)
-        await self._fetch(regime.describing, regime)
+        try:
+            await self._open(name, regime)
+            await self._fetch(regime.describing, regime)
+        except DiskFullError:
+            raise
+        except ShoalError as error:
+            remedy = f"push whole weights, or stop the fleet and {giving_up(Path(regime.store.folder))}"
+            raise FleetError(f"version {regime.stance.version} cannot be loaded: {error}; {remedy}") from None
         # What it holds stays unknown: should this version be outdated while it loads, its files may be reused.
         self.stance = Stance(manifest=name)
         return replace(config, model=str(self._folder), revision=name)
 
     async def prepare(self, runner: Runner, regime: Regime) -> Prepared:
-        """While steps go on. Raises StartupError if the rank cannot take the regime's stance."""
+        """While steps go on. Raises ShoalError if the rank cannot take the regime's stance."""
         self._wanted = new = regime.stance
         old, error, self._refill = self.stance, None, None
         if new.manifest and "weights" not in new.asleep and (new.manifest != old.manifest or "weights" in old.asleep):
@@ -70,7 +78,7 @@ class Holder:
         if regime.coming:
             try:
                 await self._open(regime.coming, regime)
-            except StartupError as refusal:
+            except ShoalError as refusal:
                 error = str(refusal)
         self._opened = {name: opened for name, opened in self._opened.items() if name == regime.coming}
         self._latest = regime
@@ -140,19 +148,18 @@ class Holder:
 
     async def _fetch(self, names: Iterable[str], regime: Regime) -> None:
         route = find_route(self._node, regime.relays, regime.store)
-        try:
+        with storing("a node could not fetch the weights"):
             for name in names:
                 if self._depot:
                     await self._depot.fetch(name, route)
-        except OSError as error:
-            raise StartupError(f"a node could not fetch the weights: {str(error) or 'no answer'}") from None
 
     async def _tend(self, depot: Depot) -> None:
         """Fetches ahead, and clears away."""
         done = None
         while (regime := self._latest) is not done:
-            await asyncio.to_thread(depot.prune, regime.kept, regime.horizon)
-            with contextlib.suppress(StartupError):  # the update may have been dropped
+            with contextlib.suppress(OSError):
+                await asyncio.to_thread(depot.prune, regime.kept, regime.horizon)
+            with contextlib.suppress(ShoalError):  # the update may have been dropped
                 await self._fetch(regime.staged, regime)
             done = regime
 
@@ -166,7 +173,7 @@ def _check(opened: _Opened, names: set[str]) -> None:
         header = opened.manifest.tensors[name]
         try:
             if checksum(opened.files.bits(header)) != header.checksum:
-                raise StartupError(f"{name} in {header.file} is damaged")
+                raise FleetError(f"{name} in {header.file} is damaged")
         except (OSError, TypeError, ValueError) as error:  # numpy's are for a file that is too short
-            raise StartupError(f"{name} in {header.file} cannot be read: {error}") from None
+            raise FleetError(f"{name} in {header.file} cannot be read: {error}") from None
     opened.checked |= names

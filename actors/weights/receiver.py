@@ -15,7 +15,7 @@ from shoal.actors.weights.groups import GroupLost
 from shoal.api.buckets import NOTES_KEY
 from shoal.api.errors import quoted
 from shoal.api.training import BroadcastBody, GroupBody
-from shoal.configs.errors import StartupError, first_line
+from shoal.configs.errors import RefusedError, first_line, fleet_error
 from shoal.models.headers import FLOAT_TYPES, encode_header
 
 _TYPES = {getattr(torch, name): short for short, name in FLOAT_TYPES.items()} | {torch.uint8: "U8"}
@@ -56,18 +56,18 @@ class Receiver:
         arrivals = (self._take(*kind) for kind in ([(torch.uint8, total)] if body.load_format else kinds))
         try:
             if len(set(body.names)) < len(body.names):
-                raise StartupError("the bucket names a tensor twice")
+                raise RefusedError("the bucket names a tensor twice")
             entries = {}
             for name, shape, (dtype, _) in zip(body.names, body.shapes, kinds, strict=True):
                 if dtype not in _TYPES:
-                    raise StartupError(f"{quoted(name)} has type {dtype}, which is not supported")
+                    raise RefusedError(f"{quoted(name)} has type {dtype}, which is not supported")
                 entries[name] = _TYPES[dtype], tuple(shape)
             start = encode_header(entries, {NOTES_KEY: body.notes} if body.notes else None)
             with create(path, len(start) + total) as file:
                 file.write(start)
                 file.writelines(arrivals)
         except OSError as error:
-            raise StartupError(f"the bucket could not be stored: {error}") from None
+            raise fleet_error(f"the bucket could not be stored: {error}") from None
         finally:
             for _ in arrivals:
                 pass

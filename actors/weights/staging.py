@@ -17,10 +17,11 @@ import msgspec
 import numpy as np
 import xxhash
 
+from shoal.actors import private
 from shoal.actors.weights.depot import create, new_stamp
 from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, apply_delta, checksum
 from shoal.api.errors import quoted
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError
 from shoal.models.card import ModelCard
 from shoal.models.headers import (
     ITEM_BYTES,
@@ -51,7 +52,7 @@ def staging_budget(card: ModelCard) -> int:
 
 
 class Staging:
-    """Every method blocks, and raises StartupError for what it refuses. Several threads may admit at once."""
+    """Every method blocks, and raises RefusedError for what it refuses. Several threads may admit at once."""
 
     def __init__(self, folder: Path, card: ModelCard, dtype: str, current: Tensors) -> None:
         """`dtype` is the one that the ranks hold. Deltas are from the `current` tensors."""
@@ -71,7 +72,7 @@ class Staging:
         with self._lock:
             self._room -= path.stat().st_size
         if self._room < 0:
-            raise StartupError(f"the update is over its budget of {staging_budget(self._card)} bytes")
+            raise RefusedError(f"the update is over its budget of {staging_budget(self._card)} bytes")
         (headers, metadata), files = read_file(path, origin), Mapped()
         if trusted:
             self._keep({name: replace(h, checksum=checksum(files.bits(h))) for name, h in headers.items()})
@@ -88,10 +89,10 @@ class Staging:
                 cause = (
                     "is a delta from other weights than the fleet's" if notes[name].delta else "was damaged on its way"
                 )
-                raise StartupError(f"{name} does not match its checksum: it {cause}")
+                raise RefusedError(f"{name} does not match its checksum: it {cause}")
             if not largest < _OVERFLOWS_AT[self._dtype if len(header.shape) > 1 else "float32"]:
                 flaw = f"a number too large for {self._dtype}" if math.isfinite(largest) else "NaN or infinity"
-                raise StartupError(f"{name} holds {flaw}")
+                raise RefusedError(f"{name} holds {flaw}")
             if header.shape == self._targets[name].shape:
                 whole[name] = replace(header, checksum=found)
             elif pieces := self._add_piece(name, notes[name].start or (), header):
@@ -103,14 +104,14 @@ class Staging:
     def seal(self, base: Tensors, original: bool = False) -> str:
         """Writes the manifest of `base` with the update on top, and gives its name."""
         if self._pieces:
-            raise StartupError(f"some pieces of {min(self._pieces)} never came")
+            raise RefusedError(f"some pieces of {min(self._pieces)} never came")
         new, known = dict(self._tensors), as_matrices(self._card.scheme, base)
         if self.whole:  # what a trainer does not have stays, since a drafter may need it
             known = {name: known[name] for name in known.keys() - self._card.needed}
         table = self._card.spec.embedding
         head = new.pop(HEAD, None) if self._card.spec.tied else None
         if head and new.setdefault(table, head).checksum != head.checksum:
-            raise StartupError(f"{HEAD} differs from {table}, and this model has one tensor for both")
+            raise RefusedError(f"{HEAD} differs from {table}, and this model has one tensor for both")
         # Where the checkpoint holds a tied tensor twice, a trainer has it once.
         if (
             self._card.ties
@@ -119,14 +120,16 @@ class Staging:
         ):
             new |= {one: new[other] for one, other in ((HEAD, table), (table, HEAD)) if other in new and one not in new}
         if not original and (missing := self._card.needed - new.keys() - known.keys()):
-            raise StartupError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
+            raise RefusedError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
         tensors = {part: base[part] for name in known if name not in new for part in stored_in(name, known[name])} | new
         tensors |= self._gather_strays(tensors)
         listing = repr(sorted((name, h.dtype, h.shape, h.checksum) for name, h in tensors.items()))
         manifest = Manifest(
             tensors, "" if original else hashlib.sha256(listing.encode()).hexdigest(), self._card.plan.forms
         )
-        (path := self._folder / f"{self.stamp}-all{SUFFIX}").write_bytes(manifest.encode())
+        path = self._folder / f"{self.stamp}-all{SUFFIX}"
+        with private.open_file(path) as file:
+            file.write(manifest.encode())
         return path.name
 
     def _keep(self, tensors: Tensors) -> None:
@@ -137,17 +140,17 @@ class Staging:
     def _check_place(self, name: str, given: Header | Delta, start: tuple[int, ...] | None, origin: str) -> None:
         if not (target := self._targets.get(name)):
             close = difflib.get_close_matches(name[-200:], itertools.islice(self._targets, 2000), n=1)
-            raise StartupError(
+            raise RefusedError(
                 f"the model has no tensor {quoted(name)}" + (f"; did you mean {close[0]}?" if close else "")
             )
         check_type(name, given.dtype, origin)
         if start is None and given.shape != target.shape:
-            raise StartupError(f"{name} has shape {list(given.shape)}, but the model's has {list(target.shape)}")
+            raise RefusedError(f"{name} has shape {list(given.shape)}, but the model's has {list(target.shape)}")
         if start is not None and not (
             len(start) == len(given.shape) == len(target.shape)
             and all(at < at + size <= end for at, size, end in zip(start, given.shape, target.shape, strict=True))
         ):
-            raise StartupError(
+            raise RefusedError(
                 f"a {list(given.shape)} piece at {list(start)} is not within {name}, {list(target.shape)}"
             )
 
@@ -158,15 +161,15 @@ class Staging:
             (dtype, shape), target = shapes[name], self._targets[name]
             parts = [self._current.get(part) for part in target.parts]
             if deltas[name].dtype != "U8" or not notes[name].checksum:
-                raise StartupError(f"the delta of {name} must be of type U8, and have a checksum")
+                raise RefusedError(f"the delta of {name} must be of type U8, and have a checksum")
             if not all(part and part.dtype == dtype for part in parts):
-                raise StartupError(f"the fleet has no {name} of type {dtype} to apply a delta to")
+                raise RefusedError(f"the fleet has no {name} of type {dtype} to apply a delta to")
             flat = [files.bits(part).ravel() for part in parts if part]
             old = (np.concatenate(flat) if len(flat) > 1 else flat[0]).reshape(target.shape)
             try:
                 return apply_delta(files.bits(deltas[name]), old[_box(notes[name].start or (), shape)])
             except ValueError as error:
-                raise StartupError(f"the delta of {name} cannot be read: {error}") from None
+                raise RefusedError(f"the delta of {name} cannot be read: {error}") from None
 
         return self._write(shapes, undo)
 
@@ -217,7 +220,7 @@ def _read_notes(metadata: dict[str, str], origin: str) -> dict[str, Note]:
     try:
         return msgspec.json.decode(metadata[NOTES_KEY], type=Notes).tensors if NOTES_KEY in metadata else {}
     except msgspec.MsgspecError as error:
-        raise StartupError(f"the notes of {origin} cannot be read: {error}") from None
+        raise RefusedError(f"the notes of {origin} cannot be read: {error}") from None
 
 
 def _inspect(bits: Bits, dtype: str) -> tuple[str, float]:
@@ -235,10 +238,10 @@ def _assemble(
 ) -> Bits:
     dtype, shape = kind
     if any(piece.dtype != dtype for piece in pieces.values()):
-        raise StartupError(f"the pieces of {name} differ in type")
+        raise RefusedError(f"the pieces of {name} differ in type")
     starts, ends = np.array(list(pieces)), np.array([np.add(start, piece.shape) for start, piece in pieces.items()])
     if any(((starts[:nth] < end) & (starts[nth] < ends[:nth])).all(1).any() for nth, end in enumerate(ends)):
-        raise StartupError(f"some pieces of {name} overlap")
+        raise RefusedError(f"some pieces of {name} overlap")
     whole = np.empty(shape, f"<u{ITEM_BYTES[dtype]}")
     for start, piece in pieces.items():
         whole[_box(start, piece.shape)] = files.bits(piece)

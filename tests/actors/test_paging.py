@@ -22,7 +22,7 @@ from shoal.actors.controller.registry import Registry
 from shoal.actors.policies.paging import Seated, Wish, plan_paging
 from shoal.actors.weights.archive import Archive
 from shoal.api.adapters import Naming
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import FleetError, RefusedError, StartupError
 from shoal.configs.settings import model_settings
 from shoal.engine.cache import Estate
 from shoal.models.adapter_file import open_adapter
@@ -271,7 +271,7 @@ def test_a_load_that_one_replica_cannot_take_changes_none_and_a_file_stays_while
         async with Registered(shelf, tmp_path) as fleet:
             _, ops = await fleet.add("a"), (await fleet.add("b")).engine.started.result().ops
             first, registry = await fleet.load(seeded("llama")[1]), fleet.registry
-            with monkeypatch.context() as patch, pytest.raises(StartupError, match=r"could not take.*no memory"):
+            with monkeypatch.context() as patch, pytest.raises(FleetError, match=r"could not take.*no memory"):
                 patch.setattr(ops, "new_block", Mock(side_effect=OSError("no memory")))
                 await fleet.load(seeded("llama")[1], seed=1)
             assert fleet.catalog.entries["x"].id == registry.entries["x"].id == first
@@ -298,7 +298,7 @@ def test_settings_that_a_loaded_adapter_would_not_fit_are_refused(shelf, seeded,
             await fleet.registry.check_settings(replace(fleet.settings, all2all_backend="deepep"))
             await fleet.load(mixture, target_modules=["w2"])
             for name, value in {"all2all_backend": "deepep", "max_loras": 0, "lora_memory_bytes": 9}.items():
-                with pytest.raises(StartupError, match=f"'x'.*--{name.replace('_', '-')}"):
+                with pytest.raises(RefusedError, match=f"'x'.*--{name.replace('_', '-')}"):
                     await fleet.registry.check_settings(replace(fleet.settings, **{name: value}))
 
     asyncio.run(main())

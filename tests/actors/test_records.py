@@ -6,7 +6,7 @@ import sqlite3
 import pytest
 
 from shoal.actors.controller.records import Records
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import FleetError
 
 
 def test_it_drops_the_least_recently_used_and_opens_again(tmp_path):
@@ -36,10 +36,10 @@ def test_a_family_is_opened_once_and_is_not_brought_back(tmp_path):
 def test_a_later_format_and_a_damaged_file_are_refused_and_kept(tmp_path):
     with contextlib.closing(sqlite3.connect(path := tmp_path / "records.sqlite")) as db:
         db.execute("PRAGMA user_version = 2")
-    with pytest.raises(StartupError, match="format version 2"):
+    with pytest.raises(FleetError, match="format version 2"):
         Records(tmp_path).get("a", "")
     path.write_bytes(b"x" * 5000)
-    with pytest.raises(StartupError, match="not a database"):
+    with pytest.raises(FleetError, match="not a database"):
         Records(tmp_path).put("a", {"": b""}, 9999)
     assert path.read_bytes() == b"x" * 5000
 

@@ -6,7 +6,7 @@ import pytest
 
 from shoal.actors.controller.desire import Desire
 from shoal.actors.controller.store import Bar, Store
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import ShoalError, StartupError
 from shoal.configs.settings import model_settings
 
 SAVED = (Path(__file__).parents[1] / "data/fleet-state-1.json").read_bytes()
@@ -64,7 +64,7 @@ def test_a_folder_serves_one_fleet_at_a_time(tmp_path):
         ({"replicas": 3}, 3, 2),
         ({"tensor_parallel_size": 8}, 5, 8),
         ({"max_replicas": 4}, 4, 2),
-        ({"model": "n"}, 2, 1),
+        ({"model": "moved"}, 5, 2),
     ],
     ids=str,
 )
@@ -105,5 +105,5 @@ def test_a_config_that_was_rolled_back_can_be_applied_again():
     ],
 )
 def test_a_bad_change(values, cause):
-    with pytest.raises(StartupError, match=cause):
+    with pytest.raises(ShoalError, match=cause):
         Desire.of(config()).changed(values)

@@ -21,7 +21,7 @@ from shoal.actors.weights.depot import Depot, Source, find_route, new_stamp
 from shoal.api.buckets import apply_delta, encode_delta
 from shoal.client.pieces import Piece
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import ShoalError, StartupError
 from shoal.engine.engine import Engine
 from shoal.models.card import read_card
 from shoal.models.hub import describing_files
@@ -161,7 +161,7 @@ BAD = {
 @scene
 async def test_what_cannot_be_right_is_refused(seeded, tmp_path, cause):
     async with Bench(seeded("llama", tie_word_embeddings=True)[0], tmp_path, dtype="bfloat16") as bench:
-        with pytest.raises(StartupError, match=cause):
+        with pytest.raises(ShoalError, match=cause):
             await bench.stage(*BAD[cause]())
 
 
@@ -194,7 +194,7 @@ async def test_a_checkpoint_that_was_written_over_is_not_taken_for_the_served_on
     archive = Archive(tmp_path / "store", "owner", durable=False)
     staging = archive.open(config, await archive.adopt(config, [donor]))
     assert archive.saved.current.manifest is None
-    with pytest.raises(StartupError, match="must be whole"):
+    with pytest.raises(ShoalError, match="must be whole"):
         await archive.seal(staging, {})
 
 

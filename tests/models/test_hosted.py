@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 import shoal
 from shoal.actors.weights.folders import list_allowed
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import RefusedError, StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.models.card import read_card
@@ -131,7 +131,7 @@ async def test_it_sleeps_and_takes_only_its_own_kind_from_a_folder(seeded, tmp_p
         await bench.take(asleep=frozenset())
         assert bench.answer() == before and list_allowed(bench.card, str(new), [str(tmp_path)])
         edit_json(new / "config.json", rms_norm_eps=0.5)
-        with pytest.raises(StartupError, match="rms_norm_eps differs"):
+        with pytest.raises(RefusedError, match="rms_norm_eps differs"):
             list_allowed(bench.card, str(new), [str(tmp_path)])
 
 

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -101,14 +101,20 @@ class Client:
         *,
         config: Any = None,
         pinned: bool | None = None,
+        tenants: Sequence[str] | None = None,
         group: "ProcessGroup | None" = None,
     ) -> str:
         """Loads or replaces one, from a PEFT model, its tensors and `config`, a folder or a hub name. When it returns,
         every new request for that name gets it. Gives the id of its content.
 
-        With DTensors, every process of `group`, by default the world, makes the call.
+        Only `tenants` and the operator can use it. By default it keeps the binding of the adapter that it replaces,
+        and an empty list lifts that. With DTensors, every process of `group`, by default the world, makes the call.
         """
-        naming = {"lora_name": name, "load_inplace": True, "pinned": pinned}
+        if isinstance(tenants, str):
+            raise TypeError("tenants is a list of names")
+        naming: dict[str, Any] = {"lora_name": name, "load_inplace": True, "pinned": pinned}
+        if tenants is not None:
+            naming["tenants"] = list(tenants)
         if isinstance(adapter, str | os.PathLike):
             if config or group:
                 raise ValueError("the fleet reads a folder itself, so config and group do not apply")

@@ -62,7 +62,10 @@ class Caller:
         return ClientError(f"no answer from {self.url}: {str(error) or type(error).__name__}")
 
     def _with_query(self, path: str, fields: Json) -> str:
-        return f"{path}?{urlencode({key: v for key, v in (fields | {'model': self.model}).items() if v is not None})}"
+        """A list repeats its key, and an empty one is an empty value."""
+        given = {key: value for key, value in (fields | {"model": self.model}).items() if value is not None}
+        query = urlencode({key: "" if value == [] else value for key, value in given.items()}, doseq=True)
+        return f"{path}?{query}"
 
     def _call(self, method: str, path: str, body: bytes | memoryview | None, kind: str) -> Any:
         parts = urlsplit(self.url)
