@@ -66,7 +66,7 @@ def _end() -> None:
 def _desire_of(model: ModelSettings, assignment: Assignment, known: State, running: bool) -> Desire:
     """Returns what a config makes of a model, with what /admin did to it under any earlier name."""
     for name, desire in known.models.items():
-        if known.key_of(name) == assignment.keys[model.name]:
+        if known.key_of(name) == assignment.keys[model.name] and (name == model.name or not running):
             with naming_model(model.name):
                 return desire.configured(model, running)
     return Desire.of(model)
@@ -291,7 +291,11 @@ class Controller:
     def _open_files(self, resume: bool = False) -> _Files:
         if not self._files:
             store = Store(self._folder, self._copies, resume)
-            identities = Identities(store.home, self._state_dir is not None, resume)
+            try:
+                identities = Identities(store.home, self._state_dir is not None, resume)
+            except StartupError:
+                store.home.release()
+                raise
             self._files = _Files(store, identities, Upkeep(store.home, self._desks, self._records, self._announce))
         return self._files
 

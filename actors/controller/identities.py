@@ -68,9 +68,13 @@ class Identities:
         trained = {key: what for key in saved if (what := self._trained(key))}
 
         chosen = self._read_choices(saved, new)
+        free = {key: identity for key, identity in saved.items() if key not in chosen.values()}
+        if running:  # untrained state may still be in use, and has nothing that another model needs
+            same = {(identity.name, identity.content) for identity in new.values()}
+            free = {key: own for key, own in free.items() if key in trained or (own.name, own.content) in same}
         matches = match(
             [identity for name, identity in new.items() if name not in chosen],
-            {key: identity for key, identity in saved.items() if key not in chosen.values()},
+            free,
             trained,
             functools.cache(self._holds),
         )
