@@ -160,7 +160,8 @@ class Application:
         actors = [actor["name"] for actor in ray.util.list_named_actors(all_namespaces=True)]
         with contextlib.suppress(ValueError):  # if Serve is still there, it must not start them again
             apps = {self._name, *(match[1] for match in map(own.search, actors) if match)}
-            deleted = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE).delete_apps.remote(list(apps))
+            serve_controller: Any = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
+            deleted = serve_controller.delete_apps.remote(list(apps))
             concurrent.futures.wait([deleted.future()], timeout=1)
         for name in filter(own.search, actors):
             with contextlib.suppress(ValueError):

@@ -26,6 +26,8 @@ def failure(*arguments, **options):
     *progress, last = (done.stdout + done.stderr).splitlines()
     assert done.returncode != 0 and last.startswith("shoal: error: ")
     assert all(line.startswith("shoal: ") and "error" not in line for line in progress)
+    if kept := re.search("logs are kept in (.*)", last):
+        shutil.rmtree(Path(kept[1]).parents[1])
     return last
 
 
