@@ -8,8 +8,6 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Protocol
 
-_TOKENIZING_BYTES = 320  # for each byte of text, at a token a byte
-
 
 class Allowance(Protocol):
     def take(self, kept: int, working: int) -> None:
@@ -38,11 +36,3 @@ def use(size: int) -> None:
     """Asks for bytes that the next step of the preparation needs, and frees again."""
     if allowance := _current.get():
         allowance.take(0, size)
-
-
-def use_for_tokenizing(*texts: str) -> None:
-    use(_TOKENIZING_BYTES * sum(map(_utf8_length, texts)))
-
-
-def _utf8_length(text: str) -> int:
-    return len(text) if text.isascii() else len(text.encode(errors="replace"))

@@ -18,6 +18,7 @@ from shoal.api.documents import find_documents
 from shoal.api.errors import ApiError, quoted
 from shoal.api.images import Images
 from shoal.api.job import Choice, Job, Prompt
+from shoal.api.metered import MeteredVocabulary
 from shoal.api.parsing import validate
 from shoal.api.schemas import (
     IMAGE_MARK,
@@ -31,7 +32,6 @@ from shoal.api.schemas import (
 )
 from shoal.api.scores import score_bytes
 from shoal.api.text import TextStream
-from shoal.api.vocabulary import Vocabulary
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Pooling, Request, SamplingParams, check_request, check_tokens
@@ -42,6 +42,9 @@ MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
 _SHORT_PROMPT = 1024  # tokens
 _CHOICE_BYTES = 4096  # of memory, for all that a gateway holds of a choice before its first token
+# A text's own pieces differ from its tokens' names only where a token took in white space or is unknown. They can be
+# read only all at once, which holds the GIL, so a text with more tokens than this gets the names.
+_MOST_OWN_PIECES = 1 << 19
 _DETOKENIZING_BYTES = 200  # for each token
 
 _SAMPLING_FIELDS = set(SamplingParams.__slots__)
@@ -53,7 +56,7 @@ class Frontend:
     ) -> None:
         """`current` gives the settings as they are now, where they can change."""
         self.name, self.card, self._current = settings.name, card, current or (lambda: settings)
-        self.words = Vocabulary(card)
+        self.words = MeteredVocabulary(card)
         self._images = Images(settings, card, self.words) if card.spec.vision else None
         template = load_template(card, settings.chat_template, self._images.token if self._images else "")
         self._dialect = Dialect(settings, template, self.words) if template else None
@@ -79,27 +82,33 @@ class Frontend:
         grammar = self.dialect.grammar(prompt.expected, content_grammar)
         return self.job("chatcmpl", body, [prompt], None, body.prompt_logprobs, grammar=grammar)
 
-    def tokenize(self, content: dict[str, Any]) -> dict[str, Any]:
-        body: TokenizeChatBody | TokenizePromptBody
-        if "messages" in content:
-            body = validate(TokenizeChatBody, content)
-            if body.images:
-                return self._tokenized(self.conversation(body)[0].tokens, body.return_token_strs)
-            text = self.render(body)
-            add_special_tokens = False
+    def tokenize(self, content: dict[str, Any], unread: list[str] | None = None) -> dict[str, Any]:
+        """Adds to `unread` the options that the chat template passed over."""
+        if "messages" not in content:
+            plain = validate(TokenizePromptBody, content)
+            return self._tokenized_text(plain.prompt, plain.add_special_tokens, plain.return_token_strs)
+        body = validate(TokenizeChatBody, content)
+        if body.images:
+            tokens = self.conversation(body)[0].tokens
+            reply = self._tokenized(tokens, self._names(tokens) if body.return_token_strs else None)
         else:
-            body = validate(TokenizePromptBody, content)
-            text = body.prompt
-            add_special_tokens = body.add_special_tokens
-        allowance.use_for_tokenizing(text)
-        tokens = self.words.encode(text, add_special_tokens, ids_only=True).ids
-        return self._tokenized(tokens, body.return_token_strs)
+            reply = self._tokenized_text(self.render(body), False, body.return_token_strs)
+        if unread is not None:
+            unread += body.unread
+        return reply
 
-    def _tokenized(self, tokens: list[int], with_strings: bool) -> dict[str, Any]:
-        allowance.keep(40 * len(tokens))
-        strings = (
-            pieces.array(lambda: map(self.card.tokenizer.id_to_token, tokens), len(tokens)) if with_strings else None
-        )
+    def _tokenized_text(self, text: str, add_special_tokens: bool, with_strings: bool) -> dict[str, Any]:
+        encoding = self.words.encode(text, add_special_tokens, ids_only=not with_strings)
+        tokens = encoding.ids
+        if not with_strings:
+            return self._tokenized(tokens, None)
+        return self._tokenized(tokens, encoding.tokens if len(tokens) <= _MOST_OWN_PIECES else self._names(tokens))
+
+    def _names(self, tokens: list[int]) -> object:
+        return pieces.array(lambda: map(self.card.tokenizer.id_to_token, tokens), len(tokens))
+
+    def _tokenized(self, tokens: list[int], strings: object) -> dict[str, Any]:
+        allowance.keep((100 if isinstance(strings, list) else 40) * len(tokens))
         return {
             "count": len(tokens),
             "max_model_len": self.card.context,
@@ -145,7 +154,6 @@ class Frontend:
         if not prompt:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
-            allowance.use_for_tokenizing(prompt)
             encoding = self.words.encode(prompt, add_special_tokens, ids_only=not echo)
             if not echo or len(encoding) > self.card.context:  # `job` refuses the second
                 return Prompt(encoding.ids)

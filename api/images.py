@@ -43,7 +43,6 @@ class Images:
         checked = self._check(urls)
         texts = (own.layout.text.format(self.token * own.layout.length) for own in checked)
         text = pieces[0] + "".join(map(str.__add__, texts, pieces[1:]))
-        allowance.use_for_tokenizing(text)
         tokens = self._words.encode(text, add_special_tokens, ids_only=True).ids
         return self._placed(tokens, checked, [piece.count(self.token) for piece in pieces])
 

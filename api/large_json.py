@@ -1,5 +1,6 @@
 """Reading large JSON in pieces. One call of the decoder holds the GIL, which for 32 MB would halt the event loop."""
 
+import gc
 import re
 from typing import Any
 
@@ -10,6 +11,7 @@ from shoal.api import allowance
 
 PIECE_BYTES = 256 << 10
 
+_AGING_BYTES = 2 << 20
 _DEEPEST = 255  # of the commas that are marked
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _KEY = re.compile(rb'[ \t\r\n]*("(?:[^"\\]++|\\.)*+")[ \t\r\n]*:', re.DOTALL)
@@ -55,6 +57,7 @@ class _Decoding:
         self._text = text
         self._view = memoryview(text)
         self._piece = piece
+        self._aged = 0  # the values before this byte have left the garbage collector's young generations
         self._depths = _comma_depths(text, piece)
 
     def value(self, start: int, end: int, depth: int) -> Any:
@@ -78,6 +81,9 @@ class _Decoding:
             cut = self._next_cut(position, last, depth)
             add(self._members(opening, position, cut, depth))
             position = cut + 1
+            if position - self._aged > _AGING_BYTES:  # or else one later collection would go through them all
+                gc.collect(1)
+                self._aged = position
         return whole
 
     def _next_cut(self, start: int, end: int, depth: int) -> int:

@@ -22,6 +22,7 @@ _CONTAINERS = {dict, list}
 _FEW_CHOICES = 16
 # The memory that a body takes once it is decoded and validated, for each of these bytes in it.
 _BYTES_FOR = {b",": 48, b'"': 30, b"[": 100, b"{": 600}
+_MOST_GROWTH = 40  # times its size, however many of those it has
 
 Schema = TypeVar("Schema", bound=BaseModel)
 
@@ -49,7 +50,7 @@ def survey(body: bytes | bytearray) -> Survey:
     if b'"timeout"' in body:
         with contextlib.suppress(ValueError, RecursionError):  # `parse_json` or the schema will say what is wrong
             timeout = msgspec.json.decode(_without_bom(body), type=_Timed).timeout
-    return Survey(memory, timeout, b'"image_url"' in body or b'"image_data"' in body)
+    return Survey(min(memory, _MOST_GROWTH * len(body)), timeout, b'"image_url"' in body or b'"image_data"' in body)
 
 
 def _without_bom(body: bytes | bytearray) -> bytes | bytearray:

@@ -1,8 +1,6 @@
 """A budget of memory, of which each call holds a share."""
 
 import asyncio
-import contextlib
-from collections.abc import Iterator
 
 from shoal.api.errors import ApiError
 
@@ -37,20 +35,21 @@ class Budget:
         else:
             self._large.pop(share, None)
         if size < share.size:
-            self.review_soon()
+            self._review_soon()
         share.size = size
 
     async def grow(self, share: "Share", size: int) -> None:
         """Waits until the share may have that size. Raises ApiError if that takes too long."""
-        if size <= share.size or self._fits(share, size):
+        if self.fits(share, size):
             self.resize(share, size)
             return
         granted = asyncio.get_running_loop().create_future()
         self._waiting[share] = size, granted
+        if share in self._large:  # others may have been waiting for it to finish
+            self._review_soon()
         try:
-            with share.idle():
-                async with asyncio.timeout(WAIT_SECONDS):
-                    await granted
+            async with asyncio.timeout(WAIT_SECONDS):
+                await granted
         except TimeoutError:
             raise out_of_memory() from None
         finally:
@@ -62,7 +61,7 @@ class Budget:
             return False
         return next(other for other in self._large if other.size > self.size // 32) is not share
 
-    def review_soon(self) -> None:
+    def _review_soon(self) -> None:
         """Looks through the waiting calls once, however many shares shrink in this turn of the loop."""
         if self._waiting and not self._review_due:
             self._review_due = True
@@ -71,44 +70,33 @@ class Budget:
     def _review(self) -> None:
         self._review_due = False
         for share, (size, granted) in list(self._waiting.items()):
-            if not granted.done() and self._fits(share, size):
+            if not granted.done() and self.fits(share, size):
                 self.resize(share, size)
-                share.is_idle = False
+                del self._waiting[share]
                 granted.set_result(None)
 
-    def _fits(self, share: "Share", size: int) -> bool:
+    def fits(self, share: "Share", size: int) -> bool:
         more = size - share.size
-        if self.used + more + min(size, self._reserve) <= self.size:
+        if more <= 0 or self.used + more + min(size, self._reserve) <= self.size:
             return True
         if size <= SMALL_BYTES:
             others = self._used_by_small - share.size
             return not others or others + size <= self._reserve
-        return all(other is share or other.is_idle for other in self._large)
+        return all(other is share or other in self._waiting for other in self._large)
 
 
 class Share:
-    __slots__ = ("budget", "is_idle", "size")
+    __slots__ = ("budget", "size")
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.size = 0
-        self.is_idle = False  # it waits for something that other calls hold, so they must not wait for it
 
     async def grow_to(self, size: int) -> None:
         await self.budget.grow(self, size)
 
     def resize(self, size: int) -> None:
         self.budget.resize(self, size)
-
-    @contextlib.contextmanager
-    def idle(self) -> Iterator[None]:
-        self.is_idle = True
-        if self.size > SMALL_BYTES:
-            self.budget.review_soon()
-        try:
-            yield
-        finally:
-            self.is_idle = False
 
 
 def out_of_memory() -> ApiError:

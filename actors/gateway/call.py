@@ -153,6 +153,8 @@ class Call:
         async with self.running():
             while self.left:
                 yield await self.next_news()
+                if self._inbox:
+                    await self.turns.take()
 
     async def _vet(self) -> None:
         if any(request.grammar for request in self.reply.job.requests()):

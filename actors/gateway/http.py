@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import socket
-import traceback
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shoal.actors.gateway.resources import INLINE_BYTES, CallResources, GatewayResources
 from shoal.api.errors import ApiError, quoted
-from shoal.api.parsing import is_costly, may_fetch, parse_json, survey
+from shoal.api.parsing import is_costly, may_fetch, parse_json
 from shoal.configs.errors import StartupError
 
 _UNCOUNTED_BYTES = 64 << 10  # of a body. The server holds as much for a connection whether or not it is read
@@ -60,7 +59,6 @@ def with_resources(app: ASGIApp, resources: GatewayResources) -> ASGIApp:
 def forget_frames(error: BaseException | None) -> None:
     """Frees what a call's error holds. Its frames refer to it in turn, and may have the whole body."""
     while error:
-        traceback.clear_frames(error.__traceback__)
         error.__traceback__ = None
         error = error.__context__
 
@@ -119,7 +117,7 @@ class BodyReader:
         call = resources_of(request.scope)
         body = await self._receive(request, call)
         if len(body) > INLINE_BYTES:
-            found = await asyncio.to_thread(survey, body)
+            found = await call.gateway.survey(body)
             call.set_timeout(found.timeout if timed else None)
             threads = call.gateway.threads_for(len(body), found.has_images)
             preparing = call.prepare_in(threads, lambda: work(_take_json(body)), found.memory)

@@ -1,7 +1,10 @@
 """The gateway's HTTP server: uvicorn's, with a faster way of accepting connections."""
 
 import asyncio
+import contextlib
+import itertools
 import math
+import select
 import socket
 
 import uvicorn
@@ -12,13 +15,16 @@ from shoal.configs.settings import Settings
 from shoal.engine.tasks import Tasks
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
-_ACCEPTED_AT_ONCE = 128
+_ACCEPTED_AT_ONCE = 1024
+_OPENED_AT_ONCE = 32  # opening a connection costs ten times what accepting it does
+_HEALTH = b"GET /health "
 _RETRY_SECONDS = 0.1  # when the process is out of file descriptors
 
 
 class HttpServer(uvicorn.Server):
     """uvloop accepts one connection in each turn of the loop. On a busy gateway, a burst of thousands would then keep
-    every new connection, /health's too, waiting for many seconds. So this accepts them itself."""
+    every new connection, /health's too, waiting for many seconds. So this accepts them itself, and opens a few
+    in each turn: those that ask for /health, and the oldest."""
 
     def __init__(self, app: ASGIApp, listener: socket.socket, settings: Settings) -> None:
         config = uvicorn.Config(
@@ -35,6 +41,8 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self._listener = listener
         self._client_timeout = settings.client_timeout
+        self._accepted: dict[int, socket.socket] = {}  # by descriptor, oldest first; they are not open yet
+        self._unseen = select.epoll()  # those of them whose first bytes have not been looked at
         self._opening = Tasks()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -46,7 +54,10 @@ class HttpServer(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
+        while self._accepted:
+            self._accepted.popitem()[1].close()
         await super().shutdown([])
+        self._unseen.close()
 
     def _listen(self) -> None:
         if not self.should_exit:
@@ -63,7 +74,22 @@ class HttpServer(uvicorn.Server):
                 loop.remove_reader(self._listener.fileno())
                 loop.call_later(_RETRY_SECONDS, self._listen)
                 return
-            self._opening.start(self._open(client))
+            if not self._accepted:
+                loop.call_soon(self._open_some)
+            self._accepted[client.fileno()] = client
+            self._unseen.register(client, select.EPOLLIN | select.EPOLLONESHOT)
+
+    def _open_some(self) -> None:
+        chosen = dict.fromkeys(itertools.islice(self._accepted, _OPENED_AT_ONCE))
+        if len(self._accepted) > _OPENED_AT_ONCE:
+            for descriptor, _ in self._unseen.poll(0, _ACCEPTED_AT_ONCE):
+                if _asks_for_health(self._accepted[descriptor]):
+                    chosen[descriptor] = None
+        for descriptor in chosen:
+            self._unseen.unregister(descriptor)
+            self._opening.start(self._open(self._accepted.pop(descriptor)))
+        if self._accepted:
+            asyncio.get_running_loop().call_soon(self._open_some)
 
     async def _open(self, client: socket.socket) -> None:
         try:
@@ -73,3 +99,9 @@ class HttpServer(uvicorn.Server):
 
     def _new_connection(self) -> Connection:
         return Connection(self.config, self.server_state, {}, client_timeout=self._client_timeout)
+
+
+def _asks_for_health(client: socket.socket) -> bool:
+    with contextlib.suppress(OSError):
+        return client.recv(len(_HEALTH), socket.MSG_PEEK | socket.MSG_DONTWAIT) == _HEALTH
+    return False

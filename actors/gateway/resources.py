@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from shoal.actors.gateway.budget import Budget, Share
@@ -12,23 +12,25 @@ from shoal.actors.gateway.turns import Turns
 from shoal.actors.gateway.visit import HUNG_UP
 from shoal.api import allowance
 from shoal.api.errors import ApiError
+from shoal.api.parsing import Survey, survey
 from shoal.configs.settings import Settings
 
 INLINE_BYTES = 32 << 10  # a larger body is worked on in a thread, so that streams keep flowing
 
 _LARGE_BYTES = 1 << 20
 _CALL_BYTES = 48 << 10  # of memory, for the connection, the tasks and the records of any call
+_WAITING_THREADS = 64  # of one pool, that may wait for memory
 _STEP_BYTES = 1 << 20  # a thread asks the loop for memory in steps of at least this
 
 T = TypeVar("T")
 
 
 class Threads:
-    """A pool whose calls wait on the loop, where they can be cancelled and hold nothing."""
+    """A pool in which `count` threads work at once. Calls wait for it on the loop, where they can be cancelled."""
 
     def __init__(self, count: int, name: str) -> None:
-        self.executor = ThreadPoolExecutor(count, thread_name_prefix=name)
-        self.free = asyncio.Semaphore(count)
+        self.executor = ThreadPoolExecutor(count + _WAITING_THREADS, thread_name_prefix=name)
+        self.places = asyncio.Semaphore(count)
 
 
 class GatewayResources:
@@ -40,12 +42,24 @@ class GatewayResources:
         self.memory = Budget(settings.gateway_memory_bytes - self.bodies.size)
         # Each kind of work has its own threads, so that a queue of one delays no other.
         self._large = Threads(2, "large-body")
+        self._medium = Threads(2, "medium-body")
         self._small = Threads(4, "small-body")
         self._images = Threads(8, "images")
+        self._surveyor = ThreadPoolExecutor(1, thread_name_prefix="survey")  # each busy thread slows the loop
         self.open_calls = 0
 
+    async def survey(self, body: bytes | bytearray) -> Survey:
+        if len(body) > _LARGE_BYTES:
+            return await asyncio.wrap_future(self._surveyor.submit(survey, body))
+        await self.turns.take()
+        return survey(body)
+
     def threads_for(self, size: int, has_images: bool) -> Threads:
-        return self._images if has_images else self._large if size > _LARGE_BYTES else self._small
+        if has_images:
+            return self._images
+        if size > _LARGE_BYTES:
+            return self._large
+        return self._medium if size > INLINE_BYTES else self._small
 
     @contextlib.contextmanager
     def call(self) -> Iterator["CallResources"]:
@@ -110,14 +124,12 @@ class CallResources:
 
     async def prepare_in(self, threads: Threads, work: Callable[[], T], memory: int) -> T:
         """Runs the work in a thread. If this is cancelled, the work ends when it next asks for memory."""
-        with self.memory.idle():
-            await threads.free.acquire()
+        asker = _ThreadAllowance(self.memory, threads, max(self.memory.size, _CALL_BYTES) + memory)
         try:
-            await self.memory.grow_to(max(self.memory.size, _CALL_BYTES) + memory)
+            await asker.begin()
         except BaseException:
-            threads.free.release()
+            asker.leave_place()
             raise
-        asker = _ThreadAllowance(self.memory)
 
         def run() -> T:
             with allowance.within(asker):
@@ -125,7 +137,7 @@ class CallResources:
 
         def end(thread: asyncio.Future[T]) -> None:
             thread.exception()  # nobody else may be left to take it
-            threads.free.release()
+            asker.leave_place()
             self.memory.resize(asker.kept)
             self._thread = None
 
@@ -156,27 +168,52 @@ class _Tally:
 
 
 class _ThreadAllowance:
-    def __init__(self, share: Share) -> None:
-        self.kept = share.size
+    """The allowance of work in a thread. While that waits for memory, another call has its place in the pool."""
+
+    def __init__(self, share: Share, threads: Threads, kept: int) -> None:
+        self.kept = kept
         self._share = share
+        self._places = threads.places
+        self._has_place = False
         self._loop = asyncio.get_running_loop()
         self._abandoned = False
-        self._asking: Future[None] | None = None
+        self._growing: asyncio.Task[Any] | None = None  # for the thread, which waits until it has ended
 
     def take(self, kept: int, working: int) -> None:
         self.kept += kept
         needed = self.kept + working
         if needed > self._share.size and not self._abandoned:
-            self._asking = asyncio.run_coroutine_threadsafe(self._grow(needed + _STEP_BYTES), self._loop)
-            self._asking.result()
+            asyncio.run_coroutine_threadsafe(self._grow_for_thread(needed + _STEP_BYTES), self._loop).result()
         if self._abandoned:
             raise ApiError("nobody waits for the call any more", HUNG_UP)
 
-    async def _grow(self, size: int) -> None:
+    async def begin(self) -> None:
+        await self._take_place()
+        await self._grow(self.kept)
+
+    async def _grow_for_thread(self, size: int) -> None:
         if not self._abandoned:
-            await self._share.grow_to(size)
+            self._growing = asyncio.current_task()
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._grow(size)
+
+    async def _grow(self, size: int) -> None:
+        if not self._share.budget.fits(self._share, size):
+            self.leave_place()
+        await self._share.grow_to(size)
+        await self._take_place()
+
+    async def _take_place(self) -> None:
+        if not self._has_place:
+            await self._places.acquire()
+            self._has_place = True
+
+    def leave_place(self) -> None:
+        if self._has_place:
+            self._has_place = False
+            self._places.release()
 
     def abandon(self) -> None:
         self._abandoned = True
-        if self._asking:
-            self._asking.cancel()
+        if self._growing:
+            self._growing.cancel()

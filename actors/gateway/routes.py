@@ -33,7 +33,9 @@ class ClientRoutes:
         return handle
 
     async def tokenize(self, request: Request) -> Response:
-        return LargeJson(await self._prepare(request, Frontend.tokenize))
+        unread: list[str] = []
+        request.state.visit.unread = unread
+        return LargeJson(await self._prepare(request, lambda frontend, content: frontend.tokenize(content, unread)))
 
     async def detokenize(self, request: Request) -> Response:
         return LargeJson(await self._prepare(request, Frontend.detokenize))

@@ -1,6 +1,5 @@
 """The gRPC methods, which Serve's proxy calls."""
 
-import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
@@ -16,7 +15,6 @@ from shoal.actors.gateway.resources import CallResources, GatewayResources
 from shoal.actors.gateway.visit import Visit, visiting
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.api.parsing import Survey, survey
 from shoal.api.replies import Json, Reply, chat_reply, completion_reply
 from shoal.api.rpc.messages import as_body, generation_body, generation_response, pb, status_of
 from shoal.api.vectors.replies import embeddings
@@ -95,8 +93,7 @@ class Rpc:
         if (size := request.ByteSize()) > self._limit:
             raise ApiError(f"the message is larger than the limit of {self._limit} bytes", 413)
         await self._fleet.catch_up()
-        extra = getattr(request, "extra_json", "")
-        found = await asyncio.to_thread(survey, extra.encode()) if extra else Survey(0, None, False)
+        found = await self._resources.survey(getattr(request, "extra_json", "").encode())
         resources.set_timeout(found.timeout)
 
         def work() -> Reply:

@@ -7,7 +7,9 @@ import time
 
 SLICE_SECONDS = 0.005  # of work between two looks at the sockets
 
-_WOKEN_AT_ONCE = 32
+_WOKEN_AT_ONCE = 16  # of each line
+
+_Line = list[tuple[int, asyncio.Future[None]]]  # a heap, by ticket
 
 
 class Turns:
@@ -15,17 +17,20 @@ class Turns:
 
     def __init__(self) -> None:
         self._slice_ends: float | None = None  # None until a task has gone on in this turn
-        self._waiting: list[tuple[bool, int, asyncio.Future[None]]] = []  # a heap
+        self._urgent: _Line = []
+        self._others: _Line = []
+        self._lines = [self._urgent, self._others]
         self._tickets = itertools.count()
 
     async def take(self, urgent: bool = False) -> None:
-        """Is awaited before a step of work. An `urgent` one is short, and goes before the others that wait."""
-        if not self._waiting and self._has_time():
+        """Is awaited before a step of work. An `urgent` one is short, and has a line of its own."""
+        line = self._urgent if urgent else self._others
+        if not line and self._has_time():
             return
         ticket = next(self._tickets)
         while True:
             woken = asyncio.get_running_loop().create_future()
-            heapq.heappush(self._waiting, (not urgent, ticket, woken))
+            heapq.heappush(line, (ticket, woken))
             self._has_time()  # this sees to it that there is a next turn
             await woken
             if self._has_time():
@@ -40,9 +45,11 @@ class Turns:
 
     def _next_turn(self) -> None:
         self._slice_ends = None
-        for _ in range(min(_WOKEN_AT_ONCE, len(self._waiting))):
-            woken = heapq.heappop(self._waiting)[2]
-            if not woken.done():
-                woken.set_result(None)
-        if self._waiting:  # those that were woken may all be cancelled before they run
+        self._lines.reverse()  # the first task that is woken may use up the slice
+        for line in self._lines * _WOKEN_AT_ONCE:
+            if line:
+                _, woken = heapq.heappop(line)
+                if not woken.done():
+                    woken.set_result(None)
+        if self._urgent or self._others:  # those that were woken may all be cancelled before they run
             asyncio.get_running_loop().call_soon(self._has_time)

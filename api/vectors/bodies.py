@@ -2,7 +2,15 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, StrictInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BeforeValidator,
+    Field,
+    StrictInt,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from shoal.api.schemas import MAX_CHOICES, ForModel, Message
 
@@ -17,14 +25,15 @@ def _bare(document: object) -> object:
     return document.get("text") if isinstance(document, dict) else document
 
 
-def _between_inputs(value: object) -> object:
-    """Does nothing. Pydantic holds the GIL until it calls Python, so this lets other threads run within a batch."""
-    return value
+def _ids_as_they_are(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """Pydantic would copy a batch's millions of ids, and hold the GIL until it had."""
+    if isinstance(value, list) and all(type(token) is int for token in value):
+        return value
+    return validate(value)
 
 
-Text = str | list[StrictInt]
-_Input = Annotated[Text, AfterValidator(_between_inputs)]
-Inputs = Annotated[list[_Input], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True), BeforeValidator(_listed)]
+Text = Annotated[str | list[StrictInt], WrapValidator(_ids_as_they_are)]
+Inputs = Annotated[list[Text], Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True), BeforeValidator(_listed)]
 Texts = Annotated[
     list[Annotated[str, BeforeValidator(_bare)]],
     Field(min_length=1, max_length=MAX_CHOICES, fail_fast=True),

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Sequence, Sized
 
 from tokenizers import Encoding
 
-from shoal.api import allowance
 from shoal.api.errors import ApiError, quoted
 from shoal.api.frontend import Frontend
 from shoal.api.job import Job, Prompt
@@ -85,7 +84,7 @@ def _prompts(frontend: Frontend, body: VectorBody, inputs: Sequence[Input]) -> I
     ending = _ending(frontend) if templated and limit else 0
     for number, one in enumerate(inputs):
         if isinstance(one, list):
-            prompt = Prompt(one[:limit])
+            prompt = Prompt(one[:limit] if limit and len(one) > limit else one)
         else:
             ids, kinds = _cut(next(encodings), limit, ending)
             paired = 1 in kinds and spec.encoder and spec.encoder.segments > 1
@@ -103,7 +102,6 @@ def _encode(frontend: Frontend, texts: list[tuple[str, ...]], special: bool) -> 
     lower = pooler_of(frontend).lower_case
     for _, lot in itertools.groupby(zip(texts, sizes, strict=True), lambda pair: pair[1] // _AT_ONCE):
         batch = [tuple(map(str.lower, one)) if lower else one for one, _ in lot]
-        allowance.use_for_tokenizing(*itertools.chain.from_iterable(batch))
         yield from frontend.words.encode_many(batch, special)
 
 

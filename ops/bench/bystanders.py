@@ -23,6 +23,7 @@ class Worst:
     health_wait: float = 0.0
     health_cpu: float = 0.0  # the gateway's CPU seconds within one wait for /health, which a busy host does not raise
     memory: int = 0  # the gateway's resident bytes
+    unhealthy: bool = False  # some model had no replica that answered
 
 
 class Bystanders:
@@ -98,9 +99,10 @@ class _Watcher:
         while True:
             began = time.monotonic()
             cpu = sum(gateway.cpu_times()[:2])
-            async with session.get("/health", headers={"connection": "close"}) as reply:
+            async with session.get("/health", headers={"connection": "close"}, raise_for_status=False) as reply:
                 await reply.read()
             worst = self._worst
+            worst.unhealthy = worst.unhealthy or not reply.ok
             worst.health_wait = max(worst.health_wait, time.monotonic() - began)
             worst.health_cpu = max(worst.health_cpu, sum(gateway.cpu_times()[:2]) - cpu)
             worst.memory = max(worst.memory, gateway.memory_info().rss)

@@ -154,9 +154,11 @@ class Table:
         seconds = time.monotonic() - began
         time.sleep(_SETTLE_SECONDS)
         worst = self._bystanders.take()
+        if worst.unhealthy:
+            outcome.append("/health gave 503")
         memory = max(0, worst.memory - self._idle)
         waits = [f"{1000 * wait:.0f}" for wait in (worst.stream_wait, worst.health_wait, worst.health_cpu)]
-        self._print(name, str(count), f"{seconds:.1f}", *waits, str(memory >> 20), outcome=outcome[0])
+        self._print(name, str(count), f"{seconds:.1f}", *waits, str(memory >> 20), outcome="; ".join(outcome))
         if max(worst.stream_wait, worst.health_wait) > AIM_SECONDS or memory > self._budget:
             self._missed.append(f"{name} ({count})")
 

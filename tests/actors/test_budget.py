@@ -104,6 +104,27 @@ async def test_abandoned_work_stops_and_holds_its_memory_until_then(status):
 
 
 @scene
+async def test_work_that_waits_for_memory_leaves_its_thread_to_a_smaller_call():
+    gateway = GatewayResources(SimpleNamespace(gateway_memory_bytes=100 * MIB))
+    threads = gateway.threads_for(0, has_images=True)
+    holder = Share(gateway.memory)
+    await holder.grow_to(70 * MIB)
+
+    async def prepare(size):
+        with gateway.call() as call:
+            await call.prepare_in(threads, lambda: allowance.use(size), 0)
+
+    large = [asyncio.create_task(prepare(50 * MIB)) for _ in range(12)]
+    await asyncio.sleep(0)
+    await prepare(MIB)
+    assert not any(task.done() for task in large)
+    large.pop().cancel()
+    holder.resize(0)
+    await asyncio.gather(*large)
+    await until(lambda: gateway.memory.used == 0)
+
+
+@scene
 async def test_a_burst_goes_on_in_order_and_leaves_the_loop_to_others_in_between():
     turns = Turns()
     order = []
@@ -119,5 +140,5 @@ async def test_a_burst_goes_on_in_order_and_leaves_the_loop_to_others_in_between
         task.cancel()
     await step("urgent", urgent=True)
     await asyncio.wait(tasks)
-    assert order.index("urgent") < 4
+    assert order.index("urgent") < 5
     assert [name for name in order if name != "urgent"] == [*range(5), *range(45, 50)]
