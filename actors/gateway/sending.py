@@ -35,7 +35,13 @@ async def send_parts(parts: Iterator[bytes], send: Send, turns: Turns) -> bytes:
         data, ended = await gather(parts, turns)
         if ended:
             return data
-        await send(body_part(data))
+        await _send_in_writes(data, send, turns)
+
+
+async def _send_in_writes(data: bytes, send: Send, turns: Turns) -> None:
+    """One part can be many megabytes, if it is one long string."""
+    for start in range(0, len(data), 2 * WRITE_BYTES):
+        await send(body_part(data[start : start + 2 * WRITE_BYTES]))
         await turns.take()
 
 
@@ -48,7 +54,7 @@ async def send_json(content: object, scope: Scope, receive: Receive, send: Send)
         await Response(data, media_type="application/json")(scope, receive, send)
         return
     await send({"type": "http.response.start", "status": 200, "headers": [(b"content-type", b"application/json")]})
-    await send(body_part(data))
+    await _send_in_writes(data, send, turns)
     await send({"type": "http.response.body", "body": await send_parts(parts, send, turns)})
 
 

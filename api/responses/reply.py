@@ -6,6 +6,7 @@ import time
 
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice, Job
+from shoal.api.pieces import Lazy
 from shoal.api.replies import Json, Reply, token_logprobs
 from shoal.api.responses.body import ResponseBody
 from shoal.api.scores import PackedScores
@@ -48,6 +49,7 @@ class ResponseReply(Reply):
             "text": body.text.model_dump(by_alias=True, exclude_none=True),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
+            "tools": Lazy(lambda: echoed["tools"]) if echoed["tools"] else [],  # they can be most of a large body
             "output": self._output,
             "error": None,
             "incomplete_details": None,
