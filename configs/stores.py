@@ -31,7 +31,7 @@ class StoreUrl:
     compress: bool = False
     timeout: float = 2.0
     ttl: int = 24 * 3600
-    password_file: str = ""  # on each node; one in the URL would be saved with the fleet's settings
+    password_file: str = ""  # on each node, in place of a password in the URL
     devices: str = ""  # for RDMA
 
     @property

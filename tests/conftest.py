@@ -24,7 +24,7 @@ os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
 if "PYTEST_XDIST_WORKER" in os.environ:  # torch's idle threads spin, on cores that the other process needs
     torch.set_num_threads(1)
 
-HEAVY = ("test_real_model", "test_lifetime", "test_whole_api")
+HEAVY = ("test_real_model", "test_lifetime", "test_whole_api", "test_lost_cluster")
 SHARED = {"shared_server": contextlib.ExitStack(), "nodes": contextlib.ExitStack()}
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

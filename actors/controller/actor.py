@@ -54,7 +54,7 @@ UPKEEP_SECONDS = 2.0
 _HISTORY = 256
 _WATCH_SECONDS = 30
 _SURVEY_SECONDS = 3  # while nothing is changing
-_ROLL_CALL_SECONDS = 3  # that a new controller listens for the replicas that it has inherited
+_ROLL_CALL_SECONDS = 3  # that a new controller listens for the replicas and gateways that it has inherited
 _GATEWAY_SECONDS = 120  # that a new fleet waits for its gateway to be deployed
 _ERROR_SECONDS = 2  # for a refusal to reach its caller
 
@@ -95,6 +95,7 @@ class Controller:
         self._tasks = Tasks()
         self._desks = Desks(self._id, ray.util.get_node_ip_address(), state_dir is not None, self._announce)
         self._roll_called = asyncio.Event()
+        self._restarted: bool = context.was_current_actor_reconstructed
         self._state_dir, self._keeper = state_dir, Keeper(State(), self._announce)
         self._folder = Path(state_dir) if state_dir else session_folder() / self._id
         self._copies = ClusterCopies(self._id)
@@ -466,7 +467,8 @@ class Controller:
                 if time.monotonic() - surveyed > (HEARTBEAT_SECONDS if changing else _SURVEY_SECONDS):
                     survey, surveyed = await asyncio.to_thread(self._deployer.survey), time.monotonic()
                     keeper.observe(survey, surveyed)
-                    roll_call = roll_call or surveyed + (_ROLL_CALL_SECONDS if survey.posts else 0)
+                    inherits = bool(survey.posts) or self._restarted  # with no replica, it may still have gateways
+                    roll_call = roll_call or surveyed + (_ROLL_CALL_SECONDS if inherits else 0)
                     if survey.gateway:
                         gateway_due = began
                     elif surveyed > gateway_due:  # a fleet lasts as long as its gateway's application

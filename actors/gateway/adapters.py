@@ -70,7 +70,7 @@ class AdapterRoutes:
 
     async def unload(self, request: Request) -> tuple[Model, str, None]:
         body = await self._bodies.read(request, lambda content: validate(UnloadBody, content))
-        model = self._fleet.model(body.model) if body.model else self._fleet.owner_of(body.lora_name)
+        model = self._fleet.model(body.model) if body.model else self._fleet.owner_of(body.lora_name, None)
         if not model or body.lora_name not in model.adapters.entries:
             raise ApiError(f"there is no adapter {quoted(body.lora_name)}", 404, param="lora_name")
         await self._fleet.ask_desk(model, "registry.unload", body.lora_name)
@@ -81,4 +81,4 @@ class AdapterRoutes:
         for tenant in naming.tenants or ():
             if not tenant or tenant not in self._fleet.accounts:
                 raise ApiError(f"there is no tenant {quoted(tenant)}", param="tenants")
-        return (not naming.model and self._fleet.owner_of(naming.lora_name)) or self._fleet.model(naming.model)
+        return (not naming.model and self._fleet.owner_of(naming.lora_name, None)) or self._fleet.model(naming.model)

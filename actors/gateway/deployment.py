@@ -23,6 +23,7 @@ from shoal.actors.gateway.http import bind
 from shoal.actors.gateway.listener import HttpServer
 from shoal.actors.gateway.resources import GatewayResources
 from shoal.actors.gateway.rpc import Rpc
+from shoal.actors.gateway.watchdog import keep_watchdog
 from shoal.actors.weights.depot import Inbox
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
@@ -43,7 +44,8 @@ class Gateway:
         self._app = build_app(settings, fleet, inbox, resources)
         self._rpc = Rpc(settings, fleet, resources)
         interpreter.tune()
-        self._tasks = [asyncio.create_task(fleet.run()), asyncio.create_task(interpreter.collect_when_quiet(resources))]
+        chores = (fleet.run(), keep_watchdog(), interpreter.collect_when_quiet(resources))
+        self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def __call__(self, request: Request) -> Response:
         app = self._app

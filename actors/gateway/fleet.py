@@ -25,7 +25,6 @@ from shoal.actors.gateway.metrics import FleetMeter, Metrics
 from shoal.actors.gateway.replicas import Replicas
 from shoal.actors.gateway.vetting import Vetter
 from shoal.actors.gateway.visit import Witness
-from shoal.actors.gateway.watchdog import keep_watchdog
 from shoal.actors.gateway.witnesses import open_witnesses
 from shoal.actors.messages import HEARTBEAT_SECONDS, Elsewhere, FleetReadings, GatewayReport, Roster
 from shoal.actors.weights.decrees import Gate
@@ -35,6 +34,8 @@ from shoal.api.frontend import Frontend
 from shoal.configs.errors import ShoalError, StartupError
 from shoal.configs.settings import ModelSettings, Settings
 from shoal.models.card import ModelCard, read_card
+
+CONTROLLER_UNREACHABLE = "controller_unreachable"  # an error's code
 
 _COUNTS_EVERY = 5  # reports
 _SCRAPE_SECONDS = 4  # well within the time that Prometheus allows
@@ -107,16 +108,16 @@ class Fleet:
             raise ApiError(message, 404, param="model", code="model_not_found")
         return self.models[name]
 
-    def owner_of(self, adapter: str, tenant: str | None = None) -> Model | None:
+    def owner_of(self, adapter: str, tenant: str | None) -> Model | None:
         """Returns the model that has an adapter. To a tenant, one that is bound to others does not exist."""
         return next((model for model in self.models.values() if model.adapters.find(adapter, tenant)), None)
 
-    def serving(self, name: object, tenant: str | None = None) -> Model:
+    def serving(self, name: object, tenant: str | None) -> Model:
         """As `model`, for a name that may be an adapter's."""
         owner = isinstance(name, str) and name not in self.models and self.owner_of(name, tenant)
         return owner or self.model(name)
 
-    def frontend_for(self, content: dict[str, Any], tenant: str | None = None) -> Frontend:
+    def frontend_for(self, content: dict[str, Any], tenant: str | None) -> Frontend:
         """Of the model that a body names."""
         name, adapter = content.get("model"), content.get("lora_path")
         implied = not name and isinstance(adapter, str) and self.owner_of(adapter, tenant)
@@ -141,7 +142,7 @@ class Fleet:
             await self._lease.wait(seconds or longest)
 
     async def run(self) -> None:
-        await asyncio.gather(self._keep_following(), self._keep_time(), self._keep_reporting(), keep_watchdog())
+        await asyncio.gather(self._keep_following(), self._keep_time(), self._keep_reporting())
 
     async def ask_desk(self, model: Model, verb: str, *arguments: object) -> Any:
         """As for `Desk.call`. It takes as long as it takes."""
@@ -156,7 +157,8 @@ class Fleet:
                 raise as_api_error(error.cause) from None
             raise
         except (RayError, TimeoutError):
-            raise ApiError("the controller does not answer; generation is not affected", 503) from None
+            message = "the controller does not answer; generation is not affected"
+            raise ApiError(message, 503, code=CONTROLLER_UNREACHABLE) from None
 
     async def render_metrics(self, with_tenants: bool) -> bytes:
         readings: FleetReadings | None = None

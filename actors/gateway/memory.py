@@ -9,7 +9,7 @@ import zstandard
 
 from shoal.actors.gateway.accounts import Account
 from shoal.actors.gateway.budget import Share
-from shoal.actors.gateway.fleet import Fleet
+from shoal.actors.gateway.fleet import CONTROLLER_UNREACHABLE, Fleet
 from shoal.api import large_json
 from shoal.api.errors import ApiError
 from shoal.api.pieces import pieces
@@ -48,7 +48,9 @@ class Memory:
             try:
                 return await self._fleet.ask_controller("records", verb, *arguments, seconds=_PATIENCE_SECONDS)
             except ApiError as error:
-                if error.status != 503 or time.monotonic() > deadline:
+                if error.code != CONTROLLER_UNREACHABLE:
+                    raise
+                if time.monotonic() > deadline:
                     raise ApiError(f"the store of responses and sessions is out of reach: {error}", 503) from None
             await asyncio.sleep(0.1)
 

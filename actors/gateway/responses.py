@@ -42,7 +42,8 @@ class ResponseRoutes:
 
         def prepare() -> ResponseReply:
             content = shared | as_chat(body, items)
-            return ResponseReply(self._fleet.frontend_for(content).chat(content), body, name)
+            frontend = self._fleet.frontend_for(content, request.state.visit.tenant)
+            return ResponseReply(frontend.chat(content), body, name)
 
         size += len(body.instructions or "")
         reply = await self._bodies.run(request, prepare, size, fetches=has_images)

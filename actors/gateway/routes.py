@@ -42,6 +42,6 @@ class ClientRoutes:
 
     async def _prepare(self, request: Request, step: Step[T], timed: bool = False) -> T:
         def work(content: dict[str, Any]) -> T:
-            return step(self._fleet.frontend_for(content), content)
+            return step(self._fleet.frontend_for(content, request.state.visit.tenant), content)
 
         return await self._bodies.read(request, work, timed=timed)

@@ -72,7 +72,7 @@ class Rpc:
             tenant = self._admit(context)
             if not 0 < len(request.request_id) <= 1024:
                 raise ApiError("give a request_id of up to 1024 characters")
-            model = self._fleet.serving(request.model)
+            model = self._fleet.serving(request.model, tenant)
             await self._fleet.ask_desk(model, "conductor.abort", "named", self._rid(tenant, request.request_id))
         return pb.AbortResponse()
 
@@ -98,7 +98,7 @@ class Rpc:
 
         def work() -> Reply:
             body = read(request)
-            return prepare(self._fleet.frontend_for(body), body)
+            return prepare(self._fleet.frontend_for(body, visit.tenant), body)
 
         threads = self._resources.threads_for(size, found.has_images)
         reply = await resources.in_time(resources.prepare_in(threads, work, _DECODED_BYTES * size))

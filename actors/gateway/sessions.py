@@ -41,7 +41,7 @@ class SessionRoutes:
     async def generate(self, request: Request) -> Response:
         def prepare(content: dict[str, Any]) -> GenerateReply | tuple[SessionParams, dict[str, Any]]:
             if (params := content.pop("session_params", None)) is None:
-                return GenerateReply(self._fleet.frontend_for(content), content)
+                return GenerateReply(self._fleet.frontend_for(content, request.state.visit.tenant), content)
             if not isinstance(params, dict):
                 raise ApiError("session_params must be an object", param="session_params")
             return validate(SessionParams, params), content
@@ -52,7 +52,8 @@ class SessionRoutes:
         return await self._turn(request, *prepared)
 
     async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
-        family, frontend = self._family(request, params.id), self._fleet.frontend_for(content)
+        family = self._family(request, params.id)
+        frontend = self._fleet.frontend_for(content, request.state.visit.tenant)
         if not (session := await resources_of(request.scope).in_time(self._find(family))):
             raise ApiError(f"the session {quoted(params.id)} is not open", param="session_params")
         streaming = session["streaming"]

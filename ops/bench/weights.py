@@ -74,7 +74,8 @@ def _bare_broadcast(data: Tensor, folder: Path) -> Iterator[Callable[[], None]]:
 
 
 def _stored_bytes(server: Server) -> int:
-    home = Path(server.process.children()[0].environ()["HOME"])  # the embedded cluster's folder
+    raylet = next(process for process in server.process.children(recursive=True) if process.name() == "raylet")
+    home = Path(raylet.environ()["HOME"])  # the embedded cluster's folder
     total = 0
     for path in home.glob("session_latest/shoal/*/weights/*/*"):
         with contextlib.suppress(OSError):

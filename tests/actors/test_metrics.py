@@ -23,7 +23,9 @@ def test_a_gateway_counts_what_replicas_did_before_it_came():
         for before, now in zip([None, *reports], reports, strict=False):
             totals.add(before, now)
     metrics.update(FleetReadings(metrics.counts(), totals.by_model, {"m": 0}, reports[-1:], {}))
-    assert [sample.value for sample in samples(metrics.render(with_tenants=False), "vllm:num_preemptions_total")] == [105]
+    assert [sample.value for sample in samples(metrics.render(with_tenants=False), "vllm:num_preemptions_total")] == [
+        105
+    ]
 
 
 def test_the_gaps_between_tokens_are_counted_as_prometheus_client_would():

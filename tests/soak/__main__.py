@@ -98,7 +98,7 @@ class Soak:
                 await asyncio.gather(traffic.until(end), self.upset_until(end, menu))
                 (nodes.plugin / "hang").unlink(missing_ok=True)
                 self.faults += (found := await leaks.left_behind(fleet))
-                failed = sum(bool(call.failure) and not quiet.excuse(call, upsets) for call in traffic.calls)
+                failed = sum(bool(call.failure) and not quiet.is_excused(call, upsets) for call in traffic.calls)
                 self.say(f"at rest after {len(traffic.calls)} calls: {failed} failed, {len(found)} leaks")
             self.faults += [
                 f"watching failed: {task.exception()!r}" for task in (watching, counting) if not task.cancel()
@@ -148,8 +148,8 @@ class Soak:
 
     def report(self, calls, log, groups, upsets):
         compared = [call for group in groups.values() for call in group]
-        excuses = {call.id: quiet.excuse(call, upsets) for call in calls if call.failure}
-        failed = [f"{call.id} failed: {call.failure}" for call in calls if call.failure and not excuses[call.id]]
+        excused = {call.id for call in calls if quiet.is_excused(call, upsets)}
+        failed = [f"{call.id} failed: {call.failure}" for call in calls if call.failure and call.id not in excused]
         moves = Counter(leg["outcome"] for entry in log.values() for leg in entry.get("replicas", ()))
         counts = {"upset": self.done, "compared": compared}
         vacuous = [f"nothing was {what}" for what, some in counts.items() if not some]
@@ -158,7 +158,7 @@ class Soak:
                 f"no {role} lived long enough to be judged" for role in leaks.ROLES - self.growth.gains().keys()
             ]
             vacuous += [f"{name} never found a victim" for name in self.kinds - self.done.keys()]
-        if upsets.full_disks and not self.refusals[507]:
+        if self.done["fill disk"] and not self.refusals[507]:
             vacuous.append("no control call was refused for a full disk")
         return {
             "seed": self.options.seed,
@@ -168,7 +168,7 @@ class Soak:
             "calls": len(calls),
             "tokens": sum(call.tokens for call in calls),
             "failed": len(failed),
-            "excused": dict(Counter(filter(None, excuses.values()))),
+            "cut_with_their_gateway": len(excused),
             "control_refusals_by_status": dict(self.refusals),
             "gateway_replacement_seconds": upsets.replacement_seconds,
             "stays_by_outcome": dict(moves),

@@ -37,13 +37,9 @@ def overlaps(call, periods):
     return any(call.sent < ended + 1 and call.ended > began - 1 for began, ended in periods)
 
 
-def excuse(call, upsets):
-    """Returns why a call that failed had to, or None. Only an answer that was to be stored needs the disk."""
-    if call.was_cut and overlaps(call, upsets.gateway_losses):
-        return "its gateway was killed"
-    if call.status == 507 and call.path == "/v1/responses" and overlaps(call, upsets.full_disks):
-        return "it could not be stored"
-    return None
+def is_excused(call, upsets):
+    """Says whether a call had to fail, because its gateway was killed."""
+    return call.was_cut and overlaps(call, upsets.gateway_losses)
 
 
 def under_one_version(calls, log, versions):

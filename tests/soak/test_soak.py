@@ -40,21 +40,11 @@ def test_a_call_must_not_get_what_was_replaced_before_it_was_sent():
     assert [fault[0] for fault in quiet.stale(calls, log, changes)] == ["c", "d"]
 
 
-def test_only_a_lost_gateway_or_a_full_disk_excuses_a_failure():
-    upsets = SimpleNamespace(gateway_losses=[(10, 15)], full_disks=[(30, 40)])
-    cases = {
-        "cut": ("/generate", 9, 15, 200, True),
-        "cut later": ("/generate", 17, 20, 200, True),
-        "refused": ("/generate", 9, 15, 503, False),
-        "not stored": ("/v1/responses", 29, 31, 507, False),
-        "needs no disk": ("/generate", 29, 31, 507, False),
-        "disk had room": ("/v1/responses", 20, 22, 507, False),
-    }
-    calls = [
-        Call(name, path, {}, sent=sent, ended=ended, status=status, was_cut=was_cut)
-        for name, (path, sent, ended, status, was_cut) in cases.items()
-    ]
-    assert [call.id for call in calls if quiet.excuse(call, upsets)] == ["cut", "not stored"]
+def test_only_a_lost_gateway_excuses_a_failure():
+    upsets = SimpleNamespace(gateway_losses=[(10, 15)])
+    cases = {"cut": (9, 15, True), "cut later": (17, 20, True), "refused": (9, 15, False)}
+    calls = [Call(name, "", {}, sent=sent, ended=ended, was_cut=cut) for name, (sent, ended, cut) in cases.items()]
+    assert [call.id for call in calls if quiet.is_excused(call, upsets)] == ["cut"]
 
 
 def test_steady_growth_is_a_leak_and_warming_up_is_not():

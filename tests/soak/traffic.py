@@ -33,7 +33,6 @@ class Call:
     sent: float = 0.0
     ended: float = 0.0
     failure: str | None = None
-    status: int | None = None
     was_cut: bool = False  # its connection broke
     tokens: int = 0
     longest_pause: float = 0.0
@@ -75,7 +74,6 @@ async def send(session, call):
     call.sent = time.monotonic()
     try:
         async with session.post(call.path, json=call.body, headers={"X-Request-Id": call.id}) as reply:
-            call.status = reply.status
             if not reply.ok:
                 raise ValueError(f"{reply.status} {await reply.text()}")
             choices = await _read_stream(reply, call) if call.body.get("stream") else _read_whole(await reply.json())

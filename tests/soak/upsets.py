@@ -25,7 +25,6 @@ class Upsets:
         self.changes = []
         self.gateway_losses = []  # for each, when it was frozen and when it was seen to be dead
         self.replacement_seconds = []  # from freezing a gateway until another listened
-        self.full_disks = []  # for each, when it began and ended
         self._disk = disk
         self._gateway_lock = asyncio.Lock()
         self._disk_lock = asyncio.Lock()
@@ -124,7 +123,6 @@ class Upsets:
                     await asyncio.to_thread(self._disk.fill)  # the fleet frees files
             finally:
                 self._disk.free()
-                self.full_disks.append((began, time.monotonic()))
         await asyncio.gather(*changes)
         return f"for {seconds:.0f} s"
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -75,14 +75,23 @@ def list_pieces(named: Named, dtype: torch.dtype, tied: bool, leads: bool, gathe
             yield Piece(name, local.detach(), wire, start)
 
 
-def fill_buckets(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
+def fill_buckets(pieces: Iterable[Piece], limit: int, borrowed: bool = False) -> Iterator[list[Piece]]:
+    """Groups the pieces. Each bucket must be packed before the next is asked for.
+
+    A `borrowed` tensor may be written over once the next is asked for, as by an iterator that gathers each tensor
+    into one buffer. So a large piece is yielded at once, and a small one is copied while it waits for others.
+    """
     bucket: dict[str, Piece] = {}
     size = 0
     for piece in (part for whole in pieces for part in _split(whole, limit)):
         if bucket and (size + piece.size > limit // _FILL or piece.name in bucket):
             yield list(bucket.values())
             bucket, size = {}, 0
-        bucket[piece.name], size = piece, size + piece.size
+        if piece.size > limit // _FILL:
+            yield [piece]
+            continue
+        bucket[piece.name] = replace(piece, tensor=piece.tensor.to(piece.dtype, copy=True)) if borrowed else piece
+        size += piece.size
     if bucket:
         yield list(bucket.values())
 

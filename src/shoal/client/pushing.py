@@ -77,7 +77,8 @@ class Pusher:
             try:
                 if broadcasts and team.leads:
                     self._connect(transport, begun["groups"])
-                return self._send(fill_buckets(pieces, limit), transaction, shares, broadcasts, delta)
+                buckets = fill_buckets(pieces, limit, borrowed=not isinstance(named, list))
+                return self._send(buckets, transaction, shares, broadcasts, delta)
             finally:
                 for _ in pieces if sharded else ():  # the others may be gathering a tensor with us
                     pass
