@@ -9,7 +9,7 @@ import numpy as np
 
 from shoal.api import allowance
 
-PIECE_BYTES = 256 << 10
+PIECE_BYTES = 48 << 10  # about a millisecond of decoding, which is how long a thread may keep the GIL
 
 _AGING_BYTES = 2 << 20
 _DEEPEST = 255  # of the commas that are marked

@@ -56,18 +56,18 @@ class Gateway:
 
         return Routed()
 
-    async def Generate(self, request: Any, grpc_context: RayServegRPCContext) -> AsyncIterator[Any]:
+    async def Generate(self, request: bytes, grpc_context: RayServegRPCContext) -> AsyncIterator[Any]:
         async with contextlib.aclosing(self._rpc.generate(request, grpc_context)) as responses:
             async for response in responses:
                 yield response
 
-    async def Embed(self, request: Any, grpc_context: RayServegRPCContext) -> Any:
+    async def Embed(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
         return await self._rpc.embed(request, grpc_context)
 
-    async def Abort(self, request: Any, grpc_context: RayServegRPCContext) -> Any:
+    async def Abort(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
         return await self._rpc.abort(request, grpc_context)
 
-    async def Health(self, request: Any, grpc_context: RayServegRPCContext) -> Any:
+    async def Health(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
         return await self._rpc.health(grpc_context)
 
     async def settings(self) -> Settings:

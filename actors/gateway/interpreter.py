@@ -3,7 +3,10 @@
 import asyncio
 import gc
 import sys
+import threading
 import time
+
+from ray._private.gc_collect_manager import PythonGCThread
 
 from shoal.actors.gateway.resources import GatewayResources
 from shoal.actors.heap import keep_trimming
@@ -24,6 +27,10 @@ def tune() -> None:
     gc.set_threshold(_YOUNG_OBJECTS, 2, _NEVER)
     sys.setswitchinterval(_SWITCH_SECONDS)
     keep_trimming()
+    # Ray would run a full collection whenever its object store fills, however busy the gateway is.
+    for thread in threading.enumerate():
+        if isinstance(thread, PythonGCThread):
+            thread.stop()
 
 
 async def collect_when_quiet(resources: GatewayResources) -> None:

@@ -16,7 +16,7 @@ from shoal.actors.gateway.visit import Visit, visiting
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.replies import Json, Reply, chat_reply, completion_reply
-from shoal.api.rpc.messages import as_body, generation_body, generation_response, pb, status_of
+from shoal.api.rpc.messages import as_body, generation_body, generation_response, parse, pb, status_of
 from shoal.api.vectors.replies import embeddings
 from shoal.configs.settings import Settings
 
@@ -40,12 +40,13 @@ class Rpc:
         self._fleet, self._guard, self._limit = fleet, Guard(settings), settings.max_body_bytes
         self._resources = resources
 
-    async def generate(self, request: Any, context: RayServegRPCContext) -> AsyncGenerator[Any]:
+    async def generate(self, data: bytes, context: RayServegRPCContext) -> AsyncGenerator[Any]:
         def prepare(frontend: Frontend, body: Json) -> Reply:
             return (chat_reply if "messages" in body else completion_reply)(frontend, body)
 
         with self._visiting("Generate", context) as visit, self._resources.call() as resources:
-            call = await self._call(request, visit, resources, generation_body, prepare)
+            request = await self._parse(pb.GenerateRequest, data, resources)
+            call = await self._call(request, len(data), visit, resources, generation_body, prepare)
             for choice in call.reply.job.choices.values() if request.request_id else ():
                 choice.rids = {self._rid(visit.tenant, request.request_id)}
             async with contextlib.aclosing(call.progress()) as progress:
@@ -55,9 +56,10 @@ class Rpc:
                         if len(moved) > 1:
                             await resources.turns.take()
 
-    async def embed(self, request: Any, context: RayServegRPCContext) -> Any:
+    async def embed(self, data: bytes, context: RayServegRPCContext) -> Any:
         with self._visiting("Embed", context) as visit, self._resources.call() as resources:
-            call = await self._call(request, visit, resources, as_body, embeddings)
+            request = await self._parse(pb.EmbedRequest, data, resources)
+            call = await self._call(request, len(data), visit, resources, as_body, embeddings)
             async for _ in call.progress():
                 pass
             content: Any = call.reply.content()
@@ -67,9 +69,10 @@ class Rpc:
                 await resources.turns.take()
         return response
 
-    async def abort(self, request: Any, context: RayServegRPCContext) -> Any:
+    async def abort(self, data: bytes, context: RayServegRPCContext) -> Any:
         with _refusals(context):
             tenant = self._admit(context)
+            request = parse(pb.AbortRequest, data)
             if not 0 < len(request.request_id) <= 1024:
                 raise ApiError("give a request_id of up to 1024 characters")
             model = self._fleet.serving(request.model, tenant)
@@ -82,16 +85,23 @@ class Rpc:
                 raise ApiError("a model has no ready replica", 503)
         return pb.HealthResponse()
 
+    async def _parse(self, kind: Any, data: bytes, resources: CallResources) -> Any:
+        """Returns the message, once there is memory for it and for the body that it becomes."""
+        if len(data) > self._limit:
+            raise ApiError(f"the message is larger than the limit of {self._limit} bytes", 413)
+        await resources.memory.grow_to(_DECODED_BYTES * len(data))
+        await resources.turns.take()
+        return parse(kind, data)
+
     async def _call(
         self,
         request: Any,
+        size: int,
         visit: Visit,
         resources: CallResources,
         read: Callable[[Any], Json],
         prepare: Callable[[Frontend, Json], Reply],
     ) -> Call:
-        if (size := request.ByteSize()) > self._limit:
-            raise ApiError(f"the message is larger than the limit of {self._limit} bytes", 413)
         await self._fleet.catch_up()
         found = await self._resources.survey(getattr(request, "extra_json", "").encode())
         resources.set_timeout(found.timeout)
@@ -101,7 +111,7 @@ class Rpc:
             return prepare(self._fleet.frontend_for(body, visit.tenant), body)
 
         threads = self._resources.threads_for(size, found.has_images)
-        reply = await resources.in_time(resources.prepare_in(threads, work, _DECODED_BYTES * size))
+        reply = await resources.in_time(resources.prepare_in(threads, work, 0))
         return Call(self._fleet, reply, visit, resources)
 
     @contextlib.contextmanager

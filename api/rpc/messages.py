@@ -7,6 +7,7 @@ from typing import Any
 
 import grpc
 from google.protobuf import json_format
+from google.protobuf.message import DecodeError
 
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice
@@ -31,14 +32,14 @@ _NOT_EXTRA = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "incl
 
 
 def add_to_server(servicer: Any, server: Any) -> None:
-    """For Serve's `grpc_servicer_functions`."""
+    """For Serve's `grpc_servicer_functions`. A request reaches the gateway as bytes, for `parse` to read."""
     service, handlers = pb.DESCRIPTOR.services_by_name["Shoal"], {}
     for method in service.methods:
         handler = (
             grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
         )
-        asked, answered = getattr(pb, method.input_type.name), getattr(pb, method.output_type.name)
-        handlers[method.name] = handler(getattr(servicer, method.name), asked.FromString, answered.SerializeToString)
+        answered = getattr(pb, method.output_type.name)
+        handlers[method.name] = handler(getattr(servicer, method.name), None, answered.SerializeToString)
     generic: Any = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server.add_generic_rpc_handlers([generic])  # in which Serve puts its own
     for path, theirs in generic._method_handlers.items():
@@ -77,6 +78,14 @@ def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> Callabl
 
 def status_of(error: ApiError) -> grpc.StatusCode:
     return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
+
+
+def parse(kind: Any, data: bytes) -> Any:
+    """Returns the message of that class."""
+    try:
+        return kind.FromString(data)
+    except DecodeError:
+        raise ApiError(f"the message is no {kind.DESCRIPTOR.name}") from None
 
 
 def as_body(message: Any) -> Json:

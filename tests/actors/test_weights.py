@@ -19,7 +19,7 @@ from shoal.actors.weights.archive import Archive
 from shoal.actors.weights.decrees import Regime
 from shoal.actors.weights.depot import Depot, Source, find_route, new_stamp
 from shoal.api.buckets import apply_delta, encode_delta
-from shoal.client.pieces import Piece
+from shoal.client.pieces import Piece, fill_buckets, list_pieces, name_tensors
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import ShoalError, StartupError
 from shoal.engine.engine import Engine
@@ -247,3 +247,17 @@ def test_a_delta_loses_no_bit(seed, kind, share):
     old, other = rng.integers(0, np.iinfo(kind).max, (2, 1 + seed, 7), kind, endpoint=True)
     new = np.where(rng.random(old.shape) < share, other, old)
     assert np.array_equal(apply_delta(np.frombuffer(encode_delta(new, old), np.uint8), old), new)
+
+
+@pytest.mark.parametrize("limit", [64, 1 << 10, 1 << 20])
+def test_an_iterator_may_reuse_one_buffer_for_its_tensors(limit):
+    def named():
+        scratch = torch.empty(100)
+        for number in range(4):
+            yield f"tensor{number}", scratch.fill_(number)
+
+    pieces = list_pieces(name_tensors(named())[0], torch.float32, tied=False, leads=True, gather=False)
+    seen = set()
+    for own in fill_buckets(pieces, limit, borrowed=True):
+        seen |= {(piece.name, value) for piece in own for value in piece.tensor.tolist()}
+    assert seen == {(f"tensor{number}", number) for number in range(4)}
