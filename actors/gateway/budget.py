@@ -13,8 +13,8 @@ class Budget:
 
     - A grant must leave as much again free, up to an eighth of the budget. So large calls cannot shut out smaller ones.
     - Small calls can always have an eighth of the budget among them.
-    - A large call is granted anything while no other large one is at work. So a call that needs more than the whole
-      budget is served alone, and calls that each hold a part and wait for more cannot block each other for ever.
+    - A large call is granted anything while the other large ones at work hold under an eighth. So a call that needs
+      more than the whole budget is served, and calls that each hold a part and wait for more cannot block each other.
     """
 
     def __init__(self, size: int) -> None:
@@ -59,7 +59,8 @@ class Budget:
         """Whether a share that grew without asking has to go: it is large, memory is short, and another was first."""
         if self.used <= self.size or share.size <= max(SMALL_BYTES, self.size // 32):
             return False
-        return next(other for other in self._large if other.size > self.size // 32) is not share
+        working = (other for other in self._large if other is share or other not in self._waiting)
+        return next(other for other in working if other.size > self.size // 32) is not share
 
     def _review_soon(self) -> None:
         """Looks through the waiting calls once, however many shares shrink in this turn of the loop."""
@@ -82,7 +83,8 @@ class Budget:
         if size <= SMALL_BYTES:
             others = self._used_by_small - share.size
             return not others or others + size <= self._reserve
-        return all(other is share or other in self._waiting for other in self._large)
+        working = sum(other.size for other in self._large if other is not share and other not in self._waiting)
+        return working < self._reserve
 
 
 class Share:

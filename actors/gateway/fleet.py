@@ -40,6 +40,7 @@ CONTROLLER_UNREACHABLE = "controller_unreachable"  # an error's code
 _COUNTS_EVERY = 5  # reports
 _SCRAPE_SECONDS = 4  # well within the time that Prometheus allows
 _LEASE_POLL_SECONDS = 0.1
+_HEALTH_SECONDS = 2  # that a health check waits for the gateway to catch up
 
 Follower = Callable[[], Coroutine[None, None, None]]  # carries out one source's changes, for ever
 
@@ -140,6 +141,12 @@ class Fleet:
         if not self._lease.is_valid:
             longest = max(model.dispatcher.settings.hold_timeout for model in self.models.values())
             await self._lease.wait(seconds or longest)
+
+    async def check_health(self) -> None:
+        """Raises a 503 unless this gateway can serve every model."""
+        await self.catch_up(_HEALTH_SECONDS)
+        if not all(model.can_answer for model in self.models.values()):
+            raise ApiError("a model has no ready replica", 503)
 
     async def run(self) -> None:
         await asyncio.gather(self._keep_following(), self._keep_time(), self._keep_reporting())

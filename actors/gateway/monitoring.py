@@ -7,9 +7,6 @@ from starlette.responses import Response
 from shoal.actors.gateway.fleet import Fleet
 from shoal.actors.gateway.guard import Guard
 from shoal.actors.gateway.http import json_response
-from shoal.api.errors import ApiError
-
-_CATCH_UP_SECONDS = 2  # after which a gateway that cannot serve calls says so
 
 
 class MonitoringRoutes:
@@ -18,9 +15,7 @@ class MonitoringRoutes:
         self._guard = guard
 
     async def health(self, request: Request) -> Response:
-        await self._fleet.catch_up(_CATCH_UP_SECONDS)
-        if not all(model.can_answer for model in self._fleet.models.values()):
-            raise ApiError("a model has no ready replica", 503)
+        await self._fleet.check_health()
         return json_response({"status": "ok"})
 
     async def metrics(self, request: Request) -> Response:

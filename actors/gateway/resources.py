@@ -31,6 +31,8 @@ class Threads:
     def __init__(self, count: int, name: str) -> None:
         self.executor = ThreadPoolExecutor(count + _WAITING_THREADS, thread_name_prefix=name)
         self.places = asyncio.Semaphore(count)
+        # A call has a thread before it asks for a place. Otherwise calls with no thread could hold all the places.
+        self.free_threads = asyncio.Semaphore(count + _WAITING_THREADS)
 
 
 class GatewayResources:
@@ -115,7 +117,8 @@ class CallResources:
     async def prepare_here(self, work: Callable[[], T], memory: int) -> T:
         """Runs short work on the loop. `memory` is what the call holds beside what the work asks for."""
         tally = _Tally(max(self.memory.size, _CALL_BYTES) + memory)
-        await self.memory.grow_to(tally.kept)
+        growing = self.memory.grow_to(tally.kept)
+        await (self.in_time(growing) if self.timeout else growing)
         await self.turns.take()
         with allowance.within(tally):
             result = work()
@@ -125,10 +128,12 @@ class CallResources:
     async def prepare_in(self, threads: Threads, work: Callable[[], T], memory: int) -> T:
         """Runs the work in a thread. If this is cancelled, the work ends when it next asks for memory."""
         asker = _ThreadAllowance(self.memory, threads, max(self.memory.size, _CALL_BYTES) + memory)
+        await threads.free_threads.acquire()
         try:
             await asker.begin()
         except BaseException:
             asker.leave_place()
+            threads.free_threads.release()
             raise
 
         def run() -> T:
@@ -138,6 +143,7 @@ class CallResources:
         def end(thread: asyncio.Future[T]) -> None:
             thread.exception()  # nobody else may be left to take it
             asker.leave_place()
+            threads.free_threads.release()
             self.memory.resize(asker.kept)
             self._thread = None
 

@@ -81,8 +81,7 @@ class Rpc:
 
     async def health(self, context: RayServegRPCContext) -> Any:
         with _refusals(context):
-            if not all(model.can_answer for model in self._fleet.models.values()):
-                raise ApiError("a model has no ready replica", 503)
+            await self._fleet.check_health()
         return pb.HealthResponse()
 
     async def _parse(self, kind: Any, data: bytes, resources: CallResources) -> Any:

@@ -41,13 +41,19 @@ class Piece:
 
 
 def find_dropped(conversation: Conversation, render: Callable[[Conversation], str]) -> list[Piece]:
-    labeller = _Labeller()
-    try:
-        text = render(labeller.conversation(conversation))
-    except ApiError:  # the template objects to a label, so it cannot be asked in this way
-        return []
-    shown = set(_LABEL.findall(text))
-    return [piece for label, piece in labeller.pieces.items() if label not in shown]
+    """Returns the pieces that are not in the prompt.
+
+    A template may object to a label, as in a tool's name that it checks. It is then asked about the rest.
+    """
+    for labels_calls in (True, False):
+        labeller = _Labeller(labels_calls)
+        try:
+            text = render(labeller.conversation(conversation))
+        except ApiError:
+            continue
+        shown = set(_LABEL.findall(text))
+        return [piece for label, piece in labeller.pieces.items() if label not in shown]
+    return []
 
 
 def refuse_dropped(dropped: list[Piece]) -> None:
@@ -63,14 +69,17 @@ def refuse_dropped(dropped: list[Piece]) -> None:
 class _Labeller:
     """Makes labelled copies, and keeps which piece each label stands for."""
 
-    def __init__(self) -> None:
+    def __init__(self, labels_calls: bool) -> None:
+        """With `labels_calls`, tools and calls of them get labels too."""
         self.pieces: dict[str, Piece] = {}
+        self._labels_calls = labels_calls
 
     def conversation(self, conversation: Conversation) -> Conversation:
         options = dict(conversation.chat_template_kwargs)
-        for key in TEMPLATE_CONTENT:
-            if options.get(key):
-                options[key] = self._documents(options[key], f"chat_template_kwargs.{key}")
+        if options.get("documents"):
+            options["documents"] = self._documents(options["documents"], "chat_template_kwargs.documents")
+        if isinstance(options.get("tools"), list) and self._labels_calls:
+            options["tools"] = [self._plain_tool(tool, number) for number, tool in enumerate(options["tools"])]
         changes = {
             "messages": [self._message(message, number) for number, message in enumerate(conversation.messages)],
             "documents": conversation.documents and self._documents(conversation.documents, "documents"),
@@ -85,8 +94,18 @@ class _Labeller:
         return label
 
     def _tool(self, entry: ToolEntry, number: int) -> ToolEntry:
+        if not self._labels_calls:
+            return entry
         name = entry.function.name + self._label(Kind.TOOL, f"tools.{number}")
         return entry.model_copy(update={"function": entry.function.model_copy(update={"name": name})})
+
+    def _plain_tool(self, tool: object, number: int) -> object:
+        """Labels the name of a tool in `chat_template_kwargs`, which no schema has read."""
+        if isinstance(tool, dict) and isinstance(tool.get("function"), dict):
+            return tool | {"function": self._plain_tool(tool["function"], number)}
+        if isinstance(tool, dict) and isinstance(tool.get("name"), str):
+            return tool | {"name": tool["name"] + self._label(Kind.OTHER, f"chat_template_kwargs.tools.{number}")}
+        return self._document(tool, "chat_template_kwargs.tools", number)
 
     def _message(self, message: Message, number: int) -> Message:
         place = f"messages.{number}"
@@ -94,10 +113,11 @@ class _Labeller:
         content = message.content or ""
         if content.replace(IMAGE_MARK, "").strip():
             changes["content"] = self._content(message, number)
-        if message.tool_calls:
+        if message.tool_calls and self._labels_calls:
             changes["tool_calls"] = [self._call(call, f"{place}.tool_calls") for call in message.tool_calls]
         for key, value in (message.model_extra or {}).items():
-            if value and key in CONTENT_FIELDS:
+            repeats_a_call = key == "function_call" and message.tool_calls  # some clients send both forms
+            if value and key in CONTENT_FIELDS and not repeats_a_call:
                 changes[key] = _with_label(value, self._label(Kind.OTHER, f"{place}.{key}"))
         return message.model_copy(update=changes)
 

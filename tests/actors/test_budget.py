@@ -142,3 +142,33 @@ async def test_a_burst_goes_on_in_order_and_leaves_the_loop_to_others_in_between
     await asyncio.wait(tasks)
     assert order.index("urgent") < 5
     assert [name for name in order if name != "urgent"] == [*range(5), *range(45, 50)]
+
+
+@scene
+async def test_more_calls_than_a_pool_has_threads_can_wait_for_memory():
+    gateway = GatewayResources(SimpleNamespace(gateway_memory_bytes=1000 * MIB))
+    threads = gateway.threads_for(0, has_images=True)
+    holder = Share(gateway.memory)
+    await holder.grow_to(700 * MIB)
+
+    async def prepare():
+        with gateway.call() as call:
+            await call.prepare_in(threads, lambda: allowance.use(200 * MIB), 0)
+
+    calls = [asyncio.create_task(prepare()) for _ in range(100)]
+    await until(lambda: len(gateway.memory._waiting) == 72)
+    holder.resize(0)
+    await asyncio.wait_for(asyncio.gather(*calls), 50)
+
+
+@scene
+async def test_a_call_that_needs_the_whole_budget_is_served_beside_a_long_stream_and_a_waiting_call():
+    memory = Budget(100 * MIB)
+    stream, older, admitted = (Share(memory) for _ in range(3))
+    for share, size in ((older, 20), (admitted, 20), (stream, 5)):
+        await share.grow_to(size * MIB)
+    waiting = await asking(older, 90 * MIB)
+    assert (await asking(admitted, 90 * MIB)).done()
+    assert not (waiting.done() or memory.must_yield(admitted))
+    admitted.resize(0)
+    await waiting

@@ -149,3 +149,18 @@ def test_the_server_refuses_dropped_content_and_names_unread_options_in_a_header
         reply = server.call(path, body | {"chat_template_kwargs": {"enable_thinkng": True}})
         assert (reply.status, reply.headers["x-shoal-unread"]) == (200, "chat_template_kwargs.enable_thinkng")
         assert server.call(path, body | {"chat_template_kwargs": {"documents": [DOCUMENT]}}).status == 400
+
+
+def test_tools_in_the_templates_options_and_a_call_in_both_forms_are_not_refused(tiny_copy):
+    source = "{% for t in tools or [] if t.type == 'function' %}{{ t.function | tojson }}{% endfor %}" + TINY_TEMPLATE
+    frontend = frontend_with(tiny_copy, source)
+    assert "weather" in prompt_and_unread(frontend, chat_template_kwargs={"tools": TOOLS})[0]
+    both = {"role": "assistant", "tool_calls": [CALL], "function_call": CALL["function"]}
+    assert "Oslo" in prompt_and_unread(frontend, messages=[ASK, both, RESULT])[0]
+
+
+def test_a_template_that_checks_its_tools_names_still_has_its_documents_missed(tiny_copy):
+    check = "{% for t in tools or [] %}{{ raise_exception('no') if t.function.name != 'weather' }}{% endfor %}"
+    frontend = frontend_with(tiny_copy, check + "{{ tools | tojson }}" + TINY_TEMPLATE)
+    with pytest.raises(ApiError, match=r"documents\.0"):
+        prompt_and_unread(frontend, tools=TOOLS, documents=[DOCUMENT])
