@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -211,7 +212,7 @@ def test_settings_that_cannot_start_are_rolled_back(fleet, upset):
     before = [replica["id"] for replica in fleet.replicas()]
     with upset():
         change(fleet, deterministic=True, attention_backend="triton")
-        wait_for(lambda: "rolled back to the settings before: --attention-backend is for" in fleet.log.read_text())
+        wait_for(lambda: re.search("rolled back to the settings before: .*--attention-backend", fleet.log.read_text()))
     settle(fleet, 2)
     assert [replica["id"] for replica in fleet.replicas()] == before
 

@@ -90,7 +90,7 @@ class Setup:
             check_models(build_settings({}, self.values | {"model": str(self.folder())}), lambda _: None)
             self.adapters()
         except StartupError as error:
-            return str(error).replace(f"{self.stock.folder}/", "")
+            return str(error).removeprefix(f"{self.settings().name}: ").replace(f"{self.stock.folder}/", "")
         return None
 
     def calls(self, outputs=TOKENS, pictures=0):
