@@ -33,7 +33,8 @@ _NOT_EXTRA = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "incl
 
 def add_to_server(servicer: Any, server: Any) -> None:
     """For Serve's `grpc_servicer_functions`. A request reaches the gateway as bytes, for `parse` to read."""
-    service, handlers = pb.DESCRIPTOR.services_by_name["Shoal"], {}
+    service = pb.DESCRIPTOR.services_by_name["Shoal"]
+    handlers: dict[str, Any] = {}
     for method in service.methods:
         handler = (
             grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler

@@ -386,6 +386,8 @@ def test_grpc(api, client):
             list(call("Generate", [], **ask))
         with failing(grpc.StatusCode.INVALID_ARGUMENT):
             list(call("Generate", **ask, regex="("))
+        with failing(grpc.StatusCode.INVALID_ARGUMENT):
+            channel.unary_unary("/shoal.v1.Shoal/Embed")(b"\xff", metadata=key)
         with failing(grpc.StatusCode.NOT_FOUND):
             call("Embed", model="none", input=["a"])
 
