@@ -109,7 +109,7 @@ def test_prometheus_has_data_for_every_panel_and_every_rule(watched, tmp_path):
     dashboard = json.loads((MONITORING / "dashboard.json").read_text())
     queries = [target["expr"] for panel in dashboard["panels"] for target in panel.get("targets", ())]
     queries = [query.replace("$model", "tiny").replace("$__rate_interval", "1m") for query in queries]
-    with prometheus(tmp_path, f"127.0.0.1:{watched.server.port}") as ask, traffic(watched.user):
+    with prometheus(tmp_path, f"127.0.0.1:{watched.server.port}", "admin") as ask, traffic(watched.user):
 
         def values(query):
             return [float(series["value"][1]) for series in ask("query", query=query)["result"]]

@@ -73,12 +73,14 @@ def collecting(scheme="http"):
 
 
 @contextlib.contextmanager
-def prometheus(folder, target):
+def prometheus(folder, target, admin_key):
     """With the project's own config and rules, but in haste. Gives a function for its API."""
     config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
     config |= {"global": {"scrape_interval": "2s", "evaluation_interval": "1s"}}
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
     config["scrape_configs"][0]["static_configs"][0]["targets"] = [target]
+    (folder / "admin-key").write_text(admin_key)
+    config["scrape_configs"][0]["authorization"] = {"credentials_file": str(folder / "admin-key")}
     (folder / "prometheus.yaml").write_text(json.dumps(config))
     flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/data"]
 
