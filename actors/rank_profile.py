@@ -13,7 +13,7 @@ from torch import profiler
 
 from shoal.actors.profiling import MOST_SECONDS, ProfileOrder
 from shoal.actors.weights.folders import check_allowed
-from shoal.configs.private import make_private_folder
+from shoal.configs import private
 from shoal.engine.loop import EngineLoop, Worker
 
 _POLL_SECONDS = 0.005
@@ -24,7 +24,7 @@ class RankProfile:
 
     def __init__(self, loop: EngineLoop, order: ProfileOrder, usual: Path, name: str) -> None:
         folder = check_allowed(Path(order.folder), order.allowed) if order.folder else usual
-        make_private_folder(folder)
+        private.make_folder(folder)
         if not os.access(folder, os.W_OK):
             raise PermissionError(f"{folder} cannot be written to")
         self._loop, self._order, self._path = loop, order, folder / f"{order.id}-{name}.trace.json"

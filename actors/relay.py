@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.actors import link, private
+from shoal.actors import link
 from shoal.actors.weights.depot import OF_THE_DISK
+from shoal.configs import private
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import fleet_error
 from shoal.models.hub import model_files

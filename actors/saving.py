@@ -13,7 +13,7 @@ from typing import BinaryIO, Generic, Protocol, TypeVar
 
 import msgspec
 
-from shoal.actors import private
+from shoal.configs import private
 from shoal.configs.errors import FleetError, StartupError, storing
 
 LOCK = "lock"

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from shoal.actors import private
 from shoal.actors.adapters.catalog import Entry
 from shoal.actors.adapters.sources import Saved
 from shoal.actors.saving import SavedFile, StateFolder, read_saved, sync
 from shoal.actors.weights.depot import INBOX, Home, Source, Upload
+from shoal.configs import private
 from shoal.configs.errors import FleetError, StartupError, raised_as, storing
 from shoal.models.adapter_file import count_numbers, file_name, open_adapter, write_adapter
 from shoal.models.card import ModelCard

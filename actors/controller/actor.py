@@ -102,7 +102,7 @@ class Controller:
         self._records = Records(self._folder)
         self._files: _Files | None = None
         self._faults: dict[str, str] = {}  # the last of each loop, so that one which lasts is logged once
-        if context.was_current_actor_reconstructed:
+        if self._restarted:
             self._resume()
 
     # From the launcher and the operator

@@ -14,7 +14,6 @@ from pathlib import Path
 import huggingface_hub
 from huggingface_hub.errors import HFValidationError
 
-from shoal.actors import private
 from shoal.actors.adapters.library import loaded_by_routes
 from shoal.actors.controller.desire import tag
 from shoal.actors.controller.fingerprints import Fingerprints
@@ -22,6 +21,7 @@ from shoal.actors.controller.matching import Identity, match
 from shoal.actors.controller.store import ADAPTERS, IDENTITIES, SERVE_AS, WEIGHTS, State, model_folders
 from shoal.actors.saving import SavedFile, StateFolder
 from shoal.actors.weights.stored import holds_checkpoint, pushed_version
+from shoal.configs import private
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings, naming_model
 from shoal.models.hub import locate

@@ -171,7 +171,7 @@ class Keeper:
 
     def decide(self, now: float) -> dict[Post, Plan]:
         """Marks the members that are to stop, and gives the replicas to start."""
-        offered = {tag(name) for name in (*self.state.models, *self.traffic.models(now))}
+        offered = {tag(name) for name in (*self.state.models, *self.traffic.models())}
         for member in self.members.values():  # a model that was taken out serves until its last gateway has drained
             member.stopping |= member.post.model not in offered
         starts: dict[Post, Plan] = {}

@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from shoal.actors import private
+from shoal.configs import private
 from shoal.configs.errors import DiskFullError, FleetError, StartupError, fleet_error
 
 FORMAT_VERSION = 1

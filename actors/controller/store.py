@@ -8,9 +8,9 @@ import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from shoal.actors import private
 from shoal.actors.controller.desire import Desire, tag
 from shoal.actors.saving import LOCK, Copies, SavedFile, StateFolder
+from shoal.configs import private
 from shoal.configs.errors import FleetError, StartupError, raised_as
 
 FORMAT_VERSION = 1

@@ -65,8 +65,7 @@ class Traffic:
         self._counts[gateway] = counts
         return _summed([self._final_counts, *self._counts.values()])
 
-    def models(self, now: float) -> set[str]:
-        self._forget(now)
+    def models(self) -> set[str]:
         return {name for gateway in self._gateways.values() for name in gateway.demands}
 
     def gateways(self, model: str) -> list[str]:

@@ -10,9 +10,9 @@ from typing import BinaryIO
 
 from starlette.requests import ClientDisconnect, Request
 
-from shoal.actors import private
 from shoal.actors.weights.depot import create
 from shoal.api.errors import ApiError, as_api_error
+from shoal.configs import private
 from shoal.configs.errors import fleet_error
 
 _BATCH = 4 << 20

@@ -10,12 +10,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from shoal.actors import private, relay
+from shoal.actors import relay
 from shoal.actors.saving import SavedFile, StateFolder, sync
 from shoal.actors.weights.depot import INBOX, Home, Source, Upload, new_stamp
 from shoal.actors.weights.folders import check_same_model, copy_file, list_allowed
 from shoal.actors.weights.staging import Staging, Tensors
 from shoal.actors.weights.stored import FILE, FORMAT_VERSION, Saved, Version, find_damage, giving_up
+from shoal.configs import private
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import FleetError, ShoalError, StartupError, raised_as, storing
 from shoal.models.card import ModelCard, held_dtype, read_card

@@ -19,7 +19,8 @@ from typing import BinaryIO, NamedTuple
 
 import msgspec
 
-from shoal.actors import link, private
+from shoal.actors import link
+from shoal.configs import private
 from shoal.engine.stores.folder import try_lock
 
 INBOX = "inbox-"  # begins the name of a file that the controller has not taken yet

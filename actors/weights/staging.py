@@ -17,10 +17,10 @@ import msgspec
 import numpy as np
 import xxhash
 
-from shoal.actors import private
 from shoal.actors.weights.depot import create, new_stamp
 from shoal.api.buckets import NOTES_KEY, Delta, Note, Notes, apply_delta, checksum
 from shoal.api.errors import quoted
+from shoal.configs import private
 from shoal.configs.errors import RefusedError
 from shoal.models.card import ModelCard
 from shoal.models.headers import (

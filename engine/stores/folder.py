@@ -17,7 +17,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from shoal.configs.private import make_private_folder
+from shoal.configs import private
 from shoal.engine.stores.tier import Tier
 
 SUBFOLDER = "shoal-kv"
@@ -31,7 +31,7 @@ _SWEEP_TO = 0.9  # of the cap
 def make_folder(location: str) -> Path:
     """Only for its owner, if it is new: pages give away the prompts that they came from."""
     folder = Path(location).expanduser() / SUBFOLDER
-    make_private_folder(folder)
+    private.make_folder(folder)
     return folder
 
 

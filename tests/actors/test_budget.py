@@ -26,6 +26,12 @@ async def asking(share, size):
     return task
 
 
+async def prepare(gateway, size):
+    """Makes a call whose preparation, in the pool for images, needs that much memory."""
+    with gateway.call() as call:
+        await call.prepare_in(gateway.threads_for(0, has_images=True), lambda: allowance.use(size), 0)
+
+
 @scene
 async def test_a_large_call_waits_for_room_and_a_small_one_passes_it():
     memory = Budget(100 * MIB)
@@ -106,17 +112,12 @@ async def test_abandoned_work_stops_and_holds_its_memory_until_then(status):
 @scene
 async def test_work_that_waits_for_memory_leaves_its_thread_to_a_smaller_call():
     gateway = GatewayResources(SimpleNamespace(gateway_memory_bytes=100 * MIB))
-    threads = gateway.threads_for(0, has_images=True)
     holder = Share(gateway.memory)
     await holder.grow_to(70 * MIB)
 
-    async def prepare(size):
-        with gateway.call() as call:
-            await call.prepare_in(threads, lambda: allowance.use(size), 0)
-
-    large = [asyncio.create_task(prepare(50 * MIB)) for _ in range(12)]
+    large = [asyncio.create_task(prepare(gateway, 50 * MIB)) for _ in range(12)]
     await asyncio.sleep(0)
-    await prepare(MIB)
+    await prepare(gateway, MIB)
     assert not any(task.done() for task in large)
     large.pop().cancel()
     holder.resize(0)
@@ -147,15 +148,10 @@ async def test_a_burst_goes_on_in_order_and_leaves_the_loop_to_others_in_between
 @scene
 async def test_more_calls_than_a_pool_has_threads_can_wait_for_memory():
     gateway = GatewayResources(SimpleNamespace(gateway_memory_bytes=1000 * MIB))
-    threads = gateway.threads_for(0, has_images=True)
     holder = Share(gateway.memory)
     await holder.grow_to(700 * MIB)
 
-    async def prepare():
-        with gateway.call() as call:
-            await call.prepare_in(threads, lambda: allowance.use(200 * MIB), 0)
-
-    calls = [asyncio.create_task(prepare()) for _ in range(100)]
+    calls = [asyncio.create_task(prepare(gateway, 200 * MIB)) for _ in range(100)]
     await until(lambda: len(gateway.memory._waiting) == 72)
     holder.resize(0)
     await asyncio.wait_for(asyncio.gather(*calls), 50)
