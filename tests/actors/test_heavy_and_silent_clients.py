@@ -1,14 +1,21 @@
 """A real gateway with little memory and little patience, and clients that are heavy, slow or silent."""
 
+import base64
 import contextlib
+import io
 import json
+import re
 import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
+from PIL import Image
 
+from shoal.configs.settings import Settings
+from tests.support.pictures import SEEING
 from tests.support.server import serving, wait_for
 
 TIMEOUT = 2
@@ -152,3 +159,19 @@ def test_a_burst_that_arrives_and_leaves_at_once_leaves_nothing_behind(gateway):
         assert first.recv(12) == b"HTTP/1.1 200"
     gateway.wait_until_idle()
     assert gateway.call("/v1/completions", SMALL).status == 200
+
+
+@pytest.mark.long
+def test_huge_pictures_in_small_files_do_not_take_the_gateway_past_its_budget(seeded):
+    file = io.BytesIO()
+    Image.new("RGBA", (7000, 7000), (10, 20, 30, 40)).save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    ask = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
+    with serving(seeded(next(iter(SEEING)))[0]) as server, ThreadPoolExecutor(8) as pool:
+        children = server.process.children(recursive=True)
+        (process,) = [child for child in children if "Gateway" in "".join(child.cmdline()[:1])]
+        idle = process.memory_info().rss
+        replies = list(pool.map(lambda _: server.call("/tokenize", ask), range(8)))
+        peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]
+    assert [reply.status for reply in replies] == [200] * 8
+    assert (int(peak_kib) << 10) - idle < Settings.gateway_memory_bytes
