@@ -4,6 +4,7 @@ from array import array
 
 from shoal.engine.index import chain
 from shoal.engine.request import Request
+from shoal.models.key_format import describe
 from shoal.models.long.methods import REVISION
 
 
@@ -38,4 +39,4 @@ def root_key(model_hash: bytes, request: Request) -> bytes:
 def blend_key(request: Request) -> bytes:
     """The rows that run are chosen among all the documents, so the first one's KV depends on the last one's tokens."""
     tokens = array("i", request.prompt[: request.documents[-1][1]])
-    return chain(tokens.tobytes(), repr((REVISION, request.documents, request.recompute)).encode())
+    return chain(tokens.tobytes(), describe((REVISION, request.documents, request.recompute)).encode())

@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.configs.errors import StartupError
 from shoal.models.headers import FLOAT_TYPES, Header, Mapped
+from shoal.models.key_format import describe, describe_record
 from shoal.models.quantized.packed import Codes, Packed
 
 
@@ -21,8 +22,8 @@ class Cut:
 
     size: int
     own: range
-    order: tuple[int, ...] = field(default=(), repr=False)  # if any: each run of that many is taken in this order
-    picks: tuple[int, ...] = field(default=(), repr=False)  # if any: only these are taken, of the whole
+    order: tuple[int, ...] = ()  # if any: each run of that many is taken in this order
+    picks: tuple[int, ...] = ()  # if any: only these are taken, of the whole
 
     def __len__(self) -> int:
         return len(self.picks or self.own)
@@ -42,6 +43,12 @@ class Cut:
         return own.take(self.picks, axis) if self.picks else own
 
 
+@describe.register
+def _(part: Cut) -> str:
+    """The order and the picks are left out, since the bytes that were read are hashed too."""
+    return describe_record("Cut", size=part.size, own=part.own)
+
+
 class Checkpoint:
     def __init__(self, headers: dict[str, Header], hashing: bool = False, files: Mapped | None = None) -> None:
         self.headers, self.files, self._hashing = headers, files or Mapped(), hashing
@@ -55,7 +62,7 @@ class Checkpoint:
         for axis, cut in enumerate(cuts):
             bits = cut.choose(bits, axis)
         tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
-        self._note(name, f"{tensor.dtype}\0{cuts}", [bits])
+        self._note(name, f"{tensor.dtype}\0{describe(cuts)}", [bits])
         return tensor
 
     def read_codes(self, name: str, *cuts: Cut) -> Codes:
@@ -65,7 +72,7 @@ class Checkpoint:
         outputs, inputs = cuts[-2:][:: -1 if header.flipped else 1]
         whole = header.unpack(self.files, tuple(cut.own.start for cut in cuts[:-2]))
         codes = whole.part(outputs.choose(np.array(outputs.own)), slice(inputs.own.start, inputs.own.stop))
-        self._note(name, f"{codes.kind}\0{cuts}", codes[1:])
+        self._note(name, f"{codes.kind}\0{describe(cuts)}", codes[1:])
         return codes
 
     def _find(self, name: str, cuts: tuple[Cut, ...]) -> Header:

@@ -12,6 +12,7 @@ from shoal.models.checkpoint import Checkpoint, hash_tensors
 from shoal.models.decoder import Block, Decoder
 from shoal.models.ends import Ends
 from shoal.models.expert_store import ExpertStore
+from shoal.models.key_format import describe
 from shoal.models.layers import Rig, load_weights
 from shoal.models.long.methods import Methods
 from shoal.models.long.offloaded import OffloadedAttention
@@ -82,13 +83,12 @@ def apply_methods(model: Model, methods: Methods, capacity: Capacity) -> None:
 
 def hash_model(model: Model, content: bytes) -> bytes:
     """Of all that decides its bits: the weights' content, its shape, rotations and numerics."""
-    described = repr((model.shard.spec, model.particulars, model.ops.numerics, model.shard.layout.numerics))
+    described = describe((model.shard.spec, model.particulars, model.ops.numerics, model.shard.layout.numerics))
     return hashlib.sha256(content + (described + model.plan.name).encode()).digest()
 
 
 def hash_kin(model: Model, content: bytes) -> bytes:
     """Models with the same one can use each other's KV heads, though their bits may differ."""
-    described = repr(
-        (model.shard.spec, model.particulars, type(model.ops).__name__, model.ops.dtype, model.ops.page_size)
-    )
+    shape = f"{describe(model.shard.spec)}, {describe(model.particulars)}"
+    described = f"({shape}, {type(model.ops).__name__!r}, {model.ops.dtype}, {model.ops.page_size})"
     return hashlib.sha256(content + (described + model.plan.name).encode()).digest()

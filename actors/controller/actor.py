@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import ray
+from msgspec import structs
 from ray.exceptions import ActorDiedError, RayError
 
 from shoal.actors import heap
@@ -129,7 +130,7 @@ class Controller:
                 if not desire.needs:  # it takes new replicas
                     await self._desks.of(model).registry.check_settings(desire.settings)
                 desires = await self._plan(state.models | {model: desire}, state.wait_for_nodes)
-            self._adopt(replace(state, models=desires))
+            self._adopt(structs.replace(state, models=desires))
 
     async def drain(self, node: str, drained: bool) -> None:
         """Undraining lifts a quarantine too."""
@@ -139,7 +140,7 @@ class Controller:
             raise RefusedError("there is no such node; /admin/status lists their addresses and ids")
         kept = {name: bar for name, bar in keeper.state.barred.items() if drained or name not in names}
         barred = kept | ({node: Bar("drained")} if drained else {})
-        self._open_files().store.save(replace(keeper.state, barred=barred))
+        self._open_files().store.save(structs.replace(keeper.state, barred=barred))
         keeper.state.barred.clear()
         keeper.state.barred.update(barred)
         self._announce(f"node {node} {'is being drained' if drained else 'may take replicas again'}")
@@ -357,7 +358,7 @@ class Controller:
             identities.save(assignment)
             try:
                 self._adopt(
-                    replace(
+                    structs.replace(
                         self._keeper.state,
                         owner=self._id,
                         config=config,

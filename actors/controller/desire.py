@@ -4,9 +4,11 @@ import dataclasses
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shoal.actors.controller.resources import Plan, Resources
 from shoal.configs.engine import EngineConfig
@@ -18,7 +20,7 @@ FIXED: tuple[str, ...] = ("model", "revision", "served_model_name", "chat_templa
 FIXED += ("tool_call_parser", "reasoning_parser", "logits_processors", "blend")
 FIXED += ("allow_image_host", "max_image_bytes", "max_image_pixels", "max_image_tokens")
 # A change to one of these takes new replicas.
-ROLLED = (*(field.name for field in dataclasses.fields(EngineConfig)), "rank_timeout", "prefill_tensor_parallel_size")
+ROLLED = (*(entry.name for entry in dataclasses.fields(EngineConfig)), "rank_timeout", "prefill_tensor_parallel_size")
 # Each with the values that name none.
 _NAMING_FILES = {"calibration": (), "sparse_calibration": (), "speculative": ("ngram", "mtp")}
 # What start-up settles, where the settings leave it open.
@@ -42,17 +44,19 @@ def without_credentials(text: str) -> str:
     return re.sub(r"://[^/?#]*@", "://", text)
 
 
-@dataclass(frozen=True)
-class Desire:
-    """Only values that differ from the defaults are kept, so that a later release's new settings fit in."""
+class Desire(Struct, frozen=True, dict=True):
+    """Only values that differ from the defaults are kept, so that a later release's new settings fit in.
 
-    given: Values  # by the config, as last applied
-    wanted: Values  # with the changes made through /admin
-    size: int
-    settled: Values | None = None  # None until it is planned for this cluster
-    needs: Resources | None = None  # of one rank
-    fallback: "Desire | None" = None  # what served before, until the change has reached every replica
-    prefill_size: int = 0
+    Each field has the name that `fleet.json` gives it.
+    """
+
+    given: Values = field(name="given")  # by the config, as last applied
+    wanted: Values = field(name="wanted")  # with the changes made through /admin
+    size: int = field(name="size")
+    settled: Values | None = field(default=None, name="settled")  # None until it is planned for this cluster
+    needs: Resources | None = field(default=None, name="needs")  # of one rank
+    fallback: "Desire | None" = field(default=None, name="fallback")  # what served before an unfinished change
+    prefill_size: int = field(default=0, name="prefill_size")
 
     @classmethod
     def of(cls, model: ModelSettings) -> Self:
@@ -69,7 +73,8 @@ class Desire:
     @property
     def plan(self) -> Plan:
         assert self.needs
-        return replace(self.settings, replicas=max(1, self.size), prefill_replicas=self.prefill_size), self.needs
+        settings = dataclasses.replace(self.settings, replicas=max(1, self.size), prefill_replicas=self.prefill_size)
+        return settings, self.needs
 
     @property
     def source(self) -> tuple[str, str | None]:
@@ -102,7 +107,9 @@ class Desire:
         """A size that was saved by an earlier cluster is no reason to refuse this one."""
         model, sizes = self.settings, {key: self.size_of(prefills) for prefills, key in _SIZES.items()}
         sizes = sizes if self.fallback else {key: min(size, getattr(model, key)) for key, size in sizes.items()}
-        return replace(model, replicas=max(1, sizes["replicas"]), prefill_replicas=sizes["prefill_replicas"])
+        return dataclasses.replace(
+            model, replicas=max(1, sizes["replicas"]), prefill_replicas=sizes["prefill_replicas"]
+        )
 
     def planned(self, plan: Plan) -> Self:
         return replace(self, settled={key: getattr(plan[0], key) for key in _SETTLED}, needs=plan[1])
@@ -169,5 +176,5 @@ class Desire:
 
 
 def _values(model: ModelSettings) -> Values:
-    values = {key: value for key, field in MODEL_FIELDS.items() if (value := getattr(model, key)) != field.default}
+    values = {key: value for key, entry in MODEL_FIELDS.items() if (value := getattr(model, key)) != entry.default}
     return {key: list(value) if isinstance(value, tuple) else value for key, value in values.items()}  # as JSON has it

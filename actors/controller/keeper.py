@@ -4,7 +4,9 @@ asks the policies what to do. It calls neither Ray nor Serve: the actor does tha
 import secrets
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+
+from msgspec import structs
 
 from shoal.actors.controller.deployer import Post, Survey
 from shoal.actors.controller.desire import Desire, tag
@@ -257,7 +259,10 @@ class Keeper:
             self._roll_back(name, f"even without the old replicas, there is too little {scarce[0]} for {count} new")
         elif all(member.post.revision == desire.revision for member in members):
             if "ready" in phases and "starting" not in phases:
-                failures.replaced, self.state.models[name] = (desire.fallback, now), replace(desire, fallback=None)
+                failures.replaced, self.state.models[name] = (
+                    (desire.fallback, now),
+                    structs.replace(desire, fallback=None),
+                )
                 self._say(f"{name}: every replica has the new settings", False)
             elif set(phases) == {"crowded"}:
                 self._roll_back(name, "the cluster has no room for one new replica")
@@ -269,7 +274,7 @@ class Keeper:
 
     def _roll_back(self, name: str, cause: str) -> None:
         desire, replaced = self.state.models[name], self._failures[name].replaced
-        self.state.models[name] = (replace(desire, fallback=replaced[0]) if replaced else desire).rolled_back()
+        self.state.models[name] = (structs.replace(desire, fallback=replaced[0]) if replaced else desire).rolled_back()
         self._failures.pop(name, None)
         self._say(f"{name}: rolled back to the settings before: {cause}", True)
 

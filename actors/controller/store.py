@@ -5,8 +5,11 @@ Replicas are not in it. A new controller finds those in Serve, and hears the res
 
 import contextlib
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from pathlib import Path
+
+from msgspec import Struct, field
+from msgspec.structs import replace
 
 from shoal.actors.controller.desire import Desire, tag
 from shoal.actors.saving import LOCK, Copies, SavedFile, StateFolder
@@ -31,15 +34,16 @@ class Bar:
     until: float | None = None  # in seconds since the epoch; None for a drain, which lasts until it is lifted
 
 
-@dataclass
-class State:
+class State(Struct):
+    """The content of `fleet.json`. A field with a `name` has that key in the file."""
+
     version: int = FORMAT_VERSION
     owner: str = ""  # the controller that wrote it; any other must be given a config first
-    config: str = ""  # a hash of the last that was applied
+    config: str = field(default="", name="config")  # a hash of the last that was applied
     wait_for_nodes: bool = False
     models: dict[str, Desire] = field(default_factory=dict)
-    barred: dict[str, Bar] = field(default_factory=dict)  # by a node's address, or by Ray's id for it
-    keys: dict[str, str] = field(default_factory=dict)  # that name each model's folders
+    barred: dict[str, Bar] = field(default_factory=dict, name="barred")  # by a node's address, or by Ray's id for it
+    keys: dict[str, str] = field(default_factory=dict, name="keys")  # that name each model's folders
 
     def key_of(self, name: str) -> str:
         """Returns the name of a model's folders. A file that has no keys derived them from the model's settings."""

@@ -11,6 +11,7 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.kernels.shapes import LONG_CONTEXT
 from shoal.kernels.sieve import Sieve
+from shoal.models.key_format import describe
 from shoal.models.long.channels import read_channels
 from shoal.models.long.policies import POLICIES, Budget
 from shoal.models.spec import DecoderSpec
@@ -53,7 +54,7 @@ class Methods:
         """For all of it that decides a bit, or else empty. Offloading decides none, and Blend only in its own pages."""
         own = self.sparsity
         sparse = own and (own.sieve, own.budget, own.least, None if own.channels is None else own.channels.tobytes())
-        described = repr((REVISION, sparse, self.rerope))
+        described = describe((REVISION, sparse, self.rerope))
         return hashlib.sha256(described.encode()).hexdigest() if own or self.rerope else ""
 
     @property

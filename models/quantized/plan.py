@@ -12,6 +12,7 @@ from shoal.configs.errors import StartupError
 from shoal.kernels.coding import LEAST_GROUP, Coding, Kind
 from shoal.kernels.shapes import CODED_CACHE, CODED_WEIGHTS
 from shoal.models.headers import Header
+from shoal.models.key_format import describe
 from shoal.models.quantized.calibration import read_peaks
 from shoal.models.quantized.packed import Floats, Form, Packed
 from shoal.models.spec import DecoderSpec
@@ -42,7 +43,7 @@ class Plan:
     def name(self) -> str:
         """For all of it that decides a bit. Empty if nothing is quantized."""
         peaks = [(name, own.tobytes()) for name, own in sorted(self.peaks.items())]
-        described = repr((self.kind, sorted(self.forms.items()), peaks, self.cache))
+        described = describe((self.kind, sorted(self.forms.items()), peaks, self.cache))
         return hashlib.sha256(described.encode()).hexdigest() if self.extras else ""
 
     @property

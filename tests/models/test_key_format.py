@@ -1,0 +1,102 @@
+"""The keys of stored KV pages stay what the first release made them. `data/kv-keys-1.json` holds its answers."""
+
+import dataclasses
+import hashlib
+import json
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import safetensors.torch
+import torch
+
+from shoal.configs.engine import EngineConfig
+from shoal.engine.keys import page_keys
+from shoal.engine.request import Image, Request
+from shoal.models import key_format
+from shoal.models.card import read_card
+from shoal.models.checkpoint import Checkpoint, Cut
+from shoal.models.headers import read_headers
+from shoal.models.loader import hash_kin, hash_model
+from shoal.models.long.methods import read_methods
+from shoal.models.quantized.packed import Form
+from shoal.models.quantized.plan import Plan
+from shoal.ops.seeded.pictures import SEEING
+from shoal.ops.seeded.shapes import FAMILY_SHAPES
+
+RELEASED = json.loads((Path(__file__).parents[1] / "data/kv-keys-1.json").read_text())
+
+
+def model_hashes(folder, **settings):
+    """Returns both hashes of a model, on a backend and with weights that are the same on every machine."""
+    config = EngineConfig(model=str(folder), **settings)
+    card = read_card(config)
+    model = SimpleNamespace(
+        shard=SimpleNamespace(spec=card.spec, layout=SimpleNamespace(numerics="/tp2")),
+        particulars=([[0.5, 1e-07]], read_methods(config, card.spec).name),
+        ops=SimpleNamespace(numerics="backend/1", dtype=torch.bfloat16, page_size=32),
+        plan=card.plan,
+    )
+    return hash_model(model, b"weights").hex()[:16] + hash_kin(model, b"weights").hex()[:16]
+
+
+@pytest.mark.parametrize("family", sorted(RELEASED["families"]))
+def test_a_familys_hashes(seeded, family):
+    assert model_hashes(seeded(family)[0]) == RELEASED["families"][family]
+
+
+def test_every_family_has_hashes_on_record():
+    assert RELEASED["families"].keys() >= {*FAMILY_SHAPES, *SEEING}
+
+
+@pytest.mark.parametrize("settings", RELEASED["settings"])
+def test_the_hashes_under_settings_that_change_bits(tiny_folder, settings):
+    assert model_hashes(tiny_folder, **json.loads(settings)) == RELEASED["settings"][settings]
+
+
+def published_formats_hash():
+    return Plan(None, {"a": Form("int4", 128, "f00d"), "b": Form("fp8", 64)}).name
+
+
+def weights_hash(folder):
+    safetensors.torch.save_file({"w": torch.arange(24.0).view(4, 6), "b": torch.ones(4)}, folder / "model.safetensors")
+    checkpoint = Checkpoint(read_headers(folder), True)
+    checkpoint.read("w", Cut(4, range(2, 4)), Cut(6, range(6), (1, 0)))
+    checkpoint.read("b", Cut(4, range(4)))
+    return checkpoint.content_hash(lambda digests: [digests]).hex()
+
+
+def last_page_key():
+    request = Request(
+        "id",
+        list(range(100)),
+        cache_salt="salt",
+        adapter="adapter",
+        prefilled_by=b"other",
+        images=(Image(b"", False, b"digest", (3, 40), 4),),
+        sparse_from=70,
+        documents=((10, 20), (20, 30)),
+        recompute=0.15,
+    )
+    return page_keys(b"model", request, 32)[-1].hex()
+
+
+def test_the_hashes_of_formats_weights_and_pages(tmp_path):
+    assert [published_formats_hash(), weights_hash(tmp_path), last_page_key()] == RELEASED["parts"]
+
+
+def field_names(kind):
+    return kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
+
+
+@pytest.mark.parametrize("kind", [kind for kind in key_format.describe.registry if kind not in (object, Cut)])
+def test_every_field_is_described(kind):
+    """A field that is left out would let two models share pages."""
+    names = field_names(kind)
+    text = key_format.describe(kind(*(hashlib.sha256(name.encode()).hexdigest() for name in names)))
+    assert [name for name in names if hashlib.sha256(name.encode()).hexdigest() not in text] == []
+
+
+def test_a_type_with_no_stored_form_is_refused():
+    with pytest.raises(TypeError, match="SimpleNamespace has no stored form"):
+        key_format.describe((1, SimpleNamespace()))
