@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 import msgspec
 
 PIECE_ENTRIES = 512  # the small objects, such as logprobs, that are built in one go
+PIECE_CHARACTERS = 128 << 10
 
 
 class Lazy:
@@ -44,12 +45,34 @@ class Base64:
         yield base64.b64encode(rest)
 
 
+class LongText:
+    """A string that is encoded `PIECE_CHARACTERS` at a time."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    def __iter__(self) -> Iterator[bytes]:
+        for start in range(0, len(self.text), PIECE_CHARACTERS):
+            yield encode(self.text[start : start + PIECE_CHARACTERS])[1:-1]
+
+
+def with_long_texts(value: Any) -> Any:
+    """Returns a copy of a JSON value, with a `LongText` in place of each long string."""
+    if isinstance(value, dict):
+        return {key: with_long_texts(member) for key, member in value.items()}
+    if isinstance(value, list):
+        return list(map(with_long_texts, value))
+    return LongText(value) if isinstance(value, str) and len(value) > PIECE_CHARACTERS else value
+
+
 class HoldsLazy(Exception):
     """The value cannot be encoded in one go."""
 
 
 def _refuse(value: object) -> NoReturn:
-    if isinstance(value, Lazy | Base64):
+    if isinstance(value, Lazy | Base64 | LongText):
         raise HoldsLazy
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")
 
@@ -78,7 +101,7 @@ def pieces(value: object) -> Iterator[bytes]:
             yield (b"," if number else b"{") + encode(key) + b":"
             yield from pieces(member)
         yield b"}"
-    elif isinstance(value, Base64):
+    elif isinstance(value, Base64 | LongText):
         yield b'"'
         yield from value
         yield b'"'
@@ -111,6 +134,8 @@ def built(value: Any) -> Any:
         return {key: built(member) for key, member in value.items()}
     if isinstance(value, Base64):
         return b"".join(value).decode()
+    if isinstance(value, LongText):
+        return value.text
     if isinstance(value, Lazy) or (isinstance(value, list) and value and not isinstance(value[0], int | float)):
         return list(map(built, value))
     return value

@@ -6,7 +6,7 @@ import time
 
 from shoal.api.errors import ApiError
 from shoal.api.job import Choice, Job
-from shoal.api.pieces import Lazy
+from shoal.api.pieces import Lazy, with_long_texts
 from shoal.api.replies import Json, Reply, token_logprobs
 from shoal.api.responses.body import ResponseBody
 from shoal.api.scores import PackedScores
@@ -39,7 +39,7 @@ class ResponseReply(Reply):
         self._scores = PackedScores()
         self._scores_sent = 0  # the text of the tokens after these has not come yet
         self._item_scores = 0  # where those of the open item begin
-        echoed = body.model_dump(exclude={"input", "include", "stream", "text"})
+        echoed = with_long_texts(body.model_dump(exclude={"input", "include", "stream", "text"}))
         self.response: Json = echoed | {
             "id": response_id,
             "object": "response",

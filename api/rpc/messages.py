@@ -29,6 +29,10 @@ _CODES = {
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
 _NOT_EXTRA = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "include_reasoning"}
+_LARGE_BYTES = 1 << 20
+_PACED_BYTES_PER_SECOND = 32 << 20
+
+_Handler = Callable[[Any, Any], Awaitable[Any]]
 
 
 def add_to_server(servicer: Any, server: Any) -> None:
@@ -43,11 +47,28 @@ def add_to_server(servicer: Any, server: Any) -> None:
         handlers[method.name] = handler(getattr(servicer, method.name), None, answered.SerializeToString)
     generic: Any = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server.add_generic_rpc_handlers([generic])  # in which Serve puts its own
+    pacing = asyncio.Lock()
     for path, theirs in generic._method_handlers.items():
-        generic._method_handlers[path] = theirs._replace(unary_stream=_read_ahead(theirs.unary_stream))
+        generic._method_handlers[path] = theirs._replace(
+            unary_unary=_paced(theirs.unary_unary, pacing),
+            unary_stream=_paced(_read_ahead(theirs.unary_stream), pacing),
+        )
 
 
-def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> Callable[[Any, Any], Awaitable[None]]:
+def _paced(handler: _Handler, pacing: asyncio.Lock) -> _Handler:
+    """Spaces large messages out in time. Ray copies each one into the gateway with the GIL held, so several in a row
+    would halt its streams."""
+
+    async def handle(request: bytes, context: Any) -> Any:
+        if len(request) > _LARGE_BYTES:
+            await pacing.acquire()
+            asyncio.get_running_loop().call_later(len(request) / _PACED_BYTES_PER_SECOND, pacing.release)
+        return await handler(request, context)
+
+    return handle
+
+
+def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> _Handler:
     """Serve passes a cancellation on only if it comes while Serve waits for a reply, and not while gRPC writes one.
     So a task of its own keeps Serve waiting."""
 

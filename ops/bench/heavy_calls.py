@@ -125,6 +125,7 @@ CALLS = {
     "images": HeavyCall("vision", "/tokenize", _pictures),
     "embeddings": HeavyCall("vectors", "/v1/embeddings", lambda: _cut(input=_id_lists())),
     "pooling": HeavyCall("vectors", "/pooling", lambda: _cut(input=[_ids(BODY_BYTES // 4)])),
+    "classify": HeavyCall("classifier", "/classify", lambda: _cut(input=_id_lists())),
     "rerank": HeavyCall("vectors", "/v1/rerank", lambda: _cut(query="Why?", documents=_texts())),
     "score": HeavyCall(
         "text", "/v1/score", lambda: {"query": _ids(2000), "items": [[1]] * 1024, "label_token_ids": [5, 6]}

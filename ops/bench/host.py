@@ -185,13 +185,14 @@ def _engine_pid(server: Server) -> int:
         return int(json.load(reply)["models"][0]["replicas"][0]["ranks"][0]["pid"])
 
 
-def write_checkpoint(folder: Path, source: ModelCard, **shape: int) -> None:
+def write_checkpoint(folder: Path, source: ModelCard, classifier: bool = False, **shape: int) -> None:
     """Writes a model of one small layer, with the tokenizer and the chat template of `source`."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(
         "llama", vocab_size=source.vocab_size, dtype="bfloat16", **_SHAPE | shape
     )
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    kind = transformers.AutoModelForSequenceClassification if classifier else transformers.AutoModelForCausalLM
+    kind.from_config(config).save_pretrained(folder)
     for name in _TOKENIZER_FILES:
         if (source.folder / name).exists():
             shutil.copyfile(source.folder / name, folder / name)

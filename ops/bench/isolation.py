@@ -55,6 +55,9 @@ def _write_config(folder: Path, card: ModelCard, names: set[str], grpc_port: int
     if "vectors" in names:
         write_checkpoint(folder / "vectors", card, hidden_size=_VECTOR_WIDTH)
         models["vectors"] = {"model": str(folder / "vectors"), "convert": "embed", **free}
+    if "classifier" in names:
+        write_checkpoint(folder / "classifier", card, classifier=True)
+        models["classifier"] = {"model": str(folder / "classifier"), **free, "device": "cpu"}
     if "vision" in names:
         (folder / "vision").mkdir()
         seeing_checkpoint(folder / "vision", next(iter(SEEING)))

@@ -11,7 +11,7 @@ from PIL import Image, ImageFile
 from shoal.api import allowance, large_json
 from shoal.api.errors import ApiError
 from shoal.api.parsing import survey
-from shoal.api.pieces import Lazy, built, pieces
+from shoal.api.pieces import PIECE_CHARACTERS, Lazy, built, pieces, with_long_texts
 from tests.support.pictures import SEEING, message, new_frontend
 
 TEXTS = st.text('a,:[]{}"\\ é\n', max_size=6)
@@ -47,6 +47,14 @@ def test_writing_in_pieces_gives_the_same_bytes(value, batch):
 
     assert b"".join(pieces(lazy(value))) == msgspec.json.encode(value)
     assert built(lazy(value)) == value
+
+
+def test_a_long_string_is_written_in_short_pieces():
+    value = {"tools": [{"description": 'a"\n世🙂' * PIECE_CHARACTERS, "strict": True}]}
+    written = list(pieces(with_long_texts(value)))
+    assert b"".join(written) == msgspec.json.encode(value)
+    assert max(map(len, written)) < 4 * PIECE_CHARACTERS
+    assert built(with_long_texts(value)) == value
 
 
 def test_only_the_bodys_own_timeout_is_taken_for_the_calls():
