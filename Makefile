@@ -48,7 +48,7 @@ soak: develop
 
 # Downloads what the tests would, so that they can run with no network.
 test-models: setup
-	$(BIN)/python -m tests.support.real
+	$(BIN)/python -m tests.support.models.real
 
 lint: develop
 	$(BIN)/ruff check .

@@ -25,14 +25,14 @@ class ApiError(ValueError):
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
-def as_api_error(error: ShoalError) -> ApiError:
+def to_api_error(error: ShoalError) -> ApiError:
     """Returns the reply to a control call that failed. A fault of the fleet's own is never blamed on the caller."""
     if isinstance(error, DiskFullError):
         return ApiError(str(error), 507, code="insufficient_storage")
     return ApiError(str(error), 503 if isinstance(error, FleetError) else 400)
 
 
-def quoted(text: object) -> str:
+def quote_for_error(text: object) -> str:
     """A client's text, made short and safe to put in a message."""
     shown = repr(text)
     return shown if len(shown) <= 120 else f"{shown[:120]}…"

@@ -8,16 +8,18 @@ from typing import Any
 from pydantic import BaseModel, create_model
 from pydantic.json_schema import models_json_schema
 
-from shoal.api.responses import body as responses
-from shoal.api.rollouts import GenerateBody, Item
-from shoal.api.sessions import SessionParams
+from shoal.api.protocol.sessions import SessionParams
+from shoal.api.responses import protocol as responses
+from shoal.api.sglang_generate import GenerateBody, GeneratePromptOptions
 
 Json = dict[str, Any]
 
-_SHARED: dict[str, Any] = {name: (field.annotation, field) for name, field in responses.SHARED_FIELDS.items()}
+_SHARED: dict[str, Any] = {name: (field.annotation, field) for name, field in responses.SHARED_CHAT_FIELDS.items()}
 # These two are validated in parts.
-RESPONSE = create_model("Response", __base__=responses.ResponseBody, **_SHARED)
-GENERATE = create_model("Generate", __base__=(GenerateBody, Item), session_params=(SessionParams | None, None))
+RESPONSES_BODY_MODEL = create_model("Response", __base__=responses.ResponsesBody, **_SHARED)
+GENERATE_BODY_MODEL = create_model(
+    "Generate", __base__=(GenerateBody, GeneratePromptOptions), session_params=(SessionParams | None, None)
+)
 
 _STRING = {"type": "string"}
 _ERROR = {
@@ -27,7 +29,7 @@ _ERROR = {
 }
 
 
-def describe(routes: Iterable[tuple[str, str, tuple[type[BaseModel], ...]]]) -> Json:
+def build_openapi_document(routes: Iterable[tuple[str, str, tuple[type[BaseModel], ...]]]) -> Json:
     """Each route is a method, a path and the bodies that it takes."""
     routes = list(routes)
     bodies = dict.fromkeys(body for _, _, own in routes for body in own)

@@ -18,46 +18,46 @@ from ray.serve._private.constants import SERVE_CONTROLLER_NAME, SERVE_NAMESPACE
 from ray.serve.context import _get_global_client
 from ray.util.placement_group import PlacementGroup
 
-from shoal.actors import heap
-from shoal.actors.contact import ON_THE_HEAD, Handle, unwrapped
 from shoal.actors.controller.actor import Controller
-from shoal.actors.controller.deployer import more_gateways
+from shoal.actors.controller.serve import extra_gateways_app_name
 from shoal.actors.gateway.deployment import ListeningGateway
+from shoal.actors.protocol.controller_client import HEAD_NODE_RESOURCES, AnyActorHandle, unwrap_task_error
+from shoal.actors.replica import heap
 from shoal.configs.errors import FleetError, ShoalError, StartupError
 from shoal.configs.settings import Settings
 
 NAMESPACE = "shoal"
-SERVICER = "shoal.api.rpc.messages.add_to_server"
+GRPC_SERVICER = "shoal.api.rpc.messages.add_to_server"
 
 _RECOVERY_SECONDS = 60  # that Serve gets to replace a gateway that died while the gateways were being deployed
 
 
-def detached_name(port: int) -> str:
+def detached_fleet_name(port: int) -> str:
     return f"shoal-{port}"
 
 
-def open_controller(fleet: str, state_dir: str | None, detached: bool) -> Handle:
+def get_or_create_controller(fleet: str, state_dir: str | None, detached: bool) -> AnyActorHandle:
     """The fleet's, which is made if there is none. It stays on Ray's head, where its state is."""
     actors: Any = ray.remote(Controller)
-    controller: Handle = actors.options(
+    controller: AnyActorHandle = actors.options(
         name=fleet,
         namespace=NAMESPACE,
         get_if_exists=True,
         lifetime="detached" if detached else None,
         num_cpus=0,
-        resources=ON_THE_HEAD,
-        runtime_env=heap.ONE_HEAP,  # added to the application's. Replicas and ranks inherit both
+        resources=HEAD_NODE_RESOURCES,
+        runtime_env=heap.SINGLE_ARENA_RUNTIME_ENV,  # added to the application's. Replicas and ranks inherit both
         max_restarts=-1,
         max_concurrency=1 << 20,  # each replica and gateway keeps a call waiting
     ).remote(fleet, state_dir)
     return controller
 
 
-def configure(controller: Handle, settings: Settings, once: bool = False) -> None:
+def apply_settings(controller: AnyActorHandle, settings: Settings, once: bool = False) -> None:
     try:
         ray.get(controller.apply.remote(settings, once))
     except RayTaskError as error:
-        cause = unwrapped(error)
+        cause = unwrap_task_error(error)
         # Whatever keeps a config from being taken is a StartupError to the programs that build a fleet.
         raise (StartupError(str(cause)) if isinstance(cause, ShoalError) else cause) from None
 
@@ -71,8 +71,8 @@ def gateway_options(settings: Settings) -> dict[str, Any]:
     }
 
 
-class Application:
-    def __init__(self, name: str, controller: Handle) -> None:
+class FleetApplication:
+    def __init__(self, name: str, controller: AnyActorHandle) -> None:
         self._name, self.controller = name, controller
         self._has_proxy = False  # of its own
         self._unhealthy_since: float | None = None
@@ -88,14 +88,14 @@ class Application:
         """Returns before the replicas are ready. In a running fleet, it replaces those that the settings change."""
         _start_serve(settings)
         self._has_proxy = bool(settings.grpc_port)
-        configure(self.controller, settings)
+        apply_settings(self.controller, settings)
 
     def update_gateways(self, settings: Settings) -> None:
         """Starts them, or replaces them if the settings call for it."""
-        if self.drained() or _for_gateways(self._deployed_settings()) != _for_gateways(settings):
+        if self.is_drained() or _for_gateways(self._deployed_settings()) != _for_gateways(settings):
             self._deploy_gateways(settings)
 
-    def failure(self) -> str | None:
+    def gateway_failure(self) -> str | None:
         """Why Serve has given up on the gateways, if it has."""
         failed = [app for app in self._gateways().values() if app.status == "DEPLOY_FAILED"]
         if not failed:
@@ -108,7 +108,7 @@ class Application:
                 return None
         return "\n".join([failed[0].message, *(deployment.message for deployment in deployments)])
 
-    def listening(self) -> bool:
+    def are_gateways_listening(self) -> bool:
         """Whether all gateways have the settings last deployed. Serve says so only once the old ones have ended."""
         gateways = self._gateways()
         return bool(gateways) and all(app.status == "RUNNING" for app in gateways.values())
@@ -128,7 +128,7 @@ class Application:
         for name in self._gateways():
             serve.delete(name, _blocking=False)
 
-    def drained(self) -> bool:
+    def is_drained(self) -> bool:
         if self._gateways():
             return False
         self.check_serve()
@@ -146,13 +146,13 @@ class Application:
             waiting()
             time.sleep(0.1)
         if not _has_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE):
-            self.abandon()
+            self.kill()
             return
         status = _serve_status()
         if not (status.applications or (status.proxies and not self._has_proxy)):
             serve.shutdown()
 
-    def abandon(self) -> None:
+    def kill(self) -> None:
         """Ends the fleet's processes at once, for when `remove` cannot. It waits for nothing but Ray's GCS."""
         self._kill_local_gateways()
         ray.kill(self.controller)
@@ -191,7 +191,7 @@ class Application:
 
     def _gateways(self) -> dict[str, serve.schema.ApplicationStatusOverview]:
         apps = _serve_status().applications
-        return {name: apps[name] for name in (self._name, more_gateways(self._name)) if name in apps}
+        return {name: apps[name] for name in (self._name, extra_gateways_app_name(self._name)) if name in apps}
 
     def _deploy_gateways(self, settings: Settings) -> None:
         """The first is on this node, where --host was meant. The others can be elsewhere only if that names none."""
@@ -200,7 +200,7 @@ class Application:
         targets = []
         for name, count, where in (
             (self._name, settings.gateways - spread, here),
-            (more_gateways(self._name), spread, {}),
+            (extra_gateways_app_name(self._name), spread, {}),
         ):
             if count:
                 deployment = serve.deployment(
@@ -240,11 +240,11 @@ def _start_serve(settings: Settings) -> None:
     if not settings.grpc_port:
         serve.start(proxy_location="Disabled")
         return
-    grpc = {"port": settings.grpc_port, "grpc_servicer_functions": [SERVICER]}
+    grpc = {"port": settings.grpc_port, "grpc_servicer_functions": [GRPC_SERVICER]}
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": 0}, grpc_options=grpc)
     client: Any = _get_global_client()
     running = client.get_serve_details().get("grpc_options") or {}
-    if running.get("port") != settings.grpc_port or SERVICER not in running.get("grpc_servicer_functions", ()):
+    if running.get("port") != settings.grpc_port or GRPC_SERVICER not in running.get("grpc_servicer_functions", ()):
         raise StartupError(
             f"Serve already runs on this cluster without these grpc_options, so shut it down first: {grpc}"
         )

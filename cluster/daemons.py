@@ -13,7 +13,7 @@ _REFUSED_SECONDS = 5  # that a joined cluster's daemon may refuse connections
 _UNREACHABLE_SECONDS = 30  # or give no answer at all, which Ray itself bears for about as long
 
 
-class Daemon(NamedTuple):
+class RayDaemon(NamedTuple):
     """A daemon of a joined cluster, and where it listens."""
 
     name: str
@@ -21,16 +21,16 @@ class Daemon(NamedTuple):
     port: int
 
 
-class DaemonWatch:
+class DaemonMonitor:
     """Watches the embedded cluster's daemons as children of the driver, and a joined cluster's by their ports."""
 
     def __init__(self, driver: psutil.Process) -> None:
         self._driver = driver
         self._children: dict[str, psutil.Process] = {}
-        self._failing_since: dict[Daemon, float] = {}
+        self._failing_since: dict[RayDaemon, float] = {}
         self._probed = float("-inf")
 
-    def lost(self, joined: tuple[Daemon, ...], patient: bool = True) -> str | None:
+    def find_lost_daemon(self, joined: tuple[RayDaemon, ...], patient: bool = True) -> str | None:
         """Returns which daemon has been lost, if one has. Unless it is `patient`, one failed connection is enough."""
         if not joined:
             return self._dead_child()
@@ -49,7 +49,7 @@ class DaemonWatch:
                 return f"{_NAMES[name]} died"
         return None
 
-    def _probe(self, daemon: Daemon, patient: bool) -> str | None:
+    def _probe(self, daemon: RayDaemon, patient: bool) -> str | None:
         try:
             socket.create_connection((daemon.host, daemon.port), _PROBE_SECONDS).close()
         except OSError as error:

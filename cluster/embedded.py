@@ -64,15 +64,15 @@ def cluster_folder() -> Iterator[Path]:
     try:
         yield folder
     except Exception:
-        keeps_logs = logs_in(folder).exists()
+        keeps_logs = ray_logs_folder(folder).exists()
         raise
     finally:
         _end_descendants()
         # The fleet's own folder has weights and stored conversations.
-        shutil.rmtree(logs_in(folder).with_name("shoal") if keeps_logs else folder, ignore_errors=True)
+        shutil.rmtree(ray_logs_folder(folder).with_name("shoal") if keeps_logs else folder, ignore_errors=True)
 
 
-def logs_in(folder: Path) -> Path:
+def ray_logs_folder(folder: Path) -> Path:
     return folder / _SESSION / "logs"
 
 

@@ -12,15 +12,15 @@ from collections.abc import Callable
 from pathlib import Path
 
 from shoal.cluster import embedded
-from shoal.cluster.daemons import Daemon
-from shoal.cluster.supervisor import Supervisor, leave_signals_to_supervisor, supervise
+from shoal.cluster.daemons import RayDaemon
+from shoal.cluster.supervisor import SupervisorClient, leave_signals_to_supervisor, supervise
 from shoal.configs.errors import StartupError, first_line
 from shoal.configs.settings import Settings
 
-Say = Callable[[str], None]
+PrintLine = Callable[[str], None]
 
 
-def serve(settings: Settings, say: Say) -> None:
+def serve(settings: Settings, say: PrintLine) -> None:
     with contextlib.nullcontext() if settings.ray_address else embedded.cluster_folder() as folder:
         signalled = supervise(functools.partial(_serve, settings, say, folder))
     if not settings.detach:
@@ -29,50 +29,50 @@ def serve(settings: Settings, say: Say) -> None:
         raise KeyboardInterrupt
 
 
-def stop(ray_address: str, port: int, say: Say) -> None:
+def stop(ray_address: str, port: int, say: PrintLine) -> None:
     """Drains and removes a detached fleet."""
     if supervise(functools.partial(_stop, ray_address, port, say)):
         raise KeyboardInterrupt
     say("stopped")
 
 
-def _serve(settings: Settings, say: Say, folder: Path | None, supervisor: Supervisor) -> None:
+def _serve(settings: Settings, say: PrintLine, folder: Path | None, supervisor: SupervisorClient) -> None:
     began = time.monotonic()
     from shoal.cluster.preflight import preflight  # here, so that the supervisor stays small and has no threads
 
     with preflight(settings, say) as settings:
         if folder:
             say("starting Ray")
-            supervisor.report(logs=embedded.logs_in(folder))
+            supervisor.report(logs=embedded.ray_logs_folder(folder))
             embedded.start_ray(folder)
             leave_signals_to_supervisor()  # Ray has put in its own handler
-            supervisor.divert_noise()
-            say(f"Ray's logs are in {embedded.logs_in(folder)}")
+            supervisor.redirect_ray_output()
+            say(f"Ray's logs are in {embedded.ray_logs_folder(folder)}")
         else:
             say("joining Ray")
             _join(settings.ray_address or "auto", supervisor)
-        from shoal.cluster.foreground import Foreground
+        from shoal.cluster.foreground import ForegroundLauncher
 
-        Foreground(settings, say, supervisor).run(began)
+        ForegroundLauncher(settings, say, supervisor).run(began)
 
 
-def _stop(ray_address: str, port: int, say: Say, supervisor: Supervisor) -> None:
+def _stop(ray_address: str, port: int, say: PrintLine, supervisor: SupervisorClient) -> None:
     _join(ray_address, supervisor)
-    from shoal.cluster.application import Application, detached_name
+    from shoal.cluster.application import FleetApplication, detached_fleet_name
 
-    if not (app := Application.find(detached_name(port))):
+    if not (app := FleetApplication.find(detached_fleet_name(port))):
         supervisor.report(logs=None)  # they have nothing to add
         raise StartupError(f"the cluster has no detached fleet for port {port}")
     say("draining")
     try:
         app.drain()
-        while not app.drained():
+        while not app.is_drained():
             time.sleep(0.2)
     finally:
         app.remove()
 
 
-def _join(address: str, supervisor: Supervisor) -> None:
+def _join(address: str, supervisor: SupervisorClient) -> None:
     """Joins a cluster, and tells the supervisor where its logs and daemons are."""
     import ray
 
@@ -87,15 +87,15 @@ def _join(address: str, supervisor: Supervisor) -> None:
     supervisor.before_exit = ray.shutdown  # so that the cluster records a job that ended in order
     if "://" in address:  # by way of Ray's client server, from where the daemons may be out of reach
         return
-    from shoal.actors.contact import ON_THE_HEAD
+    from shoal.actors.protocol.controller_client import HEAD_NODE_RESOURCES
 
     context = ray.get_runtime_context()
     host, _, port = context.gcs_address.rpartition(":")
-    daemons = [Daemon("Ray's GCS", host.strip("[]"), int(port))]
+    daemons = [RayDaemon("Ray's GCS", host.strip("[]"), int(port))]
     supervisor.report(logs=Path(context.get_temp_dir(), context.get_session_name(), "logs"), daemons=tuple(daemons))
-    supervisor.divert_noise()
+    supervisor.redirect_ray_output()
     for node in ray.nodes():
-        is_needed = node["NodeID"] == context.get_node_id() or ON_THE_HEAD.keys() <= node["Resources"].keys()
+        is_needed = node["NodeID"] == context.get_node_id() or HEAD_NODE_RESOURCES.keys() <= node["Resources"].keys()
         if node["Alive"] and is_needed:
-            daemons.append(Daemon("Ray's raylet", node["NodeManagerAddress"], node["NodeManagerPort"]))
+            daemons.append(RayDaemon("Ray's raylet", node["NodeManagerAddress"], node["NodeManagerPort"]))
     supervisor.report(daemons=tuple(daemons))

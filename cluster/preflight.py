@@ -9,37 +9,39 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from shoal.actors.gateway.http import bind
-from shoal.actors.gateway.request_log import check_log
-from shoal.actors.gateway.witnesses import find_tracing
+from shoal.actors.gateway.server.http import bind_listener
+from shoal.actors.gateway.telemetry.observers import import_tracer
+from shoal.actors.gateway.telemetry.request_log import check_log_writable
 from shoal.api.frontend import Frontend
 from shoal.cluster.exposure import open_port_warnings
 from shoal.configs.errors import StartupError
-from shoal.configs.layout import read_layout
-from shoal.configs.settings import POOLS, ModelSettings, Settings, naming_model
-from shoal.configs.stores import anchored_store, read_store_urls
-from shoal.engine.stores.folder import make_folder
+from shoal.configs.layout import read_parallel_layout
+from shoal.configs.settings import PREFILL_ROLES, ModelSettings, Settings, prefix_errors_with_model
+from shoal.configs.stores import absolute_store_url, parse_store_urls
+from shoal.engine.cache.stores.folder import make_store_folder
 from shoal.kernels.devices import find_device
-from shoal.models.card import read_card
-from shoal.models.drafting.card import OWN_HEAD, read_draft
-from shoal.models.shard import Shard
+from shoal.models.config import read_model_config
+from shoal.models.shard import ModelShard
+from shoal.models.speculation.config import MTP, read_draft_config
 
 
 @contextlib.contextmanager
 def preflight(settings: Settings, say: Callable[[str], None]) -> Iterator[Settings]:
     """Downloads the models, and pins the settings so that every process finds the same files and port."""
-    with bind(settings.host, settings.port, shared=settings.detach) as listener:  # a detached fleet may have it already
+    with bind_listener(
+        settings.host, settings.port, reuse_port=settings.detach
+    ) as listener:  # a detached fleet may have it already
         family, address = listener.family, listener.getsockname()
     if settings.grpc_port and not settings.ray_address:
-        bind("0.0.0.0", settings.grpc_port, flags="--grpc-port").close()
+        bind_listener("0.0.0.0", settings.grpc_port, flags="--grpc-port").close()
     if settings.request_log == "-":
         settings = replace(settings, request_log=_own_stdout())
     elif settings.request_log:
         settings = replace(settings, request_log=str(Path(settings.request_log).expanduser().absolute()))
     if settings.request_log:
-        check_log(settings.request_log)  # the first gateway is on this node
+        check_log_writable(settings.request_log)  # the first gateway is on this node
     if settings.otlp_traces_endpoint:
-        find_tracing()
+        import_tracer()
     if not settings.ray_address:
         _check_store_folders(settings)
     # Bound but not listening: the gateway can have the port, and Ray is not handed it as a free one meanwhile.
@@ -57,7 +59,7 @@ def check_models(settings: Settings, say: Callable[[str], None]) -> Settings:
     models = []
     for model in settings.models:
         say(f"{model.name}: finding its files")
-        with naming_model(model.name):
+        with prefix_errors_with_model(model.name):
             models.append(_check(model))
     state_dir = settings.state_dir and str(Path(settings.state_dir).expanduser().resolve())
     allowed = tuple(str(Path(folder).expanduser().absolute()) for folder in settings.allow_path)
@@ -72,10 +74,10 @@ def _own_stdout() -> str:
 
 def _check_store_folders(settings: Settings) -> None:
     """A replica only warns of one that it cannot use, since it may be replacing another."""
-    for tier in read_store_urls(url for model in settings.models for url in model.kv_store):
+    for tier in parse_store_urls(url for model in settings.models for url in model.kv_store):
         try:
             if tier.kind == "file":
-                make_folder(tier.location)
+                make_store_folder(tier.location)
         except OSError as error:
             raise StartupError(f"cannot keep KV pages in {tier.location}: {error.strerror}") from None
 
@@ -98,22 +100,22 @@ def _anchored_code(source: str) -> str:
 def _check(model: ModelSettings) -> ModelSettings:
     if model.device != "auto":
         find_device(model.device)
-    layouts = [read_layout(model.for_pool(pool)) for pool in POOLS]
-    if any(layout.size > 1 for layout in layouts) and sys.platform != "linux":
+    layouts = [read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES]
+    if any(layout.world_size > 1 for layout in layouts) and sys.platform != "linux":
         raise StartupError("a replica of several ranks needs Linux")
-    card = read_card(model)
+    card = read_model_config(model)
     for layout in layouts:
-        Shard(card.spec, layout, 0)
+        ModelShard(card.spec, layout, 0)
     Frontend(model, card)
-    if (draft := read_draft(model, card)) and draft.kind != OWN_HEAD:
+    if (draft := read_draft_config(model, card)) and draft.kind != MTP:
         model = replace(model, speculative=_anchored(model.speculative or ""))
     template = _file(model.chat_template)
-    modules = tuple(f"{name}={_anchored(source)}" for name, source in model.adapters.items())
+    modules = tuple(f"{name}={_anchored(source)}" for name, source in model.lora_sources.items())
     processors = tuple(f"{name}={_anchored_code(source)}" for name, source in model.processor_sources.items())
     model = replace(
         model, served_model_name=model.name, chat_template=template, lora_modules=modules, logits_processors=processors
     )
-    model = replace(model, kv_store=tuple(map(anchored_store, model.kv_store)))
+    model = replace(model, kv_store=tuple(map(absolute_store_url, model.kv_store)))
     model = replace(model, calibration=_file(model.calibration), sparse_calibration=_file(model.sparse_calibration))
     if Path(model.model).expanduser().is_dir():
         return replace(model, model=str(card.folder))

@@ -20,7 +20,7 @@ from typing import Any
 
 import psutil
 
-from shoal.cluster.daemons import Daemon, DaemonWatch
+from shoal.cluster.daemons import DaemonMonitor, RayDaemon
 from shoal.configs.errors import ShoalError, StartupError, first_line
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -35,13 +35,13 @@ class DriverState:
     """What the driver last told its supervisor."""
 
     logs: Path | None = None  # Ray's, once it has started
-    daemons: tuple[Daemon, ...] = ()  # of a joined cluster
+    daemons: tuple[RayDaemon, ...] = ()  # of a joined cluster
     graceful: bool = False  # it has something to drain or remove, so a signal does not end it at once
     finished: bool = False
     error: str | None = None
 
 
-class Supervisor:
+class SupervisorClient:
     """The supervisor, as the driver sees it. `signals` grows as the supervisor receives them."""
 
     def __init__(self, connection: Connection) -> None:
@@ -57,7 +57,7 @@ class Supervisor:
         with contextlib.suppress(OSError):  # the supervisor is gone, which the other thread acts on
             self._connection.send(self.state)
 
-    def divert_noise(self) -> None:
+    def redirect_ray_output(self) -> None:
         """Sends what Ray prints in this process, such as a dead raylet's last lines, to a file beside Ray's logs."""
         assert self.state.logs
         with contextlib.suppress(OSError):
@@ -87,7 +87,7 @@ def leave_signals_to_supervisor() -> None:
         signal.signal(number, lambda *_: None)
 
 
-def supervise(work: Callable[[Supervisor], None]) -> bool:
+def supervise(work: Callable[[SupervisorClient], None]) -> bool:
     """Does the work in a driver, and returns whether a signal came meanwhile.
 
     Raises StartupError, with the cause and the place of the logs, if the work failed or the cluster was lost.
@@ -120,7 +120,7 @@ def _obeyed_signals() -> list[signal.Signals]:
 def _watch(driver: multiprocessing.process.BaseProcess, connection: Connection, signals: list[int]) -> DriverState:
     """Returns the driver's last state, with the error that ended it if there was one."""
     state = DriverState()
-    watch = DaemonWatch(psutil.Process(driver.pid))
+    watch = DaemonMonitor(psutil.Process(driver.pid))
     signalled: list[float] = []  # when each signal was passed on
     heard = time.monotonic()
     while True:
@@ -136,10 +136,12 @@ def _watch(driver: multiprocessing.process.BaseProcess, connection: Connection, 
             died = f"the process that drives Ray died, with status {driver.exitcode}"
             if driver.exitcode == -signal.SIGKILL:  # not by Ray. An embedded cluster dies with it
                 return replace(state, error=died)
-            return replace(state, error=watch.lost(state.daemons, patient=False) or died)
+            return replace(state, error=watch.find_lost_daemon(state.daemons, patient=False) or died)
         if state.finished:
-            return replace(state, error=state.error and (watch.lost(state.daemons, patient=False) or state.error))
-        if loss := watch.lost(state.daemons):
+            return replace(
+                state, error=state.error and (watch.find_lost_daemon(state.daemons, patient=False) or state.error)
+            )
+        if loss := watch.find_lost_daemon(state.daemons):
             return replace(state, error=loss)
         if signalled and not state.graceful:
             return state
@@ -154,10 +156,10 @@ def _is_overdue(heard: float, signalled: list[float]) -> bool:
     return len(signalled) > 1 and now - signalled[1] > _HURRIED_SECONDS
 
 
-def _drive(work: Callable[[Supervisor], None], connection: Connection, other_end: Connection) -> None:
+def _drive(work: Callable[[SupervisorClient], None], connection: Connection, other_end: Connection) -> None:
     other_end.close()
     leave_signals_to_supervisor()
-    supervisor = Supervisor(connection)
+    supervisor = SupervisorClient(connection)
     cause = None
     try:
         work(supervisor)

@@ -6,12 +6,12 @@ _USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s'\"]*@")
 _SECRET_OPTION = re.compile(r"(?<=[?&])([\w-]*(?:password|passwd|secret|token|key)=)[^\s&'\"]*", re.IGNORECASE)
 
 
-def hide_credentials(text: str) -> str:
+def redact_credentials(text: str) -> str:
     """Returns a line of text without the credentials of the well-formed URLs in it."""
     return _SECRET_OPTION.sub(r"\1***", _USER_AND_PASSWORD.sub("***@", text))
 
 
-def shown_url(url: str) -> str:
+def redact_url(url: str) -> str:
     """Returns one URL without anything that could be a password, however malformed the URL is."""
     if url.startswith("file://"):
         return url

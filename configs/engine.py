@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal, TypeVar
 
-from shoal.configs.credentials import shown_url
+from shoal.configs.credentials import redact_url
 
-POOL_SHARE = 8  # by default a KV pool on the CPU takes one part in this many of the free memory
-STEP_ROWS = 512  # the default for most tokens in one step, unless the device has its own
+CPU_KV_MEMORY_DIVISOR = 8  # by default a KV pool on the CPU takes one part in this many of the free memory
+DEFAULT_MAX_NUM_BATCHED_TOKENS = 512  # the default for most tokens in one step, unless the device has its own
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ class EngineConfig:
     def __repr__(self) -> str:
         """As a dataclass's, but without the passwords in the stores' URLs."""
         values = {own.name: getattr(self, own.name) for own in fields(self)}
-        values["kv_store"] = tuple(map(shown_url, self.kv_store))
+        values["kv_store"] = tuple(map(redact_url, self.kv_store))
         return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in values.items())})"
 
     @property
@@ -123,23 +123,23 @@ class EngineConfig:
         return dict(entry.split("=", 1) for entry in self.logits_processors)
 
     @property
-    def mixes_layouts(self) -> bool:
+    def has_mixed_layouts(self) -> bool:
         """Whether KV is to pass between engines whose ranks divide the model differently."""
         return False
 
     @property
-    def stretches(self) -> bool:
+    def extends_context(self) -> bool:
         """Whether the context may be longer than the model's RoPE allows."""
         return bool(self.rerope_window)
 
     @property
-    def dense_tokens(self) -> int:
+    def num_dense_tokens(self) -> int:
         """`sparse_min_tokens`, in whole pages."""
         return self.sparse_min_tokens + -self.sparse_min_tokens % 16
 
     def sparse_from(self, prompt: int) -> int:
         """As in `Request`, for a prompt of that length."""
-        return 0 if self.sparse_attention == "none" else max(prompt, self.dense_tokens)
+        return 0 if self.sparse_attention == "none" else max(prompt, self.num_dense_tokens)
 
     def device_flags(self) -> dict[str, str]:
         """The flags that were given and that only one device has, each with that device."""

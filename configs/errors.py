@@ -31,7 +31,7 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
-def fleet_error(message: str) -> FleetError:
+def make_fleet_error(message: str) -> FleetError:
     """Returns the error for a fault of the fleet's. A message that quotes the system on a full disk says which kind.
 
     The kind is read from the text because a fault often comes from another process, as text.
@@ -41,16 +41,16 @@ def fleet_error(message: str) -> FleetError:
 
 
 @contextlib.contextmanager
-def storing(failure: str) -> Iterator[None]:
+def wrap_os_errors(failure: str) -> Iterator[None]:
     """Turns an OSError into a FleetError, whose message is `failure` and then the cause."""
     try:
         yield
     except OSError as error:
-        raise fleet_error(f"{failure}: {error.strerror or str(error) or 'no answer'}") from None
+        raise make_fleet_error(f"{failure}: {error.strerror or str(error) or 'no answer'}") from None
 
 
 @contextlib.contextmanager
-def raised_as(kind: type[ShoalError], prefix: str = "", only: type[ShoalError] = ShoalError) -> Iterator[None]:
+def reraise_as(kind: type[ShoalError], prefix: str = "", only: type[ShoalError] = ShoalError) -> Iterator[None]:
     """Gives another class to an error of shared code, which cannot know who is at fault."""
     try:
         yield

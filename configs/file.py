@@ -11,7 +11,7 @@ from shoal.configs.errors import StartupError, first_line
 FORMAT_VERSION = 1
 
 
-class _Loader(yaml.SafeLoader):
+class _ConfigLoader(yaml.SafeLoader):
     """Leaves scalars as text, as flags are, so a key such as 0123 or `no` is not read as 83 or false."""
 
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012
@@ -26,13 +26,13 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
-_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(~|null|Null|NULL)$"), list("~nN"))
-_Loader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
+_ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("^(~|null|Null|NULL)$"), list("~nN"))
+_ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"), ["<"])
 
 
-def read_config(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path) -> dict[str, Any]:
     try:
-        content = yaml.load(path.read_bytes(), _Loader) or {}  # from bytes, so a byte order mark is understood
+        content = yaml.load(path.read_bytes(), _ConfigLoader) or {}  # from bytes, so a byte order mark is understood
     except OSError as error:
         raise StartupError(f"cannot read {path}: {error.strerror}") from None
     except yaml.MarkedYAMLError as error:
@@ -44,7 +44,7 @@ def read_config(path: Path) -> dict[str, Any]:
         raise StartupError(f"{path} has a value that does not fit its !! tag") from None
     if not isinstance(content, dict):
         raise StartupError(f"{path} must hold `key: value` lines")
-    return without_version(content, str(path))
+    return pop_format_version(content, str(path))
 
 
 def _without_values(problem: str) -> str:
@@ -54,7 +54,7 @@ def _without_values(problem: str) -> str:
     )
 
 
-def without_version(content: dict[str, Any], source: str) -> dict[str, Any]:
+def pop_format_version(content: dict[str, Any], source: str) -> dict[str, Any]:
     version = str(content.pop("version", FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise StartupError(f"{source} has format version {version}; this release reads version {FORMAT_VERSION}")

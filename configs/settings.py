@@ -13,13 +13,13 @@ from typing import Any, Literal, TypeVar
 from pydantic import ByteSize, ConfigDict, TypeAdapter, ValidationError, field_validator
 from pydantic.dataclasses import dataclass
 
-from shoal.configs.credentials import shown_url
+from shoal.configs.credentials import redact_url
 from shoal.configs.engine import EngineConfig, secret_setting, setting
 from shoal.configs.errors import ShoalError, StartupError
-from shoal.configs.stores import read_store_urls
+from shoal.configs.stores import parse_store_urls
 
 MAX_REPLICAS = 4096
-POOLS = (False, True)  # of a model's replicas, by whether they only prefill
+PREFILL_ROLES = (False, True)  # of a model's replicas, by whether they only prefill
 
 _CLOSED = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
 _KEY = {"min_length": 1, "pattern": r"^[!-~]+$"}
@@ -77,7 +77,7 @@ class ModelSettings(EngineConfig):
         return self.served_model_name or self.model
 
     @property
-    def adapters(self) -> dict[str, str]:
+    def lora_sources(self) -> dict[str, str]:
         """The source of each, by name."""
         return dict(module.split("=", 1) for module in self.lora_modules)
 
@@ -87,27 +87,27 @@ class ModelSettings(EngineConfig):
         return {tenant for name, tenant in pairs if name == adapter}
 
     @property
-    def size_limits(self) -> tuple[int, int] | None:
+    def replica_limits(self) -> tuple[int, int] | None:
         """The fewest and most replicas, if the model autoscales."""
         return _limits(self.min_replicas, self.max_replicas, self.replicas)
 
     @property
-    def prefill_limits(self) -> tuple[int, int] | None:
+    def prefill_replica_limits(self) -> tuple[int, int] | None:
         return _limits(self.min_prefill_replicas, self.max_prefill_replicas, max(1, self.prefill_replicas))
 
     @property
-    def mixes_layouts(self) -> bool:
+    def has_mixed_layouts(self) -> bool:
         return self.prefill_tensor_parallel_size is not None
 
-    def limits(self, prefills: bool) -> tuple[int, int] | None:
-        return self.prefill_limits if prefills else self.size_limits
+    def pool_limits(self, prefills: bool) -> tuple[int, int] | None:
+        return self.prefill_replica_limits if prefills else self.replica_limits
 
-    def within_limits(self, size: int, prefills: bool = False) -> int:
-        fewest, most = self.limits(prefills) or (size, size)
+    def clamp_replicas(self, size: int, prefills: bool = False) -> int:
+        fewest, most = self.pool_limits(prefills) or (size, size)
         return min(max(size, fewest), most)
 
-    def first_size(self, prefills: bool) -> int:
-        return self.within_limits(self.prefill_replicas if prefills else self.replicas, prefills)
+    def initial_replicas(self, prefills: bool) -> int:
+        return self.clamp_replicas(self.prefill_replicas if prefills else self.replicas, prefills)
 
     def for_pool(self, prefills: bool) -> "ModelSettings":
         """As a replica of that pool has them."""
@@ -231,7 +231,7 @@ MODEL_FIELDS = {field.name: field for field in dataclasses.fields(ModelSettings)
 FLEET_FIELDS = {field.name: field for field in dataclasses.fields(Settings) if field.name != "models"}
 
 
-def from_environment() -> dict[str, str]:
+def settings_from_environment() -> dict[str, str]:
     """The settings that are secrets."""
     names = {key: f"SHOAL_{key.upper()}" for key in ("api_key", "admin_key", "tenants")}
     return {key: os.environ[name] for key, name in names.items() if name in os.environ}
@@ -252,9 +252,11 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
     for number, entry in enumerate(entries, 1):
         given = entry if isinstance(entry, dict) else {"model": entry}
         name = given.get("served-model-name") or given.get("served_model_name") or given.get("model")
-        with naming_model(str(name or f"model {number}")) if entry else contextlib.nullcontext():
+        with prefix_errors_with_model(str(name or f"model {number}")) if entry else contextlib.nullcontext():
             own = _named(given, list(MODEL_FIELDS))
-            models.append(model_settings({key: v for key, v in (file | own | flags).items() if key in MODEL_FIELDS}))
+            models.append(
+                build_model_settings({key: v for key, v in (file | own | flags).items() if key in MODEL_FIELDS})
+            )
     names = [model.name for model in models]
     if twice := {name for name in names if names.count(name) > 1}:
         raise StartupError(f"two models are named {min(twice)!r}; give each its own served-model-name")
@@ -285,7 +287,7 @@ def build_settings(file: Mapping[str, Any], flags: Mapping[str, Any]) -> Setting
 
 
 @contextlib.contextmanager
-def naming_model(name: str) -> Iterator[None]:
+def prefix_errors_with_model(name: str) -> Iterator[None]:
     """Puts a model's name before the errors that concern it, since a fleet may have several."""
     try:
         yield
@@ -293,14 +295,14 @@ def naming_model(name: str) -> Iterator[None]:
         raise StartupError(str(error) if str(error).startswith(f"{name}: ") else f"{name}: {error}") from None
 
 
-def model_settings(values: Mapping[str, Any]) -> ModelSettings:
+def build_model_settings(values: Mapping[str, Any]) -> ModelSettings:
     if "model" not in values:
         raise StartupError("no model was given; name one, as in `shoal serve HuggingFaceTB/SmolLM2-135M-Instruct`")
     model = _validated(ModelSettings, _named(values, list(MODEL_FIELDS)))
-    for pool, limits in (("", model.size_limits), ("prefill-", model.prefill_limits)):
+    for pool, limits in (("", model.replica_limits), ("prefill-", model.prefill_replica_limits)):
         if limits and limits[0] > limits[1]:
             raise StartupError(f"min-{pool}replicas ({limits[0]}) is above max-{pool}replicas ({limits[1]})")
-    if not read_store_urls(model.kv_store) and model.kv_store_write != "through":
+    if not parse_store_urls(model.kv_store) and model.kv_store_write != "through":
         raise StartupError("kv-store-write needs a kv-store")
     if not model.speculative and (model.num_speculative_tokens, model.speculative_length) != (
         EngineConfig.num_speculative_tokens,
@@ -309,9 +311,9 @@ def model_settings(values: Mapping[str, Any]) -> ModelSettings:
         raise StartupError("num-speculative-tokens and speculative-length need speculative")
     if model.speculative and 1 in (model.max_num_seqs, model.max_num_batched_tokens):
         raise StartupError("guesses count toward max-num-seqs and max-num-batched-tokens, so both must be above 1")
-    if stray := set(model.pinned_loras) - model.adapters.keys():
+    if stray := set(model.pinned_loras) - model.lora_sources.keys():
         raise StartupError(f"pinned-loras has {min(stray)!r}, which is not among the lora-modules")
-    if stray := {binding.partition("=")[0] for binding in model.lora_tenants} - model.adapters.keys():
+    if stray := {binding.partition("=")[0] for binding in model.lora_tenants} - model.lora_sources.keys():
         raise StartupError(f"lora-tenants has {min(stray)!r}, which is not among the lora-modules")
     return model
 
@@ -379,5 +381,5 @@ def _validated(kind: type[T], values: dict[str, Any]) -> T:
             ) from None
         value = first["input"]
         if name in _URL_FIELDS:
-            value = shown_url(value) if isinstance(value, str) else "***"
+            value = redact_url(value) if isinstance(value, str) else "***"
         raise StartupError(f"{name.replace('_', '-')} cannot be {value!r}: {problem}") from None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlsplit
 
-from shoal.configs.credentials import shown_url
+from shoal.configs.credentials import redact_url
 from shoal.configs.errors import StartupError
 
 _KINDS = {"valkey": "redis", "rediss": "redis", "valkeys": "redis"}  # by their other schemes
@@ -23,7 +23,7 @@ _MASTER_PORT = 50051
 
 
 @dataclass(frozen=True)
-class StoreUrl:
+class KVStoreUrl:
     kind: str
     name: str  # in metrics and warnings: its kind, and a number if it is not the first of that
     location: str = field(repr=False)  # a folder, a Redis URL, or a host and port
@@ -40,19 +40,19 @@ class StoreUrl:
         return self.size if self.kind in ("memory", "mooncake") else 0
 
 
-def read_store_urls(urls: Iterable[str]) -> list[StoreUrl]:
+def parse_store_urls(urls: Iterable[str]) -> list[KVStoreUrl]:
     tiers, counts = [], Counter[str]()
     for url in urls:
         try:
             tiers.append(_read(url, counts))
         except ValueError as error:
-            raise StartupError(f"kv-store cannot be {shown_url(url)!r}: {error}") from None
+            raise StartupError(f"kv-store cannot be {redact_url(url)!r}: {error}") from None
     return tiers
 
 
-def anchored_store(url: str) -> str:
+def absolute_store_url(url: str) -> str:
     """With its folder as every process will find it."""
-    (tier,), (_, mark, options) = read_store_urls([url]), url.partition("?")
+    (tier,), (_, mark, options) = parse_store_urls([url]), url.partition("?")
     return (
         f"file://{quote(str(Path(tier.location).expanduser().absolute()))}{mark}{options}"
         if tier.kind == "file"
@@ -60,7 +60,7 @@ def anchored_store(url: str) -> str:
     )
 
 
-def _read(url: str, counts: Counter[str]) -> StoreUrl:
+def _read(url: str, counts: Counter[str]) -> KVStoreUrl:
     address, _, query = url.partition("?")
     scheme, mark, rest = address.partition("://")
     if not mark or (kind := _KINDS.get(scheme, scheme)) not in _SIZES:
@@ -75,7 +75,7 @@ def _read(url: str, counts: Counter[str]) -> StoreUrl:
         raise ValueError("it takes a password or a password_file, not both")
     counts[kind] += 1
     name = kind if counts[kind] == 1 else f"{kind}-{counts[kind]}"
-    return StoreUrl(kind, name, _location(kind, address, rest), **options)
+    return KVStoreUrl(kind, name, _location(kind, address, rest), **options)
 
 
 def _location(kind: str, address: str, rest: str) -> str:

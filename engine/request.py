@@ -4,10 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "error", "abort"]
-Part = Literal["weights", "kv_cache", "cuda_graph"]  # of an engine's memory, that can sleep
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # of an engine's memory, that can sleep
 
-FIRST_VERSION = "default"  # the label of the weights that a model starts with
-NOT_FINITE = "the model's logits are not finite"  # the one error that may be the machine's fault
+INITIAL_WEIGHT_VERSION = "default"  # the label of the weights that a model starts with
+NON_FINITE_LOGITS_ERROR = "the model's logits are not finite"  # the one error that may be the machine's fault
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,29 +26,29 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens stop it only if they are here
     logprobs: int | None = None  # alternatives to report beside each output token; None for no logprobs
     prompt_logprobs: int | None = None
-    scored_from: int = 0  # the prompt's tokens up to this one need no score
-    as_sampled: bool = False  # score outputs after bias, penalties and temperature
-    report_allowed: bool = False  # and after top-k, top-p and min-p too, with the tokens that those allowed
-    report_experts: bool = False  # with each score
+    prompt_logprobs_start: int = 0  # the prompt's tokens up to this one need no score
+    processed_logprobs: bool = False  # score outputs after bias, penalties and temperature
+    return_allowed_tokens: bool = False  # and after top-k, top-p and min-p too, with the tokens that those allowed
+    return_routed_experts: bool = False  # with each score
 
 
 @dataclass(frozen=True, slots=True)
-class Pooling:
-    second: int | None = None  # where the second text of a pair begins
+class PoolingParams:
+    second_segment_start: int | None = None  # where the second text of a pair begins
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
+class PromptImage:
     data: bytes = field(repr=False)  # its file
-    low: bool  # in detail
+    low_detail: bool  # in detail
     digest: bytes  # of those two
-    starts: tuple[int, ...]  # of each run of its tokens in the prompt
-    length: int  # of a run
-    columns: int = 0  # of its grid, if RoPE follows that
+    run_starts: tuple[int, ...]  # of each run of its tokens in the prompt
+    run_length: int  # of a run
+    grid_columns: int = 0  # of its grid, if RoPE follows that
 
     @property
     def runs(self) -> list[range]:
-        return [range(start, start + self.length) for start in self.starts]
+        return [range(start, start + self.run_length) for start in self.run_starts]
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,54 +62,56 @@ class Request:
     output: list[int] = field(default_factory=list)  # what was generated before, when resuming
     priority: int = 0  # lower goes first
     cache_salt: str = ""
-    pace: int | None = None  # most rows that it takes in one step
-    heir_of: str = ""  # a request in another engine, whose inexact KV may have been brought for it
+    max_chunk_tokens: int | None = None  # most rows that it takes in one step
+    resumes_from: str = ""  # a request in another engine, whose inexact KV may have been brought for it
     adapter: str = ""  # its id; or its name, until the gateway has looked that up
     grammar: str = ""  # that its output must follow
-    processors: tuple[tuple[str, str], ...] = ()  # the operator's, each by name and with a JSON object of arguments
+    logits_processors: tuple[
+        tuple[str, str], ...
+    ] = ()  # the operator's, each by name and with a JSON object of arguments
     session: str = ""  # for which its KV is to stay cached
-    pooling: Pooling | None = None  # it yields a vector, and no token
+    pooling: PoolingParams | None = None  # it yields a vector, and no token
     prefilled_by: bytes = b""  # the model hash of a lane with other numerics. Such KV is cached apart from all other
-    images: tuple[Image, ...] = ()  # in the prompt's order
+    images: tuple[PromptImage, ...] = ()  # in the prompt's order
     sparse_from: int = 0  # the position of its first row that may attend sparsely; 0 if none may
     documents: tuple[tuple[int, int], ...] = ()  # the spans of the prompt that are blended, in order
-    recompute: float = 0.0  # the share of their rows that runs
+    recompute_ratio: float = 0.0  # the share of their rows that runs
 
 
 @dataclass(slots=True)
-class Score:
+class Logprob:
     """A token's logprob: unless asked otherwise, under the model itself, before penalties, bias and temperature."""
 
     logprob: float
     rank: int  # 1 for the most likely token
-    top: list[tuple[int, float]]  # the most likely tokens, best first
-    allowed: bytes = b""  # int32 ids
-    experts: bytes = b""  # int32 [layers, top_k], that the token before it went through
+    top_logprobs: list[tuple[int, float]]  # the most likely tokens, best first
+    allowed_token_ids: bytes = b""  # int32 ids
+    routed_experts: bytes = b""  # int32 [layers, top_k], that the token before it went through
 
 
 @dataclass(frozen=True, slots=True)
-class Start:
+class PrefillResult:
     """Comes with a request's first output."""
 
     cached_tokens: int
     queue_seconds: float
-    prompt_scores: list[Score]  # of the prompt's tokens after `scored_from`, if they were asked for
+    prompt_logprobs: list[Logprob]  # of the prompt's tokens after `prompt_logprobs_start`, if they were asked for
 
 
 @dataclass(slots=True)
-class Output:
+class TokenOutput:
     id: str
     token: int | None  # None only with a finish: max_tokens was 0, an abort or an error
-    score: Score | None = None
-    finish: FinishReason | None = None
-    start: Start | None = None
+    logprob: Logprob | None = None
+    finish_reason: FinishReason | None = None
+    prefill: PrefillResult | None = None
     error: str | None = None
-    version: str = ""  # of the weights that made it
-    refused: bool = False  # the error is the request's own fault
-    vector: bytes = b""  # float32
+    weight_version: str = ""  # of the weights that made it
+    is_client_error: bool = False  # the error is the request's own fault
+    pooled: bytes = b""  # float32
 
 
-class Work(NamedTuple):
+class StepCounters(NamedTuple):
     """Steps, and what they took."""
 
     steps: int = 0
@@ -119,31 +121,31 @@ class Work(NamedTuple):
     outputs: int = 0  # rows that got logits
     keys: int = 0  # before each row, summed
 
-    def plus(self, other: "Work", times: int = 1) -> "Work":
-        return Work._make(ours + times * theirs for ours, theirs in zip(self, other, strict=True))
+    def plus(self, other: "StepCounters", times: int = 1) -> "StepCounters":
+        return StepCounters._make(ours + times * theirs for ours, theirs in zip(self, other, strict=True))
 
 
-class Drafts(NamedTuple):
+class SpeculationStats(NamedTuple):
     """The guesses that the model has checked."""
 
-    runs: int = 0  # each is one sequence's in one step
-    tokens: int = 0
-    accepted: int = 0
+    num_drafts: int = 0  # each is one sequence's in one step
+    num_draft_tokens: int = 0
+    num_accepted_tokens: int = 0
 
-    def plus(self, other: "Drafts") -> "Drafts":
-        return Drafts._make(map(sum, zip(self, other, strict=True)))
+    def plus(self, other: "SpeculationStats") -> "SpeculationStats":
+        return SpeculationStats._make(map(sum, zip(self, other, strict=True)))
 
 
 @dataclass(frozen=True, slots=True)
-class Stats:
+class EngineStats:
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0  # the share of pages that requests hold, in the fuller pool; not of idle cached pages
     kv_pages: int = 0
     page_size: int = 0
     preemptions: int = 0
-    work: Work = field(default_factory=Work)  # since start-up
-    drafts: Drafts = field(default_factory=Drafts)  # likewise
+    work: StepCounters = field(default_factory=StepCounters)  # since start-up
+    drafts: SpeculationStats = field(default_factory=SpeculationStats)  # likewise
 
 
 def check_tokens(tokens: list[int], vocab_size: int, what: str) -> None:

@@ -7,25 +7,25 @@ from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from shoal.engine.gallery import Sight
-from shoal.engine.guide import Guide
-from shoal.engine.request import NOT_FINITE, FinishReason, Output, Request, Score, Start
+from shoal.engine.encoder_cache import ImageInputs
+from shoal.engine.request import NON_FINITE_LOGITS_ERROR, FinishReason, Logprob, PrefillResult, Request, TokenOutput
+from shoal.engine.sampling.grammar_manager import GrammarState
 
 if TYPE_CHECKING:
-    from shoal.engine.blend import Blend
+    from shoal.engine.long_context.blend import BlendState
 
-Processor = Callable[[list[int], list[int], Any], Any]  # edits a row of logits, given the prompt and the output
+LogitsProcessor = Callable[[list[int], list[int], Any], Any]  # edits a row of logits, given the prompt and the output
 
 _NO_POSITIONS = range(0)
 
 
 @dataclass(eq=False)
-class Claim:
+class ExternalMatch:
     """What can be had from outside the engine, for sequences that begin with the same tokens."""
 
     offloads: bool  # what they compute is stored too, and can be had again after preemption
-    pages: int = 0  # leading ones that are worth bringing
-    settled: bool = True  # until then, another thread is finding that out
+    num_pages: int = 0  # leading ones that are worth bringing
+    is_resolved: bool = True  # until then, another thread is finding that out
 
 
 @dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
@@ -34,47 +34,47 @@ class Sequence:
 
     request: Request
     context: InitVar[int]
-    whole: bool = False  # as `DecoderSpec.whole`
+    needs_single_chunk: bool = False  # as `DecoderSpec.whole`
 
     tokens: "array[int]" = field(init=False)
-    length: int = field(init=False)  # of `tokens`, and of those that launched steps will deliver
-    limit: int = field(init=False)  # the length at which it ends
-    second: int = field(init=False)  # the position where the second text of a pair begins
-    prompt_scores: list[Score] = field(default_factory=list)
+    num_tokens: int = field(init=False)  # of `tokens`, and of those that launched steps will deliver
+    max_num_tokens: int = field(init=False)  # the length at which it ends
+    second_segment_start: int = field(init=False)  # the position where the second text of a pair begins
+    prompt_logprobs: list[Logprob] = field(default_factory=list)
     _awaited: int = 0  # tokens that launched steps will deliver
     _awaited_row: int = 0  # where the newest of them is among its step's samples
     _held: bool = False  # it is to get a token that no step can name before then
 
-    adapter_slot: int | None = field(init=False)  # None while it waits for its adapter
-    claim: Claim | None = None
-    loading: bool = False  # it waits for pages that are being brought
-    guide: Guide | None = None
-    sight: Sight | None = None
-    listed_from: int = field(init=False)  # the position of its first row that attends to a list of pages
-    processors: list[tuple[str, Processor]] = field(default_factory=list)
-    void: bool = False  # its row was launched, and its mask was then not ready in time
-    refusal: str | None = None  # why it ends, in place of its next token
-    origin: "Sequence | None" = None  # of a guess: the sequence as it is
-    drafting: bool = False  # it is to be guessed for, which takes all its tokens on the host
+    lora_slot: int | None = field(init=False)  # None while it waits for its adapter
+    external_match: ExternalMatch | None = None
+    is_loading_kv: bool = False  # it waits for pages that are being brought
+    grammar: GrammarState | None = None
+    images: ImageInputs | None = None
+    sparse_start: int = field(init=False)  # the position of its first row that attends to a list of pages
+    logits_processors: list[tuple[str, LogitsProcessor]] = field(default_factory=list)
+    discard_sample: bool = False  # its row was launched, and its mask was then not ready in time
+    error: str | None = None  # why it ends, in place of its next token
+    draft_parent: "Sequence | None" = None  # of a guess: the sequence as it is
+    is_drafting: bool = False  # it is to be guessed for, which takes all its tokens on the host
 
     # The scheduler's and the cache's:
-    computed: int = 0  # tokens whose rows have been scheduled, or need not be
-    ahead: int = 0  # rows after those, of guesses, in a step that is under way
+    num_computed_tokens: int = 0  # tokens whose rows have been scheduled, or need not be
+    num_draft_tokens: int = 0  # rows after those, of guesses, in a step that is under way
     pages: "array[int]" = field(default_factory=lambda: array("i"))
-    shared: int = 0  # this many leading pages are in the prefix index, and so are read-only
-    keys: list[bytes] = field(default_factory=list)  # of the full pages, as far as they have been needed
-    annex: dict[int, int] = field(default_factory=dict)  # its pages there, by the position where each ends
-    offered: int = 0  # those up to this position have been offered to the index
-    fork: int = 0  # where its tokens left the cached ones
-    sealed: int = 0  # where it has a state that must not change, though it ends no page
-    notes: dict[int, int] = field(default_factory=dict)
-    blend: "Blend | None" = None
+    num_shared_pages: int = 0  # this many leading pages are in the prefix index, and so are read-only
+    page_keys: list[bytes] = field(default_factory=list)  # of the full pages, as far as they have been needed
+    hybrid_pages: dict[int, int] = field(default_factory=dict)  # its pages there, by the position where each ends
+    hybrid_cached_until: int = 0  # those up to this position have been offered to the index
+    fork_position: int = 0  # where its tokens left the cached ones
+    frozen_position: int = 0  # where it has a state that must not change, though it ends no page
+    query_slots: dict[int, int] = field(default_factory=dict)
+    blend: "BlendState | None" = None
     arrival_step: int = 0
-    rank: tuple[int, int] = field(init=False)
-    rows_run: int = 0
-    scored: int = field(init=False)  # the prompt is scored, or about to be, up to this token
-    scored_until: int = field(init=False)  # the last token that is to be scored; 0 if none is
-    exact: bool = True  # its KV follows from its tokens and the current weights, so others may share it
+    priority_key: tuple[int, int] = field(init=False)
+    num_executed_tokens: int = 0
+    prompt_logprobs_position: int = field(init=False)  # the prompt is scored, or about to be, up to this token
+    prompt_logprobs_end: int = field(init=False)  # the last token that is to be scored; 0 if none is
+    is_kv_reproducible: bool = True  # its KV follows from its tokens and the current weights, so others may share it
 
     _arrived: float = field(default_factory=time.monotonic)
     _queue_seconds: float | None = None
@@ -83,182 +83,200 @@ class Sequence:
     def __post_init__(self, context: int) -> None:
         request = self.request
         self.tokens = array("i", request.prompt + request.output)
-        self.length = len(self.tokens)
+        self.num_tokens = len(self.tokens)
         wanted = 0 if request.pooling else request.sampling.max_tokens
-        self.limit = context if wanted is None else min(context, len(request.prompt) + wanted)
-        self.second = (request.pooling and request.pooling.second) or context
-        self.adapter_slot = None if request.adapter else -1
-        self.listed_from = context
-        self.rank = (request.priority, 0)
-        self.scored = request.sampling.scored_from
-        self.scored_until = 0 if request.sampling.prompt_logprobs is None else len(request.prompt) - 1
+        self.max_num_tokens = context if wanted is None else min(context, len(request.prompt) + wanted)
+        self.second_segment_start = (request.pooling and request.pooling.second_segment_start) or context
+        self.lora_slot = None if request.adapter else -1
+        self.sparse_start = context
+        self.priority_key = (request.priority, 0)
+        self.prompt_logprobs_position = request.sampling.prompt_logprobs_start
+        self.prompt_logprobs_end = 0 if request.sampling.prompt_logprobs is None else len(request.prompt) - 1
 
     @property
-    def in_flight(self) -> bool:
+    def has_token_in_flight(self) -> bool:
         return bool(self._awaited)
 
     @property
-    def tokens_made(self) -> int:
+    def num_generated_tokens(self) -> int:
         """In this engine."""
-        return self.length - len(self.request.prompt) - len(self.request.output)
+        return self.num_tokens - len(self.request.prompt) - len(self.request.output)
 
     @property
-    def blocked(self) -> bool:
+    def is_blocked(self) -> bool:
         """It waits for something that no step of its own will bring."""
-        if self.adapter_slot is None or (self.claim and not self.pages and not self.claim.settled):
+        if self.lora_slot is None or (self.external_match and not self.pages and not self.external_match.is_resolved):
             return True
-        return self.guide is not None and self.guide.busy
+        return self.grammar is not None and self.grammar.is_busy
 
     @property
-    def filling(self) -> bool:
+    def is_waiting_for_inputs(self) -> bool:
         """It has its room, and waits for what others are bringing for its next rows. So it keeps its rank."""
-        if self.loading or (self.blend and (self.blend.probing or any(part.loading for part in self.blend.parts))):
+        if self.is_loading_kv or (
+            self.blend and (self.blend.is_probing or any(part.is_loading_kv for part in self.blend.documents))
+        ):
             return True
-        return self.sight is not None and self.sight.busy
+        return self.images is not None and self.images.is_encoding
 
     @property
-    def parts(self) -> "list[Sequence]":
+    def document_sequences(self) -> "list[Sequence]":
         """Sequences that hold pages on its behalf."""
-        return [*self.blend.parts] if self.blend else []
+        return [*self.blend.documents] if self.blend else []
 
     @property
-    def kv_is_whole(self) -> bool:
+    def is_kv_self_contained(self) -> bool:
         """Its own pages have all that it has computed, so it could go on from them alone."""
         return not self.blend
 
     @property
-    def unsought(self) -> int:
+    def num_tokens_to_look_up(self) -> int:
         """Leading tokens that a store may have, though nobody has looked: those of one that was preempted."""
-        return len(self.tokens) if self.rows_run else 0
+        return len(self.tokens) if self.num_executed_tokens else 0
 
     @property
     def needs_last_token(self) -> bool:
         """Its next token cannot be sampled until the host has seen the one that is still on the device."""
-        return bool(self._awaited and (self.guide or self.processors))
+        return bool(self._awaited and (self.grammar or self.logits_processors))
 
     @property
-    def ready(self) -> bool:
+    def is_ready(self) -> bool:
         """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
-        if self.computed >= self.length or self._held or (self._awaited and self.length >= self.limit):
+        if (
+            self.num_computed_tokens >= self.num_tokens
+            or self._held
+            or (self._awaited and self.num_tokens >= self.max_num_tokens)
+        ):
             return False
-        return not (self.filling or self.blocked)
+        return not (self.is_waiting_for_inputs or self.is_blocked)
 
     @property
-    def first_needed(self) -> int:
+    def first_logits_position(self) -> int:
         """The first position whose logits are needed. Its row must run even if its KV is cached."""
-        return self.scored if self.scored < self.scored_until else self.length - 1
+        return (
+            self.prompt_logprobs_position
+            if self.prompt_logprobs_position < self.prompt_logprobs_end
+            else self.num_tokens - 1
+        )
 
-    def score_until(self, stop: int) -> range:
+    def take_prompt_logprob_positions(self, stop: int) -> range:
         """Takes the positions before `stop` whose logits are to score the next prompt token."""
-        if self.scored >= self.scored_until:
+        if self.prompt_logprobs_position >= self.prompt_logprobs_end:
             return _NO_POSITIONS
-        positions = range(self.scored, min(stop, self.scored_until))
-        self.scored += len(positions)
+        positions = range(self.prompt_logprobs_position, min(stop, self.prompt_logprobs_end))
+        self.prompt_logprobs_position += len(positions)
         return positions
 
-    def has_inputs(self, stop: int) -> bool:
+    def prepare_inputs(self, stop: int) -> bool:
         """For its next rows, up to there. If not, it is `filling` until they have come."""
         if self.blend:
-            return self.blend.covers(self.computed)
-        return not self.sight or self.sight.covers(range(self.computed, stop))
+            return self.blend.prepare_inputs(self.num_computed_tokens)
+        return not self.images or self.images.prepare_inputs(range(self.num_computed_tokens, stop))
 
-    def drop_inputs(self) -> None:
+    def release_inputs(self) -> None:
         """They are made again if it needs them."""
-        if self.sight:
-            self.sight.close()
+        if self.images:
+            self.images.release()
 
     def next_to_run(self) -> "Sequence":
-        return (self.blend and self.blend.next_part()) or self
+        return (self.blend and self.blend.next_document()) or self
 
-    def reach(self, rows: int, logits: int) -> int:
+    def chunk_end(self, rows: int, logits: int) -> int:
         """Where its next chunk may end, within a step's budgets. A listed row costs as one with logits does."""
-        stop = self.blend.reach(self.computed, rows) if self.blend else self.computed + rows
-        if stop > self.length:
-            stop = self.length
-        if stop - self.computed <= logits and self.scored >= self.scored_until:  # enough even if each row costs one
+        stop = self.blend.chunk_end(self.num_computed_tokens, rows) if self.blend else self.num_computed_tokens + rows
+        if stop > self.num_tokens:
+            stop = self.num_tokens
+        if (
+            stop - self.num_computed_tokens <= logits and self.prompt_logprobs_position >= self.prompt_logprobs_end
+        ):  # enough even if each row costs one
             return stop
-        return min(stop, min(self.first_needed, max(self.computed, self.listed_from)) + logits)
+        return min(stop, min(self.first_logits_position, max(self.num_computed_tokens, self.sparse_start)) + logits)
 
-    def rows_until(self, stop: int) -> range | list[int]:
-        return self.blend.between(self.computed, stop) if self.blend else range(self.computed, stop)
+    def positions_until(self, stop: int) -> range | list[int]:
+        return (
+            self.blend.positions_between(self.num_computed_tokens, stop)
+            if self.blend
+            else range(self.num_computed_tokens, stop)
+        )
 
-    def span(self, start: int, stop: int | None = None) -> "array[int]":
+    def token_slice(self, start: int, stop: int | None = None) -> "array[int]":
         """Tokens as a batch holds them: one that is still on the device appears as its code."""
         tokens = self.tokens[start:stop]
         if self._awaited and (stop is None or stop > len(self.tokens)):
             tokens.append(-1 - self._awaited_row)
         return tokens
 
-    def guessed(self, token: int) -> "Sequence | None":
+    def with_draft_token(self, token: int) -> "Sequence | None":
         """The sequence as it would be after that token, to be sampled for as any other. None if it would end there,
         or may not go that way."""
-        if self.length + 1 >= self.limit or token in self.request.sampling.stop_token_ids:
+        if self.num_tokens + 1 >= self.max_num_tokens or token in self.request.sampling.stop_token_ids:
             return None
         guess = copy.copy(self)
-        guess.origin = self.origin or self
+        guess.draft_parent = self.draft_parent or self
         guess.tokens = self.tokens + array("i", [token])
-        guess.length += 1
-        guess.guide = self.guide and self.guide.after(token)
-        return guess if guess.guide or not self.guide else None
+        guess.num_tokens += 1
+        guess.grammar = self.grammar and self.grammar.fork_with_token(token)
+        return guess if guess.grammar or not self.grammar else None
 
-    def has_become(self, guess: "Sequence") -> bool:
+    def matches_draft(self, guess: "Sequence") -> bool:
         """If so, what was sampled for that is its own next token. Its earlier guesses must have been asked about."""
-        return len(self.tokens) == len(guess.tokens) and self.tokens[-1] == guess.tokens[-1] and not self.blocked
+        return len(self.tokens) == len(guess.tokens) and self.tokens[-1] == guess.tokens[-1] and not self.is_blocked
 
-    def expect(self, row: int | None) -> None:
+    def expect_token(self, row: int | None) -> None:
         """The step that was just launched samples this sequence's next token, as its `row`-th. With None,
         the sequence waits until that token is accepted."""
-        if row is None or self.void or self.drafting or (self.guide and self.guide.slow):
+        if row is None or self.discard_sample or self.is_drafting or (self.grammar and self.grammar.is_slow):
             self._held = True
         else:
             self._awaited += 1
             self._awaited_row = row
-            self.length += 1
+            self.num_tokens += 1
 
     def advance(self, stop: int) -> None:
         if self._queue_seconds is None:
             self._queue_seconds = time.monotonic() - self._arrived
-        if self.computed < len(self.tokens):  # the row of a token that is still on the device does not count
-            self.rows_run += len(self.rows_until(min(stop, len(self.tokens))))
-        self.computed = stop
+        if self.num_computed_tokens < len(self.tokens):  # the row of a token that is still on the device does not count
+            self.num_executed_tokens += len(self.positions_until(min(stop, len(self.tokens))))
+        self.num_computed_tokens = stop
 
-    def forget_scores(self) -> None:
+    def reset_prompt_logprobs(self) -> None:
         """Of a prompt that is to be scored again, unless they have been sent."""
         if not self._started:
-            self.prompt_scores, self.scored = [], self.request.sampling.scored_from
+            self.prompt_logprobs, self.prompt_logprobs_position = [], self.request.sampling.prompt_logprobs_start
 
     def rewind(self) -> None:
         """In place of `accept`, if it is void."""
-        self.void = self._held = False
-        self.computed, self.ahead = min(self.computed, self.length - 1), 0
+        self.discard_sample = self._held = False
+        self.num_computed_tokens, self.num_draft_tokens = min(self.num_computed_tokens, self.num_tokens - 1), 0
 
-    def accept(self, token: int, score: Score | None) -> Output:
+    def accept_token(self, token: int, score: Logprob | None) -> TokenOutput:
         """Takes what was sampled after the last token."""
         self._held = False
         if self._awaited:
             self._awaited -= 1
-            self.length -= 1
+            self.num_tokens -= 1
         request = self.request
-        if token < 0 and self.processors:
-            self.refusal = self.refusal or "the logits processors left no token to choose"
-        refusal = self.refusal or (self.guide and self.guide.error)
+        if token < 0 and self.logits_processors:
+            self.error = self.error or "the logits processors left no token to choose"
+        refusal = self.error or (self.grammar and self.grammar.error)
         if refusal:
-            return Output(request.id, None, finish="error", error=refusal, refused=True)
+            return TokenOutput(request.id, None, finish_reason="error", error=refusal, is_client_error=True)
         if token < 0:
-            return Output(request.id, None, finish="error", error=NOT_FINITE)
+            return TokenOutput(request.id, None, finish_reason="error", error=NON_FINITE_LOGITS_ERROR)
         start = None
         if not self._started:
             self._started = True
-            start = Start(max(0, len(self.tokens) - self.rows_run), self._queue_seconds or 0.0, self.prompt_scores)
-        if len(self.tokens) >= self.limit:  # the prompt was only to be scored or pooled
-            return Output(request.id, None, finish="stop" if request.pooling else "length", start=start)
+            start = PrefillResult(
+                max(0, len(self.tokens) - self.num_executed_tokens), self._queue_seconds or 0.0, self.prompt_logprobs
+            )
+        if len(self.tokens) >= self.max_num_tokens:  # the prompt was only to be scored or pooled
+            return TokenOutput(request.id, None, finish_reason="stop" if request.pooling else "length", prefill=start)
         self.tokens.append(token)
-        self.length += 1
+        self.num_tokens += 1
         finish: FinishReason | None = None
         if token in request.sampling.stop_token_ids:
             finish = "stop"
-        elif len(self.tokens) >= self.limit:
+        elif len(self.tokens) >= self.max_num_tokens:
             finish = "length"
-        elif self.guide:
-            self.guide.advance(token)
-        return Output(request.id, token, score, finish, start)
+        elif self.grammar:
+            self.grammar.accept_token(token)
+        return TokenOutput(request.id, token, score, finish, start)

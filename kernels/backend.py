@@ -17,18 +17,26 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.configs.engine import POOL_SHARE, STEP_ROWS
+from shoal.configs.engine import CPU_KV_MEMORY_DIVISOR, DEFAULT_MAX_NUM_BATCHED_TOKENS
 from shoal.kernels.batch import Batch, Capacity, HostBatch
-from shoal.kernels.coding import Coding
-from shoal.kernels.collective import Collective, TorchCollective
-from shoal.kernels.dispatch import AllToAllDispatcher, Dispatcher
-from shoal.kernels.long_context import LongContext
-from shoal.kernels.peers import Peers
-from shoal.kernels.shapes import EXTRAS, SILU, Gate, Heads, Recurrence, Routing, Traffic
-from shoal.kernels.updates import ExpertUpdates, Updates
+from shoal.kernels.distributed.collective import Collective, TorchCollective
+from shoal.kernels.distributed.peers import RankPeers
+from shoal.kernels.distributed.token_dispatcher import AllToAllDispatcher, TokenDispatcher
+from shoal.kernels.interface.long_context import LongContextOps
+from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
+from shoal.kernels.interface.quantization import QuantFormat
+from shoal.kernels.interface.shapes import (
+    ALL_FEATURES,
+    SILU,
+    DispatchShape,
+    GatedActivation,
+    Heads,
+    RecurrentLayerShape,
+    Routing,
+)
 
-Forward: TypeAlias = Callable[[Batch[Tensor]], Tensor]
-Replay: TypeAlias = Callable[[HostBatch], Tensor]
+ForwardFn: TypeAlias = Callable[[Batch[Tensor]], Tensor]
+ReplayFn: TypeAlias = Callable[[HostBatch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ class Matrix:
     outputs: int
     inputs: int
     gated: bool  # the first half of the outputs is the gate, the second the value that it scales
-    coding: Coding | None = None
+    coding: QuantFormat | None = None
     # If its products round: the activation that each of its inputs is, and then what that is multiplied by.
     order: Tensor | None = None
     gains: Tensor | None = None
@@ -65,11 +73,11 @@ class ExpertPool:
     data: Tensor
     width: int
     inner: int
-    gate: Gate = SILU
+    gate: GatedActivation = SILU
     biased: bool = False  # then a cell ends with the biases of both matrices
-    codings: tuple[Coding, Coding] | None = None  # of the two
+    codings: tuple[QuantFormat, QuantFormat] | None = None  # of the two
 
-    def line_sizes(self) -> tuple[int, int]:
+    def row_sizes(self) -> tuple[int, int]:
         """Of one output of each matrix, in numbers of the pool's dtype."""
         if not self.codings:
             return self.width, self.inner
@@ -93,7 +101,7 @@ class LatentNorm:
 
 
 @dataclass(frozen=True)
-class Coefficients:
+class RecurrentWeights:
     """A recurrent layer's small weights, in float32."""
 
     taps: Tensor  # [taps, channels], the earliest row's first
@@ -120,7 +128,7 @@ class Backend(ABC):
     why_not_invariant = "this device has no batch-invariant kernels"  # for users to read, unless it is `invariant`
     asynchronous = False  # calls return before the device has done them, so steps are worth overlapping
     collectives = "gloo"  # the torch.distributed backend that joins these devices
-    step_rows = STEP_ROWS  # the default for most tokens in one step
+    default_max_num_batched_tokens = DEFAULT_MAX_NUM_BATCHED_TOKENS  # the default for most tokens in one step
     captures_torch = False  # `capture` can take a forward pass that makes torch calls between the operations
     captures_adapters = False  # and one that has the operations for adapters
     in_graph = False  # the pass being made has fixed shapes, the same on every rank, and may not read the device
@@ -143,7 +151,7 @@ class Backend(ABC):
     @property
     def extras(self) -> frozenset[str]:
         """What it has, of the things that few models need."""
-        return EXTRAS
+        return ALL_FEATURES
 
     # Memory and execution
 
@@ -155,7 +163,7 @@ class Backend(ABC):
         """Called with the weights loaded. `rehearse` runs the largest step, for a device that must
         measure or compile first; the memory that it took is held while its result is."""
         free = self.free_memory()
-        return Room(free // POOL_SHARE, free)
+        return Room(free // CPU_KV_MEMORY_DIVISOR, free)
 
     def upload(self, values: np.ndarray) -> Tensor:
         """Does not wait for the device. The caller leaves `values` alone from now on."""
@@ -181,7 +189,9 @@ class Backend(ABC):
         """Writes in place, so that a captured forward pass stays valid. A coded matrix also takes its lines."""
 
     @abstractmethod
-    def new_coded_matrix(self, outputs: int, inputs: int, coding: Coding, *, bias: bool, gated: bool) -> Matrix: ...
+    def new_coded_matrix(
+        self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool
+    ) -> Matrix: ...
 
     @abstractmethod
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
@@ -195,7 +205,7 @@ class Backend(ABC):
         """A view of it whose second dimension is the KV head. Without one, pages cannot move between layouts."""
         return None
 
-    def touch(self, zeros: Tensor) -> None:  # noqa: B027
+    def prefault(self, zeros: Tensor) -> None:  # noqa: B027
         """Leading pages of a new cache, if the device takes its memory only at the first write."""
 
     def release(self, tensors: list[Tensor]) -> Callable[[], None]:
@@ -214,14 +224,14 @@ class Backend(ABC):
         return restore
 
     @abstractmethod
-    def capture(self, forward: Forward, capacity: Capacity) -> Replay:
+    def capture(self, forward: ForwardFn, capacity: Capacity) -> ReplayFn:
         """Makes `forward` cheap to repeat on batches up to `capacity`. A result lasts until the next call."""
 
     def prepare(self, host: HostBatch, batch: Batch[Tensor], static: Capacity | None) -> None:  # noqa: B027
         """Host work before a forward pass, outside any graph. With `static`, the pass is a graph: what
         it launches must suit every batch of this many rows, up to that capacity."""
 
-    def share_host(self, index: int, count: int) -> str | None:
+    def assign_host_cores(self, index: int, count: int) -> str | None:
         """Learns that this is engine `index` of `count` on its machine. May give a warning for the operator."""
         return None
 
@@ -249,27 +259,27 @@ class Backend(ABC):
                 out[row].copy_(source[wanted])
 
     @abstractmethod
-    def long_context(self) -> LongContext: ...
+    def long_context_ops(self) -> LongContextOps: ...
 
     # Several ranks
 
-    def new_collective(self, peers: Peers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
+    def new_collective(self, peers: RankPeers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
         """For sums of up to [rows, width], and joined columns of up to the shape `logits`."""
         return TorchCollective(self, peers)
 
-    def new_dispatcher(self, peers: Peers, traffic: Traffic) -> Dispatcher:
+    def new_dispatcher(self, peers: RankPeers, traffic: DispatchShape) -> TokenDispatcher:
         return AllToAllDispatcher(self, peers, traffic)
 
     @abstractmethod
-    def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
+    def add_partials(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
         """hidden += the sum, in order, of the leading rows of each of the `count` equal blocks of `parts`."""
 
     @abstractmethod
-    def copy(self, x: Tensor, buffer: Tensor) -> None:
+    def copy_to_buffer(self, x: Tensor, buffer: Tensor) -> None:
         """To the buffer's leading rows."""
 
     @abstractmethod
-    def leading(self, buffer: Tensor, like: Tensor) -> Tensor:
+    def copy_from_buffer(self, buffer: Tensor, like: Tensor) -> Tensor:
         """A copy of as many of the buffer's rows as `like` has."""
 
     # The forward pass
@@ -283,7 +293,7 @@ class Backend(ABC):
         """The table's rows, as `hidden`."""
 
     @abstractmethod
-    def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+    def embed_shard(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         """`embed` times `scale`, from a table that begins at token `first`. A token that it lacks gets zeros."""
 
     @abstractmethod
@@ -291,7 +301,7 @@ class Backend(ABC):
         """An activation. `weight` is float32."""
 
     @abstractmethod
-    def select(self, x: Tensor, rows: Tensor) -> Tensor: ...
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor: ...
 
     @abstractmethod
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -333,7 +343,7 @@ class Backend(ABC):
         """Each query head has one more score, its float32 sink, whose value is zero."""
 
     @abstractmethod
-    def gate(self, product: Tensor, gate: Gate) -> Tensor:
+    def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         """An activation, from a result of `linear` whose first half is the gates."""
 
     @abstractmethod
@@ -371,18 +381,18 @@ class Backend(ABC):
     # Recurrent layers. Their batch is `Batch.in_annex`.
 
     @abstractmethod
-    def new_states(self, pages: int, rule: Recurrence) -> Tensor:
+    def new_states(self, pages: int, rule: RecurrentLayerShape) -> Tensor:
         """As `new_cache`, in float32."""
 
     @abstractmethod
     def recur(
-        self, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+        self, product: Tensor, own: RecurrentWeights, rule: RecurrentLayerShape, states: Tensor, batch: Batch[Tensor]
     ) -> tuple[Tensor, Tensor]:
         """From a result of `linear`, in float32: the heads' results times their gains; and the sum of squares that the
         norm takes from each, in `rule.square_columns` where other ranks' heads have zeros."""
 
     @abstractmethod
-    def normalize_heads(self, x: Tensor, squares: Tensor, rule: Recurrence) -> Tensor:
+    def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:
         """An activation, from those two."""
 
     # Latent attention. A key is a latent, then some channels that RoPE turns. Each has a part of the query.
@@ -451,11 +461,17 @@ class Backend(ABC):
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None: ...
 
     @abstractmethod
-    def new_biased_experts(self, cells: int, width: int, inner: int, gate: Gate) -> ExpertPool: ...
+    def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool: ...
 
     @abstractmethod
     def new_coded_experts(
-        self, cells: int, width: int, inner: int, codings: tuple[Coding, Coding], gate: Gate, biased: bool
+        self,
+        cells: int,
+        width: int,
+        inner: int,
+        codings: tuple[QuantFormat, QuantFormat],
+        gate: GatedActivation,
+        biased: bool,
     ) -> ExpertPool: ...
 
     @abstractmethod
@@ -496,15 +512,15 @@ class Backend(ABC):
         return factor.flatten(-2)
 
     @abstractmethod
-    def add_updates(self, out: Tensor, x: Tensor, updates: Updates) -> None:
+    def add_updates(self, out: Tensor, x: Tensor, updates: LoraBatch) -> None:
         """To the float32 result of a product with `x`."""
 
     @abstractmethod
-    def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: Updates) -> None:
+    def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: LoraBatch) -> None:
         """Likewise, where a row's input is one at its token less `first`, and zero elsewhere."""
 
     @abstractmethod
-    def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: Updates) -> Tensor: ...
+    def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: LoraBatch) -> Tensor: ...
 
     @abstractmethod
     def adapted_experts(
@@ -515,13 +531,13 @@ class Backend(ABC):
         cells: Tensor,
         first: int,
         out: Tensor | None,
-        updates: ExpertUpdates,
+        updates: MoELoraBatch,
     ) -> Tensor: ...
 
     # Sampling
 
     @abstractmethod
-    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         """Sets to -inf, in each of those rows, the logits whose bit is 0. A mask is bytes, low bit first."""
 
     @abstractmethod
@@ -533,7 +549,7 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+    def compute_logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
         """float32 logprobs and int32 ids, each [rows, 1 + alternatives].
 
         The first column is for the row's token, with its rank in place of its id. The rest are the

@@ -14,18 +14,18 @@ from shoal.configs.errors import StartupError
 if TYPE_CHECKING:
     from shoal.kernels.backend import Backend, ModelTraits
 
-ENTRY_POINTS = "shoal.devices"
+ENTRY_POINT_GROUP = "shoal.devices"
 
-Opener = Callable[[EngineConfig, "ModelTraits"], "Backend"]
+BackendFactory = Callable[[EngineConfig, "ModelTraits"], "Backend"]
 
 
 @dataclass(frozen=True)
 class Device:
-    open: Opener
+    open: BackendFactory
     ray_resource: str | None = None  # a replica reserves one of these; None if the model lives in host memory
 
 
-def _imported_on_use(name: str) -> Opener:
+def _imported_on_use(name: str) -> BackendFactory:
     return lambda config, model: pkgutil.resolve_name(name)(config, model)
 
 
@@ -38,7 +38,7 @@ _OWN = {
 def find_device(name: str) -> Device:
     if name in _OWN:
         return _OWN[name]
-    plugins = importlib.metadata.entry_points(group=ENTRY_POINTS)
+    plugins = importlib.metadata.entry_points(group=ENTRY_POINT_GROUP)
     if name not in plugins.names:
         raise StartupError(f"there is no device {name!r}; choose from: {', '.join([*_OWN, *sorted(plugins.names)])}")
     try:
@@ -50,7 +50,7 @@ def find_device(name: str) -> Device:
     return device
 
 
-def device_name(config: EngineConfig, has_gpu: bool) -> str:
+def resolve_device_name(config: EngineConfig, has_gpu: bool) -> str:
     """Settles `auto`."""
     if config.device != "auto":
         return config.device
@@ -76,7 +76,7 @@ def open_device(
 
     from shoal.kernels.backend import ModelTraits
 
-    name = device_name(config, config.device == "auto" and torch.cuda.is_available())
+    name = resolve_device_name(config, config.device == "auto" and torch.cuda.is_available())
     for flag, owner in config.device_flags().items():
         if owner != name:
             raise StartupError(f"{flag} is for --device {owner}, and this is {name}")

@@ -9,27 +9,27 @@ differs from its default, so that the keys of existing models stay the same.
 
 from functools import singledispatch
 
-from shoal.kernels.shapes import Gate, Routing
-from shoal.kernels.sieve import Sieve
-from shoal.models.long.policies import Budget
-from shoal.models.quantized.packed import Form
+from shoal.kernels.interface.page_selector import PageSelector
+from shoal.kernels.interface.shapes import GatedActivation, Routing
+from shoal.models.long_context.policies import SparseBudget
+from shoal.models.quantization.tensors import CheckpointQuant
 from shoal.models.spec import (
     BlockSpec,
     DecoderSpec,
-    Dense,
     EncoderSpec,
-    EndNames,
     IndexerSpec,
-    LatentSpec,
     LayerSpec,
-    MixtureSpec,
-    MlpNames,
+    MLASpec,
+    MLPNames,
+    ModelScales,
+    MoESpec,
+    PoolerDenseSpec,
     PoolerSpec,
     RecurrentSpec,
-    Scales,
+    TopLevelNames,
     VisionSpec,
 )
-from shoal.models.vision.geometry import Grid, Tiles
+from shoal.models.vision.geometry import GridGeometry, TileGeometry
 
 
 @singledispatch
@@ -58,29 +58,29 @@ def _(spec: DecoderSpec) -> str:
     return describe_record(
         "DecoderSpec",
         vocab_size=spec.vocab_size,
-        width=spec.width,
-        mlp_width=spec.mlp_width,
-        query_heads=spec.query_heads,
-        kv_heads=spec.kv_heads,
+        width=spec.hidden_size,
+        mlp_width=spec.intermediate_size,
+        query_heads=spec.num_query_heads,
+        kv_heads=spec.num_kv_heads,
         head_size=spec.head_size,
         norm_eps=spec.norm_eps,
-        tied=spec.tied,
+        tied=spec.has_tied_embeddings,
         dtype=spec.dtype,
         rope=spec.rope,
         max_positions=spec.max_positions,
         layers=spec.layers,
-        mixture=spec.mixture,
+        mixture=spec.moe,
         scales=spec.scales,
         block=spec.block,
         names=spec.names,
-        latent=spec.latent,
+        latent=spec.mla,
         recurrent=spec.recurrent,
-        window_rope=spec.window_rope,
-        draft_layers=spec.draft_layers,
+        window_rope=spec.sliding_window_rope,
+        draft_layers=spec.num_mtp_layers,
         vision=spec.vision,
         encoder=spec.encoder,
         pooler=spec.pooler,
-        hosted=spec.hosted,
+        hosted=spec.num_transformers_params,
         prefix=spec.prefix,
     )
 
@@ -89,15 +89,15 @@ def _(spec: DecoderSpec) -> str:
 def _(spec: LayerSpec) -> str:
     return describe_record(
         "LayerSpec",
-        window=spec.window,
+        window=spec.sliding_window,
         qkv_bias=spec.qkv_bias,
         output_bias=spec.output_bias,
         mlp_bias=spec.mlp_bias,
         qk_norm=spec.qk_norm,
-        sparse=spec.sparse,
-        attends=spec.attends,
-        recurs=spec.recurs,
-        feeds=spec.feeds,
+        sparse=spec.is_moe,
+        attends=spec.has_attention,
+        recurs=spec.has_recurrence,
+        feeds=spec.has_mlp,
     )
 
 
@@ -108,39 +108,39 @@ def _(spec: BlockSpec) -> str:
         input_norm=spec.input_norm,
         attention=spec.attention,
         gated_attention=spec.gated_attention,
-        qkv=spec.qkv,
-        interleaved=spec.interleaved,
-        sinks=spec.sinks,
+        qkv=spec.fused_qkv,
+        interleaved=spec.rope_interleaved,
+        sinks=spec.has_sinks,
         mlp=spec.mlp,
-        gate=spec.gate,
+        gate=spec.activation,
         mlp_norm=spec.mlp_norm,
-        after_norms=spec.after_norms,
+        after_norms=spec.post_norms,
         norm_offset=spec.norm_offset,
     )
 
 
 @describe.register
-def _(spec: MlpNames) -> str:
+def _(spec: MLPNames) -> str:
     return describe_record("MlpNames", gate=spec.gate, up=spec.up, down=spec.down)
 
 
 @describe.register
-def _(spec: EndNames) -> str:
+def _(spec: TopLevelNames) -> str:
     return describe_record(
-        "EndNames", embedding=spec.embedding, norm=spec.norm, spare=spec.spare, in_memory=spec.in_memory
+        "EndNames", embedding=spec.embedding, norm=spec.norm, spare=spec.unused_prefixes, in_memory=spec.prefix_aliases
     )
 
 
 @describe.register
-def _(spec: Scales) -> str:
+def _(spec: ModelScales) -> str:
     return describe_record(
         "Scales",
         embedding=spec.embedding,
         residual=spec.residual,
         attention=spec.attention,
         logits=spec.logits,
-        attention_cap=spec.attention_cap,
-        logits_cap=spec.logits_cap,
+        attention_cap=spec.attention_soft_cap,
+        logits_cap=spec.logits_soft_cap,
         before_attention=spec.before_attention,
         after_attention=spec.after_attention,
         gate=spec.gate,
@@ -149,25 +149,25 @@ def _(spec: Scales) -> str:
 
 
 @describe.register
-def _(spec: Gate) -> str:
+def _(spec: GatedActivation) -> str:
     return describe_record("Gate", linear=spec.linear, cubic=spec.cubic, limit=spec.limit, shift=spec.shift)
 
 
 @describe.register
-def _(spec: MixtureSpec) -> str:
+def _(spec: MoESpec) -> str:
     return describe_record(
         "MixtureSpec",
-        experts=spec.experts,
-        inner=spec.inner,
+        experts=spec.num_experts,
+        inner=spec.intermediate_size,
         routing=spec.routing,
         router=spec.router,
         names=spec.names,
-        choice_bias=spec.choice_bias,
-        shared_inner=spec.shared_inner,
+        choice_bias=spec.correction_bias,
+        shared_inner=spec.shared_intermediate_size,
         shared_names=spec.shared_names,
         shared_gate=spec.shared_gate,
-        woven=spec.woven,
-        bare=spec.bare,
+        woven=spec.interleaved,
+        bare=spec.omits_weight_suffix,
         transposed=spec.transposed,
     )
 
@@ -187,20 +187,20 @@ def _(spec: Routing) -> str:
 
 
 @describe.register
-def _(spec: LatentSpec) -> str:
+def _(spec: MLASpec) -> str:
     return describe_record(
         "LatentSpec",
-        rank=spec.rank,
-        query_rank=spec.query_rank,
-        plain=spec.plain,
-        value=spec.value,
+        rank=spec.kv_lora_rank,
+        query_rank=spec.q_lora_rank,
+        plain=spec.qk_nope_head_dim,
+        value=spec.v_head_dim,
         indexer=spec.indexer,
     )
 
 
 @describe.register
 def _(spec: IndexerSpec) -> str:
-    return describe_record("IndexerSpec", heads=spec.heads, size=spec.size, top=spec.top)
+    return describe_record("IndexerSpec", heads=spec.num_heads, size=spec.head_size, top=spec.top_k)
 
 
 @describe.register
@@ -208,17 +208,17 @@ def _(spec: RecurrentSpec) -> str:
     return describe_record(
         "RecurrentSpec",
         module=spec.module,
-        heads=spec.heads,
-        groups=spec.groups,
-        key=spec.key,
-        value=spec.value,
-        taps=spec.taps,
-        delta=spec.delta,
-        by_group=spec.by_group,
-        together=spec.together,
-        gate_first=spec.gate_first,
-        step_limits=spec.step_limits,
-        tap_bias=spec.tap_bias,
+        heads=spec.num_heads,
+        groups=spec.num_groups,
+        key=spec.key_size,
+        value=spec.value_size,
+        taps=spec.conv_kernel_size,
+        delta=spec.is_delta_rule,
+        by_group=spec.interleaved_by_group,
+        together=spec.heads_per_norm,
+        gate_first=spec.gate_before_norm,
+        step_limits=spec.time_step_limits,
+        tap_bias=spec.conv_bias,
         input_bias=spec.input_bias,
         output_bias=spec.output_bias,
         input_gain=spec.input_gain,
@@ -238,8 +238,8 @@ def _(spec: EncoderSpec) -> str:
         down=spec.down,
         mlp_norm=spec.mlp_norm,
         classifier=spec.classifier,
-        segments=spec.segments,
-        first_position=spec.first_position,
+        segments=spec.num_token_types,
+        first_position=spec.position_offset,
     )
 
 
@@ -249,19 +249,19 @@ def _(spec: PoolerSpec) -> str:
         "PoolerSpec",
         modes=spec.modes,
         steps=spec.steps,
-        size=spec.size,
+        size=spec.output_size,
         normalize=spec.normalize,
         labels=spec.labels,
         sigmoid=spec.sigmoid,
-        independent=spec.independent,
+        independent=spec.is_multi_label,
         prompts=spec.prompts,
         lower_case=spec.lower_case,
-        templated=spec.templated,
+        templated=spec.uses_chat_template,
     )
 
 
 @describe.register
-def _(spec: Dense) -> str:
+def _(spec: PoolerDenseSpec) -> str:
     return describe_record("Dense", name=spec.name, activation=spec.activation, file=spec.file)
 
 
@@ -270,60 +270,60 @@ def _(spec: VisionSpec) -> str:
     return describe_record(
         "VisionSpec",
         modules=spec.modules,
-        weights=spec.weights,
-        token=spec.token,
+        weights=spec.num_params,
+        token=spec.image_token_id,
         geometry=spec.geometry,
-        deep=spec.deep,
-        axes=spec.axes,
+        deep=spec.num_deepstack_layers,
+        axes=spec.mrope_axes,
     )
 
 
 @describe.register
-def _(spec: Tiles) -> str:
+def _(spec: TileGeometry) -> str:
     return describe_record(
         "Tiles",
         mean=spec.mean,
         std=spec.std,
         resample=spec.resample,
-        longest=spec.longest,
-        tile=spec.tile,
-        tokens=spec.tokens,
-        splits=spec.splits,
+        longest=spec.longest_edge,
+        tile=spec.tile_size,
+        tokens=spec.tokens_per_tile,
+        splits=spec.splits_image,
     )
 
 
 @describe.register
-def _(spec: Grid) -> str:
+def _(spec: GridGeometry) -> str:
     return describe_record(
         "Grid",
         mean=spec.mean,
         std=spec.std,
         resample=spec.resample,
-        cell=spec.cell,
-        fewest_pixels=spec.fewest_pixels,
-        most_pixels=spec.most_pixels,
+        cell=spec.cell_size,
+        fewest_pixels=spec.min_pixels,
+        most_pixels=spec.max_pixels,
     )
 
 
 @describe.register
-def _(spec: Form) -> str:
-    return describe_record("Form", kind=spec.kind, group=spec.group, order=spec.order)
+def _(spec: CheckpointQuant) -> str:
+    return describe_record("Form", kind=spec.kind, group=spec.group_size, order=spec.order_hash)
 
 
 @describe.register
-def _(spec: Sieve) -> str:
+def _(spec: PageSelector) -> str:
     return describe_record(
         "Sieve",
-        picks=spec.picks,
-        vote=spec.vote,
-        merged=spec.merged,
-        channels=spec.channels,
-        every=spec.every,
+        picks=spec.summary_kind,
+        vote=spec.scoring_rule,
+        merged=spec.keys_per_unit,
+        channels=spec.num_channels,
+        every=spec.refresh_interval,
         lag=spec.lag,
-        window=spec.window,
+        window=spec.query_window,
     )
 
 
 @describe.register
-def _(spec: Budget) -> str:
-    return describe_record("Budget", share=spec.share, least=spec.least, most=spec.most)
+def _(spec: SparseBudget) -> str:
+    return describe_record("Budget", share=spec.fraction, least=spec.min_tokens, most=spec.max_tokens)

@@ -6,53 +6,58 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from shoal.kernels.batch import Batch, HostBatch, Sights
-from shoal.kernels.shapes import Heads, Recurrence
-from shoal.models.checkpoint import Checkpoint
-from shoal.models.expert_store import ExpertStore
-from shoal.models.layers import Rig
+from shoal.kernels.batch import Batch, HostBatch, ImageBatch
+from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.models.layers.expert_store import ExpertStore
+from shoal.models.layers.linear import LayerContext
+from shoal.models.loading.checkpoint import Checkpoint
 
 if TYPE_CHECKING:
-    from shoal.models.long.sparse import SparseAttention
-    from shoal.models.vision.tower import Tower
+    from shoal.models.long_context.sparse import SparseAttention
+    from shoal.models.vision.tower import VisionTower
 
-Kept = tuple[
-    Heads | Recurrence, ...
+LayerCacheSpecs = tuple[
+    Heads | RecurrentLayerShape, ...
 ]  # a layer's caches. A pool has the first under its index, and a second under ~index
-Caches = Sequence[Mapping[int, Tensor]]  # as `Model.cache_layouts`
+LayerCaches = Sequence[Mapping[int, Tensor]]  # as `Model.cache_layouts`
 
 
 class Model(ABC):
-    cache_layouts: Sequence[Mapping[int, Heads | Recurrence]]  # by layer: the main pool's, and the annex's
-    border: Tensor  # for each row, what arrives from the stage before and is left for the next
-    particulars: object  # that decide its bits, beside its spec, its weights and the backend
-    experts: ExpertStore | None = None
-    tower: "Tower | None" = None
-    sparse: "SparseAttention | None" = None
-    eager = False  # its pass cannot be captured
+    cache_specs: Sequence[Mapping[int, Heads | RecurrentLayerShape]]  # by layer: the main pool's, and the annex's
+    intermediate_tensors: Tensor  # for each row, what arrives from the stage before and is left for the next
+    hash_inputs: object  # that decide its bits, beside its spec, its weights and the backend
+    expert_store: ExpertStore | None = None
+    vision_tower: "VisionTower | None" = None
+    sparse_attention: "SparseAttention | None" = None
+    requires_eager = False  # its pass cannot be captured
 
-    def __init__(self, rig: Rig) -> None:
-        self.ops, self.shard, self.adapters, self.plan = rig.ops, rig.shard, rig.adapters, rig.plan
+    def __init__(self, rig: LayerContext) -> None:
+        self.backend, self.shard, self.lora_bank, self.quant_plan = (
+            rig.backend,
+            rig.shard,
+            rig.lora_bank,
+            rig.quant_plan,
+        )
 
     @abstractmethod
-    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: Caches, adapted: bool = False) -> Tensor:
+    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: LayerCaches, adapted: bool = False) -> Tensor:
         """On a lane's leader, for each output: its logits, or what the `Pooler` takes. Other ranks' are of no use."""
 
     @abstractmethod
-    def weight_memory(self) -> list[Tensor]:
+    def weight_tensors(self) -> list[Tensor]:
         """The matrices and experts that are on the device."""
 
     @abstractmethod
-    def plan_refill(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
+    def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
         """The result writes those tensors over the model's own, in place. It is for between two steps."""
 
-    def begin(self) -> None:
+    def end_warmup(self) -> None:
         """The passes so far were rehearsals."""
-        if self.experts:
-            self.experts.begin()
+        if self.expert_store:
+            self.expert_store.reset_counts()
 
-    def look(self, host: HostBatch, sights: Sights | None) -> None:  # noqa: B027
+    def prepare_step(self, host: HostBatch, sights: ImageBatch | None) -> None:  # noqa: B027
         """Before each pass."""
 
     def weight_bytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.weight_memory())
+        return sum(tensor.nbytes for tensor in self.weight_tensors())

@@ -4,27 +4,37 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from shoal.kernels.shapes import BIASED_EXPERTS, HOSTING, INDEXER, LATENT, RECURRENCE, SILU, SINKS, Gate, Routing
-from shoal.models.vision.geometry import Geometry
+from shoal.kernels.interface.shapes import (
+    FEATURE_ATTENTION_SINKS,
+    FEATURE_EXPERT_BIASES,
+    FEATURE_INDEXER,
+    FEATURE_MLA,
+    FEATURE_RECURRENT_LAYERS,
+    FEATURE_TRANSFORMERS_BACKEND,
+    SILU,
+    GatedActivation,
+    Routing,
+)
+from shoal.models.vision.geometry import ImageGeometry
 
-Config = dict[str, Any]
+HFConfig = dict[str, Any]
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    window: int | None = None
+    sliding_window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    sparse: bool = False  # it has the mixture in place of an MLP
-    attends: bool = True
-    recurs: bool = False  # beside its attention, if it has that too
-    feeds: bool = True  # it has an MLP or the mixture
+    is_moe: bool = False  # it has the mixture in place of an MLP
+    has_attention: bool = True
+    has_recurrence: bool = False  # beside its attention, if it has that too
+    has_mlp: bool = True  # it has an MLP or the mixture
 
 
 @dataclass(frozen=True)
-class MlpNames:
+class MLPNames:
     """A gated MLP's matrices in the checkpoint, within its layer. If `gate` is `up`, that one holds both.
     With no `gate`, its activation is the square of ReLU.
 
@@ -36,11 +46,11 @@ class MlpNames:
     down: str
 
     @classmethod
-    def under(cls, prefix: str, *ends: str) -> "MlpNames":
+    def with_prefix(cls, prefix: str, *ends: str) -> "MLPNames":
         return cls(*(f"{prefix}.{end}" for end in ends or ("gate_proj", "up_proj", "down_proj")))
 
 
-_PLAIN_MLP = MlpNames.under("mlp")
+_PLAIN_MLP = MLPNames.with_prefix("mlp")
 
 
 @dataclass(frozen=True)
@@ -50,24 +60,26 @@ class BlockSpec:
     input_norm: str = "input_layernorm"
     attention: str = "self_attn"
     gated_attention: bool = False  # each head's queries are followed by the logits of a gate on its result
-    qkv: str | None = None  # the one matrix that holds all three, if it is so
-    interleaved: bool = False  # RoPE turns a channel with its neighbour, not with the one half-way along
-    sinks: bool = False
-    mlp: MlpNames = _PLAIN_MLP
-    gate: Gate = SILU
+    fused_qkv: str | None = None  # the one matrix that holds all three, if it is so
+    rope_interleaved: bool = False  # RoPE turns a channel with its neighbour, not with the one half-way along
+    has_sinks: bool = False
+    mlp: MLPNames = _PLAIN_MLP
+    activation: GatedActivation = SILU
     mlp_norm: str = "post_attention_layernorm"
-    after_norms: tuple[str, str] | None = None  # of what attention adds, and of what the MLP does
+    post_norms: tuple[str, str] | None = None  # of what attention adds, and of what the MLP does
     norm_offset: float = 0.0  # added to the weights of every norm
 
 
 @dataclass(frozen=True)
-class EndNames:
+class TopLevelNames:
     """Of what a decoder has outside its layers."""
 
     embedding: str = "embed_tokens"
     norm: str = "norm"
-    spare: tuple[str, ...] = ()  # how the tensors begin that are not run
-    in_memory: tuple[tuple[str, str], ...] = ()  # beginnings in a checkpoint, each with what transformers makes of it
+    unused_prefixes: tuple[str, ...] = ()  # how the tensors begin that are not run
+    prefix_aliases: tuple[
+        tuple[str, str], ...
+    ] = ()  # beginnings in a checkpoint, each with what transformers makes of it
 
 
 @dataclass(frozen=True)
@@ -75,17 +87,17 @@ class RecurrentSpec:
     """For all the ranks' heads, what `Recurrence` has for one's."""
 
     module: str
-    heads: int
-    groups: int
-    key: int
-    value: int
-    taps: int
-    delta: bool = False
-    by_group: bool = False  # the order of its input matrices' rows
-    together: int = 0
-    gate_first: bool = False
-    step_limits: tuple[float, float] = (0.0, math.inf)
-    tap_bias: bool = False
+    num_heads: int
+    num_groups: int
+    key_size: int
+    value_size: int
+    conv_kernel_size: int
+    is_delta_rule: bool = False
+    interleaved_by_group: bool = False  # the order of its input matrices' rows
+    heads_per_norm: int = 0
+    gate_before_norm: bool = False
+    time_step_limits: tuple[float, float] = (0.0, math.inf)
+    conv_bias: bool = False
     input_bias: bool = False
     output_bias: bool = False
     input_gain: float = 1.0
@@ -95,48 +107,48 @@ class RecurrentSpec:
 
 @dataclass(frozen=True)
 class IndexerSpec:
-    heads: int
-    size: int
-    top: int  # keys that a row attends to
+    num_heads: int
+    head_size: int
+    top_k: int  # keys that a row attends to
 
 
 @dataclass(frozen=True)
-class LatentSpec:
+class MLASpec:
     """DeepSeek's attention, whose keys and values all come from one latent. `DecoderSpec.head_size` is then only
     the channels that RoPE turns, which a key has beside it."""
 
-    rank: int
-    query_rank: int  # 0 if queries come straight from the stream
-    plain: int  # a head's channels that do not turn
-    value: int
+    kv_lora_rank: int
+    q_lora_rank: int  # 0 if queries come straight from the stream
+    qk_nope_head_dim: int  # a head's channels that do not turn
+    v_head_dim: int
     indexer: IndexerSpec | None = None
 
 
 @dataclass(frozen=True)
-class MixtureSpec:
-    experts: int
-    inner: int
+class MoESpec:
+    num_experts: int
+    intermediate_size: int
     routing: Routing
     router: str
-    names: MlpNames
-    choice_bias: str | None = None  # the name of its tensor
-    shared_inner: int = 0  # of the expert that every token goes through
-    shared_names: MlpNames | None = None
+    names: MLPNames
+    correction_bias: str | None = None  # the name of its tensor
+    shared_intermediate_size: int = 0  # of the expert that every token goes through
+    shared_names: MLPNames | None = None
     shared_gate: str | None = None  # a matrix with one output, whose sigmoid scales that expert's result
     # As in gpt-oss: stacks are [experts, inputs, outputs], gates and values alternate, and all have biases.
-    woven: bool = False
-    bare: bool = False  # the stacks' names do not end in .weight
+    interleaved: bool = False
+    omits_weight_suffix: bool = False  # the stacks' names do not end in .weight
     transposed: bool = False  # they are [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)
-class Scales:
+class ModelScales:
     embedding: float = 1.0
     residual: float = 1.0  # of what each attention and MLP adds
     attention: float | None = None
     logits: float = 1.0
-    attention_cap: float | None = None  # as `Heads.soft_cap`
-    logits_cap: float | None = None
+    attention_soft_cap: float | None = None  # as `Heads.soft_cap`
+    logits_soft_cap: float | None = None
     before_attention: float = 1.0
     after_attention: float = 1.0
     gate: float = 1.0
@@ -155,22 +167,22 @@ class EncoderSpec:
     down: str
     mlp_norm: str
     classifier: tuple[str, str, str]  # a matrix, its activation and another matrix. {} stands for the prefix
-    segments: int = 0  # rows in its table of token types
-    first_position: int = 0
+    num_token_types: int = 0  # rows in its table of token types
+    position_offset: int = 0
 
 
 @dataclass(frozen=True)
 class VisionSpec:
     modules: tuple[tuple[str, str], ...]  # the tower's, each by its name and by its class in transformers
-    weights: int
-    token: int  # that stands for each row of an image
-    geometry: Geometry
-    deep: int  # leading layers, after each of which the tower adds to an image's rows again
-    axes: tuple[int, ...]  # if any, whether each of RoPE's pairs turns by time (0), by row or by column
+    num_params: int
+    image_token_id: int  # that stands for each row of an image
+    geometry: ImageGeometry
+    num_deepstack_layers: int  # leading layers, after each of which the tower adds to an image's rows again
+    mrope_axes: tuple[int, ...]  # if any, whether each of RoPE's pairs turns by time (0), by row or by column
 
 
 @dataclass(frozen=True)
-class Dense:
+class PoolerDenseSpec:
     name: str  # of its tensors
     activation: str = "Identity"
     file: str = ""  # that has them, unless the checkpoint does
@@ -181,86 +193,94 @@ class PoolerSpec:
     """How the last layer's rows become one vector."""
 
     modes: tuple[str, ...]  # under sentence-transformers' names; their results stand side by side
-    steps: tuple[Dense | None, ...] = ()  # None scales it to length one
-    size: int = 0  # of the vector
+    steps: tuple[PoolerDenseSpec | None, ...] = ()  # None scales it to length one
+    output_size: int = 0  # of the vector
     normalize: bool = False  # then, after it has been cut to the dimensions that are asked for
     labels: tuple[str, ...] = ()  # a classifier's, one for each number
     sigmoid: bool = False  # of a single label's score
-    independent: bool = False  # its labels do not exclude each other
+    is_multi_label: bool = False  # its labels do not exclude each other
     prompts: tuple[tuple[str, str], ...] = ()  # by name; the default's is ""
     lower_case: bool = False
-    templated: bool = False  # texts go through the chat template
+    uses_chat_template: bool = False  # texts go through the chat template
 
 
 @dataclass(frozen=True)
 class DecoderSpec:
     vocab_size: int
-    width: int
-    mlp_width: int
-    query_heads: int
-    kv_heads: int
+    hidden_size: int
+    intermediate_size: int
+    num_query_heads: int
+    num_kv_heads: int
     head_size: int
     norm_eps: float
-    tied: bool
+    has_tied_embeddings: bool
     dtype: str
-    rope: Config  # under transformers' names; a decoder's has rope_type, rope_theta and partial_rotary_factor
+    rope: HFConfig  # under transformers' names; a decoder's has rope_type, rope_theta and partial_rotary_factor
     max_positions: int
     layers: tuple[LayerSpec, ...]
-    mixture: MixtureSpec | None
-    scales: Scales
+    moe: MoESpec | None
+    scales: ModelScales
     block: BlockSpec = field(default_factory=BlockSpec)
-    names: EndNames = field(default_factory=EndNames)
-    latent: LatentSpec | None = None
+    names: TopLevelNames = field(default_factory=TopLevelNames)
+    mla: MLASpec | None = None
     recurrent: RecurrentSpec | None = None
-    window_rope: Config | None = None  # for the layers with a window, if they have their own
-    draft_layers: int = 0  # that the checkpoint may have after the last, to guess later tokens. They are not run
+    sliding_window_rope: HFConfig | None = None  # for the layers with a window, if they have their own
+    num_mtp_layers: int = 0  # that the checkpoint may have after the last, to guess later tokens. They are not run
     vision: VisionSpec | None = None
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec | None = None  # it makes vectors, not tokens
-    hosted: int = 0  # if transformers runs it, the numbers in its checkpoint
+    num_transformers_params: int = 0  # if transformers runs it, the numbers in its checkpoint
     prefix: str = "model."  # of its tensors' names, but for the heads'
 
     @property
-    def whole(self) -> bool:
+    def needs_whole_prompt(self) -> bool:
         """Whether a prompt must run in one step, with none of it from the cache."""
         return bool(self.encoder or (self.pooler and self.pooler.modes != ("lasttoken",)))
 
     @property
-    def extras(self) -> frozenset[str]:
+    def required_extras(self) -> frozenset[str]:
         needs: dict[str, object] = {
-            SINKS: self.block.sinks,
-            BIASED_EXPERTS: self.mixture and self.mixture.woven,
-            LATENT: self.latent,
+            FEATURE_ATTENTION_SINKS: self.block.has_sinks,
+            FEATURE_EXPERT_BIASES: self.moe and self.moe.interleaved,
+            FEATURE_MLA: self.mla,
         }
-        needs |= {RECURRENCE: self.recurrent, HOSTING: self.hosted, INDEXER: self.latent and self.latent.indexer}
+        needs |= {
+            FEATURE_RECURRENT_LAYERS: self.recurrent,
+            FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
+            FEATURE_INDEXER: self.mla and self.mla.indexer,
+        }
         return frozenset(extra for extra, needed in needs.items() if needed)
 
     @property
-    def shed_window(self) -> int:
+    def hybrid_cache_window(self) -> int:
         """The widest window that a sequence can outgrow, or 0. No model has both such layers and recurrent ones."""
-        windows = [layer.window for layer in self.layers if layer.window and layer.window < self.contexts()[1]]
+        windows = [
+            layer.sliding_window
+            for layer in self.layers
+            if layer.sliding_window and layer.sliding_window < self.context_limits()[1]
+        ]
         return max(windows, default=0)
 
-    def sheds(self, layer: LayerSpec) -> bool:
-        return 0 < (layer.window or 0) <= self.shed_window
+    def uses_window_cache(self, layer: LayerSpec) -> bool:
+        return 0 < (layer.sliding_window or 0) <= self.hybrid_cache_window
 
     @property
-    def ropes(self) -> list[Config]:
-        return [self.rope, self.window_rope] if self.window_rope else [self.rope]
+    def ropes(self) -> list[HFConfig]:
+        return [self.rope, self.sliding_window_rope] if self.sliding_window_rope else [self.rope]
 
     @property
-    def turning(self) -> int:
+    def rotary_dim(self) -> int:
         """The leading channels of a head that RoPE turns."""
         return int(self.head_size * self.rope.get("partial_rotary_factor", 1))
 
     @property
-    def spare(self) -> tuple[str, ...]:
+    def unused_prefixes(self) -> tuple[str, ...]:
         """How the names of tensors begin that a checkpoint need not have."""
-        drafting = (f"{self.layer_name(len(self.layers) + nth)}." for nth in range(self.draft_layers))
-        return *drafting, *self.names.spare
+        drafting = (f"{self.layer_name(len(self.layers) + nth)}." for nth in range(self.num_mtp_layers))
+        return *drafting, *self.names.unused_prefixes
 
     @property
-    def embedding(self) -> str:
+    def embedding_name(self) -> str:
         """The name of its tensor."""
         return f"{self.prefix}{'embeddings.word_embeddings' if self.encoder else self.names.embedding}.weight"
 
@@ -268,10 +288,10 @@ class DecoderSpec:
         return f"{self.prefix}{self.encoder.layers if self.encoder else 'layers'}.{index}"
 
     @property
-    def sparse_layers(self) -> list[int]:
-        return [index for index, layer in enumerate(self.layers) if layer.sparse]
+    def moe_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if layer.is_moe]
 
-    def contexts(self) -> tuple[int, int]:
+    def context_limits(self) -> tuple[int, int]:
         """The default context, and the longest that the RoPE scaling allows."""
         kind, factor = self.rope["rope_type"], self.rope.get("factor") or 1
         if kind == "yarn":
@@ -281,27 +301,29 @@ class DecoderSpec:
         return usual, int(self.max_positions * (factor if kind in ("linear", "dynamic") else 1))
 
     @property
-    def kv_per_head(self) -> int:
+    def kv_elements_per_head(self) -> int:
         """The numbers that a token leaves in a layer."""
-        if not (latent := self.latent):
+        if not (latent := self.mla):
             return 2 * self.head_size
-        return latent.rank + self.head_size + (latent.indexer.size if latent.indexer else 0)
+        return latent.kv_lora_rank + self.head_size + (latent.indexer.head_size if latent.indexer else 0)
 
-    def attention_weights(self, queries: int, kv: int) -> int:
+    def num_attention_params(self, queries: int, kv: int) -> int:
         """Of a layer, for that many heads."""
-        if not (latent := self.latent):
-            return (2 * (queries + kv) + self.block.gated_attention * queries) * self.head_size * self.width
-        each = (latent.query_rank or self.width) * (latent.plain + self.head_size)
-        each += latent.rank * (latent.plain + latent.value) + latent.value * self.width
-        indexer = latent.query_rank * latent.indexer.heads * latent.indexer.size if latent.indexer else 0
-        return queries * each + indexer + self.width * (latent.query_rank + self.kv_per_head)
+        if not (latent := self.mla):
+            return (2 * (queries + kv) + self.block.gated_attention * queries) * self.head_size * self.hidden_size
+        each = (latent.q_lora_rank or self.hidden_size) * (latent.qk_nope_head_dim + self.head_size)
+        each += (
+            latent.kv_lora_rank * (latent.qk_nope_head_dim + latent.v_head_dim) + latent.v_head_dim * self.hidden_size
+        )
+        indexer = latent.q_lora_rank * latent.indexer.num_heads * latent.indexer.head_size if latent.indexer else 0
+        return queries * each + indexer + self.hidden_size * (latent.q_lora_rank + self.kv_elements_per_head)
 
-    def active_weights(self, layer: LayerSpec) -> int:
+    def num_active_params(self, layer: LayerSpec) -> int:
         """Those that one token meets in the layer."""
-        attention = self.attention_weights(self.query_heads, self.kv_heads) * layer.attends
-        if layer.recurs and (own := self.recurrent):
-            attention += self.width * (2 * own.groups * own.key + 3 * own.heads * own.value)
-        if layer.sparse and (mixture := self.mixture):
-            inner = mixture.routing.top_k * mixture.inner + mixture.shared_inner
-            return attention + self.width * (3 * inner + mixture.experts)
-        return attention + (3 if self.block.mlp.gate else 2) * self.width * self.mlp_width * layer.feeds
+        attention = self.num_attention_params(self.num_query_heads, self.num_kv_heads) * layer.has_attention
+        if layer.has_recurrence and (own := self.recurrent):
+            attention += self.hidden_size * (2 * own.num_groups * own.key_size + 3 * own.num_heads * own.value_size)
+        if layer.is_moe and (mixture := self.moe):
+            inner = mixture.routing.top_k * mixture.intermediate_size + mixture.shared_intermediate_size
+            return attention + self.hidden_size * (3 * inner + mixture.num_experts)
+        return attention + (3 if self.block.mlp.gate else 2) * self.hidden_size * self.intermediate_size * layer.has_mlp

@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 
 from shoal.configs.errors import StartupError, first_line
 from shoal.models import tokenizer_export
-from shoal.models.hub import read_json, tokenizer_files
+from shoal.models.loading.hub import read_json, tokenizer_files
 
 MAX_CACHED = 64  # tokenizers
 

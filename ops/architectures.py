@@ -18,8 +18,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
-from shoal.engine.request import Output, Request, SamplingParams
-from shoal.models.hosted.pretrained import quietly
+from shoal.engine.request import Request, SamplingParams, TokenOutput
+from shoal.models.transformers.pretrained import silence_transformers
 
 Verdict = Literal["native", "hosted", "refused", "differs", "not built"]
 
@@ -69,7 +69,7 @@ def small_config(usual: Any, filled: bool) -> Any:
     return type(usual)(**copy.deepcopy(changes))
 
 
-def build(kind: str, folder: Path, filled: bool = False) -> Any:
+def build_checkpoint(kind: str, folder: Path, filled: bool = False) -> Any:
     """Saves a seeded model with random biases and norm weights too, and gives it as transformers loads that."""
     config, automatic = small_config(transformers.AutoConfig.for_model(kind), filled), transformers.AutoModelForCausalLM
     with torch.device("meta"):
@@ -99,15 +99,15 @@ def _own_error(model: Any, tokens: list[int]) -> float:
     return float((expected_logprobs(model, tokens) - expected_logprobs(model.double(), tokens)).abs().max())
 
 
-def judge(kind: str) -> tuple[Verdict, str]:
+def check_architecture(kind: str) -> tuple[Verdict, str]:
     """A prompt is scored and continued in chunks beside another. Alone, it must then give the same bits."""
     prompt = random.Random(0).choices(range(100, VOCAB_SIZE), k=PROMPT_TOKENS)
-    with tempfile.TemporaryDirectory() as folder, quietly():
+    with tempfile.TemporaryDirectory() as folder, silence_transformers():
         try:
             try:
-                oracle = build(kind, Path(folder))
+                oracle = build_checkpoint(kind, Path(folder))
             except Exception:
-                oracle = build(kind, Path(folder), filled=True)
+                oracle = build_checkpoint(kind, Path(folder), filled=True)
         except Exception as error:
             return "not built", f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         try:
@@ -117,24 +117,24 @@ def judge(kind: str) -> tuple[Verdict, str]:
         sampling = SamplingParams(max_tokens=8, logprobs=0, prompt_logprobs=0)
         crowded = _outputs(engine, Request("other", prompt[:11][::-1], sampling), Request("", prompt, sampling))
         alone = _outputs(engine, Request("", prompt, sampling, cache_salt="again"))
-        if not crowded[0].start:
+        if not crowded[0].prefill:
             return "differs", str(crowded[0].error)
-        scores = [*crowded[0].start.prompt_scores, *(output.score for output in crowded)]
+        scores = [*crowded[0].prefill.prompt_logprobs, *(output.logprob for output in crowded)]
         expected = expected_logprobs(oracle, tokens := prompt + [output.token or 0 for output in crowded])
     distance = float((torch.tensor([score.logprob if score else torch.nan for score in scores]) - expected).abs().max())
-    if [output.score for output in crowded] != [output.score for output in alone]:
+    if [output.logprob for output in crowded] != [output.logprob for output in alone]:
         return "differs", "its bits depend on its batch"
     if not (distance <= TOLERANCE or distance <= 3 * _own_error(oracle, tokens)):
         return "differs", f"a logprob is {distance:.2g} off"
-    return "hosted" if engine.card.spec.hosted else "native", f"{distance:.1g}"
+    return "hosted" if engine.model_config.spec.num_transformers_params else "native", f"{distance:.1g}"
 
 
-def _outputs(engine: Engine, *requests: Request) -> list[Output]:
+def _outputs(engine: Engine, *requests: Request) -> list[TokenOutput]:
     """Of the last."""
     outputs = []
     for request in requests:
-        engine.add(request)
-    while engine.busy:
+        engine.add_request(request)
+    while engine.has_work:
         outputs += engine.step()
     return [output for output in outputs if output.id == requests[-1].id]
 
@@ -144,7 +144,7 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", help="default: all")
     counts = Counter[Verdict]()
     for kind in parser.parse_args().kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        verdict, detail = judge(kind)
+        verdict, detail = check_architecture(kind)
         counts[verdict] += 1
         print(f"{kind:28} {verdict:10} {detail}", flush=True)
     print(f"transformers {transformers.__version__}: " + ", ".join(f"{n} {v}" for v, n in counts.most_common()))

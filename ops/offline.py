@@ -8,21 +8,21 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from shoal.actors.adapters.sources import read_source
+from shoal.actors.lora.sources import read_lora_source
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
-from shoal.api.job import Choice, Job
-from shoal.api.replies import whole_call
-from shoal.api.schemas import MAX_CHOICES, GenerationBody
-from shoal.api.vectors import replies as vectors
+from shoal.api.outputs.output_processor import ChoiceState, OutputProcessor
+from shoal.api.outputs.replies import format_tool_call
+from shoal.api.pooling import replies as vectors
+from shoal.api.protocol.openai import MAX_CHOICES, GenerationBody
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.configs.settings import MODEL_FIELDS, model_settings
+from shoal.configs.settings import MODEL_FIELDS, build_model_settings
 from shoal.engine.engine import Engine
-from shoal.models.adapter_file import open_adapter, write_adapter
-from shoal.models.peft_format import convert_adapter
+from shoal.models.lora.file import open_adapter, write_adapter
+from shoal.models.lora.peft import convert_adapter
 
-Source = str | os.PathLike[str]
+ModelSource = str | os.PathLike[str]
 
 _FOR_REPLICAS = {"max_cpu_loras", "kv_store", "kv_store_write", "kv_transport"}
 _OWN_SETTINGS = {one.name for one in fields(EngineConfig)} - _FOR_REPLICAS | {
@@ -57,88 +57,100 @@ class LLM:
     input. Its `adapter` is a folder or a hub name, and is read at each call.
     """
 
-    def __init__(self, model: Source, **settings: Any) -> None:
+    def __init__(self, model: ModelSource, **settings: Any) -> None:
         if refused := settings.keys() & _SERVER_SETTINGS:
             raise StartupError(f"{min(refused)} is a setting of the server, not of the library")
-        checked = model_settings(settings | {"model": os.fspath(model)})
+        checked = build_model_settings(settings | {"model": os.fspath(model)})
         self._engine = Engine(checked)
         if cause := self._engine.runner.why_not_deterministic:
             logging.getLogger("shoal").warning("shoal: warning: this model is not deterministic: %s", cause)
-        self._frontend = Frontend(checked, self._engine.card)
+        self._frontend = Frontend(checked, self._engine.model_config)
         self._lock = threading.Lock()
 
     def generate(
-        self, prompts: str | list[int] | list[str] | list[list[int]], *, adapter: Source | None = None, **options: Any
+        self,
+        prompts: str | list[int] | list[str] | list[list[int]],
+        *,
+        adapter: ModelSource | None = None,
+        **options: Any,
     ) -> list[Completion]:
         """Continues one prompt or a list of them, each a text or a list of token ids."""
         many = isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list)
         batch: list[Any] = list(prompts) if many else [prompts]
-        return self._run([self._frontend.completion(_checked(options) | {"prompt": [one]}) for one in batch], adapter)
+        return self._run(
+            [self._frontend.prepare_completion(_checked(options) | {"prompt": [one]}) for one in batch], adapter
+        )
 
     def chat(
         self,
         messages: list[dict[str, Any]] | list[list[dict[str, Any]]],
         *,
-        adapter: Source | None = None,
+        adapter: ModelSource | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Answers one conversation or a list of them."""
         batch: list[Any] = messages if messages and isinstance(messages[0], list) else [messages]
-        return self._run([self._frontend.chat(_checked(options) | {"messages": one}) for one in batch], adapter)
+        return self._run([self._frontend.prepare_chat(_checked(options) | {"messages": one}) for one in batch], adapter)
 
     def embed(
-        self, inputs: str | list[str] | list[list[int]], *, adapter: Source | None = None, **options: Any
+        self, inputs: str | list[str] | list[list[int]], *, adapter: ModelSource | None = None, **options: Any
     ) -> list[list[float]]:
         """A vector for each input: an embedding, or a classifier's numbers."""
         content = _checked(options) | {"encoding_format": "float"}
         batch: list[Any] = [inputs] if isinstance(inputs, str) else inputs
         lots = (batch[first : first + MAX_CHOICES] for first in range(0, len(batch), MAX_CHOICES))
-        replies = [vectors.pooling(self._frontend, content | {"input": lot}) for lot in lots]
-        self._finish([reply.job for reply in replies], adapter)
-        wholes: list[Any] = [reply.whole() for reply in replies]
+        replies = [vectors.create_pooling_reply(self._frontend, content | {"input": lot}) for lot in lots]
+        self._finish([reply.output_processor for reply in replies], adapter)
+        wholes: list[Any] = [reply.build_materialized_body() for reply in replies]
         return [entry["data"] for whole in wholes for entry in whole["data"]]
 
-    def score(self, query: str, documents: list[str], *, adapter: Source | None = None, **options: Any) -> list[float]:
+    def score(
+        self, query: str, documents: list[str], *, adapter: ModelSource | None = None, **options: Any
+    ) -> list[float]:
         """How well each document answers the query."""
-        reply = vectors.score(self._frontend, _checked(options) | {"queries": query, "documents": documents})
-        self._finish([reply.job], adapter)
-        whole: Any = reply.whole()
+        reply = vectors.create_score_reply(
+            self._frontend, _checked(options) | {"queries": query, "documents": documents}
+        )
+        self._finish([reply.output_processor], adapter)
+        whole: Any = reply.build_materialized_body()
         return [entry["score"] for entry in whole["data"]]
 
-    def _run(self, jobs: list[Job], source: Source | None) -> list[Completion]:
+    def _run(self, jobs: list[OutputProcessor], source: ModelSource | None) -> list[Completion]:
         self._finish(jobs, source)
         return [_completion(choice, job.body) for job in jobs for choice in job.choices.values()]
 
-    def _finish(self, jobs: list[Job], source: Source | None) -> None:
+    def _finish(self, jobs: list[OutputProcessor], source: ModelSource | None) -> None:
         choices = {request_id: choice for job in jobs for request_id, choice in job.choices.items()}
         with self._lock:
             adapter = "" if source is None else self._seat(source)
             try:
                 for choice in choices.values():
-                    self._engine.add(replace(choice.request, adapter=adapter))
-                while self._engine.busy:
+                    self._engine.add_request(replace(choice.request, adapter=adapter))
+                while self._engine.has_work:
                     for output in self._engine.step():
                         if not choices[output.id].finish_reason:  # a step may go past a stop string
-                            choices[output.id].feed(output)
+                            choices[output.id].process_output(output)
                         if choices[output.id].finish_reason:
-                            self._engine.abort(output.id)
+                            self._engine.abort_request(output.id)
             except BaseException:  # Ctrl-C can land anywhere, even between indexing a page and writing it
                 self._engine.reset()
                 raise
 
-    def _seat(self, source: Source) -> str:
+    def _seat(self, source: ModelSource) -> str:
         """Gives its id."""
-        runner, lodging = self._engine.runner, self._engine.lodging
+        runner, lodging = self._engine.runner, self._engine.lora_slots
         with tempfile.TemporaryDirectory() as folder:
             try:
-                factors = convert_adapter(*read_source(os.fspath(source), None), runner.card, runner.check_adapter)
+                factors = convert_adapter(
+                    *read_lora_source(os.fspath(source), None), runner.model_config, runner.check_lora_size
+                )
                 adapter = write_adapter(factors, path := Path(folder, "adapter"))
             except StartupError as error:
                 raise ApiError(str(error)) from None
             if adapter not in lodging.slots:
-                lodging.offer({})
-                runner.model.adapters.put(0, runner.model.adapters.pack(open_adapter(path, adapter)))
-                lodging.offer({adapter: 0})
+                lodging.set_slots({})
+                runner.model.lora_bank.set_slot(0, runner.model.lora_bank.pack(open_adapter(path, adapter)))
+                lodging.set_slots({adapter: 0})
         return adapter
 
 
@@ -148,18 +160,18 @@ def _checked(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _completion(choice: Choice, body: GenerationBody) -> Completion:
-    assert choice.outcome and choice.prompt.scores is not None
-    delta, scored = choice.take(), body.alternatives() is not None
-    prompt_scored = body.prompt_logprobs is not None or (scored and bool(choice.prompt.offsets))
+def _completion(choice: ChoiceState, body: GenerationBody) -> Completion:
+    assert choice.chat_finish_reason and choice.prompt.logprobs is not None
+    delta, scored = choice.take_delta(), body.get_num_top_logprobs() is not None
+    prompt_scored = body.prompt_logprobs is not None or (scored and bool(choice.prompt.text_offsets))
     return Completion(
-        text=choice.prompt.echo + delta.text,
+        text=choice.prompt.echo_text + delta.text,
         token_ids=delta.tokens,
-        finish_reason=choice.outcome,
+        finish_reason=choice.chat_finish_reason,
         prompt_token_ids=choice.prompt.tokens,
-        logprobs=[score.logprob for score in delta.scores] if scored else None,
-        top_logprobs=[dict(score.top) for score in delta.scores] if scored else None,
-        prompt_logprobs=[score.logprob for score in choice.prompt.scores] if prompt_scored else None,
+        logprobs=[score.logprob for score in delta.logprobs] if scored else None,
+        top_logprobs=[dict(score.top_logprobs) for score in delta.logprobs] if scored else None,
+        prompt_logprobs=[score.logprob for score in choice.prompt.logprobs] if prompt_scored else None,
         reasoning=delta.reasoning,
-        tool_calls=list(map(whole_call, delta.calls)),
+        tool_calls=list(map(format_tool_call, delta.tool_calls)),
     )

@@ -9,14 +9,14 @@ import hypothesis
 import pytest
 import torch
 
-from shoal.actors.kv import supplier
-from shoal.actors.policies import fetching
-from shoal.models.hub import locate
-from tests.support.checkpoints import tiny_checkpoint
-from tests.support.engines import bits, new_engine, run
-from tests.support.nodes import ray_nodes
-from tests.support.real import chat_model
-from tests.support.server import serving
+from shoal.actors.policies import kv_loading
+from shoal.actors.replica.kv import loader
+from shoal.models.loading.hub import locate_model
+from tests.support.harness.engines import new_engine, output_bits, run_requests
+from tests.support.models.checkpoints import tiny_checkpoint
+from tests.support.models.real import chat_model
+from tests.support.services.ray_nodes import ray_nodes
+from tests.support.services.server import serving
 
 # The tests run on the CPU, on a machine with a GPU too. Triton reads its setting as kernels are imported.
 os.environ.update(CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
@@ -32,10 +32,10 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_configure():
-    from tests.support.interpreter import hurry, multiply_as_tensor_cores
+    from tests.support.fakes.triton_interpreter import emulate_tensor_cores, speed_up_interpreter
 
-    hurry()
-    multiply_as_tensor_cores()
+    speed_up_interpreter()
+    emulate_tensor_cores()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -62,7 +62,7 @@ def pytest_runtest_teardown(item, nextitem):
 
 @pytest.fixture(scope="session")
 def real_folder():
-    return locate(chat_model())
+    return locate_model(chat_model())
 
 
 @pytest.fixture(scope="session")
@@ -76,19 +76,19 @@ def tiny_folder(tmp_path_factory):
 def quiet(tiny_folder):
     """Gives a request's bits, from an engine that has nothing else to do."""
     engine = new_engine(tiny_folder)
-    return lambda asked: bits(run(engine, replace(asked, id="quiet"))["quiet"])
+    return lambda asked: output_bits(run_requests(engine, replace(asked, id="quiet"))["quiet"])
 
 
 @pytest.fixture(scope="session")
 def seeded(tmp_path_factory):
     """Gives a family's folder and its oracle."""
 
-    from tests.support.pictures import SEEING, seeing_checkpoint
+    from tests.support.models.images import VISION_SHAPES, vision_checkpoint
 
     @functools.cache
     def make(family, **overrides):
         folder = tmp_path_factory.mktemp(family)
-        return folder, (seeing_checkpoint if family in SEEING else tiny_checkpoint)(folder, family, **overrides)
+        return folder, (vision_checkpoint if family in VISION_SHAPES else tiny_checkpoint)(folder, family, **overrides)
 
     return make
 
@@ -97,9 +97,9 @@ def seeded(tmp_path_factory):
 def patience(monkeypatch):
     """On a busy machine, a store or a donor would be given up by chance. A test undoes this to see that happen."""
     with monkeypatch.context() as own:
-        own.setattr(fetching, "STALL_SECONDS", 30)
-        own.setattr(fetching, "ANSWER_SECONDS", 30)
-        own.setattr(supplier, "answer_seconds", lambda *_: 30)
+        own.setattr(kv_loading, "STALL_SECONDS", 30)
+        own.setattr(kv_loading, "MAX_LOOKUP_SECONDS", 30)
+        own.setattr(loader, "lookup_timeout_seconds", lambda *_: 30)
         yield own
 
 

@@ -3,35 +3,35 @@
 import math
 import time
 
-from shoal.actors.policies.queueing import Quota
+from shoal.actors.policies.queueing import TokenQuota
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Tenant
 
 
-class Account:
+class TenantAccount:
     """With no tenant, it is that of the operator's own keys, which has no limits."""
 
     def __init__(self, tenant: Tenant | None = None) -> None:
         self.name, self.weight = (tenant.name, tenant.weight) if tenant else ("", 1.0)
-        self.unreported = 0  # tokens that the other gateways have not been told of
+        self.num_unreported_tokens = 0  # tokens that the other gateways have not been told of
         self._best_priority = tenant.priority if tenant else -(2**63)
         self._limit = tenant.tokens_per_minute if tenant else None
-        self._quota = Quota(self._limit, time.monotonic()) if self._limit else None
+        self._quota = TokenQuota(self._limit, time.monotonic()) if self._limit else None
 
-    def priority(self, asked: int) -> int:
+    def clamp_priority(self, asked: int) -> int:
         return max(asked, self._best_priority)
 
-    def salt(self, asked: str) -> str:
+    def scope_cache_salt(self, asked: str) -> str:
         """Tenants share no cached prefix, since a hit would tell one what another has sent."""
         return f"{len(self.name)}:{self.name}{asked}"
 
-    def check(self) -> None:
-        if self._quota and (wait := math.ceil(self._quota.wait(time.monotonic()))):
+    def check_quota(self) -> None:
+        if self._quota and (wait := math.ceil(self._quota.wait_seconds(time.monotonic()))):
             message = f"this key has used its {self._limit} tokens a minute; try again in {wait} s"
             raise ApiError(message, 429, code="quota_exceeded", retry_after=wait)
 
-    def spend(self, tokens: int, here: bool = True) -> None:
+    def charge_tokens(self, tokens: int, here: bool = True) -> None:
         """A negative number is a refund."""
         if self._quota:
             self._quota.spend(tokens, time.monotonic())
-            self.unreported += tokens * here
+            self.num_unreported_tokens += tokens * here

@@ -14,62 +14,65 @@ from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from shoal.actors.gateway.adapters import AdapterRoutes, as_sglang, as_vllm
-from shoal.actors.gateway.admin import AdminRoutes
-from shoal.actors.gateway.cache_events import follow_cache
-from shoal.actors.gateway.discovery import DiscoveryRoutes
-from shoal.actors.gateway.fleet import Fleet
-from shoal.actors.gateway.guard import Guard
-from shoal.actors.gateway.http import BodyReader, Handler, error_response, json_response, with_resources
-from shoal.actors.gateway.memory import Memory
-from shoal.actors.gateway.model_list import ModelRoutes
-from shoal.actors.gateway.monitoring import MonitoringRoutes
-from shoal.actors.gateway.page import StatusPage
-from shoal.actors.gateway.profiles import ProfileRoutes
-from shoal.actors.gateway.resources import GatewayResources
-from shoal.actors.gateway.responses import ResponseRoutes
-from shoal.actors.gateway.routes import ClientRoutes
-from shoal.actors.gateway.sessions import SessionRoutes
-from shoal.actors.gateway.training import TrainingRoutes, with_success
-from shoal.actors.gateway.visit import Visited
-from shoal.actors.weights.depot import Inbox
-from shoal.api import openapi, schemas
+from shoal.actors.gateway.auth import Auth
+from shoal.actors.gateway.conversation_client import ConversationClient
+from shoal.actors.gateway.fleet import FleetView
+from shoal.actors.gateway.routes.admin import AdminRoutes
+from shoal.actors.gateway.routes.kv_events import stream_kv_events
+from shoal.actors.gateway.routes.lora import LoraRoutes, with_sglang_reply, with_vllm_reply
+from shoal.actors.gateway.routes.models import ModelRoutes
+from shoal.actors.gateway.routes.monitoring import MonitoringRoutes
+from shoal.actors.gateway.routes.openai import InferenceRoutes
+from shoal.actors.gateway.routes.profiles import ProfileRoutes
+from shoal.actors.gateway.routes.responses import ResponseRoutes
+from shoal.actors.gateway.routes.sessions import SessionRoutes
+from shoal.actors.gateway.routes.sglang import SglangInfoRoutes
+from shoal.actors.gateway.routes.status_page import StatusPage
+from shoal.actors.gateway.routes.weights import WeightRoutes, with_success_field
+from shoal.actors.gateway.server.http import BodyReader, RouteHandler, error_response, json_response, with_resources
+from shoal.actors.gateway.server.resources import GatewayResources
+from shoal.actors.gateway.telemetry.context import RequestContextMiddleware
+from shoal.actors.storage.files import UploadInbox
+from shoal.api import openapi
 from shoal.api.errors import ApiError
-from shoal.api.replies import chat_reply, completion_reply
-from shoal.api.sessions import CloseBody, OpenBody
-from shoal.api.vectors import replies as vectors
-from shoal.api.vectors.bodies import ClassifyBody, EmbeddingBody, LabelScoreBody, RerankBody, ScoreBody
+from shoal.api.outputs.replies import create_chat_reply, create_completion_reply
+from shoal.api.pooling import replies as vectors
+from shoal.api.pooling.protocol import ClassifyBody, EmbeddingBody, LabelScoreBody, RerankBody, ScoreBody
+from shoal.api.protocol import openai
+from shoal.api.protocol.sessions import CloseSessionBody, OpenSessionBody
 from shoal.configs.settings import Settings
 
 
-def build_app(settings: Settings, fleet: Fleet, inbox: Inbox, resources: GatewayResources | None = None) -> ASGIApp:
+def build_app(
+    settings: Settings, fleet: FleetView, inbox: UploadInbox, resources: GatewayResources | None = None
+) -> ASGIApp:
     """The `resources` are given if the application shares them with gRPC."""
-    guard, bodies = Guard(settings), BodyReader(settings.max_body_bytes, settings.client_timeout)
-    client, admin = ClientRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
-    about, training = DiscoveryRoutes(fleet, bodies), TrainingRoutes(fleet, bodies, inbox, settings.allow_path)
-    adapters = AdapterRoutes(fleet, bodies, inbox, settings.allow_path)
-    memory = Memory(fleet, settings.response_store_bytes)
+    guard, bodies = Auth(settings), BodyReader(settings.max_body_bytes, settings.client_timeout)
+    client, admin = InferenceRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
+    about, training = SglangInfoRoutes(fleet, bodies), WeightRoutes(fleet, bodies, inbox, settings.allow_path)
+    adapters = LoraRoutes(fleet, bodies, inbox, settings.allow_path)
+    memory = ConversationClient(fleet, settings.response_store_bytes)
     profiles = ProfileRoutes(fleet, bodies, settings.allow_path)
     monitoring = MonitoringRoutes(fleet, guard)
     for_trainers = [
-        ("POST", "/begin_weight_update", training.begin),
-        ("POST", "/end_weight_update", training.end),
-        ("POST", "/cancel_weight_update", training.cancel),
+        ("POST", "/begin_weight_update", training.begin_update),
+        ("POST", "/end_weight_update", training.end_update),
+        ("POST", "/cancel_weight_update", training.cancel_update),
         ("POST", "/rollback_weights", training.roll_back),
-        ("POST", "/init_weights_update_group", training.open_group),
-        ("POST", "/destroy_weights_update_group", training.close_group),
-        ("POST", "/update_weights_from_distributed", training.from_broadcast),
-        ("POST", "/update_weights_from_disk", training.from_disk),
-        ("POST", "/update_weights_from_tensor", training.from_body),
-        ("POST", "/update_weights_from_shared_memory", training.from_shared_memory),
-        ("POST", "/update_weight_version", training.relabel),
-        ("POST", "/pause_generation", training.pause),
-        ("POST", "/continue_generation", training.proceed),
-        ("POST", "/abort_request", training.abort),
-        ("GET POST", "/flush_cache", training.flush),
+        ("POST", "/init_weights_update_group", training.init_update_group),
+        ("POST", "/destroy_weights_update_group", training.destroy_update_group),
+        ("POST", "/update_weights_from_distributed", training.update_from_distributed),
+        ("POST", "/update_weights_from_disk", training.update_from_disk),
+        ("POST", "/update_weights_from_tensor", training.update_from_tensor),
+        ("POST", "/update_weights_from_shared_memory", training.update_from_shared_memory),
+        ("POST", "/update_weight_version", training.update_weight_version),
+        ("POST", "/pause_generation", training.pause_generation),
+        ("POST", "/continue_generation", training.continue_generation),
+        ("POST", "/abort_request", training.abort_request),
+        ("GET POST", "/flush_cache", training.flush_cache),
         ("GET POST", "/release_memory_occupation", training.sleep),
         ("GET POST", "/resume_memory_occupation", training.wake),
-        ("GET POST", "/weights_checker", training.check),
+        ("GET POST", "/weights_checker", training.check_weights),
     ]
     for_clients = _client_routes(
         client, ModelRoutes(fleet), ResponseRoutes(fleet, bodies, memory), SessionRoutes(fleet, bodies, memory)
@@ -77,23 +80,30 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox, resources: Gateway
 
     @functools.cache
     def document() -> object:
-        return openapi.describe((methods.split()[0], path, tuple(own)) for methods, path, _, own in for_clients)
+        return openapi.build_openapi_document(
+            (methods.split()[0], path, tuple(own)) for methods, path, _, own in for_clients
+        )
 
     async def describe(request: Request) -> Response:
         return json_response(await asyncio.to_thread(document))
 
-    def visited(methods: str, path: str, handler: Handler) -> Route:
+    def visited(methods: str, path: str, handler: RouteHandler) -> Route:
         async def endpoint(request: Request) -> Response:
-            request.state.visit.tenant = guard.admit_client(request.headers)
-            await fleet.catch_up()
+            request.state.visit.tenant = guard.authorize_client(request.headers)
+            await fleet.wait_until_synced()
             return await handler(request)
 
-        return Route(path, endpoint, methods=methods.split(), middleware=[Middleware(Visited, fleet.witnesses, path)])
+        return Route(
+            path,
+            endpoint,
+            methods=methods.split(),
+            middleware=[Middleware(RequestContextMiddleware, fleet.observers, path)],
+        )
 
-    def guarded(methods: str, path: str, handler: Handler, admit: Callable[[Headers], object]) -> Route:
+    def guarded(methods: str, path: str, handler: RouteHandler, admit: Callable[[Headers], object]) -> Route:
         async def endpoint(request: Request) -> Response:
             admit(request.headers)
-            await fleet.catch_up()
+            await fleet.wait_until_synced()
             return await handler(request)
 
         return Route(path, endpoint, methods=methods.split())
@@ -103,32 +113,40 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox, resources: Gateway
         Route("/openapi.json", describe),
         Route("/health", monitoring.health),
         Route("/metrics", monitoring.metrics),
-        guarded("GET", "/admin/status", admin.status, guard.admit_operator),
+        guarded("GET", "/admin/status", admin.status, guard.authorize_operator),
         Route("/admin/ui", StatusPage(guard).show),
-        guarded("GET", "/admin/kv_events", functools.partial(follow_cache, fleet), guard.admit_operator),
-        guarded("POST", "/admin/scale", admin.scale, guard.admit_operator),
-        guarded("POST", "/admin/configure", admin.configure, guard.admit_operator),
-        guarded("POST", "/admin/drain", admin.drain, guard.admit_operator),
-        guarded("POST", "/admin/undrain", admin.undrain, guard.admit_operator),
-        guarded("POST", "/admin/rebalance", admin.rebalance, guard.admit_operator),
-        guarded("GET POST", "/start_profile", profiles.start, guard.admit_operator),
-        guarded("GET POST", "/stop_profile", profiles.stop, guard.admit_operator),
-        guarded("POST", "/v1/load_lora_adapter", as_vllm(adapters.load), guard.admit_operator),
-        guarded("POST", "/v1/unload_lora_adapter", as_vllm(adapters.unload), guard.admit_operator),
-        guarded("POST", "/load_lora_adapter", as_sglang(adapters.load), guard.admit_operator),
-        guarded("POST", "/load_lora_adapter_from_tensors", as_sglang(adapters.push), guard.admit_operator),
-        guarded("POST", "/unload_lora_adapter", as_sglang(adapters.unload), guard.admit_operator),
-        guarded("GET", "/health_generate", about.health_generate, guard.admit_client),
-        guarded("GET", "/server_info", about.server_info, guard.admit_client),
-        guarded("GET", "/get_server_info", about.server_info, guard.admit_client),
-        guarded("GET", "/model_info", about.model_info, guard.admit_client),
-        guarded("GET", "/get_model_info", about.model_info, guard.admit_client),
-        guarded("GET", "/get_weight_version", about.weight_version, guard.admit_client),
-        guarded("GET", "/v1/loads", about.loads, guard.admit_client),
-        guarded("GET", "/workers", about.workers, guard.admit_client),
-        guarded("POST", "/workers", about.add_worker, guard.admit_client),
-        guarded("GET POST", "/get_weights_by_name", training.peek, guard.admit_operator),
-        *(guarded(methods, path, with_success(work), guard.admit_operator) for methods, path, work in for_trainers),
+        guarded("GET", "/admin/kv_events", functools.partial(stream_kv_events, fleet), guard.authorize_operator),
+        guarded("POST", "/admin/scale", admin.scale, guard.authorize_operator),
+        guarded("POST", "/admin/configure", admin.configure, guard.authorize_operator),
+        guarded("POST", "/admin/drain", admin.drain, guard.authorize_operator),
+        guarded("POST", "/admin/undrain", admin.undrain, guard.authorize_operator),
+        guarded("POST", "/admin/rebalance", admin.rebalance, guard.authorize_operator),
+        guarded("GET POST", "/start_profile", profiles.start, guard.authorize_operator),
+        guarded("GET POST", "/stop_profile", profiles.stop, guard.authorize_operator),
+        guarded("POST", "/v1/load_lora_adapter", with_vllm_reply(adapters.load), guard.authorize_operator),
+        guarded("POST", "/v1/unload_lora_adapter", with_vllm_reply(adapters.unload), guard.authorize_operator),
+        guarded("POST", "/load_lora_adapter", with_sglang_reply(adapters.load), guard.authorize_operator),
+        guarded(
+            "POST",
+            "/load_lora_adapter_from_tensors",
+            with_sglang_reply(adapters.load_from_tensors),
+            guard.authorize_operator,
+        ),
+        guarded("POST", "/unload_lora_adapter", with_sglang_reply(adapters.unload), guard.authorize_operator),
+        guarded("GET", "/health_generate", about.health_generate, guard.authorize_client),
+        guarded("GET", "/server_info", about.server_info, guard.authorize_client),
+        guarded("GET", "/get_server_info", about.server_info, guard.authorize_client),
+        guarded("GET", "/model_info", about.model_info, guard.authorize_client),
+        guarded("GET", "/get_model_info", about.model_info, guard.authorize_client),
+        guarded("GET", "/get_weight_version", about.weight_version, guard.authorize_client),
+        guarded("GET", "/v1/loads", about.loads, guard.authorize_client),
+        guarded("GET", "/workers", about.workers, guard.authorize_client),
+        guarded("POST", "/workers", about.add_worker, guard.authorize_client),
+        guarded("GET POST", "/get_weights_by_name", training.get_weights_by_name, guard.authorize_operator),
+        *(
+            guarded(methods, path, with_success_field(work), guard.authorize_operator)
+            for methods, path, work in for_trainers
+        ),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
@@ -136,28 +154,28 @@ def build_app(settings: Settings, fleet: Fleet, inbox: Inbox, resources: Gateway
 
 
 def _client_routes(
-    client: ClientRoutes, models: ModelRoutes, responses: ResponseRoutes, sessions: SessionRoutes
-) -> list[tuple[str, str, Handler, Sequence[type[BaseModel]]]]:
+    client: InferenceRoutes, models: ModelRoutes, responses: ResponseRoutes, sessions: SessionRoutes
+) -> list[tuple[str, str, RouteHandler, Sequence[type[BaseModel]]]]:
     """Each with the bodies that it takes."""
-    run = client.running
+    run = client.make_handler
     return [
-        ("POST", "/v1/completions", run(completion_reply), [schemas.CompletionBody]),
-        ("POST", "/v1/chat/completions", run(chat_reply), [schemas.ChatBody]),
-        ("POST", "/v1/responses", responses.create, [openapi.RESPONSE]),
+        ("POST", "/v1/completions", run(create_completion_reply), [openai.CompletionBody]),
+        ("POST", "/v1/chat/completions", run(create_chat_reply), [openai.ChatBody]),
+        ("POST", "/v1/responses", responses.create, [openapi.RESPONSES_BODY_MODEL]),
         ("GET", "/v1/responses/{id}", responses.retrieve, []),
         ("DELETE", "/v1/responses/{id}", responses.delete, []),
         ("GET", "/v1/responses/{id}/input_items", responses.input_items, []),
-        ("POST", "/v1/embeddings", run(vectors.embeddings), [EmbeddingBody]),
-        ("POST", "/pooling", run(vectors.pooling), [EmbeddingBody]),
-        ("POST PUT", "/encode", run(vectors.encode), [EmbeddingBody]),
-        *(("POST", f"{v}/rerank", run(vectors.rerank), [RerankBody]) for v in ("/v1", "/v2", "")),
-        *(("POST", f"{v}/score", run(vectors.score), (ScoreBody, LabelScoreBody)) for v in ("/v1", "")),
-        *(("POST", f"{v}/classify", run(vectors.classify), [ClassifyBody]) for v in ("/v1", "")),
-        ("POST PUT", "/generate", sessions.generate, [openapi.GENERATE]),
-        ("POST GET", "/open_session", sessions.open, [OpenBody]),
-        ("POST GET", "/close_session", sessions.close, [CloseBody]),
+        ("POST", "/v1/embeddings", run(vectors.create_embeddings_reply), [EmbeddingBody]),
+        ("POST", "/pooling", run(vectors.create_pooling_reply), [EmbeddingBody]),
+        ("POST PUT", "/encode", run(vectors.create_encode_reply), [EmbeddingBody]),
+        *(("POST", f"{v}/rerank", run(vectors.create_rerank_reply), [RerankBody]) for v in ("/v1", "/v2", "")),
+        *(("POST", f"{v}/score", run(vectors.create_score_reply), (ScoreBody, LabelScoreBody)) for v in ("/v1", "")),
+        *(("POST", f"{v}/classify", run(vectors.create_classify_reply), [ClassifyBody]) for v in ("/v1", "")),
+        ("POST PUT", "/generate", sessions.generate, [openapi.GENERATE_BODY_MODEL]),
+        ("POST GET", "/open_session", sessions.open, [OpenSessionBody]),
+        ("POST GET", "/close_session", sessions.close, [CloseSessionBody]),
         ("GET", "/v1/models", models.list_all, []),
         ("GET", "/v1/models/{name:path}", models.retrieve, []),
-        ("POST", "/tokenize", client.tokenize, [schemas.TokenizePromptBody, schemas.TokenizeChatBody]),
-        ("POST", "/detokenize", client.detokenize, [schemas.DetokenizeBody]),
+        ("POST", "/tokenize", client.tokenize, [openai.TokenizePromptBody, openai.TokenizeChatBody]),
+        ("POST", "/detokenize", client.detokenize, [openai.DetokenizeBody]),
     ]

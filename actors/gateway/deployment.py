@@ -15,36 +15,42 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from shoal.actors.contact import Handle, explain, session_folder, tell, watch
-from shoal.actors.gateway import interpreter
 from shoal.actors.gateway.app import build_app
-from shoal.actors.gateway.fleet import Fleet, find_card
-from shoal.actors.gateway.http import bind
-from shoal.actors.gateway.listener import HttpServer
-from shoal.actors.gateway.resources import GatewayResources
-from shoal.actors.gateway.rpc import Rpc
-from shoal.actors.gateway.watchdog import keep_watchdog
-from shoal.actors.weights.depot import Inbox
+from shoal.actors.gateway.fleet import FleetView, load_model_config
+from shoal.actors.gateway.routes.grpc import GrpcHandlers
+from shoal.actors.gateway.server import gc_tuning
+from shoal.actors.gateway.server.http import bind_listener
+from shoal.actors.gateway.server.http_server import HttpServer
+from shoal.actors.gateway.server.resources import GatewayResources
+from shoal.actors.gateway.watchdog import run_watchdog
+from shoal.actors.protocol.controller_client import (
+    AnyActorHandle,
+    describe_startup_error,
+    session_folder,
+    try_call_controller,
+    watch_routing_table,
+)
+from shoal.actors.storage.files import UploadInbox
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Settings
 
 
-class Gateway:
+class GatewayDeployment:
     """Behind Serve's proxy."""
 
-    async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
-        roster = await anext(watch(controller))
+    async def __init__(self, settings: Settings, controller: AnyActorHandle) -> None:  # type: ignore[misc]
+        roster = await anext(watch_routing_table(controller))
         self._settings = settings
         models = [roster.models[model.name] for model in settings.models]
-        cards = {model: await find_card(model, controller, session_folder() / "cards") for model in models}
-        self._fleet = fleet = Fleet(settings, cards, controller)
+        cards = {model: await load_model_config(model, controller, session_folder() / "cards") for model in models}
+        self._fleet = fleet = FleetView(settings, cards, controller)
         await fleet.join()
         resources = GatewayResources(settings)
-        inbox = Inbox(session_folder() / "inbox", ray.util.get_node_ip_address())
+        inbox = UploadInbox(session_folder() / "inbox", ray.util.get_node_ip_address())
         self._app = build_app(settings, fleet, inbox, resources)
-        self._rpc = Rpc(settings, fleet, resources)
-        interpreter.tune()
-        chores = (fleet.run(), keep_watchdog(), interpreter.collect_when_quiet(resources))
+        self._rpc = GrpcHandlers(settings, fleet, resources)
+        gc_tuning.tune_interpreter()
+        chores = (fleet.run(), run_watchdog(), gc_tuning.collect_garbage_when_idle(resources))
         self._tasks = [asyncio.create_task(chore) for chore in chores]
 
     async def __call__(self, request: Request) -> Response:
@@ -79,17 +85,17 @@ class Gateway:
                 raise RuntimeError("the gateway has stopped working") from task.exception()
 
     async def __del__(self) -> None:
-        for witness in reversed(self._fleet.witnesses):
+        for witness in reversed(self._fleet.observers):
             await asyncio.to_thread(witness.close)
 
 
-class ListeningGateway(Gateway):
-    async def __init__(self, settings: Settings, controller: Handle) -> None:  # type: ignore[misc]
+class ListeningGateway(GatewayDeployment):
+    async def __init__(self, settings: Settings, controller: AnyActorHandle) -> None:  # type: ignore[misc]
         try:
             await super().__init__(settings, controller)
-            listener = bind(settings.host, settings.port, shared=settings.detach or settings.gateways > 1)
+            listener = bind_listener(settings.host, settings.port, reuse_port=settings.detach or settings.gateways > 1)
         except Exception as error:
-            await tell(controller, "notify", explain(error), True)
+            await try_call_controller(controller, "emit_event", describe_startup_error(error), True)
             raise
         self._server = HttpServer(self._app, listener, settings)
         self._tasks.append(asyncio.create_task(self._server.serve()))
@@ -100,7 +106,7 @@ class ListeningGateway(Gateway):
 
     async def __del__(self) -> None:
         """Stops listening, and lets the open requests finish."""
-        self._server.should_exit = self._fleet.closing = True
+        self._server.should_exit = self._fleet.is_closing = True
         asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._cut_calls)
         await self._tasks[-1]
         await super().__del__()
@@ -108,5 +114,5 @@ class ListeningGateway(Gateway):
     def _cut_calls(self) -> None:
         message = f"the gateway is stopping, and the call outlasted its {self._settings.shutdown_timeout:g} s to finish"
         for model in self._fleet.models.values():
-            for stream in model.dispatcher.streams():
-                model.dispatcher.fail(stream, ApiError(message, 503))
+            for stream in model.router.streams():
+                model.router.fail(stream, ApiError(message, 503))

@@ -10,11 +10,11 @@ until the gateway has read the fleet's state anew.
 import asyncio
 import time
 
-from shoal.actors.messages import GATEWAY_GONE_TICKS, HEARTBEAT_SECONDS
+from shoal.actors.protocol.control import GATEWAY_TIMEOUT_TICKS, HEARTBEAT_SECONDS
 from shoal.api.errors import ApiError
 
 # The first of the controller's ticks may come just after a report. One more is left for clocks that run apart.
-LEASE_SECONDS = (GATEWAY_GONE_TICKS - 2) * HEARTBEAT_SECONDS
+LEASE_SECONDS = (GATEWAY_TIMEOUT_TICKS - 2) * HEARTBEAT_SECONDS
 
 
 def lease_clock() -> float:
@@ -22,7 +22,7 @@ def lease_clock() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
-class Lease:
+class GatewayLease:
     """Each `since` is the time by `lease_clock` just before the message that renews the lease was sent.
 
     A term is a stretch of time through which the lease did not lapse. The lease is valid once the gateway has read the
@@ -56,7 +56,7 @@ class Lease:
         self._confirmed.set()
         self._confirmed = asyncio.Event()
 
-    async def wait(self, seconds: float) -> None:
+    async def wait_until_valid(self, seconds: float) -> None:
         """Returns once the lease is valid, or raises a 503 after that long."""
         try:
             async with asyncio.timeout(seconds):

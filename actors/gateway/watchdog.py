@@ -26,7 +26,7 @@ def is_hung(silent_seconds: float, cpu_seconds: float) -> bool:
     return silent_seconds >= (FROZEN_SECONDS if idle else BUSY_SECONDS)
 
 
-async def keep_watchdog() -> None:
+async def run_watchdog() -> None:
     """Runs a watchdog over this process, and shows it that the running event loop is alive."""
     command = (sys.executable, "-P", "-m", __name__, str(os.getpid()))
     while True:

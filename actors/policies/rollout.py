@@ -5,27 +5,27 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 # Crowded: it has waited too long for room. Starting: it is on its way.
-Phase = Literal["crowded", "starting", "ready", "stopping"]
+RolloutPhase = Literal["crowded", "starting", "ready", "stopping"]
 # Unwelcome: to be replaced if there is room. Outdated: to be replaced even if that takes its room.
-Standing = Literal["wanted", "unwelcome", "outdated"]
+RolloutStanding = Literal["wanted", "unwelcome", "outdated"]
 
 _ONE_BY_ONE = 8  # of the replicas that go together. Any more are chosen by one sort
 
 
-class Entry(NamedTuple):
+class RolloutReplica(NamedTuple):
     id: str
-    phase: Phase
-    standing: Standing
+    phase: RolloutPhase
+    standing: RolloutStanding
     load: int
     nodes: frozenset[str] = frozenset()
 
 
-class Moves(NamedTuple):
-    start: int
-    stop: list[str]
+class RolloutActions(NamedTuple):
+    num_to_start: int
+    to_stop: list[str]
 
 
-def next_moves(size: int, replicas: Sequence[Entry]) -> Moves:
+def plan_rollout(size: int, replicas: Sequence[RolloutReplica]) -> RolloutActions:
     """Replacements go one by one: the new first, or the old first if the new finds no room."""
     live = [r for r in replicas if r.phase != "stopping"]
     wanted = [r for r in live if r.standing == "wanted"]
@@ -44,16 +44,16 @@ def next_moves(size: int, replicas: Sequence[Entry]) -> Moves:
     stop, old = stop + old[:needless], old[needless:]
     calm = not stop and len(live) == len(replicas) and "starting" not in phases
     if calm and "crowded" in phases and old and old[0].standing == "outdated":
-        return Moves(0, [old[0].id])
-    return Moves(max(0, min(size, size + 1 - len(old)) - len(wanted)), [r.id for r in stop])
+        return RolloutActions(0, [old[0].id])
+    return RolloutActions(max(0, min(size, size + 1 - len(old)) - len(wanted)), [r.id for r in stop])
 
 
-def _thin_out(replicas: list[Entry], size: int) -> tuple[list[Entry], list[Entry]]:
+def _thin_out(replicas: list[RolloutReplica], size: int) -> tuple[list[RolloutReplica], list[RolloutReplica]]:
     """Those that stay, and those that go: whole nodes, the emptiest first, but never all beside the fullest."""
     counts = Counter(node for r in replicas for node in r.nodes)
     size = max(size, max(counts.values(), default=0) + 2)
 
-    def worth(r: Entry) -> tuple[bool, bool, int, list[str], int]:
+    def worth(r: RolloutReplica) -> tuple[bool, bool, int, list[str], int]:
         fullness = max(map(counts.__getitem__, r.nodes), default=0)
         return r.phase == "ready", r.phase != "crowded", fullness, sorted(r.nodes), r.load
 
@@ -61,12 +61,12 @@ def _thin_out(replicas: list[Entry], size: int) -> tuple[list[Entry], list[Entry
     return ranked[:size], ranked[size:]
 
 
-def _most_dispensable(replicas: list[Entry]) -> Entry:
+def _most_dispensable(replicas: list[RolloutReplica]) -> RolloutReplica:
     """From the emptiest node, so that Ray can release it; unless the rest would then all rely on one node."""
     counts, rest = Counter(node for r in replicas for node in r.nodes), len(replicas) - 1
     crowded = [node for node, count in counts.items() if count >= rest > 1]
 
-    def worth(r: Entry) -> tuple[bool, bool, bool, int, int]:
+    def worth(r: RolloutReplica) -> tuple[bool, bool, bool, int, int]:
         exposes = any(counts[node] - (node in r.nodes) == rest for node in crowded)
         return (
             r.phase == "ready",

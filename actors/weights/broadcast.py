@@ -9,15 +9,15 @@ from datetime import timedelta
 from torch import distributed as dist
 from torch.distributed import distributed_c10d
 
-from shoal.engine.channel import interface_of
+from shoal.engine.distributed.channel import network_interface_of
 
-ARRIVED = "shoal/arrived"  # a key that the fleet sets in the trainer's store, just before it joins
-RECEIVING = "shoal/receiving"  # another, which it sets just before it enters a broadcast
-JOIN_SECONDS = 120  # to reach the trainer's store
-BROADCAST_SECONDS = 300  # gloo waits as long for a missing member
+ARRIVED_KEY = "shoal/arrived"  # a key that the fleet sets in the trainer's store, just before it joins
+RECEIVING_KEY = "shoal/receiving"  # another, which it sets just before it enters a broadcast
+JOIN_TIMEOUT_SECONDS = 120  # to reach the trainer's store
+BROADCAST_TIMEOUT_SECONDS = 300  # gloo waits as long for a missing member
 
 
-def own_address(host: str) -> str:
+def local_address_for(host: str) -> str:
     """The one that this machine reaches that host from. Nothing is sent."""
     family, kind, *_, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
@@ -27,7 +27,7 @@ def own_address(host: str) -> str:
 
 def join_group(store: dist.Store, name: str, rank: int, size: int, backend: str, address: str) -> dist.ProcessGroup:
     """By the private call that slime, AReaL and SGLang use, since both sides must prefix the store's keys alike."""
-    store.set_timeout(timedelta(seconds=JOIN_SECONDS))
+    store.set_timeout(timedelta(seconds=JOIN_TIMEOUT_SECONDS))
     with _listening_on(address), _apart_from_the_world():
         group, _ = distributed_c10d._new_process_group_helper(
             size,
@@ -36,7 +36,7 @@ def join_group(store: dist.Store, name: str, rank: int, size: int, backend: str,
             dist.Backend(backend),
             dist.PrefixStore(name, store),
             group_name=distributed_c10d.GroupName(name),
-            timeout=timedelta(seconds=BROADCAST_SECONDS),
+            timeout=timedelta(seconds=BROADCAST_TIMEOUT_SECONDS),
         )
     assert isinstance(group, dist.ProcessGroup)
     distributed_c10d._world.pg_group_ranks[group] = {member: member for member in range(size)}
@@ -60,7 +60,7 @@ def _apart_from_the_world() -> Iterator[None]:
 @contextlib.contextmanager
 def _listening_on(address: str) -> Iterator[None]:
     """Left alone, gloo listens wherever the machine's name points, which the other side may not reach."""
-    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else interface_of(address)
+    interface = None if "GLOO_SOCKET_IFNAME" in os.environ else network_interface_of(address)
     if interface:
         os.environ["GLOO_SOCKET_IFNAME"] = interface
     try:

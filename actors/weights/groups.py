@@ -9,38 +9,41 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from shoal.actors.contact import ON_THE_HEAD, Handle, session_folder
-from shoal.actors.messages import HEARTBEAT_SECONDS, Report
-from shoal.actors.weights.depot import Inbox, Source, Upload
-from shoal.api.errors import quoted
-from shoal.api.training import BroadcastBody, GroupBody
+from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat
+from shoal.actors.protocol.controller_client import HEAD_NODE_RESOURCES, AnyActorHandle, session_folder
+from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
+from shoal.api.errors import quote_for_error
+from shoal.api.protocol.training import InitUpdateGroupBody, UpdateFromDistributedBody
 from shoal.configs.errors import RefusedError, ShoalError
-from shoal.engine.tasks import Tasks
+from shoal.engine.background_tasks import BackgroundTasks
 
 MAX_GROUPS = 64
 
 
-class GroupLost(RefusedError):
+class TrainerGroupLostError(RefusedError):
     """The group is of no more use."""
 
 
 class _ReceiverActor:
-    async def join(self, body: GroupBody, visible_devices: str) -> None:
+    async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices
-        from shoal.actors.weights.receiver import Receiver  # here, so that the controller need not load torch
+        from shoal.actors.weights.receiver import BroadcastReceiver  # here, so that the controller need not load torch
 
-        self._receiver = await asyncio.to_thread(Receiver, body)
-        self._inbox, self._in_turn = Inbox(session_folder() / "inbox", ray.util.get_node_ip_address()), asyncio.Lock()
-        self._uploads: dict[Upload, contextlib.AsyncExitStack] = {}
+        self._receiver = await asyncio.to_thread(BroadcastReceiver, body)
+        self._inbox, self._in_turn = (
+            UploadInbox(session_folder() / "inbox", ray.util.get_node_ip_address()),
+            asyncio.Lock(),
+        )
+        self._uploads: dict[UploadedFile, contextlib.AsyncExitStack] = {}
 
-    async def receive(self, body: BroadcastBody, store: Source, budget: int) -> Upload:
+    async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget: int) -> UploadedFile:
         async with self._in_turn, contextlib.AsyncExitStack() as stack:
             path, upload = await stack.enter_async_context(self._inbox.new_file(store))
             await asyncio.to_thread(self._receiver.receive, body, path, budget)
             self._uploads[upload] = stack.pop_all()
             return upload
 
-    async def discard(self, upload: Upload) -> None:
+    async def discard(self, upload: UploadedFile) -> None:
         await self._uploads.pop(upload).aclose()
 
     async def is_alive(self) -> bool:
@@ -51,17 +54,17 @@ class _ReceiverActor:
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
-class Groups:
-    def __init__(self, gone: Callable[[str, str], None]) -> None:
+class TrainerGroups:
+    def __init__(self, on_closed: Callable[[str, str], None]) -> None:
         """`gone` is told each group that ends, and why."""
-        self._gone = gone
-        self._actors: dict[str, Handle] = {}
-        self._watchers = Tasks()
+        self._gone = on_closed
+        self._actors: dict[str, AnyActorHandle] = {}
+        self._watchers = BackgroundTasks()
 
-    async def open(self, body: GroupBody, replicas: list[Report]) -> None:
+    async def open(self, body: InitUpdateGroupBody, replicas: list[Heartbeat]) -> None:
         """A member of an NCCL group shares the GPU of a replica's first rank."""
         name, devices = body.group_name, ""
-        where: dict[str, Any] = {"resources": ON_THE_HEAD}
+        where: dict[str, Any] = {"resources": HEAD_NODE_RESOURCES}
         if body.backend == "nccl":
             if not (host := next((r for r in replicas if (r.numerics or "").startswith("cuda")), None)):
                 raise RefusedError("the nccl backend needs a replica that is ready on a GPU; use gloo")
@@ -84,36 +87,42 @@ class Groups:
         return actor is not None
 
     @contextlib.asynccontextmanager
-    async def receive(self, body: BroadcastBody, store: Source, budget: int) -> AsyncIterator[Upload]:
+    async def receive(
+        self, body: UpdateFromDistributedBody, store: StoreLocation, budget: int
+    ) -> AsyncIterator[UploadedFile]:
         if not (actor := self._actors.get(name := body.group_name)):
-            raise RefusedError(f"there is no group {quoted(name)}; make it with /init_weights_update_group")
+            raise RefusedError(f"there is no group {quote_for_error(name)}; make it with /init_weights_update_group")
         upload = await self._call(name, actor, "receive", body, store, budget)
         try:
             yield upload
         finally:
             actor.discard.remote(upload)
 
-    async def probe(self, name: str) -> None:
+    async def close_if_dead(self, name: str) -> None:
         """Closes the group if its trainer has gone."""
         if actor := self._actors.get(name):
-            with contextlib.suppress(GroupLost):
+            with contextlib.suppress(TrainerGroupLostError):
                 if not await self._call(name, actor, "is_alive"):
                     self._lose(name, actor)
 
-    async def _watch(self, name: str, actor: Handle) -> None:
-        with contextlib.suppress(GroupLost):
+    async def _watch(self, name: str, actor: AnyActorHandle) -> None:
+        with contextlib.suppress(TrainerGroupLostError):
             await self._call(name, actor, "outlive")
         self._lose(name, actor)
 
-    def _lose(self, name: str, actor: Handle) -> None:
+    def _lose(self, name: str, actor: AnyActorHandle) -> None:
         if self._actors.get(name) is actor:
             self.close(name, "was lost")
 
-    async def _call(self, name: str, actor: Handle, method: str, *arguments: object) -> Any:
+    async def _call(self, name: str, actor: AnyActorHandle, method: str, *arguments: object) -> Any:
         try:
             return await getattr(actor, method).remote(*arguments)
         except RayError as error:
-            cause = error.cause if isinstance(error, RayTaskError) else GroupLost(f"the group {quoted(name)} has ended")
-            if isinstance(cause, GroupLost) or not isinstance(cause, ShoalError):
+            cause = (
+                error.cause
+                if isinstance(error, RayTaskError)
+                else TrainerGroupLostError(f"the group {quote_for_error(name)} has ended")
+            )
+            if isinstance(cause, TrainerGroupLostError) or not isinstance(cause, ShoalError):
                 self._lose(name, actor)
-            raise (cause if isinstance(cause, ShoalError) else GroupLost(repr(cause))) from None
+            raise (cause if isinstance(cause, ShoalError) else TrainerGroupLostError(repr(cause))) from None

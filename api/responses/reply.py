@@ -5,30 +5,30 @@ import itertools
 import time
 
 from shoal.api.errors import ApiError
-from shoal.api.job import Choice, Job
-from shoal.api.pieces import Lazy, with_long_texts
-from shoal.api.replies import Json, Reply, token_logprobs
-from shoal.api.responses.body import ResponseBody
-from shoal.api.scores import PackedScores
+from shoal.api.outputs.output_processor import ChoiceState, OutputProcessor
+from shoal.api.outputs.packed_logprobs import PackedLogprobs
+from shoal.api.outputs.replies import Json, Reply, format_token_logprobs
+from shoal.api.responses.protocol import ResponsesBody
+from shoal.api.serialization.json_writer import LazyArray, with_long_texts
 
 _ID_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 _TEXT_KINDS = {"message": "output_text", "reasoning": "reasoning_text"}
 
 
-def item_id(prefix: str, response_id: str, number: int) -> str:
+def make_item_id(prefix: str, response_id: str, number: int) -> str:
     return f"{prefix}_{response_id.removeprefix('resp_')}_{number}"
 
 
-def response_of(item: str) -> str:
+def get_response_id(item: str) -> str:
     """The id of the response that an item is stored with."""
     return f"resp_{item.partition('_')[2].partition('_')[0]}"
 
 
-class ResponseReply(Reply):
-    names_events = True
+class ResponsesReply(Reply):
+    has_named_events = True
 
-    def __init__(self, job: Job, body: ResponseBody, response_id: str) -> None:
-        self.job = job
+    def __init__(self, job: OutputProcessor, body: ResponsesBody, response_id: str) -> None:
+        self.output_processor = job
         (self._choice,) = job.choices.values()
         sampling = self._choice.request.sampling
         self._output: list[Json] = []
@@ -36,7 +36,7 @@ class ResponseReply(Reply):
         self._events: list[Json] = []
         self._numbers = itertools.count()
         self._tokens: list[int] = []  # those of the messages, if they have logprobs
-        self._scores = PackedScores()
+        self._scores = PackedLogprobs()
         self._scores_sent = 0  # the text of the tokens after these has not come yet
         self._item_scores = 0  # where those of the open item begin
         echoed = with_long_texts(body.model_dump(exclude={"input", "include", "stream", "text"}))
@@ -45,39 +45,39 @@ class ResponseReply(Reply):
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "model": body.model or job.model,
+            "model": body.model or job.model_name,
             "text": body.text.model_dump(by_alias=True, exclude_none=True),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
-            "tools": Lazy(lambda: echoed["tools"]) if echoed["tools"] else [],  # they can be most of a large body
+            "tools": LazyArray(lambda: echoed["tools"]) if echoed["tools"] else [],  # they can be most of a large body
             "output": self._output,
             "error": None,
             "incomplete_details": None,
             "usage": None,
         }
 
-    def content(self) -> Json:
-        self.settle()
+    def build_body(self) -> Json:
+        self.finalize()
         return self.response
 
-    def settle(self) -> None:
+    def finalize(self) -> None:
         """For when the choice has finished."""
         if self.response["status"] == "in_progress":
-            self.chunks(self._choice)
+            self.take_chunks(self._choice)
 
-    def chunks(self, choice: Choice) -> list[Json]:
-        delta = choice.take()
-        for kind in ("response.created", "response.in_progress") if delta.first else ():
+    def take_chunks(self, choice: ChoiceState) -> list[Json]:
+        delta = choice.take_delta()
+        for kind in ("response.created", "response.in_progress") if delta.is_first else ():
             self._emit(kind, response=self.response | {"output": []})
-        if delta.scores:
-            shown = [place not in delta.aside for place in range(len(delta.scores))]
+        if delta.logprobs:
+            shown = [place not in delta.non_content_indices for place in range(len(delta.logprobs))]
             self._tokens += itertools.compress(delta.tokens, shown)
-            self._scores.extend(delta.scores, shown)
+            self._scores.extend(delta.logprobs, shown)
         if delta.reasoning:
             self._add_text("reasoning", delta.reasoning)
-        if delta.text or (choice.finish_reason and not (self._output or delta.calls)):
+        if delta.text or (choice.finish_reason and not (self._output or delta.tool_calls)):
             self._add_text("message", delta.text)
-        for part in delta.calls:
+        for part in delta.tool_calls:
             if part.id:
                 self._begin({"type": "function_call", "call_id": part.id, "name": part.name, "arguments": ""})
             if part.arguments and self._open:
@@ -88,14 +88,14 @@ class ResponseReply(Reply):
         events, self._events = self._events, []
         return events
 
-    def last_chunks(self) -> list[Json]:
+    def build_final_chunks(self) -> list[Json]:
         self._emit(f"response.{self.response['status']}", response=self.response)
         return self._events
 
-    def failure(self, error: ApiError) -> Json:
+    def build_error_chunk(self, error: ApiError) -> Json:
         self._add_item_logprobs()
         self.response |= {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
-        return self.last_chunks()[-1]
+        return self.build_final_chunks()[-1]
 
     def _add_text(self, kind: str, text: str) -> None:
         said, name = kind == "message", _TEXT_KINDS[kind]
@@ -111,7 +111,11 @@ class ResponseReply(Reply):
         self._scores_sent = len(self._tokens)
 
     def _logprobs(self, start: int, end: int) -> object:
-        return token_logprobs(self.job.words, self._tokens[start:end], self._scores[start:end]) if start < end else []
+        return (
+            format_token_logprobs(self.output_processor.vocabulary, self._tokens[start:end], self._scores[start:end])
+            if start < end
+            else []
+        )
 
     def _add_item_logprobs(self) -> None:
         """Gives the open item the logprobs of all its text, if it is a message."""
@@ -120,7 +124,7 @@ class ResponseReply(Reply):
 
     def _begin(self, item: Json) -> Json:
         self._end("completed")
-        name = item_id(_ID_PREFIXES[item["type"]], self.response["id"], len(self._output))
+        name = make_item_id(_ID_PREFIXES[item["type"]], self.response["id"], len(self._output))
         self._open = item = item | {"id": name, "status": "in_progress"}
         self._output.append(item)
         self._emit("response.output_item.added", output_index=len(self._output) - 1, item=copy.deepcopy(item))
@@ -140,18 +144,18 @@ class ResponseReply(Reply):
         item["status"], self._open = status, None
         self._emit("response.output_item.done", output_index=len(self._output) - 1, item=item)
 
-    def _finish(self, choice: Choice) -> None:
+    def _finish(self, choice: ChoiceState) -> None:
         self._end(status := "completed" if choice.finish_reason == "stop" else "incomplete")
-        prompt, cached = len(choice.prompt.tokens), choice.start.cached_tokens if choice.start else 0
+        prompt, cached = len(choice.prompt.tokens), choice.start_info.cached_tokens if choice.start_info else 0
         self.response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if choice.finish_reason == "length" else None,
             "usage": {
                 "input_tokens": prompt,
                 "input_tokens_details": {"cached_tokens": cached, "cache_write_tokens": 0},
-                "output_tokens": choice.generated,
-                "output_tokens_details": {"reasoning_tokens": choice.reasoned},
-                "total_tokens": prompt + choice.generated,
+                "output_tokens": choice.num_output_tokens,
+                "output_tokens_details": {"reasoning_tokens": choice.num_reasoning_tokens},
+                "total_tokens": prompt + choice.num_output_tokens,
             },
         }
 

@@ -10,9 +10,9 @@ from google.protobuf import json_format
 from google.protobuf.message import DecodeError
 
 from shoal.api.errors import ApiError
-from shoal.api.job import Choice
-from shoal.api.parsing import parse_json
+from shoal.api.outputs.output_processor import ChoiceState
 from shoal.api.rpc import shoal_pb2
+from shoal.api.serialization.validation import parse_json
 
 Json = dict[str, Any]
 
@@ -98,11 +98,11 @@ def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> _Handle
     return relay
 
 
-def status_of(error: ApiError) -> grpc.StatusCode:
+def to_grpc_status(error: ApiError) -> grpc.StatusCode:
     return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
 
 
-def parse(kind: Any, data: bytes) -> Any:
+def parse_message(kind: Any, data: bytes) -> Any:
     """Returns the message of that class."""
     try:
         return kind.FromString(data)
@@ -110,14 +110,14 @@ def parse(kind: Any, data: bytes) -> Any:
         raise ApiError(f"the message is no {kind.DESCRIPTOR.name}") from None
 
 
-def as_body(message: Any) -> Json:
+def message_to_body(message: Any) -> Json:
     body: Json = json_format.MessageToDict(message, preserving_proto_field_name=True)
     return body
 
 
-def generation_body(request: Any) -> Json:
+def to_generation_body(request: Any) -> Json:
     """A chat's, if it has messages."""
-    body = as_body(request)
+    body = message_to_body(request)
     body.pop("request_id", None)
     extra = parse_json(body.pop("extra_json").encode()) if request.extra_json else {}
     if refused := extra.keys() & _NOT_EXTRA:
@@ -134,18 +134,18 @@ def generation_body(request: Any) -> Json:
     return body | extra
 
 
-def generation_response(choice: Choice) -> Any:
-    delta = choice.take()
+def build_generate_response(choice: ChoiceState) -> Any:
+    delta = choice.take_delta()
     return pb.GenerateResponse(
         index=choice.index,
         text=delta.text,
         reasoning=delta.reasoning,
-        tool_calls=[pb.ToolCall(index=c.index, id=c.id, name=c.name, arguments=c.arguments) for c in delta.calls],
+        tool_calls=[pb.ToolCall(index=c.index, id=c.id, name=c.name, arguments=c.arguments) for c in delta.tool_calls],
         token_ids=delta.tokens,
-        logprobs=[score.logprob for score in delta.scores],
-        finish_reason=choice.outcome or "",
+        logprobs=[score.logprob for score in delta.logprobs],
+        finish_reason=choice.chat_finish_reason or "",
         prompt_tokens=len(choice.prompt.tokens),
-        cached_tokens=choice.start.cached_tokens if choice.start else 0,
-        completion_tokens=choice.generated,
-        weight_version=choice.versions[-1]["version"],
+        cached_tokens=choice.start_info.cached_tokens if choice.start_info else 0,
+        completion_tokens=choice.num_output_tokens,
+        weight_version=choice.weight_versions[-1]["version"],
     )

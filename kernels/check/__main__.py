@@ -12,9 +12,9 @@ from dataclasses import asdict
 
 import torch
 
-from shoal.kernels.check.cases import cases
-from shoal.kernels.check.report import DTYPES, Line
-from shoal.kernels.check.work import LLAMA_8B, Case
+from shoal.kernels.check.case import LLAMA_8B, KernelCase
+from shoal.kernels.check.cases import all_cases
+from shoal.kernels.check.report import DTYPES, KernelCaseResult
 
 
 def main() -> int:
@@ -22,7 +22,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print a list of {kernel, status, detail}")
     parser.add_argument("--only", default="", metavar="TEXT", help="check only the cases whose name has this")
     options = parser.parse_args()
-    chosen = [case for case in cases(LLAMA_8B) if options.only in case.name]
+    chosen = [case for case in all_cases(LLAMA_8B) if options.only in case.name]
     if not chosen:
         parser.error(f"no case has {options.only!r} in its name")
     if importlib.util.find_spec("triton") is None:
@@ -39,16 +39,16 @@ def main() -> int:
     return int(any(line.status == "failed" for line in lines))
 
 
-def _run(chosen: list[Case]) -> Iterator[Line]:
-    from shoal.kernels.check.running import check_on_gpu
+def _run(chosen: list[KernelCase]) -> Iterator[KernelCaseResult]:
+    from shoal.kernels.check.run_on_gpu import check_on_gpu
 
     for dtype in DTYPES:  # one at a time, so that the timings do not disturb each other
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             yield from pool.submit(check_on_gpu, chosen, dtype).result()
 
 
-def _compile(chosen: list[Case]) -> Iterator[Line]:
-    from shoal.kernels.check.compiling import TARGETS, compile_cases
+def _compile(chosen: list[KernelCase]) -> Iterator[KernelCaseResult]:
+    from shoal.kernels.check.compile_only import TARGETS, compile_cases
 
     with ProcessPoolExecutor(len(TARGETS), multiprocessing.get_context("spawn")) as pool:
         for job in [pool.submit(compile_cases, chosen, target) for target in TARGETS]:

@@ -11,18 +11,18 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
 @dataclass
-class Line:
+class KernelCaseResult:
     kernel: str
     status: Literal["ran", "compiled", "skipped", "failed"] = "skipped"
     detail: str = ""
 
     @contextlib.contextmanager
-    def failing_alone(self) -> Iterator[None]:
+    def record_failure(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self.status, self.detail = "failed", f"{type(error).__name__}: {error}"
 
 
-def line_for(case: str, dtype: torch.dtype, chip: str) -> Line:
-    return Line(f"{case} [{str(dtype).removeprefix('torch.')}, {chip}]")
+def new_case_result(case: str, dtype: torch.dtype, chip: str) -> KernelCaseResult:
+    return KernelCaseResult(f"{case} [{str(dtype).removeprefix('torch.')}, {chip}]")

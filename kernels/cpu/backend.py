@@ -13,28 +13,37 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.kernels.backend import (
     Backend,
-    Coefficients,
     ExpertPool,
-    Forward,
+    ForwardFn,
     HeadNorms,
     LatentNorm,
     Matrix,
     ModelTraits,
-    Replay,
+    RecurrentWeights,
+    ReplayFn,
 )
 from shoal.kernels.batch import Batch, Capacity, HostBatch
-from shoal.kernels.coding import Coding, terms
-from shoal.kernels.collective import Collective
 from shoal.kernels.cpu import host, native
-from shoal.kernels.cpu.long_context import CpuLongContext
-from shoal.kernels.cpu.memory import Arena, discard, new_tensor
-from shoal.kernels.cpu.recording import Recording
-from shoal.kernels.cpu.shared import SharedCollective, SharedDispatcher
-from shoal.kernels.dispatch import Dispatcher
-from shoal.kernels.long_context import LongContext
-from shoal.kernels.peers import Peers
-from shoal.kernels.shapes import GRAIN, POOLED, SILU, Gate, Heads, Recurrence, Routing, Traffic
-from shoal.kernels.updates import ExpertUpdates, Updates
+from shoal.kernels.cpu.long_context import CpuLongContextOps
+from shoal.kernels.cpu.memory import HugePageArena, new_tensor, release_memory
+from shoal.kernels.cpu.recording import RecordedForward
+from shoal.kernels.cpu.shm_collectives import ShmCollective, ShmDispatcher
+from shoal.kernels.distributed.collective import Collective
+from shoal.kernels.distributed.peers import RankPeers
+from shoal.kernels.distributed.token_dispatcher import TokenDispatcher
+from shoal.kernels.interface.long_context import LongContextOps
+from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
+from shoal.kernels.interface.quantization import QuantFormat, quant_kernel_args
+from shoal.kernels.interface.shapes import (
+    PAD_MULTIPLE,
+    POOLING_OUTPUTS,
+    SILU,
+    DispatchShape,
+    GatedActivation,
+    Heads,
+    RecurrentLayerShape,
+    Routing,
+)
 
 REVISION = 1  # raise it with any change that moves a bit of any result, or a byte within a KV page
 
@@ -68,12 +77,12 @@ def _check_widths(*widths: int) -> None:
 
 def _cell_parts(pool: ExpertPool) -> list[int]:
     """The sizes of an expert's two matrices, and of their biases."""
-    (up, down), padded = pool.line_sizes(), math.ceil(pool.width / _PANEL) * _PANEL
+    (up, down), padded = pool.row_sizes(), math.ceil(pool.width / _PANEL) * _PANEL
     return [2 * pool.inner * up, padded * down, 2 * pool.inner * pool.biased, padded * pool.biased]
 
 
-def _spread(updates: Updates) -> tuple[Tensor | int, ...]:
-    return updates.rows, updates.table, updates.addresses, *updates.sizes
+def _spread(updates: LoraBatch) -> tuple[Tensor | int, ...]:
+    return updates.rows, updates.table, updates.addresses, *updates.kernel_sizes
 
 
 def _in_panel_order(gated_bias: Tensor) -> Tensor:
@@ -89,36 +98,36 @@ class CpuBackend(Backend):
     captures_adapters = True
 
     def __init__(self, dtype: torch.dtype, isa: str = "auto", threads: int | None = None) -> None:
-        runnable = native.runnable_paths()
+        runnable = native.supported_isas()
         if isa not in ("auto", *runnable):
             raise StartupError(f"this CPU cannot run --cpu-isa {isa}; it runs: {', '.join(runnable)}")
         self.isa = runnable[0] if isa == "auto" else isa
         self.dtype = dtype
-        self._library = native.load(self.isa)
+        self._library = native.load_library(self.isa)
         self.activation_dtype = dtype if self._library.multiplies_bf16() else torch.float32
-        self._host, self._threads = host.read_host(), threads
-        self._pool = native.Pool(self._library, self._host.places(0, 1, threads))
-        self._weights = Arena()
-        self._recording: Recording | None = None
+        self._host, self._threads = host.read_cpu_topology(), threads
+        self._pool = native.NativeThreadPool(self._library, self._host.thread_affinities(0, 1, threads))
+        self._weights = HugePageArena()
+        self._recording: RecordedForward | None = None
 
     @property
     def numerics(self) -> str:
         return f"cpu/{self.isa}/{REVISION}/{str(self.dtype).removeprefix('torch.')}"
 
     @property
-    def threads(self) -> int:
-        return len(self._pool.places)
+    def num_threads(self) -> int:
+        return len(self._pool.affinities)
 
-    def share_host(self, index: int, count: int) -> str | None:
-        places = self._host.places(index, count, self._threads)
-        if places != self._pool.places:
-            self._pool = native.Pool(self._library, places)
-        threads, cores = count * (self._threads or 1), self._host.usable_cores
+    def assign_host_cores(self, index: int, count: int) -> str | None:
+        places = self._host.thread_affinities(index, count, self._threads)
+        if places != self._pool.affinities:
+            self._pool = native.NativeThreadPool(self._library, places)
+        threads, cores = count * (self._threads or 1), self._host.num_usable_cores
         return f"{threads} compute threads share {cores} cores, and will slow each other" if threads > cores else None
 
     def twin(self) -> "CpuBackend":
         twin = copy.copy(self)
-        twin._pool, twin._weights = native.Pool(self._library, self._pool.places), Arena()
+        twin._pool, twin._weights = native.NativeThreadPool(self._library, self._pool.affinities), HugePageArena()
         return twin
 
     def progress(self) -> float:
@@ -130,7 +139,9 @@ class CpuBackend(Backend):
     def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
         return self.new_coded_matrix(outputs, inputs, None, bias=bias, gated=gated)
 
-    def new_coded_matrix(self, outputs: int, inputs: int, coding: Coding | None, *, bias: bool, gated: bool) -> Matrix:
+    def new_coded_matrix(
+        self, outputs: int, inputs: int, coding: QuantFormat | None, *, bias: bool, gated: bool
+    ) -> Matrix:
         _check_widths(inputs, outputs // 2 if gated else 0)
         panels, line = (
             math.ceil(outputs / _PANEL),
@@ -146,8 +157,8 @@ class CpuBackend(Backend):
         lines = (weight if as_lines else weight.to(self.dtype)).contiguous()
         if matrix.coding and not as_lines:
             numbers, lines = lines, torch.empty(len(lines), line_bytes, dtype=torch.uint8)
-            self.call("quantize", numbers, *terms(matrix.coding), lines)
-        self.call("pack", lines.view(self.dtype), matrix.data, matrix.gated)
+            self.call_native("quantize", numbers, *quant_kernel_args(matrix.coding), lines)
+        self.call_native("pack", lines.view(self.dtype), matrix.data, matrix.gated)
         if matrix.bias is not None and bias is not None:
             matrix.bias[: matrix.outputs] = _in_panel_order(bias) if matrix.gated else bias
 
@@ -159,32 +170,34 @@ class CpuBackend(Backend):
                     f"the CPU kernels take latent keys of up to {_MAX_LATENT} numbers, of which {_MAX_HEAD} may turn; "
                     f"this model has {heads.size} and {turning}"
                 )
-            return Arena().tensor((pages, self.page_size * heads.size), self.dtype)
+            return HugePageArena().tensor((pages, self.page_size * heads.size), self.dtype)
         if heads.size % _WIDEST_VECTOR or heads.size > _MAX_HEAD or heads.group > _MAX_GROUP:
             raise StartupError(
                 f"the CPU kernels need a head size in multiples of 16 up to {_MAX_HEAD}, and at most "
                 f"{_MAX_GROUP} query heads per KV head; this model has {heads}"
             )
         each = (
-            heads.coded_bytes(self.page_size) // self.dtype.itemsize if heads.coded else 2 * self.page_size * heads.size
+            heads.quantized_head_bytes(self.page_size) // self.dtype.itemsize
+            if heads.coded
+            else 2 * self.page_size * heads.size
         )
-        return Arena().tensor((pages, heads.kv * each), self.dtype)
+        return HugePageArena().tensor((pages, heads.kv * each), self.dtype)
 
     def new_zeros(self, *shape: int) -> Tensor:
-        return Arena().tensor(shape, self.dtype)
+        return HugePageArena().tensor(shape, self.dtype)
 
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor:
         return cache.view(len(cache), heads.kv, -1)
 
-    def touch(self, zeros: Tensor) -> None:
-        self.call("clear", zeros.view(torch.float32))
+    def prefault(self, zeros: Tensor) -> None:
+        self.call_native("clear", zeros.view(torch.float32))
 
     def release(self, tensors: list[Tensor]) -> Callable[[], None]:
-        discard(tensors)
+        release_memory(tensors)
         return lambda: None  # a page comes back when it is touched
 
-    def capture(self, forward: Forward, capacity: Capacity) -> Replay:
-        recording = Recording(native.Program(self._library))
+    def capture(self, forward: ForwardFn, capacity: Capacity) -> ReplayFn:
+        recording = RecordedForward(native.NativeProgram(self._library))
         inputs = recording.new_batch(capacity)
         run = self.record(functools.partial(forward, inputs), recording)
 
@@ -194,8 +207,8 @@ class CpuBackend(Backend):
 
         return replay
 
-    def record(self, work: Callable[[], Tensor], recording: Recording | None = None) -> Callable[[], Tensor]:
-        recording = self._recording = recording or Recording(native.Program(self._library))
+    def record(self, work: Callable[[], Tensor], recording: RecordedForward | None = None) -> Callable[[], Tensor]:
+        recording = self._recording = recording or RecordedForward(native.NativeProgram(self._library))
         try:
             result = work()
         finally:
@@ -207,48 +220,50 @@ class CpuBackend(Backend):
 
         return run
 
-    def new_collective(self, peers: Peers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
-        make = functools.partial(SharedCollective, self) if peers.one_host else super().new_collective
+    def new_collective(self, peers: RankPeers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
+        make = functools.partial(ShmCollective, self) if peers.is_single_host else super().new_collective
         return make(peers, rows, width, logits)
 
-    def new_dispatcher(self, peers: Peers, traffic: Traffic) -> Dispatcher:
-        return SharedDispatcher(self, peers, traffic) if peers.one_host else super().new_dispatcher(peers, traffic)
+    def new_dispatcher(self, peers: RankPeers, traffic: DispatchShape) -> TokenDispatcher:
+        return ShmDispatcher(self, peers, traffic) if peers.is_single_host else super().new_dispatcher(peers, traffic)
 
-    def long_context(self) -> LongContext:
-        return CpuLongContext(self)
+    def long_context_ops(self) -> LongContextOps:
+        return CpuLongContextOps(self)
 
-    def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
-        self.call("add", hidden, parts, count)
+    def add_partials(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
+        self.call_native("add", hidden, parts, count)
 
-    def copy(self, x: Tensor, buffer: Tensor) -> None:
-        self.call("copy", x, x.view(torch.uint8), buffer.view(torch.uint8))
+    def copy_to_buffer(self, x: Tensor, buffer: Tensor) -> None:
+        self.call_native("copy", x, x.view(torch.uint8), buffer.view(torch.uint8))
 
-    def leading(self, buffer: Tensor, like: Tensor) -> Tensor:
+    def copy_from_buffer(self, buffer: Tensor, like: Tensor) -> Tensor:
         out = self._result(like, buffer.shape[1], buffer.dtype)
-        self.call("copy", like, buffer.view(torch.uint8), out.view(torch.uint8))
+        self.call_native("copy", like, buffer.view(torch.uint8), out.view(torch.uint8))
         return out
 
     def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         out = self._recording.new_tensor(tokens, 1, torch.int32)[:, 0] if self._recording else torch.empty_like(tokens)
-        self.call("feed", tokens, sampled, out)
+        self.call_native("feed", tokens, sampled, out)
         return out
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        return self.embed_part(tokens, table, 0, 1.0)
+        return self.embed_shard(tokens, table, 0, 1.0)
 
-    def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+    def embed_shard(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         out = self._result(tokens, table.inputs, torch.float32)
-        self.call("embed", tokens, table.data, *terms(table.coding), first, table.outputs, scale, out)
+        self.call_native(
+            "embed", tokens, table.data, *quant_kernel_args(table.coding), first, table.outputs, scale, out
+        )
         return out
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         out = self._result(hidden, hidden.shape[1], self.activation_dtype)
-        self.call("rms_norm", hidden, weight, eps, out)
+        self.call_native("rms_norm", hidden, weight, eps, out)
         return out
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         out = self._result(rows, x.shape[1], x.dtype)
-        self.call("select", rows, x.view(torch.uint8), out.view(torch.uint8))
+        self.call_native("select", rows, x.view(torch.uint8), out.view(torch.uint8))
         return out
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -275,8 +290,8 @@ class CpuBackend(Backend):
     ) -> Tensor:
         out = self._result(qkv, heads.queries * heads.size, self.activation_dtype)
         normalising = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
-        self.call(
-            "rope_store", qkv, batch.positions, batch.slots, rotations, *normalising, cache, heads.coded_number, out
+        self.call_native(
+            "rope_store", qkv, batch.positions, batch.slots, rotations, *normalising, cache, heads.kv_quant_id, out
         )
         return out
 
@@ -286,9 +301,9 @@ class CpuBackend(Backend):
     def attention_with_sinks(
         self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
     ) -> Tensor:
-        return self.attend("attention", queries, heads, cache, batch, sinks)
+        return self.call_attention("attention", queries, heads, cache, batch, sinks)
 
-    def attend(
+    def call_attention(
         self,
         name: str,
         queries: Tensor,
@@ -302,64 +317,64 @@ class CpuBackend(Backend):
         out = self._result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
         rule = (heads.scale, heads.soft_cap, heads.window, heads.causal)
-        self.call(name, queries, *layout, cache, heads.size, heads.coded_number, *rule, sinks, out, *more)
+        self.call_native(name, queries, *layout, cache, heads.size, heads.kv_quant_id, *rule, sinks, out, *more)
         return out
 
-    def gate(self, product: Tensor, gate: Gate) -> Tensor:
+    def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         out = self._result(product, product.shape[1] // 2, self.activation_dtype)
-        self.call("gate", product, False, *gate, out)
+        self.call_native("gate", product, False, *gate, out)
         return out
 
     def activation(self, x: Tensor) -> Tensor:
         return x.to(self.activation_dtype).contiguous()
 
     def zeros(self, like: Tensor) -> Tensor:
-        self.call("clear", out := self._result(like, like.shape[1], torch.float32))
+        self.call_native("clear", out := self._result(like, like.shape[1], torch.float32))
         return out
 
     def add_normed(self, hidden: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
-        self.call("add_normed", hidden, x, weight, eps)
+        self.call_native("add_normed", hidden, x, weight, eps)
 
     def scale_by_sigmoid(self, x: Tensor, logits: Tensor) -> None:
-        self.call("scale_by_sigmoid", x, logits)
+        self.call_native("scale_by_sigmoid", x, logits)
 
     def soft_cap(self, x: Tensor, cap: float) -> None:
-        self.call("soft_cap", x, cap)
+        self.call_native("soft_cap", x, cap)
 
     def scale_columns(self, x: Tensor, gains: Tensor) -> None:
-        self.call("scale_columns", x, gains)
+        self.call_native("scale_columns", x, gains)
 
     def sigmoid_gate(self, x: Tensor, logits: Tensor) -> None:
-        self.call("sigmoid_gate", x, logits)
+        self.call_native("sigmoid_gate", x, logits)
 
     def squared_relu(self, product: Tensor) -> Tensor:
-        self.call("squared_relu", product, out := self._result(product, product.shape[1], self.activation_dtype))
+        self.call_native("squared_relu", product, out := self._result(product, product.shape[1], self.activation_dtype))
         return out
 
-    def new_states(self, pages: int, rule: Recurrence) -> Tensor:
+    def new_states(self, pages: int, rule: RecurrentLayerShape) -> Tensor:
         _check_widths(rule.key, rule.value)
         if max(rule.key, rule.value) > _MAX_HEAD or rule.taps > _MAX_TAPS:
             raise StartupError(
                 f"the CPU kernels take recurrent states of up to {_MAX_HEAD} by {_MAX_HEAD}, and convolutions of up to "
                 f"{_MAX_TAPS} taps; this model has {rule.key} by {rule.value}, and {rule.taps}"
             )
-        return Arena().tensor((pages, rule.numbers), torch.float32)
+        return HugePageArena().tensor((pages, rule.state_size), torch.float32)
 
     def recur(
-        self, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+        self, product: Tensor, own: RecurrentWeights, rule: RecurrentLayerShape, states: Tensor, batch: Batch[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        widths = (rule.channels, rule.inner, rule.square_columns)
+        widths = (rule.conv_channels, rule.intermediate_size, rule.num_square_sum_columns)
         mixed, out, squares = (self._result(product, width, torch.float32) for width in widths)
         layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
         shape = (rule.heads, rule.groups, rule.key, rule.value, rule.first_head, rule.delta, rule.gate_first)
-        self.call(
+        self.call_native(
             "recur", product, *layout, *vars(own).values(), *shape, *rule.step_limits, states, mixed, out, squares
         )
         return out, squares
 
-    def normalize_heads(self, x: Tensor, squares: Tensor, rule: Recurrence) -> Tensor:
-        out = self._result(x, rule.inner, self.activation_dtype)
-        self.call("normalize_heads", x, squares, rule.value, rule.first_head, rule.together, rule.eps, out)
+    def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:
+        out = self._result(x, rule.intermediate_size, self.activation_dtype)
+        self.call_native("normalize_heads", x, squares, rule.value, rule.first_head, rule.together, rule.eps, out)
         return out
 
     def latent_store(
@@ -375,7 +390,7 @@ class CpuBackend(Backend):
         turning = heads.queries * rotations.shape[1]
         plain, turned = (self._result(q, width, self.activation_dtype) for width in (q.shape[1] - turning, turning))
         rule = (rotations, norm.weight, norm.eps)
-        self.call("latent_store", q, kv, batch.positions, batch.slots, *rule, cache, plain, turned)
+        self.call_native("latent_store", q, kv, batch.positions, batch.slots, *rule, cache, plain, turned)
         return plain, turned
 
     def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -397,7 +412,7 @@ class CpuBackend(Backend):
             raise StartupError(f"the CPU kernels take an index_head_dim of up to {_MAX_HEAD}, not {k.shape[1]}")
         turned, chosen = self._result(q, q.shape[1], self.activation_dtype), self._result(q, top, torch.int32)
         layout = (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
-        self.call("choose_keys", q, k, weights, rotations, *layout, cache, turned, chosen)
+        self.call_native("choose_keys", q, k, weights, rotations, *layout, cache, turned, chosen)
         return chosen
 
     def chosen_attention(
@@ -405,40 +420,46 @@ class CpuBackend(Backend):
     ) -> Tensor:
         out = self._result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages, chosen)
-        self.call("latent_attention", queries, turned, *layout, cache, heads.queries, heads.scale, out)
+        self.call_native("latent_attention", queries, turned, *layout, cache, heads.queries, heads.scale, out)
         return out
 
     def layer_norm(self, hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         out = self._result(hidden, hidden.shape[1], self.activation_dtype)
-        self.call("layer_norm", hidden, weight, bias, eps, out)
+        self.call_native("layer_norm", hidden, weight, bias, eps, out)
         return out
 
     def gelu(self, product: Tensor) -> Tensor:
         out = self._result(product, product.shape[1], self.activation_dtype)
-        self.call("gelu", product, out)
+        self.call_native("gelu", product, out)
         return out
 
     def pool(self, x: Tensor, batch: Batch[Tensor]) -> Tensor:
-        out = self._result(batch.outputs, len(POOLED) * x.shape[1], torch.float32)
-        self.call("pool", x, batch.query_starts, out)
+        out = self._result(batch.outputs, len(POOLING_OUTPUTS) * x.shape[1], torch.float32)
+        self.call_native("pool", x, batch.query_starts, out)
         return out
 
     def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
         return self.new_coded_experts(cells, width, inner, None, SILU, biased=False)
 
-    def new_biased_experts(self, cells: int, width: int, inner: int, gate: Gate) -> ExpertPool:
+    def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool:
         return self.new_coded_experts(cells, width, inner, None, gate, biased=True)
 
     def new_coded_experts(
-        self, cells: int, width: int, inner: int, codings: tuple[Coding, Coding] | None, gate: Gate, biased: bool
+        self,
+        cells: int,
+        width: int,
+        inner: int,
+        codings: tuple[QuantFormat, QuantFormat] | None,
+        gate: GatedActivation,
+        biased: bool,
     ) -> ExpertPool:
         _check_widths(width, inner)
         pool = ExpertPool(torch.empty(0, dtype=self.dtype), width, inner, gate, biased, codings)
-        return replace(pool, data=Arena().tensor((cells, sum(_cell_parts(pool))), self.dtype))
+        return replace(pool, data=HugePageArena().tensor((cells, sum(_cell_parts(pool))), self.dtype))
 
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
         width, inner, codings = pool.width, pool.inner, pool.codings or (None, None)
-        parts = zip(pool.data[cell].split(_cell_parts(pool)), pool.line_sizes(), strict=False)
+        parts = zip(pool.data[cell].split(_cell_parts(pool)), pool.row_sizes(), strict=False)
         first, second = (part.view(-1, line * _PANEL) for part, line in parts)
         self.fill(Matrix(first, None, 2 * inner, width, True, codings[0]), gate_up)
         self.fill(Matrix(second, None, width, inner, False, codings[1]), down)
@@ -452,12 +473,12 @@ class CpuBackend(Backend):
             raise StartupError(f"the CPU kernels take up to {_MAX_EXPERTS} experts in a layer, not {logits.shape[1]}")
         ids, weights = (self._result(logits, routing.top_k, dtype) for dtype in (torch.int32, torch.float32))
         rule = (routing.sigmoid, routing.groups, routing.top_groups, routing.best_alone)
-        self.call("route", logits, bias, *rule, routing.normalize, routing.scale, ids, weights)
+        self.call_native("route", logits, bias, *rule, routing.normalize, routing.scale, ids, weights)
         return ids, weights
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         slots = self._result(ids, ids.shape[1], torch.int32)
-        self.call("place", ids, real, copies, counts, *share, slots)
+        self.call_native("place", ids, real, copies, counts, *share, slots)
         return slots
 
     def experts(
@@ -473,100 +494,107 @@ class CpuBackend(Backend):
         cells: Tensor,
         first: int,
         out: Tensor | None,
-        updates: ExpertUpdates | None,
+        updates: MoELoraBatch | None,
     ) -> Tensor:
         top_k = slots.shape[1]
-        inner = self._result(slots, top_k * self.padded(pool.inner), self.activation_dtype)
+        inner = self._result(slots, top_k * self.padded_width(pool.inner), self.activation_dtype)
         out = self._result(slots, top_k * pool.width, self.activation_dtype) if out is None else out
         up, down = pool.codings or (None, None)
-        rounded = self._for_rounded(slots, pool.inner, down, top_k) if down and down.rounds else inner
-        shape = (pool.inner, pool.biased, *pool.gate, *terms(up), *terms(down))
+        rounded = self._for_rounded(slots, pool.inner, down, top_k) if down and down.quantizes_activations else inner
+        shape = (pool.inner, pool.biased, *pool.gate, *quant_kernel_args(up), *quant_kernel_args(down))
         plain = (x, slots, cells, first, pool.data, *shape, self._factor(x, up), inner, rounded, out)
         if updates:
             lifts = self._result(slots, top_k * 2 * pool.inner, torch.float32)
             sites = (*_spread(updates.gate_up), *_spread(updates.down))
-            self.call("adapted_experts", *plain, *sites, updates.experts, lifts)
+            self.call_native("adapted_experts", *plain, *sites, updates.experts, lifts)
         else:
-            self.call("experts", *plain)
+            self.call_native("experts", *plain)
         return out
 
     def combine(self, results: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
         out = self._result(slots, results.shape[1] // slots.shape[1], torch.float32)
-        self.call("combine", results, slots, weights, out)
+        self.call_native("combine", results, slots, weights, out)
         return out
 
     def new_block(self, size: int) -> Tensor:
         return new_tensor(size, self.dtype)
 
     def arrange_factor(self, factor: Tensor) -> Tensor:
-        words: Tensor = factor.contiguous().view(torch.int32).unflatten(-2, (-1, GRAIN))
+        words: Tensor = factor.contiguous().view(torch.int32).unflatten(-2, (-1, PAD_MULTIPLE))
         return words.transpose(-1, -2).flatten(-3).view(self.dtype)
 
-    def add_updates(self, out: Tensor, x: Tensor, updates: Updates) -> None:
-        self.call("add_updates", x, None, 0, *_spread(updates), False, out)
+    def add_updates(self, out: Tensor, x: Tensor, updates: LoraBatch) -> None:
+        self.call_native("add_updates", x, None, 0, *_spread(updates), False, out)
 
-    def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: Updates) -> None:
-        self.call("add_updates", None, tokens, first, *_spread(updates), False, hidden)
+    def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: LoraBatch) -> None:
+        self.call_native("add_updates", None, tokens, first, *_spread(updates), False, hidden)
 
-    def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: Updates) -> Tensor:
+    def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: LoraBatch) -> Tensor:
         product, out = self.linear(x, matrix), self._result(x, matrix.outputs // 2, self.activation_dtype)
-        self.call("add_updates", x, None, 0, *_spread(updates), True, product)
-        self.call("gate", product, True, *SILU, out)
+        self.call_native("add_updates", x, None, 0, *_spread(updates), True, product)
+        self.call_native("gate", product, True, *SILU, out)
         return out
 
-    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
-        self.call("forbid", logits, rows, masks)
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+        self.call_native("forbid", logits, rows, masks)
 
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         out = torch.empty(logits.shape[0], dtype=torch.int32)
-        self.call("sample", logits, settings, keys, out)
+        self.call_native("sample", logits, settings, keys, out)
         return out
 
-    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+    def compute_logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
         shape = (logits.shape[0], 1 + alternatives)
         logprobs, ids = torch.empty(shape, dtype=torch.float32), torch.empty(shape, dtype=torch.int32)
-        self.call("score", logits, tokens, logprobs, ids)
+        self.call_native("score", logits, tokens, logprobs, ids)
         return logprobs, ids
 
-    def call(self, name: str, *arguments: Tensor | float | None) -> None:
+    def call_native(self, name: str, *arguments: Tensor | float | None) -> None:
         """The arguments are the members of the operation's struct in csrc/, in order."""
-        program = self._recording.program if self._recording else native.Program(self._library)
+        program = self._recording.program if self._recording else native.NativeProgram(self._library)
         program.add(name, self.dtype == torch.bfloat16, [self._argument(value) for value in arguments])
         if not self._recording:
             self._pool.run(program)
 
     def _multiply(self, name: str, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         factor = self._factor(x, matrix.coding, matrix.order, matrix.gains)
-        self.call(name, factor, matrix.data, *terms(matrix.coding), matrix.bias, matrix.inputs, out)
+        self.call_native(name, factor, matrix.data, *quant_kernel_args(matrix.coding), matrix.bias, matrix.inputs, out)
 
     def _factor(
-        self, x: Tensor, coding: Coding | None, order: Tensor | None = None, gains: Tensor | None = None
+        self, x: Tensor, coding: QuantFormat | None, order: Tensor | None = None, gains: Tensor | None = None
     ) -> Tensor:
         """An activation as a product of that coding takes it."""
-        if not (coding and coding.rounds):
+        if not (coding and coding.quantizes_activations):
             return x
-        self.call("round_rows", x, coding.step, order, gains, out := self._for_rounded(x, x.shape[1], coding))
+        self.call_native(
+            "round_rows", x, coding.activation_group_size, order, gains, out := self._for_rounded(x, x.shape[1], coding)
+        )
         return out
 
-    def _for_rounded(self, like: Tensor, inputs: int, coding: Coding, pieces: int = 1) -> Tensor:
-        size = inputs // coding.step * (coding.step + 8) // self.activation_dtype.itemsize  # as in csrc/rounded.h
+    def _for_rounded(self, like: Tensor, inputs: int, coding: QuantFormat, pieces: int = 1) -> Tensor:
+        size = (
+            inputs
+            // coding.activation_group_size
+            * (coding.activation_group_size + 8)
+            // self.activation_dtype.itemsize
+        )  # as in csrc/rounded.h
         return self._result(like, pieces * size, self.activation_dtype)
 
-    def _argument(self, value: Tensor | float | None) -> native.Argument:
+    def _argument(self, value: Tensor | float | None) -> native.NativeArgument:
         if not isinstance(value, Tensor):
-            return native.Argument(number=value or 0)
-        live = self._recording.live_rows(value) if self._recording else None
+            return native.NativeArgument(number=value or 0)
+        live = self._recording.row_count_address(value) if self._recording else None
         rows, cols, *_ = *value.shape, 1
-        return native.Argument(value.data_ptr(), live, rows, cols, value.stride(0))
+        return native.NativeArgument(value.data_ptr(), live, rows, cols, value.stride(0))
 
     @staticmethod
-    def padded(width: int) -> int:
+    def padded_width(width: int) -> int:
         """Rows are padded to whole panels, and to an odd count of them: a stride that is a large
         power of two would put all of a tile's rows in one cache set."""
         return (math.ceil(width / _PANEL) | 1) * _PANEL
 
     def _result(self, like: Tensor, width: int, dtype: torch.dtype) -> Tensor:
-        padded = self.padded(width)
+        padded = self.padded_width(width)
         if self._recording:
             return self._recording.new_tensor(like, padded, dtype)[:, :width]
         return torch.empty(len(like), padded, dtype=dtype)[:, :width]

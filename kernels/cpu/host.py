@@ -10,30 +10,32 @@ import psutil
 
 
 @dataclass(frozen=True)
-class Host:
-    nodes: tuple[frozenset[int], ...]  # the allowed CPUs of each NUMA node
-    cores: tuple[int, ...]  # the node of each allowed physical core, in node order
-    quota: int | None  # whole cores' worth of time that the cgroup grants
+class CpuTopology:
+    numa_nodes: tuple[frozenset[int], ...]  # the allowed CPUs of each NUMA node
+    core_nodes: tuple[int, ...]  # the node of each allowed physical core, in node order
+    cgroup_quota_cores: int | None  # whole cores' worth of time that the cgroup grants
 
     @property
-    def usable_cores(self) -> int:
-        return min(len(self.cores), self.quota or len(self.cores))
+    def num_usable_cores(self) -> int:
+        return min(len(self.core_nodes), self.cgroup_quota_cores or len(self.core_nodes))
 
-    def places(self, index: int, count: int, threads: int | None = None) -> list[frozenset[int] | None]:
+    def thread_affinities(self, index: int, count: int, threads: int | None = None) -> list[frozenset[int] | None]:
         """Where each thread of engine `index` of `count` may run.
 
         Engines take equal runs of cores, so one spans as few nodes as it can. A thread is held to
         its node but not to a core, which leaves the kernel free to dodge other processes.
         """
-        threads = threads or max(1, self.usable_cores * (index + 1) // count - self.usable_cores * index // count)
-        if len(self.nodes) == 1:
+        threads = threads or max(
+            1, self.num_usable_cores * (index + 1) // count - self.num_usable_cores * index // count
+        )
+        if len(self.numa_nodes) == 1:
             return [None] * threads
-        first = len(self.cores) * index // count
-        mine = self.cores[first : max(first + 1, len(self.cores) * (index + 1) // count)]
-        return [self.nodes[mine[thread * len(mine) // threads]] for thread in range(threads)]
+        first = len(self.core_nodes) * index // count
+        mine = self.core_nodes[first : max(first + 1, len(self.core_nodes) * (index + 1) // count)]
+        return [self.numa_nodes[mine[thread * len(mine) // threads]] for thread in range(threads)]
 
 
-def read_host(root: Path = Path("/"), allowed: set[int] | None = None) -> Host:
+def read_cpu_topology(root: Path = Path("/"), allowed: set[int] | None = None) -> CpuTopology:
     if allowed is None:
         everywhere = set(range(os.cpu_count() or 1))
         allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else everywhere
@@ -45,7 +47,7 @@ def read_host(root: Path = Path("/"), allowed: set[int] | None = None) -> Host:
         # Hyperthreads share the units that the kernels keep full, so a core counts once.
         siblings = {_cpu_list(system / f"cpu/cpu{cpu}/topology/thread_siblings_list") | {cpu} for cpu in cpus}
         cores += [node] * len(siblings)
-    return Host(nodes, tuple(cores), _cpu_quota(root))
+    return CpuTopology(nodes, tuple(cores), _cpu_quota(root))
 
 
 def free_memory(root: Path = Path("/")) -> int:

@@ -22,7 +22,7 @@ def new_tensor(size: int, dtype: torch.dtype) -> Tensor:
     return torch.from_numpy(_map(max(size, 1) * dtype.itemsize)).view(dtype)[:size]
 
 
-class Arena:
+class HugePageArena:
     """Hands out zeroed, cache-line-aligned pieces of large mappings, one after another."""
 
     def __init__(self) -> None:
@@ -38,12 +38,12 @@ class Arena:
         return torch.from_numpy(self.take(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
 
-class Scratch:
+class ScratchAllocator:
     """Memory for a recording. A piece is handed out again once no tensor refers to it, so every
     layer works in the same few buffers and they stay in cache."""
 
     def __init__(self) -> None:
-        self._arena = Arena()
+        self._arena = HugePageArena()
         self._free: defaultdict[int, list[NDArray[np.uint8]]] = defaultdict(list)
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -55,7 +55,7 @@ class Scratch:
         return torch.from_numpy(loan).view(dtype).view(shape)
 
 
-def discard(tensors: list[Tensor]) -> None:
+def release_memory(tensors: list[Tensor]) -> None:
     """Returns the pages of arenas' tensors to the system. Neighbours go together, so that huge pages stay whole."""
     runs: list[list[int]] = []
     for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):

@@ -10,10 +10,10 @@ from ctypes import POINTER, c_bool, c_char_p, c_double, c_int64, c_void_p
 
 from shoal.configs.errors import StartupError
 
-PATHS = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
+ISA_NAMES = ("avx512_bf16", "avx512", "avx2", "portable")  # fastest first
 
 
-class Argument(ctypes.Structure):
+class NativeArgument(ctypes.Structure):
     """Mirrors `Argument` in csrc/op.h."""
 
     _fields_ = (
@@ -36,12 +36,12 @@ _SIGNATURES = {
     "pool_run": (c_bool, [c_void_p, c_void_p]),
     "program_new": (c_void_p, []),
     "program_free": (None, [c_void_p]),
-    "program_add": (c_bool, [c_void_p, c_char_p, c_bool, POINTER(Argument)]),
+    "program_add": (c_bool, [c_void_p, c_char_p, c_bool, POINTER(NativeArgument)]),
 }
 
 
 @functools.cache
-def load(path: str) -> ctypes.CDLL:
+def load_library(path: str) -> ctypes.CDLL:
     spec = importlib.util.find_spec(f"shoal.kernels.cpu._{path}")
     if spec is None:
         raise StartupError("the CPU kernels are not built; install Shoal with pip, or run `make setup`")
@@ -52,11 +52,11 @@ def load(path: str) -> ctypes.CDLL:
     return library
 
 
-def runnable_paths() -> list[str]:
-    return [path for path in PATHS if load("portable").cpu_runs(path.encode())]
+def supported_isas() -> list[str]:
+    return [path for path in ISA_NAMES if load_library("portable").cpu_runs(path.encode())]
 
 
-class Program:
+class NativeProgram:
     """A list of operations on fixed addresses."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
@@ -64,20 +64,20 @@ class Program:
         self.handle = library.program_new()
         weakref.finalize(self, library.program_free, self.handle).atexit = False
 
-    def add(self, name: str, bfloat16: bool, arguments: Sequence[Argument]) -> None:
-        packed = (Argument * len(arguments))(*arguments)
+    def add(self, name: str, bfloat16: bool, arguments: Sequence[NativeArgument]) -> None:
+        packed = (NativeArgument * len(arguments))(*arguments)
         if not self._library.program_add(self.handle, name.encode(), bfloat16, packed):
             raise RuntimeError(f"the CPU kernels have no operation {name!r}; rebuild them with `make setup`")
 
 
-class Pool:
+class NativeThreadPool:
     """One thread per entry of `places`, the caller of `run` being the first.
 
     An entry is the set of CPUs that its thread may use, or None for any.
     """
 
     def __init__(self, library: ctypes.CDLL, places: Sequence[frozenset[int] | None]) -> None:
-        self.places = places
+        self.affinities = places
         self._library = library
         self._handle = library.pool_new()
         # Not at exit: a daemon thread may still be inside `run`.
@@ -87,7 +87,7 @@ class Pool:
             library.pool_add_thread(self._handle)
         _confine(places[0])
 
-    def run(self, program: Program) -> None:
+    def run(self, program: NativeProgram) -> None:
         if not self._library.pool_run(self._handle, program.handle):
             raise TimeoutError("another rank never came to a collective")
 

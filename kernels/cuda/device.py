@@ -10,10 +10,21 @@ import torch
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend, ModelTraits
-from shoal.kernels.cuda.chunked import Chunked, find_library
-from shoal.kernels.cuda.deep_ep import import_deep_ep
-from shoal.kernels.cuda.flash_infer import HEAD_SIZES, FlashInferAttention, why_unavailable
-from shoal.kernels.shapes import CODED_CACHE, HOSTING, LATENT, LONG_CONTEXT, RECURRENCE, SINKS
+from shoal.kernels.cuda.attention.flashinfer_attention import (
+    FLASHINFER_HEAD_SIZES,
+    FlashInferAttention,
+    why_flashinfer_unavailable,
+)
+from shoal.kernels.cuda.distributed.deep_ep import import_deep_ep
+from shoal.kernels.cuda.recurrent.flash_linear_attention import FlaChunkedScan, import_fla_ops
+from shoal.kernels.interface.shapes import (
+    FEATURE_ATTENTION_SINKS,
+    FEATURE_LONG_CONTEXT,
+    FEATURE_MLA,
+    FEATURE_QUANTIZED_KV,
+    FEATURE_RECURRENT_LAYERS,
+    FEATURE_TRANSFORMERS_BACKEND,
+)
 
 
 def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
@@ -29,18 +40,18 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
     from shoal.kernels.cuda.gpu import CudaBackend
 
     obstacle = why_not_invariant(config, model)
-    attention = choose_attention(config, model, why_unavailable)
+    attention = choose_attention(config, model, why_flashinfer_unavailable)
     ops = CudaBackend(model.dtype, not obstacle, config.gpu_memory_utilization)
     if obstacle:
         ops.why_not_invariant = obstacle
     if attention == "flashinfer":
-        ops.attender = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
+        ops.attention_impl = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
     elif attention == "torch":
-        ops.attender = None
+        ops.attention_impl = None
     ops.deep_ep = choose_deep_ep(config, model)
-    chunks = RECURRENCE in model.extras and config.deterministic is False and model.dtype != torch.float32
-    if chunks and (library := find_library()):
-        ops.chunked = Chunked(library, model.dtype)
+    chunks = FEATURE_RECURRENT_LAYERS in model.extras and config.deterministic is False and model.dtype != torch.float32
+    if chunks and (library := import_fla_ops()):
+        ops.chunked_scan = FlaChunkedScan(library, model.dtype)
     return ops
 
 
@@ -52,7 +63,7 @@ def why_not_invariant(config: EngineConfig, model: ModelTraits) -> str | None:
         cause = f"--attention-backend {config.attention_backend} is not batch-invariant"
     elif config.all2all_backend == "deepep":
         cause = "DeepEP's sums depend on where the experts are"
-    elif HOSTING in model.extras:
+    elif FEATURE_TRANSFORMERS_BACKEND in model.extras:
         cause = "transformers runs this model, and torch's own kernels are not batch-invariant on a GPU"
     else:
         return None
@@ -77,10 +88,16 @@ def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer
         obstacle: str | None = "it does not compute in float32"
     elif not model.causal:
         obstacle = "it is not used for encoders"
-    elif unusual := model.extras & {LATENT, SINKS, HOSTING, CODED_CACHE, LONG_CONTEXT}:
+    elif unusual := model.extras & {
+        FEATURE_MLA,
+        FEATURE_ATTENTION_SINKS,
+        FEATURE_TRANSFORMERS_BACKEND,
+        FEATURE_QUANTIZED_KV,
+        FEATURE_LONG_CONTEXT,
+    }:
         obstacle = f"it is not used for {min(unusual)}"
-    elif odd := {model.head_size, model.draft_head_size} - {0, *HEAD_SIZES}:
-        obstacle = f"it takes head sizes {HEAD_SIZES}, not {min(odd)}"
+    elif odd := {model.head_size, model.draft_head_size} - {0, *FLASHINFER_HEAD_SIZES}:
+        obstacle = f"it takes head sizes {FLASHINFER_HEAD_SIZES}, not {min(odd)}"
     else:
         obstacle = why_no_flashinfer()
     if obstacle:

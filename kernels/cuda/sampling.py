@@ -23,7 +23,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.cuda.launch import Launch
+from shoal.kernels.cuda.runtime.launch import KernelLauncher
 
 GROUP = tl.constexpr(128)
 
@@ -119,7 +119,7 @@ def _surveys_noise(top_k, size):
 
 
 @triton.jit
-def sample_survey_kernel(logits, settings, keys, scratch, stride, size):
+def sample_summary_kernel(logits, settings, keys, scratch, stride, size):
     """Summarizes a tile of one row's groups. It writes only the fields that the row's settings need."""
     r = tl.program_id(0).to(tl.int64)
     groups = tl.cdiv(size, GROUP)
@@ -312,7 +312,7 @@ def sample_kernel(logits, settings, keys, scratch, out, stride, size, GROUPS: tl
 
 
 @triton.jit
-def score_survey_kernel(logits, tokens, scratch, stride, size):
+def logprobs_summary_kernel(logits, tokens, scratch, stride, size):
     """Summarizes a tile of one row's groups."""
     r = tl.program_id(0).to(tl.int64)
     row = logits + r * stride
@@ -328,7 +328,7 @@ def score_survey_kernel(logits, tokens, scratch, stride, size):
 
 
 @triton.jit(do_not_specialize=["alternatives"])
-def score_kernel(logits, tokens, scratch, logprobs, ids, stride, size, alternatives, GROUPS: tl.constexpr):
+def logprobs_kernel(logits, tokens, scratch, logprobs, ids, stride, size, alternatives, GROUPS: tl.constexpr):
     """Scores one row's token and lists its most likely tokens, from its summaries."""
     r = tl.program_id(0).to(tl.int64)
     row = logits + r * stride
@@ -364,19 +364,21 @@ def score_kernel(logits, tokens, scratch, logprobs, ids, stride, size, alternati
         left &= group != tl.where(tl.max(unlisted.to(tl.int32), 0) > 0, -1, source)
 
 
-def sample(launch: Launch, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+def sample(launch: KernelLauncher, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
     """Chooses each row's token, as `Backend.sample` describes. The logits of a row must be adjacent in memory."""
     rows, size = logits.shape
     out = logits.new_empty(rows, dtype=torch.int32)
     if rows:
         inputs = (logits, settings, keys, _new_scratch(logits, _SAMPLE_FIELDS.value))
         layout = (logits.stride(0), size)
-        launch(sample_survey_kernel, _survey_grid(logits), *inputs, *layout, num_warps=8)
+        launch(sample_summary_kernel, _survey_grid(logits), *inputs, *layout, num_warps=8)
         launch(sample_kernel, (rows,), *inputs, out, *layout, GROUPS=_padded_groups(size), num_warps=16)
     return out
 
 
-def score(launch: Launch, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+def compute_logprobs(
+    launch: KernelLauncher, logits: Tensor, tokens: Tensor, alternatives: int
+) -> tuple[Tensor, Tensor]:
     """Scores each row's token, as `Backend.score` describes. The logits of a row must be adjacent in memory."""
     rows, size = logits.shape
     logprobs = logits.new_empty(rows, 1 + alternatives)
@@ -384,8 +386,8 @@ def score(launch: Launch, logits: Tensor, tokens: Tensor, alternatives: int) -> 
     if rows:
         inputs = (logits, tokens, _new_scratch(logits, _SCORE_FIELDS.value))
         layout = (logits.stride(0), size)
-        launch(score_survey_kernel, _survey_grid(logits), *inputs, *layout, num_warps=8)
-        launch(score_kernel, (rows,), *inputs, logprobs, ids, *layout, alternatives, GROUPS=_padded_groups(size))
+        launch(logprobs_summary_kernel, _survey_grid(logits), *inputs, *layout, num_warps=8)
+        launch(logprobs_kernel, (rows,), *inputs, logprobs, ids, *layout, alternatives, GROUPS=_padded_groups(size))
     return logprobs, ids
 
 

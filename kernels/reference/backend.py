@@ -9,57 +9,69 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Backend, Coefficients, ExpertPool, Forward, HeadNorms, LatentNorm, Matrix, Replay
+from shoal.kernels.backend import (
+    Backend,
+    ExpertPool,
+    ForwardFn,
+    HeadNorms,
+    LatentNorm,
+    Matrix,
+    RecurrentWeights,
+    ReplayFn,
+)
 from shoal.kernels.batch import Batch, Capacity
-from shoal.kernels.coding import Coding
-from shoal.kernels.long_context import LongContext
-from shoal.kernels.reference import coding as coder
-from shoal.kernels.reference import recurrence, sampling
-from shoal.kernels.reference import routing as router
-from shoal.kernels.reference.long_context import ReferenceLongContext
-from shoal.kernels.reference.updates import low_rank, of_rows
-from shoal.kernels.replay import run_eagerly
-from shoal.kernels.shapes import (
-    BIASED_EXPERTS,
-    CODED_CACHE,
-    CODED_WEIGHTS,
-    HOSTING,
-    INDEXER,
-    LATENT,
-    LONG_CONTEXT,
-    RECURRENCE,
+from shoal.kernels.interface.long_context import LongContextOps
+from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
+from shoal.kernels.interface.quantization import QuantFormat
+from shoal.kernels.interface.shapes import (
+    FEATURE_ATTENTION_SINKS,
+    FEATURE_EXPERT_BIASES,
+    FEATURE_INDEXER,
+    FEATURE_LONG_CONTEXT,
+    FEATURE_MLA,
+    FEATURE_QUANTIZED_KV,
+    FEATURE_QUANTIZED_WEIGHTS,
+    FEATURE_RECURRENT_LAYERS,
+    FEATURE_TRANSFORMERS_BACKEND,
     SILU,
-    SINKS,
-    Gate,
+    GatedActivation,
     Heads,
-    Recurrence,
+    RecurrentLayerShape,
     Routing,
 )
-from shoal.kernels.updates import ExpertUpdates, Updates
+from shoal.kernels.reference import moe_routing as router
+from shoal.kernels.reference import quantization as coder
+from shoal.kernels.reference import recurrence, sampling
+from shoal.kernels.reference.long_context import ReferenceLongContextOps
+from shoal.kernels.reference.lora import lora_delta, lora_expand
+from shoal.kernels.replay import run_eagerly
 
 # An extra in plain torch relies on these members being the reference's own.
 _RELIES_ON = {
-    SINKS: ("capture", "new_cache", "rope_store"),
-    LATENT: ("capture", "new_cache", "new_matrix", "fill", "route"),
-    INDEXER: ("capture", "new_cache"),
-    LONG_CONTEXT: ("capture", "new_cache", "rope_store", "attention"),
-    HOSTING: (),
-    RECURRENCE: ("capture",),
-    BIASED_EXPERTS: ("new_experts", "fill_expert", "experts", "adapted_experts"),
-    CODED_WEIGHTS: ("fill", "embed", "linear", "linear_add", "gated_linear", "fill_expert", "experts"),
-    CODED_CACHE: ("new_cache", "rope_store", "attention"),
+    FEATURE_ATTENTION_SINKS: ("capture", "new_cache", "rope_store"),
+    FEATURE_MLA: ("capture", "new_cache", "new_matrix", "fill", "route"),
+    FEATURE_INDEXER: ("capture", "new_cache"),
+    FEATURE_LONG_CONTEXT: ("capture", "new_cache", "rope_store", "attention"),
+    FEATURE_TRANSFORMERS_BACKEND: (),
+    FEATURE_RECURRENT_LAYERS: ("capture",),
+    FEATURE_EXPERT_BIASES: ("new_experts", "fill_expert", "experts", "adapted_experts"),
+    FEATURE_QUANTIZED_WEIGHTS: ("fill", "embed", "linear", "linear_add", "gated_linear", "fill_expert", "experts"),
+    FEATURE_QUANTIZED_KV: ("new_cache", "rope_store", "attention"),
 }
 
 
-def cell_parts(pool: ExpertPool) -> list[int]:
+def expert_part_sizes(pool: ExpertPool) -> list[int]:
     """The sizes of an expert's two matrices, and of their biases."""
-    (up, down), outputs = pool.line_sizes(), [2 * pool.inner, pool.width]
+    (up, down), outputs = pool.row_sizes(), [2 * pool.inner, pool.width]
     return [outputs[0] * up, outputs[1] * down, *(count * pool.biased for count in outputs)]
 
 
 def _expert(pool: ExpertPool, cell: int) -> list[Matrix]:
     """Views of its two matrices."""
-    parts, shapes = pool.data[cell].split(cell_parts(pool)), [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
+    parts, shapes = (
+        pool.data[cell].split(expert_part_sizes(pool)),
+        [(2 * pool.inner, pool.width), (pool.width, pool.inner)],
+    )
     return [
         Matrix(
             data.view(data.dtype if coding is None else torch.uint8).view(shape[0], -1),
@@ -75,11 +87,11 @@ def _expert(pool: ExpertPool, cell: int) -> list[Matrix]:
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
     bias = None if matrix.bias is None else matrix.bias.float()
     if matrix.coding:
-        return coder.multiply(coder.as_inputs(x, matrix), matrix.data, matrix.coding, bias)
+        return coder.quantized_linear(coder.permute_and_scale_inputs(x, matrix), matrix.data, matrix.coding, bias)
     return functional.linear(x.float(), matrix.data.float(), bias)
 
 
-def _gate(product: Tensor, gate: Gate = SILU) -> Tensor:
+def _gate(product: Tensor, gate: GatedActivation = SILU) -> Tensor:
     g, v = product.chunk(2, dim=-1)
     if gate == SILU:
         return functional.silu(g) * v
@@ -148,19 +160,19 @@ class ReferenceBackend(Backend):
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
         if matrix.coding and weight.is_floating_point():
-            weight = coder.encode(matrix.coding, weight.to(self.device, self.dtype))
+            weight = coder.quantize(matrix.coding, weight.to(self.device, self.dtype))
         matrix.data.copy_(weight)
         if matrix.bias is not None and bias is not None:
             matrix.bias.copy_(bias)
 
-    def new_coded_matrix(self, outputs: int, inputs: int, coding: Coding, *, bias: bool, gated: bool) -> Matrix:
+    def new_coded_matrix(self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool) -> Matrix:
         data = torch.empty(outputs, coding.line_bytes(inputs), dtype=torch.uint8, device=self.device)
         return Matrix(data, torch.empty(outputs, device=self.device) if bias else None, outputs, inputs, gated, coding)
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         if heads.coded:
             return torch.empty(
-                pages, heads.kv, heads.coded_bytes(self.page_size), dtype=torch.uint8, device=self.device
+                pages, heads.kv, heads.quantized_head_bytes(self.page_size), dtype=torch.uint8, device=self.device
             )
         return torch.empty((pages, *self._page_shape(heads)), dtype=self.dtype, device=self.device)
 
@@ -172,20 +184,20 @@ class ReferenceBackend(Backend):
     def _page_shape(self, heads: Heads) -> tuple[int, ...]:
         return 1 if heads.latent else 2, self.page_size, heads.kv, heads.size
 
-    def capture(self, forward: Forward, capacity: Capacity) -> Replay:
+    def capture(self, forward: ForwardFn, capacity: Capacity) -> ReplayFn:
         return functools.partial(run_eagerly, self, forward)
 
-    def long_context(self) -> LongContext:
-        return ReferenceLongContext(self)
+    def long_context_ops(self) -> LongContextOps:
+        return ReferenceLongContextOps(self)
 
-    def add(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
+    def add_partials(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
         blocks = parts.unflatten(0, (count, len(parts) // count))[:, : len(hidden)]
         hidden += functools.reduce(torch.add, blocks)
 
-    def copy(self, x: Tensor, buffer: Tensor) -> None:
+    def copy_to_buffer(self, x: Tensor, buffer: Tensor) -> None:
         buffer[: len(x)] = x
 
-    def leading(self, buffer: Tensor, like: Tensor) -> Tensor:
+    def copy_from_buffer(self, buffer: Tensor, like: Tensor) -> Tensor:
         return buffer[: len(like)].clone()
 
     def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
@@ -193,16 +205,16 @@ class ReferenceBackend(Backend):
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         rows = table.data[tokens]
-        return coder.decode(table.coding, rows, table.inputs) if table.coding else rows.float()
+        return coder.dequantize(table.coding, rows, table.inputs) if table.coding else rows.float()
 
-    def embed_part(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+    def embed_shard(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         own = (tokens - first).clamp(0, table.outputs - 1)
         return torch.where((own + first == tokens)[:, None], self.embed(own, table) * scale, 0)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + eps) * weight
 
-    def select(self, x: Tensor, rows: Tensor) -> Tensor:
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -232,8 +244,8 @@ class ReferenceBackend(Backend):
 
     def _store_rows(self, rows: Tensor, cache: Tensor, batch: Batch[Tensor], coded: str | None = None) -> None:
         slots = batch.slots[new := batch.slots >= 0]
-        homes = coder.split_pages(cache, self.page_size) if coded else [cache]
-        for home, values in zip(homes, coder.encode_rows(coded, rows[new]) if coded else [rows[new]], strict=True):
+        homes = coder.split_scales_and_codes(cache, self.page_size) if coded else [cache]
+        for home, values in zip(homes, coder.quantize_kv(coded, rows[new]) if coded else [rows[new]], strict=True):
             home[slots // self.page_size, :, slots % self.page_size] = values.to(home.dtype)
 
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
@@ -246,7 +258,7 @@ class ReferenceBackend(Backend):
         for rows, pages in _sequences(cache, batch):
             positions = batch.positions[rows]
             length = int(positions[-1]) + 1
-            pages = coder.decode_pages(heads.coded, pages, self.page_size) if heads.coded else pages
+            pages = coder.dequantize_kv_pages(heads.coded, pages, self.page_size) if heads.coded else pages
             kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
             k, v = kv.repeat_interleave(heads.group, dim=2)
             q = queries[rows].float().unflatten(1, (-1, heads.size))
@@ -261,7 +273,7 @@ class ReferenceBackend(Backend):
             out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[:, :, :length], v).flatten(1)
         return out if sinks is None else out.to(self._activation_dtype)
 
-    def gate(self, product: Tensor, gate: Gate) -> Tensor:
+    def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         return _gate(product, gate).to(self._activation_dtype)
 
     def activation(self, x: Tensor) -> Tensor:
@@ -288,22 +300,25 @@ class ReferenceBackend(Backend):
     def squared_relu(self, product: Tensor) -> Tensor:
         return product.relu().square().to(self._activation_dtype)
 
-    def new_states(self, pages: int, rule: Recurrence) -> Tensor:
-        return torch.zeros(pages, rule.numbers, device=self.device)
+    def new_states(self, pages: int, rule: RecurrentLayerShape) -> Tensor:
+        return torch.zeros(pages, rule.state_size, device=self.device)
 
     def recur(
-        self, product: Tensor, own: Coefficients, rule: Recurrence, states: Tensor, batch: Batch[Tensor]
+        self, product: Tensor, own: RecurrentWeights, rule: RecurrentLayerShape, states: Tensor, batch: Batch[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        plain = recurrence.recur(product, own, rule, states, batch)
-        gated = plain * functional.silu(product[:, rule.channels :][:, : rule.inner]).view_as(plain)
-        squares, others = (gated if rule.gate_first else plain).square().sum(2), rule.square_columns - rule.heads
+        plain = recurrence.recurrent_scan(product, own, rule, states, batch)
+        gated = plain * functional.silu(product[:, rule.conv_channels :][:, : rule.intermediate_size]).view_as(plain)
+        squares, others = (
+            (gated if rule.gate_first else plain).square().sum(2),
+            rule.num_square_sum_columns - rule.heads,
+        )
         return gated.flatten(1) * own.gains, functional.pad(squares, (rule.first_head, others - rule.first_head))
 
-    def normalize_heads(self, x: Tensor, squares: Tensor, rule: Recurrence) -> Tensor:
+    def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:
         if count := rule.together:
             means = squares[:, : rule.all_heads or rule.heads].unflatten(1, (-1, count)).mean(2) / rule.value
             scales = (means + rule.eps).rsqrt().repeat_interleave(count * rule.value, 1)
-            x = x * scales[:, rule.first_head * rule.value :][:, : rule.inner]
+            x = x * scales[:, rule.first_head * rule.value :][:, : rule.intermediate_size]
         return x.to(self._activation_dtype)
 
     def latent_store(
@@ -386,17 +401,23 @@ class ReferenceBackend(Backend):
         for matrix, weight in zip(_expert(pool, cell), (gate_up, down), strict=True):
             ReferenceBackend.fill(self, matrix, weight)
 
-    def new_biased_experts(self, cells: int, width: int, inner: int, gate: Gate) -> ExpertPool:
+    def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool:
         return self.new_coded_experts(cells, width, inner, None, gate, biased=True)
 
     def new_coded_experts(
-        self, cells: int, width: int, inner: int, codings: tuple[Coding, Coding] | None, gate: Gate, biased: bool
+        self,
+        cells: int,
+        width: int,
+        inner: int,
+        codings: tuple[QuantFormat, QuantFormat] | None,
+        gate: GatedActivation,
+        biased: bool,
     ) -> ExpertPool:
         pool = ExpertPool(torch.empty(0, dtype=self.dtype, device=self.device), width, inner, gate, biased, codings)
-        return replace(pool, data=pool.data.new_empty(cells, sum(cell_parts(pool))))
+        return replace(pool, data=pool.data.new_empty(cells, sum(expert_part_sizes(pool))))
 
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        pool.data[cell, sum(cell_parts(pool)[:2]) :].copy_(torch.cat([gate_up, down]))
+        pool.data[cell, sum(expert_part_sizes(pool)[:2]) :].copy_(torch.cat([gate_up, down]))
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return router.route(logits, bias, routing)
@@ -417,7 +438,7 @@ class ReferenceBackend(Backend):
         cells: Tensor,
         first: int,
         out: Tensor | None,
-        updates: ExpertUpdates | None,
+        updates: MoELoraBatch | None,
     ) -> Tensor:
         out = x.new_empty(len(x), slots.shape[1] * pool.width) if out is None else out
         for slot, cell in enumerate(cells.tolist(), first):
@@ -427,12 +448,12 @@ class ReferenceBackend(Backend):
                 product = _product(x[rows], gate_up)
                 if updates:
                     whose = (updates.down.rows[rows], int(updates.experts[slot - first]))
-                    product += of_rows(updates.gate_up, x[rows], *whose)
+                    product += lora_delta(updates.gate_up, x[rows], *whose)
                 # Both products give activations, so each is rounded before anything else reads it.
                 inner = _gate(product, pool.gate).to(x.dtype)
                 result = _product(inner, down).to(out.dtype)
                 if updates:
-                    result = result + of_rows(updates.down, inner, *whose)
+                    result = result + lora_delta(updates.down, inner, *whose)
                 out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)
         return out
 
@@ -440,28 +461,28 @@ class ReferenceBackend(Backend):
         weighted = results.unflatten(1, (slots.shape[1], -1)).float() * weights[:, :, None]
         return torch.where(slots[:, :, None] >= 0, weighted, 0).sum(1)
 
-    def add_updates(self, out: Tensor, x: Tensor, updates: Updates) -> None:
-        out += of_rows(updates, x, updates.rows)
+    def add_updates(self, out: Tensor, x: Tensor, updates: LoraBatch) -> None:
+        out += lora_delta(updates, x, updates.rows)
 
-    def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: Updates) -> None:
+    def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: LoraBatch) -> None:
         inputs = (tokens - first).clamp(0, updates.inputs - 1)
         slots = torch.where(inputs + first == tokens, updates.rows, -1)
-        hidden += low_rank(updates, lambda own, a: a.T[inputs[own]], slots)
+        hidden += lora_expand(updates, lambda own, a: a.T[inputs[own]], slots)
 
-    def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: Updates) -> Tensor:
+    def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: LoraBatch) -> Tensor:
         self.add_updates(product := self.linear(x, matrix), x, updates)
         return _gate(product)
 
-    def forbid(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
+    def apply_token_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
         bits = masks[:, :, None] >> torch.arange(8, dtype=torch.uint8, device=self.device) & 1
         logits[rows] = torch.where(bits.flatten(1)[:, : logits.shape[1]].bool(), logits[rows], -torch.inf)
 
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         rows = zip(logits, settings.tolist(), keys.tolist(), strict=True)
-        tokens = [sampling.choose(row, key, *setting) for row, setting, key in rows]
+        tokens = [sampling.sample_token(row, key, *setting) for row, setting, key in rows]
         return torch.tensor(tokens, dtype=torch.int32, device=self.device)
 
-    def score(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
+    def compute_logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
         own = logits.gather(1, tokens.long()[:, None])
         top, ids = (part[:, :alternatives] for part in logits.sort(descending=True, stable=True))
         rank = (logits > own).sum(1, keepdim=True) + 1

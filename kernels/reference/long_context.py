@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.batch import Batch
-from shoal.kernels.long_context import Lists, LongContext, Near, Sifting
-from shoal.kernels.reference.coding import decode_pages
-from shoal.kernels.shapes import Heads
-from shoal.kernels.sieve import FIRST_PAGES, HEADER, LATEST_PAGES
+from shoal.kernels.interface.long_context import DevicePageCache, LongContextOps, SelectedPages, SelectorState
+from shoal.kernels.interface.page_selector import NUM_RECENT_PAGES, NUM_SINK_PAGES, SUMMARY_HEADER_BYTES
+from shoal.kernels.interface.shapes import Heads
+from shoal.kernels.reference.quantization import dequantize_kv_pages
 
 if TYPE_CHECKING:
     from shoal.kernels.reference.backend import ReferenceBackend
@@ -37,72 +37,84 @@ def _rows(batch: Batch[Tensor]) -> Iterator[tuple[int, int, Tensor]]:
             yield positions[row], notes[row], batch.pages[slice(*pages)]
 
 
-class ReferenceLongContext(LongContext):
+class ReferenceLongContextOps(LongContextOps):
     def __init__(self, ops: "ReferenceBackend") -> None:
         self._ops, self._page = ops, ops.page_size
 
-    def new_notes(self, rows: int, heads: Heads) -> Tensor:
+    def new_query_buffer(self, rows: int, heads: Heads) -> Tensor:
         return self._ops.activation(torch.zeros(rows, heads.queries * heads.size, device=self._ops.device))
 
-    def new_far_cache(self, pages: int, heads: Heads) -> Tensor:
+    def new_host_cache(self, pages: int, heads: Heads) -> Tensor:
         return self._ops.host_like(self._ops.new_cache(1, heads), pages).zero_()
 
-    def summarize(self, layer: Sifting, cache: Tensor, roll: Tensor) -> None:
-        sieve, pages = layer.sieve, roll[1 : 1 + int(roll[0])]
+    def summarize_pages(self, layer: SelectorState, cache: Tensor, roll: Tensor) -> None:
+        sieve, pages = layer.selector, roll[1 : 1 + int(roll[0])]
         if not len(pages):
             return
         keys = self._read(cache, layer.heads, pages)[:, 0].permute(2, 0, 1, 3)  # [heads, pages, tokens, size]
         out = layer.summaries.new_zeros(*keys.shape[:2], layer.summaries.shape[2])
-        if sieve.picks == "signs":
-            assert layer.terms is not None
-            bits = _signs(keys, layer.terms).flatten(2).unflatten(2, (-1, 8))
+        if sieve.summary_kind == "signs":
+            assert layer.summary_params is not None
+            bits = _signs(keys, layer.summary_params).flatten(2).unflatten(2, (-1, 8))
             codes = (bits << torch.arange(8, device=keys.device)).sum(-1).byte()
         else:
-            units = keys.unflatten(2, (-1, sieve.merged)).mean(3).mT
-            if sieve.picks == "loudest":
+            units = keys.unflatten(2, (-1, sieve.keys_per_unit)).mean(3).mT
+            if sieve.summary_kind == "loudest":
                 order = keys.abs().sum(2).argsort(descending=True, stable=True)
-                out[..., HEADER : HEADER + sieve.channels] = picked = order[..., : sieve.channels].sort().values
+                out[..., SUMMARY_HEADER_BYTES : SUMMARY_HEADER_BYTES + sieve.num_channels] = picked = (
+                    order[..., : sieve.num_channels].sort().values
+                )
                 units = units.take_along_dim(picked[..., None], 2)
-            elif layer.terms is not None:
-                units = units.take_along_dim(layer.terms.long()[:, None, :, None], 2)
+            elif layer.summary_params is not None:
+                units = units.take_along_dim(layer.summary_params.long()[:, None, :, None], 2)
             peaks = units.flatten(2).abs().amax(2, keepdim=True).clamp(min=1e-30)
             out[..., :4] = (peaks / 127).flatten().view(torch.uint8).view_as(out[..., :4])
             codes = (units.flatten(2) * (torch.full_like(peaks, 127) / peaks)).round().char().view(torch.uint8)
-        out[..., sieve.codes_start : sieve.codes_start + codes.shape[2]] = codes
+        out[..., sieve.codes_offset : sieve.codes_offset + codes.shape[2]] = codes
         layer.summaries[:, pages] = out
 
-    def choose(self, layer: Sifting, queries: Tensor | None, lists: Lists, batch: Batch[Tensor]) -> None:
-        if layer.notes is not None and queries is not None:
-            layer.notes[batch.notes[batch.notes >= 0]] = queries[batch.notes >= 0].to(layer.notes.dtype)
+    def select_pages(
+        self, layer: SelectorState, queries: Tensor | None, lists: SelectedPages, batch: Batch[Tensor]
+    ) -> None:
+        if layer.saved_queries is not None and queries is not None:
+            layer.saved_queries[batch.notes[batch.notes >= 0]] = queries[batch.notes >= 0].to(layer.saved_queries.dtype)
         listed = ((row, *own) for row, own in enumerate(_rows(batch)) if own[1] >= 0)
         for line, (row, position, note, table) in enumerate(listed):
             length = int(lists.lengths[count := position // self._page + 1])
             kept = torch.arange(count, device=table.device).expand(layer.heads.kv, -1)
             if length < count:
-                if layer.notes is None:
+                if layer.saved_queries is None:
                     assert queries is not None
                     voters = queries[row : row + 1]
                 else:
                     start = note - note % self._page
-                    stop = start + layer.sieve.anchor(note - start) + 1
-                    voters = layer.notes[max(start, stop - layer.sieve.window) : stop]
-                scores = self._score(layer, voters.float(), table[FIRST_PAGES : count - LATEST_PAGES])
+                    stop = start + layer.selector.last_query_index(note - start) + 1
+                    voters = layer.saved_queries[max(start, stop - layer.selector.query_window) : stop]
+                scores = self._score(layer, voters.float(), table[NUM_SINK_PAGES : count - NUM_RECENT_PAGES])
                 order = scores.nan_to_num(torch.inf, torch.inf).argsort(descending=True, stable=True)
-                best = FIRST_PAGES + order[:, : length - FIRST_PAGES - LATEST_PAGES].sort().values
-                kept = torch.cat([kept[:, :FIRST_PAGES], best, kept[:, -LATEST_PAGES:]], 1)
+                best = NUM_SINK_PAGES + order[:, : length - NUM_SINK_PAGES - NUM_RECENT_PAGES].sort().values
+                kept = torch.cat([kept[:, :NUM_SINK_PAGES], best, kept[:, -NUM_RECENT_PAGES:]], 1)
             lists.pages[line, :, :length] = table[kept]
 
-    def bring(
-        self, near: Near, far: Tensor, heads: Heads, lists: Lists, roll: Tensor | None, batch: Batch[Tensor]
+    def fetch_pages(
+        self,
+        near: DevicePageCache,
+        far: Tensor,
+        heads: Heads,
+        lists: SelectedPages,
+        roll: Tensor | None,
+        batch: Batch[Tensor],
     ) -> None:
         source, target = (self._ops.by_head(own, heads) for own in (far, near.cache))
         assert source is not None and target is not None
         if roll is not None:
-            near.homes[:, batch.slots[batch.slots >= 0] // self._page] = 0
+            near.page_to_slot[:, batch.slots[batch.slots >= 0] // self._page] = 0
             staged = roll[1 : 1 + int(roll[0])]
             near.cache[staged] = far[staged.to(far.device)].to(staged.device)
         lengths = lists.lengths[batch.positions[batch.notes >= 0] // self._page + 1].tolist()
-        for head, (homes, tenants, counts) in enumerate(zip(near.homes, near.tenants, near.counts, strict=True)):
+        for head, (homes, tenants, counts) in enumerate(
+            zip(near.page_to_slot, near.slot_to_page, near.counters, strict=True)
+        ):
             own = [lists.pages[line, head, :length] for line, length in enumerate(lengths)]
             wanted = list(dict.fromkeys(page for pages in own for page in pages.tolist()))
             needed, hand, slots = set((homes[wanted] - 1).tolist()), int(counts[1]), len(tenants)
@@ -114,14 +126,20 @@ class ReferenceLongContext(LongContext):
                     homes[page], tenants[slot], counts[1] = slot + 1, page + 1, (slot + 1) % slots
                 elif roll is None:
                     break
-                target[page if slot is None else near.first + slot, head] = source[page, head]
+                target[page if slot is None else near.first_slot_page + slot, head] = source[page, head]
                 counts[3] += 1
             for pages in own:
-                pages[:] = torch.where(homes[pages] > 0, near.first + homes[pages] - 1, pages)
+                pages[:] = torch.where(homes[pages] > 0, near.first_slot_page + homes[pages] - 1, pages)
             counts[2] += sum(lengths) * (roll is not None)
 
-    def listed_attention(
-        self, queries: Tensor, lists: Lists, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
+    def sparse_attention(
+        self,
+        queries: Tensor,
+        lists: SelectedPages,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+        sinks: Tensor | None,
     ) -> Tensor:
         out = self._ops.attention_with_sinks(queries, heads, cache, batch, sinks)
         listed = ((row, own[0]) for row, own in enumerate(_rows(batch)) if own[1] >= 0)
@@ -133,7 +151,7 @@ class ReferenceLongContext(LongContext):
             out[row] = self._mix(self._products(queries[row], keys), values, heads, sinks)
         return out
 
-    def rectified_attention(
+    def rerope_attention(
         self,
         queries: tuple[Tensor, Tensor],
         rotations: Tensor,
@@ -152,7 +170,9 @@ class ReferenceLongContext(LongContext):
             out[row] = self._mix(scores, values, heads, sinks)
         return out
 
-    def read_back(self, cache: Tensor, heads: Heads, slots: Tensor, positions: Tensor, rotations: Tensor) -> Tensor:
+    def read_unrotated_kv(
+        self, cache: Tensor, heads: Heads, slots: Tensor, positions: Tensor, rotations: Tensor
+    ) -> Tensor:
         pages, which = (slots // self._page).unique(return_inverse=True)
         keys, values = self._read(cache, heads, pages)[which, :, slots % self._page].unbind(1)
         return torch.cat([torch.zeros_like(keys[:, :1]), _unturned(keys, rotations[positions]), values], 1).flatten(1)
@@ -160,31 +180,33 @@ class ReferenceLongContext(LongContext):
     def _read(self, cache: Tensor, heads: Heads, pages: Tensor) -> Tensor:
         """float32 [pages, keys or values, tokens, KV heads, size]."""
         own = cache[pages.to(cache.device)].to(pages.device)
-        return decode_pages(heads.coded, own, self._page) if heads.coded else own.float()
+        return dequantize_kv_pages(heads.coded, own, self._page) if heads.coded else own.float()
 
-    def _score(self, layer: Sifting, queries: Tensor, pages: Tensor) -> Tensor:
+    def _score(self, layer: SelectorState, queries: Tensor, pages: Tensor) -> Tensor:
         """[KV heads, pages], from [rows, all query heads' channels]."""
-        sieve, heads, stored = layer.sieve, layer.heads, layer.summaries[:, pages]
+        sieve, heads, stored = layer.selector, layer.heads, layer.summaries[:, pages]
         grouped = queries.view(len(queries), heads.kv, heads.group, heads.size)
-        voters = grouped[-1] if sieve.vote == "standard" else grouped.mean(2).transpose(0, 1)
-        if sieve.picks == "signs":
-            assert layer.terms is not None
-            bits = stored[..., HEADER:, None] >> torch.arange(8, device=stored.device) & 1
+        voters = grouped[-1] if sieve.scoring_rule == "standard" else grouped.mean(2).transpose(0, 1)
+        if sieve.summary_kind == "signs":
+            assert layer.summary_params is not None
+            bits = stored[..., SUMMARY_HEADER_BYTES:, None] >> torch.arange(8, device=stored.device) & 1
             theirs = bits.view(heads.kv, 1, len(pages), self._page, -1)
-            scores = (theirs == _signs(voters, layer.terms)[:, :, None, None]).sum(-1).float()
+            scores = (theirs == _signs(voters, layer.summary_params)[:, :, None, None]).sum(-1).float()
         else:
-            codes = stored[..., sieve.codes_start :][..., : sieve.channels * self._page // sieve.merged]
+            codes = stored[..., sieve.codes_offset :][..., : sieve.num_channels * self._page // sieve.keys_per_unit]
             scales = stored[..., :4].contiguous().view(torch.float32)
-            units = codes.view(torch.int8).unflatten(2, (sieve.channels, -1)) * scales[..., None]
+            units = codes.view(torch.int8).unflatten(2, (sieve.num_channels, -1)) * scales[..., None]
             picked = voters[:, :, None]
-            if sieve.picks == "loudest":
-                picked = picked.take_along_dim(stored[:, None, :, HEADER : HEADER + sieve.channels].long(), 3)
-            elif layer.terms is not None:
-                picked = picked.take_along_dim(layer.terms.long()[:, None, None], 3)
+            if sieve.summary_kind == "loudest":
+                picked = picked.take_along_dim(
+                    stored[:, None, :, SUMMARY_HEADER_BYTES : SUMMARY_HEADER_BYTES + sieve.num_channels].long(), 3
+                )
+            elif layer.summary_params is not None:
+                picked = picked.take_along_dim(layer.summary_params.long()[:, None, None], 3)
             scores = (picked[..., None] * units[:, None]).sum(3)  # [heads, voters, pages, units]
-        if sieve.vote == "mass":
+        if sieve.scoring_rule == "mass":
             return (scores * heads.scale).flatten(2).softmax(2).view_as(scores).sum((1, 3))
-        if sieve.vote == "standard":
+        if sieve.scoring_rule == "standard":
             spread, mean = torch.std_mean(scores, (2, 3), correction=0, keepdim=True)
             scores = (scores - mean) / spread.clamp(min=1e-15)
         return scores.amax((1, 3))

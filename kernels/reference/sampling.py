@@ -23,7 +23,7 @@ def gumbel_noise(key: int, tokens: Tensor) -> Tensor:
     return -torch.log(-torch.log1p(-uniform))
 
 
-def choose(logits: Tensor, key: int, temperature: float, top_k: float, top_p: float, min_p: float) -> int:
+def sample_token(logits: Tensor, key: int, temperature: float, top_k: float, top_p: float, min_p: float) -> int:
     """Filters apply in the order top-k, top-p, min-p. Tokens with equal logits stay or go together."""
     if not logits.max().isfinite():
         return -1

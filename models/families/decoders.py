@@ -6,246 +6,260 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 
 from shoal.configs.errors import StartupError
-from shoal.kernels.shapes import Gate
-from shoal.models.families import mixtures
-from shoal.models.families.keys import count, factor, read_gate, read_rope
+from shoal.kernels.interface.shapes import GatedActivation
+from shoal.models.families import moe
+from shoal.models.families.config_keys import read_activation, read_positive_float, read_positive_int, read_rope
 from shoal.models.spec import (
     BlockSpec,
-    Config,
-    EndNames,
+    HFConfig,
     IndexerSpec,
-    LatentSpec,
     LayerSpec,
-    MixtureSpec,
-    MlpNames,
+    MLASpec,
+    MLPNames,
+    ModelScales,
+    MoESpec,
     RecurrentSpec,
-    Scales,
+    TopLevelNames,
 )
 
 
-def _plain_block(config: Config) -> BlockSpec:
-    return BlockSpec(gate=read_gate(config))
+def _plain_block(config: HFConfig) -> BlockSpec:
+    return BlockSpec(activation=read_activation(config))
 
 
 @dataclass(frozen=True)
-class Family:
-    layer: Callable[[Config, int], LayerSpec]
-    defaults: Config  # what transformers assumes for keys that config.json leaves out
-    mixture: Callable[[Config], MixtureSpec] | None = None
-    scales: Callable[[Config], Scales] | None = None
-    block: Callable[[Config], BlockSpec] = _plain_block
-    rope: Callable[[Config], Config] | None = read_rope
-    window_rope: Callable[[Config], Config] | None = None
-    latent: Callable[[Config], LatentSpec] | None = None
-    recurrent: Callable[[Config], RecurrentSpec] | None = None
-    names: EndNames = field(default_factory=EndNames)
-    keys: Callable[[Config], Config] = dict  # adds the usual keys, where the family has its own
+class ModelFamily:
+    layer: Callable[[HFConfig, int], LayerSpec]
+    defaults: HFConfig  # what transformers assumes for keys that config.json leaves out
+    moe: Callable[[HFConfig], MoESpec] | None = None
+    scales: Callable[[HFConfig], ModelScales] | None = None
+    block: Callable[[HFConfig], BlockSpec] = _plain_block
+    rope: Callable[[HFConfig], HFConfig] | None = read_rope
+    window_rope: Callable[[HFConfig], HFConfig] | None = None
+    mla: Callable[[HFConfig], MLASpec] | None = None
+    recurrent: Callable[[HFConfig], RecurrentSpec] | None = None
+    names: TopLevelNames = field(default_factory=TopLevelNames)
+    normalize_config: Callable[[HFConfig], HFConfig] = dict  # adds the usual keys, where the family has its own
 
 
-def _llama(config: Config, index: int) -> LayerSpec:
+def _llama(config: HFConfig, index: int) -> LayerSpec:
     bias = bool(config.get("attention_bias"))
     return LayerSpec(qkv_bias=bias, output_bias=bias, mlp_bias=bool(config.get("mlp_bias")))
 
 
-def _mistral(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(window=_window(config, 4096) if _slides(config, index, True) else None)
+def _mistral(config: HFConfig, index: int) -> LayerSpec:
+    return LayerSpec(sliding_window=_window(config, 4096) if _slides(config, index, True) else None)
 
 
-def _qwen2(config: Config, index: int) -> LayerSpec:
+def _qwen2(config: HFConfig, index: int) -> LayerSpec:
     upper = config.get("use_sliding_window") and index >= config.get("max_window_layers", 28)
-    return LayerSpec(window=_qwen_window(config, index, bool(upper)), qkv_bias=True)
+    return LayerSpec(sliding_window=_qwen_window(config, index, bool(upper)), qkv_bias=True)
 
 
-def _qwen3(config: Config, index: int) -> LayerSpec:
+def _qwen3(config: HFConfig, index: int) -> LayerSpec:
     bias = bool(config.get("attention_bias"))
     return replace(_qwen2(config, index), qkv_bias=bias, output_bias=bias, qk_norm=True)
 
 
-def _granite_moe(config: Config, index: int) -> LayerSpec:
-    return replace(_llama(config, index), mlp_bias=False, sparse=True)
+def _granite_moe(config: HFConfig, index: int) -> LayerSpec:
+    return replace(_llama(config, index), mlp_bias=False, is_moe=True)
 
 
-def _mixtral(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(window=_window(config), sparse=True)
+def _mixtral(config: HFConfig, index: int) -> LayerSpec:
+    return LayerSpec(sliding_window=_window(config), is_moe=True)
 
 
-def _qwen3_moe(config: Config, index: int) -> LayerSpec:
-    return replace(_qwen3(config | {"max_window_layers": 0}, index), sparse=qwen_is_sparse(config, index))
+def _qwen3_moe(config: HFConfig, index: int) -> LayerSpec:
+    return replace(_qwen3(config | {"max_window_layers": 0}, index), is_moe=is_qwen_moe_layer(config, index))
 
 
-def _qwen2_moe(config: Config, index: int) -> LayerSpec:
+def _qwen2_moe(config: HFConfig, index: int) -> LayerSpec:
     window = _qwen_window(config, index, index % 2 == 0 and index < config.get("max_window_layers", 28))
-    return LayerSpec(window=window, qkv_bias=bool(config.get("qkv_bias", True)), sparse=qwen_is_sparse(config, index))
+    return LayerSpec(
+        sliding_window=window, qkv_bias=bool(config.get("qkv_bias", True)), is_moe=is_qwen_moe_layer(config, index)
+    )
 
 
-def _qwen_window(config: Config, index: int, default: bool) -> int | None:
+def _qwen_window(config: HFConfig, index: int, default: bool) -> int | None:
     return _window(config, 4096) if config.get("use_sliding_window") and _slides(config, index, default) else None
 
 
-def qwen_is_sparse(config: Config, index: int) -> bool:
+def is_qwen_moe_layer(config: HFConfig, index: int) -> bool:
     listed = index in (config.get("mlp_only_layers") or ())
-    return not listed and (index + 1) % count(config, "decoder_sparse_step", 1) == 0
+    return not listed and (index + 1) % read_positive_int(config, "decoder_sparse_step", 1) == 0
 
 
-def _dots1(config: Config, index: int) -> LayerSpec:
-    return replace(_qwen3(config | {"use_sliding_window": True}, index), sparse=_after_dense(config, index))
+def _dots1(config: HFConfig, index: int) -> LayerSpec:
+    return replace(_qwen3(config | {"use_sliding_window": True}, index), is_moe=_after_dense(config, index))
 
 
-def _phi3(config: Config, index: int) -> LayerSpec:
-    return LayerSpec(window=_window(config))
+def _phi3(config: HFConfig, index: int) -> LayerSpec:
+    return LayerSpec(sliding_window=_window(config))
 
 
-def _glm(config: Config, index: int) -> LayerSpec:
+def _glm(config: HFConfig, index: int) -> LayerSpec:
     return LayerSpec(qkv_bias=bool(config.get("attention_bias")))
 
 
-def _glm4_moe(config: Config, index: int) -> LayerSpec:
-    return replace(_glm(config, index), qk_norm=bool(config.get("use_qk_norm")), sparse=_after_dense(config, index))
+def _glm4_moe(config: HFConfig, index: int) -> LayerSpec:
+    return replace(_glm(config, index), qk_norm=bool(config.get("use_qk_norm")), is_moe=_after_dense(config, index))
 
 
-def _deepseek(config: Config, index: int) -> LayerSpec:
+def _deepseek(config: HFConfig, index: int) -> LayerSpec:
     kinds = config.get("mlp_layer_types")
-    return replace(_llama(config, index), sparse=kinds[index] == "sparse" if kinds else _after_dense(config, index))
+    return replace(_llama(config, index), is_moe=kinds[index] == "sparse" if kinds else _after_dense(config, index))
 
 
-def _gemma2(config: Config, index: int, period: int = 2) -> LayerSpec:
-    window = count(config, "sliding_window") if _slides(config, index, (index + 1) % period > 0) else None
-    return replace(_llama(config, index), window=window, mlp_bias=False)
+def _gemma2(config: HFConfig, index: int, period: int = 2) -> LayerSpec:
+    window = read_positive_int(config, "sliding_window") if _slides(config, index, (index + 1) % period > 0) else None
+    return replace(_llama(config, index), sliding_window=window, mlp_bias=False)
 
 
-def _gemma3(config: Config, index: int) -> LayerSpec:
-    return replace(_gemma2(config, index, count(config, "sliding_window_pattern", 6)), qk_norm=True)
+def _gemma3(config: HFConfig, index: int) -> LayerSpec:
+    return replace(_gemma2(config, index, read_positive_int(config, "sliding_window_pattern", 6)), qk_norm=True)
 
 
-def _gpt_oss(config: Config, index: int) -> LayerSpec:
-    return replace(_gemma2(config, index), sparse=True)
+def _gpt_oss(config: HFConfig, index: int) -> LayerSpec:
+    return replace(_gemma2(config, index), is_moe=True)
 
 
-def _after_dense(config: Config, index: int) -> bool:
+def _after_dense(config: HFConfig, index: int) -> bool:
     return index >= (config.get("first_k_dense_replace") or 0)
 
 
-def _window(config: Config, default: int | None = None) -> int | None:
-    return count(config, "sliding_window", default) if config.get("sliding_window", default) else None
+def _window(config: HFConfig, default: int | None = None) -> int | None:
+    return read_positive_int(config, "sliding_window", default) if config.get("sliding_window", default) else None
 
 
-def _slides(config: Config, index: int, default: bool) -> bool:
+def _slides(config: HFConfig, index: int, default: bool) -> bool:
     kinds = config.get("layer_types")
     if kinds and kinds[index] not in ("full_attention", "sliding_attention"):
         raise StartupError(f"the layer type {kinds[index]!r} is not supported")
     return kinds[index] == "sliding_attention" if kinds else default
 
 
-def _granite_scales(config: Config) -> Scales:
-    multipliers = (factor(config, f"{name}_multiplier") for name in ("embedding", "residual", "attention"))
+def _granite_scales(config: HFConfig) -> ModelScales:
+    multipliers = (read_positive_float(config, f"{name}_multiplier") for name in ("embedding", "residual", "attention"))
     embedding, residual, attention = multipliers
-    return Scales(embedding, residual, attention, 1 / factor(config, "logits_scaling"))
+    return ModelScales(embedding, residual, attention, 1 / read_positive_float(config, "logits_scaling"))
 
 
-def _minicpm_scales(config: Config) -> Scales:
-    residual = factor(config, "scale_depth") / count(config, "num_hidden_layers") ** 0.5
-    return Scales(factor(config, "scale_emb"), residual, None, factor(config, "dim_model_base") / config["hidden_size"])
+def _minicpm_scales(config: HFConfig) -> ModelScales:
+    residual = read_positive_float(config, "scale_depth") / read_positive_int(config, "num_hidden_layers") ** 0.5
+    return ModelScales(
+        read_positive_float(config, "scale_emb"),
+        residual,
+        None,
+        read_positive_float(config, "dim_model_base") / config["hidden_size"],
+    )
 
 
-def _minicpm_keys(config: Config) -> Config:
+def _minicpm_keys(config: HFConfig) -> HFConfig:
     for key, lacking in {"num_experts": "experts", "sparse_config": "sparse attention"}.items():
         if config.get(key):
             raise StartupError(f"MiniCPM with {lacking} is not supported, and config.json has {key}")
     return config
 
 
-def _gemma_scales(config: Config, caps_attention: bool) -> Scales:
+def _gemma_scales(config: HFConfig, caps_attention: bool) -> ModelScales:
     def cap(key: str) -> float | None:
-        return None if config.get(key) is None else factor(config, key)
+        return None if config.get(key) is None else read_positive_float(config, key)
 
-    return Scales(
-        embedding=count(config, "hidden_size") ** 0.5,
-        attention=factor(config, "query_pre_attn_scalar") ** -0.5,
-        attention_cap=cap("attn_logit_softcapping") if caps_attention else None,
-        logits_cap=cap("final_logit_softcapping"),
+    return ModelScales(
+        embedding=read_positive_int(config, "hidden_size") ** 0.5,
+        attention=read_positive_float(config, "query_pre_attn_scalar") ** -0.5,
+        attention_soft_cap=cap("attn_logit_softcapping") if caps_attention else None,
+        logits_soft_cap=cap("final_logit_softcapping"),
     )
 
 
-def _deepseek_scales(config: Config) -> Scales:
+def _deepseek_scales(config: HFConfig) -> ModelScales:
     rope, gain = read_rope(config), 1.0
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
-        gain += 0.1 * factor(rope, "mscale_all_dim") * math.log(max(factor(rope, "factor"), 1))
-    return Scales(attention=gain**2 * (count(config, "qk_nope_head_dim") + count(config, "qk_rope_head_dim")) ** -0.5)
-
-
-def _deepseek_latent(config: Config) -> LatentSpec:
-    return LatentSpec(
-        rank=count(config, "kv_lora_rank"),
-        query_rank=count(config, "q_lora_rank") if config["q_lora_rank"] else 0,
-        plain=count(config, "qk_nope_head_dim"),
-        value=count(config, "v_head_dim"),
+        gain += (
+            0.1 * read_positive_float(rope, "mscale_all_dim") * math.log(max(read_positive_float(rope, "factor"), 1))
+        )
+    return ModelScales(
+        attention=gain**2
+        * (read_positive_int(config, "qk_nope_head_dim") + read_positive_int(config, "qk_rope_head_dim")) ** -0.5
     )
 
 
-def _indexed_latent(config: Config) -> LatentSpec:
-    indexer = IndexerSpec(*(count(config, f"index_{key}") for key in ("n_heads", "head_dim", "topk")))
-    if not config["q_lora_rank"] or indexer.size < count(config, "qk_rope_head_dim"):
+def _deepseek_latent(config: HFConfig) -> MLASpec:
+    return MLASpec(
+        kv_lora_rank=read_positive_int(config, "kv_lora_rank"),
+        q_lora_rank=read_positive_int(config, "q_lora_rank") if config["q_lora_rank"] else 0,
+        qk_nope_head_dim=read_positive_int(config, "qk_nope_head_dim"),
+        v_head_dim=read_positive_int(config, "v_head_dim"),
+    )
+
+
+def _indexed_latent(config: HFConfig) -> MLASpec:
+    indexer = IndexerSpec(*(read_positive_int(config, f"index_{key}") for key in ("n_heads", "head_dim", "topk")))
+    if not config["q_lora_rank"] or indexer.head_size < read_positive_int(config, "qk_rope_head_dim"):
         raise StartupError("an indexer needs a q_lora_rank, and an index_head_dim of at least qk_rope_head_dim")
     return replace(_deepseek_latent(config), indexer=indexer)
 
 
-def _fused_block(config: Config) -> BlockSpec:
-    return replace(_plain_block(config), mlp=MlpNames.under("mlp", "gate_up_proj", "gate_up_proj", "down_proj"))
+def _fused_block(config: HFConfig) -> BlockSpec:
+    return replace(_plain_block(config), mlp=MLPNames.with_prefix("mlp", "gate_up_proj", "gate_up_proj", "down_proj"))
 
 
-def _phi3_block(config: Config) -> BlockSpec:
-    return replace(_fused_block(config), qkv="self_attn.qkv_proj")
+def _phi3_block(config: HFConfig) -> BlockSpec:
+    return replace(_fused_block(config), fused_qkv="self_attn.qkv_proj")
 
 
-def _glm_block(config: Config) -> BlockSpec:
-    return replace(_fused_block(config), interleaved=True)
+def _glm_block(config: HFConfig) -> BlockSpec:
+    return replace(_fused_block(config), rope_interleaved=True)
 
 
-def _glm4_block(config: Config) -> BlockSpec:
-    return replace(_glm_block(config), after_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
+def _glm4_block(config: HFConfig) -> BlockSpec:
+    return replace(_glm_block(config), post_norms=("post_self_attn_layernorm", "post_mlp_layernorm"))
 
 
-def _gemma_block(config: Config) -> BlockSpec:
+def _gemma_block(config: HFConfig) -> BlockSpec:
     return BlockSpec(
-        gate=read_gate(config, "hidden_activation"),
+        activation=read_activation(config, "hidden_activation"),
         mlp_norm="pre_feedforward_layernorm",
-        after_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
+        post_norms=("post_attention_layernorm", "post_feedforward_layernorm"),
         norm_offset=1.0,
     )
 
 
-def _deepseek_block(config: Config) -> BlockSpec:
+def _deepseek_block(config: HFConfig) -> BlockSpec:
     interleaved = config["model_type"] == "deepseek_v2" or bool(config.get("rope_interleave", True))
-    return replace(_plain_block(config), interleaved=interleaved)
+    return replace(_plain_block(config), rope_interleaved=interleaved)
 
 
-def _gpt_oss_block(config: Config) -> BlockSpec:
-    gate = Gate(linear=factor(config, "swiglu_alpha"), limit=factor(config, "swiglu_limit"), shift=1.0)
-    return BlockSpec(sinks=True, gate=gate)
+def _gpt_oss_block(config: HFConfig) -> BlockSpec:
+    gate = GatedActivation(
+        linear=read_positive_float(config, "swiglu_alpha"), limit=read_positive_float(config, "swiglu_limit"), shift=1.0
+    )
+    return BlockSpec(has_sinks=True, activation=gate)
 
 
-def _phi3_rope(config: Config) -> Config:
+def _phi3_rope(config: HFConfig) -> HFConfig:
     """Old checkpoints have other names for longrope. A longer context gives short prompts the long factors too."""
-    trained = count(config, "original_max_position_embeddings")
+    trained = read_positive_int(config, "original_max_position_embeddings")
     rope = read_rope(config) | {"original_max_position_embeddings": trained}
     if rope["rope_type"] in ("su", "yarn", "longrope"):
         rope |= {"rope_type": "longrope", "default_context": trained}
     return rope
 
 
-def _gemma3_rope(config: Config) -> Config:
+def _gemma3_rope(config: HFConfig) -> HFConfig:
     if (ropes := config.get("rope_parameters") or {}).keys() - {"full_attention", "sliding_attention"}:
         raise StartupError("Gemma 3's rope_parameters must be given for full_attention and for sliding_attention")
     return read_rope(config | {"rope_parameters": ropes.get("full_attention")})
 
 
-def _gemma3_window_rope(config: Config) -> Config:
+def _gemma3_window_rope(config: HFConfig) -> HFConfig:
     own = (config.get("rope_parameters") or {}).get("sliding_attention")
     theta = config.get("rope_local_base_freq", 1e4)
     return read_rope(config | {"rope_parameters": own, "rope_scaling": None, "rope_theta": theta})
 
 
-def _gpt_oss_rope(config: Config) -> Config:
+def _gpt_oss_rope(config: HFConfig) -> HFConfig:
     usual = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
     return read_rope(config | {"rope_parameters": config.get("rope_parameters") or usual})
 
@@ -258,41 +272,41 @@ _QWEN2_MOE = _QWEN | {"num_key_value_heads": 16, "num_experts": 60, "num_experts
 _PHI3 = {"max_position_embeddings": 4096, "original_max_position_embeddings": 4096, "partial_rotary_factor": 1}
 _GLM = {"max_position_embeddings": 131072, "partial_rotary_factor": 0.5}
 _GLM_DENSE = _GLM | {"num_key_value_heads": 2, "head_dim": 128, "rms_norm_eps": 1.5625e-7, "attention_bias": True}
-_GLM_MOE: Config = _GLM | {
+_GLM_MOE: HFConfig = _GLM | {
     "num_key_value_heads": 8,
     "rms_norm_eps": 1e-5,
     "first_k_dense_replace": 1,
     "norm_topk_prob": True,
 }
 _GLM_MOE |= {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 8, "num_nextn_predict_layers": 1}
-_GEMMA: Config = {"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096}
+_GEMMA: HFConfig = {"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096}
 _GEMMA |= {"tie_word_embeddings": True, "hidden_activation": "gelu_pytorch_tanh"}
 _GEMMA2 = _GEMMA | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-_GPT_OSS: Config = _MISTRAL | {"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
+_GPT_OSS: HFConfig = _MISTRAL | {"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
 _GPT_OSS |= {"attention_bias": True, "num_local_experts": 128, "num_experts_per_tok": 4}
 _GPT_OSS |= {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
 _LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DEEPSEEK_V2 = _LATENT | {"max_position_embeddings": 2048, "n_routed_experts": 64, "n_shared_experts": 2}
-_DEEPSEEK_V3: Config = _LATENT | {"max_position_embeddings": 4096, "n_routed_experts": 256, "n_shared_experts": 1}
+_DEEPSEEK_V3: HFConfig = _LATENT | {"max_position_embeddings": 4096, "n_routed_experts": 256, "n_shared_experts": 1}
 _DEEPSEEK_V3 |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
 _DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
 _DEEPSEEK_V3 |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
 _DEEPSEEK_V32 = _DEEPSEEK_V3 | {"max_position_embeddings": 163840}
 _DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
-_GRANITE = Family(_granite_moe, {"max_position_embeddings": 2048}, mixtures.granite, _granite_scales)
+_GRANITE = ModelFamily(_granite_moe, {"max_position_embeddings": 2048}, moe.granite, _granite_scales)
 
 DECODERS = {
-    "llama": Family(_llama, {"max_position_embeddings": 2048}),
-    "mistral": Family(_mistral, _MISTRAL),
-    "minicpm": Family(_llama, _MINICPM, scales=_minicpm_scales, keys=_minicpm_keys),
-    "qwen2": Family(_qwen2, _QWEN),
-    "qwen3": Family(_qwen3, _QWEN | {"head_dim": 128}),
-    "phi3": Family(_phi3, _PHI3 | {"rms_norm_eps": 1e-5}, block=_phi3_block, rope=_phi3_rope),
-    "glm": Family(_glm, _GLM_DENSE, block=_glm_block),
-    "glm4": Family(_glm, _GLM_DENSE, block=_glm4_block),
-    "gemma2": Family(_gemma2, _GEMMA2, scales=partial(_gemma_scales, caps_attention=True), block=_gemma_block),
-    "gemma3_text": Family(
+    "llama": ModelFamily(_llama, {"max_position_embeddings": 2048}),
+    "mistral": ModelFamily(_mistral, _MISTRAL),
+    "minicpm": ModelFamily(_llama, _MINICPM, scales=_minicpm_scales, normalize_config=_minicpm_keys),
+    "qwen2": ModelFamily(_qwen2, _QWEN),
+    "qwen3": ModelFamily(_qwen3, _QWEN | {"head_dim": 128}),
+    "phi3": ModelFamily(_phi3, _PHI3 | {"rms_norm_eps": 1e-5}, block=_phi3_block, rope=_phi3_rope),
+    "glm": ModelFamily(_glm, _GLM_DENSE, block=_glm_block),
+    "glm4": ModelFamily(_glm, _GLM_DENSE, block=_glm4_block),
+    "gemma2": ModelFamily(_gemma2, _GEMMA2, scales=partial(_gemma_scales, caps_attention=True), block=_gemma_block),
+    "gemma3_text": ModelFamily(
         _gemma3,
         _GEMMA | {"max_position_embeddings": 131072, "rope_theta": 1e6},
         scales=partial(_gemma_scales, caps_attention=False),
@@ -302,19 +316,19 @@ DECODERS = {
     ),
     "granitemoe": _GRANITE,
     "granitemoeshared": _GRANITE,
-    "mixtral": Family(_mixtral, _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, mixtures.mixtral),
-    "qwen2_moe": Family(_qwen2_moe, _QWEN2_MOE | {"moe_intermediate_size": 1408}, mixtures.qwen2),
-    "qwen3_moe": Family(_qwen3_moe, _QWEN | {"num_key_value_heads": 4}, mixtures.qwen3),
-    "dots1": Family(_dots1, {"max_position_embeddings": 2048, "max_window_layers": 62}, mixtures.deepseek),
-    "glm4_moe": Family(_glm4_moe, _GLM_MOE, mixtures.deepseek),
-    "deepseek_v2": Family(
-        _deepseek, _DEEPSEEK_V2, mixtures.deepseek_v2, _deepseek_scales, _deepseek_block, latent=_deepseek_latent
+    "mixtral": ModelFamily(_mixtral, _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, moe.mixtral),
+    "qwen2_moe": ModelFamily(_qwen2_moe, _QWEN2_MOE | {"moe_intermediate_size": 1408}, moe.qwen2),
+    "qwen3_moe": ModelFamily(_qwen3_moe, _QWEN | {"num_key_value_heads": 4}, moe.qwen3),
+    "dots1": ModelFamily(_dots1, {"max_position_embeddings": 2048, "max_window_layers": 62}, moe.deepseek),
+    "glm4_moe": ModelFamily(_glm4_moe, _GLM_MOE, moe.deepseek),
+    "deepseek_v2": ModelFamily(
+        _deepseek, _DEEPSEEK_V2, moe.deepseek_v2, _deepseek_scales, _deepseek_block, mla=_deepseek_latent
     ),
-    "deepseek_v3": Family(
-        _deepseek, _DEEPSEEK_V3, mixtures.deepseek_v3, _deepseek_scales, _deepseek_block, latent=_deepseek_latent
+    "deepseek_v3": ModelFamily(
+        _deepseek, _DEEPSEEK_V3, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_latent
     ),
-    "deepseek_v32": Family(
-        _deepseek, _DEEPSEEK_V32, mixtures.deepseek_v3, _deepseek_scales, _deepseek_block, latent=_indexed_latent
+    "deepseek_v32": ModelFamily(
+        _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_indexed_latent
     ),
-    "gpt_oss": Family(_gpt_oss, _GPT_OSS, mixtures.gpt_oss, block=_gpt_oss_block, rope=_gpt_oss_rope),
+    "gpt_oss": ModelFamily(_gpt_oss, _GPT_OSS, moe.gpt_oss, block=_gpt_oss_block, rope=_gpt_oss_rope),
 }

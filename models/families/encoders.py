@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from shoal.configs.errors import StartupError
-from shoal.models.families.keys import count
-from shoal.models.spec import Config, DecoderSpec, EncoderSpec, LayerSpec, Scales
+from shoal.models.families.config_keys import read_positive_int
+from shoal.models.spec import DecoderSpec, EncoderSpec, HFConfig, LayerSpec, ModelScales
 
 _BERT = EncoderSpec(
     layers="encoder.layer",
@@ -14,9 +14,9 @@ _BERT = EncoderSpec(
     down="output.dense",
     mlp_norm="output.LayerNorm",
     classifier=("{}pooler.dense", "Tanh", "classifier"),
-    segments=2,
+    num_token_types=2,
 )
-_ROBERTA = replace(_BERT, classifier=("classifier.dense", "Tanh", "classifier.out_proj"), first_position=2)
+_ROBERTA = replace(_BERT, classifier=("classifier.dense", "Tanh", "classifier.out_proj"), position_offset=2)
 
 ENCODERS = {
     "bert": _BERT,
@@ -36,29 +36,32 @@ _DISTILBERT_KEYS = {"dim": "hidden_size", "hidden_dim": "intermediate_size", "ac
 _DISTILBERT_KEYS |= {"n_heads": "num_attention_heads", "n_layers": "num_hidden_layers"}
 
 
-def read_encoder(config: Config, encoder: EncoderSpec) -> DecoderSpec:
+def read_encoder(config: HFConfig, encoder: EncoderSpec) -> DecoderSpec:
     config = {_DISTILBERT_KEYS.get(key, key): value for key, value in config.items()}
     for key, only in {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}.items():
         if config.get(key, only) != only:
             raise StartupError(f"an encoder's {key} must be {only!r}, and this one's is {config[key]!r}")
-    width, heads = count(config, "hidden_size"), count(config, "num_attention_heads")
-    first = count(config, "pad_token_id", 1) + 1 if encoder.first_position else 0
+    width, heads = read_positive_int(config, "hidden_size"), read_positive_int(config, "num_attention_heads")
+    first = read_positive_int(config, "pad_token_id", 1) + 1 if encoder.position_offset else 0
     return DecoderSpec(
-        vocab_size=count(config, "vocab_size"),
-        width=width,
-        mlp_width=count(config, "intermediate_size"),
-        query_heads=heads,
-        kv_heads=heads,
+        vocab_size=read_positive_int(config, "vocab_size"),
+        hidden_size=width,
+        intermediate_size=read_positive_int(config, "intermediate_size"),
+        num_query_heads=heads,
+        num_kv_heads=heads,
         head_size=width // heads,
         norm_eps=config.get("layer_norm_eps", 1e-12),
-        tied=False,
+        has_tied_embeddings=False,
         dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         rope={"rope_type": "none"},
-        max_positions=count(config, "max_position_embeddings", 512) - first,
-        layers=(LayerSpec(qkv_bias=True, output_bias=True, mlp_bias=True),) * count(config, "num_hidden_layers"),
-        mixture=None,
-        scales=Scales(),
+        max_positions=read_positive_int(config, "max_position_embeddings", 512) - first,
+        layers=(LayerSpec(qkv_bias=True, output_bias=True, mlp_bias=True),)
+        * read_positive_int(config, "num_hidden_layers"),
+        moe=None,
+        scales=ModelScales(),
         encoder=replace(
-            encoder, segments=encoder.segments and count(config, "type_vocab_size", 2), first_position=first
+            encoder,
+            num_token_types=encoder.num_token_types and read_positive_int(config, "type_vocab_size", 2),
+            position_offset=first,
         ),
     )

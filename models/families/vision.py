@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.configs.errors import StartupError
-from shoal.models.families.keys import count
-from shoal.models.headers import Header
-from shoal.models.hub import read_json
-from shoal.models.spec import Config, DecoderSpec, VisionSpec
-from shoal.models.vision.geometry import Geometry, Grid, Tiles
+from shoal.models.families.config_keys import read_positive_int
+from shoal.models.loading.headers import TensorHeader
+from shoal.models.loading.hub import read_json
+from shoal.models.spec import DecoderSpec, HFConfig, VisionSpec
+from shoal.models.vision.geometry import GridGeometry, ImageGeometry, TileGeometry
 
 _CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _COLOURS = ("image_mean", "image_std")
@@ -17,12 +17,12 @@ _BICUBIC, _LANCZOS = 3, 1
 
 
 @dataclass(frozen=True)
-class Seeing:
-    text: str  # its decoder's family, unless its text_config names one
+class VisionFamily:
+    text_model_type: str  # its decoder's family, unless its text_config names one
     modules: dict[str, str]  # the tower's, by their names in a checkpoint, each with its class
-    defaults: Config  # for the decoder, where they are not that family's
-    sections: tuple[int, ...] = ()  # of RoPE's pairs, those that turn by time, by row and by column
-    woven: bool = False  # those take turns, in place of following each other
+    defaults: HFConfig  # for the decoder, where they are not that family's
+    mrope_section: tuple[int, ...] = ()  # of RoPE's pairs, those that turn by time, by row and by column
+    mrope_interleaved: bool = False  # those take turns, in place of following each other
 
 
 # Nested configs are often saved without the keys that have transformers' defaults.
@@ -30,31 +30,35 @@ _LLAMA = {"vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
 _LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 32}
 
 
-def _smol(name: str) -> Seeing:
-    return Seeing("", {"vision_model": f"{name}VisionTransformer", "connector": f"{name}Connector"}, _LLAMA)
+def _smol(name: str) -> VisionFamily:
+    return VisionFamily("", {"vision_model": f"{name}VisionTransformer", "connector": f"{name}Connector"}, _LLAMA)
 
 
 _QWEN_2 = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
-_QWEN_3: Config = {"rope_theta": 5e5, "max_position_embeddings": 128000}
+_QWEN_3: HFConfig = {"rope_theta": 5e5, "max_position_embeddings": 128000}
 _QWEN_3_MOE = _QWEN_3 | {"num_key_value_heads": 16, "num_local_experts": 60, "num_experts_per_tok": 4}
 _QWEN_3_MOE |= {"moe_intermediate_size": 1408, "norm_topk_prob": True}
 
-SEEING = {
+VISION_FAMILIES = {
     "idefics3": _smol("Idefics3"),
     "smolvlm": _smol("SmolVLM"),
-    "qwen2_5_vl": Seeing("qwen2", {"visual": "Qwen2_5_VisionTransformerPretrainedModel"}, _QWEN_2, (16, 24, 24)),
-    "qwen3_vl": Seeing("qwen3", {"visual": "Qwen3VLVisionModel"}, _QWEN_3, (24, 20, 20), woven=True),
-    "qwen3_vl_moe": Seeing("qwen3_moe", {"visual": "Qwen3VLMoeVisionModel"}, _QWEN_3_MOE, (24, 20, 20), woven=True),
-    "qwen3_5": Seeing("qwen3_5_text", {"visual": "Qwen3_5VisionModel"}, {}, (11, 11, 10), woven=True),
-    "qwen3_5_moe": Seeing("qwen3_5_moe_text", {"visual": "Qwen3_5MoeVisionModel"}, {}, (11, 11, 10), woven=True),
+    "qwen2_5_vl": VisionFamily("qwen2", {"visual": "Qwen2_5_VisionTransformerPretrainedModel"}, _QWEN_2, (16, 24, 24)),
+    "qwen3_vl": VisionFamily("qwen3", {"visual": "Qwen3VLVisionModel"}, _QWEN_3, (24, 20, 20), mrope_interleaved=True),
+    "qwen3_vl_moe": VisionFamily(
+        "qwen3_moe", {"visual": "Qwen3VLMoeVisionModel"}, _QWEN_3_MOE, (24, 20, 20), mrope_interleaved=True
+    ),
+    "qwen3_5": VisionFamily("qwen3_5_text", {"visual": "Qwen3_5VisionModel"}, {}, (11, 11, 10), mrope_interleaved=True),
+    "qwen3_5_moe": VisionFamily(
+        "qwen3_5_moe_text", {"visual": "Qwen3_5MoeVisionModel"}, {}, (11, 11, 10), mrope_interleaved=True
+    ),
 }
 
 
-def text_config(config: Config) -> Config:
+def read_text_config(config: HFConfig) -> HFConfig:
     """As its decoder's family would have it. Older checkpoints have those keys at the top."""
-    family, text = SEEING[config["model_type"]], config.get("text_config") or config
-    tied = config.get("tie_word_embeddings", family.text and text.get("tie_word_embeddings"))
-    own = {"model_type": family.text or text.get("model_type", "llama"), "tie_word_embeddings": bool(tied)}
+    family, text = VISION_FAMILIES[config["model_type"]], config.get("text_config") or config
+    tied = config.get("tie_word_embeddings", family.text_model_type and text.get("tie_word_embeddings"))
+    own = {"model_type": family.text_model_type or text.get("model_type", "llama"), "tie_word_embeddings": bool(tied)}
     own |= {key: config[key] for key in ("dtype", "torch_dtype") if config.get(key)}
     for key in filter(text.get, ("rope_scaling", "rope_parameters")):
         own[key] = {name: "default" if value == "mrope" else value for name, value in text[key].items()}
@@ -62,9 +66,9 @@ def text_config(config: Config) -> Config:
 
 
 def with_vision(
-    spec: DecoderSpec, config: Config, folder: Path, headers: dict[str, Header], most_tokens: int | None
+    spec: DecoderSpec, config: HFConfig, folder: Path, headers: dict[str, TensorHeader], most_tokens: int | None
 ) -> DecoderSpec:
-    if not (family := SEEING.get(kind := config["model_type"])):
+    if not (family := VISION_FAMILIES.get(kind := config["model_type"])):
         return spec
     if not importlib.util.find_spec("PIL"):
         raise StartupError(f"a {kind} model needs Shoal's `transformers` extra, for its vision tower")
@@ -74,23 +78,25 @@ def with_vision(
         geometry = _geometry(family, config, folder)
         vision = VisionSpec(
             modules=modules,
-            weights=sum(own.count for name, own in headers.items() if name.startswith(tuple(dict(modules)))),
-            token=count(config, "image_token_id"),
-            geometry=geometry.within(most_tokens) if most_tokens else geometry,
-            deep=len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24)))
+            num_params=sum(own.numel for name, own in headers.items() if name.startswith(tuple(dict(modules)))),
+            image_token_id=read_positive_int(config, "image_token_id"),
+            geometry=geometry.with_token_limit(most_tokens) if most_tokens else geometry,
+            num_deepstack_layers=len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24)))
             * kind.startswith("qwen3_vl"),
-            axes=_axes(family, spec),
+            mrope_axes=_axes(family, spec),
         )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(f"{folder} does not describe the model's images as its family does: {error!r}") from None
-    if vision.deep >= len(spec.layers):
-        raise StartupError(f"config.json adds images to {vision.deep} layers, and the last must be left out")
+    if vision.num_deepstack_layers >= len(spec.layers):
+        raise StartupError(
+            f"config.json adds images to {vision.num_deepstack_layers} layers, and the last must be left out"
+        )
     # A trainer may have loaded only the decoder, or the whole of an older checkpoint under newer names.
     held = ((spec.prefix, "model."),) if prefix else (("visual.", "model.visual."), ("model.", "model.language_model."))
-    return replace(spec, vision=vision, names=replace(spec.names, in_memory=held))
+    return replace(spec, vision=vision, names=replace(spec.names, prefix_aliases=held))
 
 
-def _geometry(family: Seeing, config: Config, folder: Path) -> Geometry:
+def _geometry(family: VisionFamily, config: HFConfig, folder: Path) -> ImageGeometry:
     processor = read_json(folder / "processor_config.json", required=False)
     own, tower = (
         processor.get("image_processor") or read_json(folder / "preprocessor_config.json"),
@@ -99,24 +105,24 @@ def _geometry(family: Seeing, config: Config, folder: Path) -> Geometry:
     for key in ("do_resize", "do_rescale", "do_normalize"):
         if not own.get(key, True):
             raise StartupError(f"an image processor without {key} is not supported")
-    usual, size = _CLIP if family.sections else ((0.5,) * 3,) * 2, own.get("size") or {}
+    usual, size = _CLIP if family.mrope_section else ((0.5,) * 3,) * 2, own.get("size") or {}
     mean, std = (tuple(map(float, own.get(key, default))) for key, default in zip(_COLOURS, usual, strict=True))
-    if family.sections:
-        cell = count(own, "patch_size", 14) * count(own, "merge_size", 2)
-        fewest = count(own, "min_pixels", size.get("shortest_edge", 56 * 56))
-        most = count(own, "max_pixels", size.get("longest_edge", 28 * 28 * 1280))
-        return Grid(mean, std, own.get("resample", _BICUBIC), cell, fewest, most)
-    tile = count(own.get("max_image_size") or {}, "longest_edge", 364)
-    tokens = (tile // count(tower, "patch_size", 32) // count(config, "scale_factor", 2)) ** 2
-    longest, splits = count(size, "longest_edge", 4 * 364), bool(own.get("do_image_splitting", True))
-    return Tiles(mean, std, own.get("resample", _LANCZOS), longest, tile, tokens, splits)
+    if family.mrope_section:
+        cell = read_positive_int(own, "patch_size", 14) * read_positive_int(own, "merge_size", 2)
+        fewest = read_positive_int(own, "min_pixels", size.get("shortest_edge", 56 * 56))
+        most = read_positive_int(own, "max_pixels", size.get("longest_edge", 28 * 28 * 1280))
+        return GridGeometry(mean, std, own.get("resample", _BICUBIC), cell, fewest, most)
+    tile = read_positive_int(own.get("max_image_size") or {}, "longest_edge", 364)
+    tokens = (tile // read_positive_int(tower, "patch_size", 32) // read_positive_int(config, "scale_factor", 2)) ** 2
+    longest, splits = read_positive_int(size, "longest_edge", 4 * 364), bool(own.get("do_image_splitting", True))
+    return TileGeometry(mean, std, own.get("resample", _LANCZOS), longest, tile, tokens, splits)
 
 
-def _axes(family: Seeing, spec: DecoderSpec) -> tuple[int, ...]:
-    if not family.sections:
+def _axes(family: VisionFamily, spec: DecoderSpec) -> tuple[int, ...]:
+    if not family.mrope_section:
         return ()
-    sections, pairs = spec.rope.get("mrope_section", family.sections), range(spec.turning // 2)
-    if family.woven:
+    sections, pairs = spec.rope.get("mrope_section", family.mrope_section), range(spec.rotary_dim // 2)
+    if family.mrope_interleaved:
         return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
     if sum(sections) != len(pairs):
         raise StartupError(f"config.json's mrope_section must add up to the {len(pairs)} pairs that RoPE turns")

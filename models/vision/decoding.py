@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterator
 
 from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
 _PIXEL_BYTES = {"JPEG": 12, "WEBP": 20}  # while a file is decoded. The other formats need the picture and a turned copy
 _PLAIN_PIXEL_BYTES = 8
 
 
-def decode(data: bytes) -> Image.Image:
+def decode_image(data: bytes) -> Image.Image:
     """Upright, on white, and of an animation the first frame. Raises ValueError."""
     with _explained():
         picture = _upright(_open(data))
@@ -24,7 +24,7 @@ def decode(data: bytes) -> Image.Image:
         return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
 
 
-def check(data: bytes, admit: Callable[[int, int, int], None]) -> tuple[int, int]:
+def check_image(data: bytes, admit: Callable[[int, int, int], None]) -> tuple[int, int]:
     """Returns the size that `decode` would give, once the whole file has proved readable. Raises ValueError.
 
     Before any pixel is decoded, `admit` gets the header's width and height and the bytes that decoding will take.
@@ -40,7 +40,7 @@ def check(data: bytes, admit: Callable[[int, int, int], None]) -> tuple[int, int
 def _open(data: bytes) -> Image.Image:
     """Reads only the header."""
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-        return Image.open(io.BytesIO(data), formats=FORMATS)
+        return Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
 
 
 def _upright(picture: Image.Image) -> Image.Image:
@@ -56,7 +56,7 @@ def _explained() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:
-        raise ValueError(f"it is in none of the formats {', '.join(FORMATS)}") from None
+        raise ValueError(f"it is in none of the formats {', '.join(IMAGE_FORMATS)}") from None
     except ValueError:
         raise
     except Exception as error:  # each decoder has its own

@@ -11,35 +11,35 @@ from numpy.typing import NDArray
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-Size = tuple[int, int]  # width and height
+ImageSize = tuple[int, int]  # width and height
 
 _LOW_PIXELS = 512 * 512
 _LONGEST_EDGE, _WIDEST_RATIO = 4096, 200
 
 
-class Layout(NamedTuple):
-    text: str  # that stands for the picture in a prompt, with {0} for each run of image tokens
-    runs: int
-    length: int  # of each
-    columns: int = 0  # of a run's grid, if its tokens have positions of their own
+class ImageTokenLayout(NamedTuple):
+    placeholder: str  # that stands for the picture in a prompt, with {0} for each run of image tokens
+    num_runs: int
+    tokens_per_run: int  # of each
+    num_columns: int = 0  # of a run's grid, if its tokens have positions of their own
 
 
 @dataclass(frozen=True)
-class Geometry(ABC):
+class ImageGeometry(ABC):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resample: int  # as Pillow numbers them
 
     @abstractmethod
-    def layout(self, size: Size, low: bool) -> Layout:
+    def token_layout(self, size: ImageSize, low: bool) -> ImageTokenLayout:
         """In `low` detail it takes fewer tokens. Raises ValueError."""
 
     @abstractmethod
-    def pieces(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
+    def preprocess(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
         """The tower's input for each run, [3, height, width]."""
 
     @abstractmethod
-    def within(self, tokens: int) -> "Geometry":
+    def with_token_limit(self, tokens: int) -> "ImageGeometry":
         """Which gives a picture no more than that many image tokens, as far as a tile or a row of cells allows."""
 
     def _normalized(self, picture: "Image") -> NDArray[np.float32]:
@@ -50,79 +50,87 @@ class Geometry(ABC):
 
 
 @dataclass(frozen=True)
-class Tiles(Geometry):
+class TileGeometry(ImageGeometry):
     """SmolVLM's: square tiles of the picture at a fixed length, and then the whole as one more."""
 
-    longest: int
-    tile: int
-    tokens: int
-    splits: bool
+    longest_edge: int
+    tile_size: int
+    tokens_per_tile: int
+    splits_image: bool
 
-    def layout(self, size: Size, low: bool) -> Layout:
-        columns, rows = (edge // self.tile for edge in self._sizes(size, low)[1])
+    def token_layout(self, size: ImageSize, low: bool) -> ImageTokenLayout:
+        columns, rows = (edge // self.tile_size for edge in self._sizes(size, low)[1])
         fence = "<fake_token_around_image>"
         if columns * rows == 1:
-            return Layout(f"{fence}<global-img>{{0}}{fence}", 1, self.tokens)
+            return ImageTokenLayout(f"{fence}<global-img>{{0}}{fence}", 1, self.tokens_per_tile)
         lines = ("".join(f"{fence}<row_{r + 1}_col_{c + 1}>{{0}}" for c in range(columns)) for r in range(rows))
-        return Layout("\n".join([*lines, "", f"{fence}<global-img>{{0}}{fence}"]), columns * rows + 1, self.tokens)
+        return ImageTokenLayout(
+            "\n".join([*lines, "", f"{fence}<global-img>{{0}}{fence}"]), columns * rows + 1, self.tokens_per_tile
+        )
 
-    def pieces(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
+    def preprocess(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
         for size in self._sizes(picture.size, low):
             picture = picture.resize(size, self.resample)
-        corners = ((x, y) for y in range(0, picture.height, self.tile) for x in range(0, picture.width, self.tile))
-        tiles = [picture.crop((x, y, x + self.tile, y + self.tile)) for x, y in corners]
+        corners = (
+            (x, y) for y in range(0, picture.height, self.tile_size) for x in range(0, picture.width, self.tile_size)
+        )
+        tiles = [picture.crop((x, y, x + self.tile_size, y + self.tile_size)) for x, y in corners]
         if len(tiles) > 1:
-            tiles.append(picture.resize((self.tile, self.tile), self.resample))
+            tiles.append(picture.resize((self.tile_size, self.tile_size), self.resample))
         return list(map(self._normalized, tiles))
 
-    def within(self, tokens: int) -> "Tiles":
-        edge = math.isqrt(max(0, tokens // self.tokens - 1))
-        return replace(self, longest=min(self.longest, edge * self.tile)) if edge > 1 else replace(self, splits=False)
+    def with_token_limit(self, tokens: int) -> "TileGeometry":
+        edge = math.isqrt(max(0, tokens // self.tokens_per_tile - 1))
+        return (
+            replace(self, longest_edge=min(self.longest_edge, edge * self.tile_size))
+            if edge > 1
+            else replace(self, splits_image=False)
+        )
 
-    def _sizes(self, size: Size, low: bool) -> tuple[Size, Size]:
+    def _sizes(self, size: ImageSize, low: bool) -> tuple[ImageSize, ImageSize]:
         """It is scaled twice: to its length, and to whole tiles."""
 
-        def scaled(own: Size, longest: int, multiple: int) -> Size:
+        def scaled(own: ImageSize, longest: int, multiple: int) -> ImageSize:
             ratio = own[0] / own[1]
             shorter = int(longest / ratio if ratio >= 1 else longest * ratio)
             shorter = max(1, shorter + -shorter % multiple) if shorter or multiple <= 2 else multiple
             return (longest, shorter) if ratio >= 1 else (shorter, longest)
 
-        first = scaled(size, min(self.longest, _LONGEST_EDGE), 2)
-        if low or not self.splits:
-            return first, (self.tile, self.tile)
-        return first, scaled(first, math.ceil(max(first) / self.tile) * self.tile, self.tile)
+        first = scaled(size, min(self.longest_edge, _LONGEST_EDGE), 2)
+        if low or not self.splits_image:
+            return first, (self.tile_size, self.tile_size)
+        return first, scaled(first, math.ceil(max(first) / self.tile_size) * self.tile_size, self.tile_size)
 
 
 @dataclass(frozen=True)
-class Grid(Geometry):
+class GridGeometry(ImageGeometry):
     """Qwen's: about the picture's own size, with a token for each cell."""
 
-    cell: int
-    fewest_pixels: int
-    most_pixels: int
+    cell_size: int
+    min_pixels: int
+    max_pixels: int
 
-    def layout(self, size: Size, low: bool) -> Layout:
+    def token_layout(self, size: ImageSize, low: bool) -> ImageTokenLayout:
         columns, rows = self._cells(size, low)
-        return Layout("{0}", 1, columns * rows, columns)
+        return ImageTokenLayout("{0}", 1, columns * rows, columns)
 
-    def pieces(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
+    def preprocess(self, picture: "Image", low: bool) -> list[NDArray[np.float32]]:
         columns, rows = self._cells(picture.size, low)
-        return [self._normalized(picture.resize((columns * self.cell, rows * self.cell), self.resample))]
+        return [self._normalized(picture.resize((columns * self.cell_size, rows * self.cell_size), self.resample))]
 
-    def within(self, tokens: int) -> "Grid":
-        most = min(self.most_pixels, tokens * self.cell**2)
-        return replace(self, fewest_pixels=min(self.fewest_pixels, most // 2), most_pixels=most)
+    def with_token_limit(self, tokens: int) -> "GridGeometry":
+        most = min(self.max_pixels, tokens * self.cell_size**2)
+        return replace(self, min_pixels=min(self.min_pixels, most // 2), max_pixels=most)
 
-    def _cells(self, size: Size, low: bool) -> Size:
+    def _cells(self, size: ImageSize, low: bool) -> ImageSize:
         if max(size) > _WIDEST_RATIO * min(size):
             raise ValueError(f"one of its sides is more than {_WIDEST_RATIO} times the other")
-        most = min(self.most_pixels, _LOW_PIXELS) if low else self.most_pixels
-        columns, rows = (round(edge / self.cell) for edge in size)
-        if (pixels := columns * rows * self.cell**2) > most:
+        most = min(self.max_pixels, _LOW_PIXELS) if low else self.max_pixels
+        columns, rows = (round(edge / self.cell_size) for edge in size)
+        if (pixels := columns * rows * self.cell_size**2) > most:
             shrink = math.sqrt(math.prod(size) / most)
-            columns, rows = (max(1, math.floor(edge / shrink / self.cell)) for edge in size)
-        elif pixels < self.fewest_pixels:
-            growth = math.sqrt(self.fewest_pixels / math.prod(size))
-            columns, rows = (math.ceil(edge * growth / self.cell) for edge in size)
+            columns, rows = (max(1, math.floor(edge / shrink / self.cell_size)) for edge in size)
+        elif pixels < self.min_pixels:
+            growth = math.sqrt(self.min_pixels / math.prod(size))
+            columns, rows = (math.ceil(edge * growth / self.cell_size) for edge in size)
         return columns, rows

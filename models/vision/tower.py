@@ -16,24 +16,24 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 from shoal.kernels.backend import Backend
-from shoal.models.checkpoint import Checkpoint, Cut
-from shoal.models.hosted.model import one_thread
-from shoal.models.hosted.pretrained import quietly
-from shoal.models.layers import Weighted
+from shoal.models.layers.linear import LoadableModule
+from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.spec import VisionSpec
-from shoal.models.vision import packed
-from shoal.models.vision.decoding import decode
-from shoal.models.vision.geometry import Tiles
+from shoal.models.transformers.model import single_torch_thread
+from shoal.models.transformers.pretrained import silence_transformers
+from shoal.models.vision import backend_layers
+from shoal.models.vision.decoding import decode_image
+from shoal.models.vision.geometry import TileGeometry
 
 
-def describe_tower(folder: Path) -> object:
+def tower_hash_inputs(folder: Path) -> object:
     """What decides the bits of its results, beside its weights and the backend."""
     config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True).vision_config.to_dict()
     versions = (module.__version__ for module in (transformers, torch, PIL))
     return sorted(map(repr, config.items())), *versions, torch.backends.cpu.get_cpu_capability()
 
 
-class Tower(Weighted):
+class VisionTower(LoadableModule):
     """Another thread than the engine's may call `encode`. A result is of no use if the weights changed meanwhile."""
 
     def __init__(self, ops: Backend, spec: VisionSpec, folder: Path) -> None:
@@ -41,19 +41,22 @@ class Tower(Weighted):
         self._geometry, self._device, kernels = spec.geometry, ops.device, ops.twin()
         self._ops, self._turn, self._dropped = ops, threading.Lock(), threading.Event()
         self._dtype = torch.float32 if kernels else ops.dtype
-        with quietly(), no_init_weights():
+        with silence_transformers(), no_init_weights():
             config: Any = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
             self._config = config.vision_config
-            self._config._attn_implementation = packed.ATTENTION if kernels else "sdpa"
+            self._config._attn_implementation = backend_layers.TOWER_ATTENTION_IMPLEMENTATION if kernels else "sdpa"
             classes = (pkgutil.resolve_name(f"transformers.models.{own}") for _, own in spec.modules)
             self._parts = [kind(own).eval() for kind, own in zip(classes, (self._config, config), strict=False)]
         named = list(zip((name for name, _ in spec.modules), self._parts, strict=True))
         self._shapes = {n: weight.shape for name, part in named for n, weight in part.named_parameters(name)}
         if kernels:
             for part in self._parts:
-                packed.pack(part, kernels)
+                backend_layers.replace_linear_layers(part, kernels)
         self._packed = {
-            n: m for name, p in named for n, m in p.named_modules(prefix=name) if isinstance(m, packed.Packed)
+            n: m
+            for name, p in named
+            for n, m in p.named_modules(prefix=name)
+            if isinstance(m, backend_layers.TowerLinear)
         }
         self._plain = {n: weight for name, part in named for n, weight in part.named_parameters(name)}
         for weight in self._plain.values():
@@ -62,12 +65,12 @@ class Tower(Weighted):
             for module in part.requires_grad_(False).to(self._device).modules():
                 module.register_forward_pre_hook(self._check_wanted)
 
-    def sources(self) -> Iterable[str]:
+    def tensor_names(self) -> Iterable[str]:
         return self._shapes
 
     def load(self, checkpoint: Checkpoint) -> None:
         def read(name: str) -> Tensor:
-            return checkpoint.read(name, *map(Cut.whole, self._shapes[name]))
+            return checkpoint.read(name, *map(WeightSlice.full, self._shapes[name]))
 
         for name, weight in self._plain.items():
             weight.data.copy_(read(name))
@@ -79,12 +82,12 @@ class Tower(Weighted):
     def encode(self, data: bytes, low: bool, dropped: threading.Event) -> NDArray[np.float32]:
         """[tokens, 1 + `VisionSpec.deep`, width]: for the embedding, and then to add after each of those layers.
         Raises CancelledError soon after it is `dropped`."""
-        run = self._run_tile if isinstance(self._geometry, Tiles) else self._run_grid
-        with self._turn, torch.no_grad(), one_thread():
+        run = self._run_tile if isinstance(self._geometry, TileGeometry) else self._run_grid
+        with self._turn, torch.no_grad(), single_torch_thread():
             self._dropped = dropped
             pieces = (
                 torch.from_numpy(piece).to(self._device, self._dtype)
-                for piece in self._geometry.pieces(decode(data), low)
+                for piece in self._geometry.preprocess(decode_image(data), low)
             )
             return np.concatenate([run(piece).float().cpu().numpy() for piece in pieces])
 

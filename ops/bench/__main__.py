@@ -10,12 +10,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from shoal.configs.errors import StartupError
-from shoal.configs.settings import model_settings
+from shoal.configs.settings import build_model_settings
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.devices import open_device
-from shoal.models.card import read_card
-from shoal.ops.bench import limits, servers, workloads
-from shoal.ops.bench.workloads import WARM_UP, WORKLOADS
+from shoal.models.config import read_model_config
+from shoal.ops.bench.harness import roofline, servers, workloads
+from shoal.ops.bench.harness.workloads import WARMUP_WORKLOAD, WORKLOADS
 
 _PEER_HELP = (
     "a server's start command, with {port} where its port goes. If it has {streams} or {tokens}, the "
@@ -37,7 +37,7 @@ def main() -> None:
     if options.runs < 1 or "shoal" in peers or not all("{port}" in command for command in peers.values()):
         parser.error("--runs must be 1 or more, and each --peer NAME=COMMAND, with {port} in the command")
 
-    settings = model_settings(
+    settings = build_model_settings(
         {
             "model": options.model,
             "dtype": options.dtype,
@@ -46,10 +46,10 @@ def main() -> None:
             "quantization": options.quantization,
         }
     )
-    card = read_card(settings)
+    card = read_model_config(settings)
     ops = open_device(settings, card.spec.dtype, card.spec.head_size)
     assert isinstance(ops, CpuBackend)
-    machine = limits.measure(ops)
+    machine = roofline.measure_roofline(ops)
     own = [sys.executable, "-m", "shoal", "serve", options.model, "--dtype", options.dtype]
     own += ["--device", "cpu", "--cpu-isa", ops.isa, "--quantization", options.quantization]
     commands = {"shoal": shlex.join([*own, "--port", "{port}"])} | peers
@@ -59,14 +59,16 @@ def main() -> None:
         for workload, rate in _measure(server, command, options.workloads, card.vocab_size):
             rates[server, workload].append(rate)
 
-    print(f"\n{ops.numerics}, {ops.threads} threads: ", end="")
+    print(f"\n{ops.numerics}, {ops.num_threads} threads: ", end="")
     print(f"{machine.bytes_per_second / 1e9:.1f} GB/s of reads, {machine.flops / 1e9:.0f} GFLOP/s\n")
     _print_row("tokens/s", *commands, "vs fastest", "limit", "of limit")
     for workload in options.workloads:
         ours, *theirs = (statistics.median(rates[server, workload]) for server in commands)
-        limit = limits.tokens_per_second(machine, card.spec, WORKLOADS[workload])
+        limit = roofline.max_tokens_per_second(machine, card.spec, WORKLOADS[workload])
         ratio = f"{ours / max(theirs):.2f}x" if theirs else "-"
-        bounds = ("-", "-") if card.plan.extras else (f"{limit:.0f}", f"{ours / limit:.0%}")  # it is for floats
+        bounds = (
+            ("-", "-") if card.quant_plan.required_extras else (f"{limit:.0f}", f"{ours / limit:.0%}")
+        )  # it is for floats
         _print_row(workload, *(f"{rate:.0f}" for rate in (ours, *theirs)), ratio, *bounds)
 
 
@@ -77,16 +79,18 @@ def _measure(server: str, template: str, names: list[str], vocab_size: int) -> I
         return template.replace("{streams}", str(workload.streams)).replace("{tokens}", str(tokens))
 
     for command, group in itertools.groupby(names, command_for):
-        with servers.running(command) as running:
-            asyncio.run(workloads.run(running.url, WARM_UP, vocab_size))
-            print(f"{server}: ready in {running.start_seconds:.1f} s, holding {running.memory() / 1e9:.2f} GB")
+        with servers.run_server(command) as running:
+            asyncio.run(workloads.run_workload(running.url, WARMUP_WORKLOAD, vocab_size))
+            print(f"{server}: ready in {running.start_seconds:.1f} s, holding {running.memory_bytes() / 1e9:.2f} GB")
             for name in group:
-                result = asyncio.run(workloads.run(running.url, WORKLOADS[name], vocab_size))
+                result = asyncio.run(workloads.run_workload(running.url, WORKLOADS[name], vocab_size))
                 print(
                     f"{server}: {name} {result.tokens_per_second:.1f} tokens/s, first in {result.first_token_ms:.0f} ms"
                 )
                 yield name, result.tokens_per_second
-            print(f"{server}: now holds {running.memory() / 1e9:.2f} GB, and idles on {running.idle_cores():.2f} cores")
+            print(
+                f"{server}: now holds {running.memory_bytes() / 1e9:.2f} GB, and idles on {running.measure_idle_cores():.2f} cores"
+            )
 
 
 def _print_row(first: str, *rest: str) -> None:

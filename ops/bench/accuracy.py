@@ -11,7 +11,7 @@ import numpy as np
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.models.card import read_card
+from shoal.models.config import read_model_config
 from shoal.ops.offline import LLM
 
 _PIECE = 512
@@ -23,7 +23,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, required=True)
     parser.add_argument("--calibration", help="a file from `shoal calibrate`, made of another text")
     options = parser.parse_args()
-    tokenizer = read_card(EngineConfig(model=options.model)).tokenizer
+    tokenizer = read_model_config(EngineConfig(model=options.model)).tokenizer
     tokens = tokenizer.encode(options.text.read_text(encoding="utf-8-sig")).ids
     if not (pieces := [tokens[first : first + _PIECE] for first in range(0, len(tokens) - _PIECE + 1, _PIECE)]):
         parser.error(f"the text needs at least {_PIECE} tokens")

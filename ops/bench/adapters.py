@@ -13,10 +13,10 @@ from torch import Tensor
 
 import shoal
 from shoal.configs.engine import EngineConfig
-from shoal.models.card import ModelCard, read_card
-from shoal.ops.bench import workloads
-from shoal.ops.bench.fleet_load import Client, Trace, busy, prompt
-from shoal.ops.bench.servers import Server, running
+from shoal.models.config import ModelConfig, read_model_config
+from shoal.ops.bench.harness import workloads
+from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams, seeded_prompt
+from shoal.ops.bench.harness.servers import BenchServer, run_server
 from shoal.ops.bench.weights import MODEL
 
 RANK = 16
@@ -25,7 +25,7 @@ ROUNDS = 3
 CHURN_SECONDS = 90
 
 
-def _random_adapter(card: ModelCard) -> dict[str, Tensor]:
+def _random_adapter(card: ModelConfig) -> dict[str, Tensor]:
     tensors = {}
     for name, header in card.headers.items():
         if ".self_attn." in name:
@@ -35,27 +35,27 @@ def _random_adapter(card: ModelCard) -> dict[str, Tensor]:
     return tensors
 
 
-def _register(server: Server, card: ModelCard, count: int) -> list[str]:
+def _register(server: BenchServer, card: ModelConfig, count: int) -> list[str]:
     names, trainer = [f"adapter-{number}" for number in range(count)], shoal.Client(server.url)
     for name in names:
         trainer.update_adapter(name, _random_adapter(card), config=CONFIG)
     return names
 
 
-async def rate(server: Server, card: ModelCard) -> None:
+async def rate(server: BenchServer, card: ModelConfig) -> None:
     chat = workloads.WORKLOADS["chat"]
     names, shares = _register(server, card, chat.streams), []
-    await workloads.run(server.url, workloads.WARM_UP, card.vocab_size)
+    await workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, card.vocab_size)
     for _ in range(ROUNDS):
-        base, adapted = [(await workloads.run(server.url, chat, card.vocab_size, own)) for own in ([], names)]
+        base, adapted = [(await workloads.run_workload(server.url, chat, card.vocab_size, own)) for own in ([], names)]
         shares.append(adapted.tokens_per_second / base.tokens_per_second)
         print(f"  chat: {base.tokens_per_second:.0f} tokens/s; with an adapter each, {adapted.tokens_per_second:.0f}")
     print(f"{len(names)} adapters keep {median(shares):.0%} of the rate")
 
 
-async def live(server: Server, card: ModelCard) -> None:
+async def live(server: BenchServer, card: ModelConfig) -> None:
     """Calls go to the replicas in turn, so one call for each reaches them all."""
-    client, trainer = Client(server.url), shoal.Client(server.url)
+    client, trainer = FleetBenchClient(server.url), shoal.Client(server.url)
 
     def replace(tensors: dict[str, Tensor]) -> tuple[float, float]:
         began = time.monotonic()
@@ -77,19 +77,19 @@ async def live(server: Server, card: ModelCard) -> None:
         for replicas in (1, 3):
             await client.resize(replicas)
             await measure("idle")
-            async with busy(client, 8 * replicas, replicas):
+            async with background_streams(client, 8 * replicas, replicas):
                 await measure("8 streams each")
 
 
-async def churn(server: Server, card: ModelCard) -> None:
-    names, trainer, client = _register(server, card, 500), shoal.Client(server.url), Client(server.url)
-    memory, served, replaced = [server.private_memory()], itertools.count(), 0
+async def churn(server: BenchServer, card: ModelConfig) -> None:
+    names, trainer, client = _register(server, card, 500), shoal.Client(server.url), FleetBenchClient(server.url)
+    memory, served, replaced = [server.private_memory_bytes()], itertools.count(), 0
     began = time.monotonic()
 
     async def user() -> None:
         while time.monotonic() - began < CHURN_SECONDS:
-            trace = await client.stream(Trace(), prompt(0, 8), 8, model=random.choice(names))
-            if not trace.whole:
+            trace = await client.stream(StreamTrace(), seeded_prompt(0, 8), 8, model=random.choice(names))
+            if not trace.is_complete:
                 raise RuntimeError(f"a request failed: {trace}")
             next(served)
 
@@ -97,10 +97,10 @@ async def churn(server: Server, card: ModelCard) -> None:
         users = asyncio.gather(*(user() for _ in range(32)))
         while not users.done():
             await asyncio.to_thread(trainer.update_adapter, random.choice(names), _random_adapter(card), config=CONFIG)
-            memory.append(server.private_memory())
+            memory.append(server.private_memory_bytes())
             await asyncio.sleep(began + (replaced := replaced + 1) - time.monotonic())
         await users
-        (replica,) = (await client.model())["replicas"]
+        (replica,) = (await client.model_status())["replicas"]
     thirds = (max(memory[len(memory) * i // 3 : len(memory) * (i + 1) // 3]) / 1e6 for i in range(3))
     print(f"{next(served)} requests, none failed; {replaced} replacements; {replica['adapter_loads']} loads")
     print(
@@ -119,11 +119,11 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.adapters", description=__doc__)
     parser.add_argument("--only", choices=[part.__name__ for part in PARTS])
-    only, card = parser.parse_args().only, read_card(EngineConfig(model=MODEL))
+    only, card = parser.parse_args().only, read_model_config(EngineConfig(model=MODEL))
     torch.set_num_threads(1)  # idle ones spin, on cores that the fleet needs
     for part, flags in PARTS.items():
         if only in (None, part.__name__):
-            with running(f"{sys.executable} -m shoal serve {MODEL} --port {{port}} {flags}") as server:
+            with run_server(f"{sys.executable} -m shoal serve {MODEL} --port {{port}} {flags}") as server:
                 asyncio.run(part(server, card))
 
 

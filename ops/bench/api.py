@@ -15,8 +15,8 @@ from typing import Any
 
 import aiohttp
 
-from shoal.ops.bench import servers
-from shoal.ops.bench.workloads import WORKLOADS
+from shoal.ops.bench.harness import servers
+from shoal.ops.bench.harness.workloads import WORKLOADS
 
 Json = dict[str, Any]
 
@@ -187,7 +187,7 @@ def main() -> None:
     model = options.model or (
         "sentence-transformers/all-MiniLM-L6-v2" if embeds else "HuggingFaceTB/SmolLM2-135M-Instruct"
     )
-    with servers.running(shlex.join([sys.executable, "-m", "shoal", "serve", model, "--port", "{port}"])) as server:
+    with servers.run_server(shlex.join([sys.executable, "-m", "shoal", "serve", model, "--port", "{port}"])) as server:
         if embeds:
             asyncio.run(embeddings(server.url, model, options.runs))
         elif options.what == "schemas":

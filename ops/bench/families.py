@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from shoal.ops.bench import workloads
-from shoal.ops.bench.servers import running
+from shoal.ops.bench.harness import workloads
+from shoal.ops.bench.harness.servers import run_server
 from shoal.ops.seeded.large import seeded_checkpoint
 
 VOCAB_SIZE = 32000
@@ -54,9 +54,9 @@ SHAPES: dict[str, dict[str, Any]] = {
 
 
 def _shoal_rate(folder: Path) -> float:
-    with running(f"{sys.executable} -m shoal serve {folder} --port {{port}}") as server:
-        asyncio.run(workloads.run(server.url, workloads.WARM_UP, VOCAB_SIZE))
-        return asyncio.run(workloads.run(server.url, CHAT, VOCAB_SIZE)).tokens_per_second
+    with run_server(f"{sys.executable} -m shoal serve {folder} --port {{port}}") as server:
+        asyncio.run(workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, VOCAB_SIZE))
+        return asyncio.run(workloads.run_workload(server.url, CHAT, VOCAB_SIZE)).tokens_per_second
 
 
 def _transformers_rate(model: Any, load: workloads.Workload) -> float:

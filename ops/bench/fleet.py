@@ -18,24 +18,24 @@ from typing import Any
 import psutil
 
 from shoal.cluster.embedded import private_environment
-from shoal.ops.bench import servers
-from shoal.ops.bench.fleet_load import Client, Trace, prompt, until
+from shoal.ops.bench.harness import servers
+from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, poll_until, seeded_prompt
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, PROMPT, OUTPUT = 32, 32, 200
 _POOL = 256 << 20
 _RANK_BYTES = 1000 << 20  # enough for one, with that pool
 
-Upset = Callable[[dict[str, Any]], Awaitable[object]]  # given the busiest replica
+Disruption = Callable[[dict[str, Any]], Awaitable[object]]  # given the busiest replica
 
 
 @contextlib.asynccontextmanager
-async def _fleet(*flags: object) -> AsyncIterator[Client]:
+async def _fleet(*flags: object) -> AsyncIterator[FleetBenchClient]:
     command = [sys.executable, "-m", "shoal", "serve", MODEL, "--kv-cache-memory-bytes", _POOL, *flags]
-    with servers.running(shlex.join(map(str, [*command, "--port", "{port}"]))) as server:
-        client = Client(server.url)
+    with servers.run_server(shlex.join(map(str, [*command, "--port", "{port}"]))) as server:
+        client = FleetBenchClient(server.url)
         async with client.session:
-            await client.resize((await client.model())["desired_replicas"])
+            await client.resize((await client.model_status())["desired_replicas"])
             yield client
 
 
@@ -60,8 +60,8 @@ async def upsets() -> None:
             cluster.shutdown()
 
 
-async def _upsets(client: Client, cluster: Any, workers: list[Any], node: dict[str, Any]) -> None:
-    def blow(number: int, rank: int = 0) -> Upset:
+async def _upsets(client: FleetBenchClient, cluster: Any, workers: list[Any], node: dict[str, Any]) -> None:
+    def blow(number: int, rank: int = 0) -> Disruption:
         return lambda victim: asyncio.to_thread(os.kill, victim["pids"][rank], number)
 
     async def kill_controller(_: object) -> None:
@@ -71,9 +71,9 @@ async def _upsets(client: Client, cluster: Any, workers: list[Any], node: dict[s
         lost = next(worker for worker in workers if worker.node_id == victim["ranks"][0]["node_id"])
         await asyncio.to_thread(cluster.remove_node, lost, allow_graceful=False)
 
-    one_rank: dict[str, Upset] = {
-        "scale-down": lambda _: client.order("scale", {"replicas": 1}),
-        "scale-up": lambda _: client.order("scale", {"replicas": 3}),
+    one_rank: dict[str, Disruption] = {
+        "scale-down": lambda _: client.post_admin("scale", {"replicas": 1}),
+        "scale-up": lambda _: client.post_admin("scale", {"replicas": 3}),
         "kill -9 of a replica": blow(signal.SIGKILL),
         "a frozen replica": blow(signal.SIGSTOP),
         "kill -9 of the controller": kill_controller,
@@ -85,16 +85,19 @@ async def _upsets(client: Client, cluster: Any, workers: list[Any], node: dict[s
     await _compare(client, {"kill -9 of one rank of two": blow(signal.SIGKILL, rank=1)})
 
 
-async def _compare(client: Client, cases: dict[str, Upset]) -> None:
+async def _compare(client: FleetBenchClient, cases: dict[str, Disruption]) -> None:
     quiet: list[object] = []
     for name, upset in ({"nothing": lambda _: asyncio.sleep(0)} | cases).items():
         await client.resize(2)
-        traces, salt = [Trace() for _ in range(STREAMS)], str(random.random())  # so that no run finds another's pages
-        streams = [client.stream(t, prompt(i, PROMPT), OUTPUT, i, cache_salt=salt) for i, t in enumerate(traces)]
+        traces, salt = (
+            [StreamTrace() for _ in range(STREAMS)],
+            str(random.random()),
+        )  # so that no run finds another's pages
+        streams = [client.stream(t, seeded_prompt(i, PROMPT), OUTPUT, i, cache_salt=salt) for i, t in enumerate(traces)]
         running = asyncio.gather(*streams)
         while min(len(trace.tokens) for trace in traces) < 16 and not running.done():
             await asyncio.sleep(0.05)
-        victim = max((await client.model())["replicas"], key=lambda replica: replica["running"])
+        victim = max((await client.model_status())["replicas"], key=lambda replica: replica["running"])
         began, held = time.monotonic(), victim["running"] * (PROMPT + sum(len(t.tokens) for t in traces) // STREAMS)
         await upset(victim)
         await running
@@ -102,7 +105,7 @@ async def _compare(client: Client, cases: dict[str, Upset]) -> None:
         quiet = quiet or results
         gaps = sorted(trace.longest_gap(began) for trace in traces)
         print(
-            f"{name}: {sum(t.whole for t in traces)} whole, {sum(a == b for a, b in zip(results, quiet, strict=True))} "
+            f"{name}: {sum(t.is_complete for t in traces)} whole, {sum(a == b for a, b in zip(results, quiet, strict=True))} "
             f"identical; the longest gap was {gaps[-1]:.2f} s, and among the {victim['running']} longest the least "
             f"was {gaps[-victim['running']]:.2f} s; the busiest replica held {held} tokens",
             flush=True,
@@ -114,15 +117,17 @@ async def burst() -> None:
     async with _fleet("--min-replicas", 0, "--max-replicas", 3, "--scale-down-delay", 5) as client:
 
         async def asleep() -> bool:
-            return not (await client.model())["replicas"]
+            return not (await client.model_status())["replicas"]
 
         for run in range(3):
-            await until(asleep)
-            traces, began, sizes = [Trace() for _ in range(48)], time.monotonic(), [0]
-            running = asyncio.gather(*(client.stream(t, prompt((run, i), 128), 64) for i, t in enumerate(traces)))
+            await poll_until(asleep)
+            traces, began, sizes = [StreamTrace() for _ in range(48)], time.monotonic(), [0]
+            running = asyncio.gather(
+                *(client.stream(t, seeded_prompt((run, i), 128), 64) for i, t in enumerate(traces))
+            )
             decided, most = 0.0, 0
             while not running.done() or sizes[-1]:
-                model = await client.model()
+                model = await client.model_status()
                 most = max(most, sum(replica["state"] == "ready" for replica in model["replicas"]))
                 if model["desired_replicas"] != sizes[-1]:
                     sizes.append(model["desired_replicas"])
@@ -130,7 +135,7 @@ async def burst() -> None:
                 await asyncio.sleep(0.5 if decided else 0.05)
             first = min(trace.times[0] for trace in traces)
             print(
-                f"sizes {sizes}, {most} ready at once; {sum(t.whole for t in traces)} of 48 whole; the decision came "
+                f"sizes {sizes}, {most} ready at once; {sum(t.is_complete for t in traces)} of 48 whole; the decision came "
                 f"after {decided - began:.2f} s, and the first token {first - decided:.1f} s after that",
                 flush=True,
             )
@@ -149,17 +154,17 @@ async def cache() -> None:
             )
 
 
-async def _chat(client: Client) -> float:
-    waiting = [(talk, 0, prompt("system", 64)) for talk in range(36)]
+async def _chat(client: FleetBenchClient) -> float:
+    waiting = [(talk, 0, seeded_prompt("system", 64)) for talk in range(36)]
     dice, hits, asked = random.Random(0), 0, 0
 
     async def user() -> None:
         nonlocal hits, asked
         while waiting:
             talk, turn, history = waiting.pop(dice.randrange(len(waiting)))
-            tokens = history + prompt((talk, turn), 48)
-            trace = await client.stream(Trace(), tokens, 16)
-            hits, asked = hits + trace.cached, asked + len(tokens)
+            tokens = history + seeded_prompt((talk, turn), 48)
+            trace = await client.stream(StreamTrace(), tokens, 16)
+            hits, asked = hits + trace.cached_tokens, asked + len(tokens)
             if turn < 5:
                 waiting.append((talk, turn + 1, tokens + trace.tokens))
 
@@ -181,22 +186,27 @@ async def overload() -> None:
 
         async def replaced(victim: str) -> float:
             async def whole() -> bool:
-                return sum(r["state"] == "ready" and r["id"] != victim for r in (await client.model())["replicas"]) == 2
+                return (
+                    sum(r["state"] == "ready" and r["id"] != victim for r in (await client.model_status())["replicas"])
+                    == 2
+                )
 
-            await until(whole)
+            await poll_until(whole)
             return time.monotonic()
 
         while (due := due + dice.expovariate(3 * two / 64)) < began + 80:
             await asyncio.sleep(due - time.monotonic())
-            traces.append(Trace())
-            calls.append(asyncio.create_task(client.stream(traces[-1], prompt(len(traces), 64), 64)))
+            traces.append(StreamTrace())
+            calls.append(asyncio.create_task(client.stream(traces[-1], seeded_prompt(len(traces), 64), 64)))
             if not killed and due > began + 40:
-                victim = (await client.model())["replicas"][0]
+                victim = (await client.model_status())["replicas"][0]
                 os.kill(victim["pids"][0], signal.SIGKILL)
                 killed, replacing = time.monotonic(), asyncio.create_task(replaced(victim["id"]))
         await asyncio.gather(*calls)
         admitted = [trace for trace in traces if trace.status != 429]
-        print(f"{len(traces)} calls, {len(admitted)} admitted, {sum(trace.whole for trace in admitted)} of those whole")
+        print(
+            f"{len(traces)} calls, {len(admitted)} admitted, {sum(trace.is_complete for trace in admitted)} of those whole"
+        )
         print(f"before the kill: {_rate(traces, began + 10, killed) / two:.0%} of two replicas' capacity")
         back = await replacing
         print(
@@ -206,14 +216,14 @@ async def overload() -> None:
         print(f"the longest gap in a stream was {max(trace.longest_gap(began) for trace in admitted):.1f} s")
 
 
-async def _capacity(client: Client, name: str) -> float:
+async def _capacity(client: FleetBenchClient, name: str) -> float:
     """Over 40 s, with a queue that is never empty. The first calls differ in length, so that they fall out of step."""
     traces, numbers, began = [], itertools.count(), time.monotonic()
 
     async def user(length: int) -> None:
         while True:
-            traces.append(Trace())
-            await client.stream(traces[-1], prompt((name, next(numbers)), 64), length)
+            traces.append(StreamTrace())
+            await client.stream(traces[-1], seeded_prompt((name, next(numbers)), 64), length)
             length = 64
 
     users = asyncio.gather(*(user(1 + 7 * i % 64) for i in range(48)))
@@ -224,7 +234,7 @@ async def _capacity(client: Client, name: str) -> float:
     return _rate(traces, began + 10, began + 50)
 
 
-def _rate(traces: list[Trace], start: float, stop: float) -> float:
+def _rate(traces: list[StreamTrace], start: float, stop: float) -> float:
     return sum(start <= at < stop for trace in traces for at in trace.times) / (stop - start)
 
 

@@ -18,11 +18,11 @@ from pathlib import Path
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.models.card import ModelCard, read_card
-from shoal.ops.bench import limits, workloads
-from shoal.ops.bench.servers import Server, running
-from shoal.ops.bench.workloads import WARM_UP, WORKLOADS, Workload
-from shoal.ops.calls import call, read_metric
+from shoal.models.config import ModelConfig, read_model_config
+from shoal.ops.bench.harness import roofline, workloads
+from shoal.ops.bench.harness.servers import BenchServer, run_server
+from shoal.ops.bench.harness.workloads import WARMUP_WORKLOAD, WORKLOADS, Workload
+from shoal.ops.http_client import http_request, read_metric
 from shoal.ops.seeded.large import seeded_checkpoint
 
 TIMES = (1, 5, 10)  # memory has a large fixed part, so it takes three to see how it grows
@@ -40,26 +40,30 @@ _LOADS: dict[str, Callable[[int], Workload]] = {
 
 
 @dataclass(frozen=True)
-class Cost:
+class GrowthMeasurement:
     operations: float
     seconds: float
     memory: int  # private bytes at the peak
 
 
-async def _send(server: Server, card: ModelCard, load: Workload, prompts: list[list[int]]) -> Cost:
-    sending, peak = asyncio.create_task(workloads.send(server.url, load, prompts)), 0
+async def _send(server: BenchServer, card: ModelConfig, load: Workload, prompts: list[list[int]]) -> GrowthMeasurement:
+    sending, peak = asyncio.create_task(workloads.send_prompts(server.url, load, prompts)), 0
     while not (await asyncio.wait([sending], timeout=0.5))[0]:
-        peak = max(peak, server.private_memory())
-    return Cost(limits.operations(card.spec, load), sending.result().seconds, max(peak, server.private_memory()))
+        peak = max(peak, server.private_memory_bytes())
+    return GrowthMeasurement(
+        roofline.workload_flops(card.spec, load), sending.result().seconds, max(peak, server.private_memory_bytes())
+    )
 
 
-async def _measure(server: Server, card: ModelCard, way: str, usual: int, times: int) -> dict[str, Cost]:
+async def _measure(
+    server: BenchServer, card: ModelConfig, way: str, usual: int, times: int
+) -> dict[str, GrowthMeasurement]:
     """From an empty cache. A short load is repeated, and has its mean time."""
     load = _LOADS[way](usual * times)
-    rounds: list[Cost] = []
+    rounds: list[GrowthMeasurement] = []
     while sum(own.seconds for own in rounds) < _LEAST_SECONDS:
-        with call(f"{server.url}/flush_cache", None, {}):
-            prompts = workloads.fresh_prompts(load, card.vocab_size)
+        with http_request(f"{server.url}/flush_cache", None, {}):
+            prompts = workloads.random_prompts(load, card.vocab_size)
         rounds.append(await _send(server, card, load, prompts))
     costs = {way: replace(rounds[-1], seconds=statistics.fmean(own.seconds for own in rounds))}
     if way == "prefixes":  # the same work, however many there are
@@ -70,7 +74,7 @@ async def _measure(server: Server, card: ModelCard, way: str, usual: int, times:
     return costs
 
 
-def _cached_tokens(server: Server) -> float:
+def _cached_tokens(server: BenchServer) -> float:
     return read_metric(server.url, None, "vllm:prefix_cache_hits_total")
 
 
@@ -88,12 +92,12 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
             seeded_checkpoint(Path(folder), SMALL, "cpu")
-        card = read_card(EngineConfig(model=(model := options.model or folder)))
+        card = read_model_config(EngineConfig(model=(model := options.model or folder)))
         room = ["--max-num-seqs", str(usual["streams"] * TIMES[-1]), "--max-queued-requests", "1000000"]
         command = [sys.executable, "-m", "shoal", "serve", model, *room, *flags, "--port", "{port}"]
         for way in options.ways:
-            with running(shlex.join(command)) as server:
-                asyncio.run(workloads.run(server.url, WARM_UP, card.vocab_size))
+            with run_server(shlex.join(command)) as server:
+                asyncio.run(workloads.run_workload(server.url, WARMUP_WORKLOAD, card.vocab_size))
                 sizes = [asyncio.run(_measure(server, card, way, usual[way], times)) for times in TIMES]
             for name, first in sizes[0].items():
                 for times, own in zip(TIMES, (size[name] for size in sizes), strict=True):

@@ -28,13 +28,13 @@ import transformers
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.models.card import ModelCard, read_card
-from shoal.ops.bench import costless
-from shoal.ops.bench.servers import Server, running
-from shoal.ops.calls import call
+from shoal.models.config import ModelConfig, read_model_config
+from shoal.ops.bench.harness import costless
+from shoal.ops.bench.harness.servers import BenchServer, run_server
+from shoal.ops.http_client import http_request
 
 # What each kind of request adds to a greedy completion. One with `messages` is a chat.
-KINDS: dict[str, dict[str, Any]] = {
+REQUEST_KINDS: dict[str, dict[str, Any]] = {
     "completion": {},
     "chat": {"messages": None},
     "sampled": {"temperature": 0.8, "top_k": 50, "top_p": 0.9},
@@ -51,7 +51,7 @@ _EVENT = b"data: {"
 
 
 @dataclass(frozen=True)
-class Load:
+class HostBenchLoad:
     streams: int  # over all the gateways
     prompt_tokens: int
     output_tokens: int
@@ -60,7 +60,7 @@ class Load:
 
 
 @dataclass(frozen=True)
-class Reading:
+class CpuTimeSnapshot:
     """The totals at one moment."""
 
     time: float
@@ -69,7 +69,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class Cost:
+class HostCpuCost:
     """What one load cost. The times are microseconds of CPU for each token."""
 
     tokens_per_second: float
@@ -80,15 +80,15 @@ class Cost:
     others: float  # Ray, Serve and the controller
 
 
-class Clients:
+class StreamingClients:
     """Streams that each send one request after another, over a connection of their own."""
 
-    def __init__(self, card: ModelCard, kind: str, load: Load) -> None:
+    def __init__(self, card: ModelConfig, kind: str, load: HostBenchLoad) -> None:
         self.events = 0  # that have come, with those of unfinished requests
         self.finished: list[int] = []  # for each finished request, its number of events
         self._tokenizer = card.tokenizer
         self._text = costless.prose_tokens(card.tokenizer)
-        self._fields = KINDS[kind]
+        self._fields = REQUEST_KINDS[kind]
         self._load = load
 
     async def stream(self, url: str, number: int) -> None:
@@ -128,17 +128,17 @@ class Clients:
         return "/v1/completions", body | {"prompt": prompt}
 
 
-async def measure(server: Server, card: ModelCard, kind: str, load: Load) -> Cost:
+async def measure(server: BenchServer, card: ModelConfig, kind: str, load: HostBenchLoad) -> HostCpuCost:
     """Counts CPU time only while all the streams are running."""
-    clients = Clients(card, kind, load)
+    clients = StreamingClients(card, kind, load)
     processes = [server.process, *server.process.children(recursive=True)]
     streams = [asyncio.create_task(clients.stream(server.url, number)) for number in range(load.streams)]
 
-    async def read_after(requests: int) -> Reading:
+    async def read_after(requests: int) -> CpuTimeSnapshot:
         while len(clients.finished) < requests:
             for failed in (await asyncio.wait(streams, timeout=0.1, return_when=asyncio.FIRST_COMPLETED))[0]:
                 failed.result()
-        return Reading(time.monotonic(), clients.events, _cpu_seconds(processes))
+        return CpuTimeSnapshot(time.monotonic(), clients.events, _cpu_seconds(processes))
 
     try:
         warm_up = load.streams // 4 + 1
@@ -157,7 +157,9 @@ async def measure(server: Server, card: ModelCard, kind: str, load: Load) -> Cos
     gateways = [costs.pop(pid) for pid in connections]
     engine = costs.pop(_engine_pid(server))
     shares = [count / sum(connections.values()) for count in connections.values()]
-    return Cost(tokens / (last.time - first.time), tokens_per_event, shares, gateways, engine, sum(costs.values()))
+    return HostCpuCost(
+        tokens / (last.time - first.time), tokens_per_event, shares, gateways, engine, sum(costs.values())
+    )
 
 
 def _cpu_seconds(processes: list[psutil.Process]) -> dict[int, float]:
@@ -180,12 +182,12 @@ def gateway_connections(processes: list[psutil.Process], port: int | None) -> di
     return counts
 
 
-def _engine_pid(server: Server) -> int:
-    with call(f"{server.url}/admin/status", None) as reply:
+def _engine_pid(server: BenchServer) -> int:
+    with http_request(f"{server.url}/admin/status", None) as reply:
         return int(json.load(reply)["models"][0]["replicas"][0]["ranks"][0]["pid"])
 
 
-def write_checkpoint(folder: Path, source: ModelCard, classifier: bool = False, **shape: int) -> None:
+def write_checkpoint(folder: Path, source: ModelConfig, classifier: bool = False, **shape: int) -> None:
     """Writes a model of one small layer, with the tokenizer and the chat template of `source`."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.for_model(
@@ -198,12 +200,12 @@ def write_checkpoint(folder: Path, source: ModelCard, classifier: bool = False, 
             shutil.copyfile(source.folder / name, folder / name)
 
 
-def _serve_command(folder: Path, gateways: int, load: Load) -> str:
+def _serve_command(folder: Path, gateways: int, load: HostBenchLoad) -> str:
     """The KV pool holds twice what the streams need, so that cached pages are soon evicted, as in a long run."""
     pool = 2 * _KV_BYTES * (load.streams * (load.prompt_tokens + load.output_tokens + 64) + 8192)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
-    command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_VARIABLE}={1000 * load.step_seconds}"]
-    command += [sys.executable, "-m", "shoal", "serve", str(folder / "model"), "--device", costless.NAME]
+    command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_MS_ENV_VAR}={1000 * load.step_seconds}"]
+    command += [sys.executable, "-m", "shoal", "serve", str(folder / "model"), "--device", costless.DEVICE_NAME]
     command += ["--gateways", str(gateways), "--max-num-seqs", str(load.streams), "--kv-cache-memory-bytes", str(pool)]
     return shlex.join([*command, "--port", "{port}"])
 
@@ -219,7 +221,7 @@ def _without_preempting() -> Iterator[None]:
         os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
 
 
-def _print_cost(kind: str, load: Load, cost: Cost) -> None:
+def _print_cost(kind: str, load: HostBenchLoad, cost: HostCpuCost) -> None:
     figures = [f"{cost.tokens_per_second:.0f}", f"{cost.tokens_per_event:.2f}"]
     figures += [f"{micros:.1f}" for micros in (sum(cost.gateways), cost.engine, cost.others)]
     _print_row(kind, str(len(cost.gateways)), str(load.streams), *figures, f"{1e6 / max(cost.gateways):.0f}")
@@ -236,7 +238,7 @@ def _print_row(first: str, *rest: str) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.host", description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that has it")
-    parser.add_argument("--kinds", nargs="+", choices=KINDS, default=list(KINDS), help="of requests")
+    parser.add_argument("--kinds", nargs="+", choices=REQUEST_KINDS, default=list(REQUEST_KINDS), help="of requests")
     parser.add_argument("--gateways", nargs="+", type=int, default=[1], help="such as 1 4, to compare them")
     parser.add_argument("--streams", type=int, default=256, help="for each gateway")
     parser.add_argument("--prompt-tokens", type=int, default=128)
@@ -249,18 +251,18 @@ def main() -> None:
         parser.error("--step-ms must be 0 or more, and every other number 1 or more")
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    card = read_card(EngineConfig(model=options.tokenizer))
+    card = read_model_config(EngineConfig(model=options.tokenizer))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        costless.register(folder)
+        costless.register_plugin(folder)
         write_checkpoint(folder / "model", card)
         columns = ["gateways", "streams", "tokens/s", "tokens/event", "gateway µs", "engine µs", "others µs"]
         _print_row("kind", *columns, "capacity")
         for gateways in options.gateways:
             lengths = options.prompt_tokens, options.output_tokens
-            load = Load(gateways * options.streams, *lengths, options.step_ms / 1000, options.rounds)
-            with running(_serve_command(folder, gateways, load)) as server, _without_preempting():
+            load = HostBenchLoad(gateways * options.streams, *lengths, options.step_ms / 1000, options.rounds)
+            with run_server(_serve_command(folder, gateways, load)) as server, _without_preempting():
                 for kind in options.kinds:
                     _print_cost(kind, load, asyncio.run(measure(server, card, kind, load)))
 

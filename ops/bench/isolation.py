@@ -28,13 +28,13 @@ import grpc
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import Settings
-from shoal.models.card import ModelCard, read_card
-from shoal.ops.bench import costless
-from shoal.ops.bench.bystanders import Bystanders, watching
-from shoal.ops.bench.heavy_calls import CALLS, CONTEXT, HeavyCall
+from shoal.models.config import ModelConfig, read_model_config
+from shoal.ops.bench.harness import costless
+from shoal.ops.bench.harness.heavy_requests import HEAVY_REQUESTS, MAX_MODEL_LEN, HeavyRequest
+from shoal.ops.bench.harness.latency_probe import LatencyProbe, run_latency_probe
+from shoal.ops.bench.harness.servers import run_server
 from shoal.ops.bench.host import gateway_connections, write_checkpoint
-from shoal.ops.bench.servers import running
-from shoal.ops.seeded.pictures import SEEING, seeing_checkpoint
+from shoal.ops.seeded.vision import VISION_SHAPES, vision_checkpoint
 
 BURST = "burst"
 AIM_SECONDS = 0.25
@@ -47,10 +47,10 @@ _KEY = secrets.token_hex()  # the gRPC proxy listens on every interface
 _HEADERS = {"authorization": f"Bearer {_KEY}"}
 
 
-def _write_config(folder: Path, card: ModelCard, names: set[str], grpc_port: int | None) -> Path:
+def _write_config(folder: Path, card: ModelConfig, names: set[str], grpc_port: int | None) -> Path:
     """Writes the models of those names, and a fleet of them."""
     write_checkpoint(folder / "text", card)
-    free = {"device": costless.NAME, "max-num-batched-tokens": CONTEXT, "kv-cache-memory-bytes": "256MiB"}
+    free = {"device": costless.DEVICE_NAME, "max-num-batched-tokens": MAX_MODEL_LEN, "kv-cache-memory-bytes": "256MiB"}
     models = {name: {"model": str(folder / "text"), **free} for name in names & {"plain", "text"}}
     if "vectors" in names:
         write_checkpoint(folder / "vectors", card, hidden_size=_VECTOR_WIDTH)
@@ -60,7 +60,7 @@ def _write_config(folder: Path, card: ModelCard, names: set[str], grpc_port: int
         models["classifier"] = {"model": str(folder / "classifier"), **free, "device": "cpu"}
     if "vision" in names:
         (folder / "vision").mkdir()
-        seeing_checkpoint(folder / "vision", next(iter(SEEING)))
+        vision_checkpoint(folder / "vision", next(iter(VISION_SHAPES)))
         models["vision"] = {"model": str(folder / "vision"), "device": "cpu", "kv-cache-memory-bytes": "64MiB"}
     listed = [settings | {"served-model-name": name} for name, settings in models.items()]
     over_grpc = {"grpc-port": grpc_port, "api-key": _KEY} if grpc_port else {}
@@ -114,7 +114,7 @@ async def _outcomes(calls: Iterable[Awaitable[str]], seconds: float) -> str:
     return ", ".join(f"{outcome}: {count}" for outcome, count in sorted(counts.items()))
 
 
-def _heavy(call: HeavyCall, body: bytes, count: int, url: str, grpc_port: int, seconds: float) -> str:
+def _heavy(call: HeavyRequest, body: bytes, count: int, url: str, grpc_port: int, seconds: float) -> str:
     calls = (
         _call_grpc(grpc_port, call.route, body) if call.is_grpc else _post(url, call.route, body) for _ in range(count)
     )
@@ -123,7 +123,9 @@ def _heavy(call: HeavyCall, body: bytes, count: int, url: str, grpc_port: int, s
 
 def _burst(url: str, count: int, seconds: float) -> str:
     """Opens that many streams as fast as it can, and after a while closes them all."""
-    body = json.dumps({"model": "text", "prompt": "Once", "max_tokens": CONTEXT, "ignore_eos": True, "stream": True})
+    body = json.dumps(
+        {"model": "text", "prompt": "Once", "max_tokens": MAX_MODEL_LEN, "ignore_eos": True, "stream": True}
+    )
     headers = "".join(f"{name}: {value}\r\n" for name, value in (_HEADERS | {"content-length": str(len(body))}).items())
     request = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\n{headers}\r\n{body}".encode()
     address = urlsplit(url)
@@ -134,14 +136,14 @@ def _burst(url: str, count: int, seconds: float) -> str:
     return f"left: {count}"
 
 
-class Table:
-    def __init__(self, bystanders: Bystanders) -> None:
+class IsolationTable:
+    def __init__(self, bystanders: LatencyProbe) -> None:
         self._bystanders = bystanders
         self._budget = Settings.gateway_memory_bytes
         self._missed: list[str] = []
-        bystanders.take()
+        bystanders.take_maxima()
         time.sleep(3 * _SETTLE_SECONDS)
-        self._idle = bystanders.take().memory
+        self._idle = bystanders.take_maxima().memory_bytes
         print(f"The gateway holds {self._idle >> 20} MiB when idle, and may take {self._budget >> 20} more.")
         self._print(
             "call", "at once", "seconds", "streams ms", "/health ms", "its CPU ms", "peak MiB", outcome="replies"
@@ -151,18 +153,21 @@ class Table:
     def row(self, name: str, count: int) -> Iterator[list[str]]:
         """Measures the block, which puts its outcome in the list."""
         outcome: list[str] = []
-        self._bystanders.take()
+        self._bystanders.take_maxima()
         began = time.monotonic()
         yield outcome
         seconds = time.monotonic() - began
         time.sleep(_SETTLE_SECONDS)
-        worst = self._bystanders.take()
+        worst = self._bystanders.take_maxima()
         if worst.unhealthy:
             outcome.append("/health gave 503")
-        memory = max(0, worst.memory - self._idle)
-        waits = [f"{1000 * wait:.0f}" for wait in (worst.stream_wait, worst.health_wait, worst.health_cpu)]
+        memory = max(0, worst.memory_bytes - self._idle)
+        waits = [
+            f"{1000 * wait:.0f}"
+            for wait in (worst.stream_wait_seconds, worst.health_wait_seconds, worst.health_cpu_seconds)
+        ]
         self._print(name, str(count), f"{seconds:.1f}", *waits, str(memory >> 20), outcome="; ".join(outcome))
-        if max(worst.stream_wait, worst.health_wait) > AIM_SECONDS or memory > self._budget:
+        if max(worst.stream_wait_seconds, worst.health_wait_seconds) > AIM_SECONDS or memory > self._budget:
             self._missed.append(f"{name} ({count})")
 
     def finish(self) -> None:
@@ -172,25 +177,25 @@ class Table:
         print(f"{name:<16}" + "".join(f"{cell:>12}" for cell in cells) + f"  {outcome}", flush=True)
 
 
-def _measure(table: Table, url: str, grpc_port: int, options: argparse.Namespace) -> None:
+def _measure(table: IsolationTable, url: str, grpc_port: int, options: argparse.Namespace) -> None:
     for name in options.rows:
         if name == BURST:
             with table.row(name, options.burst) as outcome:
                 outcome.append(_burst(url, options.burst, options.seconds / 3))
                 time.sleep(_SETTLE_SECONDS)
             continue
-        body = CALLS[name].body()
+        body = HEAVY_REQUESTS[name].body()
         for count in options.at_once:
             with table.row(name, count) as outcome:
                 seconds = options.seconds if count == 1 else options.seconds / 2
-                outcome.append(_heavy(CALLS[name], body, count, url, grpc_port, seconds))
+                outcome.append(_heavy(HEAVY_REQUESTS[name], body, count, url, grpc_port, seconds))
     table.finish()
 
 
 def _read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.isolation", description=__doc__)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that has it")
-    parser.add_argument("--rows", nargs="+", choices=[*CALLS, BURST], default=[*CALLS, BURST])
+    parser.add_argument("--rows", nargs="+", choices=[*HEAVY_REQUESTS, BURST], default=[*HEAVY_REQUESTS, BURST])
     parser.add_argument("--at-once", nargs="+", type=int, default=[1, 8], help="how many of each heavy call")
     parser.add_argument("--streams", type=int, default=32, help="plain ones")
     parser.add_argument("--burst", type=int, default=5000, help="streams that arrive and leave at once")
@@ -207,22 +212,24 @@ def main() -> None:
     options = _read_options()
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    card = read_card(EngineConfig(model=options.tokenizer))
-    calls = [CALLS[name] for name in options.rows if name != BURST]
+    card = read_model_config(EngineConfig(model=options.tokenizer))
+    calls = [HEAVY_REQUESTS[name] for name in options.rows if name != BURST]
     models = {"plain", *(call.model for call in calls), *(["text"] if BURST in options.rows else [])}
     with socket.create_server(("127.0.0.1", 0)) as probe:
         grpc_port = probe.getsockname()[1]
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        costless.register(folder)
+        costless.register_plugin(folder)
         config = _write_config(folder, card, models, grpc_port if any(call.is_grpc for call in calls) else None)
         path = os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))
-        command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_VARIABLE}={_STEP_MS}", sys.executable, "-m", "shoal"]
-        with running(shlex.join([*command, "serve", "--config", str(config), "--port", "{port}"])) as server:
+        command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_MS_ENV_VAR}={_STEP_MS}", sys.executable, "-m", "shoal"]
+        with run_server(shlex.join([*command, "serve", "--config", str(config), "--port", "{port}"])) as server:
             (gateway,) = gateway_connections(server.process.children(recursive=True), urlsplit(server.url).port)
-            with watching(server.url, _HEADERS, "plain", options.streams, CONTEXT - 8, gateway) as bystanders:
-                _measure(Table(bystanders), server.url, grpc_port, options)
+            with run_latency_probe(
+                server.url, _HEADERS, "plain", options.streams, MAX_MODEL_LEN - 8, gateway
+            ) as bystanders:
+                _measure(IsolationTable(bystanders), server.url, grpc_port, options)
 
 
 if __name__ == "__main__":

@@ -12,9 +12,9 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from statistics import median, quantiles
 
-from shoal.ops.bench import workloads
-from shoal.ops.bench.fleet_load import Client, Trace, busy, prompt
-from shoal.ops.bench.servers import Server, running
+from shoal.ops.bench.harness import workloads
+from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams, seeded_prompt
+from shoal.ops.bench.harness.servers import BenchServer, run_server
 
 MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-360M-Instruct", 49152
 LONG = 4000
@@ -30,16 +30,16 @@ FLEETS = {
 
 
 @contextlib.asynccontextmanager
-async def _serving(flags: str = "") -> AsyncIterator[tuple[Server, Client]]:
-    with running(f"{sys.executable} -m shoal serve {MODEL} --port {{port}} {flags}") as server:
-        await workloads.run(server.url, workloads.WARM_UP, VOCAB_SIZE)
-        async with (client := Client(server.url)).session:
+async def _serving(flags: str = "") -> AsyncIterator[tuple[BenchServer, FleetBenchClient]]:
+    with run_server(f"{sys.executable} -m shoal serve {MODEL} --port {{port}} {flags}") as server:
+        await workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, VOCAB_SIZE)
+        async with (client := FleetBenchClient(server.url)).session:
             yield server, client
 
 
-async def _first_token(client: Client, tokens: list[int], length: int = 1) -> tuple[float, Trace]:
+async def _first_token(client: FleetBenchClient, tokens: list[int], length: int = 1) -> tuple[float, StreamTrace]:
     began = time.monotonic()
-    if not (trace := await client.stream(Trace(), tokens, length)).whole:
+    if not (trace := await client.stream(StreamTrace(), tokens, length)).is_complete:
         raise RuntimeError(f"a request failed: {trace}")
     return trace.times[0] - began, trace
 
@@ -62,24 +62,26 @@ def _disk_use(folder: Path) -> int:
 
 async def hits(folder: Path) -> None:
     """Each hit is timed right beside a miss on a server with no store, since the machine's speed drifts."""
-    stored = [prompt(turn, LONG) for turn in range(ROUNDS)]
+    stored = [seeded_prompt(turn, LONG) for turn in range(ROUNDS)]
     async with _serving(flags := f"--kv-store file://{folder}") as (_, client):
         first = [(await _first_token(client, tokens))[1] for tokens in stored]
     async with _serving() as (_, plain), _serving(flags) as (server, client):
 
-        async def hit(tokens: list[int], computed: Trace) -> float:
+        async def hit(tokens: list[int], computed: StreamTrace) -> float:
             (await client.session.post("/flush_cache")).raise_for_status()
             _leave_page_cache(folder)
-            before = server.disk_reads()
+            before = server.disk_read_bytes()
             seconds, trace = await _first_token(client, tokens)
             if trace.logprobs != computed.logprobs:
                 raise RuntimeError("a hit changed a logprob")
-            print(f"  {trace.cached} tokens hit: {seconds:.2f} s, {(server.disk_reads() - before) / 1e6:.0f} MB read")
+            print(
+                f"  {trace.cached_tokens} tokens hit: {seconds:.2f} s, {(server.disk_read_bytes() - before) / 1e6:.0f} MB read"
+            )
             return seconds
 
         gains = []
         for turn, tokens in enumerate(stored):
-            partly = tokens[: LONG * 4 // 5] + prompt(("end", turn), LONG // 5)
+            partly = tokens[: LONG * 4 // 5] + seeded_prompt(("end", turn), LONG // 5)
             cold, computed = await _first_token(plain, partly)
             print(f"with no store, the first of {LONG} tokens takes {cold:.2f} s")
             gains.append((cold / await hit(partly, computed), cold / await hit(tokens, first[turn])))
@@ -95,12 +97,12 @@ async def cost(folder: Path) -> None:
             rates = {}
             for server in (plain, storing) if turn % 2 else (storing, plain):
                 rates[server] = (
-                    await workloads.run(server.url, workloads.WORKLOADS["chat"], VOCAB_SIZE)
+                    await workloads.run_workload(server.url, workloads.WORKLOADS["chat"], VOCAB_SIZE)
                 ).tokens_per_second
                 os.sync()  # or the other would pay for what is still to be written
             shares.append(rates[storing] / rates[plain])
             print(f"  chat: {rates[plain]:.1f} tokens/s; with a store, {rates[storing]:.1f}")
-        busy_seconds = await client.metric("shoal_kv_store_seconds_sum")
+        busy_seconds = await client.read_metric("shoal_kv_store_seconds_sum")
     print(f"the store wrote {_disk_use(folder) / 1e6:.0f} MB in {busy_seconds:.1f} s")
     print(f"with it, the server keeps {median(shares):.1%} of its rate")
 
@@ -110,12 +112,12 @@ async def cap(folder: Path) -> None:
     chat = workloads.WORKLOADS["chat"]
     load = workloads.Workload(10 * chat.streams, 10 * chat.prompts, 1, chat.prompt_tokens, chat.output_tokens)
     async with _serving(f"--kv-store file://{folder}?size={CAP} --replicas 2") as (server, client):
-        running_load, uses = asyncio.create_task(workloads.run(server.url, load, VOCAB_SIZE)), []
+        running_load, uses = asyncio.create_task(workloads.run_workload(server.url, load, VOCAB_SIZE)), []
         while not running_load.done():
             uses.append(await asyncio.to_thread(_disk_use, folder))
             await asyncio.sleep(0.2)
         rate = (await running_load).tokens_per_second
-        written = await client.metric("shoal_kv_store_bytes_total")
+        written = await client.read_metric("shoal_kv_store_bytes_total")
     print(f"{load.streams} streams at {rate:.0f} tokens/s wrote {written / CAP:.1f} times the cap")
     print(f"in {len(uses)} counts, the folder took at most {max(uses) / CAP:.1%} of it")
 
@@ -123,10 +125,10 @@ async def cap(folder: Path) -> None:
 async def gaps(_folder: Path) -> None:
     """Each long prompt waits for the one before, so that a slow machine is not simply overloaded."""
     for name, flags in FLEETS.items():
-        async with _serving(flags) as (_, client), busy(client, 8, "short") as traces:
+        async with _serving(flags) as (_, client), background_streams(client, 8, "short") as traces:
             began, waits = time.monotonic(), []
             for number in range(ARRIVALS):
-                waits.append((await _first_token(client, prompt(number, LONG), 16))[0])
+                waits.append((await _first_token(client, seeded_prompt(number, LONG), 16))[0])
                 await asyncio.sleep(LULL_SECONDS)
             seconds = time.monotonic() - began
         between = [1000 * (b - a) for trace in traces for a, b in itertools.pairwise(trace.times) if a > began]

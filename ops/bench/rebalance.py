@@ -21,8 +21,8 @@ import aiohttp
 import numpy as np
 from prometheus_client.parser import text_string_to_metric_families
 
-from shoal.actors.policies.placement import Load, imbalance, plan_placement, rank_loads
-from shoal.ops.bench import servers
+from shoal.actors.policies.expert_placement import ExpertLoad, imbalance, plan_placement, rank_loads
+from shoal.ops.bench.harness import servers
 
 PROMPTS, PROMPT_CHARACTERS, OUTPUT_TOKENS = 32, 800, 32
 STREAMS, STREAM_TOKENS = 4, 200  # while experts move
@@ -36,7 +36,7 @@ def code_pieces() -> Iterator[str]:
             yield text[(start := rng.randrange(len(text) - PROMPT_CHARACTERS)) : start + PROMPT_CHARACTERS]
 
 
-class Trial:
+class RebalanceBenchmark:
     def __init__(self, session: aiohttp.ClientSession) -> None:
         self._session, self._pieces = session, code_pieces()
 
@@ -72,12 +72,12 @@ class Trial:
         print(f"imbalance on fresh traffic: {imbalance(load, before):.3f} unmoved, {imbalance(load, after):.3f} moved")
         print(f"the excess is halved or better in {(new <= old / 2).sum()} of {len(old)} layers")
 
-    async def _fresh_load(self) -> Load:
+    async def _fresh_load(self) -> ExpertLoad:
         before = await self._counts()
         await asyncio.gather(*(self._stream(piece, OUTPUT_TOKENS) for piece in itertools.islice(self._pieces, PROMPTS)))
         return await self._counts() - before
 
-    async def _counts(self) -> Load:
+    async def _counts(self) -> ExpertLoad:
         await asyncio.sleep(1)  # for the heartbeats
         counts = np.zeros(np.shape((await self._experts())["load"]))
         async with self._session.get("/metrics") as reply:
@@ -126,7 +126,7 @@ def time_planner() -> None:
 async def _run(url: str) -> None:
     timeout = aiohttp.ClientTimeout(total=1800)
     async with aiohttp.ClientSession(url, timeout=timeout, raise_for_status=True) as session:
-        await Trial(session).run()
+        await RebalanceBenchmark(session).run()
 
 
 def main() -> None:
@@ -136,7 +136,9 @@ def main() -> None:
     options = parser.parse_args()
     time_planner()
     own = [sys.executable, "-m", "shoal", "serve", options.model, "--port", "{port}", "--max-model-len", "4096"]
-    with servers.running(f"{shlex.join(own)} --enable-expert-parallel --rebalance manual {options.layout}") as server:
+    with servers.run_server(
+        f"{shlex.join(own)} --enable-expert-parallel --rebalance manual {options.layout}"
+    ) as server:
         asyncio.run(_run(server.url))
 
 

@@ -18,9 +18,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.models.card import read_card
-from shoal.ops.bench import workloads
-from shoal.ops.bench.servers import Server, running
+from shoal.models.config import read_model_config
+from shoal.ops.bench.harness import workloads
+from shoal.ops.bench.harness.servers import BenchServer, run_server
 
 _CODE: dict[Callable[..., object], str] = {
     textwrap.indent: "text",
@@ -44,7 +44,7 @@ TASKS = {
 _COUNTERS = ("drafts", "draft_tokens", "accepted_tokens")
 
 
-def answer(server: Server, task: str, temperature: float, salt: str) -> tuple[float, list[str]]:
+def answer(server: BenchServer, task: str, temperature: float, salt: str) -> tuple[float, list[str]]:
     """One stream. The rate counts the prompts' time too."""
     texts, tokens, began = [], 0, time.perf_counter()
     for question in TASKS[task]:
@@ -61,7 +61,7 @@ def answer(server: Server, task: str, temperature: float, salt: str) -> tuple[fl
 
 
 @contextlib.contextmanager
-def reporting_drafts(server: Server) -> Iterator[None]:
+def reporting_drafts(server: BenchServer) -> Iterator[None]:
     def counts() -> list[float]:
         time.sleep(1.5)  # for the replica's heartbeat
         with urllib.request.urlopen(f"{server.url}/metrics") as reply:
@@ -74,7 +74,7 @@ def reporting_drafts(server: Server) -> Iterator[None]:
     print(f"  {tokens:.0f} guesses, {tokens / (runs or 1):.1f} at a time; {accepted / (tokens or 1):.0%} were right")
 
 
-def compare(plain: Server, drafting: Server, task: str, temperature: float, rounds: int) -> None:
+def compare(plain: BenchServer, drafting: BenchServer, task: str, temperature: float, rounds: int) -> None:
     rates = []
     for nth in range(rounds):
         (before, expected), (after, texts) = (
@@ -86,9 +86,11 @@ def compare(plain: Server, drafting: Server, task: str, temperature: float, roun
     _report(f"{task} at temperature {temperature:g}", rates)
 
 
-def compare_on_chat(plain: Server, drafting: Server, vocab_size: int, rounds: int) -> None:
-    def rate(server: Server) -> float:
-        return asyncio.run(workloads.run(server.url, workloads.WORKLOADS["chat"], vocab_size)).tokens_per_second
+def compare_on_chat(plain: BenchServer, drafting: BenchServer, vocab_size: int, rounds: int) -> None:
+    def rate(server: BenchServer) -> float:
+        return asyncio.run(
+            workloads.run_workload(server.url, workloads.WORKLOADS["chat"], vocab_size)
+        ).tokens_per_second
 
     _report("chat", [(rate(plain), rate(drafting)) for _ in range(rounds)])
 
@@ -108,14 +110,14 @@ def main() -> None:
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    vocab_size = read_card(EngineConfig(model=options.model)).vocab_size
+    vocab_size = read_model_config(EngineConfig(model=options.model)).vocab_size
     serve = [sys.executable, "-m", "shoal", "serve", options.model, "--served-model-name", "model", "--port", "{port}"]
     with (
-        running(shlex.join(serve)) as plain,
-        running(shlex.join([*serve, "--speculative", options.speculative])) as drafting,
+        run_server(shlex.join(serve)) as plain,
+        run_server(shlex.join([*serve, "--speculative", options.speculative])) as drafting,
     ):
         for server in (plain, drafting):
-            asyncio.run(workloads.run(server.url, workloads.WARM_UP, vocab_size))
+            asyncio.run(workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, vocab_size))
         for task in options.tasks:
             for temperature in [0] if task == "chat" else options.temperatures:
                 with reporting_drafts(drafting):

@@ -20,9 +20,9 @@ from torch import Tensor
 from torch import distributed as dist
 
 import shoal
-from shoal.models.hub import locate
-from shoal.ops.bench.fleet_load import Client, Trace, busy
-from shoal.ops.bench.servers import Server, running
+from shoal.models.loading.hub import locate_model
+from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams
+from shoal.ops.bench.harness.servers import BenchServer, run_server
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS = 8  # for each replica
@@ -30,7 +30,7 @@ ROUNDS = 7
 TRANSPORTS = ("shared_memory", "http", "gloo", "disk")
 
 
-async def _timed(work: Callable[[], object], traces: list[Trace]) -> tuple[float, float, float]:
+async def _timed(work: Callable[[], object], traces: list[StreamTrace]) -> tuple[float, float, float]:
     """Medians of: its seconds, the longest gap in any stream meanwhile, and the mean step just before."""
     rounds = []
     for _ in range(ROUNDS):
@@ -73,7 +73,7 @@ def _bare_broadcast(data: Tensor, folder: Path) -> Iterator[Callable[[], None]]:
         dist.destroy_process_group()
 
 
-def _stored_bytes(server: Server) -> int:
+def _stored_bytes(server: BenchServer) -> int:
     raylet = next(process for process in server.process.children(recursive=True) if process.name() == "raylet")
     home = Path(raylet.environ()["HOME"])  # the embedded cluster's folder
     total = 0
@@ -83,25 +83,25 @@ def _stored_bytes(server: Server) -> int:
     return total
 
 
-async def _peak_memory(server: Server, work: Callable[[], object]) -> tuple[int, int]:
+async def _peak_memory(server: BenchServer, work: Callable[[], object]) -> tuple[int, int]:
     """Private memory and the store, over the first five updates."""
     updating = asyncio.get_running_loop().run_in_executor(None, lambda: [work() for _ in range(5)])
     private = stored = 0
     while not updating.done():
-        private, stored = max(private, server.private_memory()), max(stored, _stored_bytes(server))
+        private, stored = max(private, server.private_memory_bytes()), max(stored, _stored_bytes(server))
         await asyncio.sleep(0.02)
     await updating
     return private, stored
 
 
-async def _measure(server: Server, replicas: int, transports: list[str], folder: Path) -> None:
-    weights = safetensors.torch.load_file(locate(MODEL) / "model.safetensors")
+async def _measure(server: BenchServer, replicas: int, transports: list[str], folder: Path) -> None:
+    weights = safetensors.torch.load_file(locate_model(MODEL) / "model.safetensors")
     versions = [{name: tensor * factor for name, tensor in weights.items()} for factor in (1.01, 0.99)]
     for number, tensors in enumerate(versions):
         (folder / str(number)).mkdir()
         safetensors.torch.save_file(tensors, folder / str(number) / "model.safetensors")
     data = torch.cat([tensor.flatten().view(torch.uint8) for tensor in weights.values()])
-    client, trainer, turns = Client(server.url), shoal.Client(server.url), itertools.cycle((0, 1))
+    client, trainer, turns = FleetBenchClient(server.url), shoal.Client(server.url), itertools.cycle((0, 1))
 
     def update(transport: str) -> None:
         turn = next(turns)
@@ -111,18 +111,18 @@ async def _measure(server: Server, replicas: int, transports: list[str], folder:
     streams = STREAMS * replicas
     async with client.session:
         await client.resize(replicas)
-        before = server.private_memory()
+        before = server.private_memory_bytes()
         private, stored = await _peak_memory(server, functools.partial(update, transports[0]))
         with _bare_broadcast(data, folder) as broadcast:
             copy = functools.partial(torch.zeros_like(data).copy_, data)
             idle = [median(_seconds(work) for _ in range(ROUNDS)) for work in (copy, broadcast)]
-            async with busy(client, streams, "bare") as traces:
+            async with background_streams(client, streams, "bare") as traces:
                 (copied, *_), (bare, *_) = await _timed(copy, traces), await _timed(broadcast, traces)
         print(f"{replicas} replicas, {streams} streams, {len(data) / 1e6:.0f} MB")
         print(f"  one copy: {copied * 1e3:.0f} ms, or {idle[0] * 1e3:.0f} ms with no load")
         print(f"  bare broadcast: {bare * 1e3:.0f} ms, or {idle[1] * 1e3:.0f} ms with no load")
         for transport in transports:
-            async with busy(client, streams, transport) as traces:
+            async with background_streams(client, streams, transport) as traces:
                 await asyncio.to_thread(update, transport)  # the first broadcast also makes the group
                 seconds, gap, step = await _timed(functools.partial(update, transport), traces)
             print(
@@ -133,9 +133,9 @@ async def _measure(server: Server, replicas: int, transports: list[str], folder:
             f"  at the peak: {(private - before) / 1e6:.0f} MB more private memory, {stored / 1e6:.0f} MB in the store"
         )
         await asyncio.to_thread(trainer.close)
-        before = server.private_memory()
+        before = server.private_memory_bytes()
         await asyncio.to_thread(trainer.sleep)
-        freed = before - server.private_memory()
+        freed = before - server.private_memory_bytes()
         print(f"  sleep frees {freed / 1e6:.0f} MB; waking takes {_seconds(trainer.wake):.2f} s")
 
 
@@ -155,7 +155,7 @@ def main() -> None:
     for replicas in options.replicas:
         with tempfile.TemporaryDirectory() as folder:
             flags = f"--port {{port}} --replicas {replicas} --routing round-robin --allow-path {folder}"
-            with running(f"{sys.executable} -m shoal serve {MODEL} {flags}") as server:
+            with run_server(f"{sys.executable} -m shoal serve {MODEL} {flags}") as server:
                 asyncio.run(_measure(server, replicas, options.transports, Path(folder)))
 
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from shoal.configs.settings import MODEL_FIELDS
-from shoal.ops.flags import add_server, add_settings, whole
+from shoal.ops.cli.flags import add_server_flags, add_settings_flags, int_in_range
 
 # The settings that `shoal eval long-context` takes.
 _EVALUATED = (
@@ -17,12 +17,12 @@ _EVALUATED = (
 def add_task_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument
     add("tasks", nargs="+", metavar="TASK", help="one of lm-eval's, such as gsm8k or mmlu, or a .yaml file")
-    add("--limit", type=whole(1), metavar="N", help="samples of each task; default: all")
-    add("--num-fewshot", type=whole(0), metavar="N", help="default: the task's own")
+    add("--limit", type=int_in_range(1), metavar="N", help="samples of each task; default: all")
+    add("--num-fewshot", type=int_in_range(0), metavar="N", help="default: the task's own")
     add("--apply-chat-template", action="store_true", help="put each sample in the model's chat template")
-    add("--concurrency", type=whole(1, 4096), default=32, metavar="N", help="calls at once (%(default)s)")
+    add("--concurrency", type=int_in_range(1, 4096), default=32, metavar="N", help="calls at once (%(default)s)")
     add("--output", type=Path, metavar="FOLDER", help="for the scores and every sample, as JSON")
-    add_server(command)
+    add_server_flags(command)
 
 
 def add_long_context_flags(command: argparse.ArgumentParser) -> None:
@@ -44,4 +44,4 @@ def add_long_context_flags(command: argparse.ArgumentParser) -> None:
     command.add_argument("--longbench", type=Path, action="append", default=[], metavar="FILE", help="a task more")
     command.add_argument("--blend-recompute", type=float, default=0.2, metavar="SHARE", help="(%(default)s)")
     command.add_argument("--output", type=Path, metavar="FOLDER", help="for the results and their plot")
-    add_settings(command.add_argument_group("model"), _EVALUATED)
+    add_settings_flags(command.add_argument_group("model"), _EVALUATED)

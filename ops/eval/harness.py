@@ -9,16 +9,16 @@ from typing import Any
 import yaml
 
 from shoal.configs.errors import StartupError
-from shoal.ops.calls import printable
-from shoal.ops.results import make_folder, need, write_results
-from shoal.ops.served import Served, find_served, open_tokenizer
-from shoal.ops.texts import read_text
+from shoal.ops.http_client import strip_control_characters
+from shoal.ops.results import make_output_folder, require_extra, write_results
+from shoal.ops.served_model import ServedModelInfo, find_served_model, load_hf_tokenizer
+from shoal.ops.text_files import read_text_file
 
 _TIMEOUT_SECONDS = 3600  # of one call, which may queue behind the others
 _KEPT = ("results", "groups", "n-shot", "n-samples", "versions", "configs", "samples")
 
 
-def evaluate(
+def evaluate_tasks(
     say: Callable[[str], None],
     tasks: list[str],
     url: str,
@@ -30,13 +30,13 @@ def evaluate(
     **options: Any,
 ) -> None:
     """`options` are those of lm-eval's `simple_evaluate`."""
-    need("eval", "lm_eval", "transformers")
+    require_extra("eval", "lm_eval", "transformers")
     files = [task for task in tasks if task.lower().endswith((".yaml", ".yml"))]
     if absent := next((file for file in files if not Path(file).is_file()), None):
         raise StartupError(f"there is no task file {absent}")
-    make_folder(output)
-    served = find_served(url, model, api_key)
-    open_tokenizer(tokenizer := tokenizer or served.tokenizer)
+    make_output_folder(output)
+    served = find_served_model(url, model, api_key)
+    load_hf_tokenizer(tokenizer := tokenizer or served.tokenizer)
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")  # or `datasets` reports each load, even of a local file
     import lm_eval
     from lm_eval.utils import make_table
@@ -49,7 +49,7 @@ def evaluate(
         results = lm_eval.simple_evaluate(lm, tasks=loaded, task_manager=manager, log_samples=bool(output), **options)
     except Exception as error:  # a task's templates and metrics are its author's code
         raise StartupError(f"the evaluation failed: {_cause(error)}") from None
-    print(printable(make_table(results)))
+    print(strip_control_characters(make_table(results)))
     if output:
         write_results(output / "eval.json", {"model": served.name} | {k: results[k] for k in _KEPT if k in results})
 
@@ -76,7 +76,7 @@ def _load(tasks: list[str], files: list[str]) -> tuple[Any, list[Any]]:
 
 def _group_in(file: str) -> str | None:
     try:
-        content = yaml.load(read_text(Path(file)), yaml.BaseLoader)  # which leaves `!function` alone
+        content = yaml.load(read_text_file(Path(file)), yaml.BaseLoader)  # which leaves `!function` alone
     except yaml.YAMLError:
         return None  # lm-eval will say why
     match content:
@@ -85,7 +85,7 @@ def _group_in(file: str) -> str | None:
     return None
 
 
-def _connect(served: Served, tokenizer: str, api_key: str | None, concurrency: int, chat: bool) -> Any:
+def _connect(served: ServedModelInfo, tokenizer: str, api_key: str | None, concurrency: int, chat: bool) -> Any:
     """With the context, and the special tokens, that lm-eval's own backend for transformers would use."""
     from lm_eval.models.openai_completions import LocalCompletionsAPI
 
@@ -95,7 +95,7 @@ def _connect(served: Served, tokenizer: str, api_key: str | None, concurrency: i
         tokenizer=tokenizer,
         tokenizer_backend="huggingface",
         add_bos_token=not chat,  # a template has its own
-        max_length=served.context,
+        max_length=served.max_model_len,
         num_concurrent=concurrency,
         timeout=_TIMEOUT_SECONDS,
         header={"Authorization": f"Bearer {api_key or 'none'}"},
@@ -105,4 +105,4 @@ def _connect(served: Served, tokenizer: str, api_key: str | None, concurrency: i
 def _cause(error: BaseException) -> str:
     while error.__cause__:
         error = error.__cause__
-    return printable(f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")
+    return strip_control_characters(f"{type(error).__name__}: {' '.join(str(error).split())[:600]}")

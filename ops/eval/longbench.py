@@ -11,32 +11,40 @@ from typing import Any, NamedTuple
 
 from shoal.configs.errors import StartupError
 from shoal.ops.eval import samples
-from shoal.ops.eval.samples import Sample, Scorer
-from shoal.ops.texts import read_text
+from shoal.ops.eval.samples import AnswerScorer, EvalSample
+from shoal.ops.text_files import read_text_file
 
 
-class _Kind(NamedTuple):
+class _LongBenchTask(NamedTuple):
     instruction: str
-    scorer: Scorer
+    scorer: AnswerScorer
     max_tokens: int
 
 
-_QUESTION = _Kind("Answer from the text above, in as few words as you can.", samples.word_f1, 64)
-_CHOICE = _Kind("Reply with the letter of the right choice.", samples.same_letter, 32)
+_QUESTION = _LongBenchTask("Answer from the text above, in as few words as you can.", samples.word_f1, 64)
+_CHOICE = _LongBenchTask("Reply with the letter of the right choice.", samples.choice_match, 32)
 _KINDS = {  # by how the name of a data set begins
-    ("gov_report", "multi_news", "qmsum", "vcsum", "samsum"): _Kind("Write the summary.", samples.rouge_l, 512),
-    ("dureader",): _Kind("Answer from the text above.", samples.rouge_l, 128),
-    ("trec", "lsht"): _Kind("Give just the class of the last item, as in the examples.", samples.contains, 32),
-    ("passage_count",): _Kind("How many different paragraphs are there? Give a number.", samples.same_number, 32),
-    ("passage_retrieval",): _Kind("Which paragraph does this describe? Give its number.", samples.same_number, 32),
-    ("lcc", "repobench"): _Kind("Write the next line of the code.", samples.same_code, 64),
+    ("gov_report", "multi_news", "qmsum", "vcsum", "samsum"): _LongBenchTask(
+        "Write the summary.", samples.rouge_l, 512
+    ),
+    ("dureader",): _LongBenchTask("Answer from the text above.", samples.rouge_l, 128),
+    ("trec", "lsht"): _LongBenchTask(
+        "Give just the class of the last item, as in the examples.", samples.contains_answer, 32
+    ),
+    ("passage_count",): _LongBenchTask(
+        "How many different paragraphs are there? Give a number.", samples.number_match, 32
+    ),
+    ("passage_retrieval",): _LongBenchTask(
+        "Which paragraph does this describe? Give its number.", samples.number_match, 32
+    ),
+    ("lcc", "repobench"): _LongBenchTask("Write the next line of the code.", samples.code_similarity, 64),
 }
 _PASSAGE = re.compile(r"^(?:Passage|Paragraph) \d+:", re.MULTILINE)
 
 
-def read_longbench(path: Path, shorten: Callable[[str, str, int], str]) -> list[Sample]:
+def read_longbench(path: Path, shorten: Callable[[str, str, int], str]) -> list[EvalSample]:
     """JSON lines, or one JSON list. `shorten` fits a context beside a question and that many tokens."""
-    text = read_text(path)
+    text = read_text_file(path)
     whole = text.lstrip().startswith("[")
     found = []
     for number, line in enumerate([text] if whole else text.split("\n"), 1):
@@ -51,7 +59,7 @@ def read_longbench(path: Path, shorten: Callable[[str, str, int], str]) -> list[
     return found
 
 
-def _sample(entry: Any, where: str, shorten: Callable[[str, str, int], str]) -> Sample:
+def _sample(entry: Any, where: str, shorten: Callable[[str, str, int], str]) -> EvalSample:
     def field(name: str) -> str:
         if not isinstance(entry, dict) or not isinstance(value := entry.get(name), str):
             raise StartupError(f"{where}: it needs a text in {name!r}")
@@ -69,4 +77,4 @@ def _sample(entry: Any, where: str, shorten: Callable[[str, str, int], str]) -> 
     asked = f"\n\n{question}\n\n{kind.instruction}" if question else f"\n\n{kind.instruction}"
     context = shorten(context, asked, kind.max_tokens)
     documents = tuple(filter(None, map(str.strip, _PASSAGE.split(context))))
-    return Sample(context + asked, tuple(map(str, answers)), kind.scorer, kind.max_tokens, documents)
+    return EvalSample(context + asked, tuple(map(str, answers)), kind.scorer, kind.max_tokens, documents)

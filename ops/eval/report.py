@@ -5,11 +5,11 @@ from collections import defaultdict
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from shoal.ops.results import make_folder, need, write_results, writing
+from shoal.ops.results import make_output_folder, reporting_write_errors, require_extra, write_results
 
 
 @dataclass(frozen=True)
-class Row:
+class EvalResultRow:
     task: str
     length: int
     method: str
@@ -19,20 +19,20 @@ class Row:
     first_seconds: float | None
     tokens_per_second: float | None
 
-    def speedup(self, dense: "Row") -> float | None:
+    def speedup(self, dense: "EvalResultRow") -> float | None:
         """In what the method changes: the first token if it was timed, or else the others."""
         if self.first_seconds:
             return dense.first_seconds and dense.first_seconds / self.first_seconds
         return self.tokens_per_second and dense.tokens_per_second and self.tokens_per_second / dense.tokens_per_second
 
 
-def check_output(folder: Path | None) -> None:
+def prepare_output_folder(folder: Path | None) -> None:
     if folder:
-        need("eval", "matplotlib")
-    make_folder(folder)
+        require_extra("eval", "matplotlib")
+    make_output_folder(folder)
 
 
-def write_report(rows: list[Row], folder: Path | None) -> None:
+def write_report(rows: list[EvalResultRow], folder: Path | None) -> None:
     print("| Task | Tokens | Method | Samples | Score | Keys | First token, s | Tokens/s |\n" + "|---" * 8 + "|")
     for row in rows:
         timings = (f"{own:.2f}" if own else "" for own in (row.first_seconds, row.tokens_per_second))
@@ -41,14 +41,14 @@ def write_report(rows: list[Row], folder: Path | None) -> None:
     if not folder:
         return
     write_results(folder / "results.json", {"rows": list(map(asdict, rows))})
-    with writing(folder):
+    with reporting_write_errors(folder):
         _plot(rows, folder / "quality-and-speed.png")
 
 
-def _plot(rows: list[Row], path: Path) -> None:
+def _plot(rows: list[EvalResultRow], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    panels = defaultdict[tuple[str, int], dict[str, Row]](dict)
+    panels = defaultdict[tuple[str, int], dict[str, EvalResultRow]](dict)
     for row in rows:
         panels[row.task, row.length][row.method] = row
     columns, methods = min(3, len(panels)), list(dict.fromkeys(row.method for row in rows))

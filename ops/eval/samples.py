@@ -8,17 +8,17 @@ from dataclasses import dataclass
 
 _WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")  # Chinese goes by characters
 
-Scorer = Callable[[str, str], float]  # of a reply, against one right answer
+AnswerScorer = Callable[[str, str], float]  # of a reply, against one right answer
 
 
 @dataclass(frozen=True)
-class Sample:
+class EvalSample:
     prompt: str
     answers: tuple[str, ...]
-    scorer: Scorer
+    scorer: AnswerScorer
     max_tokens: int
     documents: tuple[str, ...] = ()  # within the prompt
-    opening: str = ""  # that the reply is made to begin with
+    reply_prefix: str = ""  # that the reply is made to begin with
 
     def score(self, reply: str) -> float:
         return max(self.scorer(reply, answer) for answer in self.answers)
@@ -32,7 +32,7 @@ def _harmonic(common: int, ours: int, theirs: int) -> float:
     return 2 * common / (ours + theirs) if common else 0.0
 
 
-def contains(reply: str, answer: str) -> float:
+def contains_answer(reply: str, answer: str) -> float:
     """As whole words."""
     return float(f" {' '.join(_words(answer))} " in f" {' '.join(_words(reply))} ")
 
@@ -52,18 +52,18 @@ def rouge_l(reply: str, answer: str) -> float:
     return _harmonic(longest[-1], len(ours), len(theirs))
 
 
-def same_number(reply: str, answer: str) -> float:
+def number_match(reply: str, answer: str) -> float:
     """The share of the reply's numbers that are the answer's."""
     ours, theirs = (re.findall(r"\d+", text) for text in (reply, answer))
     return sum(number in theirs[:1] for number in ours) / max(1, len(ours))
 
 
-def same_code(reply: str, answer: str) -> float:
+def code_similarity(reply: str, answer: str) -> float:
     """Of the first line that is neither a comment nor a fence."""
     lines = (line.strip() for line in reply.splitlines())
     first = next((line for line in lines if line and not line.startswith(("`", "#", "//"))), "")
     return difflib.SequenceMatcher(None, first, answer.strip(), autojunk=False).ratio()
 
 
-def same_letter(reply: str, answer: str) -> float:
+def choice_match(reply: str, answer: str) -> float:
     return float(re.findall(r"\b[A-D]\b", reply)[:1] == [answer.strip()])

@@ -6,10 +6,10 @@ import re
 from collections.abc import Callable, Iterator
 
 from shoal.configs.errors import StartupError
-from shoal.ops.eval.samples import Sample, contains
+from shoal.ops.eval.samples import EvalSample, contains_answer
 
 ANSWER_TOKENS = 16
-SHORTEST = 512
+MIN_PROMPT_TOKENS = 512
 
 _RESERVE = 96  # tokens, for the template and the question
 _TOGETHER = 4  # needles in one text, and documents in one prompt
@@ -22,7 +22,7 @@ _PHRASES = (
 )
 
 
-class Filler:
+class FillerText:
     """Sentences of a text, or made-up ones."""
 
     def __init__(self, count_tokens: Callable[[str], int], text: str | None) -> None:
@@ -63,13 +63,13 @@ def _fact(place: str, code: str) -> str:
     return f"The pass code for the {place} is {code}."
 
 
-def _asking(text: str, place: str, code: str, documents: tuple[str, ...] = ()) -> Sample:
+def _asking(text: str, place: str, code: str, documents: tuple[str, ...] = ()) -> EvalSample:
     """The reply is begun, or a small model's score would turn on whether its first word is a refusal."""
     question, opening = f"What is the pass code for the {place}?", f"The pass code for the {place} is"
-    return Sample(f"{text}\n\n{question}", (code,), contains, ANSWER_TOKENS, documents, opening)
+    return EvalSample(f"{text}\n\n{question}", (code,), contains_answer, ANSWER_TOKENS, documents, opening)
 
 
-def needle(rng: random.Random, filler: Filler, length: int, count: int) -> Iterator[Sample]:
+def needle(rng: random.Random, filler: FillerText, length: int, count: int) -> Iterator[EvalSample]:
     """One text, with another needle each time, at even steps of depth."""
     sentences = filler.take(rng, length - _RESERVE, [_fact(_PLACES[0], "00000")])
     for nth in reversed(range(count)):
@@ -77,7 +77,7 @@ def needle(rng: random.Random, filler: Filler, length: int, count: int) -> Itera
         yield _asking(_hidden(sentences, {(nth + 0.5) / count: _fact(place, code)}), place, code)
 
 
-def multi_needle(rng: random.Random, filler: Filler, length: int, count: int) -> Iterator[Sample]:
+def multi_needle(rng: random.Random, filler: FillerText, length: int, count: int) -> Iterator[EvalSample]:
     """Each text has several needles, and is asked about each."""
     while True:
         codes = _codes(rng, _TOGETHER)
@@ -86,7 +86,7 @@ def multi_needle(rng: random.Random, filler: Filler, length: int, count: int) ->
         yield from (_asking(text, *pair) for pair in codes.items())
 
 
-def multi_document(rng: random.Random, filler: Filler, length: int, count: int) -> Iterator[Sample]:
+def multi_document(rng: random.Random, filler: FillerText, length: int, count: int) -> Iterator[EvalSample]:
     """Each document has a needle. They come in another order for each question."""
     while True:
         codes, each = _codes(rng, _TOGETHER), (length - _RESERVE) // _TOGETHER - 8
@@ -102,5 +102,5 @@ def multi_document(rng: random.Random, filler: Filler, length: int, count: int) 
 TASKS = {"needle": needle, "multi-needle": multi_needle, "multi-document": multi_document}
 
 
-def make_samples(task: str, filler: Filler, length: int, count: int, seed: int) -> list[Sample]:
+def make_samples(task: str, filler: FillerText, length: int, count: int, seed: int) -> list[EvalSample]:
     return list(itertools.islice(TASKS[task](random.Random(f"{task}/{length}/{seed}"), filler, length, count), count))

@@ -13,9 +13,9 @@ import time
 from pathlib import Path
 
 from shoal.ops.gpu_check.catalog import all_checks
-from shoal.ops.gpu_check.machine import open_machine
-from shoal.ops.gpu_check.pool import Budget, Pool
-from shoal.ops.gpu_check.report import Report
+from shoal.ops.gpu_check.device import probe_device
+from shoal.ops.gpu_check.pool import GpuCheckBudget, GpuCheckPool
+from shoal.ops.gpu_check.report import GpuCheckReport
 
 _MEMORY_SHARE = 0.94  # of the GPU's free memory, that the checks' estimates may add up to
 
@@ -35,19 +35,19 @@ def main() -> int:
         return 0
 
     _set_environment(options.device)
-    machine, context = open_machine(options.device)
+    machine, context = probe_device(options.device)
     if not machine:
         parser.error("torch finds no GPU; --device cpu tries the checks themselves")
     try:
-        report = Report(machine.name, len(checks), options.json)
+        report = GpuCheckReport(machine.name, len(checks), options.json)
     except OSError as error:
         parser.error(f"cannot write {options.json}: {error.strerror}")
     print(f"{len(checks)} checks on {machine.name}, up to {options.jobs} at once", flush=True)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that processes and files are removed
-    budget = Budget(options.jobs, _MEMORY_SHARE * machine.free_gib, options.limit)
+    budget = GpuCheckBudget(options.jobs, _MEMORY_SHARE * machine.free_gib, options.limit)
     with tempfile.TemporaryDirectory(prefix="shoal-gpu-check-") as scratch:
-        pool = Pool(context, options.device, Path(scratch), budget)
+        pool = GpuCheckPool(context, options.device, Path(scratch), budget)
         with contextlib.closing(pool.run(checks)) as events:
             for event in events:
                 report.add(event)

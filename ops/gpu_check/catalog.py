@@ -2,23 +2,23 @@
 
 import importlib.util
 
-from shoal.kernels.cuda.flash_infer import why_unavailable
-from shoal.ops.gpu_check.approximations import approximation_checks
-from shoal.ops.gpu_check.check import Check
-from shoal.ops.gpu_check.families import family_checks
-from shoal.ops.gpu_check.features import feature_checks
-from shoal.ops.gpu_check.kernels import kernel_checks
-from shoal.ops.gpu_check.ranks import rank_checks
-from shoal.ops.gpu_check.serving import serving_checks
-from shoal.ops.gpu_check.steps import step_check
+from shoal.kernels.cuda.attention.flashinfer_attention import why_flashinfer_unavailable
+from shoal.ops.gpu_check.check import GpuCheck
+from shoal.ops.gpu_check.checks.approximations import approximation_checks
+from shoal.ops.gpu_check.checks.families import family_checks
+from shoal.ops.gpu_check.checks.features import feature_checks
+from shoal.ops.gpu_check.checks.kernels import kernel_checks
+from shoal.ops.gpu_check.checks.ranks import rank_checks
+from shoal.ops.gpu_check.checks.serving import serving_checks
+from shoal.ops.gpu_check.checks.steps import step_check
 
 
-def all_checks(device: str, layers: int) -> list[Check]:
+def all_checks(device: str, layers: int) -> list[GpuCheck]:
     """Lists every check for the device, with those that cannot run. The timed models have at most `layers`."""
     no_flashinfer: str | None = "it needs a GPU"
     no_fla: str | None = "it needs a GPU"
     if device == "cuda":
-        cause = why_unavailable()
+        cause = why_flashinfer_unavailable()
         no_flashinfer = cause and f"FlashInfer cannot be used: {cause}"
         no_fla = None if importlib.util.find_spec("fla") else "flash-linear-attention is not installed"
     return [

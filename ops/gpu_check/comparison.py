@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from shoal.engine.request import Request
-from shoal.ops.gpu_check.check import WrongResult
-from shoal.ops.gpu_check.engines import Generate, Outputs, bits_of, tokens_of, values_of
-from shoal.ops.gpu_check.oracles import Oracle
+from shoal.ops.gpu_check.check import WrongResultError
+from shoal.ops.gpu_check.engines import GenerateFn, OutputsByRequest, bits_of, tokens_of, values_of
+from shoal.ops.gpu_check.oracles import OutputOracle
 
 FLOAT32_TOLERANCE = 2e-4  # of a distance; the CPU kernels' is under a tenth of this
 
@@ -17,7 +17,7 @@ _OUTLIERS = 0.02  # the share of values that is left out: a last bit can decide 
 _PACE = 37  # rows of a request in a step, for chunks that end inside pages
 
 
-def distance(gaps: Tensor) -> float:
+def trimmed_mean_error(gaps: Tensor) -> float:
     """Returns the mean size of the gaps without the largest few, or infinity if any is not finite."""
     if not gaps.isfinite().all():
         return torch.inf
@@ -26,7 +26,7 @@ def distance(gaps: Tensor) -> float:
 
 
 def check_values(
-    requests: Sequence[Request], outputs: Outputs, oracle: Oracle, dtype: torch.dtype, tolerance: float
+    requests: Sequence[Request], outputs: OutputsByRequest, oracle: OutputOracle, dtype: torch.dtype, tolerance: float
 ) -> str:
     """Raises unless the outputs are as near to the oracle's in float32 as their dtype allows.
 
@@ -40,7 +40,7 @@ def check_values(
         actual = values_of(outputs[request.id])
         exact = oracle.values(request, tokens, torch.float32)
         if actual.shape != exact.shape:
-            raise WrongResult(f"request {request.id!r} has {len(actual)} values, and should have {len(exact)}")
+            raise WrongResultError(f"request {request.id!r} has {len(actual)} values, and should have {len(exact)}")
         rounded = exact if dtype == torch.float32 else oracle.values(request, tokens, dtype)
         first_output = len(exact) - len(tokens)
         for part, span in (("prompts", slice(first_output)), ("outputs", slice(first_output, None))):
@@ -50,40 +50,40 @@ def check_values(
     for part in gaps:
         if not any(map(len, gaps[part])):
             continue
-        own = distance(torch.cat(gaps[part]))
-        bound = tolerance + oracle.margin * distance(torch.cat(roundings[part]))
+        own = trimmed_mean_error(torch.cat(gaps[part]))
+        bound = tolerance + oracle.margin * trimmed_mean_error(torch.cat(roundings[part]))
         if not own <= bound < torch.inf:
-            raise WrongResult(f"in {dtype}, the {part} are {own:.2g} from {oracle.name}; the bound is {bound:.2g}")
+            raise WrongResultError(f"in {dtype}, the {part} are {own:.2g} from {oracle.name}; the bound is {bound:.2g}")
         found.append((own, bound))
     own, bound = max(found)
     return f"{own:.1e} of {bound:.1e} in {str(dtype).removeprefix('torch.')}"
 
 
-def check_same_bits(generate: Generate, requests: Sequence[Request], in_a_crowd: Outputs) -> None:
+def check_same_bits(generate: GenerateFn, requests: Sequence[Request], in_a_crowd: OutputsByRequest) -> None:
     """Raises unless each request has the bits that it had in a crowd when it is alone, in other chunks and resumed."""
 
     def again(request: Request, salt: str) -> Request:
         return replace(request, cache_salt=salt, sampling=replace(request.sampling, prompt_logprobs=None))
 
-    alone: Outputs = {}
+    alone: OutputsByRequest = {}
     for request in requests:
         alone |= generate([again(request, f"alone {request.id}")])
-    require_same(alone, in_a_crowd, "alone")
+    require_same_bits(alone, in_a_crowd, "alone")
 
-    chunked = generate([replace(again(request, "chunked"), pace=_PACE) for request in requests])
-    require_same(chunked, in_a_crowd, "in other chunks")
+    chunked = generate([replace(again(request, "chunked"), max_chunk_tokens=_PACE) for request in requests])
+    require_same_bits(chunked, in_a_crowd, "in other chunks")
 
     resumed = []
-    rest: Outputs = {}
+    rest: OutputsByRequest = {}
     for request in requests:
         own = in_a_crowd[request.id]
         resumed.append(replace(again(request, "resumed"), output=tokens_of(own[: len(own) // 2])))
         rest[request.id] = own[len(own) // 2 :]
-    require_same(generate(resumed), rest, "when resumed")
+    require_same_bits(generate(resumed), rest, "when resumed")
 
 
-def require_same(actual: Outputs, expected: Outputs, when: str) -> None:
+def require_same_bits(actual: OutputsByRequest, expected: OutputsByRequest, when: str) -> None:
     """Raises unless every request has the expected bits."""
     differing = [name for name, own in expected.items() if bits_of(actual.get(name, [])) != bits_of(own)]
     if differing:
-        raise WrongResult(f"the bits differ {when}, in the requests {', '.join(map(repr, differing))}")
+        raise WrongResultError(f"the bits differ {when}, in the requests {', '.join(map(repr, differing))}")

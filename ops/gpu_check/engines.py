@@ -8,46 +8,46 @@ import torch
 from torch import Tensor
 
 from shoal.engine.engine import Engine
-from shoal.engine.request import Output, Request
-from shoal.ops.gpu_check.check import WrongResult
+from shoal.engine.request import Request, TokenOutput
+from shoal.ops.gpu_check.check import WrongResultError
 
-Outputs = dict[str, list[Output]]  # by the request's id
-Generate = Callable[[Sequence[Request]], Outputs]  # runs the requests together, to their ends
+OutputsByRequest = dict[str, list[TokenOutput]]  # by the request's id
+GenerateFn = Callable[[Sequence[Request]], OutputsByRequest]  # runs the requests together, to their ends
 
 
-def generate(engine: Engine, requests: Sequence[Request]) -> Outputs:
+def generate(engine: Engine, requests: Sequence[Request]) -> OutputsByRequest:
     """Adds the requests, and steps the engine until it is idle."""
     for request in requests:
-        engine.add(request)
-    outputs: Outputs = defaultdict(list)
-    while engine.busy:
-        collect(outputs, engine.step())
+        engine.add_request(request)
+    outputs: OutputsByRequest = defaultdict(list)
+    while engine.has_work:
+        collect_outputs(outputs, engine.step())
     return outputs
 
 
-def collect(outputs: Outputs, new: list[Output]) -> None:
+def collect_outputs(outputs: OutputsByRequest, new: list[TokenOutput]) -> None:
     """Files a step's outputs by request, and raises if one is an error."""
     for output in new:
         if output.error:
-            raise WrongResult(f"request {output.id!r} ended with an error: {output.error}")
+            raise WrongResultError(f"request {output.id!r} ended with an error: {output.error}")
         outputs[output.id].append(output)
 
 
-def tokens_of(outputs: list[Output]) -> list[int]:
+def tokens_of(outputs: list[TokenOutput]) -> list[int]:
     """Returns the tokens that a request has generated."""
     return [output.token for output in outputs if output.token is not None]
 
 
-def values_of(outputs: list[Output]) -> Tensor:
+def values_of(outputs: list[TokenOutput]) -> Tensor:
     """Returns a request's vector, or else the logprobs of its scored prompt tokens and then of its output."""
     first = outputs[0]
-    if first.vector:
-        return torch.from_numpy(np.frombuffer(first.vector, np.float32).copy())
-    assert first.start
-    scores = [*first.start.prompt_scores, *(output.score for output in outputs if output.score)]
+    if first.pooled:
+        return torch.from_numpy(np.frombuffer(first.pooled, np.float32).copy())
+    assert first.prefill
+    scores = [*first.prefill.prompt_logprobs, *(output.logprob for output in outputs if output.logprob)]
     return torch.tensor([score.logprob for score in scores])
 
 
-def bits_of(outputs: list[Output]) -> list[object]:
+def bits_of(outputs: list[TokenOutput]) -> list[object]:
     """Returns all of a request's output that must not depend on how it was run."""
-    return [(output.token, output.score, output.vector, output.finish) for output in outputs]
+    return [(output.token, output.logprob, output.pooled, output.finish_reason) for output in outputs]

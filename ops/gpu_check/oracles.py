@@ -14,15 +14,15 @@ from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request
 from shoal.kernels.reference.backend import ReferenceBackend
-from shoal.models.vision.decoding import decode
+from shoal.models.vision.decoding import decode_image
 from shoal.ops.gpu_check.engines import generate, values_of
 from shoal.ops.seeded.checkpoints import oracle_logprobs
-from shoal.ops.seeded.pictures import seeing
+from shoal.ops.seeded.vision import bind_images
 
 _GPU_LIBRARIES = ("fla", "causal_conv1d", "mamba_ssm")
 
 
-class Oracle(Protocol):
+class OutputOracle(Protocol):
     """Says what a request's values should be, as `values_of` has them."""
 
     name: str
@@ -65,10 +65,10 @@ class TransformersOracle:
             return _vector(model, request.prompt)
         device = str(model.device)
         if request.images:
-            model = seeing(model, [decode(image.data) for image in request.images])
+            model = bind_images(model, [decode_image(image.data) for image in request.images])
         logprobs = oracle_logprobs(model, request.prompt + tokens, self._vocab_size, device)
         scores_prompt = request.sampling.prompt_logprobs is not None
-        return logprobs[request.sampling.scored_from if scores_prompt else len(request.prompt) - 1 :]
+        return logprobs[request.sampling.prompt_logprobs_start if scores_prompt else len(request.prompt) - 1 :]
 
 
 class ReferenceOracle:

@@ -6,10 +6,10 @@ import textwrap
 from collections import Counter
 from pathlib import Path
 
-from shoal.ops.gpu_check.check import Result, Timing
+from shoal.ops.gpu_check.check import GpuCheckResult, StepTimingResult
 
 
-class Report:
+class GpuCheckReport:
     """The results so far of a run of `count` checks. The file is written anew at each, so a run may be cut short."""
 
     def __init__(self, gpu: str, count: int, path: Path | None) -> None:
@@ -17,8 +17,8 @@ class Report:
         self._count = count
         self._path = path
         self._commit = _commit()
-        self._results: list[Result] = []
-        self._timings: list[Timing] = []
+        self._results: list[GpuCheckResult] = []
+        self._timings: list[StepTimingResult] = []
         self._write()
 
     @property
@@ -27,15 +27,15 @@ class Report:
         statuses = {result.status for result in self._results}
         return len(self._results) == self._count and "passed" in statuses and "failed" not in statuses
 
-    def add(self, event: Result | Timing | str) -> None:
+    def add(self, event: GpuCheckResult | StepTimingResult | str) -> None:
         """Prints and records a result, a timing or a remark."""
-        if isinstance(event, Result):
+        if isinstance(event, GpuCheckResult):
             self._results.append(event)
             first, _, rest = event.detail.partition("\n")
             print(f"{event.status:<8}{event.seconds:4.0f} s  {event.name}: {first}", flush=True)
             if rest:
                 print(textwrap.indent(rest, " " * 16), flush=True)
-        elif isinstance(event, Timing):
+        elif isinstance(event, StepTimingResult):
             self._timings.append(event)
             verdict = "met" if event.ms <= event.aim_ms else f"missed by {event.ms / event.aim_ms - 1:.0%}"
             times = f"{event.ms:.4g} ms; floor {event.floor_ms:.4g}; aim {event.aim_ms:.4g}, {verdict}"

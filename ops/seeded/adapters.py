@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shoal.models.adapter_file import write_adapter
+from shoal.models.lora.file import write_adapter
 
 
 def seeded_adapter(model: Any, path: Path, rank: int) -> tuple[str, Any]:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, TINY_SHAPE, TINY_TEMPLATE
 
-WEIGHT_SPREAD = 0.12  # the standard deviation of every weight
+WEIGHT_STD = 0.12  # the standard deviation of every weight
 
 
 def tiny_checkpoint(
@@ -37,12 +37,12 @@ def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: st
     model = getattr(transformers, kind).from_config(config, dtype=torch.float32).eval()
     with torch.no_grad():
         for name, weight in model.named_parameters():
-            weight.normal_(1.0 if "norm" in name.lower() else 0.0, WEIGHT_SPREAD)
+            weight.normal_(1.0 if "norm" in name.lower() else 0.0, WEIGHT_STD)
             if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
                 weight += torch.linspace(-6, 1, len(weight))
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
-                buffer.normal_(0.0, WEIGHT_SPREAD)
+                buffer.normal_(0.0, WEIGHT_STD)
     model.save_pretrained(folder, max_shard_size=shard or "1GB")
     _save_byte_tokenizer(Path(folder))
     return model

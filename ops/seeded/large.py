@@ -9,10 +9,10 @@ import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from shoal.models.headers import encode_header
-from shoal.models.spec import Config
+from shoal.models.loading.headers import encode_header
+from shoal.models.spec import HFConfig
 
-LLAMA_8B: Config = {
+LLAMA_8B: HFConfig = {
     "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 4096,
@@ -22,7 +22,7 @@ LLAMA_8B: Config = {
     "num_key_value_heads": 8,
     "max_position_embeddings": 16384,
 }
-QWEN3_SMALL: Config = {  # Qwen3-0.6B
+QWEN3_SMALL: HFConfig = {  # Qwen3-0.6B
     "model_type": "qwen3",
     "vocab_size": 151936,
     "hidden_size": 1024,
@@ -34,7 +34,7 @@ QWEN3_SMALL: Config = {  # Qwen3-0.6B
     "tie_word_embeddings": True,
     "max_position_embeddings": 16384,
 }
-QWEN3_MOE: Config = {  # Qwen3-30B-A3B
+QWEN3_MOE: HFConfig = {  # Qwen3-30B-A3B
     "model_type": "qwen3_moe",
     "vocab_size": 151936,
     "hidden_size": 2048,
@@ -49,7 +49,7 @@ QWEN3_MOE: Config = {  # Qwen3-30B-A3B
 _NOISE_LENGTH = 4_194_301  # a prime, so that no two rows of a matrix begin at the same place in the noise
 
 
-def seeded_checkpoint(folder: Path, shape: Config, device: str) -> Any:
+def seeded_checkpoint(folder: Path, shape: HFConfig, device: str) -> Any:
     """Saves a bfloat16 model as transformers initializes it on the device, and returns it. The default is Llama."""
     torch.manual_seed(0)
     config = _config(shape)
@@ -60,7 +60,7 @@ def seeded_checkpoint(folder: Path, shape: Config, device: str) -> Any:
     return model.eval()
 
 
-def noise_checkpoint(folder: Path, shape: Config) -> None:
+def noise_checkpoint(folder: Path, shape: HFConfig) -> None:
     """Saves a dense bfloat16 model as fast as the disk takes it, by filling all its matrices from one run of noise."""
     config = _config(shape | {"dtype": "bfloat16"})
     with torch.device("meta"):
@@ -85,7 +85,7 @@ def noise_checkpoint(folder: Path, shape: Config) -> None:
                 position = (position + len(piece)) % len(noise)
 
 
-def _config(shape: Config) -> Any:
+def _config(shape: HFConfig) -> Any:
     return transformers.AutoConfig.for_model(**{"model_type": "llama"} | shape)
 
 

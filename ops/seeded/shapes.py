@@ -1,15 +1,15 @@
 """The configs of the small seeded models, each chosen to turn on what is special to its family."""
 
-from shoal.models.spec import Config
+from shoal.models.spec import HFConfig
 
 # The vocabulary has one token for each byte, and then these two. The embedding table is longer than it.
 BOS = 256
 EOS = 257
 TINY_VOCAB = 258
-TINY_TABLE = 331
+TINY_EMBEDDING_ROWS = 331
 TINY_TEMPLATE = "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}"
-TINY_SHAPE: Config = {
-    "vocab_size": TINY_TABLE,
+TINY_SHAPE: HFConfig = {
+    "vocab_size": TINY_EMBEDDING_ROWS,
     "hidden_size": 96,
     "intermediate_size": 176,
     "num_hidden_layers": 3,
@@ -21,8 +21,8 @@ TINY_SHAPE: Config = {
     "eos_token_id": EOS,
 }
 
-_TWELVE: Config = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
-_GRANITE: Config = {
+_TWELVE: HFConfig = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
+_GRANITE: HFConfig = {
     "num_local_experts": 10,
     "num_experts_per_tok": 4,
     "intermediate_size": 80,
@@ -32,7 +32,7 @@ _GRANITE: Config = {
     "logits_scaling": 2.0,
     "tie_word_embeddings": True,
 }
-_GROUPED: Config = _TWELVE | {
+_GROUPED: HFConfig = _TWELVE | {
     "n_routed_experts": 12,
     "n_shared_experts": 2,
     "n_group": 4,
@@ -41,7 +41,7 @@ _GROUPED: Config = _TWELVE | {
     "routed_scaling_factor": 1.5,
     "first_k_dense_replace": 1,
 }
-_LATENT: Config = {
+_LATENT: HFConfig = {
     "kv_lora_rank": 64,
     "qk_nope_head_dim": 48,
     "qk_rope_head_dim": 16,
@@ -49,8 +49,8 @@ _LATENT: Config = {
     "q_lora_rank": 80,
 }
 _LATENT |= {"num_key_value_heads": 6, "head_dim": 16}
-_YARN: Config = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
-MIXTURES: dict[str, Config] = {
+_YARN: HFConfig = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
+MOE_SHAPES: dict[str, HFConfig] = {
     "granitemoe": _GRANITE,
     "granitemoeshared": _GRANITE | {"shared_intermediate_size": 64, "attention_bias": True},
     "mixtral": {"num_local_experts": 6, "hidden_size": 112, "sliding_window": 45},
@@ -75,11 +75,11 @@ MIXTURES: dict[str, Config] = {
     },
 }
 # Caps are low enough to matter. Only transformers' eager attention heeds Gemma 2's.
-_GEMMA: Config = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
-_DELTA: Config = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
+_GEMMA: HFConfig = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
+_DELTA: HFConfig = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
 _DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
-_DELTA_MOE: Config = _DELTA | _TWELVE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
-HYBRIDS: dict[str, Config] = {
+_DELTA_MOE: HFConfig = _DELTA | _TWELVE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
+HYBRID_SHAPES: dict[str, HFConfig] = {
     "qwen3_next": _DELTA_MOE,
     "qwen3_5_text": _DELTA | {"attention_bias": True},
     "qwen3_5_moe_text": _DELTA_MOE,
@@ -92,9 +92,9 @@ HYBRIDS: dict[str, Config] = {
     | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.4}
     | {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 1.5, 1.8, 1.1]},
 }
-FAMILY_SHAPES: dict[str, Config] = (
-    MIXTURES
-    | HYBRIDS
+FAMILY_SHAPES: dict[str, HFConfig] = (
+    MOE_SHAPES
+    | HYBRID_SHAPES
     | {
         "mistral": {"sliding_window": 45},
         # With few heads, many keys would tie at a score of zero.

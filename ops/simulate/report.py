@@ -7,48 +7,52 @@ from typing import Any
 
 import numpy as np
 
-from shoal.ops.results import write_results, writing
-from shoal.ops.simulate.experts import Experts
-from shoal.ops.simulate.own_cost import OwnCost
-from shoal.ops.simulate.tally import Tally
-from shoal.ops.simulate.traffic import Traffic
+from shoal.ops.results import reporting_write_errors, write_results
+from shoal.ops.simulate.experts import SimulatedExperts
+from shoal.ops.simulate.overhead import ControlOverhead
+from shoal.ops.simulate.stats import SimulationStats
+from shoal.ops.simulate.traffic import TrafficPattern
 
 
 def write_report(
-    tally: Tally, traffic: Traffic, experts: Experts | None, costs: list[OwnCost], folder: Path | None
+    tally: SimulationStats,
+    traffic: TrafficPattern,
+    experts: SimulatedExperts | None,
+    costs: list[ControlOverhead],
+    folder: Path | None,
 ) -> None:
     results = summarize(tally, traffic)
     if experts:
-        results["experts"] = {"moved": experts.moved, "imbalance": statistics.fmean(experts.imbalances)}
+        results["experts"] = {"moved": experts.num_moved, "imbalance": statistics.fmean(experts.imbalances)}
     print(_describe(results, tally, costs))
     if folder:
-        more = {"own_cost": list(map(asdict, costs)), "timeline": [moment._asdict() for moment in tally.moments]}
+        more = {"own_cost": list(map(asdict, costs)), "timeline": [moment._asdict() for moment in tally.timeline]}
         write_results(folder / "simulation.json", results | more)
-        with writing(folder):
+        with reporting_write_errors(folder):
             _plot(tally, traffic, folder / "simulation.png")
 
 
-def summarize(tally: Tally, traffic: Traffic) -> dict[str, Any]:
+def summarize(tally: SimulationStats, traffic: TrafficPattern) -> dict[str, Any]:
     return {
         "simulated": True,
         "traffic": asdict(traffic),
         "target": tally.target._asdict(),
         "calls": tally.calls,
         "refused": tally.refused,
-        "within_target": tally.within / tally.calls,
-        "meets_target": tally.within >= tally.target.share * tally.calls,
+        "within_target": tally.num_within_slo / tally.calls,
+        "meets_target": tally.num_within_slo >= tally.target.share * tally.calls,
         "tokens_per_second": tally.output_tokens / max(tally.last_end - tally.first_end, traffic.seconds),
-        **{f"{name}_p{n}": times.quantile(n / 100) for name, times in tally.times.items() for n in (50, 95)},
+        **{f"{name}_p{n}": times.quantile(n / 100) for name, times in tally.latencies.items() for n in (50, 95)},
         "cached_share": 1 - tally.computed_tokens / tally.prompt_tokens,
-        "most_replicas": tally.most_replicas,
+        "most_replicas": tally.peak_replicas,
         "starts": tally.starts,
         "replica_hours": tally.replica_seconds / 3600,
-        "fixed_replica_hours": tally.most_replicas * traffic.seconds / 3600,
+        "fixed_replica_hours": tally.peak_replicas * traffic.seconds / 3600,
         "node_hours": tally.node_seconds / 3600,
     }
 
 
-def _describe(own: dict[str, Any], tally: Tally, costs: list[OwnCost]) -> str:
+def _describe(own: dict[str, Any], tally: SimulationStats, costs: list[ControlOverhead]) -> str:
     def times(name: str) -> str:
         return f"{own[f'{name}_p50']:.3g} / {own[f'{name}_p95']:.3g} s"
 
@@ -60,7 +64,7 @@ def _describe(own: dict[str, Any], tally: Tally, costs: list[OwnCost]) -> str:
         f"and {100 * target.share:g}% must be.",
         f"p50 / p95: first token {times('ttft')}, between tokens {times('tpot')}, whole call {times('latency')}.",
         f"{own['tokens_per_second']:,.0f} output tokens a second; {own['cached_share']:.0%} of prompt tokens cached.",
-        f"Up to {tally.most_replicas:,} replicas, with {tally.starts:,} starts: {hours:,.1f} replica-hours, "
+        f"Up to {tally.peak_replicas:,} replicas, with {tally.starts:,} starts: {hours:,.1f} replica-hours, "
         f"{hours / (fixed or 1):.0%} of a fixed fleet's {fixed:,.1f}; {own['node_hours']:,.1f} node-hours.",
     ]
     if experts := own.get("experts"):
@@ -76,10 +80,10 @@ def _describe(own: dict[str, Any], tally: Tally, costs: list[OwnCost]) -> str:
     return "\n".join([*lines, "The last two are upkeep, as shares of a core."])
 
 
-def _plot(tally: Tally, traffic: Traffic, path: Path) -> None:
+def _plot(tally: SimulationStats, traffic: TrafficPattern, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    seconds, calls, missed, replicas = np.array(tally.moments, np.float64).T
+    seconds, calls, missed, replicas = np.array(tally.timeline, np.float64).T
     figure, hours = Figure(figsize=(10, 6), layout="constrained"), seconds / 3600
     curves = {
         "calls a second": traffic.rates(seconds),

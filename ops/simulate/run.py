@@ -3,51 +3,53 @@
 import itertools
 from collections.abc import Callable
 
-from shoal.actors.messages import HEARTBEAT_SECONDS
-from shoal.actors.policies.placement import LOOK_SECONDS
+from shoal.actors.policies.expert_placement import REBALANCE_INTERVAL_SECONDS
+from shoal.actors.protocol.control import HEARTBEAT_SECONDS
 from shoal.configs.settings import ModelSettings
-from shoal.ops.measure.stage import Target
-from shoal.ops.simulate.control import Control
-from shoal.ops.simulate.cost import ReplicaModel
-from shoal.ops.simulate.experts import Experts
-from shoal.ops.simulate.fleet import Fleet, Site
-from shoal.ops.simulate.tally import Moment, Tally
-from shoal.ops.simulate.traffic import Traffic
+from shoal.ops.capacity.stage import LatencySLO
+from shoal.ops.simulate.controller import SimulatedController
+from shoal.ops.simulate.cost_model import ReplicaCostModel
+from shoal.ops.simulate.experts import SimulatedExperts
+from shoal.ops.simulate.fleet import SimulatedFleet, SimulatedNodeConfig
+from shoal.ops.simulate.stats import SimulationStats, TimelinePoint
+from shoal.ops.simulate.traffic import TrafficPattern
 
 _MOMENTS = 720  # on the timeline
 
 
-def run(
-    model: ReplicaModel,
+def run_simulation(
+    model: ReplicaCostModel,
     settings: ModelSettings,
-    site: Site,
-    traffic: Traffic,
-    target: Target,
-    experts: Experts | None = None,
-    progress: Callable[[Moment], None] = lambda moment: None,
-) -> Tally:
-    tally = Tally(target)
-    control = Control(fleet := Fleet(model, settings, site, traffic, tally), settings, site)
-    coming, tokens = next(calls := traffic.calls(), None), 0
+    site: SimulatedNodeConfig,
+    traffic: TrafficPattern,
+    target: LatencySLO,
+    experts: SimulatedExperts | None = None,
+    progress: Callable[[TimelinePoint], None] = lambda moment: None,
+) -> SimulationStats:
+    tally = SimulationStats(target)
+    control = SimulatedController(fleet := SimulatedFleet(model, settings, site, traffic, tally), settings, site)
+    coming, tokens = next(calls := traffic.generate_requests(), None), 0
     for tick in itertools.count():
         now = tick * HEARTBEAT_SECONDS
-        while coming and coming.arrived <= now:
-            fleet.run_until(coming.arrived)
+        while coming and coming.arrival_time <= now:
+            fleet.run_until(coming.arrival_time)
             fleet.arrive(coming)
             coming = next(calls, None)
         fleet.run_until(now)
-        if now >= traffic.seconds and not fleet.calls:
+        if now >= traffic.seconds and not fleet.num_requests:
             break
         control.tick(now)
-        if experts and tick % round(LOOK_SECONDS / HEARTBEAT_SECONDS) == 0:
+        if experts and tick % round(REBALANCE_INTERVAL_SECONDS / HEARTBEAT_SECONDS) == 0:
             before, tokens = tokens, tally.computed_tokens + tally.output_tokens
-            fleet.slowness = experts.look(LOOK_SECONDS, (tokens - before) / max(1, fleet.ready))
+            fleet.slowdown = experts.advance(REBALANCE_INTERVAL_SECONDS, (tokens - before) / max(1, fleet.num_ready))
         if now < traffic.seconds:
             tally.replica_seconds += HEARTBEAT_SECONDS * len(fleet.replicas)
             tally.node_seconds += HEARTBEAT_SECONDS * len(fleet.nodes)
-        tally.most_replicas = max(tally.most_replicas, control.size)
-        if now >= len(tally.moments) * traffic.seconds / _MOMENTS and now <= traffic.seconds:
-            tally.moments.append(Moment(now, tally.calls, tally.calls - tally.within, len(fleet.replicas)))
-            progress(tally.moments[-1])
-    tally.starts = control.starts
+        tally.peak_replicas = max(tally.peak_replicas, control.target_replicas)
+        if now >= len(tally.timeline) * traffic.seconds / _MOMENTS and now <= traffic.seconds:
+            tally.timeline.append(
+                TimelinePoint(now, tally.calls, tally.calls - tally.num_within_slo, len(fleet.replicas))
+            )
+            progress(tally.timeline[-1])
+    tally.starts = control.num_starts
     return tally

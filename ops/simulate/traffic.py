@@ -11,19 +11,19 @@ _LOT_SECONDS = 600
 
 
 @dataclass(slots=True, eq=False)
-class Call:
-    arrived: float
+class SimulatedRequest:
+    arrival_time: float
     prefix: int  # which one its prompt begins with
     prompt_tokens: int  # with the prefix
     output_tokens: int
-    uncached: int = 0
-    made: int = 0  # output tokens, when it was last preempted
-    computed: int = 0  # of both of those
-    answered: float = 0.0
+    uncached_tokens: int = 0
+    generated_tokens: int = 0  # output tokens, when it was last preempted
+    computed_tokens: int = 0  # of both of those
+    first_token_time: float = 0.0
 
 
 @dataclass(frozen=True)
-class Traffic:
+class TrafficPattern:
     rate: list[float]  # at even intervals, from the start to the end
     seconds: float
     arrivals: str
@@ -46,7 +46,7 @@ class Traffic:
             burst = np.maximum(burst, np.interp(moments, corners, [0, 1, 1, 0]))
         return usual * (1 + (self.burst_size - 1) * burst)
 
-    def calls(self) -> Iterator[Call]:
+    def generate_requests(self) -> Iterator[SimulatedRequest]:
         """Evenly, or as a Poisson process, on a clock that runs at the rate."""
         chance, owed = np.random.default_rng([self.seed, 1]), 0.0
         for start in np.arange(0, self.seconds, _LOT_SECONDS):
@@ -63,4 +63,4 @@ class Traffic:
             )
             prefixes = chance.integers(self.prefixes, size=len(marks))
             columns = np.interp(marks, due, moments), prefixes, prompts + self.prefix_tokens, outputs
-            yield from map(Call, *(column.tolist() for column in columns))
+            yield from map(SimulatedRequest, *(column.tolist() for column in columns))

@@ -4,10 +4,10 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from shoal.client.asynchronous import AsyncClient
-    from shoal.client.blocking import Client, WeightUpdate
-    from shoal.client.calls import ClientError
+    from shoal.client.async_client import AsyncClient
+    from shoal.client.http_client import ClientError
     from shoal.client.rollouts import Rollout
+    from shoal.client.sync_client import Client, WeightUpdate
     from shoal.cluster.builder import build_app
     from shoal.configs.errors import StartupError
     from shoal.kernels.devices import Device
@@ -29,11 +29,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Client": "client.blocking",
-    "AsyncClient": "client.asynchronous",
-    "ClientError": "client.calls",
+    "Client": "client.sync_client",
+    "AsyncClient": "client.async_client",
+    "ClientError": "client.http_client",
     "Rollout": "client.rollouts",
-    "WeightUpdate": "client.blocking",
+    "WeightUpdate": "client.sync_client",
     "LLM": "ops.offline",
     "Completion": "ops.offline",
     "StartupError": "configs.errors",

@@ -1,5 +1,5 @@
 import sys
 
-from shoal.ops.cli import main
+from shoal.ops.cli.main import main
 
 sys.exit(main())

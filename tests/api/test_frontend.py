@@ -6,22 +6,22 @@ import transformers
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.configs.errors import StartupError
-from shoal.configs.settings import model_settings
-from shoal.models.card import read_card
-from tests.support.checkpoints import BOS, EOS, edit_json
+from shoal.configs.settings import build_model_settings
+from shoal.models.config import read_model_config
+from tests.support.models.checkpoints import BOS, EOS, edit_json
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CALL = {"id": "1", "type": "function", "function": {"name": "weather", "arguments": '{"city": "Tromsø"}'}}
 
 
 def frontend(folder, **settings):
-    checked = model_settings({"model": str(folder), **settings})
-    return Frontend(checked, read_card(checked))
+    checked = build_model_settings({"model": str(folder), **settings})
+    return Frontend(checked, read_model_config(checked))
 
 
 def templated(folder, source, messages=HELLO, **fields):
     (folder / "chat_template.jinja").write_bytes(source.encode())
-    (request,) = frontend(folder).chat({"messages": messages, **fields}).requests()
+    (request,) = frontend(folder).prepare_chat({"messages": messages, **fields}).requests()
     return bytes(request.prompt).decode()
 
 
@@ -29,7 +29,10 @@ def templated(folder, source, messages=HELLO, **fields):
 def test_the_real_template_gives_transformers_tokens(real_folder, ending):
     messages = [*HELLO, {"role": "assistant", "content": "Grüße, 世界! 12345 and"}]
     expected = transformers.AutoTokenizer.from_pretrained(real_folder).apply_chat_template(messages, **ending)
-    assert frontend(real_folder).chat({"messages": messages, **ending}).requests()[0].prompt == expected["input_ids"]
+    assert (
+        frontend(real_folder).prepare_chat({"messages": messages, **ending}).requests()[0].prompt
+        == expected["input_ids"]
+    )
 
 
 def test_a_template_saved_with_a_bom_and_crlf_has_transformers_extensions(tiny_copy):
@@ -71,8 +74,8 @@ def test_a_broken_template_ends_start_up_and_a_missing_one_refuses_only_chat(tin
         frontend(tiny_copy, chat_template=str(tmp_path / "mine.jinja"))
     edit_json(tiny_copy / "tokenizer_config.json", chat_template=None)
     with pytest.raises(ApiError, match="no chat template"):
-        frontend(tiny_copy).chat({"messages": HELLO})
-    assert frontend(tiny_copy).completion({"prompt": "a"}).requests()[0].prompt == [BOS, ord("a")]
+        frontend(tiny_copy).prepare_chat({"messages": HELLO})
+    assert frontend(tiny_copy).prepare_completion({"prompt": "a"}).requests()[0].prompt == [BOS, ord("a")]
 
 
 def test_the_generation_config_fills_in_what_a_request_leaves_out(tiny_copy):
@@ -80,7 +83,7 @@ def test_the_generation_config_fills_in_what_a_request_leaves_out(tiny_copy):
     edit_json(tiny_copy / "generation_config.json", **config, eos_token_id=[10, 11])
 
     def sampling(**fields):
-        return frontend(tiny_copy).completion({"prompt": "a", **fields}).requests()[0].sampling
+        return frontend(tiny_copy).prepare_completion({"prompt": "a", **fields}).requests()[0].sampling
 
     plain, own = sampling(top_p=None), sampling(temperature=0, top_k=-1, max_tokens=5, ignore_eos=True)
     assert (plain.temperature, plain.top_k, plain.top_p, plain.repetition_penalty, plain.max_tokens) == (
@@ -97,4 +100,4 @@ def test_the_generation_config_fills_in_what_a_request_leaves_out(tiny_copy):
 
 def test_an_unseeded_request_is_given_a_seed_of_its_own(tiny_folder):
     front = frontend(tiny_folder)
-    assert len({front.completion({"prompt": "a"}).requests()[0].sampling.seed for _ in range(5)}) == 5
+    assert len({front.prepare_completion({"prompt": "a"}).requests()[0].sampling.seed for _ in range(5)}) == 5

@@ -12,10 +12,10 @@ import psutil
 import pytest
 
 from shoal.kernels.cpu.host import free_memory
-from tests.support.checkpoints import edit_json
 from tests.support.marks import long
-from tests.support.real import chat_model
-from tests.support.server import SHOAL, serving, wait_for
+from tests.support.models.checkpoints import edit_json
+from tests.support.models.real import chat_model
+from tests.support.services.server import SHOAL, serving, wait_for
 
 LONG = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True}
 

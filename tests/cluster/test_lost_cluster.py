@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from tests.support.marks import long
-from tests.support.nodes import ray_nodes
-from tests.support.server import SHOAL, Endpoint, serving, wait_for
+from tests.support.services.ray_nodes import ray_nodes
+from tests.support.services.server import SHOAL, HttpTestClient, serving, wait_for
 
 SOON = 60  # seconds. Without a supervisor, a launcher waits for ever, or for the minutes that Ray retries
 KILL_SERVE = """
@@ -155,7 +155,7 @@ def test_a_new_key_holds_once_detach_returns_and_stop_obeys_a_signal(tiny_folder
         deploy("first")
         for old, new, frozen in (("first", "second", False), ("second", "third", True)):
             (gateway,) = gateways()
-            kept_alive = Endpoint(port, old).send("/v1/models")
+            kept_alive = HttpTestClient(port, old).send("/v1/models")
             assert kept_alive.getresponse().read()
             if frozen:
                 gateway.send_signal(signal.SIGSTOP)
@@ -164,7 +164,7 @@ def test_a_new_key_holds_once_detach_returns_and_stop_obeys_a_signal(tiny_folder
             with pytest.raises(ConnectionError), contextlib.closing(kept_alive):
                 kept_alive.request("GET", "/v1/models", headers={"Authorization": f"Bearer {old}"})
                 kept_alive.getresponse()
-            assert [Endpoint(port, key).call("/v1/models").status for key in (old, new)] == [401, 200]
+            assert [HttpTestClient(port, key).call("/v1/models").status for key in (old, new)] == [401, 200]
 
         (serve_controller,) = descendants(holder, "ray::ServeController")
         serve_controller.send_signal(signal.SIGSTOP)

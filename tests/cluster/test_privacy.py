@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from shoal.actors.gateway.tracing import Tracing
-from shoal.actors.gateway.visit import visiting
+from shoal.actors.gateway.telemetry.context import track_request
+from shoal.actors.gateway.telemetry.tracing import RequestTracer
 from shoal.configs.settings import build_settings
-from shoal.ops.cli import main
-from tests.support.server import serving, wait_for
+from shoal.ops.cli.main import main
+from tests.support.services.server import serving, wait_for
 
 SECRET = "hunter2"
 
@@ -110,9 +110,9 @@ def test_a_collectors_password_is_sent_but_not_logged(caplog):
 
     with http.server.HTTPServer(("127.0.0.1", 0), Refusing) as collector:
         threading.Thread(target=collector.handle_request, daemon=True).start()
-        tracing = Tracing(f"http://user:{SECRET}%2F@127.0.0.1:{collector.server_port}")
+        tracing = RequestTracer(f"http://user:{SECRET}%2F@127.0.0.1:{collector.server_port}")
         with caplog.at_level("DEBUG"):
-            with visiting([tracing], "GET /a", {}):
+            with track_request([tracing], "GET /a", {}):
                 pass
             tracing.close()
     assert seen == [f"Basic {base64.b64encode(f'user:{SECRET}/'.encode()).decode()}"]

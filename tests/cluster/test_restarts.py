@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import shoal
-from tests.support.adapters import adapted
-from tests.support.server import SHOAL, serving
+from tests.support.models.adapters import make_peft_model
+from tests.support.services.server import SHOAL, serving
 
 pytestmark = pytest.mark.long
 
@@ -48,7 +48,7 @@ def site(seeded, tmp_path_factory):
         untrained = answer(server)
         trainer = shoal.Client(f"127.0.0.1:{server.port}")
         trainer.update_weights({"model.norm.weight": torch.full_like(base.model.norm.weight, 2)})
-        trainer.update_adapter("x", adapted(base))
+        trainer.update_adapter("x", make_peft_model(base))
         site.trained = answer(server)
     assert site.trained != untrained
     return site

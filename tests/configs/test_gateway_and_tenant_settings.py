@@ -5,7 +5,7 @@ import json
 import pytest
 
 from shoal.configs.errors import StartupError
-from shoal.ops import cli
+from shoal.ops.cli import main
 
 TENANTS = json.dumps([{"name": "a", "key": "1"}, {"name": "b", "key": "2"}])
 FLEET = ["m", "--admin-key", "k", "--tenants", TENANTS, "--lora-modules", "x=/x", "y=/y"]
@@ -17,9 +17,9 @@ def load(tmp_path):
         if isinstance(given, str):
             (tmp_path / "fleet.yaml").write_text(given)
             given = ["--config", str(tmp_path / "fleet.yaml")]
-        flags = vars(cli._parser().parse_args(["serve", *FLEET, *given]))
+        flags = vars(main._parser().parse_args(["serve", *FLEET, *given]))
         del flags["command"]
-        return cli.settings_from(flags)
+        return main.settings_from_flags(flags)
 
     return load
 

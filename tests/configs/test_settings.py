@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from shoal.configs.errors import StartupError
-from shoal.ops.cli import settings_from
+from shoal.ops.cli.main import settings_from_flags
 
 PLAIN = "model: m\nport: 9000\napi-key: 0123\ntrust-network: yes\nkv_cache_memory_bytes: 2GiB\nmax-model-len: null\n"
 
@@ -14,7 +14,7 @@ def load(tmp_path, monkeypatch):
 
     def load(content, **flags):
         (tmp_path / "fleet.yaml").write_bytes(content.encode() if isinstance(content, str) else content)
-        return settings_from({"config": tmp_path / "fleet.yaml", **flags})
+        return settings_from_flags({"config": tmp_path / "fleet.yaml", **flags})
 
     return load
 
@@ -93,9 +93,9 @@ def test_a_mistake_is_named_in_one_line(load, content, cause):
 @pytest.mark.parametrize("modules", ["{sql: /a=b, 7: org/name}", "[sql=/a=b, 7=org/name]"])
 def test_adapters_are_a_mapping_or_a_list(load, modules):
     (model,) = load(f"model: m\nlora-modules: {modules}\npinned-loras: sql").models
-    assert (model.adapters, model.pinned_loras) == ({"sql": "/a=b", "7": "org/name"}, ("sql",))
+    assert (model.lora_sources, model.pinned_loras) == ({"sql": "/a=b", "7": "org/name"}, ("sql",))
 
 
 def test_the_example_loads():
-    settings = settings_from({"config": Path(__file__).parents[2] / "configs/two-models.yaml"})
+    settings = settings_from_flags({"config": Path(__file__).parents[2] / "configs/two-models.yaml"})
     assert [(model.name, model.max_model_len) for model in settings.models] == [("small", 4096), ("large", 4096)]

@@ -4,15 +4,15 @@ import itertools
 
 import pytest
 
-from shoal.engine.cache import PageCache
+from shoal.engine.cache.manager import KVCacheManager
 from shoal.engine.request import Request, SamplingParams
-from shoal.engine.scheduler import PATIENCE, Scheduler
+from shoal.engine.scheduler import STARVATION_STEPS, Scheduler
 from shoal.engine.sequence import Sequence
 
 
 class Rig:
     def __init__(self, pages=100, max_seqs=8, max_rows=64, stages=1):
-        self.scheduler = Scheduler(PageCache(pages, 4, b"model"), max_seqs, max_rows, stages)
+        self.scheduler = Scheduler(KVCacheManager(pages, 4, b"model"), max_seqs, max_rows, stages)
         self.finished, self.stored = [], 0
 
     def add(self, name, prompt, tokens=1, **fields):
@@ -23,9 +23,9 @@ class Rig:
     def step(self):
         step = self.scheduler.schedule()
         self.stored += sum(slot >= 0 for slot in step.batch.slots)
-        for row, seq in enumerate(step.sampling):
-            seq.expect(row)
-            if seq.accept(0, None).finish:
+        for row, seq in enumerate(step.sampling_seqs):
+            seq.expect_token(row)
+            if seq.accept_token(0, None).finish_reason:
                 self.scheduler.remove(seq)
                 self.finished.append(seq.request.id)
         return step
@@ -42,7 +42,7 @@ def test_a_long_prompt_is_chunked_around_running_sequences():
     long = rig.add("long", range(100, 120))
     steps = [rig.step() for _ in range(3)]
     assert [len(step.batch.tokens) for step in steps] == [10, 10, 3]
-    assert [set(step.sampling) for step in steps] == [{running}, {running}, {running, long}]
+    assert [set(step.sampling_seqs) for step in steps] == [{running}, {running}, {running, long}]
 
 
 @pytest.mark.parametrize("max_rows", [7, 1000])
@@ -70,7 +70,7 @@ def test_a_page_is_a_hit_only_after_the_same_tokens_and_under_the_same_salt():
     shifted = rig.add("shifted", [3] * 4 + [2] * 4 + [9])
     forked = rig.add("forked", [1] * 4 + [3] * 4 + [9])
     rig.finish()
-    assert [seq.rows_run for seq in (salted, shifted, forked)] == [9, 9, 5]
+    assert [seq.num_executed_tokens for seq in (salted, shifted, forked)] == [9, 9, 5]
 
 
 def test_eviction_takes_the_least_recently_used_prompt_from_its_end():
@@ -80,7 +80,7 @@ def test_eviction_takes_the_least_recently_used_prompt_from_its_end():
         rig.finish()
     a, b = rig.add("a", [1] * 16), rig.add("b", [2] * 16)
     rig.finish()
-    assert (a.rows_run, b.rows_run) == (1, 8)
+    assert (a.num_executed_tokens, b.num_executed_tokens) == (1, 8)
 
 
 def test_lower_priority_numbers_go_first_and_equals_go_in_order_of_arrival():
@@ -94,7 +94,7 @@ def test_lower_priority_numbers_go_first_and_equals_go_in_order_of_arrival():
 def test_the_last_in_rank_is_preempted():
     rig = Rig(pages=12)
     seqs = [rig.add(str(i), [i] * 8, tokens=20, priority=priority) for i, priority in enumerate([0, 1, 0])]
-    while not rig.scheduler.preemptions:
+    while not rig.scheduler.num_preemptions:
         rig.step()
     assert [bool(seq.pages) for seq in seqs] == [True, False, True]
     rig.finish()
@@ -109,16 +109,16 @@ def test_nobody_is_preempted_for_a_newcomer_that_would_still_not_fit():
     rig.step()
     rig.add("newcomer", range(1000, 1200))
     rig.add("small", [99], priority=1)
-    assert [len(rig.step().sampling) for _ in range(5)] == [9] * 5
+    assert [len(rig.step().sampling_seqs) for _ in range(5)] == [9] * 5
     rig.finish()
-    assert rig.scheduler.preemptions == 0 and set(rig.finished[-2:]) == {"newcomer", "small"}
+    assert rig.scheduler.num_preemptions == 0 and set(rig.finished[-2:]) == {"newcomer", "small"}
 
 
 @pytest.mark.parametrize("limits", [{"max_seqs": 2}, {"max_rows": 3}, {"pages": 12}], ids=str)
 def test_a_flood_of_urgent_requests_starves_nobody(limits):
     rig, names = Rig(**limits), itertools.count(1000)
     rig.add("humble", range(40), tokens=5, priority=10**9)
-    for _ in range(PATIENCE + 30):
+    for _ in range(STARVATION_STEPS + 30):
         while len(rig.scheduler.sequences) < 10:
             rig.add(str(name := next(names)), [name] * 6, tokens=3)
         rig.step()
@@ -131,9 +131,9 @@ def test_a_pipeline_gets_a_step_for_each_stage_and_no_sequence_is_in_two():
     rig.step()
     in_flight = []
     while step := rig.scheduler.schedule():
-        in_flight.append(step.sampling)
-        for seq in step.sampling:
-            seq.expect(None)
+        in_flight.append(step.sampling_seqs)
+        for seq in step.sampling_seqs:
+            seq.expect_token(None)
     assert in_flight == [seqs[:2], seqs[2:4], seqs[4:]]
-    seqs[0].accept(0, None)
-    assert rig.scheduler.schedule().sampling == seqs[:1]
+    seqs[0].accept_token(0, None)
+    assert rig.scheduler.schedule().sampling_seqs == seqs[:1]

@@ -14,23 +14,23 @@ from safetensors.torch import load_file
 import shoal
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.engine import annex
+from shoal.engine.cache import hybrid
 from shoal.engine.request import Request, SamplingParams
 from shoal.engine.sequence import Sequence
-from shoal.engine.speculation.drafter import Guess
+from shoal.engine.speculation.cost_model import StepCostModel
+from shoal.engine.speculation.drafter import DraftToken
 from shoal.engine.speculation.ngram import NgramDrafter
-from shoal.engine.speculation.pacing import Costs
-from shoal.models.card import read_card
-from shoal.models.drafting.card import read_draft
-from tests.support import heads
-from tests.support.adapters import adapted, seat, store
-from tests.support.checkpoints import EOS, TINY_VOCAB, edit_json, tiny_checkpoint
-from tests.support.engines import PaddedCpu, bits, new_engine, run
-from tests.support.groups import Ranks
-from tests.support.holders import Bench
-from tests.support.lanes import Site, begin, end, scene
+from shoal.models.config import read_model_config
+from shoal.models.speculation.config import read_draft_config
+from tests.support.harness.engines import PaddedCpuBackend, new_engine, output_bits, run_requests
+from tests.support.harness.local_fleet import LocalFleet, async_test, finish_streams, start_streams
+from tests.support.harness.rank_processes import RankProcesses
+from tests.support.harness.weight_updates import WeightUpdateHarness
 from tests.support.marks import long
-from tests.support.pictures import asking, noise
+from tests.support.models import draft_heads
+from tests.support.models.adapters import load_adapters, make_peft_model, store_adapter
+from tests.support.models.checkpoints import EOS, TINY_VOCAB, edit_json, tiny_checkpoint
+from tests.support.models.images import image_request, noise_image
 
 PROMPT = random.Random(0).choices(range(256), k=75)
 GREEDY = Request("greedy", PROMPT, SamplingParams(40, temperature=0, logprobs=2))
@@ -54,10 +54,12 @@ def drafters(tmp_path_factory):
             target = tiny_checkpoint(folder, HEADS.get(name, "llama"), **depth).requires_grad_(False)
             flag, definition = {"ngram": "ngram", "model": str(folder)}.get(name, str(root / "head")), None
             if name.startswith("mtp"):
-                flag, definition = "mtp", heads.own_head(target, folder)
+                flag, definition = "mtp", draft_heads.add_mtp_head(target, folder)
             elif name in HEADS:
-                definition = getattr(heads, name)(target, root / "head")
-            quiet = {key: bits(own) for key, own in run(new_engine(folder, **ROOMY), *REQUESTS).items()}
+                definition = (draft_heads.save_eagle if name == "eagle" else draft_heads.save_eagle3_with_reference)(
+                    target, root / "head"
+                )
+            quiet = {key: output_bits(own) for key, own in run_requests(new_engine(folder, **ROOMY), *REQUESTS).items()}
             made[name] = SimpleNamespace(folder=folder, flag=flag, definition=definition, quiet=quiet, target=target)
         return made[name]
 
@@ -65,20 +67,20 @@ def drafters(tmp_path_factory):
 
 
 def all_bits(outputs):
-    return {name: bits(own) for name, own in outputs.items()}
+    return {name: output_bits(own) for name, own in outputs.items()}
 
 
 @pytest.mark.parametrize("loop", ["plain", "overlapped and padded"])
 @pytest.mark.parametrize("name", ["ngram", "model", *HEADS])
 def test_greedy_and_sampled_outputs_are_those_of_no_drafter(drafters, name, loop):
-    own, ops = drafters(name), None if loop == "plain" else PaddedCpu(torch.float32)
+    own, ops = drafters(name), None if loop == "plain" else PaddedCpuBackend(torch.float32)
     engine = new_engine(own.folder, ops, speculative=own.flag, max_num_batched_tokens=50, **FIXED)
     for _ in ("cold", "warm"):
-        assert all_bits(run(engine, *REQUESTS)) == own.quiet
+        assert all_bits(run_requests(engine, *REQUESTS)) == own.quiet
     drafts = engine.stats().drafts
-    assert drafts.accepted > 10 and engine.stats().kv_usage == 0
+    assert drafts.num_accepted_tokens > 10 and engine.stats().kv_usage == 0
     if name == "model":  # it is the model itself, with the same noise and penalties
-        assert drafts.accepted == drafts.tokens > 180
+        assert drafts.num_accepted_tokens == drafts.num_draft_tokens > 180
 
 
 @pytest.mark.parametrize("name", HEADS)
@@ -90,14 +92,14 @@ def test_a_head_guesses_as_its_definition_does_also_on_a_prefix_that_it_has_seen
 
     def spy(tips, logits):
         (tip,) = tips
-        seen.append((tip.tokens.tolist(), len((tip.origin or tip).tokens), logits[0].clone()))
+        seen.append((tip.tokens.tolist(), len((tip.draft_parent or tip).tokens), logits[0].clone()))
         return sample(tips, logits)
 
     monkeypatch.setattr(drafter, "_sample", spy)
     monkeypatch.setattr(drafter, "_note", lambda tip, span: (rows.append(span), note(tip, span)))
     for _ in ("cold", "warm"):
         rows.clear()
-        run(engine, replace(NARROW, sampling=replace(NARROW.sampling, max_tokens=12)))
+        run_requests(engine, replace(NARROW, sampling=replace(NARROW.sampling, max_tokens=12)))
     assert len(seen) > 15 and rows[0].start == 64
     for tokens, real, logits in seen:
         torch.testing.assert_close(logits, own.definition(tokens[:real], tokens[real:])[:TINY_VOCAB], atol=2e-3, rtol=0)
@@ -109,57 +111,58 @@ def test_a_head_guesses_as_its_definition_does_also_on_a_prefix_that_it_has_seen
 def test_every_kind_of_model_takes_right_and_wrong_guesses(seeded, family):
     folder, requests = seeded(family)[0], list(REQUESTS)
     if family == "qwen3_vl":
-        chat = asking(folder, "a", noise(60, 40))
+        chat = image_request(folder, "a", noise_image(60, 40))
         requests.append(replace(NARROW, id="seeing", prompt=chat.prompt, images=chat.images))
     if family == "gpt_oss":
-        requests.append(replace(NARROW, id="experts", sampling=replace(NARROW.sampling, report_experts=True)))
+        requests.append(replace(NARROW, id="experts", sampling=replace(NARROW.sampling, return_routed_experts=True)))
     engine = new_engine(folder, speculative=str(seeded("gemma3_text")[0]), **FIXED)
-    assert all_bits(run(engine, *requests)) == all_bits(run(new_engine(folder, **ROOMY), *requests))
-    assert engine.stats().drafts.tokens > engine.stats().drafts.accepted > 10
+    assert all_bits(run_requests(engine, *requests)) == all_bits(run_requests(new_engine(folder, **ROOMY), *requests))
+    assert engine.stats().drafts.num_draft_tokens > engine.stats().drafts.num_accepted_tokens > 10
 
 
 @pytest.mark.parametrize("length", [29, 30, 31, 32])
 def test_a_state_that_is_cached_while_guessing_is_the_right_one(seeded, monkeypatch, length):
-    monkeypatch.setattr(annex, "MARK_TOKENS", 32)
+    monkeypatch.setattr(hybrid, "CHECKPOINT_INTERVAL_TOKENS", 32)
     prompt, results = [*PROMPT[: length - 12], *[7] * 12], []
     for settings in (ROOMY, FIXED | {"speculative": "ngram"}):
         engine = new_engine(seeded("falcon_h1")[0], **settings)
-        run(engine, Request("first", prompt, SamplingParams(40, logit_bias={7: 100})))
-        later = run(engine, Request("later", [*prompt, *[7] * 5, 1], GREEDY.sampling))["later"]
-        results.append((later[0].start.cached_tokens, bits(later)))
+        run_requests(engine, Request("first", prompt, SamplingParams(40, logit_bias={7: 100})))
+        later = run_requests(engine, Request("later", [*prompt, *[7] * 5, 1], GREEDY.sampling))["later"]
+        results.append((later[0].prefill.cached_tokens, output_bits(later)))
     assert results[0] == results[1] and results[0][0] == 32
 
 
 def test_a_head_sees_nothing_of_an_earlier_owner_in_pages_that_came_from_outside(drafters):
     engine = new_engine((own := drafters("eagle3")).folder, speculative=own.flag, **FIXED)
-    run(engine, GREEDY)
-    features, cache = engine.runner.drafter.net.memory()[-1], engine.cache
-    pages = [page for _ in range(12) for page in cache.borrow(cache.size)]
+    run_requests(engine, GREEDY)
+    features, cache = engine.runner.drafter.draft_model.paged_tensors()[-1], engine.cache
+    pages = [page for _ in range(12) for page in cache.allocate_for_transfer(cache.num_pages)]
     used = [page for page in pages if features[page].any()]
-    run(engine, Request("any", [1], SamplingParams(1)))
+    run_requests(engine, Request("any", [1], SamplingParams(1)))
     assert len(used) > 5 and not features[pages].any()
 
 
 @pytest.mark.parametrize("name", ["model", "eagle3", "mtp qwen"])
 def test_a_rehearsal_runs_the_drafter_and_times_a_step_and_leaves_no_trace(drafters, name):
-    class Rehearsing(PaddedCpu):
+    class Rehearsing(PaddedCpuBackend):
         def kv_room(self, rehearse):
             rehearse()
             return super().kv_room(rehearse)
 
     own = drafters(name)
     engine, plain = (
-        new_engine(own.folder, kind(torch.float32), speculative=own.flag, **FIXED) for kind in (Rehearsing, PaddedCpu)
+        new_engine(own.folder, kind(torch.float32), speculative=own.flag, **FIXED)
+        for kind in (Rehearsing, PaddedCpuBackend)
     )
-    assert engine.speculator._costs.seconds(0) > plain.speculator._costs.seconds(0) == 0
-    assert all_bits(run(engine, *REQUESTS)) == all_bits(run(plain, *REQUESTS))
+    assert engine.speculator._costs.step_seconds(0) > plain.speculator._costs.step_seconds(0) == 0
+    assert all_bits(run_requests(engine, *REQUESTS)) == all_bits(run_requests(plain, *REQUESTS))
     assert engine.stats().drafts == plain.stats().drafts
 
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_with_a_grammar_an_adapter_quantization_and_a_stop_string(drafters, tmp_path, overlap):
     own = drafters("model")
-    adapted(own.target, tmp_path, spread=0.03)
+    make_peft_model(own.target, tmp_path, spread=0.03)
     schema = {"type": "array", "items": {"enum": ["north", "south"]}, "minItems": 6, "maxItems": 9}
     formatted = {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": schema}}}
     asked = [formatted | {"min_tokens": 60}, formatted | {"stop": "th"}, {"repetition_penalty": 1.3, "n": 2}]
@@ -171,7 +174,7 @@ def test_with_a_grammar_an_adapter_quantization_and_a_stop_string(drafters, tmp_
 
     (plain, _), (drafted, drafts) = answers(**ROOMY), answers(speculative=own.flag, **FIXED)
     assert drafted == plain and len(json.loads(plain[0][0].text)) >= 6
-    assert drafts.tokens > drafts.accepted > 50
+    assert drafts.num_draft_tokens > drafts.num_accepted_tokens > 50
 
 
 @pytest.mark.parametrize(
@@ -185,47 +188,51 @@ def test_with_a_grammar_an_adapter_quantization_and_a_stop_string(drafters, tmp_
 )
 def test_on_two_ranks(drafters, tmp_path, name, layout):
     own, results = drafters(name), []
-    adapted(own.target, tmp_path, target_modules=["o_proj"])
+    make_peft_model(own.target, tmp_path, target_modules=["o_proj"])
     for settings in (ROOMY, FIXED | {"speculative": own.flag}):
-        with Ranks(own.folder, **settings, **layout) as ranks:
-            (adapter,) = seat(ranks, store(tmp_path, own.folder))
+        with RankProcesses(own.folder, **settings, **layout) as ranks:
+            (adapter,) = load_adapters(ranks, store_adapter(tmp_path, own.folder))
             results.append(all_bits(ranks.run(*REQUESTS, replace(NARROW, id="adapted", adapter=adapter))))
-            accepted = sum(stats.drafts.accepted for stats in ranks.call("stats"))
+            accepted = sum(stats.drafts.num_accepted_tokens for stats in ranks.call("stats"))
     assert results[0] == results[1] and accepted > 10
 
 
 @pytest.mark.parametrize("name", ["model", "mtp qwen"])
-@scene
+@async_test
 async def test_a_store_and_a_failover(drafters, tmp_path, patience, name):
     own = drafters(name)
-    async with Site(own.folder, kv_store=f"file://{tmp_path}?timeout=20", speculative=own.flag, **FIXED) as site:
+    async with LocalFleet(own.folder, kv_store=f"file://{tmp_path}?timeout=20", speculative=own.flag, **FIXED) as site:
         await site.add("first")
         await site.ask(NARROW)
         await site.retire("first")
         doomed = await site.add("second")
         assert await site.ask(NARROW) == (own.quiet["narrow"], 64)
         await site.add("third")
-        streams = await begin(site, [NARROW])
+        streams = await start_streams(site, [NARROW])
         doomed.stop()
-        assert await end(site, streams) == [own.quiet["narrow"]]
+        assert await finish_streams(site, streams) == [own.quiet["narrow"]]
 
 
-@scene
+@async_test
 async def test_an_update_reaches_the_models_own_head_or_leaves_it_and_a_sleep_keeps_it(drafters, tmp_path):
     new = tiny_checkpoint(tmp_path / "new", "deepseek_v3", seed=1)
-    async with Bench(drafters("mtp deepseek").folder, tmp_path, speculative="mtp", **FIXED) as bench:
-        staging = bench.archive.open(bench.config, bench.card)
-        await bench.archive.take_folder(staging, bench.card, str(tmp_path / "new"), [str(tmp_path)], lambda: None)
-        manifest = await bench.archive.seal(staging, bench.archive.tensors(bench.archive.saved.current))
+    async with WeightUpdateHarness(drafters("mtp deepseek").folder, tmp_path, speculative="mtp", **FIXED) as bench:
+        staging = bench.archive.open_staging(bench.config, bench.card)
+        await bench.archive.add_folder(staging, bench.card, str(tmp_path / "new"), [str(tmp_path)], lambda: None)
+        manifest = await bench.archive.seal(staging, bench.archive.tensors(bench.archive.state.current))
         assert "model.layers.3.eh_proj.weight" in bench.archive.manifest(manifest).tensors
 
-        heads.own_head(new, tmp_path / "new")
+        draft_heads.add_mtp_head(new, tmp_path / "new")
         await bench.push(load_file(tmp_path / "new/model.safetensors"))
         fresh = new_engine(tmp_path / "new", speculative="mtp", **FIXED)
         for _ in ("awake", "woken"):
-            before = bench.engine.stats().drafts.accepted, fresh.stats().drafts.accepted
-            assert all_bits(run(bench.engine, *REQUESTS)) == all_bits(run(fresh, *REQUESTS))
-            assert bench.engine.stats().drafts.accepted - before[0] == fresh.stats().drafts.accepted - before[1] > 10
+            before = bench.engine.stats().drafts.num_accepted_tokens, fresh.stats().drafts.num_accepted_tokens
+            assert all_bits(run_requests(bench.engine, *REQUESTS)) == all_bits(run_requests(fresh, *REQUESTS))
+            assert (
+                bench.engine.stats().drafts.num_accepted_tokens - before[0]
+                == fresh.stats().drafts.num_accepted_tokens - before[1]
+                > 10
+            )
             await bench.take(asleep=frozenset({"weights", "kv_cache"}))
             await bench.take(asleep=frozenset())
             fresh.reset()
@@ -236,16 +243,16 @@ def test_ngram_takes_the_longest_and_latest_match_and_its_siblings_under_one_sal
         return Sequence(Request("", prompt, output=list(output), cache_salt=salt), 999)
 
     drafter, prompt = NgramDrafter(), [1, 2, 3, 4, 9, 2, 3, 5, 8, 2, 3, 6]
-    endings = {(2, 3): Guess(6, 0), (1, 2, 3): Guess(4, 1), (1, 2, 3, 4, 9): Guess(2, 2), (7, 3): None}
+    endings = {(2, 3): DraftToken(6, 0), (1, 2, 3): DraftToken(4, 1), (1, 2, 3, 4, 9): DraftToken(2, 2), (7, 3): None}
     for ending, guess in endings.items():
-        assert NgramDrafter().guess([sequence(prompt, ending)]) == [guess]
-    assert drafter.guess([sequence([256, 512, 0, 5, 1, 2])]) == [None]  # its last bytes recur, across tokens
+        assert NgramDrafter().propose([sequence(prompt, ending)]) == [guess]
+    assert drafter.propose([sequence([256, 512, 0, 5, 1, 2])]) == [None]  # its last bytes recur, across tokens
     ahead, behind, stranger = (
         sequence(prompt, [20, 21, 22]),
         sequence(prompt, [20, 21]),
         sequence(prompt, [20, 21], "s"),
     )
-    assert drafter.guess([ahead, behind, stranger]) == [None, Guess(22, 3), None]
+    assert drafter.propose([ahead, behind, stranger]) == [None, DraftToken(22, 3), None]
 
 
 @pytest.mark.parametrize("name", ["ngram", "model"])
@@ -254,21 +261,21 @@ def test_the_length_follows_acceptance_and_load_down_to_zero(drafters, name):
 
     def drafts(sampling, streams):
         engine = new_engine(own.folder, speculative=own.flag, **ROOMY | {"max_num_seqs": 256})
-        costs = engine.speculator._costs = Costs(0)
-        costs.note_step(1, 1, 0.01), costs.note_step(500, 1, 0.5)  # memory takes as long as ten rows
-        costs.note_step = lambda *_: None
+        costs = engine.speculator._costs = StepCostModel(0)
+        costs.record_step(1, 1, 0.01), costs.record_step(500, 1, 0.5)  # memory takes as long as ten rows
+        costs.record_step = lambda *_: None
         if name == "model":
-            engine.runner.drafter.share = 0.3
+            engine.runner.drafter.relative_cost = 0.3
             if len(sampling.logit_bias) > 1:
-                engine.runner.drafter.net._model.ends.norm.weight.neg_()
-        run(engine, *(Request(str(n), PROMPT[:9], replace(sampling, seed=n)) for n in range(streams)))
+                engine.runner.drafter.draft_model._model.embedding_and_head.norm.weight.neg_()
+        run_requests(engine, *(Request(str(n), PROMPT[:9], replace(sampling, seed=n)) for n in range(streams)))
         return engine.stats().drafts
 
     easy = SamplingParams(100, logit_bias={7: 30})
     hard = replace(easy, logit_bias=dict.fromkeys(range(100, 200), 30))
-    assert drafts(easy, 1).tokens / drafts(easy, 1).runs > 4
-    assert drafts(hard, 1).tokens < 60
-    assert drafts(replace(easy, max_tokens=20), 120).tokens == 0
+    assert drafts(easy, 1).num_draft_tokens / drafts(easy, 1).num_drafts > 4
+    assert drafts(hard, 1).num_draft_tokens < 60
+    assert drafts(replace(easy, max_tokens=20), 120).num_draft_tokens == 0
 
 
 def test_a_stop_token_or_the_limit_among_the_guesses(drafters):
@@ -281,7 +288,9 @@ def test_a_stop_token_or_the_limit_among_the_guesses(drafters):
             (stopped, tokens.index(tokens[count - 1]) + 1),
             (SamplingParams(count, temperature=0), count),
         ):
-            assert [one.token for one in run(engine, replace(GREEDY, sampling=sampling))["greedy"]] == tokens[:expected]
+            assert [one.token for one in run_requests(engine, replace(GREEDY, sampling=sampling))["greedy"]] == tokens[
+                :expected
+            ]
 
 
 def test_what_cannot_draft_is_refused(drafters, seeded, real_folder, tiny_folder, tmp_path):
@@ -298,8 +307,10 @@ def test_what_cannot_draft_is_refused(drafters, seeded, real_folder, tiny_folder
 
     taps = "eagle_aux_hidden_state_layer_ids"
     inputs, outputs = varied(**{taps: [0, 2, 6]}), varied(eagle_config={taps: [0, 2, 6]})
-    target = read_card(EngineConfig(model=str(drafters("eagle3").folder)))
-    assert [read_draft(EngineConfig(model="", speculative=own), target).taps for own in (inputs, outputs)] == [
+    target = read_model_config(EngineConfig(model=str(drafters("eagle3").folder)))
+    assert [
+        read_draft_config(EngineConfig(model="", speculative=own), target).aux_layers for own in (inputs, outputs)
+    ] == [
         (0, 2, 6),
         (1, 3, 7),
     ]

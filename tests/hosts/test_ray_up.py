@@ -17,10 +17,10 @@ import torch
 import yaml
 
 import shoal
-from shoal.models.hub import read_json
-from tests.support.hosts import run, two_hosts
-from tests.support.real import chat_model
-from tests.support.server import Endpoint, wait_for
+from shoal.models.loading.hub import read_json
+from tests.support.models.real import chat_model
+from tests.support.services.hosts import run_command, two_hosts
+from tests.support.services.server import HttpTestClient, wait_for
 
 ROOT = Path(__file__).parents[2]
 ASK = {"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0, "max_tokens": 12}
@@ -44,17 +44,17 @@ def site(real_folder):
         environment = os.environ | {"HOME": str(folder), "RAY_TMPDIR": str(folder), "TMPDIR": str(folder)}
 
         def make(target):
-            run("make", target, f"CLUSTER={folder}/hosts.yaml", "ARGS=--yes", cwd=ROOT, env=environment)
+            run_command("make", target, f"CLUSTER={folder}/hosts.yaml", "ARGS=--yes", cwd=ROOT, env=environment)
 
         def ray(verb, *arguments):
             command = [ROOT / ".venv/bin/ray", verb, folder / "hosts.yaml", *arguments]
-            return run(*command, cwd=ROOT, env=environment, stdout=PIPE, text=True).stdout
+            return run_command(*command, cwd=ROOT, env=environment, stdout=PIPE, text=True).stdout
 
         on_head = functools.partial(ray, "exec")
 
         make("up")
         keys = dict(re.findall(r"SHOAL_(\w+)_KEY=(\S+)", (head.home / ".shoal-keys").read_text()))
-        client, admin = (Endpoint(8000, keys[name], head.address) for name in ("API", "ADMIN"))
+        client, admin = (HttpTestClient(8000, keys[name], head.address) for name in ("API", "ADMIN"))
         yield SimpleNamespace(**locals())
     shutil.rmtree(folder)
 
@@ -72,7 +72,7 @@ def test_it_ends_with_a_group_on_both_hosts_serving(site):
     (replica,) = site.admin.replicas()
     assert replica["state"] == "ready" and sorted(replica["nodes"]) == [site.head.address, site.worker.address]
     assert "Paris" in answer(site.client)
-    assert Endpoint(8000, None, site.head.address).call("/v1/models").status == 401
+    assert HttpTestClient(8000, None, site.head.address).call("/v1/models").status == 401
     assert f"{chat_model()}: 1 of 1 replicas ready" in site.on_head("shoal status")
 
 
@@ -109,7 +109,7 @@ def test_the_state_outlives_the_cluster(site, real_folder):
     trainer.update_adapter("tuned", factors, config={"r": 1, "lora_alpha": 1})
     pushed, tuned = logprobs(), logprobs("tuned")
     site.on_head("shoal scale --max-replicas 3")
-    site.make("up")  # which stops Ray and starts it anew
+    site.make_fields("up")  # which stops Ray and starts it anew
     (model,) = site.admin.call("/admin/status").json["models"]
     assert (model["max_replicas"], model["weight_version"]) == (3, "1")
     assert logprobs("tuned") == tuned != logprobs() == pushed != before
@@ -149,7 +149,7 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
 def test_ray_down_removes_it_all(site):
     site.on_head("shoal serve --config ~/fleet.yaml")
     assert site.head.programs() and site.worker.programs()
-    site.make("down")
+    site.make_fields("down")
     assert not site.head.listens(8000)
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not site.head.programs() and not site.worker.programs(), 240)

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import shoal
-from tests.support.engines import new_engine
-from tests.support.holders import SMALL, answer
-from tests.support.real import chat_model
-from tests.support.server import serving, wait_for
+from tests.support.harness.engines import new_engine
+from tests.support.harness.weight_updates import SMALL_SETTINGS, sample_output
+from tests.support.models.real import chat_model
+from tests.support.services.server import serving, wait_for
 
 
 @pytest.fixture(scope="module")
@@ -77,5 +77,5 @@ class Doubled(shoal.ReferenceBackend):
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3"])
 def test_inherited_operations_give_a_plugin_its_own_kind_of_activation(seeded, family):
     backends = (Doubled(torch.float32), shoal.ReferenceBackend(torch.float32))
-    ours, plain = (answer(new_engine(seeded(family)[0], ops, **SMALL)) for ops in backends)
+    ours, plain = (sample_output(new_engine(seeded(family)[0], ops, **SMALL_SETTINGS)) for ops in backends)
     assert [logprob for _, logprob in ours] == pytest.approx([logprob for _, logprob in plain], abs=1e-4)

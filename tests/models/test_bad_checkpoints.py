@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shoal.configs.errors import StartupError
-from tests.support.checkpoints import edit_json, tiny_checkpoint
-from tests.support.engines import new_engine
+from tests.support.harness.engines import new_engine
+from tests.support.models.checkpoints import edit_json, tiny_checkpoint
 
 
 def refusal(folder, **settings):

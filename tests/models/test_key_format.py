@@ -11,18 +11,18 @@ import safetensors.torch
 import torch
 
 from shoal.configs.engine import EngineConfig
-from shoal.engine.keys import page_keys
-from shoal.engine.request import Image, Request
+from shoal.engine.cache.keys import page_keys
+from shoal.engine.request import PromptImage, Request
 from shoal.models import key_format
-from shoal.models.card import read_card
-from shoal.models.checkpoint import Checkpoint, Cut
-from shoal.models.headers import read_headers
-from shoal.models.loader import hash_kin, hash_model
-from shoal.models.long.methods import read_methods
-from shoal.models.quantized.packed import Form
-from shoal.models.quantized.plan import Plan
-from shoal.ops.seeded.pictures import SEEING
+from shoal.models.config import read_model_config
+from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.headers import read_headers
+from shoal.models.loading.loader import hash_model, kv_compat_hash
+from shoal.models.long_context.config import read_long_context_config
+from shoal.models.quantization.plan import QuantPlan
+from shoal.models.quantization.tensors import CheckpointQuant
 from shoal.ops.seeded.shapes import FAMILY_SHAPES
+from shoal.ops.seeded.vision import VISION_SHAPES
 
 RELEASED = json.loads((Path(__file__).parents[1] / "data/kv-keys-1.json").read_text())
 
@@ -30,14 +30,14 @@ RELEASED = json.loads((Path(__file__).parents[1] / "data/kv-keys-1.json").read_t
 def model_hashes(folder, **settings):
     """Returns both hashes of a model, on a backend and with weights that are the same on every machine."""
     config = EngineConfig(model=str(folder), **settings)
-    card = read_card(config)
+    card = read_model_config(config)
     model = SimpleNamespace(
-        shard=SimpleNamespace(spec=card.spec, layout=SimpleNamespace(numerics="/tp2")),
-        particulars=([[0.5, 1e-07]], read_methods(config, card.spec).name),
-        ops=SimpleNamespace(numerics="backend/1", dtype=torch.bfloat16, page_size=32),
-        plan=card.plan,
+        shard=SimpleNamespace(spec=card.spec, layout=SimpleNamespace(numerics_suffix="/tp2")),
+        hash_inputs=([[0.5, 1e-07]], read_long_context_config(config, card.spec).fingerprint),
+        backend=SimpleNamespace(numerics="backend/1", dtype=torch.bfloat16, page_size=32),
+        quant_plan=card.quant_plan,
     )
-    return hash_model(model, b"weights").hex()[:16] + hash_kin(model, b"weights").hex()[:16]
+    return hash_model(model, b"weights").hex()[:16] + kv_compat_hash(model, b"weights").hex()[:16]
 
 
 @pytest.mark.parametrize("family", sorted(RELEASED["families"]))
@@ -46,7 +46,7 @@ def test_a_familys_hashes(seeded, family):
 
 
 def test_every_family_has_hashes_on_record():
-    assert RELEASED["families"].keys() >= {*FAMILY_SHAPES, *SEEING}
+    assert RELEASED["families"].keys() >= {*FAMILY_SHAPES, *VISION_SHAPES}
 
 
 @pytest.mark.parametrize("settings", RELEASED["settings"])
@@ -55,14 +55,14 @@ def test_the_hashes_under_settings_that_change_bits(tiny_folder, settings):
 
 
 def published_formats_hash():
-    return Plan(None, {"a": Form("int4", 128, "f00d"), "b": Form("fp8", 64)}).name
+    return QuantPlan(None, {"a": CheckpointQuant("int4", 128, "f00d"), "b": CheckpointQuant("fp8", 64)}).fingerprint
 
 
 def weights_hash(folder):
     safetensors.torch.save_file({"w": torch.arange(24.0).view(4, 6), "b": torch.ones(4)}, folder / "model.safetensors")
     checkpoint = Checkpoint(read_headers(folder), True)
-    checkpoint.read("w", Cut(4, range(2, 4)), Cut(6, range(6), (1, 0)))
-    checkpoint.read("b", Cut(4, range(4)))
+    checkpoint.read("w", WeightSlice(4, range(2, 4)), WeightSlice(6, range(6), (1, 0)))
+    checkpoint.read("b", WeightSlice(4, range(4)))
     return checkpoint.content_hash(lambda digests: [digests]).hex()
 
 
@@ -73,10 +73,10 @@ def last_page_key():
         cache_salt="salt",
         adapter="adapter",
         prefilled_by=b"other",
-        images=(Image(b"", False, b"digest", (3, 40), 4),),
+        images=(PromptImage(b"", False, b"digest", (3, 40), 4),),
         sparse_from=70,
         documents=((10, 20), (20, 30)),
-        recompute=0.15,
+        recompute_ratio=0.15,
     )
     return page_keys(b"model", request, 32)[-1].hex()
 
@@ -89,7 +89,7 @@ def field_names(kind):
     return kind._fields if issubclass(kind, tuple) else [field.name for field in dataclasses.fields(kind)]
 
 
-@pytest.mark.parametrize("kind", [kind for kind in key_format.describe.registry if kind not in (object, Cut)])
+@pytest.mark.parametrize("kind", [kind for kind in key_format.describe.registry if kind not in (object, WeightSlice)])
 def test_every_field_is_described(kind):
     """A field that is left out would let two models share pages."""
     names = field_names(kind)

@@ -5,25 +5,25 @@ import pytest
 from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.models import offload
-from tests.support.accelerator import PaperAccelerator
-from tests.support.engines import bits, new_engine, run
+from tests.support.fakes.fake_accelerator import FakeAccelerator
+from tests.support.harness.engines import new_engine, output_bits, run_requests
 
 SETTINGS = {"max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 1 << 19}
 REQUESTS = [Request(str(i), [i + 1] * (3 + 9 * i), SamplingParams(max_tokens=4, logprobs=1)) for i in range(3)]
 
 
 def results(engine, requests=REQUESTS):
-    return {name: bits(outputs) for name, outputs in run(engine, *requests).items()}
+    return {name: output_bits(outputs) for name, outputs in run_requests(engine, *requests).items()}
 
 
 @pytest.mark.parametrize("late", [False, True])
 @pytest.mark.parametrize(("family", "share"), [("qwen2", 0.3), ("qwen3_moe", 0.3), ("dots1", 0.55)])
 def test_a_model_larger_than_its_device_gives_the_same_bits(seeded, family, share, late):
     folder, _ = seeded(family, num_hidden_layers=7)
-    whole = new_engine(folder, PaperAccelerator(), **SETTINGS)
+    whole = new_engine(folder, FakeAccelerator(), **SETTINGS)
     size = whole.runner.model.weight_bytes()
 
-    class Small(PaperAccelerator):
+    class Small(FakeAccelerator):
         def free_memory(self):
             return int(size * (1 - share))
 
@@ -37,10 +37,10 @@ def test_a_model_larger_than_its_device_gives_the_same_bits(seeded, family, shar
 def test_the_experts_that_are_needed_come_to_stay_on_the_device(seeded, monkeypatch):
     monkeypatch.setattr(offload, "RERANK_STEPS", 4)
     folder, _ = seeded("qwen3_moe")
-    ops = PaperAccelerator()
+    ops = FakeAccelerator()
     engine = new_engine(folder, ops, cpu_offload_gb=5e-4, **SETTINGS)
     request = Request("r", [7], SamplingParams(max_tokens=1, logprobs=1))
-    expected, fetches = results(new_engine(folder, PaperAccelerator(), **SETTINGS), [request]), []
+    expected, fetches = results(new_engine(folder, FakeAccelerator(), **SETTINGS), [request]), []
     for _ in range(40):
         ops.fetched = 0
         assert results(engine, [request]) == expected

@@ -11,14 +11,21 @@ from safetensors.numpy import save_file
 from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend
-from shoal.ops.cli import main
-from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
-from tests.support.checkpoints import PROSE, TINY_VOCAB, logprobs, oracle_logprobs, tiny_checkpoint
-from tests.support.engines import PaddedCpu, bits, new_engine, run
-from tests.support.graphs import Graphed
-from tests.support.groups import Ranks
-from tests.support.holders import SMALL, Bench, answer
-from tests.support.lanes import Site, begin, end, scene
+from shoal.ops.cli.main import main
+from tests.support.fakes.fake_cuda_graphs import FakeGraphBackend
+from tests.support.harness.engines import PaddedCpuBackend, new_engine, output_bits, run_requests
+from tests.support.harness.local_fleet import LocalFleet, async_test, finish_streams, start_streams
+from tests.support.harness.rank_processes import RankProcesses
+from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness, sample_output
+from tests.support.models.adapters import (
+    ATTENTION_MODULES,
+    EMBEDDING_MODULES,
+    MLP_MODULES,
+    load_adapters,
+    make_peft_model,
+    store_adapter,
+)
+from tests.support.models.checkpoints import PROSE, TINY_VOCAB, logprobs_of, oracle_logprobs, tiny_checkpoint
 
 PROBE = Request("r", random.Random(0).choices(range(256), k=300), SamplingParams(20, seed=1, logprobs=1))
 SCORED = replace(PROBE, sampling=replace(PROBE.sampling, prompt_logprobs=0))
@@ -35,7 +42,7 @@ BOTH = {"quantization": "int8", "kv_cache_dtype": "int8"}
 
 def distance(outputs, oracle, prompt=PROBE.prompt):
     expected = oracle_logprobs(oracle, prompt + [output.token for output in outputs], TINY_VOCAB)
-    return (logprobs(outputs) - expected).abs().median()
+    return (logprobs_of(outputs) - expected).abs().median()
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -43,59 +50,63 @@ def distance(outputs, oracle, prompt=PROBE.prompt):
 def test_it_is_close_takes_less_memory_and_keeps_its_bits_in_any_batch(seeded, family, way):
     (folder, oracle), (settings, bound) = seeded(family), WAYS[way]
     plain, engine = (new_engine(folder, **CHUNKED, **own).runner for own in ({}, settings))
-    assert plain.model_hash != engine.model_hash and plain.kin != engine.kin
+    assert plain.model_hash != engine.model_hash and plain.kv_compat_hash != engine.kv_compat_hash
     if "quantization" in settings:
         assert engine.model.weight_bytes() < 0.35 * plain.model.weight_bytes()
     else:
-        assert engine.kv.pools[0].page_bytes < 0.32 * plain.kv.pools[0].page_bytes
-    alone = run(new_engine(folder, kv_cache_memory_bytes=16 << 20, **settings), SCORED)["r"]
+        assert engine.kv_memory.pools[0].page_bytes < 0.32 * plain.kv_memory.pools[0].page_bytes
+    alone = run_requests(new_engine(folder, kv_cache_memory_bytes=16 << 20, **settings), SCORED)["r"]
     assert 1e-3 < distance(alone, oracle) < bound * (3 if family == "qwen3_next" else 1)  # which is touchier
     crowd = [replace(PROBE, id=str(length), prompt=PROBE.prompt[:length]) for length in (1, 17, 290)]
-    crowded = run(new_engine(folder, PaddedCpu(torch.float32), **CHUNKED, **settings), *crowd, PROBE)["r"]
-    assert bits(crowded) == bits(alone)
+    crowded = run_requests(new_engine(folder, PaddedCpuBackend(torch.float32), **CHUNKED, **settings), *crowd, PROBE)[
+        "r"
+    ]
+    assert output_bits(crowded) == output_bits(alone)
 
 
 @pytest.mark.parametrize("layout", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}], ids=str)
 def test_an_adapter_on_a_quantized_group(seeded, tmp_path, layout):
     folder, base = seeded("llama")
-    tuned = adapted(base, tmp_path, target_modules=ATTENTION + MLP + ENDS)
-    with Ranks(folder, **BOTH, **layout) as ranks:
-        (name,) = seat(ranks, store(tmp_path, folder))
+    tuned = make_peft_model(base, tmp_path, target_modules=ATTENTION_MODULES + MLP_MODULES + EMBEDDING_MODULES)
+    with RankProcesses(folder, **BOTH, **layout) as ranks:
+        (name,) = load_adapters(ranks, store_adapter(tmp_path, folder))
         outputs = ranks.run(replace(SCORED, adapter=name))["r"]
     assert distance(outputs, tuned) < 0.1 < 0.5 < distance(outputs, base)
 
 
 def test_an_adapter_on_quantized_experts(seeded, tmp_path):
     folder, base = seeded("qwen3_moe")
-    tuned = adapted(base, tmp_path, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"])
+    tuned = make_peft_model(
+        base, tmp_path, target_modules=[], target_parameters=["experts.gate_up_proj", "experts.down_proj"]
+    )
     engine = new_engine(folder, quantization="int8")
-    (name,) = seat(engine, store(tmp_path, folder))
-    outputs = run(engine, replace(SCORED, adapter=name))["r"]
+    (name,) = load_adapters(engine, store_adapter(tmp_path, folder))
+    outputs = run_requests(engine, replace(SCORED, adapter=name))["r"]
     assert 3 * distance(outputs, tuned) < distance(outputs, base)
 
 
 def test_quantized_experts_move_and_keep_their_bits(seeded):
     layout = {"tensor_parallel_size": 2, "enable_expert_parallel": True, "redundant_experts": 2}
-    with Ranks(seeded("mixtral")[0], quantization="int4", **layout) as ranks:
-        before = bits(ranks.run(PROBE)["r"])
+    with RankProcesses(seeded("mixtral")[0], quantization="int4", **layout) as ranks:
+        before = output_bits(ranks.run(PROBE)["r"])
         ranks.move(ranks.placement[:, ::-1].copy())
-        assert bits(ranks.run(replace(PROBE, cache_salt="again"))["r"]) == before
+        assert output_bits(ranks.run(replace(PROBE, cache_salt="again"))["r"]) == before
 
 
-@scene
+@async_test
 async def test_a_store_and_a_failover(seeded, tmp_path, patience):
     folder, settings = seeded("gemma2")[0], CHUNKED | {"quantization": "int4", "kv_cache_dtype": "fp8"}
-    alone = bits(run(new_engine(folder, **settings), PROBE)["r"])
-    async with Site(folder, kv_store=f"file://{tmp_path}?timeout=20", **settings) as site:
+    alone = output_bits(run_requests(new_engine(folder, **settings), PROBE)["r"])
+    async with LocalFleet(folder, kv_store=f"file://{tmp_path}?timeout=20", **settings) as site:
         await site.add("first")
         await site.ask(PROBE)
         await site.retire("first")
         doomed = await site.add("second")
         assert await site.ask(PROBE) == (alone, 288)
         await site.add("third")
-        streams = await begin(site, [PROBE])
+        streams = await start_streams(site, [PROBE])
         doomed.stop()
-        assert await end(site, streams) == [alone]
+        assert await finish_streams(site, streams) == [alone]
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])
@@ -104,9 +115,12 @@ def test_a_page_with_a_nan_is_not_given_out(tiny_copy, kind):
     model.model.embed_tokens.weight.data[9, 5] = torch.nan
     model.save_pretrained(tiny_copy)
     engine = new_engine(tiny_copy, quantization=kind, kv_cache_dtype=kind, kv_cache_memory_bytes=4 << 20)
-    outputs = run(engine, *(Request(str(token), [token] * 16, SamplingParams(1)) for token in (8, 9)))
-    assert [outputs[name][0].finish for name in "89"] == ["length", "error"]
-    assert sum(page is None for page in engine.runner.kv.pools[0].read_whole(list(range(engine.cache.size)))) == 1
+    outputs = run_requests(engine, *(Request(str(token), [token] * 16, SamplingParams(1)) for token in (8, 9)))
+    assert [outputs[name][0].finish_reason for name in "89"] == ["length", "error"]
+    assert (
+        sum(page is None for page in engine.runner.kv_memory.pools[0].read_pages(list(range(engine.cache.num_pages))))
+        == 1
+    )
 
 
 @pytest.fixture(scope="module")
@@ -118,15 +132,19 @@ def calibration(tiny_folder, tmp_path_factory):
 
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
-@scene
+@async_test
 async def test_an_update_and_a_sleep_give_a_fresh_start(tiny_folder, tmp_path, calibration, kind):
     settings = {"quantization": kind} | ({"calibration": calibration} if kind == "int4" else {})
     new = tiny_checkpoint(tmp_path / "new", seed=1)
-    async with Bench(tiny_folder, tmp_path, dtype="bfloat16", **settings) as bench:
+    async with WeightUpdateHarness(tiny_folder, tmp_path, dtype="bfloat16", **settings) as bench:
         before = bench.answer()
         await bench.push(new)
         after = bench.answer()
-        assert before != after == answer(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL, **settings))
+        assert (
+            before
+            != after
+            == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS, **settings))
+        )
         await bench.take(asleep=frozenset({"weights", "kv_cache"}))
         await bench.take(asleep=frozenset())
         assert bench.answer() == after
@@ -144,22 +162,24 @@ def test_calibration_mends_an_outlying_input(tmp_path):
     assert main(["calibrate", str(tmp_path), "--text", str(text), "--output", str(file)]) == 0
     plain, smoothed = (new_engine(tmp_path, quantization="int8", calibration=own) for own in (None, str(file)))
     assert plain.runner.model_hash != smoothed.runner.model_hash
-    assert 4 * distance(run(smoothed, SCORED)["r"], model) < distance(run(plain, SCORED)["r"], model)
+    assert 4 * distance(run_requests(smoothed, SCORED)["r"], model) < distance(run_requests(plain, SCORED)["r"], model)
 
 
 def test_the_first_format_of_a_calibration_opens(tiny_folder):
     engine = new_engine(
         tiny_folder, quantization="int8", calibration=str(Path(__file__).parents[1] / "data/calibration-1")
     )
-    assert len(engine.card.plan.peaks) == 12 and answer(engine) != answer(new_engine(tiny_folder, quantization="int8"))
+    assert len(engine.model_config.quant_plan.activation_peaks) == 12 and sample_output(engine) != sample_output(
+        new_engine(tiny_folder, quantization="int8")
+    )
 
 
 @pytest.mark.long
 def test_through_the_triton_kernels_with_offload(seeded):
     (folder, oracle), asked = seeded("mixtral"), Request("r", PROBE.prompt[:9], replace(SCORED.sampling, max_tokens=2))
     settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20, "cpu_offload_gb": 1e-4}
-    engine = new_engine(folder, Graphed(torch.float32), **settings, **BOTH)
-    assert distance(run(engine, asked)["r"], oracle, asked.prompt) < 0.1
+    engine = new_engine(folder, FakeGraphBackend(torch.float32), **settings, **BOTH)
+    assert distance(run_requests(engine, asked)["r"], oracle, asked.prompt) < 0.1
 
 
 def test_what_cannot_work_is_refused(seeded, tiny_folder, calibration, tmp_path, capsys):

@@ -4,13 +4,20 @@ import transformers
 
 import shoal
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.cpu.native import runnable_paths
-from shoal.models.hub import locate
-from tests.support.adapters import ATTENTION, ENDS, MLP, adapted, seat, store
-from tests.support.checkpoints import PROSE, oracle_logprobs
-from tests.support.groups import Ranks, weight_bytes
+from shoal.kernels.cpu.native import supported_isas
+from shoal.models.loading.hub import locate_model
+from tests.support.harness.rank_processes import RankProcesses, weight_bytes
 from tests.support.marks import long
-from tests.support.real import REAL_MIXTURE
+from tests.support.models.adapters import (
+    ATTENTION_MODULES,
+    EMBEDDING_MODULES,
+    MLP_MODULES,
+    load_adapters,
+    make_peft_model,
+    store_adapter,
+)
+from tests.support.models.checkpoints import PROSE, oracle_logprobs
+from tests.support.models.real import REAL_MOE
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +28,7 @@ def oracle(real_folder):
     return tokens, oracle_logprobs(model, tokens)
 
 
-@pytest.mark.parametrize("isa", [long(isa) if isa == "portable" else isa for isa in runnable_paths()])
+@pytest.mark.parametrize("isa", [long(isa) if isa == "portable" else isa for isa in supported_isas()])
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.06), ("float32", 0.001)])
 def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle, isa, dtype, bound):
     count = 300 if isa == "portable" else 1500  # it is slow
@@ -42,11 +49,11 @@ def test_and_so_are_those_of_quantized_weights(real_folder, oracle, kind, bound)
 
 def distance_on_ranks(folder, tokens, expected, adapter=None, **settings):
     """And the most that a rank holds, as a share of the checkpoint."""
-    with Ranks(folder, max_model_len=2048, kv_cache_memory_bytes=256 << 20, **settings) as ranks:
-        name = seat(ranks, adapter)[0] if adapter else ""
+    with RankProcesses(folder, max_model_len=2048, kv_cache_memory_bytes=256 << 20, **settings) as ranks:
+        name = load_adapters(ranks, adapter)[0] if adapter else ""
         (output,) = ranks.run(Request("r", tokens, SamplingParams(max_tokens=0, prompt_logprobs=0), adapter=name))["r"]
         share = max(ranks.call("ask", weight_bytes)) / (folder / "model.safetensors").stat().st_size
-    distance = (torch.tensor([score.logprob for score in output.start.prompt_scores]) - expected).abs().mean()
+    distance = (torch.tensor([score.logprob for score in output.prefill.prompt_logprobs]) - expected).abs().mean()
     print(f"{settings}: {distance:.6f}, holding {share:.1%}")
     return distance, share
 
@@ -62,8 +69,15 @@ def test_on_two_ranks(real_folder, oracle, layout):
 def test_an_adapter_is_as_close_to_peft_as_the_base_is_to_transformers(real_folder, oracle, tmp_path):
     tokens, plain = oracle[0][:401], oracle[1][:400]
     base = transformers.AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32)
-    tuned = adapted(base, tmp_path, spread=0.02, r=16, lora_alpha=32, target_modules=ATTENTION + MLP + ENDS)
-    expected, stored = oracle_logprobs(tuned, tokens), store(tmp_path, real_folder)
+    tuned = make_peft_model(
+        base,
+        tmp_path,
+        spread=0.02,
+        r=16,
+        lora_alpha=32,
+        target_modules=ATTENTION_MODULES + MLP_MODULES + EMBEDDING_MODULES,
+    )
+    expected, stored = oracle_logprobs(tuned, tokens), store_adapter(tmp_path, real_folder)
     print(f"the adapter moves a logprob by {(moved := (expected - plain).abs().mean()):.3f}")
     usual = distance_on_ranks(real_folder, tokens, plain)[0]
     for ranks in (1, 2):
@@ -73,7 +87,7 @@ def test_an_adapter_is_as_close_to_peft_as_the_base_is_to_transformers(real_fold
 
 @pytest.fixture(scope="module")
 def granite():
-    folder = locate(REAL_MIXTURE)
+    folder = locate_model(REAL_MOE)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE).input_ids[:301]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return folder, tokens, oracle_logprobs(model, tokens)

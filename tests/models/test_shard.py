@@ -5,37 +5,39 @@ import pytest
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.configs.layout import Layout, read_layout
-from shoal.models.card import read_card
-from shoal.models.shard import Shard
+from shoal.configs.layout import ParallelLayout, read_parallel_layout
+from shoal.models.config import read_model_config
+from shoal.models.shard import ModelShard
 
 
 @pytest.fixture(scope="module")
 def spec(seeded):
-    return read_card(EngineConfig(model=str(seeded("dots1")[0]))).spec
+    return read_model_config(EngineConfig(model=str(seeded("dots1")[0]))).spec
 
 
 @pytest.mark.parametrize(("queries", "kv"), [(9, 3), (8, 8), (7, 1), (10, 2), (28, 4)])
 def test_any_number_of_parts_has_each_query_head_once_beside_its_kv_head(spec, queries, kv):
-    spec = replace(spec, query_heads=queries, kv_heads=kv, mlp_width=1000, mixture=None)
+    spec = replace(spec, num_query_heads=queries, num_kv_heads=kv, intermediate_size=1000, moe=None)
     for parts in range(1, queries + 1):
-        shards = [Shard(spec, Layout(parts=parts), rank) for rank in range(parts)]
+        shards = [ModelShard(spec, ParallelLayout(tp_size=parts), rank) for rank in range(parts)]
         for whole, cuts in (
-            (queries, [shard.queries for shard in shards]),
-            (1000, [shard.mlp(1000) for shard in shards]),
+            (queries, [shard.query_heads for shard in shards]),
+            (1000, [shard.mlp_channels(1000) for shard in shards]),
             (spec.vocab_size, [shard.vocab for shard in shards]),
         ):
             assert all(cuts) and [*itertools.chain(*cuts)] == [*range(whole)]
         for shard in shards:
-            group = len(shard.queries) // len(shard.kv)
-            assert [q // (queries // kv) for q in shard.queries] == [head for head in shard.kv for _ in range(group)]
+            group = len(shard.query_heads) // len(shard.kv_heads)
+            assert [q // (queries // kv) for q in shard.query_heads] == [
+                head for head in shard.kv_heads for _ in range(group)
+            ]
 
 
 @pytest.mark.parametrize("vocab", [100, 10**6])
 def test_any_number_of_stages_has_each_layer_once(spec, vocab):
     spec = replace(spec, layers=spec.layers * 3, vocab_size=vocab)
     for stages in range(1, 10):
-        cuts = [Shard(spec, Layout(stages=stages), rank).layers for rank in reversed(range(stages))]
+        cuts = [ModelShard(spec, ParallelLayout(pp_size=stages), rank).layers for rank in reversed(range(stages))]
         assert all(cuts) and [*itertools.chain(*cuts)] == [*range(9)]
 
 
@@ -59,4 +61,4 @@ EP = {"enable_expert_parallel": True, "tensor_parallel_size": 2}
 )
 def test_a_layout_that_cannot_work_is_refused(spec, settings, cause):
     with pytest.raises(StartupError, match=cause):
-        Shard(spec, read_layout(EngineConfig(model="m", **settings)), 0)
+        ModelShard(spec, read_parallel_layout(EngineConfig(model="m", **settings)), 0)

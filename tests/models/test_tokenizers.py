@@ -13,12 +13,12 @@ from huggingface_hub._tree_cache import TreeCacheEntry, write_tree_cache
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
 from shoal.api.frontend import Frontend
-from shoal.api.schemas import Conversation
+from shoal.api.protocol.openai import Conversation
 from shoal.configs.engine import EngineConfig
-from shoal.configs.settings import model_settings
-from shoal.models.card import read_card
-from shoal.models.hub import describing_files, flat_name, locate
-from tests.support.checkpoints import edit_json
+from shoal.configs.settings import build_model_settings
+from shoal.models.config import read_model_config
+from shoal.models.loading.hub import flat_name, locate_model, metadata_files
+from tests.support.models.checkpoints import edit_json
 
 LETTERS = "abehlotwé.,!?'"
 EXTRAS = ["<pad>", "<extra>", "<tool>", "<|end|>", "<img>", "lowe"]
@@ -152,8 +152,8 @@ def new_chat(rng):
 
 
 def frontend_of(folder):
-    settings = model_settings({"model": str(folder)})
-    return Frontend(settings, read_card(settings))
+    settings = build_model_settings({"model": str(folder)})
+    return Frontend(settings, read_model_config(settings))
 
 
 @pytest.fixture
@@ -176,26 +176,26 @@ def test_ids_and_prompts_are_those_of_transformers(tiny_copy, tmp_path, cache, s
     theirs = transformers.AutoTokenizer.from_pretrained(tiny_copy)
     stored = tmp_path / "store"  # the flat copy that a fleet keeps
     stored.mkdir()
-    for path in [*describing_files(tiny_copy), tiny_copy / "model.safetensors"]:
+    for path in [*metadata_files(tiny_copy), tiny_copy / "model.safetensors"]:
         shutil.copy(path, stored / flat_name(path.relative_to(tiny_copy).as_posix()))
 
     for ours in (frontend_of(tiny_copy), frontend_of(stored)):  # the second comes from the cache
-        assert ours.card.tokenizer.get_vocab() == theirs.get_vocab()
-        assert ours.card.special_tokens == theirs.special_tokens_map
+        assert ours.model_config.tokenizer.get_vocab() == theirs.get_vocab()
+        assert ours.model_config.special_tokens == theirs.special_tokens_map
         for _ in range(6):
             text, special = new_text(rng), rng.random() < 0.5
             ids = theirs(text, add_special_tokens=special)["input_ids"]
             assert ours.tokenize({"prompt": text, "add_special_tokens": special})["tokens"] == ids
-            assert ours.words.decode(ids) == theirs.decode(ids)
+            assert ours.vocabulary.decode(ids) == theirs.decode(ids)
             messages, fields, options = new_chat(rng)
             ids = theirs.apply_chat_template(messages, **fields, **options)["input_ids"]
             chat = Conversation(messages=messages, chat_template_kwargs=options, **fields)
-            assert ours.conversation(chat)[0].tokens == ids
+            assert ours.build_chat_prompt(chat)[0].tokens == ids
 
 
 def test_the_cache_is_private_follows_the_files_and_is_only_a_cache(tiny_copy, cache):
     def eos():
-        return read_card(EngineConfig(model=str(tiny_copy))).special_tokens["eos_token"]
+        return read_model_config(EngineConfig(model=str(tiny_copy))).special_tokens["eos_token"]
 
     assert eos() == "</s>"
     (folder,) = cache.iterdir()
@@ -218,8 +218,8 @@ def test_a_process_without_transformers_gets_its_ids_and_runs_no_code_of_the_che
     custom = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
     edit_json(tiny_copy / "tokenizer_config.json", pad_token="<pad>", **custom)
     program = (
-        "import sys; from shoal.configs.engine import EngineConfig; from shoal.models.card import read_card;"
-        "print(read_card(EngineConfig(model=sys.argv[1])).tokenizer.encode('<pad>').ids,"
+        "import sys; from shoal.configs.engine import EngineConfig; from shoal.models.config import read_model_config;"
+        "print(read_model_config(EngineConfig(model=sys.argv[1])).tokenizer.encode('<pad>').ids,"
         "{'torch', 'transformers'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program, tiny_copy], text=True) == "[256, 258] set()\n"
@@ -254,5 +254,5 @@ def test_a_cached_snapshot_gets_the_named_templates_that_it_lacks(tiny_folder, t
     fetched = []
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *what, revision: fetched.append((*what, revision)))
-    assert locate("some/model") == snapshot
+    assert locate_model("some/model") == snapshot
     assert fetched == [("some/model", name, commit)]

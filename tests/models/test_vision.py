@@ -14,27 +14,35 @@ from safetensors.torch import save_file
 import shoal
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.engine import gallery
+from shoal.engine import encoder_cache
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend
-from shoal.models.card import read_card
-from shoal.models.checkpoint import Checkpoint
+from shoal.models.config import read_model_config
 from shoal.models.families import read_spec
-from shoal.models.hub import locate
-from shoal.models.names import list_targets
-from tests.support.adapters import adapted, seat, store
-from tests.support.checkpoints import assert_scored_as
-from tests.support.engines import bits, new_engine, run
-from tests.support.groups import Ranks
-from tests.support.holders import Bench
-from tests.support.lanes import Site, scene
+from shoal.models.loading.checkpoint import Checkpoint
+from shoal.models.loading.hub import locate_model
+from shoal.models.loading.names import list_weight_targets
+from tests.support.harness.engines import new_engine, output_bits, run_requests
+from tests.support.harness.local_fleet import LocalFleet, async_test
+from tests.support.harness.rank_processes import RankProcesses
+from tests.support.harness.weight_updates import WeightUpdateHarness
 from tests.support.marks import long
-from tests.support.pictures import SEEING_VOCAB, as_file, asking, message, noise, seeing, seeing_checkpoint
-from tests.support.real import REAL_SEEING
+from tests.support.models.adapters import load_adapters, make_peft_model, store_adapter
+from tests.support.models.checkpoints import assert_logprobs_match
+from tests.support.models.images import (
+    VISION_VOCAB_SIZE,
+    bind_images,
+    image_file_bytes,
+    image_request,
+    noise_image,
+    user_messages,
+    vision_checkpoint,
+)
+from tests.support.models.real import REAL_VISION_MODEL
 
-FIRST, SECOND = noise(96, 72), noise(96, 72, seed=1)
+FIRST, SECOND = noise_image(96, 72), noise_image(96, 72, seed=1)
 SMALL = {"kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 4, "max_model_len": 320}
 
 
@@ -49,17 +57,17 @@ def scored(request):
 
 def counting(engine):
     """Gives the list of the files that its tower is given."""
-    encode, files = engine.runner.model.tower.encode, []
-    engine.runner.model.tower.encode = lambda data, *rest: (files.append(data), encode(data, *rest))[1]
+    encode, files = engine.runner.model.vision_tower.encode, []
+    engine.runner.model.vision_tower.encode = lambda data, *rest: (files.append(data), encode(data, *rest))[1]
     engine.reset()
     return files
 
 
-@scene
+@async_test
 async def test_two_images_of_one_size_miss_each_other_in_the_cache_and_in_a_store(folder, tmp_path, patience):
-    first, second = (asking(folder, "x" * 20, picture, "y" * 25) for picture in (FIRST, SECOND))
+    first, second = (image_request(folder, "x" * 20, picture, "y" * 25) for picture in (FIRST, SECOND))
     assert first.prompt == second.prompt
-    async with Site(folder, kv_store=f"file://{tmp_path}?timeout=20") as site:
+    async with LocalFleet(folder, kv_store=f"file://{tmp_path}?timeout=20") as site:
         await site.add("before")
         expected, _ = await site.ask(first)
         await site.retire("before")
@@ -71,56 +79,63 @@ async def test_two_images_of_one_size_miss_each_other_in_the_cache_and_in_a_stor
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_experts_are_read_either_way_round(tmp_path, transposed):
-    tensors = (model := seeing_checkpoint(tmp_path, "qwen3_vl_moe")).state_dict()
+    tensors = (model := vision_checkpoint(tmp_path, "qwen3_vl_moe")).state_dict()
     turned = {name: own.mT.contiguous() for name, own in tensors.items() if ".experts." in name and transposed}
     save_file(tensors | turned, tmp_path / "model.safetensors")
-    outputs = run(new_engine(tmp_path, **SMALL), asked := scored(asking(tmp_path, FIRST)))[asked.id]
-    assert_scored_as(seeing(model, [FIRST]), asked.prompt, outputs, SEEING_VOCAB)
+    outputs = run_requests(new_engine(tmp_path, **SMALL), asked := scored(image_request(tmp_path, FIRST)))[asked.id]
+    assert_logprobs_match(bind_images(model, [FIRST]), asked.prompt, outputs, VISION_VOCAB_SIZE)
 
 
 def test_a_chunk_may_end_anywhere_in_an_image(seeded):
     for family in ("idefics3", "qwen3_vl"):
-        asked = asking(folder := seeded(family)[0], FIRST)
-        results = [run(new_engine(folder, max_num_batched_tokens=n, **SMALL), asked)[asked.id] for n in (1, 7, 512)]
-        assert bits(results[0]) == bits(results[1]) == bits(results[2])
+        asked = image_request(folder := seeded(family)[0], FIRST)
+        results = [
+            run_requests(new_engine(folder, max_num_batched_tokens=n, **SMALL), asked)[asked.id] for n in (1, 7, 512)
+        ]
+        assert output_bits(results[0]) == output_bits(results[1]) == output_bits(results[2])
 
 
 def test_an_image_is_encoded_once_and_not_at_all_if_its_kv_is_cached(folder, monkeypatch):
     files = counting(engine := new_engine(folder, **SMALL))
-    asked = [asking(folder, text, FIRST, "y" * 20) for text in "abc"]
-    run(engine, *asked[:2]), run(engine, asked[2])
+    asked = [image_request(folder, text, FIRST, "y" * 20) for text in "abc"]
+    run_requests(engine, *asked[:2]), run_requests(engine, asked[2])
     assert len(files) == 1
-    monkeypatch.setattr(gallery, "CACHE_BYTES", 48 * 3 * 96 * 4)  # one image's
-    run(engine, asking(folder, SECOND)), run(engine, asked[0])
+    monkeypatch.setattr(encoder_cache, "CACHE_BYTES", 48 * 3 * 96 * 4)  # one image's
+    run_requests(engine, image_request(folder, SECOND)), run_requests(engine, asked[0])
     assert len(files) == 2
-    run(engine, asking(folder, "d", FIRST))
+    run_requests(engine, image_request(folder, "d", FIRST))
     assert len(files) == 3
 
 
 def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request(folder):
     woken, gate = threading.Semaphore(0), threading.Event()
     engine = Engine(EngineConfig(model=str(folder), **SMALL), wake=woken.release)
-    good, bad, dropped = (asking(folder, noise(40, 40, seed)) for seed in range(3))
-    encode, files = engine.runner.model.tower.encode, []
+    good, bad, dropped = (image_request(folder, noise_image(40, 40, seed)) for seed in range(3))
+    encode, files = engine.runner.model.vision_tower.encode, []
 
     def held(data, *rest):
         gate.wait(), files.append(data)
         return encode(data[: 9 if data == bad.images[0].data else None], *rest)
 
-    engine.runner.model.tower.encode = held
+    engine.runner.model.vision_tower.encode = held
     engine.reset()
-    assert list(run(engine, good, bad, dropped, Request("text", [1], SamplingParams(9)))) == ["text"]
-    engine.abort(dropped.id), gate.set()
+    assert list(run_requests(engine, good, bad, dropped, Request("text", [1], SamplingParams(9)))) == ["text"]
+    engine.abort_request(dropped.id), gate.set()
     assert all(woken.acquire(timeout=60) for _ in range(3))
-    outputs = run(engine)
+    outputs = run_requests(engine)
     assert len(outputs[good.id]) == 8 and "image 1 could not be encoded" in outputs[bad.id][0].error
     assert len(files) == 2 and engine.stats().kv_usage == 0
 
 
 def test_a_request_keeps_its_room_while_its_image_is_encoded_and_an_abort_stops_the_tower(folder):
-    least = new_engine(folder, **SMALL).runner.kv.appetite.one_context
+    least = new_engine(folder, **SMALL).runner.kv_memory.spec.min_bytes
     engine = Engine(EngineConfig(model=str(folder), **SMALL | {"kv_cache_memory_bytes": least}), wake=int)
-    encode, begun, gate, ends = engine.runner.model.tower.encode, threading.Event(), threading.Event(), queue.Queue()
+    encode, begun, gate, ends = (
+        engine.runner.model.vision_tower.encode,
+        threading.Event(),
+        threading.Event(),
+        queue.Queue(),
+    )
 
     def held(*arguments):
         begun.set(), gate.wait()
@@ -128,63 +143,68 @@ def test_a_request_keeps_its_room_while_its_image_is_encoded_and_an_abort_stops_
             encode(*arguments)
         ends.put("cancelled")
 
-    engine.runner.model.tower.encode = held
+    engine.runner.model.vision_tower.encode = held
     engine.reset()
-    engine.add(Request("text", [1] * 200, SamplingParams(50), priority=1)), engine.step()
-    engine.add(asked := asking(folder, FIRST, "y" * 200))
+    engine.add_request(Request("text", [1] * 200, SamplingParams(50), priority=1)), engine.step()
+    engine.add_request(asked := image_request(folder, FIRST, "y" * 200))
     for _ in range(20):
         engine.step()
     assert begun.wait(60) and engine.stats().preemptions == 1
-    engine.abort(asked.id), gate.set()
-    assert ends.get(timeout=60) and len(run(engine)["text"]) == 49
+    engine.abort_request(asked.id), gate.set()
+    assert ends.get(timeout=60) and len(run_requests(engine)["text"]) == 49
 
 
 def test_weights_can_be_written_while_the_tower_works(folder):
     runner, done = new_engine(folder, cpu_threads=2, **SMALL).runner, threading.Event()
-    refill, file = runner.model.plan_refill(Checkpoint(runner.card.headers), runner.card.headers.keys()), as_file(FIRST)
+    refill, file = (
+        runner.model.prepare_reload(Checkpoint(runner.model_config.headers), runner.model_config.headers.keys()),
+        image_file_bytes(FIRST),
+    )
     with ThreadPoolExecutor(1) as thread:
-        results = [thread.submit(runner.model.tower.encode, file, False, done) for _ in range(20)]
+        results = [thread.submit(runner.model.vision_tower.encode, file, False, done) for _ in range(20)]
         while not results[-1].done():
             refill()
     assert (results[0].result() == results[-1].result()).all()
 
 
 def test_a_trainer_may_name_only_the_decoder_and_a_config_may_leave_out_its_defaults(seeded):
-    card = read_card(EngineConfig(model=str(seeded("qwen3_5")[0])))
-    assert list_targets(card)["model.norm.weight"].parts == ("model.language_model.norm.weight",)
+    card = read_model_config(EngineConfig(model=str(seeded("qwen3_5")[0])))
+    assert list_weight_targets(card)["model.norm.weight"].parts == ("model.language_model.norm.weight",)
     spec = read_spec({"model_type": "smolvlm", "text_config": {"hidden_size": 2048, "head_dim": 64}})
-    assert (spec.query_heads, spec.kv_heads) == (32, 32)
+    assert (spec.num_query_heads, spec.num_kv_heads) == (32, 32)
 
 
-@scene
+@async_test
 async def test_new_weights_reach_the_tower_and_empty_its_cache(folder, tmp_path):
-    asked = asking(folder, noise(40, 40))
-    async with Bench(folder, tmp_path) as bench:
-        run(bench.engine, asked)
-        await bench.push(seeing_checkpoint(tmp_path / "new", "qwen3_vl", seed=1))
-        assert bits(run(bench.engine, asked)[asked.id]) == bits(run(new_engine(tmp_path / "new"), asked)[asked.id])
+    asked = image_request(folder, noise_image(40, 40))
+    async with WeightUpdateHarness(folder, tmp_path) as bench:
+        run_requests(bench.engine, asked)
+        await bench.push(vision_checkpoint(tmp_path / "new", "qwen3_vl", seed=1))
+        assert output_bits(run_requests(bench.engine, asked)[asked.id]) == output_bits(
+            run_requests(new_engine(tmp_path / "new"), asked)[asked.id]
+        )
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", [ReferenceBackend, TritonBackend])
 def test_other_devices_run_the_tower_in_plain_torch(seeded, backend):
-    (folder, model), picture = seeded("qwen3_vl"), noise(36, 24)
-    asked = scored(asking(folder, picture))
+    (folder, model), picture = seeded("qwen3_vl"), noise_image(36, 24)
+    asked = scored(image_request(folder, picture))
     asked = replace(asked, sampling=replace(asked.sampling, max_tokens=2))
-    outputs = run(new_engine(folder, backend(torch.float32, "cpu"), **SMALL), asked)[asked.id]
-    assert_scored_as(seeing(model, [picture]), asked.prompt, outputs, SEEING_VOCAB)
+    outputs = run_requests(new_engine(folder, backend(torch.float32, "cpu"), **SMALL), asked)[asked.id]
+    assert_logprobs_match(bind_images(model, [picture]), asked.prompt, outputs, VISION_VOCAB_SIZE)
 
 
 def test_an_adapter_in_a_pipeline_and_none_on_the_tower(seeded, tmp_path):
     folder, model = seeded("qwen3_vl")
-    oracle = adapted(model, tmp_path / "good", target_modules=["q_proj", "down_proj"])
-    with Ranks(folder, pipeline_parallel_size=2, max_num_batched_tokens=30, **SMALL) as ranks:
-        (adapter,) = seat(ranks, store(tmp_path / "good", folder))
-        asked = replace(scored(asking(folder, FIRST)), adapter=adapter)
-        assert_scored_as(seeing(oracle, [FIRST]), asked.prompt, ranks.run(asked)[asked.id], SEEING_VOCAB)
-    adapted(model, tmp_path / "bad", target_modules=["qkv"])
+    oracle = make_peft_model(model, tmp_path / "good", target_modules=["q_proj", "down_proj"])
+    with RankProcesses(folder, pipeline_parallel_size=2, max_num_batched_tokens=30, **SMALL) as ranks:
+        (adapter,) = load_adapters(ranks, store_adapter(tmp_path / "good", folder))
+        asked = replace(scored(image_request(folder, FIRST)), adapter=adapter)
+        assert_logprobs_match(bind_images(oracle, [FIRST]), asked.prompt, ranks.run(asked)[asked.id], VISION_VOCAB_SIZE)
+    make_peft_model(model, tmp_path / "bad", target_modules=["qkv"])
     with pytest.raises(StartupError, match="a vision tower cannot be adapted"):
-        store(tmp_path / "bad", folder)
+        store_adapter(tmp_path / "bad", folder)
 
 
 def drawn(shape, colour):
@@ -196,15 +216,15 @@ def drawn(shape, colour):
 @pytest.mark.parametrize("splits", [False, long(True)])
 def test_the_real_smolvlm_describes_pictures_as_under_transformers(splits):
     pictures = [drawn("ellipse", "red"), drawn("rectangle", "blue")][: 2 - splits]
-    question, folder = "What shape and colour do you see?", locate(REAL_SEEING)
+    question, folder = "What shape and colour do you see?", locate_model(REAL_VISION_MODEL)
     theirs = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     parts = [*[{"type": "image"}] * len(pictures), {"type": "text", "text": question}]
     text = theirs.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
     given = theirs(text=text, images=pictures, do_image_splitting=splits, return_tensors="pt")
     oracle = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     expected = oracle.generate(**given, max_new_tokens=16, do_sample=False)[0].tolist()
-    asked = message(*pictures, question, detail="high" if splits else "low")
-    (ours,) = shoal.LLM(REAL_SEEING, dtype="float32").chat(asked, max_tokens=16, temperature=0)
+    asked = user_messages(*pictures, question, detail="high" if splits else "low")
+    (ours,) = shoal.LLM(REAL_VISION_MODEL, dtype="float32").chat(asked, max_tokens=16, temperature=0)
     print(ours.text)
     assert ours.prompt_token_ids + ours.token_ids == expected
     assert "red" in ours.text.lower() or not splits

@@ -8,9 +8,9 @@ import sys
 import pytest
 
 from shoal.configs.engine import EngineConfig
-from shoal.models.card import read_card
-from shoal.ops.bench import limits, workloads
-from tests.support.server import SHOAL, serving
+from shoal.models.config import read_model_config
+from shoal.ops.bench.harness import roofline, workloads
+from tests.support.services.server import SHOAL, serving
 
 
 @pytest.mark.long
@@ -45,11 +45,13 @@ def test_a_server_that_cuts_replies_short_fails_the_run(tiny_folder):
         serving(tiny_folder, "--max-model-len", 100) as server,
         pytest.raises(RuntimeError, match="68 tokens of the 128"),
     ):
-        asyncio.run(workloads.run(f"http://127.0.0.1:{server.port}", workloads.WORKLOADS["solo"], 256))
+        asyncio.run(workloads.run_workload(f"http://127.0.0.1:{server.port}", workloads.WORKLOADS["solo"], 256))
 
 
 def test_with_free_arithmetic_the_solo_limit_is_one_read_of_the_weights_a_token(real_folder):
-    machine = limits.Machine(bytes_per_second=30e9, flops=1e30, item_size=2)
-    spec = read_card(EngineConfig(model=str(real_folder))).spec
+    machine = roofline.CpuRoofline(bytes_per_second=30e9, flops=1e30, item_size=2)
+    spec = read_model_config(EngineConfig(model=str(real_folder))).spec
     expected = 30e9 / (real_folder / "model.safetensors").stat().st_size
-    assert limits.tokens_per_second(machine, spec, workloads.WORKLOADS["solo"]) == pytest.approx(expected, rel=0.02)
+    assert roofline.max_tokens_per_second(machine, spec, workloads.WORKLOADS["solo"]) == pytest.approx(
+        expected, rel=0.02
+    )

@@ -19,22 +19,22 @@ import torch
 from shoal.engine.engine import Engine
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.models.families import ENCODERS, FAMILIES
-from shoal.models.families.vision import SEEING
-from shoal.ops.gpu_check import subject as subjects
+from shoal.models.families.vision import VISION_FAMILIES
+from shoal.ops.gpu_check import model_case as subjects
 from shoal.ops.gpu_check.catalog import all_checks
-from shoal.ops.gpu_check.check import Check, Result, Timing, Workspace, WrongResult
-from shoal.ops.gpu_check.comparison import distance
-from shoal.ops.gpu_check.families import decoder
-from shoal.ops.gpu_check.floors import H200, STEP_KINDS, aim_ms, floor_ms
-from shoal.ops.gpu_check.machine import Limits
+from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, GpuCheckResult, StepTimingResult, WrongResultError
+from shoal.ops.gpu_check.checks.families import decoder_case
+from shoal.ops.gpu_check.checks.steps import TIMED_LLAMA, StepTimer
+from shoal.ops.gpu_check.comparison import trimmed_mean_error
+from shoal.ops.gpu_check.device import GpuRoofline
+from shoal.ops.gpu_check.model_case import ModelCheckCase, check_model_case
 from shoal.ops.gpu_check.oracles import TransformersOracle, gpu_libraries_hidden
-from shoal.ops.gpu_check.pool import Budget, Pool, next_check
-from shoal.ops.gpu_check.report import Report
-from shoal.ops.gpu_check.steps import LLAMA, StepTimer
-from shoal.ops.gpu_check.subject import Subject, check_subject
-from tests.support.checkpoints import TINY_VOCAB, tiny_checkpoint
-from tests.support.engines import PaddedCpu, new_engine
+from shoal.ops.gpu_check.pool import GpuCheckBudget, GpuCheckPool, next_check
+from shoal.ops.gpu_check.report import GpuCheckReport
+from shoal.ops.gpu_check.timing.roofline import H200_ROOFLINE, TIMED_STEP_SHAPES, aim_ms, floor_ms
+from tests.support.harness.engines import PaddedCpuBackend, new_engine
 from tests.support.marks import long
+from tests.support.models.checkpoints import TINY_VOCAB, tiny_checkpoint
 
 ROOT = Path(__file__).parents[2]
 CHECKS = {check.name: check for check in all_checks("cpu", layers=32)}
@@ -44,7 +44,7 @@ CHECKS = {check.name: check for check in all_checks("cpu", layers=32)}
 def workspace(tmp_path):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    yield Workspace("cpu", tmp_path, tmp_path, report=print, take_gpu=lambda: None)
+    yield GpuCheckContext("cpu", tmp_path, tmp_path, report=print, acquire_gpu=lambda: None)
     torch.set_num_threads(threads)
 
 
@@ -54,7 +54,7 @@ def make_gpu_check(arguments, **environment):
 
 
 def test_every_native_family_has_a_check():
-    assert {name.split()[-1] for name in CHECKS} >= {*FAMILIES, *SEEING, *ENCODERS}
+    assert {name.split()[-1] for name in CHECKS} >= {*FAMILIES, *VISION_FAMILIES, *ENCODERS}
 
 
 @pytest.mark.parametrize(
@@ -83,9 +83,9 @@ def test_a_check_passes(workspace, name):
 def test_a_spoilt_model_fails(workspace, dtype, factor):
     model = tiny_checkpoint(workspace.folder)
     model.model.layers[1].self_attn.k_proj.weight.data *= factor
-    subject = Subject(workspace.folder, TransformersOracle(model, TINY_VOCAB), dtypes=(dtype,))
-    with pytest.raises(WrongResult, match=f"in {dtype}, the prompts are .* from transformers"):
-        check_subject(lambda _: subject, workspace)
+    subject = ModelCheckCase(workspace.folder, TransformersOracle(model, TINY_VOCAB), dtypes=(dtype,))
+    with pytest.raises(WrongResultError, match=f"in {dtype}, the prompts are .* from transformers"):
+        check_model_case(lambda _: subject, workspace)
 
 
 def test_a_last_bit_that_depends_on_the_batch_fails(workspace, monkeypatch):
@@ -94,15 +94,15 @@ def test_a_last_bit_that_depends_on_the_batch_fails(workspace, monkeypatch):
             return super().rms_norm(hidden, weight, eps + 3e-9 * len(hidden))
 
     monkeypatch.setattr(subjects, "Engine", lambda config, ops: Engine(config, Varying(torch.float32, threads=1)))
-    subject = replace(decoder("llama", workspace), dtypes=(torch.float32,), settings={"enforce_eager": True})
-    with pytest.raises(WrongResult, match="the bits differ alone"):
-        check_subject(lambda _: subject, workspace)
+    subject = replace(decoder_case("llama", workspace), dtypes=(torch.float32,), settings={"enforce_eager": True})
+    with pytest.raises(WrongResultError, match="the bits differ alone"):
+        check_model_case(lambda _: subject, workspace)
 
 
 def test_a_distance_forgives_a_rare_outlier_and_no_nan():
-    assert distance(torch.tensor([-0.5] * 99 + [9.0])) == 0.5
-    assert distance(torch.tensor([0.0] * 90 + [9.0] * 10)) > 0.5
-    assert distance(torch.tensor([0.0] * 99 + [torch.nan])) == torch.inf
+    assert trimmed_mean_error(torch.tensor([-0.5] * 99 + [9.0])) == 0.5
+    assert trimmed_mean_error(torch.tensor([0.0] * 90 + [9.0] * 10)) > 0.5
+    assert trimmed_mean_error(torch.tensor([0.0] * 99 + [torch.nan])) == torch.inf
 
 
 def test_flash_linear_attention_is_hidden_only_for_a_while(monkeypatch):
@@ -114,39 +114,45 @@ def test_flash_linear_attention_is_hidden_only_for_a_while(monkeypatch):
 
 def test_floors_are_those_of_the_h200_and_aims_follow_them():
     """These floors were worked out apart from this code, when the aims were set."""
-    floors = [floor_ms(kind, LLAMA.spec, H200) for kind in STEP_KINDS]
+    floors = [floor_ms(kind, TIMED_LLAMA.spec, H200_ROOFLINE) for kind in TIMED_STEP_SHAPES]
     assert floors == pytest.approx([3.4, 3.4, 5.3, 6.8, 7.1, 7.0, 7.0, 4.3, 3.4, 150, 368], rel=0.03)
-    narrow = Limits(H200.bytes_per_second / 2, H200.flops)
-    solo, *_, longest = (aim_ms(kind, LLAMA.spec, floor_ms(kind, LLAMA.spec, narrow)) for kind in STEP_KINDS)
+    narrow = GpuRoofline(H200_ROOFLINE.bytes_per_second / 2, H200_ROOFLINE.flops)
+    solo, *_, longest = (
+        aim_ms(kind, TIMED_LLAMA.spec, floor_ms(kind, TIMED_LLAMA.spec, narrow)) for kind in TIMED_STEP_SHAPES
+    )
     assert (solo, longest) == pytest.approx((8.0, 510.0))
 
 
-@pytest.mark.parametrize("kind", [kind.shrunk() for kind in STEP_KINDS if kind.streams], ids=lambda kind: kind.name)
+@pytest.mark.parametrize(
+    "kind", [kind.scaled_for_cpu() for kind in TIMED_STEP_SHAPES if kind.streams], ids=lambda kind: kind.name
+)
 def test_overlapped_steps_are_timed_only_when_every_stream_is_in_them(tiny_folder, kind):
-    engine = new_engine(tiny_folder, PaddedCpu(torch.float32), max_num_seqs=64, kv_cache_memory_bytes=32 << 20)
+    engine = new_engine(tiny_folder, PaddedCpuBackend(torch.float32), max_num_seqs=64, kv_cache_memory_bytes=32 << 20)
     assert StepTimer(engine).steady_seconds(kind) > 0
     assert engine.stats().running == engine.stats().preemptions == 0
 
 
 def test_streams_that_do_not_fit_in_a_step_are_not_timed(tiny_folder):
     engine = new_engine(tiny_folder, max_num_seqs=2, kv_cache_memory_bytes=32 << 20)
-    with pytest.raises(WrongResult, match="never ran in one step"):
-        StepTimer(engine).steady_seconds(STEP_KINDS[2].shrunk())
+    with pytest.raises(WrongResultError, match="never ran in one step"):
+        StepTimer(engine).steady_seconds(TIMED_STEP_SHAPES[2].scaled_for_cpu())
 
 
 def test_the_longest_check_starts_unless_it_would_leave_cores_without_memory():
-    large = Check("large", str, seconds=60, gib=8)
-    small = [Check(str(seconds), str, seconds, gib=2) for seconds in (10, 30, 20)]
+    large = GpuCheck("large", str, estimated_seconds=60, memory_gib=8)
+    small = [GpuCheck(str(seconds), str, seconds, memory_gib=2) for seconds in (10, 30, 20)]
     assert next_check([*small, large], free_jobs=3, free_gib=12) is large
     assert next_check([*small, large], free_jobs=3, free_gib=11) is small[1]
-    assert next_check([large, replace(large, seconds=1)], free_jobs=3, free_gib=11) is large
+    assert next_check([large, replace(large, estimated_seconds=1)], free_jobs=3, free_gib=11) is large
     assert next_check([large], free_jobs=3, free_gib=7) is None
     assert next_check(small, free_jobs=0, free_gib=7) is None
 
 
 def run_pool(scratch, checks, limit=60):
     """Forks, since a new interpreter could not import this file's functions."""
-    return list(Pool(multiprocessing.get_context("fork"), "cpu", scratch, Budget(3, 10, limit)).run(checks))
+    return list(
+        GpuCheckPool(multiprocessing.get_context("fork"), "cpu", scratch, GpuCheckBudget(3, 10, limit)).run(checks)
+    )
 
 
 def test_a_check_that_dies_or_raises_or_cannot_run_spoils_no_other(tmp_path):
@@ -155,11 +161,11 @@ def test_a_check_that_dies_or_raises_or_cannot_run_spoils_no_other(tmp_path):
         os._exit(3)
 
     checks = [
-        Check("dies", die, 3, 1),
-        Check("raises", lambda _: {}["key"], 2, 1),
-        Check("passes", lambda _: "all well", 1, 1),
-        Check("hindered", die, 1, 1, obstacle="it needs ray"),
-        Check("huge", die, 1, 11),
+        GpuCheck("dies", die, 3, 1),
+        GpuCheck("raises", lambda _: {}["key"], 2, 1),
+        GpuCheck("passes", lambda _: "all well", 1, 1),
+        GpuCheck("hindered", die, 1, 1, skip_reason="it needs ray"),
+        GpuCheck("huge", die, 1, 11),
     ]
     results = {result.name: (result.status, result.detail) for result in run_pool(tmp_path, checks)}
     assert results["dies"] == ("failed", "its process ended with code 3\nan illegal memory access")
@@ -175,7 +181,7 @@ def test_a_check_that_hangs_is_ended_with_its_children(tmp_path):
         workspace.report(str(subprocess.Popen(["sleep", "600"]).pid))
         time.sleep(600)
 
-    child, result = run_pool(tmp_path, [Check("hangs", hang, 1, 1)], limit=3)
+    child, result = run_pool(tmp_path, [GpuCheck("hangs", hang, 1, 1)], limit=3)
     assert result.status == "failed" and result.detail.startswith("it did not end within 3 s")
     assert "in hang" in result.detail
     while psutil.pid_exists(int(child)) and psutil.Process(int(child)).status() != psutil.STATUS_ZOMBIE:
@@ -185,14 +191,14 @@ def test_a_check_that_hangs_is_ended_with_its_children(tmp_path):
 def test_no_other_check_works_while_one_has_the_gpu(tmp_path):
     def work(name, timed, workspace):
         if timed:
-            workspace.take_gpu()
+            workspace.acquire_gpu()
         workspace.report(f"{name} begins")
         time.sleep(0.05)
         workspace.report(f"{name} ends")
         return ""
 
-    timed = [Check(name, partial(work, name, True), 9, 4) for name in ("first", "second", "third")]
-    others = [Check(name, partial(work, name, False), 1, 1) for name in "abcde"]
+    timed = [GpuCheck(name, partial(work, name, True), 9, 4) for name in ("first", "second", "third")]
+    others = [GpuCheck(name, partial(work, name, False), 1, 1) for name in "abcde"]
     remarks = [event for event in run_pool(tmp_path, timed + others) if isinstance(event, str)]
     assert len(remarks) == 16
     for check in timed:
@@ -212,10 +218,10 @@ def test_no_other_check_works_while_one_has_the_gpu(tmp_path):
     ids=str,
 )
 def test_a_run_passes_if_it_is_whole_and_nothing_is_wrong_whatever_its_times(tmp_path, capsys, statuses, passed):
-    report = Report("a GPU", 2, tmp_path / "results")
-    report.add(Timing("slow", ms=6.0, floor_ms=3.0, aim_ms=4.0))
+    report = GpuCheckReport("a GPU", 2, tmp_path / "results")
+    report.add(StepTimingResult("slow", ms=6.0, floor_ms=3.0, aim_ms=4.0))
     for status in statuses:
-        report.add(Result("a check", status, "why"))
+        report.add(GpuCheckResult("a check", status, "why"))
     written = json.loads((tmp_path / "results").read_text())
     assert written["passed"] is passed and written["steps"] == {"slow": {"ms": 6.0, "floor_ms": 3.0, "aim_ms": 4.0}}
     assert "missed by 50%" in capsys.readouterr().out
@@ -229,7 +235,7 @@ def test_the_command_times_every_kind_of_step_and_writes_them(tmp_path):
     written = json.loads((tmp_path / "results").read_text())
     assert list(written) == ["commit", "gpu", "passed", "steps"] and written["passed"] is True
     assert re.fullmatch("[0-9a-f]{40}|unknown", written["commit"])
-    assert list(written["steps"]) == [kind.name for kind in STEP_KINDS]
+    assert list(written["steps"]) == [kind.name for kind in TIMED_STEP_SHAPES]
     for step in written["steps"].values():
         assert list(step) == ["ms", "floor_ms", "aim_ms"]
         assert step["ms"] > 0 and step["aim_ms"] > step["floor_ms"] > 0

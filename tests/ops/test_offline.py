@@ -7,9 +7,9 @@ import psutil
 import pytest
 
 import shoal
-from tests.support.adapters import adapted
-from tests.support.checkpoints import PROSE, TINY_VOCAB, oracle_logprobs
-from tests.support.server import wait_for
+from tests.support.models.adapters import make_peft_model
+from tests.support.models.checkpoints import PROSE, TINY_VOCAB, oracle_logprobs
+from tests.support.services.server import wait_for
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def test_an_adapter_is_read_anew_at_each_call(seeded, tmp_path):
     (folder, base), prompt = seeded("llama"), list(range(40))
     llm = shoal.LLM(folder)
     for seed in (0, 1, None, 1):
-        oracle = base if seed is None else adapted(base, tmp_path, seed=seed)
+        oracle = base if seed is None else make_peft_model(base, tmp_path, seed=seed)
         (made,) = llm.generate(prompt, adapter=None if seed is None else tmp_path, logprobs=0, ignore_eos=True)
         expected = oracle_logprobs(oracle, prompt + made.token_ids, TINY_VOCAB)[-len(made.token_ids) :]
         assert made.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
@@ -54,7 +54,7 @@ def test_an_interrupt_between_scheduling_and_running_leaves_no_unwritten_page_ca
 
     prompt, options = PROSE[:400], {"temperature": 0, "logprobs": 0}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("shoal.kernels.cpu.native.Pool.run", interrupt)
+        patch.setattr("shoal.kernels.cpu.native.NativeThreadPool.run", interrupt)
         llm.generate(prompt, **options)
     assert llm.generate(prompt, **options) == llm.generate(prompt, **options, cache_salt="fresh")
 

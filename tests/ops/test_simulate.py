@@ -5,31 +5,31 @@ import sys
 import numpy as np
 import pytest
 
-from shoal.configs.settings import model_settings
-from shoal.engine.request import Work
-from shoal.ops.cli import main
-from shoal.ops.measure.stage import Target
-from shoal.ops.measure.watch import Windows
-from shoal.ops.simulate import own_cost
-from shoal.ops.simulate.cost import Cost, Fit, ReplicaModel, Window, fit_cost
-from shoal.ops.simulate.experts import Experts, Mixture
-from shoal.ops.simulate.fleet import Site
-from shoal.ops.simulate.replica import Replica
+from shoal.configs.settings import build_model_settings
+from shoal.engine.request import StepCounters
+from shoal.ops.capacity.fleet_monitor import WorkSampleLog
+from shoal.ops.capacity.stage import LatencySLO
+from shoal.ops.cli.main import main
+from shoal.ops.simulate import overhead
+from shoal.ops.simulate.cost_model import ReplicaCostModel, StepCostCoefficients, StepCostFit, WorkSample, fit_cost
+from shoal.ops.simulate.experts import SimulatedExperts, SimulatedMoEConfig
+from shoal.ops.simulate.fleet import SimulatedNodeConfig
+from shoal.ops.simulate.replica import SimulatedReplica
 from shoal.ops.simulate.report import summarize
-from shoal.ops.simulate.run import run
-from shoal.ops.simulate.traffic import Call, Traffic
-from tests.support.engines import new_engine
-from tests.support.lanes import request
+from shoal.ops.simulate.run import run_simulation
+from shoal.ops.simulate.traffic import SimulatedRequest, TrafficPattern
+from tests.support.harness.engines import new_engine
+from tests.support.harness.local_fleet import make_request
 
-MODEL = ReplicaModel(Fit(Cost(0.01, 0.0005, 0.0002, 1e-6, 1e-8)), 16, 256, 100_000, True)
-STEADY = Traffic([1], 120, "poisson", 0, 1.5, 200, 100, 0, 1, 0, 0)
-ALONE, TARGET = Site(1, 1, 10), Target(2, 0.1, 0.95)
+MODEL = ReplicaCostModel(StepCostFit(StepCostCoefficients(0.01, 0.0005, 0.0002, 1e-6, 1e-8)), 16, 256, 100_000, True)
+STEADY = TrafficPattern([1], 120, "poisson", 0, 1.5, 200, 100, 0, 1, 0, 0)
+ALONE, TARGET = SimulatedNodeConfig(1, 1, 10), LatencySLO(2, 0.1, 0.95)
 
 
 def simulated(model=MODEL, site=ALONE, experts=None, settings=None, **traffic):
-    settings = model_settings({"model": "m", "max_num_seqs": model.max_num_seqs} | (settings or {}))
+    settings = build_model_settings({"model": "m", "max_num_seqs": model.max_num_seqs} | (settings or {}))
     traffic = dataclasses.replace(STEADY, **traffic)
-    return summarize(run(model, settings, site, traffic, TARGET, experts), traffic)
+    return summarize(run_simulation(model, settings, site, traffic, TARGET, experts), traffic)
 
 
 @pytest.mark.parametrize("capacity", [None, 1.5])
@@ -37,21 +37,23 @@ def test_a_fit_recovers_the_cost_and_a_nodes_capacity_from_noisy_windows(capacit
     chance, windows, cost = np.random.default_rng(0), [], MODEL.fit.cost
     for steps, rows, outputs, pages, keys, busy in chance.uniform(1, [40, 800, 400, 8000, 5e6, 3], (400, 6)):
         seconds = cost.seconds(steps, rows, outputs, 16 * pages, keys) * chance.normal(1, 0.02)
-        windows.append(Window(Work(steps, rows, pages, seconds * max(1, busy / (capacity or 9)), outputs, keys), busy))
+        windows.append(
+            WorkSample(StepCounters(steps, rows, pages, seconds * max(1, busy / (capacity or 9)), outputs, keys), busy)
+        )
     fit = fit_cost(windows, 16)
     assert dataclasses.astuple(fit.cost) == pytest.approx(dataclasses.astuple(cost), rel=0.15)
     assert 0.005 < fit.error < 0.03 and (fit.node_capacity or 9) == pytest.approx(capacity or 9, rel=0.05)
-    assert fit_cost([Window(Work())] * 99 + windows[:5], 16) is None
+    assert fit_cost([WorkSample(StepCounters())] * 99 + windows[:5], 16) is None
 
 
 def test_a_long_step_is_set_against_every_neighbour_that_it_had():
     def replica(name, waiting, running, steps):
-        load = {"waiting": waiting, "running": running, "work": Work(steps)._asdict()}
+        load = {"waiting": waiting, "running": running, "work": StepCounters(steps)._asdict()}
         return {"id": name, "ranks": [{"node": "far" if name == "c" else "near"}], **load}
 
-    windows = Windows()
+    windows = WorkSampleLog()
     for a, b in [((1, 0, 0), (1, 0, 0)), ((1, 0, 0), (0, 1, 1)), ((1, 0, 0), (0, 0, 3)), ((0, 1, 7), (0, 0, 3))]:
-        windows.note([replica("a", *a), replica("b", *b), replica("c", 1, 0, 0)])
+        windows.record([replica("a", *a), replica("b", *b), replica("c", 1, 0, 0)])
     assert [(work.steps, busy) for work, busy in windows] == [(1, 2), (2, 2), (7, 1.5)]
 
 
@@ -59,19 +61,19 @@ def test_a_simulated_replica_does_the_work_that_the_real_engine_does(tiny_folder
     lengths = [(150, 30), (20, 5), (70, 1), (33, 60), (90, 12), (10, 40)]
     engine = new_engine(tiny_folder, max_num_seqs=4, max_num_batched_tokens=64)
     for n, (prompt, output) in enumerate(lengths):
-        engine.add(request([n] * prompt, output))
-    while engine.busy:
+        engine.add_request(make_request([n] * prompt, output))
+    while engine.has_work:
         engine.step()
 
     def counted(term):
-        cost = Cost(*(float(name == term) for name in ("step", "row", "output", "context", "key")))
-        replica, now = Replica("", 0, ReplicaModel(Fit(cost), 4, 64, 10_000, True), 0), 0
+        cost = StepCostCoefficients(*(float(name == term) for name in ("step", "row", "output", "context", "key")))
+        replica, now = SimulatedReplica("", 0, ReplicaCostModel(StepCostFit(cost), 4, 64, 10_000, True), 0), 0
         for prompt, output in lengths:
-            replica.take(Call(0, 0, prompt, output))
-        while replica.sequences:
-            replica.plan(now, 1)
-            now = replica.ends
-            replica.finish()
+            replica.add_request(SimulatedRequest(0, 0, prompt, output))
+        while replica.num_sequences:
+            replica.start_stride(now, 1)
+            now = replica.stride_end_time
+            replica.finish_stride()
         return now
 
     work = engine.stats().work
@@ -80,24 +82,26 @@ def test_a_simulated_replica_does_the_work_that_the_real_engine_does(tiny_folder
 
 
 def test_one_seat_gives_the_wait_that_queueing_theory_does():
-    model = ReplicaModel(Fit(Cost(0.01, 0, 0, 0, 0)), 1, 256, 1000, True)
+    model = ReplicaCostModel(StepCostFit(StepCostCoefficients(0.01, 0, 0, 0, 0)), 1, 256, 1000, True)
     assert simulated(model, rate=[0.5], arrivals="constant")["latency_p95"] == pytest.approx(1, rel=0.01)
     traffic = dataclasses.replace(STEADY, rate=[0.6], seconds=20_000)
-    times = run(model, model_settings({"model": "m"}), ALONE, traffic, TARGET).times["latency"]
+    times = run_simulation(model, build_model_settings({"model": "m"}), ALONE, traffic, TARGET).latencies["latency"]
     mean = np.mean([times.quantile(share) for share in np.arange(0.0005, 1, 0.001)])
     assert mean == pytest.approx(1 + 0.6 / (2 * (1 - 0.6)), rel=0.06)  # M/D/1
 
 
 def test_replicas_that_share_a_node_share_its_speed_and_a_full_queue_refuses():
     flood = {"settings": {"replicas": 4, "max_queued_requests": 200}, "rate": [40], "seconds": 300}
-    apart, shared = (simulated(site=Site(4, capacity, 10), **flood) for capacity in (4, 2))
+    apart, shared = (simulated(site=SimulatedNodeConfig(4, capacity, 10), **flood) for capacity in (4, 2))
     assert shared["tokens_per_second"] == pytest.approx(apart["tokens_per_second"] / 2, rel=0.1)
     assert shared["refused"] > apart["refused"] > 0 and not apart["meets_target"]
 
 
 def test_the_autoscaler_follows_a_day_for_less_than_a_fixed_fleet_and_frees_nodes():
     settings = {"replicas": 3, "max_replicas": 99, "scale_down_delay": 20}
-    day = simulated(site=Site(4, 4, 10), settings=settings, rate=[5, 5, 80, 5, 5], seconds=900, spread=0.5)
+    day = simulated(
+        site=SimulatedNodeConfig(4, 4, 10), settings=settings, rate=[5, 5, 80, 5, 5], seconds=900, spread=0.5
+    )
     assert day["meets_target"] and day["most_replicas"] > 20
     assert day["replica_hours"] < 0.55 * day["fixed_replica_hours"] and day["node_hours"] < 0.36 * day["replica_hours"]
 
@@ -121,9 +125,9 @@ def test_a_large_fleet_still_routes_by_cache():
 
 
 def test_moving_experts_shortens_the_steps():
-    moved, left = (Experts(Mixture(32, 8, 8, 0.5), automatic, 0) for automatic in (True, False))
+    moved, left = (SimulatedExperts(SimulatedMoEConfig(32, 8, 8, 0.5), automatic, 0) for automatic in (True, False))
     faster, slower = (simulated(experts=experts, seconds=300)["tpot_p50"] for experts in (moved, left))
-    assert moved.moved > 0 == left.moved and faster < 0.9 * slower
+    assert moved.num_moved > 0 == left.num_moved and faster < 0.9 * slower
 
 
 def test_the_real_router_and_keeper_do_no_more_for_each_replica_in_a_larger_fleet():
@@ -137,7 +141,7 @@ def test_the_real_router_and_keeper_do_no_more_for_each_replica_in_a_larger_flee
     lines, before = 0, sys.gettrace()
     sys.settrace(count)
     try:
-        small, large = (own_cost.measure(size, 0, lambda: lines) for size in (40, 240))
+        small, large = (overhead.measure_overhead(size, 0, lambda: lines) for size in (40, 240))
     finally:
         sys.settrace(before)
     assert large.call < 1.2 * small.call and large.step < 1.2 * small.step

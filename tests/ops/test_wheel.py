@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.real import chat_model
-from tests.support.server import serving
+from tests.support.models.real import chat_model
+from tests.support.services.server import serving
 
 
 @pytest.mark.long

@@ -10,8 +10,8 @@ import numpy as np
 
 EVERYTHING = frozenset({"weights", "kv_cache", "cuda_graph"})
 LETTERS = "[a-e]+"
-LIKELY = [ord("a"), ord("c")]  # by every call's bias, so that even a seeded drafter is often right
-APART = "apart"  # the replica of the other pool
+LIKELY_TOKENS = [ord("a"), ord("c")]  # by every call's bias, so that even a seeded drafter is often right
+OTHER_POOL_REPLICA = "apart"  # the replica of the other pool
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,12 +34,12 @@ class Feature:
         return not (alternatives or (self.vectors and other.body) or (other.vectors and self.body))
 
 
-class EveryThird:
+class EveryThirdProcessor:
     """A logits processor, that keeps every third token from being one of the likely."""
 
     def __call__(self, prompt, output, logits):
         if len(output) % 3 == 2:
-            logits[LIKELY] = -math.inf
+            logits[LIKELY_TOKENS] = -math.inf
 
 
 async def fill_store(fleet):
@@ -51,14 +51,14 @@ async def fill_store(fleet):
 async def start_prefill_pool(fleet):
     """Texts for vectors never leave it, so then it is the pool that things are done to."""
     fleet.prefills = fleet.setup.vectors
-    await fleet.start(APART, prefills=not fleet.prefills)
+    await fleet.start(OTHER_POOL_REPLICA, prefills=not fleet.prefills)
 
 
 async def rebalance(fleet):
     group = fleet.replicas[fleet.serving].group
-    target = np.roll(group.experts().placement, 1, axis=1)
+    target = np.roll(group.expert_stats().placement, 1, axis=1)
     group.move_experts(target)
-    await fleet.until(lambda: (group.experts().placement == target).all())
+    await fleet.until(lambda: (group.expert_stats().placement == target).all())
 
 
 async def make_weights(fleet):
@@ -70,12 +70,12 @@ async def push_weights(fleet, **stance):
 
 
 async def sleep(fleet, meanwhile=None):
-    fleet.gateway.dispatcher.set_hold("retract", asleep=True)
+    fleet.gateway.dispatcher.set_pause_mode("retract", asleep=True)
     await fleet.converge(asleep=EVERYTHING)
     if meanwhile:
         await meanwhile(fleet)
     await fleet.converge(asleep=frozenset())
-    fleet.gateway.dispatcher.set_hold("none", asleep=False)
+    fleet.gateway.dispatcher.set_pause_mode("none", asleep=False)
 
 
 async def migrate(fleet):
@@ -88,25 +88,29 @@ async def fail_over(fleet):
 
 def every_stream(outcome):
     return lambda fleet: all(
-        any(leg.outcome == outcome and leg.replica != APART for leg in stream.legs) for stream in fleet.streams
+        any(leg.outcome == outcome and leg.replica_id != OTHER_POOL_REPLICA for leg in stream.attempts)
+        for stream in fleet.streams
     )
 
 
-def guessed(fleet):
-    return any(replica.group.stats().drafts.accepted for replica in fleet.replicas.values())
+def accepted_drafts(fleet):
+    return any(replica.group.stats().drafts.num_accepted_tokens for replica in fleet.replicas.values())
 
 
 def began_in_the_prefill_pool(fleet):
-    ends = {(own.legs[0].replica == APART, own.legs[-1].replica == APART) for own in fleet.streams}
+    ends = {
+        (own.attempts[0].replica == OTHER_POOL_REPLICA, own.attempts[-1].replica == OTHER_POOL_REPLICA)
+        for own in fleet.streams
+    }
     return ends == {(not fleet.prefills, False)}
 
 
-def used_both_lanes(fleet):
+def used_both_engines(fleet):
     return {lane.number for lane in fleet.gateway.dispatcher.lanes if lane.last_used >= 0} == {0, 1}
 
 
 def loaded_pages(fleet):
-    return any(own.group.stores().get(("bytes", "file", "load")) for own in fleet.replicas.values())
+    return any(own.group.kv_store_stats().get(("bytes", "file", "load")) for own in fleet.replicas.values())
 
 
 def kept_to_letters(fleet):
@@ -114,17 +118,17 @@ def kept_to_letters(fleet):
 
 
 def strayed_in_turn(fleet):
-    return all(output.token not in LIKELY for output in fleet.outputs[0][2::3])
+    return all(output.token not in LIKELY_TOKENS for output in fleet.outputs[0][2::3])
 
 
 def drafter(name, source):
     settings = {"speculative": source, "speculative_length": "fixed", "num_speculative_tokens": 2}
-    return Feature(name, settings, one_of="drafter", shows=guessed)
+    return Feature(name, settings, one_of="drafter", shows=accepted_drafts)
 
 
 def weight_sync(name, push):
     def shows(fleet):
-        return all(own[0].version != own[-1].version for own in fleet.outputs)
+        return all(own[0].weight_version != own[-1].weight_version for own in fleet.outputs)
 
     return Feature(name, one_of="sync", before=make_weights, midway=push, shows=shows)
 
@@ -139,8 +143,8 @@ _EXPERTS = {"enable_expert_parallel": True}
 IMAGES = kind("Images", "qwen3_vl_moe")
 ADAPTER = Feature("LoRA", decides=True)
 BLEND = Feature("Blend", {"blend": True}, decides=True)
-OWN_HEAD = drafter("The model's own head", "mtp")
-PACKED = Feature("Quantized checkpoint", shows=lambda fleet: fleet.traits.packed)
+MTP_HEAD = drafter("The model's own head", "mtp")
+QUANTIZED_CHECKPOINT = Feature("Quantized checkpoint", shows=lambda fleet: fleet.traits.packed)
 MIGRATION = Feature("Migration", midway=migrate, shows=every_stream("moved"))
 FAILOVER = Feature("Failover", midway=fail_over, shows=every_stream("lost"))
 PREFILL_POOL = Feature(
@@ -170,34 +174,34 @@ FEATURES = [
         _EXPERTS | {"tensor_parallel_size": 2, "enable_dbo": True},
         shows=lambda fleet: fleet.traits.micro_batches == 2,
     ),
-    Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}, shows=used_both_lanes),
-    Feature("Overlapped steps", {"async_scheduling": True}, shows=lambda fleet: fleet.traits.overlaps),
+    Feature("Data-parallel attention", _EXPERTS | {"data_parallel_size": 2}, shows=used_both_engines),
+    Feature("Overlapped steps", {"async_scheduling": True}, shows=lambda fleet: fleet.traits.async_scheduling),
     Feature("KV store", {"kv_store": "file://{scratch}/kv?timeout=20"}, before=fill_store, shows=loaded_pages),
     PREFILL_POOL,
     ADAPTER,
     Feature("Grammars", body={"regex": LETTERS}, decides=True, shows=kept_to_letters),
     Feature(
         "Logits processors",
-        {"logits_processors": (f"turns={__name__}:EveryThird",)},
+        {"logits_processors": (f"turns={__name__}:EveryThirdProcessor",)},
         body={"logits_processors": ["turns"]},
         calls=slice(1),  # since no one guesses for those
         decides=True,
         shows=strayed_in_turn,
     ),
     Feature("Quantized weights", {"quantization": "int8"}, decides=True, slightly=True),
-    PACKED,
+    QUANTIZED_CHECKPOINT,
     Feature("Quantized KV", {"kv_cache_dtype": "int8"}, decides=True, slightly=True),
     drafter("N-gram guesses", "ngram"),
     drafter("Draft model", "{stock}/draft"),
     drafter("EAGLE head", "{stock}/head"),
-    OWN_HEAD,
+    MTP_HEAD,
     Feature("Sparse attention", _SPARSE, one_of="sparse", decides=True),
     Feature(
         "Sparse with offload",
         _SPARSE | {"sparse_offload_bytes": 2 << 20, "kv_cache_memory_bytes": 64 << 20},
         one_of="sparse",
         decides=True,
-        shows=lambda fleet: fleet.traits.copied,
+        shows=lambda fleet: fleet.traits.num_copied,
     ),
     BLEND,
     Feature("ReRoPE", {"rerope_window": 64}, decides=True),
@@ -211,4 +215,4 @@ FEATURES = [
 ]
 
 # No one fleet here can show these. The family with the first two is recurrent, and migration leaves a prefill pool.
-AWKWARD = [{IMAGES, OWN_HEAD, BLEND}, *({own, PREFILL_POOL, MIGRATION} for own in FEATURES if own.vectors)]
+UNTESTABLE_SETS = [{IMAGES, MTP_HEAD, BLEND}, *({own, PREFILL_POOL, MIGRATION} for own in FEATURES if own.vectors)]

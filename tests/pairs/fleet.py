@@ -6,50 +6,55 @@ import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
-from shoal.actors.adapters.catalog import Catalog, Entry
-from shoal.actors.weights.archive import Archive
-from shoal.actors.weights.decrees import Regime, Stance
-from tests.support.groups import CONTEXT
-from tests.support.holders import make_current
-from tests.support.lanes import Gateway, finished
-from tests.support.rayless import Replica
+from shoal.actors.protocol.lora_messages import LoraCatalog, LoraEntry
+from shoal.actors.protocol.weight_messages import EngineState, ReplicaTarget
+from shoal.actors.weights.store import WeightStore
+from tests.support.harness.local_fleet import LocalGateway, collect_stream
+from tests.support.harness.local_replica import LocalReplica
+from tests.support.harness.rank_processes import PROCESS_CONTEXT
+from tests.support.harness.weight_updates import make_current
 
 # Seconds more for a step, so that streams outlast what is done to them: usually, in a change, and as a replica starts.
 PACE, WALK, CRAWL = 0.03, 0.2, 1.0
 
 
 def _traits(runner):
-    sparse = runner.model.sparse
+    sparse = runner.model.sparse_attention
     return {
-        "stages": runner.group.layout.stages,
-        "micro_batches": len(runner.group.rig.dispatchers),
-        "overlaps": runner.overlaps,
-        "copied": sparse.crossings().copied if sparse and runner.kv.slots else 0,
-        "packed": bool(runner.card.plan.forms),
+        "stages": runner.parallel_state.layout.pp_size,
+        "micro_batches": len(runner.parallel_state.ctx.dispatchers),
+        "overlaps": runner.async_scheduling,
+        "copied": sparse.transfer_counts().num_copied if sparse and runner.kv.slots else 0,
+        "packed": bool(runner.model_config.quant_plan.quant_forms),
     }
 
 
 async def _all_outputs(stream):
     outputs = []
-    while stream.unfinished or stream.inbox:
-        outputs += await finished(stream)
+    while stream.unfinished or stream.pending_outputs:
+        outputs += await collect_stream(stream)
     return outputs
 
 
-class Fleet:
+class FeatureFleet:
     """An asynchronous context manager."""
 
     def __init__(self, setup):
         self.setup, self._settings = setup, setup.settings()
-        self.gateway, self._archive = Gateway(self._settings), Archive(setup.scratch / "store", "owner", durable=False)
-        self.replicas, self._listed, self._pace = {}, {}, CONTEXT.RawValue("d", 0)
+        self.gateway, self._archive = (
+            LocalGateway(self._settings),
+            WeightStore(setup.scratch / "store", "owner", durable=False),
+        )
+        self.replicas, self._listed, self._pace = {}, {}, PROCESS_CONTEXT.RawValue("d", 0)
         self.streams, self.outputs, self._names = [], [], (f"replica-{n}" for n in itertools.count())
         self.prefills = False  # whether the replicas that serve the streams do
 
     async def __aenter__(self):
         self._store = await self._archive.listen("127.0.0.1")
-        self._card, self._stance = await self._archive.adopt(self._settings, []), Stance()
-        self._catalog = Catalog(self._store, {own: Entry(own, "", False, 0) for own, _ in self.setup.adapters()})
+        self._card, self._stance = await self._archive.import_checkpoint(self._settings, []), EngineState()
+        self._catalog = LoraCatalog(
+            self._store, {own: LoraEntry(own, "", False, 0) for own, _ in self.setup.adapters()}
+        )
         for _, file in self.setup.adapters():
             shutil.copy(file, self._store.folder)
         return self
@@ -64,7 +69,7 @@ class Fleet:
             if feature.before:
                 await feature.before(self)
         await self.start(name := next(self._names))
-        await self.converge(manifest=self._archive.saved.current.manifest)
+        await self.converge(manifest=self._archive.state.current.manifest)
         self.serving, self._pace.value = name, PACE
         self.streams = [self.gateway.open(*call) for call in self.setup.calls()]
         for feature in features:
@@ -83,14 +88,14 @@ class Fleet:
 
     async def start(self, name, prefills=None):
         prefills = self.prefills if prefills is None else prefills
-        self.replicas[name] = replica = Replica(name, self._settings, self.setup.scratch, self._pace)
+        self.replicas[name] = replica = LocalReplica(name, self._settings, self.setup.scratch, self._pace)
         try:
             self._listed[name] = await replica.start(self._regime(), self._catalog, prefills)
         except BaseException:
             replica.kill()
             raise
         self.gateway.replicas.update(self._listed, ())
-        await self.until(lambda: name in [lane.replica for lane in self.gateway.dispatcher.lanes])
+        await self.until(lambda: name in [lane.replica_id for lane in self.gateway.dispatcher.engines])
 
     async def start_successor(self):
         """Gives the name of the one that has the streams."""
@@ -100,7 +105,7 @@ class Fleet:
         return before
 
     async def retire(self, name):
-        await self.replicas[name].group.leave()
+        await self.replicas[name].group.drain()
         self.kill(name)
 
     def kill(self, name):
@@ -109,8 +114,8 @@ class Fleet:
 
     async def stage(self, folder):
         archive = self._archive
-        staging = archive.open(self._settings, self._card)
-        await archive.take_folder(staging, self._card, str(folder), [str(folder)], int)
+        staging = archive.open_staging(self._settings, self._card)
+        await archive.add_folder(staging, self._card, str(folder), [str(folder)], int)
         self.pushed = archive.folder / (manifest := await make_current(archive, staging))
         return manifest
 
@@ -128,18 +133,20 @@ class Fleet:
         async with asyncio.timeout(120):
             while not condition():
                 for replica in self.replicas.values():
-                    assert not replica.group.fault.done(), replica.group.fault.result()
+                    assert not replica.group.failure.done(), replica.group.fault.result()
                 await asyncio.sleep(0.005)
 
     async def _flow(self):
         """Until every stream has had a few more tokens from the replica that is serving."""
         for stream in self.streams:
             await self.until(lambda own=stream: self.gateway.replica_of(own) == self.serving or not own.unfinished)
-        due = [len(stream.inbox) + 3 for stream in self.streams]
+        due = [len(stream.pending_outputs) + 3 for stream in self.streams]
         await self.until(
-            lambda: all(len(s.inbox) >= n or not s.unfinished for s, n in zip(self.streams, due, strict=True))
+            lambda: all(len(s.pending_outputs) >= n or not s.unfinished for s, n in zip(self.streams, due, strict=True))
         )
-        assert all(stream.unfinished for stream in self.streams), [(own.error, own.inbox[-1:]) for own in self.streams]
+        assert all(stream.unfinished for stream in self.streams), [
+            (own.error, own.pending_outputs[-1:]) for own in self.streams
+        ]
 
     def _regime(self):
-        return Regime(self._stance, self._store, describing=self._archive.describing())
+        return ReplicaTarget(self._stance, self._store, metadata_files=self._archive.metadata_files())

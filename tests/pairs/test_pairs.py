@@ -9,14 +9,14 @@ import numpy as np
 import pytest
 
 from tests.pairs import table
-from tests.pairs.features import AWKWARD, FAILOVER, FEATURES, KEEPING_KV, WEIGHT_SYNCS
-from tests.pairs.fleet import Fleet
-from tests.pairs.setup import TOKENS, Setup, Stock
-from tests.support.adapters import seat
-from tests.support.engines import bits, new_engine, run
-from tests.support.groups import Ranks
-from tests.support.lanes import scene
-from tests.support.pictures import SEEING
+from tests.pairs.features import FAILOVER, FEATURES, KEEPING_KV, UNTESTABLE_SETS, WEIGHT_SYNCS
+from tests.pairs.fleet import FeatureFleet
+from tests.pairs.scenario import TOKENS, CheckpointCache, FeatureScenario
+from tests.support.harness.engines import new_engine, output_bits, run_requests
+from tests.support.harness.local_fleet import async_test
+from tests.support.harness.rank_processes import RankProcesses
+from tests.support.models.adapters import load_adapters
+from tests.support.models.images import VISION_SHAPES
 
 MOST_FEATURES, MOST_RANKS = 8, 4
 REFUSED = table.listed_as_refused()
@@ -41,7 +41,7 @@ def cover(pairs):
     left, allowed = dict.fromkeys(pairs), {*pairs}
 
     def fits(features):
-        if any(map(features.issuperset, AWKWARD)):
+        if any(map(features.issuperset, UNTESTABLE_SETS)):
             return False
         sizes = {key: n for own in features for key, n in own.settings.items() if key.endswith("parallel_size")}
         return allowed.issuperset(among(features)) and math.prod(sizes.values()) <= MOST_RANKS
@@ -64,7 +64,7 @@ FLEETS = list(cover([pair for pair in table.PAIRS if pair not in REFUSED]))
 
 @pytest.fixture(scope="module")
 def stock(tmp_path_factory):
-    return Stock(tmp_path_factory.mktemp("stock"))
+    return CheckpointCache(tmp_path_factory.mktemp("stock"))
 
 
 def test_the_manual_has_what_start_up_says_to_each_pair(stock):
@@ -78,11 +78,11 @@ def run_quietly(setup, calls, **others):
     model, requests = values.pop("model"), [request for call in calls for request in call]
     with contextlib.ExitStack() as stack:
         if values.get("tensor_parallel_size"):
-            seat(ranks := stack.enter_context(Ranks(model, **values)), *setup.adapters())
+            load_adapters(ranks := stack.enter_context(RankProcesses(model, **values)), *setup.adapters())
             outputs = ranks.run(*requests)
         else:
-            seat(engine := new_engine(model, **values), *setup.adapters())
-            outputs = run(engine, *requests)
+            load_adapters(engine := new_engine(model, **values), *setup.adapters())
+            outputs = run_requests(engine, *requests)
     return [[output for request in call for output in outputs[request.id]] for call in calls]
 
 
@@ -98,7 +98,7 @@ def assert_as_if_undisturbed(fleet, plain):
     kept has nothing to equal."""
     setup, outputs, shares = fleet.setup, fleet.outputs, ("tensor_parallel_size", "enable_expert_parallel")
     layout = {key: setup.values[key] for key in shares if key in setup.values and shares[0] in setup.values}
-    before = [[output for output in own if output.version == own[0].version] for own in outputs]
+    before = [[output for output in own if output.weight_version == own[0].weight_version] for own in outputs]
     count = TOKENS if setup.vectors else max(map(len, before)) + (before != outputs)
     quiet = run_quietly(plain, setup.calls(count), **layout)
     expected = [
@@ -115,25 +115,25 @@ def assert_as_if_undisturbed(fleet, plain):
         later = run_quietly(plain, list(map(rest_of, setup.calls(), before)), **new, **layout)
         expected = [a + b for a, b in zip(expected, later, strict=True)]
     for ours, theirs in zip(outputs, expected, strict=True):
-        assert bits(sorted(ours, key=lambda own: own.id)) == bits(sorted(theirs, key=lambda own: own.id))
+        assert output_bits(sorted(ours, key=lambda own: own.id)) == output_bits(sorted(theirs, key=lambda own: own.id))
 
 
 def are_alike(ours, theirs):
-    if ours.vector:
+    if ours.pooled:
         a, b = (np.frombuffer(own.vector, np.float32) for own in (ours, theirs))
         return a @ b > 0.9 * np.linalg.norm(a) * np.linalg.norm(b)
-    likeliest = [{token for token, _ in own.score.top} for own in (ours, theirs)]
+    likeliest = [{token for token, _ in own.logprob.top_logprobs} for own in (ours, theirs)]
     return len(set.intersection(*likeliest)) >= 10  # of 20. By chance it would be 2
 
 
 def assert_each_has_its_effect(plain):
     whole = run_quietly(plain, plain.calls(12))
-    if plain.family in SEEING:
-        assert bits(whole[1]) != bits(run_quietly(plain, plain.calls(12, pictures=7))[1])
+    if plain.family in VISION_SHAPES:
+        assert output_bits(whole[1]) != output_bits(run_quietly(plain, plain.calls(12, pictures=7))[1])
     for feature in plain.features:
         fewer = plain.only([other for other in plain.features if other is not feature])
         without = run_quietly(fewer, fewer.calls(12))
-        assert list(map(bits, whole)) != list(map(bits, without)), feature.name
+        assert list(map(output_bits, whole)) != list(map(output_bits, without)), feature.name
         for ours, theirs in zip(whole, without, strict=True) if feature.slightly else ():
             assert are_alike(ours[0], theirs[0]), feature.name
 
@@ -143,11 +143,11 @@ def assert_each_has_its_effect(plain):
     [pytest.param(own, marks=[pytest.mark.long] * bool(nth)) for nth, own in enumerate(FLEETS)],
     ids=lambda features: "+".join(feature.name.lower().replace(" ", "_") for feature in features),
 )
-@scene
+@async_test
 async def test_together(features, stock, tmp_path, patience):
-    setup = Setup(features, stock, tmp_path)
+    setup = FeatureScenario(features, stock, tmp_path)
     assert not setup.refusal()
-    async with Fleet(setup) as fleet:
+    async with FeatureFleet(setup) as fleet:
         await fleet.run()
         assert [feature.name for feature in features if not feature.shows(fleet)] == []
     plain = setup.only([feature for feature in features if feature.decides])

@@ -14,14 +14,14 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from tests.soak import leaks, quiet
-from tests.soak.disk import Disk
-from tests.soak.fleet import GATEWAYS, Fleet, processes, role_of
-from tests.soak.stock import make_stock
-from tests.soak.traffic import ADAPTERS, NAME, Traffic
-from tests.soak.upsets import Upsets
-from tests.support.nodes import ray_nodes
-from tests.support.stores import redis_server
+from tests.soak import leaks, verification
+from tests.soak.checkpoints import make_checkpoints
+from tests.soak.disk import FillableDisk
+from tests.soak.faults import FaultInjector
+from tests.soak.fleet import GATEWAYS, SoakFleet, processes, role_of
+from tests.soak.traffic import ADAPTERS, MODEL_NAME, SoakTraffic
+from tests.support.services.kv_stores import redis_server
+from tests.support.services.ray_nodes import ray_nodes
 
 ROUND_SECONDS = 360  # after each, the fleet comes to rest and is searched for leaks
 GENTLE_SHARE = 0.2  # of the time, at the end, so that processes live long enough to show their growth
@@ -36,19 +36,19 @@ class Soak:
         self.refusals = Counter()  # of control calls, by status
         self.kinds = set()  # of upset, that were on offer
         self.ready = Counter()  # looks at the fleet, by the replicas that were ready
-        self.stock, self.growth = make_stock(folder, options.model), leaks.Growth()
+        self.stock, self.growth = make_checkpoints(folder, options.model), leaks.ResourceGrowthTracker()
 
     def say(self, text):
         print(f"{time.monotonic() - self.began:6.0f} s  {text}", file=sys.stderr, flush=True)
 
     def run(self):
         (plugin := self.folder / "plugin").mkdir()
-        flags = ["--served-model-name", NAME, "--allow-path", self.folder, "--tensor-parallel-size", 2]
+        flags = ["--served-model-name", MODEL_NAME, "--allow-path", self.folder, "--tensor-parallel-size", 2]
         flags += ["--enable-expert-parallel", "--redundant-experts", 2] * self.stock.has_experts
         flags += ["--max-model-len", 1024, "--max-num-seqs", 16]
         flags += ["--kv-cache-memory-bytes", f"{self.options.kv_memory or (32 if self.options.model else 6)}MiB"]
         checkpoint_bytes = sum(path.stat().st_size for path in self.stock.checkpoints[0].iterdir() if path.is_file())
-        disk = Disk(self.folder / "disk", (64 << 20) + 8 * checkpoint_bytes)
+        disk = FillableDisk(self.folder / "disk", (64 << 20) + 8 * checkpoint_bytes)
         with disk, ray_nodes(plugin) as nodes, redis_server() as store:
             if not disk.is_mounted:
                 self.say("no disk will be filled, since mounting one needs root")
@@ -66,11 +66,13 @@ class Soak:
                 (plugin / name).unlink(missing_ok=True)
             lines = (self.folder / "requests.jsonl").read_text().splitlines()
             log = {entry["request_id"]: entry for entry in map(json.loads, lines)}
-            unlogged = [call for call in calls if not (call.id in log or quiet.overlaps(call, upsets.gateway_losses))]
+            unlogged = [
+                call for call in calls if not (call.id in log or verification.overlaps(call, upsets.gateway_losses))
+            ]
             self.faults += [f"{call.id} is not in the request log" for call in unlogged]
             whole = [call for call in calls if call.id in log and not call.failure]
-            self.faults += quiet.stale(whole, log, upsets.changes)
-            groups = quiet.under_one_version(whole, log, upsets.versions)
+            self.faults += verification.find_stale_replies(whole, log, upsets.changes)
+            groups = verification.group_by_checkpoint(whole, log, upsets.versions)
             self.say("sending the calls again, to a quiet fleet")
             with self.serving(nodes, "quiet", *flags) as server:
                 self.faults += asyncio.run(self.repeat(server, groups, log))
@@ -86,9 +88,12 @@ class Soak:
             (self.folder / f"{name}.log").write_text(printed.getvalue())
 
     async def disturb(self, server, nodes, store, disk):
-        async with Fleet(server) as fleet:
-            traffic = Traffic(fleet.session, self.options.seed, self.options.clients)
-            upsets, watching = Upsets(fleet, nodes, store, self.stock, disk), asyncio.create_task(self.growth.watch())
+        async with SoakFleet(server) as fleet:
+            traffic = SoakTraffic(fleet.session, self.options.seed, self.options.clients)
+            upsets, watching = (
+                FaultInjector(fleet, nodes, store, self.stock, disk),
+                asyncio.create_task(self.growth.watch()),
+            )
             harsh, gentle = (60 * self.options.minutes * share for share in (1 - GENTLE_SHARE, GENTLE_SHARE))
             counting = asyncio.create_task(self.count_replicas(fleet))
             count = max(1, round(harsh / ROUND_SECONDS))
@@ -97,8 +102,8 @@ class Soak:
                 end = time.monotonic() + seconds
                 await asyncio.gather(traffic.until(end), self.upset_until(end, menu))
                 (nodes.plugin / "hang").unlink(missing_ok=True)
-                self.faults += (found := await leaks.left_behind(fleet))
-                failed = sum(bool(call.failure) and not quiet.is_excused(call, upsets) for call in traffic.calls)
+                self.faults += (found := await leaks.find_leaks(fleet))
+                failed = sum(bool(call.failure) and not verification.is_excused(call, upsets) for call in traffic.calls)
                 self.say(f"at rest after {len(traffic.calls)} calls: {failed} failed, {len(found)} leaks")
             self.faults += [
                 f"watching failed: {task.exception()!r}" for task in (watching, counting) if not task.cancel()
@@ -138,22 +143,24 @@ class Soak:
 
     def strays_after_shutdown(self):
         deadline = time.monotonic() + leaks.GRACE_SECONDS
-        while (found := leaks.strays({p: role_of(t) for p, t in processes().items()})) and time.monotonic() < deadline:
+        while (
+            found := leaks.describe_stray_processes({p: role_of(t) for p, t in processes().items()})
+        ) and time.monotonic() < deadline:
             time.sleep(0.5)
         return found
 
     async def repeat(self, server, groups, log):
-        async with Fleet(server) as fleet:
-            return await quiet.differing(fleet, self.stock, groups, log)
+        async with SoakFleet(server) as fleet:
+            return await verification.find_replay_mismatches(fleet, self.stock, groups, log)
 
     def report(self, calls, log, groups, upsets):
         compared = [call for group in groups.values() for call in group]
-        excused = {call.id for call in calls if quiet.is_excused(call, upsets)}
+        excused = {call.id for call in calls if verification.is_excused(call, upsets)}
         failed = [f"{call.id} failed: {call.failure}" for call in calls if call.failure and call.id not in excused]
         moves = Counter(leg["outcome"] for entry in log.values() for leg in entry.get("replicas", ()))
         counts = {"upset": self.done, "compared": compared}
         vacuous = [f"nothing was {what}" for what, some in counts.items() if not some]
-        if 60 * self.options.minutes * GENTLE_SHARE > 2 * leaks.JUDGED_AFTER:
+        if 60 * self.options.minutes * GENTLE_SHARE > 2 * leaks.MIN_LIFETIME_SECONDS:
             vacuous += [
                 f"no {role} lived long enough to be judged" for role in leaks.ROLES - self.growth.gains().keys()
             ]

@@ -5,7 +5,7 @@ import errno
 import subprocess
 
 
-class Disk:
+class FillableDisk:
     """A context manager. Mounting needs root, and without that the folder is an ordinary one, which is never filled."""
 
     def __init__(self, folder, size):

@@ -8,16 +8,16 @@ from collections import Counter
 import aiohttp
 import psutil
 
-from tests.soak.traffic import BROKEN_CONNECTION, PATIENCE
+from tests.soak.traffic import BROKEN_CONNECTION, TIMEOUT_SECONDS
 
 GATEWAYS = 2
 
 
-class Fleet:
+class SoakFleet:
     """An asynchronous context manager."""
 
     def __init__(self, server):
-        timeout, connector = aiohttp.ClientTimeout(total=PATIENCE), aiohttp.TCPConnector(limit=0)
+        timeout, connector = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS), aiohttp.TCPConnector(limit=0)
         self.session = aiohttp.ClientSession(f"http://127.0.0.1:{server.port}", connector=connector, timeout=timeout)
         self.refusals = Counter()  # of control calls, by status
 
@@ -29,7 +29,7 @@ class Fleet:
 
     async def order(self, path, body=None):
         """Calls a control route, and again while the controller is away, the disk is full or a gateway is lost."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
             try:
                 async with self.session.request("GET" if body is None else "POST", path, json=body) as reply:
@@ -51,7 +51,7 @@ class Fleet:
 
     async def settled(self):
         """Gives its replicas, once they are as it wants them. A quarantine would keep it short for ten minutes."""
-        async with asyncio.timeout(PATIENCE):
+        async with asyncio.timeout(TIMEOUT_SECONDS):
             while True:
                 status = await self.order("/admin/status")
                 for node in status["nodes"]:
@@ -78,9 +78,9 @@ def role_of(title):
     """Of Shoal's own processes; None for any other."""
     if title.startswith("ray::ServeReplica"):
         return "gateway" if ":Gateway" in title else "replica"
-    if " -m shoal.engine.grammar " in title:
+    if " -m shoal.engine.sampling.grammar " in title:
         return "grammar checker"
     if " -m shoal.actors.gateway.watchdog " in title:
         return "watchdog"
-    roles = {"ray::Rank": "rank", "ray::Controller": "controller"}
+    roles = {"ray::Worker": "rank", "ray::Controller": "controller"}
     return "launcher" if " -m shoal serve " in title else roles.get(title.partition(".")[0].strip())

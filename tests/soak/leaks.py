@@ -11,12 +11,12 @@ import psutil
 from tests.soak.fleet import GATEWAYS, processes, role_of
 
 SLACK_BYTES, SLACK_DESCRIPTORS = 16 << 20, 16  # that a process may gain over the second half of its life
-JUDGED_AFTER = 120  # seconds; a younger process is still filling its pools
+MIN_LIFETIME_SECONDS = 120  # seconds; a younger process is still filling its pools
 GRACE_SECONDS = 60
 ROLES = {"launcher", "gateway", "controller", "replica", "rank", "grammar checker", "watchdog"}
 
 
-async def left_behind(fleet):
+async def find_leaks(fleet):
     """For when no call is open and no upset is under way."""
     deadline = None
     while True:
@@ -31,7 +31,9 @@ async def left_behind(fleet):
             if one["running"] or one["waiting"] or one["kv_usage"]
         ]
         roles = {process: role_of(title) for process, title in processes().items()}
-        found += strays({p: role for p, role in roles.items() if role in ("replica", "rank") and p.pid not in listed})
+        found += describe_stray_processes(
+            {p: role for p, role in roles.items() if role in ("replica", "rank") and p.pid not in listed}
+        )
         for role, wanted in {"gateway": GATEWAYS, "watchdog": GATEWAYS, "controller": 1}.items():
             if (count := [*roles.values()].count(role)) != wanted:
                 found.append(f"there are {count} {role}s")
@@ -41,11 +43,11 @@ async def left_behind(fleet):
         await asyncio.sleep(0.5)
 
 
-def strays(roles):
+def describe_stray_processes(roles):
     return [f"a {role} is left, as process {process.pid}" for process, role in roles.items() if role]
 
 
-class Growth:
+class ResourceGrowthTracker:
     def __init__(self):
         self._readings = defaultdict(list)  # by role and process: the time, private bytes and descriptors
 
@@ -63,7 +65,7 @@ class Growth:
         """For each role: the longest life, and the most bytes and descriptors that any process gained."""
         gains = {}
         for (role, _), readings in self._readings.items():
-            if (life := readings[-1][0] - readings[0][0]) >= JUDGED_AFTER:
+            if (life := readings[-1][0] - readings[0][0]) >= MIN_LIFETIME_SECONDS:
                 tenth, middle = len(readings) // 10, len(readings) // 2
                 before, after = readings[middle - tenth : middle], readings[-tenth:]
                 own = [life, *(_median(after, column) - _median(before, column) for column in (1, 2))]

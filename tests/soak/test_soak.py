@@ -6,8 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.soak import leaks, quiet
-from tests.soak.traffic import NAME, Call
+from tests.soak import leaks, verification
+from tests.soak.traffic import MODEL_NAME, SoakRequest
 
 
 @pytest.mark.long
@@ -24,31 +24,36 @@ def test_a_short_soak_fails_no_call_changes_no_bit_and_leaks_nothing():
 def test_only_calls_of_one_version_are_compared():
     versions = {"old": (0, "recompute", 0), "kept": (1, "keep", 10), "new": (0, "recompute", 20)}
     cases = {"a": (1, ["old"]), "b": (9, ["kept"]), "c": (11, ["kept"]), "d": (19, ["kept", "new"]), "e": (19, ["new"])}
-    calls = [Call(name, "", {}, sent=sent) for name, (sent, _) in cases.items()]
-    groups = quiet.under_one_version(
+    calls = [SoakRequest(name, "", {}, sent=sent) for name, (sent, _) in cases.items()]
+    groups = verification.group_by_checkpoint(
         calls, {name: {"weight_versions": own[1]} for name, own in cases.items()}, versions
     )
     assert {checkpoint: [call.id for call in own] for checkpoint, own in groups.items()} == {0: ["a", "e"], 1: ["c"]}
 
 
 def test_a_call_must_not_get_what_was_replaced_before_it_was_sent():
-    changes = [quiet.Change(NAME, "v1", 1, 2), quiet.Change(NAME, "v2", 5, 8)]
-    changes += [quiet.Change("first", "x", 1, 4), quiet.Change("first", "y", 2, 3)]  # either may have won
+    changes = [verification.VersionChange(MODEL_NAME, "v1", 1, 2), verification.VersionChange(MODEL_NAME, "v2", 5, 8)]
+    changes += [
+        verification.VersionChange("first", "x", 1, 4),
+        verification.VersionChange("first", "y", 2, 3),
+    ]  # either may have won
     cases = {"a": (6, "v1", "x"), "b": (6, "v2", "y"), "c": (9, "v1", "x"), "d": (9, "v2", "w"), "e": (1, "v0", "w")}
-    calls = [Call(name, "", {"model": "first"}, sent=own[0]) for name, own in cases.items()]
+    calls = [SoakRequest(name, "", {"model": "first"}, sent=own[0]) for name, own in cases.items()]
     log = {name: {"weight_versions": [own[1]], "adapter_ids": [own[2]]} for name, own in cases.items()}
-    assert [fault[0] for fault in quiet.stale(calls, log, changes)] == ["c", "d"]
+    assert [fault[0] for fault in verification.find_stale_replies(calls, log, changes)] == ["c", "d"]
 
 
 def test_only_a_lost_gateway_excuses_a_failure():
     upsets = SimpleNamespace(gateway_losses=[(10, 15)])
     cases = {"cut": (9, 15, True), "cut later": (17, 20, True), "refused": (9, 15, False)}
-    calls = [Call(name, "", {}, sent=sent, ended=ended, was_cut=cut) for name, (sent, ended, cut) in cases.items()]
-    assert [call.id for call in calls if quiet.is_excused(call, upsets)] == ["cut"]
+    calls = [
+        SoakRequest(name, "", {}, sent=sent, ended=ended, was_cut=cut) for name, (sent, ended, cut) in cases.items()
+    ]
+    assert [call.id for call in calls if verification.is_excused(call, upsets)] == ["cut"]
 
 
 def test_steady_growth_is_a_leak_and_warming_up_is_not():
-    growth = leaks.Growth()
+    growth = leaks.ResourceGrowthTracker()
     for role, size in (("gateway", lambda t: t << 17), ("replica", lambda t: min(t, 100) << 20)):
         growth._readings[role, None] = [(t, size(t), 9) for t in range(0, 600, 3)]
     assert [leak.split()[1] for leak in growth.leaks()] == ["gateway"]

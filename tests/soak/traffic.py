@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 import aiohttp
 
-from tests.support.checkpoints import PROSE
+from tests.support.models.checkpoints import PROSE
 
-NAME = "soaked"
+MODEL_NAME = "soaked"
 ADAPTERS = ("first", "second")
-PATIENCE = 600  # seconds; longer than the fleet holds a call
+TIMEOUT_SECONDS = 600  # seconds; longer than the fleet holds a call
 BROKEN_CONNECTION = (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError, aiohttp.ClientPayloadError)
 
 _SCHEMA = {
@@ -25,7 +25,7 @@ _SCHEMA = {
 
 
 @dataclass
-class Call:
+class SoakRequest:
     id: str
     path: str
     body: dict
@@ -39,7 +39,7 @@ class Call:
     digest: str = field(default="", repr=False)  # of each choice's tokens, logprobs, text and finish
 
 
-def make_call(seed, number):
+def make_request(seed, number):
     chance = random.Random(f"{seed}/{number}")
 
     def prose(most):
@@ -49,7 +49,11 @@ def make_call(seed, number):
     # A few openings are common, so that caches, stores and donors all get hits.
     opening = PROSE[(start := 300 * chance.randrange(6)) : start + chance.choice([0, 100, 300, 500])]
     text, length = opening + prose(150), chance.choice([1, 20, 60, 150, 300])
-    body = {"model": chance.choice([NAME, NAME, *ADAPTERS]), "seed": number, "temperature": chance.choice([0, 0.7, 1])}
+    body = {
+        "model": chance.choice([MODEL_NAME, MODEL_NAME, *ADAPTERS]),
+        "seed": number,
+        "temperature": chance.choice([0, 0.7, 1]),
+    }
     plain = body | {"prompt": text, "max_tokens": length, "logprobs": 1, "return_token_ids": True, "ignore_eos": True}
     chat = body | {"messages": [{"role": "user", "content": text}], "max_tokens": length, "logprobs": True}
     chat |= {"return_token_ids": True}
@@ -67,10 +71,10 @@ def make_call(seed, number):
         (1, "/v1/responses", response, None),
     ]
     (kind,) = chance.choices(kinds, [kind[0] for kind in kinds])
-    return Call(f"soak-{number}", *kind[1:])
+    return SoakRequest(f"soak-{number}", *kind[1:])
 
 
-async def send(session, call):
+async def send_request(session, call):
     call.sent = time.monotonic()
     try:
         async with session.post(call.path, json=call.body, headers={"X-Request-Id": call.id}) as reply:
@@ -131,7 +135,7 @@ async def _read_stream(reply, call):
     return choices
 
 
-class Traffic:
+class SoakTraffic:
     def __init__(self, session, seed, clients):
         self.calls = []
         self._session, self._seed, self._clients = session, seed, clients
@@ -141,8 +145,8 @@ class Traffic:
 
         async def client():
             while time.monotonic() < moment:
-                self.calls.append(call := make_call(self._seed, len(self.calls)))
-                if (await send(self._session, call)).failure:
+                self.calls.append(call := make_request(self._seed, len(self.calls)))
+                if (await send_request(self._session, call)).failure:
                     await asyncio.sleep(1)
 
         await asyncio.gather(*(client() for _ in range(self._clients)))

@@ -1,4 +1,4 @@
-// Sparse attention's choice of pages, and attention over them. kernels/long_context.py has the terms.
+// Sparse attention's choice of pages, and attention over them. kernels/interface/long_context.py has the terms.
 #pragma once
 #include <bit>
 

@@ -1,4 +1,4 @@
-// Quantized weights, as kernels/coding.py describes them, and the operation that makes their lines.
+// Quantized weights, as kernels/interface/quantization.py describes them, and the operation that makes their lines.
 #pragma once
 #include "bytes.h"
 #include "op.h"
@@ -50,7 +50,7 @@ struct Coding {
   }
 };
 
-// kernels/reference/coding.py has the method. It runs between two steps when weights are pushed.
+// kernels/reference/quantization.py has the method. It runs between two steps when weights are pushed.
 template <class T>
 struct Quantize : RowOp {
   using RowOp::RowOp;

@@ -4,7 +4,7 @@
 
 #include "linear.h"
 
-// `Gate` in kernels/shapes.py. With SiLU's numbers it gives the bits of `silu`.
+// `Gate` in kernels/interface/shapes.py. With SiLU's numbers it gives the bits of `silu`.
 struct GateRule {
   float linear, cubic, limit, shift;
 

@@ -1,4 +1,4 @@
-// Copies of listed pages, from a pool in host memory. `Near` in kernels/long_context.py has the terms.
+// Copies of listed pages, from a pool in host memory. `Near` in kernels/interface/long_context.py has the terms.
 #pragma once
 #include "choice.h"
 

@@ -17,7 +17,7 @@ INLINE float softplus(float x) {
   return std::max(x, 0.f) + 2 * s * sum;
 }
 
-// `Recurrence` in kernels/shapes.py has the meaning of the numbers, and the order of the product's columns.
+// `Recurrence` in kernels/interface/shapes.py has the meaning of the numbers, and the order of the product's columns.
 struct Recur : Op {
   using Op::Op;
   Array<const float> product = arg();

@@ -1,4 +1,4 @@
-// The summaries of sparse attention. `Sieve` in kernels/sieve.py has their meaning and their bytes.
+// The summaries of sparse attention. `Sieve` in kernels/interface/page_selector.py has their meaning and their bytes.
 #pragma once
 #include <numeric>
 

@@ -1,4 +1,4 @@
-// What adapters add to a product: x times A, then that times B. kernels/updates.py has the terms.
+// What adapters add to a product: x times A, then that times B. kernels/interface/lora.py has the terms.
 //
 // Both factors are stored as strips of 16 outputs, each [words along the inputs][16].
 #pragma once

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from shoal.client.calls import Json
+from shoal.client.http_client import Json
 
 _CHOICES = 1024  # in one call
 _RENAMED = {"max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
@@ -25,7 +25,7 @@ class Rollout:
     adapter_id: str | None = None  # of the adapter's content that made it
 
 
-def list_bodies(prompts: Any, options: Json) -> Iterator[Json]:
+def iter_generate_bodies(prompts: Any, options: Json) -> Iterator[Json]:
     prompts = prompts.tolist() if hasattr(prompts, "tolist") else prompts
     prompts = [prompts] if isinstance(prompts, str) or (prompts and isinstance(prompts[0], int)) else list(prompts)
     sampling = {_RENAMED.get(key, key): value for key, value in options.items() if key not in _FOR_THE_CALL}
@@ -43,7 +43,7 @@ def list_bodies(prompts: Any, options: Json) -> Iterator[Json]:
         }
 
 
-def read_rollout(result: Json) -> Rollout:
+def parse_rollout(result: Json) -> Rollout:
     meta = result["meta_info"]
     return Rollout(
         text=result["text"],

@@ -1,1 +1,0 @@
-"""Adapters across a fleet: from what a user names, through the store, to a slot on every rank."""

@@ -1,0 +1,1 @@
+"""The controller's saved state: its files, which model each folder belongs to, and their repair."""

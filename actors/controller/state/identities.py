@@ -1,0 +1,220 @@
+"""Finds each model's saved state by the model's content.
+
+A model's state lies in `weights/KEY` and `adapters/KEY`, and `models.json` says whose each key is. Folders are never
+renamed, so a new name or a new commit changes only that file, in one step.
+"""
+
+import functools
+import secrets
+import shutil
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import huggingface_hub
+from huggingface_hub.errors import HFValidationError
+
+from shoal.actors.controller.state.fingerprints import CheckpointFingerprints
+from shoal.actors.controller.state.matching import ModelIdentity, match_saved_state
+from shoal.actors.controller.state.store import (
+    ADAPTERS_FOLDER,
+    IDENTITIES_FILE,
+    SERVE_AS_SUFFIX,
+    WEIGHTS_FOLDER,
+    FleetState,
+    model_folders,
+)
+from shoal.actors.controller.target_state import short_hash
+from shoal.actors.lora.store import list_runtime_adapters
+from shoal.actors.storage.json_files import StateFile, StateFolder
+from shoal.actors.weights.saved_state import matches_checkpoint, read_pushed_version
+from shoal.configs import private_files
+from shoal.configs.errors import StartupError
+from shoal.configs.settings import ModelSettings, prefix_errors_with_model
+from shoal.models.loading.hub import locate_model
+
+FORMAT_VERSION = 1
+
+_UNKNOWN = ModelIdentity("", "", None, None)
+
+
+@dataclass(frozen=True)
+class _IdentityListing:
+    version: int = FORMAT_VERSION
+    models: dict[str, ModelIdentity] = field(default_factory=dict)  # by key
+
+
+@dataclass(frozen=True)
+class StateAssignment:
+    """Where the state of a config's models is to be."""
+
+    keys: dict[str, str]  # by the model's name
+    identities: dict[str, ModelIdentity]  # by key, with those of models that have been taken out
+    unused_keys: list[str]  # keys that belong to no model, and have nothing that a trainer made
+    events: list[str]
+
+
+class ModelIdentityIndex:
+    def __init__(self, home: StateFolder, durable: bool, resume: bool) -> None:
+        """State that is not `durable` ends with the cluster, so there a checkpoint's place stands for its content."""
+        self._folder = home.path
+        self._fingerprints = CheckpointFingerprints(home.path) if durable else None
+        self.file = StateFile[_IdentityListing](home.path / IDENTITIES_FILE, home)
+        remedy = "remove it, and start with the models, names and revisions of the last start"
+        self._listing = self.file.load(_IdentityListing, FORMAT_VERSION, resume, remedy) or _IdentityListing()
+
+    def assign(self, models: Collection[ModelSettings], state: FleetState, running: bool) -> StateAssignment:
+        """Finds the state of a config's models, and changes nothing. It blocks.
+
+        Raises StartupError if pushed weights or adapters would be passed over, or could go to either of two models.
+        """
+        staying = {
+            model.name: state.folder_key_of(model.name) for model in models if running and model.name in state.models
+        }
+        new = {model.name: self._identify(model) for model in models if model.name not in staying}
+        known = self._known(state, new.values())
+        saved = {key: identity for key, identity in known.items() if key not in staying.values()}
+        trained = {key: what for key in saved if (what := self._trained(key))}
+
+        chosen = self._read_choices(saved, new)
+        free = {key: identity for key, identity in saved.items() if key not in chosen.values()}
+        if running:  # untrained state may still be in use, and has nothing that another model needs
+            same = {(identity.name, identity.content) for identity in new.values()}
+            free = {key: own for key, own in free.items() if key in trained or (own.name, own.content) in same}
+        matches = match_saved_state(
+            [identity for name, identity in new.items() if name not in chosen],
+            free,
+            trained,
+            functools.cache(self._holds),
+        )
+        for key, names in matches.ambiguous.items():
+            cause = f"and its match with {' or '.join(map(repr, names))} is not the only one"
+            raise StartupError(self._dilemma(key, saved[key], trained[key], cause))
+        found = chosen | matches.keys
+        left = {key: identity for key, identity in saved.items() if key not in found.values()}
+        last_served = {state.folder_key_of(name) for name in state.models}
+        for key in left.keys() & trained.keys():
+            if not running and (key in last_served or not left[key].retired):
+                raise StartupError(self._dilemma(key, left[key], trained[key], "and no model here has that checkpoint"))
+
+        keys = staying | {name: found.get(name) or secrets.token_hex(4) for name in new}
+        kept = {key: replace(own, retired=True) for key, own in left.items() if running or key in trained}
+        identities = kept | {key: new.get(name) or known[key] for name, key in keys.items()}
+        notices = [
+            f"{name}: goes on with {trained[key]}, saved for {_describe(saved[key])}"
+            for name, key in found.items()
+            if key in trained and replace(saved[key], retired=False) != new[name]
+        ]
+        notices += [
+            f"warning: {trained[key]} of {own.name!r}, which is out of the config, stay in {self._places(key)}"
+            for key, own in kept.items()
+            if key in trained and not (running and left[key].retired)
+        ]
+        return StateAssignment(keys, identities, [key for key in left if key not in kept], notices)
+
+    def save(self, assignment: StateAssignment) -> None:
+        """Raises FleetError, and then nothing has changed."""
+        listing = _IdentityListing(models=assignment.identities)
+        if listing != self._listing:
+            self.file.save(listing)
+
+    def undo(self) -> None:
+        """Takes back what `save` wrote."""
+        self.file.save_best_effort(self._listing)
+
+    def confirm(self, assignment: StateAssignment) -> None:
+        """Clears away what the assignment has made needless, once the fleet goes by it."""
+        self._listing = _IdentityListing(models=assignment.identities)
+        for key in assignment.keys.values():
+            private_files.remove_quietly(self._choice_file(key))
+        for key in assignment.unused_keys:
+            for folder in (self._folder / WEIGHTS_FOLDER / key, self._folder / ADAPTERS_FOLDER / key):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _identify(self, model: ModelSettings) -> ModelIdentity:
+        if not self._fingerprints:
+            return ModelIdentity(model.name, model.model, model.revision, short_hash(model.model, model.revision))
+        with prefix_errors_with_model(model.name):
+            content = self._fingerprints.compute(locate_model(model.model, model.revision))
+        return ModelIdentity(model.name, model.model, model.revision, content)
+
+    def _known(self, state: FleetState, models: Collection[ModelIdentity]) -> dict[str, ModelIdentity]:
+        """Returns the identity of every key. Those from before `models.json` hash a name, a model and a revision."""
+        places = {state.folder_key_of(name): (name, *desire.checkpoint_source) for name, desire in state.models.items()}
+        keys = {*places, *(folder.name for folder in model_folders(self._folder))}
+        unlisted = keys - self._listing.models.keys()
+        for model in models if unlisted else ():
+            for name in {model.name, model.model, *state.models}:
+                for revision in {model.revision, *_cached_commits(model)}:
+                    places[short_hash(name, model.model, revision)] = (name, model.model, revision)
+        recovered = {key: self._recover(*places[key]) if key in places else _UNKNOWN for key in unlisted}
+        return self._listing.models | recovered
+
+    def _recover(self, name: str, model: str, revision: str | None) -> ModelIdentity:
+        checkpoint = _find_locally(model, revision)
+        try:
+            content = self._fingerprints.compute(checkpoint) if self._fingerprints and checkpoint else None
+        except StartupError:
+            content = None
+        return ModelIdentity(name, model, revision, content)
+
+    def _trained(self, key: str) -> str:
+        """Returns, in words, what trainers have left under a key; or nothing."""
+        version = read_pushed_version(self._folder / WEIGHTS_FOLDER / key)
+        adapters = list_runtime_adapters(self._folder / ADAPTERS_FOLDER / key)
+        parts = [f"pushed weights (version {version.label})"] if version else []
+        if adapters:
+            parts.append(f"adapters ({adapters[0]!r}{' and others' if adapters[1:] else ''})")
+        return " and ".join(parts)
+
+    def _holds(self, key: str, model: ModelIdentity) -> bool:
+        checkpoint = _find_locally(model.model, model.revision)
+        return checkpoint is not None and matches_checkpoint(self._folder / WEIGHTS_FOLDER / key, checkpoint)
+
+    def _read_choices(self, saved: Mapping[str, ModelIdentity], names: Collection[str]) -> dict[str, str]:
+        """Returns the keys that the operator has given to models, by name."""
+        chosen: dict[str, str] = {}
+        for key in saved:
+            path = self._choice_file(key)
+            if path.is_file():
+                name = path.read_text("utf-8-sig", errors="replace").strip()
+                if name not in names or name in chosen:
+                    raise StartupError(f"{path} must hold the name of a model that no other such file names")
+                chosen[name] = key
+        return chosen
+
+    def _dilemma(self, key: str, identity: ModelIdentity, what: str, cause: str) -> str:
+        start = "start with that checkpoint under that name, or " if identity.name else ""
+        return (
+            f"--state-dir has {what} for {_describe(identity)}, {cause}. To serve them, {start}write the name of the "
+            f"model that is to take them into {self._choice_file(key)}; to give them up, remove {self._places(key)}"
+        )
+
+    def _choice_file(self, key: str) -> Path:
+        return self._folder / f"{key}{SERVE_AS_SUFFIX}"
+
+    def _places(self, key: str) -> str:
+        return f"{self._folder / WEIGHTS_FOLDER / key} and {self._folder / ADAPTERS_FOLDER / key}"
+
+
+def _describe(identity: ModelIdentity) -> str:
+    if not identity.name:
+        return "a model that it does not name"
+    revision = f" at revision {identity.revision}" if identity.revision else ""
+    return f"{identity.name!r} ({identity.model}{revision}, as it was then)"
+
+
+def _find_locally(model: str, revision: str | None) -> Path | None:
+    """Returns a checkpoint's folder, if it can be had without a download."""
+    if Path(model).is_dir():
+        return Path(model)
+    try:
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    except HFValidationError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _cached_commits(model: ModelIdentity) -> list[str]:
+    snapshot = _find_locally(model.model, model.revision) if model.revision else None
+    return [path.name for path in snapshot.parent.iterdir()] if snapshot else []

@@ -1,0 +1,1 @@
+"""The handlers of the HTTP routes and gRPC methods."""

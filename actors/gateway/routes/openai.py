@@ -1,0 +1,49 @@
+"""The routes that run a model or its tokenizer."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shoal.actors.gateway.call import InferenceCall
+from shoal.actors.gateway.fleet import FleetView
+from shoal.actors.gateway.server.chunked_response import ChunkedJsonResponse
+from shoal.actors.gateway.server.generation_response import GenerationResponse
+from shoal.actors.gateway.server.http import BodyReader, RouteHandler, get_call_resources
+from shoal.api.frontend import Frontend
+from shoal.api.outputs.replies import Reply
+
+T = TypeVar("T")
+PrepareFunction = Callable[[Frontend, dict[str, Any]], T]
+
+
+class InferenceRoutes:
+    def __init__(self, fleet: FleetView, bodies: BodyReader) -> None:
+        self._fleet, self._bodies = fleet, bodies
+
+    def make_handler(self, prepare: PrepareFunction[Reply]) -> RouteHandler:
+        """For a route that runs the model."""
+
+        async def handle(request: Request) -> Response:
+            reply = await self._prepare(request, prepare, timed=True)
+            call = InferenceCall(self._fleet, reply, request.state.visit, get_call_resources(request.scope))
+            return GenerationResponse(call, self._fleet.sse_writer)
+
+        return handle
+
+    async def tokenize(self, request: Request) -> Response:
+        unread: list[str] = []
+        request.state.visit.ignored_options = unread
+        return ChunkedJsonResponse(
+            await self._prepare(request, lambda frontend, content: frontend.tokenize(content, unread))
+        )
+
+    async def detokenize(self, request: Request) -> Response:
+        return ChunkedJsonResponse(await self._prepare(request, Frontend.detokenize))
+
+    async def _prepare(self, request: Request, step: PrepareFunction[T], timed: bool = False) -> T:
+        def work(content: dict[str, Any]) -> T:
+            return step(self._fleet.frontend_for(content, request.state.visit.tenant), content)
+
+        return await self._bodies.read(request, work, timed=timed)

@@ -1,0 +1,108 @@
+"""SGLang's /generate and its sessions. The tokens of each turn are stored, so any gateway can take the next."""
+
+import time
+import uuid
+from dataclasses import replace
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shoal.actors.gateway.call import InferenceCall
+from shoal.actors.gateway.conversation_client import ConversationClient
+from shoal.actors.gateway.fleet import FleetView
+from shoal.actors.gateway.server.generation_response import GenerationResponse
+from shoal.actors.gateway.server.http import BodyReader, get_call_resources, json_response
+from shoal.actors.protocol import engine_messages
+from shoal.api.errors import ApiError, quote_for_error
+from shoal.api.protocol.sessions import CloseSessionBody, OpenSessionBody, SessionParams
+from shoal.api.serialization.validation import validate_body
+from shoal.api.sglang_generate import GenerateReply
+
+
+class SessionRoutes:
+    def __init__(self, fleet: FleetView, bodies: BodyReader, memory: ConversationClient) -> None:
+        self._fleet, self._bodies, self._memory = fleet, bodies, memory
+
+    async def open(self, request: Request) -> Response:
+        body = await self._bodies.read(request, lambda content: validate_body(OpenSessionBody, content), optional=True)
+        name = body.session_id or uuid.uuid4().hex
+        await self._find(family := self._family(request, name))  # which closes one that has expired
+        session = {"streaming": body.streaming, "timeout": body.timeout, "used": time.time()}
+        if not await self._memory.put(family, {"": session}, exists=False):
+            raise ApiError(f"the session {quote_for_error(name)} is open already", param="session_id")
+        return json_response(name)
+
+    async def close(self, request: Request) -> Response:
+        body = await self._bodies.read(request, lambda content: validate_body(CloseSessionBody, content))
+        await self._close(self._family(request, body.session_id))
+        return Response()
+
+    async def generate(self, request: Request) -> Response:
+        def prepare(content: dict[str, Any]) -> GenerateReply | tuple[SessionParams, dict[str, Any]]:
+            if (params := content.pop("session_params", None)) is None:
+                return GenerateReply(self._fleet.frontend_for(content, request.state.visit.tenant), content)
+            if not isinstance(params, dict):
+                raise ApiError("session_params must be an object", param="session_params")
+            return validate_body(SessionParams, params), content
+
+        prepared = await self._bodies.read(request, prepare, timed=True)
+        if isinstance(prepared, GenerateReply):
+            return GenerationResponse(self._call(request, prepared), self._fleet.sse_writer)
+        return await self._turn(request, *prepared)
+
+    async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
+        family = self._family(request, params.id)
+        frontend = self._fleet.frontend_for(content, request.state.visit.tenant)
+        if not (session := await get_call_resources(request.scope).run_with_deadline(self._find(family))):
+            raise ApiError(f"the session {quote_for_error(params.id)} is not open", param="session_params")
+        streaming = session["streaming"]
+        resources = get_call_resources(request.scope)
+        record = "last" if streaming else f"turn {params.rid or ''}"
+        turn = await resources.run_with_deadline(self._memory.get(family, record, resources.memory_reservation))
+        if params.rid and not (turn and turn["rid"] == params.rid):
+            which = "is not the last turn" if streaming else "is no finished turn"
+            raise ApiError(f"{quote_for_error(params.rid)} {which} of that session", param="session_params")
+        if turn and turn["model"] != frontend.model_name:
+            raise ApiError(f"that turn was with the model {turn['model']}", param="model")
+        history = params.select_history(turn["prompt"], turn["output"]) if turn else []
+        reply = await self._bodies.run_preprocessing(
+            request, lambda: GenerateReply(frontend, content, history), len(history)
+        )
+        choice, *others = reply.output_processor.choices.values()
+        if others:
+            raise ApiError("a session's turn has one prompt, and n must be 1", param="session_params")
+        choice.request, rid = replace(choice.request, session=family), reply.get_rid(choice)
+
+        async def keep() -> None:
+            done = {
+                "rid": rid,
+                "model": frontend.model_name,
+                "prompt": choice.prompt.tokens,
+                "output": choice.delta.tokens,
+            }
+            records = {"": session | {"used": time.time()}, "last" if streaming else f"turn {rid}": done}
+            if not await self._memory.put(family, records, exists=True):  # too large: the next turn must not miss this
+                await self._close(family)
+
+        return GenerationResponse(self._call(request, reply), self._fleet.sse_writer, keep)
+
+    def _call(self, request: Request, reply: GenerateReply) -> InferenceCall:
+        return InferenceCall(self._fleet, reply, request.state.visit, get_call_resources(request.scope))
+
+    async def _find(self, family: str) -> Any:
+        session = await self._memory.get(family)
+        if session and session["timeout"] and time.time() - session["used"] > session["timeout"]:
+            await self._close(family)
+            return None
+        return session
+
+    async def _close(self, family: str) -> None:
+        if await self._memory.delete(family):
+            for lane in (lane for model in self._fleet.models.values() for lane in model.router.engines):
+                lane.connection.send(engine_messages.CloseSession(family))
+
+    def _family(self, request: Request, name: str) -> str:
+        return ConversationClient.conversation_key(
+            self._fleet.accounts[request.state.visit.tenant or ""], "session", name
+        )

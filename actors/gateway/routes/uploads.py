@@ -1,0 +1,99 @@
+"""Taking a bucket of tensors from a trainer, as a request's body or from shared memory, into a file."""
+
+import asyncio
+import contextlib
+import mmap
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import BinaryIO
+
+from starlette.requests import ClientDisconnect, Request
+
+from shoal.actors.storage.files import create_file
+from shoal.api.errors import ApiError, to_api_error
+from shoal.configs import private_files
+from shoal.configs.errors import make_fleet_error
+
+_BATCH = 4 << 20
+_STALL_SECONDS = 60  # in the middle of a body
+_NO_PICKLE = (
+    "the body must be a safetensors file. Shoal takes no pickle, such as SGLang's serialized_named_tensors or "
+    "torch.save's, since loading one runs code; use safetensors.torch.save, or shoal.Client"
+)
+
+
+async def save_body(request: Request, path: Path, budget: int) -> None:
+    """Raises ApiError. It reads a body that it refuses to the end, within the budget, so that the sender hears why."""
+    too_large = ApiError(f"the body is larger than the budget of {budget} bytes")
+    if (length := int(request.headers.get("content-length", 0))) > budget:
+        raise too_large
+    parts: list[bytes] = []
+    head, size, written = b"", 0, 0
+    stream = request.stream()
+    try:
+        with create_file(path, length) as file:
+            while (part := await asyncio.wait_for(anext(stream, None), _STALL_SECONDS)) is not None:
+                head, size = head + part[: 9 - len(head)], size + len(part)
+                if size > budget:
+                    raise too_large
+                parts.append(part)
+                if size - written >= _BATCH:
+                    await asyncio.to_thread(file.writelines, parts)
+                    parts, written = [], size
+            await asyncio.to_thread(file.writelines, parts)
+            if size < length:  # what a spare file held must not pass for the rest
+                raise ClientDisconnect
+    except (ClientDisconnect, TimeoutError):
+        raise ApiError("the body was cut short") from None
+    except OSError as error:
+        private_files.remove_quietly(path)
+        await _skip(stream)
+        raise to_api_error(make_fleet_error(f"the body could not be stored: {error}")) from None
+    if head[4:] != b"\0\0\0\0{":  # the end of a header's length, and the start of its JSON
+        raise ApiError(_NO_PICKLE)
+
+
+async def discard_body(request: Request) -> None:
+    """So that the sender of a large one hears why it is refused."""
+    await _skip(request.stream())
+
+
+async def _skip(stream: AsyncIterator[bytes]) -> None:
+    with contextlib.suppress(ClientDisconnect, TimeoutError):
+        async with asyncio.timeout(_STALL_SECONDS):
+            async for _ in stream:
+                pass
+
+
+def can_open_shared_memory(shared: str) -> bool:
+    with contextlib.suppress(OSError), _open_shared(shared):
+        return True
+    return False
+
+
+def save_shared_memory(shared: str, size: int, path: Path, budget: int) -> None:
+    if size > budget:
+        raise ApiError(f"the bucket is larger than the budget of {budget} bytes")
+    try:
+        with _open_shared(shared) as source:
+            memory = mmap.mmap(source.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
+    except (OSError, ValueError) as error:
+        raise ApiError(f"the bucket could not be taken from shared memory on the gateway's host: {error}") from None
+    try:
+        with memory, create_file(path, size) as target:
+            target.write(memory)
+    except OSError as error:
+        raise to_api_error(make_fleet_error(f"the bucket could not be stored: {error}")) from None
+
+
+def _open_shared(shared: str) -> BinaryIO:
+    """Only a memfd, and only by one who knows its random name: nothing else that a process has open is touched."""
+    name, process, descriptor = shared.split(":")
+    found = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH)
+    try:
+        if os.readlink(own := f"/proc/self/fd/{found}") != f"/memfd:{name} (deleted)":
+            raise FileNotFoundError("there is none of that name")
+        return open(own, "rb")
+    finally:
+        os.close(found)

@@ -1,0 +1,1 @@
+"""Records calls as Prometheus metrics, OpenTelemetry traces and log lines."""

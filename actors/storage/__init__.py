@@ -1,0 +1,1 @@
+"""Keeps the fleet's state and files on disk, and copies files between nodes."""

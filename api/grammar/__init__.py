@@ -1,0 +1,1 @@
+"""Turns a request's structured-output fields into llguidance grammars."""

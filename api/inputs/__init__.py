@@ -1,0 +1,1 @@
+"""Turns a request's messages, images and documents into a prompt."""

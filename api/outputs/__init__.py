@@ -1,0 +1,1 @@
+"""Turns the engine's outputs into text, logprobs and OpenAI's replies."""

@@ -1,0 +1,163 @@
+"""The descriptions, by the names of --tool-call-parser and --reasoning-parser."""
+
+import hashlib
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from shoal.api.parsers.call_syntax import (
+    CallSyntax,
+    JsonObjectSyntax,
+    KeyValueSyntax,
+    NameThenJsonSyntax,
+    TypedKeyValueSyntax,
+)
+from shoal.api.parsers.cursor import split_literal
+from shoal.api.parsers.grammar_builder import DSML_TOKEN
+
+
+@dataclass(frozen=True)
+class ToolCallFormat:
+    """`opening`, then calls with `between` between them, then `closing`. A call is `before`, its body and `after`."""
+
+    syntax: CallSyntax
+    call_prefix: str = ""
+    call_suffix: str = ""
+    opening: str = ""
+    separator: str | None = ""  # None if a reply has at most one call
+    closing: str = ""
+    other_openings: tuple[str, ...] = ()  # that models write too
+    short_call_prefix: str = ""  # what is left of `before` when a model omits its first tag
+    short_ids: bool = False  # its templates take only ids of nine letters and digits
+
+    @property
+    def first_call_prefix(self) -> str:
+        return self.opening + self.call_prefix
+
+    @property
+    def triggers(self) -> list[str]:
+        return list(filter(None, map(self.find_trigger, (self.first_call_prefix, *self.other_openings))))
+
+    @property
+    def unmarked_prefixes(self) -> list[str]:
+        """How a call begins where it has no mark."""
+        if not self.first_call_prefix:
+            return ['{"name"', '{"type"']
+        return [start for start in (self.first_call_prefix, *self.other_openings) if not self.find_trigger(start)]
+
+    @staticmethod
+    def find_trigger(start: str) -> str:
+        """What shows a call in the middle of a text. A mere bracket counts only at either end of a reply."""
+        return first if len(first := "".join(split_literal(start)[:1])) > 1 else ""
+
+    def write(self, calls: Iterable[tuple[str, object]]) -> str:
+        written = (
+            self.call_prefix + self.syntax.write(name, arguments) + self.call_suffix for name, arguments in calls
+        )
+        return self.opening + (self.separator or "").join(written) + self.closing
+
+    def new_call_id(self, name: str, number: int) -> str:
+        """`number` counts the conversation's calls."""
+        if (
+            isinstance(self.syntax, NameThenJsonSyntax) and self.syntax.has_call_number
+        ):  # the template writes it where the name goes
+            return f"functions.{name}:{number}"
+        return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"
+
+    def normalize_call_id(self, given: str) -> str:
+        fits = not self.short_ids or (len(given) == 9 and given.isalnum())
+        return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
+
+
+@dataclass(frozen=True)
+class ReasoningFormat:
+    opening: str
+    closing: str
+    content_prefix: str = ""  # what comes before the content
+
+
+# Its messages have headers whose parts come in any order, so the reader has a way of its own for these two.
+HARMONY_REASONING = ReasoningFormat(
+    "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
+)
+HARMONY_TOOL_CALLS = ToolCallFormat(
+    NameThenJsonSyntax(" <|constrain|>json<|message|>"), "<|channel|>commentary to=functions.", separator=None
+)
+
+_HERMES = ToolCallFormat(JsonObjectSyntax(), "<tool_call>\n", "\n</tool_call>", separator="\n")
+_LISTED = ToolCallFormat(JsonObjectSyntax(), separator=", ", closing="]")
+_PYTHONIC = ToolCallFormat(
+    KeyValueSyntax("(", "", "=", "", is_pythonic=True), call_suffix=")", opening="[", separator=", ", closing="]"
+)
+_DEEPSEEK = ToolCallFormat(
+    NameThenJsonSyntax("<｜tool▁sep｜>"),
+    "<｜tool▁call▁begin｜>",
+    "<｜tool▁call▁end｜>",
+    opening="<｜tool▁calls▁begin｜>",
+    closing="<｜tool▁calls▁end｜>",
+)
+
+TOOL_CALL_FORMATS = {
+    "hermes": _HERMES,
+    "qwen3_coder": ToolCallFormat(
+        KeyValueSyntax(">\n", "<parameter=", ">\n", "\n</parameter>\n"),
+        "<tool_call>\n<function=",
+        "</function>\n</tool_call>",
+        separator="\n",
+        short_call_prefix="<function=",
+    ),
+    "llama3_json": ToolCallFormat(JsonObjectSyntax("parameters"), separator="; "),
+    "mistral": replace(_LISTED, opening="[TOOL_CALLS][", short_ids=True),
+    "mistral_args": ToolCallFormat(NameThenJsonSyntax("[ARGS]"), "[TOOL_CALLS]", short_ids=True),
+    "granite": replace(_LISTED, opening="<|tool_call|>[", other_openings=("<tool_call>[", "[")),
+    "deepseek_v3": replace(
+        _DEEPSEEK,
+        syntax=NameThenJsonSyntax("\n```json\n"),
+        call_prefix=f"{_DEEPSEEK.call_prefix}function<｜tool▁sep｜>",
+        call_suffix=f"\n```{_DEEPSEEK.call_suffix}",
+        separator="\n",
+    ),
+    "deepseek_v31": _DEEPSEEK,
+    "deepseek_v32": ToolCallFormat(
+        TypedKeyValueSyntax(),
+        f'<{DSML_TOKEN}invoke name="',
+        f"</{DSML_TOKEN}invoke>",
+        opening=f"<{DSML_TOKEN}function_calls>\n",
+        separator="\n",
+        closing=f"\n</{DSML_TOKEN}function_calls>",
+    ),
+    "glm45": ToolCallFormat(
+        KeyValueSyntax("\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
+        "<tool_call>",
+        "</tool_call>",
+        separator="\n",
+    ),
+    "glm47": ToolCallFormat(
+        KeyValueSyntax("", "<arg_key>", "</arg_key><arg_value>", "</arg_value>"), "<tool_call>", "</tool_call>"
+    ),
+    "kimi_k2": ToolCallFormat(
+        NameThenJsonSyntax("<|tool_call_argument_begin|>", has_call_number=True),
+        "<|tool_call_begin|>functions.",
+        "<|tool_call_end|>",
+        opening="<|tool_calls_section_begin|>",
+        closing="<|tool_calls_section_end|>",
+    ),
+    "gpt_oss": HARMONY_TOOL_CALLS,
+    "pythonic": _PYTHONIC,
+    "lfm2": replace(_PYTHONIC, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"),
+}
+
+REASONING_FORMATS = {
+    "gpt_oss": HARMONY_REASONING,
+    "think": ReasoningFormat("<think>", "</think>"),
+    "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+}
+
+# The names that vLLM and SGLang have for these.
+TOOL_CALL_ALIASES = {"qwen": "hermes", "qwen25": "hermes", "qwen3_xml": "qwen3_coder", "llama3": "llama3_json"}
+TOOL_CALL_ALIASES |= {"deepseekv3": "deepseek_v3", "deepseekv31": "deepseek_v31", "glm": "glm45", "openai": "gpt_oss"}
+TOOL_CALL_ALIASES |= {"deepseekv32": "deepseek_v32"}
+REASONING_ALIASES = dict.fromkeys(
+    ("deepseek_r1", "deepseek_v3", "qwen3", "qwen3_thinking", "glm45", "kimi_k2"), "think"
+)
+REASONING_ALIASES |= {"openai_gptoss": "gpt_oss"}

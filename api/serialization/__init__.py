@@ -1,0 +1,1 @@
+"""Reads, validates and writes JSON bodies without blocking the event loop."""

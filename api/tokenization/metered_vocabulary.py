@@ -1,0 +1,25 @@
+"""A vocabulary that asks for the memory that tokenizing takes."""
+
+from collections.abc import Sequence
+
+from tokenizers import Encoding
+
+from shoal.api import memory_quota
+from shoal.api.tokenization.vocabulary import Vocabulary
+
+_TOKENIZING_BYTES = 320  # for each byte of text, at a token a byte
+
+
+class MeteredVocabulary(Vocabulary):
+    def encode_batch(
+        self, inputs: Sequence[tuple[str, ...]], add_special_tokens: bool, ids_only: bool = False
+    ) -> list[Encoding]:
+        if all(sum(map(len, texts)) <= self._max_characters for texts in inputs):  # or else it is refused
+            memory_quota.reserve_scratch(
+                _TOKENIZING_BYTES * sum(_utf8_length(text) for texts in inputs for text in texts)
+            )
+        return super().encode_batch(inputs, add_special_tokens, ids_only)
+
+
+def _utf8_length(text: str) -> int:
+    return len(text) if text.isascii() else len(text.encode(errors="replace"))

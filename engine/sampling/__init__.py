@@ -1,0 +1,1 @@
+"""Turns logits into tokens: logits processors, grammars and the sampler."""

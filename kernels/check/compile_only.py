@@ -1,0 +1,117 @@
+"""With no GPU: each case's launches are compiled for a chip, just as the chip's own first call would."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shoal.kernels.check.case import KernelCase, SpeedRequirement
+from shoal.kernels.check.report import DTYPES, KernelCaseResult, new_case_result
+from shoal.kernels.cuda.backend import TritonBackend
+from shoal.kernels.cuda.runtime.target import H200, GpuTarget
+from shoal.kernels.cuda.runtime.tuning import FirstChoiceTuner, KernelTuner, KernelVariants, V, VariantTrial
+
+TARGETS = (
+    GpuTarget("sm_80", 80, 99 << 10, 108, has_pdl=False),  # the A100 has 163 KiB, but sm_86 and sm_89 have only this
+    H200,
+    GpuTarget("sm_100", 100, 227 << 10, 148, has_pdl=True),
+)
+
+
+class _AbsentGpu:
+    """As much of a Triton driver as compiling needs."""
+
+    def __init__(self, capability: int) -> None:
+        self._capability = capability
+
+    def get_current_device(self) -> int:
+        return self._capability  # Triton keeps a cache for each device
+
+    def get_current_stream(self, device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self._capability, 32)
+
+
+class _ReferenceTuner(KernelTuner):
+    """Takes the variant that serves where all others fail their trial."""
+
+    def choose(self, problem: Hashable, variants: KernelVariants[V], new_trial: Callable[[], VariantTrial[V]]) -> V:
+        return variants.reference
+
+
+def compile_cases(cases: Iterable[KernelCase], target: GpuTarget) -> list[KernelCaseResult]:
+    """Takes over Triton's driver, so it needs a process of its own."""
+    lines = []
+    triton.runtime.driver.set_active(_AbsentGpu(target.capability))
+    for case in cases:
+        for dtype in DTYPES:
+            line = new_case_result(case.name, dtype, target.name)
+            with line.record_failure():
+                if case.flashinfer:
+                    line.detail = "FlashInfer builds its kernels on a GPU"
+                else:
+                    _check_case(case, dtype, target, line)
+            lines.append(line)
+    return lines
+
+
+def _check_case(case: KernelCase, dtype: torch.dtype, target: GpuTarget, line: KernelCaseResult) -> None:
+    kernels = _compile(case, dtype, target, FirstChoiceTuner())
+    faults: list[str] = []
+    if case.speed and target.has_tuned_tiles and dtype.itemsize == 2:
+        faults += _speed_faults(kernels, case.speed)
+    if dtype != torch.float16:  # whose reference variants are as large as bfloat16's
+        kernels += _compile(case, dtype, target, _ReferenceTuner())
+    used: dict[str, int] = {}
+    for kernel in kernels:
+        used[kernel.name] = max(used.get(kernel.name, 0), kernel.metadata.shared)
+    faults += [
+        f"{name} takes too much shared memory" for name, size in used.items() if size > target.shared_memory_bytes
+    ]
+    sizes = ", ".join(f"{name} {size}" for name, size in used.items())
+    line.status = "failed" if faults else "compiled"
+    line.detail = "; ".join([*faults, f"{sizes} of {target.shared_memory_bytes} bytes of shared memory"])
+
+
+def _compile(case: KernelCase, dtype: torch.dtype, target: GpuTarget, tuner: KernelTuner) -> list[Any]:
+    kernels = []
+
+    def compile_only(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
+        compiled = kernel.warmup(*arguments, grid=grid, **options)
+        if not compiled.asm["cubin"]:
+            raise RuntimeError(f"{compiled.name} gave no machine code")
+        kernels.append(compiled)
+
+    case.build(TritonBackend(dtype, "meta", case.invariant, compile_only, target, tuner)).run()  # with no memory
+    return kernels
+
+
+def _speed_faults(kernels: list[Any], speed: SpeedRequirement) -> Iterator[str]:
+    """Finds in sm_90's code what would make a hot kernel slow, though it stays right."""
+    for kernel in kernels:
+        if spilled := _spilled_bytes(kernel.asm["cubin"]):
+            yield f"{kernel.name} spills {spilled} bytes"
+        steps = kernel.asm["ttgir"]
+        if re.search(r"\btt\.dot\b|warp_group_dot", steps) and "async_copy_global_to_local" not in steps:
+            yield f"{kernel.name} has no pipelined loads"
+        # Hopper's instruction takes 64 rows, so a product with fewer is meant to use the older one.
+        if any(int(rows) >= 64 for rows in re.findall(r"\btt\.dot\b[^\n]*? : tensor<(\d+)x", steps)):
+            yield f"{kernel.name} has a product of 64 rows or more without wgmma"
+    if speed == "wgmma" and not any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in kernels):
+        yield "no kernel uses wgmma"
+
+
+def _spilled_bytes(cubin: bytes) -> int:
+    """Returns the size of a thread's stack, which a Triton kernel has only for registers that it spills."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(cubin)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return max(map(int, re.findall(r"STACK:(\d+)", usage)))

@@ -1,0 +1,1 @@
+"""Paged attention on CUDA, in Triton or through FlashInfer, and DeepSeek's indexer."""

@@ -1,0 +1,1 @@
+"""Tensor-parallel sums and expert dispatch between GPUs."""

@@ -1,0 +1,1 @@
+"""Matrix multiplication with weights, in Triton or through cuBLAS."""

@@ -1,0 +1,172 @@
+"""The Triton kernels for products with weights, and for what follows them: bias, residual add or gated activation.
+
+Tensor cores add a row's inputs in order, 16 at a time, whatever the tile or the order of the operands. No kernel here
+splits the inputs between programs, so all tiles give the same bits. `products.py` chooses among them.
+"""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shoal.kernels.backend import Matrix
+from shoal.kernels.cuda.quantization import quant_kernel_options, quantized_dot_tiles
+from shoal.kernels.cuda.runtime.launch import KernelLauncher
+from shoal.kernels.cuda.runtime.pdl import pdl_launch_dependents, pdl_prologue, pdl_wait
+from shoal.kernels.cuda.runtime.target import GpuTarget
+
+_FINISH_BLOCK = 1024
+
+
+@dataclass(frozen=True)
+class MatmulTiles:
+    """The part of a product that one program computes, and how it is launched."""
+
+    rows: int
+    outputs: int  # a gated product takes half of these from its gates and half from its values
+    k_bytes: int  # of each row that one turn of the loop reads
+    stages: int
+    warps: int = 4
+    swapped: bool = False  # the weights are the left operand, so that few rows can use Hopper's 64-row instruction
+
+    def fits(self, target: GpuTarget) -> bool:
+        """Estimates whether its pipeline's buffers fit in shared memory."""
+        buffers = self.stages if target.capability >= 90 else self.stages - 1
+        return buffers * (self.rows + self.outputs) * self.k_bytes <= target.shared_memory_bytes
+
+    def columns(self, gated: bool) -> int:
+        """Returns how many columns of the result a program writes."""
+        return max(16, self.outputs // 2) if gated else self.outputs
+
+
+REFERENCE_TILES = MatmulTiles(rows=64, outputs=64, k_bytes=128, stages=4)
+
+
+@triton.jit
+def epilogue_tile(first, second, bias, out, column, mask, width, GATE: tl.constexpr, ADD: tl.constexpr):
+    """`second` is the value that a gate scales. `out` is the block's pointers."""
+    if bias is not None:
+        first += tl.load(bias + column, mask=column < width, other=0.0)
+        if GATE:
+            second += tl.load(bias + width + column, mask=column < width, other=0.0)
+    if GATE:
+        # cuBLAS hands over both halves in 16 bits, so every path rounds them here.
+        first = first.to(out.dtype.element_ty).to(tl.float32)
+        second = second.to(out.dtype.element_ty).to(tl.float32)
+        first = first / (1 + tl.exp(-tl.maximum(first, -80.0))) * second
+    if ADD:
+        first += tl.load(out, mask=mask, other=0.0)
+    tl.store(out, first.to(out.dtype.element_ty), mask=mask)
+
+
+@triton.jit
+def _dot(x, weights, sums, SWAPPED: tl.constexpr):
+    if SWAPPED:
+        sums = tl.dot(weights, tl.trans(x), sums, input_precision="ieee")
+    else:
+        sums = tl.dot(x, tl.trans(weights), sums, input_precision="ieee")
+    return sums
+
+
+@triton.jit
+def dot_tiles(
+    rows, live, weight, column, width, inputs,
+    GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAPPED: tl.constexpr = False,
+):  # fmt: skip
+    """`rows` is a pointer for each row. The second result is for a gate's values."""
+    first = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
+    second = tl.zeros_like(first)
+    output = tl.reshape(column, (COLUMNS, 1))
+    for start in range(0, inputs, DEPTH):
+        k = start + tl.arange(0, DEPTH)[None, :]
+        x = tl.load(rows + k, mask=live & (k < inputs), other=0.0)
+        inside = (output < width) & (k < inputs)
+        first = _dot(x, tl.load(weight + output * inputs + k, mask=inside, other=0.0), first, SWAPPED)
+        if GATE:
+            second = _dot(x, tl.load(weight + (width + output) * inputs + k, mask=inside, other=0.0), second, SWAPPED)
+    if SWAPPED:
+        first = tl.trans(first)
+        second = tl.trans(second)
+    return first, second
+
+
+@triton.jit(do_not_specialize=["rows"])
+def matmul_kernel(
+    x, weight, order, gains, bias, out, rows, width, inputs,
+    GATE: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, NARROW: tl.constexpr, SWAPPED: tl.constexpr, USE_PDL: tl.constexpr = False,
+):  # fmt: skip
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    left = x + row * inputs
+    live = row < rows
+    pdl_wait(USE_PDL)
+    if KIND:
+        first, second = quantized_dot_tiles(
+            left, live, weight, order, gains, column, width, inputs, GATE, ROWS, COLUMNS, KIND, GROUP, NARROW
+        )
+    else:
+        first, second = dot_tiles(left, live, weight, column, width, inputs, GATE, ROWS, COLUMNS, DEPTH, SWAPPED)
+    pdl_launch_dependents(USE_PDL)
+    mask = live & (column < width)
+    epilogue_tile(first, second, bias, out + row * width + column, column, mask, width, GATE, ADD)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def by_head_kernel(x, weight, out, rows, width, inputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+    """The grid's last dimension is the head. `width` and `inputs` are one head's."""
+    row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
+    piece, own = row * tl.num_programs(2) + tl.program_id(2), weight + tl.program_id(2) * width * inputs
+    sums, _ = dot_tiles(x + piece * inputs, row < rows, own, column, width, inputs, False, ROWS, COLUMNS, DEPTH)
+    tl.store(out + piece * width + column, sums.to(out.dtype.element_ty), mask=(row < rows) & (column < width))
+
+
+@triton.jit
+def epilogue_kernel(
+    product, bias, out, width, GATE: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr = False
+):
+    pdl_prologue(USE_PDL)
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    mask = column < width
+    if GATE:
+        first = tl.load(product + row * 2 * width + column, mask=mask, other=0.0).to(tl.float32)
+        second = tl.load(product + (row * 2 + 1) * width + column, mask=mask, other=0.0).to(tl.float32)
+    else:
+        first = tl.load(product + row * width + column, mask=mask, other=0.0).to(tl.float32)
+        second = first
+    epilogue_tile(first, second, bias, out + row * width + column, column, mask, width, GATE, ADD)
+
+
+def apply_epilogue(
+    launch: KernelLauncher, product: Tensor, bias: Tensor | None, out: Tensor, *, gate: bool, add: bool
+) -> None:
+    if len(out):
+        grid = (len(out), triton.cdiv(out.shape[1], _FINISH_BLOCK))
+        launch(epilogue_kernel, grid, product, bias, out, out.shape[1], GATE=gate, ADD=add, BLOCK=_FINISH_BLOCK)
+
+
+def multiply(launch: KernelLauncher, tiles: MatmulTiles, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool) -> None:
+    """Writes the finished product to `out`, or adds it. `x` and `out` are contiguous."""
+    rows, width = out.shape
+    columns = tiles.columns(matrix.gated)
+    launch(
+        matmul_kernel, (triton.cdiv(rows, tiles.rows), triton.cdiv(width, columns)),
+        x, matrix.data, matrix.order, matrix.gains, matrix.bias, out, rows, width, matrix.inputs,
+        **quant_kernel_options(matrix.coding), GATE=matrix.gated, ADD=add, SWAPPED=tiles.swapped,
+        ROWS=tiles.rows, COLUMNS=columns, DEPTH=tiles.k_bytes // x.itemsize,
+        num_stages=tiles.stages, num_warps=tiles.warps,
+    )  # fmt: skip
+
+
+def multiply_by_head(launch: KernelLauncher, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    rows, heads, tiles = len(x), x.shape[1] // matrix.inputs, REFERENCE_TILES
+    width = matrix.outputs // heads
+    if rows:
+        launch(
+            by_head_kernel, (triton.cdiv(rows, tiles.rows), triton.cdiv(width, tiles.outputs), heads),
+            x, matrix.data, out, rows, width, matrix.inputs,
+            ROWS=tiles.rows, COLUMNS=tiles.outputs, DEPTH=tiles.k_bytes // x.itemsize, num_stages=tiles.stages,
+        )  # fmt: skip

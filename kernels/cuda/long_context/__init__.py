@@ -1,0 +1,1 @@
+"""Triton kernels for sparse attention, KV offload, Blend and ReRoPE."""

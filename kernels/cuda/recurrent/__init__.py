@@ -1,0 +1,1 @@
+"""Recurrent layers on CUDA: Mamba-2 and the gated delta rule."""

@@ -1,0 +1,1 @@
+"""Communication between ranks: tensor-parallel sums, and the dispatch of tokens to experts."""

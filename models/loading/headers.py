@@ -1,0 +1,112 @@
+"""Where a checkpoint's tensors lie in its files. The headers are enough to find a missing or torn one."""
+
+import json
+import math
+import mmap
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+
+from shoal.configs.errors import StartupError
+from shoal.models.loading.hub import weight_files
+
+FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # safetensors' names, and torch's
+ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1, "I8": 1, "I32": 4, "I64": 8, "F8_E4M3": 1, "F8_E8M0": 1}
+
+RawBits = NDArray[np.unsignedinteger]  # a tensor's numbers as integers of their size, since numpy has no bfloat16
+
+
+@dataclass(frozen=True)
+class TensorHeader:
+    file: Path
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+    checksum: str = ""  # known for the weights in a fleet's store
+    optional: bool = False  # the model need not have it
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * ITEM_BYTES[self.dtype]
+
+
+class MappedFiles:
+    """Files in memory, each for as long as this or one of its tensors lives."""
+
+    def __init__(self) -> None:
+        self._files: dict[Path, mmap.mmap] = {}
+
+    def raw_bits(self, header: TensorHeader) -> RawBits:
+        if header.file not in self._files:
+            with header.file.open("rb") as file:  # privately, since torch takes no read-only memory
+                self._files[header.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return np.ndarray(header.shape, f"<u{ITEM_BYTES[header.dtype]}", self._files[header.file], header.offset)
+
+
+def as_floats(bits: RawBits, dtype: str) -> NDArray[np.float32]:
+    if dtype == "F16":
+        return bits.view(np.float16).astype(np.float32)
+    return (bits.astype(np.uint32) << 16 * (dtype == "BF16")).view(np.float32)
+
+
+def is_derived_buffer(name: str) -> bool:
+    """Old checkpoints saved these tables, and trainers have them among their buffers."""
+    masks = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask")
+    return name.endswith(("inv_freq", "embeddings.position_ids", "embeddings.token_type_ids", *masks))
+
+
+def read_headers(folder: Path) -> dict[str, TensorHeader]:
+    headers: dict[str, TensorHeader] = {}
+    for path in weight_files(folder):
+        if not path.exists():
+            raise StartupError(f"{folder} has no {path.name}; weights are read from safetensors only")
+        headers |= read_safetensors_header(path, str(path))[0]
+    return headers
+
+
+def read_safetensors_header(path: Path, origin: str) -> tuple[dict[str, TensorHeader], dict[str, str]]:
+    """With its metadata. `origin` is what an error calls the file."""
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks that it all adds up
+            length = int.from_bytes(file.read(8), "little")
+            entries = json.loads(file.read(length))
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{origin} is torn or is no safetensors file ({error}); fetch it again") from None
+    metadata = entries.pop("__metadata__", None) or {}
+    return {
+        name: TensorHeader(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
+        for name, entry in entries.items()
+        if not is_derived_buffer(name)
+    }, metadata
+
+
+def check_float_dtype(name: str, dtype: str, origin: str) -> None:
+    if dtype not in FLOAT_TYPES:
+        raise StartupError(f"{name} in {origin} has type {dtype}, where BF16, F16 or F32 is needed")
+
+
+def total_data_bytes(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> int:
+    return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in tensors.values())
+
+
+def encode_header(
+    tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str] | None = None, size: int = 0
+) -> bytes:
+    """The start of a safetensors file with these types and shapes, whose data is to follow in this order.
+    It is padded to at least `size` bytes."""
+    entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
+    end = 0
+    for name, (dtype, shape) in tensors.items():
+        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
+        entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
+    text = json.dumps(entries).encode().ljust(size - 8)
+    text += b" " * (-(8 + len(text)) % 64)
+    return len(text).to_bytes(8, "little") + text

@@ -1,0 +1,1 @@
+"""What the benchmarks share: server processes, workloads, clients and a device that costs nothing."""

@@ -1,0 +1,1 @@
+"""The `shoal` command: its argument parser and its small subcommands."""

@@ -1,0 +1,1 @@
+"""The GPU checks themselves, one module for each group."""

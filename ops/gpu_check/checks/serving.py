@@ -1,0 +1,96 @@
+"""The checks of `shoal serve` under streamed HTTP load, on loopback. They alone need Ray."""
+
+import asyncio
+import importlib.metadata
+import importlib.util
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext
+from shoal.ops.gpu_check.checks.steps import TIMED_LLAMA
+from shoal.ops.gpu_check.timing.roofline import kv_bytes
+from shoal.ops.gpu_check.timing.timed_model import TimedModel
+from shoal.ops.seeded.large import QWEN3_SMALL
+
+_NEEDED = ("ray", "pydantic", "msgspec", "aiohttp", "psutil")
+
+
+class _ServingLoad(NamedTuple):
+    streams: int
+    prompts: int
+    samples: int  # requests for each prompt
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def name(self) -> str:
+        streams = f"{self.streams // self.samples} prompts x {self.samples}" if self.samples > 1 else self.streams
+        return f"{streams} x ({self.prompt_tokens} in, {self.output_tokens} out)"
+
+    def shrunk(self) -> "_ServingLoad":
+        """Returns the same load at a size that a CPU runs in a moment."""
+        return self._replace(prompt_tokens=self.prompt_tokens // 16, output_tokens=self.output_tokens // 32)
+
+
+_LOADS = [
+    _ServingLoad(streams=1, prompts=3, samples=1, prompt_tokens=32, output_tokens=128),
+    _ServingLoad(streams=32, prompts=64, samples=1, prompt_tokens=256, output_tokens=128),
+    _ServingLoad(streams=64, prompts=64, samples=1, prompt_tokens=1024, output_tokens=512),
+    _ServingLoad(streams=256, prompts=512, samples=1, prompt_tokens=128, output_tokens=128),
+    _ServingLoad(streams=256, prompts=32, samples=8, prompt_tokens=512, output_tokens=256),
+]
+_KV_TOKENS = 104_000  # a little more than the largest load holds at once
+
+
+def serving_checks(device: str, layers: int) -> Iterator[GpuCheck]:
+    """Lists the checks. With the small model the host is the limit, and with the large one the GPU."""
+    missing = [name for name in _NEEDED if not importlib.util.find_spec(name)]
+    obstacle = f"it needs {', '.join(missing)}" if missing else None
+    # Each holds its memory while it waits to have the GPU alone, so they are started among the short checks.
+    for stated, seconds in ((TIMED_LLAMA, 35), (TimedModel("Qwen3-0.6B", QWEN3_SMALL), 25)):
+        model = stated.scaled_for(device, layers)
+        yield GpuCheck(
+            f"serve {model.name}",
+            partial(_check_server, model),
+            seconds,
+            model.estimate_memory_gib(_KV_TOKENS),
+            obstacle,
+        )
+
+
+def _check_server(model: TimedModel, workspace: GpuCheckContext) -> str:
+    """Reports each load's rate. It fails if a request does, or if one gets fewer tokens than it asked for."""
+    from shoal.ops.bench.harness import servers, workloads  # here, since they need aiohttp and psutil
+
+    _declare_package(workspace.folder)
+    command = [sys.executable, "-m", "shoal", "serve", str(model.checkpoint(workspace))]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--device", workspace.device, "--max-loras", "0"]
+    command += ["--max-model-len", "2048", "--kv-cache-memory-bytes", str(kv_bytes(model.spec, _KV_TOKENS))]
+    vocab_size = model.spec.vocab_size
+    with servers.run_server(shlex.join(command)) as server:
+        asyncio.run(workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, vocab_size))
+        workspace.acquire_gpu()
+        for stated in _LOADS:
+            load = stated if workspace.device == "cuda" else stated.shrunk()
+            workload = workloads.Workload(**load._asdict(), temperature=1.0 if load.samples > 1 else 0.0)
+            result = asyncio.run(workloads.run_workload(server.url, workload, vocab_size))
+            rates = f"{result.tokens_per_second:,.0f} tokens/s, the first in {result.first_token_ms:.0f} ms"
+            workspace.report(f"serve {model.name}, {load.name}: {rates}")
+    return f"{len(_LOADS)} loads were served in full"
+
+
+def _declare_package(folder: Path) -> None:
+    """Lets the command line find its version in a checkout that is not installed."""
+    try:
+        importlib.metadata.version("shoal")
+    except importlib.metadata.PackageNotFoundError:
+        metadata = folder / "site" / "shoal-0.dist-info" / "METADATA"
+        metadata.parent.mkdir(parents=True)
+        metadata.write_text("Metadata-Version: 2.1\nName: shoal\nVersion: 0\n")
+        paths = [os.environ.get("PYTHONPATH"), str(folder / "site")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -1,0 +1,168 @@
+"""The check that times whole steps of Llama 3.1 8B's shape through the engine, with no HTTP."""
+
+import contextlib
+import itertools
+import random
+import statistics
+import time
+import traceback
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from shoal.configs.engine import EngineConfig
+from shoal.engine.engine import Engine
+from shoal.engine.request import Request, SamplingParams
+from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, StepTimingResult, WrongResultError
+from shoal.ops.gpu_check.comparison import check_same_bits
+from shoal.ops.gpu_check.device import measure_gpu_roofline
+from shoal.ops.gpu_check.engines import generate
+from shoal.ops.gpu_check.model_case import mixed_requests
+from shoal.ops.gpu_check.timing.roofline import (
+    H200_ROOFLINE,
+    TIMED_STEP_SHAPES,
+    TimedStepShape,
+    aim_ms,
+    floor_ms,
+    kv_bytes,
+)
+from shoal.ops.gpu_check.timing.timed_model import TimedModel
+from shoal.ops.seeded.large import LLAMA_8B
+
+_CONTEXT = 131072  # the published one, since a graph's launches are sized for the context
+TIMED_LLAMA = TimedModel("Llama 3.1 8B", LLAMA_8B | {"max_position_embeddings": _CONTEXT})
+
+_WARM_STEPS = 8
+_TIMED_STEPS = 40
+_PROMPT_RUNS = 3  # after one that is not timed
+_ROOM = 128  # tokens of KV that a stream may add to its prompt
+
+
+def step_check(device: str, layers: int) -> GpuCheck:
+    """Returns the check, for a model of that many layers."""
+    model = TIMED_LLAMA.scaled_for(device, layers)
+    return GpuCheck(
+        "steps", partial(_check_steps, model), estimated_seconds=150, memory_gib=model.estimate_memory_gib(_kv_tokens())
+    )
+
+
+def _kv_tokens() -> int:
+    needs = (own.contexts * own.context + own.streams * _ROOM + own.prompts * own.prompt for own in TIMED_STEP_SHAPES)
+    return max(_CONTEXT, *needs)
+
+
+def _check_steps(model: TimedModel, workspace: GpuCheckContext) -> str:
+    """Reports each kind's time. It fails on other bits, on a decode step that waits for the device, or on an error."""
+    on_gpu = workspace.device == "cuda"
+    config = EngineConfig(
+        model=str(model.checkpoint(workspace)),
+        device=workspace.device,
+        kv_cache_memory_bytes=kv_bytes(model.spec, _kv_tokens() if on_gpu else 20000),
+        max_model_len=None if on_gpu else 16384,
+        max_loras=0,  # steps without adapters replay the same graphs either way
+        cpu_threads=None if on_gpu else 1,
+    )
+    engine = Engine(config)
+    requests = mixed_requests()
+    check_same_bits(partial(generate, engine), requests, generate(engine, requests))
+
+    workspace.acquire_gpu()
+    limits = measure_gpu_roofline(workspace.device)
+    workspace.report(f"measured: {limits.bytes_per_second / 1e12:.3g} TB/s and {limits.flops / 1e12:.3g} TFLOP/s")
+    is_h200 = on_gpu and "H200" in torch.cuda.get_device_name()
+    if not is_h200:
+        workspace.report("each aim is the H200's, times this floor over the H200's floor")
+    timer = StepTimer(engine)
+    failures = []
+    for stated in TIMED_STEP_SHAPES:
+        kind = stated if on_gpu else stated.scaled_for_cpu()
+        try:
+            seconds = timer.steady_seconds(kind) if kind.streams else timer.prompt_seconds(kind)
+        except Exception as error:  # time on a GPU is short, so the other kinds are still tried
+            traceback.print_exc()
+            failures.append(f"{kind.name}: {error}")
+            engine.reset()
+            continue
+        aim = aim_ms(stated, TIMED_LLAMA.spec, floor_ms(kind, model.spec, H200_ROOFLINE if is_h200 else limits))
+        workspace.report(StepTimingResult(kind.name, 1000 * seconds, floor_ms(kind, model.spec, limits), aim))
+    if failures:
+        raise WrongResultError("\n".join(failures))
+    return f"{len(TIMED_STEP_SHAPES)} kinds timed; the same bits; {engine.backend.numerics}"
+
+
+class StepTimer:
+    """Times an idle engine by the clock, so that the host's time counts wherever the device waits for it."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._random = random.Random(0)
+        self._ids = itertools.count()
+
+    def prompt_seconds(self, kind: TimedStepShape) -> float:
+        """Returns the median time from adding new prompts to having their first tokens."""
+        runs = []
+        for _ in range(1 + _PROMPT_RUNS):
+            requests = self._new_prompts(kind.prompts, kind.prompt)
+            began = time.perf_counter()
+            generate(self._engine, requests)
+            runs.append(time.perf_counter() - began)
+        return statistics.median(runs[1:])
+
+    def steady_seconds(self, kind: TimedStepShape) -> float:
+        """Returns the mean time of a step in which every stream decodes, and any new prompts run whole."""
+        streams = self._start_streams(kind)
+        arrivals = [self._new_prompts(kind.prompts, kind.prompt) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+        for requests in arrivals[:_WARM_STEPS]:
+            self._step(requests)
+        watches = self._engine.backend.device.type == "cuda" and not kind.prompts
+        with _waiting_forbidden() if watches else contextlib.nullcontext():
+            began = time.perf_counter()
+            tokens = sum(map(self._step, arrivals[_WARM_STEPS:]))
+            seconds = time.perf_counter() - began
+        for request in streams:
+            self._engine.abort_request(request.id)
+        generate(self._engine, [])
+        expected = (kind.streams + kind.prompts) * _TIMED_STEPS
+        if tokens != expected:
+            raise WrongResultError(f"{_TIMED_STEPS} steps made {tokens} tokens, and should have made {expected}")
+        return seconds / _TIMED_STEPS
+
+    def _start_streams(self, kind: TimedStepShape) -> list[Request]:
+        """Caches the prompts first, so that no stream decodes far ahead while the others' prompts run."""
+        prompts = self._new_prompts(kind.contexts, kind.context)
+        generate(self._engine, prompts)
+        sampling = SamplingParams(top_k=50, top_p=0.9) if kind.filtered else SamplingParams()
+        streams = [
+            replace(own, id=f"{own.id}/{choice}", choice=choice, sampling=replace(sampling, seed=seed))
+            for seed, own in enumerate(prompts)
+            for choice in range(kind.samples)
+        ]
+        for request in streams:
+            self._engine.add_request(request)
+        for _ in range(_ROOM - _WARM_STEPS - _TIMED_STEPS):
+            if self._step([]) == len(streams):
+                return streams
+        raise WrongResultError(f"{len(streams)} streams never ran in one step: {self._engine.stats()}")
+
+    def _step(self, arrivals: list[Request]) -> int:
+        """Adds the requests, takes one step, and returns how many tokens came of it."""
+        for request in arrivals:
+            self._engine.add_request(request)
+        return sum(output.token is not None for output in self._engine.step())
+
+    def _new_prompts(self, count: int, length: int) -> list[Request]:
+        vocabulary = range(self._engine.model_config.vocab_size)
+        prompts = (self._random.choices(vocabulary, k=length) for _ in range(count))
+        return [Request(str(next(self._ids)), prompt, SamplingParams(max_tokens=1)) for prompt in prompts]
+
+
+@contextlib.contextmanager
+def _waiting_forbidden() -> Iterator[None]:
+    """Makes torch raise at any call that would wait for the whole stream."""
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

@@ -1,0 +1,1 @@
+"""The models, step shapes and hardware limits that the timed checks use."""

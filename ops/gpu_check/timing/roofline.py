@@ -1,0 +1,77 @@
+"""The kinds of step that are timed, with the least time that each could take and the time that is aimed for."""
+
+from dataclasses import dataclass, replace
+
+from shoal.models.spec import DecoderSpec
+from shoal.ops.gpu_check.device import GpuRoofline
+
+H200_ROOFLINE = GpuRoofline(
+    bytes_per_second=4.47e12, flops=790e12
+)  # as measured on the chip for which the aims were set
+
+BFLOAT16_BYTES = 2  # of bfloat16
+
+
+@dataclass(frozen=True)
+class TimedStepShape:
+    """One step, or for prompts alone, all the steps that they take."""
+
+    name: str
+    aim_ms: float  # for Llama 3.1 8B's shape on an H200
+    contexts: int = 0  # different prompts, from which streams are decoding
+    context: int = 0  # tokens in each of those
+    samples: int = 1  # streams for each of those
+    filtered: bool = False  # they sample with top-k and top-p
+    prompts: int = 0  # new prompts
+    prompt: int = 0  # tokens in each of those
+
+    @property
+    def streams(self) -> int:
+        return self.contexts * self.samples
+
+    def scaled_for_cpu(self) -> "TimedStepShape":
+        """Returns the same kind at a size that a CPU runs in a moment."""
+        return replace(self, contexts=min(self.contexts, 4), context=self.context // 32, prompt=self.prompt // 32)
+
+
+TIMED_STEP_SHAPES = [
+    TimedStepShape("Decode, 1 stream x 128 tokens", 4.0, contexts=1, context=128),
+    TimedStepShape("Decode, 1 stream x 128 tokens, with top_k and top_p", 4.1, contexts=1, context=128, filtered=True),
+    TimedStepShape("Decode, 64 x 1,024", 6.7, contexts=64, context=1024),
+    TimedStepShape("Decode, 256 x 256", 9.5, contexts=256, context=256),
+    TimedStepShape("Decode, 16 x 8,000", 8.3, contexts=16, context=8000),
+    TimedStepShape("Decode, 32 prompts of 2,100 x 8 samples", 10.0, contexts=32, context=2100, samples=8),
+    TimedStepShape("Decode, 16 prompts of 4,200 x 16 samples", 10.5, contexts=16, context=4200, samples=16),
+    TimedStepShape("64 decoding, and a prompt of 64", 6.7, contexts=64, context=512, prompts=1, prompt=64),
+    TimedStepShape("A prompt of 32", 5.0, prompts=1, prompt=32),
+    TimedStepShape("4 prompts of 2,048", 185.0, prompts=4, prompt=2048),
+    TimedStepShape("A prompt of 16,000", 510.0, prompts=1, prompt=16000),
+]
+
+
+def kv_bytes(spec: DecoderSpec, tokens: int) -> int:
+    """Returns the size of that many tokens' keys and values."""
+    return tokens * len(spec.layers) * spec.num_kv_heads * spec.kv_elements_per_head * BFLOAT16_BYTES
+
+
+def floor_ms(kind: TimedStepShape, spec: DecoderSpec, limits: GpuRoofline) -> float:
+    """Returns the time of the products plus that of attention, each bound by its bytes or by its operations.
+
+    The keys and values of a prompt that several samples share are counted once.
+    """
+    layers = sum(map(spec.num_active_params, spec.layers))
+    head = spec.vocab_size * spec.hidden_size
+    rows = kind.streams + kind.prompts * kind.prompt
+    product_flops = 2 * (rows * layers + (kind.streams + kind.prompts) * head)
+    products = max((layers + head) * BFLOAT16_BYTES / limits.bytes_per_second, product_flops / limits.flops)
+
+    pairs = kind.streams * kind.context + kind.prompts * kind.prompt**2 / 2  # of a query and a key
+    attention_flops = 4 * pairs * len(spec.layers) * spec.num_query_heads * spec.head_size
+    attention_bytes = kv_bytes(spec, kind.contexts * kind.context + kind.prompts * kind.prompt)
+    attention = max(attention_bytes / limits.bytes_per_second, attention_flops / limits.flops)
+    return 1000 * (products + attention)
+
+
+def aim_ms(kind: TimedStepShape, full_spec: DecoderSpec, floor: float) -> float:
+    """Scales the H200's aim for the full model to a step with that floor: it is the same multiple of its floor."""
+    return kind.aim_ms * floor / floor_ms(kind, full_spec, H200_ROOFLINE)

@@ -1,0 +1,112 @@
+"""Seeded draft heads in their published layouts, with their definitions in transformers' layers."""
+
+import copy
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from shoal.ops.seeded.checkpoints import WEIGHT_STD, edit_json, tiny_checkpoint
+
+# Maps a text, and the head's own draft tokens after it, to the head's logits for the next token.
+HeadReference = Callable[[list[int], list[int]], Tensor]
+# Maps features, and the embeddings of the tokens after them, to the next features and their logits.
+HeadStep = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def randomize_weights(module: Any) -> Any:
+    """Gives the module random weights, and returns it ready for inference."""
+    for name, weight in module.named_parameters():
+        weight.data.normal_(1.0 if "norm" in name else 0.0, WEIGHT_STD)
+    return module.eval().requires_grad_(False)
+
+
+def unroll_head(target: Any, first_features: Callable[[Any], Tensor], step: HeadStep) -> HeadReference:
+    """Defines a head by its step, and by the features that it takes from a run of the target."""
+
+    @torch.no_grad()
+    def logits(text: list[int], guesses: list[int]) -> Tensor:
+        features = first_features(target.model(torch.tensor([text[:-1]]), output_hidden_states=True))
+        for count in range(len(guesses) + 1):
+            embedded = target.model.embed_tokens(torch.tensor([text[1:] + guesses[:count]]))
+            following, scores = step(features, embedded)
+            features = torch.cat([features, following[:, -1:]], 1)
+        return scores[0, -1]
+
+    return logits
+
+
+def save_eagle(target: Any, folder: Path) -> HeadReference:
+    """Saves an EAGLE head in torch's own format, which is how most are published."""
+    config = copy.deepcopy(target.config)
+    config.num_hidden_layers = 1
+    head: Any = transformers.LlamaModel(config)
+    head.layers[0].input_layernorm = nn.Identity()
+    head.norm = nn.Identity()
+    head.fc = nn.Linear(2 * config.hidden_size, config.hidden_size)
+    config.save_pretrained(folder)
+    torch.save(randomize_weights(head).state_dict(), folder / "pytorch_model.bin")
+
+    def step(features: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        following = head(inputs_embeds=head.fc(torch.cat([embedded, features], -1))).last_hidden_state
+        return following, target.lm_head(following)
+
+    return unroll_head(target, lambda run: run.last_hidden_state, step)
+
+
+def save_eagle3(target: Any, folder: Path) -> None:
+    """Saves an EAGLE-3 head for a Llama, with no definition. It reads the first three layers, and drafts odd ids."""
+    config = copy.deepcopy(target.config)
+    known = torch.arange(1, 256, 2)
+    config.update({"num_hidden_layers": 1, "draft_vocab_size": len(known)})
+    config.update({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]})
+    width = config.hidden_size
+    head = nn.Module()
+    layer: Any = copy.deepcopy(target.model.layers[0])
+    layer.hidden_norm = copy.deepcopy(layer.input_layernorm)
+    for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
+        projection.weight = nn.Parameter(torch.empty(projection.out_features, 2 * width))  # it also reads the embedding
+    head.midlayer = layer
+    head.fc = nn.Linear(3 * width, width, bias=False)
+    head.norm = copy.deepcopy(target.model.norm)
+    head.lm_head = nn.Linear(width, len(known), bias=False)
+    config.save_pretrained(folder)
+    save_file(
+        randomize_weights(head).state_dict() | {"d2t": known - torch.arange(len(known))}, folder / "model.safetensors"
+    )
+
+
+def add_mtp_head(target: Any, folder: Path) -> HeadReference:
+    """Adds a multi-token head to the target's checkpoint, in Qwen's layout or else in DeepSeek's."""
+    family = target.config.model_type
+    width = target.config.hidden_size
+    alone: dict[str, Any] = {"layer_types": ["full_attention"]} if "qwen" in family else {"first_k_dense_replace": 0}
+    layer = tiny_checkpoint(folder / "layer", family, seed=2, num_hidden_layers=1, **alone).model
+    norms = [randomize_weights(copy.deepcopy(layer.norm)) for _ in range(2)]
+    fc = randomize_weights(nn.Linear(2 * width, width, bias=False))
+    if "qwen" in family:
+        prefix = "mtp."
+        inner = "layers.0."
+        names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    else:
+        prefix = f"model.layers.{target.config.num_hidden_layers}."
+        inner = ""
+        names = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    added = {f"{name}.weight": part.weight for name, part in zip(names, (*norms, fc, layer.norm), strict=True)}
+    stored = load_file(folder / "layer/model.safetensors")
+    added |= {name.replace("model.layers.0.", inner): own for name, own in stored.items() if ".layers." in name}
+    path = folder / "model.safetensors"
+    tensors = load_file(path) | {prefix + name: own for name, own in added.items()}
+    save_file({name: own.detach().clone() for name, own in tensors.items()}, path, {"format": "pt"})
+
+    def step(features: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
+        joined = fc(torch.cat([norms[0](embedded), norms[1](features)], -1))
+        following = layer(inputs_embeds=joined, use_cache=False).last_hidden_state
+        return following, target.lm_head(following)
+
+    return unroll_head(target, lambda run: run.last_hidden_state, step)

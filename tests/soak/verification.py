@@ -1,0 +1,74 @@
+"""Whether a soak's calls got the right answers: from the newest weights, and equal to those of an undisturbed fleet."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import replace
+from typing import NamedTuple
+
+from tests.soak.traffic import ADAPTERS, MODEL_NAME, send_request
+
+AT_ONCE = 16
+
+
+class VersionChange(NamedTuple):
+    model: str
+    to: str  # a version of the weights, or an adapter's id
+    began: float
+    ended: float
+
+
+def find_stale_replies(calls, log, changes):
+    """Calls that were answered by what had been replaced before they were sent."""
+    found = []
+    for call in calls:
+        used = {MODEL_NAME: log[call.id]["weight_versions"]}
+        if call.body.get("model") in ADAPTERS:
+            used[call.body["model"]] = log[call.id]["adapter_ids"] or ["no adapter"]
+        for model, values in used.items():
+            own = [change for change in changes if change.model == model]
+            newest = max((change.began for change in own if change.ended < call.sent), default=None)
+            if newest is not None and (old := set(values) - {change.to for change in own if change.ended > newest}):
+                found.append(f"{call.id} was answered by {', '.join(old)}, which had been replaced")
+    return found
+
+
+def overlaps(call, periods):
+    """Says whether a call was open in one of those periods, or within a second of one."""
+    return any(call.sent < ended + 1 and call.ended > began - 1 for began, ended in periods)
+
+
+def is_excused(call, upsets):
+    """Says whether a call had to fail, because its gateway was killed."""
+    return call.was_cut and overlaps(call, upsets.gateway_losses)
+
+
+def group_by_checkpoint(calls, log, versions):
+    """By checkpoint. The request log says which weights made a call's tokens. But KV that a push has kept is of the
+    weights before, even if every token came after it."""
+    groups = defaultdict(list)
+    for call in calls:
+        if len(labels := log[call.id]["weight_versions"]) == 1:
+            checkpoint, in_flight, pushed = versions[labels[0]]
+            if in_flight != "keep" or call.sent > pushed:
+                groups[checkpoint].append(call)
+    return groups
+
+
+async def find_replay_mismatches(fleet, stock, groups, log):
+    names, found = {}, []
+    for folder in stock.adapters:
+        loaded = await fleet.order("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+        names[loaded["adapter_id"]] = folder.name
+
+    async def repeat(calls):
+        for call in calls:
+            adapter = {"model": names[used[0]]} if (used := log[call.id]["adapter_ids"]) else {}
+            again = await send_request(fleet.session, replace(call, body=call.body | adapter, digest=""))
+            if again.digest != call.digest:
+                found.append(f"{call.id} differs from its quiet run: {again.failure or log[call.id]}")
+
+    for checkpoint, calls in groups.items():
+        await fleet.order("/update_weights_from_disk", {"model_path": str(stock.checkpoints[checkpoint])})
+        shared = iter(calls)
+        await asyncio.gather(*(repeat(shared) for _ in range(AT_ONCE)))
+    return found
