@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable
+from enum import StrEnum
 from typing import Any
 
 import ray
@@ -18,6 +19,14 @@ from shoal.configs.errors import RefusedError, ShoalError
 from shoal.engine.background_tasks import BackgroundTasks
 
 MAX_GROUPS = 64
+
+
+class GroupEnd(StrEnum):
+    """Why a trainer's group ended. Each value completes the sentence "the group ..."."""
+
+    LOST = "was lost"
+    DESTROYED = "was destroyed"
+    REPLACED = "was made anew"
 
 
 class TrainerGroupLostError(RefusedError):
@@ -55,7 +64,7 @@ class _ReceiverActor:
 
 
 class TrainerGroups:
-    def __init__(self, on_closed: Callable[[str, str], None]) -> None:
+    def __init__(self, on_closed: Callable[[str, GroupEnd], None]) -> None:
         """`gone` is told each group that ends, and why."""
         self._gone = on_closed
         self._actors: dict[str, AnyActorHandle] = {}
@@ -69,7 +78,7 @@ class TrainerGroups:
             if not (host := next((r for r in replicas if (r.numerics or "").startswith("cuda")), None)):
                 raise RefusedError("the nccl backend needs a replica that is ready on a GPU; use gloo")
             devices, where = host.visible_devices, {"label_selector": {"ray.io/node-id": host.ranks[0].node_id}}
-        self.close(name, "was made anew")
+        self.close(name, GroupEnd.REPLACED)
         if len(self._actors) >= MAX_GROUPS:
             raise RefusedError(f"the model has {MAX_GROUPS} groups already; destroy one")
         actors: Any = ray.remote(_ReceiverActor)
@@ -80,7 +89,7 @@ class TrainerGroups:
     def names(self) -> list[str]:
         return list(self._actors)
 
-    def close(self, name: str, why: str) -> bool:
+    def close(self, name: str, why: GroupEnd) -> bool:
         if actor := self._actors.pop(name, None):
             ray.kill(actor)
             self._gone(name, why)
@@ -112,7 +121,7 @@ class TrainerGroups:
 
     def _lose(self, name: str, actor: AnyActorHandle) -> None:
         if self._actors.get(name) is actor:
-            self.close(name, "was lost")
+            self.close(name, GroupEnd.LOST)
 
     async def _call(self, name: str, actor: AnyActorHandle, method: str, *arguments: object) -> Any:
         try:
