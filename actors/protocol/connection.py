@@ -1,7 +1,7 @@
-"""The data paths, from gateway to replica and between replicas: length-prefixed MessagePack on a TCP socket.
+"""Carries data from gateways to replicas and between nodes, as length-prefixed MessagePack on a TCP socket.
 
-A message costs a small part of an actor call, and the other side's death shows at once as the end of the
-stream. Nothing is decoded until the caller has shown the listener's secret, which it gets from the controller.
+A message costs a small fraction of a Ray actor call, and the peer's death shows at once as the end of the stream. A
+listener decodes nothing until the caller has presented its secret, which callers get from the controller.
 """
 
 import asyncio
@@ -16,8 +16,10 @@ from typing import Any, BinaryIO, Generic, TypeVar
 import msgspec
 
 REPLY_TIMEOUT_SECONDS = 10  # for a handshake, or for a reply that takes no work
-_BUFFER = _PIECE = 4 << 20
-_TURN_BYTES = 128 << 10  # of messages that are taken in one turn of the event loop
+FILE_CHUNK_TIMEOUT_SECONDS = 60  # for each chunk of a file, which the sender must read from its disk
+_BUFFER_BYTES = 4 << 20
+_FILE_CHUNK_BYTES = 4 << 20
+_MAX_BYTES_BETWEEN_YIELDS = 128 << 10  # how much is received before the event loop's other tasks get to run
 
 In = TypeVar("In")
 Out = TypeVar("Out")
@@ -25,18 +27,21 @@ Out = TypeVar("Out")
 
 @dataclass(frozen=True)
 class Address:
+    """Where a listener is, and the secret that it requires of callers."""
+
     host: str
     port: int
     secret: bytes = field(repr=False)
 
 
 class Connection(Generic[In, Out]):
-    """A context manager, which cuts it."""
+    """A socket that receives messages of type `In` and sends those of type `Out`. Leaving a `with` block closes it."""
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming: object) -> None:
-        self._reader, self._writer = reader, writer
-        self._decoder = msgspec.msgpack.Decoder(incoming)
-        self._taken = 0  # bytes, since other tasks last surely had a turn
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter, incoming_type: object) -> None:
+        self._reader = reader
+        self._writer = writer
+        self._decoder = msgspec.msgpack.Decoder(incoming_type)
+        self._bytes_since_yield = 0
 
     def __enter__(self) -> "Connection[In, Out]":
         return self
@@ -45,75 +50,84 @@ class Connection(Generic[In, Out]):
         self.close()
 
     def send(self, message: Out) -> None:
+        """Queues a message without waiting. It is dropped if the connection has closed."""
         if not self._writer.is_closing():
             data = msgspec.msgpack.encode(message)
             self._writer.writelines([len(data).to_bytes(4, "little"), data])
 
     async def flush(self) -> None:
-        """For bulk data: waits while the other side is behind."""
+        """Waits while the peer is behind in reading. A sender of bulk data calls it to bound its memory."""
         await self._writer.drain()
 
     async def receive(self, timeout_seconds: float | None = None) -> In:
-        """Raises OSError if the connection ends, or the time."""
+        """Returns the next message. Raises OSError if the connection ends or the timeout passes."""
         try:
             async with asyncio.timeout(timeout_seconds):
                 size = int.from_bytes(await self._reader.readexactly(4), "little")
-                self._taken += size
+                self._bytes_since_yield += size
                 message: In = self._decoder.decode(await self._reader.readexactly(size))
                 return message
         except asyncio.IncompleteReadError:
             raise ConnectionError("the other side hung up") from None
 
-    async def send_file(self, handle: int, size: int, intact: Callable[[], bool] = lambda: True) -> None:
-        """Raises OSError if, after reading a piece, it is no longer `intact`."""
-        peer: Connection[Any, Any] = self
-        for start in range(0, size, _PIECE):
-            piece = await asyncio.to_thread(os.pread, handle, _PIECE, start)
-            if not intact():
+    async def send_file(self, descriptor: int, size_bytes: int, is_intact: Callable[[], bool]) -> None:
+        """Sends an open file in chunks. Raises OSError, instead of sending a chunk, if `is_intact` has become false."""
+        untyped: Connection[Any, Any] = self
+        for offset in range(0, size_bytes, _FILE_CHUNK_BYTES):
+            chunk = await asyncio.to_thread(os.pread, descriptor, _FILE_CHUNK_BYTES, offset)
+            if not is_intact():
                 raise OSError("the file has been written over")
-            peer.send(piece)
+            untyped.send(chunk)
             await self.flush()
 
-    async def receive_file(self, file: BinaryIO, size: int) -> None:
-        peer: Connection[Any, Any] = self
-        while file.tell() < size:
-            await asyncio.to_thread(file.write, await peer.receive(6 * REPLY_TIMEOUT_SECONDS))
+    async def receive_file(self, file: BinaryIO, size_bytes: int) -> None:
+        """Writes the chunks from the peer's `send_file` to a file, until that has `size_bytes`."""
+        untyped: Connection[Any, Any] = self
+        while file.tell() < size_bytes:
+            chunk = await untyped.receive(FILE_CHUNK_TIMEOUT_SECONDS)
+            await asyncio.to_thread(file.write, chunk)
 
     async def __aiter__(self) -> AsyncIterator[In]:
-        """Ends when the connection does, however it does."""
+        """Yields messages until the connection ends, whether cleanly or with an error."""
         with contextlib.suppress(OSError):
             while True:
                 yield await self.receive()
-                if self._taken > _TURN_BYTES:  # messages that are in the buffer already come with no wait
-                    self._taken = 0
+                # Receiving a message that is already buffered never suspends, so a fast peer could starve other tasks.
+                if self._bytes_since_yield > _MAX_BYTES_BETWEEN_YIELDS:
+                    self._bytes_since_yield = 0
                     await asyncio.sleep(0)
 
     def close(self) -> None:
+        """Closes the socket at once, and drops whatever has not been sent."""
         self._writer.transport.abort()
 
 
-async def connect(address: Address, incoming: object) -> Connection[Any, Any]:
+async def connect(address: Address, incoming_type: object) -> Connection[Any, Any]:
+    """Connects to a listener and presents its secret. Replies are decoded as `incoming_type`."""
     async with asyncio.timeout(REPLY_TIMEOUT_SECONDS):
-        reader, writer = await asyncio.open_connection(address.host, address.port, limit=_BUFFER)
+        reader, writer = await asyncio.open_connection(address.host, address.port, limit=_BUFFER_BYTES)
     writer.write(address.secret)
-    return Connection(reader, writer, incoming)
+    return Connection(reader, writer, incoming_type)
 
 
 async def listen(
-    host: str, incoming: object, serve: Callable[[Connection[Any, Any]], Awaitable[None]]
+    host: str, incoming_type: object, serve: Callable[[Connection[Any, Any]], Awaitable[None]]
 ) -> tuple[asyncio.Server, Address]:
-    """On a free port. Each link is cut when `serve` is done with it."""
+    """Listens on a free port with a new secret, and calls `serve` for each caller that presents the secret.
+
+    A connection is closed when `serve` returns or raises.
+    """
     secret = secrets.token_bytes(32)
 
     async def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with (
-            Connection[Any, Any](reader, writer, incoming) as link,
+            Connection[Any, Any](reader, writer, incoming_type) as connection,
             contextlib.suppress(asyncio.IncompleteReadError, OSError),
         ):
             async with asyncio.timeout(REPLY_TIMEOUT_SECONDS):
-                shown = await reader.readexactly(len(secret))
-            if hmac.compare_digest(shown, secret):
-                await serve(link)
+                presented = await reader.readexactly(len(secret))
+            if hmac.compare_digest(presented, secret):
+                await serve(connection)
 
-    server = await asyncio.start_server(accept, host, 0, limit=_BUFFER)
+    server = await asyncio.start_server(accept, host, 0, limit=_BUFFER_BYTES)
     return server, Address(host, server.sockets[0].getsockname()[1], secret)

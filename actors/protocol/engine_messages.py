@@ -1,4 +1,4 @@
-"""What a gateway and a lane say to each other over their link."""
+"""The messages that a gateway and an engine exchange over their connection, and the descriptions of engines."""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, cast
@@ -9,10 +9,10 @@ from shoal.actors.protocol.connection import Address
 from shoal.api.outputs.packed_logprobs import PackedLogprobs, pack_logprob
 from shoal.engine.request import Logprob, Request, TokenOutput
 
-KEEPALIVE_SECONDS = 0.25  # a lane says something at least this often
-MAX_MIGRATION_TAIL_PAGES = 3  # a request that lacks more than this many would pause for long when it moves
+KEEPALIVE_SECONDS = 0.25  # an engine sends each gateway a message at least this often
+MAX_MIGRATION_TAIL_PAGES = 3  # a request that lacks more KV pages than this would pause for long when it migrates
 
-_NOTHING = Request("", [])
+_EMPTY_REQUEST = Request("", [])
 
 
 @dataclass(frozen=True)
@@ -23,126 +23,146 @@ class KVEndpoint:
     tp_rank: int
     first_layer: int
     num_layers: int
-    kv_head_range: tuple[int, int]  # its first KV head, and the one after its last
+    kv_head_range: tuple[int, int]  # the rank's first KV head, and the one after its last
     transport: str
 
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """Describes one engine, which is a scheduler and its ranks, to gateways and to other engines."""
+
     address: Address
-    model_hash: bytes  # lanes with the same one compute the same bits
-    page_size: int
-    max_num_seqs: int  # sequences in a step
-    max_num_batched_tokens: int  # tokens in a step
-    kv_endpoints: tuple[KVEndpoint, ...] = ()  # of its ranks, the leader first
-    kv_compat_hash: bytes = b""  # lanes with the same one have the same weights, and can use each other's KV
+    model_hash: bytes  # engines with the same hash compute the same bits
+    page_size: int  # tokens in a KV page
+    max_num_seqs: int  # the most sequences in a step
+    max_num_batched_tokens: int  # the most tokens in a step
+    kv_endpoints: tuple[KVEndpoint, ...] = ()  # one for each of the engine's ranks, the leader first
+    kv_compat_hash: bytes = b""  # engines with the same hash have the same weights, and can use each other's KV
 
 
 def short_key(key: bytes) -> int:
-    """Enough of a page's key to route by."""
+    """Returns the first 64 bits of a KV page's key, which are enough to route by."""
     return int.from_bytes(key[:8], "little")
 
 
 class KVSource(NamedTuple):
-    """A lane that has more of a call's first prompt cached than the one that is to run it."""
+    """An engine that has more of a call's first prompt cached than the engine that will run the call."""
 
     engine: EngineInfo
     num_pages: int
 
 
 class SubmitRequests(msgspec.Struct, tag=True):
-    packed_requests: list[Request]  # an empty prompt stands for the one before it, and for its grammar and images
-    num_uncached_tokens: int = 0  # the gateway's guess at the tokens to compute, for the other gateways
+    """Gives an engine the requests of one call. A prompt that consecutive requests share is sent only once."""
+
+    packed_requests: list[Request]  # one with an empty prompt takes the previous one's prompt, grammar and images
+    num_uncached_tokens: int = 0  # the gateway's estimate of the tokens to compute, which other gateways are told
     kv_source: KVSource | None = None
 
     @classmethod
     def from_requests(
         cls, requests: list[Request], num_uncached_tokens: int = 0, kv_source: KVSource | None = None
     ) -> Self:
-        pairs = zip(requests, [None, *requests], strict=False)
-        packed = [_like(r, _NOTHING) if last and last.prompt is r.prompt else r for r, last in pairs]
+        """Builds the message, leaving out each prompt that is the same object as the previous request's."""
+        packed = [
+            _with_inputs_of(request, _EMPTY_REQUEST) if previous and previous.prompt is request.prompt else request
+            for request, previous in zip(requests, [None, *requests], strict=False)
+        ]
         return cls(packed, num_uncached_tokens, kv_source)
 
     def unpack(self) -> list[Request]:
-        whole: list[Request] = []
+        """Returns the requests with their shared prompts filled in again."""
+        requests: list[Request] = []
         for request in self.packed_requests:
-            whole.append(request if request.prompt else _like(request, whole[-1]))
-        return whole
+            requests.append(request if request.prompt else _with_inputs_of(request, requests[-1]))
+        return requests
 
 
-def _like(request: Request, other: Request) -> Request:
+def _with_inputs_of(request: Request, other: Request) -> Request:
+    """Returns a copy of `request` that has the prompt, grammar and images of `other`."""
     return replace(request, prompt=other.prompt, grammar=other.grammar, images=other.images)
 
 
 class AbortRequests(msgspec.Struct, tag=True):
+    """Tells an engine to stop work on these requests."""
+
     request_ids: list[str]
 
 
 class CloseSession(msgspec.Struct, tag=True):
-    """A session has been closed."""
+    """Tells an engine that a session has been closed, so that its KV pages need not be kept."""
 
     session: str
 
 
 class PrepareMigration(msgspec.Struct, tag=True):
-    """These requests are running elsewhere, and will be submitted here: get their KV into the cache."""
+    """Asks an engine to cache the KV of requests that are running on `source` and will soon be submitted to it."""
 
-    ticket: int
+    ticket: int  # identifies the `MigrationPrepared` that answers this message
     submit: SubmitRequests
     source: EngineInfo
-    maybe_inexact: bool  # they have run across a change of weights
-    prefilled_by: bytes = b""  # as they will have it here, if the source's pages are wanted though its numerics differ
+    maybe_inexact: bool  # the requests have run across a weight update, so their KV may not be recomputable
+    # The `Request.prefilled_by` that the requests will be submitted with. It is set if the source's pages are wanted
+    # although its numerics differ.
+    prefilled_by: bytes = b""
 
 
 class OtherGatewaysLoad(NamedTuple):
-    """What the other gateways have in a lane."""
+    """The load that all the other gateways have put on an engine."""
 
     num_gateways: int = 0
     num_sequences: int = 0
-    pending_tokens: int = 0  # tokens to compute before their first outputs
+    pending_tokens: int = 0  # tokens to compute before their requests yield a first output
 
 
 class EngineOutputs(msgspec.Struct, tag=True):
+    """Carries an engine's new tokens to one gateway, with everything else that the gateway routes by."""
+
     outputs: list[TokenOutput]
-    cache_changes: dict[int, bool]  # by short key, whether the page is now cached; the first news has them all
+    cache_changes: dict[int, bool]  # whether a page is now cached, by short key; the first message has every page
     other_gateways: OtherGatewaysLoad
-    num_submits: int  # how many of this gateway's submissions the lane has had
-    model_hash: bytes  # it changes with the weights
+    num_submits: int  # how many of this gateway's submissions the engine has received
+    model_hash: bytes  # changes with the weights
     kv_compat_hash: bytes
-    adapters: frozenset[str] | None = None  # that it has ready, if those have changed
-    kv_usage: float = 0.0
-    prompt_logprobs: dict[int, list[bytes]] = {}
+    adapters: frozenset[str] | None = None  # the ids of the loaded adapters, or None if they have not changed
+    kv_usage: float = 0.0  # the fraction of the KV pool that is in use
+    prompt_logprobs: dict[int, list[bytes]] = {}  # filled by `pack`, by index into `outputs`
 
     def pack(self) -> Self:
-        """Returns the news as it is sent. A prompt's scores can be millions of objects, too many to decode at once."""
-        for place, output in enumerate(self.outputs):
+        """Moves the outputs' prompt logprobs into their packed form, and returns this message, ready to send.
+
+        A prompt's logprobs can be millions of objects, which is too many for the gateway to decode at once.
+        """
+        for index, output in enumerate(self.outputs):
             if output.prefill and output.prefill.prompt_logprobs:
-                self.prompt_logprobs[place] = list(map(pack_logprob, output.prefill.prompt_logprobs))
-                self.outputs[place] = replace(output, prefill=replace(output.prefill, prompt_logprobs=[]))
+                self.prompt_logprobs[index] = list(map(pack_logprob, output.prefill.prompt_logprobs))
+                self.outputs[index] = replace(output, prefill=replace(output.prefill, prompt_logprobs=[]))
         return self
 
     def unpack(self) -> None:
-        """Gives the outputs their prompts' scores again, each of which is decoded when it is read."""
-        for place, packed in self.prompt_logprobs.items():
-            output = self.outputs[place]
+        """Puts the prompt logprobs back into the outputs, as lists that decode each item when it is read."""
+        for index, packed in self.prompt_logprobs.items():
+            output = self.outputs[index]
             assert output.prefill
             output.prefill = replace(output.prefill, prompt_logprobs=cast(list[Logprob], PackedLogprobs(packed)))
 
 
 class MigrationPrepared(msgspec.Struct, tag=True):
+    """Answers `PrepareMigration`, whether or not any KV could be copied."""
+
     ticket: int
-    fetched_bytes: int  # bytes
-    num_cached_pages: int  # leading ones of the first request, that are now cached
+    fetched_bytes: int
+    num_cached_pages: int  # how many of the first request's leading pages are now cached
 
 
 class KVFetched(msgspec.Struct, tag=True):
-    """From a donor."""
+    """Tells a gateway how much KV the engine has copied from the `KVSource` of a submission."""
 
     size_bytes: int
 
 
 class EngineDraining(msgspec.Struct, tag=True):
-    """The replica is to stop. It serves on until the gateway has moved its requests and hung up."""
+    """Tells a gateway that the replica will stop, once the gateway has moved its requests and disconnected."""
 
 
 ToEngine = SubmitRequests | AbortRequests | CloseSession | PrepareMigration

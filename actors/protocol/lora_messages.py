@@ -1,4 +1,4 @@
-"""What the controller tells replicas and gateways of a model's adapters, and what replicas report."""
+"""What the controller tells replicas and gateways about a model's LoRA adapters, and what replicas report back."""
 
 from dataclasses import dataclass
 
@@ -7,37 +7,45 @@ from shoal.actors.storage.files import StoreLocation
 
 @dataclass(frozen=True)
 class LoraEntry:
-    id: str  # of its content. Requests carry this, so one that runs is not touched by what becomes of the name
-    source: str  # as the user gave it, or "" if it was pushed
-    pinned: bool
-    created: int
-    configured: bool = False  # it is what the config names, and has not been replaced
-    tenants: tuple[str, ...] = ()  # that may use it, beside the operator; if there are none, every tenant may
+    """The adapter that a name stands for. The names of the fields are saved keys in `adapters.json`."""
+
+    # Identifies the adapter's content. Requests carry the id, so replacing or unloading the name does not affect them.
+    id: str
+    source: str  # the folder or hub name that the user gave, or "" if the adapter was uploaded
+    pinned: bool  # whether replicas keep it in a slot even while no request uses it
+    created: int  # seconds since the epoch
+    configured: bool = False  # whether it comes from the config and has not been replaced since
+    tenants: tuple[str, ...] = ()  # the tenants that may use it, besides the operator; empty means every tenant
 
 
 @dataclass(frozen=True)
 class LoraCatalog:
-    """A replica answers with the reason why it cannot read what is coming, or None. A gateway answers with the
-    ids that its calls use."""
+    """All of a model's adapters, as the controller publishes them by long poll.
+
+    A replica acknowledges it with the reason why it cannot read an incoming adapter, or None. A gateway acknowledges it
+    with the ids that its running calls use.
+    """
 
     store: StoreLocation
     entries: dict[str, LoraEntry]  # by name
-    incoming: tuple[str, ...] = ()
-    retired: frozenset[str] = frozenset()  # no name has these, but requests may
+    incoming: tuple[str, ...] = ()  # the ids of adapters that get a name once every replica has read them
+    retired: frozenset[str] = frozenset()  # ids that no name stands for any more, but that requests may still use
 
     @property
     def live_ids(self) -> set[str]:
+        """Returns the ids of the adapters that have a name or are about to get one."""
         return {*(entry.id for entry in self.entries.values()), *self.incoming}
 
     def names_of(self, ids: set[str]) -> list[str]:
+        """Returns every name that stands for one of these ids."""
         return [name for name, entry in self.entries.items() if entry.id in ids]
 
 
 @dataclass(frozen=True)
 class LoraStats:
-    """Of one replica, by id."""
+    """The state of one replica's adapters, which are given by id."""
 
-    resident: tuple[str, ...] = ()  # on its devices
-    in_use: tuple[str, ...] = ()
-    awaited: tuple[str, ...] = ()
-    num_loads: int = 0  # into a slot, since it started
+    resident: tuple[str, ...] = ()  # in a device slot
+    in_use: tuple[str, ...] = ()  # used by running requests
+    awaited: tuple[str, ...] = ()  # needed by waiting requests
+    num_loads: int = 0  # loads into a slot since the replica started

@@ -1,4 +1,8 @@
-"""What the controller has a model's replicas and gateways converge on, for its trainer."""
+"""The targets by which the controller carries out a trainer's weight updates, pauses and sleep.
+
+Each target is a complete desired state. The controller publishes it by long poll, and the model's replicas and gateways
+converge on it and acknowledge it.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
@@ -7,57 +11,63 @@ from shoal.actors.protocol.connection import Address
 from shoal.actors.storage.files import StoreLocation
 from shoal.engine.request import INITIAL_WEIGHT_VERSION, MemoryTag
 
-# Which calls a gateway keeps from the replicas. With "retract", it also takes back those that they have.
+# Which calls a gateway holds back from the replicas. With "retract", it also takes back those that they are running.
 HoldMode = Literal["none", "new", "all", "retract"]
 
 
 @dataclass(frozen=True)
 class EngineState:
-    """What an engine does."""
+    """The weights that an engine serves, and whether it is paused or asleep."""
 
-    version: str = INITIAL_WEIGHT_VERSION
-    manifest: str | None = None
-    keep_kv: bool = False  # of running sequences, when the manifest changes
+    version: str = INITIAL_WEIGHT_VERSION  # the label that outputs carry
+    manifest: str | None = None  # the file in the store that lists the weights, or None for the start-up checkpoint
+    keep_kv: bool = False  # whether running sequences keep their KV when the manifest changes
     paused: bool = False
-    asleep: frozenset[MemoryTag] = frozenset()
-    num_flushes: int = 0
+    asleep: frozenset[MemoryTag] = frozenset()  # the kinds of device memory that are released
+    num_flushes: int = 0  # the prefix cache is flushed whenever this changes
 
 
 @dataclass(frozen=True)
 class ReplicaTarget:
-    """For replicas. One answers with the reason why it could not prepare what is coming, or None."""
+    """The state that a model's replicas should be in, and the files that they need for it.
+
+    A replica acknowledges it with the reason why it could not prepare `next_manifest`, or None.
+    """
 
     engine_state: EngineState
     store: StoreLocation
-    next_manifest: str | None = None  # a manifest to be ready for
-    metadata_files: tuple[str, ...] = ()  # the files beside the weights
-    staged_files: tuple[str, ...] = ()  # files that are worth fetching already
-    file_caches: dict[str, Address] = field(default_factory=dict)  # by node
-    files_to_keep: frozenset[str] = frozenset()  # these two are for `Depot.prune`
-    prune_horizon: str = ""
+    next_manifest: str | None = None  # a version to fetch and verify now, ahead of its commit
+    metadata_files: tuple[str, ...] = ()  # the model's other files in the store, such as its config and tokenizer
+    staged_files: tuple[str, ...] = ()  # the files that an open update has so far, which are worth prefetching
+    file_caches: dict[str, Address] = field(default_factory=dict)  # the nodes that relay the store's files, by node id
+    files_to_keep: frozenset[str] = frozenset()  # names and stamps that `FileCache.prune` must keep
+    prune_horizon: str = ""  # the stamp before which `FileCache.prune` removes the other files
 
 
 class AbortCommand(NamedTuple):
-    serial: int
+    """Tells gateways to abort all requests, those that have been sent to an engine, or those named by `rid`."""
+
+    serial: int  # distinguishes commands that are otherwise equal
     scope: Literal["all", "begun", "named"]
-    rid: str = ""
+    rid: str = ""  # the client's request id, as SGLang calls it
 
 
 @dataclass(frozen=True)
 class GatewayTarget:
-    """For gateways. One answers with its `Loads`."""
+    """Tells gateways how to treat a model's calls. Each acknowledges it with its `GatewayRequestCounts`."""
 
     version: str
     store: StoreLocation
-    manifest: str | None  # these two are for a gateway that finds no checkpoint to read the model's card from
+    # A gateway that finds no checkpoint on its node reads the model's config from these files in the store.
+    manifest: str | None
     metadata_files: tuple[str, ...]
     hold: HoldMode = "none"
     asleep: bool = False
-    aborts: tuple[AbortCommand, ...] = ()  # the latest, each to be carried out once
+    aborts: tuple[AbortCommand, ...] = ()  # the latest commands, each of which a gateway carries out once
 
 
 class GatewayRequestCounts(NamedTuple):
-    """In choices."""
+    """Unfinished requests at the gateways, counting each of a call's `n` samples."""
 
-    num_started: int
-    num_waiting: int
+    num_started: int  # sent to an engine at least once
+    num_waiting: int  # not sent to any engine yet

@@ -1,21 +1,22 @@
-"""Passing a model's files from a running replica to a new one.
+"""Copies a model's checkpoint from a running replica to a new one, over the file transfer of `files.py`.
 
-A new replica then needs neither the hub nor shared storage, and has the very weights that the others serve,
-even if the checkpoint has since been deleted or replaced. A node copies them once, for all its ranks.
+A new replica then needs neither the hub nor shared storage. It also gets the very weights that the others serve, even
+if the checkpoint has since been deleted or replaced. A node copies the files once, for all its workers.
 """
 
 import asyncio
+import contextlib
 import fcntl
-import functools
 import hashlib
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from shoal.actors.protocol import connection
-from shoal.actors.storage.files import LOCAL_DISK_ERRNOS
+from shoal.actors.storage.files import LOCAL_DISK_ERRNOS, FetchRoute, FileServer, ServedFile, download_file
 from shoal.configs import private_files
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import make_fleet_error
@@ -23,80 +24,103 @@ from shoal.models.loading.hub import model_files
 
 
 class CheckpointFile(NamedTuple):
-    name: str
+    """Identifies one file of a checkpoint well enough to notice that it has changed."""
+
+    name: str  # the path relative to the checkpoint's folder
     size_bytes: int
-    mtime_ns: int  # in nanoseconds
+    mtime_ns: int
 
 
 @dataclass(frozen=True)
 class FileSource:
+    """A running replica's offer of the checkpoint that it loaded."""
+
     address: connection.Address
-    folder: str
+    folder: str  # where the replica read the checkpoint
     files: tuple[CheckpointFile, ...]
 
 
+class _CheckpointServer(FileServer):
+    """Serves the files of one checkpoint, and no others.
+
+    The files stay open for as long as the process lives, so they can be sent even after they have been deleted or
+    replaced. One that has been overwritten in place is never sent whole.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self._descriptors = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in model_files(folder)}
+        self.files = {name: self._describe_now(name) for name in self._descriptors}
+
+    async def fetch(self, name: str, route: FetchRoute) -> None:
+        if name not in self.files:
+            raise FileNotFoundError(f"the checkpoint has no {name}")
+
+    @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[ServedFile]:
+        file = self.files[name]
+        yield ServedFile(self._descriptors[name], file.size_bytes, is_intact=lambda: self._describe_now(name) == file)
+
+    def _describe_now(self, name: str) -> CheckpointFile:
+        return _describe(name, os.fstat(self._descriptors[name]))
+
+
 async def serve_checkpoint(folder: Path, host: str) -> FileSource:
-    """The files stay open for as long as the process lives."""
-    handles = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in model_files(folder)}
-    files = {name: _describe(name, os.fstat(handle)) for name, handle in handles.items()}
-
-    def is_intact(name: str) -> bool:
-        return _describe(name, os.fstat(handles[name])) == files[name]
-
-    async def serve(peer: connection.Connection[str, bytes]) -> None:
-        async for name in peer:
-            await peer.send_file(handles[name], files[name].size_bytes, functools.partial(is_intact, name))
-
-    _, address = await connection.listen(host, str, serve)
-    return FileSource(address, str(folder), tuple(files.values()))
+    """Serves a checkpoint's files for as long as this process lives, and returns how to fetch them."""
+    server = _CheckpointServer(folder)
+    return FileSource(await server.listen(host), str(folder), tuple(server.files.values()))
 
 
 async def fetch_checkpoint(
-    config: EngineConfig, donors: list[FileSource], store: Path
+    config: EngineConfig, sources: list[FileSource], cache_folder: Path
 ) -> tuple[EngineConfig, str | None]:
-    """The config to load from, and the host that the files came from. If no donor helps, it is the config given."""
-    for donor in donors:
-        if all(_has(Path(donor.folder), file, dated=not config.revision) for file in donor.files):
-            return replace(config, model=donor.folder, revision=None), None
-        folder = store / hashlib.sha256(repr((config.model, donor.files)).encode()).hexdigest()[:24]
+    """Gets the checkpoint of the first source that can provide it, copying it under `cache_folder` if need be.
+
+    Returns the config that loads it, and the host that it was copied from, which is None if this node had it already.
+    If no source can provide it, the config is the very object that was given.
+    """
+    for source in sources:
+        # A hub snapshot's folder is named for its commit, so there the modification times mean nothing.
+        if all(_has_file(Path(source.folder), file, check_mtime=not config.revision) for file in source.files):
+            return replace(config, model=source.folder, revision=None), None
+        folder = cache_folder / hashlib.sha256(repr((config.model, source.files)).encode()).hexdigest()[:24]
         try:
-            await _copy(donor, folder)
-            return replace(config, model=str(folder), revision=None), donor.address.host
+            await _download_checkpoint(source, folder)
+            return replace(config, model=str(folder), revision=None), source.address.host
         except OSError as error:
-            if error.errno in LOCAL_DISK_ERRNOS:  # the checkpoint here may hold other weights than the donors serve
-                raise make_fleet_error(f"cannot copy the model's files to {store}: {error.strerror}") from None
+            # With a full disk it must not fall back on this node's checkpoint, which may hold other weights.
+            if error.errno in LOCAL_DISK_ERRNOS:
+                raise make_fleet_error(f"cannot copy the model's files to {cache_folder}: {error.strerror}") from None
     return config, None
 
 
-async def _copy(donor: FileSource, folder: Path) -> None:
-    partial = folder.with_suffix(".partial")
+async def _download_checkpoint(source: FileSource, folder: Path) -> None:
+    """Copies all of a source's files to `folder`, which appears only once it is whole. One process copies at a time."""
+    partial_folder = folder.with_suffix(".partial")
     with private_files.open_file(folder.with_suffix(".lock")) as lock:
         await asyncio.to_thread(fcntl.flock, lock, fcntl.LOCK_EX)
         if folder.exists():
             return
         try:
-            with await connection.connect(donor.address, bytes) as source:
-                for file in donor.files:
-                    await _receive(source, file, partial / file.name)
-            partial.rename(folder)
+            for file in source.files:
+                path = partial_folder / file.name
+                # The source is busy serving requests, so it gets as long for its first reply as for any chunk.
+                await download_file(
+                    source.address, file.name, path, reply_timeout_seconds=connection.FILE_CHUNK_TIMEOUT_SECONDS
+                )
+                os.utime(path, ns=(file.mtime_ns, file.mtime_ns))
+            partial_folder.rename(folder)
         finally:
-            shutil.rmtree(partial, ignore_errors=True)
+            shutil.rmtree(partial_folder, ignore_errors=True)
 
 
-async def _receive(source: connection.Connection[bytes, str], file: CheckpointFile, path: Path) -> None:
-    source.send(file.name)
-    with private_files.open_file(path) as target:
-        await source.receive_file(target, file.size_bytes)
-    os.utime(path, ns=(file.mtime_ns, file.mtime_ns))
-
-
-def _has(folder: Path, file: CheckpointFile, dated: bool) -> bool:
-    """A hub snapshot's folder is named for its commit, so there the date says nothing."""
+def _has_file(folder: Path, file: CheckpointFile, check_mtime: bool) -> bool:
+    """Returns whether a folder has a file of that name and size, and with `check_mtime` of that modification time."""
     try:
         found = _describe(file.name, (folder / file.name).stat())
     except OSError:
         return False
-    return found == file if dated else found.size_bytes == file.size_bytes
+    return found == file if check_mtime else found.size_bytes == file.size_bytes
 
 
 def _describe(name: str, status: os.stat_result) -> CheckpointFile:

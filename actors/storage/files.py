@@ -1,9 +1,13 @@
-"""Folders of files that never change, and copying those between nodes.
+"""Keeps folders of immutable files, and copies files between nodes. Weights, adapters and checkpoints all use it.
 
-A node that lacks a file asks its parent in a binary tree, which asks its own. So the store sends each file
-twice however large the fleet is, and the files of an update are on all the tree's levels at once.
+A `FileServer` serves files by name to whoever has its address's secret, and `download_file` is its client. A file gets
+its name only once it is whole.
+
+A node that lacks one of a store's files asks its parent in a binary tree, which asks its parent in turn. So the store
+sends each file twice however large the fleet is, and an update's files travel on all the tree's levels at once.
 """
 
+import abc
 import asyncio
 import contextlib
 import errno
@@ -12,7 +16,7 @@ import os
 import secrets
 import shutil
 import time
-from collections.abc import AsyncIterator, Container, Mapping
+from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -23,92 +27,76 @@ from shoal.actors.protocol import connection
 from shoal.configs import private_files
 from shoal.engine.cache.stores.folder import try_lock
 
-INBOX_PREFIX = "inbox-"  # begins the name of a file that the controller has not taken yet
-LOCAL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # failures of a fetch that are the receiving node's own
+INBOX_PREFIX = "inbox-"  # begins the name of an uploaded file that the controller has not taken yet
+LOCAL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # a fetch that fails with these is the receiver's fault
 
-_SPARE = "spare-"
-_BESIDE = "~"  # follows a file's name in those of its lock and of its unfinished copies
+_SPARE_PREFIX = "spare-"  # begins the name of an outdated file that is kept to be overwritten
+_SIDECAR_SEPARATOR = "~"  # follows a file's name in the names of its lock and of its unfinished copies
 _STAMP_LENGTH = 16
+_LOCK_POLL_SECONDS = 0.01
 
-FetchRoute = tuple[connection.Address, ...]  # the depots to try, nearest first
+FetchRoute = tuple[connection.Address, ...]  # the file servers to try, nearest first
 
 
 @dataclass(frozen=True)
 class StoreLocation:
-    """Where a model's store is."""
+    """Where a model's weight store or LoRA store can be reached, both as a folder and over the network."""
 
     address: connection.Address
     folder: str
-    marker: str  # a file in it, by which a node knows that it has the very same folder
+    marker: str  # the name of a file in the folder; a node that sees it has the very same folder
 
     @property
     def is_local(self) -> bool:
+        """Says whether this node can read the store's folder directly."""
         return os.path.exists(os.path.join(self.folder, self.marker))
 
-    def cache_folder_under(self, scratch: Path) -> Path:
-        """The folder for its files, on a node where it is not."""
-        return scratch / f"{Path(self.folder).name}-{self.marker}"
+    def cache_folder_under(self, scratch_folder: Path) -> Path:
+        """Returns the folder for copies of the store's files, on a node that cannot read the store's folder."""
+        return scratch_folder / f"{Path(self.folder).name}-{self.marker}"
 
 
 @dataclass(frozen=True)
 class UploadedFile:
+    """A file from a trainer that is waiting for the controller to take it."""
+
     name: str
-    address: connection.Address | None  # of the depot that has it, unless it is in the store's folder
+    address: connection.Address | None  # the file server that has it, or None if it is in the store's folder
+
+
+# Sending a file to another node
 
 
 class _FileRequest(msgspec.Struct):
-    """Answered by None while the file is on its way there, then by its size and its bytes."""
+    """Asks a file server for one file.
+
+    The server replies with None from time to time while it fetches the file itself, then with the file's size, and
+    then with its bytes in chunks.
+    """
 
     name: str
-    route: FetchRoute
+    route: FetchRoute  # where the server may fetch the file if it lacks it
 
 
-def new_stamp() -> str:
-    """Begins the names of one update's files, and rises with time."""
-    return f"{time.time_ns():0{_STAMP_LENGTH}x}"
+_FileReply = int | bytes | None
 
 
-def find_fetch_route(node: str, relays: Mapping[str, connection.Address], store: StoreLocation) -> FetchRoute:
-    """A parent always sorts before its child, so nodes that know of different relays never wait in a ring."""
-    nodes, route = sorted({node, *relays}), []
-    place = nodes.index(node) + 1
-    while place := (place - 1) // 2:
-        route.append(relays[nodes[place - 1]])
-    return (*route, store.address)
+class ServedFile(NamedTuple):
+    """An open file that a server is about to send."""
+
+    descriptor: int
+    size_bytes: int
+    is_intact: Callable[[], bool] = lambda: True  # checked after each read; the transfer is cut off if it is false
 
 
-def create_file(path: Path, size: int) -> BinaryIO:
-    """For a new file that will have just that size. If it can, it writes over a spare one, which takes a third of
-    the time since the pages are there. It takes none that would have to shrink under a reader that is late."""
-    private_files.make_folder(path.parent)
-    fitting = [spare for spare in _list_spares(path.parent) if size / 2 < spare.size <= size]
-    for spare in sorted(fitting, key=lambda spare: -spare.size):
-        with contextlib.suppress(FileNotFoundError):  # another process has taken it
-            return spare.path.rename(path).open("r+b")
-    return private_files.open_file(path)
+class FileServer(abc.ABC):
+    """Sends files to other nodes by name. A subclass says which names exist and how to open them."""
 
-
-class _SpareFile(NamedTuple):
-    path: Path
-    size: int
-
-
-def _list_spares(folder: Path) -> list[_SpareFile]:
-    """The newest first."""
-    names = sorted((name for name in os.listdir(folder) if name.startswith(_SPARE)), reverse=True)
-    return [_SpareFile(folder / name, int(name.rpartition("-")[2])) for name in names]
-
-
-class FileCache:
-    """Several processes may share one folder."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
         self._server: asyncio.Server | None = None
-        with contextlib.suppress(OSError):  # the first write tries again, and reports the cause
-            private_files.make_folder(folder)
 
     async def listen(self, host: str) -> connection.Address:
+        """Starts serving on a free port, and returns the address with the secret that clients must present."""
         self._server, address = await connection.listen(host, _FileRequest, self._serve)
         return address
 
@@ -117,116 +105,228 @@ class FileCache:
         if self._server:
             self._server.close()
 
+    @abc.abstractmethod
+    async def fetch(self, name: str, route: FetchRoute) -> None:
+        """Makes sure that this server has a file, which a relay fetches along `route`. Raises OSError if not."""
+
+    @abc.abstractmethod
+    def _open(self, name: str) -> contextlib.AbstractContextManager[ServedFile]:
+        """Opens a file for which `fetch` has succeeded."""
+
+    async def _serve(self, client: connection.Connection[_FileRequest, _FileReply]) -> None:
+        """Answers one client's requests. An OSError closes the connection, which is how the client learns of it."""
+        async for request in client:
+            fetching = asyncio.ensure_future(self.fetch(request.name, request.route))
+            while True:
+                await asyncio.wait([fetching], timeout=connection.REPLY_TIMEOUT_SECONDS / 4)
+                if fetching.done():
+                    break
+                client.send(None)  # keeps the client from timing out
+            fetching.result()
+            with self._open(request.name) as file:
+                client.send(file.size_bytes)
+                await client.send_file(file.descriptor, file.size_bytes, file.is_intact)
+
+
+async def download_file(
+    address: connection.Address,
+    name: str,
+    path: Path,
+    route: FetchRoute = (),
+    reply_timeout_seconds: float | None = None,
+) -> None:
+    """Copies a file from a `FileServer` to `path`, readable by its owner alone. `route` is passed on to the server.
+
+    Raises OSError if the whole file does not arrive, and then leaves nothing behind.
+    """
+    timeout_seconds = reply_timeout_seconds or connection.REPLY_TIMEOUT_SECONDS
+    partial_path = _sidecar_path(path, secrets.token_hex(4))
+    try:
+        with await connection.connect(address, _FileReply) as server, private_files.open_file(partial_path) as file:
+            server.send(_FileRequest(name, route))
+            size_bytes = None
+            while size_bytes is None:
+                size_bytes = await server.receive(timeout_seconds)
+            await server.receive_file(file, size_bytes)
+        partial_path.rename(path)
+    finally:
+        private_files.remove_quietly(partial_path)
+
+
+def find_fetch_route(node: str, relays: Mapping[str, connection.Address], store: StoreLocation) -> FetchRoute:
+    """Returns a node's ancestors in the tree of `relays`, nearest first, and then the store at its root.
+
+    A parent always sorts before its child, so nodes that know of different relays never wait for each other in a cycle.
+    """
+    nodes = sorted({node, *relays})
+    route = []
+    # The tree is a binary heap, with the store at position 0 and nodes[i] at position i + 1.
+    parent_position = nodes.index(node) // 2
+    while parent_position:
+        route.append(relays[nodes[parent_position - 1]])
+        parent_position = (parent_position - 1) // 2
+    return (*route, store.address)
+
+
+def _sidecar_path(path: Path, suffix: str) -> Path:
+    return path.with_name(f"{path.name}{_SIDECAR_SEPARATOR}{suffix}")
+
+
+# Folders of immutable files
+
+
+def new_stamp() -> str:
+    """Returns a prefix for the names of one update's files. Later stamps sort after earlier ones."""
+    return f"{time.time_ns():0{_STAMP_LENGTH}x}"
+
+
+def create_file(path: Path, size_bytes: int) -> BinaryIO:
+    """Opens a new file for writing, to which the caller must write exactly `size_bytes`.
+
+    If it can, it overwrites a spare file, which takes a third of the time because the pages exist already. It never
+    takes a larger spare, since that would have to shrink while a late reader may still have it mapped.
+    """
+    private_files.make_folder(path.parent)
+    fitting = [spare for spare in _list_spares(path.parent) if size_bytes / 2 < spare.size_bytes <= size_bytes]
+    for spare in sorted(fitting, key=lambda spare: -spare.size_bytes):
+        with contextlib.suppress(FileNotFoundError):  # another process has taken it
+            return spare.path.rename(path).open("r+b")
+    return private_files.open_file(path)
+
+
+class _SpareFile(NamedTuple):
+    """An outdated file that `create_file` may overwrite. Its name is `spare-<old name>-<size in bytes>`."""
+
+    path: Path
+    size_bytes: int
+
+
+def _list_spares(folder: Path) -> list[_SpareFile]:
+    """Returns a folder's spare files, the newest first."""
+    names = sorted((name for name in os.listdir(folder) if name.startswith(_SPARE_PREFIX)), reverse=True)
+    return [_SpareFile(folder / name, int(name.rpartition("-")[2])) for name in names]
+
+
+class FileCache(FileServer):
+    """A folder of immutable files, which fetches those that it lacks and relays them to other nodes.
+
+    Several processes may share one folder.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+        with contextlib.suppress(OSError):  # the first write tries again, and reports the cause
+            private_files.make_folder(folder)
+
     async def fetch(self, name: str, route: FetchRoute, local_name: str | None = None) -> None:
-        """Raises OSError if no depot on the route has it."""
+        """Copies a file from the first server on `route` that can send it, unless the folder has it already.
+
+        One process copies while any others wait. Raises OSError if no server has the file.
+        """
         path = self.folder / (local_name or name)
         if path.exists():
             return
-        with private_files.open_file(path.with_name(f"{path.name}{_BESIDE}lock")) as lock:
+        failure: OSError = FileNotFoundError(f"no node has {name}")
+        with private_files.open_file(_sidecar_path(path, "lock")) as lock:
             while not try_lock(lock.fileno()):
-                await asyncio.sleep(0.01)
-            failure: OSError = FileNotFoundError(f"no node has {name}")
-            for nth, address in enumerate(route):
-                if not path.exists():
-                    try:
-                        await _copy(address, _FileRequest(name, route[nth + 1 :]), path)
-                    except OSError as error:
-                        if error.errno in LOCAL_DISK_ERRNOS:  # no other depot would do better
-                            raise
-                        failure = error
+                await asyncio.sleep(_LOCK_POLL_SECONDS)
+            for hop, address in enumerate(route):
+                if path.exists():
+                    break
+                try:
+                    await download_file(address, name, path, route[hop + 1 :])
+                except OSError as error:
+                    if error.errno in LOCAL_DISK_ERRNOS:  # no other server would do better
+                        raise
+                    failure = error
         if not path.exists():
             raise failure
 
-    def prune(self, kept: Container[str], horizon: str, spare_bytes: int = 0) -> None:
-        """Removes the files that were stamped before the horizon, unless their name or their stamp is kept. Up
-        to that many bytes of them stay as spares."""
+    def prune(self, to_keep: Container[str], horizon: str, spare_bytes: int = 0) -> None:
+        """Removes the files whose stamp is older than `horizon`, unless their name or stamp is in `to_keep`.
+
+        Up to `spare_bytes` of the removed safetensors files stay as spares, for `create_file` to overwrite.
+        """
         for name in os.listdir(self.folder):
             stamp = name.partition("-")[0]
-            owner = name.partition(_BESIDE)[0]
-            if len(stamp) == _STAMP_LENGTH and stamp < horizon and stamp not in kept and owner not in kept:
+            main_name = name.partition(_SIDECAR_SEPARATOR)[0]
+            is_old = len(stamp) == _STAMP_LENGTH and stamp < horizon
+            if is_old and stamp not in to_keep and main_name not in to_keep:
                 path = self.folder / name
-                with contextlib.suppress(OSError):  # on a full disk, even a new name may be refused
-                    if spare_bytes:
-                        path.rename(self.folder / f"{_SPARE}{name}-{path.stat().st_size}")
+                if spare_bytes:
+                    with contextlib.suppress(OSError):  # on a full disk, even a new name may be refused
+                        path.rename(self.folder / f"{_SPARE_PREFIX}{name}-{path.stat().st_size}")
                 private_files.remove_quietly(path)
         for spare in _list_spares(self.folder):
-            if spare.size > spare_bytes or ".safetensors-" not in spare.path.name:
+            if spare.size_bytes > spare_bytes or ".safetensors-" not in spare.path.name:
                 private_files.remove_quietly(spare.path)
             else:
-                spare_bytes -= spare.size
+                spare_bytes -= spare.size_bytes
 
-    async def _serve(self, peer: connection.Connection[_FileRequest, int | bytes | None]) -> None:
-        async for want in peer:
-            fetching = asyncio.ensure_future(self.fetch(want.name, want.route))
-            while not (await asyncio.wait([fetching], timeout=connection.REPLY_TIMEOUT_SECONDS / 4))[0]:
-                peer.send(None)
-            fetching.result()
-            with (self.folder / want.name).open("rb") as file:
-                peer.send(size := os.fstat(file.fileno()).st_size)
-                await peer.send_file(file.fileno(), size)
+    @contextlib.contextmanager
+    def _open(self, name: str) -> Iterator[ServedFile]:
+        with (self.folder / name).open("rb") as file:
+            yield ServedFile(file.fileno(), os.fstat(file.fileno()).st_size)
 
 
 class FileOrigin(FileCache):
-    """The store's own, which one controller has at a time."""
+    """The folder of a store itself, at the root of the tree. It belongs to one controller at a time."""
 
     def __init__(self, folder: Path, owner: str) -> None:
         super().__init__(folder)
-        self._mark = folder / f"{owner}.owner"
+        self._marker_path = folder / f"{owner}.owner"
 
     def write_marker(self) -> None:
-        """Makes the folder and its mark, if either is missing. Raises OSError."""
-        if not self._mark.exists():
-            private_files.open_file(self._mark).close()
-            for other in {*self.folder.glob("*.owner")} - {self._mark}:
-                private_files.remove_quietly(other)
+        """Creates the folder and this owner's marker if need be, and removes earlier markers. Raises OSError."""
+        if not self._marker_path.exists():
+            private_files.open_file(self._marker_path).close()
+            for old_marker in set(self.folder.glob("*.owner")) - {self._marker_path}:
+                private_files.remove_quietly(old_marker)
 
     async def serve(self, host: str) -> StoreLocation:
-        return StoreLocation(await self.listen(host), str(self.folder), self._mark.name)
+        """Starts serving the folder, and returns its location."""
+        return StoreLocation(await self.listen(host), str(self.folder), self._marker_path.name)
 
 
 def claim_file_cache(folder: Path) -> FileCache:
-    """A node's folder for one model, for as long as this process lives. Those beside it that no process has
-    claimed are removed."""
+    """Returns a node's cache for one store, and protects its folder for as long as this process lives.
+
+    The folders beside it that no living process has claimed are removed.
+    """
     private_files.make_folder(folder.parent)
     private_files.restrict_folder_to_owner(folder.parent)
-    fcntl.flock(os.open(f"{folder}{_BESIDE}", os.O_CREAT | os.O_RDWR, 0o600), fcntl.LOCK_SH)
-    for mark in folder.parent.glob(f"*{_BESIDE}"):
-        with mark.open("r+") as lock:
-            if try_lock(lock.fileno()):
-                shutil.rmtree(str(mark).removesuffix(_BESIDE), ignore_errors=True)
+    claim_descriptor = os.open(f"{folder}{_SIDECAR_SEPARATOR}", os.O_CREAT | os.O_RDWR, 0o600)
+    fcntl.flock(claim_descriptor, fcntl.LOCK_SH)  # never closed, so the lock lasts until the process ends
+    for claim_path in folder.parent.glob(f"*{_SIDECAR_SEPARATOR}"):
+        with claim_path.open("r+") as claim:
+            if try_lock(claim.fileno()):
+                shutil.rmtree(str(claim_path).removesuffix(_SIDECAR_SEPARATOR), ignore_errors=True)
     return FileCache(folder)
 
 
 class UploadInbox:
-    """Where a process that hears from trainers leaves their files for the controller."""
+    """Holds the files that a gateway or a broadcast receiver gets from trainers, until the controller takes them."""
 
     def __init__(self, folder: Path, host: str) -> None:
-        """The folder is for when the store's is out of reach."""
-        self._folder, self._host = folder, host
+        """Files are written to `folder` and served on `host` only if this node cannot reach the store's folder."""
+        self._folder = folder
+        self._host = host
         self._address: connection.Address | None = None
 
     @contextlib.asynccontextmanager
     async def new_file(self, store: StoreLocation) -> AsyncIterator[tuple[Path, UploadedFile]]:
+        """Yields a path to write an upload to, and its description for the controller. The file is removed on exit."""
         name = INBOX_PREFIX + secrets.token_hex(8)
         if store.is_local:
-            path, upload = Path(store.folder, name), UploadedFile(name, None)
+            path = Path(store.folder, name)
+            upload = UploadedFile(name, None)
         else:
-            self._address = self._address or await FileCache(self._folder).listen(self._host)
-            path, upload = self._folder / name, UploadedFile(name, self._address)
+            if not self._address:
+                self._address = await FileCache(self._folder).listen(self._host)
+            path = self._folder / name
+            upload = UploadedFile(name, self._address)
         try:
             yield path, upload
         finally:
             await asyncio.to_thread(private_files.remove_quietly, path)
-
-
-async def _copy(address: connection.Address, want: _FileRequest, path: Path) -> None:
-    partial = path.with_name(f"{path.name}{_BESIDE}{secrets.token_hex(4)}")
-    try:
-        with await connection.connect(address, int | bytes | None) as source, private_files.open_file(partial) as file:
-            source.send(want)
-            while (size := await source.receive(connection.REPLY_TIMEOUT_SECONDS)) is None:
-                pass
-            await source.receive_file(file, size)
-        partial.rename(path)
-    finally:
-        private_files.remove_quietly(partial)
