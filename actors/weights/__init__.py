@@ -1,1 +1,1 @@
-"""The way of new weights: from a trainer into the fleet's store, and from there into every rank."""
+"""Takes new weights from a trainer into the fleet's store, and from there into every worker."""

@@ -1,9 +1,13 @@
-"""A model's trainers' groups. Each has an actor of its own, since torch can hang or abort with a group."""
+"""Manages the torch.distributed groups over which a model's trainers broadcast weights to the fleet.
+
+The fleet has one member in each group. That member runs in a separate Ray actor, because torch can hang or abort the
+whole process when a group fails.
+"""
 
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from enum import StrEnum
 from typing import Any
 
@@ -13,6 +17,7 @@ from ray.exceptions import RayError, RayTaskError
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat
 from shoal.actors.protocol.controller_client import HEAD_NODE_RESOURCES, AnyActorHandle, session_folder
 from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
+from shoal.actors.weights.errors import TrainerGroupLostError
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.training import InitUpdateGroupBody, UpdateFromDistributedBody
 from shoal.configs.errors import RefusedError, ShoalError
@@ -29,109 +34,162 @@ class GroupEnd(StrEnum):
     REPLACED = "was made anew"
 
 
-class TrainerGroupLostError(RefusedError):
-    """The group is of no more use."""
-
-
 class _ReceiverActor:
+    """The Ray actor that holds the fleet's member of one group, and the files that it has received."""
+
     async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
+        """Joins the trainer's group, and returns once all its members have."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices
         from shoal.actors.weights.receiver import BroadcastReceiver  # here, so that the controller need not load torch
 
         self._receiver = await asyncio.to_thread(BroadcastReceiver, body)
-        self._inbox, self._in_turn = (
-            UploadInbox(session_folder() / "inbox", ray.util.get_node_ip_address()),
-            asyncio.Lock(),
-        )
-        self._uploads: dict[UploadedFile, contextlib.AsyncExitStack] = {}
+        self._inbox = UploadInbox(session_folder() / "inbox", ray.util.get_node_ip_address())
+        self._receive_lock = asyncio.Lock()
+        self._file_removers: dict[UploadedFile, contextlib.AsyncExitStack] = {}
 
-    async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget: int) -> UploadedFile:
-        async with self._in_turn, contextlib.AsyncExitStack() as stack:
+    async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int) -> UploadedFile:
+        """Receives one bucket of tensors into a file, which stays until it is passed to `discard`."""
+        async with self._receive_lock, contextlib.AsyncExitStack() as stack:
             path, upload = await stack.enter_async_context(self._inbox.new_file(store))
-            await asyncio.to_thread(self._receiver.receive, body, path, budget)
-            self._uploads[upload] = stack.pop_all()
+            await asyncio.to_thread(self._receiver.receive, body, path, budget_bytes)
+            self._file_removers[upload] = stack.pop_all()
             return upload
 
     async def discard(self, upload: UploadedFile) -> None:
-        await self._uploads.pop(upload).aclose()
+        """Removes a file that `receive` returned."""
+        await self._file_removers.pop(upload).aclose()
 
-    async def is_alive(self) -> bool:
-        return await self._receiver.is_alive()
+    async def is_trainer_alive(self) -> bool:
+        return await self._receiver.is_trainer_alive()
 
-    async def outlive(self) -> None:
-        while await self.is_alive():
+    async def wait_for_trainer_exit(self) -> None:
+        while await self.is_trainer_alive():
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
+class _ReceiverHandle:
+    """Creates a `_ReceiverActor`, and makes typed calls to it. The calls raise Ray's errors."""
+
+    def __init__(self, placement_options: dict[str, Any]) -> None:
+        actor_class: Any = ray.remote(_ReceiverActor)
+        self._actor: AnyActorHandle = actor_class.options(num_cpus=0, **placement_options).remote()
+
+    async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
+        await self._actor.join.remote(body, visible_devices)
+
+    async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int) -> UploadedFile:
+        upload: UploadedFile = await self._actor.receive.remote(body, store, budget_bytes)
+        return upload
+
+    def discard_in_background(self, upload: UploadedFile) -> None:
+        self._actor.discard.remote(upload)
+
+    async def is_trainer_alive(self) -> bool:
+        return bool(await self._actor.is_trainer_alive.remote())
+
+    async def wait_for_trainer_exit(self) -> None:
+        await self._actor.wait_for_trainer_exit.remote()
+
+    def kill(self) -> None:
+        ray.kill(self._actor)
+
+
 class TrainerGroups:
+    """The open broadcast groups of one model, by name. It lives in the controller."""
+
     def __init__(self, on_closed: Callable[[str, GroupEnd], None]) -> None:
-        """`gone` is told each group that ends, and why."""
-        self._gone = on_closed
-        self._actors: dict[str, AnyActorHandle] = {}
+        """Takes a callback, which is called with the name of each group that ends and the reason."""
+        self._on_closed = on_closed
+        self._receivers: dict[str, _ReceiverHandle] = {}
         self._watchers = BackgroundTasks()
 
     async def open(self, body: InitUpdateGroupBody, replicas: list[Heartbeat]) -> None:
-        """A member of an NCCL group shares the GPU of a replica's first rank."""
-        name, devices = body.group_name, ""
-        where: dict[str, Any] = {"resources": HEAD_NODE_RESOURCES}
+        """Joins a trainer's group, in place of any earlier group of that name.
+
+        The member of a gloo group runs on the head node. The member of an NCCL group shares the GPU of the first rank
+        of one of `replicas`.
+        """
+        name = body.group_name
+        visible_devices = ""
+        placement_options: dict[str, Any] = {"resources": HEAD_NODE_RESOURCES}
         if body.backend == "nccl":
-            if not (host := next((r for r in replicas if (r.numerics or "").startswith("cuda")), None)):
+            gpu_replica = next((replica for replica in replicas if (replica.numerics or "").startswith("cuda")), None)
+            if not gpu_replica:
                 raise RefusedError("the nccl backend needs a replica that is ready on a GPU; use gloo")
-            devices, where = host.visible_devices, {"label_selector": {"ray.io/node-id": host.ranks[0].node_id}}
+            visible_devices = gpu_replica.visible_devices
+            placement_options = {"label_selector": {"ray.io/node-id": gpu_replica.ranks[0].node_id}}
+
         self.close(name, GroupEnd.REPLACED)
-        if len(self._actors) >= MAX_GROUPS:
+        if len(self._receivers) >= MAX_GROUPS:
             raise RefusedError(f"the model has {MAX_GROUPS} groups already; destroy one")
-        actors: Any = ray.remote(_ReceiverActor)
-        self._actors[name] = actor = actors.options(num_cpus=0, **where).remote()
-        await self._call(name, actor, "join", body, devices)
-        self._watchers.start(self._watch(name, actor))
+        receiver = _ReceiverHandle(placement_options)
+        self._receivers[name] = receiver
+        with self._translate_errors(name, receiver):
+            await receiver.join(body, visible_devices)
+        self._watchers.start(self._close_when_trainer_exits(name, receiver))
 
     def names(self) -> list[str]:
-        return list(self._actors)
+        return list(self._receivers)
 
-    def close(self, name: str, why: GroupEnd) -> bool:
-        if actor := self._actors.pop(name, None):
-            ray.kill(actor)
-            self._gone(name, why)
-        return actor is not None
+    def close(self, name: str, reason: GroupEnd) -> bool:
+        """Ends a group, and returns whether there was one of that name."""
+        receiver = self._receivers.pop(name, None)
+        if receiver is None:
+            return False
+        receiver.kill()
+        self._on_closed(name, reason)
+        return True
 
     @contextlib.asynccontextmanager
     async def receive(
-        self, body: UpdateFromDistributedBody, store: StoreLocation, budget: int
+        self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int
     ) -> AsyncIterator[UploadedFile]:
-        if not (actor := self._actors.get(name := body.group_name)):
+        """Receives the bucket that `body` announces, and yields it as a file, which is removed on exit."""
+        name = body.group_name
+        receiver = self._receivers.get(name)
+        if receiver is None:
             raise RefusedError(f"there is no group {quote_for_error(name)}; make it with /init_weights_update_group")
-        upload = await self._call(name, actor, "receive", body, store, budget)
+        with self._translate_errors(name, receiver):
+            upload = await receiver.receive(body, store, budget_bytes)
         try:
             yield upload
         finally:
-            actor.discard.remote(upload)
+            receiver.discard_in_background(upload)
 
     async def close_if_dead(self, name: str) -> None:
         """Closes the group if its trainer has gone."""
-        if actor := self._actors.get(name):
-            with contextlib.suppress(TrainerGroupLostError):
-                if not await self._call(name, actor, "is_alive"):
-                    self._lose(name, actor)
+        if receiver := self._receivers.get(name):
+            with contextlib.suppress(TrainerGroupLostError), self._translate_errors(name, receiver):
+                if not await receiver.is_trainer_alive():
+                    self._close_as_lost(name, receiver)
 
-    async def _watch(self, name: str, actor: AnyActorHandle) -> None:
-        with contextlib.suppress(TrainerGroupLostError):
-            await self._call(name, actor, "outlive")
-        self._lose(name, actor)
+    async def _close_when_trainer_exits(self, name: str, receiver: _ReceiverHandle) -> None:
+        with contextlib.suppress(TrainerGroupLostError), self._translate_errors(name, receiver):
+            await receiver.wait_for_trainer_exit()
+        self._close_as_lost(name, receiver)
 
-    def _lose(self, name: str, actor: AnyActorHandle) -> None:
-        if self._actors.get(name) is actor:
+    def _close_as_lost(self, name: str, receiver: _ReceiverHandle) -> None:
+        """Closes the receiver's group, unless a newer group has taken its name."""
+        if self._receivers.get(name) is receiver:
             self.close(name, GroupEnd.LOST)
 
-    async def _call(self, name: str, actor: AnyActorHandle, method: str, *arguments: object) -> Any:
+    @contextlib.contextmanager
+    def _translate_errors(self, name: str, receiver: _ReceiverHandle) -> Iterator[None]:
+        """Turns Ray's errors from calls to a receiver into ShoalErrors.
+
+        The group stays open after an error that concerns only one bucket. Any other error closes it, and is raised as a
+        TrainerGroupLostError.
+        """
         try:
-            return await getattr(actor, method).remote(*arguments)
+            yield
         except RayError as error:
-            cause = (
-                error.cause
-                if isinstance(error, RayTaskError)
-                else TrainerGroupLostError(f"the group {quote_for_error(name)} has ended")
-            )
-            if isinstance(cause, TrainerGroupLostError) or not isinstance(cause, ShoalError):
-                self._lose(name, actor)
-            raise (cause if isinstance(cause, ShoalError) else TrainerGroupLostError(repr(cause))) from None
+            cause: Exception
+            if not isinstance(error, RayTaskError):
+                cause = TrainerGroupLostError(f"the group {quote_for_error(name)} has ended")
+            elif isinstance(error.cause, ShoalError):
+                cause = error.cause
+            else:
+                cause = TrainerGroupLostError(repr(error.cause))
+            if isinstance(cause, TrainerGroupLostError):
+                self._close_as_lost(name, receiver)
+            raise cause from None

@@ -1,4 +1,4 @@
-"""What a model's folder of weights holds: its `state.json`, and questions about it that change nothing."""
+"""Defines a weight store's `state.json`, and inspects a store's folder without opening the store or changing it."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,30 +17,34 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class WeightVersion:
+    """A version of a model's weights: the label that clients see, and the manifest file that lists its tensors."""
+
     label: str = INITIAL_WEIGHT_VERSION
     manifest: str | None = None  # None for the start-up checkpoint, while the store has no copy of it
 
 
 @dataclass(frozen=True)
 class WeightStoreState:
+    """The content of `state.json`. The names of the fields are the saved keys."""
+
     version: int = FORMAT_VERSION
     current: WeightVersion = WeightVersion()
-    previous: WeightVersion | None = None
-    # These hold only for the controller that wrote them:
+    previous: WeightVersion | None = None  # None until a trainer has pushed weights
+    # The rest holds only for the controller that wrote it, which `owner` identifies.
     owner: str = ""
     paused: PauseMode | None = None
     asleep: frozenset[MemoryTag] = frozenset()
-    staging: str | None = None  # the label of the update that is open, or "" for one with none
+    staging: str | None = None  # the open update's label, "" if that has no label, or None if no update is open
 
 
 def discard_weights_hint(folder: Path) -> str:
-    """Returns the way out for an operator whose stored weights cannot be used."""
+    """Returns what an error tells an operator whose stored weights cannot be used."""
     return f"remove {folder} to give up the weights that were pushed"
 
 
 def read_pushed_version(folder: Path) -> WeightVersion | None:
-    """Returns the current version, if a trainer has made it. Raises StartupError if that cannot be told."""
-    saved = read_state_file(folder / STATE_FILE, WeightStoreState, FORMAT_VERSION, discard_weights_hint(folder))
+    """Returns the current version if a trainer pushed it. Raises StartupError if the state is missing or damaged."""
+    saved = _read_state(folder)
     if not saved and any(read_manifest(path).weights_hash for path in folder.glob(f"*{MANIFEST_SUFFIX}")):
         raise StartupError(f"{folder / STATE_FILE} is missing; restore it, or {discard_weights_hint(folder)}")
     return saved.current if saved and saved.previous else None
@@ -49,15 +53,13 @@ def read_pushed_version(folder: Path) -> WeightVersion | None:
 def matches_checkpoint(folder: Path, checkpoint: Path) -> bool:
     """Returns whether a checkpoint has the very tensors of the current version, or of the start-up copy."""
     try:
-        saved = (
-            read_state_file(folder / STATE_FILE, WeightStoreState, FORMAT_VERSION, discard_weights_hint(folder))
-            or WeightStoreState()
-        )
+        saved = _read_state(folder) or WeightStoreState()
         headers = read_headers(checkpoint)
         for version in (saved.current, saved.previous):
             if version and version.manifest:
                 manifest = read_manifest(folder / version.manifest)
-                if (version is saved.current or not manifest.weights_hash) and _is_same(manifest.tensors, headers):
+                is_startup_copy = not manifest.weights_hash
+                if (version is saved.current or is_startup_copy) and _are_same_tensors(manifest.tensors, headers):
                     return True
     except (StartupError, OSError):
         pass  # what cannot be read proves nothing
@@ -65,7 +67,7 @@ def matches_checkpoint(folder: Path, checkpoint: Path) -> bool:
 
 
 def find_damage(manifest: WeightManifest) -> str | None:
-    """Returns which of a version's files is missing or cut short, if one is. The ranks check what is in them."""
+    """Returns a message if one of a version's files is missing or cut short. The workers check the files' content."""
     for path, size in manifest.min_file_bytes.items():
         try:
             if path.stat().st_size < size:
@@ -75,11 +77,17 @@ def find_damage(manifest: WeightManifest) -> str | None:
     return None
 
 
-def _is_same(stored: dict[str, TensorHeader], given: dict[str, TensorHeader]) -> bool:
-    def outline(tensors: dict[str, TensorHeader]) -> dict[str, tuple[str, tuple[int, ...]]]:
+def _read_state(folder: Path) -> WeightStoreState | None:
+    return read_state_file(folder / STATE_FILE, WeightStoreState, FORMAT_VERSION, discard_weights_hint(folder))
+
+
+def _are_same_tensors(stored: dict[str, TensorHeader], given: dict[str, TensorHeader]) -> bool:
+    """Returns whether the `given` tensors have the names, types, shapes and checksums of the `stored` ones."""
+
+    def types_and_shapes(tensors: dict[str, TensorHeader]) -> dict[str, tuple[str, tuple[int, ...]]]:
         return {name: (header.dtype, header.shape) for name, header in tensors.items()}
 
-    if outline(stored) != outline(given):
+    if types_and_shapes(stored) != types_and_shapes(given):
         return False
     files = MappedFiles()
     return all(compute_checksum(files.raw_bits(header)) == stored[name].checksum for name, header in given.items())

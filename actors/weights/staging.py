@@ -1,6 +1,7 @@
-"""One update's tensors, as they come into the store: checked, put together from pieces and deltas, and listed.
+"""Takes in the tensors of one weight update, as its files arrive in the store.
 
-What it leaves is whole tensors under the checkpoint's names, so that a rank has only to read them.
+A trainer may send a tensor whole, in pieces, or as a delta from the current version. Staging checks whatever arrives,
+and leaves whole tensors under the checkpoint's names and a manifest that lists them. A worker has only to read those.
 """
 
 import difflib
@@ -46,232 +47,337 @@ from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.tensors import stored_tensor_names
 
-_CHUNK = 1 << 18  # numbers that are hashed and scanned while they are in the processor's cache
+_SCAN_CHUNK_ELEMENTS = 1 << 18  # few enough to be hashed and scanned while they stay in the processor's cache
+# The smallest magnitude that rounds to infinity in each dtype.
 _OVERFLOWS_AT = {"float16": 65520.0, "bfloat16": 2.0**128 - 2.0**119, "float32": math.inf}
 
 TensorHeaders = Mapping[str, TensorHeader]
-TensorShapes = Mapping[str, tuple[str, tuple[int, ...]]]  # with their types
+TensorShapes = Mapping[str, tuple[str, tuple[int, ...]]]  # each tensor's dtype and shape, by name
+_Pieces = dict[tuple[int, ...], TensorHeader]  # the pieces of one tensor, by the index of their first element
 
 
-def staging_budget_bytes(card: ModelConfig) -> int:
-    """Bytes that one update may bring: the model in float32, twice over."""
-    return 8 * sum(math.prod(header.shape) for header in card.headers.values()) + (16 << 20)
+def staging_budget_bytes(model_config: ModelConfig) -> int:
+    """Returns how many bytes one update may bring: twice the model in float32, and some room for headers."""
+    num_params = sum(math.prod(header.shape) for header in model_config.headers.values())
+    return 8 * num_params + (16 << 20)
 
 
 class StagedUpdate:
-    """Every method blocks, and raises RefusedError for what it refuses. Several threads may admit at once."""
+    """The files and tensors of one update that has not been committed yet.
 
-    def __init__(self, folder: Path, card: ModelConfig, dtype: str, current: TensorHeaders) -> None:
-        """`dtype` is the one that the ranks hold. Deltas are from the `current` tensors."""
-        self.stamp, self.files = new_stamp(), list[str]()  # those in use, in order of arrival
-        self.replaces_all = False  # nothing of the version before is to stay
-        self._folder, self._card, self._dtype, self._current = folder, card, dtype, current
-        self._targets, self._room = list_weight_targets(card), staging_budget_bytes(card)
-        self._numbers, self._lock = itertools.count(), threading.Lock()
+    Every method blocks, and raises RefusedError for input that it refuses. Several threads may add files at once.
+    """
+
+    def __init__(self, folder: Path, model_config: ModelConfig, dtype: str, current_tensors: TensorHeaders) -> None:
+        """Begins an update for workers that hold their weights in `dtype`. Deltas apply to `current_tensors`."""
+        self.stamp = new_stamp()  # begins the name of each of the update's files
+        self.files: list[str] = []  # the files that hold finished tensors, in order of arrival
+        self.replaces_all = False  # whether the update must bring every tensor that the model requires
+        self._folder = folder
+        self._model_config = model_config
+        self._dtype = dtype
+        self._current_tensors = current_tensors
+        self._targets = list_weight_targets(model_config)  # every name that a trainer may send
+        self._remaining_bytes = staging_budget_bytes(model_config)
+        self._file_numbers = itertools.count()
+        self._lock = threading.Lock()
         self._tensors: dict[str, TensorHeader] = {}
-        self._pieces: defaultdict[str, dict[tuple[int, ...], TensorHeader]] = defaultdict(dict)
+        self._pieces: defaultdict[str, _Pieces] = defaultdict(dict)  # for the tensors that are not complete yet
 
     def new_path(self) -> Path:
-        return self._folder / f"{self.stamp}-{next(self._numbers)}.safetensors"
+        """Returns an unused path in the store for one of this update's files."""
+        return self._folder / f"{self.stamp}-{next(self._file_numbers)}.safetensors"
 
     def add_file(self, path: Path, origin: str, trusted: bool = False) -> None:
-        """Of a file from `new_path`. `origin` is what an error calls it. A `trusted` one is from start-up."""
-        with self._lock:
-            self._room -= path.stat().st_size
-        if self._room < 0:
-            raise RefusedError(f"the update is over its budget of {staging_budget_bytes(self._card)} bytes")
-        (headers, metadata), files = read_safetensors_header(path, origin), MappedFiles()
-        if trusted:
-            self._keep({name: replace(h, checksum=compute_checksum(files.raw_bits(h))) for name, h in headers.items()})
-            return
-        notes = defaultdict(BucketTensorMetadata, _read_notes(metadata, origin))
-        for name, header in headers.items():
-            self._check_place(name, notes[name].delta or header, notes[name].start, origin)
-        headers |= self._undo_deltas({n: h for n, h in headers.items() if notes[n].delta}, notes, files)
+        """Checks a safetensors file at a path from `new_path`, and adds its tensors to the update.
 
-        whole, completed = {}, {}
+        `origin` is what errors call the file. A `trusted` file is part of the start-up checkpoint, and is not checked.
+        """
+        with self._lock:
+            self._remaining_bytes -= path.stat().st_size
+        if self._remaining_bytes < 0:
+            raise RefusedError(f"the update is over its budget of {staging_budget_bytes(self._model_config)} bytes")
+        headers, file_metadata = read_safetensors_header(path, origin)
+        files = MappedFiles()
+        if trusted:
+            self._add_tensors({name: _with_checksum(header, files) for name, header in headers.items()})
+            return
+
+        metadata = defaultdict(BucketTensorMetadata, _read_tensor_metadata(file_metadata, origin))
         for name, header in headers.items():
-            found, largest = _inspect(files.raw_bits(header), header.dtype)
-            if notes[name].checksum not in (None, found):
-                cause = (
-                    "is a delta from other weights than the fleet's" if notes[name].delta else "was damaged on its way"
-                )
-                raise RefusedError(f"{name} does not match its checksum: it {cause}")
-            if not largest < _OVERFLOWS_AT[self._dtype if len(header.shape) > 1 else "float32"]:
-                flaw = f"a number too large for {self._dtype}" if math.isfinite(largest) else "NaN or infinity"
-                raise RefusedError(f"{name} holds {flaw}")
+            self._check_name_and_shape(name, metadata[name].delta or header, metadata[name].start, origin)
+        deltas = {name: header for name, header in headers.items() if metadata[name].delta}
+        headers |= self._apply_deltas(deltas, metadata, files)
+
+        whole: dict[str, TensorHeader] = {}
+        ready_to_assemble: dict[str, _Pieces] = {}
+        for name, header in headers.items():
+            checksum = self._check_values(name, header, metadata[name], files)
             if header.shape == self._targets[name].shape:
-                whole[name] = replace(header, checksum=found)
-            elif pieces := self._add_piece(name, notes[name].start or (), header):
-                completed[name] = pieces
-        shapes = {name: (next(iter(own.values())).dtype, self._targets[name].shape) for name, own in completed.items()}
-        whole |= self._write(shapes, lambda name: _assemble(name, shapes[name], completed[name], files))
-        self._keep({own: part for name, header in whole.items() for own, part in self._split(name, header, files)})
+                whole[name] = replace(header, checksum=checksum)
+            elif pieces := self._add_piece(name, metadata[name].start or (), header):
+                ready_to_assemble[name] = pieces
+        whole |= self._write_assembled(ready_to_assemble, files)
+
+        parts: dict[str, TensorHeader] = {}
+        for name, header in whole.items():
+            parts.update(self._split_into_checkpoint_tensors(name, header, files))
+        self._add_tensors(parts)
 
     def seal(self, base: TensorHeaders, original: bool = False) -> str:
-        """Writes the manifest of `base` with the update on top, and gives its name."""
+        """Writes the manifest of the version that is `base` with this update on top, and returns the manifest's name.
+
+        `original` marks the store's copy of the start-up checkpoint, whose manifest has no weights hash.
+        """
         if self._pieces:
             raise RefusedError(f"some pieces of {min(self._pieces)} never came")
-        new, known = dict(self._tensors), merge_quantized_headers(self._card.quantization_config, base)
-        if self.replaces_all:  # what a trainer does not have stays, since a drafter may need it
-            known = {name: known[name] for name in known.keys() - self._card.required_tensors}
-        table = self._card.spec.embedding_name
-        head = new.pop(LM_HEAD_WEIGHT, None) if self._card.spec.has_tied_embeddings else None
-        if head and new.setdefault(table, head).checksum != head.checksum:
-            raise RefusedError(f"{LM_HEAD_WEIGHT} differs from {table}, and this model has one tensor for both")
-        # Where the checkpoint holds a tied tensor twice, a trainer has it once.
-        if (
-            self._card.tie_word_embeddings
-            and not self._card.spec.has_tied_embeddings
-            and (LM_HEAD_WEIGHT not in known or known[LM_HEAD_WEIGHT].checksum == known[table].checksum)
-        ):
-            new |= {
-                one: new[other]
-                for one, other in ((LM_HEAD_WEIGHT, table), (table, LM_HEAD_WEIGHT))
-                if other in new and one not in new
-            }
-        if not original and (missing := self._card.required_tensors - new.keys() - known.keys()):
+        required = self._model_config.required_tensors
+        inherited = merge_quantized_headers(self._model_config.quantization_config, base)
+        if self.replaces_all:  # the optional tensors stay, since a trainer may lack those that a draft model needs
+            inherited = {name: inherited[name] for name in inherited.keys() - required}
+        updated = self._resolve_tied_embeddings(inherited)
+        missing = required - updated.keys() - inherited.keys()
+        if missing and not original:
             raise RefusedError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
+
         tensors = {
-            part: base[part] for name in known if name not in new for part in stored_tensor_names(name, known[name])
-        } | new
-        tensors |= self._gather_strays(tensors)
-        listing = repr(sorted((name, h.dtype, h.shape, h.checksum) for name, h in tensors.items()))
-        manifest = WeightManifest(
-            tensors, "" if original else hashlib.sha256(listing.encode()).hexdigest(), self._card.quant_plan.quant_forms
-        )
+            stored_name: base[stored_name]
+            for name, header in inherited.items()
+            if name not in updated
+            for stored_name in stored_tensor_names(name, header)
+        }
+        tensors |= updated
+        tensors |= self._compact(tensors)
+
+        weights_hash = "" if original else _hash_weights(tensors)
+        manifest = WeightManifest(tensors, weights_hash, self._model_config.quant_plan.quant_forms)
         path = self._folder / f"{self.stamp}-all{MANIFEST_SUFFIX}"
         with private_files.open_file(path) as file:
             file.write(manifest.encode())
         return path.name
 
-    def _keep(self, tensors: TensorHeaders) -> None:
+    def _resolve_tied_embeddings(self, inherited: TensorHeaders) -> dict[str, TensorHeader]:
+        """Returns the update's tensors, with a tied embedding and LM head under the names that the checkpoint uses."""
+        tensors = dict(self._tensors)
+        embedding_name = self._model_config.spec.embedding_name
+        if self._model_config.spec.has_tied_embeddings:
+            # The checkpoint holds the tensor once, and a trainer may send it under either name or both.
+            head = tensors.pop(LM_HEAD_WEIGHT, None)
+            if head and tensors.setdefault(embedding_name, head).checksum != head.checksum:
+                raise RefusedError(
+                    f"{LM_HEAD_WEIGHT} differs from {embedding_name}, and this model has one tensor for both"
+                )
+        elif self._model_config.tie_word_embeddings:
+            # The checkpoint holds the tensor twice, and a trainer has it once.
+            head = inherited.get(LM_HEAD_WEIGHT)
+            if head is None or head.checksum == inherited[embedding_name].checksum:
+                if embedding_name in tensors:
+                    tensors.setdefault(LM_HEAD_WEIGHT, tensors[embedding_name])
+                elif LM_HEAD_WEIGHT in tensors:
+                    tensors[embedding_name] = tensors[LM_HEAD_WEIGHT]
+        return tensors
+
+    def _add_tensors(self, tensors: TensorHeaders) -> None:
         with self._lock:
             self._tensors |= tensors
             self.files += {header.file.name for header in tensors.values()}
 
-    def _check_place(
+    def _check_name_and_shape(
         self, name: str, given: TensorHeader | TensorDeltaInfo, start: tuple[int, ...] | None, origin: str
     ) -> None:
-        if not (target := self._targets.get(name)):
-            close = difflib.get_close_matches(name[-200:], itertools.islice(self._targets, 2000), n=1)
-            raise RefusedError(
-                f"the model has no tensor {quote_for_error(name)}" + (f"; did you mean {close[0]}?" if close else "")
-            )
+        """Checks that `given` is a float tensor of the model's, or a piece of one that begins at index `start`."""
+        target = self._targets.get(name)
+        if not target:
+            message = f"the model has no tensor {quote_for_error(name)}"
+            if similar := difflib.get_close_matches(name[-200:], itertools.islice(self._targets, 2000), n=1):
+                message += f"; did you mean {similar[0]}?"
+            raise RefusedError(message)
         check_float_dtype(name, given.dtype, origin)
-        if start is None and given.shape != target.shape:
-            raise RefusedError(f"{name} has shape {list(given.shape)}, but the model's has {list(target.shape)}")
-        if start is not None and not (
-            len(start) == len(given.shape) == len(target.shape)
-            and all(at < at + size <= end for at, size, end in zip(start, given.shape, target.shape, strict=True))
-        ):
+        if start is None:
+            if given.shape != target.shape:
+                raise RefusedError(f"{name} has shape {list(given.shape)}, but the model's has {list(target.shape)}")
+        elif not _piece_fits(start, given.shape, target.shape):
             raise RefusedError(
                 f"a {list(given.shape)} piece at {list(start)} is not within {name}, {list(target.shape)}"
             )
 
-    def _undo_deltas(
-        self, deltas: TensorHeaders, notes: Mapping[str, BucketTensorMetadata], files: MappedFiles
-    ) -> dict[str, TensorHeader]:
-        shapes = {name: (delta.dtype, delta.shape) for name in deltas if (delta := notes[name].delta)}
+    def _check_values(self, name: str, header: TensorHeader, metadata: BucketTensorMetadata, files: MappedFiles) -> str:
+        """Checks that a tensor matches the trainer's checksum and will be finite on a worker. Returns the checksum."""
+        checksum, max_magnitude = _scan_tensor(files.raw_bits(header), header.dtype)
+        if metadata.checksum not in (None, checksum):
+            cause = "is a delta from other weights than the fleet's" if metadata.delta else "was damaged on its way"
+            raise RefusedError(f"{name} does not match its checksum: it {cause}")
+        if not math.isfinite(max_magnitude):
+            raise RefusedError(f"{name} holds NaN or infinity")
+        limiting_dtype = self._dtype if len(header.shape) > 1 else "float32"
+        if max_magnitude >= _OVERFLOWS_AT[limiting_dtype]:
+            raise RefusedError(f"{name} holds a number too large for {self._dtype}")
+        return checksum
 
-        def undo(name: str) -> RawBits:
-            (dtype, shape), target = shapes[name], self._targets[name]
-            parts = [self._current.get(part) for part in target.parts]
-            if deltas[name].dtype != "U8" or not notes[name].checksum:
+    def _apply_deltas(
+        self, deltas: TensorHeaders, metadata: Mapping[str, BucketTensorMetadata], files: MappedFiles
+    ) -> dict[str, TensorHeader]:
+        """Applies deltas to the current tensors, writes the results to a new file, and returns their headers."""
+        shapes = {}
+        for name in deltas:
+            if delta_info := metadata[name].delta:
+                shapes[name] = (delta_info.dtype, delta_info.shape)
+
+        def decode(name: str) -> RawBits:
+            dtype, shape = shapes[name]
+            if deltas[name].dtype != "U8" or not metadata[name].checksum:
                 raise RefusedError(f"the delta of {name} must be of type U8, and have a checksum")
-            if not all(part and part.dtype == dtype for part in parts):
-                raise RefusedError(f"the fleet has no {name} of type {dtype} to apply a delta to")
-            flat = [files.raw_bits(part).ravel() for part in parts if part]
-            old = (np.concatenate(flat) if len(flat) > 1 else flat[0]).reshape(target.shape)
+            current_bits = self._read_current(name, dtype, files)
             try:
-                return apply_delta(files.raw_bits(deltas[name]), old[_box(notes[name].start or (), shape)])
+                piece = _piece_slices(metadata[name].start or (), shape)
+                return apply_delta(files.raw_bits(deltas[name]), current_bits[piece])
             except ValueError as error:
                 raise RefusedError(f"the delta of {name} cannot be read: {error}") from None
 
-        return self._write(shapes, undo)
+        return self._write_tensors(shapes, decode)
 
-    def _add_piece(
-        self, name: str, start: tuple[int, ...], header: TensorHeader
-    ) -> dict[tuple[int, ...], TensorHeader] | None:
-        """Gives all the tensor's pieces, once there are enough."""
-        with self._lock:
-            (pieces := self._pieces[name])[start] = header
-            enough = sum(math.prod(piece.shape) for piece in pieces.values()) >= math.prod(self._targets[name].shape)
-            return self._pieces.pop(name) if enough else None
-
-    def _split(self, name: str, header: TensorHeader, files: MappedFiles) -> Iterable[tuple[str, TensorHeader]]:
-        """A tied head keeps its own name for now, to be compared with the embedding."""
+    def _read_current(self, name: str, dtype: str, files: MappedFiles) -> RawBits:
+        """Returns the current version of the tensor that a trainer calls `name`, joined from the checkpoint's parts."""
         target = self._targets[name]
-        if len(target.parts) == 1:
-            yield (name if name == LM_HEAD_WEIGHT else target.parts[0]), header
+        parts = [self._current_tensors.get(part_name) for part_name in target.parts]
+        if not all(part and part.dtype == dtype for part in parts):
+            raise RefusedError(f"the fleet has no {name} of type {dtype} to apply a delta to")
+        flat_parts = [files.raw_bits(part).ravel() for part in parts if part]
+        flat = np.concatenate(flat_parts) if len(flat_parts) > 1 else flat_parts[0]
+        return flat.reshape(target.shape)
+
+    def _add_piece(self, name: str, start: tuple[int, ...], header: TensorHeader) -> _Pieces | None:
+        """Records a piece of a tensor. Returns all the tensor's pieces once they have enough elements, or else None."""
+        with self._lock:
+            pieces = self._pieces[name]
+            pieces[start] = header
+            num_elements = sum(math.prod(piece.shape) for piece in pieces.values())
+            if num_elements < math.prod(self._targets[name].shape):
+                return None
+            return self._pieces.pop(name)
+
+    def _write_assembled(self, pieces_by_name: Mapping[str, _Pieces], files: MappedFiles) -> dict[str, TensorHeader]:
+        """Puts tensors together from their pieces, writes them to a new file, and returns their headers."""
+        shapes = {}
+        for name, pieces in pieces_by_name.items():
+            first_piece = next(iter(pieces.values()))
+            shapes[name] = (first_piece.dtype, self._targets[name].shape)
+        return self._write_tensors(shapes, lambda name: _assemble(name, *shapes[name], pieces_by_name[name], files))
+
+    def _split_into_checkpoint_tensors(
+        self, name: str, header: TensorHeader, files: MappedFiles
+    ) -> Iterable[tuple[str, TensorHeader]]:
+        """Yields the checkpoint's tensors that a trainer's tensor consists of, such as one for each stacked expert.
+
+        A tied LM head keeps its name for now, so that `seal` can compare it with the embedding.
+        """
+        part_names = self._targets[name].parts
+        if len(part_names) == 1:
+            yield (name if name == LM_HEAD_WEIGHT else part_names[0]), header
             return
         offset = header.offset
-        for own in target.parts:
-            part = TensorHeader(header.file, header.dtype, self._card.headers[own].shape, offset)
+        for part_name in part_names:
+            part = TensorHeader(header.file, header.dtype, self._model_config.headers[part_name].shape, offset)
             offset += part.nbytes
-            yield own, replace(part, checksum=compute_checksum(files.raw_bits(part)))
+            yield part_name, _with_checksum(part, files)
 
-    def _gather_strays(self, tensors: TensorHeaders) -> dict[str, TensorHeader]:
-        """Copies out the tensors that would each keep a mostly outdated file alive, if that is what most do."""
-        live, files = Counter[Path](), MappedFiles()
+    def _compact(self, tensors: TensorHeaders) -> dict[str, TensorHeader]:
+        """Copies tensors out of mostly outdated files, so that those can be removed, and returns their new headers.
+
+        It does nothing unless over half of the bytes in all the version's files are outdated.
+        """
+        live_bytes = Counter[Path]()
         for header in tensors.values():
-            live[header.file] += header.nbytes
-        sizes = {file: file.stat().st_size for file in live}
-        if sum(sizes.values()) <= 2 * live.total():
+            live_bytes[header.file] += header.nbytes
+        file_bytes = {file: file.stat().st_size for file in live_bytes}
+        if sum(file_bytes.values()) <= 2 * live_bytes.total():
             return {}
-        strays = {name: h for name, h in tensors.items() if 2 * live[h.file] < sizes[h.file]}
-        return self._write(
-            {name: (h.dtype, h.shape) for name, h in strays.items()}, lambda n: files.raw_bits(strays[n])
-        )
+        shapes = {
+            name: (header.dtype, header.shape)
+            for name, header in tensors.items()
+            if 2 * live_bytes[header.file] < file_bytes[header.file]
+        }
+        files = MappedFiles()
+        return self._write_tensors(shapes, lambda name: files.raw_bits(tensors[name]))
 
-    def _write(self, shapes: TensorShapes, make: Callable[[str], RawBits]) -> dict[str, TensorHeader]:
-        """To a new file, with one tensor in memory at a time."""
+    def _write_tensors(self, shapes: TensorShapes, get_bits: Callable[[str], RawBits]) -> dict[str, TensorHeader]:
+        """Writes tensors to a new file, with only one in memory at a time, and returns their headers."""
         if not shapes:
             return {}
-        path, headers = self.new_path(), {}
-        with create_file(path, len(start := encode_header(shapes)) + total_data_bytes(shapes)) as file:
-            file.write(start)
+        path = self.new_path()
+        file_header = encode_header(shapes)
+        headers = {}
+        with create_file(path, len(file_header) + total_data_bytes(shapes)) as file:
+            file.write(file_header)
             for name, (dtype, shape) in shapes.items():
-                headers[name] = TensorHeader(path, dtype, shape, file.tell(), compute_checksum(bits := make(name)))
+                bits = get_bits(name)
+                headers[name] = TensorHeader(path, dtype, shape, file.tell(), compute_checksum(bits))
                 file.write(bits.data)
         return headers
 
 
-def _read_notes(metadata: dict[str, str], origin: str) -> dict[str, BucketTensorMetadata]:
+def _with_checksum(header: TensorHeader, files: MappedFiles) -> TensorHeader:
+    return replace(header, checksum=compute_checksum(files.raw_bits(header)))
+
+
+def _hash_weights(tensors: TensorHeaders) -> str:
+    """Returns the hash of a version's content. KV page keys depend on it, so what is hashed must never change."""
+    listing = sorted((name, header.dtype, header.shape, header.checksum) for name, header in tensors.items())
+    return hashlib.sha256(repr(listing).encode()).hexdigest()
+
+
+def _read_tensor_metadata(file_metadata: dict[str, str], origin: str) -> dict[str, BucketTensorMetadata]:
+    """Returns what Shoal's client has noted about a file's tensors. Files from other trainers have no such notes."""
+    if BUCKET_METADATA_KEY not in file_metadata:
+        return {}
     try:
-        return (
-            msgspec.json.decode(metadata[BUCKET_METADATA_KEY], type=BucketMetadata).tensors
-            if BUCKET_METADATA_KEY in metadata
-            else {}
-        )
+        return msgspec.json.decode(file_metadata[BUCKET_METADATA_KEY], type=BucketMetadata).tensors
     except msgspec.MsgspecError as error:
         raise RefusedError(f"the notes of {origin} cannot be read: {error}") from None
 
 
-def _inspect(bits: RawBits, dtype: str) -> tuple[str, float]:
-    """Its checksum, and its largest magnitude, which is NaN if any number is."""
-    flat, digest, largest = bits.ravel(), xxhash.xxh3_128(), 0
-    sign = 1 << 8 * bits.itemsize - 1
-    for start in range(0, len(flat), _CHUNK):
-        digest.update((chunk := flat[start : start + _CHUNK]).data)
-        largest = max(largest, int(chunk.max()) - sign, int(chunk.view(f"<i{bits.itemsize}").max()))
-    return digest.hexdigest(), float(as_floats(np.array([largest], bits.dtype), dtype)[0])
+def _scan_tensor(bits: RawBits, dtype: str) -> tuple[str, float]:
+    """Returns a tensor's checksum, and its largest magnitude, which is NaN if any element is."""
+    flat = bits.ravel()
+    digest = xxhash.xxh3_128()
+    sign_bit = 1 << (8 * bits.itemsize - 1)
+    max_magnitude_bits = 0
+    for start in range(0, len(flat), _SCAN_CHUNK_ELEMENTS):
+        chunk = flat[start : start + _SCAN_CHUNK_ELEMENTS]
+        digest.update(chunk.data)
+        # Floats of one sign are ordered as their bits are. The unsigned maximum is thus the negative element of largest
+        # magnitude, and the signed maximum is the largest positive one.
+        negative_bits = int(chunk.max()) - sign_bit
+        positive_bits = int(chunk.view(f"<i{bits.itemsize}").max())
+        max_magnitude_bits = max(max_magnitude_bits, negative_bits, positive_bits)
+    max_magnitude = as_floats(np.array([max_magnitude_bits], bits.dtype), dtype)[0]
+    return digest.hexdigest(), float(max_magnitude)
 
 
-def _assemble(
-    name: str, kind: tuple[str, tuple[int, ...]], pieces: Mapping[tuple[int, ...], TensorHeader], files: MappedFiles
-) -> RawBits:
-    dtype, shape = kind
+def _assemble(name: str, dtype: str, shape: tuple[int, ...], pieces: _Pieces, files: MappedFiles) -> RawBits:
+    """Returns a tensor made from its pieces. They have enough elements, so they cover it unless some overlap."""
     if any(piece.dtype != dtype for piece in pieces.values()):
         raise RefusedError(f"the pieces of {name} differ in type")
-    starts, ends = np.array(list(pieces)), np.array([np.add(start, piece.shape) for start, piece in pieces.items()])
-    if any(((starts[:nth] < end) & (starts[nth] < ends[:nth])).all(1).any() for nth, end in enumerate(ends)):
-        raise RefusedError(f"some pieces of {name} overlap")
+    starts = np.array(list(pieces))  # [pieces, dimensions]
+    ends = np.array([np.add(start, piece.shape) for start, piece in pieces.items()])
+    for i in range(len(pieces)):
+        overlaps_earlier = (starts[:i] < ends[i]) & (starts[i] < ends[:i])  # [earlier pieces, dimensions]
+        if overlaps_earlier.all(axis=1).any():
+            raise RefusedError(f"some pieces of {name} overlap")
     whole = np.empty(shape, f"<u{ITEM_BYTES[dtype]}")
     for start, piece in pieces.items():
-        whole[_box(start, piece.shape)] = files.raw_bits(piece)
+        whole[_piece_slices(start, piece.shape)] = files.raw_bits(piece)
     return whole
 
 
-def _box(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(start, shape, strict=False))
+def _piece_fits(start: tuple[int, ...], piece_shape: tuple[int, ...], tensor_shape: tuple[int, ...]) -> bool:
+    """Returns whether a piece that begins at index `start` is not empty and lies within the tensor."""
+    if not len(start) == len(piece_shape) == len(tensor_shape):
+        return False
+    dimensions = zip(start, piece_shape, tensor_shape, strict=True)
+    return all(size > 0 and first + size <= limit for first, size, limit in dimensions)
+
+
+def _piece_slices(start: tuple[int, ...], shape: tuple[int, ...]) -> tuple[slice, ...]:
+    """Returns the index of a piece within its tensor. An empty `start` selects the whole tensor."""
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=False))

@@ -1,4 +1,8 @@
-"""One rank's part in a change of weights: has the files on its node, checks them, and writes them in place."""
+"""One worker's part in a weight update: it gets the files onto its node, verifies them, and writes them in place.
+
+Sleep, pauses and cache flushes take the same path. For each new target, the worker calls `prepare` while steps go on.
+If the plan needs a pause, it then calls `rewrite` (if the plan needs that too), `resume` and `finish`.
+"""
 
 import asyncio
 import contextlib
@@ -22,160 +26,211 @@ from shoal.models.loading.manifest import WeightManifest, read_manifest
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.tensors import stored_tensor_names
 
+_TensorIdentity = tuple[str, str]  # a tensor's dtype and checksum
+
 
 class UpdatePlan(NamedTuple):
-    error: str | None  # with what is coming
+    """Says what it will take to apply a target that a worker has prepared."""
+
+    error: str | None  # why the target's `next_manifest` could not be prepared, if it could not
     needs_pause: bool  # the engines must stop for a moment
-    needs_rewrite: bool  # and a change must be made on every rank
+    needs_rewrite: bool  # during that pause, every worker must load weights, or release or restore memory
 
 
 @dataclass
 class _OpenedVersion:
+    """A version of the weights whose files are on this node."""
+
     manifest: WeightManifest
     files: MappedFiles = field(default_factory=MappedFiles)
-    checked: set[str] = field(default_factory=set)
+    verified: set[str] = field(default_factory=set)  # the names of the tensors whose checksums have been checked
 
 
 class WeightUpdater:
-    def __init__(self, node: str, scratch: Path) -> None:
-        """`scratch` is for the node's copies, if it cannot see the store."""
-        self.engine_state = self._wanted = EngineState()
-        self.file_cache_address: Address | None = None
-        self._node, self._scratch = node, scratch
-        self._depot: FileCache | None = None
-        self._held: dict[str, tuple[str, str]] = {}  # each tensor's type and checksum, as far as they are known
-        self._opened: dict[str, _OpenedVersion] = {}
-        self._refill: Callable[[], None] | None = None
-        self._tending: asyncio.Task[None] | None = None
+    """Brings one worker's weights and engine state to the controller's target."""
 
-    async def start(self, config: EngineConfig, regime: ReplicaTarget, host: str) -> EngineConfig | None:
-        """The config that loads the current version, if the store has it."""
-        self._folder = Path(regime.store.folder)
-        if not regime.store.is_local:
+    def __init__(self, node_id: str, scratch_folder: Path) -> None:
+        """Creates the updater. The store's files are copied to `scratch_folder` if this node cannot read them."""
+        self.engine_state = EngineState()  # the state that is in effect
+        self.file_cache_address: Address | None = None  # where other nodes can fetch this node's copies
+        self._next_state = self.engine_state
+        self._node_id = node_id
+        self._scratch_folder = scratch_folder
+        self._file_cache: FileCache | None = None  # None if the store's folder is read directly
+        self._loaded_tensors: dict[str, _TensorIdentity] = {}  # the tensors in memory, as far as they are known
+        self._opened: dict[str, _OpenedVersion] = {}  # by the manifest's name
+        self._reload: Callable[[], None] | None = None  # writes the prepared weights into the model
+        self._prefetch_task: asyncio.Task[None] | None = None
+
+    async def start(self, config: EngineConfig, target: ReplicaTarget, host: str) -> EngineConfig | None:
+        """Gets the current version onto this node, and returns the config that loads it.
+
+        Returns None if the store has no version yet, so that the checkpoint must be loaded.
+        """
+        self._folder = Path(target.store.folder)
+        if not target.store.is_local:
+            cache_folder = target.store.cache_folder_under(self._scratch_folder)
             with wrap_os_errors("a node cannot keep a copy of the weights"):
-                self._depot = await asyncio.to_thread(claim_file_cache, regime.store.cache_folder_under(self._scratch))
-            self._folder, self.file_cache_address = self._depot.folder, await self._depot.listen(host)
-        if not (name := regime.engine_state.manifest):
+                self._file_cache = await asyncio.to_thread(claim_file_cache, cache_folder)
+            self._folder = self._file_cache.folder
+            self.file_cache_address = await self._file_cache.listen(host)
+
+        manifest_name = target.engine_state.manifest
+        if not manifest_name:
             return None
         try:
-            await self._open(name, regime)
-            await self._fetch(regime.metadata_files, regime)
+            await self._open_version(manifest_name, target)
+            await self._fetch_files(target.metadata_files, target)
         except DiskFullError:
             raise
         except ShoalError as error:
-            remedy = f"push whole weights, or stop the fleet and {discard_weights_hint(Path(regime.store.folder))}"
-            raise FleetError(f"version {regime.engine_state.version} cannot be loaded: {error}; {remedy}") from None
-        # What it holds stays unknown: should this version be outdated while it loads, its files may be reused.
-        self.engine_state = EngineState(manifest=name)
-        return replace(config, model=str(self._folder), revision=name)
+            remedy = f"push whole weights, or stop the fleet and {discard_weights_hint(Path(target.store.folder))}"
+            raise FleetError(f"version {target.engine_state.version} cannot be loaded: {error}; {remedy}") from None
+        # `_loaded_tensors` stays empty: if this version is replaced while it loads, its files may be overwritten.
+        self.engine_state = EngineState(manifest=manifest_name)
+        return replace(config, model=str(self._folder), revision=manifest_name)
 
-    async def prepare(self, runner: ModelRunner, regime: ReplicaTarget) -> UpdatePlan:
-        """While steps go on. Raises ShoalError if the rank cannot take the regime's stance."""
-        self._wanted = new = regime.engine_state
-        old, error, self._refill = self.engine_state, None, None
-        if new.manifest and "weights" not in new.asleep and (new.manifest != old.manifest or "weights" in old.asleep):
-            self._refill = await self._plan(runner, new.manifest, regime)
-        if regime.next_manifest:
+    async def prepare(self, runner: ModelRunner, target: ReplicaTarget) -> UpdatePlan:
+        """Does all the work for a target that can be done while steps go on, and returns what is left.
+
+        Raises ShoalError if this worker cannot reach the target's engine state. A failure to prepare the target's next
+        version is only reported in the plan.
+        """
+        old = self.engine_state
+        new = target.engine_state
+        self._next_state = new
+        self._reload = None
+        weights_are_outdated = new.manifest != old.manifest or "weights" in old.asleep
+        if new.manifest and weights_are_outdated and "weights" not in new.asleep:
+            self._reload = await self._prepare_reload(runner, new.manifest, target)
+
+        error = None
+        if target.next_manifest:
             try:
-                await self._open(regime.next_manifest, regime)
-            except ShoalError as refusal:
-                error = str(refusal)
-        self._opened = {name: opened for name, opened in self._opened.items() if name == regime.next_manifest}
-        self._latest = regime
-        if self._depot and not (self._tending and not self._tending.done()):
-            self._tending = asyncio.create_task(self._tend(self._depot))
-        if not self._refill and replace(old, manifest=new.manifest, keep_kv=new.keep_kv) == new:
+                await self._open_version(target.next_manifest, target)
+            except ShoalError as failure:
+                error = str(failure)
+        self._opened = {name: version for name, version in self._opened.items() if name == target.next_manifest}
+
+        self._latest_target = target
+        if self._file_cache and (not self._prefetch_task or self._prefetch_task.done()):
+            self._prefetch_task = asyncio.create_task(self._prune_and_prefetch(self._file_cache))
+
+        # A new manifest of the weights that are loaded already takes effect with no pause.
+        if not self._reload and replace(old, manifest=new.manifest, keep_kv=new.keep_kv) == new:
             self.engine_state = new
-        return UpdatePlan(error, self.engine_state != new, self._refill is not None or new.asleep != old.asleep)
+        needs_rewrite = self._reload is not None or new.asleep != old.asleep
+        return UpdatePlan(error, needs_pause=self.engine_state != new, needs_rewrite=needs_rewrite)
 
     def rewrite(self, runner: ModelRunner) -> None:
-        """As a staged change."""
-        runner.set_asleep(self._wanted.asleep)
-        if "weights" in self._wanted.asleep:
-            self._held = {}
-        if self._refill:
-            self._refill()
+        """Releases or restores memory, and writes the prepared weights. It runs as a staged change, between steps."""
+        runner.set_asleep(self._next_state.asleep)
+        if "weights" in self._next_state.asleep:
+            self._loaded_tensors = {}
+        if self._reload:
+            self._reload()
 
     def resume(self, engine: Engine) -> None:
-        """On a leader's thread, once every rank has made that change."""
-        old, new = self.engine_state, self._wanted
-        if self._refill or new.asleep != old.asleep:
+        """Drops outdated KV, and gives the engine its new version and pause state.
+
+        It runs on the engine's thread of a leader, after every rank has run `rewrite`.
+        """
+        old = self.engine_state
+        new = self._next_state
+        if self._reload or new.asleep != old.asleep:
             engine.invalidate_kv_cache(keep=new.keep_kv and not (old.asleep or new.asleep))
         elif new.num_flushes != old.num_flushes:
             engine.cache.flush(engine.runner.model_hash)
-        engine.weight_version, engine.paused = new.version, new.paused or bool(new.asleep)
+        engine.weight_version = new.version
+        engine.paused = new.paused or bool(new.asleep)
 
     def finish(self) -> None:
-        """Off the engine's thread, since unmapping the files takes a while."""
-        self.engine_state, self._refill = self._wanted, None
+        """Records the new state and unmaps its files. Unmapping is slow, so this runs off the engine's thread."""
+        self.engine_state = self._next_state
+        self._reload = None
 
-    async def _plan(self, runner: ModelRunner, name: str, regime: ReplicaTarget) -> Callable[[], None] | None:
-        if "weights" not in self.engine_state.asleep and name not in self._opened:
-            await self._fetch([name], regime)
-            if not (manifest := read_manifest(self._folder / name)).weights_hash:
-                self._held = _identify(manifest)
-                return None  # it is the store's copy of what this rank started with
-        opened = await self._open(name, regime)
-        tensors, changed = (
-            await asyncio.to_thread(
-                merge_quantized_headers, runner.model_config.quantization_config, opened.manifest.tensors
-            ),
-            self._changed(opened.manifest),
-        )
-        stale = {own for own, header in tensors.items() if not changed.isdisjoint(stored_tensor_names(own, header))}
-        refill = runner.prepare_reload(Checkpoint(tensors, files=opened.files), stale)
+    async def _prepare_reload(
+        self, runner: ModelRunner, manifest_name: str, target: ReplicaTarget
+    ) -> Callable[[], None] | None:
+        """Returns a function that writes a version's changed tensors into the model.
 
-        def refill_and_rename() -> None:
-            refill()
-            self._held = _identify(opened.manifest)
-            if opened.manifest.weights_hash:
-                runner.set_weights_hash(bytes.fromhex(opened.manifest.weights_hash))
+        Returns None if the version is only the store's copy of the checkpoint that this worker has loaded.
+        """
+        if "weights" not in self.engine_state.asleep and manifest_name not in self._opened:
+            await self._fetch_files([manifest_name], target)
+            manifest = read_manifest(self._folder / manifest_name)
+            if not manifest.weights_hash:
+                self._loaded_tensors = _identify_tensors(manifest)
+                return None
 
-        return refill_and_rename
+        version = await self._open_version(manifest_name, target)
+        quantization_config = runner.model_config.quantization_config
+        tensors = await asyncio.to_thread(merge_quantized_headers, quantization_config, version.manifest.tensors)
+        changed = self._changed_tensors(version.manifest)
+        # A quantized weight is stored as several tensors, and is stale if any of them has changed.
+        stale = {name for name, header in tensors.items() if not changed.isdisjoint(stored_tensor_names(name, header))}
+        write_weights = runner.prepare_reload(Checkpoint(tensors, files=version.files), stale)
 
-    def _changed(self, manifest: WeightManifest) -> set[str]:
-        return {name for name, identity in _identify(manifest).items() if self._held.get(name) != identity}
+        def reload() -> None:
+            write_weights()
+            self._loaded_tensors = _identify_tensors(version.manifest)
+            if version.manifest.weights_hash:
+                runner.set_weights_hash(bytes.fromhex(version.manifest.weights_hash))
 
-    async def _open(self, name: str, regime: ReplicaTarget) -> _OpenedVersion:
-        """Checking the tensors also maps their pages, so that the engine's thread will not wait for that."""
-        if name not in self._opened:
-            await self._fetch([name], regime)
-            manifest = await asyncio.to_thread(read_manifest, self._folder / name)
-            await self._fetch(sorted(manifest.files), regime)
-            self._opened[name] = _OpenedVersion(manifest)
-        opened = self._opened[name]
-        if unchecked := self._changed(opened.manifest) - opened.checked:
-            await asyncio.to_thread(_check, opened, unchecked)
-        return opened
+        return reload
 
-    async def _fetch(self, names: Iterable[str], regime: ReplicaTarget) -> None:
-        route = find_fetch_route(self._node, regime.file_caches, regime.store)
+    def _changed_tensors(self, manifest: WeightManifest) -> set[str]:
+        """Returns the names of a version's tensors that are not known to be loaded already."""
+        identities = _identify_tensors(manifest)
+        return {name for name, identity in identities.items() if self._loaded_tensors.get(name) != identity}
+
+    async def _open_version(self, manifest_name: str, target: ReplicaTarget) -> _OpenedVersion:
+        """Fetches a version's files, and verifies the tensors that differ from the loaded ones.
+
+        Verifying a tensor also maps its pages, so the engine's thread will not have to wait for that.
+        """
+        if manifest_name not in self._opened:
+            await self._fetch_files([manifest_name], target)
+            manifest = await asyncio.to_thread(read_manifest, self._folder / manifest_name)
+            await self._fetch_files(sorted(manifest.files), target)
+            self._opened[manifest_name] = _OpenedVersion(manifest)
+        version = self._opened[manifest_name]
+        if unverified := self._changed_tensors(version.manifest) - version.verified:
+            await asyncio.to_thread(_verify_tensors, version, unverified)
+        return version
+
+    async def _fetch_files(self, names: Iterable[str], target: ReplicaTarget) -> None:
+        """Copies files of the store to this node, unless the node reads the store's folder directly."""
+        if not self._file_cache:
+            return
+        route = find_fetch_route(self._node_id, target.file_caches, target.store)
         with wrap_os_errors("a node could not fetch the weights"):
             for name in names:
-                if self._depot:
-                    await self._depot.fetch(name, route)
+                await self._file_cache.fetch(name, route)
 
-    async def _tend(self, depot: FileCache) -> None:
-        """Fetches ahead, and clears away."""
-        done = None
-        while (regime := self._latest) is not done:
+    async def _prune_and_prefetch(self, file_cache: FileCache) -> None:
+        """Removes outdated files from this node and fetches an open update's, and repeats if the target has changed."""
+        while True:
+            target = self._latest_target
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(depot.prune, regime.files_to_keep, regime.prune_horizon)
+                await asyncio.to_thread(file_cache.prune, target.files_to_keep, target.prune_horizon)
             with contextlib.suppress(ShoalError):  # the update may have been dropped
-                await self._fetch(regime.staged_files, regime)
-            done = regime
+                await self._fetch_files(target.staged_files, target)
+            if target is self._latest_target:
+                return
 
 
-def _identify(manifest: WeightManifest) -> dict[str, tuple[str, str]]:
+def _identify_tensors(manifest: WeightManifest) -> dict[str, _TensorIdentity]:
     return {name: (header.dtype, header.checksum) for name, header in manifest.tensors.items()}
 
 
-def _check(opened: _OpenedVersion, names: set[str]) -> None:
+def _verify_tensors(version: _OpenedVersion, names: set[str]) -> None:
+    """Checks the named tensors against their checksums. Raises FleetError if one is damaged or cannot be read."""
     for name in sorted(names):
-        header = opened.manifest.tensors[name]
+        header = version.manifest.tensors[name]
         try:
-            if compute_checksum(opened.files.raw_bits(header)) != header.checksum:
+            if compute_checksum(version.files.raw_bits(header)) != header.checksum:
                 raise FleetError(f"{name} in {header.file} is damaged")
-        except (OSError, TypeError, ValueError) as error:  # numpy's are for a file that is too short
+        except (OSError, TypeError, ValueError) as error:  # numpy raises the last two for a file that is too short
             raise FleetError(f"{name} in {header.file} cannot be read: {error}") from None
-    opened.checked |= names
+    version.verified |= names

@@ -1,4 +1,4 @@
-"""From a bucket to an engine's memory, with no Ray: the store, the copies between nodes, and a rank's holder."""
+"""From a bucket to an engine's memory, with no Ray: the store, the copies between nodes, and a worker's updater."""
 
 import asyncio
 import json
@@ -45,35 +45,33 @@ NORM, UP = "model.norm.weight", "model.layers.0.mlp.up_proj.weight"
 @pytest.mark.parametrize("family", ["qwen2", "qwen3", *MOE_SHAPES])
 @async_test
 async def test_float32_master_weights_in_pieces_and_deltas_equal_a_fresh_start(seeded, tmp_path, family):
-    async with WeightUpdateHarness(seeded(family)[0], tmp_path, dtype="bfloat16") as bench:
+    async with WeightUpdateHarness(seeded(family)[0], tmp_path, dtype="bfloat16") as harness:
         sent = {}
-        await bench.push(model := tiny_checkpoint(tmp_path / "new", family, seed=1), 20_000, sent)
-        assert bench.answer() == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS))
+        await harness.push(model := tiny_checkpoint(tmp_path / "new", family, seed=1), 20_000, sent)
+        assert harness.answer() == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS))
         with torch.no_grad():
             for tensor in model.parameters():
                 tensor.view(-1)[::9] *= -1
         model.save_pretrained(tmp_path / "new")
-        await bench.push(model, 20_000, sent)
-        assert bench.answer() == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS))
-        later = Engine(bench.archive.config_for_current(bench.config))
-        assert (sample_output(later), later.runner.model_hash) == (bench.answer(), bench.engine.runner.model_hash)
+        await harness.push(model, 20_000, sent)
+        assert harness.answer() == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS))
+        later = Engine(harness.archive.config_for_current(harness.config))
+        assert (sample_output(later), later.runner.model_hash) == (harness.answer(), harness.engine.runner.model_hash)
 
 
 @pytest.mark.parametrize(("family", "offloaded"), [("qwen2", 0.001), ("dots1", 0.006), ("dots1", 0)])
 @async_test
 async def test_an_accelerator_takes_new_weights_and_sleeps_with_or_without_offload(seeded, tmp_path, family, offloaded):
     folder, _ = seeded(family, num_hidden_layers=7)
-    async with WeightUpdateHarness(folder, tmp_path, FakeAccelerator(late=True), cpu_offload_gb=offloaded) as bench:
-        await bench.push(tiny_checkpoint(tmp_path / "new", family, seed=1, num_hidden_layers=7))
-        expected, runner = (
-            sample_output(new_engine(tmp_path / "new", FakeAccelerator(), **SMALL_SETTINGS)),
-            bench.engine.runner,
-        )
-        assert bench.answer() == expected
-        await bench.take(asleep=frozenset(["weights", "kv_cache"]))
+    async with WeightUpdateHarness(folder, tmp_path, FakeAccelerator(late=True), cpu_offload_gb=offloaded) as harness:
+        await harness.push(tiny_checkpoint(tmp_path / "new", family, seed=1, num_hidden_layers=7))
+        expected = sample_output(new_engine(tmp_path / "new", FakeAccelerator(), **SMALL_SETTINGS))
+        runner = harness.engine.runner
+        assert harness.answer() == expected
+        await harness.take(asleep=frozenset(["weights", "kv_cache"]))
         assert not any(t.untyped_storage().nbytes() for t in runner.model.weight_tensors() + runner.kv_memory.tensors())
-        await bench.take(asleep=frozenset())
-        assert bench.answer() == expected
+        await harness.take(asleep=frozenset())
+        assert harness.answer() == expected
 
 
 @async_test
@@ -85,29 +83,29 @@ async def test_sleep_on_the_cpu_leaves_no_page_of_the_weights_or_the_pool(tiny_f
                 (np.frombuffer(os.pread(pages.fileno(), 8 * n, 8 * at), np.uint64) >> 63).sum() for at, n in inner
             )
 
-    async with WeightUpdateHarness(tiny_folder, tmp_path) as bench:
-        before, runner = bench.answer(), bench.engine.runner
-        await bench.take(manifest=bench.archive.state.current.manifest, asleep=frozenset(["kv_cache"]))
+    async with WeightUpdateHarness(tiny_folder, tmp_path) as harness:
+        before, runner = harness.answer(), harness.engine.runner
+        await harness.take(manifest=harness.archive.state.current.manifest, asleep=frozenset(["kv_cache"]))
         assert resident(runner.model.weight_tensors()) and not resident(runner.kv_memory.tensors())
-        await bench.take(asleep=frozenset(["kv_cache", "weights"]))
+        await harness.take(asleep=frozenset(["kv_cache", "weights"]))
         assert not resident(runner.model.weight_tensors())
-        await bench.take(asleep=frozenset())
-        assert bench.answer() == before and resident(runner.kv_memory.tensors())
+        await harness.take(asleep=frozenset())
+        assert harness.answer() == before and resident(runner.kv_memory.tensors())
 
 
 @async_test
 async def test_a_sequence_that_kept_its_kv_shares_none_of_it(tiny_folder, tmp_path):
-    async with WeightUpdateHarness(tiny_folder, tmp_path) as bench:
-        bench.engine.add_request(make_engine_request(prompt=[5] * 20, tokens=40))
-        begun = [output.token for _ in range(3) for output in bench.engine.step()]
-        bench.engine.paused = True
-        manifest = await bench.stage(*make_buckets(tiny_checkpoint(tmp_path / "new", seed=1)))
-        await bench.take(manifest=manifest, keep_kv=True)
+    async with WeightUpdateHarness(tiny_folder, tmp_path) as harness:
+        harness.engine.add_request(make_engine_request(prompt=[5] * 20, tokens=40))
+        begun = [output.token for _ in range(3) for output in harness.engine.step()]
+        harness.engine.paused = True
+        manifest = await harness.stage(*make_buckets(tiny_checkpoint(tmp_path / "new", seed=1)))
+        await harness.take(manifest=manifest, keep_kv=True)
         again = make_engine_request(
-            prompt=[5] * 20 + begun + [output.token for output in run_requests(bench.engine)["r"]], tokens=2
+            prompt=[5] * 20 + begun + [output.token for output in run_requests(harness.engine)["r"]], tokens=2
         )
-        outputs = run_requests(bench.engine, again)["r"]
-        assert outputs[0].prefill.cached_tokens == 0 and bench.engine.stats().kv_usage == 0
+        outputs = run_requests(harness.engine, again)["r"]
+        assert outputs[0].prefill.cached_tokens == 0 and harness.engine.stats().kv_usage == 0
         assert output_token_logprobs(outputs) == output_token_logprobs(
             run_requests(new_engine(tmp_path / "new", **SMALL_SETTINGS), again)["r"]
         )
@@ -118,14 +116,16 @@ async def test_a_tied_tensor_that_the_checkpoint_holds_twice_is_updated_in_both_
     tiny_checkpoint(start := tmp_path / "start", tie_word_embeddings=True)
     tensors = safetensors.torch.load((file := start / "model.safetensors").read_bytes())
     safetensors.torch.save_file(tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"].clone()}, file)
-    async with WeightUpdateHarness(start, tmp_path) as bench:
-        await bench.push(tiny_checkpoint(tmp_path / "new", seed=1, tie_word_embeddings=True).named_parameters())
-        assert bench.answer() == sample_output(new_engine(tmp_path / "new", **SMALL_SETTINGS))
+    async with WeightUpdateHarness(start, tmp_path) as harness:
+        await harness.push(tiny_checkpoint(tmp_path / "new", seed=1, tie_word_embeddings=True).named_parameters())
+        assert harness.answer() == sample_output(new_engine(tmp_path / "new", **SMALL_SETTINGS))
         tiny_checkpoint(tmp_path / "next", seed=2, tie_word_embeddings=True)
-        staging = bench.archive.open_staging(bench.config, bench.card)
-        await bench.archive.add_folder(staging, bench.card, str(tmp_path / "next"), [str(tmp_path)], int)
-        await bench.take(manifest=await bench.archive.seal(staging, bench.archive.tensors(bench.archive.state.current)))
-        assert bench.answer() == sample_output(new_engine(tmp_path / "next", **SMALL_SETTINGS))
+        staging = harness.archive.open_staging(harness.config, harness.card)
+        await harness.archive.add_folder(staging, harness.card, str(tmp_path / "next"), [str(tmp_path)], int)
+        await harness.take(
+            manifest=await harness.archive.seal(staging, harness.archive.tensors(harness.archive.state.current))
+        )
+        assert harness.answer() == sample_output(new_engine(tmp_path / "next", **SMALL_SETTINGS))
 
 
 @async_test
@@ -143,7 +143,7 @@ def flipped(data):
     return data[:-1] + bytes([data[-1] ^ 1])
 
 
-def rows(start, stop, dtype=torch.float32):
+def row_piece(start, stop, dtype=torch.float32):
     return make_bucket(TensorPiece(UP, torch.ones(stop - start, 96), dtype, (start, 0)))
 
 
@@ -157,35 +157,35 @@ BAD = {
     "delta from other weights": lambda: [stale_delta()],
     "cannot be read": lambda: [stale_delta().replace(b"\x28\xb5\x2f\xfd", b"zstd")],
     "notes of the body": lambda: [safetensors.torch.save({NORM: torch.ones(96)}, {"shoal": '{"version": 2}'})],
-    "never came": lambda: [rows(0, 100)],
-    "overlap": lambda: [rows(0, 100), rows(90, 166)],
-    "not within": lambda: [rows(100, 200)],
-    "differ in type": lambda: [rows(0, 100), rows(100, 176, torch.bfloat16)],
+    "never came": lambda: [row_piece(0, 100)],
+    "overlap": lambda: [row_piece(0, 100), row_piece(90, 166)],
+    "not within": lambda: [row_piece(100, 200)],
+    "differ in type": lambda: [row_piece(0, 100), row_piece(100, 176, torch.bfloat16)],
     "NaN or infinity": lambda: [safetensors.torch.save({NORM: torch.full([96], -math.inf, dtype=torch.float16)})],
     "too large for bfloat16": lambda: [safetensors.torch.save({UP: torch.full([176, 96], -3.4e38)})],
     "type I64": lambda: [safetensors.torch.save({NORM: torch.ones(96, dtype=torch.int64)})],
     "one tensor for both": lambda: make_buckets(
         {"lm_head.weight": torch.ones(331, 96), "model.embed_tokens.weight": torch.zeros(331, 96)}
     ),
-    "over its budget": lambda: [rows(0, 175)] * 400,
+    "over its budget": lambda: [row_piece(0, 175)] * 400,
 }
 
 
 @pytest.mark.parametrize("cause", BAD)
 @async_test
 async def test_what_cannot_be_right_is_refused(seeded, tmp_path, cause):
-    async with WeightUpdateHarness(seeded("llama", tie_word_embeddings=True)[0], tmp_path, dtype="bfloat16") as bench:
+    async with WeightUpdateHarness(seeded("llama", tie_word_embeddings=True)[0], tmp_path, dtype="bfloat16") as harness:
         with pytest.raises(ShoalError, match=cause):
-            await bench.stage(*BAD[cause]())
+            await harness.stage(*BAD[cause]())
 
 
 @async_test
-async def test_a_rank_refuses_a_file_that_was_damaged_in_the_store(tiny_folder, tmp_path):
-    async with WeightUpdateHarness(tiny_folder, tmp_path) as bench:
-        manifest = await bench.stage(*make_buckets({NORM: torch.ones(96)}))
-        (file := bench.archive.manifest(manifest).tensors[NORM].file).write_bytes(flipped(file.read_bytes()))
-        prepared = await bench.holder.prepare(
-            bench.engine.runner, ReplicaTarget(bench.stance, bench.store, next_manifest=manifest)
+async def test_a_worker_refuses_a_file_that_was_damaged_in_the_store(tiny_folder, tmp_path):
+    async with WeightUpdateHarness(tiny_folder, tmp_path) as harness:
+        manifest = await harness.stage(*make_buckets({NORM: torch.ones(96)}))
+        (file := harness.archive.manifest(manifest).tensors[NORM].file).write_bytes(flipped(file.read_bytes()))
+        prepared = await harness.holder.prepare(
+            harness.engine.runner, ReplicaTarget(harness.stance, harness.store, next_manifest=manifest)
         )
         assert f"{NORM} in" in prepared.error and "damaged" in prepared.error and not prepared.needs_pause
 
@@ -193,28 +193,26 @@ async def test_a_rank_refuses_a_file_that_was_damaged_in_the_store(tiny_folder, 
 @async_test
 async def test_the_store_stays_bounded_when_each_update_leaves_one_tensor_behind(seeded, tmp_path):
     folder, model = seeded("llama")
-    async with WeightUpdateHarness(folder, tmp_path) as bench:
-        before, tensors = bench.answer(), list(model.state_dict().items())
+    async with WeightUpdateHarness(folder, tmp_path) as harness:
+        before, tensors = harness.answer(), list(model.state_dict().items())
         for first in range(len(tensors)):
-            await bench.push(tensors[first:])
-            FileCache(bench.archive.folder).prune(bench.archive.files_to_keep([]), new_stamp())
-            stored = sum(path.stat().st_size for path in bench.archive.folder.glob("*.safetensors"))
+            await harness.push(tensors[first:])
+            FileCache(harness.archive.folder).prune(harness.archive.files_to_keep([]), new_stamp())
+            stored = sum(path.stat().st_size for path in harness.archive.folder.glob("*.safetensors"))
             assert stored < 3.1 * sum(tensor.nbytes for _, tensor in tensors)
-        assert sample_output(Engine(bench.archive.config_for_current(bench.config))) == before
+        assert sample_output(Engine(harness.archive.config_for_current(harness.config))) == before
 
 
 @async_test
 async def test_a_checkpoint_that_was_written_over_is_not_taken_for_the_served_one(tiny_copy, tmp_path):
-    config, donor = (
-        EngineConfig(model=str(tiny_copy)),
-        await checkpoint_transfer.serve_checkpoint(tiny_copy, "127.0.0.1"),
-    )
+    config = EngineConfig(model=str(tiny_copy))
+    source = await checkpoint_transfer.serve_checkpoint(tiny_copy, "127.0.0.1")
     (file := tiny_copy / "model.safetensors").write_bytes(flipped(file.read_bytes()))
-    archive = WeightStore(tmp_path / "store", "owner", durable=False)
-    staging = archive.open_staging(config, await archive.import_checkpoint(config, [donor]))
-    assert archive.state.current.manifest is None
+    weight_store = WeightStore(tmp_path / "store", "owner", durable=False)
+    staging = weight_store.open_staging(config, await weight_store.import_checkpoint(config, [source]))
+    assert weight_store.state.current.manifest is None
     with pytest.raises(ShoalError, match="must be whole"):
-        await archive.seal(staging, {})
+        await weight_store.seal(staging, {})
 
 
 def test_format_1_of_the_store_opens_whole(tiny_folder, tmp_path):
@@ -222,12 +220,13 @@ def test_format_1_of_the_store_opens_whole(tiny_folder, tmp_path):
     for path in metadata_files(tiny_folder):
         shutil.copy(path, folder)
     (state := folder / "state.json").write_bytes(b"\xef\xbb\xbf" + state.read_bytes().replace(b"\n", b"\r\n"))
-    archive = WeightStore(folder, "another cluster", durable=True)
-    saved, card = archive.state, read_model_config(archive.config_for_current(EngineConfig(model="gone")))
+    weight_store = WeightStore(folder, "another cluster", durable=True)
+    saved = weight_store.state
+    model_config = read_model_config(weight_store.config_for_current(EngineConfig(model="gone")))
     assert (saved.current.label, saved.previous.label, saved.paused) == ("7", "default", None)
-    assert card.weights_hash and card.headers[NORM].shape == (96,)
+    assert model_config.weights_hash and model_config.headers[NORM].shape == (96,)
     for version, value in ((saved.current, 2.0), (saved.previous, 1.0)):
-        header = archive.tensors(version)[NORM]
+        header = weight_store.tensors(version)[NORM]
         assert np.fromfile(header.file, np.float32, offset=header.offset).tolist() == [value] * 96
     state.write_text(json.dumps({"version": 2}))
     with pytest.raises(StartupError, match="format version 2"):
@@ -236,28 +235,28 @@ def test_format_1_of_the_store_opens_whole(tiny_folder, tmp_path):
 
 @async_test
 async def test_nodes_copy_from_each_other_in_a_tree_and_go_round_a_dead_one(tmp_path):
-    asked = []
+    served_by = []
 
     class Counting(FileCache):
-        async def _serve(self, peer):
-            asked.append(self.folder.name)
-            await super()._serve(peer)
+        async def _serve(self, client):
+            served_by.append(self.folder.name)
+            await super()._serve(client)
 
-    depots = {name: Counting(tmp_path / name) for name in ["store", *"abcdefgh"]}
-    relays = {name: await depot.listen("127.0.0.1") for name, depot in depots.items()}
+    caches = {name: Counting(tmp_path / name) for name in ["store", *"abcdefgh"]}
+    relays = {name: await cache.listen("127.0.0.1") for name, cache in caches.items()}
     store, content = StoreLocation(relays.pop("store"), "", ""), os.urandom(5 << 20)
 
     async def spread(name, nodes):
         (tmp_path / "store" / name).write_bytes(content)
-        await asyncio.gather(*(depots[n].fetch(name, find_fetch_route(n, relays, store)) for n in 2 * nodes))
+        await asyncio.gather(*(caches[n].fetch(name, find_fetch_route(n, relays, store)) for n in 2 * nodes))
         assert all((tmp_path / node / name).read_bytes() == content for node in nodes)
 
     await spread("first", "hgfedcba")
-    assert sorted(asked) == [*"aabbcc", "store", "store"]
+    assert sorted(served_by) == [*"aabbcc", "store", "store"]
     relays["a"] = connection.Address("127.0.0.1", relays["a"].port, b"?" * 32)
     await spread("second", "hgfedcb")
     with pytest.raises(OSError):
-        await depots["h"].fetch("never", find_fetch_route("h", relays, store))
+        await caches["h"].fetch("never", find_fetch_route("h", relays, store))
 
 
 @hypothesis.given(strategies.integers(0, 99), strategies.sampled_from([np.uint16, np.uint32]), strategies.floats(0, 1))
@@ -277,6 +276,6 @@ def test_an_iterator_may_reuse_one_buffer_for_its_tensors(limit):
 
     pieces = iter_tensor_pieces(get_named_tensors(named())[0], torch.float32, tied=False, leads=True, gather=False)
     seen = set()
-    for own in group_into_buckets(pieces, limit, borrowed=True):
-        seen |= {(piece.name, value) for piece in own for value in piece.tensor.tolist()}
+    for bucket in group_into_buckets(pieces, limit, borrowed=True):
+        seen |= {(piece.name, value) for piece in bucket for value in piece.tensor.tolist()}
     assert seen == {(f"tensor{number}", number) for number in range(4)}

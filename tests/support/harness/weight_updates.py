@@ -1,4 +1,4 @@
-"""A store of weights and a rank's holder, with no Ray between them."""
+"""A weight store and a worker's `WeightUpdater`, with no Ray between them."""
 
 from dataclasses import replace
 
@@ -18,21 +18,24 @@ from tests.support.training.weight_versions import make_engine_request, output_t
 SMALL_SETTINGS = {"max_num_seqs": 4, "max_model_len": 64, "kv_cache_memory_bytes": 2 << 20}
 
 
-async def make_current(archive, staging):
-    """Gives its manifest."""
-    manifest = await archive.seal(staging, archive.tensors(archive.state.current))
-    archive.save(current=WeightVersion("new", manifest), previous=archive.state.current)
-    archive.close_staging(staging)
+async def make_current(weight_store, update):
+    """Seals a staged update, makes it the current version, and returns its manifest's name."""
+    manifest = await weight_store.seal(update, weight_store.tensors(weight_store.state.current))
+    weight_store.save(current=WeightVersion("new", manifest), previous=weight_store.state.current)
+    weight_store.close_staging(update)
     return manifest
 
 
 class WeightUpdateHarness:
-    """A store, and one engine on a node that cannot see its folder."""
+    """A weight store, and one engine on a node that cannot see the store's folder."""
 
-    def __init__(self, folder, scratch, ops=None, **settings):
+    def __init__(self, folder, scratch, backend=None, **settings):
         self.config = EngineConfig(model=str(folder), **SMALL_SETTINGS | settings)
-        self.archive, self.engine = WeightStore(scratch / "store", "owner", durable=True), Engine(self.config, ops)
-        self.holder, self.stance, self.commits = WeightUpdater("node", scratch / "node"), EngineState(), 0
+        self.archive = WeightStore(scratch / "store", "owner", durable=True)
+        self.engine = Engine(self.config, backend)
+        self.holder = WeightUpdater("node", scratch / "node")
+        self.stance = EngineState()
+        self._num_commits = 0
 
     async def __aenter__(self):
         self.store = replace(await self.archive.listen("127.0.0.1"), marker="elsewhere")
@@ -44,25 +47,32 @@ class WeightUpdateHarness:
         pass
 
     async def stage(self, *buckets):
-        staging, archive = self.archive.open_staging(self.config, self.card), self.archive
+        """Uploads buckets as one update, makes that the store's current version, and returns its manifest's name."""
+        update = self.archive.open_staging(self.config, self.card)
         for bucket in buckets:
-            async with UploadInbox(archive.folder.parent / "inbox", "127.0.0.1").new_file(self.store) as (path, upload):
+            inbox = UploadInbox(self.archive.folder.parent / "inbox", "127.0.0.1")
+            async with inbox.new_file(self.store) as (path, upload):
                 path.write_bytes(bucket)
-                await archive.add_upload(staging, upload, "the body")
-        return await make_current(archive, staging)
+                await self.archive.add_upload(update, upload, "the body")
+        return await make_current(self.archive, update)
 
-    async def take(self, **stance):
-        self.stance, runner = replace(self.stance, **stance), self.engine.runner
-        if (await self.holder.prepare(runner, ReplicaTarget(self.stance, self.store))).needs_rewrite:
+    async def take(self, **changes):
+        """Changes fields of the engine's state, by the same calls as a `WorkerGroup` makes."""
+        self.stance = replace(self.stance, **changes)
+        runner = self.engine.runner
+        plan = await self.holder.prepare(runner, ReplicaTarget(self.stance, self.store))
+        if plan.needs_rewrite:
             runner.stage_change(lambda: self.holder.rewrite(runner))
-            self.commits += 1
-            self.engine.commit_staged_changes(self.commits)
+            self._num_commits += 1
+            self.engine.commit_staged_changes(self._num_commits)
             run_requests(self.engine)
         self.holder.resume(self.engine)
         self.holder.finish()
 
     async def push(self, weights, limit=1 << 30, sent=None):
-        await self.take(manifest=await self.stage(*make_buckets(weights, self.engine.backend.dtype, limit, sent)))
+        """Takes weights all the way into the engine, in buckets of `limit` bytes, and as deltas from any `sent`."""
+        buckets = make_buckets(weights, self.engine.backend.dtype, limit, sent)
+        await self.take(manifest=await self.stage(*buckets))
 
     def answer(self):
         return sample_output(self.engine)
@@ -74,7 +84,7 @@ def sample_output(engine):
 
 def make_buckets(weights, dtype=torch.float32, limit=1 << 30, sent=None):
     pieces = iter_tensor_pieces(get_named_tensors(weights)[0], dtype, tied=False, leads=True, gather=False)
-    return [make_bucket(*own, sent=sent) for own in group_into_buckets(pieces, limit)]
+    return [make_bucket(*bucket, sent=sent) for bucket in group_into_buckets(pieces, limit)]
 
 
 def make_bucket(*pieces, sent=None):

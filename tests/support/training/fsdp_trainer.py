@@ -19,7 +19,8 @@ if __name__ == "__main__":
     rank, url, folder, rendezvous = sys.argv[1:]
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=int(rank), world_size=2)
-    mesh, client = init_device_mesh("cpu", (2,)), shoal.Client(url)
+    mesh = init_device_mesh("cpu", (2,))
+    client = shoal.Client(url)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     by_columns = {
         name: distribute_tensor(-tensor, mesh, [Shard(tensor.dim() - 1) if tensor.dim() > 1 else Replicate()])

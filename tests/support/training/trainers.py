@@ -1,7 +1,7 @@
 """Trainers that know only torch and HTTP, and make the calls that slime and AReaL make, in their order.
 
-Run as `trainers.py STYLE URL FILE [FATE]`. The file has the weights, from `torch.save`. A fate is what befalls the
-trainer after its first bucket. It prints what it saw, as JSON.
+Run as `trainers.py STYLE URL FILE [FATE]`. The file has the weights, from `torch.save`. With a FATE, the trainer "dies"
+or "diverges" after its first bucket. It prints what it saw, as JSON.
 """
 
 import json
@@ -39,8 +39,13 @@ def must(path, body=None):
 def connect(name, receivers, port_as=int):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    seat = {"master_address": "127.0.0.1", "master_port": port_as(port), "rank_offset": 1, "world_size": 1 + receivers}
-    joining = POOL.submit(must, "/init_weights_update_group", seat | {"group_name": name, "backend": "gloo"})
+    group_fields = {
+        "master_address": "127.0.0.1",
+        "master_port": port_as(port),
+        "rank_offset": 1,
+        "world_size": 1 + receivers,
+    }
+    joining = POOL.submit(must, "/init_weights_update_group", group_fields | {"group_name": name, "backend": "gloo"})
     timeout = timedelta(seconds=100)
     store, *_ = next(dist.rendezvous(f"tcp://127.0.0.1:{port}", 0, 1 + receivers, timeout=timeout))
     prefixed = dist.PrefixStore(name, store)
@@ -53,7 +58,7 @@ def connect(name, receivers, port_as=int):
 
 
 def send(group, name, weights, **fields):
-    """In buckets of seven tensors. Gives the replies, and the version that is served after each."""
+    """Broadcasts buckets of seven tensors. Returns each one's success, and the version served after it."""
     items, seen = list(weights.items()), []
     for start in range(0, len(items), 7):
         names, tensors = zip(*items[start : start + 7], strict=True)

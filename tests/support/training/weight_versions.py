@@ -40,12 +40,12 @@ class SeededWeights:
     def _engine(self):
         return new_engine(self.folder, kv_cache_memory_bytes=8 << 20, cpu_threads=1)
 
-    def fresh(self, **asked):
-        return output_token_logprobs(run_requests(self._engine, make_engine_request(**asked))["r"])
+    def fresh(self, **request_fields):
+        return output_token_logprobs(run_requests(self._engine, make_engine_request(**request_fields))["r"])
 
 
 def weight_versions(parent, family="llama", **overrides):
-    """Each is a new random model of one shape."""
+    """Yields an endless series of random models of the same shape."""
     for seed in itertools.count(100):
         folder = parent / f"step-{seed}"
         yield SeededWeights(folder, tiny_checkpoint(folder, family, seed=seed, shard="400KB", **overrides))
