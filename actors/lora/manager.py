@@ -1,120 +1,206 @@
-"""Moves adapters in and out of one replica's slots, beside its steps. Every rank has an adapter in the same slot,
-since a row may go to any of them."""
+"""Moves LoRA adapters in and out of one replica's device slots, while its engines keep stepping.
+
+An adapter is in the same slot on every worker, because a token may be sent to any of them. The choice of what to load
+and evict is `plan_lora_paging`'s; this module gathers its inputs and carries out its plans.
+"""
 
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Protocol
 
 from shoal.actors.policies.lora_paging import LoraDemand, LoraPagingPlan, ResidentLora, plan_lora_paging
 from shoal.actors.protocol.lora_messages import LoraCatalog, LoraStats
 from shoal.engine.lora import LoraSlotUsage
 from shoal.models.lora.file import num_adapter_params
 
-WorkerLoraCall = Callable[..., Awaitable[Any]]  # as `Stock.call`
+
+class LoraWorker(Protocol):
+    """The calls that the manager makes to a worker. `WorkerLoraCache` does the work, behind a `WorkerHandle`."""
+
+    async def get_lora_budget(self) -> tuple[int, int]:
+        """Returns the device's bytes for adapters, and the bytes that one parameter takes."""
+
+    async def apply_lora_catalog(self, catalog: LoraCatalog) -> str | None:
+        """Takes a new catalog and reads its incoming adapters. Returns the reason why one cannot be read, or None."""
+
+    async def set_lora_slot(self, slot: int, adapter_id: str | None) -> str | None:
+        """Copies an adapter into a device slot, or empties the slot. Returns the reason why that failed, or None."""
+
+    # These three are called only on an engine's leader.
+
+    async def wait_for_lora_demand(self) -> None:
+        """Returns when the adapters that the engine's requests use or wait for may have changed."""
+
+    async def publish_lora_slots(self, slots: dict[str, int]) -> LoraSlotUsage:
+        """Tells the engine the slot of each adapter that new requests may use, and returns what its requests need."""
+
+    async def fail_lora_requests(self, adapter_id: str, reason: str) -> None:
+        """Ends with an error every request that is waiting for the adapter."""
 
 
 class LoraManager:
-    def __init__(self, ranks: Sequence[WorkerLoraCall], leaders: Sequence[WorkerLoraCall], slots: int) -> None:
-        self._ranks, self._leaders, self._slots = ranks, leaders, slots
+    """Keeps the adapters that a replica's requests need, and the pinned ones, in its workers' slots."""
+
+    def __init__(self, workers: Sequence[LoraWorker], leaders: Sequence[LoraWorker], num_slots: int) -> None:
+        """Takes all the replica's workers in rank order, and those among them that lead an engine."""
+        self._workers = workers
+        self._leaders = leaders
+        self._num_slots = num_slots
+        self._budget_bytes = 0
+        self._bytes_per_param = 0
+        self._is_asleep = False
+
+        # What is in the slots. Adapters are named by id throughout.
         self._slot_of: dict[str, int] = {}
-        self._last_used: dict[str, int] = {}
-        self._leaving: set[str] = set()
-        self._live: set[str] = set()
+        self._last_used: dict[str, int] = {}  # readings of `_clock`
+        self._clock = itertools.count()
+        self._evicting: set[str] = set()  # in a slot, but closed to new requests
+        self._num_loads = 0
+
+        # What the catalog and the engines want.
+        self._in_catalog: set[str] = set()
         self._pinned: set[str] = set()
-        self._users, self._awaited = Counter[str](), list[str]()
-        self._clock, self._loads, self._asleep = itertools.count(), 0, False
-        self._budget = self._item_bytes = 0
-        self._stirred, self._settling = asyncio.Event(), asyncio.Lock()
+        self._num_users = Counter[str]()
+        self._awaited: list[str] = []  # adapters that requests wait for, the longest wait first
+
+        self._needs_paging = asyncio.Event()
+        self._paging_lock = asyncio.Lock()
 
     def stats(self) -> LoraStats:
-        return LoraStats(tuple(self._slot_of), tuple(self._users), tuple(self._awaited), self._loads)
+        return LoraStats(tuple(self._slot_of), tuple(self._num_users), tuple(self._awaited), self._num_loads)
 
     async def apply_catalog(self, catalog: LoraCatalog) -> str | None:
-        """Gives the reason why some rank cannot read what is coming, if one cannot. It must come before `run`."""
-        refusal = await self._ask_all("apply_catalog", catalog)
-        self._live, self._pinned = catalog.live_ids, {entry.id for entry in catalog.entries.values() if entry.pinned}
-        self._stirred.set()
-        return refusal
+        """Gives every worker a new catalog. It must be called once before `run`.
+
+        Returns the reason why some worker cannot read an incoming adapter, or None.
+        """
+        error = await _first_error(worker.apply_lora_catalog(catalog) for worker in self._workers)
+        self._in_catalog = catalog.live_ids
+        self._pinned = {entry.id for entry in catalog.entries.values() if entry.pinned}
+        self._needs_paging.set()
+        return error
 
     async def set_asleep(self, asleep: bool) -> None:
-        if asleep != self._asleep:
-            self._asleep = asleep
-            await self._settle()
+        """Empties the slots as the replica goes to sleep, or fills them again as it wakes."""
+        if asleep != self._is_asleep:
+            self._is_asleep = asleep
+            await self._page_until_stable()
 
     async def run(self) -> None:
-        async def listen(leader: WorkerLoraCall) -> None:
+        """Pages adapters whenever the catalog or an engine's demand changes. It never returns."""
+
+        async def watch_demand(leader: LoraWorker) -> None:
             while True:
-                await leader("wait_for_demand_change")
-                self._stirred.set()
+                await leader.wait_for_lora_demand()
+                self._needs_paging.set()
 
-        async def page() -> None:
-            while await self._stirred.wait():
-                self._stirred.clear()
-                await self._settle()
-
-        await asyncio.gather(page(), *map(listen, self._leaders))
-
-    async def _settle(self) -> None:
-        async with self._settling:
-            self._budget, self._item_bytes = await self._ranks[0]("memory_budget")
+        async def page_on_change() -> None:
             while True:
-                await self._offer()
-                for adapter in [a for a in {*self._awaited, *self._pinned} if self._size(a) > self._budget]:
-                    await self._refuse(adapter, "--max-loras or --lora-memory-bytes leaves no room for it")
-                closed, plan = self._leaving, self._plan()
-                self._leaving = plan.to_evict
-                if not plan.to_evict <= closed:  # only one that is closed is sure to get no user
+                await self._needs_paging.wait()
+                self._needs_paging.clear()
+                await self._page_until_stable()
+
+        await asyncio.gather(page_on_change(), *(watch_demand(leader) for leader in self._leaders))
+
+    async def _page_until_stable(self) -> None:
+        """Evicts and loads adapters until nothing more can be done without waiting for requests to finish."""
+        async with self._paging_lock:
+            self._budget_bytes, self._bytes_per_param = await self._workers[0].get_lora_budget()
+            while True:
+                await self._sync_with_engines()
+                await self._reject_oversized()
+                already_closed = self._evicting
+                plan = self._plan()
+                self._evicting = plan.to_evict
+                if not plan.to_evict <= already_closed:
+                    # An adapter can get a new user until the engines know that it is closed, so tell them first.
                     continue
-                gone = {adapter for adapter in plan.to_evict if not self._users[adapter]}
-                if not (gone or plan.to_load) and plan.to_evict == closed:
+                unused = {adapter_id for adapter_id in plan.to_evict if not self._num_users[adapter_id]}
+                if not unused and not plan.to_load and plan.to_evict == already_closed:
                     return
-                self._leaving = plan.to_evict - gone
-                for adapter in gone:
-                    del self._last_used[adapter]
-                    await self._ask_all("set_slot", self._slot_of.pop(adapter), None)
-                for adapter in plan.to_load:
-                    await self._load(adapter)
+                self._evicting = plan.to_evict - unused
+                for adapter_id in unused:
+                    await self._evict(adapter_id)
+                for adapter_id in plan.to_load:
+                    await self._load(adapter_id)
 
-    async def _offer(self) -> None:
-        slots = {adapter: slot for adapter, slot in self._slot_of.items() if adapter not in self._leaving}
-        lanes: list[LoraSlotUsage] = await asyncio.gather(*(leader("publish_slots", slots) for leader in self._leaders))
-        users = sum((Counter(lane.num_users) for lane in lanes), Counter[str]())
-        self._last_used |= dict.fromkeys((users.keys() | self._users.keys()) & self._slot_of.keys(), next(self._clock))
-        by_age = sorted((since, adapter) for lane in lanes for adapter, since in lane.waiting_since.items())
-        self._users, self._awaited = users, list(dict.fromkeys(adapter for _, adapter in by_age))
+    async def _sync_with_engines(self) -> None:
+        """Tells the engines which adapters new requests may use, and records which they use and wait for."""
+        open_slots = {
+            adapter_id: slot for adapter_id, slot in self._slot_of.items() if adapter_id not in self._evicting
+        }
+        usages = await asyncio.gather(*(leader.publish_lora_slots(open_slots) for leader in self._leaders))
+
+        num_users = sum((Counter(usage.num_users) for usage in usages), Counter[str]())
+        recently_used = (num_users.keys() | self._num_users.keys()) & self._slot_of.keys()
+        self._last_used |= dict.fromkeys(recently_used, next(self._clock))
+        self._num_users = num_users
+
+        waits = sorted((since, adapter_id) for usage in usages for adapter_id, since in usage.waiting_since.items())
+        self._awaited = list(dict.fromkeys(adapter_id for _, adapter_id in waits))
 
     def _plan(self) -> LoraPagingPlan:
-        if self._asleep:
+        """Returns what to evict and load next. Adapters that have left the catalog go once no request needs them."""
+        if self._is_asleep:
             return LoraPagingPlan(set(self._slot_of), [])
-        dead = {a for a in self._slot_of if not (a in self._live or self._users[a] or a in self._awaited)}
-        seated = {
-            a: ResidentLora(self._size(a), self._users[a], a in self._pinned, a in self._leaving, self._last_used[a])
-            for a in self._slot_of.keys() - dead
+        obsolete = {adapter_id for adapter_id in self._slot_of if self._is_obsolete(adapter_id)}
+        resident = {
+            adapter_id: ResidentLora(
+                self._size_bytes(adapter_id),
+                self._num_users[adapter_id],
+                adapter_id in self._pinned,
+                adapter_id in self._evicting,
+                self._last_used[adapter_id],
+            )
+            for adapter_id in self._slot_of.keys() - obsolete
         }
-        wanted = dict.fromkeys([*self._awaited, *sorted(self._pinned)])
-        wishes = (LoraDemand(adapter, self._size(adapter), adapter in self._awaited) for adapter in wanted)
-        plan = plan_lora_paging(seated, wishes, self._slots, self._budget)
-        return LoraPagingPlan(plan.to_evict | dead, plan.to_load)
+        demands = (
+            LoraDemand(adapter_id, self._size_bytes(adapter_id), adapter_id in self._awaited)
+            for adapter_id in dict.fromkeys([*self._awaited, *sorted(self._pinned)])
+        )
+        plan = plan_lora_paging(resident, demands, self._num_slots, self._budget_bytes)
+        return LoraPagingPlan(plan.to_evict | obsolete, plan.to_load)
 
-    async def _load(self, adapter: str) -> None:
-        slot = min(set(range(self._slots)) - set(self._slot_of.values()))
-        if why := await self._ask_all("set_slot", slot, adapter):
-            await self._ask_all("set_slot", slot, None)
-            await self._refuse(adapter, why)
-        else:
-            self._slot_of[adapter], self._last_used[adapter] = slot, next(self._clock)
-            self._loads += 1
-            await self._offer()
+    def _is_obsolete(self, adapter_id: str) -> bool:
+        return not (adapter_id in self._in_catalog or self._num_users[adapter_id] or adapter_id in self._awaited)
 
-    async def _refuse(self, adapter: str, why: str) -> None:
-        self._pinned.discard(adapter)  # until the next catalog
-        self._awaited = [other for other in self._awaited if other != adapter]
-        await asyncio.gather(*(leader("fail_requests", adapter, why) for leader in self._leaders))
+    async def _evict(self, adapter_id: str) -> None:
+        del self._last_used[adapter_id]
+        await self._set_slot(self._slot_of.pop(adapter_id), None)
 
-    def _size(self, adapter: str) -> int:
-        return num_adapter_params(adapter) * self._item_bytes
+    async def _load(self, adapter_id: str) -> None:
+        """Loads an adapter into the first free slot. If any worker cannot, the requests that wait for it fail."""
+        slot = min(set(range(self._num_slots)) - set(self._slot_of.values()))
+        if error := await self._set_slot(slot, adapter_id):
+            await self._set_slot(slot, None)
+            await self._reject(adapter_id, error)
+            return
+        self._slot_of[adapter_id] = slot
+        self._last_used[adapter_id] = next(self._clock)
+        self._num_loads += 1
+        await self._sync_with_engines()
 
-    async def _ask_all(self, method: str, *arguments: object) -> str | None:
-        return next(filter(None, await asyncio.gather(*(rank(method, *arguments) for rank in self._ranks))), None)
+    async def _set_slot(self, slot: int, adapter_id: str | None) -> str | None:
+        return await _first_error(worker.set_lora_slot(slot, adapter_id) for worker in self._workers)
+
+    async def _reject_oversized(self) -> None:
+        for adapter_id in {*self._awaited, *self._pinned}:
+            if self._size_bytes(adapter_id) > self._budget_bytes:
+                await self._reject(adapter_id, "--max-loras or --lora-memory-bytes leaves no room for it")
+
+    async def _reject(self, adapter_id: str, reason: str) -> None:
+        """Fails the requests that wait for an adapter, and unpins it until the next catalog."""
+        self._pinned.discard(adapter_id)
+        self._awaited = [other for other in self._awaited if other != adapter_id]
+        await asyncio.gather(*(leader.fail_lora_requests(adapter_id, reason) for leader in self._leaders))
+
+    def _size_bytes(self, adapter_id: str) -> int:
+        return num_adapter_params(adapter_id) * self._bytes_per_param
+
+
+async def _first_error(calls: Iterable[Awaitable[str | None]]) -> str | None:
+    """Waits for all the calls, and returns the first error that any of them returned, or None."""
+    errors = await asyncio.gather(*calls)
+    return next((error for error in errors if error), None)

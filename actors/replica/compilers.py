@@ -1,10 +1,13 @@
-"""Tells a rank that waits for a compiler, as FlashInfer's kernels make it do, from one that has hung."""
+"""Measures the work of a process's compilers, to tell a worker that is compiling kernels from one that has hung.
+
+FlashInfer compiles a kernel when it is first used, and the step that needs it waits meanwhile.
+"""
 
 import contextlib
 
 import psutil
 
-_COMPILERS = frozenset({"nvcc", "cicc", "cudafe++", "ptxas", "cc1", "cc1plus", "clang", "clang++", "as", "ld"})
+_COMPILER_NAMES = frozenset({"nvcc", "cicc", "cudafe++", "ptxas", "cc1", "cc1plus", "clang", "clang++", "as", "ld"})
 
 
 def compiler_cpu_seconds() -> float:
@@ -12,7 +15,7 @@ def compiler_cpu_seconds() -> float:
     seconds = 0.0
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            if child.name() in _COMPILERS:
+            if child.name() in _COMPILER_NAMES:
                 times = child.cpu_times()
                 seconds += times.user + times.system
     return seconds

@@ -1,36 +1,58 @@
-"""Has a replica's ranks start and stop their profiles together, as the controller orders."""
+"""Starts and stops the profilers of all a replica's workers together, as the controller requests."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+
+from ray.exceptions import RayTaskError
 
 from shoal.actors.protocol.profiling import ProfileFile, ProfileRequest, ProfileStatus
+from shoal.actors.replica.worker_handle import WorkerHandle
 
 
 class WorkerGroupProfiler:
-    def __init__(self, ranks: Sequence[Callable[..., Awaitable[Any]]], nodes: Sequence[str], replica: str) -> None:
-        """Each of `ranks` calls one of a `Rank`'s methods."""
-        self._ranks, self._nodes, self._replica = ranks, nodes, replica
-        self.report: ProfileStatus | None = None
-        self._wanted: str | None = None
-        self._changed = asyncio.Event()
+    """Takes one profile at a time on every worker of a replica, and keeps the status for the replica's heartbeat."""
+
+    def __init__(self, workers: Sequence[WorkerHandle], nodes: Sequence[str], replica_id: str) -> None:
+        """Takes the workers and the addresses of their nodes, both in rank order."""
+        self.report: ProfileStatus | None = None  # the status of the latest profile
+        self._workers = workers
+        self._nodes = nodes
+        self._replica_id = replica_id
+        self._request_id: str | None = None
+        self._stop_requested = asyncio.Event()
         self._task: asyncio.Task[None] | None = None
 
-    def apply(self, order: ProfileRequest | None) -> None:
-        """Returns at once."""
-        if (wanted := order.id if order else None) != self._wanted:
-            self._changed.set()
-            if not self._task or self._task.done():
-                self._wanted, self._changed = wanted, asyncio.Event()
-                self._task = asyncio.create_task(self._take(order)) if order else None
+    def apply(self, request: ProfileRequest | None) -> None:
+        """Makes `request` the profile that is being taken, or stops profiling if it is None. Does not wait.
 
-    async def _take(self, order: ProfileRequest) -> None:
-        calls = (call("start_profile", order, f"{self._replica}-rank{n}") for n, call in enumerate(self._ranks))
-        starts = await asyncio.gather(*calls, return_exceptions=True)
-        if not any(starts):
-            self.report = ProfileStatus(order.id)
-            await self._changed.wait()
-        paths = await asyncio.gather(*(call("stop_profile") for call in self._ranks), return_exceptions=True)
-        error = next((one for one in (*starts, *paths) if isinstance(one, BaseException)), None)
-        files = (ProfileFile(n, self._nodes[n], path) for n, path in enumerate(paths) if isinstance(path, str))
-        self.report = ProfileStatus(order.id, tuple(files), str(getattr(error, "cause", error)) if error else None)
+        It is called with each heartbeat's reply. If an earlier profile is still running, this call only stops it, and a
+        later call starts the new one.
+        """
+        request_id = request.id if request else None
+        if request_id == self._request_id:
+            return
+        self._stop_requested.set()
+        if not self._task or self._task.done():
+            self._request_id = request_id
+            self._stop_requested = asyncio.Event()
+            self._task = asyncio.create_task(self._profile(request)) if request else None
+
+    async def _profile(self, request: ProfileRequest) -> None:
+        """Profiles every worker until told to stop, then records the trace files and the first error, if any."""
+        starts = [
+            worker.start_profile(request, f"{self._replica_id}-rank{rank}") for rank, worker in enumerate(self._workers)
+        ]
+        start_errors = await asyncio.gather(*starts, return_exceptions=True)
+        if not any(start_errors):
+            self.report = ProfileStatus(request.id)
+            await self._stop_requested.wait()
+
+        paths = await asyncio.gather(*(worker.stop_profile() for worker in self._workers), return_exceptions=True)
+        files = [ProfileFile(rank, self._nodes[rank], path) for rank, path in enumerate(paths) if isinstance(path, str)]
+        errors = [result for result in (*start_errors, *paths) if isinstance(result, BaseException)]
+        self.report = ProfileStatus(request.id, tuple(files), _describe_error(errors[0]) if errors else None)
+
+
+def _describe_error(error: BaseException) -> str:
+    """Returns an error's message, without the traceback that Ray adds to the errors of a remote worker."""
+    return str(error.cause if isinstance(error, RayTaskError) else error)

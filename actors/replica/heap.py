@@ -1,28 +1,32 @@
-"""glibc keeps what is freed, in a heap for each thread, and trims the top of the first alone. Left so, each change of
-weights or adapters would leave more memory behind."""
+"""Makes a long-lived process return the memory that it has freed to the operating system.
+
+glibc keeps freed memory in one arena for each thread, and trims only the top of the first arena. Left like that, each
+weight update or adapter load would leave the process larger than before.
+"""
 
 import ctypes
 import functools
 import threading
 import time
 
-SINGLE_ARENA_RUNTIME_ENV = {
-    "env_vars": {"MALLOC_ARENA_MAX": "1"}
-}  # Ray's runtime_env. `mallopt` is too late once threads have begun
+# A Ray runtime_env that limits a process to one arena. Calling `mallopt` is too late once threads have started.
+SINGLE_ARENA_RUNTIME_ENV = {"env_vars": {"MALLOC_ARENA_MAX": "1"}}
 
-_TRIM_SECONDS = 10
+_TRIM_INTERVAL_SECONDS = 10
 
 
 @functools.cache
 def start_malloc_trim_thread() -> None:
-    """Gives back the free pages now and then, for the rest of this process's life. Given back at once, a step's
-    buffers would be faulted in anew by the next."""
+    """Starts a thread that releases free pages periodically, for the rest of this process's life.
+
+    Pages are not released as soon as they are freed, because each step would then fault its buffers in again.
+    """
     libc = ctypes.CDLL(None)
 
-    def trim() -> None:
+    def trim_forever() -> None:
         while True:
-            time.sleep(_TRIM_SECONDS)
+            time.sleep(_TRIM_INTERVAL_SECONDS)
             libc.malloc_trim(0)
 
     if hasattr(libc, "malloc_trim"):
-        threading.Thread(target=trim, name="trim", daemon=True).start()
+        threading.Thread(target=trim_forever, name="trim", daemon=True).start()

@@ -1,4 +1,8 @@
-"""A replica's ranks, from inside it: starts them, watches them, and has them change experts or weights together."""
+"""Runs a replica's workers from the replica's process.
+
+The group starts the workers, watches their health, and has them all change weights or expert placement at the same
+step. A group never repairs itself: when one worker is lost, the whole replica ends and the controller replaces it.
+"""
 
 import asyncio
 import contextlib
@@ -12,7 +16,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import ray
-from ray.exceptions import RayActorError, RayTaskError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from shoal.actors.lora.manager import LoraManager
@@ -25,14 +28,13 @@ from shoal.actors.protocol.control import (
     HostPosition,
     RankInfo,
 )
-from shoal.actors.protocol.controller_client import AnyActorHandle, LongPollClient, unwrap_task_error
+from shoal.actors.protocol.controller_client import AnyActorHandle, LongPollClient
 from shoal.actors.protocol.engine_messages import EngineInfo
 from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.actors.replica.group_profiler import WorkerGroupProfiler
 from shoal.actors.replica.worker import Worker, WorkerStartResult, WorkerStats
+from shoal.actors.replica.worker_handle import RemoteWorker, WorkerHandle, WorkerLostError
 from shoal.actors.storage import checkpoint_transfer
-from shoal.actors.weights.updater import UpdatePlan
-from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_parallel_layout
 from shoal.configs.settings import ModelSettings
 from shoal.engine.background_tasks import BackgroundTasks
@@ -45,268 +47,346 @@ from shoal.models.shard import ExpertPlacement, ModelShard
 T = TypeVar("T")
 
 
-class WorkerLostError(StartupError):
-    """Its message is all that the operator needs."""
-
-
 class WorkerGroup:
-    def __init__(self, settings: ModelSettings, options: dict[str, Any], warn: Callable[[str], object]) -> None:
-        """`options` are Ray's, for one rank's actor."""
-        self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()  # why it is of no more use
-        self._settings, self._layout, self._warn = settings, read_parallel_layout(settings), warn
-        self.places: list[HostPosition] = [(0, 1)] * self._layout.world_size
-        self._own, self._actors = (
-            Worker(),
-            [_new_actor(options, bundle) for bundle in range(1, self._layout.world_size)],
-        )
-        self._vitals: dict[int, WorkerStats] = {}
-        self._shards: list[ModelShard] = []
-        self._silent = [0] * self._layout.world_size  # in ticks of our own, so that a pause here condemns nobody
+    """All the workers of one replica. Call `locate_workers` first, and then `start`."""
+
+    def __init__(self, settings: ModelSettings, actor_options: dict[str, Any], warn: Callable[[str], object]) -> None:
+        """Creates the workers. `actor_options` are Ray's options for one worker, and `warn` tells the operator."""
+        # Resolves to the reason why the group can no longer be used.
+        self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
+        self._settings = settings
+        self._layout = read_parallel_layout(settings)
+        self._warn = warn
         self._tasks = BackgroundTasks()
-        self._moving, self._commits, self._moved, self._longest_pause = False, 0, 0, 0.0
-        self._one_change, self._rewriting = asyncio.Lock(), False
-        stocks = [functools.partial(self._call, rank, "call_lora_cache") for rank in range(self._layout.world_size)]
-        leaders = [stock for rank, stock in enumerate(stocks) if self._layout.is_leader(rank)]
-        self.lora_manager = LoraManager(stocks, leaders, settings.max_loras)
+
+        # Each rank's position among all the workers on its node, as the controller last gave it.
+        self.places: list[HostPosition] = [(0, 1)] * self._layout.world_size
+        self._local_worker = Worker()
+        self._assign_ranks([_new_actor(actor_options, bundle) for bundle in range(1, self._layout.world_size)])
+        self._worker_stats: dict[int, WorkerStats] = {}  # the latest, by rank
+        self._shards: list[ModelShard] = []
+
+        self._change_lock = asyncio.Lock()  # held from staging a change until it is committed
+        self._num_commits = 0
+        self._is_rewriting = False  # whether the workers are loading or releasing memory, which may take long
+        self._is_moving_experts = False
+        self._num_experts_moved = 0
+        self._longest_move_pause_seconds = 0.0
+
+    # Starting and stopping
 
     async def locate_workers(self) -> None:
-        """Also numbers the ranks. Those of one node are neighbours, so that the busiest links stay within it."""
+        """Finds each worker's node, numbers the ranks, and starts the health check.
+
+        Workers on one node get consecutive ranks, so that the heaviest communication stays within a node.
+        """
         self._run(self._patrol())
-        own, *others = await self._unless_lost(self._call_all("get_location"))
-        order = sorted(range(len(others)), key=lambda i: (others[i].node_id != own.node_id, others[i].node_id))
-        self._actors, self._silent = [self._actors[i] for i in order], [0] * self._layout.world_size
-        self.ranks: tuple[RankInfo, ...] = (own, *(others[i] for i in order))
+        locating = asyncio.gather(*(worker.get_location() for worker in self._workers))
+        local, *remote = await self._unless_lost(locating)
+        order = sorted(range(len(remote)), key=lambda i: (remote[i].node_id != local.node_id, remote[i].node_id))
+        self._assign_ranks([self._actors[i] for i in order])
+        self.ranks: tuple[RankInfo, ...] = (local, *(remote[i] for i in order))
 
     async def import_processor(self, name: str, source: str) -> None:
-        """Has the ranks that sample import a logits processor, which they would otherwise do as they start."""
-        leaders = filter(self._layout.is_leader, range(self._layout.world_size))
+        """Has the workers that sample import a logits processor now, rather than as they start."""
+        imports = asyncio.gather(*(leader.import_processor(name, source) for leader in self._leaders))
         try:
-            await self._unless_lost(asyncio.gather(*(self._call(r, "import_processor", name, source) for r in leaders)))
+            await self._unless_lost(imports)
         except WorkerLostError as error:
             raise WorkerLostError(f"{error} while importing the logits processor {name!r} from {source}") from None
 
     async def start(
-        self, donors: list[checkpoint_transfer.FileSource], regime: ReplicaTarget
+        self, file_sources: list[checkpoint_transfer.FileSource], target: ReplicaTarget
     ) -> list[WorkerStartResult]:
-        calls = (
-            self._call(rank, "start", self._settings, donors, regime, self.places[rank], meeting)
-            for rank, meeting in enumerate(_meetings(self.ranks))
-        )
-        starts: asyncio.Future[Any] = asyncio.gather(*calls)
-        for rank in range(self._layout.world_size):
-            self._run(self._poll(rank, starts))
-        started: list[WorkerStartResult] = await self._unless_lost(starts)
-        for team, lane in zip(self._layout.rank_groups("pp_rank", "tp_rank"), self.engine_infos(started), strict=True):
-            await self._unless_lost(self._call(team[0], "set_engine_endpoints", lane.kv_endpoints))
-        self._shards = [
-            ModelShard(self._own.model_config.spec, self._layout, rank) for rank in range(self._layout.world_size)
-        ]
+        """Loads the model on every worker, and returns their results in rank order."""
+        results = await self._start_workers(file_sources, target)
+        for ranks, engine in zip(self._ranks_by_engine(), self.engine_infos(results), strict=True):
+            leader = self._workers[ranks[0]]
+            await self._unless_lost(leader.set_engine_endpoints(engine.kv_endpoints))
+
+        all_ranks = range(self._layout.world_size)
+        model_config = self._local_worker.model_config
+        self._shards = [ModelShard(model_config.spec, self._layout, rank) for rank in all_ranks]
         self._placement = self._shards[0].initial_placement()
-        self.file_source = (
-            None
-            if regime.engine_state.manifest
-            else await checkpoint_transfer.serve_checkpoint(self._own.model_config.folder, self.ranks[0].node)
-        )
-        self.ranks = tuple(replace(r, weight_bytes=s.weight_bytes) for r, s in zip(self.ranks, started, strict=True))
-        for rank in range(self._layout.world_size):
-            self._run(self._call(rank, "wait_until_ended"))
-        await self._unless_lost(asyncio.gather(*map(self._examine, range(self._layout.world_size))))
-        return started
-
-    async def start_lora_manager(self, listener: LongPollClient) -> None:
-        """Returns when it knows the catalog, and goes on in the background."""
-
-        async def go_on(answer: str | None) -> None:
-            while True:
-                answer = await self.lora_manager.apply_catalog(await listener.next_value(answer))
-
-        self._run(go_on(await self._unless_lost(self.lora_manager.apply_catalog(await listener.next_value()))))
-        self._run(self.lora_manager.run())
-
-    async def follow_targets(self, listener: LongPollClient, regime: ReplicaTarget) -> None:
-        """Returns when it has carried out that regime, and goes on with later ones in the background."""
-
-        async def go_on(answer: str | None) -> None:
-            while True:
-                answer = await self._converge(await listener.next_value(answer))
-
-        self._run(go_on(await self._unless_lost(self._converge(regime))))
-        await asyncio.sleep(0)  # so that the controller hears of it before the next heartbeat
-
-    def new_profiler(self, replica: str) -> WorkerGroupProfiler:
-        calls = [functools.partial(self._call, rank) for rank in range(self._layout.world_size)]
-        return WorkerGroupProfiler(calls, [rank.node for rank in self.ranks], replica)
-
-    def engine_infos(self, started: list[WorkerStartResult]) -> tuple[EngineInfo, ...]:
-        teams = self._layout.rank_groups("pp_rank", "tp_rank")
-        return tuple(
-            replace(lane, kv_endpoints=tuple(started[rank].kv_endpoint for rank in team))
-            for team in teams
-            if (lane := started[team[0]].engine_info)
+        self.ranks = tuple(
+            replace(info, weight_bytes=result.weight_bytes) for info, result in zip(self.ranks, results, strict=True)
         )
 
-    def stats(self) -> EngineStats:
-        lanes = [vitals.engine_stats for vitals in self._vitals.values() if vitals.engine_stats.kv_pages]
-        return EngineStats(
-            running=sum(lane.running for lane in lanes),
-            waiting=sum(lane.waiting for lane in lanes),
-            kv_usage=sum(lane.kv_usage for lane in lanes) / (len(lanes) or 1),
-            kv_pages=sum(lane.kv_pages for lane in lanes),
-            page_size=max((lane.page_size for lane in lanes), default=0),
-            preemptions=sum(lane.preemptions for lane in lanes),
-            work=functools.reduce(StepCounters.plus, (lane.work for lane in lanes), StepCounters()),
-            drafts=functools.reduce(SpeculationStats.plus, (lane.drafts for lane in lanes), SpeculationStats()),
-        )
+        # Later replicas copy the checkpoint from this one, unless the weight store has the weights.
+        self.file_source: checkpoint_transfer.FileSource | None = None
+        if not target.engine_state.manifest:
+            self.file_source = await checkpoint_transfer.serve_checkpoint(model_config.folder, self.ranks[0].node)
 
-    def kv_store_stats(self) -> TierMetrics:
-        total: TierMetrics = {}
-        for vitals in self._vitals.values():
-            total |= {name: total.get(name, 0) + value for name, value in vitals.kv_store_stats.items()}
-        return total
-
-    def expert_stats(self) -> ExpertLoadReport | None:
-        if len(self._vitals) < self._layout.world_size or not self._shards or not (mixture := self._shards[0].spec.moe):
-            return None
-        layers, ranks, _ = self._placement.shape
-        counts, hosts = np.zeros((layers, mixture.num_experts), np.int64), np.zeros((layers, ranks), np.int32)
-        nodes, placement = [rank.node_id for rank in self.ranks], np.empty_like(self._placement)
-        for rank, shard in enumerate(self._shards):
-            own = self._vitals[rank]
-            # Parts that have a slice of each expert all count the same tokens.
-            if (
-                own.expert_placement is not None
-                and own.expert_counts is not None
-                and (self._layout.expert_parallel or shard.coords.tp_rank == 0)
-            ):
-                counts[shard.moe_layers] += own.expert_counts
-                placement[shard.moe_layers] = own.expert_placement
-                hosts[shard.moe_layers, shard.expert_rank] = nodes.index(nodes[rank])
-        return ExpertLoadReport(placement, hosts, counts, self._moved, self._longest_pause)
-
-    def move_experts(self, target: ExpertPlacement) -> None:
-        """Returns at once. It does nothing while another move is under way."""
-        if not self._moving:
-            self._moving = True
-            self._run(self._move(target))
+        for worker in self._workers:
+            self._run(worker.wait_until_ended())
+        await self._unless_lost(asyncio.gather(*(self._examine(rank) for rank in all_ranks)))
+        return results
 
     async def drain(self) -> None:
-        """Returns when the gateways have moved the requests of every lane, or a rank is lost."""
+        """Returns when the gateways have moved every engine's requests elsewhere, or when a worker is lost."""
         with contextlib.suppress(WorkerLostError):
-            await self._unless_lost(self._call_all("drain"))
+            await self._unless_lost(asyncio.gather(*(worker.drain() for worker in self._workers)))
 
     def shutdown(self) -> None:
+        """Cancels the group's background work and ends every worker."""
         for task in self._tasks:
             task.cancel()
-        self._own.stop()
+        self._local_worker.stop()
         for actor in self._actors:
             ray.kill(actor)
 
-    async def _move(self, target: ExpertPlacement) -> None:
-        for placement in split_into_rounds(self._placement, target):
-            async with self._one_change:
-                await self._call_all("stage_expert_move", placement)
-                self._moved += int((placement != self._placement).sum())
-                self._placement = placement
-                self._longest_pause = max(self._longest_pause, *await self._commit())
-        self._moving = False
+    def _assign_ranks(self, actors: list[AnyActorHandle]) -> None:
+        """Makes `actors` ranks 1, 2 and so on, and builds everything that is indexed by rank."""
+        self._actors = actors
+        remote_workers = [RemoteWorker(rank, actor) for rank, actor in enumerate(actors, start=1)]
+        self._workers: list[WorkerHandle] = [self._local_worker, *remote_workers]
+        self._leaders = [worker for rank, worker in enumerate(self._workers) if self._layout.is_leader(rank)]
+        self.lora_manager = LoraManager(self._workers, self._leaders, self._settings.max_loras)
+        # Health checks since each rank last answered. With a clock instead, a pause of this process would make every
+        # worker look hung.
+        self._silent = [0] * self._layout.world_size
 
-    async def _converge(self, regime: ReplicaTarget) -> str | None:
-        prepared: list[UpdatePlan] = await self._call_all("prepare_target", regime)
-        if sleeps := "weights" in regime.engine_state.asleep:
+    async def _start_workers(
+        self, file_sources: list[checkpoint_transfer.FileSource], target: ReplicaTarget
+    ) -> list[WorkerStartResult]:
+        """Starts every worker, and begins to poll each one while it loads."""
+        starts = [
+            self._workers[rank].start(self._settings, file_sources, target, self.places[rank], rendezvous)
+            for rank, rendezvous in enumerate(_plan_rendezvous(self.ranks))
+        ]
+        all_started = asyncio.gather(*starts)
+        for rank in range(self._layout.world_size):
+            self._run(self._poll_worker(rank, all_started))
+        return await self._unless_lost(all_started)
+
+    def _ranks_by_engine(self) -> list[list[int]]:
+        """Returns the ranks of each data-parallel engine, with its leader first."""
+        return self._layout.rank_groups("pp_rank", "tp_rank")
+
+    # What the replica's heartbeat reports
+
+    def engine_infos(self, results: list[WorkerStartResult]) -> tuple[EngineInfo, ...]:
+        """Returns the description of each engine, completed with the KV endpoints of all its ranks."""
+        engines = []
+        for ranks in self._ranks_by_engine():
+            if engine := results[ranks[0]].engine_info:
+                engines.append(replace(engine, kv_endpoints=tuple(results[rank].kv_endpoint for rank in ranks)))
+        return tuple(engines)
+
+    def stats(self) -> EngineStats:
+        """Returns the statistics of all the replica's engines together. KV usage is their mean."""
+        engines = [stats.engine_stats for stats in self._worker_stats.values() if stats.engine_stats.kv_pages]
+        return EngineStats(
+            running=sum(engine.running for engine in engines),
+            waiting=sum(engine.waiting for engine in engines),
+            kv_usage=sum(engine.kv_usage for engine in engines) / max(len(engines), 1),
+            kv_pages=sum(engine.kv_pages for engine in engines),
+            page_size=max((engine.page_size for engine in engines), default=0),
+            preemptions=sum(engine.preemptions for engine in engines),
+            work=functools.reduce(StepCounters.plus, (engine.work for engine in engines), StepCounters()),
+            drafts=functools.reduce(SpeculationStats.plus, (engine.drafts for engine in engines), SpeculationStats()),
+        )
+
+    def kv_store_stats(self) -> TierMetrics:
+        """Returns the KV store's metrics, summed over the workers."""
+        totals: TierMetrics = {}
+        for stats in self._worker_stats.values():
+            for name, value in stats.kv_store_stats.items():
+                totals[name] = totals.get(name, 0) + value
+        return totals
+
+    def expert_stats(self) -> ExpertLoadReport | None:
+        """Returns the experts' placement and load. It is None for a dense model, and until all workers report."""
+        if len(self._worker_stats) < self._layout.world_size or not self._shards:
+            return None
+        moe = self._shards[0].spec.moe
+        if not moe:
+            return None
+        num_layers, num_expert_ranks, _ = self._placement.shape
+        token_counts = np.zeros((num_layers, moe.num_experts), np.int64)
+        rank_hosts = np.zeros((num_layers, num_expert_ranks), np.int32)
+        placement = np.empty_like(self._placement)
+        node_ids = [info.node_id for info in self.ranks]
+        for rank, shard in enumerate(self._shards):
+            stats = self._worker_stats[rank]
+            if stats.expert_placement is None or stats.expert_counts is None:
+                continue
+            # Without expert parallelism, each tensor-parallel rank has a slice of every expert and counts the same
+            # tokens, so only the first is read.
+            if self._layout.expert_parallel or shard.coords.tp_rank == 0:
+                token_counts[shard.moe_layers] += stats.expert_counts
+                placement[shard.moe_layers] = stats.expert_placement
+                rank_hosts[shard.moe_layers, shard.expert_rank] = node_ids.index(node_ids[rank])
+        return ExpertLoadReport(
+            placement, rank_hosts, token_counts, self._num_experts_moved, self._longest_move_pause_seconds
+        )
+
+    # Following the controller
+
+    async def start_lora_manager(self, catalogs: LongPollClient) -> None:
+        """Applies the current LoRA catalog, and then follows later ones and pages adapters in the background."""
+        await self._follow(catalogs, await catalogs.next_value(), self.lora_manager.apply_catalog)
+        self._run(self.lora_manager.run())
+
+    async def follow_targets(self, targets: LongPollClient, target: ReplicaTarget) -> None:
+        """Applies `target`, which came from `targets`, and then follows the later ones in the background."""
+        await self._follow(targets, target, self._apply_target)
+        await asyncio.sleep(0)  # lets the acknowledgement go to the controller before the next heartbeat
+
+    def new_profiler(self, replica_id: str) -> WorkerGroupProfiler:
+        """Returns a profiler for all the workers."""
+        return WorkerGroupProfiler(self._workers, [info.node for info in self.ranks], replica_id)
+
+    def move_experts(self, target: ExpertPlacement) -> None:
+        """Starts moving the experts to a new placement in the background, unless another move is under way."""
+        if not self._is_moving_experts:
+            self._is_moving_experts = True
+            self._run(self._move_experts_in_rounds(target))
+
+    async def _follow(self, client: LongPollClient, value: T, apply: Callable[[T], Awaitable[str | None]]) -> None:
+        """Applies a long poll's first value, and then each later one in the background.
+
+        What `apply` returns, an error or None, goes to the controller with the next poll.
+        """
+
+        async def apply_later_values(error: str | None) -> None:
+            while True:
+                error = await apply(await client.next_value(error))
+
+        first_error = await self._unless_lost(apply(value))
+        self._run(apply_later_values(first_error))
+
+    async def _apply_target(self, target: ReplicaTarget) -> str | None:
+        """Brings every worker to the target's weights and engine state.
+
+        Returns the reason why some worker could not prepare the target's next version, or None.
+        """
+        plans = await asyncio.gather(*(worker.prepare_target(target) for worker in self._workers))
+        weights_asleep = "weights" in target.engine_state.asleep
+        if weights_asleep:  # adapters leave the device before the weights do, and come back after them
             await self.lora_manager.set_asleep(True)
-        if prepared[0].needs_pause:
-            async with self._one_change:
-                self._rewriting = prepared[0].needs_rewrite
-                await self._call_all("pause", self._rewriting)
-                if self._rewriting:
+        if plans[0].needs_pause:
+            async with self._change_lock:
+                self._is_rewriting = plans[0].needs_rewrite
+                await asyncio.gather(*(worker.pause(self._is_rewriting) for worker in self._workers))
+                if self._is_rewriting:
                     await self._commit()
-                await self._call_all("resume")
-                self._rewriting = False
-        await self.lora_manager.set_asleep(sleeps)
-        return next((own.error for own in prepared if own.error), None)
+                await asyncio.gather(*(worker.resume() for worker in self._workers))
+                self._is_rewriting = False
+        await self.lora_manager.set_asleep(weights_asleep)
+        return next((plan.error for plan in plans if plan.error), None)
+
+    async def _move_experts_in_rounds(self, target: ExpertPlacement) -> None:
+        for placement in split_into_rounds(self._placement, target):
+            async with self._change_lock:
+                await asyncio.gather(*(worker.stage_expert_move(placement) for worker in self._workers))
+                self._num_experts_moved += int((placement != self._placement).sum())
+                self._placement = placement
+                pause_seconds = await self._commit()
+                self._longest_move_pause_seconds = max(self._longest_move_pause_seconds, *pause_seconds)
+        self._is_moving_experts = False
 
     async def _commit(self) -> list[float]:
-        self._commits += 1
-        return await self._call_all("commit", self._commits)
+        """Applies the change that every worker has staged. Returns the seconds for which it held up each of them."""
+        self._num_commits += 1
+        return await asyncio.gather(*(worker.commit(self._num_commits) for worker in self._workers))
 
-    async def _poll(self, rank: int, starts: asyncio.Future[Any]) -> None:
+    # Health
+
+    async def _poll_worker(self, rank: int, all_started: asyncio.Future[Any]) -> None:
+        """Calls one worker on every heartbeat: for its statistics, or only for a sign of life while the model loads."""
         while True:
-            if starts.done() and not starts.exception():
+            if all_started.done() and not all_started.exception():
                 await self._examine(rank)
             else:
-                await self._call(rank, "get_location")
+                await self._workers[rank].get_location()
             self._silent[rank] = 0
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _examine(self, rank: int) -> None:
-        vitals = self._vitals[rank] = await self._call(rank, "get_stats", self.places[rank])
-        for warning in vitals.warnings:
+        """Fetches one worker's statistics, and passes its warnings on to the operator."""
+        stats = await self._workers[rank].get_stats(self.places[rank])
+        self._worker_stats[rank] = stats
+        for warning in stats.warnings:
             self._warn(warning)
 
     async def _patrol(self) -> None:
-        """A frozen process stops answering. A rank that is stuck in a live one soon holds up all the others."""
+        """Checks the workers on every heartbeat, and raises WorkerLostError when one has frozen or hung.
+
+        A frozen process stops answering. A hung thread in a live process soon holds up all the other ranks, so it shows
+        as a whole group that has work and makes no progress.
+        """
         stall = StallState()
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            seconds = max(self._settings.rank_timeout, 0 if self._vitals else LOADING_TIMEOUT_SECONDS)
+            all_stats = self._worker_stats.values()
+            timeout = self._settings.rank_timeout
+            if not all_stats:  # the model is still loading
+                timeout = max(timeout, LOADING_TIMEOUT_SECONDS)
+
             self._silent = [ticks + 1 for ticks in self._silent]
-            if late := [str(rank) for rank, ticks in enumerate(self._silent) if ticks * HEARTBEAT_SECONDS > seconds]:
-                raise WorkerLostError(f"rank {' or '.join(late)} has not answered for {seconds:g} s")
-            headway = [vitals.progress for vitals in self._vitals.values()]
-            awake = any(vitals.awake for vitals in self._vitals.values())
-            stall = stall.after_tick(headway, awake, self._rewriting)
-            seconds = max([seconds, *(vitals.stall_allowance_seconds for vitals in self._vitals.values())])
-            if self._rewriting:
-                seconds = max(seconds, LOADING_TIMEOUT_SECONDS)
-            if stall.ticks * HEARTBEAT_SECONDS > seconds:
-                raise WorkerLostError(f"no rank has made headway for {seconds:g} s")
+            late_ranks = [str(rank) for rank, ticks in enumerate(self._silent) if ticks * HEARTBEAT_SECONDS > timeout]
+            if late_ranks:
+                raise WorkerLostError(f"rank {' or '.join(late_ranks)} has not answered for {timeout:g} s")
+
+            progress = [stats.progress for stats in all_stats]
+            has_work = any(stats.awake for stats in all_stats)
+            stall = stall.after_tick(progress, has_work, self._is_rewriting)
+            stall_timeout = max([timeout, *(stats.stall_allowance_seconds for stats in all_stats)])
+            if self._is_rewriting:
+                stall_timeout = max(stall_timeout, LOADING_TIMEOUT_SECONDS)
+            if stall.ticks * HEARTBEAT_SECONDS > stall_timeout:
+                raise WorkerLostError(f"no rank has made headway for {stall_timeout:g} s")
 
     async def _unless_lost(self, work: Awaitable[T]) -> T:
-        doing: asyncio.Future[Any] = asyncio.ensure_future(work)
-        await asyncio.wait([doing, self.failure], return_when=asyncio.FIRST_COMPLETED)
-        if not doing.done():
+        """Returns the result of `work`, or raises WorkerLostError if the group fails first."""
+        task: asyncio.Future[Any] = asyncio.ensure_future(work)
+        await asyncio.wait([task, self.failure], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
             raise WorkerLostError(self.failure.result())
-        result: T = doing.result()
+        result: T = task.result()
         return result
 
     def _run(self, work: Coroutine[Any, Any, None]) -> None:
-        """In the background. Whatever it raises is the group's fault."""
+        """Runs `work` in the background. If it raises, the whole group has failed."""
+        self._tasks.start(work).add_done_callback(self._record_failure)
 
-        def finished(task: asyncio.Task[None]) -> None:
-            if not task.cancelled() and (error := task.exception()) and not self.failure.done():
-                known = isinstance(error, WorkerLostError)
-                self.failure.set_result(str(error) if known else "".join(traceback.format_exception(error)))
-
-        self._tasks.start(work).add_done_callback(finished)
-
-    async def _call_all(self, method: str, *arguments: object) -> list[Any]:
-        return await asyncio.gather(*(self._call(rank, method, *arguments) for rank in range(self._layout.world_size)))
-
-    async def _call(self, rank: int, method: str, *arguments: object) -> Any:
-        try:
-            call = getattr(self._actors[rank - 1], method).remote if rank else getattr(self._own, method)
-            return await call(*arguments)
-        except RayActorError:
-            raise WorkerLostError(f"rank {rank} died") from None
-        except RayTaskError as error:
-            raise unwrap_task_error(error) from None
+    def _record_failure(self, task: asyncio.Task[None]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error is None or self.failure.done():
+            return
+        if isinstance(error, WorkerLostError):
+            self.failure.set_result(str(error))
+        else:
+            self.failure.set_result("".join(traceback.format_exception(error)))
 
 
-def _new_actor(options: dict[str, Any], bundle: int) -> AnyActorHandle:
+def _new_actor(actor_options: dict[str, Any], bundle: int) -> AnyActorHandle:
+    """Creates a worker actor in the given bundle of the replica's placement group."""
     strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)  # type: ignore[arg-type]
-    actors: Any = ray.remote(Worker)
-    actor: AnyActorHandle = actors.options(**options, scheduling_strategy=strategy).remote()
+    actor_class: Any = ray.remote(Worker)
+    actor: AnyActorHandle = actor_class.options(**actor_options, scheduling_strategy=strategy).remote()
     return actor
 
 
-def _meetings(ranks: tuple[RankInfo, ...]) -> list[Rendezvous | None]:
+def _plan_rendezvous(ranks: tuple[RankInfo, ...]) -> list[Rendezvous | None]:
+    """Returns what each rank needs to find the others, or None for a replica of one rank.
+
+    Ranks on one node meet through a file in this process's memory, and ranks on several through a TCP store on rank 0.
+    """
     if len(ranks) == 1:
         return [None]
-    hosts, secret, listener = tuple(rank.node_id for rank in ranks), secrets.token_bytes(32), None
+    node_ids = tuple(info.node_id for info in ranks)
+    secret = secrets.token_bytes(32)
     store: str | tuple[str, int]
-    if len(set(hosts)) == 1:
+    listener_fd = None
+    if len(set(node_ids)) == 1:
         store = f"/proc/{os.getpid()}/fd/{os.memfd_create('shoal')}"
-    else:  # bound by us, since torch would bind every interface
-        listening = listen(ranks[0].node)
-        store, listener = (ranks[0].node, listening.getsockname()[1]), listening.detach()
-    return [Rendezvous(i, hosts, rank.node, store, secret, None if i else listener) for i, rank in enumerate(ranks)]
+    else:
+        listener = listen(ranks[0].node)  # bound here, because torch would bind every interface
+        store = (ranks[0].node, listener.getsockname()[1])
+        listener_fd = listener.detach()
+    return [
+        Rendezvous(rank, node_ids, info.node, store, secret, listener_fd if rank == 0 else None)
+        for rank, info in enumerate(ranks)
+    ]

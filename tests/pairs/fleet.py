@@ -1,4 +1,4 @@
-"""A gateway and its replicas with some features on. It stands in for the controller, and Ray is not there."""
+"""Runs a gateway and its replicas with some features on. The test takes the controller's place, and there is no Ray."""
 
 import asyncio
 import itertools
@@ -14,18 +14,22 @@ from tests.support.harness.local_replica import LocalReplica
 from tests.support.harness.rank_processes import PROCESS_CONTEXT
 from tests.support.harness.weight_updates import make_current
 
-# Seconds more for a step, so that streams outlast what is done to them: usually, in a change, and as a replica starts.
-PACE, WALK, CRAWL = 0.03, 0.2, 1.0
+# Seconds that are added to each step, so that streams outlast what is done to them.
+USUAL_STEP_DELAY = 0.03
+STEP_DELAY_DURING_CHANGE = 0.2
+STEP_DELAY_DURING_START = 1.0
 
 
-def _traits(runner):
+def _read_traits(runner):
+    """Returns what a worker's runner shows of the features that it has on."""
     sparse = runner.model.sparse_attention
+    is_offloaded = sparse and runner.kv_memory.num_device_cache_pages
     return {
         "stages": runner.parallel_state.layout.pp_size,
         "micro_batches": len(runner.parallel_state.ctx.dispatchers),
-        "overlaps": runner.async_scheduling,
-        "copied": sparse.transfer_counts().num_copied if sparse and runner.kv.slots else 0,
-        "packed": bool(runner.model_config.quant_plan.quant_forms),
+        "async_scheduling": runner.async_scheduling,
+        "num_copied": sparse.transfer_counts().num_copied if is_offloaded else 0,
+        "is_quantized": bool(runner.model_config.quant_plan.quant_forms),
     }
 
 
@@ -37,116 +41,132 @@ async def _all_outputs(stream):
 
 
 class FeatureFleet:
-    """An asynchronous context manager."""
+    """The fleet of one `FeatureScenario`. It is an asynchronous context manager."""
 
-    def __init__(self, setup):
-        self.setup, self._settings = setup, setup.settings()
-        self.gateway, self._archive = (
-            LocalGateway(self._settings),
-            WeightStore(setup.scratch / "store", "owner", durable=False),
-        )
-        self.replicas, self._listed, self._pace = {}, {}, PROCESS_CONTEXT.RawValue("d", 0)
-        self.streams, self.outputs, self._names = [], [], (f"replica-{n}" for n in itertools.count())
-        self.prefills = False  # whether the replicas that serve the streams do
+    def __init__(self, scenario):
+        self.scenario = scenario
+        self._settings = scenario.settings()
+        self.gateway = LocalGateway(self._settings)
+        self.replicas = {}  # all that were ever started, by name
+        self.streams = []
+        self.outputs = []
+        self.prefills = False  # whether the replicas that serve the streams are in the prefill pool
+        self._weight_store = WeightStore(scenario.scratch / "store", "owner", durable=False)
+        self._engine_state = EngineState()
+        self._heartbeats = {}  # of the live replicas, by name
+        self._step_delay = PROCESS_CONTEXT.RawValue("d", 0)
+        self._names = (f"replica-{n}" for n in itertools.count())
 
     async def __aenter__(self):
-        self._store = await self._archive.listen("127.0.0.1")
-        self._card, self._stance = await self._archive.import_checkpoint(self._settings, []), EngineState()
-        self._catalog = LoraCatalog(
-            self._store, {own: LoraEntry(own, "", False, 0) for own, _ in self.setup.adapters()}
-        )
-        for _, file in self.setup.adapters():
-            shutil.copy(file, self._store.folder)
+        self._store_location = await self._weight_store.listen("127.0.0.1")
+        self._model_config = await self._weight_store.import_checkpoint(self._settings, [])
+        entries = {}
+        for adapter_id, file in self.scenario.adapters():
+            entries[adapter_id] = LoraEntry(adapter_id, "", False, 0)
+            shutil.copy(file, self._store_location.folder)
+        self._catalog = LoraCatalog(self._store_location, entries)
         return self
 
     async def __aexit__(self, *_):
-        for name in list(self._listed):
+        for name in list(self._heartbeats):
             self.kill(name)
 
     async def run(self):
-        features = self.setup.features
+        """Sends the scenario's calls, has each feature act on the fleet, and collects the outputs and traits."""
+        features = self.scenario.features
         for feature in features:
             if feature.before:
                 await feature.before(self)
-        await self.start(name := next(self._names))
-        await self.converge(manifest=self._archive.state.current.manifest)
-        self.serving, self._pace.value = name, PACE
-        self.streams = [self.gateway.open(*call) for call in self.setup.calls()]
+        self.serving = next(self._names)
+        await self.start(self.serving)
+        await self.converge(manifest=self._weight_store.state.current.manifest)
+        self._step_delay.value = USUAL_STEP_DELAY
+        self.streams = [self.gateway.open(*call) for call in self.scenario.calls()]
         for feature in features:
             if feature.midway:
-                await self._flow()
-                self._pace.value = WALK
+                await self._wait_for_more_tokens()
+                self._step_delay.value = STEP_DELAY_DURING_CHANGE
                 await feature.midway(self)
-                self._pace.value = PACE
-        await self._flow()
-        self._pace.value = 0
+                self._step_delay.value = USUAL_STEP_DELAY
+        await self._wait_for_more_tokens()
+        self._step_delay.value = 0
         self.outputs = [await _all_outputs(stream) for stream in self.streams]
-        ranks = await self.replicas[self.serving].ask(_traits)
-        self.traits = SimpleNamespace(**{name: max(rank[name] for rank in ranks) for name in ranks[0]})
-        live = [self.replicas[name].group for name in self._listed]
-        await self.until(lambda: not any((own := group.stats()).running or own.kv_usage for group in live))
+
+        by_rank = await self.replicas[self.serving].inspect_runners(_read_traits)
+        self.traits = SimpleNamespace(**{name: max(traits[name] for traits in by_rank) for name in by_rank[0]})
+        groups = [self.replicas[name].group for name in self._heartbeats]
+        await self.until(lambda: not any(group.stats().running or group.stats().kv_usage for group in groups))
 
     async def start(self, name, prefills=None):
-        prefills = self.prefills if prefills is None else prefills
-        self.replicas[name] = replica = LocalReplica(name, self._settings, self.setup.scratch, self._pace)
+        """Starts a replica, and returns when the gateway has connected to it."""
+        is_prefill = self.prefills if prefills is None else prefills
+        replica = LocalReplica(name, self._settings, self.scenario.scratch, self._step_delay)
+        self.replicas[name] = replica
         try:
-            self._listed[name] = await replica.start(self._regime(), self._catalog, prefills)
+            self._heartbeats[name] = await replica.start(self._target(), self._catalog, is_prefill)
         except BaseException:
             replica.kill()
             raise
-        self.gateway.replicas.update(self._listed, ())
-        await self.until(lambda: name in [lane.replica_id for lane in self.gateway.dispatcher.engines])
+        self.gateway.replicas.update(self._heartbeats, ())
+        await self.until(lambda: name in [engine.replica_id for engine in self.gateway.dispatcher.engines])
 
     async def start_successor(self):
-        """Gives the name of the one that has the streams."""
-        before, self.serving, self._pace.value = self.serving, next(self._names), CRAWL
+        """Starts the replica that will take over the streams, and returns the name of the one that has them now."""
+        predecessor = self.serving
+        self.serving = next(self._names)
+        self._step_delay.value = STEP_DELAY_DURING_START
         await self.start(self.serving)
-        self._pace.value = WALK
-        return before
+        self._step_delay.value = STEP_DELAY_DURING_CHANGE
+        return predecessor
 
     async def retire(self, name):
         await self.replicas[name].group.drain()
         self.kill(name)
 
     def kill(self, name):
-        del self._listed[name]
+        del self._heartbeats[name]
         self.replicas[name].kill()
 
     async def stage(self, folder):
-        archive = self._archive
-        staging = archive.open_staging(self._settings, self._card)
-        await archive.add_folder(staging, self._card, str(folder), [str(folder)], int)
-        self.pushed = archive.folder / (manifest := await make_current(archive, staging))
+        """Makes a checkpoint the weight store's current version, and returns its manifest's name."""
+        update = self._weight_store.open_staging(self._settings, self._model_config)
+        await self._weight_store.add_folder(update, self._model_config, str(folder), [str(folder)], lambda: None)
+        manifest = await make_current(self._weight_store, update)
+        self.pushed_manifest = self._weight_store.folder / manifest
         return manifest
 
-    async def converge(self, **stance):
-        self._stance = replace(self._stance, **stance)
-        posting = asyncio.gather(*(self.replicas[name].regimes.post(self._regime()) for name in self._listed))
-        await self.until(posting.done)
-        assert not any(posting.result())
+    async def converge(self, **changes):
+        """Changes fields of the engines' state, and returns when every live replica has applied that."""
+        self._engine_state = replace(self._engine_state, **changes)
+        errors = asyncio.gather(*(self.replicas[name].targets.publish(self._target()) for name in self._heartbeats))
+        await self.until(errors.done)
+        assert not any(errors.result())
 
     async def ask_briefly(self):
-        for call in self.setup.calls(outputs=2):
-            await _all_outputs(self.gateway.open(*(replace(own, id=f"brief-{own.id}") for own in call)))
+        """Runs the scenario's calls for only two outputs each, which caches their prompts."""
+        for call in self.scenario.calls(num_outputs=2):
+            requests = [replace(request, id=f"brief-{request.id}") for request in call]
+            await _all_outputs(self.gateway.open(*requests))
 
     async def until(self, condition):
+        """Waits for a condition, and fails at once if a replica does."""
         async with asyncio.timeout(120):
             while not condition():
                 for replica in self.replicas.values():
-                    assert not replica.group.failure.done(), replica.group.fault.result()
+                    assert not replica.group.failure.done(), replica.group.failure.result()
                 await asyncio.sleep(0.005)
 
-    async def _flow(self):
-        """Until every stream has had a few more tokens from the replica that is serving."""
+    async def _wait_for_more_tokens(self):
+        """Waits until every stream has had a few more tokens from the replica that is serving."""
         for stream in self.streams:
-            await self.until(lambda own=stream: self.gateway.replica_of(own) == self.serving or not own.unfinished)
+            await self.until(lambda s=stream: self.gateway.replica_of(s) == self.serving or not s.unfinished)
         due = [len(stream.pending_outputs) + 3 for stream in self.streams]
         await self.until(
             lambda: all(len(s.pending_outputs) >= n or not s.unfinished for s, n in zip(self.streams, due, strict=True))
         )
-        assert all(stream.unfinished for stream in self.streams), [
-            (own.error, own.pending_outputs[-1:]) for own in self.streams
-        ]
+        last_outputs = [(stream.error, stream.pending_outputs[-1:]) for stream in self.streams]
+        assert all(stream.unfinished for stream in self.streams), last_outputs
 
-    def _regime(self):
-        return ReplicaTarget(self._stance, self._store, metadata_files=self._archive.metadata_files())
+    def _target(self):
+        metadata_files = self._weight_store.metadata_files()
+        return ReplicaTarget(self._engine_state, self._store_location, metadata_files=metadata_files)

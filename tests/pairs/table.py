@@ -15,11 +15,11 @@ PAIRS = [(a, b) for a, b in itertools.combinations(FEATURES, 2) if a.goes_with(b
 _HEAD = "## Refused pairs\n\n"
 
 
-def write_tables(stock):
+def write_tables(checkpoints):
     """Returns the page's list. Features that are refused with the same others, for the same reason, share a line."""
     partners = defaultdict(list)
     for first, second in PAIRS:
-        refusal = FeatureScenario((first, second), stock, stock.folder).refusal()
+        refusal = FeatureScenario((first, second), checkpoints, checkpoints.folder).refusal()
         if refusal:
             reason = re.sub(r"^--\S+ cannot be used: ", "", refusal)
             partners[first.name, reason].append(second.name)

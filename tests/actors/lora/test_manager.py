@@ -32,18 +32,18 @@ from tests.support.models.adapters import load_adapters, make_peft_model, store_
 
 
 def test_the_least_recently_used_goes_first_then_the_least_busy_and_a_pinned_one_last():
-    seated = {
+    resident = {
         "pinned": ResidentLora(1, 0, True, False, 0),
         "crowded": ResidentLora(1, 5, False, False, 1),
         "busy": ResidentLora(1, 1, False, False, 9),
         "recent": ResidentLora(1, 0, False, False, 8),
         "old": ResidentLora(1, 0, False, False, 2),
     }
-    wishes = [LoraDemand(name, 1, True) for name in "abcd"]
-    assert plan_lora_paging(seated, wishes[:1], 5, 99) == ({"old"}, ["a"])
-    assert plan_lora_paging(seated, wishes, 5, 99) == ({"old", "recent", "busy"}, ["a", "b"])
-    assert plan_lora_paging(seated, [LoraDemand("large", 5, True)], 9, 5) == (set(seated), [])
-    assert plan_lora_paging(seated, [LoraDemand("pin", 3, False)], 9, 5) == (set(), [])
+    demands = [LoraDemand(name, 1, True) for name in "abcd"]
+    assert plan_lora_paging(resident, demands[:1], 5, 99) == ({"old"}, ["a"])
+    assert plan_lora_paging(resident, demands, 5, 99) == ({"old", "recent", "busy"}, ["a", "b"])
+    assert plan_lora_paging(resident, [LoraDemand("large", 5, True)], 9, 5) == (set(resident), [])
+    assert plan_lora_paging(resident, [LoraDemand("pin", 3, False)], 9, 5) == (set(), [])
 
 
 @given(
@@ -51,33 +51,39 @@ def test_the_least_recently_used_goes_first_then_the_least_busy_and_a_pinned_one
         st.builds(ResidentLora, st.integers(1, 4), st.integers(0, 2), st.booleans(), st.booleans(), st.just(0)),
         max_size=4,
     ),
-    st.lists(st.tuples(st.integers(0, 7), st.integers(1, 16)), unique_by=lambda wish: wish[0]),
+    st.lists(st.tuples(st.integers(0, 7), st.integers(1, 16)), unique_by=lambda demand: demand[0]),
 )
-def test_a_plan_fits_and_serves_or_clears_the_way_for_the_first_wish(own, asked):
-    seated, wishes = {str(i): one for i, one in enumerate(own)}, [LoraDemand(str(i), size, True) for i, size in asked]
-    plan, sizes = plan_lora_paging(seated, wishes, 4, 16), {wish.adapter: wish.size for wish in wishes}
-    staying = [one.size for name, one in seated.items() if one.num_users or name not in plan.to_evict]
+def test_a_plan_fits_and_serves_or_clears_the_way_for_the_first_demand(loras, wanted):
+    resident = {str(i): lora for i, lora in enumerate(loras)}
+    demands = [LoraDemand(str(i), size, True) for i, size in wanted]
+    plan = plan_lora_paging(resident, demands, 4, 16)
+    sizes = {demand.adapter: demand.size for demand in demands}
+    staying = [lora.size for name, lora in resident.items() if lora.num_users or name not in plan.to_evict]
     assert len(staying) + len(plan.to_load) <= 4 and sum(staying) + sum(map(sizes.get, plan.to_load)) <= 16
-    if wishes and wishes[0].adapter not in seated:
-        assert plan.to_load[:1] == [wishes[0].adapter] or any(seated[name].num_users for name in plan.to_evict)
+    if demands and demands[0].adapter not in resident:
+        assert plan.to_load[:1] == [demands[0].adapter] or any(resident[name].num_users for name in plan.to_evict)
 
 
 @pytest.fixture(scope="module")
-def shelf(seeded, tmp_path_factory):
+def adapter_store(seeded, tmp_path_factory):
     """The model's folder, a store with six adapters, and an engine that has them all."""
     (folder, base), home = seeded("llama"), tmp_path_factory.mktemp("store")
     stored = []
     for seed in range(6):
-        make_peft_model(base, own := tmp_path_factory.mktemp("adapter"), seed=seed, r=1 + 7 * seed)
-        stored.append(store_adapter(own, folder, home))
+        peft_folder = tmp_path_factory.mktemp("adapter")
+        make_peft_model(base, peft_folder, seed=seed, r=1 + 7 * seed)
+        stored.append(store_adapter(peft_folder, folder, home))
     return folder, home, load_adapters(engine := new_engine(folder), *stored), engine
 
 
 class Fleet(LocalFleet):
-    def __init__(self, shelf, scratch, pinned=(), **settings):
-        folder, self.home, self.ids, self._quiet = shelf
+    def __init__(self, adapter_store, scratch, pinned=(), **settings):
+        folder, self.home, self.ids, self._quiet = adapter_store
         super().__init__(folder, **{"max_loras": 2, "max_cpu_loras": 3} | settings)
-        self._scratch, self._pinned, self.pagers, self.stocks, self._tasks = scratch, pinned, {}, {}, []
+        self._scratch = scratch
+        self._pinned = pinned
+        self.managers = {}
+        self._tasks = []
 
     async def __aenter__(self):
         source = await LoraStore(self.home, "owner", durable=False).listen("127.0.0.1")
@@ -93,55 +99,55 @@ class Fleet(LocalFleet):
 
     async def add(self, name, **settings):
         server, config = await super().add(name, **settings), build_model_settings(self.values | settings)
-        self.stocks[name] = stock = WorkerLoraCache(config, server, self._scratch)
-        self.pagers[name] = pager = LoraManager([stock.call], [stock.call], config.max_loras)
-        assert await pager.apply_catalog(self.catalog) is None
-        self._tasks.append(asyncio.create_task(pager.run()))
+        cache = WorkerLoraCache(config, server, self._scratch)
+        self.managers[name] = manager = LoraManager([cache], [cache], config.max_loras)
+        assert await manager.apply_catalog(self.catalog) is None
+        self._tasks.append(asyncio.create_task(manager.run()))
         return server
 
     def ask(self, nth, tokens=4, prompt=(1, 2, 3)):
-        asked = make_request(prompt, tokens, adapter="" if nth is None else self.ids[nth])
-        return asked, self.gateway.open(asked)
+        request = make_request(prompt, tokens, adapter="" if nth is None else self.ids[nth])
+        return request, self.gateway.open(request)
 
-    async def check(self, asked, stream):
-        assert output_bits(await collect_stream(stream)) == output_bits(run_requests(self._quiet, asked)[asked.id])
+    async def check(self, request, stream):
+        assert output_bits(await collect_stream(stream)) == output_bits(run_requests(self._quiet, request)[request.id])
 
 
-def test_random_traffic_through_two_slots_has_the_bits_of_a_quiet_run(shelf, tmp_path):
+def test_random_traffic_through_two_slots_has_the_bits_of_a_quiet_run(adapter_store, tmp_path):
     async def main():
-        async with Fleet(shelf, tmp_path, pinned=[0], max_loras=3, async_scheduling=True) as fleet:
+        async with Fleet(adapter_store, tmp_path, pinned=[0], max_loras=3, async_scheduling=True) as fleet:
             await fleet.add("a")
-            await wait_until(lambda: fleet.pagers["a"].stats().resident == (fleet.ids[0],))
+            await wait_until(lambda: fleet.managers["a"].stats().resident == (fleet.ids[0],))
             rng, calls = random.Random(0), []
             for _ in range(60):
                 calls.append(fleet.ask(rng.choice([None, *range(6)]), rng.randrange(1, 30), [rng.randrange(256)] * 20))
                 if rng.random() < 0.2:
-                    asked, stream = calls.pop(rng.randrange(len(calls)))
-                    fleet.gateway.dispatcher.abort(stream, [asked.id])
+                    request, stream = calls.pop(rng.randrange(len(calls)))
+                    fleet.gateway.dispatcher.abort(stream, [request.id])
                 await asyncio.sleep(rng.random() / 100)
-                assert fleet.ids[0] in (seated := fleet.pagers["a"].stats().resident) and len(seated) <= 3
+                assert fleet.ids[0] in (resident := fleet.managers["a"].stats().resident) and len(resident) <= 3
             for call in calls:
                 await fleet.check(*call)
             await fleet.idle()
-            await wait_until(lambda: not fleet.pagers["a"].stats().in_use)
-            assert fleet.pagers["a"].stats().num_loads > 6
+            await wait_until(lambda: not fleet.managers["a"].stats().in_use)
+            assert fleet.managers["a"].stats().num_loads > 6
 
     asyncio.run(main())
 
 
-def test_waiting_for_a_slot_holds_up_no_other_call_and_is_not_starved(shelf, tmp_path):
+def test_waiting_for_a_slot_holds_up_no_other_call_and_is_not_starved(adapter_store, tmp_path):
     async def main():
-        async with Fleet(shelf, tmp_path, max_loras=1, max_num_batched_tokens=16, max_num_seqs=4) as fleet:
+        async with Fleet(adapter_store, tmp_path, max_loras=1, max_num_batched_tokens=16, max_num_seqs=4) as fleet:
             await fleet.add("a")
-            fleet.pace, holder = 0.01, fleet.ask(0, 1000)
-            await holder[1].next_outputs()
+            fleet.pace, running = 0.01, fleet.ask(0, 1000)
+            await running[1].next_outputs()
             waiting = [fleet.ask(1, prompt=[7] * 40) for _ in range(8)]
-            await wait_until(lambda: fleet.pagers["a"].stats().awaited)
+            await wait_until(lambda: fleet.managers["a"].stats().awaited)
             late = fleet.ask(0)
             await fleet.check(*fleet.ask(None))
-            assert holder[1].unfinished and not any(stream.pending_outputs for _, stream in [*waiting, late])
+            assert running[1].unfinished and not any(stream.pending_outputs for _, stream in [*waiting, late])
             fleet.pace = 0
-            fleet.gateway.dispatcher.abort(holder[1], [holder[0].id])
+            fleet.gateway.dispatcher.abort(running[1], [running[0].id])
             for call in [*waiting, late]:
                 await fleet.check(*call)
 
@@ -149,9 +155,9 @@ def test_waiting_for_a_slot_holds_up_no_other_call_and_is_not_starved(shelf, tmp
 
 
 @pytest.mark.parametrize("how", ["migrated", "recomputed"])
-def test_a_stream_keeps_its_bits_on_a_replica_that_has_never_had_its_adapter(shelf, tmp_path, how):
+def test_a_stream_keeps_its_bits_on_a_replica_that_has_never_had_its_adapter(adapter_store, tmp_path, how):
     async def main():
-        async with Fleet(shelf, tmp_path) as fleet:
+        async with Fleet(adapter_store, tmp_path) as fleet:
             source, fleet.pace = await fleet.add("a"), 0.02
             call = fleet.ask(3, 300, [9] * 50)
             await wait_until(lambda: call[1].pending_outputs)
@@ -164,22 +170,24 @@ def test_a_stream_keeps_its_bits_on_a_replica_that_has_never_had_its_adapter(she
     asyncio.run(main())
 
 
-def test_routing_prefers_the_replica_that_has_the_adapter(shelf, tmp_path):
+def test_routing_prefers_the_replica_that_has_the_adapter(adapter_store, tmp_path):
     async def main():
-        async with Fleet(shelf, tmp_path) as fleet:
+        async with Fleet(adapter_store, tmp_path) as fleet:
             await fleet.add("a"), await fleet.add("b")
             for nth in random.Random(0).choices(range(3), k=20):
                 await fleet.check(*fleet.ask(nth))
-            assert sum(pager.stats().num_loads for pager in fleet.pagers.values()) == 3
+            assert sum(manager.stats().num_loads for manager in fleet.managers.values()) == 3
 
     asyncio.run(main())
 
 
-def test_a_damaged_or_oversized_adapter_fails_only_its_own_requests_and_sleep_empties_the_slots(shelf, tmp_path):
+def test_a_damaged_or_oversized_adapter_fails_only_its_own_requests_and_sleep_empties_the_slots(
+    adapter_store, tmp_path
+):
     async def main():
-        path = shelf[1] / f"{shelf[2][1]}.safetensors"
+        path = adapter_store[1] / f"{adapter_store[2][1]}.safetensors"
         whole = path.read_bytes()
-        async with Fleet(shelf, tmp_path, lora_memory_bytes=400_000) as fleet:
+        async with Fleet(adapter_store, tmp_path, lora_memory_bytes=400_000) as fleet:
             await fleet.add("a")
             path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))
             try:
@@ -189,17 +197,24 @@ def test_a_damaged_or_oversized_adapter_fails_only_its_own_requests_and_sleep_em
             assert "no room" in (await collect_stream(fleet.ask(5)[1]))[0].error
             await fleet.check(*fleet.ask(1))
             await fleet.idle()
-            await fleet.pagers["a"].set_asleep(True)
-            await wait_until(lambda: not fleet.pagers["a"].stats().resident)
+            await fleet.managers["a"].set_asleep(True)
+            await wait_until(lambda: not fleet.managers["a"].stats().resident)
 
     asyncio.run(main())
 
 
-def test_host_memory_keeps_only_the_most_recent(shelf, tmp_path):
+def test_host_memory_keeps_only_the_most_recent(adapter_store, tmp_path):
     async def main():
-        async with Fleet(shelf, tmp_path, max_loras=1, max_cpu_loras=3) as fleet:
+        async with Fleet(adapter_store, tmp_path, max_loras=1, max_cpu_loras=3) as fleet:
             bank, packed = (await fleet.add("a")).engine_loop.started.result().model.lora_bank, []
-            pack, bank.pack = bank.pack, lambda headers: packed.append(weakref.ref(made := pack(headers))) or made
+            real_pack = bank.pack
+
+            def recording_pack(headers):
+                block = real_pack(headers)
+                packed.append(weakref.ref(block))
+                return block
+
+            bank.pack = recording_pack
             for nth, reads in [(0, 1), (1, 2), (2, 3), (0, 3), (3, 4), (0, 4), (2, 4), (1, 5)]:
                 await fleet.check(*fleet.ask(nth))
                 assert len(packed) == reads and sum(bool(alive()) for alive in packed) == min(reads, 3)
@@ -207,61 +222,61 @@ def test_host_memory_keeps_only_the_most_recent(shelf, tmp_path):
     asyncio.run(main())
 
 
-def test_kv_that_was_brought_waits_for_its_adapter_but_gives_way_to_those_that_can_run(shelf):
-    folder, home, (adapter, *_), _ = shelf
+def test_kv_that_was_brought_waits_for_its_adapter_but_gives_way_to_those_that_can_run(adapter_store):
+    folder, home, (adapter, *_), _ = adapter_store
     engine = new_engine(folder, max_model_len=256, kv_cache_memory_bytes=1 << 20)
 
     def bring(pages):
         engine.lora_slots.set_slots({})
         engine.received_snapshots["before"] = KVSnapshot(40, engine.cache.allocate_for_transfer(pages), [])
-        engine.add_request(heir := make_request([1] * 41, 1, adapter=adapter, resumes_from="before"))
-        return heir
+        engine.add_request(resumed := make_request([1] * 41, 1, adapter=adapter, resumes_from="before"))
+        return resumed
 
-    heir = bring(3)
+    resumed = bring(3)
     run_requests(engine, make_request([2] * 20))
     load_adapters(engine, (adapter, home / f"{adapter}.safetensors"))
-    assert run_requests(engine)[heir.id][0].prefill.cached_tokens == 40
+    assert run_requests(engine)[resumed.id][0].prefill.cached_tokens == 40
 
-    heir, hoard = bring(3), engine.cache.allocate_for_transfer(engine.cache.num_pages)
+    resumed, held_pages = bring(3), engine.cache.allocate_for_transfer(engine.cache.num_pages)
     while engine.cache.num_free_pages > 3:
-        hoard += engine.cache.allocate_for_transfer(1)
+        held_pages += engine.cache.allocate_for_transfer(1)
     assert (
         len(run_requests(engine, large := make_request([3] * 70, 2))[large.id]) == 2 and engine.stats().preemptions == 1
     )
 
 
-class Registered(Fleet):
-    """With a registry, whose replicas are the fleet's and whose one gateway says that `used` are in use."""
+class FleetWithRegistry(Fleet):
+    """A fleet with a `LoraRegistry`, and one fake gateway that reports the adapter ids in `used` as in use."""
 
     async def __aenter__(self):
-        library, self.used = LoraStore(self._scratch / "store", "owner", durable=False), set()
-        self.settings, source = build_model_settings(self.values), await library.listen("127.0.0.1")
-        archive = WeightStore(self._scratch / "weights", "owner", durable=False)
-        conductor = SimpleNamespace(
+        lora_store, self.used = LoraStore(self._scratch / "store", "owner", durable=False), set()
+        self.settings, source = build_model_settings(self.values), await lora_store.listen("127.0.0.1")
+        weight_store = WeightStore(self._scratch / "weights", "owner", durable=False)
+        coordinator = SimpleNamespace(
             settings=self.settings,
-            weight_store=archive,
-            required_replica_ids=self.pagers.keys,
+            weight_store=weight_store,
+            required_replica_ids=self.managers.keys,
             gateway_ids=lambda: ["gateway"],
         )
-        self.registry = LoraRegistry(conductor, library, source, self.pagers.keys, lambda name: False)
+        self.registry = LoraRegistry(coordinator, lora_store, source, self.managers.keys, lambda name: False)
         self.catalog = self.registry.catalog()
-        self._follow(self.registry.gateways, "gateway", self._hear)
+        self._follow(self.registry.gateways, "gateway", self._on_catalog)
         return self
 
     async def add(self, name):
         server = await super().add(name)
-        self._follow(self.registry.replicas, name, self.pagers[name].apply_catalog)
+        self._follow(self.registry.replicas, name, self.managers[name].apply_catalog)
         return server
 
-    async def _hear(self, catalog):
+    async def _on_catalog(self, catalog):
         self.catalog = catalog
         return self.used
 
-    def _follow(self, board, who, obey):
+    def _follow(self, long_poll, subscriber_id, apply):
         async def follow(serial=None, answer=None):
             while True:
-                serial, catalog = await board.poll(who, serial, answer)
-                answer = await obey(catalog)
+                serial, catalog = await long_poll.poll(subscriber_id, serial, answer)
+                answer = await apply(catalog)
 
         self._tasks.append(asyncio.create_task(follow()))
 
@@ -271,14 +286,15 @@ class Registered(Fleet):
 
 
 def test_a_load_that_one_replica_cannot_take_changes_none_and_a_file_stays_while_it_is_used(
-    shelf, seeded, tmp_path, monkeypatch
+    adapter_store, seeded, tmp_path, monkeypatch
 ):
     async def main():
-        async with Registered(shelf, tmp_path) as fleet:
-            _, ops = await fleet.add("a"), (await fleet.add("b")).engine_loop.started.result().backend
+        async with FleetWithRegistry(adapter_store, tmp_path) as fleet:
+            await fleet.add("a")
+            backend = (await fleet.add("b")).engine_loop.started.result().backend
             first, registry = await fleet.load(seeded("llama")[1]), fleet.registry
             with monkeypatch.context() as patch, pytest.raises(FleetError, match=r"could not take.*no memory"):
-                patch.setattr(ops, "new_block", Mock(side_effect=OSError("no memory")))
+                patch.setattr(backend, "new_block", Mock(side_effect=OSError("no memory")))
                 await fleet.load(seeded("llama")[1], seed=1)
             assert fleet.catalog.entries["x"].id == registry.entries["x"].id == first
             assert (await collect_stream(fleet.gateway.open(make_request([1], adapter=first))))[
@@ -300,15 +316,15 @@ def test_a_load_that_one_replica_cannot_take_changes_none_and_a_file_stays_while
     asyncio.run(main())
 
 
-def test_settings_that_a_loaded_adapter_would_not_fit_are_refused(shelf, seeded, tmp_path):
+def test_settings_that_a_loaded_adapter_would_not_fit_are_refused(adapter_store, seeded, tmp_path):
     async def main():
-        folder, mixture = seeded("mixtral")
-        async with Registered(
-            (folder, *shelf[1:]), tmp_path, tensor_parallel_size=2, enable_expert_parallel=True
+        folder, moe_model = seeded("mixtral")
+        async with FleetWithRegistry(
+            (folder, *adapter_store[1:]), tmp_path, tensor_parallel_size=2, enable_expert_parallel=True
         ) as fleet:
-            await fleet.load(mixture)
+            await fleet.load(moe_model)
             await fleet.registry.check_settings(replace(fleet.settings, all2all_backend="deepep"))
-            await fleet.load(mixture, target_modules=["w2"])
+            await fleet.load(moe_model, target_modules=["w2"])
             for name, value in {"all2all_backend": "deepep", "max_loras": 0, "lora_memory_bytes": 9}.items():
                 with pytest.raises(RefusedError, match=f"'x'.*--{name.replace('_', '-')}"):
                     await fleet.registry.check_settings(replace(fleet.settings, **{name: value}))
@@ -319,9 +335,9 @@ def test_settings_that_a_loaded_adapter_would_not_fit_are_refused(shelf, seeded,
 def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
     for path in (Path(__file__).parents[2] / "data/adapters-1").iterdir():
         (tmp_path / path.name).write_bytes(path.read_bytes())
-    library = LoraStore(tmp_path, "owner", durable=True)
-    ((name, entry),) = library.index.entries.items()
-    assert (name, entry.pinned, library.stored_ids()) == ("tuned", True, {entry.id})
+    lora_store = LoraStore(tmp_path, "owner", durable=True)
+    ((name, entry),) = lora_store.index.entries.items()
+    assert (name, entry.pinned, lora_store.stored_ids()) == ("tuned", True, {entry.id})
     headers = open_adapter(tmp_path / f"{entry.id}.safetensors", entry.id)
     assert headers["model.layers.0.self_attn.k_proj.B"].shape == (64, 16)
     (tmp_path / "adapters.json").write_text(json.dumps({"version": 2}))
@@ -330,6 +346,6 @@ def test_a_store_of_format_1_opens_and_a_later_one_is_refused(tmp_path):
 
 
 def test_a_pinned_adapter_does_not_give_way_while_the_others_have_only_just_come():
-    seated = {name: ResidentLora(1, 0, name == "pinned", False, 0) for name in ("pinned", "new")}
-    wishes = [LoraDemand("new", 1, True), LoraDemand("next", 1, True), LoraDemand("pinned", 1, False)]
-    assert plan_lora_paging(seated, wishes, 2, 9) == (set(), [])
+    resident = {name: ResidentLora(1, 0, name == "pinned", False, 0) for name in ("pinned", "new")}
+    demands = [LoraDemand("new", 1, True), LoraDemand("next", 1, True), LoraDemand("pinned", 1, False)]
+    assert plan_lora_paging(resident, demands, 2, 9) == (set(), [])

@@ -1,4 +1,4 @@
-"""When a replica takes its ranks for hung. Its rank is a stand-in, and every wait is counted in the patrol's ticks."""
+"""When a replica takes its workers for hung. The worker is a fake, and waits are counted in health checks."""
 
 import asyncio
 from types import SimpleNamespace
@@ -22,41 +22,41 @@ async def ticks(count):
         await asyncio.sleep(TICK)
 
 
-class GpuLikeRank:
-    """Shows no progress within a turn of its engine's loop, and takes several ticks to report, as a busy one does."""
+class GpuLikeWorker:
+    """Shows no progress within an iteration of its engine loop, and takes several ticks to report, as if busy."""
 
     def __init__(self):
-        self.turns = 0
+        self.num_iterations = 0
         self.awake = False
         self.commit_ticks = 0
 
-    async def get_stats(self, place):
-        seen = WorkerStats(EngineStats(), self.awake, (self.turns, 0), None, None, [], {})
+    async def get_stats(self, host_position):
+        stats = WorkerStats(EngineStats(), self.awake, (self.num_iterations, 0), None, None, [], {})
         await ticks(3)
-        return seen
+        return stats
 
-    async def prepare_target(self, regime):
+    async def prepare_target(self, target):
         return UpdatePlan(None, needs_pause=True, needs_rewrite=True)
 
     async def commit(self, count):
         self.awake = True
         await ticks(self.commit_ticks)
-        self.turns += 1
+        self.num_iterations += 1
         self.awake = False
         return 0.0
 
-    async def pause(self, rewriting):
+    async def pause(self, needs_rewrite):
         pass
 
     async def resume(self):
         pass
 
 
-def fault_after_waking(monkeypatch, commit_ticks, then_hangs=False):
-    """Gives the group's fault, or None, some time after a wake that takes that long."""
-    rank = GpuLikeRank()
-    rank.commit_ticks = commit_ticks
-    monkeypatch.setattr(worker_group, "Worker", lambda: rank)
+def failure_after_waking(monkeypatch, commit_ticks, then_hangs=False):
+    """Returns the group's failure, or None, some time after a wake that takes that long."""
+    worker = GpuLikeWorker()
+    worker.commit_ticks = commit_ticks
+    monkeypatch.setattr(worker_group, "Worker", lambda: worker)
     monkeypatch.setattr(worker_group, "HEARTBEAT_SECONDS", TICK)
     monkeypatch.setattr(worker_group, "LOADING_TIMEOUT_SECONDS", REWRITE_TICKS * TICK)
 
@@ -66,11 +66,11 @@ def fault_after_waking(monkeypatch, commit_ticks, then_hangs=False):
         group = worker_group.WorkerGroup(settings, {}, pytest.fail)
         started = asyncio.ensure_future(asyncio.sleep(0))
         await started
-        group._run(group._poll(0, started))
+        group._run(group._poll_worker(0, started))
         group._run(group._patrol())
         await ticks(10)
-        await group._converge(SimpleNamespace(engine_state=EngineState()))
-        rank.awake = then_hangs
+        await group._apply_target(SimpleNamespace(engine_state=EngineState()))
+        worker.awake = then_hangs
         await ticks(3 * TIMEOUT_TICKS)
         return group.failure.result() if group.failure.done() else None
 
@@ -78,14 +78,14 @@ def fault_after_waking(monkeypatch, commit_ticks, then_hangs=False):
 
 
 def test_a_wake_that_takes_longer_than_the_rank_timeout_is_no_hang(monkeypatch):
-    assert fault_after_waking(monkeypatch, 3 * TIMEOUT_TICKS) is None
+    assert failure_after_waking(monkeypatch, 3 * TIMEOUT_TICKS) is None
 
 
 def test_a_wake_that_never_ends_is_a_hang(monkeypatch):
-    fault = fault_after_waking(monkeypatch, 2 * REWRITE_TICKS)
-    assert fault == f"no rank has made headway for {REWRITE_TICKS * TICK:g} s"
+    failure = failure_after_waking(monkeypatch, 2 * REWRITE_TICKS)
+    assert failure == f"no rank has made headway for {REWRITE_TICKS * TICK:g} s"
 
 
 def test_a_step_that_hangs_after_a_wake_has_the_usual_timeout(monkeypatch):
-    fault = fault_after_waking(monkeypatch, 3 * TIMEOUT_TICKS, then_hangs=True)
-    assert fault == f"no rank has made headway for {TIMEOUT_TICKS * TICK:g} s"
+    failure = failure_after_waking(monkeypatch, 3 * TIMEOUT_TICKS, then_hangs=True)
+    assert failure == f"no rank has made headway for {TIMEOUT_TICKS * TICK:g} s"

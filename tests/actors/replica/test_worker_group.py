@@ -1,4 +1,4 @@
-"""One replica of four ranks on two Ray nodes: two lanes of two parts, sharing their experts."""
+"""One replica of four ranks on two Ray nodes: two engines of two tensor-parallel ranks, sharing their experts."""
 
 import os
 import signal
@@ -74,7 +74,7 @@ def test_rebalancing_under_load_changes_no_bit_and_shows_in_status_and_metrics(g
 
 
 @pytest.mark.parametrize(
-    ("blow", "rank", "notice"),
+    ("signum", "rank", "event"),
     [
         pytest.param(signal.SIGKILL, 2, "crashed", id="a leader killed"),
         pytest.param(signal.SIGSTOP, 3, "crashed: rank 3 has not answered", id="a follower frozen"),
@@ -82,12 +82,15 @@ def test_rebalancing_under_load_changes_no_bit_and_shows_in_status_and_metrics(g
         long(None, None, "crashed: no rank has made headway", id="a thread hung"),
     ],
 )
-def test_a_lost_rank_ends_its_whole_group_and_the_streams_go_on_in_the_next(group, nodes, quiet, blow, rank, notice):
+def test_a_lost_rank_ends_its_whole_group_and_the_streams_go_on_in_the_next(group, nodes, quiet, signum, rank, event):
     (victim,) = group.replicas()
     with streaming(group, STREAMS, TOKENS) as results:
-        os.kill(victim["pids"][rank], blow) if blow else (nodes.plugin / "hang").touch()
+        if signum:
+            os.kill(victim["pids"][rank], signum)
+        else:
+            (nodes.plugin / "hang").touch()
     assert results == quiet
-    assert f"{victim['id']} {notice}" in group.log.read_text()
+    assert f"{victim['id']} {event}" in group.log.read_text()
     wait_for(lambda: not any(map(psutil.pid_exists, victim["pids"])))
     assert [replica["state"] for replica in group.replicas()] == ["ready"]
 

@@ -1,4 +1,4 @@
-"""A replica's real `RankGroup`, with plain processes where Ray would give it actors. They start in a moment."""
+"""A replica's real `WorkerGroup`, whose workers are plain processes rather than Ray actors, so they start quickly."""
 
 import asyncio
 import itertools
@@ -18,41 +18,55 @@ from shoal.models.config import read_model_config
 from tests.support.harness.rank_processes import PROCESS_CONTEXT
 
 
-def _serve(pipe, scratch, pace):
+def _serve_worker(pipe, scratch, step_delay):
+    """Runs a real `Worker` in this process, and answers the calls that come through the pipe."""
     torch.set_num_threads(1)
     worker.session_folder = lambda: Path(scratch)
     RankInfo.for_this_process = lambda: RankInfo("127.0.0.1", "node", os.getpid())
-    step, loop, own = Engine.step, asyncio.new_event_loop(), worker.Worker()
-    own.ask = lambda question: asyncio.to_thread(question, own._runner)
-    Engine.step = lambda engine: time.sleep(pace.value) or step(engine)
+    real_worker = worker.Worker()
+    real_worker.inspect_runner = lambda inspect: asyncio.to_thread(inspect, real_worker._runner)
+
+    real_step = Engine.step
+
+    def delayed_step(engine):
+        time.sleep(step_delay.value)
+        return real_step(engine)
+
+    Engine.step = delayed_step
+    loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
 
-    async def answer(ticket, method, arguments):
+    async def answer(call_id, method, arguments):
         try:
-            pipe.send((ticket, await getattr(own, method)(*arguments)))
+            pipe.send((call_id, await getattr(real_worker, method)(*arguments)))
         except Exception as error:
             error.add_note(traceback.format_exc())
-            pipe.send((ticket, error))
+            pipe.send((call_id, error))
 
     while True:
         asyncio.run_coroutine_threadsafe(answer(*pipe.recv()), loop)
 
 
-class _RankProcess:
-    """Stands for the replica's own rank, and for the handle of any other."""
+class _WorkerProcess:
+    """Passes calls to a worker in another process. It stands in both for rank 0's `Worker` and for an actor handle."""
 
-    def __init__(self, card, scratch, pace):
-        self.model_config, self._tickets, self._waiting = card, itertools.count(), {}
-        self._pipe, theirs = PROCESS_CONTEXT.Pipe()
-        self._process = PROCESS_CONTEXT.Process(target=_serve, args=(theirs, scratch, pace), daemon=True)
+    def __init__(self, model_config, scratch, step_delay):
+        self.model_config = model_config
+        self._call_ids = itertools.count()
+        self._pending = {}
+        self._pipe, child_pipe = PROCESS_CONTEXT.Pipe()
+        arguments = (child_pipe, scratch, step_delay)
+        self._process = PROCESS_CONTEXT.Process(target=_serve_worker, args=arguments, daemon=True)
         self._process.start()
-        asyncio.get_running_loop().add_reader(self._pipe, self._hear)
+        asyncio.get_running_loop().add_reader(self._pipe, self._on_reply)
 
     def __getattr__(self, method):
         async def call(*arguments):
-            self._waiting[ticket := next(self._tickets)] = done = asyncio.Future()
-            self._pipe.send((ticket, method, arguments))
-            return await done
+            call_id = next(self._call_ids)
+            reply = asyncio.Future()
+            self._pending[call_id] = reply
+            self._pipe.send((call_id, method, arguments))
+            return await reply
 
         call.remote = call
         return call
@@ -62,55 +76,65 @@ class _RankProcess:
         self._process.kill()
         self._process.join()
 
-    def _hear(self):
-        ticket, answer = self._pipe.recv()
-        if not (done := self._waiting.pop(ticket)).done():
-            done.set_exception(answer) if isinstance(answer, Exception) else done.set_result(answer)
+    def _on_reply(self):
+        call_id, result = self._pipe.recv()
+        reply = self._pending.pop(call_id)
+        if reply.done():
+            return
+        if isinstance(result, Exception):
+            reply.set_exception(result)
+        else:
+            reply.set_result(result)
 
 
 class _FakeLongPollClient:
-    """As a `Listener` to the controller."""
+    """Stands in for a `LongPollClient`, with the test in the controller's place."""
 
-    def __init__(self, *posted):
-        self._posted, self._answers = asyncio.Queue(), asyncio.Queue()
-        for value in posted:
-            self._posted.put_nowait(value)
+    def __init__(self, *initial_values):
+        self._values = asyncio.Queue()
+        self._answers = asyncio.Queue()
+        for value in initial_values:
+            self._values.put_nowait(value)
 
     async def next_value(self, answer=None):
         self._answers.put_nowait(answer)
-        return await self._posted.get()
+        return await self._values.get()
 
-    async def post(self, value):
-        """Gives the answer, once it has been carried out."""
+    async def publish(self, value):
+        """Publishes a value, and returns the replica's answer once it has applied the value."""
         self._answers = asyncio.Queue()
-        self._posted.put_nowait(value)
+        self._values.put_nowait(value)
         return await self._answers.get()
 
 
 class LocalReplica:
-    """Each of its steps takes `pace.value` seconds longer."""
+    """A replica with no Ray. Each of its steps takes `step_delay.value` seconds longer."""
 
-    def __init__(self, name, settings, scratch, pace):
-        self.name, self.regimes, self._ranks, card = name, _FakeLongPollClient(), [], read_model_config(settings)
+    def __init__(self, name, settings, scratch, step_delay):
+        self.name = name
+        self.targets = _FakeLongPollClient()
+        self._workers = []
+        model_config = read_model_config(settings)
 
-        def new_rank(*_):
-            self._ranks.append(_RankProcess(card, scratch, pace))
-            return self._ranks[-1]
+        def new_worker(*_):
+            self._workers.append(_WorkerProcess(model_config, scratch, step_delay))
+            return self._workers[-1]
 
-        with mock.patch.multiple(worker_group, Worker=new_rank, _new_actor=new_rank):
+        with mock.patch.multiple(worker_group, Worker=new_worker, _new_actor=new_worker):
             self.group = worker_group.WorkerGroup(settings, {}, print)
 
-    async def start(self, regime, catalog, prefills):
+    async def start(self, target, catalog, is_prefill):
+        """Starts the workers as the deployment does, and returns the replica's first heartbeat as a ready one."""
         await self.group.locate_workers()
-        started = await self.group.start([], regime)
+        results = await self.group.start([], target)
         await self.group.start_lora_manager(_FakeLongPollClient(catalog))
-        await self.group.follow_targets(self.regimes, regime)
-        return Heartbeat(self.name, "m", (), "ready", self.group.engine_infos(started), is_prefill=prefills)
+        await self.group.follow_targets(self.targets, target)
+        return Heartbeat(self.name, "m", (), "ready", self.group.engine_infos(results), is_prefill=is_prefill)
 
-    async def ask(self, question):
-        """Of each rank's runner."""
-        return [await rank.ask(question) for rank in self._ranks]
+    async def inspect_runners(self, inspect):
+        """Calls `inspect` on each worker's `ModelRunner`, in that worker's process, and returns the results."""
+        return [await process.inspect_runner(inspect) for process in self._workers]
 
     def kill(self):
-        with mock.patch.object(worker_group.ray, "kill", _RankProcess.stop):
+        with mock.patch.object(worker_group.ray, "kill", _WorkerProcess.stop):
             self.group.shutdown()

@@ -1,0 +1,118 @@
+"""One typed way to call a worker, whether it is in this process or is a Ray actor."""
+
+from collections.abc import Awaitable
+from typing import TypeVar
+
+from ray.exceptions import RayActorError, RayTaskError
+
+from shoal.actors.protocol.control import HostPosition, RankInfo
+from shoal.actors.protocol.controller_client import AnyActorHandle, unwrap_task_error
+from shoal.actors.protocol.engine_messages import KVEndpoint
+from shoal.actors.protocol.lora_messages import LoraCatalog
+from shoal.actors.protocol.profiling import ProfileRequest
+from shoal.actors.protocol.weight_messages import ReplicaTarget
+from shoal.actors.replica.worker import Worker, WorkerStartResult, WorkerStats
+from shoal.actors.storage.checkpoint_transfer import FileSource
+from shoal.actors.weights.updater import UpdatePlan
+from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import StartupError
+from shoal.engine.distributed.parallel_state import Rendezvous
+from shoal.engine.lora import LoraSlotUsage
+from shoal.models.shard import ExpertPlacement
+
+T = TypeVar("T")
+
+
+class WorkerLostError(StartupError):
+    """A worker has died or hung. The message is all that the operator needs, so no traceback is shown."""
+
+
+class RemoteWorker:
+    """A `Worker` that runs as a Ray actor. Each method calls the `Worker` method of the same name.
+
+    A call raises WorkerLostError if the actor has died, and a ShoalError as the worker raised it.
+    """
+
+    def __init__(self, rank: int, actor: AnyActorHandle) -> None:
+        self._rank = rank
+        self._actor = actor
+
+    async def get_location(self) -> RankInfo:
+        return await self._result(self._actor.get_location.remote())
+
+    async def import_processor(self, name: str, source: str) -> None:
+        await self._result(self._actor.import_processor.remote(name, source))
+
+    async def start(
+        self,
+        config: EngineConfig,
+        file_sources: list[FileSource],
+        target: ReplicaTarget,
+        host_position: HostPosition,
+        rendezvous: Rendezvous | None,
+    ) -> WorkerStartResult:
+        return await self._result(self._actor.start.remote(config, file_sources, target, host_position, rendezvous))
+
+    async def set_engine_endpoints(self, kv_endpoints: tuple[KVEndpoint, ...]) -> None:
+        await self._result(self._actor.set_engine_endpoints.remote(kv_endpoints))
+
+    async def wait_until_ended(self) -> None:
+        await self._result(self._actor.wait_until_ended.remote())
+
+    async def drain(self) -> None:
+        await self._result(self._actor.drain.remote())
+
+    async def get_stats(self, host_position: HostPosition) -> WorkerStats:
+        return await self._result(self._actor.get_stats.remote(host_position))
+
+    async def prepare_target(self, target: ReplicaTarget) -> UpdatePlan:
+        return await self._result(self._actor.prepare_target.remote(target))
+
+    async def pause(self, needs_rewrite: bool) -> None:
+        await self._result(self._actor.pause.remote(needs_rewrite))
+
+    async def resume(self) -> None:
+        await self._result(self._actor.resume.remote())
+
+    async def stage_expert_move(self, placement: ExpertPlacement) -> None:
+        await self._result(self._actor.stage_expert_move.remote(placement))
+
+    async def commit(self, num_commits: int) -> float:
+        return await self._result(self._actor.commit.remote(num_commits))
+
+    async def get_lora_budget(self) -> tuple[int, int]:
+        return await self._result(self._actor.get_lora_budget.remote())
+
+    async def apply_lora_catalog(self, catalog: LoraCatalog) -> str | None:
+        return await self._result(self._actor.apply_lora_catalog.remote(catalog))
+
+    async def set_lora_slot(self, slot: int, adapter_id: str | None) -> str | None:
+        return await self._result(self._actor.set_lora_slot.remote(slot, adapter_id))
+
+    async def wait_for_lora_demand(self) -> None:
+        await self._result(self._actor.wait_for_lora_demand.remote())
+
+    async def publish_lora_slots(self, slots: dict[str, int]) -> LoraSlotUsage:
+        return await self._result(self._actor.publish_lora_slots.remote(slots))
+
+    async def fail_lora_requests(self, adapter_id: str, reason: str) -> None:
+        await self._result(self._actor.fail_lora_requests.remote(adapter_id, reason))
+
+    async def start_profile(self, request: ProfileRequest, name: str) -> None:
+        await self._result(self._actor.start_profile.remote(request, name))
+
+    async def stop_profile(self) -> str | None:
+        return await self._result(self._actor.stop_profile.remote())
+
+    async def _result(self, call: Awaitable[T]) -> T:
+        """Waits for an actor call, and translates Ray's errors."""
+        try:
+            return await call
+        except RayActorError:
+            raise WorkerLostError(f"rank {self._rank} died") from None
+        except RayTaskError as error:
+            raise unwrap_task_error(error) from None
+
+
+# Rank 0 is the `Worker` itself. A type checker checks each call on a handle against both classes.
+WorkerHandle = Worker | RemoteWorker
