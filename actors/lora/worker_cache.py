@@ -29,7 +29,7 @@ class WorkerLoraCache:
     """A worker's side of LoRA paging. It implements `LoraWorker`, which documents the public methods."""
 
     def __init__(self, config: EngineConfig, server: EngineServer, scratch_folder: Path) -> None:
-        """Creates the cache. Adapters' files are copied to `scratch_folder` if this node cannot read the store's folder."""
+        """Creates the cache. The store's files are copied to `scratch_folder` if this node cannot read them."""
         self._server = server
         self._runner = server.engine_loop.started.result()
         self._scratch_folder = scratch_folder
