@@ -28,7 +28,7 @@ __all__ = [
     "build_app",
 ]
 
-_HOMES = {
+_MODULE_BY_EXPORT = {
     "Client": "client.sync_client",
     "AsyncClient": "client.async_client",
     "ClientError": "client.http_client",
@@ -44,6 +44,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    """Imports an exported name's module when the name is first used."""
+    if name not in _MODULE_BY_EXPORT:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"shoal.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"shoal.{_MODULE_BY_EXPORT[name]}"), name)

@@ -1,4 +1,8 @@
-"""`shoal.AsyncClient`."""
+"""`shoal.AsyncClient`, the trainer's client for asyncio programs.
+
+`generate` sends with aiohttp, since httpx takes nearly twice the CPU time for hundreds of concurrent requests. Its
+headers, bodies and errors come from `http_client`, and every other method is `Client`'s, run on a thread.
+"""
 
 import asyncio
 import sys
@@ -7,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 
 import aiohttp
 
+from shoal.client.http_client import JSON_CONTENT_TYPE, ClientError, build_headers, describe_no_answer
 from shoal.client.rollouts import Rollout, iter_generate_bodies, parse_rollout
 from shoal.client.sync_client import Client
 
@@ -14,15 +19,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def _in_a_thread(
+def _run_in_thread(
     method: Callable[Concatenate[Client, P], T],
 ) -> Callable[Concatenate["AsyncClient", P], Coroutine[Any, Any, T]]:
+    """Returns a coroutine method that runs a method of `Client` on a thread, with the caller's CUDA stream."""
+
     async def call(self: "AsyncClient", /, *arguments: P.args, **options: P.kwargs) -> T:
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
         stream = cuda.current_stream() if cuda and cuda.is_initialized() else None
 
         def work() -> T:
-            if cuda and stream:  # a thread has a device and a stream of its own
+            if cuda and stream:  # each thread has its own current device and stream
                 cuda.set_device(stream.device)
                 cuda.set_stream(stream)
             return method(self._client, *arguments, **options)
@@ -34,7 +41,10 @@ def _in_a_thread(
 
 
 class AsyncClient:
-    """`Client`, with coroutines. Any number of rollouts can be under way, and cancelling one aborts it."""
+    """Offers the methods of `Client` as coroutines.
+
+    Any number of rollouts can be under way, and cancelling one aborts it.
+    """
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         self._client = Client(*arguments, **options)
@@ -46,27 +56,29 @@ class AsyncClient:
         await self.close()
 
     async def generate(self, prompts: Any, **options: Any) -> list[Rollout]:
-        caller, rollouts = self._client._user, list[Rollout]()
+        """Returns `n` rollouts for each prompt, in order. A prompt is a text or token ids."""
+        http = self._client._inference_http
+        headers = build_headers(http.key, JSON_CONTENT_TYPE)
+        rollouts: list[Rollout] = []
         try:
-            async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(caller.timeout)) as session:
+            # Each call has its own session, so no connection pool limits how many run at once.
+            async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(http.timeout)) as session:
                 for body in iter_generate_bodies(prompts, options):
-                    headers = caller.headers() | {"Content-Type": "application/json"}
-                    async with session.post(
-                        f"{caller.url}/generate", data=caller.encode_body(body), headers=headers
-                    ) as reply:
-                        rollouts += map(parse_rollout, caller.decode_response(reply.status, await reply.read()))
+                    async with session.post(f"{http.url}/generate", data=http.encode_body(body)) as response:
+                        results = http.decode_reply(response.status, await response.read())
+                    rollouts += map(parse_rollout, results)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise caller.make_connection_error(error) from None
+            raise ClientError(describe_no_answer(http.url, error)) from None
         return rollouts
 
-    update_weights = _in_a_thread(Client.update_weights)
-    update_adapter = _in_a_thread(Client.update_adapter)
-    unload_adapter = _in_a_thread(Client.unload_adapter)
-    rollback = _in_a_thread(Client.rollback)
-    weight_version = _in_a_thread(Client.weight_version)
-    pause = _in_a_thread(Client.pause)
-    resume = _in_a_thread(Client.resume)
-    abort = _in_a_thread(Client.abort)
-    sleep = _in_a_thread(Client.sleep)
-    wake = _in_a_thread(Client.wake)
-    close = _in_a_thread(Client.close)
+    update_weights = _run_in_thread(Client.update_weights)
+    update_adapter = _run_in_thread(Client.update_adapter)
+    unload_adapter = _run_in_thread(Client.unload_adapter)
+    rollback = _run_in_thread(Client.rollback)
+    weight_version = _run_in_thread(Client.weight_version)
+    pause = _run_in_thread(Client.pause)
+    resume = _run_in_thread(Client.resume)
+    abort = _run_in_thread(Client.abort)
+    sleep = _run_in_thread(Client.sleep)
+    wake = _run_in_thread(Client.wake)
+    close = _run_in_thread(Client.close)

@@ -1,7 +1,8 @@
 """The trainer's end of a torch.distributed group with the fleet.
 
 Joining a group and broadcasting both block until the other side does the same, and NCCL's first broadcast cannot be
-interrupted. So the trainer makes its request, and calls torch only once the fleet says in the store that it is coming.
+interrupted. So the trainer posts its HTTP request first, and calls torch only once the fleet has set a key in the
+group's store: `ARRIVED_KEY` to join, and `RECEIVING_KEY` (`shoal/receiving`) for each bucket.
 """
 
 import contextlib
@@ -31,21 +32,21 @@ from shoal.engine.distributed.channel import listen
 from shoal.models.loading.headers import FLOAT_TYPES
 
 _POLL_SECONDS = 0.002
-_GRACE_SECONDS = 2  # that one of a request and its torch call is given to end, once the other has failed
+_GRACE_SECONDS = 2  # once an HTTP request or its torch call has failed, how long the other may take to end
 
 
 class TrainerBroadcastGroup:
     """Broadcasts buckets to the fleet. After a `send` that raises, it can only be closed."""
 
-    def __init__(self, caller: FleetHttpClient, backend: str) -> None:
+    def __init__(self, http: FleetHttpClient, backend: str) -> None:
         if not dist.is_backend_available(backend):
             raise ValueError(f"this build of torch has no {backend}")
         self.name = f"shoal-{secrets.token_hex(8)}"
         self.backend = backend
-        self._caller = caller
+        self._http = http
         self._broadcast: Future[None] | None = None
 
-        address = local_address_for(caller.host)
+        address = local_address_for(http.host)
         listener = listen(address)  # bound by us, since torch would bind every interface
         port = listener.getsockname()[1]
         timeout = timedelta(seconds=JOIN_TIMEOUT_SECONDS)
@@ -73,9 +74,9 @@ class TrainerBroadcastGroup:
             load_format="flattened_bucket",
             transaction=transaction,
         )
-        self._await_key(RECEIVING_KEY, request)
+        self._wait_for_key(RECEIVING_KEY, request)
 
-        # The fleet's member can still die before it broadcasts, so this thread stays free to hear of that.
+        # The fleet's worker can still die before it broadcasts, so this thread stays free to see the request fail.
         self._broadcast = _start_thread(functools.partial(_broadcast, self._group, data))
         wait([request, self._broadcast], return_when=FIRST_EXCEPTION)
         _raise_refusal(request)
@@ -84,7 +85,7 @@ class TrainerBroadcastGroup:
     def close(self) -> None:
         """Ends the group on both sides."""
         with contextlib.suppress(ClientError):
-            self._caller.post("/destroy_weights_update_group", group_name=self.name)
+            self._http.post("/destroy_weights_update_group", group_name=self.name)
         # To destroy an NCCL group would wait for a broadcast that the fleet never joined.
         distributed_c10d._abort_process_group(self._group)
         self._server = None
@@ -92,13 +93,15 @@ class TrainerBroadcastGroup:
             wait([self._broadcast], _GRACE_SECONDS)
 
     def _join(self, address: str, port: int) -> dist.ProcessGroup:
+        """Asks the fleet to join as rank 1, and joins as rank 0."""
+
         def stop_server_if_refused(request: Future[Any]) -> None:
             if request.exception():
                 self._server = None
 
-        seat = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": 2}
-        request = self._start_request("/init_weights_update_group", backend=self.backend, **seat)
-        self._await_key(ARRIVED_KEY, request)
+        rendezvous = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": 2}
+        request = self._start_request("/init_weights_update_group", backend=self.backend, **rendezvous)
+        self._wait_for_key(ARRIVED_KEY, request)
         request.add_done_callback(stop_server_if_refused)
         try:
             group = join_group(self._store, self.name, 0, 2, self.backend, address)
@@ -113,9 +116,10 @@ class TrainerBroadcastGroup:
         return group
 
     def _start_request(self, path: str, **fields: Any) -> Future[Any]:
-        return _start_thread(functools.partial(self._caller.post, path, group_name=self.name, **fields))
+        """Posts to a route on another thread, and returns the future of its reply."""
+        return _start_thread(functools.partial(self._http.post, path, group_name=self.name, **fields))
 
-    def _await_key(self, key: str, request: Future[Any]) -> None:
+    def _wait_for_key(self, key: str, request: Future[Any]) -> None:
         """Waits until the fleet has set that key in the store, or has answered. A refusal raises ClientError."""
         while not (request.done() or self._store.check([key])):
             wait([request], _POLL_SECONDS)

@@ -1,4 +1,4 @@
-"""`shoal.Client`."""
+"""`shoal.Client`, with which a trainer generates rollouts and updates a fleet's weights and LoRA adapters."""
 
 import os
 import threading
@@ -22,15 +22,17 @@ WeightTransport = Literal["auto", "shared_memory", "http", "gloo", "nccl"]
 
 @dataclass(frozen=True)
 class WeightUpdate:
-    version: str
-    transport: str
+    """The result of a committed weight update."""
+
+    version: str  # the label of the new weights
+    transport: str  # "shared_memory", "http", "gloo", "nccl" or "disk"
     bytes_sent: int  # by all the trainer's processes; 0 for a folder
-    tensor_bytes: int  # that those stand for
+    tensor_bytes: int  # the size of the tensors that were sent, before delta encoding
     seconds: float
 
 
 class Client:
-    """Any thread may call it. A call that the fleet refuses raises `shoal.ClientError`."""
+    """Calls a running fleet. It is thread-safe, and a call that the fleet refuses raises `shoal.ClientError`."""
 
     def __init__(
         self,
@@ -41,14 +43,18 @@ class Client:
         admin_key: str | None = None,
         timeout: float | None = None,
     ) -> None:
-        if urlsplit(url := normalize_base_url(url)).scheme not in ("http", "https") or not urlsplit(url).hostname:
+        """Keys that are not given come from $SHOAL_API_KEY and $SHOAL_ADMIN_KEY. `timeout` is in seconds."""
+        url = normalize_base_url(url)
+        parts = urlsplit(url)
+        if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError(f"{url!r} is no HTTP address")
-        given = api_key or admin_key
-        api_key, admin_key = api_key or os.environ.get("SHOAL_API_KEY"), admin_key or os.environ.get("SHOAL_ADMIN_KEY")
-        self._user = FleetHttpClient(url, model, given or api_key or admin_key, timeout)
-        self._operator = FleetHttpClient(url, model, admin_key or api_key, timeout)
+        explicit_key = api_key or admin_key
+        api_key = api_key or os.environ.get("SHOAL_API_KEY")
+        admin_key = admin_key or os.environ.get("SHOAL_ADMIN_KEY")
+        self._inference_http = FleetHttpClient(url, model, explicit_key or api_key or admin_key, timeout)
+        self._admin_http = FleetHttpClient(url, model, admin_key or api_key, timeout)
         self._pusher: WeightPusher | None = None
-        self._pushing = threading.Lock()
+        self._push_lock = threading.Lock()
 
     def __enter__(self) -> Self:
         return self
@@ -57,8 +63,8 @@ class Client:
         self.close()
 
     def generate(self, prompts: Any, **options: Any) -> list[Rollout]:
-        """`n` rollouts for each prompt, in order. A prompt is a text or token ids."""
-        replies = (self._user.post("/generate", **body) for body in iter_generate_bodies(prompts, options))
+        """Returns `n` rollouts for each prompt, in order. A prompt is a text or token ids."""
+        replies = (self._inference_http.post("/generate", **body) for body in iter_generate_bodies(prompts, options))
         return [parse_rollout(result) for reply in replies for result in reply]
 
     def update_weights(
@@ -72,12 +78,13 @@ class Client:
         bucket_bytes: int = 256 << 20,
         group: "ProcessGroup | None" = None,
     ) -> WeightUpdate:
-        """Takes a model, some of its tensors by name, or a checkpoint's folder. When it returns, every token is
-        made with them. If it raises, the fleet has one whole version still.
+        """Updates the fleet's weights from a model, some of its tensors by name, or a checkpoint's folder.
 
-        With DTensors, every process of `group`, by default the world, makes the call and sends its own shards.
+        Once it returns, every token is generated with the new weights. If it raises, the fleet still has one whole
+        version. With DTensors, every process of `group` (by default the world) makes the call and sends its own shards.
         """
-        began, terms = time.monotonic(), {"weight_version": version, "in_flight": in_flight}
+        started_at = time.monotonic()
+        update_options = {"weight_version": version, "in_flight": in_flight}
         if transport not in get_args(WeightTransport):
             raise ValueError(f"transport must be one of {', '.join(get_args(WeightTransport))}, not {transport!r}")
         if bucket_bytes < 1024:
@@ -85,14 +92,16 @@ class Client:
         if isinstance(weights, str | os.PathLike):
             if transport != "auto" or delta or group:
                 raise ValueError("the fleet reads a folder itself, so transport, delta and group do not apply")
-            reply = self._operator.post("/update_weights_from_disk", model_path=os.path.abspath(weights), **terms)
-            return WeightUpdate(reply["weight_version"], "disk", 0, 0, time.monotonic() - began)
+            reply = self._admin_http.post(
+                "/update_weights_from_disk", model_path=os.path.abspath(weights), **update_options
+            )
+            return WeightUpdate(reply["weight_version"], "disk", 0, 0, time.monotonic() - started_at)
         from shoal.client.weight_pusher import WeightPusher
 
-        with self._pushing:
-            self._pusher = self._pusher or WeightPusher(self._operator)
-            outcome = self._pusher.push(weights, terms, transport, delta, bucket_bytes, group)
-        return WeightUpdate(*outcome, time.monotonic() - began)
+        with self._push_lock:
+            self._pusher = self._pusher or WeightPusher(self._admin_http)
+            outcome = self._pusher.push(weights, update_options, transport, delta, bucket_bytes, group)
+        return WeightUpdate(*outcome, time.monotonic() - started_at)
 
     def update_adapter(
         self,
@@ -104,58 +113,66 @@ class Client:
         tenants: Sequence[str] | None = None,
         group: "ProcessGroup | None" = None,
     ) -> str:
-        """Loads or replaces one, from a PEFT model, its tensors and `config`, a folder or a hub name. When it returns,
-        every new request for that name gets it. Gives the id of its content.
+        """Loads or replaces a LoRA adapter, and returns the id of its content.
 
-        Only `tenants` and the operator can use it. By default it keeps the binding of the adapter that it replaces,
-        and an empty list lifts that. With DTensors, every process of `group`, by default the world, makes the call.
+        `adapter` is a PEFT model, its tensors (with `config`), a folder or a hub name. Once this returns, every new
+        request for `name` gets the new adapter.
+
+        Only `tenants` and the operator can use it. By default it keeps the binding of the adapter that it replaces, and
+        an empty list lifts that. With DTensors, every process of `group` (by default the world) makes the call.
         """
         if isinstance(tenants, str):
             raise TypeError("tenants is a list of names")
-        naming: dict[str, Any] = {"lora_name": name, "load_inplace": True, "pinned": pinned}
+        load_options: dict[str, Any] = {"lora_name": name, "load_inplace": True, "pinned": pinned}
         if tenants is not None:
-            naming["tenants"] = list(tenants)
+            load_options["tenants"] = list(tenants)
         if isinstance(adapter, str | os.PathLike):
             if config or group:
                 raise ValueError("the fleet reads a folder itself, so config and group do not apply")
             source = os.path.abspath(adapter) if os.path.isdir(adapter) else os.fspath(adapter)
-            return str(self._operator.post("/load_lora_adapter", lora_path=source, **naming)["adapter_id"])
+            return str(self._admin_http.post("/load_lora_adapter", lora_path=source, **load_options)["adapter_id"])
         from shoal.client.lora import push_adapter
 
-        return push_adapter(self._operator, adapter, config, naming, group)
+        return push_adapter(self._admin_http, adapter, config, load_options, group)
 
     def unload_adapter(self, name: str) -> None:
-        self._operator.post("/unload_lora_adapter", lora_name=name)
+        """Unloads a LoRA adapter."""
+        self._admin_http.post("/unload_lora_adapter", lora_name=name)
 
     def rollback(self, *, in_flight: "InFlight | None" = None) -> str:
-        """To the version before, whose label it gives."""
-        return str(self._operator.post("/rollback_weights", in_flight=in_flight)["weight_version"])
+        """Restores the previous version of the weights, and returns its label."""
+        return str(self._admin_http.post("/rollback_weights", in_flight=in_flight)["weight_version"])
 
     def weight_version(self) -> str:
-        return str(self._user.get("/get_weight_version")["weight_version"])
+        """Returns the label of the weights that the fleet serves."""
+        return str(self._inference_http.get("/get_weight_version")["weight_version"])
 
     def pause(self, mode: "PauseMode" = "abort") -> None:
-        self._operator.post("/pause_generation", mode=mode)
+        """Pauses generation until `resume`. `mode` says what becomes of the requests in flight."""
+        self._admin_http.post("/pause_generation", mode=mode)
 
     def resume(self) -> None:
-        self._operator.post("/continue_generation")
+        """Continues generation after `pause`."""
+        self._admin_http.post("/continue_generation")
 
     def abort(self, rid: str | None = None) -> None:
-        """The requests of that name, or else all."""
-        self._operator.post("/abort_request", rid=rid, abort_all=rid is None)
+        """Aborts the requests with that `rid`, or all requests if it is None."""
+        self._admin_http.post("/abort_request", rid=rid, abort_all=rid is None)
 
     def sleep(self, tags: Iterable[str] = ()) -> None:
-        self._operator.post("/release_memory_occupation", tags=_listed(tags))
+        """Releases the device memory that the tags name, or all of it if there are none."""
+        self._admin_http.post("/release_memory_occupation", tags=_as_list(tags))
 
     def wake(self, tags: Iterable[str] = ()) -> None:
-        self._operator.post("/resume_memory_occupation", tags=_listed(tags))
+        """Takes back the device memory that the tags name, or all of it if there are none."""
+        self._admin_http.post("/resume_memory_occupation", tags=_as_list(tags))
 
     def close(self) -> None:
-        """Leaves its broadcast group, and frees its buffers and the copy that deltas are taken from."""
-        with self._pushing:
+        """Leaves the broadcast group, and frees the buffers and the copy of the weights that deltas are taken from."""
+        with self._push_lock:
             if self._pusher:
                 self._pusher.close()
 
 
-def _listed(tags: Iterable[str]) -> list[str]:
+def _as_list(tags: Iterable[str]) -> list[str]:
     return [tags] if isinstance(tags, str) else list(tags)

@@ -1,4 +1,4 @@
-"""A trainer's weights, as the pieces that this process is to send, in buckets."""
+"""Cuts a trainer's weights into the pieces that this process sends, and groups them into buckets."""
 
 import itertools
 import math
@@ -19,15 +19,17 @@ NamedTensors = Iterable[tuple[str, Tensor]]
 WRAPPER_PREFIX_PATTERN = re.compile(
     r"^((module|_orig_mod)\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
-_FILL = 8  # small tensors fill one part in this many of a bucket, so that the fleet can begin early
+_SMALL_BUCKET_DIVISOR = 8  # small tensors fill only 1/8 of a bucket, so that the fleet can begin early
 
 
 @dataclass(frozen=True)
 class TensorPiece:
+    """A tensor, or a rectangular part of one, that is sent in one go."""
+
     name: str
     tensor: Tensor
-    dtype: torch.dtype  # to send it in
-    start: tuple[int, ...] | None = None  # within the whole, unless it is that
+    dtype: torch.dtype  # the dtype that it is sent in
+    start: tuple[int, ...] | None = None  # the index of its first element in the whole tensor; None if it is whole
 
     @property
     def num_bytes(self) -> int:
@@ -35,13 +37,17 @@ class TensorPiece:
 
 
 def get_named_tensors(weights: Any) -> tuple[NamedTensors, bool]:
-    """And whether they are sharded. Of an iterator, only the first is looked at."""
+    """Returns the (name, tensor) pairs of a model, mapping or iterable, and whether they are sharded.
+
+    An iterator stays lazy, so only its first pair is checked.
+    """
     if isinstance(weights, nn.Module):
         weights = {name: tensor for name, tensor in weights.state_dict().items() if _is_float(tensor)}
     if isinstance(weights, Mapping | list | tuple):
         seen = rest = list(weights.items() if isinstance(weights, Mapping) else weights)
     elif isinstance(weights, Iterable) and not isinstance(weights, Tensor):
-        seen = list(itertools.islice(remaining := iter(weights), 1))
+        remaining = iter(weights)
+        seen = list(itertools.islice(remaining, 1))
         rest = itertools.chain(seen, remaining)  # type: ignore[assignment]
     else:
         raise TypeError(f"weights must be a model, named tensors or a folder, not a {type(weights).__name__}")
@@ -53,13 +59,17 @@ def get_named_tensors(weights: Any) -> tuple[NamedTensors, bool]:
 
 
 def iter_tensor_pieces(
-    named: NamedTensors, dtype: torch.dtype, tied: bool, leads: bool, gather: bool
+    named: NamedTensors, dtype: torch.dtype, tied: bool, is_leader: bool, gather: bool
 ) -> Iterator[TensorPiece]:
-    """Matrices are rounded to the fleet's `dtype` here, as it would; it keeps vectors in float32. The process that
-    `leads` sends what is not sharded, and with `gather` everything."""
+    """Yields the pieces that this process is to send.
+
+    Matrices are rounded to the fleet's `dtype` here, as the fleet would round them; it keeps vectors in float32. The
+    leader sends what is not sharded, and with `gather` it sends everything. With `tied` embeddings, an LM head that
+    shares the embedding's storage is skipped.
+    """
     embedding = None
-    for given, tensor in named:
-        name = WRAPPER_PREFIX_PATTERN.sub("", given)
+    for wrapped_name, tensor in named:
+        name = WRAPPER_PREFIX_PATTERN.sub("", wrapped_name)
         if not _is_float(tensor):
             raise TypeError(f"{name} is no tensor of floating-point numbers")
         if tensor.is_meta:
@@ -67,33 +77,44 @@ def iter_tensor_pieces(
         local = tensor.to_local() if isinstance(tensor, DTensor) else tensor
         if tied and name == LM_HEAD_WEIGHT and embedding is not None and local.is_set_to(embedding):
             continue
-        embedding = local if "embed_tokens" in name else embedding
-        wire = dtype if tensor.dim() > 1 else torch.float32
-        wire = tensor.dtype if tensor.dtype in (torch.bfloat16, torch.float16) else wire
+        if "embed_tokens" in name:
+            embedding = local
+        wire_dtype = _choose_wire_dtype(tensor, dtype)
         if not isinstance(tensor, DTensor):
-            yield from [TensorPiece(name, tensor.detach(), wire)] if leads else []
+            if is_leader:
+                yield TensorPiece(name, tensor.detach(), wire_dtype)
         elif gather or any(type(placement) not in (Shard, Replicate) for placement in tensor.placements):
-            whole = tensor.full_tensor().detach()
-            yield from [TensorPiece(name, whole, wire)] if leads else []
-        elif local.numel() and (start := _start_of_shard(tensor)) is not None:
-            yield TensorPiece(name, local.detach(), wire, start)
+            whole = tensor.full_tensor().detach()  # a collective, so every process calls it
+            if is_leader:
+                yield TensorPiece(name, whole, wire_dtype)
+        elif local.numel():
+            start = _start_of_shard(tensor)
+            if start is not None:
+                yield TensorPiece(name, local.detach(), wire_dtype, start)
+
+
+def _choose_wire_dtype(tensor: Tensor, fleet_dtype: torch.dtype) -> torch.dtype:
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        return tensor.dtype
+    return fleet_dtype if tensor.dim() > 1 else torch.float32
 
 
 def group_into_buckets(
     pieces: Iterable[TensorPiece], limit: int, borrowed: bool = False
 ) -> Iterator[list[TensorPiece]]:
-    """Groups the pieces. Each bucket must be packed before the next is asked for.
+    """Groups the pieces into buckets of at most `limit` bytes. Each must be packed before the next is asked for.
 
-    A `borrowed` tensor may be written over once the next is asked for, as by an iterator that gathers each tensor
-    into one buffer. So a large piece is yielded at once, and a small one is copied while it waits for others.
+    A `borrowed` tensor may be written over once the next is asked for, as by an iterator that gathers each tensor into
+    one buffer. So a large piece is yielded at once, and a small one is copied while it waits for others.
     """
     bucket: dict[str, TensorPiece] = {}
     size = 0
-    for piece in (part for whole in pieces for part in _split(whole, limit)):
-        if bucket and (size + piece.num_bytes > limit // _FILL or piece.name in bucket):
+    for piece in (part for whole in pieces for part in _split_piece(whole, limit)):
+        if bucket and (size + piece.num_bytes > limit // _SMALL_BUCKET_DIVISOR or piece.name in bucket):
             yield list(bucket.values())
-            bucket, size = {}, 0
-        if piece.num_bytes > limit // _FILL:
+            bucket = {}
+            size = 0
+        if piece.num_bytes > limit // _SMALL_BUCKET_DIVISOR:
             yield [piece]
             continue
         bucket[piece.name] = replace(piece, tensor=piece.tensor.to(piece.dtype, copy=True)) if borrowed else piece
@@ -107,26 +128,30 @@ def _is_float(tensor: object) -> bool:
 
 
 def _start_of_shard(tensor: DTensor) -> tuple[int, ...] | None:
-    """None if another process is to send it, which has the same."""
-    if (coordinates := tensor.device_mesh.get_coordinate()) is None:
+    """Returns the index at which this process's shard begins, or None if it has none or another process sends it."""
+    coordinates = tensor.device_mesh.get_coordinate()
+    if coordinates is None:
         return None
-    start, sizes = [0] * tensor.dim(), list(tensor.shape)
+    start = [0] * tensor.dim()
+    sizes = list(tensor.shape)
     for placement, index, count in zip(tensor.placements, coordinates, tensor.device_mesh.shape, strict=True):
         if isinstance(placement, Shard):
-            each = math.ceil(sizes[placement.dim] / count)
-            start[placement.dim] += index * each
-            sizes[placement.dim] = min(each, sizes[placement.dim] - index * each)
+            shard_size = math.ceil(sizes[placement.dim] / count)
+            start[placement.dim] += index * shard_size
+            sizes[placement.dim] = min(shard_size, sizes[placement.dim] - index * shard_size)
         elif index:
             return None
     return tuple(start)
 
 
-def _split(piece: TensorPiece, limit: int) -> Iterator[TensorPiece]:
+def _split_piece(piece: TensorPiece, limit: int) -> Iterator[TensorPiece]:
+    """Yields parts of at most `limit` bytes, cutting along the first dimension that can be cut."""
     if piece.num_bytes <= limit:
         yield piece
         return
-    shape, start = piece.tensor.shape, list(piece.start or [0] * piece.tensor.dim())
+    shape = piece.tensor.shape
+    start = list(piece.start or [0] * piece.tensor.dim())
     dim = next(dim for dim, size in enumerate(shape) if size > 1)
     for part in piece.tensor.split(max(1, limit // (piece.num_bytes // shape[dim])), dim):
-        yield from _split(TensorPiece(piece.name, part, piece.dtype, tuple(start)), limit)
+        yield from _split_piece(TensorPiece(piece.name, part, piece.dtype, tuple(start)), limit)
         start[dim] += part.shape[dim]

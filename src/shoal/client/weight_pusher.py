@@ -1,4 +1,4 @@
-"""One update, from its beginning to its commit, in one process or in all those of a sharded trainer."""
+"""Runs a weight update from begin to commit, in one process or in all the processes of a sharded trainer."""
 
 import contextlib
 import ipaddress
@@ -18,24 +18,30 @@ from shoal.client.tensor_pieces import TensorPiece, get_named_tensors, group_int
 
 T = TypeVar("T")
 
+_BROADCAST_TRANSPORTS = ("gloo", "nccl")
+
 
 class TrainerRanks:
-    """The processes that push together."""
+    """The trainer's processes that push an update together. With no group, it is this process alone."""
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self._group, self.is_leader = group, group is None or dist.get_rank(group) == 0
+        self._group = group
+        self.is_leader = group is None or dist.get_rank(group) == 0
 
     def run_and_gather(self, work: Callable[[], T], only_leader: bool = False) -> list[T]:
-        """Every result, or else every process raises."""
+        """Runs `work` in every process, or only in the leader, and returns all the results to each process.
+
+        If it fails in any process, every process raises.
+        """
         if self._group is None:
             return [work()]
         outcomes: list[Any] = [None] * dist.get_world_size(self._group)
         try:
-            own = [work()] if self.is_leader or not only_leader else []
+            results = [work()] if self.is_leader or not only_leader else []
         except Exception as error:
             dist.all_gather_object(outcomes, (str(error), getattr(error, "status", None)), self._group)
             raise
-        dist.all_gather_object(outcomes, own, self._group)
+        dist.all_gather_object(outcomes, results, self._group)
         for outcome in outcomes:
             if isinstance(outcome, tuple):
                 raise ClientError(*outcome)
@@ -43,102 +49,130 @@ class TrainerRanks:
 
 
 class WeightPusher:
-    """Keeps what lasts from one update to the next: the group, two buffers, and the copy that deltas are taken from."""
+    """Pushes weight updates to a fleet.
 
-    def __init__(self, caller: FleetHttpClient) -> None:
-        self._caller = caller
+    Between updates it keeps the broadcast group, two buffers, and the copy of the weights that deltas are taken from.
+    """
+
+    def __init__(self, http: FleetHttpClient) -> None:
+        self._http = http
         self._group: TrainerBroadcastGroup | None = None
         self._buffers: list[BucketBuffer] = []
-        self._sent: DeltaBaseline = {}
-        self._base: str | None = None  # the version that the copy is of
+        self._baseline: DeltaBaseline = {}
+        self._baseline_version: str | None = None  # identifies the weights that the baseline is a copy of
 
     def push(
-        self, weights: object, terms: Json, transport: str, delta: bool, limit: int, group: dist.ProcessGroup | None
+        self,
+        weights: object,
+        update_options: Json,
+        transport: str,
+        delta: bool,
+        bucket_bytes: int,
+        group: dist.ProcessGroup | None,
     ) -> tuple[str, str, int, int]:
-        """Gives the version, the transport, and the bytes that were sent and that they stand for."""
+        """Runs one update. Returns its version, the transport used, the bytes sent, and the bytes of the tensors."""
         named, sharded = get_named_tensors(weights)
-        team, caller = TrainerRanks(group or (dist.group.WORLD if sharded else None)), self._caller
+        ranks = TrainerRanks(group or (dist.group.WORLD if sharded else None))
         if not self._buffers:
             self._buffers = [BucketBuffer(shared=hasattr(os, "memfd_create")) for _ in range(2)]
-        probe = self._buffers[0].name or None
-        (begun,) = team.run_and_gather(
-            lambda: caller.post("/begin_weight_update", exclusive=True, shared_memory=probe, **terms), only_leader=True
-        )
-        transaction, broadcasts = begun["transaction"], transport in ("gloo", "nccl")
-        if not (delta and self._base and self._base == begun["base"]):
-            self._sent.clear()
-        self._base = None
-        shares = transport == "shared_memory" or (
-            transport == "auto" and begun["shared_memory"] and _is_loopback(caller.host)
-        )
-        pieces = iter_tensor_pieces(
-            named, getattr(torch, begun["dtype"]), begun["tied"], team.is_leader, gather=broadcasts
-        )
+        begun = self._begin(ranks, update_options)
+        transaction = begun["transaction"]
+        if not (delta and self._baseline_version and self._baseline_version == begun["base"]):
+            self._baseline.clear()
+        self._baseline_version = None
+        if transport == "auto":
+            is_same_host = begun["shared_memory"] and _is_loopback(self._http.host)
+            transport = "shared_memory" if is_same_host else "http"
+        use_broadcast = transport in _BROADCAST_TRANSPORTS
+        dtype = getattr(torch, begun["dtype"])
+        pieces = iter_tensor_pieces(named, dtype, begun["tied"], ranks.is_leader, gather=use_broadcast)
 
         def send_all() -> tuple[int, int]:
             try:
-                if broadcasts and team.is_leader:
-                    self._connect(transport, begun["groups"])
-                buckets = group_into_buckets(pieces, limit, borrowed=not isinstance(named, list))
-                return self._send(buckets, transaction, shares, broadcasts, delta)
+                if use_broadcast and ranks.is_leader:
+                    self._ensure_group(transport, begun["groups"])
+                buckets = group_into_buckets(pieces, bucket_bytes, borrowed=not isinstance(named, list))
+                return self._send_buckets(buckets, transaction, transport, delta)
             finally:
-                for _ in pieces if sharded else ():  # the others may be gathering a tensor with us
-                    pass
+                if sharded:  # the other processes may be waiting to gather a tensor with this one
+                    for _ in pieces:
+                        pass
 
         try:
-            sizes = team.run_and_gather(send_all)
-            (ended,) = team.run_and_gather(
-                lambda: caller.post("/end_weight_update", transaction=transaction), only_leader=True
+            sizes = ranks.run_and_gather(send_all)
+            (ended,) = ranks.run_and_gather(
+                lambda: self._http.post("/end_weight_update", transaction=transaction), only_leader=True
             )
         except BaseException:
             self.close()
             with contextlib.suppress(ClientError):
-                caller.post("/cancel_weight_update", transaction=transaction)
+                self._http.post("/cancel_weight_update", transaction=transaction)
             raise
         if "weight_version" not in ended:
             raise ValueError("there are no tensors to send")
-        self._base = ended["base"]
-        used = transport if broadcasts else "shared_memory" if shares else "http"
-        return ended["weight_version"], used, sum(sent for sent, _ in sizes), sum(whole for _, whole in sizes)
+        self._baseline_version = ended["base"]
+        bytes_sent = sum(size for size, _ in sizes)
+        tensor_bytes = sum(size for _, size in sizes)
+        return ended["weight_version"], transport, bytes_sent, tensor_bytes
 
     def close(self) -> None:
-        group, self._group, self._base, self._sent, self._buffers = self._group, None, None, {}, []
+        """Leaves the broadcast group, and drops the buffers and the baseline."""
+        group = self._group
+        self._group = None
+        self._baseline_version = None
+        self._baseline = {}
+        self._buffers = []
         if group:
             group.close()
 
-    def _connect(self, backend: str, known: list[str]) -> None:
-        if self._group and (self._group.backend != backend or self._group.name not in known):
+    def _begin(self, ranks: TrainerRanks, update_options: Json) -> Any:
+        """Opens the transaction from the leader, and returns the fleet's reply in every process."""
+        probe = self._buffers[0].name or None  # the reply says whether the gateway can open this buffer
+
+        def post() -> Any:
+            return self._http.post("/begin_weight_update", exclusive=True, shared_memory=probe, **update_options)
+
+        return ranks.run_and_gather(post, only_leader=True)[0]
+
+    def _ensure_group(self, backend: str, fleet_groups: list[str]) -> None:
+        """Keeps the broadcast group if it has that backend and the fleet still knows it, or else makes a new one."""
+        if self._group and (self._group.backend != backend or self._group.name not in fleet_groups):
             self._group.close()
             self._group = None
-        self._group = self._group or TrainerBroadcastGroup(self._caller, backend)
+        self._group = self._group or TrainerBroadcastGroup(self._http, backend)
 
-    def _send(
-        self, buckets: Iterator[list[TensorPiece]], transaction: str, shares: bool, broadcasts: bool, delta: bool
+    def _send_buckets(
+        self, buckets: Iterator[list[TensorPiece]], transaction: str, transport: str, delta: bool
     ) -> tuple[int, int]:
-        """One bucket is packed while the one before travels."""
+        """Sends the buckets, and returns the bytes sent and the bytes of their tensors.
+
+        Except in a broadcast, one bucket is packed while the one before it is in flight.
+        """
+        use_broadcast = transport in _BROADCAST_TRANSPORTS
 
         def deliver(packed: PackedBucket, buffer: BucketBuffer) -> None:
-            if shares:
-                where = {"name": buffer.name, "size": len(packed.file)}
-                self._caller.post("/update_weights_from_shared_memory", transaction=transaction, **where)
+            if transport == "shared_memory":
+                location = {"name": buffer.name, "size": len(packed.file)}
+                self._http.post("/update_weights_from_shared_memory", transaction=transaction, **location)
             else:
-                self._caller.upload("/update_weights_from_tensor", packed.file.data, transaction=transaction)
+                self._http.upload("/update_weights_from_tensor", packed.file.data, transaction=transaction)
 
-        sent = whole = 0
+        bytes_sent = tensor_bytes = 0
         with ThreadPoolExecutor(2) as pool:
-            travelling: dict[BucketBuffer, Future[None]] = {}
-            for bucket, buffer in zip(buckets, itertools.cycle(self._buffers[:1] if broadcasts else self._buffers)):
-                if buffer in travelling:
-                    travelling.pop(buffer).result()
-                packed = pack_bucket(bucket, buffer, self._sent if delta else None)
-                sent, whole = sent + len(packed.file), whole + sum(piece.num_bytes for piece in bucket)
-                if broadcasts and self._group:
+            in_flight: dict[BucketBuffer, Future[None]] = {}
+            for bucket, buffer in zip(buckets, itertools.cycle(self._buffers[:1] if use_broadcast else self._buffers)):
+                if buffer in in_flight:
+                    in_flight.pop(buffer).result()
+                packed = pack_bucket(bucket, buffer, self._baseline if delta else None)
+                bytes_sent += len(packed.file)
+                tensor_bytes += sum(piece.num_bytes for piece in bucket)
+                if use_broadcast and self._group:
                     self._group.send(packed, transaction)
                 else:
-                    travelling[buffer] = pool.submit(deliver, packed, buffer)
-            for delivery in travelling.values():
+                    in_flight[buffer] = pool.submit(deliver, packed, buffer)
+            for delivery in in_flight.values():
                 delivery.result()
-        return sent, whole
+        return bytes_sent, tensor_bytes
 
 
 def _is_loopback(host: str) -> bool:
