@@ -1,1 +1,1 @@
-"""Settings. `engine.py` is plain dataclasses, for every layer; `settings.py` adds validation and YAML."""
+"""Shoal's settings. `engine.py` has plain dataclasses for every layer, and `settings.py` adds validation."""

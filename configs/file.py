@@ -1,4 +1,4 @@
-"""Reading a YAML config file."""
+"""Reads a YAML config file."""
 
 import re
 from pathlib import Path
@@ -31,6 +31,7 @@ _ConfigLoader.add_implicit_resolver("tag:yaml.org,2002:merge", re.compile("^<<$"
 
 
 def read_config_file(path: Path) -> dict[str, Any]:
+    """Returns the file's settings, not yet validated. A bad file raises StartupError, which quotes no value."""
     try:
         content = yaml.load(path.read_bytes(), _ConfigLoader) or {}  # from bytes, so a byte order mark is understood
     except OSError as error:
@@ -48,13 +49,17 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def _without_values(problem: str) -> str:
-    """An unquoted key that begins with * or ! is read as an alias or a tag, which YAML's message would show."""
+    """Removes a value from YAML's error message.
+
+    An unquoted API key that begins with * or ! is read as an alias or a tag, which the message would show.
+    """
     return re.sub(
         r"(alias|tag|handle|anchor) ['\"].*", r"\1; put a value that begins with *, ! or & in quotes", problem
     )
 
 
 def pop_format_version(content: dict[str, Any], source: str) -> dict[str, Any]:
+    """Removes `version` from the content and returns the rest. Raises StartupError if it is another version."""
     version = str(content.pop("version", FORMAT_VERSION))
     if version != str(FORMAT_VERSION):
         raise StartupError(f"{source} has format version {version}; this release reads version {FORMAT_VERSION}")

@@ -6,7 +6,7 @@ import stat
 from pathlib import Path
 from typing import BinaryIO, cast
 
-_OF_OTHERS = stat.S_IRWXG | stat.S_IRWXO
+_GROUP_AND_OTHER_BITS = stat.S_IRWXG | stat.S_IRWXO
 
 
 def make_folder(folder: Path) -> None:
@@ -27,8 +27,12 @@ def restrict_to_owner(path: Path) -> None:
     """Closes an existing file or folder to other users. A link, and what another user owns, stay as they are."""
     with contextlib.suppress(OSError):
         status = path.lstat()
-        if status.st_mode & _OF_OTHERS and status.st_uid == os.geteuid() and not stat.S_ISLNK(status.st_mode):
-            path.chmod(stat.S_IMODE(status.st_mode) & ~_OF_OTHERS)
+        if (
+            status.st_mode & _GROUP_AND_OTHER_BITS
+            and status.st_uid == os.geteuid()
+            and not stat.S_ISLNK(status.st_mode)
+        ):
+            path.chmod(stat.S_IMODE(status.st_mode) & ~_GROUP_AND_OTHER_BITS)
 
 
 def restrict_folder_to_owner(folder: Path) -> None:
