@@ -1,1 +1,1 @@
-"""The wire formats: from a request body to engine requests, and from their outputs to a reply."""
+"""Converts request bodies to engine requests, and the engines' outputs to replies."""

@@ -4,10 +4,15 @@ from typing import Any
 
 from shoal.configs.errors import DiskFullError, FleetError, ShoalError
 
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
 class ApiError(ValueError):
+    """An error that is sent to the client with an HTTP status.
+
+    `param` names the field at fault, and `retry_after` is in seconds.
+    """
+
     def __init__(
         self,
         message: str,
@@ -18,10 +23,14 @@ class ApiError(ValueError):
         retry_after: int = 1,
     ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code, self.retry_after = status, param, code, retry_after
+        self.status = status
+        self.param = param
+        self.code = code
+        self.retry_after = retry_after
 
     def body(self) -> dict[str, Any]:
-        kind = _TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
+        """Returns the JSON body of the error reply."""
+        kind = _ERROR_TYPES.get(self.status, "server_error" if self.status >= 500 else "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
 
@@ -33,6 +42,6 @@ def to_api_error(error: ShoalError) -> ApiError:
 
 
 def quote_for_error(text: object) -> str:
-    """A client's text, made short and safe to put in a message."""
+    """Returns a client's text, shortened and quoted so that it is safe to put in a message."""
     shown = repr(text)
     return shown if len(shown) <= 120 else f"{shown[:120]}…"

@@ -1,4 +1,4 @@
-"""One model's side of the API: turns validated bodies into tokens and engine requests."""
+"""Turns the request bodies for one model into tokens and engine requests."""
 
 import itertools
 import json
@@ -41,40 +41,51 @@ from shoal.models.config import ModelConfig
 DEFAULT_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
-_SHORT_PROMPT = 1024  # tokens
-_CHOICE_BYTES = 4096  # of memory, for all that a gateway holds of a choice before its first token
-# A text's own pieces differ from its tokens' names only where a token took in white space or is unknown. They can be
+_SHORT_PROMPT_TOKENS = 1024  # a longer prompt shares its int objects with other prompts
+_CHOICE_BYTES = 4096  # the memory that a gateway holds for a choice before its first token
+# An encoding's pieces differ from the tokens' names only where a token absorbed white space or is unknown. They can be
 # read only all at once, which holds the GIL, so a text with more tokens than this gets the names.
-_MOST_OWN_PIECES = 1 << 19
-_DETOKENIZING_BYTES = 200  # for each token
+_MAX_ENCODING_PIECES = 1 << 19
+_DETOKENIZING_BYTES = 200  # the scratch memory per token
 
 _SAMPLING_FIELDS = set(SamplingParams.__slots__)
 
 
 class Frontend:
+    """Validates, templates and tokenizes the requests for one model. A bad request raises ApiError."""
+
     def __init__(
-        self, settings: ModelSettings, card: ModelConfig, current: Callable[[], ModelSettings] | None = None
+        self, settings: ModelSettings, model_config: ModelConfig, current: Callable[[], ModelSettings] | None = None
     ) -> None:
-        """`current` gives the settings as they are now, where they can change."""
-        self.model_name, self.model_config, self._current = settings.name, card, current or (lambda: settings)
-        self.vocabulary = MeteredVocabulary(card)
-        self._images = ImagePromptBuilder(settings, card, self.vocabulary) if card.spec.vision else None
-        template = load_chat_template(card, settings.chat_template, self._images.image_token if self._images else "")
-        self._dialect = ParserConfig(settings, template, self.vocabulary) if template else None
-        self._token_ids = list(range(card.vocab_size))  # long prompts share these objects
-        self._processors = list(settings.processor_sources)
+        """If the settings can change while the model is served, `current` returns the latest."""
+        self.model_name = settings.name
+        self.model_config = model_config
+        self._get_settings = current or (lambda: settings)
+        self.vocabulary = MeteredVocabulary(model_config)
+        self._images = ImagePromptBuilder(settings, model_config, self.vocabulary) if model_config.spec.vision else None
+        template = load_chat_template(
+            model_config, settings.chat_template, self._images.image_token if self._images else ""
+        )
+        self._parser_config = ParserConfig(settings, template, self.vocabulary) if template else None
+        self._token_ids = list(range(model_config.vocab_size))  # long prompts share these objects
+        self._logits_processor_names = list(settings.processor_sources)
         try:
-            self._defaults = validate_body(GenerationBody, card.sampling_defaults).model_dump(exclude_unset=True)
+            self._defaults = validate_body(GenerationBody, model_config.sampling_defaults).model_dump(
+                exclude_unset=True
+            )
         except ApiError as error:
-            raise StartupError(f"{card.folder / 'generation_config.json'}: {error}") from None
+            raise StartupError(f"{model_config.folder / 'generation_config.json'}: {error}") from None
 
     def prepare_completion(self, content: dict[str, Any]) -> OutputProcessor:
+        """Prepares the requests of a `/v1/completions` body."""
         body = validate_body(CompletionBody, content)
         prompts = (self.build_prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt)
-        scored = [n for n in (body.logprobs if body.echo else None, body.prompt_logprobs) if n is not None]
-        return self.prepare_requests("cmpl", body, prompts, DEFAULT_COMPLETION_MAX_TOKENS, max(scored, default=None))
+        counts = (body.logprobs if body.echo else None, body.prompt_logprobs)
+        prompt_logprobs = max((count for count in counts if count is not None), default=None)
+        return self.prepare_requests("cmpl", body, prompts, DEFAULT_COMPLETION_MAX_TOKENS, prompt_logprobs)
 
     def prepare_chat(self, content: dict[str, Any]) -> OutputProcessor:
+        """Prepares the requests of a `/v1/chat/completions` body."""
         self._check_generates()
         body = validate_body(ChatBody, content)
         prompt, text = self.build_chat_prompt(body)
@@ -83,32 +94,38 @@ class Frontend:
         grammar = self.parser_config.build_grammar(prompt.parse_options, content_grammar)
         return self.prepare_requests("chatcmpl", body, [prompt], None, body.prompt_logprobs, grammar=grammar)
 
-    def tokenize(self, content: dict[str, Any], unread: list[str] | None = None) -> dict[str, Any]:
-        """Adds to `unread` the options that the chat template passed over."""
+    def tokenize(self, content: dict[str, Any], ignored_options: list[str] | None = None) -> dict[str, Any]:
+        """Returns the reply to `/tokenize`, and adds the options that the template ignores to `ignored_options`."""
         if "messages" not in content:
-            plain = validate_body(TokenizePromptBody, content)
-            return self._tokenized_text(plain.prompt, plain.add_special_tokens, plain.return_token_strs)
+            prompt_body = validate_body(TokenizePromptBody, content)
+            return self._tokenize_text(
+                prompt_body.prompt, prompt_body.add_special_tokens, prompt_body.return_token_strs
+            )
         body = validate_body(TokenizeChatBody, content)
         if body.images:
             tokens = self.build_chat_prompt(body)[0].tokens
-            reply = self._tokenized(tokens, self._names(tokens) if body.return_token_strs else None)
+            reply = self._build_tokenize_reply(
+                tokens, self._get_token_names(tokens) if body.return_token_strs else None
+            )
         else:
-            reply = self._tokenized_text(self.render_chat(body), False, body.return_token_strs)
-        if unread is not None:
-            unread += body.ignored_options
+            reply = self._tokenize_text(self.render_chat(body), False, body.return_token_strs)
+        if ignored_options is not None:
+            ignored_options += body.ignored_options
         return reply
 
-    def _tokenized_text(self, text: str, add_special_tokens: bool, with_strings: bool) -> dict[str, Any]:
+    def _tokenize_text(self, text: str, add_special_tokens: bool, with_strings: bool) -> dict[str, Any]:
         encoding = self.vocabulary.encode(text, add_special_tokens, ids_only=not with_strings)
         tokens = encoding.ids
         if not with_strings:
-            return self._tokenized(tokens, None)
-        return self._tokenized(tokens, encoding.tokens if len(tokens) <= _MOST_OWN_PIECES else self._names(tokens))
+            return self._build_tokenize_reply(tokens, None)
+        return self._build_tokenize_reply(
+            tokens, encoding.tokens if len(tokens) <= _MAX_ENCODING_PIECES else self._get_token_names(tokens)
+        )
 
-    def _names(self, tokens: list[int]) -> object:
+    def _get_token_names(self, tokens: list[int]) -> object:
         return json_writer.build_array(lambda: map(self.model_config.tokenizer.id_to_token, tokens), len(tokens))
 
-    def _tokenized(self, tokens: list[int], strings: object) -> dict[str, Any]:
+    def _build_tokenize_reply(self, tokens: list[int], strings: object) -> dict[str, Any]:
         memory_quota.reserve_for_request((100 if isinstance(strings, list) else 40) * len(tokens))
         return {
             "count": len(tokens),
@@ -118,6 +135,7 @@ class Frontend:
         }
 
     def detokenize(self, content: dict[str, Any]) -> dict[str, Any]:
+        """Returns the reply to `/detokenize`."""
         tokens = validate_body(DetokenizeBody, content).tokens
         self._check_tokens(tokens, "tokens")
         memory_quota.reserve_scratch(_DETOKENIZING_BYTES * len(tokens))
@@ -125,47 +143,59 @@ class Frontend:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._dialect is not None
+        return self._parser_config is not None
 
     @property
     def parser_config(self) -> ParserConfig:
-        if self._dialect is None:
+        """The model's chat template and output formats. Raises ApiError if it has no template."""
+        if self._parser_config is None:
             raise ApiError(
                 f"{self.model_name} has no chat template; use /v1/completions, or start with --chat-template"
             )
-        return self._dialect
+        return self._parser_config
 
     @property
     def image_prompts(self) -> ImagePromptBuilder:
+        """The builder of prompts with images. Raises ApiError if the model takes none."""
         if self._images is None:
             raise ApiError(f"{self.model_name} takes no images")
         return self._images
 
     def build_chat_prompt(self, body: Conversation) -> tuple[TokenizedPrompt, str]:
-        """With its text. The template writes whatever special tokens the model wants, so the tokenizer adds none."""
+        """Returns a chat's tokenized prompt and its text.
+
+        The template writes whatever special tokens the model wants, so the tokenizer adds none.
+        """
         text = self.render_chat(body)
         if body.images:
             return self.image_prompts.build_from_text(text.split(IMAGE_PLACEHOLDER), body.images), text
         return self.build_prompt(text, add_special_tokens=False, echo=False), text
 
     def render_chat(self, body: Conversation) -> str:
-        """With no images, an image token is only text: from a tool's description, say."""
+        """Returns a chat's prompt text, with a placeholder for each image.
+
+        In a chat without images, an image token (in a tool's description, say) is only text.
+        """
         text = self.parser_config.render(body)
         return text.replace(IMAGE_PLACEHOLDER, self._images.image_token) if self._images and not body.images else text
 
     def build_prompt(self, prompt: str | list[int], add_special_tokens: bool, echo: bool) -> TokenizedPrompt:
+        """Tokenizes a text or takes token ids. With `echo`, the result also has the text and each token's offset."""
         if not prompt:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
             encoding = self.vocabulary.encode(prompt, add_special_tokens, ids_only=not echo)
-            if not echo or len(encoding) > self.model_config.max_model_len:  # `job` refuses the second
+            # `prepare_requests` refuses a prompt that is too long.
+            if not echo or len(encoding) > self.model_config.max_model_len:
                 return TokenizedPrompt(encoding.ids)
             return TokenizedPrompt(encoding.ids, prompt, array("i", (start for start, _ in encoding.offsets)))
         if not echo or len(prompt) > self.model_config.max_model_len:
             return TokenizedPrompt(prompt)
         self._check_tokens(prompt, "prompt")
-        stream = IncrementalDetokenizer(stops=[])
-        texts = [stream.feed(self.vocabulary.token_bytes(token)) for token in prompt] + [stream.feed(b"", last=True)]
+        detokenizer = IncrementalDetokenizer(stops=[])
+        texts = [detokenizer.feed(self.vocabulary.token_bytes(token)) for token in prompt] + [
+            detokenizer.feed(b"", last=True)
+        ]
         echoed = "".join(texts)
         memory_quota.reserve_for_request(sys.getsizeof(echoed))
         return TokenizedPrompt(prompt, echoed, array("i", itertools.accumulate(map(len, texts[:-2]), initial=0)))
@@ -182,26 +212,33 @@ class Frontend:
         body: GenerationBody,
         prompts: Iterable[TokenizedPrompt],
         max_tokens: int | None,
-        scored: int | None,
+        prompt_logprobs: int | None,
         logprobs_before: int = 0,
         grammar: str | None = None,
         pooled: bool = False,
         **params: Any,
     ) -> OutputProcessor:
-        """Takes the prompts one by one, so that a bad one spares tokenizing the rest. `params` are those of
-        `SamplingParams` that no body has."""
-        job = OutputProcessor(
+        """Builds `body.n` engine requests for each prompt, and returns the processor of their outputs.
+
+        The prompts are taken one by one, so that a bad one spares tokenizing the rest. `prefix` begins the reply's id,
+        and `max_tokens` is the default limit. `prompt_logprobs` is the number of top logprobs for each prompt token, or
+        None for no prompt logprobs. `logprobs_before` counts those that earlier parts of the same reply hold. `params`
+        are fields of `SamplingParams` that no body has.
+        """
+        processor = OutputProcessor(
             f"{prefix}-{uuid.uuid4().hex}", self.model_name, body, self.vocabulary, num_prompt_logprobs=logprobs_before
         )
         if not pooled:
             self._check_generates()
-        check_grammar_size(len(grammar := body.build_grammar() if grammar is None else grammar))
-        sampling = SamplingParams(**self._sampling(body, max_tokens, bool(grammar)) | params)
-        processors = self._chosen_processors(body)
+        if grammar is None:
+            grammar = body.build_grammar()
+        check_grammar_size(len(grammar))
+        sampling = SamplingParams(**self._build_sampling_fields(body, max_tokens, bool(grammar)) | params)
+        processors = self._select_logits_processors(body)
         adapter = body.lora_path or (body.model if body.model != self.model_name else None) or ""
         for prompt in prompts:
             prompt.logprobs_start = min(sampling.prompt_logprobs_start, len(prompt.tokens))
-            plain = Request(
+            base_request = Request(
                 "",
                 prompt.tokens,
                 sampling,
@@ -212,66 +249,81 @@ class Frontend:
                 logits_processors=processors,
                 pooling=PoolingParams(prompt.second_segment_start) if pooled else None,
                 images=prompt.images,
-                sparse_from=self._current().sparse_from(len(prompt.tokens)),
+                sparse_from=self._get_settings().sparse_from(len(prompt.tokens)),
             )
             if body.blend_documents:
-                plain = self._blended(plain, body, scored)
-            try:
-                check_request(plain, self.model_config.vocab_size, self.model_config.max_model_len)
-            except ValueError as error:
-                raise ApiError(str(error)) from None
-            job.num_prompt_logprobs += 0 if scored is None else len(prompt.tokens) * body.n * (scored + 1)
-            if job.num_prompt_logprobs > MAX_PROMPT_LOGPROBS:
+                base_request = self._add_blend_documents(base_request, body, prompt_logprobs)
+            self._check_request(base_request)
+            if prompt_logprobs is not None:
+                processor.num_prompt_logprobs += len(prompt.tokens) * body.n * (prompt_logprobs + 1)
+            if processor.num_prompt_logprobs > MAX_PROMPT_LOGPROBS:
                 raise ApiError(f"the reply would hold more than {MAX_PROMPT_LOGPROBS} prompt logprobs; ask for fewer")
-            self._hold(prompt, body.n, scored)
-            for choice in range(body.n):
-                index = len(job.choices)
-                # With no seed given, equal prompts in one call are still separate draws.
-                request = replace(plain, id=f"{job.id}-{index}", choice=index if body.seed is None else choice)
-                if choice == 0 and scored is not None:  # it scores the prompt for all
-                    request = replace(request, sampling=replace(sampling, prompt_logprobs=scored))
-                job.choices[request.id] = ChoiceState(index, prompt, request, body, self.vocabulary)
-        return job
+            self._reserve_prompt_memory(prompt, body.n, prompt_logprobs)
+            self._add_choices(processor, prompt, base_request, prompt_logprobs)
+        return processor
 
-    def _hold(self, prompt: TokenizedPrompt, choices: int, scored: int | None) -> None:
-        """Asks for the memory that a checked prompt takes until its call ends."""
+    def _check_request(self, request: Request) -> None:
+        try:
+            check_request(request, self.model_config.vocab_size, self.model_config.max_model_len)
+        except ValueError as error:
+            raise ApiError(str(error)) from None
+
+    def _add_choices(
+        self, processor: OutputProcessor, prompt: TokenizedPrompt, base_request: Request, prompt_logprobs: int | None
+    ) -> None:
+        """Adds a prompt's `n` choices to the processor, each with its own copy of the request."""
+        body = processor.body
+        for sample_index in range(body.n):
+            index = len(processor.choices)
+            # With no seed given, equal prompts in one call are still separate draws.
+            draw = index if body.seed is None else sample_index
+            request = replace(base_request, id=f"{processor.id}-{index}", choice=draw)
+            if sample_index == 0 and prompt_logprobs is not None:  # the first choice computes them for all
+                request = replace(request, sampling=replace(request.sampling, prompt_logprobs=prompt_logprobs))
+            processor.choices[request.id] = ChoiceState(index, prompt, request, body, self.vocabulary)
+
+    def _reserve_prompt_memory(self, prompt: TokenizedPrompt, choices: int, prompt_logprobs: int | None) -> None:
+        """Reserves the memory that a checked prompt takes until its call ends."""
         token_bytes = 40
-        if len(prompt.tokens) > _SHORT_PROMPT:  # an object for each token would also be slow to free
+        if len(prompt.tokens) > _SHORT_PROMPT_TOKENS:  # an object for each token would also be slow to free
             prompt.tokens[:] = map(self._token_ids.__getitem__, prompt.tokens)
             token_bytes = 8
         token_bytes += 4 if prompt.text_offsets else 0
-        token_bytes += 0 if scored is None else estimate_logprob_bytes(scored)
+        token_bytes += 0 if prompt_logprobs is None else estimate_logprob_bytes(prompt_logprobs)
         memory_quota.reserve_for_request(token_bytes * len(prompt.tokens) + _CHOICE_BYTES * choices)
 
-    def _blended(self, request: Request, body: GenerationBody, scored: int | None) -> Request:
+    def _add_blend_documents(self, request: Request, body: GenerationBody, prompt_logprobs: int | None) -> Request:
         if not self.model_config.long_context.blend:
             raise ApiError("blend_documents needs a server with --blend", param="blend_documents")
-        if scored is not None:
+        if prompt_logprobs is not None:
             raise ApiError(
-                "a prompt with blend_documents has no logprobs: most rows do not run", param="blend_documents"
+                "a prompt with blend_documents has no logprobs: most of its tokens do not run", param="blend_documents"
             )
         spans = find_document_spans(self.vocabulary, request.prompt, body.blend_documents)
         return replace(request, documents=spans, recompute_ratio=body.blend_recompute)
 
     def _check_generates(self) -> None:
         if self.model_config.spec.pooler:
-            raise ApiError(f"{self.model_name} makes vectors or scores, and does not generate text", param="model")
+            raise ApiError(f"{self.model_name} is a pooling model, and does not generate text", param="model")
 
-    def _chosen_processors(self, body: GenerationBody) -> tuple[tuple[str, str], ...]:
-        chosen = [(one, {}) if isinstance(one, str) else (one.name, one.args) for one in body.logits_processors]
-        if unknown := [name for name, _ in chosen if name not in self._processors]:
-            known = ", ".join(self._processors) or "none"
+    def _select_logits_processors(self, body: GenerationBody) -> tuple[tuple[str, str], ...]:
+        """Returns the name and the JSON arguments of each logits processor that the body selects."""
+        chosen = [
+            (entry, {}) if isinstance(entry, str) else (entry.name, entry.args) for entry in body.logits_processors
+        ]
+        if unknown := [name for name, _ in chosen if name not in self._logits_processor_names]:
+            known = ", ".join(self._logits_processor_names) or "none"
             message = (
                 f"there is no logits processor {quote_for_error(unknown[0])}; the operator has registered: {known}"
             )
             raise ApiError(message, param="logits_processors")
         return tuple((name, json.dumps(arguments)) for name, arguments in chosen)
 
-    def _sampling(self, body: GenerationBody, max_tokens: int | None, guided: bool) -> dict[str, Any]:
+    def _build_sampling_fields(self, body: GenerationBody, max_tokens: int | None, has_grammar: bool) -> dict[str, Any]:
         """Returns the fields of the body's `SamplingParams`."""
-        ends = (
-            frozenset() if body.ignore_eos and not guided else self.model_config.eos_token_ids
-        )  # nothing can follow a grammar's end
+        # Nothing can follow the end of a grammar, so EOS ends such a reply even with `ignore_eos`.
+        ignores_eos = body.ignore_eos and not has_grammar
+        eos_token_ids = frozenset() if ignores_eos else self.model_config.eos_token_ids
         if body.max_tokens is not None and body.min_tokens > body.max_tokens:
             raise ApiError(
                 f"min_tokens ({body.min_tokens}) is above max_tokens ({body.max_tokens})", param="min_tokens"
@@ -282,7 +334,7 @@ class Frontend:
             values["max_tokens"] = max(values["max_tokens"], body.min_tokens)
         values |= {
             "top_k": max(0, values.get("top_k", 0)),  # -1 is vLLM's other way to say "no limit"
-            "stop_token_ids": frozenset(body.stop_token_ids) | ends,
+            "stop_token_ids": frozenset(body.stop_token_ids) | eos_token_ids,
             "logprobs": body.get_num_top_logprobs(),
             "prompt_logprobs": None,
         }

@@ -14,9 +14,11 @@ from shoal.api.sglang_generate import GenerateBody, GeneratePromptOptions
 
 Json = dict[str, Any]
 
-_SHARED: dict[str, Any] = {name: (field.annotation, field) for name, field in responses.SHARED_CHAT_FIELDS.items()}
-# These two are validated in parts.
-RESPONSES_BODY_MODEL = create_model("Response", __base__=responses.ResponsesBody, **_SHARED)
+_SHARED_FIELDS: dict[str, Any] = {
+    name: (field.annotation, field) for name, field in responses.SHARED_CHAT_FIELDS.items()
+}
+# These two bodies are validated in parts, so their whole schemas are put together here.
+RESPONSES_BODY_MODEL = create_model("Response", __base__=responses.ResponsesBody, **_SHARED_FIELDS)
 GENERATE_BODY_MODEL = create_model(
     "Generate", __base__=(GenerateBody, GeneratePromptOptions), session_params=(SessionParams | None, None)
 )
@@ -30,16 +32,16 @@ _ERROR = {
 
 
 def build_openapi_document(routes: Iterable[tuple[str, str, tuple[type[BaseModel], ...]]]) -> Json:
-    """Each route is a method, a path and the bodies that it takes."""
+    """Returns the OpenAPI document. Each route is a method, a path and the bodies that it takes."""
     routes = list(routes)
-    bodies = dict.fromkeys(body for _, _, own in routes for body in own)
-    links, schemas = models_json_schema(
-        [(b, "validation") for b in bodies], ref_template="#/components/schemas/{model}"
+    bodies = dict.fromkeys(body for _, _, route_bodies in routes for body in route_bodies)
+    references, schemas = models_json_schema(
+        [(body, "validation") for body in bodies], ref_template="#/components/schemas/{model}"
     )
     for schema in schemas["$defs"].values():
         schema.get("properties", {}).pop("timeout", None)  # it asks for a 504, which is no part of the contract here
     paths: dict[str, Json] = {}
-    for method, path, own in routes:
+    for method, path, route_bodies in routes:
         operation: Json = {
             "parameters": [
                 {"name": name, "in": "path", "required": True, "schema": _STRING}
@@ -50,8 +52,8 @@ def build_openapi_document(routes: Iterable[tuple[str, str, tuple[type[BaseModel
                 "default": {"description": "An error", "content": {"application/json": {"schema": _ERROR}}},
             },
         }
-        if own:
-            schema = {"anyOf": [links[body, "validation"] for body in own]}
+        if route_bodies:
+            schema = {"anyOf": [references[body, "validation"] for body in route_bodies]}
             operation["requestBody"] = {"required": True, "content": {"application/json": {"schema": schema}}}
         paths.setdefault(path.replace(":path}", "}"), {})[method.lower()] = operation
     return {

@@ -1,4 +1,4 @@
-"""SGLang's `/generate`: its body, as completions, and its reply."""
+"""Serves SGLang's `/generate`, by converting its body to completions and formatting their output."""
 
 import itertools
 import struct
@@ -28,27 +28,29 @@ from shoal.engine.request import Logprob, Request
 
 Rid = Annotated[str, Field(min_length=1, max_length=1024)]
 
-# SGLang's names for a completion's fields.
-_RENAMED = {
+# A completion's name for each sampling parameter that SGLang names differently.
+_COMPLETION_NAMES = {
     "max_new_tokens": "max_tokens",
     "min_new_tokens": "min_tokens",
     "sampling_seed": "seed",
     "no_stop_trim": "include_stop_str_in_output",
 }
-# The model's generation config has no say here: a trainer must know what it samples from.
+# The model's generation config is not used here, since a trainer must know what it samples from.
 _DEFAULTS = {"temperature": 1.0, "top_k": -1, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_SAME = {"n", "stop", "stop_token_ids", "frequency_penalty", "presence_penalty", "logit_bias", "ignore_eos"}
-_SAME |= {"skip_special_tokens", "json_schema", "regex", "ebnf", "logits_processors", *_DEFAULTS}
+_SAME_NAMES = {"n", "stop", "stop_token_ids", "frequency_penalty", "presence_penalty", "logit_bias", "ignore_eos"}
+_SAME_NAMES |= {"skip_special_tokens", "json_schema", "regex", "ebnf", "logits_processors", *_DEFAULTS}
 _NO_EFFECT = {"spaces_between_special_tokens"}  # as with any tokenizer.json in transformers
-_MAX_NEW_TOKENS = 128
+_DEFAULT_MAX_NEW_TOKENS = 128
 
 
 class GenerateCustomParams(StrictSchema):
+    """The `custom_params` of `sampling_params`."""
+
     return_top_p_token_ids: bool = False
 
 
 class GeneratePromptOptions(StrictSchema):
-    """One prompt. In a batch, each of these fields may be a list with a value for each prompt."""
+    """The options of one prompt. In a batch, each of these fields may be a list with a value for each prompt."""
 
     rid: Rid | None = None
     sampling_params: dict[str, Any] = Field({})
@@ -60,6 +62,8 @@ class GeneratePromptOptions(StrictSchema):
 
 
 class GenerateBody(ModelScopedBody):
+    """The fields of `/generate` that apply to the whole call."""
+
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
     stream: bool = False
@@ -68,7 +72,7 @@ class GenerateBody(ModelScopedBody):
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     return_hidden_states: Literal[False] = False
-    priority: Any = None  # these three are a completion's
+    priority: Any = None  # these three are validated as a completion's
     cache_salt: Any = None
     timeout: Any = None
 
@@ -81,132 +85,145 @@ class GenerateBody(ModelScopedBody):
 
 @dataclass(frozen=True)
 class _GenerateChoiceInfo:
+    """The options of a choice's prompt, and the choice's id in the reply."""
+
     item: GeneratePromptOptions
     rid: str
 
 
 class GenerateReply(Reply):
-    """Each chunk of a stream holds all of its choice so far."""
+    """The reply of `/generate`. Each chunk of a stream holds all of its choice's output so far."""
 
     def __init__(self, frontend: Frontend, content: dict[str, Any], history: list[int] | None = None) -> None:
-        """`history` comes before each prompt."""
-        self._history, self._in_session = history or [], history is not None
+        """Prepares the call. In a session, `history` is the tokens that come before each prompt."""
+        self._history = history or []
+        self._in_session = history is not None
         self._grammars: dict[tuple[int, ...], str] = {}  # so that a batch's one schema is worked on once
-        own = {
+        options = {
             key: value
             for key, value in content.items()
             if key in GeneratePromptOptions.model_fields and value is not None
         }
-        self._body = body = validate_body(
-            GenerateBody, {key: value for key, value in content.items() if key not in own}
-        )
+        body = validate_body(GenerateBody, {key: value for key, value in content.items() if key not in options})
+        self._body = body
         if body.return_routed_experts and not frontend.model_config.spec.moe:
             raise ApiError("return_routed_experts needs a mixture of experts, and this model is dense")
         given = body.text if body.input_ids is None else body.input_ids
-        batch = isinstance(given, list) and bool(given) and (body.text is not None or isinstance(given[0], list))
-        prompts: list[Any] = list(given or ()) if batch else [given]
-        if any(images) if isinstance(images := own.pop("image_data", None), list) else images:
-            each = batch and isinstance(images, list)  # or else a list is one prompt's
-            own["image_data"] = images if each else [images] * len(prompts)
-        if uneven := [key for key, value in own.items() if isinstance(value, list) and len(value) != len(prompts)]:
-            raise ApiError(f"{uneven[0]} must have one value, or one for each of the {len(prompts)} prompts")
+        is_batch = isinstance(given, list) and bool(given) and (body.text is not None or isinstance(given[0], list))
+        prompts: list[Any] = list(given or ()) if is_batch else [given]
 
-        self._asked: dict[ChoiceState, _GenerateChoiceInfo] = {}
-        jobs: list[OutputProcessor] = []
-        for index, prompt in enumerate(prompts):
-            item = validate_body(
-                GeneratePromptOptions, {key: v[index] if isinstance(v, list) else v for key, v in own.items()}
-            )
-            jobs.append(self._job(frontend, prompt, item, jobs[-1].num_prompt_logprobs if jobs else 0))
-            for nth, choice in enumerate(jobs[-1].choices.values()):
-                rid = item.rid or uuid.uuid4().hex
-                if item.rid and batch and not isinstance(own["rid"], list):
-                    rid += f"_{index}"
-                if item.rid and jobs[-1].body.n > 1:
-                    rid += f"_{nth}"
-                choice.index, choice.rids = len(self._asked), {rid, item.rid or rid}
-                self._asked[choice] = _GenerateChoiceInfo(item, rid)
-            if len(self._asked) > MAX_CHOICES:
-                raise ApiError(f"prompts times n is over the limit of {MAX_CHOICES}")
-        self.output_processor = replace(jobs[0], choices={choice.request.id: choice for choice in self._asked})
-        self._many = batch or len(self._asked) > 1
+        self._choice_info: dict[ChoiceState, _GenerateChoiceInfo] = {}
+        processors: list[OutputProcessor] = []
+        shares_rid = is_batch and not isinstance(options.get("rid"), list)
+        for index, item in enumerate(_iter_prompt_options(options, len(prompts), is_batch)):
+            logprobs_before = processors[-1].num_prompt_logprobs if processors else 0
+            processors.append(self._prepare_prompt(frontend, prompts[index], item, logprobs_before))
+            self._add_choices(processors[-1], item, f"_{index}" if shares_rid else "")
+        choices = {choice.request.id: choice for choice in self._choice_info}
+        self.output_processor = replace(processors[0], choices=choices)
+        self._returns_list = is_batch or len(choices) > 1
+
+    def _add_choices(self, processor: OutputProcessor, item: GeneratePromptOptions, rid_suffix: str) -> None:
+        """Numbers one prompt's choices within the whole call, and gives each a distinct rid."""
+        for sample_index, choice in enumerate(processor.choices.values()):
+            rid = item.rid + rid_suffix if item.rid else uuid.uuid4().hex
+            if item.rid and processor.body.n > 1:
+                rid += f"_{sample_index}"
+            choice.index = len(self._choice_info)
+            choice.rids = {rid, item.rid or rid}
+            self._choice_info[choice] = _GenerateChoiceInfo(item, rid)
+        if len(self._choice_info) > MAX_CHOICES:
+            raise ApiError(f"prompts times n is over the limit of {MAX_CHOICES}")
 
     def group_requests(self) -> list[list[Request]]:
-        """Each prompt may go to another replica."""
-        return [
-            list(own)
-            for _, own in itertools.groupby(self.output_processor.requests(), lambda request: id(request.prompt))
-        ]
+        """Returns one group for each prompt, so that each may go to another replica."""
+        by_prompt = itertools.groupby(self.output_processor.requests(), lambda request: id(request.prompt))
+        return [list(requests) for _, requests in by_prompt]
 
     def build_body(self) -> Json | json_writer.LazyArray:
-        if self._many:
-            return json_writer.LazyArray(lambda: map(self._result, self._asked))
-        (choice,) = self._asked
-        return self._result(choice)
+        if self._returns_list:
+            return json_writer.LazyArray(lambda: map(self._format_result, self._choice_info))
+        (choice,) = self._choice_info
+        return self._format_result(choice)
 
     def take_chunks(self, choice: ChoiceState) -> list[Json]:
-        return [self._result(choice) | ({"index": choice.index} if self._many else {})]
+        return [self._format_result(choice) | ({"index": choice.index} if self._returns_list else {})]
 
-    def _job(
+    def _prepare_prompt(
         self, frontend: Frontend, prompt: object, item: GeneratePromptOptions, logprobs_before: int
     ) -> OutputProcessor:
-        body, params = self._body, {key: value for key, value in item.sampling_params.items() if value is not None}
-        if not isinstance(custom := params.pop("custom_params", {}), dict):
+        """Prepares one prompt's requests, as a completion with the same sampling parameters."""
+        body = self._body
+        params = {key: value for key, value in item.sampling_params.items() if value is not None}
+        custom = params.pop("custom_params", {})
+        if not isinstance(custom, dict):
             raise ApiError("custom_params must be an object", param="sampling_params")
-        if unknown := params.keys() - _SAME - _RENAMED.keys() - _NO_EFFECT:
+        if unknown := params.keys() - _SAME_NAMES - _COMPLETION_NAMES.keys() - _NO_EFFECT:
             raise ApiError(
                 f"the sampling parameter {quote_for_error(min(unknown))} is not supported", param="sampling_params"
             )
         constraints = {name: params.pop(name, None) for name in ("json_schema", "regex", "ebnf")}
-        if (which := tuple(map(id, constraints.values()))) not in self._grammars:
-            self._grammars[which] = validate_body(StructuredOutputFields, constraints).build_grammar()
-        allowed = validate_body(GenerateCustomParams, custom).return_top_p_token_ids
+        grammar_key = tuple(map(id, constraints.values()))
+        if grammar_key not in self._grammars:
+            self._grammars[grammar_key] = validate_body(StructuredOutputFields, constraints).build_grammar()
+        returns_allowed_tokens = validate_body(GenerateCustomParams, custom).return_top_p_token_ids
 
-        starts = [body.routed_experts_start_len] if body.return_routed_experts else []
-        starts += [item.logprob_start_len] if item.return_logprob and item.logprob_start_len >= 0 else []
+        starts = []  # the positions from which the prompt's logprobs or routed experts are wanted
+        if body.return_routed_experts:
+            starts.append(body.routed_experts_start_len)
+        if item.return_logprob and item.logprob_start_len >= 0:
+            starts.append(item.logprob_start_len)
         fields = _DEFAULTS | {
             "prompt": [prompt],
             "lora_path": item.lora_path,
             "max_tokens": None if "max_new_tokens" not in item.sampling_params else frontend.model_config.max_model_len,
-            "logprobs": item.top_logprobs_num if item.return_logprob or allowed or starts else None,
+            "logprobs": item.top_logprobs_num if item.return_logprob or returns_allowed_tokens or starts else None,
             **body.model_dump(include={"model", "stream", "priority", "cache_salt", "timeout"}),
-            **{_RENAMED.get(key, key): value for key, value in params.items() if key not in _NO_EFFECT},
+            **{_COMPLETION_NAMES.get(key, key): value for key, value in params.items() if key not in _NO_EFFECT},
         }
         try:
             completion = validate_body(CompletionBody, fields)
         except ApiError as error:
-            theirs = {ours: name for name, ours in _RENAMED.items()} | {"prompt": "text" if body.text else "input_ids"}
-            name = theirs.get(error.param or "", error.param)
+            sglang_names = {completion_name: name for name, completion_name in _COMPLETION_NAMES.items()} | {
+                "prompt": "text" if body.text else "input_ids"
+            }
+            name = sglang_names.get(error.param or "", error.param)
             raise ApiError(str(error).replace(error.param or "", name or "", 1), param=name) from None
         return frontend.prepare_requests(
             "gen",
             completion,
-            [self._with_images(frontend, completion.prompt[0], item.image_data)],
-            _MAX_NEW_TOKENS,
+            [self._build_prompt(frontend, completion.prompt[0], item.image_data)],
+            _DEFAULT_MAX_NEW_TOKENS,
             item.top_logprobs_num if starts else None,
             logprobs_before,
-            self._grammars[which],
+            self._grammars[grammar_key],
             prompt_logprobs_start=min(starts, default=0),
             processed_logprobs=True,
-            return_allowed_tokens=allowed,
+            return_allowed_tokens=returns_allowed_tokens,
             return_routed_experts=body.return_routed_experts,
         )
 
-    def _with_images(self, frontend: Frontend, given: str | list[int], data: str | list[str] | None) -> TokenizedPrompt:
-        """As in SGLang, each may be bare base64. A text has one image token for each, and ids have them all."""
+    def _build_prompt(
+        self, frontend: Frontend, given: str | list[int], data: str | list[str] | None
+    ) -> TokenizedPrompt:
+        """Builds a prompt with its images, if it has any.
+
+        As in SGLang, an image may be bare base64. A text has one image token for each image, and token ids have all of
+        each image's tokens.
+        """
         if not data:
-            return self._prompt(frontend, given)
+            return self._build_text_prompt(frontend, given)
         if self._in_session:
             raise ApiError("a session keeps only tokens, so it takes no image_data", param="image_data")
         listed = [data] if isinstance(data, str) else data
-        urls = [ImageUrl(url=own if ":" in own[:8] else f"data:;base64,{own}") for own in listed]
+        urls = [ImageUrl(url=image if ":" in image[:8] else f"data:;base64,{image}") for image in listed]
         if isinstance(given, str):
             return frontend.image_prompts.build_from_text(
                 given.split(frontend.image_prompts.image_token), urls, add_special_tokens=True
             )
         return frontend.image_prompts.build_from_tokens(given, urls)
 
-    def _prompt(self, frontend: Frontend, given: str | list[int]) -> TokenizedPrompt:
+    def _build_text_prompt(self, frontend: Frontend, given: str | list[int]) -> TokenizedPrompt:
         if self._history and not given:
             return TokenizedPrompt(self._history)
         return TokenizedPrompt(
@@ -214,13 +231,16 @@ class GenerateReply(Reply):
         )
 
     def get_rid(self, choice: ChoiceState) -> str:
-        return self._asked[choice].rid
+        """Returns the id under which the reply lists a choice."""
+        return self._choice_info[choice].rid
 
-    def _result(self, choice: ChoiceState) -> Json:
-        asked, delta, prompt = self._asked[choice], choice.delta, choice.prompt
+    def _format_result(self, choice: ChoiceState) -> Json:
+        info = self._choice_info[choice]
+        delta = choice.delta
+        prompt = choice.prompt
         meta: Json = {
-            "id": asked.rid,
-            "finish_reason": _finish(choice),
+            "id": info.rid,
+            "finish_reason": _format_finish_reason(choice),
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": choice.num_output_tokens,
             "cached_tokens": choice.start_info.cached_tokens if choice.start_info else 0,
@@ -229,45 +249,61 @@ class GenerateReply(Reply):
         }
         if choice.request.adapter:
             meta["adapter_id"] = choice.request.adapter
-        if asked.item.return_logprob:
-            start = asked.item.logprob_start_len if asked.item.logprob_start_len >= 0 else len(prompt.tokens)
+        if info.item.return_logprob:
+            start = info.item.logprob_start_len if info.item.logprob_start_len >= 0 else len(prompt.tokens)
             inputs = prompt.tokens[start:]
-            meta |= self._logprobs(
-                "input", inputs, lambda: itertools.chain([None], prompt.iter_logprobs(start + 1)), asked.item
+            meta |= self._format_logprobs(
+                "input", inputs, lambda: itertools.chain([None], prompt.iter_logprobs(start + 1)), info.item
             )
-            meta |= self._logprobs("output", delta.tokens, lambda: delta.logprobs, asked.item)
+            meta |= self._format_logprobs("output", delta.tokens, lambda: delta.logprobs, info.item)
         if choice.finish_reason and choice.request.sampling.return_allowed_tokens:
-            meta |= _allowed_tokens(delta.logprobs)
+            meta |= _format_allowed_tokens(delta.logprobs)
         if choice.finish_reason and self._body.return_routed_experts and choice.start_info:
-            meta |= _routed_experts(prompt, delta.logprobs, self._body.routed_experts_start_len)
+            meta |= _format_routed_experts(prompt, delta.logprobs, self._body.routed_experts_start_len)
         ids = {"prompt_token_ids": prompt.tokens} if self._body.return_prompt_token_ids else {}
         return {"text": delta.text, "output_ids": delta.tokens, **ids, "meta_info": meta}
 
-    def _logprobs(
+    def _format_logprobs(
         self, side: str, tokens: list[int], scores: Callable[[], Iterable[Logprob | None]], item: GeneratePromptOptions
     ) -> Json:
-        def entry(token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
-            return (
-                logprob,
-                token,
-                self.output_processor.vocabulary.token_text(token) if self._body.return_text_in_logprobs else None,
-            )
+        """Returns the logprob fields of `meta_info` for one side, "input" or "output"."""
 
-        def own() -> Iterator[object]:
+        def entry(token: int, logprob: float | None) -> tuple[float | None, int, str | None]:
+            if self._body.return_text_in_logprobs:
+                return logprob, token, self.output_processor.vocabulary.token_text(token)
+            return logprob, token, None
+
+        def token_entries() -> Iterator[object]:
             for token, score in zip(tokens, scores(), strict=False):
                 yield entry(token, score.logprob if score else None)
 
-        def tops() -> Iterator[object]:
+        def top_entries() -> Iterator[object]:
             for score in itertools.islice(scores(), len(tokens)):
                 yield score and [entry(*top) for top in score.top_logprobs]
 
-        fields: Json = {f"{side}_token_logprobs": json_writer.build_array(own, len(tokens))}
+        fields: Json = {f"{side}_token_logprobs": json_writer.build_array(token_entries, len(tokens))}
         if item.top_logprobs_num:
-            fields[f"{side}_top_logprobs"] = json_writer.build_array(tops, len(tokens), item.top_logprobs_num)
+            fields[f"{side}_top_logprobs"] = json_writer.build_array(top_entries, len(tokens), item.top_logprobs_num)
         return fields
 
 
-def _finish(choice: ChoiceState) -> Json | None:
+def _iter_prompt_options(options: Json, num_prompts: int, is_batch: bool) -> Iterator[GeneratePromptOptions]:
+    """Yields each prompt's options. An option that is a list has a value for each prompt."""
+    options = dict(options)
+    images = options.pop("image_data", None)
+    has_images = any(images) if isinstance(images, list) else bool(images)
+    if has_images:
+        is_per_prompt = is_batch and isinstance(images, list)  # outside a batch, a list is one prompt's images
+        options["image_data"] = images if is_per_prompt else [images] * num_prompts
+    for key, value in options.items():
+        if isinstance(value, list) and len(value) != num_prompts:
+            raise ApiError(f"{key} must have one value, or one for each of the {num_prompts} prompts")
+    for index in range(num_prompts):
+        values = {key: value[index] if isinstance(value, list) else value for key, value in options.items()}
+        yield validate_body(GeneratePromptOptions, values)
+
+
+def _format_finish_reason(choice: ChoiceState) -> Json | None:
     if choice.finish_reason == "stop":
         return {"type": "stop", "matched": choice.stop_reason or choice.delta.tokens[-1]}
     if choice.finish_reason == "length":
@@ -277,7 +313,9 @@ def _finish(choice: ChoiceState) -> Json | None:
     return None
 
 
-def _allowed_tokens(scores: Sequence[Logprob]) -> Json:
+def _format_allowed_tokens(scores: Sequence[Logprob]) -> Json:
+    """Returns the ids that sampling allowed at each step, end to end, and each step's offset, as base64 of int32."""
+
     def offsets() -> Iterator[bytes]:
         for end in itertools.accumulate((len(score.allowed_token_ids) // 4 for score in scores), initial=0):
             yield struct.pack("i", end)
@@ -288,8 +326,8 @@ def _allowed_tokens(scores: Sequence[Logprob]) -> Json:
     }
 
 
-def _routed_experts(prompt: TokenizedPrompt, scores: Sequence[Logprob], start: int) -> Json:
-    """Returns nothing if the prompt's rows are missing, as after an early abort."""
+def _format_routed_experts(prompt: TokenizedPrompt, scores: Sequence[Logprob], start: int) -> Json:
+    """Returns the routed experts of each token from `start` on, or nothing if an abort lost the prompt's."""
     if None in prompt.iter_logprobs(max(start + 1, len(prompt.tokens) - 1)):
         return {}
 

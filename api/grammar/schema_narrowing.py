@@ -1,7 +1,7 @@
-"""Rewrites the keywords that no grammar has, which all say what a value must not be: not, if, oneOf and dependencies.
+"""Rewrites the JSON Schema keywords that no grammar can express: not, if, oneOf and dependencies.
 
-Whatever fits the result fits the original. The reverse may fail, since only some ways to break a schema are known here.
-Where none is, the keyword stays, and llguidance has its own try.
+They all say what a value must not be. Whatever fits the result fits the original. The reverse may fail, since only some
+ways to violate a schema are known here. Where none is known, the keyword stays and is left to llguidance.
 """
 
 import contextlib
@@ -20,55 +20,67 @@ _TYPES = {
     "integer": int,
     "number": float,
 }
-_OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
-_BUDGET, _BUDGET_FOR_EACH = 1 << 21, 150  # characters of schemas to compare: in all, and for each of the root's
-_LISTS, _LONGEST = ("enum", "required"), 256
-_WAYS = 3  # to break a schema, that are offered: they multiply
+_OPPOSITE_BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
+# The characters of schemas that may be compared: in all, and for each character of the root schema.
+_MAX_BUDGET = 1 << 21
+_BUDGET_PER_CHARACTER = 150
+_LIST_KEYWORDS = ("enum", "required")
+_MAX_LIST_LENGTH = 256
+_MAX_VIOLATIONS = 3  # how many ways to violate one schema are offered, since they multiply
 
 
 class SchemaNarrower:
+    """Narrows the schemas within one root schema of `size` characters, within a budget of work."""
+
     def __init__(self, root: Json, size: int) -> None:
-        self._root, self._budget = root, min(_BUDGET, _BUDGET_FOR_EACH * size)
-        self.has_unresolved_one_of = False  # whose options must then stay as they are
+        self._root = root
+        self._budget = min(_MAX_BUDGET, _BUDGET_PER_CHARACTER * size)
+        self.has_unresolved_one_of = False  # if so, the caller must keep the original schema
 
     def __call__(self, schema: Json) -> Json:
-        """Of one schema within the root, before those within it."""
+        """Returns one schema with its keywords rewritten. It is called on a schema before those within it."""
         for keywords, rewrite in (
-            (("not",), self._not),
-            (("if", "then", "else"), self._if),
-            (("oneOf",), self._one_of),
-            (("dependencies", "dependentRequired", "dependentSchemas"), self._dependencies),
+            (("not",), self._rewrite_not),
+            (("if", "then", "else"), self._rewrite_if),
+            (("oneOf",), self._rewrite_one_of),
+            (("dependencies", "dependentRequired", "dependentSchemas"), self._rewrite_dependencies),
         ):
             if schema.keys() & keywords and "$ref" not in schema:
-                # What is no schema at all is left for llguidance to name.
+                # An invalid schema is left as it is, for llguidance to report.
                 with contextlib.suppress(LookupError, TypeError, AttributeError, ValueError, RecursionError):
                     parts = [*schema.get("allOf", ()), *rewrite(schema)]
-                    schema = {key: value for key, value in schema.items() if key not in keywords} | {
-                        "allOf": parts or [{}]
-                    }
+                    rest = {key: value for key, value in schema.items() if key not in keywords}
+                    schema = rest | {"allOf": parts or [{}]}
         self.has_unresolved_one_of |= "oneOf" in schema
         return schema
 
-    def _not(self, schema: Json) -> list[Any]:
-        return [False if schema["not"] in ({}, True) else self._against(schema, schema["not"])]
+    def _rewrite_not(self, schema: Json) -> list[Any]:
+        return [False if schema["not"] in ({}, True) else self._exclude(schema, schema["not"])]
 
-    def _if(self, schema: Json) -> list[Any]:
+    def _rewrite_if(self, schema: Json) -> list[Any]:
         if "if" not in schema:
             return []
         met = [schema["if"], schema.get("then", {})]
-        unmet = [self._against(schema, schema["if"]), schema.get("else", {})]
+        unmet = [self._exclude(schema, schema["if"]), schema.get("else", {})]
         return [{"anyOf": [{"allOf": met}, {"allOf": unmet}]}]
 
-    def _one_of(self, schema: Json) -> list[Any]:
-        options, own = schema["oneOf"], {key: schema[key] for key in ("type", "properties") if key in schema}
-        alone = []
+    def _rewrite_one_of(self, schema: Json) -> list[Any]:
+        options = schema["oneOf"]
+        base = {key: schema[key] for key in ("type", "properties") if key in schema}
+        exclusive_options = []
         for i, option in enumerate(options):
-            rivals = [self._against(own | self._resolved(option), other) for other in options[:i] + options[i + 1 :]]
-            few = rivals if len(options) <= _WAYS else [rival.get("anyOf", [rival])[0] for rival in rivals]
-            alone.append({"allOf": [option, *filter(None, few)]})
-        return [{"anyOf": alone}]
+            exclusions = [
+                self._exclude(base | self._resolve_refs(option), other) for other in options[:i] + options[i + 1 :]
+            ]
+            kept = (
+                exclusions
+                if len(options) <= _MAX_VIOLATIONS
+                else [exclusion.get("anyOf", [exclusion])[0] for exclusion in exclusions]
+            )
+            exclusive_options.append({"allOf": [option, *filter(None, kept)]})
+        return [{"anyOf": exclusive_options}]
 
-    def _dependencies(self, schema: Json) -> list[Any]:
+    def _rewrite_dependencies(self, schema: Json) -> list[Any]:
         given = (
             schema.get(keyword, {}).items() for keyword in ("dependencies", "dependentRequired", "dependentSchemas")
         )
@@ -78,59 +90,79 @@ class SchemaNarrower:
             for key, need in pairs
         ]
 
-    def _against(self, own: Any, other: Any) -> Json:
-        """What a value that fits `own` must also be, so as not to fit `other`. Raises LookupError."""
-        ways = list(self._ways(own, other))
-        if {} in ways:
-            return {}
-        return {"anyOf": ways[:_WAYS]} if len(ways) > 1 else ways[0]
+    def _exclude(self, base: Any, other: Any) -> Json:
+        """Returns what a value that fits `base` must also fit so as to violate `other`.
 
-    def _ways(self, own: Any, other: Any) -> Iterator[Json]:
-        own, other = self._resolved(own), self._resolved(other)
-        self._budget -= 100 + len(repr(own)) + len(repr(other)) if self._budget > 0 else 0
-        if self._budget <= 0 or any(len(one.get(key, ())) > _LONGEST for one in (own, other) for key in _LISTS):
+        Raises LookupError if no way is known.
+        """
+        violations = list(self._iter_violations(base, other))
+        if {} in violations:
+            return {}
+        return {"anyOf": violations[:_MAX_VIOLATIONS]} if len(violations) > 1 else violations[0]
+
+    def _iter_violations(self, base: Any, other: Any) -> Iterator[Json]:
+        """Yields schemas that each make a value of `base` violate `other`. An empty one means that it always does."""
+        base = self._resolve_refs(base)
+        other = self._resolve_refs(other)
+        if self._budget > 0:
+            self._budget -= 100 + len(repr(base)) + len(repr(other))
+        if self._budget <= 0 or any(
+            len(schema.get(key, ())) > _MAX_LIST_LENGTH for schema in (base, other) for key in _LIST_KEYWORDS
+        ):
             raise LookupError
-        kinds, theirs = _kinds(own), _kinds(other)
-        if not kinds & theirs:
+        types = _possible_types(base)
+        other_types = _possible_types(other)
+        if not types & other_types:
             yield {}
             return
-        if "object" in kinds:
-            surely = {} if kinds == {"object"} else {"type": "object"}
-            yield from (way | surely for way in self._as_object(own, other))
-        if (barred := _values(other)) is not None:
-            values = _values(own) or ([True, False] if kinds == {"boolean"} else [])
-            if left := [value for value in values if value not in barred]:
-                yield {} if left == values else {"enum": left}
-            elif "string" in kinds and not values:
-                yield {"type": "string", "pattern": f"^{_none_of([v for v in barred if isinstance(v, str)])}$"}
-        for bound in _OPPOSITES.keys() & other.keys() if "integer" in kinds else ():
-            yield {"type": "number", _OPPOSITES[bound]: other[bound]}
-        if apart := kinds - theirs - ({"number"} if "integer" in theirs else set()):
-            yield {"type": sorted(apart)}
+        if "object" in types:
+            object_type = {} if types == {"object"} else {"type": "object"}
+            yield from (violation | object_type for violation in self._iter_object_violations(base, other))
+        forbidden = _allowed_values(other)
+        if forbidden is not None:
+            values = _allowed_values(base) or ([True, False] if types == {"boolean"} else [])
+            if remaining := [value for value in values if value not in forbidden]:
+                yield {} if remaining == values else {"enum": remaining}
+            elif "string" in types and not values:
+                yield {
+                    "type": "string",
+                    "pattern": f"^{_pattern_excluding([v for v in forbidden if isinstance(v, str)])}$",
+                }
+        if "integer" in types:
+            for bound in _OPPOSITE_BOUNDS.keys() & other.keys():
+                yield {"type": "number", _OPPOSITE_BOUNDS[bound]: other[bound]}
+        if disjoint_types := types - other_types - ({"number"} if "integer" in other_types else set()):
+            yield {"type": sorted(disjoint_types)}
         for part in other.get("allOf", ()):
-            yield from self._ways(own, part)
+            yield from self._iter_violations(base, part)
         if options := other.get("anyOf") or other.get("oneOf"):
             with contextlib.suppress(LookupError):
-                yield {"allOf": [self._against(own, option) for option in options]}
+                yield {"allOf": [self._exclude(base, option) for option in options]}
 
-    def _as_object(self, own: Json, other: Json) -> Iterator[Json]:
-        ours, needed, theirs = own.get("properties", {}), own.get("required", []), other.get("properties", {})
-        for key in theirs:
-            if key in ours or not _is_closed(own):
+    def _iter_object_violations(self, base: Json, other: Json) -> Iterator[Json]:
+        base_properties = base.get("properties", {})
+        required = base.get("required", [])
+        other_properties = other.get("properties", {})
+        for key in other_properties:
+            if key in base_properties or not _is_closed(base):
                 with contextlib.suppress(LookupError):
-                    if way := self._against(ours.get(key, {}), theirs[key]):
-                        if key in other.get("required", ()) or len(theirs) == 1:  # likely what tells them apart
-                            yield {"required": [key], "properties": {key: way}}
+                    if violation := self._exclude(base_properties.get(key, {}), other_properties[key]):
+                        if (
+                            key in other.get("required", ()) or len(other_properties) == 1
+                        ):  # likely what tells them apart
+                            yield {"required": [key], "properties": {key: violation}}
                     else:
-                        yield {} if key in needed else {"required": [key]}
+                        yield {} if key in required else {"required": [key]}
         for key in other.get("required", ()):
-            if key not in needed:
-                yield {} if _is_closed(own) and key not in ours else {"properties": {key: False}}
-        for key in ours if _is_closed(other) else ():
-            if key not in theirs:
-                yield {} if key in needed else {"required": [key]}
+            if key not in required:
+                yield {} if _is_closed(base) and key not in base_properties else {"properties": {key: False}}
+        if _is_closed(other):
+            for key in base_properties:
+                if key not in other_properties:
+                    yield {} if key in required else {"required": [key]}
 
-    def _resolved(self, schema: Any) -> Json:
+    def _resolve_refs(self, schema: Any) -> Json:
+        """Follows `$ref` within the root to a plain schema. Raises LookupError if it cannot."""
         for _ in range(32):
             if isinstance(schema, bool):
                 return {} if schema else {"enum": []}
@@ -147,25 +179,27 @@ def _is_closed(schema: Json) -> bool:
     return schema.get("additionalProperties") is False and "patternProperties" not in schema
 
 
-def _values(schema: Json) -> list[Any] | None:
+def _allowed_values(schema: Json) -> list[Any] | None:
     return [schema["const"]] if "const" in schema else schema.get("enum")
 
 
-def _kinds(schema: Json) -> set[str]:
-    """That its values may have. Any number may be whole."""
+def _possible_types(schema: Json) -> set[str]:
+    """Returns the types that a schema's values may have. A number may also be an integer."""
     named = schema.get("type", list(_TYPES))
-    kinds = {named} if isinstance(named, str) else set(named)
-    if (values := _values(schema)) is not None:
-        kinds = {name for name, kind in _TYPES.items() if any(type(value) is kind for value in values)}
-    return kinds | ({"integer"} if "number" in kinds else set())
+    types = {named} if isinstance(named, str) else set(named)
+    values = _allowed_values(schema)
+    if values is not None:
+        types = {name for name, kind in _TYPES.items() if any(type(value) is kind for value in values)}
+    return types | ({"integer"} if "number" in types else set())
 
 
-def _none_of(words: list[str]) -> str:
-    """A pattern for every other string."""
+def _pattern_excluding(words: list[str]) -> str:
+    """Returns a regular expression that matches every string but these."""
     firsts = sorted({word[0] for word in words if word})
     escaped = [f"\\x{{{ord(first):x}}}" for first in firsts]
     options = [f"[^{''.join(escaped)}](?s:.*)" if firsts else "(?s:.+)"]
     options += (
-        mark + _none_of([w[1:] for w in words if w[:1] == first]) for first, mark in zip(firsts, escaped, strict=True)
+        mark + _pattern_excluding([w[1:] for w in words if w[:1] == first])
+        for first, mark in zip(firsts, escaped, strict=True)
     )
     return f"(?:{'|'.join(options)}){'' if '' in words else '?'}"

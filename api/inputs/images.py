@@ -1,4 +1,4 @@
-"""A prompt's images: checks them, and gives each its tokens."""
+"""Fetches and checks a prompt's images, and gives each its image tokens."""
 
 import hashlib
 from typing import NamedTuple
@@ -18,21 +18,32 @@ from shoal.models.vision.geometry import ImageTokenLayout
 MAX_IMAGES = 128  # in a prompt
 MAX_TOTAL_BYTES = 128 << 20
 
-_FULL_SIZE_IMAGES = 10  # whose pixels a prompt may have
+_FULL_SIZE_IMAGES = 10  # a prompt may have as many pixels as this many images of the maximum size
 
 
 class _CheckedImage(NamedTuple):
+    """An image file that is within the limits, with the tokens that it takes."""
+
     data: bytes
-    low: bool
+    low_detail: bool
     layout: ImageTokenLayout
+
+    @property
+    def num_tokens(self) -> int:
+        return self.layout.num_runs * self.layout.tokens_per_run
 
 
 class ImagePromptBuilder:
-    def __init__(self, settings: ModelSettings, card: ModelConfig, words: Vocabulary) -> None:
-        assert card.spec.vision
-        self._settings, self._vision, self._words, self._context = settings, card.spec.vision, words, card.max_model_len
-        self.image_token: str = card.tokenizer.id_to_token(self._vision.image_token_id) or ""
-        if words.encode(self.image_token * 2, add_special_tokens=False).ids != [self._vision.image_token_id] * 2:
+    """Builds the prompts with images for one vision model."""
+
+    def __init__(self, settings: ModelSettings, model_config: ModelConfig, vocabulary: Vocabulary) -> None:
+        assert model_config.spec.vision
+        self._settings = settings
+        self._vision = model_config.spec.vision
+        self._vocabulary = vocabulary
+        self._max_model_len = model_config.max_model_len
+        self.image_token: str = model_config.tokenizer.id_to_token(self._vision.image_token_id) or ""
+        if vocabulary.encode(self.image_token * 2, add_special_tokens=False).ids != [self._vision.image_token_id] * 2:
             raise StartupError(
                 f"tokenizer.json has no added token {self._vision.image_token_id}, which config.json has for images"
             )
@@ -40,27 +51,27 @@ class ImagePromptBuilder:
     def build_from_text(
         self, pieces: list[str], urls: list[ImageUrl], add_special_tokens: bool = False
     ) -> TokenizedPrompt:
-        """The images stand between the pieces. The image token in a piece is only a token."""
+        """Builds a prompt with an image between each two pieces of text. An image token within a piece is no image."""
         if len(pieces) != len(urls) + 1:
             raise ApiError(f"the prompt has places for {len(pieces) - 1} images, and there are {len(urls)}")
-        checked = self._check(urls)
-        texts = (own.layout.placeholder.format(self.image_token * own.layout.tokens_per_run) for own in checked)
+        checked = self._fetch_and_check(urls)
+        texts = (image.layout.placeholder.format(self.image_token * image.layout.tokens_per_run) for image in checked)
         text = pieces[0] + "".join(map(str.__add__, texts, pieces[1:]))
-        tokens = self._words.encode(text, add_special_tokens, ids_only=True).ids
-        return self._placed(tokens, checked, [piece.count(self.image_token) for piece in pieces])
+        tokens = self._vocabulary.encode(text, add_special_tokens, ids_only=True).ids
+        return self._locate_images(tokens, checked, [piece.count(self.image_token) for piece in pieces])
 
     def build_from_tokens(self, tokens: list[int], urls: list[ImageUrl]) -> TokenizedPrompt:
-        """Which have all the images' tokens already."""
-        return self._placed(tokens, self._check(urls), [0] * (len(urls) + 1))
+        """Builds a prompt from token ids that already include every image's tokens."""
+        return self._locate_images(tokens, self._fetch_and_check(urls), [0] * (len(urls) + 1))
 
-    def _check(self, urls: list[ImageUrl]) -> list[_CheckedImage]:
+    def _fetch_and_check(self, urls: list[ImageUrl]) -> list[_CheckedImage]:
         from shoal.models.vision.decoding import check_image  # here, since it needs Pillow
 
         if len(urls) > MAX_IMAGES:
             raise ApiError(f"the prompt has {len(urls)} images, and the limit is {MAX_IMAGES}")
-        settings, checked, pixels = self._settings, list[_CheckedImage](), 0
-        hosts, most = settings.allow_image_host, settings.max_image_bytes
-        total = max(most, MAX_TOTAL_BYTES)
+        settings = self._settings
+        checked: list[_CheckedImage] = []
+        pixels = 0
 
         def admit(width: int, height: int, memory: int) -> None:
             nonlocal pixels
@@ -72,22 +83,16 @@ class ImagePromptBuilder:
             memory_quota.reserve_scratch(memory)
 
         try:
-            memory_quota.reserve_scratch(
-                2 * min(total, sum(len(own.url) if image_fetching.is_data_url(own.url) else most for own in urls))
-            )
-            files = image_fetching.fetch_images([own.url for own in urls], hosts, most, total)
-            memory_quota.reserve_for_request(
-                3 * sum(map(len, files))
-            )  # each also lies in a message to a replica, and in its socket
-            for data, low in zip(files, (own.detail == "low" for own in urls), strict=True):
+            for data, url in zip(self._fetch(urls), urls, strict=True):
+                low_detail = url.detail == "low"
                 size = check_image(data, admit)
-                checked.append(_CheckedImage(data, low, self._vision.geometry.token_layout(size, low)))
-                if (tokens := sum(own.layout.num_runs * own.layout.tokens_per_run for own in checked)) >= self._context:
-                    cause = (
-                        f"this model's maximum context length is {self._context} tokens, and the images take {tokens}"
-                    )
+                checked.append(_CheckedImage(data, low_detail, self._vision.geometry.token_layout(size, low_detail)))
+                num_tokens = sum(image.num_tokens for image in checked)
+                if num_tokens >= self._max_model_len:
                     raise image_fetching.UnusableImageError(
-                        len(checked) - 1, f"{cause}; send smaller ones, or set detail to low"
+                        len(checked) - 1,
+                        f"this model's maximum context length is {self._max_model_len} tokens, "
+                        f"and the images take {num_tokens}; send smaller ones, or set detail to low",
                     )
         except image_fetching.UnusableImageError as refusal:
             raise ApiError(f"image {refusal.args[0] + 1}: {refusal.args[1]}") from None
@@ -97,20 +102,41 @@ class ImagePromptBuilder:
             raise ApiError(f"image {len(checked) + 1}: {error}") from None
         return checked
 
-    def _placed(self, tokens: list[int], checked: list[_CheckedImage], strays: list[int]) -> TokenizedPrompt:
-        places = [position for position, token in enumerate(tokens) if token == self._vision.image_token_id]
-        if len(places) != (
-            needed := sum(strays) + sum(own.layout.num_runs * own.layout.tokens_per_run for own in checked)
-        ):
-            raise ApiError(f"the images take {needed} image tokens, and the prompt has {len(places)}")
-        images, first = list[PromptImage](), 0
-        for (data, low, layout), skipped in zip(checked, strays, strict=False):
-            mine = places[(first := first + skipped) : (first := first + layout.num_runs * layout.tokens_per_run)]
-            starts = tuple(mine[:: layout.tokens_per_run])
-            if mine != [start + offset for start in starts for offset in range(layout.tokens_per_run)]:
+    def _fetch(self, images: list[ImageUrl]) -> list[bytes]:
+        """Returns the images' files, and reserves the memory for them."""
+        urls = [image.url for image in images]
+        max_bytes = self._settings.max_image_bytes
+        max_total_bytes = max(max_bytes, MAX_TOTAL_BYTES)
+        expected_bytes = sum(len(url) if image_fetching.is_data_url(url) else max_bytes for url in urls)
+        memory_quota.reserve_scratch(2 * min(max_total_bytes, expected_bytes))
+        files = image_fetching.fetch_images(urls, self._settings.allow_image_host, max_bytes, max_total_bytes)
+        # Each file is also held in a message to a replica, and in that replica's socket buffer.
+        memory_quota.reserve_for_request(3 * sum(map(len, files)))
+        return files
+
+    def _locate_images(
+        self, tokens: list[int], checked: list[_CheckedImage], stray_counts: list[int]
+    ) -> TokenizedPrompt:
+        """Finds each image's tokens in the prompt.
+
+        `stray_counts` has the number of image tokens before each image, and after the last, that belong to no image.
+        """
+        positions = [position for position, token in enumerate(tokens) if token == self._vision.image_token_id]
+        needed = sum(stray_counts) + sum(image.num_tokens for image in checked)
+        if len(positions) != needed:
+            raise ApiError(f"the images take {needed} image tokens, and the prompt has {len(positions)}")
+        images: list[PromptImage] = []
+        end = 0
+        for image, num_strays in zip(checked, stray_counts, strict=False):
+            data, low_detail, layout = image
+            first = end + num_strays
+            end = first + image.num_tokens
+            image_positions = positions[first:end]
+            starts = tuple(image_positions[:: layout.tokens_per_run])
+            if image_positions != [start + offset for start in starts for offset in range(layout.tokens_per_run)]:
                 raise ApiError(
                     f"image {len(images) + 1} takes runs of {layout.tokens_per_run} tokens, and the prompt's are others"
                 )
-            digest = hashlib.sha256(bytes([low]) + data).digest()
-            images.append(PromptImage(data, low, digest, starts, layout.tokens_per_run, layout.num_columns))
+            digest = hashlib.sha256(bytes([low_detail]) + data).digest()
+            images.append(PromptImage(data, low_detail, digest, starts, layout.tokens_per_run, layout.num_columns))
         return TokenizedPrompt(tokens, images=tuple(images))

@@ -1,4 +1,4 @@
-"""One call's choices, as the engine's outputs turn into text."""
+"""Turns the engine's outputs into the text, reasoning and tool calls of one call's choices."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -17,33 +17,35 @@ from shoal.api.protocol.openai import GenerationBody
 from shoal.api.tokenization.vocabulary import Vocabulary
 from shoal.engine.request import Logprob, PrefillResult, PromptImage, Request, TokenOutput
 
-_LOOSE_SCORES = 8  # a choice that holds more packs them
+_MAX_UNPACKED_LOGPROBS = 8  # a delta that holds more packs them
 
 
 @dataclass
 class TokenizedPrompt:
-    """Shared by its `n` choices."""
+    """A prompt's tokens, and the state that its `n` choices share."""
 
     tokens: list[int]
     echo_text: str = ""  # the prompt as text, if the reply is to begin with it
-    text_offsets: Sequence[int] = ()  # of each token in `echo`
+    text_offsets: Sequence[int] = ()  # where each token begins in `echo_text`
     logprobs: Sequence[Logprob] | None = None  # None until the first choice has started; empty unless asked for
-    logprobs_start: int = 0  # the token before the first of those
-    parse_options: ParseOptions | None = None  # of its replies, if they are more than content
-    num_started_choices: int = 0  # of its choices
-    second_segment_start: int | None = None  # as in `Pooling`
+    logprobs_start: int = 0  # the index of the token before the first one in `logprobs`
+    parse_options: ParseOptions | None = None  # None if its replies are plain content
+    num_started_choices: int = 0
+    second_segment_start: int | None = None  # where a pair's second text begins; see `PoolingParams`
     images: tuple[PromptImage, ...] = ()
 
     def iter_logprobs(self, start: int) -> Iterator[Logprob | None]:
-        """One for each token from there on; but None for the first of all, and for all after an early abort."""
-        unscored = self.logprobs_start + 1 - start
-        known = (self.logprobs or ())[max(0, -unscored) :]
-        scores = itertools.chain(itertools.repeat(None, unscored), known, itertools.repeat(None))
-        return itertools.islice(scores, max(0, len(self.tokens) - start))
+        """Yields the logprob of each token from `start` on, or None where there is none: for the first token, and after
+        an early abort.
+        """
+        num_missing = self.logprobs_start + 1 - start
+        known = (self.logprobs or ())[max(0, -num_missing) :]
+        logprobs = itertools.chain(itertools.repeat(None, num_missing), known, itertools.repeat(None))
+        return itertools.islice(logprobs, max(0, len(self.tokens) - start))
 
 
 class WeightVersionSpan(TypedDict):
-    """Output tokens that one version of the weights made."""
+    """A range of output tokens that one version of the weights generated."""
 
     version: str
     start: int
@@ -59,39 +61,46 @@ class ChoiceDelta(msgspec.Struct):
     tool_calls: list[ToolCallDelta] = msgspec.field(default_factory=list)
     tokens: list[int] = msgspec.field(default_factory=list)
     logprobs: list[Logprob] | PackedLogprobs = msgspec.field(default_factory=list)
-    text_offsets: list[int] = msgspec.field(default_factory=list)  # of each scored token in the whole text
-    non_content_indices: set[int] = msgspec.field(
-        default_factory=set
-    )  # places in `scores` of reasoning and of what is not shown
+    # Where each token with a logprob begins in the whole text.
+    text_offsets: list[int] = msgspec.field(default_factory=list)
+    # The indices in `logprobs` of reasoning tokens and hidden tokens.
+    non_content_indices: set[int] = msgspec.field(default_factory=set)
 
 
 class ChoiceState:
+    """The output so far of one choice, which is one engine request."""
+
     def __init__(
-        self, index: int, prompt: TokenizedPrompt, request: Request, body: GenerationBody, words: Vocabulary
+        self, index: int, prompt: TokenizedPrompt, request: Request, body: GenerationBody, vocabulary: Vocabulary
     ) -> None:
-        self.index, self.prompt, self.request = index, prompt, request
-        self.sample_index = index % body.n
+        self.index = index
+        self.prompt = prompt
+        self.request = request
+        self.sample_index = index % body.n  # which of its prompt's `n` choices it is
         self.start_info: PrefillResult | None = None
-        self.num_output_tokens = self.num_reasoning_tokens = 0  # tokens
+        self.num_output_tokens = 0
+        self.num_reasoning_tokens = 0
         self.pooled_output = b""
         self.parser = prompt.parse_options and StreamingParser(prompt.parse_options)
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None  # the stop string or the requested stop token
-        self.rids: set[str] = set()  # that a trainer may abort it by
-        self.num_recorded_tokens = 0  # of its tokens, those that the metrics have seen
-        self.last_recorded_at = 0.0  # when they last did
+        self.rids: set[str] = set()  # the names by which a trainer may abort it
+        self.num_recorded_tokens = 0  # the output tokens that the metrics have counted
+        self.last_recorded_at = 0.0  # when the metrics last counted any
         self._delta: ChoiceDelta | None = ChoiceDelta(is_first=True)
         self._body = body
         self._min_tokens = body.min_tokens
-        self._bytes_of = words.token_bytes
-        self._hidden = words.special_token_ids if body.skip_special_tokens else frozenset()
+        self._token_bytes = vocabulary.token_bytes
+        self._hidden_token_ids = vocabulary.special_token_ids if body.skip_special_tokens else frozenset()
         stops = body.stop
         keep_stop = body.include_stop_str_in_output
-        self._text = IncrementalDetokenizer(stops, keep_stop)
-        self._special = find_special_stops(words, tuple(stops)) if stops else None
-        self._stops = SpecialStopFinder(self._special, stops, keep_stop) if self._special else self._text
-        self._version: str | None = None  # of the weights that made its last token
-        self._version_starts: list[tuple[str, int]] = []
+        self._detokenizer = IncrementalDetokenizer(stops, keep_stop)
+        self._special_stops = find_special_stops(vocabulary, tuple(stops)) if stops else None
+        self._stop_finder = (
+            SpecialStopFinder(self._special_stops, stops, keep_stop) if self._special_stops else self._detokenizer
+        )
+        self._version: str | None = None  # the weight version of its last token
+        self._version_starts: list[tuple[str, int]] = []  # each version, and the index of its first token
 
     def process_output(self, output: TokenOutput) -> None:
         """Takes the engine's next output for this choice.
@@ -101,7 +110,7 @@ class ChoiceState:
         if output.error:
             raise ApiError(output.error, 400 if output.is_client_error else 500)
         if output.prefill or output.finish_reason:
-            self._note_prompt(output)
+            self._record_prompt_results(output)
         token = output.token
         if output.weight_version != self._version and (token is not None or self._version is None):
             self._version = output.weight_version
@@ -113,94 +122,93 @@ class ChoiceState:
             self.num_output_tokens += 1
             delta.tokens.append(token)
             if output.logprob:
-                if len(delta.logprobs) == _LOOSE_SCORES:
+                if len(delta.logprobs) == _MAX_UNPACKED_LOGPROBS:
                     delta.logprobs = PackedLogprobs(map(pack_logprob, delta.logprobs))
                 delta.logprobs.append(output.logprob)
-                delta.text_offsets.append(len(self.prompt.echo_text) + self._text.length)
+                delta.text_offsets.append(len(self.prompt.echo_text) + self._detokenizer.length)
             if output.finish_reason == "stop" and token in self._body.stop_token_ids:
                 self.stop_reason = token
-            if self._shows(token, output.finish_reason == "stop"):
-                data = self._bytes_of(token)
+            if self._is_visible(token, output.finish_reason == "stop"):
+                data = self._token_bytes(token)
 
         last = output.finish_reason is not None
-        text = self._text.decode(data, last)
-        reasoned = self.num_reasoning_tokens
-        reader = self.parser
+        text = self._detokenizer.decode(data, last)
+        reasoning_tokens_before = self.num_reasoning_tokens
+        parser = self.parser
         may_stop = self.num_output_tokens > self._min_tokens
-        special = self._special
+        special = self._special_stops
         stop_token = None  # the text of this token, if it is special and is a stop string by itself
-        stand_in = ""  # for this token, if it does not go through the reader
+        placeholder = ""  # stands for this token, if it does not go through the parser
         if special and token in special.placeholders:
             stop_token = special.stop_strings_by_token.get(token) if may_stop else None
             last = last or bool(stop_token)
-            if not data and (stop_token or not (reader and reader.is_reasoning)):
-                stand_in = special.placeholders[token]
-            if stand_in and not stop_token and self._has_content():  # the reader may hold text that comes before it
-                text += stand_in
-                stand_in = ""
-        if reader:
-            was_reasoning = reader.is_reasoning
-            said = reader.feed(text, last)
-            self.num_reasoning_tokens += token is not None and (was_reasoning or reader.is_reasoning)
-            text = said.content
-            last = last or bool(said.tool_calls)
+            if not data and (stop_token or not (parser and parser.is_reasoning)):
+                placeholder = special.placeholders[token]
+            if placeholder and not stop_token and self._has_content():  # the parser may hold text that comes before it
+                text += placeholder
+                placeholder = ""
+        if parser:
+            was_reasoning = parser.is_reasoning
+            parsed = parser.feed(text, last)
+            self.num_reasoning_tokens += token is not None and (was_reasoning or parser.is_reasoning)
+            text = parsed.content
+            last = last or bool(parsed.tool_calls)
             if special:
-                said.reasoning = special.remove_placeholders(said.reasoning)
-                for part in said.tool_calls:
+                parsed.reasoning = special.remove_placeholders(parsed.reasoning)
+                for part in parsed.tool_calls:
                     part.arguments = special.remove_placeholders(part.arguments)
-            delta.reasoning += said.reasoning
-            merge_tool_call_deltas(delta.tool_calls, said.tool_calls)
-        if output.logprob and (not data or self.num_reasoning_tokens > reasoned):
+            delta.reasoning += parsed.reasoning
+            merge_tool_call_deltas(delta.tool_calls, parsed.tool_calls)
+        if output.logprob and (not data or self.num_reasoning_tokens > reasoning_tokens_before):
             delta.non_content_indices.add(len(delta.logprobs) - 1)
-        stops = self._stops
-        delta.text += stops.push(text + stand_in, may_stop=may_stop, last=last)
+        stops = self._stop_finder
+        delta.text += stops.push(text + placeholder, may_stop=may_stop, last=last)
 
         stopped_by = stops.stopped_by or stop_token
-        self.finish_reason = "stop" if stopped_by or (reader and reader.is_finished) else output.finish_reason
+        self.finish_reason = "stop" if stopped_by or (parser and parser.is_finished) else output.finish_reason
         self.stop_reason = stopped_by or self.stop_reason
 
     def _has_content(self) -> bool:
-        return isinstance(self._stops, SpecialStopFinder) and self._stops.has_text
+        return isinstance(self._stop_finder, SpecialStopFinder) and self._stop_finder.has_text
 
-    def _note_prompt(self, output: TokenOutput) -> None:
+    def _record_prompt_results(self, output: TokenOutput) -> None:
         """Keeps what a first or last output says of the prompt."""
         self.start_info = self.start_info or output.prefill
         self.pooled_output = output.pooled
         if self.sample_index == 0 and self.prompt.logprobs is None:
             self.prompt.logprobs = output.prefill.prompt_logprobs if output.prefill else []
 
-    def _shows(self, token: int, ends: bool) -> bool:
-        """Whether the token's text belongs in the reply. It `ends` the choice if it is a stop token."""
-        if ends and not self._body.include_stop_str_in_output:
+    def _is_visible(self, token: int, is_stop_token: bool) -> bool:
+        """Returns whether the token's text belongs in the reply."""
+        if is_stop_token and not self._body.include_stop_str_in_output:
             return False
-        return token not in self._hidden or bool(
+        return token not in self._hidden_token_ids or bool(
             self.prompt.parse_options and token in self.prompt.parse_options.visible_special_token_ids
         )
 
     @property
     def delta(self) -> ChoiceDelta:
-        """What it has gained since `take`. A stream that waits holds none."""
+        """The output since the last `take_delta`. It is made on demand, so a stream that waits holds none."""
         if self._delta is None:
             self._delta = ChoiceDelta(False)
         return self._delta
 
     @property
     def weight_versions(self) -> list[WeightVersionSpan]:
-        """Which version of the weights made which of its tokens."""
+        """The weight version that generated each range of its tokens."""
         ends = [*(start for _, start in self._version_starts[1:]), self.num_output_tokens]
         spans = zip(self._version_starts, ends, strict=False)
         return [WeightVersionSpan(version=version, start=start, end=end) for (version, start), end in spans]
 
     @property
     def chat_finish_reason(self) -> str | None:
-        """Its finish, as a chat reply names it."""
-        return (
-            "tool_calls"
-            if self.finish_reason == "stop" and self.parser and self.parser.num_tool_calls
-            else self.finish_reason
-        )
+        """The finish reason as a chat reply names it, which is "tool_calls" if it stopped after a call."""
+        if self.finish_reason == "stop" and self.parser and self.parser.num_tool_calls:
+            return "tool_calls"
+        return self.finish_reason
 
     def take_delta(self) -> ChoiceDelta:
+        """Returns the output since the last call, and forgets it."""
         delta = self._delta or ChoiceDelta(False)
         self._delta = None
         return delta
@@ -208,33 +216,38 @@ class ChoiceState:
 
 @dataclass(slots=True)
 class OutputProcessor:
+    """Holds one call's choices, and passes each engine output to its choice."""
+
     id: str
     model_name: str
     body: GenerationBody
     vocabulary: Vocabulary
     choices: dict[str, ChoiceState] = field(default_factory=dict)  # by request id; each prompt's `n` are adjacent
-    num_prompt_logprobs: int = 0  # that its prompts will get, with their alternatives
-    num_output_batches: int = 0  # how often it has taken outputs
-    _held: set[ChoiceState] = field(default_factory=set)  # they have news, and wait for an earlier choice to begin
+    num_prompt_logprobs: int = 0  # the prompt logprobs that the reply will hold, top logprobs included
+    num_output_batches: int = 0  # the number of calls to `process_outputs`
+    _held: set[ChoiceState] = field(default_factory=set)  # choices with output that wait for an earlier choice to begin
 
     def requests(self) -> list[Request]:
+        """Returns the engine request of each choice."""
         return [choice.request for choice in self.choices.values()]
 
     def process_outputs(self, outputs: list[TokenOutput]) -> list[ChoiceState]:
-        """Returns the choices that have news. Outputs that were under way when a choice stopped are dropped."""
+        """Returns the choices that have new output. Outputs that were under way when a choice stopped are dropped."""
         self.num_output_batches += 1
-        moved: dict[ChoiceState, None] = {}
+        updated: dict[ChoiceState, None] = {}
         for output in outputs:
             choice = self.choices[output.id]
             if not choice.finish_reason:
                 choice.process_output(output)
-                moved[choice] = None
-        return self._in_order(moved) if len(self.choices) > 1 else [*moved]
+                updated[choice] = None
+        return self._release_in_order(updated) if len(self.choices) > 1 else [*updated]
 
-    def _in_order(self, moved: Iterable[ChoiceState]) -> list[ChoiceState]:
-        """Holds choices back so that those of a prompt begin in order. The first has the scores that all repeat, and
-        OpenAI's client counts on it."""
-        self._held.update(moved)
+    def _release_in_order(self, updated: Iterable[ChoiceState]) -> list[ChoiceState]:
+        """Holds choices back so that those of a prompt begin in order.
+
+        The first has the prompt logprobs that all repeat, and OpenAI's client relies on the order.
+        """
+        self._held.update(updated)
         ready = []
         for choice in sorted(self._held, key=attrgetter("index")):
             if choice.sample_index <= choice.prompt.num_started_choices:

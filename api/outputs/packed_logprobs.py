@@ -1,4 +1,4 @@
-"""Many tokens' logprobs, kept in little memory."""
+"""Keeps many tokens' logprobs in little memory."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
@@ -12,13 +12,14 @@ _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(tuple[float, int, list[tuple[int, float]], bytes, bytes]).decode
 
 
-def pack_logprob(score: Logprob) -> bytes:
-    return _encode((score.logprob, score.rank, score.top_logprobs, score.allowed_token_ids, score.routed_experts))
+def pack_logprob(entry: Logprob) -> bytes:
+    """Returns one token's logprobs as MessagePack."""
+    return _encode((entry.logprob, entry.rank, entry.top_logprobs, entry.allowed_token_ids, entry.routed_experts))
 
 
-def estimate_logprob_bytes(alternatives: int) -> int:
-    """Returns about how much memory one packed score takes."""
-    return 72 + 16 * alternatives
+def estimate_logprob_bytes(num_top_logprobs: int) -> int:
+    """Returns about how many bytes of memory one packed `Logprob` takes."""
+    return 72 + 16 * num_top_logprobs
 
 
 def _unpack(packed: bytes) -> Logprob:
@@ -26,10 +27,10 @@ def _unpack(packed: bytes) -> Logprob:
 
 
 class PackedLogprobs(Sequence[Logprob]):
-    """A list of scores that holds each as one `bytes`.
+    """A list that holds each `Logprob` as one `bytes`.
 
-    A score with 20 alternatives is otherwise 60 objects. Those take eight times the memory, and millions of them halt
-    the event loop when they are received, searched by the garbage collector or freed.
+    A `Logprob` with 20 top logprobs is otherwise 60 objects. Those take eight times the memory, and millions of them
+    halt the event loop when they are received, searched by the garbage collector or freed.
     """
 
     __slots__ = ("_packed",)
@@ -37,12 +38,12 @@ class PackedLogprobs(Sequence[Logprob]):
     def __init__(self, packed: Iterable[bytes] = ()) -> None:
         self._packed = list(packed)
 
-    def append(self, score: Logprob) -> None:
-        self._packed.append(pack_logprob(score))
+    def append(self, entry: Logprob) -> None:
+        self._packed.append(pack_logprob(entry))
 
-    def extend(self, scores: Sequence[Logprob], wanted: Iterable[bool]) -> None:
-        """Appends the scores that are wanted, without decoding those that are packed."""
-        packed = scores._packed if isinstance(scores, PackedLogprobs) else map(pack_logprob, scores)
+    def extend(self, entries: Sequence[Logprob], wanted: Iterable[bool]) -> None:
+        """Appends the entries that are wanted, without decoding those that are packed."""
+        packed = entries._packed if isinstance(entries, PackedLogprobs) else map(pack_logprob, entries)
         self._packed += itertools.compress(packed, wanted)
 
     def __len__(self) -> int:

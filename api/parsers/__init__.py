@@ -1,1 +1,1 @@
-"""How models write reasoning and tool calls. One description of a format serves to read, write and enforce it."""
+"""Parses reasoning and tool calls. One description of a format serves to read, write and enforce it."""

@@ -1,4 +1,4 @@
-"""The descriptions, by the names of --tool-call-parser and --reasoning-parser."""
+"""The formats of tool calls and reasoning, under the names that --tool-call-parser and --reasoning-parser take."""
 
 import hashlib
 import secrets
@@ -18,7 +18,11 @@ from shoal.api.parsers.grammar_builder import DSML_TOKEN
 
 @dataclass(frozen=True)
 class ToolCallFormat:
-    """`opening`, then calls with `between` between them, then `closing`. A call is `before`, its body and `after`."""
+    """How a model writes its tool calls.
+
+    A reply has `opening`, then calls with `separator` between them, then `closing`. Each call is `call_prefix`, a body
+    in the `syntax`, and `call_suffix`.
+    """
 
     syntax: CallSyntax
     call_prefix: str = ""
@@ -26,57 +30,62 @@ class ToolCallFormat:
     opening: str = ""
     separator: str | None = ""  # None if a reply has at most one call
     closing: str = ""
-    other_openings: tuple[str, ...] = ()  # that models write too
-    short_call_prefix: str = ""  # what is left of `before` when a model omits its first tag
+    other_openings: tuple[str, ...] = ()  # variants of `opening` that models also write
+    short_call_prefix: str = ""  # what is left of `call_prefix` when a model omits its first tag
     short_ids: bool = False  # its templates take only ids of nine letters and digits
 
     @property
     def first_call_prefix(self) -> str:
+        """All the text before the first call's body."""
         return self.opening + self.call_prefix
 
     @property
     def triggers(self) -> list[str]:
+        """The tags that show a call anywhere in a text."""
         return list(filter(None, map(self.find_trigger, (self.first_call_prefix, *self.other_openings))))
 
     @property
     def unmarked_prefixes(self) -> list[str]:
-        """How a call begins where it has no mark."""
+        """The ways in which a call begins when it has no trigger."""
         if not self.first_call_prefix:
             return ['{"name"', '{"type"']
         return [start for start in (self.first_call_prefix, *self.other_openings) if not self.find_trigger(start)]
 
     @staticmethod
     def find_trigger(start: str) -> str:
-        """What shows a call in the middle of a text. A mere bracket counts only at either end of a reply."""
-        return first if len(first := "".join(split_literal(start)[:1])) > 1 else ""
+        """Returns the tag that begins `start`, or "" for a mere bracket, which counts only at either end of a reply."""
+        first = "".join(split_literal(start)[:1])
+        return first if len(first) > 1 else ""
 
     def write(self, calls: Iterable[tuple[str, object]]) -> str:
+        """Returns (name, arguments) calls as the model would write them."""
         written = (
             self.call_prefix + self.syntax.write(name, arguments) + self.call_suffix for name, arguments in calls
         )
         return self.opening + (self.separator or "").join(written) + self.closing
 
     def new_call_id(self, name: str, number: int) -> str:
-        """`number` counts the conversation's calls."""
-        if (
-            isinstance(self.syntax, NameThenJsonSyntax) and self.syntax.has_call_number
-        ):  # the template writes it where the name goes
-            return f"functions.{name}:{number}"
+        """Returns an id for a call. `number` is how many calls came before it in the conversation."""
+        if isinstance(self.syntax, NameThenJsonSyntax) and self.syntax.has_call_number:
+            return f"functions.{name}:{number}"  # the template writes the id where the name goes
         return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"
 
-    def normalize_call_id(self, given: str) -> str:
-        fits = not self.short_ids or (len(given) == 9 and given.isalnum())
-        return given if fits else hashlib.sha256(given.encode()).hexdigest()[:9]
+    def normalize_call_id(self, call_id: str) -> str:
+        """Returns a client's call id, or a hash of it if the template would refuse it."""
+        fits = not self.short_ids or (len(call_id) == 9 and call_id.isalnum())
+        return call_id if fits else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 @dataclass(frozen=True)
 class ReasoningFormat:
+    """The tags around a model's reasoning."""
+
     opening: str
     closing: str
     content_prefix: str = ""  # what comes before the content
 
 
-# Its messages have headers whose parts come in any order, so the reader has a way of its own for these two.
+# Harmony (gpt-oss) has message headers whose parts come in any order, so the parser treats these two specially.
 HARMONY_REASONING = ReasoningFormat(
     "<|channel|>analysis<|message|>", "<|end|><|start|>assistant", "<|channel|>final<|message|>"
 )
@@ -85,7 +94,7 @@ HARMONY_TOOL_CALLS = ToolCallFormat(
 )
 
 _HERMES = ToolCallFormat(JsonObjectSyntax(), "<tool_call>\n", "\n</tool_call>", separator="\n")
-_LISTED = ToolCallFormat(JsonObjectSyntax(), separator=", ", closing="]")
+_JSON_LIST = ToolCallFormat(JsonObjectSyntax(), separator=", ", closing="]")
 _PYTHONIC = ToolCallFormat(
     KeyValueSyntax("(", "", "=", "", is_pythonic=True), call_suffix=")", opening="[", separator=", ", closing="]"
 )
@@ -107,9 +116,9 @@ TOOL_CALL_FORMATS = {
         short_call_prefix="<function=",
     ),
     "llama3_json": ToolCallFormat(JsonObjectSyntax("parameters"), separator="; "),
-    "mistral": replace(_LISTED, opening="[TOOL_CALLS][", short_ids=True),
+    "mistral": replace(_JSON_LIST, opening="[TOOL_CALLS][", short_ids=True),
     "mistral_args": ToolCallFormat(NameThenJsonSyntax("[ARGS]"), "[TOOL_CALLS]", short_ids=True),
-    "granite": replace(_LISTED, opening="<|tool_call|>[", other_openings=("<tool_call>[", "[")),
+    "granite": replace(_JSON_LIST, opening="<|tool_call|>[", other_openings=("<tool_call>[", "[")),
     "deepseek_v3": replace(
         _DEEPSEEK,
         syntax=NameThenJsonSyntax("\n```json\n"),

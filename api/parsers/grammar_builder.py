@@ -1,4 +1,4 @@
-"""A grammar in llguidance's Lark, as it is being put together."""
+"""Builds a grammar in llguidance's variant of Lark."""
 
 import json
 import re
@@ -14,57 +14,71 @@ _POSSIBLE_MARKER = re.compile(rf"({DSML_TOKEN}|<(?!/?{DSML_TOKEN})[^<>]*>|\[[/A-
 
 
 class LarkGrammarBuilder:
+    """Collects the rules of one grammar. Its methods return Lark expressions, to be used in further rules."""
+
     def __init__(self, markers: Mapping[str, int]) -> None:
-        """`markers` are the tokens that a grammar cannot spell, and must name by id."""
+        """Takes the ids of the marker tokens, which a grammar cannot spell as text and must name by id."""
         self._markers = markers
         self._lines: list[str] = []
-        self._parts: list[dict[str, Any]] = []
+        self._subgrammars: list[dict[str, Any]] = []
         self._size = 0
 
     def literal(self, text: str) -> str:
-        return " ".join(f"<[{self._markers[p]}]>" if p in self._markers else _quoted(p) for p in self._pieces(text))
+        """Returns an expression that matches exactly this text."""
+        return " ".join(
+            f"<[{self._markers[piece]}]>" if piece in self._markers else _quoted(piece)
+            for piece in self._split_at_markers(text)
+        )
 
     def text_until(self, end: str, text: str = _ANY_TEXT) -> str:
-        """That text, and then the end."""
-        first, *rest = self._pieces(end)
+        """Returns an expression that matches the expression `text` and then the literal `end`."""
+        first, *rest = self._split_at_markers(end)
         if first in self._markers:
             head = f"{text}? {self.literal(first)}"
         elif rest and rest[0] == DSML_TOKEN:  # it follows a mere bracket, which the text may have too
-            head = self._terminal(f"{text} {_quoted(first)}")
+            head = self._add_terminal(f"{text} {_quoted(first)}")
         else:
-            head = self._lazy(text, first)
+            head = self._add_lazy_rule(text, first)
         return f"{head} {self.literal(''.join(rest))}"
 
     def text_not_starting_with(self, beginnings: list[str]) -> str:
-        """Any that has none of those."""
+        """Returns an expression for any text that, after white space, starts with none of these."""
         if not beginnings:
             return _ANY_TEXT
         options = " | ".join(map(_quoted, beginnings))
-        return self._terminal(rf"{_ANY_TEXT} & ~(/\s*/ ({options}) {_ANY_TEXT})")
+        return self._add_terminal(rf"{_ANY_TEXT} & ~(/\s*/ ({options}) {_ANY_TEXT})")
 
     def add_rule(self, body: str) -> str:
-        self._lines.append(f"{(name := f'r{len(self._lines)}')}: {body}")
+        """Adds a rule, and returns its name."""
+        name = f"r{len(self._lines)}"
+        self._lines.append(f"{name}: {body}")
         return name
 
     def add_subgrammar(self, grammar: dict[str, Any]) -> str:
+        """Adds another grammar, such as a JSON Schema's, and returns a reference to it."""
         self._size += len(json.dumps(grammar))
         check_grammar_size(self._size)
-        self._parts.append(grammar | {"name": (name := f"g{len(self._parts)}")})
+        name = f"g{len(self._subgrammars)}"
+        self._subgrammars.append(grammar | {"name": name})
         return f"@{name}"
 
     def build(self, start: str) -> str:
-        return json.dumps({"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}, *self._parts]})
+        """Returns the serialized grammar whose start rule is that expression."""
+        return json.dumps(
+            {"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self._lines])}, *self._subgrammars]}
+        )
 
-    def _terminal(self, body: str) -> str:
+    def _add_terminal(self, body: str) -> str:
         name = f"T{len(self._lines)}"
         self._lines.append(f"{name}: {body}")
         return name
 
-    def _lazy(self, text: str, end: str) -> str:
-        self._lines.append(f"{(name := f'r{len(self._lines)}')}[lazy]: {text} {_quoted(end)}")
+    def _add_lazy_rule(self, text: str, end: str) -> str:
+        name = f"r{len(self._lines)}"
+        self._lines.append(f"{name}[lazy]: {text} {_quoted(end)}")
         return name
 
-    def _pieces(self, text: str) -> list[str]:
+    def _split_at_markers(self, text: str) -> list[str]:
         pieces = [""]
         for piece in _POSSIBLE_MARKER.split(text):
             if piece in self._markers:

@@ -1,4 +1,4 @@
-"""A conversation in the form that a template takes, with nothing that this one would drop."""
+"""Adapts a conversation to what a chat template can render, so that the template drops nothing."""
 
 import contextlib
 import itertools
@@ -18,7 +18,7 @@ Json = dict[str, Any]
 SYSTEM_ROLES = ("system", "developer")
 PROBE_CALL = ("probe_function", {"probe_key": 271828})
 
-_INSTRUCTIONS = """You can call these functions:
+_TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
 
 To call one, answer in this form, with its name and its arguments:
@@ -27,39 +27,43 @@ To call one, answer in this form, with its name and its arguments:
 
 @dataclass(frozen=True)
 class TemplateCapabilities:
-    """What a template does with tools. What it does not do is written into the messages for it."""
+    """Records how a template handles tools and system messages.
+
+    What it cannot render is written into the messages' text for it.
+    """
 
     shows_tools: bool = False
     shows_results: bool = False
     shows_calls: bool = False
-    rendered_probe_call: str = ""  # how it writes the probe
-    wants_string_arguments: bool = False  # it wants them as JSON text
-    empty_content: str | None = ""  # what it wants as the content of a message with only calls
-    one_call_per_message: bool = False  # in a message
+    rendered_probe_call: str = ""  # its rendering of `PROBE_CALL`
+    wants_string_arguments: bool = False  # it takes a call's arguments as JSON text
+    empty_content: str | None = ""  # the content that it needs in a message with only calls
+    one_call_per_message: bool = False
     bare_tools: bool = False  # it takes a tool that has only a name
-    shows_system: bool = False  # in a plain chat
+    shows_system: bool = False  # it renders a system message in a plain chat
     joins_systems: bool = False  # it would drop this chat's later system messages, which therefore join the first
     folds_system: bool = False  # it would drop this chat's first message, which therefore joins the last user message
 
 
 def detect_template_capabilities(template: ChatTemplate) -> TemplateCapabilities:
+    """Finds a template's capabilities by rendering sample conversations."""
     question = {"role": "user", "content": "a"}
     bare = [{"type": "function", "function": {"name": "probe_text"}}]
     system = {"role": "system", "content": "probe_text"}
     return replace(
-        _find_call_habits(template),
-        bare_tools="probe_text" in _try(template, [question], bare),
-        shows_system="probe_text" in _try(template, [system, question], []),
+        _detect_call_capabilities(template),
+        bare_tools="probe_text" in _try_render(template, [question], bare),
+        shows_system="probe_text" in _try_render(template, [system, question], []),
     )
 
 
-def _try(template: ChatTemplate, messages: list[Json], tools: list[Json]) -> str:
+def _try_render(template: ChatTemplate, messages: list[Json], tools: list[Json]) -> str:
     with contextlib.suppress(ApiError):
         return template.render_variables({"messages": messages, "tools": tools, "add_generation_prompt": True})
     return ""
 
 
-def _find_call_habits(template: ChatTemplate) -> TemplateCapabilities:
+def _detect_call_capabilities(template: ChatTemplate) -> TemplateCapabilities:
     name, arguments = PROBE_CALL
     parameters = {"type": "object", "properties": {"x": {"type": "integer", "description": "x"}}, "required": ["x"]}
     tools = [{"type": "function", "function": {"name": "f", "description": "probe_text", "parameters": parameters}}]
@@ -67,7 +71,7 @@ def _find_call_habits(template: ChatTemplate) -> TemplateCapabilities:
     result = {"role": "tool", "tool_call_id": "a" * 9, "name": name, "content": "probe_result"}
 
     def render(*messages: Json) -> str:
-        return _try(template, list(messages), tools)
+        return _try_render(template, list(messages), tools)
 
     shows_tools = "probe_text" in render(question)
     for as_text, content in itertools.product((False, True), ("", None)):
@@ -83,40 +87,40 @@ def _find_call_habits(template: ChatTemplate) -> TemplateCapabilities:
 
 
 def adapt_conversation(
-    conversation: Conversation, habits: TemplateCapabilities, form: ToolCallFormat, source: str
+    conversation: Conversation, capabilities: TemplateCapabilities, call_format: ToolCallFormat, source: str
 ) -> tuple[list[Json], Json]:
-    """The messages, and the template's other names."""
+    """Returns the messages for a template, and its other variables. `source` is the template's text."""
     messages: list[Json] = []
-    given = _call_by_call(conversation.messages) if habits.one_call_per_message else conversation.messages
-    for before, message in zip([None, *given], given, strict=False):
-        plain = _adapt(message, habits, form, source)
-        if message.role == "tool" and not habits.shows_results:
-            plain = {"role": "user", "content": f"<tool_response>\n{message.content}\n</tool_response>"}
-            if before and before.role == "tool":  # such templates want the roles to alternate
-                plain["content"] = f"{messages.pop()['content']}\n{plain['content']}"
-        messages.append(plain)
-    if habits.joins_systems:
-        messages = _with_one_system(messages)
-    if habits.folds_system:
-        messages = _with_system_in_question(messages)
+    given = _split_parallel_calls(conversation.messages) if capabilities.one_call_per_message else conversation.messages
+    for previous, message in zip([None, *given], given, strict=False):
+        adapted = _adapt_message(message, capabilities, call_format, source)
+        if message.role == "tool" and not capabilities.shows_results:
+            adapted = {"role": "user", "content": f"<tool_response>\n{message.content}\n</tool_response>"}
+            if previous and previous.role == "tool":  # such templates want the roles to alternate
+                adapted["content"] = f"{messages.pop()['content']}\n{adapted['content']}"
+        messages.append(adapted)
+    if capabilities.joins_systems:
+        messages = _merge_system_messages(messages)
+    if capabilities.folds_system:
+        messages = _fold_system_into_user(messages)
 
-    names: Json = {} if conversation.documents is None else {"documents": conversation.documents}
+    variables: Json = {} if conversation.documents is None else {"documents": conversation.documents}
     if conversation.reasoning_effort:
-        names["reasoning_effort"] = conversation.reasoning_effort
-        names["enable_thinking"] = conversation.reasoning_effort != "none"
+        variables["reasoning_effort"] = conversation.reasoning_effort
+        variables["enable_thinking"] = conversation.reasoning_effort != "none"
     tools = conversation.offered_tools
-    if tools and habits.shows_tools:
-        names["tools"] = [entry.to_template_dict(filled=not habits.bare_tools) for entry in tools]
+    if tools and capabilities.shows_tools:
+        variables["tools"] = [entry.to_template_dict(filled=not capabilities.bare_tools) for entry in tools]
     elif tools:
         listed = "\n".join(to_json(entry.function.to_dict_with_defaults()) for entry in tools)
-        text = _INSTRUCTIONS.format(tools=listed, example=form.write([("NAME", {"PARAMETER": "VALUE"})]))
+        text = _TOOL_INSTRUCTIONS.format(tools=listed, example=call_format.write([("NAME", {"PARAMETER": "VALUE"})]))
         first = messages[0]
         parts = (first["content"], text) if first["role"] == "system" else (text, first["content"])
         first["content"] = "\n\n".join(filter(None, parts))
-    return messages, names
+    return messages, variables
 
 
-def _with_one_system(messages: list[Json]) -> list[Json]:
+def _merge_system_messages(messages: list[Json]) -> list[Json]:
     """Returns the messages with all system messages as one, at the start."""
     systems = [message for message in messages if message["role"] in SYSTEM_ROLES]
     others = [message for message in messages if message["role"] not in SYSTEM_ROLES]
@@ -124,7 +128,7 @@ def _with_one_system(messages: list[Json]) -> list[Json]:
     return [systems[0] | {"role": "system", "content": text}, *others]
 
 
-def _with_system_in_question(messages: list[Json]) -> list[Json]:
+def _fold_system_into_user(messages: list[Json]) -> list[Json]:
     """Returns the messages with the text of the first at the start of the last user message, if there is one."""
     system, *others = messages
     for message in reversed(others):
@@ -134,8 +138,8 @@ def _with_system_in_question(messages: list[Json]) -> list[Json]:
     return messages
 
 
-def _call_by_call(messages: list[ChatMessage]) -> list[ChatMessage]:
-    """Each further call of a message becomes a message of its own, just before its result."""
+def _split_parallel_calls(messages: list[ChatMessage]) -> list[ChatMessage]:
+    """Makes each further call of a message a message of its own, just before its result."""
     split: list[ChatMessage] = []
     waiting: dict[object, ChatMessage] = {}
     for message in messages:
@@ -145,43 +149,47 @@ def _call_by_call(messages: list[ChatMessage]) -> list[ChatMessage]:
         elif later := waiting.pop(str(getattr(message, "tool_call_id", None)), None):
             split.append(later)
         for number, call in enumerate((message.tool_calls or [])[1:]):
-            waiting[number if not call.id or call.id in waiting else call.id] = ChatMessage(
-                role="assistant", tool_calls=[call]
-            )
-        split.append(
-            message.model_copy(update={"tool_calls": message.tool_calls[:1]}) if message.tool_calls else message
-        )
+            key = number if not call.id or call.id in waiting else call.id
+            waiting[key] = ChatMessage(role="assistant", tool_calls=[call])
+        if message.tool_calls:
+            split.append(message.model_copy(update={"tool_calls": message.tool_calls[:1]}))
+        else:
+            split.append(message)
     return [*split, *waiting.values()]
 
 
-def _adapt(message: ChatMessage, habits: TemplateCapabilities, form: ToolCallFormat, source: str) -> Json:
-    plain: Json = message.model_dump(exclude_none=True) | {"content": message.content or ""}
+def _adapt_message(
+    message: ChatMessage, capabilities: TemplateCapabilities, call_format: ToolCallFormat, source: str
+) -> Json:
+    adapted: Json = message.model_dump(exclude_none=True) | {"content": message.content or ""}
     if message.role == "developer" and "developer" not in source:
-        plain["role"] = "system"
-    if isinstance(plain.get("tool_call_id"), str):
-        plain["tool_call_id"] = form.normalize_call_id(plain["tool_call_id"])
-    if isinstance(plain.get("refusal"), str):  # a reply has it in place of content
-        plain["content"] = "\n".join(filter(None, [plain["content"], plain.pop("refusal")]))
-    if reasoning := next(filter(None, map(plain.get, REASONING_FIELDS)), None):
-        plain["reasoning_content"] = reasoning
+        adapted["role"] = "system"
+    if isinstance(adapted.get("tool_call_id"), str):
+        adapted["tool_call_id"] = call_format.normalize_call_id(adapted["tool_call_id"])
+    if isinstance(adapted.get("refusal"), str):  # a reply has it in place of content
+        adapted["content"] = "\n".join(filter(None, [adapted["content"], adapted.pop("refusal")]))
+    if reasoning := next(filter(None, map(adapted.get, REASONING_FIELDS)), None):
+        adapted["reasoning_content"] = reasoning
         # gpt-oss's template refuses calls that have both content and `thinking`.
-        if not (message.content and message.tool_calls and form is HARMONY_TOOL_CALLS):
-            plain.setdefault("thinking", reasoning)
-    calls = plain.pop("tool_calls", [])
+        if not (message.content and message.tool_calls and call_format is HARMONY_TOOL_CALLS):
+            adapted.setdefault("thinking", reasoning)
+    calls = adapted.pop("tool_calls", [])
     for call in calls:
-        call["id"] = form.normalize_call_id(call.get("id", ""))
+        call["id"] = call_format.normalize_call_id(call.get("id", ""))
         call["function"]["arguments"] = parse_call_arguments(call["function"].get("arguments") or {})
-    if calls and habits.shows_calls:
-        plain |= {"tool_calls": calls, "content": plain["content"] or habits.empty_content}
-        for function in (call["function"] for call in calls if habits.wants_string_arguments):
-            function["arguments"] = to_json(function["arguments"])
+    if calls and capabilities.shows_calls:
+        adapted |= {"tool_calls": calls, "content": adapted["content"] or capabilities.empty_content}
+        if capabilities.wants_string_arguments:
+            for call in calls:
+                call["function"]["arguments"] = to_json(call["function"]["arguments"])
     elif calls:
-        written = form.write((call["function"]["name"], call["function"]["arguments"]) for call in calls)
-        plain["content"] = "\n".join(filter(None, [plain["content"], written]))
-    return plain
+        written = call_format.write((call["function"]["name"], call["function"]["arguments"]) for call in calls)
+        adapted["content"] = "\n".join(filter(None, [adapted["content"], written]))
+    return adapted
 
 
 def parse_call_arguments(arguments: str | Json) -> object:
+    """Returns a call's arguments decoded, or unchanged if they are not JSON text."""
     try:
         return msgspec.json.decode(arguments) if isinstance(arguments, str) else arguments
     except (msgspec.DecodeError, RecursionError):

@@ -1,4 +1,7 @@
-"""Options that have no effect on a model. Clients send the same ones to every model, so they are only reported."""
+"""Finds options that have no effect on a model.
+
+Clients send the same ones to every model, so they are only reported.
+"""
 
 import logging
 import urllib.parse
@@ -13,11 +16,12 @@ MAX_LOGGED = 256  # names for one model
 MAX_NAME_LENGTH = 96
 
 _SET_BY_THE_BODY = ("messages", "add_generation_prompt")
-# What replies have, and clients therefore send back. Templates drop old reasoning on purpose.
+# Fields that replies have, and clients therefore send back. Templates drop old reasoning on purpose.
 _HISTORY_FIELDS = {"name", "tool_call_id", "id", "refusal", "annotations", "parsed", *REASONING_FIELDS}
 
 
 def find_ignored_options(conversation: Conversation, template: ChatTemplate) -> Iterator[str]:
+    """Yields the name of each option or message field that the template does not read."""
     for key, value in conversation.chat_template_kwargs.items():
         if value is None or key in TEMPLATE_CONTENT_KEYS:
             continue
@@ -34,14 +38,17 @@ def find_ignored_options(conversation: Conversation, template: ChatTemplate) -> 
 
 
 class IgnoredOptionLog:
-    """Logs each of a model's unread options once."""
+    """Logs each of a model's ignored options once."""
 
     def __init__(self, model: str) -> None:
         self._model = model
         self._logged: set[str] = set()
 
     def report(self, names: Iterable[str]) -> list[str]:
-        """Returns the first names, made safe for a header. They are a client's text."""
+        """Logs the names that are new.
+
+        Returns the first `MAX_REPORTED`, escaped for a header, since a client wrote them.
+        """
         reported: list[str] = []
         for name in dict.fromkeys(names):
             if len(reported) == MAX_REPORTED:

@@ -1,4 +1,9 @@
-"""One model's dialect: its formats, found from its template, and what follows from them for a request."""
+"""Detects a model's reasoning and tool-call formats from its chat template, and applies them to each request.
+
+A template that is named `tool_use`, or that shows tools but writes no calls, is used unchanged and parsed as `hermes`.
+A tokenizer with the `｜DSML｜` token selects `deepseek_v32`. `formats.py` has the text that begins a call in each
+format.
+"""
 
 import contextlib
 from dataclasses import replace
@@ -29,87 +34,93 @@ from shoal.configs.settings import ModelSettings
 
 F = TypeVar("F")
 
-_CHANNEL_MARKS = "<|start|><|channel|><|constrain|><|message|><|end|>"
+_HARMONY_TAGS = "<|start|><|channel|><|constrain|><|message|><|end|>"
 
 
 class ParserConfig:
-    def __init__(self, settings: ModelSettings, template: ChatTemplate, words: Vocabulary) -> None:
-        self.template, self._words = template, words
-        self._unread_log = IgnoredOptionLog(settings.name)
-        with_tools = template.tool_use_template
-        self.reasoning_format = (
-            _find_think(template.source + with_tools.source) or _prefilled(template) or _prefilled(with_tools)
-        )
-        if settings.reasoning_parser != "auto":
-            self.reasoning_format = _named(
-                "reasoning", settings.reasoning_parser, REASONING_FORMATS | {"none": None}, REASONING_ALIASES
-            )
-        self._habits = detect_template_capabilities(template)
-        self._habits_with_tools = habits = (
-            self._habits if with_tools is template else detect_template_capabilities(with_tools)
-        )
-        found = _find_calls(habits.rendered_probe_call, with_tools.source)
-        # A model that has DSML's token was trained to call in DSML, whichever template it is served with.
-        trained = TOOL_CALL_FORMATS["deepseek_v32"] if DSML_TOKEN in words.added_tokens else None
-        if settings.tool_call_parser != "auto":
-            self.tool_call_format: ToolCallFormat = _named(
-                "tool-call", settings.tool_call_parser, TOOL_CALL_FORMATS, TOOL_CALL_ALIASES
-            )
-        elif found and trained in (None, found):
-            self.tool_call_format = found
-        elif habits.shows_tools and not trained and (with_tools is not template or not habits.shows_calls):
-            self.tool_call_format = TOOL_CALL_FORMATS[
-                "hermes"
-            ]  # the template has its own way to offer tools, which is kept
-        else:  # what it writes could not be read back, so the model is taught a format that can
-            self.tool_call_format = trained or TOOL_CALL_FORMATS["hermes"]
-            shows_results = habits.shows_results and not habits.shows_calls
-            self._habits_with_tools = TemplateCapabilities(
-                shows_results=shows_results, shows_system=habits.shows_system
-            )
+    """One model's chat template and output formats.
+
+    It renders prompts, and says how replies are parsed and constrained.
+    """
+
+    def __init__(self, settings: ModelSettings, template: ChatTemplate, vocabulary: Vocabulary) -> None:
+        self.template = template
+        self._vocabulary = vocabulary
+        self._ignored_option_log = IgnoredOptionLog(settings.name)
+        self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, template)
+        self._capabilities = detect_template_capabilities(template)
+        self._tool_capabilities = self._capabilities
+        if template.tool_use_template is not template:
+            self._tool_capabilities = detect_template_capabilities(template.tool_use_template)
+        self.tool_call_format, self._tool_capabilities = self._choose_tool_call_format(settings.tool_call_parser)
         if self.tool_call_format is HARMONY_TOOL_CALLS and self.reasoning_format is not HARMONY_REASONING:
             raise StartupError("gpt-oss calls are read with its channels, so they need --reasoning-parser gpt_oss")
 
+    def _choose_tool_call_format(self, parser_name: str) -> tuple[ToolCallFormat, TemplateCapabilities]:
+        """Returns the format of tool calls, and the capabilities to rely on in a chat with tools."""
+        capabilities = self._tool_capabilities
+        if parser_name != "auto":
+            return _look_up_format("tool-call", parser_name, TOOL_CALL_FORMATS, TOOL_CALL_ALIASES), capabilities
+        tool_template = self.template.tool_use_template
+        detected = _detect_tool_call_format(capabilities.rendered_probe_call, tool_template.source)
+        # A model that has DSML's token was trained to call in DSML, whichever template it is served with.
+        trained = TOOL_CALL_FORMATS["deepseek_v32"] if DSML_TOKEN in self._vocabulary.added_tokens else None
+        if detected and trained in (None, detected):
+            return detected, capabilities
+        is_named_tool_use = tool_template is not self.template
+        if capabilities.shows_tools and not trained and (is_named_tool_use or not capabilities.shows_calls):
+            return TOOL_CALL_FORMATS["hermes"], capabilities  # the template's own way to offer tools is kept
+        # The calls that the template writes could not be parsed, so the prompt teaches the model a format that can be.
+        shows_results = capabilities.shows_results and not capabilities.shows_calls
+        reduced = TemplateCapabilities(shows_results=shows_results, shows_system=capabilities.shows_system)
+        return trained or TOOL_CALL_FORMATS["hermes"], reduced
+
     def render(self, conversation: Conversation) -> str:
-        """Returns the prompt, and notes the conversation's unread options in it. Content that is left out is a 400."""
+        """Returns the prompt, and sets the conversation's `ignored_options`.
+
+        Content that the template drops is a 400.
+        """
         has_tools = conversation.offered_tools or conversation.chat_template_kwargs.get("tools")
         template = self.template.tool_use_template if has_tools else self.template
-        habits = self._habits_with_tools if has_tools else self._habits
-        text, dropped = self._render_checked(conversation, template, habits)
-        mended = _mended(habits, dropped)
-        if mended != habits:
+        capabilities = self._tool_capabilities if has_tools else self._capabilities
+        text, dropped = self._render_checked(conversation, template, capabilities)
+        adjusted = _work_around_drops(capabilities, dropped)
+        if adjusted != capabilities:
             with contextlib.suppress(ApiError):  # then what it dropped at first is the better error
-                text, dropped = self._render_checked(conversation, template, mended)
+                text, dropped = self._render_checked(conversation, template, adjusted)
         reject_dropped_content(dropped)
-        unread = [*find_ignored_options(conversation, template), *(piece.path for piece in dropped)]
-        conversation.ignored_options[:] = self._unread_log.report(unread)
+        ignored = [*find_ignored_options(conversation, template), *(piece.path for piece in dropped)]
+        conversation.ignored_options[:] = self._ignored_option_log.report(ignored)
         return text
 
     def _render_checked(
-        self, conversation: Conversation, template: ChatTemplate, habits: TemplateCapabilities
+        self, conversation: Conversation, template: ChatTemplate, capabilities: TemplateCapabilities
     ) -> tuple[str, list[ContentPiece]]:
         """Returns the prompt, and the content that is not in it."""
 
-        def render(one: Conversation) -> str:
-            messages, names = adapt_conversation(one, habits, self.tool_call_format, template.source)
-            return template.render(one, messages, names)
+        def render(variant: Conversation) -> str:
+            messages, variables = adapt_conversation(variant, capabilities, self.tool_call_format, template.source)
+            return template.render(variant, messages, variables)
 
         return render(conversation), find_dropped_content(conversation, render)
 
     def build_parse_options(self, body: ChatBody, prompt: str, constrained: bool) -> ParseOptions | None:
-        """None if a reply is all content."""
-        think, thinking = self._reasoning_at(body, prompt)
+        """Returns how to parse the replies to a prompt, or None if they are plain content.
+
+        `constrained` says that the content has a grammar.
+        """
+        reasoning, in_reasoning = self._get_reasoning_state(body, prompt)
         tools = {tool.name: tool for tool in body.callable_functions}
-        if not (think or tools):
+        if not (reasoning or tools):
             return None
         forced = bool(tools) and body.is_call_required
-        marks = [think.opening, think.closing] if think else []
-        marks += (
-            [self.tool_call_format.write([("f", {"a": 1})] * 2), *self.tool_call_format.other_openings] if tools else []
-        )
+        marks = [reasoning.opening, reasoning.closing] if reasoning else []
+        if tools:
+            marks.append(self.tool_call_format.write([("f", {"a": 1})] * 2))
+            marks += self.tool_call_format.other_openings
         return ParseOptions(
-            reasoning_format=think,
-            starts_in_reasoning=thinking,
+            reasoning_format=reasoning,
+            starts_in_reasoning=in_reasoning,
             separate_reasoning=body.separate_reasoning,
             tool_call_format=self.tool_call_format if tools else None,
             tools=tools,
@@ -118,118 +129,150 @@ class ParserConfig:
             calls_only_at_start=constrained,
             stops_after_first_call=not body.parallel_tool_calls or body.forced_tool_name is not None,
             num_previous_calls=sum(len(message.tool_calls or ()) for message in body.messages),
-            visible_special_token_ids=self._words.find_marker_ids(
-                _CHANNEL_MARKS if think is HARMONY_REASONING else "".join(marks)
+            visible_special_token_ids=self._vocabulary.find_marker_ids(
+                _HARMONY_TAGS if reasoning is HARMONY_REASONING else "".join(marks)
             ),
         )
 
-    def build_grammar(self, expected: ParseOptions | None, content: dict[str, Any] | None) -> str:
+    def build_grammar(self, parse_options: ParseOptions | None, content: dict[str, Any] | None) -> str:
+        """Returns the grammar of a whole reply, given that of its content, or "" if the reply is unconstrained."""
         return build_reply_grammar(
-            expected or ParseOptions(), content, LarkGrammarBuilder(self._words.marker_token_ids)
+            parse_options or ParseOptions(), content, LarkGrammarBuilder(self._vocabulary.marker_token_ids)
         )
 
-    def _reasoning_at(self, body: ChatBody, prompt: str) -> tuple[ReasoningFormat | None, bool]:
-        """The format, if the reply can hold reasoning; and whether it begins inside of that."""
-        if not (think := self.reasoning_format):
+    def _get_reasoning_state(self, body: ChatBody, prompt: str) -> tuple[ReasoningFormat | None, bool]:
+        """Returns the reasoning format if the reply can hold reasoning, and whether the reply begins inside it."""
+        reasoning = self.reasoning_format
+        if not reasoning:
             return None, False
-        tail = prompt.rstrip()
         if body.continue_final_message:
             begun = body.messages[-1].content or ""
-            thinking = begun.rfind(think.opening) > begun.rfind(think.closing)
-            return (think if thinking or think is HARMONY_REASONING else None), thinking
-        return None if tail.endswith(think.closing) and think is not HARMONY_REASONING else think, tail.endswith(
-            think.opening
-        )
+            in_reasoning = begun.rfind(reasoning.opening) > begun.rfind(reasoning.closing)
+            may_reason = in_reasoning
+        else:
+            tail = prompt.rstrip()
+            in_reasoning = tail.endswith(reasoning.opening)
+            may_reason = not tail.endswith(reasoning.closing)
+        if may_reason or reasoning is HARMONY_REASONING:
+            return reasoning, in_reasoning
+        return None, in_reasoning
 
 
-def _mended(habits: TemplateCapabilities, dropped: list[ContentPiece]) -> TemplateCapabilities:
-    """Returns habits under which what the template dropped from one conversation is written into its messages."""
+def _choose_reasoning_format(parser_name: str, template: ChatTemplate) -> ReasoningFormat | None:
+    if parser_name != "auto":
+        return _look_up_format("reasoning", parser_name, REASONING_FORMATS | {"none": None}, REASONING_ALIASES)
+    tool_template = template.tool_use_template
+    return (
+        _find_reasoning_format(template.source + tool_template.source)
+        or _find_prefilled_reasoning(template)
+        or _find_prefilled_reasoning(tool_template)
+    )
+
+
+def _work_around_drops(capabilities: TemplateCapabilities, dropped: list[ContentPiece]) -> TemplateCapabilities:
+    """Returns capabilities under which what the template dropped from one conversation is written into its messages."""
     kinds = {piece.kind for piece in dropped}
     return replace(
-        habits,
-        shows_tools=habits.shows_tools and ContentKind.TOOL not in kinds,
-        shows_calls=habits.shows_calls and ContentKind.TOOL_CALL not in kinds,
-        shows_results=habits.shows_results and ContentKind.TOOL_RESULT not in kinds,
-        joins_systems=habits.shows_system and ContentKind.LATER_SYSTEM in kinds,
-        folds_system=habits.shows_system and ContentKind.FIRST_SYSTEM in kinds,
+        capabilities,
+        shows_tools=capabilities.shows_tools and ContentKind.TOOL not in kinds,
+        shows_calls=capabilities.shows_calls and ContentKind.TOOL_CALL not in kinds,
+        shows_results=capabilities.shows_results and ContentKind.TOOL_RESULT not in kinds,
+        joins_systems=capabilities.shows_system and ContentKind.LATER_SYSTEM in kinds,
+        folds_system=capabilities.shows_system and ContentKind.FIRST_SYSTEM in kinds,
     )
 
 
-def build_reply_grammar(expected: ParseOptions, content: dict[str, Any] | None, rules: LarkGrammarBuilder) -> str:
-    """Nothing, if the reply is free."""
-    think, form = expected.reasoning_format, expected.tool_call_format
-    if not (content or (form and expected.is_grammar_enforced)):
+def build_reply_grammar(
+    parse_options: ParseOptions, content: dict[str, Any] | None, builder: LarkGrammarBuilder
+) -> str:
+    """Returns the grammar of a reply's reasoning, tool calls and content, or "" if the reply is unconstrained."""
+    reasoning = parse_options.reasoning_format
+    call_format = parse_options.tool_call_format
+    if not (content or (call_format and parse_options.is_grammar_enforced)):
         return ""
-    options, answer = [], rules.literal(think.content_prefix) if think else ""
-    unclosed = []  # the ways for calls to follow reasoning that has no closing tag
-    if form:
-        bodies = rules.add_rule(" | ".join(form.syntax.build_rule(rules, tool) for tool in expected.tools.values()))
-        rest = rules.add_rule(f"{bodies} {rules.literal(form.call_suffix)}")
-        if not (expected.stops_after_first_call or form.separator is None):
-            rest += f" ({rules.literal(form.separator + form.call_prefix)} {rest})*"
-        rest += f" {rules.literal(form.closing)}"
-        if think and think is not HARMONY_REASONING:
-            for start in (form.first_call_prefix, *form.other_openings):
-                if mark := form.find_trigger(start):
-                    unclosed.append(f"{rules.text_until(mark)} {rules.literal(start[len(mark) :])} {rest}")
-        if expected.is_call_required or content or answer:
-            options.append(f"{rules.literal(form.first_call_prefix)} {rest}")
-            text = rules.text_not_starting_with([])
+    content_prefix = builder.literal(reasoning.content_prefix) if reasoning else ""
+    answers: list[str] = []  # the alternatives for what follows the reasoning
+    unclosed: list[str] = []  # the ways for calls to follow reasoning that has no closing tag
+    if call_format:
+        calls = _build_calls_rule(parse_options, call_format, builder)
+        starts = (call_format.first_call_prefix, *call_format.other_openings)
+        triggers = {start: call_format.find_trigger(start) for start in starts}
+        if reasoning and reasoning is not HARMONY_REASONING:
+            for start, trigger in triggers.items():
+                if trigger:
+                    unclosed.append(f"{builder.text_until(trigger)} {builder.literal(start[len(trigger) :])} {calls}")
+        if parse_options.is_call_required or content or content_prefix:
+            answers.append(f"{builder.literal(call_format.first_call_prefix)} {calls}")
+            text = builder.text_not_starting_with([])
         else:
-            marks = {start: form.find_trigger(start) for start in (form.first_call_prefix, *form.other_openings)}
             # Where a bracket is all that shows a call, other replies may not begin with one.
-            taken = [start[:1] or "{" for start, mark in marks.items() if not mark]
-            text = rules.text_not_starting_with([*taken, think.opening] if think and taken else taken)
-            for start, mark in marks.items():
-                options.append(
-                    f"{rules.text_until(mark, text) if mark else ''} {rules.literal(start[len(mark) :])} {rest}"
-                )
-        if not (expected.is_call_required or content):
-            options.append(f"{answer} {text}?")
-    if content and not expected.is_call_required:
-        options.append(f"{answer} {rules.add_subgrammar(content)}")
-    reply = rules.add_rule(" | ".join(options))
-    if not think:
-        return rules.build(reply)
-    closed = rules.text_until(think.closing) + ("" if answer else r" /\n{1,2}/?")
-    reasoned = " | ".join([f"{closed} {reply}", *unclosed])
-    return rules.build(
-        reasoned if expected.starts_in_reasoning else f"{rules.literal(think.opening)} ({reasoned}) | {reply}"
-    )
+            reserved = [start[:1] or "{" for start, trigger in triggers.items() if not trigger]
+            text = builder.text_not_starting_with(
+                [*reserved, reasoning.opening] if reasoning and reserved else reserved
+            )
+            for start, trigger in triggers.items():
+                preamble = builder.text_until(trigger, text) if trigger else ""
+                answers.append(f"{preamble} {builder.literal(start[len(trigger) :])} {calls}")
+        if not (parse_options.is_call_required or content):
+            answers.append(f"{content_prefix} {text}?")
+    if content and not parse_options.is_call_required:
+        answers.append(f"{content_prefix} {builder.add_subgrammar(content)}")
+    answer = builder.add_rule(" | ".join(answers))
+    if not reasoning:
+        return builder.build(answer)
+    closed = builder.text_until(reasoning.closing) + ("" if content_prefix else r" /\n{1,2}/?")
+    reasoned = " | ".join([f"{closed} {answer}", *unclosed])
+    if parse_options.starts_in_reasoning:
+        return builder.build(reasoned)
+    return builder.build(f"{builder.literal(reasoning.opening)} ({reasoned}) | {answer}")
 
 
-def _named(what: str, name: str, formats: dict[str, F], aliases: dict[str, str]) -> F:
+def _build_calls_rule(parse_options: ParseOptions, call_format: ToolCallFormat, builder: LarkGrammarBuilder) -> str:
+    """Returns the expression for a reply's calls, from the first call's body to the format's closing."""
+    tools = parse_options.tools.values()
+    body = builder.add_rule(" | ".join(call_format.syntax.build_rule(builder, tool) for tool in tools))
+    call = builder.add_rule(f"{body} {builder.literal(call_format.call_suffix)}")
+    further_calls = ""
+    if not (parse_options.stops_after_first_call or call_format.separator is None):
+        further_calls = f" ({builder.literal(call_format.separator + call_format.call_prefix)} {call})*"
+    return f"{call}{further_calls} {builder.literal(call_format.closing)}"
+
+
+def _look_up_format(kind: str, name: str, formats: dict[str, F], aliases: dict[str, str]) -> F:
     key = aliases.get(name.replace("-", "_"), name.replace("-", "_"))
     if key not in formats:
-        raise StartupError(f"{what}-parser cannot be {name!r}; it can be auto, {', '.join(formats)}")
+        raise StartupError(f"{kind}-parser cannot be {name!r}; it can be auto, {', '.join(formats)}")
     return formats[key]
 
 
-def _find_think(source: str) -> ReasoningFormat | None:
+def _find_reasoning_format(source: str) -> ReasoningFormat | None:
     if "<|channel|>" in source and "<|message|>" in source:
         return HARMONY_REASONING
-    return next((form for form in REASONING_FORMATS.values() if form.closing in source), None)
+    return next((candidate for candidate in REASONING_FORMATS.values() if candidate.closing in source), None)
 
 
-def _prefilled(template: ChatTemplate) -> ReasoningFormat | None:
+def _find_prefilled_reasoning(template: ChatTemplate) -> ReasoningFormat | None:
+    """Returns the format whose opening tag the template puts at the end of a prompt, if any."""
     with contextlib.suppress(ApiError):
         prompt = template.render_variables(
             {"messages": [{"role": "user", "content": "a"}], "add_generation_prompt": True}
         )
-        return next((form for form in REASONING_FORMATS.values() if prompt.rstrip().endswith(form.opening)), None)
+        return next(
+            (candidate for candidate in REASONING_FORMATS.values() if prompt.rstrip().endswith(candidate.opening)), None
+        )
     return None
 
 
-def _find_calls(sample: str, source: str) -> ToolCallFormat | None:
-    """By how the template writes a call; or, if it writes none that way, by a mark that only one format has."""
-    if _find_think(source) is HARMONY_REASONING:
+def _detect_tool_call_format(sample: str, source: str) -> ToolCallFormat | None:
+    """Returns the format in which the template wrote `sample`, or else one whose unique tag is in its source."""
+    if _find_reasoning_format(source) is HARMONY_REASONING:
         return HARMONY_TOOL_CALLS
     for squeeze in (str, lambda text: "".join(text.split())):
         heads = {
-            form: squeeze(form.write([PROBE_CALL]).partition(to_json(PROBE_CALL[1]["probe_key"]))[0])
-            for form in TOOL_CALL_FORMATS.values()
+            call_format: squeeze(call_format.write([PROBE_CALL]).partition(to_json(PROBE_CALL[1]["probe_key"]))[0])
+            for call_format in TOOL_CALL_FORMATS.values()
         }
-        if matching := [form for form, head in heads.items() if head in squeeze(sample)]:
-            return max(matching, key=lambda form: len(heads[form]))
+        if matching := [call_format for call_format, head in heads.items() if head in squeeze(sample)]:
+            return max(matching, key=lambda call_format: len(heads[call_format]))
     marked = ("kimi_k2",) if sample else ("kimi_k2", "deepseek_v32", "granite", "lfm2", "mistral", "hermes")
     return next((TOOL_CALL_FORMATS[name] for name in marked if TOOL_CALL_FORMATS[name].triggers[0] in source), None)

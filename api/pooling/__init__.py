@@ -1,1 +1,1 @@
-"""The routes that give numbers in place of text: embeddings, classes, scores and rankings."""
+"""The pooling routes, which return numbers in place of text: embeddings, classes, scores and rankings."""

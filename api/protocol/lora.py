@@ -1,4 +1,4 @@
-"""The bodies of the routes that load and unload adapters. They have vLLM's fields and SGLang's."""
+"""The bodies of the routes that load and unload LoRA adapters. They have vLLM's fields and SGLang's."""
 
 from pydantic import Field
 
@@ -7,14 +7,20 @@ from shoal.api.protocol.training import PrintableName
 
 
 class UnloadLoraBody(ModelScopedBody):
+    """The body of `/unload_lora_adapter`."""
+
     lora_name: PrintableName
 
 
 class LoraLoadOptions(UnloadLoraBody):
-    load_inplace: bool = False
-    pinned: bool | None = None  # by default, as the adapter that it replaces was
-    tenants: list[str] | None = None  # that alone may use it; by default, those of the adapter that it replaces
+    """The options for loading an adapter, whether from a path or from uploaded tensors."""
+
+    load_inplace: bool = False  # replace an adapter of the same name
+    pinned: bool | None = None  # keep it on the device; default: as the adapter that it replaces
+    tenants: list[str] | None = None  # the only tenants that may use it; default: as the adapter that it replaces
 
 
 class LoadLoraBody(LoraLoadOptions):
+    """The body of `/load_lora_adapter`."""
+
     lora_path: str = Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")

@@ -22,7 +22,7 @@ from shoal.api.errors import quote_for_error
 from shoal.api.grammar.constraints import StructuredOutputFields, forbid_additional_properties
 
 MAX_N = 256
-IMAGE_PLACEHOLDER = uuid.uuid4().hex  # which no client can know
+IMAGE_PLACEHOLDER = uuid.uuid4().hex  # stands for an image in a text; random, so that no client can write it
 MAX_CHOICES = 2048  # prompts times n
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
@@ -54,50 +54,64 @@ StopStrings = Annotated[
 
 
 class StrictSchema(BaseModel):
+    """A schema that refuses unknown fields, NaN and infinity."""
+
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
 
 class OrderedSchema(StrictSchema):
-    """Keeps the order of its fields, since a template may write them out as they came."""
+    """A schema that keeps the order of its fields, since a chat template may write them out as they came."""
 
     _order: list[str] = PrivateAttr([])
 
     @model_validator(mode="wrap")
     @classmethod
-    def _keep_order(cls, value: Any, rest: ModelWrapValidatorHandler[Self]) -> Self:
-        parsed = rest(value)
+    def _keep_order(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        parsed = handler(value)
         if isinstance(value, dict):
             parsed._order = [key for key in value if value[key] is not None]
         return parsed
 
     def to_ordered_dict(self) -> dict[str, Any]:
+        """Returns the fields that were given and are not null, in their original order."""
         return {key: getattr(self, key) for key in self._order}
 
 
 def reject_unread_content(given: object, read: Collection[str]) -> None:
     """Raises ValueError if an object has content in a field that is not among those that are `read`."""
-    for key, value in given.items() if isinstance(given, dict) else ():
+    if not isinstance(given, dict):
+        return
+    for key, value in given.items():
         if value and key in CONTENT_FIELDS and key not in read:
             raise ValueError(f"its {key!r} cannot reach the model; send that as a message or a part of its own")
 
 
 class ModelScopedBody(StrictSchema):
+    """A body that is addressed to one of the fleet's models."""
+
     model: str | None = None  # may be left out when only one is served
 
 
 class StreamOptions(StrictSchema):
+    """OpenAI's `stream_options`, with vLLM's `continuous_usage_stats`."""
+
     include_usage: bool | None = False
     continuous_usage_stats: bool | None = False
     include_obfuscation: Literal[False] | None = False
 
 
 class ProcessorChoice(StrictSchema):
+    """Selects a custom logits processor by name, with its arguments."""
+
     name: str
     args: dict[str, Any] = {}
 
 
 class GenerationBody(ModelScopedBody, StructuredOutputFields):
-    """A sampling field that is left out takes its value from the model's generation config."""
+    """The fields that completions and chats share.
+
+    A sampling field that is left out takes its value from the model's generation config.
+    """
 
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: NonNegativeInt64 | None = None
@@ -130,11 +144,13 @@ class GenerationBody(ModelScopedBody, StructuredOutputFields):
     user: str | None = None  # a label, with no effect on the reply
 
     def get_num_top_logprobs(self) -> int | None:
-        """How many top logprobs to report beside each token's own; None for no logprobs."""
+        """Returns how many top logprobs to report beside each token's own, or None for no logprobs."""
         raise NotImplementedError
 
 
 class CompletionBody(GenerationBody):
+    """The body of `/v1/completions`."""
+
     prompt: list[Any]  # each a string or a list of token ids
     echo: bool = False
     logprobs: NumTopLogprobs | None = None
@@ -145,12 +161,12 @@ class CompletionBody(GenerationBody):
     @field_validator("prompt", mode="before")
     @classmethod
     def _as_batch(cls, value: object) -> object:
-        def is_one(prompt: object) -> bool:
-            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
+        def is_single(prompt: object) -> bool:
+            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))
 
-        if is_one(value):
+        if is_single(value):
             return [value]
-        if isinstance(value, list) and all(map(is_one, value)):
+        if isinstance(value, list) and all(map(is_single, value)):
             return value
         raise ValueError("it must be a string, a list of token ids, or a list of either")
 
@@ -167,6 +183,8 @@ class CompletionBody(GenerationBody):
 
 
 class FunctionCall(BaseModel):
+    """The function and arguments of a tool call in a chat's history."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
@@ -181,18 +199,25 @@ class FunctionCall(BaseModel):
 
 
 class ToolCall(BaseModel):
+    """A tool call in a chat's history."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class ImageUrl(StrictSchema):
+    """An image in a message, as a data URL or an HTTP URL."""
+
     url: str
     detail: Literal["auto", "high", "low"] | None = None
 
 
 class ChatMessage(BaseModel):
-    """Other fields reach the template as they are, since clients send whole replies back as history."""
+    """One message of a chat.
+
+    Other fields reach the template as they are, since clients send whole replies back as history.
+    """
 
     model_config = ConfigDict(extra="allow")
 
@@ -200,26 +225,29 @@ class ChatMessage(BaseModel):
     content: str | None = None
     tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
 
-    _images: list[ImageUrl] = PrivateAttr([])  # each has its IMAGE_MARK in the content
+    _images: list[ImageUrl] = PrivateAttr([])  # each has an IMAGE_PLACEHOLDER in the content
 
     @model_validator(mode="wrap")
     @classmethod
-    def _take_images(cls, value: Any, rest: ModelWrapValidatorHandler[Self]) -> Self:
-        message = rest(value)
+    def _take_images(cls, value: Any, handler: ModelWrapValidatorHandler[Self]) -> Self:
+        message = handler(value)
         if isinstance(value, dict) and isinstance(parts := value.get("content"), list):
-            message._images = [_image_of(part) for part in parts if _is_image(part)]
+            message._images = [_parse_image_part(part) for part in parts if _is_image(part)]
         return message
 
     @field_validator("content", mode="before")
     @classmethod
     def _join_parts(cls, value: object) -> object:
-        """Texts that follow each other each begin a line."""
+        """Joins content parts into one text, with a placeholder for each image and a newline between adjacent texts."""
         if not isinstance(value, list):
             return value
-        runs = itertools.groupby(value, _is_image)
-        return "".join(
-            IMAGE_PLACEHOLDER * len([*own]) if image else "\n".join(map(_text_of, own)) for image, own in runs
-        )
+        pieces = []
+        for is_image, parts in itertools.groupby(value, _is_image):
+            if is_image:
+                pieces.append(IMAGE_PLACEHOLDER * len(list(parts)))
+            else:
+                pieces.append("\n".join(map(_parse_text_part, parts)))
+        return "".join(pieces)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -232,7 +260,7 @@ def _is_image(part: object) -> bool:
     return isinstance(part, dict) and part.get("type") == "image_url"
 
 
-def _image_of(part: dict[str, Any]) -> ImageUrl:
+def _parse_image_part(part: dict[str, Any]) -> ImageUrl:
     reject_unread_content(part, ["image_url"])
     given = part.get("image_url")
     try:
@@ -241,7 +269,7 @@ def _image_of(part: dict[str, Any]) -> ImageUrl:
         raise ValueError("an image_url part needs an object with a url, and perhaps a detail of low or high") from None
 
 
-def _text_of(part: object) -> str:
+def _parse_text_part(part: object) -> str:
     if isinstance(part, str):
         return part
     kind = part.get("type") if isinstance(part, dict) else None
@@ -257,6 +285,8 @@ def _text_of(part: object) -> str:
 
 
 class FunctionDefinition(OrderedSchema):
+    """A function that the model may call."""
+
     name: str = Field(pattern=r"""^[^\s\x00-\x1f"'`<>()\[\]{},\\]{1,256}$""")
     description: str | None = None
     parameters: dict[str, Any] | None = None
@@ -269,21 +299,23 @@ class FunctionDefinition(OrderedSchema):
 
     @property
     def arguments_schema(self) -> dict[str, Any]:
-        """Their schema."""
+        """The JSON Schema of its arguments, which is always an object's."""
         return forbid_additional_properties((self.parameters or {"properties": {}}) | {"type": "object"})
 
     def to_dict_with_defaults(self) -> dict[str, Any]:
-        """Returns it with the fields that some templates cannot do without."""
+        """Returns the definition with the fields that some templates cannot do without."""
         parameters = self.parameters or {"type": "object", "properties": {}}
         return {"name": self.name, "description": self.description or "", "parameters": parameters}
 
 
 class ChatTool(OrderedSchema):
+    """An entry of a chat's `tools`."""
+
     type: Literal["function"] = "function"
     function: FunctionDefinition
 
     def to_template_dict(self, filled: bool) -> dict[str, Any]:
-        """Returns it as it came. If it is `filled`, it also has the fields that it came without."""
+        """Returns the tool as it was given. With `filled`, fields that were left out get their defaults."""
         entry = self.to_ordered_dict()
         if "type" not in entry:
             entry = {"type": self.type} | entry
@@ -294,17 +326,21 @@ class ChatTool(OrderedSchema):
 
 
 class ChatAllowedTools(StrictSchema):
+    """The tools that a reply may call, and whether it must call one."""
+
     mode: Literal["auto", "required"]
     tools: list[ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class AllowedToolsChoice(StrictSchema):
+    """A `tool_choice` that limits the calls to some of the tools."""
+
     type: Literal["allowed_tools"]
     allowed_tools: ChatAllowedTools
 
 
 class Conversation(StrictSchema):
-    """What the chat template is given."""
+    """The fields that the chat template is given."""
 
     messages: list[ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     add_generation_prompt: bool | None = None  # true, unless the final message is continued
@@ -314,40 +350,45 @@ class Conversation(StrictSchema):
     documents: list[dict[str, Any]] | None = None
     reasoning_effort: ReasoningEffort | None = None
 
-    _unread: list[str] = PrivateAttr([])
+    _ignored_options: list[str] = PrivateAttr([])
 
     @property
     def ignored_options(self) -> list[str]:
         """The names of its options that have no effect on the model. They are known once it has been rendered."""
-        return self._unread
+        return self._ignored_options
 
     @property
     def offered_tools(self) -> list[ChatTool]:
+        """The tools that the prompt shows to the model."""
         return self.tools
 
     @property
     def offered_functions(self) -> list[FunctionDefinition]:
+        """The functions of `offered_tools`."""
         return [entry.function for entry in self.offered_tools]
 
     @property
     def images(self) -> list[ImageUrl]:
+        """The images of all the messages, in order."""
         return [image for message in self.messages for image in message._images]
 
     @model_validator(mode="after")
-    def _one_ending(self) -> Self:
+    def _check_one_ending(self) -> Self:
         if self.add_generation_prompt and self.continue_final_message:
             raise ValueError("add_generation_prompt and continue_final_message exclude each other")
         return self
 
     @model_validator(mode="after")
-    def _content_given_once(self) -> Self:
-        for key, own in (("documents", self.documents), ("tools", self.tools)):
-            if own and self.chat_template_kwargs.get(key):
+    def _check_content_given_once(self) -> Self:
+        for key, given in (("documents", self.documents), ("tools", self.tools)):
+            if given and self.chat_template_kwargs.get(key):
                 raise ValueError(f"{key} and chat_template_kwargs.{key} exclude each other")
         return self
 
 
 class ChatBody(GenerationBody, Conversation):
+    """The body of `/v1/chat/completions`."""
+
     max_completion_tokens: NonNegativeInt64 | None = None
     logprobs: bool = False
     top_logprobs: NumTopLogprobs = 0
@@ -374,7 +415,7 @@ class ChatBody(GenerationBody, Conversation):
         names = [entry.function.name for entry in self.tools]
         if len(set(names)) < len(names):
             raise ValueError(f"two tools are named {quote_for_error(max(names, key=names.count))}")
-        if unknown := set(self._chosen or ()) - set(names):
+        if unknown := set(self._chosen_tool_names or ()) - set(names):
             raise ValueError(f"tool_choice names {quote_for_error(min(unknown))}, which is not among the tools")
         if self.is_call_required and not self.callable_functions:
             raise ValueError("tool_choice asks for a call, and there are no tools")
@@ -386,24 +427,24 @@ class ChatBody(GenerationBody, Conversation):
 
     @property
     def callable_functions(self) -> list[FunctionDefinition]:
-        chosen = self._chosen
+        """The offered functions that `tool_choice` lets the reply call."""
+        chosen = self._chosen_tool_names
         return [tool for tool in self.offered_functions if chosen is None or tool.name in chosen]
 
     @property
     def forced_tool_name(self) -> str | None:
+        """The tool that `tool_choice` names, if it names one."""
         return self.tool_choice.function.name if isinstance(self.tool_choice, ChatTool) else None
 
     @property
     def is_call_required(self) -> bool:
-        mode = (
-            self.tool_choice.allowed_tools.mode
-            if isinstance(self.tool_choice, AllowedToolsChoice)
-            else self.tool_choice
-        )
-        return mode not in ("none", "auto")
+        """True if `tool_choice` requires the reply to be a call."""
+        if isinstance(self.tool_choice, AllowedToolsChoice):
+            return self.tool_choice.allowed_tools.mode == "required"
+        return self.tool_choice not in ("none", "auto")
 
     @property
-    def _chosen(self) -> list[str] | None:
+    def _chosen_tool_names(self) -> list[str] | None:
         if isinstance(self.tool_choice, AllowedToolsChoice):
             return [entry.function.name for entry in self.tool_choice.allowed_tools.tools]
         return [self.forced_tool_name] if self.forced_tool_name else None
@@ -413,14 +454,20 @@ class ChatBody(GenerationBody, Conversation):
 
 
 class TokenizePromptBody(ModelScopedBody):
+    """The body of `/tokenize` for a text."""
+
     prompt: str
     add_special_tokens: bool = True
     return_token_strs: bool = False
 
 
 class TokenizeChatBody(ModelScopedBody, Conversation):
+    """The body of `/tokenize` for a chat."""
+
     return_token_strs: bool = False
 
 
 class DetokenizeBody(ModelScopedBody):
+    """The body of `/detokenize`."""
+
     tokens: list[StrictInt] = Field(max_length=MAX_DETOKENIZE_TOKENS, fail_fast=True)

@@ -1,1 +1,1 @@
-"""OpenAI's Responses API, as chat."""
+"""OpenAI's Responses API, which is served by converting each request to a chat."""

@@ -1,4 +1,4 @@
-"""Between the service's messages and the HTTP API's bodies."""
+"""Converts between the gRPC service's messages and the HTTP API's bodies, and registers the service with Serve."""
 
 import asyncio
 import contextlib
@@ -16,9 +16,9 @@ from shoal.api.serialization.validation import parse_json
 
 Json = dict[str, Any]
 
-pb: Any = shoal_pb2  # its classes are made as it is imported
+pb: Any = shoal_pb2  # typed as Any, since its classes are made when it is imported
 
-_CODES = {
+_GRPC_CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
@@ -28,7 +28,7 @@ _CODES = {
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-_NOT_EXTRA = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "include_reasoning"}
+_UNSUPPORTED_EXTRA_FIELDS = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "include_reasoning"}
 _LARGE_BYTES = 1 << 20
 _PACED_BYTES_PER_SECOND = 32 << 20
 
@@ -36,28 +36,33 @@ _Handler = Callable[[Any, Any], Awaitable[Any]]
 
 
 def add_to_server(servicer: Any, server: Any) -> None:
-    """For Serve's `grpc_servicer_functions`. A request reaches the gateway as bytes, for `parse` to read."""
+    """Registers the service, for Serve's `grpc_servicer_functions`.
+
+    A request reaches the gateway as bytes, for `parse_message` to read.
+    """
     service = pb.DESCRIPTOR.services_by_name["Shoal"]
     handlers: dict[str, Any] = {}
     for method in service.methods:
         handler = (
             grpc.unary_stream_rpc_method_handler if method.server_streaming else grpc.unary_unary_rpc_method_handler
         )
-        answered = getattr(pb, method.output_type.name)
-        handlers[method.name] = handler(getattr(servicer, method.name), None, answered.SerializeToString)
+        response_class = getattr(pb, method.output_type.name)
+        handlers[method.name] = handler(getattr(servicer, method.name), None, response_class.SerializeToString)
     generic: Any = grpc.method_handlers_generic_handler(service.full_name, handlers)
-    server.add_generic_rpc_handlers([generic])  # in which Serve puts its own
+    server.add_generic_rpc_handlers([generic])  # Serve replaces the handlers here with its own
     pacing = asyncio.Lock()
-    for path, theirs in generic._method_handlers.items():
-        generic._method_handlers[path] = theirs._replace(
-            unary_unary=_paced(theirs.unary_unary, pacing),
-            unary_stream=_paced(_read_ahead(theirs.unary_stream), pacing),
+    for path, serve_handler in generic._method_handlers.items():
+        generic._method_handlers[path] = serve_handler._replace(
+            unary_unary=_paced(serve_handler.unary_unary, pacing),
+            unary_stream=_paced(_read_ahead(serve_handler.unary_stream), pacing),
         )
 
 
 def _paced(handler: _Handler, pacing: asyncio.Lock) -> _Handler:
-    """Spaces large messages out in time. Ray copies each one into the gateway with the GIL held, so several in a row
-    would halt its streams."""
+    """Wraps a handler so that large messages are spaced out in time.
+
+    Ray copies each one into the gateway with the GIL held, so several in a row would halt its streams.
+    """
 
     async def handle(request: bytes, context: Any) -> Any:
         if len(request) > _LARGE_BYTES:
@@ -69,8 +74,10 @@ def _paced(handler: _Handler, pacing: asyncio.Lock) -> _Handler:
 
 
 def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> _Handler:
-    """Serve passes a cancellation on only if it comes while Serve waits for a reply, and not while gRPC writes one.
-    So a task of its own keeps Serve waiting."""
+    """Wraps a streaming handler so that a separate task always waits on Serve.
+
+    Serve passes a cancellation on only if it comes while Serve waits for a reply, and not while gRPC writes one.
+    """
 
     async def relay(request: Any, context: Any) -> None:
         replies: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -99,28 +106,30 @@ def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> _Handle
 
 
 def to_grpc_status(error: ApiError) -> grpc.StatusCode:
-    return _CODES.get(error.status, grpc.StatusCode.INTERNAL)
+    """Returns the gRPC code for an error's HTTP status."""
+    return _GRPC_CODES.get(error.status, grpc.StatusCode.INTERNAL)
 
 
-def parse_message(kind: Any, data: bytes) -> Any:
-    """Returns the message of that class."""
+def parse_message(message_class: Any, data: bytes) -> Any:
+    """Decodes a message of that class, or raises ApiError."""
     try:
-        return kind.FromString(data)
+        return message_class.FromString(data)
     except DecodeError:
-        raise ApiError(f"the message is no {kind.DESCRIPTOR.name}") from None
+        raise ApiError(f"the message is no {message_class.DESCRIPTOR.name}") from None
 
 
 def message_to_body(message: Any) -> Json:
+    """Returns a message as a JSON body, with the proto file's field names."""
     body: Json = json_format.MessageToDict(message, preserving_proto_field_name=True)
     return body
 
 
 def to_generation_body(request: Any) -> Json:
-    """A chat's, if it has messages."""
+    """Returns the body for a generate request: a chat's if it has messages, or else a completion's."""
     body = message_to_body(request)
     body.pop("request_id", None)
     extra = parse_json(body.pop("extra_json").encode()) if request.extra_json else {}
-    if refused := extra.keys() & _NOT_EXTRA:
+    if refused := extra.keys() & _UNSUPPORTED_EXTRA_FIELDS:
         raise ApiError(f"the replies have no place for what {min(refused)} asks")
     if len((body | extra).keys() & {"prompt", "prompt_token_ids", "messages"}) != 1:
         raise ApiError("give one of prompt, prompt_token_ids and messages")
@@ -135,12 +144,16 @@ def to_generation_body(request: Any) -> Json:
 
 
 def build_generate_response(choice: ChoiceState) -> Any:
+    """Takes a choice's new output, and returns it as a `GenerateResponse`."""
     delta = choice.take_delta()
     return pb.GenerateResponse(
         index=choice.index,
         text=delta.text,
         reasoning=delta.reasoning,
-        tool_calls=[pb.ToolCall(index=c.index, id=c.id, name=c.name, arguments=c.arguments) for c in delta.tool_calls],
+        tool_calls=[
+            pb.ToolCall(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+            for call in delta.tool_calls
+        ],
         token_ids=delta.tokens,
         logprobs=[score.logprob for score in delta.logprobs],
         finish_reason=choice.chat_finish_reason or "",

@@ -1,6 +1,7 @@
-"""Writing large JSON in pieces, none of which takes long or much memory.
+"""Encodes large JSON in chunks, none of which takes long or much memory.
 
-A reply is plain dicts and lists, except that a long array is a `Lazy`, whose items exist only while they are written.
+A reply is plain dicts and lists, except that a long array is a `LazyArray`, whose items exist only while they are
+written.
 """
 
 import base64
@@ -28,7 +29,7 @@ class LazyArray:
 
 
 class LazyBase64:
-    """A string: the base64 of bytes that are made anew each time that it is read."""
+    """A string that is the base64 of some bytes, which are made anew each time that it is read."""
 
     __slots__ = ("_parts",)
 
@@ -68,27 +69,30 @@ def with_long_texts(value: Any) -> Any:
 
 
 class ContainsLazyValueError(Exception):
-    """The value cannot be encoded in one go."""
+    """The value holds a lazy part, so it must be encoded with `iter_json_chunks`."""
 
 
-def _refuse(value: object) -> NoReturn:
+def _reject_unknown_type(value: object) -> NoReturn:
     if isinstance(value, LazyArray | LazyBase64 | LongText):
         raise ContainsLazyValueError
     raise TypeError(f"{type(value).__name__} cannot be written as JSON")
 
 
-encode_json = msgspec.json.Encoder(enc_hook=_refuse).encode  # raises HoldsLazy
+encode_json = msgspec.json.Encoder(enc_hook=_reject_unknown_type).encode  # raises ContainsLazyValueError
 
 
 def build_array(items: Callable[[], Iterable[object]], count: int, entries_each: int = 1) -> list[object] | LazyArray:
-    """Returns the `count` items as a list if that is quick. Each holds about `entries_each` small objects."""
+    """Returns the `count` items as a list if that is quick, or else lazily.
+
+    Each holds about `entries_each` small objects.
+    """
     if count * entries_each <= ENTRIES_PER_CHUNK:
         return list(items())
     return LazyArray(items, max(1, ENTRIES_PER_CHUNK // entries_each))
 
 
 def iter_json_chunks(value: object) -> Iterator[bytes]:
-    """Yields the value's JSON."""
+    """Yields the value's JSON in chunks."""
     try:
         whole = encode_json(value)
     except ContainsLazyValueError:
@@ -108,28 +112,28 @@ def iter_json_chunks(value: object) -> Iterator[bytes]:
     else:
         assert isinstance(value, LazyArray | list | tuple)
         yield b"["
-        yield from _item_pieces(iter(value), value.batch if isinstance(value, LazyArray) else 1)
+        yield from _iter_item_chunks(iter(value), value.batch if isinstance(value, LazyArray) else 1)
         yield b"]"
 
 
-def _item_pieces(items: Iterator[object], batch: int) -> Iterator[bytes]:
+def _iter_item_chunks(items: Iterator[object], batch: int) -> Iterator[bytes]:
     comma = b""
-    while lot := list(itertools.islice(items, batch)):
+    while group := list(itertools.islice(items, batch)):
         try:
-            encoded = encode_json(lot)
+            encoded = encode_json(group)
         except ContainsLazyValueError:
             encoded = b""
         if encoded:
             yield comma + encoded[1:-1]
         else:
-            for number, item in enumerate(lot):
+            for number, item in enumerate(group):
                 yield b"," if number else comma
                 yield from iter_json_chunks(item)
         comma = b","
 
 
 def materialize(value: Any) -> Any:
-    """Returns the value with a list in place of each `Lazy`, for a caller that wants it all in memory."""
+    """Returns the value with each lazy part built, for a caller that wants it all in memory."""
     if isinstance(value, dict):
         return {key: materialize(member) for key, member in value.items()}
     if isinstance(value, LazyBase64):

@@ -12,9 +12,9 @@ from typing import Any
 from tokenizers import Encoding, Tokenizer
 from tokenizers.models import WordLevel
 
-_STEM = str(uuid.uuid4().int)  # which no client can know
-_START = f"\ue000{_STEM}\ue000"
-_END = f"\ue001{_STEM}\ue001"
+_MARK_ID = str(uuid.uuid4().int)  # random, so that no client can write a mark
+_START = f"\ue000{_MARK_ID}\ue000"
+_END = f"\ue001{_MARK_ID}\ue001"
 
 
 def _any_of(tokens: Collection[str]) -> str:
@@ -22,6 +22,8 @@ def _any_of(tokens: Collection[str]) -> str:
 
 
 class ControlTokenMarker:
+    """Puts marks around the names of control tokens in a request's text."""
+
     def __init__(self, tokens: Collection[str]) -> None:
         self._pattern = re.compile(_any_of(tokens))
 
@@ -37,15 +39,18 @@ class ControlTokenMarker:
 
 
 def has_control_token_marks(text: str) -> bool:
-    return _STEM in text
+    """Returns whether `ControlTokenMarker` marked anything in the text."""
+    return _MARK_ID in text
 
 
 class MarkedTextEncoder:
+    """Tokenizes a prompt in which marked control tokens are to be encoded as plain text."""
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._plain = Tokenizer(tokenizer.model)  # it has no added tokens
-        self._plain.normalizer = tokenizer.normalizer
-        self._plain.pre_tokenizer = tokenizer.pre_tokenizer
+        self._plain_tokenizer = Tokenizer(tokenizer.model)  # it has no added tokens
+        self._plain_tokenizer.normalizer = tokenizer.normalizer
+        self._plain_tokenizer.pre_tokenizer = tokenizer.pre_tokenizer
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         # A template that splits a text may leave a mark without its partner.
         self._marks = re.compile(f"{_START}({_any_of(added)}){_END}|{_START}|{_END}")
@@ -57,15 +62,15 @@ class MarkedTextEncoder:
         ids = self._tokenizer.encode(first, add_special_tokens=False).ids
         for marked, following in zip(rest[::2], rest[1::2], strict=True):
             if marked:
-                ids += self._within_text(self._plain, marked)
+                ids += self._encode_continuation(self._plain_tokenizer, marked)
             if following:
-                ids += self._within_text(self._tokenizer, following)
+                ids += self._encode_continuation(self._tokenizer, following)
         # Only a tokenizer can make an `Encoding`.
         tokens = [self._tokenizer.id_to_token(token) or "" for token in ids]
         lookup = Tokenizer(WordLevel(dict(zip(tokens, ids, strict=True))))
         return lookup.encode(tokens, is_pretokenized=True)
 
-    def _within_text(self, tokenizer: Tokenizer, piece: str) -> list[int]:
+    def _encode_continuation(self, tokenizer: Tokenizer, piece: str) -> list[int]:
         """Encodes a piece without the space that some tokenizers put at the start of a text."""
         ids: list[int] = tokenizer.encode("\n" + piece, add_special_tokens=False).ids
         if ids[: len(self._newline)] == self._newline:

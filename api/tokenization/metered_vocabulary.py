@@ -1,4 +1,4 @@
-"""A vocabulary that asks for the memory that tokenizing takes."""
+"""A vocabulary that reserves the memory that tokenizing takes."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,16 @@ from tokenizers import Encoding
 from shoal.api import memory_quota
 from shoal.api.tokenization.vocabulary import Vocabulary
 
-_TOKENIZING_BYTES = 320  # for each byte of text, at a token a byte
+_TOKENIZING_BYTES = 320  # the memory for each byte of text, assuming one token per byte
 
 
 class MeteredVocabulary(Vocabulary):
+    """A `Vocabulary` that reserves scratch memory from the call's quota before it tokenizes."""
+
     def encode_batch(
         self, inputs: Sequence[tuple[str, ...]], add_special_tokens: bool, ids_only: bool = False
     ) -> list[Encoding]:
-        if all(sum(map(len, texts)) <= self._max_characters for texts in inputs):  # or else it is refused
+        if all(sum(map(len, texts)) <= self._max_characters for texts in inputs):  # otherwise the base class refuses it
             memory_quota.reserve_scratch(
                 _TOKENIZING_BYTES * sum(_utf8_length(text) for texts in inputs for text in texts)
             )

@@ -1,4 +1,4 @@
-"""Between text and token ids."""
+"""Converts between text and token ids with a model's tokenizer."""
 
 import functools
 import re
@@ -16,40 +16,47 @@ _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 
 
 def _byte_alphabet() -> dict[str, int]:
-    """Byte-level BPE writes a visible byte as itself, and the others, in order, from U+0100 up."""
+    """Returns the byte that each character of byte-level BPE stands for.
+
+    A visible byte is written as itself, and the others, in order, from U+0100 up.
+    """
     visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
     hidden = sorted(set(range(256)) - set(visible))
     return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
 
 
 class Vocabulary:
-    def __init__(self, card: ModelConfig) -> None:
-        self._tokenizer = tokenizer = card.tokenizer
+    """Wraps a model's tokenizer. `token_bytes` and `token_text` return one token's bytes and text, and are cached."""
+
+    def __init__(self, model_config: ModelConfig) -> None:
+        self._tokenizer = tokenizer = model_config.tokenizer
         self._added = tokenizer.get_added_tokens_decoder()
-        self._bos = tokenizer.token_to_id(card.special_tokens.get("bos_token", ""))
+        self._bos = tokenizer.token_to_id(model_config.special_tokens.get("bos_token", ""))
         decoder = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""  # its JSON
         self._alphabet = _byte_alphabet() if b'"ByteLevel"' in decoder else None
-        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_tokens = tokenizer.encode("a", add_special_tokens=False).ids
         self.special_token_ids = frozenset(token for token, added in self._added.items() if added.special)
-        # Those that llguidance takes for no text.
+        # The tokens that llguidance does not treat as text, so that a grammar must name them by id.
         self.marker_token_ids = {
             added.content: token
             for token, added in self._added.items()
             if added.special or (added.content.startswith("<") and added.content.endswith(">"))
         }
         self.find_marker_ids = functools.cache(
-            lambda text: frozenset(t for m, t in self.marker_token_ids.items() if m in text)
+            lambda text: frozenset(token for marker, token in self.marker_token_ids.items() if marker in text)
         )
         self.added_tokens = frozenset(added.content for added in self._added.values())
-        self._cleans_spaces = card.loaded_tokenizer.cleans_spaces
-        self._marked = MarkedTextEncoder(tokenizer) if card.loaded_tokenizer.control_tokens else None
-        self._context = card.max_model_len
-        self._max_characters = max(2**20, 16 * card.max_model_len)  # prose has about four to a token
-        self.token_bytes = functools.cache(self._bytes_of)
-        self.token_text = functools.cache(self._label)
+        self._cleans_spaces = model_config.loaded_tokenizer.cleans_spaces
+        self._marked_text_encoder = (
+            MarkedTextEncoder(tokenizer) if model_config.loaded_tokenizer.control_tokens else None
+        )
+        self._max_model_len = model_config.max_model_len
+        self._max_characters = max(2**20, 16 * model_config.max_model_len)  # prose has about four to a token
+        self.token_bytes = functools.cache(self._compute_token_bytes)
+        self.token_text = functools.cache(self._compute_token_text)
 
     def encode(self, text: str, add_special_tokens: bool, ids_only: bool = False) -> Encoding:
-        """A text that begins with the BOS token does not get a second one."""
+        """Tokenizes one text. A text that begins with the BOS token does not get a second one."""
         encoding = self.encode_batch([(text,)], add_special_tokens, ids_only)[0]
         if add_special_tokens and encoding.ids[:2] == [self._bos] * 2 and encoding.special_tokens_mask[0]:
             return self.encode(text, False, ids_only)
@@ -58,20 +65,24 @@ class Vocabulary:
     def encode_batch(
         self, inputs: Sequence[tuple[str, ...]], add_special_tokens: bool, ids_only: bool = False
     ) -> list[Encoding]:
-        """Each is one text or a pair. It releases the GIL. With `ids_only` it is a quarter faster, and the encodings
-        have neither offsets nor the tokens' texts."""
-        if (longest := max(sum(map(len, texts)) for texts in inputs)) > self._max_characters:
+        """Tokenizes inputs that are each one text or a pair, with the GIL released.
+
+        With `ids_only` it is a quarter faster, and the encodings have neither offsets nor the tokens' texts.
+        """
+        longest = max(sum(map(len, texts)) for texts in inputs)
+        if longest > self._max_characters:
             raise ApiError(
                 f"a text of {longest} characters is over the limit of {self._max_characters}; "
-                f"this model's maximum context length is {self._context} tokens"
+                f"this model's maximum context length is {self._max_model_len} tokens"
             )
         plain = [texts if len(texts) > 1 else texts[0] for texts in inputs]
         encode = self._tokenizer.encode_batch_fast if ids_only else self._tokenizer.encode_batch
-        if self._marked and len(inputs) == 1 and has_control_token_marks(inputs[0][0]):
-            return [self._marked.encode(inputs[0][0])]
+        if self._marked_text_encoder and len(inputs) == 1 and has_control_token_marks(inputs[0][0]):
+            return [self._marked_text_encoder.encode(inputs[0][0])]
         return list(encode(plain, add_special_tokens=add_special_tokens))
 
     def decode(self, tokens: list[int]) -> str:
+        """Returns the tokens' text, special tokens included, as transformers would decode it."""
         text = self._decode(tokens)
         if self._cleans_spaces:
             for spaced in _SPACED:
@@ -81,15 +92,15 @@ class Vocabulary:
     def _decode(self, tokens: list[int]) -> str:
         return str(self._tokenizer.decode_batch([tokens], skip_special_tokens=False)[0])
 
-    def _label(self, token: int) -> str:
-        """A token by itself. One that is part of a character is written as OpenAI writes it."""
+    def _compute_token_text(self, token: int) -> str:
+        """Returns one token's text. A token that is part of a character is written as OpenAI writes it."""
         try:
             return self.token_bytes(token).decode()
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.token_bytes(token))
 
-    def _bytes_of(self, token: int) -> bytes:
-        """What the token adds to a text that has already begun."""
+    def _compute_token_bytes(self, token: int) -> bytes:
+        """Returns the bytes that the token adds to a text that has already begun."""
         if token in self._added:
             return str(self._added[token].content).encode()
         piece = self._tokenizer.id_to_token(token) or ""
@@ -98,4 +109,4 @@ class Vocabulary:
         if byte := _BYTE_TOKEN.fullmatch(piece):
             return bytes.fromhex(byte[1])
         # Decoded alone, it would lose its leading space.
-        return self._decode([*self._anchor, token])[len(self._decode(self._anchor)) :].encode()
+        return self._decode([*self._anchor_tokens, token])[len(self._decode(self._anchor_tokens)) :].encode()

@@ -85,12 +85,19 @@ def test_the_generation_config_fills_in_what_a_request_leaves_out(tiny_copy):
     def sampling(**fields):
         return frontend(tiny_copy).prepare_completion({"prompt": "a", **fields}).requests()[0].sampling
 
-    plain, own = sampling(top_p=None), sampling(temperature=0, top_k=-1, max_tokens=5, ignore_eos=True)
-    assert (plain.temperature, plain.top_k, plain.top_p, plain.repetition_penalty, plain.max_tokens) == (
+    defaults = sampling(top_p=None)
+    overridden = sampling(temperature=0, top_k=-1, max_tokens=5, ignore_eos=True)
+    assert (defaults.temperature, defaults.top_k, defaults.top_p, defaults.repetition_penalty, defaults.max_tokens) == (
         *config.values(),
     )
-    assert plain.stop_token_ids == {10, 11, EOS}
-    assert (own.temperature, own.top_k, own.top_p, own.max_tokens, own.stop_token_ids) == (0, 0, 0.8, 5, set())
+    assert defaults.stop_token_ids == {10, 11, EOS}
+    assert (
+        overridden.temperature,
+        overridden.top_k,
+        overridden.top_p,
+        overridden.max_tokens,
+        overridden.stop_token_ids,
+    ) == (0, 0, 0.8, 5, set())
     edit_json(tiny_copy / "generation_config.json", do_sample=False)
     assert sampling().temperature == 0
     edit_json(tiny_copy / "generation_config.json", top_p=7)

@@ -40,8 +40,8 @@ def _any(rng, depth):
         return rng.choice(leaves)
 
     def tagged(tag):
-        own = {"kind": {"const": tag}, "value": _any(rng, 0)}
-        return {"type": "object", "properties": own, "required": ["kind"], "additionalProperties": False}
+        properties = {"kind": {"const": tag}, "value": _any(rng, 0)}
+        return {"type": "object", "properties": properties, "required": ["kind"], "additionalProperties": False}
 
     pair = {
         "type": "object",

@@ -48,7 +48,8 @@ def prompt_of(frontend, *parts, **options):
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen3_vl"])
 def test_pictures_of_any_shape_are_cut_as_transformers_cuts_them(seeded, family):
-    geometry, rng = new_frontend(seeded(family)[0]).model_config.spec.vision.geometry, random.Random(0)
+    geometry = new_frontend(seeded(family)[0]).model_config.spec.vision.geometry
+    rng = random.Random(0)
     for size in [
         (1, 1),
         (48, 48),
@@ -56,12 +57,13 @@ def test_pictures_of_any_shape_are_cut_as_transformers_cuts_them(seeded, family)
         (2, 300),
         *((rng.randint(1, 199), rng.randint(1, 199)) for _ in range(60)),
     ]:
-        theirs = hf_image_processor(family)([picture := noise_image(*size)], return_tensors="pt")
-        pieces, layout = torch.tensor(np.array(geometry.preprocess(picture, False))), geometry.token_layout(size, False)
+        expected = hf_image_processor(family)([picture := noise_image(*size)], return_tensors="pt")
+        pieces = torch.tensor(np.array(geometry.preprocess(picture, False)))
+        layout = geometry.token_layout(size, False)
         if family == "idefics3":
-            torch.testing.assert_close(pieces, theirs.pixel_values[0], atol=1e-6, rtol=0)
+            torch.testing.assert_close(pieces, expected.pixel_values[0], atol=1e-6, rtol=0)
         else:
-            assert theirs.image_grid_thw.tolist() == [
+            assert expected.image_grid_thw.tolist() == [
                 [1, layout.tokens_per_run // layout.num_columns * 2, layout.num_columns * 2]
             ]
         assert layout.num_runs == len(pieces)
@@ -86,9 +88,10 @@ def test_a_picture_is_taken_as_a_viewer_shows_it():
     def seen(picture, *kind, **options):
         return np.asarray(decode_image(image_file_bytes(picture, *kind, **options))).astype(int)
 
-    (turned := Image.Exif())[0x0112] = 6
-    assert np.array_equal(seen(PICTURE.rotate(90, expand=True), exif=turned), PICTURE)
-    assert seen(PICTURE, "JPEG", exif=turned).shape == (60, 36, 3)
+    rotation = Image.Exif()
+    rotation[0x0112] = 6
+    assert np.array_equal(seen(PICTURE.rotate(90, expand=True), exif=rotation), PICTURE)
+    assert seen(PICTURE, "JPEG", exif=rotation).shape == (60, 36, 3)
     plain = {
         (255, 255, 255): [Image.new("RGBA", (8, 8), (9, 9, 9, 0)), Image.new("LA", (8, 8), (9, 0))],
         (255, 127, 127): [Image.new("RGBA", (8, 8), (255, 0, 0, 128))],
@@ -102,25 +105,28 @@ def test_a_picture_is_taken_as_a_viewer_shows_it():
 
 
 def test_base64_as_encoders_write_it(folder):
-    wrapped, safe = base64.encodebytes(FILE).decode(), base64.urlsafe_b64encode(FILE).decode().rstrip("=")
+    wrapped = base64.encodebytes(FILE).decode()
+    safe = base64.urlsafe_b64encode(FILE).decode().rstrip("=")
     for url in (f"DATA:image/jpeg;name=a;BASE64,{wrapped}", f"data:;base64,{safe}"):
-        asked = [{"role": "user", "content": [{"type": "image_url", "image_url": url}]}]
-        assert new_frontend(folder).prepare_chat({"messages": asked}).requests()[0].images[0].data == FILE
+        messages = [{"role": "user", "content": [{"type": "image_url", "image_url": url}]}]
+        assert new_frontend(folder).prepare_chat({"messages": messages}).requests()[0].images[0].data == FILE
 
 
 def test_the_image_token_in_a_users_text_takes_no_image(folder):
-    asked = prompt_of(new_frontend(folder), "<image>", PICTURE, "a<image>", PICTURE)
-    assert [image.run_starts for image in asked.images] == [(7,), (26,)] and asked.prompt.count(
+    request = prompt_of(new_frontend(folder), "<image>", PICTURE, "a<image>", PICTURE)
+    assert [image.run_starts for image in request.images] == [(7,), (26,)] and request.prompt.count(
         IMAGE_TOKEN
     ) == 2 * 15 + 2
     assert not prompt_of(new_frontend(folder), "<image>").images
 
 
-def test_an_image_token_that_the_template_writes_reaches_a_vectors_prompt(folder, tmp_path):
+def test_an_image_token_that_the_template_writes_reaches_a_pooling_prompt(folder, tmp_path):
     shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
     edit_json(tmp_path / "tokenizer_config.json", chat_template=VISION_CHAT_TEMPLATE + "<image>")
-    job = prepare_input_requests(new_frontend(tmp_path, convert="embed"), PoolingInputBody(messages=user_messages("a")))
-    assert job.requests()[0].prompt[-1] == IMAGE_TOKEN
+    processor = prepare_input_requests(
+        new_frontend(tmp_path, convert="embed"), PoolingInputBody(messages=user_messages("a"))
+    )
+    assert processor.requests()[0].prompt[-1] == IMAGE_TOKEN
 
 
 def test_tokenize_gives_a_texts_own_pieces_and_counts_an_images_tokens(folder):
@@ -132,19 +138,22 @@ def test_tokenize_gives_a_texts_own_pieces_and_counts_an_images_tokens(folder):
 
 
 def test_responses_and_rollouts_make_the_prompt_that_a_chat_does(folder):
-    frontend, url = new_frontend(folder), data_url(PICTURE)
+    frontend = new_frontend(folder)
+    url = data_url(PICTURE)
     chat = prompt_of(frontend, "a", PICTURE)
     parts = [{"type": "input_text", "text": "a"}, {"type": "input_image", "image_url": url, "detail": "auto"}]
     body, _ = parse_responses_body({"input": [{"role": "user", "content": parts}]})
-    jobs = [frontend.prepare_chat(to_chat_body(body, [to_stored_item(item, "id") for item in body.input]))]
-    jobs += [
+    processors = [frontend.prepare_chat(to_chat_body(body, [to_stored_item(item, "id") for item in body.input]))]
+    processors += [
         GenerateReply(frontend, content).output_processor
         for content in (
             {"input_ids": chat.prompt, "image_data": [url]},
             {"input_ids": [chat.prompt], "image_data": [[url.partition(",")[2]]]},
         )
     ]
-    assert [(job.requests()[0].prompt, job.requests()[0].images) for job in jobs] == [(chat.prompt, chat.images)] * 3
+    assert [(processor.requests()[0].prompt, processor.requests()[0].images) for processor in processors] == [
+        (chat.prompt, chat.images)
+    ] * 3
     (text,) = GenerateReply(frontend, {"text": "a<image>", "image_data": url}).output_processor.requests()
     assert text.images[0].runs == [range(2, 17)]
     for content, cause in [
@@ -187,11 +196,12 @@ def test_a_bad_image_is_refused_with_its_cause(folder, parts, settings, cause):
 @contextlib.contextmanager
 def host():
     """Gives its address and the paths that it is asked for."""
-    asked, stopping = [], threading.Event()
+    requested_paths = []
+    stopping = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            asked.append(self.path)
+            requested_paths.append(self.path)
             target = self.path if self.path == "/loop" else self.path.partition("/to/")[2]
             self.send_response(302 if target else 404 if self.path == "/missing" else 200)
             self.send_header("location", target)
@@ -208,20 +218,20 @@ def host():
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         try:
-            yield f"127.0.0.1:{server.server_port}", asked
+            yield f"127.0.0.1:{server.server_port}", requested_paths
         finally:
             stopping.set(), server.shutdown()
 
 
 def test_only_allowed_hosts_are_asked_at_every_redirect(folder, monkeypatch):
-    with host() as (first, _), host() as (second, _), host() as (barred, asked):
+    with host() as (first, _), host() as (second, _), host() as (forbidden, requested_paths):
         frontend = new_frontend(folder, allow_image_host=[first, second, "127.0.0.1"], max_image_bytes=1 << 20)
         for path in ("/", "/to//again", f"/to/http://{second}/"):
             assert prompt_of(frontend, f"http://{first}{path}").images[0].data == FILE
         refusals = {
-            f"{barred}/": "is not allowed",
-            f"{first}@{barred}/": "is not allowed",
-            f"{first}/to/http://{barred}/": "is not allowed",
+            f"{forbidden}/": "is not allowed",
+            f"{first}@{forbidden}/": "is not allowed",
+            f"{first}/to/http://{forbidden}/": "is not allowed",
             f"{first}/to/file:///picture.png": "must begin with",
             f"{first}/loop": "more than 5 times",
             f"{first}/missing": "status 404",
@@ -233,8 +243,8 @@ def test_only_allowed_hosts_are_asked_at_every_redirect(folder, monkeypatch):
             with pytest.raises(ApiError, match=cause):
                 prompt_of(frontend, f"http://{rest}")
         with pytest.raises(ApiError, match="allow-image-host"):
-            prompt_of(new_frontend(folder), f"http://{barred}/")
-        assert not asked
+            prompt_of(new_frontend(folder), f"http://{forbidden}/")
+        assert not requested_paths
     with pytest.raises(ApiError, match="could not be fetched"):
         prompt_of(frontend, f"http://{first}/")
 

@@ -44,17 +44,17 @@ def test_only_what_could_become_a_stop_is_held():
 
 
 @pytest.fixture(scope="module")
-def real_card(real_folder):
+def real_model_config(real_folder):
     return read_model_config(EngineConfig(model=str(real_folder)))
 
 
-def test_streamed_tokens_decode_as_the_tokenizer_decodes_them(real_card):
-    words = Vocabulary(real_card)
+def test_streamed_tokens_decode_as_the_tokenizer_decodes_them(real_model_config):
+    vocabulary = Vocabulary(real_model_config)
 
-    @given(st.lists(st.integers(0, real_card.vocab_size - 1) | st.integers(100, 260), min_size=1))
+    @given(st.lists(st.integers(0, real_model_config.vocab_size - 1) | st.integers(100, 260), min_size=1))
     def check(tokens):
-        expected = real_card.tokenizer.decode(tokens, skip_special_tokens=False)
-        assert stream_all(IncrementalDetokenizer([]), [words.token_bytes(token) for token in tokens]) == expected
+        expected = real_model_config.tokenizer.decode(tokens, skip_special_tokens=False)
+        assert stream_all(IncrementalDetokenizer([]), [vocabulary.token_bytes(token) for token in tokens]) == expected
 
     check()
 
@@ -68,6 +68,6 @@ def test_sentencepiece_tokens_keep_their_spaces_and_fall_back_to_bytes(tiny_copy
     tokenizer.decoder = decoders.Sequence(steps)
     tokenizer.enable_truncation(2)  # as a trainer may leave it
     tokenizer.save(str(tiny_copy / "tokenizer.json"))
-    words = Vocabulary(read_model_config(EngineConfig(model=str(tiny_copy))))
-    tokens = words.encode("b  ab 世é", add_special_tokens=False).ids
-    assert stream_all(IncrementalDetokenizer([]), [words.token_bytes(token) for token in tokens]) == " b  ab 世é"
+    vocabulary = Vocabulary(read_model_config(EngineConfig(model=str(tiny_copy))))
+    tokens = vocabulary.encode("b  ab 世é", add_special_tokens=False).ids
+    assert stream_all(IncrementalDetokenizer([]), [vocabulary.token_bytes(token) for token in tokens]) == " b  ab 世é"

@@ -20,9 +20,9 @@ def frontend(real_folder):
     return new_frontend(real_folder)
 
 
-def write(choice, words, text):
+def write(choice, vocabulary, text):
     """Feeds the choice as if the model wrote the text."""
-    tokens = words.encode(text, add_special_tokens=False).ids
+    tokens = vocabulary.encode(text, add_special_tokens=False).ids
     for number, token in enumerate(tokens, 1):
         if not choice.finish_reason:
             choice.process_output(TokenOutput("", token, finish_reason="length" if number == len(tokens) else None))
@@ -46,10 +46,10 @@ def write(choice, words, text):
     ],
 )
 def test_a_stop_sees_special_tokens_that_the_text_leaves_out(frontend, written, options, expected, text, stopped_by):
-    job = frontend.prepare_completion({"prompt": "a", **options})
-    (plain,) = job.choices.values()
+    processor = frontend.prepare_completion({"prompt": "a", **options})
+    (plain,) = processor.choices.values()
     plain.prompt.parse_options = expected
-    choice = ChoiceState(0, plain.prompt, plain.request, job.body, frontend.vocabulary)
+    choice = ChoiceState(0, plain.prompt, plain.request, processor.body, frontend.vocabulary)
     write(choice, frontend.vocabulary, written)
     assert (choice.delta.text, choice.stop_reason) == (text, stopped_by)
     assert choice.finish_reason == ("stop" if stopped_by else "length")
@@ -64,9 +64,9 @@ def test_generate_names_the_stop_that_matched(frontend):
 
 
 def test_the_library_stops_at_a_special_token(tiny_folder):
-    words = new_frontend(tiny_folder).vocabulary
-    token = min(words.special_token_ids)
-    options = {"logit_bias": {token: 100}, "stop": words.token_text(token), "ignore_eos": True}
+    vocabulary = new_frontend(tiny_folder).vocabulary
+    token = min(vocabulary.special_token_ids)
+    options = {"logit_bias": {token: 100}, "stop": vocabulary.token_text(token), "ignore_eos": True}
     (completion,) = shoal.LLM(tiny_folder).generate("a", **options)
     assert (completion.finish_reason, completion.token_ids) == ("stop", [token])
 

@@ -22,8 +22,8 @@ def each_message(body, condition="true"):
 
 
 def prompt_and_unread(frontend, **fields):
-    job = frontend.prepare_chat({"messages": [ASK]} | fields)
-    return frontend.vocabulary.decode(job.requests()[0].prompt), job.body.ignored_options
+    processor = frontend.prepare_chat({"messages": [ASK]} | fields)
+    return frontend.vocabulary.decode(processor.requests()[0].prompt), processor.body.ignored_options
 
 
 @pytest.mark.parametrize(
@@ -116,7 +116,7 @@ def test_what_ordinary_clients_send_back_is_neither_refused_nor_reported(tiny_co
     assert (prompt, unread) == ('"BE BRIEF.""WHY?""SO."""', [])
 
 
-def test_unread_options_are_reported_and_logged_once(tiny_copy, caplog):
+def test_ignored_options_are_reported_and_logged_once(tiny_copy, caplog):
     calls_alone = each_message(CALLS + "{{ m.content if not m.tool_calls }}{{ m.mood }}")
     frontend = frontend_with(tiny_copy, "{% for d in documents %}{{ d.text }}{% endfor %}{{ style }}" + calls_alone)
     fields = {
@@ -141,7 +141,7 @@ def test_reports_and_the_log_are_bounded(tiny_copy, caplog):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_the_server_refuses_dropped_content_and_names_unread_options_in_a_header(server, stream):
+def test_the_server_refuses_dropped_content_and_names_ignored_options_in_a_header(server, stream):
     chat = {"model": "tiny", "messages": [ASK], "max_tokens": 1, "stream": stream}
     response = {"model": "tiny", "input": "Why?", "max_output_tokens": 1, "stream": stream}
     for path, body in (("/v1/chat/completions", chat), ("/v1/responses", response)):

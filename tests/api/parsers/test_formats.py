@@ -89,10 +89,14 @@ def expecting(name, **fields):
 
 
 def read(expected, *chunks):
-    reader, reasoning, content, calls = StreamingParser(expected), "", "", []
-    for said in [*map(reader.feed, chunks), reader.feed("", last=True)]:
-        reasoning, content = reasoning + said.reasoning, content + said.content
-        merge_tool_call_deltas(calls, said.tool_calls)
+    parser = StreamingParser(expected)
+    reasoning = ""
+    content = ""
+    calls = []
+    for delta in [*map(parser.feed, chunks), parser.feed("", last=True)]:
+        reasoning = reasoning + delta.reasoning
+        content = content + delta.content
+        merge_tool_call_deltas(calls, delta.tool_calls)
     assert [call.index for call in calls] == list(range(len({call.id for call in calls})))
     return reasoning, content, [(call.name, call.arguments) for call in calls]
 
@@ -179,7 +183,8 @@ def test_reasoning_by_itself():
 @pytest.mark.parametrize("as_tokens", [False, True], ids=["spelled", "tokens"])
 @each_format
 def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, as_tokens):
-    expected, form = expecting(name, is_grammar_enforced=True, is_call_required=True), TOOL_CALL_FORMATS[name]
+    expected = expecting(name, is_grammar_enforced=True, is_call_required=True)
+    form = TOOL_CALL_FORMATS[name]
     written = thought(expected) + form.write(CALLS[: 1 if form.separator is None else 2])
     tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
     marks = (
@@ -206,15 +211,15 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
     )
     assert not allows("Hello", is_call_required=True) and not allows(written.replace("3", "30"))
 
-    first, rng = (
-        compiler.compile(build_reply_grammar(expected, None, LarkGrammarBuilder(markers))),
-        np.random.default_rng(0),
-    )
+    first = compiler.compile(build_reply_grammar(expected, None, LarkGrammarBuilder(markers)))
+    rng = np.random.default_rng(0)
     weights = np.ones(tokenizer.get_vocab_size())
-    weights[[*b'"}])', EOS, *markers.values()]], weights[128:256] = 12, 1e-3
+    weights[[*b'"}])', EOS, *markers.values()]] = 12
+    weights[128:256] = 1e-3
     weights["｜".encode()[0]] = 1 if name == "deepseek_v32" else 1e-3
     for _ in range(12):
-        matcher, tokens = first.deep_copy(), []
+        matcher = first.deep_copy()
+        tokens = []
         while EOS not in tokens:
             chances = (
                 weights
@@ -331,7 +336,8 @@ def test_a_bare_value_has_the_type_that_its_schema_implies():
         "d": {},
     }
     tool = FunctionDefinition(name="f", parameters={"properties": kinds, "$defs": {"year": {"enum": ["2024"]}}})
-    arguments, form = {"a": "2024", "b": "1", "c": None, "d": 1}, TOOL_CALL_FORMATS["glm45"]
+    arguments = {"a": "2024", "b": "1", "c": None, "d": 1}
+    form = TOOL_CALL_FORMATS["glm45"]
     assert decoded(read(ParseOptions(tool_call_format=form, tools={"f": tool}), form.write([("f", arguments)]))[2]) == [
         ("f", arguments)
     ]

@@ -118,12 +118,14 @@ def test_a_grammar_lets_a_call_end_the_reasoning_and_holds_it_to_its_schema(tiny
     assert read_both_ways(expected, text) == ("Hm.", "", CALLS)
 
 
-def answer(job, tokens):
-    """Feeds a job the tokens as the engine would."""
-    (request,) = job.requests()
+def answer(processor, tokens):
+    """Feeds an output processor the tokens, as the engine would."""
+    (request,) = processor.requests()
     for number, token in enumerate(tokens):
-        job.process_outputs([TokenOutput(request.id, token, prefill=None if number else PrefillResult(0, 0.0, []))])
-    job.process_outputs([TokenOutput(request.id, EOS, finish_reason="stop")])
+        processor.process_outputs(
+            [TokenOutput(request.id, token, prefill=None if number else PrefillResult(0, 0.0, []))]
+        )
+    processor.process_outputs([TokenOutput(request.id, EOS, finish_reason="stop")])
 
 
 def test_chat_and_responses_report_a_call_that_ends_reasoning(tiny_copy):
