@@ -1,1 +1,4 @@
-"""Requests in, tokens out. `request`, `sequence`, `cache`, `scheduler` and `step` import no torch."""
+"""The inference engine: it takes requests, and schedules and runs the steps that produce their tokens.
+
+`request`, `sequence`, `cache`, `scheduler` and `step` import no torch.
+"""

@@ -1,4 +1,4 @@
-"""Work that goes on in the background of an event loop."""
+"""Keeps alive the tasks that run in the background of an event loop."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -6,9 +6,11 @@ from typing import Any
 
 
 class BackgroundTasks(set[asyncio.Task[None]]):
-    """Those that have not ended. The loop itself keeps only weak references to them."""
+    """The set of tasks that have not ended. The event loop itself keeps only weak references to them."""
 
     def start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self.add(task := asyncio.create_task(work))
+        """Runs the coroutine as a task, which stays in the set until it ends."""
+        task = asyncio.create_task(work)
+        self.add(task)
         task.add_done_callback(self.discard)
         return task

@@ -1,7 +1,7 @@
-"""The encoder cache: what the vision tower has made of each image, for the sequences that have yet to pass it.
+"""The encoder cache keeps the vision tower's output for each image, for the sequences that have yet to pass it.
 
-An image is encoded on another thread, and only once a chunk needs it, so one whose KV is cached costs nothing. A chunk
-takes its own rows of the result, so it may begin and end anywhere.
+The engine's leader rank encodes one image at a time, on another thread, and only once a chunk needs it. So an image
+whose KV is cached costs nothing. A chunk takes only its own tokens' features, so it may begin and end anywhere.
 """
 
 from array import array
@@ -17,36 +17,43 @@ from numpy.typing import NDArray
 
 from shoal.engine.request import PromptImage, Request
 
-CACHE_BYTES = 512 << 20  # beside those in use
+CACHE_BYTES = 512 << 20  # for the features that no sequence is using
 
-ImageFeatures: TypeAlias = NDArray[np.float32]  # as `Tower.encode` gives them
+ImageFeatures: TypeAlias = NDArray[np.float32]  # one row for each of the image's tokens
 
 
 @dataclass
 class _EncoderCacheEntry:
+    """An image that some sequence is using or waiting for."""
+
     result: Future[ImageFeatures]
-    dropped: Event
+    dropped: Event  # set to interrupt the encoding
     users: int = 0
 
 
 class EncoderCache:
-    """For the engine's thread. `wake` is called, from another, as each image is done. With none, `take` waits."""
+    """Encodes images, and caches their features by digest. Only the engine's thread may call it.
+
+    `wake` is called from another thread as each image is done. Without `wake`, `acquire` waits for the encoding.
+    """
 
     def __init__(
         self, encode: Callable[[bytes, bool, Event], ImageFeatures], wake: Callable[[], object] | None
     ) -> None:
-        self.failures: list[tuple[str, str]] = []  # requests that must end, each with the cause
+        self.failures: list[tuple[str, str]] = []  # the id and the error of each request that must end
         self.is_encoding = False
-        self._encode, self._wake = encode, wake
+        self._encode = encode
+        self._wake = wake
         self._thread = ThreadPoolExecutor(1, "tower")
         self._used: dict[bytes, _EncoderCacheEntry] = {}
         self._idle: OrderedDict[bytes, Future[ImageFeatures]] = OrderedDict()  # the least recently used first
 
     def acquire(self, image: PromptImage) -> Future[ImageFeatures]:
-        """Until `leave`."""
+        """Returns the image's future features, starting to encode it if need be. They are kept until `release`."""
         if image.digest not in self._used:
-            dropped, cached = Event(), self._idle.pop(image.digest, None)
-            result = cached or self._thread.submit(self._run, image, dropped)
+            dropped = Event()
+            cached = self._idle.pop(image.digest, None)
+            result = cached or self._thread.submit(self._encode_image, image, dropped)
             self._used[image.digest] = _EncoderCacheEntry(result, dropped)
             result.add_done_callback(lambda _: self._wake and self._wake())
             if not self._wake:
@@ -55,24 +62,25 @@ class EncoderCache:
         return self._used[image.digest].result
 
     def release(self, image: PromptImage) -> None:
-        """One that nobody waits for any more is not finished."""
-        (use := self._used[image.digest]).users -= 1
-        if use.users:
+        """Drops one use of an image. If it was the last and the image is not yet encoded, the encoding is cancelled."""
+        entry = self._used[image.digest]
+        entry.users -= 1
+        if entry.users:
             return
         del self._used[image.digest]
-        if not use.result.done():
-            use.dropped.set()
-            use.result.cancel()
-        elif not use.result.exception():
-            self._idle[image.digest] = use.result
+        if not entry.result.done():
+            entry.dropped.set()
+            entry.result.cancel()
+        elif not entry.result.exception():
+            self._idle[image.digest] = entry.result
             while sum(result.result().nbytes for result in self._idle.values()) > CACHE_BYTES:
                 self._idle.popitem(last=False)
 
     def flush(self) -> None:
-        """For when the weights have changed. No image may be in use."""
+        """Empties the cache after the weights have changed. No image may be in use."""
         self._idle.clear()
 
-    def _run(self, image: PromptImage, dropped: Event) -> ImageFeatures:
+    def _encode_image(self, image: PromptImage, dropped: Event) -> ImageFeatures:
         self.is_encoding = True
         try:
             return self._encode(image.data, image.low_detail, dropped)
@@ -81,58 +89,73 @@ class EncoderCache:
 
 
 class ImageInputs:
-    """One sequence's images."""
+    """One sequence's images, and its hold on the features of those that its next chunk needs."""
 
-    def __init__(self, gallery: EncoderCache, request: Request) -> None:
-        self._gallery, self._request = gallery, request
-        self._held: dict[int, Future[ImageFeatures]] = {}  # by the image's number
+    def __init__(self, encoder_cache: EncoderCache, request: Request) -> None:
+        self._encoder_cache = encoder_cache
+        self._request = request
+        self._held: dict[int, Future[ImageFeatures]] = {}  # by the image's index in the request
 
     @property
     def is_encoding(self) -> bool:
         return not all(result.done() for result in self._held.values())
 
-    def prepare_inputs(self, positions: range) -> bool:
-        """Whether those rows can run. If not, the images that they need are under way, and no others are held."""
+    def request_features(self, positions: range) -> bool:
+        """Acquires the images that overlap `positions`, releases all others, and returns whether they are ready.
+
+        An image that could not be encoded is reported in the cache's `failures`.
+        """
         images = self._request.images
-        needed = {n for n, image in enumerate(images) if any(_overlap(run, positions) for run in image.runs)}
-        self._held |= {number: self._gallery.acquire(images[number]) for number in sorted(needed - self._held.keys())}
-        for number in self._held.keys() - needed:
-            del self._held[number]
-            self._gallery.release(images[number])
+        needed = {index for index, image in enumerate(images) if any(_overlap(run, positions) for run in image.runs)}
+        for index in sorted(needed - self._held.keys()):
+            self._held[index] = self._encoder_cache.acquire(images[index])
+        for index in self._held.keys() - needed:
+            del self._held[index]
+            self._encoder_cache.release(images[index])
         if self.is_encoding:
             return False
-        errors = [
-            f"image {n + 1} could not be encoded: {e!r}" for n, own in self._held.items() if (e := own.exception())
-        ]
-        self._gallery.failures += [(self._request.id, error) for error in errors[:1]]
-        return not errors
+        for index, result in self._held.items():
+            if error := result.exception():
+                message = f"image {index + 1} could not be encoded: {error!r}"
+                self._encoder_cache.failures.append((self._request.id, message))
+                return False
+        return True
 
     def release(self) -> None:
-        self.prepare_inputs(range(0))
+        """Releases every image."""
+        self.request_features(range(0))
 
     def features(self, positions: range) -> list[tuple[range, ImageFeatures]]:
-        """Of rows that it `covers`."""
+        """Returns each run of image tokens within `positions`, with its features. They must be ready."""
         found = []
-        for number, result in self._held.items():
-            for nth, run in enumerate(self._request.images[number].runs):
-                if own := _overlap(run, positions):
-                    first = nth * len(run) + own.start - run.start
-                    found.append((own, result.result()[first : first + len(own)]))
+        for index, result in self._held.items():
+            for run_index, run in enumerate(self._request.images[index].runs):
+                if overlap := _overlap(run, positions):
+                    first = run_index * len(run) + overlap.start - run.start
+                    found.append((overlap, result.result()[first : first + len(overlap)]))
         return found
 
     def mrope_positions(self, positions: range) -> "array[int]":
-        """Each row's time, row and column, for RoPE. After a grid, text goes on from the largest of its numbers."""
-        wanted = np.arange(positions.start, positions.stop, dtype=np.int32)
-        places, saved = np.repeat(wanted[:, None], 3, 1), 0
-        for image in (image for image in self._request.images if image.grid_columns):
+        """Returns each token's time, row and column for M-RoPE, as a flat array of shape [len(positions), 3].
+
+        After an image's grid, text goes on from the largest of the grid's coordinates.
+        """
+        token_positions = np.arange(positions.start, positions.stop, dtype=np.int32)
+        coordinates = np.repeat(token_positions[:, None], 3, 1)
+        total_shift = 0  # how far the grids so far have put the coordinates behind the positions
+        for image in self._request.images:
+            if not image.grid_columns:
+                continue
             (run,) = image.runs
-            if own := _overlap(run, positions):
-                cells = np.arange(own.start, own.stop) - run.start
-                grid = np.stack([0 * cells, *np.divmod(cells, image.grid_columns)], 1)
-                places[own.start - positions.start : own.stop - positions.start] = run.start - saved + grid
-            saved += (fewer := len(run) - max(image.grid_columns, len(run) // image.grid_columns))
-            places[wanted >= run.stop] -= fewer
-        return array("i", places.tobytes())
+            if overlap := _overlap(run, positions):
+                cells = np.arange(overlap.start, overlap.stop) - run.start
+                grid = np.stack([np.zeros_like(cells), *np.divmod(cells, image.grid_columns)], 1)
+                rows = slice(overlap.start - positions.start, overlap.stop - positions.start)
+                coordinates[rows] = run.start - total_shift + grid
+            shift = len(run) - max(image.grid_columns, len(run) // image.grid_columns)
+            total_shift += shift
+            coordinates[token_positions >= run.stop] -= shift
+        return array("i", coordinates.tobytes())
 
 
 def _overlap(first: range, second: range) -> range:

@@ -1,4 +1,4 @@
-"""A rank on a thread of its own, which sleeps when there is nothing to do."""
+"""Runs one rank on a thread of its own, which sleeps when there is nothing to do."""
 
 import contextlib
 import queue
@@ -19,7 +19,7 @@ from shoal.engine.distributed.parallel_state import Rendezvous
 from shoal.engine.engine import Engine
 from shoal.engine.lora import LoraSlotTracker
 from shoal.engine.request import EngineStats, Request, TokenOutput
-from shoal.engine.sequence import ExternalMatch
+from shoal.engine.sequence_parts import ExternalMatch
 from shoal.engine.worker.runner import ModelRunner
 
 RankDriver = Engine | WorkerLoop
@@ -27,9 +27,10 @@ T = TypeVar("T")
 
 
 class EngineLoop:
-    """Other threads reach the rank only through commands, which run between two steps.
+    """The thread that steps a rank: an `Engine` on the leader, and a `WorkerLoop` on any other.
 
-    `emit` is called on the rank's thread, once for each step that has outputs.
+    Other threads reach the rank only through commands, which run between two steps. `emit` is called on the rank's
+    thread, once for each step that has outputs.
     """
 
     def __init__(
@@ -43,37 +44,45 @@ class EngineLoop:
         self.started: Future[ModelRunner] = Future()
         self.ended: Future[None] = Future()  # holds the exception, if one ended it
         self.stats = EngineStats()
-        self.kv_events: KVEvents = deque()  # for the owner to empty
+        self.kv_events: KVEvents = deque()  # the loop's owner must empty it
         self.lora_slots = LoraSlotTracker()
-        self.num_iterations, self.is_idle = 0, False  # a rank that is awake and takes no turns may be hung
+        self.num_iterations = 0  # if this stands still while the rank is not idle, the rank may be hung
+        self.is_idle = False
         self.num_steps = 0
-        self._worker: RankDriver | None = None
+        self._driver: RankDriver | None = None
         self._emit = emit
         self._commands: queue.SimpleQueue[Callable[[RankDriver], None] | None] = queue.SimpleQueue()
-        self._bell, self._rope = socket.socketpair()
-        self._rope.setblocking(False)
+        self._wake_receiver, self._wake_sender = socket.socketpair()
+        self._wake_sender.setblocking(False)
         threading.Thread(target=self._main, args=(config, host_share, rendezvous), name="engine", daemon=True).start()
 
     @property
     def is_blocked_by_encoder(self) -> bool:
-        """Whether steps may be waiting on the device behind the work of a vision tower."""
-        worker = self._worker
-        return bool(worker and worker.is_encoding and worker.runner.backend.asynchronous)
+        """Returns whether steps may be waiting on the device behind the work of a vision tower."""
+        driver = self._driver
+        return bool(driver and driver.is_encoding and driver.runner.backend.asynchronous)
 
     def submit(self, command: Callable[[RankDriver], None] | None) -> None:
+        """Queues a command for the rank's thread. None ends the loop."""
         self._commands.put(command)
         self.wake()
 
     def wake(self) -> None:
-        with contextlib.suppress(BlockingIOError):  # it is ringing already
-            self._rope.send(b"\0")
+        """Makes the rank's thread check for work, if it is asleep."""
+        with contextlib.suppress(BlockingIOError):  # the buffer is full, so a wake-up is pending already
+            self._wake_sender.send(b"\0")
 
-    def add_requests(self, requests: list[Request], claims: Mapping[str, ExternalMatch] | None = None) -> None:
+    def add_requests(
+        self, requests: list[Request], external_matches: Mapping[str, ExternalMatch] | None = None
+    ) -> None:
+        """Queues the requests. One that cannot run gets an error as its output."""
+
         def add_all(engine: RankDriver) -> None:
             assert isinstance(engine, Engine)
             for request in requests:
                 try:
-                    engine.add_request(request, claims.get(request.id) if claims else None)
+                    match = external_matches.get(request.id) if external_matches else None
+                    engine.add_request(request, match)
                 except ValueError as error:
                     self._emit(
                         [TokenOutput(request.id, None, finish_reason="error", error=str(error), is_client_error=True)]
@@ -89,16 +98,17 @@ class EngineLoop:
 
         self.submit(abort_all)
 
-    def call_with_cache(self, change: Callable[[KVCacheManager], T]) -> Future[T]:
-        return self.call_with_engine(lambda engine: change(engine.cache))
+    def call_with_cache(self, function: Callable[[KVCacheManager], T]) -> Future[T]:
+        """Like `call_with_engine`, but passes the engine's cache manager."""
+        return self.call_with_engine(lambda engine: function(engine.cache))
 
-    def call_with_engine(self, change: Callable[[Engine], T]) -> Future[T]:
-        """The result comes when no step that was launched before the change is left to accept."""
+    def call_with_engine(self, function: Callable[[Engine], T]) -> Future[T]:
+        """Calls the function on the engine's thread. The future resolves once the steps then in flight have ended."""
         result = Future[T]()
 
         def run(engine: RankDriver) -> None:
             assert isinstance(engine, Engine)
-            value = change(engine)
+            value = function(engine)
             engine.call_after_in_flight_steps(lambda: result.set_result(value))
 
         result.set_running_or_notify_cancel()
@@ -108,46 +118,48 @@ class EngineLoop:
     def stop(self) -> None:
         self.submit(None)
 
-    def _main(self, config: EngineConfig, place: tuple[int, int], meeting: Rendezvous | None) -> None:
+    def _main(self, config: EngineConfig, host_share: tuple[int, int], rendezvous: Rendezvous | None) -> None:
         try:
-            seat = (config, None, place, meeting)
-            worker = (
-                Engine(*seat, self.kv_events, self.lora_slots, self.wake)
-                if self.is_leader
-                else WorkerLoop(ModelRunner(*seat))
-            )
-            worker.runner.kv_memory.prefault()
-            self._worker = worker
-            self.stats = worker.stats()
-            self.started.set_result(worker.runner)
-            self._run(worker)
+            driver: RankDriver
+            if self.is_leader:
+                driver = Engine(config, None, host_share, rendezvous, self.kv_events, self.lora_slots, self.wake)
+            else:
+                driver = WorkerLoop(ModelRunner(config, None, host_share, rendezvous))
+            driver.runner.kv_memory.prefault()
+            self._driver = driver
+            self.stats = driver.stats()
+            self.started.set_result(driver.runner)
+            self._run(driver)
             self.ended.set_result(None)
         except Exception as error:
             self._fail(error)
-        except SystemExit as error:  # from a plug-in. It would end this thread alone, and nobody would hear of it
+        except SystemExit as error:  # from a plug-in. It would end this thread alone, unnoticed
             self._fail(RuntimeError(f"code on the engine's thread called sys.exit({error.code!r})"))
 
     def _fail(self, error: Exception) -> None:
-        (self.ended if self.started.done() else self.started).set_exception(error)
+        future = self.ended if self.started.done() else self.started
+        future.set_exception(error)
 
-    def _run(self, worker: RankDriver) -> None:
+    def _run(self, driver: RankDriver) -> None:
         while True:
-            self.stats, self.num_iterations = worker.stats(), self.num_iterations + 1
+            self.stats = driver.stats()
+            self.num_iterations = self.num_iterations + 1
             if not self._commands.empty():
                 command = self._commands.get()
                 if command is None:
                     return
-                command(worker)
-            elif not worker.has_work:
-                self._sleep(worker)
+                command(driver)
+            elif not driver.has_work:
+                self._sleep(driver)
             else:
-                outputs, self.num_steps = worker.step(), self.num_steps + 1
+                outputs = driver.step()
+                self.num_steps = self.num_steps + 1
                 if outputs:
                     self._emit(outputs)
 
-    def _sleep(self, worker: RankDriver) -> None:
+    def _sleep(self, driver: RankDriver) -> None:
         self.is_idle = True
-        wait_readable([self._bell, *worker.wakeup_sockets])
+        wait_readable([self._wake_receiver, *driver.wakeup_sockets])
         self.is_idle = False
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(1 << 16, socket.MSG_DONTWAIT)
+            self._wake_receiver.recv(1 << 16, socket.MSG_DONTWAIT)

@@ -1,4 +1,4 @@
-"""Names for the parts of a step, in a profile."""
+"""Labels the parts of a step in a torch profile."""
 
 import functools
 from collections.abc import Callable
@@ -11,14 +11,16 @@ T = TypeVar("T")
 
 
 def profile_range(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    def mark(work: Callable[P, T]) -> Callable[P, T]:
-        @functools.wraps(work)
-        def run(*arguments: P.args, **options: P.kwargs) -> T:
+    """Returns a decorator that records each call as a range with that name, while the profiler is running."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @functools.wraps(function)
+        def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
             if not torch._C._autograd._profiler_enabled():  # a range would cost microseconds regardless
-                return work(*arguments, **options)
+                return function(*args, **kwargs)
             with torch.profiler.record_function(name):
-                return work(*arguments, **options)
+                return function(*args, **kwargs)
 
-        return run
+        return wrapper
 
-    return mark
+    return decorate

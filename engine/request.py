@@ -1,10 +1,10 @@
-"""What goes into an engine and what comes out: plain data, which also crosses the wire."""
+"""The requests that go into an engine and the outputs that come out. They are plain data, and cross processes too."""
 
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "error", "abort"]
-MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # of an engine's memory, that can sleep
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # the parts of an engine's memory that can sleep
 
 INITIAL_WEIGHT_VERSION = "default"  # the label of the weights that a model starts with
 NON_FINITE_LOGITS_ERROR = "the model's logits are not finite"  # the one error that may be the machine's fault
@@ -12,6 +12,8 @@ NON_FINITE_LOGITS_ERROR = "the model's logits are not finite"  # the one error t
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
+    """How a request's tokens are sampled, when it stops, and which logprobs it reports."""
+
     max_tokens: int | None = None  # None, like any number too large, means to the end of the context
     min_tokens: int = 0
     temperature: float = 1.0
@@ -26,25 +28,29 @@ class SamplingParams:
     stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens stop it only if they are here
     logprobs: int | None = None  # alternatives to report beside each output token; None for no logprobs
     prompt_logprobs: int | None = None
-    prompt_logprobs_start: int = 0  # the prompt's tokens up to this one need no score
-    processed_logprobs: bool = False  # score outputs after bias, penalties and temperature
-    return_allowed_tokens: bool = False  # and after top-k, top-p and min-p too, with the tokens that those allowed
-    return_routed_experts: bool = False  # with each score
+    prompt_logprobs_start: int = 0  # the prompt's tokens up to and including this index need no logprob
+    processed_logprobs: bool = False  # report output logprobs after bias, penalties and temperature
+    return_allowed_tokens: bool = False  # also apply top-k, top-p and min-p to them, and report what those allow
+    return_routed_experts: bool = False  # report the chosen MoE experts with each logprob
 
 
 @dataclass(frozen=True, slots=True)
 class PoolingParams:
+    """Marks a request as one for a pooled vector, such as an embedding or a score."""
+
     second_segment_start: int | None = None  # where the second text of a pair begins
 
 
 @dataclass(frozen=True, slots=True)
 class PromptImage:
-    data: bytes = field(repr=False)  # its file
-    low_detail: bool  # in detail
-    digest: bytes  # of those two
-    run_starts: tuple[int, ...]  # of each run of its tokens in the prompt
-    run_length: int  # of a run
-    grid_columns: int = 0  # of its grid, if RoPE follows that
+    """An image in a prompt, and the positions of its placeholder tokens."""
+
+    data: bytes = field(repr=False)  # the image file
+    low_detail: bool  # the request asked for low detail
+    digest: bytes  # a hash of `data` and `low_detail`
+    run_starts: tuple[int, ...]  # the position in the prompt of each run of the image's tokens
+    run_length: int  # tokens in each run
+    grid_columns: int = 0  # the width of the image's grid of tokens if the model uses M-RoPE, or else 0
 
     @property
     def runs(self) -> list[range]:
@@ -53,7 +59,7 @@ class PromptImage:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """One choice of one prompt. This is all the state there is: any engine can take it from here."""
+    """One choice of one prompt. It holds all the request's state, so any engine can resume from it."""
 
     id: str
     prompt: list[int]
@@ -62,20 +68,18 @@ class Request:
     output: list[int] = field(default_factory=list)  # what was generated before, when resuming
     priority: int = 0  # lower goes first
     cache_salt: str = ""
-    max_chunk_tokens: int | None = None  # most rows that it takes in one step
-    resumes_from: str = ""  # a request in another engine, whose inexact KV may have been brought for it
-    adapter: str = ""  # its id; or its name, until the gateway has looked that up
-    grammar: str = ""  # that its output must follow
-    logits_processors: tuple[
-        tuple[str, str], ...
-    ] = ()  # the operator's, each by name and with a JSON object of arguments
-    session: str = ""  # for which its KV is to stay cached
-    pooling: PoolingParams | None = None  # it yields a vector, and no token
-    prefilled_by: bytes = b""  # the model hash of a lane with other numerics. Such KV is cached apart from all other
+    max_chunk_tokens: int | None = None  # the most tokens that it may compute in one step
+    resumes_from: str = ""  # the id of a request in another engine, whose KV snapshot may have been copied here
+    adapter: str = ""  # the LoRA adapter's id, or its name until the gateway has resolved that
+    grammar: str = ""  # the grammar that the output must follow
+    logits_processors: tuple[tuple[str, str], ...] = ()  # custom processors: each one's name and JSON arguments
+    session: str = ""  # the session for which the KV is to stay cached
+    pooling: PoolingParams | None = None  # if set, the request yields a vector and no token
+    prefilled_by: bytes = b""  # the model hash of a prefill engine with other numerics, whose KV is cached apart
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
-    sparse_from: int = 0  # the position of its first row that may attend sparsely; 0 if none may
+    sparse_from: int = 0  # the position of the first token that may attend sparsely; 0 if none may
     documents: tuple[tuple[int, int], ...] = ()  # the spans of the prompt that are blended, in order
-    recompute_ratio: float = 0.0  # the share of their rows that runs
+    recompute_ratio: float = 0.0  # the share of the documents' tokens that Blend recomputes
 
 
 @dataclass(slots=True)
@@ -86,12 +90,12 @@ class Logprob:
     rank: int  # 1 for the most likely token
     top_logprobs: list[tuple[int, float]]  # the most likely tokens, best first
     allowed_token_ids: bytes = b""  # int32 ids
-    routed_experts: bytes = b""  # int32 [layers, top_k], that the token before it went through
+    routed_experts: bytes = b""  # int32 [layers, top_k]: the experts that the preceding token went through
 
 
 @dataclass(frozen=True, slots=True)
 class PrefillResult:
-    """Comes with a request's first output."""
+    """What is known once the prompt has been computed. It comes with a request's first output."""
 
     cached_tokens: int
     queue_seconds: float
@@ -100,35 +104,38 @@ class PrefillResult:
 
 @dataclass(slots=True)
 class TokenOutput:
+    """One token of a request, or its end, or both."""
+
     id: str
     token: int | None  # None only with a finish: max_tokens was 0, an abort or an error
     logprob: Logprob | None = None
     finish_reason: FinishReason | None = None
     prefill: PrefillResult | None = None
     error: str | None = None
-    weight_version: str = ""  # of the weights that made it
+    weight_version: str = ""  # the label of the weights that produced the token
     is_client_error: bool = False  # the error is the request's own fault
-    pooled: bytes = b""  # float32
+    pooled: bytes = b""  # a pooling request's vector, as float32
 
 
 class StepCounters(NamedTuple):
-    """Steps, and what they took."""
+    """Totals over some steps."""
 
     steps: int = 0
-    rows: int = 0
-    pages: int = 0  # that attention read
+    rows: int = 0  # tokens computed
+    pages: int = 0  # KV pages that attention read
     seconds: float = 0.0
-    outputs: int = 0  # rows that got logits
-    keys: int = 0  # before each row, summed
+    outputs: int = 0  # tokens that got logits
+    keys: int = 0  # the sum of the computed tokens' positions, which is the number of keys before them
 
     def plus(self, other: "StepCounters", times: int = 1) -> "StepCounters":
-        return StepCounters._make(ours + times * theirs for ours, theirs in zip(self, other, strict=True))
+        """Returns these totals with `times` times the other's added."""
+        return StepCounters._make(total + times * addend for total, addend in zip(self, other, strict=True))
 
 
 class SpeculationStats(NamedTuple):
-    """The guesses that the model has checked."""
+    """Totals of the draft tokens that the target model has verified."""
 
-    num_drafts: int = 0  # each is one sequence's in one step
+    num_drafts: int = 0  # a draft is one sequence's draft tokens in one step
     num_draft_tokens: int = 0
     num_accepted_tokens: int = 0
 
@@ -138,6 +145,8 @@ class SpeculationStats(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class EngineStats:
+    """An engine's present load, and its totals since start-up."""
+
     running: int = 0
     waiting: int = 0
     kv_usage: float = 0.0  # the share of pages that requests hold, in the fuller pool; not of idle cached pages
@@ -145,30 +154,32 @@ class EngineStats:
     page_size: int = 0
     preemptions: int = 0
     work: StepCounters = field(default_factory=StepCounters)  # since start-up
-    drafts: SpeculationStats = field(default_factory=SpeculationStats)  # likewise
+    drafts: SpeculationStats = field(default_factory=SpeculationStats)  # since start-up
 
 
 def check_tokens(tokens: list[int], vocab_size: int, what: str) -> None:
+    """Raises ValueError if a token id is outside the vocabulary. `what` names the list in the message."""
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocab_size:
-        stray = next(token for token in tokens if not 0 <= token < vocab_size)
-        raise ValueError(f"{what} has token id {stray}; this model's ids run from 0 to {vocab_size - 1}")
+        invalid = next(token for token in tokens if not 0 <= token < vocab_size)
+        raise ValueError(f"{what} has token id {invalid}; this model's ids run from 0 to {vocab_size - 1}")
 
 
-def check_request(request: Request, vocab_size: int, context: int) -> None:
+def check_request(request: Request, vocab_size: int, max_model_len: int) -> None:
     """Raises ValueError for a request that does not fit the model."""
     length = len(request.prompt) + len(request.output)
     if not request.prompt:
         raise ValueError("the prompt is empty")
-    if length > (most := context if request.pooling else context - 1):
+    max_length = max_model_len if request.pooling else max_model_len - 1
+    if length > max_length:
         raise ValueError(
-            f"this model's maximum context length is {context} tokens, and the prompt has {length}; "
-            f"shorten it to {most} or fewer"
+            f"this model's maximum context length is {max_model_len} tokens, and the prompt has {length}; "
+            f"shorten it to {max_length} or fewer"
         )
     check_tokens(request.prompt + request.output, vocab_size, "the prompt")
     ends = [0, *(end for span in request.documents for end in span), len(request.prompt)]
     if ends != sorted(set(ends)):
         raise ValueError("documents must be in order, each with some other token before and after it")
     if request.documents and (request.images or request.sampling.prompt_logprobs is not None):
-        raise ValueError("a prompt with blended documents can have neither images nor logprobs: most rows do not run")
+        raise ValueError("a prompt with blended documents can have neither images nor logprobs: most tokens do not run")
     check_tokens(list(request.sampling.logit_bias), vocab_size, "logit_bias")
     check_tokens(list(request.sampling.stop_token_ids), vocab_size, "stop_token_ids")

@@ -1,7 +1,10 @@
-"""One rule, no phases: in rank order, each ready sequence gets as many rows as it lacks and the budget has.
+"""Chooses the tokens of each step.
 
-The budget is of work. A prompt's row counts as one up to the model's horizon, and beyond that in proportion to its
-position, so a step at the end of a long context takes no longer than one at the horizon.
+There is one rule, and no prefill or decode phase: in order of priority, each sequence that is ready gets as many of
+its uncomputed tokens as the step's budget allows. A sequence that needs pages may preempt those behind it.
+
+Features reach the scheduler only through `Sequence.wait_reason`, `KVCacheManager`, `StepBudget`, `AdmissionHooks` and
+`ExtendChunks`.
 """
 
 import bisect
@@ -9,64 +12,84 @@ import itertools
 import math
 import sys
 from collections.abc import Callable
-from operator import attrgetter
 
-from shoal.engine.cache.loads import KVLoadTracker
 from shoal.engine.cache.manager import KVCacheManager, KVSnapshot
-from shoal.engine.sequence import Sequence
+from shoal.engine.sequence import Sequence, WaitReason
 from shoal.engine.step import Chunk, Step, build_step
-from shoal.engine.step_cost import MIN_CHUNK_TOKENS
+from shoal.engine.step_budget import StepBudget
 
 STARVATION_STEPS = 256  # steps after which the oldest sequences go first, whatever their priority
 
-AddDraftTokens = Callable[
-    [list[Chunk], int], list[Chunk]
-]  # may spend the rows that a step has left, each with its logits
+# Takes a step's chunks and the number of tokens that it has to spare, and returns the chunks that are to run.
+ExtendChunks = Callable[[list[Chunk], int], list[Chunk]]
 
-_rank = attrgetter("priority_key")
+
+class AdmissionHooks:
+    """Lets another component fill a sequence's pages in place of computing them. The default does nothing."""
+
+    def try_defer(self, seq: Sequence) -> bool:
+        """Makes a sequence that has no pages wait, if its prefix is being filled already. Returns whether it did."""
+        return False
+
+    def try_start_filling(self, seq: Sequence) -> bool:
+        """Starts to fill the pages of a sequence that was just admitted, if it can. Returns whether it did."""
+        return False
 
 
 class Scheduler:
+    """Keeps an engine's sequences, admits and preempts them, and builds each step."""
+
     def __init__(
         self,
         cache: KVCacheManager,
-        max_seqs: int,
-        max_rows: int,
-        stages: int = 1,
-        supply: KVLoadTracker | None = None,
-        lengthen: AddDraftTokens = lambda chunks, room: chunks,
-        horizon: int = sys.maxsize,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        num_pipeline_stages: int = 1,
+        admission: AdmissionHooks | None = None,
+        extend_chunks: ExtendChunks | None = None,
+        attention_breakeven: int = sys.maxsize,
     ) -> None:
-        self.cache, self._supply = cache, supply or KVLoadTracker(cache, lambda call: call())
-        self._lengthen = lengthen
-        self._horizon = horizon
-        self.sequences: dict[str, Sequence] = {}  # in order of arrival
-        self.resident: set[Sequence] = set()  # those that hold pages
+        self.cache = cache
+        self.sequences: dict[str, Sequence] = {}  # by request id, in order of arrival
+        self.resident: set[Sequence] = set()  # the sequences that hold pages
         self.num_preemptions = 0
-        self._max_seqs, self._max_rows, self._stages = max_seqs, max_rows, stages
-        self._ranked: list[Sequence] = []
-        self._arrivals = itertools.count()
-        self._steps = 0
+        self._max_num_seqs = max_num_seqs
+        self._max_num_batched_tokens = max_num_batched_tokens
+        self._num_pipeline_stages = num_pipeline_stages
+        self._admission = admission or AdmissionHooks()
+        self._extend_chunks = extend_chunks
+        self._attention_breakeven = attention_breakeven
+        self._by_priority: list[Sequence] = []
+        self._arrival_counter = itertools.count()
+        self._num_steps = 0
 
-    def add(self, seq: Sequence, brought: KVSnapshot | None = None) -> None:
-        if brought and self.cache.restore_snapshot(brought, seq):
+    @property
+    def has_work(self) -> bool:
+        """Returns whether stepping can advance some sequence, as opposed to all of them waiting for other threads."""
+        return any(seq.wait_reason() in (None, WaitReason.STEP) for seq in self.sequences.values())
+
+    def add(self, seq: Sequence, snapshot: KVSnapshot | None = None) -> None:
+        """Queues a sequence. With a snapshot of its KV from another engine, it is resident at once."""
+        if snapshot and self.cache.restore_snapshot(snapshot, seq):
             self.resident.add(seq)
-        seq.priority_key, seq.arrival_step = (seq.request.priority, next(self._arrivals)), self._steps
+        seq.priority_key = (seq.request.priority, next(self._arrival_counter))
+        seq.arrival_step = self._num_steps
         self.sequences[seq.request.id] = seq
-        bisect.insort(self._ranked, seq, key=_rank)
+        bisect.insort(self._by_priority, seq, key=_priority_key)
 
     def remove(self, seq: Sequence) -> None:
+        """Removes a sequence that has finished or was aborted, and frees its pages."""
         del self.sequences[seq.request.id]
-        del self._ranked[bisect.bisect_left(self._ranked, seq.priority_key, key=_rank)]
-        self.cache.retain_for_session(seq)
+        del self._by_priority[bisect.bisect_left(self._by_priority, seq.priority_key, key=_priority_key)]
+        self.cache.on_finished(seq)
         self._evict(seq)
 
     def invalidate_kv_cache(self, model_hash: bytes, keep: bool) -> None:
-        """For when the weights have changed. Resident sequences `keep` their KV, or compute it again."""
+        """Empties the prefix cache after a change of weights. Resident sequences `keep` their KV, or recompute it."""
         for seq in self.sequences.values():
-            seq.page_keys = []
+            self.cache.forget_keys(seq)
             seq.release_inputs()
-            if keep and seq in self.resident and seq.is_kv_self_contained:
+            if keep and seq in self.resident and not seq.plan:  # with a plan, its own pages are not yet complete
                 self.cache.freeze(seq)
             else:
                 self._evict(seq)
@@ -74,81 +97,97 @@ class Scheduler:
         self.cache.flush(model_hash)
 
     def schedule(self) -> Step | None:
-        self._steps += 1
-        chunks: list[Chunk] = []
-        rows = self._max_rows
-        logits = self._max_seqs  # each chunk costs one row of logits, or as many as it needs
-        places = math.ceil(len(self.resident) / self._stages)  # for residents: a pipeline needs a step for each stage
-        victims = set(self.resident)  # only a sequence further down the order gives up its pages
-        full = False  # a sequence found no room, so none behind it is admitted
+        """Returns the next step, or None if no sequence can run."""
+        self._num_steps += 1
         cache = self.cache
-        horizon = self._horizon
-        for seq in self._in_order():
-            if full and not victims:
+        budget = StepBudget(self._max_num_batched_tokens, self._max_num_seqs, self._attention_breakeven)
+        # A pipeline needs a step in flight for each stage, so one step takes only its share of the resident sequences.
+        resident_quota = math.ceil(len(self.resident) / self._num_pipeline_stages)
+        preemptible = set(self.resident)  # those that come later in the order, or are blocked
+        may_admit = True  # once a sequence has found no room, none behind it is admitted
+        chunks: list[Chunk] = []
+        for seq in self._in_scheduling_order():
+            if not may_admit and not preemptible:
                 break
-            ready = seq.is_ready
-            if not ready and seq.is_blocked:  # it stays a victim, since it may be waiting for those behind it to end
+            wait_reason = seq.wait_reason()
+            if wait_reason:
+                if wait_reason is not WaitReason.BLOCKED:  # a blocked one may be waiting for those behind it to end
+                    preemptible.discard(seq)
                 continue
-            victims.discard(seq)
-            resident = seq in self.resident
-            if not ready or (not places if resident else full or self._supply.join_pending_load(seq)):
+            preemptible.discard(seq)
+            is_new = seq not in self.resident
+            if is_new:
+                if not may_admit or self._admission.try_defer(seq):
+                    continue
+            elif not resident_quota:
                 continue
+
             cache.match_prefix(seq)
-            pace = seq.request.max_chunk_tokens
-            own = seq.next_to_run()
-            stop = own.chunk_end(min(rows, pace) if pace and not seq.needs_single_chunk else rows, logits)
-            weight = 1.0  # of each of its rows
-            if stop > horizon and stop - own.num_computed_tokens > 1 and not seq.needs_single_chunk:
-                weight = stop / horizon
-                stop = min(stop, own.chunk_end(max(MIN_CHUNK_TOKENS, math.ceil(rows / weight)), logits))
-            grows = not resident or cache.may_need_pages(seq, stop)
-            if (seq.needs_single_chunk and seq.num_tokens > rows) or (
-                grows and not self._make_room(seq, stop, victims)
-            ):
-                full = True
+            runnable = seq.next_to_run()
+            stop, weight = budget.plan_chunk(runnable, seq.request.max_chunk_tokens)
+            needs_room = stop is not None and (is_new or cache.may_need_pages(seq, stop))
+            if stop is None or (needs_room and not self._make_room(seq, stop, preemptible)):
+                may_admit = False
                 continue
-            if (not resident and self._supply.start_loads(seq)) or cache.must_wait(seq) or not seq.prepare_inputs(stop):
+            if is_new and self._admission.try_start_filling(seq):
                 continue
-            chunk = self._take(own, stop)
+            if cache.must_wait(seq) or not seq.request_inputs(stop):
+                continue
+
+            chunk = self._take_chunk(runnable, stop)
             chunks.append(chunk)
-            places -= resident
-            rows -= len(chunk.positions) if weight == 1.0 else min(rows, math.ceil(weight * len(chunk.positions)))
-            logits -= _logits_cost(chunk, stop)
-            if rows == 0 or logits == 0:
+            budget.spend(chunk, stop, weight)
+            if not is_new:
+                resident_quota -= 1
+            if budget.num_tokens == 0 or budget.num_logits == 0:
                 break
-        longer = self._lengthen(chunks, min(rows, logits))
-        step = build_step(longer, cache.page_size) if chunks else None
-        cache.finish_scheduling([chunk.seq for chunk in chunks])
-        return step
+        return self._finish_step(chunks, budget)
 
-    def _in_order(self) -> list[Sequence]:
-        """By priority, then arrival. So that none starves, an eighth of the places go by age alone."""
-        oldest = itertools.islice(self.sequences.values(), max(1, self._max_seqs // 8))
-        overdue = dict.fromkeys(seq for seq in oldest if self._steps - seq.arrival_step > STARVATION_STEPS)
-        return [*overdue, *itertools.filterfalse(overdue.__contains__, self._ranked)]
+    def _in_scheduling_order(self) -> list[Sequence]:
+        """Returns the sequences by priority, then arrival.
 
-    def _make_room(self, seq: Sequence, stop: int, victims: set[Sequence]) -> bool:
-        admitting = seq not in self.resident
-        # A newcomer leaves a page for each sequence ahead, or would soon be preempted itself.
-        spare = admitting * (len(self.resident) - len(victims))
-        while not self.cache.can_allocate(seq, stop, spare):
-            if not self.cache.can_allocate(seq, stop, spare, without=victims):
-                if admitting:
-                    self.cache.free(seq)
+        So that none starves, up to an eighth of `max_num_seqs` go first by age alone, once they are overdue.
+        """
+        oldest = itertools.islice(self.sequences.values(), max(1, self._max_num_seqs // 8))
+        overdue = dict.fromkeys(seq for seq in oldest if self._num_steps - seq.arrival_step > STARVATION_STEPS)
+        return [*overdue, *itertools.filterfalse(overdue.__contains__, self._by_priority)]
+
+    def _make_room(self, seq: Sequence, stop: int, preemptible: set[Sequence]) -> bool:
+        """Allocates the pages to run up to `stop`, preempting from the back if need be. Returns whether it could.
+
+        Nothing is preempted unless that would free enough.
+        """
+        is_new = seq not in self.resident
+        # A new sequence leaves a page for each one ahead of it, or it would soon be preempted itself.
+        num_spare_pages = len(self.resident) - len(preemptible) if is_new else 0
+        while not self.cache.can_allocate(seq, stop, num_spare_pages):
+            if not self.cache.can_allocate(seq, stop, num_spare_pages, without=preemptible):
+                if is_new:
+                    self.cache.free(seq)  # it holds the prefix that it matched
                 return False
-            victims.remove(victim := max(victims, key=_rank))
+            victim = max(preemptible, key=_priority_key)
+            preemptible.remove(victim)
             self._evict(victim)
             self.num_preemptions += 1
         self.cache.allocate(seq)
         self.resident.add(seq)
         return True
 
-    def _take(self, seq: Sequence, stop: int) -> Chunk:
+    def _take_chunk(self, seq: Sequence, stop: int) -> Chunk:
+        """Advances the sequence to `stop`, and returns the chunk that computes those tokens."""
         positions = seq.positions_until(stop)
-        stored = seq.num_shared_pages * self.cache.page_size
-        scored = seq.take_prompt_logprob_positions(stop)
-        samples = stop == seq.num_tokens > seq.first_logits_position
-        return Chunk(seq, positions, stored, scored, samples, self.cache.advance(seq, stop))
+        num_shared_tokens = seq.kv.num_shared_pages * self.cache.page_size
+        logprob_positions = seq.prompt_logprobs.take_positions(stop)
+        samples_token = stop == seq.num_tokens and stop > seq.first_logits_position
+        slots = self.cache.advance(seq, stop)
+        return Chunk(seq, positions, num_shared_tokens, logprob_positions, samples_token, slots)
+
+    def _finish_step(self, chunks: list[Chunk], budget: StepBudget) -> Step | None:
+        """Offers the rest of the budget to `extend_chunks`, and lays the chunks out as a batch."""
+        extended = self._extend_chunks(chunks, budget.num_spare_samples) if self._extend_chunks else chunks
+        step = build_step(extended, self.cache.page_size) if chunks else None
+        self.cache.finish_scheduling([chunk.seq for chunk in chunks])
+        return step
 
     def _evict(self, seq: Sequence) -> None:
         self.cache.free(seq)
@@ -156,9 +195,5 @@ class Scheduler:
         seq.release_inputs()
 
 
-def _logits_cost(chunk: Chunk, stop: int) -> int:
-    """Returns the rows of logits that a chunk takes from its step's budget. A listed row costs as much as one."""
-    needed = len(chunk.prompt_logprob_positions) + chunk.samples_token or 1
-    if stop <= chunk.seq.sparse_start:
-        return needed
-    return max(needed, stop - max(chunk.positions[0], chunk.seq.sparse_start))
+def _priority_key(seq: Sequence) -> tuple[int, int]:
+    return seq.priority_key

@@ -1,282 +1,289 @@
-"""A request's progress inside one engine."""
+"""A request's progress inside one engine: its tokens, how many of them are computed, and what it is waiting for."""
 
 import copy
+import enum
 import time
 from array import array
-from collections.abc import Callable
-from dataclasses import InitVar, dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Protocol
 
-from shoal.engine.encoder_cache import ImageInputs
 from shoal.engine.request import NON_FINITE_LOGITS_ERROR, FinishReason, Logprob, PrefillResult, Request, TokenOutput
-from shoal.engine.sampling.grammar_manager import GrammarState
-
-if TYPE_CHECKING:
-    from shoal.engine.long_context.blend import BlendState
-
-LogitsProcessor = Callable[[list[int], list[int], Any], Any]  # edits a row of logits, given the prompt and the output
-
-_NO_POSITIONS = range(0)
+from shoal.engine.sequence_parts import KVLoadState, KVState, ModelInputs, PromptLogprobs, SamplingConstraints
 
 
-@dataclass(eq=False)
-class ExternalMatch:
-    """What can be had from outside the engine, for sequences that begin with the same tokens."""
+class WaitReason(enum.Enum):
+    """Why a sequence cannot be scheduled now."""
 
-    offloads: bool  # what they compute is stored too, and can be had again after preemption
-    num_pages: int = 0  # leading ones that are worth bringing
-    is_resolved: bool = True  # until then, another thread is finding that out
+    # It needs something that may depend on other sequences ending, such as a slot for its adapter.
+    BLOCKED = enum.auto()
+    # It has its pages, and what its next tokens need is on its way, such as loaded KV or an encoded image.
+    INPUTS = enum.auto()
+    # All its tokens are scheduled, and it needs the result of a step that is in flight.
+    STEP = enum.auto()
 
 
-@dataclass(eq=False, repr=False, slots=True, weakref_slot=True)
+class PrefillPlan(Protocol):
+    """A way to compute a prompt other than token by token, in order. A sequence has one until it is past that part."""
+
+    @property
+    def helpers(self) -> "Collection[Sequence]":
+        """The sequences that hold pages on behalf of the planned one."""
+
+    @property
+    def is_waiting(self) -> bool:
+        """Returns whether neither the sequence nor a helper can run until other work has finished."""
+
+    def next_helper(self) -> "Sequence | None":
+        """Returns the helper that must run before the sequence itself, if there is one."""
+
+    def request_inputs(self, seq: "Sequence") -> bool:
+        """Starts whatever must precede the next chunk, and returns whether that chunk can run now."""
+
+    def position_after(self, start: int, num_tokens: int) -> int:
+        """Returns where a chunk ends that begins at `start` and computes `num_tokens` tokens."""
+
+    def positions_between(self, start: int, stop: int) -> list[int]:
+        """Returns the positions from `start` up to `stop` that must be computed."""
+
+
+@dataclass(eq=False, slots=True)
+class DraftState:
+    """A sequence's part in speculative decoding. `Speculator` owns it."""
+
+    parent: "Sequence | None" = None  # set on a copy that ends in draft tokens: the real sequence
+    is_active: bool = False  # tokens are to be drafted for the sequence, which needs all its tokens on the host
+
+
 class Sequence:
-    """A request in an engine. Every step reads many fields of every running one, which slots make much faster."""
+    """One request in an engine. State that belongs to a feature is in a part of its own; see `sequence_parts.py`."""
 
-    request: Request
-    context: InitVar[int]
-    needs_single_chunk: bool = False  # as `DecoderSpec.whole`
+    # Every step reads many attributes of every running sequence, which slots make much faster.
+    __slots__ = (
+        "__weakref__", "_arrival_time", "_has_output", "_in_flight_row", "_is_held", "_num_in_flight", "_queue_seconds",
+        "arrival_step", "constraints", "draft", "inputs", "kv", "load", "max_num_tokens", "needs_single_chunk",
+        "num_computed_tokens", "num_executed_tokens", "num_tokens", "plan", "priority_key", "prompt_logprobs",
+        "request", "tokens",
+    )  # fmt: skip
 
-    tokens: "array[int]" = field(init=False)
-    num_tokens: int = field(init=False)  # of `tokens`, and of those that launched steps will deliver
-    max_num_tokens: int = field(init=False)  # the length at which it ends
-    second_segment_start: int = field(init=False)  # the position where the second text of a pair begins
-    prompt_logprobs: list[Logprob] = field(default_factory=list)
-    _awaited: int = 0  # tokens that launched steps will deliver
-    _awaited_row: int = 0  # where the newest of them is among its step's samples
-    _held: bool = False  # it is to get a token that no step can name before then
-
-    lora_slot: int | None = field(init=False)  # None while it waits for its adapter
-    external_match: ExternalMatch | None = None
-    is_loading_kv: bool = False  # it waits for pages that are being brought
-    grammar: GrammarState | None = None
-    images: ImageInputs | None = None
-    sparse_start: int = field(init=False)  # the position of its first row that attends to a list of pages
-    logits_processors: list[tuple[str, LogitsProcessor]] = field(default_factory=list)
-    discard_sample: bool = False  # its row was launched, and its mask was then not ready in time
-    error: str | None = None  # why it ends, in place of its next token
-    draft_parent: "Sequence | None" = None  # of a guess: the sequence as it is
-    is_drafting: bool = False  # it is to be guessed for, which takes all its tokens on the host
-
-    # The scheduler's and the cache's:
-    num_computed_tokens: int = 0  # tokens whose rows have been scheduled, or need not be
-    num_draft_tokens: int = 0  # rows after those, of guesses, in a step that is under way
-    pages: "array[int]" = field(default_factory=lambda: array("i"))
-    num_shared_pages: int = 0  # this many leading pages are in the prefix index, and so are read-only
-    page_keys: list[bytes] = field(default_factory=list)  # of the full pages, as far as they have been needed
-    hybrid_pages: dict[int, int] = field(default_factory=dict)  # its pages there, by the position where each ends
-    hybrid_cached_until: int = 0  # those up to this position have been offered to the index
-    fork_position: int = 0  # where its tokens left the cached ones
-    frozen_position: int = 0  # where it has a state that must not change, though it ends no page
-    query_slots: dict[int, int] = field(default_factory=dict)
-    blend: "BlendState | None" = None
-    arrival_step: int = 0
-    priority_key: tuple[int, int] = field(init=False)
-    num_executed_tokens: int = 0
-    prompt_logprobs_position: int = field(init=False)  # the prompt is scored, or about to be, up to this token
-    prompt_logprobs_end: int = field(init=False)  # the last token that is to be scored; 0 if none is
-    is_kv_reproducible: bool = True  # its KV follows from its tokens and the current weights, so others may share it
-
-    _arrived: float = field(default_factory=time.monotonic)
-    _queue_seconds: float | None = None
-    _started: bool = False
-
-    def __post_init__(self, context: int) -> None:
-        request = self.request
+    def __init__(self, request: Request, max_model_len: int, needs_single_chunk: bool = False) -> None:
+        sampling = request.sampling
+        self.request = request
+        self.needs_single_chunk = needs_single_chunk  # the model must see the whole prompt in one step
         self.tokens = array("i", request.prompt + request.output)
-        self.num_tokens = len(self.tokens)
-        wanted = 0 if request.pooling else request.sampling.max_tokens
-        self.max_num_tokens = context if wanted is None else min(context, len(request.prompt) + wanted)
-        self.second_segment_start = (request.pooling and request.pooling.second_segment_start) or context
-        self.lora_slot = None if request.adapter else -1
-        self.sparse_start = context
-        self.priority_key = (request.priority, 0)
-        self.prompt_logprobs_position = request.sampling.prompt_logprobs_start
-        self.prompt_logprobs_end = 0 if request.sampling.prompt_logprobs is None else len(request.prompt) - 1
+        self.num_tokens = len(self.tokens)  # also counts the tokens that steps in flight will deliver
+        self.max_num_tokens = max_model_len  # the length at which the sequence ends
+        max_new_tokens = 0 if request.pooling else sampling.max_tokens
+        if max_new_tokens is not None:
+            self.max_num_tokens = min(max_model_len, len(request.prompt) + max_new_tokens)
+        self.num_computed_tokens = 0  # tokens that have been scheduled, or were found in the cache
+        self.num_executed_tokens = 0  # tokens that went through the model, counting repeats after preemption
+        self.priority_key = (request.priority, 0)  # the scheduler fills in the order of arrival
+        self.arrival_step = 0
+
+        second_segment_start = request.pooling.second_segment_start if request.pooling else None
+        self.inputs = ModelInputs(
+            lora_slot=None if request.adapter else -1,
+            second_segment_start=second_segment_start or max_model_len,
+            sparse_start=max_model_len,
+        )
+        logprobs_end = 0 if sampling.prompt_logprobs is None else len(request.prompt) - 1
+        self.prompt_logprobs = PromptLogprobs(sampling.prompt_logprobs_start, logprobs_end)
+        self.kv = KVState()
+        self.load = KVLoadState()
+        self.constraints = SamplingConstraints()
+        self.draft = DraftState()
+        self.plan: PrefillPlan | None = None
+
+        self._num_in_flight = 0  # tokens that launched steps will deliver
+        self._in_flight_row = 0  # the index of the newest such token among its step's samples
+        self._is_held = False  # no step may be scheduled until the next token has reached the host
+        self._arrival_time = time.monotonic()
+        self._queue_seconds: float | None = None
+        self._has_output = False
 
     @property
     def has_token_in_flight(self) -> bool:
-        return bool(self._awaited)
+        """Returns whether the sequence's last token is still on the device."""
+        return bool(self._num_in_flight)
 
     @property
     def num_generated_tokens(self) -> int:
-        """In this engine."""
+        """The number of tokens generated in this engine, without those that a resumed request brought."""
         return self.num_tokens - len(self.request.prompt) - len(self.request.output)
 
     @property
-    def is_blocked(self) -> bool:
-        """It waits for something that no step of its own will bring."""
-        if self.lora_slot is None or (self.external_match and not self.pages and not self.external_match.is_resolved):
-            return True
-        return self.grammar is not None and self.grammar.is_busy
-
-    @property
-    def is_waiting_for_inputs(self) -> bool:
-        """It has its room, and waits for what others are bringing for its next rows. So it keeps its rank."""
-        if self.is_loading_kv or (
-            self.blend and (self.blend.is_probing or any(part.is_loading_kv for part in self.blend.documents))
-        ):
-            return True
-        return self.images is not None and self.images.is_encoding
-
-    @property
-    def document_sequences(self) -> "list[Sequence]":
-        """Sequences that hold pages on its behalf."""
-        return [*self.blend.documents] if self.blend else []
-
-    @property
-    def is_kv_self_contained(self) -> bool:
-        """Its own pages have all that it has computed, so it could go on from them alone."""
-        return not self.blend
+    def page_holders(self) -> "tuple[Sequence, ...]":
+        """The sequence itself, and any helpers that hold pages on its behalf."""
+        return (self, *self.plan.helpers) if self.plan else (self,)
 
     @property
     def num_tokens_to_look_up(self) -> int:
-        """Leading tokens that a store may have, though nobody has looked: those of one that was preempted."""
+        """The number of leading tokens that a KV store may have gained since arrival: all, after a preemption."""
         return len(self.tokens) if self.num_executed_tokens else 0
 
     @property
     def needs_last_token(self) -> bool:
-        """Its next token cannot be sampled until the host has seen the one that is still on the device."""
-        return bool(self._awaited and (self.grammar or self.logits_processors))
-
-    @property
-    def is_ready(self) -> bool:
-        """Whether it can take rows now. Whatever a sequence may wait for belongs in this test."""
-        if (
-            self.num_computed_tokens >= self.num_tokens
-            or self._held
-            or (self._awaited and self.num_tokens >= self.max_num_tokens)
-        ):
-            return False
-        return not (self.is_waiting_for_inputs or self.is_blocked)
+        """Returns whether the host must see the token that is still on the device before the next is sampled."""
+        return bool(self._num_in_flight and (self.constraints.grammar or self.constraints.logits_processors))
 
     @property
     def first_logits_position(self) -> int:
-        """The first position whose logits are needed. Its row must run even if its KV is cached."""
-        return (
-            self.prompt_logprobs_position
-            if self.prompt_logprobs_position < self.prompt_logprobs_end
-            else self.num_tokens - 1
-        )
+        """The first position whose logits are needed. That token must run even if its KV is cached."""
+        logprobs = self.prompt_logprobs
+        return logprobs.position if logprobs.position < logprobs.end else self.num_tokens - 1
 
-    def take_prompt_logprob_positions(self, stop: int) -> range:
-        """Takes the positions before `stop` whose logits are to score the next prompt token."""
-        if self.prompt_logprobs_position >= self.prompt_logprobs_end:
-            return _NO_POSITIONS
-        positions = range(self.prompt_logprobs_position, min(stop, self.prompt_logprobs_end))
-        self.prompt_logprobs_position += len(positions)
-        return positions
+    def wait_reason(self) -> WaitReason | None:
+        """Returns why the sequence cannot be scheduled now, or None if it can. It changes nothing.
 
-    def prepare_inputs(self, stop: int) -> bool:
-        """For its next rows, up to there. If not, it is `filling` until they have come."""
-        if self.blend:
-            return self.blend.prepare_inputs(self.num_computed_tokens)
-        return not self.images or self.images.prepare_inputs(range(self.num_computed_tokens, stop))
+        Whatever a sequence may wait for belongs in this method.
+        """
+        inputs = self.inputs
+        load = self.load
+        grammar = self.constraints.grammar
+        if inputs.lora_slot is None or (grammar and grammar.is_busy):
+            return WaitReason.BLOCKED
+        if load.match and not self.kv.pages and not load.match.is_resolved:
+            return WaitReason.BLOCKED
+        if load.is_pending or (self.plan and self.plan.is_waiting) or (inputs.images and inputs.images.is_encoding):
+            return WaitReason.INPUTS
+        if self._is_held or self.num_computed_tokens >= self.num_tokens:
+            return WaitReason.STEP
+        if self._num_in_flight and self.num_tokens >= self.max_num_tokens:
+            return WaitReason.STEP
+        return None
+
+    def request_inputs(self, stop: int) -> bool:
+        """Starts preparing what the tokens before `stop` need, and returns whether they can run now."""
+        if self.plan:
+            return self.plan.request_inputs(self)
+        images = self.inputs.images
+        return not images or images.request_features(range(self.num_computed_tokens, stop))
 
     def release_inputs(self) -> None:
-        """They are made again if it needs them."""
-        if self.images:
-            self.images.release()
+        """Lets go of prepared inputs. They are requested again if they are needed."""
+        if self.inputs.images:
+            self.inputs.images.release()
 
     def next_to_run(self) -> "Sequence":
-        return (self.blend and self.blend.next_document()) or self
-
-    def chunk_end(self, rows: int, logits: int) -> int:
-        """Where its next chunk may end, within a step's budgets. A listed row costs as one with logits does."""
-        stop = self.blend.chunk_end(self.num_computed_tokens, rows) if self.blend else self.num_computed_tokens + rows
-        if stop > self.num_tokens:
-            stop = self.num_tokens
-        if (
-            stop - self.num_computed_tokens <= logits and self.prompt_logprobs_position >= self.prompt_logprobs_end
-        ):  # enough even if each row costs one
-            return stop
-        return min(stop, min(self.first_logits_position, max(self.num_computed_tokens, self.sparse_start)) + logits)
+        """Returns the sequence whose tokens take this one's turn: itself, unless its plan has a helper to run first."""
+        if self.plan:
+            return self.plan.next_helper() or self
+        return self
 
     def positions_until(self, stop: int) -> range | list[int]:
-        return (
-            self.blend.positions_between(self.num_computed_tokens, stop)
-            if self.blend
-            else range(self.num_computed_tokens, stop)
-        )
+        """Returns the positions that a chunk ending at `stop` computes."""
+        if self.plan:
+            return self.plan.positions_between(self.num_computed_tokens, stop)
+        return range(self.num_computed_tokens, stop)
 
     def token_slice(self, start: int, stop: int | None = None) -> "array[int]":
-        """Tokens as a batch holds them: one that is still on the device appears as its code."""
+        """Returns tokens as a batch holds them. One still on the device appears as -1 minus its index in its step."""
         tokens = self.tokens[start:stop]
-        if self._awaited and (stop is None or stop > len(self.tokens)):
-            tokens.append(-1 - self._awaited_row)
+        if self._num_in_flight and (stop is None or stop > len(self.tokens)):
+            tokens.append(-1 - self._in_flight_row)
         return tokens
 
     def with_draft_token(self, token: int) -> "Sequence | None":
-        """The sequence as it would be after that token, to be sampled for as any other. None if it would end there,
-        or may not go that way."""
+        """Returns a copy of the sequence as it would be after `token`, which is sampled for like any other sequence.
+
+        The copy shares this sequence's KV. Returns None if the token would end the sequence or is not allowed.
+        """
         if self.num_tokens + 1 >= self.max_num_tokens or token in self.request.sampling.stop_token_ids:
             return None
-        guess = copy.copy(self)
-        guess.draft_parent = self.draft_parent or self
-        guess.tokens = self.tokens + array("i", [token])
-        guess.num_tokens += 1
-        guess.grammar = self.grammar and self.grammar.fork_with_token(token)
-        return guess if guess.grammar or not self.grammar else None
+        draft_seq = copy.copy(self)
+        draft_seq.draft = DraftState(self.draft.parent or self, self.draft.is_active)
+        draft_seq.tokens = self.tokens + array("i", [token])
+        draft_seq.num_tokens += 1
+        if self.constraints.grammar:
+            grammar = self.constraints.grammar.fork_with_token(token)
+            if not grammar:
+                return None
+            draft_seq.constraints = replace(self.constraints, grammar=grammar)
+        return draft_seq
 
-    def matches_draft(self, guess: "Sequence") -> bool:
-        """If so, what was sampled for that is its own next token. Its earlier guesses must have been asked about."""
-        return len(self.tokens) == len(guess.tokens) and self.tokens[-1] == guess.tokens[-1] and not self.is_blocked
+    def matches_draft(self, draft_seq: "Sequence") -> bool:
+        """Returns whether this sequence has become `draft_seq`, so that the token sampled for that is its next one.
+
+        Only the last token is compared, so a chain's drafts must be checked in order.
+        """
+        if len(self.tokens) != len(draft_seq.tokens) or self.tokens[-1] != draft_seq.tokens[-1]:
+            return False
+        return self.wait_reason() is not WaitReason.BLOCKED
 
     def expect_token(self, row: int | None) -> None:
-        """The step that was just launched samples this sequence's next token, as its `row`-th. With None,
-        the sequence waits until that token is accepted."""
-        if row is None or self.discard_sample or self.is_drafting or (self.grammar and self.grammar.is_slow):
-            self._held = True
+        """Records that the step just launched samples this sequence's next token, as its `row`-th sample.
+
+        The next step may then use the token while it is still on the device. With None, the sequence waits until the
+        token has been accepted.
+        """
+        constraints = self.constraints
+        grammar = constraints.grammar
+        if row is None or constraints.discard_sample or self.draft.is_active or (grammar and grammar.is_slow):
+            self._is_held = True
         else:
-            self._awaited += 1
-            self._awaited_row = row
+            self._num_in_flight += 1
+            self._in_flight_row = row
             self.num_tokens += 1
 
     def advance(self, stop: int) -> None:
+        """Records that the tokens before `stop` have been scheduled."""
         if self._queue_seconds is None:
-            self._queue_seconds = time.monotonic() - self._arrived
-        if self.num_computed_tokens < len(self.tokens):  # the row of a token that is still on the device does not count
-            self.num_executed_tokens += len(self.positions_until(min(stop, len(self.tokens))))
+            self._queue_seconds = time.monotonic() - self._arrival_time
+        num_host_tokens = len(self.tokens)  # a token that is still on the device does not count as executed
+        if self.num_computed_tokens < num_host_tokens:
+            self.num_executed_tokens += len(self.positions_until(stop if stop < num_host_tokens else num_host_tokens))
         self.num_computed_tokens = stop
 
     def reset_prompt_logprobs(self) -> None:
-        """Of a prompt that is to be scored again, unless they have been sent."""
-        if not self._started:
-            self.prompt_logprobs, self.prompt_logprobs_position = [], self.request.sampling.prompt_logprobs_start
+        """Discards the prompt's logprobs so that they are computed again, unless they have been sent already."""
+        if not self._has_output:
+            self.prompt_logprobs.values = []
+            self.prompt_logprobs.position = self.request.sampling.prompt_logprobs_start
 
     def rewind(self) -> None:
-        """In place of `accept`, if it is void."""
-        self.discard_sample = self._held = False
-        self.num_computed_tokens, self.num_draft_tokens = min(self.num_computed_tokens, self.num_tokens - 1), 0
+        """Makes the last token run again. It is called in place of `accept_token` when the sample is discarded."""
+        self.constraints.discard_sample = False
+        self._is_held = False
+        self.num_computed_tokens = min(self.num_computed_tokens, self.num_tokens - 1)
 
-    def accept_token(self, token: int, score: Logprob | None) -> TokenOutput:
-        """Takes what was sampled after the last token."""
-        self._held = False
-        if self._awaited:
-            self._awaited -= 1
+    def accept_token(self, token: int, logprob: Logprob | None) -> TokenOutput:
+        """Appends the sampled token and returns the output for it. A negative token means that sampling failed."""
+        self._is_held = False
+        if self._num_in_flight:
+            self._num_in_flight -= 1
             self.num_tokens -= 1
         request = self.request
-        if token < 0 and self.logits_processors:
-            self.error = self.error or "the logits processors left no token to choose"
-        refusal = self.error or (self.grammar and self.grammar.error)
-        if refusal:
-            return TokenOutput(request.id, None, finish_reason="error", error=refusal, is_client_error=True)
-        if token < 0:
-            return TokenOutput(request.id, None, finish_reason="error", error=NON_FINITE_LOGITS_ERROR)
-        start = None
-        if not self._started:
-            self._started = True
-            start = PrefillResult(
-                max(0, len(self.tokens) - self.num_executed_tokens), self._queue_seconds or 0.0, self.prompt_logprobs
-            )
+        constraints = self.constraints
+        grammar = constraints.grammar
+        if token < 0 or constraints.error or (grammar and grammar.error):
+            return self._error_output(token)
+        prefill = None
+        if not self._has_output:
+            self._has_output = True
+            num_cached_tokens = max(0, len(self.tokens) - self.num_executed_tokens)
+            prefill = PrefillResult(num_cached_tokens, self._queue_seconds or 0.0, self.prompt_logprobs.values)
         if len(self.tokens) >= self.max_num_tokens:  # the prompt was only to be scored or pooled
-            return TokenOutput(request.id, None, finish_reason="stop" if request.pooling else "length", prefill=start)
+            return TokenOutput(request.id, None, finish_reason="stop" if request.pooling else "length", prefill=prefill)
         self.tokens.append(token)
         self.num_tokens += 1
-        finish: FinishReason | None = None
+        finish_reason: FinishReason | None = None
         if token in request.sampling.stop_token_ids:
-            finish = "stop"
+            finish_reason = "stop"
         elif len(self.tokens) >= self.max_num_tokens:
-            finish = "length"
-        elif self.grammar:
-            self.grammar.accept_token(token)
-        return TokenOutput(request.id, token, score, finish, start)
+            finish_reason = "length"
+        elif grammar:
+            grammar.accept_token(token)
+        return TokenOutput(request.id, token, logprob, finish_reason, prefill)
+
+    def _error_output(self, token: int) -> TokenOutput:
+        """Returns the output that ends a sequence whose constraints or logits gave no usable token."""
+        constraints = self.constraints
+        if token < 0 and constraints.logits_processors and not constraints.error:
+            constraints.error = "the logits processors left no token to choose"
+        error = constraints.error
+        if not error and constraints.grammar:
+            error = constraints.grammar.error
+        if error:
+            return TokenOutput(self.request.id, None, finish_reason="error", error=error, is_client_error=True)
+        return TokenOutput(self.request.id, None, finish_reason="error", error=NON_FINITE_LOGITS_ERROR)

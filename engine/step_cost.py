@@ -1,4 +1,6 @@
-"""How much work a step is. Attention costs more for a row the further along it is, so rows alone do not say."""
+"""Estimates how much work a step is. A token's attention costs more the later its position, so the number of tokens
+alone does not say.
+"""
 
 import sys
 from collections import deque
@@ -6,51 +8,51 @@ from collections import deque
 from shoal.kernels.batch import HostBatch
 from shoal.models.spec import DecoderSpec
 
-MIN_CHUNK_TOKENS = 16  # that a chunk is cut down to. With fewer, the time goes to reading the weights and the keys
+# The least that the step budget cuts a chunk down to. With fewer tokens, the time goes to reading weights and keys.
+MIN_CHUNK_TOKENS = 16
 
-_NEAREST_HORIZON = 2048
-_MARGIN = 4  # times its estimate that a step may take, since attention runs less efficiently than products do
+_MIN_BREAKEVEN_POSITION = 2048
+_TIMEOUT_FACTOR = 4  # a step may take this many times its estimate, since attention is less efficient than matmuls
 
 
 def attention_breakeven_position(spec: DecoderSpec) -> int:
-    """Returns the position at which a row's attention costs as many multiplications as the weights do."""
-    if latent := spec.mla:
-        indexer = latent.indexer  # with one, only the choice of keys grows with the position
-        each = (
-            indexer.num_heads * indexer.head_size
-            if indexer
-            else spec.num_query_heads * (2 * latent.kv_lora_rank + spec.head_size)
-        )
+    """Returns the position at which a token's attention costs as many multiplications as the weights do."""
+    if spec.mla and spec.mla.indexer:  # with an indexer, only the choice of keys grows with the position
+        cost_per_layer = spec.mla.indexer.num_heads * spec.mla.indexer.head_size
+    elif spec.mla:
+        cost_per_layer = spec.num_query_heads * (2 * spec.mla.kv_lora_rank + spec.head_size)
     else:
-        each = 2 * spec.num_query_heads * spec.head_size
-    per_key = each * sum(layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers)
-    weights = spec.num_transformers_params or sum(map(spec.num_active_params, spec.layers))
-    return max(_NEAREST_HORIZON, weights // per_key) if per_key else sys.maxsize
+        cost_per_layer = 2 * spec.num_query_heads * spec.head_size
+    num_full_layers = sum(layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers)
+    cost_per_key = cost_per_layer * num_full_layers
+    num_params = spec.num_transformers_params or sum(map(spec.num_active_params, spec.layers))
+    return max(_MIN_BREAKEVEN_POSITION, num_params // cost_per_key) if cost_per_key else sys.maxsize
 
 
 class StepTimeEstimator:
-    """Estimates how long the steps under way may take, on a device that shows no headway within a step."""
+    """Estimates how long the steps in flight may take, on a device that shows no progress within a step."""
 
-    def __init__(self, horizon: int, depth: int) -> None:
-        """At most `depth` steps are under way at once."""
-        self.recent_batches: deque[HostBatch] = deque(maxlen=depth)  # the runner adds each step that it starts
-        self._horizon = horizon
-        self._least_seconds = 0.0
-        self._row_seconds = 0.0
+    def __init__(self, attention_breakeven: int, max_in_flight: int) -> None:
 
-    def calibrate(self, least_seconds: float, largest: HostBatch, largest_seconds: float) -> None:
-        """Takes the measured times of a step of one row and of a full one."""
-        self._least_seconds = least_seconds
-        self._row_seconds = largest_seconds / self._work(largest)
+        self.recent_batches: deque[HostBatch] = deque(maxlen=max_in_flight)  # the runner adds each step that it starts
+        self._attention_breakeven = attention_breakeven
+        self._min_step_seconds = 0.0
+        self._seconds_per_token = 0.0
+
+    def calibrate(self, min_step_seconds: float, largest: HostBatch, largest_seconds: float) -> None:
+        """Records the measured times of a step of one token and of the largest step."""
+        self._min_step_seconds = min_step_seconds
+        self._seconds_per_token = largest_seconds / self._weighted_tokens(largest)
 
     def timeout_seconds(self) -> float:
-        """Returns the seconds after which those steps are overdue, or 0 if none was measured. Any thread may ask."""
-        if not self._row_seconds:
+        """Returns the seconds after which the recent steps are overdue, or 0 before `calibrate`. It is thread-safe."""
+        if not self._seconds_per_token:
             return 0.0
-        return _MARGIN * sum(
-            self._least_seconds + self._row_seconds * self._work(step) for step in self.recent_batches.copy()
+        return _TIMEOUT_FACTOR * sum(
+            self._min_step_seconds + self._seconds_per_token * self._weighted_tokens(step)
+            for step in self.recent_batches.copy()
         )
 
-    def _work(self, batch: HostBatch) -> float:
-        """In rows at the start of a sequence."""
-        return len(batch.tokens) + sum(batch.positions) / self._horizon
+    def _weighted_tokens(self, batch: HostBatch) -> float:
+        """Returns the batch's work, in units of one token at the start of a sequence."""
+        return len(batch.tokens) + sum(batch.positions) / self._attention_breakeven

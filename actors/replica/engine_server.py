@@ -1,10 +1,10 @@
-"""A lane behind a socket: takes requests from gateways' links, and sends each its own outputs and the lane's news."""
+"""Serves an engine over sockets. It takes the gateways' requests, and sends each its outputs and the engine's state."""
 
 import asyncio
 import itertools
 from collections import deque
 from dataclasses import dataclass, field, replace
-from operator import methodcaller
+from functools import partial
 
 from shoal.actors.protocol import connection, engine_messages
 from shoal.actors.replica.kv.loader import KVLoader
@@ -16,237 +16,284 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.stores import parse_store_urls
 from shoal.engine.background_tasks import BackgroundTasks
 from shoal.engine.cache.hybrid import is_hybrid_key
+from shoal.engine.cache.manager import KVCacheManager
 from shoal.engine.cache.stores.tier_client import TierMetrics
 from shoal.engine.distributed.parallel_state import Rendezvous
 from shoal.engine.loop import EngineLoop
 from shoal.engine.lora import LoraSlotUsage
 from shoal.engine.request import Request, SamplingParams, TokenOutput
 
-_HEIR_SECONDS = 5  # that inexact KV waits for its request, which may have ended meanwhile
+_SNAPSHOT_TTL_SECONDS = 5  # how long a copied KV snapshot waits for its request, which may have ended meanwhile
 
 
 @dataclass(eq=False)
 class _GatewayPeer:
+    """One connected gateway: its requests, and what it has been sent so far."""
+
     connection: connection.Connection[engine_messages.ToEngine, engine_messages.ToGateway]
-    cache_changes: dict[int, bool]  # changes that it has not been told
+    cache_changes: dict[int, bool]  # unsent changes to the prefix cache: whether each short key is now cached
     requests: set[str] = field(default_factory=set)
-    pending_tokens: dict[str, int] = field(default_factory=dict)  # by a call's first request, until that has an output
+    # The uncached prompt tokens of each call, under the id of its first request, until that request has an output.
+    pending_tokens: dict[str, int] = field(default_factory=dict)
     outputs: list[TokenOutput] = field(default_factory=list)
-    other_gateways: engine_messages.OtherGatewaysLoad = field(
-        default_factory=engine_messages.OtherGatewaysLoad
-    )  # as it was last told
+    # The other gateways' load, as it was last sent to this one.
+    other_gateways: engine_messages.OtherGatewaysLoad = field(default_factory=engine_messages.OtherGatewaysLoad)
     num_submits: int = 0
     adapters: frozenset[str] = frozenset()
 
 
 class EngineServer:
-    """Every rank has one, for its engine and its pages. Only a lane's leader takes gateways."""
+    """Runs one rank's engine loop and KV page server. Only on an engine's leader does it accept gateways."""
 
     def __init__(
-        self, config: EngineConfig, place: tuple[int, int] = (0, 1), meeting: Rendezvous | None = None
+        self, config: EngineConfig, host_share: tuple[int, int] = (0, 1), rendezvous: Rendezvous | None = None
     ) -> None:
         loop = asyncio.get_running_loop()
 
         def emit(outputs: list[TokenOutput]) -> None:
-            loop.call_soon_threadsafe(self._deliver, outputs)
+            loop.call_soon_threadsafe(self._deliver_outputs, outputs)
 
-        self.engine_loop = EngineLoop(config, place, emit, meeting)
+        self.engine_loop = EngineLoop(config, host_share, emit, rendezvous)
         self.warnings: deque[str] = deque(maxlen=16)  # for the operator; the owner empties it
         self._config = config
-        self._shelf: WorkerKVStore | None = None
-        self._saver: KVOffloader | None = None
+        self._kv_store: WorkerKVStore | None = None
+        self._offloader: KVOffloader | None = None
         self._gateways: set[_GatewayPeer] = set()
         self._owners: dict[str, _GatewayPeer] = {}
-        self._cached: set[int] = set()
+        self._cached_keys: set[int] = set()
         self._adapters = frozenset[str]()
-        self._warming: dict[str, asyncio.Event] = {}
-        self._numbers = itertools.count()
+        self._warmups: dict[str, asyncio.Event] = {}
+        self._warmup_counter = itertools.count()
         self._tasks = BackgroundTasks()
         self._listener: asyncio.Server | None = None
-        self._leaving = False
+        self._is_draining = False
 
     async def listen(self, host: str) -> tuple[engine_messages.EngineInfo | None, engine_messages.KVEndpoint]:
-        """Waits for the model to load, and raises what stopped it."""
+        """Waits for the model to load, raising whatever stopped it, and starts listening.
+
+        Returns the engine's description, or None on a rank that is not a leader, and this rank's KV endpoint.
+        """
         self._runner = runner = await asyncio.wrap_future(self.engine_loop.started)
         if urls := parse_store_urls(self._config.kv_store):
-            self._shelf = WorkerKVStore(urls, runner, host, self.warnings.append)
-            await self._shelf.store.open()
-        self.page_server = pages = KVPageServer(self.engine_loop, runner, self._shelf)
-        port = await pages.listen(host, self._config.kv_transport)
+            self._kv_store = WorkerKVStore(urls, runner, host, self.warnings.append)
+            await self._kv_store.store.open()
+        self.page_server = page_server = KVPageServer(self.engine_loop, runner, self._kv_store)
+        endpoint = await page_server.listen(host, self._config.kv_transport)
         if not self.engine_loop.is_leader:
-            return None, port
+            return None, endpoint
         if urls:
-            sizes = [pool.page_bytes for pool in runner.kv_memory.pools]
-            self._saver = KVOffloader(self.engine_loop, pages, sizes, self._config.kv_store_write == "back")
-        self._peers = PeerKVFetcher(self.engine_loop, runner, pages)
-        self._supplier = KVLoader(self.engine_loop, pages, self._peers, self._saver)
-        await self._supplier.attach()
+            page_bytes = [pool.page_bytes for pool in runner.kv_memory.pools]
+            self._offloader = KVOffloader(
+                self.engine_loop, page_server, page_bytes, self._config.kv_store_write == "back"
+            )
+        self._peer_fetcher = PeerKVFetcher(self.engine_loop, runner, page_server)
+        self._loader = KVLoader(self.engine_loop, page_server, self._peer_fetcher, self._offloader)
+        await self._loader.attach()
         self._listener, address = await connection.listen(host, engine_messages.ToEngine, self._serve)
-        self._pulsing = asyncio.create_task(self._pulse())
-        seats, rows = runner.capacity.sequences, runner.capacity.rows
-        return engine_messages.EngineInfo(
-            address, runner.model_hash, runner.backend.page_size, seats, rows, (port,), runner.kv_compat_hash
-        ), port
+        self._keepalive_task = asyncio.create_task(self._send_keepalives())
+        max_num_seqs = runner.capacity.sequences
+        max_num_tokens = runner.capacity.rows
+        page_size = runner.backend.page_size
+        info = engine_messages.EngineInfo(
+            address, runner.model_hash, page_size, max_num_seqs, max_num_tokens, (endpoint,), runner.kv_compat_hash
+        )
+        return info, endpoint
 
     async def drain(self) -> None:
-        """Serves on until every gateway has moved its requests elsewhere and hung up."""
-        self._leaving = True
+        """Goes on serving until every gateway has moved its requests away and hung up, then flushes to the KV store."""
+        self._is_draining = True
         if self._listener:
             self._listener.close()
         for gateway in self._gateways:
             gateway.connection.send(engine_messages.EngineDraining())
         while self._gateways:
             await asyncio.sleep(0.01)
-        if self._saver:
-            self._tell()
-            await self._saver.flush()
+        if self._offloader:
+            self._send_updates()
+            await self._offloader.flush()
 
     def kv_store_stats(self) -> TierMetrics:
-        return self._shelf.store.metrics() if self._shelf else {}
+        return self._kv_store.store.metrics() if self._kv_store else {}
 
     def stop(self) -> None:
+        """Ends the engine loop, and closes the KV store and the gateways' connections."""
         self.engine_loop.stop()
-        if self._saver:
-            self._saver.stop()
-        if self._shelf:
-            self._shelf.store.close()
+        if self._offloader:
+            self._offloader.stop()
+        if self._kv_store:
+            self._kv_store.store.close()
         if self._listener:
             self._listener.close()
-            self._pulsing.cancel()
+            self._keepalive_task.cancel()
         for gateway in self._gateways:
             gateway.connection.close()
 
     def publish_lora_slots(self, slots: dict[str, int]) -> LoraSlotUsage:
-        needs = self.engine_loop.lora_slots.set_slots(slots)
+        """Tells the engine and the gateways which adapters are loaded, and returns the demand for adapters."""
+        usage = self.engine_loop.lora_slots.set_slots(slots)
         if slots.keys() != self._adapters:
             self._adapters = frozenset(slots)
             self.engine_loop.wake()  # it may be asleep, with only waiting requests
-            self._tell()
-        return needs
+            self._send_updates()
+        return usage
 
     def fail_requests(self, ids: list[str], error: str) -> None:
+        """Aborts the requests, and sends each the error as its last output."""
         self.engine_loop.abort_requests(ids)
-        self._deliver([TokenOutput(request_id, None, finish_reason="error", error=error) for request_id in ids])
+        self._deliver_outputs([TokenOutput(request_id, None, finish_reason="error", error=error) for request_id in ids])
 
     async def _serve(self, peer: connection.Connection[engine_messages.ToEngine, engine_messages.ToGateway]) -> None:
-        if self._leaving:
+        """Handles one gateway's messages until it hangs up, and then aborts its requests."""
+        if self._is_draining:
             return
-        self._gateways.add(gateway := _GatewayPeer(peer, dict.fromkeys(self._cached, True)))
+        gateway = _GatewayPeer(peer, dict.fromkeys(self._cached_keys, True))
+        self._gateways.add(gateway)
         try:
-            self._tell(surely=gateway)
+            self._send_updates(always_to=gateway)
             async for message in peer:
                 if isinstance(message, engine_messages.SubmitRequests):
-                    self._add(gateway, message)
+                    self._add_requests(gateway, message)
                 elif isinstance(message, engine_messages.AbortRequests):
                     self._abort(message.request_ids)
                 elif isinstance(message, engine_messages.CloseSession):
-                    self.engine_loop.call_with_cache(methodcaller("close_session", message.session))
+                    self.engine_loop.call_with_cache(partial(KVCacheManager.close_session, session=message.session))
                 else:
-                    self._tasks.start(self._prepare(gateway, message))
-                self._tell()
+                    self._tasks.start(self._prepare_migration(gateway, message))
+                self._send_updates()
         finally:
             self._gateways.remove(gateway)
             self._abort(list(gateway.requests))
 
-    def _add(self, gateway: _GatewayPeer, submit: engine_messages.SubmitRequests) -> None:
+    def _add_requests(self, gateway: _GatewayPeer, submit: engine_messages.SubmitRequests) -> None:
         requests = submit.unpack()
         gateway.pending_tokens[requests[0].id] = submit.num_uncached_tokens
         for request in requests:
             self._owners[request.id] = gateway
             gateway.requests.add(request.id)
         gateway.num_submits += 1
-        self._tell(surely=gateway)  # before they can crash the engine
-        claims = self._supplier.match_requests(
+        self._send_updates(always_to=gateway)  # acknowledges the requests before they can crash the engine
+        matches = self._loader.match_requests(
             requests, submit.kv_source, lambda size: gateway.connection.send(engine_messages.KVFetched(size))
         )
-        self.engine_loop.add_requests(requests, claims)
+        self.engine_loop.add_requests(requests, matches)
 
     def _abort(self, ids: list[str]) -> None:
         self.engine_loop.abort_requests([request_id for request_id in ids if self._forget(request_id)])
 
     def _forget(self, request_id: str) -> bool:
+        """Removes a request from its gateway's records, and returns whether it was there."""
         if owner := self._owners.pop(request_id, None):
             owner.requests.remove(request_id)
             owner.pending_tokens.pop(request_id, None)
         return owner is not None
 
-    async def _prepare(self, gateway: _GatewayPeer, order: engine_messages.PrepareMigration) -> None:
-        first, *rest = order.submit.unpack()  # the first brings the prompt that they share
-        pages = fetched = 0
+    async def _prepare_migration(self, gateway: _GatewayPeer, migration: engine_messages.PrepareMigration) -> None:
+        """Gets the KV of requests that are about to move here, and tells the gateway when that is done."""
+        first, *rest = migration.submit.unpack()  # the first brings the prompt that they share
+        num_pages = num_bytes = 0
         try:
-            pages, fetched = await self._bring(first, order)
-            fetched += sum(size for _, size in await asyncio.gather(*(self._bring(one, order) for one in rest)))
+            num_pages, num_bytes = await self._prepare_request(first, migration)
+            results = await asyncio.gather(*(self._prepare_request(request, migration) for request in rest))
+            num_bytes += sum(size for _, size in results)
         finally:  # the requests can come without their pages
-            gateway.connection.send(engine_messages.MigrationPrepared(order.ticket, fetched, pages))
-        if order.maybe_inexact:
-            await asyncio.sleep(_HEIR_SECONDS)
+            gateway.connection.send(engine_messages.MigrationPrepared(migration.ticket, num_bytes, num_pages))
+        if migration.maybe_inexact:
+            await asyncio.sleep(_SNAPSHOT_TTL_SECONDS)
             for request in (first, *rest):
-                self._peers.discard_snapshot(request.id)
+                self._peer_fetcher.discard_snapshot(request.id)
 
-    async def _bring(self, request: Request, order: engine_messages.PrepareMigration) -> tuple[int, int]:
-        """As `Peers.fetch`. What cannot be copied is computed now, while the source still serves."""
-        tokens, source = request.prompt + request.output, order.source
+    async def _prepare_request(self, request: Request, migration: engine_messages.PrepareMigration) -> tuple[int, int]:
+        """Copies one request's KV from its source, and returns the leading pages now cached and the bytes copied.
+
+        What cannot be copied is computed now, while the source still serves the request.
+        """
+        tokens = request.prompt + request.output
+        source = migration.source
         if request.adapter and request.adapter not in self._adapters:
-            await self._warm(request, tokens[:1])
-        if order.maybe_inexact and request.output and (size := await self._peers.fetch_snapshot(request.id, source)):
-            return 0, size
-        coming = replace(request, prefilled_by=order.prefilled_by) if order.prefilled_by else request
-        pages, fetched = await self._peers.fetch_prefix(request, coming, source)
-        if (
-            request.output
-            and len(tokens) // self._runner.backend.page_size - pages > engine_messages.MAX_MIGRATION_TAIL_PAGES
-        ):
-            await self._warm(coming, tokens)
-        return pages, fetched
+            await self._prefill(request, tokens[:1])
+        if migration.maybe_inexact and request.output:
+            snapshot_bytes = await self._peer_fetcher.fetch_snapshot(request.id, source)
+            if snapshot_bytes:
+                return 0, snapshot_bytes
+        target_request = replace(request, prefilled_by=migration.prefilled_by) if migration.prefilled_by else request
+        num_pages, num_bytes = await self._peer_fetcher.fetch_prefix(request, target_request, source)
+        num_missing_pages = len(tokens) // self._runner.backend.page_size - num_pages
+        if request.output and num_missing_pages > engine_messages.MAX_MIGRATION_TAIL_PAGES:
+            await self._prefill(target_request, tokens)
+        return num_pages, num_bytes
 
-    async def _warm(self, request: Request, tokens: list[int]) -> None:
-        name = f"warming-{next(self._numbers)}"
-        self._warming[name] = done = asyncio.Event()
-        plain = replace(request, id=name, prompt=tokens, output=[], grammar="", logits_processors=())
-        requests = [replace(plain, sampling=SamplingParams(max_tokens=0))]
-        self.engine_loop.add_requests(requests, self._supplier.match_requests(requests))
+    async def _prefill(self, request: Request, tokens: list[int]) -> None:
+        """Runs the tokens as a prompt that generates nothing, which caches their KV and loads the request's adapter."""
+        name = f"warming-{next(self._warmup_counter)}"
+        self._warmups[name] = done = asyncio.Event()
+        unconstrained = replace(request, id=name, prompt=tokens, output=[], grammar="", logits_processors=())
+        requests = [replace(unconstrained, sampling=SamplingParams(max_tokens=0))]
+        self.engine_loop.add_requests(requests, self._loader.match_requests(requests))
         await done.wait()
 
-    def _deliver(self, outputs: list[TokenOutput]) -> None:
+    def _deliver_outputs(self, outputs: list[TokenOutput]) -> None:
         for output in outputs:
             if owner := self._owners.get(output.id):
                 owner.outputs.append(output)
                 owner.pending_tokens.pop(output.id, None)
                 if output.finish_reason:
                     self._forget(output.id)
-            elif output.id in self._warming:
-                self._warming.pop(output.id).set()
-        self._tell()
+            elif output.id in self._warmups:
+                self._warmups.pop(output.id).set()
+        self._send_updates()
 
-    async def _pulse(self) -> None:
+    async def _send_keepalives(self) -> None:
         while True:
             await asyncio.sleep(engine_messages.KEEPALIVE_SECONDS)
-            self._tell(everyone=True)
+            self._send_updates(to_all=True)
 
-    def _tell(self, everyone: bool = False, surely: _GatewayPeer | None = None) -> None:
-        """Otherwise only those for whom there is news."""
-        journal, changes = self.engine_loop.kv_events, {}
-        entries = [journal.popleft() for _ in range(len(journal))]
-        if self._saver:
-            self._saver.on_cache_events(entries)
-        for key, present in entries:
-            if not is_hybrid_key(key):
-                changes[short := engine_messages.short_key(key)] = present
-                (self._cached.add if present else self._cached.discard)(short)
+    def _send_updates(self, to_all: bool = False, always_to: _GatewayPeer | None = None) -> None:
+        """Sends each gateway its outputs and the changes to the engine's state.
+
+        A gateway for which there is nothing new is skipped, unless `to_all` is set or it is `always_to`.
+        """
+        cache_changes = self._take_cache_changes()
         loads = {gateway: (len(gateway.requests), sum(gateway.pending_tokens.values())) for gateway in self._gateways}
-        sequences, owed = map(sum, zip((0, 0), *loads.values(), strict=True))
-        for gateway, (own_sequences, own_owed) in loads.items():
-            gateway.cache_changes |= changes
-            others = engine_messages.OtherGatewaysLoad(len(loads) - 1, sequences - own_sequences, owed - own_owed)
+        total_requests, total_tokens = map(sum, zip((0, 0), *loads.values(), strict=True))
+        for gateway, (num_requests, num_tokens) in loads.items():
+            gateway.cache_changes |= cache_changes
+            others = engine_messages.OtherGatewaysLoad(
+                len(loads) - 1, total_requests - num_requests, total_tokens - num_tokens
+            )
             adapters = None if gateway.adapters is self._adapters else self._adapters
-            news = gateway.outputs or changes or others != gateway.other_gateways or adapters is not None
-            if everyone or gateway is surely or news:
-                names = self._runner.model_hash, self._runner.kv_compat_hash
-                told = gateway.outputs, gateway.cache_changes, others, gateway.num_submits, *names, adapters
-                gateway.connection.send(engine_messages.EngineOutputs(*told, self.engine_loop.stats.kv_usage).pack())
-                gateway.outputs, gateway.cache_changes, gateway.other_gateways, gateway.adapters = (
-                    [],
-                    {},
-                    others,
-                    self._adapters,
-                )
+            has_changes = gateway.outputs or cache_changes or others != gateway.other_gateways or adapters is not None
+            if not (has_changes or to_all or gateway is always_to):
+                continue
+            message = engine_messages.EngineOutputs(
+                gateway.outputs,
+                gateway.cache_changes,
+                others,
+                gateway.num_submits,
+                self._runner.model_hash,
+                self._runner.kv_compat_hash,
+                adapters,
+                self.engine_loop.stats.kv_usage,
+            )
+            gateway.connection.send(message.pack())
+            gateway.outputs = []
+            gateway.cache_changes = {}
+            gateway.other_gateways = others
+            gateway.adapters = self._adapters
+
+    def _take_cache_changes(self) -> dict[int, bool]:
+        """Empties the engine's queue of KV events into the offloader, and returns them in the gateways' form."""
+        queue = self.engine_loop.kv_events
+        events = [queue.popleft() for _ in range(len(queue))]
+        if self._offloader:
+            self._offloader.on_cache_events(events)
+        changes = {}
+        for key, is_cached in events:
+            if is_hybrid_key(key):
+                continue
+            short_key = engine_messages.short_key(key)
+            changes[short_key] = is_cached
+            if is_cached:
+                self._cached_keys.add(short_key)
+            else:
+                self._cached_keys.discard(short_key)
+        return changes

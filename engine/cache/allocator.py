@@ -1,4 +1,7 @@
-"""One pool's page numbers: who holds each, its key, and which is evicted next. The tensors are the runner's."""
+"""Tracks the page numbers of one pool: how many references each has, its key, and which is evicted next.
+
+The tensors themselves belong to the model runner.
+"""
 
 import hashlib
 import itertools
@@ -9,178 +12,206 @@ from typing import NamedTuple, TypeAlias
 
 KVEvents: TypeAlias = deque[tuple[bytes, bool]]  # each key as it enters an index (True) or leaves it
 
-SESSION_TTL_SECONDS = 600  # that an unused session's pages go before others
+SESSION_TTL_SECONDS = 600  # how long an unused session's pages are kept in preference to others
 
 
 def hash_parts(*parts: bytes) -> bytes:
-    """A hash of length-delimited parts: no two lists of parts give the same input."""
+    """Returns the SHA-256 of length-delimited parts, so that no two lists of parts give the same input."""
     return hashlib.sha256(b"".join([len(part).to_bytes(8, "little") + part for part in parts])).digest()
 
 
 class PageVersion(NamedTuple):
+    """A page's number, with the count of its allocations, which changes whenever the page is reused."""
+
     page: int
     generation: int
 
 
 class PageAllocator:
-    """A page that nobody holds stays under its key until its room is needed. The oldest goes first, and those of
-    open sessions last."""
+    """A pool of reference-counted pages, with an index of the full ones by key.
 
-    def __init__(self, size: int, journal: KVEvents | None) -> None:
-        self.num_pages = size
-        self._journal: KVEvents = deque(maxlen=0) if journal is None else journal
-        self._holders = [0] * size
-        self._lives = [0] * size  # how often each has been allocated
-        self._blank = list(reversed(range(size)))  # a stack: reuse spares touching fresh memory
-        self._idle: OrderedDict[int, None] = OrderedDict()  # indexed and unheld, next to be evicted first
+    A page with no references stays in the index until its room is needed. The least recently used is evicted first, and
+    those of open sessions last.
+    """
+
+    def __init__(self, num_pages: int, kv_events: KVEvents | None) -> None:
+        self.num_pages = num_pages
+        self._kv_events: KVEvents = deque(maxlen=0) if kv_events is None else kv_events
+        self._ref_counts = [0] * num_pages
+        self._generations = [0] * num_pages  # how often each page has been allocated
+        self._blank = list(reversed(range(num_pages)))  # a stack, since reuse spares touching fresh memory
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # indexed, unreferenced, in eviction order
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._borrowed: set[int] = set()  # since the index was last emptied
-        self._foreign: set[int] = set()
-        self._sessions: dict[str, tuple[float, Sequence[int]]] = {}  # when each was last used, the earliest first
-        self._wanted: dict[int, int] = {}  # by how many sessions
-        self._warm: set[int] = set()  # wanted and unheld
+        self._in_transfer: set[int] = set()  # pages opened for transfer since the index was last cleared
+        self._externally_written: set[int] = set()
+        self._sessions: dict[str, tuple[float, Sequence[int]]] = {}  # last use and pages, the oldest first
+        self._session_counts: dict[int, int] = {}  # the number of sessions that retain each page
+        self._retained: set[int] = set()  # unreferenced pages that a session retains
 
     @property
     def num_free_pages(self) -> int:
-        return len(self._blank) + len(self._idle) + len(self._warm)
+        """The number of pages that could be allocated, counting cached ones that would be evicted."""
+        return len(self._blank) + len(self._evictable) + len(self._retained)
 
     def has_room(self, count: int, released: Iterable[Iterable[int]]) -> bool:
-        """For that many pages, if those were let go."""
-        if (short := count - self.num_free_pages) <= 0:
+        """Returns whether `count` pages could be allocated, if the references in `released` were dropped."""
+        shortfall = count - self.num_free_pages
+        if shortfall <= 0:
             return True
-        holds = Counter(itertools.chain.from_iterable(released))
-        return sum(self._holders[page] == times for page, times in holds.items()) >= short
+        released_counts = Counter(itertools.chain.from_iterable(released))
+        return sum(self._ref_counts[page] == times for page, times in released_counts.items()) >= shortfall
 
     def clear_index(self) -> None:
-        """Pages that are held stay with their holders."""
+        """Forgets every key. Pages that are referenced stay with their holders."""
         for session in list(self._sessions):
             self.release_session(session)
-        self._journal.extend((key, False) for key in self._page_of)
-        self._blank += self._idle
-        self._idle, self._page_of, self._key_of = OrderedDict(), {}, {}
-        self._borrowed.clear()
+        self._kv_events.extend((key, False) for key in self._page_of)
+        self._blank += self._evictable
+        self._evictable = OrderedDict()
+        self._page_of = {}
+        self._key_of = {}
+        self._in_transfer.clear()
 
-    # For pages that travel between engines. What is pinned or borrowed is held until `give_back`.
+    # The next methods are for pages that travel between engines. A page that they return is held until `unpin`.
 
     def pin_prefix(self, keys: list[bytes]) -> list[int]:
-        """The pages of as many leading keys as the index has."""
+        """Pins and returns the pages of as many leading keys as the index has."""
         pages = []
         for key in keys:
-            if (page := self._page_of.get(key)) is None:
+            page = self._page_of.get(key)
+            if page is None:
                 break
             self._hold(page)
             pages.append(page)
         return pages
 
     def pin_pages(self, pages: list[int]) -> None:
+        """Adds a reference to each page."""
         for page in pages:
             self._hold(page)
 
     def allocate_for_transfer(self, count: int) -> list[int]:
-        """Pages to write to, or fewer than that."""
-        pages = [self._allocate() for _ in range(self._lendable(count))]
-        self._open_to_others(pages)
+        """Allocates up to `count` pages for a transfer to write to."""
+        pages = [self._allocate() for _ in range(self._num_transferable(count))]
+        self._begin_transfer(pages)
         return pages
 
     def pin_for_transfer(self, pages: list[int]) -> None:
-        """Makes a sequence's blank pages borrowed too."""
+        """Pins pages that a sequence holds and has not filled, for a transfer to write to."""
         self.pin_pages(pages)
-        self._open_to_others(pages)
+        self._begin_transfer(pages)
 
     def mark_externally_written(self, pages: Iterable[int]) -> None:
-        self._foreign.update(pages)
+        """Records that the pages get their content from something other than this engine's forward pass."""
+        self._externally_written.update(pages)
 
     def pop_externally_written(self) -> set[int]:
-        """The pages that were borrowed or marked since the last call, whose content no forward pass here makes."""
-        pages, self._foreign = self._foreign, set()
+        """Returns the pages that were opened for transfer, or marked as externally written, since the last call."""
+        pages = self._externally_written
+        self._externally_written = set()
         return pages
 
     def unpin(self, pages: list[int], filled: Iterable[tuple[bytes, int]] = ()) -> None:
-        """`filled` are borrowed pages that now hold what their keys say."""
+        """Drops a reference to each page, and indexes the (key, page) pairs that a transfer has `filled`."""
         for key, page in filled:
-            if key not in self._page_of and page in self._borrowed:
+            if key not in self._page_of and page in self._in_transfer:
                 self._index(key, page)
-        self._borrowed.difference_update(pages)
+        self._in_transfer.difference_update(pages)
         for page in reversed(pages):
             self._drop(page)
 
     def adopt_transferred(self, pages: list[int]) -> bool:
-        """Borrowed pages stay held, as a sequence's own. False if the index has been emptied since they were lent."""
-        current = self._borrowed.issuperset(pages)
-        self._borrowed.difference_update(pages)
-        return current
+        """Ends the pages' transfer but keeps them held. Returns False if the index was cleared since it began."""
+        is_current = self._in_transfer.issuperset(pages)
+        self._in_transfer.difference_update(pages)
+        return is_current
 
-    # For pages that are saved. They are not held, so that no store can keep a sequence from its room.
+    # The next two are for saving pages to a store. They pin nothing, so that no store can hold up a sequence.
 
     def lookup(self, key: bytes) -> PageVersion | None:
-        """Any thread may ask. If it finds the same before and after it reads the page, it has read that key's."""
+        """Returns the page that has this key, if any. Any thread may call it.
+
+        A caller that gets the same answer before and after it reads the page has read that key's content.
+        """
         page = self._page_of.get(key)
-        return None if page is None else PageVersion(page, self._lives[page])
+        return None if page is None else PageVersion(page, self._generations[page])
 
     def next_keys_to_evict(self, share: float) -> list[bytes]:
-        """The keys that would be evicted first, if that share of the pool were needed."""
+        """Returns the keys that would be evicted first, if that share of the pool were needed."""
         count = max(0, int(share * self.num_pages) - len(self._blank))
-        return [self._key_of[page] for page in itertools.islice(self._idle, count)]
+        return [self._key_of[page] for page in itertools.islice(self._evictable, count)]
 
-    def _lendable(self, count: int) -> int:
-        """Half of what is available is left, for the running sequences to grow into."""
+    def _num_transferable(self, count: int) -> int:
+        """Returns how many of `count` pages a transfer may take. Running sequences keep half of the free ones."""
         return min(count, self.num_free_pages // 2)
 
-    def _want(self, session: str, pages: Sequence[int]) -> None:
-        """Those that are indexed become that session's, if there is one. All sessions get half of the pool."""
+    def _retain(self, session: str, pages: Sequence[int]) -> None:
+        """Makes the indexed ones among `pages` the session's, if there is a session, and releases old sessions.
+
+        All sessions together may retain half of the pool.
+        """
         if session:
             self.release_session(session)
             pages = [page for page in pages if page in self._key_of][: self.num_pages // 2]
             self._sessions[session] = time.monotonic(), pages
-            self._wanted.update((page, self._wanted.get(page, 0) + 1) for page in pages)
+            self._session_counts.update((page, self._session_counts.get(page, 0) + 1) for page in pages)
         while self._sessions:
-            oldest, (used, _) = next(iter(self._sessions.items()))
-            if len(self._wanted) <= self.num_pages // 2 and time.monotonic() - used < SESSION_TTL_SECONDS:
+            oldest, (last_used, _) = next(iter(self._sessions.items()))
+            if len(self._session_counts) <= self.num_pages // 2 and time.monotonic() - last_used < SESSION_TTL_SECONDS:
                 break
             self.release_session(oldest)
 
     def release_session(self, session: str) -> None:
-        """Its pages stay cached as any others."""
-        for page in reversed(self._sessions.pop(session)[1]) if session in self._sessions else ():
-            if others := self._wanted.pop(page) - 1:
-                self._wanted[page] = others
-            elif page in self._warm:
-                self._warm.remove(page)
-                self._idle[page] = None
+        """Stops retaining a session's pages. They stay cached like any others."""
+        if session not in self._sessions:
+            return
+        _, pages = self._sessions.pop(session)
+        for page in reversed(pages):
+            num_other_sessions = self._session_counts.pop(page) - 1
+            if num_other_sessions:
+                self._session_counts[page] = num_other_sessions
+            elif page in self._retained:
+                self._retained.remove(page)
+                self._evictable[page] = None
 
-    def _open_to_others(self, pages: list[int]) -> None:
-        self._borrowed.update(pages)
+    def _begin_transfer(self, pages: list[int]) -> None:
+        self._in_transfer.update(pages)
         self.mark_externally_written(pages)
 
     def _allocate(self) -> int:
+        """Returns a page with one reference: a blank one if there is any, or else an evicted one."""
         if self._blank:
             page = self._blank.pop()
         else:
-            while not self._idle:
+            while not self._evictable:
                 self.release_session(next(iter(self._sessions)))
-            page, _ = self._idle.popitem(last=False)
-            del self._page_of[key := self._key_of.pop(page)]
-            self._journal.append((key, False))
-        self._holders[page] = 1
-        self._lives[page] += 1
+            page, _ = self._evictable.popitem(last=False)
+            key = self._key_of.pop(page)
+            del self._page_of[key]
+            self._kv_events.append((key, False))
+        self._ref_counts[page] = 1
+        self._generations[page] += 1
         return page
 
     def _index(self, key: bytes, page: int) -> None:
-        self._page_of[key], self._key_of[page] = page, key
-        self._journal.append((key, True))
+        self._page_of[key] = page
+        self._key_of[page] = key
+        self._kv_events.append((key, True))
 
     def _hold(self, page: int) -> None:
-        self._holders[page] += 1
-        self._idle.pop(page, None)
-        self._warm.discard(page)
+        """Adds a reference to a page."""
+        self._ref_counts[page] += 1
+        self._evictable.pop(page, None)
+        self._retained.discard(page)
 
     def _drop(self, page: int) -> None:
-        self._holders[page] -= 1
-        if self._holders[page] == 0:
-            if page in self._wanted:
-                self._warm.add(page)
+        """Drops a reference to a page."""
+        self._ref_counts[page] -= 1
+        if self._ref_counts[page] == 0:
+            if page in self._session_counts:
+                self._retained.add(page)
             elif page in self._key_of:
-                self._idle[page] = None
+                self._evictable[page] = None
             else:
                 self._blank.append(page)

@@ -1,84 +1,101 @@
-"""Pages that come from outside the engine, for a sequence that has just been given room. Others bring them.
+"""Tracks the loads of KV pages from outside the engine, for sequences that have just been admitted.
 
-They are written into the sequence's own pages while other sequences step, and are then put in the index. To the
-sequence they are an ordinary cache hit, so whatever did not come is computed.
+Another thread writes the pages into the sequence's own, while other sequences step, and they are then indexed. To the
+sequence they are an ordinary cache hit, so whatever did not arrive is computed.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from shoal.engine.cache.manager import KVCacheManager
-from shoal.engine.sequence import ExternalMatch, Sequence
+from shoal.engine.scheduler import AdmissionHooks
+from shoal.engine.sequence import Sequence
+from shoal.engine.sequence_parts import ExternalMatch
 
-_TELLING_ROWS = 64  # in a step whose time says what a prompt's row takes
+_MIN_TIMED_TOKENS = 64  # the time of a smaller step says little about what a prompt's token costs
 
 
 @dataclass(frozen=True, eq=False)
 class KVLoadRequest:
+    """One load: the pages to fill, and the sequences that wait for them."""
+
     external_match: ExternalMatch
-    keys: list[bytes]  # from the sequence's start
-    pages: list[int]  # for the last of those. There may be none, if it lacks only the annex
-    needs_lookup: bool  # the sequence was preempted or is a part, so nobody has looked for these pages
-    waiting_seqs: list[Sequence]  # the one whose pages they are, and those that will share them
+    keys: list[bytes]  # of the pages from the sequence's start
+    pages: list[int]  # the pages to fill, for the last of the keys; empty if only hybrid pages are missing
+    needs_lookup: bool  # the sequence was preempted or is a Blend document, so no store has been asked yet
+    waiting_seqs: list[Sequence]  # the owner of the pages, and the sequences that will share them
 
     @property
     def first_page_index(self) -> int:
+        """The index in the sequence of the first page to fill."""
         return len(self.keys) - len(self.pages)
 
 
-class KVLoadTracker:
-    def __init__(self, cache: KVCacheManager, when_safe: Callable[[Callable[[], None]], None]) -> None:
-        """`when_safe` is as `Engine.after_launched`."""
-        self.start_load: Callable[[KVLoadRequest], None] = lambda load: self.finish_load(
-            load, 0
-        )  # it must lead to `finish`
-        self.in_flight: list[KVLoadRequest] = []
-        self.compute_seconds_per_page: float | None = None  # that computing one takes; any thread may read it
-        self._cache, self._when_safe = cache, when_safe
+class KVLoadTracker(AdmissionHooks):
+    """Starts a load when the scheduler admits a sequence, and releases the sequence when the load ends."""
 
-    def join_pending_load(self, seq: Sequence) -> bool:
-        """For one that has no room yet: whether it is to wait for another's load, and take none meanwhile."""
+    def __init__(self, cache: KVCacheManager, after_in_flight_steps: Callable[[Callable[[], None]], None]) -> None:
+        """`after_in_flight_steps` defers a call until no launched step can still write to freed pages."""
+        # The replica replaces this with a function that loads the pages. Every call must lead to `finish_load`.
+        self.start_load: Callable[[KVLoadRequest], None] = lambda load: self.finish_load(load, 0)
+        self.in_flight: list[KVLoadRequest] = []
+        self.compute_seconds_per_page: float | None = None  # a moving average; any thread may read it
+        self._cache = cache
+        self._after_in_flight_steps = after_in_flight_steps
+
+    def try_defer(self, seq: Sequence) -> bool:
+        """Joins the sequence to a load in flight that fills pages of its prefix, and returns whether there is one.
+
+        The sequence takes no pages while it waits.
+        """
         for load in self.in_flight:
             first = min(load.first_page_index, len(load.keys) - 1)
             if (
                 first < self._cache.useful_page_range(seq).stop
                 and self._cache.page_key_at(seq, first) == load.keys[first]
             ):
-                seq.is_loading_kv = True
+                seq.load.is_pending = True
                 load.waiting_seqs.append(seq)
                 return True
         return False
 
-    def start_loads(self, seq: Sequence) -> bool:
-        """For one that has just been given room: whether it is to wait for that to be filled."""
-        loads = [self._load(own) for own in (seq, *seq.document_sequences)]
-        return any(loads)
+    def try_start_filling(self, seq: Sequence) -> bool:
+        """Starts the loads of a sequence and its helpers, and returns whether there are any to wait for."""
+        started = [self._try_start_load(holder) for holder in seq.page_holders]
+        return any(started)
 
-    def record_step(self, rows: int, seconds: float) -> None:
-        if rows >= _TELLING_ROWS:
-            fresh = seconds / rows * self._cache.page_size
-            self.compute_seconds_per_page = 0.75 * (self.compute_seconds_per_page or fresh) + 0.25 * fresh
+    def record_step(self, num_tokens: int, seconds: float) -> None:
+        """Updates the estimate of what computing a page takes, against which loading it is weighed."""
+        if num_tokens >= _MIN_TIMED_TOKENS:
+            seconds_per_page = seconds / num_tokens * self._cache.page_size
+            self.compute_seconds_per_page = (
+                0.75 * (self.compute_seconds_per_page or seconds_per_page) + 0.25 * seconds_per_page
+            )
 
-    def finish_load(self, load: KVLoadRequest, count: int) -> None:
-        """That many of its pages have been filled, and no rank will write to any of them again."""
+    def finish_load(self, load: KVLoadRequest, num_filled: int) -> None:
+        """Ends a load whose first `num_filled` pages were filled. No rank may write to any of its pages again."""
         self.in_flight.remove(load)
-        self._cache.unpin(load.pages, zip(load.keys[load.first_page_index :], load.pages[:count], strict=False))
-        if count < len(load.pages):
-            load.external_match.num_pages = min(load.external_match.num_pages, load.first_page_index + count)
+        self._cache.unpin(load.pages, zip(load.keys[load.first_page_index :], load.pages[:num_filled], strict=False))
+        if num_filled < len(load.pages):
+            load.external_match.num_pages = min(load.external_match.num_pages, load.first_page_index + num_filled)
         for seq in load.waiting_seqs:
-            seq.is_loading_kv = False
+            seq.load.is_pending = False
 
-    def _load(self, seq: Sequence) -> bool:
-        if not (claim := seq.external_match):
+    def _try_start_load(self, seq: Sequence) -> bool:
+        match = seq.load.match
+        if not match:
             return False
-        resumes = claim.offloads and seq.num_tokens_to_look_up > 0
-        spared = self._cache.useful_page_range(seq)
-        count = min(seq.num_tokens_to_look_up // self._cache.page_size if resumes else claim.num_pages, spared.stop)
-        if count <= spared.start:
+        needs_lookup = match.offloads and seq.num_tokens_to_look_up > 0
+        num_available = seq.num_tokens_to_look_up // self._cache.page_size if needs_lookup else match.num_pages
+        useful = self._cache.useful_page_range(seq)
+        num_pages = min(num_available, useful.stop)
+        if num_pages <= useful.start:
             return False
-        keys = [self._cache.page_key_at(seq, index) for index in range(count)]
-        self._cache.pin_for_transfer(pages := list(seq.pages[seq.num_shared_pages : count]))
-        self.in_flight.append(load := KVLoadRequest(claim, keys, pages, resumes, [seq]))
-        seq.is_loading_kv = True
-        self._when_safe(lambda: self.start_load(load))
+        keys = [self._cache.page_key_at(seq, index) for index in range(num_pages)]
+        pages = list(seq.kv.pages[seq.kv.num_shared_pages : num_pages])
+        self._cache.pin_for_transfer(pages)
+        load = KVLoadRequest(match, keys, pages, needs_lookup, [seq])
+        self.in_flight.append(load)
+        seq.load.is_pending = True
+        self._after_in_flight_steps(lambda: self.start_load(load))
         return True

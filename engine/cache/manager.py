@@ -1,10 +1,10 @@
-"""Which KV pages hold what, and which are each sequence's.
+"""Gives KV pages to sequences, and finds the prefixes that are cached already.
 
-A full page is known by a hash that chains over all the tokens up to its end, so the dictionary of
-keys is a radix tree with one page per edge. Pages are released deepest first and evicted oldest
-first, so a page never outlives its parent.
+A full page is known by a hash that chains over all the tokens up to its end, so the dictionary of keys is a radix tree
+with one page per edge. Pages are released deepest first and evicted oldest first, so a page never outlives its parent.
 
-These pages are of the layers that attend to the whole past. Any others have theirs in the `annex`.
+The manager is itself the allocator of the full-attention layers' pages, whose keys define the prefix. Whatever else a
+model keeps for a sequence is in a `CachePool`.
 """
 
 from array import array
@@ -12,15 +12,14 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from shoal.engine.cache.allocator import KVEvents, PageAllocator
-from shoal.engine.cache.hybrid import HybridCache, HybridSlots
+from shoal.engine.cache.hybrid import HybridCache
 from shoal.engine.cache.keys import page_key, root_key
-from shoal.engine.long_context.blend import BlendManager
-from shoal.engine.long_context.query_slots import QuerySlots
+from shoal.engine.cache.pool import CachePool, HybridSlots
 from shoal.engine.sequence import Sequence
 
 
 class KVSnapshot(NamedTuple):
-    """The KV of a sequence that no other engine could compute."""
+    """The pages of a sequence whose KV no other engine could recompute, because the weights changed while it ran."""
 
     num_computed_tokens: int
     pages: list[int]
@@ -28,223 +27,247 @@ class KVSnapshot(NamedTuple):
 
 
 class KVCacheManager(PageAllocator):
+    """An engine's prefix cache, and the allocator of all the memory that its sequences hold. It has no tensors."""
+
     def __init__(
         self,
-        size: int,
+        num_pages: int,
         page_size: int,
         model_hash: bytes,
-        journal: KVEvents | None = None,
-        annex: HybridCache | None = None,
-        notes: QuerySlots | None = None,
-        lead: int = 0,
+        kv_events: KVEvents | None = None,
+        hybrid: HybridCache | None = None,
+        query_slots: CachePool | None = None,
     ) -> None:
-        """`lead` is the token that a document stands behind when it is cached by itself."""
-        super().__init__(size, journal)
-        self._query_slots = notes or QuerySlots(0, page_size, False)
-        self.blend_manager = BlendManager(lead, page_size, self.match_prefix, self.free)
-        self.page_size, self.hybrid, self._model_hash = page_size, annex, model_hash
-        self.allocators: list[PageAllocator] = [self, annex] if annex else [self]
+        super().__init__(num_pages, kv_events)
+        self.page_size = page_size
+        self.hybrid = hybrid
+        self.allocators: list[PageAllocator] = [self, hybrid] if hybrid else [self]  # the pools whose pages have keys
+        # The hybrid cache is last, since it moves a sequence to the position that the others have agreed on.
+        self._pools: list[CachePool] = [pool for pool in (query_slots, hybrid) if pool]
+        self._model_hash = model_hash
 
     def page_key_at(self, seq: Sequence, index: int) -> bytes:
-        """Of one of its full pages."""
-        while (known := len(seq.page_keys)) <= index:
-            parent = seq.page_keys[-1] if known else root_key(self._model_hash, seq.request)
-            seq.page_keys.append(page_key(parent, seq.tokens, known * self.page_size, self.page_size, seq.request))
-        return seq.page_keys[index]
+        """Returns the key of the sequence's `index`-th page, which must be full. Keys are computed only once."""
+        keys = seq.kv.page_keys
+        while len(keys) <= index:
+            parent = keys[-1] if keys else root_key(self._model_hash, seq.request)
+            keys.append(page_key(parent, seq.tokens, len(keys) * self.page_size, self.page_size, seq.request))
+        return keys[index]
+
+    def forget_keys(self, seq: Sequence) -> None:
+        """Discards the sequence's page keys, which depend on the weights."""
+        seq.kv.page_keys = []
 
     def match_prefix(self, seq: Sequence) -> None:
-        """Moves the sequence on past all that is cached of it."""
-        self._extend(seq)
-        end = seq.num_shared_pages * self.page_size
-        if end > seq.num_computed_tokens and seq.is_kv_reproducible:
-            if self.hybrid:
-                self.hybrid.resume_from_prefix(seq)
-            else:
-                seq.num_computed_tokens = max(
-                    seq.num_computed_tokens,
-                    self._query_slots.resumable_position(seq, min(end, seq.first_logits_position)),
-                )
-        if seq.request.documents:
-            self.blend_manager.update(seq)
+        """Gives the sequence the cached pages of its prefix, and moves it past the tokens that need not run."""
+        self._share_full_pages(seq)
+        num_shared_tokens = seq.kv.num_shared_pages * self.page_size
+        if num_shared_tokens > seq.num_computed_tokens and seq.kv.is_reproducible:
+            position = min(num_shared_tokens, seq.first_logits_position)
+            for pool in self._pools:
+                position = pool.resume_from_prefix(seq, position)
+            seq.num_computed_tokens = max(seq.num_computed_tokens, position)
 
     def useful_page_range(self, seq: Sequence) -> range:
-        """From the pages that it has no need of any more, to the last that would spare it a row if it were cached."""
+        """Returns the indices of the pages that would save the sequence some computing if they were cached."""
         size = self.page_size
-        if self.hybrid:
+        if self.hybrid:  # it can resume only at the end of a page
             return range(seq.num_computed_tokens // size, seq.first_logits_position // size)
-        return range(seq.num_shared_pages, min(len(seq.tokens) // size, -(-seq.first_logits_position // size)))
+        stop = min(len(seq.tokens) // size, self._num_pages_for(seq.first_logits_position))
+        return range(seq.kv.num_shared_pages, stop)
 
-    def num_resumable_pages(self, keys: list[bytes], count: int) -> int:
-        """Of that many cached pages, those that a sequence need not compute. Any thread may ask."""
-        return self.hybrid.num_resumable_pages(keys, count) if self.hybrid else count
+    def num_resumable_pages(self, keys: list[bytes], num_cached_pages: int) -> int:
+        """Returns how many of a prefix's cached pages a sequence could skip. Any thread may call it."""
+        return self.hybrid.num_resumable_pages(keys, num_cached_pages) if self.hybrid else num_cached_pages
 
     def may_need_pages(self, seq: Sequence, stop: int) -> bool:
-        """Whether running up to there may take room that it does not hold yet. Most rows of decode take none."""
-        if seq.num_tokens > len(seq.pages) * self.page_size or stop > seq.sparse_start:
+        """Returns whether running up to `stop` may take more than the sequence holds. Most decode steps do not."""
+        if seq.num_tokens > len(seq.kv.pages) * self.page_size or seq.plan:
             return True
-        return self.hybrid is not None or seq.blend is not None
+        for pool in self._pools:  # noqa: SIM110  (a generator would slow every decode step)
+            if pool.may_need_pages(seq, stop):
+                return True
+        return False
 
-    def can_allocate(self, seq: Sequence, stop: int, spare: int, without: Collection[Sequence] = ()) -> bool:
-        """Whether it could run up to there, with those released. Each pool that it takes from has pages to `spare`."""
-        held = (own.pages for other in without for own in (other, *other.document_sequences))
-        if (count := sum(map(self._missing, (seq, *seq.document_sequences)))) and not self.has_room(
-            count + spare, held
-        ):
+    def can_allocate(self, seq: Sequence, stop: int, num_spare: int, without: Collection[Sequence] = ()) -> bool:
+        """Returns whether the sequence could run up to `stop`, if the sequences in `without` were freed.
+
+        Each pool that it takes pages from must have `num_spare` left afterwards.
+        """
+        num_missing = sum(map(self._num_missing_pages, seq.page_holders))
+        released = (holder.kv.pages for other in without for holder in other.page_holders)
+        if num_missing and not self.has_room(num_missing + num_spare, released):
             return False
-        if not self._query_slots.can_allocate(seq, stop, without):
-            return False
-        if self.hybrid and (count := self.hybrid.num_pages_needed(seq, stop)):
-            return self.hybrid.has_room(count + spare, [other.hybrid_pages.values() for other in without])
-        return True
+        return all(pool.can_allocate(seq, stop, num_spare, without) for pool in self._pools)
 
     def allocate(self, seq: Sequence) -> None:
-        """For all the tokens that it has. Its pages in the annex come with each chunk."""
-        for own in (seq, *seq.document_sequences):
-            own.pages.extend(self._allocate() for _ in range(self._missing(own)))
+        """Allocates full-attention pages for all the sequence's tokens. The other pools allocate chunk by chunk."""
+        for holder in seq.page_holders:
+            holder.kv.pages.extend(self._allocate() for _ in range(self._num_missing_pages(holder)))
 
     def must_wait(self, seq: Sequence) -> bool:
-        """For one that has its room: whether another is about to compute what it could share."""
-        if seq.blend and self.blend_manager.must_wait(seq):
-            return True
-        return self.hybrid is not None and self.hybrid.must_wait(seq)
+        """Returns whether the sequence needs something that the step being scheduled has yet to write."""
+        for pool in self._pools:  # noqa: SIM110  (a generator would slow every decode step)
+            if pool.must_wait(seq):
+                return True
+        return False
 
     def advance(self, seq: Sequence, stop: int) -> HybridSlots | None:
-        """Its rows up to there are in the step."""
-        places = self.hybrid.allocate_slots(seq, stop) if self.hybrid else None
-        if stop > seq.sparse_start:
-            self._query_slots.allocate(seq, stop)
+        """Records that the tokens before `stop` are in the step, and returns their slots in the hybrid cache."""
+        slots = None
+        for pool in self._pools:
+            slots = pool.allocate_slots(seq, stop) or slots
         seq.advance(stop)
-        self._extend(seq)
-        if seq.request.documents:
-            self.blend_manager.update(seq)
-        return places
+        self._share_full_pages(seq)
+        return slots
 
-    def allocate_draft_page(self, guess: Sequence, spare: int) -> bool:
-        """The page for a guess's row, if there are more than `spare`."""
-        if (self._missing(guess) and self.num_free_pages <= spare) or not self._query_slots.can_allocate(
-            guess, guess.num_tokens
-        ):
+    def allocate_draft_page(self, draft_seq: Sequence, num_spare: int) -> bool:
+        """Allocates for a draft sequence's last token, and returns whether it could. It leaves `num_spare` pages."""
+        if self._num_missing_pages(draft_seq) and self.num_free_pages <= num_spare:
             return False
-        self.allocate(guess)
-        self._query_slots.allocate(guess, guess.num_tokens)
+        for pool in self._pools:
+            if not pool.try_allocate_draft_token(draft_seq):
+                return False
+        self.allocate(draft_seq)
         return True
 
     def allocate_draft_slots(
-        self, seq: Sequence, places: HybridSlots | None, count: int, spare: int
+        self, seq: Sequence, slots: HybridSlots | None, num_draft_tokens: int, num_spare: int
     ) -> HybridSlots | None:
-        """Up to that many rows of guesses follow its chunk, which has those `places`. It sets `seq.ahead`."""
-        seq.num_draft_tokens = count
-        return self.hybrid.allocate_draft_slots(seq, places, spare) if self.hybrid and places else None
+        """Adds up to `num_draft_tokens` to the chunk that has `slots`, and sets `seq.kv.num_draft_tokens` to match."""
+        seq.kv.num_draft_tokens = num_draft_tokens
+        if slots:
+            for pool in self._pools:
+                slots = pool.allocate_draft_slots(seq, slots, num_spare)
+        return slots
 
     def commit_draft_tokens(self, seq: Sequence) -> None:
-        """Once it has accepted all that it will of a step. The rows of the guesses that were right are its own."""
-        if seq.num_draft_tokens:
-            seq.num_computed_tokens, seq.num_draft_tokens = (
-                min(seq.num_computed_tokens + seq.num_draft_tokens, seq.num_tokens - 1),
-                0,
-            )
-            if self.hybrid:
-                self.hybrid.commit_draft_tokens(seq)
-            self._extend(seq)
+        """Counts the accepted draft tokens as computed, once the sequence has taken all that it will from a step."""
+        if not seq.kv.num_draft_tokens:
+            return
+        seq.num_computed_tokens = min(seq.num_computed_tokens + seq.kv.num_draft_tokens, seq.num_tokens - 1)
+        seq.kv.num_draft_tokens = 0
+        for pool in self._pools:
+            pool.commit_draft_tokens(seq)
+        self._share_full_pages(seq)
 
     def finish_scheduling(self, seqs: list[Sequence]) -> None:
-        self._query_slots.free_passed_slots([seq for seq in seqs if seq.query_slots])
-        if self.hybrid:
-            self.hybrid.free_passed_pages(seqs)
+        """Frees what the sequences of a step that has just been built will not need again."""
+        for pool in self._pools:
+            pool.free_passed_pages(seqs)
 
     def rewind(self, seq: Sequence) -> None:
+        """Moves the sequence back so that its last token runs again, after its sample was discarded."""
         seq.rewind()
-        if self.hybrid:
-            self.hybrid.rewind(seq)
+        seq.kv.num_draft_tokens = 0
+        for pool in self._pools:
+            pool.rewind(seq)
 
     def freeze(self, seq: Sequence) -> None:
-        """It keeps its KV, though that no longer follows from its tokens."""
-        seq.is_kv_reproducible = False
-        if self.hybrid:
-            self.hybrid.freeze(seq)
+        """Lets the sequence keep its KV across a change of weights. No other sequence may share it afterwards."""
+        seq.kv.is_reproducible = False
+        for pool in self._pools:
+            pool.freeze(seq)
 
     def free(self, seq: Sequence) -> None:
-        """Its shared pages stay cached until their room is needed."""
-        if self.hybrid:
-            self.hybrid.free(seq)
-        self._query_slots.free(seq)
-        self.blend_manager.free(seq)
-        for page in reversed(seq.pages):
+        """Takes back all that the sequence holds. Its shared pages stay cached until their room is needed."""
+        for pool in self._pools:
+            pool.free(seq)
+        kv = seq.kv
+        for page in reversed(kv.pages):
             self._drop(page)
-        seq.pages, seq.num_shared_pages, seq.num_computed_tokens, seq.num_draft_tokens, seq.is_kv_reproducible = (
-            array("i"),
-            0,
-            0,
-            0,
-            True,
-        )
+        kv.pages = array("i")
+        kv.num_shared_pages = 0
+        kv.num_draft_tokens = 0
+        kv.is_reproducible = True
+        seq.num_computed_tokens = 0
 
-    def retain_for_session(self, seq: Sequence) -> None:
-        """For one that ends. Its shared pages become its session's."""
-        self._want(seq.request.session, seq.pages[: seq.num_shared_pages * seq.is_kv_reproducible])
-        if self.hybrid:
-            self.hybrid.retain_for_session(seq)
+    def on_finished(self, seq: Sequence) -> None:
+        """Marks a finished sequence's cached prefix as worth keeping for its session's next turn."""
+        num_pages = seq.kv.num_shared_pages if seq.kv.is_reproducible else 0
+        self._retain(seq.request.session, seq.kv.pages[:num_pages])
+        for pool in self._pools:
+            pool.retain_for_session(seq)
 
     def close_session(self, session: str) -> None:
-        for pool in self.allocators:
-            pool.release_session(session)
+        """Stops protecting a session's pages from eviction."""
+        for allocator in self.allocators:
+            allocator.release_session(session)
 
     def flush(self, model_hash: bytes) -> None:
-        """Empties the index, and makes later keys for that model."""
+        """Empties the prefix cache, and derives later keys from `model_hash`."""
         self._model_hash = model_hash
-        for pool in self.allocators:
-            pool.clear_index()
+        for allocator in self.allocators:
+            allocator.clear_index()
 
     def pin_snapshot(self, seq: Sequence) -> KVSnapshot:
-        computed, annex = self.hybrid.snapshot(seq) if self.hybrid else (seq.num_computed_tokens, [])
-        estate = KVSnapshot(computed, list(seq.pages[: -(-computed // self.page_size)]), annex)
-        for pool, pages in zip(self.allocators, estate[1:], strict=False):
-            pool.pin_pages(pages)
-        return estate
+        """Pins and returns the pages from which another engine could go on with the sequence."""
+        position, hybrid_pages = self.hybrid.snapshot(seq) if self.hybrid else (seq.num_computed_tokens, [])
+        snapshot = KVSnapshot(position, list(seq.kv.pages[: self._num_pages_for(position)]), hybrid_pages)
+        for allocator, pages in self._pages_by_allocator(snapshot):
+            allocator.pin_pages(pages)
+        return snapshot
 
-    def unpin_snapshot(self, estate: KVSnapshot) -> None:
-        for pool, pages in zip(self.allocators, estate[1:], strict=False):
-            pool.unpin(pages)
+    def unpin_snapshot(self, snapshot: KVSnapshot) -> None:
+        """Releases the pages of a snapshot that was sent, or was received and not used."""
+        for allocator, pages in self._pages_by_allocator(snapshot):
+            allocator.unpin(pages)
 
-    def restore_snapshot(self, estate: KVSnapshot, seq: Sequence) -> bool:
-        """Makes borrowed pages a new sequence's own. Not after a flush."""
-        current = [pool.adopt_transferred(pages) for pool, pages in zip(self.allocators, estate[1:], strict=False)]
-        computed = self._query_slots.resumable_position(seq, min(estate.num_computed_tokens, seq.first_logits_position))
-        if not (computed and all(current)) or (self.hybrid and computed < estate.num_computed_tokens):
-            self.unpin_snapshot(estate)
+    def restore_snapshot(self, snapshot: KVSnapshot, seq: Sequence) -> bool:
+        """Gives a received snapshot's pages to a new sequence, and returns whether it could use them.
+
+        It cannot if the cache was flushed after they were allocated. The pages are then released.
+        """
+        adopted = [allocator.adopt_transferred(pages) for allocator, pages in self._pages_by_allocator(snapshot)]
+        position = min(snapshot.num_computed_tokens, seq.first_logits_position)
+        for pool in self._pools:
+            position = pool.resumable_position(seq, position)
+        # Hybrid pages are of use only at the snapshot's very position.
+        if not position or not all(adopted) or (self.hybrid and position < snapshot.num_computed_tokens):
+            self.unpin_snapshot(snapshot)
             return False
-        needed = -(-computed // self.page_size)
-        self.unpin(estate.pages[needed:])
-        seq.pages, seq.num_computed_tokens, seq.is_kv_reproducible = array("i", estate.pages[:needed]), computed, False
+        num_pages = self._num_pages_for(position)
+        self.unpin(snapshot.pages[num_pages:])
+        seq.kv.pages = array("i", snapshot.pages[:num_pages])
+        seq.kv.is_reproducible = False
+        seq.num_computed_tokens = position
         if self.hybrid:
-            self.hybrid.restore(seq, estate.hybrid_pages)
+            self.hybrid.restore(seq, snapshot.hybrid_pages)
         return True
 
-    def _missing(self, seq: Sequence) -> int:
-        return max(0, -(-seq.num_tokens // self.page_size) - len(seq.pages))
+    def _pages_by_allocator(self, snapshot: KVSnapshot) -> list[tuple[PageAllocator, list[int]]]:
+        return list(zip(self.allocators, (snapshot.pages, snapshot.hybrid_pages), strict=False))
 
-    def _extend(self, seq: Sequence) -> None:
-        """Its shared pages: takes those that the index has, and adds its own.
+    def _num_pages_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.page_size)
 
-        A page is added as soon as its rows are scheduled. Each layer stores before it attends, so
-        another sequence can read the page in that same step, and a common prefix is computed once.
+    def _num_missing_pages(self, seq: Sequence) -> int:
+        return max(0, -(-seq.num_tokens // self.page_size) - len(seq.kv.pages))
+
+    def _share_full_pages(self, seq: Sequence) -> None:
+        """Extends the sequence's shared pages: takes those that are cached, and caches those that it has computed.
+
+        A page is cached as soon as its tokens are scheduled. Each layer stores its KV before it attends, so another
+        sequence can read the page in that same step, and a common prefix is computed once.
         """
-        while (
-            (seq.num_shared_pages + 1) * self.page_size <= len(seq.tokens)
-            and seq.is_kv_reproducible
-            and not seq.needs_single_chunk
-        ):
-            key = self.page_key_at(seq, seq.num_shared_pages)
-            page = self._page_of.get(key)
-            if page is not None:
-                self._hold(page)
-                for own in seq.pages[seq.num_shared_pages : seq.num_shared_pages + 1]:
-                    self._drop(own)
-                seq.pages[seq.num_shared_pages : seq.num_shared_pages + 1] = array("i", [page])
-            elif (seq.num_shared_pages + 1) * self.page_size <= seq.num_computed_tokens:
-                self._index(key, seq.pages[seq.num_shared_pages])
+        kv = seq.kv
+        if not kv.is_reproducible:
+            return
+        while (kv.num_shared_pages + 1) * self.page_size <= len(seq.tokens) and not seq.needs_single_chunk:
+            index = kv.num_shared_pages
+            key = self.page_key_at(seq, index)
+            cached_page = self._page_of.get(key)
+            if cached_page is not None:
+                self._hold(cached_page)
+                if index < len(kv.pages):
+                    self._drop(kv.pages[index])
+                    kv.pages[index] = cached_page
+                else:
+                    kv.pages.append(cached_page)
+            elif (index + 1) * self.page_size <= seq.num_computed_tokens:
+                self._index(key, kv.pages[index])
             else:
                 break
-            seq.num_shared_pages += 1
-        if self.hybrid and seq.is_kv_reproducible:
-            self.hybrid.cache_full_pages(seq)
+            kv.num_shared_pages += 1
+        for pool in self._pools:
+            pool.cache_full_pages(seq)

@@ -1,4 +1,4 @@
-"""A rank that schedules nothing, and runs what its lane's leader sends."""
+"""Drives a rank that is not its engine's leader: it schedules nothing, and runs the steps that the leader sends."""
 
 import socket
 
@@ -9,25 +9,27 @@ from shoal.engine.worker.runner import ModelRunner
 
 
 class WorkerLoop:
-    """As much of an `Engine` as its loop needs."""
+    """Runs the leader's steps on this rank. It has the part of `Engine`'s interface that `EngineLoop` uses."""
 
     is_encoding = False  # only a leader has a vision tower
 
     def __init__(self, runner: ModelRunner) -> None:
         assert runner.parallel_state.broadcast
-        self.runner, self._orders = runner, runner.parallel_state.broadcast
-        self.wakeup_sockets: list[socket.socket] = [self._orders.sockets[0]]
+        self.runner = runner
+        self._channel = runner.parallel_state.broadcast
+        self.wakeup_sockets: list[socket.socket] = [self._channel.sockets[0]]
 
     @property
     def has_work(self) -> bool:
         return wait_readable(self.wakeup_sockets, 0)
 
     def step(self) -> list[TokenOutput]:
-        self.runner.execute(WorkerInput.unpack(self._orders.receive()))
+        """Receives and runs one step. Only the leader has outputs."""
+        self.runner.execute(WorkerInput.unpack(self._channel.receive()))
         return []
 
     def commit_staged_changes(self, count: int) -> None:
-        """Its leader's orders say when."""
+        """Does nothing, since the leader's `WorkerInput` says when to commit."""
 
     def stats(self) -> EngineStats:
         return EngineStats()

@@ -1,4 +1,6 @@
-"""What a lane's leader tells its other ranks to run, and how lanes agree to run together."""
+"""The message in which an engine's leader sends each step to its other ranks, and how engines agree to step
+together.
+"""
 
 import socket
 import struct
@@ -20,68 +22,84 @@ from shoal.kernels.batch import (
 )
 from shoal.kernels.replay import StepShape
 
-_HEAD = 8 + len(Batch.__slots__)  # numbers that an order begins with
-_BID = struct.Struct("<i?i?")
+_HEADER_LENGTH = 8 + len(Batch.__slots__)  # the int32 values in a packed input's header: 4 scalars, then the lengths
+_PROPOSAL = struct.Struct("<i?i?")  # an engine's number of tokens, whether all decode, its commits, and its use of LoRA
 
 
 @dataclass(frozen=True, slots=True)
 class WorkerInput:
+    """All that a rank needs to run one step."""
+
     batch: HostBatch
     num_commits: int = 0  # staged changes that must have been made by this step, since start-up
-    shape: StepShape | None = None  # one that holds every lane's batch; None for a lone lane
-    has_lora: bool = False  # some row of some lane has an adapter
+    shape: StepShape | None = None  # a shape that holds every data-parallel engine's batch; None with one engine
+    has_lora: bool = False  # some token of some data-parallel engine uses an adapter
     images: ImageBatch | None = None
-    blend_sources: BlendSources | None = None  # for Blend's pass
+    blend_sources: BlendSources | None = None  # set if the step is a Blend probe
 
     def with_step_inputs(self, step: Step) -> "WorkerInput":
-        """With what that needs beside its batch."""
+        """Returns this input with the step's images and Blend sources, if it has any."""
         if not (step.images or step.blend_probe):
             return self
         return replace(self, images=step.images, blend_sources=step.blend_probe.sources if step.blend_probe else None)
 
     def pack(self) -> bytes:
-        places, rows, features = self.images or (array("i"), array("i"), b"")
-        fields = [*self.batch.fields(), places, rows, *(self.blend_sources or [array("i")] * 2)]
-        numbers = [self.num_commits, *(self.shape or (0, False)), self.has_lora]
-        return b"".join([array("i", [*numbers, *map(len, fields)]), *fields, features])
+        """Returns the input as bytes: an int32 header, the int32 arrays, and then the image features."""
+        empty = array("i")
+        mrope_positions, image_rows, features = self.images or (empty, empty, b"")
+        arrays = [*self.batch.fields(), mrope_positions, image_rows, *(self.blend_sources or (empty, empty))]
+        scalars = [self.num_commits, *(self.shape or (0, False)), self.has_lora]
+        return b"".join([array("i", [*scalars, *map(len, arrays)]), *arrays, features])
 
     @classmethod
     def unpack(cls, message: bytes) -> "WorkerInput":
-        start, fields = 4 * _HEAD, []
-        commits, most_rows, decode, adapted, *lengths = array("i", message[:start])
+        """Reverses `pack`."""
+        offset = 4 * _HEADER_LENGTH
+        num_commits, max_num_tokens, all_decode, uses_lora, *lengths = array("i", message[:offset])
+        arrays = []
         for length in lengths:
-            fields.append(array("i", message[start : (start := start + 4 * length)]))
-        *batch, places, rows, slots, positions = fields
-        sights = ImageBatch(places, rows, message[start:]) if places else None
-        sources = BlendSources(slots, positions) if slots else None
-        shape = StepShape(most_rows, bool(decode)) if most_rows else None
-        return cls(Batch(*batch), commits, shape, bool(adapted), sights, sources)
+            end = offset + 4 * length
+            arrays.append(array("i", message[offset:end]))
+            offset = end
+        *batch_fields, mrope_positions, image_rows, source_slots, source_positions = arrays
+        images = ImageBatch(mrope_positions, image_rows, message[offset:]) if mrope_positions else None
+        sources = BlendSources(source_slots, source_positions) if source_slots else None
+        shape = StepShape(max_num_tokens, bool(all_decode)) if max_num_tokens else None
+        return cls(Batch(*batch_fields), num_commits, shape, bool(uses_lora), images, sources)
 
     @staticmethod
-    def max_packed_bytes(capacity: Capacity, features: int) -> int:
-        """With that many numbers for each row of an image."""
-        return 4 * (_HEAD + sum(capacity.field_lengths().fields()) + capacity.rows * (6 + features))
+    def max_packed_bytes(capacity: Capacity, image_feature_size: int) -> int:
+        """Returns the size of the largest packed input, with that many float32 features for each image token."""
+        return 4 * (_HEADER_LENGTH + sum(capacity.field_lengths().fields()) + capacity.rows * (6 + image_feature_size))
 
 
 class DPSync:
-    """Lanes share their experts, so when one steps all must. Before each step every leader bids to every
-    other, and a bid that reaches a sleeping leader is what wakes it."""
+    """Keeps data-parallel engines in step. They share their experts, so when one steps, all must.
 
-    def __init__(self, links: list[socket.socket]) -> None:
-        self.sockets = links
-        self.num_commits = 0  # that orders have carried
+    Before each step, every leader sends a proposal to every other. A proposal also wakes a leader that is asleep.
+    """
 
-    def agree_on_step(self, batch: "HostBatch | None", commits: int) -> WorkerInput | None:
-        """None if no lane has anything to run or commit. If any has rows, an idle one gets one of padding."""
-        bids = [(len(batch.tokens), is_decode(batch), commits, has_lora(batch)) if batch else (0, True, commits, False)]
-        for link in self.sockets:
-            link.sendall(_BID.pack(*bids[0]))
-        bids += [_BID.unpack(recv_exactly(link, _BID.size)) for link in self.sockets]
-        rows, decoding, wanted, adapted = zip(*bids, strict=True)
-        if not any(rows) and max(wanted) <= self.num_commits:
+    def __init__(self, sockets: list[socket.socket]) -> None:
+        self.sockets = sockets
+        self.num_commits = 0  # the commits that the agreed steps have carried so far
+
+    def agree_on_step(self, batch: "HostBatch | None", num_commits: int) -> WorkerInput | None:
+        """Returns what this engine must run, or None if no engine has anything to run or commit.
+
+        If any engine has tokens, an idle one gets one token of padding.
+        """
+        if batch:
+            proposals = [(len(batch.tokens), is_decode(batch), num_commits, has_lora(batch))]
+        else:
+            proposals = [(0, True, num_commits, False)]
+        for connection in self.sockets:
+            connection.sendall(_PROPOSAL.pack(*proposals[0]))
+        proposals += [_PROPOSAL.unpack(recv_exactly(connection, _PROPOSAL.size)) for connection in self.sockets]
+        token_counts, decode_flags, commit_counts, lora_flags = zip(*proposals, strict=True)
+        if not any(token_counts) and max(commit_counts) <= self.num_commits:
             return None
-        self.num_commits = max(self.num_commits, *wanted)
-        if not any(rows):
+        self.num_commits = max(self.num_commits, *commit_counts)
+        if not any(token_counts):
             return WorkerInput(empty_batch(), self.num_commits)
-        shape = StepShape(max(rows), all(decoding)) if self.sockets else None
-        return WorkerInput(batch or pad_decode_batch(empty_batch(), 1), self.num_commits, shape, any(adapted))
+        shape = StepShape(max(token_counts), all(decode_flags)) if self.sockets else None
+        return WorkerInput(batch or pad_decode_batch(empty_batch(), 1), self.num_commits, shape, any(lora_flags))

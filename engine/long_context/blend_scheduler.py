@@ -1,41 +1,51 @@
-"""Takes turns with the scheduler, for the steps that probe a prompt. See `blend.py`."""
+"""The scheduler under `--blend`, which adds the steps that probe a prompt. `blend.py` describes the method."""
 
 from dataclasses import replace
 from functools import partial
 
-from shoal.engine.profiling import profile_range
+from shoal.engine.long_context.blend import BlendCacheManager
 from shoal.engine.scheduler import Scheduler
 from shoal.engine.step import BlendProbe, Chunk, Step, build_step
 
 
-class BlendScheduler:
-    def __init__(self, scheduler: Scheduler, rows: int) -> None:
-        self._scheduler, self._cache, self._rows = scheduler, scheduler.cache, rows
-        self._had_turn = False
+class BlendScheduler(Scheduler):
+    """Alternates probe steps with ordinary steps, for as long as there are both."""
+
+    cache: BlendCacheManager
+    _last_step_was_probe = False
 
     @property
     def has_work(self) -> bool:
-        return any(seq.blend and seq.blend.has_tokens_to_probe for seq in self._cache.blend_manager.resident)
+        return super().has_work or self.has_tokens_to_probe
 
-    @profile_range("schedule")
+    @property
+    def has_tokens_to_probe(self) -> bool:
+        return any(blend.has_tokens_to_probe for blend in self.cache.active_blends.values())
+
     def schedule(self) -> Step | None:
-        if self._had_turn:
-            step = self._scheduler.schedule() or self._probe()
+        if self._last_step_was_probe:
+            step = super().schedule() or self._schedule_probe()
         else:
-            step = self._probe() or self._scheduler.schedule()
-        self._had_turn = bool(step and step.blend_probe)
+            step = self._schedule_probe() or super().schedule()
+        self._last_step_was_probe = bool(step and step.blend_probe)
         return step
 
-    def _probe(self) -> Step | None:
-        due = (seq for seq in self._cache.blend_manager.resident if seq.blend and seq.blend.has_tokens_to_probe)
-        if not (seq := min(due, key=lambda seq: seq.priority_key, default=None)):
+    def _schedule_probe(self) -> Step | None:
+        """Returns a step that probes the next tokens of the most urgent blend, or None if no blend has any left."""
+        candidates = [seq for seq, blend in self.cache.active_blends.items() if blend.has_tokens_to_probe]
+        if not candidates:
             return None
-        blend, size = seq.blend, self._cache.page_size
-        assert blend and blend.num_probed_tokens is not None
-        positions = range(blend.num_probed_tokens, min(blend.stop, blend.num_probed_tokens + self._rows))
-        blend.num_probed_tokens, sources = positions.stop, blend.kv_sources(positions)
-        step = build_step([Chunk(seq, positions, seq.num_shared_pages * size, range(0), samples_token=False)], size)
-        self._cache.mark_externally_written(
-            seq.pages[max(seq.num_shared_pages, positions.start // size) : positions[-1] // size + 1]
-        )
+        seq = min(candidates, key=lambda seq: seq.priority_key)
+        blend = self.cache.active_blends[seq]
+        start = blend.num_probed_tokens
+        assert start is not None
+        positions = range(start, min(blend.stop, start + self._max_num_batched_tokens))
+        blend.num_probed_tokens = positions.stop
+        sources = blend.kv_sources(positions)
+
+        page_size = self.cache.page_size
+        chunk = Chunk(seq, positions, seq.kv.num_shared_pages * page_size, range(0), samples_token=False)
+        step = build_step([chunk], page_size)
+        first_page = max(seq.kv.num_shared_pages, positions.start // page_size)
+        self.cache.mark_externally_written(seq.kv.pages[first_page : positions[-1] // page_size + 1])
         return replace(step, blend_probe=BlendProbe(sources, partial(blend.record_deviations, positions, sources)))

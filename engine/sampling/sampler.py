@@ -1,6 +1,6 @@
-"""From logits to tokens and their scores, each row under its own request's settings.
+"""Samples tokens from logits and computes their logprobs, each row under its own request's settings.
 
-The work is only queued on the device here. Each function returns a way to wait for its result.
+The work is only queued on the device here. `sample` and `compute_logprobs` return a function that waits for it.
 """
 
 import hashlib
@@ -24,7 +24,7 @@ _NOISE_INPUT = struct.Struct("<3Q")
 
 
 class _SamplingColumns(NamedTuple):
-    """How each row's token is drawn, in the order of `Backend.sample`'s columns."""
+    """The settings with which each row's token is drawn, in the order of `Backend.sample`'s columns."""
 
     temperatures: list[float]
     top_ks: list[int]
@@ -33,121 +33,142 @@ class _SamplingColumns(NamedTuple):
 
 
 def noise_key(seed: int, choice: int, position: int) -> int:
+    """Returns the key of the sampling noise at one position, which is the same in every batch and engine."""
     digest = hashlib.blake2b(_NOISE_INPUT.pack(seed % 2**64, choice, position), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 
-def sample_tokens(logits: Tensor, rows: SamplingBatch) -> tuple[Tensor, _SamplingColumns]:
-    """Edits `logits`. Gives the tokens, and the settings that they were drawn with."""
+def sample_tokens(logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, _SamplingColumns]:
+    """Applies the logits processors in place and samples. Returns the tokens, and the settings that were used."""
     for process in LOGITS_PROCESSORS:
-        process(logits, rows)
-    width = logits.shape[1]
+        process(logits, batch)
+    vocab_size = logits.shape[1]
     settings = _SamplingColumns(
-        [params.temperature if params.temperature >= _GREEDY_BELOW else 0.0 for params in rows.params],
-        [params.top_k if params.top_k < width else width for params in rows.params],
-        [params.top_p for params in rows.params],
-        [params.min_p for params in rows.params],
+        [params.temperature if params.temperature >= _GREEDY_BELOW else 0.0 for params in batch.params],
+        [params.top_k if params.top_k < vocab_size else vocab_size for params in batch.params],
+        [params.top_p for params in batch.params],
+        [params.min_p for params in batch.params],
     )
     keys = [
         noise_key(seq.request.sampling.seed, seq.request.choice, seq.num_tokens) if temperature else 0
-        for seq, temperature in zip(rows.seqs, settings.temperatures, strict=True)
+        for seq, temperature in zip(batch.seqs, settings.temperatures, strict=True)
     ]
-    ops = rows.backend
+    backend = batch.backend
     by_row = np.array(settings, np.float32).T.copy()
-    return ops.sample(logits, ops.upload(by_row), ops.upload(np.array(keys, np.int64))), settings
+    return backend.sample(logits, backend.upload(by_row), backend.upload(np.array(keys, np.int64))), settings
 
 
-def sample(logits: Tensor, rows: SamplingBatch) -> Callable[[], list[tuple[int, Logprob | None]]]:
-    """Edits `logits`, and leaves the tokens in `rows.in_flight` for the next step."""
-    if not rows.seqs:
+def sample(logits: Tensor, batch: SamplingBatch) -> Callable[[], list[tuple[int, Logprob | None]]]:
+    """Samples a token for each sequence, and returns a function that waits for the tokens and their logprobs.
+
+    It edits `logits`, and leaves the tokens in `batch.in_flight_tokens` for the next step.
+    """
+    if not batch.seqs:
         return list
-    ops = rows.backend
-    wanted = {row: params.logprobs for row, params in enumerate(rows.params) if params.logprobs is not None}
-    if wanted:
-        scored = ops.upload(np.fromiter(wanted, np.int64))
-        unedited = logits[scored]
-    tokens, settings = sample_tokens(logits, rows)
-    rows.in_flight_tokens[: len(rows.seqs)] = tokens
-    fetch_scores: Callable[[], list[Logprob]] = list
-    if wanted:
-        chosen = tokens[scored].clamp(min=0)
-        allowed = _as_sampled(unedited, logits, chosen, rows, wanted, settings)
-        fetch_scores = _with_allowed(compute_logprobs(ops, unedited, chosen, list(wanted.values())), allowed)
-    fetch_tokens = ops.download(tokens)
+    backend = batch.backend
+    num_top_logprobs = {row: params.logprobs for row, params in enumerate(batch.params) if params.logprobs is not None}
+    if num_top_logprobs:
+        logprob_rows = backend.upload(np.fromiter(num_top_logprobs, np.int64))
+        logprob_logits = logits[logprob_rows]
+    tokens, settings = sample_tokens(logits, batch)
+    batch.in_flight_tokens[: len(batch.seqs)] = tokens
+    fetch_logprobs: Callable[[], list[Logprob]] = list
+    if num_top_logprobs:
+        chosen = tokens[logprob_rows].clamp(min=0)
+        allowed = _use_processed_logits(logprob_logits, logits, chosen, batch, num_top_logprobs, settings)
+        fetch_logprobs = _with_allowed_tokens(
+            compute_logprobs(backend, logprob_logits, chosen, list(num_top_logprobs.values())), allowed
+        )
+    fetch_tokens = backend.download(tokens)
 
     def wait() -> list[tuple[int, Logprob | None]]:
-        scores: list[Logprob | None] = [None] * len(rows.seqs)
-        for row, own in zip(wanted, fetch_scores(), strict=True):
-            scores[row] = own
-        return list(zip(fetch_tokens(), scores, strict=True))
+        logprobs: list[Logprob | None] = [None] * len(batch.seqs)
+        for row, logprob in zip(num_top_logprobs, fetch_logprobs(), strict=True):
+            logprobs[row] = logprob
+        return list(zip(fetch_tokens(), logprobs, strict=True))
 
     return wait
 
 
-def _as_sampled(
-    scored: Tensor,
-    edited: Tensor,
+def _use_processed_logits(
+    logprob_logits: Tensor,
+    processed_logits: Tensor,
     chosen: Tensor,
-    rows: SamplingBatch,
-    wanted: Iterable[int],
+    batch: SamplingBatch,
+    logprob_rows: Iterable[int],
     settings: _SamplingColumns,
 ) -> dict[int, Tensor]:
-    """For the requests that ask, puts in `scored` the logits that their tokens were drawn from. It has a row for
-    each of `wanted`. Gives the masks of the allowed tokens, by those rows."""
-    asking = {place: row for place, row in enumerate(wanted) if rows.params[row].processed_logprobs}
-    if asking:
-        places, own = rows.backend.upload(np.array([list(asking), list(asking.values())], np.int64))
-        temperatures = rows.upload_floats([settings.temperatures[row] or 1 for row in asking.values()])
-        scored[places] = edited[own].div_(temperatures[:, None])
+    """Puts the logits that were sampled from in `logprob_logits`, for the requests that want processed logprobs.
+
+    `logprob_logits` has a row for each of `logprob_rows`. Returns the masks of the allowed tokens by those rows, for
+    the requests that want them.
+    """
+    processed_rows = {index: row for index, row in enumerate(logprob_rows) if batch.params[row].processed_logprobs}
+    if processed_rows:
+        target_rows, source_rows = batch.backend.upload(
+            np.array([list(processed_rows), list(processed_rows.values())], np.int64)
+        )
+        temperatures = batch.upload_floats([settings.temperatures[row] or 1 for row in processed_rows.values()])
+        logprob_logits[target_rows] = processed_logits[source_rows].div_(temperatures[:, None])
     masks = {}
-    for place, row in asking.items():
-        if rows.params[row].return_allowed_tokens:
+    for index, row in processed_rows.items():
+        if batch.params[row].return_allowed_tokens:
             if settings.temperatures[row]:
-                mask = _allowed(scored[place], settings.top_ks[row], settings.top_ps[row], settings.min_ps[row])
+                mask = _allowed_token_mask(
+                    logprob_logits[index], settings.top_ks[row], settings.top_ps[row], settings.min_ps[row]
+                )
             else:
-                mask = torch.zeros_like(edited[row], dtype=torch.bool)
-            mask.index_fill_(0, chosen[place : place + 1].long(), True)  # rounding may differ at the edge
-            masks[place] = mask
-            scored[place].masked_fill_(~mask, -torch.inf)
+                mask = torch.zeros_like(processed_logits[row], dtype=torch.bool)
+            mask.index_fill_(0, chosen[index : index + 1].long(), True)  # rounding may differ at the edge
+            masks[index] = mask
+            logprob_logits[index].masked_fill_(~mask, -torch.inf)
     return masks
 
 
-def _allowed(logits: Tensor, top_k: float, top_p: float, min_p: float) -> Tensor:
-    """As `Backend.sample` has it."""
-    rising = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values  # ten times as fast
-    ranked = rising.flip(0)
-    floor = torch.maximum(ranked[int(top_k) - 1], ranked[0] + (math.log(min_p) if min_p else -math.inf))
+def _allowed_token_mask(logits: Tensor, top_k: float, top_p: float, min_p: float) -> Tensor:
+    """Returns which tokens of one row pass top-k, top-p and min-p, by the rules of `Backend.sample`."""
+    # On the CPU, NumPy sorts ten times as fast as torch.
+    ascending = torch.from_numpy(np.sort(logits.numpy())) if logits.is_cpu else logits.sort().values
+    descending = ascending.flip(0)
+    threshold = torch.maximum(descending[int(top_k) - 1], descending[0] + (math.log(min_p) if min_p else -math.inf))
     if top_p < 1:
-        mass = ranked.double().masked_fill(ranked < ranked[int(top_k) - 1], -torch.inf).softmax(0).cumsum(0)
-        floor = torch.maximum(floor, ranked.gather(0, (mass[:-1] < top_p).sum(0, keepdim=True)))
-    return (logits >= floor) & (logits > -torch.inf)
+        mass = descending.double().masked_fill(descending < descending[int(top_k) - 1], -torch.inf).softmax(0).cumsum(0)
+        threshold = torch.maximum(threshold, descending.gather(0, (mass[:-1] < top_p).sum(0, keepdim=True)))
+    return (logits >= threshold) & (logits > -torch.inf)
 
 
-def _with_allowed(fetch: Callable[[], list[Logprob]], masks: dict[int, Tensor]) -> Callable[[], list[Logprob]]:
+def _with_allowed_tokens(fetch: Callable[[], list[Logprob]], masks: dict[int, Tensor]) -> Callable[[], list[Logprob]]:
+    """Wraps `fetch` so that the logprobs that have a mask also list their allowed tokens."""
+
     def wait() -> list[Logprob]:
-        scores = fetch()
-        for place, mask in masks.items():
-            scores[place] = replace(
-                scores[place], allowed_token_ids=np.flatnonzero(mask.cpu()).astype(np.int32).tobytes()
+        logprobs = fetch()
+        for index, mask in masks.items():
+            logprobs[index] = replace(
+                logprobs[index], allowed_token_ids=np.flatnonzero(mask.cpu()).astype(np.int32).tobytes()
             )
-        return scores
+        return logprobs
 
     return wait
 
 
 def compute_logprobs(
-    ops: Backend, logits: Tensor, tokens: Tensor, alternatives: list[int]
+    backend: Backend, logits: Tensor, tokens: Tensor, num_top_logprobs: list[int]
 ) -> Callable[[], list[Logprob]]:
-    most = min(max(alternatives), logits.shape[1])
-    logprobs, ids = ops.compute_logprobs(logits, tokens, most)
-    fetch_logprobs = ops.download(torch.where(logprobs > LOGPROB_FLOOR, logprobs, LOGPROB_FLOOR))  # NaN too
-    fetch_ids = ops.download(ids)
+    """Queues the logprob of each row's token and its top alternatives, and returns a function that waits for them."""
+    max_top_logprobs = min(max(num_top_logprobs), logits.shape[1])
+    logprobs, ids = backend.compute_logprobs(logits, tokens, max_top_logprobs)
+    fetch_logprobs = backend.download(torch.where(logprobs > LOGPROB_FLOOR, logprobs, LOGPROB_FLOOR))  # NaN too
+    fetch_ids = backend.download(ids)
 
     def wait() -> list[Logprob]:
-        scores = []
-        for own_logprobs, own_ids, count in zip(fetch_logprobs(), fetch_ids(), alternatives, strict=True):
-            top = [(own_ids[nth], own_logprobs[nth]) for nth in range(1, min(count, most) + 1)] if count else []
-            scores.append(Logprob(own_logprobs[0], own_ids[0], top))  # the first id is the token's rank
-        return scores
+        results = []
+        for row_logprobs, row_ids, count in zip(fetch_logprobs(), fetch_ids(), num_top_logprobs, strict=True):
+            top = (
+                [(row_ids[nth], row_logprobs[nth]) for nth in range(1, min(count, max_top_logprobs) + 1)]
+                if count
+                else []
+            )
+            results.append(Logprob(row_logprobs[0], row_ids[0], top))  # the first id is the token's rank
+        return results
 
     return wait

@@ -1,1 +1,1 @@
-"""Guessing the next tokens, so that one step can confirm several. A guess never changes an output."""
+"""Speculative decoding: drafts the next tokens, so that one step can verify several. It never changes an output."""

@@ -1,4 +1,4 @@
-"""What rides with a rank's model: it has memory at the pool's page numbers, and follows the model's life."""
+"""The hooks through which the model runner keeps a draft model in step with the target model."""
 
 from collections.abc import Callable, Set
 
@@ -9,30 +9,33 @@ from shoal.models.loading.checkpoint import Checkpoint
 
 
 class DraftRunner:
-    """This one is nobody. A learned drafter is one."""
+    """Hooks that keep a draft model's memory, which uses the target's page numbers, in step with the target's.
+
+    The default does nothing. `LearnedDrafter` overrides it.
+    """
 
     def allocate(self, pages: int) -> None:
-        """In place of any that it had."""
+        """Allocates memory for that many pages, in place of any that it had."""
 
     def kv_tensors(self) -> list[Tensor]:
-        """All that has a row for each page."""
+        """Returns every tensor that has a row for each page."""
         return []
 
     def capture_graphs(self) -> None:
-        """The model's pass is being captured, over the memory that there is now."""
+        """Captures the draft model's graphs over the present memory, after the target's have been captured."""
 
     def release_graphs(self) -> None:
-        """It must let go of what it captured."""
+        """Releases the captured graphs."""
 
     def reset(self) -> None:
-        """No page holds what it did."""
+        """Forgets what every page holds."""
 
     def after_target_forward(self, slots: Tensor) -> None:
-        """Ends each forward pass, with its `Batch.slots`. It may be captured, so it must not read the device."""
+        """Runs at the end of each forward pass, with its `Batch.slots`. It may be captured, so it must not sync."""
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
-        """As `Model.plan_refill`, for a change to the model's weights."""
+        """Returns a function that reloads what the draft model takes from the target's `changed` weights."""
         return lambda: None
 
-    def warm_up(self, rehearsal: Warmup) -> None:
-        """So that its kernels are compiled."""
+    def warm_up(self, warmup: Warmup) -> None:
+        """Runs the draft model on dummy sequences, so that its kernels are compiled."""

@@ -1,7 +1,8 @@
-"""Guesses by a draft model or a head, which samples as the target will: with the request's settings and its noise.
+"""Drafts with a draft model or a draft head, which samples with the request's own settings, noise and grammar.
 
-It runs only when it is asked to guess, and then catches up. Its KV lies at the target's page numbers, so it takes no
-part in scheduling, and a prefix that it has seen is shared as the target's is.
+The drafter lives whole on each engine's leader rank. It runs only when it is asked for a token, and then catches up
+with the sequence. Its KV uses the target's page numbers, so it takes no part in scheduling, and a prefix that it has
+seen is shared as the target's is. A head also keeps one hidden state for each token.
 """
 
 import bisect
@@ -24,24 +25,31 @@ from shoal.kernels.batch import Capacity, empty_batch
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.speculation.networks import DraftForward, DraftNetwork
 
-_OVERHEAD = 0.05  # of a call, beside its weights
-_BORDERS = [math.log(chance) for chance in (0.3, 0.6, 0.9)]  # its own, between the levels of confidence
+_CALL_OVERHEAD = 0.05  # the cost of a call beside reading its weights, as a share of the target's step
+# The draft model's logprobs that separate the levels of confidence.
+_CONFIDENCE_THRESHOLDS = [math.log(probability) for probability in (0.3, 0.6, 0.9)]
 
 
 @dataclass(eq=False)
 class _DraftProgress:
-    pages: "array[int]"  # the very array, which a sequence loses when it is preempted
-    shared: int = 0  # of those, as when it last looked
-    rows: int = 0  # that are right
-    guessed: list[int] = field(default_factory=list)  # the tokens of the rows after them
+    """How far the draft model has computed one sequence."""
+
+    pages: "array[int]"  # the sequence's page table itself, which is replaced when the sequence is preempted
+    num_shared_pages: int = 0  # leading shared pages that are known to hold the draft model's KV
+    num_computed_tokens: int = 0  # leading tokens whose KV is right
+    draft_tokens: list[int] = field(default_factory=list)  # tokens computed after those, which may be rejected
 
 
 class LearnedDrafter(DraftRunner):
-    def __init__(self, net: DraftNetwork, capacity: Capacity, eager: bool, target_weights: int) -> None:
-        """`target_weights` are those that one token meets on a rank."""
-        self.draft_model, self._capacity, self._eager = net, capacity, eager
-        self.relative_cost = net.draft_config.shard.num_active_params / target_weights + _OVERHEAD
-        self._nothing_in_flight = torch.zeros(1, dtype=torch.int32, device=net.backend.device)
+    """A `Drafter` that runs a neural network."""
+
+    def __init__(self, draft_model: DraftNetwork, capacity: Capacity, eager: bool, num_target_params: int) -> None:
+        """`num_target_params` is the number of the target's weights that one token meets on a rank."""
+        self.draft_model = draft_model
+        self._capacity = capacity
+        self._eager = eager
+        self.relative_cost = draft_model.draft_config.shard.num_active_params / num_target_params + _CALL_OVERHEAD
+        self._nothing_in_flight = torch.zeros(1, dtype=torch.int32, device=draft_model.backend.device)
         self._forward: DraftForward | None = None
         self.reset()
 
@@ -57,8 +65,8 @@ class LearnedDrafter(DraftRunner):
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
         return self.draft_model.prepare_reload(checkpoint, changed)
 
-    def warm_up(self, rehearsal: Warmup) -> None:
-        for seqs in rehearsal.draft_batches():
+    def warm_up(self, warmup: Warmup) -> None:
+        for seqs in warmup.draft_batches():
             self.propose(seqs)
             self.reset()
 
@@ -71,99 +79,115 @@ class LearnedDrafter(DraftRunner):
 
     def reset(self) -> None:
         self._progress: WeakKeyDictionary[Sequence, _DraftProgress] = WeakKeyDictionary()
-        self._holds: dict[
-            int, bytes | _DraftProgress
-        ] = {}  # what it wrote to each page: all that a key says, or that one's
+        # What was last written to each page: all the content that a key stands for, or a part of one sequence.
+        self._page_contents: dict[int, bytes | _DraftProgress] = {}
 
-    def propose(self, tips: list[Sequence]) -> list[DraftToken | None]:
-        """A call runs at most a step's rows, so a long prompt gets its first guess after several."""
-        spans, room = {}, self._capacity.rows
-        for tip, behind in sorted(((tip, self._behind(tip)) for tip in tips), key=lambda pair: len(pair[1])):
-            if own := behind[:room]:
-                spans[tip], room = own, room - len(own)
-        ready, logits = self._run(spans)
-        guesses = self._sample(ready, logits) if ready else {}
-        return [guesses.get(tip) for tip in tips]
+    def propose(self, seqs: list[Sequence]) -> list[DraftToken | None]:
+        """Runs at most one step's tokens, so a long prompt gets its first draft token only after several calls."""
+        missing = [(seq, self._missing_positions(seq)) for seq in seqs]
+        spans = {}
+        budget = self._capacity.rows
+        for seq, positions in sorted(missing, key=lambda pair: len(pair[1])):
+            if span := positions[:budget]:
+                spans[seq] = span
+                budget -= len(span)
+        caught_up, logits = self._run(spans)
+        draft_tokens = self._sample(caught_up, logits) if caught_up else {}
+        return [draft_tokens.get(seq) for seq in seqs]
 
     def invalidate_pages(self, pages: set[int]) -> None:
         self.draft_model.clear_pages(sorted(pages))
 
-    def _behind(self, tip: Sequence) -> range:
-        """The rows that it lacks. The last is run in any case, for its logits."""
-        last, size = tip.num_tokens - 1 - self.draft_model.token_shift, self.draft_model.backend.page_size
-        if tip.draft_parent:
+    def _missing_positions(self, seq: Sequence) -> range:
+        """Updates the sequence's progress, and returns the positions left to compute. The last always runs."""
+        last = seq.num_tokens - 1 - self.draft_model.token_shift
+        if seq.draft.parent:
             return range(last, last + 1)
-        own = self._progress.get(tip)
-        if not own or own.pages is not tip.pages:
-            own = self._progress[tip] = _DraftProgress(tip.pages)
-        # A head's rows after a guess had only its own features.
-        while (
-            own.guessed
-            and not self.draft_model.token_shift
-            and own.rows < last
-            and own.guessed.pop(0) == tip.tokens[own.rows]
-        ):
-            own.rows += 1
-        own.guessed.clear()
-        while own.shared < min(tip.num_shared_pages, len(tip.page_keys)):
-            page, key, start = tip.pages[own.shared], tip.page_keys[own.shared], own.shared * size
-            if self._holds.get(page) is own and own.rows >= start + size:
-                self._holds[page] = key
-            if self._holds.get(page) != key:
-                if self._holds.get(page) is not own:  # the cache has put another page in the place of its own
-                    own.rows = min(own.rows, start)
+        progress = self._progress.get(seq)
+        if not progress or progress.pages is not seq.kv.pages:
+            progress = self._progress[seq] = _DraftProgress(seq.kv.pages)
+        # The KV of accepted draft tokens is right. But not a head's, which it computed from its own hidden states.
+        if not self.draft_model.token_shift:
+            for token in progress.draft_tokens:
+                if progress.num_computed_tokens >= last or token != seq.tokens[progress.num_computed_tokens]:
+                    break
+                progress.num_computed_tokens += 1
+        progress.draft_tokens.clear()
+        self._match_shared_pages(seq, progress)
+        return range(min(progress.num_computed_tokens, last), last + 1)
+
+    def _match_shared_pages(self, seq: Sequence, progress: _DraftProgress) -> None:
+        """Advances `progress` over the sequence's shared pages that hold the draft model's KV already."""
+        size = self.draft_model.backend.page_size
+        while progress.num_shared_pages < min(seq.kv.num_shared_pages, len(seq.kv.page_keys)):
+            page = seq.kv.pages[progress.num_shared_pages]
+            key = seq.kv.page_keys[progress.num_shared_pages]
+            start = progress.num_shared_pages * size
+            if self._page_contents.get(page) is progress and progress.num_computed_tokens >= start + size:
+                self._page_contents[page] = key
+            if self._page_contents.get(page) != key:
+                if self._page_contents.get(page) is not progress:  # the cache has swapped in another page
+                    progress.num_computed_tokens = min(progress.num_computed_tokens, start)
                 break
-            own.shared, own.rows = own.shared + 1, max(own.rows, start + size)
-        return range(min(own.rows, last), last + 1)
+            progress.num_shared_pages += 1
+            progress.num_computed_tokens = max(progress.num_computed_tokens, start + size)
 
     def _run(self, spans: dict[Sequence, range]) -> tuple[list[Sequence], Tensor]:
-        """Gives those that have caught up, and their logits."""
-        batch, lag, size, ready, following = (
-            empty_batch(),
-            self.draft_model.token_shift,
-            self.draft_model.backend.page_size,
-            [],
-            [],
-        )
-        most = self.draft_model.draft_config.spec.vocab_size - 1
-        for tip, rows in spans.items():
-            slots = [tip.pages[p // size] * size + p % size for p in range(rows.start, rows.stop + lag)]
-            batch.tokens.extend(min(token, most) for token in tip.tokens[rows.start + lag : rows.stop + lag])
-            batch.positions.extend(rows)
-            batch.slots.extend(slots[: len(rows)])
-            batch.pages.extend(tip.pages[: rows[-1] // size + 1])
+        """Runs the draft model on those positions. Returns the sequences that have caught up, and their logits."""
+        batch = empty_batch()
+        shift = self.draft_model.token_shift
+        size = self.draft_model.backend.page_size
+        caught_up = []
+        next_slots = []
+        max_token_id = self.draft_model.draft_config.spec.vocab_size - 1
+        for seq, positions in spans.items():
+            slots = [seq.kv.pages[p // size] * size + p % size for p in range(positions.start, positions.stop + shift)]
+            batch.tokens.extend(
+                min(token, max_token_id) for token in seq.tokens[positions.start + shift : positions.stop + shift]
+            )
+            batch.positions.extend(positions)
+            batch.slots.extend(slots[: len(positions)])
+            batch.pages.extend(seq.kv.pages[: positions[-1] // size + 1])
             batch.query_starts.append(len(batch.tokens))
             batch.page_starts.append(len(batch.pages))
-            if rows.stop + lag == tip.num_tokens:
+            if positions.stop + shift == seq.num_tokens:
                 batch.outputs.append(len(batch.tokens) - 1)
-                ready.append(tip)
-                following.append(slots[-1])
-            self._note(tip, rows)
-        usual = (array("i", [number]) * len(batch.tokens) for number in (-1, 0, -1))
-        batch.adapters, batch.segments, batch.annex_slots = usual
+                caught_up.append(seq)
+                next_slots.append(slots[-1])
+            self._record_progress(seq, positions)
+        batch.adapters = array("i", [-1]) * len(batch.tokens)
+        batch.segments = array("i", [0]) * len(batch.tokens)
+        batch.annex_slots = array("i", [-1]) * len(batch.tokens)
         batch.output_adapters = batch.adapters[: len(batch.outputs)]
         batch.real = array("i", [len(batch.tokens), len(batch.outputs)])
-        # A device plans for both models' layers, and some of the target's may have their tables in the annex.
+        # A device plans for both models' layers, and some of the target's may have their tables in the hybrid cache.
         batch.annex_starts = array("i", (len(batch.pages) + start for start in batch.page_starts))
         batch.pages += batch.pages
         assert self._forward
-        return ready, self._forward(batch, following)
+        return caught_up, self._forward(batch, next_slots)
 
-    def _note(self, tip: Sequence, rows: range) -> None:
-        own, size = self._progress[tip.draft_parent or tip], self.draft_model.backend.page_size
-        if tip.draft_parent:
-            own.guessed.append(tip.tokens[-1])
+    def _record_progress(self, seq: Sequence, positions: range) -> None:
+        """Records that those positions are being computed, and what their pages will then hold."""
+        progress = self._progress[seq.draft.parent or seq]
+        size = self.draft_model.backend.page_size
+        if seq.draft.parent:
+            progress.draft_tokens.append(seq.tokens[-1])
         else:
-            own.rows = rows.stop
-        for index in range(max(own.shared, rows.start // size), rows[-1] // size + 1):
-            whole = index < min(tip.num_shared_pages, len(tip.page_keys), own.rows // size)
-            self._holds[tip.pages[index]] = tip.page_keys[index] if whole else own
+            progress.num_computed_tokens = positions.stop
+        for index in range(max(progress.num_shared_pages, positions.start // size), positions[-1] // size + 1):
+            is_complete = index < min(
+                seq.kv.num_shared_pages, len(seq.kv.page_keys), progress.num_computed_tokens // size
+            )
+            self._page_contents[seq.kv.pages[index]] = seq.kv.page_keys[index] if is_complete else progress
 
-    def _sample(self, tips: list[Sequence], logits: Tensor) -> dict[Sequence, DraftToken]:
-        ops = self.draft_model.backend
-        tokens = sampler.sample_tokens(logits, SamplingBatch(tips, ops, self._nothing_in_flight))[0]
-        fetch_tokens, fetch_logprobs = map(
-            ops.download, (tokens, ops.compute_logprobs(logits, tokens.clamp(min=0), 0)[0])
-        )
-        each = zip(tips, fetch_tokens(), fetch_logprobs(), strict=True)
-        return {tip: DraftToken(token, bisect.bisect(_BORDERS, own)) for tip, token, (own,) in each if token >= 0}
+    def _sample(self, seqs: list[Sequence], logits: Tensor) -> dict[Sequence, DraftToken]:
+        backend = self.draft_model.backend
+        tokens, _ = sampler.sample_tokens(logits, SamplingBatch(seqs, backend, self._nothing_in_flight))
+        logprobs, _ = backend.compute_logprobs(logits, tokens.clamp(min=0), 0)
+        fetch_tokens = backend.download(tokens)
+        fetch_logprobs = backend.download(logprobs)
+        return {
+            seq: DraftToken(token, bisect.bisect(_CONFIDENCE_THRESHOLDS, logprob))
+            for seq, token, (logprob,) in zip(seqs, fetch_tokens(), fetch_logprobs(), strict=True)
+            if token >= 0
+        }

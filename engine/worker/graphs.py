@@ -1,4 +1,4 @@
-"""The ways in which a rank takes rows through its model, captured over the pools that it has now."""
+"""Captures a rank's forward passes as graphs over its present KV pools, and picks the one that a step needs."""
 
 import functools
 
@@ -16,40 +16,48 @@ from shoal.models.model import Model
 
 
 class GraphRunner:
+    """Runs a step's forward pass, as a captured graph where it can and eagerly otherwise."""
+
     def __init__(
         self,
         model: Model,
-        passenger: DraftRunner,
+        draft_runner: DraftRunner,
         pools: list[KVPool],
         capacity: Capacity,
-        in_flight: Tensor,
+        in_flight_tokens: Tensor,
         eager: bool,
-        adapters: bool,
+        has_lora: bool,
     ) -> None:
-        """With `adapters` there is a second forward pass, so that steps without any pay nothing for them."""
-        ops, caches = model.backend, [pool.caches for pool in pools]
-        self._passenger, self._probe = passenger, functools.partial(probe_key_deviation, model, [caches[0], {}])
-        self._ops = ops
+        """With `has_lora` it captures a second forward pass, so that steps without adapters pay nothing for them."""
+        backend = model.backend
+        caches = [pool.caches for pool in pools]
+        self._draft_runner = draft_runner
+        self._blend_probe = functools.partial(probe_key_deviation, model, [caches[0], {}])
+        self._backend = backend
 
-        def capture(adapted: bool) -> ReplayFn:
+        def capture(with_lora: bool) -> ReplayFn:
             def forward(batch: Batch[Tensor]) -> Tensor:
-                logits = model(ops.feed(batch.tokens, in_flight), batch, caches, adapted)
-                if ops.captures_torch:
-                    passenger.after_target_forward(batch.slots)
+                logits = model(backend.feed(batch.tokens, in_flight_tokens), batch, caches, with_lora)
+                if backend.captures_torch:
+                    draft_runner.after_target_forward(batch.slots)
                 return logits
 
-            if eager or (adapted and not ops.captures_adapters):
-                return functools.partial(run_eagerly, ops, forward)
-            return ops.capture(forward, capacity)
+            if eager or (with_lora and not backend.captures_adapters):
+                return functools.partial(run_eagerly, backend, forward)
+            return backend.capture(forward, capacity)
 
-        self._forwards = [capture(False), capture(True)] if adapters else [capture(False)]
-        passenger.capture_graphs()  # last, since only the leader has one and the passes above wait for every rank
+        self._forwards = [capture(False), capture(True)] if has_lora else [capture(False)]
+        draft_runner.capture_graphs()  # last, since only the leader has a drafter and the above waits for all ranks
 
-    def run(self, order: WorkerInput) -> Tensor:
-        if order.blend_sources:
-            return self._probe(order.batch, order.blend_sources)
-        forward = self._forwards[order.has_lora]
-        logits = forward(order.batch, order.shape) if isinstance(forward, BucketedReplay) else forward(order.batch)
-        if not self._ops.captures_torch:  # or else this is part of the pass
-            self._passenger.after_target_forward(self._ops.upload(np.array(order.batch.slots, np.int32)))
+    def run(self, worker_input: WorkerInput) -> Tensor:
+        """Queues the step's forward pass and returns its logits, or for a Blend probe each token's deviation."""
+        if worker_input.blend_sources:
+            return self._blend_probe(worker_input.batch, worker_input.blend_sources)
+        forward = self._forwards[worker_input.has_lora]
+        if isinstance(forward, BucketedReplay):
+            logits = forward(worker_input.batch, worker_input.shape)
+        else:
+            logits = forward(worker_input.batch)
+        if not self._backend.captures_torch:  # otherwise the hook was captured with the pass
+            self._draft_runner.after_target_forward(self._backend.upload(np.array(worker_input.batch.slots, np.int32)))
         return logits

@@ -1,4 +1,7 @@
-"""All of a rank's memory that has a row for each page: its pools, and what others keep at their page numbers."""
+"""Allocates all of a rank's memory that has a row for each KV page.
+
+That is the two KV pools, and what the draft model and sparse attention keep at the same page numbers.
+"""
 
 from collections.abc import Callable
 
@@ -12,70 +15,94 @@ from shoal.kernels.batch import Capacity
 from shoal.models.config import ModelConfig
 from shoal.models.model import Model
 
-# Of the pools, in times the weights' bytes and in bytes: a replica that replaces another must start soon.
-_TOUCHED, _MOST_TOUCHED = 4, 2 << 30
+# The limits on how much of the pools is prefaulted, since a replica that replaces another must start soon.
+_MAX_PREFAULT_WEIGHT_MULTIPLE = 4
+_MAX_PREFAULT_BYTES = 2 << 30
 
 
 class KVMemory:
-    """It has one page of each kind until it is told to `grow`."""
+    """A rank's paged memory. It has one page of each kind until `allocate_pools` is called."""
 
-    def __init__(self, card: ModelConfig, model: Model, passenger: DraftRunner, capacity: Capacity) -> None:
-        self._model, self._passenger, self._ops = model, passenger, model.backend
-        self._far_bytes = (
-            card.long_context.sparse_attention.offload_bytes if card.long_context.sparse_attention else 0
-        )  # of a pool in host memory
-        self.num_pages = self.num_hybrid_pages = 1
-        self.num_device_cache_pages = 0  # as in `Near`
+    def __init__(self, model_config: ModelConfig, model: Model, draft_runner: DraftRunner, capacity: Capacity) -> None:
+        self._model = model
+        self._draft_runner = draft_runner
+        self._backend = model.backend
+        sparsity = model_config.long_context.sparse_attention
+        self._offload_bytes = sparsity.offload_bytes if sparsity else 0  # if not 0, the main pool is in host memory
+        self.num_pages = 1
+        self.num_hybrid_pages = 1
+        self.num_device_cache_pages = 0  # how many pages of an offloaded pool the device can cache
         self._allocate()
-        plain, annex = (pool.page_bytes for pool in self.pools)
-        main = (0 if self._far_bytes else plain) + (model.sparse_attention.page_bytes if model.sparse_attention else 0)
-        main += sum(page.nbytes for page in passenger.kv_tensors())
-        kind = (model.shard.spec.hybrid_cache_window * model.backend.sheds, bool(card.spec.recurrent))
-        limits = (card.max_model_len, capacity.sequences, capacity.rows, card.long_context.num_contexts_held)
-        self.spec = KVCacheSpec(model.backend.page_size, main, annex, *kind, *limits)
 
-    def allocate_pools(
-        self, wanted: int | None, adapter_bytes: int, group: ParallelState, rehearse: Callable[[], object]
-    ) -> int:
-        """To the bytes that are `wanted`, or to the usual share of what `rehearse` leaves. All ranks get as many pages.
-        Gives how many of those `adapter_bytes` there is still room for."""
-        appetite, room = self.spec, self._ops.kv_room(rehearse)
-        if self._ops.device.type == "cpu":  # host memory is taken only as adapters come
-            size = appetite.budget_bytes(wanted, min(appetite.default_bytes(room.usual), room.most), room.most)
-        else:
-            size = appetite.budget_bytes(wanted, room.usual - adapter_bytes, room.most)
-            adapter_bytes = adapter_bytes and max(1, min(adapter_bytes, *group.all_gather_object(room.most - size)))
-        self.num_hybrid_pages = min(group.all_gather_object(appetite.num_hybrid_pages(size)))
-        if self._far_bytes:
-            pages, self.num_device_cache_pages = appetite.num_offloaded_pages(
-                size, self.num_hybrid_pages, self._far_bytes, self.pools[0].page_bytes
-            )
-        else:
-            pages = appetite.num_pages(size, self.num_hybrid_pages)
-        self.num_pages = min(group.all_gather_object(pages))
-        self._allocate()
-        return adapter_bytes
-
-    def prefault(self) -> None:
-        """For a new server. A page's first write can take a sixth as long as computing it, so that is done ahead."""
-        if size := sum(cache.nbytes for cache in self._caches):
-            share = min(size, _TOUCHED * self._model.weight_bytes(), _MOST_TOUCHED) / size
-            for cache in self._caches:
-                self._ops.prefault(cache[: int(share * len(cache))])
-
-    def tensors(self) -> list[Tensor]:
-        return (
-            self._caches
-            + self._passenger.kv_tensors()
-            + (self._model.sparse_attention.paged_tensors() if self._model.sparse_attention else [])
+        main_pool, hybrid_pool = self.pools
+        device_page_bytes = 0 if self._offload_bytes else main_pool.page_bytes
+        if model.sparse_attention:
+            device_page_bytes += model.sparse_attention.page_bytes
+        device_page_bytes += sum(tensor.nbytes for tensor in draft_runner.kv_tensors())
+        self.spec = KVCacheSpec(
+            page_size=model.backend.page_size,
+            page_bytes=device_page_bytes,
+            hybrid_page_bytes=hybrid_pool.page_bytes,
+            sliding_window=model.shard.spec.hybrid_cache_window if model.backend.sheds else 0,
+            is_recurrent=bool(model_config.spec.recurrent),
+            max_model_len=model_config.max_model_len,
+            max_num_seqs=capacity.sequences,
+            max_num_batched_tokens=capacity.rows,
+            contexts_per_request=model_config.long_context.num_contexts_held,
         )
 
+    def allocate_pools(
+        self, requested_bytes: int | None, lora_bytes: int, parallel: ParallelState, warm_up: Callable[[], object]
+    ) -> int:
+        """Grows the pools to `requested_bytes`, or else to the usual share of the memory that `warm_up` leaves.
+
+        All ranks get the same number of pages. Returns how many of `lora_bytes` there is still room for.
+        """
+        spec = self.spec
+        room = self._backend.kv_room(warm_up)
+        if self._backend.device.type == "cpu":  # host memory is taken only as adapters come
+            num_bytes = spec.budget_bytes(requested_bytes, min(spec.default_bytes(room.usual), room.most), room.most)
+        else:
+            num_bytes = spec.budget_bytes(requested_bytes, room.usual - lora_bytes, room.most)
+            if lora_bytes:
+                lora_bytes = max(1, min(lora_bytes, *parallel.all_gather_object(room.most - num_bytes)))
+        self.num_hybrid_pages = min(parallel.all_gather_object(spec.num_hybrid_pages(num_bytes)))
+        if self._offload_bytes:
+            num_pages, self.num_device_cache_pages = spec.num_offloaded_pages(
+                num_bytes, self.num_hybrid_pages, self._offload_bytes, self.pools[0].page_bytes
+            )
+        else:
+            num_pages = spec.num_pages(num_bytes, self.num_hybrid_pages)
+        self.num_pages = min(parallel.all_gather_object(num_pages))
+        self._allocate()
+        return lora_bytes
+
+    def prefault(self) -> None:
+        """Touches the pools' first pages ahead of use. A page's first write can take a sixth as long as
+        computing it.
+        """
+        if num_bytes := sum(cache.nbytes for cache in self._caches):
+            share = (
+                min(num_bytes, _MAX_PREFAULT_WEIGHT_MULTIPLE * self._model.weight_bytes(), _MAX_PREFAULT_BYTES)
+                / num_bytes
+            )
+            for cache in self._caches:
+                self._backend.prefault(cache[: int(share * len(cache))])
+
+    def tensors(self) -> list[Tensor]:
+        """Returns every tensor that has a row for each page."""
+        tensors = self._caches + self._draft_runner.kv_tensors()
+        if self._model.sparse_attention:
+            tensors += self._model.sparse_attention.paged_tensors()
+        return tensors
+
     def set_usable(self, usable: bool) -> None:
+        """Allows or forbids other threads to read and write pages. It is forbidden while the memory is asleep."""
         for pool in self.pools:
             pool.set_usable(usable)
 
     def synchronize(self) -> None:
-        """As `Pool.wait`."""
+        """Waits until the device has done all the work that is queued."""
         self.pools[0].synchronize()
 
     @property
@@ -83,8 +110,11 @@ class KVMemory:
         return [cache for pool in self.pools for cache in pool.caches.values()]
 
     def _allocate(self) -> None:
-        self._passenger.allocate(self.num_pages)
+        self._draft_runner.allocate(self.num_pages)
         if sparse := self._model.sparse_attention:
             sparse.allocate(self.num_pages, self.num_device_cache_pages or 1)
-        main, annex = self._model.cache_specs
-        self.pools = [KVPool(self._ops, self.num_pages, main, sparse), KVPool(self._ops, self.num_hybrid_pages, annex)]
+        main_layers, hybrid_layers = self._model.cache_specs
+        self.pools = [
+            KVPool(self._backend, self.num_pages, main_layers, sparse),
+            KVPool(self._backend, self.num_hybrid_pages, hybrid_layers),
+        ]

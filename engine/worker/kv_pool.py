@@ -1,4 +1,4 @@
-"""One rank's KV pages, as tensors and as the bytes that travel to another replica or to a store."""
+"""Holds one rank's KV pages as tensors, and converts them to and from the bytes that go to a replica or a store."""
 
 import contextlib
 import itertools
@@ -18,44 +18,53 @@ ByteArray = NDArray[np.uint8]
 
 
 class KVPool:
-    """Any thread may read or write pages that no step is using, and gets OSError while the pool sleeps.
+    """The tensors of one pool of pages, one for each layer.
 
-    The bytes are in the backend's own layout. `heads` picks some of the rank's KV heads, for a rank that has others.
+    Any thread may read or write pages that no step is using, and gets OSError while the pool is asleep. The bytes are
+    in the backend's own layout. A `heads` argument picks some of the rank's KV heads, for a peer that shards them
+    differently.
     """
 
     def __init__(
         self,
-        ops: Backend,
-        pages: int,
+        backend: Backend,
+        num_pages: int,
         layout: Mapping[int, Heads | RecurrentLayerShape],
         sparse: SparseAttention | None = None,
     ) -> None:
-        """There may be no layers. `sparse` makes its caches, and is told of what is written."""
+        """`layout` may have no layers. If `sparse` is given, it makes the caches and is told of each page written."""
         self._sparse = sparse
-        self.caches = {
-            layer: (sparse.new_cache(layer, pages, kept) if sparse else ops.new_cache(pages, kept))
-            if isinstance(kept, Heads)
-            else ops.new_states(pages, kept)
-            for layer, kept in layout.items()
-        }
-        self._ops, self._layout = ops, layout
+        self.caches: dict[int, Tensor] = {}
+        for layer, shape in layout.items():
+            if not isinstance(shape, Heads):
+                self.caches[layer] = backend.new_states(num_pages, shape)
+            elif sparse:
+                self.caches[layer] = sparse.new_cache(layer, num_pages, shape)
+            else:
+                self.caches[layer] = backend.new_cache(num_pages, shape)
+        self._backend = backend
+        self._layout = layout
         ends = [0, *itertools.accumulate(cache[0].nbytes for cache in self.caches.values())]
-        self._spans = dict(zip(layout, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))  # in a page
+        # Where each layer's bytes lie within a page's.
+        self._spans = dict(zip(layout, itertools.starmap(slice, itertools.pairwise(ends)), strict=True))
         self.page_bytes = ends[-1]
-        self._anything = torch.zeros(1, device=ops.device)
-        self._usable, self._lock = True, threading.Lock()
+        self._sync_tensor = torch.zeros(1, device=backend.device)
+        self._usable = True
+        self._lock = threading.Lock()
 
     def set_usable(self, usable: bool) -> None:
+        """Allows or forbids reads and writes. It waits for one that is in progress."""
         with self._lock:
             self._usable = usable
 
     def read_layer(self, layer: int, pages: list[int], heads: slice | None = None) -> ByteArray:
-        """A row for each page."""
+        """Returns one layer's bytes of those pages, with shape [len(pages), bytes per page]."""
         with self._open(layer, pages, heads) as (cache, index):
             rows: ByteArray = cache.index_select(0, index).cpu().flatten(1).view(torch.uint8).numpy()
             return rows
 
     def write_layer(self, layer: int, pages: list[int], rows: ByteArray, heads: slice | None = None) -> None:
+        """Writes bytes from `read_layer` to one layer of those pages."""
         with self._open(layer, pages, heads) as (cache, index):
             values = torch.from_numpy(rows).view(cache.dtype).view(len(pages), *cache.shape[1:])
             cache.index_copy_(0, index, values.to(cache.device))
@@ -63,12 +72,18 @@ class KVPool:
             self._sparse.invalidate_pages(pages)
 
     def is_finite(self, layer: int, data: ByteArray) -> bool:
-        """Of rows from `read`. As integers, infinities and NaNs are the largest of their sign."""
-        dtype, kept = self.caches[layer].dtype, self._layout[layer]
-        if isinstance(kept, Heads) and kept.coded:  # then only its scales can tell
-            size = self._ops.page_size
-            dtype, data = torch.float32, data.reshape(-1, kept.quantized_head_bytes(size))[:, : 8 * size]
-        signed, unsigned = np.dtype(f"i{dtype.itemsize}"), np.dtype(f"u{dtype.itemsize}")
+        """Returns whether bytes from `read_layer` hold no infinity or NaN.
+
+        It compares them as integers, among which infinities and NaNs are the largest of their sign.
+        """
+        dtype = self.caches[layer].dtype
+        shape = self._layout[layer]
+        if isinstance(shape, Heads) and shape.coded:  # in a quantized cache, only the scales can be non-finite
+            size = self._backend.page_size
+            dtype = torch.float32
+            data = data.reshape(-1, shape.quantized_head_bytes(size))[:, : 8 * size]
+        signed = np.dtype(f"i{dtype.itemsize}")
+        unsigned = np.dtype(f"u{dtype.itemsize}")
         infinities = torch.tensor([torch.inf, -torch.inf], dtype=dtype).view(torch.uint8).numpy()
         return bool(
             data.view(signed).max(initial=0) < infinities.view(signed)[0]
@@ -76,23 +91,26 @@ class KVPool:
         )
 
     def read_pages(self, pages: list[int]) -> list[memoryview | None]:
-        """Each page's layers in turn; or None, if it has a number that is not finite."""
-        whole, sound = np.empty((len(pages), self.page_bytes), np.uint8), np.ones(len(pages), bool)
+        """Returns each page's bytes, layer after layer, or None for a page with a number that is not finite."""
+        page_data = np.empty((len(pages), self.page_bytes), np.uint8)
+        are_finite = np.ones(len(pages), bool)
         for layer, span in self._spans.items():
-            whole[:, span] = rows = self.read_layer(layer, pages)
+            rows = self.read_layer(layer, pages)
+            page_data[:, span] = rows
             if not self.is_finite(layer, rows):
-                sound &= [self.is_finite(layer, row) for row in rows]
-        return [page.data if finite else None for page, finite in zip(whole, sound, strict=True)]
+                are_finite &= [self.is_finite(layer, row) for row in rows]
+        return [page.data if finite else None for page, finite in zip(page_data, are_finite, strict=True)]
 
     def write_pages(self, pages: list[int], data: Sequence[bytes | memoryview]) -> None:
-        whole = np.stack([np.frombuffer(page, np.uint8) for page in data])
+        """Writes bytes from `read_pages` to those pages."""
+        page_data = np.stack([np.frombuffer(page, np.uint8) for page in data])
         for layer, span in self._spans.items():
-            self.write_layer(layer, pages, whole[:, span])
+            self.write_layer(layer, pages, page_data[:, span])
 
     def synchronize(self) -> None:
-        """Until the device has done all that is queued."""
+        """Waits until the device has done all the work that is queued."""
         with self._awake():
-            self._ops.download(self._anything)()
+            self._backend.download(self._sync_tensor)()
 
     @contextlib.contextmanager
     def _awake(self) -> Iterator[None]:
@@ -103,11 +121,13 @@ class KVPool:
 
     @contextlib.contextmanager
     def _open(self, layer: int, pages: list[int], heads: slice | None) -> Iterator[tuple[Tensor, Tensor]]:
+        """Locks the pool, and yields a layer's cache, cut down to `heads`, with the pages as an index tensor."""
         with self._awake():
             cache = self.caches[layer]
             if heads:
-                kept = self._layout[layer]
-                if not isinstance(kept, Heads) or (split := self._ops.by_head(cache, kept)) is None:
+                shape = self._layout[layer]
+                split = self._backend.by_head(cache, shape) if isinstance(shape, Heads) else None
+                if split is None:
                     raise OSError("this device cannot take its pages apart")
                 cache = split[:, heads]
             yield cache, torch.from_numpy(np.array(pages, np.int64)).to(cache.device)

@@ -1,6 +1,6 @@
-"""What a lane's leader makes of a step's outputs: tokens and scores, vectors, or a probe's figures.
+"""Turns a step's model outputs into its result on the leader: tokens and logprobs, pooled vectors, or deviations.
 
-As in the sampler, the work is only queued here.
+As in the sampler, the work is only queued here, and each function returns a way to wait for it.
 """
 
 from array import array
@@ -20,81 +20,83 @@ from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
 from shoal.models.model import Model
 
-Scored = TypeVar("Scored", Logprob, Logprob | None)
+MaybeLogprob = TypeVar("MaybeLogprob", Logprob, Logprob | None)
 
 
 def compute_step_result(
-    step: Step, outputs: Tensor, card: ModelConfig, model: Model, in_flight: Tensor
+    step: Step, outputs: Tensor, model_config: ModelConfig, model: Model, in_flight_tokens: Tensor
 ) -> Callable[[], StepResult]:
+    """Queues the work on a step's outputs, and returns a function that waits for the result."""
     if step.blend_probe:
-        moved = model.backend.download(outputs)
-        return lambda: StepResult([], [], blend_deviations=moved())
-    if card.spec.pooler:
-        return _read_vectors(step, outputs, model)
-    return _read_tokens(step, outputs[:, : card.vocab_size], model, in_flight)
+        fetch_deviations = model.backend.download(outputs)
+        return lambda: StepResult([], [], blend_deviations=fetch_deviations())
+    if model_config.spec.pooler:
+        return _pool(step, outputs, model)
+    return _sample_tokens(step, outputs[:, : model_config.vocab_size], model, in_flight_tokens)
 
 
-def _read_tokens(step: Step, logits: Tensor, model: Model, in_flight: Tensor) -> Callable[[], StepResult]:
-    ops, row, scores = model.backend, len(step.sampling_seqs), []
+def _sample_tokens(step: Step, logits: Tensor, model: Model, in_flight_tokens: Tensor) -> Callable[[], StepResult]:
+    """Queues the step's prompt logprobs and its sampling."""
+    backend = model.backend
+    num_samples = len(step.sampling_seqs)
+    row = num_samples
+    prompt_fetchers = []
     for chunk in step.prompt_logprob_chunks:
-        following = ops.upload(
-            np.asarray(
-                chunk.seq.tokens[chunk.prompt_logprob_positions.start + 1 : chunk.prompt_logprob_positions.stop + 1]
-            )
-        )
-        alternatives = [chunk.seq.request.sampling.prompt_logprobs or 0] * len(chunk.prompt_logprob_positions)
-        scores.append(
-            sampler.compute_logprobs(
-                ops, logits[row : row + len(chunk.prompt_logprob_positions)], following, alternatives
-            )
-        )
-        row += len(chunk.prompt_logprob_positions)
-    tokens = sampler.sample(logits[: len(step.sampling_seqs)], SamplingBatch(step.sampling_seqs, ops, in_flight))
-    experts = _report_experts(step, model)
-    return lambda: experts(StepResult(tokens(), [wait() for wait in scores]))
+        positions = chunk.prompt_logprob_positions
+        next_tokens = backend.upload(np.asarray(chunk.seq.tokens[positions.start + 1 : positions.stop + 1]))
+        num_top_logprobs = [chunk.seq.request.sampling.prompt_logprobs or 0] * len(positions)
+        chunk_logits = logits[row : row + len(positions)]
+        prompt_fetchers.append(sampler.compute_logprobs(backend, chunk_logits, next_tokens, num_top_logprobs))
+        row += len(positions)
+    fetch_samples = sampler.sample(logits[:num_samples], SamplingBatch(step.sampling_seqs, backend, in_flight_tokens))
+    add_experts = _routed_experts_adder(step, model)
+    return lambda: add_experts(StepResult(fetch_samples(), [fetch() for fetch in prompt_fetchers]))
 
 
-def _read_vectors(step: Step, rows: Tensor, model: Model) -> Callable[[], StepResult]:
+def _pool(step: Step, hidden_states: Tensor, model: Model) -> Callable[[], StepResult]:
+    """Queues the download of a pooling model's outputs. A vector that is not finite gets the token -1, an error."""
     if not step.sampling_seqs:
         return lambda: StepResult([], [])
     assert isinstance(model, Decoder)
-    fetch = model.backend.download_array(rows[: len(step.sampling_seqs)].float())
+    fetch = model.backend.download_array(hidden_states[: len(step.sampling_seqs)].float())
 
     def wait() -> StepResult:
         vectors = [
             model.embedding_and_head.pooler(row, len(seq.tokens))
             for row, seq in zip(fetch(), step.sampling_seqs, strict=True)
         ]
-        return StepResult([(0 if np.isfinite(one).all() else -1, None) for one in vectors], [], [*map(bytes, vectors)])
+        tokens = [0 if np.isfinite(vector).all() else -1 for vector in vectors]
+        return StepResult([(token, None) for token in tokens], [], [bytes(vector) for vector in vectors])
 
     return wait
 
 
-def _report_experts(step: Step, model: Model) -> Callable[[StepResult], StepResult]:
-    """The result adds them to the scores of the sequences that ask."""
-    if not any(
-        seq.request.sampling.return_routed_experts
-        for seq in (*step.sampling_seqs, *(c.seq for c in step.prompt_logprob_chunks))
-    ):
+def _routed_experts_adder(step: Step, model: Model) -> Callable[[StepResult], StepResult]:
+    """Returns a function that adds the chosen MoE experts to the logprobs of the requests that ask for them."""
+    seqs = (*step.sampling_seqs, *(chunk.seq for chunk in step.prompt_logprob_chunks))
+    if not any(seq.request.sampling.return_routed_experts for seq in seqs):
         return lambda result: result
     assert isinstance(model, Decoder)
-    fetch = model.backend.download(model.routed_experts(model.backend.upload(np.array(step.batch.outputs, np.int64))))
+    output_rows = model.backend.upload(np.array(step.batch.outputs, np.int64))
+    fetch_experts = model.backend.download(model.routed_experts(output_rows))
 
-    def add(result: StepResult) -> StepResult:
-        rows = iter(fetch())
+    def add_experts(result: StepResult) -> StepResult:
+        rows = iter(fetch_experts())
 
-        def with_next(seq: Sequence, score: Scored) -> Scored:
-            row = next(rows)
-            return (
-                replace(score, routed_experts=array("i", row).tobytes())
-                if score and seq.request.sampling.return_routed_experts
-                else score
-            )
+        def with_next_row(seq: Sequence, logprob: MaybeLogprob) -> MaybeLogprob:
+            experts = next(rows)
+            if logprob and seq.request.sampling.return_routed_experts:
+                return replace(logprob, routed_experts=array("i", experts).tobytes())
+            return logprob
 
         sampled = [
-            (token, with_next(seq, s)) for seq, (token, s) in zip(step.sampling_seqs, result.sampled, strict=True)
+            (token, with_next_row(seq, logprob))
+            for seq, (token, logprob) in zip(step.sampling_seqs, result.sampled, strict=True)
         ]
-        prompts = zip(step.prompt_logprob_chunks, result.prompt_logprobs, strict=True)
-        return StepResult(sampled, [[with_next(chunk.seq, s) for s in scores] for chunk, scores in prompts])
+        prompt_logprobs = [
+            [with_next_row(chunk.seq, logprob) for logprob in logprobs]
+            for chunk, logprobs in zip(step.prompt_logprob_chunks, result.prompt_logprobs, strict=True)
+        ]
+        return StepResult(sampled, prompt_logprobs)
 
-    return add
+    return add_experts

@@ -1,4 +1,4 @@
-"""One rank's part of the model and its KV pool, on a device: runs the orders of its lane's leader."""
+"""Runs one rank's part of the model on its device, for the steps that the engine's leader schedules."""
 
 import math
 import time
@@ -31,184 +31,249 @@ from shoal.models.config import ModelConfig, read_model_config
 from shoal.models.loading.checkpoint import Checkpoint, hash_tensors
 from shoal.models.loading.loader import apply_long_context, hash_model, kv_compat_hash, load_model
 from shoal.models.lora.file import adapter_budget_bytes, check_adapter_size
-from shoal.models.speculation.config import read_draft_config
+from shoal.models.speculation.config import DraftConfig, read_draft_config
 from shoal.models.speculation.networks import load_draft_network
 
 
 class ModelRunner:
+    """One rank's model, KV memory and captured graphs."""
+
     def __init__(
         self, config: EngineConfig, backend: Backend | None, host_share: tuple[int, int], rendezvous: Rendezvous | None
     ) -> None:
-        """`place` is as for `Backend.share_host`. It comes first, so that the weights land near their threads."""
-        self.model_config = card = read_model_config(config)
-        spec, draft = card.spec, read_draft_config(config, card)
-        extras = spec.required_extras | card.quant_plan.required_extras | card.long_context.required_extras
-        extras |= draft.spec.required_extras | draft.quant_plan.required_extras if draft else set()
-        self.backend = backend = backend or open_device(
-            config, spec.dtype, spec.head_size, not spec.encoder, extras, draft.spec.head_size if draft else 0
-        )
-        backend.assign_host_cores(*host_share)
-        table = math.ceil(card.max_model_len / backend.page_size)
-        self.capacity = Capacity(_step_rows(config, card, backend), config.max_num_seqs, table)
-        self.parallel_state = group = ParallelState(config, spec, backend, self.capacity, rendezvous)
-        self.numerics = backend.numerics + group.layout.numerics_suffix + card.quant_plan.numerics
-        self.why_not_deterministic = None if backend.invariant else backend.why_not_invariant
-        # Whether a step may name tokens that are still on the device.
-        wanted = backend.asynchronous if config.async_scheduling is None else config.async_scheduling
-        self.async_scheduling = wanted and group.layout.pp_size == 1
-        self.attention_breakeven = attention_breakeven_position(spec)
-        self.step_times = StepTimeEstimator(self.attention_breakeven, group.layout.pp_size + self.async_scheduling)
-        self._staged: deque[tuple[Callable[[], None], Future[float]]] = deque()
-        self._commits = 0
-        self.lora_budget_bytes = adapter_budget_bytes(config, spec, backend.dtype.itemsize)
+        """Starts the rank: opens the device, joins the other ranks, loads the weights, sizes the cache and captures.
 
-        offload = int(config.cpu_offload_gb * 2**30)
-        self.model, content = load_model(
-            card,
-            replace(group.ctx, quant_plan=card.quant_plan),
-            self.capacity.rows,
-            offload,
-            group.all_gather_object,
-            draft.aux_layers if draft else (),
-        )
-        apply_long_context(self.model, card.long_context, self.capacity)
-        self.set_weights_hash(content)
-        self._eager = (
-            config.enforce_eager
-            or self.model.requires_eager
-            or (group.uses_torch_collectives and not backend.captures_torch)
-        )
-        if config.has_mixed_layouts and not card.weights_hash:
-            self.kv_compat_hash = kv_compat_hash(
-                self.model, hash_tensors(card.headers, group.rank, group.layout.world_size, group.all_gather_object)
-            )
-        self._in_flight = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=backend.device)
-        self.drafter: LearnedDrafter | None = None
-        if draft and group.layout.is_leader(group.rank):
-            net = load_draft_network(draft, card, self.model, self.capacity.rows)
-            self.drafter = LearnedDrafter(net, self.capacity, config.enforce_eager, self.model.shard.num_active_params)
-        self.draft_runner = self.drafter or DraftRunner()
-        self.min_step_seconds = 0.0  # known where there is a rehearsal
-        self.kv_memory = KVMemory(card, self.model, self.draft_runner, self.capacity)
-        self.lora_budget_bytes = self.kv_memory.allocate_pools(
-            config.kv_cache_memory_bytes, self.lora_budget_bytes, group, self._rehearse
-        )
-        self._passes: GraphRunner | None = self._capture()
-        self._restores: dict[str, Callable[[], None]] = {}  # for each part that is asleep
+        `host_share` is the rank's index among the ranks on its host, and their number.
+        """
+        self.model_config = read_model_config(config)
+        draft_config = read_draft_config(config, self.model_config)
+        self._staged_changes: deque[tuple[Callable[[], None], Future[float]]] = deque()
+        self._num_commits = 0
+        self._wake_functions: dict[str, Callable[[], None]] = {}  # for each part of the memory that is asleep
+        self.min_step_seconds = 0.0  # stays 0 on a device that needs no warm-up
+
+        self.backend = backend or _open_backend(config, self.model_config, draft_config)
+        self.backend.assign_host_cores(*host_share)  # before loading, so that the weights land near their threads
+        self._join_ranks(config, rendezvous)
+        self._load_model(config, draft_config)
+        self._load_drafter(config, draft_config)
+        self._allocate_kv_cache(config)
+        self._graphs: GraphRunner | None = self._capture_graphs()
         self.model.end_warmup()
 
-    def set_weights_hash(self, content: bytes) -> None:
-        # In this order, since another thread takes a new hash as the sign of both.
-        self.kv_compat_hash, self.model_hash = kv_compat_hash(self.model, content), hash_model(self.model, content)
+    def _join_ranks(self, config: EngineConfig, rendezvous: Rendezvous | None) -> None:
+        """Fixes the size of a step, connects to the other ranks, and sets what follows from the parallel layout."""
+        model_config = self.model_config
+        backend = self.backend
+        max_num_tokens = _max_num_batched_tokens(config, model_config, backend)
+        max_pages_per_seq = math.ceil(model_config.max_model_len / backend.page_size)
+        self.capacity = Capacity(max_num_tokens, config.max_num_seqs, max_pages_per_seq)
+        self.parallel_state = ParallelState(config, model_config.spec, backend, self.capacity, rendezvous)
+        layout = self.parallel_state.layout
+        self.numerics = backend.numerics + layout.numerics_suffix + model_config.quant_plan.numerics
+        self.why_not_deterministic = None if backend.invariant else backend.why_not_invariant
+        # With asynchronous scheduling, a step may refer to tokens that are still on the device.
+        wants_async = backend.asynchronous if config.async_scheduling is None else config.async_scheduling
+        self.async_scheduling = wants_async and layout.pp_size == 1
+        self.attention_breakeven = attention_breakeven_position(model_config.spec)
+        self.step_times = StepTimeEstimator(self.attention_breakeven, layout.pp_size + self.async_scheduling)
 
-    def check_lora_size(self, numbers: int) -> None:
-        check_adapter_size(numbers, self.lora_budget_bytes, self.backend.dtype.itemsize)
+    def _load_model(self, config: EngineConfig, draft_config: DraftConfig | None) -> None:
+        """Loads this rank's shard of the target model, and computes the hashes that its KV is cached under."""
+        model_config = self.model_config
+        parallel = self.parallel_state
+        self.lora_budget_bytes = adapter_budget_bytes(config, model_config.spec, self.backend.dtype.itemsize)
+        offload_bytes = int(config.cpu_offload_gb * 2**30)
+        self.model, weights_hash = load_model(
+            model_config,
+            replace(parallel.ctx, quant_plan=model_config.quant_plan),
+            self.capacity.rows,
+            offload_bytes,
+            parallel.all_gather_object,
+            draft_config.aux_layers if draft_config else (),
+        )
+        apply_long_context(self.model, model_config.long_context, self.capacity)
+        self.set_weights_hash(weights_hash)
+        if config.has_mixed_layouts and not model_config.weights_hash:
+            # Replicas with other layouts must agree on this hash, so it is of the whole tensors and not of the shards.
+            tensors_hash = hash_tensors(
+                model_config.headers, parallel.rank, parallel.layout.world_size, parallel.all_gather_object
+            )
+            self.kv_compat_hash = kv_compat_hash(self.model, tensors_hash)
+        cannot_capture = parallel.uses_torch_collectives and not self.backend.captures_torch
+        self._eager = config.enforce_eager or self.model.requires_eager or cannot_capture
+        self._in_flight_tokens = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=self.backend.device)
+
+    def _load_drafter(self, config: EngineConfig, draft_config: DraftConfig | None) -> None:
+        """Loads the draft model, if there is one and this rank is its engine's leader."""
+        self.drafter: LearnedDrafter | None = None
+        if draft_config and self.parallel_state.layout.is_leader(self.parallel_state.rank):
+            draft_model = load_draft_network(draft_config, self.model_config, self.model, self.capacity.rows)
+            num_target_params = self.model.shard.num_active_params
+            self.drafter = LearnedDrafter(draft_model, self.capacity, config.enforce_eager, num_target_params)
+        self.draft_runner = self.drafter or DraftRunner()
+
+    def _allocate_kv_cache(self, config: EngineConfig) -> None:
+        """Sizes and allocates the KV pools.
+
+        On a GPU, the largest step and every graph first run on a cache of one page. The cache then takes what is left
+        of `--gpu-memory-utilization`.
+        """
+        self.kv_memory = KVMemory(self.model_config, self.model, self.draft_runner, self.capacity)
+        self.lora_budget_bytes = self.kv_memory.allocate_pools(
+            config.kv_cache_memory_bytes, self.lora_budget_bytes, self.parallel_state, self._warm_up
+        )
+
+    def set_weights_hash(self, weights_hash: bytes) -> None:
+        """Derives the hashes that KV is cached and exchanged under from the hash of the weights."""
+        compat_hash = kv_compat_hash(self.model, weights_hash)
+        model_hash = hash_model(self.model, weights_hash)
+        # The order matters: another thread takes a new `model_hash` as the sign that both have changed.
+        self.kv_compat_hash = compat_hash
+        self.model_hash = model_hash
+
+    def check_lora_size(self, num_params: int) -> None:
+        """Raises an error if an adapter with that many parameters does not fit the memory set aside for adapters."""
+        check_adapter_size(num_params, self.lora_budget_bytes, self.backend.dtype.itemsize)
 
     def stage_change(self, change: Callable[[], None]) -> Future[float]:
-        """From any thread. The change is made just before the first step whose order counts it, which is the
-        same step on every rank. The future then gives the seconds that it took."""
-        self._staged.append((change, made := Future[float]()))
-        return made
+        """Queues a change to the model, and returns a future of the seconds that making it took. It is thread-safe.
+
+        The change is made just before the first step whose `num_commits` counts it, which is the same step on every
+        rank.
+        """
+        future = Future[float]()
+        self._staged_changes.append((change, future))
+        return future
 
     def set_asleep(self, parts: Set[MemoryTag]) -> None:
-        """As a staged change. Those parts give back their memory, and the others have it again, without its
-        content. No step can run until all are awake."""
+        """Releases the memory of those parts, and gives the other parts theirs back, without its content.
+
+        It must run as a staged change. No step can run until all the parts are awake.
+        """
         memory = {"weights": self.model.weight_tensors(), "kv_cache": self.kv_memory.tensors(), "cuda_graph": []}
         if parts:
-            self._passes = None
+            self._graphs = None
             self.draft_runner.release_graphs()
             self.kv_memory.set_usable(False)
-        for part in parts - self._restores.keys():
-            self._restores[part] = self.backend.release(memory[part])
-        for woken in self._restores.keys() - parts:
-            self._restores.pop(woken)()
-        if not (parts or self._passes):
-            self._passes = self._capture()
+        for part in parts - self._wake_functions.keys():
+            self._wake_functions[part] = self.backend.release(memory[part])
+        for awake_part in self._wake_functions.keys() - parts:
+            self._wake_functions.pop(awake_part)()
+        if not (parts or self._graphs):
+            self._graphs = self._capture_graphs()
             self.kv_memory.set_usable(True)
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], object]:
-        """As `Model.plan_refill`."""
-        refills = [own.prepare_reload(checkpoint, changed) for own in (self.model, self.draft_runner)]
-        return lambda: [refill() for refill in refills]
+        """Returns a function that loads the `changed` tensors from the checkpoint into the model and the drafter."""
+        reload_model = self.model.prepare_reload(checkpoint, changed)
+        reload_drafter = self.draft_runner.prepare_reload(checkpoint, changed)
 
-    def execute(self, order: WorkerInput) -> Tensor:
-        """Queues the forward pass on the device. An order may have only commits, and no rows."""
-        while self._commits < order.num_commits:
-            (change, made), began = self._staged.popleft(), time.perf_counter()
+        def reload() -> None:
+            reload_model()
+            reload_drafter()
+
+        return reload
+
+    def execute(self, worker_input: WorkerInput) -> Tensor:
+        """Makes the staged changes that are due, queues the forward pass, and returns its logits.
+
+        The input may have only commits, and no tokens.
+        """
+        while self._num_commits < worker_input.num_commits:
+            change, future = self._staged_changes.popleft()
+            start_time = time.perf_counter()
             change()
-            self._commits += 1
-            made.set_result(time.perf_counter() - began)
-        if not order.batch.tokens:
+            self._num_commits += 1
+            future.set_result(time.perf_counter() - start_time)
+        if not worker_input.batch.tokens:
             return torch.empty(0, 0)
-        self.step_times.recent_batches.append(order.batch)
+        self.step_times.recent_batches.append(worker_input.batch)
         if self.async_scheduling:
-            self.parallel_state.broadcast_sampled_tokens(self._in_flight)
-        assert self._passes
-        return self._run(self._passes, order)
+            self.parallel_state.broadcast_sampled_tokens(self._in_flight_tokens)
+        assert self._graphs
+        return self._forward(self._graphs, worker_input)
 
-    def launch(self, step: Step, order: WorkerInput, meanwhile: Callable[[], object]) -> Callable[[], StepResult]:
-        """For a leader. Starts the step on the whole lane, and gives a way to wait for its result. `meanwhile` is
-        called before the sampling is queued."""
+    def launch(
+        self, step: Step, worker_input: WorkerInput, before_sampling: Callable[[], object]
+    ) -> Callable[[], StepResult]:
+        """Starts the step on all the engine's ranks, and returns a function that waits for its result.
+
+        Only the leader calls it. `before_sampling` is called between queuing the forward pass and queuing the sampling.
+        """
         if self.parallel_state.broadcast:
-            self.parallel_state.broadcast.send(order.pack())
+            self.parallel_state.broadcast.send(worker_input.pack())
         if self.parallel_state.layout.pp_size > 1 and not self.backend.asynchronous:
-            # Ours is the last stage. Waiting here for the others would keep the next step from them.
-            return lambda: self._sample(step, self.execute(order))()
-        logits = self.execute(order)
-        meanwhile()
+            # The leader is the last stage. Waiting here for the earlier ones would keep the next step from them.
+            return lambda: self._sample(step, self.execute(worker_input))()
+        logits = self.execute(worker_input)
+        before_sampling()
         return self._sample(step, logits)
 
     @profile_range("forward")
-    def _run(self, passes: GraphRunner, order: WorkerInput) -> Tensor:
-        border = self.model.intermediate_tensors[: len(order.batch.tokens)]
-        self.model.prepare_step(order.batch, order.images)
-        self.parallel_state.recv_intermediate_tensors(border)
-        logits = passes.run(order)
-        self.parallel_state.send_intermediate_tensors(border)
+    def _forward(self, graphs: GraphRunner, worker_input: WorkerInput) -> Tensor:
+        intermediate_tensors = self.model.intermediate_tensors[: len(worker_input.batch.tokens)]
+        self.model.prepare_step(worker_input.batch, worker_input.images)
+        self.parallel_state.recv_intermediate_tensors(intermediate_tensors)
+        logits = graphs.run(worker_input)
+        self.parallel_state.send_intermediate_tensors(intermediate_tensors)
         return logits
 
     @profile_range("sample")
     def _sample(self, step: Step, logits: Tensor) -> Callable[[], StepResult]:
-        return compute_step_result(step, logits, self.model_config, self.model, self._in_flight)
+        return compute_step_result(step, logits, self.model_config, self.model, self._in_flight_tokens)
 
-    def _capture(self) -> GraphRunner:
-        adapters = bool(self.lora_budget_bytes)
+    def _capture_graphs(self) -> GraphRunner:
+        has_lora = bool(self.lora_budget_bytes)
         capacity = replace(self.capacity, max_graph_tokens=self.parallel_state.max_graph_tokens)
         return GraphRunner(
-            self.model, self.draft_runner, self.kv_memory.pools, capacity, self._in_flight, self._eager, adapters
+            self.model, self.draft_runner, self.kv_memory.pools, capacity, self._in_flight_tokens, self._eager, has_lora
         )
 
-    def _rehearse(self) -> object:
-        """All ranks do the same. Returns what holds their memory."""
-        passes, rehearsal = self._capture(), Warmup(self.model_config, self.capacity, self.backend.page_size)
-        self.parallel_state.all_gather_object(
-            None
-        )  # the leader's drafter may compile for longer than a collective would wait
+    def _warm_up(self) -> object:
+        """Compiles and times the dummy steps, on all ranks together. Returns the graphs, which hold their memory."""
+        graphs = self._capture_graphs()
+        warmup = Warmup(self.model_config, self.capacity, self.backend.page_size)
+        # This is a barrier: the leader's drafter may compile for longer than a collective would wait.
+        self.parallel_state.all_gather_object(None)
 
-        def run(step: Step, adapted: bool = False) -> float:
-            began = time.perf_counter()
-            logits = self._run(passes, WorkerInput(step.batch, has_lora=adapted).with_step_inputs(step))
+        def run(step: Step, has_lora: bool = False) -> float:
+            start_time = time.perf_counter()
+            logits = self._forward(graphs, WorkerInput(step.batch, has_lora=has_lora).with_step_inputs(step))
             if self.parallel_state.layout.is_leader(self.parallel_state.rank):
                 self._sample(step, logits)()
-            return time.perf_counter() - began
+            return time.perf_counter() - start_time
 
-        steps = rehearsal.steps()
+        steps = warmup.steps()
         for step in steps:
             run(step)
             if self.lora_budget_bytes and self.backend.captures_adapters:
-                run(step, adapted=True)
-        for step in rehearsal.blend_probe_steps():
+                run(step, has_lora=True)
+        for step in warmup.blend_probe_steps():
             run(step)
-        self.min_step_seconds = min(run(rehearsal.smallest_step()) for _ in range(2))
+        self.min_step_seconds = min(run(warmup.smallest_step()) for _ in range(2))
         self.step_times.calibrate(self.min_step_seconds, steps[0].batch, run(steps[0]))  # it is compiled by now
-        self.draft_runner.warm_up(rehearsal)
-        return passes
+        self.draft_runner.warm_up(warmup)
+        return graphs
 
 
-def _step_rows(config: EngineConfig, card: ModelConfig, ops: Backend) -> int:
-    least = card.max_model_len if card.spec.needs_whole_prompt else 1
-    if (config.max_num_batched_tokens or least) < least:
+def _open_backend(config: EngineConfig, model_config: ModelConfig, draft_config: DraftConfig | None) -> Backend:
+    """Opens the device with the optional kernels that the target and the draft model need."""
+    spec = model_config.spec
+    extras = spec.required_extras | model_config.quant_plan.required_extras | model_config.long_context.required_extras
+    draft_head_size = 0
+    if draft_config:
+        extras |= draft_config.spec.required_extras | draft_config.quant_plan.required_extras
+        draft_head_size = draft_config.spec.head_size
+    return open_device(config, spec.dtype, spec.head_size, not spec.encoder, extras, draft_head_size)
+
+
+def _max_num_batched_tokens(config: EngineConfig, model_config: ModelConfig, backend: Backend) -> int:
+    """Returns the most tokens in a step: the operator's setting, or else the device's default."""
+    minimum = model_config.max_model_len if model_config.spec.needs_whole_prompt else 1
+    if (config.max_num_batched_tokens or minimum) < minimum:
         raise StartupError(
-            f"this model takes a text in one step, so --max-num-batched-tokens must be at least its context of {least}"
+            "this model takes a text in one step, "
+            f"so --max-num-batched-tokens must be at least its context of {minimum}"
         )
-    return config.max_num_batched_tokens or max(ops.default_max_num_batched_tokens, least)
+    return config.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, minimum)

@@ -70,18 +70,18 @@ class Measuring(PaddedCpuBackend):
     def prepare(self, host, batch, static):
         self.steps.append((len(host.tokens), len(host.outputs)))
 
-    def kv_room(self, rehearse):
-        rehearse()
-        self.rehearsed = list(self.steps)
+    def kv_room(self, warm_up):
+        warm_up()
+        self.warmup_steps = list(self.steps)
         return self.room
 
 
 @pytest.mark.parametrize(("rows", "seqs", "largest"), [(100, 7, (100, 7)), (5, 40, (5, 5)), (5000, 2, (2048, 2))])
-def test_the_pool_is_sized_after_a_rehearsal_of_the_largest_step(tiny_folder, rows, seqs, largest):
+def test_the_pool_is_sized_after_a_warmup_of_the_largest_step(tiny_folder, rows, seqs, largest):
     page_bytes = 16 * 3 * 2 * 2 * 32 * 4
-    ops = Measuring(Room(usual=70 * page_bytes, most=99 * page_bytes))
-    engine = new_engine(tiny_folder, ops, max_num_batched_tokens=rows, max_num_seqs=seqs)
-    assert max(ops.rehearsed) == largest
+    backend = Measuring(Room(usual=70 * page_bytes, most=99 * page_bytes))
+    engine = new_engine(tiny_folder, backend, max_num_batched_tokens=rows, max_num_seqs=seqs)
+    assert max(backend.warmup_steps) == largest
     assert engine.stats().kv_pages == 70
     with pytest.raises(StartupError, match="too little memory"):
         new_engine(tiny_folder, Measuring(Room(usual=-1, most=63 * page_bytes)), max_num_seqs=2)

@@ -105,20 +105,20 @@ def test_a_layout_matches_transformers(seeded, family, shape, settings):
     [
         pytest.param("qwen3", sizes(pp=3), id="stages"),
         pytest.param("qwen3", sizes(pp=2) | {"kv_cache_memory_bytes": 8 * 8192}, id="stages, preempting"),
-        pytest.param("qwen3_moe", sizes(dp=3) | EP | {"async_scheduling": True}, id="lanes"),
-        pytest.param("dots1", sizes(dp=2, pp=2) | EP | {"enable_dbo": True, "hosts": "abab"}, id="lanes and stages"),
-        pytest.param("deepseek_v3", sizes(dp=2) | EP, id="lanes, with latents"),
+        pytest.param("qwen3_moe", sizes(dp=3) | EP | {"async_scheduling": True}, id="engines"),
+        pytest.param("dots1", sizes(dp=2, pp=2) | EP | {"enable_dbo": True, "hosts": "abab"}, id="engines and stages"),
+        pytest.param("deepseek_v3", sizes(dp=2) | EP, id="engines, with latents"),
         pytest.param("gemma3_text", sizes(pp=2), id="stages, with two RoPEs"),
     ],
 )
-def test_stages_and_lanes_give_the_bits_of_one_rank(seeded, family, settings):
+def test_stages_and_engines_give_the_bits_of_one_rank(seeded, family, settings):
     folder, _ = seeded(family)
     alone = new_engine(folder, dtype="bfloat16")
     with RankProcesses(folder, dtype="bfloat16", **settings) as ranks:
         assert (ranks.numerics, ranks.call("ask", model_hash)[0]) == (alone.runner.numerics, alone.runner.model_hash)
         expected = all_bits(run_requests(alone, *requests(tokens=20)))
         assert all_bits(ranks.run(*requests(tokens=20))) == expected
-        assert all_bits(ranks.run(*requests("other lanes idle", tokens=20), lanes=1)) == expected
+        assert all_bits(ranks.run(*requests("other engines idle", tokens=20), lanes=1)) == expected
 
 
 def test_bits_depend_on_neither_the_batch_nor_the_transport(seeded):
@@ -135,7 +135,7 @@ def test_bits_depend_on_neither_the_batch_nor_the_transport(seeded):
 @pytest.mark.parametrize(
     "settings",
     [sizes(tp=2, dp=2) | {"enable_dbo": True}, sizes(tp=2, pp=2) | {"hosts": "abab"}],
-    ids=["parts and lanes", "parts and stages on two hosts"],
+    ids=["parts and engines", "parts and stages on two hosts"],
 )
 def test_moving_experts_at_every_step_changes_no_bit(seeded, settings):
     folder, _ = seeded("granitemoeshared")
@@ -159,7 +159,7 @@ def test_moving_experts_at_every_step_changes_no_bit(seeded, settings):
 @pytest.mark.parametrize(
     "settings",
     [sizes(dp=2, tp=2) | {"enable_dbo": True}, sizes(dp=2, pp=2) | {"cpu_offload_gb": 1e-4}],
-    ids=["parts and lanes", "stages, lanes and offload"],
+    ids=["parts and engines", "stages, engines and offload"],
 )
 def test_the_fixed_capacity_exchange_drops_nothing_and_counts_no_padding(seeded, settings):
     folder, oracle = seeded("granitemoeshared", num_hidden_layers=4)
@@ -199,7 +199,7 @@ def test_a_deep_pipeline_does_not_wait_for_itself(seeded):
         assert_matches(ranks.run(*crowd, *requests()), oracle)
 
 
-def test_stages_on_two_hosts_take_orders_larger_than_their_sockets_hold(seeded):
+def test_stages_on_two_hosts_take_inputs_larger_than_their_sockets_hold(seeded):
     folder, _ = seeded("llama", num_hidden_layers=2, max_position_embeddings=8192)
     with RankProcesses(folder, hosts="ab", pipeline_parallel_size=2, max_num_seqs=512) as ranks:
         ranks.call("ask", shrink_socket_buffers)

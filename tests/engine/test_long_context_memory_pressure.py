@@ -9,7 +9,7 @@ import torch
 
 from shoal.configs.engine import EngineConfig
 from shoal.engine.request import Request, SamplingParams
-from tests.engine.test_memory_pressure import Informed, spoil_rows
+from tests.engine.test_memory_pressure import Informed, discard_samples
 from tests.support.harness.engines import PaddedCpuBackend, new_engine, output_bits, run_requests, smallest_engine
 
 CONTEXT, LEAST = 320, 112
@@ -25,7 +25,7 @@ METHODS = {
     "esa beside windows": ("gemma3_text", SPARSE | {"sparse_attention": "esa", "sparse_refresh": 5}),
     "gsa beside states": ("falcon_h1", SPARSE | {"sparse_attention": "gsa"}),
 }
-LOOPS = ["plain", "overlapped and padded", "guessing", "guessing, overlapped and padded"]
+LOOPS = ["plain", "overlapped and padded", "drafting", "drafting, overlapped and padded"]
 
 
 def random_request(rng, name, documents, config):
@@ -52,7 +52,7 @@ def test_outputs_equal_a_quiet_run_and_nothing_leaks(seeded, method, loop, seed=
     (family, settings), rng = METHODS[method], random.Random(f"{method}{loop}{seed}")
     folder, settings = seeded(family)[0], settings | {"max_model_len": CONTEXT}
     quiet = new_engine(folder, **settings | {"sparse_offload_bytes": None}, kv_cache_memory_bytes=16 << 20)
-    guessing = {"speculative": "ngram", "speculative_length": "fixed", "num_speculative_tokens": 5}
+    drafting = {"speculative": "ngram", "speculative_length": "fixed", "num_speculative_tokens": 5}
     engine = smallest_engine(
         folder,
         PaddedCpuBackend(torch.float32) if "padded" in loop else None,
@@ -60,14 +60,14 @@ def test_outputs_equal_a_quiet_run_and_nothing_leaks(seeded, method, loop, seed=
         times=1.8 if "offloaded" in method else 1 + rng.randint(0, 4) / 20,
         max_num_seqs=rng.choice([2, 5, 32]),
         max_num_batched_tokens=rng.choice([7, 33, 200]),
-        **settings | (guessing if "guessing" in loop else {}),
+        **settings | (drafting if "drafting" in loop else {}),
     )
-    spoil_rows(engine, rng)
+    discard_samples(engine, rng)
     documents = [rng.choices(range(256), k=length) for length in (9, 47, 70, 80)]
     requests = [random_request(rng, str(i), documents, EngineConfig(model="", **settings)) for i in range(24)]
     requests += [replace(own, id=f"twin of {own.id}") for own in requests[:6]]
     quietly = {own.id: run_requests(quiet, replace(own, cache_salt=own.id))[own.id] for own in requests}
-    if "guessing" in loop:
+    if "drafting" in loop:
         engine.speculator.drafter = Informed(quietly, rng)
     resumed = {own.id: rng.randrange(len(quietly[own.id])) * (rng.random() < 0.3) for own in requests}
     todo = [replace(own, output=[one.token for one in quietly[own.id][: resumed[own.id]]]) for own in requests]
@@ -87,8 +87,10 @@ def test_outputs_equal_a_quiet_run_and_nothing_leaks(seeded, method, loop, seed=
             break
 
     stats, cache = engine.stats(), engine.cache
-    assert (stats.running, stats.waiting, stats.kv_usage, cache.blend_manager.resident) == (0, 0, 0, set())
-    assert "rerope" in method or len(cache._query_slots._free) == engine.runner.capacity.num_query_slots
+    assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
+    assert not (engine.model_config.long_context.blend and cache.active_blends)
+    if engine.model_config.long_context.sparse_attention:
+        assert len(cache._pools[0]._free_slots) == engine.runner.capacity.num_query_slots
     for name, actual in ((own.id, outputs[own.id]) for own in requests):
         expected = quietly[name][resumed[name] :]
         assert output_bits(actual) == output_bits(expected[: len(actual)] if name in aborted else expected)

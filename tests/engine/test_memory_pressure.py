@@ -25,13 +25,13 @@ def trials(family, quick, seeds):
     return [pytest.param(family, seed, marks=[pytest.mark.long] * (seed >= quick)) for seed in range(seeds)]
 
 
-def spoil_rows(engine, rng):
+def discard_samples(engine, rng):
     """As a grammar does whose mask is late."""
     sample = engine.runner._sample
 
     def spoiling(step, logits):
         for seq in step.sampling_seqs:
-            seq.discard_sample = not (seq._awaited or seq.draft_parent) and rng.random() < 0.05
+            seq.constraints.discard_sample = not (seq.has_token_in_flight or seq.draft.parent) and rng.random() < 0.05
         return sample(step, logits)
 
     engine.runner._sample = spoiling
@@ -75,7 +75,7 @@ def random_request(rng, name, stems):
     ("family", "seed"), trials("llama", 1, 8) + trials("gemma3_text", 1, 4) + trials("falcon_h1", 1, 4)
 )
 @pytest.mark.parametrize(
-    "loop", ["plain", "overlapped", "overlapped and padded", "eager", "guessing", "guessing, overlapped and padded"]
+    "loop", ["plain", "overlapped", "overlapped and padded", "eager", "drafting", "drafting, overlapped and padded"]
 )
 def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop, seed):
     quiet, rng = quiet_engines(family), random.Random(f"{loop}{seed}")
@@ -89,15 +89,15 @@ def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop
         max_num_seqs=rng.choice([2, 5, 32]),
         max_num_batched_tokens=rng.choice([5, 33, 200]),
         **{"speculative": "ngram", "speculative_length": "fixed", "num_speculative_tokens": 5}
-        if "guessing" in loop
+        if "drafting" in loop
         else {},
     )
-    spoil_rows(engine, random.Random(seed))
+    discard_samples(engine, random.Random(seed))
     stems = [rng.choices(range(256), k=100) for _ in range(3)]
     requests = [random_request(rng, str(i), stems) for i in range(50)]
     alone = (Request(own.id, own.prompt, own.sampling, cache_salt=f"{seed}/{own.id}") for own in requests)
     quietly = {request.id: run_requests(quiet, request)[request.id] for request in alone}
-    if "guessing" in loop:
+    if "drafting" in loop:
         engine.speculator.drafter = Informed(quietly, rng)
     todo, aborted, outputs = list(requests), set(), defaultdict(list)
     for _ in range(20_000):
@@ -115,7 +115,7 @@ def test_outputs_equal_a_quiet_run_and_no_page_leaks(quiet_engines, family, loop
     stats = engine.stats()
     assert (stats.running, stats.waiting, stats.kv_usage) == (0, 0, 0)
     assert stats.preemptions > 0
-    assert "guessing" not in loop or stats.drafts.num_draft_tokens > stats.drafts.num_accepted_tokens > 0
+    assert "drafting" not in loop or stats.drafts.num_draft_tokens > stats.drafts.num_accepted_tokens > 0
     assert "padded" not in loop or len(engine.backend.replayed) > 1
     for request in requests:
         expected, actual = quietly[request.id], outputs[request.id]

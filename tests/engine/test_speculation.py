@@ -73,8 +73,8 @@ def all_bits(outputs):
 @pytest.mark.parametrize("loop", ["plain", "overlapped and padded"])
 @pytest.mark.parametrize("name", ["ngram", "model", *HEADS])
 def test_greedy_and_sampled_outputs_are_those_of_no_drafter(drafters, name, loop):
-    own, ops = drafters(name), None if loop == "plain" else PaddedCpuBackend(torch.float32)
-    engine = new_engine(own.folder, ops, speculative=own.flag, max_num_batched_tokens=50, **FIXED)
+    own, backend = drafters(name), None if loop == "plain" else PaddedCpuBackend(torch.float32)
+    engine = new_engine(own.folder, backend, speculative=own.flag, max_num_batched_tokens=50, **FIXED)
     for _ in ("cold", "warm"):
         assert all_bits(run_requests(engine, *REQUESTS)) == own.quiet
     drafts = engine.stats().drafts
@@ -84,19 +84,19 @@ def test_greedy_and_sampled_outputs_are_those_of_no_drafter(drafters, name, loop
 
 
 @pytest.mark.parametrize("name", HEADS)
-def test_a_head_guesses_as_its_definition_does_also_on_a_prefix_that_it_has_seen(drafters, name, monkeypatch):
+def test_a_head_drafts_as_its_definition_does_also_on_a_prefix_that_it_has_seen(drafters, name, monkeypatch):
     own, seen, rows = drafters(name), [], []
     engine = new_engine(own.folder, speculative=own.flag, max_num_batched_tokens=50, **FIXED)
     drafter = engine.runner.drafter
-    sample, note = drafter._sample, drafter._note
+    sample, note = drafter._sample, drafter._record_progress
 
     def spy(tips, logits):
         (tip,) = tips
-        seen.append((tip.tokens.tolist(), len((tip.draft_parent or tip).tokens), logits[0].clone()))
+        seen.append((tip.tokens.tolist(), len((tip.draft.parent or tip).tokens), logits[0].clone()))
         return sample(tips, logits)
 
     monkeypatch.setattr(drafter, "_sample", spy)
-    monkeypatch.setattr(drafter, "_note", lambda tip, span: (rows.append(span), note(tip, span)))
+    monkeypatch.setattr(drafter, "_record_progress", lambda tip, span: (rows.append(span), note(tip, span)))
     for _ in ("cold", "warm"):
         rows.clear()
         run_requests(engine, replace(NARROW, sampling=replace(NARROW.sampling, max_tokens=12)))
@@ -108,7 +108,7 @@ def test_a_head_guesses_as_its_definition_does_also_on_a_prefix_that_it_has_seen
 @pytest.mark.parametrize(
     "family", ["gemma2", "gpt_oss", "qwen3_next", "falcon_h1", "deepseek_v32", "qwen3_vl", "olmoe"]
 )
-def test_every_kind_of_model_takes_right_and_wrong_guesses(seeded, family):
+def test_every_kind_of_model_takes_right_and_wrong_draft_tokens(seeded, family):
     folder, requests = seeded(family)[0], list(REQUESTS)
     if family == "qwen3_vl":
         chat = image_request(folder, "a", noise_image(60, 40))
@@ -121,7 +121,7 @@ def test_every_kind_of_model_takes_right_and_wrong_guesses(seeded, family):
 
 
 @pytest.mark.parametrize("length", [29, 30, 31, 32])
-def test_a_state_that_is_cached_while_guessing_is_the_right_one(seeded, monkeypatch, length):
+def test_a_state_that_is_cached_while_drafting_is_the_right_one(seeded, monkeypatch, length):
     monkeypatch.setattr(hybrid, "CHECKPOINT_INTERVAL_TOKENS", 32)
     prompt, results = [*PROMPT[: length - 12], *[7] * 12], []
     for settings in (ROOMY, FIXED | {"speculative": "ngram"}):
@@ -143,16 +143,16 @@ def test_a_head_sees_nothing_of_an_earlier_owner_in_pages_that_came_from_outside
 
 
 @pytest.mark.parametrize("name", ["model", "eagle3", "mtp qwen"])
-def test_a_rehearsal_runs_the_drafter_and_times_a_step_and_leaves_no_trace(drafters, name):
-    class Rehearsing(PaddedCpuBackend):
-        def kv_room(self, rehearse):
-            rehearse()
-            return super().kv_room(rehearse)
+def test_a_warmup_runs_the_drafter_and_times_a_step_and_leaves_no_trace(drafters, name):
+    class WarmingUpBackend(PaddedCpuBackend):
+        def kv_room(self, warm_up):
+            warm_up()
+            return super().kv_room(warm_up)
 
     own = drafters(name)
     engine, plain = (
         new_engine(own.folder, kind(torch.float32), speculative=own.flag, **FIXED)
-        for kind in (Rehearsing, PaddedCpuBackend)
+        for kind in (WarmingUpBackend, PaddedCpuBackend)
     )
     assert engine.speculator._costs.step_seconds(0) > plain.speculator._costs.step_seconds(0) == 0
     assert all_bits(run_requests(engine, *REQUESTS)) == all_bits(run_requests(plain, *REQUESTS))
@@ -244,8 +244,8 @@ def test_ngram_takes_the_longest_and_latest_match_and_its_siblings_under_one_sal
 
     drafter, prompt = NgramDrafter(), [1, 2, 3, 4, 9, 2, 3, 5, 8, 2, 3, 6]
     endings = {(2, 3): DraftToken(6, 0), (1, 2, 3): DraftToken(4, 1), (1, 2, 3, 4, 9): DraftToken(2, 2), (7, 3): None}
-    for ending, guess in endings.items():
-        assert NgramDrafter().propose([sequence(prompt, ending)]) == [guess]
+    for ending, draft_token in endings.items():
+        assert NgramDrafter().propose([sequence(prompt, ending)]) == [draft_token]
     assert drafter.propose([sequence([256, 512, 0, 5, 1, 2])]) == [None]  # its last bytes recur, across tokens
     ahead, behind, stranger = (
         sequence(prompt, [20, 21, 22]),
@@ -278,7 +278,7 @@ def test_the_length_follows_acceptance_and_load_down_to_zero(drafters, name):
     assert drafts(replace(easy, max_tokens=20), 120).num_draft_tokens == 0
 
 
-def test_a_stop_token_or_the_limit_among_the_guesses(drafters):
+def test_a_stop_token_or_the_limit_among_the_draft_tokens(drafters):
     own = drafters("model")
     tokens = [token for token, _, _ in own.quiet["greedy"]]
     engine = new_engine(own.folder, speculative=own.flag, **FIXED)

@@ -42,7 +42,7 @@ def steps_of(engine, *requests):
     return run_requests(engine, *requests), steps
 
 
-def test_a_step_far_into_a_context_has_fewer_rows_and_the_same_bits(long_folder):
+def test_a_step_far_into_a_context_has_fewer_tokens_and_the_same_bits(long_folder):
     engine = new_engine(long_folder, max_num_batched_tokens=ROWS)
     outputs, steps = steps_of(engine, ask("long", PROMPT))
     assert [len(step) for step in steps[: HORIZON // ROWS]] == [ROWS] * (HORIZON // ROWS)
@@ -54,14 +54,14 @@ def test_a_step_far_into_a_context_has_fewer_rows_and_the_same_bits(long_folder)
     assert max(map(sum, steps)) <= 1.25 * ROWS * HORIZON
 
 
-class Rehearsing(FakeAccelerator):
-    def kv_room(self, rehearse):
-        rehearse()
-        return super().kv_room(rehearse)
+class WarmingUpBackend(FakeAccelerator):
+    def kv_room(self, warm_up):
+        warm_up()
+        return super().kv_room(warm_up)
 
 
 def test_an_accelerator_allows_a_step_time_by_its_work(tiny_folder):
-    engine = new_engine(tiny_folder, Rehearsing(), max_num_batched_tokens=64, max_num_seqs=4)
+    engine = new_engine(tiny_folder, WarmingUpBackend(), max_num_batched_tokens=64, max_num_seqs=4)
     allowances = []
     for length in (2, 64):
         engine.runner.step_times.recent_batches.clear()
@@ -75,8 +75,8 @@ def stuck_rank(allowed_ticks=0, shares_device=False):
     """Returns a rank whose engine is in one step for ever, on a device that shows no headway within a step."""
     rank = Worker.__new__(Worker)
     times = SimpleNamespace(timeout_seconds=lambda: allowed_ticks * TICK)
-    ops = SimpleNamespace(progress=lambda: 0)
-    rank._runner = SimpleNamespace(backend=ops, model=SimpleNamespace(expert_store=None), step_times=times)
+    backend = SimpleNamespace(progress=lambda: 0)
+    rank._runner = SimpleNamespace(backend=backend, model=SimpleNamespace(expert_store=None), step_times=times)
     rank._loop = SimpleNamespace(
         num_iterations=1, is_idle=False, stats=EngineStats(), is_blocked_by_encoder=shares_device
     )

@@ -1,1 +1,1 @@
-"""KV pages outside the pool: `Store` stacks tiers, and each kind of tier has a file."""
+"""Keeps KV pages outside the device's pool. `TieredKVStore` stacks the tiers, and each kind of tier has a module."""

@@ -1,8 +1,9 @@
-"""A tier in a folder, which any number of processes and machines may share.
+"""A KV store tier in a folder, which any number of processes and machines may share.
 
-Each value is a file, written as a draft and then renamed. Nothing is synced, since a torn page fails its checksum.
-A writer takes its room before it writes: under a lock, it adds to a ledger and makes its drafts at their full
-length. The ledger can only overstate. When it reaches the cap, the writer counts afresh and evicts by time of use.
+Each value is a file, written under a temporary `.draft` name and then renamed. Nothing is synced, since a torn page
+fails its checksum. A writer reserves its space before it writes: under a lock, it adds to a ledger and creates its
+temporary files at their full length. The ledger can only overstate the space in use. When it reaches the cap, the
+writer counts the files afresh and evicts the least recently used.
 """
 
 import contextlib
@@ -22,26 +23,32 @@ from shoal.engine.cache.stores.tier import StorageTier
 
 SUBFOLDER = "shoal-kv"
 
-_OURS = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.draft)?")  # no other file is ever removed
-_LEDGER, _LEDGER_VERSION = struct.Struct("<QQ"), 1  # its version, and the bytes taken
-_BLOCK, _ENTRY, _BASE = 4096, 256, 4 * 4096  # what a file system takes for data, for a name, and for the folders
-_SWEEP_TO = 0.9  # of the cap
+_PAGE_FILE_NAME = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16}\.draft)?")  # no other file is ever removed
+_LEDGER = struct.Struct("<QQ")  # the ledger's version, and the bytes in use
+_LEDGER_VERSION = 1
+_BLOCK_BYTES = 4096  # the unit in which a file system allocates data
+_ENTRY_BYTES = 256  # what it takes for a file's name
+_FOLDER_BYTES = 4 * 4096  # what it takes for the folders
+_EVICT_TO_FRACTION = 0.9  # eviction frees space down to this share of the cap
 
 
 def make_store_folder(location: str) -> Path:
-    """Only for its owner, if it is new: pages give away the prompts that they came from."""
+    """Returns the store's folder. A new one is private to its owner, since pages give away their prompts."""
     folder = Path(location).expanduser() / SUBFOLDER
     private_files.make_folder(folder)
     return folder
 
 
 class FolderTier(StorageTier):
+    """Keeps each value in a file that is named for its key. A file's modification time is its last use."""
+
     def open(self) -> None:
         self._folder = make_store_folder(self.url.location)
         self._mode = self._folder.stat().st_mode & 0o666  # files are shared only if the operator has shared the folder
 
     def has(self, keys: list[bytes]) -> list[bool]:
-        return [_touch(self._path(key)) for key in reversed(keys)][::-1]  # a prefix's end goes before its start
+        # They are touched in reverse, so that a prefix's end is evicted before its start.
+        return [_touch(self._path(key)) for key in reversed(keys)][::-1]
 
     def get(self, keys: list[bytes]) -> list[bytes | None]:
         self.prefetch(keys)  # so that the disk has all of them to do at once
@@ -53,67 +60,73 @@ class FolderTier(StorageTier):
                 os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_WILLNEED)
 
     def put(self, values: dict[bytes, bytes]) -> None:
-        lot: dict[bytes, bytes] = {}
+        batch: dict[bytes, bytes] = {}
         for number, (key, value) in enumerate(values.items(), 1):
-            lot[key] = value
-            if number == len(values) or len(lot) * _cost(len(value)) > self.url.size * (1 - _SWEEP_TO) / 2:
-                self._put(lot)
-                lot = {}
+            batch[key] = value
+            if (
+                number == len(values)
+                or len(batch) * _disk_bytes(len(value)) > self.url.size * (1 - _EVICT_TO_FRACTION) / 2
+            ):
+                self._put_batch(batch)
+                batch = {}
 
     def delete(self, keys: list[bytes]) -> None:
         for key in keys:
             _remove(self._path(key))
 
-    def _put(self, values: dict[bytes, bytes]) -> None:
-        mark = secrets.token_hex(8)
-        drafts = {key: f"{self._path(key)}.{mark}.draft" for key in values}
+    def _put_batch(self, values: dict[bytes, bytes]) -> None:
+        nonce = secrets.token_hex(8)
+        temp_files = {key: f"{self._path(key)}.{nonce}.draft" for key in values}
         try:
-            self._take_room({drafts[key]: len(value) for key, value in values.items()})
+            self._reserve_space({temp_files[key]: len(value) for key, value in values.items()})
             for key, value in values.items():
-                with contextlib.suppress(FileNotFoundError):  # it was evicted even as a draft
-                    with open(drafts[key], "r+b") as file:
+                with contextlib.suppress(FileNotFoundError):  # another writer evicted the temporary file
+                    with open(temp_files[key], "r+b") as file:
                         file.write(value)
-                    os.replace(drafts[key], self._path(key))
+                    os.replace(temp_files[key], self._path(key))
         except OSError as error:
-            for draft in drafts.values():
-                _remove(draft)
+            for temp_file in temp_files.values():
+                _remove(temp_file)
             if error.errno in (errno.ENOSPC, errno.EDQUOT):  # so that new pages can still replace old ones
                 with self._locked():
-                    self._sweep(None)
+                    self._evict(None)
             raise
 
-    def _take_room(self, drafts: dict[str, int]) -> None:
-        cap, wanted = self.url.size, sum(map(_cost, drafts.values()))
+    def _reserve_space(self, temp_files: dict[str, int]) -> None:
+        """Charges the files to the ledger, evicting if need be, and creates them. It takes their sizes by path."""
+        cap = self.url.size
+        wanted = sum(map(_disk_bytes, temp_files.values()))
         with self._locked() as ledger:
             version, used = _LEDGER.unpack(os.pread(ledger, _LEDGER.size, 0).ljust(_LEDGER.size, b"\0"))
             if version != _LEDGER_VERSION or used + wanted > cap:
-                used = self._sweep(int(_SWEEP_TO * cap) - wanted)
+                used = self._evict(int(_EVICT_TO_FRACTION * cap) - wanted)
             os.pwrite(ledger, _LEDGER.pack(_LEDGER_VERSION, used + wanted), 0)
-            for draft, size in drafts.items():
-                with open(draft, "xb", buffering=0, opener=functools.partial(os.open, mode=self._mode)) as file:
+            for temp_file, size in temp_files.items():
+                with open(temp_file, "xb", buffering=0, opener=functools.partial(os.open, mode=self._mode)) as file:
                     file.truncate(size)
 
-    def _sweep(self, most: int | None) -> int:
-        """Down to that many bytes, or else by a share. Gives what is left."""
-        files: dict[int, tuple[int, int, str]] = {}  # by inode, since a draft may be met again under its final name
-        for _ in range(2):  # or be missed under both, by one listing
+    def _evict(self, max_bytes: int | None) -> int:
+        """Evicts down to `max_bytes`, or with None by a fixed share of what is there. Returns the bytes left in use."""
+        files: dict[int, tuple[int, int, str]] = {}  # by inode, since a file may be seen again after its rename
+        for _ in range(2):  # one listing may miss a file that is being renamed, under both its names
             seen = {path for _, _, path in files.values()}
             for entry in os.scandir(self._folder):
-                if entry.path not in seen and _OURS.fullmatch(entry.name):
+                if entry.path not in seen and _PAGE_FILE_NAME.fullmatch(entry.name):
                     with contextlib.suppress(FileNotFoundError):
-                        facts = entry.stat()
-                        files[facts.st_ino] = facts.st_mtime_ns, _cost(facts.st_size), entry.path
-        used = _BASE + sum(cost for _, cost, _ in files.values())
-        most = int(_SWEEP_TO * used) if most is None else most
+                        stat = entry.stat()
+                        files[stat.st_ino] = stat.st_mtime_ns, _disk_bytes(stat.st_size), entry.path
+        used = _FOLDER_BYTES + sum(cost for _, cost, _ in files.values())
+        max_bytes = int(_EVICT_TO_FRACTION * used) if max_bytes is None else max_bytes
         for _, cost, path in sorted(files.values()):
-            if used <= most:
+            if used <= max_bytes:
                 break
-            used -= cost * _remove(path)
+            if _remove(path):
+                used -= cost
         return used
 
     @contextlib.contextmanager
     def _locked(self) -> Iterator[int]:
-        """Gives the ledger. A frozen writer must not hold up the others for ever."""
+        """Locks the ledger and yields its descriptor. It times out, so that a frozen writer cannot block the rest."""
         ledger = os.open(make_store_folder(self.url.location) / "ledger", os.O_RDWR | os.O_CREAT, self._mode)
         deadline = time.monotonic() + 5 * self.url.timeout
         try:
@@ -129,11 +142,12 @@ class FolderTier(StorageTier):
         return f"{self._folder}/{key.hex()}"
 
 
-def _cost(size: int) -> int:
-    return -(-size // _BLOCK) * _BLOCK + _ENTRY
+def _disk_bytes(size: int) -> int:
+    return -(-size // _BLOCK_BYTES) * _BLOCK_BYTES + _ENTRY_BYTES
 
 
 def try_lock(handle: int) -> bool:
+    """Takes an exclusive lock on an open file without waiting, and returns whether it got it."""
     try:
         fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -142,11 +156,12 @@ def try_lock(handle: int) -> bool:
 
 
 def _touch(path: str) -> bool:
+    """Marks a file as just used, and returns whether it exists."""
     try:
         os.utime(path)
     except FileNotFoundError:
         return False
-    except OSError:  # it may be ours to read alone
+    except OSError:  # this process may have only the right to read it
         return os.path.exists(path)
     return True
 

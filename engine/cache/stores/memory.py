@@ -1,4 +1,4 @@
-"""A tier in the rank's own host memory."""
+"""A KV store tier in the host memory of the rank's process."""
 
 import threading
 from collections import OrderedDict
@@ -9,14 +9,17 @@ from shoal.engine.cache.stores.tier import StorageTier
 
 
 class MemoryTier(StorageTier):
+    """Keeps values in a dictionary, and evicts the least recently used."""
+
     def __init__(self, url: KVStoreUrl, host: str, warn: Callable[[str], None]) -> None:
         super().__init__(url, host, warn)
         self._values = OrderedDict[bytes, bytes]()  # the next to be evicted first
-        self._used, self._lock = 0, threading.Lock()
+        self._used = 0
+        self._lock = threading.Lock()
 
     def has(self, keys: list[bytes]) -> list[bool]:
         with self._lock:
-            for key in filter(self._values.__contains__, reversed(keys)):  # a prefix's end goes before its start
+            for key in filter(self._values.__contains__, reversed(keys)):  # a prefix's end is evicted first
                 self._values.move_to_end(key)
             return [key in self._values for key in keys]
 

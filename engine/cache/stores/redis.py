@@ -1,4 +1,4 @@
-"""A tier in Redis or Valkey. The server's own `maxmemory` is the cap, and its own policy evicts."""
+"""A KV store tier in Redis or Valkey. The server's `maxmemory` is the cap, and the server's policy evicts."""
 
 import contextlib
 from pathlib import Path
@@ -11,6 +11,8 @@ from shoal.engine.cache.stores.tier import StorageTier, namespaced_key
 
 
 class RedisTier(StorageTier):
+    """Keeps each value under a Redis key whose TTL is renewed at each use."""
+
     def open(self) -> None:
         file = self.url.password_file
         self._client = redis.Redis.from_url(
@@ -40,8 +42,9 @@ class RedisTier(StorageTier):
         batch = self._client.pipeline(transaction=False)
         for key, value in values.items():
             batch.set(namespaced_key(key), value, ex=self.url.ttl)
-        if refusals := [answer for answer in batch.execute(raise_on_error=False) if isinstance(answer, Exception)]:
-            raise refusals[0]  # the client's own error would quote the page
+        for reply in batch.execute(raise_on_error=False):  # the error that the client raises would quote the page
+            if isinstance(reply, Exception):
+                raise reply
 
     def delete(self, keys: list[bytes]) -> None:
         self._client.delete(*map(namespaced_key, keys))

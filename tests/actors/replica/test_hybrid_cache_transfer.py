@@ -40,7 +40,7 @@ def rows(server):
 
 @pytest.mark.parametrize("write", ["through", "back"])
 @async_test
-async def test_a_store_gives_the_next_turn_and_what_the_annex_alone_has_lost(model, tmp_path, write):
+async def test_a_store_gives_the_next_turn_and_what_the_hybrid_cache_alone_has_lost(model, tmp_path, write):
     async with LocalFleet(model.folder, kv_store=f"file://{tmp_path}?timeout=20", kv_store_write=write) as site:
         await site.add("before")
         reply, _ = await site.ask(make_request(TEXT[:200], 60))
@@ -56,7 +56,7 @@ async def test_a_store_gives_the_next_turn_and_what_the_annex_alone_has_lost(mod
 @async_test
 async def test_a_prefix_comes_from_the_replica_that_has_it(model):
     async with LocalFleet(model.folder, max_num_seqs=1) as site:
-        await site.add("donor")
+        await site.add("source")
         streams = await start_streams(site, [busy := make_request(TEXT[:390], 300)])
         await site.add("other")
         assert await site.ask(asked := make_request(TEXT[:390] + [9] * 20)) == (model.quiet(asked), 384)
@@ -85,7 +85,7 @@ async def test_a_leaving_replica_hands_them_over(model, kept):
 
 
 @async_test
-async def test_guessing_replicas_hand_them_over_though_the_gateway_lags_by_many_tokens(model):
+async def test_drafting_replicas_hand_them_over_though_the_gateway_lags_by_many_tokens(model):
     async with LocalFleet(
         model.folder, speculative="ngram", speculative_length="fixed", kv_cache_memory_bytes=32 << 20
     ) as site:
@@ -94,7 +94,7 @@ async def test_guessing_replicas_hand_them_over_though_the_gateway_lags_by_many_
         streams = await start_streams(
             site, asked := [replace(make_request(TEXT[n:], seed=n), sampling=dull) for n in range(3)]
         )
-        site.pace = 9 * STEP_DELAY_SECONDS  # for each token, as without guesses
+        site.pace = 9 * STEP_DELAY_SECONDS  # for each token, as without draft tokens
         staying = await site.add("staying")
         await site.retire("leaving")
         site.pace = 0
@@ -130,7 +130,7 @@ async def test_each_rank_stores_its_own_states(seeded, tmp_path, family, layout)
         site.gateway.replicas.update({"second": site.listed["second"]}, ["first"])
         site.groups.pop("first").__exit__()
         await wait_until(
-            lambda: [lane.replica_id for lane in site.gateway.dispatcher.available_engines()] == ["second"]
+            lambda: [engine.replica_id for engine in site.gateway.dispatcher.available_engines()] == ["second"]
         )
         assert await site.ask(asked) == (expected, 96)
 

@@ -198,7 +198,7 @@ async def test_a_prefix_comes_from_the_replica_that_has_it(tiny_folder, quiet, t
     if transport == "mooncake":
         require_mooncake()
     async with LocalFleet(tiny_folder, kv_transport=transport, max_num_seqs=1) as site:
-        await site.add("donor")
+        await site.add("source")
         streams = await start_streams(site, [busy := make_request(prompt(400), 500)])
         await site.add("other")
         asked = make_request(prompt(390) + prompt(20, 9))
@@ -208,7 +208,7 @@ async def test_a_prefix_comes_from_the_replica_that_has_it(tiny_folder, quiet, t
 
 
 @async_test
-async def test_a_donor_that_fails_in_mid_copy_costs_no_bit(tiny_folder, quiet, monkeypatch):
+async def test_a_source_that_fails_in_mid_copy_costs_no_bit(tiny_folder, quiet, monkeypatch):
     async def interrupted(self, port, layers, *order):
         await pull(self, port, layers[:1], *order)
         raise ConnectionError
@@ -216,7 +216,7 @@ async def test_a_donor_that_fails_in_mid_copy_costs_no_bit(tiny_folder, quiet, m
     pull = page_server.KVPageServer._pull_layers
     monkeypatch.setattr(page_server.KVPageServer, "_pull_layers", interrupted)
     async with LocalFleet(tiny_folder, max_num_seqs=1) as site:
-        await site.add("donor")
+        await site.add("source")
         streams = await start_streams(site, [make_request(prompt(400), 500)])
         await site.add("other")
         assert await site.ask(asked := make_request(prompt(400))) == (quiet(asked), 0)
@@ -225,9 +225,9 @@ async def test_a_donor_that_fails_in_mid_copy_costs_no_bit(tiny_folder, quiet, m
 
 @pytest.mark.parametrize("fault", ["stalls", "gave NaN"])
 @async_test
-async def test_a_faulty_donor_harms_no_other_replica(tiny_folder, quiet, patience, fault):
+async def test_a_faulty_source_harms_no_other_replica(tiny_folder, quiet, patience, fault):
     async with LocalFleet(tiny_folder, max_num_seqs=1) as site:
-        runner, released = (await site.add("donor")).engine_loop.started.result(), threading.Event()
+        runner, released = (await site.add("source")).engine_loop.started.result(), threading.Event()
         rotations, read = runner.model.rope_tables.clone(), runner.kv_memory.pools[0].read_layer
         if fault == "stalls":
             patience.undo()
@@ -315,7 +315,7 @@ async def test_an_adapter_hits_its_own_pages_alone(seeded, tmp_path):
 
 
 @async_test
-async def test_data_parallel_lanes_hit_what_the_other_stored(seeded, tmp_path):
+async def test_data_parallel_engines_hit_what_the_other_stored(seeded, tmp_path):
     async with LocalFleet(
         seeded("dots1")[0], kv_store=(f"file://{tmp_path}?timeout=20",), routing="round-robin"
     ) as site:
@@ -323,7 +323,7 @@ async def test_data_parallel_lanes_hit_what_the_other_stored(seeded, tmp_path):
         tokens, _ = await site.ask(asked := make_request(prompt(), 4))
         await wait_until(lambda: len(files(tmp_path)) == 12)
         assert await site.ask(asked) == (tokens, 192)
-        await wait_until(lambda: all(lane.cached_page_keys for lane in site.gateway.dispatcher.engines))
+        await wait_until(lambda: all(engine.cached_page_keys for engine in site.gateway.dispatcher.engines))
 
 
 @pytest.mark.parametrize("layout", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}])

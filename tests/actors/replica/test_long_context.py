@@ -59,7 +59,7 @@ async def test_documents_come_from_a_store_in_another_order(tiny_folder, alone, 
 def test_a_prompt_that_is_half_blended_when_the_weights_change_begins_again(tiny_folder, alone):
     engine = new_engine(tiny_folder, **METHODS, kv_cache_memory_bytes=8 << 20, max_num_batched_tokens=50)
     engine.add_request(asked := blended(TEXT[:150], TEXT[200:]))
-    while not engine._blend_scheduler.has_work:
+    while not engine._scheduler.has_tokens_to_probe:
         engine.step()
     engine.step(), engine.invalidate_kv_cache(keep=True)
     assert output_bits(run_requests(engine)[asked.id]) == alone(asked)

@@ -27,8 +27,8 @@ def ask(prompt, tokens=1, name="r", **fields):
     return Request(name, prompt, SamplingParams(tokens, seed=1, logprobs=1), **fields)
 
 
-def cached(engine, *asked, **fields):
-    return run_requests(engine, ask(*asked, **fields))["r"][0].prefill.cached_tokens
+def cached(engine, *args, **fields):
+    return run_requests(engine, ask(*args, **fields))["r"][0].prefill.cached_tokens
 
 
 def test_what_a_sequence_holds_is_flat_at_twenty_times_the_window(folder):
@@ -40,16 +40,16 @@ def test_what_a_sequence_holds_is_flat_at_twenty_times_the_window(folder):
     assert max(held) == max(held[:30]) == (3 if engine.model_config.spec.recurrent else 5)
 
 
-def test_a_whole_context_runs_in_an_annex_that_is_a_fraction_of_it(folder):
-    small, asked = smallest_engine(folder, max_num_batched_tokens=64), ask(TEXT, None)
+def test_a_whole_context_runs_in_a_hybrid_cache_that_is_a_fraction_of_it(folder):
+    small, request = smallest_engine(folder, max_num_batched_tokens=64), ask(TEXT, None)
     assert small.cache.hybrid.num_pages == 9
-    outputs = run_requests(small, asked)["r"]
+    outputs = run_requests(small, request)["r"]
     assert len(outputs) == 124 and output_bits(outputs) == output_bits(
-        run_requests(new_engine(folder, **ROOMY), asked)["r"]
+        run_requests(new_engine(folder, **ROOMY), request)["r"]
     )
 
 
-def test_marks_outlast_a_long_prompt_that_passes_through_the_annex(folder, monkeypatch):
+def test_checkpoints_outlast_a_long_prompt_that_passes_through_the_hybrid_cache(folder, monkeypatch):
     engine = new_engine(folder, **ROOMY)
     engine.runner.kv_memory.num_hybrid_pages = 32
     engine.reset()
@@ -78,7 +78,7 @@ def test_requests_that_arrive_together_compute_a_common_prefix_at_most_twice(fol
         )
 
 
-def test_a_sessions_end_outlasts_other_requests_marks(folder):
+def test_a_sessions_end_outlasts_other_requests_checkpoints(folder):
     engine = new_engine(folder, **ROOMY)
     engine.runner.kv_memory.num_hybrid_pages = 12
     engine.reset()
@@ -96,16 +96,18 @@ def test_a_plug_in_that_plans_its_own_batches_keeps_every_page(seeded):
         def attention(self, queries, heads, cache, batch):
             return super().attention(queries, heads, cache, self.planned)
 
-    folder, asked = seeded("gemma3_text")[0], ask(TEXT[:100], 5)
+    folder, request = seeded("gemma3_text")[0], ask(TEXT[:100], 5)
     planning, plain = (new_engine(folder, kind(torch.float32), **ROOMY) for kind in (Planning, ReferenceBackend))
     assert plain.cache.hybrid and not planning.cache.hybrid
-    assert output_bits(run_requests(planning, asked)["r"]) == output_bits(run_requests(plain, asked)["r"])
+    assert output_bits(run_requests(planning, request)["r"]) == output_bits(run_requests(plain, request)["r"])
 
 
 @given(*[st.integers(0, 5000)] * 3, *[st.integers(1, 5000)] * 3, st.integers(0, 10**8))
-def test_any_budget_that_holds_one_context_is_divided_so_that_it_fits(main, other, window, context, seats, rows, more):
-    appetite = KVCacheSpec(16, main, other, window, not window, context, seats, rows)
-    annexed = appetite.num_hybrid_pages(budget := appetite.min_bytes + more)
-    pages = appetite.num_pages(budget, annexed)
-    assert pages * main + annexed * other <= budget
-    assert pages * 16 >= context and annexed >= appetite._least_annex
+def test_any_budget_that_holds_one_context_is_divided_so_that_it_fits(
+    main, other, window, context, max_seqs, rows, more
+):
+    spec = KVCacheSpec(16, main, other, window, not window, context, max_seqs, rows)
+    hybrid_pages = spec.num_hybrid_pages(budget := spec.min_bytes + more)
+    pages = spec.num_pages(budget, hybrid_pages)
+    assert pages * main + hybrid_pages * other <= budget
+    assert pages * 16 >= context and hybrid_pages >= spec._min_hybrid_pages

@@ -110,8 +110,8 @@ def test_a_page_that_is_not_finite_is_not_given_out(dtype, number):
 
 @pytest.mark.parametrize("backend", [CpuBackend, ReferenceBackend])
 def test_heads_move_between_pools_that_have_different_ones(backend):
-    ops = backend(torch.float32)
-    whole, part, again = (KVPool(ops, 3, {0: Heads(kv, kv, 16)}) for kv in (3, 2, 3))
+    device = backend(torch.float32)
+    whole, part, again = (KVPool(device, 3, {0: Heads(kv, kv, 16)}) for kv in (3, 2, 3))
     whole.caches[0].normal_()
     part.write_layer(0, [2, 0], whole.read_layer(0, [0, 1], slice(1, 3)).reshape(-1))
     again.write_layer(0, [0, 1], part.read_layer(0, [2, 0]).reshape(-1), slice(1, 3))
@@ -178,10 +178,10 @@ async def test_a_tier_gives_leading_pages_and_drops_spoiled_ones(tmp_path, kind)
         store, warnings = await opened(url + "&compress=true")
         await save(store, KEYS[:5] + KEYS[6:9])
         assert await count(store, KEYS[:9]) == 5
-        costs, lacking = await store.look_up(KEYS[3:12], held=3)
+        costs, lacking = await store.look_up(KEYS[3:12], num_cached=3)
         assert (len(costs), lacking) == (3, [2]) and min(costs) > 0
 
-        tier, (own,) = store._tier_clients[0].tier, store._own(KEYS[2:3])
+        tier, (own,) = store._tier_clients[0].tier, store._storage_keys(KEYS[2:3])
         (sealed,) = tier.get([own])
         tier.delete([own])
         tier.put({own: sealed[:-1]})
@@ -201,7 +201,7 @@ async def test_what_is_in_use_outlasts_three_times_the_cap(tmp_path, kind):
         for start in range(5, 200, 5):
             await save(store, KEYS[start : start + 5])
             await asyncio.sleep(TICK)
-            await store.look_up(KEYS[:5], held=5)
+            await store.look_up(KEYS[:5], num_cached=5)
         kept = [await count(store, [key]) for key in KEYS]
         assert all(kept[:5] + kept[-20:]) and 30 <= sum(kept) <= 10**6 // SIZE
 

@@ -133,12 +133,12 @@ def test_the_bits_are_the_same_when_preempted_resumed_overlapped_or_slow(tiny_fo
         == quiet
     )
     assert overlapped.stats().work.steps <= max(map(len, quiet.values())) + 2  # none sat out every other step
-    monkeypatch.setattr(grammar_manager, "_ALLOWANCE", -0.01)
+    monkeypatch.setattr(grammar_manager, "_MASK_ALLOWANCE_SECONDS", -0.01)
     assert results(overlapped, *requests) == quiet
 
     # Now a grammar turns slow in mid-reply, with a row launched, and its masks come when the engine has nothing to run.
     late, outputs, voids = [], {}, 0
-    monkeypatch.setattr(grammar_manager, "_ALLOWANCE", 1)
+    monkeypatch.setattr(grammar_manager, "_MASK_ALLOWANCE_SECONDS", 1)
     engine = Engine(
         EngineConfig(model=str(tiny_folder), max_num_seqs=8, **flags), PaddedCpuBackend(torch.float32), wake=int
     )
@@ -152,7 +152,7 @@ def test_the_bits_are_the_same_when_preempted_resumed_overlapped_or_slow(tiny_fo
             compiled.debt = 1
         for output in engine.step():
             outputs.setdefault(output.id, []).append(output)
-        voids += any(seq.discard_sample for seq in engine._scheduler.resident)
+        voids += any(seq.constraints.discard_sample for seq in engine._scheduler.resident)
     assert voids and {key: output_bits(own) for key, own in outputs.items()} == quiet
 
 
@@ -168,7 +168,7 @@ def test_a_grammar_that_is_compiling_or_slow_holds_up_no_other_sequence(tiny_fol
 
     monkeypatch.setattr(GrammarCompiler, "compile", held(compile_))
     monkeypatch.setattr(grammar_manager.GrammarState, "_consume", held(consume))
-    monkeypatch.setattr(grammar_manager, "_ALLOWANCE", -1)
+    monkeypatch.setattr(grammar_manager, "_MASK_ALLOWANCE_SECONDS", -1)
     engine = Engine(EngineConfig(model=str(tiny_folder)), wake=woken.release)
     plain = Request("plain", [1], SamplingParams(max_tokens=9))
     assert {key: len(own) for key, own in run_requests(engine, *guided(job, 1), plain).items()} == {"plain": 9}
@@ -214,13 +214,13 @@ def test_hostile_grammars_are_refused_with_a_reason_and_cost_only_their_worker(t
     monkeypatch.setattr(grammar_validator, "COMPILE_SECONDS", 2)
 
     async def main():
-        vetter = grammar_validator.GrammarValidator(read_model_config(EngineConfig(model=str(tiny_folder))))
+        validator = grammar_validator.GrammarValidator(read_model_config(EngineConfig(model=str(tiny_folder))))
         for fields, cause in causes:
             with pytest.raises(ApiError, match=cause):
-                await vetter.validate(job(**fields))
-        await vetter.validate(good := job(ebnf='root ::= "a"'))
+                await validator.validate(job(**fields))
+        await validator.validate(good := job(ebnf='root ::= "a"'))
         assert "gbnf" not in good.requests()[0].grammar
-        await vetter.close()
+        await validator.close()
 
     asyncio.run(main())
 

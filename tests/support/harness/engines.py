@@ -34,15 +34,15 @@ class PaddedCpuBackend(CpuBackend):
         return BucketedReplay(self, forward, capacity, record)
 
 
-def new_engine(model, ops=None, **settings):
-    alone = {} if ops or "device" in settings or not THREADS else {"cpu_threads": THREADS}
-    return Engine(EngineConfig(model=str(model), **alone | settings), ops)
+def new_engine(model, backend=None, **settings):
+    alone = {} if backend or "device" in settings or not THREADS else {"cpu_threads": THREADS}
+    return Engine(EngineConfig(model=str(model), **alone | settings), backend)
 
 
-def smallest_engine(model, ops=None, times=1, **settings):
+def smallest_engine(model, backend=None, times=1, **settings):
     """With room for one context, or that many `times` the bytes."""
-    least = new_engine(model, ops, kv_cache_memory_bytes=32 << 20, **settings).runner.kv_memory.spec.min_bytes
-    return new_engine(model, ops, kv_cache_memory_bytes=int(times * least), **settings)
+    least = new_engine(model, backend, kv_cache_memory_bytes=32 << 20, **settings).runner.kv_memory.spec.min_bytes
+    return new_engine(model, backend, kv_cache_memory_bytes=int(times * least), **settings)
 
 
 def run_requests(engine, *requests):

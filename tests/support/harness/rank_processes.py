@@ -33,9 +33,9 @@ PROCESS_CONTEXT.set_forkserver_preload(
 
 
 class _EngineLoopRank:
-    def __init__(self, config, meeting, outputs):
-        size = len(meeting.hosts)
-        self.loop = EngineLoop(config, (meeting.rank, size), outputs.send, meeting if size > 1 else None)
+    def __init__(self, config, rendezvous, outputs):
+        size = len(rendezvous.hosts)
+        self.loop = EngineLoop(config, (rendezvous.rank, size), outputs.send, rendezvous if size > 1 else None)
         self.loop.ended.add_done_callback(lambda ended: outputs.send(ended.exception()))
 
     def start(self):
@@ -73,13 +73,16 @@ class _EngineLoopRank:
 class ServingRank:
     """As a replica has it: behind its sockets."""
 
-    def __init__(self, config, meeting, outputs):
-        self._loop, self._seat = asyncio.new_event_loop(), (config, (meeting.rank, len(meeting.hosts)), meeting)
+    def __init__(self, config, rendezvous, outputs):
+        self._loop, self._arguments = (
+            asyncio.new_event_loop(),
+            (config, (rendezvous.rank, len(rendezvous.hosts)), rendezvous),
+        )
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
 
     def start(self):
         async def listen():
-            self._server = EngineServer(*self._seat)
+            self._server = EngineServer(*self._arguments)
             return await self._server.listen("127.0.0.1")
 
         self._started = asyncio.run_coroutine_threadsafe(listen(), self._loop).result()
@@ -88,19 +91,19 @@ class ServingRank:
     def ask_started(self):
         return self._started
 
-    def meet(self, team):
-        self._server.page_server.engine_endpoints = team
+    def meet(self, endpoints):
+        self._server.page_server.engine_endpoints = endpoints
 
     def stats(self):
         return self._server.engine_loop.stats
 
 
-def _serve(kind, config, meeting, ops, patience, commands, outputs):
+def _serve(kind, config, rendezvous, ops, patience, commands, outputs):
     torch.set_num_threads(1)
     peers.COLLECTIVE_TIMEOUT_SECONDS = patience
     if ops:
         runner.open_device = lambda *_: ops()
-    rank = kind(config, meeting, outputs)
+    rank = kind(config, rendezvous, outputs)
     while True:
         method, arguments = commands.recv()
         try:
@@ -124,10 +127,10 @@ class RankProcesses:
         self._store, self._commits, self._unfinished = os.memfd_create("store"), 0, set()
         hosts, secret = tuple(hosts or "a" * layout.world_size), secrets.token_bytes(32)
         for rank in range(layout.world_size):
-            meeting = Rendezvous(rank, hosts, "127.0.0.1", f"/proc/{os.getpid()}/fd/{self._store}", secret)
+            rendezvous = Rendezvous(rank, hosts, "127.0.0.1", f"/proc/{os.getpid()}/fd/{self._store}", secret)
             (ours, theirs), (outputs, emit) = PROCESS_CONTEXT.Pipe(), PROCESS_CONTEXT.Pipe(duplex=False)
             process = PROCESS_CONTEXT.Process(
-                target=_serve, args=(kind, config, meeting, ops, patience, theirs, emit), daemon=True
+                target=_serve, args=(kind, config, rendezvous, ops, patience, theirs, emit), daemon=True
             )
             process.start()
             self.processes.append(process), self._commands.append(ours), self._outputs.append(outputs)
@@ -147,14 +150,14 @@ class RankProcesses:
         os.close(self._store)
 
     def call(self, method, *arguments, ranks=None):
-        links = [self._commands[rank] for rank in ranks] if ranks else self._commands
-        for link in links:
-            link.send((method, arguments))
+        connections = [self._commands[rank] for rank in ranks] if ranks else self._commands
+        for connection in connections:
+            connection.send((method, arguments))
         answers = {}
-        while len(answers) < len(links):
-            for link in wait(links):
-                answers[link] = _raising(link.recv())
-        return [answers[link] for link in links]
+        while len(answers) < len(connections):
+            for connection in wait(connections):
+                answers[connection] = _raising(connection.recv())
+        return [answers[connection] for connection in connections]
 
     def add(self, *requests, lanes=None):
         leaders = self.leaders[:lanes]
@@ -166,8 +169,8 @@ class RankProcesses:
         """Every request's outputs, by id. `between` is called after each step's."""
         outputs = defaultdict(list)
         while self._unfinished:
-            for link in wait([self._outputs[rank] for rank in self.leaders]):
-                for output in _raising(link.recv()):
+            for connection in wait([self._outputs[rank] for rank in self.leaders]):
+                for output in _raising(connection.recv()):
                     outputs[output.id].append(output)
                     self._unfinished -= {output.id} if output.finish_reason else set()
             between()
@@ -220,9 +223,9 @@ def model_hash(runner):
 
 
 def shrink_socket_buffers(runner):
-    for link in runner.parallel_state.broadcast.sockets.values():
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
-        link.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
+    for connection in runner.parallel_state.broadcast.sockets.values():
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 16384)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
 
 
 def weight_bytes(runner):

@@ -1,0 +1,87 @@
+"""The parts of a sequence's state. Each has one owner, which its docstring names, and which alone should change it."""
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from shoal.engine.encoder_cache import ImageInputs
+from shoal.engine.request import Logprob
+from shoal.engine.sampling.grammar_manager import GrammarState
+
+# Edits one row of logits, given the prompt's tokens and the output's.
+LogitsProcessor = Callable[[list[int], list[int], Any], Any]
+
+_NO_POSITIONS = range(0)
+
+
+@dataclass(eq=False, slots=True)
+class KVState:
+    """The KV cache that a sequence holds. `KVCacheManager` and its pools own it."""
+
+    pages: "array[int]" = field(default_factory=lambda: array("i"))  # the page table of the full-attention layers
+    num_shared_pages: int = 0  # this many leading pages are in the prefix cache, and so are read-only
+    page_keys: list[bytes] = field(default_factory=list)  # the keys of the full pages, as far as they have been needed
+    is_reproducible: bool = True  # the KV follows from the tokens and the current weights, so others may share it
+    num_draft_tokens: int = 0  # draft tokens that follow the computed tokens in a step that is in flight
+
+    hybrid_pages: dict[int, int] = field(default_factory=dict)  # hybrid cache pages, by the position where each ends
+    hybrid_cached_until: int = 0  # hybrid pages up to this position have been offered to the prefix cache
+    fork_position: int = 0  # where the sequence's tokens leave the cached prefix
+    frozen_position: int = 0  # the position of a recurrent state that must not change, though it ends no page
+
+    query_slots: dict[int, int] = field(default_factory=dict)  # slots of saved queries, by index in the page table
+
+
+@dataclass(eq=False)
+class ExternalMatch:
+    """The prefix that can be loaded from outside the engine. Sequences that begin with the same tokens share one."""
+
+    offloads: bool  # what the sequences compute is stored too, so it can be loaded again after preemption
+    num_pages: int = 0  # leading pages that are worth loading
+    is_resolved: bool = True  # False while another thread is still finding out `num_pages`
+
+
+@dataclass(eq=False, slots=True)
+class KVLoadState:
+    """A sequence's load of KV from a store or another replica. `KVLoadTracker` owns it."""
+
+    match: ExternalMatch | None = None
+    is_pending: bool = False  # the sequence waits for pages that are being loaded
+
+
+@dataclass(eq=False, slots=True)
+class ModelInputs:
+    """What the forward pass needs besides tokens. The engine sets it on arrival, and `LoraSlotTracker` the slot."""
+
+    lora_slot: int | None  # -1 for the base model, and None while the adapter is being loaded
+    second_segment_start: int  # the position where the second text of a pair begins
+    sparse_start: int  # the position of the first token that attends sparsely
+    images: ImageInputs | None = None
+
+
+@dataclass(eq=False, slots=True)
+class SamplingConstraints:
+    """What restricts a sequence's next token, and what went wrong in applying that. The sampler owns it."""
+
+    grammar: GrammarState | None = None
+    logits_processors: list[tuple[str, LogitsProcessor]] = field(default_factory=list)  # each with its name
+    discard_sample: bool = False  # the grammar's mask was late for the launched step, so its token must not be used
+    error: str | None = None  # ends the sequence in place of its next token
+
+
+@dataclass(eq=False, slots=True)
+class PromptLogprobs:
+    """A sequence's progress in computing the logprobs of its prompt. `Sequence` owns it."""
+
+    position: int  # the logits before this position have been scheduled, or are not wanted
+    end: int  # the logits from this position on score no prompt token; 0 if the request wants none
+    values: list[Logprob] = field(default_factory=list)
+
+    def take_positions(self, stop: int) -> range:
+        """Marks as scheduled, and returns, the positions before `stop` whose logits score the next prompt token."""
+        if self.position >= self.end:
+            return _NO_POSITIONS
+        positions = range(self.position, min(stop, self.end))
+        self.position += len(positions)
+        return positions

@@ -1,0 +1,68 @@
+"""How much work one step may still take, and how much of it a chunk uses.
+
+A step has two budgets. The first is of tokens. A prompt's token counts as one up to the model's attention breakeven
+position, and beyond that in proportion to its position, so a step at the end of a long context takes no longer than
+one at the breakeven. The second is of rows of logits. Each chunk takes at least one, and a token that attends sparsely
+costs as much as a row of logits.
+"""
+
+import math
+
+from shoal.engine.sequence import Sequence
+from shoal.engine.step import Chunk
+from shoal.engine.step_cost import MIN_CHUNK_TOKENS
+
+
+class StepBudget:
+    """The tokens and rows of logits that are left in the step being scheduled."""
+
+    __slots__ = ("_attention_breakeven", "num_logits", "num_tokens")
+
+    def __init__(self, num_tokens: int, num_logits: int, attention_breakeven: int) -> None:
+        self.num_tokens = num_tokens
+        self.num_logits = num_logits
+        self._attention_breakeven = attention_breakeven
+
+    @property
+    def num_spare_samples(self) -> int:
+        """The number of further tokens that would fit, each with its row of logits."""
+        return min(self.num_tokens, self.num_logits)
+
+    def plan_chunk(self, seq: Sequence, max_chunk_tokens: int | None) -> tuple[int | None, float]:
+        """Returns where the sequence's next chunk ends, and how many tokens each of its tokens counts as.
+
+        The end is None if the sequence cannot be split and is too long for what is left.
+        """
+        num_tokens = self.num_tokens
+        if seq.needs_single_chunk:
+            return (self._chunk_end(seq, num_tokens) if seq.num_tokens <= num_tokens else None), 1.0
+        stop = self._chunk_end(seq, min(num_tokens, max_chunk_tokens) if max_chunk_tokens else num_tokens)
+        if stop <= self._attention_breakeven or stop - seq.num_computed_tokens <= 1:
+            return stop, 1.0
+        weight = stop / self._attention_breakeven
+        num_affordable = max(MIN_CHUNK_TOKENS, math.ceil(num_tokens / weight))
+        return min(stop, self._chunk_end(seq, num_affordable)), weight
+
+    def spend(self, chunk: Chunk, stop: int, weight: float) -> None:
+        """Deducts a chunk, given the end and the weight that `plan_chunk` returned for it."""
+        if weight == 1.0:
+            self.num_tokens -= len(chunk.positions)
+        else:
+            self.num_tokens -= min(self.num_tokens, math.ceil(weight * len(chunk.positions)))
+        num_logits = len(chunk.prompt_logprob_positions) + chunk.samples_token or 1
+        sparse_start = chunk.seq.inputs.sparse_start
+        if stop > sparse_start:
+            num_logits = max(num_logits, stop - max(chunk.positions[0], sparse_start))
+        self.num_logits -= num_logits
+
+    def _chunk_end(self, seq: Sequence, num_tokens: int) -> int:
+        """Returns where a chunk of at most `num_tokens` tokens ends, within the rows of logits that are left."""
+        start = seq.num_computed_tokens
+        stop = seq.plan.position_after(start, num_tokens) if seq.plan else start + num_tokens
+        if stop > seq.num_tokens:
+            stop = seq.num_tokens
+        logprobs = seq.prompt_logprobs
+        if stop - start <= self.num_logits and logprobs.position >= logprobs.end:
+            return stop  # it fits even if every token costs a row
+        first_costly_position = min(seq.first_logits_position, max(start, seq.inputs.sparse_start))
+        return min(stop, first_costly_position + self.num_logits)
