@@ -2,8 +2,8 @@ cmake_minimum_required(VERSION 3.20)
 project(shoal_cpu LANGUAGES CXX)
 find_package(Threads REQUIRED)
 
-# One library per instruction path, from one source. Separate libraries keep the linker from
-# giving a narrow path an inline function that was compiled for a wide one.
+# One library for each instruction set, from one source. Separate libraries keep the linker from
+# giving a narrow instruction set an inline function that was compiled for a wide one.
 function(add_path name)
   add_library(${name} MODULE library.cpp)
   set_target_properties(${name} PROPERTIES PREFIX "_" SUFFIX ".so" CXX_STANDARD 20

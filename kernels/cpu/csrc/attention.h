@@ -1,7 +1,8 @@
-// Attention over the paged cache: how a step's queries are grouped and shared out.
+// Attention over the paged KV cache: groups a step's queries, and divides them among the threads.
 //
 // A bundle is neighbouring rows that read the same pages: a chunk of one prompt, or sequences with a
-// common prefix. Its rows and all the query heads of a KV head read each shared split once.
+// common prefix. Its rows and all the query heads of a KV head read each shared split once. A split is
+// a fixed range of key positions; see split.h.
 #pragma once
 #include <memory>
 #include <vector>
@@ -31,9 +32,9 @@ struct Attention : Op {
   };
   struct Table {
     const int32_t* pages;
-    int64_t stride = 0;  // from one KV head's to the next, if they have their own
+    int64_t stride = 0;  // from one KV head's page table to the next; 0 if they share one
   };
-  std::vector<Table> tables;  // each row's
+  std::vector<Table> tables;  // each row's page table
   std::vector<int> reach;     // the last position that each row sees
   std::vector<Task> tasks, folds;
   std::vector<Partial> partials;
@@ -65,7 +66,7 @@ struct Attention : Op {
       }
     }
 
-    // With too few bundles to go round, each split is a task and a second stage folds them.
+    // If there are too few bundles for the threads, each split is a task and a second stage merges the results.
     const bool spread = threads > 1 && int(bundles.size()) * cache.heads() < 4 * threads;
     size_t used = 0;
     for (int head = 0; head < cache.heads(); ++head)
@@ -105,7 +106,7 @@ struct Attention : Op {
     }
   }
 
-  // As `Op::attempt` has it, for one whose addresses follow from what the step computes.
+  // Keeps the contract of `Op::attempt` for a task whose addresses depend on what the step computes.
   virtual bool claims_first() const { return false; }
 
   int count(const Task& task) const { return (task.rows.end - task.rows.begin) * group; }
@@ -163,7 +164,7 @@ struct Attention : Op {
     attend_pages(expanded(pages, keys, next), {IN_TURN, pages.count, 0}, {}, total, ranges, gathered, totals);
   }
 
-  // A plain cache for one head's split, that is the thread's own.
+  // Returns this thread's unquantized scratch cache for one KV head's split.
   Cache<Act<T>> room() const {
     struct alignas(64) Room {
       Act<T> numbers[2 * SPLIT * MAX_HEAD];
@@ -172,7 +173,7 @@ struct Attention : Op {
     return {{own->numbers, nullptr, SPLIT_PAGES, 2 * PAGE * size, 2 * PAGE * size}, size};
   }
 
-  // Those keys of a coded split, in there.
+  // Dequantizes the given keys of a quantized split, with their values, into that scratch cache.
   Cache<Act<T>> expanded(SplitPages pages, Range keys, SplitPages next) const {
     const Cache<Act<T>> plain = room();
     const SubnormalInputs mode;

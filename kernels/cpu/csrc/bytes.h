@@ -1,4 +1,4 @@
-// Vectors whose every word is four bytes, or eight nibbles, along the summed dimension.
+// Vectors in which each 32-bit word is four bytes, or eight nibbles, along the summed dimension.
 #pragma once
 #include "tile.h"
 
@@ -14,7 +14,7 @@ inline bool has_vnni() {
 
 typedef int16_t Shorts __attribute__((vector_size(4 * LANES)));
 
-// For each two bytes, the sum of their products: unsigned on the left, and signed on the right.
+// Returns the sum of the products of each two bytes. The left operand is unsigned, and the right is signed.
 INLINE Shorts dot_twos(Words levels, Words x) {
 #if defined(__AVX512F__)
   return Shorts(_mm512_maddubs_epi16(__m512i(levels), __m512i(x)));
@@ -35,7 +35,7 @@ INLINE Ints join_twos(Shorts twos) {
 #endif
 }
 
-// One step's sum of products, which is exact and so the same every way. Without VNNI, a step of nibbles fits 16 bits.
+// Sums the products of one activation group, exactly, so every method agrees. Without VNNI, nibbles fit 16 bits.
 template <bool VNNI, bool NIBBLES>
 struct ByteSum {
   Ints sum{};
@@ -55,7 +55,7 @@ struct ByteSum {
   INLINE Floats total() const { return __builtin_convertvector(NIBBLES && !VNNI ? join_twos(Shorts(sum)) : sum, Floats); }
 };
 
-// Each byte is below 16.
+// Each byte must be below 16.
 INLINE Words fp4_levels(Words codes) {
   alignas(16) static constexpr uint8_t LEVELS[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 #if defined(__AVX512F__)
@@ -81,7 +81,7 @@ INLINE Ints to_fp8(Floats x) {
   return (size < 0x1p-6f ? as_ints(rounded(size * 512)) : normal) | Ints(Words(x) >> 31 << 7);
 }
 
-// The nth byte of each word. An fp8 comes out as its value over FP8_GAIN, which takes `SubnormalInputs`.
+// Converts the nth byte of each word. An fp8 comes out divided by FP8_GAIN, and needs `SubnormalInputs`.
 constexpr float FP8_GAIN = 0x1p120f;
 INLINE Floats from_fp8(Words w, int nth) { return Floats(Words(Ints(w << (24 - 8 * nth)) >> 4) & 0x87f00000); }
 INLINE Floats from_int8(Words w, int nth) { return __builtin_convertvector(Ints(w << (24 - 8 * nth)) >> 24, Floats); }
@@ -96,7 +96,7 @@ INLINE void store_four(Word* to, int stride, auto value) {
   }
 }
 
-// The low byte of `code(i)` for each vector of `count` numbers.
+// Stores the low byte of `code(i)` for each vector of `count` numbers.
 INLINE void store_bytes(uint8_t* to, int count, auto code) {
   constexpr int RUN = 16;
   for (int first = 0; first < count; first += RUN) {
@@ -109,7 +109,7 @@ INLINE void store_bytes(uint8_t* to, int count, auto code) {
   }
 }
 
-// At least TINY; and NaN if any number is not finite.
+// Returns the largest magnitude, which is at least TINY; or NaN if any number is not finite.
 template <class In>
 INLINE float largest(const In* x, int count) {
   Floats top = splat(TINY), flaws{};

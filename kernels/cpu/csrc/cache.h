@@ -3,7 +3,7 @@
 // A page holds 16 tokens. For each KV head it has the keys as [words along the head][16 tokens],
 // then the values as [words along the tokens][head]: each is the right operand of a `Tile`.
 //
-// A coded page has the same with four bytes in a word, after a float32 scale for each key and then each value.
+// A quantized page has the same layout with four bytes in a word, after a float32 scale for each key and each value.
 #pragma once
 #include "coding.h"
 #include "norm.h"
@@ -40,7 +40,7 @@ struct Cache {
     return peak / most;
   }
 
-  // One head of any page in float32: keys as [head][16 tokens], then at least the first `tokens` values as [token][head].
+  // Reads one head of a page as float32: keys [head][16 tokens], then at least the first `tokens` values [token][head].
   void widen_page(int page, int head, int tokens, float* to) const {
     if (kind) {
       const SubnormalInputs mode;
@@ -60,7 +60,7 @@ struct Cache {
     }
   }
 
-  // One head of a coded page, to a plain one. Values after its first `tokens` become zero. It fetches `ahead` meanwhile.
+  // Dequantizes one head of a page, while prefetching `ahead`. Values after the first `tokens` become zero.
   template <class Out, bool FP8>
   __attribute__((noinline)) void expand(int page, int head, int tokens, Word* to, const float* ahead) const {
     constexpr int ROWS = 4 / PER_WORD<Out>;
@@ -86,7 +86,7 @@ struct Cache {
   }
 };
 
-// `angles` is cosines, then sines; element i turns with element i + size / 2.
+// Applies RoPE. `angles` is cosines, then sines; element i is paired with element i + size / 2.
 template <class Out>
 INLINE void turn(const float* x, const float* angles, int size, Out* out) {
   const int half = size / 2;
@@ -120,7 +120,7 @@ struct RopeStore : RowOp {
 
     const int page = slots[r] / PAGE, token = slots[r] % PAGE;
     // Attention reads whole words. The other half of a value's word gets weight zero, which would
-    // not silence a NaN left by the page's last owner. A number stays: it may be a blended document's.
+    // not cancel a NaN left by the page's last owner. A number is kept: it may belong to a Blend document.
     const bool clear_next = token % P < P - 1 && (r + 1 == rows() || slots[r + 1] != slots[r] + 1);
     for (int head = 0; head < heads; ++head) {
       const float *key = qkv.row(r) + queries.cols + head * size, *value = key + heads * size;

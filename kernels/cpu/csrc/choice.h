@@ -1,4 +1,4 @@
-// Sparse attention's choice of pages, and attention over them. kernels/interface/long_context.py has the terms.
+// Sparse attention's selection of pages, and attention over them. kernels/interface/long_context.py defines the terms.
 #pragma once
 #include <bit>
 
@@ -7,7 +7,7 @@
 
 struct Lists {
   Array<const int32_t> lengths;
-  Array<int32_t> pages;  // a row for each line and KV head
+  Array<int32_t> pages;  // a row for each sparse token and KV head
 
   explicit Lists(Arguments& arg)
       : lengths(arg().operator Array<const int32_t>()), pages(arg().operator Array<int32_t>()) {}
@@ -15,13 +15,13 @@ struct Lists {
   int length(int position) const { return lengths[position / PAGE + 1]; }
 };
 
-// One list's scores. The candidates are the pages that are not always kept.
+// Scores the candidates for one page list, which are the pages that are not always kept.
 class Ballot {
  public:
   Ballot(const Sieve& sieve, int head, const int32_t* candidates, int count)
       : sieve_(sieve), head_(head), pages_(candidates), count_(count), stride_(ceil_div(count * sieve.units(), LANES) * LANES) {}
 
-  // `voters` is [number][size]. Gives a score for each candidate.
+  // Returns a score for each candidate. `voters` is the scoring queries, [number][size].
   float* count(const float* voters, int number, float scale) {
     thread_local std::vector<float> room;
     room.resize(size_t(number + 1) * stride_);
@@ -65,7 +65,7 @@ class Ballot {
   template <int UNITS>
   void products(const float* voter, float* out) const {
     constexpr int RUN = 16, VECTORS = RUN / LANES;
-    alignas(64) float spread[PAGE * MAX_HEAD + RUN];  // the voter's number for each code
+    alignas(64) float spread[PAGE * MAX_HEAD + RUN];  // the query's value for each code
     const int codes = sieve_.channels * UNITS;
     std::fill_n(spread + codes, RUN, 0.f);
     for (int i = 0; i < codes; ++i)
@@ -87,7 +87,7 @@ class Ballot {
     }
   }
 
-  // Each page has channels of its own. A lane is one voter's product with one unit.
+  // Each page has its own channels. A SIMD lane holds one query's product with one unit.
   template <int VOTERS>
   void gathered(const float* voters, float* out) const {
     constexpr int UNITS = 8, VECTORS = ceil_div(VOTERS * UNITS, LANES), PARTS = ceil_div(UNITS, LANES);
@@ -130,7 +130,7 @@ class Ballot {
 
   void pad(float* scores, float with) const { std::fill(scores + count_ * sieve_.units(), scores + stride_, with); }
 
-  // This and the next write to `total`, or `join` what is there.
+  // This function and the next write to `total`, or with `join` combine their result with what is there.
   void soften(float* scores, float gain, bool join, float* total) const {
     const int end = stride_;
     pad(scores, -INFINITY);
@@ -168,8 +168,8 @@ class Ballot {
   const int64_t bytes_ = sieve_.summaries.stride;
 };
 
-// Copies the `wanted` best pages in their order, the earlier among equals, and may write one more. It halves a range of
-// scores, and never branches on one.
+// Copies the `wanted` best pages in order of position, and may write one more. The earlier page wins a tie. It
+// bisects the range of scores, and never branches on a score.
 inline void copy_best(float* scores, const int32_t* pages, int count, int wanted, int32_t* out) {
   int32_t* ranks = reinterpret_cast<int32_t*>(scores);
   for (int i = 0; i < count; ++i) ranks[i] = ranks[i] < 0 ? -(ranks[i] & INT32_MAX) : ranks[i];
@@ -178,7 +178,7 @@ inline void copy_best(float* scores, const int32_t* pages, int count, int wanted
     for (int i = 0; i < count; ++i) number += ranks[i] >= bar;
     return number;
   };
-  int64_t bar = INT32_MIN;  // the highest that enough of them reach
+  int64_t bar = INT32_MIN;  // the highest score that enough pages reach
   for (int64_t step = int64_t(1) << 31; step; step /= 2)
     if (reaching(bar + step) >= wanted) bar += step;
   int equals = wanted - reaching(bar + 1);
@@ -235,7 +235,7 @@ struct ChoosePages : Op {
     std::copy_n(table + count - LATEST_PAGES, LATEST_PAGES, out + length - LATEST_PAGES);
   }
 
-  // Gives their number.
+  // Returns the number of queries.
   int gather(int row, int head, float* voters) const {
     const int index = places[row] % PAGE, anchor = std::max(0, index - index % sieve.every - sieve.lag);
     const int size = sieve.size, number = std::min(anchor + 1, sieve.window);
@@ -255,7 +255,7 @@ struct ChoosePages : Op {
   }
 };
 
-// A list is a table of its own for each KV head, in which the row's position is that much earlier.
+// A list acts as a separate page table for each KV head, in which the row's position is earlier by the pages left out.
 template <class T>
 struct ListedAttention : Attention<T> {
   using Attention<T>::Attention, Attention<T>::arg;

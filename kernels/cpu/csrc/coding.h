@@ -1,4 +1,4 @@
-// Quantized weights, as kernels/interface/quantization.py describes them, and the operation that makes their lines.
+// Quantized weights, in the formats of kernels/interface/quantization.py, and the operation that quantizes them.
 #pragma once
 #include "bytes.h"
 #include "op.h"
@@ -15,7 +15,7 @@ struct Coding {
   uint32_t zero_mask() const { return narrow ? (kind == INT4 ? 15 : 0) : 255; }
   int head_words(int inputs) const { return ceil_div(inputs / group, 1 + narrow); }
 
-  // In numbers of type T, for any kind.
+  // Returns the size of a line in numbers of type T, for any kind.
   template <class T>
   int line_size(int inputs) const {
     return kind == PLAIN ? inputs : (head_words(inputs) + inputs / (nibbles() ? 8 : 4)) * PER_WORD<T>;
@@ -25,7 +25,7 @@ struct Coding {
     Floats scale, zero;
   };
 
-  // Of a vector of outputs, whose lines are woven with their words `stride` apart.
+  // Reads the scale words of a vector of outputs, whose lines are interleaved with their words `stride` apart.
   INLINE Scale scale_of(const Word* head, int stride, int nth) const {
     Words word = read<Words>(head + (nth >> narrow) * stride);
     if (narrow) word = word >> (nth % 2 * 16) & 0xffff;
@@ -34,7 +34,7 @@ struct Coding {
     return {Floats(narrow ? word << 15 : word), zero};
   }
 
-  // One of those lines, as numbers.
+  // Dequantizes one of those interleaved lines.
   __attribute__((noinline)) void decode(const Word* head, int stride, int lane, int inputs, float gain, float* out) const {
     const Word* codes = head + head_words(inputs) * stride + lane;
     for (int first = 0; first < inputs; first += group) {
@@ -50,7 +50,7 @@ struct Coding {
   }
 };
 
-// kernels/reference/quantization.py has the method. It runs between two steps when weights are pushed.
+// kernels/reference/quantization.py specifies the method. It also runs between two steps, in a weight update.
 template <class T>
 struct Quantize : RowOp {
   using RowOp::RowOp;

@@ -1,4 +1,4 @@
-// What encoders need beside the rest, and the pooling of a sequence's rows.
+// The operations that only encoders need, and the pooling of a sequence's rows.
 #pragma once
 #include "op.h"
 #include "tile.h"

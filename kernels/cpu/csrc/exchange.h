@@ -1,4 +1,4 @@
-// What ranks on one host build their collectives from: copies, ordered sums and a barrier in two halves.
+// The building blocks of collectives between ranks on one host: copies, ordered sums and a barrier in two halves.
 #pragma once
 #include <atomic>
 #include <chrono>
@@ -7,7 +7,7 @@
 #include "op.h"
 #include "simd.h"
 
-// As many rows as `like` has, seen as bytes.
+// Copies as many rows as `like` has, treating them as bytes.
 struct Copy : RowOp {
   using RowOp::RowOp;
   Array<const char> like = arg(), from = arg();
@@ -57,8 +57,8 @@ struct AddParts : RowOp {
   }
 };
 
-// `marks` has a cache line for each rank, with the count of its arrivals, and a last one that is set for good
-// once any rank has waited in vain.
+// `marks` has a cache line for each rank, with the count of its arrivals, and a last one that is set permanently
+// once any rank has timed out.
 struct Arrive : Op {
   using Op::Op;
   Array<std::atomic<int64_t>> marks = arg();

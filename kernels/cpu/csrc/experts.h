@@ -1,7 +1,7 @@
-// The grouped products of a mixture: each pair of a row and an expert goes through that expert's MLP.
+// The grouped matrix products of a MoE layer: each pair of a token and an expert goes through that expert's MLP.
 //
 // Rows are read where they lie and results are written where they belong, so nothing is permuted. A
-// cell of the pool is one expert: its gated panels, then the panels of its way down, then any biases
+// cell of the pool is one expert: its gate_up panels, then its down projection's panels, then any biases
 // of both, in the panels' order.
 #pragma once
 #include <vector>
@@ -18,14 +18,14 @@ struct Experts : Op {
   int inner_width = arg(), biased = arg();
   GateRule gate{arg};
   Coding up_coding{arg}, down_coding{arg};
-  Array<const Act<T>> factor = arg();  // `x`, or that rounded
-  // These have a piece for each column of `slots`. The second is the first, unless the way down rounds.
+  Array<const Act<T>> factor = arg();  // `x`, or `x` quantized to int8
+  // These have a piece for each column of `slots`. They are one buffer, unless the down projection takes int8.
   Array<Act<T>> inner = arg(), inner_factor = arg(), out = arg();
 
   enum Stage { SORT, UP, ROUND, DOWN };
   static constexpr int READ_COST = 3;  // reading a panel takes about as long as multiplying this many rows by it
 
-  // Neighbours in `pairs` that have the same expert.
+  // A run of entries in `pairs` that have the same expert.
   struct Block {
     int own, first, rows;
     int64_t cost_before;
@@ -88,7 +88,7 @@ struct Experts : Op {
     each_pair([&](int own, int pair) { pairs[ends[own]++] = pair; });
   }
 
-  // What is added to a sorted pair's sums before the gate, if anything.
+  // Returns what is added to a sorted pair's sums before the gate, if anything.
   virtual float* lift(int) const { return nullptr; }
 
   template <class V>

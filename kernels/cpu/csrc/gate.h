@@ -1,10 +1,10 @@
-// Gates and caps: what is done to each number of a product by itself.
+// Elementwise operations on a matrix product: gated activations, scalings and soft caps.
 #pragma once
 #include <functional>
 
 #include "linear.h"
 
-// `Gate` in kernels/interface/shapes.py. With SiLU's numbers it gives the bits of `silu`.
+// Mirrors `GatedActivation` in kernels/interface/shapes.py. With SiLU's numbers it gives the bits of `silu`.
 struct GateRule {
   float linear, cubic, limit, shift;
 
@@ -18,18 +18,18 @@ struct GateRule {
   INLINE Floats below_limit(Floats x) const { return -larger(splat(-limit), -x); }
 };
 
-// Where a gated matrix's product has a column of its gate (part 0) or of its value.
+// Returns the column of a gated matrix's product that holds a gate (part 0) or its value.
 constexpr int in_panels(int part, int column) {
   constexpr int HALF = PANEL / 2;
   return column / HALF * PANEL + part * HALF + column % HALF;
 }
 
-// The last step of a gated product, by itself.
+// Applies the gated activation to a product that has already been computed.
 template <class T>
 struct Gate : RowOp {
   using RowOp::RowOp;
   Array<const float> product = arg();
-  int gated = arg();  // whether its matrix was; if not, it is all the gates and then all the values
+  int gated = arg();  // whether the product is in a gated matrix's panel order; if not, all gates precede all values
   GateRule rule{arg};
   Array<Act<T>> out = arg();
 

@@ -1,4 +1,4 @@
-// DeepSeek's indexer: which keys each row attends to.
+// DeepSeek's indexer, which selects the keys that each token attends to.
 //
 // A page is [words along the key][16 tokens], the right operand of a `Tile`.
 #pragma once

@@ -1,7 +1,7 @@
 // Latent attention: all the query heads read one key for each token, whose leading channels are also its value.
 //
 // A page is its tokens' keys as they are, once. So here the queries lie across the lanes, and the keys are the left
-// operand of both products. A lane shares no sum with another, so a query's bits do not depend on its fellows.
+// operand of both products. SIMD lanes share no sums, so a query's bits do not depend on the other queries.
 #pragma once
 #include <vector>
 
@@ -33,7 +33,7 @@ struct LatentStore : RowOp {
   }
 };
 
-// Some vectors of queries over one split of the keys, or over several folded together. Scores are in base 2.
+// The result of some vectors of queries over one split of the keys, or over several merged. Scores are in base 2.
 template <int VECTORS>
 struct LatentPartial {
   Floats max[VECTORS], sum[VECTORS], out[MAX_LATENT][VECTORS];
@@ -60,9 +60,9 @@ struct LatentSplit {
 
   const Array<const T>& cache;
   const int32_t* table;
-  const bool by_slot;  // the table has each key's, in place of pages
+  const bool by_slot;  // the table lists each key's slot, in place of pages
   const int latent, size = cache.cols / PAGE;
-  int end = 0;  // of the keys that any query sees
+  int end = 0;  // the end of the keys that any query sees
   Ints reach[VECTORS];
   Floats queries[MAX_LATENT][VECTORS];  // scaled
   Floats scores[BLOCK][VECTORS];
@@ -114,7 +114,7 @@ struct LatentSplit {
     tile.store_to(reinterpret_cast<float*>(scores[first]), VECTORS * LANES);
   }
 
-  // Turns scores into weights, and gives the factor for all that came before them.
+  // Converts scores to weights, and returns the factor that rescales all earlier results.
   INLINE Floats soften(int v, int first, int count, Floats& max, Floats& sum) {
     const Floats before = max;
     for (int k = 0; k < count; ++k)
@@ -125,7 +125,7 @@ struct LatentSplit {
     return shrink;
   }
 
-  // Meanwhile it fetches its share of the next block.
+  // This also prefetches its share of the next block.
   template <int HEIGHT>
   __attribute__((noinline)) void mix(int channel, int count, const Floats* shrink, LatentPartial<VECTORS>& result) {
     const int share = channel * size / latent;
@@ -147,7 +147,7 @@ struct LatentAttention : Op {
   using Op::Op;
   Array<const Act<T>> queries = arg(), turned = arg();
   Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
-  Array<const int32_t> chosen = arg();  // if any, each row has keys of its own
+  Array<const int32_t> chosen = arg();  // if given, the slots of the keys that the indexer selected for each row
   Array<const T> cache = arg();
   int heads = arg();
   float scale = arg();
@@ -184,7 +184,7 @@ struct LatentAttention : Op {
     else
       for (int s = 0; s + 1 < query_starts.rows(); ++s) add(&page_ids[page_starts[s]], query_starts[s], query_starts[s + 1]);
 
-    // With too few bundles to go round, each split is a task and a second stage folds them.
+    // If there are too few bundles for the threads, each split is a task and a second stage merges the results.
     const bool spread = threads > 1 && int(bundles.size()) < 4 * threads;
     size_t used = 0;
     tasks.clear(), folds.clear();

@@ -84,7 +84,7 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
 #pragma GCC visibility push(default)
 extern "C" {
 
-// Whether this CPU runs the named path. Asked of the portable library, which loads anywhere.
+// Returns whether this CPU runs the named instruction set. Python asks the portable library, which loads anywhere.
 bool cpu_runs(const char* name) {
   const std::string_view path = name;
 #if defined(__x86_64__)

@@ -1,8 +1,8 @@
-// Products with packed weights.
+// Matrix products with packed weights.
 //
 // A weight [outputs, inputs] is stored as panels of 32 outputs, each [words along the inputs][32].
 // A gated weight's panel holds 16 gate outputs, then the 16 matching up outputs.
-// Quantized lines are woven into panels in the same way, word by word.
+// Quantized lines are interleaved into panels in the same way, word by word.
 #pragma once
 #include "rounded.h"
 
@@ -62,7 +62,7 @@ struct Embed : RowOp {
   Array<const int32_t> tokens = arg();
   Array<const T> panels = arg();
   Coding coding{arg};
-  int first = arg(), count = arg();  // the tokens that the table has
+  int first = arg(), count = arg();  // the range of token ids in this shard of the table
   float scale = arg();
   Array<float> out = arg();
 
@@ -82,7 +82,7 @@ struct Embed : RowOp {
   }
 };
 
-// A block of rows, wherever each lies, times one panel after another. They are rounded ones, if the coding rounds.
+// Multiplies a block of rows, wherever each lies, by one panel after another. The rows are int8 if the format needs it.
 template <class T>
 struct Product {
   static constexpr int MAX_ROWS = 16 * TILE_ROWS;
@@ -111,7 +111,7 @@ struct Product {
     }
   }
 
-  // It fetches as `multiply_plain` does, and fast enough to cover the next panel's scales too.
+  // This prefetches as `multiply_plain` does, and fast enough to cover the next panel's scales too.
   void multiply_rounded(const CodedChunk& chunk, int words) {
     const int tiles = ceil_div(rows, ROUNDED_ROWS), head = chunk.end == inputs ? coding.head_words(inputs) : 0;
     const int pace = ceil_div((words + head) * PANEL * sizeof(Word), words * tiles);
@@ -199,7 +199,7 @@ struct Product {
   }
 };
 
-// The first step of a product that rounds. Its result is typed as an activation only so that both go the same ways.
+// Quantizes activations to int8 for a product. The result is typed as an activation only so that both share code.
 template <class T>
 struct RoundRows : RowOp {
   using RowOp::RowOp;

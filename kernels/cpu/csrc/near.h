@@ -1,4 +1,4 @@
-// Copies of listed pages, from a pool in host memory. `Near` in kernels/interface/long_context.py has the terms.
+// Copies selected pages from a cache in host memory. See `DevicePageCache` in kernels/interface/long_context.py.
 #pragma once
 #include "choice.h"
 
@@ -13,7 +13,7 @@ struct BringPages : Op {
   Array<const int32_t> roll = arg(), positions = arg(), places = arg(), slots = arg();
 
   enum Count { CALLS, HAND, LISTED, COPIED };
-  static constexpr int PARTS = 8;  // of a head's copies
+  static constexpr int PARTS = 8;  // tasks into which one head's copies are divided
   const int kv = homes.capacity, bytes = far.cols / kv;
 
   struct Copy {
@@ -37,7 +37,7 @@ struct BringPages : Op {
   }
 
   void assign(int head) {
-    constexpr int STAGED = -1;  // in place of a home, for the time of this call
+    constexpr int STAGED = -1;  // stands for a page's slot during this call, if the page is staged
     int32_t *home = homes.row(head), *tenant = tenants.row(head), *mark = marks.row(head);
     int64_t* count = counts.row(head);
     const int32_t call = int32_t(++count[CALLS]);

@@ -41,7 +41,7 @@ struct AddNormed : RowOp {
   }
 };
 
-// Rows of any type, seen as bytes.
+// Selects rows of any type, treating them as bytes.
 struct Select : RowOp {
   using RowOp::RowOp;
   Array<const int32_t> chosen = arg();

@@ -1,10 +1,10 @@
-// What an operation is, and how its arguments arrive from Python.
+// The base class of operations, and the way that their arguments arrive from Python.
 #pragma once
 #include <algorithm>
 #include <atomic>
 #include <cstdint>
 
-// Mirrored by `Argument` in native.py: a tensor of one or two dimensions, or a number.
+// Mirrored by `NativeArgument` in native.py: a tensor of one or two dimensions, or a number.
 struct Argument {
   void* data;           // null for an absent tensor
   const int32_t* live;  // where a replay keeps the number of rows in use; null if that is `rows`
@@ -44,7 +44,7 @@ class Arguments {
   const Argument* next_;
 };
 
-// The right to write a task's results. Two threads may be at one task, and the first to ask gets it.
+// The right to write a task's results. Two threads may be running one task, and the first to ask gets it.
 class Claim {
  public:
   enum State : uint8_t { OPEN, CONTESTED, WON, DONE };
@@ -55,7 +55,7 @@ class Claim {
     return won_;
   }
   bool lost() const { return !won_ && state_.load(std::memory_order_relaxed) >= WON; }
-  // Gives whether this thread did the task.
+  // Returns whether this thread did the task.
   bool close() {
     if (won_) state_.store(DONE, std::memory_order_release);
     return won_;
@@ -72,16 +72,16 @@ struct Op {
   explicit Op(Arguments arguments) : arg(arguments) {}
   virtual ~Op() = default;
   virtual int stages() const { return 1; }
-  // The stage's task count. Called before any stage of the program runs.
+  // Returns the stage's task count. It is called before any stage of the program runs.
   virtual int plan(int stage, int threads) = 0;
-  // It has one of these two.
+  // An operation overrides one of these two.
   virtual void run(int /*stage*/, int /*task*/) {}
   // An operation that claims only once it has its results lets another thread take over from one that has lost its
   // core. The loser may wake when later stages have written over its inputs, so those must decide no address.
   virtual void attempt(int stage, int task, Claim& claim) {
     if (claim.win()) run(stage, task);
   }
-  // Whether the program's results are void. Asked after it has run.
+  // Returns whether the program's results are invalid. It is called after the program has run.
   virtual bool failed() const { return false; }
 
   Arguments arg;  // valid only while the members are being initialised

@@ -1,6 +1,6 @@
 // The threads that run a program: one parallel region, with no barrier that needs every thread.
 //
-// The cores are shared with other processes, so any thread may be away at any time. Each thread
+// The cores are shared with other processes, so any thread may be descheduled at any time. Each thread
 // starts on its own contiguous share of a stage's tasks, which keeps its reads sequential, and then
 // takes from the others' shares. A stage ends when its tasks are done, whoever did them. A thread that
 // has waited too long for a task does that one itself, if it can: see `Op::attempt`.
@@ -33,7 +33,7 @@ class Pool {
     workers_.emplace_back([this, id = threads()] { serve(id); });
   }
 
-  // Grows while a program makes headway. Any thread may ask.
+  // Returns a count that grows while a program advances. Any thread may call it.
   uint64_t progress() const { return progress_.load(std::memory_order_relaxed); }
 
   void run(const Program& program) {
@@ -85,7 +85,7 @@ class Pool {
     wake_.notify_all();
   }
 
-  // Whether `ready` came true before the time to linger ran out.
+  // Returns whether `ready` became true before the time to linger ran out.
   static bool linger(auto ready, Clock::duration longest = LINGER) {
     if (ready()) return true;
     for (const auto start = Clock::now();;) {
@@ -142,7 +142,7 @@ class Pool {
         if (ran) done += ran;
       }
       if (!finished() && !linger(finished, SPIN + 2 * (Clock::now() - began) / std::max(tried, 1))) {
-        int seen = 0;  // leading tasks that are done. A thread that is away has not counted its own
+        int seen = 0;  // leading tasks that are done. A descheduled thread has not counted its own
         wait_until([&] {
           while (seen < stage.tasks && take_over(stage, seen)) ++seen;
           return seen == stage.tasks;
@@ -159,7 +159,7 @@ class Pool {
     return claim.close();
   }
 
-  // Gives whether the task is done. Only one thread tries, so that the others are free for the next stage.
+  // Returns whether the task is done. Only one thread tries, so that the others are free for the next stage.
   bool take_over(const Stage& stage, int task) {
     std::atomic<Claim::State>& state = states_[stage.first_state + task];
     Claim::State seen = state.load(std::memory_order_acquire);

@@ -9,7 +9,7 @@ constexpr int MAX_TAPS = 8;
 
 INLINE float exp_of(float x) { return exp2(splat(x * LOG2E))[0]; }
 
-// By the series of atanh, since the C library's last bit may differ between hosts.
+// Uses the series of atanh, since the last bit of the C library's logarithm may differ between hosts.
 INLINE float softplus(float x) {
   const float small = exp_of(-std::abs(x)), s = small / (2 + small);
   float sum = 0;
@@ -17,7 +17,7 @@ INLINE float softplus(float x) {
   return std::max(x, 0.f) + 2 * s * sum;
 }
 
-// `Recurrence` in kernels/interface/shapes.py has the meaning of the numbers, and the order of the product's columns.
+// `RecurrentLayerShape` in kernels/interface/shapes.py explains the numbers, and the order of the product's columns.
 struct Recur : Op {
   using Op::Op;
   Array<const float> product = arg();
@@ -28,7 +28,7 @@ struct Recur : Op {
   Array<float> states = arg(), mixed = arg(), out = arg(), squares = arg();
 
   const int channels = 2 * groups * keys + heads * values, runs = 2 * groups + heads;
-  int parts = 1;  // of a sequence's convolution
+  int parts = 1;  // tasks into which a sequence's convolution is divided
 
   int stages() const override { return 2; }
 
@@ -48,7 +48,7 @@ struct Recur : Op {
     }
   }
 
-  // Null at a sequence's start.
+  // Returns the state that a sequence starts from, or null at position 0.
   const float* source(int sequence) const {
     return positions[query_starts[sequence]] ? states.row(tables[table_starts[sequence]]) : nullptr;
   }
@@ -72,7 +72,7 @@ struct Recur : Op {
       for (int tap = 0; tap <= past; ++tap) sum = fma(load(inputs[tap] + i), load(taps.row(tap) + start + i), sum);
       store(result + i, silu(sum));
     }
-    if (delta && run < 2 * groups) {  // to length one, and queries shorter still
+    if (delta && run < 2 * groups) {  // normalize to length one, and scale queries down further
       const float scale = rms_scale(result, size, 1e-6f / size) / (run < groups ? size : std::sqrt(float(size)));
       for (int i = 0; i < size; i += LANES) store(result + i, load(result + i) * scale);
     }
@@ -87,7 +87,7 @@ struct Recur : Op {
     for (int r = query_starts[sequence]; r < query_starts[sequence + 1]; ++r) finish(r, head);
   }
 
-  // A state's columns do not affect each other, so a strip of them stays in the first cache for all the rows.
+  // A state's columns do not affect each other, so a strip of them stays in the L1 cache for all the rows.
   template <int WIDTH>
   void scan(int sequence, int head, int column) const {
     constexpr int STRIP = WIDTH * LANES;

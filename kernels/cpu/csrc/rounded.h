@@ -1,7 +1,8 @@
 // Products of integers: activations rounded to int8, and the register tile that multiplies them by levels.
 //
-// A rounded row is a run of steps, each its bytes, its scale, and minus the sum of its bytes. A step's sum of products
-// is exact, and a lane adds the steps in order, so here too an output's bits depend on nothing but its own row.
+// A quantized row is a run of steps (activation groups): each has its bytes, its scale, and minus the sum of its bytes.
+// A step's sum of products is exact, and a SIMD lane adds the steps in order, so here too an output's bits depend on
+// nothing but its own row.
 #pragma once
 #include "coding.h"
 
@@ -97,7 +98,7 @@ constexpr int ROUNDED_ROWS = TILE_ROWS;
 template <int WIDTH>
 void run_rounded(int rows, const uint8_t* const* left, const CodedChunk& chunk, float* sums, const char* ahead, int pace) {
   static const bool vnni = has_vnni();
-  // In turn int8, int4, narrow int4, and fp4, which is always narrow.
+  // The cases are int8, int4, narrow int4, and fp4, which is always narrow.
   with_constant<4>(chunk.coding.kind + chunk.coding.narrow, [&](auto nth) {
     with_constant<2>(chunk.coding.step() / 16, [&](auto halves) {
       with_constant<LANES == 16 ? 2 : 1>(1 + vnni, [&](auto ways) {

@@ -1,4 +1,4 @@
-// Choosing a token's experts, finding a copy of each, and summing what they give.
+// MoE routing: chooses a token's experts, finds a copy of each, and sums their results.
 #pragma once
 #include <cfloat>
 #include <functional>
@@ -8,7 +8,7 @@
 
 constexpr int MAX_EXPERTS = 1024;
 
-// reference/routing.py is the specification. `logits`' rows are padded to whole vectors.
+// kernels/reference/moe_routing.py is the specification. `logits`' rows are padded to whole vectors.
 struct Route : RowOp {
   using RowOp::RowOp;
   Array<const float> logits = arg(), bias = arg();

@@ -1,4 +1,4 @@
-// Choosing a token from a row of logits, and scoring one.
+// Samples a token from a row of logits, and computes logprobs.
 // reference/sampling.py is the specification; this finds the same token without sorting.
 #pragma once
 #include <cfloat>
@@ -7,7 +7,7 @@
 #include "op.h"
 #include "simd.h"
 
-// The noise bits of one token, or of a vector of them.
+// Returns the noise bits of one token, or of a vector of them.
 template <class U>
 INLINE U noise_bits(U token, uint64_t key) {
   auto mix = [](U x) {
@@ -32,7 +32,7 @@ struct Logits {
     visit(tail, i);
   }
 
-  // NaN if any logit is.
+  // Returns the largest logit, or NaN if any logit is NaN.
   float max() const {
     Floats tops = splat(-INFINITY), flaws{};
     scan([&](Floats v, int) { tops = larger(tops, v), flaws = v != v ? v : flaws; });
@@ -56,7 +56,7 @@ struct Logits {
     return kept.top();
   }
 
-  // The `count` most likely tokens: best first, and the lower id first among equals.
+  // Finds the `count` most likely tokens, best first. The lower id wins a tie.
   void best_ids(int count, int32_t* best) const {
     int held = 0;
     scan([&](Floats v, int first) {
@@ -160,7 +160,7 @@ struct Score : RowOp {
   }
 };
 
-// Puts in the tokens that were still being sampled when the step was scheduled.
+// Fills in the tokens that were still being sampled when the step was scheduled.
 struct Feed : Op {
   using Op::Op;
   Array<const int32_t> tokens = arg(), sampled = arg();

@@ -1,4 +1,4 @@
-// The vector type of the instruction path being compiled. All that differs between paths is here.
+// The vector type of the instruction set being compiled. All that differs between instruction sets is here.
 #pragma once
 #include <cmath>
 #include <cstdint>
@@ -107,7 +107,7 @@ INLINE Floats dot_pairs(Words a, Words b, Floats c) { return _mm512_dpbf16_ps(c,
 Floats dot_pairs(Words a, Words b, Floats c);
 #endif
 
-// `b` where either is NaN.
+// Returns `b` where either is NaN.
 INLINE Floats larger(Floats a, Floats b) {
 #if defined(__AVX512F__)
   return _mm512_max_ps(a, b);
@@ -178,7 +178,7 @@ struct FloatMode {
   ~FloatMode() { _mm_setcsr(saved); }
 };
 using FixedFloatMode = FloatMode<0x9fc0>;
-// But for reading fp8. The compiler knows of no modes, so what runs in this one must not be inlined.
+// Allows subnormal inputs, for reading fp8. The compiler ignores modes, so code run in this one must not be inlined.
 using SubnormalInputs = FloatMode<0x9f80>;
 #else
 INLINE void relax() {}

@@ -1,4 +1,4 @@
-// Attention's arithmetic: a few queries against one split of the keys, and the fold that joins splits.
+// Attention's arithmetic: a few queries against one split of the keys, and the fold that merges splits' results.
 //
 // Splits begin at fixed absolute positions. Keys outside a query's range get weight zero, which
 // changes no sum, so a query's result does not depend on the queries that it is computed with.

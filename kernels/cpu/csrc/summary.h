@@ -1,4 +1,4 @@
-// The summaries of sparse attention. `Sieve` in kernels/interface/page_selector.py has their meaning and their bytes.
+// Page summaries for sparse attention. `PageSelector` in kernels/interface/page_selector.py describes their format.
 #pragma once
 #include <numeric>
 

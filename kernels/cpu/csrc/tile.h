@@ -69,5 +69,5 @@ INLINE void with_constant(int count, auto body) {
   body(std::integral_constant<int, MOST>{});
 }
 
-// Where part `i` begins when `count` things are cut into `parts` nearly equal parts.
+// Returns where part `i` begins when `count` things are cut into `parts` nearly equal parts.
 constexpr int part_start(int count, int parts, int i) { return count * i / parts; }

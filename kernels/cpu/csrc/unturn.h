@@ -2,13 +2,13 @@
 #pragma once
 #include "attention.h"
 
-// `turn` backwards. The table may have a gain.
+// The inverse of `turn`, which applies RoPE. The cosines and sines may be scaled.
 INLINE void unturn(float& low, float& high, float cos, float sin) {
   const float gain = 1.f / (cos * cos + sin * sin), first = (low * cos + high * sin) * gain;
   high = (high * cos - low * sin) * gain, low = first;
 }
 
-// A split gives one result for its near keys, as ever, and one for the far ones, from a copy that is turned back.
+// A split gives one result for its near keys, as usual, and one for the far keys, from a copy with RoPE undone.
 template <class T>
 struct RectifiedAttention : Attention<T> {
   using Plain = Attention<T>;
@@ -66,7 +66,7 @@ struct RectifiedAttention : Attention<T> {
     return copy;
   }
 
-  // From float32 [depth][width] to the right operand of a `Tile`.
+  // Converts float32 [depth][width] to the right operand of a `Tile`.
   template <int P>
   static INLINE void narrow(const float* from, int depth, int width, Act<T>* to) {
     if constexpr (P == 1) std::copy_n(from, depth * width, to);

@@ -1,4 +1,4 @@
-// What adapters add to a product: x times A, then that times B. kernels/interface/lora.py has the terms.
+// The LoRA update of a product: x times A, then that times B. kernels/interface/lora.py defines the terms.
 //
 // Both factors are stored as strips of 16 outputs, each [words along the inputs][16].
 #pragma once
@@ -44,7 +44,7 @@ struct LowRank {
     multiply(address_of_row, a, inputs, rank, [&](int r, int column, Floats sum) { store(narrow[r] + column, sum); });
   }
 
-  // As `shrink`, for a row that is one at `input` and zero elsewhere.
+  // Does what `shrink` does, for a row that is one at `input` and zero elsewhere.
   void pick(int r, int input) {
     constexpr int P = PER_WORD<T>;
     alignas(64) float picked[STRIP];
@@ -138,14 +138,14 @@ struct AddUpdates : Op {
   }
 };
 
-// `Experts`, with a stage before the way up and one after the way down.
+// `Experts` with LoRA: it adds a stage before the gate_up projection and one after the down projection.
 template <class T>
 struct AdaptedExperts : Experts<T> {
   using Plain = Experts<T>;
   using Plain::Plain, Plain::arg, Plain::pairs, Plain::top_k, Plain::piece;
   Updates<T> gate_up{arg}, lowering{arg};
   Array<const int32_t> experts = arg();
-  Array<float> lifts = arg();  // a piece for each pair, in sorted order
+  Array<float> lifts = arg();  // the LoRA update of gate_up for each pair, in sorted order
 
   enum Stage { SORT, LIFT, UP, ROUND, DOWN, LOWER };
 
