@@ -9,7 +9,12 @@ import shoal
 
 
 class Abacus(shoal.ReferenceBackend):
+    """Plain torch on the CPU, with a memory limit and one kernel replaced."""
+
     collectives = "gloo"
+    # The overrides below suit every model. A backend with its own cache layout, matrix products or graphs lists only
+    # the features that its code handles, as in `extras = frozenset({"encoders", "quantized weights"})`.
+    extras = shoal.ReferenceBackend.ALL_EXTRAS
 
     def free_memory(self):
         return min(super().free_memory(), 4 << 30)

@@ -1,4 +1,4 @@
-"""Memory on huge pages, touched only as it is used."""
+"""Allocators for the CPU backend. They use huge pages, and take physical memory only as it is touched."""
 
 import contextlib
 import ctypes
@@ -12,13 +12,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_HUGE_PAGE = 2 << 20
-_BLOCK = 256 << 20
-_LINE = 64
+_HUGE_PAGE_BYTES = 2 << 20
+_MAPPING_BYTES = 256 << 20
+_CACHE_LINE_BYTES = 64
 
 
 def new_tensor(size: int, dtype: torch.dtype) -> Tensor:
-    """On a mapping of its own, which goes back to the system with it."""
+    """Allocates a flat tensor in a separate mapping, which is returned to the system when the tensor is freed."""
     return torch.from_numpy(_map(max(size, 1) * dtype.itemsize)).view(dtype)[:size]
 
 
@@ -26,12 +26,14 @@ class HugePageArena:
     """Hands out zeroed, cache-line-aligned pieces of large mappings, one after another."""
 
     def __init__(self) -> None:
-        self._rest: NDArray[np.uint8] = np.empty(0, np.uint8)
+        self._unused: NDArray[np.uint8] = np.empty(0, np.uint8)
 
     def take(self, size: int) -> NDArray[np.uint8]:
-        if size > len(self._rest):
-            self._rest = _map(max(size, _BLOCK))
-        piece, self._rest = self._rest[:size], self._rest[math.ceil(size / _LINE) * _LINE :]
+        """Returns the next `size` bytes, from a new mapping if the current one has too few left."""
+        if size > len(self._unused):
+            self._unused = _map(max(size, _MAPPING_BYTES))
+        piece = self._unused[:size]
+        self._unused = self._unused[math.ceil(size / _CACHE_LINE_BYTES) * _CACHE_LINE_BYTES :]
         return piece
 
     def tensor(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -39,8 +41,11 @@ class HugePageArena:
 
 
 class ScratchAllocator:
-    """Memory for a recording. A piece is handed out again once no tensor refers to it, so every
-    layer works in the same few buffers and they stay in cache."""
+    """Allocates the intermediate tensors of a recorded forward pass.
+
+    A piece is handed out again once no tensor refers to it, so every layer works in the same few buffers, which stay in
+    the processor's caches.
+    """
 
     def __init__(self) -> None:
         self._arena = HugePageArena()
@@ -50,28 +55,31 @@ class ScratchAllocator:
         size = math.prod(shape) * dtype.itemsize
         free = self._free[size]
         piece = free.pop() if free else self._arena.take(size)
-        loan = piece[:]  # lives exactly as long as the tensor's storage
-        weakref.finalize(loan, free.append, piece)
-        return torch.from_numpy(loan).view(dtype).view(shape)
+        view = piece[:]  # lives exactly as long as the tensor's storage
+        weakref.finalize(view, free.append, piece)
+        return torch.from_numpy(view).view(dtype).view(shape)
 
 
 def release_memory(tensors: list[Tensor]) -> None:
-    """Returns the pages of arenas' tensors to the system. Neighbours go together, so that huge pages stay whole."""
+    """Returns the memory of arena tensors to the system. Adjacent tensors are merged, so that huge pages stay whole."""
     runs: list[list[int]] = []
     for start, size in sorted((tensor.data_ptr(), tensor.nbytes) for tensor in tensors):
-        if runs and start - runs[-1][1] < _LINE:
+        if runs and start - runs[-1][1] < _CACHE_LINE_BYTES:
             runs[-1][1] = start + size
         else:
             runs.append([start, start + size])
     for start, end in runs:
-        start, end = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
+        # Only whole pages are released, since another tensor may share the first or the last.
+        start += -start % mmap.PAGESIZE
+        end -= end % mmap.PAGESIZE
         if start < end:
             ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_DONTNEED)
 
 
 def _map(size: int) -> NDArray[np.uint8]:
-    mapping = mmap.mmap(-1, size + _HUGE_PAGE, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    """Maps `size` zeroed bytes that begin on a huge-page boundary."""
+    mapping = mmap.mmap(-1, size + _HUGE_PAGE_BYTES, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(AttributeError, OSError):  # a system without transparent huge pages
         mapping.madvise(mmap.MADV_HUGEPAGE)
     memory = np.frombuffer(mapping, np.uint8)
-    return memory[-memory.ctypes.data % _HUGE_PAGE :][:size]
+    return memory[-memory.ctypes.data % _HUGE_PAGE_BYTES :][:size]

@@ -1,91 +1,99 @@
-"""Collectives between CPU ranks on one host, through shared memory. They are native operations, so a whole
-step is still one recording."""
+"""Collectives between CPU ranks on one host, through shared memory.
 
-from typing import TYPE_CHECKING
+They are native operations, so a step with several ranks is still one recording.
+"""
 
 import torch
 from torch import Tensor
 
+from shoal.kernels.cpu.runtime import CpuRuntime
 from shoal.kernels.distributed import peers as all_peers
 from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import DispatchPhases, ExpertFn, RoutedTokens
 from shoal.kernels.interface.shapes import DispatchShape
 
-if TYPE_CHECKING:
-    from shoal.kernels.cpu.backend import CpuBackend
-
 
 class _ShmBarrier:
-    """In two halves, so that a rank can work between saying that it is there and waiting for the rest."""
+    """A barrier in two halves, so that a rank can do other work between its `arrive` and its `wait`."""
 
-    def __init__(self, ops: "CpuBackend", peers: RankPeers) -> None:
-        self._ops, self._rank = ops, peers.rank_in_group
-        self._marks = peers.share_tensor(peers.world_size + 1, 8, torch.int64)
+    def __init__(self, backend: CpuRuntime, peers: RankPeers) -> None:
+        self._backend = backend
+        self._rank = peers.rank_in_group
+        # One cache line for each rank's count of arrivals, and one for a flag that some rank has timed out.
+        self._arrivals = peers.share_tensor(peers.world_size + 1, 8, torch.int64)
 
     def arrive(self) -> None:
-        self._ops.call_native("arrive", self._marks, self._rank)
+        self._backend.call_native("arrive", self._arrivals, self._rank)
 
     def wait(self) -> None:
-        self._ops.call_native("await", self._marks, self._rank, all_peers.COLLECTIVE_TIMEOUT_SECONDS)
+        self._backend.call_native("await", self._arrivals, self._rank, all_peers.COLLECTIVE_TIMEOUT_SECONDS)
 
 
 class ShmCollective:
+    """A `Collective` in which each rank writes its part to shared memory, and reads the others' parts from there."""
+
     uses_torch_ops = False
 
-    def __init__(self, ops: "CpuBackend", peers: RankPeers, rows: int, width: int, logits: tuple[int, int]) -> None:
-        self._ops, self._peers = ops, peers
+    def __init__(self, backend: CpuRuntime, peers: RankPeers, rows: int, width: int, logits: tuple[int, int]) -> None:
+        self._backend = backend
+        self._peers = peers
         self._partials = peers.share_tensor(peers.world_size * rows, width, torch.float32)
         self._logits = peers.share_tensor(*logits, torch.float32)
-        self._written, self._read = _ShmBarrier(ops, peers), _ShmBarrier(ops, peers)
+        self._written = _ShmBarrier(backend, peers)
+        self._read = _ShmBarrier(backend, peers)
 
     def all_reduce_add(self, hidden: Tensor, partial: Tensor, rounded: bool = False) -> None:
-        """Sums in float32 even if it may round, as CPUs do across hosts, so that placement changes no bit."""
-        self._post(partial, self._partials.chunk(self._peers.world_size)[self._peers.rank_in_group])
-        self._ops.add_partials(hidden, self._partials, self._peers.world_size)
+        """Sums in float32 even if `rounded`, as CPU ranks on different hosts do, so that placement changes no bit."""
+        self._publish(partial, self._partials.chunk(self._peers.world_size)[self._peers.rank_in_group])
+        self._backend.add_partials(hidden, self._partials, self._peers.world_size)
         self._read.arrive()
 
     def gather_columns(self, part: Tensor, widths: list[int]) -> Tensor:
-        self._post(part, self._logits.split(widths, 1)[self._peers.rank_in_group])
-        joined = part if self._peers.rank_in_group else self._ops.copy_from_buffer(self._logits, part)
+        self._publish(part, self._logits.split(widths, 1)[self._peers.rank_in_group])
+        joined = part if self._peers.rank_in_group else self._backend.copy_from_buffer(self._logits, part)
         self._read.arrive()
         return joined
 
-    def _post(self, own: Tensor, place: Tensor) -> None:
+    def _publish(self, part: Tensor, buffer: Tensor) -> None:
+        """Writes this rank's part once every rank has read the last ones, and waits until all have written theirs."""
         self._read.wait()
-        self._ops.copy_to_buffer(own, place)
+        self._backend.copy_to_buffer(part, buffer)
         self._written.arrive()
         self._written.wait()
 
 
 class ShmDispatcher:
-    """An all-to-all with no messages. Each rank posts its tokens, reads from all the posts those that are
-    for its experts, and writes the results straight to where their owners look for them."""
+    """A `TokenDispatcher` that sends no messages.
+
+    Each rank writes its tokens to shared memory, reads from all ranks' tokens those that are for its experts, and
+    writes the results straight to where the tokens' ranks read them.
+    """
 
     uses_torch_ops = False
 
-    def __init__(self, ops: "CpuBackend", peers: RankPeers, traffic: DispatchShape) -> None:
-        self._ops, rows = ops, peers.world_size * traffic.max_num_tokens
-        self._own = slice(
-            peers.rank_in_group * traffic.max_num_tokens, (peers.rank_in_group + 1) * traffic.max_num_tokens
-        )
-        self._x = peers.share_tensor(rows, ops.padded_width(traffic.hidden_size), ops.activation_dtype)[
-            :, : traffic.hidden_size
-        ]
-        self._slots = peers.share_tensor(rows, traffic.top_k, torch.int32)
-        self._adapters = peers.share_tensor(rows, 1, torch.int32)
-        self._results = peers.share_tensor(rows, traffic.top_k * traffic.hidden_size, ops.activation_dtype)
-        self._posted, self._computed = _ShmBarrier(ops, peers), _ShmBarrier(ops, peers)
+    def __init__(self, backend: CpuRuntime, peers: RankPeers, shape: DispatchShape) -> None:
+        self._backend = backend
+        rows = peers.world_size * shape.max_num_tokens
+        first_row = peers.rank_in_group * shape.max_num_tokens
+        self._local_rows = slice(first_row, first_row + shape.max_num_tokens)
+        padded_x = peers.share_tensor(rows, backend.padded_width(shape.hidden_size), backend.activation_dtype)
+        self._x = padded_x[:, : shape.hidden_size]
+        self._slots = peers.share_tensor(rows, shape.top_k, torch.int32)
+        self._lora_slots = peers.share_tensor(rows, 1, torch.int32)
+        self._results = peers.share_tensor(rows, shape.top_k * shape.hidden_size, backend.activation_dtype)
+        self._posted = _ShmBarrier(backend, peers)
+        self._computed = _ShmBarrier(backend, peers)
 
     def dispatch_and_combine(self, tokens: RoutedTokens, compute: ExpertFn) -> DispatchPhases:
-        self._ops.copy_to_buffer(tokens.x, self._x[self._own])
-        self._ops.call_native("post_slots", tokens.slots, self._slots[self._own])
+        self._backend.copy_to_buffer(tokens.x, self._x[self._local_rows])
+        self._backend.call_native("post_slots", tokens.slots, self._slots[self._local_rows])
         if tokens.lora_slots is not None:
-            self._ops.copy_to_buffer(tokens.lora_slots[:, None], self._adapters[self._own])
+            self._backend.copy_to_buffer(tokens.lora_slots[:, None], self._lora_slots[self._local_rows])
         self._posted.arrive()
         yield None
         self._posted.wait()
-        compute(self._x, self._slots, self._results, None if tokens.lora_slots is None else self._adapters[:, 0])
+        compute(self._x, self._slots, self._results, None if tokens.lora_slots is None else self._lora_slots[:, 0])
         self._computed.arrive()
         yield None
         self._computed.wait()
-        yield self._ops.combine(self._results[self._own], tokens.slots, tokens.weights)
+        yield self._backend.combine(self._results[self._local_rows], tokens.slots, tokens.weights)

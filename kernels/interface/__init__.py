@@ -1,1 +1,4 @@
-"""The types that operations take: layer shapes, quantization formats, LoRA operands and sparse attention."""
+"""The specification of `Backend`, in one module for each job, and the types that its operations take.
+
+This file imports nothing, so that `shapes`, `quantization` and `page_selector` can be imported without torch.
+"""

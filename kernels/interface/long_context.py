@@ -1,7 +1,8 @@
-"""The operations that only the long-context methods need. `Backend.long_context` gives a device's.
+"""The operations that only the long-context methods need. `Backend.long_context_ops` returns a device's.
 
-A row whose `Batch.notes` is not negative is *listed*: for each KV head, it attends to a list of pages in place of its
-table. The n-th listed row of a step has *line* n.
+Under sparse attention, a token whose entry in `Batch.notes` is not negative is a *sparse token*. For each KV head, it
+attends to a list of selected pages in place of its whole page table. The n-th sparse token of a step has the lists
+`SelectedPages.pages[n]`.
 """
 
 from abc import ABC, abstractmethod
@@ -16,58 +17,66 @@ from shoal.kernels.interface.shapes import Heads
 
 @dataclass(frozen=True)
 class SelectedPages:
-    """What a pass's layers use in turn."""
+    """The page lists of a step's sparse tokens. The layers of a forward pass reuse these buffers one after another."""
 
-    lengths: Tensor  # int32: of a row's list, by the count of pages up to its own
-    pages: Tensor  # int32 [lines, KV heads, longest list], in the order of their positions
+    lengths: Tensor  # int32: the length of a token's list, indexed by the number of pages up to and including its page
+    pages: Tensor  # int32 [sparse tokens, KV heads, longest list], in order of position
 
 
 @dataclass(frozen=True)
 class SelectorState:
-    """One layer's."""
+    """The state that one layer keeps to select pages."""
 
     selector: PageSelector
     heads: Heads
     summaries: Tensor  # uint8 [KV heads, pages, bytes]
-    summary_params: Tensor | None  # see `Sieve`
-    saved_queries: Tensor | None  # activations [notes * page size, queries * size], if the sieve remembers
+    summary_params: Tensor | None  # the calibrated channels or the sign projection; see `PageSelector`
+    # Activations [query slots * page size, query heads * head size], if `PageSelector.needs_saved_queries`.
+    saved_queries: Tensor | None
 
 
 @dataclass(frozen=True)
 class DevicePageCache:
-    """One layer's copies of pages whose pool is in host memory. Each KV head fills its *slots* by itself.
+    """A layer's device copies of KV pages that live in host memory. Each KV head fills its *slots* separately.
 
-    Zeros mean that it is empty. All are int32 but `cache` and `counts`.
+    All zeros means that it is empty. Every tensor is int32 except `cache` and `counters`.
     """
 
-    cache: Tensor  # on the device, for all layers: first the *stage*, with a page for each of the pool's, then slots
-    first_slot_page: int  # the page there of its slot 0
-    page_to_slot: Tensor  # [KV heads, pool's pages]: 1 + the slot that has a page
-    slot_to_page: Tensor  # [KV heads, slots]: 1 + the page that was last put there
-    last_used: Tensor  # [KV heads, slots]: the last call that needed it
-    counters: Tensor  # int64 [KV heads, 4]: calls, the next slot to try, pages that were listed, and those copied
+    cache: Tensor  # shared by all layers: a staging area with one page for each host page, then every layer's slots
+    first_slot_page: int  # the page of `cache` that is this layer's slot 0
+    page_to_slot: Tensor  # [KV heads, host pages]: 1 + the slot that holds the page, or 0
+    slot_to_page: Tensor  # [KV heads, slots]: 1 + the page that was last put in the slot, or 0
+    last_used: Tensor  # [KV heads, slots]: the last call that needed the slot
+    counters: Tensor  # int64 [KV heads, 4]: calls, the next slot to try, pages selected, and pages copied
 
 
 class LongContextOps(ABC):
-    """A *roll* is int32: a count, and then that many page numbers."""
+    """The kernels for sparse attention, KV offload, Blend and ReRoPE.
+
+    A parameter named `roll` is a list of pages in an int32 tensor: a count, and then that many page numbers.
+    """
 
     @abstractmethod
-    def new_query_buffer(self, rows: int, heads: Heads) -> Tensor: ...
+    def new_query_buffer(self, rows: int, heads: Heads) -> Tensor:
+        """Allocates a zeroed activation [rows, query heads * head size] for `SelectorState.saved_queries`."""
 
     @abstractmethod
     def new_host_cache(self, pages: int, heads: Heads) -> Tensor:
-        """As `Backend.new_cache`, but in host memory, which the device can reach."""
+        """Allocates a cache as `Backend.new_cache` does, but in host memory that the device can read and write."""
 
     @abstractmethod
-    def summarize_pages(self, layer: SelectorState, cache: Tensor, roll: Tensor) -> None: ...
+    def summarize_pages(self, layer: SelectorState, cache: Tensor, roll: Tensor) -> None:
+        """Writes to `layer.summaries` the summary of each full page in `roll`."""
 
     @abstractmethod
     def select_pages(
         self, layer: SelectorState, queries: Tensor | None, lists: SelectedPages, batch: Batch[Tensor]
     ) -> None:
-        """Notes the listed rows' queries, and makes their lists: the pages that are always kept, and the best of the
-        others. The earlier wins among equals, and NaN wins over all. With no queries, it goes by the notes as they
-        are."""
+        """Saves the sparse tokens' `queries` [tokens, query heads * head size], and writes their page lists to `lists`.
+
+        A list has the pages that are always kept and the best of the others. The earlier page wins a tie, and a score
+        of NaN beats all. If `queries` is None, only the queries that were saved earlier are used.
+        """
 
     @abstractmethod
     def fetch_pages(
@@ -79,10 +88,11 @@ class LongContextOps(ABC):
         roll: Tensor | None,
         batch: Batch[Tensor],
     ) -> None:
-        """Makes the lists point into `near.cache`, and copies what it lacks, or has only from before the batch was
-        stored. A page for which no slot is spare goes to the stage, as do all that are on the roll.
+        """Copies the selected pages from the host cache `far` to the device, and makes `lists` point into `near.cache`.
 
-        With no roll, it only fills slots, ahead of need."""
+        A page is copied if the device lacks it, or if this batch has written to it since. It goes to the staging area
+        if no slot is free, as do all the pages in `roll`. If `roll` is None, this only prefetches into slots.
+        """
 
     @abstractmethod
     def sparse_attention(
@@ -94,7 +104,10 @@ class LongContextOps(ABC):
         batch: Batch[Tensor],
         sinks: Tensor | None,
     ) -> Tensor:
-        """`Backend.attention_with_sinks`. A list of all a row's pages gives the bits that its table would."""
+        """Attends as `Backend.attention_with_sinks` does, except that sparse tokens read only their selected pages.
+
+        A list of all a token's pages gives the same bits as its page table would.
+        """
 
     @abstractmethod
     def rerope_attention(
@@ -107,11 +120,18 @@ class LongContextOps(ABC):
         batch: Batch[Tensor],
         sinks: Tensor | None,
     ) -> Tensor:
-        """Likewise, but a key that is `window` or more behind its row meets the second query, with its own rotation
-        undone."""
+        """Attends as `Backend.attention_with_sinks` does, with ReRoPE's limit on relative positions.
+
+        Both `queries` are activations [tokens, query heads * head size]. A key fewer than `window` positions behind
+        the token is scored against the first. Any other has its rotation undone and is scored against the second.
+        """
 
     @abstractmethod
     def read_unrotated_kv(
         self, cache: Tensor, heads: Heads, slots: Tensor, positions: Tensor, rotations: Tensor
     ) -> Tensor:
-        """What `Backend.rope_store` would store in those slots as they are, with one query head of zeros."""
+        """Reads the keys and values in `slots` [tokens], and undoes the keys' rotation for `positions` [tokens].
+
+        The result is float32 [tokens, (1 + 2 * KV heads) * head size]. It is a `qkv` with one query head of zeros,
+        which `Backend.rope_store` can store again at other positions.
+        """

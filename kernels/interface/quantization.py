@@ -1,18 +1,21 @@
-"""The few forms that quantized weights take, whatever they were published in. Importing it does not load torch.
+"""The formats in which kernels hold quantized weights. Every checkpoint format is converted to one of them.
 
-Each output of a matrix is one *line* of bytes: a word for each group of its inputs, and then their codes. A weight
-is scale * (level - zero), where the level follows from its code and the other two from its group's word.
+Each output row of a matrix is one *line* of bytes: a *scale word* for each group of its inputs, and then a code for
+each input. A weight is scale * (level - zero). The level follows from the code, and the scale and the zero point come
+from the group's scale word.
 
-  int8   a byte, which is the level
-  int4   a nibble, likewise. Of eight inputs, the first four are the low nibbles of four bytes
-  fp4    such a nibble in E2M1. The level is twice its value plus 12, and the zero is always 12
-  fp8    a byte in E4M3, and no zero
+  int8   The code is a byte, which is the level.
+  int4   The code is a nibble, which is the level. Of eight inputs, the first four are the low nibbles of four bytes.
+  fp4    The code is an E2M1 nibble, packed as for int4. The level is twice its value plus 12, and the zero is 12.
+  fp8    The code is an E4M3 byte, and there is no zero point.
 
-A word is a float32 scale with the zero in place of its lowest byte. A *narrow* word has 16 bits: the top of a
-float32 without its sign, and for int4 the zero in place of the lowest nibble.
+A scale word is a float32 scale whose lowest byte is replaced by the zero point. A *narrow* word has 16 bits: the top
+bits of a float32 without its sign. For int4, its lowest nibble is replaced by the zero point.
 
-Products with all but fp8 round their activations to int8, with a scale for each `step` of a row. That scale also
-holds the sum of each pair of neighbours within 128, so that a processor without VNNI cannot saturate.
+Every format but fp8 quantizes the activations to int8, with one scale for each `activation_group_size` inputs. That
+scale also keeps the sum of each pair of neighbors within 128, so that a processor without VNNI cannot saturate.
+
+Importing this module does not load torch.
 """
 
 import math
@@ -26,23 +29,26 @@ FP4_LEVELS = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
 FP4_ZERO = 12
 FP8_MAX = 448.0
 MIN_GROUP_SIZE = 16
-MIN_QUANT_RANGE = 1e-30  # no range is taken for less, so that a group of zeros has a scale
+MIN_QUANT_RANGE = 1e-30  # the smallest range of a group, so that a group of zeros still has a scale
 
 
 @dataclass(frozen=True)
 class QuantFormat:
+    """The format of one quantized matrix."""
+
     kind: QuantKind
-    group: int  # a multiple of 16 that divides the inputs
-    narrow: bool = False
+    group: int  # inputs that share a scale: a multiple of 16 that divides the number of inputs
+    narrow: bool = False  # scale words have 16 bits, not 32
 
     @classmethod
     def default_for(cls, kind: QuantKind, inputs: int) -> "QuantFormat":
-        """For weights that we quantize ourselves."""
-        nibbles = kind in ("int4", "fp4")
-        return cls(kind, math.gcd(inputs, 32 if nibbles else 128), narrow=nibbles)
+        """Returns the format for a weight that Shoal quantizes as it loads."""
+        is_4bit = kind in ("int4", "fp4")
+        return cls(kind, math.gcd(inputs, 32 if is_4bit else 128), narrow=is_4bit)
 
     @property
     def kind_id(self) -> int:
+        """Returns the number by which kernels know `kind`. They use 0 for an unquantized weight."""
         return QUANT_KINDS.index(self.kind) + 1
 
     @property
@@ -51,25 +57,34 @@ class QuantFormat:
 
     @property
     def quantizes_activations(self) -> bool:
-        """Whether its products take int8 activations."""
+        """Returns whether matrix products in this format first quantize their activations to int8."""
         return self.kind != "fp8"
 
     @property
     def activation_group_size(self) -> int:
+        """Returns how many quantized activations share a scale."""
         return math.gcd(self.group, 32)
 
     @property
     def zero_mask(self) -> int:
-        """The bits of a word that are not the scale's."""
-        return (15 if self.kind == "int4" else 0) if self.narrow else 255
+        """Returns the bits of a scale word that are reserved for the zero point."""
+        if not self.narrow:
+            return 255
+        return 15 if self.kind == "int4" else 0
 
     def scale_bytes(self, inputs: int) -> int:
-        return 4 * math.ceil(inputs // self.group / (1 + self.narrow))
+        """Returns the size of a line's scale words, padded to a multiple of four bytes."""
+        words_per_four_bytes = 2 if self.narrow else 1
+        return 4 * math.ceil(inputs // self.group / words_per_four_bytes)
 
     def line_bytes(self, inputs: int) -> int:
-        return self.scale_bytes(inputs) + inputs // (1 + self.is_4bit)
+        """Returns the size of one output row: its scale words and its codes."""
+        code_bytes = inputs // 2 if self.is_4bit else inputs
+        return self.scale_bytes(inputs) + code_bytes
 
 
-def quant_kernel_args(coding: QuantFormat | None) -> tuple[int, int, bool]:
-    """As kernels take them."""
-    return (coding.kind_id, coding.group, coding.narrow) if coding else (0, 0, False)
+def quant_kernel_args(quant_format: QuantFormat | None) -> tuple[int, int, bool]:
+    """Returns a format as kernels take it: (kind id, group size, narrow), with zeros for an unquantized weight."""
+    if quant_format is None:
+        return 0, 0, False
+    return quant_format.kind_id, quant_format.group, quant_format.narrow

@@ -1,4 +1,4 @@
-"""What operations are told of a layer, beside its tensors. Importing it does not load torch."""
+"""The sizes and options of each kind of layer, and the names of optional features. This does not load torch."""
 
 import math
 from dataclasses import dataclass
@@ -6,23 +6,22 @@ from typing import NamedTuple
 
 from shoal.kernels.interface.quantization import QUANT_KINDS, QuantKind
 
-PAD_MULTIPLE = 16  # an adapter's factors are padded to multiples of this
-MAX_LORA_RANK = 512  # of those; also in cpu/csrc/updates.h
-POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # what `Backend.pool` gives, in order
+PAD_MULTIPLE = 16  # LoRA factors and the recurrent layers' sums of squares are padded to multiples of this
+MAX_LORA_RANK = 512  # repeated in cpu/csrc/updates.h
+POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `Backend.pool`'s result, in order
 
-# What a model may need, and a device lack.
-FEATURE_ATTENTION_SINKS, FEATURE_EXPERT_BIASES, FEATURE_MLA = (
-    "attention sinks",
-    "experts with biases",
-    "latent attention",
-)
-FEATURE_INDEXER, FEATURE_RECURRENT_LAYERS, FEATURE_TRANSFORMERS_BACKEND = (
-    "an indexer",
-    "recurrent layers",
-    "layers that transformers runs",
-)
-FEATURE_QUANTIZED_WEIGHTS, FEATURE_QUANTIZED_KV = "quantized weights", "a quantized KV cache"
+# The optional features that a backend lists in `Backend.extras`. Plug-ins and error messages use these strings.
+FEATURE_ATTENTION_SINKS = "attention sinks"
+FEATURE_EXPERT_BIASES = "experts with biases"
+FEATURE_MLA = "latent attention"
+FEATURE_INDEXER = "an indexer"
+FEATURE_RECURRENT_LAYERS = "recurrent layers"
+FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
+FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
+FEATURE_QUANTIZED_KV = "a quantized KV cache"
 FEATURE_LONG_CONTEXT = "sparse attention, Blend or ReRoPE"
+FEATURE_ENCODERS = "encoders"  # see `Backend.encodes`
+FEATURE_WINDOW_CACHE = "a sliding-window cache"  # see `Backend.sheds`
 ALL_FEATURES = frozenset(
     {
         FEATURE_ATTENTION_SINKS,
@@ -34,67 +33,74 @@ ALL_FEATURES = frozenset(
         FEATURE_QUANTIZED_WEIGHTS,
         FEATURE_QUANTIZED_KV,
         FEATURE_LONG_CONTEXT,
+        FEATURE_ENCODERS,
+        FEATURE_WINDOW_CACHE,
     }
 )
 
 
 @dataclass(frozen=True)
 class Heads:
-    """The shape of one attention layer."""
+    """The shape and options of one attention layer on one rank."""
 
-    queries: int
-    kv: int
-    size: int
-    window: int | None = None  # a query sees this many keys, its own included
+    queries: int  # query heads
+    kv: int  # KV heads
+    size: int  # channels in a head
+    window: int | None = None  # the sliding window: a query sees this many keys, including its token's
     soft_cap: float | None = None  # a scaled score s becomes cap * tanh(s / cap)
-    own_scale: float | None = None  # for the scores, in place of the usual one
-    causal: bool = True  # or else a query sees its sequence's later rows too
-    latent: int = 0  # if so, there is one KV head, whose value is this many leading channels of its key
-    sheds: bool = False  # its pages are in the annex, and go as they leave the window
-    coded: QuantKind | None = None  # each key and value is bytes of that kind, with a scale of its own
+    own_scale: float | None = None  # the scale of the scores, if it is not 1 / sqrt(size)
+    causal: bool = True  # if false, a query also sees the later tokens of its sequence
+    latent: int = 0  # MLA's latent size, or 0. The one KV head's value is then the first `latent` channels of its key
+    sheds: bool = False  # the layer's pages are in the hybrid cache, which frees them as they leave the window
+    coded: QuantKind | None = None  # the KV cache's quantization; each key and each value has a separate scale
 
     @property
     def group(self) -> int:
+        """Returns the number of query heads for each KV head."""
         return self.queries // self.kv
 
     @property
     def scale(self) -> float:
+        """Returns the factor by which q·k is multiplied before the softmax."""
         return self.own_scale or float(self.size**-0.5)
 
     @property
     def kv_quant_id(self) -> int:
-        """As `Coding.number`, or 0."""
+        """Returns the `QuantFormat.kind_id` of the KV cache, or 0 if it is not quantized."""
         return QUANT_KINDS.index(self.coded) + 1 if self.coded else 0
 
     def quantized_head_bytes(self, page_size: int) -> int:
-        """Of one KV head in a page. Its scales come first."""
+        """Returns the size of one KV head in a quantized page: float32 scales, then a byte for each number."""
         return 2 * page_size * (4 + self.size)
 
 
 @dataclass(frozen=True)
 class RecurrentLayerShape:
-    """The shape of one recurrent layer. Its input has queries and keys for each group; then for each head values,
-    gates, steps and, in the delta rule, strengths. The first three go through a causal convolution and SiLU.
+    """The shape and options of one recurrent layer on one rank.
 
-    Each row shrinks a head's state S [key, value] by exp(-rate * step), where the step is a softplus. Mamba-2 then adds
-    k ⊗ v * step. The delta rule scales q and k to fixed lengths, and adds k ⊗ (v - k·S) * sigmoid(strength). The result
-    is q·S + skip * v, times SiLU of the gate.
+    A token's input holds, in order: the queries and the keys of each group; then the values, the gates and the steps of
+    each head; and, for the delta rule, each head's strength (beta). Queries, keys and values go through a causal
+    convolution and SiLU.
+
+    Each token decays a head's state S [key, value] by exp(-rate * step), where the step is a softplus. Mamba-2 then
+    adds k ⊗ v * step. The delta rule scales q and k to fixed lengths, and adds k ⊗ (v - k·S) * sigmoid(strength). The
+    result is q·S + skip * v, times SiLU of the gate.
     """
 
     heads: int
-    groups: int
-    key: int
-    value: int
-    taps: int
-    delta: bool
+    groups: int  # the heads of a group share their queries and keys
+    key: int  # channels in a query or a key
+    value: int  # channels in a value
+    taps: int  # the convolution's kernel size
+    delta: bool  # true for the gated delta rule, and false for Mamba-2
     together: int  # heads under one RMS norm, or 0 for no norm
     gate_first: bool = False  # the norm measures the result after its gate
     eps: float = 1e-6
     step_limits: tuple[float, float] = (0.0, math.inf)
-    first_head: int = 0  # among those of all the ranks
-    all_heads: int = 0
+    first_head: int = 0  # the index of this rank's first head among all ranks' heads
+    all_heads: int = 0  # the heads of all ranks; 0 means the same as `heads`
 
-    sheds = True  # as `Heads.sheds`
+    sheds = True  # the states are always in the hybrid cache; compare `Heads.sheds`
 
     @property
     def intermediate_size(self) -> int:
@@ -102,35 +108,39 @@ class RecurrentLayerShape:
 
     @property
     def conv_channels(self) -> int:
-        """Of the convolution."""
+        """Returns the number of channels that go through the convolution: the queries, keys and values."""
         return 2 * self.groups * self.key + self.intermediate_size
 
     @property
     def input_size(self) -> int:
-        """Of the input."""
-        return self.conv_channels + self.intermediate_size + self.heads * (1 + self.delta)
+        """Returns the number of channels in a token's input."""
+        num_scalars = 2 * self.heads if self.delta else self.heads
+        return self.conv_channels + self.intermediate_size + num_scalars
 
     @property
     def state_size(self) -> int:
-        """That a sequence leaves in the layer, all float32."""
+        """Returns the number of float32 values in a sequence's state, including the convolution's last inputs."""
         return self.intermediate_size * self.key + (self.taps - 1) * self.conv_channels
 
     @property
     def weight_shapes(self) -> list[tuple[int, ...]]:
-        """In the order of `Coefficients`."""
-        return [(self.taps, self.conv_channels), (self.conv_channels,), *[(self.heads,)] * 3, (self.intermediate_size,)]
+        """Returns the shapes of the fields of `RecurrentWeights`, in order."""
+        convolution = [(self.taps, self.conv_channels), (self.conv_channels,)]
+        per_head = (self.heads,)
+        return [*convolution, per_head, per_head, per_head, (self.intermediate_size,)]
 
     @property
     def num_square_sum_columns(self) -> int:
+        """Returns the width of `Backend.recur`'s sums of squares: one column for each head of every rank, padded."""
         return math.ceil((self.all_heads or self.heads) / PAD_MULTIPLE) * PAD_MULTIPLE
 
 
 class GatedActivation(NamedTuple):
-    """g * sigmoid(linear * g + cubic * g³) * (v + shift), of a gate g and its value v. The default is SiLU."""
+    """The function g * sigmoid(linear * g + cubic * g³) * (v + shift) of a gate g and a value v; SiLU by default."""
 
     linear: float = 1.0
     cubic: float = 0.0
-    limit: float = math.inf  # g is first held below this, and v between it and its negative
+    limit: float = math.inf  # g is first clamped to at most this, and v to [-limit, limit]
     shift: float = 0.0
 
 
@@ -139,22 +149,22 @@ SILU = GatedActivation()
 
 @dataclass(frozen=True)
 class Routing:
-    """How a token's experts and their weights follow from the router's logits."""
+    """The rule by which a MoE router's logits give a token's experts and their weights."""
 
     top_k: int
-    sigmoid: bool = False  # else a softmax over all the experts
-    groups: int = 1  # runs of neighbouring experts, each worth the sum of its best two
-    top_groups: int = 1  # only this many groups are chosen from
+    sigmoid: bool = False  # scores are sigmoids; otherwise they are a softmax over all the experts
+    groups: int = 1  # equal runs of neighboring experts; a group's score is the sum of its best two experts' scores
+    top_groups: int = 1  # experts are chosen from this many best groups
     normalize: bool = True  # the chosen experts' weights sum to one, before `scale`
     scale: float = 1.0
-    best_alone: bool = False  # a group is worth just its best. Only models with latent attention have this
+    best_alone: bool = False  # a group's score is just its best expert's. Only models with latent attention use this
 
 
 @dataclass(frozen=True)
 class DispatchShape:
-    """The most that one rank hands to a dispatcher."""
+    """The largest input that one rank gives to a `TokenDispatcher`."""
 
     max_num_tokens: int
     hidden_size: int
     top_k: int
-    slots_per_rank: int  # on each rank; slot s is on rank s // slots
+    slots_per_rank: int  # expert slot s is on rank s // slots_per_rank

@@ -1,4 +1,8 @@
-"""Every operation in plain torch. Correct on any device, but neither fast nor batch-invariant."""
+"""Implements every operation of `Backend` in plain torch. It is correct on any device, but not fast or batch-invariant.
+
+A weight is stored as [outputs, inputs], and a KV page as [keys or values, tokens, KV heads, head size]. Where a method
+calls `ReferenceBackend.method(self, ...)`, it needs the plain version even if a subclass overrides that method.
+"""
 
 import functools
 import itertools
@@ -9,29 +13,19 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import (
-    Backend,
-    ExpertPool,
-    ForwardFn,
-    HeadNorms,
-    LatentNorm,
-    Matrix,
-    RecurrentWeights,
-    ReplayFn,
-)
+from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity
+from shoal.kernels.interface.attention import HeadNorms
+from shoal.kernels.interface.dense import Matrix
+from shoal.kernels.interface.device import ForwardFn, ReplayFn
+from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
+from shoal.kernels.interface.moe import ExpertPool
 from shoal.kernels.interface.quantization import QuantFormat
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
-    FEATURE_ATTENTION_SINKS,
-    FEATURE_EXPERT_BIASES,
-    FEATURE_INDEXER,
-    FEATURE_LONG_CONTEXT,
-    FEATURE_MLA,
-    FEATURE_QUANTIZED_KV,
-    FEATURE_QUANTIZED_WEIGHTS,
-    FEATURE_RECURRENT_LAYERS,
+    ALL_FEATURES,
     FEATURE_TRANSFORMERS_BACKEND,
     SILU,
     GatedActivation,
@@ -39,81 +33,77 @@ from shoal.kernels.interface.shapes import (
     RecurrentLayerShape,
     Routing,
 )
-from shoal.kernels.reference import moe_routing as router
-from shoal.kernels.reference import quantization as coder
-from shoal.kernels.reference import recurrence, sampling
+from shoal.kernels.reference import moe_routing, quantization, recurrence, sampling
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
 from shoal.kernels.replay import run_eagerly
 
-# An extra in plain torch relies on these members being the reference's own.
-_RELIES_ON = {
-    FEATURE_ATTENTION_SINKS: ("capture", "new_cache", "rope_store"),
-    FEATURE_MLA: ("capture", "new_cache", "new_matrix", "fill", "route"),
-    FEATURE_INDEXER: ("capture", "new_cache"),
-    FEATURE_LONG_CONTEXT: ("capture", "new_cache", "rope_store", "attention"),
-    FEATURE_TRANSFORMERS_BACKEND: (),
-    FEATURE_RECURRENT_LAYERS: ("capture",),
-    FEATURE_EXPERT_BIASES: ("new_experts", "fill_expert", "experts", "adapted_experts"),
-    FEATURE_QUANTIZED_WEIGHTS: ("fill", "embed", "linear", "linear_add", "gated_linear", "fill_expert", "experts"),
-    FEATURE_QUANTIZED_KV: ("new_cache", "rope_store", "attention"),
-}
-
 
 def expert_part_sizes(pool: ExpertPool) -> list[int]:
-    """The sizes of an expert's two matrices, and of their biases."""
-    (up, down), outputs = pool.row_sizes(), [2 * pool.inner, pool.width]
-    return [outputs[0] * up, outputs[1] * down, *(count * pool.biased for count in outputs)]
+    """Returns the sizes of the four parts of a cell: gate_up, down, and the bias of each, which may be empty."""
+    gate_up_row_size, down_row_size = pool.row_sizes()
+    bias_sizes = [2 * pool.inner, pool.width] if pool.biased else [0, 0]
+    return [2 * pool.inner * gate_up_row_size, pool.width * down_row_size, *bias_sizes]
 
 
 def _expert(pool: ExpertPool, cell: int) -> list[Matrix]:
-    """Views of its two matrices."""
-    parts, shapes = (
-        pool.data[cell].split(expert_part_sizes(pool)),
-        [(2 * pool.inner, pool.width), (pool.width, pool.inner)],
-    )
-    return [
-        Matrix(
-            data.view(data.dtype if coding is None else torch.uint8).view(shape[0], -1),
-            bias if pool.biased else None,
-            *shape,
-            False,
-            coding,
-        )
-        for data, bias, shape, coding in zip(parts[:2], parts[2:], shapes, pool.codings or (None, None), strict=True)
-    ]
+    """Returns views of the gate_up and down matrices of the expert in `cell`."""
+    parts = pool.data[cell].split(expert_part_sizes(pool))
+    shapes = [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
+    formats = pool.codings or (None, None)
+    matrices = []
+    for data, bias, (outputs, inputs), quant_format in zip(parts[:2], parts[2:], shapes, formats, strict=True):
+        if quant_format:
+            data = data.view(torch.uint8)
+        weight = data.view(outputs, -1)
+        matrices.append(Matrix(weight, bias if pool.biased else None, outputs, inputs, False, quant_format))
+    return matrices
 
 
 def _product(x: Tensor, matrix: Matrix) -> Tensor:
+    """Returns x·Wᵀ + b in float32."""
     bias = None if matrix.bias is None else matrix.bias.float()
     if matrix.coding:
-        return coder.quantized_linear(coder.permute_and_scale_inputs(x, matrix), matrix.data, matrix.coding, bias)
+        inputs = quantization.permute_and_scale_inputs(x, matrix)
+        return quantization.quantized_linear(inputs, matrix.data, matrix.coding, bias)
     return functional.linear(x.float(), matrix.data.float(), bias)
 
 
 def _gate(product: Tensor, gate: GatedActivation = SILU) -> Tensor:
+    """Applies a gated activation function to `product`, whose first half is the gates g and second the values v."""
     g, v = product.chunk(2, dim=-1)
     if gate == SILU:
         return functional.silu(g) * v
-    g, v = g.clamp(max=gate.limit), v.clamp(-gate.limit, gate.limit)
+    g = g.clamp(max=gate.limit)
+    v = v.clamp(-gate.limit, gate.limit)
     return g * torch.sigmoid(g * (gate.linear + gate.cubic * g * g)) * (v + gate.shift)
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """Of [rows, heads, size], by a row of the table for each row."""
-    (low, high), (cos, sin) = x.chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
+def _apply_rope(x: Tensor, angles: Tensor) -> Tensor:
+    """Rotates `x` [tokens, heads, size] by `angles` [tokens, size], which holds cosines and then sines."""
+    low, high = x.chunk(2, dim=-1)
+    cos, sin = angles[:, None].chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
 
 
 def _sequences(cache: Tensor, batch: Batch[Tensor]) -> Iterator[tuple[slice, Tensor]]:
-    """Each one's rows, and its pages."""
-    spans = (itertools.pairwise(starts.tolist()) for starts in (batch.query_starts, batch.page_starts))
-    for rows, pages in zip(*spans, strict=True):
-        yield slice(*rows), cache[batch.pages[slice(*pages)]]
+    """Yields each sequence's slice of the batch's tokens, and a copy of its pages of `cache`."""
+    token_spans = itertools.pairwise(batch.query_starts.tolist())
+    page_spans = itertools.pairwise(batch.page_starts.tolist())
+    for token_span, page_span in zip(token_spans, page_spans, strict=True):
+        yield slice(*token_span), cache[batch.pages[slice(*page_span)]]
+
+
+def _join_latent_queries(q_latent: Tensor, q_pe: Tensor, heads: Heads) -> Tensor:
+    """Returns float32 queries [tokens, heads, latent size + rope size], laid out as the cached keys are."""
+    return torch.cat([part.float().unflatten(1, (heads.queries, -1)) for part in (q_latent, q_pe)], 2)
 
 
 class ReferenceBackend(Backend):
-    """A device plug-in starts from this class, and replaces what it can do faster."""
+    """The plain-torch backend. A device plug-in derives from it, and overrides what it can do faster.
+
+    A subclass must list the optional features that it supports in `extras`, or set that to `ALL_EXTRAS`.
+    """
 
     page_size = 16
 
@@ -126,26 +116,19 @@ class ReferenceBackend(Backend):
         return f"{type(self).__name__}/{self.device.type}/{self.dtype}/torch-{torch.__version__}"
 
     @property
-    def encodes(self) -> bool:
-        """A plug-in with attention of its own must say so itself."""
-        return self._inherits("attention")
-
-    @property
-    def sheds(self) -> bool:
-        """Likewise, for one that looks at a batch before the pass."""
-        return self._inherits("prepare", "capture")
-
-    @property
     def extras(self) -> frozenset[str]:
-        """Likewise, for one that has replaced what they rely on."""
-        return frozenset(extra for extra, names in _RELIES_ON.items() if self._inherits(*names))
+        """Returns every feature for this class, but for a subclass only the one that no override can break.
 
-    def _inherits(self, *names: str) -> bool:
-        return all(getattr(type(self), name) is getattr(ReferenceBackend, name) for name in names)
+        The inherited code for a feature relies on other members: attention sinks, for example, read the cache in the
+        reference's layout. A subclass that has replaced those would silently give wrong results.
+        """
+        if type(self) is ReferenceBackend:
+            return ALL_FEATURES
+        return frozenset({FEATURE_TRANSFORMERS_BACKEND})
 
     @functools.cached_property
     def _activation_dtype(self) -> torch.dtype:
-        """What a plug-in's own products expect, from the operations that it does not know of."""
+        """Returns the dtype of a subclass's activations, so that inherited operations give its `linear` that dtype."""
         ones = torch.ones(1, 128, device=self.device)
         return self.rms_norm(ones, ones[0], 1.0).dtype
 
@@ -160,7 +143,7 @@ class ReferenceBackend(Backend):
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
         if matrix.coding and weight.is_floating_point():
-            weight = coder.quantize(matrix.coding, weight.to(self.device, self.dtype))
+            weight = quantization.quantize(matrix.coding, weight.to(self.device, self.dtype))
         matrix.data.copy_(weight)
         if matrix.bias is not None and bias is not None:
             matrix.bias.copy_(bias)
@@ -171,9 +154,8 @@ class ReferenceBackend(Backend):
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         if heads.coded:
-            return torch.empty(
-                pages, heads.kv, heads.quantized_head_bytes(self.page_size), dtype=torch.uint8, device=self.device
-            )
+            head_bytes = heads.quantized_head_bytes(self.page_size)
+            return torch.empty(pages, heads.kv, head_bytes, dtype=torch.uint8, device=self.device)
         return torch.empty((pages, *self._page_shape(heads)), dtype=self.dtype, device=self.device)
 
     def by_head(self, cache: Tensor, heads: Heads) -> Tensor | None:
@@ -182,6 +164,7 @@ class ReferenceBackend(Backend):
         return cache.movedim(3, 1) if cache.shape[1:] == self._page_shape(heads) else None
 
     def _page_shape(self, heads: Heads) -> tuple[int, ...]:
+        """Returns the shape of an unquantized page. A latent cache has keys only."""
         return 1 if heads.latent else 2, self.page_size, heads.kv, heads.size
 
     def capture(self, forward: ForwardFn, capacity: Capacity) -> ReplayFn:
@@ -205,11 +188,12 @@ class ReferenceBackend(Backend):
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
         rows = table.data[tokens]
-        return coder.dequantize(table.coding, rows, table.inputs) if table.coding else rows.float()
+        return quantization.dequantize(table.coding, rows, table.inputs) if table.coding else rows.float()
 
     def embed_shard(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
-        own = (tokens - first).clamp(0, table.outputs - 1)
-        return torch.where((own + first == tokens)[:, None], self.embed(own, table) * scale, 0)
+        local_ids = (tokens - first).clamp(0, table.outputs - 1)
+        in_shard = local_ids + first == tokens
+        return torch.where(in_shard[:, None], self.embed(local_ids, table) * scale, 0)
 
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         return hidden * torch.rsqrt(hidden.square().mean(-1, keepdim=True) + eps) * weight
@@ -237,16 +221,24 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         q, k, v = qkv.unflatten(1, (-1, heads.size)).split([heads.queries, heads.kv, heads.kv], dim=1)
         if norms:
-            q, k = self.rms_norm(q, norms.query, norms.eps), self.rms_norm(k, norms.key, norms.eps)
+            q = self.rms_norm(q, norms.query, norms.eps)
+            k = self.rms_norm(k, norms.key, norms.eps)
         angles = rotations[batch.positions]
-        self._store_rows(torch.stack([_rotate(k, angles), v], dim=1), cache, batch, heads.coded)
-        return _rotate(q, angles).flatten(1)
+        self._store_kv(torch.stack([_apply_rope(k, angles), v], dim=1), cache, batch, heads.coded)
+        return _apply_rope(q, angles).flatten(1)
 
-    def _store_rows(self, rows: Tensor, cache: Tensor, batch: Batch[Tensor], coded: str | None = None) -> None:
-        slots = batch.slots[new := batch.slots >= 0]
-        homes = coder.split_scales_and_codes(cache, self.page_size) if coded else [cache]
-        for home, values in zip(homes, coder.quantize_kv(coded, rows[new]) if coded else [rows[new]], strict=True):
-            home[slots // self.page_size, :, slots % self.page_size] = values.to(home.dtype)
+    def _store_kv(self, kv: Tensor, cache: Tensor, batch: Batch[Tensor], quant_kind: str | None = None) -> None:
+        """Writes `kv` [tokens, keys or values, KV heads, size] at `batch.slots`, skipping negative slots."""
+        is_new = batch.slots >= 0
+        slots = batch.slots[is_new]
+        index = (slots // self.page_size, slice(None), slots % self.page_size)
+        if quant_kind:
+            cached_scales, cached_codes = quantization.split_scales_and_codes(cache, self.page_size)
+            scales, codes = quantization.quantize_kv(quant_kind, kv[is_new])
+            cached_scales[index] = scales.to(cached_scales.dtype)
+            cached_codes[index] = codes
+        else:
+            cache[index] = kv[is_new].to(cache.dtype)
 
     def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         return ReferenceBackend.attention_with_sinks(self, queries, heads, cache, batch, None)
@@ -255,13 +247,14 @@ class ReferenceBackend(Backend):
         self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
     ) -> Tensor:
         out = torch.empty_like(queries, dtype=torch.float32)
-        for rows, pages in _sequences(cache, batch):
-            positions = batch.positions[rows]
+        for span, pages in _sequences(cache, batch):
+            positions = batch.positions[span]
             length = int(positions[-1]) + 1
-            pages = coder.dequantize_kv_pages(heads.coded, pages, self.page_size) if heads.coded else pages
+            if heads.coded:
+                pages = quantization.dequantize_kv_pages(heads.coded, pages, self.page_size)
             kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
             k, v = kv.repeat_interleave(heads.group, dim=2)
-            q = queries[rows].float().unflatten(1, (-1, heads.size))
+            q = queries[span].float().unflatten(1, (-1, heads.size))
             scores = torch.einsum("qhd,khd->hqk", q, k) * heads.scale
             if heads.soft_cap:
                 scores = heads.soft_cap * torch.tanh(scores / heads.soft_cap)
@@ -270,7 +263,7 @@ class ReferenceBackend(Backend):
                 scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
-            out[rows] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[:, :, :length], v).flatten(1)
+            out[span] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[:, :, :length], v).flatten(1)
         return out if sinks is None else out.to(self._activation_dtype)
 
     def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
@@ -306,18 +299,18 @@ class ReferenceBackend(Backend):
     def recur(
         self, product: Tensor, own: RecurrentWeights, rule: RecurrentLayerShape, states: Tensor, batch: Batch[Tensor]
     ) -> tuple[Tensor, Tensor]:
-        plain = recurrence.recurrent_scan(product, own, rule, states, batch)
-        gated = plain * functional.silu(product[:, rule.conv_channels :][:, : rule.intermediate_size]).view_as(plain)
-        squares, others = (
-            (gated if rule.gate_first else plain).square().sum(2),
-            rule.num_square_sum_columns - rule.heads,
-        )
-        return gated.flatten(1) * own.gains, functional.pad(squares, (rule.first_head, others - rule.first_head))
+        ungated = recurrence.recurrent_scan(product, own, rule, states, batch)
+        gates = product[:, rule.conv_channels :][:, : rule.intermediate_size]
+        gated = ungated * functional.silu(gates).view_as(ungated)
+        squares = (gated if rule.gate_first else ungated).square().sum(2)
+        columns_after = rule.num_square_sum_columns - rule.heads - rule.first_head
+        return gated.flatten(1) * own.gains, functional.pad(squares, (rule.first_head, columns_after))
 
     def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:
-        if count := rule.together:
-            means = squares[:, : rule.all_heads or rule.heads].unflatten(1, (-1, count)).mean(2) / rule.value
-            scales = (means + rule.eps).rsqrt().repeat_interleave(count * rule.value, 1)
+        if heads_per_norm := rule.together:
+            squares = squares[:, : rule.all_heads or rule.heads]
+            means = squares.unflatten(1, (-1, heads_per_norm)).mean(2) / rule.value
+            scales = (means + rule.eps).rsqrt().repeat_interleave(heads_per_norm * rule.value, 1)
             x = x * scales[:, rule.first_head * rule.value :][:, : rule.intermediate_size]
         return x.to(self._activation_dtype)
 
@@ -331,11 +324,13 @@ class ReferenceBackend(Backend):
         cache: Tensor,
         batch: Batch[Tensor],
     ) -> tuple[Tensor, Tensor]:
-        angles, (latent, key) = rotations[batch.positions], kv[:, None].tensor_split([heads.latent], dim=2)
-        key = torch.cat([ReferenceBackend.rms_norm(self, latent, norm.weight, norm.eps), _rotate(key, angles)], 2)
-        self._store_rows(key[:, None], cache, batch)
-        plain, turning = q.tensor_split([-heads.queries * angles.shape[1]], dim=1)
-        return plain, _rotate(turning.unflatten(1, (heads.queries, -1)), angles).flatten(1)
+        angles = rotations[batch.positions]
+        latent, k_pe = kv[:, None].tensor_split([heads.latent], dim=2)
+        latent = ReferenceBackend.rms_norm(self, latent, norm.weight, norm.eps)
+        key = torch.cat([latent, _apply_rope(k_pe, angles)], 2)
+        self._store_kv(key[:, None], cache, batch)
+        q_nope, q_pe = q.tensor_split([-heads.queries * angles.shape[1]], dim=1)
+        return q_nope, _apply_rope(q_pe.unflatten(1, (heads.queries, -1)), angles).flatten(1)
 
     def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         inputs = x.float().unflatten(1, (-1, matrix.inputs))
@@ -345,54 +340,58 @@ class ReferenceBackend(Backend):
     def latent_attention(
         self, queries: Tensor, turned: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
-        q = torch.cat([part.float().unflatten(1, (heads.queries, -1)) for part in (queries, turned)], 2)
+        q = _join_latent_queries(queries, turned, heads)
         out = torch.empty_like(queries, dtype=torch.float32)
-        for rows, pages in _sequences(cache, batch):
-            positions = batch.positions[rows]
+        for span, pages in _sequences(cache, batch):
+            positions = batch.positions[span]
             keys = pages.view(-1, heads.size)[: int(positions[-1]) + 1].float()
-            later = positions[:, None, None] < torch.arange(len(keys), device=self.device)
-            scores = (q[rows] @ keys.T * heads.scale).masked_fill(later, -torch.inf)
-            out[rows] = (scores.softmax(-1) @ keys[:, : heads.latent]).flatten(1)
+            is_future = positions[:, None, None] < torch.arange(len(keys), device=self.device)
+            scores = (q[span] @ keys.T * heads.scale).masked_fill(is_future, -torch.inf)
+            out[span] = (scores.softmax(-1) @ keys[:, : heads.latent]).flatten(1)
         return out
 
     def choose_keys(
         self, q: Tensor, k: Tensor, weights: Tensor, rotations: Tensor, top: int, cache: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
-        both, turning = torch.cat([k, q], 1).unflatten(1, (-1, k.shape[1])), rotations.shape[1]
-        both[:, :, :turning] = _rotate(both[:, :, :turning], rotations[batch.positions])
-        self._store_rows(both[:, None, :1], cache, batch)
-        out, size = torch.full((len(q), top), -1, dtype=torch.int32, device=self.device), self.page_size
-        for rows, table in _sequences(torch.arange(len(cache), device=self.device), batch):
-            slots = (table[:, None] * size + torch.arange(size, device=self.device)).flatten()
-            for row in range(rows.start, rows.stop):
-                seen = slots[: batch.positions[row] + 1]
-                products = both[row, 1:].to(cache.dtype).float() @ cache.view(-1, k.shape[1])[seen].float().T
-                best = (weights[row] @ products.relu()).argsort(descending=True, stable=True)[:top]
-                out[row, : len(best)] = seen[best.sort().values]
+        size = k.shape[1]
+        rope_size = rotations.shape[1]
+        kq = torch.cat([k, q], 1).unflatten(1, (-1, size))  # [tokens, 1 + heads, size], with the key first
+        kq[:, :, :rope_size] = _apply_rope(kq[:, :, :rope_size], rotations[batch.positions])
+        self._store_kv(kq[:, None, :1], cache, batch)
+
+        out = torch.full((len(q), top), -1, dtype=torch.int32, device=self.device)
+        offsets = torch.arange(self.page_size, device=self.device)
+        for span, page_table in _sequences(torch.arange(len(cache), device=self.device), batch):
+            slots = (page_table[:, None] * self.page_size + offsets).flatten()
+            for token in range(span.start, span.stop):
+                visible = slots[: batch.positions[token] + 1]
+                products = kq[token, 1:].to(cache.dtype).float() @ cache.view(-1, size)[visible].float().T
+                best = (weights[token] @ products.relu()).argsort(descending=True, stable=True)[:top]
+                out[token, : len(best)] = visible[best.sort().values]
         return out
 
     def chosen_attention(
         self, queries: Tensor, turned: Tensor, chosen: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
-        q = torch.cat([part.float().unflatten(1, (heads.queries, -1)) for part in (queries, turned)], 2)
-        each = (cache.view(-1, heads.size)[slots[slots >= 0]].float() for slots in chosen)
-        mixed = [(own @ k.T * heads.scale).softmax(-1) @ k[:, : heads.latent] for own, k in zip(q, each, strict=True)]
-        return torch.stack(mixed).flatten(1)
+        outputs = []
+        for q, slots in zip(_join_latent_queries(queries, turned, heads), chosen, strict=True):
+            keys = cache.view(-1, heads.size)[slots[slots >= 0]].float()
+            outputs.append((q @ keys.T * heads.scale).softmax(-1) @ keys[:, : heads.latent])
+        return torch.stack(outputs).flatten(1)
 
     def layer_norm(self, hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
-        return hidden.copy_(functional.layer_norm(hidden, weight.shape, weight, bias, eps)).to(
-            self._activation_dtype, copy=True
-        )
+        hidden.copy_(functional.layer_norm(hidden, weight.shape, weight, bias, eps))
+        return hidden.to(self._activation_dtype, copy=True)
 
     def gelu(self, product: Tensor) -> Tensor:
         return functional.gelu(product).to(self._activation_dtype)
 
     def pool(self, x: Tensor, batch: Batch[Tensor]) -> Tensor:
-        def of(rows: Tensor) -> Tensor:
+        def pool_sequence(rows: Tensor) -> Tensor:
             weights = torch.arange(1, len(rows) + 1, device=self.device)[:, None]
             return torch.cat([rows[0], rows[-1], rows.amax(0), rows.sum(0), (rows * weights).sum(0)])
 
-        return torch.stack([of(rows) for rows in x.float().split(batch.query_starts.diff().tolist())])
+        return torch.stack([pool_sequence(rows) for rows in x.float().split(batch.query_starts.diff().tolist())])
 
     def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
         return ExpertPool(torch.empty(cells, 3 * inner * width, dtype=self.dtype, device=self.device), width, inner)
@@ -420,10 +419,10 @@ class ReferenceBackend(Backend):
         pool.data[cell, sum(expert_part_sizes(pool)[:2]) :].copy_(torch.cat([gate_up, down]))
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        return router.route(logits, bias, routing)
+        return moe_routing.route(logits, bias, routing)
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
-        return router.place(ids, real, copies, counts, share)
+        return moe_routing.place(ids, real, copies, counts, share)
 
     def experts(
         self, x: Tensor, slots: Tensor, pool: ExpertPool, cells: Tensor, first: int, out: Tensor | None = None
@@ -440,21 +439,24 @@ class ReferenceBackend(Backend):
         out: Tensor | None,
         updates: MoELoraBatch | None,
     ) -> Tensor:
-        out = x.new_empty(len(x), slots.shape[1] * pool.width) if out is None else out
+        if out is None:
+            out = x.new_empty(len(x), slots.shape[1] * pool.width)
         for slot, cell in enumerate(cells.tolist(), first):
             rows, choices = torch.where(slots == slot)
-            if cell >= 0 and len(rows):
-                gate_up, down = _expert(pool, cell)
-                product = _product(x[rows], gate_up)
-                if updates:
-                    whose = (updates.down.rows[rows], int(updates.experts[slot - first]))
-                    product += lora_delta(updates.gate_up, x[rows], *whose)
-                # Both products give activations, so each is rounded before anything else reads it.
-                inner = _gate(product, pool.gate).to(x.dtype)
-                result = _product(inner, down).to(out.dtype)
-                if updates:
-                    result = result + lora_delta(updates.down, inner, *whose)
-                out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)
+            if cell < 0 or not len(rows):
+                continue
+            gate_up, down = _expert(pool, cell)
+            product = _product(x[rows], gate_up)
+            if updates:
+                lora_slots = updates.down.rows[rows]
+                expert_id = int(updates.experts[slot - first])
+                product += lora_delta(updates.gate_up, x[rows], lora_slots, expert_id)
+            # Both products give activations, so each is rounded before anything else reads it.
+            intermediate = _gate(product, pool.gate).to(x.dtype)
+            result = _product(intermediate, down).to(out.dtype)
+            if updates:
+                result = result + lora_delta(updates.down, intermediate, lora_slots, expert_id)
+            out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)
         return out
 
     def combine(self, results: Tensor, slots: Tensor, weights: Tensor) -> Tensor:
@@ -465,12 +467,13 @@ class ReferenceBackend(Backend):
         out += lora_delta(updates, x, updates.rows)
 
     def add_token_updates(self, hidden: Tensor, tokens: Tensor, first: int, updates: LoraBatch) -> None:
-        inputs = (tokens - first).clamp(0, updates.inputs - 1)
-        slots = torch.where(inputs + first == tokens, updates.rows, -1)
-        hidden += lora_expand(updates, lambda own, a: a.T[inputs[own]], slots)
+        local_ids = (tokens - first).clamp(0, updates.inputs - 1)
+        slots = torch.where(local_ids + first == tokens, updates.rows, -1)
+        hidden += lora_expand(updates, lambda mask, a: a.T[local_ids[mask]], slots)
 
     def adapted_gated_linear(self, x: Tensor, matrix: Matrix, updates: LoraBatch) -> Tensor:
-        self.add_updates(product := self.linear(x, matrix), x, updates)
+        product = self.linear(x, matrix)
+        self.add_updates(product, x, updates)
         return _gate(product)
 
     def apply_token_bitmask(self, logits: Tensor, rows: Tensor, masks: Tensor) -> None:
@@ -483,7 +486,8 @@ class ReferenceBackend(Backend):
         return torch.tensor(tokens, dtype=torch.int32, device=self.device)
 
     def compute_logprobs(self, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor]:
-        own = logits.gather(1, tokens.long()[:, None])
-        top, ids = (part[:, :alternatives] for part in logits.sort(descending=True, stable=True))
-        rank = (logits > own).sum(1, keepdim=True) + 1
-        return torch.cat([own, top], 1) - logits.logsumexp(1, keepdim=True), torch.cat([rank, ids], 1).int()
+        token_logits = logits.gather(1, tokens.long()[:, None])
+        ranks = (logits > token_logits).sum(1, keepdim=True) + 1
+        sorted_logits, sorted_ids = logits.sort(descending=True, stable=True)
+        logprobs = torch.cat([token_logits, sorted_logits[:, :alternatives]], 1) - logits.logsumexp(1, keepdim=True)
+        return logprobs, torch.cat([ranks, sorted_ids[:, :alternatives]], 1).int()

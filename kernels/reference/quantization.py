@@ -1,4 +1,8 @@
-"""Quantizing in plain torch, on any device: weights, activations, and the rows of a KV cache."""
+"""Quantizes weights, activations and KV in plain torch, on any device. `interface/quantization.py` has the formats.
+
+In a quantized KV page, each KV head has a float32 scale for each key and then for each value, followed by the codes of
+the keys and then of the values.
+"""
 
 import functools
 
@@ -6,39 +10,45 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Matrix
+from shoal.kernels.interface.dense import Matrix
 from shoal.kernels.interface.quantization import FP4_LEVELS, FP4_ZERO, FP8_MAX, MIN_QUANT_RANGE, QuantFormat
 
-# Of a group's range, the shares that int4 tries to cover. The one with the least squared error wins.
+# The fractions of a group's range that int4 tries to cover. The fraction with the least squared error wins.
 INT4_RANGE_FRACTIONS = (1.04, 1.0, 0.96, 0.93, 0.9, 0.87, 0.84, 0.8)
 
-_FP4_BORDERS = (0.5, 1.5, 2.5, 3.5, 5.0, 7.0, 10.0)  # between the magnitudes of its levels
-_NUMBERS_AT_ONCE = 1 << 24
+_FP4_BORDERS = (0.5, 1.5, 2.5, 3.5, 5.0, 7.0, 10.0)  # the midpoints between the magnitudes of fp4's levels
+_QUANTIZE_CHUNK_NUMEL = 1 << 24  # bounds the temporary memory that `quantize` takes
 
 
-def pack_rows(coding: QuantFormat, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """From uint8 [outputs, inputs], and the float32 scale and the zero of each group."""
-    words = _storable(coding, scales).view(torch.int32) >> 15 * coding.narrow | zeros.int() & coding.zero_mask
-    head = words.to(torch.int16 if coding.narrow else torch.int32).contiguous().view(torch.uint8)
-    if coding.is_4bit:
+def pack_rows(quant_format: QuantFormat, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
+    """Packs a quantized weight into uint8 [outputs, line bytes].
+
+    `codes` is uint8 [outputs, inputs]. The float32 `scales` and the `zeros` are [outputs, groups].
+    """
+    scale_bits = _round_scales(quant_format, scales).view(torch.int32) >> _scale_shift(quant_format)
+    words = scale_bits | (zeros.int() & quant_format.zero_mask)
+    scale_bytes = words.to(torch.int16 if quant_format.narrow else torch.int32).contiguous().view(torch.uint8)
+    if quant_format.is_4bit:
         low, high = codes.unflatten(1, (-1, 2, 4)).unbind(2)
         codes = (low | high << 4).flatten(1)
-    return torch.cat([functional.pad(head, (0, -head.shape[1] % 4)), codes], 1)
+    return torch.cat([functional.pad(scale_bytes, (0, -scale_bytes.shape[1] % 4)), codes], 1)
 
 
-def dequantize(coding: QuantFormat, lines: Tensor, inputs: int) -> Tensor:
-    head, codes = lines.tensor_split([coding.scale_bytes(inputs)], dim=1)
-    words = head.contiguous().view(torch.uint16 if coding.narrow else torch.int32)[:, : inputs // coding.group].int()
-    scales = ((words & ~coding.zero_mask) << 15 * coding.narrow).view(torch.float32)
-    if coding.is_4bit:
+def dequantize(quant_format: QuantFormat, lines: Tensor, inputs: int) -> Tensor:
+    """Unpacks uint8 `lines` [outputs, line bytes] to the float32 weight [outputs, inputs]."""
+    scale_bytes, codes = lines.tensor_split([quant_format.scale_bytes(inputs)], dim=1)
+    word_dtype = torch.uint16 if quant_format.narrow else torch.int32
+    words = scale_bytes.contiguous().view(word_dtype)[:, : inputs // quant_format.group].int()
+    scales = ((words & ~quant_format.zero_mask) << _scale_shift(quant_format)).view(torch.float32)
+    zeros = words & quant_format.zero_mask
+    if quant_format.is_4bit:
         codes = torch.stack([(codes & 15).unflatten(1, (-1, 4)), (codes >> 4).unflatten(1, (-1, 4))], 2)
-    return dequantize_groups(
-        coding.kind, codes.reshape(*scales.shape, coding.group), scales, words & coding.zero_mask
-    ).flatten(1)
+    groups = codes.reshape(*scales.shape, quant_format.group)
+    return dequantize_groups(quant_format.kind, groups, scales, zeros).flatten(1)
 
 
 def dequantize_groups(kind: str, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
-    """The last dimension of `codes` is a group."""
+    """Returns the float32 values of `codes` [..., group size], given each group's scale and zero point [...]."""
     if kind == "fp8":
         return codes.view(torch.float8_e4m3fn).float() * scales[..., None]
     if kind == "fp4":
@@ -48,83 +58,105 @@ def dequantize_groups(kind: str, codes: Tensor, scales: Tensor, zeros: Tensor) -
 
 @functools.cache
 def _fp4_levels(device: torch.device) -> Tensor:
-    """Made once, since nothing may be copied to a device while a graph is captured."""
+    """Returns fp4's levels on `device`. It is cached, since a graph capture allows no copy to the device."""
     return torch.tensor(FP4_LEVELS, device=device)
 
 
-def quantize(coding: QuantFormat, weight: Tensor) -> Tensor:
-    def lines(rows: Tensor) -> Tensor:
-        groups = rows.float().unflatten(1, (-1, coding.group))
-        codes, scales, zeros = (_as_integers if coding.kind.startswith("int") else _as_floats)(coding, groups)
-        return pack_rows(coding, codes.flatten(1), scales[..., 0], zeros[..., 0])
+def quantize(quant_format: QuantFormat, weight: Tensor) -> Tensor:
+    """Quantizes `weight` [outputs, inputs], and packs it into uint8 [outputs, line bytes]."""
+    is_integer = quant_format.kind.startswith("int")
+    quantize_groups = _quantize_to_integers if is_integer else _quantize_to_floats
+    rows_per_chunk = max(1, _QUANTIZE_CHUNK_NUMEL // weight.shape[1])
+    packed = []
+    for rows in weight.split(rows_per_chunk):
+        codes, scales, zeros = quantize_groups(quant_format, rows.float().unflatten(1, (-1, quant_format.group)))
+        packed.append(pack_rows(quant_format, codes.flatten(1), scales[..., 0], zeros[..., 0]))
+    return torch.cat(packed)
 
-    return torch.cat([lines(rows) for rows in weight.split(max(1, _NUMBERS_AT_ONCE // weight.shape[1]))])
 
-
-def quantized_linear(x: Tensor, lines: Tensor, coding: QuantFormat, bias: Tensor | None = None) -> Tensor:
+def quantized_linear(x: Tensor, lines: Tensor, quant_format: QuantFormat, bias: Tensor | None = None) -> Tensor:
+    """Returns x·Wᵀ + b in float32 for a packed weight, after rounding `x` to int8 if the format calls for that."""
     x = x.float()
-    if coding.quantizes_activations:
-        steps = x.unflatten(1, (-1, coding.activation_group_size))
-        peaks = torch.maximum(steps.abs().amax(2), steps.unflatten(2, (-1, 2)).sum(3).abs().amax(2))[..., None]
-        peaks = peaks.clamp(min=MIN_QUANT_RANGE)
-        x = ((steps * (torch.full_like(peaks, 127) / peaks)).round() * (peaks / 127)).flatten(1)
-    return functional.linear(x, dequantize(coding, lines, x.shape[1]), bias)
+    if quant_format.quantizes_activations:
+        groups = x.unflatten(1, (-1, quant_format.activation_group_size))
+        pair_sums = groups.unflatten(2, (-1, 2)).sum(3)
+        peaks = torch.maximum(groups.abs().amax(2), pair_sums.abs().amax(2))[..., None].clamp(min=MIN_QUANT_RANGE)
+        x = ((groups * (torch.full_like(peaks, 127) / peaks)).round() * (peaks / 127)).flatten(1)
+    return functional.linear(x, dequantize(quant_format, lines, x.shape[1]), bias)
 
 
 def permute_and_scale_inputs(x: Tensor, matrix: Matrix) -> Tensor:
+    """Returns `x` [tokens, inputs] in float32, with `Matrix.order` and then `Matrix.gains` applied."""
     x = x.float() if matrix.order is None else x.float()[:, matrix.order]
     return x if matrix.gains is None else x * matrix.gains
 
 
-def _storable(coding: QuantFormat, scales: Tensor) -> Tensor:
-    lost = ((coding.zero_mask + 1) << 15 * coding.narrow) - 1
-    return (scales.contiguous().view(torch.int32) + (lost + 1) // 2 & ~lost).view(torch.float32)
+def _scale_shift(quant_format: QuantFormat) -> int:
+    """Returns how many bits a float32 scale is shifted right to make its scale word."""
+    return 15 if quant_format.narrow else 0
 
 
-def _as_floats(coding: QuantFormat, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _round_scales(quant_format: QuantFormat, scales: Tensor) -> Tensor:
+    """Rounds float32 scales to the nearest values that a scale word can hold."""
+    lost_bits = ((quant_format.zero_mask + 1) << _scale_shift(quant_format)) - 1
+    bits = scales.contiguous().view(torch.int32)
+    return ((bits + (lost_bits + 1) // 2) & ~lost_bits).view(torch.float32)
+
+
+def _quantize_to_floats(quant_format: QuantFormat, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantizes `groups` [outputs, groups, group size] to fp8 or fp4. Returns codes, scales and zero points."""
     peaks = groups.abs().amax(2, keepdim=True).clamp(min=MIN_QUANT_RANGE)
-    scales = _storable(coding, peaks * (1 / (FP8_MAX if coding.kind == "fp8" else FP4_ZERO)))
+    scales = _round_scales(quant_format, peaks * (1 / (FP8_MAX if quant_format.kind == "fp8" else FP4_ZERO)))
     levels = groups * scales.reciprocal()
-    if coding.kind == "fp8":
-        return _fp8(levels), scales, torch.zeros_like(scales)
+    if quant_format.kind == "fp8":
+        return _fp8_codes(levels), scales, torch.zeros_like(scales)
     magnitudes = torch.bucketize(levels.abs(), torch.tensor(_FP4_BORDERS, device=groups.device))
     return (magnitudes + 8 * (levels < 0)).byte(), scales, torch.zeros_like(scales)
 
 
-def _as_integers(coding: QuantFormat, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    top = 15 if coding.is_4bit else 255
-    low, high = groups.amin(2, keepdim=True).clamp(max=0), groups.amax(2, keepdim=True).clamp(min=0)
-    best: list[Tensor] = []
-    for share in INT4_RANGE_FRACTIONS if coding.is_4bit else (1.0,):
-        scales = _storable(coding, (high - low).clamp(min=MIN_QUANT_RANGE) * (share / top))
-        zeros = ((top - (high + low) * scales.reciprocal()) / 2).round().clamp(0, top)
-        levels = ((groups * scales.reciprocal()).round() + zeros).clamp(0, top)
-        tried = [((levels - zeros) * scales - groups).square().sum(2, keepdim=True), levels, scales, zeros]
-        best = [torch.where(tried[0] < best[0], *pair) for pair in zip(tried, best, strict=True)] if best else tried
-    return best[1].byte(), best[2], best[3]
+def _quantize_to_integers(quant_format: QuantFormat, groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Quantizes `groups` [outputs, groups, group size] to int8 or int4. Returns codes, scales and zero points."""
+    max_level = 15 if quant_format.is_4bit else 255
+    fractions = INT4_RANGE_FRACTIONS if quant_format.is_4bit else (1.0,)
+    low = groups.amin(2, keepdim=True).clamp(max=0)
+    high = groups.amax(2, keepdim=True).clamp(min=0)
+    best: list[Tensor] = []  # each group's error, levels, scale and zero point, for its best fraction so far
+    for fraction in fractions:
+        scales = _round_scales(quant_format, (high - low).clamp(min=MIN_QUANT_RANGE) * (fraction / max_level))
+        zeros = ((max_level - (high + low) * scales.reciprocal()) / 2).round().clamp(0, max_level)
+        levels = ((groups * scales.reciprocal()).round() + zeros).clamp(0, max_level)
+        errors = ((levels - zeros) * scales - groups).square().sum(2, keepdim=True)
+        candidate = [errors, levels, scales, zeros]
+        if best:
+            is_better = errors < best[0]
+            best = [torch.where(is_better, new, old) for new, old in zip(candidate, best, strict=True)]
+        else:
+            best = candidate
+    _, levels, scales, zeros = best
+    return levels.byte(), scales, zeros
 
 
-def _fp8(levels: Tensor) -> Tensor:
+def _fp8_codes(levels: Tensor) -> Tensor:
     return levels.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
 
 
-# A coded page has, for each KV head, a float32 scale for each key and then each value, and then their bytes likewise.
-
-
 def split_scales_and_codes(pages: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
-    """Views [pages, keys or values, token, KV head], and the same with the head's channels."""
+    """Returns views of quantized pages' scales [pages, keys or values, tokens, KV heads] and codes [..., size]."""
     scales, codes = pages.tensor_split([8 * page_size], dim=2)
     scales = scales.view(torch.float32).unflatten(2, (2, page_size))
     return scales.movedim(1, 3), codes.unflatten(2, (2, page_size, -1)).movedim(1, 3)
 
 
 def quantize_kv(kind: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantizes keys or values [..., head size]. Returns float32 scales [...] and uint8 codes [..., head size]."""
     peaks = rows.abs().amax(-1, keepdim=True).clamp(min=MIN_QUANT_RANGE)
-    most = torch.full_like(peaks, FP8_MAX if kind == "fp8" else 127)
-    levels = rows * (most / peaks)
-    return (peaks / most)[..., 0], _fp8(levels) if kind == "fp8" else levels.round().char().view(torch.uint8)
+    max_level = torch.full_like(peaks, FP8_MAX if kind == "fp8" else 127)
+    levels = rows * (max_level / peaks)
+    codes = _fp8_codes(levels) if kind == "fp8" else levels.round().char().view(torch.uint8)
+    return (peaks / max_level)[..., 0], codes
 
 
 def dequantize_kv_pages(kind: str, pages: Tensor, page_size: int) -> Tensor:
+    """Returns quantized pages as float32 [pages, keys or values, tokens, KV heads, head size]."""
     scales, codes = split_scales_and_codes(pages, page_size)
     return codes.view(torch.float8_e4m3fn if kind == "fp8" else torch.int8).float() * scales[..., None]

@@ -1,4 +1,4 @@
-"""A recurrent layer in plain torch, one row at a time."""
+"""A recurrent layer in plain torch, one token at a time."""
 
 import itertools
 
@@ -6,43 +6,51 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import RecurrentWeights
 from shoal.kernels.batch import Batch
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 
 
 def recurrent_scan(
-    product: Tensor, own: RecurrentWeights, rule: RecurrentLayerShape, states: Tensor, batch: Batch[Tensor]
+    product: Tensor, weights: RecurrentWeights, shape: RecurrentLayerShape, states: Tensor, batch: Batch[Tensor]
 ) -> Tensor:
-    """Gives the heads' results [rows, heads, value], before the gate. A page is the state [heads, key, value], and then
-    the convolution's last inputs."""
-    inputs, _, rest = product.float().tensor_split(
-        [rule.conv_channels, rule.conv_channels + rule.intermediate_size], dim=1
-    )
-    steps = functional.softplus(rest[:, : rule.heads] + own.step_bias).clamp(*rule.step_limits)
-    strengths = rest[:, rule.heads :].sigmoid() if rule.delta else steps
-    out, slots = product.new_empty(len(product), rule.heads, rule.value), batch.slots.tolist()
+    """Returns the heads' outputs [tokens, heads, value size] before the gate, and saves the states that `batch` names.
+
+    A page of `states` holds the state [heads, key size, value size], and then the convolution's last inputs.
+    """
+    gates_end = shape.conv_channels + shape.intermediate_size
+    conv_inputs, _, scalars = product.float().tensor_split([shape.conv_channels, gates_end], dim=1)
+    steps = functional.softplus(scalars[:, : shape.heads] + weights.step_bias).clamp(*shape.step_limits)
+    strengths = scalars[:, shape.heads :].sigmoid() if shape.delta else steps
+    out = product.new_empty(len(product), shape.heads, shape.value)
+    slots = batch.slots.tolist()
     for sequence, (first, stop) in enumerate(itertools.pairwise(batch.query_starts.tolist())):
         page = states[batch.pages[batch.page_starts[sequence]]]
-        state, tail = (page if batch.positions[first] else torch.zeros_like(page)).tensor_split(
-            [rule.intermediate_size * rule.key]
-        )
-        state, tail = state.view(rule.heads, rule.key, -1), tail.view(-1, rule.conv_channels)
-        for row in range(first, stop):
-            window = torch.cat([tail, inputs[row, None]])
-            q, k, v = _heads(functional.silu((window * own.taps).sum(0) + own.tap_bias), rule)
-            state, tail = state * (-steps[row] * own.rates).exp()[:, None, None], window[1:]
-            change = (v - (state * k).sum(1) if rule.delta else v) * strengths[row, :, None]
-            state = state + k * change[:, None]
-            out[row] = (state * q).sum(1) + own.skips[:, None] * v
-            if slots[row] >= 0:
-                states[slots[row]] = torch.cat([state.flatten(), tail.flatten()])
+        if not batch.positions[first]:
+            page = torch.zeros_like(page)
+        state, conv_state = page.tensor_split([shape.intermediate_size * shape.key])
+        state = state.view(shape.heads, shape.key, -1)
+        conv_state = conv_state.view(-1, shape.conv_channels)
+        for token in range(first, stop):
+            window = torch.cat([conv_state, conv_inputs[token, None]])
+            conv_state = window[1:]
+            q, k, v = _split_heads(functional.silu((window * weights.taps).sum(0) + weights.tap_bias), shape)
+            state = state * (-steps[token] * weights.rates).exp()[:, None, None]
+            update = v - (state * k).sum(1) if shape.delta else v
+            state = state + k * (update * strengths[token, :, None])[:, None]
+            out[token] = (state * q).sum(1) + weights.skips[:, None] * v
+            if slots[token] >= 0:
+                states[slots[token]] = torch.cat([state.flatten(), conv_state.flatten()])
     return out
 
 
-def _heads(mixed: Tensor, rule: RecurrentLayerShape) -> tuple[Tensor, Tensor, Tensor]:
-    """Queries and keys [heads, key, 1], and values [heads, value]."""
-    both, v = mixed.tensor_split([-rule.intermediate_size])
-    both = both.view(2, rule.groups, rule.key, 1).repeat_interleave(rule.heads // rule.groups, 1)
-    q, k = both * (both.square().sum(2, keepdim=True) + 1e-6).rsqrt() if rule.delta else both
-    return q * rule.key**-0.5 if rule.delta else q, k, v.view(rule.heads, -1)
+def _split_heads(conv_output: Tensor, shape: RecurrentLayerShape) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns one token's queries and keys [heads, key size, 1], and its values [heads, value size]."""
+    qk, v = conv_output.tensor_split([-shape.intermediate_size])
+    qk = qk.view(2, shape.groups, shape.key, 1).repeat_interleave(shape.heads // shape.groups, 1)
+    if shape.delta:
+        q, k = qk * (qk.square().sum(2, keepdim=True) + 1e-6).rsqrt()
+        q = q * shape.key**-0.5
+    else:
+        q, k = qk
+    return q, k, v.view(shape.heads, -1)

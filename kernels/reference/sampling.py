@@ -1,30 +1,36 @@
-"""Sampling as a race: each allowed token gets Gumbel noise, and the highest noisy score wins.
+"""Gumbel-max sampling in plain torch: each allowed token gets Gumbel noise, and the highest noisy score is chosen.
 
-The noise is a function of a key and the token's id alone, so nothing else in the batch can move it.
+The noise depends only on a key and the token's id, so nothing else in the batch can change it.
 """
 
 import torch
 from torch import Tensor
 
-_WORD = 0xFFFFFFFF
+_UINT32_MASK = 0xFFFFFFFF
 
 
-def _mix(x: Tensor) -> Tensor:
-    """A bijection on 32 bits, with the constants of Chris Wellons's public-domain `lowbias32`."""
-    x = (x ^ x >> 16) * 0x7FEB352D & _WORD
-    x = (x ^ x >> 15) * 0x846CA68B & _WORD
+def _hash32(x: Tensor) -> Tensor:
+    """Hashes 32-bit values. It is a bijection, with the constants of Chris Wellons's public-domain `lowbias32`."""
+    x = (x ^ x >> 16) * 0x7FEB352D & _UINT32_MASK
+    x = (x ^ x >> 15) * 0x846CA68B & _UINT32_MASK
     return x ^ x >> 16
 
 
 def gumbel_noise(key: int, tokens: Tensor) -> Tensor:
-    bits = _mix(_mix(tokens + (key & _WORD) & _WORD) ^ (key >> 32 & _WORD))
+    """Returns float64 noise for each of the token ids in `tokens`, under a 64-bit `key`."""
+    low_key = key & _UINT32_MASK
+    high_key = (key >> 32) & _UINT32_MASK
+    bits = _hash32(_hash32((tokens + low_key) & _UINT32_MASK) ^ high_key)
     uniform = (bits.double() + 0.5) / 2**32
     # Small uniforms give the large noise, where a float keeps all its precision.
     return -torch.log(-torch.log1p(-uniform))
 
 
 def sample_token(logits: Tensor, key: int, temperature: float, top_k: float, top_p: float, min_p: float) -> int:
-    """Filters apply in the order top-k, top-p, min-p. Tokens with equal logits stay or go together."""
+    """Samples one token from `logits` [vocabulary], or returns -1 if they have no finite maximum.
+
+    Filters apply in the order top-k, top-p, min-p. Tokens with equal logits are kept or dropped together.
+    """
     if not logits.max().isfinite():
         return -1
     if temperature == 0:

@@ -13,6 +13,8 @@ from tests.support.harness.weight_updates import SMALL_SETTINGS, sample_output
 from tests.support.models.real import chat_model
 from tests.support.services.server import serving, wait_for
 
+SMALL_ABACUS = {"device": "abacus", "kv_cache_memory_bytes": 8 << 20}
+
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
@@ -36,7 +38,7 @@ def test_an_installed_plugin_serves_a_request(installed):
         wait_for(lambda: "is not deterministic: this device has no batch-invariant" in server.log.read_text())
 
 
-def test_it_is_listed_and_cannot_promise_what_it_lacks(tiny_folder, installed, monkeypatch, caplog):
+def test_a_plugin_is_listed_and_cannot_promise_what_it_lacks(tiny_folder, installed, monkeypatch, caplog):
     monkeypatch.syspath_prepend(installed)
     shoal.LLM(tiny_folder, kv_cache_memory_bytes=8 << 20)
     assert not caplog.messages
@@ -48,17 +50,50 @@ def test_it_is_listed_and_cannot_promise_what_it_lacks(tiny_folder, installed, m
         shoal.LLM(tiny_folder, device="abacus", deterministic=True)
 
 
-def test_one_with_experts_of_its_own_is_refused_a_model_whose_experts_have_biases(seeded, installed, monkeypatch):
+def test_a_plugin_is_refused_a_model_that_needs_a_feature_it_does_not_list(seeded, installed, monkeypatch):
     monkeypatch.syspath_prepend(installed)
-    folder, small = seeded("gpt_oss")[0], {"device": "abacus", "kv_cache_memory_bytes": 8 << 20}
-    assert shoal.LLM(folder, **small).generate("a", max_tokens=1)[0].token_ids
-    monkeypatch.setattr("shoal_abacus.Abacus.experts", lambda *_: None)
-    with pytest.raises(shoal.StartupError, match="has experts with biases, which device 'abacus' lacks"):
-        shoal.LLM(folder, **small)
+    folder = seeded("gpt_oss")[0]
+    assert shoal.LLM(folder, **SMALL_ABACUS).generate("a", max_tokens=1)[0].token_ids
+    monkeypatch.setattr("shoal_abacus.Abacus.extras", frozenset({"attention sinks"}))
+    with pytest.raises(shoal.StartupError, match=r"has experts with biases, which device 'abacus' lacks.*`extras`"):
+        shoal.LLM(folder, **SMALL_ABACUS)
+
+
+def test_a_plugin_that_declares_nothing_serves_only_plain_models(seeded, installed, monkeypatch):
+    monkeypatch.syspath_prepend(installed)
+    windowed = seeded("gemma3_text")[0]
+    prompt = list(range(100))
+    expected = shoal.LLM(windowed, **SMALL_ABACUS).generate(prompt, max_tokens=3, temperature=0)[0].token_ids
+    monkeypatch.delattr("shoal_abacus.Abacus.extras")
+    assert shoal.LLM(windowed, **SMALL_ABACUS).generate(prompt, max_tokens=3, temperature=0)[0].token_ids == expected
+    with pytest.raises(shoal.StartupError, match="has attention sinks and experts with biases, which device"):
+        shoal.LLM(seeded("gpt_oss")[0], **SMALL_ABACUS)
+
+
+@pytest.mark.parametrize(
+    ("declared", "encodes", "sheds"),
+    [
+        ({}, False, False),
+        ({"extras": frozenset({"encoders"})}, True, False),
+        ({"extras": frozenset({"a sliding-window cache"})}, False, True),
+        ({"extras": shoal.ReferenceBackend.ALL_EXTRAS}, True, True),
+        ({"encodes": True, "sheds": True}, True, True),
+    ],
+)
+def test_encoders_and_the_window_cache_must_be_declared(declared, encodes, sheds):
+    backend = type("Plugin", (shoal.ReferenceBackend,), declared)(torch.float32)
+    assert (backend.encodes, backend.sheds) == (encodes, sheds)
+
+
+def test_the_shapes_and_formats_import_without_torch():
+    modules = ", ".join(f"shoal.kernels.interface.{name}" for name in ("shapes", "quantization", "page_selector"))
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'torch' not in sys.modules"], check=True)
 
 
 class Doubled(shoal.ReferenceBackend):
-    """Its products take only its own activations."""
+    """A backend whose activations are float64, and whose `linear` accepts no other dtype."""
+
+    extras = shoal.ReferenceBackend.ALL_EXTRAS
 
     def rms_norm(self, *arguments):
         return super().rms_norm(*arguments).double()
@@ -77,5 +112,5 @@ class Doubled(shoal.ReferenceBackend):
 @pytest.mark.parametrize("family", ["gemma2", "gpt_oss", "deepseek_v3"])
 def test_inherited_operations_give_a_plugin_its_own_kind_of_activation(seeded, family):
     backends = (Doubled(torch.float32), shoal.ReferenceBackend(torch.float32))
-    ours, plain = (sample_output(new_engine(seeded(family)[0], ops, **SMALL_SETTINGS)) for ops in backends)
-    assert [logprob for _, logprob in ours] == pytest.approx([logprob for _, logprob in plain], abs=1e-4)
+    doubled, plain = (sample_output(new_engine(seeded(family)[0], backend, **SMALL_SETTINGS)) for backend in backends)
+    assert [logprob for _, logprob in doubled] == pytest.approx([logprob for _, logprob in plain], abs=1e-4)

@@ -66,7 +66,7 @@ def test_a_cgroup_limits_memory_and_its_file_cache_counts_as_free(tmp_path):
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
-def test_threads_are_held_to_their_places():
+def test_threads_are_bound_to_their_cpus():
     first, last = (frozenset({pick(os.sched_getaffinity(0))}) for pick in (min, max))
 
     def start():

@@ -1,4 +1,4 @@
-"""Each native operation against the reference, on every instruction path that this machine runs."""
+"""Each native operation against the reference, on every instruction set that this machine runs."""
 
 import itertools
 import os
@@ -7,13 +7,15 @@ import pytest
 import torch
 
 from shoal.configs.errors import StartupError
-from shoal.kernels.backend import HeadNorms, LatentNorm, RecurrentWeights
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.check.case import CaseSizes
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.run_on_gpu import compare_with_reference
 from shoal.kernels.cpu.backend import CpuBackend
+from shoal.kernels.interface.attention import HeadNorms
+from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.lora import LoraBatch
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import GatedActivation, Heads, RecurrentLayerShape, Routing
 from shoal.kernels.reference.backend import ReferenceBackend
 
@@ -23,9 +25,9 @@ def assert_close(cpu, actual, expected):
     torch.testing.assert_close(actual.float(), expected, atol=tolerance, rtol=tolerance)
 
 
-def filled(ops, weight, bias=None, gated=False):
-    matrix = ops.new_matrix(*weight.shape, bias=bias is not None, gated=gated)
-    ops.fill(matrix, weight, bias)
+def filled(backend, weight, bias=None, gated=False):
+    matrix = backend.new_matrix(*weight.shape, bias=bias is not None, gated=gated)
+    backend.fill(matrix, weight, bias)
     return matrix
 
 
@@ -34,17 +36,18 @@ def filled(ops, weight, bias=None, gated=False):
 def test_products(cpu, rows, inputs, outputs, biased):
     reference = ReferenceBackend(cpu.dtype)
     x = torch.randn(rows, inputs).to(cpu.activation_dtype)
-    weight, bias = torch.randn(outputs, inputs) / inputs**0.5, torch.randn(outputs) if biased else None
-    ours, theirs = (filled(ops, weight, bias) for ops in (cpu, reference))
-    torch.testing.assert_close(cpu.linear(x, ours), reference.linear(x, theirs), atol=2e-5, rtol=2e-5)
+    weight = torch.randn(outputs, inputs) / inputs**0.5
+    bias = torch.randn(outputs) if biased else None
+    on_cpu, on_reference = (filled(backend, weight, bias) for backend in (cpu, reference))
+    torch.testing.assert_close(cpu.linear(x, on_cpu), reference.linear(x, on_reference), atol=2e-5, rtol=2e-5)
 
     hidden = torch.randn(rows, outputs)
-    expected = hidden + reference.linear(x, theirs)
-    cpu.linear_add(x, ours, hidden)
+    expected = hidden + reference.linear(x, on_reference)
+    cpu.linear_add(x, on_cpu, hidden)
     assert_close(cpu, hidden, expected)
 
-    ours, theirs = (filled(ops, weight, bias, gated=True) for ops in (cpu, reference))
-    assert_close(cpu, cpu.gated_linear(x, ours), reference.gated_linear(x, theirs))
+    on_cpu, on_reference = (filled(backend, weight, bias, gated=True) for backend in (cpu, reference))
+    assert_close(cpu, cpu.gated_linear(x, on_cpu), reference.gated_linear(x, on_reference))
 
 
 def test_a_row_of_a_product_has_the_same_bits_in_any_batch(cpu):
@@ -55,26 +58,27 @@ def test_a_row_of_a_product_has_the_same_bits_in_any_batch(cpu):
 
 
 def test_a_task_that_another_thread_takes_over_counts_once():
-    """With far more threads than cores, some lose theirs in the middle of a task."""
+    """With far more threads than cores, some lose on_reference in the middle of a task."""
     x, weight = torch.randn(256, 2048), torch.randn(512, 2048)
 
     def summed(threads):
-        ops, hidden = CpuBackend(torch.float32, threads=threads), torch.zeros(256, 512)
-        matrix = filled(ops, weight)
-        ops.record(lambda: [ops.linear_add(x, matrix, hidden) for _ in range(40)])()
+        backend, hidden = CpuBackend(torch.float32, threads=threads), torch.zeros(256, 512)
+        matrix = filled(backend, weight)
+        backend.record(lambda: [backend.linear_add(x, matrix, hidden) for _ in range(40)])()
         return hidden
 
     assert torch.equal(summed(1), summed(min(4 * os.cpu_count(), 256)))
 
 
 @pytest.mark.parametrize("width", [4, 10, 21])
-def test_an_update_writes_to_its_own_part_alone(cpu, width):
+def test_a_lora_update_writes_only_to_its_part(cpu, width):
     """Another thread may be adding to the next. The padding of B is not zero here, so that a stray write shows."""
     x, a, b = (torch.randn(*shape).to(cpu.dtype) / 4 for shape in ((5, 64), (16, 64), (32, 16)))
     block = torch.cat([cpu.arrange_factor(a), cpu.arrange_factor(b)])
     table, address = torch.tensor([[0, 16, 0, 0, 0, 0, 0, 0]]), torch.tensor([block.data_ptr()])
     updates = LoraBatch(torch.zeros(5, dtype=torch.int32), table, address, [block], 64, (width, 4))
-    cpu.add_updates(out := torch.zeros(5, 48), cpu.activation(x), updates)
+    out = torch.zeros(5, 48)
+    cpu.add_updates(out, cpu.activation(x), updates)
     assert_close(cpu, out[:, :width], x.float() @ a.float().T @ b.float().T[:, :width])
     assert not out[:, width:].any()
 
@@ -93,11 +97,14 @@ def test_gates_and_caps_survive_extreme_values_and_hide_no_nan(cpu, gate):
     reference, values = ReferenceBackend(cpu.dtype), torch.tensor([-1e12, -200, -3, 0, 0.01, 8, 1e4, torch.nan])
     product = torch.cat([values.repeat_interleave(8), values.repeat(8)])[None]
 
-    def results(ops):
-        ops.soft_cap(capped := product.clone(), 30.0)
-        ops.scale_by_sigmoid(scaled := torch.ones(8, 16), values[:, None])
-        ops.add_normed(hidden := ops.zeros(scaled), torch.arange(128.0).view(8, 16), torch.arange(16.0), 0.1)
-        return ops.gate(product, gate).float(), capped, scaled, hidden
+    def results(backend):
+        capped = product.clone()
+        backend.soft_cap(capped, 30.0)
+        scaled = torch.ones(8, 16)
+        backend.scale_by_sigmoid(scaled, values[:, None])
+        hidden = backend.zeros(scaled)
+        backend.add_normed(hidden, torch.arange(128.0).view(8, 16), torch.arange(16.0), 0.1)
+        return backend.gate(product, gate).float(), capped, scaled, hidden
 
     tolerance = 2e-5 if cpu.activation_dtype == torch.float32 else 1e-2
     torch.testing.assert_close(results(cpu), results(reference), atol=tolerance, rtol=tolerance, equal_nan=True)
@@ -113,7 +120,7 @@ def test_embed_norm_and_select(cpu):
     assert torch.equal(cpu.select_rows(normed, rows), normed[rows])
 
 
-def attend(ops, heads, cache, inputs, chunks, sinks=None):
+def attend(backend, heads, cache, inputs, chunks, sinks=None):
     """`chunks` are (page table, positions); `inputs` gives each (page, position) its own projection."""
     qkv, rotations, norms = inputs
     batch = empty_batch()
@@ -126,13 +133,13 @@ def attend(ops, heads, cache, inputs, chunks, sinks=None):
     batch = batch.map(lambda values: torch.tensor(values, dtype=torch.int32))
     if heads.latent:
         q, kv = (part.contiguous() for part in qkv[batch.slots].tensor_split([-heads.size], dim=1))
-        return ops.latent_attention(
-            *ops.latent_store(q, kv, rotations, norms, heads, cache, batch), heads, cache, batch
+        return backend.latent_attention(
+            *backend.latent_store(q, kv, rotations, norms, heads, cache, batch), heads, cache, batch
         )
-    queries = ops.rope_store(qkv[batch.slots], rotations, norms, heads, cache, batch)
+    queries = backend.rope_store(qkv[batch.slots], rotations, norms, heads, cache, batch)
     if sinks is not None:
-        return ops.attention_with_sinks(queries, heads, cache, batch, sinks)
-    return ops.attention(queries, heads, cache, batch)
+        return backend.attention_with_sinks(queries, heads, cache, batch, sinks)
+    return backend.attention(queries, heads, cache, batch)
 
 
 def attention_inputs(heads, normed):
@@ -164,15 +171,19 @@ def test_attention_over_scattered_pages_that_held_nan(cpu, heads):
         [(a, range(530, 531)), (b, range(2, 3)), (c, range(256, 257))],
     ]
     reference = ReferenceBackend(cpu.dtype)
-    ours, theirs = (ops.new_cache(100, heads).fill_(torch.nan) for ops in (cpu, reference))
+    on_cpu, on_reference = (backend.new_cache(100, heads).fill_(torch.nan) for backend in (cpu, reference))
     for chunks in steps:
-        assert_close(cpu, attend(cpu, heads, ours, inputs, chunks), attend(reference, heads, theirs, inputs, chunks))
+        assert_close(
+            cpu, attend(cpu, heads, on_cpu, inputs, chunks), attend(reference, heads, on_reference, inputs, chunks)
+        )
 
 
 def test_sinks_from_negligible_to_overwhelming(cpu):
     heads, sinks, chunks = Heads(6, 2, 16), torch.tensor([-1e4, -3, 0, 4, 9, 1e4]), [(list(range(40)), range(300))]
     inputs, backends = attention_inputs(heads, normed=False), (cpu, ReferenceBackend(cpu.dtype))
-    assert_close(cpu, *(attend(ops, heads, ops.new_cache(40, heads), inputs, chunks, sinks) for ops in backends))
+    assert_close(
+        cpu, *(attend(backend, heads, backend.new_cache(40, heads), inputs, chunks, sinks) for backend in backends)
+    )
 
 
 @pytest.mark.parametrize("heads", HEADS[:5], ids=str)
@@ -185,49 +196,58 @@ def test_attention_has_the_same_bits_in_prefill_in_decode_and_on_a_shared_prefix
     decodes = [(table, range(p, p + 1)) for table, p in zip(tables, positions, strict=True)]
     expected = torch.stack([rows[p] for rows, p in zip(prefills, positions, strict=True)])
     for threads in (1, 8):  # with many threads, the splits become tasks of their own
-        ops = CpuBackend(cpu.dtype, cpu.isa, threads)
-        assert torch.equal(attend(ops, heads, cache, inputs, decodes), expected)
-        assert torch.equal(attend(ops, heads, cache, inputs, decodes[:1]), expected[:1])
+        backend = CpuBackend(cpu.dtype, cpu.isa, threads)
+        assert torch.equal(attend(backend, heads, cache, inputs, decodes), expected)
+        assert torch.equal(attend(backend, heads, cache, inputs, decodes[:1]), expected[:1])
 
 
 def test_the_indexer_chooses_as_the_reference_does_among_many_ties(cpu):
     """Its numbers are whole, so that nothing is rounded."""
     q, k, weights, rotations = (torch.randn(70, width).round() for width in (19 * 32, 32, 19, 16))
     host = empty_batch()
-    host.positions.extend(range(70)), host.pages.extend([3, 0, 4, 1, 2])
+    host.positions.extend(range(70))
+    host.pages.extend([3, 0, 4, 1, 2])
     host.slots.extend(host.pages[p // 16] * 16 + p % 16 for p in range(70))
-    host.query_starts.append(70), host.page_starts.append(5)
-    batch, k[::2] = host.map(lambda values: torch.tensor(values, dtype=torch.int32)), k[0]
-    ours, theirs = (
-        ops.choose_keys(q, k, weights, rotations, 21, ops.new_cache(5, Heads(19, 1, 32, latent=32)), batch)
-        for ops in (cpu, ReferenceBackend(torch.float32))
+    host.query_starts.append(70)
+    host.page_starts.append(5)
+    batch = host.map(lambda values: torch.tensor(values, dtype=torch.int32))
+    k[::2] = k[0]
+    on_cpu, on_reference = (
+        backend.choose_keys(q, k, weights, rotations, 21, backend.new_cache(5, Heads(19, 1, 32, latent=32)), batch)
+        for backend in (cpu, ReferenceBackend(torch.float32))
     )
-    assert torch.equal(ours, theirs)
+    assert torch.equal(on_cpu, on_reference)
 
 
-def recur(ops, rule, product, cuts):
-    """One sequence, in chunks that end at `cuts`. Each leaves its state in a page that held NaN."""
+def recur(backend, shape, product, cuts):
+    """Runs one sequence in chunks that end at `cuts`. Each leaves its state in a page that held NaN."""
     torch.manual_seed(1)
-    shapes = rule.weight_shapes
-    own, states, results = RecurrentWeights(*map(torch.rand, shapes)), ops.new_states(2, rule).fill_(torch.nan), []
+    shapes = shape.weight_shapes
+    weights = RecurrentWeights(*map(torch.rand, shapes))
+    states = backend.new_states(2, shape).fill_(torch.nan)
+    results = []
     for nth, (start, stop) in enumerate(itertools.pairwise([0, *cuts])):
         host = empty_batch()
         host.positions.extend(range(start, stop))
         host.slots.extend([-1] * (stop - start - 1) + [nth // 2 % 2])
-        host.query_starts.append(stop - start), host.page_starts.append(1), host.pages.append((nth - 1) // 2 % 2)
+        host.query_starts.append(stop - start)
+        host.page_starts.append(1)
+        host.pages.append((nth - 1) // 2 % 2)
         batch = host.map(lambda values: torch.tensor(values, dtype=torch.int32))
-        results.append(ops.normalize_heads(*ops.recur(product[start:stop], own, rule, states, batch), rule).float())
+        results.append(
+            backend.normalize_heads(*backend.recur(product[start:stop], weights, shape, states, batch), shape).float()
+        )
     return torch.cat(results)
 
 
 @pytest.mark.parametrize("delta", [False, True])
 def test_a_recurrence_has_the_same_bits_in_any_chunks_and_survives_extreme_steps(cpu, delta):
-    rule = RecurrentLayerShape(4, 2, 48, 80, taps=4, delta=delta, together=2 - delta, gate_first=not delta)
-    product = torch.randn(40, rule.input_size)
-    product[5:8, rule.conv_channels + rule.intermediate_size :] = torch.tensor([[200.0], [-200], [-12]])
-    whole = recur(cpu, rule, product, [40])
-    assert_close(cpu, whole, recur(ReferenceBackend(torch.float32), rule, product, [40]))
-    assert torch.equal(whole, recur(cpu, rule, product, [1, 2, 4, 17, 18, 19, 40]))
+    shape = RecurrentLayerShape(4, 2, 48, 80, taps=4, delta=delta, together=2 - delta, gate_first=not delta)
+    product = torch.randn(40, shape.input_size)
+    product[5:8, shape.conv_channels + shape.intermediate_size :] = torch.tensor([[200.0], [-200], [-12]])
+    whole = recur(cpu, shape, product, [40])
+    assert_close(cpu, whole, recur(ReferenceBackend(torch.float32), shape, product, [40]))
+    assert torch.equal(whole, recur(cpu, shape, product, [1, 2, 4, 17, 18, 19, 40]))
 
 
 def test_shapes_that_the_kernels_cannot_take_are_refused():
@@ -244,18 +264,19 @@ def test_shapes_that_the_kernels_cannot_take_are_refused():
     ids=["softmax", "unnormalized", "grouped sigmoid"],
 )
 def test_routing(cpu, routing):
-    logits, bias = (4 * torch.randn(40, 32)).round()[:, :20] / 2, torch.randn(20) / 4 if routing.sigmoid else None
+    logits = (4 * torch.randn(40, 32)).round()[:, :20] / 2
+    bias = torch.randn(20) / 4 if routing.sigmoid else None
     logits[-1] = torch.nan
     expected = ReferenceBackend(cpu.dtype).route(logits, bias, routing)
     torch.testing.assert_close(cpu.route(logits, bias, routing), expected, equal_nan=True)
 
 
-def test_copies_take_turns(cpu):
+def test_an_experts_copies_are_used_in_rotation(cpu):
     ids, real = torch.rand(30, 6).argsort(1)[:, :3].int(), torch.tensor([25], dtype=torch.int32)
     copies = torch.tensor([[1 + e % 3, e, 10 + e, 20 + e] for e in range(6)], dtype=torch.int32)
-    ours, theirs = torch.arange(6), torch.arange(6)
-    expected = ReferenceBackend(cpu.dtype).place(ids, real, copies, theirs, (1, 2))
-    assert torch.equal(cpu.place(ids, real, copies, ours, (1, 2)), expected) and torch.equal(ours, theirs)
+    on_cpu, on_reference = torch.arange(6), torch.arange(6)
+    expected = ReferenceBackend(cpu.dtype).place(ids, real, copies, on_reference, (1, 2))
+    assert torch.equal(cpu.place(ids, real, copies, on_cpu, (1, 2)), expected) and torch.equal(on_cpu, on_reference)
 
 
 @pytest.mark.parametrize(("rows", "width", "inner"), [(1, 64, 32), (9, 2320, 48), (700, 80, 16)])
@@ -265,14 +286,14 @@ def test_experts(cpu, rows, width, inner):
     here = torch.where(torch.isin(slots, torch.tensor([2, 4, 5, 6])), slots, -1)
     experts = [(torch.randn(2 * inner, width) / width**0.5, torch.randn(width, inner) / inner**0.5) for _ in range(4)]
 
-    def mix(ops, rows=slice(None)):
-        pool = ops.new_experts(4, width, inner)
+    def run_moe(backend, rows=slice(None)):
+        pool = backend.new_experts(4, width, inner)
         for cell, matrices in enumerate(experts):
-            ops.fill_expert(pool, cell, *matrices)
-        return ops.combine(ops.experts(x[rows], slots[rows], pool, cells, 2), here[rows], weights[rows])
+            backend.fill_expert(pool, cell, *matrices)
+        return backend.combine(backend.experts(x[rows], slots[rows], pool, cells, 2), here[rows], weights[rows])
 
-    assert_close(cpu, mix(cpu), mix(ReferenceBackend(cpu.dtype)))
-    assert torch.equal(mix(CpuBackend(cpu.dtype, cpu.isa, threads=1), slice(-1, None)), mix(cpu)[-1:])
+    assert_close(cpu, run_moe(cpu), run_moe(ReferenceBackend(cpu.dtype)))
+    assert torch.equal(run_moe(CpuBackend(cpu.dtype, cpu.isa, threads=1), slice(-1, None)), run_moe(cpu)[-1:])
 
 
 LONG_SIZES = CaseSizes(

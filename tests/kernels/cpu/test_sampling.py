@@ -44,13 +44,16 @@ def test_draws_follow_the_softmax(varied):
 @pytest.mark.parametrize("temperature", [0.0, 1.0])
 def test_a_broken_row_gives_minus_one_and_spares_the_others(cpu, temperature):
     logits = torch.zeros(4, 50)
-    logits[0, 49], logits[1, 3], logits[2], logits[3, 20] = torch.nan, torch.inf, -torch.inf, 99
+    logits[0, 49] = torch.nan
+    logits[1, 3] = torch.inf
+    logits[2] = -torch.inf
+    logits[3, 20] = 99
     settings = torch.tensor([temperature, 0, 0.9, 0]).expand(4, 4)
     assert cpu.sample(logits, settings, torch.arange(4)).tolist() == [-1, -1, -1, 20]
 
 
 @pytest.mark.parametrize(("vocab", "alternatives"), [(49157, 0), (49157, 20), (7, 7)])
-def test_scores_with_ties(cpu, vocab, alternatives):
+def test_logprobs_with_ties(cpu, vocab, alternatives):
     logits, tokens = (torch.randn(9, vocab) * 4).round(), torch.randint(vocab, (9,), dtype=torch.int32)
     logits[0, 3:] = -torch.inf
     expected = ReferenceBackend(torch.float32).compute_logprobs(logits, tokens, alternatives)

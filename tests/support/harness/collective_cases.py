@@ -17,9 +17,9 @@ from tests.support.fakes.fake_symmetric_memory import FakeSymmetricMemory
 
 
 def reference_backend(dtype, invariant=True):
-    ops = ReferenceBackend(dtype)
-    ops.invariant = invariant
-    return ops
+    backend = ReferenceBackend(dtype)
+    backend.invariant = invariant
+    return backend
 
 
 def cuda_collective(peers, dtype, rows, width, memory=None, invariant=True):
@@ -30,7 +30,7 @@ def cuda_collective(peers, dtype, rows, width, memory=None, invariant=True):
 
 
 def make_partials(ranks, rows, width, seed=0):
-    """Gives every rank's partial. They differ in size and cancel, so that the order of a sum shows in its bits."""
+    """Returns every rank's partial. They differ in size and cancel, so that the order of a sum shows in its bits."""
     generator = torch.Generator().manual_seed(seed)
     values = torch.randn(ranks, rows, width, generator=generator)
     if ranks > 2:
@@ -41,10 +41,10 @@ def make_partials(ranks, rows, width, seed=0):
 
 
 def reference_sum(values, dtype):
-    """Gives one plus the sum in the order of the first dimension, worked out apart from the code under test."""
+    """Returns one plus the sum in the order of the first dimension, worked out apart from the code under test."""
     unit = 16 if dtype == torch.float16 else 1
-    travelling = (values / unit).to(dtype).float().numpy()
-    total = torch.from_numpy(functools.reduce(np.add, travelling))
+    transferred = (values / unit).to(dtype).float().numpy()
+    total = torch.from_numpy(functools.reduce(np.add, transferred))
     return 1 + total.to(dtype).float() * unit
 
 
@@ -56,11 +56,11 @@ def run_sum(collective, partial, rounded=True):
 
 @contextlib.contextmanager
 def counting_bytes():
-    """Gives a list of the bytes that each collective lands on this rank, its own share included.
+    """Returns a list of the bytes that each collective delivers to this rank, its own share included.
 
     It counts at the process group, which every function of torch.distributed calls.
     """
-    landed = []
+    received = []
     names = [
         name for name in dir(dist.ProcessGroup) if name.lstrip("_").startswith(("all", "gather", "reduce", "broad"))
     ]
@@ -70,7 +70,7 @@ def counting_bytes():
 
     def counted(original):
         def call(group, outputs, *arguments, **options):
-            landed.append(size(outputs))
+            received.append(size(outputs))
             return original(group, outputs, *arguments, **options)
 
         return call
@@ -78,19 +78,19 @@ def counting_bytes():
     with contextlib.ExitStack() as stack:
         for name in names:
             stack.enter_context(mock.patch.object(dist.ProcessGroup, name, counted(getattr(dist.ProcessGroup, name))))
-        yield landed
+        yield received
 
 
-def sum_and_count(peers, dtype, most_share):
+def sum_and_count(peers, dtype, max_share):
     values = make_partials(peers.world_size, 96, 576)
-    own = values[peers.rank_in_group]
+    partial = values[peers.rank_in_group]
     with counting_bytes() as gathering:
-        dist.all_gather(list(torch.empty_like(values)), own, peers.group)
+        dist.all_gather(list(torch.empty_like(values)), partial, peers.group)
     with counting_bytes() as summing:
-        total = run_sum(TorchCollective(reference_backend(dtype), peers, dtype), own)
+        total = run_sum(TorchCollective(reference_backend(dtype), peers, dtype), partial)
     assert torch.equal(total, reference_sum(values, dtype))
     assert peers.world_size == 2 or not torch.equal(total, reference_sum(values.flip(0), dtype))
-    assert 0 < sum(summing) <= most_share * sum(gathering)
+    assert 0 < sum(summing) <= max_share * sum(gathering)
 
 
 def sum_any_rows(peers, dtype):
@@ -127,14 +127,14 @@ def sum_on_cpus(peers):
         assert torch.equal(run_sum(collective, values[peers.rank_in_group, :rows]), expected)
 
 
-def join_columns(peers):
+def gather_columns(peers):
     widths = [7, 7, 6, 5]
     whole = torch.arange(3 * 25.0).view(3, 25)
-    with counting_bytes() as landed:
+    with counting_bytes() as received:
         joined = TorchCollective(reference_backend(torch.float32), peers).gather_columns(
             whole.split(widths, 1)[peers.rank_in_group], widths
         )
-    assert landed == [0 if peers.rank_in_group else whole.nbytes]
+    assert received == [0 if peers.rank_in_group else whole.nbytes]
     assert peers.rank_in_group or torch.equal(joined, whole)
 
 
@@ -147,10 +147,10 @@ def sum_through_symmetric_memory(peers, dtype):
     for seed, (rows, is_small) in enumerate([(1, True), (8, True), (40, False), (3, True)] * 3):
         values = make_partials(peers.world_size, rows, 80, seed)
         for rounded in (True, False):
-            with counting_bytes() as landed:
+            with counting_bytes() as received:
                 total = run_sum(collective, values[peers.rank_in_group], rounded)
             assert torch.equal(total, reference_sum(values, dtype if rounded else torch.float32))
-            assert (not landed) == is_small
+            assert (not received) == is_small
 
 
 def fall_back(peers, fault):
@@ -164,16 +164,19 @@ def fall_back(peers, fault):
     assert torch.equal(run_sum(collective, values[peers.rank_in_group]), reference_sum(values, torch.float16))
 
 
-def dispatch(peers, slots_of_a_rank, rows, share, crowded):
-    """`share` is one in how many rows are this rank's. With `crowded`, all choose as they can from the first ranks."""
+def dispatch(peers, slots_per_rank, rows, share, skewed):
+    """Checks that the all-to-all gives a single rank's bits. This rank dispatches one token in every `share`.
+
+    With `skewed`, all tokens choose their experts from as few ranks as they can.
+    """
     top_k = 4
     width = 16
-    ops = reference_backend(torch.float32)
+    backend = reference_backend(torch.float32)
     generator = torch.Generator().manual_seed(peers.rank_in_group)
-    choosable = max(top_k, slots_of_a_rank) if crowded else peers.world_size * slots_of_a_rank
+    choosable = max(top_k, slots_per_rank) if skewed else peers.world_size * slots_per_rank
     slots = torch.rand(rows, choosable, generator=generator).argsort(1)[:, :top_k].int()
     slots[torch.arange(rows) % share != peers.rank_in_group % share] = -1
-    if not crowded:
+    if not skewed:
         slots[rows - peers.rank_in_group :] = -1  # padding
     x = torch.randn(rows, width, generator=generator)
     weights = torch.rand(rows, top_k, generator=generator)
@@ -188,33 +191,32 @@ def dispatch(peers, slots_of_a_rank, rows, share, crowded):
     def sums(dispatcher, held):
         return list(dispatcher.dispatch_and_combine(tokens, functools.partial(experts, held)))[-1]
 
-    expected = sums(LocalDispatcher(ops), range(peers.world_size * slots_of_a_rank))
-    held = range(peers.rank_in_group * slots_of_a_rank, (peers.rank_in_group + 1) * slots_of_a_rank)
-    dispatcher = AllToAllDispatcher(ops, peers, DispatchShape(rows, width, top_k, slots_of_a_rank))
+    expected = sums(LocalDispatcher(backend), range(peers.world_size * slots_per_rank))
+    held = range(peers.rank_in_group * slots_per_rank, (peers.rank_in_group + 1) * slots_per_rank)
+    dispatcher = AllToAllDispatcher(backend, peers, DispatchShape(rows, width, top_k, slots_per_rank))
     assert torch.equal(sums(dispatcher, held), expected)
-    ops.in_graph = True
-    with counting_bytes() as landed:
+    backend.in_graph = True
+    with counting_bytes() as received:
         assert torch.equal(sums(dispatcher, held), expected)
-    assert (
-        landed[0] == peers.world_size * tokens.max_num_tokens * width * x.itemsize
-    )  # each token once, whatever its choices
+    # Each token arrives once, whatever its choices.
+    assert received[0] == peers.world_size * tokens.max_num_tokens * width * x.itemsize
 
 
 class RoundingAccelerator(FakeAccelerator):
-    """Computes in float32, but lets sums round to float16, and keeps the dtypes that they travelled in."""
+    """Computes in float32, but lets sums round to float16, and keeps the dtypes of their transfers."""
 
     invariant = True
 
     def new_collective(self, peers, rows, width, logits):
-        self.travelled = []
+        self.transfer_dtypes = []
 
-        def summer(parts, out, add):
+        def sum_fn(parts, out, add):
             if add:
-                self.travelled.append(parts[0].dtype)
+                self.transfer_dtypes.append(parts[0].dtype)
             sum_parts(parts, out, add)
 
-        return TorchCollective(self, peers, torch.float16, summer)
+        return TorchCollective(self, peers, torch.float16, sum_fn)
 
 
 def transferred_dtypes(runner):
-    return runner.backend.travelled
+    return runner.backend.transfer_dtypes

@@ -1,4 +1,4 @@
-"""The members of a gloo group as plain processes, for tests of what ranks exchange without a model."""
+"""The ranks of a gloo group as plain processes, for tests of what ranks exchange without a model."""
 
 import multiprocessing
 import os
@@ -12,49 +12,49 @@ from shoal.kernels.distributed.peers import RankPeers
 from tests.support.harness.rank_processes import PROCESS_CONTEXT
 
 
-def _serve(rank, size, path, link):
+def _serve(rank, size, path, connection):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
     store = dist.FileStore(path)
     store.set_timeout(timedelta(hours=1))
     dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(hours=1))
-    for call, (work, ranks, hosts, arguments) in enumerate(iter(link.recv, None)):
+    for call, (work, ranks, hosts, arguments) in enumerate(iter(connection.recv, None)):
         group = dist.new_group(list(range(ranks)))
         try:
             if rank < ranks:
                 work(RankPeers(dist.PrefixStore(f"call-{call}", store), group, list(range(ranks)), hosts), *arguments)
-            link.send(None)
+            connection.send(None)
         except BaseException:
-            link.send(f"rank {rank}: {traceback.format_exc()}")
+            connection.send(f"rank {rank}: {traceback.format_exc()}")
 
 
 class GlooGroupProcesses:
-    """Runs functions that take a `Peers` and make assertions, on every member at once."""
+    """Runs functions that take a `RankPeers` and make assertions, on every rank at once."""
 
     def __init__(self, size):
         self._store = os.memfd_create("store")
-        self._links = []
+        self._connections = []
         self._processes = []
         for rank in range(size):
-            ours, theirs = PROCESS_CONTEXT.Pipe()
+            parent_end, child_end = PROCESS_CONTEXT.Pipe()
             path = f"/proc/{os.getpid()}/fd/{self._store}"
-            process = PROCESS_CONTEXT.Process(target=_serve, args=(rank, size, path, theirs), daemon=True)
+            process = PROCESS_CONTEXT.Process(target=_serve, args=(rank, size, path, child_end), daemon=True)
             process.start()
-            self._links.append(ours)
+            self._connections.append(parent_end)
             self._processes.append(process)
 
     def run(self, work, *arguments, hosts="aaaa"):
-        """`hosts` has a letter for each member that takes part. After a failure the members are of no more use."""
-        for link in self._links:
-            link.send((work, len(hosts), list(hosts), arguments))
-        waiting = set(self._links)
+        """Calls `work` on one rank for each letter of `hosts`, which names its host. A failure closes the group."""
+        for connection in self._connections:
+            connection.send((work, len(hosts), list(hosts), arguments))
+        waiting = set(self._connections)
         while waiting:
-            for link in multiprocessing.connection.wait(waiting):
-                failure = link.recv()
+            for connection in multiprocessing.connection.wait(waiting):
+                failure = connection.recv()
                 if failure:
                     self.close()
                     raise AssertionError(failure)
-                waiting.remove(link)
+                waiting.remove(connection)
 
     def close(self):
         for process in self._processes:

@@ -1,0 +1,66 @@
+"""Attention over a paged KV cache."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shoal.kernels.batch import Batch
+from shoal.kernels.interface.device import DeviceOps
+from shoal.kernels.interface.shapes import Heads
+
+
+@dataclass(frozen=True)
+class HeadNorms:
+    """The RMS norms that are applied to each query head and each key head before RoPE."""
+
+    query: Tensor  # float32 [head size]
+    key: Tensor  # float32 [head size]
+    eps: float
+
+
+class AttentionOps(DeviceOps):
+    """Allocates a layer's KV cache, writes to it and attends over it."""
+
+    @abstractmethod
+    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        """Allocates one layer's KV cache [pages, ...]. The backend chooses the layout within a page."""
+
+    def by_head(self, cache: Tensor, heads: Heads) -> Tensor | None:
+        """Returns a view [pages, KV heads, ...] of the cache, or None if its layout has no such view.
+
+        Without the view, pages cannot move between replicas that divide the heads among their ranks differently.
+        """
+        return None
+
+    @abstractmethod
+    def rope_store(
+        self,
+        qkv: Tensor,
+        rotations: Tensor,
+        norms: HeadNorms | None,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        """Applies RoPE to queries and keys, stores keys and values at `batch.slots`, and returns the queries.
+
+        `qkv` is float32 [tokens, (query heads + 2 * KV heads) * head size]. `rotations` is float32 [positions, head
+        size]: cosines, then sines. The result is an activation [tokens, query heads * head size].
+        """
+
+    @abstractmethod
+    def attention(self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        """Attends over the cache as it is stored, which includes this step's keys and values.
+
+        `queries` and the result are activations [tokens, query heads * head size].
+        """
+
+    @abstractmethod
+    def attention_with_sinks(
+        self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
+    ) -> Tensor:
+        """Attends as `attention` does, with one more score in each query head's softmax, whose value is zero.
+
+        `sinks` holds those scores, as float32 [query heads]. Only sparse attention passes None, for no sinks.
+        """

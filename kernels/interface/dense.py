@@ -1,0 +1,81 @@
+"""The operations of a plain decoder other than attention: embedding, RMS norm and linear layers."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from shoal.kernels.interface.device import DeviceOps
+from shoal.kernels.interface.quantization import QuantFormat
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight [outputs, inputs] and its bias, in the layout of the backend that made it."""
+
+    data: Tensor
+    bias: Tensor | None
+    outputs: int
+    inputs: int
+    gated: bool  # the first half of the outputs is the gate projection, and the second is the up projection
+    coding: QuantFormat | None = None  # the quantization format, if the weight is quantized
+    # These two apply before the activations are quantized, and only for formats that quantize them.
+    order: Tensor | None = None  # [inputs]: the column of the activation that each input of the weight reads
+    gains: Tensor | None = None  # [inputs]: the factor for each input, after that permutation
+
+
+class DenseOps(DeviceOps):
+    """Allocates and fills weight matrices, and runs the dense layers over them."""
+
+    @abstractmethod
+    def new_matrix(self, outputs: int, inputs: int, *, bias: bool = False, gated: bool = False) -> Matrix:
+        """Allocates a weight [outputs, inputs], with a bias [outputs] if asked. `fill` writes the values."""
+
+    @abstractmethod
+    def new_coded_matrix(self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool) -> Matrix:
+        """Allocates a weight [outputs, inputs] that is quantized in the format `coding`."""
+
+    @abstractmethod
+    def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
+        """Writes `weight` [outputs, inputs] and `bias` [outputs] in place, so that captured graphs stay valid.
+
+        A quantized matrix quantizes a floating-point weight. It also accepts packed uint8 [outputs, line bytes].
+        """
+
+    @abstractmethod
+    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        """Returns int32 `tokens` [tokens] with each placeholder -1 - i replaced by `sampled[i]`.
+
+        `sampled` holds the previous step's tokens, which the host may not have seen yet. A negative one becomes 0.
+        """
+
+    @abstractmethod
+    def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
+        """Returns the table's row for each of `tokens` [tokens], as float32 [tokens, hidden_size]."""
+
+    @abstractmethod
+    def embed_shard(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
+        """Returns `embed` times `scale`, from a shard of the table that begins at token id `first`.
+
+        The result is float32 [tokens, hidden_size]. A token outside the shard gets zeros.
+        """
+
+    @abstractmethod
+    def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Returns the RMS norm of `hidden` [tokens, size] as an activation. `weight` is float32 [size]."""
+
+    @abstractmethod
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """Returns `x[rows]` [count, features], for `x` [tokens, features] of any dtype and int32 `rows` [count]."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Returns x·Wᵀ + b as float32 [tokens, outputs], for an activation `x` [tokens, inputs]."""
+
+    @abstractmethod
+    def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
+        """Adds x·Wᵀ + b to `hidden` [tokens, outputs] in place, for an activation `x` [tokens, inputs]."""
+
+    @abstractmethod
+    def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Returns the activation silu(gate) * up [tokens, outputs / 2], for `x` [tokens, inputs] and a gated matrix."""

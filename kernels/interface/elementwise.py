@@ -1,0 +1,48 @@
+"""Small operations that only some model families need. A *product* is a float32 result of `linear`."""
+
+from abc import abstractmethod
+
+from torch import Tensor
+
+from shoal.kernels.interface.device import DeviceOps
+from shoal.kernels.interface.shapes import GatedActivation
+
+
+class ElementwiseOps(DeviceOps):
+    """Activation functions, gates and scalings, each of which treats every token separately."""
+
+    @abstractmethod
+    def activation(self, x: Tensor) -> Tensor:
+        """Converts float32 `x` [tokens, features] to an activation. It is captured only under `captures_torch`."""
+
+    @abstractmethod
+    def zeros(self, like: Tensor) -> Tensor:
+        """Returns float32 zeros in the shape of `like`, which is `hidden` [tokens, hidden_size]."""
+
+    @abstractmethod
+    def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
+        """Returns the gated activation [tokens, size] of a product [tokens, 2 * size] whose first half is the gates."""
+
+    @abstractmethod
+    def squared_relu(self, product: Tensor) -> Tensor:
+        """Returns the activation relu(product)², in the product's shape [tokens, features]."""
+
+    @abstractmethod
+    def add_normed(self, hidden: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
+        """Adds the RMS norm of `x` to `hidden`. Both are float32 [tokens, size], and `weight` is float32 [size]."""
+
+    @abstractmethod
+    def scale_by_sigmoid(self, x: Tensor, logits: Tensor) -> None:
+        """Multiplies the product `x` [tokens, features] in place by the sigmoid of the product `logits` [tokens, 1]."""
+
+    @abstractmethod
+    def sigmoid_gate(self, x: Tensor, logits: Tensor) -> None:
+        """Multiplies the activation `x` in place by the sigmoid of the product `logits`, both [tokens, features]."""
+
+    @abstractmethod
+    def soft_cap(self, x: Tensor, cap: float) -> None:
+        """Replaces the product `x` [tokens, features] in place with cap * tanh(x / cap)."""
+
+    @abstractmethod
+    def scale_columns(self, x: Tensor, gains: Tensor) -> None:
+        """Multiplies the product `x` [tokens, features] in place by float32 `gains` [features]."""
