@@ -1,4 +1,9 @@
-"""Opening a GPU: checks that it can serve, and chooses the libraries that it uses."""
+"""Opens a GPU for serving: checks that it is usable, and chooses the optional libraries.
+
+Neither FlashInfer nor flash-linear-attention is a default. FlashInfer plans its splits by the batch, and
+flash-linear-attention's bits depend on where a chunk begins. Neither has been tested for determinism on a GPU. The GPU
+check reports whether they keep their bits.
+"""
 
 import importlib
 import importlib.util
@@ -26,8 +31,13 @@ from shoal.kernels.interface.shapes import (
     FEATURE_TRANSFORMERS_BACKEND,
 )
 
+_UNSUPPORTED_BY_FLASHINFER = frozenset(
+    {FEATURE_MLA, FEATURE_ATTENTION_SINKS, FEATURE_TRANSFORMERS_BACKEND, FEATURE_QUANTIZED_KV, FEATURE_LONG_CONTEXT}
+)
+
 
 def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
+    """Returns the CUDA backend for a model, or raises StartupError if this machine cannot run it as configured."""
     if not torch.cuda.is_available():
         cause = "torch finds no GPU" if torch.version.cuda else "this build of torch has no CUDA"
         raise StartupError(f"--device cuda cannot be used: {cause}")
@@ -39,24 +49,29 @@ def open_cuda(config: EngineConfig, model: ModelTraits) -> Backend:
         raise StartupError("--device cuda needs Triton; install Shoal with its `cuda` extra")
     from shoal.kernels.cuda.gpu import CudaBackend
 
-    obstacle = why_not_invariant(config, model)
+    variance_cause = why_not_invariant(config, model)
     attention = choose_attention(config, model, why_flashinfer_unavailable)
-    ops = CudaBackend(model.dtype, not obstacle, config.gpu_memory_utilization)
-    if obstacle:
-        ops.why_not_invariant = obstacle
+    backend = CudaBackend(model.dtype, not variance_cause, config.gpu_memory_utilization)
+    if variance_cause:
+        backend.why_not_invariant = variance_cause
     if attention == "flashinfer":
-        ops.attention_impl = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
+        backend.attention_impl = FlashInferAttention(backend, importlib.import_module("flashinfer"), torch.cuda.Event)
     elif attention == "torch":
-        ops.attention_impl = None
-    ops.deep_ep = choose_deep_ep(config, model)
-    chunks = FEATURE_RECURRENT_LAYERS in model.extras and config.deterministic is False and model.dtype != torch.float32
-    if chunks and (library := import_fla_ops()):
-        ops.chunked_scan = FlaChunkedScan(library, model.dtype)
-    return ops
+        backend.attention_impl = None
+    backend.deep_ep = choose_deep_ep(config, model)
+    is_recurrent = FEATURE_RECURRENT_LAYERS in model.extras
+    if is_recurrent and config.deterministic is False and model.dtype != torch.float32:
+        library = import_fla_ops()
+        if library:
+            backend.chunked_scan = FlaChunkedScan(library, model.dtype)
+    return backend
 
 
 def why_not_invariant(config: EngineConfig, model: ModelTraits) -> str | None:
-    """Says why a request's bits will depend on its batch, or returns None. `--deterministic` refuses any such cause."""
+    """Returns why a request's bits will depend on its batch, or None if they will not.
+
+    Raises StartupError if there is such a cause under `--deterministic`.
+    """
     if config.deterministic is False:
         return "--no-deterministic was given"
     if config.attention_backend in ("flashinfer", "torch"):
@@ -73,6 +88,7 @@ def why_not_invariant(config: EngineConfig, model: ModelTraits) -> str | None:
 
 
 def choose_deep_ep(config: EngineConfig, model: ModelTraits) -> ModuleType | None:
+    """Returns the DeepEP library if `--all2all-backend` selects it, or else None."""
     if config.all2all_backend != "deepep":
         return None
     if model.dtype != torch.bfloat16:
@@ -81,23 +97,22 @@ def choose_deep_ep(config: EngineConfig, model: ModelTraits) -> ModuleType | Non
 
 
 def choose_attention(config: EngineConfig, model: ModelTraits, why_no_flashinfer: Callable[[], str | None]) -> str:
-    """`auto` is Triton even with `--no-deterministic`: on an H200 it was faster in most kinds of step."""
+    """Returns "triton", "torch" or "flashinfer", or raises StartupError if FlashInfer is selected but unusable.
+
+    `auto` means Triton even with `--no-deterministic`: on an H200 it was faster in most kinds of step.
+    """
     if config.attention_backend != "flashinfer":
         return "torch" if config.attention_backend == "torch" else "triton"
+    unsupported_features = model.extras & _UNSUPPORTED_BY_FLASHINFER
+    unsupported_sizes = {model.head_size, model.draft_head_size} - {0, *FLASHINFER_HEAD_SIZES}
     if model.dtype == torch.float32:
         obstacle: str | None = "it does not compute in float32"
     elif not model.causal:
         obstacle = "it is not used for encoders"
-    elif unusual := model.extras & {
-        FEATURE_MLA,
-        FEATURE_ATTENTION_SINKS,
-        FEATURE_TRANSFORMERS_BACKEND,
-        FEATURE_QUANTIZED_KV,
-        FEATURE_LONG_CONTEXT,
-    }:
-        obstacle = f"it is not used for {min(unusual)}"
-    elif odd := {model.head_size, model.draft_head_size} - {0, *FLASHINFER_HEAD_SIZES}:
-        obstacle = f"it takes head sizes {FLASHINFER_HEAD_SIZES}, not {min(odd)}"
+    elif unsupported_features:
+        obstacle = f"it is not used for {min(unsupported_features)}"
+    elif unsupported_sizes:
+        obstacle = f"it takes head sizes {FLASHINFER_HEAD_SIZES}, not {min(unsupported_sizes)}"
     else:
         obstacle = why_no_flashinfer()
     if obstacle:

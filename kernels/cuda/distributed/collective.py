@@ -22,7 +22,7 @@ T = TypeVar("T")
 # The most that a rank reads from all the others in a sum through symmetric memory. It is an estimate of what NVLink
 # carries in the time that NCCL's two exchanges take to start, and has not been tuned.
 MAX_SYMMETRIC_READ_BYTES = 8 << 20
-RENDEZVOUS_SECONDS = 60  # that a rank waits for one whose rendezvous has failed
+RENDEZVOUS_SECONDS = 60  # how long a rank waits for another whose rendezvous has failed
 
 _log = logging.getLogger("shoal")
 
@@ -43,15 +43,15 @@ class SymmetricCollective:
         buffer: Tensor,
         handle: SymmetricMemoryHandle,
         dtype: torch.dtype,
-        summer: SumPartsFn,
+        sum_parts: SumPartsFn,
     ) -> None:
-        """`buffer` has this rank's bytes, and rounded sums travel in `dtype`."""
+        """Maps the other ranks' buffers. `buffer` is this rank's, and rounded sums travel in `dtype`."""
         self._large = large
         self._rank = peers.rank_in_group
         self._buffer = buffer
         self._handle = handle
         self._rounded_dtype = dtype
-        self._sum_parts = summer
+        self._sum_parts = sum_parts
         self._buffers = [handle.get_buffer(rank, (len(buffer),), torch.uint8) for rank in range(peers.world_size)]
         if self._buffers[self._rank].data_ptr() != buffer.data_ptr():
             raise RuntimeError("torch has mapped other memory than the buffer")
@@ -76,18 +76,28 @@ class SymmetricCollective:
 
 
 def new_collective(
-    ops: Backend, launch: KernelLauncher, peers: RankPeers, rows: int, width: int, memory: SymmetricMemory | None = None
+    backend: Backend,
+    launch: KernelLauncher,
+    peers: RankPeers,
+    max_tokens: int,
+    hidden_size: int,
+    memory: SymmetricMemory | None = None,
 ) -> Collective:
-    """Makes the collective for sums of up to [rows, width]. All the ranks call it together, and choose alike."""
-    summer = functools.partial(ordered_sum.sum_parts, launch)
-    large = TorchCollective(ops, peers, ops.dtype, summer)
+    """Returns the collective for sums of up to [max_tokens, hidden_size].
+
+    All the ranks must call this together, and they all make the same choice.
+    """
+    sum_parts = functools.partial(ordered_sum.sum_parts, launch)
+    large = TorchCollective(backend, peers, backend.dtype, sum_parts)
     if not peers.is_single_host:
         return large
-    size = min(rows * width * torch.float32.itemsize, MAX_SYMMETRIC_READ_BYTES // (peers.world_size - 1))
+    size = min(max_tokens * hidden_size * torch.float32.itemsize, MAX_SYMMETRIC_READ_BYTES // (peers.world_size - 1))
     try:
-        buffer, handle = _share_buffers(peers, memory or SymmetricMemory(ops.device), size)
-        small = _on_every_rank(peers, lambda: SymmetricCollective(large, peers, buffer, handle, ops.dtype, summer))
-        _on_every_rank(peers, lambda: _check_bits(small, large, ops, peers, size))
+        buffer, handle = _share_buffers(peers, memory or SymmetricMemory(backend.device), size)
+        small = _on_every_rank(
+            peers, lambda: SymmetricCollective(large, peers, buffer, handle, backend.dtype, sum_parts)
+        )
+        _on_every_rank(peers, lambda: _check_bits(small, large, backend, peers, size))
     except _SymmetricMemoryUnavailableError as cause:
         if peers.rank_in_group == 0:
             _log.warning("small sums go through NCCL, and not symmetric memory: %s", cause)
@@ -96,7 +106,7 @@ def new_collective(
 
 
 def _share_buffers(peers: RankPeers, memory: SymmetricMemory, size: int) -> tuple[Tensor, SymmetricMemoryHandle]:
-    """Gives this rank's buffer of `size` bytes, and the handle through which it reaches the others'."""
+    """Returns this rank's buffer of `size` bytes, and the handle through which it reaches the others'."""
     group = peers.group
     assert group
     gpus = peers.all_gather_json(_on_every_rank(peers, memory.gpu_uuid))
@@ -112,7 +122,7 @@ def _share_buffers(peers: RankPeers, memory: SymmetricMemory, size: int) -> tupl
 
 
 def _on_every_rank(peers: RankPeers, work: Callable[[], T]) -> T:
-    """Gives the work's result, or raises `_Unavailable` on all ranks if it failed on any."""
+    """Returns the work's result, or raises `_SymmetricMemoryUnavailableError` on all ranks if it failed on any."""
     try:
         result = work()
     except Exception as error:  # the API is private, so another torch may fail in any way
@@ -124,15 +134,15 @@ def _on_every_rank(peers: RankPeers, work: Callable[[], T]) -> T:
     return result
 
 
-def _check_bits(small: Collective, large: TorchCollective, ops: Backend, peers: RankPeers, size: int) -> None:
+def _check_bits(small: Collective, large: TorchCollective, backend: Backend, peers: RankPeers, size: int) -> None:
     """Raises RuntimeError unless both paths give this rank the same sums of random partials, short and long."""
     generator = torch.Generator().manual_seed(peers.rank_in_group)
     same = True
     for rounded in (True, False):
-        dtype = ops.dtype if rounded else torch.float32
+        dtype = backend.dtype if rounded else torch.float32
         longest = size // dtype.itemsize
         for count in (min(longest, 1024), longest):
-            partial = torch.randn(1, count, generator=generator).to(ops.device)
+            partial = torch.randn(1, count, generator=generator).to(backend.device)
             expected = torch.ones_like(partial)
             large.sum_in_rank_order(expected, partial, dtype)
             actual = torch.ones_like(partial)

@@ -1,7 +1,7 @@
-"""DeepEP's dispatch and combine, through the `EPBuffer` of its version 2.5, which 2.1 calls `ElasticBuffer`.
+"""Dispatches tokens to experts through DeepEP: its `EPBuffer` in version 2.5, or `ElasticBuffer` in 2.1.
 
-It sends a token once to each rank that has any of its experts, and that rank sums their results. So low
-bits depend on where the experts are, which is why `--deterministic` refuses it. This file has not run on a GPU.
+DeepEP sends a token once to each rank that has any of its experts, and that rank sums their results. So the low bits
+depend on where the experts are, which is why `--deterministic` refuses it. This file has not run on a GPU.
 """
 
 import importlib
@@ -17,8 +17,8 @@ from shoal.kernels.distributed.peers import COLLECTIVE_TIMEOUT_SECONDS, RankPeer
 from shoal.kernels.distributed.token_dispatcher import DispatchPhases, ExpertFn, RoutedTokens
 from shoal.kernels.interface.shapes import DispatchShape
 
-# Rows of a rank, in a graph, below those of the largest step. What a dispatch allocates grows with its capacity, and
-# DeepEP compiles anew for each.
+# The token capacities of a rank that graphs use, below that of the largest step. A dispatch allocates more for a
+# larger capacity, and DeepEP compiles anew for each.
 _CAPACITIES = (4, 16, 64, 256, 512, 1024, 2048)
 
 # The names that the buffer has had, the newest first, each with the most experts that it allows a rank.
@@ -26,6 +26,7 @@ _BUFFERS = {"EPBuffer": 512, "ElasticBuffer": 256}
 
 
 def import_deep_ep() -> ModuleType:
+    """Imports DeepEP, or raises StartupError if it is missing or of an unsupported version."""
     try:
         library = importlib.import_module("deep_ep")
     except Exception as error:  # it checks NCCL and the compiler as it is imported
@@ -43,12 +44,13 @@ def _buffer_name(library: ModuleType) -> str:
     raise StartupError(f"--all2all-backend deepep needs DeepEP 2.1 or 2.5, and version {version} is installed")
 
 
-def check_shape(traffic: DispatchShape, ranks: int, most_slots: int = _BUFFERS["EPBuffer"]) -> None:
+def check_shape(shape: DispatchShape, ranks: int, max_slots: int = _BUFFERS["EPBuffer"]) -> None:
+    """Raises StartupError unless DeepEP can dispatch this shape among that many ranks."""
     limits = {
-        "a model whose width is a multiple of 256": traffic.hidden_size % 256 == 0,
-        "up to 32 experts for a token": traffic.top_k <= 32,
-        f"up to {most_slots} experts on a rank": traffic.slots_per_rank <= most_slots,
-        "up to 2048 experts and copies in a layer": traffic.slots_per_rank * ranks <= 2048,
+        "a model whose hidden size is a multiple of 256": shape.hidden_size % 256 == 0,
+        "up to 32 experts for a token": shape.top_k <= 32,
+        f"up to {max_slots} experts on a rank": shape.slots_per_rank <= max_slots,
+        "up to 2048 experts and copies in a layer": shape.slots_per_rank * ranks <= 2048,
     }
     for limit, met in limits.items():
         if not met:
@@ -56,32 +58,35 @@ def check_shape(traffic: DispatchShape, ranks: int, most_slots: int = _BUFFERS["
 
 
 class DeepEpDispatcher:
+    """The `TokenDispatcher` that uses DeepEP."""
+
     uses_torch_ops = True
 
-    def __init__(self, ops: Backend, peers: RankPeers, traffic: DispatchShape, library: Any) -> None:
+    def __init__(self, backend: Backend, peers: RankPeers, shape: DispatchShape, library: Any) -> None:
         buffer_name = _buffer_name(library)
-        check_shape(traffic, peers.world_size, _BUFFERS[buffer_name])
-        self._ops = ops
-        self._traffic = traffic
+        check_shape(shape, peers.world_size, _BUFFERS[buffer_name])
+        self._backend = backend
+        self._shape = shape
         self._index_type = library.topk_idx_t
-        self._first_slot = peers.rank_in_group * traffic.slots_per_rank
-        self._all_slots = peers.world_size * traffic.slots_per_rank
+        self._first_slot = peers.rank_in_group * shape.slots_per_rank
+        self._all_slots = peers.world_size * shape.slots_per_rank
         # DeepEP borrows the group's communicator, which torch makes at its first use.
-        dist.all_reduce(torch.zeros(1, device=ops.device), group=peers.group)
+        dist.all_reduce(torch.zeros(1, device=backend.device), group=peers.group)
         self._buffer = getattr(library, buffer_name)(
             peers.group,
-            num_max_tokens_per_rank=traffic.max_num_tokens,
-            hidden=traffic.hidden_size,
-            num_topk=traffic.top_k,
+            num_max_tokens_per_rank=shape.max_num_tokens,
+            hidden=shape.hidden_size,
+            num_topk=shape.top_k,
             num_cpu_timeout_secs=COLLECTIVE_TIMEOUT_SECONDS,
         )
 
     def dispatch_and_combine(self, tokens: RoutedTokens, compute: ExpertFn) -> DispatchPhases:
-        in_graph = self._ops.in_graph
-        capacity = self._traffic.max_num_tokens  # which every rank must give alike
+        """Yields None after starting each of the two exchanges, and then the combined result in float32."""
+        in_graph = self._backend.in_graph
+        capacity = self._shape.max_num_tokens  # every rank must pass the same
         if in_graph:
-            capacity = min([capacity, *(rows for rows in _CAPACITIES if rows >= len(tokens.x))])
-        x, own, weights, handle, arrival = self._buffer.dispatch(
+            capacity = min([capacity, *(bucket for bucket in _CAPACITIES if bucket >= len(tokens.x))])
+        x, local_slots, weights, handle, arrival = self._buffer.dispatch(
             tokens.x,
             topk_idx=tokens.slots.to(self._index_type),
             topk_weights=tokens.weights,
@@ -92,10 +97,10 @@ class DeepEpDispatcher:
         )
         yield None
         arrival.current_stream_wait()
-        # With no word to the host, the buffers have room for the worst case, and their ends are not written.
+        # Without a sync with the host, the buffers have room for the worst case, and their ends are not written.
         filled = torch.arange(len(x), device=x.device)[:, None] < handle.psum_num_recv_tokens_per_scaleup_rank[-1]
-        slots = torch.where(filled & (own >= 0), own + self._first_slot, -1).int()
-        sums = self._ops.combine(compute(x, slots), slots, weights).to(x.dtype)
+        slots = torch.where(filled & (local_slots >= 0), local_slots + self._first_slot, -1).int()
+        sums = self._backend.combine(compute(x, slots), slots, weights).to(x.dtype)
         combined, _, arrival = self._buffer.combine(sums, handle=handle, async_with_compute_stream=True)
         yield None
         arrival.current_stream_wait()

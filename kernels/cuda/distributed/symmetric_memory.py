@@ -44,7 +44,7 @@ class SymmetricMemory:
         return str(torch.cuda.get_device_properties(self._device).uuid)
 
     def allocate(self, size: int) -> Tensor:
-        """Gives this rank's buffer of that many bytes."""
+        """Allocates this rank's buffer of that many bytes."""
         return _symmetric_memory.empty(size, dtype=torch.uint8, device=self._device)
 
     def rendezvous(self, buffer: Tensor, group: dist.ProcessGroup) -> SymmetricMemoryHandle:

@@ -1,4 +1,4 @@
-"""Products through cuBLAS, which is faster than Triton for many rows of unquantized 16-bit weights."""
+"""Multiplies by weights through cuBLAS, which is faster than Triton for many tokens and unquantized 16-bit weights."""
 
 import contextlib
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ _REDUCTION_SETTINGS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_red
 
 @contextlib.contextmanager
 def without_split_k() -> Iterator[None]:
-    """Has torch use cuBLASLt, and forbid it to split a product's inputs. It then adds them in Triton's order.
+    """Makes torch use cuBLASLt with no split-K, so that it adds a product's terms in Triton's order.
 
     The settings belong to the whole process, so they are put back afterwards. A graph keeps the kernels they chose.
     """
@@ -37,9 +37,8 @@ def multiply(launch: KernelLauncher, x: Tensor, matrix: Matrix, out: Tensor, *, 
     """Does what `matmul.multiply` does, with a second kernel only for a bias or a gate."""
     weights = matrix.data.T
     if matrix.bias is not None:
-        apply_epilogue(
-            launch, torch.mm(x, weights, out_dtype=torch.float32), matrix.bias, out, gate=matrix.gated, add=add
-        )
+        product = torch.mm(x, weights, out_dtype=torch.float32)
+        apply_epilogue(launch, product, matrix.bias, out, gate=matrix.gated, add=add)
     elif matrix.gated:  # the largest product, whose halves are about to be rounded anyway
         apply_epilogue(launch, torch.mm(x, weights), None, out, gate=True, add=add)
     elif add:

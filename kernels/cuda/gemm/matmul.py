@@ -1,7 +1,7 @@
 """The Triton kernels for products with weights, and for what follows them: bias, residual add or gated activation.
 
 Tensor cores add a row's inputs in order, 16 at a time, whatever the tile or the order of the operands. No kernel here
-splits the inputs between programs, so all tiles give the same bits. `products.py` chooses among them.
+splits the inputs between programs, so all tiles give the same bits. `matmul_runner.py` chooses among them.
 """
 
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_launch_dependents, pdl_prologue, pdl_wait
 from shoal.kernels.cuda.runtime.target import GpuTarget
 
-_FINISH_BLOCK = 1024
+_EPILOGUE_BLOCK = 1024
 
 
 @dataclass(frozen=True)
@@ -25,13 +25,13 @@ class MatmulTiles:
 
     rows: int
     outputs: int  # a gated product takes half of these from its gates and half from its values
-    k_bytes: int  # of each row that one turn of the loop reads
+    k_bytes: int  # bytes of each row that one iteration of the loop reads
     stages: int
     warps: int = 4
     swapped: bool = False  # the weights are the left operand, so that few rows can use Hopper's 64-row instruction
 
     def fits(self, target: GpuTarget) -> bool:
-        """Estimates whether its pipeline's buffers fit in shared memory."""
+        """Estimates whether the buffers of these tiles' pipeline fit in the GPU's shared memory."""
         buffers = self.stages if target.capability >= 90 else self.stages - 1
         return buffers * (self.rows + self.outputs) * self.k_bytes <= target.shared_memory_bytes
 
@@ -45,7 +45,10 @@ REFERENCE_TILES = MatmulTiles(rows=64, outputs=64, k_bytes=128, stages=4)
 
 @triton.jit
 def epilogue_tile(first, second, bias, out, column, mask, width, GATE: tl.constexpr, ADD: tl.constexpr):
-    """`second` is the value that a gate scales. `out` is the block's pointers."""
+    """Applies the bias, the SiLU gate and the residual add to a tile, and stores it at the pointers `out`.
+
+    With GATE, `first` holds the gates and `second` the values that they scale.
+    """
     if bias is not None:
         first += tl.load(bias + column, mask=column < width, other=0.0)
         if GATE:
@@ -74,7 +77,10 @@ def dot_tiles(
     rows, live, weight, column, width, inputs,
     GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, SWAPPED: tl.constexpr = False,
 ):  # fmt: skip
-    """`rows` is a pointer for each row. The second result is for a gate's values."""
+    """Returns a float32 tile [ROWS, COLUMNS] of the product, and with GATE the matching tile of the gate's values.
+
+    `rows` has a pointer to each input row, and `live` marks the rows that exist.
+    """
     first = tl.zeros((COLUMNS, ROWS) if SWAPPED else (ROWS, COLUMNS), tl.float32)
     second = tl.zeros_like(first)
     output = tl.reshape(column, (COLUMNS, 1))
@@ -97,6 +103,7 @@ def matmul_kernel(
     GATE: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, NARROW: tl.constexpr, SWAPPED: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
+    """Computes one tile of x [rows, inputs] times the weights, with its epilogue, into `out` [rows, width]."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
     left = x + row * inputs
@@ -115,18 +122,25 @@ def matmul_kernel(
 
 @triton.jit(do_not_specialize=["rows"])
 def by_head_kernel(x, weight, out, rows, width, inputs, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
-    """The grid's last dimension is the head. `width` and `inputs` are one head's."""
+    """Multiplies each head of `x` by that head's weights.
+
+    The grid's last dimension is the head. `width` and `inputs` are the sizes of one head's output and input.
+    """
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    piece, own = row * tl.num_programs(2) + tl.program_id(2), weight + tl.program_id(2) * width * inputs
-    sums, _ = dot_tiles(x + piece * inputs, row < rows, own, column, width, inputs, False, ROWS, COLUMNS, DEPTH)
-    tl.store(out + piece * width + column, sums.to(out.dtype.element_ty), mask=(row < rows) & (column < width))
+    head_row = row * tl.num_programs(2) + tl.program_id(2)
+    head_weight = weight + tl.program_id(2) * width * inputs
+    sums, _ = dot_tiles(
+        x + head_row * inputs, row < rows, head_weight, column, width, inputs, False, ROWS, COLUMNS, DEPTH
+    )
+    tl.store(out + head_row * width + column, sums.to(out.dtype.element_ty), mask=(row < rows) & (column < width))
 
 
 @triton.jit
 def epilogue_kernel(
     product, bias, out, width, GATE: tl.constexpr, ADD: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr = False
 ):
+    """Applies `epilogue_tile` to BLOCK columns of one row of a product that is already computed."""
     pdl_prologue(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -143,9 +157,10 @@ def epilogue_kernel(
 def apply_epilogue(
     launch: KernelLauncher, product: Tensor, bias: Tensor | None, out: Tensor, *, gate: bool, add: bool
 ) -> None:
+    """Adds the bias to `product`, applies the gate if `gate`, and writes the result to `out`, or adds it."""
     if len(out):
-        grid = (len(out), triton.cdiv(out.shape[1], _FINISH_BLOCK))
-        launch(epilogue_kernel, grid, product, bias, out, out.shape[1], GATE=gate, ADD=add, BLOCK=_FINISH_BLOCK)
+        grid = (len(out), triton.cdiv(out.shape[1], _EPILOGUE_BLOCK))
+        launch(epilogue_kernel, grid, product, bias, out, out.shape[1], GATE=gate, ADD=add, BLOCK=_EPILOGUE_BLOCK)
 
 
 def multiply(launch: KernelLauncher, tiles: MatmulTiles, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool) -> None:
@@ -162,11 +177,14 @@ def multiply(launch: KernelLauncher, tiles: MatmulTiles, x: Tensor, matrix: Matr
 
 
 def multiply_by_head(launch: KernelLauncher, x: Tensor, matrix: Matrix, out: Tensor) -> None:
-    rows, heads, tiles = len(x), x.shape[1] // matrix.inputs, REFERENCE_TILES
-    width = matrix.outputs // heads
+    """Implements `Backend.linear_by_head`, writing to `out`."""
+    rows = len(x)
+    num_heads = x.shape[1] // matrix.inputs
+    tiles = REFERENCE_TILES
+    width = matrix.outputs // num_heads
     if rows:
         launch(
-            by_head_kernel, (triton.cdiv(rows, tiles.rows), triton.cdiv(width, tiles.outputs), heads),
+            by_head_kernel, (triton.cdiv(rows, tiles.rows), triton.cdiv(width, tiles.outputs), num_heads),
             x, matrix.data, out, rows, width, matrix.inputs,
             ROWS=tiles.rows, COLUMNS=tiles.outputs, DEPTH=tiles.k_bytes // x.itemsize, num_stages=tiles.stages,
         )  # fmt: skip

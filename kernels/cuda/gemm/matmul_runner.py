@@ -1,4 +1,8 @@
-"""Chooses how each product with weights runs: with which Triton tiles, or through cuBLAS."""
+"""Chooses how each product with weights runs: with which Triton tiles, or through cuBLAS.
+
+Up to 64 tokens take a Triton kernel with the bias, gate or residual fused. In deterministic mode, more take cuBLASLt
+without split-K inside a graph, and Triton outside one. Quantized weights and float32 take Triton at any size.
+"""
 
 from dataclasses import replace
 from typing import Literal, TypeAlias
@@ -17,10 +21,10 @@ from shoal.kernels.cuda.runtime.tuning import KernelTuner, KernelVariants, Varia
 MatmulMethod: TypeAlias = MatmulTiles | Literal["cublas"]
 
 # Beyond this, Triton is up to 1.6 times slower than cuBLAS. At 16 rows, cuBLAS with no split can be ten times slower.
-_MOST_TRITON_ROWS = 64
+_MAX_TRITON_ROWS = 64
 
 # The fastest tiles on an H200 for Llama 8B's 16-bit matrices, by (outputs, inputs, gated) and then by the most rows.
-# The gate's and the head's ran in whole steps, which were within 3% of those with tiles tuned in place.
+# Those for the gate and the LM head were timed in whole steps, and were within 3% of tiles tuned in place.
 _FOR_MANY_OUTPUTS = {rows: MatmulTiles(rows, 128, 256, 3, swapped=True) for rows in (16, 32, 64)}
 _MEASURED = {
     (6144, 4096, False): {
@@ -47,7 +51,7 @@ _MEASURED = {
     (128256, 4096, False): _FOR_MANY_OUTPUTS,
 }
 
-# What is timed for other shapes and chips, by the most rows. With few rows a product is a read of the weights, so
+# The candidates for other shapes and GPUs, by the most rows. With few rows a product is a read of the weights, so
 # narrow matrices need narrow tiles to occupy every multiprocessor.
 _STREAMING = MatmulTiles(16, 32, 512, 4)
 _NARROW = MatmulTiles(16, 16, 1024, 4, warps=2)
@@ -66,6 +70,8 @@ _FOR_MANY_ROWS = [MatmulTiles(128, 128, 128, 3, warps=8)]
 
 
 class MatmulRunner:
+    """Runs each product with the fastest method that the tuner admits for its shape."""
+
     def __init__(self, launch: KernelLauncher, target: GpuTarget, tuner: KernelTuner, invariant: bool) -> None:
         self._launch = launch
         self._target = target
@@ -77,35 +83,37 @@ class MatmulRunner:
         rows = len(x)
         if rows == 0:
             return
-        suits_cublas = rows > _MOST_TRITON_ROWS and _is_16_bit(x, matrix) and self.has_cublas(x)
+        suits_cublas = rows > _MAX_TRITON_ROWS and _is_16_bit(x, matrix) and self.has_cublas(x)
         if suits_cublas and not self._invariant:
             cublas.multiply(self._launch, x, matrix, out, add=add)
             return
         # cuBLAS picks its kernel by the exact row count, so it serves only the graphs' counts, which are all checked.
         # That also keeps torch's settings from changing once other threads are at work.
         with_cublas = suits_cublas and in_graph
-        most_rows = rows if with_cublas else max(16, triton.next_power_of_2(rows))
+        max_rows = rows if with_cublas else max(16, triton.next_power_of_2(rows))
         form = (matrix.gated, add, matrix.bias is not None, matrix.coding, x.dtype)
-        problem = ("product", most_rows, matrix.outputs, matrix.inputs, with_cublas, form)
-        variants = self._variants(x, matrix, most_rows, with_cublas)
+        problem = ("product", max_rows, matrix.outputs, matrix.inputs, with_cublas, form)
+        variants = self._variants(x, matrix, max_rows, with_cublas)
         method = self._tuner.choose(problem, variants, lambda: self._new_trial(x, matrix, out, add))
         self._run(method, x, matrix, out, add)
 
     def has_cublas(self, x: Tensor) -> bool:
+        """Returns whether cuBLAS can multiply `x`, which it cannot in the interpreter."""
         return x.is_cuda
 
-    def _variants(self, x: Tensor, matrix: Matrix, most_rows: int, with_cublas: bool) -> KernelVariants[MatmulMethod]:
+    def _variants(self, x: Tensor, matrix: Matrix, max_rows: int, with_cublas: bool) -> KernelVariants[MatmulMethod]:
+        """Returns the methods that the tuner may choose among for this product."""
         if not _is_16_bit(x, matrix):
-            return KernelVariants(REFERENCE_TILES, _STREAMING if most_rows == 16 else None)
-        others: list[MatmulMethod] = [
-            tiles for tiles in _FOR_FEW_ROWS.get(most_rows, _FOR_MANY_ROWS) if tiles.fits(self._target)
+            return KernelVariants(REFERENCE_TILES, _STREAMING if max_rows == 16 else None)
+        candidates: list[MatmulMethod] = [
+            tiles for tiles in _FOR_FEW_ROWS.get(max_rows, _FOR_MANY_ROWS) if tiles.fits(self._target)
         ]
         if not self._target.has_tuned_tiles:
-            return KernelVariants(REFERENCE_TILES, None, ["cublas", *others] if with_cublas else others)
+            return KernelVariants(REFERENCE_TILES, None, ["cublas", *candidates] if with_cublas else candidates)
         if with_cublas:
-            return KernelVariants(REFERENCE_TILES, "cublas", others)
+            return KernelVariants(REFERENCE_TILES, "cublas", candidates)
         measured = _MEASURED.get((matrix.outputs, matrix.inputs, matrix.gated), {})
-        return KernelVariants(REFERENCE_TILES, measured.get(most_rows), others)
+        return KernelVariants(REFERENCE_TILES, measured.get(max_rows), candidates)
 
     def _run(self, method: MatmulMethod, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> None:
         if isinstance(method, MatmulTiles):
@@ -134,10 +142,10 @@ class MatmulRunner:
             large = 4096 * normal(len(x[::2]), half, dtype=x.dtype)
             x[::2, :half] = large
             x[::2, -half:] = large
-        before = normal(rows, out.shape[1], dtype=out.dtype)
+        initial_out = normal(rows, out.shape[1], dtype=out.dtype)
 
         def run(method: MatmulMethod) -> Tensor:
-            result = before.clone()
+            result = initial_out.clone()
             self._run(method, x, matrix, result, add)
             return result
 

@@ -1,4 +1,4 @@
-"""Long runs of a recurrence through flash-linear-attention, whose bits depend on where a chunk begins."""
+"""Runs long chunks of a recurrent layer through flash-linear-attention, whose bits depend on where a chunk begins."""
 
 import importlib
 import itertools
@@ -12,17 +12,21 @@ from shoal.kernels.backend import RecurrentWeights
 from shoal.kernels.batch import HostBatch
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 
-MIN_CHUNK_TOKENS = 512  # of a sequence in a step. Shorter ones are many, and the scan runs them side by side
+# The fewest tokens of one sequence in a step that go through the library. Shorter chunks are many, and the Triton scan
+# runs them side by side.
+MIN_CHUNK_TOKENS = 512
 
 
 class _ScanSegment(NamedTuple):
+    """Consecutive tokens of one sequence that one call of the library scans."""
+
     rows: slice
-    source: int | None
-    target: int  # the state that it leaves
+    source: int | None  # the slot of the state that it starts from, or None at position 0
+    target: int  # the slot that gets its final state
 
 
 def import_fla_ops() -> Any:
-    """Its `ops`, or None."""
+    """Returns flash-linear-attention's module of kernels, or None if it does not import."""
     try:
         return importlib.import_module("fla.ops")
     except Exception:  # it probes the GPU as it loads
@@ -30,43 +34,48 @@ def import_fla_ops() -> Any:
 
 
 class FlaChunkedScan:
+    """Scans the long chunks of a step with flash-linear-attention. The Triton scan takes the others."""
+
     def __init__(self, library: Any, dtype: torch.dtype) -> None:
-        self._library, self._dtype = library, dtype
-        self._runs: list[_ScanSegment] = []
+        self._library = library
+        self._dtype = dtype
+        self._segments: list[_ScanSegment] = []
 
     def plan(self, host: HostBatch) -> None:
-        """It gives only a run's last state, so each ends where one is to be stored."""
-        self._runs = []
+        """Cuts the step's long chunks into segments.
+
+        The library returns only a segment's final state, so a segment ends wherever a state is to be stored.
+        """
+        self._segments = []
         for (first, stop), table in zip(itertools.pairwise(host.query_starts), host.annex_starts, strict=False):
             if stop - first >= MIN_CHUNK_TOKENS:
                 source = host.pages[table] if host.positions[first] else None
                 ends = [row + 1 for row in range(first, stop) if host.annex_slots[row] >= 0]
                 for start, end in itertools.pairwise([first, *ends]):
-                    self._runs.append(_ScanSegment(slice(start, end), source, source := host.annex_slots[end - 1]))
+                    target = host.annex_slots[end - 1]
+                    self._segments.append(_ScanSegment(slice(start, end), source, target))
+                    source = target
 
     def run(
         self,
         product: Tensor,
-        mixed: Tensor,
-        own: RecurrentWeights,
+        convolved: Tensor,
+        weights: RecurrentWeights,
         rule: RecurrentLayerShape,
         states: Tensor,
         out: Tensor,
     ) -> None:
-        """`mixed` is the convolution's result, and `out` gets the heads' before their gate."""
+        """Scans the planned segments of the convolution's result, and writes the heads' ungated outputs to `out`."""
         matrices = states[:, : rule.intermediate_size * rule.key].unflatten(1, (rule.heads, rule.key, rule.value))
-        for rows, source, target in self._runs:
-            both, v = mixed[None, rows].tensor_split([-rule.intermediate_size], dim=2)
-            both = (
-                both.to(self._dtype).unflatten(2, (2, rule.groups, -1)).repeat_interleave(rule.heads // rule.groups, 3)
-            )
-            (q, k), v, rest = (
-                both.unbind(2),
-                v.unflatten(2, (rule.heads, -1)),
-                product[None, rows, rule.conv_channels + rule.intermediate_size :],
-            )
-            steps = functional.softplus(rest[:, :, : rule.heads] + own.step_bias).clamp(*rule.step_limits)
-            shared = {"g": -steps * own.rates, "initial_state": None if source is None else matrices[source, None]}
+        for rows, source, target in self._segments:
+            qk, v = convolved[None, rows].tensor_split([-rule.intermediate_size], dim=2)
+            qk = qk.to(self._dtype).unflatten(2, (2, rule.groups, -1))
+            q, k = qk.repeat_interleave(rule.heads // rule.groups, 3).unbind(2)
+            v = v.unflatten(2, (rule.heads, -1))
+            # Each head's step size, and under the delta rule each head's beta, before their activations.
+            rest = product[None, rows, rule.conv_channels + rule.intermediate_size :]
+            steps = functional.softplus(rest[:, :, : rule.heads] + weights.step_bias).clamp(*rule.step_limits)
+            shared = {"g": -steps * weights.rates, "initial_state": None if source is None else matrices[source, None]}
             if rule.delta:
                 strengths = rest[:, :, rule.heads :].sigmoid().to(self._dtype)
                 result, state = self._library.chunk_gated_delta_rule(
@@ -83,4 +92,5 @@ class FlaChunkedScan:
                 result, state = self._library.chunk_simple_gla(
                     q, k, written, scale=1.0, output_final_state=True, **shared
                 )
-            out[rows], matrices[target] = (result + own.skips[:, None] * v)[0].flatten(1), state[0]
+            out[rows] = (result + weights.skips[:, None] * v)[0].flatten(1)
+            matrices[target] = state[0]

@@ -1,6 +1,7 @@
-"""Recurrent layers in Triton. A program takes one sequence's rows in turn, so a row has the same bits in any chunk.
+"""Triton kernels for recurrent layers: Mamba-2 and the gated delta rule.
 
-A page is laid out as in the reference.
+A program takes one sequence's tokens in turn, so a token has the same bits in any chunk. A page of state is laid out as
+in the reference backend.
 """
 
 import torch
@@ -15,40 +16,50 @@ from shoal.kernels.cuda.recurrent import flash_linear_attention
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 
-_CHANNELS, _COLUMNS = 128, 32  # that one program takes
+_CHANNELS = 128  # channels for each program of the convolution
+_COLUMNS = 32  # columns of a head's state for each program of the scan
 
 
 @triton.jit
 def convolve_kernel(
-    product, taps, tap_bias, states, mixed, positions, query_starts, slots, table_starts, tables,
+    product, taps, tap_bias, states, convolved, positions, query_starts, slots, table_starts, tables,
     COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, PAGE: tl.constexpr, TAPS: tl.constexpr,
     TAP_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    sequence, channel = tl.program_id(0), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    first, tap = tl.load(query_starts + sequence), tl.arange(0, TAP_BLOCK)[:, None]
+    """Applies the causal convolution and SiLU to BLOCK channels of one sequence.
+
+    The last TAPS - 1 inputs are kept at the end of a page of state, and are stored after each token that has a slot.
+    """
+    sequence = tl.program_id(0)
+    channel = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.load(query_starts + sequence)
+    tap = tl.arange(0, TAP_BLOCK)[:, None]
     if first == tl.load(query_starts + sequence + 1):  # a graph's padding
         return
-    cells, tail = (tap < TAPS) & (channel < CHANNELS)[None, :], PAGE - (TAPS - 1) * CHANNELS + channel[None, :]
-    weights = tl.load(taps + tap * CHANNELS + channel[None, :], mask=cells, other=0.0)
+    mask = (tap < TAPS) & (channel < CHANNELS)[None, :]
+    tail = PAGE - (TAPS - 1) * CHANNELS + channel[None, :]
+    weights = tl.load(taps + tap * CHANNELS + channel[None, :], mask=mask, other=0.0)
     bias = tl.load(tap_bias + channel, mask=channel < CHANNELS, other=0.0)
     source = states + tl.load(tables + tl.load(table_starts + sequence)).to(tl.int64) * PAGE + tail
     resumes = tl.load(positions + first) > 0
     for row in range(first, tl.load(query_starts + sequence + 1)):
         earlier = row - first + tap  # among the state's rows, and then the chunk's
-        at = (first + earlier - (TAPS - 1)).to(tl.int64) * COLUMNS + channel[None, :]
-        inputs = tl.load(product + at, mask=cells & (earlier >= TAPS - 1), other=0.0)
-        inputs += tl.load(source + earlier * CHANNELS, mask=cells & (earlier < TAPS - 1) & resumes, other=0.0)
+        offsets = (first + earlier - (TAPS - 1)).to(tl.int64) * COLUMNS + channel[None, :]
+        inputs = tl.load(product + offsets, mask=mask & (earlier >= TAPS - 1), other=0.0)
+        inputs += tl.load(source + earlier * CHANNELS, mask=mask & (earlier < TAPS - 1) & resumes, other=0.0)
         total = tl.sum(inputs * weights, 0) + bias
-        tl.store(mixed + tl.cast(row, tl.int64) * CHANNELS + channel, times_sigmoid(total, total), channel < CHANNELS)
+        tl.store(
+            convolved + tl.cast(row, tl.int64) * CHANNELS + channel, times_sigmoid(total, total), channel < CHANNELS
+        )
         slot = tl.load(slots + row).to(tl.int64)
         if slot >= 0:
             tl.debug_barrier()  # it may be the page that was just read
-            tl.store(states + slot * PAGE + tail + (tap - 1) * CHANNELS, inputs, mask=cells & (tap > 0))
+            tl.store(states + slot * PAGE + tail + (tap - 1) * CHANNELS, inputs, mask=mask & (tap > 0))
 
 
 @triton.jit
 def _softplus(x):
-    """By the series of atanh, which keeps the digits of a small result."""
+    """Returns log(1 + exp(x)) by the series of atanh, which keeps the digits of a small result."""
     small = tl.exp(-tl.abs(x))
     s = small / (2 + small)
     total = s * 0
@@ -59,34 +70,44 @@ def _softplus(x):
 
 @triton.jit
 def scan_kernel(
-    product, mixed, rates, step_bias, skips, states, out, positions, query_starts, slots, table_starts, tables,
-    least_step, most_step, too_many,
+    product, convolved, rates, step_bias, skips, states, out, positions, query_starts, slots, table_starts, tables,
+    min_step, max_step, token_limit,
     COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, PAGE: tl.constexpr, HEADS: tl.constexpr, GROUPS: tl.constexpr,
     KEY: tl.constexpr, VALUE: tl.constexpr, DELTA: tl.constexpr, KEY_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes some columns of one head's state, which stay in its registers. It leaves out a sequence with
-    no rows, or with `too_many`."""
-    sequence, head = tl.program_id(0), tl.program_id(1)
-    d, column = tl.arange(0, KEY_BLOCK), tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
-    first, group = tl.load(query_starts + sequence), head // (HEADS // GROUPS)
+    """Runs the recurrence over one sequence for BLOCK columns of one head's state, which stay in registers.
+
+    It skips a sequence with no tokens, or with `token_limit` or more.
+    """
+    sequence = tl.program_id(0)
+    head = tl.program_id(1)
+    d = tl.arange(0, KEY_BLOCK)
+    column = tl.program_id(2) * BLOCK + tl.arange(0, BLOCK)
+    first = tl.load(query_starts + sequence)
+    group = head // (HEADS // GROUPS)
     stop = tl.load(query_starts + sequence + 1)
-    if (stop == first) | (stop - first >= too_many):
+    if (stop == first) | (stop - first >= token_limit):
         return
-    cells, place = (d < KEY)[:, None] & (column < VALUE)[None, :], (head * KEY + d[:, None]) * VALUE + column[None, :]
+    mask = (d < KEY)[:, None] & (column < VALUE)[None, :]
+    state_offsets = (head * KEY + d[:, None]) * VALUE + column[None, :]
     source = tl.load(tables + tl.load(table_starts + sequence)).to(tl.int64)
-    state = tl.load(states + source * PAGE + place, mask=cells & (tl.load(positions + first) > 0), other=0.0)
-    rate, bias, skip = tl.load(rates + head), tl.load(step_bias + head), tl.load(skips + head)
-    for number in range(first, stop):
-        row = tl.cast(number, tl.int64)
-        own, steps = mixed + row * CHANNELS, product + row * COLUMNS + CHANNELS + HEADS * VALUE + head
-        q = tl.load(own + group * KEY + d, mask=d < KEY, other=0.0)
-        k = tl.load(own + (GROUPS + group) * KEY + d, mask=d < KEY, other=0.0)
-        v = tl.load(own + 2 * GROUPS * KEY + head * VALUE + column, mask=column < VALUE, other=0.0)
+    state = tl.load(states + source * PAGE + state_offsets, mask=mask & (tl.load(positions + first) > 0), other=0.0)
+    rate = tl.load(rates + head)
+    bias = tl.load(step_bias + head)
+    skip = tl.load(skips + head)
+    for token in range(first, stop):
+        row = tl.cast(token, tl.int64)
+        qkv = convolved + row * CHANNELS
+        steps = product + row * COLUMNS + CHANNELS + HEADS * VALUE + head
+        q = tl.load(qkv + group * KEY + d, mask=d < KEY, other=0.0)
+        k = tl.load(qkv + (GROUPS + group) * KEY + d, mask=d < KEY, other=0.0)
+        v = tl.load(qkv + 2 * GROUPS * KEY + head * VALUE + column, mask=column < VALUE, other=0.0)
         step = _softplus(tl.load(steps) + bias)
-        step = tl.where(step < least_step, least_step, tl.where(step > most_step, most_step, step))
+        step = tl.where(step < min_step, min_step, tl.where(step > max_step, max_step, step))
         state *= tl.exp(-step * rate)
         if DELTA:
-            q, k = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY), k * tl.rsqrt(tl.sum(k * k) + 1e-6)
+            q = q * tl.rsqrt((tl.sum(q * q) + 1e-6) * KEY)
+            k = k * tl.rsqrt(tl.sum(k * k) + 1e-6)
             change = times_sigmoid(v - tl.sum(state * k[:, None], 0), tl.load(steps + HEADS))
         else:
             change = v * step
@@ -95,7 +116,7 @@ def scan_kernel(
         tl.store(out + (row * HEADS + head) * VALUE + column, result, mask=column < VALUE)
         slot = tl.load(slots + row).to(tl.int64)
         if slot >= 0:
-            tl.store(states + slot * PAGE + place, state, mask=cells)
+            tl.store(states + slot * PAGE + state_offsets, state, mask=mask)
 
 
 @triton.jit
@@ -103,14 +124,19 @@ def gate_heads_kernel(
     out, product, gains, squares, first_head, square_columns,
     COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, VALUE: tl.constexpr, GATE_FIRST: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    """A program takes one row and one head."""
-    row, head, inside = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK) < VALUE
+    """Gates one head of one token in place, and writes the sum of squares that its RMS norm needs."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    inside = tl.arange(0, BLOCK) < VALUE
     column = head * VALUE + tl.arange(0, BLOCK)
-    at = out + row * tl.num_programs(1) * VALUE + column
-    plain, gate = tl.load(at, inside, 0.0), tl.load(product + row * COLUMNS + CHANNELS + column, inside, 0.0)
-    gated = plain * times_sigmoid(gate, gate)
-    tl.store(squares + row * square_columns + first_head + head, tl.sum(gated * gated if GATE_FIRST else plain * plain))
-    tl.store(at, gated * tl.load(gains + column, inside, 0.0), inside)
+    pointers = out + row * tl.num_programs(1) * VALUE + column
+    ungated = tl.load(pointers, inside, 0.0)
+    gate = tl.load(product + row * COLUMNS + CHANNELS + column, inside, 0.0)
+    gated = ungated * times_sigmoid(gate, gate)
+    tl.store(
+        squares + row * square_columns + first_head + head, tl.sum(gated * gated if GATE_FIRST else ungated * ungated)
+    )
+    tl.store(pointers, gated * tl.load(gains + column, inside, 0.0), inside)
 
 
 @triton.jit
@@ -118,46 +144,55 @@ def normalize_heads_kernel(
     x, squares, out, first_head, square_columns, eps,
     VALUE: tl.constexpr, TOGETHER: tl.constexpr, TOGETHER_BLOCK: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
-    row, head, column = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.arange(0, BLOCK)
-    at = (row * tl.num_programs(1) + head) * VALUE + column
-    result = tl.load(x + at, mask=column < VALUE, other=0.0)
+    """RMS-normalizes one head of one token over its group of TOGETHER heads, or only copies it if that is 0."""
+    row = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1)
+    column = tl.arange(0, BLOCK)
+    offsets = (row * tl.num_programs(1) + head) * VALUE + column
+    result = tl.load(x + offsets, mask=column < VALUE, other=0.0)
     if TOGETHER > 0:
-        other, first = tl.arange(0, TOGETHER_BLOCK), (first_head + head) // TOGETHER * TOGETHER
+        other = tl.arange(0, TOGETHER_BLOCK)
+        first = (first_head + head) // TOGETHER * TOGETHER
         total = tl.sum(tl.load(squares + row * square_columns + first + other, mask=other < TOGETHER, other=0.0))
         result *= tl.rsqrt(total / (TOGETHER * VALUE) + eps)
-    tl.store(out + at, result.to(out.dtype.element_ty), mask=column < VALUE)
+    tl.store(out + offsets, result.to(out.dtype.element_ty), mask=column < VALUE)
 
 
 def recurrent_scan(
     launch: KernelLauncher,
     product: Tensor,
-    own: RecurrentWeights,
+    weights: RecurrentWeights,
     rule: RecurrentLayerShape,
     states: Tensor,
     batch: Batch[Tensor],
-    long_runs: flash_linear_attention.FlaChunkedScan | None,
+    chunked_scan: flash_linear_attention.FlaChunkedScan | None,
 ) -> tuple[Tensor, Tensor]:
-    (rows, columns), sequences, padded = product.shape, len(batch.query_starts) - 1, triton.next_power_of_2
-    mixed, out = product.new_empty(rows, rule.conv_channels), product.new_empty(rows, rule.intermediate_size)
+    """Implements `Backend.recur`. With `chunked_scan`, long chunks go through flash-linear-attention."""
+    num_tokens, columns = product.shape
+    num_seqs = len(batch.query_starts) - 1
+    padded = triton.next_power_of_2
+    convolved = product.new_empty(num_tokens, rule.conv_channels)
+    out = product.new_empty(num_tokens, rule.intermediate_size)
     layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
     shape = {"COLUMNS": columns, "CHANNELS": rule.conv_channels}
     launch(
-        convolve_kernel, (sequences, triton.cdiv(rule.conv_channels, _CHANNELS)),
-        product, own.taps, own.tap_bias, states, mixed, *layout,
+        convolve_kernel, (num_seqs, triton.cdiv(rule.conv_channels, _CHANNELS)),
+        product, weights.taps, weights.tap_bias, states, convolved, *layout,
         PAGE=rule.state_size, TAPS=rule.taps, TAP_BLOCK=padded(rule.taps), BLOCK=_CHANNELS, num_warps=1, **shape,
     )  # fmt: skip
     launch(
-        scan_kernel, (sequences, rule.heads, triton.cdiv(rule.value, _COLUMNS)),
-        product, mixed, own.rates, own.step_bias, own.skips, states, out, *layout, *rule.step_limits,
-        flash_linear_attention.MIN_CHUNK_TOKENS if long_runs else 2**30,
+        scan_kernel, (num_seqs, rule.heads, triton.cdiv(rule.value, _COLUMNS)),
+        product, convolved, weights.rates, weights.step_bias, weights.skips, states, out, *layout, *rule.step_limits,
+        flash_linear_attention.MIN_CHUNK_TOKENS if chunked_scan else 2**30,
         PAGE=rule.state_size, HEADS=rule.heads, GROUPS=rule.groups, KEY=rule.key, VALUE=rule.value, DELTA=rule.delta,
         KEY_BLOCK=padded(rule.key), BLOCK=_COLUMNS, num_warps=2, **shape,
     )  # fmt: skip
-    if long_runs:
-        long_runs.run(product, mixed, own, rule, states, out)
-    squares = product.new_zeros(rows, rule.num_square_sum_columns)
+    if chunked_scan:
+        chunked_scan.run(product, convolved, weights, rule, states, out)
+    squares = product.new_zeros(num_tokens, rule.num_square_sum_columns)
     launch(
-        gate_heads_kernel, (rows, rule.heads), out, product, own.gains, squares, rule.first_head, rule.num_square_sum_columns,
+        gate_heads_kernel, (num_tokens, rule.heads), out, product, weights.gains, squares,
+        rule.first_head, rule.num_square_sum_columns,
         VALUE=rule.value, GATE_FIRST=rule.gate_first, BLOCK=padded(rule.value), num_warps=1, **shape,
     )  # fmt: skip
     return out, squares
@@ -166,9 +201,12 @@ def recurrent_scan(
 def normalize_heads(
     launch: KernelLauncher, x: Tensor, squares: Tensor, rule: RecurrentLayerShape, dtype: torch.dtype
 ) -> Tensor:
-    out, padded = torch.empty_like(x, dtype=dtype), triton.next_power_of_2
+    """Implements `Backend.normalize_heads`, with a result in `dtype`."""
+    out = torch.empty_like(x, dtype=dtype)
+    padded = triton.next_power_of_2
     launch(
-        normalize_heads_kernel, (len(x), rule.heads), x, squares, out, rule.first_head, rule.num_square_sum_columns, rule.eps,
+        normalize_heads_kernel, (len(x), rule.heads),
+        x, squares, out, rule.first_head, rule.num_square_sum_columns, rule.eps,
         VALUE=rule.value, TOGETHER=rule.together, TOGETHER_BLOCK=padded(max(rule.together, 1)),
         BLOCK=padded(rule.value), num_warps=1,
     )  # fmt: skip

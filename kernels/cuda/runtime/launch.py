@@ -4,8 +4,11 @@ from typing import Any, Protocol
 
 
 class KernelLauncher(Protocol):
+    """A function that launches a Triton kernel, or that stands in for a launch."""
+
     def __call__(self, kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None: ...
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
+    """Launches a Triton kernel on a grid of programs."""
     kernel[grid](*arguments, **options)

@@ -26,12 +26,14 @@ def with_pdl(launch: KernelLauncher) -> KernelLauncher:
 
 @triton.jit
 def pdl_wait(USE_PDL: tl.constexpr):
+    """Waits until the previous kernel has finished and its writes are visible."""
     if USE_PDL:
         gdc_wait()
 
 
 @triton.jit
 def pdl_launch_dependents(USE_PDL: tl.constexpr):
+    """Lets the next kernel start."""
     if USE_PDL:
         gdc_launch_dependents()
 

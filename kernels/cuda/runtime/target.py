@@ -1,19 +1,21 @@
-"""What the kernels need to know of the GPU that they run on."""
+"""Describes the GPU that kernels are compiled for."""
 
 from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class GpuTarget:
+    """The properties of a GPU that decide how kernels are tiled and launched."""
+
     name: str  # part of the numerics
     capability: int  # 90 for compute capability 9.0
-    shared_memory_bytes: int  # the most bytes for one program
+    shared_memory_bytes: int  # the most that one program may use
     num_sms: int
-    has_pdl: bool  # it has programmatic dependent launch; see `pdl.py`
+    has_pdl: bool  # whether it has programmatic dependent launch; see `pdl.py`
 
     @property
     def has_tuned_tiles(self) -> bool:
-        """Whether this is the chip of the H100 and the H200, which the tables of tiles were measured on."""
+        """Returns whether this is the chip of the H100 and the H200, on which the tables of tiles were measured."""
         return (self.capability, self.num_sms) == (H200.capability, H200.num_sms)
 
 

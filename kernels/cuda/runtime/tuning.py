@@ -2,6 +2,14 @@
 
 A variant is a tile shape or a library. No vendor promises that two of them agree, so each is compared with the
 operation's reference variant before it is used. Timing and its cache therefore decide speed alone.
+
+The comparison runs at every start: for each shape of product and token count, for the experts, and for attention.
+Trials of attention and of unquantized products use terms that cancel, so that another order of addition shows even in a
+16-bit result. The others use random inputs. On an H200, 28 tilings of a product gave the same bits, and so did cuBLASLt
+without split-K, except with an odd number of outputs.
+
+On an H100 or H200, attention, the experts and Llama 8B's matrices use the tiles that were measured on the H200. Other
+shapes and GPUs are timed at the first start, which compiles a few dozen more kernels.
 """
 
 import functools
@@ -30,6 +38,8 @@ _CACHE_FILE = "shoal-variant.txt"
 
 @dataclass(frozen=True)
 class KernelVariants(Generic[V]):
+    """The variants of one operation that a tuner may choose among."""
+
     reference: V  # defines the right bits, and fits every chip
     known_fastest: V | None = None  # known to be the fastest on this chip
     candidates: Sequence[V] = ()  # worth timing, the likeliest first
@@ -44,9 +54,14 @@ class RejectedVariant(NamedTuple):
 
 
 class KernelTuner(ABC):
+    """Chooses which variant of an operation to run."""
+
     @abstractmethod
     def choose(self, problem: Hashable, variants: KernelVariants[V], new_trial: Callable[[], VariantTrial[V]]) -> V:
-        """`problem` names the operation and its shapes, and has the same `repr` in every process."""
+        """Returns the variant to use.
+
+        `problem` names the operation and its shapes, and has the same `repr` in every process.
+        """
 
     def end_trials(self) -> None:  # noqa: B027
         """Marks the end of start-up. A trial waits for the device and takes memory, so serving must run none."""
@@ -73,7 +88,7 @@ class CheckingTuner(KernelTuner):
         if problem not in self._chosen:
             if self._trials_ended or not (variants.known_fastest or variants.candidates):
                 return variants.reference
-            self._chosen[problem] = self._try_out(problem, variants, new_trial())
+            self._chosen[problem] = self._run_trials(problem, variants, new_trial())
         chosen: V = self._chosen[problem]
         return chosen
 
@@ -83,7 +98,8 @@ class CheckingTuner(KernelTuner):
             message = "%d kernel choices failed their check, so slower ones serve; the first was for %s, %s: %s"
             logging.getLogger("shoal").warning(message, len(self.rejected), *self.rejected[0])
 
-    def _try_out(self, problem: Hashable, variants: KernelVariants[V], run: VariantTrial[V]) -> V:
+    def _run_trials(self, problem: Hashable, variants: KernelVariants[V], run: VariantTrial[V]) -> V:
+        """Returns the fastest variant that gives the reference's bits. A choice made by timing is cached on disk."""
         expected = run(variants.reference)
         if not (expected.any() and expected.isfinite().all()):  # any variant might match such a result
             self.rejected.append(RejectedVariant(problem, variants, "the reference's result was zero or not finite"))
@@ -107,16 +123,16 @@ class CheckingTuner(KernelTuner):
         if not (timer and variants.candidates):
             return next(filter(agrees, variants.candidates), variants.reference)
 
-        every = [*variants.candidates, variants.reference]
-        identity = repr((self._device_name, triton.__version__, torch.__version__, problem, every))
+        all_variants = [*variants.candidates, variants.reference]
+        identity = repr((self._device_name, triton.__version__, torch.__version__, problem, all_variants))
         cache = get_cache_manager(hashlib.sha256(identity.encode()).hexdigest())
         if path := cache.get_file(_CACHE_FILE):
             with open(path, "rb") as file:
-                remembered = file.read()
-            for variant in every:
-                if repr(variant).encode() == remembered and agrees(variant):
+                cached_choice = file.read()
+            for variant in all_variants:
+                if repr(variant).encode() == cached_choice and agrees(variant):
                     return variant
-        fastest = min(filter(agrees, every), key=lambda variant: timer(lambda: run(variant)))
+        fastest = min(filter(agrees, all_variants), key=lambda variant: timer(lambda: run(variant)))
         cache.put(repr(fastest).encode(), _CACHE_FILE)
         return fastest
 

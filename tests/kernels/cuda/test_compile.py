@@ -23,9 +23,11 @@ runpy.run_module("shoal.kernels.check", run_name="__main__")
 @pytest.mark.long
 def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory():
     done = subprocess.run([sys.executable, "-c", WITHOUT_RAY_OR_PYDANTIC, "--json"], stdout=subprocess.PIPE)
-    lines = json.loads(done.stdout)
+    results = json.loads(done.stdout)
     assert [
-        line for line in lines if line["status"] != ("skipped" if "FlashInfer" in line["kernel"] else "compiled")
+        result
+        for result in results
+        if result["status"] != ("skipped" if "FlashInfer" in result["kernel"] else "compiled")
     ] == []
     assert done.returncode == 0
 
@@ -34,7 +36,9 @@ def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory
     assert len(kernels) >= 15
     for chip in ("sm_80", "sm_90", "sm_100"):
         for dtype in ("bfloat16", "float16", "float32"):
-            details = " ".join(line["detail"] for line in lines if line["kernel"].endswith(f"[{dtype}, {chip}]"))
+            details = " ".join(
+                result["detail"] for result in results if result["kernel"].endswith(f"[{dtype}, {chip}]")
+            )
             assert set(re.findall(r"\w+_kernel", details)) == kernels
 
 
@@ -44,13 +48,13 @@ def test_a_kernel_over_the_shared_memory_fails():
         "from shoal.kernels.check import case as work, cases, compile_only as compiling\n"
         "target = dataclasses.replace(compiling.H200, shared_memory_bytes=1024)\n"
         "chosen = [case for case in cases.all_cases(work.LLAMA_8B) if case.name == 'linear 1 rows']\n"
-        "print(*(line.status for line in compiling.compile_cases(chosen, target)))"
+        "print(*(result.status for result in compiling.compile_cases(chosen, target)))"
     )
     compiling = os.environ | {"TRITON_INTERPRET": "0"}
     assert subprocess.check_output([sys.executable, "-c", program], env=compiling, text=True).split() == ["failed"] * 3
 
 
-SPOILT = """
+COMPILE_WITH_TILE = """
 import sys
 from shoal.kernels.check import case as work, cases, compile_only as compiling
 from shoal.kernels.cuda.attention import tile_configs as tiles, triton_attention as attention
@@ -59,7 +63,7 @@ tile = tiles.AttentionTile(*map(int, sys.argv[1:]))
 attention.tiling_variants = lambda *_: KernelVariants(tiles.AttentionTiling(tile, tile, tile, tile))
 compiling.DTYPES = compiling.DTYPES[:1]
 chosen = [case for case in cases.all_cases(work.LLAMA_8B) if case.name == "attention decode 1"]
-print(*(f"{line.status}: {line.detail}" for line in compiling.compile_cases(chosen, compiling.H200)))
+print(*(f"{result.status}: {result.detail}" for result in compiling.compile_cases(chosen, compiling.H200)))
 """
 
 
@@ -76,4 +80,6 @@ print(*(f"{line.status}: {line.detail}" for line in compiling.compile_cases(chos
 )
 def test_a_hot_kernel_fails_without_wgmma_or_pipelined_loads_or_with_spills(tile, verdict):
     compiling = os.environ | {"TRITON_INTERPRET": "0"}
-    assert verdict in subprocess.check_output([sys.executable, "-c", SPOILT, *tile.split()], env=compiling, text=True)
+    assert verdict in subprocess.check_output(
+        [sys.executable, "-c", COMPILE_WITH_TILE, *tile.split()], env=compiling, text=True
+    )

@@ -33,14 +33,15 @@ SMALL = CaseSizes(
 )
 
 
-class OnPaper(ReferenceBackend):
+class FakeFlashInferBackend(ReferenceBackend):
     """The reference for all but attention. Like a graph, a replay keeps the wrappers that it was recorded with."""
 
     asynchronous = sheds = True
 
     def __init__(self, dtype):
         super().__init__(dtype)
-        self.attender, self.kinds = FlashInferAttention(self, fake_flashinfer, fake_flashinfer.FakeCudaEvent), []
+        self.attention_impl = FlashInferAttention(self, fake_flashinfer, fake_flashinfer.FakeCudaEvent)
+        self.kinds = []
         self.replays = 0
 
     def new_cache(self, pages, heads):
@@ -48,18 +49,18 @@ class OnPaper(ReferenceBackend):
         return super().new_cache(pages, heads).zero_()
 
     def prepare(self, host, batch, static):
-        self.attender.plan(self.kinds, host, batch, static)
+        self.attention_impl.plan(self.kinds, host, batch, static)
 
     def attention(self, queries, heads, cache, batch):
-        return self.attender.run(queries.to(self.dtype), heads, cache, batch)
+        return self.attention_impl.run(queries.to(self.dtype), heads, cache, batch)
 
     def capture(self, forward, capacity):
         def record(work):
-            wrappers = dict(self.attender._current)
+            wrappers = dict(self.attention_impl._current)
             assert all(wrapper.made.use_cuda_graph for wrapper in wrappers.values())
 
             def replay():
-                assert self.attender._current == wrappers
+                assert self.attention_impl._current == wrappers
                 self.replays += 1
                 return work()
 
@@ -70,20 +71,21 @@ class OnPaper(ReferenceBackend):
 
 @pytest.mark.parametrize("case", [case for case in all_cases(SMALL) if case.flashinfer], ids=lambda case: case.name)
 def test_what_we_hand_over_means_what_the_reference_computes(case):
-    compare_with_reference(case, OnPaper(torch.bfloat16))
+    compare_with_reference(case, FakeFlashInferBackend(torch.bfloat16))
 
 
 @pytest.mark.parametrize("eager", [False, True])
 def test_the_engines_page_tables_through_prefill_padded_decode_and_two_kinds_of_layer(tmp_path, eager):
     tiny_checkpoint(tmp_path, "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1)
-    rng, sampling = random.Random(0), SamplingParams(max_tokens=20, logprobs=0)
+    rng = random.Random(0)
+    sampling = SamplingParams(max_tokens=20, logprobs=0)
     requests = [Request(str(n), rng.choices(range(256), k=n), sampling) for n in (1, 15, 16, 17, 64)]
     requests.append(replace(requests[-1], id="cached", choice=1, sampling=replace(sampling, max_tokens=7)))
     settings = {"kv_cache_memory_bytes": 4 << 20, "max_num_seqs": 8, "max_num_batched_tokens": 40}
-    ops = OnPaper(torch.float32)
-    actual = run_requests(new_engine(tmp_path, ops, enforce_eager=eager, **settings), *requests)
+    backend = FakeFlashInferBackend(torch.float32)
+    actual = run_requests(new_engine(tmp_path, backend, enforce_eager=eager, **settings), *requests)
     expected = run_requests(new_engine(tmp_path, ReferenceBackend(torch.float32), **settings), *requests)
-    assert (ops.replays > 10) != eager
+    assert (backend.replays > 10) != eager
     for name, outputs in expected.items():
         assert [o.token for o in actual[name]] == [o.token for o in outputs]
         assert [o.logprob.logprob for o in actual[name]] == pytest.approx(
@@ -127,8 +129,8 @@ def test_flashinfer_is_taken_only_when_asked_for_and_is_refused_where_it_does_no
     ],
 )
 def test_determinism_is_the_default_and_what_loses_it_is_named_or_refused(settings, model, cause):
-    for asked in (None, True):
-        assert why_not_invariant(EngineConfig(model="m", deterministic=asked), USUAL) is None
+    for deterministic in (None, True):
+        assert why_not_invariant(EngineConfig(model="m", deterministic=deterministic), USUAL) is None
     assert cause in why_not_invariant(EngineConfig(model="m", **settings), model)
     assert "--no-deterministic" in why_not_invariant(EngineConfig(model="m", deterministic=False, **settings), model)
     with pytest.raises(StartupError, match=f"--deterministic cannot be had: .*{cause}"):

@@ -29,7 +29,7 @@ from tests.support.models.checkpoints import (
 )
 from tests.support.models.images import VISION_SHAPES, image_request, noise_image
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
 SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 64, "max_model_len": 128, "kv_cache_memory_bytes": 8 << 20}
 DRAFTING = {"speculative_length": "fixed", "num_speculative_tokens": 2}
@@ -56,8 +56,8 @@ def request(name, length, seed=0, sampling=NARROW):
 def run_arriving(engine, requests, rng):
     """The requests arrive a random number of steps apart, so that prompts join steps that decode."""
     outputs = defaultdict(list)
-    for own in requests:
-        engine.add_request(own)
+    for arriving in requests:
+        engine.add_request(arriving)
         for _ in range(rng.randrange(3)):
             for output in engine.step():
                 outputs[output.id].append(output)
@@ -87,16 +87,16 @@ def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seed
     quiet = new_engine(folder, FakeGraphBackend(torch.float16), **SMALL)
     load_adapters(quiet, stored)
     alone = {}
-    for own, model in ((plain, oracle), (with_adapter, tuned)):
-        outputs = run_requests(quiet, own)[own.id]
-        expected = oracle_logprobs(model, own.prompt + [output.token for output in outputs], TINY_VOCAB)
+    for sent, model in ((plain, oracle), (with_adapter, tuned)):
+        outputs = run_requests(quiet, sent)[sent.id]
+        expected = oracle_logprobs(model, sent.prompt + [output.token for output in outputs], TINY_VOCAB)
         assert (logprobs_of(outputs) - expected[-len(outputs) :]).abs().mean() < 0.02  # float16 against float32
-        alone[own.id] = output_bits(outputs)
+        alone[sent.id] = output_bits(outputs)
 
-    # In a crowd, in other chunks, with guesses, and resumed, which puts decoded tokens through a prompt's kernels.
+    # In a crowd, in other chunks, with drafts, and resumed, which puts decoded tokens through a prompt's kernels.
     rng = random.Random(family)
     drafter = rng.choice(["ngram", str(seeded("llama", num_hidden_layers=1)[0])])
-    # Guesses take only the rows and the seats that a step has left.
+    # Drafts take only the token and sequence budgets that a step has left.
     room = {"max_num_batched_tokens": rng.randrange(17, 33), "max_num_seqs": 8}
     busy = new_engine(folder, FakeGraphBackend(torch.float16), speculative=drafter, **SMALL | DRAFTING | room)
     load_adapters(busy, stored)
@@ -111,7 +111,7 @@ def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seed
 
 
 @pytest.mark.parametrize("drafter", ["eagle", *map(long, ("model", "eagle3", "mtp deepseek", "mtp qwen"))])
-def test_a_learned_drafter_runs_in_graphs_and_guesses_as_it_does_without_them(drafter, tmp_path):
+def test_a_learned_drafter_runs_in_graphs_and_drafts_as_it_does_without_them(drafter, tmp_path):
     family = {"mtp deepseek": "deepseek_v3", "mtp qwen": "qwen3_next"}.get(drafter, "llama")
     folder = tmp_path / "target"
     target = tiny_checkpoint(folder, family, num_hidden_layers=8 if drafter == "eagle3" else 2).requires_grad_(False)
@@ -128,21 +128,26 @@ def test_a_learned_drafter_runs_in_graphs_and_guesses_as_it_does_without_them(dr
     stored = store_adapter(tmp_path / "adapter", folder)
     traffic[1] = replace(traffic[1], adapter=stored[0])
 
-    def serve(ops, **settings):
-        engine = new_engine(folder, ops, speculative=flag, **SMALL | DRAFTING | settings)
+    def serve(backend, **settings):
+        engine = new_engine(folder, backend, speculative=flag, **SMALL | DRAFTING | settings)
         load_adapters(engine, stored)
         drafter = engine.runner.drafter
         sample = drafter._sample
         seen = []
-        drafter._sample = lambda tips, logits: (seen.append(logits.clone()), sample(tips, logits))[1]
+
+        def recording_sample(tips, logits):
+            seen.append(logits.clone())
+            return sample(tips, logits)
+
+        drafter._sample = recording_sample
         outputs = run_arriving(engine, traffic, random.Random(0))
-        return engine, {name: output_bits(own) for name, own in outputs.items()}, torch.cat(seen)
+        return engine, {name: output_bits(generated) for name, generated in outputs.items()}, torch.cat(seen)
 
     engine, outputs, logits = serve(FakeGraphBackend(torch.float16))
     _, expected_outputs, expected_logits = serve(FakeGraphBackend(torch.float16), enforce_eager=True)
     assert outputs == expected_outputs
     assert torch.equal(logits, expected_logits)
-    assert engine.stats().drafts.tokens > 0
+    assert engine.stats().drafts.num_draft_tokens > 0
     assert_only_sampling_was_launched(engine)
 
 
@@ -186,18 +191,18 @@ def test_an_encoder_matches_transformers_and_keeps_its_bits_in_a_crowd(seeded, f
         {"pipeline_parallel_size": 2},
         {"data_parallel_size": 2, "enable_expert_parallel": True},
     ],
-    ids=["parts", "stages", "lanes"],
+    ids=["tensor-parallel", "pipeline-parallel", "data-parallel"],
 )
 def test_several_ranks_replay_every_step_and_keep_their_bits(seeded, layout):
-    """With lanes, one decodes or idles while the other has a prompt, and both must replay the same bucket."""
+    """With two engines, one decodes or idles while the other has a prompt, and both must replay the same bucket."""
     folder, oracle = seeded("qwen3_moe", num_hidden_layers=2)
     crowd = [request("short", 0), request("long", 70, sampling=replace(NARROW, max_tokens=3))]
     with RankProcesses(folder, ops=functools.partial(FakeGraphBackend, torch.float16), **SMALL | layout) as ranks:
         together = ranks.run(*crowd)
-        for own in crowd:
-            outputs = ranks.run(replace(own, cache_salt="alone"))[own.id]
-            assert output_bits(outputs) == output_bits(together[own.id])
-            expected = oracle_logprobs(oracle, own.prompt + [output.token for output in outputs], TINY_VOCAB)
+        for sent in crowd:
+            outputs = ranks.run(replace(sent, cache_salt="alone"))[sent.id]
+            assert output_bits(outputs) == output_bits(together[sent.id])
+            expected = oracle_logprobs(oracle, sent.prompt + [output.token for output in outputs], TINY_VOCAB)
             assert (logprobs_of(outputs) - expected[-len(outputs) :]).abs().mean() < 0.02
         for replays, kernels in ranks.call("ask", graph_launch_stats):
             assert replays > 10
@@ -219,13 +224,13 @@ def test_samples_of_a_long_prompt_share_its_splits_and_keep_their_bits(seeded, m
     monkeypatch.setattr(triton_attention, "plan_jobs", lambda *given: plans.append(plan_jobs(*given)) or plans[-1])
 
     engine = new_engine(folder, FakeGraphBackend(torch.float16), **settings)
-    together = {name: output_bits(own) for name, own in run_requests(engine, *samples).items()}
-    assert (0, 11, 1) in [plan.job_counts for plan in plans]  # ten own splits, one shared by three, and one by seven
-    for own in (samples[6], samples[9]):
-        assert output_bits(run_requests(engine, own)[own.id]) == together[own.id]
+    together = {name: output_bits(outputs) for name, outputs in run_requests(engine, *samples).items()}
+    assert (0, 11, 1) in [plan.job_counts for plan in plans]  # ten unshared splits, one shared by 3, one by 7
+    for sample in (samples[6], samples[9]):
+        assert output_bits(run_requests(engine, sample)[sample.id]) == together[sample.id]
 
     monkeypatch.setattr(triton_attention, "PARTIAL_BYTES", 5 * 4 * 4 * (32 + 4))
     cramped = new_engine(folder, FakeGraphBackend(torch.float16), **settings)
-    assert {name: output_bits(own) for name, own in run_requests(cramped, *samples).items()} == together
+    assert {name: output_bits(outputs) for name, outputs in run_requests(cramped, *samples).items()} == together
     assert plans[-1].job_counts[AttentionJobList.TILES] > 0
     assert_only_sampling_was_launched(cramped)

@@ -18,7 +18,7 @@ from shoal.kernels.reference.backend import ReferenceBackend, _expert, _gate, _p
 from shoal.kernels.reference.lora import lora_expand
 from tests.support.marks import long
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
 OPTIONS = {"int4": {"kind": "int4", "biased": True}, "adapters": {"adapted": True}}
 
@@ -36,7 +36,7 @@ class Emulated(ReferenceBackend):
         return (sums + self.sum_error * sums.std() * torch.randn_like(sums)).to(self.dtype).float()
 
     def update(self, site, x, adapters, expert):
-        return lora_expand(site, lambda own, a: self.activation_of(x[own] @ a.T), adapters, expert)
+        return lora_expand(site, lambda tokens, a: self.activation_of(x[tokens] @ a.T), adapters, expert)
 
     def experts(self, x, slots, pool, cells, first, out=None):
         return self.adapted_experts(x, slots, pool, cells, first, out, None)
@@ -69,9 +69,9 @@ class Unrounded(Emulated):
 
 
 def seeded_case(name, sizes, seed=0):
-    def setup(ops):
+    def setup(backend):
         torch.manual_seed(seed)
-        return moe_workload(ops, sizes.num_decode_seqs, sizes, **OPTIONS[name])
+        return moe_workload(backend, sizes.num_decode_seqs, sizes, **OPTIONS[name])
 
     return KernelCase(name, setup)
 
@@ -83,8 +83,8 @@ def test_the_emulation_and_the_reference_round_where_the_kernels_do(name):
     emulated = Emulated(torch.float16)
     emulated.sum_error = 0
 
-    def distance(ops):
-        return (case.build(ops).run() - kernels).abs().mean()
+    def distance(backend):
+        return (case.build(backend).run() - kernels).abs().mean()
 
     unrounded = distance(Unrounded(torch.float16))
     assert distance(emulated) < unrounded / 5

@@ -13,7 +13,7 @@ from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.reference.sampling import gumbel_noise
 from tests.support.marks import long
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
 REFERENCE = ReferenceBackend(torch.float32)
 GROUP = sampling.GROUP.value

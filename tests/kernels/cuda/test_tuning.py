@@ -18,7 +18,7 @@ from shoal.kernels.cuda.runtime.tuning import CheckingTuner, KernelVariants
 from shoal.kernels.interface.lora import MAX_LORA_PARTS, LoraBatch
 from shoal.kernels.interface.shapes import Heads
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
 SMALL = CaseSizes(
     hidden_size=200,
@@ -43,7 +43,10 @@ class Race:
     """An operation whose variants take the `SECONDS`, and all agree but the `wrong`."""
 
     def __init__(self, wrong=("wrong",), result=1.0):
-        self.wrong, self.result, self.timed, self.last = wrong, result, [], None
+        self.wrong = wrong
+        self.result = result
+        self.timed = []
+        self.last = None
 
     def run(self, variant):
         if variant == "too large":
@@ -99,7 +102,8 @@ def settings():
 @pytest.fixture
 def library_calls(monkeypatch):
     """Stands for cuBLAS. It adds in order only if it is told to and the outputs are even, as was seen on an H200."""
-    calls, preferred = [], ["cublas"]
+    calls = []
+    preferred = ["cublas"]
 
     def prefer(library=None):
         preferred[0] = library or preferred[0]
@@ -127,13 +131,13 @@ def library_calls(monkeypatch):
     return calls
 
 
-def product(ops, operation, x, outputs, bias):
+def product(backend, operation, x, outputs, bias):
     generator = torch.Generator().manual_seed(1)
-    matrix = ops.new_matrix(outputs, x.shape[1], bias=bias, gated=operation == "gated_linear")
-    ops.fill(matrix, *(torch.randn(shape, generator=generator) / 9 for shape in (matrix.data.shape, outputs)))
+    matrix = backend.new_matrix(outputs, x.shape[1], bias=bias, gated=operation == "gated_linear")
+    backend.fill(matrix, *(torch.randn(shape, generator=generator) / 9 for shape in (matrix.data.shape, outputs)))
     if operation != "linear_add":
-        return getattr(ops, operation)(x, matrix)
-    ops.linear_add(x, matrix, hidden := torch.ones(len(x), outputs))
+        return getattr(backend, operation)(x, matrix)
+    backend.linear_add(x, matrix, hidden := torch.ones(len(x), outputs))
     return hidden
 
 
@@ -142,26 +146,26 @@ def product(ops, operation, x, outputs, bias):
     ("operation", "outputs"), [("linear", 40), ("linear_add", 40), ("gated_linear", 80), ("linear", 41)]
 )
 def test_a_row_has_one_set_of_bits_at_every_row_count(library_calls, operation, outputs, bias):
-    ops = TritonBackend(torch.float16, "cpu")
-    ops.in_graph = True
+    backend = TritonBackend(torch.float16, "cpu")
+    backend.in_graph = True
     x = torch.randn(80, 200, generator=torch.Generator().manual_seed(0)).half()
     before = (settings(), torch.get_rng_state().tolist())
-    whole = product(ops, operation, x, outputs, bias)
+    whole = product(backend, operation, x, outputs, bias)
     # The trial, and then the product itself unless the library differed.
     assert library_calls == [80] * (1 if outputs % 2 else 2)
-    assert [rejection.variant for rejection in ops.tuner.rejected] == ["cublas"] * (outputs % 2)
+    assert [rejection.variant for rejection in backend.tuner.rejected] == ["cublas"] * (outputs % 2)
     for rows in (1, 17, 64):
-        assert torch.equal(product(ops, operation, x[:rows], outputs, bias), whole[:rows])
+        assert torch.equal(product(backend, operation, x[:rows], outputs, bias), whole[:rows])
     assert (settings(), torch.get_rng_state().tolist()) == before
 
 
 @pytest.mark.parametrize("operation", ["linear", "linear_add", "gated_linear"])
 def test_the_trial_notices_a_split_of_the_inputs_in_the_smallest_product(library_calls, monkeypatch, operation):
     monkeypatch.setattr(cublas, "_REDUCTION_SETTINGS", ())
-    ops = TritonBackend(torch.float16, "cpu")
-    ops.in_graph = True
-    product(ops, operation, torch.ones(65, 64).half(), 2, bias=False)
-    assert [rejection.variant for rejection in ops.tuner.rejected] == ["cublas"]
+    backend = TritonBackend(torch.float16, "cpu")
+    backend.in_graph = True
+    product(backend, operation, torch.ones(65, 64).half(), 2, bias=False)
+    assert [rejection.variant for rejection in backend.tuner.rejected] == ["cublas"]
 
 
 def test_outside_a_graph_only_a_backend_that_is_not_deterministic_uses_cublas(library_calls):
@@ -175,10 +179,10 @@ def test_outside_a_graph_only_a_backend_that_is_not_deterministic_uses_cublas(li
 def test_every_tile_that_may_be_timed_has_the_references_bits():
     timed = []
     tuner = CheckingTuner("chip", lambda work: timed.append(work) or 1.0)
-    ops = TritonBackend(torch.float16, "cpu", target=replace(INTERPRETER, num_sms=78), tuner=tuner)
+    backend = TritonBackend(torch.float16, "cpu", target=replace(INTERPRETER, num_sms=78), tuner=tuner)
     for rows in (1, 32, 64, 128):
-        product(ops, "gated_linear", torch.ones(rows, 600).half(), 140, bias=True)
-    next(case for case in all_cases(SMALL) if case.name == "experts 9 rows").build(ops).run()
+        product(backend, "gated_linear", torch.ones(rows, 600).half(), 140, bias=True)
+    next(case for case in all_cases(SMALL) if case.name == "experts 9 rows").build(backend).run()
     assert len(timed) > 20 and tuner.rejected == []
 
 
@@ -190,21 +194,22 @@ def test_on_a_chip_whose_small_tiles_add_in_another_order_they_are_not_used(monk
 
     def backwards_in_small_tiles(self, a, b, sums, *rest):
         if min(sums.data.shape[0], 64 if name.startswith("att") else sums.data.shape[1]) < 64:
-            a, b = replace(a, data=a.data[:, ::-1]), replace(b, data=b.data[::-1])
+            a = replace(a, data=a.data[:, ::-1])
+            b = replace(b, data=b.data[::-1])
         return in_order(self, a, b, sums, *rest)
 
     monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", backwards_in_small_tiles)
-    ops = TritonBackend(torch.float16, "cpu")
-    actual = case.build(ops).run()
-    assert ops.tuner.rejected
+    backend = TritonBackend(torch.float16, "cpu")
+    actual = case.build(backend).run()
+    assert backend.tuner.rejected
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
 def test_a_row_without_an_adapter_has_the_same_gate_in_a_step_with_adapters():
-    ops = TritonBackend(torch.float16, "cpu")
+    backend = TritonBackend(torch.float16, "cpu")
     x = torch.randn(3, 64, generator=torch.Generator().manual_seed(0)).half()
-    matrix = ops.new_matrix(64, 64, bias=True, gated=True)
-    ops.fill(matrix, x[:1].T * x[1:2], x[2])
+    matrix = backend.new_matrix(64, 64, bias=True, gated=True)
+    backend.fill(matrix, x[:1].T * x[1:2], x[2])
     nobody = torch.full((3,), -1, dtype=torch.int32)
     updates = LoraBatch(nobody, torch.zeros(1, 2 * MAX_LORA_PARTS).long(), torch.zeros(1).long(), [], 64, (32, 32))
-    assert torch.equal(ops.adapted_gated_linear(x, matrix, updates), ops.gated_linear(x, matrix))
+    assert torch.equal(backend.adapted_gated_linear(x, matrix, updates), backend.gated_linear(x, matrix))

@@ -17,7 +17,9 @@ class FakeAccelerator(ReferenceBackend):
 
     def __init__(self, dtype=torch.float32, late=False):
         super().__init__(dtype)
-        self._late, self.fetched, self.pairs = late, 0, 0
+        self._late = late
+        self.fetched = 0
+        self.pairs = 0
 
     def capture(self, forward, capacity):
         def record(work):

@@ -13,29 +13,31 @@ topk_idx_t = torch.int64
 
 
 def _later(*pairs):
-    """Results, which hold rubbish until their event is waited for."""
+    """Returns a fake event whose wait copies each pair's values to its target, which holds rubbish until then."""
     return SimpleNamespace(current_stream_wait=lambda: [to[: len(values)].copy_(values) for to, values in pairs])
 
 
 class EPBuffer:
     def __init__(self, group, *, num_max_tokens_per_rank, hidden, num_topk, num_cpu_timeout_secs):
-        self._group, self._most, self._shape = group, num_max_tokens_per_rank, (hidden, num_topk)
+        self._group = group
+        self._max_tokens = num_max_tokens_per_rank
+        self._shape = (hidden, num_topk)
 
     def dispatch(
         self, x, *, topk_idx, topk_weights, num_experts, num_max_tokens_per_rank, do_cpu_sync, async_with_compute_stream
     ):
         assert (x.shape[1], topk_idx.shape[1]) == self._shape and topk_idx.dtype == topk_idx_t
         assert x.is_contiguous() and topk_idx.is_contiguous() and topk_weights.is_contiguous()
-        assert len(x) <= num_max_tokens_per_rank <= self._most and num_experts % self._group.size() == 0
+        assert len(x) <= num_max_tokens_per_rank <= self._max_tokens and num_experts % self._group.size() == 0
         *parts, limits = zip(*self._gather((x, topk_idx, topk_weights, num_max_tokens_per_rank)), strict=True)
         assert len(set(limits)) == 1
-        every_x, ids, weights = map(torch.cat, parts)
-        local = num_experts // self._group.size()
-        own = torch.where(ids // local == self._group.rank(), ids % local, -1)
-        rows = (own >= 0).any(1).nonzero()[:, 0]
-        room = len(rows) if do_cpu_sync else self._group.size() * num_max_tokens_per_rank
-        values = (every_x[rows], own[rows], weights[rows])
-        results = [part.new_full((room, part.shape[1]), 1 if part is values[1] else torch.nan) for part in values]
+        all_x, ids, weights = map(torch.cat, parts)
+        experts_per_rank = num_experts // self._group.size()
+        local_ids = torch.where(ids // experts_per_rank == self._group.rank(), ids % experts_per_rank, -1)
+        rows = (local_ids >= 0).any(1).nonzero()[:, 0]
+        capacity = len(rows) if do_cpu_sync else self._group.size() * num_max_tokens_per_rank
+        values = (all_x[rows], local_ids[rows], weights[rows])
+        results = [part.new_full((capacity, part.shape[1]), 1 if part is values[1] else torch.nan) for part in values]
         handle = SimpleNamespace(
             psum_num_recv_tokens_per_scaleup_rank=torch.tensor([len(rows)]),
             rows=rows,
@@ -48,9 +50,9 @@ class EPBuffer:
     def combine(self, x, *, handle, async_with_compute_stream):
         assert torch.equal(handle.topk_idx, handle.topk_idx_as_sent), "the handle keeps it by reference"
         sums = x.new_zeros(sum(handle.sizes), x.shape[1]).index_copy(0, handle.rows, x[: len(handle.rows)])
-        own = sum(self._gather(sums)).split(handle.sizes)[self._group.rank()]
-        result = torch.full_like(own, torch.nan)
-        return result, None, _later((result, own))
+        local_sums = sum(self._gather(sums)).split(handle.sizes)[self._group.rank()]
+        result = torch.full_like(local_sums, torch.nan)
+        return result, None, _later((result, local_sums))
 
     def _gather(self, value):
         values = [None] * self._group.size()

@@ -13,7 +13,8 @@ import torch
 with warnings.catch_warnings(record=True):  # its own dependencies' deprecations
     import flashinfer
 
-DECODE, PREFILL = flashinfer.BatchDecodeWithPagedKVCacheWrapper, flashinfer.BatchPrefillWithPagedKVCacheWrapper
+DECODE = flashinfer.BatchDecodeWithPagedKVCacheWrapper
+PREFILL = flashinfer.BatchPrefillWithPagedKVCacheWrapper
 
 
 def bind_arguments(function, arguments, options):
@@ -50,12 +51,16 @@ class _FakePagedWrapper:
         assert (indptr[0], indptr[-1], qo_indptr[0]) == (0, len(indices), 0)
         assert last_page_len.min() >= 1 and last_page_len.max() <= plan.page_size
         assert plan.pos_encoding_mode == "NONE"
-        self.plan_, self.head_dim, self.causal = plan, head_dim, causal
+        self.last_plan = plan
+        self.head_dim = head_dim
+        self.causal = causal
         self.tables = qo_indptr.tolist(), indptr.tolist(), indices.clone(), last_page_len.tolist()
 
     def run(self, *arguments, **options):
-        call, plan = bind_arguments(self.real.run, arguments, options), self.plan_
-        q, cache = call.q, call.paged_kv_cache
+        call = bind_arguments(self.real.run, arguments, options)
+        plan = self.last_plan
+        q = call.q
+        cache = call.paged_kv_cache
         qo_indptr, indptr, indices, last_page_len = self.tables
         assert str(q.dtype).endswith(str(plan.q_data_type)) and cache.dtype == (plan.kv_data_type or q.dtype)
         assert q.shape == (qo_indptr[-1], plan.num_qo_heads, self.head_dim)
@@ -78,7 +83,7 @@ class _FakePagedWrapper:
         return out
 
     def _attend(self, q, k, v):
-        plan = self.plan_
+        plan = self.last_plan
         grouped = q.view(plan.num_kv_heads, -1, self.head_dim)
         logits = torch.einsum("hgd,khd->hgk", grouped, k) * (plan.sm_scale or self.head_dim**-0.5)
         if plan.logits_soft_cap:
@@ -101,7 +106,8 @@ class BatchDecodeWithPagedKVCacheWrapper(_FakePagedWrapper):
     def plan(self, *arguments, **options):
         bind_arguments(DECODE.plan, arguments, options)
         plan = bind_arguments(DECODE._plan_impl, arguments, options)  # `plan` passes its keywords on unread
-        made, size = self.made, len(plan.last_page_len)
+        made = self.made
+        size = len(plan.last_page_len)
         assert made.use_tensor_cores and FakeCudaEvent.current
         if made.use_cuda_graph:
             assert (len(made.paged_kv_indptr_buffer), len(made.paged_kv_last_page_len_buffer)) == (size + 1, size)
