@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 
 import torch
+from tabulate import tabulate
 
 from shoal.kernels.check.case import LLAMA_8B, KernelCase
 from shoal.kernels.check.cases import all_cases
@@ -18,41 +19,50 @@ from shoal.kernels.check.report import DTYPES, KernelCaseResult
 
 
 def main() -> int:
+    """Checks the selected cases and prints the results. Returns 1 if any failed, and otherwise 0."""
     parser = argparse.ArgumentParser(prog="python -m shoal.kernels.check", description=__doc__)
     parser.add_argument("--json", action="store_true", help="print a list of {kernel, status, detail}")
-    parser.add_argument("--only", default="", metavar="TEXT", help="check only the cases whose name has this")
+    parser.add_argument("--only", default="", metavar="TEXT", help="check only the cases whose name contains TEXT")
     options = parser.parse_args()
-    chosen = [case for case in all_cases(LLAMA_8B) if options.only in case.name]
-    if not chosen:
+    cases = [case for case in all_cases(LLAMA_8B) if options.only in case.name]
+    if not cases:
         parser.error(f"no case has {options.only!r} in its name")
     if importlib.util.find_spec("triton") is None:
         parser.error("Triton is not installed; install Shoal with its `cuda` extra")
-    os.environ.pop("TRITON_INTERPRET", None)  # read as the kernels are imported, which is below
+    os.environ.pop("TRITON_INTERPRET", None)  # Triton reads it when the kernels are imported, which happens later
 
-    lines = []
-    for line in _run(chosen) if torch.cuda.is_available() else _compile(chosen):
-        lines.append(line)
+    run_cases = _run if torch.cuda.is_available() else _compile
+    results = []
+    for group in run_cases(cases):
+        results += group
         if not options.json:
-            print(f"{line.status:<9}{line.kernel:<78}{line.detail}", flush=True)
+            _print_table(group)
     if options.json:
-        print(json.dumps([asdict(line) for line in lines], indent=1))
-    return int(any(line.status == "failed" for line in lines))
+        print(json.dumps([asdict(result) for result in results], indent=1))
+    return int(any(result.status == "failed" for result in results))
 
 
-def _run(chosen: list[KernelCase]) -> Iterator[KernelCaseResult]:
+def _print_table(results: list[KernelCaseResult]) -> None:
+    rows = [(result.status, result.kernel, result.detail) for result in results]
+    print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)
+
+
+def _run(cases: list[KernelCase]) -> Iterator[list[KernelCaseResult]]:
+    """Runs the cases on the GPU, and yields the results for each dtype."""
     from shoal.kernels.check.run_on_gpu import check_on_gpu
 
     for dtype in DTYPES:  # one at a time, so that the timings do not disturb each other
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            yield from pool.submit(check_on_gpu, chosen, dtype).result()
+            yield pool.submit(check_on_gpu, cases, dtype).result()
 
 
-def _compile(chosen: list[KernelCase]) -> Iterator[KernelCaseResult]:
+def _compile(cases: list[KernelCase]) -> Iterator[list[KernelCaseResult]]:
+    """Compiles the cases without a GPU, and yields the results for each target."""
     from shoal.kernels.check.compile_only import TARGETS, compile_cases
 
     with ProcessPoolExecutor(len(TARGETS), multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(compile_cases, chosen, target) for target in TARGETS]:
-            yield from job.result()
+        for job in [pool.submit(compile_cases, cases, target) for target in TARGETS]:
+            yield job.result()
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""With no GPU: each case's launches are compiled for a chip, just as the chip's own first call would."""
+"""Checks the kernels without a GPU, by compiling each case's launches for a chip just as a first call there would."""
 
 import re
 import subprocess
@@ -24,7 +24,7 @@ TARGETS = (
 
 
 class _AbsentGpu:
-    """As much of a Triton driver as compiling needs."""
+    """Implements as much of a Triton driver as compiling needs."""
 
     def __init__(self, capability: int) -> None:
         self._capability = capability
@@ -47,40 +47,44 @@ class _ReferenceTuner(KernelTuner):
 
 
 def compile_cases(cases: Iterable[KernelCase], target: GpuTarget) -> list[KernelCaseResult]:
-    """Takes over Triton's driver, so it needs a process of its own."""
-    lines = []
+    """Compiles each case in each dtype for the target. It replaces Triton's driver, so it needs a separate process."""
+    results = []
     triton.runtime.driver.set_active(_AbsentGpu(target.capability))
     for case in cases:
         for dtype in DTYPES:
-            line = new_case_result(case.name, dtype, target.name)
-            with line.record_failure():
+            result = new_case_result(case.name, dtype, target.name)
+            with result.record_failure():
                 if case.flashinfer:
-                    line.detail = "FlashInfer builds its kernels on a GPU"
+                    result.detail = "FlashInfer builds its kernels on a GPU"
                 else:
-                    _check_case(case, dtype, target, line)
-            lines.append(line)
-    return lines
+                    _check_case(case, dtype, target, result)
+            results.append(result)
+    return results
 
 
-def _check_case(case: KernelCase, dtype: torch.dtype, target: GpuTarget, line: KernelCaseResult) -> None:
+def _check_case(case: KernelCase, dtype: torch.dtype, target: GpuTarget, result: KernelCaseResult) -> None:
+    """Compiles one case, and records in `result` whether it fits shared memory and meets its speed requirement."""
     kernels = _compile(case, dtype, target, FirstChoiceTuner())
     faults: list[str] = []
     if case.speed and target.has_tuned_tiles and dtype.itemsize == 2:
         faults += _speed_faults(kernels, case.speed)
-    if dtype != torch.float16:  # whose reference variants are as large as bfloat16's
+    if dtype != torch.float16:  # float16's reference variants are as large as bfloat16's
         kernels += _compile(case, dtype, target, _ReferenceTuner())
-    used: dict[str, int] = {}
+    shared_bytes: dict[str, int] = {}
     for kernel in kernels:
-        used[kernel.name] = max(used.get(kernel.name, 0), kernel.metadata.shared)
+        shared_bytes[kernel.name] = max(shared_bytes.get(kernel.name, 0), kernel.metadata.shared)
     faults += [
-        f"{name} takes too much shared memory" for name, size in used.items() if size > target.shared_memory_bytes
+        f"{name} takes too much shared memory"
+        for name, size in shared_bytes.items()
+        if size > target.shared_memory_bytes
     ]
-    sizes = ", ".join(f"{name} {size}" for name, size in used.items())
-    line.status = "failed" if faults else "compiled"
-    line.detail = "; ".join([*faults, f"{sizes} of {target.shared_memory_bytes} bytes of shared memory"])
+    sizes = ", ".join(f"{name} {size}" for name, size in shared_bytes.items())
+    result.status = "failed" if faults else "compiled"
+    result.detail = "; ".join([*faults, f"{sizes} of {target.shared_memory_bytes} bytes of shared memory"])
 
 
 def _compile(case: KernelCase, dtype: torch.dtype, target: GpuTarget, tuner: KernelTuner) -> list[Any]:
+    """Returns the compiled kernel of each launch that the case makes."""
     kernels = []
 
     def compile_only(kernel: Any, grid: tuple[int, ...], *arguments: object, **options: object) -> None:
@@ -89,20 +93,21 @@ def _compile(case: KernelCase, dtype: torch.dtype, target: GpuTarget, tuner: Ker
             raise RuntimeError(f"{compiled.name} gave no machine code")
         kernels.append(compiled)
 
-    case.build(TritonBackend(dtype, "meta", case.invariant, compile_only, target, tuner)).run()  # with no memory
+    # Meta tensors take no memory.
+    case.build(TritonBackend(dtype, "meta", case.invariant, compile_only, target, tuner)).run()
     return kernels
 
 
 def _speed_faults(kernels: list[Any], speed: SpeedRequirement) -> Iterator[str]:
-    """Finds in sm_90's code what would make a hot kernel slow, though it stays right."""
+    """Yields each thing in the code for sm_90 that would make a hot kernel slow, though still correct."""
     for kernel in kernels:
         if spilled := _spilled_bytes(kernel.asm["cubin"]):
             yield f"{kernel.name} spills {spilled} bytes"
-        steps = kernel.asm["ttgir"]
-        if re.search(r"\btt\.dot\b|warp_group_dot", steps) and "async_copy_global_to_local" not in steps:
+        ttgir = kernel.asm["ttgir"]
+        if re.search(r"\btt\.dot\b|warp_group_dot", ttgir) and "async_copy_global_to_local" not in ttgir:
             yield f"{kernel.name} has no pipelined loads"
         # Hopper's instruction takes 64 rows, so a product with fewer is meant to use the older one.
-        if any(int(rows) >= 64 for rows in re.findall(r"\btt\.dot\b[^\n]*? : tensor<(\d+)x", steps)):
+        if any(int(rows) >= 64 for rows in re.findall(r"\btt\.dot\b[^\n]*? : tensor<(\d+)x", ttgir)):
             yield f"{kernel.name} has a product of 64 rows or more without wgmma"
     if speed == "wgmma" and not any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in kernels):
         yield "no kernel uses wgmma"

@@ -1,4 +1,4 @@
-"""The calls of `LongContext` that are checked. Their caches are filled by `rope_store`, so any layout will do."""
+"""Lists the cases for `LongContextOps`. Their caches are filled by `rope_store`, so they suit any backend's layout."""
 
 import math
 from array import array
@@ -18,54 +18,72 @@ from shoal.kernels.interface.page_selector import SIGN_BITS, PageSelector
 from shoal.kernels.interface.shapes import Heads
 
 
-def long_context_cases(s: CaseSizes) -> Iterator[KernelCase]:
-    size, coded = s.heads.size, replace(s.heads, coded="int8")
-    decode, mixed = [(1, s.context_len, 1), (1, 70, 1), (1, 33, 0)], [(7, s.context_len - 3, 3), (21, 40, 0)]
-    for name, sieve, heads, chunks in (
-        ("means", PageSelector("all", "best", 4, size), s.heads, decode),
-        ("means by head, offloaded", PageSelector("all", "standard", 4, size, lag=1), s.heads, mixed),
-        ("signs", PageSelector("signs", "best", 1, SIGN_BITS), s.heads, decode),
+def long_context_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
+    """Yields the cases at the given sizes."""
+    head_size = sizes.heads.size
+    int8_heads = replace(sizes.heads, coded="int8")
+    decode = [(1, sizes.context_len, 1), (1, 70, 1), (1, 33, 0)]
+    mixed = [(7, sizes.context_len - 3, 3), (21, 40, 0)]
+    for name, selector, heads, chunks in (
+        ("means", PageSelector("all", "best", 4, head_size), sizes.heads, decode),
+        ("means by head, offloaded", PageSelector("all", "standard", 4, head_size, lag=1), sizes.heads, mixed),
+        ("signs", PageSelector("signs", "best", 1, SIGN_BITS), sizes.heads, decode),
         (
             "loudest channels",
-            PageSelector("loudest", "mass", 2, size // 4, refresh_interval=2, query_window=8),
-            s.heads,
+            PageSelector("loudest", "mass", 2, head_size // 4, refresh_interval=2, query_window=8),
+            sizes.heads,
             mixed,
         ),
-        ("calibrated channels, int8 cache, offloaded", PageSelector("calibrated", "best", 1, size // 4), coded, decode),
+        (
+            "calibrated channels, int8 cache, offloaded",
+            PageSelector("calibrated", "best", 1, head_size // 4),
+            int8_heads,
+            decode,
+        ),
     ):
-        own = partial(_sparse, sieve=sieve, heads=heads, chunks=chunks, offloaded="offloaded" in name)
-        yield KernelCase(f"sparse attention, {name}", own)
-    yield KernelCase("ReRoPE, decode", partial(_rectified, heads=s.heads, chunks=[(1, s.context_len), (1, 9)]))
+        setup = partial(_sparse, selector=selector, heads=heads, chunks=chunks, offloaded="offloaded" in name)
+        yield KernelCase(f"sparse attention, {name}", setup)
+    yield KernelCase("ReRoPE, decode", partial(_rerope, heads=sizes.heads, chunks=[(1, sizes.context_len), (1, 9)]))
     yield KernelCase(
-        "ReRoPE, prefill, int8 cache", partial(_rectified, heads=coded, chunks=[(40, s.context_len // 2 + 20)])
+        "ReRoPE, prefill, int8 cache", partial(_rerope, heads=int8_heads, chunks=[(40, sizes.context_len // 2 + 20)])
     )
-    for label, heads in (("", s.heads), (", int8 cache", coded)):
-        yield KernelCase(f"read_back{label}", partial(_read_back, heads=heads, rows=s.num_prefill_tokens))
+    for label, heads in (("", sizes.heads), (", int8 cache", int8_heads)):
+        yield KernelCase(f"read_back{label}", partial(_read_unrotated_kv, heads=heads, rows=sizes.num_prefill_tokens))
 
 
-def _filled(ops: Backend, heads: Heads, lengths: list[int], far: bool = False) -> Tensor:
-    """For a batch of those lengths. Its keys are not turned, so that every backend rounds the same numbers."""
-    host, batch = new_batch(ops, [(length, length) for length in lengths])
-    cache, size = ops.new_cache(len(host.pages), heads).zero_(), ops.page_size
-    rows = ((start, p) for start, length in zip(host.page_starts, lengths, strict=False) for p in range(length))
-    slots = ops.upload(np.array([host.pages[start + p // size] * size + p % size for start, p in rows], np.int32))
-    still = ops.upload(np.repeat(np.array([[1, 0]], np.float32), heads.size // 2, 1))
-    qkv = random_normal(ops, len(host.positions), (heads.queries + 2 * heads.kv) * heads.size)
-    ops.rope_store(qkv, still, None, heads, cache, replace(batch, positions=0 * batch.positions, slots=slots))
-    return ops.long_context_ops().new_host_cache(len(cache), heads).copy_(cache) if far and not cache.is_meta else cache
+def _filled_cache(backend: Backend, heads: Heads, lengths: list[int], on_host: bool = False) -> Tensor:
+    """Returns a KV cache that is filled for sequences of those lengths.
+
+    The keys get no RoPE, so that every backend rounds the same numbers.
+    """
+    host, batch = new_batch(backend, [(length, length) for length in lengths])
+    cache = backend.new_cache(len(host.pages), heads).zero_()
+    page_size = backend.page_size
+    tokens = ((start, p) for start, length in zip(host.page_starts, lengths, strict=False) for p in range(length))
+    slots = backend.upload(
+        np.array([host.pages[start + p // page_size] * page_size + p % page_size for start, p in tokens], np.int32)
+    )
+    no_rotation = backend.upload(np.repeat(np.array([[1, 0]], np.float32), heads.size // 2, 1))
+    qkv = random_normal(backend, len(host.positions), (heads.queries + 2 * heads.kv) * heads.size)
+    backend.rope_store(qkv, no_rotation, None, heads, cache, replace(batch, positions=0 * batch.positions, slots=slots))
+    if on_host and not cache.is_meta:
+        return backend.long_context_ops().new_host_cache(len(cache), heads).copy_(cache)
+    return cache
 
 
-def _queries(ops: Backend, rows: int, heads: Heads) -> Tensor:
-    return ops.activation((3 * random_normal(ops, rows, heads.queries * heads.size, dtype=ops.dtype)).float())
+def _queries(backend: Backend, rows: int, heads: Heads) -> Tensor:
+    return backend.activation(
+        (3 * random_normal(backend, rows, heads.queries * heads.size, dtype=backend.dtype)).float()
+    )
 
 
-def _rotations(ops: Backend, positions: int, heads: Heads) -> Tensor:
-    angles = random_normal(ops, positions, heads.size // 2)
+def _rotations(backend: Backend, positions: int, heads: Heads) -> Tensor:
+    angles = random_normal(backend, positions, heads.size // 2)
     return torch.cat([angles.cos(), angles.sin()], 1)
 
 
-def _roll(ops: Backend, pages: "array[int]") -> Tensor:
-    return ops.upload(np.array([len(pages), *pages], np.int32))
+def _page_list(backend: Backend, pages: "array[int]") -> Tensor:
+    return backend.upload(np.array([len(pages), *pages], np.int32))
 
 
 def _table(host: HostBatch, sequence: int) -> "array[int]":
@@ -73,73 +91,98 @@ def _table(host: HostBatch, sequence: int) -> "array[int]":
 
 
 def _sparse(
-    ops: Backend, sieve: PageSelector, heads: Heads, chunks: list[tuple[int, int, int]], offloaded: bool
+    backend: Backend, selector: PageSelector, heads: Heads, chunks: list[tuple[int, int, int]], offloaded: bool
 ) -> CaseWorkload:
-    """A chunk also says how many of its rows are listed. There are few, since a last bit may decide a choice."""
-    long, size = ops.long_context_ops(), ops.page_size
-    cache = _filled(ops, heads, [length for _, length, _ in chunks], offloaded)
-    host, _ = new_batch(ops, [(rows, length) for rows, length, _ in chunks])
-    for note, (rows, _, listed) in enumerate(chunks):
-        host.notes.extend([-1] * (rows - listed) + [note * size + 9 + nth for nth in range(listed)])
-    batch, pages = host.map(lambda values: ops.upload(np.asarray(values))), len(cache)
-    ops.prepare(host, batch, None)
+    """Returns sparse attention, from summarizing pages to attending.
+
+    A chunk is (new tokens, total length, tokens under sparse attention). The last are few, since a last bit may decide
+    which page is selected.
+    """
+    long_context = backend.long_context_ops()
+    page_size = backend.page_size
+    cache = _filled_cache(backend, heads, [length for _, length, _ in chunks], offloaded)
+    host, _ = new_batch(backend, [(rows, length) for rows, length, _ in chunks])
+    for sequence, (rows, _, num_sparse) in enumerate(chunks):
+        host.notes.extend([-1] * (rows - num_sparse) + [sequence * page_size + 9 + nth for nth in range(num_sparse)])
+    batch = host.map(lambda values: backend.upload(np.asarray(values)))
+    pages = len(cache)
+    backend.prepare(host, batch, None)
 
     def zeros(*shape: int, dtype: torch.dtype = torch.int32) -> Tensor:
-        return torch.zeros(shape, dtype=dtype, device=ops.device)
+        return torch.zeros(shape, dtype=dtype, device=backend.device)
 
-    channels = np.sort(np.random.default_rng(0).random((heads.kv, heads.size)).argsort()[:, : sieve.num_channels])
-    terms = {"signs": random_normal(ops, SIGN_BITS, heads.size), "calibrated": ops.upload(channels.astype(np.int32))}
-    notes = _queries(ops, len(chunks) * size, heads) if sieve.needs_saved_queries else None
-    summaries = zeros(heads.kv, pages, sieve.summary_bytes(size), dtype=torch.uint8)
-    layer, queries = (
-        SelectorState(sieve, heads, summaries, terms.get(sieve.summary_kind), notes),
-        _queries(ops, len(host.notes), heads),
-    )
+    channels = np.sort(np.random.default_rng(0).random((heads.kv, heads.size)).argsort()[:, : selector.num_channels])
+    summary_params = {
+        "signs": random_normal(backend, SIGN_BITS, heads.size),
+        "calibrated": backend.upload(channels.astype(np.int32)),
+    }
+    saved_queries = _queries(backend, len(chunks) * page_size, heads) if selector.needs_saved_queries else None
+    summaries = zeros(heads.kv, pages, selector.summary_bytes(page_size), dtype=torch.uint8)
+    layer = SelectorState(selector, heads, summaries, summary_params.get(selector.summary_kind), saved_queries)
+    queries = _queries(backend, len(host.notes), heads)
     lengths = [min(count, max(7, math.ceil(0.3 * count))) for count in range(len(_table(host, 0)) + 1)]
-    lists = SelectedPages(ops.upload(np.array(lengths, np.int32)), zeros(3, heads.kv, lengths[-1]))
-    unsummed, staged = _roll(ops, _table(host, 0)[:-1]), _roll(ops, host.pages[host.page_starts[chunks[0][0] == 1] :])
-    slots = lengths[-1] - 2  # too few
-    books = (
+    lists = SelectedPages(backend.upload(np.array(lengths, np.int32)), zeros(3, heads.kv, lengths[-1]))
+    to_summarize = _page_list(backend, _table(host, 0)[:-1])
+    first_staged = 1 if chunks[0][0] == 1 else 0  # a first sequence that decodes needs no staging
+    staged = _page_list(backend, host.pages[host.page_starts[first_staged] :])
+    num_slots = lengths[-1] - 2  # too few, so that some selected pages are staged
+    cache_tables = (
         zeros(heads.kv, pages),
-        zeros(heads.kv, slots),
-        zeros(heads.kv, slots),
+        zeros(heads.kv, num_slots),
+        zeros(heads.kv, num_slots),
         zeros(heads.kv, 4, dtype=torch.int64),
     )
-    near = DevicePageCache(ops.new_cache(pages + slots, heads).zero_(), pages, *books) if offloaded else None
+    device_cache = (
+        DevicePageCache(backend.new_cache(pages + num_slots, heads).zero_(), pages, *cache_tables)
+        if offloaded
+        else None
+    )
 
     def run() -> tuple[Tensor, ...]:
-        long.summarize_pages(layer, cache, unsummed)
-        if near and notes is not None:
-            long.select_pages(layer, None, lists, batch)
-            long.fetch_pages(near, cache, heads, lists, None, batch)
-        long.select_pages(layer, queries, lists, batch)
+        long_context.summarize_pages(layer, cache, to_summarize)
+        if device_cache and saved_queries is not None:
+            long_context.select_pages(layer, None, lists, batch)
+            long_context.fetch_pages(device_cache, cache, heads, lists, None, batch)
+        long_context.select_pages(layer, queries, lists, batch)
         chosen = lists.pages.clone()
-        if near:
-            long.fetch_pages(near, cache, heads, lists, staged, batch)
-        attended = long.sparse_attention(queries, lists, heads, near.cache if near else cache, batch, None)
-        return attended, chosen, *books[:2]
+        if device_cache:
+            long_context.fetch_pages(device_cache, cache, heads, lists, staged, batch)
+        attended = long_context.sparse_attention(
+            queries, lists, heads, device_cache.cache if device_cache else cache, batch, None
+        )
+        return attended, chosen, *cache_tables[:2]
 
     return CaseWorkload(
-        run, cache.nbytes // 2 + summaries.nbytes + cache[0].nbytes * lengths[-1], tolerance=0.01 * bool(heads.coded)
+        run,
+        cache.nbytes // 2 + summaries.nbytes + cache[0].nbytes * lengths[-1],
+        tolerance=0.01 if heads.coded else 0.0,
     )
 
 
-def _rectified(ops: Backend, heads: Heads, chunks: list[tuple[int, int]]) -> CaseWorkload:
-    cache, (host, batch) = _filled(ops, heads, [length for _, length in chunks]), new_batch(ops, chunks)
-    near, far = (_queries(ops, len(host.positions), heads) / 2 for _ in range(2))
-    long, rotations, window = ops.long_context_ops(), _rotations(ops, chunks[0][1], heads), chunks[0][1] // 3
-    ops.prepare(host, batch, None)
+def _rerope(backend: Backend, heads: Heads, chunks: list[tuple[int, int]]) -> CaseWorkload:
+    cache = _filled_cache(backend, heads, [length for _, length in chunks])
+    host, batch = new_batch(backend, chunks)
+    near, far = (_queries(backend, len(host.positions), heads) / 2 for _ in range(2))
+    long_context = backend.long_context_ops()
+    rotations = _rotations(backend, chunks[0][1], heads)
+    window = chunks[0][1] // 3
+    backend.prepare(host, batch, None)
     return CaseWorkload(
-        lambda: long.rerope_attention((near, far), rotations, window, heads, cache, batch, None),
+        lambda: long_context.rerope_attention((near, far), rotations, window, heads, cache, batch, None),
         cache.nbytes,
         sum(p + 1 for p in host.positions) * 4 * heads.queries * heads.size,
     )
 
 
-def _read_back(ops: Backend, heads: Heads, rows: int) -> CaseWorkload:
-    cache, (host, batch), size = _filled(ops, heads, [rows]), new_batch(ops, [(rows, rows)]), ops.page_size
-    slots = ops.upload(np.array([host.pages[p // size] * size + p % size for p in reversed(range(rows))], np.int32))
-    long, rotations = ops.long_context_ops(), 1.2 * _rotations(ops, rows, heads)
+def _read_unrotated_kv(backend: Backend, heads: Heads, rows: int) -> CaseWorkload:
+    cache = _filled_cache(backend, heads, [rows])
+    host, batch = new_batch(backend, [(rows, rows)])
+    page_size = backend.page_size
+    slots = backend.upload(
+        np.array([host.pages[p // page_size] * page_size + p % page_size for p in reversed(range(rows))], np.int32)
+    )
+    long_context = backend.long_context_ops()
+    rotations = 1.2 * _rotations(backend, rows, heads)
     return CaseWorkload(
-        lambda: long.read_unrotated_kv(cache, heads, slots, batch.positions, rotations), 3 * cache.nbytes
+        lambda: long_context.read_unrotated_kv(cache, heads, slots, batch.positions, rotations), 3 * cache.nbytes
     )

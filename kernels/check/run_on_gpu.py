@@ -1,10 +1,7 @@
-"""With a GPU: each case against the reference, and timed beside torch's own call and the hardware's limit."""
+"""Checks the kernels on a GPU: compares each case with the reference, and times it beside torch and the roofline."""
 
-import functools
 import importlib
-import sys
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import torch
 import triton.testing
@@ -14,68 +11,62 @@ from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import CaseWorkload, KernelCase
 from shoal.kernels.check.moe_cases import RoundedSumWorkload
 from shoal.kernels.check.report import KernelCaseResult, new_case_result
+from shoal.kernels.check.roofline import GpuRoofline, measure_gpu_roofline
 from shoal.kernels.cuda.attention.flashinfer_attention import FlashInferAttention, why_flashinfer_unavailable
 from shoal.kernels.cuda.gpu import CudaBackend
 from shoal.kernels.reference.backend import ReferenceBackend
 
 _TOLERANCE = {torch.float32: 2e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
-Timer = Callable[[Callable[[], object]], float]  # gives seconds
-
-
-@dataclass(frozen=True)
-class KernelRoofline:
-    bytes_per_second: float
-    flops: float
+Timer = Callable[[Callable[[], object]], float]  # returns the seconds that a call takes
 
 
 def gpu_seconds(work: Callable[[], object]) -> float:
-    """The median, with the L2 cache flushed before each call."""
+    """Returns the median seconds of a call, with the L2 cache flushed before each."""
     return float(triton.testing.do_bench(work, warmup=5, rep=25, return_mode="median")) / 1000
 
 
-def memory_bandwidth() -> float:
-    """The rated figure, from the memory's clock and width. Where torch does not tell those, a copy's."""
-    chip = torch.cuda.get_device_properties(torch.cuda.current_device())
-    if rated := 2 * 1000 * getattr(chip, "memory_clock_rate", 0) * getattr(chip, "memory_bus_width", 0) / 8:
-        return float(rated)
-    print("the rated bandwidth is unknown, so shares are of a measured copy's", file=sys.stderr)
-    data = torch.empty(1 << 30, dtype=torch.uint8, device="cuda")
-    return 2 * data.nbytes / gpu_seconds(data.clone)
-
-
 def check_on_gpu(cases: Iterable[KernelCase], dtype: torch.dtype) -> list[KernelCaseResult]:
-    """A fault spoils the CUDA context for the cases after it, so give each call a process of its own."""
-    square = torch.randn(8192, 8192, dtype=dtype, device="cuda")
-    limits = KernelRoofline(memory_bandwidth(), 2 * 8192**3 / gpu_seconds(functools.partial(torch.mm, square, square)))
+    """Compares and times each case in one dtype.
+
+    A fault spoils the CUDA context for the cases after it, so call this in a separate process.
+    """
+    roofline = measure_gpu_roofline("cuda", dtype)
     # FlashInfer builds its kernels anew for each dtype, which takes long.
     no_flashinfer = why_flashinfer_unavailable() if dtype == torch.bfloat16 else "it is checked in bfloat16 only"
-    lines, chip = [], CudaBackend(dtype).arch_name
+    results = []
+    chip = CudaBackend(dtype).arch_name
     for case in cases:
-        lines.append(line := new_case_result(case.name, dtype, chip))
+        result = new_case_result(case.name, dtype, chip)
+        results.append(result)
         if case.flashinfer and no_flashinfer:
-            line.detail = no_flashinfer
+            result.detail = no_flashinfer
             continue
-        with line.record_failure():
-            ops = CudaBackend(dtype, case.invariant)
+        with result.record_failure():
+            backend = CudaBackend(dtype, case.invariant)
             if case.flashinfer:
-                ops.attention_impl = FlashInferAttention(ops, importlib.import_module("flashinfer"), torch.cuda.Event)
-            line.status, line.detail = "ran", time_workload(*compare_with_reference(case, ops), limits, gpu_seconds)
-    return lines
+                backend.attention_impl = FlashInferAttention(
+                    backend, importlib.import_module("flashinfer"), torch.cuda.Event
+                )
+            workload, reference = compare_with_reference(case, backend)
+            result.detail = time_workload(workload, reference, roofline, gpu_seconds)
+            result.status = "ran"
+    return results
 
 
-def compare_with_reference(case: KernelCase, ops: Backend) -> tuple[CaseWorkload, CaseWorkload]:
-    """Raises unless the backend agrees with the reference. Gives the work of both."""
-    ours, reference = case.build(ops), case.build(ReferenceBackend(ops.dtype, str(ops.device)))
-    results = (result if isinstance(result, tuple) else (result,) for result in (ours.run(), reference.run()))
+def compare_with_reference(case: KernelCase, backend: Backend) -> tuple[CaseWorkload, CaseWorkload]:
+    """Raises AssertionError unless the backend agrees with the reference. Returns the workloads of both."""
+    workload = case.build(backend)
+    reference = case.build(ReferenceBackend(backend.dtype, str(backend.device)))
+    results = (result if isinstance(result, tuple) else (result,) for result in (workload.run(), reference.run()))
     actual: Tensor
     for actual, expected in zip(*results, strict=True):
-        tolerance = max(_TOLERANCE[ops.dtype], ours.tolerance) if actual.is_floating_point() else 0
+        tolerance = max(_TOLERANCE[backend.dtype], workload.tolerance) if actual.is_floating_point() else 0
         if isinstance(reference, RoundedSumWorkload):
-            _assert_within(actual, expected, tolerance + torch.finfo(ops.dtype).eps * reference.term_sizes())
+            _assert_within(actual, expected, tolerance + torch.finfo(backend.dtype).eps * reference.term_sizes())
         else:
             torch.testing.assert_close(actual.float(), expected.float(), atol=tolerance, rtol=tolerance)
-    return ours, reference
+    return workload, reference
 
 
 def _assert_within(actual: Tensor, expected: Tensor, bounds: Tensor) -> None:
@@ -85,7 +76,10 @@ def _assert_within(actual: Tensor, expected: Tensor, bounds: Tensor) -> None:
     )
 
 
-def time_workload(ours: CaseWorkload, reference: CaseWorkload, limits: KernelRoofline, timer: Timer) -> str:
-    seconds, torchs = timer(ours.run), timer(ours.torch_baseline or reference.run)
-    least = max(ours.bytes_moved / limits.bytes_per_second, ours.flops / limits.flops)
-    return f"{seconds * 1e6:.1f} us; torch {torchs * 1e6:.1f} us; limit {least * 1e6:.1f} us ({least / seconds:.0%})"
+def time_workload(workload: CaseWorkload, reference: CaseWorkload, roofline: GpuRoofline, timer: Timer) -> str:
+    """Returns a line with the workload's time, torch's time, and the least time that the roofline allows."""
+    seconds = timer(workload.run)
+    torch_seconds = timer(workload.torch_baseline or reference.run)
+    floor_seconds = max(workload.bytes_moved / roofline.bytes_per_second, workload.flops / roofline.flops)
+    times = f"{seconds * 1e6:.1f} us; torch {torch_seconds * 1e6:.1f} us"
+    return f"{times}; limit {floor_seconds * 1e6:.1f} us ({floor_seconds / seconds:.0%})"

@@ -1,6 +1,15 @@
 """Checks the kernels, every family and every feature on one GPU, and times whole steps.
 
 It needs torch, Triton, transformers and Pillow, and no build or network. Only the checks of `shoal serve` need Ray.
+
+Kernels are compared with their references at Llama 8B's sizes in three dtypes. Small seeded models of every family,
+and the first layers of Llama 3.1 8B and Qwen3-30B-A3B, must match transformers and give the same bits alone, in a
+batch, in other chunks and resumed. Quantization, sparse attention, Blend and ReRoPE must match the reference kernels.
+Two NCCL ranks share the GPU. Steady decode must never wait for the device.
+
+A timing waits until it has the GPU alone, and a check that cannot run is reported as skipped. On a chip other than the
+H200, each aim is scaled by the ratio of the floors. With no git, the JSON's commit is "unknown". `--device cpu` needs
+the built CPU kernels.
 """
 
 import argparse
@@ -17,15 +26,16 @@ from shoal.ops.gpu_check.device import probe_device
 from shoal.ops.gpu_check.pool import GpuCheckBudget, GpuCheckPool
 from shoal.ops.gpu_check.report import GpuCheckReport
 
-_MEMORY_SHARE = 0.94  # of the GPU's free memory, that the checks' estimates may add up to
+_MEMORY_SHARE = 0.94  # the share of the GPU's free memory that the checks' estimates may add up to
 
 
 def main() -> int:
+    """Runs the selected checks and prints their results. Returns 0 if they passed, and otherwise 1."""
     parser = _parser()
     options = parser.parse_args()
     if min(options.jobs, options.layers, options.limit) <= 0:
         parser.error("--jobs, --layers and --limit must be above 0")
-    began = time.monotonic()
+    started = time.monotonic()
     checks = all_checks(options.device, options.layers)
     checks = [check for check in checks if any(text in check.name for text in options.only or [""])]
     if not checks:
@@ -35,23 +45,23 @@ def main() -> int:
         return 0
 
     _set_environment(options.device)
-    machine, context = probe_device(options.device)
-    if not machine:
+    gpu, context = probe_device(options.device)
+    if not gpu:
         parser.error("torch finds no GPU; --device cpu tries the checks themselves")
     try:
-        report = GpuCheckReport(machine.name, len(checks), options.json)
+        report = GpuCheckReport(gpu.name, len(checks), options.json)
     except OSError as error:
         parser.error(f"cannot write {options.json}: {error.strerror}")
-    print(f"{len(checks)} checks on {machine.name}, up to {options.jobs} at once", flush=True)
+    print(f"{len(checks)} checks on {gpu.name}, up to {options.jobs} at once", flush=True)
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so that processes and files are removed
-    budget = GpuCheckBudget(options.jobs, _MEMORY_SHARE * machine.free_gib, options.limit)
+    budget = GpuCheckBudget(options.jobs, _MEMORY_SHARE * gpu.free_gib, options.limit)
     with tempfile.TemporaryDirectory(prefix="shoal-gpu-check-") as scratch:
         pool = GpuCheckPool(context, options.device, Path(scratch), budget)
         with contextlib.closing(pool.run(checks)) as events:
             for event in events:
                 report.add(event)
-    print(f"{report.summary()}\nit took {time.monotonic() - began:.0f} s")
+    print(f"{report.summary()}\nit took {time.monotonic() - started:.0f} s")
     return 0 if report.passed else 1
 
 
@@ -71,11 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.gpu_check", description=__doc__)
     add = parser.add_argument
     add("--json", type=Path, metavar="FILE", help="write {commit, gpu, passed, steps} there, even if checks fail")
-    add("--only", action="append", metavar="TEXT", help="run the checks whose names have this; it may be repeated")
+    add("--only", action="append", metavar="TEXT", help="run the checks whose names contain TEXT; it may be repeated")
     add("--list", action="store_true", help="print the checks' names, and run none")
     add("--jobs", type=int, default=len(os.sched_getaffinity(0)), metavar="N", help="checks at once (%(default)s)")
-    add("--limit", type=float, default=300, metavar="SECONDS", help="after which a check fails (%(default)s)")
-    add("--layers", type=int, default=32, metavar="N", help="of the timed models; fewer suit a GPU with under 48 GB")
+    add("--limit", type=float, default=300, metavar="SECONDS", help="timeout for each check (%(default)s)")
+    add("--layers", type=int, default=32, metavar="N", help="layers in the timed models; lower it under 48 GB")
     add("--device", choices=["cuda", "cpu"], default="cuda", help="cpu tries the checks themselves, at tiny sizes")
     return parser
 

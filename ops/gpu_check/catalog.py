@@ -1,4 +1,4 @@
-"""The list of all the checks."""
+"""Lists all the GPU checks."""
 
 import importlib.util
 
@@ -14,12 +14,15 @@ from shoal.ops.gpu_check.checks.steps import step_check
 
 
 def all_checks(device: str, layers: int) -> list[GpuCheck]:
-    """Lists every check for the device, with those that cannot run. The timed models have at most `layers`."""
+    """Lists every check for the device, including those that will be skipped.
+
+    The timed models have at most `layers` layers.
+    """
     no_flashinfer: str | None = "it needs a GPU"
     no_fla: str | None = "it needs a GPU"
     if device == "cuda":
         cause = why_flashinfer_unavailable()
-        no_flashinfer = cause and f"FlashInfer cannot be used: {cause}"
+        no_flashinfer = f"FlashInfer cannot be used: {cause}" if cause else None
         no_fla = None if importlib.util.find_spec("fla") else "flash-linear-attention is not installed"
     return [
         *kernel_checks(device, no_flashinfer),

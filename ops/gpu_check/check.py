@@ -24,18 +24,18 @@ class StepTimingResult:
 
 @dataclass(frozen=True)
 class GpuCheckContext:
-    """What a check is given to work with."""
+    """The device, folders and callbacks that a running check is given."""
 
     device: str  # cuda, or cpu for a trial of the checks themselves
-    folder: Path  # the check's own
+    folder: Path  # a temporary folder for this check alone
     shared_folder: Path  # a folder for all the checks of a run
     report: Callable[[StepTimingResult | str], None]  # shows a measurement at once
-    acquire_gpu: Callable[[], None]  # returns when no other check is at work; none is until this check ends
+    acquire_gpu: Callable[[], None]  # waits for sole use of the GPU, which lasts until this check ends
 
 
 @dataclass(frozen=True)
 class GpuCheck:
-    """A piece of work for a process of its own. It passes unless `run` raises, and `run` returns what it found."""
+    """A check, which runs in a separate process. It passes unless `run` raises, and `run` returns what it found."""
 
     name: str
     run: Callable[[GpuCheckContext], str]
@@ -46,7 +46,7 @@ class GpuCheck:
 
 @dataclass(frozen=True)
 class GpuCheckResult:
-    """How a check ended."""
+    """The outcome of one check."""
 
     name: str
     status: GpuCheckStatus

@@ -1,4 +1,4 @@
-"""Drives an engine by hand, and reads its outputs."""
+"""Runs requests on an engine in this process, and reads its outputs."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -25,9 +25,9 @@ def generate(engine: Engine, requests: Sequence[Request]) -> OutputsByRequest:
     return outputs
 
 
-def collect_outputs(outputs: OutputsByRequest, new: list[TokenOutput]) -> None:
-    """Files a step's outputs by request, and raises if one is an error."""
-    for output in new:
+def collect_outputs(outputs: OutputsByRequest, step_outputs: list[TokenOutput]) -> None:
+    """Appends a step's outputs to their requests' lists, and raises if one is an error."""
+    for output in step_outputs:
         if output.error:
             raise WrongResultError(f"request {output.id!r} ended with an error: {output.error}")
         outputs[output.id].append(output)

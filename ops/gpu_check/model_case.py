@@ -19,7 +19,7 @@ from shoal.ops.gpu_check.comparison import FLOAT32_TOLERANCE, check_same_bits, c
 from shoal.ops.gpu_check.engines import OutputsByRequest, generate
 from shoal.ops.gpu_check.oracles import OutputOracle, gpu_libraries_hidden
 
-# Every bucket of rows is captured at start-up, once more if there are adapters, so few buckets start soonest.
+# Every bucket is captured at start-up, once more if there are adapters, so few buckets start soonest.
 SMALL_ENGINE_SETTINGS: dict[str, Any] = {
     "max_model_len": 640,
     "max_num_seqs": 8,
@@ -28,7 +28,7 @@ SMALL_ENGINE_SETTINGS: dict[str, Any] = {
     "max_loras": 0,
 }
 
-_SCORED_TOKENS = 48  # at the end of a prompt; a step scores only as many rows as it has sequences
+_SCORED_TOKENS = 48  # prompt tokens with logprobs; a step computes only as many as it has sequences
 
 
 def mixed_requests() -> list[Request]:
@@ -53,18 +53,17 @@ def mixed_requests() -> list[Request]:
 
 @dataclass(frozen=True)
 class ModelCheckCase:
-    """What one check runs, and what it expects."""
+    """The model, settings and requests that one check runs, and the oracle that it must match."""
 
     folder: Path
     oracle: OutputOracle
     requests: list[Request] = field(default_factory=mixed_requests)
-    settings: Mapping[str, Any] = field(default_factory=dict)  # over those of `SMALL_ENGINE`
+    settings: Mapping[str, Any] = field(default_factory=dict)  # overrides `SMALL_ENGINE_SETTINGS`
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16)
     tolerance: float = FLOAT32_TOLERANCE
-    allow_nondeterminism: bool = False  # its bits are checked only if its backend says that it keeps them
-    equivalent_settings: Mapping[str, Any] | None = (
-        None  # settings, over its own, of an engine that must give the same bits
-    )
+    allow_nondeterminism: bool = False  # whether the engine may report that it is not deterministic
+    # Overrides that make a second engine, which must give the same bits.
+    equivalent_settings: Mapping[str, Any] | None = None
     prepare: Callable[[Engine], None] | None = None  # is called before the requests
     verify: Callable[[Engine, OutputsByRequest], str] | None = None  # is called after them, and returns what it found
 
@@ -77,44 +76,45 @@ class ModelCheckCase:
         return EngineConfig(model=str(self.folder), device=device, **settings)
 
 
-def check_model_case(make: Callable[[GpuCheckContext], ModelCheckCase], workspace: GpuCheckContext) -> str:
-    """Holds the subject to its oracle in each dtype, and to the same bits however its requests are run."""
+def check_model_case(build_case: Callable[[GpuCheckContext], ModelCheckCase], context: GpuCheckContext) -> str:
+    """Builds a case, and checks in each dtype that it matches its oracle and keeps its bits however it is batched."""
     with gpu_libraries_hidden():
-        subject = make(workspace)
+        case = build_case(context)
     distances = []
     remarks = {}
-    for dtype in subject.dtypes:
-        config = subject.config(workspace.device, dtype)
-        engine = _start(config, dtype)
-        if subject.prepare:
-            subject.prepare(engine)
-        outputs = generate(engine, subject.requests)
-        distances.append(check_values(subject.requests, outputs, subject.oracle, dtype, subject.tolerance))
-        if subject.verify:
-            remarks["verified"] = subject.verify(engine, outputs)
-        remarks["bits"] = _check_bits(subject, engine, config, outputs)
+    for dtype in case.dtypes:
+        config = case.config(context.device, dtype)
+        engine = _start_engine(config, dtype)
+        if case.prepare:
+            case.prepare(engine)
+        outputs = generate(engine, case.requests)
+        distances.append(check_values(case.requests, outputs, case.oracle, dtype, case.tolerance))
+        if case.verify:
+            remarks["verified"] = case.verify(engine, outputs)
+        remarks["bits"] = _check_bits(case, engine, config, outputs)
         del engine
         gc.collect()  # graphs must not be destroyed while the next engine captures its own
-    return "; ".join([f"from {subject.oracle.name}, {' and '.join(distances)}", *remarks.values()])
+    return "; ".join([f"from {case.oracle.name}, {' and '.join(distances)}", *remarks.values()])
 
 
-def _start(config: EngineConfig, dtype: torch.dtype) -> Engine:
+def _start_engine(config: EngineConfig, dtype: torch.dtype) -> Engine:
     """Starts an engine. The CPU's kernels have nowhere to offload to, so plain torch stands in for them."""
-    stands_in = config.device == "cpu" and config.cpu_offload_gb
-    return Engine(config, ReferenceBackend(dtype) if stands_in else None)
+    use_reference = config.device == "cpu" and config.cpu_offload_gb
+    return Engine(config, ReferenceBackend(dtype) if use_reference else None)
 
 
-def _check_bits(subject: ModelCheckCase, engine: Engine, config: EngineConfig, outputs: OutputsByRequest) -> str:
+def _check_bits(case: ModelCheckCase, engine: Engine, config: EngineConfig, outputs: OutputsByRequest) -> str:
+    """Checks that the outputs do not depend on batching or on equivalent settings, and returns what it found."""
     if not engine.backend.invariant:
-        if not subject.allow_nondeterminism:
+        if not case.allow_nondeterminism:
             raise WrongResultError(f"the engine is not deterministic by default: {engine.backend.numerics}")
         try:  # a library that keeps them here might serve in the default
-            check_same_bits(partial(generate, engine), subject.requests, outputs)
+            check_same_bits(partial(generate, engine), case.requests, outputs)
         except WrongResultError as difference:
             return f"as it may, {difference}"
         return "the same bits, though it does not promise them"
-    check_same_bits(partial(generate, engine), subject.requests, outputs)
-    if subject.equivalent_settings is not None:
-        other = _start(replace(config, **subject.equivalent_settings), engine.backend.dtype)
-        require_same_bits(generate(other, subject.requests), outputs, f"with {dict(subject.equivalent_settings)}")
+    check_same_bits(partial(generate, engine), case.requests, outputs)
+    if case.equivalent_settings is not None:
+        other = _start_engine(replace(config, **case.equivalent_settings), engine.backend.dtype)
+        require_same_bits(generate(other, case.requests), outputs, f"with {dict(case.equivalent_settings)}")
     return "the same bits"

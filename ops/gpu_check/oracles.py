@@ -23,13 +23,13 @@ _GPU_LIBRARIES = ("fla", "causal_conv1d", "mamba_ssm")
 
 
 class OutputOracle(Protocol):
-    """Says what a request's values should be, as `values_of` has them."""
+    """Computes the logprobs or the pooled vector that a request should have, in the order of `values_of`."""
 
     name: str
-    margin: float  # how many times its own distance in bfloat16 an engine's may be
+    margin: float  # an engine's distance in bfloat16 may be this many times the oracle's
 
     def values(self, request: Request, tokens: list[int], dtype: torch.dtype) -> Tensor:
-        """Computes them in the dtype, given the tokens that the request has generated."""
+        """Computes the values in the dtype, given the tokens that the request has generated."""
 
 
 @contextlib.contextmanager
@@ -54,10 +54,10 @@ class TransformersOracle:
     def __init__(self, model: Any, vocab_size: int, adapted: Mapping[str, Any] | None = None) -> None:
         self._vocab_size = vocab_size
         self._models = {}
-        for adapter, own in {"": model, **(adapted or {})}.items():
-            _make_plain(own)
-            self._models[adapter, torch.float32] = own
-            self._models[adapter, torch.bfloat16] = _in_bfloat16(own)
+        for adapter, variant in {"": model, **(adapted or {})}.items():
+            _make_plain(variant)
+            self._models[adapter, torch.float32] = variant
+            self._models[adapter, torch.bfloat16] = _in_bfloat16(variant)
 
     def values(self, request: Request, tokens: list[int], dtype: torch.dtype) -> Tensor:
         model = self._models[request.adapter, dtype]
@@ -81,7 +81,7 @@ class ReferenceOracle:
         self._engines = {dtype: Engine(config, ReferenceBackend(dtype)) for dtype in (torch.float32, torch.bfloat16)}
 
     def values(self, request: Request, tokens: list[int], dtype: torch.dtype) -> Tensor:
-        """Forces each token in turn with a bias, which its reported logprob does not include."""
+        """Returns the logprobs of `tokens`. Each is forced in turn with a logit bias, which logprobs do not include."""
         values = []
         for count, token in enumerate(tokens):
             sampling = replace(request.sampling, max_tokens=count + 1, logit_bias={token: 100.0}, top_k=1)

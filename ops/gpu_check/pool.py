@@ -25,26 +25,28 @@ from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, GpuCheckResult,
 ProcessContext = ForkServerContext | SpawnContext
 GpuCheckEvent = GpuCheckResult | StepTimingResult | str
 
-_LOG_LINES = 60  # that are shown of a check that failed
+_LOG_LINES = 60  # the last lines of a failed check's log that are shown
 _WANTS_GPU = None  # the message by which a check asks to have the GPU alone
 
 
 @dataclass(frozen=True)
 class GpuCheckBudget:
-    """What the checks of a run may use."""
+    """The limits on the checks of one run."""
 
     jobs: int  # checks at work at once
-    memory_gib: float  # of GPU memory, for all together
-    timeout_seconds: float  # for each, apart from its wait to have the GPU alone
+    memory_gib: float  # GPU memory for all running checks together
+    timeout_seconds: float  # for each check, not counting its wait to have the GPU alone
 
 
 @dataclass(eq=False)
 class _RunningCheck:
+    """A check whose process has started."""
+
     check: GpuCheck
     process: BaseProcess
-    link: Connection
+    connection: Connection
     folder: Path
-    began: float  # moved later by the time that it has waited
+    started: float  # monotonic seconds, moved later by the time that it has waited for the GPU
     waiting_since: float | None = None
 
 
@@ -63,7 +65,7 @@ def next_check(pending: Sequence[GpuCheck], free_jobs: int, free_gib: float) -> 
 
 
 class GpuCheckPool:
-    """The processes of one run. A check that asks for the GPU gets it once no other can work, so timings come last."""
+    """Runs checks in processes. A check gets the GPU alone only once no other can work, so timings come last."""
 
     def __init__(self, context: ProcessContext, device: str, scratch: Path, budget: GpuCheckBudget) -> None:
         self._context = context
@@ -71,7 +73,7 @@ class GpuCheckPool:
         self._scratch = scratch
         self._budget = budget
         self._jobs: list[_RunningCheck] = []
-        self._holder: _RunningCheck | None = None  # has the GPU alone
+        self._gpu_owner: _RunningCheck | None = None  # the check that has the GPU alone
 
     def run(self, checks: Sequence[GpuCheck]) -> Generator[GpuCheckEvent, None, None]:
         """Yields measurements as they come, and one result for each check. Closing it ends every process."""
@@ -87,20 +89,21 @@ class GpuCheckPool:
                 pending.append(check)
         try:
             while pending or self._jobs:
-                if not self._holder:
-                    self._start_those_that_fit(pending)
+                if not self._gpu_owner:
+                    self._start_fitting_checks(pending)
                 if not self._working():
                     self._give_gpu(self._jobs[0])
-                yield from self._listen()
+                yield from self._receive_events()
                 yield from self._end_overdue()
         finally:
             for job in list(self._jobs):
                 self._end(job)
 
     def _working(self) -> list[_RunningCheck]:
+        """Returns the running checks that are not waiting for the GPU."""
         return [job for job in self._jobs if job.waiting_since is None]
 
-    def _start_those_that_fit(self, pending: list[GpuCheck]) -> None:
+    def _start_fitting_checks(self, pending: list[GpuCheck]) -> None:
         while True:
             free_gib = self._budget.memory_gib - sum(job.check.memory_gib for job in self._jobs)
             check = next_check(pending, self._budget.jobs - len(self._working()), free_gib)
@@ -109,26 +112,27 @@ class GpuCheckPool:
             pending.remove(check)
             folder = Path(tempfile.mkdtemp(dir=self._scratch))
             (folder / "log").touch()
-            ours, theirs = self._context.Pipe()
-            process = self._context.Process(target=_work, args=(check, self._device, folder, theirs))
+            parent_end, child_end = self._context.Pipe()
+            process = self._context.Process(target=_run_check, args=(check, self._device, folder, child_end))
             process.start()
-            theirs.close()
-            self._jobs.append(_RunningCheck(check, process, ours, folder, time.monotonic()))
+            child_end.close()
+            self._jobs.append(_RunningCheck(check, process, parent_end, folder, time.monotonic()))
 
     def _give_gpu(self, job: _RunningCheck) -> None:
         assert job.waiting_since is not None
-        job.began += time.monotonic() - job.waiting_since
+        job.started += time.monotonic() - job.waiting_since
         job.waiting_since = None
-        self._holder = job
-        with contextlib.suppress(OSError):  # it has died, which `_listen` will find
-            job.link.send(True)
+        self._gpu_owner = job
+        with contextlib.suppress(OSError):  # it has died, which `_receive_events` will find
+            job.connection.send(True)
 
-    def _listen(self) -> Iterator[GpuCheckEvent]:
-        deadline = min(job.began for job in self._working()) + self._budget.timeout_seconds
-        ready = wait([job.link for job in self._jobs], max(0.0, deadline - time.monotonic()))
-        for job in [job for job in self._jobs if job.link in ready]:
+    def _receive_events(self) -> Iterator[GpuCheckEvent]:
+        """Waits for messages until the earliest timeout, and yields the measurements and results among them."""
+        deadline = min(job.started for job in self._working()) + self._budget.timeout_seconds
+        ready = wait([job.connection for job in self._jobs], max(0.0, deadline - time.monotonic()))
+        for job in [job for job in self._jobs if job.connection in ready]:
             try:
-                message = job.link.recv()
+                message = job.connection.recv()
             except (EOFError, OSError):
                 job.process.join(5)
                 yield self._fail(job, f"its process ended with code {job.process.exitcode}")
@@ -144,8 +148,8 @@ class GpuCheckPool:
 
     def _end_overdue(self) -> Iterator[GpuCheckResult]:
         for job in self._working():
-            if time.monotonic() - job.began >= self._budget.timeout_seconds and not job.link.poll():
-                _signal(job, signal.SIGUSR1)  # which has it log where its threads are
+            if time.monotonic() - job.started >= self._budget.timeout_seconds and not job.connection.poll():
+                _signal(job, signal.SIGUSR1)  # makes it log its threads' stacks
                 time.sleep(0.2)
                 yield self._fail(job, f"it did not end within {self._budget.timeout_seconds:g} s")
 
@@ -160,12 +164,12 @@ class GpuCheckPool:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(job.process.pid, signal.SIGKILL)
         job.process.join(30)  # its GPU memory is free only then
-        job.link.close()
+        job.connection.close()
         shutil.rmtree(job.folder, ignore_errors=True)
         self._jobs.remove(job)
-        if self._holder is job:
-            self._holder = None
-        return time.monotonic() - job.began
+        if self._gpu_owner is job:
+            self._gpu_owner = None
+        return time.monotonic() - job.started
 
 
 def _signal(job: _RunningCheck, number: int) -> None:
@@ -174,7 +178,7 @@ def _signal(job: _RunningCheck, number: int) -> None:
             os.kill(job.process.pid, number)
 
 
-def _work(check: GpuCheck, device: str, folder: Path, link: Connection) -> None:
+def _run_check(check: GpuCheck, device: str, folder: Path, connection: Connection) -> None:
     """Runs one check in this process, which leads a process group of its own."""
     os.setsid()
     threading.Thread(target=_end_with_parent, daemon=True).start()
@@ -185,20 +189,22 @@ def _work(check: GpuCheck, device: str, folder: Path, link: Connection) -> None:
     faulthandler.register(signal.SIGUSR1, log)
     torch.set_num_threads(1)
 
-    def take_gpu() -> None:
-        link.send(_WANTS_GPU)
-        link.recv()
+    def acquire_gpu() -> None:
+        connection.send(_WANTS_GPU)
+        connection.recv()
 
     try:
         result = GpuCheckResult(
-            check.name, "passed", check.run(GpuCheckContext(device, folder, folder.parent, link.send, take_gpu))
+            check.name,
+            "passed",
+            check.run(GpuCheckContext(device, folder, folder.parent, connection.send, acquire_gpu)),
         )
     except WrongResultError as error:
         result = GpuCheckResult(check.name, "failed", str(error))
     except Exception as error:
         traceback.print_exc()
         result = GpuCheckResult(check.name, "failed", f"{type(error).__name__}: {first_line(error)}")
-    link.send(result)
+    connection.send(result)
 
 
 def _end_with_parent() -> None:

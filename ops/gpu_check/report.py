@@ -10,7 +10,10 @@ from shoal.ops.gpu_check.check import GpuCheckResult, StepTimingResult
 
 
 class GpuCheckReport:
-    """The results so far of a run of `count` checks. The file is written anew at each, so a run may be cut short."""
+    """Collects the results of a run of `count` checks.
+
+    The JSON file is rewritten after each event, so it stays valid if the run is cut short.
+    """
 
     def __init__(self, gpu: str, count: int, path: Path | None) -> None:
         self._gpu = gpu
@@ -23,7 +26,7 @@ class GpuCheckReport:
 
     @property
     def passed(self) -> bool:
-        """Whether every check has ended, none has failed, and not all were skipped. Aims do not count."""
+        """Returns whether every check has ended, none has failed, and not all were skipped. Aims do not count."""
         statuses = {result.status for result in self._results}
         return len(self._results) == self._count and "passed" in statuses and "failed" not in statuses
 
@@ -50,7 +53,9 @@ class GpuCheckReport:
         lines = [f"{counts['passed']} passed, {counts['failed']} failed, {counts['skipped']} skipped on {self._gpu}"]
         for status in ("skipped", "failed"):
             if counts[status]:
-                lines.append(f"{status}: {'; '.join(own.name for own in self._results if own.status == status)}")
+                lines.append(
+                    f"{status}: {'; '.join(result.name for result in self._results if result.status == status)}"
+                )
         if self._timings:
             met = sum(timing.ms <= timing.aim_ms for timing in self._timings)
             lines.append(f"{met} of {len(self._timings)} aims were met")
@@ -58,7 +63,10 @@ class GpuCheckReport:
 
     def _write(self) -> None:
         if self._path:
-            steps = {own.name: {"ms": own.ms, "floor_ms": own.floor_ms, "aim_ms": own.aim_ms} for own in self._timings}
+            steps = {
+                timing.name: {"ms": timing.ms, "floor_ms": timing.floor_ms, "aim_ms": timing.aim_ms}
+                for timing in self._timings
+            }
             content = {"commit": self._commit, "gpu": self._gpu, "passed": self.passed, "steps": steps}
             self._path.write_text(json.dumps(content, indent=1) + "\n")
 

@@ -17,16 +17,16 @@ import pytest
 import torch
 
 from shoal.engine.engine import Engine
+from shoal.kernels.check.roofline import GpuRoofline
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.models.families import ENCODERS, FAMILIES
 from shoal.models.families.vision import VISION_FAMILIES
-from shoal.ops.gpu_check import model_case as subjects
+from shoal.ops.gpu_check import model_case
 from shoal.ops.gpu_check.catalog import all_checks
 from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, GpuCheckResult, StepTimingResult, WrongResultError
 from shoal.ops.gpu_check.checks.families import decoder_case
 from shoal.ops.gpu_check.checks.steps import TIMED_LLAMA, StepTimer
 from shoal.ops.gpu_check.comparison import trimmed_mean_error
-from shoal.ops.gpu_check.device import GpuRoofline
 from shoal.ops.gpu_check.model_case import ModelCheckCase, check_model_case
 from shoal.ops.gpu_check.oracles import TransformersOracle, gpu_libraries_hidden
 from shoal.ops.gpu_check.pool import GpuCheckBudget, GpuCheckPool, next_check
@@ -41,7 +41,7 @@ CHECKS = {check.name: check for check in all_checks("cpu", layers=32)}
 
 
 @pytest.fixture
-def workspace(tmp_path):
+def check_context(tmp_path):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     yield GpuCheckContext("cpu", tmp_path, tmp_path, report=print, acquire_gpu=lambda: None)
@@ -63,40 +63,40 @@ def test_every_native_family_has_a_check():
         "family gpt_oss",
         "adapters, qwen3_moe",
         "images, qwen3_vl",
-        "vectors, roberta",
+        "pooling, roberta",
         "sleep, wake and reload",
-        *map(long, ["family deepseek_v32", "family qwen3_next", "images, smolvlm", "vectors, qwen3"]),
+        *map(long, ["family deepseek_v32", "family qwen3_next", "images, smolvlm", "pooling, qwen3"]),
         *map(long, ["drafter ngram, llama", "drafter eagle3, llama", "drafter mtp, deepseek_v3", "no graphs"]),
         *map(long, ["int8 weights and KV", "sparse attention, double", "blend", "rerope", "offloaded weights"]),
         *map(long, ["transformers fallback, olmoe", "layers of Qwen3-30B-A3B", "not deterministic"]),
         long("two ranks, data-parallel with spread experts"),
     ],
 )
-def test_a_check_passes(workspace, name):
-    found = CHECKS[name].run(workspace)
+def test_a_check_passes(check_context, name):
+    found = CHECKS[name].run(check_context)
     distances = re.findall(r"(\S+) of (\S+) in b?float", found)
-    assert distances and all(0 < float(own) <= float(bound) < 0.5 for own, bound in distances)
+    assert distances and all(0 < float(distance) <= float(bound) < 0.5 for distance, bound in distances)
     assert "the same bits" in found or name == "offloaded weights"
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float32, 1.01), (torch.bfloat16, 1.2)], ids=str)
-def test_a_spoilt_model_fails(workspace, dtype, factor):
-    model = tiny_checkpoint(workspace.folder)
+def test_a_spoilt_model_fails(check_context, dtype, factor):
+    model = tiny_checkpoint(check_context.folder)
     model.model.layers[1].self_attn.k_proj.weight.data *= factor
-    subject = ModelCheckCase(workspace.folder, TransformersOracle(model, TINY_VOCAB), dtypes=(dtype,))
+    case = ModelCheckCase(check_context.folder, TransformersOracle(model, TINY_VOCAB), dtypes=(dtype,))
     with pytest.raises(WrongResultError, match=f"in {dtype}, the prompts are .* from transformers"):
-        check_model_case(lambda _: subject, workspace)
+        check_model_case(lambda _: case, check_context)
 
 
-def test_a_last_bit_that_depends_on_the_batch_fails(workspace, monkeypatch):
+def test_a_last_bit_that_depends_on_the_batch_fails(check_context, monkeypatch):
     class Varying(CpuBackend):
         def rms_norm(self, hidden, weight, eps):
             return super().rms_norm(hidden, weight, eps + 3e-9 * len(hidden))
 
-    monkeypatch.setattr(subjects, "Engine", lambda config, ops: Engine(config, Varying(torch.float32, threads=1)))
-    subject = replace(decoder_case("llama", workspace), dtypes=(torch.float32,), settings={"enforce_eager": True})
+    monkeypatch.setattr(model_case, "Engine", lambda config, backend: Engine(config, Varying(torch.float32, threads=1)))
+    case = replace(decoder_case("llama", check_context), dtypes=(torch.float32,), settings={"enforce_eager": True})
     with pytest.raises(WrongResultError, match="the bits differ alone"):
-        check_model_case(lambda _: subject, workspace)
+        check_model_case(lambda _: case, check_context)
 
 
 def test_a_distance_forgives_a_rare_outlier_and_no_nan():
@@ -156,7 +156,7 @@ def run_pool(scratch, checks, limit=60):
 
 
 def test_a_check_that_dies_or_raises_or_cannot_run_spoils_no_other(tmp_path):
-    def die(workspace):
+    def die(check_context):
         os.write(2, b"an illegal memory access\n")
         os._exit(3)
 
@@ -177,8 +177,8 @@ def test_a_check_that_dies_or_raises_or_cannot_run_spoils_no_other(tmp_path):
 
 
 def test_a_check_that_hangs_is_ended_with_its_children(tmp_path):
-    def hang(workspace):
-        workspace.report(str(subprocess.Popen(["sleep", "600"]).pid))
+    def hang(check_context):
+        check_context.report(str(subprocess.Popen(["sleep", "600"]).pid))
         time.sleep(600)
 
     child, result = run_pool(tmp_path, [GpuCheck("hangs", hang, 1, 1)], limit=3)
@@ -189,12 +189,12 @@ def test_a_check_that_hangs_is_ended_with_its_children(tmp_path):
 
 
 def test_no_other_check_works_while_one_has_the_gpu(tmp_path):
-    def work(name, timed, workspace):
+    def work(name, timed, check_context):
         if timed:
-            workspace.acquire_gpu()
-        workspace.report(f"{name} begins")
+            check_context.acquire_gpu()
+        check_context.report(f"{name} begins")
         time.sleep(0.05)
-        workspace.report(f"{name} ends")
+        check_context.report(f"{name} ends")
         return ""
 
     timed = [GpuCheck(name, partial(work, name, True), 9, 4) for name in ("first", "second", "third")]

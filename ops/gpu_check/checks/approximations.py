@@ -1,6 +1,6 @@
 """The checks of features that change the answer: quantization, and the long-context methods.
 
-transformers has none of them, so each is held to the engine on the reference kernels. Its distance from
+transformers has none of them, so each is compared with the engine on the reference kernels. Its distance from
 transformers then shows that it was in effect, and that it did no more harm than it should.
 """
 
@@ -32,68 +32,86 @@ _QUANTIZED: dict[str, tuple[dict[str, Any], float, float]] = {
     "int4 weights": ({"quantization": "int4"}, 0.04, 0.5),
 }
 _SPARSE: dict[str, Any] = {"sparse_min_tokens": 128, "sparse_budget": 0.4}
-_LONG_CONTEXT_TOLERANCE = 5e-3  # a last bit can decide which pages or rows are chosen
+_LONG_CONTEXT_TOLERANCE = 5e-3  # a last bit can decide which pages or tokens are chosen
 
 
 def approximation_checks() -> Iterator[GpuCheck]:
-    """Lists the checks."""
-    subjects = {name: partial(_quantized, *way) for name, way in _QUANTIZED.items()}
-    subjects |= {f"sparse attention, {policy}": partial(_sparse, policy, {}) for policy in SPARSE_POLICIES}
-    subjects["sparse attention, offloaded"] = partial(_sparse, "gsa", {"sparse_offload_bytes": 16 << 20})
-    subjects["blend"] = partial(_blend)
-    subjects["rerope"] = partial(_rerope)
-    for name, make in subjects.items():
-        yield GpuCheck(name, partial(check_model_case, make), 40, SMALL_ENGINE_GIB)
+    """Yields a check for each quantization format and each long-context method."""
+    builders = {name: partial(_quantized, *variant) for name, variant in _QUANTIZED.items()}
+    builders |= {f"sparse attention, {policy}": partial(_sparse, policy, {}) for policy in SPARSE_POLICIES}
+    builders["sparse attention, offloaded"] = partial(_sparse, "gsa", {"sparse_offload_bytes": 16 << 20})
+    builders["blend"] = partial(_blend)
+    builders["rerope"] = partial(_rerope)
+    for name, build_case in builders.items():
+        yield GpuCheck(name, partial(check_model_case, build_case), 40, SMALL_ENGINE_GIB)
 
 
-def _quantized(settings: dict[str, Any], tolerance: float, most: float, workspace: GpuCheckContext) -> ModelCheckCase:
-    subject = replace(decoder_case("qwen3_moe", workspace), settings=settings, requests=mixed_requests()[:5])
-    return _held_to_reference(subject, tolerance, most)
+def _quantized(
+    settings: dict[str, Any], tolerance: float, max_distance: float, context: GpuCheckContext
+) -> ModelCheckCase:
+    case = replace(decoder_case("qwen3_moe", context), settings=settings, requests=mixed_requests()[:5])
+    return _with_reference_oracle(case, tolerance, max_distance)
 
 
-def _sparse(policy: str, more: dict[str, Any], workspace: GpuCheckContext) -> ModelCheckCase:
-    settings = _SPARSE | {"sparse_attention": policy} | more
+def _sparse(policy: str, extra_settings: dict[str, Any], context: GpuCheckContext) -> ModelCheckCase:
+    settings = _SPARSE | {"sparse_attention": policy} | extra_settings
     if policy == "double":
         shape = [TINY_SHAPE[key] for key in ("num_hidden_layers", "num_key_value_heads", "head_dim")]
-        write_channel_importance(workspace.folder / "sway", np.random.default_rng(0).random(shape, np.float32))
-        settings["sparse_calibration"] = str(workspace.folder / "sway")
-    requests = [replace(own, sparse_from=max(len(own.prompt), _SPARSE["sparse_min_tokens"])) for own in _unscored()]
-    subject = replace(decoder_case("llama", workspace), settings=settings, requests=requests)
-    return _held_to_reference(subject, _LONG_CONTEXT_TOLERANCE)
+        write_channel_importance(
+            context.folder / "channel_importance", np.random.default_rng(0).random(shape, np.float32)
+        )
+        settings["sparse_calibration"] = str(context.folder / "channel_importance")
+    requests = [
+        replace(request, sparse_from=max(len(request.prompt), _SPARSE["sparse_min_tokens"]))
+        for request in _requests_without_prompt_logprobs()
+    ]
+    case = replace(decoder_case("llama", context), settings=settings, requests=requests)
+    return _with_reference_oracle(case, _LONG_CONTEXT_TOLERANCE)
 
 
-def _blend(workspace: GpuCheckContext) -> ModelCheckCase:
-    short, *longer = _unscored()
-    blended = [replace(own, documents=((7, 190), (191, 199), (203, 480)), recompute_ratio=0.2) for own in longer]
-    subject = decoder_case("llama", workspace, num_hidden_layers=4)
-    subject = replace(subject, settings={"blend": True}, requests=[short, *blended])
-    return _held_to_reference(subject, _LONG_CONTEXT_TOLERANCE)
+def _blend(context: GpuCheckContext) -> ModelCheckCase:
+    short, *longer = _requests_without_prompt_logprobs()
+    blended = [
+        replace(request, documents=((7, 190), (191, 199), (203, 480)), recompute_ratio=0.2) for request in longer
+    ]
+    case = decoder_case("llama", context, num_hidden_layers=4)
+    case = replace(case, settings={"blend": True}, requests=[short, *blended])
+    return _with_reference_oracle(case, _LONG_CONTEXT_TOLERANCE)
 
 
-def _rerope(workspace: GpuCheckContext) -> ModelCheckCase:
-    subject = decoder_case("llama", workspace, max_position_embeddings=200)
-    subject = replace(subject, settings={"rerope_window": 70}, requests=_unscored())
-    return _held_to_reference(subject, subject.tolerance)
+def _rerope(context: GpuCheckContext) -> ModelCheckCase:
+    case = decoder_case("llama", context, max_position_embeddings=200)
+    case = replace(case, settings={"rerope_window": 70}, requests=_requests_without_prompt_logprobs())
+    return _with_reference_oracle(case, case.tolerance)
 
 
-def _unscored() -> list[Request]:
+def _requests_without_prompt_logprobs() -> list[Request]:
     """Returns a short request and three long ones, none of which asks for its prompt's logprobs."""
     requests = mixed_requests()[3:]
-    return [replace(own, sampling=replace(own.sampling, max_tokens=32, prompt_logprobs=None)) for own in requests]
+    return [
+        replace(request, sampling=replace(request.sampling, max_tokens=32, prompt_logprobs=None))
+        for request in requests
+    ]
 
 
-def _held_to_reference(subject: ModelCheckCase, tolerance: float, most: float = torch.inf) -> ModelCheckCase:
-    """Changes the subject's oracle. It must then be more than the tolerance from transformers, and at `most` that."""
+def _with_reference_oracle(case: ModelCheckCase, tolerance: float, max_distance: float = torch.inf) -> ModelCheckCase:
+    """Returns the case with the reference kernels as its oracle.
+
+    Its distance from transformers must then be above `tolerance`, and at most `max_distance`.
+    """
 
     def verify(engine: Engine, outputs: OutputsByRequest) -> str:
         gaps = []
-        for request in subject.requests:
-            own = outputs[request.id]
-            gaps.append(values_of(own) - subject.oracle.values(request, tokens_of(own), torch.float32))
-        found = trimmed_mean_error(torch.cat(gaps))
-        if not tolerance < found <= most:
-            raise WrongResultError(f"it is {found:.2g} from transformers, and should be {tolerance:g} to {most:g}")
-        return f"{found:.2g} from transformers"
+        for request in case.requests:
+            generated = outputs[request.id]
+            expected = case.oracle.values(request, tokens_of(generated), torch.float32)
+            gaps.append(values_of(generated) - expected)
+        distance = trimmed_mean_error(torch.cat(gaps))
+        if not tolerance < distance <= max_distance:
+            raise WrongResultError(
+                f"it is {distance:.2g} from transformers, and should be {tolerance:g} to {max_distance:g}"
+            )
+        return f"{distance:.2g} from transformers"
 
-    oracle = ReferenceOracle(subject.config("cpu", torch.float32))
-    return replace(subject, oracle=oracle, tolerance=tolerance, verify=verify)
+    oracle = ReferenceOracle(case.config("cpu", torch.float32))
+    return replace(case, oracle=oracle, tolerance=tolerance, verify=verify)

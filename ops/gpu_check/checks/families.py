@@ -26,48 +26,52 @@ from shoal.ops.seeded.vision import IMAGE_TOKEN, VISION_VOCAB_SIZE, image_file_b
 
 SMALL_ENGINE_GIB = 1.5  # a small engine, which is mostly its CUDA context and cuBLAS's workspaces
 
-_HOSTED = ("cohere2", "olmoe")  # which transformers runs: one with windows, and one with experts
+_TRANSFORMERS_FAMILIES = ("cohere2", "olmoe")  # one has sliding windows, and one experts
 _PUBLISHED = {"Llama 3.1 8B": LLAMA_8B, "Qwen3-30B-A3B": QWEN3_MOE}
 
 
 def family_checks() -> Iterator[GpuCheck]:
-    """Lists the checks. Families with more than Llama's parts have more kernels to compile."""
+    """Yields a check for each family. Those with more parts than Llama have more kernels to compile."""
     for family in FAMILIES:
         seconds = 45 if family in FAMILY_SHAPES else 30
         yield GpuCheck(
             f"family {family}", partial(check_model_case, partial(decoder_case, family)), seconds, SMALL_ENGINE_GIB
         )
     for family in VISION_FAMILIES:
-        yield GpuCheck(f"images, {family}", partial(check_model_case, partial(_seeing, family)), 40, SMALL_ENGINE_GIB)
+        yield GpuCheck(
+            f"images, {family}", partial(check_model_case, partial(_vision_case, family)), 40, SMALL_ENGINE_GIB
+        )
     for family in ENCODERS:
         yield GpuCheck(
-            f"vectors, {family}", partial(check_model_case, partial(_classifier, family)), 20, SMALL_ENGINE_GIB
+            f"pooling, {family}", partial(check_model_case, partial(_classifier_case, family)), 20, SMALL_ENGINE_GIB
         )
-    yield GpuCheck("vectors, qwen3", partial(check_model_case, _embedder), 20, SMALL_ENGINE_GIB)
-    for family in _HOSTED:
+    yield GpuCheck("pooling, qwen3", partial(check_model_case, _embedding_case), 20, SMALL_ENGINE_GIB)
+    for family in _TRANSFORMERS_FAMILIES:
         yield GpuCheck(
             f"transformers fallback, {family}",
-            partial(check_model_case, partial(_hosted, family)),
+            partial(check_model_case, partial(_transformers_case, family)),
             30,
             SMALL_ENGINE_GIB,
         )
     for name, shape in _PUBLISHED.items():
-        yield GpuCheck(f"layers of {name}", partial(check_model_case, partial(_published, shape)), 65, memory_gib=9)
+        yield GpuCheck(
+            f"layers of {name}", partial(check_model_case, partial(_published_case, shape)), 65, memory_gib=9
+        )
 
 
-def decoder_case(family: str, workspace: GpuCheckContext, **shape: Any) -> ModelCheckCase:
+def decoder_case(family: str, context: GpuCheckContext, **shape: Any) -> ModelCheckCase:
     """Returns a small seeded model of the family, with transformers as its oracle."""
-    folder = workspace.folder / "model"
+    folder = context.folder / "model"
     model = tiny_checkpoint(folder, family, **shape)
     return ModelCheckCase(folder, TransformersOracle(model, TINY_VOCAB))
 
 
-def _hosted(family: str, workspace: GpuCheckContext) -> ModelCheckCase:
-    return replace(decoder_case(family, workspace), allow_nondeterminism=True)
+def _transformers_case(family: str, context: GpuCheckContext) -> ModelCheckCase:
+    return replace(decoder_case(family, context), allow_nondeterminism=True)
 
 
-def _seeing(family: str, workspace: GpuCheckContext) -> ModelCheckCase:
-    folder = workspace.folder / "model"
+def _vision_case(family: str, context: GpuCheckContext) -> ModelCheckCase:
+    folder = context.folder / "model"
     oracle = TransformersOracle(vision_checkpoint(folder, family), VISION_VOCAB_SIZE)
     vision = read_model_config(EngineConfig(model=str(folder))).spec.vision
     assert vision
@@ -81,7 +85,7 @@ def _seeing(family: str, workspace: GpuCheckContext) -> ModelCheckCase:
 
 
 def _with_images(request: Request, geometry: ImageGeometry, sizes: list[tuple[int, int]]) -> Request:
-    """Appends pictures of those sizes to the prompt, with a token of text after each run of image tokens."""
+    """Appends images of those sizes to the prompt, with a token of text after each run of image tokens."""
     prompt = list(request.prompt)
     images = []
     for size in sizes:
@@ -99,37 +103,38 @@ def _with_images(request: Request, geometry: ImageGeometry, sizes: list[tuple[in
     return replace(request, prompt=prompt, images=tuple(images))
 
 
-def _classifier(family: str, workspace: GpuCheckContext) -> ModelCheckCase:
-    folder = workspace.folder / "model"
+def _classifier_case(family: str, context: GpuCheckContext) -> ModelCheckCase:
+    folder = context.folder / "model"
     shape: HFConfig = {"hidden_dim": TINY_SHAPE["intermediate_size"]} if family == "distilbert" else {}
     model = tiny_checkpoint(folder, family, kind="AutoModelForSequenceClassification", num_labels=32, **shape)
     whole_texts = {"max_num_batched_tokens": SMALL_ENGINE_SETTINGS["max_model_len"]}
     return ModelCheckCase(folder, TransformersOracle(model, TINY_VOCAB), _pooled_requests(), whole_texts)
 
 
-def _embedder(workspace: GpuCheckContext) -> ModelCheckCase:
-    folder = workspace.folder / "model"
+def _embedding_case(context: GpuCheckContext) -> ModelCheckCase:
+    folder = context.folder / "model"
     model = tiny_checkpoint(folder, "qwen3")
     return ModelCheckCase(folder, TransformersOracle(model.model, TINY_VOCAB), _pooled_requests(), {"convert": "embed"})
 
 
 def _pooled_requests() -> list[Request]:
-    """Leaves out the lowest ids, since RoBERTa takes one of them for padding."""
+    """Returns pooling requests without the lowest token ids, since RoBERTa takes one of those for padding."""
     return [
-        Request(own.id, [max(2, token) for token in own.prompt], pooling=PoolingParams()) for own in mixed_requests()
+        Request(request.id, [max(2, token) for token in request.prompt], pooling=PoolingParams())
+        for request in mixed_requests()
     ]
 
 
-def _published(shape: HFConfig, workspace: GpuCheckContext) -> ModelCheckCase:
+def _published_case(shape: HFConfig, context: GpuCheckContext) -> ModelCheckCase:
     """Returns the first layers of a published shape, whose products take other tiles and libraries than small ones.
 
-    The mixture has one layer, which is as large as three of the dense model's.
+    The MoE model has one layer, which is as large as three of the dense model's.
     """
     shape = shape | {"vocab_size": 8192, "num_hidden_layers": 1 if "num_experts" in shape else 2}
-    if workspace.device == "cpu":
+    if context.device == "cpu":
         shape |= {"hidden_size": 128, "intermediate_size": 64, "moe_intermediate_size": 32, "head_dim": 16}
-    folder = workspace.folder / "model"
-    oracle = TransformersOracle(seeded_checkpoint(folder, shape, workspace.device).float(), shape["vocab_size"])
+    folder = context.folder / "model"
+    oracle = TransformersOracle(seeded_checkpoint(folder, shape, context.device).float(), shape["vocab_size"])
     settings = {"max_num_seqs": 32, "max_num_batched_tokens": 512}
     first = mixed_requests()[3]
     crowd = [

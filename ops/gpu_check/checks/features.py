@@ -28,12 +28,15 @@ _DRAFTERS += [("mtp", "deepseek_v3"), ("mtp", "qwen3_next")]
 
 
 def feature_checks(no_flashinfer: str | None, no_fla: str | None) -> Iterator[GpuCheck]:
-    """Lists the checks. The arguments say why those libraries cannot be used, if they cannot."""
+    """Yields a check for each feature. The arguments say why those libraries cannot be used, if they cannot."""
 
     def check(
-        name: str, make: Callable[[GpuCheckContext], ModelCheckCase], seconds: float, obstacle: str | None = None
+        name: str,
+        build_case: Callable[[GpuCheckContext], ModelCheckCase],
+        seconds: float,
+        skip_reason: str | None = None,
     ) -> GpuCheck:
-        return GpuCheck(name, partial(check_model_case, make), seconds, SMALL_ENGINE_GIB, obstacle)
+        return GpuCheck(name, partial(check_model_case, build_case), seconds, SMALL_ENGINE_GIB, skip_reason)
 
     for family in ("llama", "qwen3_moe"):
         yield check(f"adapters, {family}", partial(_adapters, family), 50)
@@ -47,14 +50,14 @@ def feature_checks(no_flashinfer: str | None, no_fla: str | None) -> Iterator[Gp
     yield check("not deterministic, with flash-linear-attention", _linear_attention, 100, no_fla)
 
 
-def _adapters(family: str, workspace: GpuCheckContext) -> ModelCheckCase:
-    """Returns a subject whose steps mix two adapters of different ranks with requests that have none."""
-    folder = workspace.folder / "model"
+def _adapters(family: str, context: GpuCheckContext) -> ModelCheckCase:
+    """Returns a case whose steps mix two adapters of different ranks with requests that have none."""
+    folder = context.folder / "model"
     model = tiny_checkpoint(folder, family)
     paths = {}
     merged = {}
     for rank in (16, 48):
-        path = workspace.folder / f"adapter-{rank}"
+        path = context.folder / f"adapter-{rank}"
         adapter, adapted_model = seeded_adapter(model, path, rank)
         paths[adapter] = path
         merged[adapter] = adapted_model
@@ -66,23 +69,26 @@ def _adapters(family: str, workspace: GpuCheckContext) -> ModelCheckCase:
         engine.lora_slots.set_slots({adapter: slot for slot, adapter in enumerate(paths)})
 
     choices = [*paths, ""]
-    requests = [replace(own, adapter=choices[index % len(choices)]) for index, own in enumerate(mixed_requests())]
+    requests = [
+        replace(request, adapter=choices[index % len(choices)]) for index, request in enumerate(mixed_requests())
+    ]
     oracle = TransformersOracle(model, TINY_VOCAB, merged)
     return ModelCheckCase(folder, oracle, requests, {"max_loras": len(paths)}, prepare=load)
 
 
-def _drafting(drafter: str, family: str, workspace: GpuCheckContext) -> ModelCheckCase:
-    folder = workspace.folder / "model"
+def _drafting(drafter: str, family: str, context: GpuCheckContext) -> ModelCheckCase:
+    """Returns a case with speculative decoding, which must accept some draft tokens and change no bit."""
+    folder = context.folder / "model"
     model = tiny_checkpoint(folder, family)
     flag = drafter
     if drafter == "model":
         flag = str(folder)
     elif drafter == "eagle":
-        flag = str(workspace.folder / "head")
-        draft_heads.save_eagle(model, workspace.folder / "head")
+        flag = str(context.folder / "head")
+        draft_heads.save_eagle(model, context.folder / "head")
     elif drafter == "eagle3":
-        flag = str(workspace.folder / "head")
-        draft_heads.save_eagle3(model, workspace.folder / "head")
+        flag = str(context.folder / "head")
+        draft_heads.save_eagle3(model, context.folder / "head")
     elif drafter == "mtp":
         draft_heads.add_mtp_head(model, folder)
     # A seeded drafter is rarely right, unless a request has few tokens to choose from.
@@ -105,65 +111,65 @@ def _drafts_accepted(engine: Engine, outputs: OutputsByRequest) -> str:
     return found
 
 
-def _offloaded(workspace: GpuCheckContext) -> ModelCheckCase:
-    """Returns a mixture with so much offloaded that both experts and whole layers are in host memory."""
-    subject = decoder_case("dots1", workspace, num_hidden_layers=7)
-    on_cpu = workspace.device == "cpu"
+def _offloaded(context: GpuCheckContext) -> ModelCheckCase:
+    """Returns a MoE model with so much offloaded that both experts and whole layers are in host memory."""
+    case = decoder_case("dots1", context, num_hidden_layers=7)
+    on_cpu = context.device == "cpu"
     return replace(
-        subject,
+        case,
         settings={"cpu_offload_gb": 1.0},
         equivalent_settings={"cpu_offload_gb": 0.0},
         allow_nondeterminism=on_cpu,
     )
 
 
-def _reloaded(workspace: GpuCheckContext) -> ModelCheckCase:
-    """Returns a subject that starts with other weights, and gets its own after a sleep, as an update would."""
-    subject = decoder_case("qwen3_moe", workspace)
-    tiny_checkpoint(workspace.folder / "before", "qwen3_moe", seed=1)
-    headers = read_model_config(EngineConfig(model=str(subject.folder))).headers
+def _reloaded(context: GpuCheckContext) -> ModelCheckCase:
+    """Returns a case that starts with other weights, and loads the right ones after a sleep, as an update would."""
+    case = decoder_case("qwen3_moe", context)
+    tiny_checkpoint(context.folder / "before", "qwen3_moe", seed=1)
+    headers = read_model_config(EngineConfig(model=str(case.folder))).headers
 
     def reload(engine: Engine) -> None:
-        generate(engine, subject.requests[:3])
+        generate(engine, case.requests[:3])
         before = torch.cuda.memory_allocated()
         engine.runner.set_asleep(set(get_args(MemoryTag)))
         freed = before - torch.cuda.memory_allocated()
-        if workspace.device == "cuda" and freed < 0.9 * SMALL_ENGINE_SETTINGS["kv_cache_memory_bytes"]:
+        if context.device == "cuda" and freed < 0.9 * SMALL_ENGINE_SETTINGS["kv_cache_memory_bytes"]:
             raise WrongResultError(f"sleep freed {freed:,} bytes, which is less than the KV pool")
         engine.runner.set_asleep(set())
         engine.runner.prepare_reload(Checkpoint(headers), headers.keys())()
         engine.invalidate_kv_cache(keep=False)
 
     return replace(
-        subject, folder=workspace.folder / "before", prepare=reload, equivalent_settings={"model": str(subject.folder)}
+        case, folder=context.folder / "before", prepare=reload, equivalent_settings={"model": str(case.folder)}
     )
 
 
-def _eager(workspace: GpuCheckContext) -> ModelCheckCase:
-    subject = decoder_case("qwen3_moe", workspace)
+def _eager(context: GpuCheckContext) -> ModelCheckCase:
+    case = decoder_case("qwen3_moe", context)
     settings = {"enforce_eager": True, "async_scheduling": False}
-    return replace(subject, settings=settings, equivalent_settings={"enforce_eager": False, "async_scheduling": None})
+    return replace(case, settings=settings, equivalent_settings={"enforce_eager": False, "async_scheduling": None})
 
 
-def _not_deterministic(workspace: GpuCheckContext) -> ModelCheckCase:
-    return replace(decoder_case("qwen3_moe", workspace), settings={"deterministic": False}, allow_nondeterminism=True)
+def _not_deterministic(context: GpuCheckContext) -> ModelCheckCase:
+    return replace(decoder_case("qwen3_moe", context), settings={"deterministic": False}, allow_nondeterminism=True)
 
 
-def _flashinfer(workspace: GpuCheckContext) -> ModelCheckCase:
+def _flashinfer(context: GpuCheckContext) -> ModelCheckCase:
     return _with_library(
-        decoder_case("llama", workspace, head_dim=128), "flashinfer", {"attention_backend": "flashinfer"}
+        decoder_case("llama", context, head_dim=128), "flashinfer", {"attention_backend": "flashinfer"}
     )
 
 
-def _linear_attention(workspace: GpuCheckContext) -> ModelCheckCase:
-    """Returns a subject with a chunk long enough for the library."""
-    subject = decoder_case("qwen3_5_text", workspace)
-    unscored = [replace(own, sampling=replace(own.sampling, prompt_logprobs=None)) for own in subject.requests]
-    return _with_library(replace(subject, requests=unscored), "fla", {"max_num_batched_tokens": 2048})
+def _linear_attention(context: GpuCheckContext) -> ModelCheckCase:
+    """Returns a case with a chunk long enough for the library."""
+    case = decoder_case("qwen3_5_text", context)
+    unscored = [replace(request, sampling=replace(request.sampling, prompt_logprobs=None)) for request in case.requests]
+    return _with_library(replace(case, requests=unscored), "fla", {"max_num_batched_tokens": 2048})
 
 
-def _with_library(subject: ModelCheckCase, library: str, settings: dict[str, Any]) -> ModelCheckCase:
-    """Has the subject opt out of determinism, and requires that its engine then uses the library."""
+def _with_library(case: ModelCheckCase, library: str, settings: dict[str, Any]) -> ModelCheckCase:
+    """Returns the case with determinism off, and with a check that its engine then uses the library."""
 
     def verify(engine: Engine, outputs: OutputsByRequest) -> str:
         if f"/{library}" not in engine.backend.numerics:
@@ -171,4 +177,4 @@ def _with_library(subject: ModelCheckCase, library: str, settings: dict[str, Any
         return engine.backend.numerics
 
     settings = settings | {"deterministic": False}
-    return replace(subject, settings=settings, dtypes=(torch.bfloat16,), allow_nondeterminism=True, verify=verify)
+    return replace(case, settings=settings, dtypes=(torch.bfloat16,), allow_nondeterminism=True, verify=verify)

@@ -27,7 +27,7 @@ _SMALL = CaseSizes(
 
 
 def kernel_checks(device: str, no_flashinfer: str | None) -> Iterator[GpuCheck]:
-    """Lists the checks. The interpreter is slow and cannot multiply bfloat16, so it takes only float32."""
+    """Yields the kernel checks. The interpreter is slow and cannot multiply bfloat16, so it takes only float32."""
     for dtype in DTYPES if device == "cuda" else [torch.float32]:
         for part in range(_PARTS):
             name = f"kernels in {str(dtype).removeprefix('torch.')}, part {part + 1}"
@@ -37,24 +37,24 @@ def kernel_checks(device: str, no_flashinfer: str | None) -> Iterator[GpuCheck]:
     )
 
 
-def _check_part(dtype: torch.dtype, part: int, workspace: GpuCheckContext) -> str:
-    from shoal.kernels.check.run_on_gpu import (
-        compare_with_reference,  # here, since Triton reads its settings as it is imported
-    )
+def _check_part(dtype: torch.dtype, part: int, context: GpuCheckContext) -> str:
+    """Compares one of the `_PARTS` runs of cases with the reference."""
+    # Imported here, since Triton reads its settings when it is imported.
+    from shoal.kernels.check.run_on_gpu import compare_with_reference
 
-    every = [case for case in all_cases(LLAMA_8B if workspace.device == "cuda" else _SMALL) if not case.flashinfer]
-    lines = []
-    for case in every[len(every) * part // _PARTS : len(every) * (part + 1) // _PARTS]:
+    cases = [case for case in all_cases(LLAMA_8B if context.device == "cuda" else _SMALL) if not case.flashinfer]
+    results = []
+    for case in cases[len(cases) * part // _PARTS : len(cases) * (part + 1) // _PARTS]:
         print(case.name, flush=True)  # for the log, in case the process hangs or dies
-        line = KernelCaseResult(case.name, "ran")
-        with line.record_failure():
-            compare_with_reference(case, _backend(workspace.device, dtype, case))
+        result = KernelCaseResult(case.name, "ran")
+        with result.record_failure():
+            compare_with_reference(case, _backend(context.device, dtype, case))
             torch.cuda.empty_cache()
-        lines.append(line)
-    return _verdict(lines)
+        results.append(result)
+    return _verdict(results)
 
 
-def _check_flashinfer(workspace: GpuCheckContext) -> str:
+def _check_flashinfer(context: GpuCheckContext) -> str:
     from shoal.kernels.check.run_on_gpu import check_on_gpu
 
     return _verdict(check_on_gpu([case for case in all_cases(LLAMA_8B) if case.flashinfer], torch.bfloat16))
@@ -67,8 +67,9 @@ def _backend(device: str, dtype: torch.dtype, case: KernelCase) -> Backend:
     return CudaBackend(dtype, case.invariant) if device == "cuda" else TritonBackend(dtype, "cpu", case.invariant)
 
 
-def _verdict(lines: list[KernelCaseResult]) -> str:
-    wrong = [f"{line.kernel}: {line.detail}" for line in lines if line.status != "ran"]
+def _verdict(results: list[KernelCaseResult]) -> str:
+    """Returns a summary if every case ran, and otherwise raises WrongResultError with the others' details."""
+    wrong = [f"{result.kernel}: {result.detail}" for result in results if result.status != "ran"]
     if wrong:
-        raise WrongResultError("\n".join([f"{len(wrong)} of {len(lines)} cases do not match the reference", *wrong]))
-    return f"{len(lines)} cases match the reference"
+        raise WrongResultError("\n".join([f"{len(wrong)} of {len(results)} cases do not match the reference", *wrong]))
+    return f"{len(results)} cases match the reference"

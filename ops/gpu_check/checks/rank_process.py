@@ -14,17 +14,22 @@ from shoal.engine.distributed.parallel_state import Rendezvous
 from shoal.engine.loop import EngineLoop
 
 
-def run_rank(config: EngineConfig, rank: int, store: Path, secret: bytes, link: Connection) -> None:
-    """Runs the requests that come over the link, and sends back each step's outputs. An error ends the process."""
+def run_rank(config: EngineConfig, rank: int, store: Path, secret: bytes, connection: Connection) -> None:
+    """Runs the requests that arrive on the connection, and sends back each step's outputs.
+
+    An error ends the process.
+    """
     torch.set_num_threads(1)
-    # NCCL refuses two ranks of one host on one GPU. As hosts of their own, they are joined by loopback sockets.
+    # NCCL refuses two ranks of one host on one GPU. Posing as separate hosts, they use loopback sockets.
     hosts = tuple(f"host-{index}" for index in range(read_parallel_layout(config).world_size))
     os.environ.update(NCCL_HOSTID=hosts[rank], NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1", GLOO_SOCKET_IFNAME="lo")
-    loop = EngineLoop(config, (rank, len(hosts)), link.send, Rendezvous(rank, hosts, "127.0.0.1", str(store), secret))
+    loop = EngineLoop(
+        config, (rank, len(hosts)), connection.send, Rendezvous(rank, hosts, "127.0.0.1", str(store), secret)
+    )
 
     def take_requests() -> None:
         while True:
-            loop.add_requests(link.recv())
+            loop.add_requests(connection.recv())
 
     try:
         loop.started.result()

@@ -29,52 +29,58 @@ _NCCL_GIB = 1.0  # for a rank's communicators
 
 
 def rank_checks() -> Iterator[GpuCheck]:
-    """Lists the checks."""
+    """Yields a check for each parallel layout."""
     for name, layout in _LAYOUTS.items():
         yield GpuCheck(f"two ranks, {name}", partial(_check_layout, layout), 75, 2 * (SMALL_ENGINE_GIB + _NCCL_GIB))
 
 
-def _check_layout(layout: dict[str, Any], workspace: GpuCheckContext) -> str:
-    subject = replace(decoder_case("qwen3_moe", workspace), settings=layout)
+def _check_layout(layout: dict[str, Any], context: GpuCheckContext) -> str:
+    case = replace(decoder_case("qwen3_moe", context), settings=layout)
     distances = []
-    for dtype in subject.dtypes:
-        with _running(subject.config(workspace.device, dtype), workspace.folder / f"store-{dtype}") as generate:
-            outputs = generate(subject.requests)
-            distances.append(check_values(subject.requests, outputs, subject.oracle, dtype, subject.tolerance))
-            check_same_bits(generate, subject.requests, outputs)
+    for dtype in case.dtypes:
+        with _start_ranks(case.config(context.device, dtype), context.folder / f"store-{dtype}") as generate:
+            outputs = generate(case.requests)
+            distances.append(check_values(case.requests, outputs, case.oracle, dtype, case.tolerance))
+            check_same_bits(generate, case.requests, outputs)
     return f"from transformers, {' and '.join(distances)}; the same bits"
 
 
 @contextlib.contextmanager
-def _running(config: EngineConfig, store: Path) -> Iterator[GenerateFn]:
-    """Starts the ranks, and gives a way to run requests on them."""
+def _start_ranks(config: EngineConfig, store: Path) -> Iterator[GenerateFn]:
+    """Starts the ranks, and yields a function that runs requests on them."""
     context = multiprocessing.get_context("spawn")
     layout = read_parallel_layout(config)
     secret = secrets.token_bytes(32)
-    links = []
+    connections = []
     with contextlib.ExitStack() as stack:
         for rank in range(layout.world_size):
-            ours, theirs = context.Pipe()
-            process = context.Process(target=run_rank, args=(config, rank, store, secret, theirs))
+            parent_end, child_end = context.Pipe()
+            process = context.Process(target=run_rank, args=(config, rank, store, secret, child_end))
             process.start()
-            theirs.close()
+            child_end.close()
             stack.callback(process.join)
             stack.callback(process.kill)
-            links.append(ours)
-        yield partial(_generate, links, [link for rank, link in enumerate(links) if layout.is_leader(rank)])
+            connections.append(parent_end)
+        yield partial(
+            _generate,
+            connections,
+            [connection for rank, connection in enumerate(connections) if layout.is_leader(rank)],
+        )
 
 
-def _generate(links: list[Connection], leaders: list[Connection], requests: Sequence[Request]) -> OutputsByRequest:
-    """Deals the requests to the lanes' leaders in turn, and waits for their ends."""
+def _generate(
+    connections: list[Connection], leaders: list[Connection], requests: Sequence[Request]
+) -> OutputsByRequest:
+    """Deals the requests to the engines' leader ranks in turn, and returns the outputs once all have finished."""
     for index, leader in enumerate(leaders):
         leader.send(list(requests[index :: len(leaders)]))
     outputs: OutputsByRequest = defaultdict(list)
-    while sum(own[-1].finish_reason is not None for own in outputs.values()) < len(requests):
-        ready = wait(links)
-        for rank, link in enumerate(links):
-            if link in ready:
+    while sum(generated[-1].finish_reason is not None for generated in outputs.values()) < len(requests):
+        ready = wait(connections)
+        for rank, connection in enumerate(connections):
+            if connection in ready:
                 try:
-                    collect_outputs(outputs, link.recv())
+                    collect_outputs(outputs, connection.recv())
                 except (EOFError, OSError):
                     raise RuntimeError(f"rank {rank} has ended") from None
     return outputs

@@ -17,10 +17,12 @@ from shoal.ops.gpu_check.timing.roofline import kv_bytes
 from shoal.ops.gpu_check.timing.timed_model import TimedModel
 from shoal.ops.seeded.large import QWEN3_SMALL
 
-_NEEDED = ("ray", "pydantic", "msgspec", "aiohttp", "psutil")
+_REQUIRED_PACKAGES = ("ray", "pydantic", "msgspec", "aiohttp", "psutil")
 
 
 class _ServingLoad(NamedTuple):
+    """The shape of one HTTP load. `streams` is the number of requests in flight at once."""
+
     streams: int
     prompts: int
     samples: int  # requests for each prompt
@@ -48,39 +50,39 @@ _KV_TOKENS = 104_000  # a little more than the largest load holds at once
 
 
 def serving_checks(device: str, layers: int) -> Iterator[GpuCheck]:
-    """Lists the checks. With the small model the host is the limit, and with the large one the GPU."""
-    missing = [name for name in _NEEDED if not importlib.util.find_spec(name)]
-    obstacle = f"it needs {', '.join(missing)}" if missing else None
+    """Yields a check for each of two models. The host limits the small one, and the GPU the large one."""
+    missing = [name for name in _REQUIRED_PACKAGES if not importlib.util.find_spec(name)]
+    skip_reason = f"it needs {', '.join(missing)}" if missing else None
     # Each holds its memory while it waits to have the GPU alone, so they are started among the short checks.
-    for stated, seconds in ((TIMED_LLAMA, 35), (TimedModel("Qwen3-0.6B", QWEN3_SMALL), 25)):
-        model = stated.scaled_for(device, layers)
+    for full_model, seconds in ((TIMED_LLAMA, 35), (TimedModel("Qwen3-0.6B", QWEN3_SMALL), 25)):
+        model = full_model.scaled_for(device, layers)
         yield GpuCheck(
             f"serve {model.name}",
             partial(_check_server, model),
             seconds,
             model.estimate_memory_gib(_KV_TOKENS),
-            obstacle,
+            skip_reason,
         )
 
 
-def _check_server(model: TimedModel, workspace: GpuCheckContext) -> str:
+def _check_server(model: TimedModel, context: GpuCheckContext) -> str:
     """Reports each load's rate. It fails if a request does, or if one gets fewer tokens than it asked for."""
     from shoal.ops.bench.harness import servers, workloads  # here, since they need aiohttp and psutil
 
-    _declare_package(workspace.folder)
-    command = [sys.executable, "-m", "shoal", "serve", str(model.checkpoint(workspace))]
-    command += ["--host", "127.0.0.1", "--port", "{port}", "--device", workspace.device, "--max-loras", "0"]
+    _declare_package(context.folder)
+    command = [sys.executable, "-m", "shoal", "serve", str(model.checkpoint(context))]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--device", context.device, "--max-loras", "0"]
     command += ["--max-model-len", "2048", "--kv-cache-memory-bytes", str(kv_bytes(model.spec, _KV_TOKENS))]
     vocab_size = model.spec.vocab_size
     with servers.run_server(shlex.join(command)) as server:
         asyncio.run(workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, vocab_size))
-        workspace.acquire_gpu()
-        for stated in _LOADS:
-            load = stated if workspace.device == "cuda" else stated.shrunk()
+        context.acquire_gpu()
+        for full_load in _LOADS:
+            load = full_load if context.device == "cuda" else full_load.shrunk()
             workload = workloads.Workload(**load._asdict(), temperature=1.0 if load.samples > 1 else 0.0)
             result = asyncio.run(workloads.run_workload(server.url, workload, vocab_size))
             rates = f"{result.tokens_per_second:,.0f} tokens/s, the first in {result.first_token_ms:.0f} ms"
-            workspace.report(f"serve {model.name}, {load.name}: {rates}")
+            context.report(f"serve {model.name}, {load.name}: {rates}")
     return f"{len(_LOADS)} loads were served in full"
 
 

@@ -15,9 +15,9 @@ import torch
 from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.check.roofline import measure_gpu_roofline
 from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, StepTimingResult, WrongResultError
 from shoal.ops.gpu_check.comparison import check_same_bits
-from shoal.ops.gpu_check.device import measure_gpu_roofline
 from shoal.ops.gpu_check.engines import generate
 from shoal.ops.gpu_check.model_case import mixed_requests
 from shoal.ops.gpu_check.timing.roofline import (
@@ -37,7 +37,7 @@ TIMED_LLAMA = TimedModel("Llama 3.1 8B", LLAMA_8B | {"max_position_embeddings": 
 _WARM_STEPS = 8
 _TIMED_STEPS = 40
 _PROMPT_RUNS = 3  # after one that is not timed
-_ROOM = 128  # tokens of KV that a stream may add to its prompt
+_OUTPUT_ROOM = 128  # tokens of KV that a stream may add to its prompt
 
 
 def step_check(device: str, layers: int) -> GpuCheck:
@@ -49,16 +49,23 @@ def step_check(device: str, layers: int) -> GpuCheck:
 
 
 def _kv_tokens() -> int:
-    needs = (own.contexts * own.context + own.streams * _ROOM + own.prompts * own.prompt for own in TIMED_STEP_SHAPES)
+    """Returns how many tokens the KV cache must hold for the largest timed step."""
+    needs = (
+        shape.contexts * shape.context + shape.streams * _OUTPUT_ROOM + shape.prompts * shape.prompt
+        for shape in TIMED_STEP_SHAPES
+    )
     return max(_CONTEXT, *needs)
 
 
-def _check_steps(model: TimedModel, workspace: GpuCheckContext) -> str:
-    """Reports each kind's time. It fails on other bits, on a decode step that waits for the device, or on an error."""
-    on_gpu = workspace.device == "cuda"
+def _check_steps(model: TimedModel, context: GpuCheckContext) -> str:
+    """Reports the time of each kind of step.
+
+    It fails if the bits depend on the batch, if a decode step waits for the device, or on an error.
+    """
+    on_gpu = context.device == "cuda"
     config = EngineConfig(
-        model=str(model.checkpoint(workspace)),
-        device=workspace.device,
+        model=str(model.checkpoint(context)),
+        device=context.device,
         kv_cache_memory_bytes=kv_bytes(model.spec, _kv_tokens() if on_gpu else 20000),
         max_model_len=None if on_gpu else 16384,
         max_loras=0,  # steps without adapters replay the same graphs either way
@@ -68,25 +75,25 @@ def _check_steps(model: TimedModel, workspace: GpuCheckContext) -> str:
     requests = mixed_requests()
     check_same_bits(partial(generate, engine), requests, generate(engine, requests))
 
-    workspace.acquire_gpu()
-    limits = measure_gpu_roofline(workspace.device)
-    workspace.report(f"measured: {limits.bytes_per_second / 1e12:.3g} TB/s and {limits.flops / 1e12:.3g} TFLOP/s")
+    context.acquire_gpu()
+    roofline = measure_gpu_roofline(context.device)
+    context.report(f"measured: {roofline.bytes_per_second / 1e12:.3g} TB/s and {roofline.flops / 1e12:.3g} TFLOP/s")
     is_h200 = on_gpu and "H200" in torch.cuda.get_device_name()
     if not is_h200:
-        workspace.report("each aim is the H200's, times this floor over the H200's floor")
+        context.report("each aim is the H200's, times this floor over the H200's floor")
     timer = StepTimer(engine)
     failures = []
-    for stated in TIMED_STEP_SHAPES:
-        kind = stated if on_gpu else stated.scaled_for_cpu()
+    for full_shape in TIMED_STEP_SHAPES:
+        shape = full_shape if on_gpu else full_shape.scaled_for_cpu()
         try:
-            seconds = timer.steady_seconds(kind) if kind.streams else timer.prompt_seconds(kind)
+            seconds = timer.steady_seconds(shape) if shape.streams else timer.prompt_seconds(shape)
         except Exception as error:  # time on a GPU is short, so the other kinds are still tried
             traceback.print_exc()
-            failures.append(f"{kind.name}: {error}")
+            failures.append(f"{shape.name}: {error}")
             engine.reset()
             continue
-        aim = aim_ms(stated, TIMED_LLAMA.spec, floor_ms(kind, model.spec, H200_ROOFLINE if is_h200 else limits))
-        workspace.report(StepTimingResult(kind.name, 1000 * seconds, floor_ms(kind, model.spec, limits), aim))
+        aim = aim_ms(full_shape, TIMED_LLAMA.spec, floor_ms(shape, model.spec, H200_ROOFLINE if is_h200 else roofline))
+        context.report(StepTimingResult(shape.name, 1000 * seconds, floor_ms(shape, model.spec, roofline), aim))
     if failures:
         raise WrongResultError("\n".join(failures))
     return f"{len(TIMED_STEP_SHAPES)} kinds timed; the same bits; {engine.backend.numerics}"
@@ -100,48 +107,51 @@ class StepTimer:
         self._random = random.Random(0)
         self._ids = itertools.count()
 
-    def prompt_seconds(self, kind: TimedStepShape) -> float:
+    def prompt_seconds(self, shape: TimedStepShape) -> float:
         """Returns the median time from adding new prompts to having their first tokens."""
         runs = []
         for _ in range(1 + _PROMPT_RUNS):
-            requests = self._new_prompts(kind.prompts, kind.prompt)
-            began = time.perf_counter()
+            requests = self._new_prompts(shape.prompts, shape.prompt)
+            started = time.perf_counter()
             generate(self._engine, requests)
-            runs.append(time.perf_counter() - began)
+            runs.append(time.perf_counter() - started)
         return statistics.median(runs[1:])
 
-    def steady_seconds(self, kind: TimedStepShape) -> float:
+    def steady_seconds(self, shape: TimedStepShape) -> float:
         """Returns the mean time of a step in which every stream decodes, and any new prompts run whole."""
-        streams = self._start_streams(kind)
-        arrivals = [self._new_prompts(kind.prompts, kind.prompt) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
+        streams = self._start_streams(shape)
+        arrivals = [self._new_prompts(shape.prompts, shape.prompt) for _ in range(_WARM_STEPS + _TIMED_STEPS)]
         for requests in arrivals[:_WARM_STEPS]:
             self._step(requests)
-        watches = self._engine.backend.device.type == "cuda" and not kind.prompts
-        with _waiting_forbidden() if watches else contextlib.nullcontext():
-            began = time.perf_counter()
+        forbid_waits = self._engine.backend.device.type == "cuda" and not shape.prompts
+        with _waiting_forbidden() if forbid_waits else contextlib.nullcontext():
+            started = time.perf_counter()
             tokens = sum(map(self._step, arrivals[_WARM_STEPS:]))
-            seconds = time.perf_counter() - began
+            seconds = time.perf_counter() - started
         for request in streams:
             self._engine.abort_request(request.id)
         generate(self._engine, [])
-        expected = (kind.streams + kind.prompts) * _TIMED_STEPS
+        expected = (shape.streams + shape.prompts) * _TIMED_STEPS
         if tokens != expected:
             raise WrongResultError(f"{_TIMED_STEPS} steps made {tokens} tokens, and should have made {expected}")
         return seconds / _TIMED_STEPS
 
-    def _start_streams(self, kind: TimedStepShape) -> list[Request]:
-        """Caches the prompts first, so that no stream decodes far ahead while the others' prompts run."""
-        prompts = self._new_prompts(kind.contexts, kind.context)
+    def _start_streams(self, shape: TimedStepShape) -> list[Request]:
+        """Adds the decoding requests, and steps until they all run in one step.
+
+        The prompts are cached first, so that no stream decodes far ahead while the others' prompts run.
+        """
+        prompts = self._new_prompts(shape.contexts, shape.context)
         generate(self._engine, prompts)
-        sampling = SamplingParams(top_k=50, top_p=0.9) if kind.filtered else SamplingParams()
+        sampling = SamplingParams(top_k=50, top_p=0.9) if shape.filtered else SamplingParams()
         streams = [
-            replace(own, id=f"{own.id}/{choice}", choice=choice, sampling=replace(sampling, seed=seed))
-            for seed, own in enumerate(prompts)
-            for choice in range(kind.samples)
+            replace(request, id=f"{request.id}/{choice}", choice=choice, sampling=replace(sampling, seed=seed))
+            for seed, request in enumerate(prompts)
+            for choice in range(shape.samples)
         ]
         for request in streams:
             self._engine.add_request(request)
-        for _ in range(_ROOM - _WARM_STEPS - _TIMED_STEPS):
+        for _ in range(_OUTPUT_ROOM - _WARM_STEPS - _TIMED_STEPS):
             if self._step([]) == len(streams):
                 return streams
         raise WrongResultError(f"{len(streams)} streams never ran in one step: {self._engine.stats()}")

@@ -2,28 +2,26 @@
 
 from dataclasses import dataclass, replace
 
+from shoal.kernels.check.roofline import GpuRoofline
 from shoal.models.spec import DecoderSpec
-from shoal.ops.gpu_check.device import GpuRoofline
 
-H200_ROOFLINE = GpuRoofline(
-    bytes_per_second=4.47e12, flops=790e12
-)  # as measured on the chip for which the aims were set
-
-BFLOAT16_BYTES = 2  # of bfloat16
+# Measured on the chip for which the aims were set.
+H200_ROOFLINE = GpuRoofline(bytes_per_second=4.47e12, flops=790e12)
+BFLOAT16_BYTES = 2
 
 
 @dataclass(frozen=True)
 class TimedStepShape:
-    """One step, or for prompts alone, all the steps that they take."""
+    """The batch of one timed step. With new prompts and no streams, the timing covers all the steps that they take."""
 
     name: str
     aim_ms: float  # for Llama 3.1 8B's shape on an H200
     contexts: int = 0  # different prompts, from which streams are decoding
-    context: int = 0  # tokens in each of those
-    samples: int = 1  # streams for each of those
-    filtered: bool = False  # they sample with top-k and top-p
+    context: int = 0  # tokens in each context
+    samples: int = 1  # streams for each context
+    filtered: bool = False  # whether the streams sample with top-k and top-p
     prompts: int = 0  # new prompts
-    prompt: int = 0  # tokens in each of those
+    prompt: int = 0  # tokens in each new prompt
 
     @property
     def streams(self) -> int:
@@ -54,24 +52,26 @@ def kv_bytes(spec: DecoderSpec, tokens: int) -> int:
     return tokens * len(spec.layers) * spec.num_kv_heads * spec.kv_elements_per_head * BFLOAT16_BYTES
 
 
-def floor_ms(kind: TimedStepShape, spec: DecoderSpec, limits: GpuRoofline) -> float:
+def floor_ms(shape: TimedStepShape, spec: DecoderSpec, roofline: GpuRoofline) -> float:
     """Returns the time of the products plus that of attention, each bound by its bytes or by its operations.
 
     The keys and values of a prompt that several samples share are counted once.
     """
-    layers = sum(map(spec.num_active_params, spec.layers))
-    head = spec.vocab_size * spec.hidden_size
-    rows = kind.streams + kind.prompts * kind.prompt
-    product_flops = 2 * (rows * layers + (kind.streams + kind.prompts) * head)
-    products = max((layers + head) * BFLOAT16_BYTES / limits.bytes_per_second, product_flops / limits.flops)
+    layer_params = sum(map(spec.num_active_params, spec.layers))
+    head_params = spec.vocab_size * spec.hidden_size
+    num_tokens = shape.streams + shape.prompts * shape.prompt
+    product_flops = 2 * (num_tokens * layer_params + (shape.streams + shape.prompts) * head_params)
+    products = max(
+        (layer_params + head_params) * BFLOAT16_BYTES / roofline.bytes_per_second, product_flops / roofline.flops
+    )
 
-    pairs = kind.streams * kind.context + kind.prompts * kind.prompt**2 / 2  # of a query and a key
+    pairs = shape.streams * shape.context + shape.prompts * shape.prompt**2 / 2  # query-key pairs
     attention_flops = 4 * pairs * len(spec.layers) * spec.num_query_heads * spec.head_size
-    attention_bytes = kv_bytes(spec, kind.contexts * kind.context + kind.prompts * kind.prompt)
-    attention = max(attention_bytes / limits.bytes_per_second, attention_flops / limits.flops)
+    attention_bytes = kv_bytes(spec, shape.contexts * shape.context + shape.prompts * shape.prompt)
+    attention = max(attention_bytes / roofline.bytes_per_second, attention_flops / roofline.flops)
     return 1000 * (products + attention)
 
 
-def aim_ms(kind: TimedStepShape, full_spec: DecoderSpec, floor: float) -> float:
+def aim_ms(shape: TimedStepShape, full_spec: DecoderSpec, floor: float) -> float:
     """Scales the H200's aim for the full model to a step with that floor: it is the same multiple of its floor."""
-    return kind.aim_ms * floor / floor_ms(kind, full_spec, H200_ROOFLINE)
+    return shape.aim_ms * floor / floor_ms(shape, full_spec, H200_ROOFLINE)

@@ -34,25 +34,23 @@ class TimedModel:
         return spec
 
     def scaled_for(self, device: str, layers: int) -> "TimedModel":
-        """Returns it with at most that many layers, and tiny for the CPU."""
+        """Returns the model with at most that many layers, and tiny for the CPU."""
         shape = self.shape | {"num_hidden_layers": min(layers, self.shape["num_hidden_layers"])}
         return replace(self, shape=shape | _TINY if device == "cpu" else shape)
 
     def estimate_memory_gib(self, kv_tokens: int) -> float:
         """Estimates the GPU memory of an engine whose KV pool holds that many tokens."""
         spec = self.spec
-        weights = (
-            sum(map(spec.num_active_params, spec.layers))
-            + (2 - spec.has_tied_embeddings) * spec.vocab_size * spec.hidden_size
-        )
+        num_embeddings = 1 if spec.has_tied_embeddings else 2
+        weights = sum(map(spec.num_active_params, spec.layers)) + num_embeddings * spec.vocab_size * spec.hidden_size
         return (weights * BFLOAT16_BYTES + kv_bytes(spec, kv_tokens)) / 2**30 + _WORKING_GIB
 
-    def checkpoint(self, workspace: GpuCheckContext) -> Path:
-        """Returns its folder. The first check to ask writes it, and any other waits for that."""
-        folder = workspace.shared_folder / self.shape["model_type"]
+    def checkpoint(self, context: GpuCheckContext) -> Path:
+        """Returns the checkpoint's folder. The first check to ask writes it, and any other waits for that."""
+        folder = context.shared_folder / self.shape["model_type"]
         with folder.with_suffix(".lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not folder.exists():
-                noise_checkpoint(workspace.folder / "unfinished", self.shape)
-                (workspace.folder / "unfinished").rename(folder)
+                noise_checkpoint(context.folder / "unfinished", self.shape)
+                (context.folder / "unfinished").rename(folder)
         return Path(folder)

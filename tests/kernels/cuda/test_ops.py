@@ -6,11 +6,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.check.case import CaseSizes
 from shoal.kernels.check.cases import all_cases
-from shoal.kernels.check.run_on_gpu import KernelRoofline, compare_with_reference, time_workload
+from shoal.kernels.check.roofline import GpuRoofline
+from shoal.kernels.check.run_on_gpu import compare_with_reference, time_workload
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.interface.shapes import Heads, Routing
 from shoal.kernels.reference.backend import ReferenceBackend
@@ -19,7 +21,7 @@ from tests.support.harness.engines import new_engine, run_requests
 from tests.support.marks import long
 from tests.support.models.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about lanes that are masked
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
 # Nothing here is a whole number of tiles.
 SMALL = CaseSizes(
@@ -42,9 +44,11 @@ SLOW = re.compile("8 cache|indexer|adapters 70|sparse|ReRoPE")  # in the interpr
     "case", [long(case) if SLOW.search(case.name) else case for case in CASES], ids=lambda case: case.name
 )
 def test_against_the_reference(case, dtype):
-    ours, _ = compare_with_reference(case, TritonBackend(dtype, "cpu", case.invariant))
-    if ours.torch_baseline:
-        ours.torch_baseline()
+    workload, _ = compare_with_reference(case, TritonBackend(dtype, "cpu", case.invariant))
+    if workload.torch_baseline:
+        # It is only timed, and may have other inputs and no epilogue, so its values cannot match the kernel's.
+        results = tree_leaves(workload.torch_baseline())
+        assert results and all(result.numel() and result.isfinite().all() for result in results)
 
 
 def test_the_comparison_can_fail_and_timings_are_set_against_the_tighter_limit():
@@ -56,7 +60,7 @@ def test_the_comparison_can_fail_and_timings_are_set_against_the_tighter_limit()
     with pytest.raises(AssertionError):
         compare_with_reference(case, Skewed(torch.float32, "cpu"))
     work = replace(compare_with_reference(case, TritonBackend(torch.float32, "cpu"))[0], bytes_moved=3000, flops=5000)
-    assert time_workload(work, work, KernelRoofline(1e9, 1e9), lambda _: 1e-5).endswith("limit 5.0 us (50%)")
+    assert time_workload(work, work, GpuRoofline(1e9, 1e9), lambda _: 1e-5).endswith("limit 5.0 us (50%)")
 
 
 SAMPLING = SamplingParams(max_tokens=5, top_k=30, top_p=0.9, presence_penalty=0.5, logprobs=2)
@@ -72,13 +76,14 @@ def ragged(lengths):
 def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_path, attention):
     windowed = {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1, "attention_bias": True}
     tiny_checkpoint(tmp_path, "qwen3", num_hidden_layers=2, **windowed)
-    ops, settings = TritonBackend(torch.float32, "cpu"), {"kv_cache_memory_bytes": 2 << 20, "max_num_seqs": 8}
+    backend = TritonBackend(torch.float32, "cpu")
+    settings = {"kv_cache_memory_bytes": 2 << 20, "max_num_seqs": 8}
     if attention == "torch":
-        ops.attention_impl = None
+        backend.attention_impl = None
     requests = ragged([1, 15, 16, 31, 510])  # their outputs cross pages, and the last one a split
     requests.append(replace(requests[-1], id="twin", sampling=replace(SAMPLING, prompt_logprobs=0), prompt=[9] * 12))
     requests.append(replace(requests[2], id="cached", choice=1))
-    actual = run_requests(new_engine(tmp_path, ops, max_num_batched_tokens=300, **settings), *requests)
+    actual = run_requests(new_engine(tmp_path, backend, max_num_batched_tokens=300, **settings), *requests)
     expected = run_requests(new_engine(tmp_path, ReferenceBackend(torch.float32), **settings), *requests)
 
     def logprobs(outputs):
@@ -87,9 +92,10 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
         ]
 
     for request in requests:
-        ours, theirs = actual[request.id], expected[request.id]
-        assert [(o.token, o.finish_reason) for o in ours] == [(o.token, o.finish_reason) for o in theirs]
-        assert logprobs(ours) == pytest.approx(logprobs(theirs), abs=2e-4)
+        got = actual[request.id]
+        wanted = expected[request.id]
+        assert [(o.token, o.finish_reason) for o in got] == [(o.token, o.finish_reason) for o in wanted]
+        assert logprobs(got) == pytest.approx(logprobs(wanted), abs=2e-4)
 
 
 @pytest.mark.parametrize(
@@ -107,5 +113,6 @@ def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, f
 
 
 def test_a_row_of_nan_is_routed_to_real_experts():
-    logits, routing = torch.full((1, 12), torch.nan), Routing(3, sigmoid=True, groups=4, top_groups=2)
+    logits = torch.full((1, 12), torch.nan)
+    routing = Routing(3, sigmoid=True, groups=4, top_groups=2)
     assert TritonBackend(torch.float32, "cpu").route(logits, None, routing)[0].tolist() == [[0, 1, 2]]
