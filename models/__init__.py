@@ -1,1 +1,4 @@
-"""Architectures and checkpoints. `card`, `spec`, `hub`, `headers`, `manifest` and `names` import no torch."""
+"""Model architectures and checkpoints.
+
+`config`, `spec`, `shard` and, under `loading`, `hub`, `headers`, `manifest` and `names` import no torch.
+"""

@@ -1,4 +1,4 @@
-"""All that is known of a model without its weights. Gateway and engine each read their own."""
+"""Reads all that is known of a model without loading its weights. The gateway and the engine each read a copy."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -28,13 +28,15 @@ _SAMPLING_KEYS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """A model's architecture, tensor headers, tokenizer and limits, as its files and the engine's flags give them."""
+
     folder: Path
     spec: DecoderSpec
-    headers: dict[str, TensorHeader]  # a quantized matrix is one of them
-    quantization_config: HFConfig  # that its start-up checkpoint is quantized with, if any
+    headers: dict[str, TensorHeader]  # a quantized matrix has one header, however many tensors store it
+    quantization_config: HFConfig  # from the start-up checkpoint; empty if that is not quantized
     quant_plan: QuantPlan
     long_context: LongContextConfig
-    tie_word_embeddings: bool  # its config ties the head to the embedding, though the checkpoint may hold both
+    tie_word_embeddings: bool  # config.json ties the LM head to the embedding, though the checkpoint may hold both
     weights_hash: str  # a hash of the weights, if their manifest has one
     max_model_len: int  # most tokens in a prompt and its output
     vocab_size: int  # ids from here up are padding in the embedding table: never read, never sampled
@@ -52,65 +54,58 @@ class ModelConfig:
 
     @property
     def required_tensors(self) -> set[str]:
-        """The tensors that a whole update has."""
-        spare = self.spec.unused_prefixes
-        return {name for name, header in self.headers.items() if not (name.startswith(spare) or header.optional)}
+        """Returns the names of the tensors that a complete weight update must have."""
+        unused_prefixes = self.spec.unused_prefixes
+        return {
+            name for name, header in self.headers.items() if not (name.startswith(unused_prefixes) or header.optional)
+        }
 
     @property
     def start_token_id(self) -> int:
-        """A token that a text can begin with."""
-        own = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
-        return min(self.eos_token_ids, default=0) if own is None or own >= self.vocab_size else own
+        """Returns a token that a text can begin with: BOS if there is one, or else an EOS token."""
+        bos = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
+        return min(self.eos_token_ids, default=0) if bos is None or bos >= self.vocab_size else bos
 
     def bytes_per_param(self, item_bytes: int) -> float:
+        """Returns the mean bytes that a parameter takes once loaded, if an unquantized one takes `item_bytes`."""
         return self.quant_plan.bytes_per_param(self.spec, self.headers, item_bytes)
 
 
 def read_model_config(config: EngineConfig) -> ModelConfig:
-    stored = (
-        Path(config.model, config.revision) if config.revision and config.revision.endswith(MANIFEST_SUFFIX) else None
-    )
-    folder = stored.parent if stored else locate_model(config.model, config.revision)
-    model_config = read_json(folder / "config.json")
-    native, scheme = read_spec(model_config), read_quantization_config(folder, model_config)
-    if scheme and not native:
-        raise StartupError(f"quantized checkpoints need a native model, and {model_config['model_type']!r} is none")
-    weights = read_manifest(stored) if stored else WeightManifest(read_headers(folder))
+    """Reads the model that `config` names, downloading it if need be. Raises StartupError if it cannot be served."""
+    manifest_path = None
+    if config.revision and config.revision.endswith(MANIFEST_SUFFIX):
+        manifest_path = Path(config.model, config.revision)
+    folder = manifest_path.parent if manifest_path else locate_model(config.model, config.revision)
+    hf_config = read_json(folder / "config.json")
+    native_spec = read_spec(hf_config)
+    scheme = read_quantization_config(folder, hf_config)
+    if scheme and not native_spec:
+        raise StartupError(f"quantized checkpoints need a native model, and {hf_config['model_type']!r} is none")
+    weights = read_manifest(manifest_path) if manifest_path else WeightManifest(read_headers(folder))
     headers = merge_quantized_headers(scheme, weights.tensors)
     forms = weights.quant_forms or {
-        name: own.quant_form for name, own in headers.items() if isinstance(own, QuantizedHeader)
+        name: header.quant_form for name, header in headers.items() if isinstance(header, QuantizedHeader)
     }
     headers |= optional_zero_biases(headers, forms)
-    spec = native or estimate_spec(model_config, headers)
+    spec = native_spec or estimate_spec(hf_config, headers)
+
+    tie_word_embeddings = spec.has_tied_embeddings
     # A head that the checkpoint holds is used even if the config ties it, as in transformers.
-    ties, spec = (
-        spec.has_tied_embeddings,
-        replace(spec, has_tied_embeddings="lm_head.weight" not in headers and spec.has_tied_embeddings),
-    )
-    if native:
-        spec = with_stored_expert_layout(with_pooler(spec, model_config, folder, headers, config.convert), headers)
-        spec = with_vision(spec, model_config, folder, headers, config.max_image_tokens)
+    spec = replace(spec, has_tied_embeddings="lm_head.weight" not in headers and tie_word_embeddings)
+    if native_spec:
+        spec = with_pooler(spec, hf_config, folder, headers, config.convert)
+        spec = with_stored_expert_layout(spec, headers)
+        spec = with_vision(spec, hf_config, folder, headers, config.max_image_tokens)
     else:
-        check_supported_settings(config, model_config["model_type"])
-    methods, (context, longest) = read_long_context_config(config, spec), spec.context_limits()
-    longest = max(longest, REROPE_MAX_LENGTH_FACTOR * spec.max_positions) if config.extends_context else longest
-    context = default_max_model_len(spec, folder, context) if spec.pooler else context
-    if (config.max_model_len or 0) > longest:
-        raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
-    if config.kv_store and spec.needs_whole_prompt:
-        raise StartupError("this model takes a text in one step and caches no KV, so it has no use for --kv-store")
-    if spec.recurrent and config.has_mixed_layouts:
-        raise StartupError(
-            "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"
-        )
+        check_supported_settings(config, hf_config["model_type"])
+    long_context = read_long_context_config(config, spec)
+    max_model_len = _resolve_max_model_len(config, spec, folder)
+    _check_kv_settings(config, spec)
 
     loaded = read_tokenizer(folder)
     tokenizer = loaded.backend
-    text = model_config.get("text_config") or {}
     generation = read_json(folder / "generation_config.json", required=False)
-    eos = generation.get("eos_token_id", model_config.get("eos_token_id", text.get("eos_token_id")))
-    own_eos = tokenizer.token_to_id(loaded.special_tokens.get("eos_token", ""))
-    eos_ids = [*(eos if isinstance(eos, list) else [eos]), own_eos]
     vocab_size = min(spec.vocab_size, max(tokenizer.get_vocab().values()) + 1)
     return ModelConfig(
         folder=folder,
@@ -118,25 +113,62 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
         headers=headers,
         quantization_config=scheme,
         quant_plan=read_quant_plan(config, spec, headers, forms),
-        long_context=methods,
-        tie_word_embeddings=ties,
+        long_context=long_context,
+        tie_word_embeddings=tie_word_embeddings,
         weights_hash=weights.weights_hash,
-        max_model_len=config.max_model_len or context,
+        max_model_len=max_model_len,
         vocab_size=vocab_size,
-        eos_token_ids=frozenset(token for token in eos_ids if isinstance(token, int) and 0 <= token < vocab_size),
+        eos_token_ids=_eos_token_ids(hf_config, generation, loaded, vocab_size),
         sampling_defaults=_sampling_defaults(generation),
         loaded_tokenizer=loaded,
     )
 
 
-def resolve_dtype(config: EngineConfig, card: ModelConfig) -> str:
-    """Of the matrices on a settled device. The CPU computes a float16 checkpoint in bfloat16."""
-    dtype = card.spec.dtype if config.dtype == "auto" else config.dtype
-    return "bfloat16" if dtype not in ("float16", "float32") or (dtype, config.device) == ("float16", "cpu") else dtype
+def resolve_dtype(config: EngineConfig, model_config: ModelConfig) -> str:
+    """Returns the name of the matrices' dtype. `config.device` must be resolved. The CPU runs float16 as bfloat16."""
+    dtype = model_config.spec.dtype if config.dtype == "auto" else config.dtype
+    if dtype == "float32" or (dtype == "float16" and config.device != "cpu"):
+        return dtype
+    return "bfloat16"
 
 
-def dtype_itemsize(config: EngineConfig, card: ModelConfig) -> int:
-    return 4 if resolve_dtype(config, card) == "float32" else 2
+def dtype_itemsize(config: EngineConfig, model_config: ModelConfig) -> int:
+    """Returns the bytes of one number in the dtype that `resolve_dtype` gives."""
+    return 4 if resolve_dtype(config, model_config) == "float32" else 2
+
+
+def _resolve_max_model_len(config: EngineConfig, spec: DecoderSpec, folder: Path) -> int:
+    """Returns --max-model-len or the model's default. Raises StartupError if the flag is beyond the model's limit."""
+    default, longest = spec.context_limits()
+    if config.extends_context:
+        longest = max(longest, REROPE_MAX_LENGTH_FACTOR * spec.max_positions)
+    if spec.pooler:
+        default = default_max_model_len(spec, folder, default)
+    if (config.max_model_len or 0) > longest:
+        raise StartupError(f"--max-model-len {config.max_model_len} is beyond the model's limit of {longest}")
+    return config.max_model_len or default
+
+
+def _check_kv_settings(config: EngineConfig, spec: DecoderSpec) -> None:
+    """Raises StartupError for flags that move KV in a way that this model's cache does not allow."""
+    if config.kv_store and spec.needs_whole_prompt:
+        raise StartupError("this model takes a text in one step and caches no KV, so it has no use for --kv-store")
+    if spec.recurrent and config.has_mixed_layouts:
+        raise StartupError(
+            "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"
+        )
+
+
+def _eos_token_ids(
+    hf_config: HFConfig, generation: HFConfig, loaded: LoadedTokenizer, vocab_size: int
+) -> frozenset[int]:
+    """Returns the EOS tokens that the configs and the tokenizer name, without any outside the vocabulary."""
+    text_config = hf_config.get("text_config") or {}
+    configured = generation.get("eos_token_id", hf_config.get("eos_token_id", text_config.get("eos_token_id")))
+    if not isinstance(configured, list):
+        configured = [configured]
+    candidates = [*configured, loaded.backend.token_to_id(loaded.special_tokens.get("eos_token", ""))]
+    return frozenset(token for token in candidates if isinstance(token, int) and 0 <= token < vocab_size)
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
-"""Weights that stay in host memory, and cross to the device just before they are used.
+"""Keeps weights in host memory, and copies them to the device just before they are used.
 
-Experts go first, since a step needs only some of them. Whole layers follow if that is not enough.
+Experts are offloaded first, since a step needs only some of them. Whole layers follow if that is not enough. A *staging
+buffer* is device memory that offloaded weights take turns to occupy.
 """
 
 import math
@@ -21,164 +22,197 @@ from shoal.models.layers.linear import Linear
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ExpertPlacement, ModelShard, split_range
 
-RERANK_STEPS = 256
-_SWAPS = 4  # at most, each time
-_LANDINGS = 2  # one layer is used while the next arrives
+RERANK_STEPS = 256  # between two chances for cold and resident experts to change places
+_MAX_SWAPS = 4  # each time
+_NUM_STAGING_BUFFERS = 2  # one layer is used while the next arrives
 
 M = TypeVar("M", bound=nn.Module)
 
 
 @dataclass(frozen=True)
 class OffloadPlan:
-    num_cold_experts: int  # experts in each sparse layer
-    layers: list[int]
-    num_freed_params: int  # weights, less the room that they land in
+    """Which of a rank's weights stay in host memory."""
+
+    num_cold_experts: int  # offloaded experts in each MoE layer
+    layers: list[int]  # the indices of the offloaded layers
+    num_freed_params: int  # the offloaded parameters, less the staging buffers
 
 
-def plan_offload(shard: ModelShard, wanted: int) -> OffloadPlan:
-    """Frees that many weights' room on the device, or as much as can be."""
+def plan_offload(shard: ModelShard, num_params: int) -> OffloadPlan:
+    """Returns a plan that frees the device memory of `num_params` parameters, or of as many as it can."""
     per_cold = max(0, len(shard.moe_layers) - 1) * shard.num_params_per_expert
-    cold = min(shard.num_expert_slots, math.ceil(wanted / per_cold)) if per_cold else 0
+    cold = min(shard.num_expert_slots, math.ceil(num_params / per_cold)) if per_cold else 0
     plan = OffloadPlan(cold, [], cold * per_cold)
-    for count in range(_LANDINGS + 1, len(shard.layers) + 1):
-        if plan.num_freed_params >= wanted:
+    for count in range(_NUM_STAGING_BUFFERS + 1, len(shard.layers) + 1):
+        if plan.num_freed_params >= num_params:
             break
-        # Spread out, so that the layers between them hide their copies.
-        layers = [shard.layers[split_range(len(shard.layers), count, nth)[-1]] for nth in range(count)]
+        # The offloaded layers are evenly spaced, so that computing the layers between them hides their copies.
+        layers = [shard.layers[split_range(len(shard.layers), count, number)[-1]] for number in range(count)]
         sizes = [shard.num_layer_params(shard.spec.layers[index]) for index in layers]
-        landings = sum(size for _, size in {(nth % _LANDINGS, size) for nth, size in enumerate(sizes)})
-        plan = OffloadPlan(cold, layers, cold * per_cold + sum(sizes) - landings)
+        staging_size = sum(
+            size for _, size in {(number % _NUM_STAGING_BUFFERS, size) for number, size in enumerate(sizes)}
+        )
+        plan = OffloadPlan(cold, layers, cold * per_cold + sum(sizes) - staging_size)
     return plan
 
 
 class LayerOffload:
-    def __init__(self, ops: Backend) -> None:
-        self._ops = ops
-        self._landings: dict[tuple[int, int, torch.Size], Tensor] = {}
-        self._copies: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {}  # (landing, host), for each block in order
-        self._homes: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # the same, for each matrix
+    """Streams whole layers' matrices through staging buffers. Each is fetched two offloaded layers ahead of its use."""
 
-    def offload_layer(self, block: nn.Module) -> None:
-        """Moves a loaded block's matrices to the host. It will find them in room that it shares with others."""
-        turn, copies = len(self._copies) % _LANDINGS, []
-        for nth, linear in enumerate(module for module in block.modules() if isinstance(module, Linear)):
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._staging_buffers: dict[tuple[int, int, torch.Size], Tensor] = {}
+        # (staging, host) pairs, for each layer in order.
+        self._layer_copies: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {}
+        self._matrix_copies: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # the same, for each matrix
+
+    def offload_layer(self, layer: nn.Module) -> None:
+        """Moves a loaded layer's matrices to the host, and points the layer at staging buffers that others share."""
+        buffer_index = len(self._layer_copies) % _NUM_STAGING_BUFFERS
+        copies = []
+        for number, linear in enumerate(module for module in layer.modules() if isinstance(module, Linear)):
             data = linear.matrix.data
-            landing = self._landings.setdefault((turn, nth, data.shape), data)
-            copies.append((landing, self._ops.host_like(data, len(data)).copy_(data)))
-            linear.matrix, self._homes[linear] = replace(linear.matrix, data=landing), copies[-1]
-        self._copies[block] = copies
+            staging = self._staging_buffers.setdefault((buffer_index, number, data.shape), data)
+            copies.append((staging, self._backend.host_like(data, len(data)).copy_(data)))
+            linear.matrix = replace(linear.matrix, data=staging)
+            self._matrix_copies[linear] = copies[-1]
+        self._layer_copies[layer] = copies
 
     def write_back(self, module: nn.Module) -> None:
-        """For a module that has just been loaded again."""
-        if module in self._homes:
-            landing, host = self._homes[module]
-            host.copy_(landing)
+        """Copies a module's matrix to the host, if it is offloaded. Call it right after loading the module again."""
+        if module in self._matrix_copies:
+            staging, host = self._matrix_copies[module]
+            host.copy_(staging)
 
-    def prefetch_layers(self, blocks: Iterable[M]) -> Iterator[M]:
-        """Each block when its weights are there. All copies end within the pass, so a graph can hold them."""
-        coming, arriving = iter(self._copies.values()), deque[Callable[[], None]]()
+    def prefetch_layers(self, layers: Iterable[M]) -> Iterator[M]:
+        """Yields each layer once its weights are on the device.
 
-        def send_for_next() -> None:
-            if copies := next(coming, None):
-                arriving.append(self._ops.aside(lambda: [to.copy_(host, non_blocking=True) for to, host in copies]))
+        All copies end within the pass, so a graph can hold them.
+        """
+        pending = iter(self._layer_copies.values())
+        in_flight = deque[Callable[[], None]]()
 
-        for _ in range(_LANDINGS):
-            send_for_next()
-        for block in blocks:
-            if block in self._copies:
-                arriving.popleft()()
-            yield block
-            if block in self._copies:
-                send_for_next()
+        def start_next_copy() -> None:
+            copies = next(pending, None)
+            if copies:
+                in_flight.append(
+                    self._backend.aside(lambda: [to.copy_(host, non_blocking=True) for to, host in copies])
+                )
+
+        for _ in range(_NUM_STAGING_BUFFERS):
+            start_next_copy()
+        for layer in layers:
+            if layer in self._layer_copies:
+                in_flight.popleft()()
+            yield layer
+            if layer in self._layer_copies:
+                start_next_copy()
 
 
 class TieredExpertStore(ExpertStore):
-    """In each layer, the experts that the fewest steps need are cold: their cells are on the host. Those that
-    a step does need are fetched while the others compute."""
+    """An expert store that keeps each layer's least used experts, the *cold* ones, in host memory.
 
-    def __init__(self, ops: Backend, shard: ModelShard, plan: QuantPlan, cold: int) -> None:
-        layers, hot = len(shard.moe_layers), shard.num_expert_slots - cold
-        self._landing = layers * hot + shard.num_spare_cells
-        self._on_host = self._landing + cold  # cells from here up
-        super().__init__(ops, shard, plan, self._on_host)
-        self._host = ops.host_like(self.pool.data, layers * cold + shard.num_spare_cells)
-        device_cells, host_cells = np.arange(layers * hot), self._on_host + np.arange(layers * cold)
-        self.cell_of[:] = np.hstack([device_cells.reshape(layers, hot), host_cells.reshape(layers, cold)])
+    A step fetches only the cold experts that its router chose, while the resident ones compute. Every `RERANK_STEPS`,
+    the most needed cold experts change places with the least needed resident ones. Cells are numbered in this order:
+    resident, spare, staging, and then those on the host.
+    """
+
+    def __init__(self, backend: Backend, shard: ModelShard, plan: QuantPlan, num_cold: int) -> None:
+        num_layers = len(shard.moe_layers)
+        num_hot = shard.num_expert_slots - num_cold
+        self._first_staging_cell = num_layers * num_hot + shard.num_spare_cells
+        self._first_host_cell = self._first_staging_cell + num_cold  # cells from here up are on the host
+        super().__init__(backend, shard, plan, self._first_host_cell)
+        self._host = backend.host_like(self.pool.data, num_layers * num_cold + shard.num_spare_cells)
+        device_cells = np.arange(num_layers * num_hot)
+        host_cells = self._first_host_cell + np.arange(num_layers * num_cold)
+        self.cell_of[:] = np.hstack(
+            [device_cells.reshape(num_layers, num_hot), host_cells.reshape(num_layers, num_cold)]
+        )
         self.spare_cells = [
-            first + i for first in (layers * hot, host_cells[-1] + 1) for i in range(shard.num_spare_cells)
+            first + i for first in (num_layers * num_hot, host_cells[-1] + 1) for i in range(shard.num_spare_cells)
         ]
-        self._own_slots = ops.upload(self.first_slot + np.arange(shard.num_expert_slots, dtype=np.int32))
-        self._landed = torch.empty_like(self.cells)  # each cold slot's cell once it has been fetched
-        self._cold_slots, self._cold_cells = (self.cells.new_empty(layers, cold) for _ in range(2))
-        self._needs = torch.zeros_like(self.cells)  # steps that needed each slot, lately
-        self._steps, self._settled = 0, threading.Lock()  # held from a staging to its flip
+        self._local_slots = backend.upload(self.first_slot + np.arange(shard.num_expert_slots, dtype=np.int32))
+        self._staged_cells = torch.empty_like(self.cells)  # each cold slot's cell once it has been fetched
+        self._cold_slots, self._cold_cells = (self.cells.new_empty(num_layers, num_cold) for _ in range(2))
+        self._demand = torch.zeros_like(self.cells)  # how many recent steps needed each slot
+        self._steps = 0
+        self._placement_lock = threading.Lock()  # held from a staging to its flip
         self._publish()
 
     def cell_tensor(self, cell: int) -> Tensor:
-        return self._host[cell - self._on_host] if cell >= self._on_host else self.pool.data[cell]
+        return self._host[cell - self._first_host_cell] if cell >= self._first_host_cell else self.pool.data[cell]
 
     def load_expert(self, layer: int, slot: int, expert: ExpertWeights) -> None:
-        self._write(self._landing, expert)
-        self.cell_tensor(self.cell_of[layer, slot]).copy_(self.cell_tensor(self._landing))
+        self._write(self._first_staging_cell, expert)
+        self.cell_tensor(self.cell_of[layer, slot]).copy_(self.cell_tensor(self._first_staging_cell))
 
-    def compute(self, layer: int, x: Tensor, slots: Tensor, out: Tensor | None, updates: MoELoraBatch | None) -> Tensor:
-        needed = (slots.flatten() == self._own_slots[:, None]).any(1)
-        self._needs[layer] += needed
+    def compute(self, layer: int, x: Tensor, slots: Tensor, out: Tensor | None, lora: MoELoraBatch | None) -> Tensor:
+        needed = (slots.flatten() == self._local_slots[:, None]).any(1)
+        self._demand[layer] += needed
         chosen = torch.where(needed[self._cold_slots[layer]], self._cold_cells[layer], -1)
-        arrival = self.backend.aside(lambda: self.backend.fetch(self._host, chosen, self.pool.data[self._landing :]))
-        out = super().compute(layer, x, slots, out, updates)
-        arrival()
-        return self._run(self._landed[layer], x, slots, out, updates)
+        wait_for_fetch = self.backend.aside(
+            lambda: self.backend.fetch(self._host, chosen, self.pool.data[self._first_staging_cell :])
+        )
+        out = super().compute(layer, x, slots, out, lora)
+        wait_for_fetch()
+        return self._run(self._staged_cells[layer], x, slots, out, lora)
 
     def reset_counts(self) -> None:
         super().reset_counts()
-        self._needs.zero_()
+        self._demand.zero_()
         self._steps = 0
 
     def before_step(self) -> None:
         self._steps += 1
-        if self._steps % RERANK_STEPS == 0 and self._settled.acquire(blocking=False):
-            self._rerank(self._needs.cpu().numpy().copy())
-            self._needs //= 2
-            self._settled.release()
+        if self._steps % RERANK_STEPS == 0 and self._placement_lock.acquire(blocking=False):
+            self._rerank(self._demand.cpu().numpy().copy())
+            self._demand //= 2
+            self._placement_lock.release()
 
-    def stage_placement(self, placement: ExpertPlacement, bring: Callable[[np.ndarray], None]) -> Callable[[], None]:
-        self._settled.acquire()
-        flip = super().stage_placement(placement, bring)
+    def stage_placement(
+        self, placement: ExpertPlacement, fill_cells: Callable[[np.ndarray], None]
+    ) -> Callable[[], None]:
+        self._placement_lock.acquire()
+        flip = super().stage_placement(placement, fill_cells)
 
-        def flip_and_settle() -> None:
+        def flip_and_unlock() -> None:
             flip()
-            self._settled.release()
+            self._placement_lock.release()
 
-        return flip_and_settle
+        return flip_and_unlock
 
-    def _rerank(self, needs: np.ndarray) -> None:
-        """Swaps a layer's most needed cold expert with its least needed hot one, where that gains the most."""
-        cold = self.cell_of >= self._on_host
-        rising, falling = np.where(cold, needs, -np.inf), np.where(cold, np.inf, needs)
-        gains, landing = rising.max(1) - falling.min(1), self.cell_tensor(self._landing)
-        for layer in np.argsort(-gains)[:_SWAPS]:
+    def _rerank(self, demand: np.ndarray) -> None:
+        """Swaps a layer's most needed cold expert with its least needed resident one, in the layers that gain most."""
+        cold = self.cell_of >= self._first_host_cell
+        cold_demand = np.where(cold, demand, -np.inf)
+        hot_demand = np.where(cold, np.inf, demand)
+        gains = cold_demand.max(1) - hot_demand.min(1)
+        staging = self.cell_tensor(self._first_staging_cell)
+        for layer in np.argsort(-gains)[:_MAX_SWAPS]:
             if gains[layer] > RERANK_STEPS / 8:
-                slots = [rising[layer].argmax(), falling[layer].argmin()]
+                slots = [cold_demand[layer].argmax(), hot_demand[layer].argmin()]
                 on_host, on_device = map(self.cell_tensor, self.cell_of[layer, slots])
-                landing.copy_(on_host)
+                staging.copy_(on_host)
                 on_host.copy_(on_device)
-                on_device.copy_(landing)
+                on_device.copy_(staging)
                 self.cell_of[layer, slots] = self.cell_of[layer, slots[::-1]]
         self._publish()
 
     def _take_spare(self, like: int) -> int:
-        cell = next(cell for cell in self.spare_cells if (cell >= self._on_host) == (like >= self._on_host))
+        cell = next(
+            cell for cell in self.spare_cells if (cell >= self._first_host_cell) == (like >= self._first_host_cell)
+        )
         self.spare_cells.remove(cell)
         return cell
 
     def _publish(self) -> None:
-        cold = self.cell_of >= self._on_host
+        cold = self.cell_of >= self._first_host_cell
         tables = [
             (self.cells, np.where(cold, -1, self.cell_of)),
-            (self._landed, np.where(cold, self._landing + cold.cumsum(1) - 1, -1)),
+            (self._staged_cells, np.where(cold, self._first_staging_cell + cold.cumsum(1) - 1, -1)),
             (self._cold_slots, cold.nonzero()[1]),
-            (self._cold_cells, self.cell_of[cold] - self._on_host),
+            (self._cold_cells, self.cell_of[cold] - self._first_host_cell),
         ]
         for table, values in tables:
             table.copy_(self.backend.upload(values.astype(np.int32)).view_as(table))

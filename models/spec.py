@@ -1,4 +1,7 @@
-"""The description that drives the native decoder."""
+"""`DecoderSpec` and its parts: a description of an architecture, from which the native decoder is built.
+
+These values are hashed into KV keys. A new field that decides a bit must be added to `key_format.py` too.
+"""
 
 import math
 from dataclasses import dataclass, field
@@ -22,23 +25,25 @@ HFConfig = dict[str, Any]
 
 @dataclass(frozen=True)
 class LayerSpec:
+    """What may differ from one layer of a model to the next."""
+
     sliding_window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
-    is_moe: bool = False  # it has the mixture in place of an MLP
+    is_moe: bool = False  # it has experts in place of a dense MLP
     has_attention: bool = True
-    has_recurrence: bool = False  # beside its attention, if it has that too
-    has_mlp: bool = True  # it has an MLP or the mixture
+    has_recurrence: bool = False  # beside attention, if it has that too
+    has_mlp: bool = True  # it has a dense MLP or experts
 
 
 @dataclass(frozen=True)
 class MLPNames:
-    """A gated MLP's matrices in the checkpoint, within its layer. If `gate` is `up`, that one holds both.
-    With no `gate`, its activation is the square of ReLU.
+    """The checkpoint's names for an MLP's matrices, within its layer.
 
-    In an expert's names, {} stands for its number. Without that, each tensor is a stack of all the experts.
+    If `gate` equals `up`, that one matrix holds both. With no `gate`, the activation is the square of ReLU. In an
+    expert's names, {} stands for its number. Without that, each tensor is a stack of all the experts.
     """
 
     gate: str
@@ -46,8 +51,9 @@ class MLPNames:
     down: str
 
     @classmethod
-    def with_prefix(cls, prefix: str, *ends: str) -> "MLPNames":
-        return cls(*(f"{prefix}.{end}" for end in ends or ("gate_proj", "up_proj", "down_proj")))
+    def with_prefix(cls, prefix: str, *suffixes: str) -> "MLPNames":
+        """Returns the names under one module. The gate, up and down `suffixes` default to Llama's."""
+        return cls(*(f"{prefix}.{suffix}" for suffix in suffixes or ("gate_proj", "up_proj", "down_proj")))
 
 
 _PLAIN_MLP = MLPNames.with_prefix("mlp")
@@ -55,110 +61,119 @@ _PLAIN_MLP = MLPNames.with_prefix("mlp")
 
 @dataclass(frozen=True)
 class BlockSpec:
-    """What all of a decoder's layers have in common. The names are within a layer."""
+    """The structure and the tensor names that all of a decoder's layers share. The names are within a layer."""
 
     input_norm: str = "input_layernorm"
     attention: str = "self_attn"
     gated_attention: bool = False  # each head's queries are followed by the logits of a gate on its result
-    fused_qkv: str | None = None  # the one matrix that holds all three, if it is so
-    rope_interleaved: bool = False  # RoPE turns a channel with its neighbour, not with the one half-way along
-    has_sinks: bool = False
+    fused_qkv: str | None = None  # the name of the one matrix that holds queries, keys and values, if any
+    rope_interleaved: bool = False  # RoPE pairs a channel with its neighbour, not with the one half-way along
+    has_sinks: bool = False  # each head has a learned attention-sink logit
     mlp: MLPNames = _PLAIN_MLP
     activation: GatedActivation = SILU
     mlp_norm: str = "post_attention_layernorm"
-    post_norms: tuple[str, str] | None = None  # of what attention adds, and of what the MLP does
+    post_norms: tuple[str, str] | None = None  # the norms of attention's result and of the MLP's
     norm_offset: float = 0.0  # added to the weights of every norm
 
 
 @dataclass(frozen=True)
 class TopLevelNames:
-    """Of what a decoder has outside its layers."""
+    """The checkpoint's names for the tensors outside the layers."""
 
     embedding: str = "embed_tokens"
     norm: str = "norm"
-    unused_prefixes: tuple[str, ...] = ()  # how the tensors begin that are not run
-    prefix_aliases: tuple[
-        tuple[str, str], ...
-    ] = ()  # beginnings in a checkpoint, each with what transformers makes of it
+    unused_prefixes: tuple[str, ...] = ()  # of tensors that are never loaded
+    # Prefixes of names in the checkpoint, each with the prefix that transformers gives them in memory.
+    prefix_aliases: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)
 class RecurrentSpec:
-    """For all the ranks' heads, what `Recurrence` has for one's."""
+    """A whole recurrent layer: Mamba-2 or the gated delta rule. `RecurrentLayerShape` describes one rank's part."""
 
-    module: str
+    module: str  # its name within a layer
     num_heads: int
-    num_groups: int
+    num_groups: int  # of heads that share their queries and keys
     key_size: int
     value_size: int
     conv_kernel_size: int
     is_delta_rule: bool = False
-    interleaved_by_group: bool = False  # the order of its input matrices' rows
-    heads_per_norm: int = 0
+    interleaved_by_group: bool = False  # whether its input matrices' rows go group by group
+    heads_per_norm: int = 0  # 0 if its output is not normalized
     gate_before_norm: bool = False
     time_step_limits: tuple[float, float] = (0.0, math.inf)
     conv_bias: bool = False
     input_bias: bool = False
     output_bias: bool = False
     input_gain: float = 1.0
-    gains: tuple[float, ...] = ()  # of queries, keys, values, gates and steps
+    gains: tuple[float, ...] = ()  # multipliers of the queries, keys, values, gates and time steps
     output_gain: float = 1.0
 
 
 @dataclass(frozen=True)
 class IndexerSpec:
+    """DeepSeek-V3.2's indexer, which chooses the keys that each token attends to."""
+
     num_heads: int
     head_size: int
-    top_k: int  # keys that a row attends to
+    top_k: int  # how many keys it chooses
 
 
 @dataclass(frozen=True)
 class MLASpec:
-    """DeepSeek's attention, whose keys and values all come from one latent. `DecoderSpec.head_size` is then only
-    the channels that RoPE turns, which a key has beside it."""
+    """DeepSeek's multi-head latent attention, whose keys and values all come from one latent vector.
+
+    `DecoderSpec.head_size` is then only the rotary channels, which a key has beside the latent.
+    """
 
     kv_lora_rank: int
     q_lora_rank: int  # 0 if queries come straight from the stream
-    qk_nope_head_dim: int  # a head's channels that do not turn
+    qk_nope_head_dim: int  # a head's channels without RoPE
     v_head_dim: int
     indexer: IndexerSpec | None = None
 
 
 @dataclass(frozen=True)
 class MoESpec:
+    """A model's mixture-of-experts layers. The names are within a layer."""
+
     num_experts: int
     intermediate_size: int
     routing: Routing
-    router: str
+    router: str  # the name of its matrix
     names: MLPNames
-    correction_bias: str | None = None  # the name of its tensor
+    correction_bias: str | None = None  # the name of a bias that affects only which experts are chosen
     shared_intermediate_size: int = 0  # of the expert that every token goes through
     shared_names: MLPNames | None = None
     shared_gate: str | None = None  # a matrix with one output, whose sigmoid scales that expert's result
     # As in gpt-oss: stacks are [experts, inputs, outputs], gates and values alternate, and all have biases.
     interleaved: bool = False
     omits_weight_suffix: bool = False  # the stacks' names do not end in .weight
-    transposed: bool = False  # they are [experts, inputs, outputs]
+    transposed: bool = False  # the stacks are [experts, inputs, outputs]
 
 
 @dataclass(frozen=True)
 class ModelScales:
+    """The constant multipliers and soft caps that some families apply."""
+
     embedding: float = 1.0
     residual: float = 1.0  # of what each attention and MLP adds
-    attention: float | None = None
+    attention: float | None = None  # of the scores; None for the usual head_size ** -0.5
     logits: float = 1.0
     attention_soft_cap: float | None = None  # as `Heads.soft_cap`
     logits_soft_cap: float | None = None
     before_attention: float = 1.0
     after_attention: float = 1.0
-    gate: float = 1.0
+    gate: float = 1.0  # of an MLP's gate, before its activation
     after_mlp: float = 1.0
 
 
 @dataclass(frozen=True)
 class EncoderSpec:
-    """BERT's kind: positions are learned, attention looks both ways, and a norm follows each sum. The names are
-    within a layer."""
+    """An encoder like BERT: positions are learned, attention is bidirectional, and a norm follows each sum.
+
+    The tensor names are within a layer.
+    """
 
     layers: str
     attention: tuple[str, str, str, str]  # queries, keys, values and output
@@ -168,36 +183,40 @@ class EncoderSpec:
     mlp_norm: str
     classifier: tuple[str, str, str]  # a matrix, its activation and another matrix. {} stands for the prefix
     num_token_types: int = 0  # rows in its table of token types
-    position_offset: int = 0
+    position_offset: int = 0  # the row of position 0 in its table of positions
 
 
 @dataclass(frozen=True)
 class VisionSpec:
-    modules: tuple[tuple[str, str], ...]  # the tower's, each by its name and by its class in transformers
+    """A model's vision tower, and how its features enter the decoder."""
+
+    modules: tuple[tuple[str, str], ...]  # each module's name in the checkpoint, and its class in transformers
     num_params: int
-    image_token_id: int  # that stands for each row of an image
+    image_token_id: int  # the placeholder token that an image's features replace
     geometry: ImageGeometry
-    num_deepstack_layers: int  # leading layers, after each of which the tower adds to an image's rows again
-    mrope_axes: tuple[int, ...]  # if any, whether each of RoPE's pairs turns by time (0), by row or by column
+    num_deepstack_layers: int  # leading layers after each of which more image features are added
+    mrope_axes: tuple[int, ...]  # under M-RoPE, each pair's axis: time (0), row (1) or column (2)
 
 
 @dataclass(frozen=True)
 class PoolerDenseSpec:
-    name: str  # of its tensors
+    """One dense layer of a pooler."""
+
+    name: str  # the prefix of its tensors' names
     activation: str = "Identity"
-    file: str = ""  # that has them, unless the checkpoint does
+    file: str = ""  # the file that has its tensors, or "" for the checkpoint
 
 
 @dataclass(frozen=True)
 class PoolerSpec:
-    """How the last layer's rows become one vector."""
+    """How a sequence's final hidden states become one vector."""
 
-    modes: tuple[str, ...]  # under sentence-transformers' names; their results stand side by side
-    steps: tuple[PoolerDenseSpec | None, ...] = ()  # None scales it to length one
+    modes: tuple[str, ...]  # under sentence-transformers' names; their results are concatenated
+    steps: tuple[PoolerDenseSpec | None, ...] = ()  # dense layers; None normalizes to length one
     output_size: int = 0  # of the vector
-    normalize: bool = False  # then, after it has been cut to the dimensions that are asked for
-    labels: tuple[str, ...] = ()  # a classifier's, one for each number
-    sigmoid: bool = False  # of a single label's score
+    normalize: bool = False  # whether to normalize last, after truncating to the requested dimensions
+    labels: tuple[str, ...] = ()  # a classifier's name for each output
+    sigmoid: bool = False  # whether a single label's score goes through a sigmoid
     is_multi_label: bool = False  # its labels do not exclude each other
     prompts: tuple[tuple[str, str], ...] = ()  # by name; the default's is ""
     lower_case: bool = False
@@ -206,6 +225,8 @@ class PoolerSpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
+    """A whole model's architecture, independent of how it is sharded."""
+
     vocab_size: int
     hidden_size: int
     intermediate_size: int
@@ -224,27 +245,26 @@ class DecoderSpec:
     names: TopLevelNames = field(default_factory=TopLevelNames)
     mla: MLASpec | None = None
     recurrent: RecurrentSpec | None = None
-    sliding_window_rope: HFConfig | None = None  # for the layers with a window, if they have their own
-    num_mtp_layers: int = 0  # that the checkpoint may have after the last, to guess later tokens. They are not run
+    sliding_window_rope: HFConfig | None = None  # a second RoPE, for the sliding-window layers
+    num_mtp_layers: int = 0  # multi-token prediction layers after the last; the decoder does not run them
     vision: VisionSpec | None = None
     encoder: EncoderSpec | None = None
-    pooler: PoolerSpec | None = None  # it makes vectors, not tokens
-    num_transformers_params: int = 0  # if transformers runs it, the numbers in its checkpoint
-    prefix: str = "model."  # of its tensors' names, but for the heads'
+    pooler: PoolerSpec | None = None  # set for a model that embeds or classifies instead of generating
+    num_transformers_params: int = 0  # its size if the transformers backend runs it, or else 0
+    prefix: str = "model."  # of all its tensors' names, except the heads'
 
     @property
     def needs_whole_prompt(self) -> bool:
-        """Whether a prompt must run in one step, with none of it from the cache."""
+        """Returns whether a prompt must run in one step, with none of it from the cache."""
         return bool(self.encoder or (self.pooler and self.pooler.modes != ("lasttoken",)))
 
     @property
     def required_extras(self) -> frozenset[str]:
+        """Returns the optional features that the backend must have."""
         needs: dict[str, object] = {
             FEATURE_ATTENTION_SINKS: self.block.has_sinks,
             FEATURE_EXPERT_BIASES: self.moe and self.moe.interleaved,
             FEATURE_MLA: self.mla,
-        }
-        needs |= {
             FEATURE_RECURRENT_LAYERS: self.recurrent,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
             FEATURE_INDEXER: self.mla and self.mla.indexer,
@@ -253,7 +273,10 @@ class DecoderSpec:
 
     @property
     def hybrid_cache_window(self) -> int:
-        """The widest window that a sequence can outgrow, or 0. No model has both such layers and recurrent ones."""
+        """Returns the widest sliding window that a sequence can outgrow, in tokens, or 0 if there is none.
+
+        No model has both such layers and recurrent ones.
+        """
         windows = [
             layer.sliding_window
             for layer in self.layers
@@ -262,68 +285,81 @@ class DecoderSpec:
         return max(windows, default=0)
 
     def uses_window_cache(self, layer: LayerSpec) -> bool:
+        """Returns whether the layer's old pages can be freed, and so belong in the hybrid pool."""
         return 0 < (layer.sliding_window or 0) <= self.hybrid_cache_window
 
     @property
     def ropes(self) -> list[HFConfig]:
+        """Returns the settings of each of the model's RoPE tables."""
         return [self.rope, self.sliding_window_rope] if self.sliding_window_rope else [self.rope]
 
     @property
     def rotary_dim(self) -> int:
-        """The leading channels of a head that RoPE turns."""
+        """Returns how many leading channels of a head RoPE rotates."""
         return int(self.head_size * self.rope.get("partial_rotary_factor", 1))
 
     @property
     def unused_prefixes(self) -> tuple[str, ...]:
-        """How the names of tensors begin that a checkpoint need not have."""
-        drafting = (f"{self.layer_name(len(self.layers) + nth)}." for nth in range(self.num_mtp_layers))
-        return *drafting, *self.names.unused_prefixes
+        """Returns the prefixes of the tensors that the decoder does not load, and that a checkpoint need not have."""
+        mtp_prefixes = (f"{self.layer_name(len(self.layers) + offset)}." for offset in range(self.num_mtp_layers))
+        return *mtp_prefixes, *self.names.unused_prefixes
 
     @property
     def embedding_name(self) -> str:
-        """The name of its tensor."""
+        """Returns the name of the token embedding's tensor."""
         return f"{self.prefix}{'embeddings.word_embeddings' if self.encoder else self.names.embedding}.weight"
 
     def layer_name(self, index: int) -> str:
+        """Returns the prefix of a layer's tensor names."""
         return f"{self.prefix}{self.encoder.layers if self.encoder else 'layers'}.{index}"
 
     @property
     def moe_layers(self) -> list[int]:
+        """Returns the indices of the layers that have experts."""
         return [index for index, layer in enumerate(self.layers) if layer.is_moe]
 
     def context_limits(self) -> tuple[int, int]:
-        """The default context, and the longest that the RoPE scaling allows."""
-        kind, factor = self.rope["rope_type"], self.rope.get("factor") or 1
+        """Returns the default context length, and the longest that the RoPE scaling allows."""
+        kind = self.rope["rope_type"]
+        factor = self.rope.get("factor") or 1
         if kind == "yarn":
             longest = max(self.max_positions, int(self.rope["original_max_position_embeddings"] * factor))
             return longest, longest
-        usual = min(self.max_positions, self.rope.get("default_context", self.max_positions))
-        return usual, int(self.max_positions * (factor if kind in ("linear", "dynamic") else 1))
+        default = min(self.max_positions, self.rope.get("default_context", self.max_positions))
+        return default, int(self.max_positions * (factor if kind in ("linear", "dynamic") else 1))
 
     @property
     def kv_elements_per_head(self) -> int:
-        """The numbers that a token leaves in a layer."""
-        if not (latent := self.mla):
+        """Returns the numbers that one token adds to one KV head's cache in one layer."""
+        mla = self.mla
+        if not mla:
             return 2 * self.head_size
-        return latent.kv_lora_rank + self.head_size + (latent.indexer.head_size if latent.indexer else 0)
+        return mla.kv_lora_rank + self.head_size + (mla.indexer.head_size if mla.indexer else 0)
 
-    def num_attention_params(self, queries: int, kv: int) -> int:
-        """Of a layer, for that many heads."""
-        if not (latent := self.mla):
-            return (2 * (queries + kv) + self.block.gated_attention * queries) * self.head_size * self.hidden_size
-        each = (latent.q_lora_rank or self.hidden_size) * (latent.qk_nope_head_dim + self.head_size)
-        each += (
-            latent.kv_lora_rank * (latent.qk_nope_head_dim + latent.v_head_dim) + latent.v_head_dim * self.hidden_size
-        )
-        indexer = latent.q_lora_rank * latent.indexer.num_heads * latent.indexer.head_size if latent.indexer else 0
-        return queries * each + indexer + self.hidden_size * (latent.q_lora_rank + self.kv_elements_per_head)
+    def num_attention_params(self, num_query_heads: int, num_kv_heads: int) -> int:
+        """Returns the size of a layer's attention matrices, for that many heads."""
+        mla = self.mla
+        if not mla:
+            num_gates = num_query_heads if self.block.gated_attention else 0
+            return (2 * (num_query_heads + num_kv_heads) + num_gates) * self.head_size * self.hidden_size
+        per_head = (mla.q_lora_rank or self.hidden_size) * (mla.qk_nope_head_dim + self.head_size)
+        per_head += mla.kv_lora_rank * (mla.qk_nope_head_dim + mla.v_head_dim) + mla.v_head_dim * self.hidden_size
+        indexer = mla.q_lora_rank * mla.indexer.num_heads * mla.indexer.head_size if mla.indexer else 0
+        return num_query_heads * per_head + indexer + self.hidden_size * (mla.q_lora_rank + self.kv_elements_per_head)
 
     def num_active_params(self, layer: LayerSpec) -> int:
-        """Those that one token meets in the layer."""
-        attention = self.num_attention_params(self.num_query_heads, self.num_kv_heads) * layer.has_attention
-        if layer.has_recurrence and (own := self.recurrent):
-            attention += self.hidden_size * (2 * own.num_groups * own.key_size + 3 * own.num_heads * own.value_size)
-        if layer.is_moe and (mixture := self.moe):
-            inner = mixture.routing.top_k * mixture.intermediate_size + mixture.shared_intermediate_size
-            return attention + self.hidden_size * (3 * inner + mixture.num_experts)
-        return attention + (3 if self.block.mlp.gate else 2) * self.hidden_size * self.intermediate_size * layer.has_mlp
+        """Returns the parameters that one token uses in the layer."""
+        mixers = self.num_attention_params(self.num_query_heads, self.num_kv_heads) if layer.has_attention else 0
+        recurrent = self.recurrent
+        if layer.has_recurrence and recurrent:
+            mixers += self.hidden_size * (
+                2 * recurrent.num_groups * recurrent.key_size + 3 * recurrent.num_heads * recurrent.value_size
+            )
+        moe = self.moe
+        if layer.is_moe and moe:
+            intermediate_size = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size
+            return mixers + self.hidden_size * (3 * intermediate_size + moe.num_experts)
+        if not layer.has_mlp:
+            return mixers
+        num_matrices = 3 if self.block.mlp.gate else 2
+        return mixers + num_matrices * self.hidden_size * self.intermediate_size

@@ -1,7 +1,7 @@
 """A model's tokenizer and chat templates, as transformers loads them.
 
 transformers takes a second to import, and brings torch with it. So it is asked once for each set of files, and what it
-answers is cached under a hash of those files and of the libraries' versions.
+answers is cached under a hash of those files and of the libraries' versions. The last `MAX_CACHED` answers are kept.
 """
 
 import codecs
@@ -30,6 +30,8 @@ MAX_CACHED = 64  # tokenizers
 
 @dataclass(frozen=True)
 class LoadedTokenizer:
+    """A tokenizer, with the settings and chat templates that transformers found for it."""
+
     backend: Tokenizer
     special_tokens: dict[str, str]  # by the names that templates know, such as bos_token
     templates: dict[str, str]  # by name; a lone one is "default"
@@ -38,6 +40,7 @@ class LoadedTokenizer:
 
 
 def read_tokenizer(folder: Path) -> LoadedTokenizer:
+    """Returns a folder's tokenizer, from the cache if it is there. Raises StartupError if it cannot be loaded."""
     paths = tokenizer_files(folder)
     if "tokenizer.json" not in paths:
         raise StartupError(f"{folder} has no tokenizer.json; transformers' tokenizer.save_pretrained writes one")
@@ -68,6 +71,7 @@ def _read(path: Path) -> bytes:
 
 
 def _parse(exported: bytes) -> LoadedTokenizer:
+    """Parses the output of `tokenizer_export.export`."""
     line, _, pipeline = exported.partition(b"\n")
     settings = json.loads(line)
     backend = Tokenizer.from_buffer(pipeline)
@@ -76,7 +80,10 @@ def _parse(exported: bytes) -> LoadedTokenizer:
 
 
 def _export(files: dict[str, bytes]) -> bytes:
-    """Shows transformers a copy of the files, so that it sees what was hashed and nothing else."""
+    """Has transformers export a copy of the files, so that it sees what was hashed and nothing else.
+
+    It runs in a child process, unless this one has imported transformers already.
+    """
     with tempfile.TemporaryDirectory(prefix="shoal-tokenizer-") as copy:
         for name, content in files.items():
             path = Path(copy, name)
@@ -109,7 +116,7 @@ def _exporter_identity() -> list[str]:
 
 
 def _cache_folders() -> Iterator[Path]:
-    """Yields those that nobody else can write to. The second serves where Hugging Face's folder is read-only."""
+    """Yields the cache folders that nobody else can write to. The second serves where Hugging Face's is read-only."""
     name = f"shoal-tokenizers-{os.getuid()}"
     for parent in (constants.HF_ASSETS_CACHE, tempfile.gettempdir()):
         folder = Path(parent, name)

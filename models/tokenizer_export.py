@@ -34,6 +34,7 @@ def export(folder: Path) -> bytes:
 
 
 def _load(folder: Path) -> Any:
+    """Loads the tokenizer with transformers' own class for it, or else as tokenizer.json describes it."""
     import transformers  # here, since it is slow to load
 
     options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
@@ -41,13 +42,13 @@ def _load(folder: Path) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     except Exception:  # it needs the checkpoint's own code, or its class cannot be built from tokenizer.json
         tokenizer = None
-    if isinstance(tokenizer, transformers.TokenizersBackend) and not _is_wrong_guess(tokenizer, folder):
+    if isinstance(tokenizer, transformers.TokenizersBackend) and not _has_wrong_class(tokenizer, folder):
         return tokenizer
     return transformers.TokenizersBackend.from_pretrained(folder, **options)
 
 
-def _is_wrong_guess(tokenizer: Any, folder: Path) -> bool:
-    """Whether transformers guessed a class that cannot spell text with this vocabulary.
+def _has_wrong_class(tokenizer: Any, folder: Path) -> bool:
+    """Returns whether transformers inferred a class that cannot spell text with this vocabulary.
 
     Where no config names a class, it goes by the model's type, and puts the vocabulary into that type's pipeline.
     """
@@ -59,13 +60,13 @@ def _is_wrong_guess(tokenizer: Any, folder: Path) -> bool:
 
 
 def _kind(backend: Tokenizer) -> tuple[str, bool]:
-    """Returns its algorithm, and whether its vocabulary is of bytes."""
+    """Returns a tokenizer's algorithm, and whether its vocabulary is of bytes."""
     pre_tokenizer = backend.pre_tokenizer.__getstate__() if backend.pre_tokenizer else b""  # its JSON
     return type(backend.model).__name__, b'"ByteLevel"' in pre_tokenizer
 
 
 def _cleans_spaces(tokenizer: Any) -> bool:
-    """Whether decoding removes the spaces before punctuation."""
+    """Returns whether decoding removes the spaces before punctuation."""
     is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     insists = tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
     return bool(tokenizer.clean_up_tokenization_spaces and (insists or not is_bpe))
@@ -79,6 +80,7 @@ def _control_tokens(tokenizer: Any, templates: dict[str, str]) -> dict[str, list
 
 
 def main() -> None:
+    """Writes the export of the folder `sys.argv[1]` to standard output."""
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers then loads in under half the time
     output = sys.stdout.buffer
     sys.stdout = sys.stderr

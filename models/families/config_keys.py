@@ -1,4 +1,4 @@
-"""Reading the keys of config.json that many families share."""
+"""Reads and checks the keys of config.json that many families share."""
 
 import math
 
@@ -9,10 +9,11 @@ from shoal.models.spec import HFConfig
 NO_ROPE = {"rope_type": "default", "rope_theta": 1.0, "partial_rotary_factor": 0}
 
 _GELU_TANH = GatedActivation(linear=math.sqrt(8 / math.pi), cubic=0.044715 * math.sqrt(8 / math.pi))
-_GATES = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": _GELU_TANH, "gelu_new": _GELU_TANH}
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": _GELU_TANH, "gelu_new": _GELU_TANH}
 
 
 def read_positive_int(config: HFConfig, key: str, default: int | None = None) -> int:
+    """Returns the key's value, or `default` if it is absent, null or 0. Raises StartupError unless that is positive."""
     value = config.get(key) or default
     if type(value) is not int or value < 1:
         raise StartupError(f"config.json needs a positive whole number for {key}, not {config.get(key)!r}")
@@ -20,6 +21,7 @@ def read_positive_int(config: HFConfig, key: str, default: int | None = None) ->
 
 
 def read_positive_float(config: HFConfig, key: str) -> float:
+    """Returns the key's value, or 1 if it is absent. Raises StartupError unless that is positive and finite."""
     value = config.get(key, 1.0)
     if type(value) not in (int, float) or not 0 < value < math.inf:
         raise StartupError(f"config.json needs a positive number for {key}, not {value!r}")
@@ -27,18 +29,23 @@ def read_positive_float(config: HFConfig, key: str) -> float:
 
 
 def read_choice(config: HFConfig, key: str, *supported: str) -> str:
-    """The first is the default."""
-    if (value := config.get(key, supported[0])) not in supported:
+    """Returns the key's value, which must be one of `supported`. The first of them is the default."""
+    value = config.get(key, supported[0])
+    if value not in supported:
         raise StartupError(f"the {key} {value!r} is not supported; these are: {', '.join(supported)}")
     return str(value)
 
 
 def read_activation(config: HFConfig, key: str = "hidden_act") -> GatedActivation:
-    return _GATES[read_choice(config, key, *_GATES)]
+    """Returns the activation of a gated MLP that the key names."""
+    return _ACTIVATIONS[read_choice(config, key, *_ACTIVATIONS)]
 
 
 def read_rope(config: HFConfig) -> HFConfig:
-    """transformers 4 wrote `rope_scaling` beside `rope_theta`; 5 writes both in `rope_parameters`."""
+    """Returns the RoPE settings as one flat dictionary.
+
+    transformers 4 wrote `rope_scaling` beside `rope_theta`, and transformers 5 writes both in `rope_parameters`.
+    """
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     trained = config.get("original_max_position_embeddings") or config["max_position_embeddings"]
     return {

@@ -1,4 +1,4 @@
-"""The families whose layers all attend."""
+"""The families in which every layer has attention. `DECODERS` lists them, with what sets each apart from Llama."""
 
 import math
 from collections.abc import Callable
@@ -29,17 +29,20 @@ def _plain_block(config: HFConfig) -> BlockSpec:
 
 @dataclass(frozen=True)
 class ModelFamily:
-    layer: Callable[[HFConfig, int], LayerSpec]
+    """The functions that read each part of a `DecoderSpec` from one family's config.json."""
+
+    layer: Callable[[HFConfig, int], LayerSpec]  # reads the layer at an index
     defaults: HFConfig  # what transformers assumes for keys that config.json leaves out
     moe: Callable[[HFConfig], MoESpec] | None = None
     scales: Callable[[HFConfig], ModelScales] | None = None
     block: Callable[[HFConfig], BlockSpec] = _plain_block
-    rope: Callable[[HFConfig], HFConfig] | None = read_rope
-    window_rope: Callable[[HFConfig], HFConfig] | None = None
+    rope: Callable[[HFConfig], HFConfig] | None = read_rope  # None for a family without RoPE
+    window_rope: Callable[[HFConfig], HFConfig] | None = None  # a second RoPE, for the sliding-window layers
     mla: Callable[[HFConfig], MLASpec] | None = None
     recurrent: Callable[[HFConfig], RecurrentSpec] | None = None
     names: TopLevelNames = field(default_factory=TopLevelNames)
-    normalize_config: Callable[[HFConfig], HFConfig] = dict  # adds the usual keys, where the family has its own
+    # Adds the standard keys, where the family has other names for them.
+    normalize_config: Callable[[HFConfig], HFConfig] = dict
 
 
 def _llama(config: HFConfig, index: int) -> LayerSpec:
@@ -48,12 +51,12 @@ def _llama(config: HFConfig, index: int) -> LayerSpec:
 
 
 def _mistral(config: HFConfig, index: int) -> LayerSpec:
-    return LayerSpec(sliding_window=_window(config, 4096) if _slides(config, index, True) else None)
+    return LayerSpec(sliding_window=_window(config, 4096) if _uses_sliding_window(config, index, True) else None)
 
 
 def _qwen2(config: HFConfig, index: int) -> LayerSpec:
-    upper = config.get("use_sliding_window") and index >= config.get("max_window_layers", 28)
-    return LayerSpec(sliding_window=_qwen_window(config, index, bool(upper)), qkv_bias=True)
+    slides_by_default = config.get("use_sliding_window") and index >= config.get("max_window_layers", 28)
+    return LayerSpec(sliding_window=_qwen_window(config, index, bool(slides_by_default)), qkv_bias=True)
 
 
 def _qwen3(config: HFConfig, index: int) -> LayerSpec:
@@ -81,16 +84,21 @@ def _qwen2_moe(config: HFConfig, index: int) -> LayerSpec:
 
 
 def _qwen_window(config: HFConfig, index: int, default: bool) -> int | None:
-    return _window(config, 4096) if config.get("use_sliding_window") and _slides(config, index, default) else None
+    return (
+        _window(config, 4096)
+        if config.get("use_sliding_window") and _uses_sliding_window(config, index, default)
+        else None
+    )
 
 
 def is_qwen_moe_layer(config: HFConfig, index: int) -> bool:
-    listed = index in (config.get("mlp_only_layers") or ())
-    return not listed and (index + 1) % read_positive_int(config, "decoder_sparse_step", 1) == 0
+    """Returns whether a Qwen model's layer has experts in place of a dense MLP."""
+    is_listed_dense = index in (config.get("mlp_only_layers") or ())
+    return not is_listed_dense and (index + 1) % read_positive_int(config, "decoder_sparse_step", 1) == 0
 
 
 def _dots1(config: HFConfig, index: int) -> LayerSpec:
-    return replace(_qwen3(config | {"use_sliding_window": True}, index), is_moe=_after_dense(config, index))
+    return replace(_qwen3(config | {"use_sliding_window": True}, index), is_moe=_is_past_dense_layers(config, index))
 
 
 def _phi3(config: HFConfig, index: int) -> LayerSpec:
@@ -102,16 +110,26 @@ def _glm(config: HFConfig, index: int) -> LayerSpec:
 
 
 def _glm4_moe(config: HFConfig, index: int) -> LayerSpec:
-    return replace(_glm(config, index), qk_norm=bool(config.get("use_qk_norm")), is_moe=_after_dense(config, index))
+    return replace(
+        _glm(config, index), qk_norm=bool(config.get("use_qk_norm")), is_moe=_is_past_dense_layers(config, index)
+    )
 
 
 def _deepseek(config: HFConfig, index: int) -> LayerSpec:
-    kinds = config.get("mlp_layer_types")
-    return replace(_llama(config, index), is_moe=kinds[index] == "sparse" if kinds else _after_dense(config, index))
+    layer_types = config.get("mlp_layer_types")
+    return replace(
+        _llama(config, index),
+        is_moe=layer_types[index] == "sparse" if layer_types else _is_past_dense_layers(config, index),
+    )
 
 
 def _gemma2(config: HFConfig, index: int, period: int = 2) -> LayerSpec:
-    window = read_positive_int(config, "sliding_window") if _slides(config, index, (index + 1) % period > 0) else None
+    """Reads a layer that has a sliding window, unless it is the last of each `period` layers."""
+    window = (
+        read_positive_int(config, "sliding_window")
+        if _uses_sliding_window(config, index, (index + 1) % period > 0)
+        else None
+    )
     return replace(_llama(config, index), sliding_window=window, mlp_bias=False)
 
 
@@ -123,19 +141,21 @@ def _gpt_oss(config: HFConfig, index: int) -> LayerSpec:
     return replace(_gemma2(config, index), is_moe=True)
 
 
-def _after_dense(config: HFConfig, index: int) -> bool:
+def _is_past_dense_layers(config: HFConfig, index: int) -> bool:
     return index >= (config.get("first_k_dense_replace") or 0)
 
 
 def _window(config: HFConfig, default: int | None = None) -> int | None:
+    """Returns the sliding window in tokens, or None if the config turns it off."""
     return read_positive_int(config, "sliding_window", default) if config.get("sliding_window", default) else None
 
 
-def _slides(config: HFConfig, index: int, default: bool) -> bool:
-    kinds = config.get("layer_types")
-    if kinds and kinds[index] not in ("full_attention", "sliding_attention"):
-        raise StartupError(f"the layer type {kinds[index]!r} is not supported")
-    return kinds[index] == "sliding_attention" if kinds else default
+def _uses_sliding_window(config: HFConfig, index: int, default: bool) -> bool:
+    """Returns what `layer_types` says of the layer, or `default` if the config has no such list."""
+    layer_types = config.get("layer_types")
+    if layer_types and layer_types[index] not in ("full_attention", "sliding_attention"):
+        raise StartupError(f"the layer type {layer_types[index]!r} is not supported")
+    return layer_types[index] == "sliding_attention" if layer_types else default
 
 
 def _granite_scales(config: HFConfig) -> ModelScales:
@@ -155,9 +175,10 @@ def _minicpm_scales(config: HFConfig) -> ModelScales:
 
 
 def _minicpm_keys(config: HFConfig) -> HFConfig:
-    for key, lacking in {"num_experts": "experts", "sparse_config": "sparse attention"}.items():
+    """Returns the config unchanged, after refusing the variants of MiniCPM that are not supported."""
+    for key, feature in {"num_experts": "experts", "sparse_config": "sparse attention"}.items():
         if config.get(key):
-            raise StartupError(f"MiniCPM with {lacking} is not supported, and config.json has {key}")
+            raise StartupError(f"MiniCPM with {feature} is not supported, and config.json has {key}")
     return config
 
 
@@ -174,18 +195,16 @@ def _gemma_scales(config: HFConfig, caps_attention: bool) -> ModelScales:
 
 
 def _deepseek_scales(config: HFConfig) -> ModelScales:
-    rope, gain = read_rope(config), 1.0
+    rope = read_rope(config)
+    gain = 1.0
     if rope["rope_type"] != "default" and rope.get("mscale_all_dim"):
-        gain += (
-            0.1 * read_positive_float(rope, "mscale_all_dim") * math.log(max(read_positive_float(rope, "factor"), 1))
-        )
-    return ModelScales(
-        attention=gain**2
-        * (read_positive_int(config, "qk_nope_head_dim") + read_positive_int(config, "qk_rope_head_dim")) ** -0.5
-    )
+        mscale = read_positive_float(rope, "mscale_all_dim")
+        gain += 0.1 * mscale * math.log(max(read_positive_float(rope, "factor"), 1))
+    qk_head_dim = read_positive_int(config, "qk_nope_head_dim") + read_positive_int(config, "qk_rope_head_dim")
+    return ModelScales(attention=gain**2 * qk_head_dim**-0.5)
 
 
-def _deepseek_latent(config: HFConfig) -> MLASpec:
+def _deepseek_mla(config: HFConfig) -> MLASpec:
     return MLASpec(
         kv_lora_rank=read_positive_int(config, "kv_lora_rank"),
         q_lora_rank=read_positive_int(config, "q_lora_rank") if config["q_lora_rank"] else 0,
@@ -194,11 +213,11 @@ def _deepseek_latent(config: HFConfig) -> MLASpec:
     )
 
 
-def _indexed_latent(config: HFConfig) -> MLASpec:
+def _deepseek_mla_with_indexer(config: HFConfig) -> MLASpec:
     indexer = IndexerSpec(*(read_positive_int(config, f"index_{key}") for key in ("n_heads", "head_dim", "topk")))
     if not config["q_lora_rank"] or indexer.head_size < read_positive_int(config, "qk_rope_head_dim"):
         raise StartupError("an indexer needs a q_lora_rank, and an index_head_dim of at least qk_rope_head_dim")
-    return replace(_deepseek_latent(config), indexer=indexer)
+    return replace(_deepseek_mla(config), indexer=indexer)
 
 
 def _fused_block(config: HFConfig) -> BlockSpec:
@@ -239,7 +258,10 @@ def _gpt_oss_block(config: HFConfig) -> BlockSpec:
 
 
 def _phi3_rope(config: HFConfig) -> HFConfig:
-    """Old checkpoints have other names for longrope. A longer context gives short prompts the long factors too."""
+    """Reads Phi-3's RoPE, where old checkpoints have other names for longrope.
+
+    The default context is the trained one, since a longer context gives short prompts the long factors too.
+    """
     trained = read_positive_int(config, "original_max_position_embeddings")
     rope = read_rope(config) | {"original_max_position_embeddings": trained}
     if rope["rope_type"] in ("su", "yarn", "longrope"):
@@ -248,23 +270,24 @@ def _phi3_rope(config: HFConfig) -> HFConfig:
 
 
 def _gemma3_rope(config: HFConfig) -> HFConfig:
-    if (ropes := config.get("rope_parameters") or {}).keys() - {"full_attention", "sliding_attention"}:
+    ropes = config.get("rope_parameters") or {}
+    if ropes.keys() - {"full_attention", "sliding_attention"}:
         raise StartupError("Gemma 3's rope_parameters must be given for full_attention and for sliding_attention")
     return read_rope(config | {"rope_parameters": ropes.get("full_attention")})
 
 
 def _gemma3_window_rope(config: HFConfig) -> HFConfig:
-    own = (config.get("rope_parameters") or {}).get("sliding_attention")
+    parameters = (config.get("rope_parameters") or {}).get("sliding_attention")
     theta = config.get("rope_local_base_freq", 1e4)
-    return read_rope(config | {"rope_parameters": own, "rope_scaling": None, "rope_theta": theta})
+    return read_rope(config | {"rope_parameters": parameters, "rope_scaling": None, "rope_theta": theta})
 
 
 def _gpt_oss_rope(config: HFConfig) -> HFConfig:
-    usual = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
-    return read_rope(config | {"rope_parameters": config.get("rope_parameters") or usual})
+    default_rope = {"rope_type": "yarn", "factor": 32.0, "truncate": False, "original_max_position_embeddings": 4096}
+    return read_rope(config | {"rope_parameters": config.get("rope_parameters") or default_rope})
 
 
-# Only a family with a default partial_rotary_factor heeds one.
+# Each family's `defaults`. Only a family that has a default partial_rotary_factor accepts one other than 1.
 _MISTRAL = {"max_position_embeddings": 131072, "num_key_value_heads": 8}
 _MINICPM = {"max_position_embeddings": 2048, "tie_word_embeddings": True}
 _QWEN = {"max_position_embeddings": 32768}
@@ -285,9 +308,9 @@ _GEMMA2 = _GEMMA | {"max_position_embeddings": 8192, "attn_logit_softcapping": 5
 _GPT_OSS: HFConfig = _MISTRAL | {"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
 _GPT_OSS |= {"attention_bias": True, "num_local_experts": 128, "num_experts_per_tok": 4}
 _GPT_OSS |= {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-_LATENT = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
-_DEEPSEEK_V2 = _LATENT | {"max_position_embeddings": 2048, "n_routed_experts": 64, "n_shared_experts": 2}
-_DEEPSEEK_V3: HFConfig = _LATENT | {"max_position_embeddings": 4096, "n_routed_experts": 256, "n_shared_experts": 1}
+_MLA = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+_DEEPSEEK_V2 = _MLA | {"max_position_embeddings": 2048, "n_routed_experts": 64, "n_shared_experts": 2}
+_DEEPSEEK_V3: HFConfig = _MLA | {"max_position_embeddings": 4096, "n_routed_experts": 256, "n_shared_experts": 1}
 _DEEPSEEK_V3 |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
 _DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
 _DEEPSEEK_V3 |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
@@ -297,15 +320,20 @@ _DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048
 _GRANITE = ModelFamily(_granite_moe, {"max_position_embeddings": 2048}, moe.granite, _granite_scales)
 
 DECODERS = {
+    # With optional tied embeddings, and biases in attention and the MLP.
     "llama": ModelFamily(_llama, {"max_position_embeddings": 2048}),
-    "mistral": ModelFamily(_mistral, _MISTRAL),
+    "mistral": ModelFamily(_mistral, _MISTRAL),  # a sliding window
+    # Multipliers on the embedding, the residual and the logits.
     "minicpm": ModelFamily(_llama, _MINICPM, scales=_minicpm_scales, normalize_config=_minicpm_keys),
-    "qwen2": ModelFamily(_qwen2, _QWEN),
-    "qwen3": ModelFamily(_qwen3, _QWEN | {"head_dim": 128}),
+    "qwen2": ModelFamily(_qwen2, _QWEN),  # a sliding window on some layers
+    "qwen3": ModelFamily(_qwen3, _QWEN | {"head_dim": 128}),  # query and key norms
+    # Fused matrices, partial RoPE and a sliding window.
     "phi3": ModelFamily(_phi3, _PHI3 | {"rms_norm_eps": 1e-5}, block=_phi3_block, rope=_phi3_rope),
-    "glm": ModelFamily(_glm, _GLM_DENSE, block=_glm_block),
-    "glm4": ModelFamily(_glm, _GLM_DENSE, block=_glm4_block),
+    "glm": ModelFamily(_glm, _GLM_DENSE, block=_glm_block),  # interleaved RoPE on half of each head
+    "glm4": ModelFamily(_glm, _GLM_DENSE, block=_glm4_block),  # also norms after attention and the MLP
+    # Alternating windows, and soft caps.
     "gemma2": ModelFamily(_gemma2, _GEMMA2, scales=partial(_gemma_scales, caps_attention=True), block=_gemma_block),
+    # A second RoPE for the sliding-window layers.
     "gemma3_text": ModelFamily(
         _gemma3,
         _GEMMA | {"max_position_embeddings": 131072, "rope_theta": 1e6},
@@ -314,21 +342,22 @@ DECODERS = {
         rope=_gemma3_rope,
         window_rope=_gemma3_window_rope,
     ),
-    "granitemoe": _GRANITE,
-    "granitemoeshared": _GRANITE,
+    "granitemoe": _GRANITE,  # multipliers
+    "granitemoeshared": _GRANITE,  # also a shared expert
     "mixtral": ModelFamily(_mixtral, _MISTRAL | {"rms_norm_eps": 1e-5, "rope_theta": 1e6}, moe.mixtral),
     "qwen2_moe": ModelFamily(_qwen2_moe, _QWEN2_MOE | {"moe_intermediate_size": 1408}, moe.qwen2),
-    "qwen3_moe": ModelFamily(_qwen3_moe, _QWEN | {"num_key_value_heads": 4}, moe.qwen3),
+    "qwen3_moe": ModelFamily(_qwen3_moe, _QWEN | {"num_key_value_heads": 4}, moe.qwen3),  # may have dense layers
     "dots1": ModelFamily(_dots1, {"max_position_embeddings": 2048, "max_window_layers": 62}, moe.deepseek),
     "glm4_moe": ModelFamily(_glm4_moe, _GLM_MOE, moe.deepseek),
     "deepseek_v2": ModelFamily(
-        _deepseek, _DEEPSEEK_V2, moe.deepseek_v2, _deepseek_scales, _deepseek_block, mla=_deepseek_latent
+        _deepseek, _DEEPSEEK_V2, moe.deepseek_v2, _deepseek_scales, _deepseek_block, mla=_deepseek_mla
     ),
     "deepseek_v3": ModelFamily(
-        _deepseek, _DEEPSEEK_V3, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_latent
+        _deepseek, _DEEPSEEK_V3, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla
     ),
     "deepseek_v32": ModelFamily(
-        _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_indexed_latent
+        _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla_with_indexer
     ),
+    # Attention sinks, alternating windows and biased experts.
     "gpt_oss": ModelFamily(_gpt_oss, _GPT_OSS, moe.gpt_oss, block=_gpt_oss_block, rope=_gpt_oss_rope),
 }

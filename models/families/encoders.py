@@ -1,4 +1,4 @@
-"""BERT and its kin."""
+"""The encoder families: BERT, RoBERTa, XLM-RoBERTa and DistilBERT."""
 
 from dataclasses import replace
 
@@ -37,31 +37,30 @@ _DISTILBERT_KEYS |= {"n_heads": "num_attention_heads", "n_layers": "num_hidden_l
 
 
 def read_encoder(config: HFConfig, encoder: EncoderSpec) -> DecoderSpec:
+    """Returns the spec of an encoder, given the names of its family's tensors."""
     config = {_DISTILBERT_KEYS.get(key, key): value for key, value in config.items()}
-    for key, only in {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}.items():
-        if config.get(key, only) != only:
-            raise StartupError(f"an encoder's {key} must be {only!r}, and this one's is {config[key]!r}")
-    width, heads = read_positive_int(config, "hidden_size"), read_positive_int(config, "num_attention_heads")
-    first = read_positive_int(config, "pad_token_id", 1) + 1 if encoder.position_offset else 0
+    for key, supported in {"hidden_act": "gelu", "position_embedding_type": "absolute", "is_decoder": False}.items():
+        if config.get(key, supported) != supported:
+            raise StartupError(f"an encoder's {key} must be {supported!r}, and this one's is {config[key]!r}")
+    hidden_size = read_positive_int(config, "hidden_size")
+    num_heads = read_positive_int(config, "num_attention_heads")
+    position_offset = read_positive_int(config, "pad_token_id", 1) + 1 if encoder.position_offset else 0
+    layer = LayerSpec(qkv_bias=True, output_bias=True, mlp_bias=True)
+    num_token_types = read_positive_int(config, "type_vocab_size", 2) if encoder.num_token_types else 0
     return DecoderSpec(
         vocab_size=read_positive_int(config, "vocab_size"),
-        hidden_size=width,
+        hidden_size=hidden_size,
         intermediate_size=read_positive_int(config, "intermediate_size"),
-        num_query_heads=heads,
-        num_kv_heads=heads,
-        head_size=width // heads,
+        num_query_heads=num_heads,
+        num_kv_heads=num_heads,
+        head_size=hidden_size // num_heads,
         norm_eps=config.get("layer_norm_eps", 1e-12),
         has_tied_embeddings=False,
         dtype=config.get("dtype") or config.get("torch_dtype") or "float32",
         rope={"rope_type": "none"},
-        max_positions=read_positive_int(config, "max_position_embeddings", 512) - first,
-        layers=(LayerSpec(qkv_bias=True, output_bias=True, mlp_bias=True),)
-        * read_positive_int(config, "num_hidden_layers"),
+        max_positions=read_positive_int(config, "max_position_embeddings", 512) - position_offset,
+        layers=(layer,) * read_positive_int(config, "num_hidden_layers"),
         moe=None,
         scales=ModelScales(),
-        encoder=replace(
-            encoder,
-            num_token_types=encoder.num_token_types and read_positive_int(config, "type_vocab_size", 2),
-            position_offset=first,
-        ),
+        encoder=replace(encoder, num_token_types=num_token_types, position_offset=position_offset),
     )

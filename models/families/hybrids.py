@@ -1,4 +1,8 @@
-"""The families that have recurrent layers beside attention."""
+"""The families that have recurrent layers beside attention.
+
+The Qwen hybrids have the gated delta rule and gated attention. Nemotron-H has Mamba-2, no RoPE and ungated MLPs.
+Falcon-H1 has Mamba-2 beside attention in each layer.
+"""
 
 import math
 from dataclasses import replace
@@ -21,16 +25,21 @@ _NEMOTRON_KINDS = {
 
 
 def _qwen(config: HFConfig, index: int) -> LayerSpec:
-    kinds, bias = config.get("layer_types"), bool(config.get("attention_bias"))
-    if kinds:
-        attends = (
-            read_choice({"layer type": kinds[index]}, "layer type", "full_attention", "linear_attention")[0] == "f"
-        )
+    layer_types = config.get("layer_types")
+    bias = bool(config.get("attention_bias"))
+    if layer_types:
+        kind = read_choice({"layer type": layer_types[index]}, "layer type", "full_attention", "linear_attention")
+        has_attention = kind == "full_attention"
     else:
-        attends = (index + 1) % read_positive_int(config, "full_attention_interval", 4) == 0
-    sparse = bool(config.get("num_experts")) and is_qwen_moe_layer(config, index)
+        has_attention = (index + 1) % read_positive_int(config, "full_attention_interval", 4) == 0
+    is_moe = bool(config.get("num_experts")) and is_qwen_moe_layer(config, index)
     return LayerSpec(
-        qkv_bias=bias, output_bias=bias, qk_norm=True, is_moe=sparse, has_attention=attends, has_recurrence=not attends
+        qkv_bias=bias,
+        output_bias=bias,
+        qk_norm=True,
+        is_moe=is_moe,
+        has_attention=has_attention,
+        has_recurrence=not has_attention,
     )
 
 
@@ -41,14 +50,16 @@ def _qwen_block(config: HFConfig) -> BlockSpec:
 def _delta_rule(config: HFConfig, by_group: bool = False) -> RecurrentSpec:
     read_choice(config, "hidden_act", "silu", "swish")
     keys = ("num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
-    heads, groups, key, value, taps = (read_positive_int(config, f"linear_{key}") for key in keys)
+    num_heads, num_groups, key_size, value_size, conv_kernel_size = (
+        read_positive_int(config, f"linear_{name}") for name in keys
+    )
     return RecurrentSpec(
         "linear_attn",
-        heads,
-        groups,
-        key,
-        value,
-        taps,
+        num_heads,
+        num_groups,
+        key_size,
+        value_size,
+        conv_kernel_size,
         is_delta_rule=True,
         interleaved_by_group=by_group,
         heads_per_norm=1,
@@ -56,13 +67,15 @@ def _delta_rule(config: HFConfig, by_group: bool = False) -> RecurrentSpec:
 
 
 def _nemotron_keys(config: HFConfig) -> HFConfig:
+    """Adds the standard keys. `layer_types` becomes a letter for each layer: M (Mamba), * (attention) or - (MLP)."""
     listed = config.get("layers_block_type") or config.get("layer_types")
     pattern = [_NEMOTRON_KINDS.get(kind, kind) for kind in listed or config.get("hybrid_override_pattern") or "ME*-"]
     if "E" in pattern:
-        raise StartupError("Nemotron-H's mixtures are not supported, since their experts have no gate")
+        raise StartupError("Nemotron-H's MoE layers are not supported, since their experts have no gate")
     for kind in pattern:
         read_choice({"layer type": kind}, "layer type", *"M*-")
-    read_choice(config, "mlp_hidden_act", "relu2"), read_choice(config, "mamba_hidden_act", "silu", "swish")
+    read_choice(config, "mlp_hidden_act", "relu2")
+    read_choice(config, "mamba_hidden_act", "silu", "swish")
     old = {"n_groups": "n_groups", "conv_kernel": "d_conv", "time_step_limit": "dt_limit", "use_conv_bias": "conv_bias"}
     renamed = {new: config[f"mamba_{key}"] for new, key in old.items() if f"mamba_{key}" in config}
     eps = config.get("layer_norm_epsilon", 1e-5)
@@ -86,9 +99,18 @@ def _nemotron_block(config: HFConfig) -> BlockSpec:
 
 def _nemotron_mamba(config: HFConfig) -> RecurrentSpec:
     keys = ("mamba_num_heads", "n_groups", "ssm_state_size", "mamba_head_dim", "conv_kernel")
-    heads, groups, key, value, taps = (read_positive_int(config, key) for key in keys)
+    num_heads, num_groups, key_size, value_size, conv_kernel_size = (read_positive_int(config, name) for name in keys)
     return replace(
-        RecurrentSpec("mixer", heads, groups, key, value, taps, heads_per_norm=heads // groups, gate_before_norm=True),
+        RecurrentSpec(
+            "mixer",
+            num_heads,
+            num_groups,
+            key_size,
+            value_size,
+            conv_kernel_size,
+            heads_per_norm=num_heads // num_groups,
+            gate_before_norm=True,
+        ),
         time_step_limits=_step_limits(config),
         conv_bias=bool(config.get("use_conv_bias", True)),
         input_bias=bool(config.get("use_bias")),
@@ -106,9 +128,8 @@ def _falcon_block(config: HFConfig) -> BlockSpec:
 
 
 def _falcon_scales(config: HFConfig) -> ModelScales:
-    size = read_positive_int(
-        config, "head_dim", read_positive_int(config, "hidden_size") // read_positive_int(config, "num_attention_heads")
-    )
+    default_size = read_positive_int(config, "hidden_size") // read_positive_int(config, "num_attention_heads")
+    size = read_positive_int(config, "head_dim", default_size)
     gate, mlp = _multipliers(config, "mlp_multipliers", 2)
     return ModelScales(
         embedding=read_positive_float(config, "embedding_multiplier"),
@@ -123,18 +144,15 @@ def _falcon_scales(config: HFConfig) -> ModelScales:
 
 def _falcon_mamba(config: HFConfig) -> RecurrentSpec:
     read_choice(config, "hidden_act", "silu", "swish")
-    heads, groups, key, taps = (
-        read_positive_int(config, f"mamba_{key}") for key in ("n_heads", "n_groups", "d_state", "d_conv")
+    num_heads, num_groups, key_size, conv_kernel_size = (
+        read_positive_int(config, f"mamba_{name}") for name in ("n_heads", "n_groups", "d_state", "d_conv")
     )
-    inner = read_positive_int(
-        config,
-        "mamba_d_ssm",
-        int(read_positive_float(config, "mamba_expand") * read_positive_int(config, "hidden_size")),
-    )
+    expanded_size = int(read_positive_float(config, "mamba_expand") * read_positive_int(config, "hidden_size"))
+    intermediate_size = read_positive_int(config, "mamba_d_ssm", expanded_size)
     z, v, k, q, a = _multipliers(config, "ssm_multipliers", 5)
     return replace(
-        RecurrentSpec("mamba", heads, groups, key, inner // heads, taps),
-        heads_per_norm=heads // groups if config.get("mamba_rms_norm") else 0,
+        RecurrentSpec("mamba", num_heads, num_groups, key_size, intermediate_size // num_heads, conv_kernel_size),
+        heads_per_norm=num_heads // num_groups if config.get("mamba_rms_norm") else 0,
         gate_before_norm=not config.get("mamba_norm_before_gate", True),
         time_step_limits=_step_limits(config),
         conv_bias=bool(config.get("mamba_conv_bias", True)),
@@ -147,16 +165,18 @@ def _falcon_mamba(config: HFConfig) -> RecurrentSpec:
 
 
 def _multipliers(config: HFConfig, key: str, length: int) -> list[float]:
-    if len(given := config.get(key) or [1.0] * length) != length:
+    """Returns a list of `length` positive numbers from the config, which are all 1 by default."""
+    given = config.get(key) or [1.0] * length
+    if len(given) != length:
         raise StartupError(f"config.json needs {length} numbers for {key}, not {given!r}")
     return [read_positive_float({key: number}, key) for number in given]
 
 
 def _step_limits(config: HFConfig) -> tuple[float, float]:
-    """transformers 5 writes infinity as an object."""
+    """Returns the bounds of Mamba's time step. transformers 5 writes infinity as a JSON object."""
     given = config.get("time_step_limit") or (0, math.inf)
-    least, most = (float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in given)
-    return least, most
+    lower, upper = (float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in given)
+    return lower, upper
 
 
 _QWEN: HFConfig = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}

@@ -1,4 +1,4 @@
-"""The kinds of mixture, each under the name of the family that brought it."""
+"""Reads each kind of mixture of experts (MoE) from config.json, under the name of the family that introduced it."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -13,19 +13,23 @@ _STACKS = MLPNames.with_prefix("mlp.experts", "gate_up_proj", "gate_up_proj", "d
 
 
 def granite(config: HFConfig) -> MoESpec:
+    """Reads Granite's experts, which are stacked with fused gate and up matrices, and may have a shared expert."""
     fused = ("input_linear", "input_linear", "output_linear")
+    moe = mixtral(config)
+    shared_size = 0
+    if config.get("shared_intermediate_size"):
+        shared_size = read_positive_int(config, "shared_intermediate_size")
     return replace(
-        mixtral(config),
+        moe,
         router="block_sparse_moe.router.layer",
         names=MLPNames.with_prefix("block_sparse_moe", *fused),
-        shared_intermediate_size=read_positive_int(config, "shared_intermediate_size")
-        if config.get("shared_intermediate_size")
-        else 0,
+        shared_intermediate_size=shared_size,
         shared_names=MLPNames.with_prefix("shared_mlp", *fused),
     )
 
 
 def mixtral(config: HFConfig) -> MoESpec:
+    """Reads Mixtral's experts: a softmax router whose top-k weights are normalized."""
     return MoESpec(
         num_experts=read_positive_int(config, "num_local_experts", 8),
         intermediate_size=read_positive_int(config, "intermediate_size"),
@@ -36,6 +40,7 @@ def mixtral(config: HFConfig) -> MoESpec:
 
 
 def qwen3(config: HFConfig) -> MoESpec:
+    """Reads Qwen3's experts, whose top-k weights are normalized only if the config says so."""
     return MoESpec(
         num_experts=read_positive_int(config, "num_experts", config.get("num_local_experts", 128)),
         intermediate_size=read_positive_int(config, "moe_intermediate_size", 768),
@@ -48,6 +53,7 @@ def qwen3(config: HFConfig) -> MoESpec:
 
 
 def qwen2(config: HFConfig) -> MoESpec:
+    """Reads Qwen2's experts, which are Qwen3's with a gated shared expert."""
     return replace(
         qwen3(config),
         shared_intermediate_size=read_positive_int(config, "shared_expert_intermediate_size", 5632),
@@ -57,14 +63,16 @@ def qwen2(config: HFConfig) -> MoESpec:
 
 
 def gpt_oss(config: HFConfig) -> MoESpec:
+    """Reads gpt-oss's experts, which are stacked, interleaved and biased."""
     return replace(mixtral(config), router="mlp.router", names=_STACKS, interleaved=True, omits_weight_suffix=True)
 
 
 def deepseek(config: HFConfig) -> MoESpec:
-    inner = read_positive_int(config, "moe_intermediate_size", 1408)
+    """Reads experts with biased sigmoid scores, grouped top-k and shared experts, as dots1 and GLM have too."""
+    intermediate_size = read_positive_int(config, "moe_intermediate_size", 1408)
     return MoESpec(
         num_experts=read_positive_int(config, "n_routed_experts"),
-        intermediate_size=inner,
+        intermediate_size=intermediate_size,
         routing=Routing(
             top_k=read_positive_int(config, "num_experts_per_tok"),
             sigmoid=True,
@@ -76,41 +84,52 @@ def deepseek(config: HFConfig) -> MoESpec:
         router="mlp.gate",
         names=MLPNames.with_prefix("mlp.experts.{}"),
         correction_bias="mlp.gate.e_score_correction_bias",
-        shared_intermediate_size=inner * read_positive_int(config, "n_shared_experts"),
+        shared_intermediate_size=intermediate_size * read_positive_int(config, "n_shared_experts"),
         shared_names=MLPNames.with_prefix("mlp.shared_experts"),
     )
 
 
 def deepseek_v2(config: HFConfig) -> MoESpec:
+    """Reads DeepSeek-V2's experts, which have softmax scores, and score each group by its best expert alone."""
     read_choice(config, "scoring_func", "softmax")
     method = read_choice(config, "topk_method", "greedy", "group_limited_greedy")
     if config.get("norm_topk_prob"):
         raise StartupError("norm_topk_prob is not supported in DeepSeek-V2, whose implementations disagree on it")
-    mixture = deepseek(config | {"n_group": 1, "topk_group": 1} if method == "greedy" else config)
-    return replace(mixture, routing=replace(mixture.routing, sigmoid=False, best_alone=True), correction_bias=None)
+    if method == "greedy":
+        config = config | {"n_group": 1, "topk_group": 1}
+    moe = deepseek(config)
+    return replace(moe, routing=replace(moe.routing, sigmoid=False, best_alone=True), correction_bias=None)
 
 
 def deepseek_v3(config: HFConfig) -> MoESpec:
+    """Reads DeepSeek-V3's experts, and refuses any other way of scoring them."""
     read_choice(config, "scoring_func", "sigmoid")
     read_choice(config, "topk_method", "noaux_tc")
     return deepseek(config)
 
 
 def with_stored_expert_layout(spec: DecoderSpec, headers: Mapping[str, TensorHeader]) -> DecoderSpec:
-    """Some checkpoints have their experts stacked, as transformers holds them in memory or else transposed."""
-    if not (own := spec.moe) or own.interleaved:
+    """Returns the spec with the expert names and layout that this checkpoint has.
+
+    Some checkpoints have their experts stacked, either as transformers holds them in memory or transposed.
+    """
+    moe = spec.moe
+    if not moe or moe.interleaved:
         return spec
     stacks = [headers.get(f"{spec.layer_name(spec.moe_layers[0])}.{name}") for name in (_STACKS.gate, _STACKS.down)]
-    if not (shapes := [stack.shape[1:] for stack in stacks if stack]):
+    shapes = [stack.shape[1:] for stack in stacks if stack]
+    if not shapes:
         return spec
-    transposed = shapes == [(spec.hidden_size, 2 * own.intermediate_size), (own.intermediate_size, spec.hidden_size)]
-    return replace(spec, moe=replace(own, names=_STACKS, omits_weight_suffix=True, transposed=transposed))
+    transposed = shapes == [(spec.hidden_size, 2 * moe.intermediate_size), (moe.intermediate_size, spec.hidden_size)]
+    return replace(spec, moe=replace(moe, names=_STACKS, omits_weight_suffix=True, transposed=transposed))
 
 
-def validate_moe_spec(mixture: MoESpec) -> MoESpec:
-    experts, routing = mixture.num_experts, mixture.routing
-    if routing.groups > 1 and (experts % routing.groups or experts < 2 * routing.groups):
-        raise StartupError(f"config.json has {experts} experts, which do not make {routing.groups} equal groups")
-    if routing.top_groups > routing.groups or routing.top_k > experts // routing.groups * routing.top_groups:
+def validate_moe_spec(moe: MoESpec) -> MoESpec:
+    """Returns its argument. Raises StartupError if the routing does not fit the number of experts."""
+    num_experts = moe.num_experts
+    routing = moe.routing
+    if routing.groups > 1 and (num_experts % routing.groups or num_experts < 2 * routing.groups):
+        raise StartupError(f"config.json has {num_experts} experts, which do not make {routing.groups} equal groups")
+    if routing.top_groups > routing.groups or routing.top_k > num_experts // routing.groups * routing.top_groups:
         raise StartupError(f"config.json sends a token to {routing.top_k} experts, more than it may choose from")
-    return mixture
+    return moe

@@ -1,4 +1,4 @@
-"""Whether a checkpoint makes vectors, and how: from its architecture and sentence-transformers' files."""
+"""Reads whether a checkpoint is a pooling model, and how it pools, from its config and sentence-transformers' files."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,8 +10,8 @@ from shoal.models.loading.hub import MODULES_FILE, find_file, read_json, read_mo
 from shoal.models.spec import DecoderSpec, HFConfig, PoolerDenseSpec, PoolerSpec
 
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "Sigmoid", "GELU")  # torch's names
-_DECODER_CONTEXT = 8192  # by default, where a prompt must fit in one step
-_MODES = {  # by the keys of older files
+_DEFAULT_WHOLE_PROMPT_LEN = 8192  # tokens: the default limit where a prompt must fit in one step
+_MODES = {  # each pooling mode, by the key that older files have for it
     "cls_token": "cls",
     "max_tokens": "max",
     "mean_tokens": "mean",
@@ -24,11 +24,16 @@ _MODES = {  # by the keys of older files
 def with_pooler(
     spec: DecoderSpec, config: HFConfig, folder: Path, headers: dict[str, TensorHeader], convert: str
 ) -> DecoderSpec:
+    """Returns the spec with the checkpoint's tensor prefix, and with a pooler if it embeds or classifies.
+
+    `convert` is the value of --convert.
+    """
     table = spec.embedding_name.removeprefix(spec.prefix)
     prefixes = (name.removesuffix(table) for name in headers if name.endswith(table))
-    spec = replace(spec, prefix=min(prefixes, key=len, default=spec.prefix))  # a layer for drafting has a table too
+    spec = replace(spec, prefix=min(prefixes, key=len, default=spec.prefix))  # an MTP layer has an embedding too
     architectures = str(config.get("architectures"))
-    classifies, modules = "ForSequenceClassification" in architectures, read_modules(folder)
+    classifies = "ForSequenceClassification" in architectures
+    modules = read_modules(folder)
     headless = spec.encoder or classifies or not (spec.prefix or spec.has_tied_embeddings)
     if convert == "none" and headless:
         raise StartupError("--convert none needs a model that can generate, and this one has no head for that")
@@ -41,7 +46,7 @@ def with_pooler(
             pooler = _classifier(spec, config, headers)
         else:
             pooler = _embedder(spec, folder, modules)
-        pooler = _with_texts(pooler, folder)
+        pooler = _with_text_settings(pooler, folder)
     except (AttributeError, LookupError, TypeError) as error:
         raise StartupError(
             f"the model's pooling settings lack a value, or have one of the wrong kind: {error!r}"
@@ -49,26 +54,32 @@ def with_pooler(
     return replace(spec, pooler=pooler, has_tied_embeddings=spec.has_tied_embeddings and not classifies)
 
 
-def default_max_model_len(spec: DecoderSpec, folder: Path, context: int) -> int:
-    """Of a model with a pooler: where sentence-transformers would cut a text."""
-    stated = read_json(folder / "sentence_bert_config.json", required=False).get("max_seq_length")
-    stated = stated or read_json(folder / "tokenizer_config.json", required=False).get("model_max_length")
-    context = min(context, stated) if type(stated) is int and stated > 1 else context
-    return min(context, _DECODER_CONTEXT) if spec.needs_whole_prompt else context
+def default_max_model_len(spec: DecoderSpec, folder: Path, max_len: int) -> int:
+    """Returns a pooling model's default context: where sentence-transformers would cut a text, up to `max_len`."""
+    configured = read_json(folder / "sentence_bert_config.json", required=False).get("max_seq_length")
+    configured = configured or read_json(folder / "tokenizer_config.json", required=False).get("model_max_length")
+    if type(configured) is int and configured > 1:
+        max_len = min(max_len, configured)
+    return min(max_len, _DEFAULT_WHOLE_PROMPT_LEN) if spec.needs_whole_prompt else max_len
 
 
 def dense_headers(dense: PoolerDenseSpec, folder: Path, checkpoint: dict[str, TensorHeader]) -> dict[str, TensorHeader]:
-    return read_safetensors_header(path := find_file(folder, dense.file), str(path))[0] if dense.file else checkpoint
+    """Returns the headers among which a pooler's dense layer has its tensors: its own file's, or the checkpoint's."""
+    if not dense.file:
+        return checkpoint
+    path = find_file(folder, dense.file)
+    return read_safetensors_header(path, str(path))[0]
 
 
 def _classifier(spec: DecoderSpec, config: HFConfig, headers: dict[str, TensorHeader]) -> PoolerSpec:
+    """Returns the pooler of a `...ForSequenceClassification` model."""
     steps = [PoolerDenseSpec("score")]
     if spec.encoder:
         first, activation, second = spec.encoder.classifier
         steps = [PoolerDenseSpec(first.format(spec.prefix), activation), PoolerDenseSpec(second)]
     size = spec.hidden_size
     for step in steps:
-        size = _outputs(step, headers, size)
+        size = _output_size(step, headers, size)
     chosen = (config.get("sentence_transformers") or {}).get("activation_fn")
     chosen = chosen or config.get("sbert_ce_default_activation_function")
     names = config.get("id2label") or {}
@@ -83,66 +94,79 @@ def _classifier(spec: DecoderSpec, config: HFConfig, headers: dict[str, TensorHe
 
 
 def _embedder(spec: DecoderSpec, folder: Path, modules: list[tuple[str, str]]) -> PoolerSpec:
+    """Returns the pooler that sentence-transformers' `modules` describe, or the default one if there are none."""
     modes = ("mean" if spec.encoder else "lasttoken",)
     steps: list[PoolerDenseSpec | None] = [] if modules else [None]
     size = spec.hidden_size
-    for kind, place in modules:
+    for kind, subfolder in modules:
         if kind == "Pooling":
-            modes = _modes(read_json(find_file(folder, f"{place}/config.json")))
+            modes = _modes(read_json(find_file(folder, f"{subfolder}/config.json")))
             size *= len(modes)
         elif kind == "Dense":
-            own = read_json(find_file(folder, f"{place}/config.json"))
-            activation = own.get("activation_function", "Tanh").rpartition(".")[2]
-            if activation not in ACTIVATIONS or own.get("use_residual"):
+            dense_config = read_json(find_file(folder, f"{subfolder}/config.json"))
+            activation = dense_config.get("activation_function", "Tanh").rpartition(".")[2]
+            if activation not in ACTIVATIONS or dense_config.get("use_residual"):
                 raise StartupError(
-                    f"{place} must have no residual, and one of the activations {', '.join(ACTIVATIONS)}"
+                    f"{subfolder} must have no residual, and one of the activations {', '.join(ACTIVATIONS)}"
                 )
-            steps.append(dense := PoolerDenseSpec("linear", activation, f"{place}/model.safetensors"))
-            size = _outputs(dense, dense_headers(dense, folder, {}), size)
+            dense = PoolerDenseSpec("linear", activation, f"{subfolder}/model.safetensors")
+            steps.append(dense)
+            size = _output_size(dense, dense_headers(dense, folder, {}), size)
         elif kind == "Normalize":
             steps.append(None)
-        elif kind != "Transformer" or place:
-            raise StartupError(f"{MODULES_FILE} has a {kind} module in {place!r}, which is not supported")
+        elif kind != "Transformer" or subfolder:
+            raise StartupError(f"{MODULES_FILE} has a {kind} module in {subfolder!r}, which is not supported")
     normalize = steps[-1:] == [None]
-    return PoolerSpec(modes, tuple(steps[: len(steps) - normalize]), size, normalize)
+    if normalize:  # the final normalization is applied later, after any truncation to fewer dimensions
+        steps.pop()
+    return PoolerSpec(modes, tuple(steps), size, normalize)
 
 
 def _modes(settings: dict[str, Any]) -> tuple[Any, ...]:
+    """Returns the pooling modes that a Pooling module's config names."""
     if settings.get("include_prompt") is False:
         raise StartupError("pooling that leaves out the prompt (include_prompt: false) is not supported")
     given = settings.get("pooling_mode") or [
         mode for key, mode in _MODES.items() if settings.get(f"pooling_mode_{key}")
     ]
     modes = (given,) if isinstance(given, str) else tuple(given) or ("mean",)
-    if unknown := [mode for mode in modes if mode not in _MODES.values()]:
+    unknown = [mode for mode in modes if mode not in _MODES.values()]
+    if unknown:
         raise StartupError(f"the pooling mode {unknown[0]!r} is not supported; these are: {', '.join(_MODES.values())}")
     return modes
 
 
-def _outputs(dense: PoolerDenseSpec, headers: dict[str, TensorHeader], inputs: int) -> int:
-    header = headers.get(name := f"{dense.name}.weight")
+def _output_size(dense: PoolerDenseSpec, headers: dict[str, TensorHeader], inputs: int) -> int:
+    """Returns the number of a dense layer's outputs. Raises StartupError unless it has that many `inputs`."""
+    name = f"{dense.name}.weight"
+    header = headers.get(name)
     if not header or header.shape[1:] != (inputs,):
         raise StartupError(f"{dense.file or 'the checkpoint'} needs a matrix {name} with {inputs} inputs")
     return header.shape[0]
 
 
 def _is_sigmoid(activation: str) -> bool:
-    if (name := activation.rpartition(".")[2]) not in ("Identity", "Sigmoid"):
+    name = activation.rpartition(".")[2]
+    if name not in ("Identity", "Sigmoid"):
         raise StartupError(f"a score's activation must be Identity or Sigmoid, not {name}")
     return name == "Sigmoid"
 
 
-def _with_texts(pooler: PoolerSpec, folder: Path) -> PoolerSpec:
+def _with_text_settings(pooler: PoolerSpec, folder: Path) -> PoolerSpec:
+    """Adds sentence-transformers' settings for input texts, and its activation for scores."""
     settings = read_json(folder / "config_sentence_transformers.json", required=False)
     prompts = {name: text or "" for name, text in (settings.get("prompts") or {}).items()}
-    prompts |= {"": prompts[default]} if (default := settings.get("default_prompt_name")) else {}
-    reading = read_json(folder / "sentence_bert_config.json", required=False)
-    if reading.get("processing_kwargs"):
+    default_name = settings.get("default_prompt_name")
+    if default_name:
+        prompts[""] = prompts[default_name]
+    bert_config = read_json(folder / "sentence_bert_config.json", required=False)
+    if bert_config.get("processing_kwargs"):
         raise StartupError("sentence_bert_config.json has processing_kwargs, which are not supported")
+    chosen = settings.get("activation_fn")
     return replace(
         pooler,
-        uses_chat_template="message" in (reading.get("modality_config") or {}),
+        uses_chat_template="message" in (bert_config.get("modality_config") or {}),
         prompts=tuple(prompts.items()),
-        lower_case=bool(reading.get("do_lower_case")),
-        sigmoid=_is_sigmoid(chosen) if (chosen := settings.get("activation_fn")) else pooler.sigmoid,
+        lower_case=bool(bert_config.get("do_lower_case")),
+        sigmoid=_is_sigmoid(chosen) if chosen else pooler.sigmoid,
     )

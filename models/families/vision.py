@@ -1,4 +1,4 @@
-"""The families that see: a native decoder, and before it a tower from transformers."""
+"""The vision-language families: a native decoder, with a vision tower from transformers in front of it."""
 
 import importlib.util
 from dataclasses import dataclass, replace
@@ -11,18 +11,21 @@ from shoal.models.loading.hub import read_json
 from shoal.models.spec import DecoderSpec, HFConfig, VisionSpec
 from shoal.models.vision.geometry import GridGeometry, ImageGeometry, TileGeometry
 
-_CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_CLIP_MEAN_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 _COLOURS = ("image_mean", "image_std")
-_BICUBIC, _LANCZOS = 3, 1
+_BICUBIC = 3
+_LANCZOS = 1
 
 
 @dataclass(frozen=True)
 class VisionFamily:
-    text_model_type: str  # its decoder's family, unless its text_config names one
-    modules: dict[str, str]  # the tower's, by their names in a checkpoint, each with its class
-    defaults: HFConfig  # for the decoder, where they are not that family's
-    mrope_section: tuple[int, ...] = ()  # of RoPE's pairs, those that turn by time, by row and by column
-    mrope_interleaved: bool = False  # those take turns, in place of following each other
+    """How a vision-language family is made of a text decoder and a vision tower."""
+
+    text_model_type: str  # the decoder's family; empty if its text_config names that
+    modules: dict[str, str]  # the class of each of the tower's modules, by its name in a checkpoint
+    defaults: HFConfig  # the decoder's defaults, where they differ from its family's
+    mrope_section: tuple[int, ...] = ()  # how many of RoPE's pairs rotate by time, by row and by column
+    mrope_interleaved: bool = False  # whether the three kinds of pair alternate
 
 
 # Nested configs are often saved without the keys that have transformers' defaults.
@@ -55,35 +58,47 @@ VISION_FAMILIES = {
 
 
 def read_text_config(config: HFConfig) -> HFConfig:
-    """As its decoder's family would have it. Older checkpoints have those keys at the top."""
-    family, text = VISION_FAMILIES[config["model_type"]], config.get("text_config") or config
-    tied = config.get("tie_word_embeddings", family.text_model_type and text.get("tie_word_embeddings"))
-    own = {"model_type": family.text_model_type or text.get("model_type", "llama"), "tie_word_embeddings": bool(tied)}
-    own |= {key: config[key] for key in ("dtype", "torch_dtype") if config.get(key)}
+    """Returns the decoder's config, as its own family would have it. Older checkpoints have those keys at the top."""
+    family = VISION_FAMILIES[config["model_type"]]
+    text = config.get("text_config") or config
+    tied_by_default = text.get("tie_word_embeddings") if family.text_model_type else False
+    tied = config.get("tie_word_embeddings", tied_by_default)
+    overrides = {
+        "model_type": family.text_model_type or text.get("model_type", "llama"),
+        "tie_word_embeddings": bool(tied),
+    }
+    overrides |= {key: config[key] for key in ("dtype", "torch_dtype") if config.get(key)}
     for key in filter(text.get, ("rope_scaling", "rope_parameters")):
-        own[key] = {name: "default" if value == "mrope" else value for name, value in text[key].items()}
-    return family.defaults | text | own
+        overrides[key] = {name: "default" if value == "mrope" else value for name, value in text[key].items()}
+    return family.defaults | text | overrides
 
 
 def with_vision(
-    spec: DecoderSpec, config: HFConfig, folder: Path, headers: dict[str, TensorHeader], most_tokens: int | None
+    spec: DecoderSpec, config: HFConfig, folder: Path, headers: dict[str, TensorHeader], max_image_tokens: int | None
 ) -> DecoderSpec:
-    if not (family := VISION_FAMILIES.get(kind := config["model_type"])):
+    """Returns the spec with its `VisionSpec`, or unchanged if the model takes no images."""
+    model_type = config["model_type"]
+    family = VISION_FAMILIES.get(model_type)
+    if not family:
         return spec
     if not importlib.util.find_spec("PIL"):
-        raise StartupError(f"a {kind} model needs Shoal's `transformers` extra, for its vision tower")
+        raise StartupError(f"a {model_type} model needs Shoal's `transformers` extra, for its vision tower")
     prefix = "" if any(name.startswith("visual.") for name in headers) else "model."
-    modules = tuple((prefix + name, f"{kind}.modeling_{kind}:{own}") for name, own in family.modules.items())
+    modules = tuple(
+        (prefix + name, f"{model_type}.modeling_{model_type}:{class_name}")
+        for name, class_name in family.modules.items()
+    )
     try:
         geometry = _geometry(family, config, folder)
+        num_deepstack_layers = len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24)))
+        tower_prefixes = tuple(name for name, _ in modules)
         vision = VisionSpec(
             modules=modules,
-            num_params=sum(own.numel for name, own in headers.items() if name.startswith(tuple(dict(modules)))),
+            num_params=sum(header.numel for name, header in headers.items() if name.startswith(tower_prefixes)),
             image_token_id=read_positive_int(config, "image_token_id"),
-            geometry=geometry.with_token_limit(most_tokens) if most_tokens else geometry,
-            num_deepstack_layers=len(config["vision_config"].get("deepstack_visual_indexes", (8, 16, 24)))
-            * kind.startswith("qwen3_vl"),
-            mrope_axes=_axes(family, spec),
+            geometry=geometry.with_token_limit(max_image_tokens) if max_image_tokens else geometry,
+            num_deepstack_layers=num_deepstack_layers if model_type.startswith("qwen3_vl") else 0,
+            mrope_axes=_mrope_axes(family, spec),
         )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(f"{folder} does not describe the model's images as its family does: {error!r}") from None
@@ -92,38 +107,45 @@ def with_vision(
             f"config.json adds images to {vision.num_deepstack_layers} layers, and the last must be left out"
         )
     # A trainer may have loaded only the decoder, or the whole of an older checkpoint under newer names.
-    held = ((spec.prefix, "model."),) if prefix else (("visual.", "model.visual."), ("model.", "model.language_model."))
-    return replace(spec, vision=vision, names=replace(spec.names, prefix_aliases=held))
+    aliases = (
+        ((spec.prefix, "model."),) if prefix else (("visual.", "model.visual."), ("model.", "model.language_model."))
+    )
+    return replace(spec, vision=vision, names=replace(spec.names, prefix_aliases=aliases))
 
 
 def _geometry(family: VisionFamily, config: HFConfig, folder: Path) -> ImageGeometry:
+    """Reads how the family's image processor scales and cuts an image."""
     processor = read_json(folder / "processor_config.json", required=False)
-    own, tower = (
-        processor.get("image_processor") or read_json(folder / "preprocessor_config.json"),
-        config["vision_config"],
-    )
+    settings = processor.get("image_processor") or read_json(folder / "preprocessor_config.json")
+    tower = config["vision_config"]
     for key in ("do_resize", "do_rescale", "do_normalize"):
-        if not own.get(key, True):
+        if not settings.get(key, True):
             raise StartupError(f"an image processor without {key} is not supported")
-    usual, size = _CLIP if family.mrope_section else ((0.5,) * 3,) * 2, own.get("size") or {}
-    mean, std = (tuple(map(float, own.get(key, default))) for key, default in zip(_COLOURS, usual, strict=True))
+    default_mean_std = _CLIP_MEAN_STD if family.mrope_section else ((0.5,) * 3,) * 2
+    size = settings.get("size") or {}
+    mean, std = (
+        tuple(map(float, settings.get(key, default))) for key, default in zip(_COLOURS, default_mean_std, strict=True)
+    )
     if family.mrope_section:
-        cell = read_positive_int(own, "patch_size", 14) * read_positive_int(own, "merge_size", 2)
-        fewest = read_positive_int(own, "min_pixels", size.get("shortest_edge", 56 * 56))
-        most = read_positive_int(own, "max_pixels", size.get("longest_edge", 28 * 28 * 1280))
-        return GridGeometry(mean, std, own.get("resample", _BICUBIC), cell, fewest, most)
-    tile = read_positive_int(own.get("max_image_size") or {}, "longest_edge", 364)
+        cell = read_positive_int(settings, "patch_size", 14) * read_positive_int(settings, "merge_size", 2)
+        min_pixels = read_positive_int(settings, "min_pixels", size.get("shortest_edge", 56 * 56))
+        max_pixels = read_positive_int(settings, "max_pixels", size.get("longest_edge", 28 * 28 * 1280))
+        return GridGeometry(mean, std, settings.get("resample", _BICUBIC), cell, min_pixels, max_pixels)
+    tile = read_positive_int(settings.get("max_image_size") or {}, "longest_edge", 364)
     tokens = (tile // read_positive_int(tower, "patch_size", 32) // read_positive_int(config, "scale_factor", 2)) ** 2
-    longest, splits = read_positive_int(size, "longest_edge", 4 * 364), bool(own.get("do_image_splitting", True))
-    return TileGeometry(mean, std, own.get("resample", _LANCZOS), longest, tile, tokens, splits)
+    longest = read_positive_int(size, "longest_edge", 4 * 364)
+    splits = bool(settings.get("do_image_splitting", True))
+    return TileGeometry(mean, std, settings.get("resample", _LANCZOS), longest, tile, tokens, splits)
 
 
-def _axes(family: VisionFamily, spec: DecoderSpec) -> tuple[int, ...]:
+def _mrope_axes(family: VisionFamily, spec: DecoderSpec) -> tuple[int, ...]:
+    """Returns the axis by which each of RoPE's pairs rotates: time (0), row (1) or column (2). Without M-RoPE, ()."""
     if not family.mrope_section:
         return ()
-    sections, pairs = spec.rope.get("mrope_section", family.mrope_section), range(spec.rotary_dim // 2)
+    sections = spec.rope.get("mrope_section", family.mrope_section)
+    pairs = range(spec.rotary_dim // 2)
     if family.mrope_interleaved:
         return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
     if sum(sections) != len(pairs):
-        raise StartupError(f"config.json's mrope_section must add up to the {len(pairs)} pairs that RoPE turns")
+        raise StartupError(f"config.json's mrope_section must add up to the {len(pairs)} pairs that RoPE rotates")
     return tuple(axis for axis, length in enumerate(sections) for _ in range(length))

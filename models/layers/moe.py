@@ -1,4 +1,4 @@
-"""A layer's mixture of experts."""
+"""A mixture-of-experts (MoE) layer: its router, its shared expert, and the loading and dispatch of routed experts."""
 
 import math
 from collections.abc import Iterable
@@ -8,17 +8,11 @@ from torch import Tensor
 
 from shoal.kernels.distributed.token_dispatcher import RoutedTokens
 from shoal.kernels.interface.lora import MoELoraBatch
+from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore, ExpertWeights
-from shoal.models.layers.linear import (
-    GatedMLP,
-    LayerContext,
-    Linear,
-    LoadableModule,
-    VectorWeight,
-    WeightParts,
-    gate_up_parts,
-    read_stacked,
-)
+from shoal.models.layers.linear import Linear
+from shoal.models.layers.loadable import LoadableModule, VectorWeight, WeightParts, read_stacked
+from shoal.models.layers.mlp import GatedMLP, gate_up_parts
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import LayerQuant
@@ -27,115 +21,150 @@ from shoal.models.spec import MoESpec
 
 
 class MoELayer(LoadableModule):
-    routed_experts: Tensor | None = None  # where each pass leaves its rows' experts
+    """Takes the place of a layer's MLP. The routed experts' weights are in the rank's `ExpertStore`."""
 
-    def __init__(self, rig: LayerContext, name: str, spec: MoESpec, store: ExpertStore, layer: int) -> None:
-        """`layer` is its number in the store."""
+    routed_experts: Tensor | None = None  # [max tokens, top_k]: where each pass records its tokens' experts
+
+    def __init__(self, ctx: LayerContext, name: str, spec: MoESpec, store: ExpertStore, layer: int) -> None:
+        """Builds the router and the shared expert. `layer` is this layer's index in `store`."""
         super().__init__()
-        self.ctx, self.name, self.spec, self.store, self.layer = rig, name, spec, store, layer
-        self.width = WeightSlice.full(rig.shard.spec.hidden_size)
-        self.inner = inner = WeightSlice(spec.intermediate_size, rig.shard.expert_channels)
-        every = WeightSlice.full(spec.num_experts)
-        self.router = Linear(rig, self.width, [(f"{name}.{spec.router}", every)], bias=spec.interleaved, role="exact")
-        self.bias = VectorWeight(rig.backend, f"{name}.{spec.correction_bias}", every) if spec.correction_bias else None
-        self.shared, self.shared_gate = None, None
+        self.ctx = ctx
+        self.name = name
+        self.spec = spec
+        self.store = store
+        self.layer = layer
+        self.hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
+        channels = WeightSlice(spec.intermediate_size, ctx.shard.expert_channels)
+        self.channels = channels
+        all_experts = WeightSlice.full(spec.num_experts)
+        self.router = Linear(
+            ctx, self.hidden_slice, [(f"{name}.{spec.router}", all_experts)], bias=spec.interleaved, role="exact"
+        )
+        self.bias = None
+        if spec.correction_bias:
+            self.bias = VectorWeight(ctx.backend, f"{name}.{spec.correction_bias}", all_experts)
+        self.shared = None
+        self.shared_gate = None
         if spec.shared_intermediate_size and spec.shared_names:
-            self.shared = GatedMLP(rig, name, spec.shared_names, spec.shared_intermediate_size)
+            self.shared = GatedMLP(ctx, name, spec.shared_names, spec.shared_intermediate_size)
         if spec.shared_gate:
             self.shared_gate = Linear(
-                rig, self.width, [(f"{name}.{spec.shared_gate}", WeightSlice.full(1))], role="exact"
+                ctx, self.hidden_slice, [(f"{name}.{spec.shared_gate}", WeightSlice.full(1))], role="exact"
             )
+
         # A rank has an adapter's factors for every expert, so that experts can move without them.
         stack = f"{name}.experts"
-        gate_up = LoraSite(self.width, [(f"{stack}.gate", inner), (f"{stack}.up", inner)], spec.num_experts)
-        down = LoraSite(inner, [(f"{stack}.down", self.width)], spec.num_experts)
-        self.sites = rig.lora_bank.add_site(gate_up), rig.lora_bank.add_site(down)
+        gate_up = LoraSite(
+            self.hidden_slice, [(f"{stack}.gate", channels), (f"{stack}.up", channels)], spec.num_experts
+        )
+        down = LoraSite(channels, [(f"{stack}.down", self.hidden_slice)], spec.num_experts)
+        self.lora_sites = ctx.lora_bank.add_site(gate_up), ctx.lora_bank.add_site(down)
 
-        # A lane's parts all have the same rows. If the experts are spread, they take turns to own one.
-        layout, batches = rig.shard.layout, len(rig.dispatchers)
-        part, parts = (rig.shard.coords.tp_rank, layout.tp_size) if layout.expert_parallel else (0, 1)
-        self.shares = [(batch * parts + part, batches * parts) for batch in range(batches)]
+        # An engine's tensor-parallel ranks all have the same tokens. Under expert parallelism they divide them
+        # round-robin, as do the micro-batches. A share is (its index, the number of shares).
+        layout = ctx.shard.layout
+        num_micro_batches = len(ctx.dispatchers)
+        part = ctx.shard.coords.tp_rank if layout.expert_parallel else 0
+        parts = layout.tp_size if layout.expert_parallel else 1
+        self.token_shares = [
+            (micro_batch * parts + part, num_micro_batches * parts) for micro_batch in range(num_micro_batches)
+        ]
 
     def tensor_names(self) -> Iterable[str]:
-        names, ends = self.spec.names, ("", "_bias", ".weight")
+        names = self.spec.names
+        suffixes = ("", "_bias", ".weight")
         matrices = (name.format(e) for e in range(self.spec.num_experts) for name in (names.gate, names.up, names.down))
-        return (f"{self.name}.{matrix}{end}" for matrix in matrices for end in ends)
+        return (f"{self.name}.{matrix}{suffix}" for matrix in matrices for suffix in suffixes)
 
     def load(self, checkpoint: Checkpoint) -> None:
-        read = self._read_woven if self.spec.interleaved else self._read
+        read = self._read_interleaved if self.spec.interleaved else self._read_expert
         for slot, expert in enumerate(self.store.local_experts(self.layer)):
             self.store.load_expert(self.layer, slot, read(checkpoint, expert))
 
-    def _read(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
+    def _read_expert(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
+        """Reads this rank's channels of one expert, from tensors of its own or from the stacks of all experts."""
         names = self.spec.names
         outer = [] if "{}" in names.gate else [WeightSlice(self.spec.num_experts, range(expert, expert + 1))]
-        up = [(name.format(expert), cut) for name, cut in gate_up_parts(self.name, names, self.inner)]
-        down = [(f"{self.name}.{names.down.format(expert)}", self.width)]
+        up = [(name.format(expert), outputs) for name, outputs in gate_up_parts(self.name, names, self.channels)]
+        down = [(f"{self.name}.{names.down.format(expert)}", self.hidden_slice)]
         if self.spec.transposed:
-            gate_up = torch.cat([checkpoint.read(name, *outer, self.width, cut)[0] for name, cut in up], 1)
-            return ExpertWeights(gate_up.T, checkpoint.read(down[0][0], *outer, self.inner, self.width)[0].T)
-        end = "" if self.spec.omits_weight_suffix else ".weight"
-
-        def read(parts: WeightParts, inputs: WeightSlice, holding: LayerQuant) -> Tensor:
-            lines = read_quantized_rows(
-                checkpoint, holding, [(name + end, (*outer, own, inputs)) for name, own in parts]
+            gate_up = torch.cat(
+                [checkpoint.read(name, *outer, self.hidden_slice, outputs)[0] for name, outputs in up], 1
             )
-            return lines[0] if lines else read_stacked(checkpoint, parts, end, inputs, outer=outer)
+            return ExpertWeights(gate_up.T, checkpoint.read(down[0][0], *outer, self.channels, self.hidden_slice)[0].T)
+        suffix = "" if self.spec.omits_weight_suffix else ".weight"
 
-        return ExpertWeights(
-            read(up, self.width, self.store.layer_quants[0]), read(down, self.inner, self.store.layer_quants[1])
-        )
+        def read(parts: WeightParts, inputs: WeightSlice, layer_quant: LayerQuant) -> Tensor:
+            quantized = read_quantized_rows(
+                checkpoint, layer_quant, [(name + suffix, (*outer, outputs, inputs)) for name, outputs in parts]
+            )
+            return quantized[0] if quantized else read_stacked(checkpoint, parts, suffix, inputs, outer=outer)
 
-    def _read_woven(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
+        up_quant, down_quant = self.store.layer_quants
+        return ExpertWeights(read(up, self.hidden_slice, up_quant), read(down, self.channels, down_quant))
+
+    def _read_interleaved(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
+        """Reads an expert in gpt-oss's layout: [inputs, outputs], with gate and up channels alternating, and biases."""
         outer = WeightSlice(self.spec.num_experts, range(expert, expert + 1))
 
-        def read(name: str, *cuts: WeightSlice) -> Tensor:
-            return checkpoint.read(f"{self.name}.{name}", outer, *cuts)[0]
+        def read(name: str, *slices: WeightSlice) -> Tensor:
+            return checkpoint.read(f"{self.name}.{name}", outer, *slices)[0]
 
-        def matrix(name: str, holding: LayerQuant, *cuts: WeightSlice) -> Tensor:
-            lines = read_quantized_rows(checkpoint, holding, [(f"{self.name}.{name}", (outer, *cuts))])
-            return lines[0] if lines else read(name, *cuts).T
+        def matrix(name: str, layer_quant: LayerQuant, *slices: WeightSlice) -> Tensor:
+            quantized = read_quantized_rows(checkpoint, layer_quant, [(f"{self.name}.{name}", (outer, *slices))])
+            return quantized[0] if quantized else read(name, *slices).T
 
-        names, own = self.spec.names, self.inner.span
-        apart = (*range(0, 2 * len(own), 2), *range(1, 2 * len(own), 2))
-        both = WeightSlice(2 * self.inner.full_size, range(2 * own.start, 2 * own.stop), apart)
+        names = self.spec.names
+        span = self.channels.span
+        gates_first = (*range(0, 2 * len(span), 2), *range(1, 2 * len(span), 2))
+        gate_up_slice = WeightSlice(2 * self.channels.full_size, range(2 * span.start, 2 * span.stop), gates_first)
         # Of the ranks that share an expert, only the first adds its last bias.
-        biases = read(f"{names.gate}_bias", both), read(f"{names.down}_bias", self.width) * (own.start == 0)
+        up_bias = read(f"{names.gate}_bias", gate_up_slice)
+        down_bias = read(f"{names.down}_bias", self.hidden_slice) * (span.start == 0)
         up, down = self.store.layer_quants
-        return ExpertWeights(
-            matrix(names.gate, up, self.width, both), matrix(names.down, down, self.inner, self.width), biases
-        )
+        gate_up = matrix(names.gate, up, self.hidden_slice, gate_up_slice)
+        return ExpertWeights(gate_up, matrix(names.down, down, self.channels, self.hidden_slice), (up_bias, down_bias))
 
-    def add_to(self, hidden: Tensor, x: Tensor, real: Tensor, adapters: Tensor | None) -> None:
-        """While one micro-batch travels the other is computed, and the shared expert fills both gaps."""
-        ops, store = self.ctx.backend, self.store
-        ids, weights = ops.route(self.router(x, adapters), self.bias.weight if self.bias else None, self.spec.routing)
+    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
+        """Routes the tokens `x`, runs their experts, and adds the weighted results to `hidden`.
+
+        Each exchange is a generator that dispatches, then computes and sends back, then gives the sums. So one
+        micro-batch is computed while the other travels, and the shared expert fills both waits.
+        """
+        backend = self.ctx.backend
+        store = self.store
+        router_logits = self.router(x, lora_slots)
+        ids, weights = backend.route(router_logits, self.bias.weight if self.bias else None, self.spec.routing)
         if self.routed_experts is not None:
-            ops.copy_to_buffer(ids, self.routed_experts)
-        trips = []
-        for dispatcher, share in zip(self.ctx.dispatchers, self.shares, strict=True):
-            slots = ops.place(ids, real, store.copy_table[self.layer], store.token_counts[self.layer], share)
-            tokens = RoutedTokens(x, slots, weights, math.ceil(len(x) / share[1]), adapters)
-            trips.append(dispatcher.dispatch_and_combine(tokens, self._compute))
-            next(trips[-1])
-        inner = self.shared.intermediate(x, adapters) if self.shared else None
-        for trip in trips:
-            next(trip)
-        shared = self.shared.down(inner, adapters) if self.shared else None
-        if self.shared_gate and shared is not None:
-            ops.scale_by_sigmoid(shared, self.shared_gate(x, adapters))
+            backend.copy_to_buffer(ids, self.routed_experts)
 
-        # Each row is zero in all but its owner's sums, so who owned it changes no bit.
-        routed, *others = (sums for trip in trips for sums in trip if sums is not None)
+        exchanges = []
+        for dispatcher, share in zip(self.ctx.dispatchers, self.token_shares, strict=True):
+            slots = backend.place(
+                ids, num_real_tokens, store.copy_table[self.layer], store.token_counts[self.layer], share
+            )
+            tokens = RoutedTokens(x, slots, weights, math.ceil(len(x) / share[1]), lora_slots)
+            exchanges.append(dispatcher.dispatch_and_combine(tokens, self._compute))
+            next(exchanges[-1])
+        shared_intermediate = self.shared.intermediate(x, lora_slots) if self.shared else None
+        for exchange in exchanges:
+            next(exchange)
+        shared = self.shared.down(shared_intermediate, lora_slots) if self.shared else None
+        if self.shared_gate and shared is not None:
+            backend.scale_by_sigmoid(shared, self.shared_gate(x, lora_slots))
+
+        # A token's row is zero in every share but one, so which share it fell in changes no bit.
+        routed, *others = (sums for exchange in exchanges for sums in exchange if sums is not None)
         for other in others:
-            ops.add_partials(routed, other)
+            backend.add_partials(routed, other)
         self.ctx.sum_into(hidden, routed, rounded=True)
         if shared is not None:
             self.ctx.sum_into(hidden, shared, rounded=True)
 
     def _compute(self, x: Tensor, slots: Tensor, out: Tensor | None = None, adapters: Tensor | None = None) -> Tensor:
-        updates = None
+        """Runs this rank's experts on the tokens that the dispatcher delivered. It is an `ExpertFn`."""
+        lora = None
         if adapters is not None:
-            gate_up, down = (self.ctx.lora_bank.lora_batch(site, adapters) for site in self.sites)
-            updates = MoELoraBatch(gate_up, down, self.store.slot_experts[self.layer])
-        return self.store.compute(self.layer, x, slots, out, updates)
+            gate_up, down = (self.ctx.lora_bank.lora_batch(site, adapters) for site in self.lora_sites)
+            lora = MoELoraBatch(gate_up, down, self.store.slot_experts[self.layer])
+        return self.store.compute(self.layer, x, slots, out, lora)

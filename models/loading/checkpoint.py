@@ -1,4 +1,4 @@
-"""Reading weights, or just a rank's slices of them, from safetensors files, and hashing them on the way."""
+"""Reads a rank's slices of the weights from safetensors files, and hashes them on the way."""
 
 import hashlib
 import itertools
@@ -18,104 +18,134 @@ from shoal.models.quantization.tensors import QuantizedHeader, QuantizedMatrix
 
 @dataclass(frozen=True)
 class WeightSlice:
-    """The part of one dimension that is wanted."""
+    """The part of one dimension of a checkpoint tensor that a rank loads."""
 
-    full_size: int
+    full_size: int  # of the dimension in the checkpoint
     span: range
-    permutation: tuple[int, ...] = ()  # if any: each run of that many is taken in this order
-    indices: tuple[int, ...] = ()  # if any: only these are taken, of the whole
+    permutation: tuple[int, ...] = ()  # if set, each run of that many elements is loaded in this order
+    indices: tuple[int, ...] = ()  # if set, only these elements are loaded; `span` is then the whole
 
     def __len__(self) -> int:
         return len(self.indices or self.span)
 
     @classmethod
-    def from_indices(cls, size: int, picks: Iterable[int]) -> "WeightSlice":
-        return cls(size, range(size), indices=tuple(picks))
+    def from_indices(cls, size: int, indices: Iterable[int]) -> "WeightSlice":
+        """Returns the slice that takes those `indices` of a dimension of that `size`."""
+        return cls(size, range(size), indices=tuple(indices))
 
     @classmethod
     def full(cls, size: int) -> "WeightSlice":
+        """Returns the slice that takes a whole dimension."""
         return cls(size, range(size))
 
-    def select(self, own: np.ndarray, axis: int = 0) -> np.ndarray:
-        """Its order and picks, from an array that has been cut to `own`."""
+    def select(self, array: np.ndarray, axis: int = 0) -> np.ndarray:
+        """Applies the permutation and the indices along `axis` of an array that has been cut to `span` already."""
         if self.permutation:
-            own = own.take(
-                np.arange(len(self.span)).reshape(-1, len(self.permutation))[:, self.permutation].flatten(), axis
-            )
-        return own.take(self.indices, axis) if self.indices else own
+            runs = np.arange(len(self.span)).reshape(-1, len(self.permutation))
+            array = array.take(runs[:, self.permutation].flatten(), axis)
+        return array.take(self.indices, axis) if self.indices else array
 
 
 @describe.register
 def _(part: WeightSlice) -> str:
-    """The order and the picks are left out, since the bytes that were read are hashed too."""
+    """Returns a slice's stored form, without its permutation and indices, since the bytes read are hashed too."""
     return describe_record("Cut", size=part.full_size, own=part.span)
 
 
 class Checkpoint:
+    """Reads tensors by name. With `hashing`, it remembers a digest of each slice that it reads, for `content_hash`."""
+
     def __init__(
         self, headers: dict[str, TensorHeader], hashing: bool = False, files: MappedFiles | None = None
     ) -> None:
-        self.headers, self.files, self._hashing = headers, files or MappedFiles(), hashing
-        self._digests: dict[str, str] = {}  # the tensor that each is a slice of
+        self.headers = headers
+        self.files = files or MappedFiles()
+        self._hashing = hashing
+        self._digests: dict[str, str] = {}  # each slice's digest, with its tensor's name
 
-    def read(self, name: str, *cuts: WeightSlice) -> Tensor:
-        if isinstance(header := self._find(name, cuts), QuantizedHeader):
-            matrix = torch.from_numpy(self.read_quantized(name, *cuts).dequantize())
-            return (matrix.T if header.is_transposed else matrix).reshape(*map(len, cuts))
-        bits = np.ascontiguousarray(self.files.raw_bits(header)[tuple(slice(c.span.start, c.span.stop) for c in cuts)])
-        for axis, cut in enumerate(cuts):
-            bits = cut.select(bits, axis)
+    def read(self, name: str, *slices: WeightSlice) -> Tensor:
+        """Returns a tensor cut by one slice for each dimension. A quantized matrix is dequantized."""
+        header = self._find(name, slices)
+        if isinstance(header, QuantizedHeader):
+            matrix = torch.from_numpy(self.read_quantized(name, *slices).dequantize())
+            return (matrix.T if header.is_transposed else matrix).reshape(*map(len, slices))
+        spans = tuple(slice(part.span.start, part.span.stop) for part in slices)
+        bits = np.ascontiguousarray(self.files.raw_bits(header)[spans])
+        for axis, weight_slice in enumerate(slices):
+            bits = weight_slice.select(bits, axis)
         tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
-        self._note(name, f"{tensor.dtype}\0{describe(cuts)}", [bits])
+        self._record_digest(name, f"{tensor.dtype}\0{describe(slices)}", [bits])
         return tensor
 
-    def read_quantized(self, name: str, *cuts: WeightSlice) -> QuantizedMatrix:
-        """Of a quantized matrix, or of one in a stack."""
-        header = self._find(name, cuts)
+    def read_quantized(self, name: str, *slices: WeightSlice) -> QuantizedMatrix:
+        """Returns the codes and scales of a slice of a quantized matrix.
+
+        Leading slices choose one matrix of a stack.
+        """
+        header = self._find(name, slices)
         assert isinstance(header, QuantizedHeader)
-        outputs, inputs = cuts[-2:][:: -1 if header.is_transposed else 1]
-        whole = header.unpack(self.files, tuple(cut.span.start for cut in cuts[:-2]))
+        outputs, inputs = reversed(slices[-2:]) if header.is_transposed else slices[-2:]
+        whole = header.unpack(self.files, tuple(weight_slice.span.start for weight_slice in slices[:-2]))
         codes = whole.select(outputs.select(np.array(outputs.span)), slice(inputs.span.start, inputs.span.stop))
-        self._note(name, f"{codes.kind}\0{describe(cuts)}", codes[1:])
+        self._record_digest(name, f"{codes.kind}\0{describe(slices)}", codes[1:])
         return codes
 
-    def _find(self, name: str, cuts: tuple[WeightSlice, ...]) -> TensorHeader:
-        header, shape = self.headers.get(name), tuple(cut.full_size for cut in cuts)
+    def _find(self, name: str, slices: tuple[WeightSlice, ...]) -> TensorHeader:
+        """Returns a tensor's header. Raises StartupError if it is missing, or not of the shape that `slices` imply."""
+        header = self.headers.get(name)
+        shape = tuple(weight_slice.full_size for weight_slice in slices)
         if header is None:
             raise StartupError(f"the checkpoint has no tensor {name}, which its config.json calls for")
         if header.shape != shape:
             raise StartupError(f"{name} has shape {list(header.shape)}, but config.json implies {list(shape)}")
         return header
 
-    def _note(self, name: str, described: str, arrays: Iterable[np.ndarray]) -> None:
+    def _record_digest(self, name: str, described: str, arrays: Iterable[np.ndarray]) -> None:
         if self._hashing:
             digest = hashlib.sha256(f"{name}\0{described}\0".encode())
             for array in arrays:
                 digest.update(np.ascontiguousarray(array).data)
             self._digests[digest.hexdigest()] = name
 
-    def content_hash(self, gather: Callable[[Any], list[Any]], spare: tuple[str, ...] = ()) -> bytes:
-        """Of the weights that all the ranks have read, whatever files they came in and whichever rank read each
-        slice. For after loading: a tensor that none has read means that the model is not the one described,
-        unless its name begins with one of `spare`."""
-        digests = {digest: name for own in gather(self._digests) for digest, name in own.items()}
+    def content_hash(self, gather: Callable[[Any], list[Any]], unused_prefixes: tuple[str, ...] = ()) -> bytes:
+        """Returns a hash of the weights that all the ranks have read, whichever file and rank each slice came from.
+
+        Call it after loading. A tensor that no rank has read means that the config describes another model, and raises
+        StartupError, unless its name begins with one of `unused_prefixes`.
+        """
+        digests = {digest: name for rank_digests in gather(self._digests) for digest, name in rank_digests.items()}
         unread = self.headers.keys() - digests.values()
-        if unused := sorted(name for name in unread if not (name.startswith(spare) or self.headers[name].optional)):
+        unused = sorted(
+            name for name in unread if not (name.startswith(unused_prefixes) or self.headers[name].optional)
+        )
+        if unused:
             raise StartupError(f"the checkpoint has {len(unused)} tensors that the model lacks, such as {unused[0]}")
         return hashlib.sha256("".join(sorted(digests)).encode()).digest()
 
 
 def _arrays(header: TensorHeader) -> Iterable[np.ndarray]:
+    """Returns the arrays that hold a tensor's content, for hashing."""
     if not isinstance(header, QuantizedHeader):
         return [MappedFiles().raw_bits(header)]
-    return (own for place in np.ndindex(header.shape[:-2]) for own in header.unpack(MappedFiles(), place)[1:])
+    return (
+        array
+        for stack_index in np.ndindex(header.shape[:-2])
+        for array in header.unpack(MappedFiles(), stack_index)[1:]
+    )
 
 
-def hash_tensors(headers: dict[str, TensorHeader], rank: int, ranks: int, gather: Callable[[Any], list[Any]]) -> bytes:
-    """Unlike `content_hash`, it is the same in every layout. It costs another reading, which the ranks share."""
+def hash_tensors(
+    headers: dict[str, TensorHeader], rank: int, world_size: int, gather: Callable[[Any], list[Any]]
+) -> bytes:
+    """Returns a hash of all the tensors. Unlike `Checkpoint.content_hash`, it is the same in every parallel layout.
+
+    It costs another read of the files, which the ranks share.
+    """
     digests = []
-    for name in sorted(headers)[rank::ranks]:
-        digests.append(digest := hashlib.sha256(f"{name}\0{headers[name].dtype}\0".encode()))
+    for name in sorted(headers)[rank::world_size]:
+        digest = hashlib.sha256(f"{name}\0{headers[name].dtype}\0".encode())
+        digests.append(digest)
         for array in _arrays(headers[name]):
             digest.update(np.ascontiguousarray(array).data)
-    return hashlib.sha256("".join(sorted(itertools.chain(*gather([d.hexdigest() for d in digests])))).encode()).digest()
+    by_rank = gather([digest.hexdigest() for digest in digests])
+    return hashlib.sha256("".join(sorted(itertools.chain(*by_rank))).encode()).digest()

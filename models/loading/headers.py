@@ -1,4 +1,4 @@
-"""Where a checkpoint's tensors lie in its files. The headers are enough to find a missing or torn one."""
+"""Reads and writes safetensors headers, which are enough to find a missing or torn tensor without reading its data."""
 
 import json
 import math
@@ -22,12 +22,14 @@ RawBits = NDArray[np.unsignedinteger]  # a tensor's numbers as integers of their
 
 @dataclass(frozen=True)
 class TensorHeader:
+    """Where one tensor is stored, with its type and shape."""
+
     file: Path
-    dtype: str
+    dtype: str  # safetensors' name for it
     shape: tuple[int, ...]
-    offset: int
+    offset: int  # of its first byte in the file
     checksum: str = ""  # known for the weights in a fleet's store
-    optional: bool = False  # the model need not have it
+    optional: bool = False  # whether the model may leave it unread, and an update may omit it
 
     @property
     def numel(self) -> int:
@@ -39,12 +41,13 @@ class TensorHeader:
 
 
 class MappedFiles:
-    """Files in memory, each for as long as this or one of its tensors lives."""
+    """Maps files into memory. A mapping lasts as long as this object or one of its tensors does."""
 
     def __init__(self) -> None:
         self._files: dict[Path, mmap.mmap] = {}
 
     def raw_bits(self, header: TensorHeader) -> RawBits:
+        """Returns a view of a tensor's stored bits, without copying them."""
         if header.file not in self._files:
             with header.file.open("rb") as file:  # privately, since torch takes no read-only memory
                 self._files[header.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
@@ -52,18 +55,24 @@ class MappedFiles:
 
 
 def as_floats(bits: RawBits, dtype: str) -> NDArray[np.float32]:
+    """Converts the bits of BF16, F16 or F32 numbers to a new float32 array."""
     if dtype == "F16":
         return bits.view(np.float16).astype(np.float32)
-    return (bits.astype(np.uint32) << 16 * (dtype == "BF16")).view(np.float32)
+    shift = 16 if dtype == "BF16" else 0
+    return (bits.astype(np.uint32) << shift).view(np.float32)
 
 
 def is_derived_buffer(name: str) -> bool:
-    """Old checkpoints saved these tables, and trainers have them among their buffers."""
+    """Returns whether a tensor is a table that follows from the config, and so is never loaded.
+
+    Old checkpoints saved such tables, and trainers have them among their buffers.
+    """
     masks = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask")
     return name.endswith(("inv_freq", "embeddings.position_ids", "embeddings.token_type_ids", *masks))
 
 
 def read_headers(folder: Path) -> dict[str, TensorHeader]:
+    """Returns the headers of all the tensors in a checkpoint folder, by name."""
     headers: dict[str, TensorHeader] = {}
     for path in weight_files(folder):
         if not path.exists():
@@ -73,7 +82,7 @@ def read_headers(folder: Path) -> dict[str, TensorHeader]:
 
 
 def read_safetensors_header(path: Path, origin: str) -> tuple[dict[str, TensorHeader], dict[str, str]]:
-    """With its metadata. `origin` is what an error calls the file."""
+    """Returns one file's tensor headers and its metadata. `origin` is what an error message calls the file."""
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks that it all adds up
             length = int.from_bytes(file.read(8), "little")
@@ -81,31 +90,37 @@ def read_safetensors_header(path: Path, origin: str) -> tuple[dict[str, TensorHe
     except (SafetensorError, OSError) as error:
         raise StartupError(f"{origin} is torn or is no safetensors file ({error}); fetch it again") from None
     metadata = entries.pop("__metadata__", None) or {}
-    return {
+    headers = {
         name: TensorHeader(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
         for name, entry in entries.items()
         if not is_derived_buffer(name)
-    }, metadata
+    }
+    return headers, metadata
 
 
 def check_float_dtype(name: str, dtype: str, origin: str) -> None:
+    """Raises StartupError unless `dtype` is one of `FLOAT_TYPES`."""
     if dtype not in FLOAT_TYPES:
         raise StartupError(f"{name} in {origin} has type {dtype}, where BF16, F16 or F32 is needed")
 
 
 def total_data_bytes(tensors: Mapping[str, tuple[str, tuple[int, ...]]]) -> int:
+    """Returns the size of the data of tensors with these types and shapes."""
     return sum(math.prod(shape) * ITEM_BYTES[dtype] for dtype, shape in tensors.values())
 
 
 def encode_header(
     tensors: Mapping[str, tuple[str, tuple[int, ...]]], metadata: dict[str, str] | None = None, size: int = 0
 ) -> bytes:
-    """The start of a safetensors file with these types and shapes, whose data is to follow in this order.
-    It is padded to at least `size` bytes."""
+    """Returns the start of a safetensors file with these types and shapes, whose data must follow in this order.
+
+    It is padded to a multiple of 64 bytes, and to at least `size`.
+    """
     entries: dict[str, object] = {"__metadata__": metadata} if metadata else {}
     end = 0
     for name, (dtype, shape) in tensors.items():
-        start, end = end, end + math.prod(shape) * ITEM_BYTES[dtype]
+        start = end
+        end += math.prod(shape) * ITEM_BYTES[dtype]
         entries[name] = {"dtype": dtype, "shape": shape, "data_offsets": (start, end)}
     text = json.dumps(entries).encode().ljust(size - 8)
     text += b" " * (-(8 + len(text)) % 64)

@@ -1,4 +1,4 @@
-"""From a model's name to a folder of its files."""
+"""Finds a model's folder, on disk or on the Hugging Face hub, and lists the files that Shoal reads in it."""
 
 import contextlib
 import json
@@ -17,7 +17,7 @@ PYTORCH_WEIGHTS_FILE = "pytorch_model.bin"  # read only for an EAGLE head
 MODELOPT_CONFIG_FILE = "hf_quant_config.json"
 
 # What transformers reads to load a tokenizer. A model's config takes part in choosing the tokenizer's class.
-_TOKENIZER = [
+_TOKENIZER_FILES = [
     "config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -27,8 +27,8 @@ _TOKENIZER = [
 ]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _VERSIONED_TOKENIZERS = "tokenizer.[0-9]*.json"  # which `fast_tokenizer_files` names
-_DESCRIBING = [
-    *_TOKENIZER,
+_METADATA_FILES = [
+    *_TOKENIZER_FILES,
     "generation_config.json",
     "chat_template.json",
     "preprocessor_config.json",
@@ -39,35 +39,36 @@ _DESCRIBING = [
     "config_sentence_transformers.json",
 ]
 # Not every *.safetensors: some repositories hold a second copy of the weights under another name.
-_FILES = [
-    *_DESCRIBING,
+_DOWNLOAD_PATTERNS = [
+    *_METADATA_FILES,
     "model*.safetensors",
     SAFETENSORS_INDEX_FILE,
     "[0-9]_*/config.json",
     "[0-9]_Dense/model.safetensors",
 ]
-_FILES += [_NAMED_TEMPLATES, _VERSIONED_TOKENIZERS]
+_DOWNLOAD_PATTERNS += [_NAMED_TEMPLATES, _VERSIONED_TOKENIZERS]
 
 
 def locate_draft_model(name: str) -> Path:
-    """A head has no tokenizer, and may have no safetensors."""
+    """Returns the folder of a draft model or head. A head has no tokenizer, and may have no safetensors."""
     with contextlib.suppress(errors.HFValidationError):
-        config = (
-            None if Path(name).expanduser().exists() else huggingface_hub.try_to_load_from_cache(name, "config.json")
-        )
-        if isinstance(config, str) and _is_whole_head(Path(config).parent):
+        config = None
+        if not Path(name).expanduser().exists():
+            config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        if isinstance(config, str) and _is_complete_head(Path(config).parent):
             return Path(config).parent
     folder = locate_model(name)
     is_head = read_json(folder / "config.json").get("num_hidden_layers") == 1
-    return (
-        locate_model(name, files=["config.json", PYTORCH_WEIGHTS_FILE])
-        if is_head and not _is_whole_head(folder)
-        else folder
-    )
+    if is_head and not _is_complete_head(folder):
+        return locate_model(name, files=["config.json", PYTORCH_WEIGHTS_FILE])
+    return folder
 
 
-def locate_model(model: str, revision: str | None = None, files: list[str] = _FILES) -> Path:
-    """A whole copy in the Hugging Face cache is used as it is, without asking the hub."""
+def locate_model(model: str, revision: str | None = None, files: list[str] = _DOWNLOAD_PATTERNS) -> Path:
+    """Returns the folder of a model that is given by its path or its name on the hub, downloading it if need be.
+
+    A complete copy in the Hugging Face cache is used as it is, without asking the hub.
+    """
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
@@ -77,7 +78,7 @@ def locate_model(model: str, revision: str | None = None, files: list[str] = _FI
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors")
     try:
         config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and files is _FILES and _is_whole(Path(config).parent):
+        if isinstance(config, str) and files is _DOWNLOAD_PATTERNS and _is_complete(Path(config).parent):
             return _with_named_templates(model, Path(config).parent)
         return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=files))
     except errors.HFValidationError:
@@ -94,6 +95,7 @@ def locate_model(model: str, revision: str | None = None, files: list[str] = _FI
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
+    """Returns the JSON object in a file, or {} for a missing file that is not `required`. Raises StartupError."""
     try:
         content = json.loads(path.read_bytes())  # from bytes, so a byte order mark is understood
     except FileNotFoundError:
@@ -108,6 +110,7 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
+    """Returns the paths at which a folder's safetensors should be. They may not exist."""
     if (folder / "model.safetensors").exists() or not (folder / SAFETENSORS_INDEX_FILE).exists():
         return [folder / "model.safetensors"]
     shards = read_json(folder / SAFETENSORS_INDEX_FILE).get("weight_map")
@@ -117,7 +120,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def model_files(folder: Path) -> list[Path]:
-    """All that Shoal reads of a folder."""
+    """Returns all the files that Shoal reads in a folder."""
     return [
         path
         for path in [*metadata_files(folder), folder / SAFETENSORS_INDEX_FILE, *weight_files(folder)]
@@ -126,14 +129,14 @@ def model_files(folder: Path) -> list[Path]:
 
 
 def metadata_files(folder: Path) -> list[Path]:
-    """All of those but the weights."""
-    paths = [*(folder / name for name in _DESCRIBING), *tokenizer_files(folder).values(), *_module_files(folder)]
+    """Returns the files that Shoal reads in a folder, except for the model's weights and their index."""
+    paths = [*(folder / name for name in _METADATA_FILES), *tokenizer_files(folder).values(), *_module_files(folder)]
     return [path for path in dict.fromkeys(paths) if path.exists()]
 
 
 def tokenizer_files(folder: Path) -> dict[str, Path]:
     """Returns the files that make up the tokenizer, by the names that they have in a checkpoint."""
-    paths = {name: folder / name for name in _TOKENIZER}
+    paths = {name: folder / name for name in _TOKENIZER_FILES}
     for pattern in (_VERSIONED_TOKENIZERS, _NAMED_TEMPLATES):
         paths |= {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob(pattern))}
     paths |= {path.name.replace("--", "/", 1): path for path in sorted(folder.glob(flat_name(_NAMED_TEMPLATES)))}
@@ -141,20 +144,22 @@ def tokenizer_files(folder: Path) -> dict[str, Path]:
 
 
 def flat_name(name: str) -> str:
-    """Of a file in a fleet's store, which has no subfolders."""
+    """Returns the name that a file has in a fleet's store, which has no subfolders."""
     return name.replace("/", "--")
 
 
 def find_file(folder: Path, name: str) -> Path:
-    return flat if (flat := folder / flat_name(name)).exists() else folder / name
+    """Returns the path of a file in a subfolder, or of its flat copy if the folder has one."""
+    flat = folder / flat_name(name)
+    return flat if flat.exists() else folder / name
 
 
 def read_modules(folder: Path) -> list[tuple[str, str]]:
-    """The class and the subfolder of each."""
+    """Returns the class name and the subfolder of each sentence-transformers module, or [] without modules.json."""
     try:
         entries = json.loads((folder / MODULES_FILE).read_bytes())
         modules = [(entry["type"].rpartition(".")[2], entry["path"]) for entry in entries]
-        if not all(re.fullmatch(r"(\w[\w.-]*)?", place) for _, place in modules):
+        if not all(re.fullmatch(r"(\w[\w.-]*)?", subfolder) for _, subfolder in modules):
             raise ValueError("a path is no plain subfolder")
     except FileNotFoundError:
         return []
@@ -166,13 +171,17 @@ def read_modules(folder: Path) -> list[tuple[str, str]]:
 
 
 def _module_files(folder: Path) -> list[Path]:
+    """Returns the files that the sentence-transformers modules need."""
     files = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
     return [
-        find_file(folder, f"{place}/{name}") for kind, place in read_modules(folder) for name in files.get(kind, ())
+        find_file(folder, f"{subfolder}/{name}")
+        for kind, subfolder in read_modules(folder)
+        for name in files.get(kind, ())
     ]
 
 
-def _is_whole_head(folder: Path) -> bool:
+def _is_complete_head(folder: Path) -> bool:
+    """Returns whether the folder holds a one-layer draft head with all its weights."""
     has_weights = (folder / PYTORCH_WEIGHTS_FILE).exists() or all(path.exists() for path in weight_files(folder))
     return has_weights and read_json(folder / "config.json").get("num_hidden_layers") == 1
 
@@ -189,7 +198,8 @@ def _with_named_templates(model: str, snapshot: Path) -> Path:
     return snapshot
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(folder: Path) -> bool:
+    """Returns whether a cached snapshot has every file that serving needs."""
     needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *weight_files(folder)]
     needed += _module_files(folder)
     config = read_json(folder / "config.json")

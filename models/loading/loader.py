@@ -1,4 +1,4 @@
-"""From a model's card to one rank's part of it, loaded on a backend."""
+"""Loads one rank's shard of a model onto a backend, and computes the hashes that identify it in KV keys."""
 
 import hashlib
 from collections.abc import Callable, Sequence
@@ -7,102 +7,130 @@ from typing import Any
 from shoal.configs.errors import StartupError
 from shoal.kernels.batch import Capacity
 from shoal.models.config import ModelConfig
-from shoal.models.decoder import Decoder, DecoderLayer
+from shoal.models.decoder import Decoder
 from shoal.models.key_format import describe
 from shoal.models.layers import rope
+from shoal.models.layers.context import LayerContext
+from shoal.models.layers.decoder_layer import DecoderLayer
 from shoal.models.layers.embedding import EmbeddingAndHead
 from shoal.models.layers.expert_store import ExpertStore
-from shoal.models.layers.linear import LayerContext, load_weights
+from shoal.models.layers.loadable import load_weights
 from shoal.models.loading.checkpoint import Checkpoint, hash_tensors
 from shoal.models.long_context.config import LongContextConfig
 from shoal.models.long_context.offloaded import OffloadedSparseAttention
 from shoal.models.long_context.rerope import ReRopeAttention
 from shoal.models.long_context.sparse import SparseAttention
 from shoal.models.model import Model
-from shoal.models.offload import LayerOffload, TieredExpertStore, plan_offload
+from shoal.models.offload import LayerOffload, OffloadPlan, TieredExpertStore, plan_offload
 
-_HEADS = ("lm_head.", "cls.", "vocab_", "score.", "classifier.", "pre_classifier.")  # that a pooler may leave unused
+# Heads that a pooling model may leave unread.
+_HEAD_PREFIXES = ("lm_head.", "cls.", "vocab_", "score.", "classifier.", "pre_classifier.")
 
 
 def load_model(
-    card: ModelConfig,
-    rig: LayerContext,
-    rows: int,
+    model_config: ModelConfig,
+    ctx: LayerContext,
+    max_tokens: int,
     offload_bytes: int,
     gather: Callable[[Any], list[Any]],
-    taps: Sequence[int] = (),
+    aux_layers: Sequence[int] = (),
 ) -> tuple[Model, bytes]:
-    """The model, and a hash of its weights. `gather` reaches all the ranks of the replica."""
-    ops, shard, checkpoint = rig.backend, rig.shard, Checkpoint(card.headers, hashing=not card.weights_hash)
-    each = card.bytes_per_param(ops.dtype.itemsize)
-    plan = plan_offload(shard, int(offload_bytes / each))
-    size, free = int((shard.num_params - plan.num_freed_params) * each), ops.free_memory()
+    """Returns the rank's model and a hash of the weights. Raises StartupError if they do not fit in memory.
+
+    `max_tokens` is the most in one step. About `offload_bytes` of weights stay in host memory. `gather` collects a
+    value from every rank of the replica. `aux_layers` are as `Decoder` takes them.
+    """
+    shard = ctx.shard
+    bytes_per_param = model_config.bytes_per_param(ctx.backend.dtype.itemsize)
+    plan = plan_offload(shard, int(offload_bytes / bytes_per_param))
+    size = int((shard.num_params - plan.num_freed_params) * bytes_per_param)
+    free = ctx.backend.free_memory()
     if size > free:
         raise StartupError(
             f"too little memory: a rank's weights take {size >> 20} MiB and {free >> 20} MiB are free; "
             "use more ranks, --quantization, or on an accelerator --cpu-offload-gb"
         )
+    known_hash = bytes.fromhex(model_config.weights_hash)
     if shard.spec.num_transformers_params:
-        from shoal.models.transformers.model import TransformersModel  # here, since it needs transformers
+        from shoal.models.transformers.model import TransformersModel  # here, since it imports transformers
 
-        hosted = TransformersModel(card, rig, rows)
-        return hosted, bytes.fromhex(card.weights_hash) or hash_tensors(
-            card.headers, shard.rank, shard.layout.world_size, gather
-        )
-    rotations = rope.build_rope_tables(shard.spec, card.max_model_len)
-    experts, offload, blocks = None, LayerOffload(ops), []
-    if shard.moe_layers:
-        experts = (
-            TieredExpertStore(ops, shard, rig.quant_plan, plan.num_cold_experts)
-            if plan.num_cold_experts
-            else ExpertStore(ops, shard, rig.quant_plan)
-        )
+        model = TransformersModel(model_config, ctx, max_tokens)
+        return model, known_hash or hash_tensors(model_config.headers, shard.rank, shard.layout.world_size, gather)
+
+    checkpoint = Checkpoint(model_config.headers, hashing=not known_hash)
+    decoder = _load_decoder(model_config, ctx, checkpoint, plan, max_tokens, aux_layers)
+    unused_prefixes = shard.spec.unused_prefixes
+    if shard.spec.pooler:
+        unused_prefixes = (*_HEAD_PREFIXES, f"{shard.spec.prefix}pooler.", *unused_prefixes)
+    return decoder, known_hash or checkpoint.content_hash(gather, unused_prefixes)
+
+
+def _load_decoder(
+    model_config: ModelConfig,
+    ctx: LayerContext,
+    checkpoint: Checkpoint,
+    plan: OffloadPlan,
+    max_tokens: int,
+    aux_layers: Sequence[int],
+) -> Decoder:
+    """Builds and loads the rank's layers, embedding, head and vision tower, and offloads what `plan` says."""
+    backend = ctx.backend
+    shard = ctx.shard
+    rope_tables = rope.build_rope_tables(shard.spec, model_config.max_model_len)
+    experts: ExpertStore | None = None
+    if shard.moe_layers and plan.num_cold_experts:
+        experts = TieredExpertStore(backend, shard, ctx.quant_plan, plan.num_cold_experts)
+    elif shard.moe_layers:
+        experts = ExpertStore(backend, shard, ctx.quant_plan)
+
+    offload = LayerOffload(backend)
+    layers = []
     for index in shard.layers:  # one by one, since they may not all fit on the device
-        blocks.append(DecoderLayer(rig, index, experts))
-        load_weights(blocks[-1], checkpoint)
+        layer = DecoderLayer(ctx, index, experts)
+        load_weights(layer, checkpoint)
         if index in plan.layers:
-            offload.offload_layer(blocks[-1])
-    load_weights(ends := EmbeddingAndHead(rig, card.folder), checkpoint)
-    model = Decoder(ends, blocks, experts, offload, rotations, rows, taps)
+            offload.offload_layer(layer)
+        layers.append(layer)
+    embedding_and_head = EmbeddingAndHead(ctx, model_config.folder)
+    load_weights(embedding_and_head, checkpoint)
+    model = Decoder(embedding_and_head, layers, experts, offload, rope_tables, max_tokens, aux_layers)
+
     if shard.spec.vision:
-        from shoal.models.vision.tower import VisionTower, tower_hash_inputs  # likewise
+        from shoal.models.vision.tower import VisionTower, tower_hash_inputs  # here, since it imports transformers
 
-        model.hash_inputs = model.hash_inputs, tower_hash_inputs(card.folder)
+        model.hash_inputs = (model.hash_inputs, tower_hash_inputs(model_config.folder))
         if shard.layout.is_leader(shard.rank):
-            model.vision_tower = VisionTower(ops, shard.spec.vision, card.folder)
+            model.vision_tower = VisionTower(backend, shard.spec.vision, model_config.folder)
             model.vision_tower.load(checkpoint)
-    spare = (*_HEADS, f"{shard.spec.prefix}pooler.") if shard.spec.pooler else ()
-    content = bytes.fromhex(card.weights_hash) or checkpoint.content_hash(gather, spare + shard.spec.unused_prefixes)
-    return model, content
+    return model
 
 
-def apply_long_context(model: Model, methods: LongContextConfig, capacity: Capacity) -> None:
-    if not methods.fingerprint:
+def apply_long_context(model: Model, long_context: LongContextConfig, capacity: Capacity) -> None:
+    """Makes a loaded model's full-attention layers use sparse attention or ReRoPE, if the config has either."""
+    if not long_context.fingerprint:
         return
     assert isinstance(model, Decoder)
-    model.hash_inputs, rig, whole = (
-        (model.hash_inputs, methods.fingerprint),
-        model.embedding_and_head.ctx,
-        model.full_attention_layers(),
-    )
-    if sparsity := methods.sparse_attention:
-        model.sparse_attention = (OffloadedSparseAttention if sparsity.offload_bytes else SparseAttention)(
-            rig, sparsity, whole, capacity
-        )
-    if methods.rerope_window:
-        ReRopeAttention(rig, methods.rerope_window, whole.values(), model.rope_tables[0], capacity.rows)
+    model.hash_inputs = (model.hash_inputs, long_context.fingerprint)
+    ctx = model.embedding_and_head.ctx
+    layers = model.full_attention_layers()
+    sparse_config = long_context.sparse_attention
+    if sparse_config:
+        attention_class = OffloadedSparseAttention if sparse_config.offload_bytes else SparseAttention
+        model.sparse_attention = attention_class(ctx, sparse_config, layers, capacity)
+    if long_context.rerope_window:
+        ReRopeAttention(ctx, long_context.rerope_window, layers.values(), model.rope_tables[0], capacity.rows)
 
 
-def hash_model(model: Model, content: bytes) -> bytes:
-    """Of all that decides its bits: the weights' content, its shape, rotations and numerics."""
+def hash_model(model: Model, weights_hash: bytes) -> bytes:
+    """Returns a hash of all that decides the model's output bits: its weights, spec, RoPE tables and numerics."""
     described = describe(
         (model.shard.spec, model.hash_inputs, model.backend.numerics, model.shard.layout.numerics_suffix)
     )
-    return hashlib.sha256(content + (described + model.quant_plan.fingerprint).encode()).digest()
+    return hashlib.sha256(weights_hash + (described + model.quant_plan.fingerprint).encode()).digest()
 
 
-def kv_compat_hash(model: Model, content: bytes) -> bytes:
-    """Models with the same one can use each other's KV heads, though their bits may differ."""
+def kv_compat_hash(model: Model, weights_hash: bytes) -> bytes:
+    """Returns a hash that is equal for models that can use each other's KV heads, though their bits may differ."""
     shape = f"{describe(model.shard.spec)}, {describe(model.hash_inputs)}"
     described = f"({shape}, {type(model.backend).__name__!r}, {model.backend.dtype}, {model.backend.page_size})"
-    return hashlib.sha256(content + (described + model.quant_plan.fingerprint).encode()).digest()
+    return hashlib.sha256(weights_hash + (described + model.quant_plan.fingerprint).encode()).digest()

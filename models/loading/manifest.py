@@ -1,7 +1,7 @@
-"""One version of a model's weights in a fleet's store: which bytes of which safetensors file are each tensor.
+"""A manifest is one version of a model's weights in a fleet's store: it says where each tensor's bytes are.
 
-Versions share the files of the tensors that they have in common. The store's folder, with a manifest's name as
-its revision, opens as any checkpoint does.
+Versions share the files of the tensors that they have in common. The store's folder, with a manifest's name as its
+revision, opens as any checkpoint does.
 """
 
 import json
@@ -15,30 +15,36 @@ from shoal.models.loading.headers import ITEM_BYTES, TensorHeader
 from shoal.models.loading.hub import read_json
 from shoal.models.quantization.tensors import CheckpointQuant
 
-FORMAT_VERSION = 2  # the first had no forms, and is still written where there are none
+FORMAT_VERSION = 2  # version 1 has no "forms", and is still written for unquantized models
 MANIFEST_SUFFIX = ".weights.json"
 
 
 @dataclass(frozen=True)
 class WeightManifest:
+    """The tensors of one weight version."""
+
     tensors: dict[str, TensorHeader]
-    weights_hash: str = ""  # a hash of them all; a copy of the start-up checkpoint has none, and is known as that is
-    quant_forms: Mapping[str, CheckpointQuant] = field(
-        default_factory=dict
-    )  # that the start-up checkpoint's quantized matrices had
+    weights_hash: str = ""  # empty for a copy of the start-up checkpoint, which is hashed as it is loaded
+    # How the start-up checkpoint's matrices were quantized. Later versions are held in the same way.
+    quant_forms: Mapping[str, CheckpointQuant] = field(default_factory=dict)
 
     def encode(self) -> bytes:
-        tensors = {name: (h.file.name, h.dtype, h.shape, h.offset, h.checksum) for name, h in self.tensors.items()}
-        later = {"version": FORMAT_VERSION, "forms": self.quant_forms} if self.quant_forms else {}
-        return json.dumps({"version": 1, "content": self.weights_hash, "tensors": tensors} | later).encode()
+        """Returns the content of the manifest's JSON file."""
+        tensors = {
+            name: (header.file.name, header.dtype, header.shape, header.offset, header.checksum)
+            for name, header in self.tensors.items()
+        }
+        version_2_fields = {"version": FORMAT_VERSION, "forms": self.quant_forms} if self.quant_forms else {}
+        return json.dumps({"version": 1, "content": self.weights_hash, "tensors": tensors} | version_2_fields).encode()
 
     @cached_property
     def files(self) -> set[str]:
+        """Returns the names of the files that its tensors are in."""
         return {file.name for file in {header.file for header in self.tensors.values()}}
 
     @cached_property
     def min_file_bytes(self) -> dict[Path, int]:
-        """The least size that each of its files must have."""
+        """Returns the least size that each of its files must have."""
         ends: dict[Path, int] = {}
         for header in self.tensors.values():
             end = header.offset + (header.nbytes if header.dtype in ITEM_BYTES else 0)
@@ -47,8 +53,10 @@ class WeightManifest:
 
 
 def read_manifest(path: Path) -> WeightManifest:
+    """Reads a manifest's file. Raises StartupError if it is damaged or of a later format."""
     content = read_json(path)
-    if (version := content.get("version")) not in (1, FORMAT_VERSION):
+    version = content.get("version")
+    if version not in (1, FORMAT_VERSION):
         raise StartupError(f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}")
     try:
         files = {file: path.with_name(file) for file in {entry[0] for entry in content["tensors"].values()}}
@@ -56,8 +64,7 @@ def read_manifest(path: Path) -> WeightManifest:
             name: TensorHeader(files[file], dtype, tuple(shape), offset, checksum)
             for name, (file, dtype, shape, offset, checksum) in content["tensors"].items()
         }
-        return WeightManifest(
-            tensors, content["content"], {name: CheckpointQuant(*own) for name, own in content.get("forms", {}).items()}
-        )
+        forms = {name: CheckpointQuant(*fields) for name, fields in content.get("forms", {}).items()}
+        return WeightManifest(tensors, content["content"], forms)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise StartupError(f"{path} is no list of tensors") from None

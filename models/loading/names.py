@@ -9,36 +9,49 @@ LM_HEAD_WEIGHT = "lm_head.weight"
 
 @dataclass(frozen=True)
 class WeightTarget:
+    """What a tensor that a trainer sends must look like, and which of the checkpoint's tensors it replaces."""
+
     shape: tuple[int, ...]
     parts: tuple[str, ...]  # the checkpoint's tensors that it is made of, end to end
 
 
-def list_weight_targets(card: ModelConfig) -> dict[str, WeightTarget]:
-    targets = _under_stored_prefixes(card)
-    for stored, held in card.spec.names.prefix_aliases:
-        targets = {held + n.removeprefix(stored): t for n, t in targets.items() if n.startswith(stored)} | targets
+def list_weight_targets(model_config: ModelConfig) -> dict[str, WeightTarget]:
+    """Returns the target of every name under which a weight update or an adapter may refer to a tensor."""
+    targets = _under_stored_prefixes(model_config)
+    for stored, alias in model_config.spec.names.prefix_aliases:
+        targets = {
+            alias + name.removeprefix(stored): target for name, target in targets.items() if name.startswith(stored)
+        } | targets
     return targets
 
 
-def _under_stored_prefixes(card: ModelConfig) -> dict[str, WeightTarget]:
-    spec, targets = card.spec, {name: WeightTarget(header.shape, (name,)) for name, header in card.headers.items()}
+def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]:
+    """Returns the checkpoint's own names, with those of a tied head and of transformers' stacked experts."""
+    spec = model_config.spec
+    targets = {name: WeightTarget(header.shape, (name,)) for name, header in model_config.headers.items()}
     if spec.has_tied_embeddings and spec.embedding_name in targets:
         targets[LM_HEAD_WEIGHT] = targets[spec.embedding_name]
-    if not (mixture := spec.moe) or mixture.omits_weight_suffix:  # which is held in memory as it is stored
+    moe = spec.moe
+    if not moe or moe.omits_weight_suffix:  # such stacks are stored as transformers holds them
         return targets
     for index in spec.moe_layers:
-        layer, names = spec.layer_name(index), mixture.names
+        layer = spec.layer_name(index)
+        names = moe.names
 
-        def stack(*matrices: str, layer: str = layer, count: int = mixture.num_experts) -> tuple[str, ...]:
-            return tuple(dict.fromkeys(f"{layer}.{m.format(e)}.weight" for e in range(count) for m in matrices))
+        def stack(*matrices: str, layer: str = layer, count: int = moe.num_experts) -> tuple[str, ...]:
+            return tuple(
+                dict.fromkeys(
+                    f"{layer}.{matrix.format(expert)}.weight" for expert in range(count) for matrix in matrices
+                )
+            )
 
         gate_up = WeightTarget(
-            (mixture.num_experts, 2 * mixture.intermediate_size, spec.hidden_size), stack(names.gate, names.up)
+            (moe.num_experts, 2 * moe.intermediate_size, spec.hidden_size), stack(names.gate, names.up)
         )
-        down = WeightTarget((mixture.num_experts, spec.hidden_size, mixture.intermediate_size), stack(names.down))
+        down = WeightTarget((moe.num_experts, spec.hidden_size, moe.intermediate_size), stack(names.down))
         for module in ("mlp", "block_sparse_moe"):
             targets[f"{layer}.{module}.experts.gate_up_proj"] = gate_up
             targets[f"{layer}.{module}.experts.down_proj"] = down
             for router in ("gate", "router"):
-                targets[f"{layer}.{module}.{router}.weight"] = targets[f"{layer}.{mixture.router}.weight"]
+                targets[f"{layer}.{module}.{router}.weight"] = targets[f"{layer}.{moe.router}.weight"]
     return targets

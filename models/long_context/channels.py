@@ -1,4 +1,7 @@
-"""The file of `--sparse-calibration`: how much each channel of each KV head's keys was seen to sway its scores."""
+"""The file of `--sparse-calibration`, which says how much each channel of each KV head affects its attention scores.
+
+A channel's importance is the mean size of the queries times the spread of the keys. The file is safetensors.
+"""
 
 from pathlib import Path
 
@@ -18,13 +21,13 @@ _TENSOR = "sway"
 
 
 def write_channel_importance(path: Path, sway: NDArray[np.float32]) -> None:
-    """[layers, KV heads, channels], in the order of `rope.head_order`."""
+    """Writes each channel's importance, [layers, KV heads, channels], whose channels are in `rope_channel_order`."""
     _FILE.write(path, {_TENSOR: sway})
 
 
 def read_top_channels(path: Path, spec: DecoderSpec, count: int) -> NDArray[np.int32]:
-    """[layers, KV heads, count]: those that sway the most."""
-    sway = _FILE.read(path).get(_TENSOR, np.empty(0))
-    if sway.shape != (len(spec.layers), spec.num_kv_heads, spec.head_size) or not np.isfinite(sway).all():
+    """Returns the `count` most important channels of each head, ascending, as [layers, KV heads, count]."""
+    importance = _FILE.read(path).get(_TENSOR, np.empty(0))
+    if importance.shape != (len(spec.layers), spec.num_kv_heads, spec.head_size) or not np.isfinite(importance).all():
         raise StartupError(f"{path} is for another model: its layers or heads do not fit")
-    return np.sort(np.argsort(-sway, kind="stable")[..., :count]).astype(np.int32)
+    return np.sort(np.argsort(-importance, kind="stable")[..., :count]).astype(np.int32)

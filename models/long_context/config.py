@@ -1,4 +1,4 @@
-"""Which long-context methods the flags ask for, and whether the model can have them. It needs no torch."""
+"""Reads which long-context methods the flags ask for, and checks that the model can have them. It needs no torch."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -17,107 +17,139 @@ from shoal.models.long_context.policies import SPARSE_POLICIES, SparseBudget
 from shoal.models.spec import DecoderSpec
 
 REVISION = 1  # raise it with any change that moves a bit under these methods alone
-REROPE_MAX_LENGTH_FACTOR = 16  # the longest context under ReRoPE, in trained lengths
+REROPE_MAX_LENGTH_FACTOR = 16  # the longest context under ReRoPE, as a multiple of the trained length
 
-_SPARSE = ("sparse_min_tokens", "sparse_budget", "sparse_refresh", "sparse_calibration", "sparse_offload_bytes")
+_SPARSE_SETTINGS = (
+    "sparse_min_tokens",
+    "sparse_budget",
+    "sparse_refresh",
+    "sparse_calibration",
+    "sparse_offload_bytes",
+)
 
 
 @dataclass(frozen=True)
 class SparseAttentionConfig:
+    """The settings of `--sparse-attention`."""
+
     selector: PageSelector
     budget: SparseBudget
-    dense_tokens: int  # tokens, up to which every row is dense
-    channels: NDArray[np.int32] | None
-    offload_bytes: int  # bytes of the pool in host memory, or 0
+    dense_tokens: int  # the context length up to which a token attends to every key
+    channels: NDArray[np.int32] | None  # [layers, KV heads, n] from --sparse-calibration
+    offload_bytes: int  # the size of the pool in host memory, or 0 if it is on the device
 
     def selection_start(self, prompt: int, sparse_from: int) -> int:
-        """Only listed pages stay on the device, so with offload a short request's rows list all of theirs."""
+        """Returns the position from which a request's tokens select pages. `prompt` is its length in tokens.
+
+        Only selected pages stay on the device, so with offload a short request selects all of its pages as it decodes.
+        """
         return min(prompt, sparse_from) if self.offload_bytes and sparse_from <= self.dense_tokens else sparse_from
 
     def selected_page_counts(self, pages: int, page_size: int) -> list[int]:
-        """As `Lists.lengths`, for tables of up to that many."""
+        """Returns how many pages a token selects, for each length of page table up to `pages`.
+
+        The result is `SelectedPages.lengths`.
+        """
         return [
-            n if n * page_size <= self.dense_tokens else self.budget.num_selected_pages(n, page_size)
-            for n in range(pages + 1)
+            count if count * page_size <= self.dense_tokens else self.budget.num_selected_pages(count, page_size)
+            for count in range(pages + 1)
         ]
 
 
 @dataclass(frozen=True)
 class LongContextConfig:
+    """The long-context methods that are turned on."""
+
     sparse_attention: SparseAttentionConfig | None = None
     blend: bool = False
-    rerope_window: int = 0  # its window
+    rerope_window: int = 0  # in tokens, or 0 without ReRoPE
 
     @property
     def required_extras(self) -> frozenset[str]:
+        """Returns the optional features that the backend must have."""
         return frozenset([FEATURE_LONG_CONTEXT] if self.sparse_attention or self.blend or self.rerope_window else [])
 
     @property
     def fingerprint(self) -> str:
-        """For all of it that decides a bit, or else empty. Offloading decides none, and Blend only in its own pages."""
-        own = self.sparse_attention
-        sparse = own and (
-            own.selector,
-            own.budget,
-            own.dense_tokens,
-            None if own.channels is None else own.channels.tobytes(),
-        )
-        described = describe((REVISION, sparse, self.rerope_window))
-        return hashlib.sha256(described.encode()).hexdigest() if own or self.rerope_window else ""
+        """Returns a hash of the settings that decide output bits, or "" if there are none.
+
+        Offloading decides none, and Blend only in pages of its own.
+        """
+        sparse = self.sparse_attention
+        if not (sparse or self.rerope_window):
+            return ""
+        sparse_settings = None
+        if sparse:
+            channels = None if sparse.channels is None else sparse.channels.tobytes()
+            sparse_settings = (sparse.selector, sparse.budget, sparse.dense_tokens, channels)
+        return hashlib.sha256(describe((REVISION, sparse_settings, self.rerope_window)).encode()).hexdigest()
 
     @property
     def num_contexts_held(self) -> int:
-        """By the longest request. A blended one holds its documents' own pages too, for a time."""
-        return 1 + self.blend
+        """Returns how many contexts of KV one request may hold. A blended one holds its documents' too, for a time."""
+        return 2 if self.blend else 1
 
 
 def read_long_context_config(config: EngineConfig, spec: DecoderSpec) -> LongContextConfig:
+    """Returns the methods that `config` turns on. Raises StartupError for one that the model cannot have."""
     sparse = config.sparse_attention != "none"
-    for name in _SPARSE:
+    for name in _SPARSE_SETTINGS:
         if not sparse and getattr(config, name) != getattr(EngineConfig, name):
             raise StartupError(f"--{name.replace('_', '-')} needs --sparse-attention")
-    asked = {"--sparse-attention": sparse, "--blend": config.blend, "--rerope-window": config.rerope_window}
-    for flag in filter(asked.get, asked):
-        if obstacle := _obstacle(flag, config, spec):
+    flags = {"--sparse-attention": sparse, "--blend": config.blend, "--rerope-window": config.rerope_window}
+    for flag in filter(flags.get, flags):
+        obstacle = _find_obstacle(flag, config, spec)
+        if obstacle:
             raise StartupError(f"{flag} cannot be used: {obstacle}")
-    return LongContextConfig(_sparsity(config, spec) if sparse else None, config.blend, config.rerope_window or 0)
+    return LongContextConfig(
+        _read_sparse_config(config, spec) if sparse else None, config.blend, config.rerope_window or 0
+    )
 
 
-def _obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | None:
-    sparse, blend, rerope = (flag == own for own in ("--sparse-attention", "--blend", "--rerope-window"))
-    windowed, scaling = any(layer.sliding_window for layer in spec.layers), spec.rope.get("rope_type")
-    obstacles: dict[str, object] = {
-        "it needs a native model, and transformers runs this one": spec.num_transformers_params,
-        "this model makes vectors, not text": spec.pooler,
-        "it works on keys and values, and this model keeps latents": spec.mla,
-        "no layer of this model attends to its whole past": not any(
-            layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers
-        ),
-        "a list of pages loses the distances that --rerope-window goes by": sparse and config.rerope_window,
-        "this model's windows or recurrent states keep no whole document": blend
-        and (spec.hybrid_cache_window or spec.recurrent),
-        "it picks tokens at the second layer, and this model has one": blend and len(spec.layers) < 2,
-        "lanes step together, so --data-parallel-size must be 1": blend and config.data_parallel_size > 1,
-        "this model has sliding windows": rerope and windowed,
-        "this model's RoPE follows the grid of an image": rerope and spec.vision and spec.vision.mrope_axes,
-        f"this model's RoPE is stretched by {scaling!r} already": rerope
-        and scaling not in ("default", "linear", "llama3"),
-        f"it must be below the trained length of {spec.max_positions}": rerope
-        and (config.rerope_window or 0) >= spec.max_positions,
-    }
-    return next(filter(obstacles.get, obstacles), None)
+def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | None:
+    """Returns why the model cannot have the method that `flag` turns on, or None if it can."""
+    if spec.num_transformers_params:
+        return "it needs a native model, and transformers runs this one"
+    if spec.pooler:
+        return "this model makes vectors, not text"
+    if spec.mla:
+        return "it works on keys and values, and this model keeps latents"
+    if not any(layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers):
+        return "no layer of this model attends to its whole past"
+    if flag == "--sparse-attention" and config.rerope_window:
+        return "a list of pages loses the distances that --rerope-window goes by"
+    if flag == "--blend":
+        if spec.hybrid_cache_window or spec.recurrent:
+            return "this model's windows or recurrent states keep no whole document"
+        if len(spec.layers) < 2:
+            return "it picks tokens at the second layer, and this model has one"
+        if config.data_parallel_size > 1:
+            return "data-parallel engines step together, so --data-parallel-size must be 1"
+    if flag == "--rerope-window":
+        scaling = spec.rope.get("rope_type")
+        if any(layer.sliding_window for layer in spec.layers):
+            return "this model has sliding windows"
+        if spec.vision and spec.vision.mrope_axes:
+            return "this model's RoPE follows the grid of an image"
+        if scaling not in ("default", "linear", "llama3"):
+            return f"this model's RoPE is stretched by {scaling!r} already"
+        if (config.rerope_window or 0) >= spec.max_positions:
+            return f"it must be below the trained length of {spec.max_positions}"
+    return None
 
 
-def _sparsity(config: EngineConfig, spec: DecoderSpec) -> SparseAttentionConfig:
+def _read_sparse_config(config: EngineConfig, spec: DecoderSpec) -> SparseAttentionConfig:
     policy = SPARSE_POLICIES[config.sparse_attention]
-    sieve, budget = replace(policy.new_selector(spec.head_size), refresh_interval=config.sparse_refresh), policy.budget
-    if asked := config.sparse_budget:
-        budget = SparseBudget(asked) if asked <= 1 else SparseBudget(1, max_tokens=asked)
-    if (sieve.summary_kind == "calibrated") != bool(config.sparse_calibration):
+    selector = replace(policy.new_selector(spec.head_size), refresh_interval=config.sparse_refresh)
+    budget = policy.budget
+    requested = config.sparse_budget
+    if requested:
+        budget = SparseBudget(requested) if requested <= 1 else SparseBudget(1, max_tokens=requested)
+    if (selector.summary_kind == "calibrated") != bool(config.sparse_calibration):
         raise StartupError(
             "--sparse-attention double and --sparse-calibration go together; "
             "`shoal calibrate --sparse-attention double` writes the file"
         )
     path = config.sparse_calibration
-    channels = read_top_channels(Path(path).expanduser(), spec, sieve.num_channels) if path else None
-    return SparseAttentionConfig(sieve, budget, config.num_dense_tokens, channels, config.sparse_offload_bytes or 0)
+    channels = read_top_channels(Path(path).expanduser(), spec, selector.num_channels) if path else None
+    return SparseAttentionConfig(selector, budget, config.num_dense_tokens, channels, config.sparse_offload_bytes or 0)

@@ -1,4 +1,4 @@
-"""Sparse attention on one rank: each layer sums up the pages that are new to it, chooses, and attends to its choice.
+"""Sparse attention on one rank. Each layer summarizes its new pages, selects the best, and attends only to those.
 
 Summaries follow from the keys, and are made when they are first needed. So a page is stored and sent as any other, and
 a prompt costs nothing more.
@@ -19,104 +19,139 @@ from shoal.kernels.interface.long_context import SelectedPages, SelectorState
 from shoal.kernels.interface.page_selector import NUM_RECENT_PAGES, SIGN_BITS
 from shoal.kernels.interface.shapes import Heads
 from shoal.models.layers.attention import SelfAttention
-from shoal.models.layers.linear import LayerContext
+from shoal.models.layers.context import LayerContext
 from shoal.models.long_context.config import SparseAttentionConfig
 
 
 def _planes(size: int) -> NDArray[np.float32]:
-    """Rows of Hadamard matrices with random signs: rotations that are the same on every host."""
-    rng, order = random.Random(0), 1 << (size - 1).bit_length()
-    rows = []
+    """Returns the [SIGN_BITS, size] hyperplanes that the `hash` policy projects keys on.
+
+    They are rows of Hadamard matrices with random signs, so the rotations are the same on every host.
+    """
+    rng = random.Random(0)
+    order = 1 << (size - 1).bit_length()
+    planes = []
     for bit in range(SIGN_BITS):
         if bit % order == 0:
-            signs, columns = [rng.random() < 0.5 for _ in range(size)], sorted(range(order), key=lambda _: rng.random())
-        rows.append([(-1) ** ((bit & column).bit_count() + sign) for sign, column in zip(signs, columns, strict=False)])
-    return np.array(rows, np.float32)
+            signs = [rng.random() < 0.5 for _ in range(size)]
+            columns = sorted(range(order), key=lambda _: rng.random())
+        planes.append(
+            [(-1) ** ((bit & column).bit_count() + sign) for sign, column in zip(signs, columns, strict=False)]
+        )
+    return np.array(planes, np.float32)
 
 
 class SparseAttention:
+    """Replaces the attention of a rank's full-attention layers, and holds their page summaries."""
+
     def __init__(
-        self, rig: LayerContext, sparsity: SparseAttentionConfig, layers: dict[int, SelfAttention], capacity: Capacity
+        self,
+        ctx: LayerContext,
+        sparse_config: SparseAttentionConfig,
+        layers: dict[int, SelfAttention],
+        capacity: Capacity,
     ) -> None:
-        """`layers` are those of the rank that attend to the whole past, by their index."""
-        self._ops = ops = rig.backend
-        self._long, self._sieve, self._layers = ops.long_context_ops(), sparsity.selector, list(layers.values())
-        self._lengths, kv = sparsity.selected_page_counts(capacity.table, ops.page_size), rig.shard.kv_heads
-        self._kv, self._lines = len(kv), min(capacity.rows, capacity.sequences)
-        self._lists = self._new_lists()
-        planes = ops.upload(_planes(rig.shard.spec.head_size)) if self._sieve.summary_kind == "signs" else None
-        self._siftings: dict[SelfAttention, SelectorState] = {}
+        """Takes over `layers`: the rank's attention modules that attend to the whole past, by layer index."""
+        self._backend = backend = ctx.backend
+        self._long_context = backend.long_context_ops()
+        self._selector = sparse_config.selector
+        self._layers = list(layers.values())
+        self._lengths = sparse_config.selected_page_counts(capacity.table, backend.page_size)
+        kv_heads = ctx.shard.kv_heads
+        self._num_kv_heads = len(kv_heads)
+        self._max_selecting_tokens = min(capacity.rows, capacity.sequences)
+        self._selection = self._new_selection()
+        planes = backend.upload(_planes(ctx.shard.spec.head_size)) if self._selector.summary_kind == "signs" else None
+        self._selector_states: dict[SelfAttention, SelectorState] = {}
         for index, layer in layers.items():
-            terms = planes if sparsity.channels is None else ops.upload(sparsity.channels[index, kv.start : kv.stop])
-            rows = capacity.num_query_slots * ops.page_size
-            notes = self._long.new_query_buffer(rows, layer.attention_spec) if self._sieve.needs_saved_queries else None
-            self._siftings[layer] = SelectorState(self._sieve, layer.attention_spec, torch.empty(0), terms, notes)
+            terms = (
+                planes
+                if sparse_config.channels is None
+                else backend.upload(sparse_config.channels[index, kv_heads.start : kv_heads.stop])
+            )
+            num_saved_queries = capacity.num_query_slots * backend.page_size
+            saved_queries = (
+                self._long_context.new_query_buffer(num_saved_queries, layer.attention_spec)
+                if self._selector.needs_saved_queries
+                else None
+            )
+            self._selector_states[layer] = SelectorState(
+                self._selector, layer.attention_spec, torch.empty(0), terms, saved_queries
+            )
             layer.attention_override = self.attend
         self._overwritten: set[int] = set()
 
     @property
     def page_bytes(self) -> int:
-        """That it takes of the device for each page of the pool."""
-        return len(self._layers) * self._kv * self._sieve.summary_bytes(self._ops.page_size)
+        """Returns the device memory that this takes for each page of the pool."""
+        return len(self._layers) * self._num_kv_heads * self._selector.summary_bytes(self._backend.page_size)
 
     def new_cache(self, index: int, pages: int, heads: Heads) -> Tensor:
-        """The pool's, for that layer."""
-        return self._ops.new_cache(pages, heads)
+        """Allocates the pool's KV cache for the layer `index`."""
+        return self._backend.new_cache(pages, heads)
 
     def allocate(self, pages: int, slots: int) -> None:
-        """For a pool of that many pages. `slots` are for `OffloadedAttention`."""
-        size = self._sieve.summary_bytes(self._ops.page_size) // self._ops.dtype.itemsize
-        for layer, own in self._siftings.items():
-            summaries = self._ops.new_zeros(self._kv, pages, size).view(torch.uint8)
-            self._siftings[layer] = replace(own, summaries=summaries)
-        self._summed, self._unsummed = np.zeros(pages, bool), self._new_roll(pages)
+        """Allocates the summaries of a pool of that many `pages`. Only `OffloadedSparseAttention` uses `slots`."""
+        size = self._selector.summary_bytes(self._backend.page_size) // self._backend.dtype.itemsize
+        for layer, state in self._selector_states.items():
+            summaries = self._backend.new_zeros(self._num_kv_heads, pages, size).view(torch.uint8)
+            self._selector_states[layer] = replace(state, summaries=summaries)
+        self._is_summarized = np.zeros(pages, bool)
+        self._to_summarize = self._new_page_list(pages)
 
     def paged_tensors(self) -> list[Tensor]:
-        """All that grows with the pool."""
-        return [own.summaries for own in self._siftings.values()]
+        """Returns the tensors whose size grows with the pool."""
+        return [state.summaries for state in self._selector_states.values()]
 
     def invalidate_pages(self, pages: Iterable[int]) -> None:
-        """Those pages have changed, other than in a pass. Any thread may tell."""
+        """Marks pages that were written outside a forward pass, so that their summaries are made anew. Thread-safe."""
         self._overwritten.update(pages)
 
     def prepare_step(self, host: HostBatch) -> None:
-        """Before each pass."""
+        """Lists the pages that the next pass will score and that have no current summary."""
         if self._overwritten:
-            self._drop(np.array([self._overwritten.pop() for _ in range(len(self._overwritten))]))
-        size, slots, pages = self._ops.page_size, np.asarray(host.slots), np.asarray(host.pages)
-        self._summed[slots[slots >= 0] // size] = False
+            self._forget_pages(np.array([self._overwritten.pop() for _ in range(len(self._overwritten))]))
+        page_size = self._backend.page_size
+        slots = np.asarray(host.slots)
+        pages = np.asarray(host.pages)
+        self._is_summarized[slots[slots >= 0] // page_size] = False
         scored = [
             pages[start : stop - NUM_RECENT_PAGES]
             for end, (start, stop) in zip(host.query_starts[1:], itertools.pairwise(host.page_starts), strict=True)
             if host.notes[end - 1] >= 0 and self._lengths[stop - start] < stop - start
         ]
         wanted = np.concatenate([pages[:0], *scored])
-        self._fill(self._unsummed, wanted := np.unique(wanted[~self._summed[wanted]]))
-        self._summed[wanted] = True
+        wanted = np.unique(wanted[~self._is_summarized[wanted]])
+        self._fill_page_list(self._to_summarize, wanted)
+        self._is_summarized[wanted] = True
 
     def attend(self, layer: SelfAttention, qkv: Tensor, queries: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
-        self._long.summarize_pages(self._siftings[layer], cache, self._unsummed)
-        self._long.select_pages(self._siftings[layer], queries, self._lists, batch)
-        cache = self._within_reach(layer, cache, batch)
-        return self._long.sparse_attention(queries, self._lists, layer.attention_spec, cache, batch, layer.sink_logits)
+        """Returns the layer's attention to the pages that it selects. This is the layer's `AttentionOverride`."""
+        self._long_context.summarize_pages(self._selector_states[layer], cache, self._to_summarize)
+        self._long_context.select_pages(self._selector_states[layer], queries, self._selection, batch)
+        cache = self._device_cache(layer, cache, batch)
+        return self._long_context.sparse_attention(
+            queries, self._selection, layer.attention_spec, cache, batch, layer.sink_logits
+        )
 
     def wait_for_prefetch(self) -> None:
-        """For a pass that stops attending before the last layer."""
+        """Waits for any copies in flight. A pass that stops attending before the last layer must call it."""
 
-    def _within_reach(self, layer: SelfAttention, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
-        """The cache that the lists and the dense rows' tables point into."""
+    def _device_cache(self, layer: SelfAttention, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
+        """Returns the cache that the selection and the dense tokens' page tables point into."""
         return cache
 
-    def _drop(self, pages: NDArray[np.int64]) -> None:
-        self._summed[pages] = False
+    def _forget_pages(self, pages: NDArray[np.int64]) -> None:
+        self._is_summarized[pages] = False
 
-    def _new_lists(self) -> SelectedPages:
-        shape = (self._lines, self._kv, max(self._lengths))
-        pages = torch.empty(shape, dtype=torch.int32, device=self._ops.device)
-        return SelectedPages(self._ops.upload(np.array(self._lengths, np.int32)), pages)
+    def _new_selection(self) -> SelectedPages:
+        shape = (self._max_selecting_tokens, self._num_kv_heads, max(self._lengths))
+        pages = torch.empty(shape, dtype=torch.int32, device=self._backend.device)
+        return SelectedPages(self._backend.upload(np.array(self._lengths, np.int32)), pages)
 
-    def _new_roll(self, pages: int) -> Tensor:
-        return torch.zeros(1 + pages, dtype=torch.int32, device=self._ops.device)
+    def _new_page_list(self, pages: int) -> Tensor:
+        """Returns a device buffer for a count followed by up to that many page numbers."""
+        return torch.zeros(1 + pages, dtype=torch.int32, device=self._backend.device)
 
-    def _fill(self, roll: Tensor, pages: NDArray[np.int32]) -> None:
-        roll[: 1 + len(pages)] = self._ops.upload(np.insert(pages, 0, len(pages)))
+    def _fill_page_list(self, page_list: Tensor, pages: NDArray[np.int32]) -> None:
+        page_list[: 1 + len(pages)] = self._backend.upload(np.insert(pages, 0, len(pages)))

@@ -1,4 +1,8 @@
-"""The adapters on one rank's device, and the table by which the kernels find their factors."""
+"""The LoRA adapters on one rank's device, and the table by which the kernels find their factors.
+
+An adapter counts whole against the memory limit, even where ranks split it. On a fused matrix, as in Phi-3 and GLM, its
+A factor is held two or three times and counted once.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,76 +18,86 @@ from shoal.kernels.interface.shapes import PAD_MULTIPLE
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.loading.headers import TensorHeader
 
-_SITES_IN_A_LAYER = 20
+_MAX_SITES_PER_LAYER = 20
 
 
 @dataclass(frozen=True)
 class LoraSite:
-    """A weight that adapters can change, as far as the rank holds it."""
+    """One rank's slice of a weight that adapters can change."""
 
     inputs: WeightSlice
-    parts: Sequence[tuple[str, WeightSlice]]  # by the names in an adapter's file
-    num_experts: int = 0
-    gain: float = 1.0
+    parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, with its outputs
+    num_experts: int = 0  # 0 unless the weight is a stack of experts
+    gain: float = 1.0  # multiplies the update
 
 
 @dataclass(frozen=True)
 class PackedLora:
-    """An adapter in host memory, as this rank's device takes it."""
+    """An adapter in host memory, laid out as this rank's device takes it."""
 
-    block: Tensor
-    table: np.ndarray
+    block: Tensor  # all its factors, end to end
+    table: np.ndarray  # [sites, 2 * MAX_LORA_PARTS]: each part's offset in `block`, and its rank
 
 
 class LoraBank:
-    """Any thread may pack an adapter, or change a slot that no step is using."""
+    """A fixed number of slots for adapters. Any thread may pack an adapter, or change a slot that no step is using."""
 
-    def __init__(self, ops: Backend, slots: int, layers: int) -> None:
-        self._ops = ops
+    def __init__(self, backend: Backend, slots: int, layers: int) -> None:
+        self._backend = backend
         self._sites: list[LoraSite] = []
-        shape = (_SITES_IN_A_LAYER * layers + 4, slots, 2 * MAX_LORA_PARTS)
-        self._table = torch.zeros(shape, dtype=torch.int64, device=ops.device)
-        self._addresses = torch.zeros(slots, dtype=torch.int64, device=ops.device)
+        shape = (_MAX_SITES_PER_LAYER * layers + 4, slots, 2 * MAX_LORA_PARTS)
+        self._table = torch.zeros(shape, dtype=torch.int64, device=backend.device)
+        self._addresses = torch.zeros(slots, dtype=torch.int64, device=backend.device)
         self._blocks: list[Tensor | None] = [None] * slots
 
     def add_site(self, site: LoraSite) -> int:
+        """Registers a weight that adapters can change, and returns its index."""
         self._sites.append(site)
         return len(self._sites) - 1
 
-    def lora_batch(self, index: int, rows: Tensor) -> LoraBatch:
+    def lora_batch(self, index: int, lora_slots: Tensor) -> LoraBatch:
+        """Returns the operands of the LoRA kernels for the site `index`, given each token's adapter slot."""
         site = self._sites[index]
-        widths = tuple(len(outputs) for _, outputs in site.parts)
-        return LoraBatch(rows, self._table[index], self._addresses, self._blocks, len(site.inputs.span), widths)
+        output_sizes = tuple(len(outputs) for _, outputs in site.parts)
+        return LoraBatch(
+            lora_slots, self._table[index], self._addresses, self._blocks, len(site.inputs.span), output_sizes
+        )
 
     def pack(self, headers: dict[str, TensorHeader]) -> PackedLora:
-        file, pieces, size = Checkpoint(headers), [torch.empty(0, dtype=self._ops.dtype)], 0
+        """Reads this rank's slices of an adapter's file, and lays them out for the kernels."""
+        file = Checkpoint(headers)
+        pieces = [torch.empty(0, dtype=self._backend.dtype)]
+        size = 0
         table = np.zeros((len(self._table), 2 * MAX_LORA_PARTS), np.int64)
         for index, site in enumerate(self._sites):
             for part, (name, outputs) in enumerate(site.parts):
-                if header := headers.get(f"{name}.A"):
-                    rank, stack = (
-                        WeightSlice.full(header.shape[-2]),
-                        [WeightSlice.full(site.num_experts)] if site.num_experts else [],
-                    )
+                header = headers.get(f"{name}.A")
+                if header:
+                    rank = WeightSlice.full(header.shape[-2])
+                    stack = [WeightSlice.full(site.num_experts)] if site.num_experts else []
                     a = file.read(f"{name}.A", *stack, rank, site.inputs)
                     b = file.read(f"{name}.B", *stack, outputs, rank) * site.gain
                     pieces.append(torch.cat([self._arrange(a), self._arrange(b)], -1).flatten())
                     table[index, 2 * part : 2 * part + 2] = size, rank.full_size
                     size += len(pieces[-1])
-        return PackedLora(torch.cat(pieces, out=self._ops.new_block(size)), table)
+        return PackedLora(torch.cat(pieces, out=self._backend.new_block(size)), table)
 
     def set_slot(self, slot: int, adapter: PackedLora | None) -> None:
-        block, table = None, np.zeros((len(self._table), 2 * MAX_LORA_PARTS), np.int64)
+        """Copies an adapter to the device and points the slot at it. None empties the slot."""
+        block = None
+        table = np.zeros((len(self._table), 2 * MAX_LORA_PARTS), np.int64)
         if adapter:
-            block, table = adapter.block, adapter.table
-            if block.device != self._ops.device:
-                block = landing = torch.empty_like(block, device=self._ops.device)
-                self._ops.aside(lambda: landing.copy_(adapter.block))()
-        self._table[:, slot] = self._ops.upload(table)
-        self._addresses[slot : slot + 1] = self._ops.upload(np.array([0 if block is None else block.data_ptr()]))
+            block = adapter.block
+            table = adapter.table
+            if block.device != self._backend.device:
+                block = on_device = torch.empty_like(block, device=self._backend.device)
+                self._backend.aside(lambda: on_device.copy_(adapter.block))()
+        self._table[:, slot] = self._backend.upload(table)
+        self._addresses[slot : slot + 1] = self._backend.upload(np.array([0 if block is None else block.data_ptr()]))
         self._blocks[slot] = block
 
     def _arrange(self, factor: Tensor) -> Tensor:
+        """Pads a factor to the kernels' multiple, and converts it to the backend's dtype and layout."""
         *_, outputs, inputs = factor.shape
-        padded = functional.pad(factor.to(self._ops.dtype), (0, -inputs % PAD_MULTIPLE, 0, -outputs % PAD_MULTIPLE))
-        return self._ops.arrange_factor(padded)
+        padded = functional.pad(factor.to(self._backend.dtype), (0, -inputs % PAD_MULTIPLE, 0, -outputs % PAD_MULTIPLE))
+        return self._backend.arrange_factor(padded)

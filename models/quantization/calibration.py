@@ -1,4 +1,8 @@
-"""The file of `--calibration`: for each matrix, the largest magnitude that each of its inputs was seen to have."""
+"""The file of `--calibration`: for each matrix, the largest magnitude that each of its inputs was seen to have.
+
+It is safetensors, with `shoal_calibration: 1` in its metadata and a float32 vector under each matrix's name. `shoal
+calibrate` writes it by running the unquantized model in plain torch, and `smooth_quant` applies it at load.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,13 +20,14 @@ _FILE = CalibrationFile("shoal_calibration", FORMAT_VERSION, "--calibration", "s
 
 
 def write_activation_peaks(path: Path, peaks: dict[str, Floats]) -> None:
+    """Writes each matrix's peaks, [inputs], under the name of its tensor."""
     _FILE.write(path, peaks)
 
 
 def read_activation_peaks(path: Path, headers: Mapping[str, TensorHeader]) -> dict[str, Floats]:
-    """`headers` are the model's."""
+    """Returns the peaks by tensor name. Raises StartupError unless they fit the model's `headers`."""
     peaks = _FILE.read(path)
-    for name, own in peaks.items():
-        if name not in headers or own.shape != headers[name].shape[-1:] or not np.isfinite(own).all():
+    for name, vector in peaks.items():
+        if name not in headers or vector.shape != headers[name].shape[-1:] or not np.isfinite(vector).all():
             raise StartupError(f"{path} is for another model: it does not fit {name}")
     return peaks

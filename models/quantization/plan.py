@@ -1,4 +1,11 @@
-"""How each matrix is held. It follows from the flags and the start-up checkpoint, and so outlasts any update."""
+"""Decides how each matrix is quantized. The plan follows from the flags and the start-up checkpoint, and outlasts
+updates.
+
+`int4` takes the best of eight ranges for each group. A group shrinks, down to 16, until it divides a rank's inputs.
+Products with int4, int8 and fp4 weights round activations to int8, with a scale for each 32; fp8 weights are widened
+instead. A quantized KV cache has one float32 scale for each key and value of a head. No scale spans two tokens, which
+keeps outputs independent of the batch.
+"""
 
 import hashlib
 import math
@@ -17,64 +24,74 @@ from shoal.models.quantization.calibration import read_activation_peaks
 from shoal.models.quantization.tensors import CheckpointQuant, Floats, QuantizedHeader
 from shoal.models.spec import DecoderSpec
 
-# The embedding and the head get 8 bits whatever the layers have. Routers and the like are not quantized.
+# "end" is the embedding or the head, which get 8 bits whatever a "layer" has. "exact", as for a router, is unquantized.
 MatrixRole = Literal["layer", "end", "exact"]
 
 
 class LayerQuant(NamedTuple):
-    quant_format: QuantFormat | None = None
+    """How one matrix is held on the device."""
+
+    quant_format: QuantFormat | None = None  # None if it is not quantized
     reorders_inputs: bool = False  # its inputs are sorted by their groups
     uses_checkpoint_codes: bool = False  # it takes the checkpoint's own codes
 
 
 @dataclass(frozen=True)
 class QuantPlan:
-    weight_kind: QuantKind | None = None  # of --quantization
-    quant_forms: Mapping[str, CheckpointQuant] = field(
-        default_factory=dict
-    )  # of the tensors that were published quantized
-    activation_peaks: Mapping[str, Floats] = field(default_factory=dict)
-    kv_cache_kind: QuantKind | None = None
+    """The quantization of a model's weights and of its KV cache."""
+
+    weight_kind: QuantKind | None = None  # from --quantization
+    quant_forms: Mapping[str, CheckpointQuant] = field(default_factory=dict)  # for tensors published quantized
+    activation_peaks: Mapping[str, Floats] = field(default_factory=dict)  # from --calibration
+    kv_cache_kind: QuantKind | None = None  # from --kv-cache-dtype
     shards_inputs: bool = False  # some matrices' inputs are divided among ranks
 
     @property
     def required_extras(self) -> frozenset[str]:
-        return frozenset(
-            [FEATURE_QUANTIZED_WEIGHTS] * bool(self.weight_kind or self.quant_forms)
-            + [FEATURE_QUANTIZED_KV] * bool(self.kv_cache_kind)
-        )
+        """Returns the optional features that the backend must have."""
+        extras = set()
+        if self.weight_kind or self.quant_forms:
+            extras.add(FEATURE_QUANTIZED_WEIGHTS)
+        if self.kv_cache_kind:
+            extras.add(FEATURE_QUANTIZED_KV)
+        return frozenset(extras)
 
     @property
     def fingerprint(self) -> str:
-        """For all of it that decides a bit. Empty if nothing is quantized."""
-        peaks = [(name, own.tobytes()) for name, own in sorted(self.activation_peaks.items())]
+        """Returns a hash of the parts of the plan that decide output bits, or "" if nothing is quantized."""
+        peaks = [(name, vector.tobytes()) for name, vector in sorted(self.activation_peaks.items())]
         described = describe((self.weight_kind, sorted(self.quant_forms.items()), peaks, self.kv_cache_kind))
         return hashlib.sha256(described.encode()).hexdigest() if self.required_extras else ""
 
     @property
     def numerics(self) -> str:
-        kinds = sorted({self.weight_kind} if self.weight_kind else {form.kind for form in self.quant_forms.values()})
-        return (
-            self.fingerprint
-            and f"/{'+'.join([*kinds, *[f'{self.kv_cache_kind}-kv'] * bool(self.kv_cache_kind)])}-{self.fingerprint[:6]}"
-        )
+        """Returns the plan's suffix for the name of the numerics, such as "/int4+int8-kv-1a2b3c", or ""."""
+        fingerprint = self.fingerprint
+        if not fingerprint:
+            return ""
+        kinds: list[str] = sorted({form.kind for form in self.quant_forms.values()})
+        if self.weight_kind:
+            kinds = [self.weight_kind]
+        if self.kv_cache_kind:
+            kinds.append(f"{self.kv_cache_kind}-kv")
+        return f"/{'+'.join(kinds)}-{fingerprint[:6]}"
 
     def layer_quant(
         self, names: Iterable[str], inputs: range, role: MatrixRole = "layer", may_order: bool = False
     ) -> LayerQuant:
-        """For one matrix that is made of those tensors. Codes that cannot be kept as they are become int8."""
+        """Returns how to hold the matrix that is made of the tensors `names`, for this rank's `inputs`.
+
+        Published codes that cannot be kept as they are become int8. `may_order` says whether the inputs may be
+        reordered, which needs all of them on one rank.
+        """
         forms = {self.quant_forms.get(name) for name in names}
         if role == "exact" or not (self.weight_kind or any(forms)):
             return LayerQuant()
         if len(inputs) % MIN_GROUP_SIZE or inputs.start % MIN_GROUP_SIZE:
             raise StartupError(f"quantized layers need widths in multiples of {MIN_GROUP_SIZE}, not {len(inputs)}")
         wanted = "int8" if self.weight_kind and role == "end" else self.weight_kind
-        if (
-            len(forms) == 1
-            and (form := forms.pop())
-            and wanted in (None, form.kind)
-            and (may_order or not form.order_hash)
-        ):
+        form = forms.pop() if len(forms) == 1 else None
+        if form and wanted in (None, form.kind) and (may_order or not form.order_hash):
             group = math.gcd(form.group_size, inputs.start, len(inputs))
             return LayerQuant(
                 QuantFormat(form.kind, group, narrow=form.kind == "fp4"),
@@ -83,73 +100,77 @@ class QuantPlan:
             )
         return LayerQuant(QuantFormat.default_for(wanted or "int8", len(inputs)))
 
-    def expert_quants(self, spec: DecoderSpec, inner: range) -> tuple[LayerQuant, LayerQuant]:
-        """Their ways up and down. All layers have one pool, and so one coding."""
-        own = spec.moe
-        assert own
+    def expert_quants(self, spec: DecoderSpec, channels: range) -> tuple[LayerQuant, LayerQuant]:
+        """Returns how to hold the experts' gate-up and down matrices. All layers share one pool, and so one format."""
+        moe = spec.moe
+        assert moe
 
-        def hold(inputs: range, *matrices: str) -> LayerQuant:
-            holding = self.layer_quant(_of_all_experts(spec, matrices), inputs)
+        def quant_for(inputs: range, *matrices: str) -> LayerQuant:
+            layer_quant = self.layer_quant(_expert_tensor_names(spec, matrices), inputs)
             # The scales of transposed stacks run the other way.
-            return (
-                LayerQuant(QuantFormat.default_for("int8", len(inputs)))
-                if own.transposed and holding.uses_checkpoint_codes
-                else holding
-            )
+            if moe.transposed and layer_quant.uses_checkpoint_codes:
+                return LayerQuant(QuantFormat.default_for("int8", len(inputs)))
+            return layer_quant
 
-        up, down = hold(range(spec.hidden_size), own.names.gate, own.names.up), hold(inner, own.names.down)
+        up = quant_for(range(spec.hidden_size), moe.names.gate, moe.names.up)
+        down = quant_for(channels, moe.names.down)
         if bool(up.quant_format) != bool(down.quant_format):
             raise StartupError("the checkpoint has only some of an expert's matrices quantized; add --quantization")
         return up, down
 
     def bytes_per_param(self, spec: DecoderSpec, headers: Mapping[str, TensorHeader], item_bytes: int) -> float:
-        """Of one weight, in the mean."""
-        if (
-            not (self.weight_kind or self.quant_forms) or spec.num_transformers_params
-        ):  # which is tried unquantized first
+        """Returns the mean bytes that a parameter takes on the device, if an unquantized one takes `item_bytes`."""
+        # The transformers backend loads and checks its model unquantized first.
+        if not (self.weight_kind or self.quant_forms) or spec.num_transformers_params:
             return item_bytes
-        total, layers = 0.0, spec.layer_name(0).removesuffix("0")
-        pooled: dict[str, LayerQuant] = {}
-        if own := spec.moe:
-            up, down = self.expert_quants(spec, range(own.intermediate_size))
-            for holding, *matrices in ((up, own.names.gate, own.names.up), (down, own.names.down)):
-                pooled |= dict.fromkeys(_of_all_experts(spec, matrices), holding)
+        total = 0.0
+        layer_prefix = spec.layer_name(0).removesuffix("0")
+        expert_quants: dict[str, LayerQuant] = {}
+        moe = spec.moe
+        if moe:
+            up, down = self.expert_quants(spec, range(moe.intermediate_size))
+            for layer_quant, *matrices in ((up, moe.names.gate, moe.names.up), (down, moe.names.down)):
+                expert_quants |= dict.fromkeys(_expert_tensor_names(spec, matrices), layer_quant)
         for name, header in headers.items():
             inputs = header.shape[-1] if len(header.shape) > 1 and header.shape[-1] % MIN_GROUP_SIZE == 0 else 0
             role: MatrixRole = "end" if name in (spec.embedding_name, "lm_head.weight") else "layer"
-            known = inputs and (role == "end" or name.startswith(layers))
+            known = inputs and (role == "end" or name.startswith(layer_prefix))
             alone = self.layer_quant(
                 [name], range(inputs), role if known else "exact", may_order=not self.shards_inputs
             )
-            coding = pooled.get(name, alone).quant_format
-            total += header.numel * (coding.line_bytes(pair := 2 * coding.group) / pair if coding else item_bytes)
+            quant_format = expert_quants.get(name, alone).quant_format
+            if quant_format:
+                two_groups = 2 * quant_format.group
+                total += header.numel * (quant_format.line_bytes(two_groups) / two_groups)
+            else:
+                total += header.numel * item_bytes
         return total / sum(header.numel for header in headers.values())
 
 
-def _of_all_experts(spec: DecoderSpec, matrices: Iterable[str]) -> Iterator[str]:
-    own = spec.moe
-    assert own
-    ends = {
-        name.format(expert) + ".weight" * (not own.omits_weight_suffix)
-        for name in matrices
-        for expert in range(own.num_experts)
-    }
-    return (f"{spec.layer_name(index)}.{end}" for index in spec.moe_layers for end in ends)
+def _expert_tensor_names(spec: DecoderSpec, matrices: Iterable[str]) -> Iterator[str]:
+    """Returns the tensor names of those `matrices` for every expert of every MoE layer."""
+    moe = spec.moe
+    assert moe
+    weight_suffix = "" if moe.omits_weight_suffix else ".weight"
+    suffixes = {name.format(expert) + weight_suffix for name in matrices for expert in range(moe.num_experts)}
+    return (f"{spec.layer_name(index)}.{suffix}" for index in spec.moe_layers for suffix in suffixes)
 
 
 def read_quant_plan(
     config: EngineConfig, spec: DecoderSpec, headers: Mapping[str, TensorHeader], forms: Mapping[str, CheckpointQuant]
 ) -> QuantPlan:
+    """Returns the plan for these flags and published `forms`. Raises StartupError if they do not go together."""
     if config.calibration and config.quantization not in ("int8", "int4"):
         raise StartupError("--calibration needs --quantization int8 or int4")
     if config.calibration and forms:
         raise StartupError("--calibration is for checkpoints that are not quantized already")
     stacks = (
         name
-        for name, own in headers.items()
-        if isinstance(own, QuantizedHeader) and own.shape[:-2] and not own.is_transposed
+        for name, header in headers.items()
+        if isinstance(header, QuantizedHeader) and header.shape[:-2] and not header.is_transposed
     )
-    if spec.moe and spec.moe.interleaved and (stack := next(stacks, None)):
+    stack = next(stacks, None)
+    if stack and spec.moe and spec.moe.interleaved:
         raise StartupError(f"{stack} is quantized, and of such experts only MXFP4 is supported")
     if config.kv_cache_dtype != "auto" and spec.mla:
         raise StartupError("--kv-cache-dtype is not supported with latent attention, whose cache is compressed already")

@@ -1,4 +1,4 @@
-"""From a checkpoint's tensors to what `Backend.fill` takes."""
+"""Converts a checkpoint's tensors to the quantized or smoothed form that `Backend.fill` takes."""
 
 from collections.abc import Sequence
 
@@ -11,34 +11,37 @@ from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.quantization.plan import LayerQuant
 from shoal.models.quantization.tensors import Floats, QuantizedHeader
 
-_MOST_GAIN = 2.0**5  # either way
+_MAX_GAIN = 2.0**5  # and its inverse is the least
 
 
 def read_quantized_rows(
-    checkpoint: Checkpoint, holding: LayerQuant, parts: Sequence[tuple[str, Sequence[WeightSlice]]]
+    checkpoint: Checkpoint, layer_quant: LayerQuant, parts: Sequence[tuple[str, Sequence[WeightSlice]]]
 ) -> tuple[Tensor, Tensor] | None:
-    """The lines of those tensors' cuts, one after another, and `Matrix.order`. None if they must be quantized anew,
-    as after an update."""
-    if not (holding.uses_checkpoint_codes and holding.quant_format):
+    """Returns the packed rows of those tensors' slices, one after another, and their `Matrix.order`.
+
+    Returns None if they must be quantized anew, as after a weight update.
+    """
+    if not (layer_quant.uses_checkpoint_codes and layer_quant.quant_format):
         return None
     if not all(isinstance(checkpoint.headers.get(name), QuantizedHeader) for name, _ in parts):
         return None
-    lines, order = [], np.empty(0, np.int64)
-    for name, cuts in parts:
-        own = checkpoint.read_quantized(name, *cuts)
-        order = np.argsort(own.groups, kind="stable")
-        groups, codes = (
-            own.groups[order][:: holding.quant_format.group],
-            own.codes[:, order] if holding.reorders_inputs else own.codes,
-        )
-        arrays = (np.ascontiguousarray(array) for array in (codes, own.scales[:, groups], own.zeros[:, groups]))
-        lines.append(pack_rows(holding.quant_format, *map(torch.from_numpy, arrays)))
-    return torch.cat(lines), torch.from_numpy(order)
+    rows = []
+    order = np.empty(0, np.int64)
+    for name, slices in parts:
+        matrix = checkpoint.read_quantized(name, *slices)
+        order = np.argsort(matrix.groups, kind="stable")
+        groups = matrix.groups[order][:: layer_quant.quant_format.group]
+        codes = matrix.codes[:, order] if layer_quant.reorders_inputs else matrix.codes
+        arrays = (np.ascontiguousarray(array) for array in (codes, matrix.scales[:, groups], matrix.zeros[:, groups]))
+        rows.append(pack_rows(layer_quant.quant_format, *map(torch.from_numpy, arrays)))
+    return torch.cat(rows), torch.from_numpy(order)
 
 
 def smooth_quant(weight: Tensor, peaks: Floats) -> tuple[Tensor, Tensor]:
-    """SmoothQuant's trade: each input is scaled by the square root of its weights' peak over its own, and the weights
-    take the inverse. Gives those weights, and `Matrix.gains`."""
+    """Applies SmoothQuant, and returns the new weights and their `Matrix.gains`.
+
+    Each input is scaled by the square root of its weights' peak over its own peak, and the weights take the inverse.
+    """
     ratios = weight.abs().amax(0).float().numpy().clip(1e-8) / peaks.clip(1e-8)
-    gains = torch.from_numpy(np.sqrt(ratios / np.median(ratios)).clip(1 / _MOST_GAIN, _MOST_GAIN))
+    gains = torch.from_numpy(np.sqrt(ratios / np.median(ratios)).clip(1 / _MAX_GAIN, _MAX_GAIN))
     return weight / gains, gains

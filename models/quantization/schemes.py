@@ -1,4 +1,4 @@
-"""How each `quantization_config` maps to layouts."""
+"""Maps each `quantization_config` to the layouts that read its tensors."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -14,19 +14,21 @@ from shoal.models.quantization.layouts import FP8, ModuleTensors
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.spec import HFConfig
 
-# Gives the name and the whole of the matrix, for the one tensor of each that has its codes.
+# Takes all the headers and one name. If that tensor holds a matrix's codes, returns the matrix's name and header.
 QuantizedTensorReader = Callable[[Mapping[str, TensorHeader], str], tuple[str, QuantizedHeader] | None]
 
-# For activations and the KV cache. Shoal works out its own for each token.
+# Stored scales of activations and of the KV cache are ignored, since Shoal computes those for each token.
 _STATIC_SCALE = re.compile(r".*\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
 _COMPRESSED = ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")
-_OF_THE_LAYOUT = {"bits", "group_size"}
+_LAYOUT_KEYS = {"bits", "group_size"}
 
 
 def _one_of(scheme: HFConfig, key: str, *known: Any) -> Any:
-    """The first is its default."""
+    """Returns the key's value in lower case, which must be one of `known`. The first of them is the default."""
     value = known[0] if scheme.get(key) is None else scheme[key]
-    if (value := value.lower() if isinstance(value, str) else value) not in known:
+    if isinstance(value, str):
+        value = value.lower()
+    if value not in known:
         raise StartupError(
             f"{scheme['quant_method']} checkpoints with {key} {value!r} are not supported; "
             f"it may be {', '.join(map(str, known))}"
@@ -34,7 +36,9 @@ def _one_of(scheme: HFConfig, key: str, *known: Any) -> Any:
     return value
 
 
-def _by_qweight(read: Callable[[ModuleTensors], QuantizedHeader]) -> QuantizedTensorReader:
+def _qweight_reader(read: Callable[[ModuleTensors], QuantizedHeader]) -> QuantizedTensorReader:
+    """Returns a reader that applies `read` to each module that has a `qweight`."""
+
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
         prefix = name.removesuffix("qweight")
         return (f"{prefix}weight", read(ModuleTensors(headers, prefix))) if prefix != name else None
@@ -44,32 +48,38 @@ def _by_qweight(read: Callable[[ModuleTensors], QuantizedHeader]) -> QuantizedTe
 
 def _gptq(scheme: HFConfig) -> QuantizedTensorReader:
     # A pattern that begins with "-:" only leaves modules unquantized, which their tensors show.
-    for pattern, own in (scheme.get("dynamic") or {}).items():
-        if not pattern.startswith("-:") and any(own[key] != scheme.get(key) for key in own.keys() & _OF_THE_LAYOUT):
+    for pattern, overrides in (scheme.get("dynamic") or {}).items():
+        if not pattern.startswith("-:") and any(
+            overrides[key] != scheme.get(key) for key in overrides.keys() & _LAYOUT_KEYS
+        ):
             raise StartupError(
                 f"gptq checkpoints with other bits or groups for some modules ({pattern}) are not supported"
             )
     version = _one_of(scheme, "checkpoint_format" if "checkpoint_format" in scheme else "format", "gptq", "gptq_v2")
-    bits, group = _one_of(scheme, "bits", 4, 8, 2), int(scheme.get("group_size", 128))
-    return _by_qweight(lambda module: layouts.gptq(module, bits, group, shifted=version == "gptq"))
+    bits = _one_of(scheme, "bits", 4, 8, 2)
+    group = int(scheme.get("group_size", 128))
+    return _qweight_reader(lambda module: layouts.gptq(module, bits, group, shifted=version == "gptq"))
 
 
 def _awq(scheme: HFConfig) -> QuantizedTensorReader:
-    _one_of(scheme, "bits", 4), _one_of(scheme, "zero_point", True)
+    _one_of(scheme, "bits", 4)
+    _one_of(scheme, "zero_point", True)
     _one_of(scheme, "version" if "version" in scheme else "format", "gemm")
     group = int(scheme.get("group_size", 128))
-    return _by_qweight(lambda module: layouts.awq(module, group))
+    return _qweight_reader(lambda module: layouts.awq(module, group))
 
 
 def _fp8(scheme: HFConfig) -> QuantizedTensorReader:
     blocks = [scheme["weight_block_size"]] if scheme.get("weight_block_size") else []
-    return _in_bytes(blocks)
+    return _8bit_reader(blocks)
 
 
-def _in_bytes(blocks: list[Any]) -> QuantizedTensorReader:
+def _8bit_reader(blocks: list[Any]) -> QuantizedTensorReader:
+    """Returns a reader of int8 and fp8 matrices, whose scales may be for one of those `blocks`."""
+
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
-        coded = headers[name].dtype in ("I8", FP8) and not name.endswith(("_scale", "_zero_point"))
-        return (name, layouts.int8_or_fp8(ModuleTensors(headers, name), blocks)) if coded else None
+        is_quantized = headers[name].dtype in ("I8", FP8) and not name.endswith(("_scale", "_zero_point"))
+        return (name, layouts.int8_or_fp8(ModuleTensors(headers, name), blocks)) if is_quantized else None
 
     return reader
 
@@ -81,16 +91,16 @@ def _compressed_tensors(scheme: HFConfig) -> QuantizedTensorReader:
     if (scheme.get("sparsity_config") or {}).get("format", "dense") != "dense" or scheme.get("transform_config"):
         raise StartupError("compressed-tensors checkpoints with a sparse format or with transforms are not supported")
     weights = [group.get("weights") or {} for group in groups]
-    in_bytes = _in_bytes([own["block_structure"] for own in weights if own.get("block_structure")])
+    read_8bit = _8bit_reader([settings["block_structure"] for settings in weights if settings.get("block_structure")])
 
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
         if not name.endswith(".weight_packed"):
-            return in_bytes(headers, name)
+            return read_8bit(headers, name)
         module = ModuleTensors(headers, name.removesuffix("weight_packed"))
         if headers[name].dtype == "I32":
             return f"{module.prefix}weight", layouts.pack_quantized(module)
-        overall = "weight_global_scale" * module.has("weight_global_scale")
-        return f"{module.prefix}weight", layouts.fp4(module, "weight_packed", "weight_scale", over=overall)
+        global_scale = "weight_global_scale" if module.has("weight_global_scale") else ""
+        return f"{module.prefix}weight", layouts.fp4(module, "weight_packed", "weight_scale", over=global_scale)
 
     return reader
 
@@ -98,23 +108,21 @@ def _compressed_tensors(scheme: HFConfig) -> QuantizedTensorReader:
 def _mxfp4(scheme: HFConfig) -> QuantizedTensorReader:
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
         stem = name.removesuffix("_blocks")
-        return (
-            (stem, layouts.fp4(ModuleTensors(headers, stem), "_blocks", "_scales", flipped=True))
-            if stem != name
-            else None
-        )
+        if stem == name:
+            return None
+        return stem, layouts.fp4(ModuleTensors(headers, stem), "_blocks", "_scales", transposed=True)
 
     return reader
 
 
 def _modelopt(scheme: HFConfig) -> QuantizedTensorReader:
     _one_of(scheme | scheme.get("quantization", {}), "quant_algo", "nvfp4", "w4a16_nvfp4", "fp8")
-    in_bytes = _in_bytes([])
+    read_8bit = _8bit_reader([])
 
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
         if headers[name].dtype == "U8":
             return name, layouts.fp4(ModuleTensors(headers, name), "", "_scale", times="_scale_2")
-        return in_bytes(headers, name)
+        return read_8bit(headers, name)
 
     return reader
 
@@ -130,20 +138,23 @@ SCHEMES: dict[str, Callable[[HFConfig], QuantizedTensorReader]] = {
 
 
 def read_quantization_config(folder: Path, config: HFConfig) -> HFConfig:
-    """Empty for a checkpoint that is not quantized."""
+    """Returns a checkpoint's quantization config, or {} if it is not quantized."""
     scheme = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     scheme = scheme or config.get("compression_config") or {}  # compressed-tensors' older key
     if not isinstance(scheme, dict):
         raise StartupError("config.json's quantization_config must be an object")
-    if "quant_method" not in scheme and (apart := read_json(folder / MODELOPT_CONFIG_FILE, required=False)):
-        return apart | {"quant_method": "modelopt"}
-    if scheme and str(method := scheme.get("quant_method")) not in SCHEMES:
+    if "quant_method" not in scheme:
+        modelopt_config = read_json(folder / MODELOPT_CONFIG_FILE, required=False)
+        if modelopt_config:
+            return modelopt_config | {"quant_method": "modelopt"}
+    method = scheme.get("quant_method")
+    if scheme and str(method) not in SCHEMES:
         raise StartupError(f"checkpoints quantized with {method!r} are not supported; these are: {', '.join(SCHEMES)}")
     return scheme
 
 
 def merge_quantized_headers(scheme: HFConfig, stored: Mapping[str, TensorHeader]) -> dict[str, TensorHeader]:
-    """The tensors as the unquantized model has them."""
+    """Returns the headers as the unquantized model would have them, with one for each quantized matrix."""
     headers = dict(stored)
     try:
         reader = SCHEMES[scheme["quant_method"]](scheme) if scheme else None
@@ -163,7 +174,11 @@ def merge_quantized_headers(scheme: HFConfig, stored: Mapping[str, TensorHeader]
 
 
 def optional_zero_biases(headers: Mapping[str, TensorHeader], quantized: Iterable[str]) -> dict[str, TensorHeader]:
-    """AutoGPTQ gave every layer a bias, of zeros where the model has none. They outlast updates of their matrices."""
-    names, files = (name.removesuffix("weight") + "bias" for name in quantized), MappedFiles()
+    """Returns the headers of the `quantized` matrices' all-zero biases, marked as optional.
+
+    AutoGPTQ gave every layer a bias, of zeros where the model has none. They outlast updates of their matrices.
+    """
+    names = (name.removesuffix("weight") + "bias" for name in quantized)
+    files = MappedFiles()
     biases = {name: headers[name] for name in names if name in headers}
     return {name: replace(bias, optional=True) for name, bias in biases.items() if not files.raw_bits(bias).any()}

@@ -1,4 +1,4 @@
-"""A matrix that a checkpoint stores as codes and scales, in several tensors. It stands among the headers as one."""
+"""Types for a matrix that a checkpoint stores as codes and scales, in several tensors."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -18,26 +18,30 @@ FP8_VALUES: Floats = np.where(_BYTES % 128 == 127, np.nan, np.where(_BYTES < 128
 
 
 class CheckpointQuant(NamedTuple):
+    """How a checkpoint's matrix was quantized."""
+
     kind: QuantKind
     group_size: int  # inputs that share a scale
-    order_hash: str = ""  # unless they are neighbours, a hash of which they are
+    order_hash: str = ""  # a hash of each input's group, or "" if the groups are runs of neighbours
 
 
 class QuantizedMatrix(NamedTuple):
-    """As kernels/interface/quantization.py has the terms."""
+    """An unpacked matrix, with one byte for each code. kernels/interface/quantization.py defines the terms."""
 
     kind: QuantKind
     codes: NDArray[np.uint8]  # [outputs, inputs]
     scales: Floats  # [outputs, groups]
-    zeros: NDArray[np.uint8]
-    groups: NDArray[np.int64]  # of each input
+    zeros: NDArray[np.uint8]  # [outputs, groups]
+    groups: NDArray[np.int64]  # [inputs]: the group of each
 
     def select(self, outputs: NDArray[np.int64], inputs: slice) -> "QuantizedMatrix":
+        """Returns the part of the matrix at those outputs and inputs."""
         return QuantizedMatrix(
             self.kind, self.codes[outputs, inputs], self.scales[outputs], self.zeros[outputs], self.groups[inputs]
         )
 
     def dequantize(self) -> Floats:
+        """Returns the weights, [outputs, inputs]."""
         levels: Floats
         if self.kind == "fp8":
             levels = FP8_VALUES[self.codes]
@@ -50,24 +54,27 @@ class QuantizedMatrix(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedHeader(TensorHeader):
+    """One header that stands for all the tensors of a quantized matrix, or of a stack of them."""
+
     quant_form: CheckpointQuant
     stored_names: tuple[str, ...]  # the tensors that it is stored in
-    unpack: Callable[[MappedFiles, tuple[int, ...]], QuantizedMatrix] = field(
-        compare=False
-    )  # the matrix at that place in a stack
+    # Reads the matrix at that index in a stack, or at () if it is no stack.
+    unpack: Callable[[MappedFiles, tuple[int, ...]], QuantizedMatrix] = field(compare=False)
     is_transposed: bool = False  # its shape has the inputs before the outputs
 
 
 def stored_tensor_names(name: str, header: TensorHeader) -> tuple[str, ...]:
+    """Returns the names under which a tensor is stored in its files."""
     return header.stored_names if isinstance(header, QuantizedHeader) else (name,)
 
 
 def leading_floats(files: MappedFiles, header: TensorHeader, count: int) -> Floats:
-    """The first numbers of any tensor."""
+    """Returns the first `count` numbers of a tensor, dequantized if need be."""
     if not isinstance(header, QuantizedHeader):
         return as_floats(files.raw_bits(header).ravel()[:count], header.dtype)
-    each, pieces = header.shape[-1] * header.shape[-2], [np.empty(0, np.float32)]
-    for _, place in zip(range(0, count, each), np.ndindex(header.shape[:-2]), strict=False):
-        matrix = header.unpack(files, place).dequantize()
+    matrix_size = header.shape[-1] * header.shape[-2]
+    pieces = [np.empty(0, np.float32)]
+    for _, stack_index in zip(range(0, count, matrix_size), np.ndindex(header.shape[:-2]), strict=False):
+        matrix = header.unpack(files, stack_index).dequantize()
         pieces.append((matrix.T if header.is_transposed else matrix).ravel())
     return np.concatenate(pieces)[:count]

@@ -1,1 +1,1 @@
-"""The small models that guess a large one's next tokens."""
+"""The draft models and heads of speculative decoding, which propose a target model's next tokens."""

@@ -1,4 +1,9 @@
-"""What `--speculative` names, as far as that is known without its weights."""
+"""Reads the draft model or head that `--speculative` names, without loading its weights.
+
+An EAGLE head is recognized by `fc`, and has the tensors `fc` and `layers.N.*`. EAGLE-3 is recognized by
+`draft_vocab_size` or an `Eagle3` architecture. It has `fc`, `midlayer.*` or `layers.0.*`, and `norm`, plus `lm_head`
+and `d2t` if it has its own vocabulary.
+"""
 
 import re
 from collections.abc import Mapping
@@ -19,43 +24,56 @@ from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, ModelScales, TopL
 
 T = TypeVar("T")
 
-NGRAM, MTP = "ngram", "mtp"
+NGRAM = "ngram"
+MTP = "mtp"
 DRAFT_LAYER_PREFIX = "model.layers.0"  # a head's tensors all get names as if it were a model of its own
 
-_SAME_TOKENS = 0.9
+_MIN_SHARED_VOCAB = 0.9  # the fraction of the target's tokens that a draft model must have, under the same ids
 # Keys of EAGLE-3's variants, each with the only value that is served.
-_PLAIN = {"use_aux_hidden_state": True, "use_input_layernorm_in_first_layer": True, "use_last_layernorm": True}
-_PLAIN |= dict.fromkeys(
+_EAGLE3_SUPPORTED = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+}
+_EAGLE3_SUPPORTED |= dict.fromkeys(
     ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_mtp_layernorm"), False
 )
-_TAPS = "eagle_aux_hidden_state_layer_ids"
-# What DeepSeek and GLM, and what Qwen, call the parts around their layer.
-_AROUND = {"eh_proj": "fc", "enorm": "token_norm", "hnorm": "feature_norm", "shared_head.norm": "norm"}
-_AROUND |= {"fc": "fc", "pre_fc_norm_embedding": "token_norm", "pre_fc_norm_hidden": "feature_norm", "norm": "norm"}
+_AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
+# The modules around an MTP layer: DeepSeek's and GLM's names, and then Qwen's, each with `MTPHead`'s.
+_MTP_MODULE_NAMES = {"eh_proj": "fc", "enorm": "token_norm", "hnorm": "feature_norm", "shared_head.norm": "norm"}
+_MTP_MODULE_NAMES |= {
+    "fc": "fc",
+    "pre_fc_norm_embedding": "token_norm",
+    "pre_fc_norm_hidden": "feature_norm",
+    "norm": "norm",
+}
 
 
 @dataclass(frozen=True)
 class DraftConfig:
+    """A draft model, or a head that drafts from the target's hidden states."""
+
     kind: Literal["model", "eagle", "eagle3", "mtp"]
     spec: DecoderSpec
     folder: Path
     quant_plan: QuantPlan
-    model_config: ModelConfig | None = None  # unless it is a head
+    model_config: ModelConfig | None = None  # None for a head
     aux_layers: tuple[int, ...] = ()  # a head reads the target's stream before these layers, or after the last
 
     @property
     def shard(self) -> ModelShard:
-        """A lane's leader has all of it."""
+        """Returns the shard that holds all of it, since it runs whole on each engine's leader rank."""
         return ModelShard(self.spec, ParallelLayout(), 0)
 
     @property
     def elements_per_token(self) -> int:
-        """That it keeps for each of the target's tokens."""
-        return sum(map(self.shard.kv_elements_per_token, (False, True))) + self.spec.hidden_size * bool(self.aux_layers)
+        """Returns the numbers that it caches for each token: its KV, and for a head one hidden state."""
+        kv_elements = self.shard.kv_elements_per_token(False) + self.shard.kv_elements_per_token(True)
+        return kv_elements + (self.spec.hidden_size if self.aux_layers else 0)
 
 
 def read_draft_config(config: EngineConfig, target: ModelConfig) -> DraftConfig | None:
-    """None if no model drafts."""
+    """Returns the drafter's config, or None without speculation or with n-gram drafting."""
     if not config.speculative:
         return None
     if target.spec.pooler:
@@ -63,110 +81,121 @@ def read_draft_config(config: EngineConfig, target: ModelConfig) -> DraftConfig 
     if config.speculative == NGRAM:
         return None
     try:
-        return _own_head(target) if config.speculative == MTP else _from_folder(config, target)
+        return _mtp_config(target) if config.speculative == MTP else _from_folder(config, target)
     except StartupError as error:
         raise StartupError(f"--speculative {config.speculative}: {error}") from None
 
 
-def tensors_from_target(spec: DecoderSpec, own_layer: bool, by_name: Mapping[str, T]) -> dict[str, T]:
-    """What a head takes of the target's checkpoint, under the head's names."""
-    head, norm = (
-        spec.embedding_name if spec.has_tied_embeddings else "lm_head.weight",
-        f"{spec.prefix}{spec.names.norm}.weight",
-    )
-    ends = {"target.embedding.weight": spec.embedding_name, "target.head.weight": head, "target.norm.weight": norm}
-    taken = {own: by_name[name] for own, name in ends.items() if name in by_name}
-    for name, value in by_name.items() if own_layer else ():
-        if found := re.fullmatch(
-            rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?)\.(.*)", name
-        ):
-            module, _, end = found[1].rpartition(".")
-            if module not in ("embed_tokens", "shared_head.head") and not module.startswith("layers."):  # or later ones
-                taken[f"{_AROUND[module]}.{end}" if module in _AROUND else f"{DRAFT_LAYER_PREFIX}.{found[1]}"] = value
+def tensors_from_target(spec: DecoderSpec, with_mtp_layer: bool, by_name: Mapping[str, T]) -> dict[str, T]:
+    """Returns the entries of `by_name` that a head takes from the target's checkpoint, under the head's names."""
+    head = spec.embedding_name if spec.has_tied_embeddings else "lm_head.weight"
+    norm = f"{spec.prefix}{spec.names.norm}.weight"
+    shared_names = {
+        "target.embedding.weight": spec.embedding_name,
+        "target.head.weight": head,
+        "target.norm.weight": norm,
+    }
+    taken = {head_name: by_name[name] for head_name, name in shared_names.items() if name in by_name}
+    if not with_mtp_layer:
+        return taken
+    mtp_pattern = rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?)\.(.*)"
+    for name, value in by_name.items():
+        found = re.fullmatch(mtp_pattern, name)
+        if not found:
+            continue
+        module, _, suffix = found[1].rpartition(".")
+        if module in ("embed_tokens", "shared_head.head") or module.startswith("layers."):
+            continue  # a copy of one of the target's tables, or a later MTP layer
+        if module in _MTP_MODULE_NAMES:
+            taken[f"{_MTP_MODULE_NAMES[module]}.{suffix}"] = value
+        else:
+            taken[f"{DRAFT_LAYER_PREFIX}.{found[1]}"] = value
     return taken
 
 
 def normalize_eagle_name(name: str) -> str:
-    """Of a tensor in an EAGLE head's checkpoint."""
+    """Returns the name under which a tensor of an EAGLE checkpoint is loaded."""
     return re.sub(r"^layers\.", "model.layers.", re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model.")))
 
 
-def _own_head(target: ModelConfig) -> DraftConfig:
-    spec, headers = target.spec, tensors_from_target(target.spec, True, target.headers)
+def _mtp_config(target: ModelConfig) -> DraftConfig:
+    """Returns the config of the multi-token prediction head in the target's own checkpoint."""
+    spec = target.spec
+    headers = tensors_from_target(target.spec, True, target.headers)
     if spec.num_transformers_params or "token_norm.weight" not in headers:
         raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's or Qwen's kind")
-    layer, mixture = next(layer for layer in reversed(spec.layers) if layer.has_attention), spec.moe
-    if (
-        mixture and mixture.omits_weight_suffix and f"{DRAFT_LAYER_PREFIX}.{mixture.names.gate}" not in headers
-    ):  # though the other layers' are
-        mixture = replace(
-            mixture, names=MLPNames.with_prefix("mlp.experts.{}"), omits_weight_suffix=False, transposed=False
-        )
-    own = replace(
-        spec, layers=(layer,), moe=mixture, recurrent=None, vision=None, prefix="model.", names=TopLevelNames()
+    layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
+    moe = spec.moe
+    # The head's experts may be stored one by one, though the other layers' are stacked.
+    if moe and moe.omits_weight_suffix and f"{DRAFT_LAYER_PREFIX}.{moe.names.gate}" not in headers:
+        moe = replace(moe, names=MLPNames.with_prefix("mlp.experts.{}"), omits_weight_suffix=False, transposed=False)
+    head_spec = replace(
+        spec, layers=(layer,), moe=moe, recurrent=None, vision=None, prefix="model.", names=TopLevelNames()
     )
     plan = QuantPlan(target.quant_plan.weight_kind, tensors_from_target(spec, True, target.quant_plan.quant_forms))
-    return DraftConfig("mtp", own, target.folder, plan, aux_layers=(len(spec.layers),))
+    return DraftConfig("mtp", head_spec, target.folder, plan, aux_layers=(len(spec.layers),))
 
 
 def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:
+    """Returns the config of the EAGLE head or draft model in the folder or hub repository that the flag names."""
     folder = locate_draft_model(config.speculative or "")
-    described = read_json(folder / "config.json")
-    if "speculators_model_type" in described:
+    hf_config = read_json(folder / "config.json")
+    if "speculators_model_type" in hf_config:
         raise StartupError("heads in the format of `speculators` are not supported; use the EAGLE layout")
     if (folder / PYTORCH_WEIGHTS_FILE).exists() and not weight_files(folder)[0].exists():
-        is_head = described.get("num_hidden_layers") == 1
+        is_head = hf_config.get("num_hidden_layers") == 1
     else:
         is_head = "fc.weight" in map(normalize_eagle_name, read_headers(folder))
-    if is_head or "eagle" in str(described.get("architectures")).lower():
-        return _eagle(described, folder, target)
-    card = read_model_config(EngineConfig(model=str(folder), quantization=config.quantization))
-    if card.spec.num_transformers_params or card.spec.pooler or card.spec.recurrent:
+    if is_head or "eagle" in str(hf_config.get("architectures")).lower():
+        return _eagle(hf_config, folder, target)
+    draft = read_model_config(EngineConfig(model=str(folder), quantization=config.quantization))
+    if draft.spec.num_transformers_params or draft.spec.pooler or draft.spec.recurrent:
         raise StartupError("a draft model must be native, generate text, and have no recurrent layers")
-    ours, theirs = (own.tokenizer.get_vocab() for own in (card, target))
-    if len(ours.items() & theirs.items()) < _SAME_TOKENS * len(theirs):
+    target_vocab = target.tokenizer.get_vocab()
+    shared_vocab = draft.tokenizer.get_vocab().items() & target_vocab.items()
+    if len(shared_vocab) < _MIN_SHARED_VOCAB * len(target_vocab):
         raise StartupError("its tokenizer is not the model's")
-    spec = replace(card.spec, vision=None)
-    return DraftConfig(
-        "model",
-        spec,
-        folder,
-        card.quant_plan,
-        replace(card, spec=spec, max_model_len=target.max_model_len, weights_hash="00"),
-    )
+    spec = replace(draft.spec, vision=None)
+    # Any non-empty `weights_hash` spares hashing the draft model's weights, which decide no output.
+    model_config = replace(draft, spec=spec, max_model_len=target.max_model_len, weights_hash="00")
+    return DraftConfig("model", spec, folder, draft.quant_plan, model_config)
 
 
-def _eagle(described: HFConfig, folder: Path, target: ModelConfig) -> DraftConfig:
-    spec, depth = read_spec(described), len(target.spec.layers)
+def _eagle(hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfig:
+    """Returns the config of an EAGLE or EAGLE-3 head. Raises StartupError if it does not fit the target."""
+    spec = read_spec(hf_config)
+    num_layers = len(target.spec.layers)
     if target.spec.num_transformers_params:
         raise StartupError("an EAGLE head needs a native model")
-    if not spec or spec.encoder or spec.moe or spec.mla or spec.recurrent or described.get("quantization_config"):
+    if not spec or spec.encoder or spec.moe or spec.mla or spec.recurrent or hf_config.get("quantization_config"):
         raise StartupError("an EAGLE head must have unquantized layers of Llama's kind")
     if spec.hidden_size != target.spec.hidden_size:
         raise StartupError(f"the head has width {spec.hidden_size}, and the model {target.spec.hidden_size}")
-    spec, plan = (
-        replace(spec, scales=ModelScales(), vocab_size=target.spec.vocab_size, has_tied_embeddings=False),
-        QuantPlan(
-            target.quant_plan.weight_kind, tensors_from_target(target.spec, False, target.quant_plan.quant_forms)
-        ),
+    spec = replace(spec, scales=ModelScales(), vocab_size=target.spec.vocab_size, has_tied_embeddings=False)
+    plan = QuantPlan(
+        target.quant_plan.weight_kind, tensors_from_target(target.spec, False, target.quant_plan.quant_forms)
     )
-    if "draft_vocab_size" not in described and "eagle3" not in str(described.get("architectures")).lower():
-        return DraftConfig("eagle", spec, folder, plan, aux_layers=(depth,))
-    return DraftConfig("eagle3", spec, folder, plan, aux_layers=_eagle3_taps(described, depth))
+    if "draft_vocab_size" not in hf_config and "eagle3" not in str(hf_config.get("architectures")).lower():
+        return DraftConfig("eagle", spec, folder, plan, aux_layers=(num_layers,))
+    return DraftConfig("eagle3", spec, folder, plan, aux_layers=_eagle3_aux_layers(hf_config, num_layers))
 
 
-def _eagle3_taps(described: HFConfig, depth: int) -> tuple[int, ...]:
-    """Under `eagle_config` a number means a layer's output, and at the top level its input."""
-    inner = described.get("eagle_config") or {}
-    if not isinstance(inner, dict):
+def _eagle3_aux_layers(hf_config: HFConfig, num_layers: int) -> tuple[int, ...]:
+    """Returns the three layers whose inputs an EAGLE-3 head reads.
+
+    Under `eagle_config` a number means a layer's output, and at the top level its input.
+    """
+    eagle_config = hf_config.get("eagle_config") or {}
+    if not isinstance(eagle_config, dict):
         raise StartupError("eagle_config must be an object")
-    for key, value in (described | inner).items():
-        if key in _PLAIN and value not in (None, _PLAIN[key]):
+    for key, value in (hf_config | eagle_config).items():
+        if key in _EAGLE3_SUPPORTED and value not in (None, _EAGLE3_SUPPORTED[key]):
             raise StartupError(f"EAGLE-3 heads with {key} set to {value!r} are not supported")
-    after = not described.get(_TAPS) and bool(inner.get(_TAPS))
-    named = described.get(_TAPS) or inner.get(_TAPS) or [2, depth // 2, depth - 3]
+    names_outputs = not hf_config.get(_AUX_LAYERS_KEY) and bool(eagle_config.get(_AUX_LAYERS_KEY))
+    named = hf_config.get(_AUX_LAYERS_KEY) or eagle_config.get(_AUX_LAYERS_KEY) or [2, num_layers // 2, num_layers - 3]
     if not (isinstance(named, list) and len(named) == 3 and all(isinstance(index, int) for index in named)):
-        raise StartupError(f"{_TAPS} must be a list of three numbers, not {named!r}")
-    if len(taps := {index + after for index in named} & set(range(depth + 1))) < 3:
-        raise StartupError(f"the head reads at layers {named}, and needs three of the model's {depth}")
-    return tuple(sorted(taps))
+        raise StartupError(f"{_AUX_LAYERS_KEY} must be a list of three numbers, not {named!r}")
+    aux_layers = {index + int(names_outputs) for index in named} & set(range(num_layers + 1))
+    if len(aux_layers) < 3:
+        raise StartupError(f"the head reads at layers {named}, and needs three of the model's {num_layers}")
+    return tuple(sorted(aux_layers))

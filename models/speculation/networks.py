@@ -1,4 +1,4 @@
-"""A draft model or a head, loaded on a lane's leader. Its KV has the page numbers of the target's main pool."""
+"""A draft model or head, loaded on an engine's leader rank. Its KV uses the page numbers of the target's main pool."""
 
 import functools
 import pickle
@@ -21,7 +21,9 @@ from shoal.kernels.replay import run_eagerly
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
 from shoal.models.layers import rope
-from shoal.models.layers.linear import LayerContext, LoadableModule, load_weights
+from shoal.models.layers.caches import MAIN_POOL
+from shoal.models.layers.context import LayerContext
+from shoal.models.layers.loadable import LoadableModule, load_weights
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.loading.headers import TensorHeader, read_headers
 from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, weight_files
@@ -31,45 +33,63 @@ from shoal.models.model import Model
 from shoal.models.speculation.config import DraftConfig, normalize_eagle_name, tensors_from_target
 from shoal.models.speculation.heads import DRAFT_HEADS
 
-# From a batch, and the slot after each of its outputs, to logits over the target's tokens.
+# Takes a batch and the slot after each of its outputs, and returns logits over the target's vocabulary.
 DraftForward = Callable[[HostBatch, list[int]], Tensor]
 
 
 class DraftNetwork(ABC):
-    token_shift: int  # its row at a position has the token this much later
+    """The interface between the engine's drafter and a draft model or head."""
+
+    token_shift: int  # its input at position p is the token at p + token_shift
     cache_specs: Mapping[int, Heads | RecurrentLayerShape]
 
-    def __init__(self, card: DraftConfig, ops: Backend, vocab_size: int) -> None:
-        self.draft_config, self.backend, self.vocab_size = card, ops, vocab_size
-        bank = LoraBank(ops, 0, len(card.spec.layers) + 1)
-        self._rig = LayerContext(
-            ops, card.shard, None, [LocalDispatcher(ops)], bank, card.quant_plan, allows_hybrid_cache=False
+    def __init__(self, draft_config: DraftConfig, backend: Backend, vocab_size: int) -> None:
+        self.draft_config = draft_config
+        self.backend = backend
+        self.vocab_size = vocab_size
+        bank = LoraBank(backend, 0, len(draft_config.spec.layers) + 1)
+        self._ctx = LayerContext(
+            backend,
+            draft_config.shard,
+            None,
+            [LocalDispatcher(backend)],
+            bank,
+            draft_config.quant_plan,
+            allows_hybrid_cache=False,
         )
         self._caches: dict[int, Tensor] = {}
 
     @abstractmethod
-    def capture(self, capacity: Capacity, eager: bool) -> DraftForward: ...
+    def capture(self, capacity: Capacity, eager: bool) -> DraftForward:
+        """Returns its forward pass, captured for replay unless `eager`. Call `allocate` first."""
 
     def allocate(self, pages: int) -> None:
+        """Allocates its caches for a pool of that many pages."""
         self._caches = {
-            n: self.backend.new_cache(pages, own) for n, own in self.cache_specs.items() if isinstance(own, Heads)
+            key: self.backend.new_cache(pages, spec)
+            for key, spec in self.cache_specs.items()
+            if isinstance(spec, Heads)
         }
 
     def paged_tensors(self) -> list[Tensor]:
-        """All that has a row for each page."""
+        """Returns the tensors that have a row for each page."""
         return list(self._caches.values())
 
     def record_hidden_states(self, slots: Tensor) -> None:  # noqa: B027
-        """Ends each of the target's passes, as `Passenger.observe` does."""
+        """Keeps what it needs of the target's hidden states, by KV slot. It runs at the end of each target pass."""
 
     def clear_pages(self, pages: list[int]) -> None:  # noqa: B027
-        """Forgets what it observed there."""
+        """Forgets the hidden states that it recorded in those pages."""
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
-        """As `Model.plan_refill`, for a change to the target."""
+        """Returns a function that reloads what it took from the target's checkpoint, as `Model.prepare_reload` does."""
         return lambda: None
 
-    def _spread(self, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
+    def _to_target_vocab(self, logits: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """Returns the logits over the target's vocabulary, with -inf for tokens that it lacks.
+
+        `tokens` has the target's id for each column, if the ids differ.
+        """
         if tokens is None and logits.shape[1] >= self.vocab_size:
             return logits[:, : self.vocab_size]
         whole = logits.new_full((len(logits), max(self.vocab_size, self.draft_config.spec.vocab_size)), -torch.inf)
@@ -78,13 +98,15 @@ class DraftNetwork(ABC):
 
 
 class DraftModelNetwork(DraftNetwork):
+    """A whole small model that drafts from tokens alone."""
+
     token_shift = 0
 
-    def __init__(self, card: DraftConfig, ops: Backend, target: ModelConfig, rows: int) -> None:
-        super().__init__(card, ops, target.vocab_size)
-        assert card.model_config
-        self._model = load_model(card.model_config, self._rig, rows, 0, lambda own: [own])[0]
-        self.cache_specs = self._model.cache_specs[0]
+    def __init__(self, draft_config: DraftConfig, backend: Backend, target: ModelConfig, max_tokens: int) -> None:
+        super().__init__(draft_config, backend, target.vocab_size)
+        assert draft_config.model_config
+        self._model = load_model(draft_config.model_config, self._ctx, max_tokens, 0, lambda value: [value])[0]
+        self.cache_specs = self._model.cache_specs[MAIN_POOL]
 
     def capture(self, capacity: Capacity, eager: bool) -> DraftForward:
         def forward(batch: Batch[Tensor], caches: Mapping[int, Tensor] = self._caches) -> Tensor:
@@ -93,44 +115,48 @@ class DraftModelNetwork(DraftNetwork):
         run = (
             functools.partial(run_eagerly, self.backend, forward) if eager else self.backend.capture(forward, capacity)
         )
-        return lambda host, _: self._spread(run(host))
+        return lambda host, _: self._to_target_vocab(run(host))
 
 
 class DraftHeadNetwork(DraftNetwork):
-    """It keeps a feature for each of the target's tokens, so it can begin to draft at any time. Where the target has
-    not been yet, that is its own guess."""
+    """A head that drafts from the target's hidden states.
+
+    It keeps a feature for each of the target's tokens, so it can begin to draft at any time. At positions that the
+    target has not reached, the feature is the head's own prediction.
+    """
 
     token_shift = 1
 
-    def __init__(self, card: DraftConfig, target: ModelConfig, model: Decoder) -> None:
-        super().__init__(card, model.backend, target.vocab_size)
-        self._model, self._rotations = (
-            model,
-            rope.build_rope_tables(card.spec, target.max_model_len).to(self.backend.device),
-        )
-        self._from_target = functools.partial(tensors_from_target, target.spec, card.kind == "mtp")
+    def __init__(self, draft_config: DraftConfig, target: ModelConfig, model: Decoder) -> None:
+        super().__init__(draft_config, model.backend, target.vocab_size)
+        self._model = model
+        self._rope_tables = rope.build_rope_tables(draft_config.spec, target.max_model_len).to(self.backend.device)
+        self._from_target = functools.partial(tensors_from_target, target.spec, draft_config.kind == "mtp")
         with tempfile.TemporaryDirectory() as scratch:
-            own = {} if card.kind == "mtp" else _published(card.folder, Path(scratch))
-            checkpoint = Checkpoint(own | self._from_target(target.headers), hashing=True)
-            ends = model.embedding_and_head if model.shard.layout.world_size == 1 else None
-            self._head = DRAFT_HEADS[card.kind](self._rig, card, target.spec, ends, checkpoint.headers)
+            head_headers = {} if draft_config.kind == "mtp" else _read_eagle_headers(draft_config.folder, Path(scratch))
+            checkpoint = Checkpoint(head_headers | self._from_target(target.headers), hashing=True)
+            shared = model.embedding_and_head if model.shard.layout.world_size == 1 else None
+            self._head = DRAFT_HEADS[draft_config.kind](
+                self._ctx, draft_config, target.spec, shared, checkpoint.headers
+            )
             load_weights(self._head, checkpoint)
             checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
-        kept = (block.list_cache_specs(mixer) for block in self._head.layers for _, mixer in block.mixers)
-        self.cache_specs = dict(pair for pairs in kept for pair in pairs)
+        self.cache_specs = {key: spec for layer in self._head.layers for key, spec in layer.cache_specs.items()}
 
     def allocate(self, pages: int) -> None:
         super().allocate(pages)
-        # The last row is where slot -1 leads, so rows that store nothing need no branch.
-        self._by_slot = self.backend.new_zeros(pages * self.backend.page_size + 1, self.draft_config.spec.hidden_size)
-        self._features = self._by_slot[:-1].unflatten(0, (pages, self.backend.page_size))
+        # The last row is where slot -1 leads, so tokens that store nothing need no branch.
+        self._features_by_slot = self.backend.new_zeros(
+            pages * self.backend.page_size + 1, self.draft_config.spec.hidden_size
+        )
+        self._features = self._features_by_slot[:-1].unflatten(0, (pages, self.backend.page_size))
 
     def paged_tensors(self) -> list[Tensor]:
         return [*super().paged_tensors(), self._features]
 
     def record_hidden_states(self, slots: Tensor) -> None:
-        tapped = self._model.aux_hidden_states[: len(slots)] * self._model.shard.spec.scales.residual
-        self._keep(slots, self._head.project_hidden_states(tapped))
+        hidden_states = self._model.aux_hidden_states[: len(slots)] * self._model.shard.spec.scales.residual
+        self._store_features(slots, self._head.project_hidden_states(hidden_states))
 
     def clear_pages(self, pages: list[int]) -> None:
         self._features.index_fill_(0, self.backend.upload(np.array(pages, np.int64)), 0)
@@ -139,57 +165,62 @@ class DraftHeadNetwork(DraftNetwork):
         next_slots = torch.full((capacity.sequences,), -1, dtype=torch.int32, device=self.backend.device)
 
         def forward(batch: Batch[Tensor]) -> Tensor:
-            turning = rope.RopeTables(self._rotations, batch.positions)
-            features, logits = self._head(self._by_slot[batch.slots].float(), turning, [self._caches, {}], batch)
-            self._keep(next_slots[: len(features)], features)
-            return self._spread(logits, self._head.draft_to_target_ids)
+            step_rope = rope.RopeTables(self._rope_tables, batch.positions)
+            features, logits = self._head(
+                self._features_by_slot[batch.slots].float(), step_rope, [self._caches, {}], batch
+            )
+            self._store_features(next_slots[: len(features)], features)
+            return self._to_target_vocab(logits, self._head.draft_to_target_ids)
 
-        captured = self.backend.captures_torch and not eager
-        replay = (
-            self.backend.capture(forward, capacity)
-            if captured
-            else functools.partial(run_eagerly, self.backend, forward)
-        )
+        replay: Callable[[HostBatch], Tensor]
+        if self.backend.captures_torch and not eager:
+            replay = self.backend.capture(forward, capacity)
+        else:
+            replay = functools.partial(run_eagerly, self.backend, forward)
 
-        def run(host: HostBatch, following: list[int]) -> Tensor:
-            padding = [-1] * (capacity.sequences - len(following))
-            self.backend.upload_into(next_slots, np.array(following + padding, np.int32))
+        def run(host: HostBatch, slots: list[int]) -> Tensor:
+            padding = [-1] * (capacity.sequences - len(slots))
+            self.backend.upload_into(next_slots, np.array(slots + padding, np.int32))
             return replay(host)
 
         return run
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
-        own = Checkpoint(self._from_target(checkpoint.headers), files=checkpoint.files)
+        head_checkpoint = Checkpoint(self._from_target(checkpoint.headers), files=checkpoint.files)
         names = self._from_target(dict.fromkeys(changed)).keys()
-        weighted = (module for module in self._head.modules() if isinstance(module, LoadableModule))
-        stale = [module for module in weighted if not names.isdisjoint(module.tensor_names())]
+        loadable = (module for module in self._head.modules() if isinstance(module, LoadableModule))
+        stale = [module for module in loadable if not names.isdisjoint(module.tensor_names())]
 
-        def refill() -> None:
+        def reload() -> None:
             for module in stale:
-                module.load(own)
+                module.load(head_checkpoint)
 
-        return refill
+        return reload
 
-    def _keep(self, slots: Tensor, features: Tensor) -> None:
-        self._by_slot[slots] = features.to(self._by_slot.dtype)
+    def _store_features(self, slots: Tensor, features: Tensor) -> None:
+        self._features_by_slot[slots] = features.to(self._features_by_slot.dtype)
 
 
-def load_draft_network(card: DraftConfig, target: ModelConfig, model: Model, rows: int) -> DraftNetwork:
+def load_draft_network(draft_config: DraftConfig, target: ModelConfig, model: Model, max_tokens: int) -> DraftNetwork:
+    """Loads the drafter for a loaded target `model`. `max_tokens` is the most in one step."""
     try:
-        if card.model_config:
-            return DraftModelNetwork(card, model.backend, target, rows)
+        if draft_config.model_config:
+            return DraftModelNetwork(draft_config, model.backend, target, max_tokens)
         assert isinstance(model, Decoder)
-        return DraftHeadNetwork(card, target, model)
+        return DraftHeadNetwork(draft_config, target, model)
     except StartupError as error:
         raise StartupError(f"--speculative: {error}") from None
 
 
-def _published(folder: Path, scratch: Path) -> dict[str, TensorHeader]:
-    """Most heads are published only as torch's own files. Its restricted reader takes tensors, and runs no code."""
+def _read_eagle_headers(folder: Path, scratch: Path) -> dict[str, TensorHeader]:
+    """Returns the headers of an EAGLE checkpoint, which is first converted into `scratch` if it has no safetensors.
+
+    Most heads are published only as torch's own files. Its restricted reader takes tensors, and runs no code.
+    """
     if not weight_files(folder)[0].exists():
         try:
             tensors = torch.load(folder / PYTORCH_WEIGHTS_FILE, map_location="cpu", weights_only=True)
-            save_file({name: own.contiguous().clone() for name, own in tensors.items()}, weight_files(scratch)[0])
+            save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, weight_files(scratch)[0])
         except (pickle.UnpicklingError, AttributeError, EOFError, LookupError, OSError, RuntimeError, ValueError):
             raise StartupError(f"{folder / PYTORCH_WEIGHTS_FILE} is torn, or holds more than tensors") from None
         folder = scratch

@@ -1,1 +1,4 @@
-"""Models that the native decoder does not describe. transformers runs them, on our kernels and our cache."""
+"""The transformers backend, for models that the native decoder does not describe.
+
+transformers' own code runs them, on Shoal's kernels and paged cache.
+"""

@@ -1,10 +1,9 @@
-"""A model of transformers', as one rank runs it."""
+"""Runs one rank's part of a model with transformers' own code."""
 
-import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Callable, Iterator, Set
+from collections.abc import Callable, Set
 from dataclasses import replace
 from typing import Any
 
@@ -17,10 +16,11 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.interface.shapes import Heads
 from shoal.kernels.replay import run_eagerly
 from shoal.models.config import ModelConfig
-from shoal.models.layers.linear import LayerContext
+from shoal.models.layers.caches import LayerCaches, group_by_pool, pool_of
+from shoal.models.layers.context import LayerContext
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.loading.hub import read_json
-from shoal.models.model import LayerCaches, Model
+from shoal.models.model import Model
 from shoal.models.shard import ModelShard
 from shoal.models.transformers import attention, validation
 from shoal.models.transformers.matrices import ROWWISE_STYLES, ShardedWeight, tp_plan_key
@@ -39,115 +39,142 @@ from shoal.models.transformers.pretrained import (
     silence_transformers,
 )
 from shoal.models.transformers.spec import with_traced_layers
+from shoal.models.transformers.threads import single_torch_thread
 
 
 class TransformersModel(Model):
+    """A transformers model whose matrix products and attention are redirected to the backend."""
+
     requires_eager = True
 
-    def __init__(self, card: ModelConfig, rig: LayerContext, rows: int) -> None:
-        """Raises StartupError unless it has given the right logits."""
-        super().__init__(rig)
-        described = read_json(card.folder / "config.json")
-        self.intermediate_tensors = torch.zeros(rows, 0)
+    def __init__(self, model_config: ModelConfig, ctx: LayerContext, max_tokens: int) -> None:
+        """Loads the model and checks its logits. Raises StartupError if it cannot be served exactly."""
+        super().__init__(ctx)
+        hf_config = read_json(model_config.folder / "config.json")
+        self.intermediate_tensors = torch.zeros(max_tokens, 0)
         self.hash_inputs = (
-            described,
+            hf_config,
             transformers.__version__,
             torch.__version__,
             torch.backends.cpu.get_cpu_capability(),
         )
         try:
             with silence_transformers(), torch.no_grad():
-                self._config = read_pretrained_config(card.folder, described["model_type"])
-                self._start(card, rig, rows)
+                self._config = read_pretrained_config(model_config.folder, hf_config["model_type"])
+                self._start(model_config, ctx, max_tokens)
         except Exception as error:  # anything that its code raises
             cause = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise StartupError(f"model type {described['model_type']!r} cannot be served: {cause}") from error
+            raise StartupError(f"model type {hf_config['model_type']!r} cannot be served: {cause}") from error
 
     def weight_tensors(self) -> list[Tensor]:
-        return [matrix.data for held in self._matrices.values() for matrix in held.matrices]
+        return [matrix.data for weight in self._matrices.values() for matrix in weight.matrices]
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
-        """Only transformers knows what it makes of each tensor, so all are written. It loads them between the steps
-        too, since it changes torch's defaults meanwhile."""
+        """Returns a function that writes all the tensors, since only transformers knows what it makes of each.
+
+        transformers loads them within that function, between steps, because it changes torch's defaults meanwhile.
+        """
         return lambda: self._fill(list_tensors(load_pretrained(self._config, checkpoint)))
 
-    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: LayerCaches, adapted: bool = False) -> Tensor:
-        layers = enumerate(self._heads)
+    def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: LayerCaches, uses_lora: bool = False) -> Tensor:
+        layers = enumerate(self._attention_specs)
 
         def attend(call: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
             index, heads = next(layers)
-            if (sinks := options.get("s_aux")) is not None and len(sinks) > heads.queries:
+            sinks = options.get("s_aux")
+            if sinks is not None and len(sinks) > heads.queries:
                 sinks = sinks.view(-1, heads.queries)[self.shard.coords.tp_rank]
-            return attention.attend_paged(self.backend, heads, caches[heads.sheds][index], batch, call[1:4], sinks)
+            return attention.attend_paged(self.backend, heads, caches[pool_of(heads)][index], batch, call[1:4], sinks)
 
         return self._run(tokens, batch.positions, batch.outputs, attend)
 
-    def _start(self, card: ModelConfig, rig: LayerContext, rows: int) -> None:
-        self._module = load_pretrained(self._config, Checkpoint(card.headers))
+    def _start(self, model_config: ModelConfig, ctx: LayerContext, max_tokens: int) -> None:
+        """Loads the model, moves it to the backend, validates it unquantized, and then quantizes it."""
+        self._module = load_pretrained(self._config, Checkpoint(model_config.headers))
         text = self._module.config.get_text_config()
-        if getattr(text, "attn_temperature_tuning", False) and max(card.max_model_len, rows + 1) > text.floor_scale:
+        if (
+            getattr(text, "attn_temperature_tuning", False)
+            and max(model_config.max_model_len, max_tokens + 1) > text.floor_scale
+        ):
             raise StartupError(f"it scales its queries by their rows past {text.floor_scale}; lower --max-model-len")
-        self._keeps = "logits_to_keep" in inspect.signature(self._module.forward).parameters
-        tokens = validation.validation_tokens(card.vocab_size, card.max_model_len)
-        expected = self._take_weights(rig, tokens)
+        self._takes_logits_to_keep = "logits_to_keep" in inspect.signature(self._module.forward).parameters
+        tokens = validation.validation_tokens(model_config.vocab_size, model_config.max_model_len)
+        expected = self._replace_weights(ctx, tokens)
         self._module.set_attn_implementation(attention.ATTENTION_IMPLEMENTATION)
-        self._trying = True
-        self._heads = self._find_heads(tokens[:rows], card.max_model_len)
+        self._is_validating = True
+        self._attention_specs = self._trace_attention(tokens[:max_tokens], model_config.max_model_len)
         pages = math.ceil(len(tokens) / self.backend.page_size)
-        caches = [{n: self.backend.new_cache(pages, h).zero_() for n, h in enumerate(self._heads)}] * 2
+        caches = [
+            {index: self.backend.new_cache(pages, heads).zero_() for index, heads in enumerate(self._attention_specs)}
+        ] * 2
         run = functools.partial(run_eagerly, self.backend, lambda batch: self(batch.tokens, batch, caches))
-        validation.validate_logits(self.backend, run, tokens, expected, rows, card.max_model_len)
-        self._trying = False
-        self._heads = [replace(heads, coded=rig.quant_plan.kv_cache_kind) for heads in self._heads]
-        self.cache_specs = [{n: h for n, h in enumerate(self._heads) if h.sheds == annex} for annex in (False, True)]
-        if rig.quant_plan.weight_kind:
-            for name, held in self._matrices.items():
-                held.quantize(name)
-            self.prepare_reload(Checkpoint(card.headers), card.headers.keys())()
+        validation.validate_logits(self.backend, run, tokens, expected, max_tokens, model_config.max_model_len)
+        self._is_validating = False
+        self._attention_specs = [replace(heads, coded=ctx.quant_plan.kv_cache_kind) for heads in self._attention_specs]
+        self.cache_specs = group_by_pool(dict(enumerate(self._attention_specs)))
+        if ctx.quant_plan.weight_kind:
+            for name, weight in self._matrices.items():
+                weight.quantize(name)
+            self.prepare_reload(Checkpoint(model_config.headers), model_config.headers.keys())()
 
-    def _take_weights(self, rig: LayerContext, tokens: list[int]) -> Tensor:
-        """Gives the logits of the run that shows how each is used."""
+    def _replace_weights(self, ctx: LayerContext, tokens: list[int]) -> Tensor:
+        """Moves the matrices to the backend, and leaves placeholders in the model.
+
+        A run of `tokens` in plain torch shows how each is used. Returns that run's logits.
+        """
         self._tensors = list_tensors(self._module)
-        weights, device = {name: tensor.data for name, tensor in self._tensors.items()}, self.backend.device
-        standing = {name: own for name, own in self._module.named_parameters() if own.dim() in (2, 3) and own.numel()}
-        for name, tensor in self._tensors.items():
-            tensor.data = new_placeholder(tensor.shape, tensor.device) if name in standing else _widened(tensor.data)
-        with WeightTracingMode(standing, weights, self.backend.dtype) as survey:
-            logits: Tensor = self._module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
-
-        plan, ways = self._module.tp_plan or {}, {tp_plan_key(name): own for name, own in survey.use_kinds.items()}
-        if rig.tp_collective and not set(ROWWISE_STYLES).intersection(plan.values()):
-            raise StartupError("transformers has no plan that cuts it among tensor-parallel ranks")
-        # An expert that no token met is used as the others are.
-        held = [name for name in standing if tp_plan_key(name) in ways]
-        plain = {name for name in standing if tp_plan_key(name) in set(map(tp_plan_key, survey.directly_used))}
-        self._matrices = {
-            name: ShardedWeight(rig, name, weights[name].shape, ways[tp_plan_key(name)], plan) for name in held
+        weights = {name: tensor.data for name, tensor in self._tensors.items()}
+        device = self.backend.device
+        replaced = {
+            name: parameter
+            for name, parameter in self._module.named_parameters()
+            if parameter.dim() in (2, 3) and parameter.numel()
         }
-        self._plain = self._tensors.keys() - standing.keys() | plain
         for name, tensor in self._tensors.items():
             tensor.data = (
-                _widened(weights[name]).to(device) if name in self._plain else new_placeholder(tensor.shape, device)
+                new_placeholder(tensor.shape, tensor.device) if name in replaced else _float32_copy(tensor.data)
             )
-        self._places = locations_by_address({name: standing[name] for name in held})
+        with WeightTracingMode(replaced, weights, self.backend.dtype) as trace:
+            logits: Tensor = self._module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
+
+        plan = self._module.tp_plan or {}
+        use_kinds = {tp_plan_key(name): kinds for name, kinds in trace.use_kinds.items()}
+        if ctx.tp_collective and not set(ROWWISE_STYLES).intersection(plan.values()):
+            raise StartupError("transformers has no plan that cuts it among tensor-parallel ranks")
+        # An expert that no token met is used as the others are.
+        on_backend = [name for name in replaced if tp_plan_key(name) in use_kinds]
+        plain = {name for name in replaced if tp_plan_key(name) in set(map(tp_plan_key, trace.directly_used))}
+        self._matrices = {
+            name: ShardedWeight(ctx, name, weights[name].shape, use_kinds[tp_plan_key(name)], plan)
+            for name in on_backend
+        }
+        self._plain = self._tensors.keys() - replaced.keys() | plain
+        for name, tensor in self._tensors.items():
+            tensor.data = (
+                _float32_copy(weights[name]).to(device)
+                if name in self._plain
+                else new_placeholder(tensor.shape, device)
+            )
+        self._locations = locations_by_address({name: replaced[name] for name in on_backend})
         self._fill(weights)
         return logits
 
     def _fill(self, weights: dict[str, Tensor]) -> None:
-        for name, held in self._matrices.items():
-            held.fill(weights[name])
+        for name, weight in self._matrices.items():
+            weight.fill(weights[name])
         for name in self._plain:
             self._tensors[name].data.copy_(weights[name])
 
-    def _find_heads(self, tokens: list[int], context: int) -> list[Heads]:
+    def _trace_attention(self, tokens: list[int], max_model_len: int) -> list[Heads]:
+        """Runs the model once, and returns the shape of each attention call in order."""
         found: list[Heads] = []
 
-        def note(call: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
-            found.append(attention.infer_attention_spec(self.backend, context, call, options))
+        def record(call: tuple[Any, ...], options: dict[str, Any]) -> Tensor:
+            found.append(attention.infer_attention_spec(self.backend, max_model_len, call, options))
             return call[1].new_zeros(1, len(tokens), found[-1].queries, call[3].shape[3])  # type: ignore[no-any-return]
 
         positions = torch.arange(len(tokens), device=self.backend.device)
-        self._run(torch.tensor(tokens, device=self.backend.device), positions, positions, note)
+        self._run(torch.tensor(tokens, device=self.backend.device), positions, positions, record)
         if not found:
             raise StartupError("none of its layers uses transformers' attention interface")
         spec = with_traced_layers(self.shard.spec, [heads.window for heads in found], self.shard.layout.tp_size)
@@ -155,28 +182,21 @@ class TransformersModel(Model):
         return [replace(heads, sheds=self.backend.sheds and bool(heads.window)) for heads in found]
 
     def _run(self, tokens: Tensor, positions: Tensor, outputs: Tensor, attend: Callable[..., Tensor]) -> Tensor:
+        """Runs the model with `attend` as its attention, and returns the float32 logits of the tokens `outputs`."""
         given = {"input_ids": tokens[None].long(), "position_ids": positions[None].long(), "use_cache": False}
         wanted = outputs.long() if len(outputs) else positions.new_zeros(1).long()
-        with torch.no_grad(), single_torch_thread(), KernelDispatchMode(self._places, self._multiply, attend):
-            logits: Tensor = self._module(**given, **{"logits_to_keep": wanted} if self._keeps else {}).logits[0]
-        return (logits if self._keeps else logits[wanted])[: len(outputs)].float().contiguous()
+        if self._takes_logits_to_keep:
+            given["logits_to_keep"] = wanted
+        with torch.no_grad(), single_torch_thread(), KernelDispatchMode(self._locations, self._multiply, attend):
+            logits: Tensor = self._module(**given).logits[0]
+        return (logits if self._takes_logits_to_keep else logits[wanted])[: len(outputs)].float().contiguous()
 
-    def _multiply(self, place: WeightLocation, use: WeightUse) -> Tensor:
-        if self._trying and use.kind == "lookup" and not 0 <= use.x.min() <= use.x.max() < len(use.weight):
-            raise StartupError(f"{place.name} is too short for this --max-model-len")
-        return self._matrices[place.name].apply(place, use)
+    def _multiply(self, location: WeightLocation, use: WeightUse) -> Tensor:
+        if self._is_validating and use.kind == "lookup" and not 0 <= use.x.min() <= use.x.max() < len(use.weight):
+            raise StartupError(f"{location.name} is too short for this --max-model-len")
+        return self._matrices[location.name].apply(location, use)
 
 
-def _widened(tensor: Tensor) -> Tensor:
+def _float32_copy(tensor: Tensor) -> Tensor:
+    """Returns a copy of the tensor, in float32 if it holds floats."""
     return tensor.to(torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
-
-
-@contextlib.contextmanager
-def single_torch_thread() -> Iterator[None]:
-    """torch's threads would cut a row in two, and take the cores from ours."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)

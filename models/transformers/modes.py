@@ -1,7 +1,7 @@
-"""The torch function modes that a hosted model's own code runs under.
+"""The torch function modes that a transformers model's own code runs under.
 
-In place of each matrix the model has a *stand-in*: float32 and of its shape, but with one NaN for memory. A mode knows
-it by its address, and does the product that it was passed to. So any kind of module may make the call.
+In place of each matrix the model has a *placeholder*: float32 and of its shape, but with one NaN for memory. A mode
+knows it by its address, and does the product that it was passed to. So any kind of module may make the call.
 """
 
 from collections import defaultdict
@@ -15,24 +15,41 @@ from torch.overrides import TorchFunctionMode
 
 from shoal.models.transformers.attention import attend
 
-WeightUseKind = Literal["linear", "transposed", "lookup"]  # of using a matrix
+WeightUseKind = Literal["linear", "transposed", "lookup"]  # how a matrix is used
 
 _OPPOSITE: dict[WeightUseKind, WeightUseKind] = {"linear": "transposed", "transposed": "linear"}
 _FLIPPING = (vars(torch._C.TensorBase)["T"].__get__, Tensor.t)
 _PRODUCTS = {"matmul", "__matmul__", "mm"}
-_KEEPING = {"float", "to", "type", "__getitem__"}  # which may give a stand-in again
-_DESCRIBING = {"__get__", "size", "dim", "numel", "__len__", "is_floating_point"}
-# Their last few numbers go through scalar code, which rounds in another way.
-_CURVES = {"sigmoid", "silu", "gelu", "softplus", "mish", "log_sigmoid", "tanh", "exp", "expm1", "log", "cos", "sin"}
-_WHOLE_VECTORS = 64
+_VIEWS = {"float", "to", "type", "__getitem__"}  # calls that may return a placeholder again
+_METADATA_CALLS = {"__get__", "size", "dim", "numel", "__len__", "is_floating_point"}
+# On the CPU, the last few numbers of these functions go through scalar code, which rounds in another way.
+_ELEMENTWISE = {
+    "sigmoid",
+    "silu",
+    "gelu",
+    "softplus",
+    "mish",
+    "log_sigmoid",
+    "tanh",
+    "exp",
+    "expm1",
+    "log",
+    "cos",
+    "sin",
+}
+_VECTOR_MULTIPLE = 64
 
 
 class WeightLocation(NamedTuple):
+    """Which weight a placeholder stands for."""
+
     name: str
     expert: int  # within a stack, or else 0
 
 
 class WeightUse(NamedTuple):
+    """One product with a matrix, or one lookup in it."""
+
     kind: WeightUseKind
     weight: Tensor
     x: Tensor
@@ -40,19 +57,26 @@ class WeightUse(NamedTuple):
 
 
 def new_placeholder(shape: torch.Size, device: torch.device) -> Tensor:
+    """Returns a placeholder of that shape. In a stack, each matrix has an address of its own."""
     stacked = len(shape) == 3
     numbers = torch.full((shape[0] if stacked else 1,), torch.nan, device=device)
     return numbers.as_strided(shape, (int(stacked), *[0] * (len(shape) - 1)))
 
 
 def locations_by_address(tensors: Mapping[str, Tensor]) -> dict[int, WeightLocation]:
-    """By address."""
+    """Returns the location of every matrix in those placeholders, by its address."""
     parts = ((name, tensor if tensor.dim() == 3 else [tensor]) for name, tensor in tensors.items())
-    return {matrix.data_ptr(): WeightLocation(name, nth) for name, own in parts for nth, matrix in enumerate(own)}
+    return {
+        matrix.data_ptr(): WeightLocation(name, expert)
+        for name, matrices in parts
+        for expert, matrix in enumerate(matrices)
+    }
 
 
 def _read_use(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> WeightUse | None:
-    if not (use := _read_call(name, args, kwargs)) or use.weight.dim() != 2:
+    """Returns the use of a matrix that a torch call makes, with any transposition of the matrix undone."""
+    use = _read_call(name, args, kwargs)
+    if not use or use.weight.dim() != 2:
         return None
     if not _is_flipped(use.weight):
         return use
@@ -72,7 +96,10 @@ def _read_call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Weig
 
 
 def _flip(func: Any, args: tuple[Any, ...]) -> Tensor | None:
-    """A matrix's transpose has its address, so it is marked."""
+    """Returns the result of a call that transposes a matrix, or else None.
+
+    It is marked, since it has the same address.
+    """
     if func not in _FLIPPING or args[0].dim() != 2 or _is_flipped(args[0]):
         return None
     flipped: Tensor = args[0].t()
@@ -85,72 +112,91 @@ def _is_flipped(tensor: Tensor) -> bool:
 
 
 class WeightTracingMode(TorchFunctionMode):
-    """Runs the model in plain torch, in float32 from weights that are rounded as ours will be, and notes their uses."""
+    """Runs the model in plain float32 torch, with weights rounded to the backend's dtype, and records their uses."""
 
-    def __init__(self, stand_ins: Mapping[str, Tensor], weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
+    def __init__(self, placeholders: Mapping[str, Tensor], weights: Mapping[str, Tensor], dtype: torch.dtype) -> None:
         super().__init__()
         self.use_kinds: defaultdict[str, set[WeightUseKind]] = defaultdict(set)
-        self.directly_used: set[str] = set()  # the model needs their numbers
-        self._places, self._weights, self._dtype = locations_by_address(stand_ins), weights, dtype
+        self.directly_used: set[str] = set()  # weights whose numbers the model reads in some other way
+        self._locations = locations_by_address(placeholders)
+        self._weights = weights
+        self._dtype = dtype
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
-        if (use := _read_use(name, args, kwargs)) and (place := self._place(use.weight)):
-            self.use_kinds[place.name].add(use.kind)
-            weight = self._real(use.weight, place).to(self._dtype)
+        name = func.__name__
+        kwargs = kwargs or {}
+        use = _read_use(name, args, kwargs)
+        location = self._locate(use.weight) if use else None
+        if use and location:
+            self.use_kinds[location.name].add(use.kind)
+            weight = self._real_weight(use.weight, location).to(self._dtype)
             if use.kind == "lookup":
                 return weight[use.x].float()
             return functional.linear(use.x, (weight if use.kind == "linear" else weight.T).float(), use.bias)
-        if (flipped := _flip(func, args)) is not None:
+        flipped = _flip(func, args)
+        if flipped is not None:
             return flipped
-        if name in _DESCRIBING | _KEEPING and self._place(args[0]):
+        if name in _METADATA_CALLS | _VIEWS and self._locate(args[0]):
             result = func(*args, **kwargs)
-            if not isinstance(result, Tensor) or (name in _KEEPING and self._is_whole(result, args[0])):
+            if not isinstance(result, Tensor) or (name in _VIEWS and self._is_whole(result, args[0])):
                 return result
-        return func(*self._with_numbers(args), **{key: self._with_numbers(given) for key, given in kwargs.items()})
+        return func(
+            *self._with_real_weights(args), **{key: self._with_real_weights(given) for key, given in kwargs.items()}
+        )
 
-    def _place(self, given: object) -> WeightLocation | None:
-        return self._places.get(given.data_ptr()) if isinstance(given, Tensor) else None
+    def _locate(self, given: object) -> WeightLocation | None:
+        return self._locations.get(given.data_ptr()) if isinstance(given, Tensor) else None
 
     def _is_whole(self, result: Tensor, source: Tensor) -> bool:
+        """Returns whether `result` is still a whole placeholder, or one whole matrix of a stack."""
         alike = result.shape in (source.shape, source.shape[-2:]) and _is_flipped(result) == _is_flipped(source)
-        return alike and bool(self._place(result))
+        return alike and bool(self._locate(result))
 
-    def _real(self, stand: Tensor, place: WeightLocation) -> Tensor:
-        weight = self._weights[place.name]
-        weight = weight[place.expert] if weight.dim() > stand.dim() else weight
-        return weight.T if _is_flipped(stand) else weight
+    def _real_weight(self, placeholder: Tensor, location: WeightLocation) -> Tensor:
+        weight = self._weights[location.name]
+        weight = weight[location.expert] if weight.dim() > placeholder.dim() else weight
+        return weight.T if _is_flipped(placeholder) else weight
 
-    def _with_numbers(self, given: Any) -> Any:
+    def _with_real_weights(self, given: Any) -> Any:
+        """Returns an argument with every placeholder in it replaced by its weight."""
         if type(given) in (list, tuple):
-            return type(given)(map(self._with_numbers, given))
-        if not (place := self._place(given)):
+            return type(given)(map(self._with_real_weights, given))
+        location = self._locate(given)
+        if not location:
             return given
-        self.directly_used.add(place.name)
-        return self._real(given, place).float()
+        self.directly_used.add(location.name)
+        return self._real_weight(given, location).float()
 
 
 class KernelDispatchMode(TorchFunctionMode):
-    """Products and attention go to the kernels. With one thread, the rest treats each row alike in any batch."""
+    """Sends products and attention to the kernels. On one thread, the rest gives a token the same bits in any batch."""
 
     def __init__(
         self,
-        places: dict[int, WeightLocation],
+        locations: dict[int, WeightLocation],
         multiply: Callable[[WeightLocation, WeightUse], Tensor],
         attention: Callable[..., Tensor],
     ) -> None:
         super().__init__()
-        self._places, self._multiply, self._attention = places, multiply, attention
+        self._locations = locations
+        self._multiply = multiply
+        self._attention = attention
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.__name__, kwargs or {}
+        name = func.__name__
+        kwargs = kwargs or {}
         if func is attend:
             return self._attention(args, kwargs)
-        if (use := _read_use(name, args, kwargs)) and (place := self._places.get(use.weight.data_ptr())):
-            return self._multiply(place, use)
-        if (flipped := _flip(func, args)) is not None:
+        use = _read_use(name, args, kwargs)
+        location = self._locations.get(use.weight.data_ptr()) if use else None
+        if use and location:
+            return self._multiply(location, use)
+        flipped = _flip(func, args)
+        if flipped is not None:
             return flipped
-        if name in _CURVES and args and (x := args[0]).is_cpu and not kwargs.get("inplace"):
-            padded = functional.pad(x.flatten(), (0, extra)) if (extra := -x.numel() % _WHOLE_VECTORS) else x
+        if name in _ELEMENTWISE and args and args[0].is_cpu and not kwargs.get("inplace"):
+            x = args[0]
+            extra = -x.numel() % _VECTOR_MULTIPLE
+            padded = functional.pad(x.flatten(), (0, extra)) if extra else x
             return func(padded.contiguous(), *args[1:], **kwargs).flatten()[: x.numel()].view(x.shape)
         return func(*args, **kwargs)

@@ -1,4 +1,4 @@
-"""What a hosted model's files say of it, without loading it. A rank finds out the rest by running it."""
+"""Estimates the spec of a transformers-backend model from its files. A rank finds out the rest by running it."""
 
 import copy
 from dataclasses import replace
@@ -12,53 +12,66 @@ from shoal.models.loading.headers import FLOAT_TYPES, TensorHeader
 from shoal.models.spec import DecoderSpec, HFConfig, LayerSpec, ModelScales, TopLevelNames
 
 # The usual key for each size, and then the others that architectures use.
-_WIDTH = ("hidden_size", "n_embd", "d_model")
-_DEPTH = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
-_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads", "decoder_attention_heads", "attention_heads")
-_CONTEXT = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
-_TABLES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
+_HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
+_NUM_LAYERS_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
+_NUM_HEADS_KEYS = (
+    "num_attention_heads",
+    "n_head",
+    "n_heads",
+    "num_heads",
+    "decoder_attention_heads",
+    "attention_heads",
+)
+_MAX_POSITIONS_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_target_positions")
+_EMBEDDING_SUFFIXES = ("embed_tokens.weight", "wte.weight", "word_embeddings.weight", "embed_in.weight")
 
 
-def estimate_spec(whole: HFConfig, headers: dict[str, TensorHeader]) -> DecoderSpec:
-    """Its layers are only an estimate, for reserving memory."""
-    kind = whole["model_type"]
-    config = _with_text_defaults(whole)
+def estimate_spec(hf_config: HFConfig, headers: dict[str, TensorHeader]) -> DecoderSpec:
+    """Returns a spec whose layers are only an estimate, for reserving memory."""
+    model_type = hf_config["model_type"]
+    config = _with_text_defaults(hf_config)
 
     def size(*keys: str) -> int:
-        if key := next((key for key in keys if config.get(key)), None):
+        key = next((key for key in keys if config.get(key)), None)
+        if key:
             return read_positive_int(config, key)
-        raise StartupError(f"model type {kind!r} is not supported: its config.json has no {keys[0]}")
+        raise StartupError(f"model type {model_type!r} is not supported: its config.json has no {keys[0]}")
 
-    width, heads = size(*_WIDTH), size(*_HEADS)
-    latent = _or(config.get("qk_nope_head_dim"), 0) + _or(config.get("qk_rope_head_dim"), 0)
-    head = max(latent or _or(config.get("head_dim"), width // heads), _or(config.get("v_head_dim"), 0))
-    table = min((name for name in headers if name.endswith(_TABLES)), key=len, default="")
-    stored = max(headers.values(), key=lambda header: header.nbytes, default=None)
-    unprefixed = (("", "transformer."), ("", "model.")) if table.count(".") == 1 else ()
+    hidden_size = size(*_HIDDEN_SIZE_KEYS)
+    heads = size(*_NUM_HEADS_KEYS)
+    mla_head_size = _positive_or(config.get("qk_nope_head_dim"), 0) + _positive_or(config.get("qk_rope_head_dim"), 0)
+    head_size = max(
+        mla_head_size or _positive_or(config.get("head_dim"), hidden_size // heads),
+        _positive_or(config.get("v_head_dim"), 0),
+    )
+    embedding_name = min((name for name in headers if name.endswith(_EMBEDDING_SUFFIXES)), key=len, default="")
+    largest = max(headers.values(), key=lambda header: header.nbytes, default=None)
+    unprefixed = (("", "transformer."), ("", "model.")) if embedding_name.count(".") == 1 else ()
     return DecoderSpec(
         vocab_size=size("vocab_size"),
-        hidden_size=width,
-        intermediate_size=width,
+        hidden_size=hidden_size,
+        intermediate_size=hidden_size,
         num_query_heads=heads,
-        num_kv_heads=heads if latent else _or(config.get("num_key_value_heads"), heads),
-        head_size=head + -head % PAD_MULTIPLE,
+        num_kv_heads=heads if mla_head_size else _positive_or(config.get("num_key_value_heads"), heads),
+        head_size=head_size + -head_size % PAD_MULTIPLE,
         norm_eps=0.0,
-        has_tied_embeddings=bool(table and config.get("tie_word_embeddings", True)),
-        dtype=FLOAT_TYPES[stored.dtype] if stored else "float32",
+        has_tied_embeddings=bool(embedding_name and config.get("tie_word_embeddings", True)),
+        dtype=FLOAT_TYPES[largest.dtype] if largest else "float32",
         rope=NO_ROPE,
-        max_positions=size(*_CONTEXT),
-        layers=(LayerSpec(),) * size(*_DEPTH),
+        max_positions=size(*_MAX_POSITIONS_KEYS),
+        layers=(LayerSpec(),) * size(*_NUM_LAYERS_KEYS),
         moe=None,
         scales=ModelScales(),
-        names=TopLevelNames(table.removesuffix(".weight"), prefix_aliases=unprefixed),
+        names=TopLevelNames(embedding_name.removesuffix(".weight"), prefix_aliases=unprefixed),
         prefix="",
         num_transformers_params=sum(header.numel for header in headers.values()),
     )
 
 
-def check_supported_settings(config: EngineConfig, kind: str) -> None:
+def check_supported_settings(config: EngineConfig, model_type: str) -> None:
+    """Raises StartupError for any flag that only native models support."""
     layout = read_parallel_layout(config)
-    asked = {
+    flags = {
         "--pipeline-parallel-size": layout.pp_size > 1,
         "--enable-expert-parallel": layout.expert_parallel,
         "--prefill-tensor-parallel-size": config.has_mixed_layouts,
@@ -66,27 +79,36 @@ def check_supported_settings(config: EngineConfig, kind: str) -> None:
         "--calibration": config.calibration,
         "--convert": config.convert not in ("auto", "none"),
     }
-    for flag in filter(asked.get, asked):
-        raise StartupError(f"{flag} needs a native model, and transformers runs those of type {kind!r}")
+    for flag in filter(flags.get, flags):
+        raise StartupError(f"{flag} needs a native model, and transformers runs those of type {model_type!r}")
 
 
-def with_traced_layers(spec: DecoderSpec, windows: list[int | None], parts: int) -> DecoderSpec:
-    """With a layer for each use of attention. No rank's KV is taken for another's, whatever heads they have."""
+def with_traced_layers(spec: DecoderSpec, windows: list[int | None], tp_size: int) -> DecoderSpec:
+    """Returns the spec with a layer for each traced attention call.
+
+    It gives each rank one head, so that no rank's KV is taken for another's, whatever heads they really have.
+    """
     layers = tuple(LayerSpec(sliding_window=window) for window in windows)
-    return replace(spec, layers=layers, num_query_heads=parts, num_kv_heads=parts)
+    return replace(spec, layers=layers, num_query_heads=tp_size, num_kv_heads=tp_size)
 
 
-def _with_text_defaults(whole: HFConfig) -> HFConfig:
-    """A nested config is often saved without the keys that have their defaults, and only transformers knows those."""
-    if not isinstance(text := whole.get("text_config"), dict):
-        return whole
+def _with_text_defaults(hf_config: HFConfig) -> HFConfig:
+    """Returns the config with its `text_config` merged in.
+
+    A nested config is often saved without the keys that have their defaults, and only transformers knows those.
+    """
+    text = hf_config.get("text_config")
+    if not isinstance(text, dict):
+        return hf_config
     import transformers  # here, since it is slow to load
 
     try:
-        return whole | dict(transformers.AutoConfig.for_model(**copy.deepcopy(whole)).get_text_config().to_dict())
-    except Exception:  # a rank will meet the same, and say so
-        return whole | text
+        return hf_config | dict(
+            transformers.AutoConfig.for_model(**copy.deepcopy(hf_config)).get_text_config().to_dict()
+        )
+    except Exception:  # a rank will meet the same error, and report it
+        return hf_config | text
 
 
-def _or(given: object, usual: int) -> int:
-    return given if type(given) is int and given > 0 else usual
+def _positive_or(given: object, default: int) -> int:
+    return given if type(given) is int and given > 0 else default

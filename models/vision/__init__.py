@@ -1,1 +1,1 @@
-"""Images: from their bytes to the rows that stand for them. Only `tower` and `packed` need torch."""
+"""Turns images into the features that replace their tokens. `decoding` and `geometry` need no torch."""

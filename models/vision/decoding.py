@@ -1,4 +1,4 @@
-"""From a file's bytes to the picture that a viewer would show, in RGB."""
+"""Decodes an image file to the picture that a viewer would show, in RGB."""
 
 import contextlib
 import io
@@ -9,13 +9,13 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
 
-_PIXEL_BYTES = {"JPEG": 12, "WEBP": 20}  # while a file is decoded. The other formats need the picture and a turned copy
-_PLAIN_PIXEL_BYTES = 8
+_PIXEL_BYTES = {"JPEG": 12, "WEBP": 20}  # memory for each pixel while a file is decoded
+_PLAIN_PIXEL_BYTES = 8  # the other formats need the picture and a rotated copy
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """Upright, on white, and of an animation the first frame. Raises ValueError."""
-    with _explained():
+    """Returns the picture upright and on white. An animation gives its first frame. Raises ValueError."""
+    with _errors_as_value_error():
         picture = _upright(_open(data))
         if picture.mode.startswith("I"):  # 16 bits of grey, which converting would clip
             picture = picture.convert("I").point(lambda value: value / 257).convert("L")
@@ -25,25 +25,26 @@ def decode_image(data: bytes) -> Image.Image:
 
 
 def check_image(data: bytes, admit: Callable[[int, int, int], None]) -> tuple[int, int]:
-    """Returns the size that `decode` would give, once the whole file has proved readable. Raises ValueError.
+    """Returns the size that `decode_image` would give, once the whole file has proved readable. Raises ValueError.
 
     Before any pixel is decoded, `admit` gets the header's width and height and the bytes that decoding will take.
     """
-    with _explained():
+    with _errors_as_value_error():
         picture = _open(data)
     pixel_bytes = _PIXEL_BYTES.get((picture.format or "").replace("MPO", "JPEG"), _PLAIN_PIXEL_BYTES)
     admit(picture.width, picture.height, pixel_bytes * picture.width * picture.height)
-    with _explained():
+    with _errors_as_value_error():
         return _upright(picture).size
 
 
 def _open(data: bytes) -> Image.Image:
-    """Reads only the header."""
+    """Opens an image, reading only its header."""
     with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
         return Image.open(io.BytesIO(data), formats=IMAGE_FORMATS)
 
 
 def _upright(picture: Image.Image) -> Image.Image:
+    """Decodes the picture, and applies its EXIF orientation."""
     picture.load()
     with contextlib.suppress(Exception):  # damaged EXIF data, which a viewer passes over
         if picture.getexif().get(ExifTags.Base.Orientation, 1) != 1:
@@ -52,7 +53,7 @@ def _upright(picture: Image.Image) -> Image.Image:
 
 
 @contextlib.contextmanager
-def _explained() -> Iterator[None]:
+def _errors_as_value_error() -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError:

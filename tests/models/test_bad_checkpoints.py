@@ -68,7 +68,7 @@ def test_a_config_that_is_unsupported_or_is_another_models(tiny_copy, changes, c
         ({"n_routed_experts": 8}, "config.json implies"),
     ],
 )
-def test_a_mixture_that_cannot_be(seeded, tmp_path, changes, cause):
+def test_an_moe_model_that_cannot_be(seeded, tmp_path, changes, cause):
     folder = shutil.copytree(seeded("dots1")[0], tmp_path / "model")
     edit_json(folder / "config.json", **changes)
     assert cause in refusal(folder)

@@ -30,25 +30,30 @@ from tests.support.models.images import (
 # Several times the windows, which are 45, and past attention's first split.
 PROBE = Request("r", random.Random(0).choices(range(256), k=300), SamplingParams(30, seed=1, logprobs=1))
 PICTURES = [noise_image(130, 40), noise_image(20, 70, seed=1)]
-HOSTED = ["cohere2", "olmoe"]  # with windows, and with experts
-EVERY = [*FAMILIES, *VISION_FAMILIES, *HOSTED]
+TRANSFORMERS_FAMILIES = ["cohere2", "olmoe"]  # with windows, and with experts
+EVERY = [*FAMILIES, *VISION_FAMILIES, *TRANSFORMERS_FAMILIES]
 QUICKLY_SPLIT = ["phi3", "gpt_oss", "deepseek_v32", "qwen3_next", "falcon_h1", "qwen3_vl", "olmoe"]  # one of each kind
 CHUNKED = {"max_num_batched_tokens": 70, "max_num_seqs": 4, "max_model_len": 336}
 
 
 def pushed(folder, family):
-    """A hosted model's experts must come under the checkpoint's names."""
+    """On the transformers backend, experts must come under the checkpoint's names."""
     model = (vision_checkpoint if family in VISION_FAMILIES else tiny_checkpoint)(folder, family, seed=1)
     return load_file(folder / "model.safetensors") if family == "olmoe" else model
 
 
 @pytest.fixture(scope="module", params=EVERY)
 def family(request, seeded):
-    (folder, oracle), probe, vocab_size = seeded(request.param), PROBE, TINY_VOCAB
+    folder, oracle = seeded(request.param)
+    probe = PROBE
+    vocab_size = TINY_VOCAB
     if request.param in VISION_FAMILIES:
         shown = PICTURES[: 2 if "qwen" in request.param else 1]  # in a byte's tokens, SmolVLM's marks are long
-        chat, oracle, vocab_size = image_request(folder, "a", *shown), bind_images(oracle, shown), VISION_VOCAB_SIZE
-        prompt, sampling = (chat.prompt + PROBE.prompt)[:300], replace(PROBE.sampling, logit_bias={IMAGE_TOKEN: -100})
+        chat = image_request(folder, "a", *shown)
+        oracle = bind_images(oracle, shown)
+        vocab_size = VISION_VOCAB_SIZE
+        prompt = (chat.prompt + PROBE.prompt)[:300]
+        sampling = replace(PROBE.sampling, logit_bias={IMAGE_TOKEN: -100})
         probe = replace(PROBE, prompt=prompt, sampling=sampling, images=chat.images)
     alone = output_bits(run_requests(new_engine(folder, kv_cache_memory_bytes=8 << 20), probe)["r"])
     requests = {"probe": probe, "scored": replace(probe, sampling=replace(probe.sampling, prompt_logprobs=0))}
@@ -59,7 +64,7 @@ def family(request, seeded):
 
 def test_matches_transformers_in_chunks_and_keeps_its_bits_after_a_hit(family):
     engine = new_engine(family.folder, **CHUNKED)
-    cold, warm = (run_requests(engine, asked)["r"] for asked in (family.scored, family.probe))
+    cold, warm = (run_requests(engine, request)["r"] for request in (family.scored, family.probe))
     assert_logprobs_match(family.oracle, family.probe.prompt, cold, family.vocab_size)
     assert warm[0].prefill.cached_tokens == 288
     assert output_bits(cold) == output_bits(warm) == family.alone

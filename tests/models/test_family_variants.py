@@ -114,12 +114,14 @@ def test_a_config_as_transformers_4_wrote_it(tmp_path, case):
 def test_phi_3_has_its_long_factors_only_if_a_long_context_is_asked_for(tmp_path, trained, asked):
     rope = scaled("longrope", partial_rotary_factor=0.75, short_factor=[1.0] * 6, long_factor=[1.0, 2, 3, 4, 5, 6])
     oracle = tiny_checkpoint(tmp_path, "phi3", head_dim=16, original_max_position_embeddings=trained, **rope)
-    assert_matches(engine := new_engine(tmp_path, max_model_len=asked), oracle)
+    engine = new_engine(tmp_path, max_model_len=asked)
+    assert_matches(engine, oracle)
     assert engine.runner.model_config.max_model_len == (asked or trained)
 
 
 def test_gemma_3_as_it_is_published(tmp_path):
-    local, scaling = {"rope_type": "default", "rope_theta": 300.0}, {"rope_type": "linear", "factor": 8.0}
+    local = {"rope_type": "default", "rope_theta": 300.0}
+    scaling = {"rope_type": "linear", "factor": 8.0}
     ropes = {"sliding_attention": local, "full_attention": scaling | {"rope_theta": 1e6}}
     oracle = tiny_checkpoint(tmp_path, "gemma3_text", rope_parameters=ropes)
     assert_matches(new_engine(tmp_path), oracle)
@@ -137,9 +139,10 @@ def test_keys_that_a_config_leaves_out_mean_what_transformers_takes_them_to(fami
     given |= {"shared_intermediate_size": 64} if family == "granitemoeshared" else {}
     given |= {"num_experts_per_tok": 6, "moe_intermediate_size": 64} if family == "deepseek_v2" else {}
     given |= {"hybrid_override_pattern": "M-*" * 4} if family == "nemotron_h" else {}
-    ours, theirs = read_spec(given | {"model_type": family}), read_spec(AutoConfig.for_model(family, **given).to_dict())
-    assert torch.equal(build_rope_tables(ours, 50), build_rope_tables(theirs, 50))
-    assert replace(ours, rope=theirs.rope) == theirs
+    actual = read_spec(given | {"model_type": family})
+    expected = read_spec(AutoConfig.for_model(family, **given).to_dict())
+    assert torch.equal(build_rope_tables(actual, 50), build_rope_tables(expected, 50))
+    assert replace(actual, rope=expected.rope) == expected
 
 
 def test_experts_that_are_stored_stacked(tmp_path):

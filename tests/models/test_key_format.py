@@ -30,12 +30,12 @@ RELEASED = json.loads((Path(__file__).parents[1] / "data/kv-keys-1.json").read_t
 def model_hashes(folder, **settings):
     """Returns both hashes of a model, on a backend and with weights that are the same on every machine."""
     config = EngineConfig(model=str(folder), **settings)
-    card = read_model_config(config)
+    model_config = read_model_config(config)
     model = SimpleNamespace(
-        shard=SimpleNamespace(spec=card.spec, layout=SimpleNamespace(numerics_suffix="/tp2")),
-        hash_inputs=([[0.5, 1e-07]], read_long_context_config(config, card.spec).fingerprint),
+        shard=SimpleNamespace(spec=model_config.spec, layout=SimpleNamespace(numerics_suffix="/tp2")),
+        hash_inputs=([[0.5, 1e-07]], read_long_context_config(config, model_config.spec).fingerprint),
         backend=SimpleNamespace(numerics="backend/1", dtype=torch.bfloat16, page_size=32),
-        quant_plan=card.quant_plan,
+        quant_plan=model_config.quant_plan,
     )
     return hash_model(model, b"weights").hex()[:16] + kv_compat_hash(model, b"weights").hex()[:16]
 

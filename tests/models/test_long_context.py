@@ -37,25 +37,27 @@ DEVICES = [supported_isas()[0], *map(long, supported_isas()[1:]), "torch", long(
 
 
 def on(device, folder, **settings):
-    ops = {"torch": FakeAccelerator(late=True), "triton": FakeGraphBackend(torch.float32)}.get(device)
-    return new_engine(folder, ops, **SMALL | settings, **{} if ops else {"cpu_isa": device})
+    backend = {"torch": FakeAccelerator(late=True), "triton": FakeGraphBackend(torch.float32)}.get(device)
+    return new_engine(folder, backend, **SMALL | settings, **{} if backend else {"cpu_isa": device})
 
 
 @pytest.fixture(scope="module")
 def policy_settings(tmp_path_factory):
     def make(policy, folder, **more):
-        spec, path = read_model_config(EngineConfig(model=str(folder))).spec, tmp_path_factory.mktemp("sway") / "file"
+        spec = read_model_config(EngineConfig(model=str(folder))).spec
+        path = tmp_path_factory.mktemp("sway") / "file"
         write_channel_importance(
             path, np.random.default_rng(0).random((len(spec.layers), spec.num_kv_heads, spec.head_size), np.float32)
         )
-        own = {"sparse_attention": policy, "sparse_min_tokens": 128, "sparse_budget": 0.4} | more
-        return own | ({"sparse_calibration": str(path)} if policy == "double" else {})
+        settings = {"sparse_attention": policy, "sparse_min_tokens": 128, "sparse_budget": 0.4} | more
+        return settings | ({"sparse_calibration": str(path)} if policy == "double" else {})
 
     return make
 
 
 def assert_as(model, attend, request, outputs):
-    actual, tokens = logprobs_of(outputs), request.prompt + [output.token for output in outputs]
+    actual = logprobs_of(outputs)
+    tokens = request.prompt + [output.token for output in outputs]
     torch.testing.assert_close(
         actual, plain.logprobs_with_attention(model, tokens, attend)[-len(actual) :], atol=3e-4, rtol=0
     )
@@ -101,23 +103,27 @@ def test_offload_with_prefetch_as_on_a_gpu(seeded, policy_settings, device):
 @pytest.mark.parametrize("policy", SPARSE_POLICIES)
 @pytest.mark.parametrize("family", ["llama", *map(long, ("gpt_oss", "gemma2", "qwen3_5_text"))])
 def test_a_full_budget_gives_the_bits_of_dense_attention(seeded, policy_settings, policy, family):
-    folder, requests = seeded(family)[0], (LONG, SHORT)
+    folder = seeded(family)[0]
+    requests = (LONG, SHORT)
     dense = run_requests(new_engine(folder, **SMALL, dtype="bfloat16"), *requests)
-    ours = run_requests(
+    sparse = run_requests(
         new_engine(folder, **SMALL | policy_settings(policy, folder, sparse_budget=1), dtype="bfloat16"), *requests
     )
-    assert [output_bits(ours[own.id]) for own in requests] == [output_bits(dense[own.id]) for own in requests]
+    assert [output_bits(sparse[request.id]) for request in requests] == [
+        output_bits(dense[request.id]) for request in requests
+    ]
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_offload_changes_no_bit_however_few_copies_fit(seeded, policy_settings, cache):
     folder = seeded("llama")[0]
     settings = SMALL | policy_settings("esa", folder, dtype="bfloat16", kv_cache_dtype=cache)
-    expected, shares = run_requests(new_engine(folder, **settings), LONG, SHORT), []
+    expected = run_requests(new_engine(folder, **settings), LONG, SHORT)
+    shares = []
     for memory in (450_000, 700_000, 16 << 20):
         engine = new_engine(folder, **settings | {"sparse_offload_bytes": 500_000, "kv_cache_memory_bytes": memory})
-        assert {name: output_bits(own) for name, own in run_requests(engine, LONG, SHORT).items()} == {
-            name: output_bits(own) for name, own in expected.items()
+        assert {name: output_bits(outputs) for name, outputs in run_requests(engine, LONG, SHORT).items()} == {
+            name: output_bits(outputs) for name, outputs in expected.items()
         }
         listed, copied = engine.runner.model.sparse_attention.transfer_counts()
         shares.append(copied / listed)
@@ -126,10 +132,8 @@ def test_offload_changes_no_bit_however_few_copies_fit(seeded, policy_settings, 
 
 def test_sparse_and_blended_pages_never_serve_an_exact_request(seeded, policy_settings):
     folder = seeded("llama")[0]
-    engine, dense = (
-        new_engine(folder, **SMALL | policy_settings("hash", folder), blend=True),
-        new_engine(folder, **SMALL),
-    )
+    engine = new_engine(folder, **SMALL | policy_settings("hash", folder), blend=True)
+    dense = new_engine(folder, **SMALL)
     made = run_requests(engine, LONG)["long"]
     following = Request("next", LONG.prompt + [output.token for output in made], replace(SAMPLING, max_tokens=1))
     (output,) = run_requests(engine, following)["next"]
@@ -138,7 +142,8 @@ def test_sparse_and_blended_pages_never_serve_an_exact_request(seeded, policy_se
     )
 
     run_requests(engine, replace(BLENDED, cache_salt="apart"))
-    outputs = run_requests(engine, exact := replace(BLENDED, cache_salt="apart", documents=()))["blended"]
+    exact = replace(BLENDED, cache_salt="apart", documents=())
+    outputs = run_requests(engine, exact)["blended"]
     assert outputs[0].prefill.cached_tokens == 0 and output_bits(outputs) == output_bits(
         run_requests(dense, exact)["blended"]
     )
@@ -150,13 +155,16 @@ def test_sparse_and_blended_pages_never_serve_an_exact_request(seeded, policy_se
 def test_summaries_and_copies_follow_pages_that_come_from_outside(seeded, policy_settings):
     folder = seeded("llama")[0]
     settings = SMALL | policy_settings("esa", folder, sparse_offload_bytes=2 << 20)
-    source, target, other = new_engine(folder, **settings), new_engine(folder, **settings), PROMPT[::-1][:395]
+    source = new_engine(folder, **settings)
+    target = new_engine(folder, **settings)
+    other = PROMPT[::-1][:395]
     expected = run_requests(source, LONG)["long"]
     run_requests(target, replace(LONG, prompt=other))  # so that the same page numbers have summaries and copies
     keys = page_keys(source.runner.model_hash, LONG, 16)
     target.cache.flush(target.runner.model_hash)
+    blank = target.cache.allocate_for_transfer(24)
     target.runner.kv_memory.pools[0].write_pages(
-        blank := target.cache.allocate_for_transfer(24),
+        blank,
         source.runner.kv_memory.pools[0].read_pages(source.cache.pin_prefix(keys)),
     )
     target.cache.unpin(blank, zip(keys, blank, strict=True))
@@ -184,7 +192,9 @@ def test_blend_with_full_recompute_gives_the_bits_of_a_plain_prefill(seeded):
 
 
 def test_documents_are_hits_in_any_order_and_that_changes_no_bit(seeded):
-    folder, (first, second) = seeded("llama", num_hidden_layers=4)[0], (PROMPT[:95], PROMPT[200:263])
+    folder = seeded("llama", num_hidden_layers=4)[0]
+    first = PROMPT[:95]
+    second = PROMPT[200:263]
     warm, cold = (new_engine(folder, **SMALL, blend=True, dtype="bfloat16") for _ in range(2))
     run_requests(warm, replace(BLENDED, prompt=[1, 2, *first, 3, *second, 4], documents=((2, 97), (98, 161))))
     request = replace(BLENDED, prompt=[9, *second, 6, *first, 5], documents=((1, 64), (65, 160)), recompute_ratio=0.25)
@@ -196,7 +206,8 @@ def test_documents_are_hits_in_any_order_and_that_changes_no_bit(seeded):
 
 def test_a_prompt_that_was_blended_is_not_blended_again(seeded):
     engine = new_engine(seeded("llama", num_hidden_layers=4)[0], **SMALL, blend=True)
-    first, rows = output_bits(run_requests(engine, BLENDED)["blended"]), engine.stats().work.rows
+    first = output_bits(run_requests(engine, BLENDED)["blended"])
+    rows = engine.stats().work.rows
     assert output_bits(run_requests(engine, BLENDED)["blended"]) == first and engine.stats().work.rows - rows == 10 + 3
 
 
@@ -211,7 +222,8 @@ def test_a_document_in_the_prompts_last_page_leaves_each_sample_its_own_pages(se
 
 def test_a_request_does_not_wait_for_a_starved_one_that_blends_the_same_prompt(seeded):
     engine = new_engine(seeded("llama")[0], **SMALL | {"max_num_seqs": 2}, blend=True)
-    engine.add_request(replace(BLENDED, id="low", priority=5)), engine.step()
+    engine.add_request(replace(BLENDED, id="low", priority=5))
+    engine.step()
     for name in "ab":
         engine.add_request(Request(name, [1], SamplingParams(max_tokens=200)))
     engine.add_request(replace(BLENDED, id="high", priority=-5))
@@ -220,11 +232,14 @@ def test_a_request_does_not_wait_for_a_starved_one_that_blends_the_same_prompt(s
 
 @pytest.mark.parametrize("device", [DEVICES[0], "torch"])
 def test_all_of_it_sleeps_and_wakes(seeded, policy_settings, device):
-    folder, requests = seeded("llama")[0], (LONG, replace(BLENDED, sparse_from=250))
+    folder = seeded("llama")[0]
+    requests = (LONG, replace(BLENDED, sparse_from=250))
     engine = on(device, folder, **policy_settings("gsa", folder, blend=True, sparse_offload_bytes=2 << 20))
     before = run_requests(engine, *requests)
-    engine.runner.set_asleep({"kv_cache"}), engine.runner.set_asleep(set()), engine.invalidate_kv_cache(keep=False)
-    assert {name: output_bits(own) for name, own in run_requests(engine, *requests).items()} == {
+    engine.runner.set_asleep({"kv_cache"})
+    engine.runner.set_asleep(set())
+    engine.invalidate_kv_cache(keep=False)
+    assert {name: output_bits(outputs) for name, outputs in run_requests(engine, *requests).items()} == {
         n: output_bits(o) for n, o in before.items()
     }
 
@@ -232,42 +247,45 @@ def test_all_of_it_sleeps_and_wakes(seeded, policy_settings, device):
 def test_with_an_adapter_and_int8_weights_the_bits_are_those_of_a_request_alone(seeded, policy_settings, tmp_path):
     folder, base = seeded("llama", num_hidden_layers=4)
     make_peft_model(base, tmp_path)
-    stored, settings = (
-        store_adapter(tmp_path, folder),
-        SMALL | policy_settings("kvstar", folder, blend=True, quantization="int8"),
-    )
-    crowded, quiet = new_engine(folder, **settings), new_engine(folder, **settings | {"max_num_batched_tokens": 7})
-    (adapter,), _ = load_adapters(crowded, stored), load_adapters(quiet, stored)
+    stored = store_adapter(tmp_path, folder)
+    settings = SMALL | policy_settings("kvstar", folder, blend=True, quantization="int8")
+    crowded = new_engine(folder, **settings)
+    quiet = new_engine(folder, **settings | {"max_num_batched_tokens": 7})
+    (adapter,) = load_adapters(crowded, stored)
+    _ = load_adapters(quiet, stored)
     plain = [LONG, replace(BLENDED, recompute_ratio=0.2, sparse_from=250)]
-    requests = plain + [replace(own, id=f"adapted {own.id}", adapter=adapter) for own in plain]
+    requests = plain + [replace(request, id=f"adapted {request.id}", adapter=adapter) for request in plain]
     together = run_requests(crowded, *requests)
     assert output_bits(together["long"]) != output_bits(together["adapted long"])
-    for own in requests:
-        resumed = replace(own, output=[together[own.id][0].token])
-        assert output_bits(run_requests(quiet, resumed)[own.id]) == output_bits(together[own.id][1:])
+    for request in requests:
+        resumed = replace(request, output=[together[request.id][0].token])
+        assert output_bits(run_requests(quiet, resumed)[request.id]) == output_bits(together[request.id][1:])
 
 
 def test_blend_uses_the_requests_adapter(seeded, tmp_path):
     folder, base = seeded("llama", num_hidden_layers=4)
-    model, engine = make_peft_model(base, tmp_path), new_engine(folder, **SMALL, blend=True)
-    (adapter,), model = load_adapters(engine, store_adapter(tmp_path, folder)), copy.deepcopy(model).merge_and_unload()
+    model = make_peft_model(base, tmp_path)
+    engine = new_engine(folder, **SMALL, blend=True)
+    (adapter,) = load_adapters(engine, store_adapter(tmp_path, folder))
+    model = copy.deepcopy(model).merge_and_unload()
     run_requests(engine, BLENDED)
     outputs = run_requests(engine, replace(BLENDED, adapter=adapter, recompute_ratio=0.2))["blended"]
     assert_as(model, plain.blend_oracle(model, BLENDED.prompt, BLENDED.documents, 0.2), BLENDED, outputs)
 
 
-def test_the_rehearsal_of_an_accelerator_covers_them(seeded, policy_settings):
-    class Rehearsing(FakeAccelerator):
-        def kv_room(self, rehearse):
-            rehearse()
-            return super().kv_room(rehearse)
+def test_the_warmup_of_an_accelerator_covers_them(seeded, policy_settings):
+    class WarmingUp(FakeAccelerator):
+        def kv_room(self, warm_up):
+            warm_up()
+            return super().kv_room(warm_up)
 
-    folder, request = seeded("llama")[0], replace(BLENDED, sparse_from=250)
+    folder = seeded("llama")[0]
+    request = replace(BLENDED, sparse_from=250)
     settings = SMALL | policy_settings("gsa", folder, blend=True, sparse_offload_bytes=2 << 20)
-    ours, theirs = (
-        run_requests(new_engine(folder, ops, **settings), request)["blended"] for ops in (Rehearsing(), None)
+    actual, expected = (
+        run_requests(new_engine(folder, backend, **settings), request)["blended"] for backend in (WarmingUp(), None)
     )
-    torch.testing.assert_close(logprobs_of(ours), logprobs_of(theirs), atol=3e-4, rtol=0)
+    torch.testing.assert_close(logprobs_of(actual), logprobs_of(expected), atol=3e-4, rtol=0)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -282,8 +300,8 @@ def test_rerope_runs_past_the_trained_length_as_its_plain_version_does(seeded, d
 
 def test_within_its_window_rerope_gives_the_plain_bits(seeded):
     folder = seeded("llama")[0]
-    ours, theirs = (new_engine(folder, **SMALL, dtype="bfloat16", rerope_window=window) for window in (420, None))
-    assert output_bits(run_requests(ours, LONG)["long"]) == output_bits(run_requests(theirs, LONG)["long"])
+    rerope, plain = (new_engine(folder, **SMALL, dtype="bfloat16", rerope_window=window) for window in (420, None))
+    assert output_bits(run_requests(rerope, LONG)["long"]) == output_bits(run_requests(plain, LONG)["long"])
 
 
 @pytest.mark.parametrize("layout", ["tensor_parallel_size", long("pipeline_parallel_size")])
@@ -307,7 +325,7 @@ def test_a_group_of_ranks_blends_and_attends_sparsely_as_one_does(seeded, policy
         ("llama", {"sparse_attention": "esa", "sparse_offload_bytes": 9999}, "raise --sparse-offload-bytes"),
         ("llama", {"sparse_attention": "esa", "sparse_offload_bytes": 1 << 30}, "raise --kv-cache-memory-bytes"),
         ("llama", {"blend": True, "kv_cache_memory_bytes": 1 << 20}, "one full context needs"),
-        ("llama", {"blend": True, "data_parallel_size": 2}, "lanes step together"),
+        ("llama", {"blend": True, "data_parallel_size": 2}, "engines step together"),
         ("llama", {"rerope_window": 1024}, "below the trained length of 1024"),
         ("llama", {"rerope_window": 64, "max_model_len": 20000}, "limit of 16384"),
         ("deepseek_v3", {"sparse_attention": "esa"}, "keeps latents"),
@@ -322,14 +340,13 @@ def test_what_cannot_work_is_refused_at_start_up(seeded, family, settings, messa
 
 
 def test_a_calibration_file_of_the_first_format_opens_and_others_are_refused(seeded, tmp_path):
-    spec, stored = (
-        read_model_config(EngineConfig(model=str(seeded("llama")[0]))).spec,
-        Path(__file__).parents[1] / "data/sway-1",
-    )
+    spec = read_model_config(EngineConfig(model=str(seeded("llama")[0]))).spec
+    stored = Path(__file__).parents[1] / "data/sway-1"
     assert read_top_channels(stored, spec, 3)[2, 1].tolist() == [29, 30, 31]
     with pytest.raises(StartupError, match="for another model"):
         read_top_channels(stored, replace(spec, num_kv_heads=3), 3)
-    (later := tmp_path / "later").write_bytes(stored.read_bytes().replace(b'calibration":"1"', b'calibration":"2"'))
+    later = tmp_path / "later"
+    later.write_bytes(stored.read_bytes().replace(b'calibration":"1"', b'calibration":"2"'))
     with pytest.raises(StartupError, match="format version 2"):
         read_top_channels(later, spec, 3)
     with pytest.raises(StartupError, match="was not written by"):

@@ -85,7 +85,8 @@ def trio(seeded, tmp_path_factory):
 
 def mixed(adapters, lengths=(9, 70, 1, 14, 33, 5), salt=""):
     """They take turns at the adapters and the base. All begin alike, so a page shared among them would show."""
-    prompt, turns = random.Random(0).choices(range(256), k=max(lengths)), [*adapters, ""]
+    prompt = random.Random(0).choices(range(256), k=max(lengths))
+    turns = [*adapters, ""]
     sampling = SamplingParams(max_tokens=4, logprobs=1, prompt_logprobs=0)
     return [
         Request(str(i), prompt[:n], replace(sampling, seed=i), cache_salt=salt, adapter=turns[i % len(turns)])
@@ -96,9 +97,9 @@ def mixed(adapters, lengths=(9, 70, 1, 14, 33, 5), salt=""):
 def assert_matches(outputs, requests, oracles, tolerance=5e-4):
     for i, request in enumerate(requests):
         tokens = request.prompt + [output.token for output in outputs[request.id]]
-        own, other = (oracle_logprobs(oracles[j % len(oracles)], tokens, TINY_VOCAB) for j in (i, i + 1))
-        torch.testing.assert_close(logprobs_of(outputs[request.id]), own, atol=tolerance, rtol=0)
-        assert (own - other).abs().max() > 0.02
+        expected, other = (oracle_logprobs(oracles[j % len(oracles)], tokens, TINY_VOCAB) for j in (i, i + 1))
+        torch.testing.assert_close(logprobs_of(outputs[request.id]), expected, atol=tolerance, rtol=0)
+        assert (expected - other).abs().max() > 0.02
 
 
 @pytest.mark.parametrize("family", EVERYTHING)
@@ -136,7 +137,7 @@ EP = {"enable_expert_parallel": True}
         ("nemotron_h", {"pipeline_parallel_size": 4}),
     ],
     ids=[
-        *["parts and stages", "slices of experts", "whole experts", "lanes, as on a GPU", "experts with biases"],
+        *["parts and stages", "slices of experts", "whole experts", "engines, as on a GPU", "experts with biases"],
         *["more ranks than groups", "stages with no cache"],
     ],
 )
@@ -144,13 +145,14 @@ def test_a_group_matches_peft(trio, family, settings):
     folder, stored, oracles = trio(family)
     with RankProcesses(folder, **SMALL, **settings) as ranks:
         requests = mixed(load_adapters(ranks, *stored))
-        assert_matches(before := ranks.run(*requests), requests, oracles)
-        assert_matches(ranks.run(*mixed(load_adapters(ranks, *stored), salt="one lane"), lanes=1), requests, oracles)
+        before = ranks.run(*requests)
+        assert_matches(before, requests, oracles)
+        assert_matches(ranks.run(*mixed(load_adapters(ranks, *stored), salt="one engine"), lanes=1), requests, oracles)
         if "enable_dbo" in settings:
             ranks.move(np.ascontiguousarray(ranks.placement[:, ::-1, ::-1]))
             moved = ranks.run(*mixed(load_adapters(ranks, *stored), salt="moved"))
-            assert {name: output_bits(own) for name, own in moved.items()} == {
-                name: output_bits(own) for name, own in before.items()
+            assert {name: output_bits(outputs) for name, outputs in moved.items()} == {
+                name: output_bits(outputs) for name, outputs in before.items()
             }
 
 
@@ -193,7 +195,8 @@ def test_the_matrix_that_expands_a_latent_cannot_be_adapted(seeded, tmp_path):
 
 def test_cached_pages_are_an_adapters_own(trio):
     folder, stored, _ = trio("llama")
-    first, second = load_adapters(engine := new_engine(folder, **SMALL), *stored)
+    engine = new_engine(folder, **SMALL)
+    first, second = load_adapters(engine, *stored)
 
     def cached(**fields):
         return run_requests(engine, Request("r", [5] * 40, SamplingParams(max_tokens=1), **fields))["r"][
@@ -227,19 +230,24 @@ def rewrite(folder, change):
 
 def test_experts_as_earlier_releases_of_peft_and_transformers_saved_them(seeded, tmp_path):
     folder, base = seeded("mixtral")
-    make_peft_model(base, new := tmp_path / "new", target_modules=[], target_parameters=EXPERTS)
-    tensors, singles, swapped = safetensors.torch.load_file(new / PEFT_WEIGHTS_FILE), {}, {}
+    new = tmp_path / "new"
+    make_peft_model(base, new, target_modules=[], target_parameters=EXPERTS)
+    tensors = safetensors.torch.load_file(new / PEFT_WEIGHTS_FILE)
+    singles = {}
+    swapped = {}
     for key in (key for key in tensors if "lora_A" in key):
         other = key.replace("lora_A", "lora_B")
-        a, b = tensors[key].unflatten(0, (6, 4)), tensors[other].unflatten(1, (4, 6)).permute(2, 0, 1)
+        a = tensors[key].unflatten(0, (6, 4))
+        b = tensors[other].unflatten(1, (4, 6)).permute(2, 0, 1)
         swapped |= {key: b.mT.flatten(0, 1), other: a.permute(2, 1, 0).flatten(1)}
-        names, layer = ["w1", "w3"] if "base_layer" in key else ["w2"], key.partition(".mlp.")[0]
+        names = ["w1", "w3"] if "base_layer" in key else ["w2"]
+        layer = key.partition(".mlp.")[0]
         for expert in range(6):
             for name, half in zip(names, b[expert].chunk(len(names)), strict=True):
                 module = f"{layer}.block_sparse_moe.experts.{expert}.{name}"
                 singles |= {f"{module}.lora_A.weight": a[expert], f"{module}.lora_B.weight": half}
-    for name, own in {"singles": singles, "swapped": swapped}.items():
-        rewrite(shutil.copytree(new, tmp_path / name), lambda _, own=own: own)
+    for name, variant in {"singles": singles, "swapped": swapped}.items():
+        rewrite(shutil.copytree(new, tmp_path / name), lambda _, variant=variant: variant)
         edit_json(tmp_path / name / PEFT_CONFIG_FILE, peft_version="0.18.1")
         assert store_adapter(tmp_path / name, folder)[0] == store_adapter(new, folder)[0]
         edit_json(tmp_path / name / PEFT_CONFIG_FILE, peft_version=None)
@@ -272,15 +280,18 @@ def test_a_saved_head_is_compared_only_until_the_store_has_the_weights(seeded, t
     folder, base = seeded("llama")
     make_peft_model(base, tmp_path, target_modules=["lm_head"])
     changed("base_layer", lambda t: t + 0.01)(tmp_path)
-    card = replace(read_model_config(EngineConfig(model=str(folder))), weights_hash="ab")
-    assert convert_adapter(*read_lora_source(str(tmp_path), None), card, print).keys() == {"lm_head.A", "lm_head.B"}
+    model_config = replace(read_model_config(EngineConfig(model=str(folder))), weights_hash="ab")
+    assert convert_adapter(*read_lora_source(str(tmp_path), None), model_config, print).keys() == {
+        "lm_head.A",
+        "lm_head.B",
+    }
 
 
 def test_files_as_people_save_them(seeded, tmp_path):
     folder, base = seeded("llama", tie_word_embeddings=True)
     oracle = make_peft_model(base, tmp_path, target_modules=["q_proj", "embed_tokens"], ensure_weight_tying=True)
-    rewrite(tmp_path, lambda own: {k.removeprefix("base_model.model."): t for k, t in own.items()})
-    rewrite(tmp_path, lambda own: {k: t.bfloat16() if "base_layer" in k else t for k, t in own.items()})
+    rewrite(tmp_path, lambda tensors: {k.removeprefix("base_model.model."): t for k, t in tensors.items()})
+    rewrite(tmp_path, lambda tensors: {k: t.bfloat16() if "base_layer" in k else t for k, t in tensors.items()})
     text = json.dumps(json.loads((tmp_path / PEFT_CONFIG_FILE).read_text()) | {"a_later_key": None}, indent=2)
     (tmp_path / PEFT_CONFIG_FILE).write_bytes(b"\xef\xbb\xbf\r\n" + text.replace("\n", "\r\n").encode())
     engine = new_engine(folder, **SMALL)
@@ -314,15 +325,17 @@ def test_a_variant_is_refused_by_name(seeded, tmp_path, config, reason):
 
 
 def renamed(old, new):
-    return lambda folder: rewrite(folder, lambda own: {key.replace(old, new): t for key, t in own.items()})
+    return lambda folder: rewrite(folder, lambda tensors: {key.replace(old, new): t for key, t in tensors.items()})
 
 
 def changed(part, change):
-    return lambda folder: rewrite(folder, lambda own: {key: change(t) if part in key else t for key, t in own.items()})
+    return lambda folder: rewrite(
+        folder, lambda tensors: {key: change(t) if part in key else t for key, t in tensors.items()}
+    )
 
 
 def without(part):
-    return lambda folder: rewrite(folder, lambda own: {key: t for key, t in own.items() if part not in key})
+    return lambda folder: rewrite(folder, lambda tensors: {key: t for key, t in tensors.items() if part not in key})
 
 
 def configured(**values):
@@ -370,7 +383,8 @@ def test_a_bad_adapter_is_refused_with_its_cause(seeded, tmp_path, monkeypatch, 
 
 
 def test_a_hub_name_is_looked_up_as_models_are(seeded, tmp_path, monkeypatch):
-    home, commit = tmp_path / "models--team--tuned", "0" * 40
+    home = tmp_path / "models--team--tuned"
+    commit = "0" * 40
     make_peft_model(seeded("llama")[1], home / "snapshots" / commit)
     (home / "refs").mkdir()
     (home / "refs" / "v2").write_text(commit)

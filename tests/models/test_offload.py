@@ -37,12 +37,13 @@ def test_a_model_larger_than_its_device_gives_the_same_bits(seeded, family, shar
 def test_the_experts_that_are_needed_come_to_stay_on_the_device(seeded, monkeypatch):
     monkeypatch.setattr(offload, "RERANK_STEPS", 4)
     folder, _ = seeded("qwen3_moe")
-    ops = FakeAccelerator()
-    engine = new_engine(folder, ops, cpu_offload_gb=5e-4, **SETTINGS)
+    backend = FakeAccelerator()
+    engine = new_engine(folder, backend, cpu_offload_gb=5e-4, **SETTINGS)
     request = Request("r", [7], SamplingParams(max_tokens=1, logprobs=1))
-    expected, fetches = results(new_engine(folder, FakeAccelerator(), **SETTINGS), [request]), []
+    expected = results(new_engine(folder, FakeAccelerator(), **SETTINGS), [request])
+    fetches = []
     for _ in range(40):
-        ops.fetched = 0
+        backend.fetched = 0
         assert results(engine, [request]) == expected
-        fetches.append(ops.fetched)
+        fetches.append(backend.fetched)
     assert 0 < fetches[0] <= 2 * 3 and fetches[-1] == 0  # two sparse layers, with three choices in each

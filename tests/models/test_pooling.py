@@ -41,7 +41,8 @@ def logits(model):
 @pytest.mark.parametrize("family", ["bert", "roberta", "xlm-roberta", "distilbert", "qwen3", "qwen3_moe"])
 def test_a_classifier_matches_transformers_whatever_its_batch(seeded, family):
     folder, model = seeded(family, **CLASSIFIER, **SHAPES.get(family, {}))
-    together = vectors(engine := new_engine(folder))
+    engine = new_engine(folder)
+    together = vectors(engine)
     np.testing.assert_allclose(together, logits(model), atol=2e-4)
     assert np.array_equal(together, [vectors(engine, [prompt])[0] for prompt in PROMPTS])
     tight = new_engine(
@@ -54,8 +55,8 @@ def test_a_classifier_matches_transformers_whatever_its_batch(seeded, family):
 @pytest.mark.parametrize("backend", [*native.supported_isas(), "reference", "triton"])
 def test_an_encoder_reads_a_pair_on_every_backend(seeded, backend):
     folder, model = seeded("bert", **CLASSIFIER)
-    ops = {"reference": ReferenceBackend(torch.float32), "triton": FakeGraphBackend(torch.float32)}.get(backend)
-    engine = new_engine(folder, ops, cpu_isa="auto" if ops else backend, enforce_eager=bool(ops), max_model_len=64)
+    fake = {"reference": ReferenceBackend(torch.float32), "triton": FakeGraphBackend(torch.float32)}.get(backend)
+    engine = new_engine(folder, fake, cpu_isa="auto" if fake else backend, enforce_eager=bool(fake), max_model_len=64)
     with torch.no_grad():
         expected = model(torch.tensor(PROMPTS[3:4]), token_type_ids=(torch.arange(33) >= 9).long()[None]).logits
     np.testing.assert_allclose(vectors(engine, PROMPTS[3:4], second=9), expected, atol=2e-4)
@@ -84,7 +85,8 @@ def test_a_generative_model_is_converted_and_uses_its_prefix_cache(seeded):
     llm = shoal.LLM(folder, convert="embed", max_num_batched_tokens=48)
     with torch.no_grad():
         last = torch.stack([model.model(torch.tensor([prompt])).last_hidden_state[0, -1] for prompt in PROMPTS])
-    np.testing.assert_allclose(cold := llm.embed(PROMPTS), torch.nn.functional.normalize(last), atol=1e-5)
+    cold = llm.embed(PROMPTS)
+    np.testing.assert_allclose(cold, torch.nn.functional.normalize(last), atol=1e-5)
     assert llm.embed(PROMPTS) == cold
     with pytest.raises(ValueError, match="does not generate text"):
         llm.generate("a")
@@ -94,7 +96,8 @@ def test_a_generative_model_is_converted_and_uses_its_prefix_cache(seeded):
 
 @pytest.mark.parametrize("family", ["bert", "qwen3"])
 def test_every_pooling_mode_dense_layers_and_prompts(tmp_path, family):
-    tiny_checkpoint(base := tmp_path / "base", family, kind="AutoModel")
+    base = tmp_path / "base"
+    tiny_checkpoint(base, family, kind="AutoModel")
     edit_json(base / "tokenizer_config.json", pad_token="</s>", tokenizer_class="PreTrainedTokenizerFast")
     if family == "bert":  # with a template, texts go through that
         edit_json(base / "tokenizer_config.json", chat_template=None)
@@ -107,8 +110,8 @@ def test_every_pooling_mode_dense_layers_and_prompts(tmp_path, family):
     oracle.save(str(tmp_path / "saved"), create_model_card=False)
     llm = shoal.LLM(tmp_path / "saved")
     for name in (None, "query"):
-        ours = llm.embed(SENTENCES, prompt_name=name, truncate_prompt_tokens=-1)
-        np.testing.assert_allclose(ours, oracle.encode(SENTENCES, prompt_name=name), atol=1e-4)
+        actual = llm.embed(SENTENCES, prompt_name=name, truncate_prompt_tokens=-1)
+        np.testing.assert_allclose(actual, oracle.encode(SENTENCES, prompt_name=name), atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -121,14 +124,13 @@ def test_the_real_embedder_matches_sentence_transformers(dtype):
 
 
 def test_the_real_reranker_matches_sentence_transformers():
-    llm, oracle = shoal.LLM(REAL_RERANKER), CrossEncoder(str(locate_model(REAL_RERANKER)))
+    llm = shoal.LLM(REAL_RERANKER)
+    oracle = CrossEncoder(str(locate_model(REAL_RERANKER)))
     for query, documents in ((SENTENCES[2][:60], SENTENCES), (PROSE[:1500], [PROSE * 2, "short"])):
-        ours, expected = (
-            llm.score(query, documents, truncate_prompt_tokens=-1),
-            oracle.predict([(query, d) for d in documents]),
-        )
-        np.testing.assert_allclose(ours, expected, atol=1e-3)
-        assert np.array_equal(np.argsort(ours), np.argsort(expected))
+        actual = llm.score(query, documents, truncate_prompt_tokens=-1)
+        expected = oracle.predict([(query, d) for d in documents])
+        np.testing.assert_allclose(actual, expected, atol=1e-3)
+        assert np.array_equal(np.argsort(actual), np.argsort(expected))
 
 
 @pytest.mark.parametrize(

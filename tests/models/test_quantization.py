@@ -48,8 +48,9 @@ def distance(outputs, oracle, prompt=PROBE.prompt):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("family", ["llama", "gpt_oss", "qwen3_next", "olmoe"])
 def test_it_is_close_takes_less_memory_and_keeps_its_bits_in_any_batch(seeded, family, way):
-    (folder, oracle), (settings, bound) = seeded(family), WAYS[way]
-    plain, engine = (new_engine(folder, **CHUNKED, **own).runner for own in ({}, settings))
+    folder, oracle = seeded(family)
+    settings, bound = WAYS[way]
+    plain, engine = (new_engine(folder, **CHUNKED, **flags).runner for flags in ({}, settings))
     assert plain.model_hash != engine.model_hash and plain.kv_compat_hash != engine.kv_compat_hash
     if "quantization" in settings:
         assert engine.model.weight_bytes() < 0.35 * plain.model.weight_bytes()
@@ -95,7 +96,8 @@ def test_quantized_experts_move_and_keep_their_bits(seeded):
 
 @async_test
 async def test_a_store_and_a_failover(seeded, tmp_path, patience):
-    folder, settings = seeded("gemma2")[0], CHUNKED | {"quantization": "int4", "kv_cache_dtype": "fp8"}
+    folder = seeded("gemma2")[0]
+    settings = CHUNKED | {"quantization": "int4", "kv_cache_dtype": "fp8"}
     alone = output_bits(run_requests(new_engine(folder, **settings), PROBE)["r"])
     async with LocalFleet(folder, kv_store=f"file://{tmp_path}?timeout=20", **settings) as site:
         await site.add("first")
@@ -157,10 +159,11 @@ def test_calibration_mends_an_outlying_input(tmp_path):
         for matrix in (layer.mlp.gate_proj, layer.mlp.up_proj):
             matrix.weight.data[:, ::8] /= 100
     model.save_pretrained(tmp_path)
-    (text := tmp_path / "text").write_text(PROSE[:400])
+    text = tmp_path / "text"
+    text.write_text(PROSE[:400])
     file = tmp_path / "peaks"
     assert main(["calibrate", str(tmp_path), "--text", str(text), "--output", str(file)]) == 0
-    plain, smoothed = (new_engine(tmp_path, quantization="int8", calibration=own) for own in (None, str(file)))
+    plain, smoothed = (new_engine(tmp_path, quantization="int8", calibration=path) for path in (None, str(file)))
     assert plain.runner.model_hash != smoothed.runner.model_hash
     assert 4 * distance(run_requests(smoothed, SCORED)["r"], model) < distance(run_requests(plain, SCORED)["r"], model)
 
@@ -176,10 +179,11 @@ def test_the_first_format_of_a_calibration_opens(tiny_folder):
 
 @pytest.mark.long
 def test_through_the_triton_kernels_with_offload(seeded):
-    (folder, oracle), asked = seeded("mixtral"), Request("r", PROBE.prompt[:9], replace(SCORED.sampling, max_tokens=2))
+    folder, oracle = seeded("mixtral")
+    request = Request("r", PROBE.prompt[:9], replace(SCORED.sampling, max_tokens=2))
     settings = {"max_num_seqs": 2, "kv_cache_memory_bytes": 4 << 20, "cpu_offload_gb": 1e-4}
     engine = new_engine(folder, FakeGraphBackend(torch.float32), **settings, **BOTH)
-    assert distance(run_requests(engine, asked)["r"], oracle, asked.prompt) < 0.1
+    assert distance(run_requests(engine, request)["r"], oracle, request.prompt) < 0.1
 
 
 def test_what_cannot_work_is_refused(seeded, tiny_folder, calibration, tmp_path, capsys):
@@ -189,7 +193,8 @@ def test_what_cannot_work_is_refused(seeded, tiny_folder, calibration, tmp_path,
 
     assert "quantized weights" in ReferenceBackend(torch.float32).extras - Own(torch.float32).extras
     save_file({"x": torch.ones(1).numpy()}, tmp_path / "later", {"shoal_calibration": "2"})
-    int8, weights = {"quantization": "int8"}, str(tiny_folder / "model.safetensors")
+    int8 = {"quantization": "int8"}
+    weights = str(tiny_folder / "model.safetensors")
     for folder, settings, cause in [
         (seeded("deepseek_v3")[0], {"kv_cache_dtype": "fp8"}, "latent attention"),
         (tiny_folder, {"calibration": calibration}, "needs --quantization int8 or int4"),

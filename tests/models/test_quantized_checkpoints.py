@@ -63,7 +63,7 @@ def distances(outputs, oracle):
     return (scores - oracle_logprobs(oracle, SCORED.prompt, TINY_VOCAB)).abs()
 
 
-def codings(model):
+def quant_formats(model):
     dense = [module.matrix.coding for module in model.loadable_modules() if isinstance(module, Linear)]
     return {*dense, *(model.expert_store.pool.codings if model.expert_store else ())} - {None}
 
@@ -72,7 +72,7 @@ def codings(model):
 def test_a_format_keeps_its_codes_and_gives_the_dequantized_model(tmp_path, monkeypatch, scheme, family):
     folder, oracle = make(tmp_path, scheme, family)
     engine = new_engine(folder, **SMALL_SETTINGS)
-    assert {coding.kind for coding in codings(engine.runner.model)} == {CASES[scheme, family]}
+    assert {quant_format.kind for quant_format in quant_formats(engine.runner.model)} == {CASES[scheme, family]}
     assert distances(run_requests(engine, SCORED), oracle).median() < (0.15 if family == "qwen3_5_text" else 0.05)
     # With activations left as they are, only the libraries' own rounding to 16 bits is left.
     monkeypatch.setattr(QuantFormat, "quantizes_activations", False)
@@ -99,27 +99,31 @@ def test_on_two_ranks(tmp_path, scheme, family, layout):
 
 def stack_in_fp8(folder, plain, flip):
     """Has the experts in stacks, as transformers holds them or flipped, with a scale for each 32 by 32."""
-    stacks = {name: own for name, own in plain.state_dict().items() if name.endswith("_proj")}
+    stacks = {name: tensor for name, tensor in plain.state_dict().items() if name.endswith("_proj")}
     tensors = {
-        name: own
-        for name, own in load_file(folder / "model.safetensors").items()
+        name: tensor
+        for name, tensor in load_file(folder / "model.safetensors").items()
         if "_proj.weight" not in name or ".experts." not in name
     }
     for name, stack in stacks.items():
-        own = stack.mT if flip else stack
-        scales = own.unflatten(2, (-1, 32)).unflatten(1, (-1, 32)).abs().amax((2, 4)) / 448
+        tensor = stack.mT if flip else stack
+        scales = tensor.unflatten(2, (-1, 32)).unflatten(1, (-1, 32)).abs().amax((2, 4)) / 448
         each = scales.repeat_interleave(32, 1).repeat_interleave(32, 2)
-        tensors |= {name: (own / each).to(torch.float8_e4m3fn).contiguous(), f"{name}_scale_inv": scales.contiguous()}
-        own.copy_(tensors[name].float() * each)
+        tensors |= {
+            name: (tensor / each).to(torch.float8_e4m3fn).contiguous(),
+            f"{name}_scale_inv": scales.contiguous(),
+        }
+        tensor.copy_(tensors[name].float() * each)
     save_file(tensors, folder / "model.safetensors")
     edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [32, 32]})
 
 
 @pytest.mark.parametrize(("flip", "kind"), [(False, "fp8"), (True, "int8")])
 def test_stacks_of_experts(tmp_path, flip, kind):
-    stack_in_fp8(tmp_path, oracle := tiny_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=64), flip)
+    oracle = tiny_checkpoint(tmp_path, "qwen3_moe", moe_intermediate_size=64)
+    stack_in_fp8(tmp_path, oracle, flip)
     engine = new_engine(tmp_path, **SMALL_SETTINGS)
-    assert {coding.kind for coding in codings(engine.runner.model)} == {kind}
+    assert {quant_format.kind for quant_format in quant_formats(engine.runner.model)} == {kind}
     assert distances(run_requests(engine, SCORED), oracle).median() < (0.03 if flip else 0.001)
 
 
@@ -131,11 +135,13 @@ def test_woven_experts_in_another_format_than_mxfp4_are_refused(tmp_path):
 
 def test_the_estimate_of_memory_counts_an_expert_that_widens_the_others(tmp_path):
     folder, _ = make(tmp_path, "W4A16", "qwen3_moe")
-    left, plain = "model.layers.0.mlp.experts.0.down_proj.weight", load_file(tmp_path / "plain/model.safetensors")
-    tensors = {name: own for name, own in load_file(folder / "model.safetensors").items() if left not in name}
+    left = "model.layers.0.mlp.experts.0.down_proj.weight"
+    plain = load_file(tmp_path / "plain/model.safetensors")
+    tensors = {name: tensor for name, tensor in load_file(folder / "model.safetensors").items() if left not in name}
     save_file(tensors | {left: plain[left]}, folder / "model.safetensors")
-    model = (engine := new_engine(folder, **SMALL_SETTINGS)).runner.model
-    assert [coding.kind for coding in model.expert_store.pool.codings] == ["int4", "int8"]
+    engine = new_engine(folder, **SMALL_SETTINGS)
+    model = engine.runner.model
+    assert [quant_format.kind for quant_format in model.expert_store.pool.codings] == ["int4", "int8"]
     assert engine.model_config.bytes_per_param(4) * model.shard.num_params == pytest.approx(
         model.weight_bytes(), rel=0.05
     )
@@ -143,18 +149,21 @@ def test_the_estimate_of_memory_counts_an_expert_that_widens_the_others(tmp_path
 
 def test_the_older_key_of_compressed_tensors(tmp_path):
     folder, _ = make(tmp_path, "W8A8")
-    card = read_model_config(config := EngineConfig(model=str(folder)))
-    edit_json(folder / "config.json", quantization_config=None, compression_config=card.quantization_config)
-    assert read_model_config(config).quant_plan == card.quant_plan
+    config = EngineConfig(model=str(folder))
+    model_config = read_model_config(config)
+    edit_json(folder / "config.json", quantization_config=None, compression_config=model_config.quantization_config)
+    assert read_model_config(config).quant_plan == model_config.quant_plan
 
 
 def test_another_kind_can_be_asked_for_and_the_same_kind_keeps_the_codes(tmp_path):
     folder, _ = make(tmp_path, "awq")
-    assert codings(new_engine(folder, quantization="int4").runner.model) == {
+    assert quant_formats(new_engine(folder, quantization="int4").runner.model) == {
         QuantFormat("int4", 32),
         QuantFormat("int8", 64),
     }
-    assert {own.kind for own in codings(new_engine(folder, quantization="fp8").runner.model)} == {"fp8", "int8"}
+    assert {
+        quant_format.kind for quant_format in quant_formats(new_engine(folder, quantization="fp8").runner.model)
+    } == {"fp8", "int8"}
 
 
 def test_modelopt_may_describe_itself_in_a_file_of_its_own(tmp_path):
@@ -172,20 +181,21 @@ async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_
     new = tiny_checkpoint(
         tmp_path / "new", family, seed=1, **ONE_LAYER if scheme == "gptq" else {"intermediate_size": 192}
     )
-    one = "model.layers.0." + ("self_attn.k_proj.weight" if scheme == "gptq" else "mlp.experts.down_proj")
+    tensor_name = "model.layers.0." + ("self_attn.k_proj.weight" if scheme == "gptq" else "mlp.experts.down_proj")
     async with WeightUpdateHarness(folder, tmp_path) as bench:
-        first, answers = bench.archive.state.current, [bench.answer()]
-        expected = dequantized.state_dict()[one].flatten()
-        assert leading_floats(MappedFiles(), bench.card.headers[one], len(expected)) == pytest.approx(
+        first = bench.archive.state.current
+        answers = [bench.answer()]
+        expected = dequantized.state_dict()[tensor_name].flatten()
+        assert leading_floats(MappedFiles(), bench.card.headers[tensor_name], len(expected)) == pytest.approx(
             expected, abs=1e-3
         )
-        for weights in ({one: new.state_dict()[one]}, new):
+        for weights in ({tensor_name: new.state_dict()[tensor_name]}, new):
             await bench.push(weights)
             fresh = Engine(bench.archive.config_for_current(bench.config))
             answers.append(bench.answer())
             assert answers[-1] == sample_output(fresh) and answers[-1] not in answers[:-1]
             assert fresh.runner.model_hash == bench.engine.runner.model_hash
-            assert codings(fresh.runner.model) == codings(bench.engine.runner.model)
+            assert quant_formats(fresh.runner.model) == quant_formats(bench.engine.runner.model)
         assert (
             read_model_config(bench.archive.config_for_current(bench.config)).required_tensors
             == bench.card.required_tensors
@@ -206,7 +216,8 @@ async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_
 def test_the_second_format_of_a_manifest_opens(tmp_path):
     tensors = {"a.weight": ["w.safetensors", "BF16", [16, 64], 8, "sum"]}
     stored = {"version": 2, "content": "ab", "tensors": tensors, "forms": {"a.weight": ["int4", 32, "0f"]}}
-    (path := tmp_path / "all.weights.json").write_text(json.dumps(stored))
+    path = tmp_path / "all.weights.json"
+    path.write_text(json.dumps(stored))
     assert read_manifest(path).quant_forms == {"a.weight": CheckpointQuant(kind="int4", group_size=32, order_hash="0f")}
     assert json.loads(read_manifest(path).encode()) == stored
 

@@ -32,7 +32,8 @@ def oracle(real_folder):
 @pytest.mark.parametrize(("dtype", "bound"), [("bfloat16", 0.06), ("float32", 0.001)])
 def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle, isa, dtype, bound):
     count = 300 if isa == "portable" else 1500  # it is slow
-    tokens, expected = oracle[0][: count + 1], oracle[1][:count]
+    tokens = oracle[0][: count + 1]
+    expected = oracle[1][:count]
     (scored,) = shoal.LLM(real_folder, dtype=dtype, cpu_isa=isa).generate(tokens, max_tokens=0, prompt_logprobs=0)
     distance = (torch.tensor(scored.prompt_logprobs) - expected).abs().mean()
     print(f"{isa} {dtype}: {distance:.6f}")
@@ -67,7 +68,8 @@ def test_on_two_ranks(real_folder, oracle, layout):
 
 @pytest.mark.long
 def test_an_adapter_is_as_close_to_peft_as_the_base_is_to_transformers(real_folder, oracle, tmp_path):
-    tokens, plain = oracle[0][:401], oracle[1][:400]
+    tokens = oracle[0][:401]
+    plain = oracle[1][:400]
     base = transformers.AutoModelForCausalLM.from_pretrained(real_folder, dtype=torch.float32)
     tuned = make_peft_model(
         base,
@@ -77,8 +79,10 @@ def test_an_adapter_is_as_close_to_peft_as_the_base_is_to_transformers(real_fold
         lora_alpha=32,
         target_modules=ATTENTION_MODULES + MLP_MODULES + EMBEDDING_MODULES,
     )
-    expected, stored = oracle_logprobs(tuned, tokens), store_adapter(tmp_path, real_folder)
-    print(f"the adapter moves a logprob by {(moved := (expected - plain).abs().mean()):.3f}")
+    expected = oracle_logprobs(tuned, tokens)
+    stored = store_adapter(tmp_path, real_folder)
+    moved = (expected - plain).abs().mean()
+    print(f"the adapter moves a logprob by {moved:.3f}")
     usual = distance_on_ranks(real_folder, tokens, plain)[0]
     for ranks in (1, 2):
         assert distance_on_ranks(real_folder, tokens, expected, stored, tensor_parallel_size=ranks)[0] < 1.5 * usual
@@ -94,6 +98,6 @@ def granite():
 
 
 @pytest.mark.parametrize(("ranks", "whole_experts"), [(1, False), long(2, False), long(2, True)])
-def test_a_real_mixture_is_close_to_float32_transformers(granite, ranks, whole_experts):
+def test_a_real_moe_model_is_close_to_float32_transformers(granite, ranks, whole_experts):
     distance, share = distance_on_ranks(*granite, tensor_parallel_size=ranks, enable_expert_parallel=whole_experts)
     assert distance < 0.08 and share < 1.2 / ranks

@@ -173,24 +173,25 @@ def test_ids_and_prompts_are_those_of_transformers(tiny_copy, tmp_path, cache, s
     save_with_transformers(rng, tiny_copy, kind)
     if seed % 4:
         edit_as_others_do(rng, tiny_copy, kind)
-    theirs = transformers.AutoTokenizer.from_pretrained(tiny_copy)
+    reference = transformers.AutoTokenizer.from_pretrained(tiny_copy)
     stored = tmp_path / "store"  # the flat copy that a fleet keeps
     stored.mkdir()
     for path in [*metadata_files(tiny_copy), tiny_copy / "model.safetensors"]:
         shutil.copy(path, stored / flat_name(path.relative_to(tiny_copy).as_posix()))
 
-    for ours in (frontend_of(tiny_copy), frontend_of(stored)):  # the second comes from the cache
-        assert ours.model_config.tokenizer.get_vocab() == theirs.get_vocab()
-        assert ours.model_config.special_tokens == theirs.special_tokens_map
+    for frontend in (frontend_of(tiny_copy), frontend_of(stored)):  # the second comes from the cache
+        assert frontend.model_config.tokenizer.get_vocab() == reference.get_vocab()
+        assert frontend.model_config.special_tokens == reference.special_tokens_map
         for _ in range(6):
-            text, special = new_text(rng), rng.random() < 0.5
-            ids = theirs(text, add_special_tokens=special)["input_ids"]
-            assert ours.tokenize({"prompt": text, "add_special_tokens": special})["tokens"] == ids
-            assert ours.vocabulary.decode(ids) == theirs.decode(ids)
+            text = new_text(rng)
+            special = rng.random() < 0.5
+            ids = reference(text, add_special_tokens=special)["input_ids"]
+            assert frontend.tokenize({"prompt": text, "add_special_tokens": special})["tokens"] == ids
+            assert frontend.vocabulary.decode(ids) == reference.decode(ids)
             messages, fields, options = new_chat(rng)
-            ids = theirs.apply_chat_template(messages, **fields, **options)["input_ids"]
+            ids = reference.apply_chat_template(messages, **fields, **options)["input_ids"]
             chat = Conversation(messages=messages, chat_template_kwargs=options, **fields)
-            assert ours.build_chat_prompt(chat)[0].tokens == ids
+            assert frontend.build_chat_prompt(chat)[0].tokens == ids
 
 
 def test_the_cache_is_private_follows_the_files_and_is_only_a_cache(tiny_copy, cache):
@@ -245,7 +246,8 @@ def test_a_model_that_sees_has_the_template_of_its_processor(seeded, tmp_path):
 
 
 def test_a_cached_snapshot_gets_the_named_templates_that_it_lacks(tiny_folder, tmp_path, monkeypatch):
-    commit, name = "c" * 40, "additional_chat_templates/tool_use.jinja"
+    commit = "c" * 40
+    name = "additional_chat_templates/tool_use.jinja"
     repository = tmp_path / "models--some--model"
     snapshot = shutil.copytree(tiny_folder, repository / "snapshots" / commit)
     (repository / "refs").mkdir()

@@ -83,23 +83,24 @@ def test_a_rope_that_changes_with_length_is_served_only_where_it_does_not(tmp_pa
     )
     with pytest.raises(StartupError, match="RoPE that changes"):
         new_engine(tmp_path)
-    asked = Request("r", [*range(100)], SamplingParams(9, logprobs=0, prompt_logprobs=0))
-    assert_logprobs_match(oracle, asked.prompt, run_requests(new_engine(tmp_path, max_model_len=128), asked)["r"])
+    request = Request("r", [*range(100)], SamplingParams(9, logprobs=0, prompt_logprobs=0))
+    assert_logprobs_match(oracle, request.prompt, run_requests(new_engine(tmp_path, max_model_len=128), request)["r"])
 
 
 def test_in_bfloat16(seeded):
-    (folder, oracle), asked = seeded("olmoe"), Request("r", [*range(200)], SamplingParams(0, prompt_logprobs=0))
-    (output,) = run_requests(new_engine(folder, dtype="bfloat16"), asked)["r"]
-    ours = torch.tensor([score.logprob for score in output.prefill.prompt_logprobs])
-    assert 1e-4 < (ours - oracle_logprobs(oracle, asked.prompt, TINY_VOCAB)).abs().mean() < 0.06
+    folder, oracle = seeded("olmoe")
+    request = Request("r", [*range(200)], SamplingParams(0, prompt_logprobs=0))
+    (output,) = run_requests(new_engine(folder, dtype="bfloat16"), request)["r"]
+    actual = torch.tensor([score.logprob for score in output.prefill.prompt_logprobs])
+    assert 1e-4 < (actual - oracle_logprobs(oracle, request.prompt, TINY_VOCAB)).abs().mean() < 0.06
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_on_the_triton_kernels(tmp_path):
     oracle = tiny_checkpoint(tmp_path, "olmo3", num_hidden_layers=1, sliding_window=8)
-    asked = Request("r", [*range(20)], SamplingParams(2, logprobs=0, prompt_logprobs=0))
+    request = Request("r", [*range(20)], SamplingParams(2, logprobs=0, prompt_logprobs=0))
     engine = new_engine(tmp_path, TritonBackend(torch.float32, "cpu"), **SMALL_SETTINGS)
-    assert_logprobs_match(oracle, asked.prompt, run_requests(engine, asked)["r"])
+    assert_logprobs_match(oracle, request.prompt, run_requests(engine, request)["r"])
 
 
 @pytest.mark.parametrize(
@@ -132,7 +133,8 @@ def test_what_needs_a_native_model_is_refused(seeded):
 @async_test
 async def test_it_sleeps_and_takes_only_its_own_kind_from_a_folder(seeded, tmp_path):
     async with WeightUpdateHarness(seeded("olmo2")[0], tmp_path) as bench:
-        await bench.push(tiny_checkpoint(new := tmp_path / "new", "olmo2", seed=1))
+        new = tmp_path / "new"
+        await bench.push(tiny_checkpoint(new, "olmo2", seed=1))
         before = bench.answer()
         await bench.take(asleep=frozenset(["weights", "kv_cache"]))
         await bench.take(asleep=frozenset())
@@ -143,7 +145,8 @@ async def test_it_sleeps_and_takes_only_its_own_kind_from_a_folder(seeded, tmp_p
 
 
 def test_the_real_gpt_2():
-    llm, folder = shoal.LLM(REAL_TRANSFORMERS_MODEL), locate_model(REAL_TRANSFORMERS_MODEL)
+    llm = shoal.LLM(REAL_TRANSFORMERS_MODEL)
+    folder = locate_model(REAL_TRANSFORMERS_MODEL)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE).input_ids[:600]
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder)
     (scored,) = llm.generate(tokens, max_tokens=0, prompt_logprobs=0)

@@ -42,7 +42,8 @@ from tests.support.models.images import (
 )
 from tests.support.models.real import REAL_VISION_MODEL
 
-FIRST, SECOND = noise_image(96, 72), noise_image(96, 72, seed=1)
+FIRST = noise_image(96, 72)
+SECOND = noise_image(96, 72, seed=1)
 SMALL = {"kv_cache_memory_bytes": 8 << 20, "max_num_seqs": 4, "max_model_len": 320}
 
 
@@ -57,7 +58,8 @@ def scored(request):
 
 def counting(engine):
     """Gives the list of the files that its tower is given."""
-    encode, files = engine.runner.model.vision_tower.encode, []
+    encode = engine.runner.model.vision_tower.encode
+    files = []
     engine.runner.model.vision_tower.encode = lambda data, *rest: (files.append(data), encode(data, *rest))[1]
     engine.reset()
     return files
@@ -79,48 +81,59 @@ async def test_two_images_of_one_size_miss_each_other_in_the_cache_and_in_a_stor
 
 @pytest.mark.parametrize("transposed", [False, True])
 def test_experts_are_read_either_way_round(tmp_path, transposed):
-    tensors = (model := vision_checkpoint(tmp_path, "qwen3_vl_moe")).state_dict()
-    turned = {name: own.mT.contiguous() for name, own in tensors.items() if ".experts." in name and transposed}
-    save_file(tensors | turned, tmp_path / "model.safetensors")
-    outputs = run_requests(new_engine(tmp_path, **SMALL), asked := scored(image_request(tmp_path, FIRST)))[asked.id]
-    assert_logprobs_match(bind_images(model, [FIRST]), asked.prompt, outputs, VISION_VOCAB_SIZE)
+    model = vision_checkpoint(tmp_path, "qwen3_vl_moe")
+    tensors = model.state_dict()
+    swapped = {name: tensor.mT.contiguous() for name, tensor in tensors.items() if ".experts." in name and transposed}
+    save_file(tensors | swapped, tmp_path / "model.safetensors")
+    request = scored(image_request(tmp_path, FIRST))
+    outputs = run_requests(new_engine(tmp_path, **SMALL), request)[request.id]
+    assert_logprobs_match(bind_images(model, [FIRST]), request.prompt, outputs, VISION_VOCAB_SIZE)
 
 
 def test_a_chunk_may_end_anywhere_in_an_image(seeded):
     for family in ("idefics3", "qwen3_vl"):
-        asked = image_request(folder := seeded(family)[0], FIRST)
+        folder = seeded(family)[0]
+        request = image_request(folder, FIRST)
         results = [
-            run_requests(new_engine(folder, max_num_batched_tokens=n, **SMALL), asked)[asked.id] for n in (1, 7, 512)
+            run_requests(new_engine(folder, max_num_batched_tokens=n, **SMALL), request)[request.id]
+            for n in (1, 7, 512)
         ]
         assert output_bits(results[0]) == output_bits(results[1]) == output_bits(results[2])
 
 
 def test_an_image_is_encoded_once_and_not_at_all_if_its_kv_is_cached(folder, monkeypatch):
-    files = counting(engine := new_engine(folder, **SMALL))
-    asked = [image_request(folder, text, FIRST, "y" * 20) for text in "abc"]
-    run_requests(engine, *asked[:2]), run_requests(engine, asked[2])
+    engine = new_engine(folder, **SMALL)
+    files = counting(engine)
+    requests = [image_request(folder, text, FIRST, "y" * 20) for text in "abc"]
+    run_requests(engine, *requests[:2])
+    run_requests(engine, requests[2])
     assert len(files) == 1
     monkeypatch.setattr(encoder_cache, "CACHE_BYTES", 48 * 3 * 96 * 4)  # one image's
-    run_requests(engine, image_request(folder, SECOND)), run_requests(engine, asked[0])
+    run_requests(engine, image_request(folder, SECOND))
+    run_requests(engine, requests[0])
     assert len(files) == 2
     run_requests(engine, image_request(folder, "d", FIRST))
     assert len(files) == 3
 
 
 def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request(folder):
-    woken, gate = threading.Semaphore(0), threading.Event()
+    woken = threading.Semaphore(0)
+    gate = threading.Event()
     engine = Engine(EngineConfig(model=str(folder), **SMALL), wake=woken.release)
     good, bad, dropped = (image_request(folder, noise_image(40, 40, seed)) for seed in range(3))
-    encode, files = engine.runner.model.vision_tower.encode, []
+    encode = engine.runner.model.vision_tower.encode
+    files = []
 
     def held(data, *rest):
-        gate.wait(), files.append(data)
+        gate.wait()
+        files.append(data)
         return encode(data[: 9 if data == bad.images[0].data else None], *rest)
 
     engine.runner.model.vision_tower.encode = held
     engine.reset()
     assert list(run_requests(engine, good, bad, dropped, Request("text", [1], SamplingParams(9)))) == ["text"]
-    engine.abort_request(dropped.id), gate.set()
+    engine.abort_request(dropped.id)
+    gate.set()
     assert all(woken.acquire(timeout=60) for _ in range(3))
     outputs = run_requests(engine)
     assert len(outputs[good.id]) == 8 and "image 1 could not be encoded" in outputs[bad.id][0].error
@@ -130,36 +143,37 @@ def test_text_goes_on_while_a_tower_works_and_its_failure_ends_only_that_request
 def test_a_request_keeps_its_room_while_its_image_is_encoded_and_an_abort_stops_the_tower(folder):
     least = new_engine(folder, **SMALL).runner.kv_memory.spec.min_bytes
     engine = Engine(EngineConfig(model=str(folder), **SMALL | {"kv_cache_memory_bytes": least}), wake=int)
-    encode, begun, gate, ends = (
-        engine.runner.model.vision_tower.encode,
-        threading.Event(),
-        threading.Event(),
-        queue.Queue(),
-    )
+    encode = engine.runner.model.vision_tower.encode
+    begun = threading.Event()
+    gate = threading.Event()
+    ends = queue.Queue()
 
     def held(*arguments):
-        begun.set(), gate.wait()
+        begun.set()
+        gate.wait()
         with pytest.raises(CancelledError):
             encode(*arguments)
         ends.put("cancelled")
 
     engine.runner.model.vision_tower.encode = held
     engine.reset()
-    engine.add_request(Request("text", [1] * 200, SamplingParams(50), priority=1)), engine.step()
-    engine.add_request(asked := image_request(folder, FIRST, "y" * 200))
+    engine.add_request(Request("text", [1] * 200, SamplingParams(50), priority=1))
+    engine.step()
+    request = image_request(folder, FIRST, "y" * 200)
+    engine.add_request(request)
     for _ in range(20):
         engine.step()
     assert begun.wait(60) and engine.stats().preemptions == 1
-    engine.abort_request(asked.id), gate.set()
+    engine.abort_request(request.id)
+    gate.set()
     assert ends.get(timeout=60) and len(run_requests(engine)["text"]) == 49
 
 
 def test_weights_can_be_written_while_the_tower_works(folder):
-    runner, done = new_engine(folder, cpu_threads=2, **SMALL).runner, threading.Event()
-    refill, file = (
-        runner.model.prepare_reload(Checkpoint(runner.model_config.headers), runner.model_config.headers.keys()),
-        image_file_bytes(FIRST),
-    )
+    runner = new_engine(folder, cpu_threads=2, **SMALL).runner
+    done = threading.Event()
+    refill = runner.model.prepare_reload(Checkpoint(runner.model_config.headers), runner.model_config.headers.keys())
+    file = image_file_bytes(FIRST)
     with ThreadPoolExecutor(1) as thread:
         results = [thread.submit(runner.model.vision_tower.encode, file, False, done) for _ in range(20)]
         while not results[-1].done():
@@ -168,8 +182,8 @@ def test_weights_can_be_written_while_the_tower_works(folder):
 
 
 def test_a_trainer_may_name_only_the_decoder_and_a_config_may_leave_out_its_defaults(seeded):
-    card = read_model_config(EngineConfig(model=str(seeded("qwen3_5")[0])))
-    assert list_weight_targets(card)["model.norm.weight"].parts == ("model.language_model.norm.weight",)
+    model_config = read_model_config(EngineConfig(model=str(seeded("qwen3_5")[0])))
+    assert list_weight_targets(model_config)["model.norm.weight"].parts == ("model.language_model.norm.weight",)
     spec = read_spec({"model_type": "smolvlm", "text_config": {"hidden_size": 2048, "head_dim": 64}})
     assert (spec.num_query_heads, spec.num_kv_heads) == (32, 32)
 
@@ -188,11 +202,12 @@ async def test_new_weights_reach_the_tower_and_empty_its_cache(folder, tmp_path)
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("backend", [ReferenceBackend, TritonBackend])
 def test_other_devices_run_the_tower_in_plain_torch(seeded, backend):
-    (folder, model), picture = seeded("qwen3_vl"), noise_image(36, 24)
-    asked = scored(image_request(folder, picture))
-    asked = replace(asked, sampling=replace(asked.sampling, max_tokens=2))
-    outputs = run_requests(new_engine(folder, backend(torch.float32, "cpu"), **SMALL), asked)[asked.id]
-    assert_logprobs_match(bind_images(model, [picture]), asked.prompt, outputs, VISION_VOCAB_SIZE)
+    folder, model = seeded("qwen3_vl")
+    picture = noise_image(36, 24)
+    request = scored(image_request(folder, picture))
+    request = replace(request, sampling=replace(request.sampling, max_tokens=2))
+    outputs = run_requests(new_engine(folder, backend(torch.float32, "cpu"), **SMALL), request)[request.id]
+    assert_logprobs_match(bind_images(model, [picture]), request.prompt, outputs, VISION_VOCAB_SIZE)
 
 
 def test_an_adapter_in_a_pipeline_and_none_on_the_tower(seeded, tmp_path):
@@ -200,8 +215,10 @@ def test_an_adapter_in_a_pipeline_and_none_on_the_tower(seeded, tmp_path):
     oracle = make_peft_model(model, tmp_path / "good", target_modules=["q_proj", "down_proj"])
     with RankProcesses(folder, pipeline_parallel_size=2, max_num_batched_tokens=30, **SMALL) as ranks:
         (adapter,) = load_adapters(ranks, store_adapter(tmp_path / "good", folder))
-        asked = replace(scored(image_request(folder, FIRST)), adapter=adapter)
-        assert_logprobs_match(bind_images(oracle, [FIRST]), asked.prompt, ranks.run(asked)[asked.id], VISION_VOCAB_SIZE)
+        request = replace(scored(image_request(folder, FIRST)), adapter=adapter)
+        assert_logprobs_match(
+            bind_images(oracle, [FIRST]), request.prompt, ranks.run(request)[request.id], VISION_VOCAB_SIZE
+        )
     make_peft_model(model, tmp_path / "bad", target_modules=["qkv"])
     with pytest.raises(StartupError, match="a vision tower cannot be adapted"):
         store_adapter(tmp_path / "bad", folder)
@@ -216,15 +233,16 @@ def drawn(shape, colour):
 @pytest.mark.parametrize("splits", [False, long(True)])
 def test_the_real_smolvlm_describes_pictures_as_under_transformers(splits):
     pictures = [drawn("ellipse", "red"), drawn("rectangle", "blue")][: 2 - splits]
-    question, folder = "What shape and colour do you see?", locate_model(REAL_VISION_MODEL)
-    theirs = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
+    question = "What shape and colour do you see?"
+    folder = locate_model(REAL_VISION_MODEL)
+    processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     parts = [*[{"type": "image"}] * len(pictures), {"type": "text", "text": question}]
-    text = theirs.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
-    given = theirs(text=text, images=pictures, do_image_splitting=splits, return_tensors="pt")
+    text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)
+    given = processor(text=text, images=pictures, do_image_splitting=splits, return_tensors="pt")
     oracle = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
     expected = oracle.generate(**given, max_new_tokens=16, do_sample=False)[0].tolist()
-    asked = user_messages(*pictures, question, detail="high" if splits else "low")
-    (ours,) = shoal.LLM(REAL_VISION_MODEL, dtype="float32").chat(asked, max_tokens=16, temperature=0)
-    print(ours.text)
-    assert ours.prompt_token_ids + ours.token_ids == expected
-    assert "red" in ours.text.lower() or not splits
+    messages = user_messages(*pictures, question, detail="high" if splits else "low")
+    (reply,) = shoal.LLM(REAL_VISION_MODEL, dtype="float32").chat(messages, max_tokens=16, temperature=0)
+    print(reply.text)
+    assert reply.prompt_token_ids + reply.token_ids == expected
+    assert "red" in reply.text.lower() or not splits

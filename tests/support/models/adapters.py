@@ -42,9 +42,11 @@ def randomize_lora(model, seed, spread=0.1):
 
 def store_adapter(adapter_folder, model_folder, to=None):
     """As the fleet would. Gives its id and its file."""
-    card, sizes = read_model_config(EngineConfig(model=str(model_folder))), []
-    factors = convert_adapter(*read_lora_source(str(adapter_folder), None), card, sizes.append)
-    adapter = write_adapter(factors, draft := adapter_folder / "draft")
+    model_config = read_model_config(EngineConfig(model=str(model_folder)))
+    sizes = []
+    factors = convert_adapter(*read_lora_source(str(adapter_folder), None), model_config, sizes.append)
+    draft = adapter_folder / "draft"
+    adapter = write_adapter(factors, draft)
     assert sizes[0] <= sizes[1] == num_adapter_params(adapter)
     return adapter, draft.rename((to or adapter_folder) / adapter_file_name(adapter))
 

@@ -1,5 +1,5 @@
 """Seeded heads in their published layouts. Each comes with its definition in plain torch and transformers' layers:
-a function from a text to the logits for the token after it, and then for those after each of its own guesses."""
+a function from a text to the logits for the token after it, and then for those after each of its draft tokens."""
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -19,7 +19,8 @@ __all__ = [
 
 def save_eagle3_with_reference(target, folder):
     known = torch.arange(5, 250, 2)
-    head = randomize_weights(train_eagle.Head(config := train_eagle.head_config(target.config, len(known)), known))
+    config = train_eagle.head_config(target.config, len(known))
+    head = randomize_weights(train_eagle.Head(config, known))
     train_eagle.save(head, config, folder)
 
     def step(features, embedded):
@@ -31,10 +32,11 @@ def save_eagle3_with_reference(target, folder):
 
 def add_mtp_head_from_last_layer(folder):
     """Adds a head to a Qwen checkpoint, made of its last layer that attends. It has no oracle."""
-    tensors = load_file(path := folder / "model.safetensors")
+    path = folder / "model.safetensors"
+    tensors = load_file(path)
     layer = max(name for name in tensors if name.endswith("self_attn.o_proj.weight")).partition("self_attn.")[0]
-    added = {name.replace(layer, "layers.0."): own for name, own in tensors.items() if name.startswith(layer)}
+    added = {name.replace(layer, "layers.0."): tensor for name, tensor in tensors.items() if name.startswith(layer)}
     norm = tensors[f"{layer}input_layernorm.weight"]
     added |= {f"{name}.weight": norm for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")}
     added["fc.weight"] = torch.eye(len(norm)).repeat(1, 2) / 2
-    save_file(tensors | {f"mtp.{name}": own.clone() for name, own in added.items()}, path, {"format": "pt"})
+    save_file(tensors | {f"mtp.{name}": tensor.clone() for name, tensor in added.items()}, path, {"format": "pt"})

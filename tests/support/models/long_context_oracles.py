@@ -10,11 +10,13 @@ import transformers
 from shoal.models.long_context.sparse import _planes
 from tests.support.models.checkpoints import BOS, TINY_VOCAB, oracle_logprobs
 
-PAGE, FIRST, LATEST = 16, 1, 4
+PAGE = 16
+FIRST = 1
+LATEST = 4
 
 
 def logprobs_with_attention(model, tokens, attend):
-    """`attend` takes a layer's number and its turned q, k and v, each [heads, tokens, size], and gives scores and
+    """`attend` takes a layer's number and its q, k and v after RoPE, each [heads, tokens, size], and gives scores and
     values."""
 
     def attention(module, q, k, v, mask, scaling, **_):
@@ -49,7 +51,8 @@ def _means(page, run):
 
 def page_scores(policy, pages, queries, channels):
     """Of [pages, 16, size], from one KV head's `queries` [rows of this page so far, group, size]."""
-    query, size = queries[-1].mean(0), pages.shape[2]
+    query = queries[-1].mean(0)
+    size = pages.shape[2]
     if policy == "esa":
         return [(_in_8_bits(_means(page, 4)) @ query).max() for page in pages]
     if policy == "gsa":
@@ -70,16 +73,18 @@ def page_scores(policy, pages, queries, channels):
 
 def sparse_oracle(policy, start, share, channels, refresh=1):
     def attend(layer, q, k, v):
-        scores, group = attention_scores(q, k), len(q) // len(k)
+        scores = attention_scores(q, k)
+        group = len(q) // len(k)
         for position, head in np.ndindex(q.shape[1], len(k)):
-            count, own = position // PAGE + 1, slice(head * group, (head + 1) * group)
+            count = position // PAGE + 1
+            heads = slice(head * group, (head + 1) * group)
             if position >= start:
                 first = max(start, position - position % PAGE)
-                queries = q[own, first : position - (position - first) % refresh + 1].transpose(0, 1).double().numpy()
+                queries = q[heads, first : position - (position - first) % refresh + 1].transpose(0, 1).double().numpy()
                 pages = k[head, FIRST * PAGE : (count - LATEST) * PAGE].view(-1, PAGE, k.shape[2]).double().numpy()
                 order = np.argsort(-np.array(page_scores(policy, pages, queries, channels[layer, head])), kind="stable")
                 for page in FIRST + order[int(share * count) - FIRST - LATEST :]:
-                    scores[own, position, page * PAGE : (page + 1) * PAGE] = -torch.inf
+                    scores[heads, position, page * PAGE : (page + 1) * PAGE] = -torch.inf
         return scores, v
 
     return attend
@@ -97,7 +102,8 @@ def rerope_oracle(model, window):
 
 def blend_oracle(model, prompt, documents, share):
     """Every row runs here, but what the others see of one that is not chosen is its document's."""
-    rows, cached = [], {}
+    rows = []
+    cached = {}
 
     def keeping(start, count):
         def attend(layer, q, k, v):
@@ -107,19 +113,23 @@ def blend_oracle(model, prompt, documents, share):
         return attend
 
     for start, stop in documents:
-        if (count := (stop - start + 1) // PAGE * PAGE - 1) > 0:
+        count = (stop - start + 1) // PAGE * PAGE - 1
+        if count > 0:
             logprobs_with_attention(model, [BOS, *prompt[start : start + count]], keeping(start, count))
             rows += range(start, start + count)
-    rows, reused = torch.tensor([row for row in rows if row < documents[-1][1] // PAGE * PAGE]), []
+    rows = torch.tensor([row for row in rows if row < documents[-1][1] // PAGE * PAGE])
+    reused = []
 
     def attend(layer, q, k, v):
-        keys, values = (torch.cat(own, 1)[:, : len(rows)] for own in zip(*cached[layer], strict=True))
+        keys, values = (torch.cat(pieces, 1)[:, : len(rows)] for pieces in zip(*cached[layer], strict=True))
         if layer == 1:
             order = (k[:, rows] - keys).square().sum((0, 2)).argsort(descending=True)
             reused.extend(order[round(share * len(rows)) :].tolist())
         elif layer > 1:
-            k, v = k.clone(), v.clone()
-            k[:, rows[reused]], v[:, rows[reused]] = keys[:, reused], values[:, reused]
+            k = k.clone()
+            v = v.clone()
+            k[:, rows[reused]] = keys[:, reused]
+            v[:, rows[reused]] = values[:, reused]
         return attention_scores(q, k), v
 
     return attend

@@ -28,7 +28,8 @@ _MATRIX = re.compile(r".*(_proj|_proj_with_mqa|\.w\d|in_proj_\w+|self\.(query|ke
 
 def quantized_checkpoint(folder, scheme, family="llama", **shape):
     """Gives the quantized folder, and transformers' model of its dequantized weights."""
-    plain, packed = Path(folder, "plain"), Path(folder, "packed")
+    plain = Path(folder, "plain")
+    packed = Path(folder, "packed")
     tiny_checkpoint(plain, family, **ONE_LAYER if scheme in CONFIGS else {"intermediate_size": 192} | shape)
     _save(plain, quantize_checkpoint(plain, packed, scheme))
     return packed, transformers.AutoModelForCausalLM.from_pretrained(plain, dtype=torch.float32)
@@ -58,20 +59,25 @@ def _from_file(scheme, _):
 
 def _block_fp8(_, tensors):
     config = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
-    packer, stored, dequantized = Fp8Quantize(SimpleNamespace(quantization_config=config)), {}, {}
+    packer = Fp8Quantize(SimpleNamespace(quantization_config=config))
+    stored = {}
+    dequantized = {}
     for name in filter(_MATRIX.fullmatch, tensors):
-        if f"{name}_scale_inv" not in (own := packer.convert({name: tensors[name]})):  # no whole number of blocks
+        converted = packer.convert({name: tensors[name]})
+        if f"{name}_scale_inv" not in converted:  # no whole number of blocks
             continue
-        stored |= own
-        scales = own[f"{name}_scale_inv"].repeat_interleave(16, 0).repeat_interleave(16, 1)
-        dequantized[name] = own[name].float() * scales
+        stored |= converted
+        scales = converted[f"{name}_scale_inv"].repeat_interleave(16, 0).repeat_interleave(16, 1)
+        dequantized[name] = converted[name].float() * scales
     return config.to_dict(), stored, dequantized
 
 
 def _gptq(variant, tensors):
     """By the specification, with no activation order, and with Qwen's way of naming what it leaves out."""
     _, bits, version = variant.split()
-    bits, stored, dequantized = int(bits), {}, {}
+    bits = int(bits)
+    stored = {}
+    dequantized = {}
 
     def words(fields):
         shifted = fields.long().unflatten(1, (-1, 32 // bits)) << torch.arange(0, 32, bits)
@@ -83,21 +89,23 @@ def _gptq(variant, tensors):
         zeros = (-groups.amin(-1) / scales).round().clamp(1, 2**bits - 1)
         codes = ((groups / scales[..., None]).round() + zeros[..., None]).clamp(0, 2**bits - 1)
         dequantized[name] = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
-        own = {
+        converted = {
             "qweight": words(codes.flatten(1)).T,
             "qzeros": words(zeros.T - int(version == "gptq")),
             "scales": scales.T.half(),
         }
-        stored |= {name.removesuffix("weight") + end: tensor for end, tensor in own.items()}
+        stored |= {name.removesuffix("weight") + end: tensor for end, tensor in converted.items()}
     config = {"quant_method": "gptq", "bits": bits, "group_size": 32, "checkpoint_format": version}
     return config | {"dynamic": {"lm_head": {}, "-:.*mtp.*": {}}}, stored, dequantized
 
 
 def _tensor_fp8(_, tensors):
     """By ModelOpt's specification."""
-    stored, dequantized = {}, {}
+    stored = {}
+    dequantized = {}
     for name in filter(_MATRIX.fullmatch, tensors):
-        codes = (tensors[name] / (scale := tensors[name].abs().max() / 448)).to(torch.float8_e4m3fn)
+        scale = tensors[name].abs().max() / 448
+        codes = (tensors[name] / scale).to(torch.float8_e4m3fn)
         stored |= {name: codes, f"{name}_scale": scale, name.removesuffix("weight") + "input_scale": scale}
         dequantized[name] = codes.float() * scale
     return {"quant_method": "modelopt", "quant_algo": "FP8"}, stored, dequantized
@@ -105,7 +113,9 @@ def _tensor_fp8(_, tensors):
 
 def _mxfp4(_, tensors):
     """Its packer needs a GPU, so the codes are random. transformers reads them."""
-    stored, dequantized, generator = {}, {}, torch.Generator().manual_seed(0)
+    stored = {}
+    dequantized = {}
+    generator = torch.Generator().manual_seed(0)
     for name in (name for name in tensors if name.endswith("_proj")):
         experts, inputs, outputs = tensors[name].shape
         blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), generator=generator, dtype=torch.uint8)
@@ -116,14 +126,18 @@ def _mxfp4(_, tensors):
 
 
 def _compressed(preset, tensors):
-    scheme, stored, dequantized = preset_name_to_scheme(preset, ["Linear"]), {}, {}
+    scheme = preset_name_to_scheme(preset, ["Linear"])
+    stored = {}
+    dequantized = {}
     args = scheme.weights
     args.group_size = 32 if args.group_size == 128 else args.group_size
     args.block_structure = args.block_structure and [64, 64]  # which divides few of the matrices
     layout = {"W": "pack", "F": "float", "N": "nvfp4-pack", "M": "mxfp4-pack"}[preset[0]] + "-quantized"
-    compressor = BaseCompressor.get_value_from_registry(layout := "int-quantized" if preset == "W8A8" else layout)
+    layout = "int-quantized" if preset == "W8A8" else layout
+    compressor = BaseCompressor.get_value_from_registry(layout)
     for name in filter(_MATRIX.fullmatch, tensors):
-        state = {"weight": (weight := tensors[name])}
+        weight = tensors[name]
+        state = {"weight": weight}
         if args.strategy == "block":
             blocks = torch.nn.functional.pad(weight, (0, -weight.shape[1] % 64, 0, -weight.shape[0] % 64))
             shared = blocks.unflatten(0, (-1, 64)).unflatten(2, (-1, 64)).transpose(1, 2).flatten(2)

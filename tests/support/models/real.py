@@ -7,8 +7,10 @@ from shoal.configs.errors import StartupError
 from shoal.models.loading.hub import locate_model
 
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-REAL_EMBEDDER, REAL_RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-REAL_TRANSFORMERS_MODEL, REAL_VISION_MODEL = "openai-community/gpt2", "HuggingFaceTB/SmolVLM-256M-Instruct"
+REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+REAL_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
+REAL_TRANSFORMERS_MODEL = "openai-community/gpt2"
+REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @functools.cache

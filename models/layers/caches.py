@@ -1,0 +1,36 @@
+"""Types and keys by which layers declare the caches that they need, and find them in the engine's two pools.
+
+The main pool holds the KV of layers that attend to the whole past. The hybrid pool holds sliding windows and recurrent
+states: the caches whose spec has `sheds` set.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from torch import Tensor
+
+from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+
+# The caches that one layer's mixer needs: its KV cache or recurrent state, and then its indexer's, if it has one.
+LayerCacheSpecs = tuple[Heads | RecurrentLayerShape, ...]
+
+# The cache tensors of the main pool and of the hybrid pool, each by cache key, as `Model.cache_specs` describes them.
+LayerCaches = Sequence[Mapping[int, Tensor]]
+
+# Indices into `LayerCaches`.
+MAIN_POOL = 0
+HYBRID_POOL = 1
+
+
+def cache_keys(layer_index: int) -> tuple[int, int]:
+    """Returns the keys of a layer's first and second cache in a pool. The second is negative, so no two clash."""
+    return layer_index, -1 - layer_index
+
+
+def pool_of(spec: Heads | RecurrentLayerShape) -> int:
+    """Returns the index of the pool that holds a cache."""
+    return HYBRID_POOL if spec.sheds else MAIN_POOL
+
+
+def group_by_pool(specs: Mapping[int, Heads | RecurrentLayerShape]) -> list[dict[int, Heads | RecurrentLayerShape]]:
+    """Returns the main pool's specs and the hybrid pool's, each in the given order."""
+    return [{key: spec for key, spec in specs.items() if pool_of(spec) == pool} for pool in (MAIN_POOL, HYBRID_POOL)]

@@ -1,0 +1,156 @@
+"""One block of the native decoder, assembled from the modules that its `LayerSpec` calls for."""
+
+import itertools
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from shoal.kernels.batch import Batch
+from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.models.layers.attention import SelfAttention
+from shoal.models.layers.caches import LayerCaches, cache_keys, pool_of
+from shoal.models.layers.context import LayerContext
+from shoal.models.layers.embedding import encoder_norm_name
+from shoal.models.layers.expert_store import ExpertStore
+from shoal.models.layers.mla import MLAAttention
+from shoal.models.layers.mlp import GatedMLP, UngatedMLP
+from shoal.models.layers.moe import MoELayer
+from shoal.models.layers.norm import LayerNorm, RMSNorm
+from shoal.models.layers.recurrent import RecurrentMixer
+from shoal.models.layers.rope import RopeTables
+
+# A mixer is the part of a layer through which a sequence's tokens affect each other.
+TokenMixer = SelfAttention | MLAAttention | RecurrentMixer
+
+FeedForward = MoELayer | GatedMLP | UngatedMLP
+
+
+class LayerInputs(NamedTuple):
+    """All that one layer reads in one forward pass, besides the residual stream. `DecoderLayer.bind` makes it.
+
+    The tensors are the pools' and the batch's own, or views of them, so a captured graph sees fixed addresses.
+    """
+
+    rope: RopeTables
+    batch: Batch[Tensor]
+    caches: list[list[Tensor]]  # for each of the layer's mixers
+    lora_slots: Tensor | None  # each token's adapter slot, or None in a step without adapters
+    kept_lora_slots: Tensor | None  # the same, for the tokens that go on to the output projection and the MLP
+    num_kept_tokens: Tensor  # its first element counts those tokens, without padding
+
+
+class DecoderLayer(nn.Module):
+    """One transformer block: attention, a recurrence or both, and then an MLP, each added to the residual stream."""
+
+    def __init__(
+        self,
+        ctx: LayerContext,
+        index: int,
+        experts: ExpertStore | None,
+        attention_norm: nn.Module | None = None,
+        attention_input_size: int = 0,
+    ) -> None:
+        """A draft head passes its own `attention_norm`, whose result has `attention_input_size` channels."""
+        super().__init__()
+        self.backend = ctx.backend
+        self.index = index
+        spec = ctx.shard.spec
+        name = spec.layer_name(index)
+        layer = spec.layers[index]
+        # Once the last layer has stored every token's KV, only the tokens in `batch.outputs` are still needed.
+        self.keeps_only_outputs = index == len(spec.layers) - 1 and not spec.needs_whole_prompt
+
+        self.mixers: list[tuple[nn.Module, TokenMixer]] = []  # each with the norm of its input
+        if layer.has_attention:
+            attention: TokenMixer
+            if spec.mla:
+                attention = MLAAttention(ctx, name, layer, spec.mla)
+            else:
+                attention = SelfAttention(ctx, name, layer, attention_input_size or spec.hidden_size)
+            self.mixers.append((attention_norm or self._input_norm(ctx, spec.scales.before_attention), attention))
+        if layer.has_recurrence and spec.recurrent:
+            norm = self._input_norm(ctx, spec.recurrent.input_gain)
+            self.mixers.append((norm, RecurrentMixer(ctx, name, spec.recurrent)))
+        self.mixer_modules = nn.ModuleList(itertools.chain(*self.mixers))  # so that `modules()` finds them
+
+        self.cache_specs: dict[int, Heads | RecurrentLayerShape] = {}  # by cache key
+        self._cache_locations: list[list[tuple[int, int]]] = []  # the pool and key of each cache of each mixer
+        for _, mixer in self.mixers:
+            specs = dict(zip(cache_keys(index), mixer.cache_specs, strict=False))
+            self.cache_specs |= specs
+            self._cache_locations.append([(pool_of(cache_spec), key) for key, cache_spec in specs.items()])
+
+        post_norms = spec.block.post_norms
+        self.post_mixer_norm = RMSNorm(ctx, f"{name}.{post_norms[0]}") if post_norms else None
+        self.post_mlp_norm = RMSNorm(ctx, f"{name}.{post_norms[1]}") if post_norms else None
+        self.mlp_norm: nn.Module
+        if spec.encoder:
+            self.mlp_norm = LayerNorm(ctx, f"{name}.{spec.encoder.attention_norm}")
+        elif layer.has_mlp:
+            self.mlp_norm = RMSNorm(ctx, f"{name}.{spec.block.mlp_norm}")
+        self.mlp = self._new_mlp(ctx, experts)
+
+    def forward(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
+        """Returns the residual stream, float32 [tokens, hidden_size], after this layer. `hidden` is overwritten."""
+        mixed = self._mix(hidden, inputs)  # a = attention(norm(h))
+        if self.keeps_only_outputs:
+            hidden, *mixed = (self.backend.select_rows(x, inputs.batch.outputs) for x in (hidden, *mixed))
+        self._add_mixed(hidden, mixed, inputs)  # h += o_proj(a)
+        self._add_mlp(hidden, inputs)  # h += mlp(norm(h))
+        return hidden
+
+    def bind(self, rope: RopeTables, pools: LayerCaches, batch: Batch[Tensor], uses_lora: bool) -> LayerInputs:
+        """Returns this layer's share of a pass's inputs. It makes no backend call."""
+        caches = [[pools[pool][key] for pool, key in locations] for locations in self._cache_locations]
+        lora_slots = batch.adapters if uses_lora else None
+        if not self.keeps_only_outputs:
+            return LayerInputs(rope, batch, caches, lora_slots, lora_slots, batch.real)
+        output_lora_slots = batch.output_adapters if uses_lora else None
+        return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, batch.real[1:])
+
+    def _mix(self, hidden: Tensor, inputs: LayerInputs) -> list[Tensor]:
+        """Returns each mixer's result, before its output projection. All the mixers read the same stream."""
+        return [
+            mixer(norm(hidden), inputs.rope, caches, inputs.batch, inputs.lora_slots)
+            for (norm, mixer), caches in zip(self.mixers, inputs.caches, strict=True)
+        ]
+
+    def _add_mixed(self, hidden: Tensor, mixed: list[Tensor], inputs: LayerInputs) -> None:
+        """Adds the mixers' projected results to `hidden`, through the post-norm if the model has one."""
+        total = self.backend.zeros(hidden) if self.post_mixer_norm else hidden
+        for (_, mixer), x in zip(self.mixers, mixed, strict=True):
+            mixer.o_proj.add_to(total, x, inputs.kept_lora_slots)
+        if self.post_mixer_norm:
+            self.post_mixer_norm.add_to(hidden, total)
+
+    def _add_mlp(self, hidden: Tensor, inputs: LayerInputs) -> None:
+        """Adds the MLP's result, if the layer has one, to `hidden`, through the post-norm if the model has one."""
+        if not self.mlp:
+            return
+        total = self.backend.zeros(hidden) if self.post_mlp_norm else hidden
+        self.mlp.add_to(total, self.mlp_norm(hidden), inputs.num_kept_tokens, inputs.kept_lora_slots)
+        if self.post_mlp_norm:
+            self.post_mlp_norm.add_to(hidden, total)
+
+    def _new_mlp(self, ctx: LayerContext, experts: ExpertStore | None) -> FeedForward | None:
+        spec = ctx.shard.spec
+        name = spec.layer_name(self.index)
+        layer = spec.layers[self.index]
+        names = spec.block.mlp
+        if spec.encoder:
+            return UngatedMLP(ctx, name, (spec.encoder.up, spec.encoder.down), True, self.backend.gelu)
+        if not layer.has_mlp:
+            return None
+        if layer.is_moe and spec.moe and experts:
+            store_layer = ctx.shard.moe_layers.index(spec.moe_layers.index(self.index))
+            return MoELayer(ctx, name, spec.moe, experts, store_layer)
+        if names.gate:
+            return GatedMLP(ctx, name, names, spec.intermediate_size, layer.mlp_bias)
+        return UngatedMLP(ctx, name, (names.up, names.down), layer.mlp_bias, self.backend.squared_relu)
+
+    def _input_norm(self, ctx: LayerContext, factor: float) -> nn.Module:
+        spec = ctx.shard.spec
+        encoder = spec.encoder
+        if encoder:
+            return LayerNorm(ctx, encoder_norm_name(spec, encoder, self.index))
+        return RMSNorm(ctx, f"{spec.layer_name(self.index)}.{spec.block.input_norm}", factor)

@@ -1,0 +1,62 @@
+"""Modules that load their own weights. Each knows which slices of which checkpoint tensors it is made of."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from shoal.kernels.backend import Backend
+from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+
+# Checkpoint matrices that share an input, each by its module's name, with the slice of its outputs to load.
+WeightParts = Sequence[tuple[str, WeightSlice]]
+
+
+class LoadableModule(nn.Module):
+    """A module that reads its weights from a checkpoint."""
+
+    def tensor_names(self) -> Iterable[str]:
+        """Returns the names of the checkpoint's tensors that `load` may read."""
+        raise NotImplementedError
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        """Reads the weights and writes them in place, so it can be called again for a weight update."""
+        raise NotImplementedError
+
+
+class VectorWeight(LoadableModule):
+    """A float32 vector, such as a norm's weight or a bias, held as `(stored + offset) * factor`."""
+
+    def __init__(
+        self, backend: Backend, name: str, weight_slice: WeightSlice, factor: float = 1.0, offset: float = 0.0
+    ) -> None:
+        super().__init__()
+        self.name = name
+        self.weight_slice = weight_slice
+        self.factor = factor
+        self.offset = offset
+        self.weight = torch.empty(len(weight_slice), dtype=torch.float32, device=backend.device)
+
+    def tensor_names(self) -> Iterable[str]:
+        return [self.name]
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        self.weight.copy_(checkpoint.read(self.name, self.weight_slice)).add_(self.offset).mul_(self.factor)
+
+
+def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Loads every `LoadableModule` in `model`."""
+    for module in model.modules():
+        if isinstance(module, LoadableModule):
+            module.load(checkpoint)
+
+
+def read_stacked(
+    checkpoint: Checkpoint, parts: WeightParts, suffix: str, *inputs: WeightSlice, outer: Sequence[WeightSlice] = ()
+) -> Tensor:
+    """Reads the tensor `name + suffix` of each part, and returns them joined along their outputs.
+
+    `outer` slices any leading dimensions, such as a stack's experts, and those are flattened into the outputs.
+    """
+    pieces = [checkpoint.read(name + suffix, *outer, outputs, *inputs) for name, outputs in parts]
+    return (torch.cat(pieces, len(outer)) if len(pieces) > 1 else pieces[0]).flatten(0, len(outer))

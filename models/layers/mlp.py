@@ -1,0 +1,79 @@
+"""Dense MLPs, with their intermediate channels sharded among the tensor-parallel ranks."""
+
+from collections.abc import Callable
+
+from torch import Tensor, nn
+
+from shoal.kernels.interface.shapes import SILU
+from shoal.models.layers.context import LayerContext
+from shoal.models.layers.linear import Linear
+from shoal.models.layers.loadable import WeightParts
+from shoal.models.loading.checkpoint import WeightSlice
+from shoal.models.spec import MLPNames
+
+
+def gate_up_parts(layer: str, names: MLPNames, channels: WeightSlice) -> WeightParts:
+    """Returns the parts that hold these `channels` of an MLP's gate and up projections, which may be one matrix."""
+    gate = f"{layer}.{names.gate}"
+    up = f"{layer}.{names.up}"
+    if gate != up:
+        return [(gate, channels), (up, channels)]
+    up_span = range(channels.full_size + channels.span.start, channels.full_size + channels.span.stop)
+    return [
+        (gate, WeightSlice(2 * channels.full_size, channels.span)),
+        (up, WeightSlice(2 * channels.full_size, up_span)),
+    ]
+
+
+class UngatedMLP(nn.Module):
+    """An MLP that computes `down(activation(up(x)))`."""
+
+    def __init__(
+        self,
+        ctx: LayerContext,
+        layer: str,
+        suffixes: tuple[str, str],
+        bias: bool,
+        activation: Callable[[Tensor], Tensor],
+    ) -> None:
+        super().__init__()
+        self.activation = activation
+        spec = ctx.shard.spec
+        up, down = (f"{layer}.{suffix}" for suffix in suffixes)
+        hidden_slice = WeightSlice.full(spec.hidden_size)
+        channels = WeightSlice(spec.intermediate_size, ctx.shard.mlp_channels(spec.intermediate_size))
+        self.up = Linear(ctx, hidden_slice, [(up, channels)], bias=bias)
+        self.down = Linear(ctx, channels, [(down, hidden_slice)], bias=bias)
+
+    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
+        """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
+        self.down.add_to(hidden, self.activation(self.up(x, lora_slots)), lora_slots)
+
+
+class GatedMLP(nn.Module):
+    """An MLP that computes `down(activation(gate(x)) * up(x))`."""
+
+    def __init__(
+        self, ctx: LayerContext, layer: str, names: MLPNames, intermediate_size: int, bias: bool = False
+    ) -> None:
+        super().__init__()
+        hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
+        channels = WeightSlice(intermediate_size, ctx.shard.mlp_channels(intermediate_size))
+        self.backend = ctx.backend
+        self.gate = ctx.shard.spec.block.activation
+        scales = ctx.shard.spec.scales
+        gains = [scales.gate] * len(channels) + [1.0] * len(channels)
+        fused = self.gate == SILU and scales.gate == 1
+        self.gate_up = Linear(
+            ctx, hidden_slice, gate_up_parts(layer, names, channels), bias=bias, gated=fused, gains=gains
+        )
+        self.down = Linear(ctx, channels, [(f"{layer}.{names.down}", hidden_slice)], bias=bias, gains=scales.after_mlp)
+
+    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
+        """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
+        self.down.add_to(hidden, self.intermediate(x, lora_slots), lora_slots)
+
+    def intermediate(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
+        """Returns the input of the down projection, [tokens, this rank's intermediate channels]."""
+        product: Tensor = self.gate_up(x, lora_slots)
+        return product if self.gate_up.matrix.gated else self.backend.gate(product, self.gate)
