@@ -46,10 +46,12 @@ class ModelConfig:
 
     @property
     def tokenizer(self) -> Tokenizer:
+        """Returns the `tokenizers` pipeline that encodes and decodes text."""
         return self.loaded_tokenizer.backend
 
     @property
     def special_tokens(self) -> dict[str, str]:
+        """Returns the special tokens by the names that chat templates know, such as bos_token."""
         return self.loaded_tokenizer.special_tokens
 
     @property

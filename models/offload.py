@@ -23,7 +23,7 @@ from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ExpertPlacement, ModelShard, split_range
 
 RERANK_STEPS = 256  # between two chances for cold and resident experts to change places
-_MAX_SWAPS = 4  # each time
+_MAX_SWAPS = 4  # the most swaps in one reranking
 _NUM_STAGING_BUFFERS = 2  # one layer is used while the next arrives
 
 M = TypeVar("M", bound=nn.Module)
@@ -64,7 +64,7 @@ class LayerOffload:
         self._staging_buffers: dict[tuple[int, int, torch.Size], Tensor] = {}
         # (staging, host) pairs, for each layer in order.
         self._layer_copies: dict[nn.Module, list[tuple[Tensor, Tensor]]] = {}
-        self._matrix_copies: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # the same, for each matrix
+        self._matrix_copies: dict[nn.Module, tuple[Tensor, Tensor]] = {}  # the (staging, host) pair of each `Linear`
 
     def offload_layer(self, layer: nn.Module) -> None:
         """Moves a loaded layer's matrices to the host, and points the layer at staging buffers that others share."""
@@ -137,7 +137,7 @@ class TieredExpertStore(ExpertStore):
         self._cold_slots, self._cold_cells = (self.cells.new_empty(num_layers, num_cold) for _ in range(2))
         self._demand = torch.zeros_like(self.cells)  # how many recent steps needed each slot
         self._steps = 0
-        self._placement_lock = threading.Lock()  # held from a staging to its flip
+        self._placement_lock = threading.Lock()  # held from `stage_placement` until its flip has run
         self._publish()
 
     def cell_tensor(self, cell: int) -> Tensor:
@@ -148,6 +148,7 @@ class TieredExpertStore(ExpertStore):
         self.cell_tensor(self.cell_of[layer, slot]).copy_(self.cell_tensor(self._first_staging_cell))
 
     def compute(self, layer: int, x: Tensor, slots: Tensor, out: Tensor | None, lora: MoELoraBatch | None) -> Tensor:
+        """Runs the resident experts while it fetches the cold ones that are needed, and then runs those."""
         needed = (slots.flatten() == self._local_slots[:, None]).any(1)
         self._demand[layer] += needed
         chosen = torch.where(needed[self._cold_slots[layer]], self._cold_cells[layer], -1)

@@ -45,4 +45,5 @@ class LayerNorm(nn.Module):
         self.eps = spec.norm_eps
 
     def forward(self, hidden: Tensor) -> Tensor:
+        """Normalizes `hidden` in place, and returns the result as the next product's input."""
         return self.backend.layer_norm(hidden, self.gain.weight, self.bias.weight, self.eps)

@@ -23,8 +23,8 @@ from shoal.models.spec import RecurrentSpec
 # A matrix's outputs, in the checkpoint's order: queries, keys, values, gates (z), steps (a) and strengths (b).
 _MAMBA = {"in_proj": "zvkqa"}
 _DELTA_RULE = {"in_proj_qkv": "qkv", "in_proj_z": "z", "in_proj_a": "a", "in_proj_b": "b"}
-_DELTA_RULE_BY_GROUP = {"in_proj_qkvz": "qkvz", "in_proj_ba": "ba"}  # the first group's of each, then the second's
-_ORDER = "qkvzab"  # in which `Backend.recur` takes them
+_DELTA_RULE_BY_GROUP = {"in_proj_qkvz": "qkvz", "in_proj_ba": "ba"}  # stored group by group
+_ORDER = "qkvzab"  # the order in which `Backend.recur` takes the kinds
 
 
 class RecurrentMixer(LoadableModule):

@@ -59,6 +59,7 @@ class OffloadedSparseAttention(SparseAttention):
         return self._host_caches[index]
 
     def allocate(self, pages: int, slots: int) -> None:
+        """Also allocates the device's copies: one whole layer's pages, and `slots` pages for each layer."""
         super().allocate(pages, slots)
         num_layers = len(self._layers)
         device = self._backend.device
@@ -91,6 +92,7 @@ class OffloadedSparseAttention(SparseAttention):
         return PageTransferCounts(*self._counts[..., 2:].sum((0, 1)).tolist())
 
     def prepare_step(self, host: HostBatch) -> None:
+        """Also lists the pages of the sequences that attend densely, since all of those must be fetched."""
         super().prepare_step(host)
         pages = np.asarray(host.pages)
         spans = zip(host.query_starts, itertools.pairwise(host.page_starts), strict=False)

@@ -38,7 +38,7 @@ _UNSUPPORTED = {
 # Of the other keys that turn a variant on, these change nothing once it is trained.
 _HARMLESS = re.compile("use_rslora|(eva|corda|astra|lora_ga|loftq|megatron|runtime|velora)_config")
 _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
-_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")  # in memory it has its adapter's name
+_FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")  # in memory, with the adapter's name
 _LAYER = re.compile(r"(\w+\.(?:\w+_model\.)?layers\.)(\d+)\.")
 _WRAPPED = re.compile(r"(\.base_layer)+$")  # PEFT wraps a module once for each of its parameters
 _ROWS_PER_CHUNK = 4096

@@ -11,7 +11,7 @@ from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.quantization.plan import LayerQuant
 from shoal.models.quantization.tensors import Floats, QuantizedHeader
 
-_MAX_GAIN = 2.0**5  # and its inverse is the least
+_MAX_GAIN = 2.0**5  # gains are clipped between this and its inverse
 
 
 def read_quantized_rows(

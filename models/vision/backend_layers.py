@@ -36,7 +36,8 @@ class TowerLinear(nn.Module):
         backend.fill(self._matrix, functional.pad(weight.flatten(1), self._padding), bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if len(self._patch) == 3:  # a picture, where a Conv3d is given one patch at a time
+        """Returns what the replaced layer would."""
+        if len(self._patch) == 3:  # a Conv2d takes a whole image, whereas a Conv3d takes patches that are cut already
             size = self._patch[1]
             products = self._multiply(functional.unfold(x, size, stride=size).mT).mT
             return products.view(*products.shape[:2], x.shape[2] // size, -1)

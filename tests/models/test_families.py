@@ -1,4 +1,9 @@
-"""Every family, on a seeded checkpoint: against transformers, and then through all that a fleet does to a request."""
+"""Every family, on a seeded checkpoint: against transformers, and then through all that a fleet does to a request.
+
+Each generating family, and two on the transformers backend, must match float32 transformers past its window and across
+chunks, on one rank and on two. It must keep its bits after a prefix hit, preemption, a KV store and a failover, and
+have a fresh start's bits after a weight update.
+"""
 
 import random
 import re

@@ -1,4 +1,9 @@
-"""Quantized checkpoints as they are published, against transformers on their dequantized weights."""
+"""Quantized checkpoints as they are published, against transformers on their dequantized weights.
+
+The test files were packed by AutoGPTQ (4 bits with activation order), AutoAWQ, compressed-tensors (nine presets),
+transformers (fp8) and ModelOpt (NVFP4). Other GPTQ variants, ModelOpt's FP8 and MXFP4 follow their specifications, and
+transformers reads the MXFP4 back.
+"""
 
 import json
 import random

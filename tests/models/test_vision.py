@@ -190,12 +190,12 @@ def test_a_trainer_may_name_only_the_decoder_and_a_config_may_leave_out_its_defa
 
 @async_test
 async def test_new_weights_reach_the_tower_and_empty_its_cache(folder, tmp_path):
-    asked = image_request(folder, noise_image(40, 40))
+    request = image_request(folder, noise_image(40, 40))
     async with WeightUpdateHarness(folder, tmp_path) as bench:
-        run_requests(bench.engine, asked)
+        run_requests(bench.engine, request)
         await bench.push(vision_checkpoint(tmp_path / "new", "qwen3_vl", seed=1))
-        assert output_bits(run_requests(bench.engine, asked)[asked.id]) == output_bits(
-            run_requests(new_engine(tmp_path / "new"), asked)[asked.id]
+        assert output_bits(run_requests(bench.engine, request)[request.id]) == output_bits(
+            run_requests(new_engine(tmp_path / "new"), request)[request.id]
         )
 
 
