@@ -1,1 +1,1 @@
-"""The gateway: validates, tokenizes and routes each call, and owns its stream to the end."""
+"""The gateway validates, tokenizes and routes each API call, and streams its outputs back to the client."""

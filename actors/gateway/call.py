@@ -1,4 +1,4 @@
-"""One call, from its submission to its last output, whatever carries it."""
+"""Runs one API call, over HTTP or gRPC, from its submission to the router until its last output."""
 
 import asyncio
 import contextlib
@@ -16,82 +16,90 @@ from shoal.api.outputs.packed_logprobs import estimate_logprob_bytes
 from shoal.api.outputs.replies import Reply, ServerSentEvents
 from shoal.engine.request import TokenOutput
 
-_OUTPUTS_AT_ONCE = 2048  # that are turned into text in one turn of the loop
-_EVENTS_AT_ONCE = 8  # of the choices of one call, that are encoded in one go
-_COUNT_EVERY = 256  # outputs, after which their memory is counted
-_TOKEN_BYTES = 64  # of memory, for a token of a reply with its text
-_OUTPUT_BYTES = 400  # for an output that has not been taken
-_ALTERNATIVE_BYTES = 130  # and for each of its top logprobs
+_MAX_OUTPUTS_PER_BATCH = 2048  # outputs that are detokenized in one iteration of the event loop
+_MAX_EAGER_CHOICES = 8  # if more choices than this have updates, their events are encoded lazily
+_ACCOUNTING_INTERVAL = 256  # outputs between two updates of the call's memory reservation
+
+# Estimates of memory use.
+_TOKEN_BYTES = 64  # a processed token, with its text
+_LOGPROB_BYTES = 40  # the fixed part of a processed token's logprobs
+_PENDING_OUTPUT_BYTES = 400  # an output that has not been processed
+_PENDING_TOP_LOGPROB_BYTES = 130  # each top logprob of such an output
 
 
 class InferenceCall:
-    """Within `running`, its reader takes the choices that have news, for as long as any is `left`."""
+    """Submits a call's requests to the router, and turns their outputs into updates of the call's choices.
+
+    A reader enters `running`, and then takes updates for as long as `num_unfinished` is above zero. It either awaits
+    `wait_for_outputs`, or sets a callback and calls `process_outputs`. `iter_updates` wraps the first way.
+    """
 
     __slots__ = (
         "_account",
+        "_context",
         "_failure",
-        "_inbox",
-        "_kept_bytes",
         "_meter",
         "_model",
-        "_news",
+        "_num_uncounted_outputs",
+        "_output_signal",
+        "_pending_outputs",
         "_resources",
+        "_retained_bytes",
         "_stream_of",
         "_streams",
-        "_taken",
-        "_visit",
         "is_truncated",
         "num_unfinished",
         "reply",
         "time_slicer",
     )
 
-    def __init__(self, fleet: FleetView, reply: Reply, visit: RequestContext, resources: CallResources) -> None:
-        self.reply, self._model, self._account = (
-            reply,
-            fleet.get_model(reply.output_processor.model_name),
-            fleet.accounts[visit.tenant or ""],
-        )
-        self._meter = CallMeter(fleet.metrics, reply.output_processor, self._account.name, visit.arrival_time)
-        self._visit, self._streams, visit.job = visit, visit.streams, reply.output_processor
-        self._stream_of: dict[str, RequestStream] = {}
-        self._inbox: list[TokenOutput] = []
-        self._news = OutputSignal()
-        self._resources = resources
+    def __init__(self, fleet: FleetView, reply: Reply, context: RequestContext, resources: CallResources) -> None:
+        processor = reply.output_processor
+        self.reply = reply
         self.time_slicer = resources.time_slicer
-        resources.timeout_seconds = reply.output_processor.body.timeout
-        self._kept_bytes = resources.memory_reservation.size_bytes  # without the outputs in the inbox
-        self._taken = 0  # outputs, since their memory was last counted
-        self._failure: ApiError | None = None  # of the call as a whole, as against one of its streams
-        self.is_truncated = False  # some events were left out, since the call had failed
-        self.num_unfinished = len(reply.output_processor.choices)
+        self.num_unfinished = len(processor.choices)
+        self.is_truncated = False  # some events were dropped because the call had failed
+        self._model = fleet.get_model(processor.model_name)
+        self._account = fleet.accounts[context.tenant or ""]
+        self._meter = CallMeter(fleet.metrics, processor, self._account.name, context.arrival_time)
+        self._context = context
+        self._resources = resources
+        self._streams = context.streams  # shared, so that the log and the traces see the streams
+        self._stream_of: dict[str, RequestStream] = {}  # by request id
+        self._pending_outputs: list[TokenOutput] = []  # all the streams append to this list
+        self._output_signal = OutputSignal()
+        self._retained_bytes = resources.memory_reservation.size_bytes  # the call's memory, without pending outputs
+        self._num_uncounted_outputs = 0  # processed outputs that `_retained_bytes` does not include yet
+        self._failure: ApiError | None = None  # an error of the whole call, rather than of one stream
+        context.output_processor = processor
+        resources.timeout_seconds = processor.body.timeout
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        """Submits the call, and on the way out aborts what is left of it."""
-        deadline = self._set_deadline()
-        opened = False
+        """Submits the call on entry, and aborts its unfinished requests on exit."""
+        deadline_timer = self._start_deadline_timer()
+        submitted = False
         try:
-            await self._vet()
-            self._open()
-            opened = True
+            await self._validate_grammars()
+            self._submit()
+            submitted = True
             yield
         except ApiError as error:
-            self._visit.error = error  # a stream has sent its status already
+            self._context.error = error  # a streamed response has already sent status 200
             raise
         finally:
-            if deadline:
-                deadline.cancel()
-            self._news.idle_callback = None
-            if opened:
+            if deadline_timer:
+                deadline_timer.cancel()
+            self._output_signal.idle_callback = None
+            if submitted:
                 self._meter.close()
             for stream in self._streams:
                 self._model.router.abort(stream, list(stream.unfinished))
 
     @property
     def error(self) -> ApiError | None:
-        """Why it has failed, if it has and the outputs that came before have been taken."""
-        if self._inbox:
+        """The error that ended the call. It is None until all earlier outputs have been processed."""
+        if self._pending_outputs:
             return None
         if self._failure:
             return self._failure
@@ -101,85 +109,100 @@ class InferenceCall:
         return None
 
     def set_output_callback(self, callback: Callable[[], None] | None) -> None:
-        """Has the callback called whenever there may be outputs or an error, for a reader that does not await."""
-        self._news.callback = callback
+        """Sets the function to call whenever there may be new outputs or an error, for a reader that does not await."""
+        self._output_signal.callback = callback
 
     async def wait_for_outputs(self) -> list[ChoiceState]:
-        """Waits until some choices have news, and returns them. A call that has failed raises its error."""
-        while not (moved := self.process_outputs()):
+        """Waits until some choices have updates, and returns them. Raises the call's error if it has failed."""
+        while True:
+            if updated := self.process_outputs():
+                return updated
             if error := self.error:
                 raise error
-            if not self._inbox:
-                await self._news.wait()
-            await self.time_slicer.wait_for_turn(urgent=len(self._inbox) <= _COUNT_EVERY)
-        return moved
+            if not self._pending_outputs:
+                await self._output_signal.wait()
+            await self.time_slicer.wait_for_turn(urgent=len(self._pending_outputs) <= _ACCOUNTING_INTERVAL)
 
     def process_outputs(self) -> list[ChoiceState]:
-        """Takes the outputs that have come, and returns the choices that have news. So a reader that falls behind
-        gets fewer, larger lots."""
-        inbox = self._inbox
-        outputs = inbox if len(inbox) <= _OUTPUTS_AT_ONCE else inbox[:_OUTPUTS_AT_ONCE]
-        self._taken += len(outputs)
-        if self._taken >= _COUNT_EVERY:
-            self._count_taken(outputs)
-        moved = self.reply.output_processor.process_outputs(outputs)
-        del inbox[:_OUTPUTS_AT_ONCE]
-        if inbox:
-            self._news.set()
-        for choice in moved:
+        """Detokenizes the pending outputs, and returns the choices that they updated.
+
+        A reader that falls behind therefore gets fewer, larger updates.
+        """
+        pending = self._pending_outputs
+        outputs = pending if len(pending) <= _MAX_OUTPUTS_PER_BATCH else pending[:_MAX_OUTPUTS_PER_BATCH]
+        self._num_uncounted_outputs += len(outputs)
+        if self._num_uncounted_outputs >= _ACCOUNTING_INTERVAL:
+            self._count_processed_memory(outputs)
+        updated = self.reply.output_processor.process_outputs(outputs)
+        del pending[:_MAX_OUTPUTS_PER_BATCH]
+        if pending:
+            self._output_signal.set()
+        for choice in updated:
             self._meter.observe(choice)
             if choice.finish_reason:
                 self.num_unfinished -= 1
-                finished = choice.request.id
-                self._model.router.abort(self._stream_of[finished], [finished])  # the engine knows no stop strings
-        return moved
+                request_id = choice.request.id
+                # The engine does not see stop strings, so it may still be running the request.
+                self._model.router.abort(self._stream_of[request_id], [request_id])
+        return updated
 
-    def encode_events(self, moved: list[ChoiceState]) -> ServerSentEvents:
-        """Returns the choices' news as server-sent events, which must be read before the next `advance`."""
-        if len(moved) == 1:
-            return self.reply.take_events(moved[0])
-        if len(moved) > _EVENTS_AT_ONCE:
-            return self._event_pieces(map(self.reply.take_events, moved))
-        events = list(map(self.reply.take_events, moved))
-        short = [one for one in events if isinstance(one, bytes)]
-        return b"".join(short) if len(short) == len(events) else self._event_pieces(iter(events))
+    def encode_events(self, updated: list[ChoiceState]) -> ServerSentEvents:
+        """Encodes the choices' updates as server-sent events.
 
-    def _event_pieces(self, events: Iterator[ServerSentEvents]) -> Iterator[bytes]:
-        for one in events:
-            yield from [one] if isinstance(one, bytes) else one
+        Short events are returned as bytes. Long ones are a lazy iterator, which must be consumed before the next
+        `process_outputs`.
+        """
+        if len(updated) == 1:
+            return self.reply.take_events(updated[0])
+        if len(updated) > _MAX_EAGER_CHOICES:
+            return self._iter_event_parts(map(self.reply.take_events, updated))
+        events = list(map(self.reply.take_events, updated))
+        short_events = [choice_events for choice_events in events if isinstance(choice_events, bytes)]
+        return b"".join(short_events) if len(short_events) == len(events) else self._iter_event_parts(iter(events))
+
+    def _iter_event_parts(self, all_events: Iterator[ServerSentEvents]) -> Iterator[bytes]:
+        """Yields the bytes of each choice's events, and stops between two choices if the call has failed."""
+        for events in all_events:
+            if isinstance(events, bytes):
+                yield events
+            else:
+                yield from events
             if self._failure:
                 self.is_truncated = True
-                self._inbox.clear()
+                self._pending_outputs.clear()
                 return
 
     async def iter_updates(self) -> AsyncGenerator[list[ChoiceState]]:
-        """Runs the call, and yields the choices that have news. Closing it aborts what is left."""
+        """Runs the call, and yields the choices that have updates. Closing the generator aborts the call."""
         async with self.running():
             while self.num_unfinished:
                 yield await self.wait_for_outputs()
-                if self._inbox:
+                if self._pending_outputs:
                     await self.time_slicer.wait_for_turn()
 
-    async def _vet(self) -> None:
-        if any(request.grammar for request in self.reply.output_processor.requests()):
+    async def _validate_grammars(self) -> None:
+        """Checks that the call's grammars compile. A tenant that is over its quota is refused first."""
+        processor = self.reply.output_processor
+        if any(request.grammar for request in processor.requests()):
             self._account.check_quota()
-            await self._resources.run_with_deadline(
-                self._model.grammar_validator.validate(self.reply.output_processor, self._account.name)
-            )
+            validation = self._model.grammar_validator.validate(processor, self._account.name)
+            await self._resources.run_with_deadline(validation)
 
-    def _open(self) -> None:
-        self._model.lora_resolver.resolve(self.reply.output_processor, self._visit.tenant)
-        choices = self.reply.output_processor.choices
+    def _submit(self) -> None:
+        """Resolves adapter names, submits the requests to the router, and becomes the reader of their streams."""
+        processor = self.reply.output_processor
+        self._model.lora_resolver.resolve(processor, self._context.tenant)
         parts = self.reply.group_requests()
-        for requests, stream in zip(parts, self._model.router.submit_parts(parts, self._account), strict=True):
-            stream.pending_outputs = self._inbox
-            stream.output_signal = self._news
-            stream.abort_ids = {request.id: choices[request.id].rids for request in requests}
+        streams = self._model.router.submit_parts(parts, self._account)
+        for requests, stream in zip(parts, streams, strict=True):
+            abort_ids = {request.id: processor.choices[request.id].rids for request in requests}
+            stream.attach_reader(self._pending_outputs, self._output_signal, abort_ids)
             self._streams.append(stream)
-            self._stream_of |= dict.fromkeys(stream.abort_ids, stream)
-        self._news.idle_callback = self._count_waiting
+            self._stream_of |= dict.fromkeys(abort_ids, stream)
+        self._output_signal.idle_callback = self._count_pending_memory
 
-    def _set_deadline(self) -> asyncio.TimerHandle | None:
+    def _start_deadline_timer(self) -> asyncio.TimerHandle | None:
+        """Starts the timer that fails the call at its deadline. Returns None if the call has no timeout."""
         seconds = self._resources.seconds_left
         if seconds is None:
             return None
@@ -187,38 +210,42 @@ class InferenceCall:
 
     def _fail(self, error: ApiError) -> None:
         self._failure = error
-        self._news.idle_callback = None
+        self._output_signal.idle_callback = None
         for stream in self._streams:
             self._model.router.fail(stream, error)
 
-    def _count_taken(self, outputs: list[TokenOutput]) -> None:
-        """Counts the memory of the outputs that were taken, as if all were like the last."""
+    def _count_processed_memory(self, outputs: list[TokenOutput]) -> None:
+        """Adds the uncounted outputs to the call's memory, assuming that each is as large as the last of `outputs`."""
         last = outputs[-1]
-        size = _TOKEN_BYTES + len(last.pooled)
+        size_bytes = _TOKEN_BYTES + len(last.pooled)
         if last.logprob and self.reply.keeps_logprobs:
-            size += (
-                40
+            size_bytes += (
+                _LOGPROB_BYTES
                 + estimate_logprob_bytes(len(last.logprob.top_logprobs))
                 + len(last.logprob.allowed_token_ids)
                 + len(last.logprob.routed_experts)
             )
-        self._kept_bytes += size * self._taken
-        self._taken = 0
-        self._hold(self._kept_bytes)
+        self._retained_bytes += size_bytes * self._num_uncounted_outputs
+        self._num_uncounted_outputs = 0
+        self._resize_reservation(self._retained_bytes)
 
-    def _count_waiting(self) -> None:
-        """Counts the memory of the outputs that pile up while the reader is busy or its client is behind."""
-        if self._inbox and len(self._inbox) % _COUNT_EVERY == 0:
-            score = self._inbox[-1].logprob
-            size = _OUTPUT_BYTES + (
-                _ALTERNATIVE_BYTES * len(score.top_logprobs) + len(score.allowed_token_ids) if score else 0
-            )
-            self._hold(self._kept_bytes + size * len(self._inbox))
+    def _count_pending_memory(self) -> None:
+        """Counts the memory of the outputs that pile up while the reader is busy or its client is slow."""
+        pending = self._pending_outputs
+        if pending and len(pending) % _ACCOUNTING_INTERVAL == 0:
+            output_bytes = _PENDING_OUTPUT_BYTES
+            if logprob := pending[-1].logprob:
+                output_bytes += _PENDING_TOP_LOGPROB_BYTES * len(logprob.top_logprobs) + len(logprob.allowed_token_ids)
+            self._resize_reservation(self._retained_bytes + output_bytes * len(pending))
 
-    def _hold(self, size: int) -> None:
-        """Outputs cannot wait for memory. If there is none, the call fails, once the dispatcher has done with them."""
-        share = self._resources.memory_reservation
-        share.resize(size)
-        if share.budget.should_evict(share) and not self._failure:
+    def _resize_reservation(self, size_bytes: int) -> None:
+        """Records the call's memory use, and fails the call if the budget evicts it.
+
+        Outputs cannot wait for memory. The failure is deferred, because the router may be in the middle of delivering
+        them.
+        """
+        reservation = self._resources.memory_reservation
+        reservation.resize(size_bytes)
+        if reservation.budget.should_evict(reservation) and not self._failure:
             self._failure = out_of_memory_error()
             asyncio.get_running_loop().call_soon(self._fail, self._failure)

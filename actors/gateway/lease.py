@@ -1,10 +1,10 @@
-"""How a gateway knows whether it may have missed a change.
+"""Tells a gateway whether it may have missed a change to the fleet.
 
-A change, such as new weights or a replaced adapter, returns only once every gateway that the controller has heard from
-lately has carried it out. The controller stops waiting for a gateway after `GATEWAY_GONE_TICKS` of silence. A gateway
-holds a lease that is shorter than that, and renews it with each report. While the lease has never lapsed, the
-controller has been waiting for this gateway, so the gateway has missed nothing. Once it has lapsed, new calls wait
-until the gateway has read the fleet's state anew.
+A change, such as new weights or a replaced adapter, returns only once every gateway that the controller has recently
+heard from has applied it. The controller stops waiting for a gateway after `GATEWAY_TIMEOUT_TICKS` of silence. A
+gateway holds a lease that is shorter than that, and renews it with each heartbeat. As long as the lease has not lapsed,
+the controller has been waiting for this gateway, so the gateway has missed nothing. Once it has lapsed, new calls wait
+until the gateway has read the fleet's state again.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ import time
 from shoal.actors.protocol.control import GATEWAY_TIMEOUT_TICKS, HEARTBEAT_SECONDS
 from shoal.api.errors import ApiError
 
-# The first of the controller's ticks may come just after a report. One more is left for clocks that run apart.
+# Two ticks are subtracted: the controller's first may come just after a heartbeat, and one allows for clock drift.
 LEASE_SECONDS = (GATEWAY_TIMEOUT_TICKS - 2) * HEARTBEAT_SECONDS
 
 
@@ -23,10 +23,10 @@ def lease_clock() -> float:
 
 
 class GatewayLease:
-    """Each `since` is the time by `lease_clock` just before the message that renews the lease was sent.
+    """The lease within which a gateway knows that it has every change.
 
-    A term is a stretch of time through which the lease did not lapse. The lease is valid once the gateway has read the
-    whole state within the present term.
+    A term is a period during which the lease did not lapse. The lease is valid once the gateway has read the whole
+    state within the current term. Each `since` is the `lease_clock` time just before the renewing message was sent.
     """
 
     def __init__(self) -> None:
@@ -37,10 +37,11 @@ class GatewayLease:
 
     @property
     def is_valid(self) -> bool:
+        """Whether the gateway is certain to have every change."""
         return self.term == self._confirmed_term and not self._has_lapsed()
 
     def renew(self, since: float) -> None:
-        """Extends the lease because the controller has answered a report. After a lapse, a new term begins."""
+        """Extends the lease because the controller has answered a heartbeat. After a lapse, a new term begins."""
         if self._expiry is None or self._has_lapsed():
             self.term += 1
         self._expiry = max(self._expiry or 0, since + LEASE_SECONDS)
@@ -51,7 +52,7 @@ class GatewayLease:
             self.renew(since)
 
     def confirm(self, term: int) -> None:
-        """Notes that the gateway has read the whole state, and began to do so in that term."""
+        """Records that the gateway has read the whole state, in a read that began during `term`."""
         self._confirmed_term = term
         self._confirmed.set()
         self._confirmed = asyncio.Event()

@@ -15,13 +15,13 @@ from asyncio.subprocess import PIPE
 import psutil
 
 TICK_SECONDS = 0.25
-FROZEN_SECONDS = 6  # of a silent event loop in a process that does no work
-BUSY_SECONDS = 60  # of a silent event loop in a process that does work, as on an overloaded host
-_IDLE_SHARE = 0.02  # of one core. Ray's threads use less than this while the event loop is blocked
+FROZEN_SECONDS = 6  # how long the event loop may be silent while the process is idle
+BUSY_SECONDS = 60  # how long it may be silent while the process uses CPU, as on an overloaded host
+_IDLE_SHARE = 0.02  # the share of one core below which a process is idle; Ray's background threads use less
 
 
 def is_hung(silent_seconds: float, cpu_seconds: float) -> bool:
-    """Says whether to give up on a gateway that has been silent so long, and has used so much CPU time meanwhile."""
+    """Returns whether a gateway has hung, from how long it has been silent and the CPU time that it used meanwhile."""
     idle = cpu_seconds < _IDLE_SHARE * silent_seconds
     return silent_seconds >= (FROZEN_SECONDS if idle else BUSY_SECONDS)
 
@@ -41,7 +41,7 @@ async def run_watchdog() -> None:
 
 
 def _watch(gateway: psutil.Process) -> None:
-    """Returns when the gateway has closed its pipe, or has been killed."""
+    """Reads the gateway's beats from stdin, and kills it if it hangs. Returns then, or when the pipe closes."""
     silent_seconds = 0.0
     cpu_at_last_beat = _cpu_seconds(gateway)
     while not is_hung(silent_seconds, _cpu_seconds(gateway) - cpu_at_last_beat):

@@ -1,1 +1,1 @@
-"""Decisions as pure functions of a snapshot. Nothing here imports Ray."""
+"""The fleet's decisions, as functions of a snapshot. Nothing here imports Ray, so all of it is tested without Ray."""

@@ -1,4 +1,4 @@
-"""Who goes next when calls wait, who is turned away, and who has used up a quota."""
+"""Decides which waiting stream goes next, which are shed under overload, and when a tenant has used its quota."""
 
 import bisect
 import itertools
@@ -6,98 +6,126 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Generic, NamedTuple, TypeVar
 
-STARVATION_SECONDS = 30  # seconds, after which the oldest calls get an eighth of the turns whatever their priority
+# Once the oldest item has waited this long, it gets every eighth turn, whatever its priority.
+STARVATION_SECONDS = 30
 
 T = TypeVar("T")
 
 
 class FairQueueEntry(NamedTuple):
+    """What the queue knows about one item. Entries sort by priority, lowest number first, and then by arrival."""
+
     priority: int
     arrival_index: int
     tenant: str
     weight: float
-    num_sequences: int  # in choices
+    num_sequences: int
     arrival_time: float
 
 
 class FairQueue(Generic[T]):
-    """By priority; then the tenant that has had the fewest tokens for its weight; then by arrival."""
+    """A weighted fair queue across tenants. It iterates over its items oldest first.
+
+    Items leave by priority, then by which tenant has been served the fewest tokens for its weight, then by arrival.
+    """
 
     def __init__(self) -> None:
-        self._tickets: dict[T, FairQueueEntry] = {}  # oldest first
-        self._lines: dict[str, list[tuple[FairQueueEntry, T]]] = {}  # by tenant, each sorted and none empty
-        self._served: defaultdict[str, float] = defaultdict(float)
-        self._numbers = itertools.count()
-        self._turns, self._last = 0, ""
+        self._entries: dict[T, FairQueueEntry] = {}  # oldest first
+        self._tenant_queues: dict[str, list[tuple[FairQueueEntry, T]]] = {}  # by tenant, each sorted and none empty
+        self._served: defaultdict[str, float] = defaultdict(float)  # by tenant: tokens divided by weight
+        self._arrival_indexes = itertools.count()
+        self._num_admitted = 0
+        self._last_tenant = ""
 
     def __iter__(self) -> Iterator[T]:
-        return iter(self._tickets)
+        return iter(self._entries)
 
     def __len__(self) -> int:
-        return len(self._tickets)
+        return len(self._entries)
 
     def __contains__(self, item: T) -> bool:
-        return item in self._tickets
+        return item in self._entries
 
     def add(self, item: T, priority: int, tenant: str, weight: float, num_sequences: int, now: float) -> None:
-        if tenant not in self._lines:  # it saves up nothing while it asks for nothing
-            level = min(self._served[other] for other in self._lines or [self._last])
+        """Queues an item for a tenant."""
+        if tenant not in self._tenant_queues:  # an idle tenant earns no credit, so it starts level with the others
+            level = min(self._served[other] for other in self._tenant_queues or [self._last_tenant])
             self._served[tenant] = max(self._served[tenant], level)
-        self._tickets[item] = ticket = FairQueueEntry(priority, next(self._numbers), tenant, weight, num_sequences, now)
-        bisect.insort(self._lines.setdefault(tenant, []), (ticket, item))
+        entry = FairQueueEntry(priority, next(self._arrival_indexes), tenant, weight, num_sequences, now)
+        self._entries[item] = entry
+        bisect.insort(self._tenant_queues.setdefault(tenant, []), (entry, item))
 
     def charge(self, tenant: str, weight: float, tokens: int) -> None:
+        """Counts tokens as served to a tenant, which moves its items back."""
         self._served[tenant] += tokens / weight
 
     def peek(self, now: float, eligible: Callable[[T], bool] = lambda item: True) -> T | None:
-        if (oldest := next(filter(eligible, self._tickets), None)) is None:
+        """Returns the eligible item that should go next, without removing it."""
+        oldest = next(filter(eligible, self._entries), None)
+        if oldest is None:
             return None
-        if self._turns % 8 == 7 and now - self._tickets[oldest].arrival_time > STARVATION_SECONDS:
+        if self._num_admitted % 8 == 7 and now - self._entries[oldest].arrival_time > STARVATION_SECONDS:
             return oldest
-        heads = filter(None, (next((own for own in line if eligible(own[1])), None) for line in self._lines.values()))
-        return min(heads, key=lambda head: (head[0].priority, self._served[head[0].tenant], head[0].arrival_index))[1]
+        heads = []  # each tenant's first eligible item, after its sort key
+        for tenant, tenant_queue in self._tenant_queues.items():
+            for entry, item in tenant_queue:
+                if eligible(item):
+                    heads.append((entry.priority, self._served[tenant], entry.arrival_index, item))
+                    break
+        return min(heads)[-1]  # arrival indexes are unique, so items are never compared
 
     def admit(self, item: T, tokens: int) -> None:
-        ticket = self._tickets[item]
-        self._turns, self._last = self._turns + 1, ticket.tenant
-        self.charge(ticket.tenant, ticket.weight, tokens)
+        """Removes an item that has been dispatched, and charges its tenant for `tokens`."""
+        entry = self._entries[item]
+        self._num_admitted = self._num_admitted + 1
+        self._last_tenant = entry.tenant
+        self.charge(entry.tenant, entry.weight, tokens)
         self.remove(item)
 
     def remove(self, item: T) -> None:
-        ticket = self._tickets.pop(item)
-        line = self._lines[ticket.tenant]
-        del line[bisect.bisect_left(line, ticket, key=lambda entry: entry[0])]
-        if not line:
-            del self._lines[ticket.tenant]
+        """Removes an item without charging its tenant."""
+        entry = self._entries.pop(item)
+        tenant_queue = self._tenant_queues[entry.tenant]
+        del tenant_queue[bisect.bisect_left(tenant_queue, entry, key=lambda pair: pair[0])]
+        if not tenant_queue:
+            del self._tenant_queues[entry.tenant]
 
     def select_to_shed(self, num_sequences: int) -> list[T]:
-        """Enough to free that many, if there are: the worst priority, then the longest line, then the newest."""
-        left, victims = {tenant: len(line) for tenant, line in self._lines.items()}, []
+        """Returns the items to shed in order to free `num_sequences`, or all items if those are too few.
 
-        def dispensable(tenant: str) -> tuple[int, float, int]:
-            ticket, _ = self._lines[tenant][left[tenant] - 1]
-            return ticket.priority, left[tenant] / ticket.weight, ticket.arrival_index
+        The worst priority goes first, then the tenant with the longest queue for its weight, then the newest item.
+        """
+        num_left = {tenant: len(tenant_queue) for tenant, tenant_queue in self._tenant_queues.items()}
+        victims = []
 
-        while num_sequences > 0 and any(left.values()):
-            tenant = max(filter(left.get, left), key=dispensable)
-            left[tenant] -= 1
-            ticket, item = self._lines[tenant][left[tenant]]
+        def shed_order(tenant: str) -> tuple[int, float, int]:
+            entry, _ = self._tenant_queues[tenant][num_left[tenant] - 1]
+            return entry.priority, num_left[tenant] / entry.weight, entry.arrival_index
+
+        while num_sequences > 0 and any(num_left.values()):
+            tenant = max(filter(num_left.get, num_left), key=shed_order)
+            num_left[tenant] -= 1
+            entry, item = self._tenant_queues[tenant][num_left[tenant]]
             victims.append(item)
-            num_sequences -= ticket.num_sequences
+            num_sequences -= entry.num_sequences
         return victims
 
 
 class TokenQuota:
-    """A bucket that holds a minute's tokens. A call that has begun always finishes, so it can go into debt."""
+    """A token bucket that holds one minute's tokens. A started call always finishes, so it can go into debt."""
 
     def __init__(self, tokens_per_minute: int, now: float) -> None:
-        self._size, self._level, self._at = tokens_per_minute, float(tokens_per_minute), now
+        self._capacity = tokens_per_minute
+        self._level = float(tokens_per_minute)
+        self._updated_at = now
 
     def spend(self, tokens: int, now: float) -> None:
-        refilled = min(self._size, self._level + (now - self._at) * self._size / 60)
-        self._level, self._at = refilled - tokens, now
+        """Refills the bucket for the time that has passed, and then takes tokens from it."""
+        refilled = min(self._capacity, self._level + (now - self._updated_at) * self._capacity / 60)
+        self._level = refilled - tokens
+        self._updated_at = now
 
     def wait_seconds(self, now: float) -> float:
-        """Seconds until it is out of debt."""
+        """Returns the seconds until the bucket is out of debt."""
         self.spend(0, now)
-        return max(0.0, -self._level) * 60 / self._size
+        return max(0.0, -self._level) * 60 / self._capacity

@@ -1,18 +1,22 @@
-"""Which replicas to start and stop next. One rule covers scaling, repair, draining and rolling changes."""
+"""Decides which replicas to start and stop next. One rule covers scaling, repair, draining and rolling updates."""
 
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-# Crowded: it has waited too long for room. Starting: it is on its way.
+# A "crowded" replica is unschedulable: it has waited too long for resources. Any other unready one is "starting".
 RolloutPhase = Literal["crowded", "starting", "ready", "stopping"]
-# Unwelcome: to be replaced if there is room. Outdated: to be replaced even if that takes its room.
+# An "unwelcome" replica is replaced if there are resources for its successor. An "outdated" one is replaced even if it
+# must stop first to free them.
 RolloutStanding = Literal["wanted", "unwelcome", "outdated"]
 
-_ONE_BY_ONE = 8  # of the replicas that go together. Any more are chosen by one sort
+# In a scale-down, this many replicas are chosen one at a time. Any more are chosen by a single, cheaper sort.
+_MAX_CHOSEN_SINGLY = 8
 
 
 class RolloutReplica(NamedTuple):
+    """A snapshot of one replica, for planning."""
+
     id: str
     phase: RolloutPhase
     standing: RolloutStanding
@@ -21,59 +25,81 @@ class RolloutReplica(NamedTuple):
 
 
 class RolloutActions(NamedTuple):
+    """How many replicas to start, and the ids of those to stop."""
+
     num_to_start: int
     to_stop: list[str]
 
 
 def plan_rollout(size: int, replicas: Sequence[RolloutReplica]) -> RolloutActions:
-    """Replacements go one by one: the new first, or the old first if the new finds no room."""
-    live = [r for r in replicas if r.phase != "stopping"]
-    wanted = [r for r in live if r.standing == "wanted"]
-    old = [r for r in live if r.standing != "wanted" and r.phase == "ready"]
-    old.sort(key=lambda r: (r.standing != "outdated", r.load))
-    stop = [r for r in live if r.standing != "wanted" and r.phase != "ready"]
+    """Returns the next actions that bring a pool toward `size` wanted replicas.
 
-    if len(wanted) > size + _ONE_BY_ONE:
-        wanted, surplus = _thin_out(wanted, size + _ONE_BY_ONE)
-        stop += surplus
+    Replicas are replaced one at a time. The new one starts first, unless it finds no resources and the old one is
+    outdated.
+    """
+    live = [replica for replica in replicas if replica.phase != "stopping"]
+    wanted = [replica for replica in live if replica.standing == "wanted"]
+    unwanted = [replica for replica in live if replica.standing != "wanted"]
+    to_replace = [replica for replica in unwanted if replica.phase == "ready"]
+    to_replace.sort(key=lambda replica: (replica.standing != "outdated", replica.load))
+    to_stop = [replica for replica in unwanted if replica.phase != "ready"]
+
+    if len(wanted) > size + _MAX_CHOSEN_SINGLY:
+        wanted, surplus = _thin_out(wanted, size + _MAX_CHOSEN_SINGLY)
+        to_stop += surplus
     while len(wanted) > size:
-        stop.append(_most_dispensable(wanted))
-        wanted.remove(stop[-1])
-    phases = [r.phase for r in wanted]
-    needless = max(0, phases.count("ready") + len(old) - size)
-    stop, old = stop + old[:needless], old[needless:]
-    calm = not stop and len(live) == len(replicas) and "starting" not in phases
-    if calm and "crowded" in phases and old and old[0].standing == "outdated":
-        return RolloutActions(0, [old[0].id])
-    return RolloutActions(max(0, min(size, size + 1 - len(old)) - len(wanted)), [r.id for r in stop])
+        victim = _most_dispensable(wanted)
+        to_stop.append(victim)
+        wanted.remove(victim)
+
+    phases = [replica.phase for replica in wanted]
+    num_replaced = max(0, phases.count("ready") + len(to_replace) - size)
+    to_stop += to_replace[:num_replaced]
+    to_replace = to_replace[num_replaced:]
+
+    is_settled = not to_stop and len(live) == len(replicas) and "starting" not in phases
+    if is_settled and "crowded" in phases and to_replace and to_replace[0].standing == "outdated":
+        return RolloutActions(0, [to_replace[0].id])
+    max_wanted = min(size, size + 1 - len(to_replace))  # the pool exceeds its size by one replica at most
+    return RolloutActions(max(0, max_wanted - len(wanted)), [replica.id for replica in to_stop])
 
 
 def _thin_out(replicas: list[RolloutReplica], size: int) -> tuple[list[RolloutReplica], list[RolloutReplica]]:
-    """Those that stay, and those that go: whole nodes, the emptiest first, but never all beside the fullest."""
-    counts = Counter(node for r in replicas for node in r.nodes)
-    size = max(size, max(counts.values(), default=0) + 2)
+    """Splits replicas into about `size` that stay and the rest, which stop.
 
-    def worth(r: RolloutReplica) -> tuple[bool, bool, int, list[str], int]:
-        fullness = max(map(counts.__getitem__, r.nodes), default=0)
-        return r.phase == "ready", r.phase != "crowded", fullness, sorted(r.nodes), r.load
+    Whole nodes are emptied, the emptiest first, but some replicas always stay outside the fullest node.
+    """
+    replicas_per_node = Counter(node for replica in replicas for node in replica.nodes)
+    size = max(size, max(replicas_per_node.values(), default=0) + 2)
 
-    ranked = sorted(replicas, key=worth, reverse=True)
+    def keep_priority(replica: RolloutReplica) -> tuple[bool, bool, int, list[str], int]:
+        fullness = max(map(replicas_per_node.__getitem__, replica.nodes), default=0)
+        return replica.phase == "ready", replica.phase != "crowded", fullness, sorted(replica.nodes), replica.load
+
+    ranked = sorted(replicas, key=keep_priority, reverse=True)
     return ranked[:size], ranked[size:]
 
 
 def _most_dispensable(replicas: list[RolloutReplica]) -> RolloutReplica:
-    """From the emptiest node, so that Ray can release it; unless the rest would then all rely on one node."""
-    counts, rest = Counter(node for r in replicas for node in r.nodes), len(replicas) - 1
-    crowded = [node for node, count in counts.items() if count >= rest > 1]
+    """Returns the replica to stop first.
 
-    def worth(r: RolloutReplica) -> tuple[bool, bool, bool, int, int]:
-        exposes = any(counts[node] - (node in r.nodes) == rest for node in crowded)
+    An unready one goes before a ready one. Next comes one from the emptiest node, so that Ray can release that node,
+    unless all the remaining replicas would then depend on a single node.
+    """
+    replicas_per_node = Counter(node for replica in replicas for node in replica.nodes)
+    num_remaining = len(replicas) - 1
+    dominant_nodes = [node for node, count in replicas_per_node.items() if count >= num_remaining > 1]
+
+    def keep_priority(replica: RolloutReplica) -> tuple[bool, bool, bool, int, int]:
+        leaves_single_node = any(
+            replicas_per_node[node] - (node in replica.nodes) == num_remaining for node in dominant_nodes
+        )
         return (
-            r.phase == "ready",
-            r.phase != "crowded",
-            exposes,
-            max(map(counts.__getitem__, r.nodes), default=0),
-            r.load,
+            replica.phase == "ready",
+            replica.phase != "crowded",
+            leaves_single_node,
+            max(map(replicas_per_node.__getitem__, replica.nodes), default=0),
+            replica.load,
         )
 
-    return min(replicas, key=worth)
+    return min(replicas, key=keep_priority)

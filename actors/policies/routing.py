@@ -1,101 +1,136 @@
-"""Which lane takes a call."""
+"""Decides which engine takes a request, and how much work an engine may be given.
+
+Each engine tells every gateway which pages enter and leave its cache, and what the other gateways have sent it. The
+`cache` policy sends a request where it costs least, in units of one pending prompt token.
+"""
 
 import itertools
 import random
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-# A token to compute delays the call itself, and then everyone behind it.
+# An uncached token delays the request itself, and then every request behind it.
 UNCACHED_COST = 4
 # A running sequence slows a newcomer about as much as this many prompt tokens would.
 SEQUENCE_COST = 48
-# Bringing an adapter delays the call, and pushes out another that its own calls would have found.
+# Loading an adapter delays the request, and evicts another adapter that later requests would have used.
 ADAPTER_COST = 8 * SEQUENCE_COST
-# However much it has cached, a lane is passed over once it is this far ahead of the least loaded.
-MAX_IMBALANCE_RATIO, IMBALANCE_SLACK_SEQUENCES = 1.5, 8
-# So is one whose running sequences hold this share of its KV pool: the call would wait there, or be preempted.
+# Whatever it has cached, an engine is skipped if it has over RATIO times the least loaded one's sequences, plus SLACK.
+MAX_IMBALANCE_RATIO = 1.5
+IMBALANCE_SLACK_SEQUENCES = 8
+# An engine is also skipped if running sequences hold more of its KV pool, since the request would wait or be preempted.
 MAX_KV_USAGE = 0.9
-# In steps' worth of tokens that a lane may owe: enough that no step goes short, and no more, since what a lane
-# has taken can no longer be reordered or shed. After a failover it is less, so that its own streams keep pace.
-MAX_PENDING_PREFILL_STEPS, MAX_PENDING_RECOMPUTE_STEPS = 3.0, 0.5
-# Up to this many lanes, a call is offered to all. Beyond it, to a few by chance and those that have its prefix.
-MAX_ENGINES_WITHOUT_SAMPLING, NUM_SAMPLED_ENGINES = 16, 8
-MAX_TRACKED_HOLDERS = 3  # that are remembered, of a page or an adapter
+# The prompt tokens that may be pending on an engine, in full steps. This is just enough to keep every step full, since
+# requests that have been dispatched can no longer be reordered or shed.
+MAX_PENDING_PREFILL_STEPS = 3.0
+# The same for streams that are recomputed after a failover. It is less, so that the engine's other streams keep pace.
+MAX_PENDING_RECOMPUTE_STEPS = 0.5
+# A pool with more engines than this is sampled; see `CandidateSampler`.
+MAX_ENGINES_WITHOUT_SAMPLING = 16
+NUM_SAMPLED_ENGINES = 8
+MAX_TRACKED_HOLDERS = 3  # engines remembered for each page or adapter
 
 T = TypeVar("T", bound=Hashable)
 
 
 class RouteCandidate(NamedTuple):
+    """A snapshot of one engine, as a place for one request."""
+
     engine_index: int
     num_sequences: int  # from all the gateways
-    pending_tokens: int  # prompt tokens that it has taken and not yet computed
-    uncached_tokens: int  # tokens that this call would add to those
-    last_used: int  # rises with each call that a gateway places
+    pending_tokens: int  # prompt tokens that the engine has been sent and has not yet computed
+    uncached_tokens: int  # tokens that this request would add to those
+    last_used: int  # higher if this gateway chose the engine more recently
     lacks_adapter: bool = False
     kv_usage: float = 0.0
 
 
 class CandidateSampler(Generic[T]):
-    """The lanes that a call is offered to, so that routing it costs no more in a larger fleet."""
+    """Picks the engines of one pool that a request is offered to, so that routing costs no more in a larger fleet.
+
+    In a large pool these are eight engines from a random position, the last three to gain the request's prefix, the
+    last three to gain its adapter, and the engine that reported most recently.
+    """
 
     def __init__(self, seed: int | None = None) -> None:
         self.engines: list[T] = []
-        self._members: set[T] = set()
-        self._holders: dict[Hashable, tuple[T, ...]] = {}  # the last to have got each page or adapter
-        self._latest: T | None = None
+        self._engine_set: set[T] = set()
+        self._holders: dict[Hashable, tuple[T, ...]] = {}  # by page key or adapter, newest first
+        self._last_reporter: T | None = None
         self._random = random.Random(seed)
 
-    def set_engines(self, lanes: list[T]) -> None:
-        self.engines, self._members = lanes, set(lanes)
+    def set_engines(self, engines: list[T]) -> None:
+        """Replaces the engines that may be sampled."""
+        self.engines = engines
+        self._engine_set = set(engines)
 
     def apply_cache_changes(
-        self, lane: T, changes: Mapping[int, bool] | Mapping[str, bool] | Mapping[Hashable, bool]
+        self, engine: T, changes: Mapping[int, bool] | Mapping[str, bool] | Mapping[Hashable, bool]
     ) -> None:
-        """The last lane to be heard from is always drawn: if calls are waiting, it is the one that may have room."""
-        self._latest = lane
+        """Records the page keys or adapters that an engine has gained (True) or lost (False).
+
+        The engine also joins every sample until another reports: if requests are waiting, it is the one that may have
+        room.
+        """
+        self._last_reporter = engine
         for key, present in changes.items():
-            others = [other for other in self._holders.pop(key, ()) if other != lane]
-            if holders := (lane, *others[: MAX_TRACKED_HOLDERS - 1]) if present else tuple(others):
+            others = [other for other in self._holders.pop(key, ()) if other != engine]
+            holders = (engine, *others[: MAX_TRACKED_HOLDERS - 1]) if present else tuple(others)
+            if holders:
                 self._holders[key] = holders
 
     def sample(self, keys: Sequence[int], adapter: str = "") -> list[T]:
-        """`keys` are of the call's pages, in order."""
+        """Returns the engines to consider for a request that has these page keys, in order, and this adapter."""
         if len(self.engines) <= MAX_ENGINES_WITHOUT_SAMPLING:
             return self.engines
         last = self._random.randrange(len(self.engines))
-        drawn = [self.engines[last - back] for back in range(NUM_SAMPLED_ENGINES)]
-        held = (self._holders.get(key, ()) for key in reversed(keys))
-        cached = next((holders for holders in held if not self._members.isdisjoint(holders)), ())
-        for lane in (*cached, *self._holders.get(adapter, ()), self._latest):
-            if lane is not None and lane in self._members and lane not in drawn:
-                drawn.append(lane)
-        return drawn
+        sampled = [self.engines[last - offset] for offset in range(NUM_SAMPLED_ENGINES)]
+        holders_by_page = (self._holders.get(key, ()) for key in reversed(keys))
+        prefix_holders = next((holders for holders in holders_by_page if not self._engine_set.isdisjoint(holders)), ())
+        for engine in (*prefix_holders, *self._holders.get(adapter, ()), self._last_reporter):
+            if engine is not None and engine in self._engine_set and engine not in sampled:
+                sampled.append(engine)
+        return sampled
 
 
 def has_enough_prefill_work(pending_tokens: Iterable[int], max_num_batched_tokens: int) -> bool:
-    """Of a lane that owes those prompt tokens, oldest first. The first call may be nearly done."""
+    """Returns whether an engine has enough prompt tokens pending that it should be sent no more.
+
+    `pending_tokens` has one count for each stream, oldest first. The oldest is ignored, since it may be nearly done.
+    """
     return sum(itertools.islice(pending_tokens, 1, None)) >= MAX_PENDING_PREFILL_STEPS * max_num_batched_tokens
 
 
-def admission_limit(sequences: int) -> int:
-    """Of a lane that runs that many in a step. A few more wait there, so that no step runs with a seat empty."""
-    return sequences * 9 // 8
+def admission_limit(max_num_seqs: int) -> int:
+    """Returns how many sequences may be sent to an engine that runs `max_num_seqs` in a step.
+
+    An eighth more wait on the engine, so that a finished sequence is replaced in the next step.
+    """
+    return max_num_seqs * 9 // 8
 
 
 def route_cache_aware(candidates: Sequence[RouteCandidate]) -> RouteCandidate:
-    """Ties take turns, so that new conversations spread over all the caches."""
-    candidates = [c for c in candidates if c.kv_usage <= MAX_KV_USAGE] or candidates
-    limit = MAX_IMBALANCE_RATIO * min(c.num_sequences for c in candidates) + IMBALANCE_SLACK_SEQUENCES
+    """Returns the cheapest candidate that is not overloaded.
 
-    def cost(c: RouteCandidate) -> tuple[bool, int, int]:
-        own = UNCACHED_COST * c.uncached_tokens + ADAPTER_COST * c.lacks_adapter
-        return c.num_sequences > limit, own + c.pending_tokens + SEQUENCE_COST * c.num_sequences, c.last_used
+    A tie goes to the least recently used, so that new conversations spread over all the caches.
+    """
+    candidates = [candidate for candidate in candidates if candidate.kv_usage <= MAX_KV_USAGE] or candidates
+    fewest_sequences = min(candidate.num_sequences for candidate in candidates)
+    max_sequences = MAX_IMBALANCE_RATIO * fewest_sequences + IMBALANCE_SLACK_SEQUENCES
 
-    return min(candidates, key=cost)
+    def sort_key(candidate: RouteCandidate) -> tuple[bool, int, int]:
+        cost = UNCACHED_COST * candidate.uncached_tokens
+        cost += candidate.pending_tokens + SEQUENCE_COST * candidate.num_sequences
+        if candidate.lacks_adapter:
+            cost += ADAPTER_COST
+        return candidate.num_sequences > max_sequences, cost, candidate.last_used
+
+    return min(candidates, key=sort_key)
 
 
 def route_round_robin(candidates: Sequence[RouteCandidate]) -> RouteCandidate:
-    return min(candidates, key=lambda c: c.last_used)
+    """Returns the least recently used candidate."""
+    return min(candidates, key=lambda candidate: candidate.last_used)
 
 
 ROUTING_POLICIES: dict[str, Callable[[Sequence[RouteCandidate]], RouteCandidate]] = {

@@ -1,8 +1,8 @@
-"""Passing streams on from a prefill replica to a decode replica.
+"""Moves streams from a prefill replica to a decode replica.
 
-A decode lane is chosen as soon as the prompt is placed, and pulls its pages as they are computed. At the first token
-the stream moves, as in a hand-over. Until it has moved it runs on where it is, so nothing is lost if the decode
-pool is full, empty or fails.
+A decode engine is chosen as soon as the prompt is dispatched, and copies its KV pages as they are computed. At the
+first token the stream migrates. Until then it keeps running on the prefill engine, so nothing is lost if the decode
+pool is full or empty, or fails.
 """
 
 import asyncio
@@ -14,54 +14,72 @@ from shoal.actors.gateway.routing.stream import RequestStream
 from shoal.actors.protocol import engine_messages
 
 
-async def forward_to_decode_pool(dispatcher: Router, source: EngineClient) -> None:
-    """Until it is cancelled."""
-    moving: dict[RequestStream, asyncio.Task[None]] = {}
+async def forward_to_decode_pool(router: Router, source: EngineClient) -> None:
+    """Starts a transfer for each stream on a prefill engine that needs one. This runs until it is cancelled."""
+    transfers: dict[RequestStream, asyncio.Task[None]] = {}
     async with asyncio.TaskGroup() as tasks:
         while await source.outputs_received.wait():
-            for stream in source.streams.keys() - moving.keys():
-                if stream.needs_decode and (lanes := _decoders(dispatcher, source, stream)):
-                    target, _ = dispatcher.choose_engine(stream, lanes)
-                    release = target.reserve_capacity(stream)
-                    moving[stream] = tasks.create_task(_follow(dispatcher, source, stream, target))
-                    moving[stream].add_done_callback(release)
-                    moving[stream].add_done_callback(functools.partial(moving.pop, stream))
+            for stream in source.streams.keys() - transfers.keys():
+                if not stream.needs_decode:
+                    continue
+                candidates = _decode_candidates(router, source, stream)
+                if not candidates:
+                    continue
+                target, _ = router.selector.choose(stream, candidates, router.settings.routing)
+                release_capacity = target.reserve_capacity(stream)
+                transfer = tasks.create_task(_try_transfer(router, source, stream, target))
+                transfers[stream] = transfer
+                transfer.add_done_callback(release_capacity)
+                transfer.add_done_callback(functools.partial(transfers.pop, stream))
 
 
-def _decoders(dispatcher: Router, source: EngineClient, stream: RequestStream) -> list[EngineClient]:
-    """Its numerics change only if the settings ask for that; and not if it came here because they were all gone."""
-    lanes = [lane for lane in dispatcher.engines.shortlist(stream) if not lane.is_prefill]
-    alike = [lane for lane in lanes if lane.info.model_hash == source.info.model_hash]
-    if not alike and stream.is_disaggregated and dispatcher.settings.has_mixed_layouts:
-        alike = [lane for lane in lanes if lane.info.kv_compat_hash == source.info.kv_compat_hash]
-    return [lane for lane in alike if lane.has_capacity(stream.priority, stream.adapter)]
+def _decode_candidates(router: Router, source: EngineClient, stream: RequestStream) -> list[EngineClient]:
+    """Returns the decode engines that can take over a stream and have room for it.
+
+    They must have the source's numerics, unless the settings give the two pools different layouts. Even then, a stream
+    that is on a prefill engine only because no decode engine was available keeps its numerics.
+    """
+    engines = [engine for engine in router.engines.shortlist(stream) if not engine.is_prefill]
+    compatible = [engine for engine in engines if engine.info.model_hash == source.info.model_hash]
+    if not compatible and stream.is_disaggregated and router.settings.has_mixed_layouts:
+        compatible = [engine for engine in engines if engine.info.kv_compat_hash == source.info.kv_compat_hash]
+    return [engine for engine in compatible if engine.has_capacity(stream.priority, stream.adapter)]
 
 
-async def _follow(dispatcher: Router, source: EngineClient, stream: RequestStream, target: EngineClient) -> None:
-    """One attempt."""
+async def _try_transfer(router: Router, source: EngineClient, stream: RequestStream, target: EngineClient) -> None:
+    """Tries once to copy a stream's pages to the target during its prefill, and to move it at its first token."""
+    submission = source.streams.get(stream)
+    prefilled_by = b"" if source.info.model_hash == target.info.model_hash else source.info.model_hash
 
-    def goes_on() -> bool:
-        here = stream in source.streams and source.streams[stream] == submission
-        return here and dispatcher.engines.is_available(target) and not (dispatcher.is_fully_paused or stream.nan_retry)
+    def can_continue() -> bool:
+        is_same_attempt = stream in source.streams and source.streams[stream] == submission
+        is_blocked = router.is_fully_paused or stream.nan_retry
+        return is_same_attempt and router.engines.is_available(target) and not is_blocked
 
-    async def bring(prompt_only: bool) -> int:
-        """Gives the leading pages that the target now has."""
-        if not (prepared := await target.prefetch_kv(stream, source, origin, prompt_only)):
+    async def copy_pages(prompt_only: bool) -> int:
+        """Copies pages, and returns how many leading pages the target now has."""
+        prepared = await target.prefetch_kv(stream, source, prefilled_by, prompt_only)
+        if not prepared:
             return 0
-        dispatcher.meter.record_kv_transfer(prepared.fetched_bytes)
+        router.meter.record_kv_transfer(prepared.fetched_bytes)
         return prepared.num_cached_pages
 
-    submission, asked, brought = source.streams.get(stream), 0, 0
-    origin = b"" if source.info.model_hash == target.info.model_hash else source.info.model_hash
-    while goes_on() and stream in source.pending_tokens:
-        if (computed := source.num_cached_pages(stream)) > asked:
-            asked, brought = computed, await bring(prompt_only=True)
+    num_requested_pages = 0
+    num_copied_pages = 0
+    while can_continue() and stream in source.pending_tokens:
+        num_computed_pages = source.num_cached_pages(stream)
+        if num_computed_pages > num_requested_pages:
+            num_requested_pages = num_computed_pages
+            num_copied_pages = await copy_pages(prompt_only=True)
         else:
             await source.outputs_received.wait()
-    if goes_on() and stream.num_tokens // target.info.page_size - brought > engine_messages.MAX_MIGRATION_TAIL_PAGES:
-        await bring(prompt_only=False)
-    if goes_on():
-        if origin:
-            stream.switch_numerics(target.info.model_hash, origin)
-        dispatcher.dispatch(stream, target, 0)
-        dispatcher.meter.record_moved("prefilled", len(stream.unfinished))
+    if not can_continue():
+        return
+    num_missing_pages = stream.num_tokens // target.info.page_size - num_copied_pages
+    if num_missing_pages > engine_messages.MAX_MIGRATION_TAIL_PAGES:
+        await copy_pages(prompt_only=False)
+    if can_continue():
+        if prefilled_by:
+            stream.switch_numerics(target.info.model_hash, prefilled_by)
+        router.dispatch(stream, target, 0)
+        router.meter.record_moved("prefilled", len(stream.unfinished))

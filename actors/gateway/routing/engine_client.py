@@ -1,178 +1,221 @@
-"""One scheduler of a replica, as a gateway knows it. A replica has just one, unless attention is data-parallel."""
+"""The gateway's side of its connection to one engine.
+
+An engine is one scheduler and its ranks. A replica has a single engine, unless its attention is data-parallel.
+"""
 
 import asyncio
 import bisect
 import itertools
 import math
-import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from shoal.actors.gateway.routing.stream import Attempt, AttemptOutcome, RequestStream
+from shoal.actors.gateway.routing.stream import AttemptOutcome, InFlightRequest, RequestStream
 from shoal.actors.policies.routing import (
     MAX_PENDING_RECOMPUTE_STEPS,
     RouteCandidate,
     admission_limit,
     has_enough_prefill_work,
 )
-from shoal.actors.protocol import connection, engine_messages
+from shoal.actors.protocol import engine_messages
+from shoal.actors.protocol.connection import Connection
 from shoal.actors.protocol.control import Heartbeat
 from shoal.engine.request import TokenOutput
 
 
-@dataclass(frozen=True, slots=True)
-class InFlightRequest:
-    """A request in a lane, with all that its outputs are added to."""
-
-    id: str  # its own, not the one on the wire
-    stream: RequestStream
-    attempt: Attempt
-    output_tokens: list[int]  # the request's
-
-
 class EngineClient:
+    """Sends streams to one engine, and tracks that engine's load, prefix cache and loaded adapters."""
+
     def __init__(
         self,
-        report: Heartbeat,
-        number: int,
-        peer: connection.Connection[engine_messages.ToGateway, engine_messages.ToEngine],
+        heartbeat: Heartbeat,
+        dp_rank: int,
+        connection: Connection[engine_messages.ToGateway, engine_messages.ToEngine],
     ) -> None:
-        self.replica_id, self.is_prefill, self.dp_rank, self.connection = report.id, report.is_prefill, number, peer
-        self.info = info = report.engines[number]
-        self.cached_page_keys: set[int] = set()
-        self.cache_revision = 0  # of that, and of its hash
-        self.outputs_received = asyncio.Event()  # it wakes those who wait, and is never left set
-        self.streams: dict[RequestStream, int] = {}  # each with the number of its submission
-        self.pending_tokens: dict[
-            RequestStream, int
-        ] = {}  # those that have had no output here, with their uncached tokens
-        self.num_incoming_sequences = 0  # sequences whose pages are on their way here
-        self.last_used = -1
-        self.silent_ticks = 0
+        self.replica_id = heartbeat.id
+        self.is_prefill = heartbeat.is_prefill
+        self.dp_rank = dp_rank
+        self.connection = connection
+        self.info = heartbeat.engines[dp_rank]
+        self.last_used = -1  # the number of the last routing choice that picked this engine
+        self.silent_ticks = 0  # router ticks since the engine's last message
         self.is_draining = False
-        self._pace = math.ceil(MAX_PENDING_RECOMPUTE_STEPS * info.max_num_batched_tokens)
+        self.outputs_received = asyncio.Event()  # pulsed for each `EngineOutputs`, and never left set
+        # The chunk size of a resumed stream, and the most that may be pending for another to be sent.
+        self._max_recompute_tokens = math.ceil(MAX_PENDING_RECOMPUTE_STEPS * self.info.max_num_batched_tokens)
+
+        # What the engine has reported.
+        self.cached_page_keys: set[int] = set()
+        self.cache_revision = 0  # rises whenever the cached pages or the model hash change
+        self.loaded_adapters = frozenset[str]()
+        self.kv_usage = 0.0
+        self._other_gateways = engine_messages.OtherGatewaysLoad()
+        self._num_acknowledged = 0  # submissions that the engine has received
+
+        # What this gateway has sent.
+        self.streams: dict[RequestStream, int] = {}  # each with the number of its submission
+        self.pending_tokens: dict[RequestStream, int] = {}  # uncached tokens of the streams with no output here yet
+        self.num_incoming_sequences = 0  # sequences whose KV pages are being copied here
         self._requests: dict[str, InFlightRequest] = {}  # by wire id
-        self._kinds = Counter[tuple[int, str]]()  # of those, by priority and adapter
-        self.loaded_adapters = frozenset[str]()  # that it has ready
-        self._others, self.kv_usage = engine_messages.OtherGatewaysLoad(), 0.0
-        self._submitted = self._taken = 0
+        self._request_counts = Counter[tuple[int, str]]()  # by priority and adapter
+        self._num_submitted = 0
         self._tickets = itertools.count()
-        self._preparing: dict[int, asyncio.Future[engine_messages.MigrationPrepared | None]] = {}
+        self._prefetches: dict[int, asyncio.Future[engine_messages.MigrationPrepared | None]] = {}  # by ticket
+
+    # Load and cache
 
     def has_capacity(self, priority: int, adapter: str = "") -> bool:
-        """Sequences of a worse priority do not count: the engine puts them behind, or preempts them. Those that wait
-        for an adapter have as many seats again, which only they need."""
-        ready, waiting = self.num_incoming_sequences, 0
-        for (level, theirs), count in self._kinds.items():
-            if level <= priority:
-                ready, waiting = (ready + count, waiting) if self.is_adapter_ready(theirs) else (ready, waiting + count)
-        own = ready if self.is_adapter_ready(adapter) else max(ready, waiting)
-        seats = admission_limit(self.info.max_num_seqs)
-        return own + self._others.num_sequences < seats or own < seats / (1 + self._others.num_gateways)
+        """Returns whether the engine may be sent more sequences with this priority and adapter.
+
+        Sequences of a worse priority do not count, since the engine queues them behind or preempts them. Sequences that
+        wait for an adapter have a second limit of the same size, which applies only to them. A gateway may always use
+        its equal share of the limit, whatever the other gateways have sent.
+        """
+        num_runnable = self.num_incoming_sequences
+        num_awaiting_adapter = 0
+        for (other_priority, other_adapter), count in self._request_counts.items():
+            if other_priority > priority:
+                continue
+            if self.is_adapter_ready(other_adapter):
+                num_runnable += count
+            else:
+                num_awaiting_adapter += count
+        num_local = num_runnable if self.is_adapter_ready(adapter) else max(num_runnable, num_awaiting_adapter)
+        limit = admission_limit(self.info.max_num_seqs)
+        others = self._other_gateways
+        return num_local + others.num_sequences < limit or num_local < limit / (1 + others.num_gateways)
 
     def has_prefill_capacity(self, stream: RequestStream) -> bool:
-        """Calls that wait for an adapter take no rows, so they hold back no other."""
-        owed = [
-            n
-            for one, n in self.pending_tokens.items()
-            if one.priority <= stream.priority and self.is_adapter_ready(one.adapter)
+        """Returns whether few enough prompt tokens are pending ahead of the stream for it to be sent now.
+
+        Streams that wait for an adapter use none of a step's tokens, so they do not count.
+        """
+        tokens_ahead = [
+            num_tokens
+            for other, num_tokens in self.pending_tokens.items()
+            if other.priority <= stream.priority and self.is_adapter_ready(other.adapter)
         ]
         if stream.num_attempts:
-            return sum(owed) < self._pace
-        return not has_enough_prefill_work(owed, self.info.max_num_batched_tokens)
+            return sum(tokens_ahead) < self._max_recompute_tokens
+        return not has_enough_prefill_work(tokens_ahead, self.info.max_num_batched_tokens)
 
     def num_cached_pages(self, stream: RequestStream) -> int:
-        return bisect.bisect_left(
-            stream.short_page_keys(self.info), True, key=lambda key: key not in self.cached_page_keys
-        )
+        """Returns how many of the stream's leading pages are in the engine's prefix cache."""
+        keys = stream.short_page_keys(self.info)
+        return bisect.bisect_left(keys, True, key=lambda key: key not in self.cached_page_keys)
 
     def num_uncached_tokens(self, stream: RequestStream) -> int:
-        """Pages that calls ahead of it are about to compute count as cached."""
-        keys, pages = stream.short_page_keys(self.info), self.num_cached_pages(stream)
+        """Returns the tokens that the engine would compute. Pages that pending streams will compute count as cached."""
+        keys = stream.short_page_keys(self.info)
+        num_pages = self.num_cached_pages(stream)
         for other in self.pending_tokens:
-            theirs = other.short_page_keys(self.info)
-            while pages < min(len(keys), len(theirs)) and keys[pages] == theirs[pages]:
-                pages += 1
-        return stream.num_tokens - pages * self.info.page_size
+            other_keys = other.short_page_keys(self.info)
+            while num_pages < min(len(keys), len(other_keys)) and keys[num_pages] == other_keys[num_pages]:
+                num_pages += 1
+        return stream.num_tokens - num_pages * self.info.page_size
 
-    def make_candidate(self, number: int, stream: RequestStream) -> RouteCandidate:
-        sequences = len(self._requests) + self.num_incoming_sequences + self._others.num_sequences
-        owed = sum(self.pending_tokens.values()) + self._others.pending_tokens
-        lacks = not (
-            self.is_adapter_ready(stream.adapter)
-            or any(other.adapter == stream.adapter for other in self.pending_tokens)
+    def make_candidate(self, index: int, stream: RequestStream) -> RouteCandidate:
+        """Returns the snapshot by which a routing policy judges this engine for the stream."""
+        will_have_adapter = self.is_adapter_ready(stream.adapter) or any(
+            other.adapter == stream.adapter for other in self.pending_tokens
         )
+        num_sequences = len(self._requests) + self.num_incoming_sequences + self._other_gateways.num_sequences
+        pending_tokens = sum(self.pending_tokens.values()) + self._other_gateways.pending_tokens
+        uncached_tokens = self.num_uncached_tokens(stream)
         return RouteCandidate(
-            number, sequences, owed, self.num_uncached_tokens(stream), self.last_used, lacks, self.kv_usage
+            index, num_sequences, pending_tokens, uncached_tokens, self.last_used, not will_have_adapter, self.kv_usage
         )
 
     def is_adapter_ready(self, adapter: str) -> bool:
+        """Returns whether the adapter is loaded. The base model, "", always is."""
         return not adapter or adapter in self.loaded_adapters
 
-    def submit(self, stream: RequestStream, uncached: int, donor: engine_messages.KVSource | None) -> None:
-        moving = stream.num_attempts > 0
-        leg = Attempt(self.replica_id, self.info.address.host, time.monotonic())
-        stream.attempts.append(leg)
-        stream.model_hash = stream.model_hash or self.info.model_hash
-        stream.is_disaggregated |= stream.needs_prefill and self.is_prefill
-        self._submitted += 1
-        self.streams[stream], self.pending_tokens[stream] = self._submitted, uncached
-        for request in stream.unfinished.values():
-            self._requests[stream.wire_id(request.id)] = InFlightRequest(request.id, stream, leg, request.output)
-        self._kinds[stream.priority, stream.adapter] += len(stream.unfinished)
-        self.connection.send(
-            engine_messages.SubmitRequests.from_requests(
-                stream.build_engine_requests(self._pace if moving else None), uncached, donor
-            )
-        )
+    def is_unresponsive(self, rank_timeout: float) -> bool:
+        """Returns whether the engine has been silent for a quarter of `rank_timeout`, and at least a second.
+
+        Moving a stream needlessly costs only time, so a gateway gives up sooner than the controller does.
+        """
+        return self.silent_ticks > math.ceil(max(1, rank_timeout / 4) / engine_messages.KEEPALIVE_SECONDS)
+
+    # Requests and outputs
+
+    def submit(
+        self, stream: RequestStream, num_uncached_tokens: int, kv_source: engine_messages.KVSource | None
+    ) -> None:
+        """Sends a stream's unfinished requests. `kv_source` is a peer from which the engine may copy their prefix."""
+        max_chunk_tokens = self._max_recompute_tokens if stream.num_attempts else None
+        self._requests.update(stream.start_attempt(self.replica_id, self.info, self.is_prefill))
+        self._num_submitted += 1
+        self.streams[stream] = self._num_submitted
+        self.pending_tokens[stream] = num_uncached_tokens
+        self._request_counts[stream.priority, stream.adapter] += len(stream.unfinished)
+        requests = stream.build_engine_requests(max_chunk_tokens)
+        self.connection.send(engine_messages.SubmitRequests.from_requests(requests, num_uncached_tokens, kv_source))
 
     def has_acknowledged(self, stream: RequestStream) -> bool:
-        """Not if the lane was dead already when the stream was sent, as when a node takes several with it."""
-        return self.streams[stream] <= self._taken
+        """Returns whether the engine acknowledged the stream. Only then does its crash count against the stream.
 
-    def release(self, stream: RequestStream, ids: list[str], outcome: AttemptOutcome) -> None:
-        """Of requests that are still among the stream's unfinished."""
-        sent = [stream.wire_id(request_id) for request_id in ids]
-        for wire_id in sent:
+        The engine may have been dead already when the stream was sent, as when a node fails with several replicas.
+        """
+        return self.streams[stream] <= self._num_acknowledged
+
+    def release(self, stream: RequestStream, request_ids: list[str], outcome: AttemptOutcome) -> None:
+        """Forgets requests, and aborts them on the engine unless they finished there.
+
+        The requests must still be in `stream.unfinished`. Releasing all of them ends the stream's attempt.
+        """
+        wire_ids = [stream.wire_id(request_id) for request_id in request_ids]
+        for wire_id in wire_ids:
             del self._requests[wire_id]
-        kind = stream.priority, stream.adapter
-        self._kinds[kind] -= len(ids)
-        if self._kinds[kind] <= 0:
-            del self._kinds[kind]
-        if len(ids) == len(stream.unfinished):
+        kind = (stream.priority, stream.adapter)
+        self._request_counts[kind] -= len(request_ids)
+        if self._request_counts[kind] <= 0:
+            del self._request_counts[kind]
+        if len(request_ids) == len(stream.unfinished):
             del self.streams[stream]
             self.pending_tokens.pop(stream, None)
-            stream.attempts[-1].end_time, stream.attempts[-1].outcome = time.monotonic(), outcome
+            stream.end_attempt(outcome)
         if outcome != "finished":
-            self.connection.send(engine_messages.AbortRequests(sent))
+            self.connection.send(engine_messages.AbortRequests(wire_ids))
 
     def match_output(self, output: TokenOutput) -> InFlightRequest | None:
-        """Finds an output's request, and gives the output that one's own id. None if it has been aborted or moved."""
-        sent = self._requests.get(output.id)
-        if sent:
-            output.id = sent.id
-            self.pending_tokens.pop(sent.stream, None)
-        return sent
+        """Returns an output's request, and replaces the output's wire id with that request's id.
 
-    def update_state(self, news: engine_messages.EngineOutputs) -> None:
-        self._others, self._taken, self.kv_usage = news.other_gateways, news.num_submits, news.kv_usage
-        self.loaded_adapters = self.loaded_adapters if news.adapters is None else news.adapters
-        self.cache_revision += bool(news.cache_changes) or news.model_hash != self.info.model_hash
-        if news.model_hash != self.info.model_hash:
-            self.info = replace(self.info, model_hash=news.model_hash, kv_compat_hash=news.kv_compat_hash)
+        Returns None if the request has been aborted or moved.
+        """
+        request = self._requests.get(output.id)
+        if request:
+            output.id = request.id
+            self.pending_tokens.pop(request.stream, None)
+        return request
+
+    def update_state(self, message: engine_messages.EngineOutputs) -> None:
+        """Applies everything in a message but its outputs: load, adapters, new weights and cache changes."""
+        self._other_gateways = message.other_gateways
+        self._num_acknowledged = message.num_submits
+        self.kv_usage = message.kv_usage
+        if message.adapters is not None:
+            self.loaded_adapters = message.adapters
+        weights_changed = message.model_hash != self.info.model_hash
+        if message.cache_changes or weights_changed:
+            self.cache_revision += 1
+        if weights_changed:
+            self.info = replace(self.info, model_hash=message.model_hash, kv_compat_hash=message.kv_compat_hash)
             for stream in self.streams:
-                stream.model_hash, stream.weights_changed = (
-                    stream.model_hash if stream.nan_retry else news.model_hash,
-                    True,
-                )
-        for key, present in news.cache_changes.items():
-            (self.cached_page_keys.add if present else self.cached_page_keys.discard)(key)
+                stream.record_weight_change(message.model_hash)
+        for key, is_cached in message.cache_changes.items():
+            if is_cached:
+                self.cached_page_keys.add(key)
+            else:
+                self.cached_page_keys.discard(key)
         self.outputs_received.set()
         self.outputs_received.clear()
 
+    # Migration
+
     def reserve_capacity(self, stream: RequestStream) -> Callable[..., None]:
-        """Keeps seats for it, until the result is called."""
+        """Reserves room for a stream that will migrate here. Returns the function that releases the room."""
         count = len(stream.unfinished)
 
         def release(*_: object) -> None:
@@ -184,33 +227,34 @@ class EngineClient:
     async def prefetch_kv(
         self, stream: RequestStream, source: "EngineClient", prefilled_by: bytes = b"", prompt_only: bool = False
     ) -> engine_messages.MigrationPrepared | None:
-        """Has the stream's KV brought here. Gives None if this lane was lost."""
-        ticket, requests = next(self._tickets), stream.build_engine_requests(self._pace)
-        self._preparing[ticket] = done = asyncio.Future[engine_messages.MigrationPrepared | None]()
-        if prompt_only:  # with no output, nothing that is missing is computed
-            requests = [replace(requests[0], prompt=requests[0].prompt + requests[0].output, output=[])]
+        """Has this engine copy a stream's KV pages from `source`. Returns None if this engine is lost meanwhile.
+
+        `prefilled_by` is the source's model hash, if that differs. With `prompt_only`, the engine copies what the
+        source has so far and computes none of the missing pages.
+        """
+        requests = stream.build_engine_requests(self._max_recompute_tokens)
+        if prompt_only:  # the engine computes missing pages only for a request that has output
+            first = requests[0]
+            requests = [replace(first, prompt=first.prompt + first.output, output=[])]
+        ticket = next(self._tickets)
+        reply = asyncio.Future[engine_messages.MigrationPrepared | None]()
+        self._prefetches[ticket] = reply
+        submission = engine_messages.SubmitRequests.from_requests(requests)
         self.connection.send(
-            engine_messages.PrepareMigration(
-                ticket,
-                engine_messages.SubmitRequests.from_requests(requests),
-                source.info,
-                stream.weights_changed,
-                prefilled_by,
-            )
+            engine_messages.PrepareMigration(ticket, submission, source.info, stream.weights_changed, prefilled_by)
         )
         try:
-            return await done
+            return await reply
         finally:
-            del self._preparing[ticket]
+            del self._prefetches[ticket]
 
-    def on_kv_prefetched(self, ticket: int, answer: engine_messages.MigrationPrepared | None) -> None:
-        if (done := self._preparing.get(ticket)) and not done.done():
-            done.set_result(answer)
+    def on_kv_prefetched(self, ticket: int, result: engine_messages.MigrationPrepared | None) -> None:
+        """Completes the `prefetch_kv` call with that ticket, if it is still waiting."""
+        reply = self._prefetches.get(ticket)
+        if reply and not reply.done():
+            reply.set_result(result)
 
     def cancel_prefetches(self) -> None:
-        for ticket in self._preparing:
+        """Makes every waiting `prefetch_kv` call return None."""
+        for ticket in self._prefetches:
             self.on_kv_prefetched(ticket, None)
-
-    def is_unresponsive(self, rank_timeout: float) -> bool:
-        """Moving a stream needlessly costs only time, so a gateway waits less than the controller does."""
-        return self.silent_ticks > math.ceil(max(1, rank_timeout / 4) / engine_messages.KEEPALIVE_SECONDS)

@@ -1,6 +1,6 @@
-"""One model's lanes at a gateway: which are open, and which of them are worth a look for a call."""
+"""Tracks one model's engines at a gateway: which are available, and which are worth considering for a stream."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator
 
 from shoal.actors.gateway.routing.engine_client import EngineClient
 from shoal.actors.gateway.routing.stream import RequestStream
@@ -9,12 +9,14 @@ from shoal.actors.protocol import engine_messages
 
 
 class EnginePool:
+    """The set of connected engines, with one `CandidateSampler` for the prefill pool and one for the other engines."""
+
     def __init__(self) -> None:
-        self.available: list[EngineClient] = []
-        self._all: dict[EngineClient, None] = {}
-        self._is_open: set[EngineClient] = set()
-        self._coming: dict[RequestStream, tuple[EngineClient, list[int]]] = {}
-        self._pools = {prefills: CandidateSampler[EngineClient]() for prefills in (False, True)}
+        self.available: list[EngineClient] = []  # the engines that are responsive and not draining
+        self._available_set: set[EngineClient] = set()
+        self._all: dict[EngineClient, None] = {}  # an ordered set
+        self._placements: dict[RequestStream, tuple[EngineClient, list[int]]] = {}  # each with its page keys
+        self._pools = {is_prefill: CandidateSampler[EngineClient]() for is_prefill in (False, True)}
 
     def __iter__(self) -> Iterator[EngineClient]:
         return iter(self._all)
@@ -22,69 +24,81 @@ class EnginePool:
     def __len__(self) -> int:
         return len(self._all)
 
-    def is_available(self, lane: EngineClient) -> bool:
-        return lane in self._is_open
+    def is_available(self, engine: EngineClient) -> bool:
+        """Returns whether the engine was available at the last `refresh_available`."""
+        return engine in self._available_set
 
-    def has_pool(self, prefills: bool) -> bool:
-        return bool(self._pools[prefills].engines)
+    def has_pool(self, is_prefill: bool) -> bool:
+        """Returns whether the prefill pool, or else the decode pool, has an available engine."""
+        return bool(self._pools[is_prefill].engines)
 
-    def add(self, lanes: list[EngineClient]) -> None:
-        for lane in lanes:
-            self._all[lane] = None
-            self._pools[lane.is_prefill].apply_cache_changes(
-                lane, dict.fromkeys((*lane.cached_page_keys, *lane.loaded_adapters), True)
-            )
+    def add(self, engines: list[EngineClient]) -> None:
+        """Adds engines, and indexes their cached pages and loaded adapters."""
+        for engine in engines:
+            self._all[engine] = None
+            self._index(engine, (*engine.cached_page_keys, *engine.loaded_adapters), is_cached=True)
 
-    def remove(self, lanes: list[EngineClient]) -> None:
-        for lane in lanes:
-            del self._all[lane]
-            self._pools[lane.is_prefill].apply_cache_changes(
-                lane, dict.fromkeys((*lane.cached_page_keys, *lane.loaded_adapters), False)
-            )
+    def remove(self, engines: list[EngineClient]) -> None:
+        """Removes engines, and their entries in the index."""
+        for engine in engines:
+            del self._all[engine]
+            self._index(engine, (*engine.cached_page_keys, *engine.loaded_adapters), is_cached=False)
+
+    def _index(self, engine: EngineClient, keys: Iterable[Hashable], is_cached: bool) -> None:
+        """Tells the engine's sampler that the engine has gained or lost these page keys or adapters."""
+        self._pools[engine.is_prefill].apply_cache_changes(engine, dict.fromkeys(keys, is_cached))
 
     def refresh_available(self, rank_timeout: float) -> None:
-        """For whenever a lane may have opened or closed."""
-        self.available = [lane for lane in self._all if not (lane.is_draining or lane.is_unresponsive(rank_timeout))]
-        self._is_open = set(self.available)
-        for prefills, pool in self._pools.items():
-            pool.set_engines([lane for lane in self.available if lane.is_prefill == prefills])
+        """Recomputes `available`. It must be called whenever an engine may have become available or unavailable."""
+        self.available = [
+            engine for engine in self._all if not (engine.is_draining or engine.is_unresponsive(rank_timeout))
+        ]
+        self._available_set = set(self.available)
+        for is_prefill, pool in self._pools.items():
+            pool.set_engines([engine for engine in self.available if engine.is_prefill == is_prefill])
 
-    def update_state(self, lane: EngineClient, news: engine_messages.EngineOutputs) -> None:
-        pool = self._pools[lane.is_prefill]
-        pool.apply_cache_changes(lane, news.cache_changes)
-        if news.adapters is not None:
-            pool.apply_cache_changes(
-                lane, {adapter: adapter in news.adapters for adapter in news.adapters ^ lane.loaded_adapters}
-            )
-        lane.update_state(news)
+    def update_state(self, engine: EngineClient, message: engine_messages.EngineOutputs) -> None:
+        """Applies a message's cache and adapter changes to the index, and then to the engine's client."""
+        pool = self._pools[engine.is_prefill]
+        pool.apply_cache_changes(engine, message.cache_changes)
+        if message.adapters is not None:
+            changed = message.adapters ^ engine.loaded_adapters
+            pool.apply_cache_changes(engine, {adapter: adapter in message.adapters for adapter in changed})
+        engine.update_state(message)
 
-    def track_placement(self, stream: RequestStream, lane: EngineClient | None) -> None:
-        """A lane counts as having a stream's pages from when it is sent there, so that calls with one prompt meet.
-        None is for when the stream has left."""
-        if stream in self._coming:
-            before, keys = self._coming.pop(stream)
-            gone = (key for key in keys if key not in before.cached_page_keys or before not in self._all)
-            self._pools[before.is_prefill].apply_cache_changes(before, dict.fromkeys(gone, False))
-        if lane and len(self.available) > MAX_ENGINES_WITHOUT_SAMPLING:
-            self._coming[stream] = lane, stream.short_page_keys(lane.info)
-            self._pools[lane.is_prefill].apply_cache_changes(
-                lane, dict.fromkeys(stream.short_page_keys(lane.info), True)
-            )
+    def track_placement(self, stream: RequestStream, engine: EngineClient | None) -> None:
+        """Records the engine that a stream was sent to, or None once the stream has left it.
 
-    def are_all_reserved(self, kept: set[EngineClient]) -> bool:
-        """Whether those are, of each pool, all that a call would be offered to."""
+        An engine counts as having a stream's pages from the moment of dispatch, so that streams with the same prompt
+        are offered the same engine. Only a fleet that is large enough to be sampled needs this.
+        """
+        if stream in self._placements:
+            previous, keys = self._placements.pop(stream)
+            absent = (key for key in keys if key not in previous.cached_page_keys or previous not in self._all)
+            self._index(previous, absent, is_cached=False)
+        if engine and len(self.available) > MAX_ENGINES_WITHOUT_SAMPLING:
+            keys = stream.short_page_keys(engine.info)
+            self._placements[stream] = (engine, keys)
+            self._index(engine, keys, is_cached=True)
+
+    def are_all_reserved(self, reserved: set[EngineClient]) -> bool:
+        """Returns whether `reserved` holds, in each pool, as many engines as a stream could be offered."""
         return all(
-            sum(lane.is_prefill == prefills for lane in kept) >= min(len(pool.engines), MAX_ENGINES_WITHOUT_SAMPLING)
-            for prefills, pool in self._pools.items()
+            sum(engine.is_prefill == is_prefill for engine in reserved)
+            >= min(len(pool.engines), MAX_ENGINES_WITHOUT_SAMPLING)
+            for is_prefill, pool in self._pools.items()
         )
 
     def shortlist(self, stream: RequestStream) -> list[EngineClient]:
-        """All that are open, unless they are many."""
+        """Returns the engines to consider for a stream: all available ones, or a sample of each large pool.
+
+        A large pool's page keys are looked up under its newest engine's numerics only.
+        """
         if len(self.available) <= MAX_ENGINES_WITHOUT_SAMPLING:
             return self.available
         pools = [pool for pool in self._pools.values() if pool.engines]
         return [
-            lane
+            engine
             for pool in pools
-            for lane in pool.sample(stream.short_page_keys(pool.engines[-1].info), stream.adapter)
+            for engine in pool.sample(stream.short_page_keys(pool.engines[-1].info), stream.adapter)
         ]

@@ -1,10 +1,11 @@
-"""Moving the streams off a replica that is leaving, with their KV pages.
+"""Migrates the streams of a draining replica to other engines, together with their KV pages.
 
-Each stream runs on where it is while its pages are copied. Then it is aborted there and submitted to the new lane,
-which has only its last few tokens to compute. So it pauses for about two steps, however long it is.
+Each stream keeps running on its source engine while its pages are copied. It is then aborted there and submitted to the
+target engine, which has only the last few tokens to compute. So a stream of any length pauses for about two steps.
 """
 
 import asyncio
+import contextlib
 import math
 import time
 
@@ -12,49 +13,53 @@ from shoal.actors.gateway.routing.engine_client import EngineClient
 from shoal.actors.gateway.routing.router import Router
 from shoal.actors.gateway.routing.stream import RequestStream
 
-MAX_CONCURRENT_MIGRATIONS = 4  # few, so that their last tokens add little to any one step
-CAPACITY_WAIT_SECONDS = 30  # that a stream runs on while no other lane has a seat for it
-NO_TARGET_WAIT_SECONDS = (
-    5  # with no other lane open: word of a successor, by way of the controller, may come after the leave
-)
-MIGRATION_TIMEOUT_SECONDS = 90  # after which the rest are taken back, to be recomputed
+# Few streams migrate at once, so that their last tokens add little to any one step.
+MAX_CONCURRENT_MIGRATIONS = 4
+# After this long, a stream migrates even to an engine that has no capacity for it.
+CAPACITY_WAIT_SECONDS = 30
+# How long to wait with no engine available. The controller may announce a successor after the drain has begun.
+NO_TARGET_WAIT_SECONDS = 5
+# After this long, the remaining streams are requeued and recomputed.
+MIGRATION_TIMEOUT_SECONDS = 90
 _POLL_SECONDS = 0.05
 
 
-async def migrate_streams(dispatcher: Router, lanes: list[EngineClient]) -> None:
-    """Returns when the lanes are empty, or the rest must be taken back."""
-    todo = iter([(lane, stream) for lane in lanes for stream in lane.streams])
-    began, alone_since = time.monotonic(), math.inf
+async def migrate_streams(router: Router, sources: list[EngineClient]) -> None:
+    """Migrates every stream off the source engines. The caller must requeue any that are left when this returns."""
+    remaining = iter([(source, stream) for source in sources for stream in source.streams])
+    start_time = time.monotonic()
+    no_target_since = math.inf
 
-    def is_alone() -> bool:
-        nonlocal alone_since
-        alone_since = math.inf if dispatcher.available_engines() else min(alone_since, time.monotonic())
-        return time.monotonic() - alone_since > NO_TARGET_WAIT_SECONDS
+    def has_waited_too_long_for_target() -> bool:
+        nonlocal no_target_since
+        no_target_since = math.inf if router.available_engines() else min(no_target_since, time.monotonic())
+        return time.monotonic() - no_target_since > NO_TARGET_WAIT_SECONDS
 
-    async def move_some() -> None:
-        for source, stream in todo:
-            while stream in source.streams and not (is_alone() or dispatcher.is_fully_paused):
-                await _move(dispatcher, source, stream, crowd=time.monotonic() - began > CAPACITY_WAIT_SECONDS)
+    async def migrate_remaining() -> None:
+        for source, stream in remaining:
+            while stream in source.streams and not (has_waited_too_long_for_target() or router.is_fully_paused):
+                ignore_capacity = time.monotonic() - start_time > CAPACITY_WAIT_SECONDS
+                await _try_migration(router, source, stream, ignore_capacity)
 
-    try:
+    with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(MIGRATION_TIMEOUT_SECONDS):
-            await asyncio.gather(*(move_some() for _ in range(MAX_CONCURRENT_MIGRATIONS)))
-    except TimeoutError:
-        pass
+            await asyncio.gather(*(migrate_remaining() for _ in range(MAX_CONCURRENT_MIGRATIONS)))
 
 
-async def _move(dispatcher: Router, source: EngineClient, stream: RequestStream, crowd: bool) -> None:
-    """One attempt."""
-    if not (lanes := dispatcher.eligible_engines(stream) if crowd else dispatcher.engines_with_capacity(stream)):
+async def _try_migration(router: Router, source: EngineClient, stream: RequestStream, ignore_capacity: bool) -> None:
+    """Tries once to migrate a stream. If no engine can take it, this waits briefly instead."""
+    selector = router.selector
+    candidates = selector.eligible_engines(stream) if ignore_capacity else selector.engines_with_capacity(stream)
+    if not candidates:
         await asyncio.sleep(_POLL_SECONDS)
         return
-    target, _ = dispatcher.choose_engine(stream, lanes)
-    release = target.reserve_capacity(stream)
+    target, _ = selector.choose(stream, candidates, router.settings.routing)
+    release_capacity = target.reserve_capacity(stream)
     try:
         prepared = await target.prefetch_kv(stream, source)
     finally:
-        release()
-    dispatcher.meter.record_kv_transfer(prepared.fetched_bytes if prepared else 0)
-    if prepared and stream in source.streams and dispatcher.engines.is_available(target):
-        dispatcher.dispatch(stream, target, target.num_uncached_tokens(stream))
-        dispatcher.meter.record_moved("migrated", len(stream.unfinished))
+        release_capacity()
+    router.meter.record_kv_transfer(prepared.fetched_bytes if prepared else 0)
+    if prepared and stream in source.streams and router.engines.is_available(target):
+        router.dispatch(stream, target, target.num_uncached_tokens(stream))
+        router.meter.record_moved("migrated", len(stream.unfinished))

@@ -1,4 +1,12 @@
-"""Queueing a model's calls, placing them in its lanes, and placing them again when a lane is lost."""
+"""Queues one model's streams, dispatches them to engines, and dispatches them again when an engine fails.
+
+A request passes through `submit_parts`, `dispatch_waiting` and `dispatch`. Its tokens return through `on_outputs`.
+
+A failover begins in `remove_engines` if a replica's connection closes, or in `tick` if an engine falls silent. Both
+call `requeue`, after which `dispatch_waiting` sends the stream, with its tokens so far, to another engine.
+
+`EngineSelector` picks the engine, and `FailoverPolicy` decides whether a stream is retried.
+"""
 
 import asyncio
 import itertools
@@ -9,77 +17,86 @@ from dataclasses import replace
 
 from shoal.actors.gateway.accounts import TenantAccount
 from shoal.actors.gateway.routing import pool_selection
-from shoal.actors.gateway.routing.engine_client import EngineClient, InFlightRequest
+from shoal.actors.gateway.routing.engine_client import EngineClient
 from shoal.actors.gateway.routing.engine_pool import EnginePool
-from shoal.actors.gateway.routing.stream import AttemptOutcome, RequestStream
+from shoal.actors.gateway.routing.engine_selector import EngineSelector
+from shoal.actors.gateway.routing.failover import FailoverPolicy
+from shoal.actors.gateway.routing.pool_selection import StreamFilter
+from shoal.actors.gateway.routing.stream import AttemptOutcome, InFlightRequest, RequestStream
+from shoal.actors.gateway.telemetry.demand import DemandTracker
 from shoal.actors.gateway.telemetry.metrics import RouterMeter
 from shoal.actors.policies.queueing import FairQueue
-from shoal.actors.policies.routing import ROUTING_POLICIES
 from shoal.actors.protocol import engine_messages
 from shoal.actors.protocol.control import ModelDemand
 from shoal.actors.protocol.weight_messages import HoldMode
 from shoal.api.errors import ApiError
 from shoal.configs.settings import ModelSettings
-from shoal.engine.request import NON_FINITE_LOGITS_ERROR, Request, TokenOutput
+from shoal.engine.request import Request, TokenOutput
 
-CRASHES_BEFORE_ISOLATION = 2  # replicas that die under a call, with no token between. It is then tried alone, once
-RECOMPUTE_SHARE = 0.25  # tokens recomputed for each other token, while new calls wait too
+# While new streams are waiting too, requeued streams may recompute this many tokens for each other token.
+RECOMPUTE_SHARE = 0.25
 
-# Placing goes on in the event loop's next turn once it has sent this many tokens. Each request counts for some too.
-_TURN_TOKENS = 1 << 19
-_REQUEST_TOKENS = 1 << 10
+# One round of dispatching yields to the event loop after this many tokens. Each request adds a fixed overhead.
+_MAX_TOKENS_PER_ROUND = 1 << 19
+_REQUEST_OVERHEAD_TOKENS = 1 << 10
 
 
 class Router:
+    """Owns one model's unfinished streams at a gateway. It is used only from the event loop.
+
+    Each stream is in exactly one of three places: the queue of new streams, the requeued streams, or an engine.
+    """
+
     def __init__(
         self, settings: ModelSettings, meter: RouterMeter, report_faulty_replica: Callable[[str], None]
     ) -> None:
-        """`blame` is told of a replica that gave NaN where another did not."""
-        self.settings, self.meter, self._blame = settings, meter, report_faulty_replica
+        """`report_faulty_replica` is called with the id of a replica that produced NaN where another did not."""
+        self.settings = settings
+        self.meter = meter
         self.engines = EnginePool()
-        self.num_sequences_at_peers = 0  # unfinished choices at the other gateways
+        self.num_sequences_at_peers = 0  # unfinished requests at the other gateways
         self.pause_mode: HoldMode = "none"
-        self._asleep = False
+        self._is_asleep = False  # a trainer has released the model's memory
+
         self._queue = FairQueue[RequestStream]()
-        self._resuming: dict[RequestStream, None] = {}  # they go before the queue, and are never shed
+        self._requeued: dict[RequestStream, None] = {}  # an ordered set; these go before the queue and are never shed
         self._engine_of: dict[RequestStream, EngineClient] = {}
-        self._suspects: set[RequestStream] = set()  # of crashing replicas
-        self._unfinished = 0
-        self._recompute_debt = 0.0  # in tokens
-        self._turns = itertools.count()
-        self._placed = 0  # tokens, in this round of placing
-        self._postponed = False  # the next round is due in the loop's next turn
-        self._served_at = self._deserted_at = time.monotonic()  # when it last had a lane; and last had none
+        self._num_sequences = 0  # unfinished requests in all three
 
-    def available_engines(self) -> list[EngineClient]:
-        return self.engines.available
+        self._failover = FailoverPolicy(self.engines, self._engine_of, report_faulty_replica)
+        self.selector = EngineSelector(self.engines, self._failover)
+        self._demand = DemandTracker()
 
-    def refresh_available_engines(self) -> None:
-        self.engines.refresh_available(self.settings.rank_timeout)
+        self._recompute_debt = 0.0  # recomputed tokens that other work has not yet matched; see RECOMPUTE_SHARE
+        self._tokens_this_round = 0
+        self._is_round_scheduled = False  # dispatching is suspended until the event loop's next iteration
+        self._last_available_time = time.monotonic()  # when the model was last awake with an available engine
 
     @property
     def is_fully_paused(self) -> bool:
-        """Whether a trainer has even the calls that have begun wait."""
+        """Whether a trainer has paused the streams that have started, as well as new ones."""
         return self.pause_mode in ("all", "retract")
 
+    def available_engines(self) -> list[EngineClient]:
+        """Returns the engines that are connected, responsive and not draining."""
+        return self.engines.available
+
     def streams(self) -> list[RequestStream]:
-        return [*self._engine_of, *self._resuming, *self._queue]
+        """Returns every unfinished stream."""
+        return [*self._engine_of, *self._requeued, *self._queue]
 
-    def set_pause_mode(self, hold: HoldMode, asleep: bool) -> None:
-        self._note_service()
-        self.pause_mode, self._asleep = hold, asleep
-        for stream in list(self._engine_of) if hold == "retract" else ():
-            self.requeue(stream, "retracted")
-        self.dispatch_waiting()
-
-    # Calls
+    # Submitting
 
     def submit(self, requests: list[Request], account: TenantAccount) -> RequestStream:
+        """Submits requests as a single stream."""
         (stream,) = self.submit_parts([requests], account)
         return stream
 
     def submit_parts(self, parts: list[list[Request]], account: TenantAccount) -> list[RequestStream]:
-        """Queues a stream for each part of one call. The call's first part cannot use up the quota of the rest."""
+        """Queues one stream for each part of a call, and dispatches whatever can run.
+
+        The quota is checked once, so that a call's first part cannot use up the quota of the rest.
+        """
         limit = self.settings.max_queued_requests
         largest = max(map(len, parts))
         if largest > limit:
@@ -94,313 +111,302 @@ class Router:
         return streams
 
     def _enqueue(self, requests: list[Request], account: TenantAccount) -> RequestStream:
-        limit = self.settings.max_queued_requests
-        priority, salt = account.clamp_priority(requests[0].priority), account.scope_cache_salt(requests[0].cache_salt)
-        own = {r.id: replace(r, priority=priority, cache_salt=salt, output=list(r.output)) for r in requests}
-        stream = RequestStream(own, account, priority)
-        stream.needs_prefill = pool_selection.needs_prefill_pool(stream, self.engines, self.settings)
+        """Queues a stream of copies of the requests, with the tenant's priority and cache salt applied."""
+        priority = account.clamp_priority(requests[0].priority)
+        cache_salt = account.scope_cache_salt(requests[0].cache_salt)
+        copies = {
+            request.id: replace(request, priority=priority, cache_salt=cache_salt, output=list(request.output))
+            for request in requests
+        }
+        stream = RequestStream(copies, account, priority)
+        stream.assign_pool(pool_selection.needs_prefill_pool(stream, self.engines, self.settings))
         account.charge_tokens(stream.num_tokens)
-        self._unfinished += len(own)
-        self._queue.add(stream, priority, account.name, account.weight, len(own), stream.arrival_time)
-        victims = self._queue.select_to_shed(self._unfinished + self.num_sequences_at_peers - limit)
-        for victim in [stream] if stream in victims else victims:
-            self.fail(
-                victim, ApiError(f"the queue is full ({limit} requests); try again shortly", 429, code="queue_full")
-            )
+        self._num_sequences += len(copies)
+        self._queue.add(stream, priority, account.name, account.weight, len(copies), stream.arrival_time)
+        self._shed_excess(stream)
         return stream
 
-    def abort(self, stream: RequestStream, ids: list[str]) -> None:
-        if ids := [request_id for request_id in ids if request_id in stream.unfinished]:
-            self._finish(stream, ids, "aborted")
-            self._place_soon()  # others may be leaving with it, and are not worth placing
+    def _shed_excess(self, newest: RequestStream) -> None:
+        """Fails queued streams with a 429 if the gateways together hold more than `max_queued_requests`."""
+        limit = self.settings.max_queued_requests
+        victims = self._queue.select_to_shed(self._num_sequences + self.num_sequences_at_peers - limit)
+        if newest in victims:  # refusing it undoes the excess that it caused
+            victims = [newest]
+        for victim in victims:
+            message = f"the queue is full ({limit} requests); try again shortly"
+            self.fail(victim, ApiError(message, 429, code="queue_full"))
+
+    # Dispatching
+
+    def dispatch_waiting(self) -> None:
+        """Dispatches as many waiting streams as the engines have room for: first requeued ones, then new ones."""
+        if self.is_fully_paused or self._is_round_scheduled or not (self._requeued or self._queue):
+            return
+        self._tokens_this_round = 0
+        now = time.monotonic()
+        reserved = self._dispatch_requeued(now)
+        if self.pause_mode == "none" and not self.engines.are_all_reserved(reserved):
+            for in_pool in pool_selection.queue_filters(self.engines):
+                self._dispatch_queued(in_pool, reserved, now)
+
+    def _dispatch_requeued(self, now: float) -> set[EngineClient]:
+        """Dispatches requeued streams. Returns the engines that are reserved for those that found no room."""
+        reserved: set[EngineClient] = set()
+        for stream in list(self._requeued):
+            if self.engines.are_all_reserved(reserved) or self._is_round_scheduled:
+                break
+            next_new = self._queue.peek(now) if self.pause_mode == "none" else None
+            if self._recompute_debt > 0 and next_new and next_new.priority <= stream.priority:
+                continue
+            candidates = [
+                engine
+                for engine in self.selector.engines_with_capacity(stream)
+                if engine not in reserved and engine.has_prefill_capacity(stream)
+            ]
+            if not candidates:
+                reserved.update(self.selector.matching_engines(stream))
+                continue
+            del self._requeued[stream]
+            self.meter.record_moved("recomputed", len(stream.unfinished))
+            engine, num_uncached_tokens = self.selector.choose(stream, candidates, self.settings.routing)
+            if next_new:
+                self._recompute_debt += num_uncached_tokens
+            self.dispatch(stream, engine, num_uncached_tokens)
+        return reserved
+
+    def _dispatch_queued(self, in_pool: StreamFilter, reserved: set[EngineClient], now: float) -> None:
+        """Dispatches one pool's new streams in the queue's order, until one of them has to wait."""
+        while not self._is_round_scheduled:
+            stream = self._peek_queued(in_pool, reserved, now)
+            if not stream:
+                return
+            candidates = [engine for engine in self.selector.engines_with_capacity(stream) if engine not in reserved]
+            # If any engine has prefill capacity, one that has none may still be the best choice, because of its cache.
+            if not any(engine.has_prefill_capacity(stream) for engine in candidates):
+                return
+            engine, num_uncached_tokens = self.selector.choose(stream, candidates, self.settings.routing)
+            self._queue.admit(stream, num_uncached_tokens)
+            self._repay_recompute_debt(num_uncached_tokens)
+            stream.leave_queue(now)
+            self.dispatch(stream, engine, num_uncached_tokens)
+
+    def _peek_queued(self, in_pool: StreamFilter, reserved: set[EngineClient], now: float) -> RequestStream | None:
+        """Returns the next new stream to try.
+
+        If the first is blocked only because too many sequences already wait for adapters, a stream that needs no
+        adapter loaded may overtake it.
+        """
+        first = self._queue.peek(now, in_pool)
+        if not (first and first.adapter):
+            return first
+        unreserved = [engine for engine in self.engines.shortlist(first) if engine not in reserved]
+        engines = pool_selection.filter_to_pool(first, unreserved)
+        if any(engine.has_capacity(first.priority, first.adapter) for engine in engines):
+            return first
+        with_room = [engine for engine in engines if engine.has_capacity(first.priority)]
+        if not with_room:
+            return None
+
+        def can_run_now(stream: RequestStream) -> bool:
+            return in_pool(stream) and any(engine.is_adapter_ready(stream.adapter) for engine in with_room)
+
+        return self._queue.peek(now, can_run_now)
+
+    def dispatch(self, stream: RequestStream, engine: EngineClient, num_uncached_tokens: int) -> None:
+        """Sends a stream to an engine. A stream that is migrating is first aborted on its previous engine."""
+        if previous := self._engine_of.get(stream):
+            previous.release(stream, list(stream.unfinished), "moved")
+        self._engine_of[stream] = engine
+        peers = self.engines.shortlist(stream) if self.settings.routing == "cache" else []
+        engine.submit(stream, num_uncached_tokens, pool_selection.find_kv_source(stream, engine, peers))
+        self.engines.track_placement(stream, engine)
+        self._tokens_this_round += stream.num_tokens + _REQUEST_OVERHEAD_TOKENS * len(stream.unfinished)
+        if self._tokens_this_round > _MAX_TOKENS_PER_ROUND:
+            self._schedule_round()
+
+    def _schedule_round(self) -> None:
+        """Suspends dispatching until the event loop's next iteration, and runs a round then."""
+
+        def run_round() -> None:
+            self._is_round_scheduled = False
+            self.dispatch_waiting()
+
+        if not self._is_round_scheduled and (self._requeued or self._queue):
+            self._is_round_scheduled = True
+            asyncio.get_running_loop().call_soon(run_round)
+
+    def _repay_recompute_debt(self, num_tokens: int) -> None:
+        self._recompute_debt = max(0, self._recompute_debt - RECOMPUTE_SHARE * num_tokens)
+
+    # Receiving outputs
+
+    def on_outputs(self, engine: EngineClient, message: engine_messages.EngineOutputs) -> None:
+        """Delivers an engine's outputs to their streams, charges the tenants, and fills the room that was freed."""
+        message.unpack()
+        self.engines.update_state(engine, message)
+        if not (engine.is_draining or self.engines.is_available(engine)):  # it was unresponsive until now
+            self.refresh_available_engines()
+        now = time.monotonic()
+        generated_tokens: defaultdict[TenantAccount, int] = defaultdict(int)
+        for output in message.outputs:
+            request = engine.match_output(output)
+            if request:
+                self._on_output(engine, request, output, now)
+                generated_tokens[request.stream.account] += output.token is not None
+        for account, num_tokens in generated_tokens.items():
+            account.charge_tokens(num_tokens)
+            self._repay_recompute_debt(num_tokens)
+            self._queue.charge(account.name, account.weight, num_tokens)
+        self.dispatch_waiting()
+
+    def _on_output(self, engine: EngineClient, request: InFlightRequest, output: TokenOutput, now: float) -> None:
+        """Delivers one output, unless its stream is to be retried elsewhere. This runs for every token."""
+        stream = request.stream
+        if (output.error or stream.nan_retry) and self._failover.handle_nan(stream, engine, output):
+            self.requeue(stream, "not_finite")
+            return
+        if stream.num_crashes:
+            self._failover.clear_suspicion(stream)
+        self._demand.record_output(stream, output, now)
+        stream.deliver_output(request, output, now)
+        if output.finish_reason:
+            self._finish(stream, [output.id], "finished")
+
+    # Finishing
+
+    def abort(self, stream: RequestStream, request_ids: list[str]) -> None:
+        """Aborts those of the requests that are still unfinished. The stream's reader is not notified."""
+        unfinished_ids = [request_id for request_id in request_ids if request_id in stream.unfinished]
+        if unfinished_ids:
+            self._finish(stream, unfinished_ids, "aborted")
+            self._schedule_round()  # not at once: queued streams may be about to be aborted too
 
     def fail(self, stream: RequestStream, error: ApiError) -> None:
+        """Aborts all of a stream's requests, and gives its reader the error."""
         if error.code:
             self.meter.record_refused(error.code, len(stream.unfinished))
         if stream.unfinished:
             self._finish(stream, list(stream.unfinished), "aborted")
-        stream.error = error
-        stream.output_signal.set()
+        stream.fail(error)
 
-    def _finish(self, stream: RequestStream, ids: list[str], outcome: AttemptOutcome) -> None:
-        if lane := self._engine_of.get(stream):
-            lane.release(stream, ids, outcome)
-        if len(ids) == len(stream.unfinished):
+    def _finish(self, stream: RequestStream, request_ids: list[str], outcome: AttemptOutcome) -> None:
+        """Removes unfinished requests from a stream, and forgets the stream if they were its last."""
+        if engine := self._engine_of.get(stream):
+            engine.release(stream, request_ids, outcome)
+        if len(request_ids) == len(stream.unfinished):
             self._engine_of.pop(stream, None)
             self.engines.track_placement(stream, None)
-            self._resuming.pop(stream, None)
-            self._suspects.discard(stream)
+            self._requeued.pop(stream, None)
+            self._failover.clear_suspicion(stream)
             if stream in self._queue:
                 self._queue.remove(stream)
-                stream.account.charge_tokens(-stream.num_tokens)
-        self._unfinished -= len(ids)
-        for request_id in ids:
-            del stream.unfinished[request_id]
+                stream.account.charge_tokens(-stream.num_tokens)  # it never ran, so its prompt is refunded
+        self._num_sequences -= len(request_ids)
+        stream.finish_requests(request_ids)
 
-    # Placing
+    # Engines that join, fail or pause
 
-    def dispatch_waiting(self) -> None:
-        if self.is_fully_paused or self._postponed or not (self._resuming or self._queue):
-            return
-        self._placed = 0
-        kept, now = set[EngineClient](), time.monotonic()  # for streams that resume: the next room there is theirs
-        for stream in list(self._resuming):
-            if self.engines.are_all_reserved(kept) or self._postponed:
-                return
-            rival = self._queue.peek(now) if self.pause_mode == "none" else None
-            if self._recompute_debt > 0 and rival and rival.priority <= stream.priority:
-                continue
-            if usable := [
-                lane
-                for lane in self.engines_with_capacity(stream)
-                if lane not in kept and lane.has_prefill_capacity(stream)
-            ]:
-                del self._resuming[stream]
-                self.meter.record_moved("recomputed", len(stream.unfinished))
-                lane, uncached = self.choose_engine(stream, usable)
-                self._recompute_debt += uncached if rival else 0
-                self.dispatch(stream, lane, uncached)
-            else:
-                kept.update(self._alike(stream))
-        for in_line in (
-            pool_selection.queue_filters(self.engines)
-            if self.pause_mode == "none" and not self.engines.are_all_reserved(kept)
-            else ()
-        ):
-            self._admit(kept, in_line, now)
-
-    def _place_soon(self) -> None:
-        def resume() -> None:
-            self._postponed = False
-            self.dispatch_waiting()
-
-        if not self._postponed and (self._resuming or self._queue):
-            self._postponed = True
-            asyncio.get_running_loop().call_soon(resume)
-
-    def _admit(self, kept: set[EngineClient], in_line: Callable[[RequestStream], bool], now: float) -> None:
-        while not self._postponed and (first := self._next(kept, in_line, now)):
-            usable = [lane for lane in self.engines_with_capacity(first) if lane not in kept]
-            # While any lane keeps up, one that does not may still be the better choice, for its cache.
-            if not any(lane.has_prefill_capacity(first) for lane in usable):
-                return
-            lane, uncached = self.choose_engine(first, usable)
-            self._queue.admit(first, uncached)
-            self._earn(uncached)
-            first.queue_seconds = now - first.arrival_time
-            self.dispatch(first, lane, uncached)
-
-    def _next(
-        self, kept: set[EngineClient], in_line: Callable[[RequestStream], bool], now: float
-    ) -> RequestStream | None:
-        """A call that lacks only a seat to wait for its adapter in is passed by those that could run."""
-        if not ((first := self._queue.peek(now, in_line)) and first.adapter):
-            return first
-        lanes = pool_selection.filter_to_pool(
-            first, [lane for lane in self.engines.shortlist(first) if lane not in kept]
-        )
-        if any(lane.has_capacity(first.priority, first.adapter) for lane in lanes):
-            return first
-        if not (free := [lane for lane in lanes if lane.has_capacity(first.priority)]):
-            return None
-        return self._queue.peek(
-            now, lambda one: in_line(one) and any(lane.is_adapter_ready(one.adapter) for lane in free)
-        )
-
-    def engines_with_capacity(self, stream: RequestStream) -> list[EngineClient]:
-        return [lane for lane in self.eligible_engines(stream) if lane.has_capacity(stream.priority, stream.adapter)]
-
-    def _earn(self, tokens: int) -> None:
-        self._recompute_debt = max(0, self._recompute_debt - RECOMPUTE_SHARE * tokens)
-
-    def eligible_engines(self, stream: RequestStream) -> list[EngineClient]:
-        """A suspect is the only unproven call on its replica, so that a crash then is its own doing."""
-        if stream in self._suspects:
-            taken = {lane.replica_id for lane in self.engines if lane.pending_tokens}
-        else:
-            taken = {
-                lane.replica_id
-                for one in self._suspects
-                if (lane := self._engine_of.get(one)) and one in lane.pending_tokens
-            }
-        return [lane for lane in self._alike(stream) if lane.replica_id not in taken]
-
-    def _alike(self, stream: RequestStream) -> list[EngineClient]:
-        """Those of its pool that would give the stream the same bits, if there are any."""
-        near = (
-            lane
-            for lane in self.engines.shortlist(stream)
-            if lane.is_prefill == stream.needs_prefill and not stream.nan_retry
-        )
-        if lanes := [lane for lane in near if stream.model_hash in (None, lane.info.model_hash)]:
-            return lanes
-        lanes = self.available_engines()
-        if stream.nan_retry:
-            lanes = [lane for lane in lanes if lane.replica_id != stream.nan_retry[0]] or lanes
-        lanes = pool_selection.filter_to_pool(stream, lanes)
-        return [lane for lane in lanes if lane.info.model_hash == stream.model_hash] or lanes
-
-    def choose_engine(self, stream: RequestStream, lanes: list[EngineClient]) -> tuple[EngineClient, int]:
-        """With the tokens that it would have to compute."""
-        best = ROUTING_POLICIES[self.settings.routing](
-            [lane.make_candidate(index, stream) for index, lane in enumerate(lanes)]
-        )
-        lanes[best.engine_index].last_used = next(self._turns)
-        return lanes[best.engine_index], best.uncached_tokens
-
-    def dispatch(self, stream: RequestStream, lane: EngineClient, uncached: int) -> None:
-        if before := self._engine_of.get(stream):
-            before.release(stream, list(stream.unfinished), "moved")
-        self._engine_of[stream] = lane
-        donors = self.engines.shortlist(stream) if self.settings.routing == "cache" else []
-        lane.submit(stream, uncached, pool_selection.find_kv_source(stream, lane, donors))
-        self.engines.track_placement(stream, lane)
-        self._placed += stream.num_tokens + _REQUEST_TOKENS * len(stream.unfinished)
-        if self._placed > _TURN_TOKENS:
-            self._place_soon()
-
-    def requeue(self, stream: RequestStream, outcome: AttemptOutcome) -> None:
-        self._engine_of.pop(stream).release(stream, list(stream.unfinished), outcome)
-        self._resuming[stream] = None
-        self.engines.track_placement(stream, None)
-        stream.needs_prefill = pool_selection.needs_prefill_pool(stream, self.engines, self.settings)
-
-    # Lanes
-
-    def add_engines(self, lanes: list[EngineClient]) -> None:
-        self._note_service()
-        self.engines.add(lanes)
+    def add_engines(self, engines: list[EngineClient]) -> None:
+        """Starts routing to the engines of a replica that has just been connected."""
+        self._record_availability()
+        self.engines.add(engines)
         self.refresh_available_engines()
         self.dispatch_waiting()
 
-    def remove_engines(self, lanes: list[EngineClient]) -> None:
-        self._note_service()
-        self.engines.remove(lanes)
+    def remove_engines(self, engines: list[EngineClient]) -> None:
+        """Forgets the engines of a replica that has crashed or left, and fails their streams over to other engines."""
+        self._record_availability()
+        self.engines.remove(engines)
         self.refresh_available_engines()
-        for lane in lanes:
-            lane.cancel_prefetches()
-            for stream in list(lane.streams):
-                stream.num_crashes += lane.has_acknowledged(stream) and not lane.is_draining
-                if stream.num_crashes == CRASHES_BEFORE_ISOLATION:
-                    self._suspects.add(stream)
-                if stream.num_crashes > CRASHES_BEFORE_ISOLATION:
-                    self.fail(stream, ApiError("this request crashes replicas: it did so when tried alone too", 500))
+        for engine in engines:
+            engine.cancel_prefetches()
+            for stream in list(engine.streams):
+                if error := self._failover.on_engine_lost(stream, engine):
+                    self.fail(stream, error)
                 else:
                     self.requeue(stream, "lost")
         self.dispatch_waiting()
 
-    def on_outputs(self, lane: EngineClient, news: engine_messages.EngineOutputs) -> None:
-        news.unpack()
-        self.engines.update_state(lane, news)
-        if not (lane.is_draining or self.engines.is_available(lane)):  # it had been mute
-            self.refresh_available_engines()
-        now = time.monotonic()
-        made: defaultdict[TenantAccount, int] = defaultdict(int)  # tokens
-        for output in news.outputs:
-            sent = lane.match_output(output)
-            if sent:
-                self._accept(lane, sent, output, now)
-                made[sent.stream.account] += output.token is not None
-        for account, tokens in made.items():
-            account.charge_tokens(tokens)
-            self._earn(tokens)
-            self._queue.charge(account.name, account.weight, tokens)
+    def requeue(self, stream: RequestStream, outcome: AttemptOutcome) -> None:
+        """Takes a stream off its engine, to be dispatched again ahead of new streams."""
+        engine = self._engine_of.pop(stream)
+        engine.release(stream, list(stream.unfinished), outcome)
+        self._requeued[stream] = None
+        self.engines.track_placement(stream, None)
+        stream.assign_pool(pool_selection.needs_prefill_pool(stream, self.engines, self.settings))
+
+    def refresh_available_engines(self) -> None:
+        """Recomputes which engines are available, after one may have changed its state."""
+        self.engines.refresh_available(self.settings.rank_timeout)
+
+    def set_pause_mode(self, mode: HoldMode, asleep: bool) -> None:
+        """Applies a trainer's pause, or lifts it. In `retract` mode, every running stream is requeued."""
+        self._record_availability()
+        self.pause_mode = mode
+        self._is_asleep = asleep
+        if mode == "retract":
+            for stream in list(self._engine_of):
+                self.requeue(stream, "retracted")
         self.dispatch_waiting()
 
-    def _accept(self, lane: EngineClient, sent: InFlightRequest, output: TokenOutput, now: float) -> None:
-        """Passes an output on to its stream's reader, unless the stream is to be tried elsewhere instead."""
-        stream = sent.stream
-        if output.error == NON_FINITE_LOGITS_ERROR:
-            if not stream.nan_retry and any(other.replica_id != lane.replica_id for other in self.available_engines()):
-                stream.nan_retry = lane.replica_id, output.id
-                self.requeue(stream, "not_finite")
-                return
-        elif stream.nan_retry and stream.nan_retry[1] == output.id:
-            if lane.info.model_hash == stream.model_hash and lane.replica_id != stream.nan_retry[0]:
-                self._blame(stream.nan_retry[0])
-            stream.nan_retry = None
-        sent.attempt.record_output(output, now)
-        if output.prefill:
-            output.prefill = replace(output.prefill, queue_seconds=output.prefill.queue_seconds + stream.queue_seconds)
-        if stream.last_output_time is None:
-            self.meter.ttft[stream.needs_prefill].add(now - max(stream.arrival_time, self._deserted_at))
-        elif self._deserted_at < stream.last_output_time < now and not output.prefill:
-            self.meter.tpot.add(now - stream.last_output_time)
-        if output.token is not None:
-            sent.output_tokens.append(output.token)
-        if output.finish_reason:
-            self._finish(stream, [output.id], "finished")
-        stream.last_output_time = now
-        stream.needs_prefill = False
-        if stream.num_crashes:
-            stream.num_crashes = 0
-            self._suspects.discard(stream)
-        stream.pending_outputs.append(output)
-        stream.output_signal.set()
-
-    # Time
+    # Periodic work
 
     def tick(self) -> None:
-        """Once for each pulse that a lane should have sent. Counting these, a pause of our own blames no lane."""
-        settings, now = self.settings, time.monotonic()
-        self._note_service()
-        for lane in self.engines:
-            lane.silent_ticks += 1
+        """Fails over from unresponsive engines and enforces the timeouts. It is called once per keepalive interval.
+
+        An engine's silence is counted in ticks rather than seconds, so that a stall of the gateway blames no engine.
+        """
+        now = time.monotonic()
+        self._record_availability()
+        for engine in self.engines:
+            engine.silent_ticks += 1
         self.refresh_available_engines()
-        for lane in self.engines:
-            if lane.is_unresponsive(settings.rank_timeout) and self.available_engines():
-                lane.cancel_prefetches()
-                for stream in list(lane.streams):
+        for engine in self.engines:
+            if engine.is_unresponsive(self.settings.rank_timeout) and self.available_engines():
+                engine.cancel_prefetches()
+                for stream in list(engine.streams):
                     self.requeue(stream, "frozen")
-        if now - self._served_at > settings.hold_timeout:
-            for stream in [*self._resuming, *self._queue]:
-                if now - stream.arrival_time > settings.hold_timeout:
-                    cause = "the model was not woken" if self._asleep else "no replica became ready"
-                    late = f"{cause} within {settings.hold_timeout:g} seconds"
-                    self.fail(stream, ApiError(late, 503, code="no_replica"))
-        if limit := settings.queue_timeout:
-            for stream in list(itertools.takewhile(lambda s: self._wait(s, now) > limit, self._queue)):
-                self.fail(stream, ApiError(f"the call queued for over {limit:g} seconds", 429, code="queue_timeout"))
+        self._enforce_hold_timeout(now)
+        self._enforce_queue_timeout(now)
         self.dispatch_waiting()
 
+    def _enforce_hold_timeout(self, now: float) -> None:
+        """Fails with a 503 the streams that have waited too long for a model that is asleep or has no engine."""
+        timeout = self.settings.hold_timeout
+        if now - self._last_available_time <= timeout:
+            return
+        cause = "the model was not woken" if self._is_asleep else "no replica became ready"
+        for stream in [*self._requeued, *self._queue]:
+            if now - stream.arrival_time > timeout:
+                self.fail(stream, ApiError(f"{cause} within {timeout:g} seconds", 503, code="no_replica"))
+
+    def _enforce_queue_timeout(self, now: float) -> None:
+        """Fails with a 429 the new streams that have queued for too long while the model was serving."""
+        timeout = self.settings.queue_timeout
+        if not (timeout and self._is_serving()):
+            return
+        overdue = itertools.takewhile(lambda stream: self._demand.wait_seconds(stream, now) > timeout, self._queue)
+        for stream in list(overdue):
+            self.fail(stream, ApiError(f"the call queued for over {timeout:g} seconds", 429, code="queue_timeout"))
+
     def collect_demand(self) -> ModelDemand:
-        """Takes the latencies that have been measured since the last call."""
-        self._note_service()
-        held, now = [*self._resuming, *self._queue], time.monotonic()
-        owed = {stream: tokens for lane in self.engines for stream, tokens in lane.pending_tokens.items()}
-        owed |= {stream: stream.num_tokens for stream in held}
-
-        def of_pool(long: bool) -> ModelDemand:
-            own = {stream: tokens for stream, tokens in owed.items() if stream.needs_prefill == long}
-            waits = [self._wait(stream, now) for stream in own if stream.last_output_time is None]
-            return ModelDemand(
-                num_calls=len(own),
-                num_sequences=sum(len(stream.unfinished) for stream in own),
-                num_queued_tokens=sum(own.values()),
-                longest_wait_seconds=max(waits, default=0.0),
-                num_awaiting_first_token=len(waits),
-                ttft=self.meter.ttft[long].pop_totals(),
-            )
-
-        return replace(
-            of_pool(False),
-            num_calls=len(held) + len(self._engine_of),
-            num_sequences=self._unfinished,
-            num_queued_sequences=sum(len(stream.unfinished) for stream in held),
-            tpot=self.meter.tpot.pop_totals(),
-            prefill=of_pool(True),
+        """Returns the load for the gateway's heartbeat, with the latencies measured since the last call."""
+        self._record_availability()
+        pending_tokens = {stream: tokens for engine in self.engines for stream, tokens in engine.pending_tokens.items()}
+        return self._demand.collect(
+            waiting=[*self._requeued, *self._queue],
+            pending_tokens=pending_tokens,
+            num_dispatched_streams=len(self._engine_of),
+            num_sequences=self._num_sequences,
+            is_serving=self._is_serving(),
         )
 
-    def _wait(self, stream: RequestStream, now: float) -> float:
-        """Time with no replica at all, or under a trainer's hold, says nothing of load."""
-        return (
-            now - max(stream.arrival_time, self._deserted_at)
-            if self.available_engines() and self.pause_mode == "none"
-            else 0.0
-        )
+    def _is_serving(self) -> bool:
+        return bool(self.available_engines()) and self.pause_mode == "none"
 
-    def _note_service(self) -> None:
-        if self.available_engines() and not self._asleep:
-            self._served_at = time.monotonic()
-        if not self.available_engines() or self.pause_mode != "none":
-            self._deserted_at = time.monotonic()
+    def _record_availability(self) -> None:
+        """Brings the outage clocks up to date. It is called on each tick, and before engines or pauses change."""
+        if self.available_engines() and not self._is_asleep:
+            self._last_available_time = time.monotonic()
+        if not self._is_serving():
+            self._demand.record_outage()

@@ -1,14 +1,14 @@
-"""A call's requests, as the gateway keeps them.
+"""The gateway's record of a call's requests, from which they can be resumed on any replica.
 
-A request is its prompt, its seed and its tokens so far, all of which are here. Sent to another replica, it goes
-on with the very tokens that it would have had.
+A request is its prompt, its seed and its output tokens so far, and `RequestStream` holds all three. So a request that
+is sent to another replica continues with exactly the tokens that it would have had.
 """
 
 import asyncio
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from shoal.actors.gateway.accounts import TenantAccount
 from shoal.actors.protocol.engine_messages import EngineInfo, short_key
@@ -16,45 +16,66 @@ from shoal.api.errors import ApiError
 from shoal.engine.cache.keys import page_keys
 from shoal.engine.request import Request, TokenOutput
 
-AttemptOutcome = Literal["finished", "aborted", "moved", "lost", "frozen", "retracted", "not_finite"]
+AttemptOutcome = Literal[
+    "finished",
+    "aborted",  # the gateway ended it, as after a disconnect, a stop string or an error
+    "moved",  # it migrated to another engine with its KV pages
+    "lost",  # the connection to the engine closed
+    "frozen",  # the engine stopped sending keepalives
+    "retracted",  # a trainer paused generation in `retract` mode
+    "not_finite",  # the engine's logits were NaN or infinite
+]
 
 
 @dataclass(slots=True)
 class Attempt:
-    """A stream's stay in one lane, for the log and the traces."""
+    """One period that a stream spent on one engine, for the request log and the traces. Times are monotonic seconds."""
 
     replica_id: str
     node: str
     start_time: float
-    first_output_time: float | None = None  # when its first output came
-    queue_seconds: float = 0.0  # before that, in the engine
-    last_output_time: float = 0.0  # when its last output came
+    first_output_time: float | None = None
+    queue_seconds: float = 0.0  # time in the engine's queue before the first step
+    last_output_time: float = 0.0
     num_cached_tokens: int = 0
     num_output_tokens: int = 0
     end_time: float = 0.0
     outcome: AttemptOutcome = "finished"
 
-    def record_output(self, output: TokenOutput, now: float) -> None:
-        self.last_output_time = now
-        if output.token is not None:
-            self.num_output_tokens += 1
-        if output.prefill and not self.first_output_time:
-            self.first_output_time, self.queue_seconds = now, output.prefill.queue_seconds
-            self.num_cached_tokens = output.prefill.cached_tokens
+
+class NanRetry(NamedTuple):
+    """Identifies the replica that produced non-finite logits, and the request that it produced them for."""
+
+    replica_id: str
+    request_id: str
+
+
+@dataclass(frozen=True, slots=True)
+class InFlightRequest:
+    """A request that is on an engine, with direct references to everything that each of its outputs updates."""
+
+    id: str  # the request's id within the gateway, without the suffix that `wire_id` adds
+    stream: "RequestStream"
+    attempt: Attempt
+    output_tokens: list[int]  # the same list as the request's `output`
 
 
 class OutputSignal:
-    """Tells the one reader of a call's outputs that there may be more. That happens for each token, so it is lighter
-    than an `asyncio.Event`, and remembers nothing: the reader looks for news before it waits."""
+    """Notifies the single reader of a call's outputs that there may be new ones.
+
+    It is set for every token, so it is lighter than an `asyncio.Event`. It keeps no state: the reader must check for
+    outputs before it waits.
+    """
 
     __slots__ = ("_waiter", "callback", "idle_callback")
 
     def __init__(self) -> None:
-        self.callback: Callable[[], None] | None = None  # for a reader that is no task
-        self.idle_callback: Callable[[], None] | None = None  # is called instead while the reader is not listening
+        self.callback: Callable[[], None] | None = None  # for a reader that is not a task, such as `SseWriter`
+        self.idle_callback: Callable[[], None] | None = None  # called when there is no callback and no waiting task
         self._waiter: asyncio.Future[None] | None = None
 
     def set(self) -> None:
+        """Notifies the reader, through its callback or by waking its task."""
         if self.callback:
             self.callback()
         elif self._waiter and not self._waiter.done():
@@ -63,7 +84,8 @@ class OutputSignal:
             self.idle_callback()
 
     def wait(self) -> asyncio.Future[None]:
-        # `get_running_loop` makes a system call, so it is asked only once.
+        """Returns a future that the next `set` completes."""
+        # `get_running_loop` makes a system call, so only the first wait uses it.
         loop = self._waiter.get_loop() if self._waiter else asyncio.get_running_loop()
         self._waiter = loop.create_future()
         return self._waiter
@@ -71,80 +93,95 @@ class OutputSignal:
 
 @dataclass(eq=False, slots=True)
 class RequestStream:
-    """The unfinished requests of one call. They stay in one lane, where they share their prompt."""
+    """A group of one call's requests that are routed together, so that they share their prompt's KV pages.
 
-    unfinished: dict[str, Request]
+    A stream waits in the router's queue and then makes one attempt on an engine. It makes another after each failover
+    or migration. Other classes read its fields, but only its own methods change them.
+    """
+
+    unfinished: dict[str, Request]  # by request id
     account: TenantAccount
     priority: int
     arrival_time: float = field(default_factory=time.monotonic)
-    queue_seconds: float = 0.0  # in the gateway's queue
-    last_output_time: float | None = None  # when its last output came
-    model_hash: bytes | None = None  # of the lane that it began on
-    weights_changed: bool = False  # the weights have changed under it
-    needs_prefill: bool = False  # it is for the prefill pool, until its next output
-    is_disaggregated: bool = False  # it has been in that pool for that reason, so it may change its numerics to leave
+    queue_seconds: float = 0.0  # time spent in the gateway's queue
+    last_output_time: float | None = None  # None until the first output
+    model_hash: bytes | None = None  # identifies the weights and numerics that it runs under; None until dispatched
+    weights_changed: bool = False  # a weight update took effect while it ran
+    needs_prefill: bool = False  # it belongs in the prefill pool, until its next output
+    is_disaggregated: bool = False  # it was sent to the prefill pool on purpose, so it may change numerics to leave
     attempts: list[Attempt] = field(default_factory=list)
-    num_crashes: int = 0  # replicas that have died under it since its last output
-    nan_retry: tuple[str, str] | None = None  # a replica that gave NaN, and for which request
+    num_crashes: int = 0  # replicas that have crashed while running it, since its last output
+    nan_retry: NanRetry | None = None  # set while it is being retried after non-finite logits
     error: ApiError | None = None
-    pending_outputs: list[TokenOutput] = field(default_factory=list)  # the streams of one call share this and `news`
+    # The streams of one call share the next two fields. See `attach_reader`.
+    pending_outputs: list[TokenOutput] = field(default_factory=list)
     output_signal: OutputSignal = field(default_factory=OutputSignal)
-    abort_ids: dict[str, set[str]] = field(default_factory=dict)  # that a trainer may abort each request by
-    _keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)
+    abort_ids: dict[str, set[str]] = field(default_factory=dict)  # by request id: the `rid`s that a trainer may abort
+    _page_keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)  # by model hash: (tokens, keys)
 
     @property
     def num_attempts(self) -> int:
+        """The number of times that the stream has been sent to an engine."""
         return len(self.attempts)
 
     @property
     def adapter(self) -> str:
+        """The id of the requests' LoRA adapter, or "" for the base model."""
         return next(iter(self.unfinished.values())).adapter
 
     @property
     def num_tokens(self) -> int:
-        """That an empty cache would have to compute."""
-        prompts = {id(request.prompt): len(request.prompt) for request in self.unfinished.values()}
-        return sum(prompts.values()) + sum(len(request.output) for request in self.unfinished.values())
+        """The tokens that an engine with an empty cache would have to compute. A shared prompt counts once."""
+        prompt_lengths = {id(request.prompt): len(request.prompt) for request in self.unfinished.values()}
+        return sum(prompt_lengths.values()) + sum(len(request.output) for request in self.unfinished.values())
 
     @property
     def needs_decode(self) -> bool:
-        """Whether it may go on after its first output."""
+        """Whether the stream may continue after its first output."""
         first = next(iter(self.unfinished.values()))
         return not first.pooling and first.sampling.max_tokens not in (0, 1)
 
-    def switch_numerics(self, model_hash: bytes, prefilled_by: bytes) -> None:
-        """For going on under other numerics, from the KV of the ones before."""
-        self.unfinished = {name: replace(one, prefilled_by=prefilled_by) for name, one in self.unfinished.items()}
-        self.model_hash, self._keys = model_hash, {}
-
-    def short_page_keys(self, lane: EngineInfo) -> list[int]:
-        """Of its first request's pages."""
+    def short_page_keys(self, engine: EngineInfo) -> list[int]:
+        """Returns the shortened keys that the first request's KV pages have on that engine."""
         first = next(iter(self.unfinished.values()))
         length = len(first.prompt) + len(first.output)
-        if self._keys.get(lane.model_hash, (None,))[0] != length:
-            keys = page_keys(lane.model_hash, first, lane.page_size)
-            self._keys[lane.model_hash] = length, list(map(short_key, keys))
-        return self._keys[lane.model_hash][1]
+        cached = self._page_keys.get(engine.model_hash)
+        if cached is None or cached[0] != length:
+            keys = page_keys(engine.model_hash, first, engine.page_size)
+            cached = (length, list(map(short_key, keys)))
+            self._page_keys[engine.model_hash] = cached
+        return cached[1]
 
-    def wire_id(self, request_id: str, back: int = 0) -> str:
-        """New for each placement, so that an output that was under way from an earlier one is not taken."""
-        return f"{request_id}.{self.num_attempts - back}"
+    def wire_id(self, request_id: str, attempts_ago: int = 0) -> str:
+        """Returns the id by which the engine knows a request.
 
-    def build_engine_requests(self, pace: int | None) -> list[Request]:
-        """A prompt's scores come with its first token, and are not needed twice."""
+        Each attempt has new ids, so that a late output from an earlier attempt is ignored.
+        """
+        return f"{request_id}.{self.num_attempts - attempts_ago}"
+
+    def build_engine_requests(self, max_chunk_tokens: int | None) -> list[Request]:
+        """Returns the unfinished requests as they are sent to an engine."""
         requests = []
         for request in self.unfinished.values():
-            sampling = replace(request.sampling, prompt_logprobs=None) if request.output else request.sampling
-            before = self.wire_id(request.id, back=1) if self.weights_changed else ""
-            requests.append(
-                replace(
-                    request, id=self.wire_id(request.id), sampling=sampling, max_chunk_tokens=pace, resumes_from=before
-                )
+            sampling = request.sampling
+            if request.output:  # the prompt's logprobs came with the first token, and are not needed twice
+                sampling = replace(sampling, prompt_logprobs=None)
+            previous_id = self.wire_id(request.id, attempts_ago=1) if self.weights_changed else ""
+            engine_request = replace(
+                request,
+                id=self.wire_id(request.id),
+                sampling=sampling,
+                max_chunk_tokens=max_chunk_tokens,
+                resumes_from=previous_id,
             )
+            requests.append(engine_request)
         return requests
 
     async def next_outputs(self) -> list[TokenOutput]:
-        """Takes all that has come since the last call, once there is any."""
+        """Waits for outputs, and takes all that have arrived. Raises the stream's error once none are left.
+
+        This is for a stream that has no `InferenceCall` to read it, such as the probe of `/health_generate`.
+        """
         while not self.pending_outputs:
             if self.error:
                 raise self.error
@@ -152,3 +189,104 @@ class RequestStream:
         outputs = self.pending_outputs.copy()
         self.pending_outputs.clear()
         return outputs
+
+    # Transitions in a request's ordinary life, in order
+
+    def attach_reader(self, outputs: list[TokenOutput], signal: OutputSignal, abort_ids: dict[str, set[str]]) -> None:
+        """Directs the stream's outputs to a call's list and signal. No output may have arrived yet."""
+        self.pending_outputs = outputs
+        self.output_signal = signal
+        self.abort_ids = abort_ids
+
+    def assign_pool(self, needs_prefill: bool) -> None:
+        """Records whether the next attempt belongs in the prefill pool."""
+        self.needs_prefill = needs_prefill
+
+    def leave_queue(self, now: float) -> None:
+        """Records how long the stream waited in the gateway's queue."""
+        self.queue_seconds = now - self.arrival_time
+
+    def start_attempt(self, replica_id: str, engine: EngineInfo, is_prefill: bool) -> dict[str, InFlightRequest]:
+        """Begins an attempt on an engine, and returns the requests that are now in flight, by wire id."""
+        attempt = Attempt(replica_id, engine.address.host, time.monotonic())
+        self.attempts.append(attempt)
+        self.model_hash = self.model_hash or engine.model_hash
+        if self.needs_prefill and is_prefill:
+            self.is_disaggregated = True
+        return {
+            self.wire_id(request.id): InFlightRequest(request.id, self, attempt, request.output)
+            for request in self.unfinished.values()
+        }
+
+    def deliver_output(self, request: InFlightRequest, output: TokenOutput, now: float) -> None:
+        """Records an engine's output, and passes it to the reader. This runs for every token."""
+        attempt = request.attempt
+        attempt.last_output_time = now
+        if output.token is not None:
+            attempt.num_output_tokens += 1
+            request.output_tokens.append(output.token)
+        if prefill := output.prefill:
+            if not attempt.first_output_time:
+                attempt.first_output_time = now
+                attempt.queue_seconds = prefill.queue_seconds
+                attempt.num_cached_tokens = prefill.cached_tokens
+            output.prefill = replace(prefill, queue_seconds=prefill.queue_seconds + self.queue_seconds)
+        self.last_output_time = now
+        self.needs_prefill = False
+        self.num_crashes = 0
+        self.pending_outputs.append(output)
+        self.output_signal.set()
+
+    def end_attempt(self, outcome: AttemptOutcome) -> None:
+        """Records that the stream has left its engine, and why."""
+        attempt = self.attempts[-1]
+        attempt.end_time = time.monotonic()
+        attempt.outcome = outcome
+
+    def finish_requests(self, request_ids: list[str]) -> None:
+        """Removes requests that have finished or been aborted."""
+        for request_id in request_ids:
+            del self.unfinished[request_id]
+
+    # Transitions on failures, weight updates and migration
+
+    def fail(self, error: ApiError) -> None:
+        """Gives the reader an error, which it raises after it has taken the pending outputs."""
+        self.error = error
+        self.output_signal.set()
+
+    def deliver_aborts(self, request_ids: list[str], weight_version: str) -> None:
+        """Gives the reader a last output, with the finish reason `abort`, for each request that a trainer aborted."""
+        for request_id in request_ids:
+            output = TokenOutput(request_id, None, finish_reason="abort", weight_version=weight_version)
+            self.pending_outputs.append(output)
+        self.output_signal.set()
+
+    def record_crash(self) -> None:
+        """Counts a replica that crashed while it ran the stream."""
+        self.num_crashes += 1
+
+    def start_nan_retry(self, replica_id: str, request_id: str) -> None:
+        """Records that the stream is being retried because that replica produced non-finite logits."""
+        self.nan_retry = NanRetry(replica_id, request_id)
+
+    def end_nan_retry(self) -> None:
+        """Records that the retried request has produced an output with finite logits."""
+        self.nan_retry = None
+
+    def record_weight_change(self, model_hash: bytes) -> None:
+        """Records that the stream's engine has new weights.
+
+        A NaN retry keeps its old hash, so that success under other weights is not blamed on the first replica.
+        """
+        self.weights_changed = True
+        if not self.nan_retry:
+            self.model_hash = model_hash
+
+    def switch_numerics(self, model_hash: bytes, prefilled_by: bytes) -> None:
+        """Makes the stream continue under `model_hash`, from KV pages that were computed under `prefilled_by`."""
+        self.unfinished = {
+            request_id: replace(request, prefilled_by=prefilled_by) for request_id, request in self.unfinished.items()
+        }
+        self.model_hash = model_hash
+        self._page_keys = {}

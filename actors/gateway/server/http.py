@@ -1,4 +1,4 @@
-"""HTTP plumbing: bounded bodies in, JSON and OpenAI's errors out, and the listening socket."""
+"""HTTP plumbing: the listening socket, reading request bodies within limits, and JSON and OpenAI-style errors."""
 
 import asyncio
 import contextlib
@@ -17,9 +17,12 @@ from shoal.api.errors import ApiError, quote_for_error
 from shoal.api.serialization.validation import is_costly_to_prepare, may_fetch_images, parse_json
 from shoal.configs.errors import StartupError
 
-_UNCOUNTED_BYTES = 64 << 10  # of a body. The server holds as much for a connection whether or not it is read
-_DECODED_BYTES = 16  # of memory, for each byte of a small body
-_SERVER_SEND = "shoal.server_send"  # these two are keys in a request's scope
+# A body up to this size reserves no memory, since the server buffers as much for a connection in any case.
+_UNCOUNTED_BYTES = 64 << 10
+_MEMORY_PER_BODY_BYTE = 16  # estimated bytes of memory for each byte of a small body, once it is parsed
+
+# Keys in a request's ASGI scope.
+_SERVER_SEND = "shoal.server_send"
 _RESOURCES = "shoal.resources"
 
 T = TypeVar("T")
@@ -27,7 +30,10 @@ RouteHandler = Callable[[Request], Awaitable[Response]]
 
 
 def bind_listener(host: str, port: int, reuse_port: bool = False, flags: str = "--port or --host") -> socket.socket:
-    """Listeners that are all `shared` can have one port, and the kernel deals connections out among them."""
+    """Returns a listening socket, or raises a StartupError that tells the user to change `flags`.
+
+    Listeners that all set `reuse_port` can share one port, and the kernel distributes connections among them.
+    """
     try:
         family = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][0]
         return socket.create_server((host, port), family=family, backlog=4096, reuse_port=reuse_port)
@@ -37,7 +43,7 @@ def bind_listener(host: str, port: int, reuse_port: bool = False, flags: str = "
 
 
 def with_resources(app: ASGIApp, resources: GatewayResources) -> ASGIApp:
-    """Wraps the outermost application, so that `resources_of` and `server_send` work within it."""
+    """Wraps the outermost application, so that `get_call_resources` and `get_raw_send` work within it."""
 
     async def run(scope: Scope, receive: Receive, send: Send) -> None:
         with resources.open_call() as call:
@@ -49,21 +55,23 @@ def with_resources(app: ASGIApp, resources: GatewayResources) -> ASGIApp:
                 await app(scope, receive, send)
             finally:
                 del scope[_SERVER_SEND]  # it refers to the scope, and the cycle would keep the whole call in memory
-                visit = scope.get("state", {}).pop("visit", None)  # a connection keeps its last scope while it idles
-                if visit and visit.error:
-                    clear_tracebacks(visit.error)
+                # An idle connection keeps its last scope, which must not keep the context alive.
+                context = scope.get("state", {}).pop("visit", None)
+                if context and context.error:
+                    clear_tracebacks(context.error)
 
     return run
 
 
 def clear_tracebacks(error: BaseException | None) -> None:
-    """Frees what a call's error holds. Its frames refer to it in turn, and may have the whole body."""
+    """Drops an error's tracebacks. Their frames refer back to the error, and may hold the whole request body."""
     while error:
         error.__traceback__ = None
         error = error.__context__
 
 
 def get_call_resources(scope: Scope) -> CallResources:
+    """Returns the resources that `with_resources` opened for this request."""
     resources: CallResources = scope[_RESOURCES]
     return resources
 
@@ -84,44 +92,51 @@ def body_chunk_message(data: bytes) -> Message:
 
 
 async def run_until_disconnect(answer: Coroutine[Any, Any, None], scope: Scope, receive: Receive) -> None:
-    """Runs the answer to a request whose body has been read, and cancels it if the client leaves."""
+    """Runs the coroutine that answers a request, and cancels it if the client disconnects.
+
+    The request's body must have been read already.
+    """
     answering = asyncio.create_task(answer)
-    leaving = asyncio.ensure_future(_disconnect(receive))
+    disconnect = asyncio.ensure_future(_wait_for_disconnect(receive))
     try:
-        await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([answering, disconnect], return_when=asyncio.FIRST_COMPLETED)
         if not answering.done():
             await get_call_resources(scope).time_slicer.wait_for_turn(urgent=True)  # thousands can leave at once
     finally:
         answering.cancel()
-        leaving.cancel()
+        disconnect.cancel()
     with contextlib.suppress(asyncio.CancelledError):
         await answering
 
 
-async def _disconnect(receive: Receive) -> None:
+async def _wait_for_disconnect(receive: Receive) -> None:
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 class BodyReader:
-    """Reads and prepares bodies within the gateway's memory, and within their calls' timeouts."""
+    """Reads and preprocesses request bodies, within the gateway's memory budget and each call's timeout."""
 
     def __init__(self, limit: int, client_timeout: float) -> None:
         self.max_body_bytes = limit
-        self._silent_seconds = 2 * client_timeout  # behind Serve's proxy, no `Connection` ends a body that stalls
+        # Behind Serve's proxy there is no `HttpConnection` to end a body that stalls, so the reader has a timeout too.
+        self._stall_timeout_seconds = 2 * client_timeout
 
     async def read(
         self, request: Request, work: Callable[[dict[str, Any]], T], optional: bool = False, timed: bool = False
     ) -> T:
-        """Returns what `work` makes of the body's JSON. If it is `timed`, its `timeout` is the call's."""
+        """Reads a JSON body, and returns the result of calling `work` on it. Large or costly bodies use a thread.
+
+        If `optional`, an empty body counts as `{}`. If `timed`, the body's `timeout` field becomes the call's timeout.
+        """
         call = get_call_resources(request.scope)
         body = await self._receive(request, call)
         if len(body) > INLINE_BYTES:
-            found = await call.gateway.scan_body(body)
-            call.set_timeout(found.timeout if timed else None)
-            threads = call.gateway.thread_pool_for(len(body), found.has_images)
-            preparing = call.run_in_thread(threads, lambda: work(_take_json(body)), found.memory_bytes)
-            result = await call.run_with_deadline(preparing, lambda: _disconnect(request.receive))
+            scan = await call.gateway.scan_body(body)
+            call.set_timeout(scan.timeout if timed else None)
+            pool = call.gateway.thread_pool_for(len(body), scan.has_images)
+            preparing = call.run_in_thread(pool, lambda: work(_parse_and_free(body)), scan.memory_bytes)
+            result = await call.run_with_deadline(preparing, lambda: _wait_for_disconnect(request.receive))
             call.body_reservation.resize(0)
             return result
         content = parse_json(body) if body or not optional else {}
@@ -133,44 +148,54 @@ class BodyReader:
     async def run_preprocessing(
         self, request: Request, work: Callable[[], T], size: int, costly: bool = True, fetches: bool = False
     ) -> T:
-        """Does more of a call's preparation, on that many bytes."""
+        """Runs preprocessing `work` on `size` bytes of input, and returns its result.
+
+        The work runs on the event loop if the input is small, unless it is `costly` or `fetches` images.
+        """
         call = get_call_resources(request.scope)
         if size <= INLINE_BYTES and not (costly or fetches):
-            return await call.run_inline(work, _DECODED_BYTES * size)
-        memory = _DECODED_BYTES * min(size, INLINE_BYTES) + 4 * size
+            return await call.run_inline(work, _MEMORY_PER_BODY_BYTE * size)
+        memory = _MEMORY_PER_BODY_BYTE * min(size, INLINE_BYTES) + 4 * size
         preparing = call.run_in_thread(call.gateway.thread_pool_for(size, fetches), work, memory)
-        return await call.run_with_deadline(preparing, lambda: _disconnect(request.receive))
+        return await call.run_with_deadline(preparing, lambda: _wait_for_disconnect(request.receive))
 
     async def _receive(self, request: Request, call: CallResources) -> bytearray:
-        """A large body gets all its memory before it is read on, so half-read ones never wait for each other."""
-        declared = int(request.headers.get("content-length", 0))
-        if declared > self.max_body_bytes:
+        """Reads the whole body.
+
+        A large body reserves all its memory before more is read, so half-read bodies never wait for each other.
+        """
+        declared_bytes = int(request.headers.get("content-length", 0))
+        if declared_bytes > self.max_body_bytes:
             raise self._too_large()
         body = bytearray()
         parts = request.stream()
-        while (part := await self._next_part(parts, call)) is not None:
+        while True:
+            part = await self._next_part(parts, call)
+            if part is None:
+                break
             body += part
             if len(body) > self.max_body_bytes:
                 raise self._too_large()
             if len(body) > _UNCOUNTED_BYTES and not call.body_reservation.size_bytes:
-                await call.body_reservation.grow_to(declared or self.max_body_bytes)
+                await call.body_reservation.grow_to(declared_bytes or self.max_body_bytes)
         call.body_reservation.resize(min(call.body_reservation.size_bytes, len(body)))
         return body
 
     async def _next_part(self, parts: AsyncIterator[bytes], call: CallResources) -> bytes | None:
+        """Returns the body's next part, or None at its end. A body that holds memory gets a 408 if it stalls."""
         if not call.body_reservation.size_bytes:
             return await anext(parts, None)
         try:
-            async with asyncio.timeout(self._silent_seconds):
+            async with asyncio.timeout(self._stall_timeout_seconds):
                 return await anext(parts, None)
         except TimeoutError:
-            raise ApiError(f"no more of the body came for {self._silent_seconds:g} s", 408) from None
+            raise ApiError(f"no more of the body came for {self._stall_timeout_seconds:g} s", 408) from None
 
     def _too_large(self) -> ApiError:
         return ApiError(f"the body is larger than the limit of {self.max_body_bytes} bytes", 413)
 
 
-def _take_json(body: bytearray) -> dict[str, Any]:
+def _parse_and_free(body: bytearray) -> dict[str, Any]:
     """Parses the body, and frees its bytes."""
     content = parse_json(body)
     body.clear()
@@ -178,10 +203,12 @@ def _take_json(body: bytearray) -> dict[str, Any]:
 
 
 def json_response(content: object, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """Returns a response whose content is encoded as JSON at once."""
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
 async def error_response(request: Request, error: Exception) -> Response:
+    """Turns any exception into an OpenAI-style error response, and records it in the request's context."""
     if isinstance(error, HTTPException):
         error = ApiError(
             f"{error.detail}: {request.method} {quote_for_error(request.scope['path'])}", error.status_code
@@ -192,8 +219,8 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError("the server met an error of its own; its log has the details", 500)
     retry = {"Retry-After": str(error.retry_after)}
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(error.status)
-    if visit := getattr(request.state, "visit", None):
-        visit.error = error
-        if visit.end_time:  # an unforeseen error is answered outside the route
-            headers = (headers or {}) | {"X-Request-Id": visit.id}
+    if context := getattr(request.state, "visit", None):
+        context.error = error
+        if context.end_time:  # an unforeseen error is answered outside the route
+            headers = (headers or {}) | {"X-Request-Id": context.id}
     return json_response(error.body(), error.status, headers)

@@ -1,4 +1,4 @@
-"""A client's HTTP connection, which is closed when the client falls silent."""
+"""Closes the HTTP connections of clients that stall while sending a request or reading a reply."""
 
 import asyncio
 import contextlib
@@ -9,27 +9,28 @@ from typing import Any, Literal
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-MAX_HEAD_BYTES = 1 << 20  # of a request's line and headers
-MIN_BODY_BYTES_PER_SECOND = 8 << 10  # bytes a second
+MAX_HEAD_BYTES = 1 << 20  # the request line and the headers together
+MIN_BODY_BYTES_PER_SECOND = 8 << 10  # a body that arrives more slowly eventually times out
 
-_CHECKS = 8  # within one timeout
+_CHECKS_PER_TIMEOUT = 8  # checks per `client_timeout`
 
 
 class HttpConnection(HttpToolsProtocol):
-    """Gives a client `client_timeout` seconds to send a request's head, to go on with its body, or to read on.
+    """A uvicorn connection that gives its client `client_timeout` seconds to make progress.
 
-    Time in which the gateway is not reading, or has nothing to send, does not count. Time is counted in checks, so a
-    pause of the gateway's own blames no client.
+    Progress is sending a request's head, sending more of its body, or reading more of the reply. Time in which the
+    gateway is not reading, or has nothing to send, does not count. Time is counted in periodic checks, so that a stall
+    of the gateway blames no client. The public methods override uvicorn's callbacks.
     """
 
     def __init__(self, *arguments: Any, client_timeout: float, **options: Any) -> None:
         super().__init__(*arguments, **options)
         self._timeout = client_timeout
         self._awaited: Literal["head", "body", "nothing"] = "head"
-        self._seconds_left = client_timeout  # for that
+        self._seconds_left = client_timeout  # time left to send what is awaited
         self._head_bytes = 0
-        self._unsent = 0  # bytes, at the last check
-        self._unread_seconds = 0.0  # since the client last took any of them
+        self._unsent_bytes = 0  # reply bytes that were unsent at the last check
+        self._unread_seconds = 0.0  # time since the client last read any of the reply
         self._timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
@@ -77,26 +78,29 @@ class HttpConnection(HttpToolsProtocol):
         super().resume_writing()
 
     def _expect(self, awaited: Literal["head", "body", "nothing"]) -> None:
+        """Restarts the timeout for the next part of a request."""
         self._awaited = awaited
         self._seconds_left = self._timeout
         self._head_bytes = 0
 
     def _check_later(self) -> None:
-        self._timer = self.loop.call_later(self._timeout / _CHECKS, self._check)
+        self._timer = self.loop.call_later(self._timeout / _CHECKS_PER_TIMEOUT, self._check)
 
     def _check(self) -> None:
-        passed = self._timeout / _CHECKS
+        """Counts one interval against the client, and closes the connection if its time has run out."""
+        elapsed = self._timeout / _CHECKS_PER_TIMEOUT
         if self._is_clients_turn():
-            self._seconds_left -= passed
+            self._seconds_left -= elapsed
         unsent = self._count_unsent()
-        self._unread_seconds = self._unread_seconds + passed if 0 < self._unsent <= unsent else 0.0
-        self._unsent = unsent
+        self._unread_seconds = self._unread_seconds + elapsed if 0 < self._unsent_bytes <= unsent else 0.0
+        self._unsent_bytes = unsent
         if self._seconds_left < 0 or self._unread_seconds >= self._timeout:
             self.transport.abort()
         else:
             self._check_later()
 
     def _is_clients_turn(self) -> bool:
+        """Returns whether the gateway is waiting for the client to send something."""
         if self._awaited == "nothing" or self.flow.read_paused:
             return False
         answering = self.cycle is not None and not self.cycle.response_complete
@@ -105,7 +109,10 @@ class HttpConnection(HttpToolsProtocol):
         return not (answering and self.cycle.waiting_for_100_continue)
 
     def _count_unsent(self) -> int:
-        """Returns 0 unless the socket is full. The kernel's bytes count too: it takes more only when many have gone."""
+        """Returns the reply bytes that the client has not received, or 0 unless the socket is full.
+
+        The kernel's buffer counts too, because the kernel accepts more only after much of it has drained.
+        """
         unsent = self.transport.get_write_buffer_size()
         if unsent:
             with contextlib.suppress(OSError, ValueError):

@@ -17,14 +17,17 @@ from shoal.engine.background_tasks import BackgroundTasks
 _KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep an idle connection
 _ACCEPTED_AT_ONCE = 1024
 _OPENED_AT_ONCE = 32  # opening a connection costs ten times what accepting it does
-_HEALTH = b"GET /health "
-_RETRY_SECONDS = 0.1  # when the process is out of file descriptors
+_HEALTH_REQUEST_PREFIX = b"GET /health "
+_RETRY_SECONDS = 0.1  # the pause in accepting when the process is out of file descriptors
 
 
 class HttpServer(uvicorn.Server):
-    """uvloop accepts one connection in each turn of the loop. On a busy gateway, a burst of thousands would then keep
-    every new connection, /health's too, waiting for many seconds. So this accepts them itself, and opens a few
-    in each turn: those that ask for /health, and the oldest."""
+    """A uvicorn server that accepts connections itself, so that a burst of them does not delay `/health`.
+
+    uvloop accepts one connection in each iteration of the event loop. On a busy gateway, a burst of thousands would
+    keep every new connection waiting for many seconds. So this server accepts them in bulk, and opens a few in each
+    iteration: the oldest, and those that ask for `/health`.
+    """
 
     def __init__(self, app: ASGIApp, listener: socket.socket, settings: Settings) -> None:
         config = uvicorn.Config(
@@ -42,28 +45,31 @@ class HttpServer(uvicorn.Server):
         self._listener = listener
         self._client_timeout = settings.client_timeout
         self._accepted: dict[int, socket.socket] = {}  # by descriptor, oldest first; they are not open yet
-        self._unseen = select.epoll()  # those of them whose first bytes have not been looked at
+        self._unpeeked = select.epoll()  # accepted sockets whose first bytes have not been peeked at
         self._opening = BackgroundTasks()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        """Starts uvicorn without sockets of its own, and begins to accept from the listener."""
         await super().startup([])
         self._listener.setblocking(False)
         self._listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # its connections inherit this
         self._listen()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """Stops accepting, closes the sockets that were never opened, and shuts uvicorn down."""
         asyncio.get_running_loop().remove_reader(self._listener.fileno())
         self._listener.close()
         while self._accepted:
             self._accepted.popitem()[1].close()
         await super().shutdown([])
-        self._unseen.close()
+        self._unpeeked.close()
 
     def _listen(self) -> None:
         if not self.should_exit:
             asyncio.get_running_loop().add_reader(self._listener.fileno(), self._accept)
 
     def _accept(self) -> None:
+        """Accepts a batch of waiting connections, and schedules them to be opened."""
         loop = asyncio.get_running_loop()
         for _ in range(_ACCEPTED_AT_ONCE):
             try:
@@ -75,21 +81,22 @@ class HttpServer(uvicorn.Server):
                 loop.call_later(_RETRY_SECONDS, self._listen)
                 return
             if not self._accepted:
-                loop.call_soon(self._open_some)
+                loop.call_soon(self._open_batch)
             self._accepted[client.fileno()] = client
-            self._unseen.register(client, select.EPOLLIN | select.EPOLLONESHOT)
+            self._unpeeked.register(client, select.EPOLLIN | select.EPOLLONESHOT)
 
-    def _open_some(self) -> None:
+    def _open_batch(self) -> None:
+        """Opens the oldest accepted connections and any health checks, and reschedules itself if more remain."""
         chosen = dict.fromkeys(itertools.islice(self._accepted, _OPENED_AT_ONCE))
         if len(self._accepted) > _OPENED_AT_ONCE:
-            for descriptor, _ in self._unseen.poll(0, _ACCEPTED_AT_ONCE):
+            for descriptor, _ in self._unpeeked.poll(0, _ACCEPTED_AT_ONCE):
                 if _asks_for_health(self._accepted[descriptor]):
                     chosen[descriptor] = None
         for descriptor in chosen:
-            self._unseen.unregister(descriptor)
+            self._unpeeked.unregister(descriptor)
             self._opening.start(self._open(self._accepted.pop(descriptor)))
         if self._accepted:
-            asyncio.get_running_loop().call_soon(self._open_some)
+            asyncio.get_running_loop().call_soon(self._open_batch)
 
     async def _open(self, client: socket.socket) -> None:
         try:
@@ -103,5 +110,5 @@ class HttpServer(uvicorn.Server):
 
 def _asks_for_health(client: socket.socket) -> bool:
     with contextlib.suppress(OSError):
-        return client.recv(len(_HEALTH), socket.MSG_PEEK | socket.MSG_DONTWAIT) == _HEALTH
+        return client.recv(len(_HEALTH_REQUEST_PREFIX), socket.MSG_PEEK | socket.MSG_DONTWAIT) == _HEALTH_REQUEST_PREFIX
     return False

@@ -1,10 +1,10 @@
-"""A budget of memory, of which each call holds a share."""
+"""Limits the memory that a gateway's calls use together. Each call holds a reservation in the budget."""
 
 import asyncio
 
 from shoal.api.errors import ApiError
 
-MEMORY_WAIT_SECONDS = 60  # for memory, after which a call gets 429
+MEMORY_WAIT_SECONDS = 60  # a call that waits longer for memory gets a 429
 SMALL_CALL_BYTES = 4 << 20  # the most that a small call holds
 
 
@@ -15,41 +15,42 @@ class MemoryBudget:
     - Small calls can always have an eighth of the budget among them.
     - A large call is granted anything while the other large ones at work hold under an eighth. So a call that needs
       more than the whole budget is served, and calls that each hold a part and wait for more cannot block each other.
+
+    Outputs cannot wait for memory. They grow a reservation without a grant, and `should_evict` then ends the call.
     """
 
     def __init__(self, size: int) -> None:
         self.capacity_bytes = size
         self.used_bytes = 0
-        self._reserve = size // 8
+        self._headroom_bytes = size // 8
         self._used_by_small = 0
         self._large: dict[MemoryReservation, None] = {}  # oldest first
-        self._waiting: dict[
-            MemoryReservation, tuple[int, asyncio.Future[None]]
-        ] = {}  # each with the size that it wants
+        # Each waiting reservation, with the bytes that it wants and the future that its grant completes.
+        self._waiting: dict[MemoryReservation, tuple[int, asyncio.Future[None]]] = {}
         self._review_due = False
 
-    def resize(self, share: "MemoryReservation", size: int) -> None:
-        """Records what a share holds, whether or not there is room."""
-        self.used_bytes += size - share.size_bytes
-        self._used_by_small += (size if size <= SMALL_CALL_BYTES else 0) - (
-            share.size_bytes if share.size_bytes <= SMALL_CALL_BYTES else 0
-        )
+    def resize(self, reservation: "MemoryReservation", size: int) -> None:
+        """Sets a reservation's size in bytes, whether or not there is room."""
+        self.used_bytes += size - reservation.size_bytes
+        if reservation.size_bytes <= SMALL_CALL_BYTES:
+            self._used_by_small -= reservation.size_bytes
         if size > SMALL_CALL_BYTES:
-            self._large[share] = None
+            self._large[reservation] = None
         else:
-            self._large.pop(share, None)
-        if size < share.size_bytes:
+            self._used_by_small += size
+            self._large.pop(reservation, None)
+        if size < reservation.size_bytes:
             self._review_soon()
-        share.size_bytes = size
+        reservation.size_bytes = size
 
-    async def grow(self, share: "MemoryReservation", size: int) -> None:
-        """Waits until the share may have that size. Raises ApiError if that takes too long."""
-        if self.can_grant(share, size):
-            self.resize(share, size)
+    async def grow(self, reservation: "MemoryReservation", size: int) -> None:
+        """Waits until a reservation may have `size` bytes, and resizes it. Raises a 429 if that takes too long."""
+        if self.can_grant(reservation, size):
+            self.resize(reservation, size)
             return
         granted = asyncio.get_running_loop().create_future()
-        self._waiting[share] = size, granted
-        if share in self._large:  # others may have been waiting for it to finish
+        self._waiting[reservation] = size, granted
+        if reservation in self._large:  # others may have been waiting for it to finish
             self._review_soon()
         try:
             async with asyncio.timeout(MEMORY_WAIT_SECONDS):
@@ -57,43 +58,53 @@ class MemoryBudget:
         except TimeoutError:
             raise out_of_memory_error() from None
         finally:
-            self._waiting.pop(share, None)
+            self._waiting.pop(reservation, None)
 
-    def should_evict(self, share: "MemoryReservation") -> bool:
-        """Whether a share that grew without asking has to go: it is large, memory is short, and another was first."""
-        if self.used_bytes <= self.capacity_bytes or share.size_bytes <= max(
-            SMALL_CALL_BYTES, self.capacity_bytes // 32
-        ):
+    def should_evict(self, reservation: "MemoryReservation") -> bool:
+        """Returns whether a call whose reservation grew without a grant must fail.
+
+        It must if the budget is exceeded, it is a large call with over 1/32 of the budget, and an older such call is at
+        work.
+        """
+        threshold = self.capacity_bytes // 32
+        if self.used_bytes <= self.capacity_bytes or reservation.size_bytes <= max(SMALL_CALL_BYTES, threshold):
             return False
-        working = (other for other in self._large if other is share or other not in self._waiting)
-        return next(other for other in working if other.size_bytes > self.capacity_bytes // 32) is not share
+        working = (other for other in self._large if other is reservation or other not in self._waiting)
+        oldest = next(other for other in working if other.size_bytes > threshold)
+        return oldest is not reservation
 
     def _review_soon(self) -> None:
-        """Looks through the waiting calls once, however many shares shrink in this turn of the loop."""
+        """Schedules one review of the waiting calls, however many reservations shrink before it runs."""
         if self._waiting and not self._review_due:
             self._review_due = True
             asyncio.get_running_loop().call_soon(self._review)
 
     def _review(self) -> None:
+        """Grants memory to every waiting call that now fits, oldest first."""
         self._review_due = False
-        for share, (size, granted) in list(self._waiting.items()):
-            if not granted.done() and self.can_grant(share, size):
-                self.resize(share, size)
-                del self._waiting[share]
+        for reservation, (size, granted) in list(self._waiting.items()):
+            if not granted.done() and self.can_grant(reservation, size):
+                self.resize(reservation, size)
+                del self._waiting[reservation]
                 granted.set_result(None)
 
-    def can_grant(self, share: "MemoryReservation", size: int) -> bool:
-        more = size - share.size_bytes
-        if more <= 0 or self.used_bytes + more + min(size, self._reserve) <= self.capacity_bytes:
+    def can_grant(self, reservation: "MemoryReservation", size: int) -> bool:
+        """Returns whether the class's rules let a reservation grow to `size` bytes now."""
+        extra_bytes = size - reservation.size_bytes
+        if extra_bytes <= 0 or self.used_bytes + extra_bytes + min(size, self._headroom_bytes) <= self.capacity_bytes:
             return True
         if size <= SMALL_CALL_BYTES:
-            others = self._used_by_small - share.size_bytes
-            return not others or others + size <= self._reserve
-        working = sum(other.size_bytes for other in self._large if other is not share and other not in self._waiting)
-        return working < self._reserve
+            other_small_bytes = self._used_by_small - reservation.size_bytes
+            return not other_small_bytes or other_small_bytes + size <= self._headroom_bytes
+        working = sum(
+            other.size_bytes for other in self._large if other is not reservation and other not in self._waiting
+        )
+        return working < self._headroom_bytes
 
 
 class MemoryReservation:
+    """The bytes that one call holds in a budget."""
+
     __slots__ = ("budget", "size_bytes")
 
     def __init__(self, budget: MemoryBudget) -> None:
@@ -101,12 +112,15 @@ class MemoryReservation:
         self.size_bytes = 0
 
     async def grow_to(self, size: int) -> None:
+        """Waits until the budget grants `size` bytes in all. Raises a 429 if that takes too long."""
         await self.budget.grow(self, size)
 
     def resize(self, size: int) -> None:
+        """Sets the size in bytes at once, whether or not there is room."""
         self.budget.resize(self, size)
 
 
 def out_of_memory_error() -> ApiError:
+    """Returns the 429 for a call that could not get memory."""
     message = "the gateway's memory is taken by other calls; try again shortly, or raise --gateway-memory-bytes"
     return ApiError(message, 429, code="gateway_memory")

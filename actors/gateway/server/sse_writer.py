@@ -1,59 +1,79 @@
-"""Sends the events of all a gateway's streamed calls, in one go for each step of an engine.
+"""Writes the server-sent events of all a gateway's streamed calls, in one batch for each engine step.
 
-A step brings one token for each of hundreds of calls. Waking each call's task would alternate Python with a socket's
-system call, and neither would stay in the processor's caches. So the pump first encodes every call's events and then
-writes them all, and a call's task sleeps until the call ends or its client falls behind.
+A step brings one token for each of hundreds of calls. Waking each call's task would alternate Python code with socket
+system calls, and neither would stay in the CPU's caches. So the writer first encodes every call's events and then
+writes them all. A call's task sleeps until the call ends or its client falls behind.
 """
 
 import asyncio
 import functools
 import time
 import types
-from collections.abc import Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 from starlette.types import Send
 
 from shoal.actors.gateway.server.http import body_chunk_message
+from shoal.api.errors import ApiError
+from shoal.api.outputs.output_processor import ChoiceState
 from shoal.api.outputs.replies import ServerSentEvents
-
-if TYPE_CHECKING:
-    from shoal.actors.gateway.call import InferenceCall
 
 SendCoroutine = Coroutine[Any, Any, None]
 
-_FLUSH_SECONDS = 0.02  # of encoding, after which the other calls wait for the loop's next turn
+_FLUSH_SECONDS = 0.02  # encoding time after which the remaining calls wait for the event loop's next iteration
+
+
+class StreamedCall(Protocol):
+    """The part of `InferenceCall` that the writer uses. That class documents the members."""
+
+    num_unfinished: int
+
+    @property
+    def error(self) -> ApiError | None: ...
+
+    def set_output_callback(self, callback: Callable[[], None] | None) -> None: ...
+
+    def process_outputs(self) -> list[ChoiceState]: ...
+
+    def encode_events(self, updated: list[ChoiceState]) -> ServerSentEvents: ...
 
 
 @dataclass(frozen=True, slots=True)
 class _BlockedWrite:
+    """A write that found its socket full, and that the call's task must finish."""
+
     write: SendCoroutine
 
 
 @dataclass(eq=False, slots=True)
 class _SseSubscription:
-    call: "InferenceCall"
+    """A call whose events the writer is sending while the call's task sleeps."""
+
+    call: StreamedCall
     send: Send
-    # What its task awaits: the call's last events, long ones, or a write that has blocked.
+    # Wakes the task with what it must send itself: the call's last events, long events, or a blocked write.
     handed_back: "asyncio.Future[ServerSentEvents | _BlockedWrite]"
 
 
 class SseWriter:
+    """Batches the encoding and writing of events. One instance serves all of a gateway's calls."""
+
     def __init__(self) -> None:
-        self._due: dict[_SseSubscription, None] = {}  # in order; each may have news
+        self._due: dict[_SseSubscription, None] = {}  # an ordered set of the calls that may have new outputs
 
-    async def stream_events(self, call: "InferenceCall", send: Send) -> ServerSentEvents:
-        """Sends a call's events until it finishes, fails or has long ones, and returns those unsent.
+    async def stream_events(self, call: StreamedCall, send: Send) -> ServerSentEvents:
+        """Sends a call's events until it finishes, fails or has long events. Returns the events that are still unsent.
 
-        While a write is blocked the call's outputs wait, so a slow client gets fewer, larger events.
+        While a write is blocked the call's outputs accumulate, so a slow client gets fewer, larger events.
         """
         try:
             while True:
-                outlet = _SseSubscription(call, send, asyncio.get_running_loop().create_future())
-                call.set_output_callback(functools.partial(self._note, outlet))
-                self._note(outlet)
-                result = await outlet.handed_back
+                subscription = _SseSubscription(call, send, asyncio.get_running_loop().create_future())
+                call.set_output_callback(functools.partial(self._mark_due, subscription))
+                self._mark_due(subscription)
+                result = await subscription.handed_back
                 if not isinstance(result, _BlockedWrite):
                     return result
                 call.set_output_callback(None)
@@ -61,43 +81,45 @@ class SseWriter:
         finally:
             call.set_output_callback(None)
 
-    def _note(self, outlet: _SseSubscription) -> None:
+    def _mark_due(self, subscription: _SseSubscription) -> None:
+        """Adds a call to the next flush, and schedules that flush if it is the first."""
         if not self._due:
-            outlet.handed_back.get_loop().call_soon(self._flush)
-        self._due[outlet] = None
+            subscription.handed_back.get_loop().call_soon(self._flush)
+        self._due[subscription] = None
 
     def _flush(self) -> None:
+        """Encodes the events of every due call, and then writes them."""
         due = self._due
         self._due = {}
         writes = []
-        postpone_at = time.monotonic() + _FLUSH_SECONDS
-        for outlet in due:
-            if outlet.handed_back.done():
+        deadline = time.monotonic() + _FLUSH_SECONDS
+        for subscription in due:
+            if subscription.handed_back.done():
                 continue
-            if time.monotonic() > postpone_at:
-                self._note(outlet)
+            if time.monotonic() > deadline:
+                self._mark_due(subscription)
                 continue
-            call = outlet.call
+            call = subscription.call
             try:
                 events = call.encode_events(call.process_outputs())
-            except Exception as error:  # it is this call's alone
-                outlet.handed_back.set_exception(error)
+            except Exception as error:  # it must not affect the other calls
+                subscription.handed_back.set_exception(error)
                 continue
             if not call.num_unfinished or call.error or type(events) is not bytes:
-                outlet.handed_back.set_result(events)
+                subscription.handed_back.set_result(events)
             elif events:
-                writes.append((outlet, events))
+                writes.append((subscription, events))
 
-        for outlet, events in writes:
-            sending = cast(SendCoroutine, outlet.send(body_chunk_message(events)))
+        for subscription, events in writes:
+            sending = cast(SendCoroutine, subscription.send(body_chunk_message(events)))
             try:
                 awaited = sending.send(None)  # this runs the whole write, unless the socket is full
             except StopIteration:
                 continue
             except Exception as error:
-                outlet.handed_back.set_exception(error)
+                subscription.handed_back.set_exception(error)
             else:
-                outlet.handed_back.set_result(_BlockedWrite(_resume(sending, awaited)))
+                subscription.handed_back.set_result(_BlockedWrite(_resume(sending, awaited)))
 
 
 @types.coroutine

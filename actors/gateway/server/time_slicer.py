@@ -1,42 +1,43 @@
-"""Sharing the event loop, so that a burst of calls or a large reply does not halt the streams that are running."""
+"""Shares the event loop among calls, so that a burst of calls or a large reply does not stall running streams."""
 
 import asyncio
 import heapq
 import itertools
 import time
 
-SLICE_SECONDS = 0.005  # of work between two looks at the sockets
+SLICE_SECONDS = 0.005  # how long tasks may work before the event loop polls its sockets again
 
-_WOKEN_AT_ONCE = 16  # of each line
+_WOKEN_AT_ONCE = 16  # tasks woken from each queue in one turn
 
-_Line = list[tuple[int, asyncio.Future[None]]]  # a heap, by ticket
+_WaitQueue = list[tuple[int, asyncio.Future[None]]]  # a heap of waiting tasks, in order of arrival
 
 
 class TimeSlicer:
-    """Lets tasks go on until a slice of time is used up. The others wait, in order, for the loop's later turns."""
+    """Lets tasks run until a time slice is used up. The rest wait, in order, for later turns of the event loop."""
 
     def __init__(self) -> None:
-        self._slice_ends: float | None = None  # None until a task has gone on in this turn
-        self._urgent: _Line = []
-        self._others: _Line = []
-        self._lines = [self._urgent, self._others]
+        self._slice_ends: float | None = None  # None until a task has run in this turn
+        self._urgent: _WaitQueue = []
+        self._normal: _WaitQueue = []
+        self._queues = [self._urgent, self._normal]
         self._tickets = itertools.count()
 
     async def wait_for_turn(self, urgent: bool = False) -> None:
-        """Is awaited before a step of work. An `urgent` one is short, and has a line of its own."""
-        line = self._urgent if urgent else self._others
-        if not line and self._has_time():
+        """Waits until the caller may do one step of work. Short steps are `urgent`, and have a queue of their own."""
+        queue = self._urgent if urgent else self._normal
+        if not queue and self._has_time():
             return
         ticket = next(self._tickets)
         while True:
             woken = asyncio.get_running_loop().create_future()
-            heapq.heappush(line, (ticket, woken))
-            self._has_time()  # this sees to it that there is a next turn
+            heapq.heappush(queue, (ticket, woken))
+            self._has_time()  # makes sure that a next turn is scheduled
             await woken
             if self._has_time():
                 return
 
     def _has_time(self) -> bool:
+        """Returns whether this turn's slice has time left. A turn's first call also schedules the next turn."""
         now = time.monotonic()
         if self._slice_ends is None:
             self._slice_ends = now + SLICE_SECONDS
@@ -44,12 +45,13 @@ class TimeSlicer:
         return now < self._slice_ends
 
     def _next_turn(self) -> None:
+        """Ends the slice, and wakes the oldest tasks of the two queues alternately."""
         self._slice_ends = None
-        self._lines.reverse()  # the first task that is woken may use up the slice
-        for line in self._lines * _WOKEN_AT_ONCE:
-            if line:
-                _, woken = heapq.heappop(line)
+        self._queues.reverse()  # the queues take turns to go first, since one task may use up the slice
+        for queue in self._queues * _WOKEN_AT_ONCE:
+            if queue:
+                _, woken = heapq.heappop(queue)
                 if not woken.done():
                     woken.set_result(None)
-        if self._urgent or self._others:  # those that were woken may all be cancelled before they run
+        if self._urgent or self._normal:  # those that were woken may all be cancelled before they run
             asyncio.get_running_loop().call_soon(self._has_time)

@@ -1,4 +1,4 @@
-"""The KV stores as Prometheus metrics. The counts are the replicas' own, so each series names its replica."""
+"""Exports KV store activity as Prometheus metrics. Replicas do the counting, so each series names its replica."""
 
 from collections.abc import Iterator
 
@@ -10,7 +10,7 @@ from shoal.actors.protocol.control import Heartbeat
 _PREFIX = "shoal_kv_store_"
 _FAMILIES = {
     "queries": ("counter", "Pages that a rank lacked, and looked for in a tier."),
-    "hits": ("counter", "Those of them that it found there first."),
+    "hits": ("counter", "Queried pages for which this tier was the first to have them."),
     "bytes": ("counter", "Bytes loaded from a tier, or saved to it."),
     "errors": ("counter", "Calls to a tier that failed or took too long, and pages that failed to verify."),
     "seconds": ("summary", "The time of calls to a tier."),
@@ -21,14 +21,18 @@ _SAMPLES = {"seconds": ("seconds", "_sum"), "calls": ("seconds", "_count"), "dow
 
 
 class KVStoreMetrics(Collector):
+    """A collector that reads the KV store counters from the replicas' latest heartbeats."""
+
     def __init__(self) -> None:
         self.heartbeats: list[Heartbeat] = []
 
     def collect(self) -> Iterator[Metric]:
+        """Yields each metric family that has samples."""
         families = {name: Metric(_PREFIX + name, text, kind) for name, (kind, text) in _FAMILIES.items()}
-        for report in self.heartbeats:
-            for (quantity, tier, operation), value in report.kv_store_stats.items():
+        for heartbeat in self.heartbeats:
+            for (quantity, tier, operation), value in heartbeat.kv_store_stats.items():
                 family, suffix = _SAMPLES.get(quantity, (quantity, "_total"))
-                labels = {"model_name": report.model, "replica": report.id, "tier": tier, "operation": operation}
-                families[family].add_sample(_PREFIX + family + suffix, {k: v for k, v in labels.items() if v}, value)
+                labels = {"model_name": heartbeat.model, "replica": heartbeat.id, "tier": tier, "operation": operation}
+                labels = {name: label for name, label in labels.items() if label}
+                families[family].add_sample(_PREFIX + family + suffix, labels, value)
         yield from (family for family in families.values() if family.samples)

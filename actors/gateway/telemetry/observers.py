@@ -1,4 +1,4 @@
-"""Who is told of each call, as the settings have it."""
+"""Creates the optional request observers that the settings ask for: the tracer and the request log."""
 
 from collections.abc import Callable
 
@@ -9,6 +9,7 @@ from shoal.configs.settings import Settings
 
 
 def import_tracer() -> Callable[[str], RequestObserver]:
+    """Returns the tracer's class. Raises StartupError if OpenTelemetry, an optional dependency, is not installed."""
     try:
         from shoal.actors.gateway.telemetry.tracing import RequestTracer
     except ImportError:
@@ -17,6 +18,11 @@ def import_tracer() -> Callable[[str], RequestObserver]:
 
 
 def create_observers(settings: Settings) -> list[RequestObserver]:
-    """Traces come first, since the log names them."""
-    witnesses = [import_tracer()(settings.otlp_traces_endpoint)] if settings.otlp_traces_endpoint else []
-    return [*witnesses, RequestLog(settings.request_log)] if settings.request_log else witnesses
+    """Returns the observers in the order in which they must run: the tracer sets the trace id that the log records."""
+    observers = []
+    if settings.otlp_traces_endpoint:
+        create_tracer = import_tracer()
+        observers.append(create_tracer(settings.otlp_traces_endpoint))
+    if settings.request_log:
+        observers.append(RequestLog(settings.request_log))
+    return observers

@@ -14,23 +14,25 @@ from prometheus_client.utils import floatToGoString
 
 
 class ModelTokenStats:
-    """One model's generated tokens, and a histogram of the seconds between them."""
+    """Counts one model's generated tokens, and keeps a histogram of the seconds between them."""
 
     def __init__(self, bounds: Sequence[float]) -> None:
         self.num_generated_tokens = 0
         self.inter_token_seconds = 0.0
-        self.inter_token_buckets = [0] * (len(bounds) + 1)  # for each bucket, of which the last has no bound
+        self.inter_token_buckets = [0] * (len(bounds) + 1)  # counts; the last bucket has no upper bound
         self._bounds = bounds
 
     def record_inter_token_latency(self, seconds: float, count: int) -> None:
-        """Records `count` gaps of that length each."""
+        """Records `count` gaps between tokens, each `seconds` long."""
         self.inter_token_buckets[bisect.bisect_left(self._bounds, seconds)] += count
         self.inter_token_seconds += seconds * count
 
 
 class TokenMetrics(Collector):
+    """A collector that exports every model's `ModelTokenStats`."""
+
     def __init__(self, bounds: Sequence[float]) -> None:
-        """`bounds` are the upper bounds of the histogram's buckets, in seconds and rising."""
+        """Creates the collector. `bounds` are the upper bounds of the histogram's buckets, in seconds and rising."""
         self._bounds = bounds
         self._models: dict[str, ModelTokenStats] = {}
 
@@ -41,6 +43,7 @@ class TokenMetrics(Collector):
         return self._models[model]
 
     def collect(self) -> Iterator[Metric]:
+        """Yields the counter of generated tokens and the histogram of inter-token latency."""
         labels = ["model_name"]
         generated = CounterMetricFamily("vllm:generation_tokens", "Tokens generated.", labels=labels)
         gaps = HistogramMetricFamily(

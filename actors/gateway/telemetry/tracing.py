@@ -1,7 +1,11 @@
-"""A call as OpenTelemetry spans.
+"""Exports each call as OpenTelemetry spans.
 
-The gateway writes them all when the call ends, those of the engines from when their outputs came and the wait that they
-report. So a replica that is killed takes no span with it, no clocks need to agree, and a step pays nothing.
+The gateway writes all the spans when the call ends. It derives the engines' spans from when their outputs arrived and
+from the queue time that they report. So a killed replica loses no span, no clocks need to agree, and an engine step
+pays nothing. A replica that sent no output has no `engine.*` spans.
+
+A request's `traceparent` header or gRPC metadata makes it part of the caller's trace, and decides whether it is
+sampled.
 """
 
 import base64
@@ -22,108 +26,129 @@ from opentelemetry.util.re import parse_env_headers
 from shoal.actors.gateway.routing.stream import Attempt, RequestStream
 from shoal.actors.gateway.telemetry.context import RequestContext
 
-MAX_TRACED_STREAMS = 16  # of one call, that get spans. A call for embeddings can have thousands
+MAX_TRACED_STREAMS = 16  # streams of one call that get spans; a call for embeddings can have thousands
 
-_FAULTS = ("lost", "frozen", "not_finite")
+_FAULT_OUTCOMES = ("lost", "frozen", "not_finite")
 
 
 class RequestTracer:
+    """The `RequestObserver` that sends spans to an OTLP endpoint, in batches from a background thread."""
+
     def __init__(self, endpoint: str) -> None:
-        named = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get("OTEL_RESOURCE_ATTRIBUTES", "")
-        resource = Resource.create({} if named else {"service.name": "shoal"})
+        has_service_name = "OTEL_SERVICE_NAME" in os.environ or "service.name=" in os.environ.get(
+            "OTEL_RESOURCE_ATTRIBUTES", ""
+        )
+        resource = Resource.create({} if has_service_name else {"service.name": "shoal"})
         self._provider = TracerProvider(resource=resource, shutdown_on_exit=False)
-        self._provider.add_span_processor(BatchSpanProcessor(_exporter(endpoint)))
+        self._provider.add_span_processor(BatchSpanProcessor(_create_exporter(endpoint)))
         self._tracer = self._provider.get_tracer("shoal")
 
-    def on_request_end(self, visit: RequestContext) -> None:
-        parent = TraceContextTextMapPropagator().extract(visit.headers, Context())
-        root = self._tracer.start_span(visit.route, parent, trace.SpanKind.SERVER, start_time=visit.arrival_unix_ns)
+    def on_request_end(self, context: RequestContext) -> None:
+        """Writes the call's root span and its streams' spans, if the call is sampled."""
+        parent = TraceContextTextMapPropagator().extract(context.headers, Context())
+        root = self._tracer.start_span(context.route, parent, trace.SpanKind.SERVER, start_time=context.arrival_unix_ns)
         if not root.is_recording():
             return
-        visit.trace_id = trace.format_trace_id(root.get_span_context().trace_id)
-        root.set_attributes({key: value for key, value in _describe(visit).items() if value is not None})
-        if visit.status >= 500:
+        context.trace_id = trace.format_trace_id(root.get_span_context().trace_id)
+        root.set_attributes({key: value for key, value in _call_attributes(context).items() if value is not None})
+        if context.status >= 500:
             root.set_status(trace.StatusCode.ERROR)
-        for stream in visit.streams[:MAX_TRACED_STREAMS]:
-            self._add_stream(visit, root, stream)
-        root.end(_nanoseconds(visit, visit.end_time))
+        for stream in context.streams[:MAX_TRACED_STREAMS]:
+            self._add_stream(context, root, stream)
+        root.end(_to_unix_ns(context, context.end_time))
 
     def close(self) -> None:
+        """Sends the buffered spans, and stops the exporter."""
         self._provider.shutdown()
 
-    def _add_stream(self, visit: RequestContext, root: trace.Span, stream: RequestStream) -> None:
-        def add(name: str, parent: trace.Span, began: float, ended: float, leg: Attempt | None = None) -> trace.Span:
-            context = trace.set_span_in_context(parent, Context())
-            span = self._tracer.start_span(name, context, start_time=_nanoseconds(visit, began))
-            if leg:
-                span.set_attributes(_describe_leg(leg))
-                span.set_status(trace.StatusCode.ERROR if leg.outcome in _FAULTS else trace.StatusCode.UNSET)
-            span.end(_nanoseconds(visit, ended))
+    def _add_stream(self, context: RequestContext, root: trace.Span, stream: RequestStream) -> None:
+        """Writes a span for each of a stream's waits at the gateway and each of its attempts on a replica."""
+
+        def add_span(
+            name: str, parent: trace.Span, start: float, end: float, attempt: Attempt | None = None
+        ) -> trace.Span:
+            parent_context = trace.set_span_in_context(parent, Context())
+            span = self._tracer.start_span(name, parent_context, start_time=_to_unix_ns(context, start))
+            if attempt:
+                span.set_attributes(_attempt_attributes(attempt))
+                span.set_status(
+                    trace.StatusCode.ERROR if attempt.outcome in _FAULT_OUTCOMES else trace.StatusCode.UNSET
+                )
+            span.end(_to_unix_ns(context, end))
             return span
 
-        waiting = stream.arrival_time
-        for leg in stream.attempts:
-            if leg.start_time > waiting:
-                add("gateway.queue", root, waiting, leg.start_time)
-            replica = add("replica", root, leg.start_time, waiting := leg.end_time, leg)
-            if leg.first_output_time:
-                started = min(leg.start_time + leg.queue_seconds, leg.first_output_time)
-                add("engine.queue", replica, leg.start_time, started)
-                add("engine.prefill", replica, started, leg.first_output_time)
-                if leg.num_output_tokens > 1:
-                    add("engine.decode", replica, leg.first_output_time, leg.last_output_time)
+        waiting_since = stream.arrival_time
+        for attempt in stream.attempts:
+            if attempt.start_time > waiting_since:
+                add_span("gateway.queue", root, waiting_since, attempt.start_time)
+            replica = add_span("replica", root, attempt.start_time, attempt.end_time, attempt)
+            waiting_since = attempt.end_time
+            if attempt.first_output_time:
+                started = min(attempt.start_time + attempt.queue_seconds, attempt.first_output_time)
+                add_span("engine.queue", replica, attempt.start_time, started)
+                add_span("engine.prefill", replica, started, attempt.first_output_time)
+                if attempt.num_output_tokens > 1:
+                    add_span("engine.decode", replica, attempt.first_output_time, attempt.last_output_time)
         if not stream.attempts or stream.attempts[-1].outcome not in ("finished", "aborted"):
-            add("gateway.queue", root, waiting, visit.end_time)
+            add_span("gateway.queue", root, waiting_since, context.end_time)
 
 
-def _exporter(endpoint: str) -> SpanExporter:
-    """A user and password in the URL become a header, since the exporters log their endpoint when they fail."""
+def _create_exporter(endpoint: str) -> SpanExporter:
+    """Returns the gRPC or HTTP exporter for an endpoint's URL.
+
+    A user and password in the URL become a header, since the exporters log their endpoint when they fail.
+    """
     url = urlsplit(endpoint)
     credentials, _, address = url.netloc.rpartition("@")
     headers = None
     if credentials:
         user, _, password = credentials.partition(":")
         token = base64.b64encode(unquote_to_bytes(f"{user}:{password}")).decode()
-        given = os.environ.get("OTEL_EXPORTER_OTLP_TRACES_HEADERS", os.environ.get("OTEL_EXPORTER_OTLP_HEADERS", ""))
-        headers = {**parse_env_headers(given, liberal=True), "authorization": f"Basic {token}"}
+        env_headers = os.environ.get(
+            "OTEL_EXPORTER_OTLP_TRACES_HEADERS", os.environ.get("OTEL_EXPORTER_OTLP_HEADERS", "")
+        )
+        headers = {**parse_env_headers(env_headers, liberal=True), "authorization": f"Basic {token}"}
     if url.scheme.startswith("grpc"):
         return GrpcExporter(address, insecure=url.scheme == "grpc", headers=headers)
     path = url.path if url.path.strip("/") else "/v1/traces"
     return HttpExporter(url._replace(netloc=address, path=path).geturl(), headers=headers)
 
 
-def _nanoseconds(visit: RequestContext, moment: float) -> int:
-    return visit.arrival_unix_ns + round((moment - visit.arrival_time) * 1e9)
+def _to_unix_ns(context: RequestContext, moment: float) -> int:
+    """Converts a monotonic time during the call to Unix nanoseconds."""
+    return context.arrival_unix_ns + round((moment - context.arrival_time) * 1e9)
 
 
-def _describe(visit: RequestContext) -> dict[str, Any]:
-    method, _, path = visit.route.partition(" ")
+def _call_attributes(context: RequestContext) -> dict[str, Any]:
+    """Returns the root span's attributes, some of which may be None."""
+    method, _, path = context.route.partition(" ")
     protocol = {"http.request.method": method, "http.route": path} if path else {"rpc.method": method}
-    known: dict[str, Any] = protocol | {
-        "http.response.status_code" if path else "shoal.status": visit.status,
-        "error.type": visit.error and (visit.error.code or str(visit.status)),
-        "shoal.request_id": visit.id,
-        "shoal.tenant": visit.tenant,
+    attributes: dict[str, Any] = protocol | {
+        "http.response.status_code" if path else "shoal.status": context.status,
+        "error.type": (context.error.code or str(context.status)) if context.error else None,
+        "shoal.request_id": context.id,
+        "shoal.tenant": context.tenant,
     }
-    if not (job := visit.job):
-        return known
-    usage = visit.usage()
-    return known | {
-        "gen_ai.request.model": job.model_name,
-        "gen_ai.response.id": job.id,
-        "gen_ai.response.finish_reasons": visit.finish_reasons(),
+    processor = context.output_processor
+    if not processor:
+        return attributes
+    usage = context.usage()
+    return attributes | {
+        "gen_ai.request.model": processor.model_name,
+        "gen_ai.response.id": processor.id,
+        "gen_ai.response.finish_reasons": context.finish_reasons(),
         "gen_ai.usage.input_tokens": usage["prompt_tokens"],
         "gen_ai.usage.output_tokens": usage["completion_tokens"],
-        "gen_ai.latency.time_to_first_token": visit.time_to_first_token(),
+        "gen_ai.latency.time_to_first_token": context.time_to_first_token(),
         "shoal.cached_tokens": usage["cached_tokens"],
     }
 
 
-def _describe_leg(leg: Attempt) -> dict[str, Any]:
+def _attempt_attributes(attempt: Attempt) -> dict[str, Any]:
     return {
-        "shoal.replica": leg.replica_id,
-        "shoal.node": leg.node,
-        "shoal.outcome": leg.outcome,
-        "shoal.tokens": leg.num_output_tokens,
-        "shoal.cached_tokens": leg.num_cached_tokens,
+        "shoal.replica": attempt.replica_id,
+        "shoal.node": attempt.node,
+        "shoal.outcome": attempt.outcome,
+        "shoal.tokens": attempt.num_output_tokens,
+        "shoal.cached_tokens": attempt.num_cached_tokens,
     }

@@ -59,9 +59,9 @@ KEYS = {"api_key": "user", "admin_key": "root"}
     ids=str,
 )
 def test_who_may_use_control_routes(settings, headers, status):
-    guard = Auth(build_settings({}, {"model": "m"} | settings))
+    auth = Auth(build_settings({}, {"model": "m"} | settings))
     try:
-        guard.authorize_operator(Headers({"host": "localhost:8000"} | headers))
+        auth.authorize_operator(Headers({"host": "localhost:8000"} | headers))
     except ApiError as error:
         assert error.status == status
     else:

@@ -1,4 +1,4 @@
-"""Prefill and decode pools, between real dispatchers and engines."""
+"""Prefill and decode pools, between real routers and engines."""
 
 import asyncio
 from dataclasses import replace
@@ -23,76 +23,81 @@ from tests.support.models.checkpoints import tiny_checkpoint
 SPLIT = {"prefill_min_tokens": 100, "max_num_batched_tokens": 64}
 
 
-def long(first=0, tokens=200, **fields):
+def long_request(first=0, tokens=200, **fields):
     return make_request([(first + 3 * i + i // 40) % 256 for i in range(400)], tokens, seed=first, **fields)
 
 
-def rows(server):
+def tokens_computed(server):
     return server.engine_loop.stats.work.rows
 
 
-async def pools(site):
-    site.pace = STEP_DELAY_SECONDS
-    return await site.add("prefill", prefills=True), await site.add("decode")
+async def pools(fleet):
+    fleet.pace = STEP_DELAY_SECONDS
+    return await fleet.add("prefill", prefills=True), await fleet.add("decode")
 
 
 @async_test
 async def test_pages_arrive_while_a_long_prompt_runs_and_the_stream_follows_with_the_same_bits(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder, **SPLIT) as site:
-        prefill, decode = await pools(site)
-        site.pace, gateway = 0.15, site.gateway
-        choices = [replace(asked := long(), id="a"), replace(asked, id="b", choice=1)]
+    async with LocalFleet(tiny_folder, **SPLIT) as fleet:
+        prefill, decode = await pools(fleet)
+        fleet.pace = 0.15
+        gateway = fleet.gateway
+        request = long_request()
+        choices = [replace(request, id="a"), replace(request, id="b", choice=1)]
         stream = gateway.open(*choices)
         await wait_until(lambda: gateway.count("shoal_kv_transfer_bytes_total"))
         assert not stream.pending_outputs and gateway.replica_of(stream) == "prefill"
         await wait_until(lambda: gateway.replica_of(stream) == "decode")
-        site.pace = 0
+        fleet.pace = 0
         await wait_until(lambda: not stream.unfinished)
-        assert [output_bits(o for o in stream.pending_outputs if o.id == one.id) for one in choices] == list(
+        assert [output_bits(o for o in stream.pending_outputs if o.id == choice.id) for choice in choices] == list(
             map(quiet, choices)
         )
-        await site.idle()
-        assert rows(prefill) < 400 + 2 * 50 and rows(decode) < 2 * (200 + 50)
+        await fleet.idle()
+        assert tokens_computed(prefill) < 400 + 2 * 50 and tokens_computed(decode) < 2 * (200 + 50)
         assert gateway.count("shoal_requests_moved_total", how="prefilled") == 2
 
 
 @async_test
 async def test_what_is_short_or_cached_skips_the_hop_and_one_token_needs_no_pages(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder, **SPLIT) as site:
-        prefill, _ = await pools(site)
-        assert await site.ask(short := make_request(range(99))) == (quiet(short), 0) and not rows(prefill)
-        await site.ask(long(1, tokens=1))
-        assert not site.gateway.count("shoal_kv_transfer_bytes_total")
-        await site.ask(first := long(2, tokens=60))
-        await site.idle()
-        before, again = rows(prefill), make_request([*first.prompt, *range(50)])
-        assert await site.ask(again) == (quiet(again), 400) and rows(prefill) == before
+    async with LocalFleet(tiny_folder, **SPLIT) as fleet:
+        prefill, _ = await pools(fleet)
+        assert await fleet.ask(short := make_request(range(99))) == (quiet(short), 0) and not tokens_computed(prefill)
+        await fleet.ask(long_request(1, tokens=1))
+        assert not fleet.gateway.count("shoal_kv_transfer_bytes_total")
+        await fleet.ask(first := long_request(2, tokens=60))
+        await fleet.idle()
+        before = tokens_computed(prefill)
+        again = make_request([*first.prompt, *range(50)])
+        assert await fleet.ask(again) == (quiet(again), 400) and tokens_computed(prefill) == before
 
 
 @async_test
 async def test_short_calls_pass_those_that_queue_for_the_prefill_pool(tiny_folder):
-    async with LocalFleet(tiny_folder, **SPLIT) as site:
-        await pools(site)
-        queued = [site.gateway.open(long(first, tokens=2)) for first in range(6)]
-        short = site.gateway.open(make_request(range(20)))
-        assert (site.gateway.replica_of(queued[-1]), site.gateway.replica_of(short)) == (None, "decode")
-        demand = site.gateway.dispatcher.collect_demand()
+    async with LocalFleet(tiny_folder, **SPLIT) as fleet:
+        await pools(fleet)
+        queued = [fleet.gateway.open(long_request(first, tokens=2)) for first in range(6)]
+        short = fleet.gateway.open(make_request(range(20)))
+        assert (fleet.gateway.replica_of(queued[-1]), fleet.gateway.replica_of(short)) == (None, "decode")
+        demand = fleet.gateway.dispatcher.collect_demand()
         assert (demand.num_calls, demand.num_queued_tokens, demand.prefill.num_queued_tokens) == (7, 20, 2400)
-        await finish_streams(site, [*queued, short])
+        await finish_streams(fleet, [*queued, short])
 
 
 @pytest.mark.parametrize("prefills", [False, True])
 @async_test
 async def test_either_pool_serves_alone_and_the_other_is_used_once_it_comes(tiny_folder, quiet, prefills):
-    async with LocalFleet(tiny_folder, **SPLIT, max_prefill_replicas=2) as site:
-        await site.add("only", prefills=prefills)
-        for asked in (long(), make_request(range(20))):
-            assert await site.ask(asked) == (quiet(asked), 0)
-        site.pace, stream = STEP_DELAY_SECONDS, site.gateway.open(asked := long(1, tokens=600))
+    async with LocalFleet(tiny_folder, **SPLIT, max_prefill_replicas=2) as fleet:
+        await fleet.add("only", prefills=prefills)
+        for request in (long_request(), make_request(range(20))):
+            assert await fleet.ask(request) == (quiet(request), 0)
+        request = long_request(1, tokens=600)
+        fleet.pace = STEP_DELAY_SECONDS
+        stream = fleet.gateway.open(request)
         await wait_until(lambda: stream.pending_outputs)
-        await site.add("other", prefills=not prefills)
-        await wait_until(lambda: site.gateway.replica_of(stream) == ("other" if prefills else "only"))
-        assert await finish_streams(site, [stream]) == [quiet(asked)]
+        await fleet.add("other", prefills=not prefills)
+        await wait_until(lambda: fleet.gateway.replica_of(stream) == ("other" if prefills else "only"))
+        assert await finish_streams(fleet, [stream]) == [quiet(request)]
 
 
 @pytest.mark.parametrize("lost", ["the copy", "the prefill replica", "the decode replica", "the client"])
@@ -102,44 +107,45 @@ async def test_a_loss_during_the_transfer_costs_no_bit_and_no_page(tiny_folder, 
         await pull(self, port, layers[:1], *order)
         struck.set()
         if lost == "the client":
-            site.gateway.dispatcher.abort(stream, list(stream.unfinished))
+            fleet.gateway.dispatcher.abort(stream, list(stream.unfinished))
         elif lost != "the copy":
             (prefill if lost == "the prefill replica" else decode).stop()
         raise ConnectionError
 
-    pull, struck = page_server.KVPageServer._pull_layers, asyncio.Event()
+    pull = page_server.KVPageServer._pull_layers
+    struck = asyncio.Event()
     monkeypatch.setattr(page_server.KVPageServer, "_pull_layers", interrupted)
-    async with LocalFleet(tiny_folder, **SPLIT) as site:
-        prefill, decode = await pools(site)
-        site.pace, stream = 0.1, site.gateway.open(asked := long())
+    async with LocalFleet(tiny_folder, **SPLIT) as fleet:
+        prefill, decode = await pools(fleet)
+        request = long_request()
+        fleet.pace = 0.1
+        stream = fleet.gateway.open(request)
         await wait_until(struck.is_set)
-        site.pace = 0.002
+        fleet.pace = 0.002
         if lost != "the client":
-            assert output_bits(await collect_stream(stream)) == quiet(asked)
-        await site.idle()
-        await wait_until(lambda: not any(lane.num_incoming_sequences for lane in site.gateway.dispatcher.engines))
+            assert output_bits(await collect_stream(stream)) == quiet(request)
+        await fleet.idle()
+        await wait_until(lambda: not any(engine.num_incoming_sequences for engine in fleet.gateway.dispatcher.engines))
 
 
 @async_test
 async def test_a_prefill_replica_that_gives_nan_is_blamed_and_spoils_no_other(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder, **SPLIT) as site:
-        prefill, _ = await pools(site)
+    async with LocalFleet(tiny_folder, **SPLIT) as fleet:
+        prefill, _ = await pools(fleet)
         prefill.engine_loop.started.result().model.rope_tables.fill_(torch.nan)
-        site.pace = 0.05
-        assert (await site.ask(asked := long(tokens=8)))[0] == quiet(asked)
-        assert site.gateway.blamed == ["prefill"]
+        fleet.pace = 0.05
+        assert (await fleet.ask(request := long_request(tokens=8)))[0] == quiet(request)
+        assert fleet.gateway.blamed == ["prefill"]
 
 
 @async_test
 async def test_a_scored_prompt_has_its_scores_once(tiny_folder):
-    async with LocalFleet(tiny_folder, **SPLIT) as site:
-        await pools(site)
-        asked = replace(long(), sampling=replace(long().sampling, prompt_logprobs=1))
-        ours, alone = (
-            await collect_stream(site.gateway.open(asked)),
-            run_requests(new_engine(tiny_folder), asked)[asked.id],
-        )
-        assert output_bits(ours) == output_bits(alone) and site.gateway.count(
+    async with LocalFleet(tiny_folder, **SPLIT) as fleet:
+        await pools(fleet)
+        request = replace(long_request(), sampling=replace(long_request().sampling, prompt_logprobs=1))
+        ours = await collect_stream(fleet.gateway.open(request))
+        alone = run_requests(new_engine(tiny_folder), request)[request.id]
+        assert output_bits(ours) == output_bits(alone) and fleet.gateway.count(
             "shoal_requests_moved_total", how="prefilled"
         )
         assert [score for o in ours if o.prefill for score in o.prefill.prompt_logprobs] == alone[
@@ -157,24 +163,25 @@ async def test_a_scored_prompt_has_its_scores_once(tiny_folder):
 )
 @async_test
 async def test_pages_cross_layouts_and_never_pass_for_exact_ones(seeded, tmp_path, family, before, after):
-    folder, mixing = seeded(family)[0], {"prefill_tensor_parallel_size": before.get("tensor_parallel_size", 1)}
-    async with LocalFleet(folder, **SPLIT, **mixing) as site:
-        await site.add_group("prefill", prefills=True, **before) if before else await site.add("prefill", prefills=True)
-        decode = await site.add_group("decode", kv_store=(f"file://{tmp_path}",), **after)
-        asked = long(tokens=600)
-        asked = replace(asked, sampling=replace(asked.sampling, temperature=0))
-        outputs = await collect_stream(site.gateway.open(asked))
+    folder = seeded(family)[0]
+    mixing = {"prefill_tensor_parallel_size": before.get("tensor_parallel_size", 1)}
+    async with LocalFleet(folder, **SPLIT, **mixing) as fleet:
+        await fleet.add_group("prefill", prefills=True, **before) if before else await fleet.add("prefill", prefills=True)
+        decode = await fleet.add_group("decode", kv_store=(f"file://{tmp_path}",), **after)
+        request = long_request(tokens=600)
+        request = replace(request, sampling=replace(request.sampling, temperature=0))
+        outputs = await collect_stream(fleet.gateway.open(request))
         moved = [number for number, output in enumerate(outputs) if output.prefill][1]
         assert outputs[moved].prefill.cached_tokens >= 400 - 16 * MAX_MIGRATION_TAIL_PAGES
         assert decode.call("stats")[0].work.rows < 700
 
         # Wrong heads would give other logprobs altogether.
         tokens = [output.token for output in outputs]
-        check = make_request(asked.prompt + tokens, 0)
+        check = make_request(request.prompt + tokens, 0)
         check = replace(check, sampling=replace(check.sampling, prompt_logprobs=0, prompt_logprobs_start=399))
         scores = run_requests(new_engine(folder), check)[check.id][0].prefill.prompt_logprobs
         assert [o.logprob.logprob for o in outputs] == pytest.approx([score.logprob for score in scores], abs=1e-3)
-        assert (await site.ask(make_request(asked.prompt[:99])))[1] == 0
+        assert (await fleet.ask(make_request(request.prompt[:99])))[1] == 0
 
 
 @pytest.mark.parametrize("differ", ["weights", "numerics"])
@@ -182,10 +189,10 @@ async def test_pages_cross_layouts_and_never_pass_for_exact_ones(seeded, tmp_pat
 async def test_a_stream_stays_where_it_is_if_the_pools_differ_unasked(tiny_folder, tmp_path, quiet, differ):
     tiny_checkpoint(tmp_path, seed=1)
     mixing = {"prefill_tensor_parallel_size": 1} if differ == "weights" else {}
-    async with LocalFleet(tiny_folder, **SPLIT, **mixing) as site:
-        await site.add("prefill", prefills=True)
-        decode = await site.add("decode", **({"model": str(tmp_path)} if mixing else {"cpu_isa": "portable"}))
-        if len({lane.info.model_hash for lane in site.gateway.dispatcher.engines}) == 1:
+    async with LocalFleet(tiny_folder, **SPLIT, **mixing) as fleet:
+        await fleet.add("prefill", prefills=True)
+        decode = await fleet.add("decode", **({"model": str(tmp_path)} if mixing else {"cpu_isa": "portable"}))
+        if len({engine.info.model_hash for engine in fleet.gateway.dispatcher.engines}) == 1:
             pytest.skip("this CPU has only the portable path")
-        site.pace = STEP_DELAY_SECONDS
-        assert (await site.ask(asked := long(tokens=60)))[0] == quiet(asked) and not rows(decode)
+        fleet.pace = STEP_DELAY_SECONDS
+        assert (await fleet.ask(request := long_request(tokens=60)))[0] == quiet(request) and not tokens_computed(decode)

@@ -22,7 +22,7 @@ class Client:
         settings = Settings(models=(model,))
         self.fleet = fleet = beside.fleet if beside else FleetView(settings, {model: read_model_config(model)}, None)
         fleet.models[model.name].replica_connections.update(site.listed, ())
-        self.dispatcher = fleet.models[model.name].router
+        self.router = fleet.models[model.name].router
         self.reading = asyncio.Event()
         self.messages = []
         self.incoming = asyncio.Queue()
@@ -49,7 +49,7 @@ async def test_a_client_that_stops_reading_gets_the_rest_in_one_event(tiny_folde
         await site.add("a")
         site.pace = STEP_DELAY_SECONDS
         client = Client(site, max_tokens=50)
-        await wait_until(lambda: client.messages and not client.dispatcher.streams())
+        await wait_until(lambda: client.messages and not client.router.streams())
         assert len(client.messages) == 3  # the headers, the first event, and the one that is stuck
         client.reading.set()
         await client.served
@@ -66,10 +66,10 @@ async def test_a_call_that_fails_sends_the_tokens_that_it_has_before_its_error(t
         await site.add("a")
         site.pace = STEP_DELAY_SECONDS
         client = Client(site, max_tokens=900)
-        await wait_until(lambda: len(client.messages) == 3 and client.dispatcher.streams()[0].pending_outputs)
-        (stream,) = client.dispatcher.streams()
+        await wait_until(lambda: len(client.messages) == 3 and client.router.streams()[0].pending_outputs)
+        (stream,) = client.router.streams()
         (request,) = stream.unfinished.values()
-        client.dispatcher.fail(stream, ApiError("cut off", 503))
+        client.router.fail(stream, ApiError("cut off", 503))
         client.reading.set()
         await client.served
         *chunks, last = client.chunks()
@@ -84,7 +84,7 @@ async def test_a_client_that_leaves_while_its_socket_is_full_frees_its_pages(tin
         site.pace = STEP_DELAY_SECONDS
         client = Client(site, max_tokens=900)
         await wait_until(lambda: len(client.messages) == 3)
-        (stream,) = client.dispatcher.streams()
+        (stream,) = client.router.streams()
         client.incoming.put_nowait({"type": "http.disconnect"})
         await client.served
         assert stream.attempts[-1].outcome == "aborted"
@@ -111,7 +111,7 @@ async def test_a_write_that_fails_or_blocks_leaves_the_other_calls_of_its_step_a
             await broken.served
         await well.served
         assert sum(len(chunk["choices"][0]["token_ids"]) for chunk in well.chunks()) == 30
-        assert len(stuck.messages) == 3 and len(stuck.dispatcher.streams()) == 1
+        assert len(stuck.messages) == 3 and len(stuck.router.streams()) == 1
         stuck.incoming.put_nowait({"type": "http.disconnect"})
         await stuck.served
         await site.idle()

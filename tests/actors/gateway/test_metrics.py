@@ -17,7 +17,8 @@ def samples(text, name):
 
 
 def test_a_gateway_counts_what_replicas_did_before_it_came():
-    totals, metrics = EngineCounterTotals(), GatewayMetrics(["m"])
+    totals = EngineCounterTotals()
+    metrics = GatewayMetrics(["m"])
     for replica, counts in (("gone", (0, 90, 100)), ("here", (0, 5))):
         reports = [Heartbeat(replica, "m", (), stats=EngineStats(preemptions=count)) for count in counts]
         for before, now in zip([None, *reports], reports, strict=False):
@@ -34,18 +35,20 @@ def test_the_gaps_between_tokens_are_counted_as_prometheus_client_would():
     metrics = TokenMetrics(bounds)
     ours = CollectorRegistry()
     ours.register(metrics)
-    theirs = CollectorRegistry()
-    histogram = Histogram(name, "", ["model_name"], registry=theirs, buckets=bounds)
+    reference = CollectorRegistry()
+    histogram = Histogram(name, "", ["model_name"], registry=reference, buckets=bounds)
     for seconds, count in ((0, 1), (0.25, 3), (0.5, 2), (4, 1), (9, 5)):
         metrics.for_model("m").record_inter_token_latency(seconds, count)
         for _ in range(count):
             histogram.labels("m").observe(seconds)
     for sample in (f"{name}_bucket", f"{name}_count", f"{name}_sum"):
-        assert samples(generate_latest(ours), sample) == samples(generate_latest(theirs), sample) != []
+        assert samples(generate_latest(ours), sample) == samples(generate_latest(reference), sample) != []
 
 
 def test_a_models_name_stays_a_label_of_its_experts():
-    model, counts, metrics = 'a"} 1\nb\\', np.array([[3, 4]]), ExpertMetrics()
+    model = 'a"} 1\nb\\'
+    counts = np.array([[3, 4]])
+    metrics = ExpertMetrics()
     status = SimpleNamespace(
         load=counts, report=SimpleNamespace(token_counts=counts, num_moved=0, placement=np.array([[[0], [1]]]))
     )

@@ -33,7 +33,8 @@ SECRET = "swordfish"
 
 @pytest.fixture(scope="module")
 def watched(seeded, tmp_path_factory):
-    folder, (model, oracle) = tmp_path_factory.mktemp("watched"), seeded("granitemoe")
+    folder = tmp_path_factory.mktemp("watched")
+    (model, oracle) = seeded("granitemoe")
     make_peft_model(oracle, folder / "adapter")
     flags = ["--served-model-name", "tiny", "--replicas", 2, "--kv-cache-memory-bytes", "32MiB", "--allow-path", folder]
     flags += ["--kv-store", "memory://?size=32MiB", "--speculative", "ngram", "--speculative-length", "fixed"]
@@ -64,8 +65,8 @@ def traffic(user):
             yield
         finally:
             done.set()
-        for one in asking:
-            one.result()
+        for future in asking:
+            future.result()
 
 
 def logged(server, request_id):
@@ -143,7 +144,8 @@ def test_prometheus_has_data_for_every_panel_and_every_rule(watched, tmp_path):
 
 
 def test_the_log_has_every_call_under_its_id_and_no_text(watched):
-    server, user = watched.server, watched.user
+    server = watched.server
+    user = watched.user
     ask = {"model": HOSTILE, "messages": [{"role": "user", "content": SECRET}], "max_tokens": 5, "ignore_eos": True}
     reply = user.call("/v1/chat/completions", ask, {"X-Request-Id": 'mine"1'})
     entry = logged(server, reply.headers["x-request-id"])
@@ -177,7 +179,8 @@ ENDLESS = {"stream": True, "n": 16, "max_tokens": 900}
 
 
 def test_a_profile_has_each_replicas_steps_and_disturbs_no_call(watched):
-    server, folder = watched.server, watched.folder / "profiles"
+    server = watched.server
+    folder = watched.folder / "profiles"
     assert watched.user.call("/start_profile", {}).status == 401
     assert "no profile" in server.call("/stop_profile", {}).error
     assert "--allow-path" in server.call("/start_profile", {"output_dir": "/elsewhere"}).error
@@ -202,7 +205,9 @@ def test_a_profile_has_each_replicas_steps_and_disturbs_no_call(watched):
 
 
 def test_one_trace_spans_a_failover(watched):
-    server, trace_id, parent = watched.server, secrets.token_hex(16), secrets.token_hex(8)
+    server = watched.server
+    trace_id = secrets.token_hex(16)
+    parent = secrets.token_hex(8)
     server.wait_until_quiet()
     ask = {"model": "tiny", "prompt": "a", "ignore_eos": True} | ENDLESS
     headers = {"traceparent": f"00-{trace_id}-{parent}-01", "X-Request-Id": "traced"}
@@ -215,14 +220,14 @@ def test_one_trace_spans_a_failover(watched):
     root, *spans = watched.collector.trace(trace_id)
     assert (root.name, root.parent_span_id.hex(), root.status.code) == ("POST /v1/completions", parent, 0)
     assert span_attributes(root)["gen_ai.usage.output_tokens"] == 16 * 900
-    lost, resumed = legs = [span for span in spans if span.name == "replica"]
+    lost, resumed = attempts = [span for span in spans if span.name == "replica"]
     assert span_attributes(lost)["shoal.replica"] == victim["id"] != span_attributes(resumed)["shoal.replica"]
-    assert [(span_attributes(leg)["shoal.outcome"], leg.status.code) for leg in legs] == [("lost", 2), ("finished", 0)]
-    assert sum(span_attributes(leg)["shoal.tokens"] for leg in legs) == 16 * 900
+    assert [(span_attributes(attempt)["shoal.outcome"], attempt.status.code) for attempt in attempts] == [("lost", 2), ("finished", 0)]
+    assert sum(span_attributes(attempt)["shoal.tokens"] for attempt in attempts) == 16 * 900
     assert root.start_time_unix_nano < lost.end_time_unix_nano <= resumed.start_time_unix_nano
-    for leg in legs:
-        within = [span for span in spans if span.parent_span_id == leg.span_id]
+    for attempt in attempts:
+        within = [span for span in spans if span.parent_span_id == attempt.span_id]
         assert [span.name for span in within] == ["engine.queue", "engine.prefill", "engine.decode"]
-        assert leg.parent_span_id == root.span_id and within[-1].end_time_unix_nano <= root.end_time_unix_nano
+        assert attempt.parent_span_id == root.span_id and within[-1].end_time_unix_nano <= root.end_time_unix_nano
     entry = logged(server, "traced")
-    assert entry["trace_id"] == trace_id and [leg["outcome"] for leg in entry["replicas"]] == ["lost", "finished"]
+    assert entry["trace_id"] == trace_id and [attempt["outcome"] for attempt in entry["replicas"]] == ["lost", "finished"]

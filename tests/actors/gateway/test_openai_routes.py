@@ -55,7 +55,7 @@ def test_the_server_under_load_gives_the_librarys_bits(server, real_folder):
     with ThreadPoolExecutor(10) as pool:
         replies = pool.map(lambda p: server.client().completions.create(model="smol", prompt=p, **options), prompts)
         served = [(reply.choices[0].text, reply.choices[0].logprobs.token_logprobs) for reply in replies]
-    assert served == [(one.text, one.logprobs) for one in shoal.LLM(real_folder).generate(prompts, **options)]
+    assert served == [(output.text, output.logprobs) for output in shoal.LLM(real_folder).generate(prompts, **options)]
 
 
 def test_cached_tokens_and_the_salt(server):

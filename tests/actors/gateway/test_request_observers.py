@@ -13,7 +13,8 @@ from shoal.configs.settings import build_settings
 from tests.support.services.monitoring import MONITORING, collecting_traces, require_program, span_attributes
 from tests.support.services.server import wait_for
 
-TRACE, PARENT = "12" * 16, "34" * 8
+TRACE = "12" * 16
+PARENT = "34" * 8
 
 
 @pytest.mark.parametrize("scheme", ["http", "grpc"])
@@ -36,8 +37,8 @@ def test_a_callers_choice_to_sample_holds_and_a_malformed_parent_begins_a_new_tr
 
 def test_the_log_follows_a_rotation_and_outlasts_a_folder_that_is_away(tmp_path, caplog):
     def call(name):
-        with track_request([log], "GET /a", {"x-request-id": name}) as visit:
-            visit.status = 200
+        with track_request([log], "GET /a", {"x-request-id": name}) as context:
+            context.status = 200
 
     (folder := tmp_path / "logs").mkdir()
     log = RequestLog(str(path := folder / "requests"))
@@ -70,25 +71,25 @@ def test_settings_that_cannot_work_are_refused(flags, cause):
 
 
 # For each alert, series in which it must fire. In the healthy ones it must not.
-OWN = 'instance="a",job="shoal",model_name="m"'
+LABELS = 'instance="a",job="shoal",model_name="m"'
 HEALTHY = {
     'up{instance="a",job="shoal"}': "1x60",
-    f'shoal_replicas{{{OWN},state="ready"}}': "2x60",
-    f"shoal_replicas_desired{{{OWN}}}": "2x60",
-    f"shoal_controller_up{{{OWN}}}": "1x60",
-    f'shoal_calls_total{{{OWN},status="200"}}': "0+1000x60",
-    f'shoal_calls_total{{{OWN},status="503"}}': "0+1x60",
-    f'shoal_requests_refused_total{{{OWN},reason="queue_full"}}': "5x60",
-    f'vllm:time_to_first_token_seconds_bucket{{{OWN},le="1"}}': "0+100x60",
-    f'vllm:time_to_first_token_seconds_bucket{{{OWN},le="60"}}': "0+100x60",
-    f'vllm:time_to_first_token_seconds_bucket{{{OWN},le="+Inf"}}': "0+100x60",
-    f'vllm:inter_token_latency_seconds_bucket{{{OWN},le="0.1"}}': "0+100x60",
-    f'vllm:inter_token_latency_seconds_bucket{{{OWN},le="60"}}': "0+100x60",
-    f'vllm:inter_token_latency_seconds_bucket{{{OWN},le="+Inf"}}': "0+100x60",
-    f"vllm:num_preemptions_total{{{OWN}}}": "0+1x60",
-    f'vllm:request_success_total{{{OWN},finished_reason="stop"}}': "0+100x60",
-    f'shoal_kv_store_down{{{OWN},tier="redis"}}': "0x60",
-    f"shoal_expert_imbalance{{{OWN}}}": "1.1x60",
+    f'shoal_replicas{{{LABELS},state="ready"}}': "2x60",
+    f"shoal_replicas_desired{{{LABELS}}}": "2x60",
+    f"shoal_controller_up{{{LABELS}}}": "1x60",
+    f'shoal_calls_total{{{LABELS},status="200"}}': "0+1000x60",
+    f'shoal_calls_total{{{LABELS},status="503"}}': "0+1x60",
+    f'shoal_requests_refused_total{{{LABELS},reason="queue_full"}}': "5x60",
+    f'vllm:time_to_first_token_seconds_bucket{{{LABELS},le="1"}}': "0+100x60",
+    f'vllm:time_to_first_token_seconds_bucket{{{LABELS},le="60"}}': "0+100x60",
+    f'vllm:time_to_first_token_seconds_bucket{{{LABELS},le="+Inf"}}': "0+100x60",
+    f'vllm:inter_token_latency_seconds_bucket{{{LABELS},le="0.1"}}': "0+100x60",
+    f'vllm:inter_token_latency_seconds_bucket{{{LABELS},le="60"}}': "0+100x60",
+    f'vllm:inter_token_latency_seconds_bucket{{{LABELS},le="+Inf"}}': "0+100x60",
+    f"vllm:num_preemptions_total{{{LABELS}}}": "0+1x60",
+    f'vllm:request_success_total{{{LABELS},finished_reason="stop"}}': "0+100x60",
+    f'shoal_kv_store_down{{{LABELS},tier="redis"}}': "0x60",
+    f"shoal_expert_imbalance{{{LABELS}}}": "1.1x60",
 }
 TROUBLES = [
     ("up", "0x60", {"ShoalUnreachable"}),
@@ -118,7 +119,7 @@ def test_promtool_accepts_the_rules_and_each_alert_fires_in_its_own_trouble_alon
             "eval_time": "45m",
             "exp_samples": firing,
         }
-        inputs = [{"series": name, "values": own} for name, own in series.items()]
+        inputs = [{"series": name, "values": values} for name, values in series.items()]
         cases.append({"interval": "1m", "input_series": inputs, "promql_expr_test": [check]})
     (tmp_path / "cases.yaml").write_text(json.dumps({"rule_files": [str(MONITORING / "alerts.yaml")], "tests": cases}))
     for command in (["check", "config", MONITORING / "prometheus.yaml"], ["test", "rules", tmp_path / "cases.yaml"]):

@@ -1,4 +1,4 @@
-"""Routing, overload, failover and migration, between real dispatchers and engines."""
+"""Routing, overload, failover and migration, between real routers and engines."""
 
 import asyncio
 import math
@@ -35,32 +35,34 @@ async def refusal(stream):
 
 @async_test
 async def test_a_gateway_finds_prefixes_that_another_sent_and_forgets_evicted_ones(tiny_folder):
-    async with LocalFleet(tiny_folder, gateways=2, max_model_len=256, kv_cache_memory_bytes=1 << 20) as site:
+    async with LocalFleet(tiny_folder, gateways=2, max_model_len=256, kv_cache_memory_bytes=1 << 20) as fleet:
         for name in "abc":
-            await site.add(name)
-        first, second = site.gateways
-        talks = [list(range(i, i + 100)) for i in range(3)]
-        for talk in talks:
-            await collect_stream(first.open(make_request(talk)))
-        await asyncio.sleep(0.1)
-        for talk in (talks[1], talks[0], talks[2]):
-            assert (await collect_stream(second.open(make_request([*talk, 1, 2]))))[0].prefill.cached_tokens == 96
+            await fleet.add(name)
+        first, second = fleet.gateways
+        prompts = [list(range(i, i + 100)) for i in range(3)]
+        for prompt in prompts:
+            await collect_stream(first.open(make_request(prompt)))
+        engines = second.dispatcher.available_engines()
+        num_prompt_pages = sum(len(prompt) // engines[0].info.page_size for prompt in prompts)
+        await wait_until(lambda: sum(len(engine.cached_page_keys) for engine in engines) >= num_prompt_pages)
+        for prompt in (prompts[1], prompts[0], prompts[2]):
+            assert (await collect_stream(second.open(make_request([*prompt, 1, 2]))))[0].prefill.cached_tokens == 96
 
-        probe = second.open(make_request(talks[0]))
+        probe = second.open(make_request(prompts[0]))
         home = second.dispatcher.available_engines()["abc".index(second.replica_of(probe))]
         second.dispatcher.abort(probe, list(probe.unfinished))
-        probe.unfinished = {"probe": make_request(talks[0], cache_salt=TenantAccount().scope_cache_salt(""))}
+        probe.unfinished = {"probe": make_request(prompts[0], cache_salt=TenantAccount().scope_cache_salt(""))}
         assert home.num_uncached_tokens(probe) == 4
-        site.servers[home.replica_id].engine_loop.add_requests([make_request([7 + i] * 250, 1) for i in range(4)])
+        fleet.servers[home.replica_id].engine_loop.add_requests([make_request([7 + i] * 250, 1) for i in range(4)])
         await wait_until(lambda: home.num_uncached_tokens(probe) == 100)
 
 
 @async_test
 async def test_gateways_count_each_others_load_and_keep_samples_of_one_prompt_together(tiny_folder):
-    async with LocalFleet(tiny_folder, gateways=2) as site:
-        await site.add("a"), await site.add("b")
-        first, second = site.gateways
-        site.pace = STEP_DELAY_SECONDS
+    async with LocalFleet(tiny_folder, gateways=2) as fleet:
+        await fleet.add("a"), await fleet.add("b")
+        first, second = fleet.gateways
+        fleet.pace = STEP_DELAY_SECONDS
         samples = [first.open(make_request(range(250), 700, seed=i)) for i in range(5)]
         (home,) = set(map(first.replica_of, samples))
         await wait_until(lambda: all(stream.pending_outputs for stream in samples))
@@ -69,16 +71,16 @@ async def test_gateways_count_each_others_load_and_keep_samples_of_one_prompt_to
 
 @async_test
 async def test_a_replica_whose_pool_is_nearly_full_is_passed_over(tiny_folder):
-    async with LocalFleet(tiny_folder, max_model_len=256, kv_cache_memory_bytes=1 << 20) as site:
-        await site.add("a"), await site.add("b")
-        await collect_stream(first := site.gateway.open(make_request(range(100))))
-        (home,) = [lane for lane in site.gateway.dispatcher.engines if lane.replica_id == first.attempts[0].replica_id]
-        site.pace = STEP_DELAY_SECONDS
-        site.servers[home.replica_id].engine_loop.add_requests(
+    async with LocalFleet(tiny_folder, max_model_len=256, kv_cache_memory_bytes=1 << 20) as fleet:
+        await fleet.add("a"), await fleet.add("b")
+        await collect_stream(first := fleet.gateway.open(make_request(range(100))))
+        (home,) = [engine for engine in fleet.gateway.dispatcher.engines if engine.replica_id == first.attempts[0].replica_id]
+        fleet.pace = STEP_DELAY_SECONDS
+        fleet.servers[home.replica_id].engine_loop.add_requests(
             [make_request([*range(96), *[i] * 20], 130) for i in range(32)]
         )
         await wait_until(lambda: home.kv_usage > MAX_KV_USAGE)
-        assert site.gateway.replica_of(site.gateway.open(make_request(range(100)))) not in (None, home.replica_id)
+        assert fleet.gateway.replica_of(fleet.gateway.open(make_request(range(100)))) not in (None, home.replica_id)
 
 
 # Overload
@@ -86,60 +88,60 @@ async def test_a_replica_whose_pool_is_nearly_full_is_passed_over(tiny_folder):
 
 @async_test
 async def test_a_tenant_that_floods_the_queue_does_not_hold_up_another(tiny_folder):
-    async with LocalFleet(tiny_folder, max_num_seqs=2) as site:
-        await site.add("a")
+    async with LocalFleet(tiny_folder, max_num_seqs=2) as fleet:
+        await fleet.add("a")
         greedy, modest = (TenantAccount(Tenant(name=name, key=name)) for name in ("greedy", "modest"))
-        site.pace = 0.002
-        flood = [site.gateway.open(make_request([i], priority=-9), account=greedy) for i in range(40)]
-        await collect_stream(site.gateway.open(make_request([1]), account=modest))
+        fleet.pace = 0.002
+        flood = [fleet.gateway.open(make_request([i], priority=-9), account=greedy) for i in range(40)]
+        await collect_stream(fleet.gateway.open(make_request([1]), account=modest))
         assert sum(bool(stream.unfinished) for stream in flood) >= 34
-        await finish_streams(site, flood)
+        await finish_streams(fleet, flood)
 
 
 @async_test
 async def test_tenants_share_no_cached_prefix_and_a_spent_quota_says_when_to_return(tiny_folder):
-    async with LocalFleet(tiny_folder) as site:
-        await site.add("a")
-        one, other = (
-            TenantAccount(Tenant(name="a", key="a", tokens_per_minute=120)),
-            TenantAccount(Tenant(name="b", key="b")),
-        )
-        calls = [site.gateway.open(make_request(range(50)), account=account) for account in (one, other, one, one)]
+    async with LocalFleet(tiny_folder) as fleet:
+        await fleet.add("a")
+        limited = TenantAccount(Tenant(name="a", key="a", tokens_per_minute=120))
+        other = TenantAccount(Tenant(name="b", key="b"))
+        calls = [fleet.gateway.open(make_request(range(50)), account=account) for account in (limited, other, limited, limited)]
         assert [(await collect_stream(call))[0].prefill.cached_tokens for call in calls] == [0, 0, 48, 48]
         with pytest.raises(ApiError, match="120 tokens a minute") as caught:
-            site.gateway.open(make_request([1]), account=one)
+            fleet.gateway.open(make_request([1]), account=limited)
         assert caught.value.status == 429 and 20 < caught.value.retry_after <= (3 * 58 - 120) / 2
-        await collect_stream(site.gateway.open(make_request([1]), account=other))
+        await collect_stream(fleet.gateway.open(make_request([1]), account=other))
 
 
 @async_test
 async def test_a_full_queue_sheds_by_priority_and_never_what_has_begun(tiny_folder):
-    async with LocalFleet(tiny_folder, max_num_seqs=1, max_queued_requests=3) as site:
-        await site.add("a")
-        (running,) = await start_streams(site, [make_request([1], 300, priority=5)])
-        low, middle = (site.gateway.open(make_request([2], priority=priority)) for priority in (9, 7))
-        high, lowest = (site.gateway.open(make_request([3], priority=priority)) for priority in (0, 10))
+    async with LocalFleet(tiny_folder, max_num_seqs=1, max_queued_requests=3) as fleet:
+        await fleet.add("a")
+        (running,) = await start_streams(fleet, [make_request([1], 300, priority=5)])
+        low, middle = (fleet.gateway.open(make_request([2], priority=priority)) for priority in (9, 7))
+        high, lowest = (fleet.gateway.open(make_request([3], priority=priority)) for priority in (0, 10))
         assert [((error := await refusal(call)).status, error.code) for call in (low, lowest)] == [
             (429, "queue_full")
         ] * 2
         await collect_stream(high)
-        assert running.unfinished  # it was overtaken in its own lane
-        await finish_streams(site, [running, middle])
-        assert site.gateway.count("shoal_requests_refused_total", reason="queue_full") == 2
+        assert running.unfinished  # it was overtaken in its own engine
+        await finish_streams(fleet, [running, middle])
+        assert fleet.gateway.count("shoal_requests_refused_total", reason="queue_full") == 2
 
 
 @async_test
 async def test_calls_wait_only_as_long_as_they_may(tiny_folder):
-    async with LocalFleet(tiny_folder, max_num_seqs=1, queue_timeout=0.05, hold_timeout=0.2) as site:
-        tick, held = site.gateway.dispatcher.tick, site.gateway.open(make_request([1]))
+    async with LocalFleet(tiny_folder, max_num_seqs=1, queue_timeout=0.05, hold_timeout=0.2) as fleet:
+        tick = fleet.gateway.dispatcher.tick
+        held = fleet.gateway.open(make_request([1]))
         await wait_until(lambda: tick() or held.error)
         assert held.error.status == 503
-        await site.add("a")
-        (running,), queued = await start_streams(site, [make_request([1], 900)]), site.gateway.open(make_request([2]))
+        await fleet.add("a")
+        (running,) = await start_streams(fleet, [make_request([1], 900)])
+        queued = fleet.gateway.open(make_request([2]))
         await asyncio.sleep(0.06)
         tick()
         assert (queued.error.status, queued.error.code) == (429, "queue_timeout")
-        await finish_streams(site, [running])
+        await finish_streams(fleet, [running])
 
 
 # Failover
@@ -147,81 +149,89 @@ async def test_calls_wait_only_as_long_as_they_may(tiny_folder):
 
 @async_test
 async def test_streams_resume_after_a_crash_a_few_at_a_time(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder) as site:
-        victim = await site.add("a")
-        streams = await start_streams(site, asked := long_requests())
-        await site.add("b")
-        (lane,) = site.gateway.dispatcher.available_engines()[1:]
-        owed, submit = [], lane.submit
-        lane.submit = lambda *arguments: (owed.append(sum(lane.pending_tokens.values())), submit(*arguments))
+    async with LocalFleet(tiny_folder) as fleet:
+        victim = await fleet.add("a")
+        requests = long_requests()
+        streams = await start_streams(fleet, requests)
+        await fleet.add("b")
+        (engine,) = fleet.gateway.dispatcher.available_engines()[1:]
+        pending = []
+        submit = engine.submit
+        engine.submit = lambda *arguments: (pending.append(sum(engine.pending_tokens.values())), submit(*arguments))
         victim.stop()
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
-        assert len(owed) == len(asked) and max(owed) < MAX_PENDING_RECOMPUTE_STEPS * lane.info.max_num_batched_tokens
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))
+        assert len(pending) == len(requests) and max(pending) < MAX_PENDING_RECOMPUTE_STEPS * engine.info.max_num_batched_tokens
 
 
 @async_test
 async def test_a_silent_replica_loses_its_streams_and_its_late_tokens_are_not_taken(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder) as site:
-        await site.add("a")
-        streams = await start_streams(site, asked := long_requests(2))
-        await site.add("b")
-        dispatcher = site.gateway.dispatcher
-        for lane, home in zip(dispatcher.engines, "ba", strict=True):  # there and back again
-            await wait_until(lambda: len(dispatcher.available_engines()) == 2)
-            lane.silent_ticks = 1000
-            dispatcher.tick()
-            assert set(map(site.gateway.replica_of, streams)) <= {home, None}
-            await wait_until(lambda: all(map(site.gateway.replica_of, streams)))
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
+    async with LocalFleet(tiny_folder) as fleet:
+        await fleet.add("a")
+        requests = long_requests(2)
+        streams = await start_streams(fleet, requests)
+        await fleet.add("b")
+        router = fleet.gateway.dispatcher
+        for engine, home in zip(router.engines, "ba", strict=True):  # there and back again
+            await wait_until(lambda: len(router.available_engines()) == 2)
+            engine.silent_ticks = 1000
+            router.tick()
+            assert set(map(fleet.gateway.replica_of, streams)) <= {home, None}
+            await wait_until(lambda: all(map(fleet.gateway.replica_of, streams)))
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))
 
 
 @async_test
 async def test_a_long_stream_is_recomputed_in_half_steps(tiny_folder):
-    async with LocalFleet(tiny_folder, max_num_batched_tokens=128) as site:
-        victim, rows = await site.add("a"), []
-        streams = await start_streams(site, [make_request([5] * 700, 100)])
-        await site.add("b", lambda step, logits: rows.append(len(step.batch.tokens)) or logits)
+    async with LocalFleet(tiny_folder, max_num_batched_tokens=128) as fleet:
+        victim = await fleet.add("a")
+        step_sizes = []
+        streams = await start_streams(fleet, [make_request([5] * 700, 100)])
+        await fleet.add("b", lambda step, logits: step_sizes.append(len(step.batch.tokens)) or logits)
         victim.stop()
-        await finish_streams(site, streams)
-        assert max(rows) == 64
+        await finish_streams(fleet, streams)
+        assert max(step_sizes) == 64
 
 
 @async_test
 async def test_under_overload_recompute_takes_turns_with_new_calls(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder, max_num_seqs=4) as site:
-        victim = await site.add("a")
-        streams = await start_streams(site, asked := long_requests(4, 40))
-        flood = [site.gateway.open(make_request([i] * 50)) for i in range(60)]
+    async with LocalFleet(tiny_folder, max_num_seqs=4) as fleet:
+        victim = await fleet.add("a")
+        requests = long_requests(4, 40)
+        streams = await start_streams(fleet, requests)
+        flood = [fleet.gateway.open(make_request([i] * 50)) for i in range(60)]
         victim.stop()
-        await wait_until(lambda: not site.gateway.dispatcher.engines)
-        await site.add("b")
+        await wait_until(lambda: not fleet.gateway.dispatcher.engines)
+        await fleet.add("b")
         await wait_until(lambda: streams[-1].num_attempts == 2)
         assert 15 < sum(stream.num_attempts for stream in flood) < 40
-        assert (await finish_streams(site, streams + flood))[:4] == list(map(quiet, asked))
+        assert (await finish_streams(fleet, streams + flood))[:4] == list(map(quiet, requests))
 
 
 @async_test
 async def test_replicas_that_die_together_are_not_held_against_a_stream(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder) as site:
-        doomed = [await site.add(name) for name in "abcd"]
-        await site.add("e")
-        streams = await start_streams(site, asked := long_requests(1))
+    async with LocalFleet(tiny_folder) as fleet:
+        doomed = [await fleet.add(name) for name in "abcd"]
+        await fleet.add("e")
+        requests = long_requests(1)
+        streams = await start_streams(fleet, requests)
         for server in doomed:
             server.stop()
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))
 
 
 @async_test
 async def test_a_stream_that_waits_for_its_numerics_holds_up_no_other_replica(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder, max_num_seqs=1) as site:
-        victim, _ = await site.add("a"), await site.add("b")
-        streams = await start_streams(site, asked := long_requests(2))
-        await site.add("other", dtype="bfloat16")
+    async with LocalFleet(tiny_folder, max_num_seqs=1) as fleet:
+        victim = await fleet.add("a")
+        _ = await fleet.add("b")
+        requests = long_requests(2)
+        streams = await start_streams(fleet, requests)
+        await fleet.add("other", dtype="bfloat16")
         victim.stop()
-        await wait_until(lambda: site.gateway.dispatcher.collect_demand().num_queued_sequences)
-        await collect_stream(site.gateway.open(make_request([1])))
-        assert site.gateway.dispatcher.collect_demand().num_queued_sequences == 1
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
+        await wait_until(lambda: fleet.gateway.dispatcher.collect_demand().num_queued_sequences)
+        await collect_stream(fleet.gateway.open(make_request([1])))
+        assert fleet.gateway.dispatcher.collect_demand().num_queued_sequences == 1
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))
 
 
 def crash_on_poison(step, logits):
@@ -232,16 +242,16 @@ def crash_on_poison(step, logits):
 
 @async_test
 async def test_only_the_request_that_crashes_replicas_is_failed(tiny_folder, quiet):
-    async with LocalFleet(tiny_folder) as site:
-        asked = [*long_requests(2, 20), make_request([66]), *long_requests(2, 20)]
-        streams = [site.gateway.open(one) for one in asked]
+    async with LocalFleet(tiny_folder) as fleet:
+        requests = [*long_requests(2, 20), make_request([66]), *long_requests(2, 20)]
+        streams = [fleet.gateway.open(request) for request in requests]
         for name in "abcd":
-            site.pace = STEP_DELAY_SECONDS
-            server = await site.add(name, crash_on_poison)
+            fleet.pace = STEP_DELAY_SECONDS
+            server = await fleet.add(name, crash_on_poison)
             await wait_until(lambda server=server, name=name: server.engine_loop.ended.done() or name == "d")
         error = await refusal(streams.pop(2))
         assert error.status == 500 and "alone" in str(error)
-        assert await finish_streams(site, streams) == [quiet(one) for one in asked if one.prompt != [66]]
+        assert await finish_streams(fleet, streams) == [quiet(request) for request in requests if request.prompt != [66]]
 
 
 @async_test
@@ -249,59 +259,62 @@ async def test_nan_blames_a_replica_only_if_another_does_better(tiny_folder, qui
     def spoil(step, logits):
         return logits * math.nan if len(step.sampling_seqs[0].tokens) > 110 else logits
 
-    async with LocalFleet(tiny_folder) as site:
-        await site.add("bad", spoil), await site.add("worse", spoil)
-        (asked,) = long_requests(1, 30)
-        assert "not finite" in (await collect_stream(site.gateway.open(asked)))[-1].error and not site.gateway.blamed
-        site.servers["worse"].stop()
-        await site.add("good")
-        assert await finish_streams(site, [site.gateway.open(asked)]) == [quiet(asked)]
-        assert site.gateway.blamed == ["bad"]
+    async with LocalFleet(tiny_folder) as fleet:
+        await fleet.add("bad", spoil), await fleet.add("worse", spoil)
+        (request,) = long_requests(1, 30)
+        assert "not finite" in (await collect_stream(fleet.gateway.open(request)))[-1].error and not fleet.gateway.blamed
+        fleet.servers["worse"].stop()
+        await fleet.add("good")
+        assert await finish_streams(fleet, [fleet.gateway.open(request)]) == [quiet(request)]
+        assert fleet.gateway.blamed == ["bad"]
 
 
 # Migration
 
 
-def rows_run(server):
+def tokens_computed(server):
     return server.engine_loop.stats.work.rows
 
 
 @pytest.mark.parametrize("overlapped", [False, True])
 @async_test
-async def test_a_leaving_replica_hands_its_streams_over_with_their_pages(tiny_folder, quiet, overlapped):
-    async with LocalFleet(tiny_folder, async_scheduling=overlapped) as site:
-        old = await site.add("old")
-        streams = await start_streams(site, asked := long_requests())
-        new = await site.add("new")
+async def test_a_leaving_replica_migrates_its_streams_with_their_pages(tiny_folder, quiet, overlapped):
+    async with LocalFleet(tiny_folder, async_scheduling=overlapped) as fleet:
+        old = await fleet.add("old")
+        requests = long_requests()
+        streams = await start_streams(fleet, requests)
+        new = await fleet.add("new")
         await old.drain()
-        await wait_until(lambda: not site.gateway.dispatcher.available_engines()[0].pending_tokens)
-        assert rows_run(new) < 100 * len(asked)
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
-        assert site.gateway.count("shoal_requests_moved_total", how="migrated") == len(asked)
-        assert site.gateway.count("shoal_kv_transfer_bytes_total") >= len(asked) * 96 * (3 * 2 * 2 * 32 * 4)
+        await wait_until(lambda: not fleet.gateway.dispatcher.available_engines()[0].pending_tokens)
+        assert tokens_computed(new) < 100 * len(requests)
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))
+        assert fleet.gateway.count("shoal_requests_moved_total", how="migrated") == len(requests)
+        assert fleet.gateway.count("shoal_kv_transfer_bytes_total") >= len(requests) * 96 * (3 * 2 * 2 * 32 * 4)
 
 
-@pytest.mark.parametrize("heard", [True, False])
+@pytest.mark.parametrize("has_successor", [True, False])
 @async_test
-async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(tiny_folder, quiet, monkeypatch, heard):
-    monkeypatch.setattr(migration, "NO_TARGET_WAIT_SECONDS", 60 if heard else 0.1)
-    async with LocalFleet(tiny_folder) as site:
-        old = await site.add("old")
-        streams = await start_streams(site, asked := long_requests(2))
-        site.pace, leaving = 0.2, asyncio.create_task(old.drain())
-        await (wait_until(lambda: not site.gateway.dispatcher.available_engines()) if heard else leaving)
-        await site.add("new")
+async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(tiny_folder, quiet, monkeypatch, has_successor):
+    monkeypatch.setattr(migration, "NO_TARGET_WAIT_SECONDS", 60 if has_successor else 0.1)
+    async with LocalFleet(tiny_folder) as fleet:
+        old = await fleet.add("old")
+        requests = long_requests(2)
+        streams = await start_streams(fleet, requests)
+        fleet.pace = 0.2
+        leaving = asyncio.create_task(old.drain())
+        await (wait_until(lambda: not fleet.gateway.dispatcher.available_engines()) if has_successor else leaving)
+        await fleet.add("new")
         await leaving
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
-        assert site.gateway.count("shoal_requests_moved_total", how="migrated" if heard else "recomputed") == 2
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))
+        assert fleet.gateway.count("shoal_requests_moved_total", how="migrated" if has_successor else "recomputed") == 2
 
 
 @async_test
 async def test_a_replica_with_other_numerics_takes_no_pages_and_computes_its_own(tiny_folder):
-    async with LocalFleet(tiny_folder) as site:
-        old = await site.add("old")
-        streams = await start_streams(site, long_requests(2))
-        await site.add("new", dtype="bfloat16")
+    async with LocalFleet(tiny_folder) as fleet:
+        old = await fleet.add("old")
+        streams = await start_streams(fleet, long_requests(2))
+        await fleet.add("new", dtype="bfloat16")
         await old.drain()
         await wait_until(
             lambda: all(sum(bool(output.prefill) for output in stream.pending_outputs) == 2 for stream in streams)
@@ -309,23 +322,25 @@ async def test_a_replica_with_other_numerics_takes_no_pages_and_computes_its_own
         assert all(
             [o.prefill for o in stream.pending_outputs if o.prefill][1].cached_tokens >= 96 for stream in streams
         )
-        assert list(map(len, await finish_streams(site, streams))) == [600, 600]
-        assert site.gateway.count("shoal_kv_transfer_bytes_total") == 0
+        assert list(map(len, await finish_streams(fleet, streams))) == [600, 600]
+        assert fleet.gateway.count("shoal_kv_transfer_bytes_total") == 0
 
 
 @pytest.mark.parametrize("lost", ["the copy", "the source", "the target", "the client"])
 @async_test
 async def test_a_loss_in_mid_copy_costs_no_bit_and_no_page(tiny_folder, quiet, monkeypatch, lost):
-    async with LocalFleet(tiny_folder) as site:
-        old = await site.add("old")
-        streams = await start_streams(site, asked := long_requests(2))
-        new, pull = await site.add("new"), page_server.KVPageServer._pull_layers
+    async with LocalFleet(tiny_folder) as fleet:
+        old = await fleet.add("old")
+        requests = long_requests(2)
+        streams = await start_streams(fleet, requests)
+        new = await fleet.add("new")
+        pull = page_server.KVPageServer._pull_layers
 
         async def interrupted(self, port, layers, *order):
             monkeypatch.setattr(page_server.KVPageServer, "_pull_layers", pull)
             await pull(self, port, layers[:1], *order)
             if lost == "the client":
-                site.gateway.dispatcher.abort(streams[0], list(streams.pop(0).unfinished)), asked.pop(0)
+                fleet.gateway.dispatcher.abort(streams[0], list(streams.pop(0).unfinished)), requests.pop(0)
             elif lost != "the copy":
                 (old if lost == "the source" else new).stop()
             raise ConnectionError
@@ -333,5 +348,5 @@ async def test_a_loss_in_mid_copy_costs_no_bit_and_no_page(tiny_folder, quiet, m
         monkeypatch.setattr(page_server.KVPageServer, "_pull_layers", interrupted)
         await old.drain()
         if lost == "the target":
-            await site.add("third")
-        assert await finish_streams(site, streams) == list(map(quiet, asked))
+            await fleet.add("third")
+        assert await finish_streams(fleet, streams) == list(map(quiet, requests))

@@ -30,17 +30,15 @@ from shoal.engine.request import StepCounters
     [({"num_sequences": 5}, 0), ({"num_sequences": 5, "pending_tokens": 8000}, 1), ({"num_sequences": 14}, 1)],
     ids=["a little busier", "long prompts ahead", "far busier"],
 )
-def test_a_cached_prefix_wins_until_its_lane_is_too_busy(cached, chosen):
+def test_a_cached_prefix_wins_until_its_engine_is_too_busy(cached, chosen):
     cold = RouteCandidate(engine_index=1, num_sequences=2, pending_tokens=0, uncached_tokens=2000, last_used=0)
     assert route_cache_aware([cold._replace(engine_index=0, uncached_tokens=20, **cached), cold]).engine_index == chosen
 
 
-def test_a_full_lane_does_not_set_the_bar_for_the_others():
-    full, cold, crowded = (
-        RouteCandidate(0, 2, 0, 0, 0, kv_usage=0.95),
-        RouteCandidate(1, 12, 0, 900, 0),
-        RouteCandidate(2, 60, 0, 0, 0),
-    )
+def test_a_full_engine_does_not_set_the_bar_for_the_others():
+    full = RouteCandidate(0, 2, 0, 0, 0, kv_usage=0.95)
+    cold = RouteCandidate(1, 12, 0, 900, 0)
+    crowded = RouteCandidate(2, 60, 0, 0, 0)
     assert route_cache_aware([full, cold, crowded]) == cold and route_cache_aware([full]) == full
 
 
@@ -135,7 +133,8 @@ def test_each_measure_of_load_calls_for_replicas(load, size, replicas):
 
 def sizes(needed, seconds, size=0, delay=20):
     """Each size that the fleet has, in turn. `needed` is of the time and the size."""
-    scaler, seen = Autoscaler(0), [size]
+    scaler = Autoscaler(0)
+    seen = [size]
     for tick in range(seconds * 2):
         least = needed(tick / 2, seen[-1])
         wanted = least if isinstance(least, ReplicaEstimate) else ReplicaEstimate(least, least / SCALE_DOWN_UTILIZATION)
@@ -235,7 +234,7 @@ def test_restarts_back_off_up_to_a_minute():
     ("other", "lags"),
     [
         ({"work": StepCounters(20, 160, 400, 8)}, True),
-        ({"work": StepCounters(20, 1600, 400, 8)}, False),  # more rows
+        ({"work": StepCounters(20, 1600, 400, 8)}, False),  # more tokens
         ({"work": StepCounters(20, 160, 4000, 8)}, False),  # longer contexts
         ({"work": StepCounters(2, 16, 40, 8)}, False),  # too little to go by
         ({"work": StepCounters(20, 160, 400, 8), "comparison_group": "other settings"}, False),

@@ -1,4 +1,4 @@
-"""Gateways' dispatchers and replicas' engines in one process, over real sockets and with no Ray."""
+"""Runs gateways' routers and replicas' engines in one process, over real sockets and without Ray."""
 
 import asyncio
 import functools
@@ -24,16 +24,19 @@ _ids = itertools.count()
 
 
 def make_request(prompt, tokens=8, seed=0, **others):
+    """Returns a seeded request with a new id, which asks for `tokens` output tokens and their logprobs."""
     return Request(f"r{next(_ids)}", list(prompt), SamplingParams(tokens, seed=seed, logprobs=1), **others)
 
 
 async def wait_until(condition):
+    """Polls a condition until it holds, for at most a minute."""
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.005)
 
 
 async def collect_stream(stream):
+    """Returns a stream's outputs, up to one that has a finish reason."""
     outputs = []
     async with asyncio.timeout(60):
         while not (outputs and outputs[-1].finish_reason):
@@ -42,30 +45,39 @@ async def collect_stream(stream):
 
 
 class LocalGateway:
+    """A real router and its replica connections, without HTTP. `blamed` lists the replicas reported as faulty."""
+
     def __init__(self, settings):
-        self.metrics, self.blamed = GatewayMetrics(["m"]), []
+        self.metrics = GatewayMetrics(["m"])
+        self.blamed = []
         self.dispatcher = Router(settings, RouterMeter(self.metrics, "m"), self.blamed.append)
         self.replicas = ReplicaConnections(self.dispatcher)
 
     def open(self, *requests, account=None):
+        """Submits requests as one stream."""
         return self.dispatcher.submit(list(requests), account or TenantAccount())
 
     def replica_of(self, stream):
-        return next((lane.replica_id for lane in self.dispatcher.engines if stream in lane.streams), None)
+        """Returns the id of the replica that runs a stream, or None if the stream is waiting."""
+        return next((engine.replica_id for engine in self.dispatcher.engines if stream in engine.streams), None)
 
     def count(self, name, **labels):
+        """Returns the sum of the metric samples that have this name and these labels."""
         counts = self.metrics.counts().items()
-        return sum(value for (_, sample, own), value in counts if sample == name and labels.items() <= set(own))
+        return sum(value for (_, sample, sample_labels), value in counts if sample == name and labels.items() <= set(sample_labels))
 
 
 class LocalFleet:
-    """An asynchronous context manager. While `pace` is above zero, each step takes that many seconds longer."""
+    """Gateways and replicas, as an asynchronous context manager. Each engine step is delayed by `pace` seconds."""
 
     def __init__(self, folder, gateways=1, **settings):
         self.values = {"model": str(folder), "kv_cache_memory_bytes": 8 << 20, "cpu_threads": 1} | settings
         self.gateways = [LocalGateway(build_model_settings(self.values)) for _ in range(gateways)]
         self.groups = {}
-        self.gateway, self.servers, self.listed, self.pace = self.gateways[0], {}, {}, 0
+        self.gateway = self.gateways[0]
+        self.servers = {}
+        self.listed = {}
+        self.pace = 0
 
     async def __aenter__(self):
         return self
@@ -78,6 +90,7 @@ class LocalFleet:
             group.__exit__()
 
     async def add(self, name, before_sampling=None, prefills=False, **settings):
+        """Starts a single-rank replica in this process. `before_sampling` may replace each step's logits."""
         self.servers[name] = server = EngineServer(build_model_settings(self.values | settings))
         info, _ = await server.listen("127.0.0.1")
         runner = server.engine_loop.started.result()
@@ -88,50 +101,52 @@ class LocalFleet:
             return sample(step, before_sampling(step, logits) if before_sampling else logits)
 
         runner._sample = paced
-        server.engine_loop.ended.add_done_callback(functools.partial(_end, asyncio.get_running_loop(), server))
-        await self._list(name, (info,), prefills)
+        server.engine_loop.ended.add_done_callback(functools.partial(_stop_if_crashed, asyncio.get_running_loop(), server))
+        await self._announce(name, (info,), prefills)
         return server
 
     async def add_group(self, name, prefills=False, **settings):
-        """Of several ranks, each a process."""
+        """Starts a replica of several ranks, each of which is a process."""
         values = self.values | settings
         self.groups[name] = group = RankProcesses(values.pop("model"), kind=ServingRank, config=ModelSettings, **values)
         await asyncio.to_thread(group.__enter__)
-        started, lanes = group.call("ask_started"), []
-        for team in read_parallel_layout(build_model_settings(self.values | settings)).rank_groups(
+        started = group.call("ask_started")
+        engines = []
+        for ranks in read_parallel_layout(build_model_settings(self.values | settings)).rank_groups(
             "pp_rank", "tp_rank"
         ):
-            lanes.append(replace(started[team[0]][0], kv_endpoints=tuple(started[rank][1] for rank in team)))
-            group.call("meet", lanes[-1].kv_endpoints, ranks=team[:1])
-        await self._list(name, tuple(lanes), prefills)
+            engines.append(replace(started[ranks[0]][0], kv_endpoints=tuple(started[rank][1] for rank in ranks)))
+            group.call("meet", engines[-1].kv_endpoints, ranks=ranks[:1])
+        await self._announce(name, tuple(engines), prefills)
         return group
 
     async def retire(self, name):
-        """As in a scale-down."""
+        """Drains and stops a replica, as a scale-down does."""
         del self.listed[name]
         await self.servers[name].drain()
         self.servers.pop(name).stop()
 
-    async def ask(self, asked):
-        """Gives its bits, and the tokens that were not computed for it."""
-        outputs = await collect_stream(self.gateway.open(replace(asked, id=f"r{next(_ids)}")))
+    async def ask(self, request):
+        """Runs a copy of a request. Returns its output bits, and the number of prompt tokens that were cached."""
+        outputs = await collect_stream(self.gateway.open(replace(request, id=f"r{next(_ids)}")))
         return output_bits(outputs), outputs[0].prefill.cached_tokens
 
-    async def _list(self, name, lanes, prefills):
-        self.listed[name] = Heartbeat(name, "m", (), "ready", lanes, is_prefill=prefills)
+    async def _announce(self, name, engines, prefills):
+        """Announces a replica to every gateway, and waits until all have connected to it."""
+        self.listed[name] = Heartbeat(name, "m", (), "ready", engines, is_prefill=prefills)
         for gateway in self.gateways:
             gateway.replicas.update(self.listed, ())
-        await wait_until(lambda: all(name in [lane.replica_id for lane in g.dispatcher.engines] for g in self.gateways))
+        await wait_until(lambda: all(name in [engine.replica_id for engine in gateway.dispatcher.engines] for gateway in self.gateways))
 
     async def idle(self):
-        """No request and no page is left anywhere."""
+        """Waits until no engine holds a request or a page, and checks that no gateway holds a request."""
         live = [server.engine_loop for server in self.servers.values() if not server.engine_loop.ended.done()]
         await wait_until(lambda: not any(e.stats.running or e.stats.waiting or e.stats.kv_usage for e in live))
         assert not any(gateway.dispatcher.collect_demand().num_sequences for gateway in self.gateways)
 
 
-def _end(loop, server, ended):
-    """As a replica does when its engine has raised."""
+def _stop_if_crashed(loop, server, ended):
+    """Stops a server whose engine has raised, as a replica does."""
     if ended.exception():
         loop.call_soon_threadsafe(server.stop)
 
@@ -144,15 +159,17 @@ def long_requests(count=6, tokens=600):
     return [make_request(range(i, i + 100), tokens, seed=i) for i in range(count)]
 
 
-async def start_streams(site, asked):
-    site.pace = STEP_DELAY_SECONDS
-    streams = [site.gateway.open(one) for one in asked]
+async def start_streams(fleet, requests):
+    """Slows the engines down, submits each request as a stream, and waits until all have a few outputs."""
+    fleet.pace = STEP_DELAY_SECONDS
+    streams = [fleet.gateway.open(request) for request in requests]
     await wait_until(lambda: all(len(stream.pending_outputs) > 3 for stream in streams))
     return streams
 
 
-async def finish_streams(site, streams):
-    site.pace = 0
+async def finish_streams(fleet, streams):
+    """Runs streams to their end at full speed, and returns each one's output bits."""
+    fleet.pace = 0
     results = [output_bits(await collect_stream(stream)) for stream in streams]
-    await site.idle()
+    await fleet.idle()
     return results

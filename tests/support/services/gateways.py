@@ -26,6 +26,7 @@ def gateway_processes(root):
 
 @contextlib.contextmanager
 def frozen(*processes):
+    """Suspends processes for the duration of the block."""
     for process in processes:
         process.suspend()
     try:
@@ -67,8 +68,8 @@ class PinnedGatewayConnection:
         connection = http.client.HTTPConnection(server.host, server.port, timeout=200)
         connection.request("GET", "/health")
         connection.getresponse().read()
-        own_port = connection.sock.getsockname()[1]
-        if any(link.raddr and link.raddr.port == own_port for link in gateway.net_connections()):
+        client_port = connection.sock.getsockname()[1]
+        if any(socket_info.raddr and socket_info.raddr.port == client_port for socket_info in gateway.net_connections()):
             return connection
         connection.close()
         return None

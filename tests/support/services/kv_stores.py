@@ -1,4 +1,4 @@
-"""Real store servers on loopback."""
+"""Runs real KV store servers on loopback."""
 
 import contextlib
 import shutil
@@ -18,8 +18,11 @@ def free_port():
 
 
 class DaemonProcess:
+    """A context manager that starts a server process, waits until it listens, and kills it on exit."""
+
     def __init__(self, port, *command):
-        self.port, self._command = port, list(map(str, command))
+        self.port = port
+        self._command = list(map(str, command))
 
     def __enter__(self):
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
@@ -37,9 +40,11 @@ class DaemonProcess:
 
 
 def redis_server(*options):
-    if not (program := shutil.which("redis-server") or shutil.which("valkey-server")):
+    program = shutil.which("redis-server") or shutil.which("valkey-server")
+    if not program:
         pytest.skip("it needs redis-server")
-    port, limits = free_port(), ["--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"]
+    port = free_port()
+    limits = ["--maxmemory", "64mb", "--maxmemory-policy", "allkeys-lru"]
     return DaemonProcess(port, program, "--bind", "127.0.0.1", "--port", port, "--save", "", *limits, *options)
 
 
@@ -49,23 +54,26 @@ def require_mooncake():
 
 def mooncake_master():
     require_mooncake()
-    port, program = free_port(), Path(sys.executable).with_name("mooncake_master")
+    port = free_port()
+    program = Path(sys.executable).with_name("mooncake_master")
     metrics = ["--metrics_host=127.0.0.1", f"--metrics_port={free_port()}"]
     return DaemonProcess(port, program, "--rpc_address=127.0.0.1", f"--rpc_port={port}", *metrics)
 
 
 def mooncake_client(master):
-    """As the docs start it."""
-    port, program = free_port(), Path(sys.executable).with_name("mooncake_client")
+    """Returns a Mooncake client process, with the flags that the docs give."""
+    port = free_port()
+    program = Path(sys.executable).with_name("mooncake_client")
     place = ["--host=127.0.0.1", f"--port={port}", f"--master_server_address=127.0.0.1:{master.port}"]
     return DaemonProcess(port, program, *place, "--metadata_server=P2PHANDSHAKE", "--global_segment_size=64MB")
 
 
 @contextlib.contextmanager
 def running_store(kind, folder):
-    """Gives its URL, to which options can be added; and its server, if it has one."""
+    """Yields a store's URL, to which options can be appended, and its server process if it has one."""
     if kind in ("memory", "file"):
         yield ("memory://?" if kind == "memory" else f"file://{folder}?") + "timeout=20", None
     else:
         with redis_server() if kind == "redis" else mooncake_master() as server:
-            yield f"{kind}://127.0.0.1:{server.port}?timeout=20" + "&size=64MiB" * (kind == "mooncake"), server
+            size_option = "&size=64MiB" if kind == "mooncake" else ""
+            yield f"{kind}://127.0.0.1:{server.port}?timeout=20{size_option}", server

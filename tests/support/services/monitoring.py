@@ -1,4 +1,4 @@
-"""What watches a fleet: a collector of traces, Prometheus and a browser, each on loopback."""
+"""Runs the tools that monitor a fleet, each on loopback: a trace collector, Prometheus and a browser."""
 
 import contextlib
 import http.server
@@ -28,21 +28,24 @@ def require_program(name):
 
 
 class TraceCollector(otlp_grpc.TraceServiceServicer):
+    """An OTLP collector that keeps the spans in memory."""
+
     def __init__(self):
-        self.spans, self.url = [], None
+        self.spans = []
+        self.url = None
 
     def Export(self, request, context=None):
-        self.spans += [span for one in request.resource_spans for scope in one.scope_spans for span in scope.spans]
+        self.spans += [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
         return otlp.ExportTraceServiceResponse()
 
     def trace(self, trace_id):
-        """Oldest first."""
-        own = [span for span in self.spans if span.trace_id.hex() == trace_id]
-        return sorted(own, key=lambda span: span.start_time_unix_nano)
+        """Returns one trace's spans, oldest first."""
+        spans = [span for span in self.spans if span.trace_id.hex() == trace_id]
+        return sorted(spans, key=lambda span: span.start_time_unix_nano)
 
 
 def span_attributes(span):
-    return {one.key: getattr(one.value, one.value.WhichOneof("value")) for one in span.attributes}
+    return {pair.key: getattr(pair.value, pair.value.WhichOneof("value")) for pair in span.attributes}
 
 
 @contextlib.contextmanager
@@ -60,7 +63,8 @@ def collecting_traces(scheme="http"):
 
     with contextlib.ExitStack() as stack:
         if scheme == "grpc":
-            otlp_grpc.add_TraceServiceServicer_to_server(collector, server := grpc.server(ThreadPoolExecutor(1)))
+            server = grpc.server(ThreadPoolExecutor(1))
+            otlp_grpc.add_TraceServiceServicer_to_server(collector, server)
             collector.url = f"grpc://127.0.0.1:{server.add_insecure_port('127.0.0.1:0')}"
             server.start()
             stack.callback(server.stop, 0)
@@ -74,7 +78,7 @@ def collecting_traces(scheme="http"):
 
 @contextlib.contextmanager
 def prometheus(folder, target, admin_key):
-    """With the project's own config and rules, but in haste. Gives a function for its API."""
+    """Runs Prometheus with the project's config and rules, at short intervals. Yields a function that calls its API."""
     config = yaml.safe_load((MONITORING / "prometheus.yaml").read_text())
     config |= {"global": {"scrape_interval": "2s", "evaluation_interval": "1s"}}
     config["rule_files"] = [str(MONITORING / name) for name in config["rule_files"]]
@@ -84,7 +88,9 @@ def prometheus(folder, target, admin_key):
     (folder / "prometheus.yaml").write_text(json.dumps(config))
     flags = [f"--config.file={folder}/prometheus.yaml", f"--storage.tsdb.path={folder}/data"]
 
-    def ask(path, **query):
+    port = free_port()
+
+    def call_api(path, **query):
         try:
             with urllib.request.urlopen(
                 f"http://127.0.0.1:{port}/api/v1/{path}?{urllib.parse.urlencode(query)}"
@@ -95,9 +101,9 @@ def prometheus(folder, target, admin_key):
             return {"result": []}
 
     with DaemonProcess(
-        port := free_port(), require_program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"
+        port, require_program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"
     ):
-        yield ask
+        yield call_api
 
 
 @contextlib.contextmanager
@@ -109,7 +115,9 @@ def browser():
     flags = ["headless", "disable-gpu", "disable-quic", "no-first-run", "disable-background-networking", "disable-sync"]
     flags += ["disable-component-update", "disable-dev-shm-usage", "window-size=1280,1000"]
     flags += ["host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+    if os.geteuid() == 0:
+        flags.append("no-sandbox")
+    for flag in flags:
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
     with webdriver.Chrome(options, webdriver.ChromeService(require_program("chromedriver"))) as driver:

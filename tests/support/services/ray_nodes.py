@@ -16,10 +16,11 @@ from tests.support.services.server import serving
 
 
 class LocalRayCluster:
-    """The head has room for no rank, and each of two workers for two ranks of a small model."""
+    """Controls a cluster whose head has room for no rank, and whose two workers each fit two ranks of a small model."""
 
     def __init__(self, holder, plugin):
-        self._holder, self.plugin = holder, plugin
+        self._holder = holder
+        self.plugin = plugin
         self.address, self._environment = json.loads(holder.stdout.readline())
 
     def serving(self, model, *flags, **options):
@@ -27,20 +28,22 @@ class LocalRayCluster:
         return serving(model, *flags, "--ray-address", self.address, env=self._environment, **options)
 
     def kill_controller(self):
-        own = psutil.Process(self._holder.pid)
+        holder = psutil.Process(self._holder.pid)
         titled = (p for p in psutil.process_iter(["cmdline"]) if "ray::Controller" in str(p.info["cmdline"])[:20])
-        next(process for process in titled if own in process.parents()).kill()
+        next(process for process in titled if holder in process.parents()).kill()
 
     def ask(self, *command):
+        """Sends a command to the process that holds the cluster, and returns its answer."""
         print(*command, file=self._holder.stdin, flush=True)
         return json.loads(self._holder.stdout.readline())
 
 
 @contextlib.contextmanager
 def ray_nodes(plugin):
-    """`plugin` is an empty folder, where the sticky device is installed."""
+    """Starts a `LocalRayCluster`. `plugin` is an empty folder, in which the sticky device is installed."""
     shutil.copy(Path(__file__).with_name("sticky.py"), plugin)
-    (metadata := plugin / "sticky-1.dist-info").mkdir()
+    metadata = plugin / "sticky-1.dist-info"
+    metadata.mkdir()
     (metadata / "METADATA").write_text("Name: sticky\nVersion: 1\n")
     (metadata / "entry_points.txt").write_text("[shoal.devices]\nsticky = sticky:DEVICE\n")
     environment = os.environ | {"PYTHONPATH": str(plugin), "STICKY": str(plugin)}
@@ -52,6 +55,7 @@ def ray_nodes(plugin):
 
 
 def _hold(folder):
+    """Runs the cluster, and carries out the commands that arrive on stdin until it closes."""
     os.environ.update(private_environment(Path(folder)), RAY_TMPDIR=folder)
     import ray
     from ray.cluster_utils import Cluster

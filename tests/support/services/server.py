@@ -22,6 +22,7 @@ STATUS_LAG_SECONDS = 2  # twice what the docs give, for a busy machine
 
 
 def wait_for(condition, seconds=120):
+    """Polls a condition until it returns a true value, and returns that value."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -30,6 +31,7 @@ def wait_for(condition, seconds=120):
 
 
 def strict_json(data):
+    """Parses JSON, and rejects NaN and Infinity."""
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
@@ -38,6 +40,8 @@ def strict_json(data):
 
 @dataclass
 class HttpTestReply:
+    """A complete HTTP response."""
+
     status: int
     headers: http.client.HTTPMessage
     data: bytes
@@ -52,7 +56,7 @@ class HttpTestReply:
 
     @property
     def chunks(self):
-        """Of a stream that holds nothing but data events and ends with [DONE]."""
+        """The parsed events of a stream, which must hold only data events and end with [DONE]."""
         *events, done, nothing = self.data.split(b"\n\n")
         assert (self.status, done, nothing) == (200, b"data: [DONE]", b"")
         assert all(event.startswith(b"data: {") for event in events)
@@ -61,6 +65,8 @@ class HttpTestReply:
 
 @dataclass
 class HttpTestClient:
+    """Makes plain HTTP calls to a server, each on a new connection."""
+
     port: int
     key: str | None
     host: str = "127.0.0.1"
@@ -79,21 +85,22 @@ class HttpTestClient:
             return HttpTestReply(reply.status, reply.headers, reply.read())
 
     @contextlib.contextmanager
-    def pestered(self, ask):
-        """Sends that completion again and again. The list holds the statuses."""
-        statuses, done = [], threading.Event()
+    def pestered(self, body):
+        """Repeats a completion request in the background. Yields the list that collects the statuses."""
+        statuses = []
+        done = threading.Event()
 
-        def pester():
+        def repeat():
             while not done.is_set():
-                statuses.append(self.call("/v1/completions", ask).status)
+                statuses.append(self.call("/v1/completions", body).status)
 
         with ThreadPoolExecutor() as pool:
-            pestering = pool.submit(pester)
+            repeating = pool.submit(repeat)
             try:
                 yield statuses
             finally:
                 done.set()
-            pestering.result()
+            repeating.result()
 
     def client(self):
         return openai.OpenAI(base_url=f"http://127.0.0.1:{self.port}/v1", api_key=self.key or "none", max_retries=0)
@@ -116,7 +123,8 @@ class HttpTestClient:
             raise AssertionError(f"never idle: {busy()}") from None
 
     def wait_until_quiet(self):
-        """Until the status has caught up. Being a sample, it can read idle and then show calls that have ended."""
+        """Waits until the status has caught up. It is sampled, so it can read idle and then show calls that have ended.
+        """
 
         def steps():
             self.wait_until_idle()
@@ -130,6 +138,7 @@ class HttpTestClient:
         wait_for(unchanged)
 
     def metric(self, name, default=None, **labels):
+        """Returns the value of the one sample that has this name and these labels."""
         samples = (s for f in text_string_to_metric_families(self.call("/metrics").data.decode()) for s in f.samples)
         (value,) = [s.value for s in samples if s.name == name and labels.items() <= s.labels.items()] or [default]
         assert value is not None
@@ -138,12 +147,15 @@ class HttpTestClient:
 
 @dataclass(kw_only=True)
 class ServerProcess(HttpTestClient):
+    """A client of a `shoal serve` process, together with that process and its log."""
+
     process: psutil.Popen
     log: Path
 
 
 @contextlib.contextmanager
 def serving(*arguments, key=None, command=SHOAL, **options):
+    """Runs `shoal serve` on a free port, and yields its `ServerProcess` once it is ready."""
     with tempfile.NamedTemporaryFile() as file:
         log = Path(file.name)
         line = [*command, "serve", *map(str, arguments), "--port", "0"]

@@ -1,3 +1,5 @@
+"""Streams completions from a server while a test disturbs it."""
+
 import contextlib
 import json
 import uuid
@@ -5,11 +7,12 @@ import uuid
 
 @contextlib.contextmanager
 def streaming(server, streams, tokens):
-    """The body runs once every stream has begun. Afterwards the list holds each one's tokens and logprobs."""
-    ask = {"max_tokens": tokens, "logprobs": 0, "stream": True, "ignore_eos": True, "return_token_ids": True}
-    ask["cache_salt"] = uuid.uuid4().hex  # or a replica that served an earlier lot would have no page to fetch
-    calls = [server.send("/v1/completions", ask | {"prompt": [i + 1] * 40, "seed": i}) for i in range(streams)]
-    replies, results = [call.getresponse() for call in calls], []
+    """Starts streams, and runs the block once each has begun. The yielded list then gets their tokens and logprobs."""
+    body = {"max_tokens": tokens, "logprobs": 0, "stream": True, "ignore_eos": True, "return_token_ids": True}
+    body["cache_salt"] = uuid.uuid4().hex  # or a replica that served an earlier batch would have no page to fetch
+    calls = [server.send("/v1/completions", body | {"prompt": [i + 1] * 40, "seed": i}) for i in range(streams)]
+    replies = [call.getresponse() for call in calls]
+    results = []
     firsts = [reply.readline() for reply in replies]
     yield results
     for first, reply in zip(firsts, replies, strict=True):

@@ -1,0 +1,57 @@
+"""Narrows a model's engines to those that may take a stream, and picks one by the routing policy."""
+
+import itertools
+
+from shoal.actors.gateway.routing import pool_selection
+from shoal.actors.gateway.routing.engine_client import EngineClient
+from shoal.actors.gateway.routing.engine_pool import EnginePool
+from shoal.actors.gateway.routing.failover import FailoverPolicy
+from shoal.actors.gateway.routing.stream import RequestStream
+from shoal.actors.policies.routing import ROUTING_POLICIES
+
+
+class EngineSelector:
+    """Selects engines in four stages, each of which narrows the one before: matching, eligible, with capacity, best."""
+
+    def __init__(self, engines: EnginePool, failover: FailoverPolicy) -> None:
+        self._engines = engines
+        self._failover = failover
+        self._choice_numbers = itertools.count()
+
+    def matching_engines(self, stream: RequestStream) -> list[EngineClient]:
+        """Returns the available engines that are in the stream's pool and have its weights and numerics.
+
+        Each condition is dropped if no engine meets it. A NaN retry also avoids the replica that produced the NaN.
+        """
+        shortlist = self._engines.shortlist(stream)
+        if not stream.nan_retry:
+            matching = [
+                engine
+                for engine in shortlist
+                if engine.is_prefill == stream.needs_prefill and stream.model_hash in (None, engine.info.model_hash)
+            ]
+            if matching:
+                return matching
+        engines = self._engines.available
+        if stream.nan_retry:
+            engines = [engine for engine in engines if engine.replica_id != stream.nan_retry.replica_id] or engines
+        engines = pool_selection.filter_to_pool(stream, engines)
+        return [engine for engine in engines if engine.info.model_hash == stream.model_hash] or engines
+
+    def eligible_engines(self, stream: RequestStream) -> list[EngineClient]:
+        """Returns the matching engines that crash isolation does not exclude."""
+        excluded = self._failover.excluded_replicas(stream)
+        return [engine for engine in self.matching_engines(stream) if engine.replica_id not in excluded]
+
+    def engines_with_capacity(self, stream: RequestStream) -> list[EngineClient]:
+        """Returns the eligible engines that have room for more sequences."""
+        eligible = self.eligible_engines(stream)
+        return [engine for engine in eligible if engine.has_capacity(stream.priority, stream.adapter)]
+
+    def choose(self, stream: RequestStream, engines: list[EngineClient], policy: str) -> tuple[EngineClient, int]:
+        """Picks the best engine by the named policy. Returns it with the stream's tokens that it has not cached."""
+        candidates = [engine.make_candidate(index, stream) for index, engine in enumerate(engines)]
+        best = ROUTING_POLICIES[policy](candidates)
+        chosen = engines[best.engine_index]
+        chosen.last_used = next(self._choice_numbers)
+        return chosen, best.uncached_tokens
