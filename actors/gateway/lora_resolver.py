@@ -33,7 +33,7 @@ class LoraResolver:
 
         The name may also have the form MODEL:ADAPTER, which SGLang's clients send.
         """
-        for adapter_name in (name, name.removeprefix(f"{self._dispatcher.settings.name}:")):
+        for adapter_name in (name, name.removeprefix(f"{self._router.settings.name}:")):
             entry = self.entries.get(adapter_name)
             if entry and (tenant is None or not entry.tenants or tenant in entry.tenants):
                 return entry

@@ -24,7 +24,7 @@ def needs_prefill_pool(stream: RequestStream, engines: EnginePool, settings: Mod
     if not (engines.has_pool(is_prefill=True) or settings.prefill_replica_limits):
         return False
     if stream.last_output_time:  # a stream that has produced output must keep its numerics
-        prefill_hashes = (engine.info.model_hash for engine in engines.available if engine.is_prefill)
+        prefill_hashes = {engine.info.model_hash for engine in engines.available if engine.is_prefill}
         if stream.model_hash not in prefill_hashes:
             return False
     return all(

@@ -166,7 +166,9 @@ async def test_pages_cross_layouts_and_never_pass_for_exact_ones(seeded, tmp_pat
     folder = seeded(family)[0]
     mixing = {"prefill_tensor_parallel_size": before.get("tensor_parallel_size", 1)}
     async with LocalFleet(folder, **SPLIT, **mixing) as fleet:
-        await fleet.add_group("prefill", prefills=True, **before) if before else await fleet.add("prefill", prefills=True)
+        await fleet.add_group("prefill", prefills=True, **before) if before else await fleet.add(
+            "prefill", prefills=True
+        )
         decode = await fleet.add_group("decode", kv_store=(f"file://{tmp_path}",), **after)
         request = long_request(tokens=600)
         request = replace(request, sampling=replace(request.sampling, temperature=0))
@@ -195,4 +197,6 @@ async def test_a_stream_stays_where_it_is_if_the_pools_differ_unasked(tiny_folde
         if len({engine.info.model_hash for engine in fleet.gateway.dispatcher.engines}) == 1:
             pytest.skip("this CPU has only the portable path")
         fleet.pace = STEP_DELAY_SECONDS
-        assert (await fleet.ask(request := long_request(tokens=60)))[0] == quiet(request) and not tokens_computed(decode)
+        assert (await fleet.ask(request := long_request(tokens=60)))[0] == quiet(request) and not tokens_computed(
+            decode
+        )

@@ -222,7 +222,10 @@ def test_one_trace_spans_a_failover(watched):
     assert span_attributes(root)["gen_ai.usage.output_tokens"] == 16 * 900
     lost, resumed = attempts = [span for span in spans if span.name == "replica"]
     assert span_attributes(lost)["shoal.replica"] == victim["id"] != span_attributes(resumed)["shoal.replica"]
-    assert [(span_attributes(attempt)["shoal.outcome"], attempt.status.code) for attempt in attempts] == [("lost", 2), ("finished", 0)]
+    assert [(span_attributes(attempt)["shoal.outcome"], attempt.status.code) for attempt in attempts] == [
+        ("lost", 2),
+        ("finished", 0),
+    ]
     assert sum(span_attributes(attempt)["shoal.tokens"] for attempt in attempts) == 16 * 900
     assert root.start_time_unix_nano < lost.end_time_unix_nano <= resumed.start_time_unix_nano
     for attempt in attempts:
@@ -230,4 +233,7 @@ def test_one_trace_spans_a_failover(watched):
         assert [span.name for span in within] == ["engine.queue", "engine.prefill", "engine.decode"]
         assert attempt.parent_span_id == root.span_id and within[-1].end_time_unix_nano <= root.end_time_unix_nano
     entry = logged(server, "traced")
-    assert entry["trace_id"] == trace_id and [attempt["outcome"] for attempt in entry["replicas"]] == ["lost", "finished"]
+    assert entry["trace_id"] == trace_id and [attempt["outcome"] for attempt in entry["replicas"]] == [
+        "lost",
+        "finished",
+    ]

@@ -74,7 +74,9 @@ async def test_a_replica_whose_pool_is_nearly_full_is_passed_over(tiny_folder):
     async with LocalFleet(tiny_folder, max_model_len=256, kv_cache_memory_bytes=1 << 20) as fleet:
         await fleet.add("a"), await fleet.add("b")
         await collect_stream(first := fleet.gateway.open(make_request(range(100))))
-        (home,) = [engine for engine in fleet.gateway.dispatcher.engines if engine.replica_id == first.attempts[0].replica_id]
+        (home,) = [
+            engine for engine in fleet.gateway.dispatcher.engines if engine.replica_id == first.attempts[0].replica_id
+        ]
         fleet.pace = STEP_DELAY_SECONDS
         fleet.servers[home.replica_id].engine_loop.add_requests(
             [make_request([*range(96), *[i] * 20], 130) for i in range(32)]
@@ -104,7 +106,10 @@ async def test_tenants_share_no_cached_prefix_and_a_spent_quota_says_when_to_ret
         await fleet.add("a")
         limited = TenantAccount(Tenant(name="a", key="a", tokens_per_minute=120))
         other = TenantAccount(Tenant(name="b", key="b"))
-        calls = [fleet.gateway.open(make_request(range(50)), account=account) for account in (limited, other, limited, limited)]
+        calls = [
+            fleet.gateway.open(make_request(range(50)), account=account)
+            for account in (limited, other, limited, limited)
+        ]
         assert [(await collect_stream(call))[0].prefill.cached_tokens for call in calls] == [0, 0, 48, 48]
         with pytest.raises(ApiError, match="120 tokens a minute") as caught:
             fleet.gateway.open(make_request([1]), account=limited)
@@ -160,7 +165,10 @@ async def test_streams_resume_after_a_crash_a_few_at_a_time(tiny_folder, quiet):
         engine.submit = lambda *arguments: (pending.append(sum(engine.pending_tokens.values())), submit(*arguments))
         victim.stop()
         assert await finish_streams(fleet, streams) == list(map(quiet, requests))
-        assert len(pending) == len(requests) and max(pending) < MAX_PENDING_RECOMPUTE_STEPS * engine.info.max_num_batched_tokens
+        assert (
+            len(pending) == len(requests)
+            and max(pending) < MAX_PENDING_RECOMPUTE_STEPS * engine.info.max_num_batched_tokens
+        )
 
 
 @async_test
@@ -251,7 +259,9 @@ async def test_only_the_request_that_crashes_replicas_is_failed(tiny_folder, qui
             await wait_until(lambda server=server, name=name: server.engine_loop.ended.done() or name == "d")
         error = await refusal(streams.pop(2))
         assert error.status == 500 and "alone" in str(error)
-        assert await finish_streams(fleet, streams) == [quiet(request) for request in requests if request.prompt != [66]]
+        assert await finish_streams(fleet, streams) == [
+            quiet(request) for request in requests if request.prompt != [66]
+        ]
 
 
 @async_test
@@ -262,7 +272,9 @@ async def test_nan_blames_a_replica_only_if_another_does_better(tiny_folder, qui
     async with LocalFleet(tiny_folder) as fleet:
         await fleet.add("bad", spoil), await fleet.add("worse", spoil)
         (request,) = long_requests(1, 30)
-        assert "not finite" in (await collect_stream(fleet.gateway.open(request)))[-1].error and not fleet.gateway.blamed
+        assert (
+            "not finite" in (await collect_stream(fleet.gateway.open(request)))[-1].error and not fleet.gateway.blamed
+        )
         fleet.servers["worse"].stop()
         await fleet.add("good")
         assert await finish_streams(fleet, [fleet.gateway.open(request)]) == [quiet(request)]
@@ -294,7 +306,9 @@ async def test_a_leaving_replica_migrates_its_streams_with_their_pages(tiny_fold
 
 @pytest.mark.parametrize("has_successor", [True, False])
 @async_test
-async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(tiny_folder, quiet, monkeypatch, has_successor):
+async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(
+    tiny_folder, quiet, monkeypatch, has_successor
+):
     monkeypatch.setattr(migration, "NO_TARGET_WAIT_SECONDS", 60 if has_successor else 0.1)
     async with LocalFleet(tiny_folder) as fleet:
         old = await fleet.add("old")

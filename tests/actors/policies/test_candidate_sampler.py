@@ -98,7 +98,9 @@ def test_an_eviction_does_not_hide_another_engine_that_has_the_prefix():
 
 def test_a_stream_that_waits_to_resume_in_one_pool_does_not_hold_up_the_other():
     gateway, engines = large_fleet()
-    prefiller = EngineClient(Heartbeat("p", "m", (), engines=(engines[0].info,), is_prefill=True), 0, engines[0].connection)
+    prefiller = EngineClient(
+        Heartbeat("p", "m", (), engines=(engines[0].info,), is_prefill=True), 0, engines[0].connection
+    )
     gateway.dispatcher.remove_engines(engines[17:])
     gateway.dispatcher.add_engines([prefiller])
     for n in range(17):

@@ -43,9 +43,11 @@ def test_a_full_engine_does_not_set_the_bar_for_the_others():
 
 
 def test_a_stalled_queue_counts_as_slow_but_a_few_stuck_calls_in_a_large_fleet_do_not():
-    assert estimate_ttft(waited=0, answered=0, waiting=3, longest=20) == 10
-    assert estimate_ttft(waited=1, answered=2, waiting=30, longest=20) == 10
-    assert estimate_ttft(waited=200, answered=400, waiting=55, longest=60) == pytest.approx(0.55)
+    assert estimate_ttft(total_wait_seconds=0, num_answered=0, num_waiting=3, longest_wait_seconds=20) == 10
+    assert estimate_ttft(total_wait_seconds=1, num_answered=2, num_waiting=30, longest_wait_seconds=20) == 10
+    assert estimate_ttft(
+        total_wait_seconds=200, num_answered=400, num_waiting=55, longest_wait_seconds=60
+    ) == pytest.approx(0.55)
 
 
 # Queueing

@@ -64,7 +64,11 @@ class LocalGateway:
     def count(self, name, **labels):
         """Returns the sum of the metric samples that have this name and these labels."""
         counts = self.metrics.counts().items()
-        return sum(value for (_, sample, sample_labels), value in counts if sample == name and labels.items() <= set(sample_labels))
+        return sum(
+            value
+            for (_, sample, sample_labels), value in counts
+            if sample == name and labels.items() <= set(sample_labels)
+        )
 
 
 class LocalFleet:
@@ -101,7 +105,9 @@ class LocalFleet:
             return sample(step, before_sampling(step, logits) if before_sampling else logits)
 
         runner._sample = paced
-        server.engine_loop.ended.add_done_callback(functools.partial(_stop_if_crashed, asyncio.get_running_loop(), server))
+        server.engine_loop.ended.add_done_callback(
+            functools.partial(_stop_if_crashed, asyncio.get_running_loop(), server)
+        )
         await self._announce(name, (info,), prefills)
         return server
 
@@ -136,7 +142,11 @@ class LocalFleet:
         self.listed[name] = Heartbeat(name, "m", (), "ready", engines, is_prefill=prefills)
         for gateway in self.gateways:
             gateway.replicas.update(self.listed, ())
-        await wait_until(lambda: all(name in [engine.replica_id for engine in gateway.dispatcher.engines] for gateway in self.gateways))
+        await wait_until(
+            lambda: all(
+                name in [engine.replica_id for engine in gateway.dispatcher.engines] for gateway in self.gateways
+            )
+        )
 
     async def idle(self):
         """Waits until no engine holds a request or a page, and checks that no gateway holds a request."""

@@ -69,7 +69,9 @@ class PinnedGatewayConnection:
         connection.request("GET", "/health")
         connection.getresponse().read()
         client_port = connection.sock.getsockname()[1]
-        if any(socket_info.raddr and socket_info.raddr.port == client_port for socket_info in gateway.net_connections()):
+        if any(
+            socket_info.raddr and socket_info.raddr.port == client_port for socket_info in gateway.net_connections()
+        ):
             return connection
         connection.close()
         return None

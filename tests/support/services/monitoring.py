@@ -35,7 +35,9 @@ class TraceCollector(otlp_grpc.TraceServiceServicer):
         self.url = None
 
     def Export(self, request, context=None):
-        self.spans += [span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans]
+        self.spans += [
+            span for resource in request.resource_spans for scope in resource.scope_spans for span in scope.spans
+        ]
         return otlp.ExportTraceServiceResponse()
 
     def trace(self, trace_id):
@@ -100,9 +102,7 @@ def prometheus(folder, target, admin_key):
             assert error.code == 503, (query, error.read())  # it is still starting
             return {"result": []}
 
-    with DaemonProcess(
-        port, require_program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"
-    ):
+    with DaemonProcess(port, require_program("prometheus"), *flags, f"--web.listen-address=127.0.0.1:{port}"):
         yield call_api
 
 

@@ -32,6 +32,7 @@ def wait_for(condition, seconds=120):
 
 def strict_json(data):
     """Parses JSON, and rejects NaN and Infinity."""
+
     def refuse(constant):
         raise AssertionError(f"{constant} is not JSON")
 
@@ -123,8 +124,7 @@ class HttpTestClient:
             raise AssertionError(f"never idle: {busy()}") from None
 
     def wait_until_quiet(self):
-        """Waits until the status has caught up. It is sampled, so it can read idle and then show calls that have ended.
-        """
+        """Waits until the status has caught up. It is sampled, so it can read idle and then show ended calls."""
 
         def steps():
             self.wait_until_idle()
