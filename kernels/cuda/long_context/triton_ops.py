@@ -6,6 +6,7 @@ import torch
 import triton
 from torch import Tensor
 
+from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch
 from shoal.kernels.cuda.attention.indexer import page_table_starts
 from shoal.kernels.cuda.attention.tile_configs import padded_width
@@ -14,7 +15,6 @@ from shoal.kernels.cuda.long_context import page_offload, page_selection
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.interface.long_context import DevicePageCache, SelectedPages, SelectorState
 from shoal.kernels.interface.shapes import Heads
-from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 
 _PROGRAMS = 64  # programs that share a list of pages, for each KV head
@@ -23,7 +23,7 @@ _PROGRAMS = 64  # programs that share a list of pages, for each KV head
 class TritonLongContextOps(ReferenceLongContextOps):
     """Implements `LongContextOps` with Triton kernels. Buffers are allocated as in the reference."""
 
-    def __init__(self, backend: ReferenceBackend, launch: KernelLauncher, attention: TritonAttention) -> None:
+    def __init__(self, backend: Backend, launch: KernelLauncher, attention: TritonAttention) -> None:
         super().__init__(backend)
         self._launch = launch
         self._attention = attention
