@@ -48,7 +48,7 @@ class Decoder(Model):
         self.rope_tables = rope_tables.to(self.backend.device)
         self.image_buffers = ImageBuffers(self.backend, spec, self.rope_tables, max_tokens) if spec.vision else None
         self.hash_inputs = rope_tables[:, 1].tolist()  # tells apart the scalings that depend on the context length
-        self.cache_specs = group_by_pool({key: cache for layer in layers for key, cache in layer.cache_specs.items()})
+        self.cache_specs = group_by_pool([pair for layer in layers for pair in layer.cache_specs])
 
         # For each token, a stage passes on the residual stream, its auxiliary copies, and the experts chosen so far.
         stream_size = spec.hidden_size if self.shard.layout.pp_size > 1 else 0

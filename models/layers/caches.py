@@ -31,6 +31,8 @@ def pool_of(spec: Heads | RecurrentLayerShape) -> int:
     return HYBRID_POOL if spec.sheds else MAIN_POOL
 
 
-def group_by_pool(specs: Mapping[int, Heads | RecurrentLayerShape]) -> list[dict[int, Heads | RecurrentLayerShape]]:
-    """Returns the main pool's specs and the hybrid pool's, each in the given order."""
-    return [{key: spec for key, spec in specs.items() if pool_of(spec) == pool} for pool in (MAIN_POOL, HYBRID_POOL)]
+def group_by_pool(
+    specs: Sequence[tuple[int, Heads | RecurrentLayerShape]],
+) -> list[dict[int, Heads | RecurrentLayerShape]]:
+    """Sorts pairs of cache key and spec into the main pool's and the hybrid pool's, keeping their order."""
+    return [{key: spec for key, spec in specs if pool_of(spec) == pool} for pool in (MAIN_POOL, HYBRID_POOL)]

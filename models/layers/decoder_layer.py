@@ -73,12 +73,13 @@ class DecoderLayer(nn.Module):
             self.mixers.append((norm, RecurrentMixer(ctx, name, spec.recurrent)))
         self.mixer_modules = nn.ModuleList(itertools.chain(*self.mixers))  # so that `modules()` finds them
 
-        self.cache_specs: dict[int, Heads | RecurrentLayerShape] = {}  # by cache key
+        # Pairs of cache key and spec. Attention and a recurrence have the same key, in different pools.
+        self.cache_specs: list[tuple[int, Heads | RecurrentLayerShape]] = []
         self._cache_locations: list[list[tuple[int, int]]] = []  # the pool and key of each cache of each mixer
         for _, mixer in self.mixers:
-            specs = dict(zip(cache_keys(index), mixer.cache_specs, strict=False))
-            self.cache_specs |= specs
-            self._cache_locations.append([(pool_of(cache_spec), key) for key, cache_spec in specs.items()])
+            specs = list(zip(cache_keys(index), mixer.cache_specs, strict=False))
+            self.cache_specs += specs
+            self._cache_locations.append([(pool_of(cache_spec), key) for key, cache_spec in specs])
 
         post_norms = spec.block.post_norms
         self.post_mixer_norm = RMSNorm(ctx, f"{name}.{post_norms[0]}") if post_norms else None

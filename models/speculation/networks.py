@@ -141,7 +141,7 @@ class DraftHeadNetwork(DraftNetwork):
             )
             load_weights(self._head, checkpoint)
             checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
-        self.cache_specs = {key: spec for layer in self._head.layers for key, spec in layer.cache_specs.items()}
+        self.cache_specs = {key: spec for layer in self._head.layers for key, spec in layer.cache_specs}
 
     def allocate(self, pages: int) -> None:
         super().allocate(pages)

@@ -111,7 +111,7 @@ class TransformersModel(Model):
         validation.validate_logits(self.backend, run, tokens, expected, max_tokens, model_config.max_model_len)
         self._is_validating = False
         self._attention_specs = [replace(heads, coded=ctx.quant_plan.kv_cache_kind) for heads in self._attention_specs]
-        self.cache_specs = group_by_pool(dict(enumerate(self._attention_specs)))
+        self.cache_specs = group_by_pool(list(enumerate(self._attention_specs)))
         if ctx.quant_plan.weight_kind:
             for name, weight in self._matrices.items():
                 weight.quantize(name)
