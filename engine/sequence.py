@@ -5,7 +5,7 @@ import enum
 import time
 from array import array
 from collections.abc import Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Protocol
 
 from shoal.engine.request import NON_FINITE_LOGITS_ERROR, FinishReason, Logprob, PrefillResult, Request, TokenOutput
@@ -191,15 +191,16 @@ class Sequence:
         """
         if self.num_tokens + 1 >= self.max_num_tokens or token in self.request.sampling.stop_token_ids:
             return None
-        draft_seq = copy.copy(self)
-        draft_seq.draft = DraftState(self.draft.parent or self, self.draft.is_active)
-        draft_seq.tokens = self.tokens + array("i", [token])
-        draft_seq.num_tokens += 1
-        if self.constraints.grammar:
-            grammar = self.constraints.grammar.fork_with_token(token)
+        grammar = self.constraints.grammar
+        if grammar:
+            grammar = grammar.fork_with_token(token)
             if not grammar:
                 return None
-            draft_seq.constraints = replace(self.constraints, grammar=grammar)
+        draft_seq = copy.copy(self)
+        draft_seq.draft = DraftState(self.draft.parent or self, self.draft.is_active)
+        draft_seq.constraints = SamplingConstraints(grammar, self.constraints.logits_processors)
+        draft_seq.tokens = self.tokens + array("i", [token])
+        draft_seq.num_tokens += 1
         return draft_seq
 
     def matches_draft(self, draft_seq: "Sequence") -> bool:
