@@ -16,15 +16,15 @@ from pathlib import Path
 import psutil
 
 _PR_SET_CHILD_SUBREAPER = 36
-_LONGEST_PARENT = 13  # of the folder, since Ray's socket paths must fit in 107 bytes
-_RAYS_OWN = "ray"  # each of Ray's processes opens its temporary folder to all users, so that lies within ours
+_MAX_PARENT_LENGTH = 13  # characters in the path of the folder's parent, since Ray's socket paths must fit in 107 bytes
+_RAY_SUBFOLDER = "ray"  # Ray opens its temporary folder to all users, so that folder lies within a private one
 _SESSION = "session_latest"
 # A default ACL, in Linux's form: its version, and then all rights for the owner and none for the group or others.
 _OWNER_ONLY = struct.pack("<I" + 3 * "HHi", 2, 0x01, 0o7, -1, 0x04, 0, -1, 0x20, 0, -1)
 
 
 def private_environment(home: Path) -> dict[str, str]:
-    """Ray reads these as it is imported and as its processes start."""
+    """Returns the environment variables that keep Ray private. Ray reads them on import and at start."""
     from huggingface_hub import constants as hub  # here, so that the supervisor stays small
 
     # Without this file, the head asks the cloud providers' metadata addresses where it is running.
@@ -54,7 +54,7 @@ def cluster_folder() -> Iterator[Path]:
     The folder is removed, but after an error Ray's logs stay.
     """
     parent = tempfile.gettempdir()
-    folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=parent if len(parent) <= _LONGEST_PARENT else "/tmp"))
+    folder = Path(tempfile.mkdtemp(prefix="shoal-", dir=parent if len(parent) <= _MAX_PARENT_LENGTH else "/tmp"))
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # Ray's orphans become our children
         # This acts as a umask within the folder alone. A real one would also close shared caches to other users.
@@ -81,8 +81,10 @@ def start_ray(folder: Path) -> None:
     if "ray" in sys.modules:
         raise RuntimeError("Ray was imported before its environment could be made private")
     os.environ.update(private_environment(folder))
-    (folder / _SESSION).symlink_to(Path(_RAYS_OWN, _SESSION))
+    (folder / _SESSION).symlink_to(Path(_RAY_SUBFOLDER, _SESSION))
     import ray
+
+    from shoal.actors import ray_internals
 
     ray.init(
         address="local",
@@ -92,15 +94,16 @@ def start_ray(folder: Path) -> None:
         object_store_memory=100 << 20,
         log_to_driver=False,
         logging_level=logging.ERROR,
-        _temp_dir=str(folder / _RAYS_OWN),
+        **ray_internals.temp_dir_option(folder / _RAY_SUBFOLDER),
     )
 
 
 def _end_descendants() -> None:
     for _ in range(10):  # a dying process may just have started another
-        if not (left := psutil.Process().children(recursive=True)):
+        descendants = psutil.Process().children(recursive=True)
+        if not descendants:
             return
-        for process in left:
+        for process in descendants:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        psutil.wait_procs(left, timeout=1)
+        psutil.wait_procs(descendants, timeout=1)

@@ -20,11 +20,12 @@ from shoal.configs.settings import Settings
 PrintLine = Callable[[str], None]
 
 
-def serve(settings: Settings, say: PrintLine) -> None:
+def serve(settings: Settings, print_line: PrintLine) -> None:
+    """Runs a fleet until a signal comes, or with --detach until it is ready. Raises StartupError if it fails."""
     with contextlib.nullcontext() if settings.ray_address else embedded.cluster_folder() as folder:
-        signalled = supervise(functools.partial(_serve, settings, say, folder))
+        signalled = supervise(functools.partial(_serve, settings, print_line, folder))
     if not settings.detach:
-        say("stopped")
+        print_line("stopped")
     elif signalled:  # the fleet may not have its new settings yet, so a script must not go on as if it had
         raise KeyboardInterrupt
 
@@ -36,34 +37,37 @@ def stop(ray_address: str, port: int, say: PrintLine) -> None:
     say("stopped")
 
 
-def _serve(settings: Settings, say: PrintLine, folder: Path | None, supervisor: SupervisorClient) -> None:
-    began = time.monotonic()
+def _serve(settings: Settings, print_line: PrintLine, folder: Path | None, supervisor: SupervisorClient) -> None:
+    """Does the work of `shoal serve` in the driver. `folder` is an embedded cluster's, or None to join a cluster."""
+    start_time = time.monotonic()
     from shoal.cluster.preflight import preflight  # here, so that the supervisor stays small and has no threads
 
-    with preflight(settings, say) as settings:
+    with preflight(settings, print_line) as settings:
         if folder:
-            say("starting Ray")
+            print_line("starting Ray")
             supervisor.report(logs=embedded.ray_logs_folder(folder))
             embedded.start_ray(folder)
             leave_signals_to_supervisor()  # Ray has put in its own handler
             supervisor.redirect_ray_output()
-            say(f"Ray's logs are in {embedded.ray_logs_folder(folder)}")
+            print_line(f"Ray's logs are in {embedded.ray_logs_folder(folder)}")
         else:
-            say("joining Ray")
-            _join(settings.ray_address or "auto", supervisor)
+            print_line("joining Ray")
+            _join_cluster(settings.ray_address or "auto", supervisor)
         from shoal.cluster.foreground import ForegroundLauncher
 
-        ForegroundLauncher(settings, say, supervisor).run(began)
+        ForegroundLauncher(settings, print_line, supervisor).run(start_time)
 
 
-def _stop(ray_address: str, port: int, say: PrintLine, supervisor: SupervisorClient) -> None:
-    _join(ray_address, supervisor)
+def _stop(ray_address: str, port: int, print_line: PrintLine, supervisor: SupervisorClient) -> None:
+    """Does the work of `shoal stop` in the driver."""
+    _join_cluster(ray_address, supervisor)
     from shoal.cluster.application import FleetApplication, detached_fleet_name
 
-    if not (app := FleetApplication.find(detached_fleet_name(port))):
-        supervisor.report(logs=None)  # they have nothing to add
+    app = FleetApplication.find(detached_fleet_name(port))
+    if not app:
+        supervisor.report(logs=None)  # Ray's logs have nothing to add to this error
         raise StartupError(f"the cluster has no detached fleet for port {port}")
-    say("draining")
+    print_line("draining")
     try:
         app.drain()
         while not app.is_drained():
@@ -72,7 +76,7 @@ def _stop(ray_address: str, port: int, say: PrintLine, supervisor: SupervisorCli
         app.remove()
 
 
-def _join(address: str, supervisor: SupervisorClient) -> None:
+def _join_cluster(address: str, supervisor: SupervisorClient) -> None:
     """Joins a cluster, and tells the supervisor where its logs and daemons are."""
     import ray
 
@@ -87,7 +91,7 @@ def _join(address: str, supervisor: SupervisorClient) -> None:
     supervisor.before_exit = ray.shutdown  # so that the cluster records a job that ended in order
     if "://" in address:  # by way of Ray's client server, from where the daemons may be out of reach
         return
-    from shoal.actors.protocol.controller_client import HEAD_NODE_RESOURCES
+    from shoal.actors.ray_internals import HEAD_NODE_RESOURCES
 
     context = ray.get_runtime_context()
     host, _, port = context.gcs_address.rpartition(":")

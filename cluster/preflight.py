@@ -26,16 +26,17 @@ from shoal.models.speculation.config import MTP, read_draft_config
 
 
 @contextlib.contextmanager
-def preflight(settings: Settings, say: Callable[[str], None]) -> Iterator[Settings]:
+def preflight(settings: Settings, print_line: Callable[[str], None]) -> Iterator[Settings]:
     """Downloads the models, and pins the settings so that every process finds the same files and port."""
     with bind_listener(
         settings.host, settings.port, reuse_port=settings.detach
     ) as listener:  # a detached fleet may have it already
-        family, address = listener.family, listener.getsockname()
+        family = listener.family
+        address = listener.getsockname()
     if settings.grpc_port and not settings.ray_address:
         bind_listener("0.0.0.0", settings.grpc_port, flags="--grpc-port").close()
     if settings.request_log == "-":
-        settings = replace(settings, request_log=_own_stdout())
+        settings = replace(settings, request_log=_stdout_path())
     elif settings.request_log:
         settings = replace(settings, request_log=str(Path(settings.request_log).expanduser().absolute()))
     if settings.request_log:
@@ -49,31 +50,32 @@ def preflight(settings: Settings, say: Callable[[str], None]) -> Iterator[Settin
         if not settings.detach:
             holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             holder.bind(address)
-        settings = replace(check_models(settings, say), port=address[1])
+        settings = replace(check_models(settings, print_line), port=address[1])
         for warning in open_port_warnings(settings, address[0]):
-            say(warning)
+            print_line(warning)
         yield settings
 
 
-def check_models(settings: Settings, say: Callable[[str], None]) -> Settings:
+def check_models(settings: Settings, print_line: Callable[[str], None]) -> Settings:
+    """Downloads and checks each model, and returns the settings with absolute paths and pinned commits."""
     models = []
     for model in settings.models:
-        say(f"{model.name}: finding its files")
+        print_line(f"{model.name}: finding its files")
         with prefix_errors_with_model(model.name):
-            models.append(_check(model))
+            models.append(_check_model(model))
     state_dir = settings.state_dir and str(Path(settings.state_dir).expanduser().resolve())
     allowed = tuple(str(Path(folder).expanduser().absolute()) for folder in settings.allow_path)
     return replace(settings, models=tuple(models), state_dir=state_dir, allow_path=allowed)
 
 
-def _own_stdout() -> str:
-    """As other processes can open it. If stderr is the same file, it must not write over their lines."""
+def _stdout_path() -> str:
+    """Returns a path by which other processes can open this one's stdout, and sets that to append."""
     fcntl.fcntl(1, fcntl.F_SETFL, fcntl.fcntl(1, fcntl.F_GETFL) | os.O_APPEND)
     return f"/proc/{os.getpid()}/fd/1"
 
 
 def _check_store_folders(settings: Settings) -> None:
-    """A replica only warns of one that it cannot use, since it may be replacing another."""
+    """Raises StartupError if a KV store's folder cannot be made. A replica would only warn of that."""
     for tier in parse_store_urls(url for model in settings.models for url in model.kv_store):
         try:
             if tier.kind == "file":
@@ -82,41 +84,43 @@ def _check_store_folders(settings: Settings) -> None:
             raise StartupError(f"cannot keep KV pages in {tier.location}: {error.strerror}") from None
 
 
-def _anchored(source: str) -> str:
-    """Unless it is a folder here, it is a hub name or a folder on Ray's head."""
+def _absolute_if_folder(source: str) -> str:
+    """Returns a local folder's absolute path. Any other source is a hub name, or a folder on Ray's head."""
     folder = Path(source).expanduser()
     return str(folder.absolute()) if folder.is_dir() else source
 
 
-def _file(path: str | None) -> str | None:
+def _resolve_file(path: str | None) -> str | None:
     return path and str(Path(path).expanduser().resolve())
 
 
-def _anchored_code(source: str) -> str:
+def _absolute_code_source(source: str) -> str:
     where, _, name = source.rpartition(":")
     return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else source
 
 
-def _check(model: ModelSettings) -> ModelSettings:
+def _check_model(model: ModelSettings) -> ModelSettings:
     if model.device != "auto":
         find_device(model.device)
     layouts = [read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES]
     if any(layout.world_size > 1 for layout in layouts) and sys.platform != "linux":
         raise StartupError("a replica of several ranks needs Linux")
-    card = read_model_config(model)
+    model_config = read_model_config(model)
     for layout in layouts:
-        ModelShard(card.spec, layout, 0)
-    Frontend(model, card)
-    if (draft := read_draft_config(model, card)) and draft.kind != MTP:
-        model = replace(model, speculative=_anchored(model.speculative or ""))
-    template = _file(model.chat_template)
-    modules = tuple(f"{name}={_anchored(source)}" for name, source in model.lora_sources.items())
-    processors = tuple(f"{name}={_anchored_code(source)}" for name, source in model.processor_sources.items())
+        ModelShard(model_config.spec, layout, 0)
+    Frontend(model, model_config)
+    if (draft := read_draft_config(model, model_config)) and draft.kind != MTP:
+        model = replace(model, speculative=_absolute_if_folder(model.speculative or ""))
+    template = _resolve_file(model.chat_template)
+    modules = tuple(f"{name}={_absolute_if_folder(source)}" for name, source in model.lora_sources.items())
+    processors = tuple(f"{name}={_absolute_code_source(source)}" for name, source in model.processor_sources.items())
     model = replace(
         model, served_model_name=model.name, chat_template=template, lora_modules=modules, logits_processors=processors
     )
     model = replace(model, kv_store=tuple(map(absolute_store_url, model.kv_store)))
-    model = replace(model, calibration=_file(model.calibration), sparse_calibration=_file(model.sparse_calibration))
+    model = replace(
+        model, calibration=_resolve_file(model.calibration), sparse_calibration=_resolve_file(model.sparse_calibration)
+    )
     if Path(model.model).expanduser().is_dir():
-        return replace(model, model=str(card.folder))
-    return replace(model, revision=card.folder.name)  # a snapshot's folder is named for its commit
+        return replace(model, model=str(model_config.folder))
+    return replace(model, revision=model_config.folder.name)  # a snapshot's folder is named for its commit

@@ -1,60 +1,58 @@
-"""Reads the controller's notices for the reason why a fleet will not become ready.
+"""Reads the controller's events for the reason why a fleet will not become ready.
 
-The controller never gives up on a replica, which is right for a running fleet. At start-up it would be a loop.
+The controller never gives up on a replica, which is right for a running fleet. At start-up it would be an endless loop.
 """
 
-import re
 from collections import Counter
-from collections.abc import Sequence
 
-from shoal.actors.protocol.control import FleetEvent
+from shoal.actors.protocol.control import EventInfo, EventKind, FleetEvent
 
-# More than make the controller roll a change back, so that a rollback is what gets reported.
+# More losses than make the controller roll a change back, so that the rollback is what gets reported.
 MAX_REPLICA_LOSSES = 4
 
-_OF_REPLICA = re.compile(r"(?P<model>.+?): replica (?P<id>[0-9a-f]{8}) (?P<news>.*)", re.DOTALL)
-_LOSSES = ("died", "crashed", "fell silent")
-_FROM_SERVE = "ActorDiedError"  # which is all that Serve knows of a process that died
 _WAYS_TO_DIE = "it exited, crashed, or was killed, as for lack of memory"
 
 
 class StartupFailureDetector:
+    """Decides, event by event, whether the launcher should give up on start-up."""
+
     def __init__(self, updating: bool) -> None:
-        """While it is `updating` a running fleet, the controller gets the time to roll the change back."""
+        """If the launcher is `updating` a running fleet, the controller gets the time to roll the change back."""
         self._updating = updating
-        self._doing: dict[str, str] = {}  # by replica, the last that was heard of it
-        self._losses = Counter[str]()  # by model
+        self._last_activity: dict[str, EventInfo] = {}  # by replica
+        self._num_losses = Counter[str]()  # by model
 
-    def on_event(self, notice: FleetEvent, later: Sequence[FleetEvent]) -> str | None:
-        """Takes each notice in turn, with those that came after it. Returns one line if start-up should end."""
-        if notice.is_failure:
-            return self._explain_failure(notice.text, later)
-        match = _OF_REPLICA.match(notice.text)
-        if not match:
-            return None
-        if match["news"].startswith("is "):
-            self._doing[match["id"]] = match["news"].removeprefix("is ")
-        if not match["news"].startswith(_LOSSES):
-            return None
-        self._losses[match["model"]] += 1
-        was_ready = self._doing.get(match["id"], "").startswith("ready")
-        if (self._updating or was_ready) and self._losses[match["model"]] < MAX_REPLICA_LOSSES:
-            return None
-        return (
-            self._explain_death(match)
-            if match["news"] == "died" and not was_ready
-            else summarize_traceback(notice.text)
-        )
+    def on_event(self, event: FleetEvent) -> str | None:
+        """Takes the next event, and returns the cause in one line if start-up should end."""
+        info = event.info
+        match info.kind:
+            case EventKind.FAILURE:
+                return summarize_traceback(event.text)
+            case EventKind.DEPLOY_FAILED:
+                return f"{info.model}: {summarize_traceback(event.text)}"
+            case EventKind.DIED_WHILE_DEPLOYING:
+                return self._explain_death(info)
+            case EventKind.REPLICA_DIED | EventKind.REPLICA_LOST:
+                return self._on_replica_lost(event)
+            case EventKind.REPLICA_ACTIVITY | EventKind.REPLICA_READY:
+                self._last_activity[info.replica] = info
+        return None
 
-    def _explain_failure(self, text: str, later: Sequence[FleetEvent]) -> str:
-        match = _OF_REPLICA.match(later[0].text) if later else None
-        if not (match and match["news"] == "could not start") or text.startswith(f"{match['model']}: "):
-            return summarize_traceback(text)
-        return self._explain_death(match) if _FROM_SERVE in text else f"{match['model']}: {summarize_traceback(text)}"
+    def _on_replica_lost(self, event: FleetEvent) -> str | None:
+        info = event.info
+        self._num_losses[info.model] += 1
+        last = self._last_activity.get(info.replica)
+        was_ready = last is not None and last.kind is EventKind.REPLICA_READY
+        if (self._updating or was_ready) and self._num_losses[info.model] < MAX_REPLICA_LOSSES:
+            return None
+        if info.kind is EventKind.REPLICA_DIED and not was_ready:
+            return self._explain_death(info)
+        return summarize_traceback(event.text)
 
-    def _explain_death(self, match: re.Match[str]) -> str:
-        doing = self._doing.get(match["id"], "starting")
-        return f"{match['model']}: replica {match['id']} died while {doing}: {_WAYS_TO_DIE}"
+    def _explain_death(self, info: EventInfo) -> str:
+        last = self._last_activity.get(info.replica)
+        activity = last.activity if last else "starting"
+        return f"{info.model}: replica {info.replica} died while {activity}: {_WAYS_TO_DIE}"
 
 
 def summarize_traceback(text: str) -> str:
@@ -62,4 +60,5 @@ def summarize_traceback(text: str) -> str:
     first, *rest = [line.strip() for line in text.splitlines() if line.strip()] or [""]
     if not rest:
         return first
-    return f"{first.partition('Traceback (most recent call last)')[0].strip()} {rest[-1]}".strip()
+    preamble = first.partition("Traceback (most recent call last)")[0].strip()
+    return f"{preamble} {rest[-1]}".strip()

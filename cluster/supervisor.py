@@ -25,9 +25,9 @@ from shoal.configs.errors import ShoalError, StartupError, first_line
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.2
-_SILENCE_SECONDS = 10  # that a driver may be blocked in one call, once a signal has come
-_HURRIED_SECONDS = 20  # that it has in all, from the second signal
-_LEAVING_SECONDS = 5  # that it has for `before_exit`
+_SILENCE_SECONDS = 10  # how long a driver may be blocked in one call, once a signal has come
+_HURRIED_SECONDS = 20  # how long it has in all, from the second signal
+_LEAVING_SECONDS = 5  # how long it has for `before_exit`
 
 
 @dataclass(frozen=True)
@@ -95,14 +95,14 @@ def supervise(work: Callable[[SupervisorClient], None]) -> bool:
     signals: list[int] = []
     for number in _obeyed_signals():
         signal.signal(number, lambda number, _: signals.append(number))
-    ours, theirs = multiprocessing.Pipe()
-    driver = multiprocessing.get_context("fork").Process(target=_drive, args=(work, theirs, ours))
+    supervisor_end, driver_end = multiprocessing.Pipe()
+    driver = multiprocessing.get_context("fork").Process(target=_drive, args=(work, driver_end, supervisor_end))
     driver.start()
-    theirs.close()
+    driver_end.close()
     try:
-        state = _watch(driver, ours, signals)
+        state = _watch(driver, supervisor_end, signals)
         with contextlib.suppress(OSError):
-            ours.send(None)
+            supervisor_end.send(None)
         driver.join(_LEAVING_SECONDS)
     finally:
         driver.kill()
@@ -120,14 +120,14 @@ def _obeyed_signals() -> list[signal.Signals]:
 def _watch(driver: multiprocessing.process.BaseProcess, connection: Connection, signals: list[int]) -> DriverState:
     """Returns the driver's last state, with the error that ended it if there was one."""
     state = DriverState()
-    watch = DaemonMonitor(psutil.Process(driver.pid))
+    monitor = DaemonMonitor(psutil.Process(driver.pid))
     signalled: list[float] = []  # when each signal was passed on
-    heard = time.monotonic()
+    last_report_time = time.monotonic()
     while True:
         try:
             if connection.poll(_POLL_SECONDS):
                 state = connection.recv()
-                heard = time.monotonic()
+                last_report_time = time.monotonic()
             for number in signals[len(signalled) :]:
                 signalled.append(time.monotonic())
                 connection.send(number)
@@ -136,22 +136,22 @@ def _watch(driver: multiprocessing.process.BaseProcess, connection: Connection, 
             died = f"the process that drives Ray died, with status {driver.exitcode}"
             if driver.exitcode == -signal.SIGKILL:  # not by Ray. An embedded cluster dies with it
                 return replace(state, error=died)
-            return replace(state, error=watch.find_lost_daemon(state.daemons, patient=False) or died)
+            return replace(state, error=monitor.find_lost_daemon(state.daemons, patient=False) or died)
         if state.finished:
             return replace(
-                state, error=state.error and (watch.find_lost_daemon(state.daemons, patient=False) or state.error)
+                state, error=state.error and (monitor.find_lost_daemon(state.daemons, patient=False) or state.error)
             )
-        if loss := watch.find_lost_daemon(state.daemons):
+        if loss := monitor.find_lost_daemon(state.daemons):
             return replace(state, error=loss)
         if signalled and not state.graceful:
             return state
-        if signalled and _is_overdue(heard, signalled):
+        if signalled and _is_overdue(last_report_time, signalled):
             return replace(state, error="Ray did not answer in time, so the fleet was not shut down in order")
 
 
-def _is_overdue(heard: float, signalled: list[float]) -> bool:
+def _is_overdue(last_report_time: float, signalled: list[float]) -> bool:
     now = time.monotonic()
-    if now - max(heard, signalled[0]) > _SILENCE_SECONDS:
+    if now - max(last_report_time, signalled[0]) > _SILENCE_SECONDS:
         return True
     return len(signalled) > 1 and now - signalled[1] > _HURRIED_SECONDS
 

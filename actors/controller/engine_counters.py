@@ -4,16 +4,19 @@ from shoal.actors.protocol.control import Heartbeat
 
 
 class EngineCounterTotals:
-    """Since this controller started, and with the replicas that have gone."""
+    """Each model's totals since this controller started, including replicas that have gone."""
 
     def __init__(self) -> None:
-        self.by_model: dict[str, list[int]] = {}  # preemptions, and then as in `Drafts`
+        self.by_model: dict[str, list[int]] = {}  # preemptions, then the counters of draft tokens
 
-    def add(self, before: Heartbeat | None, now: Heartbeat) -> None:
-        if before and (new := _counts(now)) != (old := _counts(before)):
-            totals = self.by_model.get(now.model, [0] * len(new))
-            self.by_model[now.model] = [total + max(0, a - b) for total, a, b in zip(totals, new, old, strict=True)]
+    def add(self, previous: Heartbeat | None, current: Heartbeat) -> None:
+        """Adds what a replica has counted between two heartbeats."""
+        if not previous or _counts(previous) == _counts(current):
+            return
+        increases = [max(0, new - old) for new, old in zip(_counts(current), _counts(previous), strict=True)]
+        totals = self.by_model.get(current.model, [0] * len(increases))
+        self.by_model[current.model] = [total + increase for total, increase in zip(totals, increases, strict=True)]
 
 
-def _counts(report: Heartbeat) -> tuple[int, ...]:
-    return report.stats.preemptions, *report.stats.drafts
+def _counts(heartbeat: Heartbeat) -> tuple[int, ...]:
+    return heartbeat.stats.preemptions, *heartbeat.stats.drafts

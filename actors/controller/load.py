@@ -1,4 +1,4 @@
-"""What the gateways report, added up: for the autoscaler, and for each of them to know of the others."""
+"""Adds up the gateways' heartbeats, for the autoscaler and so that each gateway knows the others' load."""
 
 from collections import Counter, deque
 from dataclasses import dataclass, field
@@ -13,20 +13,22 @@ from shoal.actors.protocol.control import (
     PeerLoad,
 )
 
-_FINAL_TICKS = 1500  # of silence, ten minutes, after which a gateway's counts are taken as its last
+_RETIRE_AFTER_TICKS = 1500  # of silence, ten minutes, after which a gateway's counts are taken as its last
 
 
 @dataclass
 class _GatewayLoad:
+    """One gateway's latest demand, and the tokens used at other gateways that it has not heard of yet."""
+
     demands: dict[str, ModelDemand]
-    untold: Counter[str] = field(default_factory=Counter)  # what tenants have spent at the others
+    unsent_tenant_tokens: Counter[str] = field(default_factory=Counter)  # what tenants have spent at the others
 
 
-def _added(tallies: list[tuple[float, int]]) -> tuple[float, int]:
+def _sum_latencies(tallies: list[tuple[float, int]]) -> tuple[float, int]:
     return sum(seconds for seconds, _ in tallies), sum(count for _, count in tallies)
 
 
-def _summed(parts: list[MetricSamples]) -> MetricSamples:
+def _sum_samples(parts: list[MetricSamples]) -> MetricSamples:
     total: MetricSamples = {}
     for part in parts:
         for key, value in part.items():
@@ -35,13 +37,15 @@ def _summed(parts: list[MetricSamples]) -> MetricSamples:
 
 
 class GatewayLoadTracker:
+    """The living gateways, with their load and their metrics."""
+
     def __init__(self) -> None:
         self._gateways: dict[str, _GatewayLoad] = {}
         self._recent: deque[tuple[float, dict[str, ModelDemand]]] = deque()
         # The controller counts silence in its own ticks, so that a pause of its own drops no gateway.
         self._silent_ticks: dict[str, int] = {}
-        self._counts: dict[str, MetricSamples] = {}  # kept after a gateway has gone, so that no sum falls
-        self._final_counts: MetricSamples = {}  # summed over the gateways that went long ago
+        self._metric_samples: dict[str, MetricSamples] = {}  # kept after a gateway has gone, so that no sum falls
+        self._retired_samples: MetricSamples = {}  # summed over the gateways that went long ago
 
     def expire_gateways(self) -> None:
         """Drops the gateways that have been silent for too long. It is called once for each tick."""
@@ -49,28 +53,32 @@ class GatewayLoadTracker:
             self._silent_ticks[name] += 1
             if self._silent_ticks[name] >= GATEWAY_TIMEOUT_TICKS:
                 self._gateways.pop(name, None)
-            if self._silent_ticks[name] >= _FINAL_TICKS:
-                self._final_counts = _summed([self._final_counts, self._counts.pop(name, {})])
+            if self._silent_ticks[name] >= _RETIRE_AFTER_TICKS:
+                self._retired_samples = _sum_samples([self._retired_samples, self._metric_samples.pop(name, {})])
                 del self._silent_ticks[name]
 
-    def on_heartbeat(self, report: GatewayHeartbeat, now: float) -> PeerLoad:
-        own = self._gateways.setdefault(report.id, _GatewayLoad({}))
-        own.demands = report.demands
-        self._silent_ticks[report.id] = 0
-        self._recent.append((now, report.demands))
-        if report.metric_samples is not None:
-            self._counts[report.id] = report.metric_samples
-        self._forget(now)
-        others, sequences = [gateway for gateway in self._gateways.values() if gateway is not own], Counter[str]()
+    def on_heartbeat(self, heartbeat: GatewayHeartbeat, now: float) -> PeerLoad:
+        """Records a gateway's heartbeat, and returns the load at the other gateways."""
+        sender = self._gateways.setdefault(heartbeat.id, _GatewayLoad({}))
+        sender.demands = heartbeat.demands
+        self._silent_ticks[heartbeat.id] = 0
+        self._recent.append((now, heartbeat.demands))
+        if heartbeat.metric_samples is not None:
+            self._metric_samples[heartbeat.id] = heartbeat.metric_samples
+        self._drop_old_demands(now)
+        others = [gateway for gateway in self._gateways.values() if gateway is not sender]
+        sequences = Counter[str]()
         for other in others:
-            other.untold.update(report.tenant_tokens)
+            other.unsent_tenant_tokens.update(heartbeat.tenant_tokens)
             sequences.update({model: demand.num_sequences for model, demand in other.demands.items()})
-        spent, own.untold = own.untold, Counter()
+        spent = sender.unsent_tenant_tokens
+        sender.unsent_tenant_tokens = Counter()
         return PeerLoad(len(others), dict(sequences), dict(spent))
 
     def aggregate_metrics(self, gateway: str, counts: MetricSamples) -> MetricSamples:
-        self._counts[gateway] = counts
-        return _summed([self._final_counts, *self._counts.values()])
+        """Records one gateway's metrics, and returns the sums over all gateways that there have been."""
+        self._metric_samples[gateway] = counts
+        return _sum_samples([self._retired_samples, *self._metric_samples.values()])
 
     def model_names(self) -> set[str]:
         return {name for gateway in self._gateways.values() for name in gateway.demands}
@@ -84,18 +92,21 @@ class GatewayLoadTracker:
     def autoscaling_metrics(
         self, model: str, ready: list[Heartbeat], now: float, is_prefill: bool = False
     ) -> AutoscalingMetrics:
-        self._forget(now)
-        demands, recent = self._demands(model), [own[model] for _, own in self._recent if model in own]
+        """Returns the load on one pool of a model, given the heartbeats of its ready replicas."""
+        self._drop_old_demands(now)
+        demands = self._demands(model)
+        recent = [by_model[model] for _, by_model in self._recent if model in by_model]
         if is_prefill:
-            demands, recent = ([demand.prefill or ModelDemand() for demand in own] for own in (demands, recent))
-        waited, answered = _added([demand.ttft for demand in recent])
-        gaps, tokens = _added([demand.tpot for demand in recent])
+            demands = [demand.prefill or ModelDemand() for demand in demands]
+            recent = [demand.prefill or ModelDemand() for demand in recent]
+        waited, answered = _sum_latencies([demand.ttft for demand in recent])
+        gaps, tokens = _sum_latencies([demand.tpot for demand in recent])
         return AutoscalingMetrics(
             num_calls=sum(demand.num_calls for demand in demands),
             num_sequences=sum(demand.num_sequences for demand in demands),
             num_queued_tokens=sum(demand.num_queued_tokens for demand in demands),
-            kv_used=sum(report.stats.kv_usage for report in ready),
-            kv_tokens=min((report.stats.kv_pages * report.stats.page_size for report in ready), default=None),
+            kv_used=sum(heartbeat.stats.kv_usage for heartbeat in ready),
+            kv_tokens=min((heartbeat.stats.kv_pages * heartbeat.stats.page_size for heartbeat in ready), default=None),
             ttft=estimate_ttft(
                 waited,
                 answered,
@@ -109,6 +120,6 @@ class GatewayLoadTracker:
     def _demands(self, model: str) -> list[ModelDemand]:
         return [gateway.demands[model] for gateway in self._gateways.values() if model in gateway.demands]
 
-    def _forget(self, now: float) -> None:
+    def _drop_old_demands(self, now: float) -> None:
         while self._recent and now - self._recent[0][0] > LATENCY_WINDOW_SECONDS:
             self._recent.popleft()

@@ -1,13 +1,9 @@
-"""The controller's side of trainers: for each model, its store, its conductor, its transactions and its adapters."""
+"""The parts of the controller that exist once for each model, and change its weights and adapters."""
 
 import asyncio
-import contextlib
-import operator
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from typing import Any
 
-from shoal.actors.controller.long_poll import LongPollHost
 from shoal.actors.controller.reconciler import Reconciler
 from shoal.actors.controller.state.store import ADAPTERS_FOLDER, WEIGHTS_FOLDER
 from shoal.actors.lora.registry import LoraRegistry
@@ -18,48 +14,38 @@ from shoal.actors.weights.inspection import WeightInspector
 from shoal.actors.weights.store import WeightStore
 from shoal.actors.weights.transactions import WeightTransactions
 from shoal.api.errors import quote_for_error
-from shoal.configs.errors import RefusedError, StartupError, reraise_as, wrap_os_errors
+from shoal.configs.errors import RefusedError
 from shoal.configs.settings import ModelSettings
 
-_NAMED = 8  # of the adapters that were lost
+_MAX_LOST_ADAPTERS_NAMED = 8
 
 
 @dataclass(frozen=True)
 class ModelControl:
-    folder_key: str  # the name of its folders
+    """One model's weight coordinator, update transactions, weight inspector and adapter registry."""
+
+    folder_key: str  # the name of the model's folders under weights/ and adapters/
     coordinator: WeightCoordinator
     transactions: WeightTransactions
     inspector: WeightInspector
     registry: LoraRegistry
 
-    def long_poll_host(self, name: str) -> LongPollHost[Any]:
-        """Such as "coordinator.replicas"."""
-        board: LongPollHost[Any] = operator.attrgetter(name)(self)
-        return board
-
-    async def call(self, verb: str, *arguments: object) -> Any:
-        """Such as "coordinator.flush_cache"."""
-        part, _, method = verb.partition(".")
-        work = getattr(getattr(self, part), method)
-        hearing = self.transactions.renewing_lease() if part == "transactions" else contextlib.nullcontext()
-        # The readers of checkpoints and adapters raise StartupError, here for what the caller has sent.
-        with hearing, reraise_as(RefusedError, only=StartupError), wrap_os_errors("the fleet's store failed"):
-            return await work(*arguments)
-
     def describe_lost_files(self) -> list[str]:
         """Returns what the store has lost of this model, and what follows from that, a line for each."""
-        archive = self.coordinator.weight_store
-        saved = archive.state
+        weight_store = self.coordinator.weight_store
+        saved = weight_store.state
         lines = []
-        if archive.current_damage:
+        if weight_store.current_damage:
             lines.append(
                 f"the store has lost version {saved.current.label} of the weights. Running replicas go on with it, "
                 "but no other can start until whole weights are pushed"
             )
-        if saved.previous and saved.previous.manifest and not archive.is_usable(saved.previous):
+        if saved.previous and saved.previous.manifest and not weight_store.is_usable(saved.previous):
             lines.append(f"the store has lost version {saved.previous.label} of the weights, so there is no rollback")
         if names := self.registry.lora_store.lost_adapters():
-            shown = ", ".join(map(quote_for_error, names[:_NAMED])) + (" and others" if names[_NAMED:] else "")
+            shown = ", ".join(map(quote_for_error, names[:_MAX_LOST_ADAPTERS_NAMED]))
+            if len(names) > _MAX_LOST_ADAPTERS_NAMED:
+                shown += " and others"
             lines.append(
                 f"the store has lost the adapters {shown}. A replica serves only those that it holds; load them again"
             )
@@ -67,41 +53,50 @@ class ModelControl:
 
 
 class ModelControlTable(dict[str, ModelControl]):
-    """By model. One that has been taken out keeps its desk while its replicas and gateways are draining."""
+    """Each model's control, by name. A model that has left the fleet keeps it while its replicas and gateways drain."""
 
-    def __init__(self, owner: str, host: str, durable: bool, say: Callable[[str], None]) -> None:
-        self._owner, self._host, self._durable, self._say = owner, host, durable, say
-        self._opening = asyncio.Lock()
+    def __init__(self, owner: str, host: str, durable: bool, emit_event: Callable[[str], None]) -> None:
+        """`owner` is the controller's id, and `host` the address from which the stores serve their files."""
+        self._owner = owner
+        self._host = host
+        self._durable = durable
+        self._emit_event = emit_event
+        self._open_lock = asyncio.Lock()
 
     async def open(
-        self, settings: ModelSettings, key: str, keeper: Reconciler, home: StateFolder, resume: bool
+        self, settings: ModelSettings, folder_key: str, reconciler: Reconciler, state_folder: StateFolder, resume: bool
     ) -> ModelControl:
-        """Returns a model's desk, over the folders of that key. `resume` is for a controller that has restarted."""
+        """Returns a model's control, and opens it if need be. `resume` is for a controller that has restarted."""
         name = settings.name
-        async with self._opening:
-            if name in self and self[name].folder_key == key:
+        async with self._open_lock:
+            if name in self and self[name].folder_key == folder_key:
                 return self[name]
-            if holder := next((other for other, desk in self.items() if desk.folder_key == key), None):
+            if holder := next((other for other, control in self.items() if control.folder_key == folder_key), None):
                 raise RefusedError(
                     f"{name} would take the saved state of {holder}, which still runs; to rename a model, stop the "
                     "fleet first, or take it out and add it again once its replicas have gone"
                 )
-            archive = WeightStore(home.path / WEIGHTS_FOLDER / key, self._owner, self._durable, home, resume)
-            library = LoraStore(home.path / ADAPTERS_FOLDER / key, self._owner, self._durable, home, resume)
-            conductor = WeightCoordinator(settings, keeper, archive, await archive.listen(self._host))
-            transactions = WeightTransactions(conductor, lambda text: self._say(f"{name}: {text}"))
+            weight_store = WeightStore(
+                state_folder.path / WEIGHTS_FOLDER / folder_key, self._owner, self._durable, state_folder, resume
+            )
+            lora_store = LoraStore(
+                state_folder.path / ADAPTERS_FOLDER / folder_key, self._owner, self._durable, state_folder, resume
+            )
+            coordinator = WeightCoordinator(settings, reconciler, weight_store, await weight_store.listen(self._host))
+            transactions = WeightTransactions(coordinator, lambda text: self._emit_event(f"{name}: {text}"))
 
-            def is_taken(adapter: str) -> bool:
-                others = (self[model] for model in keeper.state.models if model != name and model in self)
-                return adapter in keeper.state.models or any(adapter in d.registry.entries for d in others)
+            def is_name_taken(adapter: str) -> bool:
+                others = (self[model] for model in reconciler.state.models if model != name and model in self)
+                return adapter in reconciler.state.models or any(adapter in peer.registry.entries for peer in others)
 
-            store = await library.listen(self._host)
-            registry = LoraRegistry(conductor, library, store, lambda: keeper.replicas, is_taken)
+            lora_location = await lora_store.listen(self._host)
+            registry = LoraRegistry(coordinator, lora_store, lora_location, lambda: reconciler.replicas, is_name_taken)
             self.close(name)
-            self[name] = ModelControl(key, conductor, transactions, WeightInspector(conductor), registry)
+            self[name] = ModelControl(folder_key, coordinator, transactions, WeightInspector(coordinator), registry)
             return self[name]
 
     def require(self, name: str) -> ModelControl:
+        """Returns a model's control. Raises RefusedError if there is none."""
         if name not in self:
             raise RefusedError(f"{name} is not in the fleet")
         return self[name]
@@ -119,8 +114,8 @@ class ModelControlTable(dict[str, ModelControl]):
                 taken[adapter] = f"one of {model}"
 
     def close(self, name: str) -> None:
-        """Closes a model's desk, if it has one. Its files stay."""
-        if desk := self.pop(name, None):
-            desk.transactions.close()
-            desk.coordinator.weight_store.close_store()
-            desk.registry.lora_store.close()
+        """Closes a model's control, if it has one. Its files stay."""
+        if control := self.pop(name, None):
+            control.transactions.close()
+            control.coordinator.weight_store.close_store()
+            control.registry.lora_store.close()

@@ -1,4 +1,4 @@
-"""The cluster's nodes, and which of them get no replicas: drained by the operator, or quarantined."""
+"""Tracks the cluster's nodes, and which are cordoned: drained by the operator, or quarantined for failures."""
 
 import time
 from collections import defaultdict
@@ -13,61 +13,76 @@ QUARANTINE_SECONDS = 600
 
 
 class NodeTracker:
-    def __init__(self, bars: dict[str, Cordon]) -> None:
-        """`bars` are part of the saved state."""
+    """The living nodes and their cordons. A cordoned node gets no replicas."""
+
+    def __init__(self, cordons: dict[str, Cordon]) -> None:
+        """`cordons` is part of the saved state, and is changed in place."""
         self.alive: list[ClusterNode] = []
-        self._bars = bars
-        self._strikes: defaultdict[str, list[float]] = defaultdict(list)
+        self._cordons = cordons
+        self._failure_times: defaultdict[str, list[float]] = defaultdict(list)
 
     def cordon_of(self, node: ClusterNode) -> Cordon | None:
-        bars = (self._bars.get(node.address), self._bars.get(node.id))
-        return next((bar for bar in bars if bar and (bar.until is None or bar.until > time.time())), None)
+        """Returns a node's cordon, or None if it has none or that has expired."""
+        cordons = (self._cordons.get(node.address), self._cordons.get(node.id))
+        return next(
+            (cordon for cordon in cordons if cordon and (cordon.until is None or cordon.until > time.time())), None
+        )
 
     def cordoned_ids(self, drained_only: bool = False) -> frozenset[str]:
-        return frozenset(n.id for n in self.alive if (bar := self.cordon_of(n)) and not (drained_only and bar.until))
+        return frozenset(
+            n.id for n in self.alive if (cordon := self.cordon_of(n)) and not (drained_only and cordon.until)
+        )
 
     def schedulable(self) -> list[ClusterNode]:
         return [node for node in self.alive if not self.cordon_of(node)]
 
     def aliases_of(self, name: str) -> set[str]:
-        """The ids and addresses of the nodes that have this one. A drained node may have left since."""
+        """Returns the ids and addresses of the nodes with this id or address. A drained node may have left."""
         found = {each for node in self.alive if name in (node.id, node.address) for each in (node.id, node.address)}
-        return found | ({name} & self._bars.keys())
+        return found | ({name} & self._cordons.keys())
 
     def record_failure(self, node_id: str) -> bool:
-        """Whether it has now failed too often."""
+        """Counts a failure on a node, and returns whether the node has now failed too often."""
         now = time.monotonic()
-        for old in [node for node, times in self._strikes.items() if now - times[-1] >= QUARANTINE_SECONDS]:
-            del self._strikes[old]
-        self._strikes[node_id] = [at for at in self._strikes[node_id] if now - at < QUARANTINE_SECONDS] + [now]
-        return len(self._strikes[node_id]) >= FAILURES_TO_QUARANTINE
+        for old in [node for node, times in self._failure_times.items() if now - times[-1] >= QUARANTINE_SECONDS]:
+            del self._failure_times[old]
+        self._failure_times[node_id] = [at for at in self._failure_times[node_id] if now - at < QUARANTINE_SECONDS] + [
+            now
+        ]
+        return len(self._failure_times[node_id]) >= FAILURES_TO_QUARANTINE
 
     def quarantine(self, node_id: str, reason: str, plans: list[ResourcePlan]) -> ClusterNode | None:
-        """Never more than half of the nodes, since the fault may lie elsewhere, nor one that a model cannot spare."""
+        """Quarantines and returns a node, or returns None if a model cannot spare it.
+
+        It never quarantines more than half of the nodes, since the fault may lie elsewhere.
+        """
         node = next((node for node in self.schedulable() if node.id == node_id), None)
         rest = [other for other in self.schedulable() if other is not node]
         if not node or len(self._quarantined()) >= len(rest) or not all(_fits(plan, rest) for plan in plans):
             return None
-        for name in [name for name, bar in self._bars.items() if bar.until and bar.until < time.time()]:
-            del self._bars[name]
-        self._bars[node_id] = Cordon(reason, time.time() + QUARANTINE_SECONDS)
-        self._strikes.pop(node_id, None)
+        for name in [name for name, cordon in self._cordons.items() if cordon.until and cordon.until < time.time()]:
+            del self._cordons[name]
+        self._cordons[node_id] = Cordon(reason, time.time() + QUARANTINE_SECONDS)
+        self._failure_times.pop(node_id, None)
         return node
 
     def lift_quarantine(self, plan: ResourcePlan) -> ClusterNode | None:
-        """The oldest among the nodes that could hold a rank of that model, unless all of them would not be enough."""
+        """Opens and returns the longest-quarantined node that could hold a rank of a model.
+
+        It returns None if even all such nodes would not be enough for a replica.
+        """
         useful = [node for node in self._quarantined() if not insufficient_resources(plan[1], 1, [node.resources])]
         if not (useful and _fits(plan, self.schedulable() + useful)):
             return None
-        node = min(useful, key=lambda node: self._bars[node.id].until or 0)
-        del self._bars[node.id]
+        node = min(useful, key=lambda node: self._cordons[node.id].until or 0)
+        del self._cordons[node.id]
         return node
 
     def _quarantined(self) -> list[ClusterNode]:
-        return [node for node in self.alive if (bar := self.cordon_of(node)) and bar.until]
+        return [node for node in self.alive if (cordon := self.cordon_of(node)) and cordon.until]
 
 
 def _fits(plan: ResourcePlan, nodes: list[ClusterNode]) -> bool:
-    """Whether they could hold one replica."""
+    """Returns whether the nodes could hold one replica."""
     model, needs = plan
     return not insufficient_resources(needs, read_parallel_layout(model).world_size, [node.resources for node in nodes])

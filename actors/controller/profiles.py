@@ -1,4 +1,4 @@
-"""Starting and stopping profiles. The order goes out with the answers to heartbeats, and the news comes with those."""
+"""Starts and stops profiles. The request goes out in heartbeat replies, and its status returns in heartbeats."""
 
 import asyncio
 from collections.abc import Callable
@@ -10,42 +10,49 @@ from shoal.actors.protocol.profiling import ProfileRequest, ProfileStatus
 from shoal.configs.errors import RefusedError, make_fleet_error
 
 
-async def start_profile(members: list[ReplicaState], order: ProfileRequest, replica: str | None) -> list[str]:
-    """On one of the members, or all that are ready. Gives their ids."""
-    if any(member.profile and member.heartbeat for member in members):
+async def start_profile(replicas: list[ReplicaState], request: ProfileRequest, replica_id: str | None) -> list[str]:
+    """Starts a profile on one of the replicas, or on all that are ready, and returns their ids."""
+    if any(replica.profile and replica.heartbeat for replica in replicas):
         raise RefusedError("a profile has been started already; call /stop_profile first")
-    if not (chosen := [member for member in members if member.is_ready and replica in (None, member.replica_id.id)]):
+    chosen = [replica for replica in replicas if replica.is_ready and replica_id in (None, replica.replica_id.id)]
+    if not chosen:
         raise RefusedError("there is no such replica that is ready; /admin/status lists them")
-    for member in chosen:
-        member.profile = order
-    reports = await _reports(chosen, order, lambda report: True)
-    if error := next((report.error for report in reports.values() if report.error), None):
-        for member in chosen:
-            member.profile = None
+    for replica in chosen:
+        replica.profile = request
+    statuses = await _wait_for_statuses(chosen, request, lambda status: True)
+    if error := next((status.error for status in statuses.values() if status.error), None):
+        for replica in chosen:
+            replica.profile = None
         raise make_fleet_error(f"the profile could not start: {error}")
-    return list(reports)
+    return list(statuses)
 
 
-async def stop_profile(members: list[ReplicaState]) -> list[dict[str, object]]:
-    """Gives the files of the replicas that are still there."""
-    chosen = [member for member in members if member.profile]
-    if not (order := next((member.profile for member in chosen if member.heartbeat), None)):
+async def stop_profile(replicas: list[ReplicaState]) -> list[dict[str, object]]:
+    """Stops the profile, and returns the files of the replicas that are still there."""
+    chosen = [replica for replica in replicas if replica.profile]
+    request = next((replica.profile for replica in chosen if replica.heartbeat), None)
+    if not request:
         raise RefusedError("no profile has been started, or its replicas have gone")
-    await _reports(chosen, order, lambda report: True)  # its start may be under way
-    for member in chosen:
-        member.profile = None
-    reports = await _reports(chosen, order, lambda report: report.files is not None)
-    if error := next((report.error for report in reports.values() if report.error), None):
+    await _wait_for_statuses(chosen, request, lambda status: True)  # its start may be under way
+    for replica in chosen:
+        replica.profile = None
+    statuses = await _wait_for_statuses(chosen, request, lambda status: status.files is not None)
+    if error := next((status.error for status in statuses.values() if status.error), None):
         raise make_fleet_error(f"the profile could not be written: {error}")
-    return [{"replica": name} | asdict(file) for name, report in reports.items() for file in report.files or ()]
+    return [{"replica": name} | asdict(file) for name, status in statuses.items() for file in status.files or ()]
 
 
-async def _reports(
-    members: list[ReplicaState], order: ProfileRequest, awaited: Callable[[ProfileStatus], bool]
+async def _wait_for_statuses(
+    replicas: list[ReplicaState], request: ProfileRequest, is_awaited: Callable[[ProfileStatus], bool]
 ) -> dict[str, ProfileStatus]:
+    """Waits until each living replica reports the awaited status of a profile, and returns those by id."""
     while True:
-        reports = {member.replica_id.id: member.heartbeat.profile for member in members if member.heartbeat}
-        come = {name: one for name, one in reports.items() if one and one.id == order.id and awaited(one)}
-        if len(come) == len(reports):
-            return come
+        statuses = {replica.replica_id.id: replica.heartbeat.profile for replica in replicas if replica.heartbeat}
+        arrived = {
+            name: candidate
+            for name, candidate in statuses.items()
+            if candidate and candidate.id == request.id and is_awaited(candidate)
+        }
+        if len(arrived) == len(statuses):
+            return arrived
         await asyncio.sleep(HEARTBEAT_SECONDS / 4)

@@ -9,33 +9,34 @@ from shoal.actors.controller.serve import ReplicaID
 from shoal.actors.policies.health import ReplicaSpeed
 from shoal.actors.policies.rollout import RolloutPhase
 from shoal.actors.protocol.control import Heartbeat, HostPosition
-from shoal.actors.protocol.controller_client import AnyActorHandle
 from shoal.actors.protocol.profiling import ProfileRequest
 from shoal.actors.storage.checkpoint_transfer import FileSource
 from shoal.engine.request import StepCounters
 
-_PACE_REPORTS = 25  # that a pace is taken over
+_SPEED_WINDOW_HEARTBEATS = 25
 
 
 @dataclass(eq=False)
 class ReplicaState:
+    """All that the controller knows of one replica. Times are in seconds on the monotonic clock."""
+
     replica_id: ReplicaID
     requested_at: float
     excluded_nodes: frozenset[str] | None  # the nodes that it was kept off; None if an earlier controller asked for it
     heartbeat: Heartbeat | None = None  # None before its first heartbeat, and after its end
-    actor: AnyActorHandle | None = None
+    actor: object = None  # its Ray actor's handle
     balancer: ExpertLoadBalancer | None = None
     profile: ProfileRequest | None = None
     is_placed: bool = False
     has_served: bool = False  # it has been ready
     serving_since: float | None = None
     unschedulable_since: float | None = None
-    silent_ticks: int = 0  # of the controller's own, so that a pause here condemns nobody
+    silent_ticks: int = 0  # in the controller's ticks, so that its own pause kills no replica
     straggling_since: float | None = None
     is_evicted: bool = False  # Serve has started a second process for it, as when Ray drains its node
     is_stopping: bool = False
     stopped_gracefully: bool | None = None  # whether gracefully, once Serve has been told
-    work_history: deque[StepCounters] = field(default_factory=lambda: deque(maxlen=_PACE_REPORTS))
+    work_history: deque[StepCounters] = field(default_factory=lambda: deque(maxlen=_SPEED_WINDOW_HEARTBEATS))
 
     @property
     def is_serving(self) -> bool:
@@ -53,14 +54,15 @@ class ReplicaState:
     def num_requests(self) -> int:
         return self.heartbeat.stats.running + self.heartbeat.stats.waiting if self.heartbeat else 0
 
-    def phase(self, now: float, patience: float) -> RolloutPhase:
-        if self.is_stopping or self.is_serving:
-            return "stopping" if self.is_stopping else "ready"
-        return (
-            "crowded"
-            if self.unschedulable_since is not None and now - self.unschedulable_since > patience
-            else "starting"
-        )
+    def phase(self, now: float, scheduling_timeout: float) -> RolloutPhase:
+        """Returns its phase for the rollout policy. It is "crowded" once it has waited too long for room."""
+        if self.is_stopping:
+            return "stopping"
+        if self.is_serving:
+            return "ready"
+        if self.unschedulable_since is not None and now - self.unschedulable_since > scheduling_timeout:
+            return "crowded"
+        return "starting"
 
     def recent_speed(self) -> ReplicaSpeed:
         assert self.heartbeat
@@ -71,47 +73,61 @@ class ReplicaState:
 
 
 class ReplicaTable(dict[str, ReplicaState]):
-    """By id. A heartbeat costs no more when there are many."""
+    """The replicas by id, with indexes that keep a heartbeat cheap when there are many."""
 
     def __init__(self) -> None:
-        self._ranks_on: dict[str, dict[str, int]] = {}  # by machine, how many each replica has there
-        self._donors: dict[str, list[FileSource]] = {}  # by model, until some replica changes
+        self._ranks_by_node: dict[str, dict[str, int]] = {}  # by machine, how many each replica has there
+        self._file_sources: dict[str, list[FileSource]] = {}  # by model, until some replica changes
 
-    def set_heartbeat(self, member: ReplicaState, report: Heartbeat | None) -> None:
-        before, member.heartbeat, name = member.heartbeat, report, member.replica_id.id
-        if (before and before.file_source) != (report and report.file_source):
-            self._donors.pop(member.replica_id.model_tag, None)
-        old, new = ([rank.node for rank in own.ranks] if own else [] for own in (before, report))
-        for node in {*old, *new} if old != new else ():
-            (here := self._ranks_on.setdefault(node, {}))[name] = new.count(node)
-            if not here[name]:
-                del here[name]
-            if not here:
-                del self._ranks_on[node]
+    def set_heartbeat(self, replica: ReplicaState, heartbeat: Heartbeat | None) -> None:
+        """Sets or clears a replica's heartbeat, and updates the indexes of nodes and file sources."""
+        previous = replica.heartbeat
+        replica.heartbeat = heartbeat
+        if (previous and previous.file_source) != (heartbeat and heartbeat.file_source):
+            self._file_sources.pop(replica.replica_id.model_tag, None)
+        old_nodes = [rank.node for rank in previous.ranks] if previous else []
+        new_nodes = [rank.node for rank in heartbeat.ranks] if heartbeat else []
+        if old_nodes == new_nodes:
+            return
+        for node in {*old_nodes, *new_nodes}:
+            ranks_here = self._ranks_by_node.setdefault(node, {})
+            if node in new_nodes:
+                ranks_here[replica.replica_id.id] = new_nodes.count(node)
+            else:
+                ranks_here.pop(replica.replica_id.id, None)
+            if not ranks_here:
+                del self._ranks_by_node[node]
 
     def for_model(self, model_tag: str, is_prefill: bool | None = None) -> list[ReplicaState]:
-        """Of one pool, or of both."""
+        """Returns a model's replicas in one pool, or with None in both."""
         return [
-            m
-            for m in self.values()
-            if m.replica_id.model_tag == model_tag and is_prefill in (None, m.replica_id.is_prefill)
+            replica
+            for replica in self.values()
+            if replica.replica_id.model_tag == model_tag and is_prefill in (None, replica.replica_id.is_prefill)
         ]
 
     def heartbeats(self) -> list[Heartbeat]:
-        return [member.heartbeat for member in self.values() if member.heartbeat]
+        return [replica.heartbeat for replica in self.values() if replica.heartbeat]
 
-    def host_positions(self, report: Heartbeat) -> list[HostPosition]:
-        """Each of its ranks' place among all those on the same machine."""
-        nodes, places = [rank.node for rank in report.ranks], []
+    def host_positions(self, heartbeat: Heartbeat) -> list[HostPosition]:
+        """Returns each rank's index among all ranks on its node, with their number."""
+        nodes = [rank.node for rank in heartbeat.ranks]
+        positions = []
         for number, node in enumerate(nodes):
-            counts = list((here := self._ranks_on[node]).values())
-            places.append((sum(counts[: list(here).index(report.id)]) + nodes[:number].count(node), sum(counts)))
-        return places
+            ranks_here = self._ranks_by_node[node]
+            counts = list(ranks_here.values())
+            positions.append(
+                (sum(counts[: list(ranks_here).index(heartbeat.id)]) + nodes[:number].count(node), sum(counts))
+            )
+        return positions
 
-    def sample_file_sources(self, member: ReplicaState) -> list[FileSource]:
-        """A few, and not always the same, so that many new replicas do not all ask one."""
-        if (model := member.replica_id.model_tag) not in self._donors:
-            self._donors[model] = [
-                m.heartbeat.file_source for m in self.for_model(model) if m.heartbeat and m.heartbeat.file_source
+    def sample_file_sources(self, replica: ReplicaState) -> list[FileSource]:
+        """Returns up to three replicas to copy the checkpoint from, at random so that the load spreads."""
+        model = replica.replica_id.model_tag
+        if model not in self._file_sources:
+            self._file_sources[model] = [
+                peer.heartbeat.file_source
+                for peer in self.for_model(model)
+                if peer.heartbeat and peer.heartbeat.file_source
             ]
-        return random.sample(self._donors[model], min(3, len(self._donors[model])))
+        return random.sample(self._file_sources[model], min(3, len(self._file_sources[model])))

@@ -1,7 +1,7 @@
-"""What each rank reserves from Ray.
+"""Plans the resources that each rank reserves from Ray.
 
-A KV pool is touched only as it fills, so free memory says nothing of what other ranks will take.
-Each reserves its whole need, and Ray leaves one pending rather than overfill a node.
+A KV pool is touched only as it fills, so free memory says nothing of what other ranks will take. Each reserves its
+whole need, and Ray leaves one pending rather than overfill a node.
 """
 
 import bisect
@@ -22,8 +22,9 @@ from shoal.models.shard import ModelShard
 from shoal.models.speculation.config import read_draft_config
 
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
-_SMALLEST_PAGE, _LARGEST_PAGE = 16, 256
-_SHORTEST = 4096  # of the contexts that are chosen unasked
+_SMALLEST_PAGE = 16
+_LARGEST_PAGE = 256
+_MIN_SHORTENED_CONTEXT = 4096  # of the contexts that are chosen unasked
 
 RayResources = dict[str, float]
 ResourcePlan = tuple[ModelSettings, RayResources]  # with its device and sizes settled; and Ray's resources for one rank
@@ -32,43 +33,45 @@ ResourcePlan = tuple[ModelSettings, RayResources]  # with its device and sizes s
 def plan_resources(
     models: list[ModelSettings], running: list[ResourcePlan], nodes: list[RayResources], wait_for_nodes: bool
 ) -> list[ResourcePlan]:
-    """Plans for `models`, beside those that are `running`. Unless they `may_wait` for nodes, they must fit these.
+    """Plans for `models`, beside those that are `running`. Unless they may `wait_for_nodes`, they must fit.
 
     A model keeps its whole context if there is room. If not, and none was asked for, it gets a shorter one.
     """
-    everyone = [*models, *(model for model, _ in running)]
-    ranks = sum(_ranks(model, most=True) for model in everyone)
-    share = int(
+    all_models = [*models, *(model for model, _ in running)]
+    ranks = sum(_num_ranks(model, most=True) for model in all_models)
+    kv_budget = int(
         max(node.get("memory", 0) for node in nodes) / max(CPU_KV_MEMORY_DIVISOR, 2 * math.ceil(ranks / len(nodes)))
     )
     has_gpu = any(node.get("GPU") for node in nodes)
     models = [replace(model, device=resolve_device_name(model, has_gpu)) for model in models]
-    plans = [_plan_naming(model, share, shorten=False) for model in models]
+    plans = [_plan_with_named_errors(model, kv_budget, shorten=False) for model in models]
     if wait_for_nodes or not models:
         return plans
     if describe_shortage(plans + running, nodes):
-        plans = [_plan_naming(model, share, shorten=True) for model in models]
+        plans = [_plan_with_named_errors(model, kv_budget, shorten=True) for model in models]
     if reason := describe_shortage(plans + running, nodes):
         raise StartupError(f"{', '.join(model.name for model in models)}: {reason}")
     return plans
 
 
 def insufficient_resources(needs: RayResources, ranks: int, free: list[RayResources]) -> list[str]:
-    """The resources of which those nodes have too little for one more replica."""
+    """Returns the resources of which the nodes have too little for that many more ranks."""
     return [name for name, each in needs.items() if sum(node.get(name, 0) // each for node in free) < ranks]
 
 
 def describe_shortage(plans: list[ResourcePlan], nodes: list[RayResources]) -> str | None:
+    """Returns why the planned replicas do not fit the nodes, or None if they do."""
     for resource in sorted({name for _, needs in plans for name in needs}):
         amounts = [node.get(resource, 0) for node in nodes]
-        asked = [(_ranks(model), needs[resource]) for model, needs in plans if resource in needs]
-        wanted = sum(count * each for count, each in asked)
-        if wanted > sum(amounts) or any(sum(amount // each for amount in amounts) < count for count, each in asked):
-            return _explain(resource, wanted, max(each for _, each in asked), amounts)
+        demands = [(_num_ranks(model), needs[resource]) for model, needs in plans if resource in needs]
+        wanted = sum(count * each for count, each in demands)
+        if wanted > sum(amounts) or any(sum(amount // each for amount in amounts) < count for count, each in demands):
+            return _shortage_message(resource, wanted, max(each for _, each in demands), amounts)
     return None
 
 
-def _ranks(model: ModelSettings, most: bool = False) -> int:
+def _num_ranks(model: ModelSettings, most: bool = False) -> int:
+    """Returns a model's number of ranks at its initial size, or with `most` at its largest."""
     sizes = {
         pool: limits[1] if most and (limits := model.pool_limits(pool)) else model.initial_replicas(pool)
         for pool in PREFILL_ROLES
@@ -76,7 +79,7 @@ def _ranks(model: ModelSettings, most: bool = False) -> int:
     return sum(size * read_parallel_layout(model.for_pool(pool)).world_size for pool, size in sizes.items())
 
 
-def _explain(resource: str, wanted: float, largest: float, amounts: list[float]) -> str:
+def _shortage_message(resource: str, wanted: float, largest: float, amounts: list[float]) -> str:
     if resource != "memory":
         return f"each rank needs a {resource} of its own: {wanted:g} in all, and the cluster has {sum(amounts):g}"
     return (
@@ -86,69 +89,81 @@ def _explain(resource: str, wanted: float, largest: float, amounts: list[float])
     )
 
 
-def _plan_naming(model: ModelSettings, share: int, shorten: bool) -> ResourcePlan:
+def _plan_with_named_errors(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
     """As `_plan`, with the model's name before any error."""
     with prefix_errors_with_model(model.name):
-        return _plan(model, share, shorten)
+        return _plan(model, kv_budget, shorten)
 
 
-def _plan(model: ModelSettings, share: int, shorten: bool) -> ResourcePlan:
-    card, layouts = read_model_config(model), {read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES}
+def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
+    """Returns one model's plan. `kv_budget` is the bytes that a CPU rank's KV cache may take by default."""
+    model_config = read_model_config(model)
+    layouts = {read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES}
     # Any of them may land in any bundle.
-    shards = [ModelShard(card.spec, layout, rank) for layout in layouts for rank in range(layout.world_size)]
-    host = _PROCESS_BYTES + sum(tier.host_bytes for tier in parse_store_urls(model.kv_store))
-    host += (CACHE_BYTES if card.spec.vision else 0) + (model.sparse_offload_bytes or 0)
+    shards = [ModelShard(model_config.spec, layout, rank) for layout in layouts for rank in range(layout.world_size)]
+    host_bytes = _PROCESS_BYTES + sum(tier.host_bytes for tier in parse_store_urls(model.kv_store))
+    host_bytes += (CACHE_BYTES if model_config.spec.vision else 0) + (model.sparse_offload_bytes or 0)
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
-        return model, {"memory": host + int(model.cpu_offload_gb * 2**30), accelerator: 1}
-    item, draft = dtype_itemsize(model, card), read_draft_config(model, card)
-    weights = int(card.bytes_per_param(item) * max(shard.num_params for shard in shards))
+        return model, {"memory": host_bytes + int(model.cpu_offload_gb * 2**30), accelerator: 1}
+    itemsize = dtype_itemsize(model, model_config)
+    draft = read_draft_config(model, model_config)
+    weight_bytes = int(model_config.bytes_per_param(itemsize) * max(shard.num_params for shard in shards))
 
-    drafted = item * draft.elements_per_token if draft else 0
-    if sparsity := card.long_context.sparse_attention:  # its summaries go with each token, as a drafter's KV does
+    extra_bytes_per_token = itemsize * draft.elements_per_token if draft else 0
+    if (
+        sparsity := model_config.long_context.sparse_attention
+    ):  # its summaries go with each token, as a drafter's KV does
         heads = max(len(shard.layers) * len(shard.kv_heads) for shard in shards)
-        drafted += heads * math.ceil(sparsity.selector.summary_bytes(_SMALLEST_PAGE) / _SMALLEST_PAGE)
-    weights += int(draft.shard.num_params * (draft.model_config or card).bytes_per_param(item)) if draft else 0
+        extra_bytes_per_token += heads * math.ceil(sparsity.selector.summary_bytes(_SMALLEST_PAGE) / _SMALLEST_PAGE)
+    weight_bytes += (
+        int(draft.shard.num_params * (draft.model_config or model_config).bytes_per_param(itemsize)) if draft else 0
+    )
 
-    def usual(tokens: int) -> int:
-        held = tokens + _LARGEST_PAGE, card.long_context.num_contexts_held
-        return max(_appetite(model, shard, item, drafted, *held).default_bytes(share) for shard in shards)
+    def default_kv_bytes(tokens: int) -> int:
+        held = tokens + _LARGEST_PAGE, model_config.long_context.num_contexts_held
+        return max(
+            _kv_cache_spec(model, shard, itemsize, extra_bytes_per_token, *held).default_bytes(kv_budget)
+            for shard in shards
+        )
 
-    contexts = range(0, card.max_model_len + _LARGEST_PAGE, _LARGEST_PAGE)
-    fitting = (bisect.bisect_right(contexts, share, key=usual) - 1) * _LARGEST_PAGE
+    contexts = range(0, model_config.max_model_len + _LARGEST_PAGE, _LARGEST_PAGE)
+    fitting = (bisect.bisect_right(contexts, kv_budget, key=default_kv_bytes) - 1) * _LARGEST_PAGE
     if (
         shorten
         and not (model.max_model_len or model.kv_cache_memory_bytes)
-        and _SHORTEST <= fitting < card.max_model_len
+        and _MIN_SHORTENED_CONTEXT <= fitting < model_config.max_model_len
     ):
         model = replace(model, max_model_len=fitting)
-    pool = model.kv_cache_memory_bytes or usual(model.max_model_len or card.max_model_len)
-    return replace(model, kv_cache_memory_bytes=pool), {"memory": host + weights + pool}
+    pool = model.kv_cache_memory_bytes or default_kv_bytes(model.max_model_len or model_config.max_model_len)
+    return replace(model, kv_cache_memory_bytes=pool), {"memory": host_bytes + weight_bytes + pool}
 
 
-def _appetite(
-    model: ModelSettings, shard: ModelShard, item: int, drafted: int, context: int, contexts: int
+def _kv_cache_spec(
+    model: ModelSettings, shard: ModelShard, itemsize: int, extra_bytes_per_token: int, context: int, contexts: int
 ) -> KVCacheSpec:
-    """No less than the rank's own. A plug-in's pages may have any size, and it may keep those behind a window."""
-    spec, rows = shard.spec, model.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS
-    each = item if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
-    kept, shed = (math.ceil(each * shard.kv_elements_per_token(shed)) for shed in (False, True))
+    """Returns an upper bound on a rank's KV needs. A plug-in's pages may have any size, and it may free none."""
+    spec = shard.spec
+    max_num_tokens = model.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS
+    each = itemsize if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
+    full_bytes, hybrid_bytes = (math.ceil(each * shard.kv_elements_per_token(is_hybrid)) for is_hybrid in (False, True))
     if model.device != "cpu" or spec.needs_whole_prompt:
-        kept, shed = kept + shed, 0
-    window = spec.hybrid_cache_window + _LARGEST_PAGE if shed else 0
+        full_bytes = full_bytes + hybrid_bytes
+        hybrid_bytes = 0
+    window = spec.hybrid_cache_window + _LARGEST_PAGE if hybrid_bytes else 0
     return KVCacheSpec(
         1,
-        kept + drafted,
-        shed or 4 * shard.num_state_elements,
+        full_bytes + extra_bytes_per_token,
+        hybrid_bytes or 4 * shard.num_state_elements,
         window,
         bool(spec.recurrent),
         context,
         model.max_num_seqs,
-        rows,
+        max_num_tokens,
         contexts,
     )
 
 
 def actor_options(needs: RayResources) -> dict[str, Any]:
-    """Ranks reserve no CPU: they share a node's cores, and may outnumber them."""
+    """Returns Ray's options for one rank. Ranks reserve no CPU: they share a node's cores, and may outnumber them."""
     custom = {name: amount for name, amount in needs.items() if name not in ("memory", "GPU")}
     return {"num_cpus": 0, "num_gpus": needs.get("GPU", 0), "memory": needs["memory"], "resources": custom}

@@ -36,7 +36,7 @@ from shoal.actors.storage.files import UploadInbox
 from shoal.api import openapi
 from shoal.api.errors import ApiError
 from shoal.api.outputs.replies import create_chat_reply, create_completion_reply
-from shoal.api.pooling import replies as vectors
+from shoal.api.pooling import replies as pooling
 from shoal.api.pooling.protocol import ClassifyBody, EmbeddingBody, LabelScoreBody, RerankBody, ScoreBody
 from shoal.api.protocol import openai
 from shoal.api.protocol.sessions import CloseSessionBody, OpenSessionBody
@@ -46,14 +46,17 @@ from shoal.configs.settings import Settings
 def build_app(
     settings: Settings, fleet: FleetView, inbox: UploadInbox, resources: GatewayResources | None = None
 ) -> ASGIApp:
-    """The `resources` are given if the application shares them with gRPC."""
-    guard, bodies = Auth(settings), BodyReader(settings.max_body_bytes, settings.client_timeout)
-    client, admin = InferenceRoutes(fleet, bodies), AdminRoutes(fleet, bodies)
-    about, training = SglangInfoRoutes(fleet, bodies), WeightRoutes(fleet, bodies, inbox, settings.allow_path)
-    adapters = LoraRoutes(fleet, bodies, inbox, settings.allow_path)
-    memory = ConversationClient(fleet, settings.response_store_bytes)
-    profiles = ProfileRoutes(fleet, bodies, settings.allow_path)
-    monitoring = MonitoringRoutes(fleet, guard)
+    """Returns the gateway's ASGI application. `resources` is given if the application shares them with gRPC."""
+    auth = Auth(settings)
+    body_reader = BodyReader(settings.max_body_bytes, settings.client_timeout)
+    inference = InferenceRoutes(fleet, body_reader)
+    admin = AdminRoutes(fleet, body_reader)
+    sglang_info = SglangInfoRoutes(fleet, body_reader)
+    training = WeightRoutes(fleet, body_reader, inbox, settings.allow_path)
+    adapters = LoraRoutes(fleet, body_reader, inbox, settings.allow_path)
+    conversations = ConversationClient(fleet, settings.response_store_bytes)
+    profiles = ProfileRoutes(fleet, body_reader, settings.allow_path)
+    monitoring = MonitoringRoutes(fleet, auth)
     for_trainers = [
         ("POST", "/begin_weight_update", training.begin_update),
         ("POST", "/end_weight_update", training.end_update),
@@ -75,21 +78,24 @@ def build_app(
         ("GET POST", "/weights_checker", training.check_weights),
     ]
     for_clients = _client_routes(
-        client, ModelRoutes(fleet), ResponseRoutes(fleet, bodies, memory), SessionRoutes(fleet, bodies, memory)
+        inference,
+        ModelRoutes(fleet),
+        ResponseRoutes(fleet, body_reader, conversations),
+        SessionRoutes(fleet, body_reader, conversations),
     )
 
     @functools.cache
     def document() -> object:
         return openapi.build_openapi_document(
-            (methods.split()[0], path, tuple(own)) for methods, path, _, own in for_clients
+            (methods.split()[0], path, tuple(schemas)) for methods, path, _, schemas in for_clients
         )
 
     async def describe(request: Request) -> Response:
         return json_response(await asyncio.to_thread(document))
 
-    def visited(methods: str, path: str, handler: RouteHandler) -> Route:
+    def client_route(methods: str, path: str, handler: RouteHandler) -> Route:
         async def endpoint(request: Request) -> Response:
-            request.state.visit.tenant = guard.authorize_client(request.headers)
+            request.state.visit.tenant = auth.authorize_client(request.headers)
             await fleet.wait_until_synced()
             return await handler(request)
 
@@ -100,52 +106,52 @@ def build_app(
             middleware=[Middleware(RequestContextMiddleware, fleet.observers, path)],
         )
 
-    def guarded(methods: str, path: str, handler: RouteHandler, admit: Callable[[Headers], object]) -> Route:
+    def guarded(methods: str, path: str, handler: RouteHandler, authorize: Callable[[Headers], object]) -> Route:
         async def endpoint(request: Request) -> Response:
-            admit(request.headers)
+            authorize(request.headers)
             await fleet.wait_until_synced()
             return await handler(request)
 
         return Route(path, endpoint, methods=methods.split())
 
     routes = [
-        *(visited(methods, path, handler) for methods, path, handler, _ in for_clients),
+        *(client_route(methods, path, handler) for methods, path, handler, _ in for_clients),
         Route("/openapi.json", describe),
         Route("/health", monitoring.health),
         Route("/metrics", monitoring.metrics),
-        guarded("GET", "/admin/status", admin.status, guard.authorize_operator),
-        Route("/admin/ui", StatusPage(guard).show),
-        guarded("GET", "/admin/kv_events", functools.partial(stream_kv_events, fleet), guard.authorize_operator),
-        guarded("POST", "/admin/scale", admin.scale, guard.authorize_operator),
-        guarded("POST", "/admin/configure", admin.configure, guard.authorize_operator),
-        guarded("POST", "/admin/drain", admin.drain, guard.authorize_operator),
-        guarded("POST", "/admin/undrain", admin.undrain, guard.authorize_operator),
-        guarded("POST", "/admin/rebalance", admin.rebalance, guard.authorize_operator),
-        guarded("GET POST", "/start_profile", profiles.start, guard.authorize_operator),
-        guarded("GET POST", "/stop_profile", profiles.stop, guard.authorize_operator),
-        guarded("POST", "/v1/load_lora_adapter", with_vllm_reply(adapters.load), guard.authorize_operator),
-        guarded("POST", "/v1/unload_lora_adapter", with_vllm_reply(adapters.unload), guard.authorize_operator),
-        guarded("POST", "/load_lora_adapter", with_sglang_reply(adapters.load), guard.authorize_operator),
+        guarded("GET", "/admin/status", admin.status, auth.authorize_operator),
+        Route("/admin/ui", StatusPage(auth).show),
+        guarded("GET", "/admin/kv_events", functools.partial(stream_kv_events, fleet), auth.authorize_operator),
+        guarded("POST", "/admin/scale", admin.scale, auth.authorize_operator),
+        guarded("POST", "/admin/configure", admin.configure, auth.authorize_operator),
+        guarded("POST", "/admin/drain", admin.drain, auth.authorize_operator),
+        guarded("POST", "/admin/undrain", admin.undrain, auth.authorize_operator),
+        guarded("POST", "/admin/rebalance", admin.rebalance, auth.authorize_operator),
+        guarded("GET POST", "/start_profile", profiles.start, auth.authorize_operator),
+        guarded("GET POST", "/stop_profile", profiles.stop, auth.authorize_operator),
+        guarded("POST", "/v1/load_lora_adapter", with_vllm_reply(adapters.load), auth.authorize_operator),
+        guarded("POST", "/v1/unload_lora_adapter", with_vllm_reply(adapters.unload), auth.authorize_operator),
+        guarded("POST", "/load_lora_adapter", with_sglang_reply(adapters.load), auth.authorize_operator),
         guarded(
             "POST",
             "/load_lora_adapter_from_tensors",
             with_sglang_reply(adapters.load_from_tensors),
-            guard.authorize_operator,
+            auth.authorize_operator,
         ),
-        guarded("POST", "/unload_lora_adapter", with_sglang_reply(adapters.unload), guard.authorize_operator),
-        guarded("GET", "/health_generate", about.health_generate, guard.authorize_client),
-        guarded("GET", "/server_info", about.server_info, guard.authorize_client),
-        guarded("GET", "/get_server_info", about.server_info, guard.authorize_client),
-        guarded("GET", "/model_info", about.model_info, guard.authorize_client),
-        guarded("GET", "/get_model_info", about.model_info, guard.authorize_client),
-        guarded("GET", "/get_weight_version", about.weight_version, guard.authorize_client),
-        guarded("GET", "/v1/loads", about.loads, guard.authorize_client),
-        guarded("GET", "/workers", about.workers, guard.authorize_client),
-        guarded("POST", "/workers", about.add_worker, guard.authorize_client),
-        guarded("GET POST", "/get_weights_by_name", training.get_weights_by_name, guard.authorize_operator),
+        guarded("POST", "/unload_lora_adapter", with_sglang_reply(adapters.unload), auth.authorize_operator),
+        guarded("GET", "/health_generate", sglang_info.health_generate, auth.authorize_client),
+        guarded("GET", "/server_info", sglang_info.server_info, auth.authorize_client),
+        guarded("GET", "/get_server_info", sglang_info.server_info, auth.authorize_client),
+        guarded("GET", "/model_info", sglang_info.model_info, auth.authorize_client),
+        guarded("GET", "/get_model_info", sglang_info.model_info, auth.authorize_client),
+        guarded("GET", "/get_weight_version", sglang_info.weight_version, auth.authorize_client),
+        guarded("GET", "/v1/loads", sglang_info.loads, auth.authorize_client),
+        guarded("GET", "/workers", sglang_info.workers, auth.authorize_client),
+        guarded("POST", "/workers", sglang_info.add_worker, auth.authorize_client),
+        guarded("GET POST", "/get_weights_by_name", training.get_weights_by_name, auth.authorize_operator),
         *(
-            guarded(methods, path, with_success_field(work), guard.authorize_operator)
-            for methods, path, work in for_trainers
+            guarded(methods, path, with_success_field(handler), auth.authorize_operator)
+            for methods, path, handler in for_trainers
         ),
     ]
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
@@ -154,10 +160,10 @@ def build_app(
 
 
 def _client_routes(
-    client: InferenceRoutes, models: ModelRoutes, responses: ResponseRoutes, sessions: SessionRoutes
+    inference: InferenceRoutes, models: ModelRoutes, responses: ResponseRoutes, sessions: SessionRoutes
 ) -> list[tuple[str, str, RouteHandler, Sequence[type[BaseModel]]]]:
-    """Each with the bodies that it takes."""
-    run = client.make_handler
+    """Returns the methods, path, handler and body schemas of each route that clients call."""
+    run = inference.make_handler
     return [
         ("POST", "/v1/completions", run(create_completion_reply), [openai.CompletionBody]),
         ("POST", "/v1/chat/completions", run(create_chat_reply), [openai.ChatBody]),
@@ -165,17 +171,17 @@ def _client_routes(
         ("GET", "/v1/responses/{id}", responses.retrieve, []),
         ("DELETE", "/v1/responses/{id}", responses.delete, []),
         ("GET", "/v1/responses/{id}/input_items", responses.input_items, []),
-        ("POST", "/v1/embeddings", run(vectors.create_embeddings_reply), [EmbeddingBody]),
-        ("POST", "/pooling", run(vectors.create_pooling_reply), [EmbeddingBody]),
-        ("POST PUT", "/encode", run(vectors.create_encode_reply), [EmbeddingBody]),
-        *(("POST", f"{v}/rerank", run(vectors.create_rerank_reply), [RerankBody]) for v in ("/v1", "/v2", "")),
-        *(("POST", f"{v}/score", run(vectors.create_score_reply), (ScoreBody, LabelScoreBody)) for v in ("/v1", "")),
-        *(("POST", f"{v}/classify", run(vectors.create_classify_reply), [ClassifyBody]) for v in ("/v1", "")),
+        ("POST", "/v1/embeddings", run(pooling.create_embeddings_reply), [EmbeddingBody]),
+        ("POST", "/pooling", run(pooling.create_pooling_reply), [EmbeddingBody]),
+        ("POST PUT", "/encode", run(pooling.create_encode_reply), [EmbeddingBody]),
+        *(("POST", f"{v}/rerank", run(pooling.create_rerank_reply), [RerankBody]) for v in ("/v1", "/v2", "")),
+        *(("POST", f"{v}/score", run(pooling.create_score_reply), (ScoreBody, LabelScoreBody)) for v in ("/v1", "")),
+        *(("POST", f"{v}/classify", run(pooling.create_classify_reply), [ClassifyBody]) for v in ("/v1", "")),
         ("POST PUT", "/generate", sessions.generate, [openapi.GENERATE_BODY_MODEL]),
         ("POST GET", "/open_session", sessions.open, [OpenSessionBody]),
         ("POST GET", "/close_session", sessions.close, [CloseSessionBody]),
         ("GET", "/v1/models", models.list_all, []),
         ("GET", "/v1/models/{name:path}", models.retrieve, []),
-        ("POST", "/tokenize", client.tokenize, [openai.TokenizePromptBody, openai.TokenizeChatBody]),
-        ("POST", "/detokenize", client.detokenize, [openai.DetokenizeBody]),
+        ("POST", "/tokenize", inference.tokenize, [openai.TokenizePromptBody, openai.TokenizeChatBody]),
+        ("POST", "/detokenize", inference.detokenize, [openai.DetokenizeBody]),
     ]

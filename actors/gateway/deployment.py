@@ -23,11 +23,12 @@ from shoal.actors.gateway.server.http import bind_listener
 from shoal.actors.gateway.server.http_server import HttpServer
 from shoal.actors.gateway.server.resources import GatewayResources
 from shoal.actors.gateway.watchdog import run_watchdog
+from shoal.actors.protocol.control import FAILURE_EVENT
+from shoal.actors.protocol.controller_api import ControllerClient
 from shoal.actors.protocol.controller_client import (
-    AnyActorHandle,
     describe_startup_error,
+    result_or_none,
     session_folder,
-    try_call_controller,
     watch_routing_table,
 )
 from shoal.actors.storage.files import UploadInbox
@@ -36,24 +37,28 @@ from shoal.configs.settings import Settings
 
 
 class GatewayDeployment:
-    """Behind Serve's proxy."""
+    """A gateway that takes its HTTP and gRPC calls from Serve's proxy. The capitalized methods are gRPC's."""
 
-    async def __init__(self, settings: Settings, controller: AnyActorHandle) -> None:  # type: ignore[misc]
-        roster = await anext(watch_routing_table(controller))
+    async def __init__(self, settings: Settings, controller: ControllerClient) -> None:  # type: ignore[misc]
+        routing_table = await anext(watch_routing_table(controller))
         self._settings = settings
-        models = [roster.models[model.name] for model in settings.models]
-        cards = {model: await load_model_config(model, controller, session_folder() / "cards") for model in models}
-        self._fleet = fleet = FleetView(settings, cards, controller)
+        models = [routing_table.models[model.name] for model in settings.models]
+        model_configs = {
+            model: await load_model_config(model, controller, session_folder() / "cards") for model in models
+        }
+        fleet = FleetView(settings, model_configs, controller)
+        self._fleet = fleet
         await fleet.join()
         resources = GatewayResources(settings)
         inbox = UploadInbox(session_folder() / "inbox", ray.util.get_node_ip_address())
         self._app = build_app(settings, fleet, inbox, resources)
-        self._rpc = GrpcHandlers(settings, fleet, resources)
+        self._grpc = GrpcHandlers(settings, fleet, resources)
         gc_tuning.tune_interpreter()
-        chores = (fleet.run(), run_watchdog(), gc_tuning.collect_garbage_when_idle(resources))
-        self._tasks = [asyncio.create_task(chore) for chore in chores]
+        loops = (fleet.run(), run_watchdog(), gc_tuning.collect_garbage_when_idle(resources))
+        self._tasks = [asyncio.create_task(loop) for loop in loops]
 
     async def __call__(self, request: Request) -> Response:
+        """Returns a response that hands the proxy's request to the gateway's own ASGI application."""
         app = self._app
 
         class Routed(Response):
@@ -63,55 +68,60 @@ class GatewayDeployment:
         return Routed()
 
     async def Generate(self, request: bytes, grpc_context: RayServegRPCContext) -> AsyncIterator[Any]:
-        async with contextlib.aclosing(self._rpc.generate(request, grpc_context)) as responses:
+        async with contextlib.aclosing(self._grpc.generate(request, grpc_context)) as responses:
             async for response in responses:
                 yield response
 
     async def Embed(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
-        return await self._rpc.embed(request, grpc_context)
+        return await self._grpc.embed(request, grpc_context)
 
     async def Abort(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
-        return await self._rpc.abort(request, grpc_context)
+        return await self._grpc.abort(request, grpc_context)
 
     async def Health(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
-        return await self._rpc.health(grpc_context)
+        return await self._grpc.health(grpc_context)
 
     async def settings(self) -> Settings:
+        """Returns the settings that this gateway was started with."""
         return self._settings
 
     async def check_health(self) -> None:
+        """Raises if a background loop has ended, so that Serve replaces the gateway."""
         for task in self._tasks:
             if task.done():
                 raise RuntimeError("the gateway has stopped working") from task.exception()
 
     async def __del__(self) -> None:
-        for witness in reversed(self._fleet.observers):
-            await asyncio.to_thread(witness.close)
+        for observer in reversed(self._fleet.observers):
+            await asyncio.to_thread(observer.close)
 
 
 class ListeningGateway(GatewayDeployment):
-    async def __init__(self, settings: Settings, controller: AnyActorHandle) -> None:  # type: ignore[misc]
+    """A gateway that listens on its own HTTP port."""
+
+    async def __init__(self, settings: Settings, controller: ControllerClient) -> None:  # type: ignore[misc]
         try:
             await super().__init__(settings, controller)
             listener = bind_listener(settings.host, settings.port, reuse_port=settings.detach or settings.gateways > 1)
         except Exception as error:
-            await try_call_controller(controller, "emit_event", describe_startup_error(error), True)
+            await result_or_none(controller.emit_event.remote(describe_startup_error(error), FAILURE_EVENT))
             raise
         self._server = HttpServer(self._app, listener, settings)
         self._tasks.append(asyncio.create_task(self._server.serve()))
 
     async def __call__(self, request: Request) -> Response:
-        """Serve's HTTP proxy runs beside its gRPC one, but is not meant to be used."""
+        """Answers 404 to Serve's HTTP proxy, which runs beside its gRPC proxy but is not meant to be used."""
         return Response(status_code=404)
 
     async def __del__(self) -> None:
         """Stops listening, and lets the open requests finish."""
-        self._server.should_exit = self._fleet.is_closing = True
-        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._cut_calls)
-        await self._tasks[-1]
+        self._server.should_exit = True
+        self._fleet.is_closing = True
+        asyncio.get_running_loop().call_later(self._settings.shutdown_timeout, self._fail_open_calls)
+        await self._tasks[-1]  # the HTTP server
         await super().__del__()
 
-    def _cut_calls(self) -> None:
+    def _fail_open_calls(self) -> None:
         message = f"the gateway is stopping, and the call outlasted its {self._settings.shutdown_timeout:g} s to finish"
         for model in self._fleet.models.values():
             for stream in model.router.streams():

@@ -1,4 +1,4 @@
-"""A replica: a group of ranks, as a Serve deployment. Serve keeps its process; its traffic comes by link."""
+"""A replica as a Serve deployment. Serve manages its process, but requests reach its engines over their own sockets."""
 
 import asyncio
 import logging
@@ -8,8 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat, HeartbeatReply, RankInfo
-from shoal.actors.protocol.controller_client import AnyActorHandle, LongPollClient, try_call_controller
+from shoal.actors.protocol.control import HEARTBEAT_SECONDS, EventInfo, EventKind, Heartbeat, HeartbeatReply, RankInfo
+from shoal.actors.protocol.controller_api import ControllerClient
+from shoal.actors.protocol.controller_client import LongPollClient, result_or_none
+from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.configs.errors import ShoalError, first_line
 from shoal.configs.settings import ModelSettings
 
@@ -18,119 +20,147 @@ if TYPE_CHECKING:
 
 
 class Replica:
-    async def __init__(  # type: ignore[misc]
-        self, name: str, prefills: bool, settings: ModelSettings, options: dict[str, Any], controller: AnyActorHandle
-    ) -> None:
-        """`options` are Ray's, for one rank."""
-        self._controller, self._known = controller, False
-        self._report = Heartbeat(name, settings.name, (RankInfo.for_this_process(),), is_prefill=prefills)
-        self._group: WorkerGroup | None = None
-        await self._await_orders()
-        self._heart = asyncio.create_task(self._keep_beating())
-        regime = await (
-            listener := LongPollClient(controller, settings.name, "coordinator.replicas", name)
-        ).next_value()
-        while regime.engine_state.asleep and options["num_gpus"]:  # a trainer has the memory that it would load into
-            regime = await listener.next_value()
-        try:
-            # Imported here, so that the process that builds the deployment need not load torch.
-            from shoal.actors.replica import worker_group
+    """Starts a `WorkerGroup`, sends its heartbeats to the controller, and drains it when Serve deletes the replica."""
 
-            group = worker_group.WorkerGroup(
-                settings, options, lambda text: controller.emit_event.remote(f"warning: {text}")
-            )
-            await group.locate_workers()
-            self._group, self._profile = group, group.new_profiler(name)
-            orders = await self._await_orders()
-            await self._import_processors(group, settings)
-            started = await group.start(orders.file_sources, regime)
-            await group.start_lora_manager(LongPollClient(controller, settings.name, "registry.replicas", name))
-            await group.follow_targets(listener, regime)
+    async def __init__(  # type: ignore[misc]
+        self,
+        name: str,
+        is_prefill: bool,
+        settings: ModelSettings,
+        options: dict[str, Any],
+        controller: ControllerClient,
+    ) -> None:
+        """Loads the model, and returns once the replica is ready. `options` are Ray's actor options for one rank."""
+        self._controller = controller
+        self._controller_has_handle = False
+        self._heartbeat = Heartbeat(name, settings.name, (RankInfo.for_this_process(),), is_prefill=is_prefill)
+        self._group: WorkerGroup | None = None
+        await self._wait_until_wanted()
+        self._heartbeat_task = asyncio.create_task(self._heartbeat_loop())
+        targets = LongPollClient[ReplicaTarget, str](controller.poll_replica_target, settings.name, name)
+        target = await targets.next_value()
+        while target.engine_state.asleep and options["num_gpus"]:  # a trainer has the memory that it would load into
+            target = await targets.next_value()
+        try:
+            group = await self._start_workers(settings, options, targets, target)
         except Exception as error:
             logging.getLogger("shoal").exception("replica %s could not start", name)
-            cause = str(error) if isinstance(error, ShoalError) else _summary(error)
-            await try_call_controller(controller, "on_replica_start_failed", name, f"{settings.name}: {cause}")
+            cause = str(error) if isinstance(error, ShoalError) else _summarize_error(error)
+            await result_or_none(controller.on_replica_start_failed.remote(name, f"{settings.name}: {cause}"))
             raise
-        self._report = replace(
-            self._report,
+        self._watchdog = asyncio.create_task(self._exit_on_failure(group))
+        await self._send_heartbeat()
+
+    async def _start_workers(
+        self,
+        settings: ModelSettings,
+        options: dict[str, Any],
+        targets: LongPollClient[ReplicaTarget, str],
+        target: ReplicaTarget,
+    ) -> "WorkerGroup":
+        """Starts the ranks with the target's weights and the model's adapters, and marks the replica as ready."""
+        # Imported here, so that the process that builds the deployment need not load torch.
+        from shoal.actors.replica import worker_group
+
+        name = self._heartbeat.id
+        controller = self._controller
+        group = worker_group.WorkerGroup(
+            settings, options, lambda text: controller.emit_event.remote(f"warning: {text}")
+        )
+        await group.locate_workers()
+        self._group = group
+        self._profiler = group.new_profiler(name)
+        reply = await self._wait_until_wanted()
+        await self._import_processors(group, settings)
+        workers = await group.start(reply.file_sources, target)
+        await group.start_lora_manager(LongPollClient(controller.poll_replica_catalog, settings.name, name))
+        await group.follow_targets(targets, target)
+        self._heartbeat = replace(
+            self._heartbeat,
             state="ready",
-            engines=group.engine_infos(started),
+            engines=group.engine_infos(workers),
             file_source=group.file_source,
-            weights_from=next(filter(None, (rank.weights_from for rank in started)), None),
+            weights_from=next((worker.weights_from for worker in workers if worker.weights_from), None),
             file_caches=tuple(
-                (rank.node_id, own.file_cache_address)
-                for rank, own in zip(group.ranks, started, strict=True)
-                if own.file_cache_address
+                (rank.node_id, worker.file_cache_address)
+                for rank, worker in zip(group.ranks, workers, strict=True)
+                if worker.file_cache_address
             ),
             visible_devices=os.environ.get("CUDA_VISIBLE_DEVICES", ""),
-            numerics=started[0].numerics,
-            why_not_deterministic=started[0].why_not_deterministic,
+            numerics=workers[0].numerics,
+            why_not_deterministic=workers[0].why_not_deterministic,
         )
-        self._watchdog = asyncio.create_task(self._watch(group))
-        await self._beat()
+        return group
 
     async def __del__(self) -> None:
-        """Serve's only notice that this replica is to stop."""
-        if self._group and self._report.state == "ready":
-            self._report = replace(self._report, state="draining")
-            await asyncio.gather(self._group.drain(), self._beat())
+        """Drains and stops the ranks. This call is the only way in which Serve says that the replica must stop."""
+        if self._group and self._heartbeat.state == "ready":
+            self._heartbeat = replace(self._heartbeat, state="draining")
+            await asyncio.gather(self._group.drain(), self._send_heartbeat())
             self._watchdog.cancel()
             self._group.shutdown()
-            await try_call_controller(self._controller, "on_replica_stopped", self._report.id)
+            await result_or_none(self._controller.on_replica_stopped.remote(self._heartbeat.id))
 
     async def _import_processors(self, group: "WorkerGroup", settings: ModelSettings) -> None:
-        """Announces each, since an import that ends the process leaves no other trace of the cause."""
-        subject = f"{settings.name}: replica {self._report.id}"
+        """Imports and announces each logits processor. An import that ends the process leaves no other trace."""
         for name, source in settings.processor_sources.items():
-            await try_call_controller(
-                self._controller, "emit_event", f"{subject} is importing the logits processor {name!r} from {source}"
-            )
+            await self._announce_activity(f"importing the logits processor {name!r} from {source}")
             await group.import_processor(name, source)
         if settings.processor_sources:
-            await try_call_controller(self._controller, "emit_event", f"{subject} is loading the model")
+            await self._announce_activity("loading the model")
 
-    async def _watch(self, group: "WorkerGroup") -> None:
+    async def _announce_activity(self, activity: str) -> None:
+        info = EventInfo(EventKind.REPLICA_ACTIVITY, self._heartbeat.model, self._heartbeat.id, activity)
+        text = f"{info.model}: replica {info.replica} is {activity}"
+        await result_or_none(self._controller.emit_event.remote(text, info))
+
+    async def _exit_on_failure(self, group: "WorkerGroup") -> None:
+        """Waits until a rank fails, tells the controller why, and ends this process."""
         reason = await asyncio.shield(group.failure)
         group.shutdown()
-        await try_call_controller(self._controller, "on_replica_crashed", self._report.id, reason)
+        await result_or_none(self._controller.on_replica_crashed.remote(self._heartbeat.id, reason))
         os._exit(1)
 
-    async def _await_orders(self) -> HeartbeatReply:
-        """A process that the controller does not want waits here until it is ended."""
-        while not (orders := await self._beat()):
+    async def _wait_until_wanted(self) -> HeartbeatReply:
+        """Sends heartbeats until the controller replies. A process that it does not want waits here until it is
+        ended.
+        """
+        while True:
+            if reply := await self._send_heartbeat():
+                return reply
             await asyncio.sleep(HEARTBEAT_SECONDS)
-        return orders
 
-    async def _keep_beating(self) -> None:
+    async def _heartbeat_loop(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_SECONDS)
-            await self._beat()
+            await self._send_heartbeat()
 
-    async def _beat(self) -> HeartbeatReply | None:
-        group, report = self._group, self._report
+    async def _send_heartbeat(self) -> HeartbeatReply | None:
+        """Sends one heartbeat, and applies and returns the controller's reply, if there is one."""
+        group = self._group
+        heartbeat = self._heartbeat
         if group:
-            report = replace(
-                report,
+            heartbeat = replace(
+                heartbeat,
                 ranks=group.ranks,
                 stats=group.stats(),
                 adapters=group.lora_manager.stats(),
                 kv_store_stats=group.kv_store_stats(),
-                profile=self._profile.report,
+                profile=self._profiler.report,
             )
-        actor = None if self._known else ray.get_runtime_context().current_actor
-        orders: HeartbeatReply | None = await try_call_controller(
-            self._controller, "on_heartbeat", report, actor, group and group.expert_stats()
-        )
-        self._known = orders is not None
-        if group and orders:
-            group.places = orders.host_positions
-            self._profile.apply(orders.profile)
-            if orders.placement is not None and self._report.state == "ready":
-                group.move_experts(orders.placement)
-        return orders
+        actor = None if self._controller_has_handle else ray.get_runtime_context().current_actor
+        experts = group.expert_stats() if group else None
+        reply = await result_or_none(self._controller.on_heartbeat.remote(heartbeat, actor, experts))
+        self._controller_has_handle = reply is not None
+        if group and reply:
+            group.places = reply.host_positions
+            self._profiler.apply(reply.profile)
+            if reply.placement is not None and self._heartbeat.state == "ready":
+                group.move_experts(reply.placement)
+        return reply
 
 
-def _summary(error: Exception) -> str:
+def _summarize_error(error: Exception) -> str:
     """Returns one line for an unforeseen error, whose traceback is in the log."""
     cause: Exception = getattr(error, "cause", error)  # Ray wraps what another rank raised
     return f"{type(cause).__name__}: {first_line(cause)}"

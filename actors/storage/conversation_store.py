@@ -1,27 +1,26 @@
-"""What gateways keep for their clients, responses and sessions, in one SQLite file of bounded size.
+"""Stores the responses and sessions that gateways keep for their clients, in one SQLite file of bounded size.
 
-A record belongs to a family, and families are dropped whole: the least recently used of the owner who has most.
-A family's name is its owner's, a colon and its own.
+Each record belongs to a conversation, which the file's schema calls a family. A conversation's key is its owner's
+name, a colon and its own name. To make room, whole conversations are dropped: the least recently used of the owner
+who has most.
 """
 
-import asyncio
 import contextlib
 import shutil
 import sqlite3
 import time
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from shoal.configs import private_files
 from shoal.configs.errors import DiskFullError, FleetError, StartupError, make_fleet_error
 
+FILE_NAME = "records.sqlite"
 FORMAT_VERSION = 1
 
-_OVERHEAD = 256  # bytes that a record takes beside its name and data
-_TABLES = f"""
+_RECORD_OVERHEAD_BYTES = 256  # bytes that a record takes beside its name and data
+_SCHEMA = f"""
     BEGIN;
     CREATE TABLE families (family TEXT PRIMARY KEY, owner TEXT, size INTEGER, used REAL);
     CREATE INDEX by_use ON families (owner, used);
@@ -32,43 +31,50 @@ _TABLES = f"""
 
 
 class ConversationStore:
+    """The SQLite file, for use by one thread of one process. A method that cannot use the file raises FleetError."""
+
     def __init__(self, folder: Path) -> None:
-        self.path = folder / "records.sqlite"
-        self._thread = ThreadPoolExecutor(1, "records")
+        self.path = folder / FILE_NAME
         self._connection: sqlite3.Connection | None = None
-        self._sizes = Counter[str]()  # by owner
+        self._bytes_by_owner = Counter[str]()
 
-    async def call(self, verb: str, *arguments: object) -> Any:
-        return await asyncio.wrap_future(self._thread.submit(getattr(self, verb), *arguments))
+    def put(self, conversation: str, records: dict[str, bytes], limit: int, exists: bool | None = None) -> bool:
+        """Writes records by name, drops other conversations to stay within `limit` bytes, and returns whether it
+        wrote.
 
-    def put(self, family: str, records: dict[str, bytes], limit: int, exists: bool | None = None) -> bool:
-        """Not unless the family's being there agrees with `exists`; and not if it would be over the limit alone."""
+        It writes nothing if the conversation alone would exceed the limit, or if `exists` is given and is not true of
+        it.
+        """
         with self._transaction() as db:
-            (before,) = db.execute("SELECT size FROM families WHERE family = ?", (family,)).fetchone() or (0,)
-            size = before
+            (old_size,) = db.execute("SELECT size FROM families WHERE family = ?", (conversation,)).fetchone() or (0,)
+            size = old_size
             for name, data in records.items():
-                old = self._read(db, family, name)
-                size += len(data) - len(old) if old is not None else len(data) + len(name) + _OVERHEAD
-            if exists not in (None, bool(before)) or size > limit:
+                old = self._read(db, conversation, name)
+                size += len(data) - len(old) if old is not None else len(data) + len(name) + _RECORD_OVERHEAD_BYTES
+            if exists not in (None, bool(old_size)) or size > limit:
                 return False
-            db.executemany("REPLACE INTO records VALUES (?, ?, ?)", [(family, *pair) for pair in records.items()])
-            db.execute("REPLACE INTO families VALUES (?, ?, ?, ?)", (family, _owner(family), size, time.time()))
-            self._sizes[_owner(family)] += size - before
-            while self._sizes.total() > limit:
-                others = self._sizes - Counter({_owner(family): size})
+            db.executemany("REPLACE INTO records VALUES (?, ?, ?)", [(conversation, *pair) for pair in records.items()])
+            db.execute(
+                "REPLACE INTO families VALUES (?, ?, ?, ?)", (conversation, _owner(conversation), size, time.time())
+            )
+            self._bytes_by_owner[_owner(conversation)] += size - old_size
+            while self._bytes_by_owner.total() > limit:
+                others = self._bytes_by_owner - Counter({_owner(conversation): size})
                 oldest = "SELECT family FROM families WHERE owner = ? AND family != ? ORDER BY used LIMIT 1"
-                self._drop(db, db.execute(oldest, (others.most_common(1)[0][0], family)).fetchone()[0])
+                self._drop(db, db.execute(oldest, (others.most_common(1)[0][0], conversation)).fetchone()[0])
             return True
 
-    def get(self, family: str, name: str) -> bytes | None:
+    def get(self, conversation: str, name: str) -> bytes | None:
+        """Returns a record, or None, and marks its conversation as used."""
         with contextlib.suppress(FleetError), self._transaction() as db:  # a full disk can still be read
-            db.execute("UPDATE families SET used = ? WHERE family = ?", (time.time(), family))
+            db.execute("UPDATE families SET used = ? WHERE family = ?", (time.time(), conversation))
         with self._transaction() as db:
-            return self._read(db, family, name)
+            return self._read(db, conversation, name)
 
-    def drop(self, family: str) -> bool:
+    def drop(self, conversation: str) -> bool:
+        """Deletes a conversation, and returns whether it existed."""
         with self._transaction() as db:
-            return self._drop(db, family)
+            return self._drop(db, conversation)
 
     def check(self) -> None:
         """Raises StartupError if the file that an earlier cluster left is damaged."""
@@ -77,8 +83,8 @@ class ConversationStore:
         remedy = "restore it, or remove it to give up the stored responses and sessions"
         try:
             with self._transaction() as db:
-                (verdict,) = db.execute("PRAGMA quick_check(1)").fetchone()
-                if verdict != "ok":
+                (result,) = db.execute("PRAGMA quick_check(1)").fetchone()
+                if result != "ok":
                     raise sqlite3.DatabaseError("it is damaged")
         except FleetError as error:
             raise StartupError(str(error) if isinstance(error, DiskFullError) else f"{error}; {remedy}") from None
@@ -87,20 +93,21 @@ class ConversationStore:
         """Writes the file again if it was removed while it was open. Returns whether it was."""
         if not self._connection or self.path.exists():
             return False
-        draft = self.path.with_name(f"{self.path.name}-draft")
+        temporary = self.path.with_name(f"{self.path.name}-draft")
         try:
-            private_files.open_file(draft).close()
-            with contextlib.closing(sqlite3.connect(draft)) as copy:
+            private_files.open_file(temporary).close()
+            with contextlib.closing(sqlite3.connect(temporary)) as copy:
                 copy.execute("PRAGMA locking_mode = EXCLUSIVE")
                 self._connection.backup(copy)
             self.close(remove=True)
-            draft.rename(self.path)
+            temporary.rename(self.path)
         except (sqlite3.Error, OSError) as error:
-            private_files.remove_quietly(draft)
-            raise self._explain(error) from None
+            private_files.remove_quietly(temporary)
+            raise self._to_fleet_error(error) from None
         return True
 
     def close(self, remove: bool) -> None:
+        """Closes the file, and with `remove` deletes it. The next call opens it again."""
         if self._connection:
             self._connection.close()
         self._connection = None
@@ -108,15 +115,15 @@ class ConversationStore:
             private_files.remove_quietly(self.path)
             private_files.remove_quietly(self.path.with_name(f"{self.path.name}-wal"))
 
-    def _read(self, db: sqlite3.Connection, family: str, name: str) -> bytes | None:
-        row = db.execute("SELECT data FROM records WHERE family = ? AND name = ?", (family, name)).fetchone()
+    def _read(self, db: sqlite3.Connection, conversation: str, name: str) -> bytes | None:
+        row = db.execute("SELECT data FROM records WHERE family = ? AND name = ?", (conversation, name)).fetchone()
         return bytes(row[0]) if row else None
 
-    def _drop(self, db: sqlite3.Connection, family: str) -> bool:
-        row = db.execute("SELECT size FROM families WHERE family = ?", (family,)).fetchone()
+    def _drop(self, db: sqlite3.Connection, conversation: str) -> bool:
+        row = db.execute("SELECT size FROM families WHERE family = ?", (conversation,)).fetchone()
         for table in ("records", "families"):
-            db.execute(f"DELETE FROM {table} WHERE family = ?", (family,))
-        self._sizes[_owner(family)] -= row[0] if row else 0
+            db.execute(f"DELETE FROM {table} WHERE family = ?", (conversation,))
+        self._bytes_by_owner[_owner(conversation)] -= row[0] if row else 0
         return bool(row)
 
     @contextlib.contextmanager
@@ -126,10 +133,12 @@ class ConversationStore:
                 yield db
         except (sqlite3.Error, OSError) as error:
             self.close(remove=False)  # so that the size is counted anew
-            raise self._explain(error) from None
+            raise self._to_fleet_error(error) from None
 
-    def _explain(self, error: Exception) -> FleetError:
-        """SQLite reports some writes to a full disk only as an I/O error, or as a file that it cannot open."""
+    def _to_fleet_error(self, error: Exception) -> FleetError:
+        """Returns the error to raise. SQLite reports some writes to a full disk only as I/O errors or failures to
+        open.
+        """
         message = f"{self.path} cannot be used: {error}"
         full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
         with contextlib.suppress(OSError):
@@ -139,17 +148,18 @@ class ConversationStore:
     def _open(self) -> sqlite3.Connection:
         if not self.path.exists():
             private_files.open_file(self.path).close()
-        self._connection = db = sqlite3.connect(self.path)
+        db = sqlite3.connect(self.path)
+        self._connection = db
         # Held by one process, its log needs no shared memory, and so works on NFS.
         db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if not version:
-            db.executescript(_TABLES)
+            db.executescript(_SCHEMA)
         elif version != FORMAT_VERSION:
             raise sqlite3.DatabaseError(f"it has format version {version}; this release reads version {FORMAT_VERSION}")
-        self._sizes = Counter(dict(db.execute("SELECT owner, sum(size) FROM families GROUP BY owner")))
+        self._bytes_by_owner = Counter(dict(db.execute("SELECT owner, sum(size) FROM families GROUP BY owner")))
         return db
 
 
-def _owner(family: str) -> str:
-    return family.rpartition(":")[0]
+def _owner(conversation: str) -> str:
+    return conversation.rpartition(":")[0]

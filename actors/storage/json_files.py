@@ -1,6 +1,6 @@
 """The controller's JSON files. Each has a format version, and is replaced whole at every change.
 
-Each also has a copy that lasts as long as the cluster. A restarted controller goes by the copy, so it needs nothing
+Each also has a backup that lasts as long as the cluster. A restarted controller goes by the backup, so it needs nothing
 from a disk that is full or has lost the file.
 """
 
@@ -25,11 +25,13 @@ T = TypeVar("T")
 
 
 class _VersionHeader(msgspec.Struct):
+    """The one field that a file of any format version has."""
+
     version: int
 
 
 class BackupStore(Protocol):
-    """A place for the files' copies, which outlives the controller's process."""
+    """A place for the files' backups, which outlives the controller's process."""
 
     def get(self, key: str, /) -> bytes | None: ...
 
@@ -68,29 +70,29 @@ class StateFolder:
 
 
 class StateFile(Generic[T]):
-    """One file and its copy. `public` gives the form of a value that may be written to the disk."""
+    """One file and its backup. `redact` gives the form of a value that may be written to the disk."""
 
     def __init__(
         self, path: Path, state_folder: StateFolder | None, redact: Callable[[T], T] = lambda value: value
     ) -> None:
         self.path = path
-        self._home = state_folder
-        self._public = redact
-        self._copy: bytes | None = None
-        self._wanted: bytes | None = None  # what the file should hold
-        self._behind = False  # it holds something older
+        self._state_folder = state_folder
+        self._redact = redact
+        self._backup: bytes | None = None
+        self._content: bytes | None = None  # what the file should hold
+        self._is_outdated = False  # it holds something older
         self._stamp: tuple[int, ...] | None = None  # of the file as this process last saw it, if it has
 
     def load(self, kind: type[T], version: int, resume: bool, remedy: str) -> T | None:
-        """Reads the value: with `resume` from the copy, if there is one. `remedy` is for a file that is damaged."""
-        copy = self._home.backups.get(str(self.path)) if self._home and resume else None
-        value = msgspec.json.decode(copy, type=kind) if copy else read_state_file(self.path, kind, version, remedy)
+        """Reads the value: with `resume` from the backup, if there is one. `remedy` is for a file that is damaged."""
+        backup = self._state_folder.backups.get(str(self.path)) if self._state_folder and resume else None
+        value = msgspec.json.decode(backup, type=kind) if backup else read_state_file(self.path, kind, version, remedy)
         if value is not None:
             self._remember(value)
             try:
                 data = self.path.read_bytes()
                 msgspec.json.decode(data.removeprefix(_BYTE_ORDER_MARK), type=kind)
-                self._behind = data != self._wanted
+                self._is_outdated = data != self._content
                 self._stamp = _stamp(self.path)
             except (OSError, msgspec.MsgspecError, UnicodeError):
                 self._stamp = _DAMAGED
@@ -98,59 +100,59 @@ class StateFile(Generic[T]):
 
     def save(self, value: T) -> None:
         """Writes a value before it takes effect. Raises FleetError, and then nothing has changed."""
-        self._write(_encode(self._public(value)))
-        self._behind = True  # in case the copy cannot be made
+        self._write(_encode(self._redact(value)))
+        self._is_outdated = True  # in case the backup cannot be made
         self._remember(value)
-        self._behind = False
+        self._is_outdated = False
 
     def save_best_effort(self, value: T) -> None:
-        """Records a value that holds whether or not the disk takes it. If it does not, `restore` tries again."""
-        if _encode(value) != self._copy:
+        """Records a value that holds whether or not the disk takes it. If it does not, `repair` tries again."""
+        if _encode(value) != self._backup:
             self.save_deferred(value)
             with contextlib.suppress(FleetError):
                 self.repair()
 
     def save_deferred(self, value: T) -> None:
-        """Records a value in the copy, and leaves the file to `restore`."""
-        if _encode(value) != self._copy:
+        """Records a value in the backup, and leaves the file to `repair`."""
+        if _encode(value) != self._backup:
             self._remember(value)
-            self._behind = True
+            self._is_outdated = True
 
     def repair(self) -> None:
         """Writes the file again if it is behind, lost or changed by another hand. Raises FleetError."""
-        if self._wanted and (self._behind or _stamp(self.path) != self._stamp):
-            self._write(self._wanted)
-            self._behind = False
+        if self._content and (self._is_outdated or _stamp(self.path) != self._stamp):
+            self._write(self._content)
+            self._is_outdated = False
 
     def _remember(self, value: T) -> None:
-        copy = _encode(value)
-        if self._home:
-            self._home.backups[str(self.path)] = copy
-        self._copy = copy
-        self._wanted = _encode(self._public(value))
+        backup = _encode(value)
+        if self._state_folder:
+            self._state_folder.backups[str(self.path)] = backup
+        self._backup = backup
+        self._content = _encode(self._redact(value))
 
     def _write(self, data: bytes) -> None:
         lost = self._stamp not in (None, _stamp(self.path))
-        if self._home:
-            self._home.acquire()
+        if self._state_folder:
+            self._state_folder.acquire()
         _replace_file(self.path, data)
         self._stamp = _stamp(self.path)
-        if lost and self._home:
-            self._home.rewritten_files.add(self.path)
+        if lost and self._state_folder:
+            self._state_folder.rewritten_files.add(self.path)
 
 
-def read_state_file(path: Path, kind: type[T], readable: int, remedy: str) -> T | None:
+def read_state_file(path: Path, kind: type[T], expected_version: int, remedy: str) -> T | None:
     """Reads a file at start-up, or gives None if there is none. `remedy` says what to do if it is damaged."""
     try:
         data = path.read_bytes().removeprefix(_BYTE_ORDER_MARK)
         version = msgspec.json.decode(data, type=_VersionHeader).version
-        if version == readable:
+        if version == expected_version:
             return msgspec.json.decode(data, type=kind)
     except FileNotFoundError:
         return None
     except (OSError, msgspec.MsgspecError, UnicodeError) as error:
         raise StartupError(f"cannot read {path} ({error}); restore it, or {remedy}") from None
-    raise StartupError(f"{path} has format version {version}; this release reads version {readable}")
+    raise StartupError(f"{path} has format version {version}; this release reads version {expected_version}")
 
 
 def fsync_files(paths: list[Path]) -> None:
@@ -177,16 +179,16 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 def _replace_file(path: Path, data: bytes) -> None:
-    draft = path.with_suffix(".draft")
+    temporary = path.with_suffix(".draft")
     try:
         with wrap_os_errors(f"cannot write {path}"):
-            with private_files.open_file(draft) as file:
+            with private_files.open_file(temporary) as file:
                 file.write(data)
                 file.flush()
                 os.fsync(file.fileno())
-            draft.replace(path)
+            temporary.replace(path)
     except FleetError:
-        private_files.remove_quietly(draft)
+        private_files.remove_quietly(temporary)
         raise
     with contextlib.suppress(OSError):  # the file has been replaced, so the change stands
         fsync_files([path])

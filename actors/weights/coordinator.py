@@ -1,7 +1,12 @@
-"""Brings all of one model's replicas and gateways to a new version, a pause or a sleep, together.
+"""Brings all of one model's replicas and gateways to a new weight version, a pause or a sleep, together.
 
-A commit has every replica prepare, then saves the version, then has each switch to it. From the save on there is
-no way back: a replica that cannot follow is replaced, and a new controller has the others finish.
+An update has four steps. (1) Each bucket lands in the store on Ray's head while replicas serve, and the controller
+checks it. (2) Nodes that cannot see the store fetch its files from each other. (3) Every rank verifies the changed
+tensors, and one failure drops the update. (4) The controller saves the version, and each replica writes the tensors
+in place between two steps.
+
+From the save on there is no way back: a replica that cannot follow is replaced, and a restarted controller has the
+others finish.
 """
 
 import asyncio
@@ -34,58 +39,72 @@ from shoal.configs.settings import ModelSettings
 from shoal.engine.request import MemoryTag
 from shoal.models.config import ModelConfig
 
-_ABORTS = 4096  # that a gateway can fall behind by
+_MAX_PENDING_ABORTS = 4096  # that a gateway can fall behind by
 _POLL_SECONDS = 0.02
 
 
 class WeightCoordinator:
-    def __init__(self, settings: ModelSettings, keeper: Reconciler, archive: WeightStore, store: StoreLocation) -> None:
-        self.weight_store, self.store_location, self._keeper, self._first = archive, store, keeper, settings
-        self._one_change = asyncio.Lock()
-        self._coming: str | None = None
-        self._clearing: HoldMode = "none"  # for a commit
-        self._keep_kv, self._flushes = False, 0
-        self._aborts: deque[AbortCommand] = deque(maxlen=_ABORTS)
-        self.replicas = LongPollHost(self._regime(()), self.required_replica_ids)
-        self.gateways = LongPollHost(self._gate(), self.gateway_ids)
+    """Runs the two-phase commit of one model's weights, over a long poll each for replicas and gateways."""
+
+    def __init__(
+        self, settings: ModelSettings, reconciler: Reconciler, weight_store: WeightStore, store_location: StoreLocation
+    ) -> None:
+        self.weight_store = weight_store
+        self.store_location = store_location
+        self._reconciler = reconciler
+        self._initial_settings = settings
+        self._change_lock = asyncio.Lock()
+        self._next_manifest: str | None = None
+        self._commit_hold: HoldMode = "none"  # which calls the gateways hold back for a commit
+        self._keep_kv = False
+        self._num_flushes = 0
+        self._aborts: deque[AbortCommand] = deque(maxlen=_MAX_PENDING_ABORTS)
+        self.replicas = LongPollHost[ReplicaTarget, str](self._replica_target(()), self.required_replica_ids)
+        self.gateways = LongPollHost[GatewayTarget, GatewayRequestCounts](self._gateway_target(), self.gateway_ids)
 
     @property
     def settings(self) -> ModelSettings:
-        desire = self._keeper.state.models.get(self._first.name)
-        return desire.settings if desire else self._first
+        target = self._reconciler.state.models.get(self._initial_settings.name)
+        return target.settings if target else self._initial_settings
 
     @property
     def hold(self) -> HoldMode:
+        """Which calls the gateways must keep from the replicas now."""
         saved = self.weight_store.state
-        return "retract" if saved.asleep or saved.paused == "retract" else "all" if saved.paused else self._clearing
+        if saved.asleep or saved.paused == "retract":
+            return "retract"
+        return "all" if saved.paused else self._commit_hold
 
     def serving_heartbeats(self) -> list[Heartbeat]:
         return [
-            m.heartbeat
-            for m in self._keeper.replicas.for_model(short_hash(self._first.name))
-            if m.heartbeat and m.is_serving
+            replica.heartbeat
+            for replica in self._reconciler.replicas.for_model(short_hash(self._initial_settings.name))
+            if replica.heartbeat and replica.is_serving
         ]
 
     def required_replica_ids(self) -> list[str]:
-        """With those that a new controller has not heard from yet, which may be serving."""
-        members = self._keeper.replicas.for_model(short_hash(self._first.name))
+        """Returns the replicas that a change waits for, with those that may be serving but have not reported since a
+        restart.
+        """
+        replicas = self._reconciler.replicas.for_model(short_hash(self._initial_settings.name))
         return [
-            member.replica_id.id
-            for member in members
-            if member.is_serving or (member.has_served and not member.is_stopping)
+            replica.replica_id.id
+            for replica in replicas
+            if replica.is_serving or (replica.has_served and not replica.is_stopping)
         ]
 
     def gateway_ids(self) -> list[str]:
-        return self._keeper.gateway_load.gateway_ids(self._first.name)
+        return self._reconciler.gateway_load.gateway_ids(self._initial_settings.name)
 
     async def load_model_config(self) -> ModelConfig:
-        """From now on the store has the weights, if they can be had."""
+        """Returns the model's config. It first imports the checkpoint into the store, if that can be done."""
         return await self.weight_store.import_checkpoint(
-            self.settings, [report.file_source for report in self.serving_heartbeats() if report.file_source]
+            self.settings, [heartbeat.file_source for heartbeat in self.serving_heartbeats() if heartbeat.file_source]
         )
 
     @contextlib.asynccontextmanager
     async def open_staging(self) -> AsyncIterator[StagedUpdate]:
+        """Yields a place for an update's tensors, and afterwards removes what was not committed."""
         staging = self.weight_store.open_staging(self.settings, await self.load_model_config())
         try:
             yield staging
@@ -98,126 +117,141 @@ class WeightCoordinator:
 
     def prune_subscribers(self) -> None:
         """Forgets the replicas and gateways that have gone."""
-        self.replicas.retain_subscribers(self._keeper.replicas)
+        self.replicas.retain_subscribers(self._reconciler.replicas)
         self.gateways.retain_subscribers(self.gateway_ids())
 
     def publish_replica_target(self) -> ReplicaTarget:
         """Lets the nodes fetch what has been staged, and drop what has been given up."""
-        self.replicas.publish(regime := self._regime(self._in_hand()))
-        return regime
+        target = self._replica_target(self._manifests_in_use())
+        self.replicas.publish(target)
+        return target
 
     async def commit(
         self, staging: StagedUpdate | None, label: str | None, in_flight: InFlight | None
     ) -> WeightVersion:
-        """With no staging, it is a rollback."""
-        async with self._one_change, contextlib.AsyncExitStack() as stack:
-            archive = self.weight_store
-            archive.scan_for_damage()
-            saved = archive.state
+        """Makes the staged tensors the current weights on every replica. With no staging, it rolls back."""
+        async with self._change_lock, contextlib.AsyncExitStack() as stack:
+            weight_store = self.weight_store
+            weight_store.scan_for_damage()
+            saved = weight_store.state
             base = saved.current if staging else saved.previous
             if not (base and (staging or base.manifest)):
                 raise RefusedError("the fleet has no earlier weights to go back to")
-            if not (staging or archive.is_usable(base)):
+            if not (staging or weight_store.is_usable(base)):
                 raise FleetError(f"the store has lost the files of version {base.label}")
-            label = label or (_next_label(saved.current, saved.previous) if staging else base.label)
+            if not label:
+                label = _next_label(saved.current, saved.previous) if staging else base.label
             try:
                 sealed = staging or await stack.enter_async_context(self.open_staging())
-                self._coming = await archive.seal(sealed, archive.tensors(base))
-                if refusals := list(filter(None, await self._tell_replicas())):
+                self._next_manifest = await weight_store.seal(sealed, weight_store.tensors(base))
+                if refusals := list(filter(None, await self._sync_replicas())):
                     raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}")
-                await self._clear_way(in_flight)
+                await self._settle_in_flight_requests(in_flight)
                 previous = (
-                    WeightVersion(archive.state.current.label) if archive.current_damage else archive.state.current
+                    WeightVersion(weight_store.state.current.label)
+                    if weight_store.current_damage
+                    else weight_store.state.current
                 )
-                archive.save(current=WeightVersion(label, self._coming), previous=previous)
-                self._keep_kv = in_flight == "keep" or (not in_flight and archive.state.paused == "in_place")
-                self._coming = None
-                await self._tell_replicas()
+                weight_store.save(current=WeightVersion(label, self._next_manifest), previous=previous)
+                self._keep_kv = in_flight == "keep" or (not in_flight and weight_store.state.paused == "in_place")
+                self._next_manifest = None
+                await self._sync_replicas()
             finally:
-                prepared_in_vain = self._coming is not None
-                self._coming, self._clearing = None, "none"
-                await self._tell_gateways()
+                prepared_in_vain = self._next_manifest is not None
+                self._next_manifest = None
+                self._commit_hold = "none"
+                await self._sync_gateways()
                 if prepared_in_vain:  # so that no replica holds on to its files
-                    await self._tell_replicas()
-            return archive.state.current
+                    await self._sync_replicas()
+            return weight_store.state.current
 
     async def set_version_label(self, label: str, abort: bool) -> None:
-        async with self._one_change:
+        """Relabels the current weights, and with `abort` ends all requests."""
+        async with self._change_lock:
             self.weight_store.save(current=replace(self.weight_store.state.current, label=label))
-            await (self.abort("all") if abort else self._tell_gateways())
-            await self._tell_replicas()
+            await (self.abort("all") if abort else self._sync_gateways())
+            await self._sync_replicas()
 
     async def apply_pause_state(self) -> None:
-        """Has gateways and replicas begin or end a pause, as the archive now has it."""
-        await (self.abort("all") if self.weight_store.state.paused == "abort" else self._tell_gateways())
-        await self._tell_replicas()
+        """Has gateways and replicas begin or end a pause, as the weight store now has it."""
+        await (self.abort("all") if self.weight_store.state.paused == "abort" else self._sync_gateways())
+        await self._sync_replicas()
 
-    async def set_asleep(self, parts: Collection[MemoryTag], asleep: bool) -> None:
-        async with self._one_change:
-            if "weights" in parts and (asleep or "weights" in self.weight_store.state.asleep):
+    async def set_asleep(self, tags: Collection[MemoryTag], asleep: bool) -> None:
+        """Has the replicas release or take again the tagged memory. Weights must be loadable again."""
+        async with self._change_lock:
+            if "weights" in tags and (asleep or "weights" in self.weight_store.state.asleep):
                 await self.load_model_config()
                 if lost := self.weight_store.current_damage:
                     raise FleetError(f"the weights could not be loaded again: {lost}; push whole weights first")
                 if not self.weight_store.state.current.manifest:
                     raise FleetError("the weights could not be loaded again: their checkpoint has been written over")
             before = self.weight_store.state.asleep
-            self.weight_store.save(asleep=before.union(parts) if asleep else before.difference(parts))
-            await self._tell_gateways()
-            await self._tell_replicas()
+            self.weight_store.save(asleep=before.union(tags) if asleep else before.difference(tags))
+            await self._sync_gateways()
+            await self._sync_replicas()
 
     async def flush_cache(self) -> None:
-        self._flushes += 1
-        await self._tell_replicas()
+        self._num_flushes += 1
+        await self._sync_replicas()
 
-    async def abort(self, which: Literal["all", "begun", "named"], rid: str = "") -> None:
-        self._aborts.append(AbortCommand(secrets.randbits(62), which, rid))
-        order = self._aborts[-1]
-        await self._tell_gateways()
+    async def abort(self, scope: Literal["all", "begun", "named"], rid: str = "") -> None:
+        """Returns once every gateway has aborted the requests in the scope."""
+        self._aborts.append(AbortCommand(secrets.randbits(62), scope, rid))
+        command = self._aborts[-1]
+        await self._sync_gateways()
         with contextlib.suppress(ValueError):
-            self._aborts.remove(order)
+            self._aborts.remove(command)
 
     async def count_requests(self) -> GatewayRequestCounts:
-        return await self._tell_gateways()
+        return await self._sync_gateways()
 
-    async def _clear_way(self, in_flight: InFlight | None) -> None:
+    async def _settle_in_flight_requests(self, in_flight: InFlight | None) -> None:
+        """Aborts the running requests before a commit, or lets them finish, as `in_flight` says."""
         if in_flight == "abort":
-            self._clearing = "all"
+            self._commit_hold = "all"
             await self.abort("begun")
         elif in_flight == "finish":
-            self._clearing = "new"
-            while self.hold == "new" and (await self._tell_gateways()).num_started:  # in a pause none would finish
+            self._commit_hold = "new"
+            while self.hold == "new" and (await self._sync_gateways()).num_started:  # in a pause none would finish
                 await asyncio.sleep(_POLL_SECONDS)
 
-    async def _tell_replicas(self) -> list[str | None]:
-        return await self.replicas.publish_and_wait(self._regime(self._in_hand()))
+    async def _sync_replicas(self) -> list[str | None]:
+        """Waits until every replica has applied the current target. Returns each one's refusal, or None."""
+        return await self.replicas.publish_and_wait(self._replica_target(self._manifests_in_use()))
 
-    async def _tell_gateways(self) -> GatewayRequestCounts:
+    async def _sync_gateways(self) -> GatewayRequestCounts:
+        """Waits until every gateway has applied the current target, and returns their summed request counts."""
         self.gateways.retain_subscribers(self.gateway_ids())
-        return GatewayRequestCounts(
-            *map(sum, zip((0, 0), *await self.gateways.publish_and_wait(self._gate()), strict=True))
-        )
+        answers = await self.gateways.publish_and_wait(self._gateway_target())
+        num_started = sum(answer.num_started for answer in answers if answer)
+        num_waiting = sum(answer.num_waiting for answer in answers if answer)
+        return GatewayRequestCounts(num_started, num_waiting)
 
-    def _in_hand(self) -> list[str | None]:
-        """A replica that is starting may be reading a version that is no longer the current or the previous."""
-        regimes = self.replicas.retain_subscribers(self._keeper.replicas)
-        return [manifest for regime in regimes for manifest in (regime.engine_state.manifest, regime.next_manifest)]
+    def _manifests_in_use(self) -> list[str | None]:
+        """Returns the manifests that replicas were last sent. One that is starting may still read an old version."""
+        targets = self.replicas.retain_subscribers(self._reconciler.replicas)
+        return [manifest for target in targets for manifest in (target.engine_state.manifest, target.next_manifest)]
 
-    def _regime(self, in_use: Iterable[str | None]) -> ReplicaTarget:
-        archive, saved = self.weight_store, self.weight_store.state
-        current, frozen = saved.current, saved.paused == "in_place"
+    def _replica_target(self, in_use: Iterable[str | None]) -> ReplicaTarget:
+        weight_store = self.weight_store
+        saved = self.weight_store.state
+        current = saved.current
+        frozen = saved.paused == "in_place"
         return ReplicaTarget(
-            EngineState(current.label, current.manifest, self._keep_kv, frozen, saved.asleep, self._flushes),
+            EngineState(current.label, current.manifest, self._keep_kv, frozen, saved.asleep, self._num_flushes),
             self.store_location,
-            self._coming,
-            archive.metadata_files(),
-            archive.staged_files(),
-            {node: address for report in self.serving_heartbeats() for node, address in report.file_caches},
-            archive.files_to_keep(in_use),
-            archive.prune_horizon(),
+            self._next_manifest,
+            weight_store.metadata_files(),
+            weight_store.staged_files(),
+            {node: address for heartbeat in self.serving_heartbeats() for node, address in heartbeat.file_caches},
+            weight_store.files_to_keep(in_use),
+            weight_store.prune_horizon(),
         )
 
-    def _gate(self) -> GatewayTarget:
-        saved, hold = self.weight_store.state, self.hold
+    def _gateway_target(self) -> GatewayTarget:
+        saved = self.weight_store.state
+        hold = self.hold
         return GatewayTarget(
             saved.current.label,
             self.store_location,
@@ -230,5 +264,5 @@ class WeightCoordinator:
 
 
 def _next_label(*kept: WeightVersion | None) -> str:
-    """After a rollback too, it is not the label of other weights that the fleet has."""
+    """Returns the next numeric label. Even after a rollback, it is not that of weights which the fleet has."""
     return str(1 + max((int(v.label) for v in kept if v and v.label.isascii() and v.label.isdigit()), default=0))

@@ -1,4 +1,4 @@
-"""Looking at the weights that a model serves. They are read from the store, which each rank checks as it loads."""
+"""Inspects the weights that a model serves. They are read from the store, which each rank checks as it loads."""
 
 import hashlib
 import math
@@ -20,59 +20,67 @@ MAX_PEEK_ELEMENTS = 2**22  # numbers
 
 
 class WeightInspector:
-    def __init__(self, conductor: WeightCoordinator) -> None:
-        self._conductor, self._archive = conductor, conductor.weight_store
+    """Answers /get_weights_by_name and /weights_checker for one model."""
+
+    def __init__(self, coordinator: WeightCoordinator) -> None:
+        self._coordinator = coordinator
+        self._weight_store = coordinator.weight_store
         self._snapshot: dict[str, str] | None = None
-        self._reset: TensorHeaders = {}
+        self._tensors_at_reset: TensorHeaders = {}
 
     async def peek(self, name: str, rows: int) -> Any:
-        """The first of a tensor's rows."""
-        target, tensors = (
-            list_weight_targets(await self._conductor.load_model_config()).get(name),
-            await self._tensors(),
-        )
+        """Returns the first rows of a tensor, as nested lists of floats."""
+        target = list_weight_targets(await self._coordinator.load_model_config()).get(name)
+        tensors = await self._tensors()
         if not target:
             raise RefusedError(f"the model has no tensor {quote_for_error(name)}")
         if (count := min(rows, target.shape[0]) * math.prod(target.shape[1:])) > MAX_PEEK_ELEMENTS:
             raise RefusedError(f"that would be more than {MAX_PEEK_ELEMENTS} numbers; lower truncate_size")
 
         def read() -> Any:
-            files, numbers = MappedFiles(), np.empty(0, np.float32)
+            files = MappedFiles()
+            numbers = np.empty(0, np.float32)
             for header in map(tensors.__getitem__, target.parts):
                 numbers = np.append(numbers, leading_floats(files, header, count - len(numbers)))
             return numbers.reshape(-1, *target.shape[1:]).tolist()
 
-        return await self._archive.run_in_thread(read)
+        return await self._weight_store.run_in_thread(read)
 
     async def check(self, action: str) -> dict[str, Any]:
-        """After `reset_tensors` the weights stay as they are, but `compare` wants each of them sent again."""
+        """Carries out a checker action. `reset_tensors` keeps the weights, but `compare` then wants each sent again."""
         tensors = await self._tensors()
         if action == "reset_tensors":
-            self._reset = tensors
+            self._tensors_at_reset = tensors
             return {"message": "Each tensor must now be sent again."}
-        sums = await self._archive.run_in_thread(_sum_values, tensors)
+        checksums = await self._weight_store.run_in_thread(_compute_checksums, tensors)
         if action == "checksum":
-            whole = hashlib.sha256(repr(sorted(sums.items())).encode()).hexdigest()
-            return {"message": "Success.", "ranks": [{"checksums": sums}], "per_engine_checksum": whole}
+            whole = hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()
+            return {"message": "Success.", "ranks": [{"checksums": checksums}], "per_engine_checksum": whole}
         if action == "snapshot":
-            self._snapshot, self._reset = sums, {}
+            self._snapshot = checksums
+            self._tensors_at_reset = {}
         elif self._snapshot is None:
             raise RefusedError("there is no snapshot to compare with")
-        elif unsent := [name for name, header in self._reset.items() if tensors[name] == header]:
+        elif unsent := [name for name, header in self._tensors_at_reset.items() if tensors[name] == header]:
             raise RefusedError(f"{len(unsent)} tensors have not been sent since the reset, such as {min(unsent)}")
-        elif changed := [name for name in sums if sums[name] != self._snapshot[name]]:
+        elif changed := [name for name in checksums if checksums[name] != self._snapshot[name]]:
             raise RefusedError(f"{len(changed)} tensors differ from the snapshot, such as {min(changed)}")
         return {"message": "Success."}
 
     async def _tensors(self) -> TensorHeaders:
-        card = await self._conductor.load_model_config()
-        if not (tensors := self._archive.tensors(self._archive.state.current)):
-            cause = self._archive.current_damage or "their checkpoint has been written over"
+        model_config = await self._coordinator.load_model_config()
+        if not (tensors := self._weight_store.tensors(self._weight_store.state.current)):
+            cause = self._weight_store.current_damage or "their checkpoint has been written over"
             raise FleetError(f"the weights cannot be read: {cause}")
-        return await self._archive.run_in_thread(merge_quantized_headers, card.quantization_config, tensors)
+        return await self._weight_store.run_in_thread(
+            merge_quantized_headers, model_config.quantization_config, tensors
+        )
 
 
-def _sum_values(tensors: TensorHeaders) -> dict[str, str]:
-    """Whatever type they are stored in."""
+def _compute_checksums(tensors: TensorHeaders) -> dict[str, str]:
+    """Returns a checksum of each tensor's values as float32, whatever type they are stored in."""
     files = MappedFiles()
-    return {name: compute_checksum(leading_floats(files, h, h.numel).view(np.uint32)) for name, h in tensors.items()}
+    return {
+        name: compute_checksum(leading_floats(files, header, header.numel).view(np.uint32))
+        for name, header in tensors.items()
+    }

@@ -1,15 +1,14 @@
-"""A trainer's calls to one model: takes its buckets into the store, and has each update committed or dropped."""
+"""Carries out a trainer's calls to one model: takes its buckets into the store, and commits or drops each update."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
 
-from shoal.actors.protocol.control import HEARTBEAT_SECONDS
+from shoal.actors.protocol.control import HEARTBEAT_SECONDS, TrainerReply
 from shoal.actors.storage.files import UploadedFile
 from shoal.actors.weights.coordinator import WeightCoordinator
-from shoal.actors.weights.groups import TrainerGroups
+from shoal.actors.weights.groups import GroupEnd, TrainerGroups
 from shoal.actors.weights.staging import StagedUpdate, staging_budget_bytes
 from shoal.actors.weights.updates import PendingWeightUpdate, WeightUpdateTracker
 from shoal.api.errors import quote_for_error
@@ -28,146 +27,157 @@ from shoal.models.config import resolve_dtype
 
 _DELIVERY_SECONDS = 120
 
-TransactionReply = dict[str, Any]
-
 
 class WeightTransactions:
-    """A call that is refused raises RefusedError, and one that fails FleetError."""
+    """The trainer's calls that `ControllerClient` lists. A refusal is a RefusedError, and a failure a FleetError."""
 
     def __init__(self, coordinator: WeightCoordinator, emit_event: Callable[[str], None]) -> None:
-        self._conductor, self._archive, self._say = coordinator, coordinator.weight_store, emit_event
+        self._coordinator = coordinator
+        self._weight_store = coordinator.weight_store
+        self._emit_event = emit_event
         self._updates = WeightUpdateTracker(
-            bool(self._archive.state.paused), self._archive.state.staging, self._dropped
+            bool(self._weight_store.state.paused), self._weight_store.state.staging, self._on_dropped
         )
-        self._groups = TrainerGroups(self._group_gone)
+        self._groups = TrainerGroups(self._on_group_closed)
         self._deliveries: dict[str, asyncio.Future[UploadedFile | ShoalError]] = {}
-        self._switching = asyncio.Lock()
-        self._last_call_time, self._busy = time.monotonic(), 0
+        self._pause_lock = asyncio.Lock()
+        self._last_call_time = time.monotonic()
+        self._num_active_calls = 0
         self._tasks = BackgroundTasks()
 
     @contextlib.contextmanager
     def renewing_lease(self) -> Iterator[None]:
-        """Around each call of a trainer's, which renews its lease."""
-        self._busy += 1
+        """Wraps each call of a trainer. Its lease cannot expire during the call, and starts anew after it."""
+        self._num_active_calls += 1
         try:
             yield
         finally:
-            self._last_call_time, self._busy = time.monotonic(), self._busy - 1
-            self._remember()
+            self._last_call_time = time.monotonic()
+            self._num_active_calls = self._num_active_calls - 1
+            self._save_unfinished_label()
 
     def close(self) -> None:
         """Ends the trainers' groups."""
         for name in self._groups.names():
-            self._groups.close(name, "was destroyed")
+            self._groups.close(name, GroupEnd.DESTROYED)
 
     def check_lease(self, now: float) -> None:
-        seconds = self._conductor.settings.pause_timeout
-        if not self._busy and now - self._last_call_time > seconds:
+        """Drops the open update and ends the pause if the trainer has been silent for --pause-timeout."""
+        seconds = self._coordinator.settings.pause_timeout
+        if not self._num_active_calls and now - self._last_call_time > seconds:
             self._abandon(f"its trainer was silent for {seconds:g} s")
 
     # The calls
 
-    async def begin(self, body: BeginUpdateBody) -> TransactionReply:
-        card = await self._conductor.load_model_config()
+    async def begin(self, body: BeginUpdateBody) -> TrainerReply:
+        model_config = await self._coordinator.load_model_config()
         return {
             "message": "The update has begun.",
             "transaction": self._updates.begin(body, body.exclusive).id,
-            "base": self._archive.state.current.manifest,
-            "dtype": resolve_dtype(self._conductor.settings, card),
-            "tied": card.spec.has_tied_embeddings,
+            "base": self._weight_store.state.current.manifest,
+            "dtype": resolve_dtype(self._coordinator.settings, model_config),
+            "tied": model_config.spec.has_tied_embeddings,
             "groups": self._groups.names(),
         }
 
-    async def end(self, terms: UpdateOptions) -> TransactionReply:
-        return await self._close(self._updates.end(terms))
+    async def end(self, options: UpdateOptions) -> TrainerReply:
+        return await self._commit_update(self._updates.end(options))
 
-    async def cancel(self, terms: UpdateOptions) -> TransactionReply:
-        if not terms.transaction:
+    async def cancel(self, options: UpdateOptions) -> TrainerReply:
+        if not options.transaction:
             raise RefusedError("give the transaction, as /begin_weight_update gave it")
-        self._updates.drop(update := self._updates.end(terms), "it was cancelled")
+        update = self._updates.end(options)
+        self._updates.drop(update, "it was cancelled")
         self._updates.finish(update)
         return {"message": "Nothing of the update is left."}
 
-    async def begin_upload(self, terms: UpdateOptions, gateway: str, ticket: str) -> TransactionReply:
-        """From the moment that the gateway begins to take the bucket, so that no commit overtakes it."""
+    async def begin_upload(self, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
+        """Waits for a bucket that a gateway has begun to receive, and stages it. No commit overtakes it meanwhile."""
         delivery = self._deliveries.setdefault(ticket, asyncio.Future())
-        async with self._bucket(terms, None) as (update, answer):
+        async with self._receiving_bucket(options, None) as (update, reply):
             try:
                 while not (await asyncio.wait([delivery], timeout=HEARTBEAT_SECONDS))[0]:
-                    if gateway not in self._conductor.gateway_ids():
+                    if gateway_id not in self._coordinator.gateway_ids():
                         raise FleetError("the gateway that was taking a bucket was lost")
             finally:
                 self._deliveries.pop(ticket, None)
-            if isinstance(upload := delivery.result(), ShoalError):
+            upload = delivery.result()
+            if isinstance(upload, ShoalError):
                 raise upload
-            await self._archive.add_upload(await self._staging(update), upload, "the body")
-        return answer
+            await self._weight_store.add_upload(await self._staging(update), upload, "the body")
+        return reply
 
     async def finish_upload(self, ticket: str, upload: UploadedFile | ShoalError) -> None:
-        """The bucket, or the reason why there is none."""
+        """Hands `begin_upload` its bucket, or the reason why there is none."""
         if ticket not in self._deliveries:  # the call that takes it comes in a moment, or has given up
             asyncio.get_running_loop().call_later(_DELIVERY_SECONDS, self._deliveries.pop, ticket, None)
         self._deliveries.setdefault(ticket, asyncio.Future()).set_result(upload)
 
-    async def reject_bucket(self, terms: UpdateOptions, reason: str) -> None:
-        """For a bucket whose call could not be understood. Its update must not commit without it."""
-        self._updates.drop(self._updates.assign_bucket(terms, None), reason)
+    async def reject_bucket(self, options: UpdateOptions, reason: str) -> None:
+        """Drops the update of a bucket whose call could not be understood, so that it cannot commit without it."""
+        self._updates.drop(self._updates.assign_bucket(options, None), reason)
 
-    async def broadcast(self, body: UpdateFromDistributedBody) -> TransactionReply:
-        async with self._bucket(body, body.group_name) as (update, answer):
-            budget = staging_budget_bytes(await self._conductor.load_model_config())
-            async with self._groups.receive(body, self._conductor.store_location, budget) as upload:
-                await self._archive.add_upload(await self._staging(update), upload, "the broadcast")
-        return answer
+    async def broadcast(self, body: UpdateFromDistributedBody) -> TrainerReply:
+        async with self._receiving_bucket(body, body.group_name) as (update, reply):
+            budget = staging_budget_bytes(await self._coordinator.load_model_config())
+            async with self._groups.receive(body, self._coordinator.store_location, budget) as upload:
+                await self._weight_store.add_upload(await self._staging(update), upload, "the broadcast")
+        return reply
 
-    async def update_from_disk(self, body: UpdateFromDiskBody, allowed: tuple[str, ...]) -> TransactionReply:
-        conductor = self._conductor
-        async with conductor.open_staging() as staging:
-            await self._archive.add_folder(
-                staging, await conductor.load_model_config(), body.model_path, allowed, conductor.publish_replica_target
+    async def update_from_disk(self, body: UpdateFromDiskBody, allowed_folders: tuple[str, ...]) -> TrainerReply:
+        coordinator = self._coordinator
+        async with coordinator.open_staging() as staging:
+            await self._weight_store.add_folder(
+                staging,
+                await coordinator.load_model_config(),
+                body.model_path,
+                allowed_folders,
+                coordinator.publish_replica_target,
             )
             return await self._commit(staging, body.weight_version, body.in_flight)
 
-    async def roll_back(self, terms: UpdateOptions) -> TransactionReply:
-        return await self._commit(None, terms.weight_version, terms.in_flight)
+    async def roll_back(self, options: UpdateOptions) -> TrainerReply:
+        return await self._commit(None, options.weight_version, options.in_flight)
 
-    async def open_group(self, body: InitUpdateGroupBody) -> TransactionReply:
+    async def open_group(self, body: InitUpdateGroupBody) -> TrainerReply:
         await asyncio.gather(
-            self._groups.open(body, self._conductor.serving_heartbeats()), self._conductor.load_model_config()
+            self._groups.open(body, self._coordinator.serving_heartbeats()), self._coordinator.load_model_config()
         )
         self._updates.on_group_created()
         return {"message": "The fleet has joined the group."}
 
-    async def close_group(self, name: str) -> TransactionReply:
-        if not self._groups.close(name, "was destroyed"):
+    async def close_group(self, name: str) -> TrainerReply:
+        if not self._groups.close(name, GroupEnd.DESTROYED):
             raise RefusedError(f"there is no group {quote_for_error(name)}")
         return {"message": "The fleet has left the group."}
 
-    async def pause(self, mode: PauseMode) -> TransactionReply:
-        async with self._switching:
-            self._archive.save(paused=mode)
+    async def pause(self, mode: PauseMode) -> TrainerReply:
+        async with self._pause_lock:
+            self._weight_store.save(paused=mode)
             self._updates.pause()
-            await self._conductor.apply_pause_state()
+            await self._coordinator.apply_pause_state()
         return {"message": "Generation is paused."}
 
-    async def resume(self) -> TransactionReply:
-        async with self._switching:
+    async def resume(self) -> TrainerReply:
+        async with self._pause_lock:
             if update := self._updates.awaiting_resume():
-                return await self._proceed_with(update)
-            self._archive.save(paused=None)
+                return await self._resume_with_update(update)
+            self._weight_store.save(paused=None)
             self._updates.resume()
-            await self._conductor.apply_pause_state()
-            waiting = self._updates.current and self._updates.current.num_buckets
-            return {"message": "Generation goes on." + " An update waits for /end_weight_update." * bool(waiting)}
+            await self._coordinator.apply_pause_state()
+            message = "Generation goes on."
+            if self._updates.current and self._updates.current.num_buckets:
+                message += " An update waits for /end_weight_update."
+            return {"message": message}
 
-    async def _proceed_with(self, update: PendingWeightUpdate) -> TransactionReply:
+    async def _resume_with_update(self, update: PendingWeightUpdate) -> TrainerReply:
         """Ends the pause with its update's outcome. Only a commit that the fleet itself fails leaves it paused."""
-        sound = not update.drop_reason
+        was_intact = not update.drop_reason
         self._updates.resume()
         try:
-            return await self._close(update)
+            return await self._commit_update(update)
         except FleetError as error:
-            if sound and self._archive.state.paused:
+            if was_intact and self._weight_store.state.paused:
                 self._updates.undo_resume(update, error)
             raise
         finally:
@@ -176,26 +186,29 @@ class WeightTransactions:
     # An update's life
 
     @contextlib.asynccontextmanager
-    async def _bucket(
-        self, terms: UpdateOptions, group: str | None
-    ) -> AsyncIterator[tuple[PendingWeightUpdate, TransactionReply]]:
-        """The answer is complete once the block has ended."""
-        update, answer = self._updates.assign_bucket(terms, group), {"message": "The tensors are staged."}
-        alone = update is not self._updates.current
+    async def _receiving_bucket(
+        self, options: UpdateOptions, group: str | None
+    ) -> AsyncIterator[tuple[PendingWeightUpdate, TrainerReply]]:
+        """Yields a bucket's update and reply. An error drops the update, and a bucket outside any update commits at
+        once.
+        """
+        update = self._updates.assign_bucket(options, group)
+        reply = {"message": "The tensors are staged."}
+        commits_alone = update is not self._updates.current
         update.num_arriving_buckets += 1
         try:
-            self._remember()
-            yield update, answer
+            self._save_unfinished_label()
+            yield update, reply
         except Exception as error:
             self._updates.drop(update, str(error), type(error) if isinstance(error, FleetError) else RefusedError)
             raise
         finally:
             update.num_arriving_buckets -= 1
-            self._tidy(update)
-        if alone:
-            answer |= await self._close(update)
+            self._release_if_dropped(update)
+        if commits_alone:
+            reply |= await self._commit_update(update)
         else:
-            self._conductor.publish_replica_target()
+            self._coordinator.publish_replica_target()
 
     async def _staging(self, update: PendingWeightUpdate) -> StagedUpdate:
         async with update.lock:
@@ -204,20 +217,20 @@ class WeightTransactions:
             except ShoalError as error:
                 raise type(error)(f"{error}; to start anew, call /begin_weight_update") from None
             update.staging = update.staging or await update.exit_stack.enter_async_context(
-                self._conductor.open_staging()
+                self._coordinator.open_staging()
             )
             return update.staging
 
-    async def _close(self, update: PendingWeightUpdate) -> TransactionReply:
+    async def _commit_update(self, update: PendingWeightUpdate) -> TrainerReply:
+        """Waits for an update's last buckets and commits it, or raises the reason why it was dropped."""
         if update.is_committing:
             raise RefusedError("another call is committing the update")
         update.is_committing = True
         try:
             while update.num_arriving_buckets:
                 await asyncio.sleep(0.005)
-            await asyncio.gather(
-                *map(self._groups.close_if_dead, update.groups if update is self._updates.current else ())
-            )
+            if update is self._updates.current:
+                await asyncio.gather(*map(self._groups.close_if_dead, update.groups))
             self._updates.finish(update)
             update.raise_if_dropped()
             if not update.staging:
@@ -228,45 +241,46 @@ class WeightTransactions:
 
     async def _commit(
         self, staging: StagedUpdate | None, label: str | None, in_flight: InFlight | None
-    ) -> TransactionReply:
-        version = await self._conductor.commit(staging, label, in_flight)
+    ) -> TrainerReply:
+        version = await self._coordinator.commit(staging, label, in_flight)
         self._updates.on_committed()
-        self._say(f"the weights are now version {version.label}")
+        self._emit_event(f"the weights are now version {version.label}")
         message = f"The fleet serves version {version.label}."
         return {"message": message, "weight_version": version.label, "base": version.manifest}
 
-    def _remember(self) -> None:
-        self._archive.save_best_effort(staging=self._updates.unfinished_label)
+    def _save_unfinished_label(self) -> None:
+        self._weight_store.save_best_effort(staging=self._updates.unfinished_label)
 
-    def _dropped(self, update: PendingWeightUpdate) -> None:
+    def _on_dropped(self, update: PendingWeightUpdate) -> None:
         if update.staging:
-            self._say(f"an update was dropped: {update.drop_reason}")
-        self._tidy(update)
+            self._emit_event(f"an update was dropped: {update.drop_reason}")
+        self._release_if_dropped(update)
 
-    def _tidy(self, update: PendingWeightUpdate) -> None:
+    def _release_if_dropped(self, update: PendingWeightUpdate) -> None:
         if update.drop_reason and not update.num_arriving_buckets:
             self._tasks.start(update.exit_stack.aclose())
 
-    def _abandon(self, why: str) -> None:
-        """The trainer is taken for dead."""
+    def _abandon(self, reason: str) -> None:
+        """Gives the trainer up for dead: ends its pause and drops its update."""
         if self._updates.paused:
-            self._say(f"the pause has ended: {why}")
+            self._emit_event(f"the pause has ended: {reason}")
             self._tasks.start(self._end_pause())
-        self._updates.expire(why)
+        self._updates.expire(reason)
 
     async def _end_pause(self) -> None:
-        async with self._switching:
+        async with self._pause_lock:
             await self._resume_unless_paused()
 
     async def _resume_unless_paused(self) -> None:
-        """Generation goes on whether or not the disk takes the news."""
+        """Resumes generation unless a pause is wanted, whether or not the disk can save that."""
         if not self._updates.paused:
-            self._archive.save_best_effort(paused=None, staging=self._updates.unfinished_label)
-            await self._conductor.apply_pause_state()
+            self._weight_store.save_best_effort(paused=None, staging=self._updates.unfinished_label)
+            await self._coordinator.apply_pause_state()
 
-    def _group_gone(self, name: str, why: str) -> None:
-        if (update := self._updates.current) and name in update.groups:
-            if why == "was lost":
-                self._abandon(f"its group {quote_for_error(name)} {why}")
+    def _on_group_closed(self, name: str, reason: GroupEnd) -> None:
+        update = self._updates.current
+        if update and name in update.groups:
+            if reason is GroupEnd.LOST:
+                self._abandon(f"its group {quote_for_error(name)} {reason}")
             else:
-                self._updates.drop(update, f"its group {quote_for_error(name)} {why}")
+                self._updates.drop(update, f"its group {quote_for_error(name)} {reason}")

@@ -16,24 +16,28 @@ DIGESTS_FILE = "digests.json"
 FORMAT_VERSION = 1
 SETTLED_SECONDS = 2.0  # a file that is younger could be written again with no change to its times
 
-_REMEMBERED = 4096  # files
-_READERS = 8
+_MAX_CACHED_FILES = 4096  # files
+_NUM_READER_THREADS = 8
 
 
 @dataclass(frozen=True)
 class _FileDigest:
+    """A file's hash, with the stamp that the file had when it was read."""
+
     stamp: tuple[int, int, int]  # size, mtime and ctime. A copy can be given the first two, but not the last
     sha256: str
 
 
 @dataclass(frozen=True)
 class _FileDigestCache:
+    """The content of `digests.json`."""
+
     version: int = FORMAT_VERSION
     files: dict[str, _FileDigest] = field(default_factory=dict)  # by real path, the most recently used last
 
 
 class CheckpointFingerprints:
-    """Reads a file only once for as long as it stays unchanged. Its own file is only a cache."""
+    """Hashes checkpoints. It reads a file again only if that changes, and none in the hub's cache."""
 
     def __init__(self, state_folder: Path) -> None:
         self._file = StateFile[_FileDigestCache](state_folder / DIGESTS_FILE, None)
@@ -46,11 +50,11 @@ class CheckpointFingerprints:
     def compute(self, checkpoint: Path) -> str:
         """Returns a hash of the checkpoint's weights. It blocks, and raises StartupError if a file is unreadable."""
         try:
-            with ThreadPoolExecutor(_READERS) as readers:
+            with ThreadPoolExecutor(_NUM_READER_THREADS) as readers:
                 digests = sorted(readers.map(self._digest, weight_files(checkpoint)))
         except OSError as error:
             raise StartupError(f"cannot read {error.filename or checkpoint}: {error.strerror}") from None
-        self._file.save_best_effort(_FileDigestCache(files=dict(list(self._known.items())[-_REMEMBERED:])))
+        self._file.save_best_effort(_FileDigestCache(files=dict(list(self._known.items())[-_MAX_CACHED_FILES:])))
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def _digest(self, path: Path) -> str:

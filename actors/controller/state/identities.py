@@ -40,6 +40,8 @@ _UNKNOWN = ModelIdentity("", "", None, None)
 
 @dataclass(frozen=True)
 class _IdentityListing:
+    """The content of `models.json`, which is made at the first start in a folder that has none."""
+
     version: int = FORMAT_VERSION
     models: dict[str, ModelIdentity] = field(default_factory=dict)  # by key
 
@@ -55,11 +57,13 @@ class StateAssignment:
 
 
 class ModelIdentityIndex:
-    def __init__(self, home: StateFolder, durable: bool, resume: bool) -> None:
+    """Assigns each model its folder key. A removed model's trained state is kept until it is served again."""
+
+    def __init__(self, state_folder: StateFolder, durable: bool, resume: bool) -> None:
         """State that is not `durable` ends with the cluster, so there a checkpoint's place stands for its content."""
-        self._folder = home.path
-        self._fingerprints = CheckpointFingerprints(home.path) if durable else None
-        self.file = StateFile[_IdentityListing](home.path / IDENTITIES_FILE, home)
+        self._folder = state_folder.path
+        self._fingerprints = CheckpointFingerprints(state_folder.path) if durable else None
+        self.file = StateFile[_IdentityListing](state_folder.path / IDENTITIES_FILE, state_folder)
         remedy = "remove it, and start with the models, names and revisions of the last start"
         self._listing = self.file.load(_IdentityListing, FORMAT_VERSION, resume, remedy) or _IdentityListing()
 
@@ -72,45 +76,51 @@ class ModelIdentityIndex:
             model.name: state.folder_key_of(model.name) for model in models if running and model.name in state.models
         }
         new = {model.name: self._identify(model) for model in models if model.name not in staying}
-        known = self._known(state, new.values())
+        known = self._known_identities(state, new.values())
         saved = {key: identity for key, identity in known.items() if key not in staying.values()}
-        trained = {key: what for key in saved if (what := self._trained(key))}
+        trained = {key: what for key in saved if (what := self._describe_trained_state(key))}
 
         chosen = self._read_choices(saved, new)
         free = {key: identity for key, identity in saved.items() if key not in chosen.values()}
         if running:  # untrained state may still be in use, and has nothing that another model needs
             same = {(identity.name, identity.content) for identity in new.values()}
-            free = {key: own for key, own in free.items() if key in trained or (own.name, own.content) in same}
+            free = {
+                key: identity
+                for key, identity in free.items()
+                if key in trained or (identity.name, identity.content) in same
+            }
         matches = match_saved_state(
             [identity for name, identity in new.items() if name not in chosen],
             free,
             trained,
-            functools.cache(self._holds),
+            functools.cache(self._stores_checkpoint),
         )
         for key, names in matches.ambiguous.items():
             cause = f"and its match with {' or '.join(map(repr, names))} is not the only one"
-            raise StartupError(self._dilemma(key, saved[key], trained[key], cause))
+            raise StartupError(self._conflict_message(key, saved[key], trained[key], cause))
         found = chosen | matches.keys
         left = {key: identity for key, identity in saved.items() if key not in found.values()}
         last_served = {state.folder_key_of(name) for name in state.models}
         for key in left.keys() & trained.keys():
             if not running and (key in last_served or not left[key].retired):
-                raise StartupError(self._dilemma(key, left[key], trained[key], "and no model here has that checkpoint"))
+                raise StartupError(
+                    self._conflict_message(key, left[key], trained[key], "and no model here has that checkpoint")
+                )
 
         keys = staying | {name: found.get(name) or secrets.token_hex(4) for name in new}
-        kept = {key: replace(own, retired=True) for key, own in left.items() if running or key in trained}
+        kept = {key: replace(identity, retired=True) for key, identity in left.items() if running or key in trained}
         identities = kept | {key: new.get(name) or known[key] for name, key in keys.items()}
-        notices = [
+        events = [
             f"{name}: goes on with {trained[key]}, saved for {_describe(saved[key])}"
             for name, key in found.items()
             if key in trained and replace(saved[key], retired=False) != new[name]
         ]
-        notices += [
-            f"warning: {trained[key]} of {own.name!r}, which is out of the config, stay in {self._places(key)}"
-            for key, own in kept.items()
+        events += [
+            f"warning: {trained[key]} of {identity.name!r}, which is out of the config, stay in {self._folders(key)}"
+            for key, identity in kept.items()
             if key in trained and not (running and left[key].retired)
         ]
-        return StateAssignment(keys, identities, [key for key in left if key not in kept], notices)
+        return StateAssignment(keys, identities, [key for key in left if key not in kept], events)
 
     def save(self, assignment: StateAssignment) -> None:
         """Raises FleetError, and then nothing has changed."""
@@ -138,9 +148,9 @@ class ModelIdentityIndex:
             content = self._fingerprints.compute(locate_model(model.model, model.revision))
         return ModelIdentity(model.name, model.model, model.revision, content)
 
-    def _known(self, state: FleetState, models: Collection[ModelIdentity]) -> dict[str, ModelIdentity]:
+    def _known_identities(self, state: FleetState, models: Collection[ModelIdentity]) -> dict[str, ModelIdentity]:
         """Returns the identity of every key. Those from before `models.json` hash a name, a model and a revision."""
-        places = {state.folder_key_of(name): (name, *desire.checkpoint_source) for name, desire in state.models.items()}
+        places = {state.folder_key_of(name): (name, *target.checkpoint_source) for name, target in state.models.items()}
         keys = {*places, *(folder.name for folder in model_folders(self._folder))}
         unlisted = keys - self._listing.models.keys()
         for model in models if unlisted else ():
@@ -158,7 +168,7 @@ class ModelIdentityIndex:
             content = None
         return ModelIdentity(name, model, revision, content)
 
-    def _trained(self, key: str) -> str:
+    def _describe_trained_state(self, key: str) -> str:
         """Returns, in words, what trainers have left under a key; or nothing."""
         version = read_pushed_version(self._folder / WEIGHTS_FOLDER / key)
         adapters = list_runtime_adapters(self._folder / ADAPTERS_FOLDER / key)
@@ -167,7 +177,7 @@ class ModelIdentityIndex:
             parts.append(f"adapters ({adapters[0]!r}{' and others' if adapters[1:] else ''})")
         return " and ".join(parts)
 
-    def _holds(self, key: str, model: ModelIdentity) -> bool:
+    def _stores_checkpoint(self, key: str, model: ModelIdentity) -> bool:
         checkpoint = _find_locally(model.model, model.revision)
         return checkpoint is not None and matches_checkpoint(self._folder / WEIGHTS_FOLDER / key, checkpoint)
 
@@ -183,17 +193,17 @@ class ModelIdentityIndex:
                 chosen[name] = key
         return chosen
 
-    def _dilemma(self, key: str, identity: ModelIdentity, what: str, cause: str) -> str:
+    def _conflict_message(self, key: str, identity: ModelIdentity, what: str, cause: str) -> str:
         start = "start with that checkpoint under that name, or " if identity.name else ""
         return (
             f"--state-dir has {what} for {_describe(identity)}, {cause}. To serve them, {start}write the name of the "
-            f"model that is to take them into {self._choice_file(key)}; to give them up, remove {self._places(key)}"
+            f"model that is to take them into {self._choice_file(key)}; to give them up, remove {self._folders(key)}"
         )
 
     def _choice_file(self, key: str) -> Path:
         return self._folder / f"{key}{SERVE_AS_SUFFIX}"
 
-    def _places(self, key: str) -> str:
+    def _folders(self, key: str) -> str:
         return f"{self._folder / WEIGHTS_FOLDER / key} and {self._folder / ADAPTERS_FOLDER / key}"
 
 

@@ -17,6 +17,8 @@ class ModelIdentity:
 
 @dataclass(frozen=True)
 class StateMatches:
+    """The outcome of pairing models with saved state."""
+
     keys: dict[str, str]  # of the state of each model that has some, by the model's name
     ambiguous: dict[str, list[str]]  # the models that could each own some state, by its key
 
@@ -25,17 +27,17 @@ def match_saved_state(
     models: Collection[ModelIdentity],
     saved: Mapping[str, ModelIdentity],
     trained: Collection[str],
-    holds: Callable[[str, ModelIdentity], bool],
+    stores_checkpoint: Callable[[str, ModelIdentity], bool],
 ) -> StateMatches:
     """Pairs models with saved state, which is given by key. The keys in `trained` have pushed weights or adapters.
 
-    `holds` says whether the stored weights of a key are the very tensors of a model's checkpoint. It is slow.
+    `stores_checkpoint` says whether the stored weights of a key are the very tensors of a model's checkpoint.
     """
     rules: list[Callable[[str, ModelIdentity], bool]] = [
         lambda key, model: (saved[key].content, saved[key].name) == (model.content, model.name),
         lambda key, model: saved[key].content == model.content,
-        lambda key, model: key in trained and saved[key].name == model.name and holds(key, model),
-        lambda key, model: key in trained and holds(key, model),
+        lambda key, model: key in trained and saved[key].name == model.name and stores_checkpoint(key, model),
+        lambda key, model: key in trained and stores_checkpoint(key, model),
         # With nothing trained there are only settings, and those suit a checkpoint that has been written over.
         lambda key, model: key not in trained and _place(saved[key]) == _place(model),
     ]
@@ -43,10 +45,13 @@ def match_saved_state(
     for rule in rules:
         free = [key for key in sorted(saved) if key not in keys.values()]
         fitting = {model.name: [key for key in free if rule(key, model)] for model in models if model.name not in keys}
-        candidates = {name: [key for key in own if key in trained] or own for name, own in fitting.items()}
+        candidates = {
+            name: [key for key in fitting_keys if key in trained] or fitting_keys
+            for name, fitting_keys in fitting.items()
+        }
         ambiguous = {}
         for key in free:
-            names = [name for name, own in candidates.items() if key in own]
+            names = [name for name, fitting_keys in candidates.items() if key in fitting_keys]
             if len(names) == 1 and len(candidates[names[0]]) == 1:
                 keys[names[0]] = key
             elif names and key in trained:

@@ -23,7 +23,7 @@ WEIGHTS_FOLDER = "weights"
 ADAPTERS_FOLDER = "adapters"
 
 _KEY = "[0-9a-f]{8}"
-_OWN_FILES = re.compile(
+_FLEET_FILES = re.compile(
     rf"{LOCK_FILE}|(fleet|models|digests)\.(json|draft)|records\.sqlite(-\w+)?|{_KEY}\{SERVE_AS_SUFFIX}"
 )
 
@@ -55,12 +55,12 @@ class FleetState(Struct):
 
     def without_passwords(self) -> "FleetState":
         """Returns the form that is written to the disk. The config's hash would let a password be guessed."""
-        models = {name: desire.without_passwords() for name, desire in self.models.items()}
+        models = {name: target.without_passwords() for name, target in self.models.items()}
         return self if models == self.models else replace(self, models=models, config_hash="")
 
 
 class FleetStateStore:
-    """Holds the folder for as long as its process lives."""
+    """Reads and writes `fleet.json`, and keeps the state folder locked against other fleets."""
 
     def __init__(self, folder: Path, backups: BackupStore | None = None, resume: bool = False) -> None:
         """A controller that is to `resume` goes by the copies, and does without the folder until it can have it."""
@@ -74,6 +74,7 @@ class FleetStateStore:
             _restrict(folder)
 
     def load(self) -> FleetState:
+        """Returns the saved state, or an empty one. Raises StartupError if the file is damaged."""
         state = self.file.load(FleetState, FORMAT_VERSION, self._resume, "remove it to start from the config")
         if not self._resume:
             private_files.remove_quietly(self.folder / "fleet.draft")
@@ -89,19 +90,21 @@ class FleetStateStore:
 def model_folders(state_folder: Path) -> list[Path]:
     """Returns the folders of models' weights and adapters. The operator may keep other things beside them."""
     folders = [path for part in (WEIGHTS_FOLDER, ADAPTERS_FOLDER) for path in (state_folder / part).glob("*")]
-    marks = ("*.owner", "state.json", "adapters.json")
-    return [path for path in folders if re.fullmatch(_KEY, path.name) and any(any(path.glob(m)) for m in marks)]
+    markers = ("*.owner", "state.json", "adapters.json")
+    return [
+        path for path in folders if re.fullmatch(_KEY, path.name) and any(any(path.glob(marker)) for marker in markers)
+    ]
 
 
 def _restrict(state_folder: Path) -> None:
     """Closes to other users what a fleet has written, and each folder that holds nothing else."""
-    own = {path for path in state_folder.glob("*") if _OWN_FILES.fullmatch(path.name)}
-    for path in own:
+    fleet_paths = {path for path in state_folder.glob("*") if _FLEET_FILES.fullmatch(path.name)}
+    for path in fleet_paths:
         private_files.restrict_to_owner(path)
     for folder in model_folders(state_folder):
         private_files.restrict_folder_to_owner(folder)
-        own.add(folder)
+        fleet_paths.add(folder)
     for folder in (state_folder / WEIGHTS_FOLDER, state_folder / ADAPTERS_FOLDER, state_folder):
-        if own.issuperset(folder.glob("*")):
+        if fleet_paths.issuperset(folder.glob("*")):
             private_files.restrict_to_owner(folder)
-            own.add(folder)
+            fleet_paths.add(folder)

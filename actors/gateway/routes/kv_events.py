@@ -1,4 +1,4 @@
-"""What each lane has cached, as a stream of events for a router in front of several fleets."""
+"""Streams the pages that each engine has cached, as events for a router in front of several fleets."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator
@@ -15,32 +15,33 @@ from shoal.actors.protocol import engine_messages
 
 
 class KVEventSubscriber:
-    """It is told the difference from what it last knew, so one that reads slowly piles nothing up."""
+    """One reader of the stream. It gets the difference from what it last knew, so a slow one builds no backlog."""
 
-    def __init__(self, dispatcher: Router) -> None:
-        self._dispatcher = dispatcher
-        self._told: dict[EngineClient, tuple[int, frozenset[int]]] = {}
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._sent: dict[EngineClient, tuple[int, frozenset[int]]] = {}
 
     def poll_events(self) -> Iterator[dict[str, object]]:
-        """Looks at a lane only when its event is asked for."""
-        lanes = dict.fromkeys(self._dispatcher.engines)
-        yield from [_event("gone", lane) for lane in self._told if lane not in lanes]
-        self._told = {lane: told for lane, told in self._told.items() if lane in lanes}
-        for lane in lanes:
-            revision, before = self._told.get(lane, (None, frozenset[int]()))
-            if revision != lane.cache_revision:
-                self._told[lane] = lane.cache_revision, (now := frozenset(lane.cached_page_keys))
-                facts = {"model_hash": lane.info.model_hash.hex(), "page_size": lane.info.page_size}
-                changes = {"stored": _spelled(now - before), "removed": _spelled(before - now)}
-                yield _event("pages", lane) | facts | changes
+        """Yields an event for each engine that has gone or changed. It reads an engine only when its turn comes."""
+        engines = dict.fromkeys(self._router.engines)
+        yield from [_event("gone", engine) for engine in self._sent if engine not in engines]
+        self._sent = {engine: sent for engine, sent in self._sent.items() if engine in engines}
+        for engine in engines:
+            revision, before = self._sent.get(engine, (None, frozenset[int]()))
+            if revision != engine.cache_revision:
+                now = frozenset(engine.cached_page_keys)
+                self._sent[engine] = (engine.cache_revision, now)
+                facts = {"model_hash": engine.info.model_hash.hex(), "page_size": engine.info.page_size}
+                changes = {"stored": _to_hex(now - before), "removed": _to_hex(before - now)}
+                yield _event("pages", engine) | facts | changes
 
 
 async def stream_kv_events(fleet: FleetView, request: Request) -> Response:
-    follower = KVEventSubscriber(fleet.get_model(request.query_params.get("model")).router)
+    subscriber = KVEventSubscriber(fleet.get_model(request.query_params.get("model")).router)
 
     async def lines() -> AsyncIterator[bytes]:
         while not fleet.is_closing:
-            for event in follower.poll_events():
+            for event in subscriber.poll_events():
                 yield b"data: %b\n\n" % msgspec.json.encode(event)
                 await get_call_resources(request.scope).time_slicer.wait_for_turn()
             await asyncio.sleep(engine_messages.KEEPALIVE_SECONDS)
@@ -48,9 +49,9 @@ async def stream_kv_events(fleet: FleetView, request: Request) -> Response:
     return StreamingResponse(lines(), media_type="text/event-stream", headers={"cache-control": "no-cache"})
 
 
-def _event(kind: str, lane: EngineClient) -> dict[str, object]:
-    return {"type": kind, "replica": lane.replica_id, "lane": lane.dp_rank}
+def _event(kind: str, engine: EngineClient) -> dict[str, object]:
+    return {"type": kind, "replica": engine.replica_id, "lane": engine.dp_rank}
 
 
-def _spelled(keys: frozenset[int]) -> list[str]:
+def _to_hex(keys: frozenset[int]) -> list[str]:
     return sorted(key.to_bytes(8, "little").hex() for key in keys)

@@ -11,6 +11,8 @@ from shoal.actors.gateway.server.http import json_response
 
 
 class ModelRoutes:
+    """The handlers of /v1/models."""
+
     def __init__(self, fleet: FleetView) -> None:
         self._fleet = fleet
         self._started = int(time.time())
@@ -18,22 +20,29 @@ class ModelRoutes:
     async def list_all(self, request: Request) -> Response:
         tenant = request.state.visit.tenant
         models = self._fleet.models
-        cards = [self._describe(model, name) for name, model in models.items()]
+        descriptions = [self._describe(model, name) for name, model in models.items()]
         for model in models.values():
-            cards += [
+            descriptions += [
                 self._describe(model, name)
                 for name in model.lora_resolver.entries
                 if model.lora_resolver.find(name, tenant)
             ]
-        return json_response({"object": "list", "data": cards})
+        return json_response({"object": "list", "data": descriptions})
 
     async def retrieve(self, request: Request) -> Response:
         name = request.path_params["name"]
         return json_response(self._describe(self._fleet.resolve_model(name, request.state.visit.tenant), name))
 
     def _describe(self, model: ServedModel, name: str) -> dict[str, Any]:
-        base, context = model.frontend.model_name, model.frontend.model_config.max_model_len
-        card = {"id": base, "object": "model", "created": self._started, "owned_by": "shoal", "max_model_len": context}
+        base = model.frontend.model_name
+        context = model.frontend.model_config.max_model_len
+        description = {
+            "id": base,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "shoal",
+            "max_model_len": context,
+        }
         if name != base and (entry := model.lora_resolver.find(name, None)):
-            card |= {"id": name, "created": entry.created, "parent": base, "adapter_id": entry.id}
-        return card
+            description |= {"id": name, "created": entry.created, "parent": base, "adapter_id": entry.id}
+        return description

@@ -19,11 +19,14 @@ PrepareFunction = Callable[[Frontend, dict[str, Any]], T]
 
 
 class InferenceRoutes:
-    def __init__(self, fleet: FleetView, bodies: BodyReader) -> None:
-        self._fleet, self._bodies = fleet, bodies
+    """The handlers of the routes that need no stored conversation."""
+
+    def __init__(self, fleet: FleetView, body_reader: BodyReader) -> None:
+        self._fleet = fleet
+        self._body_reader = body_reader
 
     def make_handler(self, prepare: PrepareFunction[Reply]) -> RouteHandler:
-        """For a route that runs the model."""
+        """Returns the handler of a route that runs the model. `prepare` tokenizes a body, and makes its reply."""
 
         async def handle(request: Request) -> Response:
             reply = await self._prepare(request, prepare, timed=True)
@@ -33,10 +36,10 @@ class InferenceRoutes:
         return handle
 
     async def tokenize(self, request: Request) -> Response:
-        unread: list[str] = []
-        request.state.visit.ignored_options = unread
+        ignored_options: list[str] = []
+        request.state.visit.ignored_options = ignored_options
         return ChunkedJsonResponse(
-            await self._prepare(request, lambda frontend, content: frontend.tokenize(content, unread))
+            await self._prepare(request, lambda frontend, content: frontend.tokenize(content, ignored_options))
         )
 
     async def detokenize(self, request: Request) -> Response:
@@ -46,4 +49,4 @@ class InferenceRoutes:
         def work(content: dict[str, Any]) -> T:
             return step(self._fleet.frontend_for(content, request.state.visit.tenant), content)
 
-        return await self._bodies.read(request, work, timed=timed)
+        return await self._body_reader.read(request, work, timed=timed)

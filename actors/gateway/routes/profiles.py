@@ -1,4 +1,4 @@
-"""/start_profile and /stop_profile."""
+"""The routes that profile the steps of a model's ranks."""
 
 import secrets
 import time
@@ -7,7 +7,7 @@ from pydantic import Field, StrictBool, StrictInt
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shoal.actors.gateway.fleet import FleetView
+from shoal.actors.gateway.fleet import FleetView, controller_result
 from shoal.actors.gateway.server.http import BodyReader, json_response
 from shoal.actors.protocol.profiling import (
     DEFAULT_PROFILE_STEPS,
@@ -21,6 +21,8 @@ from shoal.api.serialization.validation import validate_body
 
 
 class StartProfileBody(ModelScopedBody):
+    """The body of /start_profile. Without `replica`, every ready replica is profiled."""
+
     replica: str | None = Field(None, max_length=256)
     num_steps: StrictInt | None = Field(None, ge=1, le=MAX_PROFILE_STEPS)
     output_dir: str | None = Field(None, pattern=r"^/[^\x00]*$", max_length=2048)
@@ -29,22 +31,33 @@ class StartProfileBody(ModelScopedBody):
 
 
 class ProfileRoutes:
-    def __init__(self, fleet: FleetView, bodies: BodyReader, allowed: tuple[str, ...]) -> None:
-        self._fleet, self._bodies, self._allowed = fleet, bodies, allowed
+    """The handlers of /start_profile and /stop_profile."""
+
+    def __init__(self, fleet: FleetView, body_reader: BodyReader, allowed_folders: tuple[str, ...]) -> None:
+        self._fleet = fleet
+        self._body_reader = body_reader
+        self._allowed_folders = allowed_folders
 
     async def start(self, request: Request) -> Response:
-        body = await self._bodies.read(request, lambda content: validate_body(StartProfileBody, content), optional=True)
+        """Starts a profile, and returns the ids of the replicas that take it."""
+        body = await self._body_reader.read(
+            request, lambda content: validate_body(StartProfileBody, content), optional=True
+        )
         steps = body.num_steps or (MAX_PROFILE_STEPS_WITH_STACK if body.with_stack else DEFAULT_PROFILE_STEPS)
         if body.with_stack and steps > MAX_PROFILE_STEPS_WITH_STACK:
             raise ApiError(f"with_stack takes at most {MAX_PROFILE_STEPS_WITH_STACK} steps", param="num_steps")
         name = f"{time.strftime('%Y%m%dT%H%M%S', time.gmtime())}-{secrets.token_hex(2)}"
-        order = ProfileRequest(name, steps, body.output_dir, self._allowed, body.with_stack, body.record_shapes)
-        return json_response({"replicas": await self._ask("start_profile", body, order, body.replica)})
+        profile = ProfileRequest(
+            name, steps, body.output_dir, self._allowed_folders, body.with_stack, body.record_shapes
+        )
+        model = self._fleet.get_model(body.model)
+        call = self._fleet.controller.start_profile.remote(model.name, profile, body.replica)
+        return json_response({"replicas": await controller_result(call, timeout_seconds=None)})
 
     async def stop(self, request: Request) -> Response:
-        body = await self._bodies.read(request, lambda content: validate_body(ModelScopedBody, content), optional=True)
-        return json_response({"files": await self._ask("stop_profile", body)})
-
-    async def _ask(self, method: str, body: ModelScopedBody, *arguments: object) -> object:
-        model = self._fleet.get_model(body.model).frontend.model_name
-        return await self._fleet.call_controller(method, model, *arguments, timeout_seconds=None)
+        """Stops the profile, and returns where each rank has written its trace."""
+        body = await self._body_reader.read(
+            request, lambda content: validate_body(ModelScopedBody, content), optional=True
+        )
+        call = self._fleet.controller.stop_profile.remote(self._fleet.get_model(body.model).name)
+        return json_response({"files": await controller_result(call, timeout_seconds=None)})

@@ -31,18 +31,24 @@ from shoal.api.serialization.validation import validate_body
 
 
 class InputItemsQuery(StrictSchema):
+    """The paging options of /v1/responses/{id}/input_items."""
+
     limit: int = Field(20, ge=1, le=100)
     order: Literal["asc", "desc"] = "desc"
     after: str | None = None
 
 
 class ResponseRoutes:
-    def __init__(self, fleet: FleetView, bodies: BodyReader, memory: ConversationClient) -> None:
-        self._fleet, self._bodies, self._memory = fleet, bodies, memory
+    """The handlers that create, retrieve and delete responses."""
+
+    def __init__(self, fleet: FleetView, body_reader: BodyReader, conversations: ConversationClient) -> None:
+        self._fleet = fleet
+        self._body_reader = body_reader
+        self._conversations = conversations
 
     async def create(self, request: Request) -> Response:
         name = f"resp_{uuid.uuid4().hex}"
-        body, shared = await self._bodies.read(request, parse_responses_body, timed=True)
+        body, shared = await self._body_reader.read(request, parse_responses_body, timed=True)
         resources = get_call_resources(request.scope)
         items, size, has_images = await resources.run_with_deadline(self._conversation(request, body, name))
 
@@ -52,33 +58,36 @@ class ResponseRoutes:
             return ResponsesReply(frontend.prepare_chat(content), body, name)
 
         size += len(body.instructions or "")
-        reply = await self._bodies.run_preprocessing(request, prepare, size, fetches=has_images)
+        reply = await self._body_reader.run_preprocessing(request, prepare, size, fetches=has_images)
 
-        async def keep() -> None:
-            """The reply says whether it could be stored."""
+        async def store_response() -> None:
+            """Stores the finished response. The reply says whether it could be stored."""
             reply.finalize()
             stored = False
             with contextlib.suppress(ApiError):
                 record = {"response": reply.response, "input": LazyArray(lambda: items)}
-                stored = await self._memory.put(self._family(request, name), {"": record})
+                stored = await self._conversations.put(self._key(request, name), {"": record})
             reply.response["store"] = stored
 
         call = InferenceCall(self._fleet, reply, request.state.visit, resources)
-        return GenerationResponse(call, self._fleet.sse_writer, keep if body.store else None)
+        return GenerationResponse(call, self._fleet.sse_writer, store_response if body.store else None)
 
     async def retrieve(self, request: Request) -> Response:
         if request.query_params.get("stream", "false") != "false":
             raise ApiError("a stored response cannot be streamed again", param="stream")
-        return ChunkedJsonResponse((await self._recall(request, request.path_params["id"]))["response"])
+        return ChunkedJsonResponse((await self._load_record(request, request.path_params["id"]))["response"])
 
     async def delete(self, request: Request) -> Response:
-        if not await self._memory.delete(self._family(request, name := request.path_params["id"])):
-            raise _missing(name, None)
+        name = request.path_params["id"]
+        if not await self._conversations.delete(self._key(request, name)):
+            raise _not_found(name, None)
         return json_response({"id": name, "object": "response", "deleted": True})
 
     async def input_items(self, request: Request) -> Response:
         paging = validate_body(InputItemsQuery, dict(request.query_params))
-        items = (await self._recall(request, request.path_params["id"]))["input"][:: 1 if paging.order == "asc" else -1]
+        items = (await self._load_record(request, request.path_params["id"]))["input"][
+            :: 1 if paging.order == "asc" else -1
+        ]
         ids = [None, *(item["id"] for item in items)]
         if paging.after not in ids:
             raise ApiError(f"there is no item {quote_for_error(paging.after)}", param="after")
@@ -90,19 +99,19 @@ class ResponseRoutes:
         )
 
     async def _conversation(self, request: Request, body: ResponsesBody, name: str) -> tuple[list[Json], int, bool]:
-        """Returns its items, their size in bytes, and whether they have images."""
+        """Returns the earlier and the new input items, their size in bytes, and whether they have images."""
         resources = get_call_resources(request.scope)
         items: list[Json] = []
         if body.previous_response_id is not None:
-            items += _items(await self._recall(request, body.previous_response_id, "previous_response_id"))
+            items += _items(await self._load_record(request, body.previous_response_id, "previous_response_id"))
         known = {item["id"]: item for item in items}
         wanted = {item.id for item in body.input if isinstance(item, ItemReference)}
         for number, item in enumerate(body.input):
             if isinstance(item, ItemReference) and item.id not in known:
-                record = await self._memory.get(
-                    self._family(request, get_response_id(item.id)), reservation=resources.memory_reservation
+                record = await self._conversations.get(
+                    self._key(request, get_response_id(item.id)), reservation=resources.memory_reservation
                 )
-                known |= {one["id"]: one for one in (_items(record) if record else ()) if one["id"] in wanted}
+                known |= {entry["id"]: entry for entry in (_items(record) if record else ()) if entry["id"] in wanted}
                 if item.id not in known:
                     raise ApiError(f"there is no stored item {quote_for_error(item.id)}", 404, param="input")
             items.append(
@@ -117,20 +126,22 @@ class ResponseRoutes:
             encoded = encode(stored)
             size += len(encoded)
             has_images = has_images or b'"input_image"' in encoded
-            if size > self._bodies.max_body_bytes:
-                raise ApiError(f"the conversation is larger than the limit of {self._bodies.max_body_bytes} bytes", 413)
+            if size > self._body_reader.max_body_bytes:
+                raise ApiError(
+                    f"the conversation is larger than the limit of {self._body_reader.max_body_bytes} bytes", 413
+                )
             await resources.time_slicer.wait_for_turn()
         return items, size, has_images
 
-    async def _recall(self, request: Request, name: str, param: str | None = None) -> Any:
-        record = await self._memory.get(
-            self._family(request, name), reservation=get_call_resources(request.scope).memory_reservation
+    async def _load_record(self, request: Request, name: str, param: str | None = None) -> Any:
+        record = await self._conversations.get(
+            self._key(request, name), reservation=get_call_resources(request.scope).memory_reservation
         )
         if not record:
-            raise _missing(name, param)
+            raise _not_found(name, param)
         return record
 
-    def _family(self, request: Request, name: str) -> str:
+    def _key(self, request: Request, name: str) -> str:
         return ConversationClient.conversation_key(
             self._fleet.accounts[request.state.visit.tenant or ""], "response", name
         )
@@ -140,7 +151,7 @@ def _items(record: Json) -> list[Json]:
     return [*record["input"], *record["response"]["output"]]
 
 
-def _missing(name: str, param: str | None) -> ApiError:
+def _not_found(name: str, param: str | None) -> ApiError:
     message = (
         f"there is no response {quote_for_error(name)}: it was never stored, or has been deleted or dropped for room"
     )

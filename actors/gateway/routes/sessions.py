@@ -21,21 +21,28 @@ from shoal.api.sglang_generate import GenerateReply
 
 
 class SessionRoutes:
-    def __init__(self, fleet: FleetView, bodies: BodyReader, memory: ConversationClient) -> None:
-        self._fleet, self._bodies, self._memory = fleet, bodies, memory
+    """The handlers of /generate, /open_session and /close_session."""
+
+    def __init__(self, fleet: FleetView, body_reader: BodyReader, conversations: ConversationClient) -> None:
+        self._fleet = fleet
+        self._body_reader = body_reader
+        self._conversations = conversations
 
     async def open(self, request: Request) -> Response:
-        body = await self._bodies.read(request, lambda content: validate_body(OpenSessionBody, content), optional=True)
+        body = await self._body_reader.read(
+            request, lambda content: validate_body(OpenSessionBody, content), optional=True
+        )
         name = body.session_id or uuid.uuid4().hex
-        await self._find(family := self._family(request, name))  # which closes one that has expired
+        key = self._key(request, name)
+        await self._find(key)  # which closes one that has expired
         session = {"streaming": body.streaming, "timeout": body.timeout, "used": time.time()}
-        if not await self._memory.put(family, {"": session}, exists=False):
+        if not await self._conversations.put(key, {"": session}, exists=False):
             raise ApiError(f"the session {quote_for_error(name)} is open already", param="session_id")
         return json_response(name)
 
     async def close(self, request: Request) -> Response:
-        body = await self._bodies.read(request, lambda content: validate_body(CloseSessionBody, content))
-        await self._close(self._family(request, body.session_id))
+        body = await self._body_reader.read(request, lambda content: validate_body(CloseSessionBody, content))
+        await self._close(self._key(request, body.session_id))
         return Response()
 
     async def generate(self, request: Request) -> Response:
@@ -46,35 +53,38 @@ class SessionRoutes:
                 raise ApiError("session_params must be an object", param="session_params")
             return validate_body(SessionParams, params), content
 
-        prepared = await self._bodies.read(request, prepare, timed=True)
+        prepared = await self._body_reader.read(request, prepare, timed=True)
         if isinstance(prepared, GenerateReply):
             return GenerationResponse(self._call(request, prepared), self._fleet.sse_writer)
-        return await self._turn(request, *prepared)
+        return await self._run_turn(request, *prepared)
 
-    async def _turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
-        family = self._family(request, params.id)
+    async def _run_turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
+        """Runs a prompt after the tokens of an earlier turn, and stores the new turn when it finishes."""
+        key = self._key(request, params.id)
         frontend = self._fleet.frontend_for(content, request.state.visit.tenant)
-        if not (session := await get_call_resources(request.scope).run_with_deadline(self._find(family))):
+        session = await get_call_resources(request.scope).run_with_deadline(self._find(key))
+        if not session:
             raise ApiError(f"the session {quote_for_error(params.id)} is not open", param="session_params")
         streaming = session["streaming"]
         resources = get_call_resources(request.scope)
         record = "last" if streaming else f"turn {params.rid or ''}"
-        turn = await resources.run_with_deadline(self._memory.get(family, record, resources.memory_reservation))
+        turn = await resources.run_with_deadline(self._conversations.get(key, record, resources.memory_reservation))
         if params.rid and not (turn and turn["rid"] == params.rid):
             which = "is not the last turn" if streaming else "is no finished turn"
             raise ApiError(f"{quote_for_error(params.rid)} {which} of that session", param="session_params")
         if turn and turn["model"] != frontend.model_name:
             raise ApiError(f"that turn was with the model {turn['model']}", param="model")
         history = params.select_history(turn["prompt"], turn["output"]) if turn else []
-        reply = await self._bodies.run_preprocessing(
+        reply = await self._body_reader.run_preprocessing(
             request, lambda: GenerateReply(frontend, content, history), len(history)
         )
         choice, *others = reply.output_processor.choices.values()
         if others:
             raise ApiError("a session's turn has one prompt, and n must be 1", param="session_params")
-        choice.request, rid = replace(choice.request, session=family), reply.get_rid(choice)
+        choice.request = replace(choice.request, session=key)
+        rid = reply.get_rid(choice)
 
-        async def keep() -> None:
+        async def store_turn() -> None:
             done = {
                 "rid": rid,
                 "model": frontend.model_name,
@@ -82,27 +92,29 @@ class SessionRoutes:
                 "output": choice.delta.tokens,
             }
             records = {"": session | {"used": time.time()}, "last" if streaming else f"turn {rid}": done}
-            if not await self._memory.put(family, records, exists=True):  # too large: the next turn must not miss this
-                await self._close(family)
+            if not await self._conversations.put(
+                key, records, exists=True
+            ):  # too large: the next turn must not miss this
+                await self._close(key)
 
-        return GenerationResponse(self._call(request, reply), self._fleet.sse_writer, keep)
+        return GenerationResponse(self._call(request, reply), self._fleet.sse_writer, store_turn)
 
     def _call(self, request: Request, reply: GenerateReply) -> InferenceCall:
         return InferenceCall(self._fleet, reply, request.state.visit, get_call_resources(request.scope))
 
-    async def _find(self, family: str) -> Any:
-        session = await self._memory.get(family)
+    async def _find(self, key: str) -> Any:
+        session = await self._conversations.get(key)
         if session and session["timeout"] and time.time() - session["used"] > session["timeout"]:
-            await self._close(family)
+            await self._close(key)
             return None
         return session
 
-    async def _close(self, family: str) -> None:
-        if await self._memory.delete(family):
-            for lane in (lane for model in self._fleet.models.values() for lane in model.router.engines):
-                lane.connection.send(engine_messages.CloseSession(family))
+    async def _close(self, key: str) -> None:
+        if await self._conversations.delete(key):
+            for engine in (engine for model in self._fleet.models.values() for engine in model.router.engines):
+                engine.connection.send(engine_messages.CloseSession(key))
 
-    def _family(self, request: Request, name: str) -> str:
+    def _key(self, request: Request, name: str) -> str:
         return ConversationClient.conversation_key(
             self._fleet.accounts[request.state.visit.tenant or ""], "session", name
         )

@@ -1,4 +1,4 @@
-"""Taking a bucket of tensors from a trainer, as a request's body or from shared memory, into a file."""
+"""Writes a trainer's bucket of tensors to a file, from a request's body or from shared memory."""
 
 import asyncio
 import contextlib
@@ -15,7 +15,7 @@ from shoal.api.errors import ApiError, to_api_error
 from shoal.configs import private_files
 from shoal.configs.errors import make_fleet_error
 
-_BATCH = 4 << 20
+_WRITE_BATCH_BYTES = 4 << 20
 _STALL_SECONDS = 60  # in the middle of a body
 _NO_PICKLE = (
     "the body must be a safetensors file. Shoal takes no pickle, such as SGLang's serialized_named_tensors or "
@@ -24,23 +24,30 @@ _NO_PICKLE = (
 
 
 async def save_body(request: Request, path: Path, budget: int) -> None:
-    """Raises ApiError. It reads a body that it refuses to the end, within the budget, so that the sender hears why."""
+    """Writes a safetensors body of at most `budget` bytes to a file. Raises ApiError.
+
+    It reads a body that it refuses to the end, within the budget, so that the sender hears why.
+    """
     too_large = ApiError(f"the body is larger than the budget of {budget} bytes")
     if (length := int(request.headers.get("content-length", 0))) > budget:
         raise too_large
     parts: list[bytes] = []
-    head, size, written = b"", 0, 0
+    head = b""
+    size = 0
+    written = 0
     stream = request.stream()
     try:
         with create_file(path, length) as file:
             while (part := await asyncio.wait_for(anext(stream, None), _STALL_SECONDS)) is not None:
-                head, size = head + part[: 9 - len(head)], size + len(part)
+                head = head + part[: 9 - len(head)]
+                size = size + len(part)
                 if size > budget:
                     raise too_large
                 parts.append(part)
-                if size - written >= _BATCH:
+                if size - written >= _WRITE_BATCH_BYTES:
                     await asyncio.to_thread(file.writelines, parts)
-                    parts, written = [], size
+                    parts = []
+                    written = size
             await asyncio.to_thread(file.writelines, parts)
             if size < length:  # what a spare file held must not pass for the rest
                 raise ClientDisconnect
@@ -55,7 +62,7 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
 
 
 async def discard_body(request: Request) -> None:
-    """So that the sender of a large one hears why it is refused."""
+    """Reads a body to its end, so that the sender of a large one hears why it is refused."""
     await _skip(request.stream())
 
 
@@ -88,12 +95,12 @@ def save_shared_memory(shared: str, size: int, path: Path, budget: int) -> None:
 
 
 def _open_shared(shared: str) -> BinaryIO:
-    """Only a memfd, and only by one who knows its random name: nothing else that a process has open is touched."""
+    """Opens the memfd "name:pid:fd". The random name must match, so no other file of that process can be read."""
     name, process, descriptor = shared.split(":")
     found = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH)
     try:
-        if os.readlink(own := f"/proc/self/fd/{found}") != f"/memfd:{name} (deleted)":
+        if os.readlink(own_path := f"/proc/self/fd/{found}") != f"/memfd:{name} (deleted)":
             raise FileNotFoundError("there is none of that name")
-        return open(own, "rb")
+        return open(own_path, "rb")
     finally:
         os.close(found)

@@ -10,9 +10,10 @@ from typing import Any, TypeVar, get_args
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shoal.actors.gateway.fleet import FleetView
+from shoal.actors.gateway.fleet import FleetView, controller_result
 from shoal.actors.gateway.routes import uploads
 from shoal.actors.gateway.server.http import BodyReader, json_response
+from shoal.actors.protocol.control import TrainerReply
 from shoal.actors.storage.files import UploadedFile, UploadInbox
 from shoal.actors.weights.staging import staging_budget_bytes
 from shoal.api.errors import ApiError
@@ -22,116 +23,173 @@ from shoal.api.serialization.validation import validate_body
 from shoal.configs.errors import FleetError, RefusedError, ShoalError, make_fleet_error
 from shoal.engine.request import MemoryTag
 
-TrainerReply = dict[str, Any]
-B = TypeVar("B", bound=ModelScopedBody)
+Body = TypeVar("Body", bound=ModelScopedBody)
+T = TypeVar("T")
 
 
-def with_success_field(work: Callable[[Request], Awaitable[TrainerReply]]) -> Callable[[Request], Awaitable[Response]]:
-    """A reply has `success` and `message`, whether it is a refusal or not."""
+def with_success_field(
+    handler: Callable[[Request], Awaitable[TrainerReply]],
+) -> Callable[[Request], Awaitable[Response]]:
+    """Returns a handler whose reply has `success` and `message`, whether the call is refused or not."""
 
     async def handle(request: Request) -> Response:
         try:
-            return json_response({"success": True} | await work(request))
+            return json_response({"success": True} | await handler(request))
         except ApiError as error:
             return json_response({"success": False, "message": str(error)} | error.body(), error.status)
 
     return handle
 
 
+async def _result(call: Awaitable[T]) -> T:
+    """Awaits a call to the controller without a timeout, since moving or committing weights can take minutes."""
+    return await controller_result(call, timeout_seconds=None)
+
+
 class WeightRoutes:
-    def __init__(self, fleet: FleetView, reader: BodyReader, inbox: UploadInbox, allowed: tuple[str, ...]) -> None:
-        self._fleet, self._reader, self._inbox, self._allowed = fleet, reader, inbox, allowed
+    """The handlers of the trainer's routes. Each validates its body, and has the controller do the work."""
+
+    def __init__(
+        self, fleet: FleetView, body_reader: BodyReader, inbox: UploadInbox, allowed_folders: tuple[str, ...]
+    ) -> None:
+        self._fleet = fleet
+        self._body_reader = body_reader
+        self._inbox = inbox
+        self._allowed_folders = allowed_folders
+        self._controller = fleet.controller
 
     async def begin_update(self, request: Request) -> TrainerReply:
+        """Opens an update. The reply says whether this gateway can read the trainer's shared memory."""
         body = await self._read(request, bodies.BeginUpdateBody)
         shared = bool(body.shared_memory and uploads.can_open_shared_memory(body.shared_memory))
-        return await self._ask(body, "transactions.begin", body) | {"shared_memory": shared}
+        reply = await _result(self._controller.begin_update.remote(self._model_name(body), body))
+        return reply | {"shared_memory": shared}
 
     async def end_update(self, request: Request) -> TrainerReply:
-        return await self._pass_on(request, bodies.UpdateOptions, "end")
+        """Commits the open update."""
+        options = await self._read(request, bodies.UpdateOptions)
+        return await _result(self._controller.end_update.remote(self._model_name(options), options))
 
     async def cancel_update(self, request: Request) -> TrainerReply:
-        return await self._pass_on(request, bodies.UpdateOptions, "cancel")
+        """Drops an update."""
+        options = await self._read(request, bodies.UpdateOptions)
+        return await _result(self._controller.cancel_update.remote(self._model_name(options), options))
 
     async def roll_back(self, request: Request) -> TrainerReply:
-        return await self._pass_on(request, bodies.UpdateOptions, "roll_back")
+        """Returns the model to its previous weights."""
+        options = await self._read(request, bodies.UpdateOptions)
+        return await _result(self._controller.roll_back_weights.remote(self._model_name(options), options))
 
     async def init_update_group(self, request: Request) -> TrainerReply:
-        return await self._pass_on(request, bodies.InitUpdateGroupBody, "open_group")
+        """Has the fleet join a trainer's process group."""
+        body = await self._read(request, bodies.InitUpdateGroupBody)
+        return await _result(self._controller.open_update_group.remote(self._model_name(body), body))
 
     async def destroy_update_group(self, request: Request) -> TrainerReply:
+        """Has the fleet leave a trainer's process group."""
         body = await self._read(request, bodies.UpdateGroupBody)
-        return await self._ask(body, "transactions.close_group", body.group_name)
+        return await _result(self._controller.close_update_group.remote(self._model_name(body), body.group_name))
 
     async def update_from_distributed(self, request: Request) -> TrainerReply:
+        """Has the fleet receive a bucket that the trainer broadcasts."""
         body = await self._read_bucket(request, bodies.UpdateFromDistributedBody)
-        return await self._ask(body, "transactions.broadcast", body)
+        return await _result(self._controller.update_from_broadcast.remote(self._model_name(body), body))
 
     async def update_from_disk(self, request: Request) -> TrainerReply:
+        """Commits the weights in a folder on Ray's head."""
         body = await self._read(request, bodies.UpdateFromDiskBody)
-        return await self._ask(body, "transactions.update_from_disk", body, self._allowed)
-
-    async def update_from_tensor(self, request: Request) -> TrainerReply:
-        terms = await self._read_bucket(request, bodies.UpdateOptions, in_query=True)
-        return await self._upload(terms, functools.partial(uploads.save_body, request))
-
-    async def update_from_shared_memory(self, request: Request) -> TrainerReply:
-        body = await self._read_bucket(request, bodies.UpdateFromSharedMemoryBody)
-        return await self._upload(
-            body, lambda *to: asyncio.to_thread(uploads.save_shared_memory, body.name, body.size, *to)
+        return await _result(
+            self._controller.update_from_disk.remote(self._model_name(body), body, self._allowed_folders)
         )
 
+    async def update_from_tensor(self, request: Request) -> TrainerReply:
+        """Takes a bucket as a safetensors body, with its options in the query."""
+        options = await self._read_bucket(request, bodies.UpdateOptions, in_query=True)
+        return await self._upload(options, functools.partial(uploads.save_body, request))
+
+    async def update_from_shared_memory(self, request: Request) -> TrainerReply:
+        """Takes a bucket from the shared memory of a trainer on this host."""
+        body = await self._read_bucket(request, bodies.UpdateFromSharedMemoryBody)
+
+        async def save(path: Path, budget: int) -> None:
+            await asyncio.to_thread(uploads.save_shared_memory, body.name, body.size, path, budget)
+
+        return await self._upload(body, save)
+
     async def update_weight_version(self, request: Request) -> TrainerReply:
+        """Gives the current weights another label."""
         body = await self._read(request, bodies.UpdateWeightVersionBody)
-        await self._ask(body, "coordinator.set_version_label", body.new_version, body.abort_all_requests)
+        model = self._model_name(body)
+        await _result(self._controller.set_version_label.remote(model, body.new_version, body.abort_all_requests))
         return {"message": f"The weights are labelled {body.new_version}.", "new_version": body.new_version}
 
     async def pause_generation(self, request: Request) -> TrainerReply:
+        """Pauses the model."""
         body = await self._read(request, bodies.PauseGenerationBody)
-        return await self._ask(body, "transactions.pause", body.mode) | {"status": "ok"}
+        reply = await _result(self._controller.pause_generation.remote(self._model_name(body), body.mode))
+        return reply | {"status": "ok"}
 
     async def continue_generation(self, request: Request) -> TrainerReply:
-        return await self._ask(await self._read(request, bodies.ContinueGenerationBody), "transactions.resume") | {
-            "status": "ok"
-        }
+        """Ends the pause, and commits the buckets that came during it."""
+        body = await self._read(request, bodies.ContinueGenerationBody)
+        reply = await _result(self._controller.continue_generation.remote(self._model_name(body)))
+        return reply | {"status": "ok"}
 
     async def sleep(self, request: Request) -> TrainerReply:
+        """Releases the memory of the weights, the KV cache, or both."""
         return await self._set_asleep(request, True)
 
     async def wake(self, request: Request) -> TrainerReply:
+        """Takes the released memory again."""
         return await self._set_asleep(request, False)
 
     async def abort_request(self, request: Request) -> TrainerReply:
+        """Aborts the requests that have an id, or all requests."""
         body = await self._read(request, bodies.AbortRequestBody)
         if not (body.abort_all or body.rid):
             raise ApiError("give a rid, or abort_all")
-        await self._ask(body, "coordinator.abort", "all" if body.abort_all else "named", body.rid)
+        model = self._model_name(body)
+        await _result(self._controller.abort_requests.remote(model, "all" if body.abort_all else "named", body.rid))
         return {"message": "No such request is left."}
 
     async def flush_cache(self, request: Request) -> TrainerReply:
-        await self._ask(await self._read(request, bodies.FlushCacheBody), "coordinator.flush_cache")
+        """Empties the prefix caches."""
+        body = await self._read(request, bodies.FlushCacheBody)
+        await _result(self._controller.flush_cache.remote(self._model_name(body)))
         return {"message": "Cache flushed."}
 
     async def check_weights(self, request: Request) -> TrainerReply:
+        """Takes or compares checksums of the weights."""
         body = await self._read(request, bodies.CheckWeightsBody)
-        return await self._ask(body, "inspector.check", body.action)
+        return await _result(self._controller.check_weights.remote(self._model_name(body), body.action))
 
     async def get_weights_by_name(self, request: Request) -> Response:
+        """Returns the first rows of one tensor."""
         body = await self._read(request, bodies.GetWeightsByNameBody)
-        numbers = await self._ask(body, "inspector.peek", body.name, body.truncate_size)
+        numbers = await _result(
+            self._controller.peek_weights.remote(self._model_name(body), body.name, body.truncate_size)
+        )
         return await asyncio.to_thread(json_response, numbers)
 
     async def _set_asleep(self, request: Request, asleep: bool) -> TrainerReply:
         body = await self._read(request, bodies.MemoryOccupationBody)
-        await self._ask(body, "coordinator.set_asleep", body.tags or get_args(MemoryTag), asleep)
+        tags = body.tags or get_args(MemoryTag)
+        await _result(self._controller.set_asleep.remote(self._model_name(body), tags, asleep))
         return {"message": "The memory is released." if asleep else "The memory is taken again."}
 
-    async def _upload(self, terms: bodies.UpdateOptions, save: Callable[[Path, int], Awaitable[None]]) -> TrainerReply:
-        model = self._fleet.get_model(terms.model)
+    async def _upload(
+        self, options: bodies.UpdateOptions, save: Callable[[Path, int], Awaitable[None]]
+    ) -> TrainerReply:
+        """Has `save` write a bucket to a file, within a budget in bytes, and hands that file to the controller.
+
+        The controller hears of the bucket before it is read, so that no commit can overtake it.
+        """
+        model = self._fleet.get_model(options.model)
         assert model.pause_control.target
         async with self._inbox.new_file(model.pause_control.target.store) as (path, upload):
             ticket = upload.name
-            taking = asyncio.ensure_future(self._ask(terms, "transactions.begin_upload", terms, self._fleet.id, ticket))
+            call = self._controller.begin_upload.remote(model.name, options, self._fleet.id, ticket)
+            reply = asyncio.ensure_future(_result(call))
             delivery: UploadedFile | ShoalError = FleetError("the gateway could not take a bucket")
             try:
                 await save(path, staging_budget_bytes(model.frontend.model_config))
@@ -139,30 +197,29 @@ class WeightRoutes:
             except ApiError as error:
                 delivery = make_fleet_error(str(error)) if error.status >= 500 else RefusedError(str(error))
             finally:
-                await self._ask(terms, "transactions.finish_upload", ticket, delivery)
-            return await taking
+                await _result(self._controller.finish_upload.remote(model.name, ticket, delivery))
+            return await reply
 
-    async def _read_bucket(self, request: Request, schema: type[B], in_query: bool = False) -> B:
-        """A call that cannot be understood spoils its update, as a bad tensor would."""
+    async def _read_bucket(self, request: Request, schema: type[Body], in_query: bool = False) -> Body:
+        """Reads the fields of a call that carries a bucket. If they are invalid, the bucket's update is dropped."""
         fields: dict[str, Any] = dict(request.query_params)
         try:
-            fields |= {} if in_query else await self._reader.read(request, dict)
+            if not in_query:
+                fields |= await self._body_reader.read(request, dict)
             return validate_body(schema, fields)
         except ApiError as error:
             with contextlib.suppress(ApiError):
-                terms = validate_body(bodies.UpdateOptions, {key: fields.get(key) for key in ("model", "transaction")})
-                await self._ask(terms, "transactions.reject_bucket", terms, str(error))
+                options = validate_body(
+                    bodies.UpdateOptions, {key: fields.get(key) for key in ("model", "transaction")}
+                )
+                await _result(self._controller.reject_bucket.remote(self._model_name(options), options, str(error)))
             raise
 
-    async def _pass_on(self, request: Request, schema: type[B], method: str) -> TrainerReply:
-        body = await self._read(request, schema)
-        return await self._ask(body, f"transactions.{method}", body)
-
-    async def _read(self, request: Request, schema: type[B]) -> B:
-        return await self._reader.read(
-            request, lambda own: validate_body(schema, {**request.query_params, **own}), optional=True
+    async def _read(self, request: Request, schema: type[Body]) -> Body:
+        """Validates a call's fields, which may be in its query or in its optional JSON body."""
+        return await self._body_reader.read(
+            request, lambda content: validate_body(schema, {**request.query_params, **content}), optional=True
         )
 
-    async def _ask(self, body: ModelScopedBody, verb: str, *arguments: object) -> TrainerReply:
-        answer: TrainerReply = await self._fleet.call_model_control(self._fleet.get_model(body.model), verb, *arguments)
-        return answer
+    def _model_name(self, body: ModelScopedBody) -> str:
+        return self._fleet.get_model(body.model).name

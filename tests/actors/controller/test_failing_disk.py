@@ -10,7 +10,7 @@ import shutil
 
 import pytest
 
-from shoal.actors.controller import actor
+from shoal.actors.controller import loops
 from shoal.api.errors import to_api_error
 from shoal.api.protocol.training import BeginUpdateBody, UpdateFromDiskBody, UpdateOptions
 from shoal.configs.errors import DiskFullError, FleetError, ShoalError, StartupError
@@ -43,7 +43,7 @@ async def trained(fleet, files):
 
 
 async def paused(fleet, files):
-    await fleet.train("transactions.pause", "retract")
+    await fleet.controller.pause_generation("m", "retract")
 
 
 async def paused_with_a_bucket(fleet, files):
@@ -52,7 +52,7 @@ async def paused_with_a_bucket(fleet, files):
 
 
 async def asleep(fleet, files):
-    await fleet.train("coordinator.set_asleep", ["weights"], True)
+    await fleet.controller.set_asleep("m", ["weights"], True)
 
 
 async def drained(fleet, files):
@@ -60,10 +60,10 @@ async def drained(fleet, files):
 
 
 async def update_in_steps(fleet, files):
-    await fleet.train("transactions.begin", BeginUpdateBody())
+    await fleet.controller.begin_update("m", BeginUpdateBody())
     with contextlib.suppress(FleetError):  # the end must report it again
         await fleet.push(4.0)
-    await fleet.train("transactions.end", UpdateOptions())
+    await fleet.controller.end_update("m", UpdateOptions())
 
 
 # Each with what is done before it.
@@ -73,20 +73,20 @@ OPERATIONS = {
     "update in steps": (trained, update_in_steps),
     "update from disk": (
         trained,
-        lambda fleet, files: fleet.train(
-            "transactions.update_from_disk", UpdateFromDiskBody(model_path=str(files[0])), (str(files[0]),)
+        lambda fleet, files: fleet.controller.update_from_disk(
+            "m", UpdateFromDiskBody(model_path=str(files[0])), (str(files[0]),)
         ),
     ),
-    "roll back": (trained, lambda fleet, files: fleet.train("transactions.roll_back", UpdateOptions())),
-    "relabel": (trained, lambda fleet, files: fleet.train("coordinator.set_version_label", "new", False)),
+    "roll back": (trained, lambda fleet, files: fleet.controller.roll_back_weights("m", UpdateOptions())),
+    "relabel": (trained, lambda fleet, files: fleet.controller.set_version_label("m", "new", False)),
     "pause": (nothing, paused),
-    "continue": (paused, lambda fleet, files: fleet.train("transactions.resume")),
-    "continue and commit": (paused_with_a_bucket, lambda fleet, files: fleet.train("transactions.resume")),
+    "continue": (paused, lambda fleet, files: fleet.controller.continue_generation("m")),
+    "continue and commit": (paused_with_a_bucket, lambda fleet, files: fleet.controller.continue_generation("m")),
     "sleep": (trained, asleep),
-    "wake": (asleep, lambda fleet, files: fleet.train("coordinator.set_asleep", ["weights"], False)),
+    "wake": (asleep, lambda fleet, files: fleet.controller.set_asleep("m", ["weights"], False)),
     "load an adapter": (nothing, lambda fleet, files: fleet.load("x", files[1])),
     "replace an adapter": (trained, lambda fleet, files: fleet.load("x", files[2])),
-    "unload an adapter": (trained, lambda fleet, files: fleet.train("registry.unload", "x")),
+    "unload an adapter": (trained, lambda fleet, files: fleet.controller.unload_adapter("m", "x")),
     "scale": (nothing, lambda fleet, files: fleet.controller.update_model("m", {"replicas": 2})),
     "drain": (nothing, drained),
     "undrain": (drained, lambda fleet, files: fleet.controller.drain(EMPTY_NODE.address, False)),
@@ -101,8 +101,8 @@ OPERATIONS = {
 
 async def view(fleet):
     """Returns the fleet's state, once memory, the disk, the replicas and the gateway are seen to agree on it."""
-    await fleet.controller._repair_state()
-    await fleet.train("coordinator.flush_cache")
+    await fleet.controller._manager.repair_state_folder()
+    await fleet.controller.flush_cache("m")
     whole = await fleet.controller.status()
     status = await fleet.status()
     regime, gate = (fleet.seen["m", f"coordinator.{side}"] for side in ("replicas", "gateways"))
@@ -151,7 +151,7 @@ CASES = [
 def test_each_failed_write_leaves_the_fleet_whole_and_so_does_a_restart(files, tmp_path, monkeypatch, name, kind, once):
     prepare, operate = OPERATIONS[name]
     monkeypatch.setattr(
-        actor, "REPAIR_INTERVAL_SECONDS", 3600
+        loops, "REPAIR_INTERVAL_SECONDS", 3600
     )  # so that the writes which are counted are the operation's
 
     async def attempt(first):
@@ -207,9 +207,9 @@ def test_a_pause_ends_at_its_timeout_while_the_disk_stays_full(files, tmp_path, 
             await prepare(fleet, files)
             with FailingDisk(tmp_path, "full").installed(monkeypatch):
                 with pytest.raises(DiskFullError):
-                    await fleet.train("transactions.resume")
+                    await fleet.controller.continue_generation("m")
                 assert fleet.seen["m", "coordinator.gateways"].hold == "retract"
-                fleet.controller._model_controls["m"].transactions._last_call_time -= 10_000
+                fleet.controller._manager.model_controls["m"].transactions._last_call_time -= 10_000
                 await wait_until(lambda: fleet.seen["m", "coordinator.gateways"].hold == "none")
                 await fleet.restart()
                 assert not (await fleet.status())["paused"]
@@ -230,7 +230,7 @@ def test_lost_replicas_are_replaced_while_the_disk_is_full_and_that_is_said_once
                 await wait_until(lambda: len(fleet.posts) == 2 and lost not in fleet.posts and disk.failures > 10)
             assert (await view(fleet))["lasting"][3] == 2
 
-    monkeypatch.setattr(actor, "REPAIR_INTERVAL_SECONDS", 0.01)
+    monkeypatch.setattr(loops, "REPAIR_INTERVAL_SECONDS", 0.01)
     asyncio.run(main())
     assert caplog.text.count(os.strerror(errno.ENOSPC)) == 1 and "Traceback" not in caplog.text
 

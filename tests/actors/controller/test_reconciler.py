@@ -23,7 +23,8 @@ class Cluster:
         model = build_model_settings({"model": "m"} | values)
         self.said, self.now, self.paces = [], 0.0, dict.fromkeys(nodes, 1)
         self.keeper = Reconciler(
-            FleetState(models={"m": planned(TargetState.from_settings(model))}), lambda text, _: self.said.append(text)
+            FleetState(models={"m": planned(TargetState.from_settings(model))}),
+            lambda text, info: self.said.append(text),
         )
         self.nodes = [ClusterNode(name, name, {"memory": 9}) for name in nodes]
 

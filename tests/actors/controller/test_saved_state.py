@@ -185,7 +185,7 @@ def test_a_model_that_is_taken_out_of_a_running_fleet_keeps_its_state(site):
                 await fleet.apply(site.model("n"), stays)
             await fleet.apply(stays)
             assert "out of the config" in " ".join(await fleet.events())
-            await wait_until(lambda: "m" not in fleet.controller._model_controls)
+            await wait_until(lambda: "m" not in fleet.controller._manager.model_controls)
 
     asyncio.run(main())
     assert site.start(stays) == [FRESH]
@@ -222,23 +222,23 @@ def test_the_fleet_goes_on_without_its_state_folder_and_says_what_it_lost(site, 
             await fleet.apply(site.model())
             await fleet.push(2.0)
             await fleet.load("x", site.adapter)
-            assert await fleet.controller.call_conversation_store("put", "a:b", {"": b"kept"}, 9999)
+            assert fleet.conversations.put("a:b", {"": b"kept"}, 9999)
             pushed, posts = fleet.seen["m", "coordinator.replicas"].engine_state, dict(fleet.posts)
             shutil.rmtree(site.state.rename(site.state.with_name("gone")))
             if killed:
                 await fleet.restart()
-            await fleet.controller._repair_state()
+            await fleet.controller._manager.repair_state_folder()
             events = " ".join(await fleet.events())
             assert all(part in events for part in ("lost version 1", "adapters 'x'", "fleet.json"))
             assert fleet.seen["m", "coordinator.replicas"].engine_state == pushed and fleet.posts == posts
-            assert await fleet.controller.call_conversation_store("get", "a:b", "") == (None if killed else b"kept")
+            assert fleet.conversations.get("a:b", "") == b"kept"
 
             with pytest.raises(RefusedError, match="must be whole"):
                 await fleet.push(3.0)
             with pytest.raises(FleetError, match="could not be loaded again"):
-                await fleet.train("coordinator.set_asleep", ["weights"], True)
+                await fleet.controller.set_asleep("m", ["weights"], True)
             folder = str(site.checkpoint)
-            await fleet.train("transactions.update_from_disk", UpdateFromDiskBody(model_path=folder), (folder,))
+            await fleet.controller.update_from_disk("m", UpdateFromDiskBody(model_path=folder), (folder,))
             await fleet.push(3.0)
             await fleet.load("x", site.adapter)
             assert not (await fleet.status())["lost"]
@@ -253,7 +253,7 @@ def test_no_file_is_open_to_others_or_has_a_password_which_still_reaches_replica
             await fleet.apply(site.model(kv_store=["redis://:first-secret@127.0.0.1:1"]))
             await fleet.push(2.0)
             await fleet.load("x", site.adapter)
-            await fleet.controller.call_conversation_store("put", "a:b", {"": b"kept"}, 9999)
+            fleet.conversations.put("a:b", {"": b"kept"}, 9999)
             await fleet.restart()
             await fleet.controller.update_model("m", {"replicas": 2})
             await wait_until(lambda: len(fleet.plans) == 2)

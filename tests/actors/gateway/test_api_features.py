@@ -245,13 +245,22 @@ def test_stored_responses_reach_every_gateway_and_only_their_tenant(api, client)
         respond(client, input="B", tools=[{"type": "web_search"}])
 
 
-def test_stored_responses_outlive_the_controller(api, client):
+def find_actor_process(api, title):
+    (process,) = [p for p in api.process.children(recursive=True) if "".join(p.cmdline()).startswith(title)]
+    return process
+
+
+def test_stored_responses_need_no_controller_and_outlive_their_own_actor(api, client):
     first = respond(client, input="A")
-    (controller,) = [
-        p for p in api.process.children(recursive=True) if "".join(p.cmdline()).startswith("ray::Controller")
-    ]
-    os.kill(controller.pid, signal.SIGKILL)
+    controller = find_actor_process(api, "ray::Controller")
+    os.kill(controller.pid, signal.SIGSTOP)
+    try:
+        assert client.with_options(timeout=5).responses.retrieve(first.id).id == first.id
+    finally:
+        os.kill(controller.pid, signal.SIGKILL)
     assert respond(client, input="B", previous_response_id=first.id).store
+    os.kill(find_actor_process(api, "ray::ConversationActor").pid, signal.SIGKILL)
+    assert respond(client, input="C", previous_response_id=first.id).store
 
 
 def test_a_session_goes_on_from_an_earlier_turn(api):

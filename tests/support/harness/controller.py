@@ -8,9 +8,13 @@ from types import SimpleNamespace
 import numpy as np
 import safetensors.numpy
 
-from shoal.actors.controller import actor, serve
+from shoal.actors import ray_internals
+from shoal.actors.controller import actor, loops, serve
 from shoal.actors.controller.serve import AppStatus, ClusterNode, ClusterSnapshot
 from shoal.actors.protocol.control import GatewayHeartbeat, Heartbeat, ModelDemand, RankInfo
+from shoal.actors.protocol.weight_messages import GatewayRequestCounts
+from shoal.actors.storage.conversation_actor import ConversationStoreLocator
+from shoal.actors.storage.conversation_store import ConversationStore
 from shoal.actors.storage.files import UploadInbox, create_file
 from shoal.api.protocol.lora import LoraLoadOptions
 from shoal.api.protocol.training import UpdateOptions
@@ -36,19 +40,26 @@ class ControllerHarness:
     """One life of a cluster, over a state folder that may have had others."""
 
     def __init__(self, folder, monkeypatch):
-        self.folder, self._monkeypatch = folder, monkeypatch
-        self.id, self.copies = secrets.token_hex(16), {}
-        self.posts, self.plans = {}, []  # the replicas that Serve has, and all that it was asked for
-        self.seen, self.answers = {}, {}  # by model and board: what its follower last got, and what it answers
-        self.names, self.controller = [], None
+        self.folder = folder
+        self._monkeypatch = monkeypatch
+        self.id = secrets.token_hex(16)
+        self.copies = {}
+        self.posts = {}  # the replicas that Serve has, and all that it was asked for
+        self.plans = []
+        self.seen = {}  # by model and board: what its follower last got, and what it answers
+        self.answers = {}
+        self.names = []
+        self.controller = None
         self._tasks = {}
+        self.conversations = ConversationStore(folder)  # stands in for its actor, which outlives the controller
 
     async def __aenter__(self):
         self._start(restarted=False)
         return self
 
     async def __aexit__(self, *_):
-        """As when the head is switched off."""
+        """Ends everything, as when the head is switched off."""
+        self.conversations.close(remove=False)
         await self._kill()
 
     async def restart(self):
@@ -59,7 +70,7 @@ class ControllerHarness:
 
     async def apply(self, *models):
         """Each model is a mapping of its settings."""
-        entries = [{key: str(own) if key == "model" else own for key, own in model.items()} for model in models]
+        entries = [{key: str(value) if key == "model" else value for key, value in model.items()} for model in models]
         settings = build_settings({"models": entries, "state-dir": str(self.folder), **TENANTS}, {})
         await self.controller.apply(settings, False)
         self.names = [model.name for model in settings.models]
@@ -69,9 +80,9 @@ class ControllerHarness:
         """Waits until each model has a ready replica, and every follower has its board's value."""
 
         def settled():
-            members = self.controller._reconciler.replicas.values()
-            ready = {member.heartbeat.model for member in members if member.is_ready}
-            return len(self.seen.keys() & self._boards()) == 4 * len(self.names) and ready >= set(self.names)
+            replicas = self.controller._reconciler.replicas.values()
+            ready = {replica.heartbeat.model for replica in replicas if replica.is_ready}
+            return len(self.seen.keys() & self._channels()) == 4 * len(self.names) and ready >= set(self.names)
 
         await wait_until(settled)
 
@@ -79,18 +90,15 @@ class ControllerHarness:
         return next(model for model in (await self.controller.status())["models"] if model["name"] == name)
 
     async def events(self):
-        return [notice.text for notice in (await self.controller.get_routing_table(None)).events]
+        return [event.text for event in (await self.controller.get_routing_table(None)).events]
 
-    async def train(self, verb, *arguments, name="m"):
-        return await self.controller.call_model_control(name, verb, *arguments)
-
-    async def push(self, value, name="m", width=96, **terms):
+    async def push(self, value, name="m", hidden_size=96, **options):
         """Sends a bucket that fills the final norm with that value, as a gateway does."""
-        data = safetensors.numpy.save({NORM: np.full(width, value, np.float32)})
+        data = safetensors.numpy.save({NORM: np.full(hidden_size, value, np.float32)})
         store = self.seen[name, "coordinator.gateways"].store
         async with UploadInbox(self.folder.parent / "inbox", "127.0.0.1").new_file(store) as (path, upload):
             taking = asyncio.ensure_future(
-                self.train("transactions.begin_upload", UpdateOptions(**terms), "gateway", upload.name, name=name)
+                self.controller.begin_upload(name, UpdateOptions(**options), "gateway", upload.name)
             )
             try:
                 with create_file(path, len(data)) as file:
@@ -98,19 +106,19 @@ class ControllerHarness:
                 delivery = upload
             except OSError as error:
                 delivery = make_fleet_error(str(error))
-            await self.train("transactions.finish_upload", upload.name, delivery, name=name)
+            await self.controller.finish_upload(name, upload.name, delivery)
             return await taking
 
-    async def load(self, adapter, source, name="m", **naming):
-        naming = LoraLoadOptions(lora_name=adapter, load_inplace=True, **naming)
-        return await self.train("registry.load", naming, str(source), (str(source),), name=name)
+    async def load(self, adapter, source, name="m", **options):
+        options = LoraLoadOptions(lora_name=adapter, load_inplace=True, **options)
+        return await self.controller.load_adapter(name, options, str(source), (str(source),))
 
     def norm(self, name="m"):
         """Returns the first number of the final norm that the replicas were told to hold; None for the checkpoint's."""
-        regime = self.seen[name, "coordinator.replicas"]
-        if not regime.engine_state.manifest:
+        target = self.seen[name, "coordinator.replicas"]
+        if not target.engine_state.manifest:
             return None
-        manifest = read_manifest(self.folder / regime.store.folder / regime.engine_state.manifest)
+        manifest = read_manifest(self.folder / target.store.folder / target.engine_state.manifest)
         return (
             float(MappedFiles().raw_bits(manifest.tensors[NORM]).view(np.float32)[0]) if manifest.weights_hash else None
         )
@@ -122,16 +130,18 @@ class ControllerHarness:
 
     def snapshot(self):
         return ClusterSnapshot(
-            "RUNNING", {post: AppStatus("RUNNING", "", True) for post in list(self.posts)}, [NODE, EMPTY_NODE]
+            "RUNNING",
+            {replica_id: AppStatus("RUNNING", "", True) for replica_id in list(self.posts)},
+            [NODE, EMPTY_NODE],
         )
 
-    def start(self, posts, barred):
-        self.posts = self.posts | {post: plan[0].name for post, plan in posts.items()}
-        self.plans += [plan[0] for plan in posts.values()]
+    def start(self, to_start, cordoned):
+        self.posts = self.posts | {replica_id: plan[0].name for replica_id, plan in to_start.items()}
+        self.plans += [plan[0] for plan in to_start.values()]
         return True
 
-    def stop(self, post, gracefully):
-        self.posts = {other: name for other, name in self.posts.items() if other != post}
+    def stop(self, replica_id, gracefully):
+        self.posts = {other: name for other, name in self.posts.items() if other != replica_id}
 
     def stop_all(self):
         self.posts = {}
@@ -147,27 +157,30 @@ class ControllerHarness:
         patch(actor, "RayKVBackupStore", lambda _: self.copies)
         patch(serve, "ServeDeployer", lambda *_: self)
         patch(serve, "list_nodes", lambda: [NODE, EMPTY_NODE])
-        patch(serve, "free_resources", lambda: {NODE.id: NODE.resources})
+        patch(ConversationStoreLocator, "repair", self._repair_conversations)
+        patch(ray_internals, "free_resources_by_node", lambda: {NODE.id: NODE.resources})
         for name, seconds in {
             "HEARTBEAT_SECONDS": TICK_SECONDS,
             "_ROLL_CALL_SECONDS": 5 * TICK_SECONDS,
-            "_SURVEY_SECONDS": TICK_SECONDS,
+            "_IDLE_SNAPSHOT_SECONDS": TICK_SECONDS,
         }.items():
-            patch(actor, name, seconds)
-        patch(actor, "PROBE_AFTER_TICKS", -1)
+            patch(loops, name, seconds)
+        patch(loops, "PROBE_AFTER_TICKS", -1)
         self.seen = {}
         self.controller = actor.Controller("fleet", str(self.folder))
         self._tasks = {"beat": asyncio.create_task(self._beat())}
 
     async def _kill(self):
-        tasks = [*self._tasks.values(), *self.controller._tasks]
+        tasks = [*self._tasks.values(), *self.controller._loops._tasks]
         await wait_until(lambda: not [task for task in tasks if task.cancel()])
-        for name in list(self.controller._model_controls):
-            self.controller._model_controls.close(name)
-        await self.controller._conversations.call("close", False)
-        self.controller._close_files()
+        for name in list(self.controller._manager.model_controls):
+            self.controller._manager.model_controls.close(name)
+        self.controller._manager.files.close()
 
-    def _boards(self):
+    async def _repair_conversations(self):
+        return self.conversations.repair()
+
+    def _channels(self):
         parts = ("coordinator", "registry")
         return {(name, f"{part}.{side}") for name in self.names for part in parts for side in ("replicas", "gateways")}
 
@@ -177,22 +190,31 @@ class ControllerHarness:
             await self.controller.on_gateway_heartbeat(GatewayHeartbeat("gateway", demands, {}, [], None))
             for name in self.names:
                 self._follow(name, "gateways", "gateway")
-            for post, name in self.posts.items():
-                self._follow(name, "replicas", post.id)
-                report = Heartbeat(post.id, name, (RankInfo(NODE.address, NODE.id, 1),), "ready")
-                await self.controller.on_heartbeat(report, "its handle", None)
+            for replica_id, name in self.posts.items():
+                self._follow(name, "replicas", replica_id.id)
+                heartbeat = Heartbeat(replica_id.id, name, (RankInfo(NODE.address, NODE.id, 1),), "ready")
+                await self.controller.on_heartbeat(heartbeat, "its handle", None)
             await asyncio.sleep(TICK_SECONDS / 2)
 
-    def _follow(self, name, side, who):
-        async def follow(board):
+    def _follow(self, name, side, subscriber_id):
+        polls = {
+            "coordinator.replicas": self.controller.poll_replica_target,
+            "coordinator.gateways": self.controller.poll_gateway_target,
+            "registry.replicas": self.controller.poll_replica_catalog,
+            "registry.gateways": self.controller.poll_gateway_catalog,
+        }
+
+        async def follow(channel):
             serial = None
             while True:
-                answer = self.answers.get((name, board), (0, 0) if board == "coordinator.gateways" else None)
+                answer = self.answers.get(
+                    (name, channel), GatewayRequestCounts(0, 0) if channel == "coordinator.gateways" else None
+                )
                 with contextlib.suppress(RefusedError):
-                    serial, self.seen[name, board] = await self.controller.long_poll(name, board, who, serial, answer)
+                    serial, self.seen[name, channel] = await polls[channel](name, subscriber_id, serial, answer)
                     continue
                 await asyncio.sleep(TICK_SECONDS)
 
-        for board in (f"coordinator.{side}", f"registry.{side}"):
-            if (name, board, who) not in self._tasks:
-                self._tasks[name, board, who] = asyncio.create_task(follow(board))
+        for channel in (f"coordinator.{side}", f"registry.{side}"):
+            if (name, channel, subscriber_id) not in self._tasks:
+                self._tasks[name, channel, subscriber_id] = asyncio.create_task(follow(channel))

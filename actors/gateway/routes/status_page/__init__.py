@@ -12,20 +12,22 @@ from shoal.api.errors import ApiError
 
 
 class StatusPage:
-    def __init__(self, guard: Auth) -> None:
+    """The handler of /admin/ui."""
+
+    def __init__(self, auth: Auth) -> None:
         document, style, script = (
             resources.files(__name__).joinpath(f"page.{kind}").read_text("utf-8") for kind in ("html", "css", "js")
         )
-        self._guard = guard
+        self._auth = auth
         self._document = document.replace("<style>", f"<style>{style}").replace('"module">', f'"module">{script}')
         policy = f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; connect-src 'self'; "
         policy += "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
         self._headers = {"Content-Security-Policy": policy, "Cache-Control": "no-store"}
 
     async def show(self, request: Request) -> Response:
-        """A browser cannot send a key when it opens a page. So the page is the body of the 401 too, and asks for it."""
+        """Returns the page. A browser sends no key for a page, so the 401 has the page too, which asks for it."""
         try:
-            self._guard.authorize_operator(request.headers)
+            self._auth.authorize_operator(request.headers)
         except ApiError as error:
             if error.status != 401:
                 raise
