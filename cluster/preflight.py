@@ -100,6 +100,7 @@ def _absolute_code_source(source: str) -> str:
 
 
 def _check_model(model: ModelSettings) -> ModelSettings:
+    """Raises StartupError if a model cannot be served, and returns its settings as any process can use them."""
     if model.device != "auto":
         find_device(model.device)
     layouts = [read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES]
@@ -109,7 +110,8 @@ def _check_model(model: ModelSettings) -> ModelSettings:
     for layout in layouts:
         ModelShard(model_config.spec, layout, 0)
     Frontend(model, model_config)
-    if (draft := read_draft_config(model, model_config)) and draft.kind != MTP:
+    draft = read_draft_config(model, model_config)
+    if draft and draft.kind != MTP:
         model = replace(model, speculative=_absolute_if_folder(model.speculative or ""))
     template = _resolve_file(model.chat_template)
     modules = tuple(f"{name}={_absolute_if_folder(source)}" for name, source in model.lora_sources.items())

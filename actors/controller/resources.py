@@ -72,11 +72,12 @@ def describe_shortage(plans: list[ResourcePlan], nodes: list[RayResources]) -> s
 
 def _num_ranks(model: ModelSettings, most: bool = False) -> int:
     """Returns a model's number of ranks at its initial size, or with `most` at its largest."""
-    sizes = {
-        pool: limits[1] if most and (limits := model.pool_limits(pool)) else model.initial_replicas(pool)
-        for pool in PREFILL_ROLES
-    }
-    return sum(size * read_parallel_layout(model.for_pool(pool)).world_size for pool, size in sizes.items())
+    total = 0
+    for pool in PREFILL_ROLES:
+        limits = model.pool_limits(pool)
+        size = limits[1] if most and limits else model.initial_replicas(pool)
+        total += size * read_parallel_layout(model.for_pool(pool)).world_size
+    return total
 
 
 def _shortage_message(resource: str, wanted: float, largest: float, amounts: list[float]) -> str:
@@ -90,7 +91,7 @@ def _shortage_message(resource: str, wanted: float, largest: float, amounts: lis
 
 
 def _plan_with_named_errors(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
-    """As `_plan`, with the model's name before any error."""
+    """Returns the result of `_plan`, and puts the model's name before any error."""
     with prefix_errors_with_model(model.name):
         return _plan(model, kv_budget, shorten)
 

@@ -112,7 +112,7 @@ class TargetState(Struct, frozen=True, dict=True):
         """Returns the form that may be saved. The next cluster has the stores' URLs from its config."""
 
         def redacted(values: SettingValues) -> SettingValues:
-            urls = [redact_url(url) for url in values.get("kv_store", ())]
+            urls = [redact_url(url).replace("***@", "") for url in values.get("kv_store", ())]
             return values | {"kv_store": urls} if urls else values
 
         fallback = self.fallback.without_passwords() if self.fallback else None

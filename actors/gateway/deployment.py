@@ -62,6 +62,8 @@ class GatewayDeployment:
         app = self._app
 
         class Routed(Response):
+            """A response that the gateway's ASGI application writes."""
+
             async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
                 await app(scope, request.receive, send)
 

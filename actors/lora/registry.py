@@ -58,6 +58,7 @@ class LoraRegistry:
         return self.lora_store.index.entries
 
     def catalog(self) -> LoraCatalog:
+        """Returns what replicas and gateways must know of the adapters."""
         return LoraCatalog(self._store, self.entries, self._incoming_ids, frozenset(self._retired))
 
     async def load(self, options: LoraLoadOptions, source: str, allowed_folders: tuple[str, ...]) -> str:
@@ -65,10 +66,12 @@ class LoraRegistry:
         return await self._load(options, source, functools.partial(read_lora_source, source, allowed_folders))
 
     async def load_uploaded(self, options: LoraLoadOptions, upload: UploadedFile) -> str:
+        """Loads an adapter from a file that a gateway has received, and returns its id."""
         async with self.lora_store.receive_upload(upload) as path:
             return await self._load(options, "", functools.partial(read_uploaded_lora, path))
 
     async def unload(self, name: str) -> None:
+        """Removes an adapter's name. Its files stay until no call uses them."""
         async with self._change_lock:
             if name not in self.entries:
                 raise RefusedError(f"there is no adapter {quote_for_error(name)}")
@@ -156,6 +159,7 @@ class LoraRegistry:
 
     @contextlib.asynccontextmanager
     async def _stage(self, read: Callable[[], PeftCheckpoint], settings: ModelSettings) -> AsyncIterator[StagedLora]:
+        """Reads and checks an adapter, and yields it, ready to be committed to the store."""
         model_config = await self._read_model_config()
         room = _adapter_budget(settings, model_config)
         async with self.lora_store.stage(
@@ -233,6 +237,7 @@ class LoraRegistry:
         await self._sync_gateways()
 
     async def _collect_garbage(self) -> None:
+        """Removes the retired adapters that no gateway has used for the grace period."""
         async with self._change_lock:
             used = await self._sync_gateways()
             now = time.monotonic()

@@ -64,6 +64,7 @@ class WeightCoordinator:
 
     @property
     def settings(self) -> ModelSettings:
+        """The model's current settings, or its first ones once it has left the fleet."""
         target = self._reconciler.state.models.get(self._initial_settings.name)
         return target.settings if target else self._initial_settings
 
@@ -192,6 +193,7 @@ class WeightCoordinator:
             await self._sync_replicas()
 
     async def flush_cache(self) -> None:
+        """Returns once every replica has emptied its prefix cache."""
         self._num_flushes += 1
         await self._sync_replicas()
 
@@ -204,6 +206,7 @@ class WeightCoordinator:
             self._aborts.remove(command)
 
     async def count_requests(self) -> GatewayRequestCounts:
+        """Returns the model's unfinished requests, summed over the gateways."""
         return await self._sync_gateways()
 
     async def _settle_in_flight_requests(self, in_flight: InFlight | None) -> None:

@@ -34,7 +34,8 @@ class WeightInspector:
         tensors = await self._tensors()
         if not target:
             raise RefusedError(f"the model has no tensor {quote_for_error(name)}")
-        if (count := min(rows, target.shape[0]) * math.prod(target.shape[1:])) > MAX_PEEK_ELEMENTS:
+        count = min(rows, target.shape[0]) * math.prod(target.shape[1:])
+        if count > MAX_PEEK_ELEMENTS:
             raise RefusedError(f"that would be more than {MAX_PEEK_ELEMENTS} numbers; lower truncate_size")
 
         def read() -> Any:
@@ -69,7 +70,8 @@ class WeightInspector:
 
     async def _tensors(self) -> TensorHeaders:
         model_config = await self._coordinator.load_model_config()
-        if not (tensors := self._weight_store.tensors(self._weight_store.state.current)):
+        tensors = self._weight_store.tensors(self._weight_store.state.current)
+        if not tensors:
             cause = self._weight_store.current_damage or "their checkpoint has been written over"
             raise FleetError(f"the weights cannot be read: {cause}")
         return await self._weight_store.run_in_thread(

@@ -70,6 +70,7 @@ class WeightTransactions:
     # The calls
 
     async def begin(self, body: BeginUpdateBody) -> TrainerReply:
+        """Opens an update, and returns its id with what a trainer must know of the model."""
         model_config = await self._coordinator.load_model_config()
         return {
             "message": "The update has begun.",
@@ -81,9 +82,11 @@ class WeightTransactions:
         }
 
     async def end(self, options: UpdateOptions) -> TrainerReply:
+        """Commits the update that the options name, or else the open one."""
         return await self._commit_update(self._updates.end(options))
 
     async def cancel(self, options: UpdateOptions) -> TrainerReply:
+        """Drops the update that the options name."""
         if not options.transaction:
             raise RefusedError("give the transaction, as /begin_weight_update gave it")
         update = self._updates.end(options)
@@ -118,6 +121,7 @@ class WeightTransactions:
         self._updates.drop(self._updates.assign_bucket(options, None), reason)
 
     async def broadcast(self, body: UpdateFromDistributedBody) -> TrainerReply:
+        """Receives a bucket from a trainer's process group, and stages it."""
         async with self._receiving_bucket(body, body.group_name) as (update, reply):
             budget = staging_budget_bytes(await self._coordinator.load_model_config())
             async with self._groups.receive(body, self._coordinator.store_location, budget) as upload:
@@ -125,6 +129,7 @@ class WeightTransactions:
         return reply
 
     async def update_from_disk(self, body: UpdateFromDiskBody, allowed_folders: tuple[str, ...]) -> TrainerReply:
+        """Stages and commits the weights in a folder, which must lie under an allowed one."""
         coordinator = self._coordinator
         async with coordinator.open_staging() as staging:
             await self._weight_store.add_folder(
@@ -137,9 +142,11 @@ class WeightTransactions:
             return await self._commit(staging, body.weight_version, body.in_flight)
 
     async def roll_back(self, options: UpdateOptions) -> TrainerReply:
+        """Commits the previous weights."""
         return await self._commit(None, options.weight_version, options.in_flight)
 
     async def open_group(self, body: InitUpdateGroupBody) -> TrainerReply:
+        """Joins a trainer's process group, and meanwhile imports the checkpoint into the store."""
         await asyncio.gather(
             self._groups.open(body, self._coordinator.serving_heartbeats()), self._coordinator.load_model_config()
         )
@@ -147,11 +154,13 @@ class WeightTransactions:
         return {"message": "The fleet has joined the group."}
 
     async def close_group(self, name: str) -> TrainerReply:
+        """Leaves a trainer's process group."""
         if not self._groups.close(name, GroupEnd.DESTROYED):
             raise RefusedError(f"there is no group {quote_for_error(name)}")
         return {"message": "The fleet has left the group."}
 
     async def pause(self, mode: PauseMode) -> TrainerReply:
+        """Saves the pause, and returns once every gateway and replica has applied it."""
         async with self._pause_lock:
             self._weight_store.save(paused=mode)
             self._updates.pause()
@@ -159,6 +168,7 @@ class WeightTransactions:
         return {"message": "Generation is paused."}
 
     async def resume(self) -> TrainerReply:
+        """Ends the pause. If buckets came during it, it first commits them."""
         async with self._pause_lock:
             if update := self._updates.awaiting_resume():
                 return await self._resume_with_update(update)
@@ -211,6 +221,7 @@ class WeightTransactions:
             self._coordinator.publish_replica_target()
 
     async def _staging(self, update: PendingWeightUpdate) -> StagedUpdate:
+        """Returns an update's staging area, which it opens for the first bucket. Raises if it was dropped."""
         async with update.lock:
             try:
                 update.raise_if_dropped()

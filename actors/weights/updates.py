@@ -43,6 +43,7 @@ class PendingWeightUpdate:
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def apply_options(self, options: UpdateOptions) -> None:
+        """Takes the label and the in-flight policy from a call that gives them."""
         self.label = options.weight_version or self.label
         self.in_flight = options.in_flight or self.in_flight
 
@@ -80,6 +81,7 @@ class WeightUpdateTracker:
         return labels.pop() if len(labels) == 1 else ""
 
     def begin(self, options: UpdateOptions, exclusive: bool) -> PendingWeightUpdate:
+        """Opens an update, and drops the one that was open."""
         self.drop(self.current, SUPERSEDED_REASON)
         if not exclusive:
             self._dropped.clear()
@@ -132,6 +134,7 @@ class WeightUpdateTracker:
         return update
 
     def pause(self) -> None:
+        """Notes a pause, during which buckets gather in one update."""
         if (
             not self.paused
             and self.current
@@ -169,6 +172,7 @@ class WeightUpdateTracker:
         self.paused = False
 
     def on_group_created(self) -> None:
+        """Forgets the dropped updates, since a new group means that a trainer has started anew."""
         self._dropped.clear()
 
     def on_committed(self) -> None:
@@ -179,6 +183,7 @@ class WeightUpdateTracker:
             update.suppress_error = True
 
     def drop(self, update: PendingWeightUpdate | None, reason: str, kind: type[ShoalError] = RefusedError) -> None:
+        """Marks an update as dropped, unless it is already. Its trainer later gets an error of that kind."""
         if update and not update.drop_reason:
             update.drop_reason = reason
             update.error_type = kind

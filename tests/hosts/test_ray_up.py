@@ -99,15 +99,18 @@ def test_the_state_outlives_the_cluster(site, real_folder):
         return reply.json["choices"][0]["logprobs"]["token_logprobs"]
 
     config = read_json(real_folder / "config.json")
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    before, name = logprobs(), "model.layers.0.input_layernorm.weight"
+    width = config["hidden_size"]
+    inner = config["intermediate_size"]
+    before = logprobs()
+    name = "model.layers.0.input_layernorm.weight"
     reply = site.admin.call("/update_weights_from_tensor", safetensors.torch.save({name: torch.full([width], 0.01)}))
     assert reply.json["success"], reply.error
     key = "model.layers.0.mlp.down_proj.lora_{}.weight".format
     factors = {key("A"): torch.ones(1, inner), key("B"): torch.linspace(-1, 1, width)[:, None]}
     trainer = shoal.Client(f"{site.head.address}:8000", admin_key=site.keys["ADMIN"])
     trainer.update_adapter("tuned", factors, config={"r": 1, "lora_alpha": 1})
-    pushed, tuned = logprobs(), logprobs("tuned")
+    pushed = logprobs()
+    tuned = logprobs("tuned")
     site.on_head("shoal scale --max-replicas 3")
     site.make_fields("up")  # which stops Ray and starts it anew
     (model,) = site.admin.call("/admin/status").json["models"]

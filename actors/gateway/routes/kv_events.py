@@ -37,6 +37,7 @@ class KVEventSubscriber:
 
 
 async def stream_kv_events(fleet: FleetView, request: Request) -> Response:
+    """Returns the server-sent events of /admin/kv_events, which end when the gateway closes."""
     subscriber = KVEventSubscriber(fleet.get_model(request.query_params.get("model")).router)
 
     async def lines() -> AsyncIterator[bytes]:

@@ -18,6 +18,7 @@ class ModelRoutes:
         self._started = int(time.time())
 
     async def list_all(self, request: Request) -> Response:
+        """Lists the models, and then the adapters that the caller's tenant may use."""
         tenant = request.state.visit.tenant
         models = self._fleet.models
         descriptions = [self._describe(model, name) for name, model in models.items()]
@@ -30,6 +31,7 @@ class ModelRoutes:
         return json_response({"object": "list", "data": descriptions})
 
     async def retrieve(self, request: Request) -> Response:
+        """Describes one model or adapter."""
         name = request.path_params["name"]
         return json_response(self._describe(self._fleet.resolve_model(name, request.state.visit.tenant), name))
 

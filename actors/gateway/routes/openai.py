@@ -36,6 +36,7 @@ class InferenceRoutes:
         return handle
 
     async def tokenize(self, request: Request) -> Response:
+        """Returns the token ids of a prompt or a chat."""
         ignored_options: list[str] = []
         request.state.visit.ignored_options = ignored_options
         return ChunkedJsonResponse(
@@ -43,9 +44,12 @@ class InferenceRoutes:
         )
 
     async def detokenize(self, request: Request) -> Response:
+        """Returns the text of token ids."""
         return ChunkedJsonResponse(await self._prepare(request, Frontend.detokenize))
 
     async def _prepare(self, request: Request, step: PrepareFunction[T], timed: bool = False) -> T:
+        """Reads the body, and runs `step` on it with the frontend of the model that it names."""
+
         def work(content: dict[str, Any]) -> T:
             return step(self._fleet.frontend_for(content, request.state.visit.tenant), content)
 

@@ -47,6 +47,7 @@ class ResponseRoutes:
         self._conversations = conversations
 
     async def create(self, request: Request) -> Response:
+        """Runs the model on the whole conversation, and stores the response unless `store` is false."""
         name = f"resp_{uuid.uuid4().hex}"
         body, shared = await self._body_reader.read(request, parse_responses_body, timed=True)
         resources = get_call_resources(request.scope)
@@ -73,21 +74,23 @@ class ResponseRoutes:
         return GenerationResponse(call, self._fleet.sse_writer, store_response if body.store else None)
 
     async def retrieve(self, request: Request) -> Response:
+        """Returns a stored response."""
         if request.query_params.get("stream", "false") != "false":
             raise ApiError("a stored response cannot be streamed again", param="stream")
         return ChunkedJsonResponse((await self._load_record(request, request.path_params["id"]))["response"])
 
     async def delete(self, request: Request) -> Response:
+        """Deletes a stored response."""
         name = request.path_params["id"]
         if not await self._conversations.delete(self._key(request, name)):
             raise _not_found(name, None)
         return json_response({"id": name, "object": "response", "deleted": True})
 
     async def input_items(self, request: Request) -> Response:
+        """Returns one page of a stored response's input items."""
         paging = validate_body(InputItemsQuery, dict(request.query_params))
-        items = (await self._load_record(request, request.path_params["id"]))["input"][
-            :: 1 if paging.order == "asc" else -1
-        ]
+        record = await self._load_record(request, request.path_params["id"])
+        items = record["input"] if paging.order == "asc" else record["input"][::-1]
         ids = [None, *(item["id"] for item in items)]
         if paging.after not in ids:
             raise ApiError(f"there is no item {quote_for_error(paging.after)}", param="after")

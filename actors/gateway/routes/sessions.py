@@ -29,6 +29,7 @@ class SessionRoutes:
         self._conversations = conversations
 
     async def open(self, request: Request) -> Response:
+        """Opens a session, and returns its id."""
         body = await self._body_reader.read(
             request, lambda content: validate_body(OpenSessionBody, content), optional=True
         )
@@ -41,13 +42,17 @@ class SessionRoutes:
         return json_response(name)
 
     async def close(self, request: Request) -> Response:
+        """Deletes a session, and lets the engines evict its cached prefix."""
         body = await self._body_reader.read(request, lambda content: validate_body(CloseSessionBody, content))
         await self._close(self._key(request, body.session_id))
         return Response()
 
     async def generate(self, request: Request) -> Response:
+        """Runs a prompt, either alone or as a turn of a session."""
+
         def prepare(content: dict[str, Any]) -> GenerateReply | tuple[SessionParams, dict[str, Any]]:
-            if (params := content.pop("session_params", None)) is None:
+            params = content.pop("session_params", None)
+            if params is None:
                 return GenerateReply(self._fleet.frontend_for(content, request.state.visit.tenant), content)
             if not isinstance(params, dict):
                 raise ApiError("session_params must be an object", param="session_params")
@@ -103,6 +108,7 @@ class SessionRoutes:
         return InferenceCall(self._fleet, reply, request.state.visit, get_call_resources(request.scope))
 
     async def _find(self, key: str) -> Any:
+        """Returns an open session's record, or None. It closes a session that has expired."""
         session = await self._conversations.get(key)
         if session and session["timeout"] and time.time() - session["used"] > session["timeout"]:
             await self._close(key)

@@ -29,7 +29,8 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
     It reads a body that it refuses to the end, within the budget, so that the sender hears why.
     """
     too_large = ApiError(f"the body is larger than the budget of {budget} bytes")
-    if (length := int(request.headers.get("content-length", 0))) > budget:
+    length = int(request.headers.get("content-length", 0))
+    if length > budget:
         raise too_large
     parts: list[bytes] = []
     head = b""
@@ -74,12 +75,14 @@ async def _skip(stream: AsyncIterator[bytes]) -> None:
 
 
 def can_open_shared_memory(shared: str) -> bool:
+    """Returns whether this process can open a trainer's shared memory."""
     with contextlib.suppress(OSError), _open_shared(shared):
         return True
     return False
 
 
 def save_shared_memory(shared: str, size: int, path: Path, budget: int) -> None:
+    """Copies `size` bytes of a trainer's shared memory to a file. It blocks, and raises ApiError."""
     if size > budget:
         raise ApiError(f"the bucket is larger than the budget of {budget} bytes")
     try:
@@ -99,7 +102,8 @@ def _open_shared(shared: str) -> BinaryIO:
     name, process, descriptor = shared.split(":")
     found = os.open(f"/proc/{process}/fd/{descriptor}", os.O_PATH)
     try:
-        if os.readlink(own_path := f"/proc/self/fd/{found}") != f"/memfd:{name} (deleted)":
+        own_path = f"/proc/self/fd/{found}"
+        if os.readlink(own_path) != f"/memfd:{name} (deleted)":
             raise FileNotFoundError("there is none of that name")
         return open(own_path, "rb")
     finally:

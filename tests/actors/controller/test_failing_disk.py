@@ -105,14 +105,19 @@ async def view(fleet):
     await fleet.controller.flush_cache("m")
     whole = await fleet.controller.status()
     status = await fleet.status()
-    regime, gate = (fleet.seen["m", f"coordinator.{side}"] for side in ("replicas", "gateways"))
-    saved = json.loads((fleet.folder / regime.store.folder / "state.json").read_text())
-    assert status["weight_version"] == regime.engine_state.version == gate.version == saved["current"]["label"]
-    assert regime.engine_state.manifest == saved["current"]["manifest"]
-    assert status["paused"] == saved["paused"] and status["asleep"] == saved["asleep"] == list(
-        regime.engine_state.asleep
+    replica_target, gateway_target = (fleet.seen["m", f"coordinator.{side}"] for side in ("replicas", "gateways"))
+    saved = json.loads((fleet.folder / replica_target.store.folder / "state.json").read_text())
+    assert (
+        status["weight_version"]
+        == replica_target.engine_state.version
+        == gateway_target.version
+        == saved["current"]["label"]
     )
-    assert (gate.hold != "none") == bool(status["paused"] or status["asleep"])
+    assert replica_target.engine_state.manifest == saved["current"]["manifest"]
+    assert status["paused"] == saved["paused"] and status["asleep"] == saved["asleep"] == list(
+        replica_target.engine_state.asleep
+    )
+    assert (gateway_target.hold != "none") == bool(status["paused"] or status["asleep"])
 
     catalog = fleet.seen["m", "registry.replicas"]
     index = json.loads((fleet.folder / catalog.store.folder / "adapters.json").read_text())
@@ -161,7 +166,9 @@ def test_each_failed_write_leaves_the_fleet_whole_and_so_does_a_restart(files, t
         async with ControllerHarness(folder, monkeypatch) as fleet:
             await fleet.apply(config(files))
             await prepare(fleet, files)
-            before, litter, error = await view(fleet), leftovers(folder), None
+            before = await view(fleet)
+            litter = leftovers(folder)
+            error = None
             with disk.installed(monkeypatch):
                 try:
                     await operate(fleet, files)
@@ -184,7 +191,8 @@ def test_each_failed_write_leaves_the_fleet_whole_and_so_does_a_restart(files, t
         return before, after, error, disk.failures
 
     async def main():
-        succeeded, failed = [], 0
+        succeeded = []
+        failed = 0
         for first in itertools.count():
             before, after, error, failures = await attempt(first)
             if error:
@@ -223,11 +231,13 @@ def test_lost_replicas_are_replaced_while_the_disk_is_full_and_that_is_said_once
         async with ControllerHarness(tmp_path / "state", monkeypatch) as fleet:
             await fleet.apply(config(files))
             with FailingDisk(tmp_path, "full").installed(monkeypatch) as disk:
-                keeper = fleet.controller._reconciler
-                keeper.state.models["m"] = keeper.state.models["m"].with_pool_size(False, 2)  # as the autoscaler does
-                await wait_until(lambda: len(fleet.posts) == 2)
-                fleet.stop(lost := next(iter(fleet.posts)), False)
-                await wait_until(lambda: len(fleet.posts) == 2 and lost not in fleet.posts and disk.failures > 10)
+                reconciler = fleet.controller._reconciler
+                reconciler.state.models["m"] = reconciler.state.models["m"].with_pool_size(
+                    False, 2
+                )  # as the autoscaler does
+                await wait_until(lambda: len(fleet.deployed) == 2)
+                fleet.stop(lost := next(iter(fleet.deployed)), False)
+                await wait_until(lambda: len(fleet.deployed) == 2 and lost not in fleet.deployed and disk.failures > 10)
             assert (await view(fleet))["lasting"][3] == 2
 
     monkeypatch.setattr(loops, "REPAIR_INTERVAL_SECONDS", 0.01)

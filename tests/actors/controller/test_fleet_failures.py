@@ -15,7 +15,8 @@ import pytest
 from tests.support.services.server import SHOAL, wait_for
 from tests.support.services.streams import streaming
 
-STREAMS, TOKENS = 32, 500
+STREAMS = 32
+TOKENS = 500
 STREAM_SECONDS = 180  # while slowed: longer than a test waits for the fleet to settle
 TENANTS = [{"name": "team", "key": "team-key", "tokens-per-minute": 60}]
 
@@ -267,7 +268,8 @@ def test_a_bad_order_changes_nothing(running, route, body, cause):
 
 
 def test_a_quota_and_the_counters_hold_across_gateways(running):
-    team, ask = {"Authorization": "Bearer team-key"}, {"prompt": [1] * 900, "max_tokens": 1}
+    team = {"Authorization": "Bearer team-key"}
+    ask = {"prompt": [1] * 900, "max_tokens": 1}
     assert running.call("/admin/status", headers=team).status == 401
     assert running.call("/v1/completions", ask, team).status == 200
     wait_for(lambda: running.metric("shoal_tenant_tokens_total", tenant="team", default=0) == 901)

@@ -22,14 +22,17 @@ from tests.support.fakes.failing_disk import FailingDisk
 from tests.support.harness.controller import NORM, ControllerHarness, wait_until
 from tests.support.models.adapters import make_peft_model
 
-FIRST, SECOND = "1" * 40, "2" * 40
+FIRST = "1" * 40
+SECOND = "2" * 40
 
 
 class Site:
     """A state folder, a checkpoint and an adapter for it."""
 
     def __init__(self, folder, checkpoint, adapter, monkeypatch):
-        self.state, self.adapter, self._monkeypatch = folder / "state", adapter, monkeypatch
+        self.state = folder / "state"
+        self.adapter = adapter
+        self._monkeypatch = monkeypatch
         self.checkpoint = shutil.copytree(checkpoint, folder / "checkpoint")
         self.hub = folder / "hub"
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(self.hub))
@@ -96,7 +99,8 @@ class Site:
         return [path for path in [self.state, *self.state.rglob("*")] if path.stat().st_mode & 0o077]
 
 
-TRAINED, FRESH = (2.0, ["x"], 2), (None, [], 1)
+TRAINED = (2.0, ["x"], 2)
+FRESH = (None, [], 1)
 
 
 @pytest.fixture(scope="module")
@@ -113,7 +117,8 @@ def site(seeded, adapter, tmp_path, monkeypatch):
 def fine_tune(folder):
     """Changes one number in place, and keeps the file's size and date."""
     path = folder / "model.safetensors"
-    before, tensors = path.stat(), safetensors.torch.load(path.read_bytes())
+    before = path.stat()
+    tensors = safetensors.torch.load(path.read_bytes())
     tensors[NORM] = tensors[NORM].clone()
     tensors[NORM][0] += 1
     path.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
@@ -193,7 +198,8 @@ def test_a_model_that_is_taken_out_of_a_running_fleet_keeps_its_state(site):
 
 
 def test_weights_are_hashed_once_and_the_hubs_never(site, monkeypatch):
-    read, real = [], fingerprints.hash_file
+    read = []
+    real = fingerprints.hash_file
     monkeypatch.setattr(fingerprints, "SETTLED_SECONDS", 0)
     monkeypatch.setattr(fingerprints, "hash_file", lambda path: read.append(path) or real(path))
     site.on_the_hub(FIRST)
@@ -223,14 +229,15 @@ def test_the_fleet_goes_on_without_its_state_folder_and_says_what_it_lost(site, 
             await fleet.push(2.0)
             await fleet.load("x", site.adapter)
             assert fleet.conversations.put("a:b", {"": b"kept"}, 9999)
-            pushed, posts = fleet.seen["m", "coordinator.replicas"].engine_state, dict(fleet.posts)
+            pushed = fleet.seen["m", "coordinator.replicas"].engine_state
+            posts = dict(fleet.deployed)
             shutil.rmtree(site.state.rename(site.state.with_name("gone")))
             if killed:
                 await fleet.restart()
             await fleet.controller._manager.repair_state_folder()
             events = " ".join(await fleet.events())
             assert all(part in events for part in ("lost version 1", "adapters 'x'", "fleet.json"))
-            assert fleet.seen["m", "coordinator.replicas"].engine_state == pushed and fleet.posts == posts
+            assert fleet.seen["m", "coordinator.replicas"].engine_state == pushed and fleet.deployed == posts
             assert fleet.conversations.get("a:b", "") == b"kept"
 
             with pytest.raises(RefusedError, match="must be whole"):

@@ -32,10 +32,12 @@ def answer(server, model):
 
 
 def test_a_full_disk_a_new_name_and_a_lost_folder(seeded, small_disk):
-    (folder, base), state = seeded("llama"), small_disk / "state"
+    (folder, base) = seeded("llama")
+    state = small_disk / "state"
     norm = {"model.norm.weight": torch.full_like(base.model.norm.weight, 2)}
     with serving(folder, "--state-dir", state, "--served-model-name", "m", "--pause-timeout", 4) as server:
-        trainer, untrained = shoal.Client(f"127.0.0.1:{server.port}"), answer(server, "m")
+        trainer = shoal.Client(f"127.0.0.1:{server.port}")
+        untrained = answer(server, "m")
         trainer.update_weights(norm)
         trainer.update_adapter("x", make_peft_model(base))
         trained = answer(server, "m"), answer(server, "x")

@@ -24,11 +24,11 @@ def load(folder, data=SAVED):
 @pytest.mark.parametrize("data", [SAVED, b"\xef\xbb\xbf" + SAVED.replace(b"\n", b"\r\n")], ids=["as written", "edited"])
 def test_format_1_opens_whole_and_is_saved_again_unchanged(tmp_path, data):
     state = load(tmp_path, data)
-    desire = state.models["m"]
+    target = state.models["m"]
     assert (
-        desire.num_replicas,
-        desire.settings.tensor_parallel_size,
-        desire.fallback.settings.tensor_parallel_size,
+        target.num_replicas,
+        target.settings.tensor_parallel_size,
+        target.fallback.settings.tensor_parallel_size,
     ) == (
         5,
         4,
@@ -73,8 +73,8 @@ def test_a_folder_serves_one_fleet_at_a_time(tmp_path):
     ids=str,
 )
 def test_a_new_cluster_keeps_finished_changes_but_for_what_the_config_has_changed_since(tmp_path, values, size, parts):
-    desire = load(tmp_path).models["m"].with_config(config(**values), running=False)
-    assert (desire.num_replicas, desire.settings.tensor_parallel_size, desire.rank_resources, desire.fallback) == (
+    target = load(tmp_path).models["m"].with_config(config(**values), running=False)
+    assert (target.num_replicas, target.settings.tensor_parallel_size, target.rank_resources, target.fallback) == (
         size,
         parts,
         None,

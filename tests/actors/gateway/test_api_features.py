@@ -103,8 +103,10 @@ def test_a_quantized_mixture_guesses_and_both_show(api, client):
 
 
 def test_a_tool_round_trip_in_chat_and_in_responses(client):
-    question, result = "What is the weather in Oslo right now?", '{"temperature": "-17 C"}'
-    messages, tools = [{"role": "user", "content": question}], [{"type": "function", "function": WEATHER}]
+    question = "What is the weather in Oslo right now?"
+    result = '{"temperature": "-17 C"}'
+    messages = [{"role": "user", "content": question}]
+    tools = [{"type": "function", "function": WEATHER}]
     (choice,) = client.chat.completions.create(**ANSWER, messages=messages, tools=tools, max_tokens=60).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "get_weather")
@@ -209,7 +211,8 @@ def respond(client, text="ok", **fields):
 def test_response_events_build_the_response(api, client):
     ask = {"model": "tiny", "input": "Hello", "reasoning": {"effort": "none"}}
     with client.responses.stream(**ask, top_logprobs=1, extra_body=spelling("a b")) as stream:
-        events, final = list(stream), stream.get_final_response()
+        events = list(stream)
+        final = stream.get_final_response()
     assert [event.sequence_number for event in events] == list(range(len(events)))
     kinds = "created in_progress output_item.added content_part.added output_text.delta output_text.done"
     kinds += " content_part.done output_item.done completed"
@@ -253,14 +256,16 @@ def find_actor_process(api, title):
 def test_stored_responses_need_no_controller_and_outlive_their_own_actor(api, client):
     first = respond(client, input="A")
     controller = find_actor_process(api, "ray::Controller")
+    store = find_actor_process(api, "ray::ConversationActor")
     os.kill(controller.pid, signal.SIGSTOP)
     try:
         assert client.with_options(timeout=5).responses.retrieve(first.id).id == first.id
     finally:
         os.kill(controller.pid, signal.SIGKILL)
     assert respond(client, input="B", previous_response_id=first.id).store
-    os.kill(find_actor_process(api, "ray::ConversationActor").pid, signal.SIGKILL)
+    os.kill(store.pid, signal.SIGKILL)
     assert respond(client, input="C", previous_response_id=first.id).store
+    wait_for(lambda: HttpTestClient(api.port, "admin").call("/admin/status").status == 200)
 
 
 def test_a_session_goes_on_from_an_earlier_turn(api):
@@ -272,7 +277,8 @@ def test_a_session_goes_on_from_an_earlier_turn(api):
     session = api.call("/open_session", {"capacity_of_str_len": 1000}).json
     assert api.call("/open_session", {"session_id": session}).status == 400
     first = turn(session, "The first turn").json
-    prompt, rid = first["prompt_token_ids"], first["meta_info"]["id"]
+    prompt = first["prompt_token_ids"]
+    rid = first["meta_info"]["id"]
     second = turn(session, "!", rid=rid).json
     assert (
         second["prompt_token_ids"] == prompt + first["output_ids"] + [33] and second["meta_info"]["cached_tokens"] == 32
@@ -342,7 +348,9 @@ def test_an_embedder_takes_new_weights_and_wakes_with_them(api, client):
     def vector():
         return client.embeddings.create(model="embed", input=QUERY).data[0].embedding
 
-    before, admin, name = vector(), HttpTestClient(api.port, "admin"), "embeddings.LayerNorm.bias"
+    before = vector()
+    admin = HttpTestClient(api.port, "admin")
+    name = "embeddings.LayerNorm.bias"
     assert admin.call("/update_weights_from_tensor?model=embed", save({name: torch.ones(384)})).json["success"]
     assert (after := vector()) != before
     for route in ("/release_memory_occupation", "/resume_memory_occupation"):
@@ -363,17 +371,16 @@ def test_grpc(api, client):
 
         def call(name, metadata=key, **fields):
             make = channel.unary_stream if name == "Generate" else channel.unary_unary
-            asked, answer = getattr(pb, f"{name}Request"), getattr(pb, f"{name}Response")
+            asked = getattr(pb, f"{name}Request")
+            answer = getattr(pb, f"{name}Response")
             return make(f"/shoal.v1.Shoal/{name}", asked.SerializeToString, answer.FromString)(
                 asked(**fields), metadata=metadata
             )
 
         call("Health", [])
         ask = {"model": "tiny", "prompt": "a", "max_tokens": 30, "seed": 5}
-        parts, same = (
-            list(call("Generate", **ask, logprobs=True)),
-            client.completions.create(**ask, logprobs=0).choices[0],
-        )
+        parts = list(call("Generate", **ask, logprobs=True))
+        same = client.completions.create(**ask, logprobs=0).choices[0]
         assert ("".join(part.text for part in parts), parts[-1].finish_reason) == (same.text, same.finish_reason)
         assert [value for part in parts for value in part.logprobs] == same.logprobs.token_logprobs
         extra = json.dumps(NO_THOUGHT | {"tools": TOOLS[:1], "tool_choice": "required"})
@@ -405,17 +412,16 @@ def test_grpc(api, client):
 
 @pytest.mark.parametrize("window", [1, 1 << 20], ids=["while the proxy writes", "while it waits for a token"])
 def test_a_cancelled_grpc_stream_stops(api, window):
-    admin, options = (
-        HttpTestClient(api.port, "admin"),
-        [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)],
-    )
+    admin = HttpTestClient(api.port, "admin")
+    options = [("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", window)]
 
     def made():
         return admin.metric("vllm:generation_tokens_total", 0, model_name="granite")
 
     admin.wait_until_quiet()
     with grpc.insecure_channel(f"127.0.0.1:{api.grpc_port}", options) as channel:
-        generate, before = channel.unary_stream("/shoal.v1.Shoal/Generate"), made()
+        generate = channel.unary_stream("/shoal.v1.Shoal/Generate")
+        before = made()
         ask = pb.GenerateRequest(model="granite", prompt="a", max_tokens=1000, ignore_eos=True)
         stream = generate(ask.SerializeToString(), metadata=[("authorization", "Bearer secret")])
         wait_for(lambda: made() > before + 10)

@@ -147,7 +147,8 @@ def test_a_trainer_pushes_its_peft_model(server, trainer, seeded):
         assert rollout.adapter_id == adapter and is_of(
             model, list(zip(rollout.token_ids, rollout.logprobs, strict=True))
         )
-    tensors, config = peft.get_peft_model_state_dict(model, save_embedding_layers=True), model.peft_config["default"]
+    tensors = peft.get_peft_model_state_dict(model, save_embedding_layers=True)
+    config = model.peft_config["default"]
     later = shoal.AsyncClient(f"127.0.0.1:{server.port}", model="tiny", api_key=server.key)
     assert asyncio.run(later.update_adapter("policy", tensors, config=config)) == adapter and len(ids) == 2
     with pytest.raises(shoal.ClientError, match="DoRA"):
@@ -201,20 +202,24 @@ def test_pins_leave_room_for_one_more(server, trainer, seeded):
 @pytest.mark.long
 def test_five_hundred_adapters_with_room_for_sixteen(server, trainer, seeded):
     model = make_peft_model(seeded("llama")[1], target_modules=["v_proj"])
-    tensors, config, names = peft.get_peft_model_state_dict(model), model.peft_config["default"], map(str, range(500))
+    tensors = peft.get_peft_model_state_dict(model)
+    config = model.peft_config["default"]
+    names = map(str, range(500))
 
     def push(name, version=0):
         own = {key: tensor * (1 + int(name) / 100 + version) for key, tensor in tensors.items()}
         return trainer.update_adapter(name, own, config=config)
 
     def ask(seed):
-        rng, seen = random.Random(seed), []
+        rng = random.Random(seed)
+        seen = []
         while not done.is_set():
             (rollout,) = trainer.generate(PROMPT, lora_path=str(rng.randrange(500)), max_tokens=4, temperature=0)
             seen.append((rollout.adapter_id, tuple(rollout.logprobs)))
         return seen
 
-    done, loads = threading.Event(), server.replicas("tiny")[0]["adapter_loads"]
+    done = threading.Event()
+    loads = server.replicas("tiny")[0]["adapter_loads"]
     with ThreadPoolExecutor(24) as pool:
         ids = set(pool.map(push, names))
         asking = [pool.submit(ask, seed % 12) for seed in range(24)]
@@ -232,13 +237,15 @@ def test_five_hundred_adapters_with_room_for_sixteen(server, trainer, seeded):
 
 @pytest.mark.long
 def test_adapters_reach_every_replica_and_outlast_replicas_controllers_and_clusters(nodes, seeded, pair, tmp_path):
-    (folder, base), state = seeded("llama"), tmp_path / "state"
+    (folder, base) = seeded("llama")
+    state = tmp_path / "state"
     flags = ["--tensor-parallel-size", 2, "--state-dir", state, "--lora-modules", f"given={pair[0][0]}"]
     with nodes.serving(folder, *flags, "--served-model-name", "m") as server:
         trainer = shoal.Client(f"127.0.0.1:{server.port}")
         trainer.update_adapter("pushed", pair[1][1])
         assert is_of(pair[0][1], complete(server, "given"))
-        quiet, (first,) = complete(server, "pushed", max_tokens=200), server.replicas()
+        quiet = complete(server, "pushed", max_tokens=200)
+        (first,) = server.replicas()
 
         (nodes.plugin / "slow").touch()
         try:

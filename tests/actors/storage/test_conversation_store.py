@@ -1,4 +1,4 @@
-"""The controller's store of responses and sessions."""
+"""The store of responses and sessions."""
 
 import contextlib
 import sqlite3
@@ -10,7 +10,8 @@ from shoal.configs.errors import FleetError
 
 
 def test_it_drops_the_least_recently_used_and_opens_again(tmp_path):
-    records, data = ConversationStore(tmp_path), bytes(10_000)
+    records = ConversationStore(tmp_path)
+    data = bytes(10_000)
     for number in range(300):
         assert records.put(str(number), {"": data}, 50_000) and records.get("0", "") == data
     assert not records.put("large", {"": data * 5}, 50_000)
@@ -21,7 +22,7 @@ def test_it_drops_the_least_recently_used_and_opens_again(tmp_path):
     assert [number for number in range(300) if records.get(str(number), "")] == [0, 298, 299]
 
 
-def test_a_family_is_opened_once_and_is_not_brought_back(tmp_path):
+def test_a_conversation_is_opened_once_and_is_not_brought_back(tmp_path):
     records = ConversationStore(tmp_path)
     assert [records.put("s", {"": b"a"}, 9999, exists) for exists in (True, False, False, True)] == [
         False,
@@ -46,6 +47,6 @@ def test_a_later_format_and_a_damaged_file_are_refused_and_kept(tmp_path):
 
 def test_the_owner_who_has_most_makes_the_room(tmp_path):
     records = ConversationStore(tmp_path)
-    for family in ("modest:a", *(f"greedy:{number}" for number in range(9))):
-        records.put(family, {"": bytes(10_000)}, 50_000)
+    for conversation in ("modest:a", *(f"greedy:{number}" for number in range(9))):
+        records.put(conversation, {"": bytes(10_000)}, 50_000)
     assert records.get("modest:a", "") and not records.get("greedy:5", "")

@@ -137,7 +137,8 @@ def assert_serves(server, expected, version):
 
 def assert_kept_its_kv(result, old, new):
     made = result["meta_info"]["weight_versions"][0]["end"]
-    ids, cut = torch.tensor([PROMPT + result["output_ids"]]), len(PROMPT) + made - 1
+    ids = torch.tensor([PROMPT + result["output_ids"]])
+    cut = len(PROMPT) + made - 1
     with torch.no_grad():
         kept = old.model(ids[:, :cut]).past_key_values
         logits = new.model(ids[:, cut:-1], cache=kept).logits[0, :, :TINY_VOCAB]
@@ -271,7 +272,8 @@ def test_an_abandoned_pause_ends_and_its_update_cannot_be_finished_by_halves(fle
 
 
 def test_a_bad_bucket_is_refused_with_its_cause_and_spoils_its_whole_update(fleet, old):
-    good, archive = safetensors.torch.save({NORM: torch.ones(96)}), io.BytesIO()
+    good = safetensors.torch.save({NORM: torch.ones(96)})
+    archive = io.BytesIO()
     torch.save({NORM: torch.ones(96)}, archive)
     bodies = {
         "torn": good[:-5],
@@ -368,9 +370,11 @@ def test_an_update_in_mid_generation(fleet, client, old, new, slowly, pool, in_f
         else:
             updating.result()
     for seed, result in enumerate(finish()):
-        spans, tokens = result["meta_info"]["weight_versions"], reply_token_logprobs(result)
+        spans = result["meta_info"]["weight_versions"]
+        tokens = reply_token_logprobs(result)
         assert spans[0]["version"] == "old" and spans[-1]["end"] == len(tokens)
-        before, after = tokens[: spans[0]["end"]], tokens[spans[0]["end"] :]
+        before = tokens[: spans[0]["end"]]
+        after = tokens[spans[0]["end"] :]
         assert before == old.fresh(tokens=200, seed=seed)[: len(before)]
         assert result["meta_info"]["finish_reason"]["type"] == ("abort" if in_flight == "abort" else "length")
         assert [span["version"] for span in spans[1:]] == (["new"] if in_flight in ("recompute", "keep") else [])
@@ -502,7 +506,8 @@ def test_rollouts_from_the_async_client(fleet, old):
 def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, old, new, slowly, pool, victim):
     """A replica is frozen after it has prepared, so the commit is under way until that one wakes or dies."""
     weights = new()
-    before, after = old.fresh(tokens=200, seed=0), weights.fresh()  # now, since a frozen replica is soon killed
+    before = old.fresh(tokens=200, seed=0)  # now, since a frozen replica is soon killed
+    after = weights.fresh()
     fleet.wait_until_quiet()
     with slowly():
         finish = begun(fleet, count=1)

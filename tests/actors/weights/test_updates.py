@@ -8,7 +8,9 @@ from shoal.api.protocol.training import UpdateOptions
 
 def commits(calls):
     """Each commit's buckets, or "!" for a committing call that is refused."""
-    updates, staged, made = WeightUpdateTracker(False, None, lambda update: None), {}, []
+    updates = WeightUpdateTracker(False, None, lambda update: None)
+    staged = {}
+    made = []
 
     def close(update):
         if update:

@@ -44,7 +44,7 @@ class ControllerHarness:
         self._monkeypatch = monkeypatch
         self.id = secrets.token_hex(16)
         self.copies = {}
-        self.posts = {}  # the replicas that Serve has, and all that it was asked for
+        self.deployed = {}  # the replicas that Serve has, and all that it was asked for
         self.plans = []
         self.seen = {}  # by model and board: what its follower last got, and what it answers
         self.answers = {}
@@ -131,20 +131,20 @@ class ControllerHarness:
     def snapshot(self):
         return ClusterSnapshot(
             "RUNNING",
-            {replica_id: AppStatus("RUNNING", "", True) for replica_id in list(self.posts)},
+            {replica_id: AppStatus("RUNNING", "", True) for replica_id in list(self.deployed)},
             [NODE, EMPTY_NODE],
         )
 
     def start(self, to_start, cordoned):
-        self.posts = self.posts | {replica_id: plan[0].name for replica_id, plan in to_start.items()}
+        self.deployed = self.deployed | {replica_id: plan[0].name for replica_id, plan in to_start.items()}
         self.plans += [plan[0] for plan in to_start.values()]
         return True
 
     def stop(self, replica_id, gracefully):
-        self.posts = {other: name for other, name in self.posts.items() if other != replica_id}
+        self.deployed = {other: name for other, name in self.deployed.items() if other != replica_id}
 
     def stop_all(self):
-        self.posts = {}
+        self.deployed = {}
 
     def _start(self, restarted):
         context = SimpleNamespace(
@@ -190,7 +190,7 @@ class ControllerHarness:
             await self.controller.on_gateway_heartbeat(GatewayHeartbeat("gateway", demands, {}, [], None))
             for name in self.names:
                 self._follow(name, "gateways", "gateway")
-            for replica_id, name in self.posts.items():
+            for replica_id, name in self.deployed.items():
                 self._follow(name, "replicas", replica_id.id)
                 heartbeat = Heartbeat(replica_id.id, name, (RankInfo(NODE.address, NODE.id, 1),), "ready")
                 await self.controller.on_heartbeat(heartbeat, "its handle", None)
