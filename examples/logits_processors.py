@@ -9,13 +9,19 @@ from torch import Tensor
 
 
 class NoRepeatedNgram:
+    """Bans each token that would repeat a run of `size` tokens that the output already has."""
+
     def __init__(self, size: int = 3) -> None:
         if not isinstance(size, int) or size < 1:
             raise ValueError("size must be a whole number from 1 up")
         self._size = size
 
     def __call__(self, prompt: list[int], output: list[int], logits: Tensor) -> None:
-        lead = self._size - 1
-        tail = output[len(output) - lead :]
-        banned = [output[i + lead] for i in range(len(output) - lead) if output[i : i + lead] == tail]
+        prefix_length = self._size - 1
+        tail = output[len(output) - prefix_length :]
+        banned = [
+            output[i + prefix_length]
+            for i in range(len(output) - prefix_length)
+            if output[i : i + prefix_length] == tail
+        ]
         logits[banned] = -math.inf

@@ -45,7 +45,12 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: [name not in item.fixturenames for name in SHARED])
     for item in items:
         heavy = item.path.stem in HEAVY or "shared_server" in item.fixturenames
-        group = "heavy" if heavy else "nodes" if "nodes" in item.fixturenames else item.path.stem
+        if heavy:
+            group = "heavy"
+        elif "nodes" in item.fixturenames:
+            group = "nodes"
+        else:
+            group = item.path.stem
         item.add_marker(pytest.mark.xdist_group(group))
 
 
@@ -74,9 +79,9 @@ def tiny_folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quiet(tiny_folder):
-    """Gives a request's bits, from an engine that has nothing else to do."""
+    """Gives a function that returns a request's output bits, from an engine that has nothing else to do."""
     engine = new_engine(tiny_folder)
-    return lambda asked: output_bits(run_requests(engine, replace(asked, id="quiet"))["quiet"])
+    return lambda request: output_bits(run_requests(engine, replace(request, id="quiet"))["quiet"])
 
 
 @pytest.fixture(scope="session")
@@ -95,17 +100,17 @@ def seeded(tmp_path_factory):
 
 @pytest.fixture
 def patience(monkeypatch):
-    """On a busy machine, a store or a donor would be given up by chance. A test undoes this to see that happen."""
-    with monkeypatch.context() as own:
-        own.setattr(kv_loading, "STALL_SECONDS", 30)
-        own.setattr(kv_loading, "MAX_LOOKUP_SECONDS", 30)
-        own.setattr(loader, "lookup_timeout_seconds", lambda *_: 30)
-        yield own
+    """Lengthens the KV loading timeouts, so that a busy machine does not trip them. A test may undo this."""
+    with monkeypatch.context() as patch:
+        patch.setattr(kv_loading, "STALL_SECONDS", 30)
+        patch.setattr(kv_loading, "MAX_LOOKUP_SECONDS", 30)
+        patch.setattr(loader, "lookup_timeout_seconds", lambda *_: 30)
+        yield patch
 
 
 @pytest.fixture
 def tiny_copy(tiny_folder, tmp_path):
-    """One that a test may spoil."""
+    """Gives a copy of the tiny checkpoint, which a test may change."""
     return shutil.copytree(tiny_folder, tmp_path / "model")
 
 
@@ -130,7 +135,7 @@ def shared_server(tiny_folder, tmp_path_factory):
 
 @pytest.fixture
 def server(shared_server):
-    """After each test it must still answer, and hold no request and no page."""
+    """Gives the shared server. After each test it must still answer, and hold no request and no page."""
     yield shared_server
     assert shared_server.call("/v1/completions", {"model": "tiny", "prompt": "a", "max_tokens": 1}).status == 200
     shared_server.wait_until_idle()

@@ -1,4 +1,13 @@
-"""Runs each server in turn on each workload, and prints Shoal's ratio to the fastest peer."""
+"""Runs each server in turn on each workload, and prints Shoal's ratio to the fastest peer.
+
+Prompts are fresh random token ids, and a server that returns too few tokens fails the run. `rollout` samples at
+temperature 1, and the other workloads are greedy.
+
+The limit reads a shared prefix once, assumes random expert routing, and uses the best rates measured at the
+start. For the manual those were 33.1 GB/s and 889 GFLOP/s on Zen 5 (33.8 and 860 for Granite), and 34 to 35 GB/s
+and 137 GFLOP/s on Zen 3. Memory bandwidth can double within an hour on a shared host, so the limits of `solo` and
+`chat` are rough.
+"""
 
 import argparse
 import asyncio
@@ -8,6 +17,8 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
+
+from tabulate import tabulate
 
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import build_model_settings
@@ -23,7 +34,8 @@ _PEER_HELP = (
 )
 
 
-def main() -> None:
+def _read_options() -> tuple[argparse.Namespace, dict[str, str]]:
+    """Returns the command line's options, and each peer's start command by its name."""
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench", description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--dtype", default="bfloat16")
@@ -36,6 +48,11 @@ def main() -> None:
     peers = dict(peer.partition("=")[::2] for peer in options.peer)
     if options.runs < 1 or "shoal" in peers or not all("{port}" in command for command in peers.values()):
         parser.error("--runs must be 1 or more, and each --peer NAME=COMMAND, with {port} in the command")
+    return options, peers
+
+
+def main() -> None:
+    options, peers = _read_options()
 
     settings = build_model_settings(
         {
@@ -46,33 +63,46 @@ def main() -> None:
             "quantization": options.quantization,
         }
     )
-    card = read_model_config(settings)
-    ops = open_device(settings, card.spec.dtype, card.spec.head_size)
-    assert isinstance(ops, CpuBackend)
-    machine = roofline.measure_roofline(ops)
-    own = [sys.executable, "-m", "shoal", "serve", options.model, "--dtype", options.dtype]
-    own += ["--device", "cpu", "--cpu-isa", ops.isa, "--quantization", options.quantization]
-    commands = {"shoal": shlex.join([*own, "--port", "{port}"])} | peers
+    model_config = read_model_config(settings)
+    backend = open_device(settings, model_config.spec.dtype, model_config.spec.head_size)
+    assert isinstance(backend, CpuBackend)
+    machine = roofline.measure_roofline(backend)
+    serve = [sys.executable, "-m", "shoal", "serve", options.model, "--dtype", options.dtype]
+    serve += ["--device", "cpu", "--cpu-isa", backend.isa, "--quantization", options.quantization]
+    commands = {"shoal": shlex.join([*serve, "--port", "{port}"])} | peers
 
     rates: defaultdict[tuple[str, str], list[float]] = defaultdict(list)
     for _, (server, command) in itertools.product(range(options.runs), commands.items()):
-        for workload, rate in _measure(server, command, options.workloads, card.vocab_size):
+        for workload, rate in _measure(server, command, options.workloads, model_config.vocab_size):
             rates[server, workload].append(rate)
 
-    print(f"\n{ops.numerics}, {ops.num_threads} threads: ", end="")
+    print(f"\n{backend.numerics}, {backend.num_threads} threads: ", end="")
     print(f"{machine.bytes_per_second / 1e9:.1f} GB/s of reads, {machine.flops / 1e9:.0f} GFLOP/s\n")
-    _print_row("tokens/s", *commands, "vs fastest", "limit", "of limit")
+    rows = []
     for workload in options.workloads:
-        ours, *theirs = (statistics.median(rates[server, workload]) for server in commands)
-        limit = roofline.max_tokens_per_second(machine, card.spec, WORKLOADS[workload])
-        ratio = f"{ours / max(theirs):.2f}x" if theirs else "-"
-        bounds = (
-            ("-", "-") if card.quant_plan.required_extras else (f"{limit:.0f}", f"{ours / limit:.0%}")
-        )  # it is for floats
-        _print_row(workload, *(f"{rate:.0f}" for rate in (ours, *theirs)), ratio, *bounds)
+        medians = [statistics.median(rates[server, workload]) for server in commands]
+        limit = None
+        if not model_config.quant_plan.required_extras:  # the roofline holds only for float weights
+            limit = roofline.max_tokens_per_second(machine, model_config.spec, WORKLOADS[workload])
+        rows.append([workload, *_rate_cells(medians, limit)])
+    headers = ["tokens/s", *commands, "vs fastest", "limit", "of limit"]
+    alignment = ["left"] + ["right"] * (len(headers) - 1)
+    print(tabulate(rows, headers, tablefmt="plain", disable_numparse=True, colalign=alignment))
+
+
+def _rate_cells(rates: list[float], limit: float | None) -> list[str]:
+    """Formats the servers' rates, of which Shoal's is first, and compares Shoal with the best peer and the limit."""
+    shoal_rate, *peer_rates = rates
+    cells = [f"{rate:.0f}" for rate in rates]
+    cells.append(f"{shoal_rate / max(peer_rates):.2f}x" if peer_rates else "-")
+    if limit is None:
+        return [*cells, "-", "-"]
+    return [*cells, f"{limit:.0f}", f"{shoal_rate / limit:.0%}"]
 
 
 def _measure(server: str, template: str, names: list[str], vocab_size: int) -> Iterator[tuple[str, float]]:
+    """Yields each workload's name and tokens per second. Neighbours with the same command share a server."""
+
     def command_for(name: str) -> str:
         workload = WORKLOADS[name]
         tokens = workload.streams * (workload.prompt_tokens + workload.output_tokens + 128)
@@ -88,13 +118,8 @@ def _measure(server: str, template: str, names: list[str], vocab_size: int) -> I
                     f"{server}: {name} {result.tokens_per_second:.1f} tokens/s, first in {result.first_token_ms:.0f} ms"
                 )
                 yield name, result.tokens_per_second
-            print(
-                f"{server}: now holds {running.memory_bytes() / 1e9:.2f} GB, and idles on {running.measure_idle_cores():.2f} cores"
-            )
-
-
-def _print_row(first: str, *rest: str) -> None:
-    print(f"{first:<10}" + "".join(f"{cell:>12}" for cell in rest))
+            gigabytes = running.memory_bytes() / 1e9
+            print(f"{server}: now holds {gigabytes:.2f} GB, and idles on {running.measure_idle_cores():.2f} cores")
 
 
 if __name__ == "__main__":

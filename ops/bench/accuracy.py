@@ -1,6 +1,7 @@
-"""What each way of quantizing costs on a text: its perplexity, and a token's mean logprob distance from float32.
+"""Measures what each kind of quantization costs on a text: perplexity, and mean logprob distance from float32.
 
-The text is cut as llama.cpp's `llama-perplexity -c 512` cuts it, and the same half of each piece is scored.
+The text is cut into chunks of 512 tokens, and the second half of each is scored, as llama.cpp's `llama-perplexity
+-c 512` does.
 """
 
 import argparse
@@ -14,7 +15,7 @@ from shoal.configs.errors import StartupError
 from shoal.models.config import read_model_config
 from shoal.ops.offline import LLM
 
-_PIECE = 512
+_CHUNK_TOKENS = 512
 
 
 def main() -> None:
@@ -25,20 +26,25 @@ def main() -> None:
     options = parser.parse_args()
     tokenizer = read_model_config(EngineConfig(model=options.model)).tokenizer
     tokens = tokenizer.encode(options.text.read_text(encoding="utf-8-sig")).ids
-    if not (pieces := [tokens[first : first + _PIECE] for first in range(0, len(tokens) - _PIECE + 1, _PIECE)]):
-        parser.error(f"the text needs at least {_PIECE} tokens")
+    chunks = [
+        tokens[first : first + _CHUNK_TOKENS] for first in range(0, len(tokens) - _CHUNK_TOKENS + 1, _CHUNK_TOKENS)
+    ]
+    if not chunks:
+        parser.error(f"the text needs at least {_CHUNK_TOKENS} tokens")
 
-    ways: list[dict[str, str]] = [{"dtype": "float32"}, {"dtype": "bfloat16"}]
-    ways += [{"quantization": kind} for kind in ("int8", "int4", "fp8")]
+    variants: list[dict[str, str]] = [{"dtype": "float32"}, {"dtype": "bfloat16"}]
+    variants += [{"quantization": kind} for kind in ("int8", "int4", "fp8")]
     if options.calibration:
-        ways += [{"quantization": kind, "calibration": options.calibration} for kind in ("int8", "int4")]
-    ways += [{"kv_cache_dtype": kind} for kind in ("int8", "fp8")]
-    exact = None
-    for settings in ways:
-        scored = LLM(options.model, **settings).generate(pieces, max_tokens=0, prompt_logprobs=0)
-        logprobs = np.array([own.prompt_logprobs for own in scored])[:, _PIECE // 2 :]
-        exact = logprobs if exact is None else exact
-        print(f"{settings}: perplexity {np.exp(-logprobs.mean()):.3f}, distance {np.abs(logprobs - exact).mean():.3f}")
+        variants += [{"quantization": kind, "calibration": options.calibration} for kind in ("int8", "int4")]
+    variants += [{"kv_cache_dtype": kind} for kind in ("int8", "fp8")]
+    reference = None
+    for settings in variants:
+        scored = LLM(options.model, **settings).generate(chunks, max_tokens=0, prompt_logprobs=0)
+        logprobs = np.array([output.prompt_logprobs for output in scored])[:, _CHUNK_TOKENS // 2 :]
+        reference = logprobs if reference is None else reference
+        print(
+            f"{settings}: perplexity {np.exp(-logprobs.mean()):.3f}, distance {np.abs(logprobs - reference).mean():.3f}"
+        )
 
 
 if __name__ == "__main__":

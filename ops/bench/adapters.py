@@ -1,4 +1,4 @@
-"""Adapters on SmolLM2-135M: what they cost, how soon one is live, and hundreds of them through a few slots."""
+"""Measures LoRA adapters on SmolLM2-135M: their cost, how soon one is live, and hundreds sharing a few slots."""
 
 import argparse
 import asyncio
@@ -25,39 +25,50 @@ ROUNDS = 3
 CHURN_SECONDS = 90
 
 
-def _random_adapter(card: ModelConfig) -> dict[str, Tensor]:
+def _random_adapter(model_config: ModelConfig) -> dict[str, Tensor]:
     tensors = {}
-    for name, header in card.headers.items():
+    for name, header in model_config.headers.items():
         if ".self_attn." in name:
-            (outputs, inputs), module = header.shape, name.removesuffix(".weight")
+            (outputs, inputs) = header.shape
+            module = name.removesuffix(".weight")
             tensors[f"{module}.lora_A.weight"] = torch.randn(RANK, inputs) / 50
             tensors[f"{module}.lora_B.weight"] = torch.randn(outputs, RANK) / 50
     return tensors
 
 
-def _register(server: BenchServer, card: ModelConfig, count: int) -> list[str]:
-    names, trainer = [f"adapter-{number}" for number in range(count)], shoal.Client(server.url)
+def _register(server: BenchServer, model_config: ModelConfig, count: int) -> list[str]:
+    """Uploads `count` random adapters, and returns their names."""
+    names = [f"adapter-{number}" for number in range(count)]
+    trainer = shoal.Client(server.url)
     for name in names:
-        trainer.update_adapter(name, _random_adapter(card), config=CONFIG)
+        trainer.update_adapter(name, _random_adapter(model_config), config=CONFIG)
     return names
 
 
-async def rate(server: BenchServer, card: ModelConfig) -> None:
+async def rate(server: BenchServer, model_config: ModelConfig) -> None:
+    """Compares the chat workload's rate on the base model with its rate when each stream has its own adapter."""
     chat = workloads.WORKLOADS["chat"]
-    names, shares = _register(server, card, chat.streams), []
-    await workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, card.vocab_size)
+    names = _register(server, model_config, chat.streams)
+    shares = []
+    await workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, model_config.vocab_size)
     for _ in range(ROUNDS):
-        base, adapted = [(await workloads.run_workload(server.url, chat, card.vocab_size, own)) for own in ([], names)]
+        base = await workloads.run_workload(server.url, chat, model_config.vocab_size)
+        adapted = await workloads.run_workload(server.url, chat, model_config.vocab_size, names)
         shares.append(adapted.tokens_per_second / base.tokens_per_second)
         print(f"  chat: {base.tokens_per_second:.0f} tokens/s; with an adapter each, {adapted.tokens_per_second:.0f}")
     print(f"{len(names)} adapters keep {median(shares):.0%} of the rate")
 
 
-async def live(server: BenchServer, card: ModelConfig) -> None:
-    """Calls go to the replicas in turn, so one call for each reaches them all."""
-    client, trainer = FleetBenchClient(server.url), shoal.Client(server.url)
+async def live(server: BenchServer, model_config: ModelConfig) -> None:
+    """Times how soon every replica serves a replaced adapter.
+
+    Requests go to the replicas in turn, so one request for each replica reaches them all.
+    """
+    client = FleetBenchClient(server.url)
+    trainer = shoal.Client(server.url)
 
     def replace(tensors: dict[str, Tensor]) -> tuple[float, float]:
+        """Replaces the adapter, and returns the seconds until the call returned and until every replica used it."""
         began = time.monotonic()
         adapter = trainer.update_adapter("policy", tensors, config=CONFIG)
         returned = time.monotonic()
@@ -67,7 +78,9 @@ async def live(server: BenchServer, card: ModelConfig) -> None:
         return returned - began, time.monotonic() - began
 
     async def measure(load: str) -> None:
-        calls, tokens = zip(*[await asyncio.to_thread(replace, _random_adapter(card)) for _ in range(9)], strict=True)
+        calls, tokens = zip(
+            *[await asyncio.to_thread(replace, _random_adapter(model_config)) for _ in range(9)], strict=True
+        )
         print(
             f"{replicas} replicas, {load}: the call takes {median(calls):.2f} s; each has made a token with it after "
             f"{median(tokens):.2f} s, or {max(tokens):.2f} s at worst"
@@ -81,9 +94,14 @@ async def live(server: BenchServer, card: ModelConfig) -> None:
                 await measure("8 streams each")
 
 
-async def churn(server: BenchServer, card: ModelConfig) -> None:
-    names, trainer, client = _register(server, card, 500), shoal.Client(server.url), FleetBenchClient(server.url)
-    memory, served, replaced = [server.private_memory_bytes()], itertools.count(), 0
+async def churn(server: BenchServer, model_config: ModelConfig) -> None:
+    """Serves 500 adapters through a few slots, replaces one each second, and reports the server's memory."""
+    names = _register(server, model_config, 500)
+    trainer = shoal.Client(server.url)
+    client = FleetBenchClient(server.url)
+    memory = [server.private_memory_bytes()]
+    served = itertools.count()
+    replaced = 0
     began = time.monotonic()
 
     async def user() -> None:
@@ -96,9 +114,12 @@ async def churn(server: BenchServer, card: ModelConfig) -> None:
     async with client.session:
         users = asyncio.gather(*(user() for _ in range(32)))
         while not users.done():
-            await asyncio.to_thread(trainer.update_adapter, random.choice(names), _random_adapter(card), config=CONFIG)
+            await asyncio.to_thread(
+                trainer.update_adapter, random.choice(names), _random_adapter(model_config), config=CONFIG
+            )
             memory.append(server.private_memory_bytes())
-            await asyncio.sleep(began + (replaced := replaced + 1) - time.monotonic())
+            replaced += 1
+            await asyncio.sleep(began + replaced - time.monotonic())
         await users
         (replica,) = (await client.model_status())["replicas"]
     thirds = (max(memory[len(memory) * i // 3 : len(memory) * (i + 1) // 3]) / 1e6 for i in range(3))
@@ -119,12 +140,13 @@ PARTS = {
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.adapters", description=__doc__)
     parser.add_argument("--only", choices=[part.__name__ for part in PARTS])
-    only, card = parser.parse_args().only, read_model_config(EngineConfig(model=MODEL))
+    only = parser.parse_args().only
+    model_config = read_model_config(EngineConfig(model=MODEL))
     torch.set_num_threads(1)  # idle ones spin, on cores that the fleet needs
     for part, flags in PARTS.items():
         if only in (None, part.__name__):
             with run_server(f"{sys.executable} -m shoal serve {MODEL} --port {{port}} {flags}") as server:
-                asyncio.run(part(server, card))
+                asyncio.run(part(server, model_config))
 
 
 if __name__ == "__main__":

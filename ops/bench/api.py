@@ -1,4 +1,4 @@
-"""Chat with a schema beside plain chat, a stream beside hostile schemas, a folder of schemas, and embeddings."""
+"""Measures the API's costlier features: chat with a schema, hostile schemas, a folder of schemas, and embeddings."""
 
 import argparse
 import asyncio
@@ -42,7 +42,7 @@ def _session(url: str) -> aiohttp.ClientSession:
 
 
 async def _stream(session: aiohttp.ClientSession, words: int, tokens: int, **fields: Any) -> list[float]:
-    """When each chunk came."""
+    """Streams a chat with a random prompt of `words` words, and returns the time at which each chunk arrived."""
     body = {"messages": [{"role": "user", "content": _text(words)}], "max_tokens": tokens, "ignore_eos": True}
     body |= {"temperature": 0, "stream": True} | fields
     async with session.post("/v1/chat/completions", json=body, raise_for_status=True) as reply:
@@ -53,18 +53,21 @@ async def _stream(session: aiohttp.ClientSession, words: int, tokens: int, **fie
 
 
 async def _rate(session: aiohttp.ClientSession, schemas: list[Json | None]) -> float:
-    load, todo = WORKLOADS["chat"], iter(schemas)
+    """Runs one chat for each schema, at the chat workload's concurrency, and returns the tokens per second."""
+    load = WORKLOADS["chat"]
+    pending = iter(schemas)
 
-    async def one_stream() -> None:
-        for schema in todo:
+    async def run_stream() -> None:
+        for schema in pending:
             await _stream(session, load.prompt_tokens - 40, load.output_tokens, guided_json=schema)
 
     began = time.perf_counter()
-    await asyncio.gather(*(one_stream() for _ in range(load.streams)))
+    await asyncio.gather(*(run_stream() for _ in range(load.streams)))
     return len(schemas) * load.output_tokens / (time.perf_counter() - began)
 
 
 async def schema_rate(url: str, runs: int) -> None:
+    """Compares the rate of plain chat with that under one shared schema, and under a new schema per request."""
     count = WORKLOADS["chat"].prompts
     rates: dict[str, list[float]] = {"plain": [], "one schema": [], "a new schema each": []}
     async with _session(url) as session:
@@ -73,16 +76,18 @@ async def schema_rate(url: str, runs: int) -> None:
             kinds: list[list[Json | None]] = [[None], [_PEOPLE], [_PEOPLE | {"title": _text(5)} for _ in range(count)]]
             for name, schemas in zip(rates, kinds, strict=True):
                 rates[name].append(await _rate(session, list(itertools.islice(itertools.cycle(schemas), count))))
-    for name, own in rates.items():
-        share = statistics.median(own) / statistics.median(rates["plain"])
-        print(f"chat, {name}: {statistics.median(own):.0f} tokens/s, {share:.0%}")
+    for name, samples in rates.items():
+        share = statistics.median(samples) / statistics.median(rates["plain"])
+        print(f"chat, {name}: {statistics.median(samples):.0f} tokens/s, {share:.0%}")
 
 
 def _hostile(number: int) -> Json:
-    """In turn: large, costly at each token, ambiguous, and exponential to compile."""
-    letters = [f"{number}{_text(1)}{i}" for i in range(20_000)]
+    """Returns a costly constraint. By `number` it is large, slow at each token, ambiguous, or exponential to
+    compile.
+    """
+    property_names = [f"{number}{_text(1)}{i}" for i in range(20_000)]
     kinds: list[Json] = [
-        {"guided_json": {"type": "object", "properties": {name: {"type": "integer"} for name in letters}}},
+        {"guided_json": {"type": "object", "properties": {name: {"type": "integer"} for name in property_names}}},
         {"guided_regex": f"[a-z ]*[a-m][a-z ]{{{200 + number}}}x"},
         {"guided_grammar": f'start: a+ "{number}"\na: a a | a a a | /[a-z ]/'},
         {"guided_json": {"allOf": [{"anyOf": [{"pattern": f"{i}{j}{number}"} for j in "abc"]} for i in range(12)]}},
@@ -91,14 +96,14 @@ def _hostile(number: int) -> Json:
 
 
 async def beside_hostile(url: str) -> None:
+    """Compares a stream's gaps between tokens alone, and while two clients send hostile constraints."""
     async with _session(url) as session:
         outcomes = Counter[int]()
 
         async def attack(first: int) -> None:
             for number in itertools.count(first):
-                body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 32} | hostile[
-                    number % len(hostile)
-                ]
+                constraint = hostile[number % len(hostile)]
+                body = {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 32} | constraint
                 async with session.post("/v1/chat/completions", json=body) as reply:
                     outcomes[reply.status] += 1
 
@@ -113,13 +118,14 @@ async def beside_hostile(url: str) -> None:
 
 
 async def try_schemas(url: str, folder: Path) -> None:
+    """Generates under each JSON schema in the folder, and counts the refused, cut, valid and invalid replies."""
     import jsonschema
 
     outcomes = Counter[str]()
-    todo = iter(sorted(folder.glob("*.json")))
+    pending = iter(sorted(folder.glob("*.json")))
 
-    async def one_stream(session: aiohttp.ClientSession) -> None:
-        for path in todo:
+    async def run_stream(session: aiohttp.ClientSession) -> None:
+        for path in pending:
             schema = json.loads(path.read_bytes())
             body = {"messages": [{"role": "user", "content": "Give a short example in JSON."}], "max_tokens": 400}
             async with session.post("/v1/chat/completions", json=body | {"guided_json": schema, "seed": 0}) as reply:
@@ -131,19 +137,19 @@ async def try_schemas(url: str, folder: Path) -> None:
                 outcomes["cut by length"] += 1
             else:
                 validator = jsonschema.validators.validator_for(schema)(schema)
-                flaws = [
-                    e.message for e in validator.iter_errors(json.loads(answer["choices"][0]["message"]["content"]))
-                ]
-                outcomes["invalid" if flaws else "valid"] += 1
-                if flaws:
-                    print(f"{path.name}: INVALID: {flaws[0][:150]}")
+                document = json.loads(answer["choices"][0]["message"]["content"])
+                errors = [error.message for error in validator.iter_errors(document)]
+                outcomes["invalid" if errors else "valid"] += 1
+                if errors:
+                    print(f"{path.name}: INVALID: {errors[0][:150]}")
 
     async with _session(url) as session:
-        await asyncio.gather(*(one_stream(session) for _ in range(32)))
+        await asyncio.gather(*(run_stream(session) for _ in range(32)))
     print(dict(outcomes))
 
 
 async def embeddings(url: str, model: str, runs: int) -> None:
+    """Compares the texts embedded per second with sentence-transformers, on three loads."""
     from sentence_transformers import SentenceTransformer
 
     peer = SentenceTransformer(model, device="cpu")
@@ -154,33 +160,35 @@ async def embeddings(url: str, model: str, runs: int) -> None:
     }
     async with _session(url) as session:
 
-        async def ours(texts: list[str]) -> None:
+        async def embed_with_shoal(texts: list[str]) -> None:
             body = {"input": texts, "encoding_format": "base64"}
             async with session.post("/v1/embeddings", json=body, raise_for_status=True) as reply:
                 await reply.json()
 
-        async def theirs(texts: list[str]) -> None:
+        async def embed_with_peer(texts: list[str]) -> None:
             peer.encode(texts)
 
         for name, (words, size, calls) in loads.items():
-            rates: dict[Any, list[float]] = {ours: [], theirs: []}
+            rates: dict[Any, list[float]] = {embed_with_shoal: [], embed_with_peer: []}
             for _ in range(runs):
                 batches = [[_text(random.choice(words)) for _ in range(size)] for _ in range(calls)]
-                for embed, own in rates.items():
+                for embed, samples in rates.items():
                     await embed(batches[0][:8])
                     began = time.perf_counter()
                     for batch in batches:
                         await embed(batch)
-                    own.append(size * calls / (time.perf_counter() - began))
-            fast, other = map(statistics.median, rates.values())
-            print(f"{name}: {fast:.0f} texts/s; sentence-transformers {other:.0f}; {fast / other:.2f}x")
+                    samples.append(size * calls / (time.perf_counter() - began))
+            shoal_rate, peer_rate = map(statistics.median, rates.values())
+            print(
+                f"{name}: {shoal_rate:.0f} texts/s; sentence-transformers {peer_rate:.0f}; {shoal_rate / peer_rate:.2f}x"
+            )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.api", description=__doc__)
     parser.add_argument("what", choices=["rate", "hostile", "schemas", "embeddings"])
     parser.add_argument("--model", help="default: SmolLM2-135M-Instruct, or for embeddings all-MiniLM-L6-v2")
-    parser.add_argument("--folder", type=Path, default=Path(), help="of .json files, for `schemas`")
+    parser.add_argument("--folder", type=Path, default=Path(), help="a folder of .json files, for `schemas`")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
     embeds = options.what == "embeddings"
@@ -192,8 +200,10 @@ def main() -> None:
             asyncio.run(embeddings(server.url, model, options.runs))
         elif options.what == "schemas":
             asyncio.run(try_schemas(server.url, options.folder))
+        elif options.what == "rate":
+            asyncio.run(schema_rate(server.url, options.runs))
         else:
-            asyncio.run(schema_rate(server.url, options.runs) if options.what == "rate" else beside_hostile(server.url))
+            asyncio.run(beside_hostile(server.url))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,8 @@
-"""The chat workload on a seeded checkpoint for each kind of attention, beside transformers' own batched `generate`."""
+"""Runs the chat workload on a seeded model of each kind of attention, beside transformers' batched `generate`.
+
+transformers runs in whichever of bfloat16 and float32 was faster in a short trial. It expands every cached latent
+again at each step, and on a CPU has only plain torch for recurrent layers.
+"""
 
 import argparse
 import asyncio
@@ -60,15 +64,16 @@ def _shoal_rate(folder: Path) -> float:
 
 
 def _transformers_rate(model: Any, load: workloads.Workload) -> float:
-    """Of one full batch, since all are alike. It pays for no server, and no padding."""
-    prompts, length = torch.randint(VOCAB_SIZE, (load.streams, load.prompt_tokens)), load.output_tokens
+    """Returns the tokens per second of one full batch, since all are alike. It pays for no server or padding."""
+    prompts = torch.randint(VOCAB_SIZE, (load.streams, load.prompt_tokens))
+    length = load.output_tokens
     began = time.perf_counter()
     model.generate(prompts, attention_mask=torch.ones_like(prompts), min_new_tokens=length, max_new_tokens=length)
     return load.streams * length / (time.perf_counter() - began)
 
 
 def _faster_dtype(model: Any) -> torch.dtype:
-    """Without instructions for it, bfloat16 is the slower."""
+    """Returns the dtype that is faster in a short trial. On a CPU without its instructions, bfloat16 is slower."""
     short = workloads.Workload(CHAT.streams, CHAT.streams, 1, CHAT.prompt_tokens // 16, CHAT.output_tokens // 16)
     return max((torch.bfloat16, torch.float32), key=lambda dtype: _transformers_rate(model.to(dtype), short))
 
@@ -77,16 +82,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.families", description=__doc__)
     parser.add_argument("--runs", type=int, default=1, choices=range(1, 10), help="alternating rounds, of minutes each")
     parser.add_argument("--kind", choices=SHAPES, help="default: each in turn")
-    runs, chosen = (options := parser.parse_args()).runs, options.kind
-    for kind, shape in {chosen: SHAPES[chosen]}.items() if chosen else SHAPES.items():
+    options = parser.parse_args()
+    shapes = {options.kind: SHAPES[options.kind]} if options.kind else SHAPES
+    for kind, shape in shapes.items():
         with tempfile.TemporaryDirectory() as folder:
             model = seeded_checkpoint(Path(folder), shape | {"vocab_size": VOCAB_SIZE}, "cpu")
-            model, ratios = model.to(_faster_dtype(model)), []
+            model = model.to(_faster_dtype(model))
+            ratios = []
             print(f"{kind}: {model.num_parameters() / 1e6:.0f}M parameters; transformers runs in {model.dtype}")
-            for _ in range(runs):
-                ours, theirs = _shoal_rate(Path(folder)), _transformers_rate(model, CHAT)
-                print(f"  {ours:.1f} tokens/s; transformers {theirs:.1f}")
-                ratios.append(ours / theirs)
+            for _ in range(options.runs):
+                shoal_rate = _shoal_rate(Path(folder))
+                peer_rate = _transformers_rate(model, CHAT)
+                print(f"  {shoal_rate:.1f} tokens/s; transformers {peer_rate:.1f}")
+                ratios.append(shoal_rate / peer_rate)
             print(f"{kind}: {median(ratios):.2f}x in the median, {min(ratios):.2f}x at worst")
 
 

@@ -1,7 +1,13 @@
-"""Time and memory at the usual load and at ten times that, in each of four ways.
+"""Measures time and memory at the usual load and at ten times that, in each of four ways.
 
 The model is by default a small seeded one, so that its arithmetic cannot hide what the rest of the path costs.
-The server seats ten times the usual streams, and queues the rest. Flags that are not listed here go to `shoal serve`.
+The server runs up to ten times the usual streams, and queues the rest. Flags that are not listed here go to
+`shoal serve`.
+
+Work is counted in floating-point operations, without the softmax, and memory is the peak of the server's private
+bytes. On the default 3M model, on two Zen 3 cores, ten times the streams, queue and prefixes took 9.8, 10.8 and
+10.3 times as long (repeats range from 9.5 to 11.6), and a prompt with 53.6 times the work took 58.8 times as
+long. A queued request there takes about 70 KB, and a cached prefix 36 KB.
 """
 
 import argparse
@@ -25,11 +31,11 @@ from shoal.ops.bench.harness.workloads import WARMUP_WORKLOAD, WORKLOADS, Worklo
 from shoal.ops.http_client import http_request, read_metric
 from shoal.ops.seeded.large import seeded_checkpoint
 
-TIMES = (1, 5, 10)  # memory has a large fixed part, so it takes three to see how it grows
-SMALL = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
-SMALL |= {"num_key_value_heads": 1, "vocab_size": 4096, "max_position_embeddings": 32768}
+LOAD_FACTORS = (1, 5, 10)  # memory has a large fixed part, so it takes three to see how it grows
+SMALL_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "num_attention_heads": 4}
+SMALL_SHAPE |= {"num_key_value_heads": 1, "vocab_size": 4096, "max_position_embeddings": 32768}
 
-_LEAST_SECONDS = 4
+_MIN_SECONDS = 4
 _USUAL = {"streams": 32, "prompt": 2048, "queue": 800, "prefixes": 2000}
 _LOADS: dict[str, Callable[[int], Workload]] = {
     "streams": lambda size: replace(WORKLOADS["chat"], streams=size, prompts=2 * size),
@@ -41,35 +47,44 @@ _LOADS: dict[str, Callable[[int], Workload]] = {
 
 @dataclass(frozen=True)
 class GrowthMeasurement:
+    """The work, time and memory of one load."""
+
     operations: float
     seconds: float
     memory: int  # private bytes at the peak
 
 
-async def _send(server: BenchServer, card: ModelConfig, load: Workload, prompts: list[list[int]]) -> GrowthMeasurement:
-    sending, peak = asyncio.create_task(workloads.send_prompts(server.url, load, prompts)), 0
+async def _send(
+    server: BenchServer, model_config: ModelConfig, load: Workload, prompts: list[list[int]]
+) -> GrowthMeasurement:
+    """Sends the prompts, and samples the server's memory until they are done."""
+    sending = asyncio.create_task(workloads.send_prompts(server.url, load, prompts))
+    peak = 0
     while not (await asyncio.wait([sending], timeout=0.5))[0]:
         peak = max(peak, server.private_memory_bytes())
     return GrowthMeasurement(
-        roofline.workload_flops(card.spec, load), sending.result().seconds, max(peak, server.private_memory_bytes())
+        roofline.workload_flops(model_config.spec, load),
+        sending.result().seconds,
+        max(peak, server.private_memory_bytes()),
     )
 
 
 async def _measure(
-    server: BenchServer, card: ModelConfig, way: str, usual: int, times: int
+    server: BenchServer, model_config: ModelConfig, way: str, usual: int, times: int
 ) -> dict[str, GrowthMeasurement]:
-    """From an empty cache. A short load is repeated, and has its mean time."""
+    """Measures `times` the usual load from an empty cache. A short load is repeated, and reports its mean time."""
     load = _LOADS[way](usual * times)
     rounds: list[GrowthMeasurement] = []
-    while sum(own.seconds for own in rounds) < _LEAST_SECONDS:
+    while sum(measured.seconds for measured in rounds) < _MIN_SECONDS:
         with http_request(f"{server.url}/flush_cache", None, {}):
-            prompts = workloads.random_prompts(load, card.vocab_size)
-        rounds.append(await _send(server, card, load, prompts))
-    costs = {way: replace(rounds[-1], seconds=statistics.fmean(own.seconds for own in rounds))}
+            prompts = workloads.random_prompts(load, model_config.vocab_size)
+        rounds.append(await _send(server, model_config, load, prompts))
+    costs = {way: replace(rounds[-1], seconds=statistics.fmean(measured.seconds for measured in rounds))}
     if way == "prefixes":  # the same work, however many there are
         before = _cached_tokens(server)
-        costs["hits"] = await _send(server, card, replace(load, prompts=usual), random.sample(prompts, usual))
-        if (cached := _cached_tokens(server) - before) < usual * (load.prompt_tokens - 1):
+        costs["hits"] = await _send(server, model_config, replace(load, prompts=usual), random.sample(prompts, usual))
+        cached = _cached_tokens(server) - before
+        if cached < usual * (load.prompt_tokens - 1):
             raise RuntimeError(f"only {cached:.0f} tokens of {usual} prompts were still cached")
     return costs
 
@@ -88,24 +103,32 @@ def main() -> None:
     usual = {way: getattr(options, way) for way in _USUAL}
     if min(usual.values()) < 1:
         parser.error("a usual size must be 1 or more")
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most := resource.getrlimit(resource.RLIMIT_NOFILE)[1], most))
+    max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:
-            seeded_checkpoint(Path(folder), SMALL, "cpu")
-        card = read_model_config(EngineConfig(model=(model := options.model or folder)))
-        room = ["--max-num-seqs", str(usual["streams"] * TIMES[-1]), "--max-queued-requests", "1000000"]
-        command = [sys.executable, "-m", "shoal", "serve", model, *room, *flags, "--port", "{port}"]
+            seeded_checkpoint(Path(folder), SMALL_SHAPE, "cpu")
+        model = options.model or folder
+        model_config = read_model_config(EngineConfig(model=model))
+        limits = ["--max-num-seqs", str(usual["streams"] * LOAD_FACTORS[-1]), "--max-queued-requests", "1000000"]
+        command = [sys.executable, "-m", "shoal", "serve", model, *limits, *flags, "--port", "{port}"]
         for way in options.ways:
             with run_server(shlex.join(command)) as server:
-                asyncio.run(workloads.run_workload(server.url, WARMUP_WORKLOAD, card.vocab_size))
-                sizes = [asyncio.run(_measure(server, card, way, usual[way], times)) for times in TIMES]
-            for name, first in sizes[0].items():
-                for times, own in zip(TIMES, (size[name] for size in sizes), strict=True):
-                    print(
-                        f"{name} x{times}: {own.operations / first.operations:.1f}x the work, {own.seconds:.2f} s, "
-                        f"{own.seconds / first.seconds:.1f}x the time, {own.memory / 1e6:.0f} MB",
-                        flush=True,
-                    )
+                asyncio.run(workloads.run_workload(server.url, WARMUP_WORKLOAD, model_config.vocab_size))
+                sizes = [asyncio.run(_measure(server, model_config, way, usual[way], times)) for times in LOAD_FACTORS]
+            for name in sizes[0]:
+                _print_growth(name, [size[name] for size in sizes])
+
+
+def _print_growth(name: str, measurements: list[GrowthMeasurement]) -> None:
+    """Prints the measurement at each of `LOAD_FACTORS`, relative to the first."""
+    first = measurements[0]
+    for times, measured in zip(LOAD_FACTORS, measurements, strict=True):
+        print(
+            f"{name} x{times}: {measured.operations / first.operations:.1f}x the work, {measured.seconds:.2f} s, "
+            f"{measured.seconds / first.seconds:.1f}x the time, {measured.memory / 1e6:.0f} MB",
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

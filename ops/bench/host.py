@@ -1,7 +1,17 @@
-"""The CPU time that a streamed token costs in the gateways and in the engine's process, with a model that is free.
+"""Measures the CPU time that a streamed token costs in the gateways and in the engine's process.
 
 Each number of gateways gets a `shoal serve` of its own, with `--streams` for each gateway. Steps are paced as a
 GPU's are, and the streams begin at different times, so that most steps hold a prompt.
+
+The simulated device launches no kernel, but does the CUDA backend's host work: overlap, padding and planning
+attention. Time counts only while all streams run. `completion` is greedy with a prompt of ids, `chat` renders a
+message, and `sampled` adds a temperature, `top_k` and `top_p`.
+
+`tokens/event` is near 1 in a valid run: a gateway short of CPU packs several tokens into an event, which makes
+each look cheaper. `others µs` is the controller, Serve and Ray. `capacity` is the rate at which the busiest
+gateway would fill a core. About a third of the gateway's time is the socket write. The engine's time includes a
+penalty's arithmetic, which a GPU would do. A token costs more at a lower rate: 19.1 µs in the gateway and 11.1 in
+the engine with `--step-ms 10`, on Zen 5.
 """
 
 import argparse
@@ -45,13 +55,15 @@ REQUEST_KINDS: dict[str, dict[str, Any]] = {
 
 _SHAPE = {"hidden_size": 128, "intermediate_size": 128, "num_hidden_layers": 1, "max_position_embeddings": 8192}
 _SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
-_KV_BYTES = 128  # of one token, in that shape
+_KV_BYTES = 128  # KV bytes of one token, in that shape
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
 _EVENT = b"data: {"
 
 
 @dataclass(frozen=True)
 class HostBenchLoad:
+    """The size and pace of one run."""
+
     streams: int  # over all the gateways
     prompt_tokens: int
     output_tokens: int
@@ -61,7 +73,7 @@ class HostBenchLoad:
 
 @dataclass(frozen=True)
 class CpuTimeSnapshot:
-    """The totals at one moment."""
+    """The events received and the CPU time used up to one moment."""
 
     time: float
     events: int
@@ -74,8 +86,8 @@ class HostCpuCost:
 
     tokens_per_second: float
     tokens_per_event: float
-    shares: list[float]  # of the streams, for each gateway
-    gateways: list[float]  # each for the tokens of all
+    shares: list[float]  # each gateway's share of the streams
+    gateways: list[float]  # each gateway's time, divided by the tokens of all gateways
     engine: float
     others: float  # Ray, Serve and the controller
 
@@ -83,16 +95,16 @@ class HostCpuCost:
 class StreamingClients:
     """Streams that each send one request after another, over a connection of their own."""
 
-    def __init__(self, card: ModelConfig, kind: str, load: HostBenchLoad) -> None:
-        self.events = 0  # that have come, with those of unfinished requests
+    def __init__(self, model_config: ModelConfig, kind: str, load: HostBenchLoad) -> None:
+        self.events = 0  # events received, including those of unfinished requests
         self.finished: list[int] = []  # for each finished request, its number of events
-        self._tokenizer = card.tokenizer
-        self._text = costless.prose_tokens(card.tokenizer)
+        self._tokenizer = model_config.tokenizer
+        self._text = costless.prose_tokens(model_config.tokenizer)
         self._fields = REQUEST_KINDS[kind]
         self._load = load
 
     async def stream(self, url: str, number: int) -> None:
-        """Runs until it is cancelled."""
+        """Sends one request after another until it is cancelled. `number` staggers its start."""
         load = self._load
         await asyncio.sleep(number / load.streams * load.output_tokens * load.step_seconds)
         async with aiohttp.ClientSession(url, timeout=aiohttp.ClientTimeout()) as session:
@@ -128,9 +140,9 @@ class StreamingClients:
         return "/v1/completions", body | {"prompt": prompt}
 
 
-async def measure(server: BenchServer, card: ModelConfig, kind: str, load: HostBenchLoad) -> HostCpuCost:
-    """Counts CPU time only while all the streams are running."""
-    clients = StreamingClients(card, kind, load)
+async def measure(server: BenchServer, model_config: ModelConfig, kind: str, load: HostBenchLoad) -> HostCpuCost:
+    """Runs one kind of request and returns its cost. CPU time counts only while all the streams are running."""
+    clients = StreamingClients(model_config, kind, load)
     processes = [server.process, *server.process.children(recursive=True)]
     streams = [asyncio.create_task(clients.stream(server.url, number)) for number in range(load.streams)]
 
@@ -201,7 +213,10 @@ def write_checkpoint(folder: Path, source: ModelConfig, classifier: bool = False
 
 
 def _serve_command(folder: Path, gateways: int, load: HostBenchLoad) -> str:
-    """The KV pool holds twice what the streams need, so that cached pages are soon evicted, as in a long run."""
+    """Returns the server's command line.
+
+    The KV pool holds twice what the streams need, so that cached pages are soon evicted, as in a long run.
+    """
     pool = 2 * _KV_BYTES * (load.streams * (load.prompt_tokens + load.output_tokens + 64) + 8192)
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
     command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_MS_ENV_VAR}={1000 * load.step_seconds}"]
@@ -237,10 +252,12 @@ def _print_row(first: str, *rest: str) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.host", description=__doc__)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that has it")
-    parser.add_argument("--kinds", nargs="+", choices=REQUEST_KINDS, default=list(REQUEST_KINDS), help="of requests")
+    parser.add_argument(
+        "--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model whose tokenizer to use"
+    )
+    parser.add_argument("--kinds", nargs="+", choices=REQUEST_KINDS, default=list(REQUEST_KINDS), help="request kinds")
     parser.add_argument("--gateways", nargs="+", type=int, default=[1], help="such as 1 4, to compare them")
-    parser.add_argument("--streams", type=int, default=256, help="for each gateway")
+    parser.add_argument("--streams", type=int, default=256, help="streams for each gateway")
     parser.add_argument("--prompt-tokens", type=int, default=128)
     parser.add_argument("--output-tokens", type=int, default=128)
     parser.add_argument("--step-ms", type=float, default=5, help="the device's time for a step")
@@ -249,14 +266,14 @@ def main() -> None:
     sizes = [*options.gateways, options.streams, options.prompt_tokens, options.output_tokens, options.rounds]
     if min(sizes) < 1 or options.step_ms < 0:
         parser.error("--step-ms must be 0 or more, and every other number 1 or more")
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    card = read_model_config(EngineConfig(model=options.tokenizer))
+    max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
+    model_config = read_model_config(EngineConfig(model=options.tokenizer))
 
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         costless.register_plugin(folder)
-        write_checkpoint(folder / "model", card)
+        write_checkpoint(folder / "model", model_config)
         columns = ["gateways", "streams", "tokens/s", "tokens/event", "gateway µs", "engine µs", "others µs"]
         _print_row("kind", *columns, "capacity")
         for gateways in options.gateways:
@@ -264,7 +281,7 @@ def main() -> None:
             load = HostBenchLoad(gateways * options.streams, *lengths, options.step_ms / 1000, options.rounds)
             with run_server(_serve_command(folder, gateways, load)) as server, _without_preempting():
                 for kind in options.kinds:
-                    _print_cost(kind, load, asyncio.run(measure(server, card, kind, load)))
+                    _print_cost(kind, load, asyncio.run(measure(server, model_config, kind, load)))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,11 @@
-"""Whether one heavy call, or a burst of calls, makes a gateway's other clients wait or takes it past its memory.
+"""Checks whether a heavy call, or a burst of calls, delays a gateway's other clients or exceeds its memory budget.
 
 It sends the heaviest legal call of each route, alone and then several at once, beside plain streams. The models cost
 nothing, and the plain streams have a replica of their own, so what they wait for is the gateway.
+
+One gateway serves all the cases, so a case's memory includes what the allocator kept from earlier ones. Two cases
+miss the aim of 250 ms because they copy 31 MB in one piece with the GIL held: Ray does so for a gRPC message, and
+the JSON decoder for one long string.
 """
 
 import argparse
@@ -40,23 +44,23 @@ BURST = "burst"
 AIM_SECONDS = 0.25
 
 _STEP_MS = 10
-_VECTOR_WIDTH = 1024
+_EMBEDDING_SIZE = 1024
 _SETTLE_SECONDS = 1  # after a row, in which the gateway still works for the clients that have left
 _WRITE_BYTES = 1 << 20
 _KEY = secrets.token_hex()  # the gRPC proxy listens on every interface
 _HEADERS = {"authorization": f"Bearer {_KEY}"}
 
 
-def _write_config(folder: Path, card: ModelConfig, names: set[str], grpc_port: int | None) -> Path:
-    """Writes the models of those names, and a fleet of them."""
-    write_checkpoint(folder / "text", card)
+def _write_config(folder: Path, model_config: ModelConfig, names: set[str], grpc_port: int | None) -> Path:
+    """Writes the named models and a fleet config that serves them, and returns the config's path."""
+    write_checkpoint(folder / "text", model_config)
     free = {"device": costless.DEVICE_NAME, "max-num-batched-tokens": MAX_MODEL_LEN, "kv-cache-memory-bytes": "256MiB"}
     models = {name: {"model": str(folder / "text"), **free} for name in names & {"plain", "text"}}
     if "vectors" in names:
-        write_checkpoint(folder / "vectors", card, hidden_size=_VECTOR_WIDTH)
+        write_checkpoint(folder / "vectors", model_config, hidden_size=_EMBEDDING_SIZE)
         models["vectors"] = {"model": str(folder / "vectors"), "convert": "embed", **free}
     if "classifier" in names:
-        write_checkpoint(folder / "classifier", card, classifier=True)
+        write_checkpoint(folder / "classifier", model_config, classifier=True)
         models["classifier"] = {"model": str(folder / "classifier"), **free, "device": "cpu"}
     if "vision" in names:
         (folder / "vision").mkdir()
@@ -105,7 +109,7 @@ async def _call_grpc(port: int, method: str, message: bytes) -> str:
 
 
 async def _outcomes(calls: Iterable[Awaitable[str]], seconds: float) -> str:
-    """Runs the calls at once. The clients of those that take longer leave."""
+    """Runs the calls at once, cancels those that take over `seconds`, and returns a count of each outcome."""
     done, pending = await asyncio.wait(map(asyncio.ensure_future, calls), timeout=seconds)
     for task in pending:
         task.cancel()
@@ -114,14 +118,14 @@ async def _outcomes(calls: Iterable[Awaitable[str]], seconds: float) -> str:
     return ", ".join(f"{outcome}: {count}" for outcome, count in sorted(counts.items()))
 
 
-def _heavy(call: HeavyRequest, body: bytes, count: int, url: str, grpc_port: int, seconds: float) -> str:
+def _send_heavy(call: HeavyRequest, body: bytes, count: int, url: str, grpc_port: int, seconds: float) -> str:
     calls = (
         _call_grpc(grpc_port, call.route, body) if call.is_grpc else _post(url, call.route, body) for _ in range(count)
     )
     return asyncio.run(_outcomes(calls, seconds))
 
 
-def _burst(url: str, count: int, seconds: float) -> str:
+def _send_burst(url: str, count: int, seconds: float) -> str:
     """Opens that many streams as fast as it can, and after a while closes them all."""
     body = json.dumps(
         {"model": "text", "prompt": "Once", "max_tokens": MAX_MODEL_LEN, "ignore_eos": True, "stream": True}
@@ -137,14 +141,18 @@ def _burst(url: str, count: int, seconds: float) -> str:
 
 
 class IsolationTable:
-    def __init__(self, bystanders: LatencyProbe) -> None:
-        self._bystanders = bystanders
-        self._budget = Settings.gateway_memory_bytes
+    """Measures each case's effect on the plain streams, and prints its row as soon as the case ends."""
+
+    def __init__(self, probe: LatencyProbe) -> None:
+        self._probe = probe
+        self._budget_bytes = Settings.gateway_memory_bytes
         self._missed: list[str] = []
-        bystanders.take_maxima()
+        probe.take_maxima()
         time.sleep(3 * _SETTLE_SECONDS)
-        self._idle = bystanders.take_maxima().memory_bytes
-        print(f"The gateway holds {self._idle >> 20} MiB when idle, and may take {self._budget >> 20} more.")
+        self._idle_bytes = probe.take_maxima().memory_bytes
+        print(
+            f"The gateway holds {self._idle_bytes >> 20} MiB when idle, and may take {self._budget_bytes >> 20} more."
+        )
         self._print(
             "call", "at once", "seconds", "streams ms", "/health ms", "its CPU ms", "peak MiB", outcome="replies"
         )
@@ -153,24 +161,25 @@ class IsolationTable:
     def row(self, name: str, count: int) -> Iterator[list[str]]:
         """Measures the block, which puts its outcome in the list."""
         outcome: list[str] = []
-        self._bystanders.take_maxima()
+        self._probe.take_maxima()
         began = time.monotonic()
         yield outcome
         seconds = time.monotonic() - began
         time.sleep(_SETTLE_SECONDS)
-        worst = self._bystanders.take_maxima()
+        worst = self._probe.take_maxima()
         if worst.unhealthy:
             outcome.append("/health gave 503")
-        memory = max(0, worst.memory_bytes - self._idle)
+        memory = max(0, worst.memory_bytes - self._idle_bytes)
         waits = [
             f"{1000 * wait:.0f}"
             for wait in (worst.stream_wait_seconds, worst.health_wait_seconds, worst.health_cpu_seconds)
         ]
         self._print(name, str(count), f"{seconds:.1f}", *waits, str(memory >> 20), outcome="; ".join(outcome))
-        if max(worst.stream_wait_seconds, worst.health_wait_seconds) > AIM_SECONDS or memory > self._budget:
+        if max(worst.stream_wait_seconds, worst.health_wait_seconds) > AIM_SECONDS or memory > self._budget_bytes:
             self._missed.append(f"{name} ({count})")
 
     def finish(self) -> None:
+        """Prints the cases that missed the latency aim or the memory budget."""
         print(f"Over {1000 * AIM_SECONDS:.0f} ms or over the budget: {', '.join(self._missed) or 'none'}")
 
     def _print(self, name: str, *cells: str, outcome: str) -> None:
@@ -181,23 +190,25 @@ def _measure(table: IsolationTable, url: str, grpc_port: int, options: argparse.
     for name in options.rows:
         if name == BURST:
             with table.row(name, options.burst) as outcome:
-                outcome.append(_burst(url, options.burst, options.seconds / 3))
+                outcome.append(_send_burst(url, options.burst, options.seconds / 3))
                 time.sleep(_SETTLE_SECONDS)
             continue
         body = HEAVY_REQUESTS[name].body()
         for count in options.at_once:
             with table.row(name, count) as outcome:
                 seconds = options.seconds if count == 1 else options.seconds / 2
-                outcome.append(_heavy(HEAVY_REQUESTS[name], body, count, url, grpc_port, seconds))
+                outcome.append(_send_heavy(HEAVY_REQUESTS[name], body, count, url, grpc_port, seconds))
     table.finish()
 
 
 def _read_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.isolation", description=__doc__)
-    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model that has it")
+    parser.add_argument(
+        "--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model whose tokenizer to use"
+    )
     parser.add_argument("--rows", nargs="+", choices=[*HEAVY_REQUESTS, BURST], default=[*HEAVY_REQUESTS, BURST])
     parser.add_argument("--at-once", nargs="+", type=int, default=[1, 8], help="how many of each heavy call")
-    parser.add_argument("--streams", type=int, default=32, help="plain ones")
+    parser.add_argument("--streams", type=int, default=32, help="how many plain streams")
     parser.add_argument("--burst", type=int, default=5000, help="streams that arrive and leave at once")
     parser.add_argument(
         "--seconds", type=float, default=20, help="after which a lone client leaves; several, after half"
@@ -210,9 +221,9 @@ def _read_options() -> argparse.Namespace:
 
 def main() -> None:
     options = _read_options()
-    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    card = read_model_config(EngineConfig(model=options.tokenizer))
+    max_open_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max_open_files, max_open_files))
+    model_config = read_model_config(EngineConfig(model=options.tokenizer))
     calls = [HEAVY_REQUESTS[name] for name in options.rows if name != BURST]
     models = {"plain", *(call.model for call in calls), *(["text"] if BURST in options.rows else [])}
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -221,15 +232,15 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         costless.register_plugin(folder)
-        config = _write_config(folder, card, models, grpc_port if any(call.is_grpc for call in calls) else None)
+        config = _write_config(folder, model_config, models, grpc_port if any(call.is_grpc for call in calls) else None)
         path = os.pathsep.join(filter(None, [name, os.environ.get("PYTHONPATH")]))
         command = ["env", f"PYTHONPATH={path}", f"{costless.STEP_MS_ENV_VAR}={_STEP_MS}", sys.executable, "-m", "shoal"]
         with run_server(shlex.join([*command, "serve", "--config", str(config), "--port", "{port}"])) as server:
             (gateway,) = gateway_connections(server.process.children(recursive=True), urlsplit(server.url).port)
             with run_latency_probe(
                 server.url, _HEADERS, "plain", options.streams, MAX_MODEL_LEN - 8, gateway
-            ) as bystanders:
-                _measure(IsolationTable(bystanders), server.url, grpc_port, options)
+            ) as latency_probe:
+                _measure(IsolationTable(latency_probe), server.url, grpc_port, options)
 
 
 if __name__ == "__main__":

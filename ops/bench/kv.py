@@ -1,4 +1,4 @@
-"""KV beyond one replica, on SmolLM2-360M: hits from disk, what a store costs, its cap, and a prefill pool."""
+"""Measures KV beyond one replica, on SmolLM2-360M: hits from disk, a store's cost and cap, and a prefill pool."""
 
 import argparse
 import asyncio
@@ -16,11 +16,13 @@ from shoal.ops.bench.harness import workloads
 from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams, seeded_prompt
 from shoal.ops.bench.harness.servers import BenchServer, run_server
 
-MODEL, VOCAB_SIZE = "HuggingFaceTB/SmolLM2-360M-Instruct", 49152
-LONG = 4000
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+VOCAB_SIZE = 49152
+LONG_PROMPT_TOKENS = 4000
 ROUNDS = 3
-CAP = 1 << 30
-ARRIVALS, LULL_SECONDS = 2, 5
+CAP_BYTES = 1 << 30
+ARRIVALS = 2
+LULL_SECONDS = 5
 FLEETS = {
     "one replica of two threads": "--cpu-threads 2",
     "the same, with steps of 64 tokens": "--cpu-threads 2 --max-num-batched-tokens 64",
@@ -31,28 +33,35 @@ FLEETS = {
 
 @contextlib.asynccontextmanager
 async def _serving(flags: str = "") -> AsyncIterator[tuple[BenchServer, FleetBenchClient]]:
+    """Starts and warms up a server, and yields it with a client."""
     with run_server(f"{sys.executable} -m shoal serve {MODEL} --port {{port}} {flags}") as server:
         await workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, VOCAB_SIZE)
-        async with (client := FleetBenchClient(server.url)).session:
+        client = FleetBenchClient(server.url)
+        async with client.session:
             yield server, client
 
 
 async def _first_token(client: FleetBenchClient, tokens: list[int], length: int = 1) -> tuple[float, StreamTrace]:
+    """Runs one request, and returns the seconds to its first token and its trace."""
     began = time.monotonic()
-    if not (trace := await client.stream(StreamTrace(), tokens, length)).is_complete:
+    trace = await client.stream(StreamTrace(), tokens, length)
+    if not trace.is_complete:
         raise RuntimeError(f"a request failed: {trace}")
     return trace.times[0] - began, trace
 
 
-def _leave_page_cache(folder: Path) -> None:
+def _evict_from_page_cache(folder: Path) -> None:
     os.sync()
     for path in folder.glob("*/*"):
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:  # a draft may just have been renamed
+        with (
+            contextlib.suppress(FileNotFoundError),
+            path.open("rb") as file,
+        ):  # a temporary file may just have been renamed
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _disk_use(folder: Path) -> int:
-    """As `du` counts it."""
+    """Returns the bytes that the folder takes on disk, as `du` counts them."""
     total = 0
     for path in list(folder.rglob("*")):
         with contextlib.suppress(FileNotFoundError):
@@ -61,44 +70,50 @@ def _disk_use(folder: Path) -> int:
 
 
 async def hits(folder: Path) -> None:
-    """Each hit is timed right beside a miss on a server with no store, since the machine's speed drifts."""
-    stored = [seeded_prompt(turn, LONG) for turn in range(ROUNDS)]
-    async with _serving(flags := f"--kv-store file://{folder}") as (_, client):
+    """Times hits from disk after a restart, with the KV cache flushed and the files out of the page cache.
+
+    Each hit is timed right beside a miss on a server with no store, since the machine's speed drifts. A hit must
+    give the same logprobs as a miss.
+    """
+    stored = [seeded_prompt(round_index, LONG_PROMPT_TOKENS) for round_index in range(ROUNDS)]
+    flags = f"--kv-store file://{folder}"
+    async with _serving(flags) as (_, client):
         first = [(await _first_token(client, tokens))[1] for tokens in stored]
     async with _serving() as (_, plain), _serving(flags) as (server, client):
 
         async def hit(tokens: list[int], computed: StreamTrace) -> float:
             (await client.session.post("/flush_cache")).raise_for_status()
-            _leave_page_cache(folder)
+            _evict_from_page_cache(folder)
             before = server.disk_read_bytes()
             seconds, trace = await _first_token(client, tokens)
             if trace.logprobs != computed.logprobs:
                 raise RuntimeError("a hit changed a logprob")
-            print(
-                f"  {trace.cached_tokens} tokens hit: {seconds:.2f} s, {(server.disk_read_bytes() - before) / 1e6:.0f} MB read"
-            )
+            read_bytes = server.disk_read_bytes() - before
+            print(f"  {trace.cached_tokens} tokens hit: {seconds:.2f} s, {read_bytes / 1e6:.0f} MB read")
             return seconds
 
         gains = []
-        for turn, tokens in enumerate(stored):
-            partly = tokens[: LONG * 4 // 5] + seeded_prompt(("end", turn), LONG // 5)
+        for round_index, tokens in enumerate(stored):
+            partly = tokens[: LONG_PROMPT_TOKENS * 4 // 5] + seeded_prompt(
+                ("end", round_index), LONG_PROMPT_TOKENS // 5
+            )
             cold, computed = await _first_token(plain, partly)
-            print(f"with no store, the first of {LONG} tokens takes {cold:.2f} s")
-            gains.append((cold / await hit(partly, computed), cold / await hit(tokens, first[turn])))
-    for share, own in zip((80, 100), zip(*gains, strict=True), strict=True):
-        print(f"at a hit of {share}%, it comes {median(own):.1f}x sooner; {min(own):.1f}x at worst")
+            print(f"with no store, the first of {LONG_PROMPT_TOKENS} tokens takes {cold:.2f} s")
+            gains.append((cold / await hit(partly, computed), cold / await hit(tokens, first[round_index])))
+    for share, speedups in zip((80, 100), zip(*gains, strict=True), strict=True):
+        print(f"at a hit of {share}%, it comes {median(speedups):.1f}x sooner; {min(speedups):.1f}x at worst")
 
 
 async def cost(folder: Path) -> None:
-    """Both servers are up throughout, so that each pays for the other's idling."""
+    """Compares the chat rate with and without a store. Both servers stay up, so each pays for the other's idling."""
     async with _serving() as (plain, _), _serving(f"--kv-store file://{folder}") as (storing, client):
         shares = []
-        for turn in range(ROUNDS):
+        for round_index in range(ROUNDS):
             rates = {}
-            for server in (plain, storing) if turn % 2 else (storing, plain):
-                rates[server] = (
-                    await workloads.run_workload(server.url, workloads.WORKLOADS["chat"], VOCAB_SIZE)
-                ).tokens_per_second
+            order = (plain, storing) if round_index % 2 else (storing, plain)
+            for server in order:
+                result = await workloads.run_workload(server.url, workloads.WORKLOADS["chat"], VOCAB_SIZE)
+                rates[server] = result.tokens_per_second
                 os.sync()  # or the other would pay for what is still to be written
             shares.append(rates[storing] / rates[plain])
             print(f"  chat: {rates[plain]:.1f} tokens/s; with a store, {rates[storing]:.1f}")
@@ -108,27 +123,32 @@ async def cost(folder: Path) -> None:
 
 
 async def cap(folder: Path) -> None:
-    """Two replicas write to the folder."""
+    """Measures how well the store keeps to its size limit while two replicas write to one folder."""
     chat = workloads.WORKLOADS["chat"]
     load = workloads.Workload(10 * chat.streams, 10 * chat.prompts, 1, chat.prompt_tokens, chat.output_tokens)
-    async with _serving(f"--kv-store file://{folder}?size={CAP} --replicas 2") as (server, client):
-        running_load, uses = asyncio.create_task(workloads.run_workload(server.url, load, VOCAB_SIZE)), []
+    async with _serving(f"--kv-store file://{folder}?size={CAP_BYTES} --replicas 2") as (server, client):
+        running_load = asyncio.create_task(workloads.run_workload(server.url, load, VOCAB_SIZE))
+        uses = []
         while not running_load.done():
             uses.append(await asyncio.to_thread(_disk_use, folder))
             await asyncio.sleep(0.2)
         rate = (await running_load).tokens_per_second
         written = await client.read_metric("shoal_kv_store_bytes_total")
-    print(f"{load.streams} streams at {rate:.0f} tokens/s wrote {written / CAP:.1f} times the cap")
-    print(f"in {len(uses)} counts, the folder took at most {max(uses) / CAP:.1%} of it")
+    print(f"{load.streams} streams at {rate:.0f} tokens/s wrote {written / CAP_BYTES:.1f} times the cap")
+    print(f"in {len(uses)} counts, the folder took at most {max(uses) / CAP_BYTES:.1%} of it")
 
 
 async def gaps(_folder: Path) -> None:
-    """Each long prompt waits for the one before, so that a slow machine is not simply overloaded."""
+    """Measures the gaps in short streams while long prompts arrive, on each of `FLEETS`.
+
+    Each long prompt waits for the one before, so that a slow machine is not simply overloaded.
+    """
     for name, flags in FLEETS.items():
         async with _serving(flags) as (_, client), background_streams(client, 8, "short") as traces:
-            began, waits = time.monotonic(), []
+            began = time.monotonic()
+            waits = []
             for number in range(ARRIVALS):
-                waits.append((await _first_token(client, seeded_prompt(number, LONG), 16))[0])
+                waits.append((await _first_token(client, seeded_prompt(number, LONG_PROMPT_TOKENS), 16))[0])
                 await asyncio.sleep(LULL_SECONDS)
             seconds = time.monotonic() - began
         between = [1000 * (b - a) for trace in traces for a, b in itertools.pairwise(trace.times) if a > began]

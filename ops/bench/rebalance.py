@@ -24,27 +24,37 @@ from prometheus_client.parser import text_string_to_metric_families
 from shoal.actors.policies.expert_placement import ExpertLoad, imbalance, plan_placement, rank_loads
 from shoal.ops.bench.harness import servers
 
-PROMPTS, PROMPT_CHARACTERS, OUTPUT_TOKENS = 32, 800, 32
-STREAMS, STREAM_TOKENS = 4, 200  # while experts move
+PROMPTS = 32
+PROMPT_CHARACTERS = 800
+OUTPUT_TOKENS = 32
+STREAMS = 4
+STREAM_TOKENS = 200  # while experts move
 
 
 def code_pieces() -> Iterator[str]:
-    """Each from another file."""
-    rng, files = random.Random(0), sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    """Yields pieces of the standard library's source, each from a different file."""
+    rng = random.Random(0)
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     for path in rng.sample(files, len(files)):
-        if len(text := path.read_text(errors="replace")) > 4 * PROMPT_CHARACTERS:
-            yield text[(start := rng.randrange(len(text) - PROMPT_CHARACTERS)) : start + PROMPT_CHARACTERS]
+        text = path.read_text(errors="replace")
+        if len(text) > 4 * PROMPT_CHARACTERS:
+            start = rng.randrange(len(text) - PROMPT_CHARACTERS)
+            yield text[start : start + PROMPT_CHARACTERS]
 
 
 class RebalanceBenchmark:
+    """Measures one manual rebalance on a running server."""
+
     def __init__(self, session: aiohttp.ClientSession) -> None:
-        self._session, self._pieces = session, code_pieces()
+        self._session = session
+        self._pieces = code_pieces()
 
     async def run(self) -> None:
+        """Builds up a skewed load, rebalances while streams run, and prints the pauses and the gain."""
         await self._fresh_load()
         before = np.array((await self._experts())["placement"])
         prompts = [piece[:100] for piece in itertools.islice(self._pieces, STREAMS)]
-        quiet = await asyncio.gather(*(self._stream(prompt, STREAM_TOKENS) for prompt in prompts))
+        baseline = await asyncio.gather(*(self._stream(prompt, STREAM_TOKENS) for prompt in prompts))
 
         streams = asyncio.gather(*(self._stream(prompt, STREAM_TOKENS) for prompt in prompts))
         while (await self._replica())["running"] < STREAMS:
@@ -52,27 +62,34 @@ class RebalanceBenchmark:
         began = time.perf_counter()
         async with self._session.post("/admin/rebalance", json={}) as reply:
             print("/admin/rebalance:", await reply.text())
-        ended, moving, experts = time.perf_counter(), await streams, await self._experts()
+        ended = time.perf_counter()
+        moving = await streams
+        experts = await self._experts()
         if ended > min(times[-1] for times, _ in moving):
             raise RuntimeError("the streams ended before the move did")
-        if [bits for _, bits in moving] != [bits for _, bits in quiet]:
+        if [logprobs for _, logprobs in moving] != [logprobs for _, logprobs in baseline]:
             raise RuntimeError("the streams differ from their quiet run")
 
-        usual = [later - sooner for times, _ in quiet for sooner, later in itertools.pairwise(times[2:])]
+        baseline_gaps = [later - sooner for times, _ in baseline for sooner, later in itertools.pairwise(times[2:])]
         gaps = [b - a for times, _ in moving for a, b in itertools.pairwise(times[2:]) if b > began and a < ended]
-        step = statistics.median(usual)
+        step = statistics.median(baseline_gaps)
         print(f"it took {ended - began:.1f} s, and {STREAMS} streams kept every bit")
         print(
             f"a step takes {step * 1000:.0f} ms; the longest flip took {experts['longest_pause_seconds'] * 1000:.2f} ms"
         )
-        print(f"a stream's longest gap: {max(gaps) / step:.2f} steps while moving, {max(usual) / step:.2f} when quiet")
+        print(
+            f"a stream's longest gap: {max(gaps) / step:.2f} steps while moving, "
+            f"{max(baseline_gaps) / step:.2f} when quiet"
+        )
 
-        load, after = await self._fresh_load(), np.array(experts["placement"])
+        load = await self._fresh_load()
+        after = np.array(experts["placement"])
         old, new = (ranks.max(1) / ranks.mean(1) - 1 for ranks in (rank_loads(load, p) for p in (before, after)))
         print(f"imbalance on fresh traffic: {imbalance(load, before):.3f} unmoved, {imbalance(load, after):.3f} moved")
         print(f"the excess is halved or better in {(new <= old / 2).sum()} of {len(old)} layers")
 
     async def _fresh_load(self) -> ExpertLoad:
+        """Sends new prompts, and returns the tokens that they routed to each expert, as [layers, experts]."""
         before = await self._counts()
         await asyncio.gather(*(self._stream(piece, OUTPUT_TOKENS) for piece in itertools.islice(self._pieces, PROMPTS)))
         return await self._counts() - before
@@ -82,7 +99,9 @@ class RebalanceBenchmark:
         counts = np.zeros(np.shape((await self._experts())["load"]))
         async with self._session.get("/metrics") as reply:
             for family in text_string_to_metric_families(await reply.text()):
-                for sample in family.samples if family.name == "shoal_expert_tokens" else ():
+                if family.name != "shoal_expert_tokens":
+                    continue
+                for sample in family.samples:
                     counts[int(sample.labels["layer"]), int(sample.labels["expert"])] = sample.value
         return counts
 
@@ -94,9 +113,10 @@ class RebalanceBenchmark:
         return (await self._replica())["experts"]
 
     async def _stream(self, prompt: str, tokens: int) -> tuple[list[float], list[float]]:
-        """When each chunk came, and every token's logprob."""
+        """Streams a completion, and returns the time at which each chunk arrived and every token's logprob."""
         body = {"prompt": prompt, "max_tokens": tokens, "seed": 0, "logprobs": 0, "ignore_eos": True, "stream": True}
-        times, logprobs = [], []
+        times = []
+        logprobs = []
         async with self._session.post("/v1/completions", json=body) as reply:
             async for line in reply.content:
                 if line.startswith(b"data: {"):
@@ -108,11 +128,14 @@ class RebalanceBenchmark:
 
 
 def time_planner() -> None:
-    """At DeepSeek-V3's size, on eight hosts, with a made-up load."""
-    layers, experts, ranks, slots = 58, 256, 64, 5
+    """Times the placement planner at DeepSeek-V3's size, on eight hosts, with a made-up load."""
+    layers = 58
+    experts = 256
+    ranks = 64
+    slots = 5
     load = np.random.default_rng(0).lognormal(7, 1, (layers, experts))
-    held = (np.arange(ranks)[:, None] * experts // ranks + np.arange(slots)) % experts
-    current = np.tile(held.astype(np.int32), (layers, 1, 1))
+    layer_placement = (np.arange(ranks)[:, None] * experts // ranks + np.arange(slots)) % experts
+    current = np.tile(layer_placement.astype(np.int32), (layers, 1, 1))
     hosts = np.tile((np.arange(ranks) // 8).astype(np.int32), (layers, 1))
     began = time.perf_counter()
     planned = plan_placement(load, current, hosts)
@@ -135,9 +158,9 @@ def main() -> None:
     parser.add_argument("--layout", default="--tensor-parallel-size 4 --redundant-experts 4", help="%(default)s")
     options = parser.parse_args()
     time_planner()
-    own = [sys.executable, "-m", "shoal", "serve", options.model, "--port", "{port}", "--max-model-len", "4096"]
+    serve = [sys.executable, "-m", "shoal", "serve", options.model, "--port", "{port}", "--max-model-len", "4096"]
     with servers.run_server(
-        f"{shlex.join(own)} --enable-expert-parallel --rebalance manual {options.layout}"
+        f"{shlex.join(serve)} --enable-expert-parallel --rebalance manual {options.layout}"
     ) as server:
         asyncio.run(_run(server.url))
 

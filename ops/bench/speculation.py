@@ -1,4 +1,4 @@
-"""Speculation over HTTP, in alternating rounds beside a server without it. Every text must be the same on both."""
+"""Compares servers with and without speculative decoding, in alternating rounds. Both must give the same texts."""
 
 import argparse
 import asyncio
@@ -45,8 +45,10 @@ _COUNTERS = ("drafts", "draft_tokens", "accepted_tokens")
 
 
 def answer(server: BenchServer, task: str, temperature: float, salt: str) -> tuple[float, list[str]]:
-    """One stream. The rate counts the prompts' time too."""
-    texts, tokens, began = [], 0, time.perf_counter()
+    """Asks a task's questions one at a time, and returns the tokens per second, prefill included, and the answers."""
+    texts = []
+    tokens = 0
+    began = time.perf_counter()
     for question in TASKS[task]:
         sampling = {"max_tokens": 160, "temperature": temperature, "seed": 0, "cache_salt": salt}
         body = {"model": "model", "messages": [{"role": "user", "content": question}], **sampling}
@@ -54,32 +56,37 @@ def answer(server: BenchServer, task: str, temperature: float, salt: str) -> tup
             f"{server.url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
         with urllib.request.urlopen(call) as reply:
-            whole = json.load(reply)
-        texts.append(whole["choices"][0]["message"]["content"])
-        tokens += whole["usage"]["completion_tokens"]
+            completion = json.load(reply)
+        texts.append(completion["choices"][0]["message"]["content"])
+        tokens += completion["usage"]["completion_tokens"]
     return tokens / (time.perf_counter() - began), texts
 
 
 @contextlib.contextmanager
 def reporting_drafts(server: BenchServer) -> Iterator[None]:
+    """Prints how many draft tokens the server proposed and accepted during the block."""
+
     def counts() -> list[float]:
         time.sleep(1.5)  # for the replica's heartbeat
         with urllib.request.urlopen(f"{server.url}/metrics") as reply:
-            families = {own.name: own for own in text_string_to_metric_families(reply.read().decode())}
+            families = {family.name: family for family in text_string_to_metric_families(reply.read().decode())}
         return [families[f"vllm:spec_decode_num_{name}"].samples[0].value for name in _COUNTERS]
 
     before = counts()
     yield
     runs, tokens, accepted = (new - old for new, old in zip(counts(), before, strict=True))
-    print(f"  {tokens:.0f} guesses, {tokens / (runs or 1):.1f} at a time; {accepted / (tokens or 1):.0%} were right")
+    print(
+        f"  {tokens:.0f} draft tokens, {tokens / (runs or 1):.1f} at a time; {accepted / (tokens or 1):.0%} were right"
+    )
 
 
 def compare(plain: BenchServer, drafting: BenchServer, task: str, temperature: float, rounds: int) -> None:
+    """Runs a task on both servers in each round, checks that the answers match, and prints the speedup."""
     rates = []
-    for nth in range(rounds):
-        (before, expected), (after, texts) = (
-            answer(own, task, temperature, f"{task}{temperature}{nth}") for own in (plain, drafting)
-        )
+    for round_index in range(rounds):
+        salt = f"{task}{temperature}{round_index}"
+        before, expected = answer(plain, task, temperature, salt)
+        after, texts = answer(drafting, task, temperature, salt)
         if texts != expected:
             raise RuntimeError(f"speculation changed an answer: {texts} is not {expected}")
         rates.append((before, after))
@@ -88,15 +95,15 @@ def compare(plain: BenchServer, drafting: BenchServer, task: str, temperature: f
 
 def compare_on_chat(plain: BenchServer, drafting: BenchServer, vocab_size: int, rounds: int) -> None:
     def rate(server: BenchServer) -> float:
-        return asyncio.run(
-            workloads.run_workload(server.url, workloads.WORKLOADS["chat"], vocab_size)
-        ).tokens_per_second
+        result = asyncio.run(workloads.run_workload(server.url, workloads.WORKLOADS["chat"], vocab_size))
+        return result.tokens_per_second
 
     _report("chat", [(rate(plain), rate(drafting)) for _ in range(rounds)])
 
 
 def _report(name: str, rates: list[tuple[float, float]]) -> None:
-    ratios, (before, after) = sorted(new / old for old, new in rates), map(median, zip(*rates, strict=True))
+    ratios = sorted(new / old for old, new in rates)
+    (before, after) = map(median, zip(*rates, strict=True))
     print(
         f"{name}: {before:.0f} to {after:.0f} tokens/s; {median(ratios):.2f}x, from {ratios[0]:.2f} to {ratios[-1]:.2f}"
     )
@@ -104,7 +111,7 @@ def _report(name: str, rates: list[tuple[float, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.speculation", description=__doc__)
-    parser.add_argument("speculative", help="as the flag takes it")
+    parser.add_argument("speculative", help="the value of `shoal serve --speculative`")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--tasks", nargs="+", choices=[*TASKS, "chat"], default=[*TASKS, "chat"])
     parser.add_argument("--temperatures", nargs="+", type=float, default=[0, 0.7])

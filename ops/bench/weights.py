@@ -1,4 +1,9 @@
-"""Weight updates under load, on SmolLM2-135M: the pause, the total time and the memory that they take."""
+"""Measures weight updates under load, on SmolLM2-135M: the pause, the total time and the memory that they take.
+
+The bare broadcast is of one tensor over gloo to one process, under the same load. An update takes longer because
+its bytes are also packed and hashed by the trainer, written to the store, scanned by the controller, and hashed
+and packed by each replica. The memory figure leaves out the process that a broadcast group adds.
+"""
 
 import argparse
 import asyncio
@@ -31,7 +36,7 @@ TRANSPORTS = ("shared_memory", "http", "gloo", "disk")
 
 
 async def _timed(work: Callable[[], object], traces: list[StreamTrace]) -> tuple[float, float, float]:
-    """Medians of: its seconds, the longest gap in any stream meanwhile, and the mean step just before."""
+    """Repeats `work`, and returns three medians in seconds: its time, the longest gap meanwhile, and a step before."""
     rounds = []
     for _ in range(ROUNDS):
         await asyncio.sleep(1)
@@ -45,20 +50,20 @@ async def _timed(work: Callable[[], object], traces: list[StreamTrace]) -> tuple
     return seconds, gap, step
 
 
-def _listen(rendezvous: str, size: int) -> None:
+def _receive_broadcasts(rendezvous: str, size: int) -> None:
     dist.init_process_group("gloo", init_method=rendezvous, rank=1, world_size=2)
-    landing = torch.zeros(size, dtype=torch.uint8)
+    buffer = torch.zeros(size, dtype=torch.uint8)
     with contextlib.suppress(RuntimeError):
         while True:
-            dist.broadcast(landing, 0)
+            dist.broadcast(buffer, 0)
             dist.barrier()
 
 
 @contextlib.contextmanager
 def _bare_broadcast(data: Tensor, folder: Path) -> Iterator[Callable[[], None]]:
-    """Of one tensor, to one process, into memory that it has ready."""
+    """Yields a function that broadcasts one tensor to one process, into memory that is allocated already."""
     rendezvous = f"file://{folder / 'rendezvous'}"
-    listener = multiprocessing.get_context("spawn").Process(target=_listen, args=(rendezvous, len(data)))
+    listener = multiprocessing.get_context("spawn").Process(target=_receive_broadcasts, args=(rendezvous, len(data)))
     listener.start()
     dist.init_process_group("gloo", init_method=rendezvous, rank=0, world_size=2)
 
@@ -84,28 +89,32 @@ def _stored_bytes(server: BenchServer) -> int:
 
 
 async def _peak_memory(server: BenchServer, work: Callable[[], object]) -> tuple[int, int]:
-    """Private memory and the store, over the first five updates."""
+    """Runs five updates, and returns the peak bytes of private memory and of the weight store."""
     updating = asyncio.get_running_loop().run_in_executor(None, lambda: [work() for _ in range(5)])
     private = stored = 0
     while not updating.done():
-        private, stored = max(private, server.private_memory_bytes()), max(stored, _stored_bytes(server))
+        private = max(private, server.private_memory_bytes())
+        stored = max(stored, _stored_bytes(server))
         await asyncio.sleep(0.02)
     await updating
     return private, stored
 
 
 async def _measure(server: BenchServer, replicas: int, transports: list[str], folder: Path) -> None:
+    """Prints the cost of a plain copy, of a bare broadcast, of an update by each transport, and of sleep."""
     weights = safetensors.torch.load_file(locate_model(MODEL) / "model.safetensors")
     versions = [{name: tensor * factor for name, tensor in weights.items()} for factor in (1.01, 0.99)]
     for number, tensors in enumerate(versions):
         (folder / str(number)).mkdir()
         safetensors.torch.save_file(tensors, folder / str(number) / "model.safetensors")
     data = torch.cat([tensor.flatten().view(torch.uint8) for tensor in weights.values()])
-    client, trainer, turns = FleetBenchClient(server.url), shoal.Client(server.url), itertools.cycle((0, 1))
+    client = FleetBenchClient(server.url)
+    trainer = shoal.Client(server.url)
+    next_versions = itertools.cycle((0, 1))
 
     def update(transport: str) -> None:
-        turn = next(turns)
-        source = folder / str(turn) if transport == "disk" else versions[turn]
+        version = next(next_versions)
+        source = folder / str(version) if transport == "disk" else versions[version]
         trainer.update_weights(source, in_flight="keep", transport="auto" if transport == "disk" else transport)  # type: ignore[arg-type]
 
     streams = STREAMS * replicas
@@ -117,7 +126,8 @@ async def _measure(server: BenchServer, replicas: int, transports: list[str], fo
             copy = functools.partial(torch.zeros_like(data).copy_, data)
             idle = [median(_seconds(work) for _ in range(ROUNDS)) for work in (copy, broadcast)]
             async with background_streams(client, streams, "bare") as traces:
-                (copied, *_), (bare, *_) = await _timed(copy, traces), await _timed(broadcast, traces)
+                (copied, *_) = await _timed(copy, traces)
+                (bare, *_) = await _timed(broadcast, traces)
         print(f"{replicas} replicas, {streams} streams, {len(data) / 1e6:.0f} MB")
         print(f"  one copy: {copied * 1e3:.0f} ms, or {idle[0] * 1e3:.0f} ms with no load")
         print(f"  bare broadcast: {bare * 1e3:.0f} ms, or {idle[1] * 1e3:.0f} ms with no load")

@@ -63,19 +63,21 @@ def oracle_logprobs(model: Any, tokens: list[int], vocab_size: int | None = None
 
 def _tiny_minicpm(folder: Path, seed: int) -> Any:
     """Saves MiniCPM, which transformers lacks. Granite is the same model with other names for its multipliers."""
-    theirs: dict[str, Any] = {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 3**0.5}
-    model = tiny_checkpoint(folder, "granite", seed=seed, attention_multiplier=32**-0.5, logits_scaling=1.5, **theirs)
+    multipliers: dict[str, Any] = {"embedding_multiplier": 3.0, "residual_multiplier": 1.4 / 3**0.5}
+    model = tiny_checkpoint(
+        folder, "granite", seed=seed, attention_multiplier=32**-0.5, logits_scaling=1.5, **multipliers
+    )
     edit_json(folder / "config.json", model_type="minicpm", scale_emb=3, scale_depth=1.4, dim_model_base=64)
     return model
 
 
 def _save_byte_tokenizer(folder: Path) -> None:
-    spell = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = sorted(spell.alphabet())
+    byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = sorted(byte_level.alphabet())
     visible = {character: ord(character) for character in alphabet if ord(character) < 256}
     hidden = [byte for byte in range(256) if byte not in visible.values()]
     tokenizer = Tokenizer(models.BPE(visible | dict(zip(alphabet[len(visible) :], hidden, strict=True)), []))
-    tokenizer.pre_tokenizer = spell
+    tokenizer.pre_tokenizer = byte_level
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<s>", "</s>"])
     tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])

@@ -29,12 +29,12 @@ def unroll_head(target: Any, first_features: Callable[[Any], Tensor], step: Head
     """Defines a head by its step, and by the features that it takes from a run of the target."""
 
     @torch.no_grad()
-    def logits(text: list[int], guesses: list[int]) -> Tensor:
+    def logits(text: list[int], draft_tokens: list[int]) -> Tensor:
         features = first_features(target.model(torch.tensor([text[:-1]]), output_hidden_states=True))
-        for count in range(len(guesses) + 1):
-            embedded = target.model.embed_tokens(torch.tensor([text[1:] + guesses[:count]]))
-            following, scores = step(features, embedded)
-            features = torch.cat([features, following[:, -1:]], 1)
+        for count in range(len(draft_tokens) + 1):
+            embedded = target.model.embed_tokens(torch.tensor([text[1:] + draft_tokens[:count]]))
+            next_features, scores = step(features, embedded)
+            features = torch.cat([features, next_features[:, -1:]], 1)
         return scores[0, -1]
 
     return logits
@@ -52,8 +52,8 @@ def save_eagle(target: Any, folder: Path) -> HeadReference:
     torch.save(randomize_weights(head).state_dict(), folder / "pytorch_model.bin")
 
     def step(features: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        following = head(inputs_embeds=head.fc(torch.cat([embedded, features], -1))).last_hidden_state
-        return following, target.lm_head(following)
+        next_features = head(inputs_embeds=head.fc(torch.cat([embedded, features], -1))).last_hidden_state
+        return next_features, target.lm_head(next_features)
 
     return unroll_head(target, lambda run: run.last_hidden_state, step)
 
@@ -61,33 +61,38 @@ def save_eagle(target: Any, folder: Path) -> HeadReference:
 def save_eagle3(target: Any, folder: Path) -> None:
     """Saves an EAGLE-3 head for a Llama, with no definition. It reads the first three layers, and drafts odd ids."""
     config = copy.deepcopy(target.config)
-    known = torch.arange(1, 256, 2)
-    config.update({"num_hidden_layers": 1, "draft_vocab_size": len(known)})
+    draft_vocab = torch.arange(1, 256, 2)
+    config.update({"num_hidden_layers": 1, "draft_vocab_size": len(draft_vocab)})
     config.update({"eagle_aux_hidden_state_layer_ids": [0, 1, 2]})
-    width = config.hidden_size
+    hidden_size = config.hidden_size
     head = nn.Module()
     layer: Any = copy.deepcopy(target.model.layers[0])
     layer.hidden_norm = copy.deepcopy(layer.input_layernorm)
     for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
-        projection.weight = nn.Parameter(torch.empty(projection.out_features, 2 * width))  # it also reads the embedding
+        projection.weight = nn.Parameter(
+            torch.empty(projection.out_features, 2 * hidden_size)
+        )  # it also reads the embedding
     head.midlayer = layer
-    head.fc = nn.Linear(3 * width, width, bias=False)
+    head.fc = nn.Linear(3 * hidden_size, hidden_size, bias=False)
     head.norm = copy.deepcopy(target.model.norm)
-    head.lm_head = nn.Linear(width, len(known), bias=False)
+    head.lm_head = nn.Linear(hidden_size, len(draft_vocab), bias=False)
     config.save_pretrained(folder)
     save_file(
-        randomize_weights(head).state_dict() | {"d2t": known - torch.arange(len(known))}, folder / "model.safetensors"
+        randomize_weights(head).state_dict() | {"d2t": draft_vocab - torch.arange(len(draft_vocab))},
+        folder / "model.safetensors",
     )
 
 
 def add_mtp_head(target: Any, folder: Path) -> HeadReference:
     """Adds a multi-token head to the target's checkpoint, in Qwen's layout or else in DeepSeek's."""
     family = target.config.model_type
-    width = target.config.hidden_size
-    alone: dict[str, Any] = {"layer_types": ["full_attention"]} if "qwen" in family else {"first_k_dense_replace": 0}
-    layer = tiny_checkpoint(folder / "layer", family, seed=2, num_hidden_layers=1, **alone).model
+    hidden_size = target.config.hidden_size
+    overrides: dict[str, Any] = (
+        {"layer_types": ["full_attention"]} if "qwen" in family else {"first_k_dense_replace": 0}
+    )
+    layer = tiny_checkpoint(folder / "layer", family, seed=2, num_hidden_layers=1, **overrides).model
     norms = [randomize_weights(copy.deepcopy(layer.norm)) for _ in range(2)]
-    fc = randomize_weights(nn.Linear(2 * width, width, bias=False))
+    fc = randomize_weights(nn.Linear(2 * hidden_size, hidden_size, bias=False))
     if "qwen" in family:
         prefix = "mtp."
         inner = "layers.0."
@@ -99,14 +104,14 @@ def add_mtp_head(target: Any, folder: Path) -> HeadReference:
         edit_json(folder / "config.json", num_nextn_predict_layers=1)
     added = {f"{name}.weight": part.weight for name, part in zip(names, (*norms, fc, layer.norm), strict=True)}
     stored = load_file(folder / "layer/model.safetensors")
-    added |= {name.replace("model.layers.0.", inner): own for name, own in stored.items() if ".layers." in name}
+    added |= {name.replace("model.layers.0.", inner): tensor for name, tensor in stored.items() if ".layers." in name}
     path = folder / "model.safetensors"
-    tensors = load_file(path) | {prefix + name: own for name, own in added.items()}
-    save_file({name: own.detach().clone() for name, own in tensors.items()}, path, {"format": "pt"})
+    tensors = load_file(path) | {prefix + name: tensor for name, tensor in added.items()}
+    save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
     def step(features: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
         joined = fc(torch.cat([norms[0](embedded), norms[1](features)], -1))
-        following = layer(inputs_embeds=joined, use_cache=False).last_hidden_state
-        return following, target.lm_head(following)
+        next_features = layer(inputs_embeds=joined, use_cache=False).last_hidden_state
+        return next_features, target.lm_head(next_features)
 
     return unroll_head(target, lambda run: run.last_hidden_state, step)

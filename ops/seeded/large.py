@@ -72,16 +72,18 @@ def noise_checkpoint(folder: Path, shape: HFConfig) -> None:
     _save_tokenizer(folder, config.vocab_size)
     position = 0
     with (folder / "model.safetensors").open("wb") as file:
-        file.write(encode_header({name: ("BF16", own) for name, own in shapes.items()}, {"format": "pt"}))
-        for own in shapes.values():
-            if len(own) == 1:  # a norm's weight
-                file.write(_bits(torch.ones(own)))
+        file.write(
+            encode_header({name: ("BF16", weight_shape) for name, weight_shape in shapes.items()}, {"format": "pt"})
+        )
+        for weight_shape in shapes.values():
+            if len(weight_shape) == 1:  # a norm's weight
+                file.write(_bits(torch.ones(weight_shape)))
                 continue
-            left = math.prod(own)
-            while left:
-                piece = noise[position : position + left]
+            remaining = math.prod(weight_shape)
+            while remaining:
+                piece = noise[position : position + remaining]
                 file.write(piece)
-                left -= len(piece)
+                remaining -= len(piece)
                 position = (position + len(piece)) % len(noise)
 
 

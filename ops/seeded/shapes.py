@@ -21,7 +21,7 @@ TINY_SHAPE: HFConfig = {
     "eos_token_id": EOS,
 }
 
-_TWELVE: HFConfig = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
+_MOE_BASE: HFConfig = {"num_experts_per_tok": 3, "moe_intermediate_size": 80}
 _GRANITE: HFConfig = {
     "num_local_experts": 10,
     "num_experts_per_tok": 4,
@@ -32,7 +32,7 @@ _GRANITE: HFConfig = {
     "logits_scaling": 2.0,
     "tie_word_embeddings": True,
 }
-_GROUPED: HFConfig = _TWELVE | {
+_GROUPED_MOE: HFConfig = _MOE_BASE | {
     "n_routed_experts": 12,
     "n_shared_experts": 2,
     "n_group": 4,
@@ -41,30 +41,30 @@ _GROUPED: HFConfig = _TWELVE | {
     "routed_scaling_factor": 1.5,
     "first_k_dense_replace": 1,
 }
-_LATENT: HFConfig = {
+_MLA: HFConfig = {
     "kv_lora_rank": 64,
     "qk_nope_head_dim": 48,
     "qk_rope_head_dim": 16,
     "v_head_dim": 32,
     "q_lora_rank": 80,
 }
-_LATENT |= {"num_key_value_heads": 6, "head_dim": 16}
+_MLA |= {"num_key_value_heads": 6, "head_dim": 16}
 _YARN: HFConfig = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 MOE_SHAPES: dict[str, HFConfig] = {
     "granitemoe": _GRANITE,
     "granitemoeshared": _GRANITE | {"shared_intermediate_size": 64, "attention_bias": True},
     "mixtral": {"num_local_experts": 6, "hidden_size": 112, "sliding_window": 45},
-    "qwen3_moe": _TWELVE | {"num_experts": 12, "mlp_only_layers": [1]},
+    "qwen3_moe": _MOE_BASE | {"num_experts": 12, "mlp_only_layers": [1]},
     # Sigmoid scores with a bias, groups, a shared expert and a dense first layer.
-    "dots1": _GROUPED,
-    "deepseek_v2": _GROUPED
-    | _LATENT
+    "dots1": _GROUPED_MOE,
+    "deepseek_v2": _GROUPED_MOE
+    | _MLA
     | {"norm_topk_prob": False, "topk_method": "group_limited_greedy", "q_lora_rank": None},
-    "deepseek_v3": _GROUPED
-    | _LATENT
+    "deepseek_v3": _GROUPED_MOE
+    | _MLA
     | {"attention_bias": True, "rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7}},
-    "glm4_moe": _GROUPED | {"use_qk_norm": True, "attention_bias": True},
-    "qwen2_moe": _TWELVE
+    "glm4_moe": _GROUPED_MOE | {"use_qk_norm": True, "attention_bias": True},
+    "qwen2_moe": _MOE_BASE
     | {"num_experts": 12, "shared_expert_intermediate_size": 64, "use_sliding_window": True, "sliding_window": 45},
     "gpt_oss": {
         "num_local_experts": 6,
@@ -78,7 +78,7 @@ MOE_SHAPES: dict[str, HFConfig] = {
 _GEMMA: HFConfig = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
 _DELTA: HFConfig = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
 _DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
-_DELTA_MOE: HFConfig = _DELTA | _TWELVE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
+_DELTA_MOE: HFConfig = _DELTA | _MOE_BASE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
 HYBRID_SHAPES: dict[str, HFConfig] = {
     "qwen3_next": _DELTA_MOE,
     "qwen3_5_text": _DELTA | {"attention_bias": True},
@@ -98,7 +98,7 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
     | {
         "mistral": {"sliding_window": 45},
         # With few heads, many keys would tie at a score of zero.
-        "deepseek_v32": _GROUPED | _LATENT | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
+        "deepseek_v32": _GROUPED_MOE | _MLA | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
         "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},
         "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40, "head_dim": 16},
         "phi3": {"sliding_window": 45, "pad_token_id": None},

@@ -32,7 +32,7 @@ _SMOL: HFConfig = {
     "pad_token_id": None,
 }
 _GRID: HFConfig = {"patch_size": 6, "min_pixels": 24 * 24, "max_pixels": 144 * 144}
-_TOWER: HFConfig = {
+_QWEN_ENCODER: HFConfig = {
     "depth": 3,
     "hidden_size": 48,
     "intermediate_size": 72,
@@ -40,38 +40,42 @@ _TOWER: HFConfig = {
     "patch_size": 6,
     "out_hidden_size": 96,
 }
-_TOWER_3 = _TOWER | {"num_position_embeddings": 36}
+_QWEN3_ENCODER = _QWEN_ENCODER | {"num_position_embeddings": 36}
 
 
-def _sections(*lengths: int, **others: float) -> HFConfig:
+def _mrope_config(*lengths: int, **others: float) -> HFConfig:
     return {"rope_parameters": {"rope_type": "default", "rope_theta": 500.0, "mrope_section": list(lengths)} | others}
 
 
-_QWEN_3_5 = _sections(2, 1, 1, partial_rotary_factor=0.25)
+_QWEN_3_5 = _mrope_config(2, 1, 1, partial_rotary_factor=0.25)
 VISION_SHAPES: dict[str, HFConfig] = {
     "idefics3": _SMOL | {"text_config": {"model_type": "llama"}},
     "smolvlm": _SMOL | {"text_config": {"model_type": "llama"}},
     "qwen2_5_vl": {
-        "vision_config": _TOWER | {"window_size": 36, "fullatt_block_indexes": [1]},
-        "text_config": _sections(2, 3, 3) | {"head_dim": 16},
+        "vision_config": _QWEN_ENCODER | {"window_size": 36, "fullatt_block_indexes": [1]},
+        "text_config": _mrope_config(2, 3, 3) | {"head_dim": 16},
         "tie_word_embeddings": True,
     },
-    "qwen3_vl": {"vision_config": _TOWER_3 | {"deepstack_visual_indexes": [0, 1]}, "text_config": _sections(6, 5, 5)},
-    "qwen3_vl_moe": {
-        "vision_config": _TOWER_3 | {"deepstack_visual_indexes": [1]},
-        "text_config": _sections(6, 5, 5) | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 80},
+    "qwen3_vl": {
+        "vision_config": _QWEN3_ENCODER | {"deepstack_visual_indexes": [0, 1]},
+        "text_config": _mrope_config(6, 5, 5),
     },
-    "qwen3_5": {"vision_config": _TOWER_3, "text_config": HYBRID_SHAPES["qwen3_5_text"] | _QWEN_3_5},
-    "qwen3_5_moe": {"vision_config": _TOWER_3, "text_config": HYBRID_SHAPES["qwen3_5_moe_text"] | _QWEN_3_5},
+    "qwen3_vl_moe": {
+        "vision_config": _QWEN3_ENCODER | {"deepstack_visual_indexes": [1]},
+        "text_config": _mrope_config(6, 5, 5)
+        | {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 80},
+    },
+    "qwen3_5": {"vision_config": _QWEN3_ENCODER, "text_config": HYBRID_SHAPES["qwen3_5_text"] | _QWEN_3_5},
+    "qwen3_5_moe": {"vision_config": _QWEN3_ENCODER, "text_config": HYBRID_SHAPES["qwen3_5_moe_text"] | _QWEN_3_5},
 }
 
 
 def vision_checkpoint(folder: Path | str, family: str, seed: int = 0) -> Any:
     """Saves a small model with a vision tower, and returns transformers' model as the oracle."""
     folder = Path(folder)
-    own = copy.deepcopy(VISION_SHAPES[family])
-    own["text_config"] = TINY_SHAPE | {"pad_token_id": None} | own["text_config"]
-    config = transformers.AutoConfig.for_model(family, image_token_id=IMAGE_TOKEN, **own)
+    shape = copy.deepcopy(VISION_SHAPES[family])
+    shape["text_config"] = TINY_SHAPE | {"pad_token_id": None} | shape["text_config"]
+    config = transformers.AutoConfig.for_model(family, image_token_id=IMAGE_TOKEN, **shape)
     model = save_seeded(folder, config, "AutoModelForImageTextToText", seed)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<image>"])
@@ -88,25 +92,25 @@ def hf_image_processor(family: str, **settings: Any) -> Any:
     return transformers.Idefics3ImageProcessorPil(**_TILES | settings)
 
 
-def bind_images(model: Any, pictures: list[Image.Image]) -> Callable[..., Any]:
-    """Wraps the model so that it takes only tokens, and fills their image tokens with those pictures."""
+def bind_images(model: Any, images: list[Image.Image]) -> Callable[..., Any]:
+    """Wraps the model so that it takes only tokens, and fills their image tokens with those images."""
     family = model.config.model_type
-    given = dict(hf_image_processor(family)(pictures, return_tensors="pt"))
+    image_inputs = dict(hf_image_processor(family)(images, return_tensors="pt"))
 
     def oracle(tokens: Tensor, **options: Any) -> Any:
         kinds = {"mm_token_type_ids": (tokens == IMAGE_TOKEN).int()} if "qwen" in family else {}
-        return model(input_ids=tokens, **given, **kinds, **options)
+        return model(input_ids=tokens, **image_inputs, **kinds, **options)
 
     return oracle
 
 
 def noise_image(width: int, height: int, seed: int = 0) -> Image.Image:
-    """Returns a picture of random pixels."""
+    """Returns a image of random pixels."""
     return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
 
 
-def image_file_bytes(picture: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
-    """Encodes the picture in a file format."""
+def image_file_bytes(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
+    """Encodes the image in a file format."""
     file = io.BytesIO()
-    picture.save(file, kind, **options)
+    image.save(file, kind, **options)
     return file.getvalue()

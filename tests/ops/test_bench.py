@@ -19,10 +19,10 @@ def test_it_runs_a_peer_in_turn_and_prints_the_ratio(tiny_folder):
     command = ["-m", "shoal.ops.bench", "--model", tiny_folder, "--workloads", "rollout", "--peer", f"twin={peer}"]
     *_, header, row = subprocess.check_output([sys.executable, *command], text=True).splitlines()
     assert header.split()[:3] == ["tokens/s", "shoal", "twin"]
-    name, ours, theirs, ratio, limit, share = row.split()
+    name, shoal_rate, peer_rate, ratio, limit, share = row.split()
     assert name == "rollout"
-    assert float(ratio[:-1]) == pytest.approx(float(ours) / float(theirs), abs=0.01)
-    assert float(share[:-1]) == pytest.approx(100 * float(ours) / float(limit), abs=1)
+    assert float(ratio[:-1]) == pytest.approx(float(shoal_rate) / float(peer_rate), abs=0.01)
+    assert float(share[:-1]) == pytest.approx(100 * float(shoal_rate) / float(limit), abs=1)
 
 
 @pytest.mark.long

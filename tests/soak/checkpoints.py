@@ -22,7 +22,7 @@ class SoakCheckpoints:
 
 
 def make_checkpoints(folder, model=None):
-    """From a real model, or else from a small seeded mixture of experts."""
+    """Writes the checkpoints and adapters, from a real model or else from a small seeded MoE model."""
     transformers.logging.disable_progress_bar()
     checkpoints = [folder / f"weights-{n}" for n in range(COUNT)]
     if model:

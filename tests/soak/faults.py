@@ -1,4 +1,4 @@
-"""What is done to the fleet. Each upset gives a line about itself, or None if it found no victim."""
+"""The faults and changes that a soak inflicts. Each returns a line about itself, or None if it found no victim."""
 
 import asyncio
 import contextlib
@@ -19,8 +19,13 @@ _numbers = itertools.count(1)
 
 
 class FaultInjector:
-    def __init__(self, fleet, nodes, store, stock, disk):
-        self._fleet, self._nodes, self._store, self._stock = fleet, nodes, store, stock
+    """Injects faults into a running fleet, and records what the verification needs to know of them."""
+
+    def __init__(self, fleet, nodes, store, models, disk):
+        self._fleet = fleet
+        self._nodes = nodes
+        self._store = store
+        self._models = models
         self.versions = {"default": (0, "recompute", 0.0)}  # each label's checkpoint, `in_flight` and end of its push
         self.changes = []
         self.gateway_losses = []  # for each, when it was frozen and when it was seen to be dead
@@ -31,9 +36,9 @@ class FaultInjector:
         self._node_lock, self._store_lock, self._weights_lock = (asyncio.Lock() for _ in range(3))
 
     def menu(self, gentle, spare_controller):
-        """With weights. The gentle ones end no process of Shoal's."""
+        """Returns the faults to draw from, with their weights. The gentle ones end none of Shoal's processes."""
         mild = {self.push_weights: 3, self.replace_adapter: 3, self.flush_cache: 1}
-        mild |= {self.move_experts: 2} if self._stock.has_experts else {}
+        mild |= {self.move_experts: 2} if self._models.has_experts else {}
         mild |= {self.kill_store: 1, self.freeze_store: 1, self.freeze_controller: 1, self.stall_replica: 1}
         mild |= {self.stall_gateway: 2} | ({self.fill_disk: 2} if self._disk.is_mounted else {})
         harsh = {self.kill_replica: 2, self.kill_rank: 2, self.freeze_replica: 1, self.freeze_rank: 1}
@@ -44,59 +49,59 @@ class FaultInjector:
 
     # Processes
 
-    async def kill_replica(self, chance):
-        return await self._signal_rank(chance, 0, psutil.Process.kill)
+    async def kill_replica(self, rng):
+        return await self._signal_rank(rng, 0, psutil.Process.kill)
 
-    async def kill_rank(self, chance):
-        return await self._signal_rank(chance, -1, psutil.Process.kill)
+    async def kill_rank(self, rng):
+        return await self._signal_rank(rng, -1, psutil.Process.kill)
 
-    async def freeze_replica(self, chance):
-        """For good: it is for the fleet to end it."""
-        return await self._signal_rank(chance, 0, psutil.Process.suspend)
+    async def freeze_replica(self, rng):
+        """Freezes a replica for good, so that the fleet has to end it."""
+        return await self._signal_rank(rng, 0, psutil.Process.suspend)
 
-    async def freeze_rank(self, chance):
-        return await self._signal_rank(chance, -1, psutil.Process.suspend)
+    async def freeze_rank(self, rng):
+        return await self._signal_rank(rng, -1, psutil.Process.suspend)
 
-    async def stall_replica(self, chance):
-        """For long enough that gateways give it up, and not so long that the controller does."""
-        if replica := await self._victim(chance):
-            return await _freeze(_alive(replica["pids"]), chance.uniform(1.8, 2.8))
+    async def stall_replica(self, rng):
+        """Freezes a replica for long enough that gateways give it up, but not so long that the controller does."""
+        if replica := await self._victim(rng):
+            return await _freeze(_alive(replica["pids"]), rng.uniform(1.8, 2.8))
         return None
 
-    async def hang_step(self, chance):
-        if await self._victim(chance):
+    async def hang_step(self, rng):
+        if await self._victim(rng):
             (self._nodes.plugin / "hang").touch()
             return "of whichever replica steps next"
         return None
 
-    async def kill_controller(self, chance):
+    async def kill_controller(self, rng):
         controllers = _controllers()
-        _each(controllers, psutil.Process.kill)
+        _signal_each(controllers, psutil.Process.kill)
         return f"{len(controllers)} process" if controllers else None
 
-    async def freeze_controller(self, chance):
-        return await _freeze(_controllers(), chance.uniform(1, 10))
+    async def freeze_controller(self, rng):
+        return await _freeze(_controllers(), rng.uniform(1, 10))
 
     # Gateways
 
-    async def stall_gateway(self, chance):
+    async def stall_gateway(self, rng):
         """Pauses one with its watchdog, as if its machine had, while the other takes changes that it misses."""
         async with self._gateway_lock:
             if not (gateways := _listening_gateways()):
                 return None
-            gateway = chance.choice(gateways)
-            freezing = asyncio.create_task(_freeze([*gateway.children(), gateway], chance.uniform(1, 8)))
-            changes = [asyncio.create_task(change(chance)) for change in (self.replace_adapter, self.push_weights)]
+            gateway = rng.choice(gateways)
+            freezing = asyncio.create_task(_freeze([*gateway.children(), gateway], rng.uniform(1, 8)))
+            changes = [asyncio.create_task(change(rng)) for change in (self.replace_adapter, self.push_weights)]
             detail = await freezing
         await asyncio.gather(*changes)
         return detail
 
-    async def freeze_gateway(self, chance):
-        """For good: it is for the fleet to replace it. Its open calls are lost with it."""
+    async def freeze_gateway(self, rng):
+        """Freezes a gateway for good, so that the fleet has to replace it. Its open calls are lost with it."""
         async with self._gateway_lock:
             if len(before := _listening_gateways()) < GATEWAYS:
                 return None
-            gateway = chance.choice(before)
+            gateway = rng.choice(before)
             began = time.monotonic()
             gateway.suspend()
             async with asyncio.timeout(REPLACEMENT_PATIENCE):
@@ -110,13 +115,13 @@ class FaultInjector:
 
     # The state's disk
 
-    async def fill_disk(self, chance):
-        """Changes are asked for meanwhile, and again until the disk has room."""
+    async def fill_disk(self, rng):
+        """Fills the state's disk for a while. Changes are requested meanwhile, and retried until the disk has room."""
         async with self._disk_lock:
             began = time.monotonic()
-            seconds = chance.uniform(3, 20)
+            seconds = rng.uniform(3, 20)
             await asyncio.to_thread(self._disk.fill)
-            changes = [asyncio.create_task(change(chance)) for change in (self.replace_adapter, self.push_weights)]
+            changes = [asyncio.create_task(change(rng)) for change in (self.replace_adapter, self.push_weights)]
             try:
                 while time.monotonic() < began + seconds:
                     await asyncio.sleep(0.2)
@@ -128,97 +133,102 @@ class FaultInjector:
 
     # Nodes
 
-    async def kill_node(self, chance):
-        return await self._lose_node(chance, 0)
+    async def kill_node(self, rng):
+        return await self._lose_node(rng, 0)
 
-    async def kill_raylet(self, chance):
-        """Alone, so its replicas and ranks are left to end by themselves."""
-        return await self._lose_node(chance, 0, with_children=False)
+    async def kill_raylet(self, rng):
+        """Kills only a raylet, so that its replicas and ranks are left to end by themselves."""
+        return await self._lose_node(rng, 0, with_children=False)
 
-    async def freeze_node(self, chance):
-        """It comes back to a fleet that has given it up, and runs on for a while."""
-        return await self._lose_node(chance, chance.uniform(8, 30))
+    async def freeze_node(self, rng):
+        """Freezes a node until the fleet has given it up, lets it run on for a while, and then replaces it."""
+        return await self._lose_node(rng, rng.uniform(8, 30))
 
-    async def drain_node(self, chance):
+    async def drain_node(self, rng):
         async with self._node_lock:
-            if not (replica := await self._victim(chance)):
+            if not (replica := await self._victim(rng)):
                 return None
             node = {"node": replica["ranks"][0]["node_id"]}
-            await self._fleet.order("/admin/drain", node)
-            await asyncio.sleep(chance.uniform(5, 25))
-            await self._fleet.order("/admin/undrain", node)
+            await self._fleet.call_admin("/admin/drain", node)
+            await asyncio.sleep(rng.uniform(5, 25))
+            await self._fleet.call_admin("/admin/undrain", node)
             return node["node"][:8]
 
     # The store
 
-    async def kill_store(self, chance):
+    async def kill_store(self, rng):
         async with self._store_lock:
             self._store.__exit__()
-            await asyncio.sleep(seconds := chance.uniform(0, 10))
+            seconds = rng.uniform(0, 10)
+            await asyncio.sleep(seconds)
             await asyncio.to_thread(self._store.__enter__)
             return f"for {seconds:.0f} s"
 
-    async def freeze_store(self, chance):
+    async def freeze_store(self, rng):
         async with self._store_lock:
-            return await _freeze(_alive([self._store.process.pid]), chance.uniform(1, 15))
+            return await _freeze(_alive([self._store.process.pid]), rng.uniform(1, 15))
 
     # Changes
 
-    async def push_weights(self, chance):
+    async def push_weights(self, rng):
         async with self._weights_lock:
-            label, checkpoint = f"step-{next(_numbers)}", chance.randrange(len(self._stock.checkpoints))
-            body = {"model_path": str(self._stock.checkpoints[checkpoint]), "in_flight": chance.choice(IN_FLIGHT)}
+            label = f"step-{next(_numbers)}"
+            checkpoint = rng.randrange(len(self._models.checkpoints))
+            body = {"model_path": str(self._models.checkpoints[checkpoint]), "in_flight": rng.choice(IN_FLIGHT)}
             self.versions[label] = checkpoint, body["in_flight"], float("inf")
             began = time.monotonic()
-            await self._fleet.order("/update_weights_from_disk", body | {"weight_version": label})
-            self.changes.append(change := VersionChange(MODEL_NAME, label, began, time.monotonic()))
+            await self._fleet.call_admin("/update_weights_from_disk", body | {"weight_version": label})
+            change = VersionChange(MODEL_NAME, label, began, time.monotonic())
+            self.changes.append(change)
             self.versions[label] = checkpoint, body["in_flight"], change.ended
             return f"{label}, {body['in_flight']}"
 
-    async def replace_adapter(self, chance):
-        name, folder = chance.choice(ADAPTERS), chance.choice(self._stock.adapters)
-        body, began = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}, time.monotonic()
-        loaded = await self._fleet.order("/load_lora_adapter", body)
+    async def replace_adapter(self, rng):
+        name = rng.choice(ADAPTERS)
+        folder = rng.choice(self._models.adapters)
+        body = {"lora_name": name, "lora_path": str(folder), "load_inplace": True}
+        began = time.monotonic()
+        loaded = await self._fleet.call_admin("/load_lora_adapter", body)
         self.changes.append(VersionChange(name, loaded["adapter_id"], began, time.monotonic()))
         return f"{name} is now {folder.name}"
 
-    async def move_experts(self, chance):
-        if await self._victim(chance):
-            moved = (await self._fleet.order("/admin/rebalance", {}))["moved"]
+    async def move_experts(self, rng):
+        if await self._victim(rng):
+            moved = (await self._fleet.call_admin("/admin/rebalance", {}))["moved"]
             return f"{moved} moved" if moved else None
         return None
 
-    async def flush_cache(self, chance):
-        await self._fleet.order("/flush_cache", {})
+    async def flush_cache(self, rng):
+        await self._fleet.call_admin("/flush_cache", {})
         return "of every replica"
 
-    async def scale(self, chance):
+    async def scale(self, rng):
         now = (await self._fleet.model())["desired_replicas"]
-        size = chance.choice([size for size in range(1, MOST_REPLICAS + 1) if size != now])
-        await self._fleet.order("/admin/scale", {"replicas": size})
+        size = rng.choice([size for size in range(1, MOST_REPLICAS + 1) if size != now])
+        await self._fleet.call_admin("/admin/scale", {"replicas": size})
         return f"from {now} to {size}"
 
-    async def change_settings(self, chance):
-        """They take new replicas, and change no bit."""
+    async def change_settings(self, rng):
+        """Changes a setting that needs new replicas but changes no output bit."""
         settings = {"max-num-batched-tokens": 128 + 16 * (next(_numbers) % 16)}
-        await self._fleet.order("/admin/configure", {"settings": settings})
+        await self._fleet.call_admin("/admin/configure", {"settings": settings})
         return str(settings)
 
-    async def _victim(self, chance):
+    async def _victim(self, rng):
         ready = await self._fleet.ready()
-        return chance.choice(ready) if ready else None
+        return rng.choice(ready) if ready else None
 
-    async def _signal_rank(self, chance, rank, signal):
-        if (replica := await self._victim(chance)) and (victims := _alive([replica["pids"][rank]])):
-            _each(victims, signal)
+    async def _signal_rank(self, rng, rank, signal):
+        if (replica := await self._victim(rng)) and (victims := _alive([replica["pids"][rank]])):
+            _signal_each(victims, signal)
             return replica["id"]
         return None
 
-    async def _lose_node(self, chance, frozen_seconds, with_children=True):
+    async def _lose_node(self, rng, frozen_seconds, with_children=True):
         async with self._node_lock:
-            if not (replica := await self._victim(chance)):
+            if not (replica := await self._victim(rng)):
                 return None
-            node = chance.choice(replica["ranks"])["node_id"]
+            node = rng.choice(replica["ranks"])["node_id"]
             titles = {p: title for p, title in processes().items() if title.split(" ")[0].endswith("/raylet")}
             raylet = next((p for p, title in titles.items() if f"--node_id={node}" in title), None)
             if not raylet or any(role_of(processes().get(p, "")) == "gateway" for p in raylet.children()):
@@ -229,10 +239,10 @@ class FaultInjector:
                 await asyncio.sleep(8)
             with contextlib.suppress(psutil.NoSuchProcess):
                 children = raylet.children(recursive=True) if with_children else []
-                _each([*children, raylet], psutil.Process.kill)
+                _signal_each([*children, raylet], psutil.Process.kill)
             await asyncio.to_thread(self._nodes.ask, "kill", node)
             await asyncio.to_thread(self._nodes.ask, "add", memory)
-            return node[:8] + f" for {frozen_seconds:.0f} s" * bool(frozen_seconds)
+            return f"{node[:8]} for {frozen_seconds:.0f} s" if frozen_seconds else node[:8]
 
 
 def _controllers():
@@ -240,7 +250,7 @@ def _controllers():
 
 
 def _listening_gateways():
-    """Those that have a watchdog, which is the last thing that a gateway starts."""
+    """Returns the gateways that have a watchdog, which is the last thing that a gateway starts."""
     titles = processes()
     parents = set()
     for process, title in titles.items():
@@ -254,16 +264,16 @@ def _alive(pids):
     return [process for process in processes() if process.pid in pids]
 
 
-def _each(victims, signal):
+def _signal_each(victims, signal):
     for process in victims:
         with contextlib.suppress(psutil.NoSuchProcess):
             signal(process)
 
 
 async def _freeze(victims, seconds):
-    _each(victims, psutil.Process.suspend)
+    _signal_each(victims, psutil.Process.suspend)
     try:
         await asyncio.sleep(seconds)
     finally:
-        _each(victims, psutil.Process.resume)
+        _signal_each(victims, psutil.Process.resume)
     return f"for {seconds:.1f} s" if victims else None

@@ -14,10 +14,11 @@ GATEWAYS = 2
 
 
 class SoakFleet:
-    """An asynchronous context manager."""
+    """An operator's client of the fleet, used as an asynchronous context manager."""
 
     def __init__(self, server):
-        timeout, connector = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS), aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(total=TIMEOUT_SECONDS)
+        connector = aiohttp.TCPConnector(limit=0)
         self.session = aiohttp.ClientSession(f"http://127.0.0.1:{server.port}", connector=connector, timeout=timeout)
         self.refusals = Counter()  # of control calls, by status
 
@@ -27,7 +28,7 @@ class SoakFleet:
     async def __aexit__(self, *_):
         await self.session.close()
 
-    async def order(self, path, body=None):
+    async def call_admin(self, path, body=None):
         """Calls a control route, and again while the controller is away, the disk is full or a gateway is lost."""
         deadline = time.monotonic() + TIMEOUT_SECONDS
         while True:
@@ -44,19 +45,19 @@ class SoakFleet:
             await asyncio.sleep(0.5)
 
     async def model(self):
-        return (await self.order("/admin/status"))["models"][0]
+        return (await self.call_admin("/admin/status"))["models"][0]
 
     async def ready(self):
         return [replica for replica in (await self.model())["replicas"] if replica["state"] == "ready"]
 
     async def settled(self):
-        """Gives its replicas, once they are as it wants them. A quarantine would keep it short for ten minutes."""
+        """Returns the replicas, once they match the target. It lifts quarantines, which would last ten minutes."""
         async with asyncio.timeout(TIMEOUT_SECONDS):
             while True:
-                status = await self.order("/admin/status")
+                status = await self.call_admin("/admin/status")
                 for node in status["nodes"]:
                     if node["state"] == "quarantined":
-                        await self.order("/admin/undrain", {"node": node["id"]})
+                        await self.call_admin("/admin/undrain", {"node": node["id"]})
                 model = status["models"][0]
                 states = [(replica["state"], replica["outdated"]) for replica in model["replicas"]]
                 if states == [("ready", False)] * model["desired_replicas"] and not model["changing"]:
@@ -65,7 +66,7 @@ class SoakFleet:
 
 
 def processes():
-    """All that this one has started, with their titles. It must be a subreaper, or orphans would be missed."""
+    """Returns this process's descendants, with their titles. It must be a subreaper, or orphans would be missed."""
     found = {}
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
@@ -75,7 +76,7 @@ def processes():
 
 
 def role_of(title):
-    """Of Shoal's own processes; None for any other."""
+    """Returns the role of one of Shoal's processes, or None for any other process."""
     if title.startswith("ray::ServeReplica"):
         return "gateway" if ":Gateway" in title else "replica"
     if " -m shoal.engine.sampling.grammar " in title:

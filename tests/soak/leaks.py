@@ -10,14 +10,15 @@ import psutil
 
 from tests.soak.fleet import GATEWAYS, processes, role_of
 
-SLACK_BYTES, SLACK_DESCRIPTORS = 16 << 20, 16  # that a process may gain over the second half of its life
+SLACK_BYTES = 16 << 20
+SLACK_DESCRIPTORS = 16  # that a process may gain over the second half of its life
 MIN_LIFETIME_SECONDS = 120  # seconds; a younger process is still filling its pools
 GRACE_SECONDS = 60
 ROLES = {"launcher", "gateway", "controller", "replica", "rank", "grammar checker", "watchdog"}
 
 
 async def find_leaks(fleet):
-    """For when no call is open and no upset is under way."""
+    """Describes what the fleet still holds. Call it when no request is open and no fault is under way."""
     deadline = None
     while True:
         try:
@@ -26,9 +27,10 @@ async def find_leaks(fleet):
             return ["the fleet never came to rest"]
         listed = {pid for replica in replicas for pid in replica["pids"]}
         found = [
-            f"replica {one['id']} holds {one['running'] + one['waiting']} requests and {one['kv_usage']:%} of its pages"
-            for one in replicas
-            if one["running"] or one["waiting"] or one["kv_usage"]
+            f"replica {replica['id']} holds {replica['running'] + replica['waiting']} requests "
+            f"and {replica['kv_usage']:%} of its pages"
+            for replica in replicas
+            if replica["running"] or replica["waiting"] or replica["kv_usage"]
         ]
         roles = {process: role_of(title) for process, title in processes().items()}
         found += describe_stray_processes(
@@ -48,6 +50,8 @@ def describe_stray_processes(roles):
 
 
 class ResourceGrowthTracker:
+    """Samples each process's memory and file descriptors, to find those that keep growing."""
+
     def __init__(self):
         self._readings = defaultdict(list)  # by role and process: the time, private bytes and descriptors
 
@@ -66,15 +70,21 @@ class ResourceGrowthTracker:
         gains = {}
         for (role, _), readings in self._readings.items():
             if (life := readings[-1][0] - readings[0][0]) >= MIN_LIFETIME_SECONDS:
-                tenth, middle = len(readings) // 10, len(readings) // 2
-                before, after = readings[middle - tenth : middle], readings[-tenth:]
-                own = [life, *(_median(after, column) - _median(before, column) for column in (1, 2))]
-                gains[role] = list(map(max, own, gains.get(role, own)))
+                tenth = len(readings) // 10
+                middle = len(readings) // 2
+                before = readings[middle - tenth : middle]
+                after = readings[-tenth:]
+                figures = [life, *(_median(after, column) - _median(before, column) for column in (1, 2))]
+                gains[role] = list(map(max, figures, gains.get(role, figures)))
         return gains
 
     def curve(self, role):
         """Returns the private MiB of that role's longest-lived process, in each tenth of its life."""
-        lives = [readings for (own, _), readings in self._readings.items() if own == role and len(readings) >= 10]
+        lives = [
+            readings
+            for (process_role, _), readings in self._readings.items()
+            if process_role == role and len(readings) >= 10
+        ]
         readings = max(lives, key=len, default=[])
         tenths = [readings[n * len(readings) // 10 : (n + 1) * len(readings) // 10] for n in range(10)]
         return [round(_median(tenth, 1) / 2**20, 1) for tenth in tenths if tenth]

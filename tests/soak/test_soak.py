@@ -26,9 +26,12 @@ def test_only_calls_of_one_version_are_compared():
     cases = {"a": (1, ["old"]), "b": (9, ["kept"]), "c": (11, ["kept"]), "d": (19, ["kept", "new"]), "e": (19, ["new"])}
     calls = [SoakRequest(name, "", {}, sent=sent) for name, (sent, _) in cases.items()]
     groups = verification.group_by_checkpoint(
-        calls, {name: {"weight_versions": own[1]} for name, own in cases.items()}, versions
+        calls, {name: {"weight_versions": case[1]} for name, case in cases.items()}, versions
     )
-    assert {checkpoint: [call.id for call in own] for checkpoint, own in groups.items()} == {0: ["a", "e"], 1: ["c"]}
+    assert {checkpoint: [call.id for call in group] for checkpoint, group in groups.items()} == {
+        0: ["a", "e"],
+        1: ["c"],
+    }
 
 
 def test_a_call_must_not_get_what_was_replaced_before_it_was_sent():
@@ -38,18 +41,18 @@ def test_a_call_must_not_get_what_was_replaced_before_it_was_sent():
         verification.VersionChange("first", "y", 2, 3),
     ]  # either may have won
     cases = {"a": (6, "v1", "x"), "b": (6, "v2", "y"), "c": (9, "v1", "x"), "d": (9, "v2", "w"), "e": (1, "v0", "w")}
-    calls = [SoakRequest(name, "", {"model": "first"}, sent=own[0]) for name, own in cases.items()]
-    log = {name: {"weight_versions": [own[1]], "adapter_ids": [own[2]]} for name, own in cases.items()}
+    calls = [SoakRequest(name, "", {"model": "first"}, sent=case[0]) for name, case in cases.items()]
+    log = {name: {"weight_versions": [case[1]], "adapter_ids": [case[2]]} for name, case in cases.items()}
     assert [fault[0] for fault in verification.find_stale_replies(calls, log, changes)] == ["c", "d"]
 
 
 def test_only_a_lost_gateway_excuses_a_failure():
-    upsets = SimpleNamespace(gateway_losses=[(10, 15)])
+    injector = SimpleNamespace(gateway_losses=[(10, 15)])
     cases = {"cut": (9, 15, True), "cut later": (17, 20, True), "refused": (9, 15, False)}
     calls = [
         SoakRequest(name, "", {}, sent=sent, ended=ended, was_cut=cut) for name, (sent, ended, cut) in cases.items()
     ]
-    assert [call.id for call in calls if verification.is_excused(call, upsets)] == ["cut"]
+    assert [call.id for call in calls if verification.is_excused(call, injector)] == ["cut"]
 
 
 def test_steady_growth_is_a_leak_and_warming_up_is_not():

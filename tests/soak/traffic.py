@@ -26,6 +26,8 @@ _SCHEMA = {
 
 @dataclass
 class SoakRequest:
+    """One call of the soak, and its outcome once it has been sent."""
+
     id: str
     path: str
     body: dict
@@ -40,19 +42,21 @@ class SoakRequest:
 
 
 def make_request(seed, number):
-    chance = random.Random(f"{seed}/{number}")
+    rng = random.Random(f"{seed}/{number}")
 
     def prose(most):
-        start = chance.randrange(len(PROSE) - most)
-        return PROSE[start : start + chance.randint(8, most)]
+        start = rng.randrange(len(PROSE) - most)
+        return PROSE[start : start + rng.randint(8, most)]
 
     # A few openings are common, so that caches, stores and donors all get hits.
-    opening = PROSE[(start := 300 * chance.randrange(6)) : start + chance.choice([0, 100, 300, 500])]
-    text, length = opening + prose(150), chance.choice([1, 20, 60, 150, 300])
+    start = 300 * rng.randrange(6)
+    opening = PROSE[start : start + rng.choice([0, 100, 300, 500])]
+    text = opening + prose(150)
+    length = rng.choice([1, 20, 60, 150, 300])
     body = {
-        "model": chance.choice([MODEL_NAME, MODEL_NAME, *ADAPTERS]),
+        "model": rng.choice([MODEL_NAME, MODEL_NAME, *ADAPTERS]),
         "seed": number,
-        "temperature": chance.choice([0, 0.7, 1]),
+        "temperature": rng.choice([0, 0.7, 1]),
     }
     plain = body | {"prompt": text, "max_tokens": length, "logprobs": 1, "return_token_ids": True, "ignore_eos": True}
     chat = body | {"messages": [{"role": "user", "content": text}], "max_tokens": length, "logprobs": True}
@@ -63,14 +67,14 @@ def make_request(seed, number):
     kinds = [
         (5, "/v1/completions", plain | {"stream": True}, None),
         (1, "/v1/completions", plain | {"stream": True, "n": 3, "temperature": 1, "presence_penalty": 0.5}, None),
-        (1, "/v1/completions", plain | {"stream": True, "max_tokens": 300}, chance.randint(1, 100)),
-        (1, "/v1/completions", plain | {"echo": True, "priority": chance.randint(-1, 1)}, None),
+        (1, "/v1/completions", plain | {"stream": True, "max_tokens": 300}, rng.randint(1, 100)),
+        (1, "/v1/completions", plain | {"echo": True, "priority": rng.randint(-1, 1)}, None),
         (2, "/v1/chat/completions", chat | {"stream": True}, None),
         (1, "/v1/chat/completions", chat | {"response_format": schema}, None),
         (1, "/generate", {"text": text, "sampling_params": sampling, "return_logprob": True}, None),
         (1, "/v1/responses", response, None),
     ]
-    (kind,) = chance.choices(kinds, [kind[0] for kind in kinds])
+    (kind,) = rng.choices(kinds, [kind[0] for kind in kinds])
     return SoakRequest(f"soak-{number}", *kind[1:])
 
 
@@ -116,14 +120,16 @@ def _read_whole(reply):
 
 
 async def _read_stream(reply, call):
-    choices, heard = [([], [], [], []) for _ in range(call.body.get("n", 1))], None
+    choices = [([], [], [], []) for _ in range(call.body.get("n", 1))]
+    last_chunk_time = None
     async for line in reply.content:
         if not line.startswith(b"data: {"):
             continue
         if "error" in (chunk := json.loads(line[6:])):
             raise ValueError(chunk["error"])
         now = time.monotonic()
-        call.longest_pause, heard = max(call.longest_pause, now - (heard or now)), now
+        call.longest_pause = max(call.longest_pause, now - (last_chunk_time or now))
+        last_chunk_time = now
         for choice in chunk["choices"]:
             for so_far, new in zip(choices[choice["index"]], _read_choice(choice), strict=True):
                 so_far += new
@@ -136,16 +142,21 @@ async def _read_stream(reply, call):
 
 
 class SoakTraffic:
+    """Closed-loop clients, and every call that they have sent."""
+
     def __init__(self, session, seed, clients):
         self.calls = []
-        self._session, self._seed, self._clients = session, seed, clients
+        self._session = session
+        self._seed = seed
+        self._clients = clients
 
     async def until(self, moment):
-        """Each client sends its next call as the last one ends."""
+        """Runs the clients until that time. Each sends its next call as its last one ends."""
 
         async def client():
             while time.monotonic() < moment:
-                self.calls.append(call := make_request(self._seed, len(self.calls)))
+                call = make_request(self._seed, len(self.calls))
+                self.calls.append(call)
                 if (await send_request(self._session, call)).failure:
                     await asyncio.sleep(1)
 

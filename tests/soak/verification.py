@@ -18,16 +18,18 @@ class VersionChange(NamedTuple):
 
 
 def find_stale_replies(calls, log, changes):
-    """Calls that were answered by what had been replaced before they were sent."""
+    """Describes the calls that were answered by weights or an adapter that had been replaced before they were sent."""
     found = []
     for call in calls:
         used = {MODEL_NAME: log[call.id]["weight_versions"]}
         if call.body.get("model") in ADAPTERS:
             used[call.body["model"]] = log[call.id]["adapter_ids"] or ["no adapter"]
         for model, values in used.items():
-            own = [change for change in changes if change.model == model]
-            newest = max((change.began for change in own if change.ended < call.sent), default=None)
-            if newest is not None and (old := set(values) - {change.to for change in own if change.ended > newest}):
+            model_changes = [change for change in changes if change.model == model]
+            newest = max((change.began for change in model_changes if change.ended < call.sent), default=None)
+            if newest is not None and (
+                old := set(values) - {change.to for change in model_changes if change.ended > newest}
+            ):
                 found.append(f"{call.id} was answered by {', '.join(old)}, which had been replaced")
     return found
 
@@ -37,14 +39,17 @@ def overlaps(call, periods):
     return any(call.sent < ended + 1 and call.ended > began - 1 for began, ended in periods)
 
 
-def is_excused(call, upsets):
+def is_excused(call, injector):
     """Says whether a call had to fail, because its gateway was killed."""
-    return call.was_cut and overlaps(call, upsets.gateway_losses)
+    return call.was_cut and overlaps(call, injector.gateway_losses)
 
 
 def group_by_checkpoint(calls, log, versions):
-    """By checkpoint. The request log says which weights made a call's tokens. But KV that a push has kept is of the
-    weights before, even if every token came after it."""
+    """Groups the calls by the one checkpoint that made them, according to the request log.
+
+    A call sent before a push that kept its KV is left out, since that KV is of the earlier weights even if every
+    token came after the push.
+    """
     groups = defaultdict(list)
     for call in calls:
         if len(labels := log[call.id]["weight_versions"]) == 1:
@@ -54,10 +59,12 @@ def group_by_checkpoint(calls, log, versions):
     return groups
 
 
-async def find_replay_mismatches(fleet, stock, groups, log):
-    names, found = {}, []
-    for folder in stock.adapters:
-        loaded = await fleet.order("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+async def find_replay_mismatches(fleet, models, groups, log):
+    """Sends each call again to a quiet fleet with the same weights, and describes those whose answers differ."""
+    names = {}
+    found = []
+    for folder in models.adapters:
+        loaded = await fleet.call_admin("/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
         names[loaded["adapter_id"]] = folder.name
 
     async def repeat(calls):
@@ -68,7 +75,7 @@ async def find_replay_mismatches(fleet, stock, groups, log):
                 found.append(f"{call.id} differs from its quiet run: {again.failure or log[call.id]}")
 
     for checkpoint, calls in groups.items():
-        await fleet.order("/update_weights_from_disk", {"model_path": str(stock.checkpoints[checkpoint])})
+        await fleet.call_admin("/update_weights_from_disk", {"model_path": str(models.checkpoints[checkpoint])})
         shared = iter(calls)
         await asyncio.gather(*(repeat(shared) for _ in range(AT_ONCE)))
     return found

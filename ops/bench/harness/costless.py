@@ -25,7 +25,7 @@ from shoal.kernels.replay import GraphRecorder
 DEVICE_NAME = "costless"
 STEP_MS_ENV_VAR = "SHOAL_COSTLESS_STEP_MS"
 
-_LOGITS = 64  # in a row. What torch does with them would be a GPU's work, so they are few
+_NUM_LOGITS = 64  # logits per sequence; few, since what torch does with them would be a GPU's work
 _WIDEST_LAYER = 1024  # in outputs. A wider product is the model's head
 
 
@@ -44,15 +44,19 @@ def register_plugin(folder: Path) -> None:
 
 
 class CostlessBackend(TritonBackend):
-    """Each step takes `step_seconds` of the device's time, which the host sleeps through if it has nothing to do."""
+    """The CUDA backend with every kernel launch left out.
+
+    Each step takes `step_seconds` of simulated device time, which the host sleeps through if it has nothing to
+    do.
+    """
 
     def __init__(self, dtype: torch.dtype, text: list[int], sequences: int, step_seconds: float) -> None:
         super().__init__(dtype, "cpu", invariant=True, launch=lambda *arguments, **options: None)
         self._step_seconds = step_seconds
         self._busy_until = 0.0
-        self._logits = torch.zeros(sequences, _LOGITS)
-        self._logprobs = -10 * torch.rand(sequences, _LOGITS + 1)
-        # Each row of a step reads on in a part of the text of its own.
+        self._logits = torch.zeros(sequences, _NUM_LOGITS)
+        self._logprobs = -10 * torch.rand(sequences, _NUM_LOGITS + 1)
+        # Each position in the batch gets consecutive tokens from its own part of the text.
         whole_parts = text[: len(text) - len(text) % sequences]
         self._parts = torch.tensor(whole_parts, dtype=torch.int32).view(sequences, -1)
         self._columns: Iterator[Tensor] = itertools.cycle(self._parts.T.contiguous())
@@ -61,7 +65,7 @@ class CostlessBackend(TritonBackend):
         return lambda work: lambda: self._logits
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """Narrows the logits of a step that has no graph, too."""
+        """Does a product's host work. For the model's head it returns the narrow logits, as a replayed graph does."""
         product = super().linear(x, matrix)
         return self._logits[: len(x)] if matrix.outputs > _WIDEST_LAYER else product
 
@@ -69,6 +73,7 @@ class CostlessBackend(TritonBackend):
         return super().feed(tokens, sampled).zero_()
 
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
+        """Books one step of device time, and returns the next token of each sequence's part of the text."""
         super().sample(logits, settings, keys)
         self._busy_until = max(self._busy_until, time.monotonic()) + self._step_seconds
         return next(self._columns)[: len(logits)]
@@ -78,6 +83,7 @@ class CostlessBackend(TritonBackend):
         return self._logprobs[: len(logits), : 1 + alternatives], self._parts[: len(logits), : 1 + alternatives]
 
     def download(self, tensor: Tensor) -> Callable[[], list[Any]]:
+        """Returns a function that sleeps until the simulated step ends, and then gives the tensor's values."""
         done = self._busy_until
 
         def wait() -> list[Any]:
@@ -88,10 +94,10 @@ class CostlessBackend(TritonBackend):
         return wait
 
 
-def _open(config: EngineConfig, model: ModelTraits) -> CostlessBackend:
+def _open_backend(config: EngineConfig, model: ModelTraits) -> CostlessBackend:
     torch.set_num_threads(1)  # a pool's threads would spin after each operation
     text = prose_tokens(Tokenizer.from_file(str(Path(config.model, "tokenizer.json"))))
     return CostlessBackend(model.dtype, text, config.max_num_seqs, float(os.environ[STEP_MS_ENV_VAR]) / 1000)
 
 
-DEVICE = Device(_open)
+DEVICE = Device(_open_backend)

@@ -23,6 +23,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class HeavyRequest:
+    """A costly but legal request to one route of one model."""
+
     model: str
     route: str  # a path, or the name of a gRPC method
     make_fields: Callable[[], Json]
@@ -32,6 +34,7 @@ class HeavyRequest:
         return not self.route.startswith("/")
 
     def body(self) -> bytes:
+        """Returns the serialized request: protobuf for gRPC, and otherwise JSON."""
         fields = self.make_fields() | {"model": self.model}
         if self.is_grpc:
             return bytes(getattr(pb, f"{self.route}Request")(**fields).SerializeToString())
@@ -39,6 +42,7 @@ class HeavyRequest:
 
 
 def _prose(characters: int) -> str:
+    """Returns English text of that length, in which JSON has nothing to escape."""
     text = " ".join(" ".join(topics.values()).encode("ascii", "ignore").decode().split())
     text = text.replace('"', "").replace("\\", "")
     return (text * (1 + characters // len(text)))[:characters]
@@ -49,7 +53,7 @@ def _texts() -> list[str]:
 
 
 def _ids(count: int) -> list[int]:
-    """Ids of three digits are the shortest that Python makes an object for."""
+    """Returns token ids of three digits, the shortest for which Python allocates an object."""
     return [300 + number % 700 for number in range(count)]
 
 
@@ -69,7 +73,7 @@ def _scored_batch() -> Json:
 
 
 def _long_chat() -> Json:
-    """Its output has no limit but the context. This is as many logprobs as a prompt may have."""
+    """Returns a chat whose output has as many logprobs as a prompt may have. Only the context limits an output."""
     tokens = MAX_PROMPT_LOGPROBS // MAX_N // (MAX_TOP_LOGPROBS + 1)
     scores = {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
     return {
@@ -82,7 +86,7 @@ def _long_chat() -> Json:
 
 
 def _many_messages() -> Json:
-    """A message may have fields that the template passes over."""
+    """Returns the longest allowed conversation, padded with fields that the chat template ignores."""
     message = {"role": "user", "content": "Hi", "notes": [{"text": _prose(20)}] * 50}
     return {"messages": [message] * MAX_MESSAGES, "return_token_strs": True}
 
@@ -93,7 +97,7 @@ def _long_response() -> Json:
     return {"input": "Hi", "tools": [tool], "tool_choice": "none", "max_output_tokens": 1000, "stream": True, **scores}
 
 
-def _pictures() -> Json:
+def _large_images() -> Json:
     file = io.BytesIO()
     Image.new("RGBA", (7000, 7000), (10, 20, 30, 40)).save(file, "PNG")
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
@@ -101,7 +105,7 @@ def _pictures() -> Json:
     return {"messages": [{"role": "user", "content": parts}]}
 
 
-def _cut(**fields: object) -> Json:
+def _with_truncation(**fields: object) -> Json:
     return {"truncate_prompt_tokens": 64, **fields}
 
 
@@ -130,14 +134,14 @@ HEAVY_REQUESTS = {
     ),
     "messages": HeavyRequest("text", "/tokenize", _many_messages),
     "detokenize": HeavyRequest("text", "/detokenize", lambda: {"tokens": _ids(MAX_DETOKENIZE_TOKENS)}),
-    "images": HeavyRequest("vision", "/tokenize", _pictures),
-    "embeddings": HeavyRequest("vectors", "/v1/embeddings", lambda: _cut(input=_id_lists())),
-    "pooling": HeavyRequest("vectors", "/pooling", lambda: _cut(input=[_ids(BODY_BYTES // 4)])),
-    "classify": HeavyRequest("classifier", "/classify", lambda: _cut(input=_id_lists())),
-    "rerank": HeavyRequest("vectors", "/v1/rerank", lambda: _cut(query="Why?", documents=_texts())),
+    "images": HeavyRequest("vision", "/tokenize", _large_images),
+    "embeddings": HeavyRequest("vectors", "/v1/embeddings", lambda: _with_truncation(input=_id_lists())),
+    "pooling": HeavyRequest("vectors", "/pooling", lambda: _with_truncation(input=[_ids(BODY_BYTES // 4)])),
+    "classify": HeavyRequest("classifier", "/classify", lambda: _with_truncation(input=_id_lists())),
+    "rerank": HeavyRequest("vectors", "/v1/rerank", lambda: _with_truncation(query="Why?", documents=_texts())),
     "score": HeavyRequest(
         "text", "/v1/score", lambda: {"query": _ids(2000), "items": [[1]] * 1024, "label_token_ids": [5, 6]}
     ),
     "grpc-generate": HeavyRequest("text", "Generate", _grpc_stream),
-    "grpc-embed": HeavyRequest("vectors", "Embed", lambda: _cut(input=_texts())),
+    "grpc-embed": HeavyRequest("vectors", "Embed", lambda: _with_truncation(input=_texts())),
 }

@@ -1,4 +1,4 @@
-"""What this machine could do at best: its measured bandwidth and FLOP rate, applied to a workload."""
+"""Computes the best rate that this machine could reach on a workload, from its measured bandwidth and FLOP rate."""
 
 import math
 import time
@@ -15,21 +15,26 @@ from shoal.ops.bench.harness.workloads import Workload
 
 @dataclass(frozen=True)
 class CpuRoofline:
+    """A machine's peak rates of reading memory and of arithmetic."""
+
     bytes_per_second: float
     flops: float
-    item_size: int
+    item_size: int  # bytes of one weight or KV element
 
 
-def measure_roofline(ops: CpuBackend) -> CpuRoofline:
-    """The best of several tries, on the threads and the instruction path that the engine uses."""
+def measure_roofline(backend: CpuBackend) -> CpuRoofline:
+    """Measures the peak rates, as the best of several tries on the engine's threads and instruction path."""
     data = HugePageArena().tensor((1024, 1 << 18), torch.float32).fill_(1)  # 1 GiB: beyond any cache
     row_sums = torch.empty(len(data))
-    reading = _best_seconds(lambda: ops.call_native("read_probe", data, row_sums))
+    read_seconds = _best_seconds(lambda: backend.call_native("read_probe", data, row_sums))
 
-    left, right = torch.ones(16, 160, dtype=ops.activation_dtype), torch.ones(160 * 32, dtype=ops.dtype)
-    products = torch.empty(256 * ops.num_threads)
-    multiplying = _best_seconds(lambda: ops.call_native("multiply_probe", left, right, 1024, products))
-    return CpuRoofline(data.nbytes / reading, 2 * float(products.double().sum()) / multiplying, ops.dtype.itemsize)
+    left = torch.ones(16, 160, dtype=backend.activation_dtype)
+    right = torch.ones(160 * 32, dtype=backend.dtype)
+    products = torch.empty(256 * backend.num_threads)
+    multiply_seconds = _best_seconds(lambda: backend.call_native("multiply_probe", left, right, 1024, products))
+    return CpuRoofline(
+        data.nbytes / read_seconds, 2 * float(products.double().sum()) / multiply_seconds, backend.dtype.itemsize
+    )
 
 
 def _best_seconds(work: Callable[[], None]) -> float:
@@ -42,37 +47,43 @@ def _best_seconds(work: Callable[[], None]) -> float:
 
 
 def workload_flops(spec: DecoderSpec, workload: Workload) -> float:
-    """The arithmetic that it takes, in floating-point operations."""
+    """Returns the number of floating-point operations that the workload takes."""
     return workload.counted_tokens / max_tokens_per_second(CpuRoofline(math.inf, 1, 1), spec, workload)
 
 
 def max_tokens_per_second(machine: CpuRoofline, spec: DecoderSpec, workload: Workload) -> float:
-    """Each prompt is computed once, and each decode step reads the weights and each distinct key once.
-    A pass takes as long as its reads or its arithmetic, whichever is slower, and nothing else costs time."""
-    layers, kv = len(spec.layers), spec.num_kv_heads * spec.kv_elements_per_head
-    products = spec.num_query_heads * (
-        spec.kv_elements_per_head + (spec.mla.kv_lora_rank if spec.mla else 0)
-    )  # for a row and a key
-    body, head = sum(map(spec.num_active_params, spec.layers)), spec.hidden_size * spec.vocab_size
+    """Returns the highest rate at which the machine could run the workload.
 
-    def more_experts(rows: int) -> float:
-        """The weights that these rows read beyond the first one's, if their choices are at random."""
-        if not (mixture := spec.moe):
+    Each prompt is computed once, and each decode step reads the weights and each distinct key once. A pass takes
+    as long as its reads or its arithmetic, whichever is slower, and nothing else costs time.
+    """
+    num_layers = len(spec.layers)
+    kv_elements = spec.num_kv_heads * spec.kv_elements_per_head
+    kv_lora_rank = spec.mla.kv_lora_rank if spec.mla else 0
+    products = spec.num_query_heads * (spec.kv_elements_per_head + kv_lora_rank)  # for one query token and one key
+    body_params = sum(map(spec.num_active_params, spec.layers))
+    head_params = spec.hidden_size * spec.vocab_size
+
+    def extra_expert_params(num_tokens: int) -> float:
+        """Returns how many expert weights these tokens read beyond the first token's, if routing is random."""
+        moe = spec.moe
+        if not moe:
             return 0
-        chosen = mixture.num_experts * (1 - (1 - mixture.routing.top_k / mixture.num_experts) ** rows)
-        return (
-            (chosen - mixture.routing.top_k) * len(spec.moe_layers) * 3 * spec.hidden_size * mixture.intermediate_size
-        )
+        chosen = moe.num_experts * (1 - (1 - moe.routing.top_k / moe.num_experts) ** num_tokens)
+        return (chosen - moe.routing.top_k) * len(spec.moe_layers) * 3 * spec.hidden_size * moe.intermediate_size
 
-    def seconds(rows: int, logits: int, keys_seen: float, keys_read: float) -> float:
-        flops = 2 * (rows * body + logits * head + keys_seen * products * layers)
-        read = (body + more_experts(rows) + head + keys_read * kv * layers) * machine.item_size
+    def seconds(num_tokens: int, logits: int, keys_seen: float, keys_read: float) -> float:
+        flops = 2 * (num_tokens * body_params + logits * head_params + keys_seen * products * num_layers)
+        read = (
+            body_params + extra_expert_params(num_tokens) + head_params + keys_read * kv_elements * num_layers
+        ) * machine.item_size
         return max(flops / machine.flops, read / machine.bytes_per_second)
 
-    length, streams = workload.prompt_tokens, workload.streams
+    length = workload.prompt_tokens
+    streams = workload.streams
     prefill = workload.prompts * seconds(length, 1, length * (length + 1) / 2, length)
-    wave = sum(
-        seconds(streams, streams, streams * (length + made), streams * (length / workload.samples + made))
-        for made in range(1, workload.output_tokens)
+    decode = sum(
+        seconds(streams, streams, streams * (length + generated), streams * (length / workload.samples + generated))
+        for generated in range(1, workload.output_tokens)
     )
-    return workload.counted_tokens / (prefill + wave * workload.prompts * workload.samples / streams)
+    return workload.counted_tokens / (prefill + decode * workload.prompts * workload.samples / streams)

@@ -1,4 +1,4 @@
-"""Starting a server from its command, and watching what it uses."""
+"""Starts a server from its command line, and measures the memory, disk and CPU that it uses."""
 
 import contextlib
 import http.client
@@ -12,32 +12,37 @@ from dataclasses import dataclass
 
 import psutil
 
-_START_SECONDS, _IDLE_SECONDS = 900, 3
+_START_SECONDS = 900
+_IDLE_SECONDS = 3
 
 
 @dataclass(frozen=True)
 class BenchServer:
+    """A running server. Its measurements cover its whole process tree."""
+
     url: str
     process: psutil.Process
     start_seconds: float
 
     def memory_bytes(self) -> int:
-        """Of the whole process tree, with shared pages counted once."""
+        """Returns the memory in use, with shared pages counted once."""
         return sum(process.memory_full_info().pss for process in self._tree())
 
     def private_memory_bytes(self) -> int:
-        """Without the files that its processes map."""
+        """Returns the resident memory, without the files that the processes map."""
         total = 0
         for process in self._tree():
             with contextlib.suppress(psutil.Error):
-                total += (memory := process.memory_info()).rss - memory.shared
+                memory = process.memory_info()
+                total += memory.rss - memory.shared
         return total
 
     def disk_read_bytes(self) -> int:
-        """Bytes that did not come from the page cache."""
+        """Returns the bytes read so far that did not come from the page cache."""
         return sum(process.io_counters().read_bytes for process in self._tree())
 
     def measure_idle_cores(self) -> float:
+        """Waits a few seconds, and returns the mean number of cores that the server used meanwhile."""
         before = self._cpu_seconds()
         time.sleep(_IDLE_SECONDS)
         return (self._cpu_seconds() - before) / _IDLE_SECONDS
@@ -52,7 +57,10 @@ class BenchServer:
 
 @contextlib.contextmanager
 def run_server(command: str) -> Iterator[BenchServer]:
-    """`{port}` in the command is filled in. The server is ready when its /health gives 200."""
+    """Runs a server during the block.
+
+    `{port}` in the command is filled in. The server is ready when its /health gives 200.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryFile() as log:

@@ -13,6 +13,8 @@ import aiohttp
 
 @dataclass(frozen=True)
 class Workload:
+    """A closed-loop load: each of `streams` clients sends its next request when its last one ends."""
+
     streams: int
     prompts: int
     samples: int  # separate requests for each prompt
@@ -22,7 +24,7 @@ class Workload:
 
     @property
     def counted_tokens(self) -> int:
-        """Output tokens; or prompt tokens, where one token is all the output."""
+        """The tokens that a rate counts: the output's, or the prompts' if each output is a single token."""
         return self.prompts * self.samples * (self.output_tokens if self.output_tokens > 1 else self.prompt_tokens)
 
 
@@ -37,26 +39,29 @@ WARMUP_WORKLOAD = Workload(streams=4, prompts=4, samples=1, prompt_tokens=64, ou
 
 @dataclass(frozen=True)
 class WorkloadResult:
+    """The timings of one run of a workload."""
+
     tokens_per_second: float
     first_token_ms: float  # the median
     seconds: float
 
 
 def random_prompts(workload: Workload, vocab_size: int) -> list[list[int]]:
-    """Of random ids, so nothing is cached but what a prompt's samples have in common."""
+    """Returns prompts of random ids, so that nothing is cached but what a prompt's samples have in common."""
     ordinary = range(vocab_size // 50, vocab_size * 4 // 5)  # special tokens lie at the two ends
     return [random.choices(ordinary, k=workload.prompt_tokens) for _ in range(workload.prompts)]
 
 
 async def run_workload(url: str, workload: Workload, vocab_size: int, adapters: Sequence[str] = ()) -> WorkloadResult:
+    """Runs the workload on fresh random prompts."""
     return await send_prompts(url, workload, random_prompts(workload, vocab_size), adapters)
 
 
 async def send_prompts(
     url: str, workload: Workload, prompts: list[list[int]], adapters: Sequence[str] = ()
 ) -> WorkloadResult:
-    """The streams take turns at the `adapters`."""
-    todo = iter([prompt for prompt in prompts for _ in range(workload.samples)])
+    """Runs the workload on the given prompts. The `adapters`, if any, are dealt to the streams in turn."""
+    pending = iter([prompt for prompt in prompts for _ in range(workload.samples)])
     connector = aiohttp.TCPConnector(limit=0, force_close=True)
     async with aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(total=1800)) as session:
         async with session.get("/v1/models") as listing:
@@ -64,17 +69,17 @@ async def send_prompts(
 
         async def stream(number: int) -> list[float]:
             name = adapters[number % len(adapters)] if adapters else model
-            return [await _complete(session, name, prompt, workload) for prompt in todo]
+            return [await _complete(session, name, prompt, workload) for prompt in pending]
 
         began = time.perf_counter()
         waits = await asyncio.gather(*map(stream, range(workload.streams)))
         seconds = time.perf_counter() - began
-    first_token = statistics.median(wait for own in waits for wait in own)
+    first_token = statistics.median(wait for stream_waits in waits for wait in stream_waits)
     return WorkloadResult(workload.counted_tokens / seconds, 1000 * first_token, seconds)
 
 
 async def _complete(session: aiohttp.ClientSession, model: str, prompt: list[int], workload: Workload) -> float:
-    """Seconds to the first token. A server that returns fewer tokens than asked fails the run."""
+    """Streams one completion, and returns the seconds to its first token. Too few tokens fail the run."""
     body = {
         "model": model,
         "prompt": prompt,
@@ -84,7 +89,9 @@ async def _complete(session: aiohttp.ClientSession, model: str, prompt: list[int
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    began, arrivals, generated = time.perf_counter(), [], None
+    began = time.perf_counter()
+    arrivals = []
+    generated = None
     async with session.post("/v1/completions", json=body) as reply:
         if not reply.ok:
             raise RuntimeError(f"the server answered {reply.status}: {await reply.text()}")

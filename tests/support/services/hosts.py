@@ -32,8 +32,11 @@ def run_command(*command, **options):
 
 
 class NamespacedHost:
+    """One simulated host: Linux namespaces with an sshd, joined to the bridge that `two_hosts` makes."""
+
     def __init__(self, folder, number, key, memory):
-        self.address, self.home = f"{NETWORK}.{number}", folder / str(number)
+        self.address = f"{NETWORK}.{number}"
+        self.home = folder / str(number)
         # There is no network to install from, so `make setup` finds its work done.
         (self.home / "shoal").mkdir(parents=True)
         (self.home / "shoal/.venv").symlink_to(sys.prefix)
@@ -65,19 +68,21 @@ class NamespacedHost:
         return False
 
     def programs(self):
-        """Apart from its own shell and sshd."""
+        """Returns the start of each command line that runs on the host, apart from its shell and ssh."""
         names = []
         for process in self.process.children(recursive=True):
             with contextlib.suppress(psutil.NoSuchProcess):
-                names += [" ".join(process.cmdline()[:3])] if process.name() not in ("bash", "sshd", "ssh") else []
+                if process.name() not in ("bash", "sshd", "ssh"):
+                    names.append(" ".join(process.cmdline()[:3]))
         return names
 
 
 @contextlib.contextmanager
 def two_hosts(folder, memory):
-    """Gives them, and the key that logs in to both."""
+    """Starts two hosts, and yields them with the key that logs in to both."""
     assert set(psutil.net_if_addrs()) - {"sit0", "tunl0"} == {"lo"} and os.getppid() == 1, "use `make test-cluster`"
-    run_command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key := folder / "key")
+    key = folder / "key"
+    run_command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
     run_command("ip", "link", "add", "switch", "type", "bridge")
     run_command("ip", "address", "add", f"{NETWORK}.1/24", "dev", "switch")
     run_command("ip", "link", "set", "switch", "up")
