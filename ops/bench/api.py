@@ -179,9 +179,8 @@ async def embeddings(url: str, model: str, runs: int) -> None:
                         await embed(batch)
                     samples.append(size * calls / (time.perf_counter() - began))
             shoal_rate, peer_rate = map(statistics.median, rates.values())
-            print(
-                f"{name}: {shoal_rate:.0f} texts/s; sentence-transformers {peer_rate:.0f}; {shoal_rate / peer_rate:.2f}x"
-            )
+            ratio = shoal_rate / peer_rate
+            print(f"{name}: {shoal_rate:.0f} texts/s; sentence-transformers {peer_rate:.0f}; {ratio:.2f}x")
 
 
 def main() -> None:

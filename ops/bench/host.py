@@ -82,7 +82,7 @@ class CpuTimeSnapshot:
 
 @dataclass(frozen=True)
 class HostCpuCost:
-    """What one load cost. The times are microseconds of CPU for each token."""
+    """The cost of one load. The times are microseconds of CPU for each token."""
 
     tokens_per_second: float
     tokens_per_event: float

@@ -158,12 +158,14 @@ class Soak:
                 tasks.create_task(upset(deck.pop(), random.Random(self.rng.random())))
 
     def strays_after_shutdown(self):
+        """Describes the fleet's processes that are still alive a grace period after it was shut down."""
         deadline = time.monotonic() + leaks.GRACE_SECONDS
-        while (
-            found := leaks.describe_stray_processes({p: role_of(t) for p, t in processes().items()})
-        ) and time.monotonic() < deadline:
+        while True:
+            roles = {process: role_of(title) for process, title in processes().items()}
+            found = leaks.describe_stray_processes(roles)
+            if not found or time.monotonic() >= deadline:
+                return found
             time.sleep(0.5)
-        return found
 
     async def repeat(self, server, groups, log):
         async with SoakFleet(server) as fleet:
@@ -219,7 +221,7 @@ def main():
     parser.add_argument("--pause", type=float, default=12, help="mean seconds between faults (%(default)s)")
     parser.add_argument("--clients", type=int, default=12, help="(%(default)s)")
     parser.add_argument("--seed", type=int, default=0, help="seeds the calls and the order of the faults")
-    parser.add_argument("--model", help="default: a small seeded mixture of experts")
+    parser.add_argument("--model", help="default: a small seeded MoE model")
     parser.add_argument("--rank-memory", type=int, default=500, help="MiB that a rank reserves (%(default)s)")
     parser.add_argument(
         "--kv-memory", type=int, help="MiB for a rank; 6, or 32 with --model. A slow filling seems a leak"

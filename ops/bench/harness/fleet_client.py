@@ -15,7 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 @dataclass
 class StreamTrace:
-    """What one streamed completion has returned so far, and when."""
+    """The tokens that one streamed completion has returned so far, and when each arrived."""
 
     status: int = 0
     tokens: list[int] = field(default_factory=list)
