@@ -69,9 +69,8 @@ def save_eagle3(target: Any, folder: Path) -> None:
     layer: Any = copy.deepcopy(target.model.layers[0])
     layer.hidden_norm = copy.deepcopy(layer.input_layernorm)
     for projection in (layer.self_attn.q_proj, layer.self_attn.k_proj, layer.self_attn.v_proj):
-        projection.weight = nn.Parameter(
-            torch.empty(projection.out_features, 2 * hidden_size)
-        )  # it also reads the embedding
+        # Its input is twice as wide, since it also reads the embedding.
+        projection.weight = nn.Parameter(torch.empty(projection.out_features, 2 * hidden_size))
     head.midlayer = layer
     head.fc = nn.Linear(3 * hidden_size, hidden_size, bias=False)
     head.norm = copy.deepcopy(target.model.norm)

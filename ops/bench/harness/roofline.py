@@ -32,9 +32,8 @@ def measure_roofline(backend: CpuBackend) -> CpuRoofline:
     right = torch.ones(160 * 32, dtype=backend.dtype)
     products = torch.empty(256 * backend.num_threads)
     multiply_seconds = _best_seconds(lambda: backend.call_native("multiply_probe", left, right, 1024, products))
-    return CpuRoofline(
-        data.nbytes / read_seconds, 2 * float(products.double().sum()) / multiply_seconds, backend.dtype.itemsize
-    )
+    flops = 2 * float(products.double().sum()) / multiply_seconds
+    return CpuRoofline(data.nbytes / read_seconds, flops, backend.dtype.itemsize)
 
 
 def _best_seconds(work: Callable[[], None]) -> float:
@@ -74,9 +73,8 @@ def max_tokens_per_second(machine: CpuRoofline, spec: DecoderSpec, workload: Wor
 
     def seconds(num_tokens: int, logits: int, keys_seen: float, keys_read: float) -> float:
         flops = 2 * (num_tokens * body_params + logits * head_params + keys_seen * products * num_layers)
-        read = (
-            body_params + extra_expert_params(num_tokens) + head_params + keys_read * kv_elements * num_layers
-        ) * machine.item_size
+        elements = body_params + extra_expert_params(num_tokens) + head_params + keys_read * kv_elements * num_layers
+        read = elements * machine.item_size
         return max(flops / machine.flops, read / machine.bytes_per_second)
 
     length = workload.prompt_tokens
