@@ -1,1 +1,1 @@
-"""What people run: the command line, the offline library and the benchmark."""
+"""The tools that people run: the command line, the offline library, and the benchmarks and evaluations."""

@@ -1,4 +1,9 @@
-"""Tries every causal architecture of the installed transformers at a small size, and holds those that start to it."""
+"""Checks every causal architecture of the installed transformers, at a small size, against transformers' logprobs.
+
+Each model has four layers and seeded float32 weights. It scores and continues 90 tokens, in chunks and past any window.
+It matches if every logprob is within 0.001 of transformers', or within three times float32's rounding error, and if it
+gives the same bits alone as in a batch.
+"""
 
 import argparse
 import copy
@@ -21,13 +26,16 @@ from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams, TokenOutput
 from shoal.models.transformers.pretrained import silence_transformers
 
+# "hosted" means that the model matches on the transformers backend.
 Verdict = Literal["native", "hosted", "refused", "differs", "not built"]
 
-VOCAB_SIZE, PROMPT_TOKENS, TOLERANCE = 320, 90, 1e-3
+VOCAB_SIZE = 320
+PROMPT_TOKENS = 90
+TOLERANCE = 1e-3
 
-_MOST_WEIGHTS = 60e6
-# Each value replaces a config's own, under any of those keys. Windows are a fraction of the prompt.
-_SMALL = {
+_MAX_PARAMETERS = 60e6
+# Each size replaces a config's value under any of the space-separated keys. Windows are shorter than the prompt.
+_SMALL_SIZE_GROUPS = {
     "vocab_size vocab_size_per_layer_input": VOCAB_SIZE,
     "hidden_size n_embd d_model word_embed_proj_dim embedding_size": 128,
     "intermediate_size ffn_dim ffn_hidden_size n_inner dff decoder_ffn_dim encoder_ffn_dim intermediate_size_mlp": 96,
@@ -48,89 +56,115 @@ _SMALL = {
     "rotary_dim hidden_size_per_layer_input laurel_rank": 16,
     "mamba_d_ssm": 128,
 }
-_SIZES = {key: size for keys, size in _SMALL.items() for key in keys.split()}
+_SMALL_SIZES = {key: size for keys, size in _SMALL_SIZE_GROUPS.items() for key in keys.split()}
 _OFTEN_NONE = ("head_dim", "num_key_value_heads", "num_experts_per_tok", "n_routed_experts", "n_shared_experts")
 
 
-def small_config(usual: Any, filled: bool) -> Any:
-    """Of the same class, with its first two layers and its last two. If `filled`, sizes that are None get values."""
-    values, depth = usual.to_dict(), getattr(usual, "num_hidden_layers", None)
-    parts = {
-        key: small_config(own, filled) for key in usual.sub_configs if (own := getattr(usual, key, None)) is not None
-    }
-    sizes = {key: _SIZES[key] for key, value in values.items() if key in _SIZES and type(value) is int}
-    sizes |= {key: _SIZES[key] for key in _OFTEN_NONE if filled and values.get(key, 0) is None}
+def small_config(default_config: Any, filled: bool) -> Any:
+    """Returns a small config of the same class, which keeps the first two layers and the last two.
+
+    If `filled` is set, sizes that are None get values too.
+    """
+    values = default_config.to_dict()
+    num_layers = getattr(default_config, "num_hidden_layers", None)
+    sub_configs = {}
+    for key in default_config.sub_configs:
+        sub_config = getattr(default_config, key, None)
+        if sub_config is not None:
+            sub_configs[key] = small_config(sub_config, filled)
+    sizes = {key: _SMALL_SIZES[key] for key, value in values.items() if key in _SMALL_SIZES and type(value) is int}
+    sizes |= {key: _SMALL_SIZES[key] for key in _OFTEN_NONE if filled and values.get(key, 0) is None}
     if "kv_lora_rank" in sizes:
-        sizes["num_key_value_heads"] = _SIZES["num_attention_heads"]
-    ids = {key: 1 + nth for nth, (key, value) in enumerate(values.items()) if "token_id" in key and value}
-    lists = {key: own[:2] + own[-2:] for key, own in values.items() if isinstance(own, list) and len(own) == depth}
+        sizes["num_key_value_heads"] = _SMALL_SIZES["num_attention_heads"]
+    token_ids = {key: 1 + index for index, (key, value) in enumerate(values.items()) if "token_id" in key and value}
+    per_layer_lists = {
+        key: value[:2] + value[-2:]
+        for key, value in values.items()
+        if isinstance(value, list) and len(value) == num_layers
+    }
     decoder = {"is_decoder": True} if "is_decoder" in values else {}
-    changes = sizes | ids | decoder | {key: own.to_dict() for key, own in parts.items()} | lists
-    return type(usual)(**copy.deepcopy(changes))
+    changes = (
+        sizes | token_ids | decoder | {key: value.to_dict() for key, value in sub_configs.items()} | per_layer_lists
+    )
+    return type(default_config)(**copy.deepcopy(changes))
 
 
-def build_checkpoint(kind: str, folder: Path, filled: bool = False) -> Any:
-    """Saves a seeded model with random biases and norm weights too, and gives it as transformers loads that."""
-    config, automatic = small_config(transformers.AutoConfig.for_model(kind), filled), transformers.AutoModelForCausalLM
+def build_checkpoint(model_type: str, folder: Path, filled: bool = False) -> Any:
+    """Saves a small seeded model in `folder`, and returns it as transformers loads it from there.
+
+    Its biases and norm weights are random too.
+    """
+    config = small_config(transformers.AutoConfig.for_model(model_type), filled)
+    auto_model = transformers.AutoModelForCausalLM
     with torch.device("meta"):
-        if (
-            count := automatic.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
-        ) > _MOST_WEIGHTS:
+        count = auto_model.from_config(copy.deepcopy(config), attn_implementation="eager").num_parameters()
+        if count > _MAX_PARAMETERS:
             raise ValueError(f"it still has {count:,} weights")
     torch.manual_seed(0)
-    model = automatic.from_config(config, dtype=torch.float32, attn_implementation="eager")
+    model = auto_model.from_config(config, dtype=torch.float32, attn_implementation="eager")
     for name, weight in model.named_parameters():
         weight.data.normal_(1.0 if weight.dim() == 1 and name.endswith("weight") else 0.0, 0.1)
     model.save_pretrained(folder)
     Tokenizer(WordLevel({str(i): i for i in range(VOCAB_SIZE)}, "0")).save(str(folder / "tokenizer.json"))
-    model = automatic.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager").eval()
-    expected_logprobs(model, [*range(9)])
+    model = auto_model.from_pretrained(folder, attn_implementation="eager", experts_implementation="eager").eval()
+    expected_logprobs(model, [*range(9)])  # raises if transformers cannot run this config
     return model
 
 
 def expected_logprobs(model: Any, tokens: list[int]) -> torch.Tensor:
+    """Returns transformers' logprob for each token after the first, with shape [len(tokens) - 1]."""
     with torch.no_grad():
         logits: torch.Tensor = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0, :-1, :VOCAB_SIZE]
     return logits.log_softmax(1).gather(1, torch.tensor(tokens[1:])[:, None])[:, 0]
 
 
-def _own_error(model: Any, tokens: list[int]) -> float:
-    """Of float32, which a model with random weights may magnify."""
+def _float32_error(model: Any, tokens: list[int]) -> float:
+    """Returns the largest logprob gap between float32 and float64, which random weights may magnify.
+
+    This converts the model to float64 in place.
+    """
     return float((expected_logprobs(model, tokens) - expected_logprobs(model.double(), tokens)).abs().max())
 
 
-def check_architecture(kind: str) -> tuple[Verdict, str]:
-    """A prompt is scored and continued in chunks beside another. Alone, it must then give the same bits."""
+def check_architecture(model_type: str) -> tuple[Verdict, str]:
+    """Returns the verdict on one model type, and the largest logprob gap or the reason for the verdict.
+
+    A prompt is scored and continued in chunks, in a batch with another. It must then give the same bits alone. A match
+    is reported as the backend that ran it: "native" or "hosted".
+    """
     prompt = random.Random(0).choices(range(100, VOCAB_SIZE), k=PROMPT_TOKENS)
     with tempfile.TemporaryDirectory() as folder, silence_transformers():
         try:
             try:
-                oracle = build_checkpoint(kind, Path(folder))
+                reference = build_checkpoint(model_type, Path(folder))
             except Exception:
-                oracle = build_checkpoint(kind, Path(folder), filled=True)
+                reference = build_checkpoint(model_type, Path(folder), filled=True)
         except Exception as error:
             return "not built", f"{type(error).__name__}: {error}".strip().partition("\n")[0]
         try:
             engine = Engine(EngineConfig(model=folder, kv_cache_memory_bytes=256 << 20, max_num_batched_tokens=37))
         except StartupError as refusal:
-            return "refused", str(refusal).removeprefix(f"model type {kind!r} cannot be served: ")
+            return "refused", str(refusal).removeprefix(f"model type {model_type!r} cannot be served: ")
         sampling = SamplingParams(max_tokens=8, logprobs=0, prompt_logprobs=0)
-        crowded = _outputs(engine, Request("other", prompt[:11][::-1], sampling), Request("", prompt, sampling))
-        alone = _outputs(engine, Request("", prompt, sampling, cache_salt="again"))
-        if not crowded[0].prefill:
-            return "differs", str(crowded[0].error)
-        scores = [*crowded[0].prefill.prompt_logprobs, *(output.logprob for output in crowded)]
-        expected = expected_logprobs(oracle, tokens := prompt + [output.token or 0 for output in crowded])
-    distance = float((torch.tensor([score.logprob if score else torch.nan for score in scores]) - expected).abs().max())
-    if [output.logprob for output in crowded] != [output.logprob for output in alone]:
+        batched = _run_requests(engine, Request("other", prompt[:11][::-1], sampling), Request("", prompt, sampling))
+        alone = _run_requests(engine, Request("", prompt, sampling, cache_salt="again"))
+        if not batched[0].prefill:
+            return "differs", str(batched[0].error)
+        scores = [*batched[0].prefill.prompt_logprobs, *(output.logprob for output in batched)]
+        tokens = prompt + [output.token or 0 for output in batched]
+        expected = expected_logprobs(reference, tokens)
+    actual = torch.tensor([score.logprob if score else torch.nan for score in scores])
+    distance = float((actual - expected).abs().max())
+    if [output.logprob for output in batched] != [output.logprob for output in alone]:
         return "differs", "its bits depend on its batch"
-    if not (distance <= TOLERANCE or distance <= 3 * _own_error(oracle, tokens)):
+    if not (distance <= TOLERANCE or distance <= 3 * _float32_error(reference, tokens)):
         return "differs", f"a logprob is {distance:.2g} off"
-    return "hosted" if engine.model_config.spec.num_transformers_params else "native", f"{distance:.1g}"
+    verdict: Verdict = "hosted" if engine.model_config.spec.num_transformers_params else "native"
+    return verdict, f"{distance:.1g}"
 
 
-def _outputs(engine: Engine, *requests: Request) -> list[TokenOutput]:
-    """Of the last."""
+def _run_requests(engine: Engine, *requests: Request) -> list[TokenOutput]:
+    """Runs the requests together, and returns the outputs of the last one."""
     outputs = []
     for request in requests:
         engine.add_request(request)
@@ -140,13 +174,14 @@ def _outputs(engine: Engine, *requests: Request) -> list[TokenOutput]:
 
 
 def main() -> None:
+    """Prints a verdict for each model type as it is checked, and exits with status 1 if any differs."""
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.architectures", description=__doc__)
     parser.add_argument("kinds", nargs="*", metavar="MODEL_TYPE", help="default: all")
     counts = Counter[Verdict]()
-    for kind in parser.parse_args().kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        verdict, detail = check_architecture(kind)
+    for model_type in parser.parse_args().kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        verdict, detail = check_architecture(model_type)
         counts[verdict] += 1
-        print(f"{kind:28} {verdict:10} {detail}", flush=True)
+        print(f"{model_type}: {verdict} ({detail})", flush=True)
     print(f"transformers {transformers.__version__}: " + ", ".join(f"{n} {v}" for v, n in counts.most_common()))
     sys.exit(counts["differs"] > 0)
 

@@ -1,4 +1,4 @@
-"""What the measuring commands need, and the files that they write."""
+"""Shared steps of the measuring commands: checking for optional packages, and writing results files."""
 
 import contextlib
 import importlib.util
@@ -12,12 +12,15 @@ RESULTS_FORMAT_VERSION = 1
 
 
 def require_extra(extra: str, *modules: str) -> None:
-    if missing := next((module for module in modules if importlib.util.find_spec(module) is None), None):
-        raise StartupError(f"this needs {missing}; install Shoal with its `{extra}` extra: pip install '.[{extra}]'")
+    """Raises a StartupError that names the package extra to install, if any of the modules is missing."""
+    for module in modules:
+        if importlib.util.find_spec(module) is None:
+            raise StartupError(f"this needs {module}; install Shoal with its `{extra}` extra: pip install '.[{extra}]'")
 
 
 @contextlib.contextmanager
 def reporting_write_errors(folder: Path) -> Iterator[None]:
+    """Turns an OSError in the block into a StartupError that names the folder."""
     try:
         yield
     except OSError as error:
@@ -25,12 +28,13 @@ def reporting_write_errors(folder: Path) -> Iterator[None]:
 
 
 def make_output_folder(folder: Path | None) -> None:
-    """Before the work, so that none is done in vain."""
+    """Creates the folder, if one is given. Commands call this first, so that a bad path wastes no measurement."""
     if folder:
         with reporting_write_errors(folder):
             folder.mkdir(parents=True, exist_ok=True)
 
 
 def write_results(path: Path, results: Mapping[str, object]) -> None:
+    """Writes the results as JSON, with the version of the results format."""
     with reporting_write_errors(path.parent):
         path.write_text(json.dumps({"version": RESULTS_FORMAT_VERSION, **results}, indent=1, default=str) + "\n")

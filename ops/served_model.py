@@ -1,4 +1,4 @@
-"""A model on a running server, as the commands that measure it need to know it."""
+"""Looks up a model on a running server, for the commands that measure it."""
 
 import json
 from dataclasses import dataclass
@@ -12,32 +12,37 @@ from shoal.ops.http_client import http_request, strip_control_characters
 
 @dataclass(frozen=True)
 class ServedModelInfo:
+    """What a client needs to know about a served model to send it requests."""
+
     url: str
-    name: str  # it may be an adapter's
+    name: str  # the name to put in requests, which may be a LoRA adapter's
     base_model: str
     max_model_len: int
     tokenizer: str  # a hub name, or a folder on the server
 
 
 def find_served_model(url: str, name: str | None, api_key: str | None) -> ServedModelInfo:
-    def ask(path: str) -> Any:
+    """Asks the server about the model or adapter called `name`, or about its first model if there is no name."""
+
+    def get_json(path: str) -> Any:
         with http_request(normalize_base_url(url) + path, api_key) as reply:
             return json.load(reply)
 
     try:
-        cards = {card["id"]: card for card in ask("/v1/models")["data"]}
-        if not (card := cards.get(name or next(iter(cards)))):
-            raise StartupError(
-                strip_control_characters(f"the server has no model {name!r}; it has: {', '.join(cards)}")
-            )
-        base = card.get("parent", card["id"])
-        tokenizer = ask(f"/model_info?model={quote(base)}")["tokenizer_path"]
-        return ServedModelInfo(normalize_base_url(url), card["id"], base, card["max_model_len"], tokenizer)
+        models = {model["id"]: model for model in get_json("/v1/models")["data"]}
+        model = models.get(name or next(iter(models)))
+        if not model:
+            message = f"the server has no model {name!r}; it has: {', '.join(models)}"
+            raise StartupError(strip_control_characters(message))
+        base_model = model.get("parent", model["id"])
+        tokenizer = get_json(f"/model_info?model={quote(base_model)}")["tokenizer_path"]
+        return ServedModelInfo(normalize_base_url(url), model["id"], base_model, model["max_model_len"], tokenizer)
     except (KeyError, TypeError, StopIteration):
         raise StartupError(f"{url} does not answer as Shoal does") from None
 
 
 def load_hf_tokenizer(source: str) -> Any:
+    """Loads a transformers tokenizer from a hub name or a folder, without running remote code."""
     import transformers
 
     try:

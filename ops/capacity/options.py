@@ -1,4 +1,4 @@
-"""What `shoal bench` is asked to do: its flags."""
+"""The flags of `shoal bench`, and the checks on how they combine."""
 
 import argparse
 from dataclasses import dataclass
@@ -10,11 +10,14 @@ from shoal.ops.cli.flags import add_server_flags, add_slo_flags, comma_separated
 
 LoadProfile = Literal["sweep", "constant", "poisson", "concurrent"]
 
-_STEPS, _PROMPT_TOKENS = 8, 256
+_DEFAULT_SWEEP_STEPS = 8
+_DEFAULT_PROMPT_TOKENS = 256
 
 
 @dataclass
 class BenchOptions:
+    """The parsed flags of `shoal bench`. Creating it refuses flags that conflict, and fills in the defaults."""
+
     url: str
     model: str | None
     api_key: str | None
@@ -41,48 +44,68 @@ class BenchOptions:
     output: Path | None
 
     def __post_init__(self) -> None:
-        rules = {
-            "--rate goes with --profile constant or poisson, and they need it": bool(self.rate)
-            == (self.profile in ("constant", "poisson")),
-            "--streams goes with --profile concurrent, and that needs it": bool(self.streams)
-            == (self.profile == "concurrent"),
-            "--steps is for --profile sweep": self.profile == "sweep" or not self.steps,
-            "--column and --show-prompts need --data": self.data or not (self.column or self.show_prompts),
-            "--prompt-tokens, --prefix-tokens and --tokenizer are for synthetic prompts, not --data": not self.data
-            or not (self.prompt_tokens or self.prefix_tokens or self.tokenizer),
-            "--prefixes needs --prefix-tokens": self.prefix_tokens or not self.prefixes,
-        }
-        if broken := next((rule for rule, holds in rules.items() if not holds), None):
-            raise StartupError(broken)
-        self.steps, self.prefixes = self.steps or _STEPS, self.prefixes or 1
-        self.prompt_tokens = self.prompt_tokens or _PROMPT_TOKENS
+        if bool(self.rate) != (self.profile in ("constant", "poisson")):
+            raise StartupError("--rate goes with --profile constant or poisson, and they need it")
+        if bool(self.streams) != (self.profile == "concurrent"):
+            raise StartupError("--streams goes with --profile concurrent, and that needs it")
+        if self.steps and self.profile != "sweep":
+            raise StartupError("--steps is for --profile sweep")
+        if (self.column or self.show_prompts) and not self.data:
+            raise StartupError("--column and --show-prompts need --data")
+        if self.data and (self.prompt_tokens or self.prefix_tokens or self.tokenizer):
+            raise StartupError("--prompt-tokens, --prefix-tokens and --tokenizer are for synthetic prompts, not --data")
+        if self.prefixes and not self.prefix_tokens:
+            raise StartupError("--prefixes needs --prefix-tokens")
+        # These flags default to 0, so that the checks above can tell whether they were given.
+        self.steps = self.steps or _DEFAULT_SWEEP_STEPS
+        self.prefixes = self.prefixes or 1
+        self.prompt_tokens = self.prompt_tokens or _DEFAULT_PROMPT_TOKENS
 
 
 def add_bench_flags(command: argparse.ArgumentParser) -> None:
     add_server_flags(command, admin=True)
     add = command.add_argument_group("load").add_argument
     add("--profile", choices=["sweep", "constant", "poisson", "concurrent"], default="sweep", help="(%(default)s)")
-    add("--rate", type=comma_separated(positive_float), metavar="R,R", help="calls a second, for constant and poisson")
-    add("--streams", type=comma_separated(int_in_range(1, 10_000)), metavar="N,N", help="calls at once, for concurrent")
-    add("--steps", type=int_in_range(2, 100), default=0, metavar="N", help=f"stages of a sweep ({_STEPS})")
-    add("--seconds", type=positive_float, default=30.0, metavar="S", help="of each stage (%(default)g)")
+    add(
+        "--rate",
+        type=comma_separated(positive_float),
+        metavar="R,R",
+        help="requests a second, for constant and poisson",
+    )
+    add(
+        "--streams",
+        type=comma_separated(int_in_range(1, 10_000)),
+        metavar="N,N",
+        help="concurrent requests, for --profile concurrent",
+    )
+    add(
+        "--steps", type=int_in_range(2, 100), default=0, metavar="N", help=f"stages of a sweep ({_DEFAULT_SWEEP_STEPS})"
+    )
+    add("--seconds", type=positive_float, default=30.0, metavar="S", help="length of each stage (%(default)g)")
     add("--route", choices=["chat", "completions"], default="chat", help="(%(default)s)")
-    add("--seed", type=int_in_range(0, 2**31), default=0, metavar="N", help="of synthetic prompts and arrivals")
+    add("--seed", type=int_in_range(0, 2**31), default=0, metavar="N", help="seeds synthetic prompts and arrivals")
     add = command.add_argument_group("prompts").add_argument
     add("--data", type=Path, metavar="FILE", help="text, CSV, JSON, JSON Lines or Parquet; default: synthetic")
-    add("--column", metavar="NAME", help="of the prompts, if it has no usual name")
-    add("--show-prompts", action="store_true", help="print those of --data as JSON lines, and send nothing")
+    add("--column", metavar="NAME", help="the prompts' column, if it has no usual name")
+    add("--show-prompts", action="store_true", help="print the prompts of --data as JSON lines, and send nothing")
     add(
         "--prompt-tokens",
         type=int_in_range(1),
         default=0,
         metavar="N",
-        help=f"of a synthetic prompt ({_PROMPT_TOKENS})",
+        help=f"length of a synthetic prompt ({_DEFAULT_PROMPT_TOKENS})",
     )
-    add("--prefix-tokens", type=int_in_range(0), default=0, metavar="N", help="of a shared prefix before it")
-    add("--prefixes", type=int_in_range(1, 100_000), default=0, metavar="N", help="how many different ones (1)")
-    add("--output-tokens", type=int_in_range(1), default=128, metavar="N", help="of each reply (%(default)s)")
-    add_slo_flags(result := command.add_argument_group("result"), (2.0, 0.1, 0.95))
+    add(
+        "--prefix-tokens",
+        type=int_in_range(0),
+        default=0,
+        metavar="N",
+        help="length of a shared prefix before each prompt",
+    )
+    add("--prefixes", type=int_in_range(1, 100_000), default=0, metavar="N", help="number of distinct prefixes (1)")
+    add("--output-tokens", type=int_in_range(1), default=128, metavar="N", help="length of each reply (%(default)s)")
+    result = command.add_argument_group("result")
+    add_slo_flags(result, (2.0, 0.1, 0.95))
     add = result.add_argument
-    add("--plan-rate", type=positive_float, metavar="R", help="say how many replicas this many calls a second need")
-    add("--output", type=Path, metavar="FOLDER", help="for JSON, CSV and a plot")
+    add("--plan-rate", type=positive_float, metavar="R", help="estimate the replicas for this request rate")
+    add("--output", type=Path, metavar="FOLDER", help="where to write JSON, CSV and a plot")

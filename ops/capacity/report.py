@@ -1,4 +1,4 @@
-"""A benchmark's table, conclusion, JSON, CSV and plot."""
+"""Reports a benchmark's results as a table and a conclusion, and as JSON, CSV and a plot."""
 
 import csv
 import dataclasses
@@ -9,37 +9,57 @@ from shoal.ops.capacity.options import BenchOptions
 from shoal.ops.capacity.stage import BenchStageResult, LatencySLO, best_stage, replicas_needed
 from shoal.ops.results import reporting_write_errors, write_results
 from shoal.ops.simulate.cost_model import ReplicaCostModel
+from shoal.ops.tables import format_table
 
 
 def describe_load(profile: str, level: float) -> str:
+    """Returns a stage's load in words, such as "8 at once" or "poisson, 2.5/s"."""
     return f"{level:g} at once" if profile == "concurrent" else f"{profile}, {level:.3g}/s"
 
 
 def format_stage_table(stages: Sequence[BenchStageResult]) -> str:
-    def times(median: float | None, tail: float | None) -> str:
-        return f"{1000 * median:,.0f} / {1000 * tail:,.0f}" if median is not None and tail is not None else "-"
-
-    heads = ["Load", "Calls", "Failed", "Calls/s", "Tokens/s", "TTFT p50/p95, ms", "TPOT p50/p95, ms", "Cached"]
-    rows = [[*heads, "Replicas", "Within target"]]
-    for s in stages:
-        row = [describe_load(s.profile, s.level), str(s.calls), str(s.failed), f"{s.rate:.2f}"]
-        row += [f"{s.tokens_per_second:,.0f}", times(s.ttft_p50, s.ttft_p95), times(s.tpot_p50, s.tpot_p95)]
-        row += [f"{s.cached_share:.0%}", f"{s.replicas:.3g}"]
-        rows.append([*row, f"{s.within_target:.0%}" + ", but falling behind" * s.backlog_grew])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    """Returns a table with one row for each stage."""
+    headers = ["Load", "Requests", "Failed", "Requests/s", "Tokens/s", "TTFT p50/p95, ms", "TPOT p50/p95, ms"]
+    headers += ["Cached", "Replicas", "Within target"]
+    return format_table(headers, map(_stage_row, stages))
 
 
-def format_conclusion(stages: Sequence[BenchStageResult], target: LatencySLO, plan_rate: float | None) -> str:
-    aim = f"{100 * target.share:g}% of calls within {target.ttft:g} s to the first token and {target.tpot:g} s between"
-    if not (best := best_stage(stages)):
-        return f"No stage met the target ({aim} tokens, and none failed)."
-    lines = [f"The highest rate that met the target ({aim} tokens) is {best.rate:.2f} calls a second."]
+def _stage_row(stage: BenchStageResult) -> list[object]:
+    within_target = f"{stage.within_target:.0%}"
+    if stage.backlog_grew:
+        within_target += ", but falling behind"
+    return [
+        describe_load(stage.profile, stage.level),
+        stage.calls,
+        stage.failed,
+        f"{stage.rate:.2f}",
+        f"{stage.tokens_per_second:,.0f}",
+        _format_milliseconds(stage.ttft_p50, stage.ttft_p95),
+        _format_milliseconds(stage.tpot_p50, stage.tpot_p95),
+        f"{stage.cached_share:.0%}",
+        f"{stage.replicas:.3g}",
+        within_target,
+    ]
+
+
+def _format_milliseconds(p50_seconds: float | None, p95_seconds: float | None) -> str:
+    if p50_seconds is None or p95_seconds is None:
+        return "-"
+    return f"{1000 * p50_seconds:,.0f} / {1000 * p95_seconds:,.0f}"
+
+
+def format_conclusion(stages: Sequence[BenchStageResult], slo: LatencySLO, plan_rate: float | None) -> str:
+    """Returns the highest rate that met the target in words, with the replicas that `plan_rate` would need."""
+    slo_text = f"{100 * slo.share:g}% of requests within a TTFT of {slo.ttft:g} s and a TPOT of {slo.tpot:g} s"
+    best = best_stage(stages)
+    if not best:
+        return f"No stage met the target ({slo_text}, and none failed)."
+    lines = [f"The highest rate that met the target ({slo_text}) is {best.rate:.2f} requests a second."]
     if all(stage.meets_target for stage in stages):
         lines.append("No stage missed it, so the fleet may take more.")
     lines.append(f"That is {best.rate / max(1, best.replicas):.2f} for each replica.")
     if plan_rate:
-        lines[-1] += f" Replicas needed for {plan_rate:g} calls a second: {replicas_needed(plan_rate, best)}."
+        lines[-1] += f" Replicas needed for {plan_rate:g} requests a second: {replicas_needed(plan_rate, best)}."
     return "\n".join(lines)
 
 
@@ -47,16 +67,19 @@ def write_report(
     folder: Path,
     model: str,
     stages: list[BenchStageResult],
-    target: LatencySLO,
-    plan: BenchOptions,
+    slo: LatencySLO,
+    options: BenchOptions,
     replica: ReplicaCostModel | None,
 ) -> None:
-    best, rows, plan_rate = best_stage(stages), list(map(dataclasses.asdict, stages)), plan.plan_rate
+    """Writes bench.json (which `shoal simulate` reads), bench.csv and the plot to `folder`."""
+    best = best_stage(stages)
+    rows = list(map(dataclasses.asdict, stages))
+    plan_rate = options.plan_rate
     results = {
         "model": model,
-        "target": target._asdict(),
+        "target": slo._asdict(),
         "stages": rows,
-        "prefix": _shared_prefix(plan, stages),
+        "prefix": _shared_prefix(options, stages),
         "highest_rate": best and best.rate,
         "plan_rate": plan_rate,
         "replicas_needed": replicas_needed(plan_rate, best) if best and plan_rate else None,
@@ -68,26 +91,29 @@ def write_report(
             writer = csv.DictWriter(file, list(rows[0]))
             writer.writeheader()
             writer.writerows(rows)
-        _plot(stages, target, model, folder / "latency-and-throughput.png")
+        _plot(stages, slo, model, folder / "latency-and-throughput.png")
 
 
-def _shared_prefix(plan: BenchOptions, stages: Sequence[BenchStageResult]) -> dict[str, int]:
-    """For the simulator. Even a chat template's few cached tokens draw calls to the replicas that have them. A
-    file's hits may be mere repeats, so they are not taken for a prefix."""
-    if plan.prefix_tokens:
-        return {"tokens": plan.prefix_tokens, "count": plan.prefixes}
-    return {"tokens": 0 if plan.data else max(stage.cached_tokens for stage in stages), "count": 1}
+def _shared_prefix(options: BenchOptions, stages: Sequence[BenchStageResult]) -> dict[str, int]:
+    """Returns the length and number of the prefixes that the simulator's requests should share.
+
+    Even a chat template's few cached tokens draw requests to the replicas that have them. Cache hits on a file's
+    prompts may be mere repeats, so they do not count as a prefix.
+    """
+    if options.prefix_tokens:
+        return {"tokens": options.prefix_tokens, "count": options.prefixes}
+    return {"tokens": 0 if options.data else max(stage.cached_tokens for stage in stages), "count": 1}
 
 
-def _plot(stages: Sequence[BenchStageResult], target: LatencySLO, model: str, path: Path) -> None:
+def _plot(stages: Sequence[BenchStageResult], slo: LatencySLO, model: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 4), layout="constrained")
     figure.suptitle(model, parse_math=False)
     timed = sorted((stage for stage in stages if stage.ttft_p50 is not None), key=lambda stage: stage.rate)
-    panels = (("ttft", "seconds to the first token", target.ttft), ("tpot", "seconds between tokens", target.tpot))
-    for nth, (name, label, limit) in enumerate(panels, 1):
-        axes = figure.add_subplot(1, 2, nth)
+    panels = (("ttft", "seconds to the first token", slo.ttft), ("tpot", "seconds between tokens", slo.tpot))
+    for position, (name, label, limit) in enumerate(panels, 1):
+        axes = figure.add_subplot(1, 2, position)
         for quantile in ("p50", "p95"):
             times = [getattr(stage, f"{name}_{quantile}") for stage in timed]
             axes.plot([stage.tokens_per_second for stage in timed], times, "o-", label=quantile)

@@ -1,4 +1,9 @@
-"""A stage's figures, from its calls; and what all the stages say about a fleet's size. The simulator shares them."""
+"""Summarizes a benchmark stage from its requests, and sizes a fleet from all the stages.
+
+A stage is one period of steady load: a number of concurrent streams, or a constant or Poisson rate. Each has its own
+`cache_salt`. Shoal adds to guidellm's figures the share of prompt tokens that were cached and the replicas that were
+ready. The simulator shares `LatencySLO`.
+"""
 
 import bisect
 import math
@@ -9,11 +14,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-_GROWTH, _NOISE = 1.4, 2  # under overload, open calls are 5/3 as many in a stage's last third as in its second
+# A stage is falling behind if its last third has 1.4 times as many open requests as its second, and two more.
+# Under a steady overload, the ratio is 5/3.
+_BACKLOG_GROWTH = 1.4
+_BACKLOG_MARGIN = 2
 
 
 class RequestSample(NamedTuple):
-    """One call."""
+    """The timings, in seconds, and token counts of one request."""
 
     start_time: float
     end_time: float
@@ -23,24 +31,26 @@ class RequestSample(NamedTuple):
     cached_tokens: int = 0
     output_tokens: int = 0
     error: str | None = None
-    cut_off: bool = False  # by the end of a concurrent stage
+    cut_off: bool = False  # it was still open when a concurrent stage ended
 
 
 class LatencySLO(NamedTuple):
+    """The latency target: limits on time to first token and mean time per output token, in seconds."""
+
     ttft: float
     tpot: float
-    share: float  # of the calls, that must be within both
+    share: float  # the share of requests that must meet both limits
 
 
 @dataclass(frozen=True)
 class BenchStageResult:
-    """Times are in seconds, of the calls that succeeded."""
+    """One stage's figures, as bench.json stores them. Times are in seconds, over the successful requests."""
 
     profile: str
-    level: float  # the rate or the streams that were asked for
+    level: float  # the requested rate, or number of streams
     calls: int
     failed: int
-    rate: float  # as it came out
+    rate: float  # measured requests a second
     tokens_per_second: float
     ttft_p50: float | None
     ttft_p95: float | None
@@ -48,12 +58,12 @@ class BenchStageResult:
     tpot_p95: float | None
     latency_p50: float | None
     latency_p95: float | None
-    prompt_tokens: float  # a call's mean
+    prompt_tokens: float  # the mean per request, as is output_tokens
     output_tokens: float
     cached_share: float
-    cached_tokens: int  # the median call's
-    replicas: float  # ready, on average
-    within_target: float
+    cached_tokens: int  # the median per request
+    replicas: float  # the mean number of ready replicas
+    within_target: float  # the share of requests that met both latency limits
     backlog_grew: bool
     meets_target: bool
 
@@ -61,75 +71,111 @@ class BenchStageResult:
 def summarize_stage(
     profile: str, level: float, samples: Sequence[RequestSample], replicas: float, target: LatencySLO
 ) -> BenchStageResult:
-    starved = sum(one.cut_off and one.ttft > target.ttft for one in samples)
-    samples = [one for one in samples if not one.cut_off]
-    good, starts = [one for one in samples if not one.error], sorted(one.start_time for one in samples)
-    ends, closed = sorted(one.end_time for one in samples), profile == "concurrent" or starts[-1] == starts[0]
+    """Computes a stage's figures from its requests.
+
+    Requests that were still open when a concurrent stage ended are left out, but they miss the target if their first
+    token was late. For a stage at a rate, tokens a second leave out the wait for the last requests.
+    """
+    num_starved = sum(sample.cut_off and sample.ttft > target.ttft for sample in samples)
+    samples = [sample for sample in samples if not sample.cut_off]
+    succeeded = [sample for sample in samples if not sample.error]
+    starts = sorted(sample.start_time for sample in samples)
+    ends = sorted(sample.end_time for sample in samples)
+    is_closed_loop = profile == "concurrent" or starts[-1] == starts[0]
     seconds = ends[-1] - starts[0]
-    if not closed:  # without the time that the fleet takes to fill and to drain
+    if not is_closed_loop:  # without the time that the fleet takes to fill and to drain
         seconds = max(starts[-1] - starts[0], ends[-1] - ends[0]) * len(starts) / (len(starts) - 1)
-    prompt, cached, output = (sum(column) for column in zip((0, 0, 0), *(one[4:7] for one in good), strict=True))
-    within = sum(one.ttft <= target.ttft and one.tpot <= target.tpot for one in good) / (len(samples) + starved)
-    grew = not closed and _backlog_grew(starts, ends)
-    times = ([one.ttft for one in good], [one.tpot for one in good], [one.end_time - one.start_time for one in good])
-    ttft, tpot, latency = (np.quantile(own, [0.5, 0.95]).tolist() if own else [None, None] for own in times)
+    prompt_tokens = sum(sample.prompt_tokens for sample in succeeded)
+    cached_tokens = sum(sample.cached_tokens for sample in succeeded)
+    output_tokens = sum(sample.output_tokens for sample in succeeded)
+    within_target = sum(sample.ttft <= target.ttft and sample.tpot <= target.tpot for sample in succeeded) / (
+        len(samples) + num_starved
+    )
+    backlog_grew = not is_closed_loop and _backlog_grew(starts, ends)
+    ttft = _p50_and_p95([sample.ttft for sample in succeeded])
+    tpot = _p50_and_p95([sample.tpot for sample in succeeded])
+    latency = _p50_and_p95([sample.end_time - sample.start_time for sample in succeeded])
     return BenchStageResult(
         profile=profile,
         level=level,
         calls=len(samples),
-        failed=len(samples) - len(good),
-        rate=len(good) / seconds if closed else (len(starts) - 1) / (starts[-1] - starts[0]),
-        tokens_per_second=output / seconds,
+        failed=len(samples) - len(succeeded),
+        rate=len(succeeded) / seconds if is_closed_loop else (len(starts) - 1) / (starts[-1] - starts[0]),
+        tokens_per_second=output_tokens / seconds,
         ttft_p50=ttft[0],
         ttft_p95=ttft[1],
         tpot_p50=tpot[0],
         tpot_p95=tpot[1],
         latency_p50=latency[0],
         latency_p95=latency[1],
-        prompt_tokens=prompt / (len(good) or 1),
-        output_tokens=output / (len(good) or 1),
-        cached_share=cached / (prompt or 1),
-        cached_tokens=statistics.median_high([one.cached_tokens for one in good] or [0]),
+        prompt_tokens=prompt_tokens / (len(succeeded) or 1),
+        output_tokens=output_tokens / (len(succeeded) or 1),
+        cached_share=cached_tokens / (prompt_tokens or 1),
+        cached_tokens=statistics.median_high([sample.cached_tokens for sample in succeeded] or [0]),
         replicas=replicas,
-        within_target=within,
-        backlog_grew=grew,
-        meets_target=within >= target.share and len(good) == len(samples) and not grew,
+        within_target=within_target,
+        backlog_grew=backlog_grew,
+        meets_target=within_target >= target.share and len(succeeded) == len(samples) and not backlog_grew,
     )
 
 
+def _p50_and_p95(seconds: list[float]) -> tuple[float | None, float | None]:
+    if not seconds:
+        return None, None
+    p50, p95 = np.quantile(seconds, [0.5, 0.95]).tolist()
+    return p50, p95
+
+
 def _backlog_grew(starts: list[float], ends: list[float]) -> bool:
-    """A stage can be too short for an overload to show in its times."""
-    found, third = [n - bisect.bisect(ends, start) for n, start in enumerate(starts)], len(starts) // 3
-    return third > 0 and statistics.fmean(found[-third:]) > _GROWTH * statistics.fmean(found[third:-third]) + _NOISE
+    """Returns whether open requests piled up, given their sorted start and end times.
+
+    A stage can be too short for an overload to show in its latencies.
+    """
+    num_open = [n - bisect.bisect(ends, start) for n, start in enumerate(starts)]
+    third = len(starts) // 3
+    if not third:
+        return False
+    return (
+        statistics.fmean(num_open[-third:])
+        > _BACKLOG_GROWTH * statistics.fmean(num_open[third:-third]) + _BACKLOG_MARGIN
+    )
 
 
 def best_stage(stages: Sequence[BenchStageResult]) -> BenchStageResult | None:
+    """Returns the stage with the highest rate among those that met the target, if any did."""
     return max((stage for stage in stages if stage.meets_target), key=lambda stage: stage.rate, default=None)
 
 
 def replicas_needed(rate: float, best: BenchStageResult) -> int:
+    """Returns the replicas needed for `rate` requests a second, if each takes as many as it did in `best`."""
     return math.ceil(round(rate * max(1, best.replicas) / best.rate, 6))
 
 
 def next_sweep_rate(stages: Sequence[BenchStageResult]) -> float | None:
-    """Of a sweep, whose first stage was one stream. It doubles until the target is missed, and then halves the gap."""
-    lone, *rest = stages
-    if not lone.meets_target:
+    """Returns a sweep's next rate, or None if even its first stage, a single stream, missed the target.
+
+    The rate doubles until the target is missed, and is then bisected.
+    """
+    single_stream, *rate_stages = stages
+    if not single_stream.meets_target:
         return None
-    missed = min((stage.level for stage in rest if not stage.meets_target), default=None)
-    met = max((stage.level for stage in rest if stage.meets_target), default=None)
-    if missed is None:
-        return 2 * met if met else lone.rate * max(1, lone.replicas)
-    return (missed + (met or 0)) / 2
+    lowest_missed = min((stage.level for stage in rate_stages if not stage.meets_target), default=None)
+    highest_met = max((stage.level for stage in rate_stages if stage.meets_target), default=None)
+    if lowest_missed is None:
+        return 2 * highest_met if highest_met else single_stream.rate * max(1, single_stream.replicas)
+    return (lowest_missed + (highest_met or 0)) / 2
 
 
-def stage_caveats(stage: BenchStageResult, seconds: float, sent: int, prompts: int) -> Iterator[str]:
-    """Why its figures may mislead. `prompts` are those of the user's file, if there is one."""
+def stage_caveats(stage: BenchStageResult, seconds: float, num_sent: int, num_prompts: int) -> Iterator[str]:
+    """Yields the reasons why a stage's figures may mislead.
+
+    `num_prompts` counts the prompts in the user's file, and is 0 for synthetic ones.
+    """
     if stage.profile == "concurrent" and stage.calls < 3 * stage.level:
-        yield "few calls finished in each stream, so the rate is understated; raise --seconds"
-    if sent > stage.calls:
-        yield f"guidellm gave no result for {sent - stage.calls} more, as it can for a stage's last calls"
+        yield "few requests finished in each stream, so the rate is understated; raise --seconds"
+    if num_sent > stage.calls:
+        yield f"guidellm gave no result for {num_sent - stage.calls} more, which can happen to a stage's last requests"
     if stage.backlog_grew and (stage.latency_p50 or 0) > seconds / 3:
-        yield "calls took over a third of the stage, so it may only seem to fall behind; raise --seconds"
-    if 0 < prompts < stage.calls:
-        yield f"the file's {prompts} prompts were repeated, and repeats are cached"
+        yield "requests took over a third of the stage, so it may only seem to fall behind; raise --seconds"
+    if 0 < num_prompts < stage.calls:
+        yield f"the file's {num_prompts} prompts were repeated, and repeats are cached"

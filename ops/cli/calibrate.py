@@ -1,5 +1,8 @@
-"""`shoal calibrate`: runs a text through a model, and notes how large each matrix's inputs get, or which channels of
-its keys matter."""
+"""`shoal calibrate` runs a text through a model and writes statistics of its activations to a file.
+
+For quantization, it records the largest input of each linear layer's channels. For Double Sparsity, it records which
+channels of the keys matter most to attention scores.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,6 +18,7 @@ from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.backend import Matrix
 from shoal.kernels.batch import Batch
+from shoal.kernels.interface.shapes import FEATURE_QUANTIZED_WEIGHTS
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.config import read_model_config
 from shoal.models.decoder import Decoder
@@ -24,14 +28,20 @@ from shoal.models.long_context.channels import write_channel_importance
 from shoal.models.quantization.calibration import write_activation_peaks
 from shoal.ops.text_files import read_text_file
 
-_LEAST_TOKENS = 128
-_PIECE, _LONG_PIECE = 512, 4096
+_MIN_TOKENS = 128
+# The text is cut into prompts of at most this many tokens.
+_QUANTIZATION_PROMPT_TOKENS = 512
+_SPARSE_PROMPT_TOKENS = 4096
 
 
 class _ActivationPeakBackend(ReferenceBackend):
+    """A reference backend that records the largest absolute input of each matrix, per input channel."""
+
+    extras = ReferenceBackend.ALL_EXTRAS - {FEATURE_QUANTIZED_WEIGHTS}
+
     def __init__(self) -> None:
         super().__init__(torch.bfloat16, "cuda" if torch.cuda.is_available() else "cpu")
-        self.peaks: dict[Tensor, Tensor] = {}
+        self.peaks: dict[Tensor, Tensor] = {}  # by the matrix's weight tensor; each is [in_features]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         if len(x):
@@ -43,71 +53,95 @@ class _ActivationPeakBackend(ReferenceBackend):
 def calibrate(
     model: str, text: Path, output: Path, max_tokens: int, revision: str | None = None, sparse_attention: str = ""
 ) -> None:
+    """Writes a calibration file from the first `max_tokens` tokens of a text file.
+
+    The file is for --sparse-calibration if `sparse_attention` is given, and otherwise for --calibration.
+    """
     content = read_text_file(text)
     if output.is_dir() or not output.parent.is_dir():
         raise StartupError(f"cannot write {output}: it must be a file in a folder that exists")
     settings = EngineConfig(model=model, revision=revision, max_loras=0, enforce_eager=True)
-    card = read_model_config(replace(settings, sparse_attention="esa") if sparse_attention else settings)
-    if not sparse_attention and (card.spec.num_transformers_params or card.spec.pooler or card.quant_plan.quant_forms):
+    model_config = read_model_config(replace(settings, sparse_attention="esa") if sparse_attention else settings)
+    unquantizable = (
+        model_config.spec.num_transformers_params or model_config.spec.pooler or model_config.quant_plan.quant_forms
+    )
+    if unquantizable and not sparse_attention:
         raise StartupError("only a native model that generates, and is not quantized, can be calibrated")
-    tokens = card.tokenizer.encode(content, add_special_tokens=False).ids[: max(max_tokens, 0)]
-    if len(tokens) < _LEAST_TOKENS:
-        raise StartupError(f"calibration needs at least {_LEAST_TOKENS} tokens, and has {len(tokens)}")
+    tokens = model_config.tokenizer.encode(content, add_special_tokens=False).ids[: max(max_tokens, 0)]
+    if len(tokens) < _MIN_TOKENS:
+        raise StartupError(f"calibration needs at least {_MIN_TOKENS} tokens, and has {len(tokens)}")
 
-    start = card.tokenizer.encode("").ids
-    size = min(_LONG_PIECE if sparse_attention else _PIECE, card.max_model_len - 1 - len(start))
-    pieces = [start + tokens[first : first + size] for first in range(0, len(tokens), size)]
-    measure = _channels if sparse_attention else _peaks
-    write, what = measure(replace(settings, max_model_len=size + len(start) + 1), pieces)
+    bos_tokens = model_config.tokenizer.encode("").ids
+    max_prompt_tokens = _SPARSE_PROMPT_TOKENS if sparse_attention else _QUANTIZATION_PROMPT_TOKENS
+    chunk_tokens = min(max_prompt_tokens, model_config.max_model_len - 1 - len(bos_tokens))
+    prompts = [bos_tokens + tokens[first : first + chunk_tokens] for first in range(0, len(tokens), chunk_tokens)]
+    measure = _measure_channel_importance if sparse_attention else _measure_activation_peaks
+    write, summary = measure(replace(settings, max_model_len=chunk_tokens + len(bos_tokens) + 1), prompts)
     try:
         write(output)
     except OSError as error:
         raise StartupError(f"cannot write {output}: {error.strerror}") from None
-    print(f"{output}: {what}, from {len(tokens)} tokens")
+    print(f"{output}: {summary}, from {len(tokens)} tokens")
 
 
-def _peaks(settings: EngineConfig, pieces: list[list[int]]) -> tuple[Callable[[Path], None], str]:
-    engine = Engine(settings, ops := _ActivationPeakBackend())
-    _run(engine, pieces)
-    linears = (module for module in _decoder(engine).loadable_modules() if isinstance(module, Linear))
-    peaks = {
-        f"{own.parts[0][0]}.weight": ops.peaks[own.matrix.data].cpu().numpy() for own in linears if own.role == "layer"
-    }
+def _measure_activation_peaks(settings: EngineConfig, prompts: list[list[int]]) -> tuple[Callable[[Path], None], str]:
+    """Measures the inputs of the layers' matrices. Returns a function that writes the file, and a summary."""
+    backend = _ActivationPeakBackend()
+    engine = Engine(settings, backend)
+    _prefill(engine, prompts)
+    peaks = {}
+    for module in _get_decoder(engine).loadable_modules():
+        if isinstance(module, Linear) and module.role == "layer":
+            checkpoint_name = module.parts[0][0]
+            peaks[f"{checkpoint_name}.weight"] = backend.peaks[module.matrix.data].cpu().numpy()
     return partial(write_activation_peaks, peaks=peaks), f"{len(peaks)} matrices"
 
 
-def _channels(settings: EngineConfig, pieces: list[list[int]]) -> tuple[Callable[[Path], None], str]:
-    """A channel sways a score by the size of the query there, times the spread of the keys."""
-    engine = Engine(settings)
-    ops, spec, long = engine.backend, engine.model_config.spec, engine.backend.long_context_ops()
-    sums = torch.zeros(len(spec.layers), 4, spec.num_kv_heads, spec.head_size, dtype=torch.float64, device=ops.device)
-    still = _decoder(engine).rope_tables.new_tensor([[1.0, 0.0]]).repeat_interleave(spec.head_size // 2, 1)
+def _measure_channel_importance(settings: EngineConfig, prompts: list[list[int]]) -> tuple[Callable[[Path], None], str]:
+    """Measures the key channels of every layer. Returns a function that writes the file, and a summary.
 
-    def watch(
-        own: Tensor, layer: SelfAttention, qkv: Tensor, queries: Tensor, cache: Tensor, batch: Batch[Tensor]
+    A channel's importance to attention scores is the mean magnitude of the queries in that channel, times the standard
+    deviation of the keys in it.
+    """
+    engine = Engine(settings)
+    backend = engine.backend
+    spec = engine.model_config.spec
+    long_context_ops = backend.long_context_ops()
+    # Per layer, KV head and channel: the token count, and the sums of |query|, key and key squared.
+    sums = torch.zeros(
+        len(spec.layers), 4, spec.num_kv_heads, spec.head_size, dtype=torch.float64, device=backend.device
+    )
+    # A rotary table of one position (cos 1, sin 0), which leaves the stored keys as they are.
+    identity_rope = _get_decoder(engine).rope_tables.new_tensor([[1.0, 0.0]]).repeat_interleave(spec.head_size // 2, 1)
+
+    def record_and_attend(
+        layer_sums: Tensor, layer: SelfAttention, qkv: Tensor, queries: Tensor, cache: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
-        heads, new = layer.attention_spec, batch.slots >= 0
-        stored = long.read_unrotated_kv(cache, heads, batch.slots[new], 0 * batch.slots[new], still)
+        heads = layer.attention_spec
+        is_stored = batch.slots >= 0
+        stored = long_context_ops.read_unrotated_kv(
+            cache, heads, batch.slots[is_stored], 0 * batch.slots[is_stored], identity_rope
+        )
         keys = stored.unflatten(1, (-1, heads.size))[:, 1 : 1 + heads.kv].double()
-        voters = queries[new].double().unflatten(1, (heads.kv, -1, heads.size)).mean(2)
-        own += torch.stack([torch.ones_like(keys), voters.abs(), keys, keys.square()], 1).sum(0)
+        group_queries = queries[is_stored].double().unflatten(1, (heads.kv, -1, heads.size)).mean(2)
+        layer_sums += torch.stack([torch.ones_like(keys), group_queries.abs(), keys, keys.square()], 1).sum(0)
         return layer.dense_attention(queries, cache, batch)
 
-    for index, layer in _decoder(engine).full_attention_layers().items():
-        layer.attention_override = partial(watch, sums[index])
-    _run(engine, pieces)
-    _, sizes, means, squares = (sums / sums[:, :1].clamp(min=1)).unbind(1)
-    sway = (sizes * (squares - means.square()).clamp(min=0).sqrt()).float().cpu().numpy()
-    return partial(write_channel_importance, sway=sway), f"{len(sway)} layers"
+    for index, layer in _get_decoder(engine).full_attention_layers().items():
+        layer.attention_override = partial(record_and_attend, sums[index])
+    _prefill(engine, prompts)
+    _, query_magnitudes, means, squares = (sums / sums[:, :1].clamp(min=1)).unbind(1)
+    importance = (query_magnitudes * (squares - means.square()).clamp(min=0).sqrt()).float().cpu().numpy()
+    return (lambda path: write_channel_importance(path, importance)), f"{len(importance)} layers"
 
 
-def _run(engine: Engine, pieces: list[list[int]]) -> None:
-    for number, piece in enumerate(pieces):  # scored, so that all rows run through all layers
-        engine.add_request(Request(str(number), piece, SamplingParams(max_tokens=0, prompt_logprobs=0)))
+def _prefill(engine: Engine, prompts: list[list[int]]) -> None:
+    for number, prompt in enumerate(prompts):  # prompt logprobs make every token run through every layer
+        engine.add_request(Request(str(number), prompt, SamplingParams(max_tokens=0, prompt_logprobs=0)))
     while engine.has_work:
         engine.step()
 
 
-def _decoder(engine: Engine) -> Decoder:
+def _get_decoder(engine: Engine) -> Decoder:
     assert isinstance(engine.runner.model, Decoder)
     return engine.runner.model

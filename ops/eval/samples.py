@@ -1,4 +1,4 @@
-"""A question over a long text, and the ways that an answer is scored, each from 0 to 1."""
+"""Defines a question over a long text, and the metrics that score a reply to it from 0 to 1."""
 
 import difflib
 import re
@@ -6,21 +6,24 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
-_WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")  # Chinese goes by characters
+_WORD = re.compile(r"[\u3400-\u9fff]|[^\W_\u3400-\u9fff]+")  # each Chinese character counts as a word
 
-AnswerScorer = Callable[[str, str], float]  # of a reply, against one right answer
+AnswerScorer = Callable[[str, str], float]  # (reply, one correct answer) -> score
 
 
 @dataclass(frozen=True)
 class EvalSample:
+    """A prompt, its correct answers, and the metric that scores a reply."""
+
     prompt: str
     answers: tuple[str, ...]
     scorer: AnswerScorer
     max_tokens: int
-    documents: tuple[str, ...] = ()  # within the prompt
-    reply_prefix: str = ""  # that the reply is made to begin with
+    documents: tuple[str, ...] = ()  # the parts of the prompt that Blend may cache separately
+    reply_prefix: str = ""  # text that the reply is forced to begin with
 
     def score(self, reply: str) -> float:
+        """Returns the reply's best score against any of the correct answers."""
         return max(self.scorer(reply, answer) for answer in self.answers)
 
 
@@ -28,42 +31,49 @@ def _words(text: str) -> list[str]:
     return _WORD.findall(text.lower())
 
 
-def _harmonic(common: int, ours: int, theirs: int) -> float:
-    return 2 * common / (ours + theirs) if common else 0.0
+def _f1(common: int, predicted: int, expected: int) -> float:
+    """Returns the F1 score, from the numbers of common, predicted and expected words."""
+    return 2 * common / (predicted + expected) if common else 0.0
 
 
 def contains_answer(reply: str, answer: str) -> float:
-    """As whole words."""
+    """Returns 1 if the reply contains the answer as whole words, and otherwise 0."""
     return float(f" {' '.join(_words(answer))} " in f" {' '.join(_words(reply))} ")
 
 
 def word_f1(reply: str, answer: str) -> float:
-    ours, theirs = (Counter(w for w in _words(text) if w not in ("a", "an", "the")) for text in (reply, answer))
-    return _harmonic((ours & theirs).total(), ours.total(), theirs.total())
+    """Returns the F1 score of the reply's words against the answer's, ignoring articles."""
+    predicted, expected = (
+        Counter(word for word in _words(text) if word not in ("a", "an", "the")) for text in (reply, answer)
+    )
+    return _f1((predicted & expected).total(), predicted.total(), expected.total())
 
 
 def rouge_l(reply: str, answer: str) -> float:
-    ours, theirs = _words(reply), _words(answer)
-    longest = [0] * (len(theirs) + 1)  # common subsequence, with each of the answer's beginnings
-    for word in ours:
-        before = longest[:]
-        for i, other in enumerate(theirs):
-            longest[i + 1] = before[i] + 1 if word == other else max(longest[i], before[i + 1])
-    return _harmonic(longest[-1], len(ours), len(theirs))
+    """Returns ROUGE-L: the F1 score of the longest common subsequence of words."""
+    predicted = _words(reply)
+    expected = _words(answer)
+    lcs_lengths = [0] * (len(expected) + 1)  # one for each prefix of the answer
+    for word in predicted:
+        previous_row = lcs_lengths[:]
+        for i, other in enumerate(expected):
+            lcs_lengths[i + 1] = previous_row[i] + 1 if word == other else max(lcs_lengths[i], previous_row[i + 1])
+    return _f1(lcs_lengths[-1], len(predicted), len(expected))
 
 
 def number_match(reply: str, answer: str) -> float:
-    """The share of the reply's numbers that are the answer's."""
-    ours, theirs = (re.findall(r"\d+", text) for text in (reply, answer))
-    return sum(number in theirs[:1] for number in ours) / max(1, len(ours))
+    """Returns the share of the reply's numbers that equal the answer's first number."""
+    predicted, expected = (re.findall(r"\d+", text) for text in (reply, answer))
+    return sum(number in expected[:1] for number in predicted) / max(1, len(predicted))
 
 
 def code_similarity(reply: str, answer: str) -> float:
-    """Of the first line that is neither a comment nor a fence."""
+    """Returns the answer's similarity to the reply's first line that is neither a comment nor a code fence."""
     lines = (line.strip() for line in reply.splitlines())
     first = next((line for line in lines if line and not line.startswith(("`", "#", "//"))), "")
     return difflib.SequenceMatcher(None, first, answer.strip(), autojunk=False).ratio()
 
 
 def choice_match(reply: str, answer: str) -> float:
+    """Returns 1 if the first choice letter (A to D) in the reply is the answer, and otherwise 0."""
     return float(re.findall(r"\b[A-D]\b", reply)[:1] == [answer.strip()])

@@ -1,1 +1,1 @@
-"""`shoal simulate`: the real policies, over replicas that are only a model of what their steps cost."""
+"""`shoal simulate` runs the real routing and scaling policies over replicas that only model their step times."""

@@ -1,5 +1,9 @@
-"""The processor time that routing and controlling take in a fleet of some size. This is measured, not simulated: it
-runs a gateway's real dispatcher and the controller's real keeper, on replicas that only send messages."""
+"""Measures the CPU time that routing and control take in a fleet of a given size.
+
+This is measured, not simulated: it runs a gateway's real router and the controller's real reconciler, on replicas that
+only send messages. It leaves out Ray, sockets, expert balancers, and answering /metrics and /admin/status. A test
+checks that the lines of Python that run for each replica do not grow with the fleet.
+"""
 
 import itertools
 import random
@@ -23,102 +27,119 @@ from shoal.actors.protocol.control import HEARTBEAT_SECONDS, GatewayHeartbeat, H
 from shoal.configs.settings import build_model_settings
 from shoal.engine.request import EngineStats, Request, StepCounters, TokenOutput
 
-STREAMS, PROMPT_TOKENS, PER_NODE = 8, 256, 8  # for each replica; of each call; replicas
-_LANE = engine_messages.EngineInfo(Address("", 0, b""), b"", 16, 4 * STREAMS, 512)
+STREAMS_PER_REPLICA = 8
+PROMPT_TOKENS = 256
+REPLICAS_PER_NODE = 8
+_ENGINE_INFO = engine_messages.EngineInfo(Address("", 0, b""), b"", 16, 4 * STREAMS_PER_REPLICA, 512)
 
 CpuClock = Callable[[], float]
 
 
 @dataclass(frozen=True)
 class ControlOverhead:
-    """In seconds."""
+    """The CPU seconds that the control plane spends, as simulation.json stores them."""
 
     replicas: int
-    call: float  # to hash its prompt and route it
-    step: float  # to take in one replica's step
-    gateway: float  # each second, whatever the traffic
-    controller: float  # each second
+    call: float  # per request, to hash its prompt and route it
+    step: float  # per replica step, to process its outputs
+    gateway: float  # upkeep per second, whatever the traffic
+    controller: float  # upkeep per second
 
 
-def measure_overhead(replicas: int, work: int = 4000, meter: CpuClock = time.process_time) -> ControlOverhead:
-    """Over about that many calls, and heartbeats."""
-    rounds = max(4, work // replicas)
-    return ControlOverhead(replicas, *_gateway(replicas, rounds, meter), _controller(replicas, rounds, meter))
+def measure_overhead(replicas: int, num_requests: int = 4000, clock: CpuClock = time.process_time) -> ControlOverhead:
+    """Measures the overhead over about `num_requests` requests, and as many heartbeats."""
+    rounds = max(4, num_requests // replicas)
+    return ControlOverhead(
+        replicas, *_measure_gateway(replicas, rounds, clock), _measure_controller(replicas, rounds, clock)
+    )
 
 
 class _NullConnection:
+    """A connection to an engine that drops every message."""
+
     def send(self, message: object) -> None:
         pass
 
 
-def _gateway(replicas: int, rounds: int, meter: CpuClock) -> tuple[float, float, float]:
-    """In a round, each replica's oldest call ends, and as many arrive."""
-    settings = build_model_settings({"model": "m", "max_queued_requests": 2 * STREAMS * replicas})
-    dispatcher, account = (
-        Router(settings, RouterMeter(GatewayMetrics(["m"]), "m"), lambda replica: None),
-        TenantAccount(),
-    )
-    nowhere: Any = _NullConnection()
-    dispatcher.add_engines(
-        [EngineClient(Heartbeat(str(n), "m", (), engines=(_LANE,)), 0, nowhere) for n in range(replicas)]
-    )
-    chance, names = random.Random(0), map(str, itertools.count())
-    prefixes = [chance.choices(range(30_000), k=PROMPT_TOKENS // 2) for _ in range(replicas)]
+def _measure_gateway(replicas: int, rounds: int, clock: CpuClock) -> tuple[float, float, float]:
+    """Returns the median seconds to route a request, to process a replica's step, and for a second's upkeep.
 
-    def news(lane: EngineClient) -> engine_messages.EngineOutputs:
-        ids = [stream.wire_id(name) for stream in lane.streams for name in stream.unfinished]
+    In each round, every replica's oldest request ends, and as many new ones arrive.
+    """
+    settings = build_model_settings({"model": "m", "max_queued_requests": 2 * STREAMS_PER_REPLICA * replicas})
+    router = Router(settings, RouterMeter(GatewayMetrics(["m"]), "m"), lambda replica: None)
+    account = TenantAccount()
+    connection: Any = _NullConnection()
+    router.add_engines(
+        [EngineClient(Heartbeat(str(n), "m", (), engines=(_ENGINE_INFO,)), 0, connection) for n in range(replicas)]
+    )
+    rng = random.Random(0)
+    names = map(str, itertools.count())
+    prefixes = [rng.choices(range(30_000), k=PROMPT_TOKENS // 2) for _ in range(replicas)]
+
+    def step_outputs(engine: EngineClient) -> engine_messages.EngineOutputs:
+        ids = [stream.wire_id(name) for stream in engine.streams for name in stream.unfinished]
         outputs = [
-            TokenOutput(name, 1, finish_reason="length" if n == 0 and len(ids) >= STREAMS else None)
+            TokenOutput(name, 1, finish_reason="length" if n == 0 and len(ids) >= STREAMS_PER_REPLICA else None)
             for n, name in enumerate(ids)
         ]
-        cached = {key: True for stream in lane.pending_tokens for key in stream.short_page_keys(_LANE)}
+        cached = {key: True for stream in engine.pending_tokens for key in stream.short_page_keys(_ENGINE_INFO)}
         return engine_messages.EngineOutputs(outputs, cached, engine_messages.OtherGatewaysLoad(), 0, b"", b"")
 
-    spent, open_calls = deque[tuple[float, float, float]](maxlen=rounds), 0
-    for _ in range(STREAMS + rounds):
-        count = min(replicas, (STREAMS + 1) * replicas - open_calls)
-        prompts = [chance.choice(prefixes) + chance.choices(range(30_000), k=PROMPT_TOKENS // 2) for _ in range(count)]
-        began = meter()
+    timings = deque[tuple[float, float, float]](maxlen=rounds)
+    open_requests = 0
+    for _ in range(STREAMS_PER_REPLICA + rounds):
+        count = min(replicas, (STREAMS_PER_REPLICA + 1) * replicas - open_requests)
+        prompts = [rng.choice(prefixes) + rng.choices(range(30_000), k=PROMPT_TOKENS // 2) for _ in range(count)]
+        start = clock()
         for prompt in prompts:
-            dispatcher.submit([Request(next(names), prompt)], account)
-        routed = meter() - began
-        messages = [(lane, news(lane)) for lane in dispatcher.engines]
-        began = meter()
-        for lane, message in messages:
-            lane.silent_ticks = 0
-            dispatcher.on_outputs(lane, message)
-        heard = meter()
-        dispatcher.tick()
-        ticked = meter()
-        open_calls = dispatcher.collect_demand().num_calls
-        upkeep = (ticked - heard) / engine_messages.KEEPALIVE_SECONDS + (meter() - ticked) / HEARTBEAT_SECONDS
-        spent.append((routed / max(1, count), (heard - began) / replicas, upkeep))
-    call, step, upkeep = (sorted(column)[len(column) // 2] for column in zip(*spent, strict=True))
-    return call, step, upkeep
+            router.submit([Request(next(names), prompt)], account)
+        routing_seconds = clock() - start
+        messages = [(engine, step_outputs(engine)) for engine in router.engines]
+        start = clock()
+        for engine, message in messages:
+            engine.silent_ticks = 0
+            router.on_outputs(engine, message)
+        outputs_end = clock()
+        router.tick()
+        tick_end = clock()
+        open_requests = router.collect_demand().num_calls
+        upkeep = (tick_end - outputs_end) / engine_messages.KEEPALIVE_SECONDS + (clock() - tick_end) / HEARTBEAT_SECONDS
+        timings.append((routing_seconds / max(1, count), (outputs_end - start) / replicas, upkeep))
+    request_seconds, step_seconds, upkeep = (sorted(column)[len(column) // 2] for column in zip(*timings, strict=True))
+    return request_seconds, step_seconds, upkeep
 
 
-def _controller(replicas: int, rounds: int, meter: CpuClock) -> float:
-    """In a round, every replica's heartbeat comes, and the controller surveys, patrols and decides."""
+def _measure_controller(replicas: int, rounds: int, clock: CpuClock) -> float:
+    """Returns the controller's median CPU seconds per second.
+
+    In each round, it takes a cluster snapshot and every replica's heartbeat, checks health, and reconciles.
+    """
     settings = build_model_settings({"model": "m", "replicas": replicas, "max_replicas": replicas})
-    desire = TargetState.from_settings(settings).with_resource_plan((settings, {"memory": 1}))
-    keeper = Reconciler(FleetState(models={"m": desire}), lambda text, failure: None)
-    nodes = [ClusterNode(str(n), str(n), {"memory": PER_NODE}) for n in range(replicas // PER_NODE + 1)]
-    posts = {
-        ReplicaID(short_hash("m"), desire.revision, str(n)): AppStatus("RUNNING", "", True) for n in range(replicas)
+    target = TargetState.from_settings(settings).with_resource_plan((settings, {"memory": 1}))
+    reconciler = Reconciler(FleetState(models={"m": target}), lambda text, failure: None)
+    nodes = [
+        ClusterNode(str(n), str(n), {"memory": REPLICAS_PER_NODE}) for n in range(replicas // REPLICAS_PER_NODE + 1)
+    ]
+    app_statuses = {
+        ReplicaID(short_hash("m"), target.revision, str(n)): AppStatus("RUNNING", "", True) for n in range(replicas)
     }
-    demand, spent = {"m": ModelDemand(STREAMS * replicas, STREAMS * replicas)}, []
-    for turn in range(rounds):
-        stats = EngineStats(
-            STREAMS, 0, 0.5, 1000, 16, 0, StepCounters().plus(StepCounters(10, 80, 1000, HEARTBEAT_SECONDS), turn)
-        )
-        homes = (RankInfo(node.address, node.id, 0) for node in nodes for _ in range(PER_NODE))
-        reports = [Heartbeat(post.id, "m", (next(homes),), "ready", stats=stats) for post in posts]
-        began, now = meter(), turn * HEARTBEAT_SECONDS
-        keeper.on_cluster_snapshot(ClusterSnapshot("RUNNING", posts, nodes), now)
-        for report in reports:
-            keeper.on_heartbeat(keeper.replicas[report.id], report, now)
-        keeper.gateway_load.on_heartbeat(GatewayHeartbeat("g", demand, {}, [], None), now)
-        keeper.check_health(now)
-        keeper.reconcile(now)
-        spent.append((meter() - began) / HEARTBEAT_SECONDS)
-    return sorted(spent)[rounds // 2]
+    demand = {"m": ModelDemand(STREAMS_PER_REPLICA * replicas, STREAMS_PER_REPLICA * replicas)}
+    timings = []
+    for round_index in range(rounds):
+        counters = StepCounters().plus(StepCounters(10, 80, 1000, HEARTBEAT_SECONDS), round_index)
+        stats = EngineStats(STREAMS_PER_REPLICA, 0, 0.5, 1000, 16, 0, counters)
+        ranks = (RankInfo(node.address, node.id, 0) for node in nodes for _ in range(REPLICAS_PER_NODE))
+        heartbeats = [
+            Heartbeat(replica_id.id, "m", (next(ranks),), "ready", stats=stats) for replica_id in app_statuses
+        ]
+        start = clock()
+        now = round_index * HEARTBEAT_SECONDS
+        reconciler.on_cluster_snapshot(ClusterSnapshot("RUNNING", app_statuses, nodes), now)
+        for heartbeat in heartbeats:
+            reconciler.on_heartbeat(reconciler.replicas[heartbeat.id], heartbeat, now)
+        reconciler.gateway_load.on_heartbeat(GatewayHeartbeat("g", demand, {}, [], None), now)
+        reconciler.check_health(now)
+        reconciler.reconcile(now)
+        timings.append((clock() - start) / HEARTBEAT_SECONDS)
+    return sorted(timings)[rounds // 2]

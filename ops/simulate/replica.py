@@ -1,6 +1,9 @@
-"""A simulated engine. It schedules as the real one does, oldest first and within a budget of rows, but takes in one
-stride all the steps until something changes. When its pool is full it preempts the youngest call, which then
-computes all its own KV again."""
+"""Simulates one replica's engine.
+
+It schedules as the real engine does: oldest first, within a token budget. It advances by strides. A stride is either
+one step that has prefill work, or all the decode steps until the batch changes. When the KV cache is full, it preempts
+the youngest request, which later recomputes all of its KV.
+"""
 
 import heapq
 import itertools
@@ -8,145 +11,177 @@ import math
 import random
 from collections import OrderedDict, deque
 
+from shoal.actors.policies import routing
 from shoal.actors.policies.routing import RouteCandidate
 from shoal.ops.simulate.cost_model import WORK_SAMPLE_SECONDS, ReplicaCostModel
 from shoal.ops.simulate.traffic import SimulatedRequest
 
-_MEDIAN_DEVIATION = 0.6745  # of a standard normal distribution
-_PAGE = 16  # tokens that a newcomer leaves free for each call ahead of it
-
-_order = itertools.count()
+_MEDIAN_DEVIATION = 0.6745  # the median absolute deviation of a standard normal distribution
+_HEADROOM_TOKENS = 16  # KV tokens that a new prompt must leave free for each decoding request
 
 
 class SimulatedReplica:
+    """One replica's requests, KV usage and cached prefixes, with step times from a cost model."""
+
     def __init__(self, name: str, node: int, model: ReplicaCostModel, prefix_tokens: int) -> None:
-        self.name, self.node, self._model, self._prefix_tokens = name, node, model, prefix_tokens
-        self.ready = self.stopping = False
-        self.num_sequences = self.pending_tokens = 0  # calls, and the tokens of their prompts that are to be computed
+        self.name = name
+        self.node = node
+        self._model = model
+        self._prefix_tokens = prefix_tokens
+        self.ready = False
+        self.stopping = False
+        self.num_sequences = 0
+        self.pending_tokens = 0  # prompt tokens still to be computed
         self.last_used = -1
-        self._luck, self._luck_until = 1.0, 0.0  # times the usual cost of a step
-        self.prompts = deque[SimulatedRequest]()  # those with no token yet, or none since they were preempted
-        self.prefixes = OrderedDict[int, None]()  # cached, the least recently used first
-        self.decoding: list[tuple[int, int, SimulatedRequest]] = []  # a heap, by the step that ends each
-        self.kv_tokens_used = self._context = 0  # tokens: of the pool, and that a step reads
-        self._steps = 0
-        self._chunks: list[tuple[SimulatedRequest, int]] = []
+        self._jitter = 1.0  # the current random factor on step times
+        self._jitter_until = 0.0
+        self.prompts = deque[SimulatedRequest]()  # requests that await prefill, including preempted ones
+        self.prefixes = OrderedDict[int, None]()  # cached prefixes, the least recently used first
+        self.decoding: list[tuple[int, int, SimulatedRequest]] = []  # a heap of (last step, tie-breaker, request)
+        self._tie_breaker = itertools.count()
+        self.kv_tokens_used = 0
+        self._context_tokens = 0  # tokens of KV that one decode step reads
+        self._num_steps = 0
+        self._chunks: list[tuple[SimulatedRequest, int]] = []  # this stride's prefill: (request, tokens)
         # The stride that is under way.
-        self.stride_steps, self.stride_start_time, self.step_seconds = 0, 0.0, 0.0
+        self.stride_steps = 0
+        self.stride_start_time = 0.0
+        self.step_seconds = 0.0
 
     @property
     def stride_end_time(self) -> float:
         return self.stride_start_time + self.stride_steps * self.step_seconds
 
-    def routing_candidate(self, number: int, call: SimulatedRequest, now: float) -> RouteCandidate:
+    def has_enough_prefill_work(self) -> bool:
+        """Returns whether the real routing policy would hold further requests back from this replica."""
+        prompt_lengths = (request.uncached_tokens for request in self.prompts if not request.generated_tokens)
+        return routing.has_enough_prefill_work(prompt_lengths, self._model.max_num_batched_tokens)
+
+    def routing_candidate(self, index: int, request: SimulatedRequest, now: float) -> RouteCandidate:
+        """Describes this replica to the routing policy, counting the KV that the current stride has added so far."""
         grown = len(self.decoding) * (now - self.stride_start_time) / self.step_seconds if self.stride_steps else 0
         usage = (self.kv_tokens_used + grown) / self._model.kv_tokens
-        return RouteCandidate(
-            number,
-            self.num_sequences,
-            self.pending_tokens,
-            self.num_uncached_tokens(call),
-            self.last_used,
-            kv_usage=usage,
-        )
+        uncached = self.num_uncached_tokens(request)
+        return RouteCandidate(index, self.num_sequences, self.pending_tokens, uncached, self.last_used, kv_usage=usage)
 
-    def num_uncached_tokens(self, call: SimulatedRequest) -> int:
-        return call.prompt_tokens - self._prefix_tokens * (call.prefix in self.prefixes)
+    def num_uncached_tokens(self, request: SimulatedRequest) -> int:
+        cached_tokens = self._prefix_tokens if request.prefix in self.prefixes else 0
+        return request.prompt_tokens - cached_tokens
 
-    def add_request(self, call: SimulatedRequest) -> dict[int, bool]:
-        """Gives the changes to its cache."""
-        call.uncached_tokens = self.num_uncached_tokens(call)
-        self.prompts.append(call)
-        self.num_sequences, self.pending_tokens = self.num_sequences + 1, self.pending_tokens + call.uncached_tokens
+    def add_request(self, request: SimulatedRequest) -> dict[int, bool]:
+        """Queues a request.
+
+        Returns the changes to the prefix cache: True for a cached prefix, False for an evicted one.
+        """
+        request.uncached_tokens = self.num_uncached_tokens(request)
+        self.prompts.append(request)
+        self.num_sequences += 1
+        self.pending_tokens += request.uncached_tokens
         if not self._prefix_tokens:
             return {}
-        self.prefixes[call.prefix], changes = None, {call.prefix: True}
-        self.prefixes.move_to_end(call.prefix)
+        self.prefixes[request.prefix] = None
+        changes = {request.prefix: True}
+        self.prefixes.move_to_end(request.prefix)
         while len(self.prefixes) > max(1, (self._model.kv_tokens - self.kv_tokens_used) // self._prefix_tokens):
-            changes[self.prefixes.popitem(last=False)[0]] = False
+            evicted, _ = self.prefixes.popitem(last=False)
+            changes[evicted] = False
         return changes
 
-    def start_stride(self, now: float, slowness: float) -> None:
-        """Begins a stride, if it has any work."""
+    def start_stride(self, now: float, slowdown: float) -> None:
+        """Plans the next stride and its step time, which `slowdown` multiplies. With no work, it has no steps."""
         model = self._model
         while len(self.decoding) > 1 and self.kv_tokens_used + len(self.decoding) > model.kv_tokens:
             self._preempt()
-        count, free = len(self.decoding), model.kv_tokens - self.kv_tokens_used
-        rows, outputs, context, keys, self._chunks = count, count, self._context, float(self._context), []
-        for call in self.prompts:
-            left = call.uncached_tokens + call.generated_tokens - call.computed_tokens
-            room = left + _PAGE * count <= free or not (count or self._chunks)
-            if not room or rows >= model.max_num_batched_tokens or count + len(self._chunks) >= model.max_num_seqs:
+        num_decoding = len(self.decoding)
+        free_tokens = model.kv_tokens - self.kv_tokens_used
+        tokens = num_decoding
+        outputs = num_decoding
+        context = self._context_tokens
+        keys = float(self._context_tokens)
+        self._chunks = []
+        for request in self.prompts:
+            remaining = request.uncached_tokens + request.generated_tokens - request.computed_tokens
+            fits = remaining + _HEADROOM_TOKENS * num_decoding <= free_tokens or not (num_decoding or self._chunks)
+            if (
+                not fits
+                or tokens >= model.max_num_batched_tokens
+                or num_decoding + len(self._chunks) >= model.max_num_seqs
+            ):
                 break
-            size, free = min(left, model.max_num_batched_tokens - rows), free - left
-            before = call.prompt_tokens - call.uncached_tokens + call.computed_tokens
-            rows, context, keys = rows + size, context + before + size, keys + size * (before + size / 2)
-            outputs += size == left
-            self._chunks.append((call, size))
-        self.stride_start_time, self.stride_steps = now, int(bool(self._chunks))
-        if count and not self._chunks:
-            self.stride_steps = min(self.decoding[0][0] - self._steps, max(1, free // count))
-        growth = count * max(0, self.stride_steps - 1) / 2
-        self.step_seconds = slowness * model.fit.cost.seconds(1, rows, outputs, context + growth, keys + growth)
+            chunk_tokens = min(remaining, model.max_num_batched_tokens - tokens)
+            free_tokens -= remaining
+            position = request.prompt_tokens - request.uncached_tokens + request.computed_tokens
+            tokens += chunk_tokens
+            context += position + chunk_tokens
+            keys += chunk_tokens * (position + chunk_tokens / 2)
+            if chunk_tokens == remaining:
+                outputs += 1
+            self._chunks.append((request, chunk_tokens))
+        self.stride_start_time = now
+        self.stride_steps = 1 if self._chunks else 0
+        if num_decoding and not self._chunks:
+            self.stride_steps = min(self.decoding[0][0] - self._num_steps, max(1, free_tokens // num_decoding))
+        growth = num_decoding * max(0, self.stride_steps - 1) / 2  # mean extra context over the stride
+        self.step_seconds = slowdown * model.fit.cost.seconds(1, tokens, outputs, context + growth, keys + growth)
 
-    def add_jitter(self, chance: random.Random) -> None:
-        """The stride that it has just planned, as steps varied around the fitted cost: in spells of a window of that
-        fit. A long stride has many."""
-        if self.stride_start_time >= self._luck_until:
-            spells = max(1, (self.stride_end_time - self.stride_start_time) / WORK_SAMPLE_SECONDS)
-            spread = min(self._model.fit.error, 1) / _MEDIAN_DEVIATION / math.sqrt(spells)
-            self._luck, self._luck_until = (
-                chance.lognormvariate(-(spread**2) / 2, spread),
-                self.stride_start_time + WORK_SAMPLE_SECONDS,
-            )
-        self.step_seconds *= self._luck
+    def add_jitter(self, rng: random.Random) -> None:
+        """Varies the planned stride's step time at random, by as much as the real steps varied around the fit.
+
+        One random factor lasts WORK_SAMPLE_SECONDS. A long stride spans many such periods, so it varies less.
+        """
+        if self.stride_start_time >= self._jitter_until:
+            num_periods = max(1, (self.stride_end_time - self.stride_start_time) / WORK_SAMPLE_SECONDS)
+            sigma = min(self._model.fit.error, 1) / _MEDIAN_DEVIATION / math.sqrt(num_periods)
+            self._jitter = rng.lognormvariate(-(sigma**2) / 2, sigma)
+            self._jitter_until = self.stride_start_time + WORK_SAMPLE_SECONDS
+        self.step_seconds *= self._jitter
 
     def _preempt(self) -> None:
-        self.decoding.remove(youngest := max(self.decoding, key=lambda entry: entry[2].arrival_time))
+        youngest = max(self.decoding, key=lambda entry: entry[2].arrival_time)
+        self.decoding.remove(youngest)
         heapq.heapify(self.decoding)
-        last_step, _, call = youngest
-        call.generated_tokens, call.computed_tokens = call.output_tokens - (last_step - self._steps), 0
-        self._release(call, call.generated_tokens)
-        self.prompts.appendleft(call)
+        last_step, _, request = youngest
+        request.generated_tokens = request.output_tokens - (last_step - self._num_steps)
+        request.computed_tokens = 0
+        self._release(request, request.generated_tokens)
+        self.prompts.appendleft(request)
 
-    def _release(self, call: SimulatedRequest, made: int) -> None:
-        self._context, self.kv_tokens_used = (
-            self._context - call.prompt_tokens - made,
-            self.kv_tokens_used - call.uncached_tokens - made,
-        )
+    def _release(self, request: SimulatedRequest, generated_tokens: int) -> None:
+        self._context_tokens -= request.prompt_tokens + generated_tokens
+        self.kv_tokens_used -= request.uncached_tokens + generated_tokens
 
     def truncate_stride(self, now: float) -> bool:
-        """Ends the stride with the step that is under way. Gives whether that is sooner than it was to."""
+        """Ends the stride after the step that is under way. Returns whether that is sooner than planned."""
         steps = max(1, math.ceil((now - self.stride_start_time) / self.step_seconds))
-        sooner, self.stride_steps = steps < self.stride_steps, min(steps, self.stride_steps)
+        sooner = steps < self.stride_steps
+        self.stride_steps = min(steps, self.stride_steps)
         return sooner
 
     def finish_stride(self) -> tuple[list[SimulatedRequest], list[SimulatedRequest]]:
-        """The stride. Gives the calls that have had their first token, and those that have had their last."""
-        now, answered, finished = self.stride_end_time, [], []
-        grown = self.stride_steps * len(self.decoding)
-        self._steps, self._context, self.kv_tokens_used = (
-            self._steps + self.stride_steps,
-            self._context + grown,
-            self.kv_tokens_used + grown,
-        )
-        for call, size in self._chunks:
-            call.computed_tokens, self.kv_tokens_used = call.computed_tokens + size, self.kv_tokens_used + size
-            if call.computed_tokens == call.uncached_tokens + call.generated_tokens:
+        """Applies the stride's work. Returns the requests that got their first token, and those that finished."""
+        got_first_token = []
+        finished = []
+        decoded_tokens = self.stride_steps * len(self.decoding)
+        self._num_steps += self.stride_steps
+        self._context_tokens += decoded_tokens
+        self.kv_tokens_used += decoded_tokens
+        for request, chunk_tokens in self._chunks:
+            request.computed_tokens += chunk_tokens
+            self.kv_tokens_used += chunk_tokens
+            if request.computed_tokens == request.uncached_tokens + request.generated_tokens:
                 self.prompts.popleft()
-                if not call.generated_tokens:
-                    answered.append(call)
-                    call.first_token_time, self.pending_tokens = now, self.pending_tokens - call.uncached_tokens
-                self._context, self.kv_tokens_used = (
-                    self._context + call.prompt_tokens + call.generated_tokens + 1,
-                    self.kv_tokens_used + 1,
-                )
-                heapq.heappush(
-                    self.decoding, (self._steps + call.output_tokens - call.generated_tokens - 1, next(_order), call)
-                )
-        while self.decoding and self.decoding[0][0] <= self._steps:
-            finished.append(call := heapq.heappop(self.decoding)[2])
-            self._release(call, call.output_tokens)
+                if not request.generated_tokens:
+                    got_first_token.append(request)
+                    request.first_token_time = self.stride_end_time
+                    self.pending_tokens -= request.uncached_tokens
+                self._context_tokens += request.prompt_tokens + request.generated_tokens + 1
+                self.kv_tokens_used += 1
+                last_step = self._num_steps + request.output_tokens - request.generated_tokens - 1
+                heapq.heappush(self.decoding, (last_step, next(self._tie_breaker), request))
+        while self.decoding and self.decoding[0][0] <= self._num_steps:
+            _, _, request = heapq.heappop(self.decoding)
+            finished.append(request)
+            self._release(request, request.output_tokens)
             self.num_sequences -= 1
         self.stride_steps = 0
-        return answered, finished
+        return got_first_token, finished

@@ -1,4 +1,4 @@
-"""One simulated run, from its first call until its last has ended."""
+"""Runs one simulation, from the first request's arrival until the last request has ended."""
 
 import itertools
 from collections.abc import Callable
@@ -14,42 +14,49 @@ from shoal.ops.simulate.fleet import SimulatedFleet, SimulatedNodeConfig
 from shoal.ops.simulate.stats import SimulationStats, TimelinePoint
 from shoal.ops.simulate.traffic import TrafficPattern
 
-_MOMENTS = 720  # on the timeline
+_TIMELINE_POINTS = 720
 
 
 def run_simulation(
     model: ReplicaCostModel,
     settings: ModelSettings,
-    site: SimulatedNodeConfig,
+    node_config: SimulatedNodeConfig,
     traffic: TrafficPattern,
-    target: LatencySLO,
+    slo: LatencySLO,
     experts: SimulatedExperts | None = None,
-    progress: Callable[[TimelinePoint], None] = lambda moment: None,
+    progress: Callable[[TimelinePoint], None] = lambda point: None,
 ) -> SimulationStats:
-    tally = SimulationStats(target)
-    control = SimulatedController(fleet := SimulatedFleet(model, settings, site, traffic, tally), settings, site)
-    coming, tokens = next(calls := traffic.generate_requests(), None), 0
+    """Plays the traffic against a simulated fleet, one heartbeat at a time, and returns the statistics.
+
+    `progress` is called with each new point of the timeline.
+    """
+    stats = SimulationStats(slo)
+    fleet = SimulatedFleet(model, settings, node_config, traffic, stats)
+    controller = SimulatedController(fleet, settings, node_config)
+    requests = traffic.generate_requests()
+    next_request = next(requests, None)
+    total_tokens = 0
     for tick in itertools.count():
         now = tick * HEARTBEAT_SECONDS
-        while coming and coming.arrival_time <= now:
-            fleet.run_until(coming.arrival_time)
-            fleet.arrive(coming)
-            coming = next(calls, None)
+        while next_request and next_request.arrival_time <= now:
+            fleet.run_until(next_request.arrival_time)
+            fleet.arrive(next_request)
+            next_request = next(requests, None)
         fleet.run_until(now)
         if now >= traffic.seconds and not fleet.num_requests:
             break
-        control.tick(now)
+        controller.tick(now)
         if experts and tick % round(REBALANCE_INTERVAL_SECONDS / HEARTBEAT_SECONDS) == 0:
-            before, tokens = tokens, tally.computed_tokens + tally.output_tokens
-            fleet.slowdown = experts.advance(REBALANCE_INTERVAL_SECONDS, (tokens - before) / max(1, fleet.num_ready))
+            new_tokens = stats.computed_tokens + stats.output_tokens - total_tokens
+            total_tokens += new_tokens
+            fleet.slowdown = experts.advance(REBALANCE_INTERVAL_SECONDS, new_tokens / max(1, fleet.num_ready))
         if now < traffic.seconds:
-            tally.replica_seconds += HEARTBEAT_SECONDS * len(fleet.replicas)
-            tally.node_seconds += HEARTBEAT_SECONDS * len(fleet.nodes)
-        tally.peak_replicas = max(tally.peak_replicas, control.target_replicas)
-        if now >= len(tally.timeline) * traffic.seconds / _MOMENTS and now <= traffic.seconds:
-            tally.timeline.append(
-                TimelinePoint(now, tally.calls, tally.calls - tally.num_within_slo, len(fleet.replicas))
-            )
-            progress(tally.timeline[-1])
-    tally.starts = control.num_starts
-    return tally
+            stats.replica_seconds += HEARTBEAT_SECONDS * len(fleet.replicas)
+            stats.node_seconds += HEARTBEAT_SECONDS * len(fleet.nodes)
+        stats.peak_replicas = max(stats.peak_replicas, controller.target_replicas)
+        if now >= len(stats.timeline) * traffic.seconds / _TIMELINE_POINTS and now <= traffic.seconds:
+            point = TimelinePoint(now, stats.calls, stats.calls - stats.num_within_slo, len(fleet.replicas))
+            stats.timeline.append(point)
+            progress(point)
+    stats.starts = controller.num_starts
+    return stats

@@ -1,4 +1,8 @@
-"""The calls of a simulated day."""
+"""Generates the requests of a simulated run.
+
+By default they are like the benchmark's, with its shared prefix or else its chat template's cached tokens. A benchmark
+on a --data file gives no prefix.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,25 +10,30 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-BURST_RISE, BURST_SECONDS = 60, (120, 900)  # it rises and falls in the first, and holds for a time in the second
-_LOT_SECONDS = 600
+BURST_RISE = 60  # seconds that a burst takes to rise, and again to fall
+BURST_SECONDS = (120, 900)  # the shortest and longest time that it stays at its peak
+_BATCH_SECONDS = 600  # requests are generated for this much time at once
 
 
 @dataclass(slots=True, eq=False)
 class SimulatedRequest:
+    """One request's lengths, and its progress through the simulation."""
+
     arrival_time: float
-    prefix: int  # which one its prompt begins with
-    prompt_tokens: int  # with the prefix
+    prefix: int  # the index of the shared prefix that its prompt begins with
+    prompt_tokens: int  # including the prefix
     output_tokens: int
     uncached_tokens: int = 0
-    generated_tokens: int = 0  # output tokens, when it was last preempted
-    computed_tokens: int = 0  # of both of those
+    generated_tokens: int = 0  # output tokens that it had when it was last preempted
+    computed_tokens: int = 0  # how many of the uncached and generated tokens have been prefilled
     first_token_time: float = 0.0
 
 
 @dataclass(frozen=True)
 class TrafficPattern:
-    rate: list[float]  # at even intervals, from the start to the end
+    """The arrival rates and request lengths to simulate, from the flags."""
+
+    rate: list[float]  # requests a second at even intervals, from the start to the end
     seconds: float
     arrivals: str
     bursts: int
@@ -33,34 +42,43 @@ class TrafficPattern:
     output_tokens: int
     prefix_tokens: int
     prefixes: int
-    spread: float  # of the logarithm of each length
+    spread: float  # the standard deviation of the logarithm of each length
     seed: int
 
-    def rates(self, moments: NDArray[np.float64]) -> NDArray[np.float64]:
-        usual = np.interp(moments, np.linspace(0, self.seconds, len(self.rate)), self.rate)
-        chance, burst = np.random.default_rng([self.seed, 0]), np.zeros_like(moments)
+    def rates(self, times: NDArray[np.float64]) -> NDArray[np.float64]:
+        """Returns the requests a second at each of the times, including bursts."""
+        base_rates = np.interp(times, np.linspace(0, self.seconds, len(self.rate)), self.rate)
+        rng = np.random.default_rng([self.seed, 0])
+        burst = np.zeros_like(times)
         for _ in range(self.bursts):
-            corners = np.cumsum(
-                [chance.uniform(0, self.seconds), BURST_RISE, chance.uniform(*BURST_SECONDS), BURST_RISE]
-            )
-            burst = np.maximum(burst, np.interp(moments, corners, [0, 1, 1, 0]))
-        return usual * (1 + (self.burst_size - 1) * burst)
+            corners = np.cumsum([rng.uniform(0, self.seconds), BURST_RISE, rng.uniform(*BURST_SECONDS), BURST_RISE])
+            burst = np.maximum(burst, np.interp(times, corners, [0, 1, 1, 0]))
+        return base_rates * (1 + (self.burst_size - 1) * burst)
 
     def generate_requests(self) -> Iterator[SimulatedRequest]:
-        """Evenly, or as a Poisson process, on a clock that runs at the rate."""
-        chance, owed = np.random.default_rng([self.seed, 1]), 0.0
-        for start in np.arange(0, self.seconds, _LOT_SECONDS):
-            moments = np.linspace(start, min(start + _LOT_SECONDS, self.seconds), _LOT_SECONDS + 1)
-            due = np.append(0, np.cumsum(self.rates((moments[1:] + moments[:-1]) / 2) * np.diff(moments)))
+        """Yields the requests in order of arrival.
+
+        Arrivals are placed evenly, or as a Poisson process, along the integral of the rate, and then mapped back to
+        times.
+        """
+        rng = np.random.default_rng([self.seed, 1])
+        carry = 0.0
+        for start in np.arange(0, self.seconds, _BATCH_SECONDS):
+            times = np.linspace(start, min(start + _BATCH_SECONDS, self.seconds), _BATCH_SECONDS + 1)
+            expected_arrivals = np.append(0, np.cumsum(self.rates((times[1:] + times[:-1]) / 2) * np.diff(times)))
             if self.arrivals == "poisson":
-                marks = np.sort(chance.uniform(0, due[-1], chance.poisson(due[-1])))
+                arrival_counts = np.sort(rng.uniform(0, expected_arrivals[-1], rng.poisson(expected_arrivals[-1])))
             else:
-                marks = np.arange(owed, due[-1] - 1e-9)
-                owed += len(marks) - due[-1]
-            factors = chance.lognormal(-(self.spread**2) / 2, self.spread, (2, len(marks)))
-            prompts, outputs = np.maximum(1, (factors * [[self.prompt_tokens], [self.output_tokens]]).round()).astype(
-                int
+                arrival_counts = np.arange(carry, expected_arrivals[-1] - 1e-9)
+                carry += len(arrival_counts) - expected_arrivals[-1]
+            factors = rng.lognormal(-(self.spread**2) / 2, self.spread, (2, len(arrival_counts)))
+            lengths = factors * [[self.prompt_tokens], [self.output_tokens]]
+            prompts, outputs = np.maximum(1, lengths.round()).astype(int)
+            prefixes = rng.integers(self.prefixes, size=len(arrival_counts))
+            columns = (
+                np.interp(arrival_counts, expected_arrivals, times),
+                prefixes,
+                prompts + self.prefix_tokens,
+                outputs,
             )
-            prefixes = chance.integers(self.prefixes, size=len(marks))
-            columns = np.interp(marks, due, moments), prefixes, prompts + self.prefix_tokens, outputs
             yield from map(SimulatedRequest, *(column.tolist() for column in columns))

@@ -28,10 +28,12 @@ TARGET = LatencySLO(1.0, 0.1, 0.95)
 
 
 def queued(rate, capacity, seconds=20):
-    """Calls at a server that takes them one by one."""
-    samples, free = [], 0
+    """Returns a stage's result on a server that takes its requests one at a time."""
+    samples = []
+    free = 0
     for n in range(max(5, int(rate * seconds))):
-        free = max(free, began := n / rate) + 1 / capacity
+        began = n / rate
+        free = max(free, began) + 1 / capacity
         samples.append(RequestSample(began, free, free - began, 0.01, 100, 25, 10))
     return summarize_stage("constant", rate, samples, 2, TARGET)
 
@@ -45,7 +47,7 @@ def test_a_sweep_closes_in_on_the_capacity_and_sizes_a_fleet_by_it():
     assert next_sweep_rate([queued(1, 0.5)]) is best_stage([queued(1, 0.5)]) is None
 
 
-def test_throughput_leaves_out_the_wait_for_the_last_calls():
+def test_throughput_leaves_out_the_wait_for_the_last_requests():
     slow = [RequestSample(n / 2, n / 2 + 20, 0.1, 0.1, output_tokens=128) for n in range(60)]
     assert summarize_stage("constant", 2, slow, 1, TARGET).tokens_per_second == pytest.approx(256)
     assert queued(200, 100).tokens_per_second == pytest.approx(100 * 10)
@@ -56,7 +58,7 @@ def test_a_stage_says_why_it_may_mislead():
     assert list(stage_caveats(stage, 20, 40, 40)) == []
     lost, repeated = stage_caveats(stage, 20, 42, 39)
     assert "no result for 2 more" in lost and "39 prompts were repeated" in repeated
-    assert "few calls" in next(stage_caveats(replace(stage, profile="concurrent", level=14), 20, 40, 0))
+    assert "few requests" in next(stage_caveats(replace(stage, profile="concurrent", level=14), 20, 40, 0))
     assert "only seem" in next(stage_caveats(replace(stage, backlog_grew=True, latency_p50=7), 20, 40, 0))
 
 
@@ -79,7 +81,7 @@ def test_a_growing_backlog_or_one_failure_misses_the_target_whatever_the_times()
         ("eval absent.yaml", "no task file"),
     ],
 )
-def test_flags_that_cannot_work_are_refused_before_any_call(arguments, cause, capsys):
+def test_flags_that_cannot_work_are_refused_before_any_request(arguments, cause, capsys):
     assert main(arguments.split()) == 1 and cause in capsys.readouterr().err
 
 
@@ -126,36 +128,37 @@ def test_a_sweep_reports_cache_hits_and_replicas_and_feeds_the_simulator(fleet, 
     sweep = ["--steps", 2, "--seconds", 12, "--prompt-tokens", 16, "--prefix-tokens", 96, "--plan-rate", 1000]
     printed = run("shoal", "bench", *flags, *sweep, "--output", "out", folder=tmp_path)
     results = json.loads((tmp_path / "out/bench.json").read_text())
-    lone, constant = results["stages"]
-    assert [(s["profile"], s["failed"], s["replicas"], s["output_tokens"]) for s in (lone, constant)] == [
+    single_stream, constant = results["stages"]
+    assert [(s["profile"], s["failed"], s["replicas"], s["output_tokens"]) for s in (single_stream, constant)] == [
         ("concurrent", 0, 1, 8),
         ("constant", 0, 1, 8),
     ]
-    assert 0.3 < constant["cached_share"] < 0.9 and constant["level"] == lone["rate"]
+    assert 0.3 < constant["cached_share"] < 0.9 and constant["level"] == single_stream["rate"]
     assert results["prefix"] == {"tokens": 96, "count": 1} and constant["cached_tokens"] >= 80
-    assert f"1000 calls a second: {results['replicas_needed']}." in printed
+    assert f"1000 requests a second: {results['replicas_needed']}." in printed
     with (tmp_path / "out/bench.csv").open() as file:
-        assert [float(row["rate"]) for row in csv.DictReader(file)] == [lone["rate"], constant["rate"]]
+        assert [float(row["rate"]) for row in csv.DictReader(file)] == [single_stream["rate"], constant["rate"]]
     assert (tmp_path / "out/latency-and-throughput.png").read_bytes().startswith(b"\x89PNG")
-    assert "Simulated: 60 calls" in run(
+    assert "Simulated: 60 requests" in run(
         "shoal", "simulate", "out", "--rate", 0.1, "--arrivals", "constant", folder=tmp_path
     )
 
     (tmp_path / "own.csv").write_text("Nr;Frage\r\n1;one two\r\n\r\n2;three four\r\n", "utf-8-sig")
-    own = ["--data", "own.csv", "--column", "Frage", "--route", "completions", "--profile", "poisson", "--rate", 3]
-    run("shoal", "bench", *flags, *own, "--seconds", 2, "--output", "own", folder=tmp_path)
+    extra = ["--data", "own.csv", "--column", "Frage", "--route", "completions", "--profile", "poisson", "--rate", 3]
+    run("shoal", "bench", *flags, *extra, "--seconds", 2, "--output", "own", folder=tmp_path)
     (stage,) = json.loads((tmp_path / "own/bench.json").read_text())["stages"]
     assert (stage["calls"], stage["failed"], stage["prompt_tokens"], stage["output_tokens"]) == (6, 0, 2, 8)
 
 
 def write_tasks(folder):
     """Each kind of request that lm-eval makes, on sentences from the prose."""
-    chance, words = random.Random(0), PROSE.split()
-    starts = [chance.randrange(len(words) - 20) for _ in range(6)]
+    rng = random.Random(0)
+    words = PROSE.split()
+    starts = [rng.randrange(len(words) - 20) for _ in range(6)]
     rows = [
         {
             "text": " ".join(words[n : n + 12]),
-            "choices": [words[n + 12], *chance.sample(words, 2)],
+            "choices": [words[n + 12], *rng.sample(words, 2)],
             "next": words[n + 12],
         }
         for n in starts
@@ -168,12 +171,12 @@ def write_tasks(folder):
         "generate_until": {"doc_to_text": "text", "doc_to_target": "next"}
         | {"generation_kwargs": {"until": ["."], "max_gen_toks": 8}},
     }
-    for kind, own in kinds.items():
-        (folder / f"{kind}.yaml").write_text(json.dumps({"task": f"own_{kind}", "output_type": kind} | common | own))
+    for kind, extra in kinds.items():
+        (folder / f"{kind}.yaml").write_text(json.dumps({"task": f"own_{kind}", "output_type": kind} | common | extra))
     return [f"{kind}.yaml" for kind in kinds]
 
 
-def test_calls_that_starve_until_a_concurrent_stage_ends_miss_the_target():
+def test_requests_that_starve_until_a_concurrent_stage_ends_miss_the_target():
     served = [RequestSample(0, 20, 0.1, 0.01)] * 16
     running, starved = ([RequestSample(0, 30, ttft, 0, cut_off=True)] * 48 for ttft in (0.1, 30))
     assert summarize_stage("concurrent", 64, served + running, 1, TARGET).meets_target
@@ -202,7 +205,8 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
     monkeypatch.setenv("OPENAI_API_KEY", "k")
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
-    tasks, url = write_tasks(tmp_path), f"http://127.0.0.1:{fleet.port}"
+    tasks = write_tasks(tmp_path)
+    url = f"http://127.0.0.1:{fleet.port}"
 
     def score(backend, **arguments):
         manager = TaskManager(include_defaults=False)
@@ -211,20 +215,21 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
     # The model's own adds nothing, which would hide a mistake.
     transformers.AutoTokenizer.from_pretrained(real_folder, add_bos_token=True).save_pretrained(words := "words")
     assert len(transformers.AutoTokenizer.from_pretrained(words).encode("a")) == 2
-    oracle = score("hf", pretrained=str(real_folder), tokenizer=words, dtype="float32")
+    reference = score("hf", pretrained=str(real_folder), tokenizer=words, dtype="float32")
     route = f"{url}/v1/completions"
     plain = score("local-completions", model="smol", base_url=route, tokenizer=words, add_bos_token=True)
     table = run("shoal", "eval", *tasks, "--url", url, "--tokenizer", words, "--output", "out", folder=tmp_path)
     assert "own_multiple_choice" in table and "Stderr" in table
-    for ours in (plain, json.loads((tmp_path / "out/eval.json").read_text())):
-        assert ours["samples"].keys() == oracle["samples"].keys() and len(oracle["samples"]) == 3
-        for task, samples in oracle["samples"].items():
+    for actual in (plain, json.loads((tmp_path / "out/eval.json").read_text())):
+        assert actual["samples"].keys() == reference["samples"].keys() and len(reference["samples"]) == 3
+        for task, samples in reference["samples"].items():
             answers, expected = (
-                leaves([sample["resps"] for sample in own]) for own in (ours["samples"][task], samples)
+                leaves([sample["resps"] for sample in run_samples])
+                for run_samples in (actual["samples"][task], samples)
             )
             assert answers == list(map(about, expected))
-            scores = {name: value for name, value in oracle["results"][task].items() if "stderr" not in name}
-            assert {name: ours["results"][task][name] for name in scores} == {
+            scores = {name: value for name, value in reference["results"][task].items() if "stderr" not in name}
+            assert {name: actual["results"][task][name] for name in scores} == {
                 name: about(v) for name, v in scores.items()
             }
 

@@ -12,9 +12,9 @@ from shoal.ops.capacity.datasets import read_prompts
 PROMPTS = ["Hello, world; again", 'Say "naïve"\n\ntwice', "12", "a\tb | c"]
 
 
-def table(header=("id", "prompt"), **dialect):
+def table(header=("id", "prompt"), **csv_options):
     rows = [header, *((n, prompt)[-len(header) :] for n, prompt in enumerate(PROMPTS))]
-    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | dialect).writerows(rows)
+    csv.writer(text := io.StringIO(), **{"lineterminator": "\n"} | csv_options).writerows(rows)
     return text.getvalue()
 
 

@@ -33,11 +33,12 @@ def evaluated(folder, output, *flags):
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.parametrize("text", [None, PROSE, "no stop " * 3000])
 def test_a_task_is_seeded_and_fills_its_length_with_its_needles_away_from_the_ends(task, text):
-    filler = FillerText(lambda own: len(own.split()), text)
+    filler = FillerText(lambda sentence: len(sentence.split()), text)
     made = make_samples(task, filler, 2000, 6, seed=1)
     assert made == make_samples(task, filler, 2000, 6, seed=1) != make_samples(task, filler, 2000, 6, seed=2)
     for sample in made:
-        words, (code,) = sample.prompt.split(), sample.answers
+        words = sample.prompt.split()
+        (code,) = sample.answers
         assert 1500 < len(words) < 1950 and sample.prompt.count(code) == 1
         assert 16 < words.index(f"{code}.") < len(words) - 40
         assert (sample.score(f"It is {code}!"), sample.score(f"It is {code}7")) == (1, 0)
@@ -96,9 +97,10 @@ def test_perplexity_is_transformers_own_also_past_the_trained_length(seeded, tmp
     folder, model = seeded("llama", max_position_embeddings=400)
     (text := tmp_path / "text").write_text(PROSE)
     flags = ["--tasks", "perplexity", "--text", text, "--lengths", 600, "--samples", 1, "--rerope-window", 100]
-    rows, logprobs = evaluated(folder, tmp_path, *flags), oracle_logprobs(model, [256, *PROSE.encode()[:599]], 258)
-    for task, own in (("perplexity", logprobs), ("perplexity, beyond", logprobs[399:])):
-        assert rows[task, "dense"]["score"] == pytest.approx(float((-own.mean()).exp()), rel=1e-4)
+    rows = evaluated(folder, tmp_path, *flags)
+    logprobs = oracle_logprobs(model, [256, *PROSE.encode()[:599]], 258)
+    for task, part_logprobs in (("perplexity", logprobs), ("perplexity, beyond", logprobs[399:])):
+        assert rows[task, "dense"]["score"] == pytest.approx(float((-part_logprobs.mean()).exp()), rel=1e-4)
         assert rows[task, "rerope"]["score"] != pytest.approx(rows[task, "dense"]["score"], rel=1e-4)
 
 
@@ -111,7 +113,8 @@ def test_a_real_model_finds_needles_with_most_keys_left_out(real_folder, tmp_pat
 
 
 def test_calibration_finds_the_channels_that_sway_the_scores(tmp_path):
-    model, loud = tiny_checkpoint(tmp_path), [3, 9, 19, 25]  # RoPE turns each with the one 16 further on
+    model = tiny_checkpoint(tmp_path)  # RoPE pairs each with the channel 16 further on
+    loud = [3, 9, 19, 25]
     with torch.no_grad():
         model.model.layers[1].self_attn.k_proj.weight[[32 + channel for channel in loud]] *= 30
     model.save_pretrained(tmp_path)

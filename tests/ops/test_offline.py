@@ -23,20 +23,25 @@ def test_generate_and_chat(llm):
     assert [len(top) for top in days.top_logprobs] == [2] * len(days.token_ids)
     assert llm.generate(days.prompt_token_ids, temperature=0, stop=",", logprobs=2) == [days]
 
-    conversations = [[{"role": "user", "content": f"What is the capital of {c}?"}] for c in ("France", "Japan")]
+    conversations = [
+        [{"role": "user", "content": f"What is the capital of {country}?"}] for country in ("France", "Japan")
+    ]
     answers = llm.chat(conversations, n=2, temperature=0, max_tokens=20)
-    assert [("Paris" in a.text, "Tokyo" in a.text) for a in answers] == [(True, False)] * 2 + [(False, True)] * 2
+    assert [("Paris" in answer.text, "Tokyo" in answer.text) for answer in answers] == [(True, False)] * 2 + [
+        (False, True)
+    ] * 2
     assert answers[2].text == answers[3].text == llm.chat(conversations[1:], temperature=0, max_tokens=20)[0].text
 
 
 def test_an_adapter_is_read_anew_at_each_call(seeded, tmp_path):
-    (folder, base), prompt = seeded("llama"), list(range(40))
+    (folder, base) = seeded("llama")
+    prompt = list(range(40))
     llm = shoal.LLM(folder)
     for seed in (0, 1, None, 1):
-        oracle = base if seed is None else make_peft_model(base, tmp_path, seed=seed)
-        (made,) = llm.generate(prompt, adapter=None if seed is None else tmp_path, logprobs=0, ignore_eos=True)
-        expected = oracle_logprobs(oracle, prompt + made.token_ids, TINY_VOCAB)[-len(made.token_ids) :]
-        assert made.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
+        reference = base if seed is None else make_peft_model(base, tmp_path, seed=seed)
+        (completion,) = llm.generate(prompt, adapter=None if seed is None else tmp_path, logprobs=0, ignore_eos=True)
+        expected = oracle_logprobs(reference, prompt + completion.token_ids, TINY_VOCAB)[-len(completion.token_ids) :]
+        assert completion.logprobs == pytest.approx(expected.tolist(), abs=1e-3)
     with pytest.raises(ValueError, match="no folder"):
         llm.generate(prompt, adapter=tmp_path / "none")
     for settings, cause in (({"max_loras": 0}, "takes no adapters"), ({"lora_memory_bytes": 99}, "room for 99")):
@@ -52,7 +57,8 @@ def test_an_interrupt_between_scheduling_and_running_leaves_no_unwritten_page_ca
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    prompt, options = PROSE[:400], {"temperature": 0, "logprobs": 0}
+    prompt = PROSE[:400]
+    options = {"temperature": 0, "logprobs": 0}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr("shoal.kernels.cpu.native.NativeThreadPool.run", interrupt)
         llm.generate(prompt, **options)
