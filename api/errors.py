@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from shoal.configs.errors import DiskFullError, FleetError, ShoalError
+from shoal.configs.errors import DiskFullError, FleetError, RefusedError, ShoalError
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -39,6 +39,13 @@ def to_api_error(error: ShoalError) -> ApiError:
     if isinstance(error, DiskFullError):
         return ApiError(str(error), 507, code="insufficient_storage")
     return ApiError(str(error), 503 if isinstance(error, FleetError) else 400)
+
+
+def from_api_error(error: ApiError) -> ShoalError:
+    """Returns the error that `to_api_error` would turn into that one, for passing it to the controller."""
+    if error.status == 507:
+        return DiskFullError(str(error))
+    return FleetError(str(error)) if error.status >= 500 else RefusedError(str(error))
 
 
 def quote_for_error(text: object) -> str:

@@ -243,7 +243,7 @@ class GenerateReply(Reply):
             "finish_reason": _format_finish_reason(choice),
             "prompt_tokens": len(prompt.tokens),
             "completion_tokens": choice.num_output_tokens,
-            "cached_tokens": choice.start_info.cached_tokens if choice.start_info else 0,
+            "cached_tokens": choice.prefill_result.cached_tokens if choice.prefill_result else 0,
             "weight_version": choice.weight_versions[-1]["version"],
             "weight_versions": choice.weight_versions,
         }
@@ -258,7 +258,7 @@ class GenerateReply(Reply):
             meta |= self._format_logprobs("output", delta.tokens, lambda: delta.logprobs, info.item)
         if choice.finish_reason and choice.request.sampling.return_allowed_tokens:
             meta |= _format_allowed_tokens(delta.logprobs)
-        if choice.finish_reason and self._body.return_routed_experts and choice.start_info:
+        if choice.finish_reason and self._body.return_routed_experts and choice.prefill_result:
             meta |= _format_routed_experts(prompt, delta.logprobs, self._body.routed_experts_start_len)
         ids = {"prompt_token_ids": prompt.tokens} if self._body.return_prompt_token_ids else {}
         return {"text": delta.text, "output_ids": delta.tokens, **ids, "meta_info": meta}
@@ -309,7 +309,7 @@ def _format_finish_reason(choice: ChoiceState) -> Json | None:
     if choice.finish_reason == "length":
         return {"type": "length", "length": choice.num_output_tokens}
     if choice.finish_reason == "abort":
-        return {"type": "abort", "message": "Aborted" if choice.start_info else "Abort before prefill"}
+        return {"type": "abort", "message": "Aborted" if choice.prefill_result else "Abort before prefill"}
     return None
 
 

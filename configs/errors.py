@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import os
 from collections.abc import Iterator
 
 
@@ -31,13 +30,10 @@ def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0][:300]
 
 
-def make_fleet_error(message: str) -> FleetError:
-    """Returns the error for a fault of the fleet's. A message that quotes the system on a full disk says which kind.
-
-    The kind is read from the text because a fault often comes from another process, as text.
-    """
-    full = any(os.strerror(number) in message for number in (errno.ENOSPC, errno.EDQUOT))
-    return DiskFullError(message) if full else FleetError(message)
+def make_fleet_error(message: str, cause: BaseException) -> FleetError:
+    """Returns the error for a fault of the fleet's: a DiskFullError if that is what its cause was."""
+    is_out_of_space = isinstance(cause, OSError) and cause.errno in (errno.ENOSPC, errno.EDQUOT)
+    return DiskFullError(message) if is_out_of_space or isinstance(cause, DiskFullError) else FleetError(message)
 
 
 @contextlib.contextmanager
@@ -46,7 +42,7 @@ def wrap_os_errors(failure: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise make_fleet_error(f"{failure}: {error.strerror or str(error) or 'no answer'}") from None
+        raise make_fleet_error(f"{failure}: {error.strerror or str(error) or 'no answer'}", error) from None
 
 
 @contextlib.contextmanager

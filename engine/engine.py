@@ -70,7 +70,7 @@ class Engine:
         self._num_pipeline_stages = runner.parallel_state.layout.pp_size
         # Asynchronous scheduling goes no deeper than two, since a step can refer only to the tokens of the one before.
         self._max_in_flight = 2 if runner.async_scheduling else self._num_pipeline_stages
-        self._num_commits = 0
+        self._num_changes_due = 0
         self._kv_events = kv_events
         self._counters = StepCounters()
         self._step_start_time = 0.0  # when the device turned to the oldest step in flight
@@ -105,7 +105,7 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Returns whether a call to `step` could make progress now."""
-        if self._in_flight or self._num_commits > self._dp_sync.num_commits:
+        if self._in_flight or self._num_changes_due > self._dp_sync.num_commits:
             return True
         if not self.paused and self._scheduler.has_work:
             return True
@@ -149,7 +149,7 @@ class Engine:
 
     def commit_staged_changes(self, count: int) -> None:
         """Makes the next step apply the staged changes, up to the `count`-th. Every rank must have them staged."""
-        self._num_commits = count
+        self._num_changes_due = count
 
     def invalidate_kv_cache(self, keep: bool) -> None:
         """Empties the caches after the weights have changed or the KV was lost. No step may be in flight.
@@ -228,7 +228,7 @@ class Engine:
                 outputs.extend(self._collect_step())
 
         step = None if self.paused else self._schedule()
-        worker_input = self._dp_sync.agree_on_step(step.batch if step else None, self._num_commits)
+        worker_input = self._dp_sync.agree_on_step(step.batch if step else None, self._num_changes_due)
         if not worker_input:
             return step
         step = step or Step(worker_input.batch, [], [])

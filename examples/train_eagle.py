@@ -78,7 +78,7 @@ def head_config(target: transformers.PreTrainedConfig, draft_vocab_size: int) ->
     return transformers.LlamaConfig(**shape, **overrides, attn_implementation="sdpa")
 
 
-def tapped(hidden_states: tuple[Tensor, ...]) -> Tensor:
+def concat_hidden_states(hidden_states: tuple[Tensor, ...]) -> Tensor:
     """Concatenates the hidden states of the three target layers that the head reads."""
     depth = len(hidden_states) - 1
     return torch.cat([hidden_states[index] for index in (2, depth // 2, depth - 3)], -1)
@@ -106,7 +106,7 @@ def train_head(
     examples = []
     for text in texts:
         run = target.base_model(text, output_hidden_states=True)
-        examples.append((tapped(run.hidden_states), embed(text), run.last_hidden_state))
+        examples.append((concat_hidden_states(run.hidden_states), embed(text), run.last_hidden_state))
     # The layers' hidden states differ in size by orders of magnitude, so the head learns on scaled ones.
     scales = torch.cat([states[0, 1:] for states, _, _ in examples[:32]]).square().mean(0).sqrt()
 
@@ -159,7 +159,7 @@ def main() -> None:
     for answer in llm.chat(chats(HELD_OUT), max_tokens=160, temperature=0):
         text = torch.tensor([answer.prompt_token_ids + answer.token_ids])
         prompt_length = len(answer.prompt_token_ids)
-        states = tapped(target.base_model(text, output_hidden_states=True).hidden_states)
+        states = concat_hidden_states(target.base_model(text, output_hidden_states=True).hidden_states)
         _, logits = head(head.fc(states[:, :-2]), embed(text[:, 1:-1]))
         draft_tokens = draft_vocab[logits[0].argmax(-1)]
         agreed += int((draft_tokens == text[0, 2:])[prompt_length:].sum())

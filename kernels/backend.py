@@ -20,22 +20,14 @@ from shoal.kernels.distributed.collective import Collective, TorchCollective
 from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import AllToAllDispatcher, TokenDispatcher
 from shoal.kernels.interface.attention import AttentionOps
-from shoal.kernels.interface.attention import HeadNorms as HeadNorms  # TEMPORARY
 from shoal.kernels.interface.dense import DenseOps
-from shoal.kernels.interface.dense import Matrix as Matrix  # TEMPORARY
-from shoal.kernels.interface.device import ForwardFn as ForwardFn  # TEMPORARY
-from shoal.kernels.interface.device import ReplayFn as ReplayFn  # TEMPORARY
-from shoal.kernels.interface.device import Room as Room  # TEMPORARY
 from shoal.kernels.interface.elementwise import ElementwiseOps
 from shoal.kernels.interface.encoder import EncoderOps
 from shoal.kernels.interface.latent_attention import LatentAttentionOps
-from shoal.kernels.interface.latent_attention import LatentNorm as LatentNorm  # TEMPORARY
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraOps
-from shoal.kernels.interface.moe import ExpertPool as ExpertPool  # TEMPORARY
 from shoal.kernels.interface.moe import MoEOps
 from shoal.kernels.interface.recurrent import RecurrentOps
-from shoal.kernels.interface.recurrent import RecurrentWeights as RecurrentWeights  # TEMPORARY
 from shoal.kernels.interface.sampling import SamplingOps
 from shoal.kernels.interface.shapes import ALL_FEATURES, FEATURE_ENCODERS, FEATURE_WINDOW_CACHE, DispatchShape
 

@@ -26,8 +26,8 @@ from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams, TokenOutput
 from shoal.models.transformers.pretrained import silence_transformers
 
-# "hosted" means that the model matches on the transformers backend.
-Verdict = Literal["native", "hosted", "refused", "differs", "not built"]
+# "transformers" means that the model matches on the transformers backend.
+Verdict = Literal["native", "transformers", "refused", "differs", "not built"]
 
 VOCAB_SIZE = 320
 PROMPT_TOKENS = 90
@@ -130,7 +130,7 @@ def check_architecture(model_type: str) -> tuple[Verdict, str]:
     """Returns the verdict on one model type, and the largest logprob gap or the reason for the verdict.
 
     A prompt is scored and continued in chunks, in a batch with another. It must then give the same bits alone. A match
-    is reported as the backend that ran it: "native" or "hosted".
+    is reported as the backend that ran it: "native" or "transformers".
     """
     prompt = random.Random(0).choices(range(100, VOCAB_SIZE), k=PROMPT_TOKENS)
     with tempfile.TemporaryDirectory() as folder, silence_transformers():
@@ -159,7 +159,7 @@ def check_architecture(model_type: str) -> tuple[Verdict, str]:
         return "differs", "its bits depend on its batch"
     if not (distance <= TOLERANCE or distance <= 3 * _float32_error(reference, tokens)):
         return "differs", f"a logprob is {distance:.2g} off"
-    verdict: Verdict = "hosted" if engine.model_config.spec.num_transformers_params else "native"
+    verdict: Verdict = "transformers" if engine.model_config.spec.num_transformers_params else "native"
     return verdict, f"{distance:.1g}"
 
 

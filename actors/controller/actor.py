@@ -66,7 +66,7 @@ from shoal.api.protocol.training import (
     UpdateFromDistributedBody,
     UpdateOptions,
 )
-from shoal.configs.errors import RefusedError, ShoalError, StartupError, reraise_as, wrap_os_errors
+from shoal.configs.errors import FleetError, RefusedError, ShoalError, StartupError, reraise_as, wrap_os_errors
 from shoal.configs.settings import Settings
 from shoal.engine.request import MemoryTag
 from shoal.models.shard import ExpertPlacement
@@ -229,7 +229,7 @@ class Controller(ControllerClient):
 
     @remote_method
     async def poll_replica_target(
-        self, model: str, subscriber_id: str, applied_serial: int | None, answer: str | None
+        self, model: str, subscriber_id: str, applied_serial: int | None, answer: FleetError | None
     ) -> tuple[int, ReplicaTarget]:
         control = await self._manager.get_model_control(model)
         return await control.coordinator.replicas.poll(subscriber_id, applied_serial, answer)
@@ -243,7 +243,7 @@ class Controller(ControllerClient):
 
     @remote_method
     async def poll_replica_catalog(
-        self, model: str, subscriber_id: str, applied_serial: int | None, answer: str | None
+        self, model: str, subscriber_id: str, applied_serial: int | None, answer: FleetError | None
     ) -> tuple[int, LoraCatalog]:
         control = await self._manager.get_model_control(model)
         return await control.registry.replicas.poll(subscriber_id, applied_serial, answer)

@@ -23,7 +23,7 @@ async def start_profile(replicas: list[ReplicaState], request: ProfileRequest, r
     if error := next((status.error for status in statuses.values() if status.error), None):
         for replica in chosen:
             replica.profile = None
-        raise make_fleet_error(f"the profile could not start: {error}")
+        raise make_fleet_error(f"the profile could not start: {error}", error)
     return list(statuses)
 
 
@@ -38,7 +38,7 @@ async def stop_profile(replicas: list[ReplicaState]) -> list[dict[str, object]]:
         replica.profile = None
     statuses = await _wait_for_statuses(chosen, request, lambda status: status.files is not None)
     if error := next((status.error for status in statuses.values() if status.error), None):
-        raise make_fleet_error(f"the profile could not be written: {error}")
+        raise make_fleet_error(f"the profile could not be written: {error}", error)
     return [{"replica": name} | asdict(file) for name, status in statuses.items() for file in status.files or ()]
 
 

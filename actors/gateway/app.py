@@ -95,7 +95,7 @@ def build_app(
 
     def client_route(methods: str, path: str, handler: RouteHandler) -> Route:
         async def endpoint(request: Request) -> Response:
-            request.state.visit.tenant = auth.authorize_client(request.headers)
+            request.state.context.tenant = auth.authorize_client(request.headers)
             await fleet.wait_until_synced()
             return await handler(request)
 

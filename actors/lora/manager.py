@@ -8,12 +8,15 @@ import asyncio
 import itertools
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from shoal.actors.policies.lora_paging import LoraDemand, LoraPagingPlan, ResidentLora, plan_lora_paging
 from shoal.actors.protocol.lora_messages import LoraCatalog, LoraStats
+from shoal.configs.errors import FleetError
 from shoal.engine.lora import LoraSlotUsage
 from shoal.models.lora.file import num_adapter_params
+
+Error = TypeVar("Error")
 
 
 class LoraWorker(Protocol):
@@ -22,7 +25,7 @@ class LoraWorker(Protocol):
     async def get_lora_budget(self) -> tuple[int, int]:
         """Returns the device's bytes for adapters, and the bytes that one parameter takes."""
 
-    async def apply_lora_catalog(self, catalog: LoraCatalog) -> str | None:
+    async def apply_lora_catalog(self, catalog: LoraCatalog) -> FleetError | None:
         """Takes a new catalog and reads its incoming adapters. Returns the reason why one cannot be read, or None."""
 
     async def set_lora_slot(self, slot: int, adapter_id: str | None) -> str | None:
@@ -71,7 +74,7 @@ class LoraManager:
     def stats(self) -> LoraStats:
         return LoraStats(tuple(self._slot_of), tuple(self._num_users), tuple(self._awaited), self._num_loads)
 
-    async def apply_catalog(self, catalog: LoraCatalog) -> str | None:
+    async def apply_catalog(self, catalog: LoraCatalog) -> FleetError | None:
         """Gives every worker a new catalog. It must be called once before `run`.
 
         Returns the reason why some worker cannot read an incoming adapter, or None.
@@ -200,7 +203,7 @@ class LoraManager:
         return num_adapter_params(adapter_id) * self._bytes_per_param
 
 
-async def _first_error(calls: Iterable[Awaitable[str | None]]) -> str | None:
+async def _first_error(calls: Iterable[Awaitable[Error | None]]) -> Error | None:
     """Waits for all the calls, and returns the first error that any of them returned, or None."""
     errors = await asyncio.gather(*calls)
     return next((error for error in errors if error), None)

@@ -19,7 +19,7 @@ from shoal.actors.storage.files import StoreLocation, UploadedFile
 from shoal.actors.weights.coordinator import WeightCoordinator
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.lora import LoraLoadOptions
-from shoal.configs.errors import RefusedError, ShoalError, StartupError, make_fleet_error, reraise_as
+from shoal.configs.errors import FleetError, RefusedError, ShoalError, StartupError, make_fleet_error, reraise_as
 from shoal.configs.settings import ModelSettings
 from shoal.models.config import ModelConfig, dtype_itemsize, read_model_config
 from shoal.models.lora.file import adapter_budget_bytes, check_adapter_size, num_adapter_params
@@ -50,7 +50,7 @@ class LoraRegistry:
         self._incoming_ids: tuple[str, ...] = ()
         self._retired = dict.fromkeys(lora_store.stored_ids() - _ids(self.entries), time.monotonic())
         self._collecting: asyncio.Task[None] | None = None
-        self.replicas = LongPollHost[LoraCatalog, str](self.catalog(), coordinator.required_replica_ids)
+        self.replicas = LongPollHost[LoraCatalog, FleetError](self.catalog(), coordinator.required_replica_ids)
         self.gateways = LongPollHost[LoraCatalog, set[str]](self.catalog(), coordinator.gateway_ids)
 
     @property
@@ -218,7 +218,7 @@ class LoraRegistry:
             self.replicas.retain_subscribers(self._replica_ids())
             answers = await self.replicas.publish_and_wait(self.catalog()) if staged_loras else []
             if refusals := [answer for answer in answers if answer]:
-                raise make_fleet_error(f"a replica could not take the adapter: {refusals[0]}")
+                raise make_fleet_error(f"a replica could not take the adapter: {refusals[0]}", refusals[0])
             for name in index.entries.keys() - before.entries.keys():  # another model may have taken it meanwhile
                 self._check_name(name)
             self.lora_store.save(index)

@@ -13,7 +13,7 @@ from shoal.actors.protocol.lora_messages import LoraCatalog
 from shoal.actors.replica.engine_server import EngineServer
 from shoal.actors.storage.files import LOCAL_DISK_ERRNOS, FileCache, claim_file_cache
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import ShoalError, make_fleet_error
+from shoal.configs.errors import FleetError, ShoalError, make_fleet_error
 from shoal.engine.lora import LoraSlotUsage
 from shoal.models.lora.bank import PackedLora
 from shoal.models.lora.file import adapter_file_name, num_adapter_params, open_adapter
@@ -46,7 +46,7 @@ class WorkerLoraCache:
     async def get_lora_budget(self) -> tuple[int, int]:
         return self._runner.lora_budget_bytes, self._runner.backend.dtype.itemsize
 
-    async def apply_lora_catalog(self, catalog: LoraCatalog) -> str | None:
+    async def apply_lora_catalog(self, catalog: LoraCatalog) -> FleetError | None:
         self._catalog = catalog
         self._folder = Path(catalog.store.folder)
         try:
@@ -59,7 +59,7 @@ class WorkerLoraCache:
             for adapter_id in catalog.incoming:
                 await self._load_to_host(adapter_id)
         except _LOAD_ERRORS as error:
-            return _describe_error(error)
+            return make_fleet_error(_describe_error(error), error)
         finally:
             self._trim_host_memory()
         return None
@@ -116,7 +116,9 @@ class WorkerLoraCache:
                 return
             except OSError as error:
                 if error.errno in LOCAL_DISK_ERRNOS or time.monotonic() - start_time > _FETCH_TIMEOUT_SECONDS:
-                    raise make_fleet_error(f"a node could not fetch the adapter: {str(error) or 'no answer'}") from None
+                    raise make_fleet_error(
+                        f"a node could not fetch the adapter: {str(error) or 'no answer'}", error
+                    ) from None
             await asyncio.sleep(_FETCH_RETRY_SECONDS)
 
     def _trim_host_memory(self) -> None:

@@ -36,7 +36,7 @@ from shoal.api.protocol.training import (
     UpdateFromDistributedBody,
     UpdateOptions,
 )
-from shoal.configs.errors import ShoalError
+from shoal.configs.errors import FleetError, ShoalError
 from shoal.configs.settings import Settings
 from shoal.engine.request import MemoryTag
 
@@ -135,7 +135,7 @@ class ControllerClient(Protocol):
 
     @remote_method
     async def poll_replica_target(
-        self, model: str, subscriber_id: str, applied_serial: int | None, answer: str | None
+        self, model: str, subscriber_id: str, applied_serial: int | None, answer: FleetError | None
     ) -> tuple[int, ReplicaTarget]:
         """Returns a replica's next weights and engine state. It answers with why it could not prepare them, or None."""
 
@@ -147,7 +147,7 @@ class ControllerClient(Protocol):
 
     @remote_method
     async def poll_replica_catalog(
-        self, model: str, subscriber_id: str, applied_serial: int | None, answer: str | None
+        self, model: str, subscriber_id: str, applied_serial: int | None, answer: FleetError | None
     ) -> tuple[int, LoraCatalog]:
         """Returns a replica's next adapter catalog. It answers with why it could not read a new adapter, or None."""
 

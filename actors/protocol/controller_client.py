@@ -13,7 +13,6 @@ from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, RoutingTable
 from shoal.actors.protocol.remote_methods import RemoteMethod
-from shoal.actors.ray_internals import HEAD_NODE_RESOURCES as HEAD_NODE_RESOURCES  # TEMPORARY
 from shoal.configs.errors import ShoalError
 
 if TYPE_CHECKING:  # ranks import this module, and need none of the HTTP bodies that the interface names

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from shoal.configs.errors import FleetError
+
 # Steps wait while a profile ends, for longer the more it holds. Python's stacks add hundreds of events a sequence.
 MAX_PROFILE_STEPS = 1000
 MAX_PROFILE_STEPS_WITH_STACK = 10
@@ -36,4 +38,4 @@ class ProfileStatus:
 
     id: str
     files: tuple[ProfileFile, ...] | None = None  # None until the profile has ended
-    error: str | None = None
+    error: FleetError | None = None

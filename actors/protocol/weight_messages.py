@@ -11,7 +11,8 @@ from shoal.actors.protocol.connection import Address
 from shoal.actors.storage.files import StoreLocation
 from shoal.engine.request import INITIAL_WEIGHT_VERSION, MemoryTag
 
-# Which calls a gateway holds back from the replicas. With "retract", it also takes back those that they are running.
+# Which streams a gateway holds back from the replicas. "new" holds those that have never started, "all" also holds
+# requeued ones, and "retract" also requeues those that are running.
 HoldMode = Literal["none", "new", "all", "retract"]
 
 

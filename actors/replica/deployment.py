@@ -12,7 +12,7 @@ from shoal.actors.protocol.control import HEARTBEAT_SECONDS, EventInfo, EventKin
 from shoal.actors.protocol.controller_api import ControllerClient
 from shoal.actors.protocol.controller_client import LongPollClient, result_or_none
 from shoal.actors.protocol.weight_messages import ReplicaTarget
-from shoal.configs.errors import ShoalError, first_line
+from shoal.configs.errors import FleetError, ShoalError, first_line
 from shoal.configs.settings import ModelSettings
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ class Replica:
         self._group: WorkerGroup | None = None
         await self._wait_until_wanted()
         self._heartbeat_task = asyncio.create_task(self._heartbeat_loop())
-        targets = LongPollClient[ReplicaTarget, str](controller.poll_replica_target, settings.name, name)
+        targets = LongPollClient[ReplicaTarget, FleetError](controller.poll_replica_target, settings.name, name)
         target = await targets.next_value()
         while target.engine_state.asleep and options["num_gpus"]:  # a trainer has the memory that it would load into
             target = await targets.next_value()
@@ -55,7 +55,7 @@ class Replica:
         self,
         settings: ModelSettings,
         options: dict[str, Any],
-        targets: LongPollClient[ReplicaTarget, str],
+        targets: LongPollClient[ReplicaTarget, FleetError],
         target: ReplicaTarget,
     ) -> "WorkerGroup":
         """Starts the ranks with the target's weights and the model's adapters, and marks the replica as ready."""
@@ -153,7 +153,7 @@ class Replica:
         reply = await result_or_none(self._controller.on_heartbeat.remote(heartbeat, actor, experts))
         self._controller_has_handle = reply is not None
         if group and reply:
-            group.places = reply.host_positions
+            group.host_positions = reply.host_positions
             self._profiler.apply(reply.profile)
             if reply.placement is not None and self._heartbeat.state == "ready":
                 group.move_experts(reply.placement)

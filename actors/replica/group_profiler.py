@@ -7,6 +7,7 @@ from ray.exceptions import RayTaskError
 
 from shoal.actors.protocol.profiling import ProfileFile, ProfileRequest, ProfileStatus
 from shoal.actors.replica.worker_handle import WorkerHandle
+from shoal.configs.errors import FleetError, make_fleet_error
 
 
 class WorkerGroupProfiler:
@@ -50,9 +51,10 @@ class WorkerGroupProfiler:
         paths = await asyncio.gather(*(worker.stop_profile() for worker in self._workers), return_exceptions=True)
         files = [ProfileFile(rank, self._nodes[rank], path) for rank, path in enumerate(paths) if isinstance(path, str)]
         errors = [result for result in (*start_errors, *paths) if isinstance(result, BaseException)]
-        self.report = ProfileStatus(request.id, tuple(files), _describe_error(errors[0]) if errors else None)
+        self.report = ProfileStatus(request.id, tuple(files), _to_fleet_error(errors[0]) if errors else None)
 
 
-def _describe_error(error: BaseException) -> str:
-    """Returns an error's message, without the traceback that Ray adds to the errors of a remote worker."""
-    return str(error.cause if isinstance(error, RayTaskError) else error)
+def _to_fleet_error(error: BaseException) -> FleetError:
+    """Returns an error as a FleetError, without the traceback that Ray adds to the errors of a remote worker."""
+    cause = error.cause if isinstance(error, RayTaskError) else error
+    return make_fleet_error(str(cause), cause)

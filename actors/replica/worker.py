@@ -26,6 +26,7 @@ from shoal.actors.replica.worker_profiler import WorkerProfiler
 from shoal.actors.storage import checkpoint_transfer
 from shoal.actors.weights.updater import UpdatePlan, WeightUpdater
 from shoal.configs.engine import EngineConfig
+from shoal.configs.errors import FleetError
 from shoal.engine.cache.stores.tier_client import TierMetrics
 from shoal.engine.distributed.expert_moves import stage_expert_moves
 from shoal.engine.distributed.parallel_state import Rendezvous
@@ -56,7 +57,7 @@ class WorkerStats:
     """The statistics that a worker reports on every heartbeat."""
 
     engine_stats: EngineStats
-    awake: bool  # whether its engine loop has work to do
+    has_work: bool  # whether its engine loop has work to do
     progress: tuple[float, ...]  # counters that keep changing for as long as work goes on
     expert_counts: NDArray[np.int64] | None  # tokens routed to each expert: [the worker's MoE layers, experts]
     expert_placement: ExpertPlacement | None  # the placement that those layers now use
@@ -75,10 +76,10 @@ class Worker:
     def __init__(self) -> None:
         heap.start_malloc_trim_thread()
         self._location = RankInfo.for_this_process()
-        self._place: HostPosition | None = None  # the position that the host's cores were last assigned for
+        self._host_position: HostPosition | None = None  # the position that the host's cores were last assigned for
         self._staged_change: Future[float] = Future()  # resolves to the seconds that applying the change took
         self._profiler: WorkerProfiler | None = None
-        self._last_headway: tuple[float, ...] = ()  # the progress counters at the previous `get_stats`
+        self._last_progress: tuple[float, ...] = ()  # the progress counters at the previous `get_stats`
         self._weight_updater = WeightUpdater(self._location.node_id, session_folder() / "weights")
 
     # Starting and stopping
@@ -152,8 +153,8 @@ class Worker:
 
         If the worker's position among those on its node has changed, this also reassigns its share of the cores.
         """
-        if host_position != self._place:
-            self._place = host_position
+        if host_position != self._host_position:
+            self._host_position = host_position
             self._loop.submit(lambda driver: self._assign_host_cores(driver, host_position))
 
         expert_store = self._runner.model.expert_store
@@ -168,7 +169,7 @@ class Worker:
         stall_allowance_seconds = self._stall_allowance_seconds()
         return WorkerStats(
             engine_stats=self._loop.stats,
-            awake=not self._loop.is_idle,
+            has_work=not self._loop.is_idle,
             progress=progress,
             expert_counts=expert_counts,
             expert_placement=expert_placement,
@@ -183,8 +184,8 @@ class Worker:
         Compilers are looked for only when nothing else has changed, because that reads all of /proc.
         """
         progress = (self._loop.num_iterations, self._runner.backend.progress(), self._loop.is_blocked_by_encoder)
-        is_stuck = progress == self._last_headway and not self._loop.is_idle
-        self._last_headway = progress
+        is_stuck = progress == self._last_progress and not self._loop.is_idle
+        self._last_progress = progress
         compiler_seconds = await asyncio.to_thread(compiler_cpu_seconds) if is_stuck else 0.0
         return *progress, compiler_seconds
 
@@ -250,7 +251,7 @@ class Worker:
     async def get_lora_budget(self) -> tuple[int, int]:
         return await self._lora_cache.get_lora_budget()
 
-    async def apply_lora_catalog(self, catalog: LoraCatalog) -> str | None:
+    async def apply_lora_catalog(self, catalog: LoraCatalog) -> FleetError | None:
         return await self._lora_cache.apply_lora_catalog(catalog)
 
     async def set_lora_slot(self, slot: int, adapter_id: str | None) -> str | None:

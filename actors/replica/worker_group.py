@@ -30,11 +30,13 @@ from shoal.actors.protocol.control import (
 )
 from shoal.actors.protocol.controller_client import AnyActorHandle, LongPollClient
 from shoal.actors.protocol.engine_messages import EngineInfo
+from shoal.actors.protocol.lora_messages import LoraCatalog
 from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.actors.replica.group_profiler import WorkerGroupProfiler
 from shoal.actors.replica.worker import Worker, WorkerStartResult, WorkerStats
 from shoal.actors.replica.worker_handle import RemoteWorker, WorkerHandle, WorkerLostError
 from shoal.actors.storage import checkpoint_transfer
+from shoal.configs.errors import FleetError
 from shoal.configs.layout import read_parallel_layout
 from shoal.configs.settings import ModelSettings
 from shoal.engine.background_tasks import BackgroundTasks
@@ -60,7 +62,7 @@ class WorkerGroup:
         self._tasks = BackgroundTasks()
 
         # Each rank's position among all the workers on its node, as the controller last gave it.
-        self.places: list[HostPosition] = [(0, 1)] * self._layout.world_size
+        self.host_positions: list[HostPosition] = [(0, 1)] * self._layout.world_size
         self._local_worker = Worker()
         self._assign_ranks([_new_actor(actor_options, bundle) for bundle in range(1, self._layout.world_size)])
         self._worker_stats: dict[int, WorkerStats] = {}  # the latest, by rank
@@ -80,7 +82,7 @@ class WorkerGroup:
 
         Workers on one node get consecutive ranks, so that the heaviest communication stays within a node.
         """
-        self._run(self._patrol())
+        self._run(self._check_health())
         locating = asyncio.gather(*(worker.get_location() for worker in self._workers))
         local, *remote = await self._unless_lost(locating)
         order = sorted(range(len(remote)), key=lambda i: (remote[i].node_id != local.node_id, remote[i].node_id))
@@ -119,7 +121,7 @@ class WorkerGroup:
 
         for worker in self._workers:
             self._run(worker.wait_until_ended())
-        await self._unless_lost(asyncio.gather(*(self._examine(rank) for rank in all_ranks)))
+        await self._unless_lost(asyncio.gather(*(self._refresh_stats(rank) for rank in all_ranks)))
         return results
 
     async def drain(self) -> None:
@@ -144,14 +146,14 @@ class WorkerGroup:
         self.lora_manager = LoraManager(self._workers, self._leaders, self._settings.max_loras)
         # Health checks since each rank last answered. With a clock instead, a pause of this process would make every
         # worker look hung.
-        self._silent = [0] * self._layout.world_size
+        self._silent_ticks = [0] * self._layout.world_size
 
     async def _start_workers(
         self, file_sources: list[checkpoint_transfer.FileSource], target: ReplicaTarget
     ) -> list[WorkerStartResult]:
         """Starts every worker, and begins to poll each one while it loads."""
         starts = [
-            self._workers[rank].start(self._settings, file_sources, target, self.places[rank], rendezvous)
+            self._workers[rank].start(self._settings, file_sources, target, self.host_positions[rank], rendezvous)
             for rank, rendezvous in enumerate(_plan_rendezvous(self.ranks))
         ]
         all_started = asyncio.gather(*starts)
@@ -223,12 +225,12 @@ class WorkerGroup:
 
     # Following the controller
 
-    async def start_lora_manager(self, catalogs: LongPollClient) -> None:
+    async def start_lora_manager(self, catalogs: LongPollClient[LoraCatalog, FleetError]) -> None:
         """Applies the current LoRA catalog, and then follows later ones and pages adapters in the background."""
         await self._follow(catalogs, await catalogs.next_value(), self.lora_manager.apply_catalog)
         self._run(self.lora_manager.run())
 
-    async def follow_targets(self, targets: LongPollClient, target: ReplicaTarget) -> None:
+    async def follow_targets(self, targets: LongPollClient[ReplicaTarget, FleetError], target: ReplicaTarget) -> None:
         """Applies `target`, which came from `targets`, and then follows the later ones in the background."""
         await self._follow(targets, target, self._apply_target)
         await asyncio.sleep(0)  # lets the acknowledgement go to the controller before the next heartbeat
@@ -243,20 +245,22 @@ class WorkerGroup:
             self._is_moving_experts = True
             self._run(self._move_experts_in_rounds(target))
 
-    async def _follow(self, client: LongPollClient, value: T, apply: Callable[[T], Awaitable[str | None]]) -> None:
+    async def _follow(
+        self, client: LongPollClient[T, FleetError], value: T, apply: Callable[[T], Awaitable[FleetError | None]]
+    ) -> None:
         """Applies a long poll's first value, and then each later one in the background.
 
         What `apply` returns, an error or None, goes to the controller with the next poll.
         """
 
-        async def apply_later_values(error: str | None) -> None:
+        async def apply_later_values(error: FleetError | None) -> None:
             while True:
                 error = await apply(await client.next_value(error))
 
         first_error = await self._unless_lost(apply(value))
         self._run(apply_later_values(first_error))
 
-    async def _apply_target(self, target: ReplicaTarget) -> str | None:
+    async def _apply_target(self, target: ReplicaTarget) -> FleetError | None:
         """Brings every worker to the target's weights and engine state.
 
         Returns the reason why some worker could not prepare the target's next version, or None.
@@ -270,7 +274,7 @@ class WorkerGroup:
                 self._is_rewriting = plans[0].needs_rewrite
                 await asyncio.gather(*(worker.pause(self._is_rewriting) for worker in self._workers))
                 if self._is_rewriting:
-                    await self._commit()
+                    await self._apply_staged_change()
                 await asyncio.gather(*(worker.resume() for worker in self._workers))
                 self._is_rewriting = False
         await self.lora_manager.set_asleep(weights_asleep)
@@ -282,11 +286,11 @@ class WorkerGroup:
                 await asyncio.gather(*(worker.stage_expert_move(placement) for worker in self._workers))
                 self._num_experts_moved += int((placement != self._placement).sum())
                 self._placement = placement
-                pause_seconds = await self._commit()
+                pause_seconds = await self._apply_staged_change()
                 self._longest_move_pause_seconds = max(self._longest_move_pause_seconds, *pause_seconds)
         self._is_moving_experts = False
 
-    async def _commit(self) -> list[float]:
+    async def _apply_staged_change(self) -> list[float]:
         """Applies the change that every worker has staged. Returns the seconds for which it held up each of them."""
         self._num_commits += 1
         return await asyncio.gather(*(worker.commit(self._num_commits) for worker in self._workers))
@@ -297,20 +301,20 @@ class WorkerGroup:
         """Calls one worker on every heartbeat: for its statistics, or only for a sign of life while the model loads."""
         while True:
             if all_started.done() and not all_started.exception():
-                await self._examine(rank)
+                await self._refresh_stats(rank)
             else:
                 await self._workers[rank].get_location()
-            self._silent[rank] = 0
+            self._silent_ticks[rank] = 0
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
-    async def _examine(self, rank: int) -> None:
+    async def _refresh_stats(self, rank: int) -> None:
         """Fetches one worker's statistics, and passes its warnings on to the operator."""
-        stats = await self._workers[rank].get_stats(self.places[rank])
+        stats = await self._workers[rank].get_stats(self.host_positions[rank])
         self._worker_stats[rank] = stats
         for warning in stats.warnings:
             self._warn(warning)
 
-    async def _patrol(self) -> None:
+    async def _check_health(self) -> None:
         """Checks the workers on every heartbeat, and raises WorkerLostError when one has frozen or hung.
 
         A frozen process stops answering. A hung thread in a live process soon holds up all the other ranks, so it shows
@@ -324,13 +328,15 @@ class WorkerGroup:
             if not all_stats:  # the model is still loading
                 timeout = max(timeout, LOADING_TIMEOUT_SECONDS)
 
-            self._silent = [ticks + 1 for ticks in self._silent]
-            late_ranks = [str(rank) for rank, ticks in enumerate(self._silent) if ticks * HEARTBEAT_SECONDS > timeout]
+            self._silent_ticks = [ticks + 1 for ticks in self._silent_ticks]
+            late_ranks = [
+                str(rank) for rank, ticks in enumerate(self._silent_ticks) if ticks * HEARTBEAT_SECONDS > timeout
+            ]
             if late_ranks:
                 raise WorkerLostError(f"rank {' or '.join(late_ranks)} has not answered for {timeout:g} s")
 
             progress = [stats.progress for stats in all_stats]
-            has_work = any(stats.awake for stats in all_stats)
+            has_work = any(stats.has_work for stats in all_stats)
             stall = stall.after_tick(progress, has_work, self._is_rewriting)
             stall_timeout = max([timeout, *(stats.stall_allowance_seconds for stats in all_stats)])
             if self._is_rewriting:

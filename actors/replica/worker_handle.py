@@ -15,7 +15,7 @@ from shoal.actors.replica.worker import Worker, WorkerStartResult, WorkerStats
 from shoal.actors.storage.checkpoint_transfer import FileSource
 from shoal.actors.weights.updater import UpdatePlan
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import StartupError
+from shoal.configs.errors import FleetError, StartupError
 from shoal.engine.distributed.parallel_state import Rendezvous
 from shoal.engine.lora import LoraSlotUsage
 from shoal.models.shard import ExpertPlacement
@@ -83,7 +83,7 @@ class RemoteWorker:
     async def get_lora_budget(self) -> tuple[int, int]:
         return await self._result(self._actor.get_lora_budget.remote())
 
-    async def apply_lora_catalog(self, catalog: LoraCatalog) -> str | None:
+    async def apply_lora_catalog(self, catalog: LoraCatalog) -> FleetError | None:
         return await self._result(self._actor.apply_lora_catalog.remote(catalog))
 
     async def set_lora_slot(self, slot: int, adapter_id: str | None) -> str | None:

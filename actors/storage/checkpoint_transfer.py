@@ -90,7 +90,9 @@ async def fetch_checkpoint(
         except OSError as error:
             # With a full disk it must not fall back on this node's checkpoint, which may hold other weights.
             if error.errno in LOCAL_DISK_ERRNOS:
-                raise make_fleet_error(f"cannot copy the model's files to {cache_folder}: {error.strerror}") from None
+                raise make_fleet_error(
+                    f"cannot copy the model's files to {cache_folder}: {error.strerror}", error
+                ) from None
     return config, None
 
 

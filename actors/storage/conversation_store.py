@@ -143,7 +143,7 @@ class ConversationStore:
         full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
         with contextlib.suppress(OSError):
             full |= isinstance(error, sqlite3.OperationalError) and not shutil.disk_usage(self.path.parent).free
-        return DiskFullError(f"{message} (the disk is full)") if full else make_fleet_error(message)
+        return DiskFullError(f"{message} (the disk is full)") if full else make_fleet_error(message, error)
 
     def _open(self) -> sqlite3.Connection:
         if not self.path.exists():

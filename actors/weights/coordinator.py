@@ -59,7 +59,7 @@ class WeightCoordinator:
         self._keep_kv = False
         self._num_flushes = 0
         self._aborts: deque[AbortCommand] = deque(maxlen=_MAX_PENDING_ABORTS)
-        self.replicas = LongPollHost[ReplicaTarget, str](self._replica_target(()), self.required_replica_ids)
+        self.replicas = LongPollHost[ReplicaTarget, FleetError](self._replica_target(()), self.required_replica_ids)
         self.gateways = LongPollHost[GatewayTarget, GatewayRequestCounts](self._gateway_target(), self.gateway_ids)
 
     @property
@@ -146,7 +146,7 @@ class WeightCoordinator:
                 sealed = staging or await stack.enter_async_context(self.open_staging())
                 self._next_manifest = await weight_store.seal(sealed, weight_store.tensors(base))
                 if refusals := list(filter(None, await self._sync_replicas())):
-                    raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}")
+                    raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}", refusals[0])
                 await self._settle_in_flight_requests(in_flight)
                 previous = (
                     WeightVersion(weight_store.state.current.label)
@@ -219,7 +219,7 @@ class WeightCoordinator:
             while self.hold == "new" and (await self._sync_gateways()).num_started:  # in a pause none would finish
                 await asyncio.sleep(_POLL_SECONDS)
 
-    async def _sync_replicas(self) -> list[str | None]:
+    async def _sync_replicas(self) -> list[FleetError | None]:
         """Waits until every replica has applied the current target. Returns each one's refusal, or None."""
         return await self.replicas.publish_and_wait(self._replica_target(self._manifests_in_use()))
 

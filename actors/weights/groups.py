@@ -15,7 +15,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat
-from shoal.actors.protocol.controller_client import HEAD_NODE_RESOURCES, AnyActorHandle, session_folder
+from shoal.actors.protocol.controller_client import AnyActorHandle, session_folder
+from shoal.actors.ray_internals import HEAD_NODE_RESOURCES
 from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
 from shoal.actors.weights.errors import TrainerGroupLostError
 from shoal.api.errors import quote_for_error

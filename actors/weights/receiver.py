@@ -78,7 +78,7 @@ class BroadcastReceiver:
                 file.write(header)
                 file.writelines(payloads)
         except OSError as error:
-            raise make_fleet_error(f"the bucket could not be stored: {error}") from None
+            raise make_fleet_error(f"the bucket could not be stored: {error}", error) from None
         finally:
             for _ in payloads:  # the broadcasts that are left after an error
                 pass

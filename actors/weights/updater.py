@@ -17,7 +17,7 @@ from shoal.actors.storage.files import FileCache, claim_file_cache, find_fetch_r
 from shoal.actors.weights.saved_state import discard_weights_hint
 from shoal.api.protocol.weight_buckets import compute_checksum
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import DiskFullError, FleetError, ShoalError, wrap_os_errors
+from shoal.configs.errors import DiskFullError, FleetError, ShoalError, make_fleet_error, wrap_os_errors
 from shoal.engine.engine import Engine
 from shoal.engine.worker.runner import ModelRunner
 from shoal.models.loading.checkpoint import Checkpoint
@@ -32,7 +32,7 @@ _TensorIdentity = tuple[str, str]  # a tensor's dtype and checksum
 class UpdatePlan(NamedTuple):
     """Says what it will take to apply a target that a worker has prepared."""
 
-    error: str | None  # why the target's `next_manifest` could not be prepared, if it could not
+    error: FleetError | None  # why the target's `next_manifest` could not be prepared, if it could not
     needs_pause: bool  # the engines must stop for a moment
     needs_rewrite: bool  # during that pause, every worker must load weights, or release or restore memory
 
@@ -109,7 +109,7 @@ class WeightUpdater:
             try:
                 await self._open_version(target.next_manifest, target)
             except ShoalError as failure:
-                error = str(failure)
+                error = make_fleet_error(str(failure), failure)
         self._opened = {name: version for name, version in self._opened.items() if name == target.next_manifest}
 
         self._latest_target = target

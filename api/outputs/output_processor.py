@@ -77,7 +77,7 @@ class ChoiceState:
         self.prompt = prompt
         self.request = request
         self.sample_index = index % body.n  # which of its prompt's `n` choices it is
-        self.start_info: PrefillResult | None = None
+        self.prefill_result: PrefillResult | None = None
         self.num_output_tokens = 0
         self.num_reasoning_tokens = 0
         self.pooled_output = b""
@@ -173,7 +173,7 @@ class ChoiceState:
 
     def _record_prompt_results(self, output: TokenOutput) -> None:
         """Keeps what a first or last output says of the prompt."""
-        self.start_info = self.start_info or output.prefill
+        self.prefill_result = self.prefill_result or output.prefill
         self.pooled_output = output.pooled
         if self.sample_index == 0 and self.prompt.logprobs is None:
             self.prompt.logprobs = output.prefill.prompt_logprobs if output.prefill else []

@@ -201,7 +201,9 @@ class OpenAIReply(Reply):
         n = self.output_processor.body.n
         groups = [choices[first : first + n] for first in range(0, len(choices), n)]
         prompt = sum(len(group[0].prompt.tokens) for group in groups)
-        cached = sum(min((c.start_info.cached_tokens for c in group if c.start_info), default=0) for group in groups)
+        cached = sum(
+            min((c.prefill_result.cached_tokens for c in group if c.prefill_result), default=0) for group in groups
+        )
         generated = sum(choice.num_output_tokens for choice in choices)
         usage: Json = {
             "prompt_tokens": prompt,

@@ -39,10 +39,14 @@ class TemplateCapabilities:
     wants_string_arguments: bool = False  # it takes a call's arguments as JSON text
     empty_content: str | None = ""  # the content that it needs in a message with only calls
     one_call_per_message: bool = False
-    bare_tools: bool = False  # it takes a tool that has only a name
+    accepts_bare_tools: bool = False  # it takes a tool that has only a name
     shows_system: bool = False  # it renders a system message in a plain chat
-    joins_systems: bool = False  # it would drop this chat's later system messages, which therefore join the first
-    folds_system: bool = False  # it would drop this chat's first message, which therefore joins the last user message
+    merges_system_messages: bool = (
+        False  # it would drop this chat's later system messages, which therefore join the first
+    )
+    folds_system_into_user: bool = (
+        False  # it would drop this chat's first message, which therefore joins the last user message
+    )
 
 
 def detect_template_capabilities(template: ChatTemplate) -> TemplateCapabilities:
@@ -52,7 +56,7 @@ def detect_template_capabilities(template: ChatTemplate) -> TemplateCapabilities
     system = {"role": "system", "content": "probe_text"}
     return replace(
         _detect_call_capabilities(template),
-        bare_tools="probe_text" in _try_render(template, [question], bare),
+        accepts_bare_tools="probe_text" in _try_render(template, [question], bare),
         shows_system="probe_text" in _try_render(template, [system, question], []),
     )
 
@@ -99,9 +103,9 @@ def adapt_conversation(
             if previous and previous.role == "tool":  # such templates want the roles to alternate
                 adapted["content"] = f"{messages.pop()['content']}\n{adapted['content']}"
         messages.append(adapted)
-    if capabilities.joins_systems:
+    if capabilities.merges_system_messages:
         messages = _merge_system_messages(messages)
-    if capabilities.folds_system:
+    if capabilities.folds_system_into_user:
         messages = _fold_system_into_user(messages)
 
     variables: Json = {} if conversation.documents is None else {"documents": conversation.documents}
@@ -110,7 +114,7 @@ def adapt_conversation(
         variables["enable_thinking"] = conversation.reasoning_effort != "none"
     tools = conversation.offered_tools
     if tools and capabilities.shows_tools:
-        variables["tools"] = [entry.to_template_dict(filled=not capabilities.bare_tools) for entry in tools]
+        variables["tools"] = [entry.to_template_dict(filled=not capabilities.accepts_bare_tools) for entry in tools]
     elif tools:
         listed = "\n".join(to_json(entry.function.to_dict_with_defaults()) for entry in tools)
         text = _TOOL_INSTRUCTIONS.format(tools=listed, example=call_format.write([("NAME", {"PARAMETER": "VALUE"})]))

@@ -177,8 +177,8 @@ def _work_around_drops(capabilities: TemplateCapabilities, dropped: list[Content
         shows_tools=capabilities.shows_tools and ContentKind.TOOL not in kinds,
         shows_calls=capabilities.shows_calls and ContentKind.TOOL_CALL not in kinds,
         shows_results=capabilities.shows_results and ContentKind.TOOL_RESULT not in kinds,
-        joins_systems=capabilities.shows_system and ContentKind.LATER_SYSTEM in kinds,
-        folds_system=capabilities.shows_system and ContentKind.FIRST_SYSTEM in kinds,
+        merges_system_messages=capabilities.shows_system and ContentKind.LATER_SYSTEM in kinds,
+        folds_system_into_user=capabilities.shows_system and ContentKind.FIRST_SYSTEM in kinds,
     )
 
 

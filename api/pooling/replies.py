@@ -72,7 +72,9 @@ class PoolingReply(Reply):
         """The id, time, model and usage that pooling replies share."""
         processor = self.output_processor
         tokens = sum(len(choice.prompt.tokens) for choice in processor.choices.values())
-        cached = sum(choice.start_info.cached_tokens for choice in processor.choices.values() if choice.start_info)
+        cached = sum(
+            choice.prefill_result.cached_tokens for choice in processor.choices.values() if choice.prefill_result
+        )
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": {"cached_tokens": cached}}
         return {
             "id": processor.id,

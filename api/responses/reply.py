@@ -161,7 +161,7 @@ class ResponsesReply(Reply):
         status = "completed" if choice.finish_reason == "stop" else "incomplete"
         self._end_item(status)
         prompt = len(choice.prompt.tokens)
-        cached = choice.start_info.cached_tokens if choice.start_info else 0
+        cached = choice.prefill_result.cached_tokens if choice.prefill_result else 0
         self.response |= {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if choice.finish_reason == "length" else None,

@@ -158,7 +158,7 @@ def build_generate_response(choice: ChoiceState) -> Any:
         logprobs=[score.logprob for score in delta.logprobs],
         finish_reason=choice.chat_finish_reason or "",
         prompt_tokens=len(choice.prompt.tokens),
-        cached_tokens=choice.start_info.cached_tokens if choice.start_info else 0,
+        cached_tokens=choice.prefill_result.cached_tokens if choice.prefill_result else 0,
         completion_tokens=choice.num_output_tokens,
         weight_version=choice.weight_versions[-1]["version"],
     )

@@ -18,7 +18,7 @@ from shoal.kernels.batch import Capacity
 from shoal.kernels.distributed.peers import COLLECTIVE_TIMEOUT_SECONDS, RankPeers
 from shoal.kernels.distributed.token_dispatcher import AllToAllDispatcher, LocalDispatcher, TokenDispatcher
 from shoal.kernels.interface.shapes import DispatchShape
-from shoal.models.layers.linear import LayerContext
+from shoal.models.layers.context import LayerContext
 from shoal.models.lora.bank import LoraBank
 from shoal.models.shard import ModelShard
 from shoal.models.spec import DecoderSpec

@@ -8,8 +8,8 @@ from torch import Tensor
 from shoal.engine.distributed.worker_input import WorkerInput
 from shoal.engine.speculation.draft_runner import DraftRunner
 from shoal.engine.worker.kv_pool import KVPool
-from shoal.kernels.backend import ReplayFn
 from shoal.kernels.batch import Batch, Capacity
+from shoal.kernels.interface.device import ReplayFn
 from shoal.kernels.replay import BucketedReplay, run_eagerly
 from shoal.models.long_context.blend import probe_key_deviation
 from shoal.models.model import Model

@@ -48,7 +48,7 @@ class ModelRunner:
         self.model_config = read_model_config(config)
         draft_config = read_draft_config(config, self.model_config)
         self._staged_changes: deque[tuple[Callable[[], None], Future[float]]] = deque()
-        self._num_commits = 0
+        self._num_changes_applied = 0
         self._wake_functions: dict[str, Callable[[], None]] = {}  # for each part of the memory that is asleep
         self.min_step_seconds = 0.0  # stays 0 on a device that needs no warm-up
 
@@ -180,11 +180,11 @@ class ModelRunner:
 
         The input may have only commits, and no tokens.
         """
-        while self._num_commits < worker_input.num_commits:
+        while self._num_changes_applied < worker_input.num_commits:
             change, future = self._staged_changes.popleft()
             start_time = time.perf_counter()
             change()
-            self._num_commits += 1
+            self._num_changes_applied += 1
             future.set_result(time.perf_counter() - start_time)
         if not worker_input.batch.tokens:
             return torch.empty(0, 0)

@@ -11,13 +11,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import Backend, HeadNorms, LatentNorm, RecurrentWeights
+from shoal.kernels.backend import Backend
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.check.case import CaseSizes, CaseWorkload, KernelCase, SpeedRequirement, new_batch, random_normal
 from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import SAMPLE_ACTIVATION, moe_workload, seeded_expert_ids, seeded_lora_batch
+from shoal.kernels.interface.attention import HeadNorms
+from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.quantization import QUANT_KINDS, QuantFormat, QuantKind
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
 from shoal.kernels.reference.quantization import dequantize_kv_pages
 

@@ -9,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.kernels.backend import Backend, ExpertPool
+from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import CaseSizes, CaseWorkload, random_normal
 from shoal.kernels.interface.lora import MAX_LORA_PARTS, LoraBatch, MoELoraBatch
+from shoal.kernels.interface.moe import ExpertPool
 from shoal.kernels.interface.quantization import QuantFormat, QuantKind
 from shoal.kernels.interface.shapes import PAD_MULTIPLE, GatedActivation
 

@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.backend import ExpertPool
 from shoal.kernels.cuda.activations import apply_gate
 from shoal.kernels.cuda.gemm.matmul import REFERENCE_TILES, MatmulTiles, dot_tiles
 from shoal.kernels.cuda.lora import LoraItems, apply_lora, moe_lora_keys_kernel
@@ -22,6 +21,7 @@ from shoal.kernels.cuda.runtime.pdl import pdl_prologue
 from shoal.kernels.cuda.runtime.target import GpuTarget
 from shoal.kernels.cuda.runtime.tuning import KernelTuner, KernelVariants, VariantTrial, seeded_normal
 from shoal.kernels.interface.lora import MoELoraBatch
+from shoal.kernels.interface.moe import ExpertPool
 from shoal.kernels.reference.backend import expert_part_sizes
 
 BLOCK = 1024

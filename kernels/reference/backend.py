@@ -46,7 +46,7 @@ def expert_part_sizes(pool: ExpertPool) -> list[int]:
     return [2 * pool.inner * gate_up_row_size, pool.width * down_row_size, *bias_sizes]
 
 
-def _expert(pool: ExpertPool, cell: int) -> list[Matrix]:
+def _expert_matrices(pool: ExpertPool, cell: int) -> list[Matrix]:
     """Returns views of the gate_up and down matrices of the expert in `cell`."""
     parts = pool.data[cell].split(expert_part_sizes(pool))
     shapes = [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
@@ -397,7 +397,7 @@ class ReferenceBackend(Backend):
         return ExpertPool(torch.empty(cells, 3 * inner * width, dtype=self.dtype, device=self.device), width, inner)
 
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        for matrix, weight in zip(_expert(pool, cell), (gate_up, down), strict=True):
+        for matrix, weight in zip(_expert_matrices(pool, cell), (gate_up, down), strict=True):
             ReferenceBackend.fill(self, matrix, weight)
 
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool:
@@ -445,7 +445,7 @@ class ReferenceBackend(Backend):
             rows, choices = torch.where(slots == slot)
             if cell < 0 or not len(rows):
                 continue
-            gate_up, down = _expert(pool, cell)
+            gate_up, down = _expert_matrices(pool, cell)
             product = _product(x[rows], gate_up)
             if updates:
                 lora_slots = updates.down.rows[rows]

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from shoal.kernels.backend import HeadNorms
 from shoal.kernels.batch import Batch
+from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.shapes import Heads
 from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext

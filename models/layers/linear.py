@@ -6,8 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from shoal.kernels.backend import Matrix
-from shoal.models.layers.context import LayerContext as LayerContext
+from shoal.kernels.interface.dense import Matrix
+from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import LoadableModule, WeightParts, read_stacked
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.lora.bank import LoraSite

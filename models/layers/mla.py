@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
-from shoal.kernels.backend import LatentNorm
 from shoal.kernels.batch import Batch
+from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.shapes import Heads
 from shoal.models.layers.attention import head_channels
 from shoal.models.layers.caches import LayerCacheSpecs

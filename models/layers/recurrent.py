@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.kernels.backend import RecurrentWeights
 from shoal.kernels.batch import Batch
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear

@@ -16,8 +16,8 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.backend import Matrix
 from shoal.kernels.batch import Batch
+from shoal.kernels.interface.dense import Matrix
 from shoal.kernels.interface.shapes import FEATURE_QUANTIZED_WEIGHTS
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.config import read_model_config

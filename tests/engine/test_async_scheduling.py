@@ -5,8 +5,8 @@ import torch
 
 from shoal.configs.errors import StartupError
 from shoal.engine.request import Request, SamplingParams
-from shoal.kernels.backend import Room
 from shoal.kernels.cuda.backend import TritonBackend
+from shoal.kernels.interface.device import Room
 from tests.support.harness.engines import PaddedCpuBackend, new_engine, run_requests
 
 EVERYTHING = SamplingParams(

@@ -217,10 +217,12 @@ async def test_a_store_and_a_failover(drafters, tmp_path, patience, name):
 async def test_an_update_reaches_the_models_own_head_or_leaves_it_and_a_sleep_keeps_it(drafters, tmp_path):
     new = tiny_checkpoint(tmp_path / "new", "deepseek_v3", seed=1)
     async with WeightUpdateHarness(drafters("mtp deepseek").folder, tmp_path, speculative="mtp", **FIXED) as bench:
-        staging = bench.archive.open_staging(bench.config, bench.card)
-        await bench.archive.add_folder(staging, bench.card, str(tmp_path / "new"), [str(tmp_path)], lambda: None)
-        manifest = await bench.archive.seal(staging, bench.archive.tensors(bench.archive.state.current))
-        assert "model.layers.3.eh_proj.weight" in bench.archive.manifest(manifest).tensors
+        staging = bench.weight_store.open_staging(bench.config, bench.model_config)
+        await bench.weight_store.add_folder(
+            staging, bench.model_config, str(tmp_path / "new"), [str(tmp_path)], lambda: None
+        )
+        manifest = await bench.weight_store.seal(staging, bench.weight_store.tensors(bench.weight_store.state.current))
+        assert "model.layers.3.eh_proj.weight" in bench.weight_store.manifest(manifest).tensors
 
         draft_heads.add_mtp_head(new, tmp_path / "new")
         await bench.push(load_file(tmp_path / "new/model.safetensors"))
@@ -233,8 +235,8 @@ async def test_an_update_reaches_the_models_own_head_or_leaves_it_and_a_sleep_ke
                 == fresh.stats().drafts.num_accepted_tokens - before[1]
                 > 10
             )
-            await bench.take(asleep=frozenset({"weights", "kv_cache"}))
-            await bench.take(asleep=frozenset())
+            await bench.apply_state(asleep=frozenset({"weights", "kv_cache"}))
+            await bench.apply_state(asleep=frozenset())
             fresh.reset()
 
 

@@ -81,7 +81,7 @@ def stuck_rank(allowed_ticks=0, shares_device=False):
         num_iterations=1, is_idle=False, stats=EngineStats(), is_blocked_by_encoder=shares_device
     )
     rank._server = SimpleNamespace(warnings=[], kv_store_stats=dict)
-    rank._place, rank._last_headway = (0, 1), ()
+    rank._host_position, rank._last_progress = (0, 1), ()
     return rank
 
 
@@ -104,9 +104,9 @@ def test_a_step_is_a_hang_only_after_the_timeout_and_its_allowance(monkeypatch, 
         settings = ModelSettings(model="m")
         object.__setattr__(settings, "rank_timeout", TIMEOUT_TICKS * TICK)  # below what an operator may set
         group = worker_group.WorkerGroup(settings, {}, pytest.fail)
-        await group._examine(0)
-        group._silent = [-(10**6)]  # it keeps answering
-        group._run(group._patrol())
+        await group._refresh_stats(0)
+        group._silent_ticks = [-(10**6)]  # it keeps answering
+        group._run(group._check_health())
         return await group.failure
 
     assert asyncio.run(supervise()) == f"no rank has made headway for {ticks * TICK:g} s"

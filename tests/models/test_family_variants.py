@@ -163,7 +163,7 @@ async def test_layers_for_drafting_are_passed_over_and_need_not_come_with_an_upd
     async with WeightUpdateHarness(folder, tmp_path) as bench:
         await bench.push(tiny_checkpoint(tmp_path / "new", "glm4_moe", seed=1))
         assert bench.answer() == sample_output(new_engine(tmp_path / "new", **SMALL_SETTINGS))
-        assert list_checkpoint_files(bench.card, str(tmp_path / "new"), [str(tmp_path)])
+        assert list_checkpoint_files(bench.model_config, str(tmp_path / "new"), [str(tmp_path)])
     edit_json(folder / "config.json", num_nextn_predict_layers=0)
     with pytest.raises(StartupError, match=r"such as model\.layers\.3"):
         new_engine(folder)

@@ -147,8 +147,8 @@ async def test_an_update_and_a_sleep_give_a_fresh_start(tiny_folder, tmp_path, c
             != after
             == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS, **settings))
         )
-        await bench.take(asleep=frozenset({"weights", "kv_cache"}))
-        await bench.take(asleep=frozenset())
+        await bench.apply_state(asleep=frozenset({"weights", "kv_cache"}))
+        await bench.apply_state(asleep=frozenset())
         assert bench.answer() == after
 
 

@@ -188,33 +188,33 @@ async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_
     )
     tensor_name = "model.layers.0." + ("self_attn.k_proj.weight" if scheme == "gptq" else "mlp.experts.down_proj")
     async with WeightUpdateHarness(folder, tmp_path) as bench:
-        first = bench.archive.state.current
+        first = bench.weight_store.state.current
         answers = [bench.answer()]
         expected = dequantized.state_dict()[tensor_name].flatten()
-        assert leading_floats(MappedFiles(), bench.card.headers[tensor_name], len(expected)) == pytest.approx(
+        assert leading_floats(MappedFiles(), bench.model_config.headers[tensor_name], len(expected)) == pytest.approx(
             expected, abs=1e-3
         )
         for weights in ({tensor_name: new.state_dict()[tensor_name]}, new):
             await bench.push(weights)
-            fresh = Engine(bench.archive.config_for_current(bench.config))
+            fresh = Engine(bench.weight_store.config_for_current(bench.config))
             answers.append(bench.answer())
             assert answers[-1] == sample_output(fresh) and answers[-1] not in answers[:-1]
             assert fresh.runner.model_hash == bench.engine.runner.model_hash
             assert quant_formats(fresh.runner.model) == quant_formats(bench.engine.runner.model)
         assert (
-            read_model_config(bench.archive.config_for_current(bench.config)).required_tensors
-            == bench.card.required_tensors
+            read_model_config(bench.weight_store.config_for_current(bench.config)).required_tensors
+            == bench.model_config.required_tensors
         )  # after a restart
         with pytest.raises(StartupError, match="not quantized as the fleet's first"):
-            bench.archive.verify_against_checkpoint(replace(bench.config, model=str(tmp_path / "plain")))
+            bench.weight_store.verify_against_checkpoint(replace(bench.config, model=str(tmp_path / "plain")))
         scored = replace(SCORED, sampling=replace(SCORED.sampling, max_tokens=1, logprobs=0))
         wanted = oracle_logprobs(new, SCORED.prompt, TINY_VOCAB)
         assert (logprobs_of(run_requests(bench.engine, scored)["r"])[:-1] - wanted).abs().median() < 0.3
-        bench.archive.save(current=WeightVersion("back", first.manifest))
-        await bench.holder.prepare(
-            bench.engine.runner, ReplicaTarget(bench.stance, bench.store, next_manifest=first.manifest)
+        bench.weight_store.save(current=WeightVersion("back", first.manifest))
+        await bench.updater.prepare(
+            bench.engine.runner, ReplicaTarget(bench.engine_state, bench.store, next_manifest=first.manifest)
         )
-        await bench.take(manifest=first.manifest)
+        await bench.apply_state(manifest=first.manifest)
         assert bench.answer() == answers[0]
 
 

@@ -36,7 +36,7 @@ from tests.support.models.real import REAL_TRANSFORMERS_MODEL
     "kind", ["apertus", "falcon", "gemma3n_text", "granite_swa", "minicpm3", "opt", "phi", "phimoe", "diffllama"]
 )
 def test_an_architecture_matches_transformers_and_keeps_its_bits(kind):
-    assert check_architecture(kind)[0] == "hosted"
+    assert check_architecture(kind)[0] == "transformers"
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,7 @@ def test_what_would_be_served_wrongly_is_refused(kind, cause):
 @pytest.mark.long
 def test_of_all_the_architectures_none_differs():
     verdicts = Counter(check_architecture(kind)[0] for kind in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
-    assert not verdicts["differs"] and verdicts["hosted"] >= 60
+    assert not verdicts["differs"] and verdicts["transformers"] >= 60
 
 
 def test_attention_in_chunks_is_refused_where_there_is_a_second(tmp_path):
@@ -136,12 +136,12 @@ async def test_it_sleeps_and_takes_only_its_own_kind_from_a_folder(seeded, tmp_p
         new = tmp_path / "new"
         await bench.push(tiny_checkpoint(new, "olmo2", seed=1))
         before = bench.answer()
-        await bench.take(asleep=frozenset(["weights", "kv_cache"]))
-        await bench.take(asleep=frozenset())
-        assert bench.answer() == before and list_checkpoint_files(bench.card, str(new), [str(tmp_path)])
+        await bench.apply_state(asleep=frozenset(["weights", "kv_cache"]))
+        await bench.apply_state(asleep=frozenset())
+        assert bench.answer() == before and list_checkpoint_files(bench.model_config, str(new), [str(tmp_path)])
         edit_json(new / "config.json", rms_norm_eps=0.5)
         with pytest.raises(RefusedError, match="rms_norm_eps differs"):
-            list_checkpoint_files(bench.card, str(new), [str(tmp_path)])
+            list_checkpoint_files(bench.model_config, str(new), [str(tmp_path)])
 
 
 def test_the_real_gpt_2():

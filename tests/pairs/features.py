@@ -75,12 +75,12 @@ async def push_weights(fleet, **engine_state):
 
 
 async def sleep(fleet, meanwhile=None):
-    fleet.gateway.dispatcher.set_pause_mode("retract", asleep=True)
+    fleet.gateway.router.set_hold_mode("retract", asleep=True)
     await fleet.converge(asleep=ALL_MEMORY)
     if meanwhile:
         await meanwhile(fleet)
     await fleet.converge(asleep=frozenset())
-    fleet.gateway.dispatcher.set_pause_mode("none", asleep=False)
+    fleet.gateway.router.set_hold_mode("none", asleep=False)
 
 
 async def migrate(fleet):
@@ -111,7 +111,7 @@ def began_in_the_prefill_pool(fleet):
 
 
 def used_both_engines(fleet):
-    return {engine.dp_rank for engine in fleet.gateway.dispatcher.engines if engine.last_used >= 0} == {0, 1}
+    return {engine.dp_rank for engine in fleet.gateway.router.engines if engine.last_used >= 0} == {0, 1}
 
 
 def loaded_pages(fleet):

@@ -108,7 +108,7 @@ class FeatureFleet:
             replica.kill()
             raise
         self.gateway.replicas.update(self._heartbeats, ())
-        await self.until(lambda: name in [engine.replica_id for engine in self.gateway.dispatcher.engines])
+        await self.until(lambda: name in [engine.replica_id for engine in self.gateway.router.engines])
 
     async def start_successor(self):
         """Starts the replica that will take over the streams, and returns the name of the one that has them now."""

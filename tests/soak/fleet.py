@@ -83,5 +83,5 @@ def role_of(title):
         return "grammar checker"
     if " -m shoal.actors.gateway.watchdog " in title:
         return "watchdog"
-    roles = {"ray::Worker": "rank", "ray::Controller": "controller"}
+    roles = {"ray::Worker": "rank", "ray::Controller": "controller", "ray::ConversationActor": "conversations"}
     return "launcher" if " -m shoal serve " in title else roles.get(title.partition(".")[0].strip())

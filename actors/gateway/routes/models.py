@@ -19,7 +19,7 @@ class ModelRoutes:
 
     async def list_all(self, request: Request) -> Response:
         """Lists the models, and then the adapters that the caller's tenant may use."""
-        tenant = request.state.visit.tenant
+        tenant = request.state.context.tenant
         models = self._fleet.models
         descriptions = [self._describe(model, name) for name, model in models.items()]
         for model in models.values():
@@ -33,7 +33,7 @@ class ModelRoutes:
     async def retrieve(self, request: Request) -> Response:
         """Describes one model or adapter."""
         name = request.path_params["name"]
-        return json_response(self._describe(self._fleet.resolve_model(name, request.state.visit.tenant), name))
+        return json_response(self._describe(self._fleet.resolve_model(name, request.state.context.tenant), name))
 
     def _describe(self, model: ServedModel, name: str) -> dict[str, Any]:
         base = model.frontend.model_name

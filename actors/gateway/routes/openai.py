@@ -30,7 +30,7 @@ class InferenceRoutes:
 
         async def handle(request: Request) -> Response:
             reply = await self._prepare(request, prepare, timed=True)
-            call = InferenceCall(self._fleet, reply, request.state.visit, get_call_resources(request.scope))
+            call = InferenceCall(self._fleet, reply, request.state.context, get_call_resources(request.scope))
             return GenerationResponse(call, self._fleet.sse_writer)
 
         return handle
@@ -38,7 +38,7 @@ class InferenceRoutes:
     async def tokenize(self, request: Request) -> Response:
         """Returns the token ids of a prompt or a chat."""
         ignored_options: list[str] = []
-        request.state.visit.ignored_options = ignored_options
+        request.state.context.ignored_options = ignored_options
         return ChunkedJsonResponse(
             await self._prepare(request, lambda frontend, content: frontend.tokenize(content, ignored_options))
         )
@@ -51,6 +51,6 @@ class InferenceRoutes:
         """Reads the body, and runs `step` on it with the frontend of the model that it names."""
 
         def work(content: dict[str, Any]) -> T:
-            return step(self._fleet.frontend_for(content, request.state.visit.tenant), content)
+            return step(self._fleet.frontend_for(content, request.state.context.tenant), content)
 
         return await self._body_reader.read(request, work, timed=timed)

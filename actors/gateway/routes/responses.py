@@ -55,7 +55,7 @@ class ResponseRoutes:
 
         def prepare() -> ResponsesReply:
             content = shared | to_chat_body(body, items)
-            frontend = self._fleet.frontend_for(content, request.state.visit.tenant)
+            frontend = self._fleet.frontend_for(content, request.state.context.tenant)
             return ResponsesReply(frontend.prepare_chat(content), body, name)
 
         size += len(body.instructions or "")
@@ -70,7 +70,7 @@ class ResponseRoutes:
                 stored = await self._conversations.put(self._key(request, name), {"": record})
             reply.response["store"] = stored
 
-        call = InferenceCall(self._fleet, reply, request.state.visit, resources)
+        call = InferenceCall(self._fleet, reply, request.state.context, resources)
         return GenerationResponse(call, self._fleet.sse_writer, store_response if body.store else None)
 
     async def retrieve(self, request: Request) -> Response:
@@ -146,7 +146,7 @@ class ResponseRoutes:
 
     def _key(self, request: Request, name: str) -> str:
         return ConversationClient.conversation_key(
-            self._fleet.accounts[request.state.visit.tenant or ""], "response", name
+            self._fleet.accounts[request.state.context.tenant or ""], "response", name
         )
 
 

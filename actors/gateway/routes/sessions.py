@@ -53,7 +53,7 @@ class SessionRoutes:
         def prepare(content: dict[str, Any]) -> GenerateReply | tuple[SessionParams, dict[str, Any]]:
             params = content.pop("session_params", None)
             if params is None:
-                return GenerateReply(self._fleet.frontend_for(content, request.state.visit.tenant), content)
+                return GenerateReply(self._fleet.frontend_for(content, request.state.context.tenant), content)
             if not isinstance(params, dict):
                 raise ApiError("session_params must be an object", param="session_params")
             return validate_body(SessionParams, params), content
@@ -66,7 +66,7 @@ class SessionRoutes:
     async def _run_turn(self, request: Request, params: SessionParams, content: dict[str, Any]) -> Response:
         """Runs a prompt after the tokens of an earlier turn, and stores the new turn when it finishes."""
         key = self._key(request, params.id)
-        frontend = self._fleet.frontend_for(content, request.state.visit.tenant)
+        frontend = self._fleet.frontend_for(content, request.state.context.tenant)
         session = await get_call_resources(request.scope).run_with_deadline(self._find(key))
         if not session:
             raise ApiError(f"the session {quote_for_error(params.id)} is not open", param="session_params")
@@ -105,7 +105,7 @@ class SessionRoutes:
         return GenerationResponse(self._call(request, reply), self._fleet.sse_writer, store_turn)
 
     def _call(self, request: Request, reply: GenerateReply) -> InferenceCall:
-        return InferenceCall(self._fleet, reply, request.state.visit, get_call_resources(request.scope))
+        return InferenceCall(self._fleet, reply, request.state.context, get_call_resources(request.scope))
 
     async def _find(self, key: str) -> Any:
         """Returns an open session's record, or None. It closes a session that has expired."""
@@ -122,5 +122,5 @@ class SessionRoutes:
 
     def _key(self, request: Request, name: str) -> str:
         return ConversationClient.conversation_key(
-            self._fleet.accounts[request.state.visit.tenant or ""], "session", name
+            self._fleet.accounts[request.state.context.tenant or ""], "session", name
         )

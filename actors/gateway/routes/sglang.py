@@ -102,7 +102,7 @@ class SglangInfoRoutes:
         router = model.router
         if not model.can_serve:
             raise ApiError("a model has no ready replica", 503)
-        if router.pause_mode != "none" or not router.available_engines():
+        if router.hold_mode != "none" or not router.available_engines():
             return
         probe = engine.Request(uuid.uuid4().hex, [0], engine.SamplingParams(max_tokens=1), priority=-(2**63))
         stream = router.submit([probe], self._fleet.accounts[""])
@@ -112,7 +112,7 @@ class SglangInfoRoutes:
                 if error := outputs[0].error:
                     raise ApiError(error, 503)
         except TimeoutError:
-            if router.pause_mode == "none":
+            if router.hold_mode == "none":
                 raise ApiError(f"no token came within {_PROBE_TIMEOUT_SECONDS} seconds", 503) from None
         finally:
             router.abort(stream, [probe.id])

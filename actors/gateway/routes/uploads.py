@@ -57,7 +57,7 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
     except OSError as error:
         private_files.remove_quietly(path)
         await _skip(stream)
-        raise to_api_error(make_fleet_error(f"the body could not be stored: {error}")) from None
+        raise to_api_error(make_fleet_error(f"the body could not be stored: {error}", error)) from None
     if head[4:] != b"\0\0\0\0{":  # the end of a header's length, and the start of its JSON
         raise ApiError(_NO_PICKLE)
 
@@ -94,7 +94,7 @@ def save_shared_memory(shared: str, size: int, path: Path, budget: int) -> None:
         with memory, create_file(path, size) as target:
             target.write(memory)
     except OSError as error:
-        raise to_api_error(make_fleet_error(f"the bucket could not be stored: {error}")) from None
+        raise to_api_error(make_fleet_error(f"the bucket could not be stored: {error}", error)) from None
 
 
 def _open_shared(shared: str) -> BinaryIO:

@@ -16,11 +16,11 @@ from shoal.actors.gateway.server.http import BodyReader, json_response
 from shoal.actors.protocol.control import TrainerReply
 from shoal.actors.storage.files import UploadedFile, UploadInbox
 from shoal.actors.weights.staging import staging_budget_bytes
-from shoal.api.errors import ApiError
+from shoal.api.errors import ApiError, from_api_error
 from shoal.api.protocol import training as bodies
 from shoal.api.protocol.openai import ModelScopedBody
 from shoal.api.serialization.validation import validate_body
-from shoal.configs.errors import FleetError, RefusedError, ShoalError, make_fleet_error
+from shoal.configs.errors import FleetError, ShoalError
 from shoal.engine.request import MemoryTag
 
 Body = TypeVar("Body", bound=ModelScopedBody)
@@ -195,7 +195,7 @@ class WeightRoutes:
                 await save(path, staging_budget_bytes(model.frontend.model_config))
                 delivery = upload
             except ApiError as error:
-                delivery = make_fleet_error(str(error)) if error.status >= 500 else RefusedError(str(error))
+                delivery = from_api_error(error)
             finally:
                 await _result(self._controller.finish_upload.remote(model.name, ticket, delivery))
             return await reply

@@ -68,7 +68,10 @@ class FailoverPolicy:
             stream.start_nan_retry(engine.replica_id, output.id)
             return True
         if retry and retry.request_id == output.id:
-            if engine.info.model_hash == stream.model_hash and engine.replica_id != retry.replica_id:
+            is_same_model_elsewhere = (
+                engine.info.model_hash == stream.model_hash and engine.replica_id != retry.replica_id
+            )
+            if is_same_model_elsewhere and not output.error:
                 self._report_faulty_replica(retry.replica_id)
             stream.end_nan_retry()
         return False

@@ -27,9 +27,9 @@ class PauseControl:
         self.target = target
         for command in target.aborts:
             if command not in applied_aborts:
-                router.set_pause_mode("all", target.asleep)  # so that no queued stream takes an aborted one's room
+                router.set_hold_mode("all", target.asleep)  # so that no queued stream takes an aborted one's room
                 self._abort(command)
-        router.set_pause_mode(target.hold, target.asleep)
+        router.set_hold_mode(target.hold, target.asleep)
         streams = router.streams()
         num_unfinished = sum(len(stream.unfinished) for stream in streams)
         num_started = sum(len(stream.unfinished) for stream in streams if stream.num_attempts)

@@ -55,7 +55,7 @@ class Router:
         self.meter = meter
         self.engines = EnginePool()
         self.num_sequences_at_peers = 0  # unfinished requests at the other gateways
-        self.pause_mode: HoldMode = "none"
+        self.hold_mode: HoldMode = "none"
         self._is_asleep = False  # a trainer has released the model's memory
 
         self._queue = FairQueue[RequestStream]()
@@ -75,7 +75,7 @@ class Router:
     @property
     def is_fully_paused(self) -> bool:
         """Whether a trainer has paused the streams that have started, as well as new ones."""
-        return self.pause_mode in ("all", "retract")
+        return self.hold_mode in ("all", "retract")
 
     def available_engines(self) -> list[EngineClient]:
         """Returns the engines that are connected, responsive and not draining."""
@@ -145,7 +145,7 @@ class Router:
         self._tokens_this_round = 0
         now = time.monotonic()
         reserved = self._dispatch_requeued(now)
-        if self.pause_mode == "none" and not self.engines.are_all_reserved(reserved):
+        if self.hold_mode == "none" and not self.engines.are_all_reserved(reserved):
             for in_pool in pool_selection.queue_filters(self.engines):
                 self._dispatch_queued(in_pool, reserved, now)
 
@@ -155,7 +155,7 @@ class Router:
         for stream in list(self._requeued):
             if self.engines.are_all_reserved(reserved) or self._is_round_scheduled:
                 break
-            next_new = self._queue.peek(now) if self.pause_mode == "none" else None
+            next_new = self._queue.peek(now) if self.hold_mode == "none" else None
             if self._recompute_debt > 0 and next_new and next_new.priority <= stream.priority:
                 continue
             candidates = [
@@ -339,10 +339,10 @@ class Router:
         """Recomputes which engines are available, after one may have changed its state."""
         self.engines.refresh_available(self.settings.rank_timeout)
 
-    def set_pause_mode(self, mode: HoldMode, asleep: bool) -> None:
+    def set_hold_mode(self, mode: HoldMode, asleep: bool) -> None:
         """Applies a trainer's pause, or lifts it. In `retract` mode, every running stream is requeued."""
         self._record_availability()
-        self.pause_mode = mode
+        self.hold_mode = mode
         self._is_asleep = asleep
         if mode == "retract":
             for stream in list(self._engine_of):
@@ -402,7 +402,7 @@ class Router:
         )
 
     def _is_serving(self) -> bool:
-        return bool(self.available_engines()) and self.pause_mode == "none"
+        return bool(self.available_engines()) and self.hold_mode == "none"
 
     def _record_availability(self) -> None:
         """Brings the outage clocks up to date. It is called on each tick, and before engines or pauses change."""

@@ -105,7 +105,7 @@ class RequestStream:
     arrival_time: float = field(default_factory=time.monotonic)
     queue_seconds: float = 0.0  # time spent in the gateway's queue
     last_output_time: float | None = None  # None until the first output
-    model_hash: bytes | None = None  # identifies the weights and numerics that it runs under; None until dispatched
+    model_hash: bytes | None = None  # its first engine's weights and numerics, which later attempts prefer
     weights_changed: bool = False  # a weight update took effect while it ran
     needs_prefill: bool = False  # it belongs in the prefill pool, until its next output
     is_disaggregated: bool = False  # it was sent to the prefill pool on purpose, so it may change numerics to leave

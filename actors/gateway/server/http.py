@@ -56,7 +56,7 @@ def with_resources(app: ASGIApp, resources: GatewayResources) -> ASGIApp:
             finally:
                 del scope[_SERVER_SEND]  # it refers to the scope, and the cycle would keep the whole call in memory
                 # An idle connection keeps its last scope, which must not keep the context alive.
-                context = scope.get("state", {}).pop("visit", None)
+                context = scope.get("state", {}).pop("context", None)
                 if context and context.error:
                     clear_tracebacks(context.error)
 
@@ -219,7 +219,7 @@ async def error_response(request: Request, error: Exception) -> Response:
         error = ApiError("the server met an error of its own; its log has the details", 500)
     retry = {"Retry-After": str(error.retry_after)}
     headers = {401: {"WWW-Authenticate": "Bearer"}, 429: retry, 503: retry}.get(error.status)
-    if context := getattr(request.state, "visit", None):
+    if context := getattr(request.state, "context", None):
         context.error = error
         if context.end_time:  # an unforeseen error is answered outside the route
             headers = (headers or {}) | {"X-Request-Id": context.id}

@@ -60,12 +60,12 @@ class RequestContext:
         """Returns the token counts of the choices that started. A prompt with several samples counts once."""
         usage = {"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0}
         for choice in self.choices():
-            if not choice.start_info:
+            if not choice.prefill_result:
                 continue
             usage["completion_tokens"] += choice.num_output_tokens
             if not choice.sample_index:
                 usage["prompt_tokens"] += len(choice.prompt.tokens)
-                usage["cached_tokens"] += choice.start_info.cached_tokens
+                usage["cached_tokens"] += choice.prefill_result.cached_tokens
         return usage
 
     def finish_reasons(self) -> list[str]:
@@ -134,5 +134,5 @@ class RequestContextMiddleware:
             await send(message)
 
         with track_request(self._observers, f"{scope['method']} {self._path}", Headers(scope=scope)) as context:
-            scope["state"] = {**scope.get("state", {}), "visit": context}
+            scope["state"] = {**scope.get("state", {}), "context": context}
             await self._app(scope, receive, send_and_record)

@@ -234,14 +234,14 @@ class CallMeter:
         num_gaps = num_new if num_recorded else num_new - 1
         if num_gaps > 0:  # tokens that arrive together share the wait equally
             self._tokens.record_inter_token_latency(waited / num_new, num_gaps)
-        if not num_recorded and choice.start_info:
+        if not num_recorded and choice.prefill_result:
             metrics = self._metrics
             model = self._processor.model_name
             metrics.time_to_first_token.labels(model).observe(now - self._arrival_time)
-            metrics.queue_time.labels(model).observe(choice.start_info.queue_seconds)
+            metrics.queue_time.labels(model).observe(choice.prefill_result.queue_seconds)
             metrics.prompt_tokens.labels(model).inc(len(choice.prompt.tokens))
             metrics.queried_tokens.labels(model).inc(len(choice.prompt.tokens))
-            metrics.cached_tokens.labels(model).inc(choice.start_info.cached_tokens)
+            metrics.cached_tokens.labels(model).inc(choice.prefill_result.cached_tokens)
         if choice.finish_reason:
             self._metrics.successes.labels(self._processor.model_name, choice.finish_reason).inc()
             self._metrics.e2e_latency.labels(self._processor.model_name).observe(now - self._arrival_time)
@@ -251,7 +251,7 @@ class CallMeter:
         unfinished = sum(not choice.finish_reason for choice in self._processor.choices.values())
         self._metrics.unfinished.labels(self._processor.model_name).inc(unfinished)
         if self._tenant:
-            started = [choice for choice in self._processor.choices.values() if choice.start_info]
+            started = [choice for choice in self._processor.choices.values() if choice.prefill_result]
             prompts = {id(choice.prompt): len(choice.prompt.tokens) for choice in started}
             tokens = sum(prompts.values()) + sum(choice.num_output_tokens for choice in started)
             self._metrics.tenant_tokens.labels(self._processor.model_name, self._tenant).inc(tokens)

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from shoal.kernels.backend import Matrix
 from shoal.kernels.cuda.gemm.matmul import apply_epilogue
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
+from shoal.kernels.interface.dense import Matrix
 
 _REDUCTION_SETTINGS = ("allow_bf16_reduced_precision_reduction", "allow_fp16_reduced_precision_reduction")
 

@@ -10,11 +10,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.backend import Matrix
 from shoal.kernels.cuda.quantization import quant_kernel_options, quantized_dot_tiles
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_launch_dependents, pdl_prologue, pdl_wait
 from shoal.kernels.cuda.runtime.target import GpuTarget
+from shoal.kernels.interface.dense import Matrix
 
 _EPILOGUE_BLOCK = 1024
 

@@ -11,12 +11,12 @@ import torch
 import triton
 from torch import Tensor
 
-from shoal.kernels.backend import Matrix
 from shoal.kernels.cuda.gemm import cublas, matmul
 from shoal.kernels.cuda.gemm.matmul import REFERENCE_TILES, MatmulTiles
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.target import GpuTarget
 from shoal.kernels.cuda.runtime.tuning import KernelTuner, KernelVariants, VariantTrial, seeded_normal
+from shoal.kernels.interface.dense import Matrix
 
 MatmulMethod: TypeAlias = MatmulTiles | Literal["cublas"]
 

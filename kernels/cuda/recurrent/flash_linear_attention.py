@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.backend import RecurrentWeights
 from shoal.kernels.batch import HostBatch
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 
 # The fewest tokens of one sequence in a step that go through the library. Shorter chunks are many, and the Triton scan

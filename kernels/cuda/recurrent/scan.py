@@ -9,11 +9,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.backend import RecurrentWeights
 from shoal.kernels.batch import Batch
 from shoal.kernels.cuda.activations import times_sigmoid
 from shoal.kernels.cuda.recurrent import flash_linear_attention
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
+from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 
 _CHANNELS = 128  # channels for each program of the convolution

@@ -17,9 +17,10 @@ from tokenizers import Tokenizer
 from torch import Tensor
 
 from shoal.configs.engine import EngineConfig
-from shoal.kernels.backend import Matrix, ModelTraits
+from shoal.kernels.backend import ModelTraits
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.devices import ENTRY_POINT_GROUP, Device
+from shoal.kernels.interface.dense import Matrix
 from shoal.kernels.replay import GraphRecorder
 
 DEVICE_NAME = "costless"

@@ -79,7 +79,7 @@ async def test_short_calls_pass_those_that_queue_for_the_prefill_pool(tiny_folde
         queued = [fleet.gateway.open(long_request(first, tokens=2)) for first in range(6)]
         short = fleet.gateway.open(make_request(range(20)))
         assert (fleet.gateway.replica_of(queued[-1]), fleet.gateway.replica_of(short)) == (None, "decode")
-        demand = fleet.gateway.dispatcher.collect_demand()
+        demand = fleet.gateway.router.collect_demand()
         assert (demand.num_calls, demand.num_queued_tokens, demand.prefill.num_queued_tokens) == (7, 20, 2400)
         await finish_streams(fleet, [*queued, short])
 
@@ -107,7 +107,7 @@ async def test_a_loss_during_the_transfer_costs_no_bit_and_no_page(tiny_folder, 
         await pull(self, port, layers[:1], *order)
         struck.set()
         if lost == "the client":
-            fleet.gateway.dispatcher.abort(stream, list(stream.unfinished))
+            fleet.gateway.router.abort(stream, list(stream.unfinished))
         elif lost != "the copy":
             (prefill if lost == "the prefill replica" else decode).stop()
         raise ConnectionError
@@ -125,7 +125,7 @@ async def test_a_loss_during_the_transfer_costs_no_bit_and_no_page(tiny_folder, 
         if lost != "the client":
             assert output_bits(await collect_stream(stream)) == quiet(request)
         await fleet.idle()
-        await wait_until(lambda: not any(engine.num_incoming_sequences for engine in fleet.gateway.dispatcher.engines))
+        await wait_until(lambda: not any(engine.num_incoming_sequences for engine in fleet.gateway.router.engines))
 
 
 @async_test
@@ -135,7 +135,7 @@ async def test_a_prefill_replica_that_gives_nan_is_blamed_and_spoils_no_other(ti
         prefill.engine_loop.started.result().model.rope_tables.fill_(torch.nan)
         fleet.pace = 0.05
         assert (await fleet.ask(request := long_request(tokens=8)))[0] == quiet(request)
-        assert fleet.gateway.blamed == ["prefill"]
+        assert fleet.gateway.faulty_replicas == ["prefill"]
 
 
 @async_test
@@ -194,7 +194,7 @@ async def test_a_stream_stays_where_it_is_if_the_pools_differ_unasked(tiny_folde
     async with LocalFleet(tiny_folder, **SPLIT, **mixing) as fleet:
         await fleet.add("prefill", prefills=True)
         decode = await fleet.add("decode", **({"model": str(tmp_path)} if mixing else {"cpu_isa": "portable"}))
-        if len({engine.info.model_hash for engine in fleet.gateway.dispatcher.engines}) == 1:
+        if len({engine.info.model_hash for engine in fleet.gateway.router.engines}) == 1:
             pytest.skip("this CPU has only the portable path")
         fleet.pace = STEP_DELAY_SECONDS
         assert (await fleet.ask(request := long_request(tokens=60)))[0] == quiet(request) and not tokens_computed(

@@ -7,10 +7,12 @@ import pytest
 
 from shoal.actors.gateway.accounts import TenantAccount
 from shoal.actors.gateway.routing import migration
+from shoal.actors.gateway.routing.failover import FailoverPolicy
 from shoal.actors.policies.routing import MAX_KV_USAGE, MAX_PENDING_RECOMPUTE_STEPS
 from shoal.actors.replica.kv import page_server
 from shoal.api.errors import ApiError
 from shoal.configs.settings import Tenant
+from shoal.engine.request import TokenOutput
 from tests.support.harness.local_fleet import (
     STEP_DELAY_SECONDS,
     LocalFleet,
@@ -42,15 +44,15 @@ async def test_a_gateway_finds_prefixes_that_another_sent_and_forgets_evicted_on
         prompts = [list(range(i, i + 100)) for i in range(3)]
         for prompt in prompts:
             await collect_stream(first.open(make_request(prompt)))
-        engines = second.dispatcher.available_engines()
+        engines = second.router.available_engines()
         num_prompt_pages = sum(len(prompt) // engines[0].info.page_size for prompt in prompts)
         await wait_until(lambda: sum(len(engine.cached_page_keys) for engine in engines) >= num_prompt_pages)
         for prompt in (prompts[1], prompts[0], prompts[2]):
             assert (await collect_stream(second.open(make_request([*prompt, 1, 2]))))[0].prefill.cached_tokens == 96
 
         probe = second.open(make_request(prompts[0]))
-        home = second.dispatcher.available_engines()["abc".index(second.replica_of(probe))]
-        second.dispatcher.abort(probe, list(probe.unfinished))
+        home = second.router.available_engines()["abc".index(second.replica_of(probe))]
+        second.router.abort(probe, list(probe.unfinished))
         probe.unfinished = {"probe": make_request(prompts[0], cache_salt=TenantAccount().scope_cache_salt(""))}
         assert home.num_uncached_tokens(probe) == 4
         fleet.servers[home.replica_id].engine_loop.add_requests([make_request([7 + i] * 250, 1) for i in range(4)])
@@ -75,7 +77,7 @@ async def test_a_replica_whose_pool_is_nearly_full_is_passed_over(tiny_folder):
         await fleet.add("a"), await fleet.add("b")
         await collect_stream(first := fleet.gateway.open(make_request(range(100))))
         (home,) = [
-            engine for engine in fleet.gateway.dispatcher.engines if engine.replica_id == first.attempts[0].replica_id
+            engine for engine in fleet.gateway.router.engines if engine.replica_id == first.attempts[0].replica_id
         ]
         fleet.pace = STEP_DELAY_SECONDS
         fleet.servers[home.replica_id].engine_loop.add_requests(
@@ -136,7 +138,7 @@ async def test_a_full_queue_sheds_by_priority_and_never_what_has_begun(tiny_fold
 @async_test
 async def test_calls_wait_only_as_long_as_they_may(tiny_folder):
     async with LocalFleet(tiny_folder, max_num_seqs=1, queue_timeout=0.05, hold_timeout=0.2) as fleet:
-        tick = fleet.gateway.dispatcher.tick
+        tick = fleet.gateway.router.tick
         held = fleet.gateway.open(make_request([1]))
         await wait_until(lambda: tick() or held.error)
         assert held.error.status == 503
@@ -159,7 +161,7 @@ async def test_streams_resume_after_a_crash_a_few_at_a_time(tiny_folder, quiet):
         requests = long_requests()
         streams = await start_streams(fleet, requests)
         await fleet.add("b")
-        (engine,) = fleet.gateway.dispatcher.available_engines()[1:]
+        (engine,) = fleet.gateway.router.available_engines()[1:]
         pending = []
         submit = engine.submit
         engine.submit = lambda *arguments: (pending.append(sum(engine.pending_tokens.values())), submit(*arguments))
@@ -178,7 +180,7 @@ async def test_a_silent_replica_loses_its_streams_and_its_late_tokens_are_not_ta
         requests = long_requests(2)
         streams = await start_streams(fleet, requests)
         await fleet.add("b")
-        router = fleet.gateway.dispatcher
+        router = fleet.gateway.router
         for engine, home in zip(router.engines, "ba", strict=True):  # there and back again
             await wait_until(lambda: len(router.available_engines()) == 2)
             engine.silent_ticks = 1000
@@ -208,7 +210,7 @@ async def test_under_overload_recompute_takes_turns_with_new_calls(tiny_folder, 
         streams = await start_streams(fleet, requests)
         flood = [fleet.gateway.open(make_request([i] * 50)) for i in range(60)]
         victim.stop()
-        await wait_until(lambda: not fleet.gateway.dispatcher.engines)
+        await wait_until(lambda: not fleet.gateway.router.engines)
         await fleet.add("b")
         await wait_until(lambda: streams[-1].num_attempts == 2)
         assert 15 < sum(stream.num_attempts for stream in flood) < 40
@@ -236,9 +238,9 @@ async def test_a_stream_that_waits_for_its_numerics_holds_up_no_other_replica(ti
         streams = await start_streams(fleet, requests)
         await fleet.add("other", dtype="bfloat16")
         victim.stop()
-        await wait_until(lambda: fleet.gateway.dispatcher.collect_demand().num_queued_sequences)
+        await wait_until(lambda: fleet.gateway.router.collect_demand().num_queued_sequences)
         await collect_stream(fleet.gateway.open(make_request([1])))
-        assert fleet.gateway.dispatcher.collect_demand().num_queued_sequences == 1
+        assert fleet.gateway.router.collect_demand().num_queued_sequences == 1
         assert await finish_streams(fleet, streams) == list(map(quiet, requests))
 
 
@@ -273,12 +275,29 @@ async def test_nan_blames_a_replica_only_if_another_does_better(tiny_folder, qui
         await fleet.add("bad", spoil), await fleet.add("worse", spoil)
         (request,) = long_requests(1, 30)
         assert (
-            "not finite" in (await collect_stream(fleet.gateway.open(request)))[-1].error and not fleet.gateway.blamed
+            "not finite" in (await collect_stream(fleet.gateway.open(request)))[-1].error
+            and not fleet.gateway.faulty_replicas
         )
         fleet.servers["worse"].stop()
         await fleet.add("good")
         assert await finish_streams(fleet, [fleet.gateway.open(request)]) == [quiet(request)]
-        assert fleet.gateway.blamed == ["bad"]
+        assert fleet.gateway.faulty_replicas == ["bad"]
+
+
+@async_test
+async def test_a_nan_retry_that_fails_for_another_reason_blames_no_replica(tiny_folder):
+    async with LocalFleet(tiny_folder) as fleet:
+        await fleet.add("first", lambda step, logits: logits * math.nan)
+        stream = fleet.gateway.open(request := make_request([1]))
+        assert (await collect_stream(stream))[-1].error
+        await fleet.add("second")
+        router = fleet.gateway.router
+        (second,) = (engine for engine in router.engines if engine.replica_id == "second")
+        stream.start_nan_retry("first", request.id)
+        failure = TokenOutput(request.id, None, finish_reason="error", error="the adapter could not be loaded")
+        policy = FailoverPolicy(router.engines, {}, fleet.gateway.faulty_replicas.append)
+        assert not policy.handle_nan(stream, second, failure)
+        assert not fleet.gateway.faulty_replicas and not stream.nan_retry
 
 
 # Migration
@@ -297,7 +316,7 @@ async def test_a_leaving_replica_migrates_its_streams_with_their_pages(tiny_fold
         streams = await start_streams(fleet, requests)
         new = await fleet.add("new")
         await old.drain()
-        await wait_until(lambda: not fleet.gateway.dispatcher.available_engines()[0].pending_tokens)
+        await wait_until(lambda: not fleet.gateway.router.available_engines()[0].pending_tokens)
         assert tokens_computed(new) < 100 * len(requests)
         assert await finish_streams(fleet, streams) == list(map(quiet, requests))
         assert fleet.gateway.count("shoal_requests_moved_total", how="migrated") == len(requests)
@@ -316,7 +335,7 @@ async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(
         streams = await start_streams(fleet, requests)
         fleet.pace = 0.2
         leaving = asyncio.create_task(old.drain())
-        await (wait_until(lambda: not fleet.gateway.dispatcher.available_engines()) if has_successor else leaving)
+        await (wait_until(lambda: not fleet.gateway.router.available_engines()) if has_successor else leaving)
         await fleet.add("new")
         await leaving
         assert await finish_streams(fleet, streams) == list(map(quiet, requests))
@@ -354,7 +373,7 @@ async def test_a_loss_in_mid_copy_costs_no_bit_and_no_page(tiny_folder, quiet, m
             monkeypatch.setattr(page_server.KVPageServer, "_pull_layers", pull)
             await pull(self, port, layers[:1], *order)
             if lost == "the client":
-                fleet.gateway.dispatcher.abort(streams[0], list(streams.pop(0).unfinished)), requests.pop(0)
+                fleet.gateway.router.abort(streams[0], list(streams.pop(0).unfinished)), requests.pop(0)
             elif lost != "the copy":
                 (old if lost == "the source" else new).stop()
             raise ConnectionError

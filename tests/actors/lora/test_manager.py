@@ -123,7 +123,7 @@ def test_random_traffic_through_two_slots_has_the_bits_of_a_quiet_run(adapter_st
                 calls.append(fleet.ask(rng.choice([None, *range(6)]), rng.randrange(1, 30), [rng.randrange(256)] * 20))
                 if rng.random() < 0.2:
                     request, stream = calls.pop(rng.randrange(len(calls)))
-                    fleet.gateway.dispatcher.abort(stream, [request.id])
+                    fleet.gateway.router.abort(stream, [request.id])
                 await asyncio.sleep(rng.random() / 100)
                 assert fleet.ids[0] in (resident := fleet.managers["a"].stats().resident) and len(resident) <= 3
             for call in calls:
@@ -147,7 +147,7 @@ def test_waiting_for_a_slot_holds_up_no_other_call_and_is_not_starved(adapter_st
             await fleet.check(*fleet.ask(None))
             assert running[1].unfinished and not any(stream.pending_outputs for _, stream in [*waiting, late])
             fleet.pace = 0
-            fleet.gateway.dispatcher.abort(running[1], [running[0].id])
+            fleet.gateway.router.abort(running[1], [running[0].id])
             for call in [*waiting, late]:
                 await fleet.check(*call)
 

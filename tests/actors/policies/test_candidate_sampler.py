@@ -24,7 +24,7 @@ def large_fleet(num_with_other_numerics=0, max_num_seqs=1):
         model_hash = bytes([index < num_with_other_numerics])
         heartbeat = Heartbeat(str(index), "m", (), engines=(replace(info, model_hash=model_hash),))
         engines.append(EngineClient(heartbeat, 0, SimpleNamespace(send=lambda message: None)))
-    gateway.dispatcher.add_engines(engines)
+    gateway.router.add_engines(engines)
     return gateway, engines
 
 
@@ -38,14 +38,14 @@ def receive_outputs(gateway, engine, outputs=(), cache=(), adapters=None):
         b"",
         adapters,
     )
-    gateway.dispatcher.on_outputs(engine, message)
+    gateway.router.on_outputs(engine, message)
 
 
 def test_a_call_finds_the_one_engine_with_its_prefix_or_its_adapter():
     gateway, engines = large_fleet()
     first = gateway.open(make_request(range(300)))
     keys = first.short_page_keys(engines[0].info)
-    gateway.dispatcher.abort(first, list(first.unfinished))
+    gateway.router.abort(first, list(first.unfinished))
     receive_outputs(gateway, engines[37], cache=keys)
     receive_outputs(gateway, engines[71], adapters=frozenset("a"))
     receive_outputs(gateway, engines[5])
@@ -67,9 +67,9 @@ def test_every_engine_is_filled_within_a_keepalive_and_freed_room_at_once():
 def test_a_stream_resumes_with_its_own_numerics_however_few_have_them():
     gateway, engines = large_fleet(num_with_other_numerics=2)
     stream = gateway.open(make_request([1]))
-    gateway.dispatcher.dispatch(stream, engines[0], 1)
+    gateway.router.dispatch(stream, engines[0], 1)
     stream.model_hash = engines[0].info.model_hash
-    gateway.dispatcher.remove_engines(engines[:1])
+    gateway.router.remove_engines(engines[:1])
     assert gateway.replica_of(stream) == "1"
 
 
@@ -78,8 +78,8 @@ def test_calls_with_one_prompt_meet_before_it_is_cached_and_leave_no_trace():
     streams = [gateway.open(make_request(range(1000))) for _ in range(8)]
     assert len(set(map(gateway.replica_of, streams))) == 1
     for stream in streams:
-        gateway.dispatcher.abort(stream, list(stream.unfinished))
-    assert not gateway.dispatcher.engines._pools[False]._holders
+        gateway.router.abort(stream, list(stream.unfinished))
+    assert not gateway.router.engines._pools[False]._holders
 
 
 def test_an_eviction_does_not_hide_another_engine_that_has_the_prefix():
@@ -87,7 +87,7 @@ def test_an_eviction_does_not_hide_another_engine_that_has_the_prefix():
     keys = RequestStream({"": make_request(range(300), cache_salt="0:")}, None, 0).short_page_keys(engines[0].info)
     for engine in (engines[3], engines[9]):
         receive_outputs(gateway, engine, cache=keys)
-    gateway.dispatcher.on_outputs(
+    gateway.router.on_outputs(
         engines[9],
         engine_messages.EngineOutputs(
             [], dict.fromkeys(keys, False), engine_messages.OtherGatewaysLoad(), 0, b"\0", b""
@@ -101,11 +101,11 @@ def test_a_stream_that_waits_to_resume_in_one_pool_does_not_hold_up_the_other():
     prefiller = EngineClient(
         Heartbeat("p", "m", (), engines=(engines[0].info,), is_prefill=True), 0, engines[0].connection
     )
-    gateway.dispatcher.remove_engines(engines[17:])
-    gateway.dispatcher.add_engines([prefiller])
+    gateway.router.remove_engines(engines[17:])
+    gateway.router.add_engines([prefiller])
     for n in range(17):
         gateway.open(make_request([n]))
     for engine in engines[:17]:
         receive_outputs(gateway, engine)
-    gateway.dispatcher.remove_engines(engines[16:17])
+    gateway.router.remove_engines(engines[16:17])
     assert gateway.replica_of(gateway.open(make_request(range(1000)))) == "p"

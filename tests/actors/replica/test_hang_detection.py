@@ -67,7 +67,7 @@ def failure_after_waking(monkeypatch, commit_ticks, then_hangs=False):
         started = asyncio.ensure_future(asyncio.sleep(0))
         await started
         group._run(group._poll_worker(0, started))
-        group._run(group._patrol())
+        group._run(group._check_health())
         await ticks(10)
         await group._apply_target(SimpleNamespace(engine_state=EngineState()))
         worker.awake = then_hangs

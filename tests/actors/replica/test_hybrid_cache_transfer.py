@@ -130,7 +130,7 @@ async def test_each_rank_stores_its_own_states(seeded, tmp_path, family, layout)
         site.gateway.replicas.update({"second": site.listed["second"]}, ["first"])
         site.groups.pop("first").__exit__()
         await wait_until(
-            lambda: [engine.replica_id for engine in site.gateway.dispatcher.available_engines()] == ["second"]
+            lambda: [engine.replica_id for engine in site.gateway.router.available_engines()] == ["second"]
         )
         assert await site.ask(asked) == (expected, 96)
 

@@ -240,7 +240,7 @@ async def test_a_faulty_source_harms_no_other_replica(tiny_folder, quiet, patien
         runner.model.rope_tables.copy_(rotations)
         streams = await start_streams(site, [make_request(range(20), 900)])
         await site.add("other"), await site.add("third")
-        assert await site.ask(asked) == (quiet(asked), 0) and not site.gateway.blamed
+        assert await site.ask(asked) == (quiet(asked), 0) and not site.gateway.faulty_replicas
         released.set()
         await finish_streams(site, streams)
 
@@ -323,7 +323,7 @@ async def test_data_parallel_engines_hit_what_the_other_stored(seeded, tmp_path)
         tokens, _ = await site.ask(asked := make_request(prompt(), 4))
         await wait_until(lambda: len(files(tmp_path)) == 12)
         assert await site.ask(asked) == (tokens, 192)
-        await wait_until(lambda: all(engine.cached_page_keys for engine in site.gateway.dispatcher.engines))
+        await wait_until(lambda: all(engine.cached_page_keys for engine in site.gateway.router.engines))
 
 
 @pytest.mark.parametrize("layout", [{"tensor_parallel_size": 2}, {"pipeline_parallel_size": 2}])
@@ -399,7 +399,7 @@ async def test_whatever_meets_a_load_the_others_go_on_and_the_pages_return(
             await wait_until(begun.is_set)
             assert await site.ask(other := make_request(range(15), 40)) == (quiet(other), 0)
             if event == "abort":
-                site.gateway.dispatcher.abort(stream, [asked.id])
+                site.gateway.router.abort(stream, [asked.id])
             elif event == "timeout":
                 await wait_until(lambda: not stream.unfinished)
             else:
@@ -465,7 +465,7 @@ async def test_an_outside_router_can_follow_the_cache_by_the_documented_keys(tin
         return hashlib.sha256(b"".join(len(part).to_bytes(8, "little") + part for part in parts)).digest()
 
     async with LocalFleet(tiny_folder) as site:
-        server, follower = await site.add("one"), KVEventSubscriber(site.gateway.dispatcher)
+        server, follower = await site.add("one"), KVEventSubscriber(site.gateway.router)
         await site.ask(make_request(range(40), 1, cache_salt="salt"))
         (event,) = follower.poll_events()
         keys = [digest(bytes.fromhex(event["model_hash"]), b"0:salt", b"")]
@@ -473,7 +473,7 @@ async def test_an_outside_router_can_follow_the_cache_by_the_documented_keys(tin
             keys.append(digest(keys[-1], array("i", range(start, start + 16)).tobytes()))
         assert event["stored"] == sorted(key[:8].hex() for key in keys[1:]) and not list(follower.poll_events())
         await flush(server)
-        await wait_until(lambda: not site.gateway.dispatcher.available_engines()[0].cached_page_keys)
+        await wait_until(lambda: not site.gateway.router.available_engines()[0].cached_page_keys)
         assert [(later["stored"], later["removed"]) for later in follower.poll_events()] == [([], event["stored"])]
         await site.retire("one")
         assert list(follower.poll_events()) == [{"type": "gone", "replica": "one", "lane": 0}]

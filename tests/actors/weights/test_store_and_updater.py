@@ -55,7 +55,7 @@ async def test_float32_master_weights_in_pieces_and_deltas_equal_a_fresh_start(s
         model.save_pretrained(tmp_path / "new")
         await harness.push(model, 20_000, sent)
         assert harness.answer() == sample_output(new_engine(tmp_path / "new", dtype="bfloat16", **SMALL_SETTINGS))
-        later = Engine(harness.archive.config_for_current(harness.config))
+        later = Engine(harness.weight_store.config_for_current(harness.config))
         assert (sample_output(later), later.runner.model_hash) == (harness.answer(), harness.engine.runner.model_hash)
 
 
@@ -68,9 +68,9 @@ async def test_an_accelerator_takes_new_weights_and_sleeps_with_or_without_offlo
         expected = sample_output(new_engine(tmp_path / "new", FakeAccelerator(), **SMALL_SETTINGS))
         runner = harness.engine.runner
         assert harness.answer() == expected
-        await harness.take(asleep=frozenset(["weights", "kv_cache"]))
+        await harness.apply_state(asleep=frozenset(["weights", "kv_cache"]))
         assert not any(t.untyped_storage().nbytes() for t in runner.model.weight_tensors() + runner.kv_memory.tensors())
-        await harness.take(asleep=frozenset())
+        await harness.apply_state(asleep=frozenset())
         assert harness.answer() == expected
 
 
@@ -85,11 +85,11 @@ async def test_sleep_on_the_cpu_leaves_no_page_of_the_weights_or_the_pool(tiny_f
 
     async with WeightUpdateHarness(tiny_folder, tmp_path) as harness:
         before, runner = harness.answer(), harness.engine.runner
-        await harness.take(manifest=harness.archive.state.current.manifest, asleep=frozenset(["kv_cache"]))
+        await harness.apply_state(manifest=harness.weight_store.state.current.manifest, asleep=frozenset(["kv_cache"]))
         assert resident(runner.model.weight_tensors()) and not resident(runner.kv_memory.tensors())
-        await harness.take(asleep=frozenset(["kv_cache", "weights"]))
+        await harness.apply_state(asleep=frozenset(["kv_cache", "weights"]))
         assert not resident(runner.model.weight_tensors())
-        await harness.take(asleep=frozenset())
+        await harness.apply_state(asleep=frozenset())
         assert harness.answer() == before and resident(runner.kv_memory.tensors())
 
 
@@ -100,7 +100,7 @@ async def test_a_sequence_that_kept_its_kv_shares_none_of_it(tiny_folder, tmp_pa
         begun = [output.token for _ in range(3) for output in harness.engine.step()]
         harness.engine.paused = True
         manifest = await harness.stage(*make_buckets(tiny_checkpoint(tmp_path / "new", seed=1)))
-        await harness.take(manifest=manifest, keep_kv=True)
+        await harness.apply_state(manifest=manifest, keep_kv=True)
         again = make_engine_request(
             prompt=[5] * 20 + begun + [output.token for output in run_requests(harness.engine)["r"]], tokens=2
         )
@@ -120,10 +120,14 @@ async def test_a_tied_tensor_that_the_checkpoint_holds_twice_is_updated_in_both_
         await harness.push(tiny_checkpoint(tmp_path / "new", seed=1, tie_word_embeddings=True).named_parameters())
         assert harness.answer() == sample_output(new_engine(tmp_path / "new", **SMALL_SETTINGS))
         tiny_checkpoint(tmp_path / "next", seed=2, tie_word_embeddings=True)
-        staging = harness.archive.open_staging(harness.config, harness.card)
-        await harness.archive.add_folder(staging, harness.card, str(tmp_path / "next"), [str(tmp_path)], int)
-        await harness.take(
-            manifest=await harness.archive.seal(staging, harness.archive.tensors(harness.archive.state.current))
+        staging = harness.weight_store.open_staging(harness.config, harness.model_config)
+        await harness.weight_store.add_folder(
+            staging, harness.model_config, str(tmp_path / "next"), [str(tmp_path)], int
+        )
+        await harness.apply_state(
+            manifest=await harness.weight_store.seal(
+                staging, harness.weight_store.tensors(harness.weight_store.state.current)
+            )
         )
         assert harness.answer() == sample_output(new_engine(tmp_path / "next", **SMALL_SETTINGS))
 
@@ -183,11 +187,11 @@ async def test_what_cannot_be_right_is_refused(seeded, tmp_path, cause):
 async def test_a_worker_refuses_a_file_that_was_damaged_in_the_store(tiny_folder, tmp_path):
     async with WeightUpdateHarness(tiny_folder, tmp_path) as harness:
         manifest = await harness.stage(*make_buckets({NORM: torch.ones(96)}))
-        (file := harness.archive.manifest(manifest).tensors[NORM].file).write_bytes(flipped(file.read_bytes()))
-        prepared = await harness.holder.prepare(
-            harness.engine.runner, ReplicaTarget(harness.stance, harness.store, next_manifest=manifest)
+        (file := harness.weight_store.manifest(manifest).tensors[NORM].file).write_bytes(flipped(file.read_bytes()))
+        prepared = await harness.updater.prepare(
+            harness.engine.runner, ReplicaTarget(harness.engine_state, harness.store, next_manifest=manifest)
         )
-        assert f"{NORM} in" in prepared.error and "damaged" in prepared.error and not prepared.needs_pause
+        assert f"{NORM} in" in str(prepared.error) and "damaged" in str(prepared.error) and not prepared.needs_pause
 
 
 @async_test
@@ -197,10 +201,10 @@ async def test_the_store_stays_bounded_when_each_update_leaves_one_tensor_behind
         before, tensors = harness.answer(), list(model.state_dict().items())
         for first in range(len(tensors)):
             await harness.push(tensors[first:])
-            FileCache(harness.archive.folder).prune(harness.archive.files_to_keep([]), new_stamp())
-            stored = sum(path.stat().st_size for path in harness.archive.folder.glob("*.safetensors"))
+            FileCache(harness.weight_store.folder).prune(harness.weight_store.files_to_keep([]), new_stamp())
+            stored = sum(path.stat().st_size for path in harness.weight_store.folder.glob("*.safetensors"))
             assert stored < 3.1 * sum(tensor.nbytes for _, tensor in tensors)
-        assert sample_output(Engine(harness.archive.config_for_current(harness.config))) == before
+        assert sample_output(Engine(harness.weight_store.config_for_current(harness.config))) == before
 
 
 @async_test
@@ -274,7 +278,7 @@ def test_an_iterator_may_reuse_one_buffer_for_its_tensors(limit):
         for number in range(4):
             yield f"tensor{number}", scratch.fill_(number)
 
-    pieces = iter_tensor_pieces(get_named_tensors(named())[0], torch.float32, tied=False, leads=True, gather=False)
+    pieces = iter_tensor_pieces(get_named_tensors(named())[0], torch.float32, tied=False, is_leader=True, gather=False)
     seen = set()
     for bucket in group_into_buckets(pieces, limit, borrowed=True):
         seen |= {(piece.name, value) for piece in bucket for value in piece.tensor.tolist()}

@@ -105,7 +105,7 @@ class ControllerHarness:
                     file.write(data)
                 delivery = upload
             except OSError as error:
-                delivery = make_fleet_error(str(error))
+                delivery = make_fleet_error(str(error), error)
             await self.controller.finish_upload(name, upload.name, delivery)
             return await taking
 

@@ -45,21 +45,21 @@ async def collect_stream(stream):
 
 
 class LocalGateway:
-    """A real router and its replica connections, without HTTP. `blamed` lists the replicas reported as faulty."""
+    """A real router and its replica connections, without HTTP. `faulty_replicas` lists the replicas reported as faulty."""
 
     def __init__(self, settings):
         self.metrics = GatewayMetrics(["m"])
-        self.blamed = []
-        self.dispatcher = Router(settings, RouterMeter(self.metrics, "m"), self.blamed.append)
-        self.replicas = ReplicaConnections(self.dispatcher)
+        self.faulty_replicas = []
+        self.router = Router(settings, RouterMeter(self.metrics, "m"), self.faulty_replicas.append)
+        self.replicas = ReplicaConnections(self.router)
 
     def open(self, *requests, account=None):
         """Submits requests as one stream."""
-        return self.dispatcher.submit(list(requests), account or TenantAccount())
+        return self.router.submit(list(requests), account or TenantAccount())
 
     def replica_of(self, stream):
         """Returns the id of the replica that runs a stream, or None if the stream is waiting."""
-        return next((engine.replica_id for engine in self.dispatcher.engines if stream in engine.streams), None)
+        return next((engine.replica_id for engine in self.router.engines if stream in engine.streams), None)
 
     def count(self, name, **labels):
         """Returns the sum of the metric samples that have this name and these labels."""
@@ -143,16 +143,14 @@ class LocalFleet:
         for gateway in self.gateways:
             gateway.replicas.update(self.listed, ())
         await wait_until(
-            lambda: all(
-                name in [engine.replica_id for engine in gateway.dispatcher.engines] for gateway in self.gateways
-            )
+            lambda: all(name in [engine.replica_id for engine in gateway.router.engines] for gateway in self.gateways)
         )
 
     async def idle(self):
         """Waits until no engine holds a request or a page, and checks that no gateway holds a request."""
         live = [server.engine_loop for server in self.servers.values() if not server.engine_loop.ended.done()]
         await wait_until(lambda: not any(e.stats.running or e.stats.waiting or e.stats.kv_usage for e in live))
-        assert not any(gateway.dispatcher.collect_demand().num_sequences for gateway in self.gateways)
+        assert not any(gateway.router.collect_demand().num_sequences for gateway in self.gateways)
 
 
 def _stop_if_crashed(loop, server, ended):

@@ -31,16 +31,16 @@ class WeightUpdateHarness:
 
     def __init__(self, folder, scratch, backend=None, **settings):
         self.config = EngineConfig(model=str(folder), **SMALL_SETTINGS | settings)
-        self.archive = WeightStore(scratch / "store", "owner", durable=True)
+        self.weight_store = WeightStore(scratch / "store", "owner", durable=True)
         self.engine = Engine(self.config, backend)
-        self.holder = WeightUpdater("node", scratch / "node")
-        self.stance = EngineState()
+        self.updater = WeightUpdater("node", scratch / "node")
+        self.engine_state = EngineState()
         self._num_commits = 0
 
     async def __aenter__(self):
-        self.store = replace(await self.archive.listen("127.0.0.1"), marker="elsewhere")
-        self.card = await self.archive.import_checkpoint(self.config, [])
-        await self.holder.start(self.config, ReplicaTarget(self.stance, self.store), "127.0.0.1")
+        self.store = replace(await self.weight_store.listen("127.0.0.1"), marker="elsewhere")
+        self.model_config = await self.weight_store.import_checkpoint(self.config, [])
+        await self.updater.start(self.config, ReplicaTarget(self.engine_state, self.store), "127.0.0.1")
         return self
 
     async def __aexit__(self, *_):
@@ -48,31 +48,31 @@ class WeightUpdateHarness:
 
     async def stage(self, *buckets):
         """Uploads buckets as one update, makes that the store's current version, and returns its manifest's name."""
-        update = self.archive.open_staging(self.config, self.card)
+        update = self.weight_store.open_staging(self.config, self.model_config)
         for bucket in buckets:
-            inbox = UploadInbox(self.archive.folder.parent / "inbox", "127.0.0.1")
+            inbox = UploadInbox(self.weight_store.folder.parent / "inbox", "127.0.0.1")
             async with inbox.new_file(self.store) as (path, upload):
                 path.write_bytes(bucket)
-                await self.archive.add_upload(update, upload, "the body")
-        return await make_current(self.archive, update)
+                await self.weight_store.add_upload(update, upload, "the body")
+        return await make_current(self.weight_store, update)
 
-    async def take(self, **changes):
+    async def apply_state(self, **changes):
         """Changes fields of the engine's state, by the same calls as a `WorkerGroup` makes."""
-        self.stance = replace(self.stance, **changes)
+        self.engine_state = replace(self.engine_state, **changes)
         runner = self.engine.runner
-        plan = await self.holder.prepare(runner, ReplicaTarget(self.stance, self.store))
+        plan = await self.updater.prepare(runner, ReplicaTarget(self.engine_state, self.store))
         if plan.needs_rewrite:
-            runner.stage_change(lambda: self.holder.rewrite(runner))
+            runner.stage_change(lambda: self.updater.rewrite(runner))
             self._num_commits += 1
             self.engine.commit_staged_changes(self._num_commits)
             run_requests(self.engine)
-        self.holder.resume(self.engine)
-        self.holder.finish()
+        self.updater.resume(self.engine)
+        self.updater.finish()
 
     async def push(self, weights, limit=1 << 30, sent=None):
         """Takes weights all the way into the engine, in buckets of `limit` bytes, and as deltas from any `sent`."""
         buckets = make_buckets(weights, self.engine.backend.dtype, limit, sent)
-        await self.take(manifest=await self.stage(*buckets))
+        await self.apply_state(manifest=await self.stage(*buckets))
 
     def answer(self):
         return sample_output(self.engine)
@@ -83,7 +83,7 @@ def sample_output(engine):
 
 
 def make_buckets(weights, dtype=torch.float32, limit=1 << 30, sent=None):
-    pieces = iter_tensor_pieces(get_named_tensors(weights)[0], dtype, tied=False, leads=True, gather=False)
+    pieces = iter_tensor_pieces(get_named_tensors(weights)[0], dtype, tied=False, is_leader=True, gather=False)
     return [make_bucket(*bucket, sent=sent) for bucket in group_into_buckets(pieces, limit)]
 
 
