@@ -168,6 +168,7 @@ class FleetManager:
         targets = await self._plan_resources(targets, settings.wait_for_nodes)
         await self._commit_config(settings, targets, assignment, running)
         await asyncio.to_thread(identities.confirm, assignment)
+        await asyncio.to_thread(self._conversation_store.start_if_stored)
         for text in assignment.events:
             self.publisher.emit_event(text)
         await self.repair_state_folder()

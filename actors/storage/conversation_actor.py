@@ -1,8 +1,9 @@
 """The actor that holds a fleet's stored responses and sessions. Gateways call it directly, not through the controller.
 
-It runs on Ray's head, where the state folder is, and Ray restarts it. The first gateway that needs it starts it, so a
-fleet that stores nothing has no such process. It must outlive that gateway and any restart of the controller, so it
-is detached, and it ends itself once the controller has ended for good. Keep this module's imports light.
+It runs on Ray's head, where the state folder is, and Ray restarts it. The first gateway that needs it starts it, unless
+an earlier cluster left a file. So a fleet that stores nothing has no such process. It must outlive that gateway and any
+restart of the controller, so it is detached, and it ends itself once the controller has ended for good. Keep this
+module's imports light.
 """
 
 import asyncio
@@ -20,6 +21,7 @@ from shoal.actors import ray_internals
 from shoal.actors.protocol.remote_methods import FLEET_NAMESPACE, find_actor, kill_actor, remote_method
 from shoal.actors.replica import heap
 from shoal.actors.storage.conversation_store import FILE_NAME, ConversationStore
+from shoal.configs.errors import FleetError
 
 _FLEET_CHECK_SECONDS = 1  # between the actor's checks that its controller still exists
 _CLOSE_TIMEOUT_SECONDS = 5
@@ -62,6 +64,11 @@ class ConversationStoreLocator:
         finally:
             store.close(remove=False)
 
+    def start_if_stored(self) -> None:
+        """Starts the actor if there is a file, so that it holds the file open and can repair it. It blocks."""
+        if self.path.exists():
+            self.connect()
+
     async def repair(self) -> bool:
         """Has a running actor write its file again if that is missing, and returns whether it did."""
         if self.path.exists():
@@ -92,6 +99,8 @@ class ConversationActor:
         heap.start_malloc_trim_thread()
         self._locator = locator
         self._store = ConversationStore(locator.folder)
+        with contextlib.suppress(FleetError):  # the first call reports it
+            self._store.open_if_stored()
         handle = ray.get_runtime_context().current_actor
         threading.Thread(target=_end_with_fleet, args=(handle, locator), name="fleet-check", daemon=True).start()
 

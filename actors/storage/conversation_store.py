@@ -89,6 +89,12 @@ class ConversationStore:
         except FleetError as error:
             raise StartupError(str(error) if isinstance(error, DiskFullError) else f"{error}; {remedy}") from None
 
+    def open_if_stored(self) -> None:
+        """Opens the file if there is one, so that `repair` can write it again if it is removed."""
+        if self.path.exists():
+            with self._transaction():
+                pass
+
     def repair(self) -> bool:
         """Writes the file again if it was removed while it was open. Returns whether it was."""
         if not self._connection or self.path.exists():

@@ -4,6 +4,7 @@ import contextlib
 import shutil
 import subprocess
 
+import psutil
 import pytest
 import torch
 
@@ -31,6 +32,12 @@ def answer(server, model):
     return reply.json["choices"][0]["logprobs"]["token_logprobs"]
 
 
+def is_held_open(server, name):
+    with contextlib.suppress(psutil.Error):
+        children = server.process.children(recursive=True)
+        return any(file.path.endswith(name) for child in children for file in child.open_files())
+
+
 def test_a_full_disk_a_new_name_and_a_lost_folder(seeded, small_disk):
     (folder, base) = seeded("llama")
     state = small_disk / "state"
@@ -41,6 +48,7 @@ def test_a_full_disk_a_new_name_and_a_lost_folder(seeded, small_disk):
         trainer.update_weights(norm)
         trainer.update_adapter("x", make_peft_model(base))
         trained = answer(server, "m"), answer(server, "x")
+        response = server.call("/v1/responses", {"model": "m", "input": "a", "max_output_tokens": 1}).json
 
         assert server.call("/pause_generation", {}).status == 200
         with contextlib.suppress(OSError):
@@ -64,9 +72,12 @@ def test_a_full_disk_a_new_name_and_a_lost_folder(seeded, small_disk):
         (replica,) = server.replicas()
         children = server.process.children(recursive=True)
         controller = next(child for child in children if "ray::Controller" in str(child.cmdline())[:20])
+        wait_for(lambda: is_held_open(server, "records.sqlite"))
         shutil.rmtree(state.rename(small_disk / "gone"))
         controller.kill()
         wait_for(lambda: "lost version 1" in server.call("/admin/status").data.decode() and server.replicas())
         assert (answer(server, "n"), answer(server, "x")) == trained and server.replicas()[0]["id"] == replica["id"]
         shoal.Client(f"127.0.0.1:{server.port}").update_weights(base)
         assert answer(server, "n") == untrained
+        wait_for((state / "records.sqlite").exists, 30)
+        assert server.call(f"/v1/responses/{response['id']}").json["output"] == response["output"]

@@ -158,6 +158,7 @@ class ControllerHarness:
         patch(serve, "ServeDeployer", lambda *_: self)
         patch(serve, "list_nodes", lambda: [NODE, EMPTY_NODE])
         patch(ConversationStoreLocator, "repair", self._repair_conversations)
+        patch(ConversationStoreLocator, "start_if_stored", self.conversations.open_if_stored)
         patch(ray_internals, "free_resources_by_node", lambda: {NODE.id: NODE.resources})
         for name, seconds in {
             "HEARTBEAT_SECONDS": TICK_SECONDS,

@@ -45,7 +45,7 @@ async def collect_stream(stream):
 
 
 class LocalGateway:
-    """A real router and its replica connections, without HTTP. `faulty_replicas` lists the replicas reported as faulty."""
+    """A real router and its replica connections, without HTTP. `faulty_replicas` lists those reported as faulty."""
 
     def __init__(self, settings):
         self.metrics = GatewayMetrics(["m"])
