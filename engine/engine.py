@@ -105,7 +105,7 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Returns whether a call to `step` could make progress now."""
-        if self._in_flight or self._num_changes_due > self._dp_sync.num_commits:
+        if self._in_flight or self._num_changes_due > self._dp_sync.num_changes_due:
             return True
         if not self.paused and self._scheduler.has_work:
             return True
@@ -147,7 +147,7 @@ class Engine:
         if seq := self._scheduler.sequences.get(request_id):
             self._remove(seq)
 
-    def commit_staged_changes(self, count: int) -> None:
+    def apply_changes_up_to(self, count: int) -> None:
         """Makes the next step apply the staged changes, up to the `count`-th. Every rank must have them staged."""
         self._num_changes_due = count
 

@@ -153,9 +153,9 @@ class Scheduler:
         return [*overdue, *itertools.filterfalse(overdue.__contains__, self._by_priority)]
 
     def _make_room(self, seq: Sequence, stop: int, preemptible: set[Sequence]) -> bool:
-        """Allocates the pages to run up to `stop`, preempting from the back if need be. Returns whether it could.
+        """Allocates full-attention pages for all the sequence's tokens. Returns whether it could.
 
-        Nothing is preempted unless that would free enough.
+        The other pools must have room up to `stop`. It preempts from the back, but only if that would free enough.
         """
         is_new = seq not in self.resident
         # A new sequence leaves a page for each one ahead of it, or it would soon be preempted itself.

@@ -134,7 +134,7 @@ class Decoder(Model):
             rope = RopeTables(self.rope_tables, batch.positions)
         hidden = self.stage_input(tokens, batch, uses_lora)
         if self.shard.is_first_stage and images:
-            self.backend.add_partials(hidden, images[0])
+            self.backend.add_partials(hidden, images[0])  # hidden += the image features
         for layer in self.offload.prefetch_layers(self.layers):
             if layer.index in self._aux_buffers:
                 self.backend.copy_to_buffer(hidden, self._aux_buffers[layer.index])
@@ -143,6 +143,7 @@ class Decoder(Model):
                 self.backend.add_partials(hidden, images[layer.index + 1])
         if self.shard.is_last_stage and self.shard.layers.stop in self._aux_buffers:
             self.backend.copy_to_buffer(hidden, self._aux_buffers[self.shard.layers.stop])
+            # The last layer kept every token for the draft head, so the outputs are selected only now.
             hidden = self.backend.select_rows(hidden, batch.outputs)
         if self.shard.is_last_stage:
             return self.embedding_and_head.compute_outputs(hidden, batch, batch.output_adapters if uses_lora else None)

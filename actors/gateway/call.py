@@ -193,7 +193,7 @@ class InferenceCall:
         processor = self.reply.output_processor
         self._model.lora_resolver.resolve(processor, self._context.tenant)
         parts = self.reply.group_requests()
-        streams = self._model.router.submit_parts(parts, self._account)
+        streams = self._model.router.submit_groups(parts, self._account)
         for requests, stream in zip(parts, streams, strict=True):
             abort_ids = {request.id: processor.choices[request.id].rids for request in requests}
             stream.attach_reader(self._pending_outputs, self._output_signal, abort_ids)

@@ -238,12 +238,12 @@ class Worker:
             # A pipeline stage with no MoE layer must still count the commit.
             self._staged_change = self._runner.stage_change(lambda: None)
 
-    async def commit(self, num_commits: int) -> float:
+    async def apply_staged_changes(self, num_changes_due: int) -> float:
         """Applies the staged change between two steps, and returns the seconds for which it held up the next one.
 
-        Every rank must have staged the change. `num_commits` counts the replica's commits so far, including this one.
+        Every rank must have staged the change. `num_changes_due` counts the replica's changes, including this one.
         """
-        self._loop.submit(lambda driver: driver.commit_staged_changes(num_commits))
+        self._loop.submit(lambda driver: driver.apply_changes_up_to(num_changes_due))
         return await asyncio.shield(asyncio.wrap_future(self._staged_change))
 
     # LoRA adapters. `LoraManager` calls these, and `LoraWorker` documents them.

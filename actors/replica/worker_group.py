@@ -69,7 +69,7 @@ class WorkerGroup:
         self._shards: list[ModelShard] = []
 
         self._change_lock = asyncio.Lock()  # held from staging a change until it is committed
-        self._num_commits = 0
+        self._num_changes = 0
         self._is_rewriting = False  # whether the workers are loading or releasing memory, which may take long
         self._is_moving_experts = False
         self._num_experts_moved = 0
@@ -292,8 +292,8 @@ class WorkerGroup:
 
     async def _apply_staged_change(self) -> list[float]:
         """Applies the change that every worker has staged. Returns the seconds for which it held up each of them."""
-        self._num_commits += 1
-        return await asyncio.gather(*(worker.commit(self._num_commits) for worker in self._workers))
+        self._num_changes += 1
+        return await asyncio.gather(*(worker.apply_staged_changes(self._num_changes) for worker in self._workers))
 
     # Health
 

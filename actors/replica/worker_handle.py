@@ -77,8 +77,8 @@ class RemoteWorker:
     async def stage_expert_move(self, placement: ExpertPlacement) -> None:
         await self._result(self._actor.stage_expert_move.remote(placement))
 
-    async def commit(self, num_commits: int) -> float:
-        return await self._result(self._actor.commit.remote(num_commits))
+    async def apply_staged_changes(self, num_changes_due: int) -> float:
+        return await self._result(self._actor.apply_staged_changes.remote(num_changes_due))
 
     async def get_lora_budget(self) -> tuple[int, int]:
         return await self._result(self._actor.get_lora_budget.remote())

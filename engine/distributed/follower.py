@@ -28,7 +28,7 @@ class WorkerLoop:
         self.runner.execute(WorkerInput.unpack(self._channel.receive()))
         return []
 
-    def commit_staged_changes(self, count: int) -> None:
+    def apply_changes_up_to(self, count: int) -> None:
         """Does nothing, since the leader's `WorkerInput` says when to commit."""
 
     def stats(self) -> EngineStats:

@@ -31,7 +31,7 @@ class WorkerInput:
     """All that a rank needs to run one step."""
 
     batch: HostBatch
-    num_commits: int = 0  # staged changes that must have been made by this step, since start-up
+    num_changes_due: int = 0  # staged changes that must have been made by this step, since start-up
     shape: StepShape | None = None  # a shape that holds every data-parallel engine's batch; None with one engine
     has_lora: bool = False  # some token of some data-parallel engine uses an adapter
     images: ImageBatch | None = None
@@ -48,14 +48,14 @@ class WorkerInput:
         empty = array("i")
         mrope_positions, image_rows, features = self.images or (empty, empty, b"")
         arrays = [*self.batch.fields(), mrope_positions, image_rows, *(self.blend_sources or (empty, empty))]
-        scalars = [self.num_commits, *(self.shape or (0, False)), self.has_lora]
+        scalars = [self.num_changes_due, *(self.shape or (0, False)), self.has_lora]
         return b"".join([array("i", [*scalars, *map(len, arrays)]), *arrays, features])
 
     @classmethod
     def unpack(cls, message: bytes) -> "WorkerInput":
         """Reverses `pack`."""
         offset = 4 * _HEADER_LENGTH
-        num_commits, max_num_tokens, all_decode, uses_lora, *lengths = array("i", message[:offset])
+        num_changes_due, max_num_tokens, all_decode, uses_lora, *lengths = array("i", message[:offset])
         arrays = []
         for length in lengths:
             end = offset + 4 * length
@@ -65,7 +65,7 @@ class WorkerInput:
         images = ImageBatch(mrope_positions, image_rows, message[offset:]) if mrope_positions else None
         sources = BlendSources(source_slots, source_positions) if source_slots else None
         shape = StepShape(max_num_tokens, bool(all_decode)) if max_num_tokens else None
-        return cls(Batch(*batch_fields), num_commits, shape, bool(uses_lora), images, sources)
+        return cls(Batch(*batch_fields), num_changes_due, shape, bool(uses_lora), images, sources)
 
     @staticmethod
     def max_packed_bytes(capacity: Capacity, image_feature_size: int) -> int:
@@ -81,25 +81,25 @@ class DPSync:
 
     def __init__(self, sockets: list[socket.socket]) -> None:
         self.sockets = sockets
-        self.num_commits = 0  # the commits that the agreed steps have carried so far
+        self.num_changes_due = 0  # the commits that the agreed steps have carried so far
 
-    def agree_on_step(self, batch: "HostBatch | None", num_commits: int) -> WorkerInput | None:
+    def agree_on_step(self, batch: "HostBatch | None", num_changes_due: int) -> WorkerInput | None:
         """Returns what this engine must run, or None if no engine has anything to run or commit.
 
         If any engine has tokens, an idle one gets one token of padding.
         """
         if batch:
-            proposals = [(len(batch.tokens), is_decode(batch), num_commits, has_lora(batch))]
+            proposals = [(len(batch.tokens), is_decode(batch), num_changes_due, has_lora(batch))]
         else:
-            proposals = [(0, True, num_commits, False)]
+            proposals = [(0, True, num_changes_due, False)]
         for connection in self.sockets:
             connection.sendall(_PROPOSAL.pack(*proposals[0]))
         proposals += [_PROPOSAL.unpack(recv_exactly(connection, _PROPOSAL.size)) for connection in self.sockets]
         token_counts, decode_flags, commit_counts, lora_flags = zip(*proposals, strict=True)
-        if not any(token_counts) and max(commit_counts) <= self.num_commits:
+        if not any(token_counts) and max(commit_counts) <= self.num_changes_due:
             return None
-        self.num_commits = max(self.num_commits, *commit_counts)
+        self.num_changes_due = max(self.num_changes_due, *commit_counts)
         if not any(token_counts):
-            return WorkerInput(empty_batch(), self.num_commits)
+            return WorkerInput(empty_batch(), self.num_changes_due)
         shape = StepShape(max(token_counts), all(decode_flags)) if self.sockets else None
-        return WorkerInput(batch or pad_decode_batch(empty_batch(), 1), self.num_commits, shape, any(lora_flags))
+        return WorkerInput(batch or pad_decode_batch(empty_batch(), 1), self.num_changes_due, shape, any(lora_flags))

@@ -41,7 +41,7 @@ class SamplingBatch:
         for row_tokens in tokens.values():
             ids.extend(row_tokens)
         row_ids, counts = self.backend.upload(np.array([list(tokens), list(map(len, tokens.values()))], np.int64))
-        columns = self.backend.feed(self.backend.upload(np.asarray(ids)), self.in_flight_tokens)
+        columns = self.backend.resolve_pending_tokens(self.backend.upload(np.asarray(ids)), self.in_flight_tokens)
         return row_ids.repeat_interleave(counts, output_size=len(ids)), columns.long()
 
     def upload_floats(self, values: Iterable[float]) -> Tensor:

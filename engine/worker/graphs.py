@@ -37,7 +37,7 @@ class GraphRunner:
 
         def capture(with_lora: bool) -> ReplayFn:
             def forward(batch: Batch[Tensor]) -> Tensor:
-                logits = model(backend.feed(batch.tokens, in_flight_tokens), batch, caches, with_lora)
+                logits = model(backend.resolve_pending_tokens(batch.tokens, in_flight_tokens), batch, caches, with_lora)
                 if backend.captures_torch:
                     draft_runner.after_target_forward(batch.slots)
                 return logits

@@ -139,7 +139,7 @@ class ModelRunner:
     def stage_change(self, change: Callable[[], None]) -> Future[float]:
         """Queues a change to the model, and returns a future of the seconds that making it took. It is thread-safe.
 
-        The change is made just before the first step whose `num_commits` counts it, which is the same step on every
+        The change is made just before the first step whose `num_changes_due` counts it, which is the same step on every
         rank.
         """
         future = Future[float]()
@@ -180,7 +180,7 @@ class ModelRunner:
 
         The input may have only commits, and no tokens.
         """
-        while self._num_changes_applied < worker_input.num_commits:
+        while self._num_changes_applied < worker_input.num_changes_due:
             change, future = self._staged_changes.popleft()
             start_time = time.perf_counter()
             change()

@@ -224,7 +224,7 @@ def _feed(backend: Backend, num_tokens: int) -> CaseWorkload:
     tokens, sampled = (
         backend.upload(np.arange(first, first + num_tokens, dtype=np.int32)) for first in (-num_tokens // 2, -1)
     )
-    return CaseWorkload(lambda: backend.feed(tokens, sampled), 3 * tokens.nbytes)
+    return CaseWorkload(lambda: backend.resolve_pending_tokens(tokens, sampled), 3 * tokens.nbytes)
 
 
 def _norm(backend: Backend, num_tokens: int, width: int) -> CaseWorkload:

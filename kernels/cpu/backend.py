@@ -176,7 +176,7 @@ class CpuBackend(CpuRuntime):
         self.call_native("copy", like, buffer.view(torch.uint8), out.view(torch.uint8))
         return out
 
-    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+    def resolve_pending_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         out = self._recording.new_tensor(tokens, 1, torch.int32)[:, 0] if self._recording else torch.empty_like(tokens)
         self.call_native("feed", tokens, sampled, out)
         return out

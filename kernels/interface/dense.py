@@ -43,7 +43,7 @@ class DenseOps(DeviceOps):
         """
 
     @abstractmethod
-    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+    def resolve_pending_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         """Returns int32 `tokens` [tokens] with each placeholder -1 - i replaced by `sampled[i]`.
 
         `sampled` holds the previous step's tokens, which the host may not have seen yet. A negative one becomes 0.

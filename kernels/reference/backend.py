@@ -183,7 +183,7 @@ class ReferenceBackend(Backend):
     def copy_from_buffer(self, buffer: Tensor, like: Tensor) -> Tensor:
         return buffer[: len(like)].clone()
 
-    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+    def resolve_pending_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
         return torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)].clamp(min=0), tokens)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:

@@ -107,7 +107,8 @@ class DecoderLayer(nn.Module):
         if not self.keeps_only_outputs:
             return LayerInputs(rope, batch, caches, lora_slots, lora_slots, batch.real)
         output_lora_slots = batch.output_adapters if uses_lora else None
-        return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, batch.real[1:])
+        unpadded_outputs = batch.real[1:]  # `real` holds the unpadded counts of tokens, and then of outputs
+        return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, unpadded_outputs)
 
     def _mix(self, hidden: Tensor, inputs: LayerInputs) -> list[Tensor]:
         """Returns each mixer's result, before its output projection. All the mixers read the same stream."""

@@ -1,6 +1,6 @@
 """Queues one model's streams, dispatches them to engines, and dispatches them again when an engine fails.
 
-A request passes through `submit_parts`, `dispatch_waiting` and `dispatch`. Its tokens return through `on_outputs`.
+A request passes through `submit_groups`, `dispatch_waiting` and `dispatch`. Its tokens return through `on_outputs`.
 
 A failover begins in `remove_engines` if a replica's connection closes, or in `tick` if an engine falls silent. Both
 call `requeue`, after which `dispatch_waiting` sends the stream, with its tokens so far, to another engine.
@@ -89,24 +89,24 @@ class Router:
 
     def submit(self, requests: list[Request], account: TenantAccount) -> RequestStream:
         """Submits requests as a single stream."""
-        (stream,) = self.submit_parts([requests], account)
+        (stream,) = self.submit_groups([requests], account)
         return stream
 
-    def submit_parts(self, parts: list[list[Request]], account: TenantAccount) -> list[RequestStream]:
+    def submit_groups(self, groups: list[list[Request]], account: TenantAccount) -> list[RequestStream]:
         """Queues one stream for each part of a call, and dispatches whatever can run.
 
         The quota is checked once, so that a call's first part cannot use up the quota of the rest.
         """
         limit = self.settings.max_queued_requests
-        largest = max(map(len, parts))
+        largest = max(map(len, groups))
         if largest > limit:
             raise ApiError(f"the call has {largest} choices, and the server queues at most {limit}")
         try:
             account.check_quota()
         except ApiError:
-            self.meter.record_refused("quota_exceeded", sum(map(len, parts)))
+            self.meter.record_refused("quota_exceeded", sum(map(len, groups)))
             raise
-        streams = [self._enqueue(requests, account) for requests in parts]
+        streams = [self._enqueue(requests, account) for requests in groups]
         self.dispatch_waiting()
         return streams
 

@@ -70,8 +70,8 @@ class CostlessBackend(TritonBackend):
         product = super().linear(x, matrix)
         return self._logits[: len(x)] if matrix.outputs > _WIDEST_LAYER else product
 
-    def feed(self, tokens: Tensor, sampled: Tensor) -> Tensor:
-        return super().feed(tokens, sampled).zero_()
+    def resolve_pending_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:
+        return super().resolve_pending_tokens(tokens, sampled).zero_()
 
     def sample(self, logits: Tensor, settings: Tensor, keys: Tensor) -> Tensor:
         """Books one step of device time, and returns the next token of each sequence's part of the text."""

@@ -82,6 +82,9 @@ class Client:
 
         Once it returns, every token is generated with the new weights. If it raises, the fleet still has one whole
         version. With DTensors, every process of `group` (by default the world) makes the call and sends its own shards.
+
+        `in_flight` says what running requests do: "recompute" their KV cache, "keep" it, "finish" first, or "abort".
+        The default is "keep" during an in-place pause, and otherwise "recompute".
         """
         started_at = time.monotonic()
         update_options = {"weight_version": version, "in_flight": in_flight}

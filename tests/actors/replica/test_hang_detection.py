@@ -38,7 +38,7 @@ class GpuLikeWorker:
     async def prepare_target(self, target):
         return UpdatePlan(None, needs_pause=True, needs_rewrite=True)
 
-    async def commit(self, count):
+    async def apply_staged_changes(self, count):
         self.awake = True
         await ticks(self.commit_ticks)
         self.num_iterations += 1

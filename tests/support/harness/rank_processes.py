@@ -66,7 +66,7 @@ class _EngineLoopRank:
         self.flipped = self.runner.stage_change(flip)
 
     def commit(self, count):
-        self.loop.submit(lambda worker: worker.commit_staged_changes(count))
+        self.loop.submit(lambda worker: worker.apply_changes_up_to(count))
         return self.flipped.result()
 
 

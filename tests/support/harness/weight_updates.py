@@ -64,7 +64,7 @@ class WeightUpdateHarness:
         if plan.needs_rewrite:
             runner.stage_change(lambda: self.updater.rewrite(runner))
             self._num_commits += 1
-            self.engine.commit_staged_changes(self._num_commits)
+            self.engine.apply_changes_up_to(self._num_commits)
             run_requests(self.engine)
         self.updater.resume(self.engine)
         self.updater.finish()
