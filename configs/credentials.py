@@ -2,7 +2,7 @@
 
 import re
 
-_USER_AND_PASSWORD = re.compile(r"(?<=://)[^\s'\"]*@")
+_USER_AND_PASSWORD = re.compile(r"(?<=://)\S*@")
 _SECRET_OPTION = re.compile(r"(?<=[?&])([\w-]*(?:password|passwd|secret|token|key)=)[^\s&'\"]*", re.IGNORECASE)
 
 

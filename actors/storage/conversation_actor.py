@@ -57,7 +57,9 @@ class ConversationStoreLocator:
         return actor
 
     def check_file(self) -> None:
-        """Raises StartupError if the file is damaged. It blocks, and is for the head, before the actor has started."""
+        """Raises StartupError if the file is damaged. It blocks, and runs on the head."""
+        if find_actor(_actor_name(self.controller_id)):  # it outlived a restart of the controller, and has the lock
+            return
         store = ConversationStore(self.folder)
         try:
             store.check()

@@ -91,7 +91,8 @@ class LoraBank:
             table = adapter.table
             if block.device != self._backend.device:
                 block = on_device = torch.empty_like(block, device=self._backend.device)
-                self._backend.aside(lambda: on_device.copy_(adapter.block))()
+                wait_for_copy = self._backend.aside(lambda: on_device.copy_(adapter.block))
+                wait_for_copy()
         self._table[:, slot] = self._backend.upload(table)
         self._addresses[slot : slot + 1] = self._backend.upload(np.array([0 if block is None else block.data_ptr()]))
         self._blocks[slot] = block

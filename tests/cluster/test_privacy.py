@@ -14,6 +14,7 @@ import pytest
 
 from shoal.actors.gateway.telemetry.context import track_request
 from shoal.actors.gateway.telemetry.tracing import RequestTracer
+from shoal.configs.credentials import redact_credentials
 from shoal.configs.settings import build_settings
 from shoal.ops.cli.main import main
 from tests.support.services.server import serving, wait_for
@@ -89,6 +90,10 @@ def test_a_mistake_does_not_show_a_secret(flags, tmp_path, capsys):
         main(["serve", "model", *flags])
     (line,) = capsys.readouterr().err.splitlines()
     assert line.startswith("shoal: error: ") and SECRET not in line
+
+
+def test_a_password_with_a_quote_in_it_is_redacted():
+    assert redact_credentials("no answer from 'redis://u:pa'ss@host'") == "no answer from 'redis://***@host'"
 
 
 def test_the_repr_of_settings_has_no_secret():

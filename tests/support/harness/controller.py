@@ -13,6 +13,7 @@ from shoal.actors.controller import actor, loops, serve
 from shoal.actors.controller.serve import AppStatus, ClusterNode, ClusterSnapshot
 from shoal.actors.protocol.control import GatewayHeartbeat, Heartbeat, ModelDemand, RankInfo
 from shoal.actors.protocol.weight_messages import GatewayRequestCounts
+from shoal.actors.storage import conversation_actor
 from shoal.actors.storage.conversation_actor import ConversationStoreLocator
 from shoal.actors.storage.conversation_store import ConversationStore
 from shoal.actors.storage.files import UploadInbox, create_file
@@ -159,6 +160,7 @@ class ControllerHarness:
         patch(serve, "list_nodes", lambda: [NODE, EMPTY_NODE])
         patch(ConversationStoreLocator, "repair", self._repair_conversations)
         patch(ConversationStoreLocator, "start_if_stored", self.conversations.open_if_stored)
+        patch(conversation_actor, "find_actor", lambda name: None)
         patch(ray_internals, "free_resources_by_node", lambda: {NODE.id: NODE.resources})
         for name, seconds in {
             "HEARTBEAT_SECONDS": TICK_SECONDS,

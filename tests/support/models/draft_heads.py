@@ -27,7 +27,7 @@ def save_eagle3_with_reference(target, folder):
         following, few = head(features, embedded)
         return following, few.new_full((*few.shape[:2], config.vocab_size), -torch.inf).index_copy(2, known, few)
 
-    return unroll_head(target, lambda run: head.fc(train_eagle.tapped(run.hidden_states)), step)
+    return unroll_head(target, lambda run: head.fc(train_eagle.concat_hidden_states(run.hidden_states)), step)
 
 
 def add_mtp_head_from_last_layer(folder):
