@@ -216,7 +216,7 @@ class FleetApplication:
                     name="Gateway",
                     num_replicas=count,
                     ray_actor_options={"num_cpus": 0, **placement},
-                    graceful_shutdown_wait_loop_s=0.01,  # between its looks at the calls that its proxy has sent
+                    graceful_shutdown_wait_loop_s=0.01,  # how often Serve checks for open calls from its proxy
                     **gateway_options(settings),
                 )
                 route = f"/{name}" if settings.grpc_port and name == self._name else None  # the proxy needs one
@@ -247,9 +247,8 @@ def _start_serve(settings: Settings) -> None:
     grpc = {"port": settings.grpc_port, "grpc_servicer_functions": [GRPC_SERVICER]}
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": 0}, grpc_options=grpc)
     running_options = ray_internals.serve_grpc_options()
-    if running_options.get("port") != settings.grpc_port or GRPC_SERVICER not in running_options.get(
-        "grpc_servicer_functions", ()
-    ):
+    servicers = running_options.get("grpc_servicer_functions", ())
+    if running_options.get("port") != settings.grpc_port or GRPC_SERVICER not in servicers:
         raise StartupError(
             f"Serve already runs on this cluster without these grpc_options, so shut it down first: {grpc}"
         )

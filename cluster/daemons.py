@@ -9,8 +9,8 @@ import psutil
 
 _NAMES = {"raylet": "Ray's raylet", "gcs_server": "Ray's GCS"}  # by the name of the process
 _PROBE_SECONDS = 1
-_REFUSED_SECONDS = 5  # that a joined cluster's daemon may refuse connections
-_UNREACHABLE_SECONDS = 30  # or give no answer at all, which Ray itself bears for about as long
+_REFUSED_SECONDS = 5  # how long a joined cluster's daemon may refuse connections
+_UNREACHABLE_SECONDS = 30  # how long it may give no answer at all; Ray itself waits about as long
 
 
 class RayDaemon(NamedTuple):

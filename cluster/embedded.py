@@ -42,14 +42,14 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every address on loopback
         "RAY_AUTH_MODE": "token",  # Serve opens a port on all interfaces in each replica regardless
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
-        "RAY_worker_niceness": "0",  # by default any other process would push the kernels aside
+        "RAY_worker_niceness": "0",  # by default any other process would have priority over the kernels
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # its idle polling takes time from the kernels
     }
 
 
 @contextlib.contextmanager
 def cluster_folder() -> Iterator[Path]:
-    """Gives the folder for a cluster that a child of this process starts, and afterwards ends all its processes.
+    """Yields the folder for a cluster that a child of this process starts, and afterwards ends all its processes.
 
     The folder is removed, but after an error Ray's logs stay.
     """

@@ -132,7 +132,10 @@ class ForegroundLauncher:
         self._next_routing_table = self._app.controller.get_routing_table.remote(routing_table.version)
 
     def _all_replicas_ready(self) -> bool:
-        """Returns whether each pool has as many ready replicas as the config asks for. A saved size need not fit."""
+        """Returns whether each pool has as many ready replicas as the config asks for.
+
+        It does not wait for a larger size that an earlier cluster saved, since that may not fit this one.
+        """
         table = self._routing_table
         if table.is_rolling_out:
             return False

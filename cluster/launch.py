@@ -30,11 +30,11 @@ def serve(settings: Settings, print_line: PrintLine) -> None:
         raise KeyboardInterrupt
 
 
-def stop(ray_address: str, port: int, say: PrintLine) -> None:
+def stop(ray_address: str, port: int, print_line: PrintLine) -> None:
     """Drains and removes a detached fleet."""
-    if supervise(functools.partial(_stop, ray_address, port, say)):
+    if supervise(functools.partial(_stop, ray_address, port, print_line)):
         raise KeyboardInterrupt
-    say("stopped")
+    print_line("stopped")
 
 
 def _serve(settings: Settings, print_line: PrintLine, folder: Path | None, supervisor: SupervisorClient) -> None:

@@ -28,9 +28,8 @@ from shoal.models.speculation.config import MTP, read_draft_config
 @contextlib.contextmanager
 def preflight(settings: Settings, print_line: Callable[[str], None]) -> Iterator[Settings]:
     """Downloads the models, and pins the settings so that every process finds the same files and port."""
-    with bind_listener(
-        settings.host, settings.port, reuse_port=settings.detach
-    ) as listener:  # a detached fleet may have it already
+    # A detached fleet may be listening on the port already.
+    with bind_listener(settings.host, settings.port, reuse_port=settings.detach) as listener:
         family = listener.family
         address = listener.getsockname()
     if settings.grpc_port and not settings.ray_address:

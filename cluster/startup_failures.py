@@ -7,7 +7,7 @@ from collections import Counter
 
 from shoal.actors.protocol.control import EventInfo, EventKind, FleetEvent
 
-# More losses than make the controller roll a change back, so that the rollback is what gets reported.
+# This exceeds the reconciler's CRASHES_TO_ROLL_BACK, so that the rollback is what gets reported.
 MAX_REPLICA_LOSSES = 4
 
 _WAYS_TO_DIE = "it exited, crashed, or was killed, as for lack of memory"

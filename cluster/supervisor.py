@@ -1,7 +1,7 @@
 """Runs the work of `shoal serve` or `shoal stop` in a child process, the driver, and watches over it.
 
 When a part of Ray dies, a call into Ray may block for ever, or Ray may end the calling process. So only the driver
-calls Ray. The process that the user started takes the signals, watches Ray's daemons and has the last word.
+calls Ray. The process that the user started takes the signals, watches Ray's daemons and reports the outcome.
 """
 
 import contextlib
@@ -82,7 +82,7 @@ class SupervisorClient:
 
 
 def leave_signals_to_supervisor() -> None:
-    """Makes the driver pass over the signals that a terminal sends to both. Its own children still obey them."""
+    """Makes the driver ignore the signals that a terminal also sends to the supervisor. Its children obey them."""
     for number in _obeyed_signals():
         signal.signal(number, lambda *_: None)
 
@@ -134,13 +134,13 @@ def _watch(driver: multiprocessing.process.BaseProcess, connection: Connection, 
         except (EOFError, OSError):
             driver.join(_LEAVING_SECONDS)
             died = f"the process that drives Ray died, with status {driver.exitcode}"
-            if driver.exitcode == -signal.SIGKILL:  # not by Ray. An embedded cluster dies with it
+            if driver.exitcode == -signal.SIGKILL:  # Ray did not kill it, so a lost daemon is an effect, not the cause
                 return replace(state, error=died)
             return replace(state, error=monitor.find_lost_daemon(state.daemons, patient=False) or died)
         if state.finished:
-            return replace(
-                state, error=state.error and (monitor.find_lost_daemon(state.daemons, patient=False) or state.error)
-            )
+            if not state.error:
+                return state
+            return replace(state, error=monitor.find_lost_daemon(state.daemons, patient=False) or state.error)
         if loss := monitor.find_lost_daemon(state.daemons):
             return replace(state, error=loss)
         if signalled and not state.graceful:

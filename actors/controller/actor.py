@@ -71,7 +71,7 @@ from shoal.configs.settings import Settings
 from shoal.engine.request import MemoryTag
 from shoal.models.shard import ExpertPlacement
 
-_REFUSAL_DELIVERY_SECONDS = 2  # the time that a refused first config's error gets to reach the launcher
+_REFUSAL_DELIVERY_SECONDS = 2  # the time allowed for a first config's refusal to reach the launcher
 
 
 class Controller(ControllerClient):
@@ -400,7 +400,7 @@ class Controller(ControllerClient):
         return self._reconciler.replicas.for_model(short_hash(model))
 
     def _is_up_to_date(self, heartbeat: Heartbeat) -> bool:
-        """Returns whether a replica has applied every weight change that the other replicas were waited for."""
+        """Returns whether a replica has applied every weight change that the controller has waited for."""
         if control := self._manager.model_controls.get(heartbeat.model):
             return control.coordinator.replicas.is_up_to_date(heartbeat.id)
         return heartbeat.model not in self._reconciler.state.models

@@ -44,7 +44,7 @@ class FleetManager:
         self.model_controls = model_controls
         self.publisher = publisher
         self.change_lock = asyncio.Lock()  # held for each change of the targets, and while reconciling
-        self.roll_call_done = asyncio.Event()  # set once inherited replicas and gateways have had time to report
+        self.roll_call_done = asyncio.Event()  # set once inherited replicas and gateways have had time to check in
         self._controller_id = controller_id
         self._state_dir = state_dir
         self._conversation_store = conversation_store

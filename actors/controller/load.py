@@ -13,15 +13,15 @@ from shoal.actors.protocol.control import (
     PeerLoad,
 )
 
-_RETIRE_AFTER_TICKS = 1500  # of silence, ten minutes, after which a gateway's counts are taken as its last
+_RETIRE_AFTER_TICKS = 1500  # after this much silence (ten minutes), a gateway's metrics are taken as final
 
 
 @dataclass
 class _GatewayLoad:
-    """One gateway's latest demand, and the tokens used at other gateways that it has not heard of yet."""
+    """One gateway's latest demand, and the tokens used at other gateways that it has not been sent yet."""
 
     demands: dict[str, ModelDemand]
-    unsent_tenant_tokens: Counter[str] = field(default_factory=Counter)  # what tenants have spent at the others
+    unsent_tenant_tokens: Counter[str] = field(default_factory=Counter)  # by tenant
 
 
 def _sum_latencies(tallies: list[tuple[float, int]]) -> tuple[float, int]:
@@ -76,7 +76,7 @@ class GatewayLoadTracker:
         return PeerLoad(len(others), dict(sequences), dict(spent))
 
     def aggregate_metrics(self, gateway: str, counts: MetricSamples) -> MetricSamples:
-        """Records one gateway's metrics, and returns the sums over all gateways that there have been."""
+        """Records one gateway's metrics, and returns the sums over all gateways, past and present."""
         self._metric_samples[gateway] = counts
         return _sum_samples([self._retired_samples, *self._metric_samples.values()])
 
@@ -99,8 +99,8 @@ class GatewayLoadTracker:
         if is_prefill:
             demands = [demand.prefill or ModelDemand() for demand in demands]
             recent = [demand.prefill or ModelDemand() for demand in recent]
-        waited, answered = _sum_latencies([demand.ttft for demand in recent])
-        gaps, tokens = _sum_latencies([demand.tpot for demand in recent])
+        ttft_seconds, num_first_tokens = _sum_latencies([demand.ttft for demand in recent])
+        tpot_seconds, num_later_tokens = _sum_latencies([demand.tpot for demand in recent])
         return AutoscalingMetrics(
             num_calls=sum(demand.num_calls for demand in demands),
             num_sequences=sum(demand.num_sequences for demand in demands),
@@ -108,12 +108,12 @@ class GatewayLoadTracker:
             kv_used=sum(heartbeat.stats.kv_usage for heartbeat in ready),
             kv_tokens=min((heartbeat.stats.kv_pages * heartbeat.stats.page_size for heartbeat in ready), default=None),
             ttft=estimate_ttft(
-                waited,
-                answered,
+                ttft_seconds,
+                num_first_tokens,
                 sum(demand.num_awaiting_first_token for demand in demands),
                 max((demand.longest_wait_seconds for demand in demands), default=0),
             ),
-            tpot=gaps / (tokens or 1),
+            tpot=tpot_seconds / (num_later_tokens or 1),
             num_ready_replicas=len(ready),
         )
 

@@ -23,7 +23,7 @@ class _LongPollSubscriber(Generic[Value, Answer]):
 
     sent: tuple[int, Value]
     applied: tuple[int, Value] | None = None
-    answer: Answer | None = None  # to the value that it applied
+    answer: Answer | None = None  # its answer to the value that it applied
 
 
 class LongPollHost(Generic[Value, Answer]):
@@ -76,7 +76,7 @@ class LongPollHost(Generic[Value, Answer]):
         return [self._subscribers[name].answer for name in self._required() if self._has_applied(name, serial)]
 
     def is_up_to_date(self, subscriber_id: str) -> bool:
-        """Returns whether a subscriber has applied the last value that the others were waited for."""
+        """Returns whether a subscriber has applied the last value that `publish_and_wait` sent, or a later one."""
         return self._has_applied(subscriber_id, self._last_awaited_serial)
 
     def acknowledged_value(self, subscriber_id: str) -> Value | None:

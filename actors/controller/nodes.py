@@ -29,16 +29,20 @@ class NodeTracker:
         )
 
     def cordoned_ids(self, drained_only: bool = False) -> frozenset[str]:
-        return frozenset(
-            n.id for n in self.alive if (cordon := self.cordon_of(n)) and not (drained_only and cordon.until)
-        )
+        """Returns the ids of the living nodes that are cordoned. `drained_only` leaves out the quarantined ones."""
+        node_ids = set()
+        for node in self.alive:
+            cordon = self.cordon_of(node)
+            if cordon and not (drained_only and cordon.until):
+                node_ids.add(node.id)
+        return frozenset(node_ids)
 
     def schedulable(self) -> list[ClusterNode]:
         return [node for node in self.alive if not self.cordon_of(node)]
 
     def aliases_of(self, name: str) -> set[str]:
         """Returns the ids and addresses of the nodes with this id or address. A drained node may have left."""
-        found = {each for node in self.alive if name in (node.id, node.address) for each in (node.id, node.address)}
+        found = {alias for node in self.alive if name in (node.id, node.address) for alias in (node.id, node.address)}
         return found | ({name} & self._cordons.keys())
 
     def record_failure(self, node_id: str) -> bool:
@@ -46,9 +50,8 @@ class NodeTracker:
         now = time.monotonic()
         for old in [node for node, times in self._failure_times.items() if now - times[-1] >= QUARANTINE_SECONDS]:
             del self._failure_times[old]
-        self._failure_times[node_id] = [at for at in self._failure_times[node_id] if now - at < QUARANTINE_SECONDS] + [
-            now
-        ]
+        recent = [failed_at for failed_at in self._failure_times[node_id] if now - failed_at < QUARANTINE_SECONDS]
+        self._failure_times[node_id] = [*recent, now]
         return len(self._failure_times[node_id]) >= FAILURES_TO_QUARANTINE
 
     def quarantine(self, node_id: str, reason: str, plans: list[ResourcePlan]) -> ClusterNode | None:
@@ -67,7 +70,7 @@ class NodeTracker:
         return node
 
     def lift_quarantine(self, plan: ResourcePlan) -> ClusterNode | None:
-        """Opens and returns the longest-quarantined node that could hold a rank of a model.
+        """Lifts the oldest quarantine of a node that could hold a rank of a model, and returns that node.
 
         It returns None if even all such nodes would not be enough for a replica.
         """

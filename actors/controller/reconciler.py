@@ -145,7 +145,8 @@ class Reconciler:
     def should_delay_start(self, heartbeat: Heartbeat, now: float) -> bool:
         """Returns whether a new CPU replica should wait before it loads its model.
 
-        While calls wait for a first token, replicas that would share the first one's cores let it go ahead.
+        It waits while the model has calls, no replica has run a step yet, and another replica is on the same node.
+        That replica then has the node's cores to itself, and answers the calls sooner.
         """
         target = self.state.models.get(heartbeat.model)
         others = [other for other in self.replicas.heartbeats() if other.model == heartbeat.model]
@@ -182,7 +183,8 @@ class Reconciler:
         # One cause may end several replicas at once, and they count as one failure.
         is_new_failure = replica.requested_at > failures.last or not failures.is_recent(now)
         if is_new_failure and not was_healthy:
-            failures.in_a_row = failures.in_a_row + 1 if now - failures.last < 2 * FAILURE_RESET_SECONDS else 1
+            continues_streak = now - failures.last < 2 * FAILURE_RESET_SECONDS
+            failures.in_a_row = failures.in_a_row + 1 if continues_streak else 1
             failures.last = now
         if self._is_on_trial(name, replica):
             failures.num_trial_losses += 1
@@ -206,9 +208,7 @@ class Reconciler:
             self.on_replica_lost(replica, "could not start", now, EventKind.INFO)
 
     def on_nan_output(self, replica: ReplicaState, now: float) -> None:
-        """Kills a replica that gave NaN, and quarantines its nodes. It does not drain, since its KV cache is suspect
-        too.
-        """
+        """Kills a replica that gave NaN, and quarantines its nodes. Its KV cache is suspect, so it does not drain."""
         self._quarantine(sorted(replica.node_ids), "a replica gave NaN there")
         self.on_replica_lost(replica, "gave NaN where another did not, and was killed", now, EventKind.INFO)
 
@@ -252,7 +252,7 @@ class Reconciler:
             reopened = self._is_stranded(name, now) and self._reopen_for(name)
             for is_prefill in PREFILL_ROLES:
                 self._autoscale(name, is_prefill, now)
-            if not reopened:  # or new settings would be rolled back for lack of the room that they have just got
+            if not reopened:  # new settings get time to use a reopened node before they can be rolled back
                 self._review_rollout(name, now)
             for is_prefill in PREFILL_ROLES:
                 starts |= self._plan_pool(name, is_prefill, now)
@@ -319,7 +319,7 @@ class Reconciler:
         self._emit_event(f"{name}: {action} to {target.pool_size(is_prefill)}, {reason}", PLAIN_EVENT)
 
     def _rollout_replicas(self, name: str, now: float, is_prefill: bool | None = None) -> list[rollout.RolloutReplica]:
-        """Describes a model's replicas for the rollout policy: those of one pool, or with None of both."""
+        """Describes a model's replicas for the rollout policy: those of one pool, or of both if given None."""
         revision = self.state.models[name].revision
         replicas = self.replicas.for_model(short_hash(name), is_prefill)
         cordoned = self.nodes.cordoned_ids()
@@ -328,12 +328,11 @@ class Reconciler:
         scheduling_timeout = self.state.models[name].settings.room_timeout or default_timeout
         entries = []
         for replica in replicas:
+            waits_with_old_cordons = replica.unschedulable_since is not None and replica.excluded_nodes != cordoned
             standing: rollout.RolloutStanding = "wanted"
             if replica.replica_id.revision != revision or replica.node_ids & drained or replica.is_evicted:
                 standing = "outdated"
-            elif replica.node_ids & cordoned or (
-                replica.unschedulable_since is not None and replica.excluded_nodes != cordoned
-            ):
+            elif replica.node_ids & cordoned or waits_with_old_cordons:
                 standing = "unwelcome"
             entries.append(
                 rollout.RolloutReplica(
@@ -401,9 +400,7 @@ class Reconciler:
             self._quarantine(failing_nodes, reason)
 
     def _is_stranded(self, name: str, now: float) -> bool:
-        """Returns whether none of a model's replicas has found room, though each has tried every node that is open
-        now.
-        """
+        """Returns whether none of a model's replicas has found room, though each has tried every schedulable node."""
         replicas = self.replicas.for_model(short_hash(name), is_prefill=False)
         if {replica.phase(now, SCHEDULING_TIMEOUT_SECONDS) for replica in replicas} != {"crowded"}:
             return False

@@ -1,4 +1,4 @@
-"""The replicas that there are, from the moment that one is asked for until its application has gone."""
+"""Tracks each replica, from the moment that it is requested until its Serve application has gone."""
 
 import random
 from collections import deque
@@ -35,7 +35,7 @@ class ReplicaState:
     straggling_since: float | None = None
     is_evicted: bool = False  # Serve has started a second process for it, as when Ray drains its node
     is_stopping: bool = False
-    stopped_gracefully: bool | None = None  # whether gracefully, once Serve has been told
+    stopped_gracefully: bool | None = None  # whether Serve was told to drain it or kill it; None until it is told
     work_history: deque[StepCounters] = field(default_factory=lambda: deque(maxlen=_SPEED_WINDOW_HEARTBEATS))
 
     @property
@@ -65,18 +65,18 @@ class ReplicaState:
         return "starting"
 
     def recent_speed(self) -> ReplicaSpeed:
+        """Returns the work that it has done over its recent heartbeats, for finding stragglers."""
         assert self.heartbeat
         kind = f"{self.replica_id.revision}/{self.replica_id.is_prefill}/{self.heartbeat.numerics}"
-        return ReplicaSpeed(
-            self.replica_id.id, kind, self.node_ids, self.work_history[-1].plus(self.work_history[0], -1)
-        )
+        recent_work = self.work_history[-1].plus(self.work_history[0], -1)
+        return ReplicaSpeed(self.replica_id.id, kind, self.node_ids, recent_work)
 
 
 class ReplicaTable(dict[str, ReplicaState]):
     """The replicas by id, with indexes that keep a heartbeat cheap when there are many."""
 
     def __init__(self) -> None:
-        self._ranks_by_node: dict[str, dict[str, int]] = {}  # by machine, how many each replica has there
+        self._ranks_by_node: dict[str, dict[str, int]] = {}  # the number of ranks, by node and then by replica
         self._file_sources: dict[str, list[FileSource]] = {}  # by model, until some replica changes
 
     def set_heartbeat(self, replica: ReplicaState, heartbeat: Heartbeat | None) -> None:
@@ -99,7 +99,7 @@ class ReplicaTable(dict[str, ReplicaState]):
                 del self._ranks_by_node[node]
 
     def for_model(self, model_tag: str, is_prefill: bool | None = None) -> list[ReplicaState]:
-        """Returns a model's replicas in one pool, or with None in both."""
+        """Returns a model's replicas in one pool, or in both if `is_prefill` is None."""
         return [
             replica
             for replica in self.values()
@@ -110,15 +110,15 @@ class ReplicaTable(dict[str, ReplicaState]):
         return [replica.heartbeat for replica in self.values() if replica.heartbeat]
 
     def host_positions(self, heartbeat: Heartbeat) -> list[HostPosition]:
-        """Returns each rank's index among all ranks on its node, with their number."""
+        """Returns each rank's index among all ranks on its node, and the number of ranks there."""
         nodes = [rank.node for rank in heartbeat.ranks]
         positions = []
         for number, node in enumerate(nodes):
             ranks_here = self._ranks_by_node[node]
             counts = list(ranks_here.values())
-            positions.append(
-                (sum(counts[: list(ranks_here).index(heartbeat.id)]) + nodes[:number].count(node), sum(counts))
-            )
+            replica_index = list(ranks_here).index(heartbeat.id)
+            index_on_node = sum(counts[:replica_index]) + nodes[:number].count(node)
+            positions.append((index_on_node, sum(counts)))
         return positions
 
     def sample_file_sources(self, replica: ReplicaState) -> list[FileSource]:

@@ -24,16 +24,16 @@ from shoal.models.speculation.config import read_draft_config
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
 _SMALLEST_PAGE = 16
 _LARGEST_PAGE = 256
-_MIN_SHORTENED_CONTEXT = 4096  # of the contexts that are chosen unasked
+_MIN_SHORTENED_CONTEXT = 4096  # in tokens; planning never shortens a context below this
 
 RayResources = dict[str, float]
-ResourcePlan = tuple[ModelSettings, RayResources]  # with its device and sizes settled; and Ray's resources for one rank
+ResourcePlan = tuple[ModelSettings, RayResources]  # the settings with device and sizes chosen, and one rank's needs
 
 
 def plan_resources(
     models: list[ModelSettings], running: list[ResourcePlan], nodes: list[RayResources], wait_for_nodes: bool
 ) -> list[ResourcePlan]:
-    """Plans for `models`, beside those that are `running`. Unless they may `wait_for_nodes`, they must fit.
+    """Returns a plan for each of `models`. Without `wait_for_nodes`, they must fit beside the `running` ones.
 
     A model keeps its whole context if there is room. If not, and none was asked for, it gets a shorter one.
     """
@@ -100,7 +100,7 @@ def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
     """Returns one model's plan. `kv_budget` is the bytes that a CPU rank's KV cache may take by default."""
     model_config = read_model_config(model)
     layouts = {read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES}
-    # Any of them may land in any bundle.
+    # Any rank may land in any bundle, so each bundle is sized for the largest shard.
     shards = [ModelShard(model_config.spec, layout, rank) for layout in layouts for rank in range(layout.world_size)]
     host_bytes = _PROCESS_BYTES + sum(tier.host_bytes for tier in parse_store_urls(model.kv_store))
     host_bytes += (CACHE_BYTES if model_config.spec.vision else 0) + (model.sparse_offload_bytes or 0)
@@ -111,19 +111,21 @@ def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
     weight_bytes = int(model_config.bytes_per_param(itemsize) * max(shard.num_params for shard in shards))
 
     extra_bytes_per_token = itemsize * draft.elements_per_token if draft else 0
-    if (
-        sparsity := model_config.long_context.sparse_attention
-    ):  # its summaries go with each token, as a drafter's KV does
+    sparsity = model_config.long_context.sparse_attention
+    if sparsity:  # its page summaries add to each token's bytes, as a drafter's KV does
         heads = max(len(shard.layers) * len(shard.kv_heads) for shard in shards)
         extra_bytes_per_token += heads * math.ceil(sparsity.selector.summary_bytes(_SMALLEST_PAGE) / _SMALLEST_PAGE)
-    weight_bytes += (
-        int(draft.shard.num_params * (draft.model_config or model_config).bytes_per_param(itemsize)) if draft else 0
-    )
+    if draft:
+        draft_model_config = draft.model_config or model_config
+        weight_bytes += int(draft.shard.num_params * draft_model_config.bytes_per_param(itemsize))
 
     def default_kv_bytes(tokens: int) -> int:
-        held = tokens + _LARGEST_PAGE, model_config.long_context.num_contexts_held
+        context = tokens + _LARGEST_PAGE
+        num_contexts = model_config.long_context.num_contexts_held
         return max(
-            _kv_cache_spec(model, shard, itemsize, extra_bytes_per_token, *held).default_bytes(kv_budget)
+            _kv_cache_spec(model, shard, itemsize, extra_bytes_per_token, context, num_contexts).default_bytes(
+                kv_budget
+            )
             for shard in shards
         )
 
@@ -145,8 +147,9 @@ def _kv_cache_spec(
     """Returns an upper bound on a rank's KV needs. A plug-in's pages may have any size, and it may free none."""
     spec = shard.spec
     max_num_tokens = model.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS
-    each = itemsize if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
-    full_bytes, hybrid_bytes = (math.ceil(each * shard.kv_elements_per_token(is_hybrid)) for is_hybrid in (False, True))
+    bytes_per_element = itemsize if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
+    full_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(False))
+    hybrid_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(True))
     if model.device != "cpu" or spec.needs_whole_prompt:
         full_bytes = full_bytes + hybrid_bytes
         hybrid_bytes = 0

@@ -1,7 +1,7 @@
 """Starts and stops replicas through Ray Serve, and reads what Ray knows of the cluster. Every call blocks.
 
-Each replica is a Serve application of its own. Within one deployment Serve would pick its own victims, and could
-neither keep a replica off a node nor give it other bundles than its fellows have.
+Each replica is a Serve application of its own. Within one deployment Serve would pick which to stop, and could
+neither keep a replica off a node nor give it other bundles than the other replicas have.
 """
 
 import logging
@@ -35,7 +35,7 @@ class ReplicaID(NamedTuple):
 class AppStatus:
     """What Serve and Ray know of one replica's application."""
 
-    status: str  # Serve's, such as "RUNNING"
+    status: str  # Serve's status, such as "RUNNING"
     message: str
     is_placed: bool | None  # whether its placement group has found room; None before there is one
     process_died: bool = False  # whether Serve has seen the replica's process die
@@ -71,7 +71,7 @@ class ServeDeployer:
     """Deploys and deletes one fleet's replicas as Serve applications."""
 
     def __init__(self, fleet: str, controller: Any) -> None:
-        """The fleet has the name of its gateway's application."""
+        """`fleet` is the fleet's name, which is also that of its gateway's application."""
         self._fleet = fleet
         self._controller = controller
         self._app_name_pattern = re.compile(
@@ -149,7 +149,7 @@ class ServeDeployer:
             placement_group_strategy="PACK",
             placement_group_bundle_label_selector=[label_selector] * num_ranks,
             max_constructor_retry_count=1,  # the controller decides when and where to try again
-            graceful_shutdown_wait_loop_s=0.01,  # Serve's, such as "RUNNING" own handles carry no request to wait for
+            graceful_shutdown_wait_loop_s=0.01,  # Serve's own handles carry no request to wait for
             graceful_shutdown_timeout_s=_GRACEFUL_SHUTDOWN_SECONDS,
         )
         return deployment.bind(replica_id.id, replica_id.is_prefill, model, options, self._controller)

@@ -147,6 +147,10 @@ def _describe_replica(
 ) -> dict[str, Any]:
     coordinator = control.coordinator
     replica_target = coordinator.replicas.acknowledged_value(heartbeat.id)
+    if replica_target:
+        weight_version = replica_target.engine_state.version
+    else:
+        weight_version = coordinator.weight_store.state.current.label
     return {
         "id": heartbeat.id,
         "state": heartbeat.state,
@@ -155,9 +159,7 @@ def _describe_replica(
         "nodes": list({rank.node_id: rank.node for rank in heartbeat.ranks}.values()),
         "pids": [rank.pid for rank in heartbeat.ranks],
         "ranks": [asdict(rank) for rank in heartbeat.ranks],
-        "weight_version": replica_target.engine_state.version
-        if replica_target
-        else coordinator.weight_store.state.current.label,
+        "weight_version": weight_version,
         "weights_from": heartbeat.weights_from,
         "numerics": heartbeat.numerics,
         "deterministic": not heartbeat.why_not_deterministic if heartbeat.numerics else None,

@@ -38,7 +38,7 @@ ROLLOUT_SETTINGS = (
     "rank_timeout",
     "prefill_tensor_parallel_size",
 )
-# The settings that name files, each with its values that do not.
+# The settings that name files, each with its built-in values, which name no file.
 _FILE_SETTINGS = {"calibration": (), "sparse_calibration": (), "speculative": ("ngram", "mtp")}
 # Resource planning chooses these where the settings leave them open.
 _RESOLVED_SETTINGS = ("device", "max_model_len", "kv_cache_memory_bytes")
@@ -109,7 +109,7 @@ class TargetState(Struct, frozen=True, dict=True):
         return self.config_values["model"], self.config_values.get("revision")
 
     def without_passwords(self) -> "TargetState":
-        """Returns the form that may be saved. The next cluster has the stores' URLs from its config."""
+        """Returns the form that may be saved. The next cluster takes the stores' full URLs from its config."""
 
         def redacted(values: SettingValues) -> SettingValues:
             urls = [redact_url(url).replace("***@", "") for url in values.get("kv_store", ())]
@@ -153,9 +153,9 @@ class TargetState(Struct, frozen=True, dict=True):
 
     def with_resource_plan(self, plan: ResourcePlan) -> Self:
         """Returns the target with the choices and the resources of a plan."""
-        return replace(
-            self, resolved_values={key: getattr(plan[0], key) for key in _RESOLVED_SETTINGS}, rank_resources=plan[1]
-        )
+        settings, rank_resources = plan
+        resolved_values = {key: getattr(settings, key) for key in _RESOLVED_SETTINGS}
+        return replace(self, resolved_values=resolved_values, rank_resources=rank_resources)
 
     def with_admin_changes(self, values: Mapping[str, Any]) -> "TargetState":
         """Returns the target after a change through /admin, where None means the default. It may need planning."""
@@ -193,11 +193,10 @@ class TargetState(Struct, frozen=True, dict=True):
             is_prefill: getattr(merged, key) if key in changed else old.pool_size(is_prefill)
             for is_prefill, key in _POOL_SIZE_SETTINGS.items()
         }
-        target = (
-            old._with_settings(config_values, merged)
-            if running
-            else TargetState(config_values, _non_default_values(merged), 0)
-        )
+        if running:
+            target = old._with_settings(config_values, merged)
+        else:
+            target = TargetState(config_values, _non_default_values(merged), 0)
         return target._with_pool_sizes(sizes)
 
     def rolled_back(self) -> "TargetState":
@@ -229,9 +228,8 @@ class TargetState(Struct, frozen=True, dict=True):
     def _with_settings(self, config_values: SettingValues, model: ModelSettings) -> "TargetState":
         """Returns the target with new settings. If they need new replicas, it is unplanned and has a fallback."""
         effective_values = _non_default_values(model)
-        if immutable := [
-            key for key in IMMUTABLE_SETTINGS if effective_values.get(key) != self.effective_values.get(key)
-        ]:
+        immutable = [key for key in IMMUTABLE_SETTINGS if effective_values.get(key) != self.effective_values.get(key)]
+        if immutable:
             raise RefusedError(f"{immutable[0].replace('_', '-')} cannot change while the fleet runs; stop it first")
         new = replace(self, config_values=config_values, effective_values=effective_values)
         if new.revision == self.revision:

@@ -164,6 +164,9 @@ def _client_routes(
 ) -> list[tuple[str, str, RouteHandler, Sequence[type[BaseModel]]]]:
     """Returns the methods, path, handler and body schemas of each route that clients call."""
     run = inference.make_handler
+    rerank_paths = ("/v1/rerank", "/v2/rerank", "/rerank")
+    score_paths = ("/v1/score", "/score")
+    classify_paths = ("/v1/classify", "/classify")
     return [
         ("POST", "/v1/completions", run(create_completion_reply), [openai.CompletionBody]),
         ("POST", "/v1/chat/completions", run(create_chat_reply), [openai.ChatBody]),
@@ -174,9 +177,9 @@ def _client_routes(
         ("POST", "/v1/embeddings", run(pooling.create_embeddings_reply), [EmbeddingBody]),
         ("POST", "/pooling", run(pooling.create_pooling_reply), [EmbeddingBody]),
         ("POST PUT", "/encode", run(pooling.create_encode_reply), [EmbeddingBody]),
-        *(("POST", f"{v}/rerank", run(pooling.create_rerank_reply), [RerankBody]) for v in ("/v1", "/v2", "")),
-        *(("POST", f"{v}/score", run(pooling.create_score_reply), (ScoreBody, LabelScoreBody)) for v in ("/v1", "")),
-        *(("POST", f"{v}/classify", run(pooling.create_classify_reply), [ClassifyBody]) for v in ("/v1", "")),
+        *(("POST", path, run(pooling.create_rerank_reply), [RerankBody]) for path in rerank_paths),
+        *(("POST", path, run(pooling.create_score_reply), (ScoreBody, LabelScoreBody)) for path in score_paths),
+        *(("POST", path, run(pooling.create_classify_reply), [ClassifyBody]) for path in classify_paths),
         ("POST PUT", "/generate", sessions.generate, [openapi.GENERATE_BODY_MODEL]),
         ("POST GET", "/open_session", sessions.open, [OpenSessionBody]),
         ("POST GET", "/close_session", sessions.close, [CloseSessionBody]),

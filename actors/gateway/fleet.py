@@ -166,7 +166,7 @@ class FleetView:
         return self.models[name]
 
     def find_model_with_adapter(self, adapter: str, tenant: str | None) -> ServedModel | None:
-        """Returns the model that has an adapter. To a tenant, one that is bound to others does not exist."""
+        """Returns the model that has an adapter. A tenant cannot find an adapter that is bound only to others."""
         return next((model for model in self.models.values() if model.lora_resolver.find(adapter, tenant)), None)
 
     def resolve_model(self, name: object, tenant: str | None) -> ServedModel:
@@ -199,7 +199,7 @@ class FleetView:
         await self._synchronize()
 
     async def wait_until_synced(self, seconds: float | None = None) -> None:
-        """Returns once this gateway has every change that a control call has returned from.
+        """Returns once this gateway has applied the changes of every control call that has returned.
 
         By default it waits as long as a call would for a replica.
         """
@@ -302,9 +302,8 @@ class FleetView:
     async def _heartbeat_loop(self) -> None:
         is_only_gateway = True
         for number in itertools.count():
-            with_metrics = (
-                not is_only_gateway and number % _HEARTBEATS_PER_METRICS == 0
-            )  # only other gateways need them
+            # Only other gateways need this gateway's metrics.
+            with_metrics = not is_only_gateway and number % _HEARTBEATS_PER_METRICS == 0
             sending = asyncio.create_task(self._send_heartbeat(with_metrics))
             await asyncio.wait([sending], timeout=HEARTBEAT_SECONDS)
             while not sending.done():
@@ -320,7 +319,7 @@ class FleetView:
         """Keeps the lease while the controller is down, since it can then change nothing.
 
         If its node answers and it does not, then it is dead or frozen, and this gateway is not the one that is cut
-        off. A controller that comes back hears from the gateways before it makes a change.
+        off. A controller that comes back waits for the gateways' heartbeats before it makes a change.
         """
         since = lease_clock()
         if self._lease.is_valid and await is_head_reachable():

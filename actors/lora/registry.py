@@ -46,7 +46,7 @@ class LoraRegistry:
         self._replica_ids = replica_ids
         self._is_name_taken = is_name_taken
         self._change_lock = asyncio.Lock()
-        self._model_config: tuple[str | None, ModelConfig] | None = None  # with the manifest that it is of
+        self._model_config: tuple[str | None, ModelConfig] | None = None  # with the manifest that it was read for
         self._incoming_ids: tuple[str, ...] = ()
         self._retired = dict.fromkeys(lora_store.stored_ids() - _ids(self.entries), time.monotonic())
         self._collecting: asyncio.Task[None] | None = None
@@ -79,8 +79,11 @@ class LoraRegistry:
 
     @contextlib.asynccontextmanager
     async def apply_config(self, settings: ModelSettings, running: bool) -> AsyncIterator[None]:
-        """Reads and saves a config's adapters, and takes that back if the body raises. What the config has not changed
-        stays as the routes left it; but a new cluster reads those again that they have not replaced."""
+        """Reads and saves a config's adapters, and undoes that if the block raises.
+
+        An adapter whose entry in the config is unchanged stays as the HTTP routes left it. A new cluster, however,
+        reads such an adapter again from its source, unless a route has replaced it.
+        """
         wanted = _configured_sources(settings)
         before = self.lora_store.index.configured
         new_entries: dict[str, LoraEntry] = {}
@@ -125,11 +128,16 @@ class LoraRegistry:
     def schedule_garbage_collection(self) -> None:
         """Starts to remove the retired adapters whose grace period is over."""
         due = any(time.monotonic() - since > GRACE_SECONDS for since in self._retired.values())
-        if due and not (self._collecting and not self._collecting.done()):
+        is_collecting = self._collecting is not None and not self._collecting.done()
+        if due and not is_collecting:
             self._collecting = asyncio.create_task(self._collect_garbage())
 
     def _tenants_after(self, name: str, settings: ModelSettings, read_again: bool) -> tuple[str, ...]:
-        """Returns whom a config leaves one of its adapters bound to. A route's binding holds unless it gives one."""
+        """Returns the tenants that one of a config's adapters is bound to once that config is applied.
+
+        A binding made through a route stays, unless the config's binding has changed, or the config has one and the
+        adapter was read again.
+        """
         given = _configured_tenants(settings).get(name, ())
         if name not in self.entries or given != self.lora_store.index.bound.get(name, ()) or (given and read_again):
             return given
@@ -149,7 +157,8 @@ class LoraRegistry:
         check()
         async with self._stage(read, settings) as staged, self._change_lock:
             check()
-            pinned = (name in self.entries and self.entries[name].pinned) if options.pinned is None else options.pinned
+            was_pinned = name in self.entries and self.entries[name].pinned
+            pinned = was_pinned if options.pinned is None else options.pinned
             bound = self.entries[name].tenants if name in self.entries else ()
             tenants = bound if options.tenants is None else tuple(options.tenants)
             entries = self.entries | {name: LoraEntry(staged.id, source, pinned, int(time.time()), tenants=tenants)}
@@ -187,7 +196,8 @@ class LoraRegistry:
         except StartupError as error:
             raise RefusedError(f"{quote_for_error(largest)} would have to be unloaded first: {error}") from None
         if pinned := {entry.id for entry in entries.values() if entry.pinned}:
-            needed = [*pinned, *sorted(_ids(entries) - pinned, key=num_adapter_params)[-1:]]
+            unpinned_by_size = sorted(_ids(entries) - pinned, key=num_adapter_params)
+            needed = [*pinned, *unpinned_by_size[-1:]]
             if len(needed) > settings.max_loras or sum(map(num_adapter_params, needed)) * itemsize > budget:
                 raise RefusedError(
                     "the pinned adapters and the largest other must fit together; unpin one, or raise --max-loras or "
@@ -252,7 +262,8 @@ class LoraRegistry:
     async def _sync_gateways(self) -> set[str]:
         """Sends the gateways the catalog, and returns the ids of the adapters that their calls use."""
         self.gateways.retain_subscribers(self._coordinator.gateway_ids())
-        return set().union(*filter(None, await self.gateways.publish_and_wait(self.catalog())))
+        answers = await self.gateways.publish_and_wait(self.catalog())
+        return {adapter_id for answer in answers if answer for adapter_id in answer}
 
     async def _read_model_config(self) -> ModelConfig:
         weight_store = self._coordinator.weight_store

@@ -21,7 +21,7 @@ from shoal.models.shard import ExpertPlacement
 
 HEARTBEAT_SECONDS = 0.4
 GATEWAY_TIMEOUT_TICKS = 8  # heartbeats of silence, after which the controller no longer waits for a gateway
-LOADING_TIMEOUT_SECONDS = 300  # seconds; a rank that is importing or loading may hold its GIL for long
+LOADING_TIMEOUT_SECONDS = 300  # a rank that is importing or loading may hold its GIL for long
 
 ReplicaLifecycle = Literal["starting", "ready", "draining"]
 HostPosition = tuple[int, int]  # a rank's index among the ranks on its node, and their number
@@ -61,7 +61,7 @@ class Heartbeat:
     stats: EngineStats = field(default_factory=EngineStats)
     adapters: LoraStats = field(default_factory=LoraStats)
     is_prefill: bool = False  # whether it belongs to the prefill pool
-    kv_store_stats: TierMetrics = field(default_factory=dict)  # summed over the gateways over its ranks
+    kv_store_stats: TierMetrics = field(default_factory=dict)  # summed over its ranks
     profile: ProfileStatus | None = None
 
 
@@ -105,7 +105,7 @@ class ModelDemand:
     longest_wait_seconds: float = 0.0  # the longest that such a prompt has waited
     ttft: tuple[float, int] = (0.0, 0)  # total seconds and number of samples, since the last heartbeat
     tpot: tuple[float, int] = (0.0, 0)
-    prefill: "ModelDemand | None" = None  # of calls for the prefill pool, whose tokens and waits are not counted above
+    prefill: "ModelDemand | None" = None  # the prefill pool's load, whose tokens and waits are not counted above
     num_awaiting_first_token: int = 0  # calls that have had no token
 
 

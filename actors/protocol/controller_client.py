@@ -71,7 +71,7 @@ class LongPollClient(Generic[Value, Answer]):
         self._poll = poll
         self._model = model
         self._subscriber_id = subscriber_id
-        self._serial: int | None = None  # of the last value that was returned
+        self._serial: int | None = None  # the serial of the last value that was returned
 
     async def next_value(self, answer: Answer | None = None) -> Value:
         """Tells the controller that the last value has been applied, with an answer, and waits for the next value."""

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from shoal.configs.errors import FleetError
 
-# Steps wait while a profile ends, for longer the more it holds. Python's stacks add hundreds of events a sequence.
+# Ending a profile holds up the engine for a time that grows with the number of events, so the steps are limited.
+# Recording Python's stacks adds hundreds of events for each sequence.
 MAX_PROFILE_STEPS = 1000
 MAX_PROFILE_STEPS_WITH_STACK = 10
 DEFAULT_PROFILE_STEPS = 100

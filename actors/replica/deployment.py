@@ -122,9 +122,7 @@ class Replica:
         os._exit(1)
 
     async def _wait_until_wanted(self) -> HeartbeatReply:
-        """Sends heartbeats until the controller replies. A process that it does not want waits here until it is
-        ended.
-        """
+        """Sends heartbeats until the controller replies. An unwanted process waits here until it is ended."""
         while True:
             if reply := await self._send_heartbeat():
                 return reply

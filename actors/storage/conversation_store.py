@@ -39,11 +39,10 @@ class ConversationStore:
         self._bytes_by_owner = Counter[str]()
 
     def put(self, conversation: str, records: dict[str, bytes], limit: int, exists: bool | None = None) -> bool:
-        """Writes records by name, drops other conversations to stay within `limit` bytes, and returns whether it
-        wrote.
+        """Writes records by name, and returns whether it did. It drops other conversations to stay within `limit`.
 
-        It writes nothing if the conversation alone would exceed the limit, or if `exists` is given and is not true of
-        it.
+        `limit` is in bytes. It writes nothing if the conversation alone would exceed that, or if `exists` is given and
+        differs from whether the conversation exists.
         """
         with self._transaction() as db:
             (old_size,) = db.execute("SELECT size FROM families WHERE family = ?", (conversation,)).fetchone() or (0,)
@@ -61,7 +60,9 @@ class ConversationStore:
             while self._bytes_by_owner.total() > limit:
                 others = self._bytes_by_owner - Counter({_owner(conversation): size})
                 oldest = "SELECT family FROM families WHERE owner = ? AND family != ? ORDER BY used LIMIT 1"
-                self._drop(db, db.execute(oldest, (others.most_common(1)[0][0], conversation)).fetchone()[0])
+                largest_owner, _ = others.most_common(1)[0]
+                (evicted,) = db.execute(oldest, (largest_owner, conversation)).fetchone()
+                self._drop(db, evicted)
             return True
 
     def get(self, conversation: str, name: str) -> bytes | None:
@@ -142,8 +143,9 @@ class ConversationStore:
             raise self._to_fleet_error(error) from None
 
     def _to_fleet_error(self, error: Exception) -> FleetError:
-        """Returns the error to raise. SQLite reports some writes to a full disk only as I/O errors or failures to
-        open.
+        """Returns the error to raise, which is a DiskFullError if the disk is full.
+
+        It checks the free space too, since SQLite reports some such writes only as I/O errors or failures to open.
         """
         message = f"{self.path} cannot be used: {error}"
         full = getattr(error, "sqlite_errorcode", None) == sqlite3.SQLITE_FULL
@@ -156,7 +158,7 @@ class ConversationStore:
             private_files.open_file(self.path).close()
         db = sqlite3.connect(self.path)
         self._connection = db
-        # Held by one process, its log needs no shared memory, and so works on NFS.
+        # With an exclusive lock, the write-ahead log needs no shared memory, and so works on NFS.
         db.executescript("PRAGMA locking_mode = EXCLUSIVE; PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL;")
         (version,) = db.execute("PRAGMA user_version").fetchone()
         if not version:

@@ -1,6 +1,6 @@
 """The controller's JSON files. Each has a format version, and is replaced whole at every change.
 
-Each also has a backup that lasts as long as the cluster. A restarted controller goes by the backup, so it needs nothing
+Each also has a backup that lasts as long as the cluster. A restarted controller reads the backup, so it needs nothing
 from a disk that is full or has lost the file.
 """
 
@@ -19,7 +19,7 @@ from shoal.configs.errors import FleetError, StartupError, wrap_os_errors
 LOCK_FILE = "lock"
 
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
-_DAMAGED = (-1,)  # the stamp of no file
+_DAMAGED = (-1,)  # a stamp that matches no file, so that `repair` rewrites it
 
 T = TypeVar("T")
 
@@ -80,11 +80,14 @@ class StateFile(Generic[T]):
         self._redact = redact
         self._backup: bytes | None = None
         self._content: bytes | None = None  # what the file should hold
-        self._is_outdated = False  # it holds something older
-        self._stamp: tuple[int, ...] | None = None  # of the file as this process last saw it, if it has
+        self._is_outdated = False  # whether the file holds an older value
+        self._stamp: tuple[int, ...] | None = None  # the file's stamp when this process last read or wrote it
 
     def load(self, kind: type[T], version: int, resume: bool, remedy: str) -> T | None:
-        """Reads the value: with `resume` from the backup, if there is one. `remedy` is for a file that is damaged."""
+        """Returns the saved value, or None if there is none. With `resume`, it prefers the backup to the file.
+
+        `remedy` tells the operator what to do if the file is damaged.
+        """
         backup = self._state_folder.backups.get(str(self.path)) if self._state_folder and resume else None
         value = msgspec.json.decode(backup, type=kind) if backup else read_state_file(self.path, kind, version, remedy)
         if value is not None:
@@ -106,7 +109,7 @@ class StateFile(Generic[T]):
         self._is_outdated = False
 
     def save_best_effort(self, value: T) -> None:
-        """Records a value that holds whether or not the disk takes it. If it does not, `repair` tries again."""
+        """Records a value that takes effect even if it cannot be written. In that case, `repair` tries again."""
         if _encode(value) != self._backup:
             self.save_deferred(value)
             with contextlib.suppress(FleetError):
@@ -119,7 +122,7 @@ class StateFile(Generic[T]):
             self._is_outdated = True
 
     def repair(self) -> None:
-        """Writes the file again if it is behind, lost or changed by another hand. Raises FleetError."""
+        """Writes the file again if it is outdated, lost or changed by another process. Raises FleetError."""
         if self._content and (self._is_outdated or _stamp(self.path) != self._stamp):
             self._write(self._content)
             self._is_outdated = False

@@ -39,7 +39,7 @@ from shoal.configs.settings import ModelSettings
 from shoal.engine.request import MemoryTag
 from shoal.models.config import ModelConfig
 
-_MAX_PENDING_ABORTS = 4096  # that a gateway can fall behind by
+_MAX_PENDING_ABORTS = 4096  # the number of aborts that a gateway can fall behind by
 _POLL_SECONDS = 0.02
 
 
@@ -84,8 +84,9 @@ class WeightCoordinator:
         ]
 
     def required_replica_ids(self) -> list[str]:
-        """Returns the replicas that a change waits for, with those that may be serving but have not reported since a
-        restart.
+        """Returns the replicas that a change waits for.
+
+        They include those that may be serving, but have sent no heartbeat since the controller restarted.
         """
         replicas = self._reconciler.replicas.for_model(short_hash(self._initial_settings.name))
         return [
@@ -113,7 +114,7 @@ class WeightCoordinator:
             self.weight_store.close_staging(staging)
             committed = (self.weight_store.state.current.manifest or "").startswith(staging.stamp)
             collecting = self.weight_store.collect_garbage(self.publish_replica_target().files_to_keep, spare=committed)
-            if not committed:  # the disk may be full, and has its room back before the caller hears
+            if not committed:  # the disk may be full, so free the space before the caller gets its error
                 await asyncio.wrap_future(collecting)
 
     def prune_subscribers(self) -> None:
@@ -148,11 +149,9 @@ class WeightCoordinator:
                 if refusals := list(filter(None, await self._sync_replicas())):
                     raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}", refusals[0])
                 await self._settle_in_flight_requests(in_flight)
-                previous = (
-                    WeightVersion(weight_store.state.current.label)
-                    if weight_store.current_damage
-                    else weight_store.state.current
-                )
+                previous = weight_store.state.current
+                if weight_store.current_damage:  # without a manifest, it cannot be rolled back to
+                    previous = WeightVersion(previous.label)
                 weight_store.save(current=WeightVersion(label, self._next_manifest), previous=previous)
                 self._keep_kv = in_flight == "keep" or (not in_flight and weight_store.state.paused == "in_place")
                 self._next_manifest = None
@@ -267,5 +266,7 @@ class WeightCoordinator:
 
 
 def _next_label(*kept: WeightVersion | None) -> str:
-    """Returns the next numeric label. Even after a rollback, it is not that of weights which the fleet has."""
-    return str(1 + max((int(v.label) for v in kept if v and v.label.isascii() and v.label.isdigit()), default=0))
+    """Returns the next numeric label. It is above that of every kept version, even after a rollback."""
+    labels = [version.label for version in kept if version]
+    numbers = [int(label) for label in labels if label.isascii() and label.isdigit()]
+    return str(1 + max(numbers, default=0))

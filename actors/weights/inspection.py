@@ -16,7 +16,7 @@ from shoal.models.loading.names import list_weight_targets
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.tensors import leading_floats
 
-MAX_PEEK_ELEMENTS = 2**22  # numbers
+MAX_PEEK_ELEMENTS = 2**22
 
 
 class WeightInspector:

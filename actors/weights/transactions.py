@@ -25,7 +25,7 @@ from shoal.configs.errors import FleetError, RefusedError, ShoalError
 from shoal.engine.background_tasks import BackgroundTasks
 from shoal.models.config import resolve_dtype
 
-_DELIVERY_SECONDS = 120
+_DELIVERY_SECONDS = 120  # how long a finished upload is kept for its `begin_upload` call
 
 
 class WeightTransactions:
@@ -53,7 +53,7 @@ class WeightTransactions:
             yield
         finally:
             self._last_call_time = time.monotonic()
-            self._num_active_calls = self._num_active_calls - 1
+            self._num_active_calls -= 1
             self._save_unfinished_label()
 
     def close(self) -> None:
@@ -181,7 +181,7 @@ class WeightTransactions:
             return {"message": message}
 
     async def _resume_with_update(self, update: PendingWeightUpdate) -> TrainerReply:
-        """Ends the pause with its update's outcome. Only a commit that the fleet itself fails leaves it paused."""
+        """Commits a pause's update, and ends the pause. It stays paused only if the commit raises FleetError."""
         was_intact = not update.drop_reason
         self._updates.resume()
         try:
@@ -199,8 +199,9 @@ class WeightTransactions:
     async def _receiving_bucket(
         self, options: UpdateOptions, group: str | None
     ) -> AsyncIterator[tuple[PendingWeightUpdate, TrainerReply]]:
-        """Yields a bucket's update and reply. An error drops the update, and a bucket outside any update commits at
-        once.
+        """Yields the update that a bucket belongs to, and the reply for the trainer.
+
+        An error in the block drops the update. A bucket outside any update is committed when the block ends.
         """
         update = self._updates.assign_bucket(options, group)
         reply = {"message": "The tensors are staged."}
@@ -227,9 +228,8 @@ class WeightTransactions:
                 update.raise_if_dropped()
             except ShoalError as error:
                 raise type(error)(f"{error}; to start anew, call /begin_weight_update") from None
-            update.staging = update.staging or await update.exit_stack.enter_async_context(
-                self._coordinator.open_staging()
-            )
+            if not update.staging:
+                update.staging = await update.exit_stack.enter_async_context(self._coordinator.open_staging())
             return update.staging
 
     async def _commit_update(self, update: PendingWeightUpdate) -> TrainerReply:

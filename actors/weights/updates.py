@@ -26,14 +26,14 @@ class PendingWeightUpdate:
     """One update, from its first call until it is committed or its drop has been reported."""
 
     begun: bool = False
-    exclusive: bool = False  # only calls that name it are its own
+    exclusive: bool = False  # only calls that give its id belong to it
     label: str | None = None
     in_flight: InFlight | None = None
     groups: set[str] = field(default_factory=set)
     num_buckets: int = 0
     drop_reason: str | None = None
-    error_type: type[ShoalError] = RefusedError  # which says who is to blame
-    suppress_error: bool = False  # its trainer need not hear of the drop: nothing that it sent is missed
+    error_type: type[ShoalError] = RefusedError  # what a drop raises: the trainer's fault, or the fleet's
+    suppress_error: bool = False  # the drop need not be reported, since nothing that its trainer sent is missed
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     # While its buckets are taken and committed:
     staging: StagedUpdate | None = None
@@ -85,7 +85,8 @@ class WeightUpdateTracker:
         self.drop(self.current, SUPERSEDED_REASON)
         if not exclusive:
             self._dropped.clear()
-        self.current = update = PendingWeightUpdate(begun=True, exclusive=exclusive)
+        update = PendingWeightUpdate(begun=True, exclusive=exclusive)
+        self.current = update
         update.apply_options(options)
         return update
 
@@ -97,16 +98,9 @@ class WeightUpdateTracker:
             )
         elif self.current and self.current.can_accept(options):
             update = self.current
-        elif stray := next(
-            (
-                candidate
-                for candidate in self._dropped
-                if candidate.can_accept(options) and (group or not candidate.groups)
-            ),
-            None,
-        ):
-            update = stray
-            stray.suppress_error = False
+        elif dropped := self._find_dropped_for(options, group):
+            update = dropped
+            update.suppress_error = False
         else:
             update = PendingWeightUpdate()
             if self.paused:
@@ -114,7 +108,8 @@ class WeightUpdateTracker:
                 self.current = update
         if not update.drop_reason:
             update.apply_options(options)
-            update.groups |= {group} if group else set()
+            if group:
+                update.groups.add(group)
             update.num_buckets += 1
         return update
 
@@ -125,9 +120,10 @@ class WeightUpdateTracker:
         else:
             if self.current and not self.current.begun and any(update.begun for update in self._dropped):
                 self.drop(self.current, "its buckets have different labels")  # it is the rest of the one that was begun
-            update = (
-                self.current if self.current and not self.current.exclusive else next(reversed(self._dropped), None)
-            )
+            if self.current and not self.current.exclusive:
+                update = self.current
+            else:
+                update = next(reversed(self._dropped), None)
         if not update:
             raise RefusedError(f"no such update is open: it was never begun, or {SUPERSEDED_REASON}")
         update.apply_options(options)
@@ -194,11 +190,19 @@ class WeightUpdateTracker:
 
     def finish(self, update: PendingWeightUpdate) -> None:
         """Forgets an update, so that no more buckets can belong to it."""
-        self.current = None if update is self.current else self.current
+        if update is self.current:
+            self.current = None
         self._forget(lambda other: other is update)
 
     def _find(self, transaction: str) -> PendingWeightUpdate | None:
         return next((update for update in (self.current, *self._dropped) if update and update.id == transaction), None)
+
+    def _find_dropped_for(self, options: UpdateOptions, group: str | None) -> PendingWeightUpdate | None:
+        """Returns the first dropped update that a bucket which names no transaction may belong to."""
+        for update in self._dropped:
+            if update.can_accept(options) and (group or not update.groups):
+                return update
+        return None
 
     def _forget(self, should_forget: Callable[[PendingWeightUpdate], bool]) -> None:
         self._dropped = deque((update for update in self._dropped if not should_forget(update)), _MAX_DROPPED_UPDATES)

@@ -18,7 +18,7 @@ class OpenStateFiles(NamedTuple):
 
 
 class ControllerFiles:
-    """Opens the state folder on first use, so that a folder that cannot be used refuses a config, not the actor."""
+    """Opens the state folder on first use, so that an unusable folder fails a config and not the actor's start."""
 
     def __init__(self, folder: Path, is_durable: bool, backups: RayKVBackupStore) -> None:
         """A folder is durable if the operator named it with --state-dir. Any other ends with the fleet."""
@@ -32,7 +32,7 @@ class ControllerFiles:
         return self._files is not None
 
     def open(self, resume: bool = False) -> OpenStateFiles:
-        """Returns the files, and opens them if need be. With `resume`, their backups count instead of the disk."""
+        """Returns the files, and opens them if need be. With `resume`, they are read from their backups."""
         if not self._files:
             store = FleetStateStore(self.folder, self._backups, resume)
             try:

@@ -16,7 +16,7 @@ DIGESTS_FILE = "digests.json"
 FORMAT_VERSION = 1
 SETTLED_SECONDS = 2.0  # a file that is younger could be written again with no change to its times
 
-_MAX_CACHED_FILES = 4096  # files
+_MAX_CACHED_FILES = 4096
 _NUM_READER_THREADS = 8
 
 
@@ -37,15 +37,14 @@ class _FileDigestCache:
 
 
 class CheckpointFingerprints:
-    """Hashes checkpoints. It reads a file again only if that changes, and none in the hub's cache."""
+    """Hashes checkpoints. It reads a file again only if it changes. The hub's cached files are named by hash."""
 
     def __init__(self, state_folder: Path) -> None:
         self._file = StateFile[_FileDigestCache](state_folder / DIGESTS_FILE, None)
         self._known: dict[str, _FileDigest] = {}
         with contextlib.suppress(ShoalError):
-            self._known = (
-                self._file.load(_FileDigestCache, FORMAT_VERSION, False, "remove it") or _FileDigestCache()
-            ).files
+            if cache := self._file.load(_FileDigestCache, FORMAT_VERSION, False, "remove it"):
+                self._known = cache.files
 
     def compute(self, checkpoint: Path) -> str:
         """Returns a hash of the checkpoint's weights. It blocks, and raises StartupError if a file is unreadable."""
@@ -54,7 +53,8 @@ class CheckpointFingerprints:
                 digests = sorted(readers.map(self._digest, weight_files(checkpoint)))
         except OSError as error:
             raise StartupError(f"cannot read {error.filename or checkpoint}: {error.strerror}") from None
-        self._file.save_best_effort(_FileDigestCache(files=dict(list(self._known.items())[-_MAX_CACHED_FILES:])))
+        most_recent = dict(list(self._known.items())[-_MAX_CACHED_FILES:])
+        self._file.save_best_effort(_FileDigestCache(files=most_recent))
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def _digest(self, path: Path) -> str:

@@ -48,7 +48,7 @@ class _IdentityListing:
 
 @dataclass(frozen=True)
 class StateAssignment:
-    """Where the state of a config's models is to be."""
+    """The folder key that each of a config's models gets, and what becomes of the other keys."""
 
     keys: dict[str, str]  # by the model's name
     identities: dict[str, ModelIdentity]  # by key, with those of models that have been taken out
@@ -60,7 +60,7 @@ class ModelIdentityIndex:
     """Assigns each model its folder key. A removed model's trained state is kept until it is served again."""
 
     def __init__(self, state_folder: StateFolder, durable: bool, resume: bool) -> None:
-        """State that is not `durable` ends with the cluster, so there a checkpoint's place stands for its content."""
+        """Unless the state is `durable`, a checkpoint is identified by its path and revision, and is not hashed."""
         self._folder = state_folder.path
         self._fingerprints = CheckpointFingerprints(state_folder.path) if durable else None
         self.file = StateFile[_IdentityListing](state_folder.path / IDENTITIES_FILE, state_folder)
@@ -123,7 +123,7 @@ class ModelIdentityIndex:
         return StateAssignment(keys, identities, [key for key in left if key not in kept], events)
 
     def save(self, assignment: StateAssignment) -> None:
-        """Raises FleetError, and then nothing has changed."""
+        """Writes an assignment to `models.json`. If it raises FleetError, nothing has changed."""
         listing = _IdentityListing(models=assignment.identities)
         if listing != self._listing:
             self.file.save(listing)
@@ -133,7 +133,7 @@ class ModelIdentityIndex:
         self.file.save_best_effort(self._listing)
 
     def confirm(self, assignment: StateAssignment) -> None:
-        """Clears away what the assignment has made needless, once the fleet goes by it."""
+        """Removes the choice files and unused folders that are left over once an assignment has taken effect."""
         self._listing = _IdentityListing(models=assignment.identities)
         for key in assignment.keys.values():
             private_files.remove_quietly(self._choice_file(key))
@@ -149,11 +149,13 @@ class ModelIdentityIndex:
         return ModelIdentity(model.name, model.model, model.revision, content)
 
     def _known_identities(self, state: FleetState, models: Collection[ModelIdentity]) -> dict[str, ModelIdentity]:
-        """Returns the identity of every key. Those from before `models.json` hash a name, a model and a revision."""
+        """Returns the identity of every key. A key older than `models.json` is a hash of name, model and revision."""
         places = {state.folder_key_of(name): (name, *target.checkpoint_source) for name, target in state.models.items()}
         keys = {*places, *(folder.name for folder in model_folders(self._folder))}
         unlisted = keys - self._listing.models.keys()
-        for model in models if unlisted else ():
+        if not unlisted:
+            return dict(self._listing.models)
+        for model in models:
             for name in {model.name, model.model, *state.models}:
                 for revision in {model.revision, *_cached_commits(model)}:
                     places[short_hash(name, model.model, revision)] = (name, model.model, revision)
@@ -169,7 +171,7 @@ class ModelIdentityIndex:
         return ModelIdentity(name, model, revision, content)
 
     def _describe_trained_state(self, key: str) -> str:
-        """Returns, in words, what trainers have left under a key; or nothing."""
+        """Describes the weights and adapters that trainers have left under a key. It is empty if there are none."""
         version = read_pushed_version(self._folder / WEIGHTS_FOLDER / key)
         adapters = list_runtime_adapters(self._folder / ADAPTERS_FOLDER / key)
         parts = [f"pushed weights (version {version.label})"] if version else []

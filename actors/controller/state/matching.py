@@ -19,7 +19,7 @@ class ModelIdentity:
 class StateMatches:
     """The outcome of pairing models with saved state."""
 
-    keys: dict[str, str]  # of the state of each model that has some, by the model's name
+    keys: dict[str, str]  # by model name, the key of its saved state, if it has any
     ambiguous: dict[str, list[str]]  # the models that could each own some state, by its key
 
 
@@ -33,12 +33,13 @@ def match_saved_state(
 
     `stores_checkpoint` says whether the stored weights of a key are the very tensors of a model's checkpoint.
     """
+    # The rules go from the strongest evidence to the weakest. Each pairs only what the earlier ones have left.
     rules: list[Callable[[str, ModelIdentity], bool]] = [
         lambda key, model: (saved[key].content, saved[key].name) == (model.content, model.name),
         lambda key, model: saved[key].content == model.content,
         lambda key, model: key in trained and saved[key].name == model.name and stores_checkpoint(key, model),
         lambda key, model: key in trained and stores_checkpoint(key, model),
-        # With nothing trained there are only settings, and those suit a checkpoint that has been written over.
+        # Untrained state holds only settings, which still apply if the checkpoint has been overwritten in place.
         lambda key, model: key not in trained and _place(saved[key]) == _place(model),
     ]
     keys: dict[str, str] = {}

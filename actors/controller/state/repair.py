@@ -60,7 +60,7 @@ class StateFolderRepair:
         state_folder.rewritten_files.clear()
 
         conversations_path = self._conversation_store.path
-        with contextlib.suppress(FleetError):  # the store's own callers hear of its failures
+        with contextlib.suppress(FleetError):  # the store's own callers get its errors
             if await self._conversation_store.repair():
                 rewritten.add(conversations_path.name)
         if rewritten:

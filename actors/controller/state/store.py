@@ -1,6 +1,6 @@
 """The state folder's layout, and the controller's own file in it, `fleet.json`.
 
-Replicas are not in it. A new controller finds those in Serve, and hears the rest from their heartbeats.
+Replicas are not in it. A new controller finds those in Serve, and learns the rest from their heartbeats.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from shoal.configs.errors import FleetError, StartupError, reraise_as
 
 FORMAT_VERSION = 1
 IDENTITIES_FILE = "models.json"
-SERVE_AS_SUFFIX = ".serve-as"  # follows a key in the name of a file by which the operator gives its state to a model
+SERVE_AS_SUFFIX = ".serve-as"  # the operator writes a model's name in KEY.serve-as to give it that key's state
 WEIGHTS_FOLDER = "weights"
 ADAPTERS_FOLDER = "adapters"
 
@@ -41,16 +41,14 @@ class FleetState(Struct):
 
     version: int = FORMAT_VERSION
     owner: str = ""  # the controller that wrote it; any other must be given a config first
-    config_hash: str = field(default="", name="config")  # a hash of the last that was applied
+    config_hash: str = field(default="", name="config")  # a hash of the last config that was applied
     wait_for_nodes: bool = False
     models: dict[str, TargetState] = field(default_factory=dict)
-    cordons: dict[str, Cordon] = field(
-        default_factory=dict, name="barred"
-    )  # by a node's address, or by Ray's id for it
-    folder_keys: dict[str, str] = field(default_factory=dict, name="keys")  # that name each model's folders
+    cordons: dict[str, Cordon] = field(default_factory=dict, name="barred")  # by node address or Ray's node id
+    folder_keys: dict[str, str] = field(default_factory=dict, name="keys")  # each model's folder name
 
     def folder_key_of(self, name: str) -> str:
-        """Returns the name of a model's folders. A file that has no keys derived them from the model's settings."""
+        """Returns the name of a model's folders. If the file has no key for it, that is a hash of its source."""
         return self.folder_keys.get(name) or short_hash(name, *self.models[name].checkpoint_source)
 
     def without_passwords(self) -> "FleetState":
@@ -63,7 +61,7 @@ class FleetStateStore:
     """Reads and writes `fleet.json`, and keeps the state folder locked against other fleets."""
 
     def __init__(self, folder: Path, backups: BackupStore | None = None, resume: bool = False) -> None:
-        """A controller that is to `resume` goes by the copies, and does without the folder until it can have it."""
+        """With `resume`, the state is read from the backups, and the folder is locked only when it is next written."""
         self.folder = folder
         self.state_folder = StateFolder(folder, {} if backups is None else backups)
         self.file = StateFile(folder / "fleet.json", self.state_folder, FleetState.without_passwords)
@@ -97,7 +95,7 @@ def model_folders(state_folder: Path) -> list[Path]:
 
 
 def _restrict(state_folder: Path) -> None:
-    """Closes to other users what a fleet has written, and each folder that holds nothing else."""
+    """Makes a fleet's files private to their owner, and likewise each folder that holds only such files."""
     fleet_paths = {path for path in state_folder.glob("*") if _FLEET_FILES.fullmatch(path.name)}
     for path in fleet_paths:
         private_files.restrict_to_owner(path)

@@ -94,11 +94,11 @@ class LoraRoutes:
     async def unload(self, request: Request) -> tuple[ServedModel, str, None]:
         """Unloads an adapter, from whichever model has it unless the body names one."""
         body = await self._body_reader.read(request, lambda content: validate_body(UnloadLoraBody, content))
-        model = (
-            self._fleet.get_model(body.model)
-            if body.model
-            else self._fleet.find_model_with_adapter(body.lora_name, None)
-        )
+        model: ServedModel | None
+        if body.model:
+            model = self._fleet.get_model(body.model)
+        else:
+            model = self._fleet.find_model_with_adapter(body.lora_name, None)
         if not model or body.lora_name not in model.lora_resolver.entries:
             raise ApiError(f"there is no adapter {quote_for_error(body.lora_name)}", 404, param="lora_name")
         call = self._fleet.controller.unload_adapter.remote(model.name, body.lora_name)

@@ -94,7 +94,8 @@ class ResponseRoutes:
         ids = [None, *(item["id"] for item in items)]
         if paging.after not in ids:
             raise ApiError(f"there is no item {quote_for_error(paging.after)}", param="after")
-        rest = items[len(ids) - 1 - ids[::-1].index(paging.after) :]
+        start = len(ids) - 1 - ids[::-1].index(paging.after)  # just after the last item with that id
+        rest = items[start:]
         page = rest[: paging.limit]
         ends = {"first_id": page[0]["id"], "last_id": page[-1]["id"]} if page else {"first_id": None, "last_id": None}
         return ChunkedJsonResponse(
@@ -117,11 +118,10 @@ class ResponseRoutes:
                 known |= {entry["id"]: entry for entry in (_items(record) if record else ()) if entry["id"] in wanted}
                 if item.id not in known:
                     raise ApiError(f"there is no stored item {quote_for_error(item.id)}", 404, param="input")
-            items.append(
-                known[item.id]
-                if isinstance(item, ItemReference)
-                else to_stored_item(item, make_item_id("in", name, number))
-            )
+            if isinstance(item, ItemReference):
+                items.append(known[item.id])
+            else:
+                items.append(to_stored_item(item, make_item_id("in", name, number)))
             await resources.time_slicer.wait_for_turn()
         size = 0
         has_images = False

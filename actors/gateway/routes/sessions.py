@@ -35,7 +35,7 @@ class SessionRoutes:
         )
         name = body.session_id or uuid.uuid4().hex
         key = self._key(request, name)
-        await self._find(key)  # which closes one that has expired
+        await self._find(key)  # closes an expired session of that name
         session = {"streaming": body.streaming, "timeout": body.timeout, "used": time.time()}
         if not await self._conversations.put(key, {"": session}, exists=False):
             raise ApiError(f"the session {quote_for_error(name)} is open already", param="session_id")
@@ -97,9 +97,8 @@ class SessionRoutes:
                 "output": choice.delta.tokens,
             }
             records = {"": session | {"used": time.time()}, "last" if streaming else f"turn {rid}": done}
-            if not await self._conversations.put(
-                key, records, exists=True
-            ):  # too large: the next turn must not miss this
+            stored = await self._conversations.put(key, records, exists=True)
+            if not stored:  # the session has grown too large, and a later turn must not run without this one
                 await self._close(key)
 
         return GenerationResponse(self._call(request, reply), self._fleet.sse_writer, store_turn)

@@ -16,7 +16,7 @@ from shoal.configs import private_files
 from shoal.configs.errors import make_fleet_error
 
 _WRITE_BATCH_BYTES = 4 << 20
-_STALL_SECONDS = 60  # in the middle of a body
+_STALL_SECONDS = 60  # how long a sender may stall in the middle of a body
 _NO_PICKLE = (
     "the body must be a safetensors file. Shoal takes no pickle, such as SGLang's serialized_named_tensors or "
     "torch.save's, since loading one runs code; use safetensors.torch.save, or shoal.Client"
@@ -26,7 +26,7 @@ _NO_PICKLE = (
 async def save_body(request: Request, path: Path, budget: int) -> None:
     """Writes a safetensors body of at most `budget` bytes to a file. Raises ApiError.
 
-    It reads a body that it refuses to the end, within the budget, so that the sender hears why.
+    It reads a body that it refuses to the end, within the budget, so that the sender receives the error.
     """
     too_large = ApiError(f"the body is larger than the budget of {budget} bytes")
     length = int(request.headers.get("content-length", 0))
@@ -50,7 +50,7 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
                     parts = []
                     written = size
             await asyncio.to_thread(file.writelines, parts)
-            if size < length:  # what a spare file held must not pass for the rest
+            if size < length:  # a reused file's old bytes must not be taken for the rest of the body
                 raise ClientDisconnect
     except (ClientDisconnect, TimeoutError):
         raise ApiError("the body was cut short") from None
@@ -63,7 +63,7 @@ async def save_body(request: Request, path: Path, budget: int) -> None:
 
 
 async def discard_body(request: Request) -> None:
-    """Reads a body to its end, so that the sender of a large one hears why it is refused."""
+    """Reads a body to its end, so that the sender of a large one still receives the refusal."""
     await _skip(request.stream())
 
 

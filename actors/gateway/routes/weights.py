@@ -182,7 +182,7 @@ class WeightRoutes:
     ) -> TrainerReply:
         """Has `save` write a bucket to a file, within a budget in bytes, and hands that file to the controller.
 
-        The controller hears of the bucket before it is read, so that no commit can overtake it.
+        The controller is told of the bucket before it is read, so that no commit can overtake it.
         """
         model = self._fleet.get_model(options.model)
         assert model.pause_control.target

@@ -250,8 +250,8 @@ def test_a_replica_that_has_no_room_for_a_change_is_not_the_callers_fault(files,
         async with ControllerHarness(tmp_path / "state", monkeypatch) as fleet:
             await fleet.apply(config(files))
             before = await view(fleet)
-            for board in ("coordinator.replicas", "registry.replicas"):
-                fleet.answers["m", board] = DiskFullError("a node could not fetch it")
+            for channel in ("coordinator.replicas", "registry.replicas"):
+                fleet.answers["m", channel] = DiskFullError("a node could not fetch it")
             with pytest.raises(DiskFullError, match="a replica could not"):
                 await fleet.push(2.0)
             with pytest.raises(DiskFullError, match="a replica could not"):

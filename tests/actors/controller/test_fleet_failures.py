@@ -273,7 +273,7 @@ def test_a_quota_and_the_counters_hold_across_gateways(running):
     assert running.call("/admin/status", headers=team).status == 401
     assert running.call("/v1/completions", ask, team).status == 200
     wait_for(lambda: running.metric("shoal_tenant_tokens_total", tenant="team", default=0) == 901)
-    for _ in range(20):  # each scrape makes a gateway report, and hear of the other
+    for _ in range(20):  # each scrape makes a gateway send a heartbeat, and learn of the other
         running.call("/metrics")
     assert [running.call("/v1/completions", ask, team).status for _ in range(20)] == [429] * 20
     assert int(running.call("/v1/completions", ask, team).headers["Retry-After"]) > 600

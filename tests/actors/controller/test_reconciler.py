@@ -292,9 +292,10 @@ def test_gateways_demands_add_up_and_each_hears_of_the_others():
         [],
         None,
     )
-    hear = cluster.reconciler.gateway_load.on_heartbeat
-    hear(heartbeat, cluster.now), hear(replace(heartbeat, id="two"), cluster.now)
-    elsewhere = hear(heartbeat, cluster.now)
+    on_heartbeat = cluster.reconciler.gateway_load.on_heartbeat
+    on_heartbeat(heartbeat, cluster.now)
+    on_heartbeat(replace(heartbeat, id="two"), cluster.now)
+    elsewhere = on_heartbeat(heartbeat, cluster.now)
     assert (elsewhere.num_gateways, elsewhere.num_sequences, elsewhere.tenant_tokens) == (1, {"m": 9}, {"t": 7})
     cluster.run(1)
     assert len(cluster.homes()) == 3

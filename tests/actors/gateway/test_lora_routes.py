@@ -39,7 +39,7 @@ def trainer(server):
 
 
 def listed(server):
-    return {card["id"]: card for card in server.call("/v1/models").json["data"] if "parent" in card}
+    return {entry["id"]: entry for entry in server.call("/v1/models").json["data"] if "parent" in entry}
 
 
 def load(server, name, folder, route="/v1/load_lora_adapter", **fields):

@@ -61,7 +61,7 @@ def logprobs(reply):
 
 
 def listed(caller):
-    return {card["id"] for card in caller.call("/v1/models").json["data"]}
+    return {entry["id"] for entry in caller.call("/v1/models").json["data"]}
 
 
 def test_a_gateway_that_missed_a_swap_answers_with_the_new_adapter(sides, adapters):

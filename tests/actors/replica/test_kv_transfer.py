@@ -72,8 +72,8 @@ def held_reads(monkeypatch, name="get"):
         released.set()
 
 
-async def stock(site, *asked, **settings):
-    """A replica runs those, and stops."""
+async def fill_store(site, *asked, **settings):
+    """Runs the requests on a replica that then stops, so that their pages are left in the store."""
     await site.add("before", **settings)
     results = [await site.ask(one) for one in asked]
     await site.retire("before")
@@ -112,7 +112,7 @@ async def test_a_stored_prefix_gives_the_same_bits(tiny_folder, tmp_path, quiet,
 async def test_calls_that_share_a_stored_prefix_load_each_page_once(tiny_folder, tmp_path, quiet, overlapped):
     asked = [make_request(prompt(160) + prompt(64, own), seed=own) for own in (1, 2, 3)]
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout=20", async_scheduling=overlapped) as site:
-        await stock(site, *asked)
+        await fill_store(site, *asked)
         server = await site.add("after")
         siblings = [replace(asked[0], id=f"choice{n}", choice=n) for n in range(4)]
         streams = [site.gateway.open(*siblings), *map(site.gateway.open, asked[1:])]
@@ -128,7 +128,7 @@ async def test_calls_that_share_a_stored_prefix_load_each_page_once(tiny_folder,
 async def test_calls_that_wait_for_one_load_take_no_room_meanwhile(tiny_folder, tmp_path, quiet):
     small = {"max_model_len": 1024, "kv_cache_memory_bytes": 200 * PAGE_BYTES}
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout=20", **small) as site:
-        await stock(site, asked := make_request(prompt(801), 2))
+        await fill_store(site, asked := make_request(prompt(801), 2))
         server = await site.add("after")
         streams = await start_streams(site, [make_request(prompt(481, own), 300, priority=5) for own in (1, 2, 3)])
         assert await asyncio.gather(*(site.ask(asked) for _ in range(8))) == [(quiet(asked), 800)] * 8
@@ -141,7 +141,7 @@ async def test_a_prompt_that_is_to_be_scored_is_still_computed(tiny_folder, tmp_
     plain = make_request(prompt(), 1)
     scored = replace(plain, sampling=replace(plain.sampling, prompt_logprobs=1, prompt_logprobs_start=100))
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout=20") as site:
-        await stock(site, plain)
+        await fill_store(site, plain)
         await site.add("after")
         (ours,), (alone,) = (
             await collect_stream(site.gateway.open(scored)),
@@ -181,7 +181,7 @@ async def test_write_back_stores_a_page_only_when_it_is_in_danger_or_the_replica
 async def test_a_waiting_request_has_its_pages_brought_to_memory(tiny_folder, tmp_path, quiet):
     disk, small = f"file://{tmp_path}?timeout=20", {"max_model_len": 512, "kv_cache_memory_bytes": 32 * PAGE_BYTES}
     async with LocalFleet(tiny_folder, **small) as site:
-        await stock(site, waiter := make_request(prompt(), seed=3), kv_store=disk)
+        await fill_store(site, waiter := make_request(prompt(), seed=3), kv_store=disk)
         server = await site.add("after", kv_store=["memory://?timeout=20", disk])
         streams = await start_streams(site, [hog := make_request(prompt(330, 1), 180)])
         site.pace = 0.05
@@ -252,7 +252,7 @@ async def test_a_faulty_source_harms_no_other_replica(tiny_folder, quiet, patien
 async def test_no_hit_crosses_a_salt_an_adapter_a_dtype_or_the_weights(tiny_copy, tmp_path):
     asked = make_request(prompt(), 1, cache_salt="name")
     async with LocalFleet(tiny_copy, kv_store=f"file://{tmp_path}/store?timeout=20") as site:
-        await stock(site, asked)
+        await fill_store(site, asked)
         server = await site.add("same")
         for salt in ("", "other"):
             assert (await site.ask(replace(asked, cache_salt=salt)))[1] == 0
@@ -260,26 +260,26 @@ async def test_no_hit_crosses_a_salt_an_adapter_a_dtype_or_the_weights(tiny_copy
         assert (await site.ask(replace(asked, cache_salt="", adapter="name")))[1] == 0
         assert (await site.ask(asked))[1] == 192
         await site.retire("same")
-        assert (await stock(site, asked, dtype="bfloat16"))[0][1] == 0
+        assert (await fill_store(site, asked, dtype="bfloat16"))[0][1] == 0
         shutil.rmtree(tiny_copy)
         tiny_checkpoint(tiny_copy, seed=1)
-        assert (await stock(site, asked))[0][1] == 0
+        assert (await fill_store(site, asked))[0][1] == 0
 
 
 @pytest.mark.parametrize("harm", ["truncated", "deleted", "flipped", "swapped"])
 @async_test
 async def test_a_lost_page_is_computed_and_stored_again(tiny_folder, tmp_path, quiet, harm):
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout=20") as site:
-        await stock(site, make_request(prompt(81), 1))
+        await fill_store(site, make_request(prompt(81), 1))
         early = set(files(tmp_path))
-        await stock(site, make_request(prompt(97), 1))
+        await fill_store(site, make_request(prompt(97), 1))
         (sixth,) = set(files(tmp_path)) - early
-        await stock(site, asked := make_request(prompt(), 4))
+        await fill_store(site, asked := make_request(prompt(), 4))
         whole = sixth.read_bytes()
         spoiled = {"truncated": whole[:9000], "flipped": whole[:-1] + b"?", "swapped": min(early).read_bytes()}
         sixth.unlink() if harm == "deleted" else sixth.write_bytes(spoiled[harm])
-        assert await stock(site, asked) == [(quiet(asked), 80)]
-        assert await stock(site, asked) == [(quiet(asked), 192)]
+        assert await fill_store(site, asked) == [(quiet(asked), 80)]
+        assert await fill_store(site, asked) == [(quiet(asked), 192)]
 
 
 @async_test
@@ -370,7 +370,7 @@ async def test_no_request_waits_out_a_store_that_is_slow_but_not_down(
     tiny_folder, tmp_path, quiet, monkeypatch, patience, call
 ):
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout=60") as site:
-        await stock(site, *(asked := [make_request(prompt(40, own), 2) for own in range(12)]))
+        await fill_store(site, *(asked := [make_request(prompt(40, own), 2) for own in range(12)]))
         server = await site.add("after")
         await site.ask(make_request(prompt(100, 99), 1))
         patience.undo()
@@ -392,7 +392,7 @@ async def test_whatever_meets_a_load_the_others_go_on_and_the_pages_return(
 
     changes = {"sleep": nap, "new weights": lambda engine: engine.invalidate_kv_cache(keep=False)}
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout={1 if event == 'timeout' else 30}") as site:
-        await stock(site, asked := make_request(prompt()))
+        await fill_store(site, asked := make_request(prompt()))
         server = await site.add("after")
         with held_reads(monkeypatch) as begun:
             stream = site.gateway.open(asked)
@@ -451,7 +451,7 @@ def test_pages_are_fetched_for_as_long_as_that_is_faster():
 @async_test
 async def test_a_store_that_has_proved_slower_than_computing_is_passed_over(tiny_folder, tmp_path, quiet, monkeypatch):
     async with LocalFleet(tiny_folder, kv_store=f"file://{tmp_path}?timeout=20") as site:
-        await stock(site, short := make_request(prompt(17, 1), 1), long := make_request(prompt(), 1))
+        await fill_store(site, short := make_request(prompt(17, 1), 1), long := make_request(prompt(), 1))
         await site.add("after")
         get = FolderTier.get
         monkeypatch.setattr(FolderTier, "get", lambda *call: (threading.Event().wait(0.7), get(*call))[1])

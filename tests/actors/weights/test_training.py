@@ -37,13 +37,13 @@ NORM = "model.norm.weight"
 
 
 @pytest.fixture(scope="module")
-def shelf(tmp_path_factory):
-    return tmp_path_factory.mktemp("shelf")
+def checkpoints_dir(tmp_path_factory):
+    return tmp_path_factory.mktemp("checkpoints_dir")
 
 
 @pytest.fixture(scope="module")
-def new(shelf):
-    return weight_versions(shelf, tie_word_embeddings=True).__next__
+def new(checkpoints_dir):
+    return weight_versions(checkpoints_dir, tie_word_embeddings=True).__next__
 
 
 @pytest.fixture(scope="module")
@@ -52,10 +52,10 @@ def first(new):
 
 
 @pytest.fixture(scope="module")
-def running(nodes, shelf, first):
-    start = shutil.copytree(first.folder, shelf / "start")
+def running(nodes, checkpoints_dir, first):
+    start = shutil.copytree(first.folder, checkpoints_dir / "start")
     with nodes.serving(
-        start, "--replicas", 2, "--gateways", 2, "--routing", "round-robin", "--allow-path", shelf
+        start, "--replicas", 2, "--gateways", 2, "--routing", "round-robin", "--allow-path", checkpoints_dir
     ) as server:
         yield server
     assert server.process.wait() == 0 and nodes.ask("actors") == []
@@ -165,12 +165,14 @@ def train(style, server, weights, tmp_path, *fate):
     return json.loads(subprocess.run(line, stdout=subprocess.PIPE, check=True).stdout or "null")
 
 
-def test_the_first_weights_can_be_had_back_after_their_checkpoint_was_replaced(fleet, client, first, new, shelf):
+def test_the_first_weights_can_be_had_back_after_their_checkpoint_was_replaced(
+    fleet, client, first, new, checkpoints_dir
+):
     with pytest.raises(shoal.ClientError, match="no earlier weights"):
         client.rollback()
-    shutil.rmtree(shelf / "start")
-    shutil.copytree((weights := new()).folder, shelf / "start")
-    assert client.update_weights(shelf / "start").version == "1"
+    shutil.rmtree(checkpoints_dir / "start")
+    shutil.copytree((weights := new()).folder, checkpoints_dir / "start")
+    assert client.update_weights(checkpoints_dir / "start").version == "1"
     assert_serves(fleet, weights.fresh(), "1")
     assert client.rollback() == "default" and model(fleet)["previous_weight_version"] == "1"
     assert_serves(fleet, first.fresh(), "default")
@@ -273,15 +275,15 @@ def test_an_abandoned_pause_ends_and_its_update_cannot_be_finished_by_halves(fle
 
 def test_a_bad_bucket_is_refused_with_its_cause_and_spoils_its_whole_update(fleet, old):
     good = safetensors.torch.save({NORM: torch.ones(96)})
-    archive = io.BytesIO()
-    torch.save({NORM: torch.ones(96)}, archive)
+    pickled = io.BytesIO()
+    torch.save({NORM: torch.ones(96)}, pickled)
     bodies = {
         "torn": good[:-5],
         "has shape [95]": safetensors.torch.save({NORM: torch.ones(95)}),
         "NaN": safetensors.torch.save({NORM: torch.full([96], math.nan)}),
         "did you mean model.norm.weight": safetensors.torch.save({"model.nrom.weight": torch.ones(96)}),
         "no pickle": pickle.dumps({}),
-        "torch.save": archive.getvalue(),
+        "torch.save": pickled.getvalue(),
         "serialized_named_tensors": json.dumps({"serialized_named_tensors": ["gASV"]}).encode(),
         "must be a safetensors file": b"",
     }
@@ -533,14 +535,16 @@ def test_a_death_in_mid_commit_leaves_the_new_version_everywhere(fleet, client, 
 
 
 @pytest.mark.long
-def test_a_fleet_at_zero_takes_an_update_and_a_parallel_group_takes_every_transport(fleet, client, new, shelf):
+def test_a_fleet_at_zero_takes_an_update_and_a_parallel_group_takes_every_transport(
+    fleet, client, new, checkpoints_dir
+):
     def fresh(weights):
         with RankProcesses(weights.folder, tensor_parallel_size=2) as ranks:
             return output_token_logprobs(ranks.run(make_engine_request())["r"])
 
     settle(fleet, 0)
     client.update_weights((weights := new()).model, "unseen")
-    shutil.rmtree(shelf / "start")
+    shutil.rmtree(checkpoints_dir / "start")
     for gateway in (gateways := [p for p in ray_processes() if ":Gateway" in " ".join(p.cmdline())]):
         gateway.kill()
     assert len(gateways) == 2 and not psutil.wait_procs(gateways, 30)[1]

@@ -47,7 +47,7 @@ class ControllerHarness:
         self.copies = {}
         self.deployed = {}  # the replicas that Serve has, and all that it was asked for
         self.plans = []
-        self.seen = {}  # by model and board: what its follower last got, and what it answers
+        self.seen = {}  # by model and channel: what its follower last got, and what it answers
         self.answers = {}
         self.names = []
         self.controller = None
@@ -78,7 +78,7 @@ class ControllerHarness:
         await self.settle()
 
     async def settle(self):
-        """Waits until each model has a ready replica, and every follower has its board's value."""
+        """Waits until each model has a ready replica, and every follower has its channel's value."""
 
         def settled():
             replicas = self.controller._reconciler.replicas.values()

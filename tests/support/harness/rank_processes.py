@@ -98,11 +98,11 @@ class ServingRank:
         return self._server.engine_loop.stats
 
 
-def _serve(kind, config, rendezvous, ops, patience, commands, outputs):
+def _serve(kind, config, rendezvous, make_backend, patience, commands, outputs):
     torch.set_num_threads(1)
     peers.COLLECTIVE_TIMEOUT_SECONDS = patience
-    if ops:
-        runner.open_device = lambda *_: ops()
+    if make_backend:
+        runner.open_device = lambda *_: make_backend()
     rank = kind(config, rendezvous, outputs)
     while True:
         method, arguments = commands.recv()
