@@ -1,11 +1,11 @@
 """The foreground of `shoal serve`: it prints the fleet's progress, URL and events, and drains it on a signal."""
 
-import http.client
 import logging
 import time
 import uuid
 from collections.abc import Callable
 
+import httpx
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
@@ -149,11 +149,9 @@ class ForegroundLauncher:
 
     def _is_healthy(self) -> bool:
         """Returns whether /health succeeds, or at least answers while a model is scaled to zero."""
-        connection = http.client.HTTPConnection(self._host, self._settings.port, timeout=2)
+        url = httpx.URL(scheme="http", host=self._host, port=self._settings.port, path="/health")
         try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200 or 0 in self._routing_table.target_replicas.values()
-        except (OSError, http.client.HTTPException):
+            reply = httpx.get(url, timeout=2, trust_env=False, verify=False)  # plain HTTP needs no certificates loaded
+        except httpx.HTTPError:
             return False
-        finally:
-            connection.close()
+        return reply.status_code == 200 or 0 in self._routing_table.target_replicas.values()

@@ -26,7 +26,7 @@ class StartupFailureDetector:
         """Takes the next event, and returns the cause in one line if start-up should end."""
         info = event.info
         match info.kind:
-            case EventKind.FAILURE:
+            case EventKind.FAILURE | EventKind.ROLLED_BACK:
                 return summarize_traceback(event.text)
             case EventKind.DEPLOY_FAILED:
                 return f"{info.model}: {summarize_traceback(event.text)}"

@@ -19,3 +19,8 @@ def format_table(
     cells = [[str(cell) for cell in row] for row in rows]
     table: str = tabulate(cells, headers, tablefmt=style, stralign=align, disable_numparse=True)
     return table
+
+
+def format_row(label: str, cells: Iterable[str]) -> str:
+    """Returns one row in columns of fixed width, for a table whose rows are printed as a long run produces them."""
+    return f"{label:<16}" + "".join(f"{cell:>13}" for cell in cells)

@@ -21,7 +21,6 @@ from shoal.actors.controller.state.store import FleetState
 from shoal.actors.controller.target_state import TargetState, short_hash
 from shoal.actors.policies import autoscaling, health, rollout
 from shoal.actors.protocol.control import (
-    FAILURE_EVENT,
     HEARTBEAT_SECONDS,
     LOADING_TIMEOUT_SECONDS,
     PLAIN_EVENT,
@@ -383,7 +382,7 @@ class Reconciler:
             target = structs.replace(target, fallback=replaced[0])
         self.state.models[name] = target.rolled_back()
         self._failures.pop(name, None)
-        self._emit_event(f"{name}: rolled back to the settings before: {cause}", FAILURE_EVENT)
+        self._emit_event(f"{name}: rolled back to the settings before: {cause}", EventInfo(EventKind.ROLLED_BACK, name))
 
     def _record_node_failures(self, node_ids: frozenset[str], name: str) -> None:
         """Counts a failure against some nodes, and quarantines those that have failed too often.

@@ -12,7 +12,14 @@ from shoal.actors.controller.serve import ClusterNode
 from shoal.actors.controller.state.store import Cordon
 from shoal.actors.controller.target_state import short_hash
 from shoal.actors.policies.expert_placement import imbalance
-from shoal.actors.protocol.control import ExpertLoadStatus, FleetEvent, FleetMetricsSnapshot, Heartbeat, MetricSamples
+from shoal.actors.protocol.control import (
+    EventKind,
+    ExpertLoadStatus,
+    FleetEvent,
+    FleetMetricsSnapshot,
+    Heartbeat,
+    MetricSamples,
+)
 from shoal.configs.layout import read_parallel_layout
 from shoal.configs.settings import PREFILL_ROLES
 
@@ -31,8 +38,13 @@ def describe_fleet(
         "models": [_describe_model(reconciler, name, controls[name], free_by_node) for name in reconciler.state.models],
         "nodes": [_describe_node(node, reconciler.nodes.cordon_of(node)) for node in reconciler.nodes.alive],
         "events": [event.text for event in latest],
-        "decisions": [{"time": event.time, "text": event.text, "failure": event.info.is_failure} for event in latest],
+        "decisions": [_describe_event(event) for event in latest],
     }
+
+
+def _describe_event(event: FleetEvent) -> dict[str, Any]:
+    rolled_back = event.info.model if event.info.kind is EventKind.ROLLED_BACK else None
+    return {"time": event.time, "text": event.text, "failure": event.info.is_failure, "rolled_back": rolled_back}
 
 
 def collect_metrics(reconciler: Reconciler, gateway_id: str, samples: MetricSamples) -> FleetMetricsSnapshot:

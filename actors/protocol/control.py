@@ -157,6 +157,7 @@ class EventKind(Enum):
 
     INFO = auto()
     FAILURE = auto()  # the text gives the whole cause
+    ROLLED_BACK = auto()  # a change to a model's settings failed, and was undone; the text gives the cause
     DEPLOY_FAILED = auto()  # Serve could not start a replica; the text is Serve's, and names no model
     DIED_WHILE_DEPLOYING = auto()  # like DEPLOY_FAILED, but Serve knows only that the process died
     REPLICA_ACTIVITY = auto()  # a replica is starting, importing, loading or draining
@@ -170,14 +171,15 @@ class EventInfo:
     """An event's facts as fields, so that no program needs to read its text."""
 
     kind: EventKind
-    model: str = ""  # empty unless the event is about one replica
+    model: str = ""  # empty unless the event is about one replica, or is a rollback
     replica: str = ""
     activity: str = ""  # what the replica is doing, such as "loading the model"
 
     @property
     def is_failure(self) -> bool:
         """Whether the event ends start-up if it comes before the fleet is ready."""
-        return self.kind in (EventKind.FAILURE, EventKind.DEPLOY_FAILED, EventKind.DIED_WHILE_DEPLOYING)
+        failures = (EventKind.FAILURE, EventKind.ROLLED_BACK, EventKind.DEPLOY_FAILED, EventKind.DIED_WHILE_DEPLOYING)
+        return self.kind in failures
 
 
 PLAIN_EVENT = EventInfo(EventKind.INFO)

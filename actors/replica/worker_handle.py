@@ -1,7 +1,7 @@
 """One typed way to call a worker, whether it is in this process or is a Ray actor."""
 
-from collections.abc import Awaitable
-from typing import TypeVar
+from collections.abc import Awaitable, Callable
+from typing import Concatenate, ParamSpec, TypeVar
 
 from ray.exceptions import RayActorError, RayTaskError
 
@@ -20,6 +20,7 @@ from shoal.engine.distributed.parallel_state import Rendezvous
 from shoal.engine.lora import LoraSlotUsage
 from shoal.models.shard import ExpertPlacement
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -38,10 +39,10 @@ class RemoteWorker:
         self._actor = actor
 
     async def get_location(self) -> RankInfo:
-        return await self._result(self._actor.get_location.remote())
+        return await self._call(Worker.get_location)
 
     async def import_processor(self, name: str, source: str) -> None:
-        await self._result(self._actor.import_processor.remote(name, source))
+        await self._call(Worker.import_processor, name, source)
 
     async def start(
         self,
@@ -51,63 +52,66 @@ class RemoteWorker:
         host_position: HostPosition,
         rendezvous: Rendezvous | None,
     ) -> WorkerStartResult:
-        return await self._result(self._actor.start.remote(config, file_sources, target, host_position, rendezvous))
+        return await self._call(Worker.start, config, file_sources, target, host_position, rendezvous)
 
     async def set_engine_endpoints(self, kv_endpoints: tuple[KVEndpoint, ...]) -> None:
-        await self._result(self._actor.set_engine_endpoints.remote(kv_endpoints))
+        await self._call(Worker.set_engine_endpoints, kv_endpoints)
 
     async def wait_until_ended(self) -> None:
-        await self._result(self._actor.wait_until_ended.remote())
+        await self._call(Worker.wait_until_ended)
 
     async def drain(self) -> None:
-        await self._result(self._actor.drain.remote())
+        await self._call(Worker.drain)
 
     async def get_stats(self, host_position: HostPosition) -> WorkerStats:
-        return await self._result(self._actor.get_stats.remote(host_position))
+        return await self._call(Worker.get_stats, host_position)
 
     async def prepare_target(self, target: ReplicaTarget) -> UpdatePlan:
-        return await self._result(self._actor.prepare_target.remote(target))
+        return await self._call(Worker.prepare_target, target)
 
     async def pause(self, needs_rewrite: bool) -> None:
-        await self._result(self._actor.pause.remote(needs_rewrite))
+        await self._call(Worker.pause, needs_rewrite)
 
     async def resume(self) -> None:
-        await self._result(self._actor.resume.remote())
+        await self._call(Worker.resume)
 
     async def stage_expert_move(self, placement: ExpertPlacement) -> None:
-        await self._result(self._actor.stage_expert_move.remote(placement))
+        await self._call(Worker.stage_expert_move, placement)
 
     async def apply_staged_changes(self, num_changes_due: int) -> float:
-        return await self._result(self._actor.apply_staged_changes.remote(num_changes_due))
+        return await self._call(Worker.apply_staged_changes, num_changes_due)
 
     async def get_lora_budget(self) -> tuple[int, int]:
-        return await self._result(self._actor.get_lora_budget.remote())
+        return await self._call(Worker.get_lora_budget)
 
     async def apply_lora_catalog(self, catalog: LoraCatalog) -> FleetError | None:
-        return await self._result(self._actor.apply_lora_catalog.remote(catalog))
+        return await self._call(Worker.apply_lora_catalog, catalog)
 
     async def set_lora_slot(self, slot: int, adapter_id: str | None) -> str | None:
-        return await self._result(self._actor.set_lora_slot.remote(slot, adapter_id))
+        return await self._call(Worker.set_lora_slot, slot, adapter_id)
 
     async def wait_for_lora_demand(self) -> None:
-        await self._result(self._actor.wait_for_lora_demand.remote())
+        await self._call(Worker.wait_for_lora_demand)
 
     async def publish_lora_slots(self, slots: dict[str, int]) -> LoraSlotUsage:
-        return await self._result(self._actor.publish_lora_slots.remote(slots))
+        return await self._call(Worker.publish_lora_slots, slots)
 
     async def fail_lora_requests(self, adapter_id: str, reason: str) -> None:
-        await self._result(self._actor.fail_lora_requests.remote(adapter_id, reason))
+        await self._call(Worker.fail_lora_requests, adapter_id, reason)
 
     async def start_profile(self, request: ProfileRequest, name: str) -> None:
-        await self._result(self._actor.start_profile.remote(request, name))
+        await self._call(Worker.start_profile, request, name)
 
     async def stop_profile(self) -> str | None:
-        return await self._result(self._actor.stop_profile.remote())
+        return await self._call(Worker.stop_profile)
 
-    async def _result(self, call: Awaitable[T]) -> T:
-        """Waits for an actor call, and translates Ray's errors."""
+    async def _call(
+        self, method: Callable[Concatenate[Worker, P], Awaitable[T]], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        """Runs a method of `Worker` in the actor, and translates Ray's errors."""
         try:
-            return await call
+            result: T = await getattr(self._actor, method.__name__).remote(*args, **kwargs)
+            return result
         except RayActorError:
             raise WorkerLostError(f"rank {self._rank} died") from None
         except RayTaskError as error:

@@ -15,7 +15,8 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat
-from shoal.actors.protocol.controller_client import AnyActorHandle, session_folder
+from shoal.actors.protocol.controller_client import session_folder
+from shoal.actors.protocol.remote_methods import kill_actor, remote_method
 from shoal.actors.ray_internals import HEAD_NODE_RESOURCES
 from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
 from shoal.actors.weights.errors import TrainerGroupLostError
@@ -38,6 +39,7 @@ class GroupEnd(StrEnum):
 class _ReceiverActor:
     """The Ray actor that holds the fleet's member of one group, and the files that it has received."""
 
+    @remote_method
     async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
         """Joins the trainer's group, and returns once all its members have."""
         os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices
@@ -48,6 +50,7 @@ class _ReceiverActor:
         self._receive_lock = asyncio.Lock()
         self._file_removers: dict[UploadedFile, contextlib.AsyncExitStack] = {}
 
+    @remote_method
     async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int) -> UploadedFile:
         """Receives one bucket of tensors into a file, which stays until it is passed to `discard`."""
         async with self._receive_lock, contextlib.AsyncExitStack() as stack:
@@ -56,15 +59,18 @@ class _ReceiverActor:
             self._file_removers[upload] = stack.pop_all()
             return upload
 
+    @remote_method
     async def discard(self, upload: UploadedFile) -> None:
         """Removes a file that `receive` returned."""
         await self._file_removers.pop(upload).aclose()
 
+    @remote_method
     async def is_trainer_alive(self) -> bool:
         return await self._receiver.is_trainer_alive()
 
+    @remote_method
     async def wait_for_trainer_exit(self) -> None:
-        while await self.is_trainer_alive():
+        while await self._receiver.is_trainer_alive():
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
 
@@ -73,26 +79,25 @@ class _ReceiverHandle:
 
     def __init__(self, placement_options: dict[str, Any]) -> None:
         actor_class: Any = ray.remote(_ReceiverActor)
-        self._actor: AnyActorHandle = actor_class.options(num_cpus=0, **placement_options).remote()
+        self._actor: _ReceiverActor = actor_class.options(num_cpus=0, **placement_options).remote()
 
     async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
         await self._actor.join.remote(body, visible_devices)
 
     async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int) -> UploadedFile:
-        upload: UploadedFile = await self._actor.receive.remote(body, store, budget_bytes)
-        return upload
+        return await self._actor.receive.remote(body, store, budget_bytes)
 
     def discard_in_background(self, upload: UploadedFile) -> None:
         self._actor.discard.remote(upload)
 
     async def is_trainer_alive(self) -> bool:
-        return bool(await self._actor.is_trainer_alive.remote())
+        return await self._actor.is_trainer_alive.remote()
 
     async def wait_for_trainer_exit(self) -> None:
         await self._actor.wait_for_trainer_exit.remote()
 
     def kill(self) -> None:
-        ray.kill(self._actor)
+        kill_actor(self._actor)
 
 
 class TrainerGroups:

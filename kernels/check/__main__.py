@@ -11,7 +11,6 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict
 
 import torch
-from tabulate import tabulate
 
 from shoal.kernels.check.case import LLAMA_8B, KernelCase
 from shoal.kernels.check.cases import all_cases
@@ -36,15 +35,16 @@ def main() -> int:
     for group in run_cases(cases):
         results += group
         if not options.json:
-            _print_table(group)
+            _print_results(group)
     if options.json:
         print(json.dumps([asdict(result) for result in results], indent=1))
     return int(any(result.status == "failed" for result in results))
 
 
-def _print_table(results: list[KernelCaseResult]) -> None:
-    rows = [(result.status, result.kernel, result.detail) for result in results]
-    print(tabulate(rows, tablefmt="plain", disable_numparse=True), flush=True)
+def _print_results(results: list[KernelCaseResult]) -> None:
+    """Prints a line for each result. This command needs only torch and Triton, so it uses no table library."""
+    for result in results:
+        print(f"{result.status:<9}{result.kernel}: {result.detail}", flush=True)
 
 
 def _run(cases: list[KernelCase]) -> Iterator[list[KernelCaseResult]]:

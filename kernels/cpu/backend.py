@@ -82,7 +82,7 @@ def _expert_part_sizes(pool: ExpertPool) -> list[int]:
 
 
 def _lora_args(updates: LoraBatch) -> tuple[Tensor | int, ...]:
-    """Returns one site's LoRA operands as the arguments that csrc/updates.h takes."""
+    """Returns one site's LoRA operands as the arguments that csrc/lora.h takes."""
     return updates.rows, updates.table, updates.addresses, *updates.kernel_sizes
 
 

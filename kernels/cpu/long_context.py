@@ -28,7 +28,7 @@ def _selector_args(layer: SelectorState) -> tuple[Tensor | int | None, ...]:
 
 
 def _page_list_args(lists: SelectedPages) -> tuple[Tensor, Tensor]:
-    """Returns the selected pages as the arguments that csrc/choice.h takes."""
+    """Returns the selected pages as the arguments that csrc/page_selection.h takes."""
     return lists.lengths, lists.pages.flatten(0, 1)
 
 

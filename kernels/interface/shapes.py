@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shoal.kernels.interface.quantization import QUANT_KINDS, QuantKind
 
 PAD_MULTIPLE = 16  # LoRA factors and the recurrent layers' sums of squares are padded to multiples of this
-MAX_LORA_RANK = 512  # repeated in cpu/csrc/updates.h
+MAX_LORA_RANK = 512  # repeated in cpu/csrc/lora.h
 POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `Backend.pool`'s result, in order
 
 # The optional features that a backend lists in `Backend.extras`. Plug-ins and error messages use these strings.

@@ -18,8 +18,6 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
-from tabulate import tabulate
-
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import build_model_settings
 from shoal.kernels.cpu.backend import CpuBackend
@@ -27,6 +25,7 @@ from shoal.kernels.devices import open_device
 from shoal.models.config import read_model_config
 from shoal.ops.bench.harness import roofline, servers, workloads
 from shoal.ops.bench.harness.workloads import WARMUP_WORKLOAD, WORKLOADS
+from shoal.ops.tables import format_table
 
 _PEER_HELP = (
     "a server's start command, with {port} where its port goes. If it has {streams} or {tokens}, the "
@@ -86,8 +85,7 @@ def main() -> None:
             limit = roofline.max_tokens_per_second(machine, model_config.spec, WORKLOADS[workload])
         rows.append([workload, *_rate_cells(medians, limit)])
     headers = ["tokens/s", *commands, "vs fastest", "limit", "of limit"]
-    alignment = ["left"] + ["right"] * (len(headers) - 1)
-    print(tabulate(rows, headers, tablefmt="plain", disable_numparse=True, colalign=alignment))
+    print(format_table(headers, rows, align="right"))
 
 
 def _rate_cells(rates: list[float], limit: float | None) -> list[str]:

@@ -42,6 +42,7 @@ from shoal.models.config import ModelConfig, read_model_config
 from shoal.ops.bench.harness import costless
 from shoal.ops.bench.harness.servers import BenchServer, run_server
 from shoal.ops.http_client import http_request
+from shoal.ops.tables import format_row
 
 # What each kind of request adds to a greedy completion. One with `messages` is a chat.
 REQUEST_KINDS: dict[str, dict[str, Any]] = {
@@ -247,7 +248,7 @@ def _print_cost(kind: str, load: HostBenchLoad, cost: HostCpuCost) -> None:
 
 
 def _print_row(first: str, *rest: str) -> None:
-    print(f"{first:<11}" + "".join(f"{cell:>13}" for cell in rest), flush=True)
+    print(format_row(first, rest), flush=True)
 
 
 def main() -> None:

@@ -39,6 +39,7 @@ from shoal.ops.bench.harness.latency_probe import LatencyProbe, run_latency_prob
 from shoal.ops.bench.harness.servers import run_server
 from shoal.ops.bench.host import gateway_connections, write_checkpoint
 from shoal.ops.seeded.vision import VISION_SHAPES, vision_checkpoint
+from shoal.ops.tables import format_row
 
 BURST = "burst"
 AIM_SECONDS = 0.25
@@ -183,7 +184,7 @@ class IsolationTable:
         print(f"Over {1000 * AIM_SECONDS:.0f} ms or over the budget: {', '.join(self._missed) or 'none'}")
 
     def _print(self, name: str, *cells: str, outcome: str) -> None:
-        print(f"{name:<16}" + "".join(f"{cell:>12}" for cell in cells) + f"  {outcome}", flush=True)
+        print(f"{format_row(name, cells)}  {outcome}", flush=True)
 
 
 def _measure(table: IsolationTable, url: str, grpc_port: int, options: argparse.Namespace) -> None:

@@ -14,14 +14,13 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tabulate import tabulate
-
 from shoal.configs.settings import build_model_settings
 from shoal.engine.request import Request, SamplingParams
 from shoal.models.config import read_model_config
 from shoal.models.long_context.offloaded import OffloadedSparseAttention
 from shoal.models.long_context.policies import SPARSE_POLICIES
 from shoal.ops.eval.method_runner import EvalMethodRunner, SavedKVPages
+from shoal.ops.tables import format_table
 from shoal.ops.text_files import read_text_file
 
 _WARMUP_STEPS = 8  # steps that are not timed: the first makes the summaries, and fills the device
@@ -118,7 +117,7 @@ def _print_table(rounds: list[dict[str, dict[str, float]]], kv_bytes: int) -> No
             offload_cells = [f"{median['device'] / kv_bytes:.1%}", f"{median['copied']:.0%}"]
         rows.append([name, f"{median['rate']:.1f}", f"{ratio:.2f}", f"{median['first']:.2f}", *offload_cells])
     headers = ["Policy", "Tokens/s", "Against dense", "First step, s", "Device memory", "Listed pages copied"]
-    print(tabulate(rows, headers, tablefmt="github", disable_numparse=True))
+    print(format_table(headers, rows, style="github"))
 
 
 if __name__ == "__main__":

@@ -10,7 +10,6 @@ import shlex
 import sys
 import textwrap
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from statistics import median
 
@@ -21,6 +20,7 @@ from shoal.configs.errors import StartupError
 from shoal.models.config import read_model_config
 from shoal.ops.bench.harness import workloads
 from shoal.ops.bench.harness.servers import BenchServer, run_server
+from shoal.ops.http_client import http_request
 
 _CODE: dict[Callable[..., object], str] = {
     textwrap.indent: "text",
@@ -52,10 +52,7 @@ def answer(server: BenchServer, task: str, temperature: float, salt: str) -> tup
     for question in TASKS[task]:
         sampling = {"max_tokens": 160, "temperature": temperature, "seed": 0, "cache_salt": salt}
         body = {"model": "model", "messages": [{"role": "user", "content": question}], **sampling}
-        call = urllib.request.Request(
-            f"{server.url}/v1/chat/completions", json.dumps(body).encode(), {"Content-Type": "application/json"}
-        )
-        with urllib.request.urlopen(call) as reply:
+        with http_request(f"{server.url}/v1/chat/completions", None, body) as reply:
             completion = json.load(reply)
         texts.append(completion["choices"][0]["message"]["content"])
         tokens += completion["usage"]["completion_tokens"]
@@ -68,7 +65,7 @@ def reporting_drafts(server: BenchServer) -> Iterator[None]:
 
     def counts() -> list[float]:
         time.sleep(1.5)  # for the replica's heartbeat
-        with urllib.request.urlopen(f"{server.url}/metrics") as reply:
+        with http_request(f"{server.url}/metrics", None) as reply:
             families = {family.name: family for family in text_string_to_metric_families(reply.read().decode())}
         return [families[f"vllm:spec_decode_num_{name}"].samples[0].value for name in _COUNTERS]
 

@@ -40,7 +40,7 @@ def _has_settled(fleet: dict[str, Any], name: str | None, tensor_parallel_size: 
     """
     model = next(model for model in fleet["models"] if name in (None, "", model["name"]))
     if tensor_parallel_size not in (None, model["tensor_parallel_size"]):
-        rollbacks = (event for event in reversed(fleet["events"]) if "rolled back" in event)
+        rollbacks = (event["text"] for event in reversed(fleet["decisions"]) if event["rolled_back"] == model["name"])
         raise StartupError(next(rollbacks, "the change was undone"))
     replicas = model["replicas"]
     num_prefill = sum(replica["role"] == "prefill" for replica in replicas)

@@ -180,7 +180,7 @@ struct Attention : Op {
     for (int page = keys.begin / PAGE; page * PAGE < keys.end; ++page) {
       const bool last = page + 1 >= pages.count;
       const float* ahead = last && next.count ? cache.scales(next.ids[0], next.head) : cache.scales(pages.ids[page + !last], pages.head);
-      const auto expand = cache.kind == Coding::FP8 ? &Cache<T>::template expand<Act<T>, true> : &Cache<T>::template expand<Act<T>, false>;
+      const auto expand = cache.kind == QuantFormat::FP8 ? &Cache<T>::template expand<Act<T>, true> : &Cache<T>::template expand<Act<T>, false>;
       (cache.*expand)(pages.ids[page], pages.head, std::min(PAGE, keys.end - page * PAGE), reinterpret_cast<Word*>(plain.keys(page, 0)), ahead);
     }
     return plain;

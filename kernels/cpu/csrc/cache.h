@@ -5,7 +5,7 @@
 //
 // A quantized page has the same layout with four bytes in a word, after a float32 scale for each key and each value.
 #pragma once
-#include "coding.h"
+#include "quantization.h"
 #include "norm.h"
 
 constexpr int PAGE = 16, MAX_HEAD = 256;
@@ -13,7 +13,7 @@ constexpr int PAGE = 16, MAX_HEAD = 256;
 template <class T>
 struct Cache {
   Array<T> pages;
-  int head_size, kind = Coding::PLAIN;
+  int head_size, kind = QuantFormat::PLAIN;
 
   int head_stride() const { return kind ? 2 * PAGE * (4 + head_size) / sizeof(T) : 2 * PAGE * head_size; }
   int heads() const { return pages.cols / head_stride(); }
@@ -33,9 +33,9 @@ struct Cache {
   }
 
   float encode(const float* x, uint8_t* bytes) const {
-    const float most = kind == Coding::FP8 ? FP8_MOST : 127, peak = largest(x, head_size), inverse = most / peak;
+    const float most = kind == QuantFormat::FP8 ? FP8_MOST : 127, peak = largest(x, head_size), inverse = most / peak;
     store_bytes(bytes, head_size, [&](int i) {
-      return kind == Coding::FP8 ? to_fp8(load(x + i) * inverse) : as_ints(rounded(load(x + i) * inverse));
+      return kind == QuantFormat::FP8 ? to_fp8(load(x + i) * inverse) : as_ints(rounded(load(x + i) * inverse));
     });
     return peak / most;
   }
@@ -44,7 +44,7 @@ struct Cache {
   void widen_page(int page, int head, int tokens, float* to) const {
     if (kind) {
       const SubnormalInputs mode;
-      const auto own = kind == Coding::FP8 ? &Cache::expand<float, true> : &Cache::expand<float, false>;
+      const auto own = kind == QuantFormat::FP8 ? &Cache::expand<float, true> : &Cache::expand<float, false>;
       return (this->*own)(page, head, tokens, reinterpret_cast<Word*>(to), scales(page, head));
     }
     if constexpr (std::is_same_v<T, float>) std::copy_n(keys(page, head), (PAGE + tokens) * head_size, to);
@@ -90,12 +90,12 @@ struct Cache {
 template <class Out>
 INLINE void turn(const float* x, const float* angles, int size, Out* out) {
   const int half = size / 2;
-  alignas(64) float turned[MAX_HEAD];
+  alignas(64) float rotated[MAX_HEAD];
   for (int i = 0; i < half; ++i) {
-    turned[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
-    turned[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
+    rotated[i] = x[i] * angles[i] - x[half + i] * angles[half + i];
+    rotated[half + i] = x[half + i] * angles[i] + x[i] * angles[half + i];
   }
-  for (int i = 0; i < size; i += LANES) store(out + i, load(turned + i));
+  for (int i = 0; i < size; i += LANES) store(out + i, load(rotated + i));
 }
 
 // Splits the fused projection, normalises and rotates queries and keys, and stores keys and values.
@@ -125,9 +125,9 @@ struct RopeStore : RowOp {
     for (int head = 0; head < heads; ++head) {
       const float *key = qkv.row(r) + queries.cols + head * size, *value = key + heads * size;
       if (cache.kind) {
-        alignas(64) float turned[MAX_HEAD];
-        rotate(key, k_norm.data, angles, turned);
-        cache.encode(page, head, token, turned, value);
+        alignas(64) float rotated[MAX_HEAD];
+        rotate(key, k_norm.data, angles, rotated);
+        cache.encode(page, head, token, rotated, value);
         continue;
       }
       alignas(64) T rounded[MAX_HEAD];

@@ -17,7 +17,7 @@ struct Experts : Op {
   Array<const T> pool = arg();
   int inner_width = arg(), biased = arg();
   GateRule gate{arg};
-  Coding up_coding{arg}, down_coding{arg};
+  QuantFormat up_coding{arg}, down_coding{arg};
   Array<const Act<T>> factor = arg();  // `x`, or `x` quantized to int8
   // These have a piece for each column of `slots`. They are one buffer, unless the down projection takes int8.
   Array<Act<T>> inner = arg(), inner_factor = arg(), out = arg();

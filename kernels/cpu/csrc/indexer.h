@@ -13,7 +13,7 @@ struct ChooseKeys : Op {
   Array<const float> queries = arg(), keys = arg(), weights = arg(), rotations = arg();
   Array<const int32_t> positions = arg(), slots = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
   Array<T> cache = arg();
-  Array<Act<T>> turned = arg();
+  Array<Act<T>> rotated = arg();
   Array<int32_t> chosen = arg();
 
   static constexpr int P = PER_WORD<T>, VECTORS = PAGE / LANES, HEADS = ACCUMULATORS / VECTORS;
@@ -30,7 +30,7 @@ struct ChooseKeys : Op {
   }
 
   void store_row(int r) const {
-    for (int i = 0; i < queries.cols; i += size) rotate(queries.row(r) + i, r, turned.row(r) + i);
+    for (int i = 0; i < queries.cols; i += size) rotate(queries.row(r) + i, r, rotated.row(r) + i);
     if (slots[r] < 0) return;
     alignas(64) T key[MAX_HEAD];
     rotate(keys.row(r), r, key);
@@ -66,7 +66,7 @@ struct ChooseKeys : Op {
         Tile<T, height, VECTORS> tile;
         tile.clear();
         for (int w = 0; w < size / P; ++w)
-          tile.step(turned.row(r) + head * size + w * P, size, [&](int v) { return from + w * PAGE + v * LANES; });
+          tile.step(rotated.row(r) + head * size + w * P, size, [&](int v) { return from + w * PAGE + v * LANES; });
         for (int h = 0; h < height; ++h) UNROLL for (int v = 0; v < VECTORS; ++v)
           totals[v] = fma(larger(Floats{}, tile.sums[h][v]), splat(weights.row(r)[head + h]), totals[v]);
       });

@@ -17,7 +17,7 @@ struct LatentStore : RowOp {
   Array<const float> rotations = arg(), norm = arg();
   float eps = arg();
   Array<T> cache = arg();
-  Array<Act<T>> plain = arg(), turned = arg();
+  Array<Act<T>> plain = arg(), rotated = arg();
 
   int rows() const override { return q.rows(); }
 
@@ -25,7 +25,7 @@ struct LatentStore : RowOp {
     const float* angles = rotations.row(positions[r]);
     const int turning = rotations.cols, latent = kv.cols - turning;
     for (int i = 0; i < plain.cols; i += LANES) store(plain.row(r) + i, load(q.row(r) + i));
-    for (int i = 0; i < turned.cols; i += turning) turn(q.row(r) + plain.cols + i, angles, turning, turned.row(r) + i);
+    for (int i = 0; i < rotated.cols; i += turning) turn(q.row(r) + plain.cols + i, angles, turning, rotated.row(r) + i);
     if (slots[r] < 0) return;
     T* to = cache.row(slots[r] / PAGE) + slots[r] % PAGE * kv.cols;
     rms_norm(kv.row(r), norm.data, latent, eps, to);
@@ -145,7 +145,7 @@ struct LatentSplit {
 template <class T>
 struct LatentAttention : Op {
   using Op::Op;
-  Array<const Act<T>> queries = arg(), turned = arg();
+  Array<const Act<T>> queries = arg(), rotated = arg();
   Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
   Array<const int32_t> chosen = arg();  // if given, the slots of the keys that the indexer selected for each row
   Array<const T> cache = arg();
@@ -154,7 +154,7 @@ struct LatentAttention : Op {
   Array<Act<T>> out = arg();
 
   static constexpr size_t MAX_PARTIALS = (64 << 20) / sizeof(LatentPartial<2>);
-  const int latent = queries.cols / heads, turning = turned.cols / heads;
+  const int latent = queries.cols / heads, turning = rotated.cols / heads;
 
   struct Task {
     const int32_t* table;
@@ -222,7 +222,7 @@ struct LatentAttention : Op {
         float* to = reinterpret_cast<float*>(split.queries[channel]) + lane;
         for (int c = 0; c < count; ++c) to[c * VECTORS * LANES] = widen(from[c]) * (scale * LOG2E);
       };
-      put(queries.row(r) + h * latent, latent, 0), put(turned.row(r) + h * turning, turning, latent);
+      put(queries.row(r) + h * latent, latent, 0), put(rotated.row(r) + h * turning, turning, latent);
       split.reach[lane / LANES][lane % LANES] = last_key(r);
     }
     if (task.partial >= 0) return split.run(task.splits.begin, partial<VECTORS>(task.partial));

@@ -6,15 +6,15 @@
 #include "encoder.h"
 #include "exchange.h"
 #include "indexer.h"
+#include "inverse_rope.h"
 #include "latent.h"
-#include "near.h"
+#include "lora.h"
+#include "page_offload.h"
 #include "pool.h"
 #include "probe.h"
 #include "recurrent.h"
 #include "route.h"
 #include "sample.h"
-#include "unturn.h"
-#include "updates.h"
 
 namespace {
 

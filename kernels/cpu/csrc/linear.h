@@ -61,7 +61,7 @@ struct Embed : RowOp {
   using RowOp::RowOp;
   Array<const int32_t> tokens = arg();
   Array<const T> panels = arg();
-  Coding coding{arg};
+  QuantFormat quant{arg};
   int first = arg(), count = arg();  // the range of token ids in this shard of the table
   float scale = arg();
   Array<float> out = arg();
@@ -72,10 +72,10 @@ struct Embed : RowOp {
     constexpr int P = PER_WORD<T>;
     const int own = tokens[r] - first;
     if (own < 0 || own >= count) return std::fill(out.row(r), out.row(r) + out.cols, 0.f);
-    if (coding.kind) {
+    if (quant.kind) {
       const SubnormalInputs mode;
       const Word* head = reinterpret_cast<const Word*>(panels.row(own / PANEL)) + own % PANEL / LANES * LANES;
-      return coding.decode(head, PANEL, own % LANES, out.cols, scale, out.row(r));
+      return quant.decode(head, PANEL, own % LANES, out.cols, scale, out.row(r));
     }
     const T* from = panels.row(own / PANEL) + own % PANEL * P;
     for (int i = 0; i < out.cols; ++i) out.row(r)[i] = widen(from[i / P * P * PANEL + i % P]) * scale;
@@ -91,29 +91,29 @@ struct Product {
   static constexpr int CODES_AHEAD = 1024;   // bytes; codes are consumed more slowly
   static constexpr int FP8_CHUNK = 128;      // inputs, which stay in L1 once they are expanded
 
-  const Coding& coding;
+  const QuantFormat& quant;
   const int rows, inputs;
   const Act<T>* left[MAX_ROWS];
   alignas(64) float sums[MAX_ROWS][PANEL];
 
-  Product(const Coding& coding, int rows, int inputs, auto address_of_row) : coding(coding), rows(rows), inputs(inputs) {
+  Product(const QuantFormat& quant, int rows, int inputs, auto address_of_row) : quant(quant), rows(rows), inputs(inputs) {
     for (int r = 0; r < rows; ++r) left[r] = address_of_row(r);
   }
 
   void multiply(const T* panel) {
-    if (!coding.kind) return multiply_plain(panel);
+    if (!quant.kind) return multiply_plain(panel);
     const Word* head = reinterpret_cast<const Word*>(panel);
-    const int per_word = coding.nibbles() ? 8 : 4, size = coding.rounds() ? CHUNK_WORDS * per_word : FP8_CHUNK;
+    const int per_word = quant.nibbles() ? 8 : 4, size = quant.rounds() ? CHUNK_WORDS * per_word : FP8_CHUNK;
     for (int input = 0; input < inputs; input += size) {
-      const Word* codes = head + int64_t(coding.head_words(inputs) + input / per_word) * PANEL;
-      const CodedChunk chunk{coding, head, codes, input, std::min(input + size, inputs)};
-      coding.rounds() ? multiply_rounded(chunk, (chunk.end - input) / per_word) : multiply_fp8(chunk);
+      const Word* codes = head + int64_t(quant.head_words(inputs) + input / per_word) * PANEL;
+      const CodedChunk chunk{quant, head, codes, input, std::min(input + size, inputs)};
+      quant.rounds() ? multiply_rounded(chunk, (chunk.end - input) / per_word) : multiply_fp8(chunk);
     }
   }
 
   // This prefetches as `multiply_plain` does, and fast enough to cover the next panel's scales too.
   void multiply_rounded(const CodedChunk& chunk, int words) {
-    const int tiles = ceil_div(rows, ROUNDED_ROWS), head = chunk.end == inputs ? coding.head_words(inputs) : 0;
+    const int tiles = ceil_div(rows, ROUNDED_ROWS), head = chunk.end == inputs ? quant.head_words(inputs) : 0;
     const int pace = ceil_div((words + head) * PANEL * sizeof(Word), words * tiles);
     const char* ahead = reinterpret_cast<const char*>(chunk.codes) + (tiles == 1 ? CODES_AHEAD : words * PANEL * sizeof(Word));
     for (int t = 0; t < tiles; ++t) {
@@ -142,11 +142,11 @@ struct Product {
 
   __attribute__((noinline)) static void expand(const CodedChunk& chunk, Word* to) {
     const Word* from = chunk.codes;
-    for (int input = chunk.begin, group = input / chunk.coding.group; input < chunk.end; ++group) {
+    for (int input = chunk.begin, group = input / chunk.quant.group; input < chunk.end; ++group) {
       Floats scales[PANEL / LANES];
       UNROLL for (int v = 0; v < PANEL / LANES; ++v)
-        scales[v] = chunk.coding.scale_of(chunk.head + v * LANES, PANEL, group).scale * FP8_GAIN;
-      for (const int end = std::min(chunk.end, (group + 1) * chunk.coding.group); input < end; input += 4) {
+        scales[v] = chunk.quant.scale_of(chunk.head + v * LANES, PANEL, group).scale * FP8_GAIN;
+      for (const int end = std::min(chunk.end, (group + 1) * chunk.quant.group); input < end; input += 4) {
         const char* ahead = reinterpret_cast<const char*>(from) + STREAM_AHEAD;
         prefetch(ahead), prefetch(ahead + 64);
         UNROLL for (int v = 0; v < PANEL / LANES; ++v) {
@@ -222,7 +222,7 @@ struct Linear : Op {
   using Op::Op;
   Array<const Act<T>> x = arg();
   Array<const T> panels = arg();
-  Coding coding{arg};
+  QuantFormat quant{arg};
   Array<const float> bias = arg();  // in the panels' order
   int inputs = arg();
   Array<std::conditional_t<FINISH == Finish::GATE || FINISH == Finish::BY_HEAD, Act<T>, float>> out = arg();
@@ -238,7 +238,7 @@ struct Linear : Op {
     const int block = task / panels.rows(), panel = task % panels.rows();
     const int first = part_start(x.rows(), blocks, block), rows = part_start(x.rows(), blocks, block + 1) - first;
     const int head = FINISH == Finish::BY_HEAD ? panel / (panels.rows() / (x.cols / inputs)) : 0;
-    Product<T> product(coding, rows, inputs, [&](int r) { return x.row(first + r) + head * inputs; });
+    Product<T> product(quant, rows, inputs, [&](int r) { return x.row(first + r) + head * inputs; });
     product.multiply(panels.row(panel));
     if (!claim.win()) return;
     for (int r = 0; r < rows; ++r) finish(product.sums[r], panel, first + r);

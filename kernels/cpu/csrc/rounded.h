@@ -4,11 +4,11 @@
 // A step's sum of products is exact, and a SIMD lane adds the steps in order, so here too an output's bits depend on
 // nothing but its own row.
 #pragma once
-#include "coding.h"
+#include "quantization.h"
 
 constexpr int step_bytes(int step) { return step + 2 * sizeof(float); }
 
-// `order` and `gains` are as in `Matrix`, and may be null.
+// `order` and `gains` are as in `Matrix` (kernels/interface/dense.py), and may be null.
 template <class In>
 void round_row(const In* x, int inputs, int step, const int32_t* order, const float* gains, uint8_t* out) {
   with_constant<2>(step / 16, [&](auto halves) {
@@ -34,22 +34,22 @@ void round_row(const In* x, int inputs, int step, const int32_t* order, const fl
 
 // Part of a panel, from one input up to another.
 struct CodedChunk {
-  const Coding& coding;
+  const QuantFormat& quant;
   const Word *head, *codes;
   int begin, end;
 };
 
 template <int KIND, bool NARROW, int STEP, bool VNNI, int ROWS, int WIDTH>
 struct RoundedTile {
-  static constexpr bool NIBBLES = KIND != Coding::INT8;
+  static constexpr bool NIBBLES = KIND != QuantFormat::INT8;
   static constexpr int VECTORS = std::min(tile_vectors(ROWS), WIDTH / LANES), PASSES = WIDTH / (VECTORS * LANES);
   static constexpr int WORDS = STEP / (NIBBLES ? 8 : 4);
 
   // `sums` is [ROWS][WIDTH]. For each word of the chunk, it fetches `pace` bytes from `ahead` on.
   __attribute__((noinline)) static void run(const uint8_t* const* left, const CodedChunk& chunk, float* sums,
                                             const char* ahead, int64_t pace) {
-    Coding coding = chunk.coding;
-    coding.kind = KIND, coding.narrow = NARROW;  // as they are, but now known to the compiler
+    QuantFormat quant = chunk.quant;
+    quant.kind = KIND, quant.narrow = NARROW;  // as they are, but now known to the compiler
     const Word* head = chunk.head;
     const int64_t end = chunk.end / STEP * step_bytes(STEP);
     pace = ceil_div(pace, PASSES);
@@ -58,7 +58,7 @@ struct RoundedTile {
     UNROLL for (int r = 0; r < ROWS; ++r) a[r] = left[r];
     for (int column = 0; column < WIDTH; column += VECTORS * LANES) {
       const Word* b = chunk.codes + column;
-      int group = chunk.begin / coding.group, left_in_group = (coding.group - chunk.begin % coding.group) / STEP;
+      int group = chunk.begin / quant.group, left_in_group = (quant.group - chunk.begin % quant.group) / STEP;
       for (int64_t at = chunk.begin / STEP * step_bytes(STEP); at < end; at += step_bytes(STEP)) {
         ByteSum<VNNI, NIBBLES> dots[ROWS][VECTORS];
         UNROLL for (int w = 0; w < WORDS; ++w, b += WIDTH, ahead += pace) {
@@ -74,14 +74,14 @@ struct RoundedTile {
           }
         }
         UNROLL for (int v = 0; v < VECTORS; ++v) {
-          const Coding::Scale own = coding.scale_of(head + column + v * LANES, WIDTH, group);
+          const QuantFormat::Scale own = quant.scale_of(head + column + v * LANES, WIDTH, group);
           UNROLL for (int r = 0; r < ROWS; ++r) {
             const Floats scale = splat(read<float>(a[r] + at + STEP)), debt = splat(read<float>(a[r] + at + STEP + 4));
             float* to = sums + r * WIDTH + column + v * LANES;
             store(to, fma(fma(own.zero, debt, dots[r][v].total()), own.scale * scale, load(to)));
           }
         }
-        if (!--left_in_group) ++group, left_in_group = coding.group / STEP;
+        if (!--left_in_group) ++group, left_in_group = quant.group / STEP;
       }
     }
   }
@@ -89,7 +89,7 @@ struct RoundedTile {
   static INLINE Words unpack(Words codes, int half) {
     if constexpr (!NIBBLES) return codes;
     codes = codes >> 4 * half & 0x0f0f0f0f;
-    return KIND == Coding::FP4 ? fp4_levels(codes) : codes;
+    return KIND == QuantFormat::FP4 ? fp4_levels(codes) : codes;
   }
 };
 
@@ -99,8 +99,8 @@ template <int WIDTH>
 void run_rounded(int rows, const uint8_t* const* left, const CodedChunk& chunk, float* sums, const char* ahead, int pace) {
   static const bool vnni = has_vnni();
   // The cases are int8, int4, narrow int4, and fp4, which is always narrow.
-  with_constant<4>(chunk.coding.kind + chunk.coding.narrow, [&](auto nth) {
-    with_constant<2>(chunk.coding.step() / 16, [&](auto halves) {
+  with_constant<4>(chunk.quant.kind + chunk.quant.narrow, [&](auto nth) {
+    with_constant<2>(chunk.quant.step() / 16, [&](auto halves) {
       with_constant<LANES == 16 ? 2 : 1>(1 + vnni, [&](auto ways) {
         with_constant<ROUNDED_ROWS>(rows, [&](auto height) {
           constexpr bool NARROW = nth() > 2;

@@ -1,7 +1,6 @@
 """Starts a server from its command line, and measures the memory, disk and CPU that it uses."""
 
 import contextlib
-import http.client
 import shlex
 import socket
 import subprocess
@@ -11,6 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import psutil
+
+from shoal.client.http_client import CONNECTION_ERRORS, open_response
 
 _START_SECONDS = 900
 _IDLE_SECONDS = 3
@@ -79,12 +80,11 @@ def run_server(command: str) -> Iterator[BenchServer]:
 
 
 def _healthy(port: int) -> bool:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=5)) as connection:
-        try:
-            connection.request("GET", "/health")
-            return connection.getresponse().status == 200
-        except (OSError, http.client.HTTPException):
-            return False
+    try:
+        with open_response(f"http://127.0.0.1:{port}/health", None, None, timeout=5) as reply:
+            return reply.status_code == 200
+    except CONNECTION_ERRORS:
+        return False
 
 
 def _stop(process: psutil.Process) -> None:

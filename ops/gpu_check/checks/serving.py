@@ -17,7 +17,7 @@ from shoal.ops.gpu_check.timing.roofline import kv_bytes
 from shoal.ops.gpu_check.timing.timed_model import TimedModel
 from shoal.ops.seeded.large import QWEN3_SMALL
 
-_REQUIRED_PACKAGES = ("ray", "pydantic", "msgspec", "aiohttp", "psutil")
+_REQUIRED_PACKAGES = ("ray", "pydantic", "msgspec", "aiohttp", "httpx", "psutil")
 
 
 class _ServingLoad(NamedTuple):

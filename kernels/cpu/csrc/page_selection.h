@@ -18,27 +18,27 @@ struct Lists {
 // Scores the candidates for one page list, which are the pages that are not always kept.
 class Ballot {
  public:
-  Ballot(const Sieve& sieve, int head, const int32_t* candidates, int count)
-      : sieve_(sieve), head_(head), pages_(candidates), count_(count), stride_(ceil_div(count * sieve.units(), LANES) * LANES) {}
+  Ballot(const PageSelector& selector, int head, const int32_t* candidates, int count)
+      : sieve_(selector), head_(head), pages_(candidates), count_(count), stride_(ceil_div(count * selector.units(), LANES) * LANES) {}
 
   // Returns a score for each candidate. `voters` is the scoring queries, [number][size].
   float* count(const float* voters, int number, float scale) {
     thread_local std::vector<float> room;
     room.resize(size_t(number + 1) * stride_);
     float *out = room.data(), *units = out + stride_;
-    if (sieve_.picks == Sieve::LOUDEST) with_constant<MAX_WINDOW>(number, [&](auto n) { gathered<n>(voters, units); });
+    if (sieve_.picks == PageSelector::LOUDEST) with_constant<MAX_WINDOW>(number, [&](auto n) { gathered<n>(voters, units); });
     else
       for (int v = 0; v < number; ++v) {
         const float* voter = voters + v * sieve_.size;
-        if (sieve_.picks == Sieve::SIGNS) agreements(voter, units + v * stride_);
+        if (sieve_.picks == PageSelector::SIGNS) agreements(voter, units + v * stride_);
         else sieve_.merged == 1 ? products<PAGE>(voter, units + v * stride_) : products<4>(voter, units + v * stride_);
       }
     for (int v = 0; v < number; ++v) {
       float* own = units + v * stride_;
-      if (sieve_.vote == Sieve::MASS) soften(own, scale * LOG2E, v > 0, units);
-      if (sieve_.vote == Sieve::STANDARD) standardize(own, v > 0, units);
+      if (sieve_.vote == PageSelector::MASS) soften(own, scale * LOG2E, v > 0, units);
+      if (sieve_.vote == PageSelector::STANDARD) standardize(own, v > 0, units);
     }
-    if (sieve_.vote == Sieve::MASS) pool(units, out, [](auto a, auto b) { return a + b; });
+    if (sieve_.vote == PageSelector::MASS) pool(units, out, [](auto a, auto b) { return a + b; });
     else pool(units, out, [](auto a, auto b) { return a > b ? a : b; });
     return out;
   }
@@ -69,7 +69,7 @@ class Ballot {
     const int codes = sieve_.channels * UNITS;
     std::fill_n(spread + codes, RUN, 0.f);
     for (int i = 0; i < codes; ++i)
-      spread[i] = voter[sieve_.picks == Sieve::CALIBRATED ? sieve_.calibrated.row(head_)[i / UNITS] : i / UNITS];
+      spread[i] = voter[sieve_.picks == PageSelector::CALIBRATED ? sieve_.calibrated.row(head_)[i / UNITS] : i / UNITS];
     for (int page = 0; page < count_; ++page, out += UNITS) {
       const uint8_t* own = summary(page);
       Floats sums[2][VECTORS] = {};
@@ -160,7 +160,7 @@ class Ballot {
     }
   }
 
-  const Sieve& sieve_;
+  const PageSelector& sieve_;
   const int head_;
   const int32_t* pages_;
   const int count_, stride_;
@@ -191,7 +191,7 @@ inline void copy_best(float* scores, const int32_t* pages, int count, int wanted
 template <class T>
 struct ChoosePages : Op {
   using Op::Op;
-  Sieve sieve{arg};
+  PageSelector selector{arg};
   Array<const Act<T>> queries = arg();
   Array<Act<T>> notes = arg();
   int group = arg();
@@ -208,7 +208,7 @@ struct ChoosePages : Op {
   int stages() const override { return 2; }
 
   int plan(int stage, int) override {
-    if (stage) return lines.size() * sieve.kv;
+    if (stage) return lines.size() * selector.kv;
     lines.clear();
     for (int s = 0; s + 1 < query_starts.rows(); ++s)
       for (int r = query_starts[s]; r < query_starts[s + 1]; ++r)
@@ -224,12 +224,12 @@ struct ChoosePages : Op {
   void choose(int line, int head) const {
     const auto [row, table] = lines[line];
     const int count = positions[row] / PAGE + 1, length = lists.length(positions[row]);
-    int32_t* out = lists.pages.row(line * sieve.kv + head);
+    int32_t* out = lists.pages.row(line * selector.kv + head);
     if (length == count) return void(std::copy_n(table, count, out));
 
     constexpr int KEPT = FIRST_PAGES + LATEST_PAGES;
     alignas(64) float voters[Attention<T>::MAX_QUERIES * MAX_HEAD];
-    float* scores = Ballot(sieve, head, table + FIRST_PAGES, count - KEPT).count(voters, gather(row, head, voters), scale);
+    float* scores = Ballot(selector, head, table + FIRST_PAGES, count - KEPT).count(voters, gather(row, head, voters), scale);
     std::copy_n(table, FIRST_PAGES, out);
     copy_best(scores, table + FIRST_PAGES, count - KEPT, length - KEPT, out + FIRST_PAGES);
     std::copy_n(table + count - LATEST_PAGES, LATEST_PAGES, out + length - LATEST_PAGES);
@@ -237,11 +237,11 @@ struct ChoosePages : Op {
 
   // Returns the number of queries.
   int gather(int row, int head, float* voters) const {
-    const int index = places[row] % PAGE, anchor = std::max(0, index - index % sieve.every - sieve.lag);
-    const int size = sieve.size, number = std::min(anchor + 1, sieve.window);
+    const int index = places[row] % PAGE, anchor = std::max(0, index - index % selector.every - selector.lag);
+    const int size = selector.size, number = std::min(anchor + 1, selector.window);
     for (int v = 0; v < number; ++v) {
       const Act<T>* from = (notes.data ? notes.row(places[row] - index + anchor - v) : queries.row(row)) + head * group * size;
-      if (sieve.vote == Sieve::STANDARD) {
+      if (selector.vote == PageSelector::STANDARD) {
         for (int i = 0; i < group * size; i += LANES) store(voters + i, load(from + i));
         return group;
       }

@@ -3,7 +3,7 @@
 #include "attention.h"
 
 // The inverse of `turn`, which applies RoPE. The cosines and sines may be scaled.
-INLINE void unturn(float& low, float& high, float cos, float sin) {
+INLINE void inverse_rope(float& low, float& high, float cos, float sin) {
   const float gain = 1.f / (cos * cos + sin * sin), first = (low * cos + high * sin) * gain;
   high = (high * cos - low * sin) * gain, low = first;
 }
@@ -37,12 +37,12 @@ struct RectifiedAttention : Attention<T> {
     for (int q = 0; q < total; ++q) both[q].sum = 0;
     const SplitPages pages = this->pages_of(rows.end - 1, split, head);
     if (any_near) this->attend_ranges(pages, {}, total, nears, gathered, both);
-    const Cache<Act<T>> copy = unturned(pages, far_keys, split, next);
+    const Cache<Act<T>> copy = without_rope(pages, far_keys, split, next);
     this->attend_pages(copy, {Plain::IN_TURN, pages.count, 0}, {}, total, fars, others, both);
     for (int q = 0; q < total; ++q) totals[q].fold(both[q], size);
   }
 
-  Cache<Act<T>> unturned(SplitPages pages, int keys, int split, SplitPages next) const {
+  Cache<Act<T>> without_rope(SplitPages pages, int keys, int split, SplitPages next) const {
     constexpr int P = PER_WORD<Act<T>>;
     const Cache<Act<T>> copy = this->room();
     const int half = size / 2 * PAGE;
@@ -104,7 +104,7 @@ struct ReadBack : Op {
         float* key = out.row(r) + (1 + head) * size;
         if (!head) std::fill_n(out.row(r), size, 0.f);
         for (int i = 0; i < size; ++i) key[i] = plain[i * PAGE + token];
-        for (int i = 0; i < half; ++i) unturn(key[i], key[half + i], angles[i], angles[half + i]);
+        for (int i = 0; i < half; ++i) inverse_rope(key[i], key[half + i], angles[i], angles[half + i]);
         std::copy_n(plain + (PAGE + token) * size, size, key + cache.heads() * size);
       }
   }

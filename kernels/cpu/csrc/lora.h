@@ -9,12 +9,12 @@
 constexpr int STRIP = 16, MAX_RANK = 512, MAX_PARTS = 4;
 
 template <class T>
-struct Updates {
+struct LoraBatch {
   Array<const int32_t> rows;
   Array<const int64_t> table, addresses;
   int inputs, widths[MAX_PARTS];
 
-  explicit Updates(Arguments& arg)
+  explicit LoraBatch(Arguments& arg)
       : rows(arg().operator Array<const int32_t>()),
         table(arg().operator Array<const int64_t>()),
         addresses(arg().operator Array<const int64_t>()),
@@ -31,13 +31,13 @@ struct LowRank {
   const T* a;
   alignas(64) Act<T> narrow[TILE_ROWS][MAX_RANK];
 
-  LowRank(const Updates<T>& updates, int slot, int part, int expert, int rows)
-      : inputs(updates.inputs),
-        outputs(updates.widths[part]),
+  LowRank(const LoraBatch<T>& lora, int slot, int part, int expert, int rows)
+      : inputs(lora.inputs),
+        outputs(lora.widths[part]),
         width(ceil_div(outputs, STRIP) * STRIP),
-        rank(updates.table.row(slot)[2 * part + 1]),
+        rank(lora.table.row(slot)[2 * part + 1]),
         rows(rows),
-        a(reinterpret_cast<const T*>(updates.addresses[slot]) + updates.table.row(slot)[2 * part] +
+        a(reinterpret_cast<const T*>(lora.addresses[slot]) + lora.table.row(slot)[2 * part] +
           int64_t(expert) * rank * (inputs + width)) {}
 
   void shrink(auto address_of_row) {
@@ -106,7 +106,7 @@ struct AddUpdates : Op {
   Array<const Act<T>> x = arg();
   Array<const int32_t> tokens = arg();
   int first_token = arg();
-  Updates<T> updates{arg};
+  LoraBatch<T> lora{arg};
   int gated = arg();
   Array<float> out = arg();
 
@@ -117,21 +117,21 @@ struct AddUpdates : Op {
 
   int plan(int, int) override {
     tasks.clear();
-    each_tile(out.rows(), [&](int r) { return updates.rows[r]; }, [&](int slot, int first, int rows) {
+    each_tile(out.rows(), [&](int r) { return lora.rows[r]; }, [&](int slot, int first, int rows) {
       for (int part = 0; part < MAX_PARTS; ++part)
-        if (updates.table.row(slot)[2 * part + 1]) tasks.push_back({slot, part, first, rows});
+        if (lora.table.row(slot)[2 * part + 1]) tasks.push_back({slot, part, first, rows});
     });
     return tasks.size();
   }
 
   void run(int, int index) override {
     const Task& task = tasks[index];
-    LowRank<T> update(updates, task.slot, task.part, 0, task.rows);
+    LowRank<T> update(lora, task.slot, task.part, 0, task.rows);
     if (x.data) update.shrink([&](int r) { return x.row(task.first + r); });
     else
       for (int r = 0; r < task.rows; ++r) update.pick(r, tokens[task.first + r] - first_token);
     int start = 0;
-    for (int part = 0; part < task.part; ++part) start += updates.widths[part];
+    for (int part = 0; part < task.part; ++part) start += lora.widths[part];
     update.expand([&](int r, int column) {
       return out.row(task.first + r) + (gated ? in_panels(task.part, column) : start + column);
     });
@@ -143,7 +143,7 @@ template <class T>
 struct AdaptedExperts : Experts<T> {
   using Plain = Experts<T>;
   using Plain::Plain, Plain::arg, Plain::pairs, Plain::top_k, Plain::piece;
-  Updates<T> gate_up{arg}, lowering{arg};
+  LoraBatch<T> gate_up{arg}, lowering{arg};
   Array<const int32_t> experts = arg();
   Array<float> lifts = arg();  // the LoRA update of gate_up for each pair, in sorted order
 

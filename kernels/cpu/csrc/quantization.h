@@ -3,11 +3,11 @@
 #include "bytes.h"
 #include "op.h"
 
-struct Coding {
+struct QuantFormat {
   enum { PLAIN, INT8, INT4, FP4, FP8 };
   int kind, group, narrow;
 
-  explicit Coding(Arguments& arg) : kind(arg()), group(arg()), narrow(arg()) {}
+  explicit QuantFormat(Arguments& arg) : kind(arg()), group(arg()), narrow(arg()) {}
 
   bool rounds() const { return kind != PLAIN && kind != FP8; }
   bool nibbles() const { return kind == INT4 || kind == FP4; }
@@ -55,30 +55,30 @@ template <class T>
 struct Quantize : RowOp {
   using RowOp::RowOp;
   Array<const T> weight = arg();
-  Coding coding{arg};
+  QuantFormat quant{arg};
   Array<uint8_t> lines = arg();
 
   struct Grid {
     float scale, zero = 0;
   };
-  const float top = coding.nibbles() ? 15 : 255;
+  const float top = quant.nibbles() ? 15 : 255;
 
   int rows() const override { return weight.rows(); }
 
   void run_row(int r) override {
-    const int head = 4 * coding.head_words(weight.cols), size = coding.narrow ? 2 : 4;
+    const int head = 4 * quant.head_words(weight.cols), size = quant.narrow ? 2 : 4;
     std::fill_n(lines.row(r), head, 0);
-    for (int first = 0; first < weight.cols; first += coding.group) {
+    for (int first = 0; first < weight.cols; first += quant.group) {
       const T* w = weight.row(r) + first;
-      const bool floats = coding.kind == Coding::FP4 || coding.kind == Coding::FP8;
-      const Grid grid = floats ? Grid{storable(largest(w, coding.group) * (1 / (coding.nibbles() ? 12 : FP8_MOST)))} : fit(w);
-      const Word word = read<Word>(&grid.scale) >> 15 * coding.narrow | Word(grid.zero);
-      std::memcpy(lines.row(r) + first / coding.group * size, &word, size);
+      const bool floats = quant.kind == QuantFormat::FP4 || quant.kind == QuantFormat::FP8;
+      const Grid grid = floats ? Grid{storable(largest(w, quant.group) * (1 / (quant.nibbles() ? 12 : FP8_MOST)))} : fit(w);
+      const Word word = read<Word>(&grid.scale) >> 15 * quant.narrow | Word(grid.zero);
+      std::memcpy(lines.row(r) + first / quant.group * size, &word, size);
       const float inverse = 1 / grid.scale;
-      for (int i = 0; i < coding.group; i += 16) {
+      for (int i = 0; i < quant.group; i += 16) {
         uint8_t codes[16];
         store_bytes(codes, 16, [&](int j) { return code(load(w + i + j) * inverse, grid.zero); });
-        if (coding.nibbles()) {
+        if (quant.nibbles()) {
           const Word words[] = {read<Word>(codes) | read<Word>(codes + 4) << 4, read<Word>(codes + 8) | read<Word>(codes + 12) << 4};
           std::memcpy(lines.row(r) + head + (first + i) / 2, words, sizeof words);
         } else {
@@ -89,7 +89,7 @@ struct Quantize : RowOp {
   }
 
   float storable(float scale) const {
-    const Word lost = ((coding.zero_mask() + 1) << 15 * coding.narrow) - 1;
+    const Word lost = ((quant.zero_mask() + 1) << 15 * quant.narrow) - 1;
     const Word bits = (read<Word>(&scale) + (lost + 1) / 2) & ~lost;
     return read<float>(&bits);
   }
@@ -97,8 +97,8 @@ struct Quantize : RowOp {
   INLINE Floats level(Floats x, float zero) const { return smaller(larger(rounded(x) + zero, Floats{}), splat(top)); }
 
   INLINE Ints code(Floats x, float zero) const {
-    if (coding.kind == Coding::FP8) return to_fp8(x);
-    if (coding.kind != Coding::FP4) return as_ints(level(x, zero));
+    if (quant.kind == QuantFormat::FP8) return to_fp8(x);
+    if (quant.kind != QuantFormat::FP4) return as_ints(level(x, zero));
     Ints code = (x < 0) & 8;
     for (float border : {0.5f, 1.5f, 2.5f, 3.5f, 5.f, 7.f, 10.f}) code -= magnitude(x) > border;
     return code;
@@ -106,7 +106,7 @@ struct Quantize : RowOp {
 
   Grid fit(const T* w) const {
     Floats lows{}, highs{}, flaws{};
-    for (int i = 0; i < coding.group; i += LANES)
+    for (int i = 0; i < quant.group; i += LANES)
       lows = larger(lows, -load(w + i)), highs = larger(highs, load(w + i)), flaws += load(w + i) * 0.f;
     if (const float flaw = lane_sum(flaws); flaw != 0) return {NAN};
     const float low = -lane_max(lows), high = lane_max(highs);
@@ -114,13 +114,13 @@ struct Quantize : RowOp {
       const float scale = storable(std::max(high - low, TINY) * (share / top));
       return Grid{scale, level(splat((top - (high + low) * (1 / scale)) / 2), 0)[0]};
     };
-    if (!coding.nibbles()) return covering(1);
+    if (!quant.nibbles()) return covering(1);
     Grid best = covering(1);
     float least = INFINITY;
     UNROLL for (float share : {1.04f, 1.f, 0.96f, 0.93f, 0.9f, 0.87f, 0.84f, 0.8f}) {
       const Grid grid = covering(share);
       Floats squares{};
-      for (int i = 0; i < coding.group; i += LANES) {
+      for (int i = 0; i < quant.group; i += LANES) {
         const Floats miss = (level(load(w + i) * (1 / grid.scale), grid.zero) - grid.zero) * grid.scale - load(w + i);
         squares = fma(miss, miss, squares);
       }
