@@ -118,7 +118,7 @@ def test_stages_and_engines_give_the_bits_of_one_rank(seeded, family, settings):
         assert (ranks.numerics, ranks.call("ask", model_hash)[0]) == (alone.runner.numerics, alone.runner.model_hash)
         expected = all_bits(run_requests(alone, *requests(tokens=20)))
         assert all_bits(ranks.run(*requests(tokens=20))) == expected
-        assert all_bits(ranks.run(*requests("other engines idle", tokens=20), lanes=1)) == expected
+        assert all_bits(ranks.run(*requests("other engines idle", tokens=20), num_engines=1)) == expected
 
 
 def test_bits_depend_on_neither_the_batch_nor_the_transport(seeded):
@@ -163,20 +163,24 @@ def test_moving_experts_at_every_step_changes_no_bit(seeded, settings):
 )
 def test_the_fixed_capacity_exchange_drops_nothing_and_counts_no_padding(seeded, settings):
     folder, oracle = seeded("granitemoeshared", num_hidden_layers=4)
-    with RankProcesses(folder, ops=FakeAccelerator, redundant_experts=2, **EP, **settings) as ranks:
+    with RankProcesses(folder, make_backend=FakeAccelerator, redundant_experts=2, **EP, **settings) as ranks:
         assert_matches(ranks.run(*requests()), oracle)
         ranks.move(shuffled(ranks.placement, 10, np.random.default_rng(0)))
-        assert_matches(ranks.run(*requests("moved"), lanes=1), oracle)
+        assert_matches(ranks.run(*requests("moved"), num_engines=1), oracle)
 
         before = sum(counts.sum() for counts in ranks.call("ask", expert_counts))
-        ranks.run(*(Request(str(i), [i] * 5, SamplingParams(max_tokens=3)) for i in range(3)), lanes=1)
+        ranks.run(*(Request(str(i), [i] * 5, SamplingParams(max_tokens=3)) for i in range(3)), num_engines=1)
         rows = 3 * (3 * (5 + 2) + 3)  # the last of the four layers sees only the rows that sample
         assert sum(counts.sum() for counts in ranks.call("ask", expert_counts)) - before == 4 * rows
 
 
 def test_after_a_move_each_rank_computes_the_share_that_was_planned(seeded):
     with RankProcesses(
-        seeded("mixtral", num_hidden_layers=1)[0], ops=FakeAccelerator, redundant_experts=6, **sizes(tp=3), **EP
+        seeded("mixtral", num_hidden_layers=1)[0],
+        make_backend=FakeAccelerator,
+        redundant_experts=6,
+        **sizes(tp=3),
+        **EP,
     ) as ranks:
 
         def measure(salt):
@@ -225,7 +229,7 @@ def test_a_tensor_that_no_rank_reads_is_refused(tiny_copy):
 def test_deep_ep_is_driven_as_its_documentation_asks(seeded):
     folder, oracle = seeded("dots1", hidden_size=256, num_hidden_layers=2)
     with RankProcesses(
-        folder, ops=FakeDeepEpAccelerator, enable_dbo=True, redundant_experts=4, **sizes(dp=2, tp=2), **EP
+        folder, make_backend=FakeDeepEpAccelerator, enable_dbo=True, redundant_experts=4, **sizes(dp=2, tp=2), **EP
     ) as ranks:
         assert_matches(ranks.run(*requests()), oracle)
 

@@ -131,7 +131,7 @@ EP = {"enable_expert_parallel": True}
         ("llama", {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}),
         ("granitemoeshared", {"tensor_parallel_size": 2}),
         ("qwen3_moe", {"tensor_parallel_size": 2, "enable_dbo": True, **EP}),
-        ("dots1", {"data_parallel_size": 2, "ops": FakeAccelerator, **EP}),
+        ("dots1", {"data_parallel_size": 2, "make_backend": FakeAccelerator, **EP}),
         ("gpt_oss", {"tensor_parallel_size": 2, "enable_dbo": True, **EP}),
         ("qwen3_5_text", {"tensor_parallel_size": 3}),
         ("nemotron_h", {"pipeline_parallel_size": 4}),
@@ -147,7 +147,9 @@ def test_a_group_matches_peft(trio, family, settings):
         requests = mixed(load_adapters(ranks, *stored))
         before = ranks.run(*requests)
         assert_matches(before, requests, oracles)
-        assert_matches(ranks.run(*mixed(load_adapters(ranks, *stored), salt="one engine"), lanes=1), requests, oracles)
+        assert_matches(
+            ranks.run(*mixed(load_adapters(ranks, *stored), salt="one engine"), num_engines=1), requests, oracles
+        )
         if "enable_dbo" in settings:
             ranks.move(np.ascontiguousarray(ranks.placement[:, ::-1, ::-1]))
             moved = ranks.run(*mixed(load_adapters(ranks, *stored), salt="moved"))

@@ -214,6 +214,8 @@ def test_settings_that_cannot_start_are_rolled_back(fleet, upset):
     with upset():
         change(fleet, deterministic=True, attention_backend="triton")
         wait_for(lambda: re.search("rolled back to the settings before: .*--attention-backend", fleet.log.read_text()))
+        status = fleet.call("/admin/status").json
+        assert status["models"][0]["name"] in [decision["rolled_back"] for decision in status["decisions"]]
     settle(fleet, 2)
     assert [replica["id"] for replica in fleet.replicas()] == before
 

@@ -197,7 +197,9 @@ def test_several_ranks_replay_every_step_and_keep_their_bits(seeded, layout):
     """With two engines, one decodes or idles while the other has a prompt, and both must replay the same bucket."""
     folder, oracle = seeded("qwen3_moe", num_hidden_layers=2)
     crowd = [request("short", 0), request("long", 70, sampling=replace(NARROW, max_tokens=3))]
-    with RankProcesses(folder, ops=functools.partial(FakeGraphBackend, torch.float16), **SMALL | layout) as ranks:
+    with RankProcesses(
+        folder, make_backend=functools.partial(FakeGraphBackend, torch.float16), **SMALL | layout
+    ) as ranks:
         together = ranks.run(*crowd)
         for sent in crowd:
             outputs = ranks.run(replace(sent, cache_salt="alone"))[sent.id]

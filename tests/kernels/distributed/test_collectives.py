@@ -59,7 +59,9 @@ def test_a_model_rounds_its_layers_outputs_and_not_its_embeddings(seeded):
     folder, oracle = seeded("llama", num_hidden_layers=2)
     request = Request("r", list(range(30)), SamplingParams(max_tokens=4, seed=0, logprobs=0))
     sizes = {"max_num_batched_tokens": 32, "max_num_seqs": 2, "max_model_len": 64}
-    with RankProcesses(folder, ops=collective_cases.RoundingAccelerator, tensor_parallel_size=3, **sizes) as ranks:
+    with RankProcesses(
+        folder, make_backend=collective_cases.RoundingAccelerator, tensor_parallel_size=3, **sizes
+    ) as ranks:
         outputs = ranks.run(request)["r"]
         transfer_dtypes = ranks.call("ask", collective_cases.transferred_dtypes)[0]
     assert transfer_dtypes[-5:] == [torch.float32] + 4 * [torch.float16]

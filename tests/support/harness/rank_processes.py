@@ -117,7 +117,7 @@ class RankProcesses:
     """`hosts` has a letter for each rank's machine. `ops` makes a backend in place of the config's."""
 
     def __init__(
-        self, folder, hosts=None, ops=None, patience=100, kind=_EngineLoopRank, config=EngineConfig, **settings
+        self, folder, hosts=None, make_backend=None, patience=100, kind=_EngineLoopRank, config=EngineConfig, **settings
     ):
         config = config(model=str(folder), **{"kv_cache_memory_bytes": 64 << 20} | settings)
         layout = read_parallel_layout(config)
@@ -130,7 +130,7 @@ class RankProcesses:
             rendezvous = Rendezvous(rank, hosts, "127.0.0.1", f"/proc/{os.getpid()}/fd/{self._store}", secret)
             (ours, theirs), (outputs, emit) = PROCESS_CONTEXT.Pipe(), PROCESS_CONTEXT.Pipe(duplex=False)
             process = PROCESS_CONTEXT.Process(
-                target=_serve, args=(kind, config, rendezvous, ops, patience, theirs, emit), daemon=True
+                target=_serve, args=(kind, config, rendezvous, make_backend, patience, theirs, emit), daemon=True
             )
             process.start()
             self.processes.append(process), self._commands.append(ours), self._outputs.append(outputs)
@@ -159,8 +159,8 @@ class RankProcesses:
                 answers[connection] = _raising(connection.recv())
         return [answers[connection] for connection in connections]
 
-    def add(self, *requests, lanes=None):
-        leaders = self.leaders[:lanes]
+    def add(self, *requests, num_engines=None):
+        leaders = self.leaders[:num_engines]
         self._unfinished |= {request.id for request in requests}
         for nth, rank in enumerate(leaders):
             self.call("add", list(requests[nth :: len(leaders)]), ranks=[rank])
@@ -176,8 +176,8 @@ class RankProcesses:
             between()
         return outputs
 
-    def run(self, *requests, lanes=None):
-        self.add(*requests, lanes=lanes)
+    def run(self, *requests, num_engines=None):
+        self.add(*requests, num_engines=num_engines)
         return self.collect()
 
     def move(self, target):
