@@ -62,7 +62,7 @@ class Engine:
         self.runner = runner = ModelRunner(config, backend, host_share, rendezvous)
         self.model_config = runner.model_config
         self.backend = runner.backend
-        self.paused = False  # while it is set, nothing is scheduled
+        self.paused = False  # while it is set, no sequence is scheduled; an empty step still applies staged changes
         self.weight_version = INITIAL_WEIGHT_VERSION
         self.lora_slots = lora_slots or LoraSlotTracker()
         self._dp_sync = runner.parallel_state.dp_sync

@@ -89,7 +89,7 @@ class Scheduler:
         for seq in self.sequences.values():
             self.cache.forget_keys(seq)
             seq.release_inputs()
-            if keep and seq in self.resident and not seq.plan:  # with a plan, its own pages are not yet complete
+            if keep and seq in self.resident and not seq.prefill_plan:  # a plan has pages still to fill
                 self.cache.freeze(seq)
             else:
                 self._evict(seq)

@@ -62,7 +62,7 @@ class Sequence:
     __slots__ = (
         "__weakref__", "_arrival_time", "_has_output", "_in_flight_row", "_is_held", "_num_in_flight", "_queue_seconds",
         "arrival_step", "constraints", "draft", "inputs", "kv", "load", "max_num_tokens", "needs_single_chunk",
-        "num_computed_tokens", "num_executed_tokens", "num_tokens", "plan", "priority_key", "prompt_logprobs",
+        "num_computed_tokens", "num_executed_tokens", "num_tokens", "prefill_plan", "priority_key", "prompt_logprobs",
         "request", "tokens",
     )  # fmt: skip
 
@@ -93,7 +93,7 @@ class Sequence:
         self.load = KVLoadState()
         self.constraints = SamplingConstraints()
         self.draft = DraftState()
-        self.plan: PrefillPlan | None = None
+        self.prefill_plan: PrefillPlan | None = None
 
         self._num_in_flight = 0  # tokens that launched steps will deliver
         self._in_flight_row = 0  # the index of the newest such token among its step's samples
@@ -115,7 +115,7 @@ class Sequence:
     @property
     def page_holders(self) -> "tuple[Sequence, ...]":
         """The sequence itself, and any helpers that hold pages on its behalf."""
-        return (self, *self.plan.helpers) if self.plan else (self,)
+        return (self, *self.prefill_plan.helpers) if self.prefill_plan else (self,)
 
     @property
     def num_tokens_to_look_up(self) -> int:
@@ -145,7 +145,11 @@ class Sequence:
             return WaitReason.BLOCKED
         if load.match and not self.kv.pages and not load.match.is_resolved:
             return WaitReason.BLOCKED
-        if load.is_pending or (self.plan and self.plan.is_waiting) or (inputs.images and inputs.images.is_encoding):
+        if (
+            load.is_pending
+            or (self.prefill_plan and self.prefill_plan.is_waiting)
+            or (inputs.images and inputs.images.is_encoding)
+        ):
             return WaitReason.INPUTS
         if self._is_held or self.num_computed_tokens >= self.num_tokens:
             return WaitReason.STEP
@@ -155,8 +159,8 @@ class Sequence:
 
     def request_inputs(self, stop: int) -> bool:
         """Starts preparing what the tokens before `stop` need, and returns whether they can run now."""
-        if self.plan:
-            return self.plan.request_inputs(self)
+        if self.prefill_plan:
+            return self.prefill_plan.request_inputs(self)
         images = self.inputs.images
         return not images or images.request_features(range(self.num_computed_tokens, stop))
 
@@ -167,14 +171,14 @@ class Sequence:
 
     def next_to_run(self) -> "Sequence":
         """Returns the sequence whose tokens take this one's turn: itself, unless its plan has a helper to run first."""
-        if self.plan:
-            return self.plan.next_helper() or self
+        if self.prefill_plan:
+            return self.prefill_plan.next_helper() or self
         return self
 
     def positions_until(self, stop: int) -> range | list[int]:
         """Returns the positions that a chunk ending at `stop` computes."""
-        if self.plan:
-            return self.plan.positions_between(self.num_computed_tokens, stop)
+        if self.prefill_plan:
+            return self.prefill_plan.positions_between(self.num_computed_tokens, stop)
         return range(self.num_computed_tokens, stop)
 
     def token_slice(self, start: int, stop: int | None = None) -> "array[int]":

@@ -58,7 +58,7 @@ class StepBudget:
     def _chunk_end(self, seq: Sequence, num_tokens: int) -> int:
         """Returns where a chunk of at most `num_tokens` tokens ends, within the rows of logits that are left."""
         start = seq.num_computed_tokens
-        stop = seq.plan.position_after(start, num_tokens) if seq.plan else start + num_tokens
+        stop = seq.prefill_plan.position_after(start, num_tokens) if seq.prefill_plan else start + num_tokens
         if stop > seq.num_tokens:
             stop = seq.num_tokens
         logprobs = seq.prompt_logprobs

@@ -273,14 +273,14 @@ class Controller(ControllerClient):
             return await transactions.cancel(options)
 
     @remote_method
-    async def begin_upload(self, model: str, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
+    async def stage_upload(self, model: str, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
         async with self._trainer_call(model) as transactions:
-            return await transactions.begin_upload(options, gateway_id, ticket)
+            return await transactions.stage_upload(options, gateway_id, ticket)
 
     @remote_method
-    async def finish_upload(self, model: str, ticket: str, upload: UploadedFile | ShoalError) -> None:
+    async def deliver_upload(self, model: str, ticket: str, upload: UploadedFile | ShoalError) -> None:
         async with self._trainer_call(model) as transactions:
-            await transactions.finish_upload(ticket, upload)
+            await transactions.deliver_upload(ticket, upload)
 
     @remote_method
     async def reject_bucket(self, model: str, options: UpdateOptions, reason: str) -> None:
@@ -290,7 +290,7 @@ class Controller(ControllerClient):
     @remote_method
     async def update_from_broadcast(self, model: str, body: UpdateFromDistributedBody) -> TrainerReply:
         async with self._trainer_call(model) as transactions:
-            return await transactions.broadcast(body)
+            return await transactions.update_from_broadcast(body)
 
     @remote_method
     async def update_from_disk(

@@ -84,9 +84,12 @@ class LongPollHost(Generic[Value, Answer]):
         subscriber = self._subscribers.get(subscriber_id)
         return subscriber.applied[1] if subscriber and subscriber.applied else None
 
-    def retain_subscribers(self, living: Collection[str]) -> list[Value]:
-        """Forgets all subscribers but the living, and returns the value that was last sent to each of those."""
+    def retain_subscribers(self, living: Collection[str]) -> None:
+        """Forgets all subscribers but the living."""
         self._subscribers = {name: subscriber for name, subscriber in self._subscribers.items() if name in living}
+
+    def last_sent_values(self) -> list[Value]:
+        """Returns the value that was last sent to each subscriber."""
         return [subscriber.sent[1] for subscriber in self._subscribers.values()]
 
     def _has_applied(self, subscriber_id: str, serial: int) -> bool:

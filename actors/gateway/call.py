@@ -192,9 +192,9 @@ class InferenceCall:
         """Resolves adapter names, submits the requests to the router, and becomes the reader of their streams."""
         processor = self.reply.output_processor
         self._model.lora_resolver.resolve(processor, self._context.tenant)
-        parts = self.reply.group_requests()
-        streams = self._model.router.submit_groups(parts, self._account)
-        for requests, stream in zip(parts, streams, strict=True):
+        groups = self.reply.group_requests()
+        streams = self._model.router.submit_groups(groups, self._account)
+        for requests, stream in zip(groups, streams, strict=True):
             abort_ids = {request.id: processor.choices[request.id].rids for request in requests}
             stream.attach_reader(self._pending_outputs, self._output_signal, abort_ids)
             self._streams.append(stream)

@@ -172,11 +172,11 @@ class ControllerClient(Protocol):
         """Drops a weight update."""
 
     @remote_method
-    async def begin_upload(self, model: str, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
-        """Announces a bucket that a gateway is receiving, and returns once `finish_upload` has delivered it."""
+    async def stage_upload(self, model: str, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
+        """Announces a bucket that a gateway is receiving, and returns once `deliver_upload` has delivered it."""
 
     @remote_method
-    async def finish_upload(self, model: str, ticket: str, upload: UploadedFile | ShoalError) -> None:
+    async def deliver_upload(self, model: str, ticket: str, upload: UploadedFile | ShoalError) -> None:
         """Delivers an announced bucket, or the reason why there is none."""
 
     @remote_method

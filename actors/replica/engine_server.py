@@ -33,7 +33,7 @@ class _GatewayPeer:
     connection: connection.Connection[engine_messages.ToEngine, engine_messages.ToGateway]
     cache_changes: dict[int, bool]  # unsent changes to the prefix cache: whether each short key is now cached
     requests: set[str] = field(default_factory=set)
-    # The uncached prompt tokens of each call, under the id of its first request, until that request has an output.
+    # The uncached prompt tokens of each stream, under the id of its first request, until that has an output.
     pending_tokens: dict[str, int] = field(default_factory=dict)
     outputs: list[TokenOutput] = field(default_factory=list)
     # The other gateways' load, as it was last sent to this one.

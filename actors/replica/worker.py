@@ -235,7 +235,7 @@ class Worker:
             switch = await asyncio.to_thread(stage_expert_moves, expert_store, transfer_group, local_placement)
             self._staged_change = self._runner.stage_change(switch)
         else:
-            # A pipeline stage with no MoE layer must still count the commit.
+            # A pipeline stage with no MoE layer must still count the change.
             self._staged_change = self._runner.stage_change(lambda: None)
 
     async def apply_staged_changes(self, num_changes_due: int) -> float:

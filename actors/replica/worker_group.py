@@ -68,7 +68,7 @@ class WorkerGroup:
         self._worker_stats: dict[int, WorkerStats] = {}  # the latest, by rank
         self._shards: list[ModelShard] = []
 
-        self._change_lock = asyncio.Lock()  # held from staging a change until it is committed
+        self._change_lock = asyncio.Lock()  # held from staging a change until it is applied
         self._num_changes = 0
         self._is_rewriting = False  # whether the workers are loading or releasing memory, which may take long
         self._is_moving_experts = False

@@ -131,7 +131,10 @@ class WeightCoordinator:
     async def commit(
         self, staging: StagedUpdate | None, label: str | None, in_flight: InFlight | None
     ) -> WeightVersion:
-        """Makes the staged tensors the current weights on every replica. With no staging, it rolls back."""
+        """Makes the staged tensors the current weights on every replica.
+
+        If `staging` is None, it commits the previous version instead, which is a rollback.
+        """
         async with self._change_lock, contextlib.AsyncExitStack() as stack:
             weight_store = self.weight_store
             weight_store.scan_for_damage()
@@ -144,14 +147,16 @@ class WeightCoordinator:
             if not label:
                 label = _next_label(saved.current, saved.previous) if staging else base.label
             try:
-                sealed = staging or await stack.enter_async_context(self.open_staging())
-                self._next_manifest = await weight_store.seal(sealed, weight_store.tensors(base))
+                update = staging or await stack.enter_async_context(self.open_staging())
+                self._next_manifest = await weight_store.seal(update, weight_store.tensors(base))
+                # Phase 1: the replicas fetch and verify the next manifest, and may refuse it.
                 if refusals := list(filter(None, await self._sync_replicas())):
                     raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}", refusals[0])
                 await self._settle_in_flight_requests(in_flight)
                 previous = weight_store.state.current
                 if weight_store.current_damage:  # without a manifest, it cannot be rolled back to
                     previous = WeightVersion(previous.label)
+                # Phase 2: once this is saved there is no way back, and the replicas switch to it.
                 weight_store.save(current=WeightVersion(label, self._next_manifest), previous=previous)
                 self._keep_kv = in_flight == "keep" or (not in_flight and weight_store.state.paused == "in_place")
                 self._next_manifest = None
@@ -232,7 +237,8 @@ class WeightCoordinator:
 
     def _manifests_in_use(self) -> list[str | None]:
         """Returns the manifests that replicas were last sent. One that is starting may still read an old version."""
-        targets = self.replicas.retain_subscribers(self._reconciler.replicas)
+        self.replicas.retain_subscribers(self._reconciler.replicas)
+        targets = self.replicas.last_sent_values()
         return [manifest for target in targets for manifest in (target.engine_state.manifest, target.next_manifest)]
 
     def _replica_target(self, in_use: Iterable[str | None]) -> ReplicaTarget:

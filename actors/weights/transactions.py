@@ -25,7 +25,7 @@ from shoal.configs.errors import FleetError, RefusedError, ShoalError
 from shoal.engine.background_tasks import BackgroundTasks
 from shoal.models.config import resolve_dtype
 
-_DELIVERY_SECONDS = 120  # how long a finished upload is kept for its `begin_upload` call
+_DELIVERY_SECONDS = 120  # how long a finished upload is kept for its `stage_upload` call
 
 
 class WeightTransactions:
@@ -94,7 +94,7 @@ class WeightTransactions:
         self._updates.finish(update)
         return {"message": "Nothing of the update is left."}
 
-    async def begin_upload(self, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
+    async def stage_upload(self, options: UpdateOptions, gateway_id: str, ticket: str) -> TrainerReply:
         """Waits for a bucket that a gateway has begun to receive, and stages it. No commit overtakes it meanwhile."""
         delivery = self._deliveries.setdefault(ticket, asyncio.Future())
         async with self._receiving_bucket(options, None) as (update, reply):
@@ -110,8 +110,8 @@ class WeightTransactions:
             await self._weight_store.add_upload(await self._staging(update), upload, "the body")
         return reply
 
-    async def finish_upload(self, ticket: str, upload: UploadedFile | ShoalError) -> None:
-        """Hands `begin_upload` its bucket, or the reason why there is none."""
+    async def deliver_upload(self, ticket: str, upload: UploadedFile | ShoalError) -> None:
+        """Hands `stage_upload` its bucket, or the reason why there is none."""
         if ticket not in self._deliveries:  # the call that takes it comes in a moment, or has given up
             asyncio.get_running_loop().call_later(_DELIVERY_SECONDS, self._deliveries.pop, ticket, None)
         self._deliveries.setdefault(ticket, asyncio.Future()).set_result(upload)
@@ -120,7 +120,7 @@ class WeightTransactions:
         """Drops the update of a bucket whose call could not be understood, so that it cannot commit without it."""
         self._updates.drop(self._updates.assign_bucket(options, None), reason)
 
-    async def broadcast(self, body: UpdateFromDistributedBody) -> TrainerReply:
+    async def update_from_broadcast(self, body: UpdateFromDistributedBody) -> TrainerReply:
         """Receives a bucket from a trainer's process group, and stages it."""
         async with self._receiving_bucket(body, body.group_name) as (update, reply):
             budget = staging_budget_bytes(await self._coordinator.load_model_config())

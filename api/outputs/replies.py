@@ -38,7 +38,7 @@ class Reply(ABC):
     keeps_logprobs = True  # whether every token's logprobs are held until the call ends
 
     def group_requests(self) -> list[list[Request]]:
-        """Returns the requests, in groups that each go to one replica."""
+        """Returns the requests, in groups that each go to one engine."""
         groups: list[list[Request]] = []
         room = 0
         for choice in self.output_processor.choices.values():

@@ -82,7 +82,7 @@ class KVCacheManager(PageAllocator):
 
     def may_need_pages(self, seq: Sequence, stop: int) -> bool:
         """Returns whether running up to `stop` may take more than the sequence holds. Most decode steps do not."""
-        if seq.num_tokens > len(seq.kv.pages) * self.page_size or seq.plan:
+        if seq.num_tokens > len(seq.kv.pages) * self.page_size or seq.prefill_plan:
             return True
         for pool in self._pools:  # noqa: SIM110  (a generator would slow every decode step)
             if pool.may_need_pages(seq, stop):

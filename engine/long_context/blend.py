@@ -190,19 +190,19 @@ class BlendCacheManager(KVCacheManager):
         if not reusable or seq.num_computed_tokens >= reusable.stop:
             self._end_blend(seq)
             return
-        blend = seq.plan
+        blend = seq.prefill_plan
         if not isinstance(blend, BlendState):
-            blend = seq.plan = BlendState(seq, self._start_token_id, self.page_size, self.active_blends)
+            blend = seq.prefill_plan = BlendState(seq, self._start_token_id, self.page_size, self.active_blends)
         for document in blend.helpers:
             self.match_prefix(document)
         if blend.has_selected_tokens:
             self._free_documents(seq, blend)
 
     def _end_blend(self, seq: Sequence) -> None:
-        if isinstance(seq.plan, BlendState):
-            self._free_documents(seq, seq.plan)
+        if isinstance(seq.prefill_plan, BlendState):
+            self._free_documents(seq, seq.prefill_plan)
             self.active_blends.pop(seq, None)
-            seq.plan = None
+            seq.prefill_plan = None
 
     def _free_documents(self, seq: Sequence, blend: BlendState) -> None:
         while blend.helpers:

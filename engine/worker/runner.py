@@ -178,7 +178,7 @@ class ModelRunner:
     def execute(self, worker_input: WorkerInput) -> Tensor:
         """Makes the staged changes that are due, queues the forward pass, and returns its logits.
 
-        The input may have only commits, and no tokens.
+        The batch is empty if the step exists only to apply staged changes.
         """
         while self._num_changes_applied < worker_input.num_changes_due:
             change, future = self._staged_changes.popleft()

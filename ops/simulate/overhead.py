@@ -83,7 +83,9 @@ def _measure_gateway(replicas: int, rounds: int, clock: CpuClock) -> tuple[float
             TokenOutput(name, 1, finish_reason="length" if n == 0 and len(ids) >= STREAMS_PER_REPLICA else None)
             for n, name in enumerate(ids)
         ]
-        cached = {key: True for stream in engine.pending_tokens for key in stream.short_page_keys(_ENGINE_INFO)}
+        cached = {
+            key: True for stream in engine.pending_tokens_by_stream for key in stream.short_page_keys(_ENGINE_INFO)
+        }
         return engine_messages.EngineOutputs(outputs, cached, engine_messages.OtherGatewaysLoad(), 0, b"", b"")
 
     timings = deque[tuple[float, float, float]](maxlen=rounds)

@@ -188,7 +188,7 @@ class WeightRoutes:
         assert model.pause_control.target
         async with self._inbox.new_file(model.pause_control.target.store) as (path, upload):
             ticket = upload.name
-            call = self._controller.begin_upload.remote(model.name, options, self._fleet.id, ticket)
+            call = self._controller.stage_upload.remote(model.name, options, self._fleet.id, ticket)
             reply = asyncio.ensure_future(_result(call))
             delivery: UploadedFile | ShoalError = FleetError("the gateway could not take a bucket")
             try:
@@ -197,7 +197,7 @@ class WeightRoutes:
             except ApiError as error:
                 delivery = from_api_error(error)
             finally:
-                await _result(self._controller.finish_upload.remote(model.name, ticket, delivery))
+                await _result(self._controller.deliver_upload.remote(model.name, ticket, delivery))
             return await reply
 
     async def _read_bucket(self, request: Request, schema: type[Body], in_query: bool = False) -> Body:

@@ -66,7 +66,7 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
 
     num_requested_pages = 0
     num_copied_pages = 0
-    while can_continue() and stream in source.pending_tokens:
+    while can_continue() and stream in source.pending_tokens_by_stream:
         num_computed_pages = source.num_cached_pages(stream)
         if num_computed_pages > num_requested_pages:
             num_requested_pages = num_computed_pages

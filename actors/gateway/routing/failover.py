@@ -51,11 +51,11 @@ class FailoverPolicy:
     def excluded_replicas(self, stream: RequestStream) -> set[str]:
         """Returns the ids of the replicas that the stream must avoid, so that each suspect is tried alone."""
         if stream in self._suspects:
-            return {engine.replica_id for engine in self._engines if engine.pending_tokens}
+            return {engine.replica_id for engine in self._engines if engine.pending_tokens_by_stream}
         excluded = set()
         for suspect in self._suspects:
             engine = self._engine_of.get(suspect)
-            if engine and suspect in engine.pending_tokens:
+            if engine and suspect in engine.pending_tokens_by_stream:
                 excluded.add(engine.replica_id)
         return excluded
 

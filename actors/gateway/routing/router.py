@@ -33,7 +33,7 @@ from shoal.api.errors import ApiError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import Request, TokenOutput
 
-# While new streams are waiting too, requeued streams may recompute this many tokens for each other token.
+# While new streams wait, requeued streams may recompute this many tokens for each new prompt or generated token.
 RECOMPUTE_SHARE = 0.25
 
 # One round of dispatching yields to the event loop after this many tokens. Each request adds a fixed overhead.
@@ -93,9 +93,9 @@ class Router:
         return stream
 
     def submit_groups(self, groups: list[list[Request]], account: TenantAccount) -> list[RequestStream]:
-        """Queues one stream for each part of a call, and dispatches whatever can run.
+        """Queues one stream for each group of a call's requests, and dispatches whatever can run.
 
-        The quota is checked once, so that a call's first part cannot use up the quota of the rest.
+        The quota is checked once, so that a call's first group cannot use up the quota of the rest.
         """
         limit = self.settings.max_queued_requests
         largest = max(map(len, groups))
@@ -366,12 +366,12 @@ class Router:
                 engine.cancel_prefetches()
                 for stream in list(engine.streams):
                     self.requeue(stream, "frozen")
-        self._enforce_hold_timeout(now)
+        self._enforce_outage_timeout(now)
         self._enforce_queue_timeout(now)
         self.dispatch_waiting()
 
-    def _enforce_hold_timeout(self, now: float) -> None:
-        """Fails with a 503 the streams that have waited too long for a model that is asleep or has no engine."""
+    def _enforce_outage_timeout(self, now: float) -> None:
+        """Fails with a 503 the streams that have waited `--hold-timeout` for a model that is asleep or has no engine."""
         timeout = self.settings.hold_timeout
         if now - self._last_available_time <= timeout:
             return
@@ -392,7 +392,9 @@ class Router:
     def collect_demand(self) -> ModelDemand:
         """Returns the load for the gateway's heartbeat, with the latencies measured since the last call."""
         self._record_availability()
-        pending_tokens = {stream: tokens for engine in self.engines for stream, tokens in engine.pending_tokens.items()}
+        pending_tokens = {
+            stream: tokens for engine in self.engines for stream, tokens in engine.pending_tokens_by_stream.items()
+        }
         return self._demand.collect(
             waiting=[*self._requeued, *self._queue],
             pending_tokens=pending_tokens,

@@ -14,7 +14,7 @@ from shoal.kernels.check.case import LLAMA_8B, KernelCase
 from shoal.kernels.check.moe_cases import moe_workload
 from shoal.kernels.check.run_on_gpu import compare_with_reference
 from shoal.kernels.cuda.backend import TritonBackend
-from shoal.kernels.reference.backend import ReferenceBackend, _expert, _gate, _product
+from shoal.kernels.reference.backend import ReferenceBackend, _expert_matrices, _gate, _product
 from shoal.kernels.reference.lora import lora_expand
 from tests.support.marks import long
 
@@ -47,7 +47,7 @@ class Emulated(ReferenceBackend):
             rows, choices = torch.where(slots == first + nth)
             if cell < 0 or not len(rows):
                 continue
-            gate_up, down = _expert(pool, cell)
+            gate_up, down = _expert_matrices(pool, cell)
             inputs = x[rows].float()
             product = _product(inputs, gate_up)
             if updates:

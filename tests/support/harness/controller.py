@@ -99,7 +99,7 @@ class ControllerHarness:
         store = self.seen[name, "coordinator.gateways"].store
         async with UploadInbox(self.folder.parent / "inbox", "127.0.0.1").new_file(store) as (path, upload):
             taking = asyncio.ensure_future(
-                self.controller.begin_upload(name, UpdateOptions(**options), "gateway", upload.name)
+                self.controller.stage_upload(name, UpdateOptions(**options), "gateway", upload.name)
             )
             try:
                 with create_file(path, len(data)) as file:
@@ -107,7 +107,7 @@ class ControllerHarness:
                 delivery = upload
             except OSError as error:
                 delivery = make_fleet_error(str(error), error)
-            await self.controller.finish_upload(name, upload.name, delivery)
+            await self.controller.deliver_upload(name, upload.name, delivery)
             return await taking
 
     async def load(self, adapter, source, name="m", **options):
