@@ -371,7 +371,7 @@ class Router:
         self.dispatch_waiting()
 
     def _enforce_outage_timeout(self, now: float) -> None:
-        """Fails with a 503 the streams that have waited `--hold-timeout` for a model that is asleep or has no engine."""
+        """Fails with a 503 the streams that waited `--hold-timeout` for a model that is asleep or has no engine."""
         timeout = self.settings.hold_timeout
         if now - self._last_available_time <= timeout:
             return
