@@ -53,7 +53,7 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
 
     def can_continue() -> bool:
         is_same_attempt = stream in source.streams and source.streams[stream] == submission
-        is_blocked = router.is_fully_paused or stream.nan_retry
+        is_blocked = router.holds_all_dispatch or stream.nan_retry
         return is_same_attempt and router.engines.is_available(target) and not is_blocked
 
     async def copy_pages(prompt_only: bool) -> int:

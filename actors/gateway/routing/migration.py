@@ -37,7 +37,7 @@ async def migrate_streams(router: Router, sources: list[EngineClient]) -> None:
 
     async def migrate_remaining() -> None:
         for source, stream in remaining:
-            while stream in source.streams and not (has_waited_too_long_for_target() or router.is_fully_paused):
+            while stream in source.streams and not (has_waited_too_long_for_target() or router.holds_all_dispatch):
                 ignore_capacity = time.monotonic() - start_time > CAPACITY_WAIT_SECONDS
                 await _try_migration(router, source, stream, ignore_capacity)
 

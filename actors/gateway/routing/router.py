@@ -73,7 +73,7 @@ class Router:
         self._last_available_time = time.monotonic()  # when the model was last awake with an available engine
 
     @property
-    def is_fully_paused(self) -> bool:
+    def holds_all_dispatch(self) -> bool:
         """Whether a trainer has paused the streams that have started, as well as new ones."""
         return self.hold_mode in ("all", "retract")
 
@@ -140,7 +140,7 @@ class Router:
 
     def dispatch_waiting(self) -> None:
         """Dispatches as many waiting streams as the engines have room for: first requeued ones, then new ones."""
-        if self.is_fully_paused or self._is_round_scheduled or not (self._requeued or self._queue):
+        if self.holds_all_dispatch or self._is_round_scheduled or not (self._requeued or self._queue):
             return
         self._tokens_this_round = 0
         now = time.monotonic()
