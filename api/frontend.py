@@ -41,12 +41,13 @@ from shoal.models.config import ModelConfig
 DEFAULT_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
 MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
-_SHORT_PROMPT_TOKENS = 1024  # a longer prompt shares its int objects with other prompts
+_SHORT_PROMPT_TOKENS = 1024  # a longer prompt's tokens are replaced by the shared ints of `Frontend._token_ids`
 _CHOICE_BYTES = 4096  # the memory that a gateway holds for a choice before its first token
-# An encoding's pieces differ from the tokens' names only where a token absorbed white space or is unknown. They can be
-# read only all at once, which holds the GIL, so a text with more tokens than this gets the names.
+# `/tokenize` reports token strings from `encoding.tokens` (the pieces). Reading those holds the GIL for the whole text,
+# so a text with more tokens than this gets each token's name in the vocabulary instead. The two differ only where a
+# token absorbed white space or is unknown.
 _MAX_ENCODING_PIECES = 1 << 19
-_DETOKENIZING_BYTES = 200  # the scratch memory per token
+_DETOKENIZING_BYTES = 200  # the temporary memory that `/detokenize` needs for each token
 
 _SAMPLING_FIELDS = set(SamplingParams.__slots__)
 
@@ -67,7 +68,8 @@ class Frontend:
             model_config, settings.chat_template, self._images.image_token if self._images else ""
         )
         self._parser_config = ParserConfig(settings, template, self.vocabulary) if template else None
-        self._token_ids = list(range(model_config.vocab_size))  # long prompts share these objects
+        # One int object for each token id. Long prompts refer to these, and so need no object for each of their tokens.
+        self._token_ids = list(range(model_config.vocab_size))
         self._logits_processor_names = list(settings.processor_sources)
         try:
             self._defaults = validate_body(GenerationBody, model_config.sampling_defaults).model_dump(
@@ -126,6 +128,7 @@ class Frontend:
         return json_writer.build_array(lambda: map(self.model_config.tokenizer.id_to_token, tokens), len(tokens))
 
     def _build_tokenize_reply(self, tokens: list[int], strings: object) -> dict[str, Any]:
+        # The bytes for each token: 40 for its id, and 60 more if its string is held in a list too.
         memory_quota.reserve_for_request((100 if isinstance(strings, list) else 40) * len(tokens))
         return {
             "count": len(tokens),
@@ -185,7 +188,7 @@ class Frontend:
             raise ApiError("the prompt is empty", param="prompt")
         if isinstance(prompt, str):
             encoding = self.vocabulary.encode(prompt, add_special_tokens, ids_only=not echo)
-            # `prepare_requests` refuses a prompt that is too long.
+            # A prompt that is too long needs no offsets, since `prepare_requests` will refuse it.
             if not echo or len(encoding) > self.model_config.max_model_len:
                 return TokenizedPrompt(encoding.ids)
             return TokenizedPrompt(encoding.ids, prompt, array("i", (start for start, _ in encoding.offsets)))
@@ -222,8 +225,9 @@ class Frontend:
 
         The prompts are taken one by one, so that a bad one spares tokenizing the rest. `prefix` begins the reply's id,
         and `max_tokens` is the default limit. `prompt_logprobs` is the number of top logprobs for each prompt token, or
-        None for no prompt logprobs. `logprobs_before` counts those that earlier parts of the same reply hold. `params`
-        are fields of `SamplingParams` that no body has.
+        None for no prompt logprobs. `logprobs_before` is the number of prompt logprobs that earlier parts of the same
+        reply hold, which count against `MAX_PROMPT_LOGPROBS`. A `grammar` of None means the body's own. `params` are
+        further fields of `SamplingParams`, which the body does not have.
         """
         processor = OutputProcessor(
             f"{prefix}-{uuid.uuid4().hex}", self.model_name, body, self.vocabulary, num_prompt_logprobs=logprobs_before
@@ -235,6 +239,7 @@ class Frontend:
         check_grammar_size(len(grammar))
         sampling = SamplingParams(**self._build_sampling_fields(body, max_tokens, bool(grammar)) | params)
         processors = self._select_logits_processors(body)
+        # A `model` other than the base model's name is an adapter's name. The empty string means no adapter.
         adapter = body.lora_path or (body.model if body.model != self.model_name else None) or ""
         for prompt in prompts:
             prompt.logprobs_start = min(sampling.prompt_logprobs_start, len(prompt.tokens))
@@ -275,17 +280,19 @@ class Frontend:
         body = processor.body
         for sample_index in range(body.n):
             index = len(processor.choices)
-            # With no seed given, equal prompts in one call are still separate draws.
+            # `draw` selects the sampling noise. With a seed, equal prompts in one call give equal choices. Without one,
+            # every choice of the call gets different noise.
             draw = index if body.seed is None else sample_index
             request = replace(base_request, id=f"{processor.id}-{index}", choice=draw)
-            if sample_index == 0 and prompt_logprobs is not None:  # the first choice computes them for all
+            if sample_index == 0 and prompt_logprobs is not None:  # only the first choice computes prompt logprobs
                 request = replace(request, sampling=replace(request.sampling, prompt_logprobs=prompt_logprobs))
             processor.choices[request.id] = ChoiceState(index, prompt, request, body, self.vocabulary)
 
     def _reserve_prompt_memory(self, prompt: TokenizedPrompt, choices: int, prompt_logprobs: int | None) -> None:
         """Reserves the memory that a checked prompt takes until its call ends."""
-        token_bytes = 40
-        if len(prompt.tokens) > _SHORT_PROMPT_TOKENS:  # an object for each token would also be slow to free
+        token_bytes = 40  # a list entry and an int object
+        # Shared int objects leave only the list entry, and spare freeing an object for each token, which is slow.
+        if len(prompt.tokens) > _SHORT_PROMPT_TOKENS:
             prompt.tokens[:] = map(self._token_ids.__getitem__, prompt.tokens)
             token_bytes = 8
         token_bytes += 4 if prompt.text_offsets else 0

@@ -1,4 +1,4 @@
-"""The encoder cache keeps the vision tower's output for each image, for the sequences that have yet to pass it.
+"""The encoder cache keeps the vision tower's output for each image, for sequences that have yet to run its tokens.
 
 The engine's leader rank encodes one image at a time, on another thread, and only once a chunk needs it. So an image
 whose KV is cached costs nothing. A chunk takes only its own tokens' features, so it may begin and end anywhere.
@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from shoal.engine.request import PromptImage, Request
 
-CACHE_BYTES = 512 << 20  # for the features that no sequence is using
+CACHE_BYTES = 512 << 20  # the most bytes of features that are kept while no sequence uses them
 
 ImageFeatures: TypeAlias = NDArray[np.float32]  # one row for each of the image's tokens
 
@@ -57,7 +57,7 @@ class EncoderCache:
             self._used[image.digest] = _EncoderCacheEntry(result, dropped)
             result.add_done_callback(lambda _: self._wake and self._wake())
             if not self._wake:
-                result.exception()
+                result.exception()  # waits for the encoding, without raising its error
         self._used[image.digest].users += 1
         return self._used[image.digest].result
 

@@ -56,7 +56,8 @@ class Engine:
     ) -> None:
         """Loads the model. `wake` is called from another thread when a grammar or an image becomes ready.
 
-        Without `wake`, that work is done synchronously.
+        Without `wake`, grammars are compiled and images are encoded synchronously. `host_share` is this rank's index
+        among the ranks on its host, and their number.
         """
         self._custom_processors = CustomLogitsProcessors(config)
         self.runner = runner = ModelRunner(config, backend, host_share, rendezvous)
@@ -70,10 +71,13 @@ class Engine:
         self._num_pipeline_stages = runner.parallel_state.layout.pp_size
         # Asynchronous scheduling goes no deeper than two, since a step can refer only to the tokens of the one before.
         self._max_in_flight = 2 if runner.async_scheduling else self._num_pipeline_stages
+        # A running total since start-up: how many staged changes (see `ModelRunner.stage_change`) the ranks must have
+        # applied by the next step. While it is ahead of `DPSync.num_changes_due`, some are still to be applied.
         self._num_changes_due = 0
         self._kv_events = kv_events
         self._counters = StepCounters()
-        self._step_start_time = 0.0  # when the device turned to the oldest step in flight
+        # When the device began the oldest step in flight: at its launch, or when the step before it was collected.
+        self._step_start_time = 0.0
         self._wake = wake
         self._grammar_manager = GrammarManager(self.model_config, wake)
         self.speculator = create_speculator(config, runner)
@@ -88,14 +92,15 @@ class Engine:
         self._scheduler = scheduler_class(
             self.cache,
             max_num_seqs=runner.capacity.sequences,
-            max_num_batched_tokens=runner.capacity.rows,
+            max_num_batched_tokens=runner.capacity.rows,  # `rows` is the most tokens in a step
             num_pipeline_stages=self._num_pipeline_stages,
             admission=self.kv_loads,
             extend_chunks=partial(self.speculator.add_draft_tokens, self.cache),
             attention_breakeven=runner.attention_breakeven,
         )
         runner.draft_runner.reset()
-        # Snapshots copied from another engine, by the id of the request there. Each waits for the one that resumes it.
+        # KV snapshots copied from another engine, by the id that the request had there. Each is kept until a request
+        # arrives whose `resumes_from` is that id.
         self.received_snapshots: dict[str, KVSnapshot] = {}
         self._in_flight: deque[_InFlightStep] = deque()
         self.lora_slots.clear()
@@ -148,7 +153,10 @@ class Engine:
             self._remove(seq)
 
     def apply_changes_up_to(self, count: int) -> None:
-        """Makes the next step apply the staged changes, up to the `count`-th. Every rank must have them staged."""
+        """Makes the next step apply the staged changes up to the `count`-th since start-up.
+
+        Every rank must have staged them already.
+        """
         self._num_changes_due = count
 
     def invalidate_kv_cache(self, keep: bool) -> None:
@@ -161,7 +169,10 @@ class Engine:
             self._encoder_cache.flush()
 
     def call_after_in_flight_steps(self, call: Callable[[], None]) -> None:
-        """Calls `call` once the steps now in flight have finished. Until then they may use pages that look free."""
+        """Calls `call` once the steps now in flight have finished.
+
+        Until then, those steps may still read or write pages that the cache manager has already freed.
+        """
         if self._in_flight:
             self._in_flight[-1].callbacks.append(call)
         else:
@@ -169,7 +180,10 @@ class Engine:
 
     @profile_range("step")
     def step(self) -> list[TokenOutput]:
-        """Launches a step. Returns the oldest step's outputs once the queue is full or nothing is left to launch."""
+        """Launches a step if there is one to run, and returns the outputs of the steps that this call collected.
+
+        It collects the oldest step in flight when no more steps may be in flight, or when nothing was launched.
+        """
         start_time = time.perf_counter()
         outputs: list[TokenOutput] = []
         step = self._launch_step(outputs)
@@ -180,13 +194,15 @@ class Engine:
         if self._in_flight and (not step or len(self._in_flight) >= self._max_in_flight):
             outputs += self._collect_step()
         if step and self.runner.async_scheduling:
-            # Drafting needs a sequence's tokens on the host, so without this it would sit out every other step.
+            # Drafting needs a sequence's tokens on the host. So the step is collected now, or else a sequence that
+            # drafts could be scheduled only in every other step.
             while self._in_flight and any(seq.draft.is_active for seq in step.sampling_seqs):
                 outputs += self._collect_step()
         self._counters = self._counters.plus(_count_step(step, time.perf_counter() - start_time))
         is_idle = not (step or outputs or self._in_flight)
         if is_idle and self._is_waiting_for_inputs():
-            time.sleep(_IDLE_SLEEP_SECONDS)  # the thread that loads pages or encodes an image needs the GIL
+            # Spinning here would keep the GIL from the thread that is loading pages or encoding an image.
+            time.sleep(_IDLE_SLEEP_SECONDS)
         return outputs
 
     def _create_cache(self) -> KVCacheManager:
@@ -220,7 +236,10 @@ class Engine:
         return self._scheduler.schedule()
 
     def _launch_step(self, outputs: list[TokenOutput]) -> Step | None:
-        """Schedules a step and starts it on every rank. If it has to collect the step before, it adds to `outputs`."""
+        """Schedules a step, starts it on every rank, and returns it. Returns None if there is nothing to run.
+
+        If the previous step has to be collected before this one can sample, its outputs are added to `outputs`.
+        """
 
         def before_sampling() -> None:
             """Brings the previous step's tokens to the host if sampling needs them. The forward pass runs meanwhile."""
@@ -231,6 +250,7 @@ class Engine:
         worker_input = self._dp_sync.agree_on_step(step.batch if step else None, self._num_changes_due)
         if not worker_input:
             return step
+        # With nothing scheduled, the step still runs: to apply staged changes, or for another data-parallel engine.
         step = step or Step(worker_input.batch, [], [])
         if not self._in_flight:
             self._step_start_time = time.perf_counter()
@@ -260,19 +280,24 @@ class Engine:
         return self._accept_tokens(step, result)
 
     def _accept_tokens(self, step: Step, result: StepResult) -> list[TokenOutput]:
-        """Gives each sequence its sampled token, and the tokens sampled after its draft tokens that were right."""
+        """Appends each sequence's sampled token, and returns the outputs.
+
+        With speculation, a sequence also gets the token that was sampled after each draft token that proved right.
+        """
         outputs = []
         pooled_outputs = result.pooled or [b""] * len(step.sampling_seqs)
         for sampled_seq, (token, logprob), pooled in zip(
             step.sampling_seqs, result.sampled, pooled_outputs, strict=True
         ):
+            # `sampled_seq` is a real sequence, or a copy of one that ends in draft tokens. `seq` is the real one.
             seq = sampled_seq.draft.parent or sampled_seq
             if seq.constraints.discard_sample:
                 self.cache.rewind(seq)
                 continue
             if self._scheduler.sequences.get(seq.request.id) is not seq:
-                # It has stopped or been aborted since. Its token did no harm: the device runs steps in order, so the
-                # next owner of its pages writes after it.
+                # The sequence has stopped or been aborted since this step was launched, so its token is dropped. The
+                # step may have written KV to pages that were freed meanwhile. That is harmless: the device runs steps
+                # in order, so the pages' next owner writes after this step.
                 continue
             if sampled_seq is not seq:
                 if not seq.matches_draft(sampled_seq):
@@ -294,6 +319,8 @@ class Engine:
         self._scheduler.remove(seq)
         if seq.constraints.grammar:
             seq.constraints.grammar.is_closed = True
+        # A sequence that still waits for its adapter is in no step. Any other keeps its adapter's slot until the steps
+        # in flight, which may read that slot, have ended.
         if seq.inputs.lora_slot is None:
             self.lora_slots.release(seq)
         elif seq.request.adapter:

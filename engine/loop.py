@@ -42,13 +42,14 @@ class EngineLoop:
     ) -> None:
         self.is_leader = not rendezvous or read_parallel_layout(config).is_leader(rendezvous.rank)
         self.started: Future[ModelRunner] = Future()
-        self.ended: Future[None] = Future()  # holds the exception, if one ended it
+        self.ended: Future[None] = Future()  # resolves when the loop ends, with the exception if one ended it
         self.stats = EngineStats()
-        self.kv_events: KVEvents = deque()  # the loop's owner must empty it
+        self.kv_events: KVEvents = deque()  # the cache appends to it without limit, so the loop's owner must empty it
         self.lora_slots = LoraSlotTracker()
-        self.num_iterations = 0  # if this stands still while the rank is not idle, the rank may be hung
+        # The loop's turns since start-up. If this stands still while the rank is not idle, the rank may be hung.
+        self.num_iterations = 0
         self.is_idle = False
-        self.num_steps = 0
+        self.num_steps = 0  # the calls to `step` since start-up
         self._driver: RankDriver | None = None
         self._emit = emit
         self._commands: queue.SimpleQueue[Callable[[RankDriver], None] | None] = queue.SimpleQueue()
@@ -133,7 +134,7 @@ class EngineLoop:
             self.ended.set_result(None)
         except Exception as error:
             self._fail(error)
-        except SystemExit as error:  # from a plug-in. It would end this thread alone, unnoticed
+        except SystemExit as error:  # a plug-in's `sys.exit` would otherwise end only this thread, unnoticed
             self._fail(RuntimeError(f"code on the engine's thread called sys.exit({error.code!r})"))
 
     def _fail(self, error: Exception) -> None:

@@ -32,7 +32,7 @@ class LoraSlotTracker:
         self._lock = threading.Lock()
         self._users = Counter[str]()
         self._waiting: dict[str, dict[Sequence, float]] = {}
-        self._rejected: set[Sequence] = set()
+        self._rejected: set[Sequence] = set()  # sequences that `reject_waiting` took, and that await their `release`
 
     def acquire(self, seq: Sequence) -> None:
         """Gives the sequence its adapter's slot, or records that it waits for one."""
@@ -80,7 +80,10 @@ class LoraSlotTracker:
             )
 
     def reject_waiting(self, adapter: str) -> list[str]:
-        """Returns the ids of the requests that wait for the adapter, which the caller must abort."""
+        """Ends the wait of every sequence that waits for the adapter, and returns the ids of their requests.
+
+        The caller must abort those requests.
+        """
         with self._lock:
             waiting = self._waiting.pop(adapter, {})
             self._rejected.update(waiting)

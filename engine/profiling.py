@@ -16,7 +16,8 @@ def profile_range(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
-            if not torch._C._autograd._profiler_enabled():  # a range would cost microseconds regardless
+            # Recording a range costs microseconds even while no profiler runs, so it is skipped then.
+            if not torch._C._autograd._profiler_enabled():
                 return function(*args, **kwargs)
             with torch.profiler.record_function(name):
                 return function(*args, **kwargs)

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "error", "abort"]
-MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # the parts of an engine's memory that can sleep
+MemoryTag = Literal["weights", "kv_cache", "cuda_graph"]  # the parts of an engine's memory that sleep can release
 
 INITIAL_WEIGHT_VERSION = "default"  # the label of the weights that a model starts with
-NON_FINITE_LOGITS_ERROR = "the model's logits are not finite"  # the one error that may be the machine's fault
+# Of the errors that sampling can end a request with, only this one may be the fault of the machine.
+NON_FINITE_LOGITS_ERROR = "the model's logits are not finite"
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,10 +28,11 @@ class SamplingParams:
     logit_bias: dict[int, float] = field(default_factory=dict)
     stop_token_ids: frozenset[int] = frozenset()  # the model's end tokens stop it only if they are here
     logprobs: int | None = None  # alternatives to report beside each output token; None for no logprobs
-    prompt_logprobs: int | None = None
+    prompt_logprobs: int | None = None  # the same as `logprobs`, for each prompt token
     prompt_logprobs_start: int = 0  # the prompt's tokens up to and including this index need no logprob
     processed_logprobs: bool = False  # report output logprobs after bias, penalties and temperature
-    return_allowed_tokens: bool = False  # also apply top-k, top-p and min-p to them, and report what those allow
+    # With `processed_logprobs`: also apply top-k, top-p and min-p to the logprobs, and report the tokens that pass.
+    return_allowed_tokens: bool = False
     return_routed_experts: bool = False  # report the chosen MoE experts with each logprob
 
 
@@ -64,7 +66,7 @@ class Request:
     id: str
     prompt: list[int]
     sampling: SamplingParams = field(default_factory=SamplingParams)
-    choice: int = 0
+    choice: int = 0  # selects the sampling noise, so that choices with one seed differ
     output: list[int] = field(default_factory=list)  # what was generated before, when resuming
     priority: int = 0  # lower goes first
     cache_salt: str = ""
@@ -75,7 +77,9 @@ class Request:
     logits_processors: tuple[tuple[str, str], ...] = ()  # custom processors: each one's name and JSON arguments
     session: str = ""  # the session for which the KV is to stay cached
     pooling: PoolingParams | None = None  # if set, the request yields a vector and no token
-    prefilled_by: bytes = b""  # the model hash of a prefill engine with other numerics, whose KV is cached apart
+    # Empty unless the prompt's KV came from a prefill engine with other numerics. It is then that engine's model hash,
+    # which enters the page keys, so that such KV is never mistaken for KV that was computed here.
+    prefilled_by: bytes = b""
     images: tuple[PromptImage, ...] = ()  # in the prompt's order
     sparse_from: int = 0  # the position of the first token that may attend sparsely; 0 if none may
     documents: tuple[tuple[int, int], ...] = ()  # the spans of the prompt that are blended, in order
@@ -149,7 +153,8 @@ class EngineStats:
 
     running: int = 0
     waiting: int = 0
-    kv_usage: float = 0.0  # the share of pages that requests hold, in the fuller pool; not of idle cached pages
+    # The share of pages that are in use, in whichever pool is fuller. A page that is only cached counts as free.
+    kv_usage: float = 0.0
     kv_pages: int = 0
     page_size: int = 0
     preemptions: int = 0

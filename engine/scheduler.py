@@ -1,7 +1,8 @@
 """Chooses the tokens of each step.
 
-There is one rule, and no prefill or decode phase: in order of priority, each sequence that is ready gets as many of
-its uncomputed tokens as the step's budget allows. A sequence that needs pages may preempt those behind it.
+There is one rule, and no prefill or decode phase: in order of priority, each sequence that is ready gets as many of its
+uncomputed tokens as the step's budget allows. A sequence that needs pages may preempt the sequences that come after it
+in that order. A sequence is *resident* from its admission, when it gets its pages, until it ends or is preempted.
 
 Features reach the scheduler only through `Sequence.wait_reason`, `KVCacheManager`, `StepBudget`, `AdmissionHooks` and
 `ExtendChunks`.
@@ -18,9 +19,11 @@ from shoal.engine.sequence import Sequence, WaitReason
 from shoal.engine.step import Chunk, Step, build_step
 from shoal.engine.step_budget import StepBudget
 
-STARVATION_STEPS = 256  # steps after which the oldest sequences go first, whatever their priority
+# A sequence that arrived more than this many steps ago is overdue; see `Scheduler._in_scheduling_order`.
+STARVATION_STEPS = 256
 
-# Takes a step's chunks and the number of tokens that it has to spare, and returns the chunks that are to run.
+# The hook by which speculation adds draft tokens. It takes a step's chunks and the number of tokens that the step has
+# to spare, and returns the chunks that are to run.
 ExtendChunks = Callable[[list[Chunk], int], list[Chunk]]
 
 
@@ -65,7 +68,7 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        """Returns whether stepping can advance some sequence, as opposed to all of them waiting for other threads."""
+        """Returns whether stepping can advance some sequence. It cannot if all of them wait for other threads."""
         return any(seq.wait_reason() in (None, WaitReason.STEP) for seq in self.sequences.values())
 
     def add(self, seq: Sequence, snapshot: KVSnapshot | None = None) -> None:
@@ -89,7 +92,9 @@ class Scheduler:
         for seq in self.sequences.values():
             self.cache.forget_keys(seq)
             seq.release_inputs()
-            if keep and seq in self.resident and not seq.prefill_plan:  # a plan has pages still to fill
+            # A sequence with a `prefill_plan` (Blend) is still assembling its prompt's KV from its documents' pages, so
+            # it starts again even with `keep`.
+            if keep and seq in self.resident and not seq.prefill_plan:
                 self.cache.freeze(seq)
             else:
                 self._evict(seq)
@@ -103,15 +108,19 @@ class Scheduler:
         budget = StepBudget(self._max_num_batched_tokens, self._max_num_seqs, self._attention_breakeven)
         # A pipeline needs a step in flight for each stage, so one step takes only its share of the resident sequences.
         resident_quota = math.ceil(len(self.resident) / self._num_pipeline_stages)
-        preemptible = set(self.resident)  # those that come later in the order, or are blocked
-        may_admit = True  # once a sequence has found no room, none behind it is admitted
+        # The resident sequences that the current one may preempt: those that the loop has not reached yet, and those
+        # that it found BLOCKED.
+        preemptible = set(self.resident)
+        may_admit = True  # once a sequence has found no room, no later sequence is admitted
         chunks: list[Chunk] = []
         for seq in self._in_scheduling_order():
             if not may_admit and not preemptible:
                 break
             wait_reason = seq.wait_reason()
             if wait_reason:
-                if wait_reason is not WaitReason.BLOCKED:  # a blocked one may be waiting for those behind it to end
+                # A sequence that waits for its inputs or for a step keeps its pages. A BLOCKED one stays preemptible,
+                # since it may be waiting for later sequences to end, and they may need its pages to do so.
+                if wait_reason is not WaitReason.BLOCKED:
                     preemptible.discard(seq)
                 continue
             preemptible.discard(seq)
@@ -123,7 +132,8 @@ class Scheduler:
                 continue
 
             cache.match_prefix(seq)
-            runnable = seq.next_to_run()
+            runnable = seq.next_to_run()  # `seq` itself, or with Blend a helper sequence that computes one document
+            # The chunk ends before position `stop`, and each of its tokens costs `weight` tokens of the budget.
             stop, weight = budget.plan_chunk(runnable, seq.request.max_chunk_tokens)
             needs_room = stop is not None and (is_new or cache.may_need_pages(seq, stop))
             if stop is None or (needs_room and not self._make_room(seq, stop, preemptible)):
@@ -146,7 +156,8 @@ class Scheduler:
     def _in_scheduling_order(self) -> list[Sequence]:
         """Returns the sequences by priority, then arrival.
 
-        So that none starves, up to an eighth of `max_num_seqs` go first by age alone, once they are overdue.
+        So that no sequence starves, those that arrived more than `STARVATION_STEPS` steps ago go first, oldest first
+        and whatever their priority. At most an eighth of `max_num_seqs` sequences go ahead in this way.
         """
         oldest = itertools.islice(self.sequences.values(), max(1, self._max_num_seqs // 8))
         overdue = dict.fromkeys(seq for seq in oldest if self._num_steps - seq.arrival_step > STARVATION_STEPS)
@@ -155,15 +166,17 @@ class Scheduler:
     def _make_room(self, seq: Sequence, stop: int, preemptible: set[Sequence]) -> bool:
         """Allocates full-attention pages for all the sequence's tokens. Returns whether it could.
 
-        The other pools must have room up to `stop`. It preempts from the back, but only if that would free enough.
+        The other pools, such as the hybrid cache, need room only for the tokens before `stop`. If room is short, it
+        preempts sequences of `preemptible`, lowest priority first, but only if preempting them all would be enough.
         """
         is_new = seq not in self.resident
-        # A new sequence leaves a page for each one ahead of it, or it would soon be preempted itself.
+        # A new sequence must leave one free page for each resident sequence ahead of it. Otherwise it would be
+        # preempted as soon as those sequences grow.
         num_spare_pages = len(self.resident) - len(preemptible) if is_new else 0
         while not self.cache.can_allocate(seq, stop, num_spare_pages):
             if not self.cache.can_allocate(seq, stop, num_spare_pages, without=preemptible):
                 if is_new:
-                    self.cache.free(seq)  # it holds the prefix that it matched
+                    self.cache.free(seq)  # gives back the cached pages that `match_prefix` gave it
                 return False
             victim = max(preemptible, key=_priority_key)
             preemptible.remove(victim)

@@ -24,11 +24,15 @@ class WaitReason(enum.Enum):
 
 
 class PrefillPlan(Protocol):
-    """A way to compute a prompt other than token by token, in order. A sequence has one until it is past that part."""
+    """A way to compute a prompt other than token by token, in order. Blend uses it.
+
+    A sequence has a plan until it is past the part of its prompt that the plan covers. The plan's *helpers* are further
+    sequences, such as one for each document, whose KV it needs.
+    """
 
     @property
     def helpers(self) -> "Collection[Sequence]":
-        """The sequences that hold pages on behalf of the planned one."""
+        """The helper sequences, which hold pages on behalf of the sequence that has this plan."""
 
     @property
     def is_waiting(self) -> bool:
@@ -81,6 +85,7 @@ class Sequence:
         self.priority_key = (request.priority, 0)  # the scheduler fills in the order of arrival
         self.arrival_step = 0
 
+        # In `ModelInputs`, a start of `max_model_len` means "never", since no token has that position.
         second_segment_start = request.pooling.second_segment_start if request.pooling else None
         self.inputs = ModelInputs(
             lora_slot=None if request.adapter else -1,
@@ -96,7 +101,7 @@ class Sequence:
         self.prefill_plan: PrefillPlan | None = None
 
         self._num_in_flight = 0  # tokens that launched steps will deliver
-        self._in_flight_row = 0  # the index of the newest such token among its step's samples
+        self._in_flight_row = 0  # the index of the newest token in flight among its step's samples
         self._is_held = False  # no step may be scheduled until the next token has reached the host
         self._arrival_time = time.monotonic()
         self._queue_seconds: float | None = None
@@ -119,7 +124,11 @@ class Sequence:
 
     @property
     def num_tokens_to_look_up(self) -> int:
-        """The number of leading tokens that a KV store may have gained since arrival: all, after a preemption."""
+        """The number of leading tokens to look up in the KV stores again when the sequence is admitted.
+
+        It is 0 until the sequence has run, since the lookup at its arrival still holds. After a preemption it is all
+        the tokens, since the stores may have received the pages that the sequence computed.
+        """
         return len(self.tokens) if self.num_executed_tokens else 0
 
     @property
@@ -170,7 +179,7 @@ class Sequence:
             self.inputs.images.release()
 
     def next_to_run(self) -> "Sequence":
-        """Returns the sequence whose tokens take this one's turn: itself, unless its plan has a helper to run first."""
+        """Returns the sequence to run in this one's turn: itself, or a helper that its `prefill_plan` needs first."""
         if self.prefill_plan:
             return self.prefill_plan.next_helper() or self
         return self
@@ -182,7 +191,10 @@ class Sequence:
         return range(self.num_computed_tokens, stop)
 
     def token_slice(self, start: int, stop: int | None = None) -> "array[int]":
-        """Returns tokens as a batch holds them. One still on the device appears as -1 minus its index in its step."""
+        """Returns tokens as a batch holds them.
+
+        A token that is still on the device appears as -1 - i, where i is its index among its step's samples.
+        """
         tokens = self.tokens[start:stop]
         if self._num_in_flight and (stop is None or stop > len(self.tokens)):
             tokens.append(-1 - self._in_flight_row)
@@ -208,9 +220,10 @@ class Sequence:
         return draft_seq
 
     def matches_draft(self, draft_seq: "Sequence") -> bool:
-        """Returns whether this sequence has become `draft_seq`, so that the token sampled for that is its next one.
+        """Returns whether this sequence now has the tokens of `draft_seq`, which means that the draft was right.
 
-        Only the last token is compared, so a chain's drafts must be checked in order.
+        The token sampled for `draft_seq` is then this sequence's next token. Only the length and the last token are
+        compared, so a sequence's draft copies must be checked in order. A BLOCKED sequence matches no draft.
         """
         if len(self.tokens) != len(draft_seq.tokens) or self.tokens[-1] != draft_seq.tokens[-1]:
             return False
@@ -219,8 +232,8 @@ class Sequence:
     def expect_token(self, row: int | None) -> None:
         """Records that the step just launched samples this sequence's next token, as its `row`-th sample.
 
-        The next step may then use the token while it is still on the device. With None, the sequence waits until the
-        token has been accepted.
+        The next step may then use the token while it is still on the device. If `row` is None, or the sequence needs
+        the token on the host first, it is not scheduled again until the token has been accepted.
         """
         constraints = self.constraints
         grammar = constraints.grammar

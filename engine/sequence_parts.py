@@ -27,7 +27,7 @@ class KVState:
 
     hybrid_pages: dict[int, int] = field(default_factory=dict)  # hybrid cache pages, by the position where each ends
     hybrid_cached_until: int = 0  # hybrid pages up to this position have been offered to the prefix cache
-    fork_position: int = 0  # where the sequence's tokens leave the cached prefix
+    fork_position: int = 0  # the end of the prefix whose full-attention pages the sequence found cached
     frozen_position: int = 0  # the position of a recurrent state that must not change, though it ends no page
 
     query_slots: dict[int, int] = field(default_factory=dict)  # slots of saved queries, by index in the page table
@@ -37,7 +37,7 @@ class KVState:
 class ExternalMatch:
     """The prefix that can be loaded from outside the engine. Sequences that begin with the same tokens share one."""
 
-    offloads: bool  # what the sequences compute is stored too, so it can be loaded again after preemption
+    offloads: bool  # a KV store receives the pages that the sequences compute, so they can be loaded after preemption
     num_pages: int = 0  # leading pages that are worth loading
     is_resolved: bool = True  # False while another thread is still finding out `num_pages`
 
@@ -55,8 +55,8 @@ class ModelInputs:
     """What the forward pass needs besides tokens. The engine sets it on arrival, and `LoraSlotTracker` the slot."""
 
     lora_slot: int | None  # -1 for the base model, and None while the adapter is being loaded
-    second_segment_start: int  # the position where the second text of a pair begins
-    sparse_start: int  # the position of the first token that attends sparsely
+    second_segment_start: int  # the position where the second text of a pair begins; `max_model_len` if there is none
+    sparse_start: int  # the position of the first token that attends sparsely; `max_model_len` if none does
     images: ImageInputs | None = None
 
 

@@ -95,6 +95,7 @@ def build_step(chunks: list[Chunk], page_size: int) -> Step:
     batch.query_starts.fromlist(query_ends)
     batch.page_starts.fromlist(page_ends)
     batch.outputs.fromlist(outputs + prompt_logprob_rows)
+    # `real` holds the numbers of tokens and of outputs, before any padding is added.
     batch.real[:] = array("i", [len(batch.tokens), len(batch.outputs)])
     _add_token_metadata(chunks, batch, page_size)
     _add_hybrid_slots(chunks, batch)
@@ -114,14 +115,17 @@ def _add_token_metadata(chunks: list[Chunk], batch: HostBatch, page_size: int) -
     seqs = [chunk.seq for chunk in chunks]
     page_indices, offsets = np.divmod(positions, page_size)
     slots = np.array(batch.pages)[per_token(batch.page_starts) + page_indices] * page_size + offsets
+    # A token in a shared page has its KV already, and the slot -1 keeps it from being stored again.
     slots[positions < per_token([chunk.num_shared_tokens for chunk in chunks])] = -1
-    lora_slots = per_token([seq.inputs.lora_slot for seq in seqs])  # none is None by now
+    # A sequence is scheduled only once it has its adapter's slot, so no `lora_slot` is None here.
+    lora_slots = per_token([seq.inputs.lora_slot for seq in seqs])
     segments = positions >= per_token([seq.inputs.second_segment_start for seq in seqs])
     batch.slots.frombytes(slots.tobytes())
     batch.adapters.frombytes(lora_slots.tobytes())
     batch.output_adapters.frombytes(lora_slots[batch.outputs].tobytes())
     batch.segments.frombytes(segments.astype(np.int32).tobytes())
 
+    # `notes` says where sparse attention saves each token's query. It is -1 for a token that attends densely.
     batch.notes = array("i", [-1]) * len(positions)
     for row in np.flatnonzero(positions >= per_token([seq.inputs.sparse_start for seq in seqs])).tolist():
         seq = seqs[bisect.bisect_right(batch.query_starts, row) - 1]
@@ -132,7 +136,7 @@ def _add_token_metadata(chunks: list[Chunk], batch: HostBatch, page_size: int) -
 
 
 def _add_hybrid_slots(chunks: list[Chunk], batch: HostBatch) -> None:
-    """Appends the chunks' slots and page tables in the hybrid cache to the batch."""
+    """Appends the chunks' slots and page tables in the hybrid cache, which the batch calls the "annex"."""
     batch.annex_starts[0] = len(batch.pages)
     for hybrid in [chunk.hybrid_slots for chunk in chunks if chunk.hybrid_slots]:
         batch.annex_slots.extend(hybrid.slots)

@@ -1,9 +1,9 @@
 """How much work one step may still take, and how much of it a chunk uses.
 
-A step has two budgets. The first is of tokens. A prompt's token counts as one up to the model's attention breakeven
-position, and beyond that in proportion to its position, so a step at the end of a long context takes no longer than
-one at the breakeven. The second is of rows of logits. Each chunk takes at least one, and a token that attends sparsely
-costs as much as a row of logits.
+A step has two budgets. The first is of tokens. The model's *attention breakeven* is the position at which a token's
+attention costs as much as its matrix products. A prompt's token counts as one up to there, and beyond it in proportion
+to its position, so a step at the end of a long context takes no longer than one at the breakeven. The second is of rows
+of logits. Each chunk takes at least one, and a token that attends sparsely costs as much as a row of logits.
 """
 
 import math

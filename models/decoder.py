@@ -36,8 +36,8 @@ class Decoder(Model):
     ) -> None:
         """Allocates the buffers of a step of up to `max_tokens`.
 
-        Each pass leaves in `aux_hidden_states` the residual stream before each of `aux_layers`, for a draft head. The
-        index after the last layer stands for the final stream.
+        Each pass leaves in `aux_hidden_states` the residual stream before each of `aux_layers`, for a draft head. In
+        `aux_layers`, the index after the last layer stands for the residual stream that leaves the last layer.
         """
         super().__init__(embedding_and_head.ctx)
         self.embedding_and_head = embedding_and_head
@@ -47,10 +47,13 @@ class Decoder(Model):
         spec = self.shard.spec
         self.rope_tables = rope_tables.to(self.backend.device)
         self.image_buffers = ImageBuffers(self.backend, spec, self.rope_tables, max_tokens) if spec.vision else None
-        self.hash_inputs = rope_tables[:, 1].tolist()  # tells apart the scalings that depend on the context length
+        # RoPE's values at position 1 enter the model's hash. Some RoPE scalings depend on the context length, so the
+        # spec alone does not determine them.
+        self.hash_inputs = rope_tables[:, 1].tolist()
         self.cache_specs = group_by_pool([pair for layer in layers for pair in layer.cache_specs])
 
-        # For each token, a stage passes on the residual stream, its auxiliary copies, and the experts chosen so far.
+        # For each token, a pipeline stage passes on the residual stream, its copies for `aux_layers`, and the MoE
+        # experts that were chosen so far.
         stream_size = spec.hidden_size if self.shard.layout.pp_size > 1 else 0
         aux_size = len(aux_layers) * spec.hidden_size
         top_k = spec.moe.routing.top_k if spec.moe else 0
@@ -62,7 +65,7 @@ class Decoder(Model):
         self._routed_experts = expert_ids.unflatten(1, (len(spec.layers), top_k))
         for index, layer in zip(self.shard.layers, layers, strict=True):
             if index + 1 in aux_layers:
-                layer.keeps_only_outputs = False
+                layer.keeps_only_outputs = False  # the draft head needs this layer's result for every token
             if isinstance(layer.mlp, MoELayer):
                 layer.mlp.routed_experts = self._routed_experts[:, index]
 
@@ -84,7 +87,10 @@ class Decoder(Model):
         return [module for part in parts for module in part.modules() if isinstance(module, LoadableModule)]
 
     def full_attention_layers(self) -> dict[int, SelfAttention]:
-        """Returns the attention modules whose KV is in the main pool, by layer index."""
+        """Returns the attention modules whose KV is in the main pool, by layer index.
+
+        A module that `sheds` keeps its KV in the hybrid cache instead.
+        """
         mixers = ((layer.index, mixer) for layer in self.layers for _, mixer in layer.mixers)
         return {
             index: module
@@ -102,7 +108,8 @@ class Decoder(Model):
         A dense layer has zeros.
         """
         chosen: Tensor = self._routed_experts[outputs]
-        if self.layers[-1].keeps_only_outputs:  # then the last layer routed only the outputs
+        # The last layer then ran its MLP only on the output tokens, so its experts are in the leading rows.
+        if self.layers[-1].keeps_only_outputs:
             chosen[:, -1] = self._routed_experts[: len(outputs), -1]
         return chosen.flatten(1)
 

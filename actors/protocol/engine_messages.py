@@ -10,7 +10,9 @@ from shoal.api.outputs.packed_logprobs import PackedLogprobs, pack_logprob
 from shoal.engine.request import Logprob, Request, TokenOutput
 
 KEEPALIVE_SECONDS = 0.25  # an engine sends each gateway a message at least this often
-MAX_MIGRATION_TAIL_PAGES = 3  # a request that lacks more KV pages than this would pause for long when it migrates
+# The most KV pages that a migrating request should be left to compute once it has moved, since its output pauses
+# meanwhile. If more are missing, the new engine computes them before the move.
+MAX_MIGRATION_TAIL_PAGES = 3
 
 _EMPTY_REQUEST = Request("", [])
 
@@ -49,13 +51,14 @@ class KVSource(NamedTuple):
     """An engine that has more of a call's first prompt cached than the engine that will run the call."""
 
     engine: EngineInfo
-    num_pages: int
+    num_pages: int  # how many of the prompt's leading pages that engine has
 
 
 class SubmitRequests(msgspec.Struct, tag=True):
-    """Gives an engine the requests of one call. A prompt that consecutive requests share is sent only once."""
+    """Gives an engine the requests of one stream. A prompt that consecutive requests share is sent only once."""
 
-    packed_requests: list[Request]  # one with an empty prompt takes the previous one's prompt, grammar and images
+    # A request with an empty prompt stands for one with the previous request's prompt, grammar and images.
+    packed_requests: list[Request]
     num_uncached_tokens: int = 0  # the gateway's estimate of the tokens to compute, which other gateways are told
     kv_source: KVSource | None = None
 
@@ -101,7 +104,9 @@ class PrepareMigration(msgspec.Struct, tag=True):
     ticket: int  # identifies the `MigrationPrepared` that answers this message
     submit: SubmitRequests
     source: EngineInfo
-    maybe_inexact: bool  # the requests have run across a weight update, so their KV may not be recomputable
+    # The requests have run across a weight update. Their KV may then be impossible to recompute, so the engine first
+    # asks `source` for a snapshot of it.
+    maybe_inexact: bool
     # The `Request.prefilled_by` that the requests will be submitted with. It is set if the source's pages are wanted
     # although its numerics differ.
     prefilled_by: bytes = b""
@@ -121,7 +126,7 @@ class EngineOutputs(msgspec.Struct, tag=True):
     outputs: list[TokenOutput]
     cache_changes: dict[int, bool]  # whether a page is now cached, by short key; the first message has every page
     other_gateways: OtherGatewaysLoad
-    num_submits: int  # how many of this gateway's submissions the engine has received
+    num_submits: int  # a running total of the `SubmitRequests` that the engine has received from this gateway
     model_hash: bytes  # changes with the weights
     kv_compat_hash: bytes
     adapters: frozenset[str] | None = None  # the ids of the loaded adapters, or None if they have not changed

@@ -32,6 +32,7 @@ class Replica:
     ) -> None:
         """Loads the model, and returns once the replica is ready. `options` are Ray's actor options for one rank."""
         self._controller = controller
+        # Whether the controller has this actor's handle. Until it has, each heartbeat carries the handle.
         self._controller_has_handle = False
         self._heartbeat = Heartbeat(name, settings.name, (RankInfo.for_this_process(),), is_prefill=is_prefill)
         self._group: WorkerGroup | None = None
@@ -39,7 +40,8 @@ class Replica:
         self._heartbeat_task = asyncio.create_task(self._heartbeat_loop())
         targets = LongPollClient[ReplicaTarget, FleetError](controller.poll_replica_target, settings.name, name)
         target = await targets.next_value()
-        while target.engine_state.asleep and options["num_gpus"]:  # a trainer has the memory that it would load into
+        # While the model is asleep, a trainer may be using the GPU's memory, so loading waits until the model wakes.
+        while target.engine_state.asleep and options["num_gpus"]:
             target = await targets.next_value()
         try:
             group = await self._start_workers(settings, options, targets, target)
@@ -102,7 +104,10 @@ class Replica:
             await result_or_none(self._controller.on_replica_stopped.remote(self._heartbeat.id))
 
     async def _import_processors(self, group: "WorkerGroup", settings: ModelSettings) -> None:
-        """Imports and announces each logits processor. An import that ends the process leaves no other trace."""
+        """Imports each logits processor, after telling the controller which one it is about to import.
+
+        If an import ends the process, that announcement is the only sign of the cause.
+        """
         for name, source in settings.processor_sources.items():
             await self._announce_activity(f"importing the logits processor {name!r} from {source}")
             await group.import_processor(name, source)
@@ -122,7 +127,11 @@ class Replica:
         os._exit(1)
 
     async def _wait_until_wanted(self) -> HeartbeatReply:
-        """Sends heartbeats until the controller replies. An unwanted process waits here until it is ended."""
+        """Sends heartbeats until the controller replies, and returns the reply.
+
+        The controller withholds its reply from a replica that should start later, and from a replica that it no longer
+        wants. An unwanted replica waits here until its process is ended.
+        """
         while True:
             if reply := await self._send_heartbeat():
                 return reply

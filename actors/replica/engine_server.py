@@ -33,13 +33,14 @@ class _GatewayPeer:
     connection: connection.Connection[engine_messages.ToEngine, engine_messages.ToGateway]
     cache_changes: dict[int, bool]  # unsent changes to the prefix cache: whether each short key is now cached
     requests: set[str] = field(default_factory=set)
-    # The uncached prompt tokens of each stream, under the id of its first request, until that has an output.
+    # The gateway's estimate of each stream's uncached prompt tokens. An entry is under the id of the stream's first
+    # request, and is removed when that request has its first output.
     pending_tokens: dict[str, int] = field(default_factory=dict)
-    outputs: list[TokenOutput] = field(default_factory=list)
+    outputs: list[TokenOutput] = field(default_factory=list)  # not yet sent
     # The other gateways' load, as it was last sent to this one.
     other_gateways: engine_messages.OtherGatewaysLoad = field(default_factory=engine_messages.OtherGatewaysLoad)
-    num_submits: int = 0
-    adapters: frozenset[str] = frozenset()
+    num_submits: int = 0  # a running total of the `SubmitRequests` received from this gateway
+    adapters: frozenset[str] = frozenset()  # the loaded adapters, as they were last sent to this gateway
 
 
 class EngineServer:
@@ -59,10 +60,10 @@ class EngineServer:
         self._kv_store: WorkerKVStore | None = None
         self._offloader: KVOffloader | None = None
         self._gateways: set[_GatewayPeer] = set()
-        self._owners: dict[str, _GatewayPeer] = {}
-        self._cached_keys: set[int] = set()
+        self._owners: dict[str, _GatewayPeer] = {}  # the gateway that sent each request, by request id
+        self._cached_keys: set[int] = set()  # the short key of each page in the prefix cache
         self._adapters = frozenset[str]()
-        self._warmups: dict[str, asyncio.Event] = {}
+        self._warmups: dict[str, asyncio.Event] = {}  # by request id, the event that each `_prefill` waits on
         self._warmup_counter = itertools.count()
         self._tasks = BackgroundTasks()
         self._listener: asyncio.Server | None = None
@@ -92,7 +93,7 @@ class EngineServer:
         self._listener, address = await connection.listen(host, engine_messages.ToEngine, self._serve)
         self._keepalive_task = asyncio.create_task(self._send_keepalives())
         max_num_seqs = runner.capacity.sequences
-        max_num_tokens = runner.capacity.rows
+        max_num_tokens = runner.capacity.rows  # `rows` is the most tokens in a step
         page_size = runner.backend.page_size
         info = engine_messages.EngineInfo(
             address, runner.model_hash, page_size, max_num_seqs, max_num_tokens, (endpoint,), runner.kv_compat_hash
@@ -171,7 +172,9 @@ class EngineServer:
             self._owners[request.id] = gateway
             gateway.requests.add(request.id)
         gateway.num_submits += 1
-        self._send_updates(always_to=gateway)  # acknowledges the requests before they can crash the engine
+        # The requests are acknowledged before the engine sees them. If they crash it, the gateway then knows that they
+        # had arrived, and can count the crash against them.
+        self._send_updates(always_to=gateway)
         matches = self._loader.match_requests(
             requests, submit.kv_source, lambda size: gateway.connection.send(engine_messages.KVFetched(size))
         )
@@ -189,13 +192,14 @@ class EngineServer:
 
     async def _prepare_migration(self, gateway: _GatewayPeer, migration: engine_messages.PrepareMigration) -> None:
         """Gets the KV of requests that are about to move here, and tells the gateway when that is done."""
-        first, *rest = migration.submit.unpack()  # the first brings the prompt that they share
+        # The first request is prepared alone, so that the prompt that they all share is copied only once.
+        first, *rest = migration.submit.unpack()
         num_pages = num_bytes = 0
         try:
             num_pages, num_bytes = await self._prepare_request(first, migration)
             results = await asyncio.gather(*(self._prepare_request(request, migration) for request in rest))
             num_bytes += sum(size for _, size in results)
-        finally:  # the requests can come without their pages
+        finally:  # the gateway is answered even after a failure, since the requests can move without their pages
             gateway.connection.send(engine_messages.MigrationPrepared(migration.ticket, num_bytes, num_pages))
         if migration.maybe_inexact:
             await asyncio.sleep(_SNAPSHOT_TTL_SECONDS)
@@ -210,10 +214,11 @@ class EngineServer:
         tokens = request.prompt + request.output
         source = migration.source
         if request.adapter and request.adapter not in self._adapters:
+            # Running one token serves only to get the adapter loaded, so that the request need not wait for it later.
             await self._prefill(request, tokens[:1])
         if migration.maybe_inexact and request.output:
             snapshot_bytes = await self._peer_fetcher.fetch_snapshot(request.id, source)
-            if snapshot_bytes:
+            if snapshot_bytes:  # 0 if no snapshot was copied; the request's cached prefix is then copied as usual
                 return 0, snapshot_bytes
         target_request = replace(request, prefilled_by=migration.prefilled_by) if migration.prefilled_by else request
         num_pages, num_bytes = await self._peer_fetcher.fetch_prefix(request, target_request, source)

@@ -70,7 +70,7 @@ class Worker:
     """Runs one rank of a replica: its engine loop, its server, its LoRA cache and its part in weight updates.
 
     Changes that all ranks must make at the same step, such as new weights or moved experts, take two calls. The first
-    stages the change on each rank, and `commit` then applies it between two steps.
+    stages the change on each rank, and `apply_staged_changes` then applies it between two steps.
     """
 
     def __init__(self) -> None:
@@ -181,7 +181,8 @@ class Worker:
     async def _sample_progress(self) -> tuple[float, ...]:
         """Returns the counters that show whether work is going on, the last being the compilers' processor time.
 
-        Compilers are looked for only when nothing else has changed, because that reads all of /proc.
+        A kernel that is being compiled holds up the step, but is no hang. The compilers' processes are looked for only
+        when no other counter has changed, because finding them reads all of /proc.
         """
         progress = (self._loop.num_iterations, self._runner.backend.progress(), self._loop.is_blocked_by_encoder)
         is_stuck = progress == self._last_progress and not self._loop.is_idle
@@ -209,7 +210,8 @@ class Worker:
     async def pause(self, needs_rewrite: bool) -> None:
         """Pauses the engine that this worker leads, and returns once no step of its requests is under way.
 
-        With `needs_rewrite`, it first stages the prepared target's change to this worker's memory.
+        With `needs_rewrite`, any worker, leader or not, first stages the change to its memory that the prepared target
+        needs, such as new weights or going to sleep.
         """
         if needs_rewrite:
             self._staged_change = self._runner.stage_change(lambda: self._weight_updater.rewrite(self._runner))
@@ -235,13 +237,14 @@ class Worker:
             switch = await asyncio.to_thread(stage_expert_moves, expert_store, transfer_group, local_placement)
             self._staged_change = self._runner.stage_change(switch)
         else:
-            # A pipeline stage with no MoE layer must still count the change.
+            # A pipeline stage with no MoE layer stages an empty change, so that all ranks count the same changes.
             self._staged_change = self._runner.stage_change(lambda: None)
 
     async def apply_staged_changes(self, num_changes_due: int) -> float:
         """Applies the staged change between two steps, and returns the seconds for which it held up the next one.
 
-        Every rank must have staged the change. `num_changes_due` counts the replica's changes, including this one.
+        Every rank must have staged the change. `num_changes_due` is the running total of the replica's staged changes
+        since start-up, including this one.
         """
         self._loop.submit(lambda driver: driver.apply_changes_up_to(num_changes_due))
         return await asyncio.shield(asyncio.wrap_future(self._staged_change))

@@ -69,10 +69,10 @@ class WorkerGroup:
         self._shards: list[ModelShard] = []
 
         self._change_lock = asyncio.Lock()  # held from staging a change until it is applied
-        self._num_changes = 0
+        self._num_changes = 0  # a running total of the staged changes that the workers have been told to apply
         self._is_rewriting = False  # whether the workers are loading or releasing memory, which may take long
         self._is_moving_experts = False
-        self._num_experts_moved = 0
+        self._num_experts_moved = 0  # a running total since start-up
         self._longest_move_pause_seconds = 0.0
 
     # Starting and stopping
@@ -116,7 +116,7 @@ class WorkerGroup:
 
         # Later replicas copy the checkpoint from this one, unless the weight store has the weights.
         self.file_source: checkpoint_transfer.FileSource | None = None
-        if not target.engine_state.manifest:
+        if not target.engine_state.manifest:  # no manifest means that the weights are still the start-up checkpoint's
             self.file_source = await checkpoint_transfer.serve_checkpoint(model_config.folder, self.ranks[0].node)
 
         for worker in self._workers:
@@ -144,8 +144,8 @@ class WorkerGroup:
         self._workers: list[WorkerHandle] = [self._local_worker, *remote_workers]
         self._leaders = [worker for rank, worker in enumerate(self._workers) if self._layout.is_leader(rank)]
         self.lora_manager = LoraManager(self._workers, self._leaders, self._settings.max_loras)
-        # Health checks since each rank last answered. With a clock instead, a pause of this process would make every
-        # worker look hung.
+        # The number of health checks since each rank last answered. If seconds were counted instead, a pause of this
+        # process would make every worker look hung.
         self._silent_ticks = [0] * self._layout.world_size
 
     async def _start_workers(
@@ -177,6 +177,7 @@ class WorkerGroup:
 
     def stats(self) -> EngineStats:
         """Returns the statistics of all the replica's engines together. KV usage is their mean."""
+        # Only leaders report KV pages, so this takes each engine once.
         engines = [stats.engine_stats for stats in self._worker_stats.values() if stats.engine_stats.kv_pages]
         return EngineStats(
             running=sum(engine.running for engine in engines),
@@ -263,11 +264,13 @@ class WorkerGroup:
     async def _apply_target(self, target: ReplicaTarget) -> FleetError | None:
         """Brings every worker to the target's weights and engine state.
 
-        Returns the reason why some worker could not prepare the target's next version, or None.
+        Returns the reason why some worker could not prepare the weight version that the target announces as the next,
+        or None.
         """
         plans = await asyncio.gather(*(worker.prepare_target(target) for worker in self._workers))
         weights_asleep = "weights" in target.engine_state.asleep
-        if weights_asleep:  # adapters leave the device before the weights do, and come back after them
+        # Adapters leave the device before the weights do. On waking, the last `set_asleep` below brings them back.
+        if weights_asleep:
             await self.lora_manager.set_asleep(True)
         if plans[0].needs_pause:
             async with self._change_lock:
@@ -389,7 +392,7 @@ def _plan_rendezvous(ranks: tuple[RankInfo, ...]) -> list[Rendezvous | None]:
     if len(set(node_ids)) == 1:
         store = f"/proc/{os.getpid()}/fd/{os.memfd_create('shoal')}"
     else:
-        listener = listen(ranks[0].node)  # bound here, because torch would bind every interface
+        listener = listen(ranks[0].node)  # bound here, because torch would listen on every network interface
         store = (ranks[0].node, listener.getsockname()[1])
         listener_fd = listener.detach()
     return [

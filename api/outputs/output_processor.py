@@ -17,7 +17,7 @@ from shoal.api.protocol.openai import GenerationBody
 from shoal.api.tokenization.vocabulary import Vocabulary
 from shoal.engine.request import Logprob, PrefillResult, PromptImage, Request, TokenOutput
 
-_MAX_UNPACKED_LOGPROBS = 8  # a delta that holds more packs them
+_MAX_UNPACKED_LOGPROBS = 8  # a `ChoiceDelta` with more logprobs than this holds them as `PackedLogprobs`
 
 
 @dataclass
@@ -30,7 +30,7 @@ class TokenizedPrompt:
     logprobs: Sequence[Logprob] | None = None  # None until the first choice has started; empty unless asked for
     logprobs_start: int = 0  # the index of the token before the first one in `logprobs`
     parse_options: ParseOptions | None = None  # None if its replies are plain content
-    num_started_choices: int = 0
+    num_started_choices: int = 0  # how many of its choices have had output released; see `_release_in_order`
     second_segment_start: int | None = None  # where a pair's second text begins; see `PoolingParams`
     images: tuple[PromptImage, ...] = ()
 
@@ -53,7 +53,10 @@ class WeightVersionSpan(TypedDict):
 
 
 class ChoiceDelta(msgspec.Struct):
-    """What a choice has gained since it was last sent. A stream makes one for each token, so it is a `Struct`."""
+    """What a choice has gained since it was last sent.
+
+    A streamed reply makes one for each token, so it is a `Struct`, which is faster to create than a dataclass.
+    """
 
     is_first: bool
     text: str = ""
@@ -84,7 +87,7 @@ class ChoiceState:
         self.parser = prompt.parse_options and StreamingParser(prompt.parse_options)
         self.finish_reason: str | None = None
         self.stop_reason: str | int | None = None  # the stop string or the requested stop token
-        self.rids: set[str] = set()  # the names by which a trainer may abort it
+        self.rids: set[str] = set()  # the request ids (SGLang's `rid`) by which a client may abort this choice
         self.num_recorded_tokens = 0  # the output tokens that the metrics have counted
         self.last_recorded_at = 0.0  # when the metrics last counted any
         self._delta: ChoiceDelta | None = ChoiceDelta(is_first=True)
@@ -136,6 +139,8 @@ class ChoiceState:
         reasoning_tokens_before = self.num_reasoning_tokens
         parser = self.parser
         may_stop = self.num_output_tokens > self._min_tokens
+        # `special` is set if a stop string contains special tokens. The reply's text leaves those out, so a placeholder
+        # character stands for each of them while stops are searched for; see `special_stops.py`.
         special = self._special_stops
         stop_token = None  # the text of this token, if it is special and is a stop string by itself
         placeholder = ""  # stands for this token, if it does not go through the parser
@@ -144,7 +149,8 @@ class ChoiceState:
             last = last or bool(stop_token)
             if not data and (stop_token or not (parser and parser.is_reasoning)):
                 placeholder = special.placeholders[token]
-            if placeholder and not stop_token and self._has_content():  # the parser may hold text that comes before it
+            # The parser may be holding back earlier text. So the placeholder goes through it too, to stay in order.
+            if placeholder and not stop_token and self._has_content():
                 text += placeholder
                 placeholder = ""
         if parser:
@@ -172,7 +178,7 @@ class ChoiceState:
         return isinstance(self._stop_finder, SpecialStopFinder) and self._stop_finder.has_text
 
     def _record_prompt_results(self, output: TokenOutput) -> None:
-        """Keeps what a first or last output says of the prompt."""
+        """Keeps the prefill's result, the pooled vector and the prompt logprobs, from a first or last output."""
         self.prefill_result = self.prefill_result or output.prefill
         self.pooled_output = output.pooled
         if self.sample_index == 0 and self.prompt.logprobs is None:
@@ -188,7 +194,7 @@ class ChoiceState:
 
     @property
     def delta(self) -> ChoiceDelta:
-        """The output since the last `take_delta`. It is made on demand, so a stream that waits holds none."""
+        """The output since the last `take_delta`. It is created on demand, so an idle choice holds no delta."""
         if self._delta is None:
             self._delta = ChoiceDelta(False)
         return self._delta
@@ -245,7 +251,8 @@ class OutputProcessor:
     def _release_in_order(self, updated: Iterable[ChoiceState]) -> list[ChoiceState]:
         """Holds choices back so that those of a prompt begin in order.
 
-        The first has the prompt logprobs that all repeat, and OpenAI's client relies on the order.
+        Only a prompt's first choice computes the prompt logprobs, which the other choices' replies repeat. OpenAI's
+        client also relies on this order. Returns the choices whose output may be sent now.
         """
         self._held.update(updated)
         ready = []

@@ -1,4 +1,8 @@
-"""Builds OpenAI's reply bodies and stream chunks. A whole reply is the stream's deltas, taken once at the end."""
+"""Builds OpenAI's reply bodies and stream chunks.
+
+Both are formatted from a choice's `ChoiceDelta`. A reply that is not streamed takes one delta, with all the output, at
+the end.
+"""
 
 import itertools
 import time
@@ -24,9 +28,10 @@ from shoal.api.tokenization.vocabulary import Vocabulary
 from shoal.engine.request import Logprob, Request
 
 Json = dict[str, Any]
-ServerSentEvents = bytes | Iterator[bytes]  # an iterator of pieces, if they are long
+ServerSentEvents = bytes | Iterator[bytes]  # long events come as an iterator of pieces
 
-# About how many numbers one message to a replica holds, unless its requests share one prompt.
+# The rough size limit of a group of requests, which is sent as one message. It is counted in numbers, such as token ids
+# and logit biases. One prompt's choices always stay in one group, even if that exceeds the limit.
 _NUMBERS_PER_GROUP = 1 << 18
 
 
@@ -108,8 +113,9 @@ class OpenAIReply(Reply):
         }
         self._chunk_fields = self._common_fields | {"object": self.chunk_object}
         self._event_start = b"data: %b," % encode_json(self._chunk_fields)[:-1]
-        self._last_usage: tuple[int, Json] | None = None  # with `num_output_batches` when it was counted
-        # Every chunk needs these, and a pydantic model's fields are slow to read.
+        # The usage as it was last counted, after the value that `num_output_batches` had then.
+        self._last_usage: tuple[int, Json] | None = None
+        # The next values are copied from the body, since every chunk needs them and pydantic's fields are slow to read.
         self._streams = processor.body.stream
         self.keeps_logprobs = not self._streams
         self._num_top_logprobs = processor.body.get_num_top_logprobs()
@@ -140,7 +146,7 @@ class OpenAIReply(Reply):
 
     @abstractmethod
     def _format_content(self, choice: ChoiceState, delta: ChoiceDelta) -> Json:
-        """Begins the choice's entry, with its index, its text and its logprobs."""
+        """Returns the first fields of the choice's entry in `choices`: its index, its text and its logprobs."""
 
     @abstractmethod
     def _prompt_holder(self, reply: Json, choice: Json) -> Json:
@@ -195,7 +201,8 @@ class OpenAIReply(Reply):
     def _count_usage(self) -> Json:
         """Counts the tokens.
 
-        A prompt counts once for its `n` choices, and as cached only as far as none of them computed it.
+        A prompt counts once for its `n` choices. Its cached tokens are the fewest that any of those choices found
+        cached.
         """
         choices = list(self.output_processor.choices.values())
         n = self.output_processor.body.n
@@ -233,7 +240,8 @@ class CompletionReply(OpenAIReply):
         tokens = prompt.tokens + delta.tokens if echoed else delta.tokens
         entries = 1 + (self._num_top_logprobs or 0)
         token_text = self.output_processor.vocabulary.token_text
-        if not echoed and len(tokens) * entries <= ENTRIES_PER_CHUNK:  # as for each token of a stream
+        # A small delta, such as a stream makes for each token, is built as plain lists. A large one is lazy.
+        if not echoed and len(tokens) * entries <= ENTRIES_PER_CHUNK:
             return {
                 "tokens": list(map(token_text, tokens)),
                 "token_logprobs": [score.logprob for score in delta.logprobs],

@@ -39,13 +39,16 @@ class PageAllocator:
         self._kv_events: KVEvents = deque(maxlen=0) if kv_events is None else kv_events
         self._ref_counts = [0] * num_pages
         self._generations = [0] * num_pages  # how often each page has been allocated
-        self._blank = list(reversed(range(num_pages)))  # a stack, since reuse spares touching fresh memory
+        # The free pages that have no key. It is a stack, so that pages are reused before untouched memory is faulted
+        # in.
+        self._blank = list(reversed(range(num_pages)))
         self._evictable: OrderedDict[int, None] = OrderedDict()  # indexed, unreferenced, in eviction order
         self._page_of: dict[bytes, int] = {}
         self._key_of: dict[int, bytes] = {}
-        self._in_transfer: set[int] = set()  # pages opened for transfer since the index was last cleared
+        self._in_transfer: set[int] = set()  # pages that a transfer is writing to; `clear_index` empties it
         self._externally_written: set[int] = set()
-        self._sessions: dict[str, tuple[float, Sequence[int]]] = {}  # last use and pages, the oldest first
+        # Each session's time of last use and its pages, with the least recently used session first.
+        self._sessions: dict[str, tuple[float, Sequence[int]]] = {}
         self._session_counts: dict[int, int] = {}  # the number of sessions that retain each page
         self._retained: set[int] = set()  # unreferenced pages that a session retains
 
@@ -107,7 +110,7 @@ class PageAllocator:
         self._externally_written.update(pages)
 
     def pop_externally_written(self) -> set[int]:
-        """Returns the pages that were opened for transfer, or marked as externally written, since the last call."""
+        """Returns the pages given to a transfer to write to, or marked as externally written, since the last call."""
         pages = self._externally_written
         self._externally_written = set()
         return pages
@@ -127,7 +130,8 @@ class PageAllocator:
         self._in_transfer.difference_update(pages)
         return is_current
 
-    # The next two are for saving pages to a store. They pin nothing, so that no store can hold up a sequence.
+    # The next two methods are for saving pages to a store. They pin nothing, so a slow store cannot keep pages from a
+    # sequence.
 
     def lookup(self, key: bytes) -> PageVersion | None:
         """Returns the page that has this key, if any. Any thread may call it.
@@ -147,9 +151,9 @@ class PageAllocator:
         return min(count, self.num_free_pages // 2)
 
     def _retain(self, session: str, pages: Sequence[int]) -> None:
-        """Makes the indexed ones among `pages` the session's, if there is a session, and releases old sessions.
+        """Keeps the indexed pages among `pages` for `session`, and releases the sessions that are too old or too many.
 
-        All sessions together may retain half of the pool.
+        An empty `session` means that the request has none. All sessions together may retain half of the pool.
         """
         if session:
             self.release_session(session)

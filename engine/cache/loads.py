@@ -1,7 +1,7 @@
 """Tracks the loads of KV pages from outside the engine, for sequences that have just been admitted.
 
-Another thread writes the pages into the sequence's own, while other sequences step, and they are then indexed. To the
-sequence they are an ordinary cache hit, so whatever did not arrive is computed.
+Another thread writes the KV into pages that the sequence holds, while other sequences step, and the pages are then
+indexed. To the sequence they are an ordinary cache hit, so whatever did not arrive is computed.
 """
 
 from collections.abc import Callable
@@ -20,9 +20,11 @@ class KVLoadRequest:
     """One load: the pages to fill, and the sequences that wait for them."""
 
     external_match: ExternalMatch
-    keys: list[bytes]  # of the pages from the sequence's start
-    pages: list[int]  # the pages to fill, for the last of the keys; empty if only hybrid pages are missing
-    needs_lookup: bool  # the sequence was preempted or is a Blend document, so no store has been asked yet
+    keys: list[bytes]  # the keys of the sequence's pages, from its first page to the last one to load
+    # The pages to fill, which match the last `len(pages)` keys. It is empty if only hybrid pages are missing.
+    pages: list[int]
+    # Whether the stores have yet to be asked for these keys, as for a preempted sequence or a Blend document.
+    needs_lookup: bool
     waiting_seqs: list[Sequence]  # the owner of the pages, and the sequences that will share them
 
     @property
@@ -65,7 +67,7 @@ class KVLoadTracker(AdmissionHooks):
         return any(started)
 
     def record_step(self, num_tokens: int, seconds: float) -> None:
-        """Updates the estimate of what computing a page takes, against which loading it is weighed."""
+        """Updates the estimate of the time to compute a page, which decides whether loading a page is worthwhile."""
         if num_tokens >= _MIN_TIMED_TOKENS:
             seconds_per_page = seconds / num_tokens * self._cache.page_size
             self.compute_seconds_per_page = (

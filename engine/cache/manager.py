@@ -1,7 +1,9 @@
 """Gives KV pages to sequences, and finds the prefixes that are cached already.
 
 A full page is known by a hash that chains over all the tokens up to its end, so the dictionary of keys is a radix tree
-with one page per edge. Pages are released deepest first and evicted oldest first, so a page never outlives its parent.
+with one page per edge. A sequence's pages are released from its last to its first, and pages are evicted in the order
+of their release, so a page is evicted before the pages that precede it. A sequence's *shared* pages are its leading
+pages that are in the prefix cache.
 
 The manager is itself the allocator of the full-attention layers' pages, whose keys define the prefix. Whatever else a
 model keeps for a sequence is in a `CachePool`.
@@ -42,7 +44,8 @@ class KVCacheManager(PageAllocator):
         self.page_size = page_size
         self.hybrid = hybrid
         self.allocators: list[PageAllocator] = [self, hybrid] if hybrid else [self]  # the pools whose pages have keys
-        # The hybrid cache is last, since it moves a sequence to the position that the others have agreed on.
+        # The hybrid cache must be last. In `match_prefix` each pool may lower the position to resume from, and the
+        # hybrid cache takes its pages for the position that it is given, so no pool may lower that afterwards.
         self._pools: list[CachePool] = [pool for pool in (query_slots, hybrid) if pool]
         self._model_hash = model_hash
 
@@ -71,7 +74,7 @@ class KVCacheManager(PageAllocator):
     def useful_page_range(self, seq: Sequence) -> range:
         """Returns the indices of the pages that would save the sequence some computing if they were cached."""
         size = self.page_size
-        if self.hybrid:  # it can resume only at the end of a page
+        if self.hybrid:  # with a hybrid cache, a sequence can resume only at the end of a page
             return range(seq.num_computed_tokens // size, seq.first_logits_position // size)
         stop = min(len(seq.tokens) // size, self._num_pages_for(seq.first_logits_position))
         return range(seq.kv.num_shared_pages, stop)
@@ -92,7 +95,7 @@ class KVCacheManager(PageAllocator):
     def can_allocate(self, seq: Sequence, stop: int, num_spare: int, without: Collection[Sequence] = ()) -> bool:
         """Returns whether the sequence could run up to `stop`, if the sequences in `without` were freed.
 
-        Each pool that it takes pages from must have `num_spare` left afterwards.
+        Each pool that the sequence takes pages from must have `num_spare` free pages left afterwards.
         """
         num_missing = sum(map(self._num_missing_pages, seq.page_holders))
         released = (holder.kv.pages for other in without for holder in other.page_holders)
@@ -122,7 +125,10 @@ class KVCacheManager(PageAllocator):
         return slots
 
     def allocate_draft_page(self, draft_seq: Sequence, num_spare: int) -> bool:
-        """Allocates for a draft sequence's last token, and returns whether it could. It leaves `num_spare` pages."""
+        """Allocates the pages that a draft sequence's last token needs, if any, and returns whether it could.
+
+        It takes a full-attention page only if `num_spare` pages then remain free.
+        """
         if self._num_missing_pages(draft_seq) and self.num_free_pages <= num_spare:
             return False
         for pool in self._pools:
@@ -142,7 +148,10 @@ class KVCacheManager(PageAllocator):
         return slots
 
     def commit_draft_tokens(self, seq: Sequence) -> None:
-        """Counts the accepted draft tokens as computed, once the sequence has taken all that it will from a step."""
+        """Counts the accepted draft tokens as computed.
+
+        Call it once the sequence has accepted all the tokens that it will get from a step.
+        """
         if not seq.kv.num_draft_tokens:
             return
         seq.num_computed_tokens = min(seq.num_computed_tokens + seq.kv.num_draft_tokens, seq.num_tokens - 1)
@@ -222,7 +231,7 @@ class KVCacheManager(PageAllocator):
         position = min(snapshot.num_computed_tokens, seq.first_logits_position)
         for pool in self._pools:
             position = pool.resumable_position(seq, position)
-        # Hybrid pages are of use only at the snapshot's very position.
+        # A snapshot's hybrid pages hold the state at its own position, so they are useless for an earlier position.
         if not position or not all(adopted) or (self.hybrid and position < snapshot.num_computed_tokens):
             self.unpin_snapshot(snapshot)
             return False

@@ -22,8 +22,12 @@ from shoal.kernels.batch import (
 )
 from shoal.kernels.replay import StepShape
 
-_HEADER_LENGTH = 8 + len(Batch.__slots__)  # the int32 values in a packed input's header: 4 scalars, then the lengths
-_PROPOSAL = struct.Struct("<i?i?")  # an engine's number of tokens, whether all decode, its commits, and its use of LoRA
+# The number of int32 values in a packed input's header: 4 scalars, and then the lengths of the batch's fields, of 2
+# image arrays and of 2 Blend arrays.
+_HEADER_LENGTH = 8 + len(Batch.__slots__)
+# What a leader tells the other leaders before a step: its number of tokens, whether every sequence has only one, its
+# running total of staged changes that are due, and whether it uses LoRA.
+_PROPOSAL = struct.Struct("<i?i?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +35,7 @@ class WorkerInput:
     """All that a rank needs to run one step."""
 
     batch: HostBatch
-    num_changes_due: int = 0  # staged changes that must have been made by this step, since start-up
+    num_changes_due: int = 0  # how many staged changes, counted since start-up, must be applied before this step
     shape: StepShape | None = None  # a shape that holds every data-parallel engine's batch; None with one engine
     has_lora: bool = False  # some token of some data-parallel engine uses an adapter
     images: ImageBatch | None = None
@@ -70,21 +74,23 @@ class WorkerInput:
     @staticmethod
     def max_packed_bytes(capacity: Capacity, image_feature_size: int) -> int:
         """Returns the size of the largest packed input, with that many float32 features for each image token."""
+        # `capacity.rows` is the most tokens. Each may have 3 M-RoPE positions, 1 image index and 2 Blend values.
         return 4 * (_HEADER_LENGTH + sum(capacity.field_lengths().fields()) + capacity.rows * (6 + image_feature_size))
 
 
 class DPSync:
     """Keeps data-parallel engines in step. They share their experts, so when one steps, all must.
 
-    Before each step, every leader sends a proposal to every other. A proposal also wakes a leader that is asleep.
+    Before each step, every leader sends every other leader a *proposal*, which describes the step that it would run. A
+    proposal also wakes a leader that is asleep.
     """
 
     def __init__(self, sockets: list[socket.socket]) -> None:
         self.sockets = sockets
-        self.num_changes_due = 0  # the commits that the agreed steps have carried so far
+        self.num_changes_due = 0  # the running total of staged changes that the agreed steps have applied
 
     def agree_on_step(self, batch: "HostBatch | None", num_changes_due: int) -> WorkerInput | None:
-        """Returns what this engine must run, or None if no engine has anything to run or commit.
+        """Returns what this engine must run, or None if no engine has tokens to run or staged changes to apply.
 
         If any engine has tokens, an idle one gets one token of padding.
         """

@@ -18,8 +18,8 @@ from shoal.engine.request import Logprob
 from shoal.engine.sampling.processors import LOGITS_PROCESSORS, SamplingBatch
 from shoal.kernels.backend import Backend
 
-LOGPROB_FLOOR = -9999.0  # JSON has no infinity
-_GREEDY_BELOW = 1e-5  # dividing by a smaller temperature could overflow
+LOGPROB_FLOOR = -9999.0  # reported in place of any lower logprob, since JSON has no infinity
+_GREEDY_BELOW = 1e-5  # a lower temperature samples greedily, since dividing by it could overflow
 _NOISE_INPUT = struct.Struct("<3Q")
 
 
@@ -64,17 +64,17 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Callable[[], list[tuple[int,
     It edits `logits`, and leaves the tokens in `batch.in_flight_tokens` for the next step.
     """
     if not batch.seqs:
-        return list
+        return list  # calling `list` gives the empty result
     backend = batch.backend
     num_top_logprobs = {row: params.logprobs for row, params in enumerate(batch.params) if params.logprobs is not None}
     if num_top_logprobs:
         logprob_rows = backend.upload(np.fromiter(num_top_logprobs, np.int64))
-        logprob_logits = logits[logprob_rows]
+        logprob_logits = logits[logprob_rows]  # a copy, taken before the logits processors edit `logits`
     tokens, settings = sample_tokens(logits, batch)
     batch.in_flight_tokens[: len(batch.seqs)] = tokens
     fetch_logprobs: Callable[[], list[Logprob]] = list
     if num_top_logprobs:
-        chosen = tokens[logprob_rows].clamp(min=0)
+        chosen = tokens[logprob_rows].clamp(min=0)  # a row whose sampling failed has a negative token
         allowed = _use_processed_logits(logprob_logits, logits, chosen, batch, num_top_logprobs, settings)
         fetch_logprobs = _with_allowed_tokens(
             compute_logprobs(backend, logprob_logits, chosen, list(num_top_logprobs.values())), allowed
@@ -100,8 +100,8 @@ def _use_processed_logits(
 ) -> dict[int, Tensor]:
     """Puts the logits that were sampled from in `logprob_logits`, for the requests that want processed logprobs.
 
-    `logprob_logits` has a row for each of `logprob_rows`. Returns the masks of the allowed tokens by those rows, for
-    the requests that want them.
+    `logprob_logits` has a row for each of `logprob_rows`. Returns a mask of the allowed tokens for each request that
+    wants one, keyed by its row in `logprob_logits`.
     """
     processed_rows = {index: row for index, row in enumerate(logprob_rows) if batch.params[row].processed_logprobs}
     if processed_rows:
@@ -119,7 +119,8 @@ def _use_processed_logits(
                 )
             else:
                 mask = torch.zeros_like(processed_logits[row], dtype=torch.bool)
-            mask.index_fill_(0, chosen[index : index + 1].long(), True)  # rounding may differ at the edge
+            # The sampled token is always allowed, even if the kernel rounded the cut-off differently from this mask.
+            mask.index_fill_(0, chosen[index : index + 1].long(), True)
             masks[index] = mask
             logprob_logits[index].masked_fill_(~mask, -torch.inf)
     return masks
@@ -157,7 +158,8 @@ def compute_logprobs(
     """Queues the logprob of each row's token and its top alternatives, and returns a function that waits for them."""
     max_top_logprobs = min(max(num_top_logprobs), logits.shape[1])
     logprobs, ids = backend.compute_logprobs(logits, tokens, max_top_logprobs)
-    fetch_logprobs = backend.download(torch.where(logprobs > LOGPROB_FLOOR, logprobs, LOGPROB_FLOOR))  # NaN too
+    # The comparison is false for NaN, so NaN also becomes the floor.
+    fetch_logprobs = backend.download(torch.where(logprobs > LOGPROB_FLOOR, logprobs, LOGPROB_FLOOR))
     fetch_ids = backend.download(ids)
 
     def wait() -> list[Logprob]:
@@ -168,7 +170,8 @@ def compute_logprobs(
                 if count
                 else []
             )
-            results.append(Logprob(row_logprobs[0], row_ids[0], top))  # the first id is the token's rank
+            # Column 0 is about the row's own token: its logprob, and in place of an id, its rank.
+            results.append(Logprob(row_logprobs[0], row_ids[0], top))
         return results
 
     return wait

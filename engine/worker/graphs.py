@@ -28,7 +28,11 @@ class GraphRunner:
         eager: bool,
         has_lora: bool,
     ) -> None:
-        """With `has_lora` it captures a second forward pass, so that steps without adapters pay nothing for them."""
+        """Captures the forward pass, unless `eager` is set.
+
+        With `has_lora` there are two passes, with and without the LoRA kernels, so that a step without adapters does
+        not pay for those kernels.
+        """
         backend = model.backend
         caches = [pool.caches for pool in pools]
         self._draft_runner = draft_runner
@@ -47,7 +51,9 @@ class GraphRunner:
             return backend.capture(forward, capacity)
 
         self._forwards = [capture(False), capture(True)] if has_lora else [capture(False)]
-        draft_runner.capture_graphs()  # last, since only the leader has a drafter and the above waits for all ranks
+        # The drafter is captured last. Only the leader has one, and the other ranks would have to wait for it in the
+        # captures above, which all ranks run together.
+        draft_runner.capture_graphs()
 
     def run(self, worker_input: WorkerInput) -> Tensor:
         """Queues the step's forward pass and returns its logits, or for a Blend probe each token's deviation."""
@@ -58,6 +64,7 @@ class GraphRunner:
             logits = forward(worker_input.batch, worker_input.shape)
         else:
             logits = forward(worker_input.batch)
-        if not self._backend.captures_torch:  # otherwise the hook was captured with the pass
+        # A backend that can capture torch calls has run `after_target_forward` inside `forward` already.
+        if not self._backend.captures_torch:
             self._draft_runner.after_target_forward(self._backend.upload(np.array(worker_input.batch.slots, np.int32)))
         return logits

@@ -1,6 +1,7 @@
-"""Turns a step's model outputs into its result on the leader: tokens and logprobs, pooled vectors, or deviations.
+"""Turns a step's model outputs into its result on the leader.
 
-As in the sampler, the work is only queued here, and each function returns a way to wait for it.
+The result is tokens and logprobs, or pooled vectors, or for a Blend probe how far each token's key deviates from the
+cached one. As in the sampler, the work is only queued here, and each function returns a way to wait for it.
 """
 
 from array import array
@@ -54,7 +55,11 @@ def _sample_tokens(step: Step, logits: Tensor, model: Model, in_flight_tokens: T
 
 
 def _pool(step: Step, hidden_states: Tensor, model: Model) -> Callable[[], StepResult]:
-    """Queues the download of a pooling model's outputs. A vector that is not finite gets the token -1, an error."""
+    """Queues the download of a pooling model's outputs.
+
+    Nothing is sampled, so each sequence gets the dummy token 0. If its vector is not finite it gets -1, which ends it
+    with an error.
+    """
     if not step.sampling_seqs:
         return lambda: StepResult([], [])
     assert isinstance(model, Decoder)

@@ -48,9 +48,10 @@ class ModelRunner:
         self.model_config = read_model_config(config)
         draft_config = read_draft_config(config, self.model_config)
         self._staged_changes: deque[tuple[Callable[[], None], Future[float]]] = deque()
-        self._num_changes_applied = 0
-        self._wake_functions: dict[str, Callable[[], None]] = {}  # for each part of the memory that is asleep
-        self.min_step_seconds = 0.0  # stays 0 on a device that needs no warm-up
+        self._num_changes_applied = 0  # a running total since start-up, like `WorkerInput.num_changes_due`
+        # For each part of the memory that is asleep, the function that allocates it again.
+        self._wake_functions: dict[str, Callable[[], None]] = {}
+        self.min_step_seconds = 0.0  # the measured time of the smallest step; 0 on a device that needs no warm-up
 
         self.backend = backend or _open_backend(config, self.model_config, draft_config)
         self.backend.assign_host_cores(*host_share)  # before loading, so that the weights land near their threads
@@ -87,7 +88,7 @@ class ModelRunner:
         self.model, weights_hash = load_model(
             model_config,
             replace(parallel.ctx, quant_plan=model_config.quant_plan),
-            self.capacity.rows,
+            self.capacity.rows,  # the most tokens in a step
             offload_bytes,
             parallel.all_gather_object,
             draft_config.aux_layers if draft_config else (),
@@ -95,13 +96,16 @@ class ModelRunner:
         apply_long_context(self.model, model_config.long_context, self.capacity)
         self.set_weights_hash(weights_hash)
         if config.has_mixed_layouts and not model_config.weights_hash:
-            # Replicas with other layouts must agree on this hash, so it is of the whole tensors and not of the shards.
+            # No weight manifest gave a hash of the weights, so `load_model` hashed the ranks' shards. Replicas with
+            # other layouts must agree on `kv_compat_hash` to exchange KV, so it is derived from the whole tensors
+            # instead.
             tensors_hash = hash_tensors(
                 model_config.headers, parallel.rank, parallel.layout.world_size, parallel.all_gather_object
             )
             self.kv_compat_hash = kv_compat_hash(self.model, tensors_hash)
         cannot_capture = parallel.uses_torch_collectives and not self.backend.captures_torch
         self._eager = config.enforce_eager or self.model.requires_eager or cannot_capture
+        # The tokens that the latest step sampled. They stay on the device, where the next step can read them.
         self._in_flight_tokens = torch.zeros(self.capacity.sequences, dtype=torch.int32, device=self.backend.device)
 
     def _load_drafter(self, config: EngineConfig, draft_config: DraftConfig | None) -> None:
@@ -139,15 +143,15 @@ class ModelRunner:
     def stage_change(self, change: Callable[[], None]) -> Future[float]:
         """Queues a change to the model, and returns a future of the seconds that making it took. It is thread-safe.
 
-        The change is made just before the first step whose `num_changes_due` counts it, which is the same step on every
-        rank.
+        The change is made just before the first step whose `num_changes_due`, a running total of staged changes,
+        includes it. That is the same step on every rank.
         """
         future = Future[float]()
         self._staged_changes.append((change, future))
         return future
 
     def set_asleep(self, parts: Set[MemoryTag]) -> None:
-        """Releases the memory of those parts, and gives the other parts theirs back, without its content.
+        """Releases the memory of `parts`, and allocates again any other part that was asleep. Its content is lost.
 
         It must run as a staged change. No step can run until all the parts are awake.
         """
@@ -204,7 +208,9 @@ class ModelRunner:
         if self.parallel_state.broadcast:
             self.parallel_state.broadcast.send(worker_input.pack())
         if self.parallel_state.layout.pp_size > 1 and not self.backend.asynchronous:
-            # The leader is the last stage. Waiting here for the earlier ones would keep the next step from them.
+            # The leader is the last stage, so on a synchronous device its forward pass blocks until the earlier stages
+            # are done. That pass is put off until the result is wanted, so that the next step can be sent to them
+            # first.
             return lambda: self._sample(step, self.execute(worker_input))()
         logits = self.execute(worker_input)
         before_sampling()
@@ -224,17 +230,22 @@ class ModelRunner:
         return compute_step_result(step, logits, self.model_config, self.model, self._in_flight_tokens)
 
     def _capture_graphs(self) -> GraphRunner:
-        has_lora = bool(self.lora_budget_bytes)
+        has_lora = bool(self.lora_budget_bytes)  # a budget of 0 means that LoRA is off
         capacity = replace(self.capacity, max_graph_tokens=self.parallel_state.max_graph_tokens)
         return GraphRunner(
             self.model, self.draft_runner, self.kv_memory.pools, capacity, self._in_flight_tokens, self._eager, has_lora
         )
 
     def _warm_up(self) -> object:
-        """Compiles and times the dummy steps, on all ranks together. Returns the graphs, which hold their memory."""
+        """Compiles and times the dummy steps, on all ranks together.
+
+        Returns the graphs, so that their memory stays allocated while the caller measures what is left for the KV
+        cache.
+        """
         graphs = self._capture_graphs()
         warmup = Warmup(self.model_config, self.capacity, self.backend.page_size)
-        # This is a barrier: the leader's drafter may compile for longer than a collective would wait.
+        # This is a barrier. The leader may spend long compiling its drafter, and without the barrier the other ranks
+        # would time out in the collectives of their first step.
         self.parallel_state.all_gather_object(None)
 
         def run(step: Step, has_lora: bool = False) -> float:
@@ -252,7 +263,8 @@ class ModelRunner:
         for step in warmup.blend_probe_steps():
             run(step)
         self.min_step_seconds = min(run(warmup.smallest_step()) for _ in range(2))
-        self.step_times.calibrate(self.min_step_seconds, steps[0].batch, run(steps[0]))  # it is compiled by now
+        # `steps[0]` is the largest step. It is timed on this later run, which includes no compiling.
+        self.step_times.calibrate(self.min_step_seconds, steps[0].batch, run(steps[0]))
         self.draft_runner.warm_up(warmup)
         return graphs
 

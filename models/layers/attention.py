@@ -22,7 +22,10 @@ AttentionOverride = Callable[["SelfAttention", Tensor, Tensor, Tensor, Batch[Ten
 
 
 def head_channels(heads: range, num_heads: int, head_size: int, first_head: int = 0) -> WeightSlice:
-    """Returns the channels of `heads` in a dimension of `num_heads`, where they are counted from `first_head`."""
+    """Returns the channels of `heads`, within a weight's dimension that has `num_heads` heads in all.
+
+    `first_head` is added to each head's index. A fused QKV matrix needs that, since its keys follow its queries.
+    """
     return WeightSlice(
         num_heads * head_size, range((first_head + heads.start) * head_size, (first_head + heads.stop) * head_size)
     )
@@ -44,8 +47,9 @@ class SelfAttention(nn.Module):
             spec.scales.attention_soft_cap,
             spec.scales.attention,
             causal=not spec.encoder,
+            # A layer that `sheds` keeps its KV in the hybrid cache, which frees pages as they leave the window.
             sheds=spec.uses_window_cache(layer) and ctx.backend.sheds and ctx.allows_hybrid_cache,
-            coded=ctx.quant_plan.kv_cache_kind,
+            coded=ctx.quant_plan.kv_cache_kind,  # the KV cache's quantization, or None if it is not quantized
         )
         self.cache_specs: LayerCacheSpecs = (self.attention_spec,)
         self.rope_index = 1 if spec.sliding_window_rope and layer.sliding_window else 0  # into `RopeTables.tables`
@@ -113,6 +117,7 @@ class SelfAttention(nn.Module):
         qkv = self.qkv_proj(x, lora_slots)
         table = rope.tables[self.rope_index]
         (cache,) = caches
+        # A layer that `sheds` has its KV in the hybrid cache, which has slots and page tables of its own.
         batch = batch.for_hybrid_cache() if self.attention_spec.sheds else batch
         queries = self.backend.rope_store(
             qkv, table, self.qk_norms, self.attention_spec, cache, replace(batch, positions=rope.indices)

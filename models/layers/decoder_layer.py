@@ -36,7 +36,7 @@ class LayerInputs(NamedTuple):
     caches: list[list[Tensor]]  # for each of the layer's mixers
     lora_slots: Tensor | None  # each token's adapter slot, or None in a step without adapters
     kept_lora_slots: Tensor | None  # the same, for the tokens that go on to the output projection and the MLP
-    num_kept_tokens: Tensor  # its first element counts those tokens, without padding
+    num_kept_tokens: Tensor  # its first element is the number of tokens that go on to the MLP, without padding
 
 
 class DecoderLayer(nn.Module):
@@ -101,13 +101,14 @@ class DecoderLayer(nn.Module):
         return hidden
 
     def bind(self, rope: RopeTables, pools: LayerCaches, batch: Batch[Tensor], uses_lora: bool) -> LayerInputs:
-        """Returns this layer's share of a pass's inputs. It makes no backend call."""
+        """Picks this layer's caches and other inputs out of those of the whole forward pass. It runs no kernel."""
         caches = [[pools[pool][key] for pool, key in locations] for locations in self._cache_locations]
         lora_slots = batch.adapters if uses_lora else None
+        # `batch.real` holds two counts that leave out padding: of the tokens, and then of the outputs.
         if not self.keeps_only_outputs:
             return LayerInputs(rope, batch, caches, lora_slots, lora_slots, batch.real)
         output_lora_slots = batch.output_adapters if uses_lora else None
-        unpadded_outputs = batch.real[1:]  # `real` holds the unpadded counts of tokens, and then of outputs
+        unpadded_outputs = batch.real[1:]  # begins with the count of outputs
         return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, unpadded_outputs)
 
     def _mix(self, hidden: Tensor, inputs: LayerInputs) -> list[Tensor]:

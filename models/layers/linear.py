@@ -18,8 +18,10 @@ from shoal.models.quantization.reading import read_quantized_rows, smooth_quant
 class Linear(LoadableModule):
     """A matrix product, which is column-parallel if `parts` are sliced and row-parallel if `inputs` are.
 
-    With sliced inputs the result is one rank's share of a sum, and only the first rank adds the bias. In every method,
-    `lora_slots` has each token's adapter slot, or is None in a step without adapters.
+    `parts` names the checkpoint matrices that are stacked in this one, each with this rank's slice of its outputs.
+    `inputs` is this rank's slice of the input channels. With sliced inputs the result is one rank's share of a sum, and
+    only the first rank adds the bias. In every method, `lora_slots` has each token's adapter slot, or is None in a step
+    without adapters.
     """
 
     def __init__(
@@ -37,8 +39,8 @@ class Linear(LoadableModule):
         """Allocates the matrix, which `load` fills.
 
         A `gated` layer has gate and up projections as its parts, and applies SwiGLU. `adapted_as` replaces `parts` as
-        the names under which adapters change it. `gains` scale the outputs; folded into the weights, they would be
-        rounded, and adapters would miss them.
+        the names under which an adapter's file refers to this layer. `gains` multiply the outputs. They are not folded
+        into the weights, where they would be rounded and would not apply to LoRA updates.
         """
         super().__init__()
         self.ctx = ctx
@@ -49,6 +51,7 @@ class Linear(LoadableModule):
         names = [f"{name}.weight" for name, _ in parts]
         has_all_inputs = len(inputs) == inputs.full_size
         self._layer_quant = ctx.quant_plan.layer_quant(names, inputs.span, role, may_order=has_all_inputs)
+        # Each input channel's largest activation, for SmoothQuant. It stays None where SmoothQuant is not applied.
         self._activation_peaks = None
         if role == "layer" and not self._layer_quant.uses_checkpoint_codes:
             self._activation_peaks = ctx.quant_plan.activation_peaks.get(names[0])
@@ -106,7 +109,7 @@ class Linear(LoadableModule):
         if not quant_format:
             return backend.new_matrix(outputs, inputs, bias=bias, gated=gated)
         return replace(
-            backend.new_coded_matrix(outputs, inputs, quant_format, bias=bias, gated=gated),
+            backend.new_coded_matrix(outputs, inputs, quant_format, bias=bias, gated=gated),  # "coded" is quantized
             order=torch.zeros(inputs, dtype=torch.int32, device=backend.device) if ordered else None,
             gains=None if self._activation_peaks is None else torch.ones(inputs, device=backend.device),
         )

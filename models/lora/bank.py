@@ -1,7 +1,8 @@
 """The LoRA adapters on one rank's device, and the table by which the kernels find their factors.
 
-An adapter counts whole against the memory limit, even where ranks split it. On a fused matrix, as in Phi-3 and GLM, its
-A factor is held two or three times and counted once.
+An adapter's full size counts against each rank's memory limit, even where a rank holds only a slice of it. The count
+can also be too low: for a fused matrix, as in Phi-3 and GLM, each of the two or three parts holds its own copy of the A
+factor, which is counted only once.
 """
 
 from collections.abc import Sequence
@@ -26,7 +27,7 @@ class LoraSite:
     """One rank's slice of a weight that adapters can change."""
 
     inputs: WeightSlice
-    parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, with its outputs
+    parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, and this rank's output slice
     num_experts: int = 0  # 0 unless the weight is a stack of experts
     gain: float = 1.0  # multiplies the update
 
@@ -36,7 +37,7 @@ class PackedLora:
     """An adapter in host memory, laid out as this rank's device takes it."""
 
     block: Tensor  # all its factors, end to end
-    table: np.ndarray  # [sites, 2 * MAX_LORA_PARTS]: each part's offset in `block`, and its rank
+    table: np.ndarray  # [sites, 2 * MAX_LORA_PARTS]: each part's offset in `block`, and its LoRA rank (0 if absent)
 
 
 class LoraBank:
@@ -98,7 +99,7 @@ class LoraBank:
         self._blocks[slot] = block
 
     def _arrange(self, factor: Tensor) -> Tensor:
-        """Pads a factor to the kernels' multiple, and converts it to the backend's dtype and layout."""
+        """Pads both of a factor's dimensions to `PAD_MULTIPLE`, and converts it to the backend's dtype and layout."""
         *_, outputs, inputs = factor.shape
         padded = functional.pad(factor.to(self._backend.dtype), (0, -inputs % PAD_MULTIPLE, 0, -outputs % PAD_MULTIPLE))
         return self._backend.arrange_factor(padded)
