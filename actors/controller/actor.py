@@ -167,6 +167,7 @@ class Controller(ControllerClient):
         if not replica or heartbeat.id in self._publisher.dead_replicas or not (actor or replica.actor):
             return None
         previous = replica.heartbeat
+        # Serve has started a second process for this replica, so the replica is marked to be replaced.
         if previous and not _is_same_process(previous, heartbeat):
             replica.is_evicted = True
             return None
@@ -177,7 +178,9 @@ class Controller(ControllerClient):
             replica.silent_ticks = 0
             return None
         if heartbeat.state == "ready" and not (replica.is_serving or self._is_up_to_date(heartbeat)):
-            heartbeat = replace(heartbeat, state="starting")  # it has missed a change while it loaded
+            # The replica missed a change while it loaded. It counts as starting, and so gets no traffic, until it has
+            # applied that change.
+            heartbeat = replace(heartbeat, state="starting")
 
         replica.actor = actor or replica.actor
         reply = self._reconciler.on_heartbeat(replica, heartbeat, time.monotonic())
@@ -385,7 +388,8 @@ class Controller(ControllerClient):
         """Yields a model's control once every replica and gateway is known, and classifies the block's errors."""
         await self._manager.wait_for_roll_call()
         control = await self._manager.get_model_control(model)
-        # The readers of checkpoints and adapters raise StartupError, here for what the caller has sent.
+        # The readers of checkpoints and adapters raise StartupError for a bad file. Here the caller supplied that file,
+        # so the error becomes a refusal.
         with reraise_as(RefusedError, only=StartupError), wrap_os_errors("the fleet's store failed"):
             yield control
 
@@ -430,6 +434,7 @@ class Controller(ControllerClient):
         self._publisher.emit_event(text, info)
 
     def _exit_if_unconfigured(self) -> None:
+        """Ends the actor if its first config was refused, and no other config is being applied."""
         if not (self._reconciler.state.owner or self._manager.change_lock.locked()):
             _exit_actor()
 

@@ -85,7 +85,7 @@ class LongPollHost(Generic[Value, Answer]):
         return subscriber.applied[1] if subscriber and subscriber.applied else None
 
     def retain_subscribers(self, living: Collection[str]) -> None:
-        """Forgets all subscribers but the living."""
+        """Forgets every subscriber whose id is not in `living`."""
         self._subscribers = {name: subscriber for name, subscriber in self._subscribers.items() if name in living}
 
     def last_sent_values(self) -> list[Value]:

@@ -19,7 +19,9 @@ PROBE_AFTER_TICKS = 2  # a replica that has been silent for this many ticks is a
 REPAIR_INTERVAL_SECONDS = 2.0
 
 _IDLE_SNAPSHOT_SECONDS = 3  # between snapshots of the cluster, while no replica is starting or stopping
-_ROLL_CALL_SECONDS = 3  # how long a new controller listens for the replicas and gateways that it has inherited
+# The roll call is the time for which a new controller only listens for the heartbeats of replicas and gateways that are
+# already running. Until it ends, the controller starts and stops no replica, and trainers' calls wait.
+_ROLL_CALL_SECONDS = 3
 _FIRST_GATEWAY_SECONDS = 120  # how long a new fleet waits for its gateway to be deployed
 
 
@@ -117,7 +119,9 @@ class ControlLoops:
     async def _stop_replica(self, replica: ReplicaState) -> None:
         """Has Serve drain a replica that is serving, or kill one that is not. A drain may later turn into a kill."""
         gracefully = replica.is_serving
-        if replica.stopped_gracefully in (False, gracefully):  # Serve has been told already
+        # `stopped_gracefully` is None until Serve is told to stop the replica, True after a drain was asked for, and
+        # False after a kill. Nothing follows a kill, and a drain is not asked for twice.
+        if replica.stopped_gracefully in (False, gracefully):
             return
         await asyncio.to_thread(self._deployer.stop, replica.replica_id, gracefully)
         replica.stopped_gracefully = gracefully

@@ -34,6 +34,7 @@ from shoal.configs.settings import PREFILL_ROLES
 
 SCHEDULING_TIMEOUT_SECONDS = 3  # how long a new replica waits for room before an old one is stopped for it
 NEW_NODE_TIMEOUT_SECONDS = 600  # the same, where Ray's autoscaler may be bringing a node
+# How long a replica must stay much slower than its peers before its nodes are quarantined.
 STRAGGLER_SECONDS = 30
 FAILURE_RESET_SECONDS = 60  # after this long without a failure, the next one counts as the first
 MIN_HEALTHY_SECONDS = 15  # a replica that has served this long is replaced without backoff
@@ -50,7 +51,9 @@ class _FailureHistory:
     last: float = float("-inf")  # the time of the last failure that counts towards the backoff
     last_loss: float = float("-inf")  # the time of the last loss, even of a replica that had long served
     num_trial_losses: int = 0  # losses of replicas with new settings, while those are on trial
-    replaced: tuple[TargetState, float] | None = None  # the previous target, and when its last replica went
+    # After a rollout has completed: the previous target, and the time of completion. It is kept for a while, so that
+    # the new settings can still be rolled back if their replicas crash.
+    replaced: tuple[TargetState, float] | None = None
 
     def is_recent(self, now: float) -> bool:
         return now - self.last <= FAILURE_RESET_SECONDS
@@ -115,6 +118,8 @@ class Reconciler:
     def _on_app_status(self, replica: ReplicaState, app: AppStatus, now: float) -> None:
         if app.status == "DELETING":
             replica.is_stopping = True
+            # `stopped_gracefully` is False once Serve has been told to kill the replica, and None if it has been told
+            # nothing.
             if app.is_placed is not None and replica.stopped_gracefully is False:
                 replica.stopped_gracefully = None  # Serve has started it once more, so it must be killed again
         elif app.status == "DEPLOY_FAILED":
@@ -351,6 +356,7 @@ class Reconciler:
         replicas = self.replicas.for_model(short_hash(name))
         if failures.replaced and now - max(failures.replaced[1], failures.last_loss) > FAILURE_RESET_SECONDS:
             failures.replaced = None
+        # `fallback` is the target to roll back to, and is set only while a rollout is under way.
         if not target.fallback:
             return
         phases = [entry.phase for entry in self._rollout_replicas(name, now)]
@@ -371,7 +377,10 @@ class Reconciler:
                 self._roll_back(name, "the cluster has no room for one new replica")
 
     def _is_on_trial(self, name: str, replica: ReplicaState) -> bool:
-        """Returns whether a replica has new settings that have not yet served everywhere for a while."""
+        """Returns whether a replica's settings are on trial, which means that its failure may roll them back.
+
+        New settings are on trial during their rollout, and after it until FAILURE_RESET_SECONDS pass without a loss.
+        """
         target = self.state.models[name]
         return bool(target.fallback or self._failures[name].replaced) and replica.replica_id.revision == target.revision
 
@@ -387,8 +396,8 @@ class Reconciler:
     def _record_node_failures(self, node_ids: frozenset[str], name: str) -> None:
         """Counts a failure against some nodes, and quarantines those that have failed too often.
 
-        If a node cannot be quarantined and the model is down, another node's quarantine is lifted to make that
-        possible.
+        A quarantined node gets no new replicas. If a failing node cannot be spared and the model has no serving
+        replica, another node's quarantine is lifted, so that the failing node can be quarantined in its place.
         """
         failing_nodes = [node for node in node_ids if self.nodes.record_failure(node)]
         reason = "replicas keep failing there"

@@ -1,4 +1,4 @@
-"""The table of routes, each with the check that guards it."""
+"""Builds the gateway's HTTP application: the table of routes, each with its handler and its authorization check."""
 
 import asyncio
 import functools

@@ -136,6 +136,7 @@ class InferenceCall:
         updated = self.reply.output_processor.process_outputs(outputs)
         del pending[:_MAX_OUTPUTS_PER_BATCH]
         if pending:
+            # The batch did not take all the outputs, so the reader must come back for the rest.
             self._output_signal.set()
         for choice in updated:
             self._meter.observe(choice)
@@ -232,6 +233,7 @@ class InferenceCall:
     def _count_pending_memory(self) -> None:
         """Counts the memory of the outputs that pile up while the reader is busy or its client is slow."""
         pending = self._pending_outputs
+        # This runs for each new output, but the reservation is resized only once in each interval.
         if pending and len(pending) % _ACCOUNTING_INTERVAL == 0:
             output_bytes = _PENDING_OUTPUT_BYTES
             if logprob := pending[-1].logprob:
@@ -239,10 +241,10 @@ class InferenceCall:
             self._resize_reservation(self._retained_bytes + output_bytes * len(pending))
 
     def _resize_reservation(self, size_bytes: int) -> None:
-        """Records the call's memory use, and fails the call if the budget evicts it.
+        """Records the call's memory use, and fails the call if the gateway's memory budget chooses to evict it.
 
-        Outputs cannot wait for memory. The failure is deferred, because the router may be in the middle of delivering
-        them.
+        Outputs arrive whether or not there is memory for them, so the call cannot wait for memory. The call fails on
+        the event loop's next iteration, because the router may be in the middle of delivering its outputs.
         """
         reservation = self._resources.memory_reservation
         reservation.resize(size_bytes)

@@ -18,7 +18,10 @@ class LoraResolver:
         self.entries: dict[str, LoraEntry] = {}
 
     def apply_catalog(self, catalog: LoraCatalog) -> set[str]:
-        """Replaces the catalog. Returns the adapter ids that unfinished streams still use, for the controller."""
+        """Replaces the catalog. Returns the adapter ids that unfinished streams still use, for the controller.
+
+        The controller keeps the files of these adapters, even if they have been unloaded or replaced.
+        """
         self.catalog = catalog
         self.entries = catalog.entries
         return {stream.adapter for stream in self._router.streams()}

@@ -60,11 +60,13 @@ class LoraManager:
         self._last_used: dict[str, int] = {}  # readings of `_clock`
         self._clock = itertools.count()
         self._evicting: set[str] = set()  # in a slot, but closed to new requests
+        # A running total of the loads into a slot.
         self._num_loads = 0
 
         # What the catalog and the engines want.
         self._in_catalog: set[str] = set()
         self._pinned: set[str] = set()
+        # How many of the engines' sequences use each adapter now.
         self._num_users = Counter[str]()
         self._awaited: list[str] = []  # adapters that requests wait for, the longest wait first
 
@@ -118,7 +120,8 @@ class LoraManager:
                 plan = self._plan()
                 self._evicting = plan.to_evict
                 if not plan.to_evict <= already_closed:
-                    # An adapter can get a new user until the engines know that it is closed, so tell them first.
+                    # The plan closes more adapters to new requests. Until the engines know that, such an adapter can
+                    # still get a new user, so go round again to tell them before anything is evicted.
                     continue
                 unused = {adapter_id for adapter_id in plan.to_evict if not self._num_users[adapter_id]}
                 if not unused and not plan.to_load and plan.to_evict == already_closed:

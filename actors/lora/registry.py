@@ -47,7 +47,9 @@ class LoraRegistry:
         self._is_name_taken = is_name_taken
         self._change_lock = asyncio.Lock()
         self._model_config: tuple[str | None, ModelConfig] | None = None  # with the manifest that it was read for
+        # The adapters that replicas are being asked to read, before they get their names.
         self._incoming_ids: tuple[str, ...] = ()
+        # The stored adapters that no name stands for any more, each with the monotonic time of its last known use.
         self._retired = dict.fromkeys(lora_store.stored_ids() - _ids(self.entries), time.monotonic())
         self._collecting: asyncio.Task[None] | None = None
         self.replicas = LongPollHost[LoraCatalog, FleetError](self.catalog(), coordinator.required_replica_ids)
@@ -83,6 +85,8 @@ class LoraRegistry:
 
         An adapter whose entry in the config is unchanged stays as the HTTP routes left it. A new cluster, however,
         reads such an adapter again from its source, unless a route has replaced it.
+
+        `running` is False for the first config of a new cluster.
         """
         wanted = _configured_sources(settings)
         before = self.lora_store.index.configured
@@ -235,7 +239,9 @@ class LoraRegistry:
             yield
         except BaseException:
             self.lora_store.roll_back(before)
-            for adapter in set(self._incoming_ids) - in_store:  # no request can have it, and the disk may need the room
+            # No gateway has learned of these new adapters, so no request can use them. They are removed at once, in
+            # case the failure was a full disk.
+            for adapter in set(self._incoming_ids) - in_store:
                 self.lora_store.remove(adapter)
             raise
         finally:

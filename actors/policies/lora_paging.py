@@ -8,9 +8,11 @@ class ResidentLora(NamedTuple):
     """An adapter that is on the replica's devices."""
 
     size: int
+    # The number of sequences that use it now.
     num_users: int
     pinned: bool
     is_evicting: bool  # the previous plan chose it for eviction
+    # Higher if it was used more recently.
     last_used: int
 
 

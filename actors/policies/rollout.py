@@ -4,10 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-# A "crowded" replica is unschedulable: it has waited too long for resources. Any other unready one is "starting".
+# A "crowded" replica has waited too long for the cluster to find room for it. A "starting" replica is still within that
+# wait, or is loading.
 RolloutPhase = Literal["crowded", "starting", "ready", "stopping"]
 # An "unwelcome" replica is replaced if there are resources for its successor. An "outdated" one is replaced even if it
 # must stop first to free them.
+# A replica is unwelcome on a quarantined node, and outdated if it has old settings, is on a drained node or has been
+# evicted. Every other replica is "wanted".
 RolloutStanding = Literal["wanted", "unwelcome", "outdated"]
 
 # In a scale-down, this many replicas are chosen one at a time. Any more are chosen by a single, cheaper sort.
@@ -20,6 +23,7 @@ class RolloutReplica(NamedTuple):
     id: str
     phase: RolloutPhase
     standing: RolloutStanding
+    # The number of requests on the replica.
     load: int
     nodes: frozenset[str] = frozenset()
 
@@ -53,11 +57,13 @@ def plan_rollout(size: int, replicas: Sequence[RolloutReplica]) -> RolloutAction
         wanted.remove(victim)
 
     phases = [replica.phase for replica in wanted]
+    # Stop as many of the old replicas as the pool can lose while `size` replicas stay ready.
     num_replaced = max(0, phases.count("ready") + len(to_replace) - size)
     to_stop += to_replace[:num_replaced]
     to_replace = to_replace[num_replaced:]
 
     is_settled = not to_stop and len(live) == len(replicas) and "starting" not in phases
+    # The new replica has found no room, and nothing under way will free any, so an outdated one stops first.
     if is_settled and "crowded" in phases and to_replace and to_replace[0].standing == "outdated":
         return RolloutActions(0, [to_replace[0].id])
     max_wanted = min(size, size + 1 - len(to_replace))  # the pool exceeds its size by one replica at most

@@ -18,12 +18,14 @@ ADAPTER_COST = 8 * SEQUENCE_COST
 # Whatever it has cached, an engine is skipped if it has over RATIO times the least loaded one's sequences, plus SLACK.
 MAX_IMBALANCE_RATIO = 1.5
 IMBALANCE_SLACK_SEQUENCES = 8
-# An engine is also skipped if running sequences hold more of its KV pool, since the request would wait or be preempted.
+# An engine is also skipped if running sequences hold more than this fraction of its KV cache, since the request would
+# wait or be preempted there.
 MAX_KV_USAGE = 0.9
 # The prompt tokens that may be pending on an engine, in full steps. This is just enough to keep every step full, since
 # requests that have been dispatched can no longer be reordered or shed.
 MAX_PENDING_PREFILL_STEPS = 3.0
-# The same for streams that are recomputed after a failover. It is less, so that the engine's other streams keep pace.
+# The limit on pending tokens for a stream that is recomputed after a failover, also in full steps. It is lower, so that
+# recomputation does not slow the engine's other streams much.
 MAX_PENDING_RECOMPUTE_STEPS = 0.5
 # A pool with more engines than this is sampled; see `CandidateSampler`.
 MAX_ENGINES_WITHOUT_SAMPLING = 16
@@ -39,7 +41,8 @@ class RouteCandidate(NamedTuple):
     engine_index: int
     num_sequences: int  # from all the gateways
     pending_tokens: int  # prompt tokens that the engine has been sent and has not yet computed
-    uncached_tokens: int  # tokens that this request would add to those
+    # The request's tokens that the engine has not cached, and would have to compute.
+    uncached_tokens: int
     last_used: int  # higher if this gateway chose the engine more recently
     lacks_adapter: bool = False
     kv_usage: float = 0.0
@@ -69,8 +72,8 @@ class CandidateSampler(Generic[T]):
     ) -> None:
         """Records the page keys or adapters that an engine has gained (True) or lost (False).
 
-        The engine also joins every sample until another reports: if requests are waiting, it is the one that may have
-        room.
+        The engine is also included in every sample until another engine reports. A report follows a step, so this is
+        the engine most likely to have just freed room for a waiting request.
         """
         self._last_reporter = engine
         for key, present in changes.items():

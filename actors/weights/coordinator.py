@@ -54,9 +54,12 @@ class WeightCoordinator:
         self._reconciler = reconciler
         self._initial_settings = settings
         self._change_lock = asyncio.Lock()
+        # The version that replicas should fetch and verify. It is set only during a commit's first phase.
         self._next_manifest: str | None = None
         self._commit_hold: HoldMode = "none"  # which calls the gateways hold back for a commit
+        # Whether the last commit let running sequences keep their KV.
         self._keep_kv = False
+        # A running total. A replica flushes its prefix cache whenever the number changes.
         self._num_flushes = 0
         self._aborts: deque[AbortCommand] = deque(maxlen=_MAX_PENDING_ABORTS)
         self.replicas = LongPollHost[ReplicaTarget, FleetError](self._replica_target(()), self.required_replica_ids)
@@ -123,7 +126,10 @@ class WeightCoordinator:
         self.gateways.retain_subscribers(self.gateway_ids())
 
     def publish_replica_target(self) -> ReplicaTarget:
-        """Lets the nodes fetch what has been staged, and drop what has been given up."""
+        """Publishes the replicas' target without waiting for them, and returns it.
+
+        The nodes then prefetch the files of the open updates, and remove the files that no version needs any more.
+        """
         target = self._replica_target(self._manifests_in_use())
         self.replicas.publish(target)
         return target
@@ -139,6 +145,7 @@ class WeightCoordinator:
             weight_store = self.weight_store
             weight_store.scan_for_damage()
             saved = weight_store.state
+            # The new version is `base` with the staged tensors on top. A rollback stages none.
             base = saved.current if staging else saved.previous
             if not (base and (staging or base.manifest)):
                 raise RefusedError("the fleet has no earlier weights to go back to")
@@ -154,7 +161,9 @@ class WeightCoordinator:
                     raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}", refusals[0])
                 await self._settle_in_flight_requests(in_flight)
                 previous = weight_store.state.current
-                if weight_store.current_damage:  # without a manifest, it cannot be rolled back to
+                # The outgoing version has lost files. It is saved without its manifest, so that a rollback to it is
+                # refused.
+                if weight_store.current_damage:
                     previous = WeightVersion(previous.label)
                 # Phase 2: once this is saved there is no way back, and the replicas switch to it.
                 weight_store.save(current=WeightVersion(label, self._next_manifest), previous=previous)
@@ -166,7 +175,9 @@ class WeightCoordinator:
                 self._next_manifest = None
                 self._commit_hold = "none"
                 await self._sync_gateways()
-                if prepared_in_vain:  # so that no replica holds on to its files
+                # The commit failed after the replicas were told to prepare. A target without the next manifest makes
+                # them release its files.
+                if prepared_in_vain:
                     await self._sync_replicas()
             return weight_store.state.current
 
@@ -183,7 +194,10 @@ class WeightCoordinator:
         await self._sync_replicas()
 
     async def set_asleep(self, tags: Collection[MemoryTag], asleep: bool) -> None:
-        """Has the replicas release or take again the tagged memory. Weights must be loadable again."""
+        """Has the replicas release the tagged memory, or allocate it again.
+
+        If that concerns the weights, it raises FleetError unless the store has a whole copy to load them from.
+        """
         async with self._change_lock:
             if "weights" in tags and (asleep or "weights" in self.weight_store.state.asleep):
                 await self.load_model_config()
@@ -220,7 +234,8 @@ class WeightCoordinator:
             await self.abort("begun")
         elif in_flight == "finish":
             self._commit_hold = "new"
-            while self.hold == "new" and (await self._sync_gateways()).num_started:  # in a pause none would finish
+            # A pause changes `hold` and so ends this wait, since paused requests might never finish.
+            while self.hold == "new" and (await self._sync_gateways()).num_started:
                 await asyncio.sleep(_POLL_SECONDS)
 
     async def _sync_replicas(self) -> list[FleetError | None]:
@@ -236,7 +251,10 @@ class WeightCoordinator:
         return GatewayRequestCounts(num_started, num_waiting)
 
     def _manifests_in_use(self) -> list[str | None]:
-        """Returns the manifests that replicas were last sent. One that is starting may still read an old version."""
+        """Returns the manifests that were last sent to each replica, whose files must therefore be kept.
+
+        A replica that is starting may still be reading a version that has since been replaced.
+        """
         self.replicas.retain_subscribers(self._reconciler.replicas)
         targets = self.replicas.last_sent_values()
         return [manifest for target in targets for manifest in (target.engine_state.manifest, target.next_manifest)]

@@ -48,7 +48,10 @@ class WeightInspector:
         return await self._weight_store.run_in_thread(read)
 
     async def check(self, action: str) -> dict[str, Any]:
-        """Carries out a checker action. `reset_tensors` keeps the weights, but `compare` then wants each sent again."""
+        """Carries out an action of /weights_checker: `checksum`, `snapshot`, `reset_tensors` or `compare`.
+
+        `reset_tensors` changes no weights. It only makes `compare` fail until every tensor has been sent again.
+        """
         tensors = await self._tensors()
         if action == "reset_tensors":
             self._tensors_at_reset = tensors

@@ -69,7 +69,8 @@ class BroadcastReceiver:
         if total_bytes > budget_bytes:
             raise TrainerGroupLostError(f"the bucket's {total_bytes} bytes are over the budget of {budget_bytes}")
 
-        # A flattened bucket comes in one broadcast of bytes, and any other in one broadcast for each tensor.
+        # A `load_format` means a flattened bucket, which comes in one broadcast of bytes. Any other bucket comes in one
+        # broadcast for each tensor.
         broadcasts = [(torch.uint8, total_bytes)] if body.load_format else list(zip(dtypes, sizes, strict=True))
         payloads = (self._receive_broadcast(dtype, size_bytes) for dtype, size_bytes in broadcasts)
         try:

@@ -30,11 +30,15 @@ class WeightStoreState:
     version: int = FORMAT_VERSION
     current: WeightVersion = WeightVersion()
     previous: WeightVersion | None = None  # None until a trainer has pushed weights
-    # The rest holds only for the controller that wrote it, which `owner` identifies.
+    # `owner` identifies the controller that wrote the file. The fields after it survive that controller's restart, but
+    # another controller ignores them.
     owner: str = ""
     paused: PauseMode | None = None
     asleep: frozenset[MemoryTag] = frozenset()
-    staging: str | None = None  # the open update's label, "" if that has no label, or None if no update is open
+    # The label of the open or dropped updates whose buckets may still arrive with no transaction id. A restarted
+    # controller has lost their earlier buckets, so it refuses the rest. "" stands for any label, and None for no such
+    # update. See `WeightUpdateTracker.unfinished_label`.
+    staging: str | None = None
 
 
 def discard_weights_hint(folder: Path) -> str:
@@ -45,19 +49,24 @@ def discard_weights_hint(folder: Path) -> str:
 def read_pushed_version(folder: Path) -> WeightVersion | None:
     """Returns the current version if a trainer pushed it. Raises StartupError if the state is missing or damaged."""
     saved = _read_state(folder)
+    # Only a pushed version has a weights hash. So such a manifest without a state file means that the file was lost.
     if not saved and any(read_manifest(path).weights_hash for path in folder.glob(f"*{MANIFEST_SUFFIX}")):
         raise StartupError(f"{folder / STATE_FILE} is missing; restore it, or {discard_weights_hint(folder)}")
     return saved.current if saved and saved.previous else None
 
 
 def matches_checkpoint(folder: Path, checkpoint: Path) -> bool:
-    """Returns whether a checkpoint has the very tensors of the current version, or of the start-up copy."""
+    """Returns whether a checkpoint has exactly the tensors of the current version in the store at `folder`.
+
+    The previous version counts too, if it is the store's copy of the start-up checkpoint.
+    """
     try:
         saved = _read_state(folder) or WeightStoreState()
         headers = read_headers(checkpoint)
         for version in (saved.current, saved.previous):
             if version and version.manifest:
                 manifest = read_manifest(folder / version.manifest)
+                # The store's copy of the start-up checkpoint is the only version that has no weights hash.
                 is_startup_copy = not manifest.weights_hash
                 if (version is saved.current or is_startup_copy) and _are_same_tensors(manifest.tensors, headers):
                     return True

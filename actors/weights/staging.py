@@ -70,7 +70,8 @@ class StagedUpdate:
 
     def __init__(self, folder: Path, model_config: ModelConfig, dtype: str, current_tensors: TensorHeaders) -> None:
         """Begins an update for workers that hold their weights in `dtype`. Deltas apply to `current_tensors`."""
-        self.stamp = new_stamp()  # begins the name of each of the update's files
+        # A stamp is a unique string that sorts by time. This one begins the name of each of the update's files.
+        self.stamp = new_stamp()
         self.files: list[str] = []  # the files that hold finished tensors, in order of arrival
         self.replaces_all = False  # whether the update must bring every tensor that the model requires
         self._folder = folder
@@ -209,6 +210,7 @@ class StagedUpdate:
             raise RefusedError(f"{name} does not match its checksum: it {cause}")
         if not math.isfinite(max_magnitude):
             raise RefusedError(f"{name} holds NaN or infinity")
+        # Matrices must fit the workers' dtype. Vectors, such as norms and biases, are checked only against float32.
         limiting_dtype = self._dtype if len(header.shape) > 1 else "float32"
         if max_magnitude >= _OVERFLOWS_AT[limiting_dtype]:
             raise RefusedError(f"{name} holds a number too large for {self._dtype}")

@@ -150,6 +150,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         """
         damage_by_manifest = {name: self._find_damage(name) for name in self._saved_manifest_names()}
         self._damage = {name: damage for name, damage in damage_by_manifest.items() if damage}
+        # With no previous version, nothing has been pushed, so the current one is the start-up copy.
         if self.current_damage and not self.state.previous:
             self._model_config = None
             self.save_best_effort(current=WeightVersion(self.state.current.label))
@@ -214,6 +215,7 @@ class WeightStore(ModelStore[WeightStoreState]):
             model_config = await self.run_in_thread(read_model_config, fetched_config)
             await self._copy_metadata_files(model_config)
             came_from_a_replica = fetched_config is not config
+            # If replicas run but none could supply the checkpoint, the local files may not be what they loaded.
             if came_from_a_replica or not sources:
                 await self._copy_startup_weights(fetched_config, model_config)
             self._model_config = model_config
@@ -230,7 +232,8 @@ class WeightStore(ModelStore[WeightStoreState]):
             manifest_name = await self.seal(update, {}, original=True)
             self.save(current=WeightVersion(label, manifest_name))
         except ShoalError:
-            self.close_staging(update)  # first, or its files would be kept
+            # The update is closed first, since garbage collection keeps the files of open updates.
+            self.close_staging(update)
             await asyncio.wrap_future(self.collect_garbage(self.files_to_keep(()), spare=False))
             raise
         finally:
@@ -272,6 +275,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         """Moves an uploaded bucket into the store, and adds it to an update. `origin` is what errors call it."""
         path = update.new_path()
         with wrap_os_errors(f"{origin} did not reach the fleet's store"):
+            # An upload with no address is in the store's folder already. Any other is fetched from its node.
             if upload.address:
                 await self._origin.fetch(upload.name, (upload.address,), path.name)
             else:
@@ -333,6 +337,8 @@ class WeightStore(ModelStore[WeightStoreState]):
         """Returns the stamp before which files that are not kept may be removed.
 
         While the current version is damaged, nothing may be removed, because the operator might yet restore it.
+
+        A stamp begins the name of each file, and sorts by time. No file sorts before "", so that result keeps all.
         """
         return "" if self.current_damage else new_stamp()
 

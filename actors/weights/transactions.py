@@ -47,7 +47,10 @@ class WeightTransactions:
 
     @contextlib.contextmanager
     def renewing_lease(self) -> Iterator[None]:
-        """Wraps each call of a trainer. Its lease cannot expire during the call, and starts anew after it."""
+        """Wraps each call of a trainer. Its lease cannot expire during the call, and starts anew after it.
+
+        The lease is the time for which a trainer may stay silent before `check_lease` gives it up for dead.
+        """
         self._num_active_calls += 1
         try:
             yield
@@ -70,7 +73,12 @@ class WeightTransactions:
     # The calls
 
     async def begin(self, body: BeginUpdateBody) -> TrainerReply:
-        """Opens an update, and returns its id with what a trainer must know of the model."""
+        """Opens an update, and returns its id with what a trainer must know of the model.
+
+        In the reply, "base" is the name of the current version's manifest, or None if the store has no copy of that
+        version. The client sends deltas only if "base" is the same as in the reply to its last commit. "tied" says
+        whether the embedding and the LM head are one tensor, and "groups" lists the open broadcast groups.
+        """
         model_config = await self._coordinator.load_model_config()
         return {
             "message": "The update has begun.",
@@ -112,7 +120,8 @@ class WeightTransactions:
 
     async def deliver_upload(self, ticket: str, upload: UploadedFile | ShoalError) -> None:
         """Hands `stage_upload` its bucket, or the reason why there is none."""
-        if ticket not in self._deliveries:  # the call that takes it comes in a moment, or has given up
+        # The `stage_upload` call has either not arrived yet or given up. In case it has given up, the entry expires.
+        if ticket not in self._deliveries:
             asyncio.get_running_loop().call_later(_DELIVERY_SECONDS, self._deliveries.pop, ticket, None)
         self._deliveries.setdefault(ticket, asyncio.Future()).set_result(upload)
 
@@ -181,7 +190,10 @@ class WeightTransactions:
             return {"message": message}
 
     async def _resume_with_update(self, update: PendingWeightUpdate) -> TrainerReply:
-        """Commits a pause's update, and ends the pause. It stays paused only if the commit raises FleetError."""
+        """Commits the buckets that came during a pause, and ends the pause.
+
+        The model stays paused only if the update had not been dropped before, and its commit raises FleetError.
+        """
         was_intact = not update.drop_reason
         self._updates.resume()
         try:
@@ -205,6 +217,7 @@ class WeightTransactions:
         """
         update = self._updates.assign_bucket(options, group)
         reply = {"message": "The tensors are staged."}
+        # A bucket that belongs to no open update is a whole update by itself.
         commits_alone = update is not self._updates.current
         update.num_arriving_buckets += 1
         try:
@@ -253,6 +266,10 @@ class WeightTransactions:
     async def _commit(
         self, staging: StagedUpdate | None, label: str | None, in_flight: InFlight | None
     ) -> TrainerReply:
+        """Commits staged tensors, or rolls back if `staging` is None, and returns the reply for the trainer.
+
+        The reply's "base" is the name of the manifest that is now current, which the trainer's next deltas apply to.
+        """
         version = await self._coordinator.commit(staging, label, in_flight)
         self._updates.on_committed()
         self._emit_event(f"the weights are now version {version.label}")
@@ -260,6 +277,7 @@ class WeightTransactions:
         return {"message": message, "weight_version": version.label, "base": version.manifest}
 
     def _save_unfinished_label(self) -> None:
+        """Saves which buckets a restarted controller must refuse; see `WeightUpdateTracker.unfinished_label`."""
         self._weight_store.save_best_effort(staging=self._updates.unfinished_label)
 
     def _on_dropped(self, update: PendingWeightUpdate) -> None:
@@ -268,6 +286,7 @@ class WeightTransactions:
         self._release_if_dropped(update)
 
     def _release_if_dropped(self, update: PendingWeightUpdate) -> None:
+        """Removes a dropped update's files, once none of its buckets is still arriving."""
         if update.drop_reason and not update.num_arriving_buckets:
             self._tasks.start(update.exit_stack.aclose())
 

@@ -86,7 +86,8 @@ class WeightUpdater:
         except ShoalError as error:
             remedy = f"push whole weights, or stop the fleet and {discard_weights_hint(Path(target.store.folder))}"
             raise FleetError(f"version {target.engine_state.version} cannot be loaded: {error}; {remedy}") from None
-        # `_loaded_tensors` stays empty: if this version is replaced while it loads, its files may be overwritten.
+        # If this version is replaced while it loads, its files may be overwritten, so what was loaded is not certain.
+        # `_loaded_tensors` therefore stays empty, and the next update writes every tensor.
         self.engine_state = EngineState(manifest=manifest_name)
         return replace(config, model=str(self._folder), revision=manifest_name)
 
@@ -116,7 +117,7 @@ class WeightUpdater:
         if self._file_cache and (not self._prefetch_task or self._prefetch_task.done()):
             self._prefetch_task = asyncio.create_task(self._prune_and_prefetch(self._file_cache))
 
-        # A new manifest of the weights that are loaded already takes effect with no pause.
+        # If there is nothing to load, and at most the manifest's name and `keep_kv` differ, no pause is needed.
         if not self._reload and replace(old, manifest=new.manifest, keep_kv=new.keep_kv) == new:
             self.engine_state = new
         needs_rewrite = self._reload is not None or new.asleep != old.asleep
@@ -159,6 +160,8 @@ class WeightUpdater:
         if "weights" not in self.engine_state.asleep and manifest_name not in self._opened:
             await self._fetch_files([manifest_name], target)
             manifest = read_manifest(self._folder / manifest_name)
+            # Only the store's copy of the start-up checkpoint has no weights hash. This worker has those weights in
+            # memory already, so it only records their checksums.
             if not manifest.weights_hash:
                 self._loaded_tensors = _identify_tensors(manifest)
                 return None
@@ -174,6 +177,7 @@ class WeightUpdater:
         def reload() -> None:
             write_weights()
             self._loaded_tensors = _identify_tensors(version.manifest)
+            # The copy of the start-up checkpoint has no hash to set.
             if version.manifest.weights_hash:
                 runner.set_weights_hash(bytes.fromhex(version.manifest.weights_hash))
 

@@ -1,8 +1,11 @@
 """Decides which of a trainer's calls make up one update of a model's weights.
 
-A bucket commits at the update's end if one was begun, else when the pause ends if there is one, else by itself.
-SGLang's calls name no update, so one that has been dropped is remembered until its trainer ends it or starts anew:
-the rest of its buckets would otherwise commit without the first.
+If the trainer called /begin_weight_update, its buckets are committed at /end_weight_update. Otherwise, buckets that
+come during a pause are committed when the pause ends, and any other bucket is committed by itself.
+
+To drop an update is to give it up without committing it. SGLang's calls carry no transaction id, so a dropped update is
+remembered until its trainer ends it or starts anew. Its remaining buckets are thus refused, where they would otherwise
+be committed without the earlier ones.
 """
 
 import asyncio
@@ -25,15 +28,21 @@ _MAX_DROPPED_UPDATES = 16
 class PendingWeightUpdate:
     """One update, from its first call until it is committed or its drop has been reported."""
 
+    # Whether /begin_weight_update opened it, rather than its first bucket.
     begun: bool = False
     exclusive: bool = False  # only calls that give its id belong to it
+    # The `weight_version` that the trainer gave. If it gave none, the commit picks the next number.
     label: str | None = None
     in_flight: InFlight | None = None
+    # The names of the broadcast groups over which its buckets have come.
     groups: set[str] = field(default_factory=set)
+    # A running total of the buckets that were assigned to it, including those still arriving.
     num_buckets: int = 0
     drop_reason: str | None = None
     error_type: type[ShoalError] = RefusedError  # what a drop raises: the trainer's fault, or the fleet's
-    suppress_error: bool = False  # the drop need not be reported, since nothing that its trainer sent is missed
+    # If set, the end of a pause does not report the drop. It is set if the update never had a bucket, or if another
+    # update has been committed since, and is cleared if a further bucket comes for it.
+    suppress_error: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     # While its buckets are taken and committed:
     staging: StagedUpdate | None = None
@@ -60,7 +69,11 @@ class WeightUpdateTracker:
     """Tracks a model's one open update, and the dropped ones whose buckets may still come."""
 
     def __init__(self, paused: bool, unfinished: str | None, dropped: Callable[[PendingWeightUpdate], None]) -> None:
-        """`unfinished` is an earlier controller's `unfinished_label`. `dropped` is called for each drop."""
+        """Creates the tracker. `dropped` is called with each update that is dropped.
+
+        `unfinished` is the `unfinished_label` that was saved before the controller restarted. Unless it is None, it is
+        remembered as a dropped update, so that the buckets which still come for it are refused.
+        """
         self.current: PendingWeightUpdate | None = None
         self.paused = paused
         self._on_dropped = dropped
@@ -74,7 +87,12 @@ class WeightUpdateTracker:
 
     @property
     def unfinished_label(self) -> str | None:
-        """The label that a stray bucket would have, or "" for any; None if there can be none."""
+        """The label of the open or dropped updates whose buckets may still arrive with no transaction id.
+
+        It is saved so that a restarted controller, which has lost their earlier buckets, refuses the rest. It is "" if
+        those updates have no label or differing labels, and then buckets of any label are refused. It is None if there
+        is no such update.
+        """
         labels = {update.label or "" for update in (self.current, *self._dropped) if update and not update.exclusive}
         if not labels:
             return None
@@ -91,7 +109,10 @@ class WeightUpdateTracker:
         return update
 
     def assign_bucket(self, options: UpdateOptions, group: str | None) -> PendingWeightUpdate:
-        """Returns a bucket's update. Unless that is the open one, it has been dropped or commits by itself."""
+        """Returns the update that a bucket belongs to. `group` names the bucket's broadcast group, if it has one.
+
+        The result is the open update, or a dropped update, or a new update that this bucket makes up by itself.
+        """
         if options.transaction:
             update = self._find(options.transaction) or PendingWeightUpdate(
                 exclusive=True, drop_reason=SUPERSEDED_REASON
@@ -119,7 +140,9 @@ class WeightUpdateTracker:
             update = self._find(options.transaction)
         else:
             if self.current and not self.current.begun and any(update.begun for update in self._dropped):
-                self.drop(self.current, "its buckets have different labels")  # it is the rest of the one that was begun
+                # A bucket with another label displaced the begun update during a pause, so the open update holds only
+                # the later part of what the trainer sent.
+                self.drop(self.current, "its buckets have different labels")
             if self.current and not self.current.exclusive:
                 update = self.current
             else:
@@ -138,7 +161,9 @@ class WeightUpdateTracker:
             and self.current.num_buckets
             and not self.current.label
         ):
-            self.current.label = ""  # if labelled buckets follow, they are another trainer's, and this one is dead
+            # Unlike None, "" matches no labelled bucket. If such buckets follow, they are taken to be from a new
+            # trainer, and replace this update rather than join it.
+            self.current.label = ""
         self.paused = True
         self._forget(lambda update: not update.begun)
 
@@ -155,7 +180,10 @@ class WeightUpdateTracker:
         return update
 
     def undo_resume(self, update: PendingWeightUpdate, error: FleetError) -> None:
-        """Takes back a `resume` whose commit has failed. The next end of the pause reports that once more."""
+        """Takes back a `resume` whose commit has failed, so that the model stays paused.
+
+        The update is remembered as dropped, and the next attempt to end the pause reports the same error.
+        """
         self.paused = True
         self.drop(update, str(error), type(error))
         self._dropped.append(update)
@@ -163,6 +191,7 @@ class WeightUpdateTracker:
     def expire(self, reason: str) -> None:
         """Drops a silent trainer's update and ends its pause. It may only be slow, so its later buckets are refused."""
         if self.paused and not (self.current or self._dropped):
+            # No bucket has come yet. An empty update is dropped, so that buckets which come late are refused.
             self.current = PendingWeightUpdate(suppress_error=True)
         self.drop(self.current, reason)
         self.paused = False

@@ -106,7 +106,10 @@ class LoraRoutes:
         return model, body.lora_name, None
 
     def _model_for(self, options: LoraLoadOptions) -> ServedModel:
-        """Returns the model that an adapter is for, once its tenants are known to exist."""
+        """Returns the model that an adapter is for. Raises ApiError if the options name an unknown tenant.
+
+        If the options name no model, it is the model that already has an adapter of that name, or else the only one.
+        """
         for tenant in options.tenants or ():
             if not tenant or tenant not in self._fleet.accounts:
                 raise ApiError(f"there is no tenant {quote_for_error(tenant)}", param="tenants")

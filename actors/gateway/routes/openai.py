@@ -48,7 +48,10 @@ class InferenceRoutes:
         return ChunkedJsonResponse(await self._prepare(request, Frontend.detokenize))
 
     async def _prepare(self, request: Request, step: PrepareFunction[T], timed: bool = False) -> T:
-        """Reads the body, and runs `step` on it with the frontend of the model that it names."""
+        """Reads the body, and runs `step` on it with the frontend of the model that it names.
+
+        If `timed`, the body's `timeout` field becomes the call's timeout.
+        """
 
         def work(content: dict[str, Any]) -> T:
             return step(self._fleet.frontend_for(content, request.state.context.tenant), content)

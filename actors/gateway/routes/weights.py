@@ -1,4 +1,4 @@
-"""The routes by which a trainer changes a model's weights, pauses it or puts it to sleep. They are SGLang's."""
+"""The routes by which a trainer changes a model's weights, pauses it or puts it to sleep. They follow SGLang's API."""
 
 import asyncio
 import contextlib
@@ -144,7 +144,7 @@ class WeightRoutes:
         return await self._set_asleep(request, False)
 
     async def abort_request(self, request: Request) -> TrainerReply:
-        """Aborts the requests that have an id, or all requests."""
+        """Aborts the requests that the body's `rid` names, or all requests if it sets `abort_all`."""
         body = await self._read(request, bodies.AbortRequestBody)
         if not (body.abort_all or body.rid):
             raise ApiError("give a rid, or abort_all")
@@ -187,9 +187,12 @@ class WeightRoutes:
         model = self._fleet.get_model(options.model)
         assert model.pause_control.target
         async with self._inbox.new_file(model.pause_control.target.store) as (path, upload):
+            # The ticket pairs the two calls: `stage_upload` announces the bucket and waits, and `deliver_upload` then
+            # gives it the file or an error.
             ticket = upload.name
             call = self._controller.stage_upload.remote(model.name, options, self._fleet.id, ticket)
             reply = asyncio.ensure_future(_result(call))
+            # This error is what the controller gets if `save` is cancelled or fails unexpectedly.
             delivery: UploadedFile | ShoalError = FleetError("the gateway could not take a bucket")
             try:
                 await save(path, staging_budget_bytes(model.frontend.model_config))

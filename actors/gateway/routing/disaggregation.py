@@ -49,6 +49,7 @@ def _decode_candidates(router: Router, source: EngineClient, stream: RequestStre
 async def _try_transfer(router: Router, source: EngineClient, stream: RequestStream, target: EngineClient) -> None:
     """Tries once to copy a stream's pages to the target during its prefill, and to move it at its first token."""
     submission = source.streams.get(stream)
+    # `prefilled_by` is empty if the two engines have the same numerics, and otherwise the source's model hash.
     prefilled_by = b"" if source.info.model_hash == target.info.model_hash else source.info.model_hash
 
     def can_continue() -> bool:
@@ -66,6 +67,7 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
 
     num_requested_pages = 0
     num_copied_pages = 0
+    # The stream stays in `pending_tokens_by_stream` until its first output, so this loop runs during the prefill.
     while can_continue() and stream in source.pending_tokens_by_stream:
         num_computed_pages = source.num_cached_pages(stream)
         if num_computed_pages > num_requested_pages:
@@ -81,5 +83,6 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
     if can_continue():
         if prefilled_by:
             stream.switch_numerics(target.info.model_hash, prefilled_by)
+        # The target has nearly all the pages by now, so the stream is counted as having no uncached tokens there.
         router.dispatch(stream, target, 0)
         router.meter.record_moved("prefilled", len(stream.unfinished))

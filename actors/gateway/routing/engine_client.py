@@ -38,11 +38,14 @@ class EngineClient:
         self.dp_rank = dp_rank
         self.connection = connection
         self.info = heartbeat.engines[dp_rank]
-        self.last_used = -1  # the number of the last routing choice that picked this engine
+        # The gateway numbers its routing choices. This is the last that picked this engine, or -1 if none has.
+        self.last_used = -1
         self.silent_ticks = 0  # router ticks since the engine's last message
         self.is_draining = False
         self.outputs_received = asyncio.Event()  # pulsed for each `EngineOutputs`, and never left set
-        # The chunk size of a resumed stream, and the most that may be pending for another to be sent.
+        # This limits resumed streams (those that have been on an engine before) in two ways. The engine computes at
+        # most this many tokens of each of their requests in one step. And a resumed stream is sent here only while
+        # fewer tokens than this are pending. Both keep recomputation from slowing the engine's other streams.
         self._max_recompute_tokens = math.ceil(MAX_PENDING_RECOMPUTE_STEPS * self.info.max_num_batched_tokens)
 
         # What the engine has reported.
@@ -51,16 +54,20 @@ class EngineClient:
         self.loaded_adapters = frozenset[str]()
         self.kv_usage = 0.0
         self._other_gateways = engine_messages.OtherGatewaysLoad()
-        self._num_acknowledged = 0  # submissions that the engine has received
+        # A running total of this gateway's submissions that the engine has received.
+        self._num_acknowledged = 0
 
         # What this gateway has sent.
-        self.streams: dict[RequestStream, int] = {}  # each with the number of its submission
+        # The streams on this engine, each with the value that `_num_submitted` had once it was sent.
+        self.streams: dict[RequestStream, int] = {}
         # The uncached tokens of each stream that has had no output here yet.
         self.pending_tokens_by_stream: dict[RequestStream, int] = {}
         self.num_incoming_sequences = 0  # sequences whose KV pages are being copied here
         self._requests: dict[str, InFlightRequest] = {}  # by wire id
         self._request_counts = Counter[tuple[int, str]]()  # by priority and adapter
+        # A running total of the submissions. Each `submit` makes one.
         self._num_submitted = 0
+        # A ticket is a number that pairs a `PrepareMigration` message with its reply.
         self._tickets = itertools.count()
         self._prefetches: dict[int, asyncio.Future[engine_messages.MigrationPrepared | None]] = {}  # by ticket
 
@@ -69,9 +76,10 @@ class EngineClient:
     def has_capacity(self, priority: int, adapter: str = "") -> bool:
         """Returns whether the engine may be sent more sequences with this priority and adapter.
 
-        Sequences of a worse priority do not count, since the engine queues them behind or preempts them. Sequences that
-        wait for an adapter have a second limit of the same size, which applies only to them. A gateway may always use
-        its equal share of the limit, whatever the other gateways have sent.
+        Sequences of a worse (numerically higher) priority do not count, since the engine queues them last or preempts
+        them. Sequences that wait for an adapter to load are counted separately against the same limit, and hold back
+        only new sequences whose adapter is not loaded either. A gateway may always use its equal share of the limit,
+        whatever the other gateways have sent.
         """
         num_runnable = self.num_incoming_sequences
         num_awaiting_adapter = 0
@@ -97,6 +105,7 @@ class EngineClient:
             for other, num_tokens in self.pending_tokens_by_stream.items()
             if other.priority <= stream.priority and self.is_adapter_ready(other.adapter)
         ]
+        # A stream that is being resumed has a tighter limit than a new stream.
         if stream.num_attempts:
             return sum(tokens_ahead) < self._max_recompute_tokens
         return not has_enough_prefill_work(tokens_ahead, self.info.max_num_batched_tokens)
@@ -107,7 +116,10 @@ class EngineClient:
         return bisect.bisect_left(keys, True, key=lambda key: key not in self.cached_page_keys)
 
     def num_uncached_tokens(self, stream: RequestStream) -> int:
-        """Returns the tokens that the engine would compute. Pages that pending streams will compute count as cached."""
+        """Returns the tokens that the engine would compute. Pages that pending streams will compute count as cached.
+
+        A pending stream is one that has been sent to this engine and has had no output from it yet.
+        """
         keys = stream.short_page_keys(self.info)
         num_pages = self.num_cached_pages(stream)
         for other in self.pending_tokens_by_stream:
@@ -155,9 +167,10 @@ class EngineClient:
         self.connection.send(engine_messages.SubmitRequests.from_requests(requests, num_uncached_tokens, kv_source))
 
     def has_acknowledged(self, stream: RequestStream) -> bool:
-        """Returns whether the engine acknowledged the stream. Only then does its crash count against the stream.
+        """Returns whether the engine has confirmed that it received the stream.
 
-        The engine may have been dead already when the stream was sent, as when a node fails with several replicas.
+        Only then does the engine's crash count against the stream. Otherwise the engine may have been dead already when
+        the stream was sent, as when a node fails with several replicas.
         """
         return self.streams[stream] <= self._num_acknowledged
 
@@ -234,7 +247,9 @@ class EngineClient:
         source has so far and computes none of the missing pages.
         """
         requests = stream.build_engine_requests(self._max_recompute_tokens)
-        if prompt_only:  # the engine computes missing pages only for a request that has output
+        # The engine computes missing pages only for a request that has output. So the output is moved into the prompt,
+        # which leaves the page keys as they are and makes the engine only copy.
+        if prompt_only:
             first = requests[0]
             requests = [replace(first, prompt=first.prompt + first.output, output=[])]
         ticket = next(self._tickets)

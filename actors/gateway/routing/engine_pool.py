@@ -74,6 +74,7 @@ class EnginePool:
         """
         if stream in self._placements:
             previous, keys = self._placements.pop(stream)
+            # Take back the keys that were indexed at dispatch, except those that the engine has really cached.
             absent = (key for key in keys if key not in previous.cached_page_keys or previous not in self._all)
             self._index(previous, absent, is_cached=False)
         if engine and len(self.available) > MAX_ENGINES_WITHOUT_SAMPLING:
@@ -82,7 +83,11 @@ class EnginePool:
             self._index(engine, keys, is_cached=True)
 
     def are_all_reserved(self, reserved: set[EngineClient]) -> bool:
-        """Returns whether `reserved` holds, in each pool, as many engines as a stream could be offered."""
+        """Returns whether `reserved` holds, in each pool, as many engines as a stream could be offered.
+
+        `reserved` has the engines that take no other stream in this round of dispatching, because a requeued stream is
+        waiting for room on them. If this returns True, the router stops trying further streams in the round.
+        """
         return all(
             sum(engine.is_prefill == is_prefill for engine in reserved)
             >= min(len(pool.engines), MAX_ENGINES_WITHOUT_SAMPLING)

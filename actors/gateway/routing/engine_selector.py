@@ -11,7 +11,10 @@ from shoal.actors.policies.routing import ROUTING_POLICIES
 
 
 class EngineSelector:
-    """Selects engines in four stages, each of which narrows the one before: matching, eligible, with capacity, best."""
+    """Selects an engine for a stream in four stages, each of which narrows the result of the stage before.
+
+    The stages are `matching_engines`, `eligible_engines`, `engines_with_capacity` and `choose`.
+    """
 
     def __init__(self, engines: EnginePool, failover: FailoverPolicy) -> None:
         self._engines = engines
@@ -39,7 +42,10 @@ class EngineSelector:
         return [engine for engine in engines if engine.info.model_hash == stream.model_hash] or engines
 
     def eligible_engines(self, stream: RequestStream) -> list[EngineClient]:
-        """Returns the matching engines that crash isolation does not exclude."""
+        """Returns the matching engines that crash isolation does not exclude.
+
+        Crash isolation keeps a stream that is suspected of crashing replicas apart from others; see `failover.py`.
+        """
         excluded = self._failover.excluded_replicas(stream)
         return [engine for engine in self.matching_engines(stream) if engine.replica_id not in excluded]
 
@@ -49,7 +55,7 @@ class EngineSelector:
         return [engine for engine in eligible if engine.has_capacity(stream.priority, stream.adapter)]
 
     def choose(self, stream: RequestStream, engines: list[EngineClient], policy: str) -> tuple[EngineClient, int]:
-        """Picks the best engine by the named policy. Returns it with the stream's tokens that it has not cached."""
+        """Picks the best engine by the named policy. Returns the engine, and how many tokens it would compute."""
         candidates = [engine.make_candidate(index, stream) for index, engine in enumerate(engines)]
         best = ROUTING_POLICIES[policy](candidates)
         chosen = engines[best.engine_index]

@@ -63,6 +63,7 @@ class FailoverPolicy:
         """Starts or concludes a NaN retry. Returns True if the output must be dropped and the stream requeued."""
         retry = stream.nan_retry
         if output.error == NON_FINITE_LOGITS_ERROR:
+            # If this was the retry already, or there is no other replica to try, the client gets the error.
             if retry or all(other.replica_id == engine.replica_id for other in self._engines.available):
                 return False
             stream.start_nan_retry(engine.replica_id, output.id)

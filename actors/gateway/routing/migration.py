@@ -17,7 +17,8 @@ from shoal.actors.gateway.routing.stream import RequestStream
 MAX_CONCURRENT_MIGRATIONS = 4
 # After this long, a stream migrates even to an engine that has no capacity for it.
 CAPACITY_WAIT_SECONDS = 30
-# How long to wait with no engine available. The controller may announce a successor after the drain has begun.
+# How long to wait while no engine is available, before the remaining streams are requeued. It is not zero, because the
+# controller may announce the replacement replica only after the drain has begun.
 NO_TARGET_WAIT_SECONDS = 5
 # After this long, the remaining streams are requeued and recomputed.
 MIGRATION_TIMEOUT_SECONDS = 90

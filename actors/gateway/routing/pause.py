@@ -38,6 +38,7 @@ class PauseControl:
     def _abort(self, command: AbortCommand) -> None:
         """Ends the requests that a command covers. Each returns to its client with the tokens that it has."""
         for stream in self._router.streams():
+            # The scope "begun" covers only the streams that have been sent to an engine at least once.
             if command.scope == "begun" and not stream.num_attempts:
                 continue
             request_ids = [

@@ -24,7 +24,8 @@ class ReplicaConnections:
     def update(self, ready_replicas: dict[str, Heartbeat], dead_replicas: tuple[str, ...]) -> None:
         """Connects to newly ready replicas, and disconnects from those that the controller has declared dead.
 
-        A replica that is in neither group keeps its connections, since the controller may have just restarted.
+        A replica that is in neither group keeps its connections. The controller may have just restarted, and not have
+        heard from that replica yet.
         """
         self._ready_replicas = ready_replicas
         for replica_id in ready_replicas.keys() - self._tasks.keys():

@@ -36,7 +36,8 @@ from shoal.engine.request import Request, TokenOutput
 # While new streams wait, requeued streams may recompute this many tokens for each new prompt or generated token.
 RECOMPUTE_SHARE = 0.25
 
-# One round of dispatching yields to the event loop after this many tokens. Each request adds a fixed overhead.
+# A round is one run of `dispatch_waiting`. It stops after this many tokens and goes on in the event loop's next
+# iteration, so that it cannot block the loop for long. Each request also counts as a fixed number of tokens.
 _MAX_TOKENS_PER_ROUND = 1 << 19
 _REQUEST_OVERHEAD_TOKENS = 1 << 10
 
@@ -59,22 +60,32 @@ class Router:
         self._is_asleep = False  # a trainer has released the model's memory
 
         self._queue = FairQueue[RequestStream]()
-        self._requeued: dict[RequestStream, None] = {}  # an ordered set; these go before the queue and are never shed
+        # An ordered set of the streams that were taken off an engine. They go before the queue, and are never refused
+        # because the queue is full.
+        self._requeued: dict[RequestStream, None] = {}
         self._engine_of: dict[RequestStream, EngineClient] = {}
-        self._num_sequences = 0  # unfinished requests in all three
+        # The unfinished requests of all streams, whether queued, requeued or on an engine.
+        self._num_sequences = 0
 
         self._failover = FailoverPolicy(self.engines, self._engine_of, report_faulty_replica)
         self.selector = EngineSelector(self.engines, self._failover)
         self._demand = DemandTracker()
 
-        self._recompute_debt = 0.0  # recomputed tokens that other work has not yet matched; see RECOMPUTE_SHARE
+        # This rises by the tokens that a requeued stream recomputes while new streams wait, and falls by
+        # RECOMPUTE_SHARE for each new prompt token or generated token. While it is above zero, new streams of equal or
+        # better priority go first.
+        self._recompute_debt = 0.0
         self._tokens_this_round = 0
         self._is_round_scheduled = False  # dispatching is suspended until the event loop's next iteration
         self._last_available_time = time.monotonic()  # when the model was last awake with an available engine
 
     @property
     def holds_all_dispatch(self) -> bool:
-        """Whether a trainer has paused the streams that have started, as well as new ones."""
+        """Whether no stream may be sent to an engine now, be it new, requeued or migrating.
+
+        This is so while the model is paused or asleep, and during a commit that aborts requests. It does not itself
+        stop the streams that are already on an engine.
+        """
         return self.hold_mode in ("all", "retract")
 
     def available_engines(self) -> list[EngineClient]:
@@ -130,7 +141,8 @@ class Router:
         """Fails queued streams with a 429 if the gateways together hold more than `max_queued_requests`."""
         limit = self.settings.max_queued_requests
         victims = self._queue.select_to_shed(self._num_sequences + self.num_sequences_at_peers - limit)
-        if newest in victims:  # refusing it undoes the excess that it caused
+        # Refusing the newest stream alone undoes the excess that it caused, so the older streams stay.
+        if newest in victims:
             victims = [newest]
         for victim in victims:
             message = f"the queue is full ({limit} requests); try again shortly"
@@ -150,12 +162,17 @@ class Router:
                 self._dispatch_queued(in_pool, reserved, now)
 
     def _dispatch_requeued(self, now: float) -> set[EngineClient]:
-        """Dispatches requeued streams. Returns the engines that are reserved for those that found no room."""
+        """Dispatches the requeued streams that can run now, and returns the reserved engines.
+
+        When a requeued stream finds no room, every engine that matches it becomes reserved: no later stream, requeued
+        or new, is sent there in this round. The room that those engines free thus goes to the stream that was first.
+        """
         reserved: set[EngineClient] = set()
         for stream in list(self._requeued):
             if self.engines.are_all_reserved(reserved) or self._is_round_scheduled:
                 break
             next_new = self._queue.peek(now) if self.hold_mode == "none" else None
+            # Recomputation has had its share of the work for now, so the new stream goes first.
             if self._recompute_debt > 0 and next_new and next_new.priority <= stream.priority:
                 continue
             candidates = [
@@ -181,7 +198,8 @@ class Router:
             if not stream:
                 return
             candidates = [engine for engine in self.selector.engines_with_capacity(stream) if engine not in reserved]
-            # If any engine has prefill capacity, one that has none may still be the best choice, because of its cache.
+            # The stream waits only if no candidate has prefill capacity. Otherwise all the candidates compete, since a
+            # busy engine that has cached the prompt may still be the best choice.
             if not any(engine.has_prefill_capacity(stream) for engine in candidates):
                 return
             engine, num_uncached_tokens = self.selector.choose(stream, candidates, self.settings.routing)
@@ -191,10 +209,10 @@ class Router:
             self.dispatch(stream, engine, num_uncached_tokens)
 
     def _peek_queued(self, in_pool: StreamFilter, reserved: set[EngineClient], now: float) -> RequestStream | None:
-        """Returns the next new stream to try.
+        """Returns the next new stream to try, or None if there is none that could be dispatched.
 
-        If the first is blocked only because too many sequences already wait for adapters, a stream that needs no
-        adapter loaded may overtake it.
+        That is normally the first in the queue. If the first is blocked only because too many sequences already wait
+        for adapters to load, a stream whose adapter is loaded, or that has no adapter, may overtake it.
         """
         first = self._queue.peek(now, in_pool)
         if not (first and first.adapter):
@@ -236,6 +254,7 @@ class Router:
             asyncio.get_running_loop().call_soon(run_round)
 
     def _repay_recompute_debt(self, num_tokens: int) -> None:
+        """Lowers the debt for new work that was done, which lets requeued streams go ahead of new ones again."""
         self._recompute_debt = max(0, self._recompute_debt - RECOMPUTE_SHARE * num_tokens)
 
     # Receiving outputs
@@ -279,7 +298,9 @@ class Router:
         unfinished_ids = [request_id for request_id in request_ids if request_id in stream.unfinished]
         if unfinished_ids:
             self._finish(stream, unfinished_ids, "aborted")
-            self._schedule_round()  # not at once: queued streams may be about to be aborted too
+            # The freed room is filled on the event loop's next iteration. Filling it now could dispatch queued streams
+            # that the caller is about to abort too.
+            self._schedule_round()
 
     def fail(self, stream: RequestStream, error: ApiError) -> None:
         """Aborts all of a stream's requests, and gives its reader the error."""
@@ -362,6 +383,7 @@ class Router:
             engine.silent_ticks += 1
         self.refresh_available_engines()
         for engine in self.engines:
+            # With no other engine to go to, the streams stay where they are, in case their engine recovers.
             if engine.is_unresponsive(self.settings.rank_timeout) and self.available_engines():
                 engine.cancel_prefetches()
                 for stream in list(engine.streams):
@@ -407,7 +429,10 @@ class Router:
         return bool(self.available_engines()) and self.hold_mode == "none"
 
     def _record_availability(self) -> None:
-        """Brings the outage clocks up to date. It is called on each tick, and before engines or pauses change."""
+        """Notes whether the model can serve at this moment, from which outages and queue waits are measured.
+
+        It is called on each tick, and just before the engines or the hold mode change.
+        """
         if self.available_engines() and not self._is_asleep:
             self._last_available_time = time.monotonic()
         if not self._is_serving():

@@ -107,8 +107,11 @@ class RequestStream:
     last_output_time: float | None = None  # None until the first output
     model_hash: bytes | None = None  # its first engine's weights and numerics, which later attempts prefer
     weights_changed: bool = False  # a weight update took effect while it ran
-    needs_prefill: bool = False  # it belongs in the prefill pool, until its next output
-    is_disaggregated: bool = False  # it was sent to the prefill pool on purpose, so it may change numerics to leave
+    # Whether its next attempt belongs in the prefill pool. Any output clears this.
+    needs_prefill: bool = False
+    # Whether it was sent to the prefill pool by choice, rather than for lack of a decode engine. Only then may it move
+    # on to a decode engine that has other numerics.
+    is_disaggregated: bool = False
     attempts: list[Attempt] = field(default_factory=list)
     num_crashes: int = 0  # replicas that have crashed while running it, since its last output
     nan_retry: NanRetry | None = None  # set while it is being retried after non-finite logits
@@ -116,7 +119,8 @@ class RequestStream:
     # The streams of one call share the next two fields. See `attach_reader`.
     pending_outputs: list[TokenOutput] = field(default_factory=list)
     output_signal: OutputSignal = field(default_factory=OutputSignal)
-    abort_ids: dict[str, set[str]] = field(default_factory=dict)  # by request id: the `rid`s that a trainer may abort
+    # By request id: the client's ids (`rid`s) by which /abort_request can name that request.
+    abort_ids: dict[str, set[str]] = field(default_factory=dict)
     _page_keys: dict[bytes, tuple[int, list[int]]] = field(default_factory=dict)  # by model hash: (tokens, keys)
 
     @property
@@ -210,6 +214,7 @@ class RequestStream:
         """Begins an attempt on an engine, and returns the requests that are now in flight, by wire id."""
         attempt = Attempt(replica_id, engine.address.host, time.monotonic())
         self.attempts.append(attempt)
+        # Only the first attempt sets the hash here.
         self.model_hash = self.model_hash or engine.model_hash
         if self.needs_prefill and is_prefill:
             self.is_disaggregated = True

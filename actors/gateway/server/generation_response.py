@@ -43,9 +43,13 @@ class GenerationResponse(Response):
         await send_json(self._reply.build_body(), scope, receive, send)
 
     async def _send_events(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Streams the call. This task sends the first, the last and any long events; `SseWriter` sends the rest."""
+        """Streams the call. This task sends the first, the last and any long events; `SseWriter` sends the rest.
+
+        Long events are those that are too large to encode at once, and so come as an iterator rather than as bytes.
+        """
         call = self._call
         reply = self._reply
+        # Whether the status line has been sent, after which an error can only be reported as an event.
         started = False
         unsent = b""
         try:

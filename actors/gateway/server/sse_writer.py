@@ -82,7 +82,7 @@ class SseWriter:
             call.set_output_callback(None)
 
     def _mark_due(self, subscription: _SseSubscription) -> None:
-        """Adds a call to the next flush, and schedules that flush if it is the first."""
+        """Adds a call to the next flush. The first call that is added schedules that flush."""
         if not self._due:
             subscription.handed_back.get_loop().call_soon(self._flush)
         self._due[subscription] = None
@@ -113,7 +113,9 @@ class SseWriter:
         for subscription, events in writes:
             sending = cast(SendCoroutine, subscription.send(body_chunk_message(events)))
             try:
-                awaited = sending.send(None)  # this runs the whole write, unless the socket is full
+                # Step the coroutine by hand, without a task. It normally finishes at once and raises StopIteration. If
+                # the socket is full, it yields what it waits for, and the call's own task finishes the write.
+                awaited = sending.send(None)
             except StopIteration:
                 continue
             except Exception as error:

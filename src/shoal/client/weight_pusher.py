@@ -43,6 +43,7 @@ class TrainerRanks:
             raise
         dist.all_gather_object(outcomes, results, self._group)
         for outcome in outcomes:
+            # A process that failed sent a tuple of its message and status, and one that succeeded sent a list.
             if isinstance(outcome, tuple):
                 raise ClientError(*outcome)
         return [result for outcome in outcomes for result in outcome]
@@ -59,7 +60,8 @@ class WeightPusher:
         self._group: TrainerBroadcastGroup | None = None
         self._buffers: list[BucketBuffer] = []
         self._baseline: DeltaBaseline = {}
-        self._baseline_version: str | None = None  # identifies the weights that the baseline is a copy of
+        # The fleet's name for the manifest of the weights that the baseline copies, or None if that is unknown.
+        self._baseline_version: str | None = None
 
     def push(
         self,
@@ -77,6 +79,8 @@ class WeightPusher:
             self._buffers = [BucketBuffer(shared=hasattr(os, "memfd_create")) for _ in range(2)]
         begun = self._begin(ranks, update_options)
         transaction = begun["transaction"]
+        # "base" names the fleet's current manifest. Deltas are valid only if that is still the one that this pusher
+        # last committed. With an empty baseline, every tensor is sent whole.
         if not (delta and self._baseline_version and self._baseline_version == begun["base"]):
             self._baseline.clear()
         self._baseline_version = None
@@ -94,7 +98,9 @@ class WeightPusher:
                 buckets = group_into_buckets(pieces, bucket_bytes, borrowed=not isinstance(named, list))
                 return self._send_buckets(buckets, transaction, transport, delta)
             finally:
-                if sharded:  # the other processes may be waiting to gather a tensor with this one
+                # Producing a piece may be a collective operation. Even after an error, this process goes through the
+                # remaining pieces, or the other processes would wait for it for ever.
+                if sharded:
                     for _ in pieces:
                         pass
 
@@ -108,6 +114,7 @@ class WeightPusher:
             with contextlib.suppress(ClientError):
                 self._http.post("/cancel_weight_update", transaction=transaction)
             raise
+        # The fleet's reply has no version if no bucket was sent.
         if "weight_version" not in ended:
             raise ValueError("there are no tensors to send")
         self._baseline_version = ended["base"]
