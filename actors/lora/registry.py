@@ -174,9 +174,9 @@ class LoraRegistry:
     async def _stage(self, read: Callable[[], PeftCheckpoint], settings: ModelSettings) -> AsyncIterator[StagedLora]:
         """Reads and checks an adapter, and yields it, ready to be committed to the store."""
         model_config = await self._read_model_config()
-        room = _adapter_budget(settings, model_config)
+        budget, itemsize = _adapter_budget(settings, model_config)
         async with self.lora_store.stage(
-            read, model_config, lambda numbers: check_adapter_size(numbers, *room)
+            read, model_config, lambda num_params: check_adapter_size(num_params, budget, itemsize)
         ) as staged:
             yield staged
 

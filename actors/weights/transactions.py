@@ -36,7 +36,9 @@ class WeightTransactions:
         self._weight_store = coordinator.weight_store
         self._emit_event = emit_event
         self._updates = WeightUpdateTracker(
-            bool(self._weight_store.state.paused), self._weight_store.state.staging, self._on_dropped
+            paused=bool(self._weight_store.state.paused),
+            unfinished=self._weight_store.state.staging,  # only a label: staged tensors do not survive a restart
+            dropped=self._on_dropped,
         )
         self._groups = TrainerGroups(self._on_group_closed)
         self._deliveries: dict[str, asyncio.Future[UploadedFile | ShoalError]] = {}
@@ -203,7 +205,7 @@ class WeightTransactions:
                 self._updates.undo_resume(update, error)
             raise
         finally:
-            await self._resume_unless_paused()
+            await self._resume_unless_pause_requested()
 
     # An update's life
 
@@ -292,18 +294,18 @@ class WeightTransactions:
 
     def _abandon(self, reason: str) -> None:
         """Gives the trainer up for dead: ends its pause and drops its update."""
-        if self._updates.paused:
+        if self._updates.is_pause_requested:
             self._emit_event(f"the pause has ended: {reason}")
             self._tasks.start(self._end_pause())
         self._updates.expire(reason)
 
     async def _end_pause(self) -> None:
         async with self._pause_lock:
-            await self._resume_unless_paused()
+            await self._resume_unless_pause_requested()
 
-    async def _resume_unless_paused(self) -> None:
+    async def _resume_unless_pause_requested(self) -> None:
         """Resumes generation unless a pause is wanted, whether or not the disk can save that."""
-        if not self._updates.paused:
+        if not self._updates.is_pause_requested:
             self._weight_store.save_best_effort(paused=None, staging=self._updates.unfinished_label)
             await self._coordinator.apply_pause_state()
 

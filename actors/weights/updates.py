@@ -31,7 +31,8 @@ class PendingWeightUpdate:
     # Whether /begin_weight_update opened it, rather than its first bucket.
     begun: bool = False
     exclusive: bool = False  # only calls that give its id belong to it
-    # The `weight_version` that the trainer gave. If it gave none, the commit picks the next number.
+    # The `weight_version` that the trainer gave. With None, a bucket of any label may still join. With "", none was
+    # given before a pause, so no labelled bucket may join. In both cases the commit picks the next number.
     label: str | None = None
     in_flight: InFlight | None = None
     # The names of the broadcast groups over which its buckets have come.
@@ -75,7 +76,9 @@ class WeightUpdateTracker:
         remembered as a dropped update, so that the buckets which still come for it are refused.
         """
         self.current: PendingWeightUpdate | None = None
-        self.paused = paused
+        # Whether the trainer wants a pause. The fleet's own pause, in the store's state, lasts until the update that
+        # gathered during it has been committed.
+        self.is_pause_requested = paused
         self._on_dropped = dropped
         self._dropped: deque[PendingWeightUpdate] = deque(maxlen=_MAX_DROPPED_UPDATES)
         if unfinished is not None:
@@ -124,7 +127,7 @@ class WeightUpdateTracker:
             update.suppress_error = False
         else:
             update = PendingWeightUpdate()
-            if self.paused:
+            if self.is_pause_requested:
                 self.drop(self.current, SUPERSEDED_REASON)
                 self.current = update
         if not update.drop_reason:
@@ -155,7 +158,7 @@ class WeightUpdateTracker:
     def pause(self) -> None:
         """Notes a pause, during which buckets gather in one update."""
         if (
-            not self.paused
+            not self.is_pause_requested
             and self.current
             and self.current.begun
             and self.current.num_buckets
@@ -164,7 +167,7 @@ class WeightUpdateTracker:
             # Unlike None, "" matches no labelled bucket. If such buckets follow, they are taken to be from a new
             # trainer, and replace this update rather than join it.
             self.current.label = ""
-        self.paused = True
+        self.is_pause_requested = True
         self._forget(lambda update: not update.begun)
 
     def awaiting_resume(self) -> PendingWeightUpdate | None:
@@ -175,7 +178,7 @@ class WeightUpdateTracker:
     def resume(self) -> PendingWeightUpdate | None:
         """Ends the pause, and returns what `awaiting_resume` returned."""
         update = self.awaiting_resume()
-        self.paused = False
+        self.is_pause_requested = False
         self._forget(lambda other: not other.begun)
         return update
 
@@ -184,17 +187,17 @@ class WeightUpdateTracker:
 
         The update is remembered as dropped, and the next attempt to end the pause reports the same error.
         """
-        self.paused = True
+        self.is_pause_requested = True
         self.drop(update, str(error), type(error))
         self._dropped.append(update)
 
     def expire(self, reason: str) -> None:
         """Drops a silent trainer's update and ends its pause. It may only be slow, so its later buckets are refused."""
-        if self.paused and not (self.current or self._dropped):
+        if self.is_pause_requested and not (self.current or self._dropped):
             # No bucket has come yet. An empty update is dropped, so that buckets which come late are refused.
             self.current = PendingWeightUpdate(suppress_error=True)
         self.drop(self.current, reason)
-        self.paused = False
+        self.is_pause_requested = False
 
     def on_group_created(self) -> None:
         """Forgets the dropped updates, since a new group means that a trainer has started anew."""

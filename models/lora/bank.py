@@ -29,7 +29,7 @@ class LoraSite:
     inputs: WeightSlice
     parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, and this rank's output slice
     num_experts: int = 0  # 0 unless the weight is a stack of experts
-    gain: float = 1.0  # multiplies the update
+    gain: float = 1.0  # the model's own scale on this weight's output, such as the embedding's; not alpha / r
 
 
 @dataclass(frozen=True)

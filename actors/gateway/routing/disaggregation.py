@@ -57,9 +57,9 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
         is_blocked = router.holds_all_dispatch or stream.nan_retry
         return is_same_attempt and router.engines.is_available(target) and not is_blocked
 
-    async def copy_pages(prompt_only: bool) -> int:
+    async def copy_pages(copy_only: bool) -> int:
         """Copies pages, and returns how many leading pages the target now has."""
-        prepared = await target.prefetch_kv(stream, source, prefilled_by, prompt_only)
+        prepared = await target.prefetch_kv(stream, source, prefilled_by, copy_only)
         if not prepared:
             return 0
         router.meter.record_kv_transfer(prepared.fetched_bytes)
@@ -72,14 +72,14 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
         num_computed_pages = source.num_cached_pages(stream)
         if num_computed_pages > num_requested_pages:
             num_requested_pages = num_computed_pages
-            num_copied_pages = await copy_pages(prompt_only=True)
+            num_copied_pages = await copy_pages(copy_only=True)
         else:
             await source.outputs_received.wait()
     if not can_continue():
         return
     num_missing_pages = stream.num_tokens // target.info.page_size - num_copied_pages
     if num_missing_pages > engine_messages.MAX_MIGRATION_TAIL_PAGES:
-        await copy_pages(prompt_only=False)
+        await copy_pages(copy_only=False)
     if can_continue():
         if prefilled_by:
             stream.switch_numerics(target.info.model_hash, prefilled_by)

@@ -239,17 +239,17 @@ class EngineClient:
         return release
 
     async def prefetch_kv(
-        self, stream: RequestStream, source: "EngineClient", prefilled_by: bytes = b"", prompt_only: bool = False
+        self, stream: RequestStream, source: "EngineClient", prefilled_by: bytes = b"", copy_only: bool = False
     ) -> engine_messages.MigrationPrepared | None:
         """Has this engine copy a stream's KV pages from `source`. Returns None if this engine is lost meanwhile.
 
-        `prefilled_by` is the source's model hash, if that differs. With `prompt_only`, the engine copies what the
+        `prefilled_by` is the source's model hash, if that differs. With `copy_only`, the engine copies what the
         source has so far and computes none of the missing pages.
         """
         requests = stream.build_engine_requests(self._max_recompute_tokens)
         # The engine computes missing pages only for a request that has output. So the output is moved into the prompt,
         # which leaves the page keys as they are and makes the engine only copy.
-        if prompt_only:
+        if copy_only:
             first = requests[0]
             requests = [replace(first, prompt=first.prompt + first.output, output=[])]
         ticket = next(self._tickets)

@@ -1,7 +1,8 @@
 """The gateway's record of a call's requests, from which they can be resumed on any replica.
 
 A request is its prompt, its seed and its output tokens so far, and `RequestStream` holds all three. So a request that
-is sent to another replica continues with exactly the tokens that it would have had.
+is sent to another replica continues with exactly the tokens that it would have had. The exception is one that kept
+its KV across a weight update: a migration copies that KV as a snapshot, and a failover recomputes it.
 """
 
 import asyncio
@@ -93,7 +94,10 @@ class OutputSignal:
 
 @dataclass(eq=False, slots=True)
 class RequestStream:
-    """A group of one call's requests that are routed together, so that they share their prompt's KV pages.
+    """A group of one call's requests that go to one engine together.
+
+    It may hold several prompts, and is routed by the first. The choices of one prompt are always in one stream, so
+    that they share its KV pages.
 
     A stream waits in the router's queue and then makes one attempt on an engine. It makes another after each failover
     or migration. Other classes read its fields, but only its own methods change them.
@@ -170,6 +174,7 @@ class RequestStream:
             sampling = request.sampling
             if request.output:  # the prompt's logprobs came with the first token, and are not needed twice
                 sampling = replace(sampling, prompt_logprobs=None)
+            # KV that was kept across a weight update arrives as a snapshot, under the previous attempt's id.
             previous_id = self.wire_id(request.id, attempts_ago=1) if self.weights_changed else ""
             engine_request = replace(
                 request,

@@ -25,7 +25,7 @@ def commits(calls):
         elif call in ("end", "continue"):
             close(updates.end(UpdateOptions()) if call == "end" else updates.resume())
         elif call == "restart":
-            updates = WeightUpdateTracker(updates.paused, updates.unfinished_label, lambda update: None)
+            updates = WeightUpdateTracker(updates.is_pause_requested, updates.unfinished_label, lambda update: None)
         elif call.islower():
             {
                 "pause": updates.pause,
