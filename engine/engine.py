@@ -71,9 +71,9 @@ class Engine:
         self._num_pipeline_stages = runner.parallel_state.layout.pp_size
         # Asynchronous scheduling goes no deeper than two, since a step can refer only to the tokens of the one before.
         self._max_in_flight = 2 if runner.async_scheduling else self._num_pipeline_stages
-        # A running total since start-up: how many staged changes (see `ModelRunner.stage_change`) the ranks must have
-        # applied by the next step. While it is ahead of `DPSync.num_changes_due`, some are still to be applied.
-        self._num_changes_due = 0
+        # A running total since start-up: how many staged changes (see `ModelRunner.stage_change`) this engine has been
+        # told to apply. `DPSync.num_changes_due` catches up once the engines have agreed on a step that applies them.
+        self._num_changes_requested = 0
         self._kv_events = kv_events
         self._counters = StepCounters()
         # When the device began the oldest step in flight: at its launch, or when the step before it was collected.
@@ -110,7 +110,7 @@ class Engine:
     @property
     def has_work(self) -> bool:
         """Returns whether a call to `step` could make progress now."""
-        if self._in_flight or self._num_changes_due > self._dp_sync.num_changes_due:
+        if self._in_flight or self._num_changes_requested > self._dp_sync.num_changes_due:
             return True
         if not self.paused and self._scheduler.has_work:
             return True
@@ -157,7 +157,7 @@ class Engine:
 
         Every rank must have staged them already.
         """
-        self._num_changes_due = count
+        self._num_changes_requested = count
 
     def invalidate_kv_cache(self, keep: bool) -> None:
         """Empties the caches after the weights have changed or the KV was lost. No step may be in flight.
@@ -247,7 +247,7 @@ class Engine:
                 outputs.extend(self._collect_step())
 
         step = None if self.paused else self._schedule()
-        worker_input = self._dp_sync.agree_on_step(step.batch if step else None, self._num_changes_due)
+        worker_input = self._dp_sync.agree_on_step(step.batch if step else None, self._num_changes_requested)
         if not worker_input:
             return step
         # With nothing scheduled, the step still runs: to apply staged changes, or for another data-parallel engine.

@@ -36,7 +36,7 @@ SCHEDULING_TIMEOUT_SECONDS = 3  # how long a new replica waits for room before a
 NEW_NODE_TIMEOUT_SECONDS = 600  # the same, where Ray's autoscaler may be bringing a node
 # How long a replica must stay much slower than its peers before its nodes are quarantined.
 STRAGGLER_SECONDS = 30
-FAILURE_RESET_SECONDS = 60  # after this long without a failure, the next one counts as the first
+FAILURE_RESET_SECONDS = 60  # how long a failure counts as recent; after twice as long, the next starts a new streak
 MIN_HEALTHY_SECONDS = 15  # a replica that has served this long is replaced without backoff
 CRASHES_TO_ROLL_BACK = 3
 
@@ -396,15 +396,15 @@ class Reconciler:
     def _record_node_failures(self, node_ids: frozenset[str], name: str) -> None:
         """Counts a failure against some nodes, and quarantines those that have failed too often.
 
-        A quarantined node gets no new replicas. If a failing node cannot be spared and the model has no serving
-        replica, another node's quarantine is lifted, so that the failing node can be quarantined in its place.
+        A quarantined node gets no new replicas. If a failing node escapes quarantine because the fleet needs it, and
+        the model has no serving replica, another node's quarantine is lifted, so that this one can be quarantined.
         """
         failing_nodes = [node for node in node_ids if self.nodes.record_failure(node)]
         reason = "replicas keep failing there"
         self._quarantine(failing_nodes, reason)
-        spared = any(node.id in failing_nodes for node in self.nodes.schedulable())
+        escaped_quarantine = any(node.id in failing_nodes for node in self.nodes.schedulable())
         served = any(replica.is_serving for replica in self.replicas.for_model(short_hash(name), is_prefill=False))
-        if spared and not served and self._reopen_for(name):
+        if escaped_quarantine and not served and self._reopen_for(name):
             self._quarantine(failing_nodes, reason)
 
     def _is_stranded(self, name: str, now: float) -> bool:

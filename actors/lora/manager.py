@@ -1,7 +1,8 @@
 """Moves LoRA adapters in and out of one replica's device slots, while its engines keep stepping.
 
-An adapter is in the same slot on every worker, because a token may be sent to any of them. The choice of what to load
-and evict is `plan_lora_paging`'s; this module gathers its inputs and carries out its plans.
+An adapter is in the same slot on every worker, because an engine's ranks share one batch, and expert parallelism sends
+a token to other engines' ranks. The choice of what to load and evict is `plan_lora_paging`'s; this module
+gathers its inputs and carries out its plans.
 """
 
 import asyncio

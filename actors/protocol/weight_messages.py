@@ -23,7 +23,7 @@ class EngineState:
     version: str = INITIAL_WEIGHT_VERSION  # the label that outputs carry
     manifest: str | None = None  # the file in the store that lists the weights, or None for the start-up checkpoint
     keep_kv: bool = False  # whether running sequences keep their KV when the manifest changes
-    paused: bool = False
+    paused: bool = False  # only for an in_place pause; in the other modes the gateways empty the engine
     asleep: frozenset[MemoryTag] = frozenset()  # the kinds of device memory that are released
     num_flushes: int = 0  # the prefix cache is flushed whenever this changes
 

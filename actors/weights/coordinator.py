@@ -263,9 +263,11 @@ class WeightCoordinator:
         weight_store = self.weight_store
         saved = self.weight_store.state
         current = saved.current
-        frozen = saved.paused == "in_place"
+        paused_in_place = saved.paused == "in_place"
         return ReplicaTarget(
-            EngineState(current.label, current.manifest, self._keep_kv, frozen, saved.asleep, self._num_flushes),
+            EngineState(
+                current.label, current.manifest, self._keep_kv, paused_in_place, saved.asleep, self._num_flushes
+            ),
             self.store_location,
             self._next_manifest,
             weight_store.metadata_files(),

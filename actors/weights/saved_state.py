@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec import Struct, field
+
 from shoal.actors.storage.json_files import read_state_file
 from shoal.api.protocol.training import PauseMode
 from shoal.api.protocol.weight_buckets import compute_checksum
@@ -23,8 +25,7 @@ class WeightVersion:
     manifest: str | None = None  # None for the start-up checkpoint, while the store has no copy of it
 
 
-@dataclass(frozen=True)
-class WeightStoreState:
+class WeightStoreState(Struct, frozen=True):
     """The content of `state.json`. The names of the fields are the saved keys."""
 
     version: int = FORMAT_VERSION
@@ -38,7 +39,7 @@ class WeightStoreState:
     # The label of the open or dropped updates whose buckets may still arrive with no transaction id. A restarted
     # controller has lost their earlier buckets, so it refuses the rest. "" stands for any label, and None for no such
     # update. See `WeightUpdateTracker.unfinished_label`.
-    staging: str | None = None
+    unfinished_label: str | None = field(default=None, name="staging")
 
 
 def discard_weights_hint(folder: Path) -> str:

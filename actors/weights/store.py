@@ -18,6 +18,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from msgspec import structs
+
 from shoal.actors.storage import checkpoint_transfer
 from shoal.actors.storage.files import INBOX_PREFIX, UploadedFile, new_stamp
 from shoal.actors.storage.json_files import StateFolder, fsync_files
@@ -93,14 +95,14 @@ class WeightStore(ModelStore[WeightStoreState]):
 
     def save(self, **changes: Any) -> None:
         """Changes fields of the state. The change takes effect only once it is on the disk."""
-        new_state = replace(self.state, **changes)
+        new_state = structs.replace(self.state, **changes)
         if new_state != self.state:
             self._state_file.save(new_state)
             self.state = new_state
 
     def save_best_effort(self, **changes: Any) -> None:
         """Changes fields of the state even if the disk fails. Use it for what matters only while the cluster lasts."""
-        self.state = replace(self.state, **changes)
+        self.state = structs.replace(self.state, **changes)
         self._state_file.save_best_effort(self.state)
 
     def config_for_current(self, config: ConfigT) -> ConfigT:

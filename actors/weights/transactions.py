@@ -37,7 +37,7 @@ class WeightTransactions:
         self._emit_event = emit_event
         self._updates = WeightUpdateTracker(
             paused=bool(self._weight_store.state.paused),
-            unfinished=self._weight_store.state.staging,  # only a label: staged tensors do not survive a restart
+            unfinished_label=self._weight_store.state.unfinished_label,
             dropped=self._on_dropped,
         )
         self._groups = TrainerGroups(self._on_group_closed)
@@ -280,7 +280,7 @@ class WeightTransactions:
 
     def _save_unfinished_label(self) -> None:
         """Saves which buckets a restarted controller must refuse; see `WeightUpdateTracker.unfinished_label`."""
-        self._weight_store.save_best_effort(staging=self._updates.unfinished_label)
+        self._weight_store.save_best_effort(unfinished_label=self._updates.unfinished_label)
 
     def _on_dropped(self, update: PendingWeightUpdate) -> None:
         if update.staging:
@@ -306,7 +306,7 @@ class WeightTransactions:
     async def _resume_unless_pause_requested(self) -> None:
         """Resumes generation unless a pause is wanted, whether or not the disk can save that."""
         if not self._updates.is_pause_requested:
-            self._weight_store.save_best_effort(paused=None, staging=self._updates.unfinished_label)
+            self._weight_store.save_best_effort(paused=None, unfinished_label=self._updates.unfinished_label)
             await self._coordinator.apply_pause_state()
 
     def _on_group_closed(self, name: str, reason: GroupEnd) -> None:

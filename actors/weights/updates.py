@@ -69,10 +69,12 @@ class PendingWeightUpdate:
 class WeightUpdateTracker:
     """Tracks a model's one open update, and the dropped ones whose buckets may still come."""
 
-    def __init__(self, paused: bool, unfinished: str | None, dropped: Callable[[PendingWeightUpdate], None]) -> None:
+    def __init__(
+        self, paused: bool, unfinished_label: str | None, dropped: Callable[[PendingWeightUpdate], None]
+    ) -> None:
         """Creates the tracker. `dropped` is called with each update that is dropped.
 
-        `unfinished` is the `unfinished_label` that was saved before the controller restarted. Unless it is None, it is
+        `unfinished_label` is that property as it was saved before the controller restarted. Unless it is None, it is
         remembered as a dropped update, so that the buckets which still come for it are refused.
         """
         self.current: PendingWeightUpdate | None = None
@@ -81,10 +83,10 @@ class WeightUpdateTracker:
         self.is_pause_requested = paused
         self._on_dropped = dropped
         self._dropped: deque[PendingWeightUpdate] = deque(maxlen=_MAX_DROPPED_UPDATES)
-        if unfinished is not None:
+        if unfinished_label is not None:
             self._dropped.append(
                 PendingWeightUpdate(
-                    label=unfinished or None, drop_reason="the controller restarted", error_type=FleetError
+                    label=unfinished_label or None, drop_reason="the controller restarted", error_type=FleetError
                 )
             )
 

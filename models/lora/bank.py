@@ -1,8 +1,7 @@
 """The LoRA adapters on one rank's device, and the table by which the kernels find their factors.
 
-An adapter's full size counts against each rank's memory limit, even where a rank holds only a slice of it. The count
-can also be too low: for a fused matrix, as in Phi-3 and GLM, each of the two or three parts holds its own copy of the A
-factor, which is counted only once.
+`LoraManager` charges an adapter's whole size to each rank's `--lora-memory-bytes`. That is too much where a rank holds
+only a slice. It is too little for a fused matrix, as in Phi-3 and GLM, whose parts each hold a copy of the A factor.
 """
 
 from collections.abc import Sequence

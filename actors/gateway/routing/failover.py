@@ -39,7 +39,7 @@ class FailoverPolicy:
         if engine.has_acknowledged(stream) and not engine.is_draining:
             stream.record_crash()
         if stream.num_crashes > CRASHES_BEFORE_ISOLATION:
-            return ApiError("this request crashes replicas: it did so when tried alone too", 500)
+            return ApiError("this request crashes replicas: three in a row crashed before it produced a token", 500)
         if stream.num_crashes == CRASHES_BEFORE_ISOLATION:
             self._suspects.add(stream)
         return None
@@ -49,7 +49,7 @@ class FailoverPolicy:
         self._suspects.discard(stream)
 
     def excluded_replicas(self, stream: RequestStream) -> set[str]:
-        """Returns the ids of the replicas that the stream must avoid, so that each suspect is tried alone."""
+        """Returns the replicas to avoid, so that no other stream awaits its first output where a suspect does."""
         if stream in self._suspects:
             return {engine.replica_id for engine in self._engines if engine.pending_tokens_by_stream}
         excluded = set()
