@@ -112,7 +112,7 @@ def test_the_state_outlives_the_cluster(site, real_folder):
     pushed = logprobs()
     tuned = logprobs("tuned")
     site.on_head("shoal scale --max-replicas 3")
-    site.make_fields("up")  # which stops Ray and starts it anew
+    site.make("up")  # which stops Ray and starts it anew
     (model,) = site.admin.call("/admin/status").json["models"]
     assert (model["max_replicas"], model["weight_version"]) == (3, "1")
     assert logprobs("tuned") == tuned != logprobs() == pushed != before
@@ -152,7 +152,7 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
 def test_ray_down_removes_it_all(site):
     site.on_head("shoal serve --config ~/fleet.yaml")
     assert site.head.programs() and site.worker.programs()
-    site.make_fields("down")
+    site.make("down")
     assert not site.head.listens(8000)
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not site.head.programs() and not site.worker.programs(), 240)
