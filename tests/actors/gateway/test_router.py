@@ -263,7 +263,7 @@ async def test_only_the_request_that_crashes_replicas_is_failed(tiny_folder, qui
             server = await fleet.add(name, crash_on_poison)
             await wait_until(lambda server=server, name=name: server.engine_loop.ended.done() or name == "d")
         error = await refusal(streams.pop(2))
-        assert error.status == 500 and "alone" in str(error)
+        assert error.status == 500 and "crashes replicas" in str(error)
         assert await finish_streams(fleet, streams) == [
             quiet(request) for request in requests if request.prompt != [66]
         ]
