@@ -159,7 +159,7 @@ class ControllerHarness:
         patch(serve, "ServeDeployer", lambda *_: self)
         patch(serve, "list_nodes", lambda: [NODE, EMPTY_NODE])
         patch(ConversationStoreLocator, "repair", self._repair_conversations)
-        patch(ConversationStoreLocator, "start_if_stored", self.conversations.open_if_stored)
+        patch(ConversationStoreLocator, "start_if_stored", lambda locator: None)
         patch(conversation_actor, "find_actor", lambda name: None)
         patch(ray_internals, "free_resources_by_node", lambda: {NODE.id: NODE.resources})
         for name, seconds in {
