@@ -5,7 +5,6 @@ functions that need it, so that the actors which do not use it stay small.
 """
 
 import concurrent.futures
-import contextlib
 import re
 import threading
 from collections.abc import Collection
@@ -17,6 +16,8 @@ from ray._private.gc_collect_manager import PythonGCThread
 from ray._private.state import available_resources_per_node
 from ray.experimental import internal_kv
 from ray.util.placement_group import PlacementGroup
+
+from shoal.actors.protocol.remote_methods import find_actor
 
 HEAD_NODE_RESOURCES = {"node:__internal_head__": 0.001}  # an actor that asks for these runs on Ray's head
 SERVE_NAMESPACE = "serve"
@@ -84,8 +85,7 @@ def begin_deleting_app(name: str) -> None:
 
 def try_deleting_apps(names: Collection[str], timeout_seconds: float) -> None:
     """Tells Serve's controller, if there is one, to delete applications. It returns in time even if that is frozen."""
-    with contextlib.suppress(ValueError):
-        serve_controller: Any = ray.get_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE)
+    if serve_controller := find_actor(SERVE_CONTROLLER_NAME, SERVE_NAMESPACE):
         deleted = serve_controller.delete_apps.remote(list(names))
         concurrent.futures.wait([deleted.future()], timeout=timeout_seconds)
 
@@ -139,8 +139,8 @@ def placement_groups_by_app() -> dict[str, list[ServePlacementGroup]]:
 
 def kill_replica_actor(actor_name: str) -> None:
     """Kills a Serve replica's actor, if it exists."""
-    with contextlib.suppress(ValueError):
-        ray.kill(ray.get_actor(actor_name, SERVE_NAMESPACE))
+    if actor := find_actor(actor_name, SERVE_NAMESPACE):
+        ray.kill(actor)
 
 
 def kill_placement_group(group: ServePlacementGroup) -> None:

@@ -1,28 +1,17 @@
-"""Lists the kernel calls that are checked. Each case builds the same seeded inputs on whatever backend it is given."""
+"""Lists the kernel calls that are checked, with their names, sizes and speed requirements."""
 
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
-
-from shoal.kernels.backend import Backend
-from shoal.kernels.batch import empty_batch
-from shoal.kernels.check.case import CaseSizes, CaseWorkload, KernelCase, SpeedRequirement, new_batch, random_normal
+from shoal.kernels.check import workloads
+from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
-from shoal.kernels.check.moe_cases import SAMPLE_ACTIVATION, moe_workload, seeded_expert_ids, seeded_lora_batch
-from shoal.kernels.interface.attention import HeadNorms
-from shoal.kernels.interface.latent_attention import LatentNorm
+from shoal.kernels.check.moe_cases import moe_workload
 from shoal.kernels.interface.quantization import QUANT_KINDS, QuantFormat, QuantKind
-from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
-from shoal.kernels.reference.quantization import dequantize_kv_pages
 
 _Chunks = list[tuple[int, int]]  # (new tokens, total length) for each sequence of a step
 
@@ -41,7 +30,8 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _attention_cases(sizes, steps)
     yield from _recurrent_cases(sizes)
     yield KernelCase(
-        "gates, caps and add_normed", partial(_elementwise, num_tokens=sizes.num_decode_seqs, width=sizes.hidden_size)
+        "gates, caps and add_normed",
+        partial(workloads.elementwise_workload, num_tokens=sizes.num_decode_seqs, width=sizes.hidden_size),
     )
     yield from _encoder_cases(sizes)
     yield from _moe_cases(sizes)
@@ -49,22 +39,24 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _quantized_cases(sizes, steps)
     yield from long_context_cases(sizes)
     yield from collective_cases(sizes)
-    yield KernelCase("fetch", partial(_fetch, size=3 * sizes.hidden_size * sizes.moe_intermediate_size))
+    yield KernelCase(
+        "fetch", partial(workloads.fetch_workload, size=3 * sizes.hidden_size * sizes.moe_intermediate_size)
+    )
     yield from _sampling_cases(sizes)
 
 
 def _rowwise_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
-    yield KernelCase("feed", partial(_feed, num_tokens=sizes.num_decode_seqs))
+    yield KernelCase("feed", partial(workloads.pending_tokens_workload, num_tokens=sizes.num_decode_seqs))
     for num_tokens in (1, sizes.num_prefill_tokens):
         yield KernelCase(
             f"rms_norm {num_tokens} rows",
-            partial(_norm, num_tokens=num_tokens, width=sizes.hidden_size),
+            partial(workloads.norm_workload, num_tokens=num_tokens, width=sizes.hidden_size),
             speed="streaming",
         )
     for num_tokens, normed in ((1, False), (sizes.num_prefill_tokens, True)):
         yield KernelCase(
             f"rope_store {num_tokens} rows",
-            partial(_rope, num_tokens=num_tokens, heads=sizes.heads, normed=normed),
+            partial(workloads.rope_workload, num_tokens=num_tokens, heads=sizes.heads, normed=normed),
             speed="streaming",
         )
 
@@ -77,7 +69,7 @@ def _product_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
         "linear_add": (sizes.hidden_size, sizes.intermediate_size),
     }
     for op, (outputs, inputs) in shapes.items():
-        product = partial(_product, op=op, outputs=outputs, inputs=inputs, bias=op == "linear")
+        product = partial(workloads.product_workload, op=op, outputs=outputs, inputs=inputs, bias=op == "linear")
         for num_tokens in (1, 32, 64, sizes.num_prefill_tokens):
             # With few outputs, a few rows take tiles that are too narrow for wgmma.
             speed: SpeedRequirement = "streaming" if op == "linear_add" and num_tokens == 1 else "wgmma"
@@ -92,37 +84,50 @@ def _product_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
             invariant=False,
         )
     logits = partial(
-        _product, op="linear", num_tokens=1, outputs=sizes.vocab_size, inputs=sizes.hidden_size, bias=False
+        workloads.product_workload,
+        op="linear",
+        num_tokens=1,
+        outputs=sizes.vocab_size,
+        inputs=sizes.hidden_size,
+        bias=False,
     )
     yield KernelCase("linear, logits", logits, speed="wgmma")
 
 
 def _attention_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[KernelCase]:
     for step, chunks in steps.items():
-        plain = partial(_attention, chunks=chunks, heads=sizes.heads)
+        plain = partial(workloads.attention_workload, chunks=chunks, heads=sizes.heads)
         yield KernelCase(
             f"attention {step}", plain, speed="streaming" if step == f"decode {sizes.num_decode_seqs}" else "wgmma"
         )
         yield KernelCase(f"attention {step}, FlashInfer", plain, flashinfer=True)
     samples = [(1, sizes.context_len - i % 7) for i in range(24)]
-    shared = partial(_attention, chunks=samples, heads=sizes.heads, common_keys=sizes.context_len - 7)
+    shared = partial(workloads.attention_workload, chunks=samples, heads=sizes.heads, common_keys=sizes.context_len - 7)
     yield KernelCase("attention decode 24, with a shared prefix", shared, speed="wgmma")
     # The other ends of what is served: the widest head with every option, and a narrow one with an odd group.
     widest = replace(sizes.heads, size=256, window=sizes.context_len // 3, soft_cap=5.0)
     for label, heads in (("wide, windowed, capped", widest), ("narrow", Heads(9, 3, 64))):
         for step in ("decode 1", "prefill"):
-            unusual = partial(_attention, chunks=steps[step], heads=heads)
+            unusual = partial(workloads.attention_workload, chunks=steps[step], heads=heads)
             yield KernelCase(f"attention {step}, {label}", unusual, speed="wgmma" if step == "prefill" else "streaming")
             yield KernelCase(f"attention {step}, {label}, FlashInfer", unusual, flashinfer=True)
 
     for step in ("decode 1", "prefill"):
         with_sinks = partial(
-            _attention, chunks=steps[step], heads=replace(sizes.heads, window=sizes.context_len // 2), with_sinks=True
+            workloads.attention_workload,
+            chunks=steps[step],
+            heads=replace(sizes.heads, window=sizes.context_len // 2),
+            with_sinks=True,
         )
         yield KernelCase(f"attention {step}, with sinks", with_sinks)
-        yield KernelCase(f"latent attention {step}", partial(_mla, chunks=steps[step], sizes=sizes), speed="streaming")
         yield KernelCase(
-            f"latent attention {step}, with an indexer", partial(_mla, chunks=steps[step], sizes=sizes, indexed=True)
+            f"latent attention {step}",
+            partial(workloads.mla_workload, chunks=steps[step], sizes=sizes),
+            speed="streaming",
+        )
+        yield KernelCase(
+            f"latent attention {step}, with an indexer",
+            partial(workloads.mla_workload, chunks=steps[step], sizes=sizes, indexed=True),
         )
 
 
@@ -136,13 +141,17 @@ def _recurrent_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
             ("decode", [(1, 9)] * sizes.num_decode_seqs),
             ("prefill", [(sizes.num_prefill_tokens // 4,) * 2, (1, 1), (2, 17)]),
         ):
-            yield KernelCase(f"{label} {step}", partial(_recurrence, chunks=chunks, rule=rule))
+            yield KernelCase(f"{label} {step}", partial(workloads.recurrence_workload, chunks=chunks, rule=rule))
 
 
 def _encoder_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     whole = [(sizes.num_prefill_tokens // 4, sizes.num_prefill_tokens // 4), (1, 1), (33, 33)]
-    yield KernelCase("attention, encoder", partial(_attention, chunks=whole, heads=Heads(12, 12, 32, causal=False)))
-    yield KernelCase("layer_norm, gelu and pool", partial(_encoder_layers, chunks=whole, width=sizes.hidden_size))
+    yield KernelCase(
+        "attention, encoder", partial(workloads.attention_workload, chunks=whole, heads=Heads(12, 12, 32, causal=False))
+    )
+    yield KernelCase(
+        "layer_norm, gelu and pool", partial(workloads.encoder_layers_workload, chunks=whole, width=sizes.hidden_size)
+    )
 
 
 def _moe_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
@@ -151,9 +160,13 @@ def _moe_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     for label, routing in (("softmax", Routing(8)), ("sigmoid, grouped", grouped), ("softmax, grouped", by_best)):
         yield KernelCase(
             f"route {label}",
-            partial(_route, num_tokens=sizes.num_decode_seqs, experts=sizes.num_experts, routing=routing),
+            partial(
+                workloads.route_workload, num_tokens=sizes.num_decode_seqs, experts=sizes.num_experts, routing=routing
+            ),
         )
-    yield KernelCase("place", partial(_place, num_tokens=sizes.num_decode_seqs, experts=sizes.num_experts))
+    yield KernelCase(
+        "place", partial(workloads.place_workload, num_tokens=sizes.num_decode_seqs, experts=sizes.num_experts)
+    )
     for num_tokens in (1, sizes.num_decode_seqs, sizes.num_prefill_tokens // 8, sizes.num_prefill_tokens):
         speed: SpeedRequirement = "wgmma" if num_tokens > sizes.num_decode_seqs else "streaming"
         yield KernelCase(
@@ -166,9 +179,15 @@ def _moe_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
 
 def _lora_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     for num_tokens in (sizes.num_decode_seqs, sizes.num_prefill_tokens):
-        yield KernelCase(f"adapters {num_tokens} rows", partial(_lora, num_tokens=num_tokens, sizes=sizes))
-    yield KernelCase("adapters, gated", partial(_lora_gated, num_tokens=sizes.num_decode_seqs, sizes=sizes))
-    yield KernelCase("adapters, embedding", partial(_lora_embedding, num_tokens=sizes.num_decode_seqs, sizes=sizes))
+        yield KernelCase(
+            f"adapters {num_tokens} rows", partial(workloads.lora_workload, num_tokens=num_tokens, sizes=sizes)
+        )
+    yield KernelCase(
+        "adapters, gated", partial(workloads.lora_gated_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes)
+    )
+    yield KernelCase(
+        "adapters, embedding", partial(workloads.lora_embedding_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes)
+    )
     yield KernelCase(
         "adapters, experts", partial(moe_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes, adapted=True)
     )
@@ -179,10 +198,14 @@ def _sampling_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     for label, settings in {"greedy": (0, 0, 1, 0), "plain": (1, 0, 1, 0), "filtered": (0.7, 20, 0.8, 0.01)}.items():
         yield KernelCase(
             f"sample {label}",
-            partial(_sample, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size, settings=settings),
+            partial(
+                workloads.sample_workload, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size, settings=settings
+            ),
             speed="streaming",
         )
-    yield KernelCase("score", partial(_logprobs, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size))
+    yield KernelCase(
+        "score", partial(workloads.logprobs_workload, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size)
+    )
 
 
 def _quantized_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[KernelCase]:
@@ -198,7 +221,7 @@ def _quantized_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[Ke
     for formats, checked_products in ((usual, products), (unusual, products[:1])):
         for quant_format, (op, num_tokens) in itertools.product(formats, checked_products):
             product = partial(
-                _product,
+                workloads.product_workload,
                 op=op,
                 num_tokens=num_tokens,
                 outputs=2 * sizes.intermediate_size,
@@ -216,328 +239,6 @@ def _quantized_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[Ke
     for kind, step in (("int8", "decode 1"), ("fp8", "prefill")):
         heads = replace(sizes.heads, coded=kind)
         yield KernelCase(
-            f"attention {step}, {kind} cache", partial(_quantized_attention, chunks=steps[step], heads=heads)
+            f"attention {step}, {kind} cache",
+            partial(workloads.quantized_attention_workload, chunks=steps[step], heads=heads),
         )
-
-
-def _feed(backend: Backend, num_tokens: int) -> CaseWorkload:
-    tokens, sampled = (
-        backend.upload(np.arange(first, first + num_tokens, dtype=np.int32)) for first in (-num_tokens // 2, -1)
-    )
-    return CaseWorkload(lambda: backend.resolve_pending_tokens(tokens, sampled), 3 * tokens.nbytes)
-
-
-def _norm(backend: Backend, num_tokens: int, width: int) -> CaseWorkload:
-    x = random_normal(backend, num_tokens, width)
-    weight = random_normal(backend, width)
-    moved = x.numel() * (4 + backend.dtype.itemsize)
-    return CaseWorkload(
-        lambda: backend.rms_norm(x, weight, 1e-5),
-        moved,
-        torch_baseline=lambda: functional.rms_norm(x, [width], weight, 1e-5),
-    )
-
-
-def _product(
-    backend: Backend,
-    op: str,
-    num_tokens: int,
-    outputs: int,
-    inputs: int,
-    bias: bool,
-    quant_format: QuantFormat | None = None,
-    in_graph: bool = False,
-) -> CaseWorkload:
-    """Returns a product with weights. `op` names the method: "linear", "gated_linear" or "linear_add"."""
-    backend.in_graph = in_graph  # only there does a deterministic backend use cuBLAS
-    x = random_normal(backend, num_tokens, inputs, dtype=backend.dtype)
-    weight = (random_normal(backend, outputs, inputs) / inputs**0.5).to(backend.dtype)
-    new_matrix = partial(backend.new_coded_matrix, coding=quant_format) if quant_format else backend.new_matrix
-    matrix = new_matrix(outputs, inputs, bias=bias, gated=op == "gated_linear")
-    if quant_format and quant_format.kind == "int4" and not quant_format.narrow:
-        order = backend.upload(np.random.default_rng(0).permutation(inputs).astype(np.int32))
-        matrix = replace(matrix, order=order, gains=random_normal(backend, inputs))
-    backend.fill(matrix, weight, random_normal(backend, outputs))
-    hidden = random_normal(backend, num_tokens, outputs)
-
-    def run() -> Tensor:
-        if op != "linear_add":
-            return (backend.gated_linear if matrix.gated else backend.linear)(x, matrix)
-        backend.linear_add(x, matrix, hidden)
-        return hidden
-
-    return CaseWorkload(
-        run, matrix.data.nbytes + x.nbytes, 2 * num_tokens * outputs * inputs, lambda: functional.linear(x, weight)
-    )
-
-
-def _rope(backend: Backend, num_tokens: int, heads: Heads, normed: bool) -> CaseWorkload:
-    host, batch = new_batch(backend, [(num_tokens, num_tokens + 3)])
-    qkv = random_normal(backend, num_tokens, (heads.queries + 2 * heads.kv) * heads.size)
-    angles = random_normal(backend, num_tokens + 3, heads.size // 2)
-    rotations = torch.cat([angles.cos(), angles.sin()], 1)
-    cache = backend.new_cache(len(host.pages), heads).zero_()
-    norms = HeadNorms(random_normal(backend, heads.size), random_normal(backend, heads.size), 1e-5) if normed else None
-    moved = qkv.numel() * (4 + backend.dtype.itemsize)
-    return CaseWorkload(lambda: (backend.rope_store(qkv, rotations, norms, heads, cache, batch), cache), moved)
-
-
-def _attention(
-    backend: Backend, chunks: list[tuple[int, int]], heads: Heads, with_sinks: bool = False, common_keys: int = 0
-) -> CaseWorkload:
-    host, batch = new_batch(backend, chunks, common_keys // backend.page_size)
-    cache = backend.new_cache(len(host.pages), heads)
-    cache.copy_(random_normal(backend, *cache.shape))
-    # Large queries make a few keys dominate each softmax.
-    queries = 3 * random_normal(backend, len(host.positions), heads.queries * heads.size, dtype=backend.dtype)
-    backend.prepare(host, batch, None)
-    attend = partial(backend.attention)
-    if with_sinks:
-        attend = partial(backend.attention_with_sinks, sinks=8 + 3 * random_normal(backend, heads.queries))
-
-    # torch has no paged attention. It gets the first chunk's shape, once for each chunk of that height.
-    num_tokens, length = chunks[0]
-    window = heads.window or math.inf
-    count = sum(height == num_tokens for height, _ in chunks)
-    q = random_normal(backend, count, heads.queries, num_tokens, heads.size, dtype=backend.dtype)
-    k, v = (random_normal(backend, count, heads.kv, length, heads.size, dtype=backend.dtype) for _ in "kv")
-    keys_read = int(sum(min(n, window + height) for height, n in chunks))
-    return CaseWorkload(
-        lambda: attend(queries, heads, cache, batch),
-        bytes_moved=keys_read * 2 * heads.kv * heads.size * cache.itemsize,
-        flops=int(sum(min(p + 1, window) for p in host.positions)) * 4 * heads.queries * heads.size,
-        torch_baseline=lambda: functional.scaled_dot_product_attention(
-            q, k, v, is_causal=num_tokens > 1, enable_gqa=True
-        ),
-    )
-
-
-def _quantized_attention(backend: Backend, chunks: list[tuple[int, int]], heads: Heads) -> CaseWorkload:
-    """Returns attention over a quantized cache. The keys get no RoPE, so that every backend rounds the same numbers."""
-    host, batch = new_batch(backend, chunks)
-    whole_host, whole = new_batch(backend, [(length, length) for _, length in chunks])
-    cache = backend.new_cache(len(host.pages), heads).zero_()
-    no_rotation = functional.pad(random_normal(backend, 1, heads.size // 2) * 0 + 1, (0, heads.size // 2))
-    qkv = random_normal(backend, len(whole_host.positions), (heads.queries + 2 * heads.kv) * heads.size)
-    backend.rope_store(qkv, no_rotation, None, heads, cache, replace(whole, positions=0 * whole.positions))
-    queries = 3 * random_normal(backend, len(host.positions), heads.queries * heads.size, dtype=backend.dtype)
-    backend.prepare(host, batch, None)
-
-    def run() -> tuple[Tensor, ...]:
-        attended = backend.attention(queries, heads, cache, batch)
-        return attended, dequantize_kv_pages(heads.coded or "", cache[:2], backend.page_size)
-
-    return CaseWorkload(run, cache.nbytes, sum(p + 1 for p in host.positions) * 4 * heads.queries * heads.size)
-
-
-def _mla(backend: Backend, chunks: list[tuple[int, int]], sizes: CaseSizes, indexed: bool = False) -> CaseWorkload:
-    """Returns MLA in DeepSeek's proportions, with or without its indexer."""
-    host, batch = new_batch(backend, chunks)
-    num_heads = sizes.heads.queries
-    size = sizes.heads.size
-    num_tokens = len(host.positions)
-    latent = 4 * size
-    rope_size = size // 2
-    heads = Heads(num_heads, 1, latent + rope_size, latent=latent)
-    cache = backend.new_cache(len(host.pages), heads)
-    cache.copy_(random_normal(backend, *cache.shape))
-    q = 2 * random_normal(backend, num_tokens, num_heads * (size + rope_size))
-    kv = random_normal(backend, num_tokens, heads.size)
-    angles = random_normal(backend, max(host.positions) + 1, rope_size // 2)
-    norm = LatentNorm(random_normal(backend, latent).tanh(), 1e-5)
-    rotations = torch.cat([angles.cos(), angles.sin()], 1)
-    absorb = backend.new_matrix(num_heads * latent, size)
-    backend.fill(absorb, random_normal(backend, num_heads * latent, size) / size**0.5)
-    # The indexer's numbers are small and whole, its rotations too, so that no rounding can change its choice.
-    keys = backend.new_cache(len(host.pages), Heads(num_heads, 1, size, latent=size))
-    keys.copy_(random_normal(backend, *keys.shape).round())
-    indexer_inputs = [
-        random_normal(backend, num_tokens, width).round() for width in (num_heads * size, size, num_heads)
-    ]
-    indexer_inputs.append(rotations.round().sign())
-    backend.prepare(host, batch, None)
-
-    def run() -> tuple[Tensor, ...]:
-        q_nope, q_pe = (x.to(backend.dtype) for x in backend.latent_store(q, kv, rotations, norm, heads, cache, batch))
-        queries = backend.linear_by_head(q_nope, absorb).to(backend.dtype)
-        if indexed:
-            chosen = backend.choose_keys(
-                indexer_inputs[0],
-                indexer_inputs[1],
-                indexer_inputs[2],
-                indexer_inputs[3],
-                sizes.context_len // 2,
-                keys,
-                batch,
-            )
-            return keys, chosen, backend.chosen_attention(queries, q_pe, chosen, heads, cache, batch)
-        return cache, queries, backend.latent_attention(queries, q_pe, heads, cache, batch)
-
-    flops = sum(p + 1 for p in host.positions) * 2 * num_heads * (heads.size + latent)
-    return CaseWorkload(run, cache.nbytes + absorb.data.nbytes, flops)
-
-
-def _recurrence(backend: Backend, chunks: list[tuple[int, int]], rule: RecurrentLayerShape) -> CaseWorkload:
-    """Returns a recurrent layer's scan.
-
-    Each sequence stores its last state over the one that it began from. One with several tokens also stores a state
-    after its first.
-    """
-    host = empty_batch()
-    for page, (num_tokens, length) in enumerate(chunks):
-        host.positions.extend(range(length - num_tokens, length))
-        slots = [-1] * num_tokens
-        slots[0] = len(chunks) + page
-        slots[-1] = page
-        host.slots.extend(slots)
-        host.query_starts.append(len(host.positions))
-        host.page_starts.append(page + 1)
-        host.pages.append(page)
-    batch = host.map(lambda values: backend.upload(np.asarray(values)))
-    states = backend.new_states(2 * len(chunks), rule)
-    states.copy_(random_normal(backend, *states.shape))
-    shapes = rule.weight_shapes
-    weights = RecurrentWeights(*(random_normal(backend, *n) / 2 for n in shapes))
-    product = random_normal(backend, len(host.slots), rule.input_size)
-    weights.rates.abs_()
-
-    def run() -> tuple[Tensor, ...]:
-        return backend.normalize_heads(*backend.recur(product, weights, rule, states, batch), rule), states
-
-    flops_per_state_element = 7 if rule.delta else 5
-    flops = len(product) * rule.intermediate_size * rule.key * flops_per_state_element
-    return CaseWorkload(run, states.nbytes + product.nbytes, flops)
-
-
-def _elementwise(backend: Backend, num_tokens: int, width: int) -> CaseWorkload:
-    x = 2 * random_normal(backend, num_tokens, width)
-    hidden = random_normal(backend, num_tokens, width)
-    weight = random_normal(backend, width)
-    logits = random_normal(backend, num_tokens, 1)
-
-    def run() -> tuple[Tensor, ...]:
-        backend.add_normed(hidden, x, weight, 1e-5)
-        scaled = x.clone()
-        backend.scale_by_sigmoid(scaled, logits)
-        capped = x.clone()
-        backend.soft_cap(capped, 1.5)
-        gated = backend.squared_relu(x)
-        backend.sigmoid_gate(gated, x)
-        return backend.gate(x, SAMPLE_ACTIVATION), hidden, scaled, capped, gated
-
-    return CaseWorkload(run, 8 * x.nbytes)
-
-
-def _encoder_layers(backend: Backend, chunks: list[tuple[int, int]], width: int) -> CaseWorkload:
-    host, batch = new_batch(backend, chunks)
-    x = random_normal(backend, len(host.positions), width) + 1
-    weight = random_normal(backend, width)
-    bias = random_normal(backend, width)
-    rounded = (x / len(x)).to(backend.dtype)
-
-    def run() -> tuple[Tensor, ...]:
-        hidden = x.clone()
-        return backend.layer_norm(hidden, weight, bias, 1e-5), hidden, backend.gelu(x), backend.pool(rounded, batch)
-
-    return CaseWorkload(run, 6 * x.nbytes)
-
-
-def _route(backend: Backend, num_tokens: int, experts: int, routing: Routing) -> CaseWorkload:
-    logits = (4 * random_normal(backend, num_tokens, experts)).round() / 2  # with ties
-    bias = random_normal(backend, experts) / 4 if routing.sigmoid else None
-    return CaseWorkload(lambda: backend.route(logits, bias, routing), logits.nbytes)
-
-
-def _place(backend: Backend, num_tokens: int, experts: int) -> CaseWorkload:
-    ids = seeded_expert_ids(backend, num_tokens, experts)
-    real = backend.upload(np.array([num_tokens - 1], np.int32))
-    copies = backend.upload(np.array([[1 + e % 2, 2 * e, 2 * e + 1] for e in range(experts)], np.int32))
-    counts = backend.upload(np.arange(experts) // 2)
-
-    def run() -> tuple[Tensor, ...]:
-        slots = backend.place(ids, real, copies, counts, (1, 2))
-        return slots // 2, slots.flatten().sort().values, counts  # which row gets which copy is left open
-
-    return CaseWorkload(run, 2 * ids.nbytes)
-
-
-def _lora(backend: Backend, num_tokens: int, sizes: CaseSizes) -> CaseWorkload:
-    widths = (
-        *(count * sizes.heads.size for count in (sizes.heads.queries, sizes.heads.kv, sizes.heads.kv)),
-        sizes.heads.queries,
-    )
-    x = random_normal(backend, num_tokens, sizes.hidden_size, dtype=backend.dtype)
-    out = random_normal(backend, num_tokens, sum(widths))
-    updates = seeded_lora_batch(backend, num_tokens, sizes.hidden_size, widths)
-
-    def run() -> Tensor:
-        backend.add_updates(out, x, updates)
-        return out
-
-    return CaseWorkload(run, x.nbytes + 2 * out.nbytes)
-
-
-def _lora_gated(backend: Backend, num_tokens: int, sizes: CaseSizes) -> CaseWorkload:
-    x = random_normal(backend, num_tokens, sizes.hidden_size, dtype=backend.dtype)
-    matrix = backend.new_matrix(2 * sizes.intermediate_size, sizes.hidden_size, gated=True)
-    backend.fill(
-        matrix, random_normal(backend, 2 * sizes.intermediate_size, sizes.hidden_size) / sizes.hidden_size**0.5
-    )
-    updates = seeded_lora_batch(
-        backend, num_tokens, sizes.hidden_size, (sizes.intermediate_size, sizes.intermediate_size)
-    )
-    return CaseWorkload(
-        lambda: backend.adapted_gated_linear(x, matrix, updates),
-        matrix.data.nbytes,
-        4 * num_tokens * sizes.intermediate_size * sizes.hidden_size,
-    )
-
-
-def _lora_embedding(backend: Backend, num_tokens: int, sizes: CaseSizes) -> CaseWorkload:
-    """Returns LoRA on an embedding, with some tokens that belong to another rank's part of the vocabulary."""
-    tokens = backend.upload(np.linspace(sizes.vocab_size, 0, num_tokens, dtype=np.int32))
-    hidden = random_normal(backend, num_tokens, sizes.hidden_size)
-    updates = seeded_lora_batch(backend, num_tokens, sizes.vocab_size // 2, (sizes.hidden_size,))
-
-    def run() -> Tensor:
-        hidden.zero_()
-        backend.add_token_updates(hidden, tokens, sizes.vocab_size // 5, updates)
-        return hidden * math.sqrt(sizes.vocab_size)
-
-    return CaseWorkload(run, 2 * hidden.nbytes)
-
-
-def _fetch(backend: Backend, size: int) -> CaseWorkload:
-    out = random_normal(backend, 3, size, dtype=backend.dtype)
-    chosen = backend.upload(np.array([2, -1, 0], np.int32))
-    source = backend.host_like(out, 4)
-    if not out.is_meta:  # a meta tensor has no values to copy
-        source.copy_(random_normal(backend, 4, size))
-
-    def run() -> Tensor:
-        backend.aside(lambda: backend.fetch(source, chosen, out))()
-        return out
-
-    return CaseWorkload(run, 2 * out[0].nbytes)
-
-
-def _sample(backend: Backend, num_tokens: int, vocab: int, settings: tuple[float, ...]) -> CaseWorkload:
-    logits = 3 * random_normal(backend, num_tokens, vocab)
-    settings_by_row = backend.upload(np.array([settings] * num_tokens, np.float32))
-    keys = backend.upload(np.random.default_rng(0).integers(-(2**63), 2**63 - 1, num_tokens))
-    temperature = settings[0]
-
-    def baseline() -> Tensor:
-        return torch.multinomial(logits.softmax(1), 1) if temperature else logits.argmax(1)
-
-    return CaseWorkload(lambda: backend.sample(logits, settings_by_row, keys), logits.nbytes, torch_baseline=baseline)
-
-
-def _logprobs(backend: Backend, num_tokens: int, vocab: int) -> CaseWorkload:
-    logits = (6 * random_normal(backend, num_tokens, vocab)).round() / 2  # with ties
-    tokens = backend.upload(np.arange(num_tokens, dtype=np.int32))
-    return CaseWorkload(
-        lambda: backend.compute_logprobs(logits, tokens, 5),
-        logits.nbytes,
-        torch_baseline=lambda: logits.log_softmax(1).topk(5),
-    )

@@ -16,6 +16,7 @@ from PIL import Image
 
 from shoal.configs.settings import Settings
 from tests.support.models.images import VISION_SHAPES
+from tests.support.services.gateways import gateway_processes
 from tests.support.services.server import serving, wait_for
 
 TIMEOUT = 2
@@ -168,8 +169,7 @@ def test_huge_pictures_in_small_files_do_not_take_the_gateway_past_its_budget(se
     url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     ask = {"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}]}
     with serving(seeded(next(iter(VISION_SHAPES)))[0]) as server, ThreadPoolExecutor(8) as pool:
-        children = server.process.children(recursive=True)
-        (process,) = [child for child in children if "Gateway" in "".join(child.cmdline()[:1])]
+        (process,) = gateway_processes(server.process)
         idle = process.memory_info().rss
         replies = list(pool.map(lambda _: server.call("/tokenize", ask), range(8)))
         peak_kib = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]

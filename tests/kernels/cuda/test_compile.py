@@ -45,10 +45,10 @@ def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory
 def test_a_kernel_over_the_shared_memory_fails():
     program = (
         "import dataclasses\n"
-        "from shoal.kernels.check import case as work, cases, compile_only as compiling\n"
-        "target = dataclasses.replace(compiling.H200, shared_memory_bytes=1024)\n"
-        "chosen = [case for case in cases.all_cases(work.LLAMA_8B) if case.name == 'linear 1 rows']\n"
-        "print(*(result.status for result in compiling.compile_cases(chosen, target)))"
+        "from shoal.kernels.check import case, cases, compile_only\n"
+        "target = dataclasses.replace(compile_only.H200, shared_memory_bytes=1024)\n"
+        "chosen = [each for each in cases.all_cases(case.LLAMA_8B) if each.name == 'linear 1 rows']\n"
+        "print(*(result.status for result in compile_only.compile_cases(chosen, target)))"
     )
     compiling = os.environ | {"TRITON_INTERPRET": "0"}
     assert subprocess.check_output([sys.executable, "-c", program], env=compiling, text=True).split() == ["failed"] * 3
@@ -56,14 +56,14 @@ def test_a_kernel_over_the_shared_memory_fails():
 
 COMPILE_WITH_TILE = """
 import sys
-from shoal.kernels.check import case as work, cases, compile_only as compiling
+from shoal.kernels.check import case, cases, compile_only
 from shoal.kernels.cuda.attention import tile_configs as tiles, triton_attention as attention
 from shoal.kernels.cuda.runtime.tuning import KernelVariants
 tile = tiles.AttentionTile(*map(int, sys.argv[1:]))
 attention.tiling_variants = lambda *_: KernelVariants(tiles.AttentionTiling(tile, tile, tile, tile))
-compiling.DTYPES = compiling.DTYPES[:1]
-chosen = [case for case in cases.all_cases(work.LLAMA_8B) if case.name == "attention decode 1"]
-print(*(f"{result.status}: {result.detail}" for result in compiling.compile_cases(chosen, compiling.H200)))
+compile_only.DTYPES = compile_only.DTYPES[:1]
+chosen = [each for each in cases.all_cases(case.LLAMA_8B) if each.name == "attention decode 1"]
+print(*(f"{result.status}: {result.detail}" for result in compile_only.compile_cases(chosen, compile_only.H200)))
 """
 
 
