@@ -26,7 +26,7 @@ from shoal.kernels.distributed.collective import Collective
 from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import TokenDispatcher
 from shoal.kernels.interface.attention import HeadNorms
-from shoal.kernels.interface.dense import Matrix
+from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
@@ -43,6 +43,7 @@ from shoal.kernels.interface.shapes import (
     RecurrentLayerShape,
     Routing,
 )
+from shoal.kernels.reference.quantization import pack_weight
 
 REVISION = 1  # raise it with any change that moves a bit of any result, or a byte within a KV page
 
@@ -113,6 +114,9 @@ class CpuBackend(CpuRuntime):
         row_size = coding.line_bytes(inputs) // self.dtype.itemsize if coding else inputs
         data = self._weights.tensor((panels, row_size * PANEL_WIDTH), self.dtype)
         return Matrix(data, torch.zeros(panels * PANEL_WIDTH) if bias else None, outputs, inputs, gated, coding)
+
+    def pack_quantized(self, quant_format: QuantFormat, weight: QuantizedWeight) -> Tensor:
+        return pack_weight(quant_format, weight)
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
         line_bytes = matrix.data[0].nbytes // PANEL_WIDTH

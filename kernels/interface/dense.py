@@ -2,11 +2,12 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
 from shoal.kernels.interface.device import DeviceOps
-from shoal.kernels.interface.quantization import QuantFormat
+from shoal.kernels.interface.quantization import QuantFormat, QuantKind
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,19 @@ class Matrix:
     gains: Tensor | None = None  # [inputs]: the factor for each input, after that permutation
 
 
+class QuantizedWeight(NamedTuple):
+    """The codes and scales of a quantized weight, exactly and in no backend's layout.
+
+    An integer weight is (code - zero) * scale, so signed int8 has 128 added to both. An fp8 or fp4 weight is the value
+    of its E4M3 or E2M1 code times the scale, and its zero is 0. Each is then multiplied by its output's scale.
+    """
+
+    codes: Tensor  # uint8 [outputs, inputs], with one code in each byte
+    scales: Tensor  # float32 [outputs, groups]
+    zeros: Tensor  # uint8 [outputs, groups]
+    output_scales: Tensor  # float32 [outputs]. They are 1 except in NVFP4, where they are its tensor's scale
+
+
 class DenseOps(DeviceOps):
     """Allocates and fills weight matrices, and runs the dense layers over them."""
 
@@ -35,11 +49,22 @@ class DenseOps(DeviceOps):
     def new_coded_matrix(self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool) -> Matrix:
         """Allocates a weight [outputs, inputs] that is quantized in the format `coding`."""
 
+    def quant_format_for(self, kind: QuantKind, inputs: int, *, is_embedding: bool) -> QuantFormat | None:
+        """Returns the format that `--quantization kind` gives a weight, or None to leave it unquantized.
+
+        `is_embedding` is true for the token embedding and the LM head, whose errors matter most.
+        """
+        return QuantFormat.default_for("int8" if is_embedding else kind, inputs)
+
+    @abstractmethod
+    def pack_quantized(self, quant_format: QuantFormat, weight: QuantizedWeight) -> Tensor:
+        """Returns `weight`, which is on the backend's device, as the uint8 tensor that `fill` accepts for it."""
+
     @abstractmethod
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
         """Writes `weight` [outputs, inputs] and `bias` [outputs] in place, so that captured graphs stay valid.
 
-        A quantized matrix quantizes a floating-point weight. It also accepts packed uint8 [outputs, line bytes].
+        A quantized matrix quantizes a floating-point weight. It also accepts the result of `pack_quantized`.
         """
 
     @abstractmethod

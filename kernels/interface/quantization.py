@@ -1,4 +1,7 @@
-"""The formats in which kernels hold quantized weights. Every checkpoint format is converted to one of them.
+"""The formats of quantized weights. Every checkpoint format is converted to one of them.
+
+A `QuantFormat` says what the numbers are, and each backend decides how to lay them out. CUDA's layout is in
+`cuda/quantized/layout.py`. The rest of this docstring gives that of the CPU and the reference, which plug-ins inherit.
 
 Each output row of a matrix is one *line* of bytes: a *scale word* for each group of its inputs, and then a code for
 each input. A weight is scale * (level - zero). The level follows from the code, and the scale and the zero point come
@@ -23,12 +26,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 QuantKind = Literal["int8", "int4", "fp4", "fp8"]
+ScaleDtype = Literal["float32", "float16", "bfloat16", "e4m3", "e8m0"]
 
 QUANT_KINDS: tuple[QuantKind, ...] = ("int8", "int4", "fp4", "fp8")  # the kernels number them from 1
 FP4_LEVELS = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
 FP4_ZERO = 12
 FP8_MAX = 448.0
 MIN_GROUP_SIZE = 16
+SCALE_BLOCK_SIZE = 128  # the side of the square blocks in DeepSeek's and Qwen's FP8 checkpoints
 MIN_QUANT_RANGE = 1e-30  # the smallest range of a group, so that a group of zeros still has a scale
 
 
@@ -39,6 +44,10 @@ class QuantFormat:
     kind: QuantKind
     group: int  # inputs that share a scale: a multiple of 16 that divides the number of inputs
     narrow: bool = False  # scale words have 16 bits, not 32
+    # A backend may ignore the rest, which say what it can assume of the values.
+    scale_dtype: ScaleDtype = "float32"  # holds each of `QuantizedWeight.scales` exactly. Only "e4m3" has output scales
+    w8a8: bool = False  # the weights are 8-bit with no zero points, and are meant for activations of the same kind
+    square_blocks: bool = False  # the group is SCALE_BLOCK_SIZE, and each run of that many outputs has the same scales
 
     @classmethod
     def default_for(cls, kind: QuantKind, inputs: int) -> "QuantFormat":

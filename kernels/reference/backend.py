@@ -16,7 +16,7 @@ from torch.nn import functional
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.interface.attention import HeadNorms
-from shoal.kernels.interface.dense import Matrix
+from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.device import ForwardFn, ReplayFn
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
@@ -147,6 +147,9 @@ class ReferenceBackend(Backend):
         matrix.data.copy_(weight)
         if matrix.bias is not None and bias is not None:
             matrix.bias.copy_(bias)
+
+    def pack_quantized(self, quant_format: QuantFormat, weight: QuantizedWeight) -> Tensor:
+        return quantization.pack_weight(quant_format, weight)
 
     def new_coded_matrix(self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool) -> Matrix:
         data = torch.empty(outputs, coding.line_bytes(inputs), dtype=torch.uint8, device=self.device)

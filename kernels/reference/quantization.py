@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shoal.kernels.interface.dense import Matrix
+from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.quantization import FP4_LEVELS, FP4_ZERO, FP8_MAX, MIN_QUANT_RANGE, QuantFormat
 
 # The fractions of a group's range that int4 tries to cover. The fraction with the least squared error wins.
@@ -18,6 +18,14 @@ INT4_RANGE_FRACTIONS = (1.04, 1.0, 0.96, 0.93, 0.9, 0.87, 0.84, 0.8)
 
 _FP4_BORDERS = (0.5, 1.5, 2.5, 3.5, 5.0, 7.0, 10.0)  # the midpoints between the magnitudes of fp4's levels
 _QUANTIZE_CHUNK_NUMEL = 1 << 24  # bounds the temporary memory that `quantize` takes
+
+
+def pack_weight(quant_format: QuantFormat, weight: QuantizedWeight) -> Tensor:
+    """Packs a published weight into uint8 [outputs, line bytes], which rounds its scales to scale words."""
+    scales = weight.scales * weight.output_scales[:, None]
+    if quant_format.kind == "fp4":
+        scales = scales / 2  # a level is twice its code's value
+    return pack_rows(quant_format, weight.codes, scales, weight.zeros)
 
 
 def pack_rows(quant_format: QuantFormat, codes: Tensor, scales: Tensor, zeros: Tensor) -> Tensor:
