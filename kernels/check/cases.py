@@ -10,6 +10,7 @@ from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import moe_workload
+from shoal.kernels.check.quantized_kv_cases import quantized_kv_cases
 from shoal.kernels.interface.quantization import QUANT_KINDS, QuantFormat, QuantKind
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
 
@@ -36,7 +37,8 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _encoder_cases(sizes)
     yield from _moe_cases(sizes)
     yield from _lora_cases(sizes)
-    yield from _quantized_cases(sizes, steps)
+    yield from _quantized_cases(sizes)
+    yield from quantized_kv_cases(sizes, steps)
     yield from long_context_cases(sizes)
     yield from collective_cases(sizes)
     yield KernelCase(
@@ -208,7 +210,7 @@ def _sampling_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     )
 
 
-def _quantized_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[KernelCase]:
+def _quantized_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     # Round the sizes up to whole quantization groups.
     sizes = replace(
         sizes,
@@ -235,10 +237,4 @@ def _quantized_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[Ke
         yield KernelCase(
             f"experts, {kind}",
             partial(moe_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes, biased=kind == "int4", kind=kind),
-        )
-    for kind, step in (("int8", "decode 1"), ("fp8", "prefill")):
-        heads = replace(sizes.heads, coded=kind)
-        yield KernelCase(
-            f"attention {step}, {kind} cache",
-            partial(workloads.quantized_attention_workload, chunks=steps[step], heads=heads),
         )

@@ -18,7 +18,6 @@ from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
-from shoal.kernels.reference.quantization import dequantize_kv_pages
 
 
 def pending_tokens_workload(backend: Backend, num_tokens: int) -> CaseWorkload:
@@ -111,24 +110,6 @@ def attention_workload(
             q, k, v, is_causal=num_tokens > 1, enable_gqa=True
         ),
     )
-
-
-def quantized_attention_workload(backend: Backend, chunks: list[tuple[int, int]], heads: Heads) -> CaseWorkload:
-    """Returns attention over a quantized cache. The keys get no RoPE, so that every backend rounds the same numbers."""
-    host, batch = new_batch(backend, chunks)
-    whole_host, whole = new_batch(backend, [(length, length) for _, length in chunks])
-    cache = backend.new_cache(len(host.pages), heads).zero_()
-    no_rotation = functional.pad(random_normal(backend, 1, heads.size // 2) * 0 + 1, (0, heads.size // 2))
-    qkv = random_normal(backend, len(whole_host.positions), (heads.queries + 2 * heads.kv) * heads.size)
-    backend.rope_store(qkv, no_rotation, None, heads, cache, replace(whole, positions=0 * whole.positions))
-    queries = 3 * random_normal(backend, len(host.positions), heads.queries * heads.size, dtype=backend.dtype)
-    backend.prepare(host, batch, None)
-
-    def run() -> tuple[Tensor, ...]:
-        attended = backend.attention(queries, heads, cache, batch)
-        return attended, dequantize_kv_pages(heads.coded or "", cache[:2], backend.page_size)
-
-    return CaseWorkload(run, cache.nbytes, sum(p + 1 for p in host.positions) * 4 * heads.queries * heads.size)
 
 
 def mla_workload(

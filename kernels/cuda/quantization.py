@@ -1,4 +1,4 @@
-"""Triton code that reads quantized weights and KV, and writes quantized KV.
+"""Triton code that reads quantized weights.
 
 kernels/interface/quantization.py defines the formats. KIND numbers them from 1, and 0 means not quantized.
 """
@@ -6,42 +6,15 @@ kernels/interface/quantization.py defines the formats. KIND numbers them from 1,
 import triton
 import triton.language as tl
 
+from shoal.kernels.cuda.number_formats import FP4, FP8, INT4, from_fp8, round_to_integer
 from shoal.kernels.interface.quantization import QuantFormat, quant_kernel_args
 
-INT8 = tl.constexpr(1)
-INT4 = tl.constexpr(2)
-FP4 = tl.constexpr(3)
-FP8 = tl.constexpr(4)
 DEPTH = tl.constexpr(32)  # the fewest int8 inputs that tensor cores take; half are masked if STEP is 16
 
 
 def quant_kernel_options(quant_format: QuantFormat | None) -> dict[str, int]:
     """Returns the compile-time arguments that describe a weight format to a kernel."""
     return dict(zip(("KIND", "GROUP", "NARROW"), quant_kernel_args(quant_format), strict=True))
-
-
-@triton.jit
-def _round_to_integer(x):
-    """Rounds float32 to the nearest integer, with ties to even, by adding and subtracting 1.5 * 2 ** 23."""
-    return (x + 12582912.0) - 12582912.0
-
-
-@triton.jit
-def _from_fp8(codes):
-    """Decodes E4M3 bytes to float32. It goes by way of float16, since sm_80 has no fp8."""
-    wide = codes.to(tl.int32)
-    return ((wide & 127) << 7 | (wide & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-
-
-@triton.jit
-def _to_fp8(x):
-    """Encodes float32 as E4M3 codes, saturating at 448."""
-    magnitude = tl.minimum(tl.abs(x), 448.0)
-    bits = magnitude.to(tl.int32, bitcast=True)
-    normal = ((bits + 0x7FFFF + ((bits >> 20) & 1)) >> 20) - (120 << 3)
-    return tl.where(magnitude < 0.015625, _round_to_integer(magnitude * 512).to(tl.int32), normal) | tl.where(
-        x < 0, 128, 0
-    )
 
 
 @triton.jit
@@ -76,7 +49,7 @@ def _read_step(
 def _add_step(sums, left, left_scale, left_sum, codes, scale, zero, KIND: tl.constexpr):
     """Returns `sums` plus the product of one step's activations and quantized weights."""
     if KIND == FP8:
-        sums = tl.dot(left, (_from_fp8(codes) * scale).to(left.dtype), sums, input_precision="ieee")
+        sums = tl.dot(left, (from_fp8(codes) * scale).to(left.dtype), sums, input_precision="ieee")
     else:
         levels = codes.to(tl.int32)
         if KIND == FP4:
@@ -117,7 +90,7 @@ def quantized_dot_tiles(
                 x *= tl.load(gains + k, mask=used, other=0.0)
             pairs = tl.abs(tl.sum(tl.reshape(x, (ROWS, DEPTH // 2, 2)), 2))
             peak = tl.maximum(tl.maximum(tl.max(tl.abs(x), 1), tl.max(pairs, 1)), 1e-30)[:, None]
-            x = _round_to_integer(x * tl.div_rn(tl.full((ROWS, 1), 127.0, tl.float32), peak))
+            x = round_to_integer(x * tl.div_rn(tl.full((ROWS, 1), 127.0, tl.float32), peak))
             left = x.to(tl.int8)
             left_scale = peak / 127
             left_sum = tl.sum(x, 1)[:, None]
@@ -128,39 +101,3 @@ def quantized_dot_tiles(
             codes, scale, zero = _read_step(values, inside, start, header_bytes, COLUMNS, STEP, KIND, GROUP, NARROW)
             second = _add_step(second, left, left_scale, left_sum, codes, scale, zero, KIND)
     return first, second
-
-
-@triton.jit
-def load_quantized_kv(heads, index, stored, d, SIZE: tl.constexpr, PAGE: tl.constexpr, KIND: tl.constexpr):
-    """Loads quantized keys or values as float32 [keys, channels].
-
-    For each key, `heads` points at a KV head's part of its page, and `index` is its row there.
-    """
-    scales = tl.load(heads.to(tl.pointer_type(tl.float32)) + index, mask=stored, other=0.0)
-    codes = tl.load((heads + 8 * PAGE + index * SIZE)[:, None] + d[None, :], stored[:, None] & (d < SIZE)[None, :], 0)
-    return (_from_fp8(codes) if KIND == FP8 else codes.to(tl.int8, bitcast=True).to(tl.float32)) * scales[:, None]
-
-
-@triton.jit
-def quantize_kv_kernel(
-    source, slots, cache,
-    KV: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KIND: tl.constexpr,
-    KV_BLOCK: tl.constexpr, WIDTH: tl.constexpr,
-):  # fmt: skip
-    """Quantizes one token's keys, or its values, into the cache. `source` is [tokens, 2, KV, SIZE]."""
-    row = tl.program_id(0).to(tl.int64)
-    half = tl.program_id(1)
-    head = tl.arange(0, KV_BLOCK)[:, None]
-    d = tl.arange(0, WIDTH)[None, :]
-    slot = tl.load(slots + row).to(tl.int64)
-    if slot >= 0:
-        mask = (head < KV) & (d < SIZE)
-        index = half * PAGE + slot % PAGE
-        x = tl.load(source + ((row * 2 + half) * KV + head) * SIZE + d, mask=mask, other=0.0)
-        peak = (tl.maximum(tl.max(tl.abs(x), 1), 1e-30) + tl.sum(x * 0, 1))[:, None]  # NaN if any is not finite
-        max_level = tl.full((KV_BLOCK, 1), 448.0 if KIND == FP8 else 127.0, tl.float32)
-        x *= tl.div_rn(max_level, peak)
-        heads = cache + (slot // PAGE * KV + head) * 2 * PAGE * (4 + SIZE)
-        tl.store(heads.to(tl.pointer_type(tl.float32)) + index, tl.div_rn(peak, max_level), mask=head < KV)
-        codes = _to_fp8(x) if KIND == FP8 else _round_to_integer(x).to(tl.int32)
-        tl.store(heads + 8 * PAGE + index * SIZE + d, codes.to(tl.uint8), mask=mask)

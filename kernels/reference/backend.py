@@ -33,7 +33,7 @@ from shoal.kernels.interface.shapes import (
     RecurrentLayerShape,
     Routing,
 )
-from shoal.kernels.reference import moe_routing, quantization, recurrence, sampling
+from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, sampling
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
 from shoal.kernels.replay import run_eagerly
@@ -236,8 +236,8 @@ class ReferenceBackend(Backend):
         slots = batch.slots[is_new]
         index = (slots // self.page_size, slice(None), slots % self.page_size)
         if quant_kind:
-            cached_scales, cached_codes = quantization.split_scales_and_codes(cache, self.page_size)
-            scales, codes = quantization.quantize_kv(quant_kind, kv[is_new])
+            cached_scales, cached_codes = kv_quantization.split_scales_and_codes(cache, self.page_size)
+            scales, codes = kv_quantization.quantize_kv(quant_kind, kv[is_new])
             cached_scales[index] = scales.to(cached_scales.dtype)
             cached_codes[index] = codes
         else:
@@ -254,7 +254,7 @@ class ReferenceBackend(Backend):
             positions = batch.positions[span]
             length = int(positions[-1]) + 1
             if heads.coded:
-                pages = quantization.dequantize_kv_pages(heads.coded, pages, self.page_size)
+                pages = kv_quantization.dequantize_kv_pages(heads.coded, pages, self.page_size)
             kv = pages.transpose(0, 1).flatten(1, 2)[:, :length].float()
             k, v = kv.repeat_interleave(heads.group, dim=2)
             q = queries[span].float().unflatten(1, (-1, heads.size))

@@ -11,7 +11,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.interface.long_context import DevicePageCache, LongContextOps, SelectedPages, SelectorState
 from shoal.kernels.interface.page_selector import NUM_RECENT_PAGES, NUM_SINK_PAGES, SUMMARY_HEADER_BYTES
 from shoal.kernels.interface.shapes import Heads
-from shoal.kernels.reference.quantization import dequantize_kv_pages
+from shoal.kernels.reference.kv_quantization import dequantize_kv_pages
 
 # Columns of `DevicePageCache.counters`.
 _NEXT_SLOT = 1

@@ -1,8 +1,4 @@
-"""Quantizes weights, activations and KV in plain torch, on any device. `interface/quantization.py` has the formats.
-
-In a quantized KV page, each KV head has a float32 scale for each key and then for each value, followed by the codes of
-the keys and then of the values.
-"""
+"""Quantizes weights and activations in plain torch, on any device. `interface/quantization.py` has the formats."""
 
 import functools
 
@@ -117,7 +113,7 @@ def _quantize_to_floats(quant_format: QuantFormat, groups: Tensor) -> tuple[Tens
     scales = _round_scales(quant_format, peaks * (1 / (FP8_MAX if quant_format.kind == "fp8" else FP4_ZERO)))
     levels = groups * scales.reciprocal()
     if quant_format.kind == "fp8":
-        return _fp8_codes(levels), scales, torch.zeros_like(scales)
+        return fp8_codes(levels), scales, torch.zeros_like(scales)
     magnitudes = torch.bucketize(levels.abs(), torch.tensor(_FP4_BORDERS, device=groups.device))
     return (magnitudes + 8 * (levels < 0)).byte(), scales, torch.zeros_like(scales)
 
@@ -144,27 +140,6 @@ def _quantize_to_integers(quant_format: QuantFormat, groups: Tensor) -> tuple[Te
     return levels.byte(), scales, zeros
 
 
-def _fp8_codes(levels: Tensor) -> Tensor:
+def fp8_codes(levels: Tensor) -> Tensor:
+    """Rounds float32 to E4M3, saturating at 448, and returns the codes as uint8."""
     return levels.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
-
-
-def split_scales_and_codes(pages: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
-    """Returns views of quantized pages' scales [pages, keys or values, tokens, KV heads] and codes [..., size]."""
-    scales, codes = pages.tensor_split([8 * page_size], dim=2)
-    scales = scales.view(torch.float32).unflatten(2, (2, page_size))
-    return scales.movedim(1, 3), codes.unflatten(2, (2, page_size, -1)).movedim(1, 3)
-
-
-def quantize_kv(kind: str, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantizes keys or values [..., head size]. Returns float32 scales [...] and uint8 codes [..., head size]."""
-    peaks = rows.abs().amax(-1, keepdim=True).clamp(min=MIN_QUANT_RANGE)
-    max_level = torch.full_like(peaks, FP8_MAX if kind == "fp8" else 127)
-    levels = rows * (max_level / peaks)
-    codes = _fp8_codes(levels) if kind == "fp8" else levels.round().char().view(torch.uint8)
-    return (peaks / max_level)[..., 0], codes
-
-
-def dequantize_kv_pages(kind: str, pages: Tensor, page_size: int) -> Tensor:
-    """Returns quantized pages as float32 [pages, keys or values, tokens, KV heads, head size]."""
-    scales, codes = split_scales_and_codes(pages, page_size)
-    return codes.view(torch.float8_e4m3fn if kind == "fp8" else torch.int8).float() * scales[..., None]

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from shoal.kernels.cuda.activations import tanh
 from shoal.kernels.cuda.attention import job_planner
-from shoal.kernels.cuda.quantization import load_quantized_kv
+from shoal.kernels.cuda.attention.kv_quantization import load_quantized_kv
 from shoal.kernels.cuda.runtime.pdl import pdl_prologue
 
 SPLIT = tl.constexpr(job_planner.KEYS_PER_SPLIT)

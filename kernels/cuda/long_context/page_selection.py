@@ -6,9 +6,9 @@
 import triton
 import triton.language as tl
 
+from shoal.kernels.cuda.attention.kv_quantization import load_quantized_kv
 from shoal.kernels.cuda.attention.paged_kernels import count_sparse_rows_before
 from shoal.kernels.cuda.attention.top_k_selection import find_threshold, pick_block
-from shoal.kernels.cuda.quantization import load_quantized_kv
 from shoal.kernels.interface import page_selector
 
 # The summary kinds and scoring rules, as `PageSelector.kernel_ids` numbers them. 0 is "all", and "best".

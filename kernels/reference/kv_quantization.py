@@ -1,0 +1,33 @@
+"""Quantizes the KV cache in plain torch, on any device.
+
+In a quantized KV page, each KV head has a float32 scale for each key and then for each value, followed by the codes of
+the keys and then of the values.
+"""
+
+import torch
+from torch import Tensor
+
+from shoal.kernels.interface.quantization import FP8_MAX, MIN_QUANT_RANGE
+from shoal.kernels.reference.quantization import fp8_codes
+
+
+def split_scales_and_codes(pages: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
+    """Returns views of quantized pages' scales [pages, keys or values, tokens, KV heads] and codes [..., size]."""
+    scales, codes = pages.tensor_split([8 * page_size], dim=2)
+    scales = scales.view(torch.float32).unflatten(2, (2, page_size))
+    return scales.movedim(1, 3), codes.unflatten(2, (2, page_size, -1)).movedim(1, 3)
+
+
+def quantize_kv(kind: str, rows: Tensor) -> tuple[Tensor, Tensor]:
+    """Quantizes keys or values [..., head size]. Returns float32 scales [...] and uint8 codes [..., head size]."""
+    peaks = rows.abs().amax(-1, keepdim=True).clamp(min=MIN_QUANT_RANGE)
+    max_level = torch.full_like(peaks, FP8_MAX if kind == "fp8" else 127)
+    levels = rows * (max_level / peaks)
+    codes = fp8_codes(levels) if kind == "fp8" else levels.round().char().view(torch.uint8)
+    return (peaks / max_level)[..., 0], codes
+
+
+def dequantize_kv_pages(kind: str, pages: Tensor, page_size: int) -> Tensor:
+    """Returns quantized pages as float32 [pages, keys or values, tokens, KV heads, head size]."""
+    scales, codes = split_scales_and_codes(pages, page_size)
+    return codes.view(torch.float8_e4m3fn if kind == "fp8" else torch.int8).float() * scales[..., None]
