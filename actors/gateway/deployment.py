@@ -33,6 +33,7 @@ from shoal.actors.protocol.controller_client import (
 )
 from shoal.actors.storage.files import UploadInbox
 from shoal.api.errors import ApiError
+from shoal.api.rpc.messages import PendingMessage
 from shoal.configs.settings import Settings
 
 
@@ -82,6 +83,9 @@ class GatewayDeployment:
 
     async def Health(self, request: bytes, grpc_context: RayServegRPCContext) -> Any:
         return await self._grpc.health(grpc_context)
+
+    async def CheckMessage(self, request: PendingMessage, grpc_context: RayServegRPCContext) -> Any:
+        return self._grpc.check_message(request, grpc_context)
 
     async def settings(self) -> Settings:
         """Returns the settings that this gateway was started with."""

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -31,8 +32,17 @@ _GRPC_CODES = {
 _UNSUPPORTED_EXTRA_FIELDS = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "include_reasoning"}
 _LARGE_BYTES = 1 << 20
 _PACED_BYTES_PER_SECOND = 32 << 20
+_CHECK_METHOD = "CheckMessage"  # a method of the gateway that only the proxy calls
 
 _Handler = Callable[[Any, Any], Awaitable[Any]]
+
+
+@dataclass(frozen=True)
+class PendingMessage:
+    """Describes a large message that waits in Serve's proxy, for a gateway to accept or refuse."""
+
+    method: str
+    size_bytes: int
 
 
 def add_to_server(servicer: Any, server: Any) -> None:
@@ -48,29 +58,75 @@ def add_to_server(servicer: Any, server: Any) -> None:
         )
         response_class = getattr(pb, method.output_type.name)
         handlers[method.name] = handler(getattr(servicer, method.name), None, response_class.SerializeToString)
+    handlers[_CHECK_METHOD] = grpc.unary_unary_rpc_method_handler(getattr(servicer, _CHECK_METHOD))
     generic: Any = grpc.method_handlers_generic_handler(service.full_name, handlers)
     server.add_generic_rpc_handlers([generic])  # Serve replaces the handlers here with its own
-    pacing = asyncio.Lock()
-    for path, serve_handler in generic._method_handlers.items():
-        generic._method_handlers[path] = serve_handler._replace(
-            unary_unary=_paced(serve_handler.unary_unary, pacing),
-            unary_stream=_paced(_read_ahead(serve_handler.unary_stream), pacing),
+    serve_handlers = generic._method_handlers
+    check = serve_handlers.pop(f"/{service.full_name}/{_CHECK_METHOD}")  # so that no client can call it
+    pacer = _Pacer(check.unary_unary)
+    for method in service.methods:
+        path = f"/{service.full_name}/{method.name}"
+        serve_handler = serve_handlers[path]
+        serve_handlers[path] = serve_handler._replace(
+            unary_unary=pacer.wrap(method.name, serve_handler.unary_unary),
+            unary_stream=pacer.wrap(method.name, _read_ahead(serve_handler.unary_stream)),
         )
 
 
-def _paced(handler: _Handler, pacing: asyncio.Lock) -> _Handler:
-    """Wraps a handler so that large messages are spaced out in time.
+class _Pacer:
+    """Spaces out in time the large messages that Serve's proxy passes to the gateways.
 
-    Ray copies each one into the gateway with the GIL held, so several in a row would halt its streams.
+    Ray copies each one into the gateway with the GIL held, so several in a row would halt its streams. The proxy knows
+    neither the keys nor the size limit, so it first has a gateway check the call's metadata and the message's length. A
+    message that is refused is never copied, and delays no other.
     """
 
-    async def handle(request: bytes, context: Any) -> Any:
-        if len(request) > _LARGE_BYTES:
-            await pacing.acquire()
-            asyncio.get_running_loop().call_later(len(request) / _PACED_BYTES_PER_SECOND, pacing.release)
-        return await handler(request, context)
+    def __init__(self, check: _Handler) -> None:
+        """`check` is Serve's handler for the gateway's `CheckMessage`."""
+        self._check = check
+        self._lock = asyncio.Lock()
 
-    return handle
+    def wrap(self, method: str, handler: _Handler) -> _Handler:
+        """Returns a handler that checks and paces a large message before it calls Serve's."""
+
+        async def handle(request: bytes, context: Any) -> Any:
+            if len(request) > _LARGE_BYTES:
+                check_context = _CheckContext(context)
+                await self._check(PendingMessage(method, len(request)), check_context)
+                if check_context.code() != grpc.StatusCode.OK:
+                    await context.abort(check_context.code(), check_context.details())
+                await self._lock.acquire()
+                asyncio.get_running_loop().call_later(len(request) / _PACED_BYTES_PER_SECOND, self._lock.release)
+            return await handler(request, context)
+
+        return handle
+
+
+class _CheckContext:
+    """A call's context with a status of its own, since Serve keeps the first status that a context is given."""
+
+    def __init__(self, context: Any) -> None:
+        self._context = context
+        self._code: grpc.StatusCode | None = None
+        self._details = ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._context, name)
+
+    def code(self) -> grpc.StatusCode | None:
+        return self._code
+
+    def set_code(self, code: grpc.StatusCode) -> None:
+        self._code = code
+
+    def details(self) -> str:
+        return self._details
+
+    def set_details(self, details: str) -> None:
+        self._details = details
+
+    def set_trailing_metadata(self, metadata: object) -> None:
+        """Drops the request id that Serve gives the check, since the call gets its own."""
 
 
 def _read_ahead(streamer: Callable[[Any, Any], AsyncIterator[bytes]]) -> _Handler:

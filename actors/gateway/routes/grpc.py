@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import Any
 
+from google.protobuf.empty_pb2 import Empty
 from ray.serve.grpc_util import RayServegRPCContext
 from starlette.datastructures import Headers
 
@@ -18,6 +19,7 @@ from shoal.api.frontend import Frontend
 from shoal.api.outputs.replies import Json, Reply, create_chat_reply, create_completion_reply
 from shoal.api.pooling.replies import create_embeddings_reply
 from shoal.api.rpc.messages import (
+    PendingMessage,
     build_generate_response,
     message_to_body,
     parse_message,
@@ -107,10 +109,23 @@ class GrpcHandlers:
             await self._fleet.check_health()
         return pb.HealthResponse()
 
+    def check_message(self, message: PendingMessage, context: RayServegRPCContext) -> Any:
+        """Refuses a large message by its key or size, before the proxy sends it. Only a refusal counts as a request."""
+        try:
+            self._authorize(context)
+            self._check_size(message.size_bytes)
+        except ApiError:
+            with self._tracking(message.method, context):
+                raise
+        return Empty()
+
+    def _check_size(self, size_bytes: int) -> None:
+        if size_bytes > self._max_message_bytes:
+            raise ApiError(f"the message is larger than the limit of {self._max_message_bytes} bytes", 413)
+
     async def _parse(self, kind: Any, data: bytes, resources: CallResources) -> Any:
         """Returns the message, once there is memory for it and for the body that it becomes."""
-        if len(data) > self._max_message_bytes:
-            raise ApiError(f"the message is larger than the limit of {self._max_message_bytes} bytes", 413)
+        self._check_size(len(data))
         await resources.memory_reservation.grow_to(_MEMORY_PER_MESSAGE_BYTE * len(data))
         await resources.time_slicer.wait_for_turn()
         return parse_message(kind, data)

@@ -409,6 +409,15 @@ def test_grpc(api, client):
         with failing(grpc.StatusCode.NOT_FOUND):
             call("Embed", model="none", input=["a"])
 
+        large = {"request_id": "a" * (2 << 20)}  # the proxy has a gateway check such a message first
+        assert "".join(part.text for part in call("Generate", **ask, **large)) == same.text
+        with failing(grpc.StatusCode.NOT_FOUND):
+            call("Embed", model="none", input=["a" * (2 << 20)])
+        with failing(grpc.StatusCode.UNAUTHENTICATED):
+            list(call("Generate", [], **ask, **large))
+        with failing(grpc.StatusCode.RESOURCE_EXHAUSTED):
+            call("Embed", model="embed", input=["a" * (33 << 20)])
+
 
 @pytest.mark.parametrize("window", [1, 1 << 20], ids=["while the proxy writes", "while it waits for a token"])
 def test_a_cancelled_grpc_stream_stops(api, window):
