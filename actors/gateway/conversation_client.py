@@ -10,13 +10,12 @@ import zstandard
 from ray.exceptions import RayError, RayTaskError
 
 from shoal.actors.gateway.accounts import TenantAccount
-from shoal.actors.gateway.fleet import FleetView
+from shoal.actors.gateway.fleet import FleetView, to_route_error
 from shoal.actors.gateway.server.memory_budget import MemoryReservation
 from shoal.actors.storage.conversation_actor import ConversationActor
-from shoal.api.errors import ApiError, to_api_error
+from shoal.api.errors import ApiError
 from shoal.api.serialization import json_reader
 from shoal.api.serialization.json_writer import iter_json_chunks
-from shoal.configs.errors import ShoalError
 
 _TIMEOUT_SECONDS = 30  # long enough for the store's actor to start or restart
 _RETRY_SECONDS = 0.1
@@ -67,9 +66,7 @@ class ConversationClient:
                 async with asyncio.timeout(_TIMEOUT_SECONDS):
                     return await submit(await self._connect())
             except RayTaskError as error:
-                if isinstance(error.cause, ShoalError):
-                    raise to_api_error(error.cause) from None
-                raise
+                raise to_route_error(error) from None
             except (RayError, TimeoutError):
                 self._actor = None  # it may have been killed for good, and must then be started anew
                 if time.monotonic() > deadline:

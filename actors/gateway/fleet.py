@@ -106,15 +106,18 @@ async def load_model_config(model: ModelSettings, controller: ControllerClient, 
     return read_model_config(replace(model, model=str(folder), revision=target.manifest))
 
 
+def to_route_error(error: RayTaskError) -> Exception:
+    """Returns the ApiError for a ShoalError that an actor raised. Any other error is returned as it is."""
+    return to_api_error(error.cause) if isinstance(error.cause, ShoalError) else error
+
+
 async def controller_result(call: Awaitable[T], timeout_seconds: float | None = CONTROLLER_TIMEOUT_SECONDS) -> T:
     """Awaits a route's call to the controller. Raises ApiError for a refusal, a failure or a missing answer."""
     try:
         async with asyncio.timeout(timeout_seconds):
             return await call
     except RayTaskError as error:
-        if isinstance(error.cause, ShoalError):
-            raise to_api_error(error.cause) from None
-        raise
+        raise to_route_error(error) from None
     except (RayError, TimeoutError):
         message = "the controller does not answer; generation is not affected"
         raise ApiError(message, 503, code="controller_unreachable") from None

@@ -60,7 +60,11 @@ class LongText:
 
 
 def with_long_texts(value: Any) -> Any:
-    """Returns a copy of a JSON value, with a `LongText` in place of each long string."""
+    """Returns a copy of a JSON value, with a `LongText` in place of each long string.
+
+    It is for a reply that echoes a client's strings. The writer does not look for long strings itself, since msgspec
+    has no hook for a `str`, and a walk in Python over every value would slow each streamed token.
+    """
     if isinstance(value, dict):
         return {key: with_long_texts(member) for key, member in value.items()}
     if isinstance(value, list):
