@@ -3,10 +3,24 @@
 Prompts are fresh random token ids, and a server that returns too few tokens fails the run. `rollout` samples at
 temperature 1, and the other workloads are greedy.
 
-The limit reads a shared prefix once, assumes random expert routing, and uses the best rates measured at the
-start. For the manual those were 33.1 GB/s and 889 GFLOP/s on Zen 5 (33.8 and 860 for Granite), and 34 to 35 GB/s
-and 137 GFLOP/s on Zen 3. Memory bandwidth can double within an hour on a shared host, so the limits of `solo` and
-`chat` are rough.
+The limit reads a shared prefix once, assumes random expert routing, and uses the best rates measured at the start. For
+the manual those were 33.1 GB/s and 889 GFLOP/s on Zen 5 (33.8 and 860 for Granite), and 34 to 35 GB/s and 137 GFLOP/s
+on Zen 3. Memory bandwidth can double within an hour on a shared host, so the limits of `solo` and `chat` are rough. The
+135M's `solo` runs on Zen 5 ranged from 74 to 92 tokens a second for Shoal, and from 65 to 78 for llama.cpp.
+
+Timing each operation in one process showed where the 135M's time goes on Zen 5, with faster memory than above. A step
+of one stream took 7 ms, of which 6 read the weights at about 46 GB/s, and most of the rest was Python. A decode step of
+32 streams took 20 ms: 11 in matrix products, 6 in attention, which read KV at 30 to 40 GB/s, and 2 in Python. A prompt
+of 2,048 tokens took 0.8 s: 0.53 in products at 820 GFLOP/s, and 0.26 in attention at 550, a fifth of that in the
+softmax. Under chat, the engine had 87% of the cores, the gateway 3%, the client 2%, and Ray and the controller 5%.
+
+Weights are not packed losslessly into 12 bits. In a microbenchmark on Zen 5, that made one token's matrix products at
+best 1.22 times as fast, and those of 32 tokens 3 to 9% slower.
+
+To compare two of Shoal's settings, give `shoal serve MODEL` as the peer. That way `int8` made 161 tokens a second on
+`solo` to bfloat16's 95, in seven runs on Zen 3, and 114 to 77 in five on Zen 5. Through `shoal.LLM` on Zen 5, with no
+gateway or client on the cores, one stream made 94 in bfloat16, 149 in `int8` and 207 in `int4`, in 15 alternating runs.
+The manual's times to write an update are medians of five in one process.
 """
 
 import argparse

@@ -46,7 +46,10 @@ def _register(server: BenchServer, model_config: ModelConfig, count: int) -> lis
 
 
 async def rate(server: BenchServer, model_config: ModelConfig) -> None:
-    """Compares the chat workload's rate on the base model with its rate when each stream has its own adapter."""
+    """Compares the chat workload's rate on the base model with its rate when each stream has its own adapter.
+
+    On two Zen 5 cores, the manual's rates are each the median of three alternating rounds.
+    """
     chat = workloads.WORKLOADS["chat"]
     names = _register(server, model_config, chat.streams)
     shares = []
@@ -63,6 +66,14 @@ async def live(server: BenchServer, model_config: ModelConfig) -> None:
     """Times how soon every replica serves a replaced adapter.
 
     Requests go to the replicas in turn, so one request for each replica reaches them all.
+
+    On two Zen 5 cores, over nine pushes, these were the seconds that the call took, and the longest until the adapter
+    was live:
+
+        One replica, idle                    0.10  0.33
+        One replica, with eight streams      0.15  0.33
+        Three replicas, idle                 0.14  0.42
+        Three, with eight streams each       0.30  0.51
     """
     client = FleetBenchClient(server.url)
     trainer = shoal.Client(server.url)
@@ -95,7 +106,11 @@ async def live(server: BenchServer, model_config: ModelConfig) -> None:
 
 
 async def churn(server: BenchServer, model_config: ModelConfig) -> None:
-    """Serves 500 adapters through a few slots, replaces one each second, and reports the server's memory."""
+    """Serves 500 adapters through a few slots, replaces one each second, and reports the server's memory.
+
+    On two Zen 5 cores, 32 users caused 1,903 loads into a slot. The fleet's private memory was 1,599 MB before, and at
+    most 1,688, 1,696 and 1,695 MB in the three thirds of the run.
+    """
     names = _register(server, model_config, 500)
     trainer = shoal.Client(server.url)
     client = FleetBenchClient(server.url)

@@ -2,6 +2,9 @@
 
 transformers runs in whichever of bfloat16 and float32 was faster in a short trial. It expands every cached latent
 again at each step, and on a CPU has only plain torch for recurrent layers.
+
+The latent model has DeepSeek-V2-Lite's heads and dense MLPs, the gated delta rule has twelve of Qwen3.5-0.8B's layers,
+and Mamba-2 has Nemotron-H's proportions. Shoal's recurrent layers decode as fast as memory can rewrite their states.
 """
 
 import argparse

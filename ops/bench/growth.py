@@ -8,6 +8,20 @@ Work is counted in floating-point operations, without the softmax, and memory is
 bytes. On the default 3M model, on two Zen 3 cores, ten times the streams, queue and prefixes took 9.8, 10.8 and
 10.3 times as long (repeats range from 9.5 to 11.6), and a prompt with 53.6 times the work took 58.8 times as
 long. A queued request there takes about 70 KB, and a cached prefix 36 KB.
+
+In that run, the 3M model's peak MB at 1, 5 and 10 times the load were 1,388, 1,437 and 1,512 for 320 streams; 1,423,
+1,652 and 1,943 for 8,000 requests at once; 1,431, 1,722 and 2,073 for 20,000 prefixes; and 1,387, 1,390 and 1,392 for a
+prompt of 20,480 tokens. 2,000 hits among those prefixes took 1.0 times as long, with 1,434, 1,724 and 2,079 MB. The
+replica and the gateway spent at most 5% more CPU time on a request at ten times the load.
+
+The manual's rows for SmolLM2-135M add `--model NAME --ways streams queue prefixes --usual-queue 320 --usual-prefixes
+200 --kv-cache-memory-bytes 8GiB`, a pool that no load fills. Granite's adds `--model NAME --ways prompt --max-model-len
+32768`. At five times the load, those five rows peaked at 4,519, 4,237, 3,216, 3,216 and 6,349 MB. KV that fits in the
+memory touched at start-up adds nothing to the peak.
+
+The longest prompts take 8 to 10% more time than their counted work, because of the softmax. The cost of a token and of
+a pair of tokens does not grow: fitted to Granite's 13.8 s for 2,048 tokens and 107.3 s for 10,240, they predict 310 s
+for 20,480, which took 308.
 """
 
 import argparse

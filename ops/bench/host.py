@@ -12,6 +12,12 @@ each look cheaper. `others µs` is the controller, Serve and Ray. `capacity` is 
 gateway would fill a core. About a third of the gateway's time is the socket write. The engine's time includes a
 penalty's arithmetic, which a GPU would do. A token costs more at a lower rate: 19.1 µs in the gateway and 11.1 in
 the engine with `--step-ms 10`, on Zen 5.
+
+A step takes `--step-ms`, and the default of 5 allows 51,200 tokens a second. Each stream has 128 tokens in and 128 out.
+In the manual's runs on two Zen 5 cores, `tokens/event` was from 1.01 to 1.07, and the gateway's time for `completion`
+ranged from 13.7 to 17.0 µs. `--gateways 1 4 --step-ms 40` slows the steps so that two cores can carry 1,024 streams. In
+two such runs, four gateways took 24 to 26 µs a token, where one alone took 28 to 29. So the busiest would fill its core
+at 4.3 to 4.5 times one gateway's load, or at 3.6 to 3.9 times if a token cost the same in both cases.
 """
 
 import argparse

@@ -6,6 +6,36 @@ nothing, and the plain streams have a replica of their own, so what they wait fo
 One gateway serves all the cases, so a case's memory includes what the allocator kept from earlier ones. Two cases
 miss the aim of 250 ms because they copy 31 MB in one piece with the GIL held: Ray does so for a gRPC message, and
 the JSON decoder for one long string.
+
+These figures are from `--seconds 12`, on two Zen 5 cores that the clients share. A lone client then leaves after 12 s,
+and eight after 6 s. The columns are the longest wait of a plain stream or `/health` in ms, beside one call and beside
+eight, and the gateway's peak memory above idle. The Response, `/classify`, `Embed` and the 5,000 streams had a run of
+their own.
+
+    Call                                             One  Eight    MiB
+    4 million prompt logprobs, streamed               31     39     17
+    The same, whole                                   29     36     22
+    31 MB of text, with `echo`                        45     96    418
+    31 MB of token ids                                47    124    922
+    A chat with `n: 256` and 4 million logprobs       51     37    415
+    A Response with a tool of 31 MB                  100    367    440
+    `/generate`, with 4 million logprobs              42     58    370
+    `/tokenize`, a million characters                101    120  1,007
+    `/tokenize`, 16,384 messages                      76     82  1,097
+    `/detokenize`, at its limit                       67    135  1,135
+    Ten PNGs of 7000 x 7000                           28     76  1,064
+    Embeddings of 31 MB                               68    193  1,560
+    `/pooling` of 31 MB                               61    137  1,342
+    `/classify` of 31 MB                              79    121    957
+    Reranking 31 MB                                   35     80  1,033
+    Scoring 1,024 items                               68    100    954
+    gRPC `Generate`, with `n: 256`                    44    116    801
+    gRPC `Embed` of 31 MB                             26    448    706
+    5,000 streams that arrive and leave at once             215    434
+
+In the Response's case only `/health` missed the aim, and streams waited 189 ms. That case and the 5,000 streams fall on
+either side of the aim from run to run. A frozen gateway's port answered again after 8.6 s, the median of three on an
+idle machine.
 """
 
 import argparse
@@ -203,7 +233,11 @@ def _measure(table: IsolationTable, url: str, grpc_port: int, options: argparse.
 
 
 def _read_options() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.isolation", description=__doc__)
+    parser = argparse.ArgumentParser(
+        prog="python -m shoal.ops.bench.isolation",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument(
         "--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="the model whose tokenizer to use"
     )

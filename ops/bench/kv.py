@@ -74,6 +74,10 @@ async def hits(folder: Path) -> None:
 
     Each hit is timed right beside a miss on a server with no store, since the machine's speed drifts. A hit must
     give the same logprobs as a miss.
+
+    On two Zen 4 cores, a hit of 3,200 tokens read 132 MB, and its first token came 3.6 times sooner than a miss's (3.0
+    at worst). One of 3,999 tokens read 165 MB, and came 56 times sooner (36 at worst). The last fifth of a prompt holds
+    36% of its attention, so an 80% hit cannot be five times faster.
     """
     stored = [seeded_prompt(round_index, LONG_PROMPT_TOKENS) for round_index in range(ROUNDS)]
     flags = f"--kv-store file://{folder}"
@@ -105,7 +109,11 @@ async def hits(folder: Path) -> None:
 
 
 async def cost(folder: Path) -> None:
-    """Compares the chat rate with and without a store. Both servers stay up, so each pays for the other's idling."""
+    """Compares the chat rate with and without a store. Both servers stay up, so each pays for the other's idling.
+
+    On two Ice Lake cores, three alternating rounds kept from 97.1% to 98.4% of the rate. The store wrote 2,923 MB in
+    5.1 s.
+    """
     async with _serving() as (plain, _), _serving(f"--kv-store file://{folder}") as (storing, client):
         shares = []
         for round_index in range(ROUNDS):
@@ -123,7 +131,10 @@ async def cost(folder: Path) -> None:
 
 
 async def cap(folder: Path) -> None:
-    """Measures how well the store keeps to its size limit while two replicas write to one folder."""
+    """Measures how well the store keeps to its size limit while two replicas write to one folder.
+
+    On two Skylake cores, under 320 streams, the folder took at most 99.9% of its limit in 6,373 counts.
+    """
     chat = workloads.WORKLOADS["chat"]
     load = workloads.Workload(10 * chat.streams, 10 * chat.prompts, 1, chat.prompt_tokens, chat.output_tokens)
     async with _serving(f"--kv-store file://{folder}?size={CAP_BYTES} --replicas 2") as (server, client):
@@ -142,6 +153,13 @@ async def gaps(_folder: Path) -> None:
     """Measures the gaps in short streams while long prompts arrive, on each of `FLEETS`.
 
     Each long prompt waits for the one before, so that a slow machine is not simply overloaded.
+
+    In one run on two Zen 4 cores, these were the worst gap in ms, and the short streams' tokens per second:
+
+        One replica of two threads                      1,841  67
+        The same, with --max-num-batched-tokens 64        365  81
+        Two replicas of one thread                      4,533  71
+        A prefill and a decode replica of one thread      274  89
     """
     for name, flags in FLEETS.items():
         async with _serving(flags) as (_, client), background_streams(client, 8, "short") as traces:

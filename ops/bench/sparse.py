@@ -5,6 +5,9 @@
 The prompts are runs of the text. Their KV is computed once, and the engines take turns.
 
 With offload, the device's share of the memory includes the page summaries.
+
+The manual's speedups are medians of three rounds of 48 steps, on two busy Zen 5 cores, where dense attention made 37
+tokens a second. One stream gains little, since its step is mostly reading the weights.
 """
 
 import argparse

@@ -1,4 +1,12 @@
-"""Compares servers with and without speculative decoding, in alternating rounds. Both must give the same texts."""
+"""Compares servers with and without speculative decoding, in alternating rounds. Both must give the same texts.
+
+`edit` copies a piece of code with a small change, and `prose` answers a question.
+
+On two Zen 3 cores, these were the median tokens a second without and with the drafter, for `edit` at temperatures 0 and
+0.7 and then `prose` at both. `ngram` on the 135M: 74/157, 75/121, 88/96 and 86/90, and 156/156 on chat. The 135M for
+the 360M: 31/37, 33/39, 39/45 and 38/46. The example's head: 80/74, 76/71, 93/96 and 90/89. The 135M has over a third of
+the 360M's weights, so even good drafts are costly.
+"""
 
 import argparse
 import asyncio

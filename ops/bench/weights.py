@@ -3,6 +3,10 @@
 The bare broadcast is of one tensor over gloo to one process, under the same load. An update takes longer because
 its bytes are also packed and hashed by the trainer, written to the store, scanned by the controller, and hashed
 and packed by each replica. The memory figure leaves out the process that a broadcast group adds.
+
+On two Zen 3 cores, one copy of the weights took 35 ms under one replica's load and 77 ms under three's. So the longest
+gap in a stream compares with three steps and a copy, which are 110 and 254 ms. Memory and disk are the peaks of the
+first five updates by shared memory, and the memory that sleep frees includes the KV that had been used.
 """
 
 import argparse

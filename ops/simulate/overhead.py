@@ -3,6 +3,14 @@
 This is measured, not simulated: it runs a gateway's real router and the controller's real reconciler, on replicas that
 only send messages. It leaves out Ray, sockets, expert balancers, and answering /metrics and /admin/status. A test
 checks that the lines of Python that run for each replica do not grow with the fleet.
+
+These are medians of three on Zen 3, for a fleet of steady size with eight streams on each replica. Upkeep and the
+controller are shares of a core. On a Zen 5 host, twice as much has been seen.
+
+    Replicas  Routing a request  Handling a step  Gateway upkeep  Controller
+         100             273 µs            58 µs           0.06%       0.66%
+         333             296 µs            70 µs           0.19%        2.1%
+       1,000             309 µs            74 µs           0.51%        6.4%
 """
 
 import itertools

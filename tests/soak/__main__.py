@@ -1,4 +1,30 @@
-"""`make soak`: mixed traffic on a fleet of several nodes, while its parts are killed, frozen and changed."""
+"""`make soak`: mixed traffic on a fleet of several nodes, while its parts are killed, frozen and changed.
+
+The fleet has five Ray nodes, two gateways, Redis as a KV store and replicas of two ranks. About every 12 s the soak
+kills or freezes a replica, a rank, a node, a worker's raylet, the controller or the store; freezes a gateway, for a
+while or for good; fills the state's disk, which needs root; or changes the weights, an adapter, the experts' placement,
+the settings or the size. The controller is killed only in the first six minutes, so that one lives long enough to show
+its growth. The seed fixes the calls and the order of the faults, but not their timing. `make test-long` has a soak of
+2.5 minutes. The soak fails if:
+
+- a call fails, unless it was cut with its gateway;
+- a control route fails, although it is called again after a 503, a 507 or a broken connection;
+- a call that ran under one weight version has other tokens, logprobs, text or finish reason on a new, undisturbed
+  fleet;
+- a call is answered by weights or an adapter that had been replaced before it was sent;
+- when the fleet comes to rest, about every six minutes, a replica holds a page or a request, or a stray process is
+  left;
+- a process that lived two minutes gains 16 MiB of private memory or 16 descriptors over the second half of its life;
+- in a soak of over 20 minutes, some kind of fault never found a victim.
+
+A leak of under about 5 MiB a minute needs a longer soak to show. A KV pool that is still filling counts as growth, so
+`--kv-memory` is small.
+
+The manual's run, on two busy Zen 5 cores, had 23 kinds of fault, with 13 frozen gateways, 11 full disks and 4 killed
+raylets. No process gained over 2.5 MiB in the second half of its life. The controller that lived 26 minutes held, in
+each tenth of its life, 141, 144, 146, 146, 148, 149, 150.4, 150.6, 150.6 and 150.7 MiB. The last six minutes replace no
+replica.
+"""
 
 import argparse
 import asyncio
@@ -216,7 +242,9 @@ def _name(upset):
 
 
 def main():
-    parser = argparse.ArgumentParser("make soak", description=__doc__)
+    parser = argparse.ArgumentParser(
+        "make soak", description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("--minutes", type=float, default=30, help="minutes of traffic (%(default)s)")
     parser.add_argument("--pause", type=float, default=12, help="mean seconds between faults (%(default)s)")
     parser.add_argument("--clients", type=int, default=12, help="(%(default)s)")
