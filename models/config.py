@@ -16,7 +16,7 @@ from shoal.models.loading.headers import TensorHeader, read_headers
 from shoal.models.loading.hub import locate_model, read_json
 from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest, read_manifest
 from shoal.models.long_context.config import REROPE_MAX_LENGTH_FACTOR, LongContextConfig, read_long_context_config
-from shoal.models.quantization.plan import QuantPlan, read_quant_plan
+from shoal.models.quantization.plan import FormatChooser, QuantPlan, assumed_format, read_quant_plan
 from shoal.models.quantization.schemes import merge_quantized_headers, optional_zero_biases, read_quantization_config
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.spec import DecoderSpec, HFConfig
@@ -68,9 +68,9 @@ class ModelConfig:
         bos = self.tokenizer.token_to_id(self.special_tokens.get("bos_token", ""))
         return min(self.eos_token_ids, default=0) if bos is None or bos >= self.vocab_size else bos
 
-    def bytes_per_param(self, item_bytes: int) -> float:
+    def bytes_per_param(self, item_bytes: int, choose_format: FormatChooser = assumed_format) -> float:
         """Returns the mean bytes that a parameter takes once loaded, if an unquantized one takes `item_bytes`."""
-        return self.quant_plan.bytes_per_param(self.spec, self.headers, item_bytes)
+        return self.quant_plan.bytes_per_param(choose_format, self.spec, self.headers, item_bytes)
 
 
 def read_model_config(config: EngineConfig) -> ModelConfig:

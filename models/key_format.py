@@ -307,7 +307,10 @@ def _(spec: GridGeometry) -> str:
 
 @describe.register
 def _(spec: CheckpointQuant) -> str:
-    return describe_record("Form", kind=spec.kind, group=spec.group_size, order=spec.order_hash)
+    hints = {}
+    if spec != spec.without_hints():
+        hints = {"scale_dtype": spec.scale_dtype, "w8a8": spec.w8a8, "strategy": spec.strategy}
+    return describe_record("Form", kind=spec.kind, group=spec.group_size, order=spec.order_hash, **hints)
 
 
 @describe.register

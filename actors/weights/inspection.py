@@ -11,10 +11,11 @@ from shoal.actors.weights.staging import TensorHeaders
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.weight_buckets import compute_checksum
 from shoal.configs.errors import FleetError, RefusedError
-from shoal.models.loading.headers import MappedFiles
+from shoal.models.loading.headers import MappedFiles, TensorHeader, as_floats
 from shoal.models.loading.names import list_weight_targets
 from shoal.models.quantization.schemes import merge_quantized_headers
-from shoal.models.quantization.tensors import leading_floats
+from shoal.models.quantization.slicing import cut_matrix
+from shoal.models.quantization.tensors import Floats, QuantizedHeader
 
 MAX_PEEK_ELEMENTS = 2**22
 
@@ -80,6 +81,20 @@ class WeightInspector:
         return await self._weight_store.run_in_thread(
             merge_quantized_headers, model_config.quantization_config, tensors
         )
+
+
+def leading_floats(files: MappedFiles, header: TensorHeader, count: int) -> Floats:
+    """Returns the first `count` numbers of a tensor, dequantized if need be."""
+    if not isinstance(header, QuantizedHeader):
+        return as_floats(files.raw_bits(header).ravel()[:count], header.dtype)
+    from shoal.models.quantization.unpacking import dequantize_slice  # here, since it imports torch
+
+    outputs, inputs = header.matrix_shape
+    pieces = [np.empty(0, np.float32)]
+    for _, stack_index in zip(range(0, count, outputs * inputs), np.ndindex(header.shape[:-2]), strict=False):
+        packed = cut_matrix(files, header, stack_index, np.arange(outputs), range(inputs))
+        pieces.append(dequantize_slice(packed).numpy().ravel())
+    return np.concatenate(pieces)[:count]
 
 
 def _compute_checksums(tensors: TensorHeaders) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 The folder holds safetensors files, one manifest `*.weights.json` for each version, `state.json`, and copies of the
 model's metadata files, such as its config and tokenizer. Both kinds of JSON have format version 1, except that a
-quantized checkpoint's manifests have version 2.
+quantized checkpoint's manifests have version 2 or 3.
 
 The store keeps the current version, the previous one, the one that is arriving, and up to one version's worth of spare
 files to overwrite.
@@ -40,6 +40,7 @@ from shoal.configs.errors import FleetError, ShoalError, StartupError, reraise_a
 from shoal.models.config import ModelConfig, read_model_config, resolve_dtype
 from shoal.models.loading.hub import flat_name, metadata_files, weight_files
 from shoal.models.loading.manifest import WeightManifest, read_manifest
+from shoal.models.quantization.tensors import CheckpointQuant
 
 _ABANDONED_UPLOAD_SECONDS = 3600  # an upload that has been untouched for this long is removed
 
@@ -167,7 +168,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         try:
             stored = read_model_config(self.config_for_current(config))
             check_same_model(stored, configured.folder)
-            if stored.quant_plan.quant_forms != configured.quant_plan.quant_forms:
+            if _forms_without_hints(stored) != _forms_without_hints(configured):
                 raise StartupError(f"{configured.folder} is not quantized as the fleet's first checkpoint was")
         except ShoalError as error:
             raise StartupError(f"{error}; {discard_weights_hint(self.folder)}") from None
@@ -359,3 +360,8 @@ class WeightStore(ModelStore[WeightStoreState]):
                         path.unlink()
 
         return self._threads.submit(remove_files, self.prune_horizon())
+
+
+def _forms_without_hints(model_config: ModelConfig) -> dict[str, CheckpointQuant]:
+    """Returns how a model's matrices were published, in the terms that every version of a manifest has."""
+    return {name: form.without_hints() for name, form in model_config.quant_plan.quant_forms.items()}

@@ -19,7 +19,7 @@ from shoal.models.shard import ExpertPlacement, ModelShard
 
 
 class ExpertWeights(NamedTuple):
-    """One expert's matrices as read from a checkpoint, each [outputs, inputs], and their biases."""
+    """One expert's matrices as `Backend.fill_expert` takes them, and their biases."""
 
     gate_up: Tensor
     down: Tensor
@@ -39,7 +39,7 @@ class ExpertStore:
         self.placement = shard.initial_placement()[shard.moe_layers]
         shape = (num_cells or num_used + shard.num_spare_cells, shard.spec.hidden_size, len(shard.expert_channels))
         biased = shard.spec.moe.interleaved
-        up, down = self.layer_quants = plan.expert_quants(shard.spec, shard.expert_channels)
+        up, down = self.layer_quants = plan.expert_quants(backend.quant_format_for, shard.spec, shard.expert_channels)
         if up.quant_format and down.quant_format:
             self.pool = backend.new_coded_experts(
                 *shape, (up.quant_format, down.quant_format), shard.spec.block.activation, biased

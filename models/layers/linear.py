@@ -8,11 +8,11 @@ from torch import Tensor
 
 from shoal.kernels.interface.dense import Matrix
 from shoal.models.layers.context import LayerContext
-from shoal.models.layers.loadable import LoadableModule, WeightParts, read_stacked
+from shoal.models.layers.loadable import LoadableModule, WeightParts
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import MatrixRole
-from shoal.models.quantization.reading import read_quantized_rows, smooth_quant
+from shoal.models.quantization.reading import read_input_order, read_matrix, smooth_quant
 
 
 class Linear(LoadableModule):
@@ -50,7 +50,10 @@ class Linear(LoadableModule):
         outputs = sum(len(weight_slice) for _, weight_slice in parts)
         names = [f"{name}.weight" for name, _ in parts]
         has_all_inputs = len(inputs) == inputs.full_size
-        self._layer_quant = ctx.quant_plan.layer_quant(names, inputs.span, role, may_order=has_all_inputs)
+        rows = [weight_slice.positions() for _, weight_slice in parts]
+        self._layer_quant = ctx.quant_plan.layer_quant(
+            ctx.backend.quant_format_for, names, inputs.span, role, may_order=has_all_inputs, outputs=rows
+        )
         # Each input channel's largest activation, for SmoothQuant. It stays None where SmoothQuant is not applied.
         self._activation_peaks = None
         if role == "layer" and not self._layer_quant.uses_checkpoint_codes:
@@ -64,18 +67,15 @@ class Linear(LoadableModule):
         return (f"{name}.{kind}" for name, _ in self.parts for kind in ("weight", "bias"))
 
     def load(self, checkpoint: Checkpoint) -> None:
-        bias = None if self.matrix.bias is None else read_stacked(checkpoint, self.parts, ".bias")
+        bias = None
+        if self.matrix.bias is not None:
+            bias = torch.cat([checkpoint.read(f"{name}.bias", outputs) for name, outputs in self.parts])
         span = self.inputs.span
         matrix = self.matrix
         stored = [(f"{name}.weight", (outputs, self.inputs)) for name, outputs in self.parts]
-        quantized = read_quantized_rows(checkpoint, self._layer_quant, stored)
-        if quantized:
-            weight, order = quantized
-        else:
-            weight = read_stacked(checkpoint, self.parts, ".weight", self.inputs)
-            order = None
+        weight = read_matrix(checkpoint, self.ctx.backend, self._layer_quant, stored)
         if matrix.order is not None:
-            matrix.order.copy_(torch.arange(len(span)) if order is None else order)
+            matrix.order.copy_(read_input_order(checkpoint, self._layer_quant, stored))
         if matrix.gains is not None and self._activation_peaks is not None:
             peaks = self._activation_peaks[span.start : span.stop]
             weight, gains = smooth_quant(weight.to(self.ctx.backend.dtype), peaks)

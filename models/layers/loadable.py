@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shoal.kernels.backend import Backend
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
@@ -49,14 +49,3 @@ def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:
     for module in model.modules():
         if isinstance(module, LoadableModule):
             module.load(checkpoint)
-
-
-def read_stacked(
-    checkpoint: Checkpoint, parts: WeightParts, suffix: str, *inputs: WeightSlice, outer: Sequence[WeightSlice] = ()
-) -> Tensor:
-    """Reads the tensor `name + suffix` of each part, and returns them joined along their outputs.
-
-    `outer` slices any leading dimensions, such as a stack's experts, and those are flattened into the outputs.
-    """
-    pieces = [checkpoint.read(name + suffix, *outer, outputs, *inputs) for name, outputs in parts]
-    return (torch.cat(pieces, len(outer)) if len(pieces) > 1 else pieces[0]).flatten(0, len(outer))

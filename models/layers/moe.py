@@ -11,12 +11,13 @@ from shoal.kernels.interface.lora import MoELoraBatch
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore, ExpertWeights
 from shoal.models.layers.linear import Linear
-from shoal.models.layers.loadable import LoadableModule, VectorWeight, WeightParts, read_stacked
+from shoal.models.layers.loadable import LoadableModule, VectorWeight, WeightParts
 from shoal.models.layers.mlp import GatedMLP, gate_up_parts
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import LayerQuant
-from shoal.models.quantization.reading import read_quantized_rows
+from shoal.models.quantization.reading import read_matrix
+from shoal.models.quantization.unpacking import CPU
 from shoal.models.spec import MoESpec
 
 
@@ -88,17 +89,14 @@ class MoELayer(LoadableModule):
         up = [(name.format(expert), outputs) for name, outputs in gate_up_parts(self.name, names, self.channels)]
         down = [(f"{self.name}.{names.down.format(expert)}", self.hidden_slice)]
         if self.spec.transposed:
-            gate_up = torch.cat(
-                [checkpoint.read(name, *outer, self.hidden_slice, outputs)[0] for name, outputs in up], 1
-            )
-            return ExpertWeights(gate_up.T, checkpoint.read(down[0][0], *outer, self.channels, self.hidden_slice)[0].T)
+            gate_up = [self._read_transposed(checkpoint, name, *outer, self.hidden_slice, part) for name, part in up]
+            down_weight = self._read_transposed(checkpoint, down[0][0], *outer, self.channels, self.hidden_slice)
+            return ExpertWeights(torch.cat(gate_up), down_weight)
         suffix = "" if self.spec.omits_weight_suffix else ".weight"
 
         def read(parts: WeightParts, inputs: WeightSlice, layer_quant: LayerQuant) -> Tensor:
-            quantized = read_quantized_rows(
-                checkpoint, layer_quant, [(name + suffix, (*outer, outputs, inputs)) for name, outputs in parts]
-            )
-            return quantized[0] if quantized else read_stacked(checkpoint, parts, suffix, inputs, outer=outer)
+            stored = [(name + suffix, (*outer, outputs, inputs)) for name, outputs in parts]
+            return read_matrix(checkpoint, self.ctx.backend, layer_quant, stored)
 
         up_quant, down_quant = self.store.layer_quants
         return ExpertWeights(read(up, self.hidden_slice, up_quant), read(down, self.channels, down_quant))
@@ -111,8 +109,10 @@ class MoELayer(LoadableModule):
             return checkpoint.read(f"{self.name}.{name}", outer, *slices)[0]
 
         def matrix(name: str, layer_quant: LayerQuant, *slices: WeightSlice) -> Tensor:
-            quantized = read_quantized_rows(checkpoint, layer_quant, [(f"{self.name}.{name}", (outer, *slices))])
-            return quantized[0] if quantized else read(name, *slices).T
+            stack = f"{self.name}.{name}"
+            if layer_quant.uses_checkpoint_codes and checkpoint.is_quantized(stack):
+                return read_matrix(checkpoint, self.ctx.backend, layer_quant, [(stack, (outer, *slices))])
+            return self._read_transposed(checkpoint, stack, outer, *slices)
 
         names = self.spec.names
         span = self.channels.span
@@ -124,6 +124,11 @@ class MoELayer(LoadableModule):
         up, down = self.store.layer_quants
         gate_up = matrix(names.gate, up, self.hidden_slice, gate_up_slice)
         return ExpertWeights(gate_up, matrix(names.down, down, self.channels, self.hidden_slice), (up_bias, down_bias))
+
+    def _read_transposed(self, checkpoint: Checkpoint, name: str, *slices: WeightSlice) -> Tensor:
+        """Returns one matrix of a stack [experts, inputs, outputs] as floating-point [outputs, inputs]."""
+        device = self.ctx.backend.device if checkpoint.is_quantized(name) else CPU
+        return checkpoint.read(name, *slices, device=device)[0].T
 
     def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
         """Routes the tokens `x`, runs their experts, and adds the weighted results to `hidden`.

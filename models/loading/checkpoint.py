@@ -13,7 +13,9 @@ from torch import Tensor
 from shoal.configs.errors import StartupError
 from shoal.models.key_format import describe, describe_record
 from shoal.models.loading.headers import FLOAT_TYPES, MappedFiles, TensorHeader
-from shoal.models.quantization.tensors import QuantizedHeader, QuantizedMatrix
+from shoal.models.quantization.slicing import Indices, PackedSlice, cut_matrix
+from shoal.models.quantization.tensors import QuantizedHeader
+from shoal.models.quantization.unpacking import CPU, dequantize_slice
 
 
 @dataclass(frozen=True)
@@ -45,10 +47,14 @@ class WeightSlice:
             array = array.take(runs[:, self.permutation].flatten(), axis)
         return array.take(self.indices, axis) if self.indices else array
 
+    def positions(self) -> Indices:
+        """Returns where each of the slice's elements is in the checkpoint's dimension."""
+        return self.select(np.arange(self.span.start, self.span.stop))
+
 
 @describe.register
 def _(part: WeightSlice) -> str:
-    """Returns a slice's stored form, without its permutation and indices, since the bytes read are hashed too."""
+    """Returns a slice's stored form, without its permutation and indices, which follow from the model's spec."""
     return describe_record("Cut", size=part.full_size, own=part.span)
 
 
@@ -63,32 +69,36 @@ class Checkpoint:
         self._hashing = hashing
         self._digests: dict[str, str] = {}  # each slice's digest, with its tensor's name
 
-    def read(self, name: str, *slices: WeightSlice) -> Tensor:
-        """Returns a tensor cut by one slice for each dimension. A quantized matrix is dequantized."""
+    def is_quantized(self, name: str) -> bool:
+        """Returns whether the checkpoint stores that tensor as codes and scales."""
+        return isinstance(self.headers.get(name), QuantizedHeader)
+
+    def read(self, name: str, *slices: WeightSlice, device: torch.device = CPU) -> Tensor:
+        """Returns a tensor on `device`, cut by one slice for each dimension. A quantized matrix is dequantized."""
         header = self._find(name, slices)
         if isinstance(header, QuantizedHeader):
-            matrix = torch.from_numpy(self.read_quantized(name, *slices).dequantize())
-            return (matrix.T if header.is_transposed else matrix).reshape(*map(len, slices))
+            return dequantize_slice(self.read_packed(name, *slices), device).reshape(*map(len, slices))
         spans = tuple(slice(part.span.start, part.span.stop) for part in slices)
         bits = np.ascontiguousarray(self.files.raw_bits(header)[spans])
         for axis, weight_slice in enumerate(slices):
             bits = weight_slice.select(bits, axis)
         tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
         self._record_digest(name, f"{tensor.dtype}\0{describe(slices)}", [bits])
-        return tensor
+        return tensor.to(device)
 
-    def read_quantized(self, name: str, *slices: WeightSlice) -> QuantizedMatrix:
-        """Returns the codes and scales of a slice of a quantized matrix.
+    def read_packed(self, name: str, *slices: WeightSlice, group: int | None = None) -> PackedSlice:
+        """Returns a slice of a quantized matrix, still packed. `group` is as `cut_matrix` takes it.
 
         Leading slices choose one matrix of a stack.
         """
         header = self._find(name, slices)
         assert isinstance(header, QuantizedHeader)
         outputs, inputs = reversed(slices[-2:]) if header.is_transposed else slices[-2:]
-        whole = header.unpack(self.files, tuple(weight_slice.span.start for weight_slice in slices[:-2]))
-        codes = whole.select(outputs.select(np.array(outputs.span)), slice(inputs.span.start, inputs.span.stop))
-        self._record_digest(name, f"{codes.kind}\0{describe(slices)}", codes[1:])
-        return codes
+        stack_index = tuple(weight_slice.span.start for weight_slice in slices[:-2])
+        packed = cut_matrix(self.files, header, stack_index, outputs.positions(), inputs.span, group)
+        described = f"{describe(header.quant_form)}\0{header.stored.description}\0{describe(slices)}"
+        self._record_digest(name, described, packed.arrays())
+        return packed
 
     def _find(self, name: str, slices: tuple[WeightSlice, ...]) -> TensorHeader:
         """Returns a tensor's header. Raises StartupError if it is missing, or not of the shape that `slices` imply."""
@@ -123,15 +133,16 @@ class Checkpoint:
         return hashlib.sha256("".join(sorted(digests)).encode()).digest()
 
 
-def _arrays(header: TensorHeader) -> Iterable[np.ndarray]:
-    """Returns the arrays that hold a tensor's content, for hashing."""
-    if not isinstance(header, QuantizedHeader):
-        return [MappedFiles().raw_bits(header)]
-    return (
-        array
-        for stack_index in np.ndindex(header.shape[:-2])
-        for array in header.unpack(MappedFiles(), stack_index)[1:]
-    )
+def _hash_tensor(name: str, header: TensorHeader) -> str:
+    """Returns a digest of a whole tensor as it is stored."""
+    digest = hashlib.sha256(f"{name}\0{header.dtype}\0".encode())
+    stored_tensors = [header]
+    if isinstance(header, QuantizedHeader):
+        digest.update(header.stored.description.encode())
+        stored_tensors = header.stored.tensors
+    for stored in stored_tensors:
+        digest.update(np.ascontiguousarray(MappedFiles().raw_bits(stored)).data)
+    return digest.hexdigest()
 
 
 def hash_tensors(
@@ -141,11 +152,5 @@ def hash_tensors(
 
     It costs another read of the files, which the ranks share.
     """
-    digests = []
-    for name in sorted(headers)[rank::world_size]:
-        digest = hashlib.sha256(f"{name}\0{headers[name].dtype}\0".encode())
-        digests.append(digest)
-        for array in _arrays(headers[name]):
-            digest.update(np.ascontiguousarray(array).data)
-    by_rank = gather([digest.hexdigest() for digest in digests])
+    by_rank = gather([_hash_tensor(name, headers[name]) for name in sorted(headers)[rank::world_size]])
     return hashlib.sha256("".join(sorted(itertools.chain(*by_rank))).encode()).digest()

@@ -41,7 +41,7 @@ def load_model(
     value from every rank of the replica. `aux_layers` are as `Decoder` takes them.
     """
     shard = ctx.shard
-    bytes_per_param = model_config.bytes_per_param(ctx.backend.dtype.itemsize)
+    bytes_per_param = model_config.bytes_per_param(ctx.backend.dtype.itemsize, ctx.backend.quant_format_for)
     plan = plan_offload(shard, int(offload_bytes / bytes_per_param))
     size = int((shard.num_params - plan.num_freed_params) * bytes_per_param)
     free = ctx.backend.free_memory()

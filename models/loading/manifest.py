@@ -15,7 +15,8 @@ from shoal.models.loading.headers import ITEM_BYTES, TensorHeader
 from shoal.models.loading.hub import read_json
 from shoal.models.quantization.tensors import CheckpointQuant
 
-FORMAT_VERSION = 2  # version 1 has no "forms", and is still written for unquantized models
+# Version 1 has no "forms", and those of version 2 have no hints. A manifest is written in the lowest that holds it.
+FORMAT_VERSION = 3
 MANIFEST_SUFFIX = ".weights.json"
 
 
@@ -34,8 +35,13 @@ class WeightManifest:
             name: (header.file.name, header.dtype, header.shape, header.offset, header.checksum)
             for name, header in self.tensors.items()
         }
-        version_2_fields = {"version": FORMAT_VERSION, "forms": self.quant_forms} if self.quant_forms else {}
-        return json.dumps({"version": 1, "content": self.weights_hash, "tensors": tensors} | version_2_fields).encode()
+        content = {"version": 1, "content": self.weights_hash, "tensors": tensors}
+        if any(form != form.without_hints() for form in self.quant_forms.values()):
+            content |= {"version": 3, "forms": self.quant_forms}
+        elif self.quant_forms:
+            forms = {name: (form.kind, form.group_size, form.order_hash) for name, form in self.quant_forms.items()}
+            content |= {"version": 2, "forms": forms}
+        return json.dumps(content).encode()
 
     @cached_property
     def files(self) -> set[str]:
@@ -56,7 +62,7 @@ def read_manifest(path: Path) -> WeightManifest:
     """Reads a manifest's file. Raises StartupError if it is damaged or of a later format."""
     content = read_json(path)
     version = content.get("version")
-    if version not in (1, FORMAT_VERSION):
+    if version not in (1, 2, FORMAT_VERSION):
         raise StartupError(f"{path} has format version {version}; this release reads up to {FORMAT_VERSION}")
     try:
         files = {file: path.with_name(file) for file in {entry[0] for entry in content["tensors"].values()}}

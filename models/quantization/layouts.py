@@ -1,26 +1,29 @@
 """The layouts in which published checkpoints store a quantized matrix.
 
-Each public function checks one module's tensors and returns a `QuantizedHeader`, which unpacks them on demand.
+Each public function checks one module's tensors and returns a `QuantizedHeader`, which says how to read them.
 """
 
 import hashlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shoal.configs.errors import StartupError
-from shoal.kernels.interface.quantization import MIN_GROUP_SIZE, QuantKind
-from shoal.models.loading.headers import FLOAT_TYPES, MappedFiles, TensorHeader, as_floats
-from shoal.models.quantization.tensors import FP8_VALUES, CheckpointQuant, Floats, QuantizedHeader, QuantizedMatrix
-
-Bytes = NDArray[np.uint8]
-StackIndex = tuple[int, ...]
+from shoal.kernels.interface.quantization import MIN_GROUP_SIZE, SCALE_BLOCK_SIZE, QuantKind, ScaleDtype
+from shoal.models.loading.headers import FLOAT_TYPES, MappedFiles, TensorHeader
+from shoal.models.quantization.tensors import CheckpointQuant, QuantizedHeader, ScaleStrategy, StoredGrid, StoredMatrix
 
 FP8 = "F8_E4M3"
 
-_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where each of eight outputs is in its word
+_SCALE_DTYPES: dict[str, ScaleDtype] = {
+    "F32": "float32",
+    "F16": "float16",
+    "BF16": "bfloat16",
+    FP8: "e4m3",
+    "F8_E8M0": "e8m0",
+    "U8": "e8m0",
+}
 
 
 class ModuleTensors:
@@ -55,24 +58,31 @@ class ModuleTensors:
     def quantized_header(
         self,
         shape: tuple[int, ...],
-        form: CheckpointQuant,
-        unpack: Callable[[MappedFiles, StackIndex], QuantizedMatrix],
+        kind: QuantKind,
+        stored: StoredMatrix,
+        *,
+        has_8bit_activations: bool = False,
         transposed: bool = False,
     ) -> QuantizedHeader:
-        """Returns one header that stands for all the tensors used so far."""
-        if form.group_size % MIN_GROUP_SIZE:
-            raise StartupError(
-                f"{self.used[0]} has groups of {form.group_size}; they must be multiples of {MIN_GROUP_SIZE}"
-            )
-        file = self._headers[self.used[0]].file
+        """Returns one header that stands for all the tensors used so far. `shape` ends in (outputs, inputs)."""
+        *stack, outputs, inputs = shape
+        group = stored.scales.block[1]
+        if group % MIN_GROUP_SIZE:
+            raise StartupError(f"{self.used[0]} has groups of {group}; they must be multiples of {MIN_GROUP_SIZE}")
+        for grid in stored.grids:
+            if grid.header.numel != math.prod((*stack, *grid.num_items(outputs, inputs))):
+                name = next(name for name in self.used if self._headers[name] is grid.header)
+                raise StartupError(f"{name} has shape {list(grid.header.shape)}, which does not fit {list(shape)}")
+        w8a8 = has_8bit_activations and kind in ("int8", "fp8") and _is_symmetric(stored)
+        form = CheckpointQuant(kind, group, _order_hash(stored), _scale_dtype(stored), w8a8, _strategy(stored, inputs))
         return QuantizedHeader(
-            file,
+            self._headers[self.used[0]].file,
             "packed",
-            shape,
+            (*stack, inputs, outputs) if transposed else shape,
             0,
             quant_form=form,
             stored_names=tuple(self.used),
-            unpack=unpack,
+            stored=stored,
             is_transposed=transposed,
         )
 
@@ -89,19 +99,14 @@ def gptq(module: ModuleTensors, bits: int, group_size: int, shifted: bool) -> Qu
     num_groups = math.ceil(inputs / group)
     scales = module.get("scales", *FLOAT_TYPES, shape=(num_groups, outputs))
     zeros = module.get("qzeros", "I32", shape=(num_groups, outputs * bits // 32))
-    groups, order = _input_groups(module, "g_idx", inputs, group)
-
-    def unpack(files: MappedFiles, _: StackIndex) -> QuantizedMatrix:
-        zero_points = (_unpack_bits(files.raw_bits(zeros), bits) + np.uint8(shifted)) & np.uint8(2**bits - 1)
-        return QuantizedMatrix(
-            _kind(bits),
-            _unpack_bits(files.raw_bits(weight).T, bits),
-            _read_scales(files, scales).T,
-            zero_points.T,
-            groups(),
-        )
-
-    return module.quantized_header((outputs, inputs), CheckpointQuant(_kind(bits), group, order), unpack)
+    stored = StoredMatrix(
+        StoredGrid(weight, packing=(1, 32 // bits), inputs_first=True),
+        StoredGrid(scales, (1, group), inputs_first=True),
+        StoredGrid(zeros, (1, group), packing=(32 // bits, 1), inputs_first=True),
+        zero_offset=int(shifted),
+        input_groups=_input_groups(module, "g_idx", inputs, group),
+    )
+    return module.quantized_header((outputs, inputs), _kind(bits), stored)
 
 
 def awq(module: ModuleTensors, group_size: int) -> QuantizedHeader:
@@ -111,18 +116,15 @@ def awq(module: ModuleTensors, group_size: int) -> QuantizedHeader:
     group = min(group_size, inputs) if group_size > 0 else inputs
     scales = module.get("scales", *FLOAT_TYPES, shape=(math.ceil(inputs / group), 8 * words))
     zeros = module.get("qzeros", "I32", shape=(scales.shape[0], words))
-
-    def unpack(files: MappedFiles, _: StackIndex) -> QuantizedMatrix:
-        codes, zero_points = (
-            _unpack_bits(files.raw_bits(header), 4).reshape(-1, words, 8)[:, :, _AWQ_NIBBLES].reshape(-1, 8 * words).T
-            for header in (weight, zeros)
-        )
-        return QuantizedMatrix("int4", codes, _read_scales(files, scales).T, zero_points, np.arange(inputs) // group)
-
-    return module.quantized_header((8 * words, inputs), CheckpointQuant("int4", group), unpack)
+    stored = StoredMatrix(
+        StoredGrid(weight, packing=(8, 1), inputs_first=True, interleaved=True),
+        StoredGrid(scales, (1, group), inputs_first=True),
+        StoredGrid(zeros, (1, group), packing=(8, 1), inputs_first=True, interleaved=True),
+    )
+    return module.quantized_header((8 * words, inputs), "int4", stored)
 
 
-def pack_quantized(module: ModuleTensors) -> QuantizedHeader:
+def pack_quantized(module: ModuleTensors, has_8bit_activations: bool) -> QuantizedHeader:
     """Reads compressed-tensors' `pack-quantized`: words along the inputs, of signed levels plus half their range."""
     weight = module.get("weight_packed", "I32")
     shape = module.get("weight_shape", "I64", "I32", shape=(2,))
@@ -134,23 +136,23 @@ def pack_quantized(module: ModuleTensors) -> QuantizedHeader:
     scales = module.get("weight_scale", *FLOAT_TYPES)
     zeros = module.get("weight_zero_point", "I32", "I8") if module.has("weight_zero_point") else None
     block = _block_shape(module, (outputs, inputs), scales, ())
-    groups, order = _input_groups(module, "weight_g_idx", inputs, block[1])
+    zero_grid = StoredGrid(zeros, block) if zeros else None
+    zero_offset = 2 ** (num_bits - 1)
+    if zeros and zeros.dtype == "I32":  # these are packed along the outputs, and have the offset already
+        zero_grid = StoredGrid(zeros, (1, block[1]), packing=(32 // num_bits, 1))
+        zero_offset = 0
+    stored = StoredMatrix(
+        StoredGrid(weight, packing=(1, 32 // num_bits)),
+        StoredGrid(scales, block),
+        zero_grid,
+        zero_offset,
+        _input_groups(module, "weight_g_idx", inputs, block[1]),
+    )
+    kind = _kind(num_bits)
+    return module.quantized_header((outputs, inputs), kind, stored, has_8bit_activations=has_8bit_activations)
 
-    def unpack(files: MappedFiles, _: StackIndex) -> QuantizedMatrix:
-        row_scales = _expand_rows(_read_scales(files, scales), outputs, block)
-        zero_points = np.full(row_scales.shape, 2 ** (num_bits - 1), np.uint8)
-        if zeros and zeros.dtype == "I32":
-            zero_points = _unpack_bits(files.raw_bits(zeros).T, num_bits).T[:outputs]
-        elif zeros:
-            zero_points += _expand_rows(files.raw_bits(zeros), outputs, block)
-        return QuantizedMatrix(
-            _kind(num_bits), _unpack_bits(files.raw_bits(weight), num_bits), row_scales, zero_points, groups()
-        )
 
-    return module.quantized_header((outputs, inputs), CheckpointQuant(_kind(num_bits), block[1], order), unpack)
-
-
-def int8_or_fp8(module: ModuleTensors, blocks: Sequence[Sequence[int]]) -> QuantizedHeader:
+def int8_or_fp8(module: ModuleTensors, blocks: Sequence[Sequence[int]], has_8bit_activations: bool) -> QuantizedHeader:
     """Reads int8 or fp8, with a scale for the tensor, for each output or group, or for each of one of the `blocks`."""
     weight = module.get("", "I8", FP8)
     scales = module.get("_scale_inv" if module.has("_scale_inv") else "_scale", *FLOAT_TYPES, "U8", "F8_E8M0")
@@ -159,18 +161,13 @@ def int8_or_fp8(module: ModuleTensors, blocks: Sequence[Sequence[int]]) -> Quant
     stacked = len(weight.shape) > 2
     block = _block_shape(module, (outputs, inputs), scales, blocks, stacked)
     kind: QuantKind = "fp8" if weight.dtype == FP8 else "int8"
-
-    def unpack(files: MappedFiles, stack_index: StackIndex) -> QuantizedMatrix:
-        row_scales = _expand_rows(_read_scales(files, scales)[stack_index], outputs, block)
-        codes = files.raw_bits(weight)[stack_index]
-        zero_points = np.full(row_scales.shape, 128 if kind == "int8" else 0, np.uint8)
-        if zeros and zeros.dtype == "I8":
-            zero_points += _expand_rows(files.raw_bits(zeros)[stack_index], outputs, block)
-        if kind == "int8":
-            codes = codes ^ np.uint8(128)
-        return QuantizedMatrix(kind, codes, row_scales, zero_points, np.arange(inputs) // block[1])
-
-    return module.quantized_header(weight.shape, CheckpointQuant(kind, block[1]), unpack)
+    stored = StoredMatrix(
+        StoredGrid(weight),
+        StoredGrid(scales, block),
+        StoredGrid(zeros, block) if zeros and zeros.dtype == weight.dtype == "I8" else None,
+        zero_offset=128 if kind == "int8" else 0,
+    )
+    return module.quantized_header(weight.shape, kind, stored, has_8bit_activations=has_8bit_activations)
 
 
 def fp4(
@@ -194,39 +191,42 @@ def fp4(
             f"{module.used[2]} has {global_scale.numel} numbers, where there must be one for each matrix"
         )
     group = 2 * weight.numel // scale_header.numel
-    inputs = num_groups * group
-
-    def unpack(files: MappedFiles, stack_index: StackIndex) -> QuantizedMatrix:
-        factor = np.resize(_read_scales(files, global_scale), stack)[stack_index].item() if global_scale else 1.0
-        group_scales = _read_scales(files, scale_header, stack_index) * np.float32(
-            (1 / factor if over else factor) / 2
-        )  # a level is doubled
-        split = _unpack_bits(files.raw_bits(weight)[stack_index].reshape(outputs, -1), 4)
-        return QuantizedMatrix(
-            "fp4", split, group_scales, np.zeros(group_scales.shape, np.uint8), np.arange(inputs) // group
-        )
-
-    shape = (*stack, inputs, outputs) if transposed else (*stack, outputs, inputs)
-    return module.quantized_header(shape, CheckpointQuant("fp4", group), unpack, transposed)
+    stored = StoredMatrix(
+        StoredGrid(weight, packing=(1, 2)),
+        StoredGrid(scale_header, (1, group)),
+        tensor_scale=global_scale,
+        inverts_tensor_scale=bool(over),
+    )
+    return module.quantized_header((*stack, outputs, num_groups * group), "fp4", stored, transposed=transposed)
 
 
 def _kind(bits: int) -> QuantKind:
     return "int8" if bits > 4 else "int4"
 
 
-def _unpack_bits(words: NDArray[np.unsignedinteger], bits: int) -> Bytes:
-    """Returns each row's fields of that many bits, the lowest first."""
-    whole = np.ascontiguousarray(words).view(np.uint8)
-    return np.stack([whole >> shift & (2**bits - 1) for shift in range(0, 8, bits)], -1).reshape(len(whole), -1)
+def _is_symmetric(stored: StoredMatrix) -> bool:
+    """Returns whether 8-bit codes have no zero points. Some tools save them all the same, as zeros."""
+    if not stored.zeros:
+        return True
+    return stored.zeros.header.dtype == "I8" and not MappedFiles().raw_bits(stored.zeros.header).any()
 
 
-def _read_scales(files: MappedFiles, header: TensorHeader, stack_index: StackIndex = ()) -> Floats:
-    """Returns stored scales as float32. Those that are neither floats nor E4M3 are E8M0 exponents."""
-    bits = files.raw_bits(header)[stack_index]
-    if header.dtype in FLOAT_TYPES:
-        return as_floats(np.asarray(bits), header.dtype)
-    scales: Floats = FP8_VALUES[bits] if header.dtype == FP8 else np.ldexp(np.float32(1), bits.astype(np.int32) - 127)
-    return scales
+def _scale_dtype(stored: StoredMatrix) -> ScaleDtype:
+    """Returns the type that holds the scales exactly. Only E4M3 scales are kept apart from a tensor's scale."""
+    scale_dtype = _SCALE_DTYPES[stored.scales.header.dtype]
+    return "float32" if stored.tensor_scale and scale_dtype != "e4m3" else scale_dtype
+
+
+def _strategy(stored: StoredMatrix, inputs: int) -> ScaleStrategy:
+    """Returns what shares a scale. One scale for the whole tensor counts as one for each channel."""
+    if stored.scales.block == (SCALE_BLOCK_SIZE, SCALE_BLOCK_SIZE) and stored.scales.header.shape[1:]:
+        return "block"
+    return "channel" if stored.scales.block[1] == inputs else "group"
+
+
+def _order_hash(stored: StoredMatrix) -> str:
+    """Returns `CheckpointQuant.order_hash`."""
+    return hashlib.sha256(_read_groups(stored.input_groups).data).hexdigest()[:16] if stored.input_groups else ""
 
 
 def _block_shape(
@@ -247,27 +247,19 @@ def _block_shape(
     )
 
 
-def _expand_rows(values: np.ndarray, outputs: int, block: tuple[int, int]) -> np.ndarray:
-    """Repeats each block's row of values, so that every output has one."""
-    return np.reshape(values, (math.ceil(outputs / block[0]), -1))[np.arange(outputs) // block[0]]
-
-
-def _input_groups(
-    module: ModuleTensors, suffix: str, inputs: int, group: int
-) -> tuple[Callable[[], NDArray[np.int64]], str]:
-    """Returns a function that reads each input's group, and `CheckpointQuant.order_hash`."""
-    header = module.get(suffix, "I32", shape=(inputs,)) if module.has(suffix) else None
-
-    def read() -> NDArray[np.int64]:
-        given = MappedFiles().raw_bits(header).view(np.int32).astype(np.int64) if header else None
-        return np.arange(inputs) // group if given is None or (given == -1).all() else given
-
-    if not header:
-        return read, ""
-    groups = read()
+def _input_groups(module: ModuleTensors, suffix: str, inputs: int, group: int) -> TensorHeader | None:
+    """Returns the tensor that has each input's group, or None if the groups are runs of neighbours."""
+    if not module.has(suffix):
+        return None
+    header = module.get(suffix, "I32", shape=(inputs,))
+    groups = _read_groups(header)
     plain = np.arange(inputs) // group
-    if np.array_equal(groups, plain):
-        return read, ""
+    if (groups == -1).all() or np.array_equal(groups, plain):
+        return None
     if not np.array_equal(np.sort(groups), plain):
         raise StartupError(f"{module.prefix}{suffix} does not put {group} inputs in each group")
-    return read, hashlib.sha256(groups.data).hexdigest()[:16]
+    return header
+
+
+def _read_groups(header: TensorHeader) -> np.ndarray:
+    return MappedFiles().raw_bits(header).view(np.int32).astype(np.int64)

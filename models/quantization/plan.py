@@ -1,31 +1,39 @@
 """Decides how each matrix is quantized. The plan follows from the flags and the start-up checkpoint, and outlasts
 updates.
 
-`int4` takes the best of eight ranges for each group. A group shrinks, down to 16, until it divides a rank's inputs.
-Products with int4, int8 and fp4 weights round activations to int8, with a scale for each 32; fp8 weights are widened
-instead. A quantized KV cache has one float32 scale for each key and value of a head. No scale spans two tokens, which
-keeps outputs independent of the batch.
+The backend chooses the formats for `--quantization`. Published codes are kept wherever they can be: a group shrinks,
+down to 16, until it divides a rank's inputs. No scale of activations or of KV spans two tokens, which keeps outputs
+independent of the batch.
 """
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.kernels.interface.quantization import MIN_GROUP_SIZE, QuantFormat, QuantKind
+from shoal.kernels.interface.quantization import MIN_GROUP_SIZE, SCALE_BLOCK_SIZE, QuantFormat, QuantKind
 from shoal.kernels.interface.shapes import FEATURE_QUANTIZED_KV, FEATURE_QUANTIZED_WEIGHTS
 from shoal.models.key_format import describe
 from shoal.models.loading.headers import TensorHeader
 from shoal.models.quantization.calibration import read_activation_peaks
+from shoal.models.quantization.slicing import Indices
 from shoal.models.quantization.tensors import CheckpointQuant, Floats, QuantizedHeader
 from shoal.models.spec import DecoderSpec
 
-# "end" is the embedding or the head, which get 8 bits whatever a "layer" has. "exact", as for a router, is unquantized.
+# "end" is the embedding or the head, for which a backend keeps more bits. "exact", as for a router, is unquantized.
 MatrixRole = Literal["layer", "end", "exact"]
+
+
+class FormatChooser(Protocol):
+    """The type of `Backend.quant_format_for`."""
+
+    def __call__(self, kind: QuantKind, inputs: int, *, is_embedding: bool) -> QuantFormat | None: ...
 
 
 class LayerQuant(NamedTuple):
@@ -77,49 +85,57 @@ class QuantPlan:
         return f"/{'+'.join(kinds)}-{fingerprint[:6]}"
 
     def layer_quant(
-        self, names: Iterable[str], inputs: range, role: MatrixRole = "layer", may_order: bool = False
+        self,
+        choose_format: FormatChooser,
+        names: Iterable[str],
+        inputs: range,
+        role: MatrixRole = "layer",
+        may_order: bool = False,
+        outputs: Sequence[Indices] = (),
     ) -> LayerQuant:
         """Returns how to hold the matrix that is made of the tensors `names`, for this rank's `inputs`.
 
         Published codes that cannot be kept as they are become int8. `may_order` says whether the inputs may be
-        reordered, which needs all of them on one rank.
+        reordered, which needs all of them on one rank. `outputs` has the published rows of each of the matrix's parts.
         """
         forms = {self.quant_forms.get(name) for name in names}
         if role == "exact" or not (self.weight_kind or any(forms)):
             return LayerQuant()
         if len(inputs) % MIN_GROUP_SIZE or inputs.start % MIN_GROUP_SIZE:
             raise StartupError(f"quantized layers need widths in multiples of {MIN_GROUP_SIZE}, not {len(inputs)}")
-        wanted = "int8" if self.weight_kind and role == "end" else self.weight_kind
-        form = forms.pop() if len(forms) == 1 else None
-        if form and wanted in (None, form.kind) and (may_order or not form.order_hash):
-            group = math.gcd(form.group_size, inputs.start, len(inputs))
-            return LayerQuant(
-                QuantFormat(form.kind, group, narrow=form.kind == "fp4"),
-                bool(form.order_hash),
-                uses_checkpoint_codes=True,
-            )
-        return LayerQuant(QuantFormat.default_for(wanted or "int8", len(inputs)))
+        wanted = choose_format(self.weight_kind, len(inputs), is_embedding=role == "end") if self.weight_kind else None
+        form = _common_form(forms)
+        if form and (not wanted or wanted.kind == form.kind) and (may_order or not form.order_hash):
+            quant_format = _published_format(form, inputs, outputs)
+            return LayerQuant(quant_format, bool(form.order_hash), uses_checkpoint_codes=True)
+        return LayerQuant(wanted if self.weight_kind else QuantFormat.default_for("int8", len(inputs)))
 
-    def expert_quants(self, spec: DecoderSpec, channels: range) -> tuple[LayerQuant, LayerQuant]:
+    def expert_quants(
+        self, choose_format: FormatChooser, spec: DecoderSpec, channels: range
+    ) -> tuple[LayerQuant, LayerQuant]:
         """Returns how to hold the experts' gate-up and down matrices. All layers share one pool, and so one format."""
         moe = spec.moe
         assert moe
 
-        def quant_for(inputs: range, *matrices: str) -> LayerQuant:
-            layer_quant = self.layer_quant(_expert_tensor_names(spec, matrices), inputs)
+        def quant_for(inputs: range, outputs: list[Indices], *matrices: str) -> LayerQuant:
+            layer_quant = self.layer_quant(choose_format, _expert_tensor_names(spec, matrices), inputs, outputs=outputs)
             # The scales of transposed stacks run the other way.
             if moe.transposed and layer_quant.uses_checkpoint_codes:
                 return LayerQuant(QuantFormat.default_for("int8", len(inputs)))
             return layer_quant
 
-        up = quant_for(range(spec.hidden_size), moe.names.gate, moe.names.up)
-        down = quant_for(channels, moe.names.down)
+        gate_rows = np.arange(channels.start, channels.stop)
+        up_rows = gate_rows + moe.intermediate_size if moe.names.gate == moe.names.up else gate_rows
+        up = quant_for(range(spec.hidden_size), [gate_rows, up_rows], moe.names.gate, moe.names.up)
+        down = quant_for(channels, [np.arange(spec.hidden_size)], moe.names.down)
         if bool(up.quant_format) != bool(down.quant_format):
             raise StartupError("the checkpoint has only some of an expert's matrices quantized; add --quantization")
         return up, down
 
-    def bytes_per_param(self, spec: DecoderSpec, headers: Mapping[str, TensorHeader], item_bytes: int) -> float:
-        """Returns the mean bytes that a parameter takes on the device, if an unquantized one takes `item_bytes`."""
+    def bytes_per_param(
+        self, choose_format: FormatChooser, spec: DecoderSpec, headers: Mapping[str, TensorHeader], item_bytes: int
+    ) -> float:
+        """Estimates the mean bytes that a parameter takes on the device, if an unquantized one takes `item_bytes`."""
         # The transformers backend loads and checks its model unquantized first.
         if not (self.weight_kind or self.quant_forms) or spec.num_transformers_params:
             return item_bytes
@@ -128,7 +144,7 @@ class QuantPlan:
         expert_quants: dict[str, LayerQuant] = {}
         moe = spec.moe
         if moe:
-            up, down = self.expert_quants(spec, range(moe.intermediate_size))
+            up, down = self.expert_quants(choose_format, spec, range(moe.intermediate_size))
             for layer_quant, *matrices in ((up, moe.names.gate, moe.names.up), (down, moe.names.down)):
                 expert_quants |= dict.fromkeys(_expert_tensor_names(spec, matrices), layer_quant)
         for name, header in headers.items():
@@ -136,15 +152,58 @@ class QuantPlan:
             role: MatrixRole = "end" if name in (spec.embedding_name, "lm_head.weight") else "layer"
             known = inputs and (role == "end" or name.startswith(layer_prefix))
             alone = self.layer_quant(
-                [name], range(inputs), role if known else "exact", may_order=not self.shards_inputs
+                choose_format, [name], range(inputs), role if known else "exact", may_order=not self.shards_inputs
             )
             quant_format = expert_quants.get(name, alone).quant_format
-            if quant_format:
-                two_groups = 2 * quant_format.group
-                total += header.numel * (quant_format.line_bytes(two_groups) / two_groups)
-            else:
-                total += header.numel * item_bytes
+            total += header.numel * (_bytes_per_weight(quant_format) if quant_format else item_bytes)
         return total / sum(header.numel for header in headers.values())
+
+
+def assumed_format(kind: QuantKind, inputs: int, *, is_embedding: bool) -> QuantFormat:
+    """Returns the format that estimates of memory assume in a process that has no backend to ask."""
+    return QuantFormat.default_for("int8" if is_embedding else kind, inputs)
+
+
+def _bytes_per_weight(quant_format: QuantFormat) -> float:
+    """Estimates the bytes of a code, with its share of a scale and a zero point."""
+    code_bytes = 0.5 if quant_format.is_4bit else 1
+    group_bytes = 2 if quant_format.narrow else 4
+    return code_bytes + group_bytes / quant_format.group
+
+
+def _common_form(forms: set[CheckpointQuant | None]) -> CheckpointQuant | None:
+    """Returns a form that is true of all the parts of a matrix, or None if their codes cannot be held together."""
+    published = [form for form in forms if form]
+    if None in forms or len({form.without_hints() for form in published}) != 1:
+        return None
+    first = published[0]
+    return first._replace(
+        scale_dtype=first.scale_dtype if len({form.scale_dtype for form in published}) == 1 else "float32",
+        w8a8=all(form.w8a8 for form in published),
+        strategy=first.strategy if len({form.strategy for form in published}) == 1 else "group",
+    )
+
+
+def _published_format(form: CheckpointQuant, inputs: range, outputs: Sequence[Indices]) -> QuantFormat:
+    """Returns the format that holds a rank's slice of published codes."""
+    group = len(inputs) if form.strategy == "channel" else math.gcd(form.group_size, inputs.start, len(inputs))
+    return QuantFormat(
+        form.kind,
+        group,
+        narrow=form.kind == "fp4",
+        scale_dtype=form.scale_dtype,
+        w8a8=form.w8a8,
+        square_blocks=form.strategy == "block" and group == SCALE_BLOCK_SIZE and _keeps_blocks(outputs),
+    )
+
+
+def _keeps_blocks(outputs: Sequence[Indices]) -> bool:
+    """Returns whether each run of SCALE_BLOCK_SIZE rows, of these parts end to end, is from one published block."""
+    if not outputs:
+        return False
+    blocks = np.concatenate([rows // SCALE_BLOCK_SIZE * len(outputs) + part for part, rows in enumerate(outputs)])
+    run_starts = np.arange(len(blocks)) // SCALE_BLOCK_SIZE * SCALE_BLOCK_SIZE
+    return np.array_equal(blocks, blocks[run_starts])
 
 
 def _expert_tensor_names(spec: DecoderSpec, matrices: Iterable[str]) -> Iterator[str]:
@@ -172,8 +231,6 @@ def read_quant_plan(
     stack = next(stacks, None)
     if stack and spec.moe and spec.moe.interleaved:
         raise StartupError(f"{stack} is quantized, and of such experts only MXFP4 is supported")
-    if config.kv_cache_dtype != "auto" and spec.mla:
-        raise StartupError("--kv-cache-dtype is not supported with latent attention, whose cache is compressed already")
     peaks = read_activation_peaks(Path(config.calibration).expanduser(), headers) if config.calibration else {}
     kind = None if config.quantization == "none" else config.quantization
     cache = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype

@@ -1,4 +1,4 @@
-"""Converts a checkpoint's tensors to the quantized or smoothed form that `Backend.fill` takes."""
+"""Converts a checkpoint's tensors to the packed or smoothed form that `Backend.fill` takes."""
 
 from collections.abc import Sequence
 
@@ -6,35 +6,54 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.kernels.reference.quantization import pack_rows
+from shoal.kernels.interface.dense import DenseOps, QuantizedWeight
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.quantization.plan import LayerQuant
+from shoal.models.quantization.slicing import input_order
 from shoal.models.quantization.tensors import Floats, QuantizedHeader
+from shoal.models.quantization.unpacking import CPU, fold_output_scales, unpack_weight
+
+# The tensors that are stacked in one matrix, each with a slice for every dimension.
+MatrixParts = Sequence[tuple[str, Sequence[WeightSlice]]]
 
 _MAX_GAIN = 2.0**5  # gains are clipped between this and its inverse
 
 
-def read_quantized_rows(
-    checkpoint: Checkpoint, layer_quant: LayerQuant, parts: Sequence[tuple[str, Sequence[WeightSlice]]]
-) -> tuple[Tensor, Tensor] | None:
-    """Returns the packed rows of those tensors' slices, one after another, and their `Matrix.order`.
+def read_matrix(checkpoint: Checkpoint, backend: DenseOps, layer_quant: LayerQuant, parts: MatrixParts) -> Tensor:
+    """Returns the `parts`, joined along their outputs, as `Backend.fill` takes them.
 
-    Returns None if they must be quantized anew, as after a weight update.
+    Published codes that the matrix keeps are packed by the backend. Anything else, such as a tensor of a weight update,
+    is floating-point [outputs, inputs]. Either is on the backend's device if there were codes to unpack.
     """
-    if not (layer_quant.uses_checkpoint_codes and layer_quant.quant_format):
-        return None
-    if not all(isinstance(checkpoint.headers.get(name), QuantizedHeader) for name, _ in parts):
-        return None
-    rows = []
-    order = np.empty(0, np.int64)
-    for name, slices in parts:
-        matrix = checkpoint.read_quantized(name, *slices)
-        order = np.argsort(matrix.groups, kind="stable")
-        groups = matrix.groups[order][:: layer_quant.quant_format.group]
-        codes = matrix.codes[:, order] if layer_quant.reorders_inputs else matrix.codes
-        arrays = (np.ascontiguousarray(array) for array in (codes, matrix.scales[:, groups], matrix.zeros[:, groups]))
-        rows.append(pack_rows(layer_quant.quant_format, *map(torch.from_numpy, arrays)))
-    return torch.cat(rows), torch.from_numpy(order)
+    quant_format = layer_quant.quant_format
+    if not (quant_format and _keeps_codes(checkpoint, layer_quant, parts)):
+        device = backend.device if any(checkpoint.is_quantized(name) for name, _ in parts) else CPU
+        return _join([checkpoint.read(name, *slices, device=device).flatten(0, -2) for name, slices in parts])
+    pieces = [
+        unpack_weight(checkpoint.read_packed(name, *slices, group=quant_format.group), backend.device)
+        for name, slices in parts
+    ]
+    weight = QuantizedWeight(*map(_join, zip(*pieces, strict=True)))
+    if quant_format.kind == "fp4" and quant_format.scale_dtype != "e4m3":
+        weight = fold_output_scales(weight)
+    return backend.pack_quantized(quant_format, weight)
+
+
+def read_input_order(checkpoint: Checkpoint, layer_quant: LayerQuant, parts: MatrixParts) -> Tensor:
+    """Returns the `Matrix.order` that goes with the result of `read_matrix`, for a matrix that has all its inputs."""
+    name, slices = parts[0]
+    header = checkpoint.headers[name]
+    if isinstance(header, QuantizedHeader) and _keeps_codes(checkpoint, layer_quant, parts):
+        return torch.from_numpy(input_order(checkpoint.files, header))
+    return torch.arange(len(slices[-1]))
+
+
+def _keeps_codes(checkpoint: Checkpoint, layer_quant: LayerQuant, parts: MatrixParts) -> bool:
+    return layer_quant.uses_checkpoint_codes and all(checkpoint.is_quantized(name) for name, _ in parts)
+
+
+def _join(pieces: Sequence[Tensor]) -> Tensor:
+    return torch.cat(tuple(pieces)) if len(pieces) > 1 else pieces[0]
 
 
 def smooth_quant(weight: Tensor, peaks: Floats) -> tuple[Tensor, Tensor]:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,17 +72,41 @@ def _awq(scheme: HFConfig) -> QuantizedTensorReader:
 
 def _fp8(scheme: HFConfig) -> QuantizedTensorReader:
     blocks = [scheme["weight_block_size"]] if scheme.get("weight_block_size") else []
-    return _8bit_reader(blocks)
+    return _8bit_reader(blocks, lambda name, number_type: number_type == "float")
 
 
-def _8bit_reader(blocks: list[Any]) -> QuantizedTensorReader:
-    """Returns a reader of int8 and fp8 matrices, whose scales may be for one of those `blocks`."""
+def _8bit_reader(blocks: list[Any], has_8bit_activations: Callable[[str, str], bool]) -> QuantizedTensorReader:
+    """Returns a reader of int8 and fp8 matrices, whose scales may be for one of those `blocks`.
+
+    `has_8bit_activations` takes a tensor's name and "int" or "float", and says whether its inputs are of that type too.
+    """
 
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
-        is_quantized = headers[name].dtype in ("I8", FP8) and not name.endswith(("_scale", "_zero_point"))
-        return (name, layouts.int8_or_fp8(ModuleTensors(headers, name), blocks)) if is_quantized else None
+        dtype = headers[name].dtype
+        if dtype not in ("I8", FP8) or name.endswith(("_scale", "_zero_point")):
+            return None
+        is_w8a8 = has_8bit_activations(name, "float" if dtype == FP8 else "int")
+        return name, layouts.int8_or_fp8(ModuleTensors(headers, name), blocks, is_w8a8)
 
     return reader
+
+
+def _group_has_8bit_activations(groups: list[HFConfig], name: str, number_type: str) -> bool:
+    """Returns whether the compressed-tensors group of a matrix with 8-bit codes has activations of the same type."""
+
+    def is_8bit(settings: HFConfig | None) -> bool:
+        return settings is not None and (settings.get("num_bits", 8), settings.get("type", "int")) == (8, number_type)
+
+    def is_named_by(target: str) -> bool:
+        module = name.rpartition(".weight")[0] or name
+        return bool(re.match(target.removeprefix("re:"), module)) if target.startswith("re:") else target == module
+
+    candidates = [group for group in groups if is_8bit(group.get("weights"))]
+    if len({is_8bit(group.get("input_activations")) for group in candidates}) > 1:
+        # A group that names the module comes before one that names its class.
+        named = [group for group in candidates if any(map(is_named_by, group.get("targets") or ()))]
+        candidates = named or [group for group in candidates if "Linear" in (group.get("targets") or ())]
+    return bool(candidates) and all(is_8bit(group.get("input_activations")) for group in candidates)
 
 
 def _compressed_tensors(scheme: HFConfig) -> QuantizedTensorReader:
@@ -91,14 +116,16 @@ def _compressed_tensors(scheme: HFConfig) -> QuantizedTensorReader:
     if (scheme.get("sparsity_config") or {}).get("format", "dense") != "dense" or scheme.get("transform_config"):
         raise StartupError("compressed-tensors checkpoints with a sparse format or with transforms are not supported")
     weights = [group.get("weights") or {} for group in groups]
-    read_8bit = _8bit_reader([settings["block_structure"] for settings in weights if settings.get("block_structure")])
+    blocks = [settings["block_structure"] for settings in weights if settings.get("block_structure")]
+    has_8bit_activations = partial(_group_has_8bit_activations, groups)
+    read_8bit = _8bit_reader(blocks, has_8bit_activations)
 
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
         if not name.endswith(".weight_packed"):
             return read_8bit(headers, name)
         module = ModuleTensors(headers, name.removesuffix("weight_packed"))
         if headers[name].dtype == "I32":
-            return f"{module.prefix}weight", layouts.pack_quantized(module)
+            return f"{module.prefix}weight", layouts.pack_quantized(module, has_8bit_activations(name, "int"))
         global_scale = "weight_global_scale" if module.has("weight_global_scale") else ""
         return f"{module.prefix}weight", layouts.fp4(module, "weight_packed", "weight_scale", over=global_scale)
 
@@ -116,8 +143,8 @@ def _mxfp4(scheme: HFConfig) -> QuantizedTensorReader:
 
 
 def _modelopt(scheme: HFConfig) -> QuantizedTensorReader:
-    _one_of(scheme | scheme.get("quantization", {}), "quant_algo", "nvfp4", "w4a16_nvfp4", "fp8")
-    read_8bit = _8bit_reader([])
+    algorithm = _one_of(scheme | scheme.get("quantization", {}), "quant_algo", "nvfp4", "w4a16_nvfp4", "fp8")
+    read_8bit = _8bit_reader([], lambda name, number_type: algorithm == "fp8" and number_type == "float")
 
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
         if headers[name].dtype == "U8":
@@ -159,7 +186,7 @@ def merge_quantized_headers(scheme: HFConfig, stored: Mapping[str, TensorHeader]
     try:
         reader = SCHEMES[scheme["quant_method"]](scheme) if scheme else None
         found = dict(filter(None, (reader(stored, name) for name in stored))) if reader else {}
-    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (AttributeError, LookupError, TypeError, ValueError, ZeroDivisionError, re.error) as error:
         raise StartupError(f"the checkpoint does not fit its quantization_config: {error}") from None
     for name, matrix in found.items():
         for part in matrix.stored_names:

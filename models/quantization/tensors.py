@@ -1,20 +1,19 @@
 """Types for a matrix that a checkpoint stores as codes and scales, in several tensors."""
 
-from collections.abc import Callable
+import math
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shoal.kernels.interface.quantization import FP4_LEVELS, FP4_ZERO, QuantKind
-from shoal.models.loading.headers import MappedFiles, TensorHeader, as_floats
+from shoal.kernels.interface.quantization import QuantKind, ScaleDtype
+from shoal.models.loading.headers import TensorHeader
 
 Floats = NDArray[np.float32]
 
-_BYTES = np.arange(256)
-_E4M3 = np.where(_BYTES & 0x78, (8 + _BYTES % 8) * 2.0 ** (_BYTES % 128 // 8 - 10), _BYTES % 8 * 2.0**-9)
-FP8_VALUES: Floats = np.where(_BYTES % 128 == 127, np.nan, np.where(_BYTES < 128, _E4M3, -_E4M3)).astype(np.float32)
+# What shares a scale: a "group" of an output's inputs, all of them ("channel"), or a "block" of 128 by 128.
+ScaleStrategy = Literal["group", "channel", "block"]
 
 
 class CheckpointQuant(NamedTuple):
@@ -23,33 +22,64 @@ class CheckpointQuant(NamedTuple):
     kind: QuantKind
     group_size: int  # inputs that share a scale
     order_hash: str = ""  # a hash of each input's group, or "" if the groups are runs of neighbours
+    # The rest are hints that let a backend use faster kernels. Their defaults are true of any matrix.
+    scale_dtype: ScaleDtype = "float32"
+    w8a8: bool = False  # the codes are 8-bit with no zero points, and were calibrated for 8-bit activations
+    strategy: ScaleStrategy = "group"
+
+    def without_hints(self) -> "CheckpointQuant":
+        """Returns the form with its hints at their defaults, which is how a version 2 manifest has it."""
+        return CheckpointQuant(self.kind, self.group_size, self.order_hash)
 
 
-class QuantizedMatrix(NamedTuple):
-    """An unpacked matrix, with one byte for each code. kernels/interface/quantization.py defines the terms."""
+@dataclass(frozen=True)
+class StoredGrid:
+    """A stored tensor that has one value, such as a code or a scale, for each block of a matrix.
 
-    kind: QuantKind
-    codes: NDArray[np.uint8]  # [outputs, inputs]
-    scales: Floats  # [outputs, groups]
-    zeros: NDArray[np.uint8]  # [outputs, groups]
-    groups: NDArray[np.int64]  # [inputs]: the group of each
+    The values may be packed several to an *item*, which is one number of the tensor. Pairs are (outputs, inputs).
+    """
 
-    def select(self, outputs: NDArray[np.int64], inputs: slice) -> "QuantizedMatrix":
-        """Returns the part of the matrix at those outputs and inputs."""
-        return QuantizedMatrix(
-            self.kind, self.codes[outputs, inputs], self.scales[outputs], self.zeros[outputs], self.groups[inputs]
-        )
+    header: TensorHeader
+    block: tuple[int, int] = (1, 1)  # how many weights share a value
+    packing: tuple[int, int] = (1, 1)  # how many values an item holds, the first in its lowest bits
+    inputs_first: bool = False  # it is stored as [inputs, outputs]
+    interleaved: bool = False  # an item holds the values of its even outputs, and then those of its odd ones
 
-    def dequantize(self) -> Floats:
-        """Returns the weights, [outputs, inputs]."""
-        levels: Floats
-        if self.kind == "fp8":
-            levels = FP8_VALUES[self.codes]
-        elif self.kind == "fp4":
-            levels = (np.array(FP4_LEVELS, np.float32) - FP4_ZERO)[self.codes]
-        else:
-            levels = self.codes.astype(np.float32) - self.zeros[:, self.groups]
-        return levels * self.scales[:, self.groups]
+    def num_items(self, outputs: int, inputs: int) -> tuple[int, int]:
+        """Returns how many items it has along the outputs and the inputs of a matrix of that shape."""
+        rows = math.ceil(outputs / (self.block[0] * self.packing[0]))
+        columns = math.ceil(inputs / (self.block[1] * self.packing[1]))
+        return rows, columns
+
+
+@dataclass(frozen=True)
+class StoredMatrix:
+    """Says how a quantized matrix, or a stack of them, follows from the checkpoint's tensors."""
+
+    codes: StoredGrid
+    scales: StoredGrid
+    zeros: StoredGrid | None = None  # without it, every stored zero point is 0
+    zero_offset: int = 0  # is added to each stored zero point, modulo the number of codes
+    input_groups: TensorHeader | None = None  # [inputs]: the group of each, unless groups are runs of neighbours
+    tensor_scale: TensorHeader | None = None  # one more factor for each matrix, as in NVFP4
+    inverts_tensor_scale: bool = False  # the weights are divided by it
+
+    @property
+    def grids(self) -> list[StoredGrid]:
+        return [grid for grid in (self.codes, self.scales, self.zeros) if grid]
+
+    @property
+    def tensors(self) -> list[TensorHeader]:
+        """Returns the headers of all the tensors that decide the weights."""
+        others = [header for header in (self.input_groups, self.tensor_scale) if header]
+        return [grid.header for grid in self.grids] + others
+
+    @property
+    def description(self) -> str:
+        """Returns all that decides how the stored bytes are read, but not where they are. It is hashed with them."""
+        grids = [(grid.block, grid.packing, grid.inputs_first, grid.interleaved) for grid in self.grids]
+        dtypes = [header.dtype for header in self.tensors]
+        return repr((grids, dtypes, self.zero_offset, self.inverts_tensor_scale))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,23 +88,16 @@ class QuantizedHeader(TensorHeader):
 
     quant_form: CheckpointQuant
     stored_names: tuple[str, ...]  # the tensors that it is stored in
-    # Reads the matrix at that index in a stack, or at () if it is no stack.
-    unpack: Callable[[MappedFiles, tuple[int, ...]], QuantizedMatrix] = field(compare=False)
+    stored: StoredMatrix = field(compare=False)
     is_transposed: bool = False  # its shape has the inputs before the outputs
+
+    @property
+    def matrix_shape(self) -> tuple[int, int]:
+        """Returns the outputs and inputs of one matrix."""
+        rows, columns = self.shape[-2:]
+        return (columns, rows) if self.is_transposed else (rows, columns)
 
 
 def stored_tensor_names(name: str, header: TensorHeader) -> tuple[str, ...]:
     """Returns the names under which a tensor is stored in its files."""
     return header.stored_names if isinstance(header, QuantizedHeader) else (name,)
-
-
-def leading_floats(files: MappedFiles, header: TensorHeader, count: int) -> Floats:
-    """Returns the first `count` numbers of a tensor, dequantized if need be."""
-    if not isinstance(header, QuantizedHeader):
-        return as_floats(files.raw_bits(header).ravel()[:count], header.dtype)
-    matrix_size = header.shape[-1] * header.shape[-2]
-    pieces = [np.empty(0, np.float32)]
-    for _, stack_index in zip(range(0, count, matrix_size), np.ndindex(header.shape[:-2]), strict=False):
-        matrix = header.unpack(files, stack_index).dequantize()
-        pieces.append((matrix.T if header.is_transposed else matrix).ravel())
-    return np.concatenate(pieces)[:count]

@@ -71,7 +71,9 @@ class ShardedWeight:
         role: MatrixRole = "end" if self._ctx.shard.spec.vocab_size in self._sizes else "layer"
         if _KEPT_EXACT.search(name):
             role = "exact"
-        quant_format = self._ctx.quant_plan.layer_quant([name], range(inputs), role).quant_format
+        quant_format = self._ctx.quant_plan.layer_quant(
+            backend.quant_format_for, [name], range(inputs), role
+        ).quant_format
         if quant_format:
             backend.release([matrix.data for matrix in self.matrices])
             self.matrices = [

@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shoal.actors.protocol.weight_messages import ReplicaTarget
+from shoal.actors.weights.inspection import leading_floats
 from shoal.actors.weights.store import WeightVersion
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
@@ -25,7 +26,7 @@ from shoal.models.config import read_model_config
 from shoal.models.layers.linear import Linear
 from shoal.models.loading.headers import MappedFiles
 from shoal.models.loading.manifest import read_manifest
-from shoal.models.quantization.tensors import CheckpointQuant, leading_floats
+from shoal.models.quantization.tensors import CheckpointQuant
 from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.rank_processes import RankProcesses
@@ -163,7 +164,7 @@ def test_the_older_key_of_compressed_tensors(tmp_path):
 def test_another_kind_can_be_asked_for_and_the_same_kind_keeps_the_codes(tmp_path):
     folder, _ = make(tmp_path, "awq")
     assert quant_formats(new_engine(folder, quantization="int4").runner.model) == {
-        QuantFormat("int4", 32),
+        QuantFormat("int4", 32, scale_dtype="float16"),
         QuantFormat("int8", 64),
     }
     assert {
