@@ -4,11 +4,15 @@ It needs torch, Triton, transformers and Pillow, and no build or network. Only t
 
 Kernels are compared with their references at Llama 8B's sizes in three dtypes. Small seeded models of every family,
 and the first layers of Llama 3.1 8B and Qwen3-30B-A3B, must match transformers and give the same bits alone, in a
-batch, in other chunks and resumed. Quantization, sparse attention, Blend and ReRoPE must match the reference kernels.
-Two NCCL ranks share the GPU. Steady decode must never wait for the device.
+batch, in other chunks and resumed. So must FP8, int8 and int4 weights. A quantized KV cache, sparse attention, Blend
+and ReRoPE must match the reference kernels. Two NCCL ranks share the GPU. Steady decode must never wait for the device.
 
-A timing waits until it has the GPU alone, and a check that cannot run is reported as skipped. On a chip other than the
-H200, each aim is scaled by the ratio of the floors. With no git, the JSON's commit is "unknown". `--device cpu` needs
+Steps are timed for Llama 3.1 8B's shape and for twelve layers of Qwen3-30B-A3B's, in bfloat16, FP8 and int4. A
+quantized step's aim is bfloat16's time over a speed-up, or bfloat16's aim over it if that step was not timed.
+
+A timing waits until it has the GPU alone, and a check that cannot run is reported as skipped. On another chip than the
+H200, or another model than the 8B, each aim is scaled by the ratio of the floors.
+With no git, the JSON's commit is "unknown". `--device cpu` needs
 the built CPU kernels.
 """
 

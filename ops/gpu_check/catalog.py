@@ -8,9 +8,10 @@ from shoal.ops.gpu_check.checks.approximations import approximation_checks
 from shoal.ops.gpu_check.checks.families import family_checks
 from shoal.ops.gpu_check.checks.features import feature_checks
 from shoal.ops.gpu_check.checks.kernels import kernel_checks
+from shoal.ops.gpu_check.checks.quantized_weights import quantized_weight_checks
 from shoal.ops.gpu_check.checks.ranks import rank_checks
 from shoal.ops.gpu_check.checks.serving import serving_checks
-from shoal.ops.gpu_check.checks.steps import step_check
+from shoal.ops.gpu_check.checks.steps import step_checks
 
 
 def all_checks(device: str, layers: int) -> list[GpuCheck]:
@@ -28,8 +29,9 @@ def all_checks(device: str, layers: int) -> list[GpuCheck]:
         *kernel_checks(device, no_flashinfer),
         *family_checks(),
         *feature_checks(no_flashinfer, no_fla),
+        *quantized_weight_checks(),
         *approximation_checks(),
         *rank_checks(),
-        step_check(device, layers),
+        *step_checks(device, layers),
         *serving_checks(device, layers),
     ]

@@ -13,13 +13,22 @@ class WrongResultError(Exception):
 
 
 @dataclass(frozen=True)
+class SpeedupAim:
+    """How many times as fast as the same step in bfloat16 a quantized step should be."""
+
+    baseline: str  # the name of the step in bfloat16
+    factor: float
+
+
+@dataclass(frozen=True)
 class StepTimingResult:
     """The milliseconds of one kind of step: as measured, at the hardware's limits, and as aimed for."""
 
     name: str
     ms: float
     floor_ms: float
-    aim_ms: float
+    aim_ms: float  # with a `speedup`, it follows from the baseline's aim until the baseline has been timed
+    speedup: SpeedupAim | None = None
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import json
 import subprocess
 import textwrap
 from collections import Counter
+from dataclasses import replace
 from pathlib import Path
 
 from shoal.ops.gpu_check.check import GpuCheckResult, StepTimingResult
@@ -21,7 +22,7 @@ class GpuCheckReport:
         self._path = path
         self._commit = _commit()
         self._results: list[GpuCheckResult] = []
-        self._timings: list[StepTimingResult] = []
+        self._timings: dict[str, StepTimingResult] = {}
         self._write()
 
     @property
@@ -39,10 +40,7 @@ class GpuCheckReport:
             if rest:
                 print(textwrap.indent(rest, " " * 16), flush=True)
         elif isinstance(event, StepTimingResult):
-            self._timings.append(event)
-            verdict = "met" if event.ms <= event.aim_ms else f"missed by {event.ms / event.aim_ms - 1:.0%}"
-            times = f"{event.ms:.4g} ms; floor {event.floor_ms:.4g}; aim {event.aim_ms:.4g}, {verdict}"
-            print(f"{'timed':<16}{event.name}: {times}", flush=True)
+            self._add_timing(event)
         else:
             print(f"{'timed':<16}{event}", flush=True)
         self._write()
@@ -57,18 +55,37 @@ class GpuCheckReport:
                     f"{status}: {'; '.join(result.name for result in self._results if result.status == status)}"
                 )
         if self._timings:
-            met = sum(timing.ms <= timing.aim_ms for timing in self._timings)
+            met = sum(timing.ms <= timing.aim_ms for timing in self._timings.values())
             lines.append(f"{met} of {len(self._timings)} aims were met")
         return "\n".join(lines)
+
+    def _add_timing(self, timing: StepTimingResult) -> None:
+        """Prints a timing, and each speed-up that it completes. A step and its baseline may come in either order."""
+        self._timings[timing.name] = timing
+        aim = "" if timing.speedup else f"; aim {timing.aim_ms:.4g}, {_verdict(timing)}"
+        print(f"{'timed':<16}{timing.name}: {timing.ms:.4g} ms; floor {timing.floor_ms:.4g}{aim}", flush=True)
+        for step in list(self._timings.values()):
+            speedup = step.speedup
+            if not speedup or speedup.baseline not in self._timings or timing.name not in (step.name, speedup.baseline):
+                continue
+            baseline_ms = self._timings[speedup.baseline].ms
+            compared = replace(step, aim_ms=baseline_ms / speedup.factor)
+            self._timings[step.name] = compared
+            times = f"{step.ms:.4g} ms against bfloat16's {baseline_ms:.4g}, {baseline_ms / step.ms:.2f} times as fast"
+            print(f"{'compared':<16}{step.name}: {times}; aim {speedup.factor:g}, {_verdict(compared)}", flush=True)
 
     def _write(self) -> None:
         if self._path:
             steps = {
                 timing.name: {"ms": timing.ms, "floor_ms": timing.floor_ms, "aim_ms": timing.aim_ms}
-                for timing in self._timings
+                for timing in self._timings.values()
             }
             content = {"commit": self._commit, "gpu": self._gpu, "passed": self.passed, "steps": steps}
             self._path.write_text(json.dumps(content, indent=1) + "\n")
+
+
+def _verdict(timing: StepTimingResult) -> str:
+    return "met" if timing.ms <= timing.aim_ms else f"missed by {timing.ms / timing.aim_ms - 1:.0%}"
 
 
 def _commit() -> str:

@@ -23,15 +23,31 @@ from shoal.models.families import ENCODERS, FAMILIES
 from shoal.models.families.vision import VISION_FAMILIES
 from shoal.ops.gpu_check import model_case
 from shoal.ops.gpu_check.catalog import all_checks
-from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, GpuCheckResult, StepTimingResult, WrongResultError
+from shoal.ops.gpu_check.check import (
+    GpuCheck,
+    GpuCheckContext,
+    GpuCheckResult,
+    SpeedupAim,
+    StepTimingResult,
+    WrongResultError,
+)
 from shoal.ops.gpu_check.checks.families import decoder_case
-from shoal.ops.gpu_check.checks.steps import TIMED_LLAMA, StepTimer
+from shoal.ops.gpu_check.checks.steps import StepTimer
 from shoal.ops.gpu_check.comparison import trimmed_mean_error
 from shoal.ops.gpu_check.model_case import ModelCheckCase, check_model_case
 from shoal.ops.gpu_check.oracles import TransformersOracle, gpu_libraries_hidden
 from shoal.ops.gpu_check.pool import GpuCheckBudget, GpuCheckPool, next_check
 from shoal.ops.gpu_check.report import GpuCheckReport
-from shoal.ops.gpu_check.timing.roofline import H200_ROOFLINE, TIMED_STEP_SHAPES, aim_ms, floor_ms
+from shoal.ops.gpu_check.timing.footprint import bfloat16_footprint
+from shoal.ops.gpu_check.timing.roofline import (
+    H200_ROOFLINE,
+    LONG_PROMPTS,
+    ONE_STREAM,
+    TIMED_STEP_SHAPES,
+    aim_ms,
+    floor_ms,
+)
+from shoal.ops.gpu_check.timing.timed_model import TIMED_LLAMA, TIMED_MOE
 from tests.support.harness.engines import PaddedCpuBackend, new_engine
 from tests.support.marks import long
 from tests.support.models.checkpoints import TINY_VOCAB, tiny_checkpoint
@@ -65,9 +81,11 @@ def test_every_native_family_has_a_check():
         "images, qwen3_vl",
         "pooling, roberta",
         "sleep, wake and reload",
+        "int8 weights, llama",
         *map(long, ["family deepseek_v32", "family qwen3_next", "images, smolvlm", "pooling, qwen3"]),
         *map(long, ["drafter ngram, llama", "drafter eagle3, llama", "drafter mtp, deepseek_v3", "no graphs"]),
-        *map(long, ["int8 weights and KV", "sparse attention, double", "blend", "rerope", "offloaded weights"]),
+        *map(long, ["int8 KV", "sparse attention, double", "blend", "rerope", "offloaded weights"]),
+        *map(long, ["fp8 weights, with adapters", "int4 weights, after an update"]),
         *map(long, ["transformers fallback, olmoe", "layers of Qwen3-30B-A3B", "not deterministic"]),
         long("two ranks, data-parallel with spread experts"),
     ],
@@ -114,13 +132,23 @@ def test_flash_linear_attention_is_hidden_only_for_a_while(monkeypatch):
 
 def test_floors_are_those_of_the_h200_and_aims_follow_them():
     """These floors were worked out apart from this code, when the aims were set."""
-    floors = [floor_ms(kind, TIMED_LLAMA.spec, H200_ROOFLINE) for kind in TIMED_STEP_SHAPES]
+    footprint = bfloat16_footprint(TIMED_LLAMA.spec)
+    floors = [floor_ms(kind, footprint, H200_ROOFLINE) for kind in TIMED_STEP_SHAPES]
     assert floors == pytest.approx([3.4, 3.4, 5.3, 6.8, 7.1, 7.0, 7.0, 4.3, 3.4, 150, 368], rel=0.03)
     narrow = GpuRoofline(H200_ROOFLINE.bytes_per_second / 2, H200_ROOFLINE.flops)
     solo, *_, longest = (
-        aim_ms(kind, TIMED_LLAMA.spec, floor_ms(kind, TIMED_LLAMA.spec, narrow)) for kind in TIMED_STEP_SHAPES
+        aim_ms(kind, TIMED_LLAMA.spec, floor_ms(kind, footprint, narrow)) for kind in TIMED_STEP_SHAPES
     )
     assert (solo, longest) == pytest.approx((8.0, 510.0))
+
+
+def test_floors_follow_the_bytes_that_are_read_and_the_fp8_rate():
+    fp8 = replace(bfloat16_footprint(TIMED_LLAMA.spec), dense_bytes=8_030_000_000, uses_fp8_units=True)
+    assert floor_ms(ONE_STREAM, fp8, H200_ROOFLINE) == pytest.approx(1.8, rel=0.01)
+    assert floor_ms(LONG_PROMPTS, fp8, H200_ROOFLINE) == pytest.approx(78, rel=0.01)
+    # One token reads 12 layers of 57 million parameters, with 8 experts of 128 in each, and a head of 311 million.
+    moe = bfloat16_footprint(TIMED_MOE.spec)
+    assert floor_ms(ONE_STREAM, moe, H200_ROOFLINE) == pytest.approx(0.445, rel=0.01)
 
 
 @pytest.mark.parametrize(
@@ -228,17 +256,47 @@ def test_a_run_passes_if_it_is_whole_and_nothing_is_wrong_whatever_its_times(tmp
     assert "0 of 1 aims were met" in report.summary()
 
 
+@pytest.mark.parametrize("order", [1, -1], ids=["bfloat16 first", "bfloat16 last"])
+def test_a_quantized_step_is_judged_by_the_time_of_bfloat16(tmp_path, capsys, order):
+    report = GpuCheckReport("a GPU", 2, tmp_path / "results")
+    plain = StepTimingResult("plain", ms=6.0, floor_ms=3.0, aim_ms=4.5)
+    quantized = StepTimingResult("fp8", ms=3.75, floor_ms=2.0, aim_ms=3.0, speedup=SpeedupAim("plain", 1.5))
+    for timing in [plain, quantized][::order]:
+        report.add(timing)
+    assert json.loads((tmp_path / "results").read_text())["steps"]["fp8"] == {"ms": 3.75, "floor_ms": 2, "aim_ms": 4}
+    assert capsys.readouterr().out.count("fp8: 3.75 ms against bfloat16's 6, 1.60 times as fast; aim 1.5, met") == 1
+    assert "1 of 2 aims were met" in report.summary()
+
+
+@pytest.mark.parametrize(
+    ("name", "aims", "numerics"),
+    [
+        ("Qwen3-30B-A3B, int4", [0.85] * 5, "/int4-"),
+        ("Llama 3.1 8B, fp8 in blocks", [1.5] * 5, "/fp8-"),
+        ("Llama 3.1 8B, fp8 KV", [1.0], "/fp8-kv-"),
+    ],
+)
+def test_a_quantized_model_is_timed_in_its_format(check_context, name, aims, numerics):
+    events = []
+    assert numerics in CHECKS[f"steps, {name}"].run(replace(check_context, report=events.append))
+    assert [event.speedup.factor for event in events if isinstance(event, StepTimingResult)] == aims
+
+
 def test_the_command_times_every_kind_of_step_and_writes_them(tmp_path):
-    done = make_gpu_check(f"--device cpu --only steps --only FlashInfer --json {tmp_path}/results")
+    only = "--only '8B, bfloat16' --only '8B, int4' --only FlashInfer"
+    done = make_gpu_check(f"--device cpu {only} --json {tmp_path}/results")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "1 passed, 0 failed, 2 skipped" in done.stdout
+    assert "2 passed, 0 failed, 2 skipped" in done.stdout and done.stdout.count("times as fast") == 5
     written = json.loads((tmp_path / "results").read_text())
     assert list(written) == ["commit", "gpu", "passed", "steps"] and written["passed"] is True
     assert re.fullmatch("[0-9a-f]{40}|unknown", written["commit"])
-    assert list(written["steps"]) == [kind.name for kind in TIMED_STEP_SHAPES]
+    assert [name for name in written["steps"] if "int4" not in name] == [kind.name for kind in TIMED_STEP_SHAPES]
+    solo = written["steps"][ONE_STREAM.name]
+    assert written["steps"][f"Llama 3.1 8B, int4: {ONE_STREAM.name}"]["aim_ms"] == solo["ms"] / 1.7
+    assert solo["aim_ms"] > solo["floor_ms"]
     for step in written["steps"].values():
         assert list(step) == ["ms", "floor_ms", "aim_ms"]
-        assert step["ms"] > 0 and step["aim_ms"] > step["floor_ms"] > 0
+        assert min(step.values()) > 0
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The checks of features that change the answer: quantization, and the long-context methods.
+"""The checks of features that change the answer: a quantized KV cache, and the long-context methods.
 
 transformers has none of them, so each is compared with the engine on the reference kernels. Its distance from
 transformers then shows that it was in effect, and that it did no more harm than it should.
@@ -24,20 +24,21 @@ from shoal.ops.gpu_check.model_case import ModelCheckCase, check_model_case, mix
 from shoal.ops.gpu_check.oracles import ReferenceOracle
 from shoal.ops.seeded.shapes import TINY_SHAPE
 
-# Each has its settings, its tolerance, and the most that it may be from transformers. A last bit can decide which way
-# an activation is quantized, and weights that are all noise quantize badly.
-_QUANTIZED: dict[str, tuple[dict[str, Any], float, float]] = {
-    "int8 weights and KV": ({"quantization": "int8", "kv_cache_dtype": "int8"}, 0.015, 0.07),
-    "fp8 weights and KV": ({"quantization": "fp8", "kv_cache_dtype": "fp8"}, 0.04, 0.2),
-    "int4 weights": ({"quantization": "int4"}, 0.04, 0.5),
-}
+# Each has its tolerance, and the most that it may be from transformers. A last bit can decide which way a key or a
+# value is rounded.
+_QUANTIZED_KV = {"int8": (0.003, 0.04), "fp8": (0.015, 0.15)}
+_KV_FAMILIES = {"KV": "llama", "latent KV": "deepseek_v3"}
 _SPARSE: dict[str, Any] = {"sparse_min_tokens": 128, "sparse_budget": 0.4}
 _LONG_CONTEXT_TOLERANCE = 5e-3  # a last bit can decide which pages or tokens are chosen
 
 
 def approximation_checks() -> Iterator[GpuCheck]:
-    """Yields a check for each quantization format and each long-context method."""
-    builders = {name: partial(_quantized, *variant) for name, variant in _QUANTIZED.items()}
+    """Yields a check for each format of the KV cache, ordinary and latent, and for each long-context method."""
+    builders = {
+        f"{kind} {cache}": partial(_quantized_kv, kind, family)
+        for kind in _QUANTIZED_KV
+        for cache, family in _KV_FAMILIES.items()
+    }
     builders |= {f"sparse attention, {policy}": partial(_sparse, policy, {}) for policy in SPARSE_POLICIES}
     builders["sparse attention, offloaded"] = partial(_sparse, "gsa", {"sparse_offload_bytes": 16 << 20})
     builders["blend"] = partial(_blend)
@@ -46,11 +47,9 @@ def approximation_checks() -> Iterator[GpuCheck]:
         yield GpuCheck(name, partial(check_model_case, build_case), 40, SMALL_ENGINE_GIB)
 
 
-def _quantized(
-    settings: dict[str, Any], tolerance: float, max_distance: float, context: GpuCheckContext
-) -> ModelCheckCase:
-    case = replace(decoder_case("qwen3_moe", context), settings=settings, requests=mixed_requests()[:5])
-    return _with_reference_oracle(case, tolerance, max_distance)
+def _quantized_kv(kind: str, family: str, context: GpuCheckContext) -> ModelCheckCase:
+    case = replace(decoder_case(family, context), settings={"kv_cache_dtype": kind}, requests=mixed_requests()[:5])
+    return _with_reference_oracle(case, *_QUANTIZED_KV[kind])
 
 
 def _sparse(policy: str, extra_settings: dict[str, Any], context: GpuCheckContext) -> ModelCheckCase:

@@ -51,9 +51,15 @@ def feature_checks(no_flashinfer: str | None, no_fla: str | None) -> Iterator[Gp
 
 
 def _adapters(family: str, context: GpuCheckContext) -> ModelCheckCase:
-    """Returns a case whose steps mix two adapters of different ranks with requests that have none."""
+    return adapter_case(tiny_checkpoint(context.folder / "model", family), context)
+
+
+def adapter_case(model: Any, context: GpuCheckContext) -> ModelCheckCase:
+    """Returns a case whose steps mix two adapters of different ranks with requests that have none.
+
+    `model` is transformers' model of the checkpoint in the check's folder "model".
+    """
     folder = context.folder / "model"
-    model = tiny_checkpoint(folder, family)
     paths = {}
     merged = {}
     for rank in (16, 48):
@@ -124,8 +130,11 @@ def _offloaded(context: GpuCheckContext) -> ModelCheckCase:
 
 
 def _reloaded(context: GpuCheckContext) -> ModelCheckCase:
-    """Returns a case that starts with other weights, and loads the right ones after a sleep, as an update would."""
-    case = decoder_case("qwen3_moe", context)
+    return reloaded_case(decoder_case("qwen3_moe", context), context)
+
+
+def reloaded_case(case: ModelCheckCase, context: GpuCheckContext) -> ModelCheckCase:
+    """Makes a case of qwen3_moe start with other weights, and load the right ones after a sleep, as an update would."""
     tiny_checkpoint(context.folder / "before", "qwen3_moe", seed=1)
     headers = read_model_config(EngineConfig(model=str(case.folder))).headers
 

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext
-from shoal.ops.gpu_check.checks.steps import TIMED_LLAMA
-from shoal.ops.gpu_check.timing.roofline import kv_bytes
-from shoal.ops.gpu_check.timing.timed_model import TimedModel
+from shoal.ops.gpu_check.timing.footprint import kv_bytes
+from shoal.ops.gpu_check.timing.timed_model import TIMED_LLAMA, TimedModel
 from shoal.ops.seeded.large import QWEN3_SMALL
 
 _REQUIRED_PACKAGES = ("ray", "pydantic", "msgspec", "aiohttp", "httpx", "psutil")
@@ -60,7 +59,7 @@ def serving_checks(device: str, layers: int) -> Iterator[GpuCheck]:
             f"serve {model.name}",
             partial(_check_server, model),
             seconds,
-            model.estimate_memory_gib(_KV_TOKENS),
+            model.estimate_memory_gib(kv_bytes(model.spec, _KV_TOKENS)),
             skip_reason,
         )
 

@@ -1,8 +1,9 @@
-"""The check that times whole steps of Llama 3.1 8B's shape through the engine, with no HTTP."""
+"""The checks that time whole steps of published shapes, in bfloat16 and quantized, through the engine, with no HTTP."""
 
 import contextlib
 import itertools
 import random
+import shutil
 import statistics
 import time
 import traceback
@@ -16,23 +17,15 @@ from shoal.configs.engine import EngineConfig
 from shoal.engine.engine import Engine
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.check.roofline import measure_gpu_roofline
-from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, StepTimingResult, WrongResultError
+from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, SpeedupAim, StepTimingResult, WrongResultError
 from shoal.ops.gpu_check.comparison import check_same_bits
 from shoal.ops.gpu_check.engines import generate
 from shoal.ops.gpu_check.model_case import mixed_requests
-from shoal.ops.gpu_check.timing.roofline import (
-    H200_ROOFLINE,
-    TIMED_STEP_SHAPES,
-    TimedStepShape,
-    aim_ms,
-    floor_ms,
-    kv_bytes,
-)
-from shoal.ops.gpu_check.timing.timed_model import TimedModel
-from shoal.ops.seeded.large import LLAMA_8B
-
-_CONTEXT = 131072  # the published one, since a graph's launches are sized for the context
-TIMED_LLAMA = TimedModel("Llama 3.1 8B", LLAMA_8B | {"max_position_embeddings": _CONTEXT})
+from shoal.ops.gpu_check.timing.footprint import bfloat16_footprint, kv_bytes, loaded_footprint
+from shoal.ops.gpu_check.timing.noise import write_noise_checkpoint
+from shoal.ops.gpu_check.timing.roofline import H200_ROOFLINE, TimedStepShape, aim_ms, floor_ms
+from shoal.ops.gpu_check.timing.timed_model import TIMED_LLAMA
+from shoal.ops.gpu_check.timing.variants import TIMED_VARIANTS, TimedVariant
 
 _WARM_STEPS = 8
 _TIMED_STEPS = 40
@@ -40,50 +33,47 @@ _PROMPT_RUNS = 3  # after one that is not timed
 _OUTPUT_ROOM = 128  # tokens of KV that a stream may add to its prompt
 
 
-def step_check(device: str, layers: int) -> GpuCheck:
-    """Returns the check, for a model of that many layers."""
-    model = TIMED_LLAMA.scaled_for(device, layers)
-    return GpuCheck(
-        "steps", partial(_check_steps, model), estimated_seconds=150, memory_gib=model.estimate_memory_gib(_kv_tokens())
-    )
+def step_checks(device: str, layers: int) -> Iterator[GpuCheck]:
+    """Yields a check for each model and format, with at most that many layers."""
+    for full_variant in TIMED_VARIANTS:
+        variant = replace(full_variant, model=full_variant.model.scaled_for(device, layers))
+        # Each holds its memory while it waits to have the GPU alone, so only the longest is started early.
+        seconds = 150 if full_variant is TIMED_VARIANTS[0] else 35
+        memory_gib = variant.model.estimate_memory_gib(_kv_pool_bytes(variant, device), variant.bytes_per_param)
+        yield GpuCheck(f"steps, {variant.name}", partial(_check_steps, variant), seconds, memory_gib)
 
 
-def _kv_tokens() -> int:
-    """Returns how many tokens the KV cache must hold for the largest timed step."""
+def _kv_pool_bytes(variant: TimedVariant, device: str) -> int:
+    """Returns the size of a KV pool that holds the model's context, and the largest of the variant's steps."""
+    spec = variant.model.spec
     needs = (
         shape.contexts * shape.context + shape.streams * _OUTPUT_ROOM + shape.prompts * shape.prompt
-        for shape in TIMED_STEP_SHAPES
+        for shape in variant.speedup_aims
     )
-    return max(_CONTEXT, *needs)
+    tokens = max(spec.max_positions, *needs) if device == "cuda" else 20000
+    return kv_bytes(spec, tokens, quantized="kv_cache_dtype" in variant.settings)
 
 
-def _check_steps(model: TimedModel, context: GpuCheckContext) -> str:
-    """Reports the time of each kind of step.
+def _check_steps(variant: TimedVariant, context: GpuCheckContext) -> str:
+    """Reports the time of each of the variant's steps.
 
     It fails if the bits depend on the batch, if a decode step waits for the device, or on an error.
     """
     on_gpu = context.device == "cuda"
-    config = EngineConfig(
-        model=str(model.checkpoint(context)),
-        device=context.device,
-        kv_cache_memory_bytes=kv_bytes(model.spec, _kv_tokens() if on_gpu else 20000),
-        max_model_len=None if on_gpu else 16384,
-        max_loras=0,  # steps without adapters replay the same graphs either way
-        cpu_threads=None if on_gpu else 1,
-    )
-    engine = Engine(config)
+    engine = _start_engine(variant, context)
     requests = mixed_requests()
     check_same_bits(partial(generate, engine), requests, generate(engine, requests))
+    footprint = loaded_footprint(engine)
 
     context.acquire_gpu()
     roofline = measure_gpu_roofline(context.device)
     context.report(f"measured: {roofline.bytes_per_second / 1e12:.3g} TB/s and {roofline.flops / 1e12:.3g} TFLOP/s")
     is_h200 = on_gpu and "H200" in torch.cuda.get_device_name()
-    if not is_h200:
+    if not is_h200 and None in variant.speedup_aims.values():
         context.report("each aim is the H200's, times this floor over the H200's floor")
     timer = StepTimer(engine)
     failures = []
-    for full_shape in TIMED_STEP_SHAPES:
+    for full_shape in variant.speedup_aims:
         shape = full_shape if on_gpu else full_shape.scaled_for_cpu()
         try:
             seconds = timer.steady_seconds(shape) if shape.streams else timer.prompt_seconds(shape)
@@ -92,11 +82,40 @@ def _check_steps(model: TimedModel, context: GpuCheckContext) -> str:
             failures.append(f"{shape.name}: {error}")
             engine.reset()
             continue
-        aim = aim_ms(full_shape, TIMED_LLAMA.spec, floor_ms(shape, model.spec, H200_ROOFLINE if is_h200 else roofline))
-        context.report(StepTimingResult(shape.name, 1000 * seconds, floor_ms(shape, model.spec, roofline), aim))
+        bfloat16_floor = floor_ms(shape, bfloat16_footprint(footprint.spec), H200_ROOFLINE if is_h200 else roofline)
+        aim = aim_ms(full_shape, TIMED_LLAMA.spec, bfloat16_floor)
+        timing = StepTimingResult(variant.step_name(shape), 1000 * seconds, floor_ms(shape, footprint, roofline), aim)
+        factor = variant.speedup_aims[full_shape]
+        if factor:
+            timing = replace(timing, aim_ms=aim / factor, speedup=SpeedupAim(variant.baseline_name(shape), factor))
+        context.report(timing)
     if failures:
         raise WrongResultError("\n".join(failures))
-    return f"{len(TIMED_STEP_SHAPES)} kinds timed; the same bits; {engine.backend.numerics}"
+    held = f"{len(footprint.spec.layers)} layers, {engine.runner.model.weight_bytes() / 1e9:.3g} GB of weights"
+    return f"{held}; the same bits; {engine.backend.numerics}{engine.runner.model.quant_plan.numerics}"
+
+
+def _start_engine(variant: TimedVariant, context: GpuCheckContext) -> Engine:
+    """Starts the variant's engine. Only a checkpoint with block scales is its own, and is removed once it is loaded."""
+    on_gpu = context.device == "cuda"
+    if variant.fp8_blocks:
+        folder = context.folder / "model"
+        write_noise_checkpoint(folder, variant.model.shape, fp8_blocks=True)
+    else:
+        folder = variant.model.checkpoint(context)
+    config = EngineConfig(
+        model=str(folder),
+        device=context.device,
+        kv_cache_memory_bytes=_kv_pool_bytes(variant, context.device),
+        max_model_len=None if on_gpu else 16384,
+        max_loras=0,  # steps without adapters replay the same graphs either way
+        cpu_threads=None if on_gpu else 1,
+        **variant.settings,
+    )
+    engine = Engine(config)
+    if variant.fp8_blocks:
+        shutil.rmtree(folder)
+    return engine
 
 
 class StepTimer:
