@@ -11,9 +11,8 @@ Steps are timed for Llama 3.1 8B's shape and for twelve layers of Qwen3-30B-A3B'
 quantized step's aim is bfloat16's time over a speed-up, or bfloat16's aim over it if that step was not timed.
 
 A timing waits until it has the GPU alone, and a check that cannot run is reported as skipped. On another chip than the
-H200, or another model than the 8B, each aim is scaled by the ratio of the floors.
-With no git, the JSON's commit is "unknown". `--device cpu` needs
-the built CPU kernels.
+H200, or another model than the 8B, each aim is scaled by the ratio of the floors. With no git, the JSON's commit
+is "unknown". `--device cpu` needs the built CPU kernels.
 """
 
 import argparse
