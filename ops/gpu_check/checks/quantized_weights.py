@@ -108,4 +108,5 @@ def _round_to_grid(weight: Tensor, grid: _WeightGrid) -> Tensor:
     levels.scatter_(-1, groups.argmin(-1, keepdim=True), grid.lowest)
     levels.scatter_(-1, groups.argmax(-1, keepdim=True), grid.highest)
     halvings = torch.randint(2, (*weight.shape[:-1], 1), generator=torch.Generator().manual_seed(0))
-    return levels.flatten(-2) * scale / halvings.exp2()
+    rounded: Tensor = levels.flatten(-2) * scale / halvings.exp2()
+    return rounded
