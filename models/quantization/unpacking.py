@@ -79,8 +79,10 @@ def _split_into_rows(words: Tensor, bits: int, interleaved: bool) -> Tensor:
     """Gives each field of int32 `words` [rows, columns] a row of its own: uint8 [rows * fields, columns]."""
     fields = _INTERLEAVED_FIELDS if interleaved else range(32 // bits)
     values = words.new_empty((len(words), len(fields), words.shape[1]), dtype=torch.uint8)
+    shifted = torch.empty_like(words)
     for row, field in enumerate(fields):
-        values[:, row] = words >> (field * bits)  # the conversion keeps the lowest byte
+        torch.bitwise_right_shift(words, field * bits, out=shifted)
+        values[:, row] = shifted  # the conversion keeps the lowest byte
     return values.bitwise_and_(2**bits - 1).flatten(0, 1)
 
 

@@ -219,6 +219,28 @@ async def test_an_update_is_quantized_as_a_new_replica_has_it_and_can_be_rolled_
         assert bench.answer() == answers[0]
 
 
+@pytest.mark.parametrize("version", [2, 3])
+@async_test
+async def test_a_fleet_restarts_from_its_store_in_the_formats_that_it_had(tmp_path, version):
+    """A version 2 manifest, which the first release wrote, has no hints. Its weights give the same bits."""
+    folder, dequantized = make(tmp_path, "NVFP4A16")
+    tensor_name = "model.layers.0.mlp.down_proj.weight"
+    async with WeightUpdateHarness(folder, tmp_path) as bench:
+        await bench.push({tensor_name: dequantized.state_dict()[tensor_name]})
+        store = bench.weight_store
+        path = store.folder / store.state.current.manifest
+        content = json.loads(path.read_text())
+        assert content["version"] == 3
+        if version == 2:
+            edit_json(path, version=2, forms={name: form[:3] for name, form in content["forms"].items()})
+        store.verify_against_checkpoint(bench.config)
+        restarted = Engine(store.config_for_current(bench.config))
+        assert sample_output(restarted) == bench.answer()
+        scale_dtype = "e4m3" if version == 3 else "float32"
+        assert quant_formats(restarted.runner.model) == {QuantFormat("fp4", 16, narrow=True, scale_dtype=scale_dtype)}
+        assert (restarted.runner.model_hash == bench.engine.runner.model_hash) == (version == 3)
+
+
 def test_the_second_format_of_a_manifest_opens(tmp_path):
     tensors = {"a.weight": ["w.safetensors", "BF16", [16, 64], 8, "sum"]}
     stored = {"version": 2, "content": "ab", "tensors": tensors, "forms": {"a.weight": ["int4", 32, "0f"]}}
