@@ -46,7 +46,7 @@ def dequantize_slice(packed: PackedSlice, device: torch.device = CPU) -> Tensor:
         values = torch.tensor(_E2M1_VALUES, device=device)[codes.int()]
     else:
         values = codes.float().sub_(weight.zeros[..., None])
-    matrix = values.mul_(weight.scales[..., None]).flatten(1)
+    matrix: Tensor = values.mul_(weight.scales[..., None]).flatten(1)
     return matrix.T if packed.header.is_transposed else matrix
 
 
