@@ -88,7 +88,7 @@ struct Product {
   static constexpr int MAX_ROWS = 16 * TILE_ROWS;
   static constexpr int CHUNK_WORDS = 1024;   // 128 KiB of a panel stays in L2 while the rows pass
   static constexpr int STREAM_AHEAD = 2048;  // bytes
-  static constexpr int CODES_AHEAD = 1024;   // bytes; codes are consumed more slowly
+  static constexpr int CODES_AHEAD = 4096;   // bytes; enough to cover memory's latency at one core's bandwidth
   static constexpr int FP8_CHUNK = 128;      // inputs, which stay in L1 once they are expanded
 
   const QuantFormat& quant;

@@ -44,6 +44,9 @@ struct RoundedTile {
   static constexpr bool NIBBLES = KIND != QuantFormat::INT8;
   static constexpr int VECTORS = std::min(tile_vectors(ROWS), WIDTH / LANES), PASSES = WIDTH / (VECTORS * LANES);
   static constexpr int WORDS = STEP / (NIBBLES ? 8 : 4);
+  // The cache lines that a pass prefetches in each step: enough for the step's codes and one scale word per output.
+  // A line that is left out stalls the tile. The count is a constant because a loop here slows the tall tiles.
+  static constexpr int LINES = ceil_div(WIDTH * (4 * WORDS + (NARROW ? 2 : 4)), 64 * PASSES);
 
   // `sums` is [ROWS][WIDTH]. For each word of the chunk, it fetches `pace` bytes from `ahead` on.
   __attribute__((noinline)) static void run(const uint8_t* const* left, const CodedChunk& chunk, float* sums,
@@ -52,18 +55,18 @@ struct RoundedTile {
     quant.kind = KIND, quant.narrow = NARROW;  // as they are, but now known to the compiler
     const Word* head = chunk.head;
     const int64_t end = chunk.end / STEP * step_bytes(STEP);
-    pace = ceil_div(pace, PASSES);
+    const int64_t step_pace = ceil_div(pace * WORDS, PASSES);
     if (!chunk.begin) std::fill_n(sums, ROWS * WIDTH, 0.f);
     const uint8_t* a[ROWS];
     UNROLL for (int r = 0; r < ROWS; ++r) a[r] = left[r];
     for (int column = 0; column < WIDTH; column += VECTORS * LANES) {
       const Word* b = chunk.codes + column;
       int group = chunk.begin / quant.group, left_in_group = (quant.group - chunk.begin % quant.group) / STEP;
-      for (int64_t at = chunk.begin / STEP * step_bytes(STEP); at < end; at += step_bytes(STEP)) {
+      for (int64_t at = chunk.begin / STEP * step_bytes(STEP); at < end; at += step_bytes(STEP), ahead += step_pace) {
         ByteSum<VNNI, NIBBLES> dots[ROWS][VECTORS];
-        UNROLL for (int w = 0; w < WORDS; ++w, b += WIDTH, ahead += pace) {
-          prefetch(ahead);
-          if (PASSES == 1) prefetch(ahead + pace / 2);
+        UNROLL for (int w = 0; w < WORDS; ++w, b += WIDTH) {
+          for (int line = part_start(LINES, WORDS, w); line < part_start(LINES, WORDS, w + 1); ++line)
+            prefetch(ahead + 64 * line);
           UNROLL for (int half = 0; half <= NIBBLES; ++half) {
             Words levels[VECTORS];
             UNROLL for (int v = 0; v < VECTORS; ++v) levels[v] = unpack(read<Words>(b + v * LANES), half);
