@@ -17,8 +17,10 @@ from shoal.configs.stores import parse_store_urls
 from shoal.engine.cache.sizing import KVCacheSpec
 from shoal.engine.encoder_cache import CACHE_BYTES
 from shoal.kernels.devices import find_device, resolve_device_name
+from shoal.kernels.interface.shapes import Heads
 from shoal.models.config import dtype_itemsize, read_model_config
 from shoal.models.shard import ModelShard
+from shoal.models.spec import DecoderSpec
 from shoal.models.speculation.config import read_draft_config
 
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
@@ -141,13 +143,25 @@ def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host_bytes + weight_bytes + pool}
 
 
+def _kv_bytes_per_element(model: ModelSettings, spec: DecoderSpec, itemsize: int) -> float:
+    """Returns the mean bytes of a number in the KV cache, counting the scales and what is left unquantized."""
+    if model.kv_cache_dtype == "auto":
+        return itemsize
+    if not spec.mla:
+        return 1 + 4 / spec.head_size
+    latent = spec.mla.kv_lora_rank
+    row = Heads(1, 1, latent + spec.head_size, latent=latent).quantized_latent_row(itemsize)
+    indexer_bytes = spec.mla.indexer.head_size * itemsize if spec.mla.indexer else 0
+    return (row.size + indexer_bytes) / spec.kv_elements_per_head
+
+
 def _kv_cache_spec(
     model: ModelSettings, shard: ModelShard, itemsize: int, extra_bytes_per_token: int, context: int, contexts: int
 ) -> KVCacheSpec:
     """Returns an upper bound on a rank's KV needs. A plug-in's pages may have any size, and it may free none."""
     spec = shard.spec
     max_num_tokens = model.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS
-    bytes_per_element = itemsize if model.kv_cache_dtype == "auto" else 1 + 4 / spec.head_size
+    bytes_per_element = _kv_bytes_per_element(model, spec, itemsize)
     full_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(False))
     hybrid_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(True))
     if model.device != "cpu" or spec.needs_whole_prompt:

@@ -17,6 +17,20 @@ from shoal.models.long_context.sparse import SparseAttention
 ByteArray = NDArray[np.uint8]
 
 
+def _are_finite(data: ByteArray, dtype: torch.dtype) -> bool:
+    """Returns whether the bytes, read as numbers of `dtype`, hold no infinity or NaN.
+
+    It compares them as integers, among which infinities and NaNs are the largest of their sign.
+    """
+    signed = np.dtype(f"i{dtype.itemsize}")
+    unsigned = np.dtype(f"u{dtype.itemsize}")
+    infinities = torch.tensor([torch.inf, -torch.inf], dtype=dtype).view(torch.uint8).numpy()
+    return bool(
+        data.view(signed).max(initial=0) < infinities.view(signed)[0]
+        and data.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
+    )
+
+
 class KVPool:
     """The tensors of one pool of pages, one for each layer.
 
@@ -72,23 +86,19 @@ class KVPool:
             self._sparse.invalidate_pages(pages)
 
     def is_finite(self, layer: int, data: ByteArray) -> bool:
-        """Returns whether bytes from `read_layer` hold no infinity or NaN.
-
-        It compares them as integers, among which infinities and NaNs are the largest of their sign.
-        """
-        dtype = self.caches[layer].dtype
+        """Returns whether bytes from `read_layer` hold no infinity or NaN. A quantized cache's codes never do."""
         shape = self._layout[layer]
-        if isinstance(shape, Heads) and shape.coded:  # in a quantized cache, only the scales can be non-finite
-            size = self._backend.page_size
-            dtype = torch.float32
-            data = data.reshape(-1, shape.quantized_head_bytes(size))[:, : 8 * size]
-        signed = np.dtype(f"i{dtype.itemsize}")
-        unsigned = np.dtype(f"u{dtype.itemsize}")
-        infinities = torch.tensor([torch.inf, -torch.inf], dtype=dtype).view(torch.uint8).numpy()
-        return bool(
-            data.view(signed).max(initial=0) < infinities.view(signed)[0]
-            and data.view(unsigned).max(initial=0) < infinities.view(unsigned)[1]
-        )
+        if not (isinstance(shape, Heads) and shape.coded):
+            return _are_finite(data, self.caches[layer].dtype)
+        if shape.latent:
+            dtype = self._backend.dtype
+            row = shape.quantized_latent_row(dtype.itemsize)
+            tokens = data.reshape(-1, row.size)
+            rotary_keys = tokens[:, row.rope_start : row.codes_start]
+            return _are_finite(tokens[:, :4], torch.float32) and _are_finite(rotary_keys, dtype)
+        page_size = self._backend.page_size
+        scales = data.reshape(-1, shape.quantized_head_bytes(page_size))[:, : 8 * page_size]
+        return _are_finite(scales, torch.float32)
 
     def read_pages(self, pages: list[int]) -> list[memoryview | None]:
         """Returns each page's bytes, layer after layer, or None for a page with a number that is not finite."""

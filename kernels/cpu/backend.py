@@ -141,7 +141,9 @@ class CpuBackend(CpuRuntime):
                     f"the CPU kernels take latent keys of up to {_MAX_LATENT} numbers, of which {_MAX_HEAD} for RoPE; "
                     f"this model has {heads.size} and {rope_size}"
                 )
-            return HugePageArena().tensor((pages, self.page_size * heads.size), self.dtype)
+            itemsize = self.dtype.itemsize
+            row_numel = heads.quantized_latent_row(itemsize).size // itemsize if heads.coded else heads.size
+            return HugePageArena().tensor((pages, self.page_size * row_numel), self.dtype)
         if heads.size % _WIDEST_VECTOR or heads.size > _MAX_HEAD or heads.group > _MAX_GROUP:
             raise StartupError(
                 f"the CPU kernels need a head size in multiples of 16 up to {_MAX_HEAD}, and at most "
@@ -317,7 +319,9 @@ class CpuBackend(CpuRuntime):
         q_nope = self._new_result(q, q.shape[1] - q_pe_size, self.activation_dtype)
         q_pe = self._new_result(q, q_pe_size, self.activation_dtype)
         layout = (batch.positions, batch.slots)
-        self.call_native("latent_store", q, kv, *layout, rotations, norm.weight, norm.eps, cache, q_nope, q_pe)
+        self.call_native(
+            "latent_store", q, kv, *layout, rotations, norm.weight, norm.eps, cache, heads.kv_quant_id, q_nope, q_pe
+        )
         return q_nope, q_pe
 
     def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
@@ -351,7 +355,9 @@ class CpuBackend(CpuRuntime):
     ) -> Tensor:
         out = self._new_result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages, chosen)
-        self.call_native("latent_attention", queries, turned, *layout, cache, heads.queries, heads.scale, out)
+        self.call_native(
+            "latent_attention", queries, turned, *layout, cache, heads.kv_quant_id, heads.queries, heads.scale, out
+        )
         return out
 
     def layer_norm(self, hidden: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:

@@ -2,6 +2,9 @@
 
 A cached key is a latent vector followed by a few RoPE channels, and the latent is also the value. Each query head has a
 part for the latent and a part for the RoPE channels. The parameter `turned` is that second part, usually called `q_pe`.
+
+With `Heads.coded`, each token's latent is quantized with one scale, and a page is its tokens' rows as
+`Heads.quantized_latent_row` lays them out. The indexer's cache is never quantized.
 """
 
 from abc import abstractmethod

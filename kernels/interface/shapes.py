@@ -19,6 +19,7 @@ FEATURE_RECURRENT_LAYERS = "recurrent layers"
 FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
 FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
 FEATURE_QUANTIZED_KV = "a quantized KV cache"
+FEATURE_QUANTIZED_LATENT_KV = "a quantized latent KV cache"
 FEATURE_LONG_CONTEXT = "sparse attention, Blend or ReRoPE"
 FEATURE_ENCODERS = "encoders"  # see `Backend.encodes`
 FEATURE_WINDOW_CACHE = "a sliding-window cache"  # see `Backend.sheds`
@@ -32,11 +33,23 @@ ALL_FEATURES = frozenset(
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_WEIGHTS,
         FEATURE_QUANTIZED_KV,
+        FEATURE_QUANTIZED_LATENT_KV,
         FEATURE_LONG_CONTEXT,
         FEATURE_ENCODERS,
         FEATURE_WINDOW_CACHE,
     }
 )
+
+
+class QuantizedLatentRow(NamedTuple):
+    """Where the parts of one token lie in a quantized latent cache, in bytes. Its float32 scale is at 0.
+
+    The rotary key is not quantized: it is a small part of the row, and has no norm to limit its outliers.
+    """
+
+    rope_start: int  # the rotary key, in the model's dtype
+    codes_start: int  # a byte for each channel of the latent
+    size: int  # with padding, so that every row can be read in aligned loads of 16 bytes
 
 
 @dataclass(frozen=True)
@@ -52,7 +65,7 @@ class Heads:
     causal: bool = True  # if false, a query also sees the later tokens of its sequence
     latent: int = 0  # MLA's latent size, or 0. The one KV head's value is then the first `latent` channels of its key
     sheds: bool = False  # the layer's pages are in the hybrid cache, which frees them as they leave the window
-    coded: QuantKind | None = None  # the KV cache's quantization; each key and each value has a separate scale
+    coded: QuantKind | None = None  # the KV cache's quantization; each key, value or latent has its own scale
 
     @property
     def group(self) -> int:
@@ -72,6 +85,12 @@ class Heads:
     def quantized_head_bytes(self, page_size: int) -> int:
         """Returns the size of one KV head in a quantized page: float32 scales, then a byte for each number."""
         return 2 * page_size * (4 + self.size)
+
+    def quantized_latent_row(self, itemsize: int) -> QuantizedLatentRow:
+        """Returns the layout of a token in a quantized latent cache. `itemsize` is that of the model's dtype."""
+        rope_start = 16  # repeated in cpu/csrc/latent.h
+        codes_start = rope_start + (self.size - self.latent) * itemsize
+        return QuantizedLatentRow(rope_start, codes_start, math.ceil((codes_start + self.latent) / 16) * 16)
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
     ALL_FEATURES,
+    FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_TRANSFORMERS_BACKEND,
     SILU,
     GatedActivation,
@@ -105,6 +106,10 @@ class ReferenceBackend(Backend):
     A subclass must list the optional features that it supports in `extras`, or set that to `ALL_EXTRAS`.
     """
 
+    # A plug-in that declares `ALL_EXTRAS` may replace latent attention with code that cannot read a quantized cache,
+    # so it has to name that feature itself.
+    ALL_EXTRAS = ALL_FEATURES - {FEATURE_QUANTIZED_LATENT_KV}
+
     page_size = 16
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
@@ -157,7 +162,10 @@ class ReferenceBackend(Backend):
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         if heads.coded:
-            head_bytes = heads.quantized_head_bytes(self.page_size)
+            if heads.latent:
+                head_bytes = self.page_size * heads.quantized_latent_row(self.dtype.itemsize).size
+            else:
+                head_bytes = heads.quantized_head_bytes(self.page_size)
             return torch.empty(pages, heads.kv, head_bytes, dtype=torch.uint8, device=self.device)
         return torch.empty((pages, *self._page_shape(heads)), dtype=self.dtype, device=self.device)
 
@@ -331,9 +339,23 @@ class ReferenceBackend(Backend):
         latent, k_pe = kv[:, None].tensor_split([heads.latent], dim=2)
         latent = ReferenceBackend.rms_norm(self, latent, norm.weight, norm.eps)
         key = torch.cat([latent, _apply_rope(k_pe, angles)], 2)
-        self._store_kv(key[:, None], cache, batch)
+        if heads.coded:
+            is_new = batch.slots >= 0
+            rows = kv_quantization.quantize_latent_keys(key[is_new, 0], heads, self.dtype)
+            self._rows_by_slot(cache)[batch.slots[is_new]] = rows
+        else:
+            self._store_kv(key[:, None], cache, batch)
         q_nope, q_pe = q.tensor_split([-heads.queries * angles.shape[1]], dim=1)
         return q_nope, _apply_rope(q_pe.unflatten(1, (heads.queries, -1)), angles).flatten(1)
+
+    def _rows_by_slot(self, pages: Tensor) -> Tensor:
+        """Returns a view of a latent cache's pages that has a row for each token."""
+        return pages.view(len(pages) * self.page_size, -1)
+
+    def _latent_keys(self, pages: Tensor, slots: Tensor | slice, heads: Heads) -> Tensor:
+        """Returns the keys at `slots` in a latent cache's pages, as float32 [keys, latent size + rope size]."""
+        rows = self._rows_by_slot(pages)[slots]
+        return kv_quantization.dequantize_latent_keys(rows, heads, self.dtype) if heads.coded else rows.float()
 
     def linear_by_head(self, x: Tensor, matrix: Matrix) -> Tensor:
         inputs = x.float().unflatten(1, (-1, matrix.inputs))
@@ -347,7 +369,7 @@ class ReferenceBackend(Backend):
         out = torch.empty_like(queries, dtype=torch.float32)
         for span, pages in _sequences(cache, batch):
             positions = batch.positions[span]
-            keys = pages.view(-1, heads.size)[: int(positions[-1]) + 1].float()
+            keys = self._latent_keys(pages, slice(int(positions[-1]) + 1), heads)
             is_future = positions[:, None, None] < torch.arange(len(keys), device=self.device)
             scores = (q[span] @ keys.T * heads.scale).masked_fill(is_future, -torch.inf)
             out[span] = (scores.softmax(-1) @ keys[:, : heads.latent]).flatten(1)
@@ -378,7 +400,7 @@ class ReferenceBackend(Backend):
     ) -> Tensor:
         outputs = []
         for q, slots in zip(_join_latent_queries(queries, turned, heads), chosen, strict=True):
-            keys = cache.view(-1, heads.size)[slots[slots >= 0]].float()
+            keys = self._latent_keys(cache, slots[slots >= 0], heads)
             outputs.append((q @ keys.T * heads.scale).softmax(-1) @ keys[:, : heads.latent])
         return torch.stack(outputs).flatten(1)
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 from torch import Tensor, nn
 
+from shoal.configs.errors import StartupError
 from shoal.kernels.batch import Batch
 from shoal.kernels.interface.latent_attention import LatentNorm
-from shoal.kernels.interface.shapes import Heads
+from shoal.kernels.interface.shapes import FEATURE_QUANTIZED_LATENT_KV, Heads
 from shoal.models.layers.attention import head_channels
 from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext
@@ -104,7 +105,13 @@ class MLAAttention(nn.Module):
             mla.kv_lora_rank + spec.head_size,
             own_scale=spec.scales.attention,
             latent=mla.kv_lora_rank,
+            coded=ctx.quant_plan.kv_cache_kind,
         )
+        if self.attention_spec.coded and FEATURE_QUANTIZED_LATENT_KV not in ctx.backend.extras:
+            raise StartupError(
+                f"--kv-cache-dtype gives this model {FEATURE_QUANTIZED_LATENT_KV}, which this device lacks; leave the "
+                f'flag out. A plug-in that supports it adds "{FEATURE_QUANTIZED_LATENT_KV}" to its backend\'s `extras`'
+            )
 
         rope_order = rope_channel_order(spec) or range(spec.head_size)
         starts = range(0, len(heads) * size, size)

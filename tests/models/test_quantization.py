@@ -196,7 +196,6 @@ def test_what_cannot_work_is_refused(seeded, tiny_folder, calibration, tmp_path,
     int8 = {"quantization": "int8"}
     weights = str(tiny_folder / "model.safetensors")
     for folder, settings, cause in [
-        (seeded("deepseek_v3")[0], {"kv_cache_dtype": "fp8"}, "latent attention"),
         (tiny_folder, {"calibration": calibration}, "needs --quantization int8 or int4"),
         (tiny_folder, int8 | {"calibration": str(tmp_path / "none")}, "there is no file"),
         (tiny_folder, int8 | {"calibration": weights}, "not written by `shoal calibrate`"),

@@ -10,6 +10,15 @@
 
 constexpr int PAGE = 16, MAX_HEAD = 256;
 
+// Writes the codes of one key, value or latent, and returns its scale.
+inline float quantize_kv(int kind, const float* x, int size, uint8_t* codes) {
+  const float most = kind == QuantFormat::FP8 ? FP8_MOST : 127, peak = largest(x, size), inverse = most / peak;
+  store_bytes(codes, size, [&](int i) {
+    return kind == QuantFormat::FP8 ? to_fp8(load(x + i) * inverse) : as_ints(rounded(load(x + i) * inverse));
+  });
+  return peak / most;
+}
+
 template <class T>
 struct Cache {
   Array<T> pages;
@@ -25,19 +34,11 @@ struct Cache {
 
   void encode(int page, int head, int token, const float* key, const float* value) const {
     uint8_t bytes[MAX_HEAD];
-    scales(page, head)[token] = encode(key, bytes);
+    scales(page, head)[token] = quantize_kv(kind, key, head_size, bytes);
     for (int i = 0; i < head_size; i += 4) codes(page, head)[i / 4 * PAGE + token] = read<Word>(bytes + i);
-    scales(page, head)[PAGE + token] = encode(value, bytes);
+    scales(page, head)[PAGE + token] = quantize_kv(kind, value, head_size, bytes);
     uint8_t* to = reinterpret_cast<uint8_t*>(codes(page, head) + (PAGE / 4 + token / 4) * head_size) + token % 4;
     for (int i = 0; i < head_size; ++i) to[4 * i] = bytes[i];
-  }
-
-  float encode(const float* x, uint8_t* bytes) const {
-    const float most = kind == QuantFormat::FP8 ? FP8_MOST : 127, peak = largest(x, head_size), inverse = most / peak;
-    store_bytes(bytes, head_size, [&](int i) {
-      return kind == QuantFormat::FP8 ? to_fp8(load(x + i) * inverse) : as_ints(rounded(load(x + i) * inverse));
-    });
-    return peak / most;
   }
 
   // Reads one head of a page as float32: keys [head][16 tokens], then at least the first `tokens` values [token][head].

@@ -2,12 +2,23 @@
 //
 // A page is its tokens' keys as they are, once. So here the queries lie across the lanes, and the keys are the left
 // operand of both products. SIMD lanes share no sums, so a query's bits do not depend on the other queries.
+//
+// In a quantized cache a token has a float32 scale, its rotary key as it is, and then a byte for each latent channel.
 #pragma once
 #include <vector>
 
 #include "split.h"
 
 constexpr int MAX_LATENT = 576;
+
+// Where the rotary key begins in a quantized token's row, in numbers of type T. See `Heads.quantized_latent_row`.
+template <class T>
+constexpr int QUANTIZED_ROPE_START = 16 / sizeof(T);
+
+template <class T>
+INLINE T* latent_row(const Array<T>& cache, int slot) {
+  return cache.row(slot / PAGE) + slot % PAGE * (cache.cols / PAGE);
+}
 
 template <class T>
 struct LatentStore : RowOp {
@@ -17,6 +28,7 @@ struct LatentStore : RowOp {
   Array<const float> rotations = arg(), norm = arg();
   float eps = arg();
   Array<T> cache = arg();
+  int kind = arg();
   Array<Act<T>> plain = arg(), rotated = arg();
 
   int rows() const override { return q.rows(); }
@@ -27,7 +39,15 @@ struct LatentStore : RowOp {
     for (int i = 0; i < plain.cols; i += LANES) store(plain.row(r) + i, load(q.row(r) + i));
     for (int i = 0; i < rotated.cols; i += turning) turn(q.row(r) + plain.cols + i, angles, turning, rotated.row(r) + i);
     if (slots[r] < 0) return;
-    T* to = cache.row(slots[r] / PAGE) + slots[r] % PAGE * kv.cols;
+    T* to = latent_row(cache, slots[r]);
+    if (kind) {
+      alignas(64) float normed[MAX_LATENT];
+      rms_norm(kv.row(r), norm.data, latent, eps, normed);
+      T* rope = to + QUANTIZED_ROPE_START<T>;
+      const float scale = quantize_kv(kind, normed, latent, reinterpret_cast<uint8_t*>(rope + turning));
+      std::memcpy(static_cast<void*>(to), &scale, sizeof scale);
+      return turn(kv.row(r) + latent, angles, turning, rope);
+    }
     rms_norm(kv.row(r), norm.data, latent, eps, to);
     turn(kv.row(r) + latent, angles, turning, to + latent);
   }
@@ -61,7 +81,8 @@ struct LatentSplit {
   const Array<const T>& cache;
   const int32_t* table;
   const bool by_slot;  // the table lists each key's slot, in place of pages
-  const int latent, size = cache.cols / PAGE;
+  const int kind, latent, size;
+  const int row_size = cache.cols / PAGE;
   int end = 0;  // the end of the keys that any query sees
   Ints reach[VECTORS];
   Floats queries[MAX_LATENT][VECTORS];  // scaled
@@ -69,8 +90,8 @@ struct LatentSplit {
   alignas(64) float keys[BLOCK][STRIDE];
   const T* ahead[BLOCK];  // the next block's keys
 
-  LatentSplit(const Array<const T>& cache, const int32_t* table, bool by_slot, int latent)
-      : cache(cache), table(table), by_slot(by_slot), latent(latent) {}
+  LatentSplit(const Array<const T>& cache, const int32_t* table, bool by_slot, int kind, int latent, int size)
+      : cache(cache), table(table), by_slot(by_slot), kind(kind), latent(latent), size(size) {}
 
   void run(int split, LatentPartial<VECTORS>& result) {
     result.clear(latent);
@@ -90,11 +111,26 @@ struct LatentSplit {
  private:
   const T* key(int nth) const {
     const int slot = by_slot ? table[nth] : table[nth / PAGE] * PAGE + nth % PAGE;
-    return cache.row(slot / PAGE) + slot % PAGE * size;
+    return latent_row(cache, slot);
   }
 
   INLINE void widen_key(const T* from, float* to) const {
+    if (kind) return kind == QuantFormat::FP8 ? dequantize_key<true>(from, to) : dequantize_key<false>(from, to);
     for (int c = 0, stop = size; c < stop; c += LANES) store(to + c, load(from + c));
+  }
+
+  template <bool FP8>
+  __attribute__((noinline)) void dequantize_key(const T* from, float* to) const {
+    const SubnormalInputs mode;
+    const T* rope = from + QUANTIZED_ROPE_START<T>;
+    const uint8_t* codes = reinterpret_cast<const uint8_t*>(rope + size - latent);
+    const float gain = read<float>(from) * (FP8 ? FP8_GAIN : 1);
+    for (int c = 0, stop = latent; c < stop; c += LANES) {
+      Words words;
+      UNROLL for (int lane = 0; lane < LANES; ++lane) words[lane] = codes[c + lane];
+      store(to + c, (FP8 ? from_fp8(words, 0) : from_int8(words, 0)) * gain);
+    }
+    for (int c = 0; c < size - latent; c += LANES) store(to + latent + c, load(rope + c));
   }
 
   static INLINE void in_tiles(int count, auto visit) {
@@ -128,7 +164,7 @@ struct LatentSplit {
   // This also prefetches its share of the next block.
   template <int HEIGHT>
   __attribute__((noinline)) void mix(int channel, int count, const Floats* shrink, LatentPartial<VECTORS>& result) {
-    const int share = channel * size / latent;
+    const int share = channel * row_size / latent;
     Tile<float, HEIGHT, VECTORS> tile;
     UNROLL for (int r = 0; r < HEIGHT; ++r)
       UNROLL for (int v = 0; v < VECTORS; ++v) tile.sums[r][v] = result.out[channel + r][v] * shrink[v];
@@ -149,7 +185,7 @@ struct LatentAttention : Op {
   Array<const int32_t> positions = arg(), query_starts = arg(), page_starts = arg(), page_ids = arg();
   Array<const int32_t> chosen = arg();  // if given, the slots of the keys that the indexer selected for each row
   Array<const T> cache = arg();
-  int heads = arg();
+  int kind = arg(), heads = arg();
   float scale = arg();
   Array<Act<T>> out = arg();
 
@@ -214,7 +250,7 @@ struct LatentAttention : Op {
 
   template <int VECTORS>
   void attend(const Task& task) const {
-    LatentSplit<T, VECTORS> split(cache, task.table, chosen.data, latent);
+    LatentSplit<T, VECTORS> split(cache, task.table, chosen.data, kind, latent, latent + turning);
     split.end = last_key((task.queries.end - 1) / heads) + 1;
     for (int lane = 0; lane < VECTORS * LANES; ++lane) {  // spare lanes repeat the last query
       const int query = std::min(task.queries.begin + lane, task.queries.end - 1), r = query / heads, h = query % heads;

@@ -11,7 +11,7 @@ from torch import Tensor
 from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch
-from shoal.kernels.cuda.attention.kv_quantization import quantize_kv_kernel
+from shoal.kernels.cuda.attention.kv_quantization import locate_quantized_kv, locate_quantized_latents, store_quantized
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_prologue
 from shoal.kernels.interface.attention import HeadNorms
@@ -32,6 +32,11 @@ def check_cache_shape(heads: Heads) -> None:
             raise StartupError(f"the CUDA kernels need an even {name} up to {limit}, not {size}")
 
 
+def latent_row_option(heads: Heads, dtype: torch.dtype) -> tuple[int, ...] | None:
+    """Returns the kernels' LATENT_ROW: the `QuantizedLatentRow` of a quantized latent cache, and None for any other."""
+    return tuple(heads.quantized_latent_row(dtype.itemsize)) if heads.latent and heads.coded else None
+
+
 def rope_store(
     backend: Backend,
     launch: KernelLauncher,
@@ -48,24 +53,11 @@ def rope_store(
         return out
     padded = triton.next_power_of_2
     q_norm, k_norm, eps = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
-    destination = cache
-    slots = batch.slots
-    page_size = backend.page_size
-    if heads.coded:  # each token's KV is first written unquantized, to a temporary one-token page
-        destination = qkv.new_empty(len(qkv), 2, heads.kv, heads.size)
-        page_size = 1
-        slots = torch.arange(len(qkv), dtype=torch.int32, device=backend.device)
-    shape = {"KV": heads.kv, "SIZE": heads.size, "KV_BLOCK": padded(heads.kv)}
     launch(
-        rope_store_kernel, (len(qkv),),
-        qkv, batch.positions, slots, rotations, q_norm, k_norm, destination, out, eps,
-        Q=heads.queries, PAGE=page_size, Q_BLOCK=padded(heads.queries), HALF=padded(heads.size // 2), **shape,
+        rope_store_kernel, (len(qkv),), qkv, batch.positions, batch.slots, rotations, q_norm, k_norm, cache, out, eps,
+        Q=heads.queries, KV=heads.kv, SIZE=heads.size, PAGE=backend.page_size, KV_QUANT=heads.kv_quant_id,
+        Q_BLOCK=padded(heads.queries), KV_BLOCK=padded(heads.kv), HALF=padded(heads.size // 2),
     )  # fmt: skip
-    if heads.coded:
-        launch(
-            quantize_kv_kernel, (len(qkv), 2), destination, batch.slots, cache,
-            PAGE=backend.page_size, KIND=heads.kv_quant_id, WIDTH=padded(heads.size), **shape,
-        )  # fmt: skip
     return out
 
 
@@ -95,16 +87,17 @@ def latent_store(
         q, kv, batch.positions, batch.slots, rotations, norm.weight, cache,
         q_nope, q_pe, norm.eps, Q=heads.queries, NOPE=nope_size, LATENT=heads.latent, ROPE=rope_size,
         Q_BLOCK=padded(heads.queries), HALF_NOPE=padded(nope_size // 2), HALF_LATENT=padded(heads.latent // 2),
-        HALF_ROPE=padded(rope_size // 2),
+        HALF_ROPE=padded(rope_size // 2), KV_QUANT=heads.kv_quant_id,
+        LATENT_ROW=latent_row_option(heads, backend.dtype),
     )  # fmt: skip
     return q_nope, q_pe
 
 
 @triton.jit
-def _rotate(
-    source, target, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr
+def _load_rotated(
+    source, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr
 ):
-    """Copies HEADS heads, applying the RMS `norm` and then RoPE, each unless its argument is None.
+    """Returns the halves [BLOCK, HALF] of HEADS heads, after the RMS `norm` and then RoPE, each unless it is None.
 
     Element i rotates with element i + SIZE / 2. `angles` points at the cosines, which the sines follow.
     """
@@ -123,6 +116,19 @@ def _rotate(
         cos = tl.load(angles + i, mask=inside, other=0.0)
         sin = tl.load(angles + SIZE // 2 + i, mask=inside, other=0.0)
         low, high = low * cos - high * sin, high * cos + low * sin
+    return low, high
+
+
+@triton.jit
+def _rotate(
+    source, target, angles, norm, eps, HEADS: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr, HALF: tl.constexpr
+):
+    """Copies HEADS heads to `target`, as `_load_rotated` gives them."""
+    low, high = _load_rotated(source, angles, norm, eps, HEADS, SIZE, BLOCK, HALF)
+    head = tl.arange(0, BLOCK)[:, None]
+    i = tl.arange(0, HALF)[None, :]
+    offsets = head * SIZE + i
+    mask = (head < HEADS) & (i < SIZE // 2)
     tl.store(target + offsets, low.to(target.dtype.element_ty), mask=mask)
     tl.store(target + offsets + SIZE // 2, high.to(target.dtype.element_ty), mask=mask)
 
@@ -130,12 +136,12 @@ def _rotate(
 @triton.jit
 def rope_store_kernel(
     qkv, positions, slots, rotations, q_norm, k_norm, cache, queries, eps,
-    Q: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
+    Q: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KV_QUANT: tl.constexpr,
     Q_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """Applies RoPE to one token's queries and keys, and stores its keys and values unless its slot is -1.
 
-    `cache` is [pages, 2, PAGE, KV, SIZE], with the keys before the values.
+    Unless it is quantized, `cache` is [pages, 2, PAGE, KV, SIZE], with the keys before the values.
     """
     pdl_prologue(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
@@ -145,9 +151,19 @@ def rope_store_kernel(
 
     slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:
-        keys = cache + (slot // PAGE * 2 * PAGE + slot % PAGE) * KV * SIZE
-        _rotate(source + Q * SIZE, keys, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
-        _rotate(source + (Q + KV) * SIZE, keys + PAGE * KV * SIZE, None, None, eps, KV, SIZE, KV_BLOCK, HALF)
+        k = source + Q * SIZE
+        v = k + KV * SIZE
+        if KV_QUANT:
+            head = tl.arange(0, KV_BLOCK)[:, None]
+            scales, codes = locate_quantized_kv(cache, slot // PAGE, head, slot % PAGE, KV, SIZE, PAGE)
+            low, high = _load_rotated(k, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
+            store_quantized(scales, codes, low, high, head < KV, SIZE, KV_QUANT)
+            low, high = _load_rotated(v, None, None, eps, KV, SIZE, KV_BLOCK, HALF)
+            store_quantized(scales + PAGE, codes + PAGE * SIZE, low, high, head < KV, SIZE, KV_QUANT)
+        else:
+            keys = cache + (slot // PAGE * 2 * PAGE + slot % PAGE) * KV * SIZE
+            _rotate(k, keys, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
+            _rotate(v, keys + PAGE * KV * SIZE, None, None, eps, KV, SIZE, KV_BLOCK, HALF)
 
 
 @triton.jit
@@ -155,10 +171,11 @@ def latent_store_kernel(
     q, kv, positions, slots, rotations, norm, cache, q_nope, q_pe, eps,
     Q: tl.constexpr, NOPE: tl.constexpr, LATENT: tl.constexpr, ROPE: tl.constexpr,
     Q_BLOCK: tl.constexpr, HALF_NOPE: tl.constexpr, HALF_LATENT: tl.constexpr, HALF_ROPE: tl.constexpr,
+    KV_QUANT: tl.constexpr, LATENT_ROW: tl.constexpr,
 ):  # fmt: skip
     """Splits one token's MLA queries into `q_nope` and `q_pe`, and stores its normalized latent and rotary key.
 
-    `cache` is [slots, LATENT + ROPE].
+    Unless it is quantized, `cache` is [slots, LATENT + ROPE].
     """
     row = tl.program_id(0).to(tl.int64)
     angles = rotations + tl.load(positions + row).to(tl.int64) * ROPE
@@ -169,6 +186,13 @@ def latent_store_kernel(
     slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:
         source = kv + row * (LATENT + ROPE)
-        key = cache + slot * (LATENT + ROPE)
-        _rotate(source, key, None, norm, eps, 1, LATENT, 1, HALF_LATENT)
-        _rotate(source + LATENT, key + LATENT, angles, None, eps, 1, ROPE, 1, HALF_ROPE)
+        if KV_QUANT:
+            only_row = tl.zeros((1, 1), tl.int64)
+            scale, codes, rope = locate_quantized_latents(cache, slot, q_pe.dtype.element_ty, LATENT_ROW)
+            low, high = _load_rotated(source, None, norm, eps, 1, LATENT, 1, HALF_LATENT)
+            store_quantized(scale + only_row, codes + only_row, low, high, only_row == 0, LATENT, KV_QUANT)
+        else:
+            key = cache + slot * (LATENT + ROPE)
+            rope = key + LATENT
+            _rotate(source, key, None, norm, eps, 1, LATENT, 1, HALF_LATENT)
+        _rotate(source + LATENT, rope, angles, None, eps, 1, ROPE, 1, HALF_ROPE)

@@ -10,7 +10,14 @@ import triton.language as tl
 
 from shoal.kernels.cuda.activations import tanh
 from shoal.kernels.cuda.attention import job_planner
-from shoal.kernels.cuda.attention.kv_quantization import load_quantized_kv
+from shoal.kernels.cuda.attention.kv_quantization import (
+    MIN_UNIT,
+    locate_quantized_kv,
+    locate_quantized_latents,
+    normalize_queries,
+    normalize_weights,
+    widen_codes,
+)
 from shoal.kernels.cuda.runtime.pdl import pdl_prologue
 
 SPLIT = tl.constexpr(job_planner.KEYS_PER_SPLIT)
@@ -54,29 +61,60 @@ def _effective_positions(positions, query_slots, lengths, row, live, PAGE: tl.co
 
 
 @triton.jit
-def _load_heads(starts, SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def _load_heads(starts, SIZE: tl.constexpr, WIDTH: tl.constexpr, EVICTION: tl.constexpr = ""):
     """Loads SIZE numbers from each of a column of pointers, and pads them with zeros to WIDTH."""
     d = tl.arange(0, WIDTH)[None, :]
-    return tl.load(starts + d) if SIZE == WIDTH else tl.load(starts + d, d < SIZE, 0.0)
+    if SIZE == WIDTH:
+        rows = tl.load(starts + d, eviction_policy=EVICTION)
+    else:
+        rows = tl.load(starts + d, d < SIZE, 0, eviction_policy=EVICTION)
+    return rows
 
 
 @triton.jit
 def _load_kv(
     cache, page, offset, kv_head, dtype: tl.constexpr,
     KV: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, KV_QUANT: tl.constexpr,
-    VALUES: tl.constexpr,
+    NATIVE_FP8: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
-    """Returns [keys, WIDTH]: one KV head's keys, or its values, at those offsets in those pages."""
+    """Returns one KV head's keys, or its values, at those offsets in those pages, and their scales.
+
+    The first is [keys, WIDTH], and from a quantized cache it is yet to be multiplied by the scales [1, keys].
+    """
     if KV_QUANT:
-        heads = cache + (page.to(tl.int64) * KV + kv_head) * 2 * PAGE * (4 + SIZE)
-        rows = load_quantized_kv(
-            heads, VALUES * PAGE + offset, offset >= 0, tl.arange(0, WIDTH), SIZE, PAGE, KV_QUANT
-        ).to(dtype)
+        scale_pointers, starts = locate_quantized_kv(cache, page, kv_head, VALUES * PAGE + offset, KV, SIZE, PAGE)
+        rows = widen_codes(_load_heads(starts[:, None], SIZE, WIDTH), KV_QUANT, NATIVE_FP8).to(dtype)
+        scales = tl.load(scale_pointers)[None, :]
     else:
         # The row is worked out in 32 bits and widened once, which takes far fewer instructions.
         row = (page * (2 * PAGE) + offset).to(tl.int64)[:, None]
         rows = _load_heads(cache + (VALUES * PAGE * KV + kv_head) * SIZE + row * (KV * SIZE), SIZE, WIDTH)
-    return rows
+        scales = 1.0
+    return rows, scales
+
+
+@triton.jit
+def _load_latents(
+    cache, slot, dtype: tl.constexpr, rope_dtype: tl.constexpr,
+    SIZE: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, KV_QUANT: tl.constexpr, NATIVE_FP8: tl.constexpr,
+    LATENT_ROW: tl.constexpr,
+):  # fmt: skip
+    """Returns the latents at those slots as keys and as values, their scales, and pointers to their rotary keys."""
+    if KV_QUANT:
+        scale_pointers, starts, ropes = locate_quantized_latents(cache, slot, rope_dtype, LATENT_ROW)
+        # Triton does not pipeline a load of bytes that two products read in different layouts. So each has a load,
+        # which the eviction policy keeps from being merged, and the second finds the bytes in the L2 cache.
+        keys = widen_codes(_load_heads(starts[:, None], SIZE, WIDTH), KV_QUANT, NATIVE_FP8).to(dtype)
+        values = widen_codes(_load_heads(starts[:, None], SIZE, WIDTH, "evict_first"), KV_QUANT, NATIVE_FP8).to(dtype)
+        scales = tl.load(scale_pointers)[None, :]
+        ropes = ropes[:, None]
+    else:
+        stored = cache + slot.to(tl.int64)[:, None] * (SIZE + ROPE)
+        keys = _load_heads(stored, SIZE, WIDTH)
+        values = keys
+        scales = 1.0
+        ropes = stored + SIZE
+    return keys, values, scales, ropes
 
 
 @triton.jit
@@ -84,13 +122,13 @@ def _unrotated_keys(
     k, cache, page, key, kv_head, rotations,
     KV: tl.constexpr, SIZE: tl.constexpr, WIDTH: tl.constexpr, PAGE: tl.constexpr, KV_QUANT: tl.constexpr,
 ):  # fmt: skip
-    """Undoes RoPE on the keys `k`, which are [WIDTH, keys]."""
+    """Undoes RoPE on the keys `k`, which are [WIDTH, keys]. Quantized keys are taken and returned unscaled."""
     d = tl.arange(0, WIDTH)
     partner = tl.where(d < SIZE, (d + SIZE // 2) % SIZE, d)
     inside = (d < SIZE)[:, None]
     if KV_QUANT:
-        heads = cache + (page.to(tl.int64) * KV + kv_head) * 2 * PAGE * (4 + SIZE)
-        other = tl.trans(load_quantized_kv(heads, key % PAGE, key >= 0, partner, SIZE, PAGE, KV_QUANT).to(k.dtype))
+        _, starts = locate_quantized_kv(cache, page, kv_head, key % PAGE, KV, SIZE, PAGE)
+        other = widen_codes(tl.load(starts[None, :] + partner[:, None], inside, 0), KV_QUANT, False).to(k.dtype)
     else:
         offsets = ((page.to(tl.int64) * 2 * PAGE + key % PAGE) * KV + kv_head) * SIZE
         other = tl.load(cache + offsets[None, :] + partner[:, None], inside, 0.0)
@@ -106,7 +144,8 @@ def attention_kernel(
     positions, query_starts, page_starts, pages,
     query_slots, lengths, lists, list_length, far_queries, rotations, near_window, scale, cap_scale, window,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    CAPPED: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, KV_QUANT: tl.constexpr,
+    CAPPED: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
+    KV_QUANT: tl.constexpr, NATIVE_FP8: tl.constexpr, LATENT_ROW: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, ROPE_WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
@@ -119,6 +158,7 @@ def attention_kernel(
     - With `query_slots`, a token whose entry is not negative uses sparse attention, and reads its selected pages from
       `lists` in place of its page table.
     - With `far_queries`, this is ReRoPE. They are the queries for keys that lie `near_window` or more positions back.
+    - With KV_QUANT, the cache is quantized, and is read as `kv_quantization.py` describes.
     """
     pdl_prologue(USE_PDL)
     kv_head = tl.program_id(0)
@@ -153,8 +193,19 @@ def attention_kernel(
         head = ((first_row + query // GROUP).to(tl.int64) * KV + kv_head) * GROUP + query % GROUP
         mask = live[:, None] & (d < SIZE)
         q = tl.load(queries + head[:, None] * SIZE + d, mask=mask, other=0.0)
+        if KV_QUANT:
+            q, q_unit = normalize_queries(q)
+            if partials is None and QUERIES >= 64:
+                # Triton keeps a computed operand in registers, which would spill, and a loaded one in shared memory.
+                # So the queries pass through this job's own rows of `out`.
+                scratch = out.to(tl.pointer_type(q.dtype)) + head[:, None] * SIZE + d
+                tl.store(scratch, q, mask=mask)
+                tl.debug_barrier()
+                q = tl.load(scratch, mask=mask, other=0.0)
         if far_queries is not None:
             q_far = tl.load(far_queries + head[:, None] * SIZE + d, mask=mask, other=0.0)
+            if KV_QUANT:
+                q_far, q_far_unit = normalize_queries(q_far)
         if q_pe is not None:
             e = tl.arange(0, ROPE_WIDTH)[None, :]
             q_rope = tl.load(q_pe + head[:, None] * ROPE + e, live[:, None] & (e < ROPE), 0.0)
@@ -171,6 +222,8 @@ def attention_kernel(
             max_score = tl.full((QUERIES,), -1e30, tl.float32)
             totals = tl.zeros((QUERIES, 16), tl.float32)  # each column has the sum
             acc = tl.zeros((QUERIES, WIDTH), tl.float32)
+            if KV_QUANT:
+                acc_unit = tl.full((QUERIES, 1), MIN_UNIT, tl.float32)  # what `acc` is yet to be multiplied by
             stop = tl.minimum(split * SPLIT + SPLIT, end)
             for block in range(tl.maximum(split * SPLIT, begin // KEYS * KEYS), stop, KEYS):
                 # A key out of range is masked in the scores. Reading a real one in its place spares each load a mask.
@@ -179,13 +232,24 @@ def attention_kernel(
                 page = tl.load(table + key // PAGE)
                 offset = (key % PAGE).to(tl.int32)
                 if q_pe is not None:
-                    stored = cache + (page * PAGE + offset).to(tl.int64)[:, None] * (SIZE + ROPE)
-                    k = tl.trans(_load_heads(stored, SIZE, WIDTH))
+                    k, v, k_scales, ropes = _load_latents(
+                        cache, page * PAGE + offset, q.dtype, q_rope.dtype,
+                        SIZE, WIDTH, ROPE, KV_QUANT, NATIVE_FP8, LATENT_ROW,
+                    )  # fmt: skip
                 else:
-                    k = tl.trans(_load_kv(cache, page, offset, kv_head, q.dtype, KV, SIZE, WIDTH, PAGE, KV_QUANT, 0))
+                    k, k_scales = _load_kv(
+                        cache, page, offset, kv_head, q.dtype, KV, SIZE, WIDTH, PAGE, KV_QUANT, NATIVE_FP8, 0
+                    )
+                    if KV_QUANT:  # widening the values before there are any scores takes fewer registers
+                        v, v_scales = _load_kv(
+                            cache, page, offset, kv_head, q.dtype, KV, SIZE, WIDTH, PAGE, KV_QUANT, NATIVE_FP8, 1
+                        )
+                k = tl.trans(k)
                 scores = tl.dot(q, k, input_precision="ieee")
+                if KV_QUANT:
+                    scores = scores * q_unit * k_scales
                 if q_pe is not None:
-                    k_rope = tl.trans(_load_heads(stored + SIZE, ROPE, ROPE_WIDTH))
+                    k_rope = tl.trans(_load_heads(ropes, ROPE, ROPE_WIDTH))
                     scores = tl.dot(q_rope, k_rope, scores, input_precision="ieee")
                 if far_queries is not None:  # noqa: SIM102
                     if block < end - near_window:
@@ -193,7 +257,10 @@ def attention_kernel(
                             k, cache, page, key, kv_head, rotations, KV, SIZE, WIDTH, PAGE, KV_QUANT
                         )
                         is_near = last_key[:, None] - true_key[None, :] < near_window
-                        scores = tl.where(is_near, scores, tl.dot(q_far, unrotated, input_precision="ieee"))
+                        far_scores = tl.dot(q_far, unrotated, input_precision="ieee")
+                        if KV_QUANT:
+                            far_scores = far_scores * q_far_unit * k_scales
+                        scores = tl.where(is_near, scores, far_scores)
                 if CAPPED:
                     scores = tanh(scores * cap_scale)
                 visible = true_key[None, :] <= last_key[:, None]
@@ -202,25 +269,36 @@ def attention_kernel(
                 scores = tl.where(visible, scores, -float("inf"))
 
                 new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)
-                weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None])).to(q.dtype)
+                exact_weights = tl.exp2(tl.fma(scores, scale, -new_max[:, None]))
+                weights = exact_weights.to(q.dtype)
                 rescale = tl.exp2(max_score - new_max)[:, None]
                 if q_pe is not None:
-                    v = tl.trans(k)
+                    v_scales = k_scales
+                elif not KV_QUANT:
+                    v, v_scales = _load_kv(
+                        cache, page, offset, kv_head, q.dtype, KV, SIZE, WIDTH, PAGE, KV_QUANT, NATIVE_FP8, 1
+                    )
+                if KV_QUANT:
+                    v_weights, acc_unit, acc_rescale = normalize_weights(exact_weights * v_scales, acc_unit * rescale)
+                    v_weights = v_weights.to(q.dtype)
                 else:
-                    v = _load_kv(cache, page, offset, kv_head, q.dtype, KV, SIZE, WIDTH, PAGE, KV_QUANT, 1)
+                    v_weights = weights
+                    acc_rescale = rescale
                 # The sum is a product with ones: the order of `tl.sum` depends on the tile, and a product's does not.
                 # Triton lays out all these products as suits the last. With the sums last, every warp of a small
                 # tile holds the whole output, which is fastest as long as that fits in its registers.
                 ones = tl.full((KEYS, 16), 1, q.dtype)
                 if WIDTH > 128 or KV_QUANT:
                     totals = tl.dot(weights, ones, totals * rescale, input_precision="ieee")
-                    acc = tl.dot(weights, v, acc * rescale, input_precision="ieee")
+                    acc = tl.dot(v_weights, v, acc * acc_rescale, input_precision="ieee")
                 else:
-                    acc = tl.dot(weights, v, acc * rescale, input_precision="ieee")
+                    acc = tl.dot(v_weights, v, acc * acc_rescale, input_precision="ieee")
                     totals = tl.dot(weights, ones, totals * rescale, input_precision="ieee")
                 max_score = new_max
 
             total = tl.max(totals, 1)
+            if KV_QUANT:
+                acc *= acc_unit
             if partials is not None:
                 split_index = tl.load(first_partials + sequence + query // GROUP, live, 0).to(tl.int64) + index
                 part = partials + ((split_index * KV + kv_head) * GROUP + query % GROUP) * (SIZE + _EXTRA)
@@ -235,6 +313,9 @@ def attention_kernel(
         if partials is None:
             if sinks is not None:
                 merged_sum += _sink_weight(tl.load(sinks + kv_head * GROUP + query % GROUP), merged_max)
+            if KV_QUANT:  # working out the rows again frees the registers that would hold their addresses till here
+                first_row = tl.load(query_starts + sequence, volatile=True) + index
+                head = ((first_row + query // GROUP).to(tl.int64) * KV + kv_head) * GROUP + query % GROUP
             result = merged_acc / tl.where(live, merged_sum, 1.0)[:, None]
             tl.store(out + head[:, None] * SIZE + d, result.to(out.dtype.element_ty), mask=mask)
 

@@ -1,7 +1,7 @@
 """Defines the query tiles that attention is launched with, and the trial that checks their bits on this GPU.
 
 On an H200, the prefill tile took 2,700 µs for 4,096 tokens at the end of 16,384. Sharing a split among 16 sequences and
-the kernel that merges splits have not been timed.
+the kernel that merges splits have not been timed, nor has any tile over a quantized cache.
 """
 
 import math
@@ -70,13 +70,14 @@ def tiling_variants(heads: Heads, dtype: torch.dtype, target: GpuTarget) -> Kern
         return KernelVariants(AttentionTiling(small, small, small, small))
     large = tile(64, warps, stages)
     reference = AttentionTiling(large, large, large, large)
-    if width > 128 or heads.coded:
+    if width > 128:
         return KernelVariants(reference, AttentionTiling(large, small, large, small))
+    narrow = tile(16, 4 if heads.coded else 2, 3)  # two warps would spill the widened codes
     if target.capability != 90:
-        return KernelVariants(reference, AttentionTiling(large, tile(16, 2, 3), large, large))
+        return KernelVariants(reference, AttentionTiling(large, narrow, large, large))
     # Measured on an H200. A few jobs cannot hide each other's waits for memory, so each reads far ahead.
     deep = tile(64, 4, 5)
-    return KernelVariants(reference, AttentionTiling(tile(128, 8, 5), tile(16, 2, 3), deep, deep))
+    return KernelVariants(reference, AttentionTiling(tile(128, 8, 5), narrow, deep, deep))
 
 
 def new_attention_trial(

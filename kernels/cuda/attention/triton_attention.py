@@ -20,6 +20,7 @@ from shoal.kernels.cuda.attention.job_planner import (
     max_plan_size,
     plan_jobs,
 )
+from shoal.kernels.cuda.attention.kv_store import latent_row_option
 from shoal.kernels.cuda.attention.paged_kernels import PARTIAL_EXTRA, attention_kernel, merge_splits_kernel
 from shoal.kernels.cuda.attention.tile_configs import (
     FEW_SEQUENCES,
@@ -260,7 +261,9 @@ class TritonAttention:
                 *sparse_args, *(far or ReRopeInputs()),
                 (cap or heads.scale) * math.log2(math.e), heads.scale / (cap or 1), window,
                 KV=kv_heads, GROUP=group, CAPPED=bool(cap), CAUSAL=heads.causal, WINDOWED=bool(heads.window),
-                KV_QUANT=heads.kv_quant_id, QUERIES=tile.queries, KEYS=min(64, max(16, 16384 // key_bytes)),
+                KV_QUANT=heads.kv_quant_id, NATIVE_FP8=self._target.capability >= 89,
+                LATENT_ROW=latent_row_option(heads, self._backend.dtype),
+                QUERIES=tile.queries, KEYS=min(64, max(16, 16384 // key_bytes)),
                 ROPE=heads.size - size, ROPE_WIDTH=padded_width(heads.size - size), **shape,
                 num_warps=tile.warps, num_stages=min(tile.stages, max_stages),
             )  # fmt: skip

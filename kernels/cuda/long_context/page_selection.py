@@ -6,7 +6,7 @@
 import triton
 import triton.language as tl
 
-from shoal.kernels.cuda.attention.kv_quantization import load_quantized_kv
+from shoal.kernels.cuda.attention.kv_quantization import locate_quantized_kv, widen_codes
 from shoal.kernels.cuda.attention.paged_kernels import count_sparse_rows_before
 from shoal.kernels.cuda.attention.top_k_selection import find_threshold, pick_block
 from shoal.kernels.interface import page_selector
@@ -39,9 +39,9 @@ def _load_kv_rows(
 ):
     """Loads keys or values as float32 [rows, channels]. `index` counts a page's keys and then its values."""
     if KV_QUANT:
-        return load_quantized_kv(
-            cache + (page * KV + head) * 2 * PAGE * (4 + SIZE), index, inside, d, SIZE, PAGE, KV_QUANT
-        )
+        scales, starts = locate_quantized_kv(cache, page, head, index, KV, SIZE, PAGE)
+        codes = tl.load(starts[:, None] + d[None, :], inside[:, None] & (d < SIZE)[None, :], 0)
+        return widen_codes(codes, KV_QUANT, False).to(tl.float32) * tl.load(scales, inside, 0.0)[:, None]
     else:  # noqa: RET505, since Triton would compile the rest too
         at = cache + ((page * 2 * PAGE + index) * KV + head) * SIZE
         return tl.load(at[:, None] + d[None, :], inside[:, None] & (d < SIZE)[None, :], 0.0).to(tl.float32)
