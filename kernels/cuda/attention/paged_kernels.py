@@ -102,10 +102,12 @@ def _load_latents(
     """Returns the latents at those slots as keys and as values, their scales, and pointers to their rotary keys."""
     if KV_QUANT:
         scale_pointers, starts, ropes = locate_quantized_latents(cache, slot, rope_dtype, LATENT_ROW)
-        # Triton does not pipeline a load of bytes that two products read in different layouts. So each has a load,
-        # which the eviction policy keeps from being merged, and the second finds the bytes in the L2 cache.
         keys = widen_codes(_load_heads(starts[:, None], SIZE, WIDTH), KV_QUANT, NATIVE_FP8).to(dtype)
-        values = widen_codes(_load_heads(starts[:, None], SIZE, WIDTH, "evict_first"), KV_QUANT, NATIVE_FP8).to(dtype)
+        values = keys
+        if dtype != tl.float32:  # float32 has no room for a second tile in shared memory
+            # Triton does not pipeline a load of bytes that two products read in different layouts. So each has a
+            # load, which the eviction policy keeps from being merged, and the second finds the bytes in the L2 cache.
+            values = widen_codes(_load_heads(starts[:, None], SIZE, WIDTH, "evict_first"), KV_QUANT, NATIVE_FP8)
         scales = tl.load(scale_pointers)[None, :]
         ropes = ropes[:, None]
     else:
