@@ -57,8 +57,8 @@ class CaseWorkload:
 
 
 # What a hot case must keep when it is compiled for sm_90. "streaming" is no spills, and pipelined loads for its
-# products. "wgmma" is that too, and the use of that instruction.
-SpeedRequirement = Literal["streaming", "wgmma"]
+# products. "wgmma" is that too, and the use of that instruction. "wgmma.e4m3" and "wgmma.s8" name its 8-bit forms.
+SpeedRequirement = Literal["streaming", "wgmma", "wgmma.e4m3", "wgmma.s8"]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Lists the kernel calls that are checked, with their names, sizes and speed requirements."""
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -11,7 +10,7 @@ from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import moe_workload
 from shoal.kernels.check.quantized_kv_cases import quantized_kv_cases
-from shoal.kernels.interface.quantization import QUANT_KINDS, QuantFormat, QuantKind
+from shoal.kernels.check.quantized_weight_cases import quantized_weight_cases
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
 
 _Chunks = list[tuple[int, int]]  # (new tokens, total length) for each sequence of a step
@@ -37,7 +36,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _encoder_cases(sizes)
     yield from _moe_cases(sizes)
     yield from _lora_cases(sizes)
-    yield from _quantized_cases(sizes)
+    yield from quantized_weight_cases(sizes)
     yield from quantized_kv_cases(sizes, steps)
     yield from long_context_cases(sizes)
     yield from collective_cases(sizes)
@@ -208,33 +207,3 @@ def _sampling_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield KernelCase(
         "score", partial(workloads.logprobs_workload, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size)
     )
-
-
-def _quantized_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
-    # Round the sizes up to whole quantization groups.
-    sizes = replace(
-        sizes,
-        hidden_size=sizes.hidden_size + -sizes.hidden_size % 64,
-        moe_intermediate_size=sizes.moe_intermediate_size + -sizes.moe_intermediate_size % 16,
-    )
-    usual = [QuantFormat.default_for(kind, sizes.hidden_size) for kind in QUANT_KINDS]
-    products = [("gated_linear", 1), ("linear_add", sizes.num_prefill_tokens)]
-    unusual = [QuantFormat("int4", 64), QuantFormat("fp4", 16, narrow=True)]
-    for formats, checked_products in ((usual, products), (unusual, products[:1])):
-        for quant_format, (op, num_tokens) in itertools.product(formats, checked_products):
-            product = partial(
-                workloads.product_workload,
-                op=op,
-                num_tokens=num_tokens,
-                outputs=2 * sizes.intermediate_size,
-                inputs=sizes.hidden_size,
-                bias=True,
-                quant_format=quant_format,
-            )
-            yield KernelCase(f"{op} {num_tokens} rows, {quant_format.kind} in groups of {quant_format.group}", product)
-    kind: QuantKind
-    for kind in ("int4", "fp8"):
-        yield KernelCase(
-            f"experts, {kind}",
-            partial(moe_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes, biased=kind == "int4", kind=kind),
-        )

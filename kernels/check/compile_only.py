@@ -17,7 +17,8 @@ from shoal.kernels.cuda.runtime.target import H200, GpuTarget
 from shoal.kernels.cuda.runtime.tuning import FirstChoiceTuner, KernelTuner, KernelVariants, V, VariantTrial
 
 TARGETS = (
-    GpuTarget("sm_80", 80, 99 << 10, 108, has_pdl=False),  # the A100 has 163 KiB, but sm_86 and sm_89 have only this
+    GpuTarget("sm_80", 80, 99 << 10, 108, has_pdl=False),  # the A100 has 163 KiB, but sm_86 has only this
+    GpuTarget("sm_89", 89, 99 << 10, 142, has_pdl=False),
     H200,
     GpuTarget("sm_100", 100, 227 << 10, 148, has_pdl=True),
 )
@@ -106,11 +107,25 @@ def _speed_faults(kernels: list[Any], speed: SpeedRequirement) -> Iterator[str]:
         ttgir = kernel.asm["ttgir"]
         if re.search(r"\btt\.dot\b|warp_group_dot", ttgir) and "async_copy_global_to_local" not in ttgir:
             yield f"{kernel.name} has no pipelined loads"
+        if kernel.name.startswith("weight_only") and (fault := _unpacking_fault(ttgir)):
+            yield f"{kernel.name} {fault}"
         # Hopper's instruction takes 64 rows, so a product with fewer is meant to use the older one.
         if any(int(rows) >= 64 for rows in re.findall(r"\btt\.dot\b[^\n]*? : tensor<(\d+)x", ttgir)):
             yield f"{kernel.name} has a product of 64 rows or more without wgmma"
-    if speed == "wgmma" and not any("wgmma.mma_async" in kernel.asm["ptx"] for kernel in kernels):
-        yield "no kernel uses wgmma"
+    if speed != "streaming":
+        instruction = re.compile(r"wgmma\.mma_async\S*" + re.escape(speed.removeprefix("wgmma")))
+        if not any(instruction.search(kernel.asm["ptx"]) for kernel in kernels):
+            yield f"no kernel uses {speed}"
+
+
+def _unpacking_fault(ttgir: str) -> str | None:
+    """Returns what slows the loop of a kernel that unpacks weights, whose code Triton makes well only in some forms."""
+    loop = ttgir[ttgir.index("scf.for") : ttgir.index("scf.yield")]
+    if "tt.load" in loop:
+        return "waits for a load in its loop"
+    if "ttg.local_alloc" in loop or "ttg.convert_layout" in loop:
+        return "moves unpacked weights through shared memory"
+    return None
 
 
 def _spilled_bytes(cubin: bytes) -> int:

@@ -13,7 +13,7 @@ from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import CaseSizes, CaseWorkload, random_normal
 from shoal.kernels.interface.lora import MAX_LORA_PARTS, LoraBatch, MoELoraBatch
 from shoal.kernels.interface.moe import ExpertPool
-from shoal.kernels.interface.quantization import QuantFormat, QuantKind
+from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.shapes import PAD_MULTIPLE, GatedActivation
 
 SAMPLE_ACTIVATION = GatedActivation(linear=1.6, cubic=0.07, limit=1.5, shift=0.5)
@@ -36,11 +36,11 @@ def moe_workload(
     sizes: CaseSizes,
     adapted: bool = False,
     biased: bool = False,
-    kind: QuantKind | None = None,
+    formats: tuple[QuantFormat, QuantFormat] | None = None,
 ) -> RoundedSumWorkload:
     """Runs the experts and combines their results. Some choices are for other ranks, and one slot is empty."""
     first = 2
-    pool = _seeded_pool(backend, sizes, biased, kind)
+    pool = _seeded_pool(backend, sizes, biased, formats)
     cells = backend.upload(np.arange(sizes.num_experts - 2, -2, -1, dtype=np.int32))
     x = random_normal(backend, num_tokens, sizes.hidden_size, dtype=backend.dtype)
     slots = seeded_expert_ids(backend, num_tokens, sizes.num_experts + 2 * first)
@@ -76,22 +76,21 @@ def moe_workload(
         lambda: backend.combine(compute(), local_slots, weights),
         bytes_moved=min(pairs, sizes.num_experts - 1) * pool.data[0].nbytes,
         flops=6 * pairs * sizes.hidden_size * sizes.moe_intermediate_size,
-        tolerance=0.03 if kind == "int4" else 0,
+        # A last bit of the gate may change an 8-bit code of the down projection's input.
+        tolerance=0.03 if formats and formats[1].w8a8 else 0,
         term_sizes=term_sizes,
     )
 
 
-def _seeded_pool(backend: Backend, sizes: CaseSizes, biased: bool, kind: QuantKind | None) -> ExpertPool:
-    if kind:
-        quant_formats = (
-            QuantFormat.default_for(kind, sizes.hidden_size),
-            QuantFormat.default_for(kind, sizes.moe_intermediate_size),
-        )
+def _seeded_pool(
+    backend: Backend, sizes: CaseSizes, biased: bool, formats: tuple[QuantFormat, QuantFormat] | None
+) -> ExpertPool:
+    if formats:
         pool = backend.new_coded_experts(
             sizes.num_experts,
             sizes.hidden_size,
             sizes.moe_intermediate_size,
-            codings=quant_formats,
+            codings=formats,
             gate=SAMPLE_ACTIVATION,
             biased=biased,
         )

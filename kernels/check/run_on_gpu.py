@@ -7,7 +7,6 @@ import torch
 import triton.testing
 from torch import Tensor
 
-from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import CaseWorkload, KernelCase
 from shoal.kernels.check.moe_cases import RoundedSumWorkload
 from shoal.kernels.check.report import KernelCaseResult, new_case_result
@@ -54,10 +53,12 @@ def check_on_gpu(cases: Iterable[KernelCase], dtype: torch.dtype) -> list[Kernel
     return results
 
 
-def compare_with_reference(case: KernelCase, backend: Backend) -> tuple[CaseWorkload, CaseWorkload]:
+def compare_with_reference(case: KernelCase, backend: ReferenceBackend) -> tuple[CaseWorkload, CaseWorkload]:
     """Raises AssertionError unless the backend agrees with the reference. Returns the workloads of both."""
     workload = case.build(backend)
-    reference = case.build(ReferenceBackend(backend.dtype, str(backend.device)))
+    reference_backend = ReferenceBackend(backend.dtype, str(backend.device))
+    reference_backend.quant_layout = backend.quant_layout
+    reference = case.build(reference_backend)
     results = (result if isinstance(result, tuple) else (result,) for result in (workload.run(), reference.run()))
     actual: Tensor
     for actual, expected in zip(*results, strict=True):

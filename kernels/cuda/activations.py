@@ -28,17 +28,6 @@ def apply_gate(gate, value, linear, cubic, limit, shift):
 
 
 @triton.jit
-def gate_kernel(out, product, linear, cubic, limit, shift, width, BLOCK: tl.constexpr):
-    """Applies a gated activation to `product` [rows, 2 * width], which holds the gates and then the values."""
-    row = tl.program_id(0).to(tl.int64)
-    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(product + 2 * row * width + column, mask=column < width, other=0.0)
-    value = tl.load(product + (2 * row + 1) * width + column, mask=column < width, other=0.0)
-    result = apply_gate(gate, value, linear, cubic, limit, shift)
-    tl.store(out + row * width + column, result.to(out.dtype.element_ty), mask=column < width)
-
-
-@triton.jit
 def scale_by_sigmoid_kernel(x, logits, width, BLOCK: tl.constexpr):
     """Multiplies each row of `x` in place by the sigmoid of that row's single logit."""
     row = tl.program_id(0).to(tl.int64)

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.cuda.runtime.launch import KernelLauncher
+from shoal.kernels.cuda.runtime.launch import KernelLauncher, triton_dtype
 from shoal.kernels.interface.lora import MAX_LORA_PARTS, LoraBatch
 from shoal.kernels.interface.shapes import MAX_LORA_RANK, PAD_MULTIPLE
 
@@ -168,11 +168,11 @@ def apply_lora(
     shrunk = torch.empty(count * parts * splits * MAX_LORA_RANK, dtype=torch.float32, device=out.device)
     common_args = (shrunk, items.keys, items.order, updates.table, updates.addresses, count, per_tile)
     programs = triton.cdiv(count, PAD_MULTIPLE) * per_tile
-    triton_dtype = getattr(tl, str(dtype).removeprefix("torch."))
+    kind = triton_dtype(dtype)
     launch(
         shrink_kernel, (programs, parts, splits), x, *common_args, items.per_row, first_token, updates.inputs,
-        *updates.kernel_sizes, KIND=triton_dtype, TOKENS=is_embedding, DEPTH=_DEPTH_BYTES // dtype.itemsize,
+        *updates.kernel_sizes, KIND=kind, TOKENS=is_embedding, DEPTH=_DEPTH_BYTES // dtype.itemsize,
         num_warps=2,
     )  # fmt: skip
     grid = (programs, parts, triton.cdiv(max(updates.widths), _COLUMNS))
-    launch(expand_kernel, grid, out, *common_args, splits, *updates.kernel_sizes, KIND=triton_dtype, COLUMNS=_COLUMNS)
+    launch(expand_kernel, grid, out, *common_args, splits, *updates.kernel_sizes, KIND=kind, COLUMNS=_COLUMNS)

@@ -1,38 +1,16 @@
-"""Triton kernels for MoE layers: routing, placement, the experts' products and their weighted sum.
+"""Triton kernels for MoE layers: routing, placement, sorting by expert, and the weighted sum of the results.
 
 A *pair* is a token and one of its chosen experts. A *slot* is one copy of an expert on some rank, and a *cell* is the
-row of the `ExpertPool` that holds a slot's weights. One kernel sorts the pairs by slot, and two grouped products read
-the tokens in place. No kernel reports anything to the host, so a graph can hold them all.
+row of the `ExpertPool` that holds a slot's weights. One kernel sorts the pairs by slot, and the grouped products of
+`experts_runner.py` read the tokens in place. No kernel reports anything to the host, so a graph can hold them all.
 """
 
-import math
-
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from shoal.kernels.cuda.activations import apply_gate
-from shoal.kernels.cuda.gemm.matmul import REFERENCE_TILES, MatmulTiles, dot_tiles
-from shoal.kernels.cuda.lora import LoraItems, apply_lora, moe_lora_keys_kernel
-from shoal.kernels.cuda.quantization import quant_kernel_options, quantized_dot_tiles
-from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_prologue
-from shoal.kernels.cuda.runtime.target import GpuTarget
-from shoal.kernels.cuda.runtime.tuning import KernelTuner, KernelVariants, VariantTrial, seeded_normal
-from shoal.kernels.interface.lora import MoELoraBatch
-from shoal.kernels.interface.moe import ExpertPool
-from shoal.kernels.reference.backend import expert_part_sizes
 
 BLOCK = 1024
-
-# The fastest tiles on an H200, by the largest mean number of pairs in a slot that each serves.
-_TILES = {
-    4: MatmulTiles(16, 64, 256, 4),
-    24: MatmulTiles(32, 128, 256, 3),
-    64: MatmulTiles(64, 128, 128, 3),
-    math.inf: MatmulTiles(128, 256, 128, 4, warps=8),
-}
 
 
 @triton.jit
@@ -134,50 +112,6 @@ def sort_kernel(slots, cells, pairs, spans, count, first, BLOCK: tl.constexpr, U
     tl.store(spans + 2 * tl.program_id(0) + 1, tl.where(tl.load(cells + tl.program_id(0)) < 0, 0, length))
 
 
-@triton.jit(do_not_specialize_on_alignment=["cells"])
-def grouped_gemm_kernel(
-    x, pool, biases, cells, pairs, spans, lora_updates, out, cell_size, width, inputs, linear, cubic, limit, shift,
-    SLOTS: tl.constexpr, PADDED_SLOTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    KIND: tl.constexpr, GROUP: tl.constexpr, NARROW: tl.constexpr, USE_PDL: tl.constexpr = False,
-):  # fmt: skip
-    """Multiplies one tile of one slot's pairs by that slot's weights.
-
-    Each slot's pairs are cut into tiles, and the tiles of all slots are numbered consecutively. `lora_updates`, if
-    given, is added to the gates and values before the activation.
-    """
-    pdl_prologue(USE_PDL)
-    all_slots = tl.arange(0, PADDED_SLOTS)
-    tile = tl.program_id(0)
-    tiles = tl.cdiv(tl.load(spans + 2 * all_slots + 1, mask=all_slots < SLOTS, other=0), ROWS)
-    is_earlier = tl.cumsum(tiles, 0) <= tile
-    slot = tl.sum(is_earlier.to(tl.int32), 0)
-    if slot < SLOTS:
-        index = (tile - tl.sum(tl.where(is_earlier, tiles, 0), 0)) * ROWS + tl.arange(0, ROWS)[:, None]
-        live = index < tl.load(spans + 2 * slot + 1)
-        pair = tl.load(pairs + tl.load(spans + 2 * slot) + index, mask=live, other=0).to(tl.int64)
-        column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-        cell = tl.load(cells + slot).to(tl.int64) * cell_size
-        rows = x + pair // PAIRS_PER_ROW * inputs
-        if KIND:
-            first, second = quantized_dot_tiles(
-                rows, live, pool + cell, None, None, column, width, inputs, GATE, ROWS, COLUMNS, KIND, GROUP, NARROW
-            )
-        else:
-            first, second = dot_tiles(rows, live, pool + cell, column, width, inputs, GATE, ROWS, COLUMNS, DEPTH)
-        mask = live & (column < width)
-        if biases is not None:
-            first += tl.load(biases + cell + column, mask=column < width, other=0.0).to(tl.float32)
-            if GATE:
-                second += tl.load(biases + cell + width + column, mask=column < width, other=0.0).to(tl.float32)
-        if lora_updates is not None:
-            first += tl.load(lora_updates + 2 * pair * width + column, mask=mask, other=0.0)
-            second += tl.load(lora_updates + (2 * pair + 1) * width + column, mask=mask, other=0.0)
-        if GATE:
-            first = apply_gate(first, second, linear, cubic, limit, shift)
-        tl.store(out + pair * width + column, first.to(out.dtype.element_ty), mask=mask)
-
-
 @triton.jit
 def combine_kernel(
     slots, weights, results, out, width, TOP_K: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr = False
@@ -211,94 +145,3 @@ def fetch_kernel(source, chosen, out, size, BLOCK: tl.constexpr):
                 tl.load(source + source_row * size + offsets, mask=offsets < size),
                 mask=offsets < size,
             )
-
-
-def choose_tiles(
-    launch: KernelLauncher, target: GpuTarget, tuner: KernelTuner, pool: ExpertPool, slots: Tensor, num_slots: int
-) -> MatmulTiles:
-    """Returns the tiles for a step whose pairs go to `slots` [tokens, top_k], on a rank with `num_slots` slots."""
-    num_tokens, top_k = slots.shape
-    dtype = pool.data.dtype
-    max_pairs = next(limit for limit in _TILES if num_tokens * top_k <= limit * num_slots)
-    if dtype.itemsize != 2 or pool.codings:  # these take more registers
-        variants = KernelVariants(REFERENCE_TILES, _TILES[min(max_pairs, 64)])
-    elif target.has_tuned_tiles:
-        variants = KernelVariants(REFERENCE_TILES, _TILES[max_pairs])
-    else:
-        likeliest_first = dict.fromkeys([_TILES[max_pairs], *_TILES.values()])
-        variants = KernelVariants(REFERENCE_TILES, None, [tiles for tiles in likeliest_first if tiles.fits(target)])
-
-    def new_trial() -> VariantTrial[MatmulTiles]:
-        """Sends random rows to the first layer's experts, evenly."""
-        x = seeded_normal(slots.device)(max(num_tokens, 16), pool.width, dtype=dtype)
-        cells = torch.arange(min(num_slots, len(pool.data)), dtype=torch.int32, device=x.device)
-        even_slots = torch.arange(len(x) * top_k, dtype=torch.int32, device=x.device).view(-1, top_k) % len(cells)
-
-        def run(tiles: MatmulTiles) -> Tensor:
-            out = x.new_empty(len(x), top_k * pool.width)
-            run_experts(launch, tiles, x, even_slots, pool, cells, 0, out, None)
-            return out
-
-        return run
-
-    problem = ("experts", max_pairs, num_slots, pool.width, pool.inner, pool.biased, pool.codings, dtype)
-    return tuner.choose(problem, variants, new_trial)
-
-
-def run_experts(
-    launch: KernelLauncher,
-    tiles: MatmulTiles,
-    x: Tensor,
-    slots: Tensor,
-    pool: ExpertPool,
-    cells: Tensor,
-    first: int,
-    out: Tensor,
-    updates: MoELoraBatch | None,
-) -> None:
-    """Runs this rank's experts on their pairs, and writes the results to `out` [tokens, top_k * hidden_size].
-
-    `first` is the number of this rank's first slot, and `cells` has the cell of each of its slots, or -1.
-    """
-    num_pairs = slots.numel()
-    num_slots = len(cells)
-    pairs = torch.empty(num_pairs, dtype=torch.int32, device=x.device)
-    spans = torch.empty(2 * num_slots, dtype=torch.int32, device=x.device)
-    if updates:
-        pairs.fill_(-1)
-    launch(sort_kernel, (num_slots,), slots, cells, pairs, spans, num_pairs, first, BLOCK=BLOCK)
-    parts = pool.data.split(expert_part_sizes(pool), 1)
-    quant_formats = pool.codings or (None, None)
-
-    def multiply(
-        left: Tensor, result: Tensor, width: int, pairs_per_row: int, gated: bool, lora_updates: Tensor | None
-    ) -> None:
-        part = 0 if gated else 1
-        weights = parts[part]
-        biases = parts[2 + part] if pool.biased else None
-        columns = tiles.columns(gated)
-        max_tiles = min(num_pairs, num_pairs // tiles.rows + num_slots)
-        launch(
-            grouped_gemm_kernel, (max_tiles, triton.cdiv(width, columns)),
-            left, weights, biases, cells, pairs, spans, lora_updates, result,
-            pool.data.stride(0), width, left.shape[1],
-            *pool.gate, **quant_kernel_options(quant_formats[part]),
-            SLOTS=num_slots, PADDED_SLOTS=triton.next_power_of_2(num_slots), PAIRS_PER_ROW=pairs_per_row, GATE=gated,
-            ROWS=tiles.rows, COLUMNS=columns, DEPTH=tiles.k_bytes // x.itemsize,
-            num_stages=tiles.stages, num_warps=tiles.warps,
-        )  # fmt: skip
-
-    intermediate = x.new_empty(num_pairs, pool.inner)
-    lora_updates = None
-    top_k = slots.shape[1]
-    if updates:
-        keys = torch.empty_like(pairs)
-        lora_updates = x.new_zeros(num_pairs, 2 * pool.inner, dtype=torch.float32)
-        key_inputs = (pairs, slots, cells, updates.experts, updates.down.rows)
-        grid = (triton.cdiv(num_pairs, BLOCK),)
-        launch(moe_lora_keys_kernel, grid, *key_inputs, keys, num_pairs, first, TOP_K=top_k, BLOCK=BLOCK)
-        apply_lora(launch, lora_updates, x, updates.gate_up, LoraItems(keys, pairs, top_k), x.dtype)
-    multiply(x, intermediate, pool.inner, top_k, True, lora_updates)
-    multiply(intermediate, out, pool.width, 1, False, None)
-    if updates:
-        apply_lora(launch, out, intermediate, updates.down, LoraItems(keys, pairs), x.dtype)

@@ -34,3 +34,20 @@ def to_fp8(x):
     return tl.where(magnitude < 0.015625, round_to_integer(magnitude * 512).to(tl.int32), normal) | tl.where(
         x < 0, 128, 0
     )
+
+
+@triton.jit
+def symmetric_scale(peak, nan_or_zero, KIND: tl.constexpr):
+    """Returns the scale of fp8 or int8 codes for numbers up to `peak`, and the gain that brings them to levels.
+
+    `nan_or_zero` is the numbers' sum times zero. The scale carries a NaN on, since codes and `tl.max` lose it.
+    """
+    peak = tl.maximum(peak, 1e-30) + nan_or_zero
+    max_level = tl.full(peak.shape, 448.0 if KIND == FP8 else 127.0, tl.float32)
+    return tl.div_rn(peak, max_level), tl.div_rn(max_level, peak)
+
+
+@triton.jit
+def encode_levels(levels, KIND: tl.constexpr):
+    """Rounds float32 levels to fp8 or signed int8 codes, as uint8."""
+    return (to_fp8(levels) if KIND == FP8 else round_to_integer(levels).to(tl.int32)).to(tl.uint8)

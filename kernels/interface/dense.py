@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shoal.kernels.interface.device import DeviceOps
-from shoal.kernels.interface.quantization import QuantFormat, QuantKind
+from shoal.kernels.interface.quantization import QuantFormat, QuantKind, WeightSensitivity
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Matrix:
     inputs: int
     gated: bool  # the first half of the outputs is the gate projection, and the second is the up projection
     coding: QuantFormat | None = None  # the quantization format, if the weight is quantized
-    # These two apply before the activations are quantized, and only for formats that quantize them.
+    # These two apply to the activation before the product, and only for a quantized weight.
     order: Tensor | None = None  # [inputs]: the column of the activation that each input of the weight reads
     gains: Tensor | None = None  # [inputs]: the factor for each input, after that permutation
 
@@ -49,12 +49,9 @@ class DenseOps(DeviceOps):
     def new_coded_matrix(self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool) -> Matrix:
         """Allocates a weight [outputs, inputs] that is quantized in the format `coding`."""
 
-    def quant_format_for(self, kind: QuantKind, inputs: int, *, is_embedding: bool) -> QuantFormat | None:
-        """Returns the format that `--quantization kind` gives a weight, or None to leave it unquantized.
-
-        `is_embedding` is true for the token embedding and the LM head, whose errors matter most.
-        """
-        return QuantFormat.default_for("int8" if is_embedding else kind, inputs)
+    def quant_format_for(self, kind: QuantKind, inputs: int, sensitivity: WeightSensitivity) -> QuantFormat | None:
+        """Returns the format that `--quantization kind` gives a weight, or None to leave it unquantized."""
+        return QuantFormat.default_for("int8" if sensitivity == "embedding" else kind, inputs)
 
     @abstractmethod
     def pack_quantized(self, quant_format: QuantFormat, weight: QuantizedWeight) -> Tensor:
@@ -89,6 +86,13 @@ class DenseOps(DeviceOps):
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Returns the RMS norm of `hidden` [tokens, size] as an activation. `weight` is float32 [size]."""
 
+    def rms_norm_for(self, hidden: Tensor, weight: Tensor, eps: float, next_format: QuantFormat | None) -> Tensor:
+        """Returns `rms_norm`, for a matrix of `next_format` to read. None stands for any other reader.
+
+        A backend may quantize the activation in the same kernel. Nothing may then write to it.
+        """
+        return self.rms_norm(hidden, weight, eps)
+
     @abstractmethod
     def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         """Returns `x[rows]` [count, features], for `x` [tokens, features] of any dtype and int32 `rows` [count]."""
@@ -104,3 +108,7 @@ class DenseOps(DeviceOps):
     @abstractmethod
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns the activation silu(gate) * up [tokens, outputs / 2], for `x` [tokens, inputs] and a gated matrix."""
+
+    def gated_linear_for(self, x: Tensor, matrix: Matrix, next_format: QuantFormat | None) -> Tensor:
+        """Returns `gated_linear`, for a matrix of `next_format` to read. See `rms_norm_for`."""
+        return self.gated_linear(x, matrix)

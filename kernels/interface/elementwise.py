@@ -5,6 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from shoal.kernels.interface.device import DeviceOps
+from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.shapes import GatedActivation
 
 
@@ -22,6 +23,10 @@ class ElementwiseOps(DeviceOps):
     @abstractmethod
     def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         """Returns the gated activation [tokens, size] of a product [tokens, 2 * size] whose first half is the gates."""
+
+    def gate_for(self, product: Tensor, gate: GatedActivation, next_format: QuantFormat | None) -> Tensor:
+        """Returns `gate`, for a matrix of `next_format` to read. See `rms_norm_for`."""
+        return self.gate(product, gate)
 
     @abstractmethod
     def squared_relu(self, product: Tensor) -> Tensor:

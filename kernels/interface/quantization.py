@@ -28,6 +28,10 @@ from typing import Literal
 QuantKind = Literal["int8", "int4", "fp4", "fp8"]
 ScaleDtype = Literal["float32", "float16", "bfloat16", "e4m3", "e8m0"]
 
+# How much a weight's rounding costs the model. "embedding" is the token embedding or the LM head. "high" is a layer's
+# matrix that `QuantPlan` expects to lose most to coarse activations.
+WeightSensitivity = Literal["normal", "high", "embedding"]
+
 QUANT_KINDS: tuple[QuantKind, ...] = ("int8", "int4", "fp4", "fp8")  # the kernels number them from 1
 FP4_LEVELS = (12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)
 FP4_ZERO = 12
@@ -54,11 +58,6 @@ class QuantFormat:
         """Returns the format for a weight that Shoal quantizes as it loads."""
         is_4bit = kind in ("int4", "fp4")
         return cls(kind, math.gcd(inputs, 32 if is_4bit else 128), narrow=is_4bit)
-
-    @property
-    def kind_id(self) -> int:
-        """Returns the number by which kernels know `kind`. They use 0 for an unquantized weight."""
-        return QUANT_KINDS.index(self.kind) + 1
 
     @property
     def is_4bit(self) -> bool:
@@ -92,8 +91,13 @@ class QuantFormat:
         return self.scale_bytes(inputs) + code_bytes
 
 
+def quant_kind_id(kind: QuantKind) -> int:
+    """Returns the number by which kernels know `kind`. They use 0 for unquantized numbers."""
+    return QUANT_KINDS.index(kind) + 1
+
+
 def quant_kernel_args(quant_format: QuantFormat | None) -> tuple[int, int, bool]:
     """Returns a format as kernels take it: (kind id, group size, narrow), with zeros for an unquantized weight."""
     if quant_format is None:
         return 0, 0, False
-    return quant_format.kind_id, quant_format.group, quant_format.narrow
+    return quant_kind_id(quant_format.kind), quant_format.group, quant_format.narrow

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from shoal.kernels.interface.quantization import QUANT_KINDS, QuantKind
+from shoal.kernels.interface.quantization import QuantKind, quant_kind_id
 
 PAD_MULTIPLE = 16  # LoRA factors and the recurrent layers' sums of squares are padded to multiples of this
 MAX_LORA_RANK = 512  # repeated in cpu/csrc/lora.h
@@ -79,8 +79,8 @@ class Heads:
 
     @property
     def kv_quant_id(self) -> int:
-        """Returns the `QuantFormat.kind_id` of the KV cache, or 0 if it is not quantized."""
-        return QUANT_KINDS.index(self.coded) + 1 if self.coded else 0
+        """Returns the `quant_kind_id` of the KV cache, or 0 if it is not quantized."""
+        return quant_kind_id(self.coded) if self.coded else 0
 
     def quantized_head_bytes(self, page_size: int) -> int:
         """Returns the size of one KV head in a quantized page: float32 scales, then a byte for each number."""

@@ -6,6 +6,7 @@ calls `ReferenceBackend.method(self, ...)`, it needs the plain version even if a
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -34,40 +35,10 @@ from shoal.kernels.interface.shapes import (
     RecurrentLayerShape,
     Routing,
 )
-from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, sampling
+from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, rounding, sampling
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
 from shoal.kernels.replay import run_eagerly
-
-
-def expert_part_sizes(pool: ExpertPool) -> list[int]:
-    """Returns the sizes of the four parts of a cell: gate_up, down, and the bias of each, which may be empty."""
-    gate_up_row_size, down_row_size = pool.row_sizes()
-    bias_sizes = [2 * pool.inner, pool.width] if pool.biased else [0, 0]
-    return [2 * pool.inner * gate_up_row_size, pool.width * down_row_size, *bias_sizes]
-
-
-def _expert_matrices(pool: ExpertPool, cell: int) -> list[Matrix]:
-    """Returns views of the gate_up and down matrices of the expert in `cell`."""
-    parts = pool.data[cell].split(expert_part_sizes(pool))
-    shapes = [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
-    formats = pool.codings or (None, None)
-    matrices = []
-    for data, bias, (outputs, inputs), quant_format in zip(parts[:2], parts[2:], shapes, formats, strict=True):
-        if quant_format:
-            data = data.view(torch.uint8)
-        weight = data.view(outputs, -1)
-        matrices.append(Matrix(weight, bias if pool.biased else None, outputs, inputs, False, quant_format))
-    return matrices
-
-
-def _product(x: Tensor, matrix: Matrix) -> Tensor:
-    """Returns x·Wᵀ + b in float32."""
-    bias = None if matrix.bias is None else matrix.bias.float()
-    if matrix.coding:
-        inputs = quantization.permute_and_scale_inputs(x, matrix)
-        return quantization.quantized_linear(inputs, matrix.data, matrix.coding, bias)
-    return functional.linear(x.float(), matrix.data.float(), bias)
 
 
 def _gate(product: Tensor, gate: GatedActivation = SILU) -> Tensor:
@@ -111,6 +82,7 @@ class ReferenceBackend(Backend):
     ALL_EXTRAS = ALL_FEATURES - {FEATURE_QUANTIZED_LATENT_KV}
 
     page_size = 16
+    quant_layout: quantization.QuantLayout = quantization.LineLayout()
 
     def __init__(self, dtype: torch.dtype, device: str = "cpu") -> None:
         self.dtype = dtype
@@ -148,16 +120,16 @@ class ReferenceBackend(Backend):
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
         if matrix.coding and weight.is_floating_point():
-            weight = quantization.quantize(matrix.coding, weight.to(self.device, self.dtype))
+            weight = self.quant_layout.quantize(matrix.coding, weight.to(self.device, self.dtype))
         matrix.data.copy_(weight)
         if matrix.bias is not None and bias is not None:
             matrix.bias.copy_(bias)
 
     def pack_quantized(self, quant_format: QuantFormat, weight: QuantizedWeight) -> Tensor:
-        return quantization.pack_weight(quant_format, weight)
+        return self.quant_layout.pack(quant_format, weight)
 
     def new_coded_matrix(self, outputs: int, inputs: int, coding: QuantFormat, *, bias: bool, gated: bool) -> Matrix:
-        data = torch.empty(outputs, coding.line_bytes(inputs), dtype=torch.uint8, device=self.device)
+        data = torch.empty(self.quant_layout.shape(coding, outputs, inputs), dtype=torch.uint8, device=self.device)
         return Matrix(data, torch.empty(outputs, device=self.device) if bias else None, outputs, inputs, gated, coding)
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
@@ -198,8 +170,7 @@ class ReferenceBackend(Backend):
         return torch.where(tokens < 0, sampled[(-1 - tokens).clamp(min=0)].clamp(min=0), tokens)
 
     def embed(self, tokens: Tensor, table: Matrix) -> Tensor:
-        rows = table.data[tokens]
-        return quantization.dequantize(table.coding, rows, table.inputs) if table.coding else rows.float()
+        return self.quant_layout.dequantize_rows(table, tokens) if table.coding else table.data[tokens].float()
 
     def embed_shard(self, tokens: Tensor, table: Matrix, first: int, scale: float) -> Tensor:
         local_ids = (tokens - first).clamp(0, table.outputs - 1)
@@ -213,7 +184,15 @@ class ReferenceBackend(Backend):
         return x[rows]
 
     def linear(self, x: Tensor, matrix: Matrix) -> Tensor:
-        return _product(x, matrix)
+        return self._product(x, matrix)
+
+    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """Returns x·Wᵀ + b in float32. Unlike `linear`, no subclass overrides it."""
+        bias = None if matrix.bias is None else matrix.bias.float()
+        if not matrix.coding:
+            return functional.linear(x.float(), matrix.data.float(), bias)
+        product = self.quant_layout.product(x, matrix)
+        return product if bias is None else product + bias
 
     def linear_add(self, x: Tensor, matrix: Matrix, hidden: Tensor) -> None:
         hidden += self.linear(x, matrix)
@@ -245,7 +224,7 @@ class ReferenceBackend(Backend):
         index = (slots // self.page_size, slice(None), slots % self.page_size)
         if quant_kind:
             cached_scales, cached_codes = kv_quantization.split_scales_and_codes(cache, self.page_size)
-            scales, codes = kv_quantization.quantize_kv(quant_kind, kv[is_new])
+            scales, codes = rounding.quantize_symmetric(quant_kind, kv[is_new])
             cached_scales[index] = scales.to(cached_scales.dtype)
             cached_codes[index] = codes
         else:
@@ -421,8 +400,32 @@ class ReferenceBackend(Backend):
     def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
         return ExpertPool(torch.empty(cells, 3 * inner * width, dtype=self.dtype, device=self.device), width, inner)
 
+    def _expert_parts(self, pool: ExpertPool) -> list[tuple[tuple[int, ...], torch.dtype]]:
+        """Returns the shape and dtype of each part of a cell: gate_up, down, and their biases, which may be empty."""
+        shapes = [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
+        parts: list[tuple[tuple[int, ...], torch.dtype]] = [(shape, self.dtype) for shape in shapes]
+        if pool.codings:
+            formats_and_shapes = zip(pool.codings, shapes, strict=True)
+            parts = [(self.quant_layout.shape(coding, *shape), torch.uint8) for coding, shape in formats_and_shapes]
+        return parts + [((outputs if pool.biased else 0,), self.dtype) for outputs, _ in shapes]
+
+    def _expert_part_sizes(self, pool: ExpertPool) -> list[int]:
+        """Returns the sizes of those parts, in elements of the pool's dtype."""
+        return [math.prod(shape) * dtype.itemsize // self.dtype.itemsize for shape, dtype in self._expert_parts(pool)]
+
+    def _expert_matrices(self, pool: ExpertPool, cell: int) -> tuple[Matrix, Matrix]:
+        """Returns views of the gate_up and down matrices of the expert in `cell`."""
+        parts = zip(pool.data[cell].split(self._expert_part_sizes(pool)), self._expert_parts(pool), strict=True)
+        gate_up, down, *biases = (data.view(dtype).view(shape) for data, (shape, dtype) in parts)
+        gate_up_bias, down_bias = biases if pool.biased else (None, None)
+        gate_up_format, down_format = pool.codings or (None, None)
+        return (
+            Matrix(gate_up, gate_up_bias, 2 * pool.inner, pool.width, False, gate_up_format),
+            Matrix(down, down_bias, pool.width, pool.inner, False, down_format),
+        )
+
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        for matrix, weight in zip(_expert_matrices(pool, cell), (gate_up, down), strict=True):
+        for matrix, weight in zip(self._expert_matrices(pool, cell), (gate_up, down), strict=True):
             ReferenceBackend.fill(self, matrix, weight)
 
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool:
@@ -438,10 +441,10 @@ class ReferenceBackend(Backend):
         biased: bool,
     ) -> ExpertPool:
         pool = ExpertPool(torch.empty(0, dtype=self.dtype, device=self.device), width, inner, gate, biased, codings)
-        return replace(pool, data=pool.data.new_empty(cells, sum(expert_part_sizes(pool))))
+        return replace(pool, data=pool.data.new_empty(cells, sum(self._expert_part_sizes(pool))))
 
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        pool.data[cell, sum(expert_part_sizes(pool)[:2]) :].copy_(torch.cat([gate_up, down]))
+        pool.data[cell, sum(self._expert_part_sizes(pool)[:2]) :].copy_(torch.cat([gate_up, down]))
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return moe_routing.route(logits, bias, routing)
@@ -470,15 +473,15 @@ class ReferenceBackend(Backend):
             rows, choices = torch.where(slots == slot)
             if cell < 0 or not len(rows):
                 continue
-            gate_up, down = _expert_matrices(pool, cell)
-            product = _product(x[rows], gate_up)
+            gate_up, down = self._expert_matrices(pool, cell)
+            product = self._product(x[rows], gate_up)
             if updates:
                 lora_slots = updates.down.rows[rows]
                 expert_id = int(updates.experts[slot - first])
                 product += lora_delta(updates.gate_up, x[rows], lora_slots, expert_id)
             # Both products give activations, so each is rounded before anything else reads it.
             intermediate = _gate(product, pool.gate).to(x.dtype)
-            result = _product(intermediate, down).to(out.dtype)
+            result = self._product(intermediate, down).to(out.dtype)
             if updates:
                 result = result + lora_delta(updates.down, intermediate, lora_slots, expert_id)
             out.unflatten(1, (-1, pool.width))[rows, choices] = result.to(out.dtype)

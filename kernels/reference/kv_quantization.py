@@ -7,9 +7,8 @@ the keys and then of the values. A quantized latent page is a `QuantizedLatentRo
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface.quantization import FP8_MAX, MIN_QUANT_RANGE
 from shoal.kernels.interface.shapes import Heads
-from shoal.kernels.reference.quantization import fp8_codes
+from shoal.kernels.reference.rounding import quantize_symmetric
 
 
 def split_scales_and_codes(pages: Tensor, page_size: int) -> tuple[Tensor, Tensor]:
@@ -17,15 +16,6 @@ def split_scales_and_codes(pages: Tensor, page_size: int) -> tuple[Tensor, Tenso
     scales, codes = pages.tensor_split([8 * page_size], dim=2)
     scales = scales.view(torch.float32).unflatten(2, (2, page_size))
     return scales.movedim(1, 3), codes.unflatten(2, (2, page_size, -1)).movedim(1, 3)
-
-
-def quantize_kv(kind: str, rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Quantizes keys or values [..., head size]. Returns float32 scales [...] and uint8 codes [..., head size]."""
-    peaks = rows.abs().amax(-1, keepdim=True).clamp(min=MIN_QUANT_RANGE)
-    max_level = torch.full_like(peaks, FP8_MAX if kind == "fp8" else 127)
-    levels = rows * (max_level / peaks)
-    codes = fp8_codes(levels) if kind == "fp8" else levels.round().char().view(torch.uint8)
-    return (peaks / max_level)[..., 0], codes
 
 
 def dequantize_kv_pages(kind: str, pages: Tensor, page_size: int) -> Tensor:
@@ -38,7 +28,7 @@ def quantize_latent_keys(keys: Tensor, heads: Heads, dtype: torch.dtype) -> Tens
     assert heads.coded
     rows = keys.new_zeros(len(keys), heads.quantized_latent_row(dtype.itemsize).size, dtype=torch.uint8)
     scales, codes, rope = _split_latent_rows(rows, heads, dtype)
-    scales[:], codes[:] = quantize_kv(heads.coded, keys[:, : heads.latent])
+    scales[:], codes[:] = quantize_symmetric(heads.coded, keys[:, : heads.latent])
     rope[:] = keys[:, heads.latent :]
     return rows
 

@@ -56,6 +56,7 @@ class SelfAttention(nn.Module):
         self.attention_override: AttentionOverride | None = None
 
         self._build_projections(ctx, name, layer, input_size)
+        self.input_format = self.qkv_proj.input_format
         self.qk_norms = None
         self.sinks = None
         if layer.qk_norm:

@@ -90,6 +90,9 @@ class DecoderLayer(nn.Module):
         elif layer.has_mlp:
             self.mlp_norm = RMSNorm(ctx, f"{name}.{spec.block.mlp_norm}")
         self.mlp = self._new_mlp(ctx, experts)
+        for norm, reader in [*self.mixers, (self.mlp_norm, self.mlp)] if self.mlp else self.mixers:
+            if isinstance(norm, RMSNorm):
+                norm.next_format = reader.input_format
 
     def forward(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the residual stream, float32 [tokens, hidden_size], after this layer. `hidden` is overwritten."""

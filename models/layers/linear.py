@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.interface.dense import Matrix
+from shoal.kernels.interface.quantization import QuantFormat
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import LoadableModule, WeightParts
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
@@ -63,6 +64,12 @@ class Linear(LoadableModule):
         scales = gains if isinstance(gains, list) else [gains] * outputs
         self.output_scales = torch.tensor(scales, device=ctx.backend.device) if set(scales) != {1} else None
 
+    @property
+    def input_format(self) -> QuantFormat | None:
+        """Returns the `next_format` for the norm or gate before this layer: None unless it reads its input as it is."""
+        is_read_as_is = self.matrix.order is None and self.matrix.gains is None
+        return self.matrix.coding if is_read_as_is else None
+
     def tensor_names(self) -> Iterable[str]:
         return (f"{name}.{kind}" for name, _ in self.parts for kind in ("weight", "bias"))
 
@@ -85,13 +92,16 @@ class Linear(LoadableModule):
     def forward(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
         """Returns the product of `x`, [tokens, inputs], with the matrix, plus any LoRA updates."""
         backend = self.ctx.backend
-        if not self.matrix.gated:
-            product = self._add_lora(backend.linear(x, self.matrix), x, lora_slots)
-            if self.output_scales is not None:
-                backend.scale_columns(product, self.output_scales)
-            return product
+        product = self._add_lora(backend.linear(x, self.matrix), x, lora_slots)
+        if self.output_scales is not None:
+            backend.scale_columns(product, self.output_scales)
+        return product
+
+    def gated_product(self, x: Tensor, lora_slots: Tensor | None, next_format: QuantFormat | None) -> Tensor:
+        """Takes the place of `forward` in a gated layer. A matrix of `next_format` reads the result."""
+        backend = self.ctx.backend
         if lora_slots is None:
-            return backend.gated_linear(x, self.matrix)
+            return backend.gated_linear_for(x, self.matrix, next_format)
         return backend.adapted_gated_linear(x, self.matrix, self.ctx.lora_bank.lora_batch(self.lora_site, lora_slots))
 
     def add_to(self, hidden: Tensor, x: Tensor, lora_slots: Tensor | None) -> None:

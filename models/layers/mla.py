@@ -133,6 +133,7 @@ class MLAAttention(nn.Module):
             permutation=(*range(mla.kv_lora_rank), *(mla.kv_lora_rank + i for i in rope_order)),
         )
         self.kv = Linear(ctx, hidden_slice, [(f"{name}.kv_a_proj_with_mqa", key)], bias=layer.qkv_bias)
+        self.input_format = self.kv.input_format
         self.kv_norm = VectorWeight(ctx.backend, f"{name}.kv_a_layernorm.weight", WeightSlice.full(mla.kv_lora_rank))
         self.absorb = _AbsorbedKVProjection(ctx, f"{name}.kv_b_proj", mla, for_keys=True)
         self.expand = _AbsorbedKVProjection(ctx, f"{name}.kv_b_proj", mla, for_keys=False)
@@ -150,7 +151,10 @@ class MLAAttention(nn.Module):
         backend = self.backend
         kv = self.kv(x, lora_slots)
         norm = LatentNorm(self.kv_norm.weight, _MLA_NORM_EPS)
-        q_latent = backend.rms_norm(self.q_down(x, lora_slots), self.q_norm.weight, _MLA_NORM_EPS) if self.q_down else x
+        q_latent = x
+        if self.q_down:
+            q_down = self.q_down(x, lora_slots)
+            q_latent = backend.rms_norm_for(q_down, self.q_norm.weight, _MLA_NORM_EPS, self.q.input_format)
         table = rope.tables[0]
         cache = caches[0]
         q = self.q(q_latent, lora_slots)

@@ -44,6 +44,7 @@ class UngatedMLP(nn.Module):
         channels = WeightSlice(spec.intermediate_size, ctx.shard.mlp_channels(spec.intermediate_size))
         self.up = Linear(ctx, hidden_slice, [(up, channels)], bias=bias)
         self.down = Linear(ctx, channels, [(down, hidden_slice)], bias=bias)
+        self.input_format = self.up.input_format
 
     def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
         """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
@@ -68,6 +69,7 @@ class GatedMLP(nn.Module):
             ctx, hidden_slice, gate_up_parts(layer, names, channels), bias=bias, gated=fused, gains=gains
         )
         self.down = Linear(ctx, channels, [(f"{layer}.{names.down}", hidden_slice)], bias=bias, gains=scales.after_mlp)
+        self.input_format = self.gate_up.input_format
 
     def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
         """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
@@ -75,5 +77,8 @@ class GatedMLP(nn.Module):
 
     def intermediate(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
         """Returns the input of the down projection, [tokens, this rank's intermediate channels]."""
-        product: Tensor = self.gate_up(x, lora_slots)
-        return product if self.gate_up.matrix.gated else self.backend.gate(product, self.gate)
+        next_format = self.down.input_format
+        if self.gate_up.matrix.gated:
+            return self.gate_up.gated_product(x, lora_slots, next_format)
+        product = self.gate_up(x, lora_slots)
+        return self.backend.gate_for(product, self.gate, next_format)

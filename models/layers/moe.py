@@ -34,6 +34,7 @@ class MoELayer(LoadableModule):
         self.spec = spec
         self.store = store
         self.layer = layer
+        self.input_format = store.layer_quants[0].quant_format
         self.hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
         channels = WeightSlice(spec.intermediate_size, ctx.shard.expert_channels)
         self.channels = channels

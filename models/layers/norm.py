@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from shoal.kernels.interface.quantization import QuantFormat
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import VectorWeight
 from shoal.models.loading.checkpoint import WeightSlice
@@ -21,10 +22,11 @@ class RMSNorm(VectorWeight):
         )
         self.backend = ctx.backend
         self.eps = spec.norm_eps / spec.scales.residual**2
+        self.next_format: QuantFormat | None = None  # of the quantized matrix that reads the result, if one does
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Returns the normalized stream, and leaves `hidden` as it is."""
-        return self.backend.rms_norm(hidden, self.weight, self.eps)
+        return self.backend.rms_norm_for(hidden, self.weight, self.eps, self.next_format)
 
     def add_to(self, hidden: Tensor, x: Tensor) -> None:
         """Adds the normalized `x` to `hidden`."""

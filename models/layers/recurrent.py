@@ -57,6 +57,7 @@ class RecurrentMixer(LoadableModule):
         counts = [len(self._channel_slice(kind)) for kind in _ORDER]
         gains = np.repeat(spec.gains, counts[: len(spec.gains)]).tolist() if spec.gains else 1.0
         self.in_proj = Linear(ctx, hidden_slice, parts, bias=spec.input_bias, gains=gains)
+        self.input_format = self.in_proj.input_format
         output = [(f"{self._name}.out_proj", hidden_slice)]
         self.o_proj = Linear(ctx, self._value_channels, output, bias=spec.output_bias, gains=spec.output_gain)
 

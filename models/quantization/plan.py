@@ -8,16 +8,22 @@ independent of the batch.
 
 import hashlib
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
-from shoal.kernels.interface.quantization import MIN_GROUP_SIZE, SCALE_BLOCK_SIZE, QuantFormat, QuantKind
+from shoal.kernels.interface.quantization import (
+    MIN_GROUP_SIZE,
+    SCALE_BLOCK_SIZE,
+    QuantFormat,
+    QuantKind,
+    WeightSensitivity,
+)
 from shoal.kernels.interface.shapes import FEATURE_QUANTIZED_KV, FEATURE_QUANTIZED_WEIGHTS
 from shoal.models.key_format import describe
 from shoal.models.loading.headers import TensorHeader
@@ -29,11 +35,11 @@ from shoal.models.spec import DecoderSpec
 # "end" is the embedding or the head, for which a backend keeps more bits. "exact", as for a router, is unquantized.
 MatrixRole = Literal["layer", "end", "exact"]
 
+FormatChooser = Callable[[QuantKind, int, WeightSensitivity], QuantFormat | None]  # `Backend.quant_format_for`
 
-class FormatChooser(Protocol):
-    """The type of `Backend.quant_format_for`."""
-
-    def __call__(self, kind: QuantKind, inputs: int, *, is_embedding: bool) -> QuantFormat | None: ...
+# Narrow models lose the most to FP8 activations, chiefly in attention and in the last layer. docs/quantization.md has
+# the errors.
+_MIN_ROBUST_HIDDEN_SIZE = 4096
 
 
 class LayerQuant(NamedTuple):
@@ -53,6 +59,7 @@ class QuantPlan:
     activation_peaks: Mapping[str, Floats] = field(default_factory=dict)  # from --calibration
     kv_cache_kind: QuantKind | None = None  # from --kv-cache-dtype
     shards_inputs: bool = False  # some matrices' inputs are divided among ranks
+    sensitive_prefixes: tuple[str, ...] = ()  # of the names of the matrices whose sensitivity is "high"
 
     @property
     def required_extras(self) -> frozenset[str]:
@@ -98,17 +105,25 @@ class QuantPlan:
         Published codes that cannot be kept as they are become int8. `may_order` says whether the inputs may be
         reordered, which needs all of them on one rank. `outputs` has the published rows of each of the matrix's parts.
         """
+        names = list(names)
         forms = {self.quant_forms.get(name) for name in names}
         if role == "exact" or not (self.weight_kind or any(forms)):
             return LayerQuant()
         if len(inputs) % MIN_GROUP_SIZE or inputs.start % MIN_GROUP_SIZE:
             raise StartupError(f"quantized layers need widths in multiples of {MIN_GROUP_SIZE}, not {len(inputs)}")
-        wanted = choose_format(self.weight_kind, len(inputs), is_embedding=role == "end") if self.weight_kind else None
+        wanted = None
+        if self.weight_kind:
+            wanted = choose_format(self.weight_kind, len(inputs), self._sensitivity(names, role))
         form = _common_form(forms)
         if form and (not wanted or wanted.kind == form.kind) and (may_order or not form.order_hash):
             quant_format = _published_format(form, inputs, outputs)
             return LayerQuant(quant_format, bool(form.order_hash), uses_checkpoint_codes=True)
         return LayerQuant(wanted if self.weight_kind else QuantFormat.default_for("int8", len(inputs)))
+
+    def _sensitivity(self, names: list[str], role: MatrixRole) -> WeightSensitivity:
+        if role == "end":
+            return "embedding"
+        return "high" if all(name.startswith(self.sensitive_prefixes) for name in names) else "normal"
 
     def expert_quants(
         self, choose_format: FormatChooser, spec: DecoderSpec, channels: range
@@ -159,9 +174,9 @@ class QuantPlan:
         return total / sum(header.numel for header in headers.values())
 
 
-def assumed_format(kind: QuantKind, inputs: int, *, is_embedding: bool) -> QuantFormat:
+def assumed_format(kind: QuantKind, inputs: int, sensitivity: WeightSensitivity) -> QuantFormat:
     """Returns the format that estimates of memory assume in a process that has no backend to ask."""
-    return QuantFormat.default_for("int8" if is_embedding else kind, inputs)
+    return QuantFormat.default_for("int8" if sensitivity == "embedding" else kind, inputs)
 
 
 def _bytes_per_weight(quant_format: QuantFormat) -> float:
@@ -234,4 +249,11 @@ def read_quant_plan(
     peaks = read_activation_peaks(Path(config.calibration).expanduser(), headers) if config.calibration else {}
     kind = None if config.quantization == "none" else config.quantization
     cache = None if config.kv_cache_dtype == "auto" else config.kv_cache_dtype
-    return QuantPlan(kind, forms, peaks, cache, shards_inputs=config.tensor_parallel_size > 1)
+    return QuantPlan(kind, forms, peaks, cache, config.tensor_parallel_size > 1, _sensitive_prefixes(spec))
+
+
+def _sensitive_prefixes(spec: DecoderSpec) -> tuple[str, ...]:
+    if spec.hidden_size >= _MIN_ROBUST_HIDDEN_SIZE:
+        return ()
+    layers = [spec.layer_name(index) for index in range(len(spec.layers))]
+    return f"{layers[-1]}.", *(f"{layer}.{spec.block.attention}." for layer in layers)

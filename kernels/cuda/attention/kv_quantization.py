@@ -9,7 +9,7 @@ range, and a query's bits depend on no other query.
 import triton
 import triton.language as tl
 
-from shoal.kernels.cuda.number_formats import FP8, round_to_integer, to_fp8
+from shoal.kernels.cuda.number_formats import FP8, encode_levels, symmetric_scale
 
 MIN_UNIT = tl.constexpr(2.0**-120)  # the least power of two that a row is divided by
 
@@ -72,22 +72,15 @@ def normalize_weights(weights, earlier_unit):
 
 
 @triton.jit
-def _encode(levels, KIND: tl.constexpr):
-    return (to_fp8(levels) if KIND == FP8 else round_to_integer(levels).to(tl.int32)).to(tl.uint8)
-
-
-@triton.jit
 def store_quantized(scales, codes, low, high, real, SIZE: tl.constexpr, KIND: tl.constexpr):
     """Quantizes and stores rows whose float32 halves are `low` and `high` [rows, padded SIZE / 2].
 
     `scales` and `codes` point at each row's scale and first code, and `real` says which rows to store: all [rows, 1].
     """
     peak = tl.max(tl.maximum(tl.abs(low), tl.abs(high)), 1)
-    peak = (tl.maximum(peak, 1e-30) + tl.sum(low * 0 + high * 0, 1))[:, None]  # NaN if any number is not finite
-    max_level = tl.full(peak.shape, 448.0 if KIND == FP8 else 127.0, tl.float32)
-    gain = tl.div_rn(max_level, peak)
+    scale, gain = symmetric_scale(peak[:, None], tl.sum(low * 0 + high * 0, 1)[:, None], KIND)
     i = tl.arange(0, low.shape[1])[None, :]
     mask = real & (i < SIZE // 2)
-    tl.store(scales, tl.div_rn(peak, max_level), mask=real)
-    tl.store(codes + i, _encode(low * gain, KIND), mask=mask)
-    tl.store(codes + SIZE // 2 + i, _encode(high * gain, KIND), mask=mask)
+    tl.store(scales, scale, mask=real)
+    tl.store(codes + i, encode_levels(low * gain, KIND), mask=mask)
+    tl.store(codes + SIZE // 2 + i, encode_levels(high * gain, KIND), mask=mask)

@@ -43,5 +43,7 @@ def multiply(launch: KernelLauncher, x: Tensor, matrix: Matrix, out: Tensor, *, 
         apply_epilogue(launch, torch.mm(x, weights), None, out, gate=True, add=add)
     elif add:
         torch.addmm(out, x, weights, out_dtype=torch.float32, out=out)
+    elif out.dtype == x.dtype:
+        torch.mm(x, weights, out=out)
     else:
         torch.mm(x, weights, out_dtype=torch.float32, out=out)

@@ -1,4 +1,4 @@
-"""The Triton kernels for products with weights, and for what follows them: bias, residual add or gated activation.
+"""The Triton kernels for products with unquantized weights, and for a product's bias, residual add or gate.
 
 Tensor cores add a row's inputs in order, 16 at a time, whatever the tile or the order of the operands. No kernel here
 splits the inputs between programs, so all tiles give the same bits. `matmul_runner.py` chooses among them.
@@ -10,7 +10,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.cuda.quantization import quant_kernel_options, quantized_dot_tiles
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_launch_dependents, pdl_prologue, pdl_wait
 from shoal.kernels.cuda.runtime.target import GpuTarget
@@ -29,6 +28,12 @@ class MatmulTiles:
     stages: int
     warps: int = 4
     swapped: bool = False  # the weights are the left operand, so that few rows can use Hopper's 64-row instruction
+    inline_ptx: bool = False  # 4-bit weights are unpacked the fast way; see `quantized/dequantize.py`
+
+    @property
+    def launch_options(self) -> dict[str, int]:
+        """Returns the options that every product's kernel takes in the same way."""
+        return {"ROWS": self.rows, "num_stages": self.stages, "num_warps": self.warps}
 
     def fits(self, target: GpuTarget) -> bool:
         """Estimates whether the buffers of these tiles' pipeline fit in the GPU's shared memory."""
@@ -99,22 +104,17 @@ def dot_tiles(
 
 @triton.jit(do_not_specialize=["rows"])
 def matmul_kernel(
-    x, weight, order, gains, bias, out, rows, width, inputs,
+    x, weight, bias, out, rows, width, inputs, x_stride,
     GATE: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
-    KIND: tl.constexpr, GROUP: tl.constexpr, NARROW: tl.constexpr, SWAPPED: tl.constexpr, USE_PDL: tl.constexpr = False,
+    SWAPPED: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """Computes one tile of x [rows, inputs] times the weights, with its epilogue, into `out` [rows, width]."""
     row = (tl.program_id(0) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    left = x + row * inputs
+    left = x + row * x_stride
     live = row < rows
     pdl_wait(USE_PDL)
-    if KIND:
-        first, second = quantized_dot_tiles(
-            left, live, weight, order, gains, column, width, inputs, GATE, ROWS, COLUMNS, KIND, GROUP, NARROW
-        )
-    else:
-        first, second = dot_tiles(left, live, weight, column, width, inputs, GATE, ROWS, COLUMNS, DEPTH, SWAPPED)
+    first, second = dot_tiles(left, live, weight, column, width, inputs, GATE, ROWS, COLUMNS, DEPTH, SWAPPED)
     pdl_launch_dependents(USE_PDL)
     mask = live & (column < width)
     epilogue_tile(first, second, bias, out + row * width + column, column, mask, width, GATE, ADD)
@@ -164,15 +164,14 @@ def apply_epilogue(
 
 
 def multiply(launch: KernelLauncher, tiles: MatmulTiles, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool) -> None:
-    """Writes the finished product to `out`, or adds it. `x` and `out` are contiguous."""
+    """Writes the finished product to `out`, or adds it. `out` and each row of `x` are contiguous."""
     rows, width = out.shape
     columns = tiles.columns(matrix.gated)
     launch(
         matmul_kernel, (triton.cdiv(rows, tiles.rows), triton.cdiv(width, columns)),
-        x, matrix.data, matrix.order, matrix.gains, matrix.bias, out, rows, width, matrix.inputs,
-        **quant_kernel_options(matrix.coding), GATE=matrix.gated, ADD=add, SWAPPED=tiles.swapped,
-        ROWS=tiles.rows, COLUMNS=columns, DEPTH=tiles.k_bytes // x.itemsize,
-        num_stages=tiles.stages, num_warps=tiles.warps,
+        x, matrix.data, matrix.bias, out, rows, width, matrix.inputs, x.stride(0),
+        GATE=matrix.gated, ADD=add, SWAPPED=tiles.swapped,
+        COLUMNS=columns, DEPTH=tiles.k_bytes // x.itemsize, **tiles.launch_options,
     )  # fmt: skip
 
 

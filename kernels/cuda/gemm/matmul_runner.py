@@ -1,7 +1,7 @@
-"""Chooses how each product with weights runs: with which Triton tiles, or through cuBLAS.
+"""Chooses how each product with unquantized weights runs: with which Triton tiles, or through cuBLAS.
 
 Up to 64 tokens take a Triton kernel with the bias, gate or residual fused. In deterministic mode, more take cuBLASLt
-without split-K inside a graph, and Triton outside one. Quantized weights and float32 take Triton at any size.
+without split-K inside a graph, and Triton outside one. float32 takes Triton at any size.
 """
 
 from dataclasses import replace
@@ -21,7 +21,7 @@ from shoal.kernels.interface.dense import Matrix
 MatmulMethod: TypeAlias = MatmulTiles | Literal["cublas"]
 
 # Beyond this, Triton is up to 1.6 times slower than cuBLAS. At 16 rows, cuBLAS with no split can be ten times slower.
-_MAX_TRITON_ROWS = 64
+MAX_TRITON_ROWS = 64
 
 # The fastest tiles on an H200 for Llama 8B's 16-bit matrices, by (outputs, inputs, gated) and then by the most rows.
 # Those for the gate and the LM head were timed in whole steps, and were within 3% of tiles tuned in place.
@@ -79,11 +79,11 @@ class MatmulRunner:
         self._invariant = invariant
 
     def multiply(self, x: Tensor, matrix: Matrix, out: Tensor, *, add: bool, in_graph: bool) -> None:
-        """Writes the finished product to `out`, or adds it. `x` and `out` are contiguous."""
+        """Writes the finished product to `out`, or adds it. `out` and each row of `x` are contiguous."""
         rows = len(x)
         if rows == 0:
             return
-        suits_cublas = rows > _MAX_TRITON_ROWS and _is_16_bit(x, matrix) and self.has_cublas(x)
+        suits_cublas = rows > MAX_TRITON_ROWS and x.itemsize == 2 and self.has_cublas(x)
         if suits_cublas and not self._invariant:
             cublas.multiply(self._launch, x, matrix, out, add=add)
             return
@@ -91,7 +91,7 @@ class MatmulRunner:
         # That also keeps torch's settings from changing once other threads are at work.
         with_cublas = suits_cublas and in_graph
         max_rows = rows if with_cublas else max(16, triton.next_power_of_2(rows))
-        form = (matrix.gated, add, matrix.bias is not None, matrix.coding, x.dtype)
+        form = (matrix.gated, add, matrix.bias is not None, x.dtype, out.dtype)
         problem = ("product", max_rows, matrix.outputs, matrix.inputs, with_cublas, form)
         variants = self._variants(x, matrix, max_rows, with_cublas)
         method = self._tuner.choose(problem, variants, lambda: self._new_trial(x, matrix, out, add))
@@ -103,7 +103,7 @@ class MatmulRunner:
 
     def _variants(self, x: Tensor, matrix: Matrix, max_rows: int, with_cublas: bool) -> KernelVariants[MatmulMethod]:
         """Returns the methods that the tuner may choose among for this product."""
-        if not _is_16_bit(x, matrix):
+        if x.itemsize != 2:
             return KernelVariants(REFERENCE_TILES, _STREAMING if max_rows == 16 else None)
         candidates: list[MatmulMethod] = [
             tiles for tiles in _FOR_FEW_ROWS.get(max_rows, _FOR_MANY_ROWS) if tiles.fits(self._target)
@@ -132,16 +132,15 @@ class MatmulRunner:
         rows = max(16, len(x))
         half = matrix.inputs // 2
         x = normal(rows, matrix.inputs, dtype=x.dtype) * matrix.inputs**-0.5
-        if not matrix.coding:
-            # These scales make that error about 0.1, so that even a gate's result stays within float16's range.
-            scale = 4096 / matrix.inputs
-            weights = normal(matrix.data.shape, dtype=x.dtype).mul_(scale)
-            torch.neg(weights[:, :half], out=weights[:, -half:])
-            matrix = replace(matrix, data=weights)
-            x /= scale
-            large = 4096 * normal(len(x[::2]), half, dtype=x.dtype)
-            x[::2, :half] = large
-            x[::2, -half:] = large
+        # These scales make that error about 0.1, so that even a gate's result stays within float16's range.
+        scale = 4096 / matrix.inputs
+        weights = normal(matrix.data.shape, dtype=x.dtype).mul_(scale)
+        torch.neg(weights[:, :half], out=weights[:, -half:])
+        matrix = replace(matrix, data=weights)
+        x /= scale
+        large = 4096 * normal(len(x[::2]), half, dtype=x.dtype)
+        x[::2, :half] = large
+        x[::2, -half:] = large
         initial_out = normal(rows, out.shape[1], dtype=out.dtype)
 
         def run(method: MatmulMethod) -> Tensor:
@@ -150,7 +149,3 @@ class MatmulRunner:
             return result
 
         return run
-
-
-def _is_16_bit(x: Tensor, matrix: Matrix) -> bool:
-    return x.itemsize == 2 and not matrix.coding

@@ -14,6 +14,11 @@ class GpuTarget:
     has_pdl: bool  # whether it has programmatic dependent launch; see `pdl.py`
 
     @property
+    def has_fp8(self) -> bool:
+        """Returns whether its tensor cores multiply FP8, as Ada's and later ones do."""
+        return self.capability >= 89
+
+    @property
     def has_tuned_tiles(self) -> bool:
         """Returns whether this is the chip of the H100 and the H200, on which the tables of tiles were measured."""
         return (self.capability, self.num_sms) == (H200.capability, H200.num_sms)

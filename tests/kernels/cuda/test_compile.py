@@ -34,7 +34,7 @@ def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory
     sources = "".join(path.read_text() for path in Path(shoal.kernels.cuda.__file__).parent.rglob("*.py"))
     kernels = set(re.findall(r"@triton\.jit.*\ndef (\w+_kernel)", sources))
     assert len(kernels) >= 15
-    for chip in ("sm_80", "sm_90", "sm_100"):
+    for chip in ("sm_80", "sm_89", "sm_90", "sm_100"):
         for dtype in ("bfloat16", "float16", "float32"):
             details = " ".join(
                 result["detail"] for result in results if result["kernel"].endswith(f"[{dtype}, {chip}]")
