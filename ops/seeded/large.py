@@ -1,6 +1,5 @@
 """Seeded checkpoints in the shapes of published models, for timings and for kernels that depend on the shape."""
 
-import math
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,6 @@ import transformers
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
 
-from shoal.models.loading.headers import encode_header
 from shoal.models.spec import HFConfig
 
 LLAMA_8B: HFConfig = {
@@ -46,8 +44,6 @@ QWEN3_MOE: HFConfig = {  # Qwen3-30B-A3B
     "max_position_embeddings": 16384,
 }
 
-_NOISE_LENGTH = 4_194_301  # a prime, so that no two rows of a matrix begin at the same place in the noise
-
 
 def seeded_checkpoint(folder: Path, shape: HFConfig, device: str) -> Any:
     """Saves a bfloat16 model as transformers initializes it on the device, and returns it. The default is Llama."""
@@ -60,39 +56,8 @@ def seeded_checkpoint(folder: Path, shape: HFConfig, device: str) -> Any:
     return model.eval()
 
 
-def noise_checkpoint(folder: Path, shape: HFConfig) -> None:
-    """Saves a dense bfloat16 model as fast as the disk takes it, by filling all its matrices from one run of noise."""
-    config = _config(shape | {"dtype": "bfloat16"})
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-    shapes = {name: tuple(weight.shape) for name, weight in model.named_parameters()}
-    generator = torch.Generator().manual_seed(0)
-    noise = _bits(torch.randn(_NOISE_LENGTH, generator=generator) * config.initializer_range)
-    config.save_pretrained(folder)
-    _save_tokenizer(folder, config.vocab_size)
-    position = 0
-    with (folder / "model.safetensors").open("wb") as file:
-        file.write(
-            encode_header({name: ("BF16", weight_shape) for name, weight_shape in shapes.items()}, {"format": "pt"})
-        )
-        for weight_shape in shapes.values():
-            if len(weight_shape) == 1:  # a norm's weight
-                file.write(_bits(torch.ones(weight_shape)))
-                continue
-            remaining = math.prod(weight_shape)
-            while remaining:
-                piece = noise[position : position + remaining]
-                file.write(piece)
-                remaining -= len(piece)
-                position = (position + len(piece)) % len(noise)
-
-
 def _config(shape: HFConfig) -> Any:
     return transformers.AutoConfig.for_model(**{"model_type": "llama"} | shape)
-
-
-def _bits(values: torch.Tensor) -> memoryview:
-    return values.bfloat16().view(torch.int16).numpy().data
 
 
 def _save_tokenizer(folder: Path, vocab_size: int) -> None:

@@ -23,7 +23,6 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.config import read_model_config
-from shoal.models.layers.linear import Linear
 from shoal.models.loading.headers import MappedFiles
 from shoal.models.loading.manifest import read_manifest
 from shoal.models.quantization.tensors import CheckpointQuant
@@ -33,7 +32,7 @@ from tests.support.harness.rank_processes import RankProcesses
 from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness, sample_output
 from tests.support.marks import long
 from tests.support.models.checkpoints import TINY_VOCAB, edit_json, logprobs_of, oracle_logprobs, tiny_checkpoint
-from tests.support.models.quantized import ONE_LAYER, quantized_checkpoint
+from tests.support.models.quantized import ONE_LAYER, quant_formats, quantized_checkpoint
 
 SCORED = Request("r", random.Random(0).choices(range(256), k=60), SamplingParams(0, prompt_logprobs=0))
 WIDE = {"moe_intermediate_size": 96}
@@ -67,11 +66,6 @@ def make(folder, scheme, family="llama"):
 def distances(outputs, oracle):
     scores = torch.tensor([score.logprob for score in outputs["r"][0].prefill.prompt_logprobs])
     return (scores - oracle_logprobs(oracle, SCORED.prompt, TINY_VOCAB)).abs()
-
-
-def quant_formats(model):
-    dense = [module.matrix.coding for module in model.loadable_modules() if isinstance(module, Linear)]
-    return {*dense, *(model.expert_store.pool.codings if model.expert_store else ())} - {None}
 
 
 @pytest.mark.parametrize(("scheme", "family"), CASES)

@@ -6,6 +6,8 @@ import shoal
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import supported_isas
 from shoal.models.loading.hub import locate_model
+from tests.support.fakes.gpu_rounding import GpuRoundingBackend
+from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.rank_processes import RankProcesses, weight_bytes
 from tests.support.marks import long
 from tests.support.models.adapters import (
@@ -17,6 +19,7 @@ from tests.support.models.adapters import (
     store_adapter,
 )
 from tests.support.models.checkpoints import PROSE, oracle_logprobs
+from tests.support.models.quantized import quant_formats
 from tests.support.models.real import REAL_MOE
 
 
@@ -44,6 +47,18 @@ def test_logprobs_on_prose_are_close_to_float32_transformers(real_folder, oracle
 def test_and_so_are_those_of_quantized_weights(real_folder, oracle, kind, bound):
     (scored,) = shoal.LLM(real_folder, quantization=kind).generate(oracle[0], max_tokens=0, prompt_logprobs=0)
     distance = (torch.tensor(scored.prompt_logprobs) - oracle[1]).abs().mean()
+    print(f"{kind}: {distance:.3f}")
+    assert distance < bound
+
+
+@pytest.mark.parametrize(("kind", "bound"), [("fp8", 0.1), long("int8", 0.1), long("int4", 0.5)])
+def test_and_those_of_quantized_weights_with_a_gpus_rounding(real_folder, oracle, kind, bound):
+    settings = {"quantization": kind, "max_model_len": 2048, "kv_cache_memory_bytes": 256 << 20}
+    engine = new_engine(real_folder, GpuRoundingBackend(torch.bfloat16), max_num_batched_tokens=2048, **settings)
+    assert {quant_format.kind for quant_format in quant_formats(engine.runner.model)} == {kind}
+    outputs = run_requests(engine, Request("r", oracle[0], SamplingParams(max_tokens=0, prompt_logprobs=0)))["r"]
+    scores = torch.tensor([score.logprob for score in outputs[0].prefill.prompt_logprobs])
+    distance = (scores - oracle[1]).abs().mean()
     print(f"{kind}: {distance:.3f}")
     assert distance < bound
 

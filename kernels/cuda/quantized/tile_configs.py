@@ -16,17 +16,18 @@ _W8A8_REFERENCE = MatmulTiles(64, 64, 128, 4)
 _WEIGHT_ONLY_REFERENCE = MatmulTiles(64, 64, 256, 3)
 _FLOAT32_REFERENCE = MatmulTiles(16, 32, 512, 2)  # float32 uses no tensor cores
 
-# The first of each list was the fastest for fp8 on an H200.
+# Up to 256 rows, the first of each list was the fastest for fp8 on an H200. Above, a tile of 256 rows was, but it
+# spills registers once it also adds the residual.
 _W8A8_BY_CHANNEL: _TileTable = {
     16: [MatmulTiles(16, 64, 256, 6), MatmulTiles(16, 64, 256, 4)],
     256: [MatmulTiles(64, 64, 128, 6), MatmulTiles(128, 128, 128, 3, warps=8)],
-    math.inf: [MatmulTiles(256, 128, 128, 4, warps=8), MatmulTiles(128, 128, 128, 3, warps=8)],
+    math.inf: [MatmulTiles(128, 128, 128, 3, warps=8), MatmulTiles(128, 128, 128, 5, warps=8)],
 }
 # Only the first tile for 16 rows was measured. Each group's sum takes a second set of registers, so tiles are smaller.
 _W8A8_BY_GROUP: _TileTable = {
     16: [MatmulTiles(16, 64, 128, 8)],
     64: [MatmulTiles(64, 64, 128, 6), MatmulTiles(32, 64, 128, 6)],
-    math.inf: [MatmulTiles(128, 128, 128, 3, warps=8), MatmulTiles(64, 128, 128, 4)],
+    math.inf: [MatmulTiles(128, 128, 128, 4, warps=8), MatmulTiles(64, 128, 128, 4, warps=8)],
 }
 _WEIGHT_ONLY: _TileTable = {
     16: [MatmulTiles(16, 64, 256, 4), MatmulTiles(16, 128, 256, 3), MatmulTiles(16, 128, 256, 3, warps=8)],
@@ -53,7 +54,7 @@ def tile_variants(
     candidates = [tiles for tiles in listed if tiles.fits(target)]
     if table is _WEIGHT_ONLY and target.name != INTERPRETER.name:
         candidates = [replace(tiles, inline_ptx=True) for tiles in candidates]
-    is_measured = target.has_tuned_tiles and table is _W8A8_BY_CHANNEL
+    is_measured = target.has_tuned_tiles and table is _W8A8_BY_CHANNEL and rows <= 256
     return KernelVariants(reference, candidates[0] if is_measured else None, candidates)
 
 

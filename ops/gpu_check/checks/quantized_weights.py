@@ -15,13 +15,14 @@ from torch import Tensor
 
 from shoal.engine.engine import Engine
 from shoal.kernels.interface.quantization import MIN_GROUP_SIZE
+from shoal.models.decoder import Decoder
+from shoal.models.layers.linear import Linear
 from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, WrongResultError
 from shoal.ops.gpu_check.checks.families import SMALL_ENGINE_GIB
 from shoal.ops.gpu_check.checks.features import adapter_case, reloaded_case
 from shoal.ops.gpu_check.engines import OutputsByRequest
 from shoal.ops.gpu_check.model_case import ModelCheckCase, check_model_case
 from shoal.ops.gpu_check.oracles import TransformersOracle
-from shoal.ops.gpu_check.timing.footprint import bfloat16_footprint, loaded_footprint
 from shoal.ops.seeded.checkpoints import tiny_checkpoint
 from shoal.ops.seeded.shapes import TINY_VOCAB
 
@@ -69,20 +70,25 @@ def _updated(kind: str, context: GpuCheckContext) -> ModelCheckCase:
 def _quantized(kind: str, case: ModelCheckCase) -> ModelCheckCase:
     settings = {**case.settings, "quantization": kind}
     return replace(
-        case, settings=settings, dtypes=(torch.bfloat16,), tolerance=_GRIDS[kind].tolerance, verify=_weights_shrank
+        case,
+        settings=settings,
+        dtypes=(torch.bfloat16,),
+        tolerance=_GRIDS[kind].tolerance,
+        verify=partial(_held_as, kind),
     )
 
 
-def _weights_shrank(engine: Engine, outputs: OutputsByRequest) -> str:
-    """Raises unless the dense weights, and the experts if there are any, are well under their size in bfloat16."""
-    held = loaded_footprint(engine)
-    full = bfloat16_footprint(held.spec)
-    shares = [held.dense_bytes / full.dense_bytes]
-    if full.expert_bytes:
-        shares.append(held.expert_bytes / full.expert_bytes)
-    found = f"the weights take {' and '.join(f'{share:.0%}' for share in shares)} of their size in bfloat16"
-    if max(shares) > 0.9:
+def _held_as(kind: str, engine: Engine, outputs: OutputsByRequest) -> str:
+    """Raises unless some dense matrices, and the experts if there are any, are held in that kind."""
+    model = engine.runner.model
+    assert isinstance(model, Decoder)
+    formats = [module.matrix.coding for module in model.loadable_modules() if isinstance(module, Linear)]
+    num_held = sum(quant_format is not None and quant_format.kind == kind for quant_format in formats)
+    found = f"{num_held} of {len(formats)} dense matrices are {kind}"
+    if not num_held:
         raise WrongResultError(found)
+    if model.expert_store and {each.kind for each in model.expert_store.pool.codings or ()} != {kind}:
+        raise WrongResultError(f"the experts are not {kind}")
     return found
 
 

@@ -35,7 +35,8 @@ SMALL = CaseSizes(
     num_experts=12,
     moe_intermediate_size=40,
 )
-CASES = [case for case in all_cases(SMALL) if not case.flashinfer]
+# A graph only lets a product use cuBLAS, which the interpreter lacks.
+CASES = [case for case in all_cases(SMALL) if not (case.flashinfer or case.name.endswith("in a graph"))]
 SLOW = re.compile("8 cache|indexer|adapters 70|sparse|ReRoPE")  # in the interpreter
 
 

@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.cuda.runtime.launch import launch
+from shoal.kernels.cuda.runtime.target import INTERPRETER
 from shoal.kernels.cuda.runtime.tuning import FirstChoiceTuner
 from tests.support.fakes.triton_interpreter import emulate_tensor_cores
 
@@ -62,8 +63,8 @@ class FakeGraphBackend(TritonBackend):
 
     default_max_num_batched_tokens = 128  # each of its graphs keeps all its tensors
 
-    def __init__(self, dtype):
-        super().__init__(dtype, "cpu", launch=self._launch_or_note, tuner=FirstChoiceTuner())
+    def __init__(self, dtype, target=INTERPRETER):
+        super().__init__(dtype, "cpu", launch=self._launch_or_note, target=target, tuner=FirstChoiceTuner())
         emulate_tensor_cores()  # for a rank, whose process has read no conftest
         self.replays = 0
         self.launched_alone = set()  # the kernels that ran outside any graph

@@ -14,6 +14,7 @@ from safetensors.torch import load_file, save_file
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from shoal.models.layers.linear import Linear
 from tests.support.models.checkpoints import edit_json, tiny_checkpoint
 
 ONE_LAYER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16}
@@ -47,6 +48,11 @@ def quantize_checkpoint(plain, packed, scheme):
     return kept | dequantized
 
 
+def quant_formats(model):
+    dense = [module.matrix.coding for module in model.loadable_modules() if isinstance(module, Linear)]
+    return {*dense, *(model.expert_store.pool.codings if model.expert_store else ())} - {None}
+
+
 def _save(folder, tensors):
     save_file({n: t.contiguous().clone() for n, t in tensors.items()}, folder / "model.safetensors", {"format": "pt"})
 
@@ -57,8 +63,9 @@ def _from_file(scheme, _):
     return CONFIGS[scheme], tensors, expected
 
 
-def _block_fp8(_, tensors):
-    config = transformers.FineGrainedFP8Config(weight_block_size=(16, 16))
+def _block_fp8(variant, tensors):
+    side = 128 if variant == "fp8 128" else 16
+    config = transformers.FineGrainedFP8Config(weight_block_size=(side, side))
     packer = Fp8Quantize(SimpleNamespace(quantization_config=config))
     stored = {}
     dequantized = {}
@@ -67,7 +74,7 @@ def _block_fp8(_, tensors):
         if f"{name}_scale_inv" not in converted:  # no whole number of blocks
             continue
         stored |= converted
-        scales = converted[f"{name}_scale_inv"].repeat_interleave(16, 0).repeat_interleave(16, 1)
+        scales = converted[f"{name}_scale_inv"].repeat_interleave(side, 0).repeat_interleave(side, 1)
         dequantized[name] = converted[name].float() * scales
     return config.to_dict(), stored, dequantized
 
