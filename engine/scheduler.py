@@ -192,8 +192,8 @@ class Scheduler:
         num_shared_tokens = seq.kv.num_shared_pages * self.cache.page_size
         logprob_positions = seq.prompt_logprobs.take_positions(stop)
         samples_token = stop == seq.num_tokens and stop > seq.first_logits_position
-        slots = self.cache.advance(seq, stop)
-        return Chunk(seq, positions, num_shared_tokens, logprob_positions, samples_token, slots)
+        hybrid_slots = self.cache.advance(seq, stop)
+        return Chunk(seq, positions, num_shared_tokens, logprob_positions, samples_token, hybrid_slots)
 
     def _finish_step(self, chunks: list[Chunk], budget: StepBudget) -> Step | None:
         """Offers the rest of the budget to `extend_chunks`, and lays the chunks out as a batch."""

@@ -123,7 +123,7 @@ class Controller(ControllerClient):
     @remote_method
     async def rebalance(self, model: str) -> list[RebalanceResult]:
         await asyncio.sleep(2.5 * HEARTBEAT_SECONDS)  # for the counts of the steps that have just run
-        balancers = [replica.balancer for replica in self._replicas_of(model) if replica.balancer]
+        balancers = [replica.expert_balancer for replica in self._replicas_of(model) if replica.expert_balancer]
         results = await asyncio.gather(*(balancer.rebalance(force=True) for balancer in balancers))
         return [result for result in results if result]
 
@@ -417,12 +417,12 @@ class Controller(ControllerClient):
         async def emit_event(text: str) -> None:
             self._emit_event(f"{heartbeat.model}: replica {heartbeat.id} {text}")
 
-        if not replica.balancer:
-            replica.balancer = ExpertLoadBalancer(experts, False, emit_event)
+        if not replica.expert_balancer:
+            replica.expert_balancer = ExpertLoadBalancer(experts, False, emit_event)
         target = self._reconciler.state.models.get(heartbeat.model)
-        replica.balancer.automatic = target is not None and target.settings.rebalance == "auto"
-        replica.balancer.observe(experts)
-        return replica.balancer.target
+        replica.expert_balancer.automatic = target is not None and target.settings.rebalance == "auto"
+        replica.expert_balancer.observe(experts)
+        return replica.expert_balancer.target
 
     def _emit_state_change(self, heartbeat: Heartbeat) -> None:
         kind = EventKind.REPLICA_READY if heartbeat.state == "ready" else EventKind.REPLICA_ACTIVITY

@@ -119,12 +119,10 @@ class ControlLoops:
     async def _stop_replica(self, replica: ReplicaState) -> None:
         """Has Serve drain a replica that is serving, or kill one that is not. A drain may later turn into a kill."""
         gracefully = replica.is_serving
-        # `stopped_gracefully` is None until Serve is told to stop the replica, True after a drain was asked for, and
-        # False after a kill. Nothing follows a kill, and a drain is not asked for twice.
-        if replica.stopped_gracefully in (False, gracefully):
+        if replica.stop_requested == "kill" or (gracefully and replica.stop_requested == "drain"):
             return
         await asyncio.to_thread(self._deployer.stop, replica.replica_id, gracefully)
-        replica.stopped_gracefully = gracefully
+        replica.stop_requested = "drain" if gracefully else "kill"
         if not gracefully:
             self._reconciler.mark_stopped(replica, "has stopped")
 

@@ -118,10 +118,8 @@ class Reconciler:
     def _on_app_status(self, replica: ReplicaState, app: AppStatus, now: float) -> None:
         if app.status == "DELETING":
             replica.is_stopping = True
-            # `stopped_gracefully` is False once Serve has been told to kill the replica, and None if it has been told
-            # nothing.
-            if app.is_placed is not None and replica.stopped_gracefully is False:
-                replica.stopped_gracefully = None  # Serve has started it once more, so it must be killed again
+            if app.has_placement_group and replica.stop_requested == "kill":
+                replica.stop_requested = None  # Serve has started it once more, so it must be killed again
         elif app.status == "DEPLOY_FAILED":
             kind = EventKind.DIED_WHILE_DEPLOYING if app.process_died else EventKind.DEPLOY_FAILED
             self.on_start_failed(replica, app.message, now, kind if replica.heartbeat else EventKind.FAILURE)
@@ -129,7 +127,7 @@ class Reconciler:
             replica.is_placed = True
             replica.unschedulable_since = None
             replica.has_served |= app.status == "RUNNING"
-        elif app.is_placed is not None and replica.unschedulable_since is None:
+        elif app.has_placement_group and replica.unschedulable_since is None:
             replica.unschedulable_since = now
 
     def on_heartbeat(self, replica: ReplicaState, heartbeat: Heartbeat, now: float) -> HeartbeatReply:
@@ -161,10 +159,10 @@ class Reconciler:
 
     def mark_stopped(self, replica: ReplicaState, how: str, kind: EventKind = EventKind.INFO) -> None:
         """Takes a replica out of service. `how` completes the event's sentence, as in "has stopped"."""
-        if replica.balancer:
-            replica.balancer.close()
+        if replica.expert_balancer:
+            replica.expert_balancer.close()
         heartbeat = replica.heartbeat
-        replica.balancer = None
+        replica.expert_balancer = None
         replica.is_stopping = True
         self.replicas.set_heartbeat(replica, None)
         if heartbeat:

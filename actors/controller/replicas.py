@@ -3,6 +3,7 @@
 import random
 from collections import deque
 from dataclasses import dataclass, field
+from typing import Literal
 
 from shoal.actors.controller.eplb import ExpertLoadBalancer
 from shoal.actors.controller.serve import ReplicaID
@@ -25,7 +26,7 @@ class ReplicaState:
     excluded_nodes: frozenset[str] | None  # the nodes that it was kept off; None if an earlier controller asked for it
     heartbeat: Heartbeat | None = None  # None before its first heartbeat, and after its end
     actor: object = None  # its Ray actor's handle
-    balancer: ExpertLoadBalancer | None = None
+    expert_balancer: ExpertLoadBalancer | None = None
     profile: ProfileRequest | None = None
     is_placed: bool = False
     has_served: bool = False  # it has been ready
@@ -35,7 +36,7 @@ class ReplicaState:
     straggling_since: float | None = None
     is_evicted: bool = False  # Serve has started a second process for it, as when Ray drains its node
     is_stopping: bool = False
-    stopped_gracefully: bool | None = None  # whether Serve was told to drain it or kill it; None until it is told
+    stop_requested: Literal["drain", "kill"] | None = None  # what Serve was last told to do with it
     work_history: deque[StepCounters] = field(default_factory=lambda: deque(maxlen=_SPEED_WINDOW_HEARTBEATS))
 
     @property

@@ -40,6 +40,10 @@ class AppStatus:
     is_placed: bool | None  # whether its placement group has found room; None before there is one
     process_died: bool = False  # whether Serve has seen the replica's process die
 
+    @property
+    def has_placement_group(self) -> bool:
+        return self.is_placed is not None
+
 
 @dataclass(frozen=True)
 class ClusterNode:

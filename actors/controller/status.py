@@ -55,7 +55,11 @@ def collect_metrics(reconciler: Reconciler, gateway_id: str, samples: MetricSamp
         engine_counters=reconciler.engine_counters.by_model,
         num_queued_sequences={name: load.num_queued_sequences(name) for name in reconciler.state.models},
         heartbeats=reconciler.replicas.heartbeats(),
-        experts={name: replica.balancer.status for name, replica in reconciler.replicas.items() if replica.balancer},
+        experts={
+            name: replica.expert_balancer.status
+            for name, replica in reconciler.replicas.items()
+            if replica.expert_balancer
+        },
     )
 
 
@@ -188,7 +192,7 @@ def _describe_replica(
         "work": heartbeat.stats.work._asdict(),
         "adapters": control.registry.catalog().names_of(set(heartbeat.adapters.resident)),
         "adapter_loads": heartbeat.adapters.num_loads,
-        "experts": _describe_experts(replica.balancer.status) if replica.balancer else None,
+        "experts": _describe_experts(replica.expert_balancer.status) if replica.expert_balancer else None,
     }
 
 

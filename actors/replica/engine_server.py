@@ -63,8 +63,8 @@ class EngineServer:
         self._owners: dict[str, _GatewayPeer] = {}  # the gateway that sent each request, by request id
         self._cached_keys: set[int] = set()  # the short key of each page in the prefix cache
         self._adapters = frozenset[str]()
-        self._warmups: dict[str, asyncio.Event] = {}  # by request id, the event that each `_prefill` waits on
-        self._warmup_counter = itertools.count()
+        self._migration_prefills: dict[str, asyncio.Event] = {}  # by request id, what each `_prefill` waits on
+        self._migration_prefill_counter = itertools.count()
         self._tasks = BackgroundTasks()
         self._listener: asyncio.Server | None = None
         self._is_draining = False
@@ -220,17 +220,17 @@ class EngineServer:
             snapshot_bytes = await self._peer_fetcher.fetch_snapshot(request.id, source)
             if snapshot_bytes:  # 0 if no snapshot was copied; the request's cached prefix is then copied as usual
                 return 0, snapshot_bytes
-        target_request = replace(request, prefilled_by=migration.prefilled_by) if migration.prefilled_by else request
-        num_pages, num_bytes = await self._peer_fetcher.fetch_prefix(request, target_request, source)
+        moved_request = replace(request, prefilled_by=migration.prefilled_by) if migration.prefilled_by else request
+        num_pages, num_bytes = await self._peer_fetcher.fetch_prefix(request, moved_request, source)
         num_missing_pages = len(tokens) // self._runner.backend.page_size - num_pages
         if request.output and num_missing_pages > engine_messages.MAX_MIGRATION_TAIL_PAGES:
-            await self._prefill(target_request, tokens)
+            await self._prefill(moved_request, tokens)
         return num_pages, num_bytes
 
     async def _prefill(self, request: Request, tokens: list[int]) -> None:
         """Runs the tokens as a prompt that generates nothing, which caches their KV and loads the request's adapter."""
-        name = f"warming-{next(self._warmup_counter)}"
-        self._warmups[name] = done = asyncio.Event()
+        name = f"migration-prefill-{next(self._migration_prefill_counter)}"
+        self._migration_prefills[name] = done = asyncio.Event()
         unconstrained = replace(request, id=name, prompt=tokens, output=[], grammar="", logits_processors=())
         requests = [replace(unconstrained, sampling=SamplingParams(max_tokens=0))]
         self.engine_loop.add_requests(requests, self._loader.match_requests(requests))
@@ -243,8 +243,8 @@ class EngineServer:
                 owner.pending_tokens.pop(output.id, None)
                 if output.finish_reason:
                     self._forget(output.id)
-            elif output.id in self._warmups:
-                self._warmups.pop(output.id).set()
+            elif output.id in self._migration_prefills:
+                self._migration_prefills.pop(output.id).set()
         self._send_updates()
 
     async def _send_keepalives(self) -> None:

@@ -207,13 +207,13 @@ class Worker:
         """Fetches and checks what a new target needs, while steps go on, and returns what applying it will take."""
         return await self._weight_updater.prepare(self._runner, target)
 
-    async def pause(self, needs_rewrite: bool) -> None:
+    async def pause(self, stage_rewrite: bool) -> None:
         """Pauses the engine that this worker leads, and returns once no step of its requests is under way.
 
-        With `needs_rewrite`, any worker, leader or not, first stages the change to its memory that the prepared target
+        With `stage_rewrite`, any worker, leader or not, first stages the change to its memory that the prepared target
         needs, such as new weights or going to sleep.
         """
-        if needs_rewrite:
+        if stage_rewrite:
             self._staged_change = self._runner.stage_change(lambda: self._weight_updater.rewrite(self._runner))
         if self._loop.is_leader:
             await asyncio.wrap_future(self._loop.call_with_engine(_pause_engine))

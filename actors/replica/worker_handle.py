@@ -69,8 +69,8 @@ class RemoteWorker:
     async def prepare_target(self, target: ReplicaTarget) -> UpdatePlan:
         return await self._call(Worker.prepare_target, target)
 
-    async def pause(self, needs_rewrite: bool) -> None:
-        await self._call(Worker.pause, needs_rewrite)
+    async def pause(self, stage_rewrite: bool) -> None:
+        await self._call(Worker.pause, stage_rewrite)
 
     async def resume(self) -> None:
         await self._call(Worker.resume)

@@ -115,6 +115,7 @@ class WeightCoordinator:
             yield staging
         finally:
             self.weight_store.close_staging(staging)
+            # The names of an update's files begin with its stamp, so this asks whether its manifest is now current.
             committed = (self.weight_store.state.current.manifest or "").startswith(staging.stamp)
             collecting = self.weight_store.collect_garbage(self.publish_replica_target().files_to_keep, spare=committed)
             if not committed:  # the disk may be full, so free the space before the caller gets its error

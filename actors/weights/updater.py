@@ -148,7 +148,7 @@ class WeightUpdater:
     def finish(self) -> None:
         """Records the new state and unmaps its files. Unmapping is slow, so this runs off the engine's thread."""
         self.engine_state = self._next_state
-        self._reload = None
+        self._reload = None  # this drops the last reference to the version's `MappedFiles`
 
     async def _prepare_reload(
         self, runner: ModelRunner, manifest_name: str, target: ReplicaTarget

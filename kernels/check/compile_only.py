@@ -52,7 +52,8 @@ def compile_cases(cases: Iterable[KernelCase], target: GpuTarget) -> list[Kernel
     results = []
     triton.runtime.driver.set_active(_AbsentGpu(target.capability))
     for case in cases:
-        for dtype in DTYPES:
+        # sm_89 differs from sm_80 only in its FP8 instructions, which one dtype shows.
+        for dtype in DTYPES[:1] if target.capability == 89 else DTYPES:
             result = new_case_result(case.name, dtype, target.name)
             with result.record_failure():
                 if case.flashinfer:

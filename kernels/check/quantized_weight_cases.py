@@ -62,6 +62,10 @@ def quantized_weight_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
         format_of, speed = _FORMATS[name]
         yield KernelCase(f"norm and MLP, {name}", partial(_mlp_workload, sizes=sizes, format_of=format_of), speed=speed)
 
+    wide = replace(sizes, intermediate_size=2 * sizes.intermediate_size)  # as in Llama 70B
+    by_channel, speed = _FORMATS["fp8 by channel"]
+    yield KernelCase("norm and wide MLP, fp8", partial(_mlp_workload, sizes=wide, format_of=by_channel), speed=speed)
+
     few = sizes.num_decode_seqs
     many_tokens = sizes.num_prefill_tokens
     for name, num_tokens in [
@@ -84,6 +88,9 @@ def quantized_weight_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
             adapted=name == "int4",
         )
         yield KernelCase(f"experts {num_tokens} rows, {name}", experts, speed=None if name == "int4" else speed)
+    mxfp4 = _FORMATS["MXFP4"][0](sizes.hidden_size)
+    busy = partial(moe_workload, num_tokens=many_tokens, sizes=replace(sizes, num_experts=4), biased=True)
+    yield KernelCase(f"4 experts {many_tokens} rows, MXFP4", partial(busy, formats=(mxfp4, mxfp4)), speed="wgmma")
 
 
 def _product_workload(

@@ -1,6 +1,8 @@
 """Runs a rank's experts as two grouped products, with the tiles that the tuner admits. `moe.py` defines the terms."""
 
 import math
+from dataclasses import dataclass, replace
+from typing import TypeAlias
 
 import torch
 import triton
@@ -29,6 +31,20 @@ _TILES = {
     64: MatmulTiles(64, 128, 128, 3),
     math.inf: MatmulTiles(128, 256, 128, 4, warps=8),
 }
+
+# A tile unpacks its weights again for each 128 pairs, so from this many pairs in a slot it may pay to do that once.
+_MIN_PAIRS_TO_UNPACK = 512
+_MAX_UNPACKED_BYTES = 2 << 30
+
+
+@dataclass(frozen=True)
+class UnpackOnce:
+    """The method that unpacks weight-only experts for the 16-bit product with these tiles."""
+
+    tiles: MatmulTiles
+
+
+ExpertsMethod: TypeAlias = MatmulTiles | UnpackOnce
 
 
 class ExpertsRunner:
@@ -60,47 +76,65 @@ class ExpertsRunner:
         updates: MoELoraBatch | None,
     ) -> None:
         """Writes the results to `out` [tokens, top_k * hidden_size]. `matrices` are those of the pool's first cell."""
-        tiles = self._choose_tiles(pool, matrices, slots, len(cells))
-        self._run(tiles, x, slots, pool, matrices, cells, first, out, updates)
+        method = self._choose_method(pool, matrices, slots, len(cells))
+        self._run(method, x, slots, pool, matrices, cells, first, out, updates)
 
-    def _choose_tiles(
+    def _choose_method(
         self, pool: ExpertPool, matrices: tuple[Matrix, Matrix], slots: Tensor, num_slots: int
-    ) -> MatmulTiles:
-        """Returns the tiles for a step whose pairs go to `slots` [tokens, top_k], on a rank with `num_slots` slots."""
+    ) -> ExpertsMethod:
+        """Returns the method for a step whose pairs go to `slots` [tokens, top_k], on a rank with `num_slots` slots."""
         num_tokens, top_k = slots.shape
         dtype = pool.data.dtype
         max_pairs = next(limit for limit in _TILES if num_tokens * top_k <= limit * num_slots)
+        unpacked_bytes = num_slots * 2 * pool.inner * pool.width * dtype.itemsize
+        may_unpack = num_tokens * top_k >= _MIN_PAIRS_TO_UNPACK * num_slots and unpacked_bytes <= _MAX_UNPACKED_BYTES
+        tiles = self._unquantized_tiles(dtype, max_pairs)
+        variants = KernelVariants[ExpertsMethod](tiles.reference, tiles.known_fastest, tiles.candidates)
         if pool.codings:
             planes = [self._layout.planes(matrix) for matrix in matrices]
-            variants = expert_tile_variants(self._target, planes, dtype, _TILES[max_pairs].rows)
-        elif dtype.itemsize != 2:  # it takes more registers
-            variants = KernelVariants(REFERENCE_TILES, _TILES[min(max_pairs, 64)])
-        elif self._target.has_tuned_tiles:
-            variants = KernelVariants(REFERENCE_TILES, _TILES[max_pairs])
-        else:
-            likeliest_first = dict.fromkeys([_TILES[max_pairs], *_TILES.values()])
-            fitting = [tiles for tiles in likeliest_first if tiles.fits(self._target)]
-            variants = KernelVariants(REFERENCE_TILES, None, fitting)
+            quantized = expert_tile_variants(self._target, planes, dtype, _TILES[max_pairs].rows)
+            variants = KernelVariants(quantized.reference, None, quantized.candidates)  # none was measured on experts
+            if may_unpack and not any(each.activation_format for each in planes):
+                unpack_once = UnpackOnce(tiles.known_fastest or tiles.candidates[0])
+                variants = replace(variants, candidates=[unpack_once, *quantized.candidates])
 
-        def new_trial() -> VariantTrial[MatmulTiles]:
+        def new_trial() -> VariantTrial[ExpertsMethod]:
             """Sends random rows to the first layer's experts, evenly."""
             x = seeded_normal(slots.device)(max(num_tokens, 16), pool.width, dtype=dtype)
             cells = torch.arange(min(num_slots, len(pool.data)), dtype=torch.int32, device=x.device)
             even_slots = torch.arange(len(x) * top_k, dtype=torch.int32, device=x.device).view(-1, top_k) % len(cells)
 
-            def run(tiles: MatmulTiles) -> Tensor:
+            def run(method: ExpertsMethod) -> Tensor:
                 out = x.new_empty(len(x), top_k * pool.width)
-                self._run(tiles, x, even_slots, pool, matrices, cells, 0, out, None)
+                self._run(method, x, even_slots, pool, matrices, cells, 0, out, None)
                 return out
 
             return run
 
-        problem = ("experts", max_pairs, num_slots, pool.width, pool.inner, pool.biased, pool.codings, dtype)
+        problem = (
+            "experts",
+            max_pairs,
+            may_unpack,
+            num_slots,
+            pool.width,
+            pool.inner,
+            pool.biased,
+            pool.codings,
+            dtype,
+        )
         return self._tuner.choose(problem, variants, new_trial)
+
+    def _unquantized_tiles(self, dtype: torch.dtype, max_pairs: float) -> KernelVariants[MatmulTiles]:
+        if dtype.itemsize != 2:  # it takes more registers
+            return KernelVariants(REFERENCE_TILES, _TILES[min(max_pairs, 64)])
+        if self._target.has_tuned_tiles:
+            return KernelVariants(REFERENCE_TILES, _TILES[max_pairs])
+        likeliest_first = dict.fromkeys([_TILES[max_pairs], *_TILES.values()])
+        return KernelVariants(REFERENCE_TILES, None, [tiles for tiles in likeliest_first if tiles.fits(self._target)])
 
     def _run(
         self,
-        tiles: MatmulTiles,
+        method: ExpertsMethod,
         x: Tensor,
         slots: Tensor,
         pool: ExpertPool,
@@ -118,6 +152,7 @@ class ExpertsRunner:
         if updates:
             pairs.fill_(-1)
         launch(moe.sort_kernel, (len(cells),), slots, cells, pairs, spans, num_pairs, first, BLOCK=moe.BLOCK)
+        tiles = method.tiles if isinstance(method, UnpackOnce) else method
         experts = GroupedLaunch(launch, tiles, cells, pairs, spans, pool.data.stride(0) * pool.data.itemsize)
         if updates:
             keys = torch.empty_like(pairs)
@@ -129,14 +164,14 @@ class ExpertsRunner:
         results = out.view(-1, pool.width)[:num_pairs]
         if pool.codings:  # the gate is a kernel of its own, since a token's scale depends on its whole row
             product = x.new_empty(num_pairs, gate_up.outputs)
-            self._multiply_quantized(experts, x, gate_up, product)
+            self._multiply_quantized(method, experts, x, gate_up, product)
             if updates:
                 apply_lora(launch, product, x, updates.gate_up, LoraItems(keys, pairs, top_k), x.dtype)
             own_pairs = LiveRows(slots, first, first + len(cells))
             intermediate = self._quantizer.gate(
                 product, pool.gate, self._layout.planes(down).activation_format, own_pairs
             )
-            self._multiply_quantized(experts, intermediate, down, results)
+            self._multiply_quantized(method, experts, intermediate, down, results)
         else:
             lora_updates = None
             if updates:
@@ -148,10 +183,15 @@ class ExpertsRunner:
         if updates:
             apply_lora(launch, out, intermediate, updates.down, LoraItems(keys, pairs), x.dtype)
 
-    def _multiply_quantized(self, experts: GroupedLaunch, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+    def _multiply_quantized(
+        self, method: ExpertsMethod, experts: GroupedLaunch, x: Tensor, matrix: Matrix, out: Tensor
+    ) -> None:
         planes = self._layout.planes(matrix)
         if planes.activation_format:
             quantized = self._quantizer.quantize(x, planes.activation_format)
             w8a8.multiply_experts(experts, quantized, planes, matrix.bias, out)
+        elif isinstance(method, UnpackOnce):
+            unpacked_experts, unpacked = weight_only.unpack_experts(experts, matrix, planes, x.dtype)
+            grouped.multiply(unpacked_experts, x, unpacked, out)
         else:
             weight_only.multiply_experts(experts, x, planes, matrix.bias, out)

@@ -47,7 +47,7 @@ def dequantize_weight(kind: str, weight: QuantizedWeight) -> Tensor:
     else:
         values = codes.float() - weight.zeros[..., None]
     scales = weight.scales * weight.output_scales[:, None]
-    return (values * scales[..., None]).flatten(1)
+    return torch.flatten(values * scales[..., None], 1)
 
 
 @functools.cache

@@ -73,12 +73,12 @@ class LoraBank:
             for part, (name, outputs) in enumerate(site.parts):
                 header = headers.get(f"{name}.A")
                 if header:
-                    rank = WeightSlice.full(header.shape[-2])
+                    lora_rank_slice = WeightSlice.full(header.shape[-2])
                     stack = [WeightSlice.full(site.num_experts)] if site.num_experts else []
-                    a = file.read(f"{name}.A", *stack, rank, site.inputs)
-                    b = file.read(f"{name}.B", *stack, outputs, rank) * site.gain
+                    a = file.read(f"{name}.A", *stack, lora_rank_slice, site.inputs)
+                    b = file.read(f"{name}.B", *stack, outputs, lora_rank_slice) * site.gain
                     pieces.append(torch.cat([self._arrange(a), self._arrange(b)], -1).flatten())
-                    table[index, 2 * part : 2 * part + 2] = size, rank.full_size
+                    table[index, 2 * part : 2 * part + 2] = size, len(lora_rank_slice)
                     size += len(pieces[-1])
         return PackedLora(torch.cat(pieces, out=self._backend.new_block(size)), table)
 

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from shoal.kernels.interface.dense import QuantizedWeight
+from shoal.kernels.reference.rounding import dequantize_weight
 from shoal.models.loading.headers import FLOAT_TYPES
 from shoal.models.quantization.slicing import PackedGrid, PackedSlice, Selection
 
@@ -11,7 +12,6 @@ CPU = torch.device("cpu")
 
 _SIGNED_TYPES = {1: torch.int8, 2: torch.int16, 4: torch.int32}  # by their bytes
 _INTERLEAVED_FIELDS = (0, 4, 1, 5, 2, 6, 3, 7)  # where each of eight outputs is in one of AWQ's words
-_E2M1_VALUES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, 0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 def unpack_weight(packed: PackedSlice, device: torch.device) -> QuantizedWeight:
@@ -37,16 +37,7 @@ def fold_output_scales(weight: QuantizedWeight) -> QuantizedWeight:
 
 def dequantize_slice(packed: PackedSlice, device: torch.device = CPU) -> Tensor:
     """Returns the slice's weights on `device` in float32: [outputs, inputs], or the reverse if its header is so."""
-    weight = fold_output_scales(unpack_weight(packed, device))
-    codes = weight.codes.unflatten(1, (weight.scales.shape[1], -1))
-    kind = packed.header.quant_form.kind
-    if kind == "fp8":
-        values = codes.view(torch.float8_e4m3fn).float()
-    elif kind == "fp4":
-        values = torch.tensor(_E2M1_VALUES, device=device)[codes.int()]
-    else:
-        values = codes.float().sub_(weight.zeros[..., None])
-    matrix: Tensor = values.mul_(weight.scales[..., None]).flatten(1)
+    matrix = dequantize_weight(packed.header.quant_form.kind, unpack_weight(packed, device))
     return matrix.T if packed.header.is_transposed else matrix
 
 

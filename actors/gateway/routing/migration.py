@@ -1,7 +1,8 @@
 """Migrates the streams of a draining replica to other engines, together with their KV pages.
 
 Each stream keeps running on its source engine while its pages are copied. It is then aborted there and submitted to the
-target engine, which has only the last few tokens to compute. So a stream of any length pauses for about two steps.
+destination engine, which has only the last few tokens to compute. So a stream of any length pauses for about two
+steps.
 """
 
 import asyncio
@@ -29,16 +30,16 @@ async def migrate_streams(router: Router, sources: list[EngineClient]) -> None:
     """Migrates every stream off the source engines. The caller must requeue any that are left when this returns."""
     remaining = iter([(source, stream) for source in sources for stream in source.streams])
     start_time = time.monotonic()
-    no_target_since = math.inf
+    no_engine_since = math.inf
 
-    def has_waited_too_long_for_target() -> bool:
-        nonlocal no_target_since
-        no_target_since = math.inf if router.available_engines() else min(no_target_since, time.monotonic())
-        return time.monotonic() - no_target_since > NO_TARGET_WAIT_SECONDS
+    def has_waited_too_long_for_engine() -> bool:
+        nonlocal no_engine_since
+        no_engine_since = math.inf if router.available_engines() else min(no_engine_since, time.monotonic())
+        return time.monotonic() - no_engine_since > NO_TARGET_WAIT_SECONDS
 
     async def migrate_remaining() -> None:
         for source, stream in remaining:
-            while stream in source.streams and not (has_waited_too_long_for_target() or router.holds_all_dispatch):
+            while stream in source.streams and not (has_waited_too_long_for_engine() or router.holds_all_dispatch):
                 ignore_capacity = time.monotonic() - start_time > CAPACITY_WAIT_SECONDS
                 await _try_migration(router, source, stream, ignore_capacity)
 
@@ -54,13 +55,13 @@ async def _try_migration(router: Router, source: EngineClient, stream: RequestSt
     if not candidates:
         await asyncio.sleep(_POLL_SECONDS)
         return
-    target, _ = selector.choose(stream, candidates, router.settings.routing)
-    release_capacity = target.reserve_capacity(stream)
+    destination, _ = selector.choose(stream, candidates, router.settings.routing)
+    release_capacity = destination.reserve_capacity(stream)
     try:
-        prepared = await target.prefetch_kv(stream, source)
+        prepared = await destination.prefetch_kv(stream, source)
     finally:
         release_capacity()
     router.meter.record_kv_transfer(prepared.fetched_bytes if prepared else 0)
-    if prepared and stream in source.streams and router.engines.is_available(target):
-        router.dispatch(stream, target, target.num_uncached_tokens(stream))
+    if prepared and stream in source.streams and router.engines.is_available(destination):
+        router.dispatch(stream, destination, destination.num_uncached_tokens(stream))
         router.meter.record_moved("migrated", len(stream.unfinished))

@@ -36,15 +36,15 @@ class PeerKVFetcher:
         self._runner = runner
         self._page_server = page_server
 
-    async def fetch_prefix(self, request: Request, target_request: Request, source: EngineInfo) -> tuple[int, int]:
-        """Copies the cached pages of `request` on the source, as those of `target_request`, which it will be here.
+    async def fetch_prefix(self, request: Request, moved_request: Request, source: EngineInfo) -> tuple[int, int]:
+        """Copies the cached pages of `request` on the source, as those of `moved_request`, which it will be here.
 
         Returns the number of leading pages that now need no computing, and the bytes copied.
         """
         model_hash = self._runner.model_hash
         page_size = self._runner.backend.page_size
-        keys = page_keys(model_hash, target_request, page_size)
-        is_usable = source.model_hash in (model_hash, target_request.prefilled_by)
+        keys = page_keys(model_hash, moved_request, page_size)
+        is_usable = source.model_hash in (model_hash, moved_request.prefilled_by)
 
         def reserve(engine: Engine) -> tuple[list[int], list[int], bytes]:
             cached = engine.cache.pin_prefix(keys)
@@ -55,7 +55,7 @@ class PeerKVFetcher:
         cached, blank, compat_hash = await asyncio.wrap_future(self._engine_loop.call_with_engine(reserve))
         source_keys = page_keys(source.model_hash, request, page_size)[: len(cached) + len(blank)]
         # The hybrid pages come first, before the source has moved on from them. The last token must run here.
-        num_tokens = len(target_request.prompt) + len(target_request.output)
+        num_tokens = len(moved_request.prompt) + len(moved_request.output)
         num_useful = min(len(source_keys), (num_tokens - 1) // page_size) if is_usable else 0
         hybrid_pin = PinPages(source_keys[:num_useful], source.model_hash, compat_hash)
         hybrid_bytes = await self.fetch_hybrid_pages(hybrid_pin, keys[:num_useful], source)

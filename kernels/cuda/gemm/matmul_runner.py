@@ -123,25 +123,8 @@ class MatmulRunner:
                 cublas.multiply(self._launch, x, matrix, out, add=add)
 
     def _new_trial(self, x: Tensor, matrix: Matrix, out: Tensor, add: bool) -> VariantTrial[MatmulMethod]:
-        """Makes a product of that shape in which another order of addition shows in most results.
-
-        In every other row, the second half of the terms cancels the first. All that is left there is the rounding
-        error, which depends wholly on the order, and still does once it is rounded to 16 bits.
-        """
-        normal = seeded_normal(x.device)
-        rows = max(16, len(x))
-        half = matrix.inputs // 2
-        x = normal(rows, matrix.inputs, dtype=x.dtype) * matrix.inputs**-0.5
-        # These scales make that error about 0.1, so that even a gate's result stays within float16's range.
-        scale = 4096 / matrix.inputs
-        weights = normal(matrix.data.shape, dtype=x.dtype).mul_(scale)
-        torch.neg(weights[:, :half], out=weights[:, -half:])
+        x, weights, initial_out = cancelling_operands(x, matrix, out)
         matrix = replace(matrix, data=weights)
-        x /= scale
-        large = 4096 * normal(len(x[::2]), half, dtype=x.dtype)
-        x[::2, :half] = large
-        x[::2, -half:] = large
-        initial_out = normal(rows, out.shape[1], dtype=out.dtype)
 
         def run(method: MatmulMethod) -> Tensor:
             result = initial_out.clone()
@@ -149,3 +132,26 @@ class MatmulRunner:
             return result
 
         return run
+
+
+def cancelling_operands(x: Tensor, matrix: Matrix, out: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns an input, unquantized weights and an output like those, for a trial that shows the order of addition.
+
+    In every other row, the second half of the terms cancels the first. All that is left there is the rounding error,
+    which depends wholly on the order, and still does once it is rounded to 16 bits.
+    """
+    normal = seeded_normal(x.device)
+    rows = max(16, len(x))
+    half = matrix.inputs // 2
+    if matrix.coding and matrix.coding.group <= half:  # so that both halves are quantized alike
+        half -= half % matrix.coding.group
+    x = normal(rows, matrix.inputs, dtype=x.dtype) * matrix.inputs**-0.5
+    # These scales make that error about 0.1, so that even a gate's result stays within float16's range.
+    scale = 4096 / matrix.inputs
+    weights = normal(matrix.outputs, matrix.inputs, dtype=x.dtype).mul_(scale)
+    torch.neg(weights[:, :half], out=weights[:, -half:])
+    x /= scale
+    large = 4096 * normal(len(x[::2]), half, dtype=x.dtype)
+    x[::2, :half] = large
+    x[::2, -half:] = large
+    return x, weights, normal(rows, out.shape[1], dtype=out.dtype)

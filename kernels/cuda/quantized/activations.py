@@ -21,6 +21,7 @@ from shoal.kernels.interface.quantization import quant_kind_id
 from shoal.kernels.interface.shapes import GatedActivation
 
 _BLOCK = 1024  # the columns of one program, where no scale spans a whole row
+_MAX_GATED_ROW = 16384  # a program's registers hold the gates and values of no wider row, so that is quantized apart
 
 
 class QuantizedActivation(NamedTuple):
@@ -103,7 +104,10 @@ def gate_kernel(
 
 
 class ActivationQuantizer:
-    """Makes activations together with their quantized copies, and finds the copy again when a product needs it."""
+    """Makes activations together with their quantized copies, and finds the copy again when a product needs it.
+
+    Its `gate` is also the backend's plain one, with no format.
+    """
 
     def __init__(self, launch: KernelLauncher, dtype: torch.dtype) -> None:
         self._launch = launch
@@ -149,7 +153,7 @@ class ActivationQuantizer:
         codes = None
         scales = None
         options = {"KIND": 0, "GROUP": 0, "BLOCK": _BLOCK}
-        if activation_format:
+        if activation_format and (activation_format.group or width <= _MAX_GATED_ROW):
             copy = self._copies[out] = _new_copy(out, activation_format)
             codes = copy.codes.view(torch.uint8)
             scales = copy.scales

@@ -112,9 +112,9 @@ class PlanarLayout(QuantLayout):
         scale_dtype = next(name for name, dtype in SCALE_DTYPES.items() if dtype == self._dtype)
         return QuantFormat(kind, QuantFormat.default_for(kind, inputs).group, narrow=True, scale_dtype=scale_dtype)
 
-    def activation_format(self, quant_format: QuantFormat, inputs: int) -> ActivationFormat | None:
-        """Returns how a matrix of that format needs its activations quantized, or None if it is weight-only."""
-        if not quant_format.w8a8 or (quant_format.kind == "fp8" and not self._has_fp8):
+    def activation_format(self, quant_format: QuantFormat | None, inputs: int) -> ActivationFormat | None:
+        """Returns how a matrix of that format needs its activations quantized, or None if it takes them as they are."""
+        if not (quant_format and quant_format.w8a8) or (quant_format.kind == "fp8" and not self._has_fp8):
             return None
         if quant_format.group == inputs and not quant_format.square_blocks:
             return ActivationFormat(quant_format.kind, 0)
@@ -188,7 +188,11 @@ class PlanarLayout(QuantLayout):
         groups = x.unflatten(1, (-1, activation_format.group or matrix.inputs))
         scales, codes = quantize_symmetric(activation_format.kind, groups)
         x = (codes.view(activation_format.dtype).float() * scales[..., None]).flatten(1)
-        return functional.linear(x, weight).to(self._dtype).float()
+        return self.sum_w8a8_terms(x, weight, activation_format).to(self._dtype).float()
+
+    def sum_w8a8_terms(self, x: Tensor, weight: Tensor, activation_format: ActivationFormat) -> Tensor:
+        """Returns x·Wᵀ for dequantized operands, summed in float32. Hopper keeps fewer bits of a sum of FP8 terms."""
+        return functional.linear(x, weight)
 
     def _stored_group(self, quant_format: QuantFormat, inputs: int) -> int:
         """Returns how many inputs share each scale of the plane."""

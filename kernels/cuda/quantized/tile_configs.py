@@ -27,7 +27,7 @@ _W8A8_BY_CHANNEL: _TileTable = {
 _W8A8_BY_GROUP: _TileTable = {
     16: [MatmulTiles(16, 64, 128, 8)],
     64: [MatmulTiles(64, 64, 128, 6), MatmulTiles(32, 64, 128, 6)],
-    math.inf: [MatmulTiles(128, 128, 128, 4, warps=8), MatmulTiles(64, 128, 128, 4, warps=8)],
+    math.inf: [MatmulTiles(64, 128, 128, 4), MatmulTiles(64, 128, 128, 4, warps=8)],
 }
 _WEIGHT_ONLY: _TileTable = {
     16: [MatmulTiles(16, 64, 256, 4), MatmulTiles(16, 128, 256, 3), MatmulTiles(16, 128, 256, 3, warps=8)],
@@ -62,7 +62,11 @@ def expert_tile_variants(
     target: GpuTarget, planes: list[WeightPlanes], dtype: torch.dtype, rows: int
 ) -> KernelVariants[MatmulTiles]:
     """Returns the tiles for an expert's two products, which share them. Those of the more demanding one suit both."""
-    formats = [each.activation_format for each in planes]
-    demands = [2 if not activation_format else bool(activation_format.group) for activation_format in formats]
-    variants = tile_variants(target, planes[demands.index(max(demands))], dtype, rows)
-    return KernelVariants(variants.reference, None, variants.candidates)  # none has been measured for experts
+    return tile_variants(target, max(planes, key=_register_demand), dtype, rows)
+
+
+def _register_demand(planes: WeightPlanes) -> int:
+    """Ranks the kinds of product by the registers that a tile takes: by channel, by group, and then weight-only."""
+    if not planes.activation_format:
+        return 2
+    return 1 if planes.activation_format.group else 0

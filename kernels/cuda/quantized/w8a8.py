@@ -143,7 +143,7 @@ def multiply_experts(
     experts.launch_product(w8a8_experts_kernel, operands, len(x.codes), out, options)
 
 
-def suits_torch(target: GpuTarget, planes: WeightPlanes, out: Tensor, dtype: torch.dtype) -> bool:
+def supports_scaled_mm(target: GpuTarget, planes: WeightPlanes, out: Tensor, dtype: torch.dtype) -> bool:
     """Returns whether `torch._scaled_mm` takes this product. It takes blocks only on Hopper."""
     rows, outputs = out.shape
     inputs = planes.codes.shape[1]
@@ -167,7 +167,7 @@ def multiply_in_torch(
     is_final = out.dtype == torch.bfloat16 and bias is None and not add
     product = out if is_final else torch.empty_like(out, dtype=torch.bfloat16)
     # With fast accumulation the tensor cores keep the running sum, as they do in Triton's kernel.
-    options = {"out_dtype": torch.bfloat16, "use_fast_accum": per_token}
-    torch._scaled_mm(x.codes, planes.codes[:outputs].T, x_scales, weight_scales, out=product, **options)
+    operands = (x.codes, planes.codes[:outputs].T, x_scales, weight_scales)
+    torch._scaled_mm(*operands, out_dtype=torch.bfloat16, use_fast_accum=per_token, out=product)
     if not is_final:
         apply_epilogue(launch, product, bias, out, gate=False, add=add)

@@ -8,6 +8,7 @@ products are added in order, whatever the number of rows.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 import triton
@@ -137,25 +138,61 @@ def weight_only_experts_kernel(
 
 
 @triton.jit
+def _unpack_step(
+    codes, scales, zeros, output_scales, padded_outputs, row_bytes, step, out, outputs, inputs, COLUMNS: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, SCALE: tl.constexpr, SPREAD: tl.constexpr, PTX: tl.constexpr,
+):  # fmt: skip
+    """Unpacks `step` into this program's tile of `out` [outputs, inputs]. The grid is steps by tiles of outputs."""
+    output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    low, high = dequantize_step(
+        codes, scales, zeros, output_scales, padded_outputs, row_bytes, output, step,
+        out.dtype.element_ty, COLUMNS, KIND, GROUP, SCALE, SPREAD, PTX,
+    )  # fmt: skip
+    k = tl.program_id(0) * STEP + tl.arange(0, HALF)[None, :]
+    targets = out + output.to(tl.int64)[:, None] * inputs + k
+    exists = (output < outputs)[:, None]
+    tl.store(targets, low, mask=exists & (k < inputs))
+    tl.store(targets + HALF, high, mask=exists & (k + HALF < inputs))
+
+
+@triton.jit
 def unpack_kernel(
-    codes, scales, zeros, output_scales, padded_outputs, row_bytes, out, outputs, part_inputs,
-    COLUMNS: tl.constexpr,
+    codes, scales, zeros, output_scales, padded_outputs, row_bytes, out, outputs, part_inputs, COLUMNS: tl.constexpr,
     KIND: tl.constexpr, GROUP: tl.constexpr, SCALE: tl.constexpr, SPREAD: tl.constexpr, PTX: tl.constexpr,
     USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
-    """Unpacks one step of COLUMNS outputs into `out` [parts, outputs, part_inputs]."""
+    """Unpacks one tile of one part of a dense matrix into `out` [parts, outputs, part_inputs]."""
     pdl_prologue(USE_PDL)
     part = tl.program_id(2)
-    output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    low, high = dequantize_step(
-        codes, scales, zeros, output_scales, padded_outputs, row_bytes, output,
-        part * tl.num_programs(0) + tl.program_id(0), out.dtype.element_ty, COLUMNS, KIND, GROUP, SCALE, SPREAD, PTX,
+    step = part * tl.num_programs(0) + tl.program_id(0)
+    _unpack_step(
+        codes, scales, zeros, output_scales, padded_outputs, row_bytes, step,
+        out + part.to(tl.int64) * outputs * part_inputs, outputs, part_inputs, COLUMNS, KIND, GROUP, SCALE, SPREAD, PTX,
     )  # fmt: skip
-    k = tl.program_id(0) * STEP + tl.arange(0, HALF)[None, :]
-    targets = out + (part * outputs + output).to(tl.int64)[:, None] * part_inputs + k
-    exists = (output < outputs)[:, None]
-    tl.store(targets, low, mask=exists & (k < part_inputs))
-    tl.store(targets + HALF, high, mask=exists & (k + HALF < part_inputs))
+
+
+@triton.jit(do_not_specialize_on_alignment=["cells"])
+def unpack_experts_kernel(
+    codes, scales, zeros, output_scales, padded_outputs, row_bytes, biases, cells, spans, cell_bytes,
+    out, outputs, inputs, COLUMNS: tl.constexpr,
+    KIND: tl.constexpr, GROUP: tl.constexpr, SCALE: tl.constexpr, SPREAD: tl.constexpr, PTX: tl.constexpr,
+    USE_PDL: tl.constexpr = False,
+):  # fmt: skip
+    """Unpacks one tile of a slot that has pairs. That slot's row of `out` gets its weights and then its biases."""
+    pdl_prologue(USE_PDL)
+    slot = tl.program_id(2)
+    if tl.load(spans + 2 * slot + 1) > 0:
+        cell = tl.load(cells + slot).to(tl.int64) * cell_bytes
+        weights = out + slot.to(tl.int64) * outputs * (inputs + 1)
+        _unpack_step(
+            codes + cell, in_cell(scales, cell), None if zeros is None else in_cell(zeros, cell),
+            None if output_scales is None else in_cell(output_scales, cell), padded_outputs, row_bytes,
+            tl.program_id(0), weights, outputs, inputs, COLUMNS, KIND, GROUP, SCALE, SPREAD, PTX,
+        )  # fmt: skip
+        if biases is not None:
+            output = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+            mask = (output < outputs) & (tl.program_id(0) == 0)
+            tl.store(weights + outputs * inputs + output, tl.load(in_cell(biases, cell) + output, mask), mask)
 
 
 def multiply(
@@ -200,3 +237,22 @@ def unpack(launch: KernelLauncher, matrix: Matrix, planes: WeightPlanes, dtype: 
         Matrix(weight, bias, matrix.outputs, part_inputs, gated=False)
         for weight, bias in zip(weights, biases, strict=True)
     ]
+
+
+def unpack_experts(
+    experts: GroupedLaunch, matrix: Matrix, planes: WeightPlanes, dtype: torch.dtype
+) -> tuple[GroupedLaunch, Matrix]:
+    """Unpacks that matrix of every slot into a temporary pool. Returns the launcher for it, and its first matrix."""
+    num_slots = len(experts.cells)
+    outputs = matrix.outputs
+    inputs = matrix.inputs
+    pool = matrix.data.new_empty(num_slots, outputs * (inputs + 1), dtype=dtype)
+    grid = (triton.cdiv(inputs, SCALE_BLOCK_SIZE), triton.cdiv(outputs, _UNPACK_COLUMNS), num_slots)
+    experts.launch(
+        unpack_experts_kernel, grid, *weight_operands(planes), matrix.bias, experts.cells, experts.spans,
+        experts.cell_bytes, pool, outputs, inputs, COLUMNS=_UNPACK_COLUMNS, **format_options(planes, dtype, fast=False),
+    )  # fmt: skip
+    weights, bias = pool[0].split([outputs * inputs, outputs])
+    cells = torch.arange(num_slots, dtype=torch.int32, device=pool.device)
+    first = Matrix(weights.view(outputs, inputs), None if matrix.bias is None else bias, outputs, inputs, gated=False)
+    return replace(experts, cells=cells, cell_bytes=pool[0].nbytes), first

@@ -5,11 +5,11 @@ from functools import partial
 
 import torch
 
-from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import LLAMA_8B, CaseSizes, KernelCase
 from shoal.kernels.check.cases import all_cases
 from shoal.kernels.check.report import DTYPES, KernelCaseResult
 from shoal.kernels.interface.shapes import Heads
+from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.ops.gpu_check.check import GpuCheck, GpuCheckContext, WrongResultError
 
 _PARTS = 4  # processes for each dtype. Each takes a run of cases, since neighbours share compiled kernels
@@ -60,7 +60,7 @@ def _check_flashinfer(context: GpuCheckContext) -> str:
     return _verdict(check_on_gpu([case for case in all_cases(LLAMA_8B) if case.flashinfer], torch.bfloat16))
 
 
-def _backend(device: str, dtype: torch.dtype, case: KernelCase) -> Backend:
+def _backend(device: str, dtype: torch.dtype, case: KernelCase) -> ReferenceBackend:
     from shoal.kernels.cuda.backend import TritonBackend
     from shoal.kernels.cuda.gpu import CudaBackend
 

@@ -45,7 +45,7 @@ class GpuLikeWorker:
         self.awake = False
         return 0.0
 
-    async def pause(self, needs_rewrite):
+    async def pause(self, stage_rewrite):
         pass
 
     async def resume(self):

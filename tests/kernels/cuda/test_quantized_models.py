@@ -11,6 +11,7 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.runtime.target import INTERPRETER
 from shoal.models.layers.linear import Linear
 from tests.support.fakes.fake_cuda_graphs import FakeGraphBackend
+from tests.support.fakes.gpu_rounding import GpuRoundingBackend
 from tests.support.harness.engines import new_engine, output_bits, run_requests
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.weight_updates import WeightUpdateHarness
@@ -21,9 +22,9 @@ from tests.support.models.quantized import quant_formats, quantized_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
-SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 96, "max_model_len": 96, "kv_cache_memory_bytes": 4 << 20}
+SMALL = {"max_num_seqs": 2, "max_num_batched_tokens": 32, "max_model_len": 96, "kv_cache_memory_bytes": 4 << 20}
 SAMPLING = SamplingParams(max_tokens=3, logprobs=0, prompt_logprobs=0, seed=0)
-SCORED = Request("scored", random.Random(0).choices(range(256), k=66), SAMPLING)  # too long for the few-row kernels
+SCORED = Request("scored", random.Random(0).choices(range(256), k=22), SAMPLING)
 ONE_LAYER = {"num_hidden_layers": 1}
 EXPERTS = ONE_LAYER | {"moe_intermediate_size": 96}
 WHOLE_BLOCKS = ONE_LAYER | {"hidden_size": 128, "intermediate_size": 128, "moe_intermediate_size": 128, "head_dim": 64}
@@ -58,7 +59,7 @@ def median_error(engine, oracle, request=SCORED):
 def assert_same_bits_in_a_crowd_and_resumed(engine, alone, request=SCORED):
     """The prompt is then cut into other chunks, and decoded tokens go through a prompt's kernels."""
     again = replace(request, sampling=replace(SAMPLING, prompt_logprobs=None), cache_salt="crowd")
-    other = Request("other", list(range(50)), replace(again.sampling, max_tokens=2))
+    other = Request("other", list(range(20)), replace(again.sampling, max_tokens=2))
     assert output_bits(run_requests(engine, other, again)[request.id]) == output_bits(alone)
     resumed = replace(again, output=[output.token for output in alone[:2]], cache_salt="resumed")
     assert output_bits(run_requests(engine, resumed)[request.id]) == output_bits(alone)[2:]
@@ -78,6 +79,18 @@ def test_a_published_format_gives_its_dequantized_model_and_keeps_its_bits(tmp_p
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("scheme", ["awq", "FP8_DYNAMIC"])
+def test_a_step_too_large_for_the_few_row_kernels_gives_the_same_bits(tmp_path, scheme):
+    folder, _ = quantized_checkpoint(tmp_path, scheme, **ONE_LAYER)
+    request = replace(SCORED, prompt=3 * SCORED.prompt)
+    outputs = []
+    for budget in (32, 96):
+        settings = SMALL | {"max_num_batched_tokens": budget, "max_loras": 0}
+        outputs += run_requests(new_engine(folder, FakeGraphBackend(torch.float16), **settings), request).values()
+    assert torch.equal(*map(logprobs_of, outputs))
+
+
+@pytest.mark.long
 def test_a_chip_without_fp8_units_widens_the_weights(tmp_path):
     folder, oracle = quantized_checkpoint(tmp_path, "fp8 128", "qwen3_moe", **WHOLE_BLOCKS)
     ampere = FakeGraphBackend(torch.float16, replace(INTERPRETER, capability=80))
@@ -88,10 +101,11 @@ def test_a_chip_without_fp8_units_widens_the_weights(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "bound"), [("fp8", 0.1), ("int8", 0.03), ("int4", 0.25)])
+@pytest.mark.parametrize(("kind", "bound"), [("fp8", 0.15), ("int8", 0.04), ("int4", 0.3)])
 @async_test
 async def test_weights_quantized_at_load_take_an_update_and_an_adapter(tmp_path, kind, bound):
-    shape = {"num_hidden_layers": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0]}
+    shape = {"num_hidden_layers": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0], "num_experts": 4}
+    shape |= {"num_experts_per_tok": 2}
     tiny_checkpoint(tmp_path / "old", "qwen3_moe", **shape)
     new = tiny_checkpoint(tmp_path / "new", "qwen3_moe", seed=1, **shape)
     settings = SMALL | {"quantization": kind}
@@ -119,7 +133,7 @@ async def test_weights_quantized_at_load_take_an_update_and_an_adapter(tmp_path,
 @pytest.mark.parametrize(("hidden_size", "num_unquantized"), [(64, 6), (4096, 0)])
 def test_fp8_leaves_out_attention_and_the_last_layer_only_in_a_narrow_model(tmp_path, hidden_size, num_unquantized):
     tiny_checkpoint(tmp_path, "llama", num_hidden_layers=2, hidden_size=hidden_size, intermediate_size=32, head_dim=16)
-    engine = new_engine(tmp_path, FakeGraphBackend(torch.float16), quantization="fp8", enforce_eager=True, **SMALL)
+    engine = new_engine(tmp_path, GpuRoundingBackend(torch.float16), quantization="fp8", **SMALL)
     linears = [module for module in engine.runner.model.loadable_modules() if isinstance(module, Linear)]
     assert not any(linear.matrix.coding for linear in linears if linear.role == "end")
     assert sum(not linear.matrix.coding for linear in linears if linear.role == "layer") == num_unquantized

@@ -2,10 +2,12 @@
 
 import re
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from triton.runtime import interpreter
 
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.cuda.gemm.matmul_runner import MatmulRunner
@@ -17,6 +19,7 @@ from shoal.kernels.cuda.runtime.target import H200, INTERPRETER
 from shoal.kernels.cuda.runtime.tuning import CheckingTuner, FirstChoiceTuner
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.quantization import QuantFormat
+from shoal.kernels.interface.shapes import SILU
 from shoal.kernels.reference.rounding import dequantize_weight, round_to_scale_dtype
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
@@ -132,7 +135,8 @@ def test_unpacking_once_gives_the_bits_of_unpacking_in_the_kernel(operation, inp
 
 
 @pytest.mark.parametrize("quant_format", [FP8_BY_CHANNEL, FP8_IN_BLOCKS, INT4], ids=str)
-def test_every_tile_that_may_be_timed_has_the_references_bits(quant_format):
+def test_every_tile_that_may_be_timed_has_the_references_bits(quant_format, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))  # or an earlier run's choices would spare the timings
     timed = []
     tuner = CheckingTuner("chip", lambda work: timed.append(work) or 1.0)
     backend = TritonBackend(torch.float16, "cpu", target=replace(INTERPRETER, num_sms=78), tuner=tuner)
@@ -194,29 +198,68 @@ def test_scaled_mm_gets_operands_that_mean_the_same_product(monkeypatch, quant_f
     monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
     quantized = TritonBackend(torch.float32, "cpu")._quantizer.quantize(x.float(), planes.activation_format)
     out = torch.empty(68, outputs, dtype=torch.bfloat16)
-    assert w8a8.suits_torch(H200, planes, out, torch.bfloat16)
+    assert w8a8.supports_scaled_mm(H200, planes, out, torch.bfloat16)
     w8a8.multiply_in_torch(launch, quantized, planes, None, out, add=False)
     torch.testing.assert_close(out.float(), layout.product(x, matrix), atol=1e-3, rtol=1e-2)
 
 
-@pytest.mark.parametrize("same_bits", [True, False])
-def test_scaled_mm_serves_many_rows_only_if_it_has_the_kernels_bits(monkeypatch, same_bits):
-    backend = TritonBackend(torch.float16, "cpu")
-    backend.in_graph = True
-    calls = []
+@pytest.fixture
+def library(monkeypatch):
+    """Stands for `_scaled_mm`. If it `splits`, it sums each 256 inputs apart. It notes its row counts."""
+    in_order = interpreter.InterpreterBuilder.create_dot
+    state = SimpleNamespace(splits=False, calls=[])
 
-    def library(launch, x, planes, bias, out, add):
-        calls.append(len(out))
-        w8a8.multiply(launch, w8a8.MatmulTiles(128, 64, 128, 1), x, planes, bias, out, torch.float16, add)
-        out[-1, -1] += 0 if same_bits else 1e-3
+    def in_halves(self, a, b, sums, *rest):
+        zeros = replace(sums, data=0 * sums.data)
+        return replace(sums, data=sums.data + in_order(self, a, b, zeros, *rest).data)
+
+    def multiply(launch, x, planes, bias, out, add):
+        state.calls.append(len(out))
+        with monkeypatch.context() as patch:
+            patch.setattr(interpreter.InterpreterBuilder, "create_dot", in_halves if state.splits else in_order)
+            w8a8.multiply(launch, w8a8.MatmulTiles(128, 64, 256, 1), x, planes, bias, out, torch.float16, add)
 
     monkeypatch.setattr(MatmulRunner, "has_cublas", lambda self, x: True)
-    monkeypatch.setattr(w8a8, "suits_torch", lambda *_: True)
-    monkeypatch.setattr(w8a8, "multiply_in_torch", library)
-    matrix = new_matrix(backend, FP8_BY_CHANNEL, 16, INPUTS)
-    x = torch.randn(80, INPUTS, generator=torch.Generator().manual_seed(0)).half()
+    monkeypatch.setattr(w8a8, "supports_scaled_mm", lambda *_: True)
+    monkeypatch.setattr(w8a8, "multiply_in_torch", multiply)
+    return state
+
+
+@pytest.mark.parametrize("splits", [False, True])
+def test_scaled_mm_serves_many_rows_only_if_it_adds_in_the_kernels_order(library, splits):
+    library.splits = splits
+    backend = TritonBackend(torch.float16, "cpu")
+    backend.in_graph = True
+    matrix = new_matrix(backend, QuantFormat("fp8", 512, w8a8=True), 16, 512, bias=False)
+    x = torch.randn(80, 512, generator=torch.Generator().manual_seed(0)).half()
     assert torch.equal(backend.linear(x, matrix)[:64], backend.linear(x[:64], matrix))
-    assert calls == [80] * (1 + same_bits)  # the trial, and then the product itself unless the library differed
+    assert library.calls == [80] * (1 if splits else 2)  # the trial, and then the product unless the library differed
+
+
+@pytest.mark.parametrize("invariant", [True, False])
+def test_outside_a_graph_only_a_backend_that_is_not_deterministic_uses_scaled_mm(library, invariant):
+    backend = TritonBackend(torch.float16, "cpu", invariant)
+    backend.linear(torch.ones(70, INPUTS).half(), new_matrix(backend, FP8_BY_CHANNEL, 16, INPUTS))
+    assert library.calls == ([] if invariant else [70])
+
+
+def test_unpacking_experts_once_gives_the_bits_of_unpacking_in_the_kernel():
+    torch.manual_seed(0)
+    backend = recording_backend(torch.float16)
+    formats = (QuantFormat("fp4", 16, scale_dtype="e4m3"), replace(INT4, group=16))
+    pool = backend.new_coded_experts(3, 144, 48, formats, SILU, biased=True)
+    for cell in range(3):
+        backend.fill_expert(pool, cell, torch.randn(96, 144) / 12, torch.randn(144, 48) / 7)
+        backend.fill_biases(pool, cell, torch.randn(96), torch.randn(144))
+    cells = torch.tensor([2, 0], dtype=torch.int32)
+    x = torch.randn(512, 144).half()
+    slots = torch.full((512, 2), -1, dtype=torch.int32)  # most pairs are another rank's, which keeps this quick
+    slots[:9] = torch.tensor([1, 0])
+    backend.tuner.choose = FirstChoiceTuner().choose
+    whole = backend.experts(x, slots, pool, cells, 0)[:9]
+    assert backend.launched.count("unpack_experts_kernel") == 2
+    assert torch.equal(backend.experts(x[:9], slots[:9], pool, cells, 0), whole)
+    assert backend.launched.count("weight_only_experts_kernel") == 2
 
 
 def run_ptx(ptx, word):
