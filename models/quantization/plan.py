@@ -33,7 +33,7 @@ from shoal.models.quantization.tensors import CheckpointQuant, Floats, Quantized
 from shoal.models.spec import DecoderSpec
 
 # "end" is the embedding or the head, for which a backend keeps more bits. "exact", as for a router, is unquantized.
-MatrixRole = Literal["layer", "end", "exact"]
+MatrixRole = Literal["layer", "experts", "end", "exact"]
 
 FormatChooser = Callable[[QuantKind, int, WeightSensitivity], QuantFormat | None]  # `Backend.quant_format_for`
 
@@ -123,7 +123,9 @@ class QuantPlan:
     def _sensitivity(self, names: list[str], role: MatrixRole) -> WeightSensitivity:
         if role == "end":
             return "embedding"
-        return "high" if all(name.startswith(self.sensitive_prefixes) for name in names) else "normal"
+        return (
+            "high" if role == "layer" and all(name.startswith(self.sensitive_prefixes) for name in names) else "normal"
+        )
 
     def expert_quants(
         self, choose_format: FormatChooser, spec: DecoderSpec, channels: range
@@ -133,7 +135,8 @@ class QuantPlan:
         assert moe
 
         def quant_for(inputs: range, outputs: list[Indices], *matrices: str) -> LayerQuant:
-            layer_quant = self.layer_quant(choose_format, _expert_tensor_names(spec, matrices), inputs, outputs=outputs)
+            names = _expert_tensor_names(spec, matrices)
+            layer_quant = self.layer_quant(choose_format, names, inputs, "experts", outputs=outputs)
             # The scales of transposed stacks run the other way.
             if moe.transposed and layer_quant.uses_checkpoint_codes:
                 return LayerQuant(QuantFormat.default_for("int8", len(inputs)))

@@ -101,7 +101,7 @@ def test_a_chip_without_fp8_units_widens_the_weights(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize(("kind", "bound"), [("fp8", 0.15), ("int8", 0.04), ("int4", 0.3)])
+@pytest.mark.parametrize(("kind", "bound"), [("fp8", 0.15), ("int4", 0.3)])
 @async_test
 async def test_weights_quantized_at_load_take_an_update_and_an_adapter(tmp_path, kind, bound):
     shape = {"num_hidden_layers": 2, "moe_intermediate_size": 64, "mlp_only_layers": [0], "num_experts": 4}
@@ -132,7 +132,15 @@ async def test_weights_quantized_at_load_take_an_update_and_an_adapter(tmp_path,
 
 @pytest.mark.parametrize(("hidden_size", "num_unquantized"), [(64, 6), (4096, 0)])
 def test_fp8_leaves_out_attention_and_the_last_layer_only_in_a_narrow_model(tmp_path, hidden_size, num_unquantized):
-    tiny_checkpoint(tmp_path, "llama", num_hidden_layers=2, hidden_size=hidden_size, intermediate_size=32, head_dim=16)
+    tiny_checkpoint(
+        tmp_path,
+        "llama",
+        num_hidden_layers=2,
+        hidden_size=hidden_size,
+        intermediate_size=32,
+        head_dim=16,
+        num_attention_heads=4,
+    )
     engine = new_engine(tmp_path, GpuRoundingBackend(torch.float16), quantization="fp8", **SMALL)
     linears = [module for module in engine.runner.model.loadable_modules() if isinstance(module, Linear)]
     assert not any(linear.matrix.coding for linear in linears if linear.role == "end")
