@@ -4,7 +4,7 @@ Stored pages are found by a hash of this text, so the text for a given model mus
 therefore part of the stored format, and do not follow the names in the code.
 
 A new field that decides a bit must be added here, or two different models would share pages. Add it only when it
-differs from its default, so that the keys of existing models stay the same.
+differs from its default, with `only_set`, so that the keys of existing models stay the same.
 """
 
 from functools import singledispatch
@@ -51,6 +51,11 @@ def describe_record(name: str, /, **fields: object) -> str:
     """Returns the stored form of a record with that stored name and those stored fields."""
     members = (f"{key}={describe(value)}" for key, value in fields.items())
     return f"{name}({', '.join(members)})"
+
+
+def only_set(**fields: object) -> dict[str, object]:
+    """Returns those of the fields that are not None, zero, False or empty."""
+    return {key: value for key, value in fields.items() if value}
 
 
 @describe.register
