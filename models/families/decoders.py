@@ -22,6 +22,8 @@ from shoal.models.spec import (
     TopLevelNames,
 )
 
+MIMO_MTP_PREFIX = "model.mtp_layers."
+
 
 def _plain_block(config: HFConfig) -> BlockSpec:
     return BlockSpec(activation=read_activation(config))
@@ -182,6 +184,15 @@ def _minicpm_keys(config: HFConfig) -> HFConfig:
     return config
 
 
+def _kimi_keys(config: HFConfig) -> HFConfig:
+    """Returns the config unchanged, after refusing dense layers between the MoE layers, which only its own code has."""
+    if config.get("moe_layer_freq", 1) != 1:
+        raise StartupError(
+            f"a moe_layer_freq other than 1 is not supported, and config.json has {config['moe_layer_freq']}"
+        )
+    return config
+
+
 def _gemma_scales(config: HFConfig, caps_attention: bool) -> ModelScales:
     def cap(key: str) -> float | None:
         return None if config.get(key) is None else read_positive_float(config, key)
@@ -318,6 +329,7 @@ _DEEPSEEK_V32 = _DEEPSEEK_V3 | {"max_position_embeddings": 163840}
 _DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
 _GRANITE = ModelFamily(_granite_moe, {"max_position_embeddings": 2048}, moe.granite, _granite_scales)
+_DEEPSEEK = ModelFamily(_deepseek, _DEEPSEEK_V3, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla)
 
 DECODERS = {
     # With optional tied embeddings, and biases in attention and the MLP.
@@ -326,6 +338,7 @@ DECODERS = {
     # Multipliers on the embedding, the residual and the logits.
     "minicpm": ModelFamily(_llama, _MINICPM, scales=_minicpm_scales, normalize_config=_minicpm_keys),
     "qwen2": ModelFamily(_qwen2, _QWEN),  # a sliding window on some layers
+    "mimo": ModelFamily(_qwen2, _QWEN, names=TopLevelNames(unused_prefixes=(MIMO_MTP_PREFIX,))),  # with an MTP head
     "qwen3": ModelFamily(_qwen3, _QWEN | {"head_dim": 128}),  # query and key norms
     # Fused matrices, partial RoPE and a sliding window.
     "phi3": ModelFamily(_phi3, _PHI3 | {"rms_norm_eps": 1e-5}, block=_phi3_block, rope=_phi3_rope),
@@ -352,9 +365,8 @@ DECODERS = {
     "deepseek_v2": ModelFamily(
         _deepseek, _DEEPSEEK_V2, moe.deepseek_v2, _deepseek_scales, _deepseek_block, mla=_deepseek_mla
     ),
-    "deepseek_v3": ModelFamily(
-        _deepseek, _DEEPSEEK_V3, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla
-    ),
+    "deepseek_v3": _DEEPSEEK,
+    "kimi_k2": replace(_DEEPSEEK, normalize_config=_kimi_keys),
     "deepseek_v32": ModelFamily(
         _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla_with_indexer
     ),

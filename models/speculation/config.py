@@ -16,6 +16,7 @@ from shoal.configs.errors import StartupError
 from shoal.configs.layout import ParallelLayout
 from shoal.models.config import ModelConfig, read_model_config
 from shoal.models.families import read_spec
+from shoal.models.families.decoders import MIMO_MTP_PREFIX
 from shoal.models.loading.headers import read_headers
 from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, locate_draft_model, read_json, weight_files
 from shoal.models.quantization.plan import QuantPlan
@@ -39,13 +40,19 @@ _EAGLE3_SUPPORTED |= dict.fromkeys(
     ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_mtp_layernorm"), False
 )
 _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
-# The modules around an MTP layer: DeepSeek's and GLM's names, and then Qwen's, each with `MTPHead`'s.
+# The modules around an MTP layer: DeepSeek's and GLM's names, then Qwen's and MiMo's, each with `MTPHead`'s.
 _MTP_MODULE_NAMES = {"eh_proj": "fc", "enorm": "token_norm", "hnorm": "feature_norm", "shared_head.norm": "norm"}
 _MTP_MODULE_NAMES |= {
     "fc": "fc",
     "pre_fc_norm_embedding": "token_norm",
     "pre_fc_norm_hidden": "feature_norm",
     "norm": "norm",
+}
+_MTP_MODULE_NAMES |= {
+    "input_proj": "fc",
+    "token_layernorm": "token_norm",
+    "hidden_layernorm": "feature_norm",
+    "final_layernorm": "norm",
 }
 
 
@@ -59,6 +66,7 @@ class DraftConfig:
     quant_plan: QuantPlan
     model_config: ModelConfig | None = None  # None for a head
     aux_layers: tuple[int, ...] = ()  # a head reads the target's stream before these layers, or after the last
+    joins_feature_first: bool = False  # a head's `fc` reads the feature and then the token, as MiMo's does
 
     @property
     def shard(self) -> ModelShard:
@@ -98,7 +106,7 @@ def tensors_from_target(spec: DecoderSpec, with_mtp_layer: bool, by_name: Mappin
     taken = {head_name: by_name[name] for head_name, name in shared_names.items() if name in by_name}
     if not with_mtp_layer:
         return taken
-    mtp_pattern = rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?)\.(.*)"
+    mtp_pattern = rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?|{MIMO_MTP_PREFIX}0)\.(.*)"
     for name, value in by_name.items():
         found = re.fullmatch(mtp_pattern, name)
         if not found:
@@ -133,7 +141,10 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
         spec, layers=(layer,), moe=moe, recurrent=None, vision=None, prefix="model.", names=TopLevelNames()
     )
     plan = QuantPlan(target.quant_plan.weight_kind, tensors_from_target(spec, True, target.quant_plan.quant_forms))
-    return DraftConfig("mtp", head_spec, target.folder, plan, aux_layers=(len(spec.layers),))
+    is_mimo = MIMO_MTP_PREFIX in spec.unused_prefixes
+    return DraftConfig(
+        "mtp", head_spec, target.folder, plan, aux_layers=(len(spec.layers),), joins_feature_first=is_mimo
+    )
 
 
 def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:

@@ -71,6 +71,7 @@ class EagleHead(nn.Module):
         super().__init__()
         self.backend = ctx.backend
         self.target = target
+        self.joins_feature_first = draft_config.joins_feature_first
         self.hidden_slice = WeightSlice.full(draft_config.spec.hidden_size)
         self.tables = TargetEmbeddings(ctx, target, shared, needs_head="lm_head.weight" not in headers)
         self.draft_to_target_ids: Tensor | None = None  # the target's id for each logit, if its vocabulary differs
@@ -110,7 +111,8 @@ class EagleHead(nn.Module):
 
     def _combine_inputs(self, embedded: Tensor, features: Tensor) -> Tensor:
         """Returns the residual stream that enters the first layer."""
-        hidden: Tensor = self.fc(self.backend.activation(torch.cat([embedded, features], 1)), None)
+        joined = torch.cat([features, embedded] if self.joins_feature_first else [embedded, features], 1)
+        hidden: Tensor = self.fc(self.backend.activation(joined), None)
         return hidden
 
     def _compute_outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
-from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, TINY_SHAPE, TINY_TEMPLATE
+from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, ORACLE_FAMILIES, TINY_SHAPE, TINY_TEMPLATE
 
 WEIGHT_STD = 0.12  # the standard deviation of every weight
 
@@ -28,7 +28,11 @@ def tiny_checkpoint(
     if family == "minicpm":
         return _tiny_minicpm(Path(folder), seed)
     shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
-    return save_seeded(folder, transformers.AutoConfig.for_model(family, **shape), kind, seed, shard)
+    config = transformers.AutoConfig.for_model(ORACLE_FAMILIES.get(family, family), **shape)
+    model = save_seeded(folder, config, kind, seed, shard)
+    if family in ORACLE_FAMILIES:
+        edit_json(Path(folder) / "config.json", model_type=family)
+    return model
 
 
 def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: str | None = None) -> Any:

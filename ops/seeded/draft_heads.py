@@ -1,6 +1,7 @@
 """Seeded draft heads in their published layouts, with their definitions in transformers' layers."""
 
 import copy
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -83,8 +84,8 @@ def save_eagle3(target: Any, folder: Path) -> None:
 
 
 def add_mtp_head(target: Any, folder: Path) -> HeadReference:
-    """Adds a multi-token head to the target's checkpoint, in Qwen's layout or else in DeepSeek's."""
-    family = target.config.model_type
+    """Adds a multi-token head to the target's checkpoint, in Qwen's or MiMo's layout or else in DeepSeek's."""
+    family = json.loads((folder / "config.json").read_text())["model_type"]
     hidden_size = target.config.hidden_size
     overrides: dict[str, Any] = (
         {"layer_types": ["full_attention"]} if "qwen" in family else {"first_k_dense_replace": 0}
@@ -96,6 +97,10 @@ def add_mtp_head(target: Any, folder: Path) -> HeadReference:
         prefix = "mtp."
         inner = "layers.0."
         names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    elif family == "mimo":
+        prefix = "model.mtp_layers.0."
+        inner = ""
+        names = ("token_layernorm", "hidden_layernorm", "input_proj", "final_layernorm")
     else:
         prefix = f"model.layers.{target.config.num_hidden_layers}."
         inner = ""
@@ -109,7 +114,8 @@ def add_mtp_head(target: Any, folder: Path) -> HeadReference:
     save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, path, {"format": "pt"})
 
     def step(features: Tensor, embedded: Tensor) -> tuple[Tensor, Tensor]:
-        joined = fc(torch.cat([norms[0](embedded), norms[1](features)], -1))
+        normed = [norms[0](embedded), norms[1](features)]
+        joined = fc(torch.cat(normed[::-1] if family == "mimo" else normed, -1))
         next_features = layer(inputs_embeds=joined, use_cache=False).last_hidden_state
         return next_features, target.lm_head(next_features)
 

@@ -40,7 +40,13 @@ NARROW = Request("narrow", PROMPT, SamplingParams(60, seed=2, logprobs=0, logit_
 REQUESTS = [GREEDY, SAMPLED, NARROW]
 ROOMY = {"max_model_len": 336, "max_num_seqs": 16, "kv_cache_memory_bytes": 16 << 20}
 FIXED = ROOMY | {"speculative_length": "fixed", "num_speculative_tokens": 3}
-HEADS = {"eagle": "llama", "eagle3": "llama", "mtp deepseek": "deepseek_v3", "mtp qwen": "qwen3_next"}
+HEADS = {
+    "eagle": "llama",
+    "eagle3": "llama",
+    "mtp deepseek": "deepseek_v3",
+    "mtp qwen": "qwen3_next",
+    "mtp mimo": "mimo",
+}
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.families import FAMILIES, read_spec
 from shoal.models.layers.rope import build_rope_tables
+from shoal.ops.seeded.shapes import ORACLE_FAMILIES
 from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness, sample_output
@@ -135,12 +136,14 @@ def test_keys_that_a_config_leaves_out_mean_what_transformers_takes_them_to(fami
     """No family has usable defaults for its sizes, and dots1 has none for its experts."""
     given = {"vocab_size": 300, "hidden_size": 6144, "intermediate_size": 64, "num_hidden_layers": 12}
     given |= {"num_attention_heads": 96} | (MOE_SHAPES[family] if family == "dots1" else {})
-    given |= {"num_key_value_heads": 8} if family in ("qwen2", "qwen3", "dots1") else {}
+    given |= {"num_key_value_heads": 8} if family in ("qwen2", "mimo", "qwen3", "dots1") else {}
     given |= {"shared_intermediate_size": 64} if family == "granitemoeshared" else {}
     given |= {"num_experts_per_tok": 6, "moe_intermediate_size": 64} if family == "deepseek_v2" else {}
     given |= {"hybrid_override_pattern": "M-*" * 4} if family == "nemotron_h" else {}
     actual = read_spec(given | {"model_type": family})
-    expected = read_spec(AutoConfig.for_model(family, **given).to_dict())
+    expected = read_spec(
+        AutoConfig.for_model(ORACLE_FAMILIES.get(family, family), **given).to_dict() | {"model_type": family}
+    )
     assert torch.equal(build_rope_tables(actual, 50), build_rope_tables(expected, 50))
     assert replace(actual, rope=expected.rope) == expected
 
