@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
+    FEATURE_EXPERT_ACTIVATIONS,
     FEATURE_EXPERT_BIASES,
     FEATURE_INDEXER,
     FEATURE_MLA,
@@ -264,6 +265,7 @@ class DecoderSpec:
         needs: dict[str, object] = {
             FEATURE_ATTENTION_SINKS: self.block.has_sinks,
             FEATURE_EXPERT_BIASES: self.moe and self.moe.interleaved,
+            FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.block.activation != SILU,
             FEATURE_MLA: self.mla,
             FEATURE_RECURRENT_LAYERS: self.recurrent,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,

@@ -44,7 +44,10 @@ class MoEOps(DeviceOps):
 
     @abstractmethod
     def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
-        """Allocates a pool of `cells` SiLU experts without biases."""
+        """Allocates a pool of `cells` SiLU experts without biases.
+
+        With `FEATURE_EXPERT_ACTIVATIONS`, the caller may replace the pool's `gate` before it fills any cell.
+        """
 
     @abstractmethod
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool:

@@ -13,6 +13,7 @@ POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `B
 # The optional features that a backend lists in `Backend.extras`. Plug-ins and error messages use these strings.
 FEATURE_ATTENTION_SINKS = "attention sinks"
 FEATURE_EXPERT_BIASES = "experts with biases"
+FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # see `Backend.new_experts`
 FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
 FEATURE_RECURRENT_LAYERS = "recurrent layers"
@@ -27,6 +28,7 @@ ALL_FEATURES = frozenset(
     {
         FEATURE_ATTENTION_SINKS,
         FEATURE_EXPERT_BIASES,
+        FEATURE_EXPERT_ACTIVATIONS,
         FEATURE_MLA,
         FEATURE_INDEXER,
         FEATURE_RECURRENT_LAYERS,

@@ -1,7 +1,6 @@
 """Maps each native family's config.json to a `DecoderSpec`."""
 
 from shoal.configs.errors import StartupError
-from shoal.kernels.interface.shapes import SILU
 from shoal.models.families import moe
 from shoal.models.families.config_keys import NO_ROPE, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import DECODERS, ModelFamily
@@ -45,8 +44,6 @@ def _read_checked_decoder(config: HFConfig, model_type: str) -> DecoderSpec:
     family = FAMILIES[model_type]
     spec = _read_decoder(family.normalize_config(family.defaults | config), family)
     spec.context_limits()  # raises if the RoPE scaling has values that are not numbers
-    if spec.moe and not spec.moe.interleaved and spec.block.activation != SILU:
-        raise StartupError(f"the experts of a {model_type} model are supported only with the activation silu")
     recurrent = spec.recurrent
     if recurrent and recurrent.num_heads % recurrent.num_groups:
         raise StartupError(

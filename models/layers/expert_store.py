@@ -6,6 +6,7 @@ steps go on. Then the tables change, in place, and the cell that it replaces bec
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -47,7 +48,7 @@ class ExpertStore:
         elif biased:
             self.pool = backend.new_biased_experts(*shape, shard.spec.block.activation)
         else:
-            self.pool = backend.new_experts(*shape)
+            self.pool = replace(backend.new_experts(*shape), gate=shard.spec.block.activation)
         self.first_slot = shard.expert_rank * shard.num_expert_slots
         self.cell_of = np.arange(num_used, dtype=np.int32).reshape(num_layers, shard.num_expert_slots)
         self.spare_cells = list(range(num_used, num_used + shard.num_spare_cells))

@@ -4,15 +4,16 @@ import math
 from collections.abc import Iterable
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shoal.kernels.distributed.token_dispatcher import RoutedTokens
 from shoal.kernels.interface.lora import MoELoraBatch
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore, ExpertWeights
 from shoal.models.layers.linear import Linear
-from shoal.models.layers.loadable import LoadableModule, VectorWeight, WeightParts
+from shoal.models.layers.loadable import LoadableModule, WeightParts
 from shoal.models.layers.mlp import GatedMLP, gate_up_parts
+from shoal.models.layers.router import ExpertChoice, TopKRouter
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import LayerQuant
@@ -26,8 +27,20 @@ class MoELayer(LoadableModule):
 
     routed_experts: Tensor | None = None  # [max tokens, top_k]: where each pass records its tokens' experts
 
-    def __init__(self, ctx: LayerContext, name: str, spec: MoESpec, store: ExpertStore, layer: int) -> None:
-        """Builds the router and the shared expert. `layer` is this layer's index in `store`."""
+    def __init__(
+        self,
+        ctx: LayerContext,
+        name: str,
+        spec: MoESpec,
+        store: ExpertStore,
+        layer: int,
+        router: nn.Module | None = None,
+    ) -> None:
+        """Builds the router and the shared expert. `layer` is this layer's index in `store`.
+
+        A family may pass its own `router`, which returns an `ExpertChoice`. `add_to` calls it as it does `TopKRouter`.
+        If it needs other inputs than the experts', call it yourself, and pass its result to `add_chosen`.
+        """
         super().__init__()
         self.ctx = ctx
         self.name = name
@@ -38,13 +51,7 @@ class MoELayer(LoadableModule):
         self.hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
         channels = WeightSlice(spec.intermediate_size, ctx.shard.expert_channels)
         self.channels = channels
-        all_experts = WeightSlice.full(spec.num_experts)
-        self.router = Linear(
-            ctx, self.hidden_slice, [(f"{name}.{spec.router}", all_experts)], bias=spec.interleaved, role="exact"
-        )
-        self.bias = None
-        if spec.correction_bias:
-            self.bias = VectorWeight(ctx.backend, f"{name}.{spec.correction_bias}", all_experts)
+        self.router = router or TopKRouter(ctx, name, spec)
         self.shared = None
         self.shared_gate = None
         if spec.shared_intermediate_size and spec.shared_names:
@@ -132,15 +139,20 @@ class MoELayer(LoadableModule):
         return checkpoint.read(name, *slices, device=device)[0].T
 
     def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
-        """Routes the tokens `x`, runs their experts, and adds the weighted results to `hidden`.
+        """Routes the tokens `x`, runs their experts, and adds the weighted results to `hidden`."""
+        self.add_chosen(hidden, x, self.router(x, lora_slots), num_real_tokens, lora_slots)
+
+    def add_chosen(
+        self, hidden: Tensor, x: Tensor, choice: ExpertChoice, num_real_tokens: Tensor, lora_slots: Tensor | None
+    ) -> None:
+        """Runs the tokens `x` through the experts of `choice` and the shared one, and adds the results to `hidden`.
 
         Each exchange is a generator that dispatches, then computes and sends back, then gives the sums. So one
         micro-batch is computed while the other travels, and the shared expert fills both waits.
         """
         backend = self.ctx.backend
         store = self.store
-        router_logits = self.router(x, lora_slots)
-        ids, weights = backend.route(router_logits, self.bias.weight if self.bias else None, self.spec.routing)
+        ids, weights = choice
         if self.routed_experts is not None:
             backend.copy_to_buffer(ids, self.routed_experts)
 

@@ -111,7 +111,6 @@ def test_settings_that_cannot_work(tiny_folder, settings, cause):
         ("gemma2", {"layer_types": ["chunked_attention"] * 3}, "'chunked_attention' is not supported"),
         ("gemma3_text", {"rope_parameters": {"rope_type": "linear"}}, "for full_attention"),
         ("gemma3_text", {"rope_parameters": None, "rope_local_base_freq": 0}, "rope_theta, not 0"),
-        ("qwen2_moe", {"hidden_act": "gelu_new"}, "only with the activation silu"),
         ("deepseek_v2", {"norm_topk_prob": True}, "norm_topk_prob"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func 'softmax'"),
     ],

@@ -59,6 +59,7 @@ CASES = {
         "qwen3_moe",
         {"norm_topk_prob": True, "decoder_sparse_step": 2, "mlp_only_layers": []},
     ),
+    "qwen2_moe, with GELU": ("qwen2_moe", {"hidden_act": "gelu_pytorch_tanh"}),
     "dots1, one group": ("dots1", {"n_group": 1, "topk_group": 1, "norm_topk_prob": False}),
     "falcon_h1, with no norm": ("falcon_h1", {"mamba_rms_norm": False, "mamba_conv_bias": False, "mamba_d_conv": 2}),
     "falcon_h1, norm first": ("falcon_h1", {"mamba_norm_before_gate": True, "mamba_n_groups": 3, "mlp_bias": True}),
