@@ -22,6 +22,7 @@ from shoal.engine.cache.stores.folder import make_store_folder
 from shoal.kernels.devices import find_device
 from shoal.models.config import read_model_config
 from shoal.models.shard import ModelShard
+from shoal.models.spec import DecoderSpec
 from shoal.models.speculation.config import MTP, read_draft_config
 
 
@@ -98,16 +99,21 @@ def _absolute_code_source(source: str) -> str:
     return f"{Path(where).expanduser().absolute()}:{name}" if where.endswith(".py") else source
 
 
-def _check_model(model: ModelSettings) -> ModelSettings:
-    """Raises StartupError if a model cannot be served, and returns its settings as any process can use them."""
+def check_placement(model: ModelSettings, spec: DecoderSpec) -> None:
+    """Raises StartupError if a model's device is unknown, or if it cannot be divided among its ranks."""
     if model.device != "auto":
         find_device(model.device)
-    layouts = [read_parallel_layout(model.for_pool(pool)) for pool in PREFILL_ROLES]
-    if any(layout.world_size > 1 for layout in layouts) and sys.platform != "linux":
-        raise StartupError("a replica of several ranks needs Linux")
+    for pool in PREFILL_ROLES:
+        layout = read_parallel_layout(model.for_pool(pool))
+        if layout.world_size > 1 and sys.platform != "linux":
+            raise StartupError("a replica of several ranks needs Linux")
+        ModelShard(spec, layout, 0)
+
+
+def _check_model(model: ModelSettings) -> ModelSettings:
+    """Raises StartupError if a model cannot be served, and returns its settings as any process can use them."""
     model_config = read_model_config(model)
-    for layout in layouts:
-        ModelShard(model_config.spec, layout, 0)
+    check_placement(model, model_config.spec)
     Frontend(model, model_config)
     draft = read_draft_config(model, model_config)
     if draft and draft.kind != MTP:

@@ -79,11 +79,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     if config.revision and config.revision.endswith(MANIFEST_SUFFIX):
         manifest_path = Path(config.model, config.revision)
     folder = manifest_path.parent if manifest_path else locate_model(config.model, config.revision)
-    hf_config = read_json(folder / "config.json")
-    native_spec = read_spec(hf_config)
-    scheme = read_quantization_config(folder, hf_config)
-    if scheme and not native_spec:
-        raise StartupError(f"quantized checkpoints need a native model, and {hf_config['model_type']!r} is none")
+    hf_config, native_spec, scheme = read_architecture(folder)
     weights = read_manifest(manifest_path) if manifest_path else WeightManifest(read_headers(folder))
     headers = merge_quantized_headers(scheme, weights.tensors)
     forms = weights.quant_forms or {
@@ -99,11 +95,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
         spec = with_pooler(spec, hf_config, folder, headers, config.convert)
         spec = with_stored_expert_layout(spec, headers)
         spec = with_vision(spec, hf_config, folder, headers, config.max_image_tokens)
-    else:
-        check_supported_settings(config, hf_config["model_type"])
-    long_context = read_long_context_config(config, spec)
-    max_model_len = _resolve_max_model_len(config, spec, folder)
-    _check_kv_settings(config, spec)
+    long_context, max_model_len = check_settings(config, spec, hf_config["model_type"], folder)
 
     loaded = read_tokenizer(folder)
     tokenizer = loaded.backend
@@ -126,17 +118,39 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     )
 
 
-def resolve_dtype(config: EngineConfig, model_config: ModelConfig) -> str:
+def read_architecture(folder: Path) -> tuple[HFConfig, DecoderSpec | None, HFConfig]:
+    """Returns a folder's config.json, its spec if the family is a native one, and its quantization config."""
+    hf_config = read_json(folder / "config.json")
+    native_spec = read_spec(hf_config)
+    scheme = read_quantization_config(folder, hf_config)
+    if scheme and not native_spec:
+        raise StartupError(f"quantized checkpoints need a native model, and {hf_config['model_type']!r} is none")
+    return hf_config, native_spec, scheme
+
+
+def check_settings(
+    config: EngineConfig, spec: DecoderSpec, model_type: str, folder: Path
+) -> tuple[LongContextConfig, int]:
+    """Returns the long-context methods and the context length. Raises StartupError for a flag that cannot apply."""
+    if spec.num_transformers_params:
+        check_supported_settings(config, model_type)
+    long_context = read_long_context_config(config, spec)
+    max_model_len = _resolve_max_model_len(config, spec, folder)
+    _check_kv_settings(config, spec)
+    return long_context, max_model_len
+
+
+def resolve_dtype(config: EngineConfig, spec: DecoderSpec) -> str:
     """Returns the name of the matrices' dtype. `config.device` must be resolved. The CPU runs float16 as bfloat16."""
-    dtype = model_config.spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = spec.dtype if config.dtype == "auto" else config.dtype
     if dtype == "float32" or (dtype == "float16" and config.device != "cpu"):
         return dtype
     return "bfloat16"
 
 
-def dtype_itemsize(config: EngineConfig, model_config: ModelConfig) -> int:
+def dtype_itemsize(config: EngineConfig, spec: DecoderSpec) -> int:
     """Returns the bytes of one number in the dtype that `resolve_dtype` gives."""
-    return 4 if resolve_dtype(config, model_config) == "float32" else 2
+    return 4 if resolve_dtype(config, spec) == "float32" else 2
 
 
 def _resolve_max_model_len(config: EngineConfig, spec: DecoderSpec, folder: Path) -> int:

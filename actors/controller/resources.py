@@ -9,23 +9,18 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from shoal.configs.engine import CPU_KV_MEMORY_DIVISOR, DEFAULT_MAX_NUM_BATCHED_TOKENS
+from shoal.configs.engine import CPU_KV_MEMORY_DIVISOR
 from shoal.configs.errors import StartupError
 from shoal.configs.layout import read_parallel_layout
 from shoal.configs.settings import PREFILL_ROLES, ModelSettings, prefix_errors_with_model
 from shoal.configs.stores import parse_store_urls
-from shoal.engine.cache.sizing import KVCacheSpec
 from shoal.engine.encoder_cache import CACHE_BYTES
+from shoal.engine.memory_estimate import LARGEST_PAGE, MemoryEstimate
 from shoal.kernels.devices import find_device, resolve_device_name
-from shoal.kernels.interface.shapes import Heads
-from shoal.models.config import dtype_itemsize, read_model_config
+from shoal.models.config import read_model_config
 from shoal.models.shard import ModelShard
-from shoal.models.spec import DecoderSpec
-from shoal.models.speculation.config import read_draft_config
 
 _PROCESS_BYTES = 400 << 20  # Python, Ray and torch
-_SMALLEST_PAGE = 16
-_LARGEST_PAGE = 256
 _MIN_SHORTENED_CONTEXT = 4096  # in tokens; planning never shortens a context below this
 
 RayResources = dict[str, float]
@@ -108,31 +103,14 @@ def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
     host_bytes += (CACHE_BYTES if model_config.spec.vision else 0) + (model.sparse_offload_bytes or 0)
     if accelerator := find_device(model.device).ray_resource:  # the rank measures that memory itself
         return model, {"memory": host_bytes + int(model.cpu_offload_gb * 2**30), accelerator: 1}
-    itemsize = dtype_itemsize(model, model_config)
-    draft = read_draft_config(model, model_config)
-    weight_bytes = int(model_config.bytes_per_param(itemsize) * max(shard.num_params for shard in shards))
-
-    extra_bytes_per_token = itemsize * draft.elements_per_token if draft else 0
-    sparsity = model_config.long_context.sparse_attention
-    if sparsity:  # its page summaries add to each token's bytes, as a drafter's KV does
-        heads = max(len(shard.layers) * len(shard.kv_heads) for shard in shards)
-        extra_bytes_per_token += heads * math.ceil(sparsity.selector.summary_bytes(_SMALLEST_PAGE) / _SMALLEST_PAGE)
-    if draft:
-        draft_model_config = draft.model_config or model_config
-        weight_bytes += int(draft.shard.num_params * draft_model_config.bytes_per_param(itemsize))
+    memory = MemoryEstimate.for_model(model, model_config, frees_windows=model.device == "cpu")
+    weight_bytes = max(map(memory.weight_bytes, shards))
 
     def default_kv_bytes(tokens: int) -> int:
-        context = tokens + _LARGEST_PAGE
-        num_contexts = model_config.long_context.num_contexts_held
-        return max(
-            _kv_cache_spec(model, shard, itemsize, extra_bytes_per_token, context, num_contexts).default_bytes(
-                kv_budget
-            )
-            for shard in shards
-        )
+        return max(memory.kv_cache_spec(shard, tokens).default_bytes(kv_budget) for shard in shards)
 
-    contexts = range(0, model_config.max_model_len + _LARGEST_PAGE, _LARGEST_PAGE)
-    fitting = (bisect.bisect_right(contexts, kv_budget, key=default_kv_bytes) - 1) * _LARGEST_PAGE
+    contexts = range(0, model_config.max_model_len + LARGEST_PAGE, LARGEST_PAGE)
+    fitting = (bisect.bisect_right(contexts, kv_budget, key=default_kv_bytes) - 1) * LARGEST_PAGE
     if (
         shorten
         and not (model.max_model_len or model.kv_cache_memory_bytes)
@@ -141,44 +119,6 @@ def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
         model = replace(model, max_model_len=fitting)
     pool = model.kv_cache_memory_bytes or default_kv_bytes(model.max_model_len or model_config.max_model_len)
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host_bytes + weight_bytes + pool}
-
-
-def _kv_bytes_per_element(model: ModelSettings, spec: DecoderSpec, itemsize: int) -> float:
-    """Returns the mean bytes of a number in the KV cache, counting the scales and what is left unquantized."""
-    if model.kv_cache_dtype == "auto":
-        return itemsize
-    if not spec.mla:
-        return 1 + 4 / spec.head_size
-    latent = spec.mla.kv_lora_rank
-    row = Heads(1, 1, latent + spec.head_size, latent=latent).quantized_latent_row(itemsize)
-    indexer_bytes = spec.mla.indexer.head_size * itemsize if spec.mla.indexer else 0
-    return (row.size + indexer_bytes) / spec.kv_elements_per_head
-
-
-def _kv_cache_spec(
-    model: ModelSettings, shard: ModelShard, itemsize: int, extra_bytes_per_token: int, context: int, contexts: int
-) -> KVCacheSpec:
-    """Returns an upper bound on a rank's KV needs. A plug-in's pages may have any size, and it may free none."""
-    spec = shard.spec
-    max_num_tokens = model.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS
-    bytes_per_element = _kv_bytes_per_element(model, spec, itemsize)
-    full_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(False))
-    hybrid_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(True))
-    if model.device != "cpu" or spec.needs_whole_prompt:
-        full_bytes = full_bytes + hybrid_bytes
-        hybrid_bytes = 0
-    window = spec.hybrid_cache_window + _LARGEST_PAGE if hybrid_bytes else 0
-    return KVCacheSpec(
-        1,
-        full_bytes + extra_bytes_per_token,
-        hybrid_bytes or 4 * shard.num_state_elements,
-        window,
-        bool(spec.recurrent),
-        context,
-        model.max_num_seqs,
-        max_num_tokens,
-        contexts,
-    )
 
 
 def actor_options(needs: RayResources) -> dict[str, Any]:

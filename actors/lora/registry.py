@@ -297,5 +297,5 @@ def _configured_tenants(settings: ModelSettings) -> dict[str, tuple[str, ...]]:
 
 def _adapter_budget(settings: ModelSettings, model_config: ModelConfig) -> tuple[int, int]:
     """Returns the memory for adapters, and the size of one parameter, both in bytes."""
-    itemsize = dtype_itemsize(settings, model_config)
+    itemsize = dtype_itemsize(settings, model_config.spec)
     return adapter_budget_bytes(settings, model_config.spec, itemsize), itemsize

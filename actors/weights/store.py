@@ -265,7 +265,7 @@ class WeightStore(ModelStore[WeightStoreState]):
 
     def open_staging(self, config: EngineConfig, model_config: ModelConfig) -> StagedUpdate:
         """Begins an update. Its files are safe from garbage collection until `close_staging`."""
-        dtype = resolve_dtype(config, model_config)
+        dtype = resolve_dtype(config, model_config.spec)
         update = StagedUpdate(self.folder, model_config, dtype, self.tensors(self.state.current))
         self._open_updates.add(update)
         return update

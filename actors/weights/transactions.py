@@ -86,7 +86,7 @@ class WeightTransactions:
             "message": "The update has begun.",
             "transaction": self._updates.begin(body, body.exclusive).id,
             "base": self._weight_store.state.current.manifest,
-            "dtype": resolve_dtype(self._coordinator.settings, model_config),
+            "dtype": resolve_dtype(self._coordinator.settings, model_config.spec),
             "tied": model_config.spec.has_tied_embeddings,
             "groups": self._groups.names(),
         }

@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 import triton.testing
@@ -53,11 +54,12 @@ def check_on_gpu(cases: Iterable[KernelCase], dtype: torch.dtype) -> list[Kernel
     return results
 
 
-def compare_with_reference(case: KernelCase, backend: ReferenceBackend) -> tuple[CaseWorkload, CaseWorkload]:
+def compare_with_reference(case: KernelCase, backend: Any) -> tuple[CaseWorkload, CaseWorkload]:
     """Raises AssertionError unless the backend agrees with the reference. Returns the workloads of both."""
     workload = case.build(backend)
     reference_backend = ReferenceBackend(backend.dtype, str(backend.device))
-    reference_backend.quant_layout = backend.quant_layout
+    if isinstance(backend, ReferenceBackend):  # the CPU backend is none, and has the reference's layout
+        reference_backend.quant_layout = backend.quant_layout
     reference = case.build(reference_backend)
     results = (result if isinstance(result, tuple) else (result,) for result in (workload.run(), reference.run()))
     actual: Tensor

@@ -35,8 +35,8 @@ from shoal.models.transformers.modes import (
 from shoal.models.transformers.pretrained import (
     list_tensors,
     load_pretrained,
+    name_model_type_in_errors,
     read_pretrained_config,
-    silence_transformers,
 )
 from shoal.models.transformers.spec import with_traced_layers
 from shoal.models.transformers.threads import single_torch_thread
@@ -58,13 +58,9 @@ class TransformersModel(Model):
             torch.__version__,
             torch.backends.cpu.get_cpu_capability(),
         )
-        try:
-            with silence_transformers(), torch.no_grad():
-                self._config = read_pretrained_config(model_config.folder, hf_config["model_type"])
-                self._start(model_config, ctx, max_tokens)
-        except Exception as error:  # anything that its code raises
-            cause = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}".partition("\n")[0]
-            raise StartupError(f"model type {hf_config['model_type']!r} cannot be served: {cause}") from error
+        with name_model_type_in_errors(hf_config["model_type"]), torch.no_grad():
+            self._config = read_pretrained_config(model_config.folder, hf_config["model_type"])
+            self._start(model_config, ctx, max_tokens)
 
     def weight_tensors(self) -> list[Tensor]:
         return [matrix.data for weight in self._matrices.values() for matrix in weight.matrices]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from torch import Tensor
 
@@ -27,11 +28,7 @@ def load_pretrained(config: Any, checkpoint: Checkpoint) -> Any:
     Tensors that need no conversion stay where their files are mapped. Raises StartupError if the checkpoint's tensors
     are not exactly the model's.
     """
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise StartupError("transformers has no causal language model of that type")
-    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if architecture.config_class is config.sub_configs.get("text_config"):
-        config = config.get_text_config()
+    architecture, config = _find_causal_model(config)
     tensors = {
         name: checkpoint.read(name, *map(WeightSlice.full, header.shape)).view(header.shape)
         for name, header in checkpoint.headers.items()
@@ -50,6 +47,33 @@ def load_pretrained(config: Any, checkpoint: Checkpoint) -> Any:
     if unused:
         raise StartupError(f"the checkpoint has {len(unused)} tensors that the model lacks, such as {min(unused)}")
     return model.eval().requires_grad_(False)
+
+
+def count_parameters(config: Any) -> int:
+    """Returns the size of the model that a config describes, without allocating it."""
+    architecture, config = _find_causal_model(config)
+    with torch.device("meta"):
+        return int(architecture(config).num_parameters())
+
+
+def _find_causal_model(config: Any) -> tuple[Any, Any]:
+    """Returns transformers' class that generates text for a config, and the part of the config that it takes."""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise StartupError("transformers has no causal language model of that type")
+    architecture: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    takes_text_config = architecture.config_class is config.sub_configs.get("text_config")
+    return architecture, config.get_text_config() if takes_text_config else config
+
+
+@contextlib.contextmanager
+def name_model_type_in_errors(model_type: str) -> Iterator[None]:
+    """Turns anything that transformers' code raises into a StartupError of one line, and silences its warnings."""
+    try:
+        with silence_transformers():
+            yield
+    except Exception as error:
+        cause = error if isinstance(error, StartupError) else f"{type(error).__name__}: {error}".partition("\n")[0]
+        raise StartupError(f"model type {model_type!r} cannot be served: {cause}") from error
 
 
 def list_tensors(model: Any) -> dict[str, Tensor]:

@@ -50,7 +50,7 @@ class SglangInfoRoutes:
             | {
                 "version": self._version,
                 "device": settings.device,
-                "dtype": resolve_dtype(settings, model_config),
+                "dtype": resolve_dtype(settings, model_config.spec),
                 "context_length": model_config.max_model_len,
                 "disaggregation_mode": "null",
                 "enable_memory_saver": settings.enable_memory_saver,
