@@ -177,7 +177,7 @@ def _truncate_middle(model_config: ModelConfig, context: str, question: str, ans
 def _kv_bytes_per_token(settings: ModelSettings, model_config: ModelConfig) -> int:
     spec = model_config.spec
     return (
-        len(spec.layers) * spec.num_kv_heads * spec.kv_elements_per_head * dtype_itemsize(settings, model_config.spec)
+        len(spec.layers) * spec.num_kv_heads * spec.kv_elements_per_head * dtype_itemsize(settings, spec)
     )
 
 

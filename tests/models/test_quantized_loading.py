@@ -344,8 +344,8 @@ class OwnFormatsBackend(RecordingBackend):
 
     free_bytes = 1 << 30
 
-    def quant_format_for(self, kind, inputs, *, is_embedding):
-        return None if is_embedding else QuantFormat(kind, inputs, w8a8=True)
+    def quant_format_for(self, kind, inputs, sensitivity):
+        return None if sensitivity == "embedding" else QuantFormat(kind, inputs, w8a8=True)
 
     def free_memory(self):
         return self.free_bytes
