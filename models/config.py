@@ -15,6 +15,7 @@ from shoal.models.families.vision import with_vision
 from shoal.models.loading.headers import TensorHeader, read_headers
 from shoal.models.loading.hub import locate_model, read_json
 from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest, read_manifest
+from shoal.models.loading.normalization import with_model_names
 from shoal.models.long_context.config import REROPE_MAX_LENGTH_FACTOR, LongContextConfig, read_long_context_config
 from shoal.models.quantization.plan import FormatChooser, QuantPlan, assumed_format, read_quant_plan
 from shoal.models.quantization.schemes import merge_quantized_headers, optional_zero_biases, read_quantization_config
@@ -81,7 +82,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     folder = manifest_path.parent if manifest_path else locate_model(config.model, config.revision)
     hf_config, native_spec, scheme = read_architecture(folder)
     weights = read_manifest(manifest_path) if manifest_path else WeightManifest(read_headers(folder))
-    headers = merge_quantized_headers(scheme, weights.tensors)
+    headers = merge_quantized_headers(scheme, with_model_names(weights.tensors, native_spec))
     forms = weights.quant_forms or {
         name: header.quant_form for name, header in headers.items() if isinstance(header, QuantizedHeader)
     }

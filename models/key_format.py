@@ -132,7 +132,12 @@ def _(spec: MLPNames) -> str:
 @describe.register
 def _(spec: TopLevelNames) -> str:
     return describe_record(
-        "EndNames", embedding=spec.embedding, norm=spec.norm, spare=spec.unused_prefixes, in_memory=spec.prefix_aliases
+        "EndNames",
+        embedding=spec.embedding,
+        norm=spec.norm,
+        spare=spec.unused_prefixes,
+        in_memory=spec.prefix_aliases,
+        **only_set(renames=spec.renames),
     )
 
 

@@ -86,6 +86,9 @@ class TopLevelNames:
     unused_prefixes: tuple[str, ...] = ()  # of tensors that are never loaded
     # Prefixes of names in the checkpoint, each with the prefix that transformers gives them in memory.
     prefix_aliases: tuple[tuple[str, str], ...] = ()
+    # Regular expressions with their replacements, applied in order to the names in checkpoints, adapters and weight
+    # updates. They turn other spellings into those of this spec, and must leave a name of this spec as it is.
+    renames: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,10 @@ from shoal.models.config import ModelConfig
 from shoal.models.families import read_spec
 from shoal.models.families.moe import with_stored_expert_layout
 from shoal.models.loading.headers import FLOAT_TYPES, read_headers
-from shoal.models.loading.hub import SAFETENSORS_INDEX_FILE, read_json, weight_files
+from shoal.models.loading.hub import PYTORCH_INDEX_FILE, SAFETENSORS_INDEX_FILE, read_json, weight_files
 from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
+from shoal.models.loading.normalization import with_model_names
+from shoal.models.loading.pytorch_files import is_pytorch_file
 from shoal.models.spec import DecoderSpec, HFConfig
 
 # The keys of config.json that depend on how a model was trained or saved, and do not change what it computes here.
@@ -41,13 +43,16 @@ def list_checkpoint_files(model_config: ModelConfig, folder: str, allowed: Itera
     path = check_path_allowed(Path(folder), allowed)
     if not os.path.isdir(path):
         raise RefusedError(f"Ray's head, where the fleet's store is, has no folder {quote_for_error(folder)}")
-    check_path_allowed(path / SAFETENSORS_INDEX_FILE, allowed)
+    for index_name in (SAFETENSORS_INDEX_FILE, PYTORCH_INDEX_FILE):
+        check_path_allowed(path / index_name, allowed)
     files = [check_path_allowed(file, allowed) for file in weight_files(path)]
     if check_path_allowed(path / "config.json", allowed).exists():
         check_same_model(model_config, path)
     for file in files:
         if file.exists() and not file.is_file():
             raise RefusedError(f"{file} is no regular file")
+        if is_pytorch_file(file):
+            raise RefusedError(f"{file} is a pickle, and an update is read from safetensors only")
     _check_tensors(model_config, path)
     return files
 
@@ -55,7 +60,7 @@ def list_checkpoint_files(model_config: ModelConfig, folder: str, allowed: Itera
 def _check_tensors(model_config: ModelConfig, folder: Path) -> None:
     """Raises RefusedError if a checkpoint is quantized, or lacks any tensor that the model needs."""
     targets = list_weight_targets(model_config)
-    headers = read_headers(folder)
+    headers = with_model_names(read_headers(folder), model_config.spec)
     for name, header in headers.items():
         if header.dtype not in FLOAT_TYPES:
             raise RefusedError(

@@ -13,6 +13,7 @@ from shoal.api.protocol.weight_buckets import compute_checksum
 from shoal.configs.errors import FleetError, RefusedError
 from shoal.models.loading.headers import MappedFiles, TensorHeader, as_floats
 from shoal.models.loading.names import list_weight_targets
+from shoal.models.loading.normalization import normalize_name, rename
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.slicing import cut_matrix
 from shoal.models.quantization.tensors import Floats, QuantizedHeader
@@ -31,7 +32,8 @@ class WeightInspector:
 
     async def peek(self, name: str, rows: int) -> Any:
         """Returns the first rows of a tensor, as nested lists of floats."""
-        target = list_weight_targets(await self._coordinator.load_model_config()).get(name)
+        model_config = await self._coordinator.load_model_config()
+        target = list_weight_targets(model_config).get(rename(normalize_name(name), model_config.spec.names.renames))
         tensors = await self._tensors()
         if not target:
             raise RefusedError(f"the model has no tensor {quote_for_error(name)}")

@@ -44,6 +44,7 @@ from shoal.models.loading.headers import (
 )
 from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest
 from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
+from shoal.models.loading.normalization import normalize_tensors, rename_tensors
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.tensors import stored_tensor_names
 
@@ -99,12 +100,15 @@ class StagedUpdate:
         if self._remaining_bytes < 0:
             raise RefusedError(f"the update is over its budget of {staging_budget_bytes(self._model_config)} bytes")
         headers, file_metadata = read_safetensors_header(path, origin)
+        renames = self._model_config.spec.names.renames
+        headers = rename_tensors(headers, renames)
         files = MappedFiles()
         if trusted:
             self._add_tensors({name: _with_checksum(header, files) for name, header in headers.items()})
             return
 
-        metadata = defaultdict(BucketTensorMetadata, _read_tensor_metadata(file_metadata, origin))
+        notes = normalize_tensors(_read_tensor_metadata(file_metadata, origin))
+        metadata = defaultdict(BucketTensorMetadata, rename_tensors(notes, renames))
         for name, header in headers.items():
             self._check_name_and_shape(name, metadata[name].delta or header, metadata[name].start, origin)
         deltas = {name: header for name, header in headers.items() if metadata[name].delta}

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.configs.errors import StartupError
-from shoal.models.loading.headers import TensorHeader, read_safetensors_header
+from shoal.models.loading.headers import TensorHeader, read_weight_files
 from shoal.models.loading.hub import MODULES_FILE, find_file, read_json, read_modules
 from shoal.models.spec import DecoderSpec, HFConfig, PoolerDenseSpec, PoolerSpec
 
@@ -67,8 +67,7 @@ def dense_headers(dense: PoolerDenseSpec, folder: Path, checkpoint: dict[str, Te
     """Returns the headers among which a pooler's dense layer has its tensors: its own file's, or the checkpoint's."""
     if not dense.file:
         return checkpoint
-    path = find_file(folder, dense.file)
-    return read_safetensors_header(path, str(path))[0]
+    return read_weight_files([find_file(folder, dense.file)])
 
 
 def _classifier(spec: DecoderSpec, config: HFConfig, headers: dict[str, TensorHeader]) -> PoolerSpec:

@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from shoal.models.loading.headers import FLOAT_TYPES, MappedFiles, TensorHeader
 from shoal.models.quantization.slicing import Indices, PackedSlice, cut_matrix
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.quantization.unpacking import CPU, dequantize_slice
+
+logger = logging.getLogger("shoal")
 
 
 @dataclass(frozen=True)
@@ -117,19 +120,26 @@ class Checkpoint:
                 digest.update(np.ascontiguousarray(array).data)
             self._digests[digest.hexdigest()] = name
 
-    def content_hash(self, gather: Callable[[Any], list[Any]], unused_prefixes: tuple[str, ...] = ()) -> bytes:
+    def content_hash(
+        self, gather: Callable[[Any], list[Any]], unused_prefixes: tuple[str, ...] = (), *, lenient: bool = False
+    ) -> bytes:
         """Returns a hash of the weights that all the ranks have read, whichever file and rank each slice came from.
 
         Call it after loading. A tensor that no rank has read means that the config describes another model, and raises
-        StartupError, unless its name begins with one of `unused_prefixes`.
+        StartupError, unless its name begins with one of `unused_prefixes`. If `lenient`, a whole module beside the
+        model, such as another task's head, is passed over with a warning, as transformers does.
         """
         digests = {digest: name for rank_digests in gather(self._digests) for digest, name in rank_digests.items()}
         unread = self.headers.keys() - digests.values()
         unused = sorted(
             name for name in unread if not (name.startswith(unused_prefixes) or self.headers[name].optional)
         )
+        used_modules = {name.partition(".")[0] for name in digests.values()}
+        refused = [name for name in unused if not lenient or name.partition(".")[0] in used_modules]
+        if refused:
+            raise StartupError(f"the checkpoint has {len(refused)} tensors that the model lacks, such as {refused[0]}")
         if unused:
-            raise StartupError(f"the checkpoint has {len(unused)} tensors that the model lacks, such as {unused[0]}")
+            logger.warning("passing over %d tensors beside the model, such as %s", len(unused), unused[0])
         return hashlib.sha256("".join(sorted(digests)).encode()).digest()
 
 

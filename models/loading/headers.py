@@ -3,7 +3,7 @@
 import json
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from safetensors import SafetensorError, safe_open
 
 from shoal.configs.errors import StartupError
 from shoal.models.loading.hub import weight_files
+from shoal.models.loading.normalization import normalize_tensors
+from shoal.models.loading.pytorch_files import as_safetensors
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # safetensors' names, and torch's
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1, "I8": 1, "I32": 4, "I64": 8, "F8_E4M3": 1, "F8_E8M0": 1}
@@ -62,27 +64,25 @@ def as_floats(bits: RawBits, dtype: str) -> NDArray[np.float32]:
     return (bits.astype(np.uint32) << shift).view(np.float32)
 
 
-def is_derived_buffer(name: str) -> bool:
-    """Returns whether a tensor is a table that follows from the config, and so is never loaded.
-
-    Old checkpoints saved such tables, and trainers have them among their buffers.
-    """
-    masks = (".attn.bias", ".attention.bias", ".masked_bias", ".causal_mask")
-    return name.endswith(("inv_freq", "embeddings.position_ids", "embeddings.token_type_ids", *masks))
-
-
 def read_headers(folder: Path) -> dict[str, TensorHeader]:
-    """Returns the headers of all the tensors in a checkpoint folder, by name."""
-    headers: dict[str, TensorHeader] = {}
-    for path in weight_files(folder):
+    """Returns the headers of all the tensors in a checkpoint folder, by their normalized names."""
+    paths = weight_files(folder)
+    for path in paths:
         if not path.exists():
-            raise StartupError(f"{folder} has no {path.name}; weights are read from safetensors only")
+            raise StartupError(f"{folder} has no {path.name}")
+    return read_weight_files(paths)
+
+
+def read_weight_files(paths: Sequence[Path]) -> dict[str, TensorHeader]:
+    """Returns the headers of the tensors in a checkpoint's files, which are safetensors or torch's."""
+    headers: dict[str, TensorHeader] = {}
+    for path in as_safetensors(paths):
         headers |= read_safetensors_header(path, str(path))[0]
     return headers
 
 
 def read_safetensors_header(path: Path, origin: str) -> tuple[dict[str, TensorHeader], dict[str, str]]:
-    """Returns one file's tensor headers and its metadata. `origin` is what an error message calls the file."""
+    """Returns one file's tensor headers, by normalized name, and its metadata. Errors call the file `origin`."""
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks that it all adds up
             length = int.from_bytes(file.read(8), "little")
@@ -93,9 +93,8 @@ def read_safetensors_header(path: Path, origin: str) -> tuple[dict[str, TensorHe
     headers = {
         name: TensorHeader(path, entry["dtype"], tuple(entry["shape"]), 8 + length + entry["data_offsets"][0])
         for name, entry in entries.items()
-        if not is_derived_buffer(name)
     }
-    return headers, metadata
+    return normalize_tensors(headers), metadata
 
 
 def check_float_dtype(name: str, dtype: str, origin: str) -> None:

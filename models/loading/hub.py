@@ -1,8 +1,10 @@
 """Finds a model's folder, on disk or on the Hugging Face hub, and lists the files that Shoal reads in it."""
 
 import contextlib
+import glob
 import json
 import re
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,19 @@ from shoal.configs.errors import StartupError, first_line
 
 SAFETENSORS_INDEX_FILE = "model.safetensors.index.json"
 MODULES_FILE = "modules.json"  # sentence-transformers'
-PYTORCH_WEIGHTS_FILE = "pytorch_model.bin"  # read only for an EAGLE head
+SAFETENSORS_FILE = "model.safetensors"
+PYTORCH_WEIGHTS_FILE = "pytorch_model.bin"
+PYTORCH_INDEX_FILE = "pytorch_model.bin.index.json"
 MODELOPT_CONFIG_FILE = "hf_quant_config.json"
+
+# The files that hold or list a model's weights. As in transformers, the first that a checkpoint has is used.
+_WEIGHT_ENTRY_FILES = (SAFETENSORS_FILE, SAFETENSORS_INDEX_FILE, PYTORCH_WEIGHTS_FILE, PYTORCH_INDEX_FILE)
+_INDEX_FILES = (SAFETENSORS_INDEX_FILE, PYTORCH_INDEX_FILE)
+_GGUF_REMEDY = (
+    "and GGUF is not supported. Serve the safetensors that it was made from, which its model card names as base_model, "
+    "with --quantization to make them as small; or convert it with transformers' "
+    "`AutoModelForCausalLM.from_pretrained(FOLDER, gguf_file=NAME).save_pretrained(NEW_FOLDER)`"
+)
 
 # What transformers reads to load a tokenizer. A model's config takes part in choosing the tokenizer's class.
 _TOKENIZER_FILES = [
@@ -38,49 +51,86 @@ _METADATA_FILES = [
     "sentence_bert_config.json",
     "config_sentence_transformers.json",
 ]
-# Not every *.safetensors: some repositories hold a second copy of the weights under another name.
-_DOWNLOAD_PATTERNS = [
+# All that is fetched of a remote checkpoint before its weights. The index then says which files hold those.
+METADATA_PATTERNS = [
     *_METADATA_FILES,
-    "model*.safetensors",
-    SAFETENSORS_INDEX_FILE,
+    *_INDEX_FILES,
+    _NAMED_TEMPLATES,
+    _VERSIONED_TOKENIZERS,
     "[0-9]_*/config.json",
-    "[0-9]_Dense/model.safetensors",
 ]
-_DOWNLOAD_PATTERNS += [_NAMED_TEMPLATES, _VERSIONED_TOKENIZERS]
 
 
 def locate_draft_model(name: str) -> Path:
-    """Returns the folder of a draft model or head. A head has no tokenizer, and may have no safetensors."""
+    """Returns the folder of a draft model or head. A head has no tokenizer."""
     with contextlib.suppress(errors.HFValidationError):
         config = None
         if not Path(name).expanduser().exists():
             config = huggingface_hub.try_to_load_from_cache(name, "config.json")
         if isinstance(config, str) and _is_complete_head(Path(config).parent):
             return Path(config).parent
-    folder = locate_model(name)
-    is_head = read_json(folder / "config.json").get("num_hidden_layers") == 1
-    if is_head and not _is_complete_head(folder):
-        return locate_model(name, files=["config.json", PYTORCH_WEIGHTS_FILE])
-    return folder
+    return locate_model(name)
 
 
-def locate_model(model: str, revision: str | None = None, files: list[str] = _DOWNLOAD_PATTERNS) -> Path:
+def locate_model(model: str, revision: str | None = None) -> Path:
     """Returns the folder of a model that is given by its path or its name on the hub, downloading it if need be.
 
     A complete copy in the Hugging Face cache is used as it is, without asking the hub.
     """
+    if folder := find_complete_model(model, revision):
+        return folder
+    snapshot, names = download_metadata(model, revision)
+    download_files(model, snapshot, weight_file_names(snapshot, names))
+    return snapshot
+
+
+def find_complete_model(model: str, revision: str | None) -> Path | None:
+    """Returns the folder that `model` names, or its complete copy in the Hugging Face cache, or else None."""
     folder = Path(model).expanduser()
     if folder.is_dir():
         if revision:
             raise StartupError(f"--revision is for hub models, and {model} is a folder")
+        refuse_gguf(model, [path.name for path in folder.glob("*")])
         return folder.resolve()
+    # The second form is llama.cpp's, as in `owner/model-GGUF:Q4_K_M`.
+    if re.search(r"\.gguf$|gguf:\w+$", model, re.IGNORECASE):
+        raise StartupError(f"{model} is a GGUF file, {_GGUF_REMEDY}")
     if folder.exists():
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors")
-    try:
+    with hub_errors(model, revision):
         config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and files is _DOWNLOAD_PATTERNS and _is_complete(Path(config).parent):
+        if isinstance(config, str) and _is_complete(Path(config).parent):
             return _with_named_templates(model, Path(config).parent)
-        return Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=files))
+    return None
+
+
+def download_metadata(model: str, revision: str | None) -> tuple[Path, set[str]]:
+    """Downloads all of a hub model but its weights. Returns the snapshot, and the names of the commit's files."""
+    with hub_errors(model, revision):
+        snapshot = Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=METADATA_PATTERNS))
+        try:
+            names = {file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)}
+        except errors.CachedRepoTreeNotFoundError:  # the hub is out of reach, and an older client filled the cache
+            names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+    refuse_gguf(model, names)
+    download_files(model, snapshot, module_weight_names(snapshot, names))
+    return snapshot, names
+
+
+def download_files(model: str, snapshot: Path, names: Iterable[str]) -> None:
+    """Downloads those of the files that a snapshot in the Hugging Face cache lacks, several at a time."""
+    if patterns := [glob.escape(name) for name in names if not (snapshot / name).exists()]:
+        with hub_errors(model, snapshot.name):
+            huggingface_hub.snapshot_download(model, revision=snapshot.name, allow_patterns=patterns)
+
+
+@contextlib.contextmanager
+def hub_errors(model: str, revision: str | None) -> Iterator[None]:
+    """Turns what the hub's client raises into a StartupError that says what to do."""
+    try:
+        yield
+    except StartupError:
+        raise
     except errors.HFValidationError:
         raise StartupError(f"there is no folder {model!r}, and that is no Hugging Face model name") from None
     except errors.GatedRepoError:
@@ -92,6 +142,13 @@ def locate_model(model: str, revision: str | None = None, files: list[str] = _DO
     except Exception as error:  # the hub's client passes on whatever its transport raises
         cause = first_line(error)
         raise StartupError(f"{model!r} is no folder, and fetching it from Hugging Face failed: {cause}") from None
+
+
+def refuse_gguf(model: str, names: Collection[str]) -> None:
+    """Raises StartupError if a checkpoint with these files has its weights only as GGUF."""
+    gguf_names = sorted(name for name in names if name.lower().endswith(".gguf"))
+    if gguf_names and not any(name in names for name in _WEIGHT_ENTRY_FILES):
+        raise StartupError(f"{model} has only GGUF weights, such as {gguf_names[0]}, {_GGUF_REMEDY}")
 
 
 def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
@@ -110,22 +167,36 @@ def read_json(path: Path, *, required: bool = True) -> dict[str, Any]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """Returns the paths at which a folder's safetensors should be. They may not exist."""
-    if (folder / "model.safetensors").exists() or not (folder / SAFETENSORS_INDEX_FILE).exists():
-        return [folder / "model.safetensors"]
-    shards = read_json(folder / SAFETENSORS_INDEX_FILE).get("weight_map")
+    """Returns the paths at which a folder's weight files should be. They may not exist."""
+    present = [name for name in _WEIGHT_ENTRY_FILES if (folder / name).exists()]
+    return [folder / name for name in weight_file_names(folder, present)]
+
+
+def weight_file_names(folder: Path, names: Collection[str]) -> list[str]:
+    """Returns the names of the weight files of a checkpoint that has the files `names`. Its index is in `folder`."""
+    entry = next((name for name in _WEIGHT_ENTRY_FILES if name in names), SAFETENSORS_FILE)
+    if entry not in _INDEX_FILES:
+        return [entry]
+    shards = read_json(folder / entry).get("weight_map")
     if not isinstance(shards, dict):
-        raise StartupError(f"{folder / SAFETENSORS_INDEX_FILE} has no weight_map")
-    return [folder / name for name in sorted(set(map(str, shards.values())))]
+        raise StartupError(f"{folder / entry} has no weight_map")
+    return sorted(set(map(str, shards.values())))
+
+
+def module_weight_names(folder: Path, names: Collection[str]) -> list[str]:
+    """Returns which of a checkpoint's files `names` hold the weights of its sentence-transformers modules."""
+    found = []
+    for kind, subfolder in read_modules(folder):
+        candidates = (f"{subfolder}/{SAFETENSORS_FILE}", f"{subfolder}/{PYTORCH_WEIGHTS_FILE}")
+        if kind == "Dense":
+            found += [name for name in candidates if name in names][:1]
+    return found
 
 
 def model_files(folder: Path) -> list[Path]:
     """Returns all the files that Shoal reads in a folder."""
-    return [
-        path
-        for path in [*metadata_files(folder), folder / SAFETENSORS_INDEX_FILE, *weight_files(folder)]
-        if path.exists()
-    ]
+    indexes = [folder / name for name in _INDEX_FILES]
+    return [path for path in [*metadata_files(folder), *indexes, *weight_files(folder)] if path.exists()]
 
 
 def metadata_files(folder: Path) -> list[Path]:
@@ -149,9 +220,10 @@ def flat_name(name: str) -> str:
 
 
 def find_file(folder: Path, name: str) -> Path:
-    """Returns the path of a file in a subfolder, or of its flat copy if the folder has one."""
-    flat = folder / flat_name(name)
-    return flat if flat.exists() else folder / name
+    """Returns the path of a file in a subfolder, or of its flat copy. Safetensors may be there as torch's file."""
+    spellings = (name, name.replace(SAFETENSORS_FILE, PYTORCH_WEIGHTS_FILE))
+    paths = (folder / form for spelling in spellings for form in (flat_name(spelling), spelling))
+    return next((path for path in paths if path.exists()), folder / name)
 
 
 def read_modules(folder: Path) -> list[tuple[str, str]]:
@@ -182,7 +254,7 @@ def _module_files(folder: Path) -> list[Path]:
 
 def _is_complete_head(folder: Path) -> bool:
     """Returns whether the folder holds a one-layer draft head with all its weights."""
-    has_weights = (folder / PYTORCH_WEIGHTS_FILE).exists() or all(path.exists() for path in weight_files(folder))
+    has_weights = all(path.exists() for path in weight_files(folder))
     return has_weights and read_json(folder / "config.json").get("num_hidden_layers") == 1
 
 

@@ -62,7 +62,7 @@ def load_model(
     unused_prefixes = shard.spec.unused_prefixes
     if shard.spec.pooler:
         unused_prefixes = (*_HEAD_PREFIXES, f"{shard.spec.prefix}pooler.", *unused_prefixes)
-    return decoder, known_hash or checkpoint.content_hash(gather, unused_prefixes)
+    return decoder, known_hash or checkpoint.content_hash(gather, unused_prefixes, lenient=True)
 
 
 def _load_decoder(

@@ -13,6 +13,7 @@ from pathlib import Path
 from shoal.configs.errors import StartupError
 from shoal.models.loading.headers import ITEM_BYTES, TensorHeader
 from shoal.models.loading.hub import read_json
+from shoal.models.loading.normalization import normalize_name, normalize_tensors
 from shoal.models.quantization.tensors import CheckpointQuant
 
 # Version 1 has no "forms", and those of version 2 have no hints. A manifest is written in the lowest that holds it.
@@ -70,7 +71,7 @@ def read_manifest(path: Path) -> WeightManifest:
             name: TensorHeader(files[file], dtype, tuple(shape), offset, checksum)
             for name, (file, dtype, shape, offset, checksum) in content["tensors"].items()
         }
-        forms = {name: CheckpointQuant(*fields) for name, fields in content.get("forms", {}).items()}
-        return WeightManifest(tensors, content["content"], forms)
+        forms = {normalize_name(name): CheckpointQuant(*fields) for name, fields in content.get("forms", {}).items()}
+        return WeightManifest(normalize_tensors(tensors), content["content"], forms)
     except (AttributeError, LookupError, TypeError, ValueError):
         raise StartupError(f"{path} is no list of tensors") from None

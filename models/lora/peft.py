@@ -17,6 +17,7 @@ from shoal.kernels.interface.shapes import MAX_LORA_RANK, PAD_MULTIPLE
 from shoal.models.config import ModelConfig
 from shoal.models.loading.headers import MappedFiles, TensorHeader, as_floats, check_float_dtype
 from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
+from shoal.models.loading.normalization import rename
 from shoal.models.lora.patterns import BoundedRegexMatcher
 from shoal.models.quantization.tensors import QuantizedHeader
 
@@ -103,7 +104,7 @@ def _pair_up(tensors: dict[str, TensorHeader], model_config: ModelConfig) -> dic
     halves = defaultdict[str, dict[str, Floats]](dict)
     for key, header in tensors.items():
         check_float_dtype(key, header.dtype, "the adapter")
-        name = key.removeprefix("base_model.model.")
+        name = rename(key.removeprefix("base_model.model."), model_config.spec.names.renames)
         match = _FACTOR.fullmatch(name)
         if not match:
             _check_unchanged(name, header, model_config)

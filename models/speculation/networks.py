@@ -1,15 +1,12 @@
 """A draft model or head, loaded on an engine's leader rank. Its KV uses the page numbers of the target's main pool."""
 
 import functools
-import pickle
-import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from shoal.configs.errors import StartupError
@@ -26,7 +23,6 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import LoadableModule, load_weights
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.loading.headers import TensorHeader, read_headers
-from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, weight_files
 from shoal.models.loading.loader import load_model
 from shoal.models.lora.bank import LoraBank
 from shoal.models.model import Model
@@ -132,15 +128,12 @@ class DraftHeadNetwork(DraftNetwork):
         self._model = model
         self._rope_tables = rope.build_rope_tables(draft_config.spec, target.max_model_len).to(self.backend.device)
         self._from_target = functools.partial(tensors_from_target, target.spec, draft_config.kind == "mtp")
-        with tempfile.TemporaryDirectory() as scratch:
-            head_headers = {} if draft_config.kind == "mtp" else _read_eagle_headers(draft_config.folder, Path(scratch))
-            checkpoint = Checkpoint(head_headers | self._from_target(target.headers), hashing=True)
-            shared = model.embedding_and_head if model.shard.layout.world_size == 1 else None
-            self._head = DRAFT_HEADS[draft_config.kind](
-                self._ctx, draft_config, target.spec, shared, checkpoint.headers
-            )
-            load_weights(self._head, checkpoint)
-            checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
+        head_headers = {} if draft_config.kind == "mtp" else _read_eagle_headers(draft_config.folder)
+        checkpoint = Checkpoint(head_headers | self._from_target(target.headers), hashing=True)
+        shared = model.embedding_and_head if model.shard.layout.world_size == 1 else None
+        self._head = DRAFT_HEADS[draft_config.kind](self._ctx, draft_config, target.spec, shared, checkpoint.headers)
+        load_weights(self._head, checkpoint)
+        checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
         self.cache_specs = {key: spec for layer in self._head.layers for key, spec in layer.cache_specs}
 
     def allocate(self, pages: int) -> None:
@@ -212,16 +205,6 @@ def load_draft_network(draft_config: DraftConfig, target: ModelConfig, model: Mo
         raise StartupError(f"--speculative: {error}") from None
 
 
-def _read_eagle_headers(folder: Path, scratch: Path) -> dict[str, TensorHeader]:
-    """Returns the headers of an EAGLE checkpoint, which is first converted into `scratch` if it has no safetensors.
-
-    Most heads are published only as torch's own files. Its restricted reader takes tensors, and runs no code.
-    """
-    if not weight_files(folder)[0].exists():
-        try:
-            tensors = torch.load(folder / PYTORCH_WEIGHTS_FILE, map_location="cpu", weights_only=True)
-            save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, weight_files(scratch)[0])
-        except (pickle.UnpicklingError, AttributeError, EOFError, LookupError, OSError, RuntimeError, ValueError):
-            raise StartupError(f"{folder / PYTORCH_WEIGHTS_FILE} is torn, or holds more than tensors") from None
-        folder = scratch
+def _read_eagle_headers(folder: Path) -> dict[str, TensorHeader]:
+    """Returns the headers of an EAGLE checkpoint, under the names that the heads load."""
     return {normalize_eagle_name(name): header for name, header in read_headers(folder).items()}

@@ -10,8 +10,8 @@ from torch import distributed as dist
 from torch.distributed.tensor import DTensor
 
 from shoal.client.http_client import FleetHttpClient, Json
-from shoal.client.tensor_pieces import WRAPPER_PREFIX_PATTERN
 from shoal.client.weight_pusher import TrainerRanks
+from shoal.models.loading.normalization import normalize_name
 from shoal.models.lora.peft import PEFT_CONFIG_FILE
 
 
@@ -29,7 +29,7 @@ def push_adapter(
         raise ValueError("tensors need a config too: a LoraConfig, or the content of adapter_config.json")
     sharded = any(isinstance(tensor, DTensor) for tensor in tensors.values())
     full_tensors = {
-        WRAPPER_PREFIX_PATTERN.sub("", name): tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+        normalize_name(name): tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
         for name, tensor in tensors.items()
     }
 

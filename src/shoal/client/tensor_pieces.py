@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,13 +11,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shoal.models.loading.names import LM_HEAD_WEIGHT
+from shoal.models.loading.normalization import normalize_name
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
-# What DDP, torch.compile, FSDP and activation checkpointing put into a name.
-WRAPPER_PREFIX_PATTERN = re.compile(
-    r"^((module|_orig_mod)\.)+|\b(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
-)
 _SMALL_BUCKET_DIVISOR = 8  # small tensors fill only 1/8 of a bucket, so that the fleet can begin early
 
 
@@ -69,7 +65,7 @@ def iter_tensor_pieces(
     """
     embedding = None
     for wrapped_name, tensor in named:
-        name = WRAPPER_PREFIX_PATTERN.sub("", wrapped_name)
+        name = normalize_name(wrapped_name)
         if not _is_float(tensor):
             raise TypeError(f"{name} is no tensor of floating-point numbers")
         if tensor.is_meta:

@@ -8,6 +8,7 @@ from shoal.models.loading.hub import locate_model
 
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+REAL_BERT = "google-bert/bert-base-uncased"
 REAL_RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 REAL_TRANSFORMERS_MODEL = "openai-community/gpt2"
 REAL_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -28,5 +29,6 @@ def chat_model():
 
 
 if __name__ == "__main__":
-    for name in (chat_model(), REAL_MOE, REAL_EMBEDDER, REAL_RERANKER, REAL_TRANSFORMERS_MODEL, REAL_VISION_MODEL):
+    encoders = (REAL_EMBEDDER, REAL_BERT, REAL_RERANKER)
+    for name in (chat_model(), REAL_MOE, *encoders, REAL_TRANSFORMERS_MODEL, REAL_VISION_MODEL):
         locate_model(name)
