@@ -23,6 +23,7 @@ from shoal.kernels.interface.attention import AttentionOps
 from shoal.kernels.interface.dense import DenseOps
 from shoal.kernels.interface.elementwise import ElementwiseOps
 from shoal.kernels.interface.encoder import EncoderOps
+from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentAttentionOps
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraOps
@@ -87,6 +88,10 @@ class Backend(
     @abstractmethod
     def long_context_ops(self) -> LongContextOps:
         """Returns the operations for sparse attention, KV offload, Blend and ReRoPE."""
+
+    def hyper_connection_ops(self) -> HyperConnectionOps:
+        """Returns the operations on several residual streams, which `FEATURE_RESIDUAL_STREAMS` needs."""
+        raise NotImplementedError
 
     def new_collective(self, peers: RankPeers, rows: int, width: int, logits: tuple[int, int]) -> Collective:
         """Creates the tensor-parallel collectives, for sums of up to [rows, width] and gathers of up to `logits`."""

@@ -54,13 +54,13 @@ class Decoder(Model):
 
         # For each token, a pipeline stage passes on the residual stream, its copies for `aux_layers`, and the MoE
         # experts that were chosen so far.
-        stream_size = spec.hidden_size if self.shard.layout.pp_size > 1 else 0
-        aux_size = len(aux_layers) * spec.hidden_size
+        stream_size = spec.stream_size if self.shard.layout.pp_size > 1 else 0
+        aux_size = len(aux_layers) * spec.stream_size
         top_k = spec.moe.routing.top_k if spec.moe else 0
         sizes = [stream_size, aux_size, len(spec.layers) * top_k]
         self.intermediate_tensors = torch.zeros(max_tokens, sum(sizes), device=self.backend.device)
         self._stream, self.aux_hidden_states, _ = self.intermediate_tensors.split(sizes, 1)
-        self._aux_buffers = dict(zip(aux_layers, self.aux_hidden_states.split(spec.hidden_size, 1), strict=False))
+        self._aux_buffers = dict(zip(aux_layers, self.aux_hidden_states.split(spec.stream_size, 1), strict=False))
         expert_ids = self.intermediate_tensors.view(torch.int32)[:, stream_size + aux_size :]
         self._routed_experts = expert_ids.unflatten(1, (len(spec.layers), top_k))
         for index, layer in zip(self.shard.layers, layers, strict=True):
@@ -123,9 +123,12 @@ class Decoder(Model):
 
     def stage_input(self, tokens: Tensor, batch: Batch[Tensor], uses_lora: bool) -> Tensor:
         """Returns the residual stream as it enters this pipeline stage."""
-        if self.shard.is_first_stage:
-            return self.embedding_and_head.embed(tokens, batch, batch.adapters if uses_lora else None)
-        return self.backend.copy_from_buffer(self._stream, tokens)
+        if not self.shard.is_first_stage:
+            return self.backend.copy_from_buffer(self._stream, tokens)
+        embedded = self.embedding_and_head.embed(tokens, batch, batch.adapters if uses_lora else None)
+        if self.image_buffers:
+            self.backend.add_partials(embedded, self.image_buffers.embeddings[0])  # embedded += the image features
+        return self.embedding_and_head.streams.expand(embedded)
 
     def stage_output(self, hidden: Tensor) -> Tensor:
         """Leaves the residual stream in `intermediate_tensors` for the next pipeline stage, and returns it."""
@@ -140,8 +143,6 @@ class Decoder(Model):
         else:
             rope = RopeTables(self.rope_tables, batch.positions)
         hidden = self.stage_input(tokens, batch, uses_lora)
-        if self.shard.is_first_stage and images:
-            self.backend.add_partials(hidden, images[0])  # hidden += the image features
         for layer in self.offload.prefetch_layers(self.layers):
             if layer.index in self._aux_buffers:
                 self.backend.copy_to_buffer(hidden, self._aux_buffers[layer.index])

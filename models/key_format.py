@@ -17,6 +17,7 @@ from shoal.models.spec import (
     BlockSpec,
     DecoderSpec,
     EncoderSpec,
+    HyperConnectionSpec,
     IndexerSpec,
     LayerSpec,
     MLASpec,
@@ -87,6 +88,7 @@ def _(spec: DecoderSpec) -> str:
         pooler=spec.pooler,
         hosted=spec.num_transformers_params,
         prefix=spec.prefix,
+        **only_set(residual_streams=spec.residual_streams),
     )
 
 
@@ -138,6 +140,17 @@ def _(spec: TopLevelNames) -> str:
         spare=spec.unused_prefixes,
         in_memory=spec.prefix_aliases,
         **only_set(renames=spec.renames),
+    )
+
+
+@describe.register
+def _(spec: HyperConnectionSpec) -> str:
+    return describe_record(
+        "HyperConnectionSpec",
+        streams=spec.num_streams,
+        sinkhorn_iters=spec.sinkhorn_iters,
+        eps=spec.eps,
+        learned_head=spec.has_learned_head,
     )
 
 

@@ -134,7 +134,8 @@ class ModelShard:
         mlp = num_matrices * len(self.mlp_channels(moe.shared_intermediate_size if moe else spec.intermediate_size))
         attention = spec.num_attention_params(len(self.query_heads), len(self.kv_heads)) if layer.has_attention else 0
         recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
-        return attention + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
+        connections = spec.residual_streams.num_layer_params(spec.hidden_size) if spec.residual_streams else 0
+        return attention + connections + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
 
     @property
     def num_params(self) -> int:

@@ -14,6 +14,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_INDEXER,
     FEATURE_MLA,
     FEATURE_RECURRENT_LAYERS,
+    FEATURE_RESIDUAL_STREAMS,
     FEATURE_TRANSFORMERS_BACKEND,
     SILU,
     GatedActivation,
@@ -157,6 +158,25 @@ class MoESpec:
 
 
 @dataclass(frozen=True)
+class HyperConnectionSpec:
+    """Several residual streams, joined to each sublayer by manifold-constrained hyper-connections."""
+
+    num_streams: int
+    sinkhorn_iters: int
+    eps: float
+    has_learned_head: bool  # the final norm reads a gated sum of the streams; otherwise it reads their mean
+
+    @property
+    def num_logits(self) -> int:
+        """Returns the outputs of a sublayer's projection: gates to read and to write, and a matrix to mix with."""
+        return (2 + self.num_streams) * self.num_streams
+
+    def num_layer_params(self, hidden_size: int) -> int:
+        """Returns the size of one layer's two connections."""
+        return 2 * self.num_logits * self.num_streams * hidden_size
+
+
+@dataclass(frozen=True)
 class ModelScales:
     """The constant multipliers and soft caps that some families apply."""
 
@@ -256,6 +276,17 @@ class DecoderSpec:
     pooler: PoolerSpec | None = None  # set for a model that embeds or classifies instead of generating
     num_transformers_params: int = 0  # its size if the transformers backend runs it, or else 0
     prefix: str = "model."  # of all its tensors' names, except the heads'
+    residual_streams: HyperConnectionSpec | None = None  # None for one stream; see `layers/residual/`
+
+    @property
+    def num_residual_streams(self) -> int:
+        """Returns how many residual streams a token has."""
+        return self.residual_streams.num_streams if self.residual_streams else 1
+
+    @property
+    def stream_size(self) -> int:
+        """Returns the channels that a token carries from one layer to the next, in all its residual streams."""
+        return self.num_residual_streams * self.hidden_size
 
     @property
     def needs_whole_prompt(self) -> bool:
@@ -271,6 +302,7 @@ class DecoderSpec:
             FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.block.activation != SILU,
             FEATURE_MLA: self.mla,
             FEATURE_RECURRENT_LAYERS: self.recurrent,
+            FEATURE_RESIDUAL_STREAMS: self.residual_streams,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
             FEATURE_INDEXER: self.mla and self.mla.indexer,
         }

@@ -7,6 +7,7 @@ from functools import partial
 from shoal.kernels.check import workloads
 from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
+from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import moe_workload
 from shoal.kernels.check.quantized_kv_cases import quantized_kv_cases
@@ -33,6 +34,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
         "gates, caps and add_normed",
         partial(workloads.elementwise_workload, num_tokens=sizes.num_decode_seqs, width=sizes.hidden_size),
     )
+    yield from hyper_connection_cases(sizes)
     yield from _encoder_cases(sizes)
     yield from _moe_cases(sizes)
     yield from _lora_cases(sizes)

@@ -18,6 +18,7 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.kernels.backend import ModelTraits
 from shoal.kernels.batch import Batch
+from shoal.kernels.cpu.hyper_connections import CpuHyperConnectionOps
 from shoal.kernels.cpu.long_context import CpuLongContextOps
 from shoal.kernels.cpu.memory import HugePageArena, new_tensor
 from shoal.kernels.cpu.runtime import PANEL_WIDTH, CpuRuntime
@@ -27,6 +28,7 @@ from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import TokenDispatcher
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
+from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
@@ -167,6 +169,9 @@ class CpuBackend(CpuRuntime):
         if peers.is_single_host:
             return ShmDispatcher(self, peers, traffic)
         return super().new_dispatcher(peers, traffic)
+
+    def hyper_connection_ops(self) -> HyperConnectionOps:
+        return CpuHyperConnectionOps(self)
 
     def long_context_ops(self) -> LongContextOps:
         return CpuLongContextOps(self)

@@ -8,6 +8,7 @@ from shoal.kernels.interface.quantization import QuantKind, quant_kind_id
 
 PAD_MULTIPLE = 16  # LoRA factors and the recurrent layers' sums of squares are padded to multiples of this
 MAX_LORA_RANK = 512  # repeated in cpu/csrc/lora.h
+MAX_RESIDUAL_STREAMS = 8  # repeated in cpu/csrc/hyper_connections.h
 POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `Backend.pool`'s result, in order
 
 # The optional features that a backend lists in `Backend.extras`. Plug-ins and error messages use these strings.
@@ -16,6 +17,7 @@ FEATURE_EXPERT_BIASES = "experts with biases"
 FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # see `Backend.new_experts`
 FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
+FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
 FEATURE_RECURRENT_LAYERS = "recurrent layers"
 FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
 FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
@@ -31,6 +33,7 @@ ALL_FEATURES = frozenset(
         FEATURE_EXPERT_ACTIVATIONS,
         FEATURE_MLA,
         FEATURE_INDEXER,
+        FEATURE_RESIDUAL_STREAMS,
         FEATURE_RECURRENT_LAYERS,
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_WEIGHTS,

@@ -19,6 +19,7 @@ from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.device import ForwardFn, ReplayFn
+from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
@@ -36,6 +37,7 @@ from shoal.kernels.interface.shapes import (
     Routing,
 )
 from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, rounding, sampling
+from shoal.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
 from shoal.kernels.replay import run_eagerly
@@ -152,6 +154,9 @@ class ReferenceBackend(Backend):
 
     def capture(self, forward: ForwardFn, capacity: Capacity) -> ReplayFn:
         return functools.partial(run_eagerly, self, forward)
+
+    def hyper_connection_ops(self) -> HyperConnectionOps:
+        return ReferenceHyperConnectionOps()
 
     def long_context_ops(self) -> LongContextOps:
         return ReferenceLongContextOps(self)

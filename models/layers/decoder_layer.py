@@ -17,6 +17,7 @@ from shoal.models.layers.mlp import GatedMLP, UngatedMLP
 from shoal.models.layers.moe import MoELayer
 from shoal.models.layers.norm import LayerNorm, RMSNorm
 from shoal.models.layers.recurrent import RecurrentMixer
+from shoal.models.layers.residual import residual_streams_for
 from shoal.models.layers.rope import RopeTables
 
 # A mixer is the part of a layer through which a sequence's tokens affect each other.
@@ -60,6 +61,10 @@ class DecoderLayer(nn.Module):
         # Once the last layer has stored every token's KV, only the tokens in `batch.outputs` are still needed.
         self.keeps_only_outputs = index == len(spec.layers) - 1 and not spec.needs_whole_prompt
 
+        self.streams = residual_streams_for(ctx)
+        self.mixer_connection = self.streams.new_connection(name, "mixer")
+        self.mlp_connection = self.streams.new_connection(name, "mlp")
+
         self.mixers: list[tuple[nn.Module, TokenMixer]] = []  # each with the norm of its input
         if layer.has_attention:
             attention: TokenMixer
@@ -85,7 +90,9 @@ class DecoderLayer(nn.Module):
         self.post_mixer_norm = RMSNorm(ctx, f"{name}.{post_norms[0]}") if post_norms else None
         self.post_mlp_norm = RMSNorm(ctx, f"{name}.{post_norms[1]}") if post_norms else None
         self.mlp_norm: nn.Module
-        if spec.encoder:
+        if self.streams.includes_norms:
+            self.mlp_norm = nn.Identity()
+        elif spec.encoder:
             self.mlp_norm = LayerNorm(ctx, f"{name}.{spec.encoder.attention_norm}")
         elif layer.has_mlp:
             self.mlp_norm = RMSNorm(ctx, f"{name}.{spec.block.mlp_norm}")
@@ -95,12 +102,17 @@ class DecoderLayer(nn.Module):
                 norm.next_format = reader.input_format
 
     def forward(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
-        """Returns the residual stream, float32 [tokens, hidden_size], after this layer. `hidden` is overwritten."""
-        mixed = self._mix(hidden, inputs)  # a = attention(norm(h))
+        """Returns the residual stream, float32 [tokens, stream_size], after this layer. `hidden` is overwritten."""
+        x, gates = self.mixer_connection.read(hidden)
+        mixed = self._mix(x, inputs)  # a = attention(norm(h))
         if self.keeps_only_outputs:
             hidden, *mixed = (self.backend.select_rows(x, inputs.batch.outputs) for x in (hidden, *mixed))
-        self._add_mixed(hidden, mixed, inputs)  # h += o_proj(a)
-        self._add_mlp(hidden, inputs)  # h += mlp(norm(h))
+            gates = [self.backend.select_rows(gate, inputs.batch.outputs) for gate in gates]
+        with self.mixer_connection.update(hidden, gates) as target:
+            self._add_mixed(target, mixed, inputs)  # h += o_proj(a)
+        x, gates = self.mlp_connection.read(hidden)
+        with self.mlp_connection.update(hidden, gates) as target:
+            self._add_mlp(target, x, inputs)  # h += mlp(norm(h))
         return hidden
 
     def bind(self, rope: RopeTables, pools: LayerCaches, batch: Batch[Tensor], uses_lora: bool) -> LayerInputs:
@@ -129,12 +141,12 @@ class DecoderLayer(nn.Module):
         if self.post_mixer_norm:
             self.post_mixer_norm.add_to(hidden, total)
 
-    def _add_mlp(self, hidden: Tensor, inputs: LayerInputs) -> None:
-        """Adds the MLP's result, if the layer has one, to `hidden`, through the post-norm if the model has one."""
+    def _add_mlp(self, hidden: Tensor, x: Tensor, inputs: LayerInputs) -> None:
+        """Adds the MLP of `x`, if the layer has one, to `hidden`, through the post-norm if the model has one."""
         if not self.mlp:
             return
         total = self.backend.zeros(hidden) if self.post_mlp_norm else hidden
-        self.mlp.add_to(total, self.mlp_norm(hidden), inputs.num_kept_tokens, inputs.kept_lora_slots)
+        self.mlp.add_to(total, self.mlp_norm(x), inputs.num_kept_tokens, inputs.kept_lora_slots)
         if self.post_mlp_norm:
             self.post_mlp_norm.add_to(hidden, total)
 
@@ -157,6 +169,8 @@ class DecoderLayer(nn.Module):
     def _input_norm(self, ctx: LayerContext, factor: float) -> nn.Module:
         spec = ctx.shard.spec
         encoder = spec.encoder
+        if self.streams.includes_norms:
+            return nn.Identity()
         if encoder:
             return LayerNorm(ctx, encoder_norm_name(spec, encoder, self.index))
         return RMSNorm(ctx, f"{spec.layer_name(self.index)}.{spec.block.input_norm}", factor)

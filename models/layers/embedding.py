@@ -9,6 +9,7 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.norm import LayerNorm, RMSNorm
 from shoal.models.layers.pooler import Pooler
+from shoal.models.layers.residual import residual_streams_for
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.shard import split_range
@@ -29,6 +30,7 @@ class EmbeddingAndHead(nn.Module):
     def __init__(self, ctx: LayerContext, folder: Path) -> None:
         super().__init__()
         self.ctx = ctx
+        self.streams = residual_streams_for(ctx)
         shard = ctx.shard
         spec = ctx.shard.spec
         hidden_slice = WeightSlice.full(spec.hidden_size)
@@ -53,8 +55,11 @@ class EmbeddingAndHead(nn.Module):
                     self.added_embeddings.append(Linear(ctx, hidden_slice, [part], adapted_as=[], role="exact"))
         if not shard.is_last_stage:
             return
+        self.connection = self.streams.new_head_connection()
         self.norm: nn.Module
-        if spec.encoder:
+        if self.streams.includes_norms:
+            self.norm = nn.Identity()
+        elif spec.encoder:
             self.norm = LayerNorm(ctx, encoder_norm_name(spec, spec.encoder, len(spec.layers)))
         else:
             self.norm = RMSNorm(ctx, spec.prefix + spec.names.norm, 1.0 if spec.pooler else spec.scales.logits)
@@ -90,7 +95,8 @@ class EmbeddingAndHead(nn.Module):
     def compute_outputs(self, hidden: Tensor, batch: Batch[Tensor], lora_slots: Tensor | None) -> Tensor:
         """Returns a row for each of the batch's outputs: its logits, or the input of the `Pooler`."""
         spec = self.ctx.shard.spec
-        normed = self.norm(hidden)
+        x, _ = self.connection.read(hidden)
+        normed = self.norm(x)
         if spec.pooler:
             return self.ctx.backend.pool(normed, batch) if spec.needs_whole_prompt else normed
         logits: Tensor = self.lm_head(normed, lora_slots)

@@ -121,6 +121,8 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
     if flag == "--blend":
         if spec.hybrid_cache_window or spec.recurrent:
             return "this model's windows or recurrent states keep no whole document"
+        if spec.residual_streams:
+            return "its probe reads one residual stream, and this model has several"
         if len(spec.layers) < 2:
             return "it picks tokens at the second layer, and this model has one"
         if config.data_parallel_size > 1:

@@ -178,6 +178,8 @@ def _eagle(hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfi
     num_layers = len(target.spec.layers)
     if target.spec.num_transformers_params:
         raise StartupError("an EAGLE head needs a native model")
+    if target.spec.residual_streams:
+        raise StartupError("an EAGLE head reads one residual stream, and this model has several")
     if not spec or spec.encoder or spec.moe or spec.mla or spec.recurrent or hf_config.get("quantization_config"):
         raise StartupError("an EAGLE head must have unquantized layers of Llama's kind")
     if spec.hidden_size != target.spec.hidden_size:

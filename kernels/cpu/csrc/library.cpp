@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "encoder.h"
 #include "exchange.h"
+#include "hyper_connections.h"
 #include "indexer.h"
 #include "inverse_rope.h"
 #include "latent.h"
@@ -51,6 +52,10 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"linear_by_head", make<Linear<T, Finish::BY_HEAD>>},
     {"latent_attention", make<LatentAttention<T>>},
     {"choose_keys", make<ChooseKeys<T>>},
+    {"repeat_streams", make<RepeatStreams>},
+    {"mean_of_streams", make<MeanOfStreams>},
+    {"read_streams", make<ReadStreams>},
+    {"write_streams", make<WriteStreams>},
     {"summarize", make<Summarize<T>>},
     {"choose_pages", make<ChoosePages<T>>},
     {"bring_pages", make<BringPages>},
