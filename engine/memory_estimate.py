@@ -70,7 +70,7 @@ class MemoryEstimate:
         if self.config.kv_cache_dtype == "auto":
             return itemsize
         if not spec.mla:
-            return 1 + 4 / spec.head_size
+            return 1 + 4 / (spec.sliding_window_heads or spec).head_size
         latent = spec.mla.kv_lora_rank
         row = Heads(1, 1, latent + spec.head_size, latent=latent).quantized_latent_row(itemsize)
         indexer_bytes = spec.mla.indexer.head_size * itemsize if spec.mla.indexer else 0

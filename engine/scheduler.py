@@ -135,8 +135,9 @@ class Scheduler:
             runnable = seq.next_to_run()  # `seq` itself, or with Blend a helper sequence that computes one document
             # The chunk ends before position `stop`, and each of its tokens costs `weight` tokens of the budget.
             stop, weight = budget.plan_chunk(runnable, seq.request.max_chunk_tokens)
-            needs_room = stop is not None and (is_new or cache.may_need_pages(seq, stop))
-            if stop is None or (needs_room and not self._make_room(seq, stop, preemptible)):
+            if stop is None or not self._make_room(seq, runnable.run_until(stop), preemptible):
+                if is_new:
+                    cache.free(seq)  # gives back the cached pages that `match_prefix` gave it
                 may_admit = False
                 continue
             if is_new and self._admission.try_start_filling(seq):
@@ -170,13 +171,13 @@ class Scheduler:
         preempts sequences of `preemptible`, lowest priority first, but only if preempting them all would be enough.
         """
         is_new = seq not in self.resident
+        if not (is_new or self.cache.may_need_pages(seq, stop)):
+            return True
         # A new sequence must leave one free page for each resident sequence ahead of it. Otherwise it would be
         # preempted as soon as those sequences grow.
         num_spare_pages = len(self.resident) - len(preemptible) if is_new else 0
         while not self.cache.can_allocate(seq, stop, num_spare_pages):
             if not self.cache.can_allocate(seq, stop, num_spare_pages, without=preemptible):
-                if is_new:
-                    self.cache.free(seq)  # gives back the cached pages that `match_prefix` gave it
                 return False
             victim = max(preemptible, key=_priority_key)
             preemptible.remove(victim)
@@ -188,7 +189,7 @@ class Scheduler:
 
     def _take_chunk(self, seq: Sequence, stop: int) -> Chunk:
         """Advances the sequence to `stop`, and returns the chunk that computes those tokens."""
-        positions = seq.positions_until(stop)
+        positions = seq.positions_until(seq.run_until(stop))
         num_shared_tokens = seq.kv.num_shared_pages * self.cache.page_size
         logprob_positions = seq.prompt_logprobs.take_positions(stop)
         samples_token = stop == seq.num_tokens and stop > seq.first_logits_position

@@ -184,6 +184,18 @@ class Sequence:
             return self.prefill_plan.next_helper() or self
         return self
 
+    def span_cut_by(self, stop: int) -> range | None:
+        """Returns the bidirectional span that has tokens both before `stop` and from it on, if there is one."""
+        for span in self.inputs.bidirectional_spans:
+            if span.start < stop < span.stop:
+                return span
+        return None
+
+    def run_until(self, stop: int) -> int:
+        """Returns how far the model must run to compute the tokens before `stop`. Those after it run again later."""
+        span = self.span_cut_by(stop)
+        return span.stop if span else stop
+
     def positions_until(self, stop: int) -> range | list[int]:
         """Returns the positions that a chunk ending at `stop` computes."""
         if self.prefill_plan:

@@ -58,6 +58,9 @@ class ModelInputs:
     second_segment_start: int  # the position where the second text of a pair begins; `max_model_len` if there is none
     sparse_start: int  # the position of the first token that attends sparsely; `max_model_len` if none does
     images: ImageInputs | None = None
+    # Runs of positions in which each token attends to the later ones too. A chunk may begin within one, but must then
+    # compute all the rest of it.
+    bidirectional_spans: tuple[range, ...] = ()
 
 
 @dataclass(eq=False, slots=True)

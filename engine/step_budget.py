@@ -31,17 +31,19 @@ class StepBudget:
     def plan_chunk(self, seq: Sequence, max_chunk_tokens: int | None) -> tuple[int | None, float]:
         """Returns where the sequence's next chunk ends, and how many tokens each of its tokens counts as.
 
-        The end is None if the sequence cannot be split and is too long for what is left.
+        The end is None if the sequence's next tokens cannot be split and are too many for what is left.
         """
         num_tokens = self.num_tokens
         if seq.needs_single_chunk:
             return (self._chunk_end(seq, num_tokens) if seq.num_tokens <= num_tokens else None), 1.0
         stop = self._chunk_end(seq, min(num_tokens, max_chunk_tokens) if max_chunk_tokens else num_tokens)
-        if stop <= self._attention_breakeven or stop - seq.num_computed_tokens <= 1:
-            return stop, 1.0
-        weight = stop / self._attention_breakeven
-        num_affordable = max(MIN_CHUNK_TOKENS, math.ceil(num_tokens / weight))
-        return min(stop, self._chunk_end(seq, num_affordable)), weight
+        weight = 1.0
+        if stop > self._attention_breakeven and stop - seq.num_computed_tokens > 1:
+            weight = stop / self._attention_breakeven
+            num_affordable = max(MIN_CHUNK_TOKENS, math.ceil(num_tokens / weight))
+            stop = min(stop, self._chunk_end(seq, num_affordable))
+        span = seq.span_cut_by(stop)
+        return self._chunk_end_at_span(seq, span) if span else stop, weight
 
     def spend(self, chunk: Chunk, stop: int, weight: float) -> None:
         """Deducts a chunk, given the end and the weight that `plan_chunk` returned for it."""
@@ -54,6 +56,16 @@ class StepBudget:
         if stop > sparse_start:
             num_logits = max(num_logits, stop - max(chunk.positions[0], sparse_start))
         self.num_logits -= num_logits
+
+    def _chunk_end_at_span(self, seq: Sequence, span: range) -> int | None:
+        """Returns where a chunk ends that would have cut a bidirectional span: before it, or else after it.
+
+        Only for lack of rows of logits does it end within the span. The rest then runs too; see `Sequence.run_until`.
+        """
+        start = seq.num_computed_tokens
+        if start < span.start:
+            return span.start
+        return self._chunk_end(seq, span.stop - start) if span.stop - start <= self.num_tokens else None
 
     def _chunk_end(self, seq: Sequence, num_tokens: int) -> int:
         """Returns where a chunk of at most `num_tokens` tokens ends, within the rows of logits that are left."""

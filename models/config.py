@@ -170,6 +170,8 @@ def _check_kv_settings(config: EngineConfig, spec: DecoderSpec) -> None:
     """Raises StartupError for flags that move KV in a way that this model's cache does not allow."""
     if config.kv_store and spec.needs_whole_prompt:
         raise StartupError("this model takes a text in one step and caches no KV, so it has no use for --kv-store")
+    if spec.sliding_window_heads and config.has_mixed_layouts:
+        raise StartupError("--prefill-tensor-parallel-size is not supported where KV heads differ from layer to layer")
     if spec.recurrent and config.has_mixed_layouts:
         raise StartupError(
             "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"

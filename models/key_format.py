@@ -19,6 +19,7 @@ from shoal.models.spec import (
     EncoderSpec,
     HyperConnectionSpec,
     IndexerSpec,
+    KVHeadsSpec,
     LayerSpec,
     MLASpec,
     MLPNames,
@@ -89,6 +90,7 @@ def _(spec: DecoderSpec) -> str:
         hosted=spec.num_transformers_params,
         prefix=spec.prefix,
         **only_set(residual_streams=spec.residual_streams),
+        **only_set(window_heads=spec.sliding_window_heads),
     )
 
 
@@ -105,7 +107,13 @@ def _(spec: LayerSpec) -> str:
         attends=spec.has_attention,
         recurs=spec.has_recurrence,
         feeds=spec.has_mlp,
+        **only_set(keys_as_values=spec.keys_as_values),
     )
+
+
+@describe.register
+def _(spec: KVHeadsSpec) -> str:
+    return describe_record("KVHeadsSpec", heads=spec.num_heads, size=spec.head_size)
 
 
 @describe.register
@@ -123,6 +131,7 @@ def _(spec: BlockSpec) -> str:
         mlp_norm=spec.mlp_norm,
         after_norms=spec.post_norms,
         norm_offset=spec.norm_offset,
+        **only_set(value_norm=spec.value_norm, layer_scalar=spec.layer_scalar),
     )
 
 
@@ -192,6 +201,7 @@ def _(spec: MoESpec) -> str:
         woven=spec.interleaved,
         bare=spec.omits_weight_suffix,
         transposed=spec.transposed,
+        **only_set(branch_norms=spec.has_branch_norms),
     )
 
 

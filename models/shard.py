@@ -46,6 +46,22 @@ class ModelShard:
         self.vocab = split_range(spec.vocab_size, layout.tp_size, self.coords.tp_rank)
         self.expert_rank = rank % layout.ep_size
 
+    def with_heads_of(self, layer: LayerSpec) -> "ModelShard":
+        """Returns the shard as that layer's attention sees it. Only its heads are of use; see `DecoderSpec`."""
+        spec = self.spec.with_heads_of(layer)
+        return self if spec is self.spec else ModelShard(spec, self.layout, self.rank)
+
+    @property
+    def kv_page_heads(self) -> range:
+        """Returns the KV heads by which this rank's pages are known to stores and to other replicas.
+
+        Where layers differ, they are those of the layers with the most, so ranks with equal ranges hold equal pages.
+        """
+        heads = self.spec.sliding_window_heads
+        if not heads:
+            return self.kv_heads
+        return _split_heads(self.spec.num_query_heads, heads.num_heads, self.layout.tp_size, self.coords.tp_rank)[1]
+
     def mlp_channels(self, intermediate_size: int) -> range:
         """Returns this rank's channels of an MLP of that size."""
         blocks = split_range(math.ceil(intermediate_size / _MLP_MULTIPLE), self.layout.tp_size, self.coords.tp_rank)
@@ -132,7 +148,8 @@ class ModelShard:
         if layer.has_mlp:
             num_matrices = 3 if spec.block.mlp.gate and not spec.encoder else 2
         mlp = num_matrices * len(self.mlp_channels(moe.shared_intermediate_size if moe else spec.intermediate_size))
-        attention = spec.num_attention_params(len(self.query_heads), len(self.kv_heads)) if layer.has_attention else 0
+        own = self.with_heads_of(layer)
+        attention = own.spec.num_attention_params(len(own.query_heads), len(own.kv_heads)) if layer.has_attention else 0
         recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
         connections = spec.residual_streams.num_layer_params(spec.hidden_size) if spec.residual_streams else 0
         return attention + connections + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
@@ -164,8 +181,8 @@ class ModelShard:
     def kv_elements_per_token(self, windowed: bool) -> int:
         """Returns the numbers that a token adds to this rank's sliding-window caches, or to its other KV caches."""
         layers = (self.spec.layers[index] for index in self.layers)
-        count = sum(layer.has_attention and self.spec.uses_window_cache(layer) == windowed for layer in layers)
-        return count * len(self.kv_heads) * self.spec.kv_elements_per_head
+        cached = (layer for layer in layers if layer.has_attention and self.spec.uses_window_cache(layer) == windowed)
+        return sum(len(own.kv_heads) * own.spec.kv_elements_per_head for own in map(self.with_heads_of, cached))
 
     @property
     def num_state_elements(self) -> int:

@@ -4,18 +4,20 @@ These values are hashed into KV keys. A new field that decides a bit must be add
 """
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
     FEATURE_EXPERT_ACTIVATIONS,
     FEATURE_EXPERT_BIASES,
+    FEATURE_EXPERT_SCALES,
     FEATURE_INDEXER,
     FEATURE_MLA,
     FEATURE_RECURRENT_LAYERS,
     FEATURE_RESIDUAL_STREAMS,
     FEATURE_TRANSFORMERS_BACKEND,
+    FEATURE_VALUE_NORM,
     SILU,
     GatedActivation,
     Routing,
@@ -38,6 +40,15 @@ class LayerSpec:
     has_attention: bool = True
     has_recurrence: bool = False  # beside attention, if it has that too
     has_mlp: bool = True  # it has a dense MLP or experts
+    keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
+
+
+@dataclass(frozen=True)
+class KVHeadsSpec:
+    """The KV heads of layers whose heads differ from the model's other layers'. Their query heads are as wide."""
+
+    num_heads: int
+    head_size: int
 
 
 @dataclass(frozen=True)
@@ -76,6 +87,8 @@ class BlockSpec:
     mlp_norm: str = "post_attention_layernorm"
     post_norms: tuple[str, str] | None = None  # the norms of attention's result and of the MLP's
     norm_offset: float = 0.0  # added to the weights of every norm
+    value_norm: bool = False  # where there are query and key norms, each value head has an RMS norm without weights
+    layer_scalar: str | None = None  # the name of a number that multiplies the residual stream after each layer
 
 
 @dataclass(frozen=True)
@@ -155,6 +168,7 @@ class MoESpec:
     interleaved: bool = False
     omits_weight_suffix: bool = False  # the stacks' names do not end in .weight
     transposed: bool = False  # the stacks are [experts, inputs, outputs]
+    has_branch_norms: bool = False  # the layer is a `BranchedMoELayer`, as in Gemma 4
 
 
 @dataclass(frozen=True)
@@ -270,6 +284,7 @@ class DecoderSpec:
     mla: MLASpec | None = None
     recurrent: RecurrentSpec | None = None
     sliding_window_rope: HFConfig | None = None  # a second RoPE, for the sliding-window layers
+    sliding_window_heads: KVHeadsSpec | None = None  # those layers' own heads: no wider than the others', and no fewer
     num_mtp_layers: int = 0  # multi-token prediction layers after the last; the decoder does not run them
     vision: VisionSpec | None = None
     encoder: EncoderSpec | None = None
@@ -300,6 +315,8 @@ class DecoderSpec:
             FEATURE_ATTENTION_SINKS: self.block.has_sinks,
             FEATURE_EXPERT_BIASES: self.moe and self.moe.interleaved,
             FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.block.activation != SILU,
+            FEATURE_EXPERT_SCALES: self.moe and self.moe.has_branch_norms,
+            FEATURE_VALUE_NORM: self.block.value_norm,
             FEATURE_MLA: self.mla,
             FEATURE_RECURRENT_LAYERS: self.recurrent,
             FEATURE_RESIDUAL_STREAMS: self.residual_streams,
@@ -324,6 +341,13 @@ class DecoderSpec:
     def uses_window_cache(self, layer: LayerSpec) -> bool:
         """Returns whether the layer's old pages can be freed, and so belong in the hybrid pool."""
         return 0 < (layer.sliding_window or 0) <= self.hybrid_cache_window
+
+    def with_heads_of(self, layer: LayerSpec) -> "DecoderSpec":
+        """Returns the spec as that layer's attention sees it: with the layer's own KV heads and head size."""
+        heads = self.sliding_window_heads
+        if not (heads and layer.sliding_window):
+            return self
+        return replace(self, num_kv_heads=heads.num_heads, head_size=heads.head_size, sliding_window_heads=None)
 
     @property
     def ropes(self) -> list[HFConfig]:
@@ -386,7 +410,8 @@ class DecoderSpec:
 
     def num_active_params(self, layer: LayerSpec) -> int:
         """Returns the parameters that one token uses in the layer."""
-        mixers = self.num_attention_params(self.num_query_heads, self.num_kv_heads) if layer.has_attention else 0
+        spec = self.with_heads_of(layer)
+        mixers = spec.num_attention_params(spec.num_query_heads, spec.num_kv_heads) if layer.has_attention else 0
         recurrent = self.recurrent
         if layer.has_recurrence and recurrent:
             mixers += self.hidden_size * (

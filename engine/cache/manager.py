@@ -116,10 +116,10 @@ class KVCacheManager(PageAllocator):
         return False
 
     def advance(self, seq: Sequence, stop: int) -> HybridSlots | None:
-        """Records that the tokens before `stop` are in the step, and returns their slots in the hybrid cache."""
+        """Records that the tokens before `stop` are in the step, and returns its chunk's hybrid cache slots."""
         slots = None
         for pool in self._pools:
-            slots = pool.allocate_slots(seq, stop) or slots
+            slots = pool.allocate_slots(seq, seq.run_until(stop)) or slots
         seq.advance(stop)
         self._share_full_pages(seq)
         return slots

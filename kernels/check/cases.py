@@ -7,6 +7,7 @@ from functools import partial
 from shoal.kernels.check import workloads
 from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
+from shoal.kernels.check.gemma_cases import gemma_cases
 from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import moe_workload
@@ -29,6 +30,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _rowwise_cases(sizes)
     yield from _product_cases(sizes)
     yield from _attention_cases(sizes, steps)
+    yield from gemma_cases(sizes)
     yield from _recurrent_cases(sizes)
     yield KernelCase(
         "gates, caps and add_normed",

@@ -52,6 +52,7 @@ REVISION = 1  # raise it with any change that moves a bit of any result, or a by
 # The kernels' limits, repeated from csrc/.
 _WIDEST_VECTOR = 16
 _MAX_HEAD = 256
+_MAX_ATTENTION_HEAD = 512
 _MAX_LATENT = 576
 _MAX_GROUP = 96
 _MAX_EXPERTS = 1024
@@ -146,9 +147,9 @@ class CpuBackend(CpuRuntime):
             itemsize = self.dtype.itemsize
             row_numel = heads.quantized_latent_row(itemsize).size // itemsize if heads.coded else heads.size
             return HugePageArena().tensor((pages, self.page_size * row_numel), self.dtype)
-        if heads.size % _WIDEST_VECTOR or heads.size > _MAX_HEAD or heads.group > _MAX_GROUP:
+        if heads.size % _WIDEST_VECTOR or heads.size > _MAX_ATTENTION_HEAD or heads.group > _MAX_GROUP:
             raise StartupError(
-                f"the CPU kernels need a head size in multiples of 16 up to {_MAX_HEAD}, and at most "
+                f"the CPU kernels need a head size in multiples of 16 up to {_MAX_ATTENTION_HEAD}, and at most "
                 f"{_MAX_GROUP} query heads per KV head; this model has {heads}"
             )
         if heads.coded:
@@ -235,7 +236,7 @@ class CpuBackend(CpuRuntime):
         batch: Batch[Tensor],
     ) -> Tensor:
         out = self._new_result(qkv, heads.queries * heads.size, self.activation_dtype)
-        norm_args = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+        norm_args = (norms.query, norms.key, norms.value, norms.eps) if norms else (None, None, None, 0.0)
         self.call_native(
             "rope_store", qkv, batch.positions, batch.slots, rotations, *norm_args, cache, heads.kv_quant_id, out
         )
@@ -248,6 +249,11 @@ class CpuBackend(CpuRuntime):
         self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
     ) -> Tensor:
         return self.call_attention("attention", queries, heads, cache, batch, sinks)
+
+    def attention_with_lookahead(
+        self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], lookahead: Tensor
+    ) -> Tensor:
+        return self.call_attention("attention", queries, heads, cache, batch, None, lookahead=lookahead)
 
     def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         out = self._new_result(product, product.shape[1] // 2, self.activation_dtype)
@@ -421,6 +427,9 @@ class CpuBackend(CpuRuntime):
         options = (routing.sigmoid, routing.groups, routing.top_groups, routing.best_alone)
         self.call_native("route", logits, bias, *options, routing.normalize, routing.scale, ids, weights)
         return ids, weights
+
+    def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+        self.call_native("scale_by_expert", weights, ids, scales)
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         slots = self._new_result(ids, ids.shape[1], torch.int32)

@@ -128,12 +128,13 @@ class CpuRuntime(Backend):
         batch: Batch[Tensor],
         sinks: Tensor | None,
         *extra_args: Tensor | int,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
         """Calls `Attention` in csrc/, or an operation that derives from it and also takes `extra_args`."""
         out = self._new_result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
         options = (heads.size, heads.kv_quant_id, heads.scale, heads.soft_cap, heads.window, heads.causal)
-        self.call_native(name, queries, *layout, cache, *options, sinks, out, *extra_args)
+        self.call_native(name, queries, *layout, cache, *options, sinks, lookahead, out, *extra_args)
         return out
 
     @staticmethod

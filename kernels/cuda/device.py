@@ -25,6 +25,7 @@ from shoal.kernels.cuda.recurrent.flash_linear_attention import FlaChunkedScan, 
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
     FEATURE_LONG_CONTEXT,
+    FEATURE_LOOKAHEAD,
     FEATURE_MLA,
     FEATURE_QUANTIZED_KV,
     FEATURE_RECURRENT_LAYERS,
@@ -32,7 +33,14 @@ from shoal.kernels.interface.shapes import (
 )
 
 _UNSUPPORTED_BY_FLASHINFER = frozenset(
-    {FEATURE_MLA, FEATURE_ATTENTION_SINKS, FEATURE_TRANSFORMERS_BACKEND, FEATURE_QUANTIZED_KV, FEATURE_LONG_CONTEXT}
+    {
+        FEATURE_MLA,
+        FEATURE_ATTENTION_SINKS,
+        FEATURE_TRANSFORMERS_BACKEND,
+        FEATURE_QUANTIZED_KV,
+        FEATURE_LONG_CONTEXT,
+        FEATURE_LOOKAHEAD,
+    }
 )
 
 

@@ -12,11 +12,12 @@ from shoal.kernels.interface.shapes import Heads
 
 @dataclass(frozen=True)
 class HeadNorms:
-    """The RMS norms that are applied to each query head and each key head before RoPE."""
+    """The RMS norms that are applied to each query head and each key head before RoPE, and to each value head."""
 
     query: Tensor  # float32 [head size]
     key: Tensor  # float32 [head size]
     eps: float
+    value: Tensor | None = None  # float32 [head size]; only under `FEATURE_VALUE_NORM`
 
 
 class AttentionOps(DeviceOps):
@@ -64,3 +65,14 @@ class AttentionOps(DeviceOps):
 
         `sinks` holds those scores, as float32 [query heads]. Only sparse attention passes None, for no sinks.
         """
+
+    def attention_with_lookahead(
+        self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], lookahead: Tensor
+    ) -> Tensor:
+        """Attends as `attention` does, but each query also sees some of the tokens that follow it.
+
+        `lookahead` is int32 [at least tokens], and says how many. They are all in the batch, and no query sees further
+        than the next one of its sequence. A sliding window still counts back from the query's own position. Only a
+        backend with `FEATURE_LOOKAHEAD` needs this.
+        """
+        raise NotImplementedError

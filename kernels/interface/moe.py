@@ -81,6 +81,13 @@ class MoEOps(DeviceOps):
         comes first, and the lower id wins a tie.
         """
 
+    def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+        """Multiplies `route`'s weights in place by their experts' `scales`, which is float32 [experts].
+
+        Only a backend with `FEATURE_EXPERT_SCALES` needs this.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         """Returns a slot for each of the expert `ids` [tokens, top_k], as int32 of the same shape.

@@ -24,6 +24,9 @@ FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
 FEATURE_QUANTIZED_KV = "a quantized KV cache"
 FEATURE_QUANTIZED_LATENT_KV = "a quantized latent KV cache"
 FEATURE_LONG_CONTEXT = "sparse attention, Blend or ReRoPE"
+FEATURE_VALUE_NORM = "a norm of attention's values"
+FEATURE_EXPERT_SCALES = "a scale for each expert"
+FEATURE_LOOKAHEAD = "attention that looks both ways within an image"
 FEATURE_ENCODERS = "encoders"  # see `Backend.encodes`
 FEATURE_WINDOW_CACHE = "a sliding-window cache"  # see `Backend.sheds`
 ALL_FEATURES = frozenset(
@@ -40,6 +43,9 @@ ALL_FEATURES = frozenset(
         FEATURE_QUANTIZED_KV,
         FEATURE_QUANTIZED_LATENT_KV,
         FEATURE_LONG_CONTEXT,
+        FEATURE_VALUE_NORM,
+        FEATURE_EXPERT_SCALES,
+        FEATURE_LOOKAHEAD,
         FEATURE_ENCODERS,
         FEATURE_WINDOW_CACHE,
     }

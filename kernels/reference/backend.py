@@ -28,8 +28,10 @@ from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
     ALL_FEATURES,
+    FEATURE_LOOKAHEAD,
     FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_TRANSFORMERS_BACKEND,
+    FEATURE_VALUE_NORM,
     SILU,
     GatedActivation,
     Heads,
@@ -80,8 +82,8 @@ class ReferenceBackend(Backend):
     """
 
     # A plug-in that declares `ALL_EXTRAS` may replace latent attention with code that cannot read a quantized cache,
-    # so it has to name that feature itself.
-    ALL_EXTRAS = ALL_FEATURES - {FEATURE_QUANTIZED_LATENT_KV}
+    # so it has to name that feature itself. So it is with the features that its own `rope_store` or cache would break.
+    ALL_EXTRAS = ALL_FEATURES - {FEATURE_QUANTIZED_LATENT_KV, FEATURE_VALUE_NORM, FEATURE_LOOKAHEAD}
 
     page_size = 16
     quant_layout: quantization.QuantLayout = quantization.LineLayout()
@@ -218,6 +220,8 @@ class ReferenceBackend(Backend):
         if norms:
             q = self.rms_norm(q, norms.query, norms.eps)
             k = self.rms_norm(k, norms.key, norms.eps)
+            if norms.value is not None:
+                v = self.rms_norm(v, norms.value, norms.eps)
         angles = rotations[batch.positions]
         self._store_kv(torch.stack([_apply_rope(k, angles), v], dim=1), cache, batch, heads.coded)
         return _apply_rope(q, angles).flatten(1)
@@ -241,6 +245,24 @@ class ReferenceBackend(Backend):
     def attention_with_sinks(
         self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], sinks: Tensor | None
     ) -> Tensor:
+        out = self._attend(queries, heads, cache, batch, sinks, torch.zeros_like(batch.positions))
+        return out if sinks is None else out.to(self._activation_dtype)
+
+    def attention_with_lookahead(
+        self, queries: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor], lookahead: Tensor
+    ) -> Tensor:
+        return self._attend(queries, heads, cache, batch, None, lookahead).to(self._activation_dtype)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        heads: Heads,
+        cache: Tensor,
+        batch: Batch[Tensor],
+        sinks: Tensor | None,
+        lookahead: Tensor,
+    ) -> Tensor:
+        """Returns attention in float32, with all its options."""
         out = torch.empty_like(queries, dtype=torch.float32)
         for span, pages in _sequences(cache, batch):
             positions = batch.positions[span]
@@ -255,11 +277,12 @@ class ReferenceBackend(Backend):
                 scores = heads.soft_cap * torch.tanh(scores / heads.soft_cap)
             distance = positions[:, None] - torch.arange(length, device=self.device)
             if heads.causal:
-                scores.masked_fill_((distance < 0) | (distance >= (heads.window or length)), -torch.inf)
+                is_hidden = (distance < -lookahead[span, None]) | (distance >= (heads.window or length))
+                scores.masked_fill_(is_hidden, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
             out[span] = torch.einsum("hqk,khd->qhd", scores.softmax(-1)[:, :, :length], v).flatten(1)
-        return out if sinks is None else out.to(self._activation_dtype)
+        return out
 
     def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         return _gate(product, gate).to(self._activation_dtype)
@@ -453,6 +476,9 @@ class ReferenceBackend(Backend):
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         return moe_routing.route(logits, bias, routing)
+
+    def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
+        weights *= scales[ids]
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         return moe_routing.place(ids, real, copies, counts, share)

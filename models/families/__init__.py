@@ -5,11 +5,12 @@ from shoal.models.families import moe
 from shoal.models.families.config_keys import NO_ROPE, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import DECODERS, ModelFamily
 from shoal.models.families.encoders import ENCODERS, read_encoder
+from shoal.models.families.gemma4 import GEMMA4
 from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.vision import VISION_FAMILIES, read_text_config
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 
-FAMILIES = DECODERS | HYBRIDS  # the families that generate text
+FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}
@@ -39,7 +40,7 @@ def read_spec(config: HFConfig) -> DecoderSpec | None:
 
 def _read_checked_decoder(config: HFConfig, model_type: str) -> DecoderSpec:
     """Reads a decoder's spec, and raises StartupError for settings that the native decoder would get wrong."""
-    if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
+    if config.get("is_causal") is False or config.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise StartupError(f"a {model_type} model whose attention looks both ways is not supported")
     family = FAMILIES[model_type]
     spec = _read_decoder(family.normalize_config(family.defaults | config), family)
@@ -98,5 +99,6 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         mla=mla,
         recurrent=family.recurrent(config) if family.recurrent and has_recurrence else None,
         sliding_window_rope=family.window_rope(config) if family.window_rope else None,
+        sliding_window_heads=family.window_heads(config) if family.window_heads else None,
         num_mtp_layers=read_positive_int(config, mtp_key) if config.get(mtp_key) else 0,
     )

@@ -13,6 +13,7 @@ from shoal.models.spec import (
     BlockSpec,
     HFConfig,
     IndexerSpec,
+    KVHeadsSpec,
     LayerSpec,
     MLASpec,
     MLPNames,
@@ -42,6 +43,7 @@ class ModelFamily:
     window_rope: Callable[[HFConfig], HFConfig] | None = None  # a second RoPE, for the sliding-window layers
     mla: Callable[[HFConfig], MLASpec] | None = None
     recurrent: Callable[[HFConfig], RecurrentSpec] | None = None
+    window_heads: Callable[[HFConfig], KVHeadsSpec] | None = None  # where sliding-window layers have other heads
     names: TopLevelNames = field(default_factory=TopLevelNames)
     # Adds the standard keys, where the family has other names for them.
     normalize_config: Callable[[HFConfig], HFConfig] = dict

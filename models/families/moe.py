@@ -10,6 +10,7 @@ from shoal.models.loading.headers import TensorHeader
 from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, MoESpec
 
 _STACKS = MLPNames.with_prefix("mlp.experts", "gate_up_proj", "gate_up_proj", "down_proj")
+_BARE_STACKS = MLPNames.with_prefix("experts", "gate_up_proj", "gate_up_proj", "down_proj")  # in no module of the layer
 
 
 def granite(config: HFConfig) -> MoESpec:
@@ -116,12 +117,13 @@ def with_stored_expert_layout(spec: DecoderSpec, headers: Mapping[str, TensorHea
     moe = spec.moe
     if not moe or moe.interleaved:
         return spec
-    stacks = [headers.get(f"{spec.layer_name(spec.moe_layers[0])}.{name}") for name in (_STACKS.gate, _STACKS.down)]
+    names = _BARE_STACKS if moe.names.gate.startswith("experts.") else _STACKS
+    stacks = [headers.get(f"{spec.layer_name(spec.moe_layers[0])}.{name}") for name in (names.gate, names.down)]
     shapes = [stack.shape[1:] for stack in stacks if stack]
     if not shapes:
         return spec
     transposed = shapes == [(spec.hidden_size, 2 * moe.intermediate_size), (moe.intermediate_size, spec.hidden_size)]
-    return replace(spec, moe=replace(moe, names=_STACKS, omits_weight_suffix=True, transposed=transposed))
+    return replace(spec, moe=replace(moe, names=names, omits_weight_suffix=True, transposed=transposed))
 
 
 def validate_moe_spec(moe: MoESpec) -> MoESpec:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from shoal.kernels.batch import Batch
@@ -12,7 +13,7 @@ from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import VectorWeight
-from shoal.models.layers.rope import RopeTables, rope_channel_order
+from shoal.models.layers.rope import RopeTables, narrow_rope_table, rope_channel_order
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.spec import LayerSpec
 
@@ -37,8 +38,8 @@ class SelfAttention(nn.Module):
     def __init__(self, ctx: LayerContext, name: str, layer: LayerSpec, input_size: int) -> None:
         super().__init__()
         self.backend = ctx.backend
-        shard = ctx.shard
-        spec = ctx.shard.spec
+        shard = ctx.shard.with_heads_of(layer)
+        spec = shard.spec
         self.attention_spec = Heads(
             len(shard.query_heads),
             len(shard.kv_heads),
@@ -64,7 +65,8 @@ class SelfAttention(nn.Module):
             offset = spec.block.norm_offset
             self.q_norm = VectorWeight(ctx.backend, f"{name}.self_attn.q_norm.weight", head, offset=offset)
             self.k_norm = VectorWeight(ctx.backend, f"{name}.self_attn.k_norm.weight", head, offset=offset)
-            self.qk_norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, spec.norm_eps)
+            v_norm = torch.ones_like(self.k_norm.weight) if spec.block.value_norm else None
+            self.qk_norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, spec.norm_eps, v_norm)
         if spec.block.has_sinks:
             self.sinks = VectorWeight(
                 ctx.backend, f"{name}.self_attn.sinks", WeightSlice(spec.num_query_heads, shard.query_heads)
@@ -72,7 +74,7 @@ class SelfAttention(nn.Module):
 
     def _build_projections(self, ctx: LayerContext, name: str, layer: LayerSpec, input_size: int) -> None:
         """Creates `qkv_proj`, `o_proj` and, for gated attention, `gate_proj`."""
-        shard = ctx.shard
+        shard = ctx.shard.with_heads_of(layer)
         spec = shard.spec
         size = spec.head_size
         hidden_slice = WeightSlice.full(spec.hidden_size)
@@ -82,6 +84,8 @@ class SelfAttention(nn.Module):
         else:
             suffixes = [f"{spec.block.attention}.{letter}_proj" for letter in "qkvo"]
         *qkv_names, output_name = (f"{name}.{suffix}" for suffix in suffixes)
+        if layer.keys_as_values:  # a second copy of the key matrix gives them
+            qkv_names[2] = qkv_names[1]
 
         attended = q = head_channels(shard.query_heads, spec.num_query_heads, size)
         k = v = head_channels(shard.kv_heads, spec.num_kv_heads, size)
@@ -116,7 +120,7 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """Stores the tokens' keys and values, and returns their attention, [tokens, query heads * head size]."""
         qkv = self.qkv_proj(x, lora_slots)
-        table = rope.tables[self.rope_index]
+        table = narrow_rope_table(rope.tables[self.rope_index], self.attention_spec.size)
         (cache,) = caches
         # A layer that `sheds` has its KV in the hybrid cache, which has slots and page tables of its own.
         batch = batch.for_hybrid_cache() if self.attention_spec.sheds else batch

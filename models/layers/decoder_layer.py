@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from shoal.kernels.batch import Batch
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
 from shoal.models.layers.attention import SelfAttention
+from shoal.models.layers.branched_moe import BranchedMoELayer
 from shoal.models.layers.caches import LayerCaches, cache_keys, pool_of
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.embedding import encoder_norm_name
 from shoal.models.layers.expert_store import ExpertStore
+from shoal.models.layers.layer_scalar import LayerScalar
 from shoal.models.layers.mla import MLAAttention
 from shoal.models.layers.mlp import GatedMLP, UngatedMLP
 from shoal.models.layers.moe import MoELayer
@@ -89,11 +91,14 @@ class DecoderLayer(nn.Module):
         post_norms = spec.block.post_norms
         self.post_mixer_norm = RMSNorm(ctx, f"{name}.{post_norms[0]}") if post_norms else None
         self.post_mlp_norm = RMSNorm(ctx, f"{name}.{post_norms[1]}") if post_norms else None
+        self.scale = LayerScalar(ctx, f"{name}.{spec.block.layer_scalar}") if spec.block.layer_scalar else None
         self.mlp_norm: nn.Module
         if self.streams.includes_norms:
             self.mlp_norm = nn.Identity()
         elif spec.encoder:
             self.mlp_norm = LayerNorm(ctx, f"{name}.{spec.encoder.attention_norm}")
+        elif layer.is_moe and spec.moe and spec.moe.has_branch_norms:
+            self.mlp_norm = nn.Identity()  # each branch has its own
         elif layer.has_mlp:
             self.mlp_norm = RMSNorm(ctx, f"{name}.{spec.block.mlp_norm}")
         self.mlp = self._new_mlp(ctx, experts)
@@ -113,6 +118,8 @@ class DecoderLayer(nn.Module):
         x, gates = self.mlp_connection.read(hidden)
         with self.mlp_connection.update(hidden, gates) as target:
             self._add_mlp(target, x, inputs)  # h += mlp(norm(h))
+        if self.scale:
+            self.scale(hidden)  # h *= s
         return hidden
 
     def bind(self, rope: RopeTables, pools: LayerCaches, batch: Batch[Tensor], uses_lora: bool) -> LayerInputs:
@@ -161,7 +168,8 @@ class DecoderLayer(nn.Module):
             return None
         if layer.is_moe and spec.moe and experts:
             store_layer = ctx.shard.moe_layers.index(spec.moe_layers.index(self.index))
-            return MoELayer(ctx, name, spec.moe, experts, store_layer)
+            moe_class = BranchedMoELayer if spec.moe.has_branch_norms else MoELayer
+            return moe_class(ctx, name, spec.moe, experts, store_layer)
         if names.gate:
             return GatedMLP(ctx, name, names, spec.intermediate_size, layer.mlp_bias)
         return UngatedMLP(ctx, name, (names.up, names.down), layer.mlp_bias, self.backend.squared_relu)

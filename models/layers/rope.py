@@ -85,6 +85,12 @@ def _longrope(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
     return _frequencies(spec) / divisors, spec.rope.get("attention_factor", implied)
 
 
+def _proportional(spec: DecoderSpec, max_model_len: int) -> tuple[Tensor, float]:
+    """Rotates only the fastest pairs of a whole head."""
+    num_pairs = int(spec.rope["rotated_fraction"] * spec.head_size // 2)
+    return _frequencies(spec)[:num_pairs] / spec.rope.get("factor", 1.0), 1.0
+
+
 SCALINGS: dict[str, RopeScaling] = {
     "default": lambda spec, max_model_len: (_frequencies(spec), 1.0),
     "linear": lambda spec, max_model_len: (_frequencies(spec) / spec.rope["factor"], 1.0),
@@ -92,6 +98,7 @@ SCALINGS: dict[str, RopeScaling] = {
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,
+    "proportional": _proportional,
 }
 
 
@@ -110,13 +117,23 @@ def rope_channel_order(spec: DecoderSpec) -> tuple[int, ...]:
 
 
 def build_rope_tables(spec: DecoderSpec, max_model_len: int) -> Tensor:
-    """Returns float32 [len(spec.ropes), max_model_len, head_size]: cosines, then sines. An encoder's rotate nothing."""
-    tables = torch.tensor([1.0, 0.0]).repeat_interleave(spec.head_size // 2).repeat(len(spec.ropes), max_model_len, 1)
-    if spec.encoder:
-        return tables
-    for table, rope in zip(tables, spec.ropes, strict=True):
-        _fill(table, replace(spec, rope=rope))
+    """Returns float32 [len(spec.ropes), max_model_len, head_size]: cosines, then sines. An encoder's rotate nothing.
+
+    Layers with narrower heads than the spec's read their table through `narrow_rope_table`.
+    """
+    tables = torch.zeros(len(spec.ropes), max_model_len, spec.head_size)
+    head_sizes = (spec.head_size, (spec.sliding_window_heads or spec).head_size)
+    for wide_table, rope, head_size in zip(tables, spec.ropes, head_sizes, strict=False):
+        table = narrow_rope_table(wide_table, head_size)
+        table[:, : head_size // 2] = 1
+        if not spec.encoder:
+            _fill(table, replace(spec, rope=rope, head_size=head_size))
     return tables
+
+
+def narrow_rope_table(table: Tensor, head_size: int) -> Tensor:
+    """Returns the contiguous [positions, head_size] that lies at the start of one of the model's tables."""
+    return table.view(-1)[: len(table) * head_size].view(-1, head_size)
 
 
 def _fill(table: Tensor, spec: DecoderSpec) -> None:

@@ -49,6 +49,9 @@ def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]
             (moe.num_experts, 2 * moe.intermediate_size, spec.hidden_size), stack(names.gate, names.up)
         )
         down = WeightTarget((moe.num_experts, spec.hidden_size, moe.intermediate_size), stack(names.down))
+        if names.gate.startswith("experts."):
+            targets[f"{layer}.experts.gate_up_proj"] = gate_up
+            targets[f"{layer}.experts.down_proj"] = down
         for module in ("mlp", "block_sparse_moe"):
             targets[f"{layer}.{module}.experts.gate_up_proj"] = gate_up
             targets[f"{layer}.{module}.experts.down_proj"] = down

@@ -19,6 +19,7 @@ from shoal.models.spec import DecoderSpec
 REVISION = 1  # raise it with any change that moves a bit under these methods alone
 REROPE_MAX_LENGTH_FACTOR = 16  # the longest context under ReRoPE, as a multiple of the trained length
 
+_MAX_HEAD_SIZE = 256  # the widest head that the long-context kernels take
 _SPARSE_SETTINGS = (
     "sparse_min_tokens",
     "sparse_budget",
@@ -114,6 +115,8 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
         return "this model makes vectors, not text"
     if spec.mla:
         return "it works on keys and values, and this model keeps latents"
+    if spec.sliding_window_heads or spec.head_size > _MAX_HEAD_SIZE:
+        return f"it needs heads of one size in every layer, with up to {_MAX_HEAD_SIZE} channels"
     if not any(layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers):
         return "no layer of this model attends to its whole past"
     if flag == "--sparse-attention" and config.rerope_window:

@@ -42,11 +42,15 @@ def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: st
     with torch.no_grad():
         for name, weight in model.named_parameters():
             weight.normal_(1.0 if "norm" in name.lower() else 0.0, WEIGHT_STD)
+            if name.endswith(("router.scale", "per_expert_scale")):
+                weight += 1
             if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
                 weight += torch.linspace(-6, 1, len(weight))
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0.0, WEIGHT_STD)
+            if name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.0)
     model.save_pretrained(folder, max_shard_size=shard or "1GB")
     _save_byte_tokenizer(Path(folder))
     return model

@@ -76,6 +76,12 @@ MOE_SHAPES: dict[str, HFConfig] = {
 }
 # Caps are low enough to matter. Only transformers' eager attention heeds Gemma 2's.
 _GEMMA: HFConfig = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
+# Gemma 4 26B-A4B. Its one full-attention KV head is shared by two ranks, whose sliding-window heads differ.
+GEMMA4: HFConfig = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
+GEMMA4 |= {"sliding_window": 45, "final_logit_softcapping": 4.0, "hidden_size_per_layer_input": 0}
+GEMMA4 |= {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+GEMMA4 |= {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 80}
+GEMMA4 |= {"use_bidirectional_attention": "vision"}
 _DELTA: HFConfig = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
 _DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
 _DELTA_MOE: HFConfig = _DELTA | _MOE_BASE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
@@ -113,5 +119,6 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "glm4": {"pad_token_id": None},
         "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
         "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
+        "gemma4_text": GEMMA4,
     }
 )

@@ -40,7 +40,7 @@ class KVPageServer:
         self._transports = {name: KV_TRANSPORTS[name](host) for name in ("tcp", transport)}
         _, address = await connection.listen(host, PageServerMessage, self._serve)
         layers = self._shard.layers
-        heads = (self._shard.kv_heads.start, self._shard.kv_heads.stop)
+        heads = (self._shard.kv_page_heads.start, self._shard.kv_page_heads.stop)
         self._endpoint = KVEndpoint(address, self._shard.coords.tp_rank, layers.start, len(layers), heads, transport)
         # On a leader, this is later set to the endpoints of all its engine's ranks.
         self.engine_endpoints: tuple[KVEndpoint, ...] = (self._endpoint,)

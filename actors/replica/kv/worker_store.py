@@ -29,7 +29,7 @@ class WorkerKVStore:
     def __init__(self, urls: list[KVStoreUrl], runner: ModelRunner, host: str, warn: Callable[[str], None]) -> None:
         self._pools = runner.kv_memory.pools
         shard = runner.model.shard
-        shard_id = repr((shard.layers, shard.kv_heads)).encode()
+        shard_id = repr((shard.layers, shard.kv_page_heads)).encode()
         page_bytes = [pool.page_bytes for pool in runner.kv_memory.pools]
         self.store = TieredKVStore(urls, shard_id, page_bytes, runner.backend.dtype.itemsize, host, warn)
         self._staged_pages: dict[bytes, PageData | None] = {}

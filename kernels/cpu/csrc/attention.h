@@ -19,6 +19,7 @@ struct Attention : Op {
   int window = arg();  // 0 for none
   int causal = arg();
   Array<const float> sinks = arg();  // for each query head, if any
+  Array<const int32_t> lookahead = arg();  // if any: how many later tokens of its sequence each row sees
   Array<Act<T>> out = arg();
 
   static constexpr int MAX_QUERIES = 96;  // per bundle and KV head
@@ -45,7 +46,7 @@ struct Attention : Op {
     for (int s = 0; s + 1 < query_starts.rows(); ++s)
       for (int r = query_starts[s], end = query_starts[s + 1]; r < end; ++r) {
         tables.push_back({&page_ids[page_starts[s]]});
-        reach.push_back(positions[causal ? r : end - 1]);
+        reach.push_back(positions[causal ? r : end - 1] + keys_ahead(r));
       }
   }
 
@@ -72,7 +73,7 @@ struct Attention : Op {
     for (int head = 0; head < cache.heads(); ++head)
       for (const Task& bundle : bundles) {
         const size_t each = count(bundle), splits = bundle.splits.end - bundle.splits.begin;
-        if (!spread || splits == 1 || (used + each * splits) * sizeof(Partial) > (4u << 20)) {
+        if (!spread || splits == 1 || (used + each * splits) * sizeof(Partial) > (8u << 20)) {
           tasks.push_back({bundle.rows, bundle.splits, head, -1});
           continue;
         }
@@ -111,7 +112,10 @@ struct Attention : Op {
 
   int count(const Task& task) const { return (task.rows.end - task.rows.begin) * group; }
 
-  Range visible(int r) const { return {window ? std::max(0, reach[r] + 1 - window) : 0, reach[r] + 1}; }
+  int keys_ahead(int r) const { return lookahead.data ? lookahead[r] : 0; }
+
+  // A window counts back from the row's own position, however far ahead the row sees.
+  Range visible(int r) const { return {window ? std::max(0, reach[r] - keys_ahead(r) + 1 - window) : 0, reach[r] + 1}; }
 
   bool share(int a, int b, int split) const {
     if (tables[a].stride || tables[b].stride) return false;  // not known until the step runs

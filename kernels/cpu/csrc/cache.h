@@ -8,7 +8,7 @@
 #include "quantization.h"
 #include "norm.h"
 
-constexpr int PAGE = 16, MAX_HEAD = 256;
+constexpr int PAGE = 16, MAX_HEAD = 512;
 
 // Writes the codes of one key, value or latent, and returns its scale.
 inline float quantize_kv(int kind, const float* x, int size, uint8_t* codes) {
@@ -99,13 +99,13 @@ INLINE void turn(const float* x, const float* angles, int size, Out* out) {
   for (int i = 0; i < size; i += LANES) store(out + i, load(rotated + i));
 }
 
-// Splits the fused projection, normalises and rotates queries and keys, and stores keys and values.
+// Splits the fused projection, normalises its heads, rotates queries and keys, and stores keys and values.
 template <class T>
 struct RopeStore : RowOp {
   using RowOp::RowOp;
   Array<const float> qkv = arg();
   Array<const int32_t> positions = arg(), slots = arg();
-  Array<const float> rotations = arg(), q_norm = arg(), k_norm = arg();
+  Array<const float> rotations = arg(), q_norm = arg(), k_norm = arg(), v_norm = arg();
   float eps = arg();
   Cache<T> cache{arg(), rotations.cols, arg()};
   Array<Act<T>> queries = arg();
@@ -125,6 +125,11 @@ struct RopeStore : RowOp {
     const bool clear_next = token % P < P - 1 && (r + 1 == rows() || slots[r + 1] != slots[r] + 1);
     for (int head = 0; head < heads; ++head) {
       const float *key = qkv.row(r) + queries.cols + head * size, *value = key + heads * size;
+      alignas(64) float normed_value[MAX_HEAD];
+      if (v_norm.data) {
+        rms_norm(value, v_norm.data, size, eps, normed_value);
+        value = normed_value;
+      }
       if (cache.kind) {
         alignas(64) float rotated[MAX_HEAD];
         rotate(key, k_norm.data, angles, rotated);

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "encoder.h"
 #include "exchange.h"
+#include "expert_scales.h"
 #include "hyper_connections.h"
 #include "indexer.h"
 #include "inverse_rope.h"
@@ -66,6 +67,7 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"gelu", make<Gelu<T>>},
     {"pool", make<PoolRows<T>>},
     {"route", make<Route>},
+    {"scale_by_expert", make<ScaleByExpert>},
     {"place", make<Place>},
     {"experts", make<Experts<T>>},
     {"combine", make<Combine<T>>},

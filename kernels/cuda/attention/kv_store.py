@@ -18,14 +18,15 @@ from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.shapes import Heads
 
-MAX_HEAD_SIZE = 256
+MAX_HEAD_SIZE = 512
+MAX_ROPE_SIZE = 256  # of a key's rotary channels beside a latent
 MAX_LATENT_SIZE = 512
 
 
 def check_cache_shape(heads: Heads) -> None:
     """Raises `StartupError` if the kernels cannot serve a cache for these heads."""
     for name, size, limit in (
-        ("head size", heads.size - heads.latent, MAX_HEAD_SIZE),
+        ("head size", heads.size - heads.latent, MAX_ROPE_SIZE if heads.latent else MAX_HEAD_SIZE),
         ("latent", heads.latent, MAX_LATENT_SIZE),
     ):
         if size % 2 or size > limit:
@@ -52,9 +53,10 @@ def rope_store(
     if not len(qkv):
         return out
     padded = triton.next_power_of_2
-    q_norm, k_norm, eps = (norms.query, norms.key, norms.eps) if norms else (None, None, 0.0)
+    norm_weights = (norms.query, norms.key, norms.value) if norms else (None, None, None)
+    eps = norms.eps if norms else 0.0
     launch(
-        rope_store_kernel, (len(qkv),), qkv, batch.positions, batch.slots, rotations, q_norm, k_norm, cache, out, eps,
+        rope_store_kernel, (len(qkv),), qkv, batch.positions, batch.slots, rotations, *norm_weights, cache, out, eps,
         Q=heads.queries, KV=heads.kv, SIZE=heads.size, PAGE=backend.page_size, KV_QUANT=heads.kv_quant_id,
         Q_BLOCK=padded(heads.queries), KV_BLOCK=padded(heads.kv), HALF=padded(heads.size // 2),
     )  # fmt: skip
@@ -135,7 +137,7 @@ def _rotate(
 
 @triton.jit
 def rope_store_kernel(
-    qkv, positions, slots, rotations, q_norm, k_norm, cache, queries, eps,
+    qkv, positions, slots, rotations, q_norm, k_norm, v_norm, cache, queries, eps,
     Q: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KV_QUANT: tl.constexpr,
     Q_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
@@ -158,12 +160,12 @@ def rope_store_kernel(
             scales, codes = locate_quantized_kv(cache, slot // PAGE, head, slot % PAGE, KV, SIZE, PAGE)
             low, high = _load_rotated(k, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
             store_quantized(scales, codes, low, high, head < KV, SIZE, KV_QUANT)
-            low, high = _load_rotated(v, None, None, eps, KV, SIZE, KV_BLOCK, HALF)
+            low, high = _load_rotated(v, None, v_norm, eps, KV, SIZE, KV_BLOCK, HALF)
             store_quantized(scales + PAGE, codes + PAGE * SIZE, low, high, head < KV, SIZE, KV_QUANT)
         else:
             keys = cache + (slot // PAGE * 2 * PAGE + slot % PAGE) * KV * SIZE
             _rotate(k, keys, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
-            _rotate(v, keys + PAGE * KV * SIZE, None, None, eps, KV, SIZE, KV_BLOCK, HALF)
+            _rotate(v, keys + PAGE * KV * SIZE, None, v_norm, eps, KV, SIZE, KV_BLOCK, HALF)
 
 
 @triton.jit

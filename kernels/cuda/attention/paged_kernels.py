@@ -143,7 +143,7 @@ def _unrotated_keys(
 @triton.jit(do_not_specialize=["job_list", "window", "list_length", "near_window"])
 def attention_kernel(
     queries, q_pe, cache, sinks, out, partials, plan, job_list, first_partials,
-    positions, query_starts, page_starts, pages,
+    positions, lookahead, query_starts, page_starts, pages,
     query_slots, lengths, lists, list_length, far_queries, rotations, near_window, scale, cap_scale, window,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     CAPPED: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
@@ -160,6 +160,7 @@ def attention_kernel(
     - With `query_slots`, a token whose entry is not negative uses sparse attention, and reads its selected pages from
       `lists` in place of its page table.
     - With `far_queries`, this is ReRoPE. They are the queries for keys that lie `near_window` or more positions back.
+    - With `lookahead`, each token also sees that many of the tokens after it.
     - With KV_QUANT, the cache is quantized, and is read as `kv_quantization.py` describes.
     """
     pdl_prologue(USE_PDL)
@@ -185,6 +186,9 @@ def attention_kernel(
         last_key = _effective_positions(positions, query_slots, lengths, first_row + query // GROUP, live, PAGE)
         first_position = tl.sum(tl.where(query == 0, last_key, 0), 0)
         begin = tl.maximum(first_position + 1 - window, 0) if WINDOWED else 0
+        hidden_until = last_key - window  # the last key that has left each query's window
+        if lookahead is not None:
+            last_key += tl.load(lookahead + first_row + query // GROUP, live, 0)
         if CAUSAL:
             end = tl.max(last_key, 0) + 1
         else:
@@ -267,7 +271,7 @@ def attention_kernel(
                     scores = tanh(scores * cap_scale)
                 visible = true_key[None, :] <= last_key[:, None]
                 if WINDOWED:
-                    visible &= true_key[None, :] > (last_key - window)[:, None]
+                    visible &= true_key[None, :] > hidden_until[:, None]
                 scores = tl.where(visible, scores, -float("inf"))
 
                 new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)

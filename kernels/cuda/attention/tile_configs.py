@@ -1,7 +1,7 @@
 """Defines the query tiles that attention is launched with, and the trial that checks their bits on this GPU.
 
 On an H200, the prefill tile took 2,700 µs for 4,096 tokens at the end of 16,384. Sharing a split among 16 sequences and
-the kernel that merges splits have not been timed, nor has any tile over a quantized cache.
+the kernel that merges splits have not been timed, nor has any tile over a quantized cache or for heads of 512.
 """
 
 import math
@@ -68,6 +68,10 @@ def tiling_variants(heads: Heads, dtype: torch.dtype, target: GpuTarget) -> Kern
     small = tile(16, warps, stages)
     if heads.latent or dtype == torch.float32:
         return KernelVariants(AttentionTiling(small, small, small, small))
+    if width > 256:  # 64 such queries and their results would fit in neither shared memory nor registers
+        return KernelVariants(
+            AttentionTiling(small, small, small, small), AttentionTiling(tile(32, warps, stages), small, small, small)
+        )
     large = tile(64, warps, stages)
     reference = AttentionTiling(large, large, large, large)
     if width > 128:

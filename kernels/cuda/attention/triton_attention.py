@@ -106,9 +106,13 @@ class TritonAttention:
         q_pe: Tensor | None = None,
         lists: SelectedPages | None = None,
         far: ReRopeInputs | None = None,
+        lookahead: Tensor | None = None,
     ) -> Tensor:
-        """Runs attention for the planned step. `q_pe` selects MLA, `lists` sparse attention, and `far` ReRoPE."""
-        return self._attend(self._planned[heads], queries, heads, cache, batch, sinks, q_pe, lists, far)
+        """Runs attention for the planned step. `q_pe` selects MLA, `lists` sparse attention, and `far` ReRoPE.
+
+        `lookahead` is as `Backend.attention_with_lookahead` takes it.
+        """
+        return self._attend(self._planned[heads], queries, heads, cache, batch, sinks, q_pe, lists, far, lookahead)
 
     def run_selected_keys(
         self, queries: Tensor, q_pe: Tensor, chosen: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
@@ -232,6 +236,7 @@ class TritonAttention:
         q_pe: Tensor | None = None,
         lists: SelectedPages | None = None,
         far: ReRopeInputs | None = None,
+        lookahead: Tensor | None = None,
         page_size: int | None = None,
     ) -> Tensor:
         """Launches the planned jobs, and then merges any partial results."""
@@ -253,11 +258,13 @@ class TritonAttention:
         partials = queries.new_empty(planned.num_partials * heads.queries * (size + PARTIAL_EXTRA), dtype=torch.float32)
         first_partials = planned.plan[PLAN_HEADER_SIZE:]
         for job_list, tile, programs in planned.launches:
+            # A split job is for a sequence with one token in the step, which has no later token to see.
+            is_tile_job = job_list is AttentionJobList.TILES
             self._launch(
                 attention_kernel, (kv_heads, programs),
-                queries, q_pe, cache, sinks, out, None if job_list is AttentionJobList.TILES else partials,
+                queries, q_pe, cache, sinks, out, None if is_tile_job else partials,
                 planned.plan, int(job_list), first_partials,
-                batch.positions, batch.query_starts, batch.page_starts, batch.pages,
+                batch.positions, lookahead if is_tile_job else None, batch.query_starts, batch.page_starts, batch.pages,
                 *sparse_args, *(far or ReRopeInputs()),
                 (cap or heads.scale) * math.log2(math.e), heads.scale / (cap or 1), window,
                 KV=kv_heads, GROUP=group, CAPPED=bool(cap), CAUSAL=heads.causal, WINDOWED=bool(heads.window),
