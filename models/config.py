@@ -11,7 +11,7 @@ from shoal.configs.errors import StartupError
 from shoal.models.families import read_spec
 from shoal.models.families.moe import with_stored_expert_layout
 from shoal.models.families.pooling import default_max_model_len, with_pooler
-from shoal.models.families.vision import with_vision
+from shoal.models.families.vision.reading import with_vision
 from shoal.models.loading.headers import TensorHeader, read_headers
 from shoal.models.loading.hub import locate_model, read_json
 from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest, read_manifest

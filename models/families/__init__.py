@@ -7,7 +7,8 @@ from shoal.models.families.decoders import DECODERS, ModelFamily
 from shoal.models.families.encoders import ENCODERS, read_encoder
 from shoal.models.families.gemma4 import GEMMA4
 from shoal.models.families.hybrids import HYBRIDS
-from shoal.models.families.vision import VISION_FAMILIES, read_text_config
+from shoal.models.families.vision import VISION_FAMILIES
+from shoal.models.families.vision.reading import read_text_config, with_vision_names
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 
 FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
@@ -30,7 +31,7 @@ def read_spec(config: HFConfig) -> DecoderSpec | None:
     try:
         if model_type in VISION_FAMILIES:
             text = read_text_config(config)
-            return _read_checked_decoder(text, read_choice(text, "model_type", *FAMILIES))
+            return with_vision_names(_read_checked_decoder(text, read_choice(text, "model_type", *FAMILIES)), config)
         if model_type in ENCODERS:
             return read_encoder(config, ENCODERS[model_type])
         return _read_checked_decoder(config, model_type)

@@ -41,7 +41,10 @@ class ImageGeometry(ABC):
 
     @abstractmethod
     def preprocess(self, picture: "Image", low_detail: bool) -> list[NDArray[np.float32]]:
-        """Returns the tower's input for each run of tokens, [3, height, width]."""
+        """Returns the pieces that the tower takes one by one, usually [3, height, width].
+
+        Their features, end to end, are those of the image's tokens in order.
+        """
 
     @abstractmethod
     def with_token_limit(self, tokens: int) -> "ImageGeometry":

@@ -25,6 +25,7 @@ from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHar
 from tests.support.models.checkpoints import TINY_VOCAB, assert_logprobs_match, tiny_checkpoint
 from tests.support.models.images import (
     IMAGE_TOKEN,
+    VISION_SHAPES,
     VISION_VOCAB_SIZE,
     bind_images,
     image_request,
@@ -53,7 +54,7 @@ def family(request, seeded):
     probe = PROBE
     vocab_size = TINY_VOCAB
     if request.param in VISION_FAMILIES:
-        shown = PICTURES[: 2 if "qwen" in request.param else 1]  # in a byte's tokens, SmolVLM's marks are long
+        shown = PICTURES[: VISION_SHAPES[request.param].num_probe_images]
         chat = image_request(folder, "a", *shown)
         oracle = bind_images(oracle, shown)
         vocab_size = VISION_VOCAB_SIZE

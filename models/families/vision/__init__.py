@@ -1,0 +1,14 @@
+"""The vision-language families: a native decoder, with a vision tower from transformers in front of it."""
+
+from shoal.models.families.vision import qwen, smolvlm
+from shoal.models.families.vision.family import VisionFamily
+
+VISION_FAMILIES: dict[str, VisionFamily] = {
+    "idefics3": smolvlm.IDEFICS3,
+    "smolvlm": smolvlm.SMOLVLM,
+    "qwen2_5_vl": qwen.QWEN2_5_VL,
+    "qwen3_vl": qwen.QWEN3_VL,
+    "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
+    "qwen3_5": qwen.QWEN3_5,
+    "qwen3_5_moe": qwen.QWEN3_5_MOE,
+}

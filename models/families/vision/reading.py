@@ -1,0 +1,113 @@
+"""Reads a vision-language checkpoint by its family's description: its decoder's config, its names and its tower."""
+
+import importlib.util
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+
+from shoal.configs.errors import StartupError
+from shoal.models.families.config_keys import read_positive_int
+from shoal.models.families.vision import VISION_FAMILIES
+from shoal.models.families.vision.family import ProcessorSettings, VisionFamily
+from shoal.models.loading.headers import TensorHeader
+from shoal.models.loading.hub import read_json
+from shoal.models.spec import DecoderSpec, HFConfig, VisionSpec
+
+
+def read_text_config(config: HFConfig) -> HFConfig:
+    """Returns the decoder's config, as its own family would have it. Older checkpoints have those keys at the top."""
+    family = VISION_FAMILIES[config["model_type"]]
+    text = config.get("text_config") or config
+    overrides: HFConfig = {"model_type": family.text_model_type} if family.text_model_type else {}
+    tied = config.get("tie_word_embeddings", family.tied_by_default)
+    if tied is not None:
+        overrides["tie_word_embeddings"] = bool(tied)
+    overrides |= {key: config[key] for key in ("dtype", "torch_dtype") if config.get(key)}
+    for key in filter(text.get, ("rope_scaling", "rope_parameters")):
+        overrides[key] = {name: "default" if value == "mrope" else value for name, value in text[key].items()}
+    return family.defaults | text | overrides
+
+
+def with_vision_names(spec: DecoderSpec, config: HFConfig) -> DecoderSpec:
+    """Returns the decoder's spec with the renames and the unused tensors of the vision family around it."""
+    family = VISION_FAMILIES[config["model_type"]]
+    names = replace(
+        spec.names,
+        renames=family.renames + spec.names.renames,
+        unused_prefixes=spec.names.unused_prefixes + family.unused_prefixes,
+    )
+    return replace(spec, names=names)
+
+
+def with_vision(
+    spec: DecoderSpec, config: HFConfig, folder: Path, headers: dict[str, TensorHeader], max_image_tokens: int | None
+) -> DecoderSpec:
+    """Returns the spec with its `VisionSpec`, or unchanged if the model takes no images."""
+    model_type = config["model_type"]
+    family = VISION_FAMILIES.get(model_type)
+    if not family:
+        return spec
+    if not importlib.util.find_spec("PIL"):
+        raise StartupError(f"a {model_type} model needs Shoal's `transformers` extra, for its vision tower")
+    modeling_file = f"{model_type}.modeling_{model_type}:"
+    modules = {
+        _stored_name(module.name, headers): ("" if ":" in module.class_name else modeling_file) + module.class_name
+        for module in family.modules
+    }
+    try:
+        geometry = family.geometry(config, _read_processor_settings(folder))
+        token_key = next(filter(config.__contains__, family.image_token_keys), family.image_token_keys[0])
+        deepstack = family.num_deepstack_layers
+        vision = VisionSpec(
+            modules=tuple(modules.items()),
+            num_params=sum(header.numel for name, header in headers.items() if name.startswith(tuple(modules))),
+            image_token_id=read_positive_int(config, token_key, family.default_image_token),
+            geometry=geometry.with_token_limit(max_image_tokens) if max_image_tokens else geometry,
+            num_deepstack_layers=deepstack(config["vision_config"]) if deepstack else 0,
+            mrope_axes=_mrope_axes(family, spec),
+        )
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise StartupError(f"{folder} does not describe the model's images as its family does: {error!r}") from None
+    if vision.num_deepstack_layers >= len(spec.layers):
+        raise StartupError(
+            f"config.json adds images to {vision.num_deepstack_layers} layers, and the last must be left out"
+        )
+    names = replace(spec.names, prefix_aliases=_prefix_aliases(family, spec.prefix, list(modules)))
+    return replace(spec, vision=vision, names=names)
+
+
+def _stored_name(name: str, headers: Mapping[str, TensorHeader]) -> str:
+    """Returns the checkpoint's name for one of the tower's modules."""
+    short_name = name.removeprefix("model.")
+    return short_name if any(tensor.startswith(f"{short_name}.") for tensor in headers) else name
+
+
+def _prefix_aliases(family: VisionFamily, decoder_prefix: str, stored_names: list[str]) -> tuple[tuple[str, str], ...]:
+    """Returns the other names that a trainer may use: transformers' for the whole model, and a lone decoder's."""
+    aliases = [(f"{stored}.", f"{module.name}.") for stored, module in zip(stored_names, family.modules, strict=True)]
+    aliases += [(decoder_prefix, family.decoder_prefix), (decoder_prefix, "model.")]
+    return tuple((stored, alias) for stored, alias in aliases if stored != alias)
+
+
+def _read_processor_settings(folder: Path) -> ProcessorSettings:
+    processor = read_json(folder / "processor_config.json", required=False)
+    image = processor.get("image_processor") or read_json(folder / "preprocessor_config.json")
+    for key in ("do_resize", "do_rescale"):
+        if not image.get(key, True):
+            raise StartupError(f"an image processor without {key} is not supported")
+    if not image.get("do_normalize", True):
+        image = image | {"image_mean": (0.0,) * 3, "image_std": (1.0,) * 3}
+    return ProcessorSettings(image, processor)
+
+
+def _mrope_axes(family: VisionFamily, spec: DecoderSpec) -> tuple[int, ...]:
+    """Returns the axis by which each of RoPE's pairs rotates: time (0), row (1) or column (2). Without M-RoPE, ()."""
+    if not family.mrope_section:
+        return ()
+    sections = spec.rope.get("mrope_section", family.mrope_section)
+    pairs = range(spec.rotary_dim // 2)
+    if family.mrope_interleaved:
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in pairs)
+    if sum(sections) != len(pairs):
+        raise StartupError(f"config.json's mrope_section must add up to the {len(pairs)} pairs that RoPE rotates")
+    return tuple(axis for axis, length in enumerate(sections) for _ in range(length))

@@ -1,0 +1,81 @@
+"""Small seeded checkpoints of the families that take images, and images to give them."""
+
+import copy
+import io
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import transformers
+from PIL import Image
+from tokenizers import Tokenizer
+from torch import Tensor
+
+from shoal.ops.seeded.checkpoints import edit_json, save_seeded
+from shoal.ops.seeded.shapes import TINY_SHAPE
+from shoal.ops.seeded.vision import qwen, smolvlm
+from shoal.ops.seeded.vision.family import IMAGE_TOKEN as IMAGE_TOKEN
+from shoal.ops.seeded.vision.family import VISION_VOCAB_SIZE as VISION_VOCAB_SIZE
+from shoal.ops.seeded.vision.family import SeededVisionFamily
+
+VISION_CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+    "{{ '[<image>]' if part.type == 'image' else part.text }}{% endfor %}\n{% endfor %}"
+)
+
+VISION_SHAPES: dict[str, SeededVisionFamily] = {
+    "idefics3": smolvlm.SMOLVLM,
+    "smolvlm": smolvlm.SMOLVLM,
+    "qwen2_5_vl": qwen.QWEN2_5_VL,
+    "qwen3_vl": qwen.QWEN3_VL,
+    "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
+    "qwen3_5": qwen.QWEN3_5,
+    "qwen3_5_moe": qwen.QWEN3_5_MOE,
+}
+
+
+def vision_checkpoint(folder: Path | str, family: str, seed: int = 0) -> Any:
+    """Saves a small model with a vision tower, and returns transformers' model as the oracle."""
+    folder = Path(folder)
+    seeded = VISION_SHAPES[family]
+    shape = copy.deepcopy(seeded.shape) | {seeded.image_token_key: IMAGE_TOKEN}
+    shape["text_config"] = TINY_SHAPE | {"pad_token_id": None} | shape["text_config"]
+    config = transformers.AutoConfig.for_model(family, **shape)
+    model = save_seeded(folder, config, "AutoModelForImageTextToText", seed)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["<image>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", chat_template=VISION_CHAT_TEMPLATE)
+    (folder / "preprocessor_config.json").write_text(json.dumps(seeded.processor_settings))
+    return model
+
+
+def hf_image_processor(family: str, **settings: Any) -> Any:
+    """Returns transformers' image processor for the family's seeded checkpoint."""
+    seeded = VISION_SHAPES[family]
+    return getattr(transformers, seeded.processor_class)(**seeded.processor_settings | settings)
+
+
+def bind_images(model: Any, images: list[Image.Image]) -> Callable[..., Any]:
+    """Wraps the model so that it takes only tokens, and fills their image tokens with those images."""
+    family = model.config.model_type
+    image_inputs = dict(hf_image_processor(family)(images, return_tensors="pt"))
+
+    def oracle(tokens: Tensor, **options: Any) -> Any:
+        return model(input_ids=tokens, **VISION_SHAPES[family].model_inputs(image_inputs, tokens), **options)
+
+    return oracle
+
+
+def noise_image(width: int, height: int, seed: int = 0) -> Image.Image:
+    """Returns a image of random pixels."""
+    return Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8))
+
+
+def image_file_bytes(image: Image.Image, kind: str = "PNG", **options: Any) -> bytes:
+    """Encodes the image in a file format."""
+    file = io.BytesIO()
+    image.save(file, kind, **options)
+    return file.getvalue()
