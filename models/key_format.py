@@ -108,6 +108,7 @@ def _(spec: LayerSpec) -> str:
         recurs=spec.has_recurrence,
         feeds=spec.has_mlp,
         **only_set(keys_as_values=spec.keys_as_values),
+        **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
     )
 
 
@@ -233,7 +234,8 @@ def _(spec: MLASpec) -> str:
 
 @describe.register
 def _(spec: IndexerSpec) -> str:
-    return describe_record("IndexerSpec", heads=spec.num_heads, size=spec.head_size, top=spec.top_k)
+    added = only_set(rope_interleaved=spec.rope_interleaved)
+    return describe_record("IndexerSpec", heads=spec.num_heads, size=spec.head_size, top=spec.top_k, **added)
 
 
 @describe.register

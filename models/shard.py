@@ -1,5 +1,6 @@
 """Says which part of a model one rank holds, and how large that is. It needs no torch, so start-up can ask early."""
 
+import copy
 import itertools
 import math
 from functools import cached_property
@@ -49,7 +50,14 @@ class ModelShard:
     def with_heads_of(self, layer: LayerSpec) -> "ModelShard":
         """Returns the shard as that layer's attention sees it. Only its heads are of use; see `DecoderSpec`."""
         spec = self.spec.with_heads_of(layer)
-        return self if spec is self.spec else ModelShard(spec, self.layout, self.rank)
+        if spec is self.spec:
+            return self
+        own = copy.copy(self)  # building a shard for each layer would take time in the square of their number
+        own.spec = spec
+        own.query_heads, own.kv_heads = _split_heads(
+            spec.num_query_heads, spec.num_kv_heads, self.layout.tp_size, self.coords.tp_rank
+        )
+        return own
 
     @property
     def kv_page_heads(self) -> range:
@@ -215,11 +223,23 @@ def _split_layers(spec: DecoderSpec, stages: int) -> list[range]:
     """Returns each pipeline stage's layers. The stages have about equal work, counting the last one's LM head."""
     work = np.cumsum([0, *map(spec.num_active_params, spec.layers)])
     total = work[-1] + spec.hidden_size * spec.vocab_size
-    starts = [0]
+    allowed = _allowed_stage_starts(spec)
+    chosen = [0]  # indices into `allowed`
     for stage in range(1, stages):
-        nearest = int(np.abs(work - total * stage / stages).argmin())
-        starts.append(min(max(nearest, starts[-1] + 1), len(spec.layers) - stages + stage))
+        nearest = int(np.abs(work[allowed] - total * stage / stages).argmin())
+        chosen.append(min(max(nearest, chosen[-1] + 1), len(allowed) - stages + stage))
+    starts = [allowed[index] for index in chosen]
     return list(itertools.starmap(range, itertools.pairwise([*starts, len(spec.layers)])))
+
+
+def _allowed_stage_starts(spec: DecoderSpec) -> list[int]:
+    """Returns the layers at which a pipeline stage may begin. A choice of keys is not passed from stage to stage."""
+    allowed = []
+    for start in range(len(spec.layers)):
+        first_attention = next((layer for layer in spec.layers[start:] if layer.has_attention), None)
+        if not (first_attention and first_attention.reuses_chosen_keys):
+            allowed.append(start)
+    return allowed
 
 
 def _check_layout(spec: DecoderSpec, layout: ParallelLayout) -> None:
@@ -228,6 +248,11 @@ def _check_layout(spec: DecoderSpec, layout: ParallelLayout) -> None:
         raise StartupError("--enable-expert-parallel needs a mixture of experts, and this model is dense")
     if layout.pp_size > len(spec.layers):
         raise StartupError(f"--pipeline-parallel-size {layout.pp_size} is more than the {len(spec.layers)} layers")
+    max_stages = len(_allowed_stage_starts(spec))
+    if layout.pp_size > max_stages:
+        raise StartupError(
+            f"--pipeline-parallel-size can be at most {max_stages}, since layers that share an indexer stay together"
+        )
     if layout.tp_size > spec.num_query_heads:
         raise StartupError(
             f"--tensor-parallel-size {layout.tp_size} is more than the {spec.num_query_heads} attention heads"

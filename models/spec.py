@@ -14,6 +14,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_EXPERT_SCALES,
     FEATURE_INDEXER,
     FEATURE_MLA,
+    FEATURE_QK_NORM_ACROSS_HEADS,
     FEATURE_RECURRENT_LAYERS,
     FEATURE_RESIDUAL_STREAMS,
     FEATURE_TRANSFORMERS_BACKEND,
@@ -40,6 +41,8 @@ class LayerSpec:
     has_attention: bool = True
     has_recurrence: bool = False  # beside attention, if it has that too
     has_mlp: bool = True  # it has a dense MLP or experts
+    qk_norm_across_heads: bool = False  # one norm spans all its query heads, and another all its key heads
+    reuses_chosen_keys: bool = False  # it has no indexer, and attends to the keys that the last indexer chose
     keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
 
 
@@ -135,6 +138,7 @@ class IndexerSpec:
     num_heads: int
     head_size: int
     top_k: int  # how many keys it chooses
+    rope_interleaved: bool = False  # as in `BlockSpec`, for its own queries and keys
 
 
 @dataclass(frozen=True)
@@ -318,6 +322,7 @@ class DecoderSpec:
             FEATURE_EXPERT_SCALES: self.moe and self.moe.has_branch_norms,
             FEATURE_VALUE_NORM: self.block.value_norm,
             FEATURE_MLA: self.mla,
+            FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
             FEATURE_RECURRENT_LAYERS: self.recurrent,
             FEATURE_RESIDUAL_STREAMS: self.residual_streams,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
@@ -343,7 +348,9 @@ class DecoderSpec:
         return 0 < (layer.sliding_window or 0) <= self.hybrid_cache_window
 
     def with_heads_of(self, layer: LayerSpec) -> "DecoderSpec":
-        """Returns the spec as that layer's attention sees it: with the layer's own KV heads and head size."""
+        """Returns the spec as that layer's attention sees it: with its own KV heads, head size and indexer."""
+        if self.mla and layer.reuses_chosen_keys:
+            return replace(self, mla=replace(self.mla, indexer=None))
         heads = self.sliding_window_heads
         if not (heads and layer.sliding_window):
             return self

@@ -64,6 +64,10 @@ def _rowwise_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
             partial(workloads.rope_workload, num_tokens=num_tokens, heads=sizes.heads, normed=normed),
             speed="streaming",
         )
+    yield KernelCase(
+        "query and key norms across heads",
+        partial(workloads.qk_norm_workload, num_tokens=sizes.num_decode_seqs, heads=sizes.heads),
+    )
 
 
 def _product_cases(sizes: CaseSizes) -> Iterator[KernelCase]:

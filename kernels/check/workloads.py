@@ -82,6 +82,23 @@ def rope_workload(backend: Backend, num_tokens: int, heads: Heads, normed: bool)
     return CaseWorkload(lambda: (backend.rope_store(qkv, rotations, norms, heads, cache, batch), cache), moved)
 
 
+def qk_norm_workload(backend: Backend, num_tokens: int, heads: Heads) -> CaseWorkload:
+    """Returns norms across all the query heads and all the key heads, on a rank that has half of each."""
+    query_width = heads.queries * heads.size
+    key_width = heads.kv * heads.size
+    qkv = random_normal(backend, num_tokens, query_width + 2 * key_width)
+    qkv[:, :query_width] *= 3
+    norms = HeadNorms(random_normal(backend, query_width), random_normal(backend, key_width), 1e-5)
+
+    def run() -> tuple[Tensor, ...]:
+        normed = qkv.clone()
+        mean_squares = backend.qk_mean_squares(normed, heads, 0.5 / query_width, 0.5 / key_width)
+        backend.normalize_qk(normed, mean_squares, norms)
+        return mean_squares, normed
+
+    return CaseWorkload(run, 3 * qkv.nbytes)
+
+
 def attention_workload(
     backend: Backend, chunks: list[tuple[int, int]], heads: Heads, with_sinks: bool = False, common_keys: int = 0
 ) -> CaseWorkload:

@@ -226,6 +226,15 @@ class CpuBackend(CpuRuntime):
         self._multiply("gated_linear", x, matrix, out)
         return out
 
+    def qk_mean_squares(self, qkv: Tensor, heads: Heads, query_factor: float, key_factor: float) -> Tensor:
+        out = self._new_result(qkv, PAD_MULTIPLE, torch.float32)
+        widths = (heads.queries * heads.size, heads.kv * heads.size)
+        self.call_native("qk_mean_squares", qkv, *widths, query_factor, key_factor, out)
+        return out
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norms: HeadNorms) -> None:
+        self.call_native("normalize_qk", qkv, mean_squares, norms.query, norms.key, norms.eps)
+
     def rope_store(
         self,
         qkv: Tensor,

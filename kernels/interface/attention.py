@@ -34,6 +34,18 @@ class AttentionOps(DeviceOps):
         """
         return None
 
+    def qk_mean_squares(self, qkv: Tensor, heads: Heads, query_factor: float, key_factor: float) -> Tensor:
+        """Returns each token's sums of squares over its queries and over its keys, each times its factor.
+
+        `qkv` is as `rope_store` takes it. The result is float32 [tokens, PAD_MULTIPLE]: those two, and then zeros.
+        Ranks add theirs together for `normalize_qk`. Only `FEATURE_QK_NORM_ACROSS_HEADS` needs these two methods.
+        """
+        raise NotImplementedError
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norms: HeadNorms) -> None:
+        """RMS-normalizes the queries and the keys of `qkv` in place. `norms` has a weight for every head's channels."""
+        raise NotImplementedError
+
     @abstractmethod
     def rope_store(
         self,

@@ -18,6 +18,7 @@ FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # see `Backend.n
 FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
 FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
+FEATURE_QK_NORM_ACROSS_HEADS = "query and key norms across heads"
 FEATURE_RECURRENT_LAYERS = "recurrent layers"
 FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
 FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
@@ -37,6 +38,7 @@ ALL_FEATURES = frozenset(
         FEATURE_MLA,
         FEATURE_INDEXER,
         FEATURE_RESIDUAL_STREAMS,
+        FEATURE_QK_NORM_ACROSS_HEADS,
         FEATURE_RECURRENT_LAYERS,
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_WEIGHTS,

@@ -32,6 +32,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_TRANSFORMERS_BACKEND,
     FEATURE_VALUE_NORM,
+    PAD_MULTIPLE,
     SILU,
     GatedActivation,
     Heads,
@@ -206,6 +207,17 @@ class ReferenceBackend(Backend):
 
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         return _gate(self.linear(x, matrix))
+
+    def qk_mean_squares(self, qkv: Tensor, heads: Heads, query_factor: float, key_factor: float) -> Tensor:
+        q, k, _ = qkv.split([count * heads.size for count in (heads.queries, heads.kv, heads.kv)], 1)
+        means = torch.stack([q.square().sum(1) * query_factor, k.square().sum(1) * key_factor], 1)
+        return functional.pad(means, (0, PAD_MULTIPLE - 2))
+
+    def normalize_qk(self, qkv: Tensor, mean_squares: Tensor, norms: HeadNorms) -> None:
+        q, k, _ = qkv.split([len(norms.query), len(norms.key), len(norms.key)], 1)
+        scales = (mean_squares + norms.eps).rsqrt()
+        q *= scales[:, :1] * norms.query
+        k *= scales[:, 1:2] * norms.key
 
     def rope_store(
         self,

@@ -6,12 +6,15 @@ from shoal.models.families.config_keys import NO_ROPE, read_choice, read_positiv
 from shoal.models.families.decoders import DECODERS, ModelFamily
 from shoal.models.families.encoders import ENCODERS, read_encoder
 from shoal.models.families.gemma4 import GEMMA4
+from shoal.models.families.glm5 import GLM5_FAMILIES
 from shoal.models.families.hybrids import HYBRIDS
+from shoal.models.families.minimax_m2 import MINIMAX_M2
 from shoal.models.families.vision import VISION_FAMILIES
 from shoal.models.families.vision.reading import read_text_config, with_vision_names
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 
 FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
+FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}
@@ -46,6 +49,8 @@ def _read_checked_decoder(config: HFConfig, model_type: str) -> DecoderSpec:
     family = FAMILIES[model_type]
     spec = _read_decoder(family.normalize_config(family.defaults | config), family)
     spec.context_limits()  # raises if the RoPE scaling has values that are not numbers
+    if next((layer.reuses_chosen_keys for layer in spec.layers if layer.has_attention), False):
+        raise StartupError("config.json has the first attention layer share an indexer, and no layer before it has one")
     recurrent = spec.recurrent
     if recurrent and recurrent.num_heads % recurrent.num_groups:
         raise StartupError(

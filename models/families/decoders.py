@@ -226,8 +226,10 @@ def _deepseek_mla(config: HFConfig) -> MLASpec:
     )
 
 
-def _deepseek_mla_with_indexer(config: HFConfig) -> MLASpec:
-    indexer = IndexerSpec(*(read_positive_int(config, f"index_{key}") for key in ("n_heads", "head_dim", "topk")))
+def read_indexed_mla(config: HFConfig, rope_interleaved: bool = False) -> MLASpec:
+    """Reads latent attention with DeepSeek-V3.2's indexer. `rope_interleaved` is that of the indexer."""
+    num_heads, head_size, top_k = (read_positive_int(config, f"index_{key}") for key in ("n_heads", "head_dim", "topk"))
+    indexer = IndexerSpec(num_heads, head_size, top_k, rope_interleaved)
     if not config["q_lora_rank"] or indexer.head_size < read_positive_int(config, "qk_rope_head_dim"):
         raise StartupError("an indexer needs a q_lora_rank, and an index_head_dim of at least qk_rope_head_dim")
     return replace(_deepseek_mla(config), indexer=indexer)
@@ -370,7 +372,7 @@ DECODERS = {
     "deepseek_v3": _DEEPSEEK,
     "kimi_k2": replace(_DEEPSEEK, normalize_config=_kimi_keys),
     "deepseek_v32": ModelFamily(
-        _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla_with_indexer
+        _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=read_indexed_mla
     ),
     # Attention sinks, alternating windows and biased experts.
     "gpt_oss": ModelFamily(_gpt_oss, _GPT_OSS, moe.gpt_oss, block=_gpt_oss_block, rope=_gpt_oss_rope),

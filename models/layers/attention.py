@@ -13,11 +13,12 @@ from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import VectorWeight
+from shoal.models.layers.qk_norm import QKNormAcrossHeads
 from shoal.models.layers.rope import RopeTables, narrow_rope_table, rope_channel_order
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.spec import LayerSpec
 
-# Replaces dense attention. It takes the layer, the result of `qkv_proj`, the queries after RoPE, the cache with this
+# Replaces dense attention. It takes the layer, the result of `project`, the queries after RoPE, the cache with this
 # step's tokens stored, and the batch.
 AttentionOverride = Callable[["SelfAttention", Tensor, Tensor, Tensor, Batch[Tensor]], Tensor]
 
@@ -67,6 +68,10 @@ class SelfAttention(nn.Module):
             self.k_norm = VectorWeight(ctx.backend, f"{name}.self_attn.k_norm.weight", head, offset=offset)
             v_norm = torch.ones_like(self.k_norm.weight) if spec.block.value_norm else None
             self.qk_norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, spec.norm_eps, v_norm)
+        self.norm_across_heads = None
+        if layer.qk_norm_across_heads:
+            (_, queries), (_, keys), _ = self.qkv_proj.parts
+            self.norm_across_heads = QKNormAcrossHeads(ctx, f"{name}.self_attn", queries, keys, self.attention_spec)
         if spec.block.has_sinks:
             self.sinks = VectorWeight(
                 ctx.backend, f"{name}.self_attn.sinks", WeightSlice(spec.num_query_heads, shard.query_heads)
@@ -119,7 +124,7 @@ class SelfAttention(nn.Module):
         self, x: Tensor, rope: RopeTables, caches: list[Tensor], batch: Batch[Tensor], lora_slots: Tensor | None
     ) -> Tensor:
         """Stores the tokens' keys and values, and returns their attention, [tokens, query heads * head size]."""
-        qkv = self.qkv_proj(x, lora_slots)
+        qkv = self.project(x, lora_slots)
         table = narrow_rope_table(rope.tables[self.rope_index], self.attention_spec.size)
         (cache,) = caches
         # A layer that `sheds` has its KV in the hybrid cache, which has slots and page tables of its own.
@@ -134,6 +139,13 @@ class SelfAttention(nn.Module):
         if self.gate_proj:
             self.backend.sigmoid_gate(attended, self.gate_proj(x, lora_slots))
         return attended
+
+    def project(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
+        """Returns the tokens' queries, keys and values, as `Backend.rope_store` takes them."""
+        qkv: Tensor = self.qkv_proj(x, lora_slots)
+        if self.norm_across_heads:
+            self.norm_across_heads(qkv)
+        return qkv
 
     def dense_attention(self, queries: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         """Returns the attention of `queries` to all the keys that they may see in `cache`."""

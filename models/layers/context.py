@@ -13,6 +13,13 @@ from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
 
 
+@dataclass
+class KeyChoice:
+    """The keys that the latest indexer of the forward pass under way chose, for the layers that have no indexer."""
+
+    slots: Tensor | None = None  # as `Backend.choose_keys` returns them
+
+
 @dataclass(frozen=True)
 class LayerContext:
     """What one rank builds its shard of the model on: its backend, its collectives and its LoRA bank."""
@@ -24,6 +31,7 @@ class LayerContext:
     lora_bank: LoraBank
     quant_plan: QuantPlan = field(default_factory=QuantPlan)
     allows_hybrid_cache: bool = True  # whether sliding-window layers may keep their pages in the hybrid pool
+    key_choice: KeyChoice = field(default_factory=KeyChoice)
 
     def sum_into(self, hidden: Tensor, partial: Tensor, rounded: bool = False) -> None:
         """Adds every tensor-parallel rank's `partial` to `hidden`, as `Collective.all_reduce_add` does."""

@@ -64,9 +64,13 @@ class MLAIndexer(nn.Module):
         self.backend = ctx.backend
         self.top_k = spec.top_k
         hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
-        key = WeightSlice.full(spec.head_size)
+        order: tuple[int, ...] = ()
+        if spec.rope_interleaved:  # the kernels pair each channel with the one half-way along the rotary channels
+            rotary = range(ctx.shard.spec.head_size)
+            order = (*rotary[::2], *rotary[1::2], *range(len(rotary), spec.head_size))
+        key = replace(WeightSlice.full(spec.head_size), permutation=order)
         self.cache_spec = Heads(spec.num_heads, 1, spec.head_size, latent=spec.head_size)
-        queries = WeightSlice.full(spec.num_heads * spec.head_size)
+        queries = replace(WeightSlice.full(spec.num_heads * spec.head_size), permutation=order)
         self.q = Linear(ctx, WeightSlice.full(query_rank), [(f"{name}.wq_b", queries)])
         self.k = Linear(ctx, hidden_slice, [(f"{name}.wk", key)], role="exact")
         heads = WeightSlice.full(spec.num_heads)
@@ -139,7 +143,10 @@ class MLAAttention(nn.Module):
         self.expand = _AbsorbedKVProjection(ctx, f"{name}.kv_b_proj", mla, for_keys=False)
         values = head_channels(heads, spec.num_query_heads, mla.v_head_dim)
         self.o_proj = Linear(ctx, values, [(f"{name}.o_proj", hidden_slice)], bias=layer.output_bias)
-        self.indexer = MLAIndexer(ctx, f"{name}.indexer", mla.q_lora_rank, mla.indexer) if mla.indexer else None
+        self.key_choice = ctx.key_choice
+        self.indexer = None
+        if mla.indexer and not layer.reuses_chosen_keys:
+            self.indexer = MLAIndexer(ctx, f"{name}.indexer", mla.q_lora_rank, mla.indexer)
         self.cache_specs: LayerCacheSpecs = (self.attention_spec,)
         if self.indexer:
             self.cache_specs += (self.indexer.cache_spec,)
@@ -160,7 +167,9 @@ class MLAAttention(nn.Module):
         q = self.q(q_latent, lora_slots)
         q_nope, q_pe = backend.latent_store(q, kv, table, norm, self.attention_spec, cache, batch)
         if self.indexer:
-            chosen = self.indexer(x, q_latent, table, caches[1], batch, lora_slots)
+            self.key_choice.slots = self.indexer(x, q_latent, table, caches[1], batch, lora_slots)
+        chosen = self.key_choice.slots
+        if chosen is not None:
             mixed = backend.chosen_attention(self.absorb(q_nope, None), q_pe, chosen, self.attention_spec, cache, batch)
         else:
             mixed = backend.latent_attention(self.absorb(q_nope, None), q_pe, self.attention_spec, cache, batch)

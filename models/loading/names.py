@@ -55,6 +55,8 @@ def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]
         for module in ("mlp", "block_sparse_moe"):
             targets[f"{layer}.{module}.experts.gate_up_proj"] = gate_up
             targets[f"{layer}.{module}.experts.down_proj"] = down
+            if moe.correction_bias == "block_sparse_moe.e_score_correction_bias":
+                targets[f"{layer}.{module}.e_score_correction_bias"] = targets[f"{layer}.{moe.correction_bias}"]
             for router in ("gate", "router"):
                 targets[f"{layer}.{module}.{router}.weight"] = targets[f"{layer}.{moe.router}.weight"]
     return targets

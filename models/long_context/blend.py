@@ -59,7 +59,7 @@ def probe_key_deviation(model: Model, caches: LayerCaches, host: HostBatch, sour
                 hidden = layer(hidden, layer.bind(rope, caches, batch, uses_lora))
             elif layer.index == 1:
                 backend.rope_store(
-                    attention.qkv_proj(norm(hidden), lora_slots), table, attention.qk_norms, heads, cache, batch
+                    attention.project(norm(hidden), lora_slots), table, attention.qk_norms, heads, cache, batch
                 )
                 fresh = long_context.read_unrotated_kv(cache, heads, *target, table)
                 change = fresh - long_context.read_unrotated_kv(cache, heads, *source, table)

@@ -133,6 +133,7 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
     if spec.num_transformers_params or "token_norm.weight" not in headers:
         raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's or Qwen's kind")
     layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
+    layer = replace(layer, reuses_chosen_keys=False)  # the head has an indexer of its own
     moe = spec.moe
     # The head's experts may be stored one by one, though the other layers' are stacked.
     if moe and moe.omits_weight_suffix and f"{DRAFT_LAYER_PREFIX}.{moe.names.gate}" not in headers:

@@ -101,6 +101,8 @@ HYBRID_SHAPES: dict[str, HFConfig] = {
 _KIMI_K2: HFConfig = _GROUPED_MOE | _MLA | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827}
 _KIMI_K2 |= {"n_shared_experts": 1, "num_nextn_predict_layers": 0}
 _KIMI_K2 |= {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
+_GLM_5: HFConfig = _GROUPED_MOE | _MLA | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "v_head_dim": 64}
+_GLM_5 |= {"routed_scaling_factor": 2.5, "index_n_heads": 18, "index_head_dim": 48, "index_topk": 45}
 # Families whose code comes with their checkpoints, each with transformers' family of the same architecture.
 ORACLE_FAMILIES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 FAMILY_SHAPES: dict[str, HFConfig] = (
@@ -110,6 +112,8 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "mistral": {"sliding_window": 45},
         "mimo": {"rms_norm_eps": 1e-5, "rope_theta": 640000.0},
         "kimi_k2": _KIMI_K2,
+        "glm_moe_dsa": _GLM_5 | {"index_topk_freq": 4},  # the third layer has no indexer
+        "minimax_m2": {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 80, "rotary_dim": 16},
         # With few heads, many keys would tie at a score of zero.
         "deepseek_v32": _GROUPED_MOE | _MLA | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
         "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},

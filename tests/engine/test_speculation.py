@@ -46,6 +46,7 @@ HEADS = {
     "mtp deepseek": "deepseek_v3",
     "mtp qwen": "qwen3_next",
     "mtp mimo": "mimo",
+    "mtp glm": "glm_moe_dsa",
 }
 
 

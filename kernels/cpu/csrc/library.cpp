@@ -14,6 +14,7 @@
 #include "page_offload.h"
 #include "pool.h"
 #include "probe.h"
+#include "qk_norm.h"
 #include "recurrent.h"
 #include "route.h"
 #include "sample.h"
@@ -37,6 +38,8 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"linear", make<Linear<T, Finish::STORE>>},
     {"linear_add", make<Linear<T, Finish::ADD>>},
     {"gated_linear", make<Linear<T, Finish::GATE>>},
+    {"qk_mean_squares", make<QKMeanSquares>},
+    {"normalize_qk", make<NormalizeQK>},
     {"rope_store", make<RopeStore<T>>},
     {"attention", make<Attention<T>>},
     {"gate", make<Gate<T>>},
