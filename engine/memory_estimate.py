@@ -48,7 +48,9 @@ class MemoryEstimate:
         spec = shard.spec
         itemsize = dtype_itemsize(self.config, spec)
         bytes_per_element = self._kv_bytes_per_element(spec, itemsize)
-        full_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(False))
+        index_elements = shard.block_index_elements_per_token
+        full_bytes = math.ceil(bytes_per_element * (shard.kv_elements_per_token(False) - index_elements))
+        full_bytes += itemsize * index_elements
         window_bytes = math.ceil(bytes_per_element * shard.kv_elements_per_token(True))
         if not self.frees_windows or spec.needs_whole_prompt:
             full_bytes += window_bytes

@@ -25,6 +25,9 @@ def attention_breakeven_position(spec: DecoderSpec) -> int:
         cost_per_layer = 2 * spec.num_query_heads * spec.head_size
     num_full_layers = sum(layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers)
     cost_per_key = cost_per_layer * (num_full_layers - sum(layer.reuses_chosen_keys for layer in spec.layers))
+    if spec.block_indexer:
+        num_indexed = sum(layer.has_block_indexer for layer in spec.layers)
+        cost_per_key += num_indexed * (spec.block_indexer.num_heads * spec.block_indexer.head_size - cost_per_layer)
     num_params = spec.num_transformers_params or sum(map(spec.num_active_params, spec.layers))
     return max(_MIN_BREAKEVEN_POSITION, num_params // cost_per_key) if cost_per_key else sys.maxsize
 

@@ -20,6 +20,7 @@ from shoal.kernels.distributed.collective import Collective, TorchCollective
 from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import AllToAllDispatcher, TokenDispatcher
 from shoal.kernels.interface.attention import AttentionOps
+from shoal.kernels.interface.block_attention import BlockAttentionOps
 from shoal.kernels.interface.dense import DenseOps
 from shoal.kernels.interface.elementwise import ElementwiseOps
 from shoal.kernels.interface.encoder import EncoderOps
@@ -91,6 +92,10 @@ class Backend(
 
     def hyper_connection_ops(self) -> HyperConnectionOps:
         """Returns the operations on several residual streams, which `FEATURE_RESIDUAL_STREAMS` needs."""
+        raise NotImplementedError
+
+    def block_attention_ops(self) -> BlockAttentionOps:
+        """Returns the operations of block-sparse attention. Only a backend with `FEATURE_BLOCK_ATTENTION` has them."""
         raise NotImplementedError
 
     def new_collective(self, peers: RankPeers, rows: int, width: int, logits: tuple[int, int]) -> Collective:

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.models.families import read_spec
+from shoal.models.families.fused_mlp import with_stored_mlp_layout
 from shoal.models.families.moe import with_stored_expert_layout
 from shoal.models.families.pooling import default_max_model_len, with_pooler
 from shoal.models.families.vision.reading import with_vision
@@ -94,6 +95,7 @@ def read_model_config(config: EngineConfig) -> ModelConfig:
     spec = replace(spec, has_tied_embeddings="lm_head.weight" not in headers and tie_word_embeddings)
     if native_spec:
         spec = with_pooler(spec, hf_config, folder, headers, config.convert)
+        spec = with_stored_mlp_layout(spec, headers)
         spec = with_stored_expert_layout(spec, headers)
         spec = with_vision(spec, hf_config, folder, headers, config.max_image_tokens)
     long_context, max_model_len = check_settings(config, spec, hf_config["model_type"], folder)
@@ -175,6 +177,10 @@ def _check_kv_settings(config: EngineConfig, spec: DecoderSpec) -> None:
     if spec.recurrent and config.has_mixed_layouts:
         raise StartupError(
             "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"
+        )
+    if spec.block_indexer and config.has_mixed_layouts:
+        raise StartupError(
+            "--prefill-tensor-parallel-size is not supported with block-sparse attention: index keys move only whole"
         )
 
 

@@ -14,6 +14,7 @@ from shoal.kernels.interface.shapes import GatedActivation, Routing
 from shoal.models.long_context.policies import SparseBudget
 from shoal.models.quantization.tensors import CheckpointQuant
 from shoal.models.spec import (
+    BlockIndexerSpec,
     BlockSpec,
     DecoderSpec,
     EncoderSpec,
@@ -91,6 +92,7 @@ def _(spec: DecoderSpec) -> str:
         prefix=spec.prefix,
         **only_set(residual_streams=spec.residual_streams),
         **only_set(window_heads=spec.sliding_window_heads),
+        **only_set(block_indexer=spec.block_indexer),
     )
 
 
@@ -109,6 +111,7 @@ def _(spec: LayerSpec) -> str:
         feeds=spec.has_mlp,
         **only_set(keys_as_values=spec.keys_as_values),
         **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
+        **only_set(has_block_indexer=spec.has_block_indexer),
     )
 
 
@@ -236,6 +239,20 @@ def _(spec: MLASpec) -> str:
 def _(spec: IndexerSpec) -> str:
     added = only_set(rope_interleaved=spec.rope_interleaved)
     return describe_record("IndexerSpec", heads=spec.num_heads, size=spec.head_size, top=spec.top_k, **added)
+
+
+@describe.register
+def _(spec: BlockIndexerSpec) -> str:
+    return describe_record(
+        "BlockIndexerSpec",
+        heads=spec.num_heads,
+        size=spec.head_size,
+        block_size=spec.block_size,
+        top_blocks=spec.top_blocks,
+        local_keys=spec.local_keys,
+        pools_keys=spec.pools_keys,
+        names=(spec.query, spec.key, spec.query_norm, spec.key_norm),
+    )
 
 
 @describe.register

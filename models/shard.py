@@ -158,6 +158,7 @@ class ModelShard:
         mlp = num_matrices * len(self.mlp_channels(moe.shared_intermediate_size if moe else spec.intermediate_size))
         own = self.with_heads_of(layer)
         attention = own.spec.num_attention_params(len(own.query_heads), len(own.kv_heads)) if layer.has_attention else 0
+        attention += spec.num_block_indexer_params(layer, len(self.kv_heads))
         recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
         connections = spec.residual_streams.num_layer_params(spec.hidden_size) if spec.residual_streams else 0
         return attention + connections + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
@@ -190,7 +191,14 @@ class ModelShard:
         """Returns the numbers that a token adds to this rank's sliding-window caches, or to its other KV caches."""
         layers = (self.spec.layers[index] for index in self.layers)
         cached = (layer for layer in layers if layer.has_attention and self.spec.uses_window_cache(layer) == windowed)
-        return sum(len(own.kv_heads) * own.spec.kv_elements_per_head for own in map(self.with_heads_of, cached))
+        elements = sum(len(own.kv_heads) * own.spec.kv_elements_per_head for own in map(self.with_heads_of, cached))
+        return elements if windowed else elements + self.block_index_elements_per_token
+
+    @property
+    def block_index_elements_per_token(self) -> int:
+        """Returns the numbers that a token adds to the caches of this rank's block indexers. None is quantized."""
+        count = sum(self.spec.layers[index].has_block_indexer for index in self.layers)
+        return count and count * self.spec.block_selection(len(self.kv_heads)).row_size
 
     @property
     def num_state_elements(self) -> int:

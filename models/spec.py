@@ -9,6 +9,7 @@ from typing import Any
 
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
+    FEATURE_BLOCK_ATTENTION,
     FEATURE_EXPERT_ACTIVATIONS,
     FEATURE_EXPERT_BIASES,
     FEATURE_EXPERT_SCALES,
@@ -20,6 +21,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_TRANSFORMERS_BACKEND,
     FEATURE_VALUE_NORM,
     SILU,
+    BlockSelection,
     GatedActivation,
     Routing,
 )
@@ -43,6 +45,7 @@ class LayerSpec:
     has_mlp: bool = True  # it has a dense MLP or experts
     qk_norm_across_heads: bool = False  # one norm spans all its query heads, and another all its key heads
     reuses_chosen_keys: bool = False  # it has no indexer, and attends to the keys that the last indexer chose
+    has_block_indexer: bool = False  # it attends only to the blocks that `DecoderSpec.block_indexer` chooses
     keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
 
 
@@ -139,6 +142,22 @@ class IndexerSpec:
     head_size: int
     top_k: int  # how many keys it chooses
     rope_interleaved: bool = False  # as in `BlockSpec`, for its own queries and keys
+
+
+@dataclass(frozen=True)
+class BlockIndexerSpec:
+    """The indexer of block-sparse attention. `BlockSelection` explains the numbers. Names are within a layer."""
+
+    num_heads: int
+    head_size: int
+    block_size: int
+    top_blocks: int
+    local_keys: int
+    pools_keys: bool
+    query: str
+    key: str  # if it equals `query`, that one matrix holds the queries and then the key
+    query_norm: str
+    key_norm: str
 
 
 @dataclass(frozen=True)
@@ -286,6 +305,7 @@ class DecoderSpec:
     block: BlockSpec = field(default_factory=BlockSpec)
     names: TopLevelNames = field(default_factory=TopLevelNames)
     mla: MLASpec | None = None
+    block_indexer: BlockIndexerSpec | None = None
     recurrent: RecurrentSpec | None = None
     sliding_window_rope: HFConfig | None = None  # a second RoPE, for the sliding-window layers
     sliding_window_heads: KVHeadsSpec | None = None  # those layers' own heads: no wider than the others', and no fewer
@@ -323,6 +343,7 @@ class DecoderSpec:
             FEATURE_VALUE_NORM: self.block.value_norm,
             FEATURE_MLA: self.mla,
             FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
+            FEATURE_BLOCK_ATTENTION: self.block_indexer,
             FEATURE_RECURRENT_LAYERS: self.recurrent,
             FEATURE_RESIDUAL_STREAMS: self.residual_streams,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
@@ -404,6 +425,27 @@ class DecoderSpec:
             return 2 * self.head_size
         return mla.kv_lora_rank + self.head_size + (mla.indexer.head_size if mla.indexer else 0)
 
+    def block_selection(self, num_kv_heads: int) -> BlockSelection:
+        """Returns the shape of the block indexer on a rank with that many KV heads."""
+        indexer = self.block_indexer
+        assert indexer
+        return BlockSelection(
+            heads=indexer.num_heads if indexer.pools_keys else num_kv_heads,
+            size=indexer.head_size,
+            rotary_dim=self.rotary_dim,
+            block_size=indexer.block_size,
+            top_blocks=indexer.top_blocks,
+            local_keys=indexer.local_keys,
+            pools_keys=indexer.pools_keys,
+        )
+
+    def num_block_indexer_params(self, layer: LayerSpec, num_kv_heads: int) -> int:
+        """Returns the size of the layer's block indexer, if it has one, on a rank with that many KV heads."""
+        if not layer.has_block_indexer:
+            return 0
+        selection = self.block_selection(num_kv_heads)
+        return (selection.heads + 1) * selection.size * self.hidden_size
+
     def num_attention_params(self, num_query_heads: int, num_kv_heads: int) -> int:
         """Returns the size of a layer's attention matrices, for that many heads."""
         mla = self.mla
@@ -419,6 +461,7 @@ class DecoderSpec:
         """Returns the parameters that one token uses in the layer."""
         spec = self.with_heads_of(layer)
         mixers = spec.num_attention_params(spec.num_query_heads, spec.num_kv_heads) if layer.has_attention else 0
+        mixers += self.num_block_indexer_params(layer, self.num_kv_heads)
         recurrent = self.recurrent
         if layer.has_recurrence and recurrent:
             mixers += self.hidden_size * (

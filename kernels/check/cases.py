@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from shoal.kernels.check import workloads
+from shoal.kernels.check.block_attention_cases import block_attention_cases
 from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.gemma_cases import gemma_cases
@@ -31,6 +32,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _product_cases(sizes)
     yield from _attention_cases(sizes, steps)
     yield from gemma_cases(sizes)
+    yield from block_attention_cases(sizes)
     yield from _recurrent_cases(sizes)
     yield KernelCase(
         "gates, caps and add_normed",

@@ -18,6 +18,7 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.kernels.backend import ModelTraits
 from shoal.kernels.batch import Batch
+from shoal.kernels.cpu.block_attention import CpuBlockAttentionOps
 from shoal.kernels.cpu.hyper_connections import CpuHyperConnectionOps
 from shoal.kernels.cpu.long_context import CpuLongContextOps
 from shoal.kernels.cpu.memory import HugePageArena, new_tensor
@@ -27,6 +28,7 @@ from shoal.kernels.distributed.collective import Collective
 from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import TokenDispatcher
 from shoal.kernels.interface.attention import HeadNorms
+from shoal.kernels.interface.block_attention import BlockAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentNorm
@@ -176,6 +178,9 @@ class CpuBackend(CpuRuntime):
 
     def long_context_ops(self) -> LongContextOps:
         return CpuLongContextOps(self)
+
+    def block_attention_ops(self) -> BlockAttentionOps:
+        return CpuBlockAttentionOps(self)
 
     def add_partials(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
         self.call_native("add", hidden, parts, count)

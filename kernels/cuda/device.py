@@ -24,6 +24,7 @@ from shoal.kernels.cuda.distributed.deep_ep import import_deep_ep
 from shoal.kernels.cuda.recurrent.flash_linear_attention import FlaChunkedScan, import_fla_ops
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
+    FEATURE_BLOCK_ATTENTION,
     FEATURE_LONG_CONTEXT,
     FEATURE_LOOKAHEAD,
     FEATURE_MLA,
@@ -35,6 +36,7 @@ from shoal.kernels.interface.shapes import (
 _UNSUPPORTED_BY_FLASHINFER = frozenset(
     {
         FEATURE_MLA,
+        FEATURE_BLOCK_ATTENTION,
         FEATURE_ATTENTION_SINKS,
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_KV,

@@ -19,6 +19,7 @@ FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
 FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
 FEATURE_QK_NORM_ACROSS_HEADS = "query and key norms across heads"
+FEATURE_BLOCK_ATTENTION = "block-sparse attention"  # see `Backend.block_attention_ops`
 FEATURE_RECURRENT_LAYERS = "recurrent layers"
 FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
 FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
@@ -39,6 +40,7 @@ ALL_FEATURES = frozenset(
         FEATURE_INDEXER,
         FEATURE_RESIDUAL_STREAMS,
         FEATURE_QK_NORM_ACROSS_HEADS,
+        FEATURE_BLOCK_ATTENTION,
         FEATURE_RECURRENT_LAYERS,
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_WEIGHTS,
@@ -104,6 +106,45 @@ class Heads:
         rope_start = 16  # repeated in cpu/csrc/latent.h
         codes_start = rope_start + (self.size - self.latent) * itemsize
         return QuantizedLatentRow(rope_start, codes_start, math.ceil((codes_start + self.latent) / 16) * 16)
+
+
+class BlockSelection(NamedTuple):
+    """How one rank's indexer chooses the blocks of keys that a token attends to.
+
+    The *candidates* are the whole blocks before the token's last `local_keys` keys. It attends to the `top_blocks` best
+    of them, and to every key after the last candidate.
+
+    Without `pools_keys` (MiniMax M3), each KV head has an index head and a list of blocks of its own, and a block's
+    score is its best q·k. With it (Qwen 4), a block has one key, the mean of its tokens', which is rotated as its first
+    token is. Its score is the sum of relu(q·k) over the index heads, and all KV heads share one list.
+    """
+
+    heads: int  # index query heads. There is one index key
+    size: int  # channels in an index head
+    rotary_dim: int  # its leading channels that RoPE rotates
+    block_size: int  # in tokens. With `pools_keys` it divides the page size
+    top_blocks: int
+    local_keys: int
+    pools_keys: bool
+
+    @property
+    def num_lists(self) -> int:
+        """Returns how many lists of blocks a token has."""
+        return 1 if self.pools_keys else self.heads
+
+    @property
+    def row_size(self) -> int:
+        """Returns the numbers that a token adds to the index cache: its key, and for pooling its cosines and sines."""
+        return self.size + (math.ceil(self.rotary_dim / PAD_MULTIPLE) * PAD_MULTIPLE if self.pools_keys else 0)
+
+    @property
+    def max_keys(self) -> int:
+        """Returns the most keys that a token attends to."""
+        return (self.top_blocks + 1) * self.block_size + self.local_keys - 1
+
+    def num_candidates(self, position: int) -> int:
+        """Returns how many blocks the token at `position` chooses from."""
+        return max(position + 1 - self.local_keys, 0) // self.block_size
 
 
 @dataclass(frozen=True)

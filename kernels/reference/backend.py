@@ -17,6 +17,7 @@ from torch.nn import functional
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.interface.attention import HeadNorms
+from shoal.kernels.interface.block_attention import BlockAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.device import ForwardFn, ReplayFn
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
@@ -28,6 +29,7 @@ from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
     ALL_FEATURES,
+    FEATURE_BLOCK_ATTENTION,
     FEATURE_LOOKAHEAD,
     FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_TRANSFORMERS_BACKEND,
@@ -40,6 +42,7 @@ from shoal.kernels.interface.shapes import (
     Routing,
 )
 from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, rounding, sampling
+from shoal.kernels.reference.block_attention import ReferenceBlockAttentionOps
 from shoal.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
@@ -84,7 +87,12 @@ class ReferenceBackend(Backend):
 
     # A plug-in that declares `ALL_EXTRAS` may replace latent attention with code that cannot read a quantized cache,
     # so it has to name that feature itself. So it is with the features that its own `rope_store` or cache would break.
-    ALL_EXTRAS = ALL_FEATURES - {FEATURE_QUANTIZED_LATENT_KV, FEATURE_VALUE_NORM, FEATURE_LOOKAHEAD}
+    ALL_EXTRAS = ALL_FEATURES - {
+        FEATURE_QUANTIZED_LATENT_KV,
+        FEATURE_VALUE_NORM,
+        FEATURE_LOOKAHEAD,
+        FEATURE_BLOCK_ATTENTION,
+    }
 
     page_size = 16
     quant_layout: quantization.QuantLayout = quantization.LineLayout()
@@ -163,6 +171,9 @@ class ReferenceBackend(Backend):
 
     def long_context_ops(self) -> LongContextOps:
         return ReferenceLongContextOps(self)
+
+    def block_attention_ops(self) -> BlockAttentionOps:
+        return ReferenceBlockAttentionOps(self)
 
     def add_partials(self, hidden: Tensor, parts: Tensor, count: int = 1) -> None:
         blocks = parts.unflatten(0, (count, len(parts) // count))[:, : len(hidden)]

@@ -2,6 +2,7 @@
 
 from shoal.configs.errors import StartupError
 from shoal.models.families import moe
+from shoal.models.families.block_indexer import check_block_indexer
 from shoal.models.families.config_keys import NO_ROPE, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import DECODERS, ModelFamily
 from shoal.models.families.encoders import ENCODERS, read_encoder
@@ -9,12 +10,14 @@ from shoal.models.families.gemma4 import GEMMA4
 from shoal.models.families.glm5 import GLM5_FAMILIES
 from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.minimax_m2 import MINIMAX_M2
+from shoal.models.families.minimax_m3 import MINIMAX_M3_FAMILIES
 from shoal.models.families.vision import VISION_FAMILIES
 from shoal.models.families.vision.reading import read_text_config, with_vision_names
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 
 FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
 FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
+FAMILIES |= MINIMAX_M3_FAMILIES
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}
@@ -67,6 +70,8 @@ def _read_checked_decoder(config: HFConfig, model_type: str) -> DecoderSpec:
                 raise StartupError(
                     f"a partial_rotary_factor of {fraction:g} leaves no whole pairs in a head of {spec.head_size}"
                 )
+    if spec.block_indexer:
+        check_block_indexer(spec.block_selection(spec.num_kv_heads))
     return spec
 
 
@@ -85,6 +90,7 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
     layers = tuple(family.layer(config, index) for index in range(num_layers))
     has_moe = any(layer.is_moe for layer in layers)
     has_recurrence = any(layer.has_recurrence for layer in layers)
+    has_block_indexer = any(layer.has_block_indexer for layer in layers)
     return DecoderSpec(
         vocab_size=read_positive_int(config, "vocab_size"),
         hidden_size=hidden_size,
@@ -103,6 +109,7 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         block=family.block(config),
         names=family.names,
         mla=mla,
+        block_indexer=family.block_indexer(config) if family.block_indexer and has_block_indexer else None,
         recurrent=family.recurrent(config) if family.recurrent and has_recurrence else None,
         sliding_window_rope=family.window_rope(config) if family.window_rope else None,
         sliding_window_heads=family.window_heads(config) if family.window_heads else None,

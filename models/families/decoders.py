@@ -10,6 +10,7 @@ from shoal.kernels.interface.shapes import GatedActivation
 from shoal.models.families import moe
 from shoal.models.families.config_keys import read_activation, read_positive_float, read_positive_int, read_rope
 from shoal.models.spec import (
+    BlockIndexerSpec,
     BlockSpec,
     HFConfig,
     IndexerSpec,
@@ -42,6 +43,7 @@ class ModelFamily:
     rope: Callable[[HFConfig], HFConfig] | None = read_rope  # None for a family without RoPE
     window_rope: Callable[[HFConfig], HFConfig] | None = None  # a second RoPE, for the sliding-window layers
     mla: Callable[[HFConfig], MLASpec] | None = None
+    block_indexer: Callable[[HFConfig], BlockIndexerSpec] | None = None
     recurrent: Callable[[HFConfig], RecurrentSpec] | None = None
     window_heads: Callable[[HFConfig], KVHeadsSpec] | None = None  # where sliding-window layers have other heads
     names: TopLevelNames = field(default_factory=TopLevelNames)

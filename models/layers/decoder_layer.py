@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from shoal.kernels.batch import Batch
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
 from shoal.models.layers.attention import SelfAttention
+from shoal.models.layers.block_attention import BlockSparseAttention
 from shoal.models.layers.branched_moe import BranchedMoELayer
 from shoal.models.layers.caches import LayerCaches, cache_keys, pool_of
 from shoal.models.layers.context import LayerContext
@@ -72,6 +73,8 @@ class DecoderLayer(nn.Module):
             attention: TokenMixer
             if spec.mla:
                 attention = MLAAttention(ctx, name, layer, spec.mla)
+            elif layer.has_block_indexer and spec.block_indexer:
+                attention = BlockSparseAttention(ctx, name, layer, spec.block_indexer)
             else:
                 attention = SelfAttention(ctx, name, layer, attention_input_size or spec.hidden_size)
             self.mixers.append((attention_norm or self._input_norm(ctx, spec.scales.before_attention), attention))

@@ -25,12 +25,24 @@ def list_weight_targets(model_config: ModelConfig) -> dict[str, WeightTarget]:
     return targets
 
 
+def _fused_mlp_targets(stored: dict[str, WeightTarget]) -> dict[str, WeightTarget]:
+    """Returns a `gate_up_proj` for each MLP or shared expert that is stored in two matrices, as in MiniMax M3."""
+    targets = {}
+    for gate, target in stored.items():
+        if gate.endswith(("mlp.gate_proj.weight", "shared_experts.gate_proj.weight")):
+            shape = (2 * target.shape[0], *target.shape[1:])
+            parts = (gate, gate.replace("gate_proj", "up_proj"))
+            targets[gate.replace("gate_proj", "gate_up_proj")] = WeightTarget(shape, parts)
+    return targets
+
+
 def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]:
     """Returns the checkpoint's own names, with those of a tied head and of transformers' stacked experts."""
     spec = model_config.spec
     targets = {name: WeightTarget(header.shape, (name,)) for name, header in model_config.headers.items()}
     if spec.has_tied_embeddings and spec.embedding_name in targets:
         targets[LM_HEAD_WEIGHT] = targets[spec.embedding_name]
+    targets = _fused_mlp_targets(targets) | targets
     moe = spec.moe
     if not moe or moe.omits_weight_suffix:  # such stacks are stored as transformers holds them
         return targets

@@ -117,6 +117,8 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
         return "it works on keys and values, and this model keeps latents"
     if spec.sliding_window_heads or spec.head_size > _MAX_HEAD_SIZE:
         return f"it needs heads of one size in every layer, with up to {_MAX_HEAD_SIZE} channels"
+    if spec.block_indexer:
+        return "this model's own indexer chooses the keys that it attends to"
     if not any(layer.has_attention and not spec.uses_window_cache(layer) for layer in spec.layers):
         return "no layer of this model attends to its whole past"
     if flag == "--sparse-attention" and config.rerope_window:

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
+from shoal.ops.seeded.minimax_m3 import publish_minimax_m3
 from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, ORACLE_FAMILIES, TINY_SHAPE, TINY_TEMPLATE
 
 WEIGHT_STD = 0.12  # the standard deviation of every weight
@@ -32,6 +33,8 @@ def tiny_checkpoint(
     model = save_seeded(folder, config, kind, seed, shard)
     if family in ORACLE_FAMILIES:
         edit_json(Path(folder) / "config.json", model_type=family)
+    if family == "minimax_m3":
+        publish_minimax_m3(Path(folder))
     return model
 
 

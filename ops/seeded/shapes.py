@@ -103,8 +103,24 @@ _KIMI_K2 |= {"n_shared_experts": 1, "num_nextn_predict_layers": 0}
 _KIMI_K2 |= {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
 _GLM_5: HFConfig = _GROUPED_MOE | _MLA | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "v_head_dim": 64}
 _GLM_5 |= {"routed_scaling_factor": 2.5, "index_n_heads": 18, "index_head_dim": 48, "index_topk": 45}
+# A block is no whole number of pages, and a token at position 300 attends to a third of its keys.
+_MINIMAX_M3: HFConfig = {
+    "intermediate_size": 80,
+    "dense_intermediate_size": 176,
+    "shared_intermediate_size": 64,
+    "num_local_experts": 12,
+    "swiglu_limit": 1.5,
+    "partial_rotary_factor": 0.5,
+    "layer_types": ["full_attention", "indexed_attention", "indexed_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "index_n_heads": 2,
+    "index_head_dim": 48,
+    "index_block_size": 24,
+    "index_topk_blocks": 5,
+    "index_local_blocks": 2,
+}
 # Families whose code comes with their checkpoints, each with transformers' family of the same architecture.
-ORACLE_FAMILIES = {"kimi_k2": "deepseek_v3", "mimo": "qwen2"}
+ORACLE_FAMILIES = {"minimax_m3": "minimax_m3_vl_text", "kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 FAMILY_SHAPES: dict[str, HFConfig] = (
     MOE_SHAPES
     | HYBRID_SHAPES
@@ -114,6 +130,8 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "kimi_k2": _KIMI_K2,
         "glm_moe_dsa": _GLM_5 | {"index_topk_freq": 4},  # the third layer has no indexer
         "minimax_m2": {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 80, "rotary_dim": 16},
+        "minimax_m3": _MINIMAX_M3,
+        "minimax_m3_vl_text": _MINIMAX_M3,
         # With few heads, many keys would tie at a score of zero.
         "deepseek_v32": _GROUPED_MOE | _MLA | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
         "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},

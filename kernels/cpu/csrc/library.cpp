@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include "attention.h"
+#include "block_attention.h"
 #include "encoder.h"
 #include "exchange.h"
 #include "expert_scales.h"
@@ -60,6 +61,9 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"mean_of_streams", make<MeanOfStreams>},
     {"read_streams", make<ReadStreams>},
     {"write_streams", make<WriteStreams>},
+    {"store_index_keys", make<StoreIndexKeys<T>>},
+    {"choose_blocks", make<ChooseBlocks<T>>},
+    {"block_attention", make<BlockAttention<T>>},
     {"summarize", make<Summarize<T>>},
     {"choose_pages", make<ChoosePages<T>>},
     {"bring_pages", make<BringPages>},
