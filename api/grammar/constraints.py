@@ -29,7 +29,7 @@ ANNOTATION_KEYWORDS = {
     "$comment",
 }
 
-_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
+ENFORCED_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri")
 # llguidance's formats allow the year 0, any 29 February and leap seconds, which parsers refuse.
 _MULTIPLE_OF_FOUR = "(0[48]|[2468][048]|[13579][26])"
 _YEAR = "(000[1-9]|00[1-9].|0[1-9]..|[1-9]...)"
@@ -234,7 +234,7 @@ def _map_schemas(schema: Json, change: Callable[[Json], Json]) -> Json:
 
 def _keep_known_format(schema: Json) -> Json:
     """Drops a `format` that llguidance does not know, which JSON Schema allows, and tightens dates and times."""
-    known = {key: value for key, value in schema.items() if key != "format" or value in _FORMATS}
+    known = {key: value for key, value in schema.items() if key != "format" or value in ENFORCED_FORMATS}
     return (
         {"pattern": _VALID_TIME_PATTERNS[known["format"]]} | known
         if known.get("format") in _VALID_TIME_PATTERNS

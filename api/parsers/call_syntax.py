@@ -24,6 +24,8 @@ from shoal.api.parsers.cursor import (
 from shoal.api.parsers.grammar_builder import DSML_TOKEN, LarkGrammarBuilder
 from shoal.api.protocol.openai import FunctionDefinition
 
+MAX_NESTING = 64  # levels of arrays and objects in a syntax other than JSON
+
 _TYPE_KEYWORDS = ("type", "enum", "const", "anyOf", "oneOf", "allOf")
 
 
@@ -59,6 +61,11 @@ class CallSyntax(Protocol):
 def to_json(value: object) -> str:
     """Returns strict JSON, with non-ASCII characters as they are."""
     return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def name_arguments(arguments: object) -> dict[str, Any]:
+    """Returns a call's arguments by name. Those that were cut short, say, are no object, and are given one name."""
+    return arguments if isinstance(arguments, dict) else {"arguments": arguments}
 
 
 def from_json(text: str) -> Any:
@@ -108,19 +115,23 @@ class NameThenJsonSyntax:
 
     middle: str
     has_call_number: bool = False  # the name ends in a colon and the number of the call
+    id_tag: str = ""  # this tag and an id may follow the name
     is_self_delimiting = True
 
     def read(self, cursor: TextCursor, sink: ToolCallSink) -> ParseCoroutine[None]:
         yield from cursor.skip()
         name = yield from cursor.read_name()
         sink.begin_call(re.sub(r":\d+$", "", name) if self.has_call_number else name)
+        if self.id_tag and (yield from cursor.accept(self.id_tag)):
+            yield from cursor.read_name()
         yield from cursor.expect(self.middle)
         yield from _read_object(cursor, sink)
 
     def build_rule(self, builder: LarkGrammarBuilder, tool: FunctionDefinition) -> str:
         number = " /:[0-9]{1,4}/ " if self.has_call_number else " "
+        call_id = f"({builder.literal(self.id_tag)} /[0-9A-Za-z]{{9}}/)? " if self.id_tag else ""
         arguments = builder.add_subgrammar(build_json_grammar(tool.arguments_schema, tool.strict))
-        return f"{builder.literal(tool.name)}{number}{builder.literal(self.middle)} {arguments}"
+        return f"{builder.literal(tool.name)}{number}{call_id}{builder.literal(self.middle)} {arguments}"
 
     def write(self, name: str, arguments: object) -> str:
         number = ":0" if self.has_call_number else ""
@@ -176,12 +187,12 @@ class KeyValueSyntax:
             yield from cursor.skip()
             yield from cursor.read_value(pieces.append, "\"'")
             yield from cursor.expect(self.after_value)
-            return _literal_to_json("".join(pieces))
+            return literal_to_json("".join(pieces))
         text = yield from self._read_bare_text(cursor)
         try:
             types = _find_types(schema, root)
             is_text = "string" in types and not ("null" in types and text in ("null", "None"))
-            return to_json(text) if is_text else _literal_to_json(text.strip(WHITESPACE_CHARACTERS))
+            return to_json(text) if is_text else literal_to_json(text.strip(WHITESPACE_CHARACTERS))
         except MalformedCallError:
             return to_json(text)
 
@@ -209,18 +220,12 @@ class KeyValueSyntax:
                 "they must be an object that only lists properties, with plain names",
                 param="tools",
             )
-        # Both match the arguments from `key` on: `first` if none came before them, and `rest` if some did.
-        first = rest = ""
-        for key in reversed(properties):
-            pair = builder.add_rule(" | ".join(self._iter_argument_rules(builder, key, properties[key], tool)))
-            later = f'", " {pair}' if self.is_pythonic else pair
-            if key in required:
-                first = f"{pair} {rest}"
-                rest = builder.add_rule(f"{later} {rest}")
-            else:
-                first = builder.add_rule(f"{pair} {rest} | {first}" if first else f"({pair} {rest})?")
-                rest = builder.add_rule(f"({later})? {rest}")
-        return f"{builder.literal(tool.name + self.middle)} {first}"
+        members = [
+            (" | ".join(self._iter_argument_rules(builder, key, member, tool)), key in required)
+            for key, member in properties.items()
+        ]
+        arguments = builder.members_in_order(members, ", " if self.is_pythonic else "")
+        return f"{builder.literal(tool.name + self.middle)} {arguments}"
 
     def _iter_argument_rules(
         self, builder: LarkGrammarBuilder, key: str, schema: Any, tool: FunctionDefinition
@@ -240,10 +245,8 @@ class KeyValueSyntax:
             yield f"{builder.literal(head)} {builder.text_until(end)} {builder.literal(after_end)}"
 
     def write(self, name: str, arguments: object) -> str:
-        # Arguments that were cut short, say, are no object.
-        named = arguments if isinstance(arguments, dict) else {"arguments": arguments}
         pairs = []
-        for key, value in named.items():
+        for key, value in name_arguments(arguments).items():
             is_string = isinstance(value, str)
             text = value if is_string and not self.is_pythonic else to_json(value)
             pairs.append(f"{self._write_key(key, is_string)}{text}{self.after_value}")
@@ -336,7 +339,7 @@ def _as_list(value: object) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _literal_to_json(text: str) -> str:
+def literal_to_json(text: str) -> str:
     """Returns a JSON or Python literal as JSON, or raises MalformedCallError."""
     try:
         from_json(text)

@@ -14,6 +14,7 @@ ParseCoroutine: TypeAlias = Generator[None, None, T]
 TextCallback: TypeAlias = Callable[[str], object]
 
 WHITESPACE_CHARACTERS = " \t\r\n"
+MINIMAX_TOKEN = "]<]minimax[>["  # MiniMax M3's token, which stands before each of its tags
 NAME_DELIMITERS = WHITESPACE_CHARACTERS + "\"'`<>()[]{},\\"
 
 
@@ -24,7 +25,7 @@ class MalformedCallError(Exception):
 @functools.cache
 def split_literal(literal: str) -> list[str]:
     """Splits a literal into its words and tags, between which models vary in their white space."""
-    return re.findall(r"[^\s>\]]*[>\]]|[^\s>\]]+", literal)
+    return re.findall(rf"{re.escape(MINIMAX_TOKEN)}[^\s>\]]*>?|[^\s>\]]*[>\]]|[^\s>\]]+", literal)
 
 
 class TextCursor:

@@ -12,8 +12,12 @@ from shoal.api.parsers.call_syntax import (
     NameThenJsonSyntax,
     TypedKeyValueSyntax,
 )
-from shoal.api.parsers.cursor import split_literal
+from shoal.api.parsers.cursor import MINIMAX_TOKEN, split_literal
+from shoal.api.parsers.gemma4_syntax import Gemma4Syntax
 from shoal.api.parsers.grammar_builder import DSML_TOKEN
+from shoal.api.parsers.minimax_m3_syntax import MiniMaxM3Syntax
+
+ParserNames = tuple[str | None, str | None]  # of a model's tool-call parser and its reasoning parser
 
 
 @dataclass(frozen=True)
@@ -33,11 +37,18 @@ class ToolCallFormat:
     other_openings: tuple[str, ...] = ()  # variants of `opening` that models also write
     short_call_prefix: str = ""  # what is left of `call_prefix` when a model omits its first tag
     short_ids: bool = False  # its templates take only ids of nine letters and digits
+    stray_tags: tuple[str, ...] = ()  # tags that models may put around calls or text, and that mean nothing
 
     @property
     def first_call_prefix(self) -> str:
         """All the text before the first call's body."""
         return self.opening + self.call_prefix
+
+    @property
+    def sample(self) -> str:
+        """A text that holds every tag of the format."""
+        id_tag = self.syntax.id_tag if isinstance(self.syntax, NameThenJsonSyntax) else ""
+        return "".join([self.write([("f", {"a": 1, "b": "c"})] * 2), *self.other_openings, *self.stray_tags, id_tag])
 
     @property
     def triggers(self) -> list[str]:
@@ -83,6 +94,8 @@ class ReasoningFormat:
     opening: str
     closing: str
     content_prefix: str = ""  # what comes before the content
+    closes_unopened: bool = False  # a reply without reasoning may begin with the closing tag
+    answer_tags: tuple[str, ...] = ()  # an opening and a closing tag that the model may put around its content
 
 
 # Harmony (gpt-oss) has message headers whose parts come in any order, so the parser treats these two specially.
@@ -105,6 +118,15 @@ _DEEPSEEK = ToolCallFormat(
     opening="<｜tool▁calls▁begin｜>",
     closing="<｜tool▁calls▁end｜>",
 )
+_DSML = ToolCallFormat(
+    TypedKeyValueSyntax(),
+    f'<{DSML_TOKEN}invoke name="',
+    f"</{DSML_TOKEN}invoke>",
+    opening=f"<{DSML_TOKEN}function_calls>\n",
+    separator="\n",
+    closing=f"\n</{DSML_TOKEN}function_calls>",
+)
+_LLAMA4_TAGS = ("<|python_start|>", "<|python_end|>")
 
 TOOL_CALL_FORMATS = {
     "hermes": _HERMES,
@@ -116,8 +138,9 @@ TOOL_CALL_FORMATS = {
         short_call_prefix="<function=",
     ),
     "llama3_json": ToolCallFormat(JsonObjectSyntax("parameters"), separator="; "),
+    "llama4_json": ToolCallFormat(JsonObjectSyntax("parameters"), stray_tags=_LLAMA4_TAGS),
     "mistral": replace(_JSON_LIST, opening="[TOOL_CALLS][", short_ids=True),
-    "mistral_args": ToolCallFormat(NameThenJsonSyntax("[ARGS]"), "[TOOL_CALLS]", short_ids=True),
+    "mistral_args": ToolCallFormat(NameThenJsonSyntax("[ARGS]", id_tag="[CALL_ID]"), "[TOOL_CALLS]", short_ids=True),
     "granite": replace(_JSON_LIST, opening="<|tool_call|>[", other_openings=("<tool_call>[", "[")),
     "deepseek_v3": replace(
         _DEEPSEEK,
@@ -127,14 +150,9 @@ TOOL_CALL_FORMATS = {
         separator="\n",
     ),
     "deepseek_v31": _DEEPSEEK,
-    "deepseek_v32": ToolCallFormat(
-        TypedKeyValueSyntax(),
-        f'<{DSML_TOKEN}invoke name="',
-        f"</{DSML_TOKEN}invoke>",
-        opening=f"<{DSML_TOKEN}function_calls>\n",
-        separator="\n",
-        closing=f"\n</{DSML_TOKEN}function_calls>",
-    ),
+    "deepseek_v32": _DSML,
+    "deepseek_v4": replace(_DSML, opening=f"<{DSML_TOKEN}tool_calls>\n", closing=f"\n</{DSML_TOKEN}tool_calls>"),
+    "gemma4": ToolCallFormat(Gemma4Syntax(), "<|tool_call>call:", "<tool_call|>"),
     "glm45": ToolCallFormat(
         KeyValueSyntax("\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n"),
         "<tool_call>",
@@ -151,8 +169,24 @@ TOOL_CALL_FORMATS = {
         opening="<|tool_calls_section_begin|>",
         closing="<|tool_calls_section_end|>",
     ),
+    "minimax_m2": ToolCallFormat(
+        KeyValueSyntax('">\n', '<parameter name="', '">', "</parameter>\n"),
+        '<invoke name="',
+        "</invoke>",
+        opening="<minimax:tool_call>\n",
+        separator="\n",
+        closing="\n</minimax:tool_call>",
+    ),
+    "minimax_m3": ToolCallFormat(
+        MiniMaxM3Syntax(),
+        f'{MINIMAX_TOKEN}<invoke name="',
+        opening=f"{MINIMAX_TOKEN}<tool_call>\n",
+        separator="\n",
+        closing=f"\n{MINIMAX_TOKEN}</tool_call>",
+    ),
     "gpt_oss": HARMONY_TOOL_CALLS,
     "pythonic": _PYTHONIC,
+    "llama4_pythonic": replace(_PYTHONIC, stray_tags=_LLAMA4_TAGS),
     "lfm2": replace(_PYTHONIC, opening="<|tool_call_start|>[", closing="]<|tool_call_end|>"),
 }
 
@@ -160,13 +194,19 @@ REASONING_FORMATS = {
     "gpt_oss": HARMONY_REASONING,
     "think": ReasoningFormat("<think>", "</think>"),
     "mistral": ReasoningFormat("[THINK]", "[/THINK]"),
+    "gemma4": ReasoningFormat("<|channel>thought\n", "<channel|>"),
+    "minimax_m3": ReasoningFormat("<mm:think>", "</mm:think>", closes_unopened=True),
+    "glm41v": ReasoningFormat("<think>", "</think>", answer_tags=("<answer>", "</answer>")),
 }
 
 # The names that vLLM and SGLang have for these.
 TOOL_CALL_ALIASES = {"qwen": "hermes", "qwen25": "hermes", "qwen3_xml": "qwen3_coder", "llama3": "llama3_json"}
 TOOL_CALL_ALIASES |= {"deepseekv3": "deepseek_v3", "deepseekv31": "deepseek_v31", "glm": "glm45", "openai": "gpt_oss"}
-TOOL_CALL_ALIASES |= {"deepseekv32": "deepseek_v32"}
+TOOL_CALL_ALIASES |= {"deepseekv32": "deepseek_v32", "deepseekv4": "deepseek_v4", "qwen4": "qwen3_coder"}
 REASONING_ALIASES = dict.fromkeys(
     ("deepseek_r1", "deepseek_v3", "qwen3", "qwen3_thinking", "glm45", "kimi_k2"), "think"
+)
+REASONING_ALIASES |= dict.fromkeys(
+    ("deepseek_v4", "glm47", "minimax", "minimax_m2", "nemotron_3", "nemotron_v3", "qwen4"), "think"
 )
 REASONING_ALIASES |= {"openai_gptoss": "gpt_oss"}

@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from shoal.api.grammar.constraints import check_grammar_size
+from shoal.api.parsers.cursor import MINIMAX_TOKEN
 
 DSML_TOKEN = "｜DSML｜"  # DeepSeek's token, which stands within its tags
 
 _ANY_TEXT = "/(?s:.*)/"
-_POSSIBLE_MARKER = re.compile(rf"({DSML_TOKEN}|<(?!/?{DSML_TOKEN})[^<>]*>|\[[/A-Z_]+\])")
+_POSSIBLE_MARKER = re.compile(rf"({re.escape(MINIMAX_TOKEN)}|{DSML_TOKEN}|<(?!/?{DSML_TOKEN})[^<>]*>|\[[/A-Z_]+\])")
 
 
 class LarkGrammarBuilder:
@@ -41,6 +42,28 @@ class LarkGrammarBuilder:
             head = self._add_lazy_rule(text, first)
         return f"{head} {self.literal(''.join(rest))}"
 
+    def nonempty_text_until(self, end: str, patterns: list[str]) -> str:
+        """Returns an expression for a text that matches all the terminals in `patterns`, and then the token `end`."""
+        text = " & ".join(["/(?s:.+)/", *patterns, f"~({_ANY_TEXT} {_quoted(end)} {_ANY_TEXT})"])
+        if end in self._markers:
+            return f"{self._add_terminal(text)} {self.literal(end)}"
+        return self._add_lazy_rule(self._add_terminal(text), end)
+
+    def members_in_order(self, members: list[tuple[str, bool]], separator: str) -> str:
+        """Returns an expression for members with `separator` between them. Each says whether it is required."""
+        # Both match the members from one on: `first` if none came before them, and `rest` if some did.
+        first = rest = ""
+        for expression, is_required in reversed(members):
+            member = self.add_rule(expression)
+            later = f"{self.literal(separator)} {member}"
+            if is_required:
+                first = f"{member} {rest}"
+                rest = self.add_rule(f"{later} {rest}")
+            else:
+                first = self.add_rule(f"{member} {rest} | {first}" if first else f"({member} {rest})?")
+                rest = self.add_rule(f"({later})? {rest}")
+        return first
+
     def text_not_starting_with(self, beginnings: list[str]) -> str:
         """Returns an expression for any text that, after white space, starts with none of these."""
         if not beginnings:
@@ -50,9 +73,18 @@ class LarkGrammarBuilder:
 
     def add_rule(self, body: str) -> str:
         """Adds a rule, and returns its name."""
-        name = f"r{len(self._lines)}"
-        self._lines.append(f"{name}: {body}")
+        name = self.declare_rule()
+        self.define_rule(name, body)
         return name
+
+    def declare_rule(self) -> str:
+        """Returns the name of a new rule, which other rules may use before `define_rule` gives its body."""
+        self._lines.append("")
+        return f"r{len(self._lines) - 1}"
+
+    def define_rule(self, name: str, body: str) -> None:
+        """Gives a declared rule its body."""
+        self._lines[int(name.removeprefix("r"))] = f"{name}: {body}"
 
     def add_subgrammar(self, grammar: dict[str, Any]) -> str:
         """Adds another grammar, such as a JSON Schema's, and returns a reference to it."""

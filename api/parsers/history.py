@@ -17,6 +17,7 @@ Json = dict[str, Any]
 
 SYSTEM_ROLES = ("system", "developer")
 PROBE_CALL = ("probe_function", {"probe_key": 271828})
+NO_THINKING_VARIABLES = {"thinking": False, "thinking_mode": "disabled"}  # Kimi's and MiniMax's `enable_thinking`
 
 _TOOL_INSTRUCTIONS = """You can call these functions:
 {tools}
@@ -112,6 +113,8 @@ def adapt_conversation(
     if conversation.reasoning_effort:
         variables["reasoning_effort"] = conversation.reasoning_effort
         variables["enable_thinking"] = conversation.reasoning_effort != "none"
+    if conversation.reasoning_effort == "none":
+        variables |= NO_THINKING_VARIABLES
     tools = conversation.offered_tools
     if tools and capabilities.shows_tools:
         variables["tools"] = [entry.to_template_dict(filled=not capabilities.accepts_bare_tools) for entry in tools]

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 
 from shoal.api.inputs.chat_template import ChatTemplate
 from shoal.api.parsers.dropped_content import TEMPLATE_CONTENT_KEYS
+from shoal.api.parsers.history import NO_THINKING_VARIABLES
 from shoal.api.protocol.openai import CONTENT_FIELDS, REASONING_FIELDS, ChatBody, Conversation
 
 MAX_REPORTED = 16  # names for one call
@@ -27,7 +28,10 @@ def find_ignored_options(conversation: Conversation, template: ChatTemplate) -> 
             continue
         if key in _SET_BY_THE_BODY or key not in template.variables:
             yield f"chat_template_kwargs.{key}"
-    if conversation.reasoning_effort and template.variables.isdisjoint({"reasoning_effort", "enable_thinking"}):
+    effort_variables = {"reasoning_effort", "enable_thinking"}
+    if conversation.reasoning_effort == "none":
+        effort_variables.update(NO_THINKING_VARIABLES)
+    if conversation.reasoning_effort and template.variables.isdisjoint(effort_variables):
         yield "reasoning_effort"
     if isinstance(conversation, ChatBody) and conversation.verbosity:
         yield "verbosity"

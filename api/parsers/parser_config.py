@@ -1,38 +1,25 @@
-"""Detects a model's reasoning and tool-call formats from its chat template, and applies them to each request.
-
-A template that is named `tool_use`, or that shows tools but writes no calls, is used unchanged and parsed as `hermes`.
-A tokenizer with the `｜DSML｜` token selects `deepseek_v32`. `formats.py` has the text that begins a call in each
-format.
-"""
+"""Applies a model's chat template, and its reasoning and tool-call formats, to each request."""
 
 import contextlib
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from shoal.api.errors import ApiError
 from shoal.api.inputs.chat_template import ChatTemplate
-from shoal.api.parsers.call_syntax import to_json
+from shoal.api.parsers.detection import choose_formats
 from shoal.api.parsers.dropped_content import ContentKind, ContentPiece, find_dropped_content, reject_dropped_content
 from shoal.api.parsers.formats import (
     HARMONY_REASONING,
-    HARMONY_TOOL_CALLS,
-    REASONING_ALIASES,
-    REASONING_FORMATS,
-    TOOL_CALL_ALIASES,
-    TOOL_CALL_FORMATS,
     ReasoningFormat,
     ToolCallFormat,
 )
-from shoal.api.parsers.grammar_builder import DSML_TOKEN, LarkGrammarBuilder
-from shoal.api.parsers.history import PROBE_CALL, TemplateCapabilities, adapt_conversation, detect_template_capabilities
+from shoal.api.parsers.grammar_builder import LarkGrammarBuilder
+from shoal.api.parsers.history import TemplateCapabilities, adapt_conversation
 from shoal.api.parsers.ignored_options import IgnoredOptionLog, find_ignored_options
 from shoal.api.parsers.streaming_parser import ParseOptions
 from shoal.api.protocol.openai import ChatBody, Conversation
 from shoal.api.tokenization.vocabulary import Vocabulary
-from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
-
-F = TypeVar("F")
 
 _HARMONY_TAGS = "<|start|><|channel|><|constrain|><|message|><|end|>"
 
@@ -47,33 +34,11 @@ class ParserConfig:
         self.template = template
         self._vocabulary = vocabulary
         self._ignored_option_log = IgnoredOptionLog(settings.name)
-        self.reasoning_format = _choose_reasoning_format(settings.reasoning_parser, template)
-        self._capabilities = detect_template_capabilities(template)
-        self._tool_capabilities = self._capabilities
-        if template.tool_use_template is not template:
-            self._tool_capabilities = detect_template_capabilities(template.tool_use_template)
-        self.tool_call_format, self._tool_capabilities = self._choose_tool_call_format(settings.tool_call_parser)
-        if self.tool_call_format is HARMONY_TOOL_CALLS and self.reasoning_format is not HARMONY_REASONING:
-            raise StartupError("gpt-oss calls are read with its channels, so they need --reasoning-parser gpt_oss")
-
-    def _choose_tool_call_format(self, parser_name: str) -> tuple[ToolCallFormat, TemplateCapabilities]:
-        """Returns the format of tool calls, and the capabilities to rely on in a chat with tools."""
-        capabilities = self._tool_capabilities
-        if parser_name != "auto":
-            return _look_up_format("tool-call", parser_name, TOOL_CALL_FORMATS, TOOL_CALL_ALIASES), capabilities
-        tool_template = self.template.tool_use_template
-        detected = _detect_tool_call_format(capabilities.rendered_probe_call, tool_template.source)
-        # A model that has DSML's token was trained to call in DSML, whichever template it is served with.
-        trained = TOOL_CALL_FORMATS["deepseek_v32"] if DSML_TOKEN in self._vocabulary.added_tokens else None
-        if detected and trained in (None, detected):
-            return detected, capabilities
-        is_named_tool_use = tool_template is not self.template
-        if capabilities.shows_tools and not trained and (is_named_tool_use or not capabilities.shows_calls):
-            return TOOL_CALL_FORMATS["hermes"], capabilities  # the template's own way to offer tools is kept
-        # The calls that the template writes could not be parsed, so the prompt teaches the model a format that can be.
-        shows_results = capabilities.shows_results and not capabilities.shows_calls
-        reduced = TemplateCapabilities(shows_results=shows_results, shows_system=capabilities.shows_system)
-        return trained or TOOL_CALL_FORMATS["hermes"], reduced
+        formats = choose_formats(settings, template, vocabulary.added_tokens)
+        self.reasoning_format = formats.reasoning
+        self.tool_call_format = formats.tool_calls
+        self._capabilities = formats.capabilities
+        self._tool_capabilities = formats.tool_capabilities
 
     def render(self, conversation: Conversation) -> str:
         """Returns the prompt, and sets the conversation's `ignored_options`.
@@ -114,10 +79,9 @@ class ParserConfig:
         if not (reasoning or tools):
             return None
         forced = bool(tools) and body.is_call_required
-        marks = [reasoning.opening, reasoning.closing] if reasoning else []
+        marks = [reasoning.opening, reasoning.closing, *reasoning.answer_tags] if reasoning else []
         if tools:
-            marks.append(self.tool_call_format.write([("f", {"a": 1})] * 2))
-            marks += self.tool_call_format.other_openings
+            marks.append(self.tool_call_format.sample)
         return ParseOptions(
             reasoning_format=reasoning,
             starts_in_reasoning=in_reasoning,
@@ -151,22 +115,11 @@ class ParserConfig:
             may_reason = in_reasoning
         else:
             tail = prompt.rstrip()
-            in_reasoning = tail.endswith(reasoning.opening)
+            in_reasoning = tail.endswith(reasoning.opening.rstrip())
             may_reason = not tail.endswith(reasoning.closing)
         if may_reason or reasoning is HARMONY_REASONING:
             return reasoning, in_reasoning
         return None, in_reasoning
-
-
-def _choose_reasoning_format(parser_name: str, template: ChatTemplate) -> ReasoningFormat | None:
-    if parser_name != "auto":
-        return _look_up_format("reasoning", parser_name, REASONING_FORMATS | {"none": None}, REASONING_ALIASES)
-    tool_template = template.tool_use_template
-    return (
-        _find_reasoning_format(template.source + tool_template.source)
-        or _find_prefilled_reasoning(template)
-        or _find_prefilled_reasoning(tool_template)
-    )
 
 
 def _work_around_drops(capabilities: TemplateCapabilities, dropped: list[ContentPiece]) -> TemplateCapabilities:
@@ -224,7 +177,8 @@ def build_reply_grammar(
     reasoned = " | ".join([f"{closed} {answer}", *unclosed])
     if parse_options.starts_in_reasoning:
         return builder.build(reasoned)
-    return builder.build(f"{builder.literal(reasoning.opening)} ({reasoned}) | {answer}")
+    unopened = f"({builder.literal(reasoning.closing)})? " if reasoning.closes_unopened else ""
+    return builder.build(f"{builder.literal(reasoning.opening)} ({reasoned}) | {unopened}{answer}")
 
 
 def _build_calls_rule(parse_options: ParseOptions, call_format: ToolCallFormat, builder: LarkGrammarBuilder) -> str:
@@ -236,43 +190,3 @@ def _build_calls_rule(parse_options: ParseOptions, call_format: ToolCallFormat, 
     if not (parse_options.stops_after_first_call or call_format.separator is None):
         further_calls = f" ({builder.literal(call_format.separator + call_format.call_prefix)} {call})*"
     return f"{call}{further_calls} {builder.literal(call_format.closing)}"
-
-
-def _look_up_format(kind: str, name: str, formats: dict[str, F], aliases: dict[str, str]) -> F:
-    key = aliases.get(name.replace("-", "_"), name.replace("-", "_"))
-    if key not in formats:
-        raise StartupError(f"{kind}-parser cannot be {name!r}; it can be auto, {', '.join(formats)}")
-    return formats[key]
-
-
-def _find_reasoning_format(source: str) -> ReasoningFormat | None:
-    if "<|channel|>" in source and "<|message|>" in source:
-        return HARMONY_REASONING
-    return next((candidate for candidate in REASONING_FORMATS.values() if candidate.closing in source), None)
-
-
-def _find_prefilled_reasoning(template: ChatTemplate) -> ReasoningFormat | None:
-    """Returns the format whose opening tag the template puts at the end of a prompt, if any."""
-    with contextlib.suppress(ApiError):
-        prompt = template.render_variables(
-            {"messages": [{"role": "user", "content": "a"}], "add_generation_prompt": True}
-        )
-        return next(
-            (candidate for candidate in REASONING_FORMATS.values() if prompt.rstrip().endswith(candidate.opening)), None
-        )
-    return None
-
-
-def _detect_tool_call_format(sample: str, source: str) -> ToolCallFormat | None:
-    """Returns the format in which the template wrote `sample`, or else one whose unique tag is in its source."""
-    if _find_reasoning_format(source) is HARMONY_REASONING:
-        return HARMONY_TOOL_CALLS
-    for squeeze in (str, lambda text: "".join(text.split())):
-        heads = {
-            call_format: squeeze(call_format.write([PROBE_CALL]).partition(to_json(PROBE_CALL[1]["probe_key"]))[0])
-            for call_format in TOOL_CALL_FORMATS.values()
-        }
-        if matching := [call_format for call_format, head in heads.items() if head in squeeze(sample)]:
-            return max(matching, key=lambda call_format: len(heads[call_format]))
-    marked = ("kimi_k2",) if sample else ("kimi_k2", "deepseek_v32", "granite", "lfm2", "mistral", "hermes")
-    return next((TOOL_CALL_FORMATS[name] for name in marked if TOOL_CALL_FORMATS[name].triggers[0] in source), None)

@@ -118,6 +118,8 @@ class StreamingParser:
         options = self._options
         reasoning = options.reasoning_format
         if reasoning and ((yield from cursor.accept(reasoning.opening)) or options.starts_in_reasoning):
+            if reasoning.opening.endswith("\n"):
+                yield from cursor.skip("\n")
             self._emit_reasoning_tag(cursor.text[: cursor.position])
             if (yield from self._read_reasoning(reasoning.closing)):
                 yield from self._read_answer([reasoning.closing])
@@ -126,21 +128,43 @@ class StreamingParser:
             yield from cursor.accept(reasoning.closing)
             yield from cursor.skip("\n")
             self._emit_reasoning_tag(cursor.text[start : cursor.position])
-        yield from self._read_answer([])
+        elif reasoning and reasoning.closes_unopened and (yield from cursor.accept(reasoning.closing)):
+            yield from cursor.skip("\n")
+            self._emit_reasoning_tag(cursor.text[: cursor.position])
+        yield from self._read_answer((yield from self._read_answer_opening()))
+
+    def _read_answer_opening(self) -> ParseCoroutine[list[str]]:
+        """Moves past the tag that some models put before their content, and returns the one that will close it."""
+        cursor = self._cursor
+        reasoning = self._options.reasoning_format
+        if not (reasoning and reasoning.answer_tags) or self.is_grammar_enforced:
+            return []
+        opening, closing = reasoning.answer_tags
+        start = cursor.position
+        if not (yield from cursor.accept(opening)):
+            return []
+        self._emit_reasoning_tag(cursor.text[start : cursor.position])
+        return [closing]
 
     def _read_answer(self, tags: list[str]) -> ParseCoroutine[None]:
         """Reads content and calls. `tags` are the reasoning's, if they may yet come."""
         cursor = self._cursor
         call_format = self._options.tool_call_format
         if not call_format:
-            yield from cursor.read_until([], self._emit_content)
+            while tag := (yield from cursor.read_until(tags, self._emit_content)):
+                cursor.position += len(tag)
+                self._emit_reasoning_tag(tag)
             return
         yield from self._read_calls(call_format)
         marks = [] if self._options.calls_only_at_start and not self.num_tool_calls else [*self._call_marks(), *tags]
+        stray_tags = self._stray_tags()
         while not self.is_finished:
-            mark = yield from cursor.read_until(marks, self._emit_content)
+            mark = yield from cursor.read_until([*marks, *stray_tags], self._emit_content)
             if not mark:
                 break
+            if mark in stray_tags:
+                cursor.position += len(mark)
+                continue
             start = cursor.position
             if mark in call_format.unmarked_prefixes and not (yield from self._try_calls(call_format, mark)):
                 self._emit_content(cursor.text[start : cursor.position])
@@ -206,6 +230,15 @@ class StreamingParser:
             filter(None, [*call_format.triggers, *call_format.unmarked_prefixes, call_format.short_call_prefix])
         )
 
+    def _stray_tags(self) -> tuple[str, ...]:
+        """Returns the tags that are dropped wherever they stand outside a call. A grammar allows none."""
+        call_format = self._options.tool_call_format
+        return call_format.stray_tags if call_format and not self.is_grammar_enforced else ()
+
+    def _skip_stray_tags(self) -> ParseCoroutine[None]:
+        for tag in self._stray_tags():
+            yield from self._cursor.accept(tag)
+
     def _try_calls(self, call_format: ToolCallFormat, mark: str) -> ParseCoroutine[bool]:
         """Returns whether whole calls begin here, and moves past them, or to where they prove malformed.
 
@@ -220,6 +253,7 @@ class StreamingParser:
         if mark in call_format.unmarked_prefixes:
             if reasoning := self._options.reasoning_format:
                 yield from cursor.accept(reasoning.closing)
+            yield from self._skip_stray_tags()
             counts = yield from cursor.is_at_end()
         cursor.position = trial._last_call_end
         return counts
@@ -227,6 +261,7 @@ class StreamingParser:
     def _read_calls(self, call_format: ToolCallFormat) -> ParseCoroutine[None]:
         """Reads the calls that begin here, if any. What turns out not to be a call is emitted as content."""
         cursor = self._cursor
+        yield from self._skip_stray_tags()
         start = self._cursor.position
         try:
             other_openings = () if self._options.calls_only_at_start else call_format.other_openings
@@ -245,13 +280,31 @@ class StreamingParser:
                 start = cursor.position
                 if self.is_finished or (call_format.closing and (yield from cursor.accept(call_format.closing))):
                     return
-                separator = call_format.separator or ""
-                is_list = call_format.closing or split_literal(separator)
-                if not (is_list and (yield from cursor.accept(separator))):
+                if not (yield from self._read_separator(call_format)):
                     return
                 start = cursor.position
         except MalformedCallError:
             self._abandon_call(start)
+
+    def _read_separator(self, call_format: ToolCallFormat) -> ParseCoroutine[bool]:
+        """Moves past what stands between two calls of one list, and returns whether another call follows."""
+        cursor = self._cursor
+        separator = call_format.separator or ""
+        is_list = call_format.closing or split_literal(separator)
+        if is_list and (yield from cursor.accept(separator)):
+            return True
+        if call_format.first_call_prefix:
+            return False
+        # Bare JSON objects come with or without a semicolon between them.
+        start = cursor.position
+        yield from cursor.accept(";")
+        next_call = cursor.position
+        for prefix in call_format.unmarked_prefixes:
+            if (yield from cursor.accept(prefix)):
+                cursor.position = next_call
+                return True
+        cursor.position = start
+        return False
 
     def _read_call_end(self, call_format: ToolCallFormat) -> ParseCoroutine[None]:
         """Reads a call's suffix. Models sometimes omit it, which is accepted if the call is known to be whole."""

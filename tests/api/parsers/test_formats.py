@@ -39,6 +39,7 @@ TOOLS = {"plan": FunctionDefinition(name="plan", parameters=PLAN, strict=True), 
 ARGUMENTS = {"city": "12", "days": 3, "stops": [{"open": True}]}
 CALLS = [("plan", ARGUMENTS), ("now", {})]
 J = json.dumps(ARGUMENTS)
+M3 = "]<]minimax[>["
 
 # As the models' own templates write those two calls.
 SAMPLES = {
@@ -72,7 +73,17 @@ SAMPLES = {
     "<|start|>assistant to=functions.now<|channel|>commentary json<|message|>{}",
     "pythonic": "[plan(city='12', days=3, stops=[{'open': True}]), now()]",
     "lfm2": '<|tool_call_start|>[plan(city="12", days=3, stops=[{"open": true}]), now()]<|tool_call_end|>',
+    "llama4_json": f'{{"name": "plan", "parameters": {J}}}{{"name": "now"}}',
+    "llama4_pythonic": "[plan(city='12', days=3, stops=[{'open': True}]), now()]",
+    "gemma4": '<|tool_call>call:plan{city:<|"|>12<|"|>,days:3,stops:[{open:true}]}<tool_call|>'
+    "<|tool_call>call:now{}<tool_call|>",
+    "minimax_m2": '<minimax:tool_call>\n<invoke name="plan">\n<parameter name="city">12</parameter>\n'
+    '<parameter name="days">3</parameter>\n<parameter name="stops">[{"open": true}]</parameter>\n</invoke>\n'
+    '<invoke name="now">\n</invoke>\n</minimax:tool_call>',
+    "minimax_m3": '<tool_call>\n<invoke name="plan"><city>12</city><days>3</days><stops><item><open>true</open></item>'
+    '</stops></invoke>\n<invoke name="now"></invoke>\n</tool_call>'.replace("<", f"{M3}<"),
 }
+SAMPLES["deepseek_v4"] = SAMPLES["deepseek_v32"].replace("function_calls", "tool_calls")
 THINK = REASONING_FORMATS["think"]
 each_format = pytest.mark.parametrize("name", TOOL_CALL_FORMATS)
 
@@ -156,8 +167,10 @@ def test_a_malformed_call_comes_back_as_content(name):
     form = TOOL_CALL_FORMATS[name]
     good = form.write(CALLS[:1])
     spoilt = [good.replace("plan", "unknown"), *(good[:end] for end in range(good.index("stops")))]
-    if "<arg_key>" not in good and "parameter>" not in good:  # there, any text is a value
+    if "<arg_key>" not in good and "parameter>" not in good and M3 not in good:  # there, any text is a value
         spoilt += [good.replace("true", "tru"), good.replace("3", "NaN"), good.replace("12", r"\ud800")]
+    if name == "gemma4":  # its strings have no escapes
+        spoilt.pop()
     for text in spoilt:
         _, content, calls = read(expecting(name), text)
         assert not calls and (content == text or (name == "gpt_oss" and "plan" not in text))
@@ -187,12 +200,8 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
     form = TOOL_CALL_FORMATS[name]
     written = thought(expected) + form.write(CALLS[: 1 if form.separator is None else 2])
     tokenizer = Tokenizer.from_file(str(tiny_folder / "tokenizer.json"))
-    marks = (
-        sorted(
-            set(re.findall(r"｜DSML｜|<(?!/?｜DSML｜)[^<>=, ]*>|\[[A-Z_]+\]", written.replace("Hm, <tool_call>", "")))
-        )
-        * as_tokens
-    )
+    tags = rf"{re.escape(M3)}|｜DSML｜|<(?!/?｜DSML｜)[^<>=, ]*>|\[[A-Z_]+\]"
+    marks = sorted(set(re.findall(tags, written.replace("Hm, <tool_call>", "")))) * as_tokens
     tokenizer.add_special_tokens(marks)
     markers = {mark: tokenizer.token_to_id(mark) for mark in marks}
     compiler = GrammarCompiler(tokenizer.to_str(), tokenizer.get_vocab_size(), [EOS])
@@ -216,7 +225,7 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
     weights = np.ones(tokenizer.get_vocab_size())
     weights[[*b'"}])', EOS, *markers.values()]] = 12
     weights[128:256] = 1e-3
-    weights["｜".encode()[0]] = 1 if name == "deepseek_v32" else 1e-3
+    weights["｜".encode()[0]] = 1 if "DSML" in written else 1e-3
     for _ in range(12):
         matcher = first.deep_copy()
         tokens = []
@@ -229,7 +238,9 @@ def test_whatever_the_grammar_allows_is_read_as_valid_calls(tiny_folder, name, a
             ends = (
                 [] if as_tokens else [expected.reasoning_format.closing, "</parameter>", "</arg_value>"]
             )  # or it would not end
-            if name == "deepseek_v32":
+            if name in ("gemma4", "minimax_m3") and not as_tokens:
+                ends = [expected.reasoning_format.closing, '<|"|>' if name == "gemma4" else M3]
+            if "DSML" in written:
                 ends = ["</"] if as_tokens else [expected.reasoning_format.closing, "</｜DSML｜parameter>"]
             ends = [end.encode() for end in ends]
             spelt = {end: max(n for n in range(len(end)) if text.endswith(end[:n])) for end in ends}
@@ -277,6 +288,23 @@ EACH = "{% for k, v in f.arguments.items() %}"
         ),
         ("kimi_k2", template("<|tool_calls_section_begin|><|tool_call_begin|>{{ c.id }}{{ f.arguments | tojson }}")),
         ("pythonic", template("[{{ f.name }}(" + EACH + "{{ k }}={{ v }}{% endfor %})]")),
+        ("mistral_args", template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ c.id }}[ARGS]{{ f.arguments | tojson }}")),
+        ("gemma4", template("<|tool_call>call:{{ f.name + '{' }}" + EACH + "{{ k }}:{{ v }}{% endfor %}")),
+        (
+            "minimax_m2",
+            template(
+                '<minimax:tool_call><invoke name="{{ f.name }}">' + EACH + '<parameter name="{{ k }}">{% endfor %}'
+            ),
+        ),
+        (
+            "minimax_m3",
+            template(M3 + "<tool_call>" + M3 + '<invoke name="{{ f.name }}">' + EACH + M3 + "<{{ k }}>{% endfor %}"),
+        ),
+        (
+            "llama4_json",
+            template('<|header_start|>{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
+        ),
+        ("llama4_pythonic", template("<|header_start|>[{{ f.name }}(" + EACH + "{{ k }}={{ v }}{% endfor %})]")),
         ("granite", "Answer with <|tool_call|> {{ tools }}"),
         ("gpt_oss", "<|channel|>final<|message|>"),
     ],
