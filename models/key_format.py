@@ -22,6 +22,7 @@ from shoal.models.spec import (
     IndexerSpec,
     KVHeadsSpec,
     LayerSpec,
+    LogitScoreSpec,
     MLASpec,
     MLPNames,
     ModelScales,
@@ -309,6 +310,14 @@ def _(spec: PoolerSpec) -> str:
         prompts=spec.prompts,
         lower_case=spec.lower_case,
         templated=spec.uses_chat_template,
+        **only_set(generation_prompt=spec.adds_generation_prompt, logit_score=spec.logit_score),
+    )
+
+
+@describe.register
+def _(spec: LogitScoreSpec) -> str:
+    return describe_record(
+        "LogitScoreSpec", head=spec.head, tokens=spec.token_ids, scale=spec.scale, soft_cap=spec.soft_cap
     )
 
 

@@ -269,6 +269,16 @@ class PoolerDenseSpec:
 
 
 @dataclass(frozen=True)
+class LogitScoreSpec:
+    """A reranker on a decoder, whose score is one token's logit, less another's if there is a second."""
+
+    head: str  # the name of the LM head's tensor
+    token_ids: tuple[int, ...]  # such as those of "yes" and "no"
+    scale: float  # of the logits
+    soft_cap: float | None
+
+
+@dataclass(frozen=True)
 class PoolerSpec:
     """How a sequence's final hidden states become one vector."""
 
@@ -282,6 +292,8 @@ class PoolerSpec:
     prompts: tuple[tuple[str, str], ...] = ()  # by name; the default's is ""
     lower_case: bool = False
     uses_chat_template: bool = False  # texts go through the chat template
+    adds_generation_prompt: bool = False  # and the template then begins the assistant's turn
+    logit_score: LogitScoreSpec | None = None  # in place of `steps`
 
 
 @dataclass(frozen=True)

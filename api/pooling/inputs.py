@@ -67,13 +67,16 @@ def add_prompt_prefix(
 ) -> list[PoolingInput]:
     """Puts a prompt before each text or pair, as sentence-transformers does. Token ids stay as they are."""
 
+    pooler = get_pooler_spec(frontend)
+
     def apply_prefix(texts: tuple[str, ...]) -> tuple[str, ...]:
-        if not get_pooler_spec(frontend).uses_chat_template:
+        if not pooler.uses_chat_template:
             return prefix + texts[0], *texts[1:]
         turns = [("system", prefix)] if prefix else []
         turns += zip(["user"] if len(texts) == 1 else ["query", "document"], texts, strict=True)
         messages = [{"role": role, "content": text} for role, text in turns]
-        return (frontend.parser_config.template.render_variables({"messages": messages}),)
+        variables = {"messages": messages, "add_generation_prompt": pooler.adds_generation_prompt}
+        return (frontend.parser_config.template.render_variables(variables),)
 
     prefixed: list[PoolingInput] = []
     for item in inputs:

@@ -7,7 +7,7 @@ from typing import Any
 from shoal.configs.errors import StartupError
 from shoal.models.loading.headers import TensorHeader, read_weight_files
 from shoal.models.loading.hub import MODULES_FILE, find_file, read_json, read_modules
-from shoal.models.spec import DecoderSpec, HFConfig, PoolerDenseSpec, PoolerSpec
+from shoal.models.spec import DecoderSpec, HFConfig, LogitScoreSpec, PoolerDenseSpec, PoolerSpec
 
 ACTIVATIONS = ("Identity", "Tanh", "ReLU", "Sigmoid", "GELU")  # torch's names
 _DEFAULT_WHOLE_PROMPT_LEN = 8192  # tokens: the default limit where a prompt must fit in one step
@@ -42,7 +42,9 @@ def with_pooler(
     if "ForTokenClassification" in architectures and convert != "embed":
         raise StartupError("a classifier of single tokens is not supported; --convert embed serves its vectors")
     try:
-        if classifies and convert != "embed" and all(kind != "Pooling" for kind, _ in modules):
+        if modules and modules[-1][0] == "LogitScore" and convert != "embed":
+            pooler = _logit_scorer(spec, folder, modules[-1][1])
+        elif classifies and convert != "embed" and all(kind != "Pooling" for kind, _ in modules):
             pooler = _classifier(spec, config, headers)
         else:
             pooler = _embedder(spec, folder, modules)
@@ -90,6 +92,19 @@ def _classifier(spec: DecoderSpec, config: HFConfig, headers: dict[str, TensorHe
         sigmoid=_is_sigmoid(chosen) if chosen else config.get("problem_type") != "regression",
         is_multi_label=config.get("problem_type") == "multi_label_classification",
     )
+
+
+def _logit_scorer(spec: DecoderSpec, folder: Path, subfolder: str) -> PoolerSpec:
+    """Returns the pooler of a reranker that scores by its LM head's logits, as Qwen3-Reranker does."""
+    settings = read_json(find_file(folder, f"{subfolder}/config.json"))
+    token_ids = [settings["true_token_id"]]
+    if settings.get("false_token_id") is not None:
+        token_ids.append(settings["false_token_id"])
+    if spec.encoder or not all(type(token) is int and 0 <= token < spec.vocab_size for token in token_ids):
+        raise StartupError(f"{subfolder} needs a decoder, and token ids below {spec.vocab_size}, not {token_ids}")
+    head = spec.embedding_name if spec.has_tied_embeddings else "lm_head.weight"
+    score = LogitScoreSpec(head, tuple(token_ids), spec.scales.logits, spec.scales.logits_soft_cap)
+    return PoolerSpec(("lasttoken",), output_size=1, labels=("LABEL_0",), sigmoid=True, logit_score=score)
 
 
 def _embedder(spec: DecoderSpec, folder: Path, modules: list[tuple[str, str]]) -> PoolerSpec:
@@ -159,12 +174,15 @@ def _with_text_settings(pooler: PoolerSpec, folder: Path) -> PoolerSpec:
     if default_name:
         prompts[""] = prompts[default_name]
     bert_config = read_json(folder / "sentence_bert_config.json", required=False)
-    if bert_config.get("processing_kwargs"):
-        raise StartupError("sentence_bert_config.json has processing_kwargs, which are not supported")
+    processing = bert_config.get("processing_kwargs") or {}
+    template_options = processing.get("chat_template") or {}
+    if processing.keys() - {"chat_template"} or template_options.keys() - {"add_generation_prompt"}:
+        raise StartupError("of sentence_bert_config.json's processing_kwargs, only add_generation_prompt is supported")
     chosen = settings.get("activation_fn")
     return replace(
         pooler,
         uses_chat_template="message" in (bert_config.get("modality_config") or {}),
+        adds_generation_prompt=bool(template_options.get("add_generation_prompt")),
         prompts=tuple(prompts.items()),
         lower_case=bool(bert_config.get("do_lower_case")),
         sigmoid=_is_sigmoid(chosen) if chosen else pooler.sigmoid,

@@ -64,7 +64,7 @@ class EmbeddingAndHead(nn.Module):
         else:
             self.norm = RMSNorm(ctx, spec.prefix + spec.names.norm, 1.0 if spec.pooler else spec.scales.logits)
         if spec.pooler:
-            self.pooler = Pooler(spec.pooler, spec.needs_whole_prompt, folder)
+            self.pooler = Pooler(spec.pooler, spec, folder)
         else:
             self.lm_head = self.embedding if ties_head else Linear(ctx, hidden_slice, [("lm_head", vocab)], role="end")
 

@@ -12,7 +12,7 @@ from shoal.kernels.interface.shapes import POOLING_OUTPUTS
 from shoal.models.families.pooling import dense_headers
 from shoal.models.layers.loadable import LoadableModule
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
-from shoal.models.spec import PoolerDenseSpec, PoolerSpec
+from shoal.models.spec import DecoderSpec, LogitScoreSpec, PoolerDenseSpec, PoolerSpec
 
 Floats = NDArray[np.float32]
 
@@ -52,14 +52,43 @@ class _PoolerDenseLayer(LoadableModule):
         return _ACTIVATIONS[self._dense.activation](np.einsum("oi,i->o", self._weight, x) + self._bias)
 
 
+class _LogitScoreLayer(LoadableModule):
+    """Scores a text by one or two rows of the LM head, in NumPy."""
+
+    def __init__(self, score: LogitScoreSpec, spec: DecoderSpec) -> None:
+        super().__init__()
+        self._score = score
+        self._rows = [WeightSlice(spec.vocab_size, range(token, token + 1)) for token in score.token_ids]
+        self._columns = WeightSlice.full(spec.hidden_size)
+
+    def tensor_names(self) -> Iterable[str]:
+        return [self._score.head]
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        rows = (checkpoint.read(self._score.head, row, self._columns) for row in self._rows)
+        self._weight = np.concatenate([row.float().numpy() for row in rows])
+
+    def forward(self, x: Floats) -> Floats:
+        logits = np.einsum("oi,i->o", self._weight, x) * self._score.scale
+        cap = self._score.soft_cap
+        if cap:
+            logits = cap * np.tanh(logits / cap)
+        score: Floats = logits[:1] - logits[1:].sum()
+        return score
+
+
 class Pooler(nn.Module):
     """Finishes a pooling model's output. It runs on the host, one sequence at a time."""
 
-    def __init__(self, spec: PoolerSpec, pools_whole_prompt: bool, folder: Path) -> None:
+    def __init__(self, pooler: PoolerSpec, spec: DecoderSpec, folder: Path) -> None:
         super().__init__()
-        self._modes = spec.modes
-        self._parts = POOLING_OUTPUTS if pools_whole_prompt else ("last",)
-        self._steps = [_PoolerDenseLayer(step, folder) if step else None for step in spec.steps]
+        self._modes = pooler.modes
+        self._parts = POOLING_OUTPUTS if spec.needs_whole_prompt else ("last",)
+        self._steps: list[nn.Module | None] = [
+            _PoolerDenseLayer(step, folder) if step else None for step in pooler.steps
+        ]
+        if pooler.logit_score:
+            self._steps.append(_LogitScoreLayer(pooler.logit_score, spec))
         self.layers = nn.ModuleList(filter(None, self._steps))
 
     def forward(self, row: Floats, length: int) -> Floats:

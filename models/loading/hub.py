@@ -244,7 +244,7 @@ def read_modules(folder: Path) -> list[tuple[str, str]]:
 
 def _module_files(folder: Path) -> list[Path]:
     """Returns the files that the sentence-transformers modules need."""
-    files = {"Pooling": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
+    files = {"Pooling": ["config.json"], "LogitScore": ["config.json"], "Dense": ["config.json", "model.safetensors"]}
     return [
         find_file(folder, f"{subfolder}/{name}")
         for kind, subfolder in read_modules(folder)

@@ -176,9 +176,7 @@ def _truncate_middle(model_config: ModelConfig, context: str, question: str, ans
 
 def _kv_bytes_per_token(settings: ModelSettings, model_config: ModelConfig) -> int:
     spec = model_config.spec
-    return (
-        len(spec.layers) * spec.num_kv_heads * spec.kv_elements_per_head * dtype_itemsize(settings, spec)
-    )
+    return len(spec.layers) * spec.num_kv_heads * spec.kv_elements_per_head * dtype_itemsize(settings, spec)
 
 
 def _split_to_fit_memory(samples: list[EvalSample], bytes_per_sample: int) -> Iterator[list[EvalSample]]:

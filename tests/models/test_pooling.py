@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
+from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer import modules
 
 import shoal
@@ -14,6 +15,7 @@ from shoal.engine.request import PoolingParams, Request
 from shoal.kernels.cpu import native
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.loading.hub import locate_model
+from shoal.ops.seeded.shapes import TINY_TEMPLATE
 from tests.support.fakes.fake_cuda_graphs import FakeGraphBackend
 from tests.support.harness.engines import PaddedCpuBackend, new_engine, run_requests
 from tests.support.harness.rank_processes import RankProcesses
@@ -112,6 +114,23 @@ def test_every_pooling_mode_dense_layers_and_prompts(tmp_path, family):
     for name in (None, "query"):
         actual = llm.embed(SENTENCES, prompt_name=name, truncate_prompt_tokens=-1)
         np.testing.assert_allclose(actual, oracle.encode(SENTENCES, prompt_name=name), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "tokens", "generation_prompt"),
+    [("qwen3", (121, 110), False), ("gemma2", (121, 110), True), ("granitemoe", (121,), True)],
+)
+def test_a_reranker_on_a_decoder_scores_by_its_logits(tmp_path, family, tokens, generation_prompt):
+    base = tmp_path / "base"
+    tiny_checkpoint(base, family, attn_logit_softcapping=None)
+    template = TINY_TEMPLATE + "{% if add_generation_prompt %}answer:{% endif %}"
+    edit_json(base / "tokenizer_config.json", pad_token="</s>", chat_template=template)
+    processing = {"chat_template": {"add_generation_prompt": True}} if generation_prompt else None
+    decoder = modules.Transformer(str(base), transformer_task="text-generation", processing_kwargs=processing)
+    oracle = CrossEncoder(modules=[decoder, LogitScore(*tokens)], prompts={"web": "Judge."}, default_prompt_name="web")
+    oracle.save(str(tmp_path / "saved"), create_model_card=False)
+    expected = [oracle.predict(("Which?", document)) for document in SENTENCES[:5]]
+    np.testing.assert_allclose(shoal.LLM(tmp_path / "saved").score("Which?", SENTENCES[:5]), expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
