@@ -16,6 +16,7 @@ from shoal.configs.errors import ShoalError
 from shoal.configs.file import read_config_file
 from shoal.configs.settings import FLEET_FIELDS, MODEL_FIELDS, Settings, build_settings, settings_from_environment
 from shoal.ops.capacity.options import BenchOptions, add_bench_flags
+from shoal.ops.check.gpus import DEFAULT_GPU, GPU_MEMORY_GIB, read_gpu
 from shoal.ops.cli import control
 from shoal.ops.cli.flags import add_settings_flags
 from shoal.ops.eval.flags import add_long_context_flags, add_task_flags
@@ -69,6 +70,14 @@ def _serve(flags: dict[str, Any]) -> None:
     serve(settings, print_message)
 
 
+def _check(flags: dict[str, Any]) -> None:
+    from shoal.ops.check.command import check
+
+    gpu = flags.pop("gpu", None)
+    as_json = flags.pop("as_json", False)
+    check(lambda: settings_from_flags(flags), gpu, as_json)
+
+
 def _stop(flags: dict[str, Any]) -> None:
     from shoal.cluster.launch import stop
 
@@ -117,6 +126,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=version("shoal"))
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     _add_serve_command(commands)
+    _add_check_command(commands)
     _add_chat_command(commands)
     _add_calibrate_command(commands)
     _add_measuring_commands(commands)
@@ -125,14 +135,28 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_serve_command(commands: Any) -> None:
-    serve = commands.add_parser(
-        "serve", help="serve models over OpenAI's API", argument_default=argparse.SUPPRESS, allow_abbrev=False
-    )
+    serve = _add_command_with_settings(commands, "serve", "serve models over OpenAI's API")
     serve.set_defaults(command=_serve)
-    serve.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
-    serve.add_argument("--config", type=Path, metavar="FILE", help="a YAML file with any of the flags as keys")
+
+
+def _add_check_command(commands: Any) -> None:
+    check = _add_command_with_settings(commands, "check", "say whether and how `serve` would serve a model")
+    check.set_defaults(command=_check)
+    gpu_help = f"the GPU to fit it on: {', '.join(GPU_MEMORY_GIB)}, or a size such as 48GiB ({DEFAULT_GPU})"
+    check.add_argument("--gpu", type=read_gpu, metavar="NAME", help=gpu_help)
+    check.add_argument("--json", dest="as_json", action="store_true", help="print one JSON object for each model")
+
+
+def _add_command_with_settings(commands: Any, name: str, description: str) -> argparse.ArgumentParser:
+    """Adds a subcommand that takes a model and all the flags of a fleet."""
+    command: argparse.ArgumentParser = commands.add_parser(
+        name, help=description, argument_default=argparse.SUPPRESS, allow_abbrev=False
+    )
+    command.add_argument("model", nargs="?", metavar="MODEL", help=MODEL_FIELDS["model"].metadata["description"])
+    command.add_argument("--config", type=Path, metavar="FILE", help="a YAML file with any of the flags as keys")
     for title, fields in (("fleet", FLEET_FIELDS), ("model", MODEL_FIELDS)):
-        add_settings_flags(serve.add_argument_group(title), (name for name in fields if name != "model"))
+        add_settings_flags(command.add_argument_group(title), (field for field in fields if field != "model"))
+    return command
 
 
 def _add_chat_command(commands: Any) -> None:

@@ -1,0 +1,90 @@
+"""Runs start-up's checks on a model: all of them on a whole checkpoint, and those that config.json decides on less."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from shoal.api.frontend import Frontend
+from shoal.cluster.preflight import check_placement
+from shoal.configs.errors import StartupError
+from shoal.configs.settings import ModelSettings
+from shoal.engine.memory_estimate import MemoryEstimate
+from shoal.models.config import check_settings, read_architecture, read_model_config
+from shoal.models.loading.hub import tokenizer_files, weight_files
+from shoal.models.quantization.schemes import merge_quantized_headers
+from shoal.models.spec import DecoderSpec, HFConfig
+from shoal.models.speculation.config import MTP
+from shoal.models.transformers.spec import estimate_spec
+from shoal.ops.check.parsers import ParserNames, parsers_from_config, parsers_from_template
+from shoal.ops.check.weight_size import estimate_bytes_per_param
+
+
+@dataclass(frozen=True)
+class InspectedModel:
+    """What the checks found out about a model that passed them."""
+
+    spec: DecoderSpec
+    max_model_len: int
+    memory: MemoryEstimate
+    quant_method: str | None  # of the checkpoint
+    parsers: ParserNames
+    is_whole: bool  # the folder has weights and a tokenizer; if not, sizes and parsers follow from config.json
+
+    @property
+    def is_native(self) -> bool:
+        """Returns whether Shoal's own decoder runs the model, and not transformers."""
+        return not self.spec.num_transformers_params
+
+
+def inspect_model(settings: ModelSettings, folder: Path) -> InspectedModel:
+    """Returns how the model in `folder` would be served. Raises StartupError if it would not be."""
+    hf_config, spec, scheme = read_architecture(folder)
+    spec = spec or _transformers_spec(folder, hf_config)
+    has_weights = any(path.exists() for path in weight_files(folder))
+    if has_weights and tokenizer_files(folder).keys() - {"config.json"}:
+        model = _inspect_checkpoint(settings)
+    else:
+        model = _inspect_config(settings, folder, hf_config, spec, scheme)
+    check_placement(settings, model.spec)
+    return model
+
+
+def _inspect_checkpoint(settings: ModelSettings) -> InspectedModel:
+    model_config = read_model_config(settings)
+    return InspectedModel(
+        spec=model_config.spec,
+        max_model_len=model_config.max_model_len,
+        memory=MemoryEstimate.for_model(settings, model_config, frees_windows=True),
+        quant_method=model_config.quantization_config.get("quant_method"),
+        parsers=parsers_from_template(Frontend(settings, model_config)),
+        is_whole=True,
+    )
+
+
+def _inspect_config(
+    settings: ModelSettings, folder: Path, hf_config: HFConfig, spec: DecoderSpec, scheme: HFConfig
+) -> InspectedModel:
+    model_type = hf_config["model_type"]
+    merge_quantized_headers(scheme, {})  # raises for a variant of the format that is not supported
+    long_context, max_model_len = check_settings(settings, spec, model_type, folder)
+    if settings.speculative == MTP and not (spec.num_mtp_layers or any("mtp" in name for name in spec.unused_prefixes)):
+        raise StartupError("--speculative mtp: config.json describes no multi-token head")
+    bytes_per_param = estimate_bytes_per_param(settings, spec, hf_config, scheme)
+    return InspectedModel(
+        spec=spec,
+        max_model_len=max_model_len,
+        memory=MemoryEstimate(settings, long_context, bytes_per_param, frees_windows=True),
+        quant_method=scheme.get("quant_method"),
+        parsers=parsers_from_config(settings, model_type),
+        is_whole=False,
+    )
+
+
+def _transformers_spec(folder: Path, hf_config: HFConfig) -> DecoderSpec:
+    """Returns the spec of a model that is not native. Raises StartupError if transformers cannot build it."""
+    from shoal.models.transformers import pretrained  # here, since it imports torch
+
+    with pretrained.name_model_type_in_errors(hf_config["model_type"]):
+        config = pretrained.read_pretrained_config(folder, hf_config["model_type"])
+        num_params = pretrained.count_parameters(config)
+    dtype = str(config.dtype or "float32").removeprefix("torch.")
+    return replace(estimate_spec(hf_config, {}), num_transformers_params=num_params, dtype=dtype)
