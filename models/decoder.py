@@ -11,6 +11,7 @@ from shoal.models.layers.caches import LayerCaches, group_by_pool
 from shoal.models.layers.decoder_layer import DecoderLayer
 from shoal.models.layers.embedding import EmbeddingAndHead
 from shoal.models.layers.expert_store import ExpertStore
+from shoal.models.layers.gemma4.per_layer_input import EmbeddedTokensSource
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import LoadableModule
 from shoal.models.layers.moe import MoELayer
@@ -47,6 +48,9 @@ class Decoder(Model):
         spec = self.shard.spec
         self.rope_tables = rope_tables.to(self.backend.device)
         self.image_buffers = ImageBuffers(self.backend, spec, self.rope_tables, max_tokens) if spec.vision else None
+        self._embedded_tokens = None
+        if spec.per_layer_input:
+            self._embedded_tokens = EmbeddedTokensSource(embedding_and_head.ctx, spec.per_layer_input, max_tokens)
         # RoPE's values at position 1 enter the model's hash. Some RoPE scalings depend on the context length, so the
         # spec alone does not determine them.
         self.hash_inputs = rope_tables[:, 1].tolist()
@@ -143,10 +147,11 @@ class Decoder(Model):
         else:
             rope = RopeTables(self.rope_tables, batch.positions)
         hidden = self.stage_input(tokens, batch, uses_lora)
+        embedded = self._embedded_tokens(tokens, hidden) if self._embedded_tokens else None
         for layer in self.offload.prefetch_layers(self.layers):
             if layer.index in self._aux_buffers:
                 self.backend.copy_to_buffer(hidden, self._aux_buffers[layer.index])
-            hidden = layer(hidden, layer.bind(rope, caches, batch, uses_lora))
+            hidden = layer(hidden, layer.bind(rope, caches, batch, uses_lora, embedded))
             if layer.index + 1 < len(images):
                 self.backend.add_partials(hidden, images[layer.index + 1])
         if self.shard.is_last_stage and self.shard.layers.stop in self._aux_buffers:

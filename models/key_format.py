@@ -27,6 +27,7 @@ from shoal.models.spec import (
     MLPNames,
     ModelScales,
     MoESpec,
+    PerLayerInputSpec,
     PoolerDenseSpec,
     PoolerSpec,
     RecurrentSpec,
@@ -94,6 +95,7 @@ def _(spec: DecoderSpec) -> str:
         **only_set(residual_streams=spec.residual_streams),
         **only_set(window_heads=spec.sliding_window_heads),
         **only_set(block_indexer=spec.block_indexer),
+        **only_set(per_layer_input=spec.per_layer_input),
     )
 
 
@@ -113,7 +115,13 @@ def _(spec: LayerSpec) -> str:
         **only_set(keys_as_values=spec.keys_as_values),
         **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
         **only_set(has_block_indexer=spec.has_block_indexer),
+        **only_set(kv_back=spec.kv_layers_back, mlp_width=spec.intermediate_size),
     )
+
+
+@describe.register
+def _(spec: PerLayerInputSpec) -> str:
+    return describe_record("PerLayerInputSpec", size=spec.size, image_row=spec.image_token_row)
 
 
 @describe.register

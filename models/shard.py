@@ -155,13 +155,16 @@ class ModelShard:
         num_matrices = 0
         if layer.has_mlp:
             num_matrices = 3 if spec.block.mlp.gate and not spec.encoder else 2
-        mlp = num_matrices * len(self.mlp_channels(moe.shared_intermediate_size if moe else spec.intermediate_size))
+        dense_size = layer.intermediate_size or spec.intermediate_size
+        mlp = num_matrices * len(self.mlp_channels(moe.shared_intermediate_size if moe else dense_size))
         own = self.with_heads_of(layer)
-        attention = own.spec.num_attention_params(len(own.query_heads), len(own.kv_heads)) if layer.has_attention else 0
+        num_kv_heads = 0 if layer.kv_layers_back else len(own.kv_heads)
+        attention = own.spec.num_attention_params(len(own.query_heads), num_kv_heads) if layer.has_attention else 0
         attention += spec.num_block_indexer_params(layer, len(self.kv_heads))
+        inputs = spec.per_layer_input.size * (spec.vocab_size + 3 * spec.hidden_size) if spec.per_layer_input else 0
         recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
         connections = spec.residual_streams.num_layer_params(spec.hidden_size) if spec.residual_streams else 0
-        return attention + connections + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
+        return attention + inputs + connections + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
 
     @property
     def num_params(self) -> int:
@@ -189,7 +192,7 @@ class ModelShard:
 
     def kv_elements_per_token(self, windowed: bool) -> int:
         """Returns the numbers that a token adds to this rank's sliding-window caches, or to its other KV caches."""
-        layers = (self.spec.layers[index] for index in self.layers)
+        layers = (self.spec.layers[index] for index in self.layers if not self.spec.layers[index].kv_layers_back)
         cached = (layer for layer in layers if layer.has_attention and self.spec.uses_window_cache(layer) == windowed)
         elements = sum(len(own.kv_heads) * own.spec.kv_elements_per_head for own in map(self.with_heads_of, cached))
         return elements if windowed else elements + self.block_index_elements_per_token
@@ -261,6 +264,8 @@ def _check_layout(spec: DecoderSpec, layout: ParallelLayout) -> None:
         raise StartupError(
             f"--pipeline-parallel-size can be at most {max_stages}, since layers that share an indexer stay together"
         )
+    if layout.pp_size > 1 and (spec.per_layer_input or spec.shares_kv):
+        raise StartupError("--pipeline-parallel-size is not supported with per-layer inputs or layers that share KV")
     if layout.tp_size > spec.num_query_heads:
         raise StartupError(
             f"--tensor-parallel-size {layout.tp_size} is more than the {spec.num_query_heads} attention heads"

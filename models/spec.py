@@ -15,9 +15,11 @@ from shoal.kernels.interface.shapes import (
     FEATURE_EXPERT_SCALES,
     FEATURE_INDEXER,
     FEATURE_MLA,
+    FEATURE_PER_LAYER_INPUTS,
     FEATURE_QK_NORM_ACROSS_HEADS,
     FEATURE_RECURRENT_LAYERS,
     FEATURE_RESIDUAL_STREAMS,
+    FEATURE_SHARED_KV,
     FEATURE_TRANSFORMERS_BACKEND,
     FEATURE_VALUE_NORM,
     SILU,
@@ -47,6 +49,8 @@ class LayerSpec:
     reuses_chosen_keys: bool = False  # it has no indexer, and attends to the keys that the last indexer chose
     has_block_indexer: bool = False  # it attends only to the blocks that `DecoderSpec.block_indexer` chooses
     keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
+    kv_layers_back: int = 0  # if not 0, it has no keys or values, and attends to those of the layer this far before it
+    intermediate_size: int = 0  # of its dense MLP, if that is not the model's
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,14 @@ class KVHeadsSpec:
 
     num_heads: int
     head_size: int
+
+
+@dataclass(frozen=True)
+class PerLayerInputSpec:
+    """The per-layer embeddings of Gemma 4 E2B and E4B."""
+
+    size: int  # channels in one layer's input
+    image_token_row: int | None  # the row of their table for each token of an image
 
 
 @dataclass(frozen=True)
@@ -321,6 +333,7 @@ class DecoderSpec:
     recurrent: RecurrentSpec | None = None
     sliding_window_rope: HFConfig | None = None  # a second RoPE, for the sliding-window layers
     sliding_window_heads: KVHeadsSpec | None = None  # those layers' own heads: no wider than the others', and no fewer
+    per_layer_input: PerLayerInputSpec | None = None
     num_mtp_layers: int = 0  # multi-token prediction layers after the last; the decoder does not run them
     vision: VisionSpec | None = None
     encoder: EncoderSpec | None = None
@@ -353,6 +366,8 @@ class DecoderSpec:
             FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.block.activation != SILU,
             FEATURE_EXPERT_SCALES: self.moe and self.moe.has_branch_norms,
             FEATURE_VALUE_NORM: self.block.value_norm,
+            FEATURE_SHARED_KV: self.shares_kv,
+            FEATURE_PER_LAYER_INPUTS: self.per_layer_input,
             FEATURE_MLA: self.mla,
             FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
@@ -380,6 +395,11 @@ class DecoderSpec:
         """Returns whether the layer's old pages can be freed, and so belong in the hybrid pool."""
         return 0 < (layer.sliding_window or 0) <= self.hybrid_cache_window
 
+    @property
+    def shares_kv(self) -> bool:
+        """Returns whether some layer attends to an earlier layer's keys and values."""
+        return any(layer.kv_layers_back for layer in self.layers)
+
     def with_heads_of(self, layer: LayerSpec) -> "DecoderSpec":
         """Returns the spec as that layer's attention sees it: with its own KV heads, head size and indexer."""
         if self.mla and layer.reuses_chosen_keys:
@@ -403,7 +423,13 @@ class DecoderSpec:
     def unused_prefixes(self) -> tuple[str, ...]:
         """Returns the prefixes of the tensors that the decoder does not load, and that a checkpoint need not have."""
         mtp_prefixes = (f"{self.layer_name(len(self.layers) + offset)}." for offset in range(self.num_mtp_layers))
-        return *mtp_prefixes, *self.names.unused_prefixes
+        shared_kv_prefixes = (
+            f"{self.layer_name(index)}.{self.block.attention}.{module}."
+            for index, layer in enumerate(self.layers)
+            if layer.kv_layers_back
+            for module in ("k_proj", "v_proj", "k_norm")
+        )
+        return *mtp_prefixes, *shared_kv_prefixes, *self.names.unused_prefixes
 
     @property
     def embedding_name(self) -> str:
@@ -472,7 +498,8 @@ class DecoderSpec:
     def num_active_params(self, layer: LayerSpec) -> int:
         """Returns the parameters that one token uses in the layer."""
         spec = self.with_heads_of(layer)
-        mixers = spec.num_attention_params(spec.num_query_heads, spec.num_kv_heads) if layer.has_attention else 0
+        num_kv_heads = 0 if layer.kv_layers_back else spec.num_kv_heads
+        mixers = spec.num_attention_params(spec.num_query_heads, num_kv_heads) if layer.has_attention else 0
         mixers += self.num_block_indexer_params(layer, self.num_kv_heads)
         recurrent = self.recurrent
         if layer.has_recurrence and recurrent:
@@ -486,4 +513,4 @@ class DecoderSpec:
         if not layer.has_mlp:
             return mixers
         num_matrices = 3 if self.block.mlp.gate else 2
-        return mixers + num_matrices * self.hidden_size * self.intermediate_size
+        return mixers + num_matrices * self.hidden_size * (layer.intermediate_size or self.intermediate_size)

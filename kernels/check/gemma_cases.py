@@ -1,6 +1,7 @@
 """The kernel checks for what Gemma adds: heads of 512, a value norm, attention within an image, and expert scales."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -33,6 +34,7 @@ def _widest_workload(backend: Backend, chunks: list[tuple[int, int]]) -> CaseWor
     cache = backend.new_cache(len(host.pages), heads)
     cache.copy_(random_normal(backend, *cache.shape))
     qkv = 3 * random_normal(backend, len(host.positions), (heads.queries + 2 * heads.kv) * heads.size)
+    only_queries = qkv[:, : heads.queries * heads.size].contiguous()  # of a layer that shares another's KV
     angles = random_normal(backend, max(host.positions) + 1, heads.size // 2)
     rotations = torch.cat([angles.cos(), angles.sin()], 1)
     query_norm, key_norm, value_norm = random_normal(backend, 3, heads.size)
@@ -41,7 +43,8 @@ def _widest_workload(backend: Backend, chunks: list[tuple[int, int]]) -> CaseWor
 
     def run() -> tuple[torch.Tensor, ...]:
         queries = backend.rope_store(qkv, rotations, norms, heads, cache, batch).to(backend.dtype)
-        return cache, backend.attention(queries, heads, cache, batch)
+        alone = backend.rope_store(only_queries, rotations, norms, replace(heads, kv=0), cache, batch)
+        return cache, alone, backend.attention(queries, heads, cache, batch)
 
     return CaseWorkload(run, cache.nbytes, sum(p + 1 for p in host.positions) * 4 * heads.queries * heads.size)
 

@@ -251,8 +251,9 @@ class CpuBackend(CpuRuntime):
     ) -> Tensor:
         out = self._new_result(qkv, heads.queries * heads.size, self.activation_dtype)
         norm_args = (norms.query, norms.key, norms.value, norms.eps) if norms else (None, None, None, 0.0)
+        slots = batch.slots if heads.kv else None
         self.call_native(
-            "rope_store", qkv, batch.positions, batch.slots, rotations, *norm_args, cache, heads.kv_quant_id, out
+            "rope_store", qkv, batch.positions, slots, rotations, *norm_args, cache, heads.kv_quant_id, out
         )
         return out
 
@@ -275,7 +276,11 @@ class CpuBackend(CpuRuntime):
         return out
 
     def activation(self, x: Tensor) -> Tensor:
-        return x.to(self.activation_dtype).contiguous()
+        if not self._recording:
+            return x.to(self.activation_dtype).contiguous()
+        out = self._new_result(x, x.shape[1], self.activation_dtype)
+        self.call_native("cast", x, out)
+        return out
 
     def zeros(self, like: Tensor) -> Tensor:
         out = self._new_result(like, like.shape[1], torch.float32)

@@ -14,7 +14,10 @@ class ElementwiseOps(DeviceOps):
 
     @abstractmethod
     def activation(self, x: Tensor) -> Tensor:
-        """Converts float32 `x` [tokens, features] to an activation. It is captured only under `captures_torch`."""
+        """Converts float32 `x` [tokens, features] to an activation.
+
+        A backend without `captures_torch` must capture it only if it has `FEATURE_PER_LAYER_INPUTS`.
+        """
 
     @abstractmethod
     def zeros(self, like: Tensor) -> Tensor:

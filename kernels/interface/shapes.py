@@ -28,6 +28,8 @@ FEATURE_QUANTIZED_LATENT_KV = "a quantized latent KV cache"
 FEATURE_LONG_CONTEXT = "sparse attention, Blend or ReRoPE"
 FEATURE_VALUE_NORM = "a norm of attention's values"
 FEATURE_EXPERT_SCALES = "a scale for each expert"
+FEATURE_SHARED_KV = "layers that share their KV"
+FEATURE_PER_LAYER_INPUTS = "per-layer inputs"
 FEATURE_LOOKAHEAD = "attention that looks both ways within an image"
 FEATURE_ENCODERS = "encoders"  # see `Backend.encodes`
 FEATURE_WINDOW_CACHE = "a sliding-window cache"  # see `Backend.sheds`
@@ -49,6 +51,8 @@ ALL_FEATURES = frozenset(
         FEATURE_LONG_CONTEXT,
         FEATURE_VALUE_NORM,
         FEATURE_EXPERT_SCALES,
+        FEATURE_SHARED_KV,
+        FEATURE_PER_LAYER_INPUTS,
         FEATURE_LOOKAHEAD,
         FEATURE_ENCODERS,
         FEATURE_WINDOW_CACHE,

@@ -32,6 +32,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_BLOCK_ATTENTION,
     FEATURE_LOOKAHEAD,
     FEATURE_QUANTIZED_LATENT_KV,
+    FEATURE_SHARED_KV,
     FEATURE_TRANSFORMERS_BACKEND,
     FEATURE_VALUE_NORM,
     PAD_MULTIPLE,
@@ -92,6 +93,7 @@ class ReferenceBackend(Backend):
         FEATURE_VALUE_NORM,
         FEATURE_LOOKAHEAD,
         FEATURE_BLOCK_ATTENTION,
+        FEATURE_SHARED_KV,
     }
 
     page_size = 16
@@ -246,7 +248,8 @@ class ReferenceBackend(Backend):
             if norms.value is not None:
                 v = self.rms_norm(v, norms.value, norms.eps)
         angles = rotations[batch.positions]
-        self._store_kv(torch.stack([_apply_rope(k, angles), v], dim=1), cache, batch, heads.coded)
+        if heads.kv:
+            self._store_kv(torch.stack([_apply_rope(k, angles), v], dim=1), cache, batch, heads.coded)
         return _apply_rope(q, angles).flatten(1)
 
     def _store_kv(self, kv: Tensor, cache: Tensor, batch: Batch[Tensor], quant_kind: str | None = None) -> None:

@@ -113,5 +113,6 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         recurrent=family.recurrent(config) if family.recurrent and has_recurrence else None,
         sliding_window_rope=family.window_rope(config) if family.window_rope else None,
         sliding_window_heads=family.window_heads(config) if family.window_heads else None,
+        per_layer_input=family.per_layer_input(config) if family.per_layer_input else None,
         num_mtp_layers=read_positive_int(config, mtp_key) if config.get(mtp_key) else 0,
     )

@@ -20,6 +20,7 @@ from shoal.models.spec import (
     MLPNames,
     ModelScales,
     MoESpec,
+    PerLayerInputSpec,
     RecurrentSpec,
     TopLevelNames,
 )
@@ -46,6 +47,7 @@ class ModelFamily:
     block_indexer: Callable[[HFConfig], BlockIndexerSpec] | None = None
     recurrent: Callable[[HFConfig], RecurrentSpec] | None = None
     window_heads: Callable[[HFConfig], KVHeadsSpec] | None = None  # where sliding-window layers have other heads
+    per_layer_input: Callable[[HFConfig], PerLayerInputSpec | None] | None = None
     names: TopLevelNames = field(default_factory=TopLevelNames)
     # Adds the standard keys, where the family has other names for them.
     normalize_config: Callable[[HFConfig], HFConfig] = dict

@@ -6,7 +6,16 @@ from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import Routing
 from shoal.models.families.config_keys import read_activation, read_positive_float, read_positive_int
 from shoal.models.families.decoders import ModelFamily
-from shoal.models.spec import BlockSpec, HFConfig, KVHeadsSpec, LayerSpec, MLPNames, ModelScales, MoESpec
+from shoal.models.spec import (
+    BlockSpec,
+    HFConfig,
+    KVHeadsSpec,
+    LayerSpec,
+    MLPNames,
+    ModelScales,
+    MoESpec,
+    PerLayerInputSpec,
+)
 
 _FULL = "full_attention"
 _SLIDING = "sliding_attention"
@@ -26,6 +35,8 @@ _DEFAULTS: HFConfig = {
     "tie_word_embeddings": True,
     "sliding_window": 512,
     "hidden_size_per_layer_input": 256,
+    "vocab_size_per_layer_input": 262144,
+    "pad_token_id": 0,
 }
 _DEFAULT_ROPES: HFConfig = {
     _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
@@ -35,12 +46,6 @@ _DEFAULT_ROPES: HFConfig = {
 
 def _normalize_config(config: HFConfig) -> HFConfig:
     """Lists every layer's type, and gives the standard keys the heads of the full-attention layers."""
-    for key, feature in {
-        "hidden_size_per_layer_input": "per-layer inputs",
-        "num_kv_shared_layers": "shared KV",
-    }.items():
-        if config.get(key):
-            raise StartupError(f"Gemma 4 with {feature}, as E2B and E4B have, is not supported; {key} must be 0")
     layer_types = _layer_types(config)
     heads: dict[str, KVHeadsSpec] = {}
     for index, layer_type in enumerate(layer_types):
@@ -91,6 +96,10 @@ def _layer_heads(config: HFConfig, index: int, layer_type: str) -> KVHeadsSpec:
 def _layer(config: HFConfig, index: int) -> LayerSpec:
     slides = config["layer_types"][index] == _SLIDING
     bias = bool(config.get("attention_bias"))
+    kv_layers_back = _kv_layers_back(config, index)
+    is_double_wide = bool(kv_layers_back and config.get("use_double_wide_mlp"))
+    if is_double_wide and config.get("enable_moe_block"):
+        raise StartupError("Gemma 4 with both use_double_wide_mlp and enable_moe_block is not supported")
     return LayerSpec(
         sliding_window=read_positive_int(config, "sliding_window") if slides else None,
         qkv_bias=bias,
@@ -98,7 +107,31 @@ def _layer(config: HFConfig, index: int) -> LayerSpec:
         qk_norm=True,
         is_moe=bool(config.get("enable_moe_block")),
         keys_as_values=bool(config.get("attention_k_eq_v")) and not slides,
+        kv_layers_back=kv_layers_back,
+        intermediate_size=2 * read_positive_int(config, "intermediate_size") if is_double_wide else 0,
     )
+
+
+def _kv_layers_back(config: HFConfig, index: int) -> int:
+    """Returns how far back the layer's KV is: the last layers attend to that of the last other layer of their type."""
+    layer_types: list[str] = config["layer_types"]
+    if not config.get("num_kv_shared_layers"):
+        return 0
+    num_unshared = len(layer_types) - read_positive_int(config, "num_kv_shared_layers")
+    if index < num_unshared:
+        return 0
+    sources = [source for source in range(num_unshared) if layer_types[source] == layer_types[index]]
+    if not sources:
+        raise StartupError(f"config.json's num_kv_shared_layers leaves no {layer_types[index]} layer with its own KV")
+    return index - sources[-1]
+
+
+def _per_layer_input(config: HFConfig) -> PerLayerInputSpec | None:
+    if not config["hidden_size_per_layer_input"]:
+        return None
+    if config["vocab_size_per_layer_input"] != config["vocab_size"]:
+        raise StartupError("a vocab_size_per_layer_input other than the vocab_size is not supported")
+    return PerLayerInputSpec(read_positive_int(config, "hidden_size_per_layer_input"), config["pad_token_id"])
 
 
 def _block(config: HFConfig) -> BlockSpec:
@@ -157,5 +190,6 @@ GEMMA4 = ModelFamily(
     rope=lambda config: _rope(config, _FULL),
     window_rope=lambda config: _rope(config, _SLIDING),
     window_heads=lambda config: config["window_heads"],
+    per_layer_input=_per_layer_input,
     normalize_config=_normalize_config,
 )

@@ -54,6 +54,8 @@ class SelfAttention(nn.Module):
             coded=ctx.quant_plan.kv_cache_kind,  # the KV cache's quantization, or None if it is not quantized
         )
         self.cache_specs: LayerCacheSpecs = (self.attention_spec,)
+        # A layer that reads another's cache projects only queries, and so stores nothing.
+        self.projected_heads = replace(self.attention_spec, kv=0) if layer.kv_layers_back else self.attention_spec
         self.rope_index = 1 if spec.sliding_window_rope and layer.sliding_window else 0  # into `RopeTables.tables`
         self.attention_override: AttentionOverride | None = None
 
@@ -65,7 +67,9 @@ class SelfAttention(nn.Module):
             head = WeightSlice(spec.head_size, range(spec.head_size), rope_channel_order(spec))
             offset = spec.block.norm_offset
             self.q_norm = VectorWeight(ctx.backend, f"{name}.self_attn.q_norm.weight", head, offset=offset)
-            self.k_norm = VectorWeight(ctx.backend, f"{name}.self_attn.k_norm.weight", head, offset=offset)
+            self.k_norm = self.q_norm
+            if self.projected_heads.kv:
+                self.k_norm = VectorWeight(ctx.backend, f"{name}.self_attn.k_norm.weight", head, offset=offset)
             v_norm = torch.ones_like(self.k_norm.weight) if spec.block.value_norm else None
             self.qk_norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, spec.norm_eps, v_norm)
         self.norm_across_heads = None
@@ -110,7 +114,7 @@ class SelfAttention(nn.Module):
             gates = WeightSlice.from_indices(2 * q.full_size, gate_indices)
             q = WeightSlice.from_indices(2 * q.full_size, query_indices)
             self.gate_proj = Linear(ctx, hidden_slice, [(qkv_names[0], gates)], bias=layer.qkv_bias)
-        qkv_parts = list(zip(qkv_names, (q, k, v), strict=True))
+        qkv_parts = list(zip(qkv_names, (q, k, v), strict=True))[: 1 if layer.kv_layers_back else 3]
         self.qkv_proj = Linear(ctx, WeightSlice.full(input_size), qkv_parts, bias=layer.qkv_bias)
         output_parts = [(output_name, hidden_slice)]
         self.o_proj = Linear(ctx, attended, output_parts, bias=layer.output_bias, gains=spec.scales.after_attention)
@@ -130,7 +134,7 @@ class SelfAttention(nn.Module):
         # A layer that `sheds` has its KV in the hybrid cache, which has slots and page tables of its own.
         batch = batch.for_hybrid_cache() if self.attention_spec.sheds else batch
         queries = self.backend.rope_store(
-            qkv, table, self.qk_norms, self.attention_spec, cache, replace(batch, positions=rope.indices)
+            qkv, table, self.qk_norms, self.projected_heads, cache, replace(batch, positions=rope.indices)
         )
         if self.attention_override:
             attended = self.attention_override(self, qkv, queries, cache, batch)

@@ -9,12 +9,13 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
 from shoal.models.layers.attention import SelfAttention
 from shoal.models.layers.block_attention import BlockSparseAttention
-from shoal.models.layers.branched_moe import BranchedMoELayer
 from shoal.models.layers.caches import LayerCaches, cache_keys, pool_of
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.embedding import encoder_norm_name
 from shoal.models.layers.expert_store import ExpertStore
-from shoal.models.layers.layer_scalar import LayerScalar
+from shoal.models.layers.gemma4.branched_moe import BranchedMoELayer
+from shoal.models.layers.gemma4.layer_scalar import LayerScalar
+from shoal.models.layers.gemma4.per_layer_input import EmbeddedTokens, PerLayerInput
 from shoal.models.layers.mla import MLAAttention
 from shoal.models.layers.mlp import GatedMLP, UngatedMLP
 from shoal.models.layers.moe import MoELayer
@@ -41,6 +42,7 @@ class LayerInputs(NamedTuple):
     lora_slots: Tensor | None  # each token's adapter slot, or None in a step without adapters
     kept_lora_slots: Tensor | None  # the same, for the tokens that go on to the output projection and the MLP
     num_kept_tokens: Tensor  # its first element is the number of tokens that go on to the MLP, without padding
+    tokens: EmbeddedTokens | None  # for a model with per-layer inputs
 
 
 class DecoderLayer(nn.Module):
@@ -87,13 +89,14 @@ class DecoderLayer(nn.Module):
         self.cache_specs: list[tuple[int, Heads | RecurrentLayerShape]] = []
         self._cache_locations: list[list[tuple[int, int]]] = []  # the pool and key of each cache of each mixer
         for _, mixer in self.mixers:
-            specs = list(zip(cache_keys(index), mixer.cache_specs, strict=False))
+            specs = list(zip(cache_keys(index - layer.kv_layers_back), mixer.cache_specs, strict=False))
             self.cache_specs += specs
             self._cache_locations.append([(pool_of(cache_spec), key) for key, cache_spec in specs])
 
         post_norms = spec.block.post_norms
         self.post_mixer_norm = RMSNorm(ctx, f"{name}.{post_norms[0]}") if post_norms else None
         self.post_mlp_norm = RMSNorm(ctx, f"{name}.{post_norms[1]}") if post_norms else None
+        self.per_layer_input = PerLayerInput(ctx, index, spec.per_layer_input) if spec.per_layer_input else None
         self.scale = LayerScalar(ctx, f"{name}.{spec.block.layer_scalar}") if spec.block.layer_scalar else None
         self.mlp_norm: nn.Module
         if self.streams.includes_norms:
@@ -121,20 +124,28 @@ class DecoderLayer(nn.Module):
         x, gates = self.mlp_connection.read(hidden)
         with self.mlp_connection.update(hidden, gates) as target:
             self._add_mlp(target, x, inputs)  # h += mlp(norm(h))
+        self._add_per_layer_input(hidden, inputs)  # h += norm(project(gelu(gate(h)) * input))
         if self.scale:
             self.scale(hidden)  # h *= s
         return hidden
 
-    def bind(self, rope: RopeTables, pools: LayerCaches, batch: Batch[Tensor], uses_lora: bool) -> LayerInputs:
+    def bind(
+        self,
+        rope: RopeTables,
+        pools: LayerCaches,
+        batch: Batch[Tensor],
+        uses_lora: bool,
+        tokens: EmbeddedTokens | None = None,
+    ) -> LayerInputs:
         """Picks this layer's caches and other inputs out of those of the whole forward pass. It runs no kernel."""
         caches = [[pools[pool][key] for pool, key in locations] for locations in self._cache_locations]
         lora_slots = batch.adapters if uses_lora else None
         # `batch.real` holds two counts that leave out padding: of the tokens, and then of the outputs.
         if not self.keeps_only_outputs:
-            return LayerInputs(rope, batch, caches, lora_slots, lora_slots, batch.real)
+            return LayerInputs(rope, batch, caches, lora_slots, lora_slots, batch.real, tokens)
         output_lora_slots = batch.output_adapters if uses_lora else None
         unpadded_outputs = batch.real[1:]  # begins with the count of outputs
-        return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, unpadded_outputs)
+        return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, unpadded_outputs, tokens)
 
     def _mix(self, hidden: Tensor, inputs: LayerInputs) -> list[Tensor]:
         """Returns each mixer's result, before its output projection. All the mixers read the same stream."""
@@ -160,6 +171,15 @@ class DecoderLayer(nn.Module):
         if self.post_mlp_norm:
             self.post_mlp_norm.add_to(hidden, total)
 
+    def _add_per_layer_input(self, hidden: Tensor, inputs: LayerInputs) -> None:
+        """Adds this layer's own input for each token, if the model has such, to `hidden`."""
+        if not (self.per_layer_input and inputs.tokens):
+            return
+        x = self.per_layer_input(inputs.tokens, inputs.lora_slots)
+        if self.keeps_only_outputs:
+            x = self.backend.select_rows(x, inputs.batch.outputs)
+        self.per_layer_input.add_to(hidden, x, inputs.tokens.scratch, inputs.kept_lora_slots)
+
     def _new_mlp(self, ctx: LayerContext, experts: ExpertStore | None) -> FeedForward | None:
         spec = ctx.shard.spec
         name = spec.layer_name(self.index)
@@ -174,7 +194,7 @@ class DecoderLayer(nn.Module):
             moe_class = BranchedMoELayer if spec.moe.has_branch_norms else MoELayer
             return moe_class(ctx, name, spec.moe, experts, store_layer)
         if names.gate:
-            return GatedMLP(ctx, name, names, spec.intermediate_size, layer.mlp_bias)
+            return GatedMLP(ctx, name, names, layer.intermediate_size or spec.intermediate_size, layer.mlp_bias)
         return UngatedMLP(ctx, name, (names.up, names.down), layer.mlp_bias, self.backend.squared_relu)
 
     def _input_norm(self, ctx: LayerContext, factor: float) -> nn.Module:

@@ -47,6 +47,8 @@ def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: st
             weight.normal_(1.0 if "norm" in name.lower() else 0.0, WEIGHT_STD)
             if name.endswith(("router.scale", "per_expert_scale")):
                 weight += 1
+            if name.endswith("k_norm.weight") and config.model_type.startswith("gemma4"):
+                weight *= 2 * len(weight) ** -0.5  # its scores have no other scale
             if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
                 weight += torch.linspace(-6, 1, len(weight))
         for name, buffer in model.named_buffers():

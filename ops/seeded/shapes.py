@@ -82,6 +82,10 @@ GEMMA4 |= {"sliding_window": 45, "final_logit_softcapping": 4.0, "hidden_size_pe
 GEMMA4 |= {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
 GEMMA4 |= {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 80}
 GEMMA4 |= {"use_bidirectional_attention": "vision"}
+# What turns that into Gemma 4 E2B.
+GEMMA4_E2B: HFConfig = {"enable_moe_block": False, "attention_k_eq_v": False, "use_bidirectional_attention": None}
+GEMMA4_E2B |= {"hidden_size_per_layer_input": 48, "vocab_size_per_layer_input": TINY_EMBEDDING_ROWS}
+GEMMA4_E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _DELTA: HFConfig = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
 _DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
 _DELTA_MOE: HFConfig = _DELTA | _MOE_BASE | {"num_experts": 12, "shared_expert_intermediate_size": 64}

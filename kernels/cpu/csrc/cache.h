@@ -117,7 +117,7 @@ struct RopeStore : RowOp {
     const int size = cache.head_size, heads = cache.heads();
     const float* angles = rotations.row(positions[r]);
     for (int i = 0; i < queries.cols; i += size) rotate(qkv.row(r) + i, q_norm.data, angles, queries.row(r) + i);
-    if (slots[r] < 0) return;
+    if (!slots.data || slots[r] < 0) return;  // without slots, `qkv` has only queries
 
     const int page = slots[r] / PAGE, token = slots[r] % PAGE;
     // Attention reads whole words. The other half of a value's word gets weight zero, which would

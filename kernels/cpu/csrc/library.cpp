@@ -4,6 +4,7 @@
 
 #include "attention.h"
 #include "block_attention.h"
+#include "cast.h"
 #include "encoder.h"
 #include "exchange.h"
 #include "expert_scales.h"
@@ -44,6 +45,7 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"rope_store", make<RopeStore<T>>},
     {"attention", make<Attention<T>>},
     {"gate", make<Gate<T>>},
+    {"cast", make<Cast<T>>},
     {"clear", make<Clear>},
     {"add_normed", make<AddNormed>},
     {"scale_by_sigmoid", make<ScaleBySigmoid>},

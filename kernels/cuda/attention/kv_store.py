@@ -55,8 +55,9 @@ def rope_store(
     padded = triton.next_power_of_2
     norm_weights = (norms.query, norms.key, norms.value) if norms else (None, None, None)
     eps = norms.eps if norms else 0.0
+    slots = batch.slots if heads.kv else None
     launch(
-        rope_store_kernel, (len(qkv),), qkv, batch.positions, batch.slots, rotations, *norm_weights, cache, out, eps,
+        rope_store_kernel, (len(qkv),), qkv, batch.positions, slots, rotations, *norm_weights, cache, out, eps,
         Q=heads.queries, KV=heads.kv, SIZE=heads.size, PAGE=backend.page_size, KV_QUANT=heads.kv_quant_id,
         Q_BLOCK=padded(heads.queries), KV_BLOCK=padded(heads.kv), HALF=padded(heads.size // 2),
     )  # fmt: skip
@@ -150,6 +151,8 @@ def rope_store_kernel(
     source = qkv + row * (Q + 2 * KV) * SIZE
     angles = rotations + tl.load(positions + row).to(tl.int64) * SIZE
     _rotate(source, queries + row * Q * SIZE, angles, q_norm, eps, Q, SIZE, Q_BLOCK, HALF)
+    if slots is None:  # there are only queries
+        return
 
     slot = tl.load(slots + row).to(tl.int64)
     if slot >= 0:

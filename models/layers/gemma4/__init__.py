@@ -1,0 +1,1 @@
+"""The parts of a layer that only Gemma 4 has."""
