@@ -15,11 +15,10 @@ from torch import Tensor
 
 from shoal.kernels.cuda.runtime.launch import KernelLauncher, triton_dtype
 from shoal.kernels.interface.lora import MAX_LORA_PARTS, LoraBatch
-from shoal.kernels.interface.shapes import MAX_LORA_RANK, PAD_MULTIPLE
+from shoal.kernels.interface.shapes import PAD_MULTIPLE
 
 _PARTS = tl.constexpr(MAX_LORA_PARTS)
 _TILE = tl.constexpr(PAD_MULTIPLE)
-_MAX_RANK = tl.constexpr(MAX_LORA_RANK)
 _SMALL_BATCH_ITEMS = 512  # up to this many items, each key of a tile has a program of its own
 _SPLITS = 4  # programs that share one token's inputs. MoE pairs are numerous enough to need no split
 _DEPTH_BYTES = 512  # bytes of an input row that the shrink kernel reads at a time
@@ -75,9 +74,9 @@ def _part_columns(first, second, third, fourth):
 def shrink_kernel(
     x, shrunk, keys, order, table, addresses, count, per_tile, per_row, first_token, stride,
     inputs, first, second, third, fourth,
-    KIND: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr,
+    KIND: tl.constexpr, TOKENS: tl.constexpr, DEPTH: tl.constexpr, MAX_RANK: tl.constexpr,
 ):  # fmt: skip
-    """Writes x times A to `shrunk`, which is float32 [items, parts, splits, MAX_LORA_RANK].
+    """Writes x times A to `shrunk`, which is float32 [items, parts, splits, MAX_RANK].
 
     With TOKENS, `x` holds token ids, each of which stands for a one-hot input.
     """
@@ -85,7 +84,7 @@ def shrink_kernel(
     _, width = _part_columns(first, second, third, fourth)
     split = tl.program_id(2)
     splits = tl.num_programs(2)
-    target = shrunk + ((item[:, None] * tl.num_programs(1) + tl.program_id(1)) * splits + split) * _MAX_RANK
+    target = shrunk + ((item[:, None] * tl.num_programs(1) + tl.program_id(1)) * splits + split) * MAX_RANK
     for index in range(tl.program_id(0) % per_tile, size, per_tile):
         live, a, rank = _locate_factors(tile_keys, index, table, addresses, inputs, width, KIND)
         for low in range(0, rank, _TILE):
@@ -108,13 +107,13 @@ def shrink_kernel(
 @triton.jit(do_not_specialize=["count", "per_tile", "splits"], do_not_specialize_on_alignment=["keys"])
 def expand_kernel(
     out, shrunk, keys, order, table, addresses, count, per_tile, splits, inputs, first, second, third, fourth,
-    KIND: tl.constexpr, COLUMNS: tl.constexpr,
+    KIND: tl.constexpr, COLUMNS: tl.constexpr, MAX_RANK: tl.constexpr,
 ):  # fmt: skip
     """Sums the splits of `shrunk`, multiplies by B, and adds the result to `out`."""
     tile_keys, item, size = _load_tile(keys, order, count, per_tile)
     start, width = _part_columns(first, second, third, fourth)
     column = (tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)[None, :]
-    source = shrunk + (item[:, None] * tl.num_programs(1) + tl.program_id(1)) * splits * _MAX_RANK
+    source = shrunk + (item[:, None] * tl.num_programs(1) + tl.program_id(1)) * splits * MAX_RANK
     for index in range(tl.program_id(0) % per_tile, tl.where(tl.program_id(2) * COLUMNS < width, size, 0), per_tile):
         live, a, rank = _locate_factors(tile_keys, index, table, addresses, inputs, width, KIND)
         if rank > 0:
@@ -123,7 +122,7 @@ def expand_kernel(
                 j = low + tl.arange(0, _TILE)
                 left = tl.zeros((_TILE, _TILE), tl.float32)
                 for split in range(splits):
-                    left += tl.load(source + split * _MAX_RANK + j[None, :], mask=live, other=0.0)
+                    left += tl.load(source + split * MAX_RANK + j[None, :], mask=live, other=0.0)
                 right = tl.load(a + (inputs + column) * rank + j[:, None], mask=column < width, other=0.0)
                 sums = tl.dot(left.to(KIND), right, sums, input_precision="ieee")
             target = out + item[:, None] * (first + second + third + fourth) + start + column
@@ -165,14 +164,17 @@ def apply_lora(
         return
     splits = 1 if is_embedding or items.order is not None else _SPLITS
     per_tile = min(PAD_MULTIPLE, count) if count <= _SMALL_BATCH_ITEMS else 1  # programs for each tile
-    shrunk = torch.empty(count * parts * splits * MAX_LORA_RANK, dtype=torch.float32, device=out.device)
+    shrunk = torch.empty(count * parts * splits * updates.max_rank, dtype=torch.float32, device=out.device)
     common_args = (shrunk, items.keys, items.order, updates.table, updates.addresses, count, per_tile)
     programs = triton.cdiv(count, PAD_MULTIPLE) * per_tile
     kind = triton_dtype(dtype)
     launch(
         shrink_kernel, (programs, parts, splits), x, *common_args, items.per_row, first_token, updates.inputs,
         *updates.kernel_sizes, KIND=kind, TOKENS=is_embedding, DEPTH=_DEPTH_BYTES // dtype.itemsize,
-        num_warps=2,
+        MAX_RANK=updates.max_rank, num_warps=2,
     )  # fmt: skip
     grid = (programs, parts, triton.cdiv(max(updates.widths), _COLUMNS))
-    launch(expand_kernel, grid, out, *common_args, splits, *updates.kernel_sizes, KIND=kind, COLUMNS=_COLUMNS)
+    launch(
+        expand_kernel, grid, out, *common_args, splits, *updates.kernel_sizes, KIND=kind, COLUMNS=_COLUMNS,
+        MAX_RANK=updates.max_rank,
+    )  # fmt: skip

@@ -16,7 +16,7 @@ from torch import Tensor
 from shoal.kernels.interface.dense import Matrix
 from shoal.kernels.interface.device import DeviceOps
 from shoal.kernels.interface.moe import ExpertPool
-from shoal.kernels.interface.shapes import PAD_MULTIPLE
+from shoal.kernels.interface.shapes import MAX_LORA_RANK, PAD_MULTIPLE
 
 MAX_LORA_PARTS = 4
 
@@ -34,6 +34,7 @@ class LoraBatch:
     blocks: Sequence[Tensor | None]  # each slot's block, or None for an empty slot
     inputs: int
     widths: tuple[int, ...]  # each part's number of outputs; the parts lie side by side in the result
+    max_rank: int = MAX_LORA_RANK  # no adapter has a higher rank at this site
 
     @property
     def kernel_sizes(self) -> tuple[int, ...]:

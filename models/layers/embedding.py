@@ -44,7 +44,8 @@ class EmbeddingAndHead(nn.Module):
                 ctx, hidden_slice, [(table, vocab)], adapted_as=[("lm_head", vocab)] if ties_head else [], role="end"
             )
         if shard.is_first_stage:
-            self._site = ctx.lora_bank.add_site(LoraSite(vocab, [(table, hidden_slice)], gain=self._scale))
+            site = LoraSite(vocab, [(table, hidden_slice)], gain=self._scale, whole_rank=spec.hidden_size)
+            self._site = ctx.lora_bank.add_site(site)
         encoder = spec.encoder
         if shard.is_first_stage and encoder:
             sizes = {"position": spec.max_positions + encoder.position_offset, "token_type": encoder.num_token_types}

@@ -60,7 +60,9 @@ class Linear(LoadableModule):
         if role == "layer" and not self._layer_quant.uses_checkpoint_codes:
             self._activation_peaks = ctx.quant_plan.activation_peaks.get(names[0])
         self.matrix = self._new_matrix(outputs, bias and inputs.span.start == 0, gated)
-        self.lora_site = ctx.lora_bank.add_site(LoraSite(inputs, parts if adapted_as is None else adapted_as))
+        whole_rank = inputs.full_size if role == "end" else 0
+        site = LoraSite(inputs, parts if adapted_as is None else adapted_as, whole_rank=whole_rank)
+        self.lora_site = ctx.lora_bank.add_site(site)
         scales = gains if isinstance(gains, list) else [gains] * outputs
         self.output_scales = torch.tensor(scales, device=ctx.backend.device) if set(scales) != {1} else None
 

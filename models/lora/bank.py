@@ -14,7 +14,7 @@ from torch.nn import functional
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.interface.lora import MAX_LORA_PARTS, LoraBatch
-from shoal.kernels.interface.shapes import PAD_MULTIPLE
+from shoal.kernels.interface.shapes import MAX_LORA_RANK, PAD_MULTIPLE
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.loading.headers import TensorHeader
 
@@ -29,6 +29,7 @@ class LoraSite:
     parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, and this rank's output slice
     num_experts: int = 0  # 0 unless the weight is a stack of experts
     gain: float = 1.0  # the model's own scale on this weight's output, such as the embedding's; not alpha / r
+    whole_rank: int = 0  # for a table that an adapter may replace, the rank that this takes: the hidden size
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,9 @@ class LoraBank:
         """Returns the operands of the LoRA kernels for the site `index`, given each token's adapter slot."""
         site = self._sites[index]
         output_sizes = tuple(len(outputs) for _, outputs in site.parts)
+        max_rank = max(MAX_LORA_RANK, site.whole_rank + -site.whole_rank % PAD_MULTIPLE)
         return LoraBatch(
-            lora_slots, self._table[index], self._addresses, self._blocks, len(site.inputs.span), output_sizes
+            lora_slots, self._table[index], self._addresses, self._blocks, len(site.inputs.span), output_sizes, max_rank
         )
 
     def pack(self, headers: dict[str, TensorHeader]) -> PackedLora:

@@ -19,10 +19,11 @@ from shoal.models.loading.headers import MappedFiles, TensorHeader, as_floats, c
 from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
 from shoal.models.loading.normalization import rename
 from shoal.models.lora.patterns import BoundedRegexMatcher
-from shoal.models.quantization.tensors import QuantizedHeader
+from shoal.models.lora.saved_tables import find_trained_tables
 
 PEFT_CONFIG_FILE = "adapter_config.json"
 PEFT_WEIGHTS_FILE = "adapter_model.safetensors"
+PEFT_PREFIX = "base_model.model."  # of every name in a PEFT model
 
 Floats = NDArray[np.float32]
 
@@ -32,7 +33,6 @@ _UNSUPPORTED = {
     "use_bdlora": "BD-LoRA",
     "alora_invocation_tokens": "activated LoRA",
     "lora_bias": "a bias on B",
-    "modules_to_save": "a module that is trained whole",
     "trainable_token_indices": "training single tokens",
     "layer_replication": "repeating layers",
 }
@@ -42,7 +42,6 @@ _CHANGING_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 _FACTOR = re.compile(r"(.+)\.lora_(embedding_)?([AB])(?:\.[^.]+)?(?:\.weight)?")  # in memory, with the adapter's name
 _LAYER = re.compile(r"(\w+\.(?:\w+_model\.)?layers\.)(\d+)\.")
 _WRAPPED = re.compile(r"(\.base_layer)+$")  # PEFT wraps a module once for each of its parameters
-_ROWS_PER_CHUNK = 4096
 
 
 class _LoraFactorPair(NamedTuple):
@@ -68,14 +67,23 @@ def convert_adapter(
         _check_variant(config)
         check_size(sum(math.prod(header.shape) for key, header in tensors.items() if ".lora_" in key))
         reader = _PeftAdapterReader(config, model_config)
-        found = _pair_up(tensors, model_config)
+        renames = model_config.spec.names.renames
+        named = {rename(key.removeprefix(PEFT_PREFIX), renames): header for key, header in tensors.items()}
+        for name, header in named.items():
+            check_float_dtype(name, header.dtype, "the adapter")
+        found = _pair_up({name: header for name, header in named.items() if _FACTOR.fullmatch(name)})
         for module, pair in sorted(found.items()):
             reader.add(module, pair)
         reader.check_depth(list(found))
     except (AttributeError, TypeError, ValueError) as error:
         raise StartupError(f"{PEFT_CONFIG_FILE} has a value of the wrong kind: {error}") from None
-    check_size(reader.num_params())
-    return reader.factors()
+    others = {name: header for name, header in named.items() if not _FACTOR.fullmatch(name)}
+    tables = find_trained_tables(others, bool(config.get("modules_to_save")), model_config)
+    check_size(reader.num_params() + sum(table.num_params for table in tables))
+    factors = reader.factors()
+    for table in tables:
+        table.add_factors(factors)
+    return factors
 
 
 def _check_variant(config: dict[str, Any]) -> None:
@@ -98,17 +106,13 @@ def _check_variant(config: dict[str, Any]) -> None:
         )
 
 
-def _pair_up(tensors: dict[str, TensorHeader], model_config: ModelConfig) -> dict[str, _LoraFactorPair]:
-    """Reads the adapter's tensors, and returns A and B for each module."""
+def _pair_up(factors: dict[str, TensorHeader]) -> dict[str, _LoraFactorPair]:
+    """Reads the adapter's factors, and returns A and B for each module."""
     files = MappedFiles()
     halves = defaultdict[str, dict[str, Floats]](dict)
-    for key, header in tensors.items():
-        check_float_dtype(key, header.dtype, "the adapter")
-        name = rename(key.removeprefix("base_model.model."), model_config.spec.names.renames)
-        match = _FACTOR.fullmatch(name)
-        if not match:
-            _check_unchanged(name, header, model_config)
-            continue
+    for key, header in factors.items():
+        match = _FACTOR.fullmatch(key)
+        assert match
         if len(header.shape) != 2 or 0 in header.shape:
             raise StartupError(f"{key} has shape {list(header.shape)}, and a factor is a matrix")
         factor = as_floats(files.raw_bits(header), header.dtype)
@@ -116,38 +120,12 @@ def _pair_up(tensors: dict[str, TensorHeader], model_config: ModelConfig) -> dic
             raise StartupError(f"{key} holds NaN or infinity")
         if halves[match[1]].setdefault(match[3], factor) is not factor:
             raise StartupError(f"{match[1]} has the factors of several adapters")
-    unpaired = [module for module, factors in halves.items() if len(factors) < 2]
+    unpaired = [module for module, pair in halves.items() if len(pair) < 2]
     if unpaired:
         raise StartupError(f"{unpaired[0]} has only one of lora_A and lora_B")
     if not halves:
         raise StartupError("the adapter has no LoRA tensors")
-    return {module: _LoraFactorPair(factors["A"], factors["B"]) for module, factors in halves.items()}
-
-
-def _check_unchanged(name: str, header: TensorHeader, model_config: ModelConfig) -> None:
-    """Raises StartupError unless a tensor that is no factor is a copy of the model's embedding or head.
-
-    PEFT saves those beside an adapter that may have to do with them.
-    """
-    target = list_weight_targets(model_config).get(name.replace(".base_layer.", "."))
-    if not target or target.parts[0] not in (model_config.spec.embedding_name, LM_HEAD_WEIGHT):
-        raise StartupError(f"the adapter's tensor {name} is no factor of a plain LoRA")
-    base = model_config.headers[target.parts[0]]
-    files = MappedFiles()
-    if header.shape != base.shape:
-        raise StartupError(f"the adapter's {name} has shape {list(header.shape)}, and the model's {list(base.shape)}")
-    # A trainer may have changed the model's weights since, or quantization may have rounded them.
-    if model_config.weights_hash or isinstance(base, QuantizedHeader):
-        return
-    for start in range(0, base.shape[0], _ROWS_PER_CHUNK):
-        rows = slice(start, start + _ROWS_PER_CHUNK)
-        adapter_rows = as_floats(files.raw_bits(header)[rows], header.dtype)
-        model_rows = as_floats(files.raw_bits(base)[rows], base.dtype)
-        if not np.allclose(adapter_rows, model_rows, rtol=2**-7, atol=1e-7):  # either may have been rounded
-            raise StartupError(
-                f"the adapter's {name} differs from the model's, and a module that is trained whole is not supported; "
-                "if it was not trained, save the adapter with save_embedding_layers=False"
-            )
+    return {module: _LoraFactorPair(pair["A"], pair["B"]) for module, pair in halves.items()}
 
 
 class _PeftAdapterReader:

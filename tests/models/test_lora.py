@@ -312,7 +312,7 @@ def test_an_adapter_for_some_layers_is_taken(seeded, tmp_path, config):
     ("config", "reason"),
     [
         ({"use_dora": True}, "DoRA is not supported"),
-        ({"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        ({"modules_to_save": ["norm"]}, "only the embedding and the head may be trained whole"),
         ({"trainable_token_indices": [1]}, "trainable_token_indices"),
         ({"bias": "all"}, "trained biases"),
         ({"lora_bias": True}, "lora_bias"),

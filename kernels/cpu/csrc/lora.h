@@ -29,7 +29,12 @@ struct LowRank {
 
   const int inputs, outputs, width, rank, rows;  // `width` is `outputs` in whole strips
   const T* a;
-  alignas(64) Act<T> narrow[TILE_ROWS][MAX_RANK];
+  // The rows of x times A. Only a table that was trained whole has a rank above MAX_RANK, and needs the heap.
+  alignas(64) Act<T> on_stack[TILE_ROWS * MAX_RANK];
+  std::vector<Act<T>> on_heap = std::vector<Act<T>>(rank > MAX_RANK ? rows * rank : 0);
+  Act<T>* const shrunk = rank > MAX_RANK ? on_heap.data() : on_stack;
+
+  Act<T>* narrow(int r) const { return shrunk + r * rank; }
 
   LowRank(const LoraBatch<T>& lora, int slot, int part, int expert, int rows)
       : inputs(lora.inputs),
@@ -41,7 +46,7 @@ struct LowRank {
           int64_t(expert) * rank * (inputs + width)) {}
 
   void shrink(auto address_of_row) {
-    multiply(address_of_row, a, inputs, rank, [&](int r, int column, Floats sum) { store(narrow[r] + column, sum); });
+    multiply(address_of_row, a, inputs, rank, [&](int r, int column, Floats sum) { store(narrow(r) + column, sum); });
   }
 
   // Does what `shrink` does, for a row that is one at `input` and zero elsewhere.
@@ -52,14 +57,14 @@ struct LowRank {
       const bool own = input >= 0 && input < inputs;
       for (int i = 0; i < STRIP; ++i)
         picked[i] = own ? widen(a[int64_t(j) * inputs + (input / P * STRIP + i) * P + input % P]) : 0.f;
-      for (int i = 0; i < STRIP; i += LANES) store(narrow[r] + j + i, load(picked + i));
+      for (int i = 0; i < STRIP; i += LANES) store(narrow(r) + j + i, load(picked + i));
     }
   }
 
   // Adds to the outputs at `address(row, column)`. What lies after them is another part's, and so another thread's.
   void expand(auto address) {
     if (!rank) return;
-    multiply([&](int r) { return narrow[r]; }, a + int64_t(rank) * inputs, rank, outputs,
+    multiply([&](int r) { return narrow(r); }, a + int64_t(rank) * inputs, rank, outputs,
              [&](int r, int column, Floats sum) {
                auto* to = address(r, column);
                if (column + LANES <= outputs) return store(to, load(to) + sum);

@@ -59,7 +59,8 @@ def _extract_active_adapter(model: Any, config: Any) -> tuple[Mapping[str, torch
     tensors = {
         key: tensor
         for key, tensor in model.state_dict().items()
-        if ".lora_" in key and key.removesuffix(".weight").endswith(f".{names[0]}")
+        if (".lora_" in key and key.removesuffix(".weight").endswith(f".{names[0]}"))
+        or f".modules_to_save.{names[0]}." in key
     }
     configs: Any = peft_model.peft_config
     return tensors, config or configs[names[0]]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
+from shoal.client.merged_weights import merged_state_dict
 from shoal.models.loading.names import LM_HEAD_WEIGHT
 from shoal.models.loading.normalization import normalize_name
 
@@ -38,7 +39,7 @@ def get_named_tensors(weights: Any) -> tuple[NamedTensors, bool]:
     An iterator stays lazy, so only its first pair is checked.
     """
     if isinstance(weights, nn.Module):
-        weights = {name: tensor for name, tensor in weights.state_dict().items() if _is_float(tensor)}
+        weights = {name: tensor for name, tensor in merged_state_dict(weights).items() if _is_float(tensor)}
     if isinstance(weights, Mapping | list | tuple):
         seen = rest = list(weights.items() if isinstance(weights, Mapping) else weights)
     elif isinstance(weights, Iterable) and not isinstance(weights, Tensor):
@@ -66,6 +67,8 @@ def iter_tensor_pieces(
     embedding = None
     for wrapped_name, tensor in named:
         name = normalize_name(wrapped_name)
+        if ".base_layer." in name:  # its name does not say whether the adapter has been merged into it
+            raise ValueError(f"{name} is from a PEFT model; call merge_adapter() and pass the model itself")
         if not _is_float(tensor):
             raise TypeError(f"{name} is no tensor of floating-point numbers")
         if tensor.is_meta:

@@ -38,6 +38,8 @@ def randomize_lora(model, seed, spread=0.1):
         for name, weight in model.named_parameters():
             if "lora_" in name:
                 weight.normal_(0, spread, generator=generator)
+            elif ".modules_to_save." in name:
+                weight += spread * torch.randn(weight.shape, generator=generator)
 
 
 def store_adapter(adapter_folder, model_folder, to=None):
