@@ -12,9 +12,8 @@ from dataclasses import asdict
 
 import torch
 
-from shoal.kernels.check.case import LLAMA_8B, KernelCase
-from shoal.kernels.check.cases import all_cases
 from shoal.kernels.check.report import DTYPES, KernelCaseResult
+from shoal.kernels.check.selection import check_selected, select_cases
 
 
 def main() -> int:
@@ -23,8 +22,7 @@ def main() -> int:
     parser.add_argument("--json", action="store_true", help="print a list of {kernel, status, detail}")
     parser.add_argument("--only", default="", metavar="TEXT", help="check only the cases whose name contains TEXT")
     options = parser.parse_args()
-    cases = [case for case in all_cases(LLAMA_8B) if options.only in case.name]
-    if not cases:
+    if not select_cases(options.only):
         parser.error(f"no case has {options.only!r} in its name")
     if importlib.util.find_spec("triton") is None:
         parser.error("Triton is not installed; install Shoal with its `cuda` extra")
@@ -32,7 +30,7 @@ def main() -> int:
 
     run_cases = _run if torch.cuda.is_available() else _compile
     results = []
-    for group in run_cases(cases):
+    for group in run_cases(options.only):
         results += group
         if not options.json:
             _print_results(group)
@@ -47,21 +45,21 @@ def _print_results(results: list[KernelCaseResult]) -> None:
         print(f"{result.status:<9}{result.kernel}: {result.detail}", flush=True)
 
 
-def _run(cases: list[KernelCase]) -> Iterator[list[KernelCaseResult]]:
+def _run(only: str) -> Iterator[list[KernelCaseResult]]:
     """Runs the cases on the GPU, and yields the results for each dtype."""
     from shoal.kernels.check.run_on_gpu import check_on_gpu
 
     for dtype in DTYPES:  # one at a time, so that the timings do not disturb each other
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-            yield pool.submit(check_on_gpu, cases, dtype).result()
+            yield pool.submit(check_selected, check_on_gpu, only, dtype).result()
 
 
-def _compile(cases: list[KernelCase]) -> Iterator[list[KernelCaseResult]]:
+def _compile(only: str) -> Iterator[list[KernelCaseResult]]:
     """Compiles the cases without a GPU, and yields the results for each target."""
     from shoal.kernels.check.compile_only import TARGETS, compile_cases
 
     with ProcessPoolExecutor(len(TARGETS), multiprocessing.get_context("spawn")) as pool:
-        for job in [pool.submit(compile_cases, cases, target) for target in TARGETS]:
+        for job in [pool.submit(check_selected, compile_cases, only, target) for target in TARGETS]:
             yield job.result()
 
 

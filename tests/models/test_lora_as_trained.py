@@ -65,6 +65,7 @@ def test_a_whole_head_on_two_ranks_and_in_triton(seeded, tmp_path):
         ("qwen3_moe", {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*already merged")
 @async_test
 async def test_a_peft_model_is_pushed_once_it_is_merged(seeded, tmp_path, family, config):
     folder, base = seeded(family)
@@ -79,7 +80,7 @@ async def test_a_peft_model_is_pushed_once_it_is_merged(seeded, tmp_path, family
         with pytest.raises(ValueError, match="pass the model itself"):
             await bench.push(model.state_dict())
         await bench.push(model)
-        model.unload().save_pretrained(tmp_path / "merged")
+        model.merge_and_unload().save_pretrained(tmp_path / "merged")
         for name in ("tokenizer.json", "tokenizer_config.json"):
             (tmp_path / "merged" / name).write_bytes((folder / name).read_bytes())
         assert before != bench.answer() == sample_output(new_engine(tmp_path / "merged", **SMALL_SETTINGS))

@@ -14,7 +14,7 @@ from shoal.kernels.check.case import LLAMA_8B, KernelCase
 from shoal.kernels.check.moe_cases import moe_workload
 from shoal.kernels.check.run_on_gpu import compare_with_reference
 from shoal.kernels.cuda.backend import TritonBackend
-from shoal.kernels.reference.backend import ReferenceBackend, _expert_matrices, _gate, _product
+from shoal.kernels.reference.backend import ReferenceBackend, _gate
 from shoal.kernels.reference.lora import lora_expand
 from tests.support.marks import long
 
@@ -47,14 +47,14 @@ class Emulated(ReferenceBackend):
             rows, choices = torch.where(slots == first + nth)
             if cell < 0 or not len(rows):
                 continue
-            gate_up, down = _expert_matrices(pool, cell)
+            gate_up, down = self._expert_matrices(pool, cell)
             inputs = x[rows].float()
-            product = _product(inputs, gate_up)
+            product = self._product(inputs, gate_up)
             if updates:
                 whose = (updates.down.rows[rows], int(updates.experts[nth]))
                 product += self.update(updates.gate_up, inputs, *whose)
             inner = self.activation_of(_gate(product, pool.gate))
-            result = self.activation_of(_product(inner, down))
+            result = self.activation_of(self._product(inner, down))
             if updates:
                 result += self.update(updates.down, inner, *whose)
             out[rows, choices] = result.to(self.dtype)
