@@ -92,6 +92,7 @@ def _(spec: DecoderSpec) -> str:
         pooler=spec.pooler,
         hosted=spec.num_transformers_params,
         prefix=spec.prefix,
+        **only_set(draft_block=spec.mtp_block),
         **only_set(residual_streams=spec.residual_streams),
         **only_set(window_heads=spec.sliding_window_heads),
         **only_set(block_indexer=spec.block_indexer),
@@ -214,6 +215,7 @@ def _(spec: MoESpec) -> str:
         woven=spec.interleaved,
         bare=spec.omits_weight_suffix,
         transposed=spec.transposed,
+        **only_set(latent=spec.latent_size, latent_names=spec.latent_names, weighs_inputs=spec.weighs_inputs),
         **only_set(branch_norms=spec.has_branch_norms),
     )
 

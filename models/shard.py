@@ -146,7 +146,7 @@ class ModelShard:
     @property
     def num_params_per_expert(self) -> int:
         """Returns the size of this rank's slice of one expert."""
-        return 3 * self.spec.hidden_size * len(self.expert_channels)
+        return self.spec.num_expert_params(len(self.expert_channels))
 
     def num_layer_params(self, layer: LayerSpec) -> int:
         """Returns the size of this rank's part of a layer, without its routed experts."""
@@ -164,7 +164,8 @@ class ModelShard:
         inputs = spec.per_layer_input.size * (spec.vocab_size + 3 * spec.hidden_size) if spec.per_layer_input else 0
         recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
         connections = spec.residual_streams.num_layer_params(spec.hidden_size) if spec.residual_streams else 0
-        return attention + inputs + connections + spec.hidden_size * (recurrent + mlp + (moe.num_experts if moe else 0))
+        routing = moe.num_experts + 2 * moe.latent_size if moe else 0  # the router, and a latent MoE's projections
+        return attention + inputs + connections + spec.hidden_size * (recurrent + mlp + routing)
 
     @property
     def num_params(self) -> int:

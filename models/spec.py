@@ -12,6 +12,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_BLOCK_ATTENTION,
     FEATURE_EXPERT_ACTIVATIONS,
     FEATURE_EXPERT_BIASES,
+    FEATURE_EXPERT_INPUTS,
     FEATURE_EXPERT_SCALES,
     FEATURE_INDEXER,
     FEATURE_MLA,
@@ -85,6 +86,11 @@ class MLPNames:
     def with_prefix(cls, prefix: str, *suffixes: str) -> "MLPNames":
         """Returns the names under one module. The gate, up and down `suffixes` default to Llama's."""
         return cls(*(f"{prefix}.{suffix}" for suffix in suffixes or ("gate_proj", "up_proj", "down_proj")))
+
+    @property
+    def by_part(self) -> dict[str, str]:
+        """Returns the names under "gate", if there is one, "up" and "down"."""
+        return {part: name for part, name in {"gate": self.gate, "up": self.up, "down": self.down}.items() if name}
 
 
 _PLAIN_MLP = MLPNames.with_prefix("mlp")
@@ -203,6 +209,9 @@ class MoESpec:
     interleaved: bool = False
     omits_weight_suffix: bool = False  # the stacks' names do not end in .weight
     transposed: bool = False  # the stacks are [experts, inputs, outputs]
+    latent_size: int = 0  # in a latent MoE, the routed experts' inputs and results have this size
+    latent_names: MLPNames | None = None  # `down` projects a token to the latent, and `up` the experts' sum back
+    weighs_inputs: bool = False  # the routing weight scales an expert's input, not its result
     has_branch_norms: bool = False  # the layer is a `BranchedMoELayer`, as in Gemma 4
 
 
@@ -335,6 +344,7 @@ class DecoderSpec:
     sliding_window_heads: KVHeadsSpec | None = None  # those layers' own heads: no wider than the others', and no fewer
     per_layer_input: PerLayerInputSpec | None = None
     num_mtp_layers: int = 0  # multi-token prediction layers after the last; the decoder does not run them
+    mtp_block: tuple[LayerSpec, ...] = ()  # the layers of a multi-token head that has several, as Nemotron's does
     vision: VisionSpec | None = None
     encoder: EncoderSpec | None = None
     pooler: PoolerSpec | None = None  # set for a model that embeds or classifies instead of generating
@@ -363,7 +373,8 @@ class DecoderSpec:
         needs: dict[str, object] = {
             FEATURE_ATTENTION_SINKS: self.block.has_sinks,
             FEATURE_EXPERT_BIASES: self.moe and self.moe.interleaved,
-            FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.block.activation != SILU,
+            FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.expert_activation != SILU,
+            FEATURE_EXPERT_INPUTS: self.moe and (self.moe.latent_size or self.moe.weighs_inputs),
             FEATURE_EXPERT_SCALES: self.moe and self.moe.has_branch_norms,
             FEATURE_VALUE_NORM: self.block.value_norm,
             FEATURE_SHARED_KV: self.shares_kv,
@@ -445,6 +456,20 @@ class DecoderSpec:
         """Returns the indices of the layers that have experts."""
         return [index for index, layer in enumerate(self.layers) if layer.is_moe]
 
+    @property
+    def expert_width(self) -> int:
+        """Returns the size of a routed expert's input and of its result."""
+        return (self.moe and self.moe.latent_size) or self.hidden_size
+
+    @property
+    def expert_activation(self) -> GatedActivation | None:
+        """Returns the routed experts' activation, or None if they have no gate, and so take the square of ReLU."""
+        return self.block.activation if self.moe and self.moe.names.gate else None
+
+    def num_expert_params(self, num_channels: int) -> int:
+        """Returns the size of that many intermediate channels of one routed expert."""
+        return (3 if self.expert_activation else 2) * self.expert_width * num_channels
+
     def context_limits(self) -> tuple[int, int]:
         """Returns the default context length, and the longest that the RoPE scaling allows."""
         kind = self.rope["rope_type"]
@@ -508,8 +533,9 @@ class DecoderSpec:
             )
         moe = self.moe
         if layer.is_moe and moe:
-            intermediate_size = moe.routing.top_k * moe.intermediate_size + moe.shared_intermediate_size
-            return mixers + self.hidden_size * (3 * intermediate_size + moe.num_experts)
+            routed = self.num_expert_params(moe.routing.top_k * moe.intermediate_size)
+            shared = len(moe.names.by_part) * moe.shared_intermediate_size
+            return mixers + routed + self.hidden_size * (shared + moe.num_experts + 2 * moe.latent_size)
         if not layer.has_mlp:
             return mixers
         num_matrices = 3 if self.block.mlp.gate else 2

@@ -141,7 +141,7 @@ def _create_dispatchers(
     """Returns the MoE token dispatchers: one, or with dual-batch overlap one for each half of the batch."""
     if not (peers and shard.spec.moe):
         return [LocalDispatcher(backend)]
-    shape = DispatchShape(capacity.rows, shard.spec.hidden_size, shard.spec.moe.routing.top_k, shard.num_expert_slots)
+    shape = DispatchShape(capacity.rows, shard.spec.expert_width, shard.spec.moe.routing.top_k, shard.num_expert_slots)
     uses_torch = config.all2all_backend == "torch"
     return [
         AllToAllDispatcher(backend, peers, shape) if uses_torch else backend.new_dispatcher(peers, shape)

@@ -11,7 +11,7 @@ from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.gemma_cases import gemma_cases
 from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
-from shoal.kernels.check.moe_cases import moe_workload
+from shoal.kernels.check.moe_cases import expert_inputs_workload, moe_workload
 from shoal.kernels.check.quantized_kv_cases import quantized_kv_cases
 from shoal.kernels.check.quantized_weight_cases import quantized_weight_cases
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
@@ -185,6 +185,12 @@ def _moe_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
         )
     yield KernelCase(
         "experts with biases", partial(moe_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes, biased=True)
+    )
+    ungated = partial(moe_workload, num_tokens=sizes.num_decode_seqs, sizes=sizes, gated=False, adapted=True)
+    yield KernelCase("experts without gates, with adapters", ungated)
+    yield KernelCase(
+        "experts' weighted inputs",
+        partial(expert_inputs_workload, num_tokens=sizes.num_decode_seqs, width=sizes.hidden_size),
     )
 
 

@@ -37,10 +37,11 @@ def moe_workload(
     adapted: bool = False,
     biased: bool = False,
     formats: tuple[QuantFormat, QuantFormat] | None = None,
+    gated: bool = True,
 ) -> RoundedSumWorkload:
     """Runs the experts and combines their results. Some choices are for other ranks, and one slot is empty."""
     first = 2
-    pool = _seeded_pool(backend, sizes, biased, formats)
+    pool = _seeded_pool(backend, sizes, biased, formats, gated)
     cells = backend.upload(np.arange(sizes.num_experts - 2, -2, -1, dtype=np.int32))
     x = random_normal(backend, num_tokens, sizes.hidden_size, dtype=backend.dtype)
     slots = seeded_expert_ids(backend, num_tokens, sizes.num_experts + 2 * first)
@@ -55,7 +56,7 @@ def moe_workload(
             backend,
             num_tokens,
             sizes.hidden_size,
-            (sizes.moe_intermediate_size, sizes.moe_intermediate_size),
+            (sizes.moe_intermediate_size,) * (2 if gated else 1),
             sizes.num_experts,
         )
         down = seeded_lora_batch(
@@ -75,23 +76,30 @@ def moe_workload(
     return RoundedSumWorkload(
         lambda: backend.combine(compute(), local_slots, weights),
         bytes_moved=min(pairs, sizes.num_experts - 1) * pool.data[0].nbytes,
-        flops=6 * pairs * sizes.hidden_size * sizes.moe_intermediate_size,
+        flops=2 * pairs * pool.width * (pool.up_outputs + pool.inner),
         # A last bit of the gate may change an 8-bit code of the down projection's input.
         tolerance=0.03 if formats and formats[1].w8a8 else 0,
         term_sizes=term_sizes,
     )
 
 
+def expert_inputs_workload(backend: Backend, num_tokens: int, width: int) -> CaseWorkload:
+    """Rounds a product to an activation, and moves the routing weights onto it."""
+    product = random_normal(backend, num_tokens, width)
+    weights = random_normal(backend, num_tokens, 1)
+    return CaseWorkload(lambda: backend.weigh_inputs(backend.round_product(product), weights), 2 * product.nbytes)
+
+
 def _seeded_pool(
-    backend: Backend, sizes: CaseSizes, biased: bool, formats: tuple[QuantFormat, QuantFormat] | None
+    backend: Backend, sizes: CaseSizes, biased: bool, formats: tuple[QuantFormat, QuantFormat] | None, gated: bool
 ) -> ExpertPool:
-    if formats:
+    if formats or not gated:
         pool = backend.new_coded_experts(
             sizes.num_experts,
             sizes.hidden_size,
             sizes.moe_intermediate_size,
             codings=formats,
-            gate=SAMPLE_ACTIVATION,
+            gate=SAMPLE_ACTIVATION if gated else None,
             biased=biased,
         )
     elif biased:
@@ -101,7 +109,7 @@ def _seeded_pool(
     else:
         pool = backend.new_experts(sizes.num_experts, sizes.hidden_size, sizes.moe_intermediate_size)
     for cell in range(sizes.num_experts):
-        gate_up = random_normal(backend, 2 * sizes.moe_intermediate_size, sizes.hidden_size) / sizes.hidden_size**0.5
+        gate_up = random_normal(backend, pool.up_outputs, sizes.hidden_size) / sizes.hidden_size**0.5
         down = random_normal(backend, sizes.hidden_size, sizes.moe_intermediate_size) / sizes.moe_intermediate_size**0.5
         backend.fill_expert(pool, cell, gate_up, down)
         if biased:

@@ -86,6 +86,7 @@ def quantized_weight_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
             formats=formats,
             biased=name == "MXFP4",
             adapted=name == "int4",
+            gated=name != "int8 in groups",
         )
         yield KernelCase(f"experts {num_tokens} rows, {name}", experts, speed=None if name == "int4" else speed)
     mxfp4 = _FORMATS["MXFP4"][0](sizes.hidden_size)

@@ -79,12 +79,17 @@ def _check_widths(*widths: int) -> None:
             raise StartupError(f"the CPU kernels need layer widths in multiples of 16, not {width}")
 
 
+def _in_whole_panels(outputs: int) -> int:
+    return math.ceil(outputs / PANEL_WIDTH) * PANEL_WIDTH
+
+
 def _expert_part_sizes(pool: ExpertPool) -> list[int]:
     """Returns the sizes of the four parts of a cell: gate_up, down, and the bias of each, which may be empty."""
     gate_up_row_size, down_row_size = pool.row_sizes()
-    down_outputs = math.ceil(pool.width / PANEL_WIDTH) * PANEL_WIDTH
-    bias_sizes = [2 * pool.inner, down_outputs] if pool.biased else [0, 0]
-    return [2 * pool.inner * gate_up_row_size, down_outputs * down_row_size, *bias_sizes]
+    up_outputs = _in_whole_panels(pool.up_outputs)
+    down_outputs = _in_whole_panels(pool.width)
+    bias_sizes = [up_outputs, down_outputs] if pool.biased else [0, 0]
+    return [up_outputs * gate_up_row_size, down_outputs * down_row_size, *bias_sizes]
 
 
 def _lora_args(updates: LoraBatch) -> tuple[Tensor | int, ...]:
@@ -417,7 +422,7 @@ class CpuBackend(CpuRuntime):
         width: int,
         inner: int,
         codings: tuple[QuantFormat, QuantFormat] | None,
-        gate: GatedActivation,
+        gate: GatedActivation | None,
         biased: bool,
     ) -> ExpertPool:
         _check_widths(width, inner)
@@ -430,7 +435,7 @@ class CpuBackend(CpuRuntime):
         gate_up_format, down_format = pool.codings or (None, None)
         gate_up_panels = gate_up_data.view(-1, gate_up_row_size * PANEL_WIDTH)
         down_panels = down_data.view(-1, down_row_size * PANEL_WIDTH)
-        self.fill(Matrix(gate_up_panels, None, 2 * pool.inner, pool.width, True, gate_up_format), gate_up)
+        self.fill(Matrix(gate_up_panels, None, pool.up_outputs, pool.width, bool(pool.gate), gate_up_format), gate_up)
         self.fill(Matrix(down_panels, None, pool.width, pool.inner, False, down_format), down)
 
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
@@ -449,6 +454,17 @@ class CpuBackend(CpuRuntime):
 
     def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
         self.call_native("scale_by_expert", weights, ids, scales)
+
+    def round_product(self, product: Tensor) -> Tensor:
+        out = self._new_result(product, product.shape[1], self.activation_dtype)
+        self.call_native("round_product", product, out)
+        return out
+
+    def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        out = self._new_result(x, x.shape[1], self.activation_dtype)
+        ones = self._new_result(x, 1, torch.float32)
+        self.call_native("weigh_inputs", x, weights, out, ones)
+        return out, ones
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         slots = self._new_result(ids, ids.shape[1], torch.int32)
@@ -480,10 +496,10 @@ class CpuBackend(CpuRuntime):
             down_input = self._new_int8_activations(slots, pool.inner, down_format, top_k)
         gate_up_input = self._product_input(x, gate_up_format)
         formats = (*quant_kernel_args(gate_up_format), *quant_kernel_args(down_format))
-        pool_args = (pool.data, pool.inner, pool.biased, *pool.gate, *formats)
+        pool_args = (pool.data, pool.inner, pool.biased, bool(pool.gate), *(pool.gate or SILU), *formats)
         arguments = (x, slots, cells, first, *pool_args, gate_up_input, intermediate, down_input, out)
         if updates:
-            gate_up_deltas = self._new_result(slots, top_k * 2 * pool.inner, torch.float32)
+            gate_up_deltas = self._new_result(slots, top_k * _in_whole_panels(pool.up_outputs), torch.float32)
             sites = (*_lora_args(updates.gate_up), *_lora_args(updates.down))
             self.call_native("adapted_experts", *arguments, *sites, updates.experts, gate_up_deltas)
         else:

@@ -20,6 +20,12 @@ def times_sigmoid(x, logit):
 
 
 @triton.jit
+def squared_relu(x):
+    """Returns relu(x) ** 2, and keeps NaN."""
+    return tl.where(x < 0, 0.0, x * x)
+
+
+@triton.jit
 def apply_gate(gate, value, linear, cubic, limit, shift):
     """Returns the gated activation that `GatedActivation` describes, given its four parameters."""
     gate = tl.where(gate > limit, limit, gate)
@@ -64,4 +70,4 @@ def squared_relu_kernel(product, out, width, BLOCK: tl.constexpr):
     row = tl.program_id(0).to(tl.int64)
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(product + row * width + column, mask=column < width, other=0.0)
-    tl.store(out + row * width + column, tl.where(x < 0, 0.0, x * x).to(out.dtype.element_ty), mask=column < width)
+    tl.store(out + row * width + column, squared_relu(x).to(out.dtype.element_ty), mask=column < width)

@@ -86,7 +86,7 @@ class ExpertsRunner:
         num_tokens, top_k = slots.shape
         dtype = pool.data.dtype
         max_pairs = next(limit for limit in _TILES if num_tokens * top_k <= limit * num_slots)
-        unpacked_bytes = num_slots * 2 * pool.inner * pool.width * dtype.itemsize
+        unpacked_bytes = num_slots * pool.up_outputs * pool.width * dtype.itemsize
         may_unpack = num_tokens * top_k >= _MIN_PAIRS_TO_UNPACK * num_slots and unpacked_bytes <= _MAX_UNPACKED_BYTES
         tiles = self._unquantized_tiles(dtype, max_pairs)
         variants = KernelVariants[ExpertsMethod](tiles.reference, tiles.known_fastest, tiles.candidates)
@@ -118,6 +118,7 @@ class ExpertsRunner:
             num_slots,
             pool.width,
             pool.inner,
+            pool.up_outputs,
             pool.biased,
             pool.codings,
             dtype,
@@ -178,7 +179,7 @@ class ExpertsRunner:
                 lora_updates = x.new_zeros(num_pairs, gate_up.outputs, dtype=torch.float32)
                 apply_lora(launch, lora_updates, x, updates.gate_up, LoraItems(keys, pairs, top_k), x.dtype)
             intermediate = x.new_empty(num_pairs, pool.inner)
-            grouped.multiply(experts, x, gate_up, intermediate, pool.gate, lora_updates)
+            grouped.multiply(experts, x, gate_up, intermediate, pool.gate, lora_updates, relu=not pool.gate)
             grouped.multiply(experts, intermediate, down, results)
         if updates:
             apply_lora(launch, out, intermediate, updates.down, LoraItems(keys, pairs), x.dtype)

@@ -69,6 +69,18 @@ def route_kernel(
     tl.store(weights + row * TOP_K + choice, chosen * scale, mask=choice < TOP_K)
 
 
+@triton.jit
+def weigh_inputs_kernel(x, weights, out, ones, width, BLOCK: tl.constexpr):
+    """Multiplies BLOCK columns of one token by its only routing weight."""
+    row = tl.program_id(0).to(tl.int64)
+    column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    values = tl.load(x + row * width + column, mask=column < width, other=0.0).to(tl.float32)
+    tl.store(
+        out + row * width + column, (values * tl.load(weights + row)).to(out.dtype.element_ty), mask=column < width
+    )
+    tl.store(ones + row, 1.0, mask=tl.program_id(1) == 0)
+
+
 @triton.jit(do_not_specialize=["first", "step"], do_not_specialize_on_alignment=["real", "copies", "counts"])
 def place_kernel(
     ids, real, copies, counts, slots, first, step, stride,

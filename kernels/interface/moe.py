@@ -2,7 +2,7 @@
 
 An expert has three kinds of number. Its *id* is the router's. A *slot* is a place for an expert in a layer, numbered
 across all ranks; a busy expert may be copied to several. A *cell* is the row of a rank's `ExpertPool` with its weights.
-In the signatures, `width` is the hidden size and `inner` is an expert's intermediate size.
+In the signatures, `width` is the size of an expert's input and result, and `inner` is its intermediate size.
 """
 
 from abc import abstractmethod
@@ -20,15 +20,20 @@ class ExpertPool:
     """Storage for experts' weights.
 
     Each row of `data` is a cell that holds one expert in the backend's layout: the gate and up projections
-    [2 * inner, width], then the down projection [width, inner]. Copying a row copies its expert.
+    [up_outputs, width], then the down projection [width, inner]. Copying a row copies its expert.
     """
 
     data: Tensor
-    width: int  # the hidden size
+    width: int  # the hidden size, or a latent MoE's latent size
     inner: int  # the intermediate size
-    gate: GatedActivation = SILU
+    gate: GatedActivation | None = SILU  # with None there is no gate projection, and the activation is relu(x)²
     biased: bool = False  # a cell ends with the biases of both matrices
     codings: tuple[QuantFormat, QuantFormat] | None = None  # the quantization formats of the two matrices
+
+    @property
+    def up_outputs(self) -> int:
+        """Returns the outputs of an expert's first matrix: its gates, if it has any, and then its values."""
+        return 2 * self.inner if self.gate else self.inner
 
     def row_sizes(self) -> tuple[int, int]:
         """Returns the size of one row of each of the two matrices, in elements of the pool's dtype."""
@@ -44,10 +49,7 @@ class MoEOps(DeviceOps):
 
     @abstractmethod
     def new_experts(self, cells: int, width: int, inner: int) -> ExpertPool:
-        """Allocates a pool of `cells` SiLU experts without biases.
-
-        With `FEATURE_EXPERT_ACTIVATIONS`, the caller may replace the pool's `gate` before it fills any cell.
-        """
+        """Allocates a pool of `cells` SiLU experts without biases."""
 
     @abstractmethod
     def new_biased_experts(self, cells: int, width: int, inner: int, gate: GatedActivation) -> ExpertPool:
@@ -59,15 +61,19 @@ class MoEOps(DeviceOps):
         cells: int,
         width: int,
         inner: int,
-        codings: tuple[QuantFormat, QuantFormat],
-        gate: GatedActivation,
+        codings: tuple[QuantFormat, QuantFormat] | None,
+        gate: GatedActivation | None,
         biased: bool,
     ) -> ExpertPool:
-        """Allocates a pool of `cells` quantized experts. `codings` has the formats of gate_up and of down."""
+        """Allocates a pool of `cells` quantized experts. `codings` has the formats of gate_up and of down.
+
+        With `FEATURE_EXPERT_ACTIVATIONS`, `codings` may be None for unquantized experts, and `gate` None for ungated
+        ones, which have no biases.
+        """
 
     @abstractmethod
     def fill_expert(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
-        """Writes an expert's weights, `gate_up` [2 * inner, width] and `down` [width, inner], as `fill` does."""
+        """Writes an expert's weights, `gate_up` [up_outputs, width] and `down` [width, inner], as `fill` does."""
 
     @abstractmethod
     def fill_biases(self, pool: ExpertPool, cell: int, gate_up: Tensor, down: Tensor) -> None:
@@ -85,6 +91,20 @@ class MoEOps(DeviceOps):
         """Multiplies `route`'s weights in place by their experts' `scales`, which is float32 [experts].
 
         Only a backend with `FEATURE_EXPERT_SCALES` needs this.
+        """
+        raise NotImplementedError
+
+    def round_product(self, product: Tensor) -> Tensor:
+        """Returns a float32 `product` [tokens, features] as an activation. It needs `FEATURE_EXPERT_INPUTS`.
+
+        Unlike `activation`, it is always captured.
+        """
+        raise NotImplementedError
+
+    def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        """Moves routing `weights` [tokens, 1] from the experts' results to their input, the activation `x`.
+
+        It returns the activation `x * weights`, and ones for `combine`. It needs `FEATURE_EXPERT_INPUTS`.
         """
         raise NotImplementedError
 

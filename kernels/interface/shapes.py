@@ -14,7 +14,8 @@ POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `B
 # The optional features that a backend lists in `Backend.extras`. Plug-ins and error messages use these strings.
 FEATURE_ATTENTION_SINKS = "attention sinks"
 FEATURE_EXPERT_BIASES = "experts with biases"
-FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # see `Backend.new_experts`
+FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # or with no gate; see `Backend.new_coded_experts`
+FEATURE_EXPERT_INPUTS = "experts with another input"  # see `Backend.round_product` and `Backend.weigh_inputs`
 FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
 FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
@@ -38,6 +39,7 @@ ALL_FEATURES = frozenset(
         FEATURE_ATTENTION_SINKS,
         FEATURE_EXPERT_BIASES,
         FEATURE_EXPERT_ACTIVATIONS,
+        FEATURE_EXPERT_INPUTS,
         FEATURE_MLA,
         FEATURE_INDEXER,
         FEATURE_RESIDUAL_STREAMS,

@@ -456,7 +456,7 @@ class ReferenceBackend(Backend):
 
     def _expert_parts(self, pool: ExpertPool) -> list[tuple[tuple[int, ...], torch.dtype]]:
         """Returns the shape and dtype of each part of a cell: gate_up, down, and their biases, which may be empty."""
-        shapes = [(2 * pool.inner, pool.width), (pool.width, pool.inner)]
+        shapes = [(pool.up_outputs, pool.width), (pool.width, pool.inner)]
         parts: list[tuple[tuple[int, ...], torch.dtype]] = [(shape, self.dtype) for shape in shapes]
         if pool.codings:
             formats_and_shapes = zip(pool.codings, shapes, strict=True)
@@ -474,7 +474,7 @@ class ReferenceBackend(Backend):
         gate_up_bias, down_bias = biases if pool.biased else (None, None)
         gate_up_format, down_format = pool.codings or (None, None)
         return (
-            Matrix(gate_up, gate_up_bias, 2 * pool.inner, pool.width, False, gate_up_format),
+            Matrix(gate_up, gate_up_bias, pool.up_outputs, pool.width, False, gate_up_format),
             Matrix(down, down_bias, pool.width, pool.inner, False, down_format),
         )
 
@@ -491,7 +491,7 @@ class ReferenceBackend(Backend):
         width: int,
         inner: int,
         codings: tuple[QuantFormat, QuantFormat] | None,
-        gate: GatedActivation,
+        gate: GatedActivation | None,
         biased: bool,
     ) -> ExpertPool:
         pool = ExpertPool(torch.empty(0, dtype=self.dtype, device=self.device), width, inner, gate, biased, codings)
@@ -505,6 +505,12 @@ class ReferenceBackend(Backend):
 
     def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
         weights *= scales[ids]
+
+    def round_product(self, product: Tensor) -> Tensor:
+        return product.to(self._activation_dtype)
+
+    def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        return (x * weights).to(x.dtype), torch.ones_like(weights)
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         return moe_routing.place(ids, real, copies, counts, share)
@@ -537,7 +543,7 @@ class ReferenceBackend(Backend):
                 expert_id = int(updates.experts[slot - first])
                 product += lora_delta(updates.gate_up, x[rows], lora_slots, expert_id)
             # Both products give activations, so each is rounded before anything else reads it.
-            intermediate = _gate(product, pool.gate).to(x.dtype)
+            intermediate = (_gate(product, pool.gate) if pool.gate else product.relu().square()).to(x.dtype)
             result = self._product(intermediate, down).to(out.dtype)
             if updates:
                 result = result + lora_delta(updates.down, intermediate, lora_slots, expert_id)

@@ -11,6 +11,7 @@ from shoal.models.families.glm5 import GLM5_FAMILIES
 from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.minimax_m2 import MINIMAX_M2
 from shoal.models.families.minimax_m3 import MINIMAX_M3_FAMILIES
+from shoal.models.families.nemotron import NEMOTRON_H
 from shoal.models.families.vision import VISION_FAMILIES
 from shoal.models.families.vision.reading import read_text_config, with_vision_names
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
@@ -18,6 +19,7 @@ from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
 FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
 FAMILIES |= MINIMAX_M3_FAMILIES
+FAMILIES |= {"nemotron_h": NEMOTRON_H}
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}
@@ -114,5 +116,6 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         sliding_window_rope=family.window_rope(config) if family.window_rope else None,
         sliding_window_heads=family.window_heads(config) if family.window_heads else None,
         per_layer_input=family.per_layer_input(config) if family.per_layer_input else None,
+        mtp_block=family.mtp_block(config) if family.mtp_block else (),
         num_mtp_layers=read_positive_int(config, mtp_key) if config.get(mtp_key) else 0,
     )

@@ -48,6 +48,7 @@ class ModelFamily:
     recurrent: Callable[[HFConfig], RecurrentSpec] | None = None
     window_heads: Callable[[HFConfig], KVHeadsSpec] | None = None  # where sliding-window layers have other heads
     per_layer_input: Callable[[HFConfig], PerLayerInputSpec | None] | None = None
+    mtp_block: Callable[[HFConfig], tuple[LayerSpec, ...]] | None = None
     names: TopLevelNames = field(default_factory=TopLevelNames)
     # Adds the standard keys, where the family has other names for them.
     normalize_config: Callable[[HFConfig], HFConfig] = dict

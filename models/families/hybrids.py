@@ -1,7 +1,6 @@
-"""The families that have recurrent layers beside attention.
+"""The families that have recurrent layers beside attention. Nemotron's has a file of its own.
 
-The Qwen hybrids have the gated delta rule and gated attention. Nemotron-H has Mamba-2, no RoPE and ungated MLPs.
-Falcon-H1 has Mamba-2 beside attention in each layer.
+The Qwen hybrids have the gated delta rule and gated attention. Falcon-H1 has Mamba-2 beside attention in each layer.
 """
 
 import math
@@ -13,15 +12,6 @@ from shoal.models.families import moe
 from shoal.models.families.config_keys import read_activation, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import ModelFamily, is_qwen_moe_layer
 from shoal.models.spec import BlockSpec, HFConfig, LayerSpec, MLPNames, ModelScales, RecurrentSpec, TopLevelNames
-
-_NEMOTRON_KINDS = {
-    "linear_attention": "M",
-    "mamba": "M",
-    "full_attention": "*",
-    "attention": "*",
-    "mlp": "-",
-    "moe": "E",
-}
 
 
 def _qwen(config: HFConfig, index: int) -> LayerSpec:
@@ -66,58 +56,6 @@ def _delta_rule(config: HFConfig, by_group: bool = False) -> RecurrentSpec:
     )
 
 
-def _nemotron_keys(config: HFConfig) -> HFConfig:
-    """Adds the standard keys. `layer_types` becomes a letter for each layer: M (Mamba), * (attention) or - (MLP)."""
-    listed = config.get("layers_block_type") or config.get("layer_types")
-    pattern = [_NEMOTRON_KINDS.get(kind, kind) for kind in listed or config.get("hybrid_override_pattern") or "ME*-"]
-    if "E" in pattern:
-        raise StartupError("Nemotron-H's MoE layers are not supported, since their experts have no gate")
-    for kind in pattern:
-        read_choice({"layer type": kind}, "layer type", *"M*-")
-    read_choice(config, "mlp_hidden_act", "relu2")
-    read_choice(config, "mamba_hidden_act", "silu", "swish")
-    old = {"n_groups": "n_groups", "conv_kernel": "d_conv", "time_step_limit": "dt_limit", "use_conv_bias": "conv_bias"}
-    renamed = {new: config[f"mamba_{key}"] for new, key in old.items() if f"mamba_{key}" in config}
-    eps = config.get("layer_norm_epsilon", 1e-5)
-    return config | renamed | {"layer_types": pattern, "num_hidden_layers": len(pattern), "rms_norm_eps": eps}
-
-
-def _nemotron(config: HFConfig, index: int) -> LayerSpec:
-    kind = config["layer_types"][index]
-    return LayerSpec(
-        mlp_bias=bool(config.get("mlp_bias")),
-        has_attention=kind == "*",
-        has_recurrence=kind == "M",
-        has_mlp=kind == "-",
-    )
-
-
-def _nemotron_block(config: HFConfig) -> BlockSpec:
-    mlp = MLPNames("", "mixer.up_proj", "mixer.down_proj")
-    return BlockSpec(attention="mixer", mlp=mlp, input_norm="norm", mlp_norm="norm")
-
-
-def _nemotron_mamba(config: HFConfig) -> RecurrentSpec:
-    keys = ("mamba_num_heads", "n_groups", "ssm_state_size", "mamba_head_dim", "conv_kernel")
-    num_heads, num_groups, key_size, value_size, conv_kernel_size = (read_positive_int(config, name) for name in keys)
-    return replace(
-        RecurrentSpec(
-            "mixer",
-            num_heads,
-            num_groups,
-            key_size,
-            value_size,
-            conv_kernel_size,
-            heads_per_norm=num_heads // num_groups,
-            gate_before_norm=True,
-        ),
-        time_step_limits=_step_limits(config),
-        conv_bias=bool(config.get("use_conv_bias", True)),
-        input_bias=bool(config.get("use_bias")),
-        output_bias=bool(config.get("use_bias")),
-    )
-
-
 def _falcon(config: HFConfig, index: int) -> LayerSpec:
     bias = bool(config.get("attention_bias"))
     return LayerSpec(qkv_bias=bias, output_bias=bias, mlp_bias=bool(config.get("mlp_bias")), has_recurrence=True)
@@ -154,7 +92,7 @@ def _falcon_mamba(config: HFConfig) -> RecurrentSpec:
         RecurrentSpec("mamba", num_heads, num_groups, key_size, intermediate_size // num_heads, conv_kernel_size),
         heads_per_norm=num_heads // num_groups if config.get("mamba_rms_norm") else 0,
         gate_before_norm=not config.get("mamba_norm_before_gate", True),
-        time_step_limits=_step_limits(config),
+        time_step_limits=read_time_step_limits(config),
         conv_bias=bool(config.get("mamba_conv_bias", True)),
         input_bias=bool(config.get("mamba_proj_bias")),
         output_bias=bool(config.get("projectors_bias")),
@@ -172,7 +110,7 @@ def _multipliers(config: HFConfig, key: str, length: int) -> list[float]:
     return [read_positive_float({key: number}, key) for number in given]
 
 
-def _step_limits(config: HFConfig) -> tuple[float, float]:
+def read_time_step_limits(config: HFConfig) -> tuple[float, float]:
     """Returns the bounds of Mamba's time step. transformers 5 writes infinity as a JSON object."""
     given = config.get("time_step_limit") or (0, math.inf)
     lower, upper = (float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in given)
@@ -184,8 +122,6 @@ _QWEN |= {"linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_conv
 _QWEN |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 _QWEN_MOE = _QWEN | {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
 _QWEN_MOE |= {"norm_topk_prob": True, "intermediate_size": 5632}
-_NEMOTRON = {"max_position_embeddings": 4096, "num_key_value_heads": 8, "head_dim": 128, "conv_kernel": 4}
-_NEMOTRON |= {"mamba_num_heads": 128, "n_groups": 8, "ssm_state_size": 128, "mamba_head_dim": 64}
 _FALCON: HFConfig = {"max_position_embeddings": 8192, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "mamba_expand": 2}
 _FALCON |= {"mamba_d_ssm": 1024, "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4}
 
@@ -200,17 +136,6 @@ HYBRIDS = {
     ),
     "qwen3_5_text": replace(_QWEN_3_5, defaults=_QWEN | {"num_key_value_heads": 4}),
     "qwen3_5_moe_text": replace(_QWEN_3_5, defaults=_QWEN_MOE | {"num_experts": 256, "num_experts_per_tok": 8}),
-    "nemotron_h": ModelFamily(
-        _nemotron,
-        _NEMOTRON,
-        block=_nemotron_block,
-        rope=None,
-        recurrent=_nemotron_mamba,
-        names=TopLevelNames(
-            "embeddings", "norm_f", unused_prefixes=("mtp.",), prefix_aliases=(("backbone.", "model."),)
-        ),
-        normalize_config=_nemotron_keys,
-    ),
     "falcon_h1": ModelFamily(
         _falcon,
         _FALCON,

@@ -115,7 +115,7 @@ def with_stored_expert_layout(spec: DecoderSpec, headers: Mapping[str, TensorHea
     Some checkpoints have their experts stacked, either as transformers holds them in memory or transposed.
     """
     moe = spec.moe
-    if not moe or moe.interleaved:
+    if not moe or moe.interleaved or not moe.names.gate:
         return spec
     names = _BARE_STACKS if moe.names.gate.startswith("experts.") else _STACKS
     stacks = [headers.get(f"{spec.layer_name(spec.moe_layers[0])}.{name}") for name in (names.gate, names.down)]

@@ -17,8 +17,8 @@ from shoal.models.layers.gemma4.branched_moe import BranchedMoELayer
 from shoal.models.layers.gemma4.layer_scalar import LayerScalar
 from shoal.models.layers.gemma4.per_layer_input import EmbeddedTokens, PerLayerInput
 from shoal.models.layers.mla import MLAAttention
-from shoal.models.layers.mlp import GatedMLP, UngatedMLP
-from shoal.models.layers.moe import MoELayer
+from shoal.models.layers.mlp import GatedMLP, UngatedMLP, new_mlp
+from shoal.models.layers.moe import MoELayer, moe_class_for
 from shoal.models.layers.norm import LayerNorm, RMSNorm
 from shoal.models.layers.recurrent import RecurrentMixer
 from shoal.models.layers.residual import residual_streams_for
@@ -191,11 +191,9 @@ class DecoderLayer(nn.Module):
             return None
         if layer.is_moe and spec.moe and experts:
             store_layer = ctx.shard.moe_layers.index(spec.moe_layers.index(self.index))
-            moe_class = BranchedMoELayer if spec.moe.has_branch_norms else MoELayer
+            moe_class = BranchedMoELayer if spec.moe.has_branch_norms else moe_class_for(spec.moe)
             return moe_class(ctx, name, spec.moe, experts, store_layer)
-        if names.gate:
-            return GatedMLP(ctx, name, names, layer.intermediate_size or spec.intermediate_size, layer.mlp_bias)
-        return UngatedMLP(ctx, name, (names.up, names.down), layer.mlp_bias, self.backend.squared_relu)
+        return new_mlp(ctx, name, names, layer.intermediate_size or spec.intermediate_size, layer.mlp_bias)
 
     def _input_norm(self, ctx: LayerContext, factor: float) -> nn.Module:
         spec = ctx.shard.spec

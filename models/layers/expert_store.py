@@ -6,7 +6,6 @@ steps go on. Then the tables change, in place, and the cell that it replaces bec
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.interface.lora import MoELoraBatch
+from shoal.kernels.interface.shapes import SILU
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ExpertPlacement, ModelShard
 
@@ -38,17 +38,18 @@ class ExpertStore:
         num_layers = len(shard.moe_layers)
         num_used = len(shard.moe_layers) * shard.num_expert_slots
         self.placement = shard.initial_placement()[shard.moe_layers]
-        shape = (num_cells or num_used + shard.num_spare_cells, shard.spec.hidden_size, len(shard.expert_channels))
+        shape = (num_cells or num_used + shard.num_spare_cells, shard.spec.expert_width, len(shard.expert_channels))
         biased = shard.spec.moe.interleaved
         up, down = self.layer_quants = plan.expert_quants(backend.quant_format_for, shard.spec, shard.expert_channels)
+        activation = shard.spec.expert_activation
         if up.quant_format and down.quant_format:
-            self.pool = backend.new_coded_experts(
-                *shape, (up.quant_format, down.quant_format), shard.spec.block.activation, biased
-            )
+            self.pool = backend.new_coded_experts(*shape, (up.quant_format, down.quant_format), activation, biased)
         elif biased:
             self.pool = backend.new_biased_experts(*shape, shard.spec.block.activation)
+        elif activation == SILU:
+            self.pool = backend.new_experts(*shape)
         else:
-            self.pool = replace(backend.new_experts(*shape), gate=shard.spec.block.activation)
+            self.pool = backend.new_coded_experts(*shape, None, activation, biased=False)
         self.first_slot = shard.expert_rank * shard.num_expert_slots
         self.cell_of = np.arange(num_used, dtype=np.int32).reshape(num_layers, shard.num_expert_slots)
         self.spare_cells = list(range(num_used, num_used + shard.num_spare_cells))

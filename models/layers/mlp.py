@@ -13,9 +13,14 @@ from shoal.models.spec import MLPNames
 
 
 def gate_up_parts(layer: str, names: MLPNames, channels: WeightSlice) -> WeightParts:
-    """Returns the parts that hold these `channels` of an MLP's gate and up projections, which may be one matrix."""
+    """Returns the parts that hold these `channels` of an MLP's gate and up projections, which may be one matrix.
+
+    An ungated MLP has only the latter.
+    """
     gate = f"{layer}.{names.gate}"
     up = f"{layer}.{names.up}"
+    if not names.gate:
+        return [(up, channels)]
     if gate != up:
         return [(gate, channels), (up, channels)]
     up_span = range(channels.full_size + channels.span.start, channels.full_size + channels.span.stop)
@@ -35,20 +40,27 @@ class UngatedMLP(nn.Module):
         suffixes: tuple[str, str],
         bias: bool,
         activation: Callable[[Tensor], Tensor],
+        intermediate_size: int = 0,
     ) -> None:
+        """The `intermediate_size` defaults to the model's."""
         super().__init__()
         self.activation = activation
         spec = ctx.shard.spec
         up, down = (f"{layer}.{suffix}" for suffix in suffixes)
         hidden_slice = WeightSlice.full(spec.hidden_size)
-        channels = WeightSlice(spec.intermediate_size, ctx.shard.mlp_channels(spec.intermediate_size))
+        intermediate_size = intermediate_size or spec.intermediate_size
+        channels = WeightSlice(intermediate_size, ctx.shard.mlp_channels(intermediate_size))
         self.up = Linear(ctx, hidden_slice, [(up, channels)], bias=bias)
         self.down = Linear(ctx, channels, [(down, hidden_slice)], bias=bias)
         self.input_format = self.up.input_format
 
     def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
         """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
-        self.down.add_to(hidden, self.activation(self.up(x, lora_slots)), lora_slots)
+        self.down.add_to(hidden, self.intermediate(x, lora_slots), lora_slots)
+
+    def intermediate(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
+        """Returns the input of the down projection, [tokens, this rank's intermediate channels]."""
+        return self.activation(self.up(x, lora_slots))
 
 
 class GatedMLP(nn.Module):
@@ -82,3 +94,12 @@ class GatedMLP(nn.Module):
             return self.gate_up.gated_product(x, lora_slots, next_format)
         product = self.gate_up(x, lora_slots)
         return self.backend.gate_for(product, self.gate, next_format)
+
+
+def new_mlp(
+    ctx: LayerContext, layer: str, names: MLPNames, intermediate_size: int, bias: bool = False
+) -> GatedMLP | UngatedMLP:
+    """Builds a decoder's MLP. If `names` has no gate, its activation is the square of ReLU."""
+    if names.gate:
+        return GatedMLP(ctx, layer, names, intermediate_size, bias)
+    return UngatedMLP(ctx, layer, (names.up, names.down), bias, ctx.backend.squared_relu, intermediate_size)

@@ -12,7 +12,7 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore, ExpertWeights
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import LoadableModule, WeightParts
-from shoal.models.layers.mlp import GatedMLP, gate_up_parts
+from shoal.models.layers.mlp import gate_up_parts, new_mlp
 from shoal.models.layers.router import ExpertChoice, TopKRouter
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.lora.bank import LoraSite
@@ -49,13 +49,14 @@ class MoELayer(LoadableModule):
         self.layer = layer
         self.input_format = store.layer_quants[0].quant_format
         self.hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
+        self.expert_slice = WeightSlice.full(ctx.shard.spec.expert_width)  # of a routed expert's inputs and results
         channels = WeightSlice(spec.intermediate_size, ctx.shard.expert_channels)
         self.channels = channels
         self.router = router or TopKRouter(ctx, name, spec)
         self.shared = None
         self.shared_gate = None
         if spec.shared_intermediate_size and spec.shared_names:
-            self.shared = GatedMLP(ctx, name, spec.shared_names, spec.shared_intermediate_size)
+            self.shared = new_mlp(ctx, name, spec.shared_names, spec.shared_intermediate_size)
         if spec.shared_gate:
             self.shared_gate = Linear(
                 ctx, self.hidden_slice, [(f"{name}.{spec.shared_gate}", WeightSlice.full(1))], role="exact"
@@ -63,10 +64,9 @@ class MoELayer(LoadableModule):
 
         # A rank has an adapter's factors for every expert, so that experts can move without them.
         stack = f"{name}.experts"
-        gate_up = LoraSite(
-            self.hidden_slice, [(f"{stack}.gate", channels), (f"{stack}.up", channels)], spec.num_experts
-        )
-        down = LoraSite(channels, [(f"{stack}.down", self.hidden_slice)], spec.num_experts)
+        up_parts = [(f"{stack}.{part}", channels) for part in spec.names.by_part if part != "down"]
+        gate_up = LoraSite(self.expert_slice, up_parts, spec.num_experts)
+        down = LoraSite(channels, [(f"{stack}.down", self.expert_slice)], spec.num_experts)
         self.lora_sites = ctx.lora_bank.add_site(gate_up), ctx.lora_bank.add_site(down)
 
         # An engine's tensor-parallel ranks all have the same tokens. Under expert parallelism they divide them
@@ -82,7 +82,7 @@ class MoELayer(LoadableModule):
     def tensor_names(self) -> Iterable[str]:
         names = self.spec.names
         suffixes = ("", "_bias", ".weight")
-        matrices = (name.format(e) for e in range(self.spec.num_experts) for name in (names.gate, names.up, names.down))
+        matrices = (name.format(e) for e in range(self.spec.num_experts) for name in names.by_part.values())
         return (f"{self.name}.{matrix}{suffix}" for matrix in matrices for suffix in suffixes)
 
     def load(self, checkpoint: Checkpoint) -> None:
@@ -93,12 +93,12 @@ class MoELayer(LoadableModule):
     def _read_expert(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
         """Reads this rank's channels of one expert, from tensors of its own or from the stacks of all experts."""
         names = self.spec.names
-        outer = [] if "{}" in names.gate else [WeightSlice(self.spec.num_experts, range(expert, expert + 1))]
+        outer = [] if "{}" in names.up else [WeightSlice(self.spec.num_experts, range(expert, expert + 1))]
         up = [(name.format(expert), outputs) for name, outputs in gate_up_parts(self.name, names, self.channels)]
-        down = [(f"{self.name}.{names.down.format(expert)}", self.hidden_slice)]
+        down = [(f"{self.name}.{names.down.format(expert)}", self.expert_slice)]
         if self.spec.transposed:
-            gate_up = [self._read_transposed(checkpoint, name, *outer, self.hidden_slice, part) for name, part in up]
-            down_weight = self._read_transposed(checkpoint, down[0][0], *outer, self.channels, self.hidden_slice)
+            gate_up = [self._read_transposed(checkpoint, name, *outer, self.expert_slice, part) for name, part in up]
+            down_weight = self._read_transposed(checkpoint, down[0][0], *outer, self.channels, self.expert_slice)
             return ExpertWeights(torch.cat(gate_up), down_weight)
         suffix = "" if self.spec.omits_weight_suffix else ".weight"
 
@@ -107,7 +107,7 @@ class MoELayer(LoadableModule):
             return read_matrix(checkpoint, self.ctx.backend, layer_quant, stored)
 
         up_quant, down_quant = self.store.layer_quants
-        return ExpertWeights(read(up, self.hidden_slice, up_quant), read(down, self.channels, down_quant))
+        return ExpertWeights(read(up, self.expert_slice, up_quant), read(down, self.channels, down_quant))
 
     def _read_interleaved(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
         """Reads an expert in gpt-oss's layout: [inputs, outputs], with gate and up channels alternating, and biases."""
@@ -128,10 +128,10 @@ class MoELayer(LoadableModule):
         gate_up_slice = WeightSlice(2 * self.channels.full_size, range(2 * span.start, 2 * span.stop), gates_first)
         # Of the ranks that share an expert, only the first adds its last bias.
         up_bias = read(f"{names.gate}_bias", gate_up_slice)
-        down_bias = read(f"{names.down}_bias", self.hidden_slice) * (span.start == 0)
+        down_bias = read(f"{names.down}_bias", self.expert_slice) * (span.start == 0)
         up, down = self.store.layer_quants
-        gate_up = matrix(names.gate, up, self.hidden_slice, gate_up_slice)
-        return ExpertWeights(gate_up, matrix(names.down, down, self.channels, self.hidden_slice), (up_bias, down_bias))
+        gate_up = matrix(names.gate, up, self.expert_slice, gate_up_slice)
+        return ExpertWeights(gate_up, matrix(names.down, down, self.channels, self.expert_slice), (up_bias, down_bias))
 
     def _read_transposed(self, checkpoint: Checkpoint, name: str, *slices: WeightSlice) -> Tensor:
         """Returns one matrix of a stack [experts, inputs, outputs] as floating-point [outputs, inputs]."""
@@ -152,7 +152,8 @@ class MoELayer(LoadableModule):
         """
         backend = self.ctx.backend
         store = self.store
-        ids, weights = choice
+        ids = choice.ids
+        expert_inputs, weights = self._expert_inputs(x, choice.weights, lora_slots)
         if self.routed_experts is not None:
             backend.copy_to_buffer(ids, self.routed_experts)
 
@@ -161,7 +162,7 @@ class MoELayer(LoadableModule):
             slots = backend.place(
                 ids, num_real_tokens, store.copy_table[self.layer], store.token_counts[self.layer], share
             )
-            tokens = RoutedTokens(x, slots, weights, math.ceil(len(x) / share[1]), lora_slots)
+            tokens = RoutedTokens(expert_inputs, slots, weights, math.ceil(len(x) / share[1]), lora_slots)
             exchanges.append(dispatcher.dispatch_and_combine(tokens, self._compute))
             next(exchanges[-1])
         shared_intermediate = self.shared.intermediate(x, lora_slots) if self.shared else None
@@ -175,9 +176,17 @@ class MoELayer(LoadableModule):
         routed, *others = (sums for exchange in exchanges for sums in exchange if sums is not None)
         for other in others:
             backend.add_partials(routed, other)
-        self.ctx.sum_into(hidden, routed, rounded=True)
+        self._add_routed(hidden, routed, lora_slots)
         if shared is not None:
             self.ctx.sum_into(hidden, shared, rounded=True)
+
+    def _expert_inputs(self, x: Tensor, weights: Tensor, lora_slots: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Returns the activation that the routed experts read, and the weights by which their results are summed."""
+        return x, weights
+
+    def _add_routed(self, hidden: Tensor, routed: Tensor, lora_slots: Tensor | None) -> None:
+        """Adds the sum over the ranks of `routed`, this rank's part of the experts' weighted results, to `hidden`."""
+        self.ctx.sum_into(hidden, routed, rounded=True)
 
     def _compute(self, x: Tensor, slots: Tensor, out: Tensor | None = None, adapters: Tensor | None = None) -> Tensor:
         """Runs this rank's experts on the tokens that the dispatcher delivered. It is an `ExpertFn`."""
@@ -186,3 +195,38 @@ class MoELayer(LoadableModule):
             gate_up, down = (self.ctx.lora_bank.lora_batch(site, adapters) for site in self.lora_sites)
             lora = MoELoraBatch(gate_up, down, self.store.slot_experts[self.layer])
         return self.store.compute(self.layer, x, slots, out, lora)
+
+
+class LatentMoELayer(MoELayer):
+    """Nemotron 3's latent MoE: the routed experts work on a narrow projection of each token, which is all that travels.
+
+    The router and the shared expert read the token itself. Every rank has the whole of both projections.
+    """
+
+    def __init__(self, ctx: LayerContext, name: str, spec: MoESpec, store: ExpertStore, layer: int) -> None:
+        super().__init__(ctx, name, spec, store, layer)
+        assert spec.latent_names
+        self.to_latent = Linear(ctx, self.hidden_slice, [(f"{name}.{spec.latent_names.down}", self.expert_slice)])
+        self.from_latent = Linear(ctx, self.expert_slice, [(f"{name}.{spec.latent_names.up}", self.hidden_slice)])
+        self.input_format = self.to_latent.input_format
+
+    def _expert_inputs(self, x: Tensor, weights: Tensor, lora_slots: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.ctx.backend.round_product(self.to_latent(x, lora_slots)), weights
+
+    def _add_routed(self, hidden: Tensor, routed: Tensor, lora_slots: Tensor | None) -> None:
+        # The projection is linear, so each rank applies it to its own part of the sum.
+        self.from_latent.add_to(hidden, self.ctx.backend.round_product(routed), lora_slots)
+
+
+class InputWeightedMoELayer(MoELayer):
+    """Llama 4's MoE, in which a token has one expert, and the routing weight scales that expert's input."""
+
+    def _expert_inputs(self, x: Tensor, weights: Tensor, lora_slots: Tensor | None) -> tuple[Tensor, Tensor]:
+        return self.ctx.backend.weigh_inputs(x, weights)
+
+
+def moe_class_for(spec: MoESpec) -> type[MoELayer]:
+    """Returns the class of this module that gives the routed experts the input that `spec` describes."""
+    if spec.latent_size:
+        return LatentMoELayer
+    return InputWeightedMoELayer if spec.weighs_inputs else MoELayer

@@ -57,10 +57,15 @@ def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]
                 )
             )
 
+        down = WeightTarget((moe.num_experts, spec.expert_width, moe.intermediate_size), stack(names.down))
+        if not names.gate:  # transformers names these stacks as it does one expert's matrices
+            up = WeightTarget((moe.num_experts, moe.intermediate_size, spec.expert_width), stack(names.up))
+            targets[f"{layer}.{names.up.replace('.{}', '')}"] = up
+            targets[f"{layer}.{names.down.replace('.{}', '')}"] = down
+            continue
         gate_up = WeightTarget(
-            (moe.num_experts, 2 * moe.intermediate_size, spec.hidden_size), stack(names.gate, names.up)
+            (moe.num_experts, 2 * moe.intermediate_size, spec.expert_width), stack(names.gate, names.up)
         )
-        down = WeightTarget((moe.num_experts, spec.hidden_size, moe.intermediate_size), stack(names.down))
         if names.gate.startswith("experts."):
             targets[f"{layer}.experts.gate_up_proj"] = gate_up
             targets[f"{layer}.experts.down_proj"] = down

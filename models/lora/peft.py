@@ -143,7 +143,7 @@ class _PeftAdapterReader:
         moe = model_config.spec.moe
         if moe:
             for layer in map(model_config.spec.layer_name, model_config.spec.moe_layers):
-                for part, suffix in {"gate": moe.names.gate, "up": moe.names.up, "down": moe.names.down}.items():
+                for part, suffix in moe.names.by_part.items():
                     name = f"{layer}.{suffix}"
                     experts = range(moe.num_experts) if "{}" in name else [None]
                     for expert in experts:
@@ -153,7 +153,7 @@ class _PeftAdapterReader:
         """Adds one module's factors. Raises StartupError if the model has no such weight, or it cannot be adapted."""
         owner = _WRAPPED.sub("", module)
         name, expert = self._expert_modules.get(module, (module, None))
-        if f"{owner}.gate_up_proj" in self._targets or (module in self._expert_modules and expert is None):
+        if f"{owner}.down_proj" in self._targets or (module in self._expert_modules and expert is None):
             self._add_stack(owner, pair)
             return
         target = self._targets.get(f"{module}.weight")
@@ -237,17 +237,20 @@ class _PeftAdapterReader:
         layer = _LAYER.match(module)
         assert self._spec.moe and layer
         num_experts = self._spec.moe.num_experts
-        hidden_size = self._spec.hidden_size
+        hidden_size = self._spec.expert_width
         intermediate_size = self._spec.moe.intermediate_size
         shape_error = _shape_error(module, pair, f"{num_experts} experts of {hidden_size} by {intermediate_size}")
         if len(pair.a) != pair.b.shape[1] or len(pair.a) % num_experts:
             raise shape_error
         a = pair.a.reshape(num_experts, -1, pair.a.shape[1])
         b = pair.b.reshape(len(pair.b), -1, num_experts).transpose(2, 0, 1)
-        kinds = {
-            (hidden_size, 2 * intermediate_size): ("gate_up_proj", ["gate", "up"]),
-            (intermediate_size, hidden_size): ("down_proj", ["down"]),
-        }
+        kinds = {(intermediate_size, hidden_size): ("down_proj", ["down"])}
+        if self._spec.moe.names.gate:
+            kinds[hidden_size, 2 * intermediate_size] = ("gate_up_proj", ["gate", "up"])
+        elif hidden_size != intermediate_size:
+            kinds[hidden_size, intermediate_size] = ("up_proj", ["up"])
+        else:
+            raise StartupError(f"{module} cannot be adapted as a stack, since its two matrices have the same shape")
         readings = [(a, b), (b.transpose(0, 2, 1), a.transpose(0, 2, 1))]  # the second is PEFT's before 0.19
         if self._spec.moe.interleaved:
             readings = readings[:1]

@@ -144,8 +144,9 @@ class QuantPlan:
 
         gate_rows = np.arange(channels.start, channels.stop)
         up_rows = gate_rows + moe.intermediate_size if moe.names.gate == moe.names.up else gate_rows
-        up = quant_for(range(spec.hidden_size), [gate_rows, up_rows], moe.names.gate, moe.names.up)
-        down = quant_for(channels, [np.arange(spec.hidden_size)], moe.names.down)
+        rows = [gate_rows, up_rows] if moe.names.gate else [up_rows]
+        up = quant_for(range(spec.expert_width), rows, moe.names.gate, moe.names.up)
+        down = quant_for(channels, [np.arange(spec.expert_width)], moe.names.down)
         if bool(up.quant_format) != bool(down.quant_format):
             raise StartupError("the checkpoint has only some of an expert's matrices quantized; add --quantization")
         return up, down
@@ -225,11 +226,11 @@ def _keeps_blocks(outputs: Sequence[Indices]) -> bool:
 
 
 def _expert_tensor_names(spec: DecoderSpec, matrices: Iterable[str]) -> Iterator[str]:
-    """Returns the tensor names of those `matrices` for every expert of every MoE layer."""
+    """Returns the tensor names of those `matrices` for every expert of every MoE layer. "" names no matrix."""
     moe = spec.moe
     assert moe
     weight_suffix = "" if moe.omits_weight_suffix else ".weight"
-    suffixes = {name.format(expert) + weight_suffix for name in matrices for expert in range(moe.num_experts)}
+    suffixes = {name.format(expert) + weight_suffix for name in matrices if name for expert in range(moe.num_experts)}
     return (f"{spec.layer_name(index)}.{suffix}" for index in spec.moe_layers for suffix in suffixes)
 
 

@@ -106,6 +106,8 @@ def tensors_from_target(spec: DecoderSpec, with_mtp_layer: bool, by_name: Mappin
     taken = {head_name: by_name[name] for head_name, name in shared_names.items() if name in by_name}
     if not with_mtp_layer:
         return taken
+    if spec.mtp_block:
+        return taken | _mtp_block_tensors(len(spec.mtp_block), by_name)
     mtp_pattern = rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?|{MIMO_MTP_PREFIX}0)\.(.*)"
     for name, value in by_name.items():
         found = re.fullmatch(mtp_pattern, name)
@@ -121,6 +123,21 @@ def tensors_from_target(spec: DecoderSpec, with_mtp_layer: bool, by_name: Mappin
     return taken
 
 
+def _mtp_block_tensors(num_layers: int, by_name: Mapping[str, T]) -> dict[str, T]:
+    """Returns the entries of a head of several layers, whose first and last also hold the modules around them."""
+    taken = {}
+    for name, value in by_name.items():
+        found = re.fullmatch(r"mtp\.layers\.(\d+)\.(.*)\.(\w+)", name)
+        if not found or int(found[1]) >= num_layers:
+            continue
+        index, module, suffix = found.groups()
+        if module in _MTP_MODULE_NAMES and module != "norm":  # that one is the layer's own
+            taken[f"{_MTP_MODULE_NAMES[module]}.{suffix}"] = value
+        else:
+            taken[f"model.layers.{index}.{module}.{suffix}"] = value
+    return taken
+
+
 def normalize_eagle_name(name: str) -> str:
     """Returns the name under which a tensor of an EAGLE checkpoint is loaded."""
     return re.sub(r"^layers\.", "model.layers.", re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model.")))
@@ -131,15 +148,23 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
     spec = target.spec
     headers = tensors_from_target(target.spec, True, target.headers)
     if spec.num_transformers_params or "token_norm.weight" not in headers:
-        raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's or Qwen's kind")
+        raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's, Qwen's or Nemotron's kind")
     layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
     layer = replace(layer, reuses_chosen_keys=False)  # the head has an indexer of its own
+    if any(layer.has_recurrence for layer in spec.mtp_block):
+        raise StartupError("a multi-token head with recurrent layers is not supported")
     moe = spec.moe
     # The head's experts may be stored one by one, though the other layers' are stacked.
     if moe and moe.omits_weight_suffix and f"{DRAFT_LAYER_PREFIX}.{moe.names.gate}" not in headers:
         moe = replace(moe, names=MLPNames.with_prefix("mlp.experts.{}"), omits_weight_suffix=False, transposed=False)
     head_spec = replace(
-        spec, layers=(layer,), moe=moe, recurrent=None, vision=None, prefix="model.", names=TopLevelNames()
+        spec,
+        layers=spec.mtp_block or (layer,),
+        moe=moe,
+        recurrent=None,
+        vision=None,
+        prefix="model.",
+        names=TopLevelNames(),
     )
     plan = QuantPlan(target.quant_plan.weight_kind, tensors_from_target(spec, True, target.quant_plan.quant_forms))
     is_mimo = MIMO_MTP_PREFIX in spec.unused_prefixes

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
 from shoal.ops.seeded.minimax_m3 import publish_minimax_m3
-from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, ORACLE_FAMILIES, TINY_SHAPE, TINY_TEMPLATE
+from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, ORACLE_FAMILIES, TINY_SHAPE, TINY_TEMPLATE, VARIANT_FAMILIES
 
 WEIGHT_STD = 0.12  # the standard deviation of every weight
 
@@ -29,7 +29,7 @@ def tiny_checkpoint(
     if family == "minicpm":
         return _tiny_minicpm(Path(folder), seed)
     shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
-    config = transformers.AutoConfig.for_model(ORACLE_FAMILIES.get(family, family), **shape)
+    config = transformers.AutoConfig.for_model((ORACLE_FAMILIES | VARIANT_FAMILIES).get(family, family), **shape)
     model = save_seeded(folder, config, kind, seed, shard)
     if family in ORACLE_FAMILIES:
         edit_json(Path(folder) / "config.json", model_type=family)

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,7 +34,7 @@ def unroll_head(target: Any, first_features: Callable[[Any], Tensor], step: Head
     def logits(text: list[int], draft_tokens: list[int]) -> Tensor:
         features = first_features(target.model(torch.tensor([text[:-1]]), output_hidden_states=True))
         for count in range(len(draft_tokens) + 1):
-            embedded = target.model.embed_tokens(torch.tensor([text[1:] + draft_tokens[:count]]))
+            embedded = target.get_input_embeddings()(torch.tensor([text[1:] + draft_tokens[:count]]))
             next_features, scores = step(features, embedded)
             features = torch.cat([features, next_features[:, -1:]], 1)
         return scores[0, -1]
@@ -84,19 +85,29 @@ def save_eagle3(target: Any, folder: Path) -> None:
 
 
 def add_mtp_head(target: Any, folder: Path) -> HeadReference:
-    """Adds a multi-token head to the target's checkpoint, in Qwen's or MiMo's layout or else in DeepSeek's."""
+    """Adds a multi-token head to the target's checkpoint, in its family's own layout or else in DeepSeek's."""
     family = json.loads((folder / "config.json").read_text())["model_type"]
     hidden_size = target.config.hidden_size
     overrides: dict[str, Any] = (
         {"layer_types": ["full_attention"]} if "qwen" in family else {"first_k_dense_replace": 0}
     )
-    layer = tiny_checkpoint(folder / "layer", family, seed=2, num_hidden_layers=1, **overrides).model
-    norms = [randomize_weights(copy.deepcopy(layer.norm)) for _ in range(2)]
+    if family == "nemotron_h":
+        layer = tiny_checkpoint(folder / "layer", "nemotron_3", seed=2, hybrid_override_pattern="*E").model
+        final_norm = layer.norm_f
+    else:
+        layer = tiny_checkpoint(folder / "layer", family, seed=2, num_hidden_layers=1, **overrides).model
+        final_norm = layer.norm
+    norms = [randomize_weights(copy.deepcopy(final_norm)) for _ in range(2)]
     fc = randomize_weights(nn.Linear(2 * hidden_size, hidden_size, bias=False))
     if "qwen" in family:
         prefix = "mtp."
         inner = "layers.0."
         names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
+    elif family == "nemotron_h":
+        prefix = "mtp.layers."
+        inner = "0."
+        names = ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
     elif family == "mimo":
         prefix = "model.mtp_layers.0."
         inner = ""
@@ -106,9 +117,11 @@ def add_mtp_head(target: Any, folder: Path) -> HeadReference:
         inner = ""
         names = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
         edit_json(folder / "config.json", num_nextn_predict_layers=1)
-    added = {f"{name}.weight": part.weight for name, part in zip(names, (*norms, fc, layer.norm), strict=True)}
+    added = {f"{name}.weight": part.weight for name, part in zip(names, (*norms, fc, final_norm), strict=True)}
     stored = load_file(folder / "layer/model.safetensors")
-    added |= {name.replace("model.layers.0.", inner): tensor for name, tensor in stored.items() if ".layers." in name}
+    for name, tensor in stored.items():
+        if ".layers." in name:
+            added[re.sub(r"^0\.", inner, name.partition(".layers.")[2])] = tensor
     path = folder / "model.safetensors"
     tensors = load_file(path) | {prefix + name: tensor for name, tensor in added.items()}
     save_file({name: tensor.detach().clone() for name, tensor in tensors.items()}, path, {"format": "pt"})

@@ -123,6 +123,12 @@ _MINIMAX_M3: HFConfig = {
     "index_topk_blocks": 5,
     "index_local_blocks": 2,
 }
+# Nemotron 3 Super. Its experts are not a whole number of the CPU's panels.
+_NEMOTRON_3: HFConfig = HYBRID_SHAPES["nemotron_h"] | _MOE_BASE | {"use_bias": False, "mlp_bias": False}
+_NEMOTRON_3 |= {"hybrid_override_pattern": "ME*ME", "n_routed_experts": 12, "routed_scaling_factor": 5.0}
+_NEMOTRON_3 |= {"moe_latent_size": 48, "moe_shared_expert_intermediate_size": 112}
+# Further shapes of a family, each with its `model_type`.
+VARIANT_FAMILIES = {"nemotron_3": "nemotron_h"}
 # Families whose code comes with their checkpoints, each with transformers' family of the same architecture.
 ORACLE_FAMILIES = {"minimax_m3": "minimax_m3_vl_text", "kimi_k2": "deepseek_v3", "mimo": "qwen2"}
 FAMILY_SHAPES: dict[str, HFConfig] = (
@@ -146,5 +152,6 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
         "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
         "gemma4_text": GEMMA4,
+        "nemotron_3": _NEMOTRON_3,
     }
 )

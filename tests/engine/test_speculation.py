@@ -47,6 +47,7 @@ HEADS = {
     "mtp qwen": "qwen3_next",
     "mtp mimo": "mimo",
     "mtp glm": "glm_moe_dsa",
+    "mtp nemotron": "nemotron_3",
 }
 
 

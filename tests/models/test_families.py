@@ -18,6 +18,7 @@ from safetensors.torch import load_file
 from shoal.engine.request import Request, SamplingParams
 from shoal.models.families import ENCODERS, FAMILIES
 from shoal.models.families.vision import VISION_FAMILIES
+from shoal.ops.seeded.shapes import VARIANT_FAMILIES
 from tests.support.harness.engines import PaddedCpuBackend, new_engine, output_bits, run_requests, smallest_engine
 from tests.support.harness.local_fleet import LocalFleet, async_test, finish_streams, start_streams
 from tests.support.harness.rank_processes import RankProcesses
@@ -37,7 +38,7 @@ from tests.support.models.images import (
 PROBE = Request("r", random.Random(0).choices(range(256), k=300), SamplingParams(30, seed=1, logprobs=1))
 PICTURES = [noise_image(130, 40), noise_image(20, 70, seed=1)]
 TRANSFORMERS_FAMILIES = ["cohere2", "olmoe"]  # with windows, and with experts
-EVERY = [*FAMILIES, *VISION_FAMILIES, *TRANSFORMERS_FAMILIES]
+EVERY = [*FAMILIES, *VARIANT_FAMILIES, *VISION_FAMILIES, *TRANSFORMERS_FAMILIES]
 QUICKLY_SPLIT = ["phi3", "gpt_oss", "deepseek_v32", "qwen3_next", "falcon_h1", "qwen3_vl", "olmoe"]  # one of each kind
 CHUNKED = {"max_num_batched_tokens": 70, "max_num_seqs": 4, "max_model_len": 336}
 

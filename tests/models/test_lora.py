@@ -59,6 +59,10 @@ EVERYTHING = {
     "gpt_oss": {"target_modules": ATTENTION_MODULES, "target_parameters": [*EXPERTS, "router.weight"]},
     "qwen3_5_text": {"target_modules": "all-linear"},
     "nemotron_h": {"target_modules": ["in_proj", "up_proj", "k_proj", "embeddings", "lm_head"]},
+    "nemotron_3": {
+        "target_modules": ["fc1_latent_proj", "fc2_latent_proj", "shared_experts.up_proj"],
+        "target_parameters": ["experts.up_proj", "experts.down_proj"],
+    },
     "falcon_h1": {"target_modules": ["in_proj", *ATTENTION_MODULES, *MLP_MODULES]},
 }
 

@@ -15,7 +15,7 @@ struct Experts : Op {
   Array<const int32_t> slots = arg(), cells = arg();
   int first_slot = arg();
   Array<const T> pool = arg();
-  int inner_width = arg(), biased = arg();
+  int inner_width = arg(), biased = arg(), gated = arg();  // an ungated expert's activation is `squared_relu`
   GateRule gate{arg};
   QuantFormat up_coding{arg}, down_coding{arg};
   Array<const Act<T>> factor = arg();  // `x`, or `x` quantized to int8
@@ -61,7 +61,7 @@ struct Experts : Op {
     }
   }
 
-  int panels(int stage) const { return stage == UP ? 2 * inner_width / PANEL : ceil_div(width, PANEL); }
+  int panels(int stage) const { return ceil_div(stage == UP ? (gated ? 2 : 1) * inner_width : width, PANEL); }
 
   void each_pair(auto visit) const {
     for (int r = 0; r < slots.rows(); ++r)
@@ -119,10 +119,16 @@ struct Experts : Op {
       product.multiply(pool.row(cells[block.own]) + panel * up_panel);
       if (biased) add(product, [&](int) { return biases(block) + panel * PANEL; });
       if (lifted) add(product, [&](int r) { return lift(block.first + r) + panel * PANEL; });
-      for (int r = 0; r < block.rows; ++r)
-        for (int i = 0; i < PANEL / 2; i += LANES)
-          store(to[r] + panel * PANEL / 2 + i, gate(load(product.sums[r] + i), load(product.sums[r] + PANEL / 2 + i)));
+      for (int r = 0; r < block.rows; ++r) activate(product.sums[r], panel, to[r]);
     }
+  }
+
+  // Writes one panel's part of a pair's intermediate row, which is padded to whole panels.
+  INLINE void activate(const float* sums, int panel, Act<T>* row) const {
+    if (gated)
+      for (int i = 0; i < PANEL / 2; i += LANES) store(row + panel * PANEL / 2 + i, gate(load(sums + i), load(sums + PANEL / 2 + i)));
+    else
+      for (int i = 0; i < PANEL; i += LANES) store(row + panel * PANEL + i, squared_relu(load(sums + i)));
   }
 
   void down(const Block& block, int begin, int end) const {
@@ -131,7 +137,7 @@ struct Experts : Op {
     for (int r = 0; r < block.rows; ++r) to[r] = piece(out, pairs[block.first + r]);
     for (int panel = begin; panel < end; ++panel) {
       product.multiply(way_down(block) + panel * down_panel);
-      if (biased) add(product, [&](int) { return biases(block) + 2 * inner_width + panel * PANEL; });
+      if (biased) add(product, [&](int) { return biases(block) + (panels(UP) + panel) * PANEL; });
       for (int r = 0; r < block.rows; ++r)
         for (int i = 0; i < std::min(PANEL, width - panel * PANEL); i += LANES)
           store(to[r] + panel * PANEL + i, load(product.sums[r] + i));

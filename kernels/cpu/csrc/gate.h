@@ -18,6 +18,11 @@ struct GateRule {
   INLINE Floats below_limit(Floats x) const { return -larger(splat(-limit), -x); }
 };
 
+INLINE Floats squared_relu(Floats x) {
+  const Floats positive = larger(Floats{}, x);
+  return positive * positive;
+}
+
 // Returns the column of a gated matrix's product that holds a gate (part 0) or its value.
 constexpr int in_panels(int part, int column) {
   constexpr int HALF = PANEL / 2;
@@ -90,10 +95,7 @@ struct SquaredRelu : RowOp {
   int rows() const override { return product.rows(); }
 
   void run_row(int r) override {
-    for (int i = 0; i < out.cols; i += LANES) {
-      const Floats positive = larger(Floats{}, load(product.row(r) + i));
-      store(out.row(r) + i, positive * positive);
-    }
+    for (int i = 0; i < out.cols; i += LANES) store(out.row(r) + i, squared_relu(load(product.row(r) + i)));
   }
 };
 

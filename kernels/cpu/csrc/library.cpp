@@ -7,6 +7,7 @@
 #include "cast.h"
 #include "encoder.h"
 #include "exchange.h"
+#include "expert_inputs.h"
 #include "expert_scales.h"
 #include "hyper_connections.h"
 #include "indexer.h"
@@ -77,6 +78,8 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"pool", make<PoolRows<T>>},
     {"route", make<Route>},
     {"scale_by_expert", make<ScaleByExpert>},
+    {"round_product", make<RoundProduct<T>>},
+    {"weigh_inputs", make<WeighInputs<T>>},
     {"place", make<Place>},
     {"experts", make<Experts<T>>},
     {"combine", make<Combine<T>>},

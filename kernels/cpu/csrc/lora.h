@@ -163,7 +163,7 @@ struct AdaptedExperts : Experts<T> {
     for (size_t i = task; i < this->blocks.size(); i += this->tasks) {
       const auto& block = this->blocks[i];
       if (stage == LIFT)
-        for (int r = 0; r < block.rows; ++r) std::fill_n(lift(block.first + r), 2 * this->inner_width, 0.f);
+        for (int r = 0; r < block.rows; ++r) std::fill_n(lift(block.first + r), this->panels(Plain::UP) * PANEL, 0.f);
       each_tile(block.rows, [&](int r) { return gate_up.rows[pairs[block.first + r] / top_k]; },
                 [&](int slot, int first, int rows) {
                   stage == LIFT ? raise(slot, experts[block.own], block.first + first, rows)
@@ -175,10 +175,10 @@ struct AdaptedExperts : Experts<T> {
   float* lift(int index) const override { return piece(lifts, index); }
 
   void raise(int slot, int expert, int first, int rows) const {
-    for (int part = 0; part < 2; ++part) {
+    for (int part = 0; part < (this->gated ? 2 : 1); ++part) {
       LowRank<T> update(gate_up, slot, part, expert, rows);
       update.shrink([&](int r) { return this->x.row(pairs[first + r] / top_k); });
-      update.expand([&](int r, int column) { return lift(first + r) + in_panels(part, column); });
+      update.expand([&](int r, int column) { return lift(first + r) + (this->gated ? in_panels(part, column) : column); });
     }
   }
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from shoal.kernels.cuda.activations import apply_gate
+from shoal.kernels.cuda.activations import apply_gate, squared_relu
 from shoal.kernels.cuda.gemm.matmul import MatmulTiles, dot_tiles
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_prologue
@@ -83,7 +83,8 @@ def store_expert_tile(sums, biases, cell, out, pair, live, first_output, width, 
 def grouped_gemm_kernel(
     x, inputs, weights, biases, lora_updates, linear, cubic, limit, shift, out, width, cells, pairs, spans, cell_bytes,
     SLOTS: tl.constexpr, PADDED_SLOTS: tl.constexpr, PAIRS_PER_ROW: tl.constexpr, GATE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, USE_PDL: tl.constexpr = False,
+    SQUARED_RELU: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """Multiplies one tile of one slot's pairs by that slot's weights.
 
@@ -106,10 +107,14 @@ def grouped_gemm_kernel(
             if GATE:
                 second += tl.load(bias + width, mask=column < width, other=0.0).to(tl.float32)
         if lora_updates is not None:
-            first += tl.load(lora_updates + 2 * pair * width + column, mask=mask, other=0.0)
-            second += tl.load(lora_updates + (2 * pair + 1) * width + column, mask=mask, other=0.0)
+            updates = lora_updates + pair * (2 * width if GATE else width) + column
+            first += tl.load(updates, mask=mask, other=0.0)
+            if GATE:
+                second += tl.load(updates + width, mask=mask, other=0.0)
         if GATE:
             first = apply_gate(first, second, linear, cubic, limit, shift)
+        if SQUARED_RELU:
+            first = squared_relu(first)
         tl.store(out + pair * width + column, first.to(out.dtype.element_ty), mask=mask)
 
 
@@ -120,9 +125,13 @@ def multiply(
     out: Tensor,
     gate: GatedActivation | None = None,
     lora_updates: Tensor | None = None,
+    relu: bool = False,
 ) -> None:
-    """Writes each pair's product to `out`, through the `gate` if given. `matrix` is that of the pool's first cell."""
+    """Writes each pair's product to `out`, through the `gate` if given, or with `relu` through the square of ReLU.
+
+    `matrix` is that of the pool's first cell.
+    """
     gated = gate is not None
     operands = (x, matrix.inputs, matrix.data, matrix.bias, lora_updates, *(gate or GatedActivation()))
     options = {"GATE": gated, "COLUMNS": experts.tiles.columns(gated), "DEPTH": experts.tiles.k_bytes // x.itemsize}
-    experts.launch_product(grouped_gemm_kernel, operands, len(x), out, options)
+    experts.launch_product(grouped_gemm_kernel, operands, len(x), out, options | {"SQUARED_RELU": relu})

@@ -11,14 +11,14 @@ import triton.language as tl
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from shoal.kernels.cuda.activations import apply_gate
+from shoal.kernels.cuda.activations import apply_gate, squared_relu
 from shoal.kernels.cuda.number_formats import encode_levels, symmetric_scale
 from shoal.kernels.cuda.quantized.layout import ActivationFormat
 from shoal.kernels.cuda.rowwise import rms_norm_launch_options, rms_norm_row
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 from shoal.kernels.cuda.runtime.pdl import pdl_prologue
 from shoal.kernels.interface.quantization import quant_kind_id
-from shoal.kernels.interface.shapes import GatedActivation
+from shoal.kernels.interface.shapes import SILU, GatedActivation
 
 _BLOCK = 1024  # the columns of one program, where no scale spans a whole row
 _MAX_GATED_ROW = 16384  # a program's registers hold the gates and values of no wider row, so that is quantized apart
@@ -85,9 +85,12 @@ def rms_norm_quantize_kernel(
 @triton.jit(do_not_specialize=["first", "stop"])
 def gate_kernel(
     product, out, codes, scales, slots, first, stop, width, linear, cubic, limit, shift,
-    KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr = False,
+    GATED: tl.constexpr, KIND: tl.constexpr, GROUP: tl.constexpr, BLOCK: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
-    """Gates BLOCK columns of one row of `product` [rows, 2 * width] into `out`, and with a KIND quantizes them too."""
+    """Gates BLOCK columns of one row of `product` [rows, 2 * width] into `out`, and with a KIND quantizes them too.
+
+    Unless GATED, `product` is [rows, width], and goes through the square of ReLU.
+    """
     pdl_prologue(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     if slots is not None:
@@ -95,9 +98,13 @@ def gate_kernel(
         if (slot < first) | (slot >= stop):
             return
     column = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    gate = tl.load(product + 2 * row * width + column, mask=column < width, other=0.0).to(tl.float32)
-    value = tl.load(product + (2 * row + 1) * width + column, mask=column < width, other=0.0).to(tl.float32)
-    gated = apply_gate(gate, value, linear, cubic, limit, shift).to(out.dtype.element_ty)
+    if GATED:
+        gate = tl.load(product + 2 * row * width + column, mask=column < width, other=0.0).to(tl.float32)
+        value = tl.load(product + (2 * row + 1) * width + column, mask=column < width, other=0.0).to(tl.float32)
+        gated = apply_gate(gate, value, linear, cubic, limit, shift).to(out.dtype.element_ty)
+    else:
+        value = tl.load(product + row * width + column, mask=column < width, other=0.0).to(tl.float32)
+        gated = squared_relu(value).to(out.dtype.element_ty)
     tl.store(out + row * width + column, gated, mask=column < width)
     if KIND:
         _store_quantized(gated, codes, scales, width, KIND, GROUP, BLOCK)
@@ -142,13 +149,16 @@ class ActivationQuantizer:
     def gate(
         self,
         product: Tensor,
-        gate: GatedActivation,
+        gate: GatedActivation | None,
         activation_format: ActivationFormat | None,
         live: LiveRows = _ALL_ROWS,
     ) -> Tensor:
-        """Returns `Backend.gate` for the `live` rows, and keeps its quantized copy if there is a format."""
+        """Returns `Backend.gate` for the `live` rows, and keeps its quantized copy if there is a format.
+
+        With no `gate`, it is `Backend.squared_relu`.
+        """
         rows = len(product)
-        width = product.shape[1] // 2
+        width = product.shape[1] // 2 if gate else product.shape[1]
         out = product.new_empty(rows, width, dtype=self._dtype)
         codes = None
         scales = None
@@ -160,7 +170,19 @@ class ActivationQuantizer:
             options = _launch_options(activation_format, width)
         if rows:
             grid = (rows, triton.cdiv(width, options["BLOCK"]))
-            self._launch(gate_kernel, grid, product, out, codes, scales, *live, width, *gate, **options)
+            self._launch(
+                gate_kernel,
+                grid,
+                product,
+                out,
+                codes,
+                scales,
+                *live,
+                width,
+                *(gate or SILU),
+                GATED=bool(gate),
+                **options,
+            )
         return out
 
 

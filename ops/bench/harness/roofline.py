@@ -69,7 +69,7 @@ def max_tokens_per_second(machine: CpuRoofline, spec: DecoderSpec, workload: Wor
         if not moe:
             return 0
         chosen = moe.num_experts * (1 - (1 - moe.routing.top_k / moe.num_experts) ** num_tokens)
-        return (chosen - moe.routing.top_k) * len(spec.moe_layers) * 3 * spec.hidden_size * moe.intermediate_size
+        return (chosen - moe.routing.top_k) * len(spec.moe_layers) * spec.num_expert_params(moe.intermediate_size)
 
     def seconds(num_tokens: int, logits: int, keys_seen: float, keys_read: float) -> float:
         flops = 2 * (num_tokens * body_params + logits * head_params + keys_seen * products * num_layers)

@@ -37,7 +37,7 @@ def bfloat16_footprint(spec: DecoderSpec) -> ModelFootprint:
     dense_params = sum(map(spec.num_active_params, spec.layers)) + spec.vocab_size * spec.hidden_size
     expert_params = 0
     if spec.moe:
-        params_per_expert = len(spec.moe_layers) * 3 * spec.hidden_size * spec.moe.intermediate_size  # in all layers
+        params_per_expert = len(spec.moe_layers) * spec.num_expert_params(spec.moe.intermediate_size)  # in all layers
         dense_params -= spec.moe.routing.top_k * params_per_expert
         expert_params = spec.moe.num_experts * params_per_expert
     return ModelFootprint(spec, dense_params * BFLOAT16_BYTES, expert_params * BFLOAT16_BYTES, kv_bytes(spec, 1))
