@@ -139,6 +139,10 @@ class Engine:
             if not self._encoder_cache:
                 raise ValueError("this model takes no images")
             seq.inputs.images = ImageInputs(self._encoder_cache, request)
+            if self.model_config.spec.bidirectional_images:
+                seq.inputs.bidirectional_spans = tuple(run for image in request.images for run in image.runs)
+                if max(map(len, seq.inputs.bidirectional_spans)) > self.runner.capacity.rows:
+                    raise ValueError("an image has more tokens than this model gives any")
         self.lora_slots.acquire(seq)
         self._scheduler.add(seq, self.received_snapshots.pop(request.resumes_from, None))
 

@@ -63,7 +63,9 @@ class MemoryEstimate:
             is_recurrent=bool(spec.recurrent),
             max_model_len=max_model_len + LARGEST_PAGE,
             max_num_seqs=self.config.max_num_seqs,
-            max_num_batched_tokens=self.config.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS,
+            max_num_batched_tokens=max(
+                self.config.max_num_batched_tokens or DEFAULT_MAX_NUM_BATCHED_TOKENS, spec.min_step_tokens
+            ),
             contexts_per_request=self.long_context.num_contexts_held,
         )
 

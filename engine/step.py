@@ -148,6 +148,7 @@ def _build_image_batch(chunks: list[Chunk], batch: HostBatch) -> ImageBatch:
     """Gathers the features and M-RoPE positions of the step, and puts placeholders in for its image tokens."""
     mrope_positions = array("i")
     rows = array("i")
+    num_later_tokens = array("i")
     features: list[bytes] = []
     for chunk, first_row in zip(chunks, batch.query_starts, strict=False):
         images = chunk.seq.inputs.images
@@ -158,7 +159,8 @@ def _build_image_batch(chunks: list[Chunk], batch: HostBatch) -> ImageBatch:
         mrope_positions.extend(images.mrope_positions(positions))
         for image_positions, values in images.features(positions):
             rows.extend(first_row + position - positions.start for position in image_positions)
+            num_later_tokens.extend(reversed(range(len(image_positions))))
             features.append(values.tobytes())
     for row in rows:
         batch.tokens[row] = IMAGE_PLACEHOLDER_TOKEN
-    return ImageBatch(mrope_positions, rows, b"".join(features))
+    return ImageBatch(mrope_positions, rows, num_later_tokens, b"".join(features))

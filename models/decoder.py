@@ -48,6 +48,7 @@ class Decoder(Model):
         spec = self.shard.spec
         self.rope_tables = rope_tables.to(self.backend.device)
         self.image_buffers = ImageBuffers(self.backend, spec, self.rope_tables, max_tokens) if spec.vision else None
+        self._connect_lookahead()
         self._embedded_tokens = None
         if spec.per_layer_input:
             self._embedded_tokens = EmbeddedTokensSource(embedding_and_head.ctx, spec.per_layer_input, max_tokens)
@@ -72,6 +73,16 @@ class Decoder(Model):
                 layer.keeps_only_outputs = False  # the draft head needs this layer's result for every token
             if isinstance(layer.mlp, MoELayer):
                 layer.mlp.routed_experts = self._routed_experts[:, index]
+
+    def _connect_lookahead(self) -> None:
+        """Gives the step's lookahead to the attention layers in which an image's tokens see each other both ways."""
+        images = self.shard.spec.bidirectional_images
+        if not (images and self.image_buffers):
+            return
+        for layer in self.layers:
+            for _, mixer in layer.mixers:
+                if isinstance(mixer, SelfAttention) and (mixer.attention_spec.window or not images.only_in_windows):
+                    mixer.lookahead = self.image_buffers.lookahead
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
         stale = [module for module in self.loadable_modules() if not changed.isdisjoint(module.tensor_names())]

@@ -14,6 +14,7 @@ from shoal.kernels.interface.shapes import GatedActivation, Routing
 from shoal.models.long_context.policies import SparseBudget
 from shoal.models.quantization.tensors import CheckpointQuant
 from shoal.models.spec import (
+    BidirectionalImageSpec,
     BlockIndexerSpec,
     BlockSpec,
     DecoderSpec,
@@ -34,6 +35,7 @@ from shoal.models.spec import (
     TopLevelNames,
     VisionSpec,
 )
+from shoal.models.vision.gemma_geometry import FixedSizeGeometry, TokenBudgetGeometry
 from shoal.models.vision.geometry import GridGeometry, TileGeometry
 
 
@@ -346,6 +348,26 @@ def _(spec: VisionSpec) -> str:
         geometry=spec.geometry,
         deep=spec.num_deepstack_layers,
         axes=spec.mrope_axes,
+        **only_set(bidirectional=spec.bidirectional),
+    )
+
+
+@describe.register
+def _(spec: BidirectionalImageSpec) -> str:
+    return describe_record("BidirectionalImageSpec", only_in_windows=spec.only_in_windows)
+
+
+@describe.register
+def _(spec: FixedSizeGeometry) -> str:
+    return describe_record(
+        "FixedSize", mean=spec.mean, std=spec.std, resample=spec.resample, edge=spec.edge, tokens=spec.max_tokens
+    )
+
+
+@describe.register
+def _(spec: TokenBudgetGeometry) -> str:
+    return describe_record(
+        "TokenBudget", mean=spec.mean, std=spec.std, resample=spec.resample, cell=spec.cell_size, tokens=spec.max_tokens
     )
 
 

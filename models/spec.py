@@ -15,6 +15,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_EXPERT_INPUTS,
     FEATURE_EXPERT_SCALES,
     FEATURE_INDEXER,
+    FEATURE_LOOKAHEAD,
     FEATURE_MLA,
     FEATURE_PER_LAYER_INPUTS,
     FEATURE_QK_NORM_ACROSS_HEADS,
@@ -269,6 +270,14 @@ class EncoderSpec:
 
 
 @dataclass(frozen=True)
+class BidirectionalImageSpec:
+    """Attention in which each of an image's tokens also sees the later ones. One step must hold all of them."""
+
+    max_tokens: int  # of one image
+    only_in_windows: bool  # the layers without a sliding window stay causal
+
+
+@dataclass(frozen=True)
 class VisionSpec:
     """A model's vision tower, and how its features enter the decoder."""
 
@@ -278,6 +287,9 @@ class VisionSpec:
     geometry: ImageGeometry
     num_deepstack_layers: int  # leading layers after each of which more image features are added
     mrope_axes: tuple[int, ...]  # under M-RoPE, each pair's axis: time (0), row (1) or column (2)
+    mark_token_ids: tuple[int, ...] = ()  # the tokens that are {1}, {2} and so on in the geometry's placeholders
+    template_token_id: int | None = None  # what a chat template writes for an image, if that is not its image token
+    bidirectional: BidirectionalImageSpec | None = None
 
 
 @dataclass(frozen=True)
@@ -379,6 +391,7 @@ class DecoderSpec:
             FEATURE_VALUE_NORM: self.block.value_norm,
             FEATURE_SHARED_KV: self.shares_kv,
             FEATURE_PER_LAYER_INPUTS: self.per_layer_input,
+            FEATURE_LOOKAHEAD: self.bidirectional_images,
             FEATURE_MLA: self.mla,
             FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
@@ -405,6 +418,16 @@ class DecoderSpec:
     def uses_window_cache(self, layer: LayerSpec) -> bool:
         """Returns whether the layer's old pages can be freed, and so belong in the hybrid pool."""
         return 0 < (layer.sliding_window or 0) <= self.hybrid_cache_window
+
+    @property
+    def bidirectional_images(self) -> BidirectionalImageSpec | None:
+        """Returns how an image's tokens attend to the later ones, or None if they do not."""
+        return self.vision.bidirectional if self.vision else None
+
+    @property
+    def min_step_tokens(self) -> int:
+        """Returns how many tokens a step must have room for, whatever --max-num-batched-tokens says."""
+        return self.bidirectional_images.max_tokens if self.bidirectional_images else 1
 
     @property
     def shares_kv(self) -> bool:

@@ -10,8 +10,11 @@ from shoal.api.protocol.training import PauseMode
 from shoal.api.protocol.weight_buckets import compute_checksum
 from shoal.configs.errors import StartupError
 from shoal.engine.request import INITIAL_WEIGHT_VERSION, MemoryTag
+from shoal.models.families import read_spec
 from shoal.models.loading.headers import MappedFiles, TensorHeader, read_headers
+from shoal.models.loading.hub import read_json
 from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest, read_manifest
+from shoal.models.loading.normalization import with_model_names
 
 STATE_FILE = "state.json"
 FORMAT_VERSION = 1
@@ -63,13 +66,15 @@ def matches_checkpoint(folder: Path, checkpoint: Path) -> bool:
     """
     try:
         saved = _read_state(folder) or WeightStoreState()
-        headers = read_headers(checkpoint)
+        spec = read_spec(read_json(checkpoint / "config.json"))
+        headers = with_model_names(read_headers(checkpoint), spec)
         for version in (saved.current, saved.previous):
             if version and version.manifest:
                 manifest = read_manifest(folder / version.manifest)
                 # The store's copy of the start-up checkpoint is the only version that has no weights hash.
                 is_startup_copy = not manifest.weights_hash
-                if (version is saved.current or is_startup_copy) and _are_same_tensors(manifest.tensors, headers):
+                stored = with_model_names(manifest.tensors, spec)
+                if (version is saved.current or is_startup_copy) and _are_same_tensors(stored, headers):
                     return True
     except (StartupError, OSError):
         pass  # what cannot be read proves nothing

@@ -40,6 +40,7 @@ from shoal.configs.errors import FleetError, ShoalError, StartupError, reraise_a
 from shoal.models.config import ModelConfig, read_model_config, resolve_dtype
 from shoal.models.loading.hub import flat_name, metadata_files, weight_files
 from shoal.models.loading.manifest import WeightManifest, read_manifest
+from shoal.models.loading.normalization import rename_tensors
 from shoal.models.loading.pytorch_files import as_safetensors
 from shoal.models.quantization.tensors import CheckpointQuant
 
@@ -120,9 +121,12 @@ class WeightStore(ModelStore[WeightStoreState]):
 
     def tensors(self, version: WeightVersion) -> TensorHeaders:
         """Returns the headers of a version's tensors, or none if the store lacks that version."""
-        if version.manifest and self.is_usable(version):
-            return self.manifest(version.manifest).tensors
-        return {}
+        if not (version.manifest and self.is_usable(version)):
+            return {}
+        tensors = self.manifest(version.manifest).tensors
+        # A release in which the model was not native stored its tensors under the checkpoint's own names.
+        renames = self._model_config.spec.names.renames if self._model_config else ()
+        return rename_tensors(tensors, renames) if renames else tensors
 
     def manifest(self, name: str) -> WeightManifest:
         """Returns the manifest with that file name, which is read from the disk only once."""

@@ -23,6 +23,7 @@ from shoal.engine.worker.runner import ModelRunner
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.loading.headers import MappedFiles
 from shoal.models.loading.manifest import WeightManifest, read_manifest
+from shoal.models.loading.normalization import rename, rename_tensors
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.tensors import stored_tensor_names
 
@@ -168,8 +169,10 @@ class WeightUpdater:
 
         version = await self._open_version(manifest_name, target)
         quantization_config = runner.model_config.quantization_config
-        tensors = await asyncio.to_thread(merge_quantized_headers, quantization_config, version.manifest.tensors)
-        changed = self._changed_tensors(version.manifest)
+        renames = runner.model_config.spec.names.renames  # an earlier release's manifest may not have had them
+        stored = await asyncio.to_thread(rename_tensors, version.manifest.tensors, renames)
+        tensors = await asyncio.to_thread(merge_quantized_headers, quantization_config, stored)
+        changed = {rename(name, renames) for name in self._changed_tensors(version.manifest)}
         # A quantized weight is stored as several tensors, and is stale if any of them has changed.
         stale = {name for name, header in tensors.items() if not changed.isdisjoint(stored_tensor_names(name, header))}
         write_weights = runner.prepare_reload(Checkpoint(tensors, files=version.files), stale)

@@ -42,11 +42,17 @@ class ImagePromptBuilder:
         self._vision = model_config.spec.vision
         self._vocabulary = vocabulary
         self._max_model_len = model_config.max_model_len
-        self.image_token: str = model_config.tokenizer.id_to_token(self._vision.image_token_id) or ""
-        if vocabulary.encode(self.image_token * 2, add_special_tokens=False).ids != [self._vision.image_token_id] * 2:
-            raise StartupError(
-                f"tokenizer.json has no added token {self._vision.image_token_id}, which config.json has for images"
-            )
+
+        def added_token(token_id: int) -> str:
+            token: str = model_config.tokenizer.id_to_token(token_id) or ""
+            if vocabulary.encode(token * 2, add_special_tokens=False).ids != [token_id] * 2:
+                raise StartupError(f"tokenizer.json has no added token {token_id}, which config.json has for images")
+            return token
+
+        self._run_token = added_token(self._vision.image_token_id)  # what an image's features replace
+        self._marks = list(map(added_token, self._vision.mark_token_ids))
+        # What stands for a whole image in a chat template's output, or in a prompt's text.
+        self.image_token = added_token(self._vision.template_token_id or self._vision.image_token_id)
 
     def build_from_text(
         self, pieces: list[str], urls: list[ImageUrl], add_special_tokens: bool = False
@@ -55,10 +61,11 @@ class ImagePromptBuilder:
         if len(pieces) != len(urls) + 1:
             raise ApiError(f"the prompt has places for {len(pieces) - 1} images, and there are {len(urls)}")
         checked = self._fetch_and_check(urls)
-        texts = (image.layout.placeholder.format(self.image_token * image.layout.tokens_per_run) for image in checked)
+        layouts = (image.layout for image in checked)
+        texts = (layout.placeholder.format(self._run_token * layout.tokens_per_run, *self._marks) for layout in layouts)
         text = pieces[0] + "".join(map(str.__add__, texts, pieces[1:]))
         tokens = self._vocabulary.encode(text, add_special_tokens, ids_only=True).ids
-        return self._locate_images(tokens, checked, [piece.count(self.image_token) for piece in pieces])
+        return self._locate_images(tokens, checked, [piece.count(self._run_token) for piece in pieces])
 
     def build_from_tokens(self, tokens: list[int], urls: list[ImageUrl]) -> TokenizedPrompt:
         """Builds a prompt from token ids that already include every image's tokens."""

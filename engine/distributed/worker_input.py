@@ -22,9 +22,9 @@ from shoal.kernels.batch import (
 )
 from shoal.kernels.replay import StepShape
 
-# The number of int32 values in a packed input's header: 4 scalars, and then the lengths of the batch's fields, of 2
+# The number of int32 values in a packed input's header: 4 scalars, and then the lengths of the batch's fields, of 3
 # image arrays and of 2 Blend arrays.
-_HEADER_LENGTH = 8 + len(Batch.__slots__)
+_HEADER_LENGTH = 9 + len(Batch.__slots__)
 # What a leader tells the other leaders before a step: its number of tokens, whether every sequence has only one, its
 # running total of staged changes that are due, and whether it uses LoRA.
 _PROPOSAL = struct.Struct("<i?i?")
@@ -50,10 +50,11 @@ class WorkerInput:
     def pack(self) -> bytes:
         """Returns the input as bytes: an int32 header, the int32 arrays, and then the image features."""
         empty = array("i")
-        mrope_positions, image_rows, features = self.images or (empty, empty, b"")
-        arrays = [*self.batch.fields(), mrope_positions, image_rows, *(self.blend_sources or (empty, empty))]
+        images = self.images or ImageBatch(empty, empty, empty, b"")
+        image_arrays = (images.rope_positions, images.token_indices, images.num_later_tokens)
+        arrays = [*self.batch.fields(), *image_arrays, *(self.blend_sources or (empty, empty))]
         scalars = [self.num_changes_due, *(self.shape or (0, False)), self.has_lora]
-        return b"".join([array("i", [*scalars, *map(len, arrays)]), *arrays, features])
+        return b"".join([array("i", [*scalars, *map(len, arrays)]), *arrays, images.features])
 
     @classmethod
     def unpack(cls, message: bytes) -> "WorkerInput":
@@ -65,8 +66,10 @@ class WorkerInput:
             end = offset + 4 * length
             arrays.append(array("i", message[offset:end]))
             offset = end
-        *batch_fields, mrope_positions, image_rows, source_slots, source_positions = arrays
-        images = ImageBatch(mrope_positions, image_rows, message[offset:]) if mrope_positions else None
+        *batch_fields, mrope_positions, image_rows, num_later_tokens, source_slots, source_positions = arrays
+        images = (
+            ImageBatch(mrope_positions, image_rows, num_later_tokens, message[offset:]) if mrope_positions else None
+        )
         sources = BlendSources(source_slots, source_positions) if source_slots else None
         shape = StepShape(max_num_tokens, bool(all_decode)) if max_num_tokens else None
         return cls(Batch(*batch_fields), num_changes_due, shape, bool(uses_lora), images, sources)
@@ -74,8 +77,8 @@ class WorkerInput:
     @staticmethod
     def max_packed_bytes(capacity: Capacity, image_feature_size: int) -> int:
         """Returns the size of the largest packed input, with that many float32 features for each image token."""
-        # `capacity.rows` is the most tokens. Each may have 3 M-RoPE positions, 1 image index and 2 Blend values.
-        return 4 * (_HEADER_LENGTH + sum(capacity.field_lengths().fields()) + capacity.rows * (6 + image_feature_size))
+        # `capacity.rows` is the most tokens. Each may have 3 M-RoPE positions, 2 image values and 2 Blend values.
+        return 4 * (_HEADER_LENGTH + sum(capacity.field_lengths().fields()) + capacity.rows * (7 + image_feature_size))
 
 
 class DPSync:

@@ -281,11 +281,12 @@ def _open_backend(config: EngineConfig, model_config: ModelConfig, draft_config:
 
 
 def _max_num_batched_tokens(config: EngineConfig, model_config: ModelConfig, backend: Backend) -> int:
-    """Returns the most tokens in a step: the operator's setting, or else the device's default."""
+    """Returns the most tokens in a step: the operator's setting, or else the device's default, or one whole image."""
     minimum = model_config.max_model_len if model_config.spec.needs_whole_prompt else 1
     if (config.max_num_batched_tokens or minimum) < minimum:
         raise StartupError(
             "this model takes a text in one step, "
             f"so --max-num-batched-tokens must be at least its context of {minimum}"
         )
-    return config.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, minimum)
+    chosen = config.max_num_batched_tokens or max(backend.default_max_num_batched_tokens, minimum)
+    return max(chosen, model_config.spec.min_step_tokens)

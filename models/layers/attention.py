@@ -58,6 +58,7 @@ class SelfAttention(nn.Module):
         self.projected_heads = replace(self.attention_spec, kv=0) if layer.kv_layers_back else self.attention_spec
         self.rope_index = 1 if spec.sliding_window_rope and layer.sliding_window else 0  # into `RopeTables.tables`
         self.attention_override: AttentionOverride | None = None
+        self.lookahead: Tensor | None = None  # the decoder's buffer, if an image's tokens attend both ways here
 
         self._build_projections(ctx, name, layer, input_size)
         self.input_format = self.qkv_proj.input_format
@@ -153,6 +154,8 @@ class SelfAttention(nn.Module):
 
     def dense_attention(self, queries: Tensor, cache: Tensor, batch: Batch[Tensor]) -> Tensor:
         """Returns the attention of `queries` to all the keys that they may see in `cache`."""
+        if self.lookahead is not None:
+            return self.backend.attention_with_lookahead(queries, self.attention_spec, cache, batch, self.lookahead)
         if self.sinks:
             return self.backend.attention_with_sinks(queries, self.attention_spec, cache, batch, self.sinks.weight)
         return self.backend.attention(queries, self.attention_spec, cache, batch)

@@ -115,6 +115,8 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
         return "this model makes vectors, not text"
     if spec.mla:
         return "it works on keys and values, and this model keeps latents"
+    if spec.bidirectional_images:
+        return "an image's tokens attend both ways in this model"
     if spec.sliding_window_heads or spec.head_size > _MAX_HEAD_SIZE:
         return f"it needs heads of one size in every layer, with up to {_MAX_HEAD_SIZE} channels"
     if spec.block_indexer:

@@ -22,6 +22,8 @@ class ImageBuffers:
         self.embeddings = torch.zeros(
             1 + spec.vision.num_deepstack_layers, max_tokens, spec.hidden_size, device=backend.device
         )
+        # As `Backend.attention_with_lookahead` takes it, for a model whose images attend both ways.
+        self.lookahead = torch.zeros(max_tokens, dtype=torch.int32, device=backend.device)
         self._image_tokens: Tensor | None = None
         # With positions on three axes, a step has a table of its own, with a row for each token.
         axes = [*spec.vision.mrope_axes, *[0] * spec.head_size][: spec.head_size // 2] * 2
@@ -33,12 +35,14 @@ class ImageBuffers:
         """Clears the last step's features, and writes those of the next step."""
         if self._image_tokens is not None:
             self.embeddings.index_fill_(1, self._image_tokens, 0)
+            self.lookahead.zero_()
             self._image_tokens = None
         if images and images.token_indices:
             self._image_tokens = self._backend.upload(np.array(images.token_indices, np.int64))
             features = self._backend.upload(np.frombuffer(images.features, np.float32) * np.float32(self._gain))
             features = features.view(len(images.token_indices), len(self.embeddings), -1)
             self.embeddings.index_copy_(1, self._image_tokens, features.transpose(0, 1))
+            self.lookahead[self._image_tokens] = self._backend.upload(np.array(images.num_later_tokens, np.int32))
         if self._axes is not None:
             if images:
                 positions = np.reshape(images.rope_positions, (-1, 3))

@@ -93,7 +93,7 @@ class VisionTower(LoadableModule):
 
     def load(self, checkpoint: Checkpoint) -> None:
         def read(name: str) -> Tensor:
-            return checkpoint.read(name, *map(WeightSlice.full, self._shapes[name]))
+            return checkpoint.read(name, *map(WeightSlice.full, self._shapes[name])).reshape(self._shapes[name])
 
         for name, weight in self._torch_weights.items():
             weight.data.copy_(read(name))

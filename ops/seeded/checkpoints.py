@@ -54,8 +54,10 @@ def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: st
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0.0, WEIGHT_STD)
-            if name.endswith("layer_scalar"):
+            if name.endswith(("layer_scalar", "std_bias", "std_scale", "put_max")):
                 buffer.uniform_(0.5, 1.0)
+            if name.endswith("put_min"):  # with the maxima above, the clipping of Gemma 4's tower
+                buffer.uniform_(-1.0, -0.5)
     model.save_pretrained(folder, max_shard_size=shard or "1GB")
     _save_byte_tokenizer(Path(folder))
     return model

@@ -1,9 +1,11 @@
 """The vision-language families: a native decoder, with a vision tower from transformers in front of it."""
 
-from shoal.models.families.vision import qwen, smolvlm
+from shoal.models.families.vision import gemma, qwen, smolvlm
 from shoal.models.families.vision.family import VisionFamily
 
 VISION_FAMILIES: dict[str, VisionFamily] = {
+    "gemma3": gemma.GEMMA3,
+    "gemma4": gemma.GEMMA4,
     "idefics3": smolvlm.IDEFICS3,
     "smolvlm": smolvlm.SMOLVLM,
     "qwen2_5_vl": qwen.QWEN2_5_VL,

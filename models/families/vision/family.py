@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shoal.models.spec import HFConfig
+from shoal.models.spec import BidirectionalImageSpec, HFConfig
 from shoal.models.vision.geometry import ImageGeometry
 
 if TYPE_CHECKING:
@@ -87,3 +87,11 @@ class VisionFamily:
     num_deepstack_layers: Callable[[HFConfig], int] | None = None  # takes the vision config
     mrope_section: tuple[int, ...] = ()  # how many of RoPE's pairs rotate by time, by row and by column
     mrope_interleaved: bool = False  # whether the three kinds of pair alternate
+    text_overrides: HFConfig = field(default_factory=dict)  # replace what the decoder's config says
+    # The tokens that are {1}, {2} and so on in the geometry's placeholders: each one's key in config.json, without its
+    # ending of _id or _index, and its default.
+    mark_tokens: dict[str, int] = field(default_factory=dict)
+    template_writes_first_mark: bool = False  # a chat template writes that for an image, and not the image token
+    may_be_text_only: bool = False  # a checkpoint without a tower or an image processor is served without images
+    # Says whether and how an image's tokens attend both ways, given the whole of config.json and the geometry.
+    bidirectional: Callable[[HFConfig, ImageGeometry], BidirectionalImageSpec | None] | None = None

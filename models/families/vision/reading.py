@@ -25,7 +25,7 @@ def read_text_config(config: HFConfig) -> HFConfig:
     overrides |= {key: config[key] for key in ("dtype", "torch_dtype") if config.get(key)}
     for key in filter(text.get, ("rope_scaling", "rope_parameters")):
         overrides[key] = {name: "default" if value == "mrope" else value for name, value in text[key].items()}
-    return family.defaults | text | overrides
+    return family.defaults | text | overrides | family.text_overrides
 
 
 def with_vision_names(spec: DecoderSpec, config: HFConfig) -> DecoderSpec:
@@ -47,6 +47,8 @@ def with_vision(
     family = VISION_FAMILIES.get(model_type)
     if not family:
         return spec
+    if family.may_be_text_only and not (config.get("vision_config") and _has_image_processor(folder)):
+        return _without_tower(spec, family, headers)
     if not importlib.util.find_spec("PIL"):
         raise StartupError(f"a {model_type} model needs Shoal's `transformers` extra, for its vision tower")
     modeling_file = f"{model_type}.modeling_{model_type}:"
@@ -56,15 +58,20 @@ def with_vision(
     }
     try:
         geometry = family.geometry(config, _read_processor_settings(folder))
+        geometry = geometry.with_token_limit(max_image_tokens) if max_image_tokens else geometry
+        marks = tuple(_read_token_id(config, key, default) for key, default in family.mark_tokens.items())
         token_key = next(filter(config.__contains__, family.image_token_keys), family.image_token_keys[0])
         deepstack = family.num_deepstack_layers
         vision = VisionSpec(
             modules=tuple(modules.items()),
             num_params=sum(header.numel for name, header in headers.items() if name.startswith(tuple(modules))),
             image_token_id=read_positive_int(config, token_key, family.default_image_token),
-            geometry=geometry.with_token_limit(max_image_tokens) if max_image_tokens else geometry,
+            geometry=geometry,
             num_deepstack_layers=deepstack(config["vision_config"]) if deepstack else 0,
             mrope_axes=_mrope_axes(family, spec),
+            mark_token_ids=marks,
+            template_token_id=marks[0] if family.template_writes_first_mark else None,
+            bidirectional=family.bidirectional(config, geometry) if family.bidirectional else None,
         )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(f"{folder} does not describe the model's images as its family does: {error!r}") from None
@@ -74,6 +81,26 @@ def with_vision(
         )
     names = replace(spec.names, prefix_aliases=_prefix_aliases(family, spec.prefix, list(modules)))
     return replace(spec, vision=vision, names=names)
+
+
+def _without_tower(spec: DecoderSpec, family: VisionFamily, headers: Mapping[str, TensorHeader]) -> DecoderSpec:
+    """Returns the spec of the decoder alone. The tower's tensors stay unread, though a trainer may still push them."""
+    stored_names = [_stored_name(module.name, headers) for module in family.modules]
+    names = replace(
+        spec.names,
+        unused_prefixes=(*spec.names.unused_prefixes, *(f"{name}." for name in stored_names)),
+        prefix_aliases=_prefix_aliases(family, spec.prefix, stored_names),
+    )
+    return replace(spec, names=names)
+
+
+def _has_image_processor(folder: Path) -> bool:
+    processor = read_json(folder / "processor_config.json", required=False)
+    return "image_processor" in processor or (folder / "preprocessor_config.json").exists()
+
+
+def _read_token_id(config: HFConfig, name: str, default: int) -> int:
+    return read_positive_int(config, f"{name}_id" if f"{name}_id" in config else f"{name}_index", default)
 
 
 def _stored_name(name: str, headers: Mapping[str, TensorHeader]) -> str:

@@ -13,9 +13,10 @@ from PIL import Image
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from shoal.models.spec import HFConfig
 from shoal.ops.seeded.checkpoints import edit_json, save_seeded
 from shoal.ops.seeded.shapes import TINY_SHAPE
-from shoal.ops.seeded.vision import qwen, smolvlm
+from shoal.ops.seeded.vision import gemma, qwen, smolvlm
 from shoal.ops.seeded.vision.family import IMAGE_TOKEN as IMAGE_TOKEN
 from shoal.ops.seeded.vision.family import VISION_VOCAB_SIZE as VISION_VOCAB_SIZE
 from shoal.ops.seeded.vision.family import SeededVisionFamily
@@ -26,6 +27,8 @@ VISION_CHAT_TEMPLATE = (
 )
 
 VISION_SHAPES: dict[str, SeededVisionFamily] = {
+    "gemma3": gemma.GEMMA3_VISION,
+    "gemma4": gemma.GEMMA4_VISION,
     "idefics3": smolvlm.SMOLVLM,
     "smolvlm": smolvlm.SMOLVLM,
     "qwen2_5_vl": qwen.QWEN2_5_VL,
@@ -36,18 +39,25 @@ VISION_SHAPES: dict[str, SeededVisionFamily] = {
 }
 
 
-def vision_checkpoint(folder: Path | str, family: str, seed: int = 0) -> Any:
-    """Saves a small model with a vision tower, and returns transformers' model as the oracle."""
+def vision_checkpoint(folder: Path | str, family: str, seed: int = 0, **overrides: HFConfig) -> Any:
+    """Saves a small model with a vision tower, and returns transformers' model as the oracle.
+
+    `overrides` changes keys of the nested configs, such as the `text_config`.
+    """
     folder = Path(folder)
     seeded = VISION_SHAPES[family]
     shape = copy.deepcopy(seeded.shape) | {seeded.image_token_key: IMAGE_TOKEN}
     shape["text_config"] = TINY_SHAPE | {"pad_token_id": None} | shape["text_config"]
+    shape |= {key: shape[key] | changes for key, changes in overrides.items()}
     config = transformers.AutoConfig.for_model(family, **shape)
     model = save_seeded(folder, config, "AutoModelForImageTextToText", seed)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    edit_json(folder / "tokenizer_config.json", chat_template=VISION_CHAT_TEMPLATE)
+    edit_json(
+        folder / "tokenizer_config.json",
+        chat_template=VISION_CHAT_TEMPLATE.replace("<image>", seeded.template_image_token),
+    )
     (folder / "preprocessor_config.json").write_text(json.dumps(seeded.processor_settings))
     return model
 

@@ -34,3 +34,4 @@ class SeededVisionFamily:
     model_inputs: Callable[[dict[str, Any], Tensor], dict[str, Any]] = processor_outputs
     num_probe_images: int = 1  # how many small images fit in 300 tokens, where their marks take a token for each byte
     image_token_key: str = "image_token_id"
+    template_image_token: str = "<image>"  # what its chat template writes for an image
