@@ -28,6 +28,9 @@ def attention_breakeven_position(spec: DecoderSpec) -> int:
     if spec.block_indexer:
         num_indexed = sum(layer.has_block_indexer for layer in spec.layers)
         cost_per_key += num_indexed * (spec.block_indexer.num_heads * spec.block_indexer.head_size - cost_per_layer)
+    if spec.compressed_attention:
+        cost = spec.compressed_attention.cost_per_past_token
+        cost_per_key = sum(cost(layer.compression, spec.num_query_heads) for layer in spec.layers)
     num_params = spec.num_transformers_params or sum(map(spec.num_active_params, spec.layers))
     return max(_MIN_BREAKEVEN_POSITION, num_params // cost_per_key) if cost_per_key else sys.maxsize
 

@@ -21,6 +21,7 @@ from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import AllToAllDispatcher, TokenDispatcher
 from shoal.kernels.interface.attention import AttentionOps
 from shoal.kernels.interface.block_attention import BlockAttentionOps
+from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import DenseOps
 from shoal.kernels.interface.elementwise import ElementwiseOps
 from shoal.kernels.interface.encoder import EncoderOps
@@ -89,6 +90,10 @@ class Backend(
     @abstractmethod
     def long_context_ops(self) -> LongContextOps:
         """Returns the operations for sparse attention, KV offload, Blend and ReRoPE."""
+
+    def compressed_attention_ops(self) -> CompressedAttentionOps:
+        """Returns the operations of DeepSeek-V4's attention, which `FEATURE_COMPRESSED_ATTENTION` needs."""
+        raise NotImplementedError
 
     def hyper_connection_ops(self) -> HyperConnectionOps:
         """Returns the operations on several residual streams, which `FEATURE_RESIDUAL_STREAMS` needs."""

@@ -174,6 +174,8 @@ def _check_kv_settings(config: EngineConfig, spec: DecoderSpec) -> None:
         raise StartupError("this model takes a text in one step and caches no KV, so it has no use for --kv-store")
     if spec.sliding_window_heads and config.has_mixed_layouts:
         raise StartupError("--prefill-tensor-parallel-size is not supported where KV heads differ from layer to layer")
+    if spec.compressed_attention and config.kv_cache_dtype != "auto":
+        raise StartupError("--kv-cache-dtype is not supported with this model's compressed keys; leave it out")
     if spec.recurrent and config.has_mixed_layouts:
         raise StartupError(
             "--prefill-tensor-parallel-size is not supported with recurrent layers: states move only whole"

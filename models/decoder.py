@@ -1,6 +1,7 @@
 """The native decoder: one rank's shard of a transformer that a `DecoderSpec` describes. It runs encoders too."""
 
 from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -151,6 +152,7 @@ class Decoder(Model):
         return hidden
 
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: LayerCaches, uses_lora: bool = False) -> Tensor:
+        batch = replace(batch, tokens=tokens)  # a layer may read the ids, which must not be placeholders
         images: list[Tensor] = []  # image features to add to the embedding, and then after each leading layer
         if self.image_buffers:
             rope = self.image_buffers.rope_tables(batch)

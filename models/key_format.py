@@ -11,6 +11,7 @@ from functools import singledispatch
 
 from shoal.kernels.interface.page_selector import PageSelector
 from shoal.kernels.interface.shapes import GatedActivation, Routing
+from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.long_context.policies import SparseBudget
 from shoal.models.quantization.tensors import CheckpointQuant
 from shoal.models.spec import (
@@ -95,6 +96,7 @@ def _(spec: DecoderSpec) -> str:
         hosted=spec.num_transformers_params,
         prefix=spec.prefix,
         **only_set(draft_block=spec.mtp_block),
+        **only_set(compressed_attention=spec.compressed_attention),
         **only_set(residual_streams=spec.residual_streams),
         **only_set(window_heads=spec.sliding_window_heads),
         **only_set(block_indexer=spec.block_indexer),
@@ -115,6 +117,7 @@ def _(spec: LayerSpec) -> str:
         attends=spec.has_attention,
         recurs=spec.has_recurrence,
         feeds=spec.has_mlp,
+        **only_set(compression=spec.compression, routes_by_token=spec.routes_by_token),
         **only_set(keys_as_values=spec.keys_as_values),
         **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
         **only_set(has_block_indexer=spec.has_block_indexer),
@@ -166,6 +169,26 @@ def _(spec: TopLevelNames) -> str:
         in_memory=spec.prefix_aliases,
         **only_set(renames=spec.renames),
     )
+
+
+@describe.register
+def _(spec: CompressedAttentionSpec) -> str:
+    return describe_record(
+        "CompressedAttentionSpec",
+        head_size=spec.head_size,
+        window=spec.window,
+        query_rank=spec.q_lora_rank,
+        output_groups=spec.num_output_groups,
+        output_rank=spec.o_lora_rank,
+        index_heads=spec.num_index_heads,
+        index_size=spec.index_head_size,
+        index_top=spec.index_top_k,
+    )
+
+
+@describe.register
+def _(spec: KeyCompression) -> str:
+    return describe_record("KeyCompression", rate=spec.rate, sparse=spec.is_sparse)
 
 
 @describe.register
@@ -233,6 +256,7 @@ def _(spec: Routing) -> str:
         normalize=spec.normalize,
         scale=spec.scale,
         best_alone=spec.best_alone,
+        **only_set(sqrt_softplus=spec.sqrt_softplus),
     )
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from shoal.kernels.batch import Batch, HostBatch, ImageBatch
-from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.kernels.interface.shapes import CacheShape
 from shoal.models.layers.caches import LayerCaches
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore
@@ -22,7 +22,7 @@ class Model(ABC):
     """One rank's shard of a model, loaded on a backend."""
 
     # The main pool's caches and the hybrid pool's, each by cache key.
-    cache_specs: Sequence[Mapping[int, Heads | RecurrentLayerShape]]
+    cache_specs: Sequence[Mapping[int, CacheShape]]
     intermediate_tensors: Tensor  # [max tokens, n]: what one pipeline stage passes to the next
     hash_inputs: object  # whatever decides the output bits, besides the spec, the weights and the backend
     expert_store: ExpertStore | None = None

@@ -44,6 +44,11 @@ class ModelShard:
         self.query_heads, self.kv_heads = _split_heads(
             spec.num_query_heads, spec.num_kv_heads, layout.tp_size, self.coords.tp_rank
         )
+        self.output_groups = range(1)  # of a grouped output projection. Heads follow them, as they would KV heads
+        if spec.compressed_attention:
+            self.query_heads, self.output_groups = _split_heads(
+                spec.num_query_heads, spec.compressed_attention.num_output_groups, layout.tp_size, self.coords.tp_rank
+            )
         self.vocab = split_range(spec.vocab_size, layout.tp_size, self.coords.tp_rank)
         self.expert_rank = rank % layout.ep_size
 
@@ -160,6 +165,9 @@ class ModelShard:
         own = self.with_heads_of(layer)
         num_kv_heads = 0 if layer.kv_layers_back else len(own.kv_heads)
         attention = own.spec.num_attention_params(len(own.query_heads), num_kv_heads) if layer.has_attention else 0
+        if spec.compressed_attention:
+            heads = (len(self.query_heads), len(self.output_groups))
+            attention = spec.compressed_attention.num_params(layer.compression, spec.hidden_size, *heads)
         attention += spec.num_block_indexer_params(layer, len(self.kv_heads))
         inputs = spec.per_layer_input.size * (spec.vocab_size + 3 * spec.hidden_size) if spec.per_layer_input else 0
         recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
@@ -194,6 +202,13 @@ class ModelShard:
     def kv_elements_per_token(self, windowed: bool) -> int:
         """Returns the numbers that a token adds to this rank's sliding-window caches, or to its other KV caches."""
         layers = (self.spec.layers[index] for index in self.layers if not self.spec.layers[index].kv_layers_back)
+        compressed = self.spec.compressed_attention
+        if compressed:
+            return sum(
+                compressed.token_size(layer.compression) * (self.spec.uses_window_cache(layer) == windowed)
+                + compressed.entry_elements_per_token(layer.compression) * (not windowed)
+                for layer in layers
+            )
         cached = (layer for layer in layers if layer.has_attention and self.spec.uses_window_cache(layer) == windowed)
         elements = sum(len(own.kv_heads) * own.spec.kv_elements_per_head for own in map(self.with_heads_of, cached))
         return elements if windowed else elements + self.block_index_elements_per_token

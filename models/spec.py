@@ -10,6 +10,7 @@ from typing import Any
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
     FEATURE_BLOCK_ATTENTION,
+    FEATURE_COMPRESSED_ATTENTION,
     FEATURE_EXPERT_ACTIVATIONS,
     FEATURE_EXPERT_BIASES,
     FEATURE_EXPERT_INPUTS,
@@ -22,6 +23,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_RECURRENT_LAYERS,
     FEATURE_RESIDUAL_STREAMS,
     FEATURE_SHARED_KV,
+    FEATURE_SQRT_SOFTPLUS,
     FEATURE_TRANSFORMERS_BACKEND,
     FEATURE_VALUE_NORM,
     SILU,
@@ -29,6 +31,7 @@ from shoal.kernels.interface.shapes import (
     GatedActivation,
     Routing,
 )
+from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.vision.geometry import ImageGeometry
 
 HFConfig = dict[str, Any]
@@ -51,6 +54,8 @@ class LayerSpec:
     reuses_chosen_keys: bool = False  # it has no indexer, and attends to the keys that the last indexer chose
     has_block_indexer: bool = False  # it attends only to the blocks that `DecoderSpec.block_indexer` chooses
     keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
+    compression: KeyCompression | None = None  # in a model with a `CompressedAttentionSpec`
+    routes_by_token: bool = False  # a table of token ids chooses its experts
     kv_layers_back: int = 0  # if not 0, it has no keys or values, and attends to those of the layer this far before it
     intermediate_size: int = 0  # of its dense MLP, if that is not the model's
 
@@ -363,6 +368,7 @@ class DecoderSpec:
     num_transformers_params: int = 0  # its size if the transformers backend runs it, or else 0
     prefix: str = "model."  # of all its tensors' names, except the heads'
     residual_streams: HyperConnectionSpec | None = None  # None for one stream; see `layers/residual/`
+    compressed_attention: CompressedAttentionSpec | None = None
 
     @property
     def num_residual_streams(self) -> int:
@@ -393,6 +399,9 @@ class DecoderSpec:
             FEATURE_PER_LAYER_INPUTS: self.per_layer_input,
             FEATURE_LOOKAHEAD: self.bidirectional_images,
             FEATURE_MLA: self.mla,
+            FEATURE_COMPRESSED_ATTENTION: self.compressed_attention,
+            FEATURE_SQRT_SOFTPLUS: (self.moe and self.moe.routing.sqrt_softplus)
+            or any(layer.routes_by_token for layer in self.layers),
             FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
             FEATURE_RECURRENT_LAYERS: self.recurrent,
@@ -548,6 +557,9 @@ class DecoderSpec:
         spec = self.with_heads_of(layer)
         num_kv_heads = 0 if layer.kv_layers_back else spec.num_kv_heads
         mixers = spec.num_attention_params(spec.num_query_heads, num_kv_heads) if layer.has_attention else 0
+        if self.compressed_attention:
+            heads = (self.num_query_heads, self.compressed_attention.num_output_groups)
+            mixers = self.compressed_attention.num_params(layer.compression, self.hidden_size, *heads)
         mixers += self.num_block_indexer_params(layer, self.num_kv_heads)
         recurrent = self.recurrent
         if layer.has_recurrence and recurrent:

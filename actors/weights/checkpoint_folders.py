@@ -13,7 +13,7 @@ from shoal.configs.errors import RefusedError
 from shoal.models.config import ModelConfig
 from shoal.models.families import read_spec
 from shoal.models.families.moe import with_stored_expert_layout
-from shoal.models.loading.headers import FLOAT_TYPES, read_headers
+from shoal.models.loading.headers import FLOAT_TYPES, is_index_table, read_headers
 from shoal.models.loading.hub import PYTORCH_INDEX_FILE, SAFETENSORS_INDEX_FILE, read_json, weight_files
 from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
 from shoal.models.loading.normalization import with_model_names
@@ -62,7 +62,7 @@ def _check_tensors(model_config: ModelConfig, folder: Path) -> None:
     targets = list_weight_targets(model_config)
     headers = with_model_names(read_headers(folder), model_config.spec)
     for name, header in headers.items():
-        if header.dtype not in FLOAT_TYPES:
+        if header.dtype not in FLOAT_TYPES and not is_index_table(name, header.dtype):
             raise RefusedError(
                 f"{name} in {folder} has type {header.dtype}; an update must be unquantized, "
                 "and a quantized fleet quantizes it itself"

@@ -39,6 +39,7 @@ from shoal.models.loading.headers import (
     as_floats,
     check_float_dtype,
     encode_header,
+    is_index_table,
     read_safetensors_header,
     total_data_bytes,
 )
@@ -107,6 +108,7 @@ class StagedUpdate:
             self._add_tensors({name: _with_checksum(header, files) for name, header in headers.items()})
             return
 
+        headers = {name: header for name, header in headers.items() if not self._is_kept_table(name, header, files)}
         notes = normalize_tensors(_read_tensor_metadata(file_metadata, origin))
         metadata = defaultdict(BucketTensorMetadata, rename_tensors(notes, renames))
         for name, header in headers.items():
@@ -186,6 +188,15 @@ class StagedUpdate:
         with self._lock:
             self._tensors |= tensors
             self.files += {header.file.name for header in tensors.values()}
+
+    def _is_kept_table(self, name: str, header: TensorHeader, files: MappedFiles) -> bool:
+        """Returns whether a tensor is one of the model's tables of integers. Refuses one that differs from it."""
+        if not is_index_table(name, header.dtype) or name not in self._targets:
+            return False
+        served = self._current_tensors.get(name) or self._model_config.headers[name]
+        if not np.array_equal(files.raw_bits(header), files.raw_bits(served)):
+            raise RefusedError(f"{name} differs from the fleet's, and an update cannot change a routing table")
+        return True
 
     def _check_name_and_shape(
         self, name: str, given: TensorHeader | TensorDeltaInfo, start: tuple[int, ...] | None, origin: str

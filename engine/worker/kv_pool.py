@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from shoal.kernels.backend import Backend
-from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.kernels.interface.shapes import CacheShape, Heads, RowCacheShape
 from shoal.models.long_context.sparse import SparseAttention
 
 ByteArray = NDArray[np.uint8]
@@ -43,14 +43,16 @@ class KVPool:
         self,
         backend: Backend,
         num_pages: int,
-        layout: Mapping[int, Heads | RecurrentLayerShape],
+        layout: Mapping[int, CacheShape],
         sparse: SparseAttention | None = None,
     ) -> None:
         """`layout` may have no layers. If `sparse` is given, it makes the caches and is told of each page written."""
         self._sparse = sparse
         self.caches: dict[int, Tensor] = {}
         for layer, shape in layout.items():
-            if not isinstance(shape, Heads):
+            if isinstance(shape, RowCacheShape):
+                self.caches[layer] = backend.new_zeros(num_pages, shape.rows, shape.size)
+            elif not isinstance(shape, Heads):
                 self.caches[layer] = backend.new_states(num_pages, shape)
             elif sparse:
                 self.caches[layer] = sparse.new_cache(layer, num_pages, shape)
@@ -134,8 +136,8 @@ class KVPool:
         """Locks the pool, and yields a layer's cache, cut down to `heads`, with the pages as an index tensor."""
         with self._awake():
             cache = self.caches[layer]
-            if heads:
-                shape = self._layout[layer]
+            shape = self._layout[layer]
+            if heads and not isinstance(shape, RowCacheShape):  # such rows are all of the one KV head
                 split = self._backend.by_head(cache, shape) if isinstance(shape, Heads) else None
                 if split is None:
                     raise OSError("this device cannot take its pages apart")

@@ -8,6 +8,7 @@ from shoal.kernels.check import workloads
 from shoal.kernels.check.block_attention_cases import block_attention_cases
 from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
+from shoal.kernels.check.compressed_attention_cases import compressed_attention_cases
 from shoal.kernels.check.gemma_cases import gemma_cases
 from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
@@ -39,6 +40,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
         partial(workloads.elementwise_workload, num_tokens=sizes.num_decode_seqs, width=sizes.hidden_size),
     )
     yield from hyper_connection_cases(sizes)
+    yield from compressed_attention_cases(sizes)
     yield from _encoder_cases(sizes)
     yield from _moe_cases(sizes)
     yield from _lora_cases(sizes)

@@ -19,6 +19,7 @@ from shoal.configs.errors import StartupError
 from shoal.kernels.backend import ModelTraits
 from shoal.kernels.batch import Batch
 from shoal.kernels.cpu.block_attention import CpuBlockAttentionOps
+from shoal.kernels.cpu.compressed_attention import CpuCompressedAttentionOps
 from shoal.kernels.cpu.hyper_connections import CpuHyperConnectionOps
 from shoal.kernels.cpu.long_context import CpuLongContextOps
 from shoal.kernels.cpu.memory import HugePageArena, new_tensor
@@ -29,6 +30,7 @@ from shoal.kernels.distributed.peers import RankPeers
 from shoal.kernels.distributed.token_dispatcher import TokenDispatcher
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.block_attention import BlockAttentionOps
+from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentNorm
@@ -177,6 +179,9 @@ class CpuBackend(CpuRuntime):
         if peers.is_single_host:
             return ShmDispatcher(self, peers, traffic)
         return super().new_dispatcher(peers, traffic)
+
+    def compressed_attention_ops(self) -> CompressedAttentionOps:
+        return CpuCompressedAttentionOps(self)
 
     def hyper_connection_ops(self) -> HyperConnectionOps:
         return CpuHyperConnectionOps(self)
@@ -444,13 +449,20 @@ class CpuBackend(CpuRuntime):
         down_bias[: pool.width] = down
 
     def route(self, logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        ids = self._new_result(logits, routing.top_k, torch.int32)
+        return ids, self._route(logits, bias, routing, ids, chooses=True)
+
+    def weigh_experts(self, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+        return self._route(logits, None, routing, ids, chooses=False)
+
+    def _route(self, logits: Tensor, bias: Tensor | None, routing: Routing, ids: Tensor, chooses: bool) -> Tensor:
+        """Returns the weights of the experts `ids`, which it first writes if it `chooses`."""
         if logits.shape[1] > _MAX_EXPERTS:
             raise StartupError(f"the CPU kernels take up to {_MAX_EXPERTS} experts in a layer, not {logits.shape[1]}")
-        ids = self._new_result(logits, routing.top_k, torch.int32)
         weights = self._new_result(logits, routing.top_k, torch.float32)
-        options = (routing.sigmoid, routing.groups, routing.top_groups, routing.best_alone)
-        self.call_native("route", logits, bias, *options, routing.normalize, routing.scale, ids, weights)
-        return ids, weights
+        options = (routing.sqrt_softplus, routing.sigmoid, routing.groups, routing.top_groups, routing.best_alone)
+        self.call_native("route", logits, bias, chooses, *options, routing.normalize, routing.scale, ids, weights)
+        return weights
 
     def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
         self.call_native("scale_by_expert", weights, ids, scales)

@@ -24,14 +24,18 @@ def route_kernel(
     logits, bias, ids, weights, scale,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, TOP_K: tl.constexpr, CHOICES: tl.constexpr, SIGMOID: tl.constexpr,
     GROUPS: tl.constexpr, TOP_GROUPS: tl.constexpr, BEST_ALONE: tl.constexpr, NORMALIZE: tl.constexpr,
-    USE_PDL: tl.constexpr = False,
+    SQRT_SOFTPLUS: tl.constexpr, CHOOSES: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
-    """Chooses one token's TOP_K experts and their weights, as `Routing` describes."""
+    """Chooses one token's TOP_K experts and their weights, as `Routing` describes. Without CHOOSES, it reads `ids`."""
     pdl_prologue(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     expert = tl.arange(0, WIDTH)
     x = tl.load(logits + row * EXPERTS + expert, mask=expert < EXPERTS, other=-float("inf"))
-    if SIGMOID:
+    if SQRT_SOFTPLUS:
+        tail = tl.exp(-tl.abs(x))
+        log1p = tl.where(tail < 0.03, tail * (1 - tail * (0.5 - tail * (1 / 3 - tail * 0.25))), tl.log(1 + tail))
+        scores = tl.sqrt(tl.where(x < 0, 0.0, x) + log1p)
+    elif SIGMOID:
         scores = 1 / (1 + tl.exp(-tl.maximum(x, -80.0)))
     else:
         scores = tl.exp(x - tl.max(x, 0))
@@ -60,8 +64,11 @@ def route_kernel(
     choice = tl.arange(0, CHOICES)
     chosen = tl.zeros((CHOICES,), tl.float32)
     for j in range(TOP_K):
-        best = _first_best(biased_scores, expert, WIDTH)
-        tl.store(ids + row * TOP_K + j, best)
+        if CHOOSES:
+            best = _first_best(biased_scores, expert, WIDTH)
+            tl.store(ids + row * TOP_K + j, best)
+        else:
+            best = tl.load(ids + row * TOP_K + j)
         chosen = tl.where(choice == j, tl.sum(tl.where(expert == best, scores, 0.0), 0), chosen)
         biased_scores = tl.where(expert == best, -float("inf"), biased_scores)
     if NORMALIZE:

@@ -87,6 +87,13 @@ class MoEOps(DeviceOps):
         comes first, and the lower id wins a tie.
         """
 
+    def weigh_experts(self, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+        """Returns the weights that `route` would give the experts `ids`, had it chosen them.
+
+        Only a backend with `FEATURE_SQRT_SOFTPLUS` needs this.
+        """
+        raise NotImplementedError
+
     def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
         """Multiplies `route`'s weights in place by their experts' `scales`, which is float32 [experts].
 

@@ -16,6 +16,8 @@ FEATURE_ATTENTION_SINKS = "attention sinks"
 FEATURE_EXPERT_BIASES = "experts with biases"
 FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # or with no gate; see `Backend.new_coded_experts`
 FEATURE_EXPERT_INPUTS = "experts with another input"  # see `Backend.round_product` and `Backend.weigh_inputs`
+FEATURE_COMPRESSED_ATTENTION = "attention over compressed keys"  # see `Backend.compressed_attention_ops`
+FEATURE_SQRT_SOFTPLUS = "routing by sqrtsoftplus or by token id"  # see `Routing` and `Backend.weigh_experts`
 FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
 FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
@@ -40,6 +42,8 @@ ALL_FEATURES = frozenset(
         FEATURE_EXPERT_BIASES,
         FEATURE_EXPERT_ACTIVATIONS,
         FEATURE_EXPERT_INPUTS,
+        FEATURE_COMPRESSED_ATTENTION,
+        FEATURE_SQRT_SOFTPLUS,
         FEATURE_MLA,
         FEATURE_INDEXER,
         FEATURE_RESIDUAL_STREAMS,
@@ -214,6 +218,18 @@ class RecurrentLayerShape:
         return math.ceil((self.all_heads or self.heads) / PAD_MULTIPLE) * PAD_MULTIPLE
 
 
+@dataclass(frozen=True)
+class RowCacheShape:
+    """A cache that is simply [pages, rows, size] in the model's dtype, and the same on every tensor-parallel rank."""
+
+    rows: int  # in a page
+    size: int
+    sheds: bool = False  # as `Heads.sheds`
+
+
+CacheShape = Heads | RecurrentLayerShape | RowCacheShape
+
+
 class GatedActivation(NamedTuple):
     """The function g * sigmoid(linear * g + cubic * g³) * (v + shift) of a gate g and a value v; SiLU by default."""
 
@@ -237,6 +253,7 @@ class Routing:
     normalize: bool = True  # the chosen experts' weights sum to one, before `scale`
     scale: float = 1.0
     best_alone: bool = False  # a group's score is just its best expert's. Only models with latent attention use this
+    sqrt_softplus: bool = False  # scores are sqrt(softplus(logit)), in place of sigmoids or a softmax
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.block_attention import BlockAttentionOps
+from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.device import ForwardFn, ReplayFn
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
@@ -33,6 +34,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_LOOKAHEAD,
     FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_SHARED_KV,
+    FEATURE_SQRT_SOFTPLUS,
     FEATURE_TRANSFORMERS_BACKEND,
     FEATURE_VALUE_NORM,
     PAD_MULTIPLE,
@@ -44,6 +46,7 @@ from shoal.kernels.interface.shapes import (
 )
 from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, rounding, sampling
 from shoal.kernels.reference.block_attention import ReferenceBlockAttentionOps
+from shoal.kernels.reference.compressed_attention import ReferenceCompressedAttentionOps
 from shoal.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
@@ -87,8 +90,9 @@ class ReferenceBackend(Backend):
     """
 
     # A plug-in that declares `ALL_EXTRAS` may replace latent attention with code that cannot read a quantized cache,
-    # so it has to name that feature itself. So it is with the features that its own `rope_store` or cache would break.
+    # so it has to name that feature itself. So it is with those that its `rope_store`, `route` or cache would break.
     ALL_EXTRAS = ALL_FEATURES - {
+        FEATURE_SQRT_SOFTPLUS,
         FEATURE_QUANTIZED_LATENT_KV,
         FEATURE_VALUE_NORM,
         FEATURE_LOOKAHEAD,
@@ -167,6 +171,9 @@ class ReferenceBackend(Backend):
 
     def capture(self, forward: ForwardFn, capacity: Capacity) -> ReplayFn:
         return functools.partial(run_eagerly, self, forward)
+
+    def compressed_attention_ops(self) -> CompressedAttentionOps:
+        return ReferenceCompressedAttentionOps(self.page_size, self._activation_dtype)
 
     def hyper_connection_ops(self) -> HyperConnectionOps:
         return ReferenceHyperConnectionOps()
@@ -511,6 +518,9 @@ class ReferenceBackend(Backend):
 
     def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return (x * weights).to(x.dtype), torch.ones_like(weights)
+
+    def weigh_experts(self, logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+        return moe_routing.weigh_experts(logits, ids, routing)
 
     def place(self, ids: Tensor, real: Tensor, copies: Tensor, counts: Tensor, share: tuple[int, int]) -> Tensor:
         return moe_routing.place(ids, real, copies, counts, share)

@@ -9,7 +9,7 @@ from shoal.kernels.interface.shapes import Routing
 
 def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     """Implements `Backend.route`."""
-    scores = logits.sigmoid() if routing.sigmoid else logits.softmax(1)
+    scores = _scores(logits, routing)
     choice_scores = (scores if bias is None else scores + bias).nan_to_num(-1e37)
     if routing.groups > 1:
         grouped = choice_scores.unflatten(1, (routing.groups, -1))
@@ -17,10 +17,21 @@ def route(logits: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor
         kept = functional.one_hot(best_groups, routing.groups).any(1)
         choice_scores = grouped.masked_fill(~kept[:, :, None], -torch.inf).flatten(1)
     ids = _top_indices(choice_scores, routing.top_k)
-    weights = scores.gather(1, ids)
+    return ids.int(), weigh_experts(logits, ids, routing)
+
+
+def weigh_experts(logits: Tensor, ids: Tensor, routing: Routing) -> Tensor:
+    """Implements `Backend.weigh_experts`."""
+    weights = _scores(logits, routing).gather(1, ids.long())
     if routing.normalize:
         weights = weights / (weights.sum(1, keepdim=True) + 1e-20)
-    return ids.int(), weights * routing.scale
+    return weights * routing.scale
+
+
+def _scores(logits: Tensor, routing: Routing) -> Tensor:
+    if routing.sqrt_softplus:
+        return functional.softplus(logits).sqrt()
+    return logits.sigmoid() if routing.sigmoid else logits.softmax(1)
 
 
 def _top_indices(values: Tensor, count: int) -> Tensor:

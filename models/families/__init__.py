@@ -5,6 +5,7 @@ from shoal.models.families import moe
 from shoal.models.families.block_indexer import check_block_indexer
 from shoal.models.families.config_keys import NO_ROPE, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import DECODERS, ModelFamily
+from shoal.models.families.deepseek_v4 import DEEPSEEK_V4_FAMILIES
 from shoal.models.families.encoders import ENCODERS, read_encoder
 from shoal.models.families.gemma4 import GEMMA4
 from shoal.models.families.glm5 import GLM5_FAMILIES
@@ -20,6 +21,7 @@ FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that gen
 FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
 FAMILIES |= MINIMAX_M3_FAMILIES
 FAMILIES |= {"nemotron_h": NEMOTRON_H}
+FAMILIES |= DEEPSEEK_V4_FAMILIES
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}
@@ -81,7 +83,9 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
     hidden_size = read_positive_int(config, "hidden_size")
     num_heads = read_positive_int(config, "num_attention_heads")
     mla = family.mla(config) if family.mla else None
-    num_kv_heads = 1 if mla else read_positive_int(config, "num_key_value_heads", num_heads)
+    compressed = family.compressed_attention(config) if family.compressed_attention else None
+    shares_one_key = mla or compressed
+    num_kv_heads = 1 if shares_one_key else read_positive_int(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise StartupError(f"config.json has {num_heads} query heads, which {num_kv_heads} KV heads do not divide")
     num_layers = read_positive_int(config, "num_hidden_layers")
@@ -99,7 +103,9 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         intermediate_size=read_positive_int(config, "intermediate_size"),
         num_query_heads=num_heads,
         num_kv_heads=num_kv_heads,
-        head_size=read_positive_int(config, "qk_rope_head_dim" if mla else "head_dim", hidden_size // num_heads),
+        head_size=read_positive_int(
+            config, "qk_rope_head_dim" if shares_one_key else "head_dim", hidden_size // num_heads
+        ),
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         has_tied_embeddings=bool(config.get("tie_word_embeddings")),
         dtype=config.get("dtype") or config.get("torch_dtype") or "bfloat16",
@@ -111,11 +117,13 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         block=family.block(config),
         names=family.names,
         mla=mla,
+        compressed_attention=compressed,
         block_indexer=family.block_indexer(config) if family.block_indexer and has_block_indexer else None,
         recurrent=family.recurrent(config) if family.recurrent and has_recurrence else None,
         sliding_window_rope=family.window_rope(config) if family.window_rope else None,
         sliding_window_heads=family.window_heads(config) if family.window_heads else None,
         per_layer_input=family.per_layer_input(config) if family.per_layer_input else None,
         mtp_block=family.mtp_block(config) if family.mtp_block else (),
+        residual_streams=family.residual_streams(config) if family.residual_streams else None,
         num_mtp_layers=read_positive_int(config, mtp_key) if config.get(mtp_key) else 0,
     )

@@ -7,12 +7,14 @@ from functools import partial
 
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation
+from shoal.models.compression_spec import CompressedAttentionSpec
 from shoal.models.families import moe
 from shoal.models.families.config_keys import read_activation, read_positive_float, read_positive_int, read_rope
 from shoal.models.spec import (
     BlockIndexerSpec,
     BlockSpec,
     HFConfig,
+    HyperConnectionSpec,
     IndexerSpec,
     KVHeadsSpec,
     LayerSpec,
@@ -49,6 +51,8 @@ class ModelFamily:
     window_heads: Callable[[HFConfig], KVHeadsSpec] | None = None  # where sliding-window layers have other heads
     per_layer_input: Callable[[HFConfig], PerLayerInputSpec | None] | None = None
     mtp_block: Callable[[HFConfig], tuple[LayerSpec, ...]] | None = None
+    compressed_attention: Callable[[HFConfig], CompressedAttentionSpec] | None = None
+    residual_streams: Callable[[HFConfig], HyperConnectionSpec] | None = None
     names: TopLevelNames = field(default_factory=TopLevelNames)
     # Adds the standard keys, where the family has other names for them.
     normalize_config: Callable[[HFConfig], HFConfig] = dict

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.kernels.interface.shapes import CacheShape
 
 # The caches that one layer's mixer needs: its KV cache or recurrent state, and then its indexer's, if it has one.
-LayerCacheSpecs = tuple[Heads | RecurrentLayerShape, ...]
+LayerCacheSpecs = tuple[CacheShape, ...]
 
 # The cache tensors of the main pool and of the hybrid pool, each by cache key, as `Model.cache_specs` describes them.
 LayerCaches = Sequence[Mapping[int, Tensor]]
@@ -26,13 +26,13 @@ def cache_keys(layer_index: int) -> tuple[int, int]:
     return layer_index, -1 - layer_index
 
 
-def pool_of(spec: Heads | RecurrentLayerShape) -> int:
+def pool_of(spec: CacheShape) -> int:
     """Returns the index of the pool that holds a cache."""
     return HYBRID_POOL if spec.sheds else MAIN_POOL
 
 
 def group_by_pool(
-    specs: Sequence[tuple[int, Heads | RecurrentLayerShape]],
-) -> list[dict[int, Heads | RecurrentLayerShape]]:
+    specs: Sequence[tuple[int, CacheShape]],
+) -> list[dict[int, CacheShape]]:
     """Sorts pairs of cache key and spec into the main pool's and the hybrid pool's, keeping their order."""
     return [{key: spec for key, spec in specs if pool_of(spec) == pool} for pool in (MAIN_POOL, HYBRID_POOL)]

@@ -6,11 +6,13 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from shoal.kernels.batch import Batch
-from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.kernels.interface.shapes import CacheShape
 from shoal.models.layers.attention import SelfAttention
 from shoal.models.layers.block_attention import BlockSparseAttention
 from shoal.models.layers.caches import LayerCaches, cache_keys, pool_of
 from shoal.models.layers.context import LayerContext
+from shoal.models.layers.deepseek_v4.attention import CompressedAttention
+from shoal.models.layers.deepseek_v4.hash_routing import HashMoELayer
 from shoal.models.layers.embedding import encoder_norm_name
 from shoal.models.layers.expert_store import ExpertStore
 from shoal.models.layers.gemma4.branched_moe import BranchedMoELayer
@@ -25,7 +27,7 @@ from shoal.models.layers.residual import residual_streams_for
 from shoal.models.layers.rope import RopeTables
 
 # A mixer is the part of a layer through which a sequence's tokens affect each other.
-TokenMixer = SelfAttention | MLAAttention | RecurrentMixer
+TokenMixer = SelfAttention | MLAAttention | CompressedAttention | RecurrentMixer
 
 FeedForward = MoELayer | GatedMLP | UngatedMLP
 
@@ -75,6 +77,8 @@ class DecoderLayer(nn.Module):
             attention: TokenMixer
             if spec.mla:
                 attention = MLAAttention(ctx, name, layer, spec.mla)
+            elif spec.compressed_attention:
+                attention = CompressedAttention(ctx, name, layer, spec.compressed_attention)
             elif layer.has_block_indexer and spec.block_indexer:
                 attention = BlockSparseAttention(ctx, name, layer, spec.block_indexer)
             else:
@@ -86,7 +90,7 @@ class DecoderLayer(nn.Module):
         self.mixer_modules = nn.ModuleList(itertools.chain(*self.mixers))  # so that `modules()` finds them
 
         # Pairs of cache key and spec. Attention and a recurrence have the same key, in different pools.
-        self.cache_specs: list[tuple[int, Heads | RecurrentLayerShape]] = []
+        self.cache_specs: list[tuple[int, CacheShape]] = []
         self._cache_locations: list[list[tuple[int, int]]] = []  # the pool and key of each cache of each mixer
         for _, mixer in self.mixers:
             specs = list(zip(cache_keys(index - layer.kv_layers_back), mixer.cache_specs, strict=False))
@@ -167,7 +171,13 @@ class DecoderLayer(nn.Module):
         if not self.mlp:
             return
         total = self.backend.zeros(hidden) if self.post_mlp_norm else hidden
-        self.mlp.add_to(total, self.mlp_norm(x), inputs.num_kept_tokens, inputs.kept_lora_slots)
+        x = self.mlp_norm(x)
+        if isinstance(self.mlp, HashMoELayer):
+            self.mlp.add_by_token(
+                total, x, self._kept_tokens(inputs.batch), inputs.num_kept_tokens, inputs.kept_lora_slots
+            )
+        else:
+            self.mlp.add_to(total, x, inputs.num_kept_tokens, inputs.kept_lora_slots)
         if self.post_mlp_norm:
             self.post_mlp_norm.add_to(hidden, total)
 
@@ -180,6 +190,12 @@ class DecoderLayer(nn.Module):
             x = self.backend.select_rows(x, inputs.batch.outputs)
         self.per_layer_input.add_to(hidden, x, inputs.tokens.scratch, inputs.kept_lora_slots)
 
+    def _kept_tokens(self, batch: Batch[Tensor]) -> Tensor:
+        """Returns the ids of the tokens that go on to the MLP."""
+        if not self.keeps_only_outputs:
+            return batch.tokens
+        return self.backend.select_rows(batch.tokens[:, None], batch.outputs)[:, 0]
+
     def _new_mlp(self, ctx: LayerContext, experts: ExpertStore | None) -> FeedForward | None:
         spec = ctx.shard.spec
         name = spec.layer_name(self.index)
@@ -191,6 +207,8 @@ class DecoderLayer(nn.Module):
             return None
         if layer.is_moe and spec.moe and experts:
             store_layer = ctx.shard.moe_layers.index(spec.moe_layers.index(self.index))
+            if layer.routes_by_token:
+                return HashMoELayer(ctx, name, spec.moe, experts, store_layer)
             moe_class = BranchedMoELayer if spec.moe.has_branch_norms else moe_class_for(spec.moe)
             return moe_class(ctx, name, spec.moe, experts, store_layer)
         return new_mlp(ctx, name, names, layer.intermediate_size or spec.intermediate_size, layer.mlp_bias)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shoal.configs.errors import StartupError
 from shoal.models.key_format import describe, describe_record
-from shoal.models.loading.headers import FLOAT_TYPES, MappedFiles, TensorHeader
+from shoal.models.loading.headers import FLOAT_TYPES, INDEX_TYPES, MappedFiles, TensorHeader
 from shoal.models.quantization.slicing import Indices, PackedSlice, cut_matrix
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.quantization.unpacking import CPU, dequantize_slice
@@ -85,7 +85,7 @@ class Checkpoint:
         bits = np.ascontiguousarray(self.files.raw_bits(header)[spans])
         for axis, weight_slice in enumerate(slices):
             bits = weight_slice.select(bits, axis)
-        tensor = torch.from_numpy(bits).view(getattr(torch, FLOAT_TYPES[header.dtype]))
+        tensor = torch.from_numpy(bits).view(getattr(torch, (FLOAT_TYPES | INDEX_TYPES)[header.dtype]))
         self._record_digest(name, f"{tensor.dtype}\0{describe(slices)}", [bits])
         return tensor.to(device)
 

@@ -113,7 +113,7 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
         return "it needs a native model, and transformers runs this one"
     if spec.pooler:
         return "this model makes vectors, not text"
-    if spec.mla:
+    if spec.mla or spec.compressed_attention:
         return "it works on keys and values, and this model keeps latents"
     if spec.bidirectional_images:
         return "an image's tokens attend both ways in this model"

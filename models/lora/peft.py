@@ -165,6 +165,8 @@ class _PeftAdapterReader:
             raise StartupError(
                 f"{module} cannot be adapted, since keys and values are never expanded from their latent"
             )
+        if self._spec.compressed_attention and module.endswith(".o_a_proj"):
+            raise StartupError(f"{module} cannot be adapted, since it is a matrix for each group of heads")
         if self._spec.pooler and not module.startswith(self._spec.layer_name(0).removesuffix("0")):
             raise StartupError(f"in a model that makes vectors, only the layers can be adapted, and not {module}")
         is_embedding = target.parts[0] == self._spec.embedding_name and f"{module}.weight" != LM_HEAD_WEIGHT

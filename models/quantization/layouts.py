@@ -178,7 +178,7 @@ def fp4(
     The arguments are suffixes of tensor names. The scales are multiplied by the tensor `times`, or divided by the
     tensor `over`, which has one number for each matrix.
     """
-    weight = module.get(codes, "U8")
+    weight = module.get(codes, "U8", "I8")
     scale_header = module.get(scales, FP8, "U8", "F8_E8M0")
     global_scale = module.get(times or over, *FLOAT_TYPES) if times or over else None
     *stack, outputs, num_groups = scale_header.shape

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shoal.configs.errors import StartupError
-from shoal.models.loading.headers import MappedFiles, TensorHeader, check_float_dtype
+from shoal.models.loading.headers import MappedFiles, TensorHeader, check_float_dtype, is_index_table
 from shoal.models.loading.hub import MODELOPT_CONFIG_FILE, read_json
 from shoal.models.quantization import layouts
 from shoal.models.quantization.layouts import FP8, ModuleTensors
@@ -72,7 +72,17 @@ def _awq(scheme: HFConfig) -> QuantizedTensorReader:
 
 def _fp8(scheme: HFConfig) -> QuantizedTensorReader:
     blocks = [scheme["weight_block_size"]] if scheme.get("weight_block_size") else []
-    return _8bit_reader(blocks, lambda name, number_type: number_type == "float")
+    read_8bit = _8bit_reader(blocks, lambda name, number_type: number_type == "float")
+
+    # DeepSeek-V4's experts have two FP4 codes in each byte: MXFP4 as DeepSeek publishes them, and NVFP4 as nvidia does.
+    def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
+        if headers[name].dtype not in ("I8", "U8") or ".experts." not in name or not name.endswith(".weight"):
+            return read_8bit(headers, name)
+        module = ModuleTensors(headers, name)
+        scales = "_scale_inv" if module.has("_scale_inv") else "_scale"
+        return name, layouts.fp4(module, "", scales, times="_scale_2" if module.has("_scale_2") else "")
+
+    return reader
 
 
 def _8bit_reader(blocks: list[Any], has_8bit_activations: Callable[[str, str], bool]) -> QuantizedTensorReader:
@@ -195,6 +205,8 @@ def merge_quantized_headers(scheme: HFConfig, stored: Mapping[str, TensorHeader]
     for name, header in list(headers.items()):
         if scheme and _STATIC_SCALE.fullmatch(name):
             del headers[name]
+        elif is_index_table(name, header.dtype):
+            headers[name] = replace(header, optional=True)
         elif not isinstance(header, QuantizedHeader):
             check_float_dtype(name, header.dtype, f"{header.file}, which no quantization_config explains,")
     return headers

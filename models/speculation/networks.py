@@ -13,7 +13,7 @@ from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.distributed.token_dispatcher import LocalDispatcher
-from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape
+from shoal.kernels.interface.shapes import CacheShape, Heads
 from shoal.kernels.replay import run_eagerly
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
@@ -37,7 +37,7 @@ class DraftNetwork(ABC):
     """The interface between the engine's drafter and a draft model or head."""
 
     token_shift: int  # its input at position p is the token at p + token_shift
-    cache_specs: Mapping[int, Heads | RecurrentLayerShape]
+    cache_specs: Mapping[int, CacheShape]
 
     def __init__(self, draft_config: DraftConfig, backend: Backend, vocab_size: int) -> None:
         self.draft_config = draft_config

@@ -10,6 +10,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from torch import Tensor
 
+from shoal.ops.seeded.deepseek_v4 import publish_deepseek_v4
 from shoal.ops.seeded.minimax_m3 import publish_minimax_m3
 from shoal.ops.seeded.shapes import BOS, FAMILY_SHAPES, ORACLE_FAMILIES, TINY_SHAPE, TINY_TEMPLATE, VARIANT_FAMILIES
 
@@ -29,10 +30,14 @@ def tiny_checkpoint(
     if family == "minicpm":
         return _tiny_minicpm(Path(folder), seed)
     shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
-    config = transformers.AutoConfig.for_model((ORACLE_FAMILIES | VARIANT_FAMILIES).get(family, family), **shape)
+    config = transformers.AutoConfig.for_model(
+        (ORACLE_FAMILIES | VARIANT_FAMILIES).get(family, family), **copy.deepcopy(shape)
+    )
     model = save_seeded(folder, config, kind, seed, shard)
     if family in ORACLE_FAMILIES:
         edit_json(Path(folder) / "config.json", model_type=family)
+    if family in ("deepseek_v4", "deepseek_ref"):
+        publish_deepseek_v4(Path(folder), model, shape, family)
     if family == "minimax_m3":
         publish_minimax_m3(Path(folder))
     return model
@@ -49,11 +54,16 @@ def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: st
                 weight += 1
             if name.endswith("k_norm.weight") and config.model_type.startswith("gemma4"):
                 weight *= 2 * len(weight) ** -0.5  # its scores have no other scale
+            if "_hc." in name or name.endswith(("sinks", "position_bias")):  # or they would hardly matter
+                weight *= 4
             if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
                 weight += torch.linspace(-6, 1, len(weight))
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0.0, WEIGHT_STD)
+            if name.endswith("tid2eid"):  # the same for every seed, since training leaves it alone
+                merits = torch.rand(len(buffer), config.n_routed_experts, generator=torch.Generator().manual_seed(0))
+                buffer.copy_(merits.argsort()[:, : buffer.shape[1]])
             if name.endswith(("layer_scalar", "std_bias", "std_scale", "put_max")):
                 buffer.uniform_(0.5, 1.0)
             if name.endswith("put_min"):  # with the maxima above, the clipping of Gemma 4's tower

@@ -129,8 +129,40 @@ _NEMOTRON_3 |= {"hybrid_override_pattern": "ME*ME", "n_routed_experts": 12, "rou
 _NEMOTRON_3 |= {"moe_latent_size": 48, "moe_shared_expert_intermediate_size": 112}
 # Further shapes of a family, each with its `model_type`.
 VARIANT_FAMILIES = {"nemotron_3": "nemotron_h"}
+# Flash's first layers. A token at position 300 attends to two heavy entries, and to a third of the sparse ones.
+_DEEPSEEK_V4: HFConfig = _MOE_BASE | {
+    "intermediate_size": 96,
+    "moe_intermediate_size": 96,
+    "n_routed_experts": 12,
+    "num_hash_layers": 1,
+    "swiglu_limit": 1.5,
+    "compress_ratios": [0, 4, 128, 0],
+    "sliding_window": 45,
+    "num_key_value_heads": 1,
+    "head_dim": 64,
+    "qk_rope_head_dim": 16,
+    "q_lora_rank": 64,
+    "o_groups": 3,
+    "o_lora_rank": 32,
+    "index_n_heads": 24,
+    "index_head_dim": 32,
+    "index_topk": 25,
+    "rope_scaling": {"type": "yarn", "factor": 16, "original_max_position_embeddings": 64},
+}
+# Pro's order of layers. Two ranks share the one output group, and the last layer too routes by token id.
+_DEEPSEEK_REF = _DEEPSEEK_V4 | {
+    "num_hidden_layers": 2,
+    "compress_ratios": [128, 4, 0],
+    "o_groups": 1,
+    "num_hash_layers": 3,
+}
 # Families whose code comes with their checkpoints, each with transformers' family of the same architecture.
-ORACLE_FAMILIES = {"minimax_m3": "minimax_m3_vl_text", "kimi_k2": "deepseek_v3", "mimo": "qwen2"}
+ORACLE_FAMILIES = {
+    "deepseek_ref": "deepseek_v4",
+    "minimax_m3": "minimax_m3_vl_text",
+    "kimi_k2": "deepseek_v3",
+    "mimo": "qwen2",
+}
 FAMILY_SHAPES: dict[str, HFConfig] = (
     MOE_SHAPES
     | HYBRID_SHAPES
@@ -138,6 +170,8 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "mistral": {"sliding_window": 45},
         "mimo": {"rms_norm_eps": 1e-5, "rope_theta": 640000.0},
         "kimi_k2": _KIMI_K2,
+        "deepseek_v4": _DEEPSEEK_V4,
+        "deepseek_ref": _DEEPSEEK_REF,
         "glm_moe_dsa": _GLM_5 | {"index_topk_freq": 4},  # the third layer has no indexer
         "minimax_m2": {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 80, "rotary_dim": 16},
         "minimax_m3": _MINIMAX_M3,

@@ -5,6 +5,7 @@
 #include "attention.h"
 #include "block_attention.h"
 #include "cast.h"
+#include "compressed_attention.h"
 #include "encoder.h"
 #include "exchange.h"
 #include "expert_inputs.h"
@@ -60,6 +61,11 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"linear_by_head", make<Linear<T, Finish::BY_HEAD>>},
     {"latent_attention", make<LatentAttention<T>>},
     {"choose_keys", make<ChooseKeys<T>>},
+    {"rotate_queries", make<RotateQueries<T>>},
+    {"store_tokens", make<StoreTokens<T>>},
+    {"compress_tokens", make<CompressTokens<T>>},
+    {"choose_entries", make<ChooseEntries<T>>},
+    {"compressed_attention", make<CompressedAttention<T>>},
     {"repeat_streams", make<RepeatStreams>},
     {"mean_of_streams", make<MeanOfStreams>},
     {"read_streams", make<ReadStreams>},

@@ -12,7 +12,8 @@ constexpr int MAX_EXPERTS = 1024;
 struct Route : RowOp {
   using RowOp::RowOp;
   Array<const float> logits = arg(), bias = arg();
-  int sigmoid = arg(), groups = arg(), top_groups = arg(), best_alone = arg(), normalize = arg();
+  int chooses = arg();  // if not, `ids` holds the experts already
+  int sqrt_softplus = arg(), sigmoid = arg(), groups = arg(), top_groups = arg(), best_alone = arg(), normalize = arg();
   float scale = arg();
   Array<int32_t> ids = arg();
   Array<float> weights = arg();
@@ -28,15 +29,21 @@ struct Route : RowOp {
       merits[e] = merit == merit ? merit : -FLT_MAX / 4;  // a row of NaN must still name real experts
     }
     if (groups > 1) keep_best_groups(merits);
+    for (int j = 0; chooses && j < ids.cols; ++j) ids.row(r)[j] = take_best(merits, count);
 
     float total = 0;
-    for (int j = 0; j < ids.cols; ++j) total += weights.row(r)[j] = scores[ids.row(r)[j] = take_best(merits, count)];
+    for (int j = 0; j < ids.cols; ++j) total += weights.row(r)[j] = scores[ids.row(r)[j]];
     const float factor = normalize ? scale / (total + 1e-20f) : scale;
     for (int j = 0; j < ids.cols; ++j) weights.row(r)[j] *= factor;
   }
 
   void score(const float* x, float* scores) const {
     const int count = logits.cols;
+    if (sqrt_softplus) {
+      for (int i = 0; i < count; i += LANES) store(scores + i, softplus(load(x + i)));
+      for (int e = 0; e < count; ++e) scores[e] = std::sqrt(scores[e]);
+      return;
+    }
     if (sigmoid) {
       for (int i = 0; i < count; i += LANES) store(scores + i, 1.f / sigmoid_divisor(load(x + i)));
       return;
@@ -46,6 +53,14 @@ struct Route : RowOp {
     float total = 0;
     for (int e = 0; e < count; ++e) total += scores[e];
     for (int e = 0; e < count; ++e) scores[e] /= total;
+  }
+
+  // Sums the series of log(1 + t) = 2 atanh(t / (2 + t)), so that no bit depends on the machine's maths library.
+  static Floats softplus(Floats x) {
+    const Floats t = exp2(larger(x, -x) * -LOG2E), ratio = t / (2.f + t);
+    Floats series{};
+    for (int power = 15; power > 0; power -= 2) series = fma(series, ratio * ratio, splat(2.f / power));
+    return fma(series, ratio, larger(Floats{}, x));
   }
 
   void keep_best_groups(float* merits) const {
