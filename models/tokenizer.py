@@ -9,6 +9,7 @@ import contextlib
 import functools
 import hashlib
 import importlib.metadata
+import inspect
 import json
 import os
 import subprocess
@@ -22,8 +23,8 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer
 
 from shoal.configs.errors import StartupError, first_line
-from shoal.models import tokenizer_export
-from shoal.models.loading.hub import read_json, tokenizer_files
+from shoal.models import tokenizer_conversion, tokenizer_export
+from shoal.models.loading.hub import VOCABULARY_FILES, read_json, tokenizer_files
 
 MAX_CACHED = 64  # tokenizers
 
@@ -39,10 +40,16 @@ class LoadedTokenizer:
     control_tokens: dict[str, list[str]]  # by template: the tokens that are only text where a message has them
 
 
+def has_tokenizer(folder: Path) -> bool:
+    """Returns whether a folder has a vocabulary in any form that `read_tokenizer` takes."""
+    return any((folder / name).exists() for name in VOCABULARY_FILES)
+
+
 def read_tokenizer(folder: Path) -> LoadedTokenizer:
     """Returns a folder's tokenizer, from the cache if it is there. Raises StartupError if it cannot be loaded."""
     paths = tokenizer_files(folder)
-    if "tokenizer.json" not in paths:
+    vocabulary = next((paths[name] for name in VOCABULARY_FILES if name in paths), None)
+    if not vocabulary:
         raise StartupError(f"{folder} has no tokenizer.json; transformers' tokenizer.save_pretrained writes one")
     files = {name: _read(path) for name, path in paths.items()}
     key = _cache_key(files)
@@ -54,11 +61,11 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer:
         if name.endswith(".json"):
             read_json(path)  # transformers would not say which file is damaged
     try:
-        exported = _export(files)
+        exported = _export(tokenizer_conversion.convert_ranked_vocabulary(files))
         loaded = _parse(exported)
     except Exception as error:
         cause = first_line(error)
-        raise StartupError(f"transformers cannot load {folder / 'tokenizer.json'} with its config: {cause}") from None
+        raise StartupError(f"transformers cannot load {vocabulary} with its config: {cause}") from None
     _save(key, exported)
     return loaded
 
@@ -112,7 +119,8 @@ def _exporter_identity() -> list[str]:
         versions = [importlib.metadata.version(name) for name in ("transformers", "tokenizers")]
     except importlib.metadata.PackageNotFoundError as error:
         raise StartupError(f"{error.name} is not installed; install Shoal again, with its dependencies") from None
-    return [*versions, Path(tokenizer_export.__file__).read_text(encoding="utf-8")]
+    modules = (tokenizer_conversion, tokenizer_export)
+    return [*versions, *(inspect.getsource(module) for module in modules)]
 
 
 def _cache_folders() -> Iterator[Path]:

@@ -38,6 +38,8 @@ def _load(folder: Path) -> Any:
     import transformers  # here, since it is slow to load
 
     options: dict[str, Any] = {"local_files_only": True, "trust_remote_code": False}
+    if not (folder / "tokenizer.json").exists():
+        return _load_from_vocabulary(folder, options)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     except Exception:  # it needs the checkpoint's own code, or its class cannot be built from tokenizer.json
@@ -45,6 +47,19 @@ def _load(folder: Path) -> Any:
     if isinstance(tokenizer, transformers.TokenizersBackend) and not _has_wrong_class(tokenizer, folder):
         return tokenizer
     return transformers.TokenizersBackend.from_pretrained(folder, **options)
+
+
+def _load_from_vocabulary(folder: Path, options: dict[str, Any]) -> Any:
+    """Loads a tokenizer from a bare vocabulary, such as vocab.txt, for which only its class knows the pipeline."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
+    if not isinstance(tokenizer, transformers.TokenizersBackend):
+        raise ValueError(f"{type(tokenizer).__name__} runs only in Python; add a tokenizer.json")
+    # A class that finds none of its own files is built with its special tokens alone.
+    if set(tokenizer.get_vocab()) <= {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens, "▁"}:
+        raise ValueError(f"{type(tokenizer).__name__} does not read that file; add a tokenizer.json")
+    return tokenizer
 
 
 def _has_wrong_class(tokenizer: Any, folder: Path) -> bool:

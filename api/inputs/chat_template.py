@@ -5,7 +5,7 @@ import datetime
 import json
 import re
 import uuid
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,11 +17,15 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from shoal.api.errors import ApiError
+from shoal.api.inputs.kimi_tools import kimi_tool_variables
+from shoal.api.inputs.template_sources import find_template_sources, read_template_file, read_tokenizer_templates
 from shoal.api.protocol.openai import IMAGE_PLACEHOLDER, Conversation
 from shoal.api.tokenization.control_tokens import ControlTokenMarker
 from shoal.configs.errors import StartupError
 from shoal.models.config import ModelConfig
 from shoal.models.loading.hub import read_json
+from shoal.models.tokenizer import LoadedTokenizer
+from shoal.models.tokenizer_conversion import KIMI_TOKENIZER_CLASS
 
 _STRAY_TOKEN = uuid.uuid4().hex  # stands for the image token where a message has it as text
 _NO_DEFAULT = "{{ raise_exception('it has named templates, and none is named default; start with --chat-template') }}"
@@ -58,8 +62,12 @@ class ChatTemplate:
         image_token: str = "",
         control_tokens: Collection[str] = (),
         tool_use: "ChatTemplate | None" = None,
+        tool_variables: Callable[[Any], dict[str, Any]] | None = None,
     ) -> None:
-        """Any of `control_tokens` in a message stays plain text. `tool_use` is the template for chats with tools."""
+        """Any of `control_tokens` in a message stays plain text. `tool_use` is the template for chats with tools.
+
+        `tool_variables` turns a chat's tools into variables, where the model's own tokenizer would.
+        """
         extensions = ["jinja2.ext.loopcontrols", _GenerationTag]
         sandbox = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
         sandbox.filters["tojson"] = _to_json
@@ -77,6 +85,7 @@ class ChatTemplate:
         self.source_words = frozenset(re.findall(r"\w+", source))  # includes every message field that it names
         self._special_tokens = special_tokens
         self._image_token = image_token
+        self._tool_variables = tool_variables
         control_tokens = set(control_tokens) - {image_token}
         self._marker = ControlTokenMarker(control_tokens) if control_tokens else None
         self._wants_parts = False  # whether it takes a message's content only as a list of parts
@@ -119,6 +128,8 @@ class ChatTemplate:
         token = self._image_token
         if token or self._wants_parts:
             variables = variables | {"messages": [self._split_into_parts(message) for message in variables["messages"]]}
+        if self._tool_variables and variables.get("tools"):
+            variables = variables | self._tool_variables(variables["tools"])
         try:
             text = self._template.render({"tools": None, "documents": None} | self._special_tokens | variables)
         except Exception as error:  # a template is a program, and these messages made it fail
@@ -143,32 +154,27 @@ class ChatTemplate:
 
 def load_chat_template(model_config: ModelConfig, override: str | None, image_token: str = "") -> ChatTemplate | None:
     """Returns the template in the file `override`, or else the model's, or None if it has none."""
-    sources = {"default": _read_override(override)} if override else _find_sources(model_config, bool(image_token))
+    return read_chat_template(model_config.folder, model_config.loaded_tokenizer, override, image_token)
 
-    def compile_template(name: str, tool_use: ChatTemplate | None = None) -> ChatTemplate:
-        control_tokens = model_config.loaded_tokenizer.control_tokens.get(name, ())
-        source = sources.get(name) or _NO_DEFAULT
-        return ChatTemplate(source, model_config.special_tokens, image_token, control_tokens, tool_use)
 
+def read_chat_template(
+    folder: Path, tokenizer: LoadedTokenizer | None, override: str | None, image_token: str = ""
+) -> ChatTemplate | None:
+    """Does as `load_chat_template` for a folder. Without its tokenizer, the result serves only to detect formats."""
+    if override:
+        sources = {"default": read_template_file(Path(override).expanduser())}
+    else:
+        from_tokenizer = tokenizer.templates if tokenizer else read_tokenizer_templates(folder)
+        sources = find_template_sources(folder, from_tokenizer, has_vision=bool(image_token))
     if not any(sources.values()):
         return None
+    special_tokens = tokenizer.special_tokens if tokenizer else {"bos_token": "", "eos_token": ""}
+    tokenizer_class = read_json(folder / "tokenizer_config.json", required=False).get("tokenizer_class")
+    tool_variables = kimi_tool_variables if tokenizer_class == KIMI_TOKENIZER_CLASS else None
+
+    def compile_template(name: str, tool_use: ChatTemplate | None = None) -> ChatTemplate:
+        control_tokens = tokenizer.control_tokens.get(name, ()) if tokenizer else ()
+        source = sources.get(name) or _NO_DEFAULT
+        return ChatTemplate(source, special_tokens, image_token, control_tokens, tool_use, tool_variables)
+
     return compile_template("default", compile_template("tool_use") if sources.get("tool_use") else None)
-
-
-def _read_override(name: str) -> str:
-    path = Path(name).expanduser()
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise StartupError(f"cannot read the chat template {path}: {error}") from None
-
-
-def _find_sources(model_config: ModelConfig, has_vision: bool) -> dict[str, str]:
-    """Returns the templates' sources by name. As in transformers, a vision model's processor takes precedence."""
-    sources = model_config.loaded_tokenizer.templates
-    if has_vision or not sources:
-        for name in ("processor_config.json", "chat_template.json"):
-            source = read_json(model_config.folder / name, required=False).get("chat_template")
-            if source and isinstance(source, str):
-                return sources | {"default": source}
-    return sources

@@ -232,7 +232,11 @@ class KeyValueSyntax:
     ) -> Iterator[str]:
         """Yields the alternative Lark expressions for one argument."""
         head = self._write_key(key, _is_bare_string(schema))
-        if self.is_pythonic or not _is_bare_string(schema):
+        if _is_plain_boolean(schema):  # Nemotron 3, for one, spells them as Python does
+            yield from (
+                builder.literal(f"{head}{word}{self.after_value}") for word in ("true", "false", "True", "False")
+            )
+        elif self.is_pythonic or not _is_bare_string(schema):
             value = builder.add_subgrammar(
                 build_json_grammar(extract_subschema(tool.arguments_schema, schema), tool.strict)
             )
@@ -280,6 +284,9 @@ class TypedKeyValueSyntax(KeyValueSyntax):
         yield from cursor.expect('true">')
         return to_json((yield from self._read_bare_text(cursor)))
 
+    def build_rule(self, builder: LarkGrammarBuilder, tool: FunctionDefinition) -> str:
+        return rf'{super().build_rule(builder, tool)} "\n"?'  # a call with no arguments has an empty line
+
     def _write_key(self, key: str, bare: bool) -> str:
         return f'{super()._write_key(key, bare)}{to_json(bare)}">'
 
@@ -297,6 +304,12 @@ def _read_object(cursor: TextCursor, sink: ToolCallSink) -> ParseCoroutine[None]
 
 def _is_plain_key(key: str) -> bool:
     return bool(re.fullmatch(r'[^\s<>=)"]([^\n<>="]*[^\s<>="])?', key))
+
+
+def _is_plain_boolean(schema: Any) -> bool:
+    return (
+        isinstance(schema, dict) and schema.get("type") == "boolean" and schema.keys() <= ANNOTATION_KEYWORDS | {"type"}
+    )
 
 
 def _is_bare_string(schema: Any) -> bool:

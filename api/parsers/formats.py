@@ -4,6 +4,7 @@ import hashlib
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from shoal.api.parsers.call_syntax import (
     CallSyntax,
@@ -17,7 +18,12 @@ from shoal.api.parsers.gemma4_syntax import Gemma4Syntax
 from shoal.api.parsers.grammar_builder import DSML_TOKEN
 from shoal.api.parsers.minimax_m3_syntax import MiniMaxM3Syntax
 
-ParserNames = tuple[str | None, str | None]  # of a model's tool-call parser and its reasoning parser
+
+class ParserNames(NamedTuple):
+    """The values of --tool-call-parser and --reasoning-parser that a model would be served with."""
+
+    tool_call: str | None = None
+    reasoning: str | None = None
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,7 @@ class ToolCallFormat:
     other_openings: tuple[str, ...] = ()  # variants of `opening` that models also write
     short_call_prefix: str = ""  # what is left of `call_prefix` when a model omits its first tag
     short_ids: bool = False  # its templates take only ids of nine letters and digits
+    leading_space: str = ""  # what the model writes before `opening`, even with no content before it
     stray_tags: tuple[str, ...] = ()  # tags that models may put around calls or text, and that mean nothing
 
     @property
@@ -125,6 +132,7 @@ _DSML = ToolCallFormat(
     opening=f"<{DSML_TOKEN}function_calls>\n",
     separator="\n",
     closing=f"\n</{DSML_TOKEN}function_calls>",
+    leading_space="\n\n",
 )
 _LLAMA4_TAGS = ("<|python_start|>", "<|python_end|>")
 
@@ -176,6 +184,7 @@ TOOL_CALL_FORMATS = {
         opening="<minimax:tool_call>\n",
         separator="\n",
         closing="\n</minimax:tool_call>",
+        leading_space="\n",
     ),
     "minimax_m3": ToolCallFormat(
         MiniMaxM3Syntax(),

@@ -154,7 +154,11 @@ def build_reply_grammar(
             for start, trigger in triggers.items():
                 if trigger:
                     unclosed.append(f"{builder.text_until(trigger)} {builder.literal(start[len(trigger) :])} {calls}")
-        if parse_options.is_call_required or content or content_prefix:
+        if parse_options.is_call_required:
+            before = _optional_literals(builder, (call_format.leading_space, *call_format.stray_tags))
+            after = _optional_literals(builder, call_format.stray_tags)
+            answers.append(f"{before} {builder.literal(call_format.first_call_prefix)} {calls} {after}")
+        elif content or content_prefix:
             answers.append(f"{builder.literal(call_format.first_call_prefix)} {calls}")
             text = builder.text_not_starting_with([])
         else:
@@ -177,8 +181,12 @@ def build_reply_grammar(
     reasoned = " | ".join([f"{closed} {answer}", *unclosed])
     if parse_options.starts_in_reasoning:
         return builder.build(reasoned)
-    unopened = f"({builder.literal(reasoning.closing)})? " if reasoning.closes_unopened else ""
-    return builder.build(f"{builder.literal(reasoning.opening)} ({reasoned}) | {unopened}{answer}")
+    unopened = _optional_literals(builder, (reasoning.closing,)) if reasoning.closes_unopened else ""
+    return builder.build(f"{builder.literal(reasoning.opening)} ({reasoned}) | {unopened} {answer}")
+
+
+def _optional_literals(builder: LarkGrammarBuilder, texts: tuple[str, ...]) -> str:
+    return " ".join(f"({builder.literal(text)})?" for text in texts if text)
 
 
 def _build_calls_rule(parse_options: ParseOptions, call_format: ToolCallFormat, builder: LarkGrammarBuilder) -> str:
@@ -189,4 +197,6 @@ def _build_calls_rule(parse_options: ParseOptions, call_format: ToolCallFormat, 
     further_calls = ""
     if not (parse_options.stops_after_first_call or call_format.separator is None):
         further_calls = f" ({builder.literal(call_format.separator + call_format.call_prefix)} {call})*"
+    if call_format.separator == "\n" and not call_format.closing:  # Nemotron 3 ends its last call with one too
+        return rf'{call}{further_calls} "\n"?'
     return f"{call}{further_calls} {builder.literal(call_format.closing)}"

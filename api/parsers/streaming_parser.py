@@ -231,9 +231,11 @@ class StreamingParser:
         )
 
     def _stray_tags(self) -> tuple[str, ...]:
-        """Returns the tags that are dropped wherever they stand outside a call. A grammar allows none."""
+        """Returns the tags that are dropped wherever they stand outside a call."""
         call_format = self._options.tool_call_format
-        return call_format.stray_tags if call_format and not self.is_grammar_enforced else ()
+        # Under a grammar that allows text too, what follows such a tag is unconstrained, and so is no call.
+        is_text = self.is_grammar_enforced and not self._options.is_call_required
+        return call_format.stray_tags if call_format and not is_text else ()
 
     def _skip_stray_tags(self) -> ParseCoroutine[None]:
         for tag in self._stray_tags():

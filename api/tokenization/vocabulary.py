@@ -9,20 +9,11 @@ from tokenizers import Encoding
 from shoal.api.errors import ApiError
 from shoal.api.tokenization.control_tokens import MarkedTextEncoder, has_control_token_marks
 from shoal.models.config import ModelConfig
+from shoal.models.tokenizer_conversion import byte_alphabet
 
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # What transformers' clean_up_tokenization_spaces closes up, in its order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
-
-
-def _byte_alphabet() -> dict[str, int]:
-    """Returns the byte that each character of byte-level BPE stands for.
-
-    A visible byte is written as itself, and the others, in order, from U+0100 up.
-    """
-    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-    hidden = sorted(set(range(256)) - set(visible))
-    return {chr(byte): byte for byte in visible} | {chr(256 + i): byte for i, byte in enumerate(hidden)}
 
 
 class Vocabulary:
@@ -33,14 +24,16 @@ class Vocabulary:
         self._added = tokenizer.get_added_tokens_decoder()
         self._bos = tokenizer.token_to_id(model_config.special_tokens.get("bos_token", ""))
         decoder = tokenizer.decoder.__getstate__() if tokenizer.decoder else b""  # its JSON
-        self._alphabet = _byte_alphabet() if b'"ByteLevel"' in decoder else None
+        self._alphabet = byte_alphabet() if b'"ByteLevel"' in decoder else None
         self._anchor_tokens = tokenizer.encode("a", add_special_tokens=False).ids
         self.special_token_ids = frozenset(token for token, added in self._added.items() if added.special)
-        # The tokens that llguidance does not treat as text, so that a grammar must name them by id.
+        # The tokens that llguidance does not treat as text, so that a grammar must name them by id. A token that
+        # lies beyond the model's embedding table is never written, so a grammar spells its text.
         self.marker_token_ids = {
             added.content: token
             for token, added in self._added.items()
-            if added.special or (added.content.startswith("<") and added.content.endswith(">"))
+            if token < model_config.vocab_size
+            and (added.special or (added.content.startswith("<") and added.content.endswith(">")))
         }
         self.find_marker_ids = functools.cache(
             lambda text: frozenset(token for marker, token in self.marker_token_ids.items() if marker in text)

@@ -25,7 +25,8 @@ class GrammarCompiler:
         if not eos_ids:
             raise ValueError("the model has no end token, so its output cannot be constrained")
         try:
-            self._tokenizer = llguidance.LLTokenizer(tokenizer, vocab_size, sorted(eos_ids))
+            trimmed = _trim_tokenizer(tokenizer, vocab_size)
+            self._tokenizer = llguidance.LLTokenizer(trimmed, vocab_size, sorted(eos_ids))
         except ValueError as error:
             raise ValueError(f"this model's tokenizer does not work with grammars: {error}") from None
 
@@ -39,6 +40,20 @@ class GrammarCompiler:
         if matcher.is_error():
             raise ValueError(matcher_error_message(matcher))
         return matcher
+
+
+def _trim_tokenizer(tokenizer: str, vocab_size: int) -> str:
+    """Returns a tokenizer.json without the ids from `vocab_size` up, which were added with no row in the model."""
+    pipeline = json.loads(tokenizer)
+    model = pipeline["model"]
+    pipeline["added_tokens"] = [token for token in pipeline["added_tokens"] if token["id"] < vocab_size]
+    if isinstance(model["vocab"], list):  # a Unigram model's, in the order of its ids
+        model["vocab"] = model["vocab"][:vocab_size]
+    elif dropped := {token for token, token_id in model["vocab"].items() if token_id >= vocab_size}:
+        model["vocab"] = {token: token_id for token, token_id in model["vocab"].items() if token not in dropped}
+        if "merges" in model:
+            model["merges"] = [pair for pair in model["merges"] if dropped.isdisjoint([*pair, "".join(pair)])]
+    return json.dumps(pipeline)
 
 
 def matcher_error_message(matcher: llguidance.LLMatcher) -> str:

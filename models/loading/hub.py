@@ -38,12 +38,25 @@ _TOKENIZER_FILES = [
     "added_tokens.json",
     "chat_template.jinja",
 ]
+# The files that can hold a vocabulary. The others are read only where there is no tokenizer.json.
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tekken.json",
+    "tiktoken.model",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "vocab.txt",
+)
+_MERGES_FILE = "merges.txt"  # it goes with vocab.json
+_DEFAULT_TEMPLATES = ("chat_template.jinja", "chat_template.json")
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _VERSIONED_TOKENIZERS = "tokenizer.[0-9]*.json"  # which `fast_tokenizer_files` names
 _METADATA_FILES = [
     *_TOKENIZER_FILES,
     "generation_config.json",
     "chat_template.json",
+    "tekken.json",  # its version decides the prompts of a model with no template
     "preprocessor_config.json",
     "processor_config.json",
     MODULES_FILE,
@@ -54,6 +67,8 @@ _METADATA_FILES = [
 # All that is fetched of a remote checkpoint before its weights. The index then says which files hold those.
 METADATA_PATTERNS = [
     *_METADATA_FILES,
+    *VOCABULARY_FILES,
+    _MERGES_FILE,
     *_INDEX_FILES,
     _NAMED_TEMPLATES,
     _VERSIONED_TOKENIZERS,
@@ -100,7 +115,7 @@ def find_complete_model(model: str, revision: str | None) -> Path | None:
     with hub_errors(model, revision):
         config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
         if isinstance(config, str) and _is_complete(Path(config).parent):
-            return _with_named_templates(model, Path(config).parent)
+            return _with_templates(model, Path(config).parent)
     return None
 
 
@@ -208,6 +223,8 @@ def metadata_files(folder: Path) -> list[Path]:
 def tokenizer_files(folder: Path) -> dict[str, Path]:
     """Returns the files that make up the tokenizer, by the names that they have in a checkpoint."""
     paths = {name: folder / name for name in _TOKENIZER_FILES}
+    if not paths["tokenizer.json"].exists():
+        paths |= {name: folder / name for name in (*VOCABULARY_FILES, _MERGES_FILE)}
     for pattern in (_VERSIONED_TOKENIZERS, _NAMED_TEMPLATES):
         paths |= {path.relative_to(folder).as_posix(): path for path in sorted(folder.glob(pattern))}
     paths |= {path.name.replace("--", "/", 1): path for path in sorted(folder.glob(flat_name(_NAMED_TEMPLATES)))}
@@ -258,22 +275,26 @@ def _is_complete_head(folder: Path) -> bool:
     return has_weights and read_json(folder / "config.json").get("num_hidden_layers") == 1
 
 
-def _with_named_templates(model: str, snapshot: Path) -> Path:
-    """Fetches the named templates that the cache's listing of this commit has, and that the snapshot lacks."""
+def _with_templates(model: str, snapshot: Path) -> Path:
+    """Fetches the chat templates that the cache's listing of this commit has, and that the snapshot lacks."""
     try:
         listing = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
     except errors.CachedRepoTreeNotFoundError:
         return snapshot
     for file in listing:
-        if Path(file.path).match(_NAMED_TEMPLATES) and not (snapshot / file.path).exists():
+        is_template = file.path in _DEFAULT_TEMPLATES or Path(file.path).match(_NAMED_TEMPLATES)
+        if is_template and not (snapshot / file.path).exists():
             huggingface_hub.hf_hub_download(model, file.path, revision=snapshot.name)
     return snapshot
 
 
 def _is_complete(folder: Path) -> bool:
     """Returns whether a cached snapshot has every file that serving needs."""
-    needed = [folder / "tokenizer.json", folder / "tokenizer_config.json", *weight_files(folder)]
-    needed += _module_files(folder)
+    if not any((folder / name).exists() for name in VOCABULARY_FILES):
+        return False
+    needed = [*weight_files(folder), *_module_files(folder)]
+    if not (folder / "tekken.json").exists():  # which is its own config
+        needed.append(folder / "tokenizer_config.json")
     config = read_json(folder / "config.json")
     if "vision_config" in config and not (folder / "processor_config.json").exists():
         needed.append(folder / "preprocessor_config.json")

@@ -4,17 +4,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from shoal.api.frontend import Frontend
+from shoal.api.parsers.by_model_type import parsers_for_folder
+from shoal.api.parsers.formats import ParserNames
 from shoal.cluster.preflight import check_placement
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.memory_estimate import MemoryEstimate
 from shoal.models.config import check_settings, read_architecture, read_model_config
-from shoal.models.loading.hub import tokenizer_files, weight_files
+from shoal.models.loading.hub import weight_files
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.spec import DecoderSpec, HFConfig
 from shoal.models.speculation.config import MTP
+from shoal.models.tokenizer import has_tokenizer
 from shoal.models.transformers.spec import estimate_spec
-from shoal.ops.check.parsers import ParserNames, parsers_from_config, parsers_from_template
 from shoal.ops.check.weight_size import estimate_bytes_per_param
 
 
@@ -40,7 +42,7 @@ def inspect_model(settings: ModelSettings, folder: Path) -> InspectedModel:
     hf_config, spec, scheme = read_architecture(folder)
     spec = spec or _transformers_spec(folder, hf_config)
     has_weights = any(path.exists() for path in weight_files(folder))
-    if has_weights and tokenizer_files(folder).keys() - {"config.json"}:
+    if has_weights and has_tokenizer(folder):
         model = _inspect_checkpoint(settings)
     else:
         model = _inspect_config(settings, folder, hf_config, spec, scheme)
@@ -50,12 +52,13 @@ def inspect_model(settings: ModelSettings, folder: Path) -> InspectedModel:
 
 def _inspect_checkpoint(settings: ModelSettings) -> InspectedModel:
     model_config = read_model_config(settings)
+    Frontend(settings, model_config)  # raises as a gateway's would
     return InspectedModel(
         spec=model_config.spec,
         max_model_len=model_config.max_model_len,
         memory=MemoryEstimate.for_model(settings, model_config, frees_windows=True),
         quant_method=model_config.quantization_config.get("quant_method"),
-        parsers=parsers_from_template(Frontend(settings, model_config)),
+        parsers=parsers_for_folder(settings, model_config.folder, bool(model_config.spec.vision)),
         is_whole=True,
     )
 
@@ -74,7 +77,7 @@ def _inspect_config(
         max_model_len=max_model_len,
         memory=MemoryEstimate(settings, long_context, bytes_per_param, frees_windows=True),
         quant_method=scheme.get("quant_method"),
-        parsers=parsers_from_config(settings, model_type),
+        parsers=parsers_for_folder(settings, folder, "vision_config" in hf_config),
         is_whole=False,
     )
 
