@@ -25,11 +25,13 @@ from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import DenseOps
 from shoal.kernels.interface.elementwise import ElementwiseOps
 from shoal.kernels.interface.encoder import EncoderOps
+from shoal.kernels.interface.gated_residual import GatedResidualOps
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentAttentionOps
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraOps
 from shoal.kernels.interface.moe import MoEOps
+from shoal.kernels.interface.ngram_embedding import NgramOps
 from shoal.kernels.interface.recurrent import RecurrentOps
 from shoal.kernels.interface.sampling import SamplingOps
 from shoal.kernels.interface.shapes import ALL_FEATURES, FEATURE_ENCODERS, FEATURE_WINDOW_CACHE, DispatchShape
@@ -97,6 +99,14 @@ class Backend(
 
     def hyper_connection_ops(self) -> HyperConnectionOps:
         """Returns the operations on several residual streams, which `FEATURE_RESIDUAL_STREAMS` needs."""
+        raise NotImplementedError
+
+    def gated_residual_ops(self) -> GatedResidualOps:
+        """Returns the operations of Qwen 4's gated residual, which `FEATURE_GATED_RESIDUAL` needs."""
+        raise NotImplementedError
+
+    def ngram_ops(self) -> NgramOps:
+        """Returns the operations of Qwen 4's n-gram embedding, which `FEATURE_GATED_RESIDUAL` needs."""
         raise NotImplementedError
 
     def block_attention_ops(self) -> BlockAttentionOps:

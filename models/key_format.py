@@ -20,6 +20,7 @@ from shoal.models.spec import (
     BlockSpec,
     DecoderSpec,
     EncoderSpec,
+    GatedResidualSpec,
     HyperConnectionSpec,
     IndexerSpec,
     KVHeadsSpec,
@@ -29,6 +30,7 @@ from shoal.models.spec import (
     MLPNames,
     ModelScales,
     MoESpec,
+    NgramEmbeddingSpec,
     PerLayerInputSpec,
     PoolerDenseSpec,
     PoolerSpec,
@@ -120,7 +122,7 @@ def _(spec: LayerSpec) -> str:
         **only_set(compression=spec.compression, routes_by_token=spec.routes_by_token),
         **only_set(keys_as_values=spec.keys_as_values),
         **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
-        **only_set(has_block_indexer=spec.has_block_indexer),
+        **only_set(has_block_indexer=spec.has_block_indexer, ngram_embedding=spec.ngram_embedding),
         **only_set(kv_back=spec.kv_layers_back, mlp_width=spec.intermediate_size),
     )
 
@@ -279,6 +281,24 @@ def _(spec: IndexerSpec) -> str:
 
 
 @describe.register
+def _(spec: GatedResidualSpec) -> str:
+    return describe_record("GatedResidualSpec", streams=spec.num_streams, rank=spec.rank)
+
+
+@describe.register
+def _(spec: NgramEmbeddingSpec) -> str:
+    return describe_record(
+        "NgramEmbeddingSpec",
+        multipliers=spec.multipliers,
+        head_rows=spec.head_rows,
+        rows=spec.num_rows,
+        head_size=spec.head_size,
+        taps=spec.conv_kernel_size,
+        eos=spec.eos_token_id,
+    )
+
+
+@describe.register
 def _(spec: BlockIndexerSpec) -> str:
     return describe_record(
         "BlockIndexerSpec",
@@ -313,6 +333,7 @@ def _(spec: RecurrentSpec) -> str:
         input_gain=spec.input_gain,
         gains=spec.gains,
         output_gain=spec.output_gain,
+        **only_set(sigmoid_gate=spec.has_sigmoid_gate),
     )
 
 

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shoal.configs.errors import StartupError
 from shoal.configs.layout import ParallelLayout
 from shoal.kernels.interface.shapes import RecurrentLayerShape
-from shoal.models.spec import DecoderSpec, LayerSpec
+from shoal.models.spec import DecoderSpec, LayerSpec, NgramEmbeddingSpec
 
 ExpertPlacement = NDArray[np.int32]  # [MoE layers, ranks, slots on a rank]: the expert in each slot
 
@@ -106,6 +106,7 @@ class ModelShard:
             recurrent.time_step_limits,
             heads.start,
             recurrent.num_heads,
+            sigmoid_gate=recurrent.has_sigmoid_gate,
         )
 
     @property
@@ -113,6 +114,15 @@ class ModelShard:
         """Returns whether a recurrent layer's norm spans several ranks."""
         recurrent = self.spec.recurrent
         return bool(recurrent and recurrent.heads_per_norm > 1 and self.layout.tp_size > recurrent.num_groups)
+
+    def ngram_rows(self, ngrams: NgramEmbeddingSpec) -> range:
+        """Returns this rank's rows of an n-gram embedding's table."""
+        return split_range(ngrams.num_rows, self.layout.tp_size, self.coords.tp_rank)
+
+    @property
+    def ngram_embeddings(self) -> list[NgramEmbeddingSpec]:
+        """Returns the n-gram embeddings of this rank's layers."""
+        return list(filter(None, (self.spec.layers[index].ngram_embedding for index in self.layers)))
 
     @cached_property
     def expert_channels(self) -> range:
@@ -187,7 +197,16 @@ class ModelShard:
         layers = sum(self.num_layer_params(self.spec.layers[index]) for index in self.layers)
         experts = (len(self.moe_layers) * self.num_expert_slots + self.num_spare_cells) * self.num_params_per_expert
         tower = self.spec.vision.num_params if self.spec.vision and self.layout.is_leader(self.rank) else 0
-        return tables * len(self.vocab) * self.spec.hidden_size + layers + experts + tower
+        return tables * len(self.vocab) * self.spec.hidden_size + layers + experts + tower + self._num_ngram_params
+
+    @property
+    def _num_ngram_params(self) -> int:
+        """Returns the size of this rank's n-gram embeddings: their tables, and their keys' and values' matrices."""
+        outputs = self.spec.stream_size + self.spec.hidden_size
+        return sum(
+            len(self.ngram_rows(ngrams)) * ngrams.head_size + ngrams.embedding_size * outputs
+            for ngrams in self.ngram_embeddings
+        )
 
     @property
     def num_active_params(self) -> int:
@@ -222,7 +241,8 @@ class ModelShard:
     @property
     def num_state_elements(self) -> int:
         """Returns the numbers in one sequence's recurrent state on this rank."""
-        return sum(self.recurrence.state_size for index in self.layers if self.spec.layers[index].has_recurrence)
+        scans = sum(self.recurrence.state_size for index in self.layers if self.spec.layers[index].has_recurrence)
+        return scans + sum(self.spec.ngram_shape(ngrams).state.state_size for ngrams in self.ngram_embeddings)
 
 
 def _num_expert_slots(spec: DecoderSpec, layout: ParallelLayout) -> int:
@@ -289,6 +309,9 @@ def _check_layout(spec: DecoderSpec, layout: ParallelLayout) -> None:
     if spec.recurrent and layout.tp_size > spec.recurrent.num_heads:
         heads = spec.recurrent.num_heads
         raise StartupError(f"--tensor-parallel-size {layout.tp_size} is more than the {heads} recurrent heads")
+    ngram_sizes = [layer.ngram_embedding.embedding_size for layer in spec.layers if layer.ngram_embedding]
+    if layout.tp_size > 1 and max(ngram_sizes, default=0) > spec.hidden_size:
+        raise StartupError("--tensor-parallel-size needs a ple_embed_dim of at most hidden_size, the width of its sums")
     intermediate_sizes = [spec.intermediate_size] if len(spec.moe_layers) < len(spec.layers) else []
     if moe:
         intermediate_sizes += [moe.shared_intermediate_size, 0 if layout.expert_parallel else moe.intermediate_size]

@@ -15,6 +15,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_EXPERT_BIASES,
     FEATURE_EXPERT_INPUTS,
     FEATURE_EXPERT_SCALES,
+    FEATURE_GATED_RESIDUAL,
     FEATURE_INDEXER,
     FEATURE_LOOKAHEAD,
     FEATURE_MLA,
@@ -29,12 +30,30 @@ from shoal.kernels.interface.shapes import (
     SILU,
     BlockSelection,
     GatedActivation,
+    NgramShape,
     Routing,
 )
 from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.vision.geometry import ImageGeometry
 
 HFConfig = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class NgramEmbeddingSpec:
+    """One of Qwen 4's n-gram embeddings. `NgramTable` explains its hash."""
+
+    multipliers: tuple[int, ...]  # one for each token of the longest n-gram
+    head_rows: tuple[int, ...]  # each head's rows of the table, which are a prime number
+    num_rows: int  # of the whole table, with padding
+    head_size: int
+    conv_kernel_size: int
+    eos_token_id: int
+
+    @property
+    def embedding_size(self) -> int:
+        """Returns the channels of all the heads together."""
+        return len(self.head_rows) * self.head_size
 
 
 @dataclass(frozen=True)
@@ -53,6 +72,7 @@ class LayerSpec:
     qk_norm_across_heads: bool = False  # one norm spans all its query heads, and another all its key heads
     reuses_chosen_keys: bool = False  # it has no indexer, and attends to the keys that the last indexer chose
     has_block_indexer: bool = False  # it attends only to the blocks that `DecoderSpec.block_indexer` chooses
+    ngram_embedding: NgramEmbeddingSpec | None = None  # is added to the residual streams as they enter the layer
     keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
     compression: KeyCompression | None = None  # in a model with a `CompressedAttentionSpec`
     routes_by_token: bool = False  # a table of token ids chooses its experts
@@ -156,6 +176,7 @@ class RecurrentSpec:
     input_gain: float = 1.0
     gains: tuple[float, ...] = ()  # multipliers of the queries, keys, values, gates and time steps
     output_gain: float = 1.0
+    has_sigmoid_gate: bool = False  # in place of SiLU
 
 
 @dataclass(frozen=True)
@@ -238,6 +259,18 @@ class HyperConnectionSpec:
     def num_layer_params(self, hidden_size: int) -> int:
         """Returns the size of one layer's two connections."""
         return 2 * self.num_logits * self.num_streams * hidden_size
+
+
+@dataclass(frozen=True)
+class GatedResidualSpec:
+    """Several residual streams, joined to each sublayer by Qwen 4's gated residual."""
+
+    num_streams: int
+    rank: int  # of the gates through which a sublayer reads
+
+    def num_layer_params(self, hidden_size: int) -> int:
+        """Returns the size of one layer's two connections."""
+        return 2 * (2 * self.rank + self.num_streams) * self.num_streams * hidden_size
 
 
 @dataclass(frozen=True)
@@ -367,8 +400,8 @@ class DecoderSpec:
     pooler: PoolerSpec | None = None  # set for a model that embeds or classifies instead of generating
     num_transformers_params: int = 0  # its size if the transformers backend runs it, or else 0
     prefix: str = "model."  # of all its tensors' names, except the heads'
-    residual_streams: HyperConnectionSpec | None = None  # None for one stream; see `layers/residual/`
     compressed_attention: CompressedAttentionSpec | None = None
+    residual_streams: HyperConnectionSpec | GatedResidualSpec | None = None  # None for one; see `layers/residual/`
 
     @property
     def num_residual_streams(self) -> int:
@@ -404,6 +437,7 @@ class DecoderSpec:
             or any(layer.routes_by_token for layer in self.layers),
             FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
+            FEATURE_GATED_RESIDUAL: isinstance(self.residual_streams, GatedResidualSpec),
             FEATURE_RECURRENT_LAYERS: self.recurrent,
             FEATURE_RESIDUAL_STREAMS: self.residual_streams,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
@@ -519,6 +553,10 @@ class DecoderSpec:
         if not mla:
             return 2 * self.head_size
         return mla.kv_lora_rank + self.head_size + (mla.indexer.head_size if mla.indexer else 0)
+
+    def ngram_shape(self, ngrams: NgramEmbeddingSpec) -> NgramShape:
+        """Returns the shape of one of the model's n-gram embeddings, which is the same on every rank."""
+        return NgramShape(self.num_residual_streams, self.hidden_size, len(ngrams.multipliers), ngrams.conv_kernel_size)
 
     def block_selection(self, num_kv_heads: int) -> BlockSelection:
         """Returns the shape of the block indexer on a rank with that many KV heads."""

@@ -102,3 +102,22 @@ def new_batch(
         host.query_starts.append(len(host.positions))
         host.page_starts.append(host.page_starts[-1] + math.ceil(length / page_size))
     return host, host.map(lambda values: backend.upload(np.asarray(values)))
+
+
+def new_state_batch(backend: Backend, chunks: list[tuple[int, int]]) -> tuple[HostBatch, Batch[Tensor]]:
+    """Returns a batch as `new_batch` does, for a layer that has two pages of state for each sequence.
+
+    Each sequence stores its last state over the one that it began from. One with several tokens also stores a state
+    after its first.
+    """
+    host = empty_batch()
+    for page, (num_tokens, length) in enumerate(chunks):
+        host.positions.extend(range(length - num_tokens, length))
+        slots = [-1] * num_tokens
+        slots[0] = len(chunks) + page
+        slots[-1] = page
+        host.slots.extend(slots)
+        host.query_starts.append(len(host.positions))
+        host.page_starts.append(page + 1)
+        host.pages.append(page)
+    return host, host.map(lambda values: backend.upload(np.asarray(values)))

@@ -9,6 +9,7 @@ from shoal.kernels.check.block_attention_cases import block_attention_cases
 from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
 from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.compressed_attention_cases import compressed_attention_cases
+from shoal.kernels.check.gated_residual_cases import gated_residual_cases
 from shoal.kernels.check.gemma_cases import gemma_cases
 from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
@@ -33,6 +34,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _product_cases(sizes)
     yield from _attention_cases(sizes, steps)
     yield from gemma_cases(sizes)
+    yield from gated_residual_cases(sizes)
     yield from block_attention_cases(sizes)
     yield from _recurrent_cases(sizes)
     yield KernelCase(

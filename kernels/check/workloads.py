@@ -10,8 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shoal.kernels.backend import Backend
-from shoal.kernels.batch import empty_batch
-from shoal.kernels.check.case import CaseSizes, CaseWorkload, new_batch, random_normal
+from shoal.kernels.check.case import CaseSizes, CaseWorkload, new_batch, new_state_batch, random_normal
 from shoal.kernels.check.moe_cases import SAMPLE_ACTIVATION, seeded_expert_ids, seeded_lora_batch
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.latent_attention import LatentNorm
@@ -179,22 +178,8 @@ def mla_workload(
 
 
 def recurrence_workload(backend: Backend, chunks: list[tuple[int, int]], rule: RecurrentLayerShape) -> CaseWorkload:
-    """Returns a recurrent layer's scan.
-
-    Each sequence stores its last state over the one that it began from. One with several tokens also stores a state
-    after its first.
-    """
-    host = empty_batch()
-    for page, (num_tokens, length) in enumerate(chunks):
-        host.positions.extend(range(length - num_tokens, length))
-        slots = [-1] * num_tokens
-        slots[0] = len(chunks) + page
-        slots[-1] = page
-        host.slots.extend(slots)
-        host.query_starts.append(len(host.positions))
-        host.page_starts.append(page + 1)
-        host.pages.append(page)
-    batch = host.map(lambda values: backend.upload(np.asarray(values)))
+    """Returns a recurrent layer's scan."""
+    host, batch = new_state_batch(backend, chunks)
     states = backend.new_states(2 * len(chunks), rule)
     states.copy_(random_normal(backend, *states.shape))
     shapes = rule.weight_shapes

@@ -20,6 +20,7 @@ from shoal.kernels.backend import ModelTraits
 from shoal.kernels.batch import Batch
 from shoal.kernels.cpu.block_attention import CpuBlockAttentionOps
 from shoal.kernels.cpu.compressed_attention import CpuCompressedAttentionOps
+from shoal.kernels.cpu.gated_residual import CpuGatedResidualOps, CpuNgramOps
 from shoal.kernels.cpu.hyper_connections import CpuHyperConnectionOps
 from shoal.kernels.cpu.long_context import CpuLongContextOps
 from shoal.kernels.cpu.memory import HugePageArena, new_tensor
@@ -32,11 +33,13 @@ from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.block_attention import BlockAttentionOps
 from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
+from shoal.kernels.interface.gated_residual import GatedResidualOps
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
 from shoal.kernels.interface.moe import ExpertPool
+from shoal.kernels.interface.ngram_embedding import NgramOps
 from shoal.kernels.interface.quantization import QuantFormat, quant_kernel_args
 from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
@@ -189,6 +192,12 @@ class CpuBackend(CpuRuntime):
     def long_context_ops(self) -> LongContextOps:
         return CpuLongContextOps(self)
 
+    def gated_residual_ops(self) -> GatedResidualOps:
+        return CpuGatedResidualOps(self)
+
+    def ngram_ops(self) -> NgramOps:
+        return CpuNgramOps(self)
+
     def block_attention_ops(self) -> BlockAttentionOps:
         return CpuBlockAttentionOps(self)
 
@@ -336,7 +345,17 @@ class CpuBackend(CpuRuntime):
         layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
         shape = (rule.heads, rule.groups, rule.key, rule.value, rule.first_head, rule.delta, rule.gate_first)
         self.call_native(
-            "recur", product, *layout, *weights, *shape, *rule.step_limits, states, conv_output, out, squares
+            "recur",
+            product,
+            *layout,
+            *weights,
+            *shape,
+            rule.sigmoid_gate,
+            *rule.step_limits,
+            states,
+            conv_output,
+            out,
+            squares,
         )
         return out, squares
 

@@ -23,6 +23,7 @@ FEATURE_INDEXER = "an indexer"
 FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
 FEATURE_QK_NORM_ACROSS_HEADS = "query and key norms across heads"
 FEATURE_BLOCK_ATTENTION = "block-sparse attention"  # see `Backend.block_attention_ops`
+FEATURE_GATED_RESIDUAL = "Qwen 4's layers"  # `gated_residual_ops`, `ngram_ops`, and `RecurrentLayerShape.sigmoid_gate`
 FEATURE_RECURRENT_LAYERS = "recurrent layers"
 FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
 FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
@@ -49,6 +50,7 @@ ALL_FEATURES = frozenset(
         FEATURE_RESIDUAL_STREAMS,
         FEATURE_QK_NORM_ACROSS_HEADS,
         FEATURE_BLOCK_ATTENTION,
+        FEATURE_GATED_RESIDUAL,
         FEATURE_RECURRENT_LAYERS,
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_WEIGHTS,
@@ -182,6 +184,7 @@ class RecurrentLayerShape:
     step_limits: tuple[float, float] = (0.0, math.inf)
     first_head: int = 0  # the index of this rank's first head among all ranks' heads
     all_heads: int = 0  # the heads of all ranks; 0 means the same as `heads`
+    sigmoid_gate: bool = False  # the result is multiplied by the sigmoid of the gate, in place of its SiLU
 
     sheds = True  # the states are always in the hybrid cache; compare `Heads.sheds`
 
@@ -228,6 +231,38 @@ class RowCacheShape:
 
 
 CacheShape = Heads | RecurrentLayerShape | RowCacheShape
+
+
+class NgramShape(NamedTuple):
+    """The shape of an n-gram embedding's convolution, whose taps are `ngram_size` tokens apart, and of its state.
+
+    A state holds the convolution's last `history` inputs, and then the last `ngram_size` - 1 tokens as floats.
+    """
+
+    num_streams: int
+    hidden_size: int
+    ngram_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        return self.num_streams * self.hidden_size
+
+    @property
+    def history(self) -> int:
+        """Returns how many tokens back the convolution reaches."""
+        return (self.taps - 1) * self.ngram_size
+
+    @property
+    def tokens_start(self) -> int:
+        """Returns where the tokens begin in a state."""
+        return self.history * self.channels
+
+    @property
+    def state(self) -> RecurrentLayerShape:
+        """Returns what the hybrid cache is asked for: a layer with no keys, whose state is only earlier inputs."""
+        num_heads = math.ceil((self.tokens_start + self.ngram_size - 1) / PAD_MULTIPLE)
+        return RecurrentLayerShape(num_heads, groups=0, key=0, value=PAD_MULTIPLE, taps=2, delta=False, together=0)
 
 
 class GatedActivation(NamedTuple):

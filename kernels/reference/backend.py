@@ -21,16 +21,19 @@ from shoal.kernels.interface.block_attention import BlockAttentionOps
 from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.device import ForwardFn, ReplayFn
+from shoal.kernels.interface.gated_residual import GatedResidualOps
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
 from shoal.kernels.interface.moe import ExpertPool
+from shoal.kernels.interface.ngram_embedding import NgramOps
 from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
     ALL_FEATURES,
     FEATURE_BLOCK_ATTENTION,
+    FEATURE_GATED_RESIDUAL,
     FEATURE_LOOKAHEAD,
     FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_SHARED_KV,
@@ -47,6 +50,7 @@ from shoal.kernels.interface.shapes import (
 from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, rounding, sampling
 from shoal.kernels.reference.block_attention import ReferenceBlockAttentionOps
 from shoal.kernels.reference.compressed_attention import ReferenceCompressedAttentionOps
+from shoal.kernels.reference.gated_residual import ReferenceGatedResidualOps, ReferenceNgramOps
 from shoal.kernels.reference.hyper_connections import ReferenceHyperConnectionOps
 from shoal.kernels.reference.long_context import ReferenceLongContextOps
 from shoal.kernels.reference.lora import lora_delta, lora_expand
@@ -94,6 +98,7 @@ class ReferenceBackend(Backend):
     ALL_EXTRAS = ALL_FEATURES - {
         FEATURE_SQRT_SOFTPLUS,
         FEATURE_QUANTIZED_LATENT_KV,
+        FEATURE_GATED_RESIDUAL,
         FEATURE_VALUE_NORM,
         FEATURE_LOOKAHEAD,
         FEATURE_BLOCK_ATTENTION,
@@ -180,6 +185,12 @@ class ReferenceBackend(Backend):
 
     def long_context_ops(self) -> LongContextOps:
         return ReferenceLongContextOps(self)
+
+    def gated_residual_ops(self) -> GatedResidualOps:
+        return ReferenceGatedResidualOps(self)
+
+    def ngram_ops(self) -> NgramOps:
+        return ReferenceNgramOps(self)
 
     def block_attention_ops(self) -> BlockAttentionOps:
         return ReferenceBlockAttentionOps(self)
@@ -352,7 +363,7 @@ class ReferenceBackend(Backend):
     ) -> tuple[Tensor, Tensor]:
         ungated = recurrence.recurrent_scan(product, own, rule, states, batch)
         gates = product[:, rule.conv_channels :][:, : rule.intermediate_size]
-        gated = ungated * functional.silu(gates).view_as(ungated)
+        gated = ungated * (gates.sigmoid() if rule.sigmoid_gate else functional.silu(gates)).view_as(ungated)
         squares = (gated if rule.gate_first else ungated).square().sum(2)
         columns_after = rule.num_square_sum_columns - rule.heads - rule.first_head
         return gated.flatten(1) * own.gains, functional.pad(squares, (rule.first_head, columns_after))

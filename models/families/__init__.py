@@ -13,13 +13,14 @@ from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.minimax_m2 import MINIMAX_M2
 from shoal.models.families.minimax_m3 import MINIMAX_M3_FAMILIES
 from shoal.models.families.nemotron import NEMOTRON_H
+from shoal.models.families.qwen4 import QWEN4_FAMILIES
 from shoal.models.families.vision import VISION_FAMILIES
 from shoal.models.families.vision.reading import read_text_config, with_vision_names
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 
 FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
 FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
-FAMILIES |= MINIMAX_M3_FAMILIES
+FAMILIES |= MINIMAX_M3_FAMILIES | QWEN4_FAMILIES
 FAMILIES |= {"nemotron_h": NEMOTRON_H}
 FAMILIES |= DEEPSEEK_V4_FAMILIES
 

@@ -13,6 +13,7 @@ from shoal.models.families.config_keys import read_activation, read_positive_flo
 from shoal.models.spec import (
     BlockIndexerSpec,
     BlockSpec,
+    GatedResidualSpec,
     HFConfig,
     HyperConnectionSpec,
     IndexerSpec,
@@ -52,7 +53,7 @@ class ModelFamily:
     per_layer_input: Callable[[HFConfig], PerLayerInputSpec | None] | None = None
     mtp_block: Callable[[HFConfig], tuple[LayerSpec, ...]] | None = None
     compressed_attention: Callable[[HFConfig], CompressedAttentionSpec] | None = None
-    residual_streams: Callable[[HFConfig], HyperConnectionSpec] | None = None
+    residual_streams: Callable[[HFConfig], HyperConnectionSpec | GatedResidualSpec] | None = None
     names: TopLevelNames = field(default_factory=TopLevelNames)
     # Adds the standard keys, where the family has other names for them.
     normalize_config: Callable[[HFConfig], HFConfig] = dict

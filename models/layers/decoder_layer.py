@@ -9,7 +9,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.interface.shapes import CacheShape
 from shoal.models.layers.attention import SelfAttention
 from shoal.models.layers.block_attention import BlockSparseAttention
-from shoal.models.layers.caches import LayerCaches, cache_keys, pool_of
+from shoal.models.layers.caches import HYBRID_POOL, LayerCaches, cache_keys, pool_of
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.deepseek_v4.attention import CompressedAttention
 from shoal.models.layers.deepseek_v4.hash_routing import HashMoELayer
@@ -24,6 +24,7 @@ from shoal.models.layers.moe import MoELayer, moe_class_for
 from shoal.models.layers.norm import LayerNorm, RMSNorm
 from shoal.models.layers.recurrent import RecurrentMixer
 from shoal.models.layers.residual import residual_streams_for
+from shoal.models.layers.residual.ngram_embedding import NgramEmbedding
 from shoal.models.layers.rope import RopeTables
 
 # A mixer is the part of a layer through which a sequence's tokens affect each other.
@@ -41,6 +42,7 @@ class LayerInputs(NamedTuple):
     rope: RopeTables
     batch: Batch[Tensor]
     caches: list[list[Tensor]]  # for each of the layer's mixers
+    ngram_states: Tensor | None  # if the layer has an n-gram embedding
     lora_slots: Tensor | None  # each token's adapter slot, or None in a step without adapters
     kept_lora_slots: Tensor | None  # the same, for the tokens that go on to the output projection and the MLP
     num_kept_tokens: Tensor  # its first element is the number of tokens that go on to the MLP, without padding
@@ -97,6 +99,11 @@ class DecoderLayer(nn.Module):
             self.cache_specs += specs
             self._cache_locations.append([(pool_of(cache_spec), key) for key, cache_spec in specs])
 
+        self.ngram_embedding = None
+        if layer.ngram_embedding:  # its states are the layer's second cache, since a recurrence has only one
+            self.ngram_embedding = NgramEmbedding(ctx, name, layer.ngram_embedding)
+            self.cache_specs.append((cache_keys(index)[1], self.ngram_embedding.shape.state))
+
         post_norms = spec.block.post_norms
         self.post_mixer_norm = RMSNorm(ctx, f"{name}.{post_norms[0]}") if post_norms else None
         self.post_mlp_norm = RMSNorm(ctx, f"{name}.{post_norms[1]}") if post_norms else None
@@ -118,6 +125,8 @@ class DecoderLayer(nn.Module):
 
     def forward(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the residual stream, float32 [tokens, stream_size], after this layer. `hidden` is overwritten."""
+        if self.ngram_embedding and inputs.ngram_states is not None:
+            self.ngram_embedding.add_to(hidden, inputs.ngram_states, inputs.batch, inputs.lora_slots)
         x, gates = self.mixer_connection.read(hidden)
         mixed = self._mix(x, inputs)  # a = attention(norm(h))
         if self.keeps_only_outputs:
@@ -143,13 +152,14 @@ class DecoderLayer(nn.Module):
     ) -> LayerInputs:
         """Picks this layer's caches and other inputs out of those of the whole forward pass. It runs no kernel."""
         caches = [[pools[pool][key] for pool, key in locations] for locations in self._cache_locations]
+        ngram_states = pools[HYBRID_POOL][cache_keys(self.index)[1]] if self.ngram_embedding else None
         lora_slots = batch.adapters if uses_lora else None
         # `batch.real` holds two counts that leave out padding: of the tokens, and then of the outputs.
         if not self.keeps_only_outputs:
-            return LayerInputs(rope, batch, caches, lora_slots, lora_slots, batch.real, tokens)
+            return LayerInputs(rope, batch, caches, ngram_states, lora_slots, lora_slots, batch.real, tokens)
         output_lora_slots = batch.output_adapters if uses_lora else None
         unpadded_outputs = batch.real[1:]  # begins with the count of outputs
-        return LayerInputs(rope, batch, caches, lora_slots, output_lora_slots, unpadded_outputs, tokens)
+        return LayerInputs(rope, batch, caches, ngram_states, lora_slots, output_lora_slots, unpadded_outputs, tokens)
 
     def _mix(self, hidden: Tensor, inputs: LayerInputs) -> list[Tensor]:
         """Returns each mixer's result, before its output projection. All the mixers read the same stream."""

@@ -1,5 +1,6 @@
 """The names that a trainer may give a model's tensors: the checkpoint's, and those that transformers uses in memory."""
 
+import itertools
 from dataclasses import dataclass
 
 from shoal.models.config import ModelConfig
@@ -36,13 +37,24 @@ def _fused_mlp_targets(stored: dict[str, WeightTarget]) -> dict[str, WeightTarge
     return targets
 
 
+def _joined_shard_targets(stored: dict[str, WeightTarget]) -> dict[str, WeightTarget]:
+    """Returns the whole of each table that is stored in runs of rows, as Qwen 4's n-gram embedding is."""
+    targets = {}
+    for module in (name.removesuffix(".shard_0.weight") for name in stored if name.endswith(".shard_0.weight")):
+        shards = (f"{module}.shard_{index}.weight" for index in itertools.count())
+        parts = tuple(itertools.takewhile(stored.__contains__, shards))
+        shape = (sum(stored[part].shape[0] for part in parts), stored[parts[0]].shape[1])
+        targets[f"{module}.weight"] = WeightTarget(shape, parts)
+    return targets
+
+
 def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]:
     """Returns the checkpoint's own names, with those of a tied head and of transformers' stacked experts."""
     spec = model_config.spec
     targets = {name: WeightTarget(header.shape, (name,)) for name, header in model_config.headers.items()}
     if spec.has_tied_embeddings and spec.embedding_name in targets:
         targets[LM_HEAD_WEIGHT] = targets[spec.embedding_name]
-    targets = _fused_mlp_targets(targets) | targets
+    targets = _fused_mlp_targets(targets) | _joined_shard_targets(targets) | targets
     moe = spec.moe
     if not moe or moe.omits_weight_suffix:  # such stacks are stored as transformers holds them
         return targets

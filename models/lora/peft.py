@@ -161,6 +161,8 @@ class _PeftAdapterReader:
             raise StartupError(f"the adapter's {module} matches no layer of this model")
         if self._spec.vision and target.parts[0].startswith(tuple(dict(self._spec.vision.modules))):
             raise StartupError(f"a vision tower cannot be adapted, and the adapter has {module}")
+        if "hyper_connection" in module or ".ngram_embedding" in module:
+            raise StartupError(f"a gated residual or an n-gram table cannot be adapted, and the adapter has {module}")
         if self._spec.mla and module.endswith(".kv_b_proj"):
             raise StartupError(
                 f"{module} cannot be adapted, since keys and values are never expanded from their latent"

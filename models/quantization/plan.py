@@ -168,7 +168,8 @@ class QuantPlan:
                 expert_quants |= dict.fromkeys(_expert_tensor_names(spec, matrices), layer_quant)
         for name, header in headers.items():
             inputs = header.shape[-1] if len(header.shape) > 1 and header.shape[-1] % MIN_GROUP_SIZE == 0 else 0
-            role: MatrixRole = "end" if name in (spec.embedding_name, "lm_head.weight") else "layer"
+            is_table = name in (spec.embedding_name, "lm_head.weight") or ".ngram_embedding." in name
+            role: MatrixRole = "end" if is_table else "layer"
             known = inputs and (role == "end" or name.startswith(layer_prefix))
             alone = self.layer_quant(
                 choose_format, [name], range(inputs), role if known else "exact", may_order=not self.shards_inputs

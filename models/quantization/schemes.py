@@ -95,6 +95,10 @@ def _8bit_reader(blocks: list[Any], has_8bit_activations: Callable[[str, str], b
         dtype = headers[name].dtype
         if dtype not in ("I8", FP8) or name.endswith(("_scale", "_zero_point")):
             return None
+        shared_scale = re.sub(r"\.shard_\d+\.weight$", ".weight_scale", name)
+        if shared_scale != name and shared_scale in headers:  # all the shards of Qwen 4's n-gram table have one scale
+            module = ModuleTensors({name: headers[name], f"{name}_scale": headers[shared_scale]}, name)
+            return name, replace(layouts.int8_or_fp8(module, [], False), stored_names=(name, shared_scale))
         is_w8a8 = has_8bit_activations(name, "float" if dtype == FP8 else "int")
         return name, layouts.int8_or_fp8(ModuleTensors(headers, name), blocks, is_w8a8)
 
@@ -200,7 +204,7 @@ def merge_quantized_headers(scheme: HFConfig, stored: Mapping[str, TensorHeader]
         raise StartupError(f"the checkpoint does not fit its quantization_config: {error}") from None
     for name, matrix in found.items():
         for part in matrix.stored_names:
-            del headers[part]
+            headers.pop(part, None)
         headers[name] = matrix
     for name, header in list(headers.items()):
         if scheme and _STATIC_SCALE.fullmatch(name):

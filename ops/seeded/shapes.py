@@ -89,10 +89,17 @@ GEMMA4_E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 _DELTA: HFConfig = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
 _DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
 _DELTA_MOE: HFConfig = _DELTA | _MOE_BASE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
+# With few index heads, many blocks would tie at a score of zero.
+_QWEN_4: HFConfig = {"indexer_n_heads": 14, "indexer_kv_heads": 1, "indexer_head_dim": 48, "indexer_budget": 44}
+_QWEN_4 |= {"indexer_compress_ratio": 4, "hc_count": 3, "hc_lowrank": 16, "partial_rotary_factor": 0.25}
+_NGRAMS: HFConfig = {"ple_embed_dim": 64, "heads_per_ngram": 2, "ngram_vocab_size_base": 500, "split_ngram_parts": 4}
 HYBRID_SHAPES: dict[str, HFConfig] = {
     "qwen3_next": _DELTA_MOE,
     "qwen3_5_text": _DELTA | {"attention_bias": True},
     "qwen3_5_moe_text": _DELTA_MOE,
+    "qwen4_text": _DELTA | _QWEN_4,
+    "qwen4_moe_text": _DELTA_MOE | _QWEN_4 | _NGRAMS | {"ple_layer_ids": [1, 3]},
+    "qwen4_exp_text": _DELTA_MOE | _QWEN_4 | _NGRAMS | {"ple_layer_ids": [1], "output_gate_type": "sigmoid"},
     "nemotron_h": {"hybrid_override_pattern": "M-*M-", "num_hidden_layers": 5, "use_bias": True, "mlp_bias": True}
     | {"mamba_num_heads": 4, "mamba_head_dim": 48, "n_groups": 2, "ssm_state_size": 32, "chunk_size": 32},
     # One group, so that its norm spans two ranks.

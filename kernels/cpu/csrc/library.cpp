@@ -10,11 +10,13 @@
 #include "exchange.h"
 #include "expert_inputs.h"
 #include "expert_scales.h"
+#include "gated_residual.h"
 #include "hyper_connections.h"
 #include "indexer.h"
 #include "inverse_rope.h"
 #include "latent.h"
 #include "lora.h"
+#include "ngram_embedding.h"
 #include "page_offload.h"
 #include "pool.h"
 #include "probe.h"
@@ -70,6 +72,13 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"mean_of_streams", make<MeanOfStreams>},
     {"read_streams", make<ReadStreams>},
     {"write_streams", make<WriteStreams>},
+    {"normalize_streams", make<NormalizeStreams<T>>},
+    {"low_rank_silu", make<LowRankSilu<T>>},
+    {"mix_streams", make<MixStreams<T>>},
+    {"add_to_streams", make<AddToStreams>},
+    {"lookup_ngrams", make<LookupNgrams<T>>},
+    {"as_activation", make<AsActivation<T>>},
+    {"add_ngram_values", make<AddNgramValues>},
     {"store_index_keys", make<StoreIndexKeys<T>>},
     {"choose_blocks", make<ChooseBlocks<T>>},
     {"block_attention", make<BlockAttention<T>>},

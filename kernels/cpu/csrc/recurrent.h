@@ -24,6 +24,7 @@ struct Recur : Op {
   Array<const int32_t> positions = arg(), query_starts = arg(), slots = arg(), table_starts = arg(), tables = arg();
   Array<const float> taps = arg(), tap_bias = arg(), rates = arg(), step_bias = arg(), skips = arg(), gains = arg();
   int heads = arg(), groups = arg(), keys = arg(), values = arg(), first_head = arg(), delta = arg(), gate_first = arg();
+  int sigmoid_gate = arg();
   float least_step = arg(), most_step = arg();
   Array<float> states = arg(), mixed = arg(), out = arg(), squares = arg();
 
@@ -139,7 +140,8 @@ struct Recur : Op {
   void finish(int r, int head) const {
     Floats total{};
     for (int i = head * values; i < (head + 1) * values; i += LANES) {
-      const Floats plain = load(out.row(r) + i), gated = plain * silu(load(product.row(r) + channels + i));
+      const Floats plain = load(out.row(r) + i), gate = load(product.row(r) + channels + i);
+      const Floats gated = sigmoid_gate ? plain / sigmoid_divisor(gate) : plain * silu(gate);
       total = gate_first ? fma(gated, gated, total) : fma(plain, plain, total);
       store(out.row(r) + i, gated * load(gains.data + i));
     }

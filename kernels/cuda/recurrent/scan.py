@@ -123,6 +123,7 @@ def scan_kernel(
 def gate_heads_kernel(
     out, product, gains, squares, first_head, square_columns,
     COLUMNS: tl.constexpr, CHANNELS: tl.constexpr, VALUE: tl.constexpr, GATE_FIRST: tl.constexpr, BLOCK: tl.constexpr,
+    SIGMOID_GATE: tl.constexpr,
 ):  # fmt: skip
     """Gates one head of one token in place, and writes the sum of squares that its RMS norm needs."""
     row = tl.program_id(0).to(tl.int64)
@@ -132,7 +133,7 @@ def gate_heads_kernel(
     pointers = out + row * tl.num_programs(1) * VALUE + column
     ungated = tl.load(pointers, inside, 0.0)
     gate = tl.load(product + row * COLUMNS + CHANNELS + column, inside, 0.0)
-    gated = ungated * times_sigmoid(gate, gate)
+    gated = times_sigmoid(ungated, gate) if SIGMOID_GATE else ungated * times_sigmoid(gate, gate)
     tl.store(
         squares + row * square_columns + first_head + head, tl.sum(gated * gated if GATE_FIRST else ungated * ungated)
     )
@@ -193,7 +194,8 @@ def recurrent_scan(
     launch(
         gate_heads_kernel, (num_tokens, rule.heads), out, product, weights.gains, squares,
         rule.first_head, rule.num_square_sum_columns,
-        VALUE=rule.value, GATE_FIRST=rule.gate_first, BLOCK=padded(rule.value), num_warps=1, **shape,
+        VALUE=rule.value, GATE_FIRST=rule.gate_first, SIGMOID_GATE=rule.sigmoid_gate, BLOCK=padded(rule.value),
+        num_warps=1, **shape,
     )  # fmt: skip
     return out, squares
 

@@ -13,4 +13,7 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     "qwen3_5": qwen.QWEN3_5,
     "qwen3_5_moe": qwen.QWEN3_5_MOE,
+    "qwen4": qwen.qwen_family("qwen4_text", "Qwen4VisionModel", (11, 11, 10)),
+    "qwen4_moe": qwen.qwen_family("qwen4_moe_text", "Qwen4MoeVisionModel", (11, 11, 10)),
+    "qwen4_exp": qwen.qwen_family("qwen4_exp_text", "Qwen4ExpVisionModel", (11, 11, 10)),
 }

@@ -4,13 +4,15 @@ from types import NoneType
 
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.residual.connection import ResidualStreams
+from shoal.models.layers.residual.gated import GatedStreams
 from shoal.models.layers.residual.hyper_connections import HyperStreams
-from shoal.models.spec import HyperConnectionSpec
+from shoal.models.spec import GatedResidualSpec, HyperConnectionSpec
 
 # By the type of `DecoderSpec.residual_streams`.
 _KINDS: dict[type, type[ResidualStreams]] = {
     NoneType: ResidualStreams,
     HyperConnectionSpec: HyperStreams,
+    GatedResidualSpec: GatedStreams,
 }
 
 

@@ -36,6 +36,9 @@ VISION_SHAPES: dict[str, SeededVisionFamily] = {
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     "qwen3_5": qwen.QWEN3_5,
     "qwen3_5_moe": qwen.QWEN3_5_MOE,
+    "qwen4": qwen.QWEN4,
+    "qwen4_moe": qwen.QWEN4_MOE,
+    "qwen4_exp": qwen.QWEN4_EXP,
 }
 
 

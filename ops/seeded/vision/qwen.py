@@ -40,3 +40,6 @@ QWEN3_VL_MOE = seeded_qwen(
 _QWEN_3_5 = mrope_config(2, 1, 1, partial_rotary_factor=0.25)
 QWEN3_5 = seeded_qwen(QWEN3_ENCODER, HYBRID_SHAPES["qwen3_5_text"] | _QWEN_3_5)
 QWEN3_5_MOE = seeded_qwen(QWEN3_ENCODER, HYBRID_SHAPES["qwen3_5_moe_text"] | _QWEN_3_5)
+QWEN4 = seeded_qwen(QWEN3_ENCODER, HYBRID_SHAPES["qwen4_text"] | _QWEN_3_5)
+QWEN4_MOE = seeded_qwen(QWEN3_ENCODER, HYBRID_SHAPES["qwen4_moe_text"] | _QWEN_3_5)
+QWEN4_EXP = seeded_qwen(QWEN3_ENCODER, HYBRID_SHAPES["qwen4_exp_text"] | _QWEN_3_5)
