@@ -212,6 +212,7 @@ REASONING_FORMATS = {
 TOOL_CALL_ALIASES = {"qwen": "hermes", "qwen25": "hermes", "qwen3_xml": "qwen3_coder", "llama3": "llama3_json"}
 TOOL_CALL_ALIASES |= {"deepseekv3": "deepseek_v3", "deepseekv31": "deepseek_v31", "glm": "glm45", "openai": "gpt_oss"}
 TOOL_CALL_ALIASES |= {"deepseekv32": "deepseek_v32", "deepseekv4": "deepseek_v4", "qwen4": "qwen3_coder"}
+TOOL_CALL_ALIASES |= {"qwen3_json": "hermes"}
 REASONING_ALIASES = dict.fromkeys(
     ("deepseek_r1", "deepseek_v3", "qwen3", "qwen3_thinking", "glm45", "kimi_k2"), "think"
 )

@@ -25,8 +25,7 @@ class GrammarCompiler:
         if not eos_ids:
             raise ValueError("the model has no end token, so its output cannot be constrained")
         try:
-            trimmed = _trim_tokenizer(tokenizer, vocab_size)
-            self._tokenizer = llguidance.LLTokenizer(trimmed, vocab_size, sorted(eos_ids))
+            self._tokenizer = _build_tokenizer(tokenizer, vocab_size, sorted(eos_ids))
         except ValueError as error:
             raise ValueError(f"this model's tokenizer does not work with grammars: {error}") from None
 
@@ -40,6 +39,13 @@ class GrammarCompiler:
         if matcher.is_error():
             raise ValueError(matcher_error_message(matcher))
         return matcher
+
+
+def _build_tokenizer(tokenizer: str, vocab_size: int, eos_ids: list[int]) -> llguidance.LLTokenizer:
+    try:
+        return llguidance.LLTokenizer(tokenizer, vocab_size, eos_ids)
+    except ValueError:  # it may be longer than the model's table; trimming holds the GIL, so it is not done first
+        return llguidance.LLTokenizer(_trim_tokenizer(tokenizer, vocab_size), vocab_size, eos_ids)
 
 
 def _trim_tokenizer(tokenizer: str, vocab_size: int) -> str:

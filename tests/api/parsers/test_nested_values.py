@@ -179,3 +179,13 @@ def test_a_forced_call_may_be_written_as_the_model_was_trained(tiny_folder, name
     assert allows(*compile_grammar(tiny_folder, options), text)
     _, content, calls = read(options, *text)
     assert (content, decoded(calls)) == ("", [("f", {"v": True})])
+
+
+@pytest.mark.parametrize("tokens", [[], [M3], ["<tool_call>", "</tool_call>"], [M3, "<tool_call>"]], ids=len)
+def test_a_strict_call_of_minimax_m3_is_enforced_after_text_whichever_tags_are_tokens(tiny_folder, tokens):
+    options = options_for("minimax_m3", {"type": "integer"}, is_grammar_enforced=True)
+    tokenizer, matcher = compile_grammar(tiny_folder, options, tokens)
+    text = "a[0] < b." + TOOL_CALL_FORMATS["minimax_m3"].write([("f", {"v": 7})])
+    assert allows(tokenizer, matcher, text) and allows(tokenizer, matcher, "a[0] < b.")
+    assert not allows(tokenizer, matcher, text.replace("7", "x"))
+    assert read(options, *text) == ("", "a[0] < b.", [("f", '{"v": 7}')])
