@@ -20,6 +20,7 @@ from shoal.models.spec import (
     BlockSpec,
     DecoderSpec,
     EncoderSpec,
+    FusedRows,
     GatedResidualSpec,
     HyperConnectionSpec,
     IndexerSpec,
@@ -34,6 +35,7 @@ from shoal.models.spec import (
     PerLayerInputSpec,
     PoolerDenseSpec,
     PoolerSpec,
+    QueryScaleSpec,
     RecurrentSpec,
     TopLevelNames,
     VisionSpec,
@@ -120,6 +122,7 @@ def _(spec: LayerSpec) -> str:
         recurs=spec.has_recurrence,
         feeds=spec.has_mlp,
         **only_set(compression=spec.compression, routes_by_token=spec.routes_by_token),
+        **only_set(query_scale=spec.query_scale),
         **only_set(keys_as_values=spec.keys_as_values),
         **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
         **only_set(has_block_indexer=spec.has_block_indexer, ngram_embedding=spec.ngram_embedding),
@@ -135,6 +138,11 @@ def _(spec: PerLayerInputSpec) -> str:
 @describe.register
 def _(spec: KVHeadsSpec) -> str:
     return describe_record("KVHeadsSpec", heads=spec.num_heads, size=spec.head_size)
+
+
+@describe.register
+def _(spec: QueryScaleSpec) -> str:
+    return describe_record("QueryScaleSpec", beta=spec.beta, period=spec.period, offset=spec.offset)
 
 
 @describe.register
@@ -393,7 +401,7 @@ def _(spec: VisionSpec) -> str:
         geometry=spec.geometry,
         deep=spec.num_deepstack_layers,
         axes=spec.mrope_axes,
-        **only_set(bidirectional=spec.bidirectional),
+        **only_set(bidirectional=spec.bidirectional, fused_rows=spec.fused_rows),
     )
 
 
@@ -414,6 +422,11 @@ def _(spec: TokenBudgetGeometry) -> str:
     return describe_record(
         "TokenBudget", mean=spec.mean, std=spec.std, resample=spec.resample, cell=spec.cell_size, tokens=spec.max_tokens
     )
+
+
+@describe.register
+def _(spec: FusedRows) -> str:
+    return describe_record("FusedRows", name=spec.name, fused=spec.fused_name, span=spec.span, order=spec.permutation)
 
 
 @describe.register

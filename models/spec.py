@@ -21,6 +21,7 @@ from shoal.kernels.interface.shapes import (
     FEATURE_MLA,
     FEATURE_PER_LAYER_INPUTS,
     FEATURE_QK_NORM_ACROSS_HEADS,
+    FEATURE_QUERY_SCALES,
     FEATURE_RECURRENT_LAYERS,
     FEATURE_RESIDUAL_STREAMS,
     FEATURE_SHARED_KV,
@@ -57,6 +58,15 @@ class NgramEmbeddingSpec:
 
 
 @dataclass(frozen=True)
+class QueryScaleSpec:
+    """A scale on a token's queries: 1 + beta * log(1 + (position + offset) // period)."""
+
+    beta: float
+    period: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
 class LayerSpec:
     """What may differ from one layer of a model to the next."""
 
@@ -78,6 +88,7 @@ class LayerSpec:
     routes_by_token: bool = False  # a table of token ids chooses its experts
     kv_layers_back: int = 0  # if not 0, it has no keys or values, and attends to those of the layer this far before it
     intermediate_size: int = 0  # of its dense MLP, if that is not the model's
+    query_scale: QueryScaleSpec | None = None  # not together with `qk_norm`, which would undo it
 
 
 @dataclass(frozen=True)
@@ -316,6 +327,21 @@ class BidirectionalImageSpec:
 
 
 @dataclass(frozen=True)
+class FusedRows:
+    """A tensor of transformers' model that a checkpoint holds as some of the rows of a larger one."""
+
+    name: str  # in transformers' model
+    fused_name: str  # in the checkpoint
+    span: range
+    permutation: tuple[int, ...] = ()  # if set, transformers has each run of that many rows in this order
+
+    def indices(self) -> list[int]:
+        """Returns where each of transformers' rows is in the checkpoint's tensor."""
+        order = self.permutation or (0,)
+        return [start + offset for start in self.span[:: len(order)] for offset in order]
+
+
+@dataclass(frozen=True)
 class VisionSpec:
     """A model's vision tower, and how its features enter the decoder."""
 
@@ -328,6 +354,7 @@ class VisionSpec:
     mark_token_ids: tuple[int, ...] = ()  # the tokens that are {1}, {2} and so on in the geometry's placeholders
     template_token_id: int | None = None  # what a chat template writes for an image, if that is not its image token
     bidirectional: BidirectionalImageSpec | None = None
+    fused_rows: tuple[FusedRows, ...] = ()  # the tower's tensors that the checkpoint does not hold by themselves
 
 
 @dataclass(frozen=True)
@@ -435,6 +462,7 @@ class DecoderSpec:
             FEATURE_COMPRESSED_ATTENTION: self.compressed_attention,
             FEATURE_SQRT_SOFTPLUS: (self.moe and self.moe.routing.sqrt_softplus)
             or any(layer.routes_by_token for layer in self.layers),
+            FEATURE_QUERY_SCALES: any(layer.query_scale for layer in self.layers),
             FEATURE_QK_NORM_ACROSS_HEADS: any(layer.qk_norm_across_heads for layer in self.layers),
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
             FEATURE_GATED_RESIDUAL: isinstance(self.residual_streams, GatedResidualSpec),

@@ -37,6 +37,8 @@ class WeightInspector:
         tensors = await self._tensors()
         if not target:
             raise RefusedError(f"the model has no tensor {quote_for_error(name)}")
+        if target.rows:
+            raise RefusedError(f"the checkpoint holds that tensor within {target.parts[0]}; ask for that")
         count = min(rows, target.shape[0]) * math.prod(target.shape[1:])
         if count > MAX_PEEK_ELEMENTS:
             raise RefusedError(f"that would be more than {MAX_PEEK_ELEMENTS} numbers; lower truncate_size")

@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from shoal.actors.storage.files import create_file, new_stamp
+from shoal.actors.weights.fused_rows import fuse_rows
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.weight_buckets import (
     BUCKET_METADATA_KEY,
@@ -142,7 +143,7 @@ class StagedUpdate:
         inherited = merge_quantized_headers(self._model_config.quantization_config, base)
         if self.replaces_all:  # the optional tensors stay, since a trainer may lack those that a draft model needs
             inherited = {name: inherited[name] for name in inherited.keys() - required}
-        updated = self._resolve_tied_embeddings(inherited)
+        updated = self._fuse_rows(self._resolve_tied_embeddings(inherited), inherited)
         missing = required - updated.keys() - inherited.keys()
         if missing and not original:
             raise RefusedError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
@@ -183,6 +184,19 @@ class StagedUpdate:
                 elif LM_HEAD_WEIGHT in tensors:
                     tensors[embedding_name] = tensors[LM_HEAD_WEIGHT]
         return tensors
+
+    def _fuse_rows(self, tensors: dict[str, TensorHeader], inherited: TensorHeaders) -> dict[str, TensorHeader]:
+        """Returns the tensors, with those that are only some rows of one of the checkpoint's written into that."""
+        targets = self._targets
+        parts = defaultdict[str, dict[str, TensorHeader]](dict)
+        for name in [name for name in tensors if name in targets and targets[name].rows]:
+            parts[targets[name].parts[0]][name] = tensors.pop(name)
+        shapes = {name: (next(iter(parts[name].values())).dtype, targets[name].shape) for name in parts}
+        fused = self._write_tensors(
+            shapes, lambda name: fuse_rows(name, parts[name], tensors.get(name) or inherited.get(name), targets)
+        )
+        self._add_tensors(fused)
+        return tensors | fused
 
     def _add_tensors(self, tensors: TensorHeaders) -> None:
         with self._lock:
@@ -259,6 +273,8 @@ class StagedUpdate:
         parts = [self._current_tensors.get(part_name) for part_name in target.parts]
         if not all(part and part.dtype == dtype for part in parts):
             raise RefusedError(f"the fleet has no {name} of type {dtype} to apply a delta to")
+        if target.rows and parts[0]:
+            return files.raw_bits(parts[0])[list(target.rows)]
         flat_parts = [files.raw_bits(part).ravel() for part in parts if part]
         flat = np.concatenate(flat_parts) if len(flat_parts) > 1 else flat_parts[0]
         return flat.reshape(target.shape)
@@ -286,11 +302,13 @@ class StagedUpdate:
     ) -> Iterable[tuple[str, TensorHeader]]:
         """Yields the checkpoint's tensors that a trainer's tensor consists of, such as one for each stacked expert.
 
-        A tied LM head keeps its name for now, so that `seal` can compare it with the embedding.
+        A tied LM head keeps its name for now, so that `seal` can compare it with the embedding. So do the rows of
+        a fused tensor, which `seal` joins.
         """
         part_names = self._targets[name].parts
         if len(part_names) == 1:
-            yield (name if name == LM_HEAD_WEIGHT else part_names[0]), header
+            keeps_name = name == LM_HEAD_WEIGHT or self._targets[name].rows
+            yield (name if keeps_name else part_names[0]), header
             return
         offset = header.offset
         for part_name in part_names:

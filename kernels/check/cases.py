@@ -16,6 +16,7 @@ from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import expert_inputs_workload, moe_workload
 from shoal.kernels.check.quantized_kv_cases import quantized_kv_cases
 from shoal.kernels.check.quantized_weight_cases import quantized_weight_cases
+from shoal.kernels.check.query_scale_cases import query_scale_cases
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
 
 _Chunks = list[tuple[int, int]]  # (new tokens, total length) for each sequence of a step
@@ -35,6 +36,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from _attention_cases(sizes, steps)
     yield from gemma_cases(sizes)
     yield from gated_residual_cases(sizes)
+    yield from query_scale_cases(sizes)
     yield from block_attention_cases(sizes)
     yield from _recurrent_cases(sizes)
     yield KernelCase(

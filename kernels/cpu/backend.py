@@ -312,6 +312,11 @@ class CpuBackend(CpuRuntime):
     def scale_by_sigmoid(self, x: Tensor, logits: Tensor) -> None:
         self.call_native("scale_by_sigmoid", x, logits)
 
+    def scale_by_position(
+        self, x: Tensor, num_columns: int, positions: Tensor, scales: Tensor, period: int, offset: int
+    ) -> None:
+        self.call_native("scale_by_position", x, num_columns, positions, scales, period, offset)
+
     def soft_cap(self, x: Tensor, cap: float) -> None:
         self.call_native("soft_cap", x, cap)
 

@@ -47,6 +47,15 @@ class ElementwiseOps(DeviceOps):
     def sigmoid_gate(self, x: Tensor, logits: Tensor) -> None:
         """Multiplies the activation `x` in place by the sigmoid of the product `logits`, both [tokens, features]."""
 
+    def scale_by_position(
+        self, x: Tensor, num_columns: int, positions: Tensor, scales: Tensor, period: int, offset: int
+    ) -> None:
+        """Multiplies the first `num_columns` of each row of the product `x` in place by its token's scale.
+
+        That is float32 scales[(position + offset) // period]. Only a backend with `FEATURE_QUERY_SCALES` needs this.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def soft_cap(self, x: Tensor, cap: float) -> None:
         """Replaces the product `x` [tokens, features] in place with cap * tanh(x / cap)."""

@@ -34,6 +34,7 @@ FEATURE_VALUE_NORM = "a norm of attention's values"
 FEATURE_EXPERT_SCALES = "a scale for each expert"
 FEATURE_SHARED_KV = "layers that share their KV"
 FEATURE_PER_LAYER_INPUTS = "per-layer inputs"
+FEATURE_QUERY_SCALES = "queries scaled by position"
 FEATURE_LOOKAHEAD = "attention that looks both ways within an image"
 FEATURE_ENCODERS = "encoders"  # see `Backend.encodes`
 FEATURE_WINDOW_CACHE = "a sliding-window cache"  # see `Backend.sheds`
@@ -61,6 +62,7 @@ ALL_FEATURES = frozenset(
         FEATURE_EXPERT_SCALES,
         FEATURE_SHARED_KV,
         FEATURE_PER_LAYER_INPUTS,
+        FEATURE_QUERY_SCALES,
         FEATURE_LOOKAHEAD,
         FEATURE_ENCODERS,
         FEATURE_WINDOW_CACHE,

@@ -343,6 +343,11 @@ class ReferenceBackend(Backend):
     def scale_by_sigmoid(self, x: Tensor, logits: Tensor) -> None:
         x *= logits.sigmoid()
 
+    def scale_by_position(
+        self, x: Tensor, num_columns: int, positions: Tensor, scales: Tensor, period: int, offset: int
+    ) -> None:
+        x[:, :num_columns] *= scales[(positions + offset) // period, None]
+
     def soft_cap(self, x: Tensor, cap: float) -> None:
         x.div_(cap).tanh_().mul_(cap)
 

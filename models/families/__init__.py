@@ -12,6 +12,7 @@ from shoal.models.families.glm5 import GLM5_FAMILIES
 from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.minimax_m2 import MINIMAX_M2
 from shoal.models.families.minimax_m3 import MINIMAX_M3_FAMILIES
+from shoal.models.families.mistral import MISTRAL_FAMILIES
 from shoal.models.families.nemotron import NEMOTRON_H
 from shoal.models.families.qwen4 import QWEN4_FAMILIES
 from shoal.models.families.vision import VISION_FAMILIES
@@ -23,6 +24,7 @@ FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
 FAMILIES |= MINIMAX_M3_FAMILIES | QWEN4_FAMILIES
 FAMILIES |= {"nemotron_h": NEMOTRON_H}
 FAMILIES |= DEEPSEEK_V4_FAMILIES
+FAMILIES |= MISTRAL_FAMILIES
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}

@@ -14,6 +14,7 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import VectorWeight
 from shoal.models.layers.qk_norm import QKNormAcrossHeads
+from shoal.models.layers.query_scale import QueryScale
 from shoal.models.layers.rope import RopeTables, narrow_rope_table, rope_channel_order
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.spec import LayerSpec
@@ -62,6 +63,8 @@ class SelfAttention(nn.Module):
 
         self._build_projections(ctx, name, layer, input_size)
         self.input_format = self.qkv_proj.input_format
+        num_query_columns = len(shard.query_heads) * spec.head_size
+        self.query_scale = QueryScale(ctx, layer.query_scale, num_query_columns) if layer.query_scale else None
         self.qk_norms = None
         self.sinks = None
         if layer.qk_norm:
@@ -130,6 +133,8 @@ class SelfAttention(nn.Module):
     ) -> Tensor:
         """Stores the tokens' keys and values, and returns their attention, [tokens, query heads * head size]."""
         qkv = self.project(x, lora_slots)
+        if self.query_scale:
+            self.query_scale.apply(qkv, batch.positions)
         table = narrow_rope_table(rope.tables[self.rope_index], self.attention_spec.size)
         (cache,) = caches
         # A layer that `sheds` has its KV in the hybrid cache, which has slots and page tables of its own.

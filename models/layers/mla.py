@@ -13,6 +13,7 @@ from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import VectorWeight
+from shoal.models.layers.query_scale import QueryScale
 from shoal.models.layers.rope import RopeTables, rope_channel_order
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.spec import IndexerSpec, LayerSpec, MLASpec
@@ -131,6 +132,7 @@ class MLAAttention(nn.Module):
             self.q = Linear(ctx, q_latent, [(f"{name}.q_b_proj", q)])
         else:
             self.q = Linear(ctx, hidden_slice, [(f"{name}.q_proj", q)])
+        self.query_scale = QueryScale(ctx, layer.query_scale, len(heads) * size) if layer.query_scale else None
 
         key = replace(
             WeightSlice.full(mla.kv_lora_rank + spec.head_size),
@@ -165,6 +167,8 @@ class MLAAttention(nn.Module):
         table = rope.tables[0]
         cache = caches[0]
         q = self.q(q_latent, lora_slots)
+        if self.query_scale:
+            self.query_scale.apply(q, batch.positions)
         q_nope, q_pe = backend.latent_store(q, kv, table, norm, self.attention_spec, cache, batch)
         if self.indexer:
             self.key_choice.slots = self.indexer(x, q_latent, table, caches[1], batch, lora_slots)

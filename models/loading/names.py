@@ -14,6 +14,7 @@ class WeightTarget:
 
     shape: tuple[int, ...]
     parts: tuple[str, ...]  # the checkpoint's tensors that it is made of, end to end
+    rows: tuple[int, ...] = ()  # if set, it is only these rows of its one part
 
 
 def list_weight_targets(model_config: ModelConfig) -> dict[str, WeightTarget]:
@@ -55,6 +56,9 @@ def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]
     if spec.has_tied_embeddings and spec.embedding_name in targets:
         targets[LM_HEAD_WEIGHT] = targets[spec.embedding_name]
     targets = _fused_mlp_targets(targets) | _joined_shard_targets(targets) | targets
+    for rows in spec.vision.fused_rows if spec.vision else ():
+        shape = (len(rows.span), *targets[rows.fused_name].shape[1:])
+        targets[rows.name] = WeightTarget(shape, (rows.fused_name,), tuple(rows.indices()))
     moe = spec.moe
     if not moe or moe.omits_weight_suffix:  # such stacks are stored as transformers holds them
         return targets

@@ -138,6 +138,8 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
         scaling = spec.rope.get("rope_type")
         if any(layer.sliding_window for layer in spec.layers):
             return "this model has sliding windows"
+        if any(layer.query_scale for layer in spec.layers):
+            return "this model scales its queries by their position"
         if spec.vision and spec.vision.mrope_axes:
             return "this model's RoPE follows the grid of an image"
         if scaling not in ("default", "linear", "llama3"):

@@ -62,7 +62,8 @@ def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_ma
     backend = module.kernels
     _, num_heads, num_tokens, size = query.shape
     host = empty_batch()
-    heads = Heads(num_heads, key.shape[1], size + -size % PAD_MULTIPLE, own_scale=options["scaling"], causal=False)
+    scale = options["scaling"] or size**-0.5
+    heads = Heads(num_heads, key.shape[1], size + -size % PAD_MULTIPLE, own_scale=scale, causal=False)
     host.positions.extend(range(num_tokens))
     host.pages.extend(range(math.ceil(num_tokens / backend.page_size)))
     host.slots.extend(range(num_tokens))

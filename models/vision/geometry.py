@@ -13,9 +13,14 @@ if TYPE_CHECKING:
 
 ImageSize = tuple[int, int]  # width and height
 
-_LOW_DETAIL_PIXELS = 512 * 512
+LOW_DETAIL_PIXELS = 512 * 512
 _LONGEST_EDGE = 4096
 _MAX_ASPECT_RATIO = 200
+
+
+def pad_with_black(picture: "Image", size: ImageSize) -> "Image":
+    """Returns the picture at the top left of a black one of that size."""
+    return picture.crop((0, 0, *size))
 
 
 class ImageTokenLayout(NamedTuple):
@@ -134,7 +139,7 @@ class GridGeometry(ImageGeometry):
         """Returns the columns and rows of an image's grid."""
         if max(size) > _MAX_ASPECT_RATIO * min(size):
             raise ValueError(f"one of its sides is more than {_MAX_ASPECT_RATIO} times the other")
-        max_pixels = min(self.max_pixels, _LOW_DETAIL_PIXELS) if low_detail else self.max_pixels
+        max_pixels = min(self.max_pixels, LOW_DETAIL_PIXELS) if low_detail else self.max_pixels
         columns, rows = (round(edge / self.cell_size) for edge in size)
         pixels = columns * rows * self.cell_size**2
         if pixels > max_pixels:

@@ -21,6 +21,7 @@ from shoal.models.families.vision import VISION_FAMILIES
 from shoal.models.families.vision.family import TowerParts
 from shoal.models.layers.loadable import LoadableModule
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.hub import read_json
 from shoal.models.spec import VisionSpec
 from shoal.models.transformers.pretrained import silence_transformers
 from shoal.models.transformers.threads import single_torch_thread
@@ -28,9 +29,16 @@ from shoal.models.vision import backend_layers
 from shoal.models.vision.decoding import decode_image
 
 
+def _read_config(folder: Path) -> Any:
+    """Returns transformers' config of the whole model."""
+    config = read_json(folder / "config.json")
+    model_type = config["model_type"]
+    return transformers.CONFIG_MAPPING[model_type].from_dict(VISION_FAMILIES[model_type].normalize_config(config))
+
+
 def tower_hash_inputs(folder: Path) -> object:
     """Returns what decides the bits of the tower's results, besides its weights and the backend."""
-    config = transformers.AutoConfig.from_pretrained(folder, local_files_only=True).vision_config.to_dict()
+    config = _read_config(folder).vision_config.to_dict()
     versions = (module.__version__ for module in (transformers, torch, PIL))
     return sorted(map(repr, config.items())), *versions, torch.backends.cpu.get_cpu_capability()
 
@@ -53,6 +61,7 @@ class VisionTower(LoadableModule):
     def __init__(self, backend: Backend, spec: VisionSpec, folder: Path) -> None:
         super().__init__()
         self._geometry = spec.geometry
+        self._fused_rows = {rows.name: rows for rows in spec.fused_rows}
         self._device = backend.device
         tower_backend = backend.twin()
         self._backend = backend
@@ -60,7 +69,7 @@ class VisionTower(LoadableModule):
         self._cancelled = threading.Event()
         self._dtype = torch.float32 if tower_backend else backend.dtype
         with silence_transformers(), no_init_weights():
-            config: Any = transformers.AutoConfig.from_pretrained(folder, local_files_only=True)
+            config = _read_config(folder)
             config.vision_config._attn_implementation = (
                 backend_layers.TOWER_ATTENTION_IMPLEMENTATION if tower_backend else "sdpa"
             )
@@ -89,11 +98,16 @@ class VisionTower(LoadableModule):
             weight.data = weight.data.to(self._dtype)
 
     def tensor_names(self) -> Iterable[str]:
-        return self._shapes
+        return {self._fused_rows[name].fused_name if name in self._fused_rows else name for name in self._shapes}
 
     def load(self, checkpoint: Checkpoint) -> None:
         def read(name: str) -> Tensor:
-            return checkpoint.read(name, *map(WeightSlice.full, self._shapes[name])).reshape(self._shapes[name])
+            slices = list(map(WeightSlice.full, self._shapes[name]))
+            rows = self._fused_rows.get(name)
+            if not rows:
+                return checkpoint.read(name, *slices).reshape(self._shapes[name])
+            num_rows = sum(len(part.span) for part in self._fused_rows.values() if part.fused_name == rows.fused_name)
+            return checkpoint.read(rows.fused_name, WeightSlice(num_rows, rows.span, rows.permutation), *slices[1:])
 
         for name, weight in self._torch_weights.items():
             weight.data.copy_(read(name))

@@ -29,6 +29,8 @@ def tiny_checkpoint(
     """Saves a small model of the family, and returns transformers' model as the oracle."""
     if family == "minicpm":
         return _tiny_minicpm(Path(folder), seed)
+    if family == "mistral4" and kind == "AutoModelForCausalLM":
+        kind = "AutoModelForPreTraining"  # the only one of the two under which transformers lists its causal model
     shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
     config = transformers.AutoConfig.for_model(
         (ORACLE_FAMILIES | VARIANT_FAMILIES).get(family, family), **copy.deepcopy(shape)

@@ -163,6 +163,8 @@ _DEEPSEEK_REF = _DEEPSEEK_V4 | {
     "o_groups": 1,
     "num_hash_layers": 3,
 }
+_MISTRAL_YARN = _YARN | {"original_max_position_embeddings": 64, "factor": 16.0, "rope_theta": 1e4}
+_MISTRAL_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
 # Families whose code comes with their checkpoints, each with transformers' family of the same architecture.
 ORACLE_FAMILIES = {
     "deepseek_ref": "deepseek_v4",
@@ -175,6 +177,8 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
     | HYBRID_SHAPES
     | {
         "mistral": {"sliding_window": 45},
+        "ministral3": {"rope_parameters": _MISTRAL_YARN},
+        "mistral4": _GROUPED_MOE | _MLA | {"head_dim": 64, "rope_parameters": _MISTRAL_YARN},
         "mimo": {"rms_norm_eps": 1e-5, "rope_theta": 640000.0},
         "kimi_k2": _KIMI_K2,
         "deepseek_v4": _DEEPSEEK_V4,

@@ -20,6 +20,7 @@
 #include "page_offload.h"
 #include "pool.h"
 #include "probe.h"
+#include "query_scales.h"
 #include "qk_norm.h"
 #include "recurrent.h"
 #include "route.h"
@@ -55,6 +56,7 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"scale_by_sigmoid", make<ScaleBySigmoid>},
     {"soft_cap", make<SoftCap>},
     {"scale_columns", make<ScaleColumns>},
+    {"scale_by_position", make<ScaleByPosition>},
     {"sigmoid_gate", make<SigmoidGate<T>>},
     {"squared_relu", make<SquaredRelu<T>>},
     {"recur", make<Recur>},

@@ -1,6 +1,6 @@
 """The vision-language families: a native decoder, with a vision tower from transformers in front of it."""
 
-from shoal.models.families.vision import gemma, qwen, smolvlm
+from shoal.models.families.vision import gemma, glm4v, kimi_k25, mistral3, qwen, smolvlm
 from shoal.models.families.vision.family import VisionFamily
 
 VISION_FAMILIES: dict[str, VisionFamily] = {
@@ -16,4 +16,8 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "qwen4": qwen.qwen_family("qwen4_text", "Qwen4VisionModel", (11, 11, 10)),
     "qwen4_moe": qwen.qwen_family("qwen4_moe_text", "Qwen4MoeVisionModel", (11, 11, 10)),
     "qwen4_exp": qwen.qwen_family("qwen4_exp_text", "Qwen4ExpVisionModel", (11, 11, 10)),
+    "mistral3": mistral3.MISTRAL3,
+    "kimi_k25": kimi_k25.KIMI_K25,
+    "glm4v": glm4v.GLM4V,
+    "glm4v_moe": glm4v.GLM4V_MOE,
 }

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shoal.models.spec import BidirectionalImageSpec, HFConfig
+from shoal.models.spec import BidirectionalImageSpec, FusedRows, HFConfig
 from shoal.models.vision.geometry import ImageGeometry
 
 if TYPE_CHECKING:
@@ -95,3 +95,6 @@ class VisionFamily:
     may_be_text_only: bool = False  # a checkpoint without a tower or an image processor is served without images
     # Says whether and how an image's tokens attend both ways, given the whole of config.json and the geometry.
     bidirectional: Callable[[HFConfig, ImageGeometry], BidirectionalImageSpec | None] | None = None
+    # Returns the whole of config.json as transformers should read it, or raises StartupError for what is not supported.
+    normalize_config: Callable[[HFConfig], HFConfig] = dict
+    fused_rows: Callable[[HFConfig], list[FusedRows]] | None = None  # lists those that a checkpoint may have

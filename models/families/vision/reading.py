@@ -17,6 +17,7 @@ from shoal.models.spec import DecoderSpec, HFConfig, VisionSpec
 def read_text_config(config: HFConfig) -> HFConfig:
     """Returns the decoder's config, as its own family would have it. Older checkpoints have those keys at the top."""
     family = VISION_FAMILIES[config["model_type"]]
+    config = family.normalize_config(config)
     text = config.get("text_config") or config
     overrides: HFConfig = {"model_type": family.text_model_type} if family.text_model_type else {}
     tied = config.get("tie_word_embeddings", family.tied_by_default)
@@ -51,6 +52,7 @@ def with_vision(
         return _without_tower(spec, family, headers)
     if not importlib.util.find_spec("PIL"):
         raise StartupError(f"a {model_type} model needs Shoal's `transformers` extra, for its vision tower")
+    config = family.normalize_config(config)
     modeling_file = f"{model_type}.modeling_{model_type}:"
     modules = {
         _stored_name(module.name, headers): ("" if ":" in module.class_name else modeling_file) + module.class_name
@@ -62,6 +64,7 @@ def with_vision(
         marks = tuple(_read_token_id(config, key, default) for key, default in family.mark_tokens.items())
         token_key = next(filter(config.__contains__, family.image_token_keys), family.image_token_keys[0])
         deepstack = family.num_deepstack_layers
+        fused_rows = family.fused_rows(config) if family.fused_rows else []
         vision = VisionSpec(
             modules=tuple(modules.items()),
             num_params=sum(header.numel for name, header in headers.items() if name.startswith(tuple(modules))),
@@ -72,6 +75,7 @@ def with_vision(
             mark_token_ids=marks,
             template_token_id=marks[0] if family.template_writes_first_mark else None,
             bidirectional=family.bidirectional(config, geometry) if family.bidirectional else None,
+            fused_rows=tuple(rows for rows in fused_rows if rows.fused_name in headers),
         )
     except (AttributeError, LookupError, TypeError, ValueError) as error:
         raise StartupError(f"{folder} does not describe the model's images as its family does: {error!r}") from None

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import transformers
 from PIL import Image
+from safetensors.torch import load, save_file
 from tokenizers import Tokenizer
 from torch import Tensor
 
+from shoal.models.loading.normalization import rename_tensors
 from shoal.models.spec import HFConfig
 from shoal.ops.seeded.checkpoints import edit_json, save_seeded
 from shoal.ops.seeded.shapes import TINY_SHAPE
-from shoal.ops.seeded.vision import gemma, qwen, smolvlm
+from shoal.ops.seeded.vision import gemma, glm4v, kimi_k25, mistral3, qwen, smolvlm
 from shoal.ops.seeded.vision.family import IMAGE_TOKEN as IMAGE_TOKEN
 from shoal.ops.seeded.vision.family import VISION_VOCAB_SIZE as VISION_VOCAB_SIZE
 from shoal.ops.seeded.vision.family import SeededVisionFamily
@@ -39,6 +41,10 @@ VISION_SHAPES: dict[str, SeededVisionFamily] = {
     "qwen4": qwen.QWEN4,
     "qwen4_moe": qwen.QWEN4_MOE,
     "qwen4_exp": qwen.QWEN4_EXP,
+    "mistral3": mistral3.MISTRAL3,
+    "kimi_k25": kimi_k25.KIMI_K25,
+    "glm4v": glm4v.GLM4V,
+    "glm4v_moe": glm4v.GLM4V_MOE,
 }
 
 
@@ -54,6 +60,9 @@ def vision_checkpoint(folder: Path | str, family: str, seed: int = 0, **override
     shape |= {key: shape[key] | changes for key, changes in overrides.items()}
     config = transformers.AutoConfig.for_model(family, **shape)
     model = save_seeded(folder, config, "AutoModelForImageTextToText", seed)
+    if seeded.renames:
+        weights = folder / "model.safetensors"
+        save_file(rename_tensors(load(weights.read_bytes()), seeded.renames), weights, {"format": "pt"})
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.add_special_tokens(["<image>"])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -74,7 +83,8 @@ def hf_image_processor(family: str, **settings: Any) -> Any:
 def bind_images(model: Any, images: list[Image.Image]) -> Callable[..., Any]:
     """Wraps the model so that it takes only tokens, and fills their image tokens with those images."""
     family = model.config.model_type
-    image_inputs = dict(hf_image_processor(family)(images, return_tensors="pt"))
+    process = VISION_SHAPES[family].process_images
+    image_inputs = process(images) if process else dict(hf_image_processor(family)(images, return_tensors="pt"))
 
     def oracle(tokens: Tensor, **options: Any) -> Any:
         return model(input_ids=tokens, **VISION_SHAPES[family].model_inputs(image_inputs, tokens), **options)

@@ -4,8 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from PIL.Image import Image
 from torch import Tensor
 
+from shoal.models.loading.normalization import Renames
 from shoal.models.spec import HFConfig
 from shoal.ops.seeded.shapes import TINY_VOCAB
 
@@ -35,3 +37,6 @@ class SeededVisionFamily:
     num_probe_images: int = 1  # how many small images fit in 300 tokens, where their marks take a token for each byte
     image_token_key: str = "image_token_id"
     template_image_token: str = "<image>"  # what its chat template writes for an image
+    # Stands in for an image processor that needs torchvision, which Shoal does without.
+    process_images: Callable[[list[Image]], dict[str, Any]] | None = None
+    renames: Renames = ()  # from the names that transformers saves to the published ones, where they differ
