@@ -21,6 +21,7 @@ from shoal.actors.controller.serve import extra_gateways_app_name
 from shoal.actors.gateway.deployment import ListeningGateway
 from shoal.actors.protocol.controller_api import ControllerClient
 from shoal.actors.protocol.controller_client import unwrap_task_error
+from shoal.actors.protocol.hub_token import find_hub_token
 from shoal.actors.protocol.remote_methods import FLEET_NAMESPACE, find_actor, kill_actor
 from shoal.actors.replica import heap
 from shoal.actors.storage.conversation_actor import kill_conversation_actor
@@ -93,6 +94,8 @@ class FleetApplication:
         """Starts Serve and applies the config. It returns before the new or replaced replicas are ready."""
         _start_serve(settings)
         self._has_proxy = bool(settings.grpc_port)
+        if token := find_hub_token(settings):
+            ray.get(self.controller.set_hub_token.remote(token))
         apply_settings(self.controller, settings)
 
     def update_gateways(self, settings: Settings) -> None:

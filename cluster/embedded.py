@@ -19,6 +19,7 @@ _PR_SET_CHILD_SUBREAPER = 36
 _MAX_PARENT_LENGTH = 13  # characters in the path of the folder's parent, since Ray's socket paths must fit in 107 bytes
 _RAY_SUBFOLDER = "ray"  # Ray opens its temporary folder to all users, so that folder lies within a private one
 _SESSION = "session_latest"
+_GOOGLE_CREDENTIALS = "GOOGLE_APPLICATION_CREDENTIALS"
 # A default ACL, in Linux's form: its version, and then all rights for the owner and none for the group or others.
 _OWNER_ONLY = struct.pack("<I" + 3 * "HHi", 2, 0x01, 0o7, -1, 0x04, 0, -1, 0x20, 0, -1)
 
@@ -29,12 +30,15 @@ def private_environment(home: Path) -> dict[str, str]:
 
     # Without this file, the head asks the cloud providers' metadata addresses where it is running.
     (home / "ray_bootstrap_config.yaml").write_text("{}\n")
+    google_login = Path.home() / ".config/gcloud/application_default_credentials.json"
+    google_credentials = os.environ.get(_GOOGLE_CREDENTIALS) or (str(google_login) if google_login.exists() else None)
     return {
         "HOME": str(home),
         # These would otherwise move with HOME.
         "HF_HOME": hub.HF_HOME,
         "HF_HUB_CACHE": hub.HF_HUB_CACHE,
         "HF_TOKEN_PATH": hub.HF_TOKEN_PATH,
+        **({_GOOGLE_CREDENTIALS: google_credentials} if google_credentials else {}),
         "PYTHONUSERBASE": site.getuserbase(),
         **{name: os.environ.get(name, str(Path.home())) for name in ("TRITON_HOME", "FLASHINFER_WORKSPACE_BASE")},
         "RAY_USAGE_STATS_ENABLED": "0",

@@ -28,7 +28,7 @@ from shoal.models.speculation.config import MTP, read_draft_config
 
 @contextlib.contextmanager
 def preflight(settings: Settings, print_line: Callable[[str], None]) -> Iterator[Settings]:
-    """Downloads the models, and pins the settings so that every process finds the same files and port."""
+    """Checks the models, and pins the settings so that every process finds the same files and port."""
     # A detached fleet may be listening on the port already.
     with bind_listener(settings.host, settings.port, reuse_port=settings.detach) as listener:
         family = listener.family
@@ -57,7 +57,7 @@ def preflight(settings: Settings, print_line: Callable[[str], None]) -> Iterator
 
 
 def check_models(settings: Settings, print_line: Callable[[str], None]) -> Settings:
-    """Downloads and checks each model, and returns the settings with absolute paths and pinned commits."""
+    """Checks each model, and returns the settings with absolute paths and pinned commits."""
     models = []
     for model in settings.models:
         print_line(f"{model.name}: finding its files")
@@ -130,4 +130,4 @@ def _check_model(model: ModelSettings) -> ModelSettings:
     )
     if Path(model.model).expanduser().is_dir():
         return replace(model, model=str(model_config.folder))
-    return replace(model, revision=model_config.folder.name)  # a snapshot's folder is named for its commit
+    return replace(model, revision=model_config.folder.name)  # a snapshot or mirror is named for its revision

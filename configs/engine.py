@@ -25,7 +25,9 @@ def secret_setting(default: T, description: str, **bounds: Any) -> T:
 class EngineConfig:
     """Which model an engine loads, and how it runs it."""
 
-    model: str = field(metadata={"description": "the model's Hugging Face name or local folder", "min_length": 1})
+    model: str = field(
+        metadata={"description": "the model's Hugging Face name, local folder, or s3:// or gs:// URL", "min_length": 1}
+    )
     revision: str | None = setting(None, "the branch, tag or commit of the model on the Hugging Face hub")
     dtype: Literal["auto", "bfloat16", "float16", "float32"] = setting(
         "auto", "the data type of the weights and the KV cache; auto follows the checkpoint"

@@ -14,9 +14,10 @@ from shoal.models.families.moe import with_stored_expert_layout
 from shoal.models.families.pooling import default_max_model_len, with_pooler
 from shoal.models.families.vision.reading import with_vision
 from shoal.models.loading.headers import TensorHeader, read_headers
-from shoal.models.loading.hub import locate_model, read_json
+from shoal.models.loading.hub import read_json
 from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest, read_manifest
 from shoal.models.loading.normalization import with_model_names
+from shoal.models.loading.remote.mirror import locate_checkpoint
 from shoal.models.long_context.config import REROPE_MAX_LENGTH_FACTOR, LongContextConfig, read_long_context_config
 from shoal.models.quantization.plan import FormatChooser, QuantPlan, assumed_format, read_quant_plan
 from shoal.models.quantization.schemes import merge_quantized_headers, optional_zero_biases, read_quantization_config
@@ -76,11 +77,11 @@ class ModelConfig:
 
 
 def read_model_config(config: EngineConfig) -> ModelConfig:
-    """Reads the model that `config` names, downloading it if need be. Raises StartupError if it cannot be served."""
+    """Reads the model that `config` names, without its weights. Raises StartupError if it cannot be served."""
     manifest_path = None
     if config.revision and config.revision.endswith(MANIFEST_SUFFIX):
         manifest_path = Path(config.model, config.revision)
-    folder = manifest_path.parent if manifest_path else locate_model(config.model, config.revision)
+    folder = manifest_path.parent if manifest_path else locate_checkpoint(config.model, config.revision)
     hf_config, native_spec, scheme = read_architecture(folder)
     weights = read_manifest(manifest_path) if manifest_path else WeightManifest(read_headers(folder))
     headers = merge_quantized_headers(scheme, with_model_names(weights.tensors, native_spec))

@@ -49,6 +49,7 @@ from shoal.actors.protocol.control import (
 )
 from shoal.actors.protocol.controller_api import ControllerClient
 from shoal.actors.protocol.controller_client import session_folder
+from shoal.actors.protocol.hub_token import use_hub_token
 from shoal.actors.protocol.lora_messages import LoraCatalog
 from shoal.actors.protocol.profiling import ProfileRequest
 from shoal.actors.protocol.remote_methods import remote_method
@@ -71,6 +72,7 @@ from shoal.configs.settings import Settings
 from shoal.engine.request import MemoryTag
 from shoal.models.shard import ExpertPlacement
 
+_HUB_TOKEN_KEY = "hub-token"  # among the backups, where it has no file
 _REFUSAL_DELIVERY_SECONDS = 2  # the time allowed for a first config's refusal to reach the launcher
 
 
@@ -84,6 +86,8 @@ class Controller(ControllerClient):
         is_restart: bool = context.was_current_actor_reconstructed
         is_durable = state_dir is not None
         folder = Path(state_dir) if state_dir else session_folder() / controller_id
+        self._backups = RayKVBackupStore(controller_id)
+        use_hub_token(self._saved_hub_token())
 
         self._reconciler = Reconciler(FleetState(), self._emit_event)
         self._publisher = RoutingTablePublisher(self._reconciler)
@@ -91,7 +95,7 @@ class Controller(ControllerClient):
         self._manager = FleetManager(
             controller_id,
             state_dir,
-            ControllerFiles(folder, is_durable, RayKVBackupStore(controller_id)),
+            ControllerFiles(folder, is_durable, self._backups),
             self._conversation_store,
             self._reconciler,
             ModelControlTable(controller_id, ray.util.get_node_ip_address(), is_durable, self._emit_event),
@@ -111,6 +115,18 @@ class Controller(ControllerClient):
             await self._manager.apply_config(settings, once)
         finally:
             asyncio.get_running_loop().call_later(_REFUSAL_DELIVERY_SECONDS, self._exit_if_unconfigured)
+
+    @remote_method
+    async def set_hub_token(self, token: str) -> None:
+        self._backups[_HUB_TOKEN_KEY] = token.encode()
+        use_hub_token(token)
+
+    @remote_method
+    async def get_hub_token(self) -> str:
+        return self._saved_hub_token()
+
+    def _saved_hub_token(self) -> str:
+        return (self._backups.get(_HUB_TOKEN_KEY) or b"").decode()
 
     @remote_method
     async def update_model(self, model: str, values: Mapping[str, Any]) -> None:

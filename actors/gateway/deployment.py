@@ -31,6 +31,7 @@ from shoal.actors.protocol.controller_client import (
     session_folder,
     watch_routing_table,
 )
+from shoal.actors.protocol.hub_token import fetch_hub_token, use_hub_token
 from shoal.actors.storage.files import UploadInbox
 from shoal.api.errors import ApiError
 from shoal.api.rpc.messages import PendingMessage
@@ -42,6 +43,7 @@ class GatewayDeployment:
 
     async def __init__(self, settings: Settings, controller: ControllerClient) -> None:  # type: ignore[misc]
         routing_table = await anext(watch_routing_table(controller))
+        use_hub_token(await fetch_hub_token(controller))
         self._settings = settings
         models = [routing_table.models[model.name] for model in settings.models]
         model_configs = {

@@ -58,6 +58,14 @@ class ControllerClient(Protocol):
         """
 
     @remote_method
+    async def set_hub_token(self, token: str) -> None:
+        """Keeps a Hugging Face token for the fleet's processes, in memory only."""
+
+    @remote_method
+    async def get_hub_token(self) -> str:
+        """Returns the token that `set_hub_token` was last given, or ""."""
+
+    @remote_method
     async def update_model(self, model: str, values: Mapping[str, Any]) -> None:
         """Changes a model's settings or its number of replicas. A value of None restores the default."""
 

@@ -11,9 +11,11 @@ import ray
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, EventInfo, EventKind, Heartbeat, HeartbeatReply, RankInfo
 from shoal.actors.protocol.controller_api import ControllerClient
 from shoal.actors.protocol.controller_client import LongPollClient, result_or_none
+from shoal.actors.protocol.hub_token import fetch_hub_token
 from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.configs.errors import FleetError, ShoalError, first_line
 from shoal.configs.settings import ModelSettings
+from shoal.models.loading.progress import forward_progress
 
 if TYPE_CHECKING:
     from shoal.actors.replica.worker_group import WorkerGroup
@@ -74,7 +76,9 @@ class Replica:
         self._profiler = group.new_profiler(name)
         reply = await self._wait_until_wanted()
         await self._import_processors(group, settings)
-        workers = await group.start(reply.file_sources, target)
+        await group.use_hub_token(await fetch_hub_token(controller))
+        with forward_progress(lambda line: controller.emit_event.remote(f"{settings.name}: replica {name}: {line}")):
+            workers = await group.start(reply.file_sources, target)
         await group.start_lora_manager(LongPollClient(controller.poll_replica_catalog, settings.name, name))
         await group.follow_targets(targets, target)
         self._heartbeat = replace(

@@ -16,6 +16,7 @@ from shoal.actors.protocol.connection import Address
 from shoal.actors.protocol.control import LOADING_TIMEOUT_SECONDS, HostPosition, RankInfo
 from shoal.actors.protocol.controller_client import session_folder
 from shoal.actors.protocol.engine_messages import EngineInfo, KVEndpoint
+from shoal.actors.protocol.hub_token import use_hub_token
 from shoal.actors.protocol.lora_messages import LoraCatalog
 from shoal.actors.protocol.profiling import ProfileRequest
 from shoal.actors.protocol.weight_messages import ReplicaTarget
@@ -95,6 +96,10 @@ class Worker:
     async def import_processor(self, name: str, source: str) -> None:
         """Imports a custom logits processor."""
         await asyncio.to_thread(load_processor, name, source)
+
+    async def use_hub_token(self, token: str) -> None:
+        """Has this process use the fleet's Hugging Face token."""
+        use_hub_token(token)
 
     async def start(
         self,

@@ -97,6 +97,10 @@ class WorkerGroup:
         except WorkerLostError as error:
             raise WorkerLostError(f"{error} while importing the logits processor {name!r} from {source}") from None
 
+    async def use_hub_token(self, token: str) -> None:
+        """Gives every worker the fleet's Hugging Face token."""
+        await self._unless_lost(asyncio.gather(*(worker.use_hub_token(token) for worker in self._workers)))
+
     async def start(
         self, file_sources: list[checkpoint_transfer.FileSource], target: ReplicaTarget
     ) -> list[WorkerStartResult]:

@@ -44,6 +44,9 @@ class RemoteWorker:
     async def import_processor(self, name: str, source: str) -> None:
         await self._call(Worker.import_processor, name, source)
 
+    async def use_hub_token(self, token: str) -> None:
+        await self._call(Worker.use_hub_token, token)
+
     async def start(
         self,
         config: EngineConfig,

@@ -2,6 +2,8 @@
 
 A new replica then needs neither the hub nor shared storage. It also gets the very weights that the others serve, even
 if the checkpoint has since been deleted or replaced. A node copies the files once, for all its workers.
+
+Where a replica has fetched only its own slices of a remote file, it passes on the file's address and version instead.
 """
 
 import asyncio
@@ -20,7 +22,7 @@ from shoal.actors.storage.files import LOCAL_DISK_ERRNOS, FetchRoute, FileServer
 from shoal.configs import private_files
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import make_fleet_error
-from shoal.models.loading.hub import model_files
+from shoal.models.loading.remote.mirror import checkpoint_files
 
 
 class CheckpointFile(NamedTuple):
@@ -49,7 +51,8 @@ class _CheckpointServer(FileServer):
 
     def __init__(self, folder: Path) -> None:
         super().__init__()
-        self._descriptors = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in model_files(folder)}
+        paths = checkpoint_files(folder)
+        self._descriptors = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in paths}
         self.files = {name: self._describe_now(name) for name in self._descriptors}
 
     async def fetch(self, name: str, route: FetchRoute) -> None:

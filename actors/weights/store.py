@@ -38,10 +38,10 @@ from shoal.configs import private_files
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import FleetError, ShoalError, StartupError, reraise_as, wrap_os_errors
 from shoal.models.config import ModelConfig, read_model_config, resolve_dtype
-from shoal.models.loading.hub import flat_name, metadata_files, weight_files
+from shoal.models.loading.hub import flat_name, metadata_files
 from shoal.models.loading.manifest import WeightManifest, read_manifest
 from shoal.models.loading.normalization import rename_tensors
-from shoal.models.loading.pytorch_files import as_safetensors
+from shoal.models.loading.remote.mirror import whole_weight_files
 from shoal.models.quantization.tensors import CheckpointQuant
 
 _ABANDONED_UPLOAD_SECONDS = 3600  # an upload that has been untouched for this long is removed
@@ -234,7 +234,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         """Copies in the checkpoint's weights as the current version. On failure it removes what it has copied."""
         update = self.open_staging(config, model_config)
         try:
-            for source in await self.run_in_thread(as_safetensors, weight_files(model_config.folder)):
+            for source in await self.run_in_thread(whole_weight_files, model_config.folder):
                 await self._copy_into_update(update, source, trusted=True)
             label = self.state.current.label
             manifest_name = await self.seal(update, {}, original=True)

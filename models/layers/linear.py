@@ -10,7 +10,7 @@ from shoal.kernels.interface.dense import Matrix
 from shoal.kernels.interface.quantization import QuantFormat
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import LoadableModule, WeightParts
-from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.checkpoint import Checkpoint, PlannedRead, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import MatrixRole
 from shoal.models.quantization.reading import read_input_order, read_matrix, smooth_quant
@@ -75,13 +75,16 @@ class Linear(LoadableModule):
     def tensor_names(self) -> Iterable[str]:
         return (f"{name}.{kind}" for name, _ in self.parts for kind in ("weight", "bias"))
 
+    def planned_reads(self) -> list[PlannedRead]:
+        return [(f"{name}.weight", (outputs, self.inputs)) for name, outputs in self.parts]
+
     def load(self, checkpoint: Checkpoint) -> None:
         bias = None
         if self.matrix.bias is not None:
             bias = torch.cat([checkpoint.read(f"{name}.bias", outputs) for name, outputs in self.parts])
         span = self.inputs.span
         matrix = self.matrix
-        stored = [(f"{name}.weight", (outputs, self.inputs)) for name, outputs in self.parts]
+        stored = self.planned_reads()
         weight = read_matrix(checkpoint, self.ctx.backend, self._layer_quant, stored)
         if matrix.order is not None:
             matrix.order.copy_(read_input_order(checkpoint, self._layer_quant, stored))

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from shoal.kernels.backend import Backend
-from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.checkpoint import Checkpoint, PlannedRead, WeightSlice
 
 # Checkpoint matrices that share an input, each by its module's name, with the slice of its outputs to load.
 WeightParts = Sequence[tuple[str, WeightSlice]]
@@ -18,6 +18,10 @@ class LoadableModule(nn.Module):
     def tensor_names(self) -> Iterable[str]:
         """Returns the names of the checkpoint's tensors that `load` may read."""
         raise NotImplementedError
+
+    def planned_reads(self) -> Iterable[PlannedRead]:
+        """Returns the large slices that `load` will read, in order, so that other threads can read them ahead."""
+        return ()
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Reads the weights and writes them in place, so it can be called again for a weight update."""
@@ -42,6 +46,13 @@ class VectorWeight(LoadableModule):
 
     def load(self, checkpoint: Checkpoint) -> None:
         self.weight.copy_(checkpoint.read(self.name, self.weight_slice)).add_(self.offset).mul_(self.factor)
+
+
+def plan_reads(model: nn.Module, checkpoint: Checkpoint) -> None:
+    """Tells the checkpoint what `load_weights` will read for `model`."""
+    for module in model.modules():
+        if isinstance(module, LoadableModule):
+            checkpoint.plan_reads(module.planned_reads())
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:

@@ -14,7 +14,7 @@ from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import LoadableModule, WeightParts
 from shoal.models.layers.mlp import gate_up_parts, new_mlp
 from shoal.models.layers.router import ExpertChoice, TopKRouter
-from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.checkpoint import Checkpoint, PlannedRead, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import LayerQuant
 from shoal.models.quantization.reading import read_matrix
@@ -84,6 +84,21 @@ class MoELayer(LoadableModule):
         suffixes = ("", "_bias", ".weight")
         matrices = (name.format(e) for e in range(self.spec.num_experts) for name in names.by_part.values())
         return (f"{self.name}.{matrix}{suffix}" for matrix in matrices for suffix in suffixes)
+
+    def planned_reads(self) -> Iterable[PlannedRead]:
+        spec = self.spec
+        up = gate_up_parts(self.name, spec.names, self.channels)
+        if spec.interleaved:
+            span = self.channels.span
+            up = [(up[0][0], WeightSlice(2 * self.channels.full_size, range(2 * span.start, 2 * span.stop)))]
+        matrices = [(name, (outputs, self.expert_slice)) for name, outputs in up]
+        matrices.append((f"{self.name}.{spec.names.down}", (self.expert_slice, self.channels)))
+        inputs_first = spec.transposed or spec.interleaved
+        suffix = "" if inputs_first or spec.omits_weight_suffix else ".weight"
+        for expert in self.store.local_experts(self.layer):
+            outer = [] if "{}" in spec.names.up else [WeightSlice(spec.num_experts, range(expert, expert + 1))]
+            for name, slices in matrices:
+                yield name.format(expert) + suffix, (*outer, *(slices[::-1] if inputs_first else slices))
 
     def load(self, checkpoint: Checkpoint) -> None:
         read = self._read_interleaved if self.spec.interleaved else self._read_expert

@@ -3,7 +3,11 @@
 import hashlib
 import itertools
 import logging
-from collections.abc import Callable, Iterable
+import math
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +18,17 @@ from torch import Tensor
 from shoal.configs.errors import StartupError
 from shoal.models.key_format import describe, describe_record
 from shoal.models.loading.headers import FLOAT_TYPES, INDEX_TYPES, MappedFiles, TensorHeader
+from shoal.models.loading.pinned import to_device
+from shoal.models.loading.read_ahead import ReadAhead
 from shoal.models.quantization.slicing import Indices, PackedSlice, cut_matrix
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.quantization.unpacking import CPU, dequantize_slice
 
 logger = logging.getLogger("shoal")
+
+_NUM_HASH_THREADS = min(os.cpu_count() or 1, 8)
+_MAX_UNHASHED_BYTES = 1 << 30  # reading waits for hashing beyond this, since slices may be copies
+_MIN_THREADED_BYTES = 1 << 18  # a smaller slice is hashed sooner than it is handed to a thread
 
 
 @dataclass(frozen=True)
@@ -61,16 +71,45 @@ def _(part: WeightSlice) -> str:
     return describe_record("Cut", size=part.full_size, own=part.span)
 
 
+# A tensor's name, with a slice for each of its leading dimensions.
+PlannedRead = tuple[str, Sequence[WeightSlice]]
+
+
 class Checkpoint:
-    """Reads tensors by name. With `hashing`, it remembers a digest of each slice that it reads, for `content_hash`."""
+    """Reads tensors by name. With `hashing`, it remembers a digest of each slice that it reads, for `content_hash`.
+
+    What it returns may share the file's memory, and may still be being hashed, so it must not be changed in place.
+    """
 
     def __init__(
-        self, headers: dict[str, TensorHeader], hashing: bool = False, files: MappedFiles | None = None
+        self,
+        headers: dict[str, TensorHeader],
+        hashing: bool = False,
+        files: MappedFiles | None = None,
+        on_progress: Callable[[int], None] | None = None,
     ) -> None:
+        """`on_progress` is given the number of parameters in each slice that is read."""
         self.headers = headers
         self.files = files or MappedFiles()
         self._hashing = hashing
+        self._on_progress = on_progress
         self._digests: dict[str, str] = {}  # each slice's digest, with its tensor's name
+        self._hash_threads = ThreadPoolExecutor(_NUM_HASH_THREADS, "shoal-hash")
+        self._unhashed: deque[tuple[Future[str], str, int]] = deque()  # a digest, its tensor's name, and its bytes
+        self._unhashed_bytes = 0
+        self._read_ahead = ReadAhead(self.files)
+
+    def plan_reads(self, reads: Iterable[PlannedRead]) -> None:
+        """Has other threads bring in what will be read next, in that order. It skips what the checkpoint lacks."""
+        for name, slices in reads:
+            header = self.headers.get(name)
+            if header and header.shape[: len(slices)] == tuple(part.full_size for part in slices):
+                self._read_ahead.plan(header, [part.span for part in slices])
+
+    def close(self) -> None:
+        """Ends the threads. Nothing may be read afterwards."""
+        self._read_ahead.close()
+        self._hash_threads.shutdown(wait=False, cancel_futures=True)
 
     def is_quantized(self, name: str) -> bool:
         """Returns whether the checkpoint stores that tensor as codes and scales."""
@@ -81,13 +120,14 @@ class Checkpoint:
         header = self._find(name, slices)
         if isinstance(header, QuantizedHeader):
             return dequantize_slice(self.read_packed(name, *slices), device).reshape(*map(len, slices))
-        spans = tuple(slice(part.span.start, part.span.stop) for part in slices)
-        bits = np.ascontiguousarray(self.files.raw_bits(header)[spans])
+        spans = self._begin_read(header, slices)
+        index = tuple(slice(span.start, span.stop) for span in spans)
+        bits = np.ascontiguousarray(self.files.raw_bits(header, spans)[index])
         for axis, weight_slice in enumerate(slices):
             bits = weight_slice.select(bits, axis)
         tensor = torch.from_numpy(bits).view(getattr(torch, (FLOAT_TYPES | INDEX_TYPES)[header.dtype]))
         self._record_digest(name, f"{tensor.dtype}\0{describe(slices)}", [bits])
-        return tensor.to(device)
+        return to_device(tensor, device)
 
     def read_packed(self, name: str, *slices: WeightSlice, group: int | None = None) -> PackedSlice:
         """Returns a slice of a quantized matrix, still packed. `group` is as `cut_matrix` takes it.
@@ -96,6 +136,7 @@ class Checkpoint:
         """
         header = self._find(name, slices)
         assert isinstance(header, QuantizedHeader)
+        self._begin_read(header, slices)
         outputs, inputs = reversed(slices[-2:]) if header.is_transposed else slices[-2:]
         stack_index = tuple(weight_slice.span.start for weight_slice in slices[:-2])
         packed = cut_matrix(self.files, header, stack_index, outputs.positions(), inputs.span, group)
@@ -113,12 +154,31 @@ class Checkpoint:
             raise StartupError(f"{name} has shape {list(header.shape)}, but config.json implies {list(shape)}")
         return header
 
-    def _record_digest(self, name: str, described: str, arrays: Iterable[np.ndarray]) -> None:
-        if self._hashing:
-            digest = hashlib.sha256(f"{name}\0{described}\0".encode())
-            for array in arrays:
-                digest.update(np.ascontiguousarray(array).data)
-            self._digests[digest.hexdigest()] = name
+    def _begin_read(self, header: TensorHeader, slices: Sequence[WeightSlice]) -> list[range]:
+        """Counts a read, for the progress bar and for the threads that read ahead, and returns its spans."""
+        spans = [part.span for part in slices]
+        self._read_ahead.on_read(header, spans)
+        if self._on_progress:
+            self._on_progress(math.prod(map(len, slices)))
+        return spans
+
+    def _record_digest(self, name: str, described: str, arrays: Sequence[np.ndarray]) -> None:
+        if not self._hashing:
+            return
+        num_bytes = sum(array.nbytes for array in arrays)
+        if num_bytes < _MIN_THREADED_BYTES:
+            self._digests[_hash_slice(name, described, arrays)] = name
+            return
+        self._collect_digests(_MAX_UNHASHED_BYTES)
+        self._unhashed.append((self._hash_threads.submit(_hash_slice, name, described, arrays), name, num_bytes))
+        self._unhashed_bytes += num_bytes
+
+    def _collect_digests(self, max_bytes_left: int) -> None:
+        """Waits for the oldest digests, until the others cover at most that many bytes."""
+        while self._unhashed_bytes > max_bytes_left:
+            digest, name, num_bytes = self._unhashed.popleft()
+            self._digests[digest.result()] = name
+            self._unhashed_bytes -= num_bytes
 
     def content_hash(
         self, gather: Callable[[Any], list[Any]], unused_prefixes: tuple[str, ...] = (), *, lenient: bool = False
@@ -129,6 +189,7 @@ class Checkpoint:
         StartupError, unless its name begins with one of `unused_prefixes`. If `lenient`, a whole module beside the
         model, such as another task's head, is passed over with a warning, as transformers does.
         """
+        self._collect_digests(0)
         digests = {digest: name for rank_digests in gather(self._digests) for digest, name in rank_digests.items()}
         unread = self.headers.keys() - digests.values()
         unused = sorted(
@@ -141,6 +202,14 @@ class Checkpoint:
         if unused:
             logger.warning("passing over %d tensors beside the model, such as %s", len(unused), unused[0])
         return hashlib.sha256("".join(sorted(digests)).encode()).digest()
+
+
+def _hash_slice(name: str, described: str, arrays: Iterable[np.ndarray]) -> str:
+    """Returns the digest of one slice. KV page keys depend on it, so what is hashed must never change."""
+    digest = hashlib.sha256(f"{name}\0{described}\0".encode())
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.hexdigest()
 
 
 def _hash_tensor(name: str, header: TensorHeader) -> str:

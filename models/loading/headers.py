@@ -4,7 +4,8 @@ import json
 import math
 import mmap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,7 @@ from shoal.configs.errors import StartupError
 from shoal.models.loading.hub import weight_files
 from shoal.models.loading.normalization import normalize_tensors
 from shoal.models.loading.pytorch_files import as_safetensors
+from shoal.models.loading.remote.partial_file import NUM_CONNECTIONS, PartialFile
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # safetensors' names, and torch's
 INDEX_TYPES = {"I32": "int32", "I64": "int64"}
@@ -42,19 +44,55 @@ class TensorHeader:
     def nbytes(self) -> int:
         return self.numel * ITEM_BYTES[self.dtype]
 
+    def byte_range(self, spans: Sequence[range] = ()) -> range:
+        """Returns the run of the file's bytes that holds a part of the tensor, cut along the leading dimensions.
+
+        For a slice of columns it has whole rows, so the ranks that share those rows ask for the same bytes.
+        """
+        start = self.offset
+        num_bytes = self.nbytes
+        for size, span in zip(self.shape, spans, strict=False):
+            stride = num_bytes // max(size, 1)
+            start += span.start * stride
+            num_bytes = len(span) * stride
+            if len(span) != 1:
+                break
+        return range(start, start + num_bytes)
+
 
 class MappedFiles:
-    """Maps files into memory. A mapping lasts as long as this object or one of its tensors does."""
+    """Maps files into memory. A mapping lasts as long as this object or one of its tensors does.
+
+    Of a remote file it maps the node's copy, and fetches the bytes that are asked for.
+    """
 
     def __init__(self) -> None:
-        self._files: dict[Path, mmap.mmap] = {}
+        self._files: dict[Path, tuple[mmap.mmap, PartialFile | None]] = {}
 
-    def raw_bits(self, header: TensorHeader) -> RawBits:
-        """Returns a view of a tensor's stored bits, without copying them."""
-        if header.file not in self._files:
-            with header.file.open("rb") as file:  # privately, since torch takes no read-only memory
-                self._files[header.file] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        return np.ndarray(header.shape, f"<u{ITEM_BYTES[header.dtype]}", self._files[header.file], header.offset)
+    def raw_bits(self, header: TensorHeader, needed: Sequence[range] = ()) -> RawBits:
+        """Returns a view of a tensor's stored bits, without copying them.
+
+        If `needed` cuts the leading dimensions, the caller must read only that part of the view.
+        """
+        mapping, partial = self._open(header.file)
+        if partial:
+            partial.fetch(header.byte_range(needed))
+        return np.ndarray(header.shape, f"<u{ITEM_BYTES[header.dtype]}", mapping, header.offset)
+
+    def page_in(self, path: Path, span: range) -> None:
+        """Brings those bytes of a file into memory. It does not hold the interpreter's lock while it waits."""
+        mapping, partial = self._open(path)
+        if partial:
+            partial.fetch(span)
+        np.frombuffer(mapping, np.uint8)[span.start : span.stop : mmap.PAGESIZE].max()
+
+    def _open(self, path: Path) -> tuple[mmap.mmap, PartialFile | None]:
+        if path not in self._files:
+            partial = PartialFile.find(path)
+            with (partial.create() if partial else path).open("rb") as file:
+                mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)  # torch takes no read-only memory
+            self._files.setdefault(path, (mapping, partial))  # another thread may have been quicker
+        return self._files[path]
 
 
 def as_floats(bits: RawBits, dtype: str) -> NDArray[np.float32]:
@@ -67,11 +105,27 @@ def as_floats(bits: RawBits, dtype: str) -> NDArray[np.float32]:
 
 def read_headers(folder: Path) -> dict[str, TensorHeader]:
     """Returns the headers of all the tensors in a checkpoint folder, by their normalized names."""
-    paths = weight_files(folder)
-    for path in paths:
-        if not path.exists():
+    local = []
+    remote: dict[str, TensorHeader] = {}
+    for path in weight_files(folder):
+        if partial := PartialFile.find(path):
+            partial.fetch_header()
+            found, _ = read_safetensors_header(partial.data_path, f"{partial.remote.model}/{partial.remote.name}")
+            remote |= {name: replace(header, file=path) for name, header in found.items()}
+        elif path.exists():
+            local.append(path)
+        else:
             raise StartupError(f"{folder} has no {path.name}")
-    return read_weight_files(paths)
+    _fetch_gptq_tables(remote)
+    return read_weight_files(local) | remote
+
+
+def _fetch_gptq_tables(headers: Mapping[str, TensorHeader]) -> None:
+    """Fetches in parallel the small tensors that a GPTQ or AWQ checkpoint's layout is later read from, one by one."""
+    modules = [name.removesuffix("qweight") for name in headers if name.endswith(".qweight")]
+    names = [module + suffix for module in modules for suffix in ("g_idx", "bias")]
+    with ThreadPoolExecutor(NUM_CONNECTIONS) as connections:
+        list(connections.map(MappedFiles().raw_bits, [headers[name] for name in names if name in headers]))
 
 
 def read_weight_files(paths: Sequence[Path]) -> dict[str, TensorHeader]:

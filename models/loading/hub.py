@@ -76,21 +76,25 @@ METADATA_PATTERNS = [
 ]
 
 
-def locate_draft_model(name: str) -> Path:
-    """Returns the folder of a draft model or head. A head has no tokenizer."""
-    with contextlib.suppress(errors.HFValidationError):
-        config = None
-        if not Path(name).expanduser().exists():
-            config = huggingface_hub.try_to_load_from_cache(name, "config.json")
-        if isinstance(config, str) and _is_complete_head(Path(config).parent):
-            return Path(config).parent
-    return locate_model(name)
+def find_complete_head(name: str) -> Path | None:
+    """Returns a draft head's complete copy in the Hugging Face cache, or None. A head has no tokenizer."""
+    snapshot = None if Path(name).expanduser().exists() else find_snapshot(name, None)
+    return snapshot if snapshot and _is_complete_head(snapshot) else None
+
+
+def find_snapshot(model: str, revision: str | None) -> Path | None:
+    """Returns a hub model's folder in the Hugging Face cache, which may be incomplete, or None if it has none."""
+    try:
+        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
+    except errors.HFValidationError:
+        return None
+    return Path(config).parent if isinstance(config, str) else None
 
 
 def locate_model(model: str, revision: str | None = None) -> Path:
-    """Returns the folder of a model that is given by its path or its name on the hub, downloading it if need be.
+    """Returns the folder of a model that is given by its path or its name on the hub, with all its weights.
 
-    A complete copy in the Hugging Face cache is used as it is, without asking the hub.
+    A complete copy in the Hugging Face cache is used as it is. `locate_checkpoint` leaves the weights where they are.
     """
     if folder := find_complete_model(model, revision):
         return folder
@@ -113,10 +117,8 @@ def find_complete_model(model: str, revision: str | None) -> Path | None:
     if folder.exists():
         raise StartupError(f"{model} is a file; give the folder that holds config.json and the safetensors")
     with hub_errors(model, revision):
-        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-        if isinstance(config, str) and _is_complete(Path(config).parent):
-            return _with_templates(model, Path(config).parent)
-    return None
+        snapshot = find_snapshot(model, revision)
+        return _with_templates(model, snapshot) if snapshot and _is_complete(snapshot) else None
 
 
 def download_metadata(model: str, revision: str | None) -> tuple[Path, set[str]]:

@@ -1,7 +1,8 @@
 """Loads one rank's shard of a model onto a backend, and computes the hashes that identify it in KV keys."""
 
+import contextlib
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shoal.configs.errors import StartupError
@@ -14,8 +15,11 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.decoder_layer import DecoderLayer
 from shoal.models.layers.embedding import EmbeddingAndHead
 from shoal.models.layers.expert_store import ExpertStore
-from shoal.models.layers.loadable import load_weights
+from shoal.models.layers.loadable import load_weights, plan_reads
 from shoal.models.loading.checkpoint import Checkpoint, hash_tensors
+from shoal.models.loading.pinned import release_buffers
+from shoal.models.loading.progress import ProgressBar
+from shoal.models.loading.remote.mirror import download_whole_hub_files
 from shoal.models.long_context.config import LongContextConfig
 from shoal.models.long_context.offloaded import OffloadedSparseAttention
 from shoal.models.long_context.rerope import ReRopeAttention
@@ -50,6 +54,8 @@ def load_model(
             f"too little memory: a rank's weights take {size >> 20} MiB and {free >> 20} MiB are free; "
             "use more ranks, --quantization, or on an accelerator --cpu-offload-gb"
         )
+    if shard.layout.world_size == 1:
+        download_whole_hub_files(model_config.folder)
     known_hash = bytes.fromhex(model_config.weights_hash)
     if shard.spec.num_transformers_params:
         from shoal.models.transformers.model import TransformersModel  # here, since it imports transformers
@@ -57,12 +63,15 @@ def load_model(
         model = TransformersModel(model_config, ctx, max_tokens)
         return model, known_hash or hash_tensors(model_config.headers, shard.rank, shard.layout.world_size, gather)
 
-    checkpoint = Checkpoint(model_config.headers, hashing=not known_hash)
-    decoder = _load_decoder(model_config, ctx, checkpoint, plan, max_tokens, aux_layers)
     unused_prefixes = shard.spec.unused_prefixes
     if shard.spec.pooler:
         unused_prefixes = (*_HEAD_PREFIXES, f"{shard.spec.prefix}pooler.", *unused_prefixes)
-    return decoder, known_hash or checkpoint.content_hash(gather, unused_prefixes, lenient=True)
+    progress = ProgressBar("loading weights", shard.num_params, " parameters")
+    checkpoint = Checkpoint(model_config.headers, hashing=not known_hash, on_progress=progress.advance)
+    with progress, contextlib.closing(checkpoint):
+        decoder = _load_decoder(model_config, ctx, checkpoint, plan, max_tokens, aux_layers)
+        release_buffers(ctx.backend.device)
+        return decoder, known_hash or checkpoint.content_hash(gather, unused_prefixes, lenient=True)
 
 
 def _load_decoder(
@@ -85,13 +94,14 @@ def _load_decoder(
 
     offload = LayerOffload(backend)
     layers = []
-    for index in shard.layers:  # one by one, since they may not all fit on the device
-        layer = DecoderLayer(ctx, index, experts)
+    # They are built one by one, since they may not all fit on the device.
+    for layer in _one_ahead((DecoderLayer(ctx, index, experts) for index in shard.layers), checkpoint):
         load_weights(layer, checkpoint)
-        if index in plan.layers:
+        if layer.index in plan.layers:
             offload.offload_layer(layer)
         layers.append(layer)
     embedding_and_head = EmbeddingAndHead(ctx, model_config.folder)
+    plan_reads(embedding_and_head, checkpoint)
     load_weights(embedding_and_head, checkpoint)
     model = Decoder(embedding_and_head, layers, experts, offload, rope_tables, max_tokens, aux_layers)
 
@@ -103,6 +113,16 @@ def _load_decoder(
             model.vision_tower = VisionTower(backend, shard.spec.vision, model_config.folder)
             model.vision_tower.load(checkpoint)
     return model
+
+
+def _one_ahead(layers: Iterable[DecoderLayer], checkpoint: Checkpoint) -> Iterator[DecoderLayer]:
+    """Yields each layer once the next has been built and its reads planned, so that reading never pauses."""
+    waiting: list[DecoderLayer] = []
+    for layer in layers:
+        plan_reads(layer, checkpoint)
+        yield from waiting
+        waiting = [layer]
+    yield from waiting
 
 
 def apply_long_context(model: Model, long_context: LongContextConfig, capacity: Capacity) -> None:

@@ -124,11 +124,18 @@ def awq(module: ModuleTensors, group_size: int) -> QuantizedHeader:
     return module.quantized_header((8 * words, inputs), "int4", stored)
 
 
-def pack_quantized(module: ModuleTensors, has_8bit_activations: bool) -> QuantizedHeader:
-    """Reads compressed-tensors' `pack-quantized`: words along the inputs, of signed levels plus half their range."""
+def pack_quantized(module: ModuleTensors, has_8bit_activations: bool, known_bits: int | None = None) -> QuantizedHeader:
+    """Reads compressed-tensors' `pack-quantized`: words along the inputs, of signed levels plus half their range.
+
+    With `known_bits`, the shape follows from the header, which saves a request for each matrix of a remote checkpoint.
+    """
     weight = module.get("weight_packed", "I32")
     shape = module.get("weight_shape", "I64", "I32", shape=(2,))
-    outputs, inputs = map(int, MappedFiles().raw_bits(shape))
+    if known_bits:
+        outputs = weight.shape[0]
+        inputs = weight.shape[1] * 32 // known_bits
+    else:
+        outputs, inputs = map(int, MappedFiles().raw_bits(shape))
     bits = weight.shape[1] * 32 / inputs
     if bits not in (2, 4, 8) or weight.shape[0] != outputs:
         raise StartupError(f"{module.used[0]} has {bits:.2g} bits for a weight; 2, 4 and 8 are supported")

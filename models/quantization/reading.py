@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shoal.kernels.interface.dense import DenseOps, QuantizedWeight
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.pinned import join_for
 from shoal.models.quantization.plan import LayerQuant
 from shoal.models.quantization.slicing import input_order
 from shoal.models.quantization.tensors import Floats, QuantizedHeader
@@ -28,12 +29,13 @@ def read_matrix(checkpoint: Checkpoint, backend: DenseOps, layer_quant: LayerQua
     quant_format = layer_quant.quant_format
     if not (quant_format and _keeps_codes(checkpoint, layer_quant, parts)):
         device = backend.device if any(checkpoint.is_quantized(name) for name, _ in parts) else CPU
-        return _join([checkpoint.read(name, *slices, device=device).flatten(0, -2) for name, slices in parts])
+        matrices = [checkpoint.read(name, *slices, device=device).flatten(0, -2) for name, slices in parts]
+        return join_for(backend.device, matrices)
     pieces = [
         unpack_weight(checkpoint.read_packed(name, *slices, group=quant_format.group), backend.device)
         for name, slices in parts
     ]
-    weight = QuantizedWeight(*map(_join, zip(*pieces, strict=True)))
+    weight = QuantizedWeight(*(join_for(backend.device, fields) for fields in zip(*pieces, strict=True)))
     if quant_format.kind == "fp4" and quant_format.scale_dtype != "e4m3":
         weight = fold_output_scales(weight)
     return backend.pack_quantized(quant_format, weight)
@@ -50,10 +52,6 @@ def read_input_order(checkpoint: Checkpoint, layer_quant: LayerQuant, parts: Mat
 
 def _keeps_codes(checkpoint: Checkpoint, layer_quant: LayerQuant, parts: MatrixParts) -> bool:
     return layer_quant.uses_checkpoint_codes and all(checkpoint.is_quantized(name) for name, _ in parts)
-
-
-def _join(pieces: Sequence[Tensor]) -> Tensor:
-    return torch.cat(tuple(pieces)) if len(pieces) > 1 else pieces[0]
 
 
 def smooth_quant(weight: Tensor, peaks: Floats) -> tuple[Tensor, Tensor]:

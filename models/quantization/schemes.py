@@ -131,6 +131,8 @@ def _compressed_tensors(scheme: HFConfig) -> QuantizedTensorReader:
         raise StartupError("compressed-tensors checkpoints with a sparse format or with transforms are not supported")
     weights = [group.get("weights") or {} for group in groups]
     blocks = [settings["block_structure"] for settings in weights if settings.get("block_structure")]
+    widths = {settings.get("num_bits") for settings in weights}
+    known_bits = widths.pop() if widths in ({2}, {4}, {8}) else None
     has_8bit_activations = partial(_group_has_8bit_activations, groups)
     read_8bit = _8bit_reader(blocks, has_8bit_activations)
 
@@ -139,7 +141,9 @@ def _compressed_tensors(scheme: HFConfig) -> QuantizedTensorReader:
             return read_8bit(headers, name)
         module = ModuleTensors(headers, name.removesuffix("weight_packed"))
         if headers[name].dtype == "I32":
-            return f"{module.prefix}weight", layouts.pack_quantized(module, has_8bit_activations(name, "int"))
+            return f"{module.prefix}weight", layouts.pack_quantized(
+                module, has_8bit_activations(name, "int"), known_bits
+            )
         global_scale = "weight_global_scale" if module.has("weight_global_scale") else ""
         return f"{module.prefix}weight", layouts.fp4(module, "weight_packed", "weight_scale", over=global_scale)
 

@@ -61,7 +61,7 @@ def cut_matrix(
         columns = input_order(files, header)[columns]
 
     def cut(grid: StoredGrid, wanted_columns: Indices) -> PackedGrid:
-        return _cut_grid(grid, _matrix_items(files, header, grid)[stack_index], outputs, wanted_columns)
+        return _cut_grid(files, header, grid, stack_index, outputs, wanted_columns)
 
     zeros = cut(stored.zeros, groups) if stored.zeros else None
     tensor_scale = _read_tensor_scale(files, header, stack_index)
@@ -75,17 +75,21 @@ def input_order(files: MappedFiles, header: QuantizedHeader) -> Indices:
     return np.argsort(files.raw_bits(header.stored.input_groups), kind="stable")
 
 
-def _matrix_items(files: MappedFiles, header: QuantizedHeader, grid: StoredGrid) -> RawBits:
-    """Returns a view of a grid's tensor that has the dimensions of the stack, and then exactly two more."""
-    shape = grid.num_items(*header.matrix_shape)
-    return files.raw_bits(grid.header).reshape(*header.shape[:-2], *(shape[::-1] if grid.inputs_first else shape))
-
-
-def _cut_grid(grid: StoredGrid, items: RawBits, outputs: Indices, columns: Indices) -> PackedGrid:
-    """Takes from one matrix's `items` those that hold the values for the `outputs`, in the grid's `columns`."""
+def _cut_grid(
+    files: MappedFiles,
+    header: QuantizedHeader,
+    grid: StoredGrid,
+    stack_index: tuple[int, ...],
+    outputs: Indices,
+    columns: Indices,
+) -> PackedGrid:
+    """Takes from one matrix's items those that hold the values for the `outputs`, in the grid's `columns`."""
     item_rows, value_rows = _locate(outputs // grid.block[0], grid.packing[0])
     item_columns, value_columns = _locate(columns, grid.packing[1])
     first, second = (item_columns, item_rows) if grid.inputs_first else (item_rows, item_columns)
+    rows = range(first.start, first.stop) if isinstance(first, slice) else range(first[0], first[-1] + 1)
+    needed = [*(range(index, index + 1) for index in stack_index), rows]
+    items = files.raw_bits(header.grid_header(grid), needed)[stack_index]
     # Where the second axis is a slice it is applied at once, so that a gather along the first copies no more than that.
     items = items[first, second] if isinstance(second, slice) else items[first].take(second, 1)
     return PackedGrid(grid, np.ascontiguousarray(items), value_rows, value_columns)

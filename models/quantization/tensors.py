@@ -1,7 +1,7 @@
 """Types for a matrix that a checkpoint stores as codes and scales, in several tensors."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -96,6 +96,11 @@ class QuantizedHeader(TensorHeader):
         """Returns the outputs and inputs of one matrix."""
         rows, columns = self.shape[-2:]
         return (columns, rows) if self.is_transposed else (rows, columns)
+
+    def grid_header(self, grid: StoredGrid) -> TensorHeader:
+        """Returns the header of a grid's tensor, with the dimensions of the stack and then exactly two more."""
+        shape = grid.num_items(*self.matrix_shape)
+        return replace(grid.header, shape=(*self.shape[:-2], *(shape[::-1] if grid.inputs_first else shape)))
 
 
 def stored_tensor_names(name: str, header: TensorHeader) -> tuple[str, ...]:

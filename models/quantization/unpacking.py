@@ -6,6 +6,7 @@ from torch import Tensor
 from shoal.kernels.interface.dense import QuantizedWeight
 from shoal.kernels.reference.rounding import dequantize_weight
 from shoal.models.loading.headers import FLOAT_TYPES
+from shoal.models.loading.pinned import to_device
 from shoal.models.quantization.slicing import PackedGrid, PackedSlice, Selection
 
 CPU = torch.device("cpu")
@@ -43,7 +44,7 @@ def dequantize_slice(packed: PackedSlice, device: torch.device = CPU) -> Tensor:
 
 def _upload(packed: PackedGrid, device: torch.device) -> Tensor:
     """Returns the items on `device` as signed integers, with the outputs first. It may share the file's memory."""
-    items = torch.from_numpy(packed.items.view(f"<i{packed.items.itemsize}")).to(device)
+    items = to_device(torch.from_numpy(packed.items.view(f"<i{packed.items.itemsize}")), device)
     if not packed.grid.inputs_first:
         return items
     # Transposing whole words moves up to eight codes at once. `contiguous` would keep the strides of a single row.

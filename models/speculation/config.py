@@ -18,7 +18,8 @@ from shoal.models.config import ModelConfig, read_model_config
 from shoal.models.families import read_spec
 from shoal.models.families.decoders import MIMO_MTP_PREFIX
 from shoal.models.loading.headers import read_headers
-from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, locate_draft_model, read_json, weight_files
+from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, read_json, weight_files
+from shoal.models.loading.remote.mirror import locate_draft_model
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
 from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, ModelScales, TopLevelNames

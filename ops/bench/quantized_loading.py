@@ -35,8 +35,10 @@ SHAPES: dict[str, HFConfig] = {
 }
 
 
-def time_loading(config: EngineConfig, model_config: ModelConfig, layout: ParallelLayout, rank: int) -> float:
-    """Returns the seconds that one rank of the layout takes to load its shard, on a backend of its own."""
+def load_rank(
+    config: EngineConfig, model_config: ModelConfig, layout: ParallelLayout, rank: int
+) -> tuple[float, bytes]:
+    """Loads one rank of the layout on a backend of its own. Returns the seconds, and the hash of what it has read."""
     spec = model_config.spec
     plan = replace(model_config.quant_plan, shards_inputs=layout.tp_size > 1)
     backend = open_device(config, spec.dtype, spec.head_size, extras=spec.required_extras | plan.required_extras)
@@ -45,9 +47,16 @@ def time_loading(config: EngineConfig, model_config: ModelConfig, layout: Parall
     # The other ranks are absent, so their digests are made up. Otherwise their experts would count as left over.
     other_digests = {name: name for name in model_config.headers}
     start_time = time.perf_counter()
-    model, _ = load_model(replace(model_config, quant_plan=plan), ctx, 1, 0, lambda own: [own, other_digests])
+    model, weights_hash = load_model(
+        replace(model_config, quant_plan=plan), ctx, 1, 0, lambda own: [own, other_digests]
+    )
     backend.download(model.intermediate_tensors)()  # which waits for the device
-    return time.perf_counter() - start_time
+    return time.perf_counter() - start_time, weights_hash
+
+
+def time_loading(config: EngineConfig, model_config: ModelConfig, layout: ParallelLayout, rank: int) -> float:
+    """Returns the seconds that one rank of the layout takes to load its shard."""
+    return load_rank(config, model_config, layout, rank)[0]
 
 
 def _compare_layouts(config: EngineConfig, num_ranks: int, runs: int) -> None:

@@ -12,7 +12,8 @@ from shoal.configs.layout import ParallelLayout, read_parallel_layout
 from shoal.configs.settings import ModelSettings, Settings, prefix_errors_with_model
 from shoal.models.config import resolve_dtype
 from shoal.models.families import read_spec
-from shoal.models.loading.hub import locate_model, read_json
+from shoal.models.loading.hub import read_json
+from shoal.models.loading.remote.mirror import locate_checkpoint
 from shoal.models.shard import ModelShard
 from shoal.ops.check.gpus import DEFAULT_GPU, Gpu, read_gpu
 from shoal.ops.check.inspection import InspectedModel, inspect_model
@@ -46,7 +47,7 @@ def _new_verdict(as_json: bool) -> Iterator[Verdict]:
 
 def _fill_verdict(verdict: Verdict, settings: ModelSettings, named_gpu: Gpu | None) -> None:
     verdict["model"] = settings.name
-    folder = locate_model(settings.model, settings.revision)
+    folder = locate_checkpoint(settings.model, settings.revision)
     hf_config = read_json(folder / "config.json")
     verdict["native"] = read_spec(hf_config) is not None
     verdict["model_type"] = hf_config["model_type"]

@@ -12,6 +12,7 @@ from shoal.configs.settings import ModelSettings
 from shoal.engine.memory_estimate import MemoryEstimate
 from shoal.models.config import check_settings, read_architecture, read_model_config
 from shoal.models.loading.hub import weight_files
+from shoal.models.loading.remote.partial_file import PartialFile
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.spec import DecoderSpec, HFConfig
 from shoal.models.speculation.config import MTP
@@ -41,7 +42,7 @@ def inspect_model(settings: ModelSettings, folder: Path) -> InspectedModel:
     """Returns how the model in `folder` would be served. Raises StartupError if it would not be."""
     hf_config, spec, scheme = read_architecture(folder)
     spec = spec or _transformers_spec(folder, hf_config)
-    has_weights = any(path.exists() for path in weight_files(folder))
+    has_weights = any(path.exists() or PartialFile.find(path) for path in weight_files(folder))
     if has_weights and has_tokenizer(folder):
         model = _inspect_checkpoint(settings)
     else:

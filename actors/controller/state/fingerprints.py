@@ -11,6 +11,7 @@ from pathlib import Path
 from shoal.actors.storage.json_files import StateFile
 from shoal.configs.errors import ShoalError, StartupError
 from shoal.models.loading.hub import weight_files
+from shoal.models.loading.remote.partial_file import PartialFile
 
 DIGESTS_FILE = "digests.json"
 FORMAT_VERSION = 1
@@ -37,7 +38,7 @@ class _FileDigestCache:
 
 
 class CheckpointFingerprints:
-    """Hashes checkpoints. It reads a file again only if it changes. The hub's cached files are named by hash."""
+    """Hashes checkpoints. It reads a file again only if it changes. The hub and object stores give their hashes."""
 
     def __init__(self, state_folder: Path) -> None:
         self._file = StateFile[_FileDigestCache](state_folder / DIGESTS_FILE, None)
@@ -58,6 +59,8 @@ class CheckpointFingerprints:
         return hashlib.sha256(" ".join(digests).encode()).hexdigest()
 
     def _digest(self, path: Path) -> str:
+        if partial := PartialFile.find(path):
+            return partial.remote.digest
         real = path.resolve()
         status = real.stat()
         stamp = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)

@@ -11,9 +11,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import huggingface_hub
-from huggingface_hub.errors import HFValidationError
-
 from shoal.actors.controller.state.fingerprints import CheckpointFingerprints
 from shoal.actors.controller.state.matching import ModelIdentity, match_saved_state
 from shoal.actors.controller.state.store import (
@@ -31,7 +28,8 @@ from shoal.actors.weights.saved_state import matches_checkpoint, read_pushed_ver
 from shoal.configs import private_files
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings, prefix_errors_with_model
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import find_snapshot
+from shoal.models.loading.remote.mirror import locate_checkpoint
 
 FORMAT_VERSION = 1
 
@@ -145,7 +143,7 @@ class ModelIdentityIndex:
         if not self._fingerprints:
             return ModelIdentity(model.name, model.model, model.revision, short_hash(model.model, model.revision))
         with prefix_errors_with_model(model.name):
-            content = self._fingerprints.compute(locate_model(model.model, model.revision))
+            content = self._fingerprints.compute(locate_checkpoint(model.model, model.revision))
         return ModelIdentity(model.name, model.model, model.revision, content)
 
     def _known_identities(self, state: FleetState, models: Collection[ModelIdentity]) -> dict[str, ModelIdentity]:
@@ -218,13 +216,7 @@ def _describe(identity: ModelIdentity) -> str:
 
 def _find_locally(model: str, revision: str | None) -> Path | None:
     """Returns a checkpoint's folder, if it can be had without a download."""
-    if Path(model).is_dir():
-        return Path(model)
-    try:
-        config = huggingface_hub.try_to_load_from_cache(model, "config.json", revision=revision)
-    except HFValidationError:
-        return None
-    return Path(config).parent if isinstance(config, str) else None
+    return Path(model) if Path(model).is_dir() else find_snapshot(model, revision)
 
 
 def _cached_commits(model: ModelIdentity) -> list[str]:
