@@ -151,24 +151,23 @@ def rope_store_kernel(
     source = qkv + row * (Q + 2 * KV) * SIZE
     angles = rotations + tl.load(positions + row).to(tl.int64) * SIZE
     _rotate(source, queries + row * Q * SIZE, angles, q_norm, eps, Q, SIZE, Q_BLOCK, HALF)
-    if slots is None:  # there are only queries
-        return
 
-    slot = tl.load(slots + row).to(tl.int64)
-    if slot >= 0:
-        k = source + Q * SIZE
-        v = k + KV * SIZE
-        if KV_QUANT:
-            head = tl.arange(0, KV_BLOCK)[:, None]
-            scales, codes = locate_quantized_kv(cache, slot // PAGE, head, slot % PAGE, KV, SIZE, PAGE)
-            low, high = _load_rotated(k, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
-            store_quantized(scales, codes, low, high, head < KV, SIZE, KV_QUANT)
-            low, high = _load_rotated(v, None, v_norm, eps, KV, SIZE, KV_BLOCK, HALF)
-            store_quantized(scales + PAGE, codes + PAGE * SIZE, low, high, head < KV, SIZE, KV_QUANT)
-        else:
-            keys = cache + (slot // PAGE * 2 * PAGE + slot % PAGE) * KV * SIZE
-            _rotate(k, keys, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
-            _rotate(v, keys + PAGE * KV * SIZE, None, v_norm, eps, KV, SIZE, KV_BLOCK, HALF)
+    if slots is not None:  # without them there are only queries
+        slot = tl.load(slots + row).to(tl.int64)
+        if slot >= 0:
+            k = source + Q * SIZE
+            v = k + KV * SIZE
+            if KV_QUANT:
+                head = tl.arange(0, KV_BLOCK)[:, None]
+                scales, codes = locate_quantized_kv(cache, slot // PAGE, head, slot % PAGE, KV, SIZE, PAGE)
+                low, high = _load_rotated(k, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
+                store_quantized(scales, codes, low, high, head < KV, SIZE, KV_QUANT)
+                low, high = _load_rotated(v, None, v_norm, eps, KV, SIZE, KV_BLOCK, HALF)
+                store_quantized(scales + PAGE, codes + PAGE * SIZE, low, high, head < KV, SIZE, KV_QUANT)
+            else:
+                keys = cache + (slot // PAGE * 2 * PAGE + slot % PAGE) * KV * SIZE
+                _rotate(k, keys, angles, k_norm, eps, KV, SIZE, KV_BLOCK, HALF)
+                _rotate(v, keys + PAGE * KV * SIZE, None, v_norm, eps, KV, SIZE, KV_BLOCK, HALF)
 
 
 @triton.jit
