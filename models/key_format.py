@@ -123,6 +123,7 @@ def _(spec: LayerSpec) -> str:
         feeds=spec.has_mlp,
         **only_set(compression=spec.compression, routes_by_token=spec.routes_by_token),
         **only_set(query_scale=spec.query_scale),
+        **only_set(chunked=spec.is_chunked, no_rope=spec.omits_rope, weightless_qk_norm=spec.weightless_qk_norm),
         **only_set(keys_as_values=spec.keys_as_values),
         **only_set(qk_norm_across_heads=spec.qk_norm_across_heads, reuses_chosen_keys=spec.reuses_chosen_keys),
         **only_set(has_block_indexer=spec.has_block_indexer, ngram_embedding=spec.ngram_embedding),
@@ -251,6 +252,7 @@ def _(spec: MoESpec) -> str:
         bare=spec.omits_weight_suffix,
         transposed=spec.transposed,
         **only_set(latent=spec.latent_size, latent_names=spec.latent_names, weighs_inputs=spec.weighs_inputs),
+        **only_set(transposed_in_memory=spec.transposed_in_memory),
         **only_set(branch_norms=spec.has_branch_norms),
     )
 

@@ -10,6 +10,7 @@ from typing import Any
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
     FEATURE_BLOCK_ATTENTION,
+    FEATURE_CHUNKED_ATTENTION,
     FEATURE_COMPRESSED_ATTENTION,
     FEATURE_EXPERT_ACTIVATIONS,
     FEATURE_EXPERT_BIASES,
@@ -83,6 +84,9 @@ class LayerSpec:
     reuses_chosen_keys: bool = False  # it has no indexer, and attends to the keys that the last indexer chose
     has_block_indexer: bool = False  # it attends only to the blocks that `DecoderSpec.block_indexer` chooses
     ngram_embedding: NgramEmbeddingSpec | None = None  # is added to the residual streams as they enter the layer
+    is_chunked: bool = False  # its `sliding_window` is the size of a chunk, as `Heads.chunked` describes
+    omits_rope: bool = False  # though the model's other layers have it
+    weightless_qk_norm: bool = False  # each query head and key head has an RMS norm with no weights
     keys_as_values: bool = False  # it has no value matrix: the values are the keys before their norm and RoPE
     compression: KeyCompression | None = None  # in a model with a `CompressedAttentionSpec`
     routes_by_token: bool = False  # a table of token ids chooses its experts
@@ -249,6 +253,7 @@ class MoESpec:
     transposed: bool = False  # the stacks are [experts, inputs, outputs]
     latent_size: int = 0  # in a latent MoE, the routed experts' inputs and results have this size
     latent_names: MLPNames | None = None  # `down` projects a token to the latent, and `up` the experts' sum back
+    transposed_in_memory: bool = False  # transformers holds stacks [experts, inputs, outputs], and so adapters do
     weighs_inputs: bool = False  # the routing weight scales an expert's input, not its result
     has_branch_norms: bool = False  # the layer is a `BranchedMoELayer`, as in Gemma 4
 
@@ -458,6 +463,7 @@ class DecoderSpec:
             FEATURE_SHARED_KV: self.shares_kv,
             FEATURE_PER_LAYER_INPUTS: self.per_layer_input,
             FEATURE_LOOKAHEAD: self.bidirectional_images,
+            FEATURE_CHUNKED_ATTENTION: any(layer.is_chunked or layer.omits_rope for layer in self.layers),
             FEATURE_MLA: self.mla,
             FEATURE_COMPRESSED_ATTENTION: self.compressed_attention,
             FEATURE_SQRT_SOFTPLUS: (self.moe and self.moe.routing.sqrt_softplus)

@@ -129,6 +129,11 @@ def _attention_cases(sizes: CaseSizes, steps: dict[str, _Chunks]) -> Iterator[Ke
             yield KernelCase(f"attention {step}, {label}", unusual, speed="wgmma" if step == "prefill" else "streaming")
             yield KernelCase(f"attention {step}, {label}, FlashInfer", unusual, flashinfer=True)
 
+    # One sequence's tokens straddle the end of a chunk, and the other's chunk begins inside a later split.
+    chunked = replace(sizes.heads, window=sizes.context_len - 10, chunked=True)
+    chunks = [(33, sizes.context_len), (1, sizes.context_len)]
+    yield KernelCase("attention in chunks", partial(workloads.attention_workload, chunks=chunks, heads=chunked))
+
     for step in ("decode 1", "prefill"):
         with_sinks = partial(
             workloads.attention_workload,

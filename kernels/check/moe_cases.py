@@ -87,7 +87,7 @@ def expert_inputs_workload(backend: Backend, num_tokens: int, width: int) -> Cas
     """Rounds a product to an activation, and moves the routing weights onto it."""
     product = random_normal(backend, num_tokens, width)
     weights = random_normal(backend, num_tokens, 1)
-    return CaseWorkload(lambda: backend.weigh_inputs(backend.round_product(product), weights), 2 * product.nbytes)
+    return CaseWorkload(lambda: backend.weigh_inputs(backend.activation(product), weights), 2 * product.nbytes)
 
 
 def _seeded_pool(

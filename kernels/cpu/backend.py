@@ -491,11 +491,6 @@ class CpuBackend(CpuRuntime):
     def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
         self.call_native("scale_by_expert", weights, ids, scales)
 
-    def round_product(self, product: Tensor) -> Tensor:
-        out = self._new_result(product, product.shape[1], self.activation_dtype)
-        self.call_native("round_product", product, out)
-        return out
-
     def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         out = self._new_result(x, x.shape[1], self.activation_dtype)
         ones = self._new_result(x, 1, torch.float32)

@@ -133,7 +133,15 @@ class CpuRuntime(Backend):
         """Calls `Attention` in csrc/, or an operation that derives from it and also takes `extra_args`."""
         out = self._new_result(queries, queries.shape[1], self.activation_dtype)
         layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
-        options = (heads.size, heads.kv_quant_id, heads.scale, heads.soft_cap, heads.window, heads.causal)
+        options = (
+            heads.size,
+            heads.kv_quant_id,
+            heads.scale,
+            heads.soft_cap,
+            heads.window,
+            heads.chunked,
+            heads.causal,
+        )
         self.call_native(name, queries, *layout, cache, *options, sinks, lookahead, out, *extra_args)
         return out
 

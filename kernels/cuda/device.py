@@ -25,6 +25,7 @@ from shoal.kernels.cuda.recurrent.flash_linear_attention import FlaChunkedScan, 
 from shoal.kernels.interface.shapes import (
     FEATURE_ATTENTION_SINKS,
     FEATURE_BLOCK_ATTENTION,
+    FEATURE_CHUNKED_ATTENTION,
     FEATURE_COMPRESSED_ATTENTION,
     FEATURE_LONG_CONTEXT,
     FEATURE_LOOKAHEAD,
@@ -38,6 +39,7 @@ _UNSUPPORTED_BY_FLASHINFER = frozenset(
     {
         FEATURE_MLA,
         FEATURE_COMPRESSED_ATTENTION,
+        FEATURE_CHUNKED_ATTENTION,
         FEATURE_BLOCK_ATTENTION,
         FEATURE_ATTENTION_SINKS,
         FEATURE_TRANSFORMERS_BACKEND,

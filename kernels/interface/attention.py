@@ -59,7 +59,8 @@ class AttentionOps(DeviceOps):
         """Applies RoPE to queries and keys, stores keys and values at `batch.slots`, and returns the queries.
 
         `qkv` is float32 [tokens, (query heads + 2 * KV heads) * head size]. `rotations` is float32 [positions, head
-        size]: cosines, then sines. The result is an activation [tokens, query heads * head size]. Under
+        size]: cosines, then sines. The result is an activation [tokens, query heads * head size]. With
+        `FEATURE_CHUNKED_ATTENTION`, `rotations` may be one row that is expanded, and so has a stride of zero. Under
         `FEATURE_SHARED_KV`, `heads` may have no KV heads, and nothing is then stored.
         """
 

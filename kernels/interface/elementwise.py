@@ -16,7 +16,8 @@ class ElementwiseOps(DeviceOps):
     def activation(self, x: Tensor) -> Tensor:
         """Converts float32 `x` [tokens, features] to an activation.
 
-        A backend without `captures_torch` must capture it only if it has `FEATURE_PER_LAYER_INPUTS`.
+        A backend without `captures_torch` must capture it only for `FEATURE_PER_LAYER_INPUTS` or
+        `FEATURE_EXPERT_INPUTS`.
         """
 
     @abstractmethod

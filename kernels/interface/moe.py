@@ -101,13 +101,6 @@ class MoEOps(DeviceOps):
         """
         raise NotImplementedError
 
-    def round_product(self, product: Tensor) -> Tensor:
-        """Returns a float32 `product` [tokens, features] as an activation. It needs `FEATURE_EXPERT_INPUTS`.
-
-        Unlike `activation`, it is always captured.
-        """
-        raise NotImplementedError
-
     def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         """Moves routing `weights` [tokens, 1] from the experts' results to their input, the activation `x`.
 

@@ -15,9 +15,10 @@ POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `B
 FEATURE_ATTENTION_SINKS = "attention sinks"
 FEATURE_EXPERT_BIASES = "experts with biases"
 FEATURE_EXPERT_ACTIVATIONS = "experts with another activation"  # or with no gate; see `Backend.new_coded_experts`
-FEATURE_EXPERT_INPUTS = "experts with another input"  # see `Backend.round_product` and `Backend.weigh_inputs`
 FEATURE_COMPRESSED_ATTENTION = "attention over compressed keys"  # see `Backend.compressed_attention_ops`
 FEATURE_SQRT_SOFTPLUS = "routing by sqrtsoftplus or by token id"  # see `Routing` and `Backend.weigh_experts`
+FEATURE_EXPERT_INPUTS = "experts with another input"  # see `Backend.activation` and `Backend.weigh_inputs`
+FEATURE_CHUNKED_ATTENTION = "chunked attention or layers without RoPE"  # see `Heads.chunked` and `Backend.rope_store`
 FEATURE_MLA = "latent attention"
 FEATURE_INDEXER = "an indexer"
 FEATURE_RESIDUAL_STREAMS = "several residual streams"  # see `Backend.hyper_connection_ops`
@@ -46,6 +47,7 @@ ALL_FEATURES = frozenset(
         FEATURE_EXPERT_INPUTS,
         FEATURE_COMPRESSED_ATTENTION,
         FEATURE_SQRT_SOFTPLUS,
+        FEATURE_CHUNKED_ATTENTION,
         FEATURE_MLA,
         FEATURE_INDEXER,
         FEATURE_RESIDUAL_STREAMS,
@@ -95,6 +97,7 @@ class Heads:
     latent: int = 0  # MLA's latent size, or 0. The one KV head's value is then the first `latent` channels of its key
     sheds: bool = False  # the layer's pages are in the hybrid cache, which frees them as they leave the window
     coded: QuantKind | None = None  # the KV cache's quantization; each key, value or latent has its own scale
+    chunked: bool = False  # the window does not slide: a query sees the keys since the last multiple of `window`
 
     @property
     def group(self) -> int:

@@ -33,6 +33,7 @@ from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import (
     ALL_FEATURES,
     FEATURE_BLOCK_ATTENTION,
+    FEATURE_CHUNKED_ATTENTION,
     FEATURE_GATED_RESIDUAL,
     FEATURE_LOOKAHEAD,
     FEATURE_QUANTIZED_LATENT_KV,
@@ -101,6 +102,7 @@ class ReferenceBackend(Backend):
         FEATURE_GATED_RESIDUAL,
         FEATURE_VALUE_NORM,
         FEATURE_LOOKAHEAD,
+        FEATURE_CHUNKED_ATTENTION,
         FEATURE_BLOCK_ATTENTION,
         FEATURE_SHARED_KV,
     }
@@ -322,6 +324,8 @@ class ReferenceBackend(Backend):
             distance = positions[:, None] - torch.arange(length, device=self.device)
             if heads.causal:
                 is_hidden = (distance < -lookahead[span, None]) | (distance >= (heads.window or length))
+                if heads.window and heads.chunked:
+                    is_hidden |= distance > positions[:, None] % heads.window
                 scores.masked_fill_(is_hidden, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(q), 1)], 2)
@@ -528,9 +532,6 @@ class ReferenceBackend(Backend):
 
     def scale_by_expert(self, weights: Tensor, ids: Tensor, scales: Tensor) -> None:
         weights *= scales[ids]
-
-    def round_product(self, product: Tensor) -> Tensor:
-        return product.to(self._activation_dtype)
 
     def weigh_inputs(self, x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         return (x * weights).to(x.dtype), torch.ones_like(weights)

@@ -10,6 +10,7 @@ from shoal.models.families.encoders import ENCODERS, read_encoder
 from shoal.models.families.gemma4 import GEMMA4
 from shoal.models.families.glm5 import GLM5_FAMILIES
 from shoal.models.families.hybrids import HYBRIDS
+from shoal.models.families.llama4 import LLAMA4
 from shoal.models.families.minimax_m2 import MINIMAX_M2
 from shoal.models.families.minimax_m3 import MINIMAX_M3_FAMILIES
 from shoal.models.families.mistral import MISTRAL_FAMILIES
@@ -22,9 +23,9 @@ from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
 FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
 FAMILIES |= MINIMAX_M3_FAMILIES | QWEN4_FAMILIES
-FAMILIES |= {"nemotron_h": NEMOTRON_H}
 FAMILIES |= DEEPSEEK_V4_FAMILIES
 FAMILIES |= MISTRAL_FAMILIES
+FAMILIES |= {"nemotron_h": NEMOTRON_H, "llama4_text": LLAMA4}
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}

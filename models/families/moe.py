@@ -9,8 +9,12 @@ from shoal.models.families.config_keys import read_choice, read_positive_float, 
 from shoal.models.loading.headers import TensorHeader
 from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, MoESpec
 
-_STACKS = MLPNames.with_prefix("mlp.experts", "gate_up_proj", "gate_up_proj", "down_proj")
-_BARE_STACKS = MLPNames.with_prefix("experts", "gate_up_proj", "gate_up_proj", "down_proj")  # in no module of the layer
+
+def _stacks_in(module: str) -> MLPNames:
+    return MLPNames.with_prefix(module, "gate_up_proj", "gate_up_proj", "down_proj")
+
+
+_STACKS = _stacks_in("mlp.experts")
 
 
 def granite(config: HFConfig) -> MoESpec:
@@ -117,7 +121,8 @@ def with_stored_expert_layout(spec: DecoderSpec, headers: Mapping[str, TensorHea
     moe = spec.moe
     if not moe or moe.interleaved or not moe.names.gate:
         return spec
-    names = _BARE_STACKS if moe.names.gate.startswith("experts.") else _STACKS
+    module = moe.names.gate.partition(".{}")[0]
+    names = _stacks_in(module) if module in ("experts", "feed_forward.experts") else _STACKS
     stacks = [headers.get(f"{spec.layer_name(spec.moe_layers[0])}.{name}") for name in (names.gate, names.down)]
     shapes = [stack.shape[1:] for stack in stacks if stack]
     if not shapes:

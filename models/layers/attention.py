@@ -15,7 +15,7 @@ from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import VectorWeight
 from shoal.models.layers.qk_norm import QKNormAcrossHeads
 from shoal.models.layers.query_scale import QueryScale
-from shoal.models.layers.rope import RopeTables, narrow_rope_table, rope_channel_order
+from shoal.models.layers.rope import RopeTables, narrow_rope_table, no_rotation, rope_channel_order
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.spec import LayerSpec
 
@@ -53,11 +53,13 @@ class SelfAttention(nn.Module):
             # A layer that `sheds` keeps its KV in the hybrid cache, which frees pages as they leave the window.
             sheds=spec.uses_window_cache(layer) and ctx.backend.sheds and ctx.allows_hybrid_cache,
             coded=ctx.quant_plan.kv_cache_kind,  # the KV cache's quantization, or None if it is not quantized
+            chunked=layer.is_chunked,
         )
         self.cache_specs: LayerCacheSpecs = (self.attention_spec,)
         # A layer that reads another's cache projects only queries, and so stores nothing.
         self.projected_heads = replace(self.attention_spec, kv=0) if layer.kv_layers_back else self.attention_spec
         self.rope_index = 1 if spec.sliding_window_rope and layer.sliding_window else 0  # into `RopeTables.tables`
+        self.no_rotation = no_rotation(spec.head_size).to(ctx.backend.device) if layer.omits_rope else None
         self.attention_override: AttentionOverride | None = None
         self.lookahead: Tensor | None = None  # the decoder's buffer, if an image's tokens attend both ways here
 
@@ -76,6 +78,9 @@ class SelfAttention(nn.Module):
                 self.k_norm = VectorWeight(ctx.backend, f"{name}.self_attn.k_norm.weight", head, offset=offset)
             v_norm = torch.ones_like(self.k_norm.weight) if spec.block.value_norm else None
             self.qk_norms = HeadNorms(self.q_norm.weight, self.k_norm.weight, spec.norm_eps, v_norm)
+        if layer.weightless_qk_norm:
+            ones = torch.ones(spec.head_size, device=ctx.backend.device)
+            self.qk_norms = HeadNorms(ones, ones, spec.norm_eps)
         self.norm_across_heads = None
         if layer.qk_norm_across_heads:
             (_, queries), (_, keys), _ = self.qkv_proj.parts
@@ -136,6 +141,8 @@ class SelfAttention(nn.Module):
         if self.query_scale:
             self.query_scale.apply(qkv, batch.positions)
         table = narrow_rope_table(rope.tables[self.rope_index], self.attention_spec.size)
+        if self.no_rotation is not None:
+            table = self.no_rotation.expand_as(table)
         (cache,) = caches
         # A layer that `sheds` has its KV in the hybrid cache, which has slots and page tables of its own.
         batch = batch.for_hybrid_cache() if self.attention_spec.sheds else batch

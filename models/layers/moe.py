@@ -17,7 +17,8 @@ from shoal.models.layers.router import ExpertChoice, TopKRouter
 from shoal.models.loading.checkpoint import Checkpoint, PlannedRead, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import LayerQuant
-from shoal.models.quantization.reading import read_matrix
+from shoal.models.quantization.reading import MatrixParts, read_matrix
+from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.quantization.unpacking import CPU
 from shoal.models.spec import MoESpec
 
@@ -111,13 +112,13 @@ class MoELayer(LoadableModule):
         outer = [] if "{}" in names.up else [WeightSlice(self.spec.num_experts, range(expert, expert + 1))]
         up = [(name.format(expert), outputs) for name, outputs in gate_up_parts(self.name, names, self.channels)]
         down = [(f"{self.name}.{names.down.format(expert)}", self.expert_slice)]
-        if self.spec.transposed:
-            gate_up = [self._read_transposed(checkpoint, name, *outer, self.expert_slice, part) for name, part in up]
-            down_weight = self._read_transposed(checkpoint, down[0][0], *outer, self.channels, self.expert_slice)
-            return ExpertWeights(torch.cat(gate_up), down_weight)
         suffix = "" if self.spec.omits_weight_suffix else ".weight"
 
         def read(parts: WeightParts, inputs: WeightSlice, layer_quant: LayerQuant) -> Tensor:
+            if self.spec.transposed:
+                return self._read_transposed(
+                    checkpoint, layer_quant, [(name, (*outer, inputs, outputs)) for name, outputs in parts]
+                )
             stored = [(name + suffix, (*outer, outputs, inputs)) for name, outputs in parts]
             return read_matrix(checkpoint, self.ctx.backend, layer_quant, stored)
 
@@ -132,10 +133,7 @@ class MoELayer(LoadableModule):
             return checkpoint.read(f"{self.name}.{name}", outer, *slices)[0]
 
         def matrix(name: str, layer_quant: LayerQuant, *slices: WeightSlice) -> Tensor:
-            stack = f"{self.name}.{name}"
-            if layer_quant.uses_checkpoint_codes and checkpoint.is_quantized(stack):
-                return read_matrix(checkpoint, self.ctx.backend, layer_quant, [(stack, (outer, *slices))])
-            return self._read_transposed(checkpoint, stack, outer, *slices)
+            return self._read_transposed(checkpoint, layer_quant, [(f"{self.name}.{name}", (outer, *slices))])
 
         names = self.spec.names
         span = self.channels.span
@@ -148,10 +146,14 @@ class MoELayer(LoadableModule):
         gate_up = matrix(names.gate, up, self.expert_slice, gate_up_slice)
         return ExpertWeights(gate_up, matrix(names.down, down, self.channels, self.expert_slice), (up_bias, down_bias))
 
-    def _read_transposed(self, checkpoint: Checkpoint, name: str, *slices: WeightSlice) -> Tensor:
-        """Returns one matrix of a stack [experts, inputs, outputs] as floating-point [outputs, inputs]."""
-        device = self.ctx.backend.device if checkpoint.is_quantized(name) else CPU
-        return checkpoint.read(name, *slices, device=device)[0].T
+    def _read_transposed(self, checkpoint: Checkpoint, layer_quant: LayerQuant, parts: MatrixParts) -> Tensor:
+        """Does what `read_matrix` does, for `parts` of one matrix of a stack [experts, inputs, outputs]."""
+        stack = parts[0][0]
+        header = checkpoint.headers.get(stack)
+        if layer_quant.uses_checkpoint_codes and isinstance(header, QuantizedHeader) and header.is_transposed:
+            return read_matrix(checkpoint, self.ctx.backend, layer_quant, parts)
+        device = self.ctx.backend.device if checkpoint.is_quantized(stack) else CPU
+        return torch.cat([checkpoint.read(name, *slices, device=device)[0].T for name, slices in parts])
 
     def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
         """Routes the tokens `x`, runs their experts, and adds the weighted results to `hidden`."""
@@ -226,11 +228,11 @@ class LatentMoELayer(MoELayer):
         self.input_format = self.to_latent.input_format
 
     def _expert_inputs(self, x: Tensor, weights: Tensor, lora_slots: Tensor | None) -> tuple[Tensor, Tensor]:
-        return self.ctx.backend.round_product(self.to_latent(x, lora_slots)), weights
+        return self.ctx.backend.activation(self.to_latent(x, lora_slots)), weights
 
     def _add_routed(self, hidden: Tensor, routed: Tensor, lora_slots: Tensor | None) -> None:
         # The projection is linear, so each rank applies it to its own part of the sum.
-        self.from_latent.add_to(hidden, self.ctx.backend.round_product(routed), lora_slots)
+        self.from_latent.add_to(hidden, self.ctx.backend.activation(routed), lora_slots)
 
 
 class InputWeightedMoELayer(MoELayer):

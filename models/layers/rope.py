@@ -131,6 +131,11 @@ def build_rope_tables(spec: DecoderSpec, max_model_len: int) -> Tensor:
     return tables
 
 
+def no_rotation(head_size: int) -> Tensor:
+    """Returns the row of a table, [head_size], that leaves a head as it is."""
+    return torch.tensor([1.0, 0.0]).repeat_interleave(head_size // 2)
+
+
 def narrow_rope_table(table: Tensor, head_size: int) -> Tensor:
     """Returns the contiguous [positions, head_size] that lies at the start of one of the model's tables."""
     return table.view(-1)[: len(table) * head_size].view(-1, head_size)

@@ -59,5 +59,6 @@ def _stored_ranges(header: TensorHeader, spans: Sequence[range]) -> list[tuple[T
         span, size = (inputs, num_inputs) if grid.inputs_first else (outputs, num_outputs)
         num_rows = items.shape[-2]
         rows = range(span.start * num_rows // size, math.ceil(span.stop * num_rows / size))
-        ranges.append((items, items.byte_range([*stack, rows])))
+        matrices = stack if items.numel > 1 else [range(1)] * len(stack)  # one scale may serve them all
+        ranges.append((items, items.byte_range([*matrices, rows])))
     return ranges

@@ -125,6 +125,8 @@ def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | 
         return "no layer of this model attends to its whole past"
     if flag == "--sparse-attention" and config.rerope_window:
         return "a list of pages loses the distances that --rerope-window goes by"
+    if flag != "--sparse-attention" and any(layer.omits_rope for layer in spec.layers):
+        return "it rotates cached keys again, and some of this model's layers have no RoPE"
     if flag == "--blend":
         if spec.hybrid_cache_window or spec.recurrent:
             return "this model's windows or recurrent states keep no whole document"

@@ -260,7 +260,7 @@ class _PeftAdapterReader:
             readings = readings[:1]
         elif version := self._config.get("peft_version"):
             is_old = [int(number) for number in re.findall(r"\d+", version)] < [0, 19]
-            readings = readings[1:] if is_old else readings[:1]
+            readings = readings[1:] if is_old != self._spec.moe.transposed_in_memory else readings[:1]
         fitting = [(a, b) for a, b in readings if (a.shape[2], b.shape[1]) in kinds]
         if not fitting:
             raise shape_error

@@ -70,7 +70,9 @@ class ModuleTensors:
         if group % MIN_GROUP_SIZE:
             raise StartupError(f"{self.used[0]} has groups of {group}; they must be multiples of {MIN_GROUP_SIZE}")
         for grid in stored.grids:
-            if grid.header.numel != math.prod((*stack, *grid.num_items(outputs, inputs))):
+            items = math.prod(grid.num_items(outputs, inputs))
+            is_one_for_all = grid.header.numel == items == 1  # a whole stack may have one scale
+            if grid.header.numel != math.prod(stack) * items and not is_one_for_all:
                 name = next(name for name in self.used if self._headers[name] is grid.header)
                 raise StartupError(f"{name} has shape {list(grid.header.shape)}, which does not fit {list(shape)}")
         w8a8 = has_8bit_activations and kind in ("int8", "fp8") and _is_symmetric(stored)
@@ -159,10 +161,12 @@ def pack_quantized(module: ModuleTensors, has_8bit_activations: bool, known_bits
     return module.quantized_header((outputs, inputs), kind, stored, has_8bit_activations=has_8bit_activations)
 
 
-def int8_or_fp8(module: ModuleTensors, blocks: Sequence[Sequence[int]], has_8bit_activations: bool) -> QuantizedHeader:
+def int8_or_fp8(
+    module: ModuleTensors, blocks: Sequence[Sequence[int]], has_8bit_activations: bool, scale_suffix: str = "_scale"
+) -> QuantizedHeader:
     """Reads int8 or fp8, with a scale for the tensor, for each output or group, or for each of one of the `blocks`."""
     weight = module.get("", "I8", FP8)
-    scales = module.get("_scale_inv" if module.has("_scale_inv") else "_scale", *FLOAT_TYPES, "U8", "F8_E8M0")
+    scales = module.get("_scale_inv" if module.has("_scale_inv") else scale_suffix, *FLOAT_TYPES, "U8", "F8_E8M0")
     zeros = module.get("_zero_point") if module.has("_zero_point") else None
     outputs, inputs = weight.shape[-2:]
     stacked = len(weight.shape) > 2
@@ -193,10 +197,7 @@ def fp4(
         raise StartupError(
             f"{module.used[1]} has shape {list(scale_header.shape)}, which does not fit {list(weight.shape)}"
         )
-    if global_scale and global_scale.numel not in (1, math.prod(stack)):
-        raise StartupError(
-            f"{module.used[2]} has {global_scale.numel} numbers, where there must be one for each matrix"
-        )
+    _check_tensor_scale(module, global_scale, math.prod(stack))
     group = 2 * weight.numel // scale_header.numel
     stored = StoredMatrix(
         StoredGrid(weight, packing=(1, 2)),
@@ -205,6 +206,36 @@ def fp4(
         inverts_tensor_scale=bool(over),
     )
     return module.quantized_header((*stack, outputs, num_groups * group), "fp4", stored, transposed=transposed)
+
+
+def fp4_inputs_first(module: ModuleTensors, scales: str, times: str) -> QuantizedHeader:
+    """Reads ModelOpt's NVFP4 of a stack [experts, inputs, outputs]. The arguments are as `fp4` takes them."""
+    weight = module.get("", "U8")
+    num_experts, pairs, outputs = weight.shape
+    scale_header = module.get(scales, FP8)
+    global_scale = module.get(times, *FLOAT_TYPES)
+    _check_tensor_scale(module, global_scale, num_experts)
+    stored = StoredMatrix(
+        StoredGrid(weight, packing=(1, 2), inputs_first=True),
+        StoredGrid(scale_header, (1, 2 * pairs // scale_header.shape[1]), inputs_first=True),
+        tensor_scale=global_scale,
+    )
+    return module.quantized_header((num_experts, outputs, 2 * pairs), "fp4", stored, transposed=True)
+
+
+def fp8_inputs_first(module: ModuleTensors) -> QuantizedHeader:
+    """Reads FBGEMM's FP8 of a stack [experts, inputs, outputs], which has a scale for each expert's each output."""
+    weight = module.get("", FP8)
+    num_experts, inputs, outputs = weight.shape
+    scales = StoredGrid(module.get("_scale", *FLOAT_TYPES), (1, inputs))
+    stored = StoredMatrix(StoredGrid(weight, inputs_first=True), scales)
+    return module.quantized_header((num_experts, outputs, inputs), "fp8", stored, transposed=True)
+
+
+def _check_tensor_scale(module: ModuleTensors, scale: TensorHeader | None, num_matrices: int) -> None:
+    """Raises StartupError unless `scale`, the module's third tensor, has one number in all or for each matrix."""
+    if scale and scale.numel not in (1, num_matrices):
+        raise StartupError(f"{module.used[2]} has {scale.numel} numbers, where there must be one for each matrix")
 
 
 def _kind(bits: int) -> QuantKind:

@@ -137,8 +137,9 @@ class QuantPlan:
         def quant_for(inputs: range, outputs: list[Indices], *matrices: str) -> LayerQuant:
             names = _expert_tensor_names(spec, matrices)
             layer_quant = self.layer_quant(choose_format, names, inputs, "experts", outputs=outputs)
-            # The scales of transposed stacks run the other way.
-            if moe.transposed and layer_quant.uses_checkpoint_codes:
+            # The scales of transposed stacks may run the other way, except in NVFP4.
+            is_fp4 = layer_quant.quant_format and layer_quant.quant_format.kind == "fp4"
+            if moe.transposed and layer_quant.uses_checkpoint_codes and not is_fp4:
                 return LayerQuant(QuantFormat.default_for("int8", len(inputs)))
             return layer_quant
 
@@ -246,7 +247,7 @@ def read_quant_plan(
     stacks = (
         name
         for name, header in headers.items()
-        if isinstance(header, QuantizedHeader) and header.shape[:-2] and not header.is_transposed
+        if isinstance(header, QuantizedHeader) and header.shape[:-2] and f"{name}_blocks" not in header.stored_names
     )
     stack = next(stacks, None)
     if stack and spec.moe and spec.moe.interleaved:

@@ -19,8 +19,13 @@ from shoal.models.spec import HFConfig
 QuantizedTensorReader = Callable[[Mapping[str, TensorHeader], str], tuple[str, QuantizedHeader] | None]
 
 # Stored scales of activations and of the KV cache are ignored, since Shoal computes those for each token.
-_STATIC_SCALE = re.compile(r".*\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)")
+_STATIC_SCALE = re.compile(
+    r".*\.(input|input_global|output|activation|q|k|v|kv|prob)_(scale|zero_point)|.*_proj_input_scale|.*\.input_scale_ub"
+)
 _COMPRESSED = ("pack", "int", "float", "naive", "nvfp4-pack", "mxfp4-pack", "mxfp8")
+# ModelOpt's algorithms that quantize activations to FP8, and then all of them.
+_MODELOPT_W8A8 = ("fp8", "fp8_per_channel_per_token")
+_MODELOPT_ALGORITHMS = ("nvfp4", "w4a16_nvfp4", *_MODELOPT_W8A8)
 _LAYOUT_KEYS = {"bits", "group_size"}
 
 
@@ -161,13 +166,39 @@ def _mxfp4(scheme: HFConfig) -> QuantizedTensorReader:
 
 
 def _modelopt(scheme: HFConfig) -> QuantizedTensorReader:
-    algorithm = _one_of(scheme | scheme.get("quantization", {}), "quant_algo", "nvfp4", "w4a16_nvfp4", "fp8")
-    read_8bit = _8bit_reader([], lambda name, number_type: algorithm == "fp8" and number_type == "float")
+    """Under MIXED_PRECISION each layer names its algorithm. Once all are known ones, its tensors' types show which."""
+    settings = scheme | scheme.get("quantization", {})
+    algorithms = {_one_of(settings, "quant_algo", *_MODELOPT_ALGORITHMS, "mixed_precision")}
+    if "mixed_precision" in algorithms:
+        layers = ({"quant_method": "modelopt"} | layer for layer in (settings.get("quantized_layers") or {}).values())
+        algorithms = {_one_of(layer, "quant_algo", *_MODELOPT_ALGORITHMS) for layer in layers}
+    is_w8a8 = not algorithms.isdisjoint(_MODELOPT_W8A8)
 
     def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
-        if headers[name].dtype == "U8":
-            return name, layouts.fp4(ModuleTensors(headers, name), "", "_scale", times="_scale_2")
-        return read_8bit(headers, name)
+        dtype = headers[name].dtype
+        if dtype not in ("U8", "I8", FP8) or name.endswith(("_scale", "_zero_point")):
+            return None
+        module = ModuleTensors(headers, name)
+        scales = "_weight_scale" if module.has("_weight_scale") else "_scale"  # the first is for a stack of experts
+        if dtype != "U8":
+            return name, layouts.int8_or_fp8(module, [], is_w8a8 and dtype == FP8, scales)
+        # Only if the codes are packed along an earlier dimension is their last as long as the scales'.
+        if module.has(scales) and headers[name + scales].shape[-1:] == headers[name].shape[-1:]:
+            return name, layouts.fp4_inputs_first(module, scales, times=f"{scales}_2")
+        return name, layouts.fp4(module, "", scales, times=f"{scales}_2")
+
+    return reader
+
+
+def _fbgemm_fp8(scheme: HFConfig) -> QuantizedTensorReader:
+    """These run with unquantized activations, so `activation_scale_ub`, a limit on their scales, has no part."""
+
+    def reader(headers: Mapping[str, TensorHeader], name: str) -> tuple[str, QuantizedHeader] | None:
+        if headers[name].dtype != FP8:
+            return None
+        module = ModuleTensors(headers, name)
+        is_stack = len(headers[name].shape) == 3
+        return name, layouts.fp8_inputs_first(module) if is_stack else layouts.int8_or_fp8(module, [], False)
 
     return reader
 
@@ -179,6 +210,7 @@ SCHEMES: dict[str, Callable[[HFConfig], QuantizedTensorReader]] = {
     "fp8": _fp8,
     "mxfp4": _mxfp4,
     "modelopt": _modelopt,
+    "fbgemm_fp8": _fbgemm_fp8,
 }
 
 
@@ -192,7 +224,9 @@ def read_quantization_config(folder: Path, config: HFConfig) -> HFConfig:
         modelopt_config = read_json(folder / MODELOPT_CONFIG_FILE, required=False)
         if modelopt_config:
             return modelopt_config | {"quant_method": "modelopt"}
-    method = scheme.get("quant_method")
+    method = scheme.get("quant_method", "modelopt" if "quant_algo" in scheme else None)
+    if str(method).startswith("modelopt"):  # some add the format, as in modelopt_fp4
+        return scheme | {"quant_method": "modelopt"}
     if scheme and str(method) not in SCHEMES:
         raise StartupError(f"checkpoints quantized with {method!r} are not supported; these are: {', '.join(SCHEMES)}")
     return scheme

@@ -88,6 +88,8 @@ def _cut_grid(
     item_columns, value_columns = _locate(columns, grid.packing[1])
     first, second = (item_columns, item_rows) if grid.inputs_first else (item_rows, item_columns)
     rows = range(first.start, first.stop) if isinstance(first, slice) else range(first[0], first[-1] + 1)
+    if grid.header.numel == 1:  # it serves every matrix of the stack
+        stack_index = (0,) * len(stack_index)
     needed = [*(range(index, index + 1) for index in stack_index), rows]
     items = files.raw_bits(header.grid_header(grid), needed)[stack_index]
     # Where the second axis is a slice it is applied at once, so that a gather along the first copies no more than that.

@@ -98,9 +98,13 @@ class QuantizedHeader(TensorHeader):
         return (columns, rows) if self.is_transposed else (rows, columns)
 
     def grid_header(self, grid: StoredGrid) -> TensorHeader:
-        """Returns the header of a grid's tensor, with the dimensions of the stack and then exactly two more."""
+        """Returns the header of a grid's tensor, with the dimensions of the stack and then exactly two more.
+
+        If one number serves a whole stack, the stack's dimensions have size one.
+        """
         shape = grid.num_items(*self.matrix_shape)
-        return replace(grid.header, shape=(*self.shape[:-2], *(shape[::-1] if grid.inputs_first else shape)))
+        stack = self.shape[:-2] if grid.header.numel > 1 else (1,) * len(self.shape[:-2])
+        return replace(grid.header, shape=(*stack, *(shape[::-1] if grid.inputs_first else shape)))
 
 
 def stored_tensor_names(name: str, header: TensorHeader) -> tuple[str, ...]:

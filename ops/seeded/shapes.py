@@ -134,6 +134,10 @@ _MINIMAX_M3: HFConfig = {
 _NEMOTRON_3: HFConfig = HYBRID_SHAPES["nemotron_h"] | _MOE_BASE | {"use_bias": False, "mlp_bias": False}
 _NEMOTRON_3 |= {"hybrid_override_pattern": "ME*ME", "n_routed_experts": 12, "routed_scaling_factor": 5.0}
 _NEMOTRON_3 |= {"moe_latent_size": 48, "moe_shared_expert_intermediate_size": 112}
+# Llama 4 Maverick, with Scout's norms. A chunk is no whole number of pages, and the temperature rises within a prompt.
+_LLAMA4: HFConfig = {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "interleave_moe_layer_step": 2}
+_LLAMA4 |= {"num_local_experts": 6, "intermediate_size": 80, "intermediate_size_mlp": 176}
+_LLAMA4 |= {"attention_chunk_size": 45, "floor_scale": 50, "attn_scale": 0.3}
 # Further shapes of a family, each with its `model_type`.
 VARIANT_FAMILIES = {"nemotron_3": "nemotron_h"}
 # Flash's first layers. A token at position 300 attends to two heavy entries, and to a third of the sparse ones.
@@ -198,5 +202,6 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
         "gemma4_text": GEMMA4,
         "nemotron_3": _NEMOTRON_3,
+        "llama4_text": _LLAMA4,
     }
 )

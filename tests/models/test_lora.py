@@ -59,6 +59,7 @@ EVERYTHING = {
     "gpt_oss": {"target_modules": ATTENTION_MODULES, "target_parameters": [*EXPERTS, "router.weight"]},
     "qwen3_5_text": {"target_modules": "all-linear"},
     "nemotron_h": {"target_modules": ["in_proj", "up_proj", "k_proj", "embeddings", "lm_head"]},
+    "llama4_text": {"target_modules": ["q_proj", "shared_expert.up_proj"], "target_parameters": EXPERTS},
     "nemotron_3": {
         "target_modules": ["fc1_latent_proj", "fc2_latent_proj", "shared_experts.up_proj"],
         "target_parameters": ["experts.up_proj", "experts.down_proj"],

@@ -3,8 +3,6 @@
 import random
 
 import pytest
-import torch
-from transformers import AutoModelForCausalLM
 
 from shoal.configs.errors import StartupError
 from shoal.configs.layout import ParallelLayout
@@ -14,14 +12,8 @@ from shoal.models.shard import ModelShard
 from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.rank_processes import RankProcesses
 from tests.support.harness.weight_updates import SMALL_SETTINGS
-from tests.support.models.checkpoints import (
-    TINY_VOCAB,
-    assert_logprobs_match,
-    logprobs_of,
-    oracle_logprobs,
-    tiny_checkpoint,
-)
-from tests.support.models.modelopt import quantize_as_modelopt
+from tests.support.models.checkpoints import assert_logprobs_match, tiny_checkpoint
+from tests.support.models.modelopt import median_error, quantize_as_modelopt
 from tests.support.models.quantized import quant_formats
 
 SCORED = Request("r", random.Random(0).choices(range(256), k=60), SamplingParams(2, logprobs=0, prompt_logprobs=0))
@@ -52,10 +44,7 @@ def test_nvfp4_keeps_its_codes(tmp_path):
     dequantized = quantize_as_modelopt(tmp_path, lambda module: "experts." in module and "NVFP4")
     engine = new_engine(tmp_path, **SMALL_SETTINGS)
     assert {quant_format.kind for quant_format in quant_formats(engine.runner.model)} == {"fp4"}
-    outputs = run_requests(engine, SCORED)["r"]
-    oracle = AutoModelForCausalLM.from_pretrained(dequantized, dtype=torch.float32)
-    expected = oracle_logprobs(oracle, SCORED.prompt + [output.token for output in outputs], TINY_VOCAB)
-    assert (logprobs_of(outputs) - expected).abs().median() < 0.05
+    assert median_error(engine, dequantized) < 0.05
 
 
 def test_the_layers_may_be_listed_by_their_older_names_and_biases_are_refused():

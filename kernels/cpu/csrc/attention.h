@@ -17,6 +17,7 @@ struct Attention : Op {
   Cache<T> cache{arg(), arg(), arg()};
   float scale = arg(), soft_cap = arg();  // 0 for no cap
   int window = arg();  // 0 for none
+  int chunked = arg();  // whether the window starts at a multiple of its size
   int causal = arg();
   Array<const float> sinks = arg();  // for each query head, if any
   Array<const int32_t> lookahead = arg();  // if any: how many later tokens of its sequence each row sees
@@ -115,7 +116,11 @@ struct Attention : Op {
   int keys_ahead(int r) const { return lookahead.data ? lookahead[r] : 0; }
 
   // A window counts back from the row's own position, however far ahead the row sees.
-  Range visible(int r) const { return {window ? std::max(0, reach[r] - keys_ahead(r) + 1 - window) : 0, reach[r] + 1}; }
+  Range visible(int r) const {
+    if (!window) return {0, reach[r] + 1};
+    const int position = reach[r] - keys_ahead(r);
+    return {chunked ? position - position % window : std::max(0, position + 1 - window), reach[r] + 1};
+  }
 
   bool share(int a, int b, int split) const {
     if (tables[a].stride || tables[b].stride) return false;  // not known until the step runs

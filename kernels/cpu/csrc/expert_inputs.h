@@ -1,20 +1,7 @@
-// Prepares the tokens that a MoE layer sends to its routed experts, where they are not the layer's own input.
+// Scales a token by its routing weight, for a MoE layer that applies the weight before the expert.
 #pragma once
 #include "op.h"
 #include "tile.h"
-
-template <class T>
-struct RoundProduct : RowOp {
-  using RowOp::RowOp;
-  Array<const float> product = arg();
-  Array<Act<T>> out = arg();
-
-  int rows() const override { return product.rows(); }
-
-  void run_row(int r) override {
-    for (int i = 0; i < out.cols; i += LANES) store(out.row(r) + i, load(product.row(r) + i));
-  }
-};
 
 template <class T>
 struct WeighInputs : RowOp {

@@ -95,7 +95,6 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"pool", make<PoolRows<T>>},
     {"route", make<Route>},
     {"scale_by_expert", make<ScaleByExpert>},
-    {"round_product", make<RoundProduct<T>>},
     {"weigh_inputs", make<WeighInputs<T>>},
     {"place", make<Place>},
     {"experts", make<Experts<T>>},

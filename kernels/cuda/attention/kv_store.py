@@ -60,6 +60,7 @@ def rope_store(
         rope_store_kernel, (len(qkv),), qkv, batch.positions, slots, rotations, *norm_weights, cache, out, eps,
         Q=heads.queries, KV=heads.kv, SIZE=heads.size, PAGE=backend.page_size, KV_QUANT=heads.kv_quant_id,
         Q_BLOCK=padded(heads.queries), KV_BLOCK=padded(heads.kv), HALF=padded(heads.size // 2),
+        ROTATIONS_STRIDE=rotations.stride(0),
     )  # fmt: skip
     return out
 
@@ -140,7 +141,8 @@ def _rotate(
 def rope_store_kernel(
     qkv, positions, slots, rotations, q_norm, k_norm, v_norm, cache, queries, eps,
     Q: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, KV_QUANT: tl.constexpr,
-    Q_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF: tl.constexpr, USE_PDL: tl.constexpr = False,
+    Q_BLOCK: tl.constexpr, KV_BLOCK: tl.constexpr, HALF: tl.constexpr, ROTATIONS_STRIDE: tl.constexpr,
+    USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """Applies RoPE to one token's queries and keys, and stores its keys and values unless its slot is -1.
 
@@ -149,7 +151,7 @@ def rope_store_kernel(
     pdl_prologue(USE_PDL)
     row = tl.program_id(0).to(tl.int64)
     source = qkv + row * (Q + 2 * KV) * SIZE
-    angles = rotations + tl.load(positions + row).to(tl.int64) * SIZE
+    angles = rotations + tl.load(positions + row).to(tl.int64) * ROTATIONS_STRIDE
     _rotate(source, queries + row * Q * SIZE, angles, q_norm, eps, Q, SIZE, Q_BLOCK, HALF)
 
     if slots is not None:  # without them there are only queries

@@ -146,7 +146,7 @@ def attention_kernel(
     positions, lookahead, query_starts, page_starts, pages,
     query_slots, lengths, lists, list_length, far_queries, rotations, near_window, scale, cap_scale, window,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
-    CAPPED: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr,
+    CAPPED: tl.constexpr, CAUSAL: tl.constexpr, WINDOWED: tl.constexpr, CHUNKED: tl.constexpr,
     KV_QUANT: tl.constexpr, NATIVE_FP8: tl.constexpr, LATENT_ROW: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, ROPE_WIDTH: tl.constexpr,
     USE_PDL: tl.constexpr = False,
@@ -187,6 +187,9 @@ def attention_kernel(
         first_position = tl.sum(tl.where(query == 0, last_key, 0), 0)
         begin = tl.maximum(first_position + 1 - window, 0) if WINDOWED else 0
         hidden_until = last_key - window  # the last key that has left each query's window
+        if CHUNKED:
+            begin = first_position // window * window
+            hidden_until = last_key // window * window - 1
         if lookahead is not None:
             last_key += tl.load(lookahead + first_row + query // GROUP, live, 0)
         if CAUSAL:
@@ -329,7 +332,7 @@ def attention_kernel(
 @triton.jit(do_not_specialize=["window"])
 def merge_splits_kernel(
     partials, sinks, out, first_partials, positions, query_starts, query_slots, lengths, window,
-    SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr, USE_PDL: tl.constexpr = False,
+    CHUNKED: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr, WIDTH: tl.constexpr, USE_PDL: tl.constexpr = False,
 ):  # fmt: skip
     """Merges the partial results of one sequence and one query head, if the sequence had split jobs."""
     pdl_prologue(USE_PDL)
@@ -339,7 +342,8 @@ def merge_splits_kernel(
     row = tl.load(query_starts + tl.program_id(0))
     if first >= 0:
         end = _effective_positions(positions, query_slots, lengths, row, row >= 0, PAGE) + 1
-        count = tl.cdiv(end, SPLIT) - tl.maximum(end - window, 0) // SPLIT
+        begin = (end - 1) // window * window if CHUNKED else tl.maximum(end - window, 0)
+        count = tl.cdiv(end, SPLIT) - begin // SPLIT
         d = tl.arange(0, WIDTH)
         max_score = tl.full((), -float("inf"), tl.float32)
         total = tl.full((), 0, tl.float32)

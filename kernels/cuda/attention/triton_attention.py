@@ -268,7 +268,7 @@ class TritonAttention:
                 *sparse_args, *(far or ReRopeInputs()),
                 (cap or heads.scale) * math.log2(math.e), heads.scale / (cap or 1), window,
                 KV=kv_heads, GROUP=group, CAPPED=bool(cap), CAUSAL=heads.causal, WINDOWED=bool(heads.window),
-                KV_QUANT=heads.kv_quant_id, NATIVE_FP8=self._target.has_fp8,
+                CHUNKED=heads.chunked, KV_QUANT=heads.kv_quant_id, NATIVE_FP8=self._target.has_fp8,
                 LATENT_ROW=latent_row_option(heads, self._backend.dtype),
                 QUERIES=tile.queries, KEYS=min(64, max(16, 16384 // key_bytes)),
                 ROPE=heads.size - size, ROPE_WIDTH=padded_width(heads.size - size), **shape,
@@ -277,6 +277,7 @@ class TritonAttention:
         if planned.num_partials:
             self._launch(
                 merge_splits_kernel, (planned.num_seqs, heads.queries), partials, sinks, out, first_partials,
-                batch.positions, batch.query_starts, *sparse_args[:2], window, **shape, num_warps=1,
+                batch.positions, batch.query_starts, *sparse_args[:2], window,
+                CHUNKED=heads.chunked, **shape, num_warps=1,
             )  # fmt: skip
         return out

@@ -1,9 +1,15 @@
 """Quantizes a seeded checkpoint in ModelOpt's layouts, by their specification."""
 
 import json
+import random
 
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from shoal.engine.request import Request, SamplingParams
+from tests.support.harness.engines import run_requests
+from tests.support.models.checkpoints import TINY_VOCAB, oracle_logprobs
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
@@ -74,3 +80,11 @@ def quantize_as_modelopt(folder, algorithm_of):
     config = {"producer": {"name": "modelopt"}, "quantization": settings | {"kv_cache_quant_algo": "FP8"}}
     (folder / "hf_quant_config.json").write_text(json.dumps(config))
     return dequantized
+
+
+def median_error(engine, dequantized):
+    """Gives the median distance of a prompt's logprobs from those of transformers' model of that folder."""
+    request = Request("r", random.Random(0).choices(range(256), k=60), SamplingParams(0, prompt_logprobs=0))
+    scores = torch.tensor([score.logprob for score in run_requests(engine, request)["r"][0].prefill.prompt_logprobs])
+    oracle = AutoModelForCausalLM.from_pretrained(dequantized, dtype=torch.float32)
+    return (scores - oracle_logprobs(oracle, request.prompt, TINY_VOCAB)).abs().median()
