@@ -58,7 +58,7 @@ def quantized_weight_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
             f"linear_add {sizes.num_prefill_tokens} rows, {name}, in a graph", partial(many, in_graph=True)
         )
 
-    for name in ("fp8 by channel", "fp8 in blocks"):
+    for name in ("fp8 by channel", "fp8 in blocks", "int8 by channel"):
         format_of, speed = _FORMATS[name]
         yield KernelCase(f"norm and MLP, {name}", partial(_mlp_workload, sizes=sizes, format_of=format_of), speed=speed)
 
