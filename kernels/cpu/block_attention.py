@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
+from shoal.configs.errors import StartupError
 from shoal.kernels.batch import Batch
 from shoal.kernels.cpu.runtime import CpuRuntime
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.block_attention import BlockAttentionOps
-from shoal.kernels.interface.shapes import BlockSelection, Heads
+from shoal.kernels.interface.shapes import PAD_MULTIPLE, BlockSelection, Heads
 
 
 class CpuBlockAttentionOps(BlockAttentionOps):
@@ -26,6 +27,8 @@ class CpuBlockAttentionOps(BlockAttentionOps):
         batch: Batch[Tensor],
     ) -> Tensor:
         backend = self._backend
+        if selection.size % PAD_MULTIPLE:
+            raise StartupError(f"the CPU kernels need index heads in multiples of {PAD_MULTIPLE}, not {selection.size}")
         queries = backend._new_result(qk, selection.heads * selection.size, backend.activation_dtype)
         rows = cache.view(-1, selection.row_size)
         norm_args = (norms.query, norms.key, norms.eps)

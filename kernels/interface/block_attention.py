@@ -1,7 +1,7 @@
 """Block-sparse attention, in which a learned indexer chooses the blocks of keys that each token attends to.
 
 MiniMax M3 and Qwen 4 have it. `Backend.block_attention_ops` returns a device's operations. The keys and values are in
-an ordinary KV cache. The index keys are in a second cache, which has one row for each slot and is never quantized.
+an ordinary KV cache. The index keys are in a second cache, [pages, page size, `BlockSelection.row_size`].
 """
 
 from abc import ABC, abstractmethod

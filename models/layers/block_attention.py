@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from shoal.kernels.batch import Batch
 from shoal.kernels.interface.attention import HeadNorms
-from shoal.kernels.interface.shapes import Heads
+from shoal.kernels.interface.shapes import RowCacheShape
 from shoal.models.layers.attention import SelfAttention, head_channels
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
@@ -27,8 +27,7 @@ class BlockIndexer(nn.Module):
         self.backend = ctx.backend
         spec = ctx.shard.spec
         self.selection = spec.block_selection(len(ctx.shard.kv_heads))
-        row_size = self.selection.row_size
-        self.cache_spec = Heads(1, 1, row_size, latent=row_size)  # such a cache has one plain row for each slot
+        self.cache_spec = RowCacheShape(ctx.backend.page_size, self.selection.row_size)
 
         key = WeightSlice.full(indexer.head_size)
         if indexer.query == indexer.key:

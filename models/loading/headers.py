@@ -20,6 +20,7 @@ from shoal.models.loading.remote.partial_file import NUM_CONNECTIONS, PartialFil
 
 FLOAT_TYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}  # safetensors' names, and torch's
 INDEX_TYPES = {"I32": "int32", "I64": "int64"}
+_INDEX_TABLES = (".tid2eid", ".layer_multipliers", ".ngram_heads_vocab_sizes", ".ngram_heads_offsets")
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "U8": 1, "I8": 1, "I32": 4, "I64": 8, "F8_E4M3": 1, "F8_E8M0": 1}
 
 RawBits = NDArray[np.unsignedinteger]  # a tensor's numbers as integers of their size, since numpy has no bfloat16
@@ -154,7 +155,7 @@ def read_safetensors_header(path: Path, origin: str) -> tuple[dict[str, TensorHe
 
 def is_index_table(name: str, dtype: str) -> bool:
     """Returns whether a tensor is a table of integers that training leaves alone, such as hash routing's."""
-    return name.endswith(".tid2eid") and dtype in INDEX_TYPES
+    return name.endswith(_INDEX_TABLES) and dtype in INDEX_TYPES
 
 
 def check_float_dtype(name: str, dtype: str, origin: str) -> None:

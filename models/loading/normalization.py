@@ -35,9 +35,6 @@ _DERIVED_BUFFERS = (
     ".attention.bias",
     ".masked_bias",
     ".causal_mask",
-    "ple_embedding.layer_multipliers",
-    "ple_embedding.ngram_heads_offsets",
-    "ple_embedding.ngram_heads_vocab_sizes",
     "._extra_state",  # Transformer Engine's
 )
 _VALUE_HEAD = re.compile(r"(base_model\.model\.)?(v_head|value_head)\.")

@@ -182,8 +182,9 @@ class _PeftAdapterReader:
             self._expert_pairs[name][expert] = pair
         elif f"{module}.weight" == LM_HEAD_WEIGHT:  # which is adapted apart from the embedding, even if tied
             self._pairs[module] = pair
-        else:
-            self._pairs[target.parts[0].removesuffix(".weight")] = pair
+        else:  # a fused matrix that the checkpoint stores in equal parts gives each of them its rows of B
+            for part, rows in zip(target.parts, np.split(pair.b, len(target.parts)), strict=True):
+                self._pairs[part.removesuffix(".weight")] = pair._replace(b=rows)
 
     def check_depth(self, modules: list[str]) -> None:
         """Raises StartupError for an adapter of a model with the same sizes and fewer layers.

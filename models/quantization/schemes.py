@@ -208,6 +208,7 @@ SCHEMES: dict[str, Callable[[HFConfig], QuantizedTensorReader]] = {
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,
     "fp8": _fp8,
+    "mxfp8": _compressed_tensors,  # MiniMax M3's, whose experts may be in that library's NVFP4
     "mxfp4": _mxfp4,
     "modelopt": _modelopt,
     "fbgemm_fp8": _fbgemm_fp8,

@@ -78,7 +78,7 @@ class DraftConfig:
     def elements_per_token(self) -> int:
         """Returns the numbers that it caches for each token: its KV, and for a head one hidden state."""
         kv_elements = self.shard.kv_elements_per_token(False) + self.shard.kv_elements_per_token(True)
-        return kv_elements + (self.spec.hidden_size if self.aux_layers else 0)
+        return kv_elements + (self.spec.stream_size if self.aux_layers else 0)
 
 
 def read_draft_config(config: EngineConfig, target: ModelConfig) -> DraftConfig | None:

@@ -13,7 +13,7 @@ from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.distributed.token_dispatcher import LocalDispatcher
-from shoal.kernels.interface.shapes import CacheShape, Heads
+from shoal.kernels.interface.shapes import CacheShape, Heads, RowCacheShape
 from shoal.kernels.replay import run_eagerly
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
@@ -26,8 +26,10 @@ from shoal.models.loading.headers import TensorHeader, read_headers
 from shoal.models.loading.loader import load_model
 from shoal.models.lora.bank import LoraBank
 from shoal.models.model import Model
+from shoal.models.spec import GatedResidualSpec
 from shoal.models.speculation.config import DraftConfig, normalize_eagle_name, tensors_from_target
 from shoal.models.speculation.heads import DRAFT_HEADS
+from shoal.models.speculation.qwen4_head import GatedStreamsHead
 
 # Takes a batch and the slot after each of its outputs, and returns logits over the target's vocabulary.
 DraftForward = Callable[[HostBatch, list[int]], Tensor]
@@ -66,6 +68,9 @@ class DraftNetwork(ABC):
             for key, spec in self.cache_specs.items()
             if isinstance(spec, Heads)
         }
+        for key, spec in self.cache_specs.items():
+            if isinstance(spec, RowCacheShape):
+                self._caches[key] = self.backend.new_zeros(pages, spec.rows, spec.size)
 
     def paged_tensors(self) -> list[Tensor]:
         """Returns the tensors that have a row for each page."""
@@ -131,7 +136,9 @@ class DraftHeadNetwork(DraftNetwork):
         head_headers = {} if draft_config.kind == "mtp" else _read_eagle_headers(draft_config.folder)
         checkpoint = Checkpoint(head_headers | self._from_target(target.headers), hashing=True)
         shared = model.embedding_and_head if model.shard.layout.world_size == 1 else None
-        self._head = DRAFT_HEADS[draft_config.kind](self._ctx, draft_config, target.spec, shared, checkpoint.headers)
+        has_gated_streams = isinstance(target.spec.residual_streams, GatedResidualSpec)
+        head_class = GatedStreamsHead if has_gated_streams else DRAFT_HEADS[draft_config.kind]
+        self._head = head_class(self._ctx, draft_config, target.spec, shared, checkpoint.headers)
         load_weights(self._head, checkpoint)
         checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
         self.cache_specs = {key: spec for layer in self._head.layers for key, spec in layer.cache_specs}
@@ -140,7 +147,7 @@ class DraftHeadNetwork(DraftNetwork):
         super().allocate(pages)
         # The last row is where slot -1 leads, so tokens that store nothing need no branch.
         self._features_by_slot = self.backend.new_zeros(
-            pages * self.backend.page_size + 1, self.draft_config.spec.hidden_size
+            pages * self.backend.page_size + 1, self.draft_config.spec.stream_size
         )
         self._features = self._features_by_slot[:-1].unflatten(0, (pages, self.backend.page_size))
 

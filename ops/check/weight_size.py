@@ -32,8 +32,11 @@ def estimate_bytes_per_param(config: EngineConfig, spec: DecoderSpec, hf_config:
     num_dense_mlps = sum(layer.has_mlp and not layer.is_moe for layer in spec.layers)
     mlps = num_dense_mlps * 3 * spec.hidden_size * spec.intermediate_size
     mlps += len(shard.moe_layers) * shard.num_expert_slots * shard.num_params_per_expert
-    attention = shard.num_params - tables - mlps  # with the shared experts, which are mostly treated as attention is
-    return (tables * itemsize + mlps * mlp_bytes + attention * attention_bytes) / shard.num_params
+    ngrams = sum(table.num_rows * table.head_size for table in shard.ngram_embeddings)
+    ngram_bytes = _EIGHT_BIT_BYTES if config.quantization != "none" or scheme["quant_method"] == "fp8" else itemsize
+    attention = shard.num_params - tables - ngrams - mlps  # with the shared experts, which are mostly treated alike
+    total = tables * itemsize + ngrams * ngram_bytes + mlps * mlp_bytes + attention * attention_bytes
+    return total / shard.num_params
 
 
 def _code_sizes(scheme: HFConfig) -> set[float]:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 
 def publish_minimax_m3(folder: Path) -> None:
@@ -23,7 +24,7 @@ def publish_minimax_m3(folder: Path) -> None:
     config |= config.pop("rope_parameters") | {"hidden_act": "swigluoai"}
     (folder / "config.json").write_text(json.dumps(config))
 
-    published = {}
+    published: dict[str, Tensor] = {}
     for name, tensor in load_file(folder / "model.safetensors").items():
         name = name.replace("indexer.", "index_").replace("mlp.gate.e_score", "block_sparse_moe.e_score")
         for module in ("experts", "gate", "shared_experts"):

@@ -1,6 +1,6 @@
 """The vision-language families: a native decoder, with a vision tower from transformers in front of it."""
 
-from shoal.models.families.vision import gemma, glm4v, kimi_k25, mistral3, qwen, smolvlm
+from shoal.models.families.vision import gemma, glm4v, kimi_k25, minimax_m3, mistral3, qwen, smolvlm
 from shoal.models.families.vision.family import VisionFamily
 
 VISION_FAMILIES: dict[str, VisionFamily] = {
@@ -13,6 +13,7 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     "qwen3_5": qwen.QWEN3_5,
     "qwen3_5_moe": qwen.QWEN3_5_MOE,
+    "minimax_m3_vl": minimax_m3.MINIMAX_M3_VL,
     "qwen4": qwen.qwen_family("qwen4_text", "Qwen4VisionModel", (11, 11, 10)),
     "qwen4_moe": qwen.qwen_family("qwen4_moe_text", "Qwen4MoeVisionModel", (11, 11, 10)),
     "qwen4_exp": qwen.qwen_family("qwen4_exp_text", "Qwen4ExpVisionModel", (11, 11, 10)),

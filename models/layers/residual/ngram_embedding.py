@@ -27,9 +27,10 @@ class NgramRows(LoadableModule):
     The published table has 51 billion numbers, and is stored as equal runs of rows under the names `shard_N`.
     """
 
-    def __init__(self, ctx: LayerContext, name: str, ngrams: NgramEmbeddingSpec) -> None:
+    def __init__(self, ctx: LayerContext, module: str, ngrams: NgramEmbeddingSpec) -> None:
         super().__init__()
-        self._name = name
+        self._module = module
+        self._name = name = f"{module}.ngram_embedding"
         self._num_rows = ngrams.num_rows
         self._own_rows = ctx.shard.ngram_rows(ngrams)
         self._parts: list[str] = []  # the tensors that the table was last loaded from
@@ -54,18 +55,37 @@ class NgramRows(LoadableModule):
         return self._parts
 
     def load(self, checkpoint: Checkpoint) -> None:
+        self._load_hash(checkpoint)
         shards = (f"{self._name}.shard_{index}.weight" for index in itertools.count())
         self._parts = list(itertools.takewhile(checkpoint.headers.__contains__, shards)) or [f"{self._name}.weight"]
         sizes = [checkpoint.headers[part].shape[0] for part in self._parts if part in checkpoint.headers]
         if sum(sizes) != self._num_rows:
             raise StartupError(f"{self._name} has {sum(sizes)} rows, but config.json implies {self._num_rows}")
         own = self._own_rows
+        pieces = []  # each has a tensor, its rows to read, and their place in this rank's table
         for part, size, stop in zip(self._parts, sizes, itertools.accumulate(sizes), strict=True):
             start = stop - size
             for first in range(max(start, own.start), min(stop, own.stop), _ROWS_PER_READ):
                 last = min(first + _ROWS_PER_READ, stop, own.stop)
                 source = WeightSlice(size, range(first - start, last - start))
-                self._load_rows(checkpoint, part, source, slice(first - own.start, last - own.start))
+                pieces.append((part, source, slice(first - own.start, last - own.start)))
+        checkpoint.plan_reads((part, [source]) for part, source, _ in pieces)  # the headers alone name the parts
+        for piece in pieces:
+            self._load_rows(checkpoint, *piece)
+
+    def _load_hash(self, checkpoint: Checkpoint) -> None:
+        """Replaces the hash that follows from the config with the checkpoint's own, if it has one."""
+        table = self.table
+        buffers = {
+            "layer_multipliers": table.multipliers,
+            "ngram_heads_vocab_sizes": table.head_sizes,
+            "ngram_heads_offsets": table.head_offsets,
+        }
+        for suffix, buffer in buffers.items():
+            if f"{self._module}.{suffix}" in checkpoint.headers:
+                buffer.copy_(checkpoint.read(f"{self._module}.{suffix}", WeightSlice.full(len(buffer))))
+        if table.head_sizes.min() < 1 or (table.head_offsets + table.head_sizes).max() > self._num_rows:
+            raise StartupError(f"the heads of {self._module} do not fit its table of {self._num_rows} rows")
 
     def _load_rows(self, checkpoint: Checkpoint, part: str, source: WeightSlice, target: slice) -> None:
         """Copies rows of one of the checkpoint's tensors. Published FP8 codes with one scale are kept as they are."""
@@ -97,7 +117,7 @@ class NgramEmbedding(LoadableModule):
         spec = ctx.shard.spec
         name = f"{layer}.ple"
         self.shape = spec.ngram_shape(ngrams)
-        self.rows = NgramRows(ctx, f"{name}.ple_embedding.ngram_embedding", ngrams)
+        self.rows = NgramRows(ctx, f"{name}.ple_embedding", ngrams)
         streams = WeightSlice.full(spec.stream_size)
         parts = [(f"{name}.key_proj", streams), (f"{name}.value_proj", WeightSlice.full(spec.hidden_size))]
         self.kv_proj = Linear(ctx, WeightSlice.full(ngrams.embedding_size), parts)

@@ -18,7 +18,7 @@ from shoal.models.loading.normalization import rename_tensors
 from shoal.models.spec import HFConfig
 from shoal.ops.seeded.checkpoints import edit_json, save_seeded
 from shoal.ops.seeded.shapes import TINY_SHAPE
-from shoal.ops.seeded.vision import gemma, glm4v, kimi_k25, mistral3, qwen, smolvlm
+from shoal.ops.seeded.vision import gemma, glm4v, kimi_k25, minimax_m3, mistral3, qwen, smolvlm
 from shoal.ops.seeded.vision.family import IMAGE_TOKEN as IMAGE_TOKEN
 from shoal.ops.seeded.vision.family import VISION_VOCAB_SIZE as VISION_VOCAB_SIZE
 from shoal.ops.seeded.vision.family import SeededVisionFamily
@@ -38,6 +38,7 @@ VISION_SHAPES: dict[str, SeededVisionFamily] = {
     "qwen3_vl_moe": qwen.QWEN3_VL_MOE,
     "qwen3_5": qwen.QWEN3_5,
     "qwen3_5_moe": qwen.QWEN3_5_MOE,
+    "minimax_m3_vl": minimax_m3.MINIMAX_M3_VL,
     "qwen4": qwen.QWEN4,
     "qwen4_moe": qwen.QWEN4_MOE,
     "qwen4_exp": qwen.QWEN4_EXP,

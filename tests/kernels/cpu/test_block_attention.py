@@ -20,7 +20,7 @@ def attend(backend, selection, heads):
     whole.slots = whole.pages[whole.positions // 16] * 16 + whole.positions % 16
     _, last = new_batch(backend, [(9, LENGTH)])
     cache = backend.new_cache(len(host.pages), heads).zero_()
-    index_cache = backend.new_cache(len(host.pages), Heads(1, 1, selection.row_size, latent=selection.row_size))
+    index_cache = backend.new_zeros(len(host.pages), 16, selection.row_size)
     rotations = torch.randn(LENGTH, heads.size).tanh()
     qkv = torch.randn(LENGTH, (heads.queries + 2 * heads.kv) * heads.size)
     queries = backend.rope_store(qkv, rotations, None, heads, cache, whole)[-9:]
