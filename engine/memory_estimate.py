@@ -77,7 +77,7 @@ class MemoryEstimate:
             return 1 + 4 / (spec.sliding_window_heads or spec).head_size
         latent = spec.mla.kv_lora_rank
         row = Heads(1, 1, latent + spec.head_size, latent=latent).quantized_latent_row(itemsize)
-        indexer_bytes = spec.mla.indexer.head_size * itemsize if spec.mla.indexer else 0
+        indexer_bytes = spec.mla.indexer.cached_size * itemsize if spec.mla.indexer else 0
         return (row.size + indexer_bytes) / spec.kv_elements_per_head
 
     def _summary_bytes_per_token(self, shard: ModelShard) -> int:

@@ -18,7 +18,8 @@ _TIMEOUT_FACTOR = 4  # a step may take this many times its estimate, since atten
 def attention_breakeven_position(spec: DecoderSpec) -> int:
     """Returns the position at which a token's attention costs as many multiplications as the weights do."""
     if spec.mla and spec.mla.indexer:  # with an indexer, only the choice of keys grows with the position
-        cost_per_layer = spec.mla.indexer.num_heads * spec.mla.indexer.head_size
+        indexer = spec.mla.indexer
+        cost_per_layer = indexer.num_heads * indexer.head_size // (indexer.pool_size or 1)
     elif spec.mla:
         cost_per_layer = spec.num_query_heads * (2 * spec.mla.kv_lora_rank + spec.head_size)
     else:

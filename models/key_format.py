@@ -42,6 +42,7 @@ from shoal.models.spec import (
 )
 from shoal.models.vision.gemma_geometry import FixedSizeGeometry, TokenBudgetGeometry
 from shoal.models.vision.geometry import GridGeometry, TileGeometry
+from shoal.models.vision.padded_grid import PaddedGridGeometry
 
 
 @singledispatch
@@ -281,12 +282,13 @@ def _(spec: MLASpec) -> str:
         plain=spec.qk_nope_head_dim,
         value=spec.v_head_dim,
         indexer=spec.indexer,
+        **only_set(uses_model_norm_eps=spec.uses_model_norm_eps),
     )
 
 
 @describe.register
 def _(spec: IndexerSpec) -> str:
-    added = only_set(rope_interleaved=spec.rope_interleaved)
+    added = only_set(rope_interleaved=spec.rope_interleaved, pool_size=spec.pool_size)
     return describe_record("IndexerSpec", heads=spec.num_heads, size=spec.head_size, top=spec.top_k, **added)
 
 
@@ -344,6 +346,7 @@ def _(spec: RecurrentSpec) -> str:
         gains=spec.gains,
         output_gain=spec.output_gain,
         **only_set(sigmoid_gate=spec.has_sigmoid_gate),
+        **only_set(min_log_decay=spec.min_log_decay),
     )
 
 
@@ -455,6 +458,19 @@ def _(spec: GridGeometry) -> str:
         cell=spec.cell_size,
         fewest_pixels=spec.min_pixels,
         most_pixels=spec.max_pixels,
+    )
+
+
+@describe.register
+def _(spec: PaddedGridGeometry) -> str:
+    return describe_record(
+        "PaddedGrid",
+        mean=spec.mean,
+        std=spec.std,
+        resample=spec.resample,
+        cell=spec.cell_size,
+        min_tokens=spec.min_tokens,
+        max_tokens=spec.max_tokens,
     )
 
 

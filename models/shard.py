@@ -107,6 +107,7 @@ class ModelShard:
             heads.start,
             recurrent.num_heads,
             sigmoid_gate=recurrent.has_sigmoid_gate,
+            min_log_decay=recurrent.min_log_decay,
         )
 
     @property
@@ -163,6 +164,13 @@ class ModelShard:
         """Returns the size of this rank's slice of one expert."""
         return self.spec.num_expert_params(len(self.expert_channels))
 
+    @property
+    def _num_recurrent_params(self) -> int:
+        spec = self.spec
+        if spec.recurrent and spec.recurrent.min_log_decay:
+            return spec.recurrent.num_kimi_delta_params(spec.hidden_size, self.recurrence.heads)
+        return spec.hidden_size * (self.recurrence.input_size + self.recurrence.intermediate_size)
+
     def num_layer_params(self, layer: LayerSpec) -> int:
         """Returns the size of this rank's part of a layer, without its routed experts."""
         spec = self.spec
@@ -180,10 +188,10 @@ class ModelShard:
             attention = spec.compressed_attention.num_params(layer.compression, spec.hidden_size, *heads)
         attention += spec.num_block_indexer_params(layer, len(self.kv_heads))
         inputs = spec.per_layer_input.size * (spec.vocab_size + 3 * spec.hidden_size) if spec.per_layer_input else 0
-        recurrent = self.recurrence.input_size + self.recurrence.intermediate_size if layer.has_recurrence else 0
+        recurrent = self._num_recurrent_params if layer.has_recurrence else 0
         connections = spec.residual_streams.num_layer_params(spec.hidden_size) if spec.residual_streams else 0
         routing = moe.num_experts + 2 * moe.latent_size if moe else 0  # the router, and a latent MoE's projections
-        return attention + inputs + connections + spec.hidden_size * (recurrent + mlp + routing)
+        return attention + recurrent + inputs + connections + spec.hidden_size * (mlp + routing)
 
     @property
     def num_params(self) -> int:

@@ -18,9 +18,11 @@ from shoal.kernels.interface.shapes import (
     FEATURE_EXPERT_SCALES,
     FEATURE_GATED_RESIDUAL,
     FEATURE_INDEXER,
+    FEATURE_KIMI_DELTA,
     FEATURE_LOOKAHEAD,
     FEATURE_MLA,
     FEATURE_PER_LAYER_INPUTS,
+    FEATURE_POOLED_INDEXER,
     FEATURE_QK_NORM_ACROSS_HEADS,
     FEATURE_QUERY_SCALES,
     FEATURE_RECURRENT_LAYERS,
@@ -192,6 +194,12 @@ class RecurrentSpec:
     gains: tuple[float, ...] = ()  # multipliers of the queries, keys, values, gates and time steps
     output_gain: float = 1.0
     has_sigmoid_gate: bool = False  # in place of SiLU
+    min_log_decay: float = 0.0  # negative for Kimi delta attention, which decays each key channel by at most this
+
+    def num_kimi_delta_params(self, hidden_size: int, num_heads: int) -> int:
+        """Returns the size of the matrices of Kimi delta attention, for that many heads."""
+        channels = num_heads * self.key_size
+        return hidden_size * (4 * channels + num_heads) + 2 * self.key_size * (hidden_size + channels)
 
 
 @dataclass(frozen=True)
@@ -202,6 +210,12 @@ class IndexerSpec:
     head_size: int
     top_k: int  # how many keys it chooses
     rope_interleaved: bool = False  # as in `BlockSpec`, for its own queries and keys
+    pool_size: int = 0  # if set, it chooses whole pools of this many consecutive keys, and has no RoPE
+
+    @property
+    def cached_size(self) -> int:
+        """Returns the numbers that it caches for a token: its key, and with pools also its gates."""
+        return 2 * self.head_size if self.pool_size else self.head_size
 
 
 @dataclass(frozen=True)
@@ -232,6 +246,7 @@ class MLASpec:
     qk_nope_head_dim: int  # a head's channels without RoPE
     v_head_dim: int
     indexer: IndexerSpec | None = None
+    uses_model_norm_eps: bool = False  # in the latents' norms, which otherwise have 1e-6 whatever the config says
 
 
 @dataclass(frozen=True)
@@ -473,6 +488,8 @@ class DecoderSpec:
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
             FEATURE_GATED_RESIDUAL: isinstance(self.residual_streams, GatedResidualSpec),
             FEATURE_RECURRENT_LAYERS: self.recurrent,
+            FEATURE_KIMI_DELTA: self.recurrent and self.recurrent.min_log_decay,
+            FEATURE_POOLED_INDEXER: self.mla and self.mla.indexer and self.mla.indexer.pool_size,
             FEATURE_RESIDUAL_STREAMS: self.residual_streams,
             FEATURE_TRANSFORMERS_BACKEND: self.num_transformers_params,
             FEATURE_INDEXER: self.mla and self.mla.indexer,
@@ -586,7 +603,7 @@ class DecoderSpec:
         mla = self.mla
         if not mla:
             return 2 * self.head_size
-        return mla.kv_lora_rank + self.head_size + (mla.indexer.head_size if mla.indexer else 0)
+        return mla.kv_lora_rank + self.head_size + (mla.indexer.cached_size if mla.indexer else 0)
 
     def ngram_shape(self, ngrams: NgramEmbeddingSpec) -> NgramShape:
         """Returns the shape of one of the model's n-gram embeddings, which is the same on every rank."""
@@ -634,7 +651,9 @@ class DecoderSpec:
             mixers = self.compressed_attention.num_params(layer.compression, self.hidden_size, *heads)
         mixers += self.num_block_indexer_params(layer, self.num_kv_heads)
         recurrent = self.recurrent
-        if layer.has_recurrence and recurrent:
+        if layer.has_recurrence and recurrent and recurrent.min_log_decay:
+            mixers += recurrent.num_kimi_delta_params(self.hidden_size, recurrent.num_heads)
+        elif layer.has_recurrence and recurrent:
             mixers += self.hidden_size * (
                 2 * recurrent.num_groups * recurrent.key_size + 3 * recurrent.num_heads * recurrent.value_size
             )

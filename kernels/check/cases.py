@@ -11,6 +11,7 @@ from shoal.kernels.check.collective_cases import collective_cases
 from shoal.kernels.check.compressed_attention_cases import compressed_attention_cases
 from shoal.kernels.check.gated_residual_cases import gated_residual_cases
 from shoal.kernels.check.gemma_cases import gemma_cases
+from shoal.kernels.check.glm_cases import glm_cases
 from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
 from shoal.kernels.check.long_context_cases import long_context_cases
 from shoal.kernels.check.moe_cases import expert_inputs_workload, moe_workload
@@ -39,6 +40,7 @@ def all_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield from query_scale_cases(sizes)
     yield from block_attention_cases(sizes)
     yield from _recurrent_cases(sizes)
+    yield from glm_cases(sizes)
     yield KernelCase(
         "gates, caps and add_normed",
         partial(workloads.elementwise_workload, num_tokens=sizes.num_decode_seqs, width=sizes.hidden_size),

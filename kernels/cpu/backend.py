@@ -35,13 +35,13 @@ from shoal.kernels.interface.compressed_attention import CompressedAttentionOps
 from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.gated_residual import GatedResidualOps
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
-from shoal.kernels.interface.latent_attention import LatentNorm
+from shoal.kernels.interface.latent_attention import ChosenKeys, LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
 from shoal.kernels.interface.moe import ExpertPool
 from shoal.kernels.interface.ngram_embedding import NgramOps
 from shoal.kernels.interface.quantization import QuantFormat, quant_kernel_args
-from shoal.kernels.interface.recurrent import RecurrentWeights
+from shoal.kernels.interface.recurrent import KimiDeltaInputs, RecurrentWeights
 from shoal.kernels.interface.shapes import (
     PAD_MULTIPLE,
     POOLING_OUTPUTS,
@@ -100,6 +100,16 @@ def _expert_part_sizes(pool: ExpertPool) -> list[int]:
 def _lora_args(updates: LoraBatch) -> tuple[Tensor | int, ...]:
     """Returns one site's LoRA operands as the arguments that csrc/lora.h takes."""
     return updates.rows, updates.table, updates.addresses, *updates.kernel_sizes
+
+
+def _recurrence_args(
+    own: RecurrentWeights, rule: RecurrentLayerShape, batch: Batch[Tensor]
+) -> tuple[Tensor | float, ...]:
+    """Returns the arguments that `Recur` in csrc/recurrent.h takes between its product and its states."""
+    layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
+    weights = (own.taps, own.tap_bias, own.rates, own.step_bias, own.skips, own.gains)
+    shape = (rule.heads, rule.groups, rule.key, rule.value, rule.first_head, rule.delta, rule.gate_first)
+    return *layout, *weights, *shape, rule.sigmoid_gate, *rule.step_limits
 
 
 def _in_panel_order(gated_bias: Tensor) -> Tensor:
@@ -346,23 +356,24 @@ class CpuBackend(CpuRuntime):
         conv_output = self._new_result(product, rule.conv_channels, torch.float32)
         out = self._new_result(product, rule.intermediate_size, torch.float32)
         squares = self._new_result(product, rule.num_square_sum_columns, torch.float32)
-        weights = (own.taps, own.tap_bias, own.rates, own.step_bias, own.skips, own.gains)
-        layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
-        shape = (rule.heads, rule.groups, rule.key, rule.value, rule.first_head, rule.delta, rule.gate_first)
-        self.call_native(
-            "recur",
-            product,
-            *layout,
-            *weights,
-            *shape,
-            rule.sigmoid_gate,
-            *rule.step_limits,
-            states,
-            conv_output,
-            out,
-            squares,
-        )
+        self.call_native("recur", product, *_recurrence_args(own, rule, batch), states, conv_output, out, squares)
         return out, squares
+
+    def kimi_delta_attention(
+        self,
+        inputs: KimiDeltaInputs,
+        own: RecurrentWeights,
+        rule: RecurrentLayerShape,
+        states: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        qkv = inputs.qkv
+        conv_output = self._new_result(qkv, rule.conv_channels, torch.float32)
+        unnormed = self._new_result(qkv, rule.intermediate_size, torch.float32)
+        out = self._new_result(qkv, rule.intermediate_size, self.activation_dtype)
+        shared = (qkv, *_recurrence_args(own, rule, batch), states, conv_output, unnormed, None)
+        self.call_native("kimi_delta", *shared, inputs.steps, inputs.strengths, rule.min_log_decay, rule.eps, out)
+        return out
 
     def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:
         out = self._new_result(x, rule.intermediate_size, self.activation_dtype)
@@ -413,6 +424,21 @@ class CpuBackend(CpuRuntime):
         layout = (batch.positions, batch.slots, batch.query_starts, batch.page_starts, batch.pages)
         self.call_native("choose_keys", q, k, weights, rotations, *layout, cache, rotated_q, chosen)
         return chosen
+
+    def pool_keys(self, k: Tensor, gates: Tensor, bias: Tensor, cache: Tensor, batch: Batch[Tensor]) -> None:
+        if k.shape[1] > _MAX_HEAD:
+            raise StartupError(f"the CPU kernels take an index_head_dim of up to {_MAX_HEAD}, not {k.shape[1]}")
+        _check_widths(k.shape[1])
+        self.call_native("pool_keys", k, gates, bias, batch.slots, cache)
+
+    def choose_pools(
+        self, q: Tensor, weights: Tensor, top: int, pool_size: int, cache: Tensor, batch: Batch[Tensor]
+    ) -> ChosenKeys:
+        chosen = self._new_result(q, top + pool_size - 1, torch.int32)
+        last = self._new_result(q, 1, torch.int32)[:, 0]
+        layout = (batch.positions, batch.query_starts, batch.page_starts, batch.pages)
+        self.call_native("choose_pools", q, weights, *layout, cache, pool_size, chosen, last)
+        return ChosenKeys(chosen, last)
 
     def chosen_attention(
         self, queries: Tensor, turned: Tensor, chosen: Tensor | None, heads: Heads, cache: Tensor, batch: Batch[Tensor]

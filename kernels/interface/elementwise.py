@@ -16,8 +16,8 @@ class ElementwiseOps(DeviceOps):
     def activation(self, x: Tensor) -> Tensor:
         """Converts float32 `x` [tokens, features] to an activation.
 
-        A backend without `captures_torch` must capture it only for `FEATURE_PER_LAYER_INPUTS` or
-        `FEATURE_EXPERT_INPUTS`.
+        A backend without `captures_torch` must capture it only for `FEATURE_PER_LAYER_INPUTS`,
+        `FEATURE_EXPERT_INPUTS`, `FEATURE_KIMI_DELTA` or `FEATURE_POOLED_INDEXER`.
         """
 
     @abstractmethod

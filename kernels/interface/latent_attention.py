@@ -8,7 +8,8 @@ With `Heads.coded`, each token's latent is quantized with one scale, and a page 
 """
 
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -24,6 +25,17 @@ class LatentNorm:
 
     weight: Tensor  # float32 [latent size]
     eps: float
+
+
+class ChosenKeys(NamedTuple):
+    """The keys that an indexer chose for each token."""
+
+    slots: Tensor  # int32 [tokens, most keys], in order of position, padded with -1
+    last: Tensor  # int32 [tokens]: the index of the last slot that is not padding. A larger one means that none is
+
+    def attention_batch(self, batch: Batch[Tensor]) -> Batch[Tensor]:
+        """Returns the batch for `Backend.chosen_attention`, which counts a token's keys by its position."""
+        return replace(batch, positions=self.last)
 
 
 class LatentAttentionOps(DeviceOps):
@@ -75,8 +87,30 @@ class LatentAttentionOps(DeviceOps):
         The slots are in order of position, padded with -1.
         """
 
+    def pool_keys(self, k: Tensor, gates: Tensor, bias: Tensor, cache: Tensor, batch: Batch[Tensor]) -> None:
+        """Stores an indexer's keys, and makes one key for each *pool* of consecutive tokens that they complete.
+
+        `k` and `gates` are results of `linear` [tokens, size], and `bias` is float32 [pool size, size]. The pool size
+        divides the page size. `cache` is a latent cache of 2 * size, with each token's key and then its gates. A pool's
+        key is the mean of its tokens' keys, weighted in each channel by the softmax of gates + bias. It replaces the
+        key of the pool's last token. Only `FEATURE_POOLED_INDEXER` needs this method and `choose_pools`.
+        """
+        raise NotImplementedError
+
+    def choose_pools(
+        self, q: Tensor, weights: Tensor, top: int, pool_size: int, cache: Tensor, batch: Batch[Tensor]
+    ) -> ChosenKeys:
+        """Returns the `top` keys of each token's best whole pools, and then those of its unfinished pool.
+
+        Pools are scored as `choose_keys` scores keys, but with no RoPE, and `q` is an activation.
+        """
+        raise NotImplementedError
+
     @abstractmethod
     def chosen_attention(
         self, queries: Tensor, turned: Tensor, chosen: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]
     ) -> Tensor:
-        """Attends as `latent_attention` does, but only to the slots `chosen` [tokens, top] from `choose_keys`."""
+        """Attends as `latent_attention` does, but only to the slots `chosen` [tokens, top] from `choose_keys`.
+
+        A token at position p has min(p + 1, top) of them.
+        """

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -22,6 +23,14 @@ class RecurrentWeights:
     gains: Tensor  # [heads * value size]: the weight of the output norm
 
 
+class KimiDeltaInputs(NamedTuple):
+    """The results of `linear` that Kimi delta attention reads."""
+
+    qkv: Tensor  # [tokens, conv channels]
+    steps: Tensor  # [tokens, heads * key size]
+    strengths: Tensor  # [tokens, heads]
+
+
 class RecurrentOps(DeviceOps):
     """Allocates and advances recurrent states. The batch must come from `Batch.for_hybrid_cache`."""
 
@@ -39,6 +48,22 @@ class RecurrentOps(DeviceOps):
         [tokens, heads * value size]. The second is each head's sum of squares for the norm, [tokens,
         rule.num_square_sum_columns], with zeros for other ranks' heads, so that the ranks can add theirs together.
         """
+
+    def kimi_delta_attention(
+        self,
+        inputs: KimiDeltaInputs,
+        own: RecurrentWeights,
+        rule: RecurrentLayerShape,
+        states: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        """Runs the delta rule as `recur` does, but with a decay for each key channel. It needs `FEATURE_KIMI_DELTA`.
+
+        A token decays each row of a head's state by exp(min_log_decay * sigmoid(rate * (step + step_bias))), so
+        `own.step_bias` is [heads * key size]. Each head is a group, and there is no skip and no gate. The result is an
+        activation [tokens, heads * value size]: each head's RMS norm, whose weight `own.gains` is [value size].
+        """
+        raise NotImplementedError
 
     @abstractmethod
     def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:

@@ -26,6 +26,8 @@ FEATURE_QK_NORM_ACROSS_HEADS = "query and key norms across heads"
 FEATURE_BLOCK_ATTENTION = "block-sparse attention"  # see `Backend.block_attention_ops`
 FEATURE_GATED_RESIDUAL = "Qwen 4's layers"  # `gated_residual_ops`, `ngram_ops`, and `RecurrentLayerShape.sigmoid_gate`
 FEATURE_RECURRENT_LAYERS = "recurrent layers"
+FEATURE_KIMI_DELTA = "Kimi delta attention"
+FEATURE_POOLED_INDEXER = "an indexer of key pools"  # with latent attention that has no rotary channels
 FEATURE_TRANSFORMERS_BACKEND = "layers that transformers runs"
 FEATURE_QUANTIZED_WEIGHTS = "quantized weights"
 FEATURE_QUANTIZED_KV = "a quantized KV cache"
@@ -55,6 +57,8 @@ ALL_FEATURES = frozenset(
         FEATURE_BLOCK_ATTENTION,
         FEATURE_GATED_RESIDUAL,
         FEATURE_RECURRENT_LAYERS,
+        FEATURE_KIMI_DELTA,
+        FEATURE_POOLED_INDEXER,
         FEATURE_TRANSFORMERS_BACKEND,
         FEATURE_QUANTIZED_WEIGHTS,
         FEATURE_QUANTIZED_KV,
@@ -190,6 +194,7 @@ class RecurrentLayerShape:
     first_head: int = 0  # the index of this rank's first head among all ranks' heads
     all_heads: int = 0  # the heads of all ranks; 0 means the same as `heads`
     sigmoid_gate: bool = False  # the result is multiplied by the sigmoid of the gate, in place of its SiLU
+    min_log_decay: float = 0.0  # negative for `Backend.kimi_delta_attention`, whose inputs are not those above
 
     sheds = True  # the states are always in the hybrid cache; compare `Heads.sheds`
 
@@ -218,6 +223,8 @@ class RecurrentLayerShape:
         """Returns the shapes of the fields of `RecurrentWeights`, in order."""
         convolution = [(self.taps, self.conv_channels), (self.conv_channels,)]
         per_head = (self.heads,)
+        if self.min_log_decay:
+            return [*convolution, per_head, (self.heads * self.key,), per_head, (self.value,)]
         return [*convolution, per_head, per_head, per_head, (self.intermediate_size,)]
 
     @property

@@ -23,19 +23,20 @@ from shoal.kernels.interface.dense import Matrix, QuantizedWeight
 from shoal.kernels.interface.device import ForwardFn, ReplayFn
 from shoal.kernels.interface.gated_residual import GatedResidualOps
 from shoal.kernels.interface.hyper_connections import HyperConnectionOps
-from shoal.kernels.interface.latent_attention import LatentNorm
+from shoal.kernels.interface.latent_attention import ChosenKeys, LatentNorm
 from shoal.kernels.interface.long_context import LongContextOps
 from shoal.kernels.interface.lora import LoraBatch, MoELoraBatch
 from shoal.kernels.interface.moe import ExpertPool
 from shoal.kernels.interface.ngram_embedding import NgramOps
 from shoal.kernels.interface.quantization import QuantFormat
-from shoal.kernels.interface.recurrent import RecurrentWeights
+from shoal.kernels.interface.recurrent import KimiDeltaInputs, RecurrentWeights
 from shoal.kernels.interface.shapes import (
     ALL_FEATURES,
     FEATURE_BLOCK_ATTENTION,
     FEATURE_CHUNKED_ATTENTION,
     FEATURE_GATED_RESIDUAL,
     FEATURE_LOOKAHEAD,
+    FEATURE_POOLED_INDEXER,
     FEATURE_QUANTIZED_LATENT_KV,
     FEATURE_SHARED_KV,
     FEATURE_SQRT_SOFTPLUS,
@@ -48,7 +49,15 @@ from shoal.kernels.interface.shapes import (
     RecurrentLayerShape,
     Routing,
 )
-from shoal.kernels.reference import kv_quantization, moe_routing, quantization, recurrence, rounding, sampling
+from shoal.kernels.reference import (
+    kv_quantization,
+    moe_routing,
+    pooled_indexer,
+    quantization,
+    recurrence,
+    rounding,
+    sampling,
+)
 from shoal.kernels.reference.block_attention import ReferenceBlockAttentionOps
 from shoal.kernels.reference.compressed_attention import ReferenceCompressedAttentionOps
 from shoal.kernels.reference.gated_residual import ReferenceGatedResidualOps, ReferenceNgramOps
@@ -85,7 +94,9 @@ def _sequences(cache: Tensor, batch: Batch[Tensor]) -> Iterator[tuple[slice, Ten
 
 def _join_latent_queries(q_latent: Tensor, q_pe: Tensor, heads: Heads) -> Tensor:
     """Returns float32 queries [tokens, heads, latent size + rope size], laid out as the cached keys are."""
-    return torch.cat([part.float().unflatten(1, (heads.queries, -1)) for part in (q_latent, q_pe)], 2)
+    return torch.cat(
+        [part.float().unflatten(1, (heads.queries, part.shape[1] // heads.queries)) for part in (q_latent, q_pe)], 2
+    )
 
 
 class ReferenceBackend(Backend):
@@ -105,6 +116,7 @@ class ReferenceBackend(Backend):
         FEATURE_CHUNKED_ATTENTION,
         FEATURE_BLOCK_ATTENTION,
         FEATURE_SHARED_KV,
+        FEATURE_POOLED_INDEXER,
     }
 
     page_size = 16
@@ -377,6 +389,17 @@ class ReferenceBackend(Backend):
         columns_after = rule.num_square_sum_columns - rule.heads - rule.first_head
         return gated.flatten(1) * own.gains, functional.pad(squares, (rule.first_head, columns_after))
 
+    def kimi_delta_attention(
+        self,
+        inputs: KimiDeltaInputs,
+        own: RecurrentWeights,
+        rule: RecurrentLayerShape,
+        states: Tensor,
+        batch: Batch[Tensor],
+    ) -> Tensor:
+        outputs = recurrence.kimi_delta_scan(inputs, own, rule, states, batch)
+        return ReferenceBackend.rms_norm(self, outputs, own.gains, rule.eps).flatten(1).to(self._activation_dtype)
+
     def normalize_heads(self, x: Tensor, squares: Tensor, rule: RecurrentLayerShape) -> Tensor:
         if heads_per_norm := rule.together:
             squares = squares[:, : rule.all_heads or rule.heads]
@@ -405,8 +428,8 @@ class ReferenceBackend(Backend):
             self._rows_by_slot(cache)[batch.slots[is_new]] = rows
         else:
             self._store_kv(key[:, None], cache, batch)
-        q_nope, q_pe = q.tensor_split([-heads.queries * angles.shape[1]], dim=1)
-        return q_nope, _apply_rope(q_pe.unflatten(1, (heads.queries, -1)), angles).flatten(1)
+        q_nope, q_pe = q.tensor_split([q.shape[1] - heads.queries * angles.shape[1]], dim=1)
+        return q_nope, _apply_rope(q_pe.unflatten(1, (heads.queries, angles.shape[1])), angles).flatten(1)
 
     def _rows_by_slot(self, pages: Tensor) -> Tensor:
         """Returns a view of a latent cache's pages that has a row for each token."""
@@ -454,6 +477,15 @@ class ReferenceBackend(Backend):
                 best = (weights[token] @ products.relu()).argsort(descending=True, stable=True)[:top]
                 out[token, : len(best)] = visible[best.sort().values]
         return out
+
+    def pool_keys(self, k: Tensor, gates: Tensor, bias: Tensor, cache: Tensor, batch: Batch[Tensor]) -> None:
+        pooled_indexer.pool_keys(k, gates, bias, self._rows_by_slot(cache), batch)
+
+    def choose_pools(
+        self, q: Tensor, weights: Tensor, top: int, pool_size: int, cache: Tensor, batch: Batch[Tensor]
+    ) -> ChosenKeys:
+        rows = self._rows_by_slot(cache)
+        return pooled_indexer.choose_pools(q.to(cache.dtype), weights, top, pool_size, rows, self.page_size, batch)
 
     def chosen_attention(
         self, queries: Tensor, turned: Tensor, chosen: Tensor, heads: Heads, cache: Tensor, batch: Batch[Tensor]

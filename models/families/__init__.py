@@ -92,6 +92,9 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
     num_kv_heads = 1 if shares_one_key else read_positive_int(config, "num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
         raise StartupError(f"config.json has {num_heads} query heads, which {num_kv_heads} KV heads do not divide")
+    head_size = read_positive_int(
+        config, "qk_rope_head_dim" if shares_one_key else "head_dim", hidden_size // num_heads
+    )
     num_layers = read_positive_int(config, "num_hidden_layers")
     mtp_key = "num_nextn_predict_layers"
     layer_types = config.get("layer_types")
@@ -107,9 +110,7 @@ def _read_decoder(config: HFConfig, family: ModelFamily) -> DecoderSpec:
         intermediate_size=read_positive_int(config, "intermediate_size"),
         num_query_heads=num_heads,
         num_kv_heads=num_kv_heads,
-        head_size=read_positive_int(
-            config, "qk_rope_head_dim" if shares_one_key else "head_dim", hidden_size // num_heads
-        ),
+        head_size=0 if mla and not family.rope else head_size,  # latent attention then has no rotary channels
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         has_tied_embeddings=bool(config.get("tie_word_embeddings")),
         dtype=config.get("dtype") or config.get("torch_dtype") or "bfloat16",

@@ -8,6 +8,7 @@ from torch import Tensor
 from shoal.kernels.backend import Backend
 from shoal.kernels.distributed.collective import Collective
 from shoal.kernels.distributed.token_dispatcher import TokenDispatcher
+from shoal.kernels.interface.latent_attention import ChosenKeys
 from shoal.models.lora.bank import LoraBank
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
@@ -17,7 +18,7 @@ from shoal.models.shard import ModelShard
 class KeyChoice:
     """The keys that the latest indexer of the forward pass under way chose, for the layers that have no indexer."""
 
-    slots: Tensor | None = None  # as `Backend.choose_keys` returns them
+    keys: ChosenKeys | None = None
 
 
 @dataclass(frozen=True)

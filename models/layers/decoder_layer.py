@@ -18,6 +18,7 @@ from shoal.models.layers.expert_store import ExpertStore
 from shoal.models.layers.gemma4.branched_moe import BranchedMoELayer
 from shoal.models.layers.gemma4.layer_scalar import LayerScalar
 from shoal.models.layers.gemma4.per_layer_input import EmbeddedTokens, PerLayerInput
+from shoal.models.layers.kimi_delta import KimiDeltaMixer
 from shoal.models.layers.mla import MLAAttention
 from shoal.models.layers.mlp import GatedMLP, UngatedMLP, new_mlp
 from shoal.models.layers.moe import MoELayer, moe_class_for
@@ -28,7 +29,7 @@ from shoal.models.layers.residual.ngram_embedding import NgramEmbedding
 from shoal.models.layers.rope import RopeTables
 
 # A mixer is the part of a layer through which a sequence's tokens affect each other.
-TokenMixer = SelfAttention | MLAAttention | CompressedAttention | RecurrentMixer
+TokenMixer = SelfAttention | MLAAttention | CompressedAttention | RecurrentMixer | KimiDeltaMixer
 
 FeedForward = MoELayer | GatedMLP | UngatedMLP
 
@@ -88,7 +89,8 @@ class DecoderLayer(nn.Module):
             self.mixers.append((attention_norm or self._input_norm(ctx, spec.scales.before_attention), attention))
         if layer.has_recurrence and spec.recurrent:
             norm = self._input_norm(ctx, spec.recurrent.input_gain)
-            self.mixers.append((norm, RecurrentMixer(ctx, name, spec.recurrent)))
+            mixer_class = KimiDeltaMixer if spec.recurrent.min_log_decay else RecurrentMixer
+            self.mixers.append((norm, mixer_class(ctx, name, spec.recurrent)))
         self.mixer_modules = nn.ModuleList(itertools.chain(*self.mixers))  # so that `modules()` finds them
 
         # Pairs of cache key and spec. Attention and a recurrence have the same key, in different pools.

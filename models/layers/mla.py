@@ -1,12 +1,14 @@
 """DeepSeek's multi-head latent attention (MLA), and the indexer of DeepSeek-V3.2's sparse attention."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from shoal.configs.errors import StartupError
 from shoal.kernels.batch import Batch
-from shoal.kernels.interface.latent_attention import LatentNorm
+from shoal.kernels.interface.latent_attention import ChosenKeys, LatentNorm
 from shoal.kernels.interface.shapes import FEATURE_QUANTIZED_LATENT_KV, Heads
 from shoal.models.layers.attention import head_channels
 from shoal.models.layers.caches import LayerCacheSpecs
@@ -18,7 +20,7 @@ from shoal.models.layers.rope import RopeTables, rope_channel_order
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.spec import IndexerSpec, LayerSpec, MLASpec
 
-_MLA_NORM_EPS = 1e-6  # of the inner norms, whatever the config says
+_MLA_NORM_EPS = 1e-6  # of the indexer's norm, and by default of the latents' norms
 
 
 class _AbsorbedKVProjection(Linear):
@@ -70,7 +72,7 @@ class MLAIndexer(nn.Module):
             rotary = range(ctx.shard.spec.head_size)
             order = (*rotary[::2], *rotary[1::2], *range(len(rotary), spec.head_size))
         key = replace(WeightSlice.full(spec.head_size), permutation=order)
-        self.cache_spec = Heads(spec.num_heads, 1, spec.head_size, latent=spec.head_size)
+        self.cache_spec = Heads(spec.num_heads, 1, spec.cached_size, latent=spec.cached_size)
         queries = replace(WeightSlice.full(spec.num_heads * spec.head_size), permutation=order)
         self.q = Linear(ctx, WeightSlice.full(query_rank), [(f"{name}.wq_b", queries)])
         self.k = Linear(ctx, hidden_slice, [(f"{name}.wk", key)], role="exact")
@@ -81,13 +83,59 @@ class MLAIndexer(nn.Module):
 
     def forward(
         self, x: Tensor, q_latent: Tensor, table: Tensor, cache: Tensor, batch: Batch[Tensor], lora_slots: Tensor | None
-    ) -> Tensor:
+    ) -> ChosenKeys:
         """Stores the tokens' index keys, and returns the keys that each token has chosen."""
+        q, k, head_weights = self._project(x, q_latent, lora_slots)
+        return ChosenKeys(
+            self.backend.choose_keys(q, k, head_weights, table, self.top_k, cache, batch), batch.positions
+        )
+
+    def _project(self, x: Tensor, q_latent: Tensor, lora_slots: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the tokens' queries, their normalized keys, and the weight of each head."""
         k = self.k(x, lora_slots)
         self.backend.layer_norm(k, self.gain.weight, self.bias.weight, _MLA_NORM_EPS)
-        q = self.q(q_latent, lora_slots)
-        head_weights = self.weights(x, lora_slots)
-        return self.backend.choose_keys(q, k, head_weights, table, self.top_k, cache, batch)
+        return self.q(q_latent, lora_slots), k, self.weights(x, lora_slots)
+
+
+class _PoolGates(Linear):
+    """The matrix that gives a token's gates within its pool, and the `pool_bias` that each place in a pool adds."""
+
+    def __init__(self, ctx: LayerContext, name: str, spec: IndexerSpec) -> None:
+        matrix_name = f"{name}.index_kpool_compress_gate"  # a bare tensor, which no adapter can name
+        hidden_slice = WeightSlice.full(ctx.shard.spec.hidden_size)
+        parts = [(matrix_name, WeightSlice.full(spec.head_size))]
+        super().__init__(ctx, hidden_slice, parts, adapted_as=[], role="exact")
+        self._names = (matrix_name, f"{name}.index_kpool_compress_ape")
+        self.pool_bias = torch.empty(spec.pool_size, spec.head_size, device=ctx.backend.device)
+
+    def tensor_names(self) -> Iterable[str]:
+        return self._names
+
+    def load(self, checkpoint: Checkpoint) -> None:
+        matrix_name, bias_name = self._names
+        self.ctx.backend.fill(self.matrix, checkpoint.read(matrix_name, self.parts[0][1], self.inputs))
+        self.pool_bias.copy_(checkpoint.read(bias_name, *map(WeightSlice.full, self.pool_bias.shape)))
+
+
+class PooledIndexer(MLAIndexer):
+    """Chooses whole pools of consecutive keys, each scored by one key. A token also attends to its unfinished pool."""
+
+    def __init__(self, ctx: LayerContext, name: str, query_rank: int, spec: IndexerSpec) -> None:
+        super().__init__(ctx, name, query_rank, spec)
+        if ctx.backend.page_size % spec.pool_size:
+            raise StartupError(
+                f"index_kpool must divide the page size of {ctx.backend.page_size}, and is {spec.pool_size}"
+            )
+        self.pool_size = spec.pool_size
+        self.gates = _PoolGates(ctx, name, spec)
+
+    def forward(
+        self, x: Tensor, q_latent: Tensor, table: Tensor, cache: Tensor, batch: Batch[Tensor], lora_slots: Tensor | None
+    ) -> ChosenKeys:
+        backend = self.backend
+        q, k, head_weights = self._project(x, q_latent, lora_slots)
+        backend.pool_keys(k, self.gates(x, None), self.gates.pool_bias, cache, batch)
+        return backend.choose_pools(backend.activation(q), head_weights, self.top_k, self.pool_size, cache, batch)
 
 
 class MLAAttention(nn.Module):
@@ -145,10 +193,12 @@ class MLAAttention(nn.Module):
         self.expand = _AbsorbedKVProjection(ctx, f"{name}.kv_b_proj", mla, for_keys=False)
         values = head_channels(heads, spec.num_query_heads, mla.v_head_dim)
         self.o_proj = Linear(ctx, values, [(f"{name}.o_proj", hidden_slice)], bias=layer.output_bias)
+        self.norm_eps = spec.norm_eps if mla.uses_model_norm_eps else _MLA_NORM_EPS
         self.key_choice = ctx.key_choice
         self.indexer = None
         if mla.indexer and not layer.reuses_chosen_keys:
-            self.indexer = MLAIndexer(ctx, f"{name}.indexer", mla.q_lora_rank, mla.indexer)
+            indexer_class = PooledIndexer if mla.indexer.pool_size else MLAIndexer
+            self.indexer = indexer_class(ctx, f"{name}.indexer", mla.q_lora_rank, mla.indexer)
         self.cache_specs: LayerCacheSpecs = (self.attention_spec,)
         if self.indexer:
             self.cache_specs += (self.indexer.cache_spec,)
@@ -159,11 +209,11 @@ class MLAAttention(nn.Module):
         """Stores the tokens' latents, and returns their attention, [tokens, query heads * v_head_dim]."""
         backend = self.backend
         kv = self.kv(x, lora_slots)
-        norm = LatentNorm(self.kv_norm.weight, _MLA_NORM_EPS)
+        norm = LatentNorm(self.kv_norm.weight, self.norm_eps)
         q_latent = x
         if self.q_down:
             q_down = self.q_down(x, lora_slots)
-            q_latent = backend.rms_norm_for(q_down, self.q_norm.weight, _MLA_NORM_EPS, self.q.input_format)
+            q_latent = backend.rms_norm_for(q_down, self.q_norm.weight, self.norm_eps, self.q.input_format)
         table = rope.tables[0]
         cache = caches[0]
         q = self.q(q_latent, lora_slots)
@@ -171,11 +221,13 @@ class MLAAttention(nn.Module):
             self.query_scale.apply(q, batch.positions)
         q_nope, q_pe = backend.latent_store(q, kv, table, norm, self.attention_spec, cache, batch)
         if self.indexer:
-            self.key_choice.slots = self.indexer(x, q_latent, table, caches[1], batch, lora_slots)
-        chosen = self.key_choice.slots
-        if chosen is not None:
-            mixed = backend.chosen_attention(self.absorb(q_nope, None), q_pe, chosen, self.attention_spec, cache, batch)
+            self.key_choice.keys = self.indexer(x, q_latent, table, caches[1], batch, lora_slots)
+        chosen = self.key_choice.keys
+        queries = self.absorb(q_nope, None)
+        if chosen:
+            batch = chosen.attention_batch(batch)
+            mixed = backend.chosen_attention(queries, q_pe, chosen.slots, self.attention_spec, cache, batch)
         else:
-            mixed = backend.latent_attention(self.absorb(q_nope, None), q_pe, self.attention_spec, cache, batch)
+            mixed = backend.latent_attention(queries, q_pe, self.attention_spec, cache, batch)
         values: Tensor = self.expand(mixed, None)
         return values

@@ -138,7 +138,7 @@ def no_rotation(head_size: int) -> Tensor:
 
 def narrow_rope_table(table: Tensor, head_size: int) -> Tensor:
     """Returns the contiguous [positions, head_size] that lies at the start of one of the model's tables."""
-    return table.view(-1)[: len(table) * head_size].view(-1, head_size)
+    return table.view(-1)[: len(table) * head_size].view(len(table), head_size)
 
 
 def _fill(table: Tensor, spec: DecoderSpec) -> None:

@@ -27,6 +27,17 @@ def list_weight_targets(model_config: ModelConfig) -> dict[str, WeightTarget]:
     return targets
 
 
+def _joined_convolution_targets(stored: dict[str, WeightTarget]) -> dict[str, WeightTarget]:
+    """Returns a `conv1d` for each layer of Kimi delta attention, which stores one each for queries, keys and values."""
+    targets = {}
+    for name, target in stored.items():
+        if name.endswith(".q_conv1d.weight"):
+            parts = tuple(name.replace(".q_conv1d.", f".{letter}_conv1d.") for letter in "qkv")
+            shape = (3 * target.shape[0], *target.shape[1:])
+            targets[name.replace(".q_conv1d.", ".conv1d.")] = WeightTarget(shape, parts)
+    return targets
+
+
 def _fused_mlp_targets(stored: dict[str, WeightTarget]) -> dict[str, WeightTarget]:
     """Returns a `gate_up_proj` for each MLP or shared expert that is stored in two matrices, as in MiniMax M3."""
     targets = {}
@@ -56,6 +67,7 @@ def _under_stored_prefixes(model_config: ModelConfig) -> dict[str, WeightTarget]
     if spec.has_tied_embeddings and spec.embedding_name in targets:
         targets[LM_HEAD_WEIGHT] = targets[spec.embedding_name]
     targets = _fused_mlp_targets(targets) | _joined_shard_targets(targets) | targets
+    targets = _joined_convolution_targets(targets) | targets
     for rows in spec.vision.fused_rows if spec.vision else ():
         shape = (len(rows.span), *targets[rows.fused_name].shape[1:])
         targets[rows.name] = WeightTarget(shape, (rows.fused_name,), tuple(rows.indices()))

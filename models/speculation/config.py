@@ -164,6 +164,7 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
         moe=moe,
         recurrent=None,
         vision=None,
+        residual_streams=None,
         prefix="model.",
         names=TopLevelNames(),
     )

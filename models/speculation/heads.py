@@ -141,6 +141,13 @@ class MTPHead(EagleHead):
         self.feature_norm = RMSNorm(ctx, "feature_norm")
         self.norm = RMSNorm(ctx, "norm")
 
+    def project_hidden_states(self, aux_hidden_states: Tensor) -> Tensor:
+        """Returns the target's final hidden states. Of several residual streams it takes the mean."""
+        if self.target.residual_streams:
+            ops = self.backend.hyper_connection_ops()
+            aux_hidden_states = ops.mean_of_streams(aux_hidden_states, self.target.num_residual_streams)
+        return super().project_hidden_states(aux_hidden_states)
+
     def _combine_inputs(self, embedded: Tensor, features: Tensor) -> Tensor:
         return super()._combine_inputs(self.token_norm(embedded), self.feature_norm(features))
 

@@ -32,6 +32,8 @@ def tiny_checkpoint(
     if family == "mistral4" and kind == "AutoModelForCausalLM":
         kind = "AutoModelForPreTraining"  # the only one of the two under which transformers lists its causal model
     shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
+    if family == "glm5_next_text":
+        return _tiny_glm5_next_text(Path(folder), shape, seed, shard)
     config = transformers.AutoConfig.for_model(
         (ORACLE_FAMILIES | VARIANT_FAMILIES).get(family, family), **copy.deepcopy(shape)
     )
@@ -58,6 +60,8 @@ def save_seeded(folder: Path | str, config: Any, kind: str, seed: int, shard: st
                 weight *= 2 * len(weight) ** -0.5  # its scores have no other scale
             if "_hc." in name or name.endswith(("sinks", "position_bias")):  # or they would hardly matter
                 weight *= 4
+            if name.endswith("forget_gate.dt_bias"):  # so that some of a head's channels decay slowly
+                weight -= 3
             if name.endswith("A_log"):  # from heads that forget at once to ones that remember a whole prompt
                 weight += torch.linspace(-6, 1, len(weight))
         for name, buffer in model.named_buffers():
@@ -95,6 +99,19 @@ def _tiny_minicpm(folder: Path, seed: int) -> Any:
         folder, "granite", seed=seed, attention_multiplier=32**-0.5, logits_scaling=1.5, **multipliers
     )
     edit_json(folder / "config.json", model_type="minicpm", scale_emb=3, scale_depth=1.4, dim_model_base=64)
+    return model
+
+
+def _tiny_glm5_next_text(folder: Path, shape: dict[str, Any], seed: int, shard: str | None) -> Any:
+    """Saves `glm5_next` without its tower. transformers has an LM head only in the model that has one."""
+    for key in ("layer_types", "mlp_layer_types"):
+        shape[key] = shape[key][: shape["num_hidden_layers"]]
+    tower = {"depth": 0, "hidden_size": 64, "out_hidden_size": 16, "projection_intermediate_size": 16}
+    config = transformers.AutoConfig.for_model("glm5_next", text_config=shape, vision_config=tower)
+    model = save_seeded(folder, config, "AutoModelForImageTextToText", seed, shard)
+    model.model.visual = None
+    model.save_pretrained(folder, max_shard_size=shard or "1GB")
+    model.config.text_config.save_pretrained(folder)
     return model
 
 

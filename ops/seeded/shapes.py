@@ -130,6 +130,10 @@ _MINIMAX_M3: HFConfig = {
     "index_topk_blocks": 5,
     "index_local_blocks": 2,
 }
+_GLM_5_NEXT: HFConfig = _GLM_5 | {"qk_rope_head_dim": 0, "index_topk": 44, "index_kpool": 4, "swiglu_limit": 1.5}
+_GLM_5_NEXT |= {"layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"]}
+_GLM_5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "pad_token_id": None}
+_GLM_5_NEXT |= {"linear_attn_config": {"num_heads": 4, "head_dim": 32, "gate_lower_bound": -3.0}}
 # Nemotron 3 Super. Its experts are not a whole number of the CPU's panels.
 _NEMOTRON_3: HFConfig = HYBRID_SHAPES["nemotron_h"] | _MOE_BASE | {"use_bias": False, "mlp_bias": False}
 _NEMOTRON_3 |= {"hybrid_override_pattern": "ME*ME", "n_routed_experts": 12, "routed_scaling_factor": 5.0}
@@ -187,6 +191,7 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "kimi_k2": _KIMI_K2,
         "deepseek_v4": _DEEPSEEK_V4,
         "deepseek_ref": _DEEPSEEK_REF,
+        "glm5_next_text": _GLM_5_NEXT,
         "glm_moe_dsa": _GLM_5 | {"index_topk_freq": 4},  # the third layer has no indexer
         "minimax_m2": {"num_local_experts": 12, "num_experts_per_tok": 3, "intermediate_size": 80, "rotary_dim": 16},
         "minimax_m3": _MINIMAX_M3,

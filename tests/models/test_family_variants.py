@@ -138,6 +138,7 @@ def test_keys_that_a_config_leaves_out_mean_what_transformers_takes_them_to(fami
     given = {"vocab_size": 300, "hidden_size": 6144, "intermediate_size": 64, "num_hidden_layers": 12}
     given |= {"num_attention_heads": 96} | (MOE_SHAPES[family] if family == "dots1" else {})
     given |= {"num_key_value_heads": 8} if family in ("qwen2", "mimo", "qwen3", "dots1") else {}
+    given |= {"num_key_value_heads": 96} if family == "glm5_next_text" else {}
     given |= {"shared_intermediate_size": 64} if family == "granitemoeshared" else {}
     given |= {"num_experts_per_tok": 6, "moe_intermediate_size": 64} if family == "deepseek_v2" else {}
     given |= {"hybrid_override_pattern": "M-*" * 4} if family == "nemotron_h" else {}

@@ -14,11 +14,13 @@
 #include "hyper_connections.h"
 #include "indexer.h"
 #include "inverse_rope.h"
+#include "kimi_delta.h"
 #include "latent.h"
 #include "lora.h"
 #include "ngram_embedding.h"
 #include "page_offload.h"
 #include "pool.h"
+#include "pooled_indexer.h"
 #include "probe.h"
 #include "query_scales.h"
 #include "qk_norm.h"
@@ -60,6 +62,7 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"sigmoid_gate", make<SigmoidGate<T>>},
     {"squared_relu", make<SquaredRelu<T>>},
     {"recur", make<Recur>},
+    {"kimi_delta", make<KimiDelta<T>>},
     {"normalize_heads", make<NormalizeHeads<T>>},
     {"latent_store", make<LatentStore<T>>},
     {"linear_by_head", make<Linear<T, Finish::BY_HEAD>>},
@@ -81,6 +84,8 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"lookup_ngrams", make<LookupNgrams<T>>},
     {"as_activation", make<AsActivation<T>>},
     {"add_ngram_values", make<AddNgramValues>},
+    {"pool_keys", make<PoolKeys<T>>},
+    {"choose_pools", make<ChoosePools<T>>},
     {"store_index_keys", make<StoreIndexKeys<T>>},
     {"choose_blocks", make<ChooseBlocks<T>>},
     {"block_attention", make<BlockAttention<T>>},

@@ -4,6 +4,8 @@ Both loop only as far as the token's position, so a graph that is sized for the 
 little.
 """
 
+from collections.abc import Iterator
+
 import torch
 import triton
 import triton.language as tl
@@ -13,7 +15,7 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.cuda.attention.top_k_selection import find_threshold, pick_block
 from shoal.kernels.cuda.runtime.launch import KernelLauncher
 
-_KEYS = 64  # keys that a program scores at a time
+KEYS_PER_PROGRAM = 64  # keys that a program scores at a time
 _MAX_SCORES = 64 << 20  # scores that are held in memory at a time
 _ENOUGH_PROGRAMS = 2048  # programs that fill a GPU
 
@@ -103,6 +105,20 @@ def page_table_starts(batch: Batch[Tensor]) -> Tensor:
     return batch.page_starts[torch.searchsorted(batch.query_starts, rows, right=True) - 1]
 
 
+def scoring_chunks(like: Tensor, max_keys: int) -> Iterator[tuple[slice, Tensor, tuple[int, int]]]:
+    """Cuts the rows of float32 `like` into chunks whose scores fit in memory.
+
+    Each comes with a buffer for its scores, [rows or more, max_keys], and the grid of the kernel that computes them.
+    """
+    num_tokens = len(like)
+    chunk_tokens = max(16, _MAX_SCORES // max_keys // 16 * 16)  # a multiple of 16 keeps each slice aligned
+    scores = like.new_empty(min(num_tokens, chunk_tokens), max_keys)
+    for first in range(0, num_tokens, chunk_tokens):
+        count = min(chunk_tokens, num_tokens - first)
+        programs_per_token = min(triton.cdiv(max_keys, KEYS_PER_PROGRAM), triton.cdiv(_ENOUGH_PROGRAMS, count))
+        yield slice(first, first + count), scores, (count, programs_per_token)
+
+
 def choose_keys(
     launch: KernelLauncher, inputs: tuple[Tensor, ...], cache: Tensor, batch: Batch[Tensor], top: int, max_seq_len: int
 ) -> Tensor:
@@ -115,20 +131,16 @@ def choose_keys(
 
     tables = page_table_starts(batch)
     out = torch.empty(num_tokens, top, dtype=torch.int32, device=keys.device)
-    chunk_tokens = max(16, _MAX_SCORES // max_seq_len // 16 * 16)  # a multiple of 16 keeps each slice aligned
-    scores = keys.new_empty(min(num_tokens, chunk_tokens), max_seq_len)
-    for first in range(0, num_tokens, chunk_tokens):
-        chunk = slice(first, first + chunk_tokens)
-        count = len(out[chunk])
+    for chunk, scores, grid in scoring_chunks(keys, max_seq_len):
         layout = (batch.positions[chunk], tables[chunk], batch.pages)
         launch(
-            score_keys_kernel, (count, min(triton.cdiv(max_seq_len, _KEYS), triton.cdiv(_ENOUGH_PROGRAMS, count))),
+            score_keys_kernel, grid,
             queries[chunk], weights[chunk], rotations, *layout, cache, scores, max_seq_len,
             HEADS=num_heads, HEAD_BLOCK=max(16, triton.next_power_of_2(num_heads)), PAGE=cache.shape[2],
-            KEYS=_KEYS, TOP=top, **shape,
+            KEYS=KEYS_PER_PROGRAM, TOP=top, **shape,
         )  # fmt: skip
         launch(
-            pick_keys_kernel, (count,), scores, *layout, out[chunk], max_seq_len,
+            pick_keys_kernel, grid[:1], scores, *layout, out[chunk], max_seq_len,
             PAGE=cache.shape[2], TOP=top, BLOCK=4096, num_warps=16,
         )  # fmt: skip
     return out

@@ -91,7 +91,7 @@ def latent_store(
         q, kv, batch.positions, batch.slots, rotations, norm.weight, cache,
         q_nope, q_pe, norm.eps, Q=heads.queries, NOPE=nope_size, LATENT=heads.latent, ROPE=rope_size,
         Q_BLOCK=padded(heads.queries), HALF_NOPE=padded(nope_size // 2), HALF_LATENT=padded(heads.latent // 2),
-        HALF_ROPE=padded(rope_size // 2), KV_QUANT=heads.kv_quant_id,
+        HALF_ROPE=padded(max(rope_size // 2, 1)), KV_QUANT=heads.kv_quant_id,
         LATENT_ROW=latent_row_option(heads, backend.dtype),
     )  # fmt: skip
     return q_nope, q_pe

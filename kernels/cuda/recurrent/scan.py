@@ -17,7 +17,7 @@ from shoal.kernels.interface.recurrent import RecurrentWeights
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 
 _CHANNELS = 128  # channels for each program of the convolution
-_COLUMNS = 32  # columns of a head's state for each program of the scan
+COLUMNS_PER_PROGRAM = 32  # columns of a head's state for each program of the scan
 
 
 @triton.jit
@@ -159,6 +159,26 @@ def normalize_heads_kernel(
     tl.store(out + offsets, result.to(out.dtype.element_ty), mask=column < VALUE)
 
 
+def convolve(
+    launch: KernelLauncher,
+    product: Tensor,
+    weights: RecurrentWeights,
+    rule: RecurrentLayerShape,
+    states: Tensor,
+    batch: Batch[Tensor],
+) -> Tensor:
+    """Returns the convolution and SiLU of the leading channels of `product`, and saves their last inputs."""
+    convolved = product.new_empty(len(product), rule.conv_channels)
+    launch(
+        convolve_kernel, (len(batch.query_starts) - 1, triton.cdiv(rule.conv_channels, _CHANNELS)),
+        product, weights.taps, weights.tap_bias, states, convolved,
+        batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages,
+        COLUMNS=product.shape[1], CHANNELS=rule.conv_channels, PAGE=rule.state_size,
+        TAPS=rule.taps, TAP_BLOCK=triton.next_power_of_2(rule.taps), BLOCK=_CHANNELS, num_warps=1,
+    )  # fmt: skip
+    return convolved
+
+
 def recurrent_scan(
     launch: KernelLauncher,
     product: Tensor,
@@ -172,21 +192,16 @@ def recurrent_scan(
     num_tokens, columns = product.shape
     num_seqs = len(batch.query_starts) - 1
     padded = triton.next_power_of_2
-    convolved = product.new_empty(num_tokens, rule.conv_channels)
+    convolved = convolve(launch, product, weights, rule, states, batch)
     out = product.new_empty(num_tokens, rule.intermediate_size)
     layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
     shape = {"COLUMNS": columns, "CHANNELS": rule.conv_channels}
     launch(
-        convolve_kernel, (num_seqs, triton.cdiv(rule.conv_channels, _CHANNELS)),
-        product, weights.taps, weights.tap_bias, states, convolved, *layout,
-        PAGE=rule.state_size, TAPS=rule.taps, TAP_BLOCK=padded(rule.taps), BLOCK=_CHANNELS, num_warps=1, **shape,
-    )  # fmt: skip
-    launch(
-        scan_kernel, (num_seqs, rule.heads, triton.cdiv(rule.value, _COLUMNS)),
+        scan_kernel, (num_seqs, rule.heads, triton.cdiv(rule.value, COLUMNS_PER_PROGRAM)),
         product, convolved, weights.rates, weights.step_bias, weights.skips, states, out, *layout, *rule.step_limits,
         flash_linear_attention.MIN_CHUNK_TOKENS if chunked_scan else 2**30,
         PAGE=rule.state_size, HEADS=rule.heads, GROUPS=rule.groups, KEY=rule.key, VALUE=rule.value, DELTA=rule.delta,
-        KEY_BLOCK=padded(rule.key), BLOCK=_COLUMNS, num_warps=2, **shape,
+        KEY_BLOCK=padded(rule.key), BLOCK=COLUMNS_PER_PROGRAM, num_warps=2, **shape,
     )  # fmt: skip
     if chunked_scan:
         chunked_scan.run(product, convolved, weights, rule, states, out)
