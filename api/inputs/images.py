@@ -52,7 +52,8 @@ class ImagePromptBuilder:
         self._run_token = added_token(self._vision.image_token_id)  # what an image's features replace
         self._marks = list(map(added_token, self._vision.mark_token_ids))
         # What stands for a whole image in a chat template's output, or in a prompt's text.
-        self.image_token = added_token(self._vision.template_token_id or self._vision.image_token_id)
+        template_token_id = self._vision.template_token_id or self._vision.image_token_id
+        self.image_token = self._vision.geometry.template_token or added_token(template_token_id)
 
     def build_from_text(
         self, pieces: list[str], urls: list[ImageUrl], add_special_tokens: bool = False

@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,12 @@ def pad_with_black(picture: "Image", size: ImageSize) -> "Image":
     return picture.crop((0, 0, *size))
 
 
+def split_into_tiles(picture: "Image", size: int) -> list["Image"]:
+    """Returns the picture's square tiles, row by row."""
+    corners = ((x, y) for y in range(0, picture.height, size) for x in range(0, picture.width, size))
+    return [picture.crop((x, y, x + size, y + size)) for x, y in corners]
+
+
 class ImageTokenLayout(NamedTuple):
     """The tokens that stand for one image in a prompt."""
 
@@ -39,6 +45,8 @@ class ImageGeometry(ABC):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     resample: int  # as Pillow numbers them
+
+    template_token: ClassVar[str] = ""  # what a chat template writes for an image, if config.json has no id for it
 
     @abstractmethod
     def token_layout(self, size: ImageSize, low_detail: bool) -> ImageTokenLayout:
@@ -86,10 +94,7 @@ class TileGeometry(ImageGeometry):
     def preprocess(self, picture: "Image", low_detail: bool) -> list[NDArray[np.float32]]:
         for size in self._sizes(picture.size, low_detail):
             picture = picture.resize(size, self.resample)
-        corners = (
-            (x, y) for y in range(0, picture.height, self.tile_size) for x in range(0, picture.width, self.tile_size)
-        )
-        tiles = [picture.crop((x, y, x + self.tile_size, y + self.tile_size)) for x, y in corners]
+        tiles = split_into_tiles(picture, self.tile_size)
         if len(tiles) > 1:
             tiles.append(picture.resize((self.tile_size, self.tile_size), self.resample))
         return list(map(self._normalized, tiles))

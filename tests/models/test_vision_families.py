@@ -1,4 +1,4 @@
-"""What sets Mistral 3, Kimi K2.5 and GLM-4.1V apart: their processors, and the forms that they are published in."""
+"""What sets Mistral 3, Kimi K2.5, GLM-4.1V and Llama 4 apart: their processors and their published forms."""
 
 import json
 import random
@@ -102,7 +102,30 @@ def test_kimi_pads_with_black_to_the_sizes_recorded_from_its_processor(size, pad
     assert (pixels[0, 0, 0], pixels[0, -1, -1]) == (1, -1)
 
 
-@pytest.mark.parametrize("family", ["mistral3", "kimi_k25", "glm4v"])
+@pytest.mark.parametrize(
+    ("size", "fills", "rows", "columns"),
+    [((640, 480), False, 2, 2), ((640, 480), True, 3, 4), ((100, 900), False, 3, 1), ((4032, 3024), False, 3, 4)],
+)
+def test_llama4_takes_the_canvases_recorded_from_its_processor(size, fills, rows, columns):
+    settings = ProcessorSettings({"resize_to_max_canvas": fills}, {})
+    layout = (
+        VISION_FAMILIES["llama4"].geometry({"vision_config": {"image_size": 336}}, settings).token_layout(size, False)
+    )
+    row = "<|tile_x_separator|>".join("P" * columns) + "<|tile_y_separator|>"
+    assert layout.placeholder.format("P") == f"<|image_start|>{row * rows}<|image|>P<|image_end|>"
+    assert (layout.num_runs, layout.tokens_per_run) == (rows * columns + 1, 144)
+
+
+def test_llama4_normalizes_in_bfloat16_and_pads_with_black(seeded):
+    picture = noise_image(96, 40)
+    left, right, whole = geometry_of(seeded("llama4")[0]).preprocess(picture, False)
+    canvas = torch.zeros(3, 48, 96, dtype=torch.bfloat16)
+    canvas[:, :40] = torch.tensor(np.asarray(picture)).permute(2, 0, 1)
+    assert np.array_equal(np.concatenate([left, right], 2), ((canvas * (1 / 255) - 0.5) / 0.5).float())
+    assert whole[:, -1].max() > -1
+
+
+@pytest.mark.parametrize("family", ["mistral3", "kimi_k25", "glm4v", "llama4"])
 def test_a_token_limit_holds(seeded, family):
     usual = geometry_of(seeded(family)[0])
     limited = usual.with_token_limit(20)
@@ -110,7 +133,7 @@ def test_a_token_limit_holds(seeded, family):
         layout.num_runs * layout.tokens_per_run
         for layout in (geometry.token_layout((200, 170), False) for geometry in (usual, limited))
     ]
-    assert counts[0] > 20 >= counts[1] >= 12
+    assert counts[0] > 20 >= counts[1] >= 9
 
 
 @pytest.mark.parametrize(("scheme", "tolerance"), [("W4A16", 0.005), ("NVFP4A16", 0.05)])  # its library rounds

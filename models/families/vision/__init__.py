@@ -1,6 +1,6 @@
 """The vision-language families: a native decoder, with a vision tower from transformers in front of it."""
 
-from shoal.models.families.vision import gemma, glm4v, glm5_next, kimi_k25, minimax_m3, mistral3, qwen, smolvlm
+from shoal.models.families.vision import gemma, glm4v, glm5_next, kimi_k25, llama4, minimax_m3, mistral3, qwen, smolvlm
 from shoal.models.families.vision.family import VisionFamily
 
 VISION_FAMILIES: dict[str, VisionFamily] = {
@@ -22,4 +22,5 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "glm4v": glm4v.GLM4V,
     "glm4v_moe": glm4v.GLM4V_MOE,
     "glm5_next": glm5_next.GLM5_NEXT,
+    "llama4": llama4.LLAMA4,
 }

@@ -1,18 +1,16 @@
 """`VisionFamily`, the description of a vision-language family, and the readers that the families share.
 
-The gateway reads these descriptions too, so no module of this package imports torch when it is imported.
+The gateway reads these descriptions too, so no module of this package imports torch.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from shoal.models.spec import BidirectionalImageSpec, FusedRows, HFConfig
 from shoal.models.vision.geometry import ImageGeometry
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
+Tensor = Any  # torch's, which the gateway's modules may not import, even for annotations
 Colors = tuple[float, ...]  # a value for each of red, green and blue
 
 CLIP_MEAN_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
@@ -43,7 +41,7 @@ class TowerParts(NamedTuple):
 
     modules: Sequence[Any]  # in the order of `VisionFamily.modules`
     config: Any  # transformers' config of the whole model
-    integers: Callable[[Any], "Tensor"]  # makes an int64 tensor on the tower's device, from lists
+    integers: Callable[[Any], Tensor]  # makes an int64 tensor on the tower's device, from lists
 
 
 def _vision_config(config: Any) -> tuple[Any, ...]:
@@ -73,7 +71,7 @@ class VisionFamily:
     geometry: Callable[[HFConfig, ProcessorSettings], ImageGeometry]  # takes the whole of config.json
     # Turns one of the geometry's pieces into features, [tokens, hidden_size]: one for the embedding, and then one for
     # each deepstack layer.
-    encode: Callable[[TowerParts, "Tensor"], Sequence["Tensor"]]
+    encode: Callable[[TowerParts, Tensor], Sequence[Tensor]]
     defaults: HFConfig = field(default_factory=dict)  # the decoder's defaults, where they differ from its family's
     # Whether the head is tied if the top of config.json does not say. None leaves it to the decoder's config.
     tied_by_default: bool | None = None

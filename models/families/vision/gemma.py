@@ -1,6 +1,6 @@
 """Gemma 3 and Gemma 4 with images. In most of these models, an image's tokens attend to each other both ways."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shoal.configs.errors import StartupError
 from shoal.models.families.config_keys import read_positive_int
@@ -10,6 +10,7 @@ from shoal.models.families.vision.family import (
     HALF_MEAN_STD,
     NESTED_HEAD_RENAMES,
     ProcessorSettings,
+    Tensor,
     TowerModule,
     TowerParts,
     VisionFamily,
@@ -18,9 +19,6 @@ from shoal.models.families.vision.family import (
 from shoal.models.spec import BidirectionalImageSpec, HFConfig
 from shoal.models.vision.gemma_geometry import FixedSizeGeometry, TokenBudgetGeometry
 from shoal.models.vision.geometry import ImageGeometry
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # Gemma 3's published text configs leave out the keys that have transformers' defaults.
 _GEMMA3_TEXT: HFConfig = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
@@ -43,7 +41,7 @@ def _gemma3_bidirectional(config: HFConfig, geometry: ImageGeometry) -> Bidirect
     return BidirectionalImageSpec(geometry.max_tokens, only_in_windows=False)
 
 
-def _gemma3_encode(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def _gemma3_encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     """Returns an image's features. SigLIP's pooling head, if the checkpoint has one, takes no part."""
     siglip, projector = tower.modules
     encoded = siglip.encoder(inputs_embeds=siglip.embeddings(pixels[None].contiguous())).last_hidden_state
@@ -71,7 +69,7 @@ def _gemma4_bidirectional(config: HFConfig, geometry: ImageGeometry) -> Bidirect
     return BidirectionalImageSpec(geometry.max_tokens, only_in_windows=True)
 
 
-def _gemma4_encode(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def _gemma4_encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     """Returns an image's features. The tower takes patches row by row, each with its column and row."""
     encoder, embedder = tower.modules
     size = tower.config.vision_config.patch_size

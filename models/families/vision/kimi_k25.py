@@ -14,6 +14,7 @@ from shoal.models.families.vision.family import (
     HALF_MEAN_STD,
     NESTED_HEAD_RENAMES,
     ProcessorSettings,
+    Tensor,
     TowerModule,
     TowerParts,
     VisionFamily,
@@ -25,7 +26,6 @@ from shoal.models.vision.geometry import LOW_DETAIL_PIXELS, ImageGeometry, Image
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-    from torch import Tensor
 
 # transformers' name for each key of the published vision config.
 _TOWER_KEYS = {
@@ -163,13 +163,13 @@ def _fused_rows(config: HFConfig) -> list[FusedRows]:
     ]
 
 
-def split_into_patches(pixels: "Tensor", size: int) -> tuple["Tensor", list[int]]:
+def split_into_patches(pixels: Tensor, size: int) -> tuple[Tensor, list[int]]:
     """Returns an image's patches row by row, [patches, 3, size, size], and its frames, rows and columns of them."""
     rows, columns = (edge // size for edge in pixels.shape[1:])
     return pixels.reshape(3, rows, size, columns, size).permute(1, 3, 0, 2, 4).flatten(0, 1), [1, rows, columns]
 
 
-def _encode(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def _encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     encoder, projector = tower.modules
     patches, grid = split_into_patches(pixels, tower.config.vision_config.patch_size)
     return [projector(encoder(patches, grid_thw=tower.integers([grid])).pooler_output)[:, 0]]

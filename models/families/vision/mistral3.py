@@ -14,6 +14,7 @@ from shoal.models.families.vision.family import (
     CLIP_MEAN_STD,
     NESTED_HEAD_RENAMES,
     ProcessorSettings,
+    Tensor,
     TowerModule,
     TowerParts,
     VisionFamily,
@@ -25,7 +26,6 @@ from shoal.models.vision.geometry import LOW_DETAIL_PIXELS, ImageGeometry, Image
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-    from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ def _read_geometry(config: HFConfig, settings: ProcessorSettings) -> PixtralGeom
     )
 
 
-def _encode(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def _encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     """Runs the encoder's parts in turn, since its `forward` would build a mask of 600 MB for the largest image."""
     encoder, projector = tower.modules
     grid = encoder.patch_conv(pixels[None])

@@ -1,22 +1,19 @@
 """Qwen's vision families, whose towers take a whole image, and whose decoders give its tokens positions on a grid."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from shoal.models.families.config_keys import read_positive_int
 from shoal.models.families.vision.family import (
     BICUBIC,
     CLIP_MEAN_STD,
     ProcessorSettings,
+    Tensor,
     TowerModule,
     TowerParts,
     VisionFamily,
 )
 from shoal.models.spec import HFConfig
 from shoal.models.vision.geometry import GridGeometry
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _QWEN_2 = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
 _QWEN_3: HFConfig = {"rope_theta": 5e5, "max_position_embeddings": 128000}
@@ -36,7 +33,7 @@ def read_grid_geometry(config: HFConfig, settings: ProcessorSettings) -> GridGeo
     )
 
 
-def patches_by_cell(pixels: "Tensor", size: int, merge_size: int, num_frames: int) -> tuple["Tensor", list[int]]:
+def patches_by_cell(pixels: Tensor, size: int, merge_size: int, num_frames: int) -> tuple[Tensor, list[int]]:
     """Returns an image's flattened patches, cell by cell, and its frames, rows and columns of patches.
 
     Each patch is repeated `num_frames` times, since the tower takes the frames of a video in groups.
@@ -47,7 +44,7 @@ def patches_by_cell(pixels: "Tensor", size: int, merge_size: int, num_frames: in
     return patches.expand(-1, -1, num_frames, -1, -1).flatten(1), [1, rows, columns]
 
 
-def encode_grid(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def encode_grid(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     """Returns an image's features from a tower that is called as Qwen2-VL's is."""
     config = tower.config.vision_config
     patches, grid = patches_by_cell(pixels, config.patch_size, config.spatial_merge_size, config.temporal_patch_size)

@@ -1,12 +1,11 @@
 """SmolVLM and Idefics3: a SigLIP encoder and a connector, which take an image as square tiles."""
 
-from typing import TYPE_CHECKING
-
 from shoal.models.families.config_keys import read_positive_int
 from shoal.models.families.vision.family import (
     HALF_MEAN_STD,
     LANCZOS,
     ProcessorSettings,
+    Tensor,
     TowerModule,
     TowerParts,
     VisionFamily,
@@ -14,9 +13,6 @@ from shoal.models.families.vision.family import (
 )
 from shoal.models.spec import HFConfig
 from shoal.models.vision.geometry import TileGeometry
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 # Nested configs are often saved without the keys that have transformers' defaults.
 _LLAMA: HFConfig = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
@@ -35,7 +31,7 @@ def _read_geometry(config: HFConfig, settings: ProcessorSettings) -> TileGeometr
     )
 
 
-def _encode_tile(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def _encode_tile(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     encoder, connector = tower.modules
     return [connector(encoder(pixel_values=pixels[None].contiguous()).last_hidden_state)[0]]
 

@@ -18,7 +18,7 @@ from shoal.models.loading.normalization import rename_tensors
 from shoal.models.spec import HFConfig
 from shoal.ops.seeded.checkpoints import edit_json, save_seeded
 from shoal.ops.seeded.shapes import TINY_SHAPE
-from shoal.ops.seeded.vision import gemma, glm4v, glm5_next, kimi_k25, minimax_m3, mistral3, qwen, smolvlm
+from shoal.ops.seeded.vision import gemma, glm4v, glm5_next, kimi_k25, llama4, minimax_m3, mistral3, qwen, smolvlm
 from shoal.ops.seeded.vision.family import IMAGE_TOKEN as IMAGE_TOKEN
 from shoal.ops.seeded.vision.family import VISION_VOCAB_SIZE as VISION_VOCAB_SIZE
 from shoal.ops.seeded.vision.family import SeededVisionFamily
@@ -47,6 +47,7 @@ VISION_SHAPES: dict[str, SeededVisionFamily] = {
     "glm4v": glm4v.GLM4V,
     "glm4v_moe": glm4v.GLM4V_MOE,
     "glm5_next": glm5_next.GLM5_NEXT,
+    "llama4": llama4.LLAMA4,
 }
 
 
