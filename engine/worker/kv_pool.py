@@ -12,6 +12,7 @@ from torch import Tensor
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.interface.shapes import CacheShape, Heads, RowCacheShape
+from shoal.models.layers.caches import allocate_cache
 from shoal.models.long_context.sparse import SparseAttention
 
 ByteArray = NDArray[np.uint8]
@@ -50,14 +51,10 @@ class KVPool:
         self._sparse = sparse
         self.caches: dict[int, Tensor] = {}
         for layer, shape in layout.items():
-            if isinstance(shape, RowCacheShape):
-                self.caches[layer] = backend.new_zeros(num_pages, shape.rows, shape.size)
-            elif not isinstance(shape, Heads):
-                self.caches[layer] = backend.new_states(num_pages, shape)
-            elif sparse:
+            if sparse and isinstance(shape, Heads):
                 self.caches[layer] = sparse.new_cache(layer, num_pages, shape)
             else:
-                self.caches[layer] = backend.new_cache(num_pages, shape)
+                self.caches[layer] = allocate_cache(backend, num_pages, shape)
         self._backend = backend
         self._layout = layout
         ends = [0, *itertools.accumulate(cache[0].nbytes for cache in self.caches.values())]

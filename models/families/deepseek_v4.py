@@ -1,5 +1,7 @@
 """DeepSeek-V4, Flash and Pro: compressed attention, hyper-connections, and experts in every layer."""
 
+from dataclasses import replace
+
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation, Routing
 from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
@@ -15,6 +17,8 @@ _TYPE_OF_RATIO = {0: _SLIDING, 4: _SPARSE, 128: _HEAVY}  # DeepSeek's configs na
 
 _MAX_HEAD_SIZE = 512  # of the kernels
 _HEAD_MULTIPLE = 16
+_PRO_SIZE = (7168, 61)  # V4-Pro's hidden size and layers
+_PRO_ROUTING_SCALE = 2.5
 
 _DEFAULTS: HFConfig = {
     "vocab_size": 129280,
@@ -37,6 +41,7 @@ _DEFAULTS: HFConfig = {
     "index_n_heads": 64,
     "index_head_dim": 128,
     "index_topk": 512,
+    "num_nextn_predict_layers": 1,
 }
 
 # From DeepSeek's names to those that transformers uses in memory. Hyper-connections keep DeepSeek's.
@@ -89,7 +94,7 @@ def _normalize_config(config: HFConfig) -> HFConfig:
         "mlp_layer_types": config.get("mlp_layer_types") or mlp_types,
         "compress_rates": rates,
         "qk_rope_head_dim": _rotary_dim(config),
-        "intermediate_size": config["moe_intermediate_size"],
+        "intermediate_size": config.get("intermediate_size") or config["moe_intermediate_size"],  # they are one setting
     }
 
 
@@ -172,7 +177,7 @@ def _moe(config: HFConfig) -> MoESpec:
     scoring = read_choice(config, "scoring_func", "sqrtsoftplus", "sigmoid")
     if config.get("mlp_bias"):
         raise StartupError("mlp_bias is not supported in a DeepSeek-V4 model")
-    intermediate_size = read_positive_int(config, "moe_intermediate_size")
+    intermediate_size = read_positive_int(config, "intermediate_size")
     return MoESpec(
         num_experts=read_positive_int(config, "num_local_experts", config["n_routed_experts"]),
         intermediate_size=intermediate_size,
@@ -208,5 +213,16 @@ _DEEPSEEK_V4 = ModelFamily(
     normalize_config=_normalize_config,
 )
 
-# SGLang's conversions of the checkpoints call the same model `deepseek_ref`.
-DEEPSEEK_V4_FAMILIES = {"deepseek_v4": _DEEPSEEK_V4, "deepseek_ref": _DEEPSEEK_V4}
+
+def _normalize_sglang_config(config: HFConfig) -> HFConfig:
+    """Normalizes a config of SGLang's conversions. They leave out the routing scale, whose default is Flash's."""
+    is_pro = (config["hidden_size"], config["num_hidden_layers"]) == _PRO_SIZE
+    usual_scale = _PRO_ROUTING_SCALE if is_pro else _DEFAULTS["routed_scaling_factor"]
+    return _normalize_config(config | {"routed_scaling_factor": config["routed_scaling_factor"] or usual_scale})
+
+
+_DEEPSEEK_REF = replace(
+    _DEEPSEEK_V4, defaults=_DEFAULTS | {"routed_scaling_factor": None}, normalize_config=_normalize_sglang_config
+)
+
+DEEPSEEK_V4_FAMILIES = {"deepseek_v4": _DEEPSEEK_V4, "deepseek_ref": _DEEPSEEK_REF}

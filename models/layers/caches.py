@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from shoal.kernels.interface.shapes import CacheShape
+from shoal.kernels.backend import Backend
+from shoal.kernels.interface.shapes import CacheShape, Heads, RowCacheShape
 
 # The caches that one layer's mixer needs: its KV cache or recurrent state, and then its indexer's, if it has one.
 LayerCacheSpecs = tuple[CacheShape, ...]
@@ -29,6 +30,13 @@ def cache_keys(layer_index: int) -> tuple[int, int]:
 def pool_of(spec: CacheShape) -> int:
     """Returns the index of the pool that holds a cache."""
     return HYBRID_POOL if spec.sheds else MAIN_POOL
+
+
+def allocate_cache(backend: Backend, num_pages: int, shape: CacheShape) -> Tensor:
+    """Allocates one cache, which has a row for each page."""
+    if isinstance(shape, RowCacheShape):
+        return backend.new_zeros(num_pages, shape.rows, shape.size)
+    return backend.new_cache(num_pages, shape) if isinstance(shape, Heads) else backend.new_states(num_pages, shape)
 
 
 def group_by_pool(

@@ -19,7 +19,7 @@ def unpack_weight(packed: PackedSlice, device: torch.device) -> QuantizedWeight:
     """Moves the packed bytes to `device`, and returns their exact codes and scales, each contiguous."""
     stored = packed.header.stored
     codes = _unpack_integers(packed.codes, device)
-    if stored.codes.header.dtype == "I8":
+    if stored.codes.header.dtype == "I8" and packed.header.quant_form.kind != "fp4":
         codes = codes ^ 128  # which adds 128 to a signed byte
     scales = _unpack_scales(packed.scales, device)
     if packed.zeros:

@@ -152,6 +152,7 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
         raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's, Qwen's or Nemotron's kind")
     layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
     layer = replace(layer, reuses_chosen_keys=False)  # the head has an indexer of its own
+    layer = replace(layer, compression=None, routes_by_token=False)  # DeepSeek-V4's has only its window
     if any(layer.has_recurrence for layer in spec.mtp_block):
         raise StartupError("a multi-token head with recurrent layers is not supported")
     moe = spec.moe

@@ -13,12 +13,12 @@ from shoal.configs.errors import StartupError
 from shoal.kernels.backend import Backend
 from shoal.kernels.batch import Batch, Capacity, HostBatch
 from shoal.kernels.distributed.token_dispatcher import LocalDispatcher
-from shoal.kernels.interface.shapes import CacheShape, Heads, RowCacheShape
+from shoal.kernels.interface.shapes import CacheShape
 from shoal.kernels.replay import run_eagerly
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
 from shoal.models.layers import rope
-from shoal.models.layers.caches import MAIN_POOL
+from shoal.models.layers.caches import MAIN_POOL, allocate_cache
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import LoadableModule, load_weights
 from shoal.models.loading.checkpoint import Checkpoint
@@ -28,7 +28,8 @@ from shoal.models.lora.bank import LoraBank
 from shoal.models.model import Model
 from shoal.models.spec import GatedResidualSpec
 from shoal.models.speculation.config import DraftConfig, normalize_eagle_name, tensors_from_target
-from shoal.models.speculation.heads import DRAFT_HEADS
+from shoal.models.speculation.heads import DRAFT_HEADS, EagleHead
+from shoal.models.speculation.hyper_connected_head import HyperConnectedMTPHead
 from shoal.models.speculation.qwen4_head import GatedStreamsHead
 
 # Takes a batch and the slot after each of its outputs, and returns logits over the target's vocabulary.
@@ -63,14 +64,7 @@ class DraftNetwork(ABC):
 
     def allocate(self, pages: int) -> None:
         """Allocates its caches for a pool of that many pages."""
-        self._caches = {
-            key: self.backend.new_cache(pages, spec)
-            for key, spec in self.cache_specs.items()
-            if isinstance(spec, Heads)
-        }
-        for key, spec in self.cache_specs.items():
-            if isinstance(spec, RowCacheShape):
-                self._caches[key] = self.backend.new_zeros(pages, spec.rows, spec.size)
+        self._caches = {key: allocate_cache(self.backend, pages, spec) for key, spec in self.cache_specs.items()}
 
     def paged_tensors(self) -> list[Tensor]:
         """Returns the tensors that have a row for each page."""
@@ -136,8 +130,7 @@ class DraftHeadNetwork(DraftNetwork):
         head_headers = {} if draft_config.kind == "mtp" else _read_eagle_headers(draft_config.folder)
         checkpoint = Checkpoint(head_headers | self._from_target(target.headers), hashing=True)
         shared = model.embedding_and_head if model.shard.layout.world_size == 1 else None
-        has_gated_streams = isinstance(target.spec.residual_streams, GatedResidualSpec)
-        head_class = GatedStreamsHead if has_gated_streams else DRAFT_HEADS[draft_config.kind]
+        head_class = _head_class(draft_config)
         self._head = head_class(self._ctx, draft_config, target.spec, shared, checkpoint.headers)
         load_weights(self._head, checkpoint)
         checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
@@ -215,3 +208,12 @@ def load_draft_network(draft_config: DraftConfig, target: ModelConfig, model: Mo
 def _read_eagle_headers(folder: Path) -> dict[str, TensorHeader]:
     """Returns the headers of an EAGLE checkpoint, under the names that the heads load."""
     return {normalize_eagle_name(name): header for name, header in read_headers(folder).items()}
+
+
+def _head_class(draft_config: DraftConfig) -> type[EagleHead]:
+    """Returns the class of a draft head. One that takes several residual streams has its family's own."""
+    if isinstance(draft_config.spec.residual_streams, GatedResidualSpec):
+        return GatedStreamsHead
+    if draft_config.spec.compressed_attention:
+        return HyperConnectedMTPHead
+    return DRAFT_HEADS[draft_config.kind]

@@ -150,6 +150,7 @@ _DEEPSEEK_V4: HFConfig = _MOE_BASE | {
     "moe_intermediate_size": 96,
     "n_routed_experts": 12,
     "num_hash_layers": 1,
+    "num_nextn_predict_layers": 0,
     "swiglu_limit": 1.5,
     "compress_ratios": [0, 4, 128, 0],
     "sliding_window": 45,

@@ -73,7 +73,11 @@ def assert_only_sampling_was_launched(engine):
     assert replays >= engine.stats().work.steps > 0
 
 
-@pytest.mark.parametrize("family", [name if name == "llama" else long(name) for name in FAMILIES])
+# DeepSeek-V4's attention has a program for each token, so a whole model of it takes minutes in the interpreter.
+INTERPRETED_FAMILIES = [name for name, family in FAMILIES.items() if not family.compressed_attention]
+
+
+@pytest.mark.parametrize("family", [name if name == "llama" else long(name) for name in INTERPRETED_FAMILIES])
 def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seeded, family, tmp_path):
     folder, oracle = seeded(family, **two_layers(family))
     scored = request("scored", 44, sampling=SamplingParams(max_tokens=2, logprobs=0, prompt_logprobs=0))
