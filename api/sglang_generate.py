@@ -106,6 +106,8 @@ class GenerateReply(Reply):
         }
         body = validate_body(GenerateBody, {key: value for key, value in content.items() if key not in options})
         self._body = body
+        if body.return_routed_experts and frontend.model_config.spec.num_transformers_params:
+            raise ApiError("return_routed_experts needs a native model, and transformers runs this one")
         if body.return_routed_experts and not frontend.model_config.spec.moe:
             raise ApiError("return_routed_experts needs a mixture of experts, and this model is dense")
         given = body.text if body.input_ids is None else body.input_ids

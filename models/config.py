@@ -127,8 +127,6 @@ def read_architecture(folder: Path) -> tuple[HFConfig, DecoderSpec | None, HFCon
     hf_config = read_json(folder / "config.json")
     native_spec = read_spec(hf_config)
     scheme = read_quantization_config(folder, hf_config)
-    if scheme and not native_spec:
-        raise StartupError(f"quantized checkpoints need a native model, and {hf_config['model_type']!r} is none")
     return hf_config, native_spec, scheme
 
 
@@ -137,7 +135,7 @@ def check_settings(
 ) -> tuple[LongContextConfig, int]:
     """Returns the long-context methods and the context length. Raises StartupError for a flag that cannot apply."""
     if spec.num_transformers_params:
-        check_supported_settings(config, model_type)
+        check_supported_settings(config, spec, model_type)
     long_context = read_long_context_config(config, spec)
     max_model_len = _resolve_max_model_len(config, spec, folder)
     _check_kv_settings(config, spec)

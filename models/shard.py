@@ -196,14 +196,17 @@ class ModelShard:
     @property
     def num_params(self) -> int:
         """Returns the size of all that this rank holds."""
+        experts = (len(self.moe_layers) * self.num_expert_slots + self.num_spare_cells) * self.num_params_per_expert
         if self.spec.num_transformers_params:  # transformers' plans may shard less than this assumes
-            return self.spec.num_transformers_params // self.layout.tp_size
+            moe = self.spec.moe
+            per_layer = moe.num_experts * self.spec.num_expert_params(moe.intermediate_size) if moe else 0
+            others = self.spec.num_transformers_params - len(self.moe_layers) * per_layer
+            return others // self.layout.tp_size + experts
         has_head = self.is_last_stage and not (
             self.spec.pooler or (self.spec.has_tied_embeddings and self.is_first_stage)
         )
         tables = int(self.is_first_stage) + int(has_head)
         layers = sum(self.num_layer_params(self.spec.layers[index]) for index in self.layers)
-        experts = (len(self.moe_layers) * self.num_expert_slots + self.num_spare_cells) * self.num_params_per_expert
         tower = self.spec.vision.num_params if self.spec.vision and self.layout.is_leader(self.rank) else 0
         return tables * len(self.vocab) * self.spec.hidden_size + layers + experts + tower + self._num_ngram_params
 

@@ -207,7 +207,7 @@ class WorkerGroup:
         if len(self._worker_stats) < self._layout.world_size or not self._shards:
             return None
         moe = self._shards[0].spec.moe
-        if not moe:
+        if not moe or all(stats.expert_counts is None for stats in self._worker_stats.values()):
             return None
         num_layers, num_expert_ranks, _ = self._placement.shape
         token_counts = np.zeros((num_layers, moe.num_experts), np.int64)

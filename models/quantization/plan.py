@@ -156,8 +156,9 @@ class QuantPlan:
         self, choose_format: FormatChooser, spec: DecoderSpec, headers: Mapping[str, TensorHeader], item_bytes: int
     ) -> float:
         """Estimates the mean bytes that a parameter takes on the device, if an unquantized one takes `item_bytes`."""
-        # The transformers backend loads and checks its model unquantized first.
-        if not (self.weight_kind or self.quant_forms) or spec.num_transformers_params:
+        # The transformers backend checks a dense model as it is stored, before it applies --quantization.
+        is_checked_unquantized = spec.num_transformers_params and not (self.quant_forms or spec.moe)
+        if not (self.weight_kind or self.quant_forms) or is_checked_unquantized:
             return item_bytes
         total = 0.0
         layer_prefix = spec.layer_name(0).removesuffix("0")
@@ -171,7 +172,7 @@ class QuantPlan:
             inputs = header.shape[-1] if len(header.shape) > 1 and header.shape[-1] % MIN_GROUP_SIZE == 0 else 0
             is_table = name in (spec.embedding_name, "lm_head.weight") or ".ngram_embedding." in name
             role: MatrixRole = "end" if is_table else "layer"
-            known = inputs and (role == "end" or name.startswith(layer_prefix))
+            known = inputs and (role == "end" or name.startswith(layer_prefix) or name in self.quant_forms)
             alone = self.layer_quant(
                 choose_format, [name], range(inputs), role if known else "exact", may_order=not self.shards_inputs
             )

@@ -23,6 +23,8 @@ from shoal.models.loading.hub import read_json
 from shoal.models.model import Model
 from shoal.models.shard import ModelShard
 from shoal.models.transformers import attention, validation
+from shoal.models.transformers.expert_spec import EXPERT_KERNEL_LIMITS
+from shoal.models.transformers.experts import KernelExperts, find_expert_modules
 from shoal.models.transformers.matrices import ROWWISE_STYLES, ShardedWeight, tp_plan_key
 from shoal.models.transformers.modes import (
     KernelDispatchMode,
@@ -33,17 +35,20 @@ from shoal.models.transformers.modes import (
     new_placeholder,
 )
 from shoal.models.transformers.pretrained import (
+    LoadedWeights,
+    build_empty_model,
     list_tensors,
     load_pretrained,
     name_model_type_in_errors,
     read_pretrained_config,
 )
+from shoal.models.transformers.sources import WeightSources
 from shoal.models.transformers.spec import with_traced_layers
 from shoal.models.transformers.threads import single_torch_thread
 
 
 class TransformersModel(Model):
-    """A transformers model whose matrix products and attention are redirected to the backend."""
+    """A transformers model whose matrix products, attention and experts are redirected to the backend."""
 
     requires_eager = True
 
@@ -63,14 +68,21 @@ class TransformersModel(Model):
             self._start(model_config, ctx, max_tokens)
 
     def weight_tensors(self) -> list[Tensor]:
-        return [matrix.data for weight in self._matrices.values() for matrix in weight.matrices]
+        matrices = [matrix.data for weight in self._matrices.values() for matrix in weight.matrices]
+        return [*matrices, self.expert_store.pool.data] if self.expert_store else matrices
 
     def prepare_reload(self, checkpoint: Checkpoint, changed: Set[str]) -> Callable[[], None]:
-        """Returns a function that writes all the tensors, since only transformers knows what it makes of each.
+        """Returns a function that writes the changed experts, and all else, since transformers may convert any of it.
 
         transformers loads them within that function, between steps, because it changes torch's defaults meanwhile.
         """
-        return lambda: self._fill(list_tensors(load_pretrained(self._config, checkpoint)))
+
+        def reload() -> None:
+            self._fill(LoadedWeights(self._load_module(checkpoint), checkpoint, self._sources))
+            if self._experts:
+                self._experts.load(checkpoint, changed)
+
+        return reload
 
     def __call__(self, tokens: Tensor, batch: Batch[Tensor], caches: LayerCaches, uses_lora: bool = False) -> Tensor:
         layers = enumerate(self._attention_specs)
@@ -85,8 +97,17 @@ class TransformersModel(Model):
         return self._run(tokens, batch.positions, batch.outputs, attend)
 
     def _start(self, model_config: ModelConfig, ctx: LayerContext, max_tokens: int) -> None:
-        """Loads the model, moves it to the backend, validates it unquantized, and then quantizes it."""
-        self._module = load_pretrained(self._config, Checkpoint(model_config.headers))
+        """Loads the model, moves it to the backend, validates it, and then applies --quantization to its matrices.
+
+        Experts on the expert kernels have their final format from the start, since they may fit in no other.
+        """
+        checkpoint = Checkpoint(model_config.headers)
+        self._plan_experts(ctx, checkpoint, max_tokens)
+        self._module = self._load_module(checkpoint)
+        if self._experts:
+            self._experts.load(checkpoint, checkpoint.headers.keys())
+            self._experts.install(self._module)
+        weights = LoadedWeights(self._module, checkpoint, self._sources)
         text = self._module.config.get_text_config()
         if (
             getattr(text, "attn_temperature_tuning", False)
@@ -95,7 +116,7 @@ class TransformersModel(Model):
             raise StartupError(f"it scales its queries by their rows past {text.floor_scale}; lower --max-model-len")
         self._takes_logits_to_keep = "logits_to_keep" in inspect.signature(self._module.forward).parameters
         tokens = validation.validation_tokens(model_config.vocab_size, model_config.max_model_len)
-        expected = self._replace_weights(ctx, tokens)
+        expected = self._replace_weights(ctx, weights, tokens)
         self._module.set_attn_implementation(attention.ATTENTION_IMPLEMENTATION)
         self._is_validating = True
         self._attention_specs = self._trace_attention(tokens[:max_tokens], model_config.max_model_len)
@@ -104,22 +125,45 @@ class TransformersModel(Model):
             {index: self.backend.new_cache(pages, heads).zero_() for index, heads in enumerate(self._attention_specs)}
         ] * 2
         run = functools.partial(run_eagerly, self.backend, lambda batch: self(batch.tokens, batch, caches))
-        validation.validate_logits(self.backend, run, tokens, expected, max_tokens, model_config.max_model_len)
+        is_quantized = bool(ctx.quant_plan.quant_forms or (self._experts and ctx.quant_plan.weight_kind))
+        validation.validate_logits(
+            self.backend, run, tokens, expected, max_tokens, model_config.max_model_len, is_quantized
+        )
         self._is_validating = False
         self._attention_specs = [replace(heads, coded=ctx.quant_plan.kv_cache_kind) for heads in self._attention_specs]
         self.cache_specs = group_by_pool(list(enumerate(self._attention_specs)))
         if ctx.quant_plan.weight_kind:
-            for name, weight in self._matrices.items():
-                weight.quantize(name)
-            self.prepare_reload(Checkpoint(model_config.headers), model_config.headers.keys())()
+            for weight in self._matrices.values():
+                weight.allocate(ctx.quant_plan)
+            self._fill(weights)
 
-    def _replace_weights(self, ctx: LayerContext, tokens: list[int]) -> Tensor:
+    def _plan_experts(self, ctx: LayerContext, checkpoint: Checkpoint, max_tokens: int) -> None:
+        """Finds where each weight is stored, and allocates this rank's experts if the expert kernels can run them.
+
+        If they cannot, transformers' code loops over the experts, and every rank has them all.
+        """
+        empty_model = build_empty_model(self._config)
+        self._sources = WeightSources(empty_model, checkpoint.headers)
+        module_names = find_expert_modules(empty_model, self._sources, ctx.shard.spec)
+        self._experts = KernelExperts(ctx, module_names, max_tokens) if module_names else None
+        if self._experts:
+            self.expert_store = self._experts.store
+        elif ctx.shard.layout.expert_parallel:
+            raise StartupError(f"--enable-expert-parallel cannot divide its experts: {EXPERT_KERNEL_LIMITS}")
+        else:
+            self.shard = ModelShard(replace(ctx.shard.spec, moe=None), ctx.shard.layout, ctx.shard.rank)
+
+    def _load_module(self, checkpoint: Checkpoint) -> Any:
+        left_out = self._experts.weight_names if self._experts else set()
+        return load_pretrained(self._config, checkpoint, self._sources, left_out)
+
+    def _replace_weights(self, ctx: LayerContext, weights: LoadedWeights, tokens: list[int]) -> Tensor:
         """Moves the matrices to the backend, and leaves placeholders in the model.
 
-        A run of `tokens` in plain torch shows how each is used. Returns that run's logits.
+        A run of `tokens` in plain torch shows how each is used. Returns that run's logits. It dequantizes one
+        matrix at a time, and already has the experts on their kernels, so that no rank reads another's.
         """
         self._tensors = list_tensors(self._module)
-        weights = {name: tensor.data for name, tensor in self._tensors.items()}
         device = self.backend.device
         replaced = {
             name: parameter
@@ -130,20 +174,23 @@ class TransformersModel(Model):
             tensor.data = (
                 new_placeholder(tensor.shape, tensor.device) if name in replaced else _float32_copy(tensor.data)
             )
+        self.backend.in_graph = False
         with WeightTracingMode(replaced, weights, self.backend.dtype) as trace:
             logits: Tensor = self._module(input_ids=torch.tensor([tokens]), use_cache=False).logits[0]
 
         plan = self._module.tp_plan or {}
         use_kinds = {tp_plan_key(name): kinds for name, kinds in trace.use_kinds.items()}
-        if ctx.tp_collective and not set(ROWWISE_STYLES).intersection(plan.values()):
+        if ctx.tp_collective and not (self._experts or set(ROWWISE_STYLES).intersection(plan.values())):
             raise StartupError("transformers has no plan that cuts it among tensor-parallel ranks")
         # An expert that no token met is used as the others are.
         on_backend = [name for name in replaced if tp_plan_key(name) in use_kinds]
         plain = {name for name in replaced if tp_plan_key(name) in set(map(tp_plan_key, trace.directly_used))}
         self._matrices = {
-            name: ShardedWeight(ctx, name, weights[name].shape, use_kinds[tp_plan_key(name)], plan)
+            name: ShardedWeight(ctx, name, replaced[name].shape, use_kinds[tp_plan_key(name)], plan, self._sources)
             for name in on_backend
         }
+        for weight in self._matrices.values():
+            weight.allocate(replace(ctx.quant_plan, weight_kind=None))
         self._plain = self._tensors.keys() - replaced.keys() | plain
         for name, tensor in self._tensors.items():
             tensor.data = (
@@ -155,9 +202,9 @@ class TransformersModel(Model):
         self._fill(weights)
         return logits
 
-    def _fill(self, weights: dict[str, Tensor]) -> None:
-        for name, weight in self._matrices.items():
-            weight.fill(weights[name])
+    def _fill(self, weights: LoadedWeights) -> None:
+        for weight in self._matrices.values():
+            weight.fill(weights)
         for name in self._plain:
             self._tensors[name].data.copy_(weights[name])
 

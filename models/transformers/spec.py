@@ -9,7 +9,9 @@ from shoal.configs.layout import read_parallel_layout
 from shoal.kernels.interface.shapes import PAD_MULTIPLE
 from shoal.models.families.config_keys import NO_ROPE, read_positive_int
 from shoal.models.loading.headers import FLOAT_TYPES, TensorHeader
+from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.spec import DecoderSpec, HFConfig, LayerSpec, ModelScales, TopLevelNames
+from shoal.models.transformers.expert_spec import EXPERT_KERNEL_LIMITS, with_experts
 
 # The usual key for each size, and then the others that architectures use.
 _HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
@@ -45,9 +47,10 @@ def estimate_spec(hf_config: HFConfig, headers: dict[str, TensorHeader]) -> Deco
         _positive_or(config.get("v_head_dim"), 0),
     )
     embedding_name = min((name for name in headers if name.endswith(_EMBEDDING_SUFFIXES)), key=len, default="")
-    largest = max(headers.values(), key=lambda header: header.nbytes, default=None)
+    unquantized = (header for header in headers.values() if not isinstance(header, QuantizedHeader))
+    largest = max(unquantized, key=lambda header: header.nbytes, default=None)
     unprefixed = (("", "transformer."), ("", "model.")) if embedding_name.count(".") == 1 else ()
-    return DecoderSpec(
+    spec = DecoderSpec(
         vocab_size=size("vocab_size"),
         hidden_size=hidden_size,
         intermediate_size=hidden_size,
@@ -66,14 +69,15 @@ def estimate_spec(hf_config: HFConfig, headers: dict[str, TensorHeader]) -> Deco
         prefix="",
         num_transformers_params=sum(header.numel for header in headers.values()),
     )
+    return with_experts(spec, config, headers)
 
 
-def check_supported_settings(config: EngineConfig, model_type: str) -> None:
+def check_supported_settings(config: EngineConfig, spec: DecoderSpec, model_type: str) -> None:
     """Raises StartupError for any flag that only native models support."""
     layout = read_parallel_layout(config)
     flags = {
         "--pipeline-parallel-size": layout.pp_size > 1,
-        "--enable-expert-parallel": layout.expert_parallel,
+        "--data-parallel-size": layout.dp_size > 1,
         "--prefill-tensor-parallel-size": config.has_mixed_layouts,
         "--cpu-offload-gb": config.cpu_offload_gb,
         "--calibration": config.calibration,
@@ -81,6 +85,8 @@ def check_supported_settings(config: EngineConfig, model_type: str) -> None:
     }
     for flag in filter(flags.get, flags):
         raise StartupError(f"{flag} needs a native model, and transformers runs those of type {model_type!r}")
+    if layout.expert_parallel and not spec.moe:
+        raise StartupError(f"--enable-expert-parallel finds no experts to divide in this model: {EXPERT_KERNEL_LIMITS}")
 
 
 def with_traced_layers(spec: DecoderSpec, windows: list[int | None], tp_size: int) -> DecoderSpec:

@@ -18,6 +18,7 @@ from shoal.kernels.batch import HostBatch, empty_batch
 NUM_VALIDATION_TOKENS = 24
 
 _TOLERANCE = {torch.float32: 2e-3, torch.float16: 2e-2, torch.bfloat16: 1e-1}  # of the logits' spread
+_QUANTIZED_TOLERANCE = 0.25  # quantized kernels may round their inputs to 8 bits, which the plain run does not
 
 
 def validation_tokens(vocab_size: int, max_model_len: int) -> list[int]:
@@ -53,6 +54,7 @@ def validate_logits(
     expected: Tensor,
     max_tokens: int,
     max_model_len: int,
+    is_quantized: bool,
 ) -> None:
     """Raises StartupError unless `run` gives the `expected` logits.
 
@@ -64,9 +66,11 @@ def validate_logits(
         return torch.cat([run(validation_batch(backend.page_size, step_chunks)).cpu() for step_chunks in chunks])
 
     def is_close(actual: Tensor, wanted: Tensor) -> bool:
-        """Compares the worst token in float32, and the median in 16 bits, where rounding may change a few experts."""
+        """Compares the worst token in float32, and otherwise the median, since rounding may change a few experts."""
         wanted, actual = (logits.clamp(min=-1e4) for logits in (wanted, actual))
         distances = (actual - wanted).std(1) / wanted.std(1)
+        if is_quantized:
+            return bool(distances.median() <= _QUANTIZED_TOLERANCE)
         return bool(distances.quantile(1 if backend.dtype == torch.float32 else 0.5) <= _TOLERANCE[backend.dtype])
 
     alone = in_chunks(max_tokens, [])

@@ -1,6 +1,6 @@
 """Runs start-up's checks on a model: all of them on a whole checkpoint, and those that config.json decides on less."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from shoal.api.frontend import Frontend
@@ -17,7 +17,6 @@ from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.spec import DecoderSpec, HFConfig
 from shoal.models.speculation.config import MTP
 from shoal.models.tokenizer import has_tokenizer
-from shoal.models.transformers.spec import estimate_spec
 from shoal.ops.check.weight_size import estimate_bytes_per_param
 
 
@@ -85,10 +84,6 @@ def _inspect_config(
 
 def _transformers_spec(folder: Path, hf_config: HFConfig) -> DecoderSpec:
     """Returns the spec of a model that is not native. Raises StartupError if transformers cannot build it."""
-    from shoal.models.transformers import pretrained  # here, since it imports torch
+    from shoal.models.transformers.empty_spec import spec_from_config  # here, since it imports torch
 
-    with pretrained.name_model_type_in_errors(hf_config["model_type"]):
-        config = pretrained.read_pretrained_config(folder, hf_config["model_type"])
-        num_params = pretrained.count_parameters(config)
-    dtype = str(config.dtype or "float32").removeprefix("torch.")
-    return replace(estimate_spec(hf_config, {}), num_transformers_params=num_params, dtype=dtype)
+    return spec_from_config(folder, hf_config)

@@ -47,7 +47,9 @@ def smallest_layouts(model: InspectedModel, gpu: Gpu) -> list[LayoutFit]:
         kinds = [[ParallelLayout(tp_size=count) for count in _GPU_COUNTS if count <= _GPUS_PER_NODE]]
     else:
         kinds = [list(map(_tensor_parallel_layout, _GPU_COUNTS))]
-    if model.spec.moe:
+    if model.spec.moe and not model.is_native:  # the transformers backend has no data-parallel attention
+        kinds.append([ParallelLayout(tp_size=count, expert_parallel=True) for count in _GPU_COUNTS[1:]])
+    elif model.spec.moe:
         kinds.append([ParallelLayout(dp_size=count, expert_parallel=True) for count in _GPU_COUNTS[1:]])
     found = filter(None, (_first_that_fits(model, layouts, gpu) for layouts in kinds))
     return sorted(found, key=lambda fit: fit.gpus)

@@ -54,7 +54,9 @@ class SglangInfoRoutes:
                 "context_length": model_config.max_model_len,
                 "disaggregation_mode": "null",
                 "enable_memory_saver": settings.enable_memory_saver,
-                "enable_return_routed_experts": model_config.spec.moe is not None,
+                "enable_return_routed_experts": bool(
+                    model_config.spec.moe and not model_config.spec.num_transformers_params
+                ),
             }
         )
 
