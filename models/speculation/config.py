@@ -22,7 +22,7 @@ from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, read_json, weight_fil
 from shoal.models.loading.remote.mirror import locate_draft_model
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
-from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
+from shoal.models.spec import GatedResidualSpec, DecoderSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
 
 T = TypeVar("T")
 
@@ -159,13 +159,15 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
     # The head's experts may be stored one by one, though the other layers' are stacked.
     if moe and moe.omits_weight_suffix and f"{DRAFT_LAYER_PREFIX}.{moe.names.gate}" not in headers:
         moe = replace(moe, names=MLPNames.with_prefix("mlp.experts.{}"), omits_weight_suffix=False, transposed=False)
+    # Qwen 4's and DeepSeek-V4's heads carry all the residual streams, where GLM's takes their mean.
+    keeps_streams = isinstance(spec.residual_streams, GatedResidualSpec) or spec.compressed_attention
     head_spec = replace(
         spec,
         layers=spec.mtp_block or (layer,),
         moe=moe,
         recurrent=None,
         vision=None,
-        residual_streams=None,
+        residual_streams=spec.residual_streams if keeps_streams else None,
         prefix="model.",
         names=TopLevelNames(),
     )

@@ -212,8 +212,7 @@ def _read_eagle_headers(folder: Path) -> dict[str, TensorHeader]:
 
 def _head_class(draft_config: DraftConfig) -> type[EagleHead]:
     """Returns the class of a draft head. One that takes several residual streams has its family's own."""
-    if isinstance(draft_config.spec.residual_streams, GatedResidualSpec):
-        return GatedStreamsHead
-    if draft_config.spec.compressed_attention:
-        return HyperConnectedMTPHead
-    return DRAFT_HEADS[draft_config.kind]
+    streams = draft_config.spec.residual_streams
+    if not streams:
+        return DRAFT_HEADS[draft_config.kind]
+    return GatedStreamsHead if isinstance(streams, GatedResidualSpec) else HyperConnectedMTPHead
