@@ -2,7 +2,7 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 CLUSTER ?= cluster/hosts.yaml
 BIN := .venv/bin
-KERNELS := $(wildcard kernels/cpu/csrc/*)
+KERNELS := $(wildcard kernels/cpu/csrc/*.* kernels/cpu/csrc/*/*.h)
 PIP := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/pip install --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings build-dir=build --editable
 

@@ -106,7 +106,7 @@ class GenerateReply(Reply):
         }
         body = validate_body(GenerateBody, {key: value for key, value in content.items() if key not in options})
         self._body = body
-        if body.return_routed_experts and frontend.model_config.spec.num_transformers_params:
+        if body.return_routed_experts and not frontend.model_config.spec.is_native:
             raise ApiError("return_routed_experts needs a native model, and transformers runs this one")
         if body.return_routed_experts and not frontend.model_config.spec.moe:
             raise ApiError("return_routed_experts needs a mixture of experts, and this model is dense")

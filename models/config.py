@@ -134,7 +134,7 @@ def check_settings(
     config: EngineConfig, spec: DecoderSpec, model_type: str, folder: Path
 ) -> tuple[LongContextConfig, int]:
     """Returns the long-context methods and the context length. Raises StartupError for a flag that cannot apply."""
-    if spec.num_transformers_params:
+    if not spec.is_native:
         check_supported_settings(config, spec, model_type)
     long_context = read_long_context_config(config, spec)
     max_model_len = _resolve_max_model_len(config, spec, folder)

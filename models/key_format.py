@@ -11,19 +11,20 @@ from functools import singledispatch
 
 from shoal.kernels.interface.page_selector import PageSelector
 from shoal.kernels.interface.shapes import GatedActivation, Routing
-from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.long_context.policies import SparseBudget
 from shoal.models.quantization.tensors import CheckpointQuant
 from shoal.models.spec import (
     BidirectionalImageSpec,
     BlockIndexerSpec,
     BlockSpec,
+    CompressedAttentionSpec,
     DecoderSpec,
     EncoderSpec,
     FusedRows,
     GatedResidualSpec,
     HyperConnectionSpec,
     IndexerSpec,
+    KeyCompression,
     KVHeadsSpec,
     LayerSpec,
     LogitScoreSpec,

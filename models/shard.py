@@ -197,7 +197,7 @@ class ModelShard:
     def num_params(self) -> int:
         """Returns the size of all that this rank holds."""
         experts = (len(self.moe_layers) * self.num_expert_slots + self.num_spare_cells) * self.num_params_per_expert
-        if self.spec.num_transformers_params:  # transformers' plans may shard less than this assumes
+        if not self.spec.is_native:  # transformers' plans may shard less than this assumes
             moe = self.spec.moe
             per_layer = moe.num_experts * self.spec.num_expert_params(moe.intermediate_size) if moe else 0
             others = self.spec.num_transformers_params - len(self.moe_layers) * per_layer
@@ -223,11 +223,8 @@ class ModelShard:
     def num_active_params(self) -> int:
         """Returns the parameters that one token uses on one tensor-parallel rank, summed over the pipeline stages."""
         spec = self.spec
-        total = (
-            spec.num_transformers_params
-            or sum(map(spec.num_active_params, spec.layers)) + spec.hidden_size * spec.vocab_size
-        )
-        return total // self.layout.tp_size
+        native = sum(map(spec.num_active_params, spec.layers)) + spec.hidden_size * spec.vocab_size
+        return (spec.num_transformers_params or native) // self.layout.tp_size
 
     def kv_elements_per_token(self, windowed: bool) -> int:
         """Returns the numbers that a token adds to this rank's sliding-window caches, or to its other KV caches."""

@@ -159,7 +159,7 @@ def check_architecture(model_type: str) -> tuple[Verdict, str]:
         return "differs", "its bits depend on its batch"
     if not (distance <= TOLERANCE or distance <= 3 * _float32_error(reference, tokens)):
         return "differs", f"a logprob is {distance:.2g} off"
-    verdict: Verdict = "transformers" if engine.model_config.spec.num_transformers_params else "native"
+    verdict: Verdict = "native" if engine.model_config.spec.is_native else "transformers"
     return verdict, f"{distance:.1g}"
 
 

@@ -83,7 +83,7 @@ def check_same_model(model_config: ModelConfig, folder: Path) -> None:
 def _find_difference(model_config: ModelConfig, new_config: HFConfig) -> str | None:
     """Returns what a user would call the first setting in which a config differs from the served model's, or None."""
     served = model_config.spec
-    if served.num_transformers_params:  # the transformers backend has no full spec, so the files are compared
+    if not served.is_native:  # the transformers backend has no full spec, so the files are compared
         keys = _differing_keys(read_json(model_config.folder / "config.json"), new_config)
         return next((key for key in keys if not _INCIDENTAL_KEYS.fullmatch(key)), None)
 

@@ -9,7 +9,7 @@ import triton.testing
 from torch import Tensor
 
 from shoal.kernels.check.case import CaseWorkload, KernelCase
-from shoal.kernels.check.moe_cases import RoundedSumWorkload
+from shoal.kernels.check.cases.moe import RoundedSumWorkload
 from shoal.kernels.check.report import KernelCaseResult, new_case_result
 from shoal.kernels.check.roofline import GpuRoofline, measure_gpu_roofline
 from shoal.kernels.cuda.attention.flashinfer_attention import FlashInferAttention, why_flashinfer_unavailable

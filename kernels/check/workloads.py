@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import CaseSizes, CaseWorkload, new_batch, new_state_batch, random_normal
-from shoal.kernels.check.moe_cases import SAMPLE_ACTIVATION, seeded_expert_ids, seeded_lora_batch
+from shoal.kernels.check.cases.moe import SAMPLE_ACTIVATION, seeded_expert_ids, seeded_lora_batch
 from shoal.kernels.interface.attention import HeadNorms
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.quantization import QuantFormat

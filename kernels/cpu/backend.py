@@ -1,6 +1,6 @@
 """Implements the operations of `Backend` as calls into the C++ kernels in `csrc/`. `runtime.py` makes the calls.
 
-Weights are packed into *panels* of 32 outputs (see csrc/linear.h), and a KV page has the layout of csrc/cache.h.
+Weights are packed into *panels* of 32 outputs (see csrc/linear.h). csrc/attention/cache.h lays out a KV page.
 Attention reads keys and values once for each group of query heads, and once for each 256 tokens that sequences share.
 
 With SmolLM2-135M on two Zen 5 cores, one stream's step takes 7 ms, of which 6 go to reading weights. A decode step of
@@ -105,7 +105,7 @@ def _lora_args(updates: LoraBatch) -> tuple[Tensor | int, ...]:
 def _recurrence_args(
     own: RecurrentWeights, rule: RecurrentLayerShape, batch: Batch[Tensor]
 ) -> tuple[Tensor | float, ...]:
-    """Returns the arguments that `Recur` in csrc/recurrent.h takes between its product and its states."""
+    """Returns the arguments that `Recur` in csrc/recurrent/recurrent.h takes between its product and its states."""
     layout = (batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages)
     weights = (own.taps, own.tap_bias, own.rates, own.step_bias, own.skips, own.gains)
     shape = (rule.heads, rule.groups, rule.key, rule.value, rule.first_head, rule.delta, rule.gate_first)

@@ -1,4 +1,4 @@
-"""Block-sparse attention as calls into csrc/block_attention.h."""
+"""Block-sparse attention as calls into csrc/attention/block_attention.h."""
 
 import torch
 from torch import Tensor

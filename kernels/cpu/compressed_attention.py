@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention as calls into csrc/compressed_attention.h."""
+"""DeepSeek-V4's attention as calls into csrc/attention/compressed_attention.h."""
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from shoal.kernels.interface.compressed_attention import CompressedAttentionOps,
 from shoal.kernels.interface.latent_attention import LatentNorm
 
 
-def _table_args(batch: Batch[Tensor]) -> tuple[Tensor, ...]:
+def _table_args(batch: Batch[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
     """Returns the members of `TokenTables` in csrc/."""
     return batch.query_starts, batch.page_starts, batch.pages
 
@@ -58,8 +58,9 @@ class CpuCompressedAttentionOps(CompressedAttentionOps):
         self, queries: Tensor, head_weights: Tensor, entry_rows: Tensor, rate: int, top: int, batch: Batch[Tensor]
     ) -> Tensor:
         chosen = self._runtime._new_result(queries, top, torch.int32)
-        keys = (entry_rows.flatten(0, 1), rate, *_table_args(batch))
-        self._runtime.call_native("choose_entries", queries, head_weights, batch.positions, *keys, chosen)
+        keys = (entry_rows.flatten(0, 1), rate)
+        tables = _table_args(batch)
+        self._runtime.call_native("choose_entries", queries, head_weights, batch.positions, *keys, *tables, chosen)
         return chosen
 
     def attend(

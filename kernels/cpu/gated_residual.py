@@ -1,4 +1,4 @@
-"""Qwen 4's gated residual and n-gram embedding as calls into csrc/gated_residual.h and csrc/ngram_embedding.h."""
+"""Qwen 4's gated residual and n-gram embedding as calls into csrc/residual/."""
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from shoal.kernels.interface.shapes import NgramShape
 
 
 def _history_args(states: Tensor, batch: Batch[Tensor]) -> tuple[Tensor, ...]:
-    """Returns the members of `History` in csrc/ngram_embedding.h."""
+    """Returns the members of `History` in csrc/residual/ngram_embedding.h."""
     return batch.positions, batch.query_starts, batch.slots, batch.page_starts, batch.pages, states
 
 

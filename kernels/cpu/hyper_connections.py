@@ -1,4 +1,4 @@
-"""Hyper-connections as calls into csrc/hyper_connections.h."""
+"""Hyper-connections as calls into csrc/residual/hyper_connections.h."""
 
 import torch
 from torch import Tensor

@@ -10,7 +10,7 @@ from shoal.kernels.interface.shapes import Heads
 
 
 def _selector_args(layer: SelectorState) -> tuple[Tensor | int | None, ...]:
-    """Returns a layer's selector and summaries as the arguments that csrc/summary.h takes."""
+    """Returns a layer's selector and summaries as the arguments that csrc/attention/summary.h takes."""
     selector = layer.selector
     sizes = (
         selector.keys_per_unit,
@@ -28,7 +28,7 @@ def _selector_args(layer: SelectorState) -> tuple[Tensor | int | None, ...]:
 
 
 def _page_list_args(lists: SelectedPages) -> tuple[Tensor, Tensor]:
-    """Returns the selected pages as the arguments that csrc/page_selection.h takes."""
+    """Returns the selected pages as the arguments that csrc/attention/page_selection.h takes."""
     return lists.lengths, lists.pages.flatten(0, 1)
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-# These five constants are repeated in cpu/csrc/summary.h.
+# These five constants are repeated in cpu/csrc/attention/summary.h.
 NUM_SINK_PAGES = 1  # the first pages of a sequence, which are always kept
 NUM_RECENT_PAGES = 4  # the latest pages, which are always kept; they include the token's page
 SIGN_BITS = 128

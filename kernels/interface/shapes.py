@@ -8,7 +8,7 @@ from shoal.kernels.interface.quantization import QuantKind, quant_kind_id
 
 PAD_MULTIPLE = 16  # LoRA factors and the recurrent layers' sums of squares are padded to multiples of this
 MAX_LORA_RANK = 512  # repeated in cpu/csrc/lora.h
-MAX_RESIDUAL_STREAMS = 8  # repeated in cpu/csrc/hyper_connections.h
+MAX_RESIDUAL_STREAMS = 8  # repeated in cpu/csrc/residual/hyper_connections.h
 POOLING_OUTPUTS = ("first", "last", "max", "sum", "weighted")  # the parts of `Backend.pool`'s result, in order
 
 # The optional features that a backend lists in `Backend.extras`. Plug-ins and error messages use these strings.
@@ -124,7 +124,7 @@ class Heads:
 
     def quantized_latent_row(self, itemsize: int) -> QuantizedLatentRow:
         """Returns the layout of a token in a quantized latent cache. `itemsize` is that of the model's dtype."""
-        rope_start = 16  # repeated in cpu/csrc/latent.h
+        rope_start = 16  # repeated in cpu/csrc/attention/latent.h
         codes_start = rope_start + (self.size - self.latent) * itemsize
         return QuantizedLatentRow(rope_start, codes_start, math.ceil((codes_start + self.latent) / 16) * 16)
 

@@ -23,7 +23,7 @@ class ReferenceHyperConnectionOps(HyperConnectionOps):
         return hidden.repeat(1, num_streams)
 
     def mean_of_streams(self, streams: Tensor, num_streams: int) -> Tensor:
-        return streams.unflatten(1, (num_streams, -1)).mean(1)
+        return torch.unflatten(streams, 1, (num_streams, -1)).mean(1)
 
     def read_streams(self, streams: Tensor, weights: HyperWeights) -> tuple[Tensor, Tensor | None]:
         n = weights.num_streams

@@ -3,7 +3,7 @@
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import BlockSelection
 
-_MAX_HEAD_SIZE = 256  # repeated in kernels/cpu/csrc/block_attention.h
+_MAX_HEAD_SIZE = 256  # repeated in kernels/cpu/csrc/attention/block_attention.h
 _MAX_BLOCK_SIZE = 128  # the GPU scores a block in one tile
 _PAGE_SIZE = 16
 

@@ -7,12 +7,12 @@ from functools import partial
 
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation
-from shoal.models.compression_spec import CompressedAttentionSpec
 from shoal.models.families import moe
 from shoal.models.families.config_keys import read_activation, read_positive_float, read_positive_int, read_rope
 from shoal.models.spec import (
     BlockIndexerSpec,
     BlockSpec,
+    CompressedAttentionSpec,
     GatedResidualSpec,
     HFConfig,
     HyperConnectionSpec,

@@ -4,11 +4,19 @@ from dataclasses import replace
 
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation, Routing
-from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.families.config_keys import read_choice, read_positive_float, read_positive_int, read_rope
 from shoal.models.families.decoders import ModelFamily
 from shoal.models.families.hyper_connections import read_hyper_connections
-from shoal.models.spec import BlockSpec, HFConfig, LayerSpec, MLPNames, MoESpec, TopLevelNames
+from shoal.models.spec import (
+    BlockSpec,
+    CompressedAttentionSpec,
+    HFConfig,
+    KeyCompression,
+    LayerSpec,
+    MLPNames,
+    MoESpec,
+    TopLevelNames,
+)
 
 _SLIDING = "sliding_attention"
 _SPARSE = "compressed_sparse_attention"

@@ -57,7 +57,7 @@ def load_model(
     if shard.layout.world_size == 1:
         download_whole_hub_files(model_config.folder)
     known_hash = bytes.fromhex(model_config.weights_hash)
-    if shard.spec.num_transformers_params:
+    if not shard.spec.is_native:
         from shoal.models.transformers.model import TransformersModel  # here, since it imports transformers
 
         model = TransformersModel(model_config, ctx, max_tokens)

@@ -109,7 +109,7 @@ def read_long_context_config(config: EngineConfig, spec: DecoderSpec) -> LongCon
 
 def _find_obstacle(flag: str, config: EngineConfig, spec: DecoderSpec) -> str | None:
     """Returns why the model cannot have the method that `flag` turns on, or None if it can."""
-    if spec.num_transformers_params:
+    if not spec.is_native:
         return "it needs a native model, and transformers runs this one"
     if spec.pooler:
         return "this model makes vectors, not text"

@@ -61,7 +61,7 @@ def convert_adapter(
 
     `check_size` is given a number of parameters before memory is taken for them, and may raise to refuse it.
     """
-    if model_config.spec.num_transformers_params:
+    if not model_config.spec.is_native:
         raise StartupError("adapters need a native model, and transformers runs this one")
     try:
         _check_variant(config)

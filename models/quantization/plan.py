@@ -157,7 +157,7 @@ class QuantPlan:
     ) -> float:
         """Estimates the mean bytes that a parameter takes on the device, if an unquantized one takes `item_bytes`."""
         # The transformers backend checks a dense model as it is stored, before it applies --quantization.
-        is_checked_unquantized = spec.num_transformers_params and not (self.quant_forms or spec.moe)
+        is_checked_unquantized = not (spec.is_native or self.quant_forms or spec.moe)
         if not (self.weight_kind or self.quant_forms) or is_checked_unquantized:
             return item_bytes
         total = 0.0

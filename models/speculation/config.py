@@ -22,7 +22,7 @@ from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, read_json, weight_fil
 from shoal.models.loading.remote.mirror import locate_draft_model
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
-from shoal.models.spec import GatedResidualSpec, DecoderSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
+from shoal.models.spec import DecoderSpec, GatedResidualSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
 
 T = TypeVar("T")
 
@@ -148,7 +148,7 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
     """Returns the config of the multi-token prediction head in the target's own checkpoint."""
     spec = target.spec
     headers = tensors_from_target(target.spec, True, target.headers)
-    if spec.num_transformers_params or "token_norm.weight" not in headers:
+    if not spec.is_native or "token_norm.weight" not in headers:
         raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's, Qwen's or Nemotron's kind")
     layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
     layer = replace(layer, reuses_chosen_keys=False)  # the head has an indexer of its own
@@ -191,7 +191,7 @@ def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:
     if is_head or "eagle" in str(hf_config.get("architectures")).lower():
         return _eagle(hf_config, folder, target)
     draft = read_model_config(EngineConfig(model=str(folder), quantization=config.quantization))
-    if draft.spec.num_transformers_params or draft.spec.pooler or draft.spec.recurrent:
+    if not draft.spec.is_native or draft.spec.pooler or draft.spec.recurrent:
         raise StartupError("a draft model must be native, generate text, and have no recurrent layers")
     target_vocab = target.tokenizer.get_vocab()
     shared_vocab = draft.tokenizer.get_vocab().items() & target_vocab.items()
@@ -207,7 +207,7 @@ def _eagle(hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfi
     """Returns the config of an EAGLE or EAGLE-3 head. Raises StartupError if it does not fit the target."""
     spec = read_spec(hf_config)
     num_layers = len(target.spec.layers)
-    if target.spec.num_transformers_params:
+    if not target.spec.is_native:
         raise StartupError("an EAGLE head needs a native model")
     if target.spec.residual_streams:
         raise StartupError("an EAGLE head reads one residual stream, and this model has several")

@@ -31,7 +31,7 @@ class HyperConnectedMTPHead(EagleHead):
     def _combine_inputs(self, embedded: Tensor, features: Tensor) -> Tensor:
         token: Tensor = self.token_proj(self.token_norm(embedded), None)
         streams: Tensor = self.feature_proj(self.feature_norm(features.view(-1, embedded.shape[1])), None)
-        return (streams.unflatten(0, (len(token), -1)) + token[:, None]).flatten(1)
+        return (streams.reshape(len(token), -1, token.shape[1]) + token[:, None]).flatten(1)
 
     def _compute_outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         collapsed, _ = self.hyper_head.read(hidden)

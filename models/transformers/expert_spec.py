@@ -1,4 +1,4 @@
-"""Finds the routed experts of a transformers-backend model by the names and shapes of its tensors. It needs no torch."""
+"""Finds the routed experts of a transformers-backend model by the names and shapes of its tensors."""
 
 import re
 from collections.abc import Mapping

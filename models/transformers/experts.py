@@ -33,7 +33,7 @@ _STANDARD_ATTRIBUTES = {
 
 
 def find_expert_modules(empty_model: Any, sources: WeightSources, spec: DecoderSpec) -> list[str]:
-    """Returns the name of each MoE layer's experts module, or no names unless the kernels compute what all of them do."""
+    """Returns the name of each MoE layer's experts module, or none if the kernels cannot replace all of them."""
     moe = spec.moe
     if not moe:
         return []

@@ -40,7 +40,7 @@ class WeightSources:
         return stored in self._conversions
 
     def is_only_stacked(self, stored: str, place: int) -> bool:
-        """Returns whether an expert's tensor is taken as it is, or is just stacked and joined as part number `place`."""
+        """Returns whether an expert's tensor is taken as it is, or only stacked and joined as part `place`."""
         if stored not in self._conversions:
             return True
         converter, found_place = self._conversions[stored]

@@ -34,7 +34,7 @@ class InspectedModel:
     @property
     def is_native(self) -> bool:
         """Returns whether Shoal's own decoder runs the model, and not transformers."""
-        return not self.spec.num_transformers_params
+        return self.spec.is_native
 
 
 def inspect_model(settings: ModelSettings, folder: Path) -> InspectedModel:

@@ -62,9 +62,7 @@ def calibrate(
         raise StartupError(f"cannot write {output}: it must be a file in a folder that exists")
     settings = EngineConfig(model=model, revision=revision, max_loras=0, enforce_eager=True)
     model_config = read_model_config(replace(settings, sparse_attention="esa") if sparse_attention else settings)
-    unquantizable = (
-        model_config.spec.num_transformers_params or model_config.spec.pooler or model_config.quant_plan.quant_forms
-    )
+    unquantizable = not model_config.spec.is_native or model_config.spec.pooler or model_config.quant_plan.quant_forms
     if unquantizable and not sparse_attention:
         raise StartupError("only a native model that generates, and is not quantized, can be calibrated")
     tokens = model_config.tokenizer.encode(content, add_special_tokens=False).ids[: max(max_tokens, 0)]

@@ -54,9 +54,7 @@ class SglangInfoRoutes:
                 "context_length": model_config.max_model_len,
                 "disaggregation_mode": "null",
                 "enable_memory_saver": settings.enable_memory_saver,
-                "enable_return_routed_experts": bool(
-                    model_config.spec.moe and not model_config.spec.num_transformers_params
-                ),
+                "enable_return_routed_experts": bool(model_config.spec.moe and model_config.spec.is_native),
             }
         )
 

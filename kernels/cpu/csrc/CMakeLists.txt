@@ -10,6 +10,7 @@ function(add_path name)
     CXX_STANDARD_REQUIRED ON CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON)
   # Contraction is off so that rounding is what the source says, in every instance of a template.
   target_compile_options(${name} PRIVATE -O3 -Wall -ffp-contract=off -fno-math-errno -fno-strict-aliasing ${ARGN})
+  target_include_directories(${name} PRIVATE .)
   target_link_libraries(${name} PRIVATE Threads::Threads)
   install(TARGETS ${name} LIBRARY DESTINATION shoal/kernels/cpu)
 endfunction()

@@ -4,7 +4,7 @@
 #pragma once
 #include <vector>
 
-#include "experts.h"
+#include "moe/experts.h"
 
 constexpr int STRIP = 16, MAX_RANK = 512, MAX_PARTS = 4;
 

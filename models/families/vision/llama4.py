@@ -31,8 +31,8 @@ if TYPE_CHECKING:
 def _round_to_bfloat16(values: ArrayLike) -> NDArray[np.float32]:
     """Returns the nearest numbers that bfloat16 has. A tie goes to the even one."""
     bits = np.asarray(values, np.float32).view(np.uint32)
-    rounded: NDArray[np.uint32] = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
-    return rounded.view(np.float32)
+    rounded = (bits + 0x7FFF + (bits >> 16 & 1)) & 0xFFFF0000
+    return np.asarray(rounded, np.uint32).view(np.float32)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,11 @@
 """MiniMax M3's vision family. It cuts an image as Qwen2-VL does, but the image's tokens have ordinary positions."""
 
 from dataclasses import astuple
-from typing import TYPE_CHECKING
 
 from shoal.models.families.vision.family import (
     NESTED_HEAD_RENAMES,
     ProcessorSettings,
+    Tensor,
     TowerModule,
     TowerParts,
     VisionFamily,
@@ -14,9 +14,6 @@ from shoal.models.families.vision.family import (
 from shoal.models.families.vision.qwen import patches_by_cell, read_grid_geometry
 from shoal.models.spec import HFConfig
 from shoal.models.vision.minimax_geometry import MiniMaxGeometry
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 _DEFAULT_SIZE = {"shortest_edge": 56 * 56, "longest_edge": 672 * 672}  # in pixels
 
@@ -36,7 +33,7 @@ def _read_geometry(config: HFConfig, settings: ProcessorSettings) -> MiniMaxGeom
     return MiniMaxGeometry(*astuple(read_grid_geometry(config, settings)))
 
 
-def _encode(tower: TowerParts, pixels: "Tensor") -> list["Tensor"]:
+def _encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
     encoder, projector = tower.modules
     config = tower.config.vision_config
     patches, grid = patches_by_cell(pixels, config.patch_size, config.spatial_merge_size, config.temporal_patch_size)

@@ -10,7 +10,6 @@ from shoal.kernels.batch import Batch
 from shoal.kernels.interface.compressed_attention import VisibleEntries
 from shoal.kernels.interface.latent_attention import LatentNorm
 from shoal.kernels.interface.shapes import RowCacheShape
-from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.layers.attention import head_channels
 from shoal.models.layers.caches import LayerCacheSpecs
 from shoal.models.layers.context import LayerContext
@@ -19,7 +18,7 @@ from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import VectorWeight
 from shoal.models.layers.rope import RopeTables
 from shoal.models.loading.checkpoint import WeightSlice
-from shoal.models.spec import LayerSpec
+from shoal.models.spec import CompressedAttentionSpec, KeyCompression, LayerSpec
 
 
 class GroupedOutputProjection(nn.Module):

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from shoal.kernels.batch import Batch
 from shoal.kernels.interface.compressed_attention import CompressorWeights
 from shoal.kernels.interface.latent_attention import LatentNorm
-from shoal.models.compression_spec import CompressedAttentionSpec, KeyCompression
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import LoadableModule, VectorWeight, WeightParts
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.spec import CompressedAttentionSpec, KeyCompression
 
 
 class Compressor(LoadableModule):

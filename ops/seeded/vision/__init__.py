@@ -58,7 +58,7 @@ def vision_checkpoint(folder: Path | str, family: str, seed: int = 0, **override
     """
     folder = Path(folder)
     seeded = VISION_SHAPES[family]
-    shape = copy.deepcopy(seeded.shape) | {seeded.image_token_key: IMAGE_TOKEN}
+    shape: HFConfig = copy.deepcopy(seeded.shape) | {seeded.image_token_key: IMAGE_TOKEN}
     shape["text_config"] = TINY_SHAPE | {"pad_token_id": None} | shape["text_config"]
     shape |= {key: shape[key] | changes for key, changes in overrides.items()}
     config = transformers.AutoConfig.for_model(family, **shape)

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from shoal.kernels.check.compressed_attention_cases import compressed_attention_workload, sqrt_softplus_workload
+from shoal.kernels.check.cases.compressed_attention import compressed_attention_workload, sqrt_softplus_workload
 from shoal.kernels.reference.backend import ReferenceBackend
 
 # The long sequence has more than one split of entries at the lowest rate.

@@ -4,7 +4,7 @@ import pytest
 import torch
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Config, DeepseekV4HyperConnection
 
-from shoal.kernels.check.hyper_connection_cases import hyper_connection_workload
+from shoal.kernels.check.cases.hyper_connection import hyper_connection_workload
 from shoal.kernels.interface.hyper_connections import HyperWeights
 from shoal.kernels.reference.backend import ReferenceBackend
 

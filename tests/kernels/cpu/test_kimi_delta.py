@@ -2,7 +2,7 @@
 
 import torch
 
-from shoal.kernels.check.glm_cases import kimi_delta_workload
+from shoal.kernels.check.cases.glm import kimi_delta_workload
 from shoal.kernels.interface.shapes import RecurrentLayerShape
 from shoal.kernels.reference.backend import ReferenceBackend
 

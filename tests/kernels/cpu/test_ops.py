@@ -9,7 +9,7 @@ import torch
 from shoal.configs.errors import StartupError
 from shoal.kernels.batch import empty_batch
 from shoal.kernels.check.case import CaseSizes
-from shoal.kernels.check.long_context_cases import long_context_cases
+from shoal.kernels.check.cases.long_context import long_context_cases
 from shoal.kernels.check.run_on_gpu import compare_with_reference
 from shoal.kernels.cpu.backend import CpuBackend
 from shoal.kernels.interface.attention import HeadNorms

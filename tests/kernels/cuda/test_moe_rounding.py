@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from shoal.kernels.check.case import LLAMA_8B, KernelCase
-from shoal.kernels.check.moe_cases import moe_workload
+from shoal.kernels.check.cases.moe import moe_workload
 from shoal.kernels.check.run_on_gpu import compare_with_reference
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.reference.backend import ReferenceBackend, _gate

@@ -7,7 +7,7 @@
 #pragma once
 #include <vector>
 
-#include "split.h"
+#include "attention/split.h"
 
 constexpr int MAX_LATENT = 576;
 

@@ -1,7 +1,7 @@
 // The indexer that chooses whole pools of consecutive keys. A token's row in the cache is its key and then its gates.
 #pragma once
-#include "indexer.h"
-#include "latent.h"
+#include "attention/indexer.h"
+#include "attention/latent.h"
 
 // The first stage stores every token. In the second, a pool's last token replaces its key with the pool's.
 template <class T>

@@ -2,8 +2,8 @@
 #pragma once
 #include <bit>
 
-#include "attention.h"
-#include "summary.h"
+#include "attention/attention.h"
+#include "attention/summary.h"
 
 struct Lists {
   Array<const int32_t> lengths;

@@ -170,7 +170,7 @@ def test_calibration_mends_an_outlying_input(tmp_path):
 
 def test_the_first_format_of_a_calibration_opens(tiny_folder):
     engine = new_engine(
-        tiny_folder, quantization="int8", calibration=str(Path(__file__).parents[1] / "data/calibration-1")
+        tiny_folder, quantization="int8", calibration=str(Path(__file__).parents[2] / "data/calibration-1")
     )
     assert len(engine.model_config.quant_plan.activation_peaks) == 12 and sample_output(engine) != sample_output(
         new_engine(tiny_folder, quantization="int8")

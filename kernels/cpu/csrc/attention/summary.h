@@ -2,7 +2,7 @@
 #pragma once
 #include <numeric>
 
-#include "cache.h"
+#include "attention/cache.h"
 
 constexpr int FIRST_PAGES = 1, LATEST_PAGES = 4, SIGN_BITS = 128, HEADER = 16, MAX_WINDOW = 8;
 

@@ -5,7 +5,7 @@
 #include <numeric>
 #include <vector>
 
-#include "cache.h"
+#include "attention/cache.h"
 
 // Writes one token's scores of a page of keys. NaN counts as the best, so that the order is total and the fault shows.
 template <class T>

@@ -165,7 +165,7 @@ async def test_weights_that_were_pushed_to_gemma3_on_the_transformers_backend_ca
     with monkeypatch.context() as earlier_release:
         earlier_release.delitem(VISION_FAMILIES, "gemma3")
         async with WeightUpdateHarness(first, tmp_path) as old:
-            assert old.model_config.spec.num_transformers_params
+            assert not old.model_config.spec.is_native
             await old.push(pushed)
         old.weight_store.close_store()
 

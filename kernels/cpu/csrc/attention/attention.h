@@ -7,7 +7,7 @@
 #include <memory>
 #include <vector>
 
-#include "split.h"
+#include "attention/split.h"
 
 template <class T>
 struct Attention : Op {

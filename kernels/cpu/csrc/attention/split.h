@@ -3,7 +3,7 @@
 // Splits begin at fixed absolute positions. Keys outside a query's range get weight zero, which
 // changes no sum, so a query's result does not depend on the queries that it is computed with.
 #pragma once
-#include "cache.h"
+#include "attention/cache.h"
 
 constexpr int SPLIT = 256, SPLIT_PAGES = SPLIT / PAGE;
 

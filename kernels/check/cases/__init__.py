@@ -5,19 +5,19 @@ from dataclasses import replace
 from functools import partial
 
 from shoal.kernels.check import workloads
-from shoal.kernels.check.block_attention_cases import block_attention_cases
 from shoal.kernels.check.case import CaseSizes, KernelCase, SpeedRequirement
-from shoal.kernels.check.collective_cases import collective_cases
-from shoal.kernels.check.compressed_attention_cases import compressed_attention_cases
-from shoal.kernels.check.gated_residual_cases import gated_residual_cases
-from shoal.kernels.check.gemma_cases import gemma_cases
-from shoal.kernels.check.glm_cases import glm_cases
-from shoal.kernels.check.hyper_connection_cases import hyper_connection_cases
-from shoal.kernels.check.long_context_cases import long_context_cases
-from shoal.kernels.check.moe_cases import expert_inputs_workload, moe_workload
-from shoal.kernels.check.quantized_kv_cases import quantized_kv_cases
-from shoal.kernels.check.quantized_weight_cases import quantized_weight_cases
-from shoal.kernels.check.query_scale_cases import query_scale_cases
+from shoal.kernels.check.cases.block_attention import block_attention_cases
+from shoal.kernels.check.cases.collective import collective_cases
+from shoal.kernels.check.cases.compressed_attention import compressed_attention_cases
+from shoal.kernels.check.cases.gated_residual import gated_residual_cases
+from shoal.kernels.check.cases.gemma import gemma_cases
+from shoal.kernels.check.cases.glm import glm_cases
+from shoal.kernels.check.cases.hyper_connection import hyper_connection_cases
+from shoal.kernels.check.cases.long_context import long_context_cases
+from shoal.kernels.check.cases.moe import expert_inputs_workload, moe_workload
+from shoal.kernels.check.cases.quantized_kv import quantized_kv_cases
+from shoal.kernels.check.cases.quantized_weight import quantized_weight_cases
+from shoal.kernels.check.cases.query_scale import query_scale_cases
 from shoal.kernels.interface.shapes import Heads, RecurrentLayerShape, Routing
 
 _Chunks = list[tuple[int, int]]  # (new tokens, total length) for each sequence of a step

@@ -3,7 +3,7 @@
 #include <numeric>
 #include <vector>
 
-#include "latent.h"
+#include "attention/latent.h"
 
 // Finds each token's page table.
 struct TokenTables {

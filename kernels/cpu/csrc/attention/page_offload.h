@@ -1,6 +1,6 @@
 // Copies selected pages from a cache in host memory. See `DevicePageCache` in kernels/interface/long_context.py.
 #pragma once
-#include "page_selection.h"
+#include "attention/page_selection.h"
 
 struct BringPages : Op {
   using Op::Op;

@@ -22,7 +22,7 @@ from shoal.engine.sampling.grammar import GrammarCompiler
 from shoal.models.config import read_model_config
 from shoal.models.loading.hub import flat_name, locate_model, metadata_files
 from shoal.models.tokenizer import read_tokenizer
-from tests.models.test_tokenizers import cache, frontend_of  # noqa: F401
+from tests.models.loading.test_tokenizers import cache, frontend_of  # noqa: F401
 from tests.support.models.checkpoints import EOS, edit_json
 from tests.support.services.hub import REPOSITORY, running_hub
 

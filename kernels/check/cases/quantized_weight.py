@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shoal.kernels.backend import Backend
 from shoal.kernels.check.case import CaseSizes, CaseWorkload, KernelCase, SpeedRequirement, random_normal
-from shoal.kernels.check.moe_cases import moe_workload
+from shoal.kernels.check.cases.moe import moe_workload
 from shoal.kernels.check.workloads import product_workload
 from shoal.kernels.interface.quantization import SCALE_BLOCK_SIZE, QuantFormat
 

@@ -131,6 +131,6 @@ def test_two_ranks(family):
 
 
 def test_the_manual_lists_just_these():
-    table = (Path(__file__).parents[2] / "docs/models.md").read_text().split("\n\n")[1]
+    table = (Path(__file__).parents[3] / "docs/models.md").read_text().split("\n\n")[1]
     listed = [name for row in table.splitlines()[2:] for name in re.findall("`(.+?)`", row.split("|")[1])]
     assert sorted(listed) == sorted(FAMILIES | ENCODERS | VISION_FAMILIES)

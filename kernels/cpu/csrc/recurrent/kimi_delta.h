@@ -1,6 +1,6 @@
 // Kimi delta attention: the gated delta rule, with a decay for each key channel. It shares `Recur`'s convolution and pages.
 #pragma once
-#include "recurrent.h"
+#include "recurrent/recurrent.h"
 
 // `mixed` and `out` are scratch space here, and `normed` is the result. `Recur`'s skips and squares are unused.
 template <class T>

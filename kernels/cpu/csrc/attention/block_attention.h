@@ -4,7 +4,7 @@
 #pragma once
 #include <numeric>
 
-#include "attention.h"
+#include "attention/attention.h"
 
 constexpr int MAX_INDEX_HEAD = 256;
 

@@ -1,6 +1,6 @@
 // The operations that undo a stored key's rotation: ReRoPE's attention, and reading KV to store it elsewhere.
 #pragma once
-#include "attention.h"
+#include "attention/attention.h"
 
 // The inverse of `turn`, which applies RoPE. The cosines and sines may be scaled.
 INLINE void inverse_rope(float& low, float& high, float cos, float sin) {

@@ -3,7 +3,7 @@
 // A prompt's rows go through the very steps that a decoded row does, so no bit depends on where a chunk ends.
 // A page holds each head's state as strips [keys][columns], and then the convolution's last inputs.
 #pragma once
-#include "cache.h"
+#include "attention/cache.h"
 
 constexpr int MAX_TAPS = 8;
 
