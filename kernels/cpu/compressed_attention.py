@@ -77,6 +77,6 @@ class CpuCompressedAttentionOps(CompressedAttentionOps):
         out = self._runtime._new_result(queries, queries.shape[1], self._runtime.activation_dtype)
         token_args = (token_rows.flatten(0, 1), window, *_table_args(token_batch))
         entry_args = (entries.rows.flatten(0, 1), entries.rate, entries.chosen) if entries else (None, 0, None)
-        keys = (*token_args, *entry_args, *_table_args(batch))
+        keys: tuple[Tensor | int | None, ...] = (*token_args, *entry_args, *_table_args(batch))
         self._runtime.call_native("compressed_attention", queries, sinks, rotations, batch.positions, *keys, out)
         return out
