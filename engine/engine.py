@@ -96,7 +96,7 @@ class Engine:
             num_pipeline_stages=self._num_pipeline_stages,
             admission=self.kv_loads,
             extend_chunks=partial(self.speculator.add_draft_tokens, self.cache),
-            attention_breakeven=runner.attention_breakeven,
+            breakeven_position=runner.breakeven_position,
         )
         runner.draft_runner.reset()
         # KV snapshots copied from another engine, by the id that the request had there. Each is kept until a request
@@ -133,7 +133,7 @@ class Engine:
         if request.sparse_from and sparsity:
             seq.inputs.sparse_start = sparsity.selection_start(len(request.prompt), request.sparse_from)
         seq.constraints.logits_processors = self._custom_processors.create_for_request(request)
-        seq.load.match = external_match
+        seq.load.remote_prefix = external_match
         seq.constraints.grammar = self._grammar_manager.create_state(request) if request.grammar else None
         if request.images:
             if not self._encoder_cache:
@@ -251,6 +251,7 @@ class Engine:
                 outputs.extend(self._collect_step())
 
         step = None if self.paused else self._schedule()
+        # This builds the ranks' input. With data parallelism it first agrees on the step with the other engines.
         worker_input = self._dp_sync.agree_on_step(step.batch if step else None, self._num_changes_requested)
         if not worker_input:
             return step
@@ -295,7 +296,7 @@ class Engine:
         ):
             # `sampled_seq` is a real sequence, or a copy of one that ends in draft tokens. `seq` is the real one.
             seq = sampled_seq.draft.parent or sampled_seq
-            if seq.constraints.discard_sample:
+            if seq.constraints.discard_sample:  # its grammar's mask came too late, so the token is sampled again
                 self.cache.rewind(seq)
                 continue
             if self._scheduler.sequences.get(seq.request.id) is not seq:

@@ -50,7 +50,7 @@ class Scheduler:
         num_pipeline_stages: int = 1,
         admission: AdmissionHooks | None = None,
         extend_chunks: ExtendChunks | None = None,
-        attention_breakeven: int = sys.maxsize,
+        breakeven_position: int = sys.maxsize,
     ) -> None:
         self.cache = cache
         self.sequences: dict[str, Sequence] = {}  # by request id, in order of arrival
@@ -61,7 +61,7 @@ class Scheduler:
         self._num_pipeline_stages = num_pipeline_stages
         self._admission = admission or AdmissionHooks()
         self._extend_chunks = extend_chunks
-        self._attention_breakeven = attention_breakeven
+        self._attention_breakeven = breakeven_position
         self._by_priority: list[Sequence] = []
         self._arrival_counter = itertools.count()
         self._num_steps = 0
@@ -95,7 +95,7 @@ class Scheduler:
             # A sequence with a `prefill_plan` (Blend) is still assembling its prompt's KV from its documents' pages, so
             # it starts again even with `keep`.
             if keep and seq in self.resident and not seq.prefill_plan:
-                self.cache.freeze(seq)
+                self.cache.mark_unshareable(seq)
             else:
                 self._evict(seq)
                 seq.reset_prompt_logprobs()
@@ -135,14 +135,14 @@ class Scheduler:
             runnable = seq.next_to_run()  # `seq` itself, or with Blend a helper sequence that computes one document
             # The chunk ends before position `stop`, and each of its tokens costs `weight` tokens of the budget.
             stop, weight = budget.plan_chunk(runnable, seq.request.max_chunk_tokens)
-            if stop is None or not self._make_room(seq, runnable.run_until(stop), preemptible):
+            if stop is None or not self._make_room(seq, runnable.stop_at_span_end(stop), preemptible):
                 if is_new:
                     cache.free(seq)  # gives back the cached pages that `match_prefix` gave it
                 may_admit = False
                 continue
             if is_new and self._admission.try_start_filling(seq):
                 continue
-            if cache.must_wait(seq) or not seq.request_inputs(stop):
+            if cache.must_wait(seq) or not seq.try_prepare_inputs(stop):
                 continue
 
             chunk = self._take_chunk(runnable, stop)
@@ -189,7 +189,7 @@ class Scheduler:
 
     def _take_chunk(self, seq: Sequence, stop: int) -> Chunk:
         """Advances the sequence to `stop`, and returns the chunk that computes those tokens."""
-        positions = seq.positions_until(seq.run_until(stop))
+        positions = seq.positions_until(seq.stop_at_span_end(stop))
         num_shared_tokens = seq.kv.num_shared_pages * self.cache.page_size
         logprob_positions = seq.prompt_logprobs.take_positions(stop)
         samples_token = stop == seq.num_tokens and stop > seq.first_logits_position

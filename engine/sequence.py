@@ -41,7 +41,7 @@ class PrefillPlan(Protocol):
     def next_helper(self) -> "Sequence | None":
         """Returns the helper that must run before the sequence itself, if there is one."""
 
-    def request_inputs(self, seq: "Sequence") -> bool:
+    def try_prepare_inputs(self, seq: "Sequence") -> bool:
         """Starts whatever must precede the next chunk, and returns whether that chunk can run now."""
 
     def position_after(self, start: int, num_tokens: int) -> int:
@@ -152,7 +152,7 @@ class Sequence:
         grammar = self.constraints.grammar
         if inputs.lora_slot is None or (grammar and grammar.is_busy):
             return WaitReason.BLOCKED
-        if load.match and not self.kv.pages and not load.match.is_resolved:
+        if load.remote_prefix and not self.kv.pages and not load.remote_prefix.is_resolved:
             return WaitReason.BLOCKED
         if (
             load.is_pending
@@ -166,10 +166,10 @@ class Sequence:
             return WaitReason.STEP
         return None
 
-    def request_inputs(self, stop: int) -> bool:
+    def try_prepare_inputs(self, stop: int) -> bool:
         """Starts preparing what the tokens before `stop` need, and returns whether they can run now."""
         if self.prefill_plan:
-            return self.prefill_plan.request_inputs(self)
+            return self.prefill_plan.try_prepare_inputs(self)
         images = self.inputs.images
         return not images or images.request_features(range(self.num_computed_tokens, stop))
 
@@ -191,7 +191,7 @@ class Sequence:
                 return span
         return None
 
-    def run_until(self, stop: int) -> int:
+    def stop_at_span_end(self, stop: int) -> int:
         """Returns how far the model must run to compute the tokens before `stop`. Those after it run again later."""
         span = self.span_cut_by(stop)
         return span.stop if span else stop

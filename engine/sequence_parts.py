@@ -46,7 +46,7 @@ class ExternalMatch:
 class KVLoadState:
     """A sequence's load of KV from a store or another replica. `KVLoadTracker` owns it."""
 
-    match: ExternalMatch | None = None
+    remote_prefix: ExternalMatch | None = None
     is_pending: bool = False  # the sequence waits for pages that are being loaded
 
 

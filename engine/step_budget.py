@@ -18,10 +18,10 @@ class StepBudget:
 
     __slots__ = ("_attention_breakeven", "num_logits", "num_tokens")
 
-    def __init__(self, num_tokens: int, num_logits: int, attention_breakeven: int) -> None:
+    def __init__(self, num_tokens: int, num_logits: int, breakeven_position: int) -> None:
         self.num_tokens = num_tokens
         self.num_logits = num_logits
-        self._attention_breakeven = attention_breakeven
+        self._attention_breakeven = breakeven_position
 
     @property
     def num_spare_samples(self) -> int:
@@ -60,7 +60,7 @@ class StepBudget:
     def _chunk_end_at_span(self, seq: Sequence, span: range) -> int | None:
         """Returns where a chunk ends that would have cut a bidirectional span: before it, or else after it.
 
-        Only for lack of rows of logits does it end within the span. The rest then runs too; see `Sequence.run_until`.
+        It ends within the span only for lack of rows of logits. The rest then runs too; see `stop_at_span_end`.
         """
         start = seq.num_computed_tokens
         if start < span.start:

@@ -39,10 +39,10 @@ def attention_breakeven_position(spec: DecoderSpec) -> int:
 class StepTimeEstimator:
     """Estimates how long the steps in flight may take, on a device that shows no progress within a step."""
 
-    def __init__(self, attention_breakeven: int, max_in_flight: int) -> None:
+    def __init__(self, breakeven_position: int, max_in_flight: int) -> None:
 
         self.recent_batches: deque[HostBatch] = deque(maxlen=max_in_flight)  # the runner adds each step that it starts
-        self._attention_breakeven = attention_breakeven
+        self._attention_breakeven = breakeven_position
         self._min_step_seconds = 0.0
         self._seconds_per_token = 0.0
 

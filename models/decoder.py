@@ -76,7 +76,7 @@ class Decoder(Model):
                 layer.mlp.routed_experts = self._routed_experts[:, index]
 
     def _connect_lookahead(self) -> None:
-        """Gives the step's lookahead to the attention layers in which an image's tokens see each other both ways."""
+        """Tells the layers in which an image's tokens see each other both ways how many later tokens each one sees."""
         images = self.shard.spec.bidirectional_images
         if not (images and self.image_buffers):
             return
@@ -137,7 +137,7 @@ class Decoder(Model):
         if self.expert_store:
             self.expert_store.before_step()
 
-    def stage_input(self, tokens: Tensor, batch: Batch[Tensor], uses_lora: bool) -> Tensor:
+    def pipeline_stage_input(self, tokens: Tensor, batch: Batch[Tensor], uses_lora: bool) -> Tensor:
         """Returns the residual stream as it enters this pipeline stage."""
         if not self.shard.is_first_stage:
             return self.backend.copy_from_buffer(self._stream, tokens)
@@ -146,7 +146,7 @@ class Decoder(Model):
             self.backend.add_partials(embedded, self.image_buffers.embeddings[0])  # embedded += the image features
         return self.embedding_and_head.streams.expand(embedded)
 
-    def stage_output(self, hidden: Tensor) -> Tensor:
+    def pipeline_stage_output(self, hidden: Tensor) -> Tensor:
         """Leaves the residual stream in `intermediate_tensors` for the next pipeline stage, and returns it."""
         self.backend.copy_to_buffer(hidden, self._stream)
         return hidden
@@ -159,7 +159,7 @@ class Decoder(Model):
             images = list(self.image_buffers.embeddings)
         else:
             rope = RopeTables(self.rope_tables, batch.positions)
-        hidden = self.stage_input(tokens, batch, uses_lora)
+        hidden = self.pipeline_stage_input(tokens, batch, uses_lora)
         embedded = self._embedded_tokens(tokens, hidden) if self._embedded_tokens else None
         for layer in self.offload.prefetch_layers(self.layers):
             if layer.index in self._aux_buffers:
@@ -173,4 +173,4 @@ class Decoder(Model):
             hidden = self.backend.select_rows(hidden, batch.outputs)
         if self.shard.is_last_stage:
             return self.embedding_and_head.compute_outputs(hidden, batch, batch.output_adapters if uses_lora else None)
-        return self.stage_output(hidden)
+        return self.pipeline_stage_output(hidden)

@@ -193,7 +193,7 @@ class Controller(ControllerClient):
         if is_new and self._reconciler.should_delay_start(heartbeat, time.monotonic()):
             replica.silent_ticks = 0
             return None
-        if heartbeat.state == "ready" and not (replica.is_serving or self._is_up_to_date(heartbeat)):
+        if heartbeat.state == "ready" and not (replica.is_ready_or_draining or self._is_up_to_date(heartbeat)):
             # The replica missed a change while it loaded. It counts as starting, and so gets no traffic, until it has
             # applied that change.
             heartbeat = replace(heartbeat, state="starting")
@@ -209,7 +209,7 @@ class Controller(ControllerClient):
     @remote_method
     async def on_replica_stopped(self, replica_id: str) -> None:
         if replica := self._reconciler.replicas.get(replica_id):
-            self._reconciler.mark_stopped(replica, "has stopped")
+            self._reconciler.take_out_of_service(replica, "has stopped")
 
     @remote_method
     async def on_replica_crashed(self, replica_id: str, reason: str) -> None:

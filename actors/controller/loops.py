@@ -118,13 +118,13 @@ class ControlLoops:
 
     async def _stop_replica(self, replica: ReplicaState) -> None:
         """Has Serve drain a replica that is serving, or kill one that is not. A drain may later turn into a kill."""
-        gracefully = replica.is_serving
+        gracefully = replica.is_ready_or_draining
         if replica.stop_requested == "kill" or (gracefully and replica.stop_requested == "drain"):
             return
         await asyncio.to_thread(self._deployer.stop, replica.replica_id, gracefully)
         replica.stop_requested = "drain" if gracefully else "kill"
         if not gracefully:
-            self._reconciler.mark_stopped(replica, "has stopped")
+            self._reconciler.take_out_of_service(replica, "has stopped")
 
     async def _health_loop(self) -> None:
         """Looks at each tick for silent replicas, gateways and trainers, and for adapters that can be removed."""

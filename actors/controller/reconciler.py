@@ -108,7 +108,7 @@ class Reconciler:
             if app := snapshot.replicas.get(replica.replica_id):
                 self._on_app_status(replica, app, now)
             else:
-                self.mark_stopped(replica, "has stopped")
+                self.take_out_of_service(replica, "has stopped")
                 del self.replicas[replica.replica_id.id]
         if len(self.replicas) < num_before:  # each replica that waits gets time to take the room that was freed
             for replica in self.replicas.values():
@@ -137,11 +137,11 @@ class Reconciler:
         replica.is_placed = True
         replica.unschedulable_since = None
         replica.silent_ticks = 0
-        if replica.is_serving and replica.serving_since is None:
+        if replica.is_ready_or_draining and replica.serving_since is None:
             replica.has_served = True
             replica.serving_since = now
         replica.work_history.append(heartbeat.stats.work)
-        file_sources = [] if replica.is_serving else self.replicas.sample_file_sources(replica)
+        file_sources = [] if replica.is_ready_or_draining else self.replicas.sample_file_sources(replica)
         return HeartbeatReply(self.replicas.host_positions(heartbeat), None, file_sources, replica.profile)
 
     def should_delay_start(self, heartbeat: Heartbeat, now: float) -> bool:
@@ -157,8 +157,11 @@ class Reconciler:
         shares_node = any(other.ranks[0].node == heartbeat.ranks[0].node for other in others)
         return shares_node and self.gateway_load.autoscaling_metrics(heartbeat.model, [], now).num_calls > 0
 
-    def mark_stopped(self, replica: ReplicaState, how: str, kind: EventKind = EventKind.INFO) -> None:
-        """Takes a replica out of service. `how` completes the event's sentence, as in "has stopped"."""
+    def take_out_of_service(self, replica: ReplicaState, how: str, kind: EventKind = EventKind.INFO) -> None:
+        """Clears a replica's heartbeat, so that `ControlLoops` kills it rather than drains it.
+
+        `how` completes the event's sentence, as in "has stopped".
+        """
         if replica.expert_balancer:
             replica.expert_balancer.close()
         heartbeat = replica.heartbeat
@@ -176,7 +179,7 @@ class Reconciler:
         name = self.model_name_of(replica)
         node_ids = replica.node_ids
         was_stopping = replica.is_stopping
-        self.mark_stopped(replica, how, kind)
+        self.take_out_of_service(replica, how, kind)
         if was_stopping or name is None:
             return
         failures = self._failures[name]
@@ -203,7 +206,7 @@ class Reconciler:
         if replica.is_stopping or name is None:
             return
         if self._is_on_trial(name, replica) and self.state.models[name].fallback:
-            self.mark_stopped(replica, "could not start")
+            self.take_out_of_service(replica, "could not start")
             self._roll_back(name, cause)
         else:
             self._emit_event(cause, EventInfo(kind, name, replica.replica_id.id))
@@ -401,7 +404,9 @@ class Reconciler:
         reason = "replicas keep failing there"
         self._quarantine(failing_nodes, reason)
         escaped_quarantine = any(node.id in failing_nodes for node in self.nodes.schedulable())
-        served = any(replica.is_serving for replica in self.replicas.for_model(short_hash(name), is_prefill=False))
+        served = any(
+            replica.is_ready_or_draining for replica in self.replicas.for_model(short_hash(name), is_prefill=False)
+        )
         if escaped_quarantine and not served and self._reopen_for(name):
             self._quarantine(failing_nodes, reason)
 

@@ -40,7 +40,7 @@ class ReplicaState:
     work_history: deque[StepCounters] = field(default_factory=lambda: deque(maxlen=_SPEED_WINDOW_HEARTBEATS))
 
     @property
-    def is_serving(self) -> bool:
+    def is_ready_or_draining(self) -> bool:
         return self.heartbeat is not None and self.heartbeat.state != "starting"
 
     @property
@@ -59,7 +59,7 @@ class ReplicaState:
         """Returns its phase for the rollout policy. It is "crowded" once it has waited too long for room."""
         if self.is_stopping:
             return "stopping"
-        if self.is_serving:
+        if self.is_ready_or_draining:
             return "ready"
         if self.unschedulable_since is not None and now - self.unschedulable_since > scheduling_timeout:
             return "crowded"

@@ -118,7 +118,9 @@ class LoraRegistry:
     def is_configured(self, settings: ModelSettings) -> bool:
         """Returns whether these settings name the same adapters and tenants as the last config."""
         index = self.lora_store.index
-        return index.configured == _configured_sources(settings) and index.bound == _configured_tenants(settings)
+        last_sources = index.configured
+        last_tenants = index.bound
+        return last_sources == _configured_sources(settings) and last_tenants == _configured_tenants(settings)
 
     def prune_subscribers(self) -> None:
         """Forgets the replicas and gateways that have gone."""
@@ -279,7 +281,7 @@ class LoraRegistry:
             try:
                 self._model_config = manifest, await weight_store.run_in_thread(read_model_config, located)
             except ShoalError:  # the checkpoint has gone, but the replicas have it
-                self._model_config = manifest, await self._coordinator.load_model_config()
+                self._model_config = manifest, await self._coordinator.import_checkpoint()
         return self._model_config[1]
 
 

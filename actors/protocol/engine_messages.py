@@ -106,7 +106,7 @@ class PrepareMigration(msgspec.Struct, tag=True):
     source: EngineInfo
     # The requests have run across a weight update. Their KV may then be impossible to recompute, so the engine first
     # asks `source` for a snapshot of it.
-    maybe_inexact: bool
+    weights_changed: bool
     # The `Request.prefilled_by` that the requests will be submitted with. It is set if the source's pages are wanted
     # although its numerics differ.
     prefilled_by: bytes = b""

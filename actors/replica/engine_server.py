@@ -201,7 +201,7 @@ class EngineServer:
             num_bytes += sum(size for _, size in results)
         finally:  # the gateway is answered even after a failure, since the requests can move without their pages
             gateway.connection.send(engine_messages.MigrationPrepared(migration.ticket, num_bytes, num_pages))
-        if migration.maybe_inexact:
+        if migration.weights_changed:
             await asyncio.sleep(_SNAPSHOT_TTL_SECONDS)
             for request in (first, *rest):
                 self._peer_fetcher.discard_snapshot(request.id)
@@ -216,7 +216,7 @@ class EngineServer:
         if request.adapter and request.adapter not in self._adapters:
             # Running one token serves only to get the adapter loaded, so that the request need not wait for it later.
             await self._prefill(request, tokens[:1])
-        if migration.maybe_inexact and request.output:
+        if migration.weights_changed and request.output:
             snapshot_bytes = await self._peer_fetcher.fetch_snapshot(request.id, source)
             if snapshot_bytes:  # 0 if no snapshot was copied; the request's cached prefix is then copied as usual
                 return 0, snapshot_bytes

@@ -279,7 +279,7 @@ class WorkerGroup:
         if plans[0].needs_pause:
             async with self._change_lock:
                 self._is_rewriting = plans[0].needs_rewrite
-                await asyncio.gather(*(worker.pause(self._is_rewriting) for worker in self._workers))
+                await asyncio.gather(*(worker.pause(stage_rewrite=self._is_rewriting) for worker in self._workers))
                 if self._is_rewriting:
                     await self._apply_staged_change()
                 await asyncio.gather(*(worker.resume() for worker in self._workers))

@@ -83,7 +83,7 @@ class WeightCoordinator:
         return [
             replica.heartbeat
             for replica in self._reconciler.replicas.for_model(short_hash(self._initial_settings.name))
-            if replica.heartbeat and replica.is_serving
+            if replica.heartbeat and replica.is_ready_or_draining
         ]
 
     def required_replica_ids(self) -> list[str]:
@@ -95,13 +95,13 @@ class WeightCoordinator:
         return [
             replica.replica_id.id
             for replica in replicas
-            if replica.is_serving or (replica.has_served and not replica.is_stopping)
+            if replica.is_ready_or_draining or (replica.has_served and not replica.is_stopping)
         ]
 
     def gateway_ids(self) -> list[str]:
         return self._reconciler.gateway_load.gateway_ids(self._initial_settings.name)
 
-    async def load_model_config(self) -> ModelConfig:
+    async def import_checkpoint(self) -> ModelConfig:
         """Returns the model's config. It first imports the checkpoint into the store, if that can be done."""
         return await self.weight_store.import_checkpoint(
             self.settings, [heartbeat.file_source for heartbeat in self.serving_heartbeats() if heartbeat.file_source]
@@ -110,14 +110,16 @@ class WeightCoordinator:
     @contextlib.asynccontextmanager
     async def open_staging(self) -> AsyncIterator[StagedUpdate]:
         """Yields a place for an update's tensors, and afterwards removes what was not committed."""
-        staging = self.weight_store.open_staging(self.settings, await self.load_model_config())
+        staging = self.weight_store.open_staging(self.settings, await self.import_checkpoint())
         try:
             yield staging
         finally:
             self.weight_store.close_staging(staging)
             # The names of an update's files begin with its stamp, so this asks whether its manifest is now current.
             committed = (self.weight_store.state.current.manifest or "").startswith(staging.stamp)
-            collecting = self.weight_store.collect_garbage(self.publish_replica_target().files_to_keep, spare=committed)
+            collecting = self.weight_store.collect_garbage(
+                self.publish_replica_target().files_to_keep, reuse_files=committed
+            )
             if not committed:  # the disk may be full, so free the space before the caller gets its error
                 await asyncio.wrap_future(collecting)
 
@@ -201,7 +203,7 @@ class WeightCoordinator:
         """
         async with self._change_lock:
             if "weights" in tags and (asleep or "weights" in self.weight_store.state.asleep):
-                await self.load_model_config()
+                await self.import_checkpoint()
                 if lost := self.weight_store.current_damage:
                     raise FleetError(f"the weights could not be loaded again: {lost}; push whole weights first")
                 if not self.weight_store.state.current.manifest:

@@ -32,7 +32,7 @@ class WeightInspector:
 
     async def peek(self, name: str, rows: int) -> Any:
         """Returns the first rows of a tensor, as nested lists of floats."""
-        model_config = await self._coordinator.load_model_config()
+        model_config = await self._coordinator.import_checkpoint()
         target = list_weight_targets(model_config).get(rename(normalize_name(name), model_config.spec.names.renames))
         tensors = await self._tensors()
         if not target:
@@ -77,7 +77,7 @@ class WeightInspector:
         return {"message": "Success."}
 
     async def _tensors(self) -> TensorHeaders:
-        model_config = await self._coordinator.load_model_config()
+        model_config = await self._coordinator.import_checkpoint()
         tensors = self._weight_store.tensors(self._weight_store.state.current)
         if not tensors:
             cause = self._weight_store.current_damage or "their checkpoint has been written over"

@@ -242,7 +242,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         except ShoalError:
             # The update is closed first, since garbage collection keeps the files of open updates.
             self.close_staging(update)
-            await asyncio.wrap_future(self.collect_garbage(self.files_to_keep(()), spare=False))
+            await asyncio.wrap_future(self.collect_garbage(self.files_to_keep(()), reuse_files=False))
             raise
         finally:
             self.close_staging(update)
@@ -350,10 +350,10 @@ class WeightStore(ModelStore[WeightStoreState]):
         """
         return "" if self.current_damage else new_stamp()
 
-    def collect_garbage(self, to_keep: frozenset[str], spare: bool = True) -> Future[None]:
-        """Removes outdated files in the background. With `spare`, one version's worth stay to be overwritten."""
+    def collect_garbage(self, to_keep: frozenset[str], reuse_files: bool = True) -> Future[None]:
+        """Removes outdated files in the background. With `reuse_files`, one version's worth stay to be overwritten."""
         spare_bytes = 0
-        if spare:
+        if reuse_files:
             version_bytes = sum(header.nbytes for header in self.tensors(self.state.current).values())
             spare_bytes = version_bytes * 21 // 20  # with room for the files' headers
 

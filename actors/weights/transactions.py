@@ -81,7 +81,7 @@ class WeightTransactions:
         version. The client sends deltas only if "base" is the same as in the reply to its last commit. "tied" says
         whether the embedding and the LM head are one tensor, and "groups" lists the open broadcast groups.
         """
-        model_config = await self._coordinator.load_model_config()
+        model_config = await self._coordinator.import_checkpoint()
         return {
             "message": "The update has begun.",
             "transaction": self._updates.begin(body, body.exclusive).id,
@@ -134,7 +134,7 @@ class WeightTransactions:
     async def update_from_broadcast(self, body: UpdateFromDistributedBody) -> TrainerReply:
         """Receives a bucket from a trainer's process group, and stages it."""
         async with self._receiving_bucket(body, body.group_name) as (update, reply):
-            budget = staging_budget_bytes(await self._coordinator.load_model_config())
+            budget = staging_budget_bytes(await self._coordinator.import_checkpoint())
             async with self._groups.receive(body, self._coordinator.store_location, budget) as upload:
                 await self._weight_store.add_upload(await self._staging(update), upload, "the broadcast")
         return reply
@@ -145,7 +145,7 @@ class WeightTransactions:
         async with coordinator.open_staging() as staging:
             await self._weight_store.add_folder(
                 staging,
-                await coordinator.load_model_config(),
+                await coordinator.import_checkpoint(),
                 body.model_path,
                 allowed_folders,
                 coordinator.publish_replica_target,
@@ -159,7 +159,7 @@ class WeightTransactions:
     async def open_group(self, body: InitUpdateGroupBody) -> TrainerReply:
         """Joins a trainer's process group, and meanwhile imports the checkpoint into the store."""
         await asyncio.gather(
-            self._groups.open(body, self._coordinator.serving_heartbeats()), self._coordinator.load_model_config()
+            self._groups.open(body, self._coordinator.serving_heartbeats()), self._coordinator.import_checkpoint()
         )
         self._updates.on_group_created()
         return {"message": "The fleet has joined the group."}

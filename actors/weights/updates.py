@@ -22,6 +22,8 @@ from shoal.configs.errors import FleetError, RefusedError, ShoalError
 SUPERSEDED_REASON = "another has taken its place"
 
 _MAX_DROPPED_UPDATES = 16
+_UNLABELLED_ONLY = ""  # as an update's label: no bucket with a label may join it
+_ANY_LABEL = ""  # as the saved `unfinished_label`: buckets are refused whatever their label
 
 
 @dataclass(eq=False)
@@ -31,8 +33,8 @@ class PendingWeightUpdate:
     # Whether /begin_weight_update opened it, rather than its first bucket.
     begun: bool = False
     exclusive: bool = False  # only calls that give its id belong to it
-    # The `weight_version` that the trainer gave. With None, a bucket of any label may still join. With "", none was
-    # given before a pause, so no labelled bucket may join. In both cases the commit picks the next number.
+    # The `weight_version` that the trainer gave, or None while a bucket of any label may still join. It becomes
+    # `_UNLABELLED_ONLY` if none was given before a pause. Without a label, the commit picks the next number.
     label: str | None = None
     in_flight: InFlight | None = None
     # The names of the broadcast groups over which its buckets have come.
@@ -94,14 +96,14 @@ class WeightUpdateTracker:
     def unfinished_label(self) -> str | None:
         """The label of the open or dropped updates whose buckets may still arrive with no transaction id.
 
-        It is saved so that a restarted controller, which has lost their earlier buckets, refuses the rest. It is "" if
-        those updates have no label or differing labels, and then buckets of any label are refused. It is None if there
-        is no such update.
+        It is saved so that a restarted controller, which has lost their earlier buckets, refuses the rest. It is
+        `_ANY_LABEL` if those updates have no label or differing labels, and None if there is no such update.
         """
-        labels = {update.label or "" for update in (self.current, *self._dropped) if update and not update.exclusive}
+        updates = (self.current, *self._dropped)
+        labels = {update.label or _ANY_LABEL for update in updates if update and not update.exclusive}
         if not labels:
             return None
-        return labels.pop() if len(labels) == 1 else ""
+        return labels.pop() if len(labels) == 1 else _ANY_LABEL
 
     def begin(self, options: UpdateOptions, exclusive: bool) -> PendingWeightUpdate:
         """Opens an update, and drops the one that was open."""
@@ -166,9 +168,8 @@ class WeightUpdateTracker:
             and self.current.num_buckets
             and not self.current.label
         ):
-            # Unlike None, "" matches no labelled bucket. If such buckets follow, they are taken to be from a new
-            # trainer, and replace this update rather than join it.
-            self.current.label = ""
+            # If labelled buckets follow, they are taken to be from a new trainer, and replace this update.
+            self.current.label = _UNLABELLED_ONLY
         self.is_pause_requested = True
         self._forget(lambda update: not update.begun)
 

@@ -314,7 +314,7 @@ class RecurrentStateCache(HybridCache):
     def must_wait(self, seq: Sequence) -> bool:
         return seq.kv.hybrid_pages.get(seq.num_computed_tokens) in self._unwritten
 
-    def freeze(self, seq: Sequence) -> None:
+    def mark_unshareable(self, seq: Sequence) -> None:
         self._release(seq, [end for end in seq.kv.hybrid_pages if end < seq.num_computed_tokens])
         seq.kv.frozen_position = seq.num_computed_tokens
 

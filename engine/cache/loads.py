@@ -84,7 +84,7 @@ class KVLoadTracker(AdmissionHooks):
             seq.load.is_pending = False
 
     def _try_start_load(self, seq: Sequence) -> bool:
-        match = seq.load.match
+        match = seq.load.remote_prefix
         if not match:
             return False
         needs_lookup = match.offloads and seq.num_tokens_to_look_up > 0

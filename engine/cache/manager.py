@@ -119,7 +119,7 @@ class KVCacheManager(PageAllocator):
         """Records that the tokens before `stop` are in the step, and returns its chunk's hybrid cache slots."""
         slots = None
         for pool in self._pools:
-            slots = pool.allocate_slots(seq, seq.run_until(stop)) or slots
+            slots = pool.allocate_slots(seq, seq.stop_at_span_end(stop)) or slots
         seq.advance(stop)
         self._share_full_pages(seq)
         return slots
@@ -172,11 +172,11 @@ class KVCacheManager(PageAllocator):
         for pool in self._pools:
             pool.rewind(seq)
 
-    def freeze(self, seq: Sequence) -> None:
+    def mark_unshareable(self, seq: Sequence) -> None:
         """Lets the sequence keep its KV across a change of weights. No other sequence may share it afterwards."""
         seq.kv.is_reproducible = False
         for pool in self._pools:
-            pool.freeze(seq)
+            pool.mark_unshareable(seq)
 
     def free(self, seq: Sequence) -> None:
         """Takes back all that the sequence holds. Its shared pages stay cached until their room is needed."""

@@ -67,7 +67,7 @@ class CachePool:
     def rewind(self, seq: Sequence) -> None:
         """Follows `seq.num_computed_tokens` back by one token. It may have to move the sequence back further."""
 
-    def freeze(self, seq: Sequence) -> None:
+    def mark_unshareable(self, seq: Sequence) -> None:
         """Protects what the sequence has computed, because that can no longer be computed again."""
 
     def retain_for_session(self, seq: Sequence) -> None:

@@ -43,8 +43,8 @@ class DocumentSequence(Sequence):
         document_request = Request(request.id, tokens, cache_salt=request.cache_salt, adapter=request.adapter)
         super().__init__(document_request, len(tokens) + 1)
         self.inputs.lora_slot = parent.inputs.lora_slot
-        if parent.load.match:
-            self.load.match = replace(parent.load.match, num_pages=0)
+        if parent.load.remote_prefix:
+            self.load.remote_prefix = replace(parent.load.remote_prefix, num_pages=0)
 
     @property
     def first_logits_position(self) -> int:
@@ -99,7 +99,7 @@ class BlendState:
         """Returns the first document that is not fully computed."""
         return next((doc for doc in self.helpers if doc.num_computed_tokens < doc.num_tokens), None)
 
-    def request_inputs(self, seq: Sequence) -> bool:
+    def try_prepare_inputs(self, seq: Sequence) -> bool:
         """Begins probing once all documents are computed, and returns whether the sequence or a document can run.
 
         Of the sequences with the same documents in the same prompt, the first blends for all and the others wait.

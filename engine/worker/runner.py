@@ -76,8 +76,8 @@ class ModelRunner:
         # With asynchronous scheduling, a step may refer to tokens that are still on the device.
         wants_async = backend.asynchronous if config.async_scheduling is None else config.async_scheduling
         self.async_scheduling = wants_async and layout.pp_size == 1
-        self.attention_breakeven = attention_breakeven_position(model_config.spec)
-        self.step_times = StepTimeEstimator(self.attention_breakeven, layout.pp_size + self.async_scheduling)
+        self.breakeven_position = attention_breakeven_position(model_config.spec)
+        self.step_times = StepTimeEstimator(self.breakeven_position, layout.pp_size + self.async_scheduling)
 
     def _load_model(self, config: EngineConfig, draft_config: DraftConfig | None) -> None:
         """Loads this rank's shard of the target model, and computes the hashes that its KV is cached under."""

@@ -86,8 +86,8 @@ class DenseOps(DeviceOps):
     def rms_norm(self, hidden: Tensor, weight: Tensor, eps: float) -> Tensor:
         """Returns the RMS norm of `hidden` [tokens, size] as an activation. `weight` is float32 [size]."""
 
-    def rms_norm_for(self, hidden: Tensor, weight: Tensor, eps: float, next_format: QuantFormat | None) -> Tensor:
-        """Returns `rms_norm`, for a matrix of `next_format` to read. None stands for any other reader.
+    def rms_norm_for(self, hidden: Tensor, weight: Tensor, eps: float, quantize_as: QuantFormat | None) -> Tensor:
+        """Returns `rms_norm`, for a matrix in the format `quantize_as` to read. None stands for any other reader.
 
         A backend may quantize the activation in the same kernel. Nothing may then write to it.
         """
@@ -109,6 +109,6 @@ class DenseOps(DeviceOps):
     def gated_linear(self, x: Tensor, matrix: Matrix) -> Tensor:
         """Returns the activation silu(gate) * up [tokens, outputs / 2], for `x` [tokens, inputs] and a gated matrix."""
 
-    def gated_linear_for(self, x: Tensor, matrix: Matrix, next_format: QuantFormat | None) -> Tensor:
-        """Returns `gated_linear`, for a matrix of `next_format` to read. See `rms_norm_for`."""
+    def gated_linear_for(self, x: Tensor, matrix: Matrix, quantize_as: QuantFormat | None) -> Tensor:
+        """Returns `gated_linear`, for a matrix in the format `quantize_as` to read. See `rms_norm_for`."""
         return self.gated_linear(x, matrix)

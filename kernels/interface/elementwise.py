@@ -28,8 +28,8 @@ class ElementwiseOps(DeviceOps):
     def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         """Returns the gated activation [tokens, size] of a product [tokens, 2 * size] whose first half is the gates."""
 
-    def gate_for(self, product: Tensor, gate: GatedActivation, next_format: QuantFormat | None) -> Tensor:
-        """Returns `gate`, for a matrix of `next_format` to read. See `rms_norm_for`."""
+    def gate_for(self, product: Tensor, gate: GatedActivation, quantize_as: QuantFormat | None) -> Tensor:
+        """Returns `gate`, for a matrix in the format `quantize_as` to read. See `rms_norm_for`."""
         return self.gate(product, gate)
 
     @abstractmethod

@@ -89,7 +89,7 @@ class DecoderLayer(nn.Module):
             self.mixers.append((attention_norm or self._input_norm(ctx, spec.scales.before_attention), attention))
         if layer.has_recurrence and spec.recurrent:
             norm = self._input_norm(ctx, spec.recurrent.input_gain)
-            mixer_class = KimiDeltaMixer if spec.recurrent.min_log_decay else RecurrentMixer
+            mixer_class = KimiDeltaMixer if spec.recurrent.is_kimi_delta else RecurrentMixer
             self.mixers.append((norm, mixer_class(ctx, name, spec.recurrent)))
         self.mixer_modules = nn.ModuleList(itertools.chain(*self.mixers))  # so that `modules()` finds them
 
@@ -122,13 +122,14 @@ class DecoderLayer(nn.Module):
             self.mlp_norm = RMSNorm(ctx, f"{name}.{spec.block.mlp_norm}")
         self.mlp = self._new_mlp(ctx, experts)
         for norm, reader in [*self.mixers, (self.mlp_norm, self.mlp)] if self.mlp else self.mixers:
-            if isinstance(norm, RMSNorm):
-                norm.next_format = reader.input_format
+            if isinstance(norm, RMSNorm):  # a norm can quantize its output for the matrix product after it
+                norm.quantize_as = reader.input_format
 
     def forward(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the residual stream, float32 [tokens, stream_size], after this layer. `hidden` is overwritten."""
         if self.ngram_embedding and inputs.ngram_states is not None:
             self.ngram_embedding.add_to(hidden, inputs.ngram_states, inputs.batch, inputs.lora_slots)
+        # With one residual stream, as most models have, `x` and `target` are `hidden`, and `gates` is empty.
         x, gates = self.mixer_connection.read(hidden)
         mixed = self._mix(x, inputs)  # a = attention(norm(h))
         if self.keeps_only_outputs:

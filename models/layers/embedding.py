@@ -41,10 +41,14 @@ class EmbeddingAndHead(nn.Module):
         if shard.is_first_stage or ties_head:
             # An adapter changes the head apart from the embedding, even if the two are tied.
             self.embedding = Linear(
-                ctx, hidden_slice, [(table, vocab)], adapted_as=[("lm_head", vocab)] if ties_head else [], role="end"
+                ctx,
+                hidden_slice,
+                [(table, vocab)],
+                adapted_as=[("lm_head", vocab)] if ties_head else [],
+                role="embedding_or_head",
             )
         if shard.is_first_stage:
-            site = LoraSite(vocab, [(table, hidden_slice)], gain=self._scale, whole_rank=spec.hidden_size)
+            site = LoraSite(vocab, [(table, hidden_slice)], gain=self._scale, full_lora_rank=spec.hidden_size)
             self._site = ctx.lora_bank.add_site(site)
         encoder = spec.encoder
         if shard.is_first_stage and encoder:
@@ -67,7 +71,11 @@ class EmbeddingAndHead(nn.Module):
         if spec.pooler:
             self.pooler = Pooler(spec.pooler, spec, folder)
         else:
-            self.lm_head = self.embedding if ties_head else Linear(ctx, hidden_slice, [("lm_head", vocab)], role="end")
+            self.lm_head = (
+                self.embedding
+                if ties_head
+                else Linear(ctx, hidden_slice, [("lm_head", vocab)], role="embedding_or_head")
+            )
 
     def embed(self, tokens: Tensor, batch: Batch[Tensor], lora_slots: Tensor | None) -> Tensor:
         """Returns the tokens' embeddings, float32 [tokens, hidden_size]. An encoder adds position and token type."""

@@ -60,15 +60,16 @@ class Linear(LoadableModule):
         if role == "layer" and not self._layer_quant.uses_checkpoint_codes:
             self._activation_peaks = ctx.quant_plan.activation_peaks.get(names[0])
         self.matrix = self._new_matrix(outputs, bias and inputs.span.start == 0, gated)
-        whole_rank = inputs.full_size if role == "end" else 0
-        site = LoraSite(inputs, parts if adapted_as is None else adapted_as, whole_rank=whole_rank)
+        full_lora_rank = inputs.full_size if role == "embedding_or_head" else 0
+        site = LoraSite(inputs, parts if adapted_as is None else adapted_as, full_lora_rank=full_lora_rank)
         self.lora_site = ctx.lora_bank.add_site(site)
         scales = gains if isinstance(gains, list) else [gains] * outputs
         self.output_scales = torch.tensor(scales, device=ctx.backend.device) if set(scales) != {1} else None
 
     @property
     def input_format(self) -> QuantFormat | None:
-        """Returns the `next_format` for the norm or gate before this layer: None unless it reads its input as it is."""
+        """Returns the quantized format that the norm or gate before this layer may write its input in, if any."""
+        # A matrix with an input order, or with SmoothQuant's scales on its inputs, must see them unquantized.
         is_read_as_is = self.matrix.order is None and self.matrix.gains is None
         return self.matrix.coding if is_read_as_is else None
 
@@ -102,11 +103,11 @@ class Linear(LoadableModule):
             backend.scale_columns(product, self.output_scales)
         return product
 
-    def gated_product(self, x: Tensor, lora_slots: Tensor | None, next_format: QuantFormat | None) -> Tensor:
-        """Takes the place of `forward` in a gated layer. A matrix of `next_format` reads the result."""
+    def gated_product(self, x: Tensor, lora_slots: Tensor | None, quantize_as: QuantFormat | None) -> Tensor:
+        """Takes the place of `forward` in a gated layer. A matrix of `quantize_as` reads the result."""
         backend = self.ctx.backend
         if lora_slots is None:
-            return backend.gated_linear_for(x, self.matrix, next_format)
+            return backend.gated_linear_for(x, self.matrix, quantize_as)
         return backend.adapted_gated_linear(x, self.matrix, self.ctx.lora_bank.lora_batch(self.lora_site, lora_slots))
 
     def add_to(self, hidden: Tensor, x: Tensor, lora_slots: Tensor | None) -> None:

@@ -89,11 +89,11 @@ class GatedMLP(nn.Module):
 
     def intermediate(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
         """Returns the input of the down projection, [tokens, this rank's intermediate channels]."""
-        next_format = self.down.input_format
+        quantize_as = self.down.input_format
         if self.gate_up.matrix.gated:
-            return self.gate_up.gated_product(x, lora_slots, next_format)
+            return self.gate_up.gated_product(x, lora_slots, quantize_as)
         product = self.gate_up(x, lora_slots)
-        return self.backend.gate_for(product, self.gate, next_format)
+        return self.backend.gate_for(product, self.gate, quantize_as)
 
 
 def new_mlp(

@@ -22,11 +22,11 @@ class RMSNorm(VectorWeight):
         )
         self.backend = ctx.backend
         self.eps = spec.norm_eps / spec.scales.residual**2
-        self.next_format: QuantFormat | None = None  # of the quantized matrix that reads the result, if one does
+        self.quantize_as: QuantFormat | None = None  # of the quantized matrix that reads the result, if one does
 
     def forward(self, hidden: Tensor) -> Tensor:
         """Returns the normalized stream, and leaves `hidden` as it is."""
-        return self.backend.rms_norm_for(hidden, self.weight, self.eps, self.next_format)
+        return self.backend.rms_norm_for(hidden, self.weight, self.eps, self.quantize_as)
 
     def add_to(self, hidden: Tensor, x: Tensor) -> None:
         """Adds the normalized `x` to `hidden`."""

@@ -48,7 +48,7 @@ def probe_key_deviation(model: Model, caches: LayerCaches, host: HostBatch, sour
     def forward(batch: Batch[Tensor]) -> Tensor:
         rope = RopeTables(model.rope_tables, batch.positions)
         lora_slots = batch.adapters if uses_lora else None
-        hidden = model.stage_input(batch.tokens, batch, uses_lora)
+        hidden = model.pipeline_stage_input(batch.tokens, batch, uses_lora)
         for layer in model.offload.prefetch_layers(model.layers):
             ((norm, attention),) = layer.mixers
             cache = caches[MAIN_POOL][layer.index]
@@ -74,7 +74,7 @@ def probe_key_deviation(model: Model, caches: LayerCaches, host: HostBatch, sour
                 backend.rope_store(cached, table, None, replace(heads, queries=1), cache, moved)
         if model.sparse_attention:
             model.sparse_attention.wait_for_prefetch()
-        return hidden[:, 0] if model.shard.is_last_stage else model.stage_output(hidden)
+        return hidden[:, 0] if model.shard.is_last_stage else model.pipeline_stage_output(hidden)
 
     return run_eagerly(backend, forward, host)
 

@@ -29,7 +29,8 @@ class LoraSite:
     parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, and this rank's output slice
     num_experts: int = 0  # 0 unless the weight is a stack of experts
     gain: float = 1.0  # the model's own scale on this weight's output, such as the embedding's; not alpha / r
-    whole_rank: int = 0  # for a table that an adapter may replace, the rank that this takes: the hidden size
+    # An embedding or head that an adapter saves whole is served as an update of this LoRA rank, the hidden size.
+    full_lora_rank: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class LoraBank:
         """Returns the operands of the LoRA kernels for the site `index`, given each token's adapter slot."""
         site = self._sites[index]
         output_sizes = tuple(len(outputs) for _, outputs in site.parts)
-        max_rank = max(MAX_LORA_RANK, site.whole_rank + -site.whole_rank % PAD_MULTIPLE)
+        max_rank = max(MAX_LORA_RANK, site.full_lora_rank + -site.full_lora_rank % PAD_MULTIPLE)
         return LoraBatch(
             lora_slots, self._table[index], self._addresses, self._blocks, len(site.inputs.span), output_sizes, max_rank
         )

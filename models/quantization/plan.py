@@ -32,8 +32,8 @@ from shoal.models.quantization.slicing import Indices
 from shoal.models.quantization.tensors import CheckpointQuant, Floats, QuantizedHeader
 from shoal.models.spec import DecoderSpec
 
-# "end" is the embedding or the head, for which a backend keeps more bits. "exact", as for a router, is unquantized.
-MatrixRole = Literal["layer", "experts", "end", "exact"]
+# A backend keeps more bits for the embedding and the head. "exact", as for a router, is unquantized.
+MatrixRole = Literal["layer", "experts", "embedding_or_head", "exact"]
 
 FormatChooser = Callable[[QuantKind, int, WeightSensitivity], QuantFormat | None]  # `Backend.quant_format_for`
 
@@ -121,7 +121,7 @@ class QuantPlan:
         return LayerQuant(wanted if self.weight_kind else QuantFormat.default_for("int8", len(inputs)))
 
     def _sensitivity(self, names: list[str], role: MatrixRole) -> WeightSensitivity:
-        if role == "end":
+        if role == "embedding_or_head":
             return "embedding"
         return (
             "high" if role == "layer" and all(name.startswith(self.sensitive_prefixes) for name in names) else "normal"
@@ -171,8 +171,10 @@ class QuantPlan:
         for name, header in headers.items():
             inputs = header.shape[-1] if len(header.shape) > 1 and header.shape[-1] % MIN_GROUP_SIZE == 0 else 0
             is_table = name in (spec.embedding_name, "lm_head.weight") or ".ngram_embedding." in name
-            role: MatrixRole = "end" if is_table else "layer"
-            known = inputs and (role == "end" or name.startswith(layer_prefix) or name in self.quant_forms)
+            role: MatrixRole = "embedding_or_head" if is_table else "layer"
+            known = inputs and (
+                role == "embedding_or_head" or name.startswith(layer_prefix) or name in self.quant_forms
+            )
             alone = self.layer_quant(
                 choose_format, [name], range(inputs), role if known else "exact", may_order=not self.shards_inputs
             )

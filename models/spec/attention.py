@@ -92,6 +92,10 @@ class RecurrentSpec:
     has_sigmoid_gate: bool = False  # in place of SiLU
     min_log_decay: float = 0.0  # negative for Kimi delta attention, which decays each key channel by at most this
 
+    @property
+    def is_kimi_delta(self) -> bool:
+        return bool(self.min_log_decay)
+
     def num_kimi_delta_params(self, hidden_size: int, num_heads: int) -> int:
         """Returns the size of the matrices of Kimi delta attention, for that many heads."""
         channels = num_heads * self.key_size

@@ -152,7 +152,7 @@ class DecoderSpec:
             FEATURE_BLOCK_ATTENTION: self.block_indexer,
             FEATURE_GATED_RESIDUAL: isinstance(self.residual_streams, GatedResidualSpec),
             FEATURE_RECURRENT_LAYERS: self.recurrent,
-            FEATURE_KIMI_DELTA: self.recurrent and self.recurrent.min_log_decay,
+            FEATURE_KIMI_DELTA: self.recurrent and self.recurrent.is_kimi_delta,
             FEATURE_POOLED_INDEXER: self.mla and self.mla.indexer and self.mla.indexer.pool_size,
             FEATURE_RESIDUAL_STREAMS: self.residual_streams,
             FEATURE_TRANSFORMERS_BACKEND: not self.is_native,
@@ -315,7 +315,7 @@ class DecoderSpec:
             mixers = self.compressed_attention.num_params(layer.compression, self.hidden_size, *heads)
         mixers += self.num_block_indexer_params(layer, self.num_kv_heads)
         recurrent = self.recurrent
-        if layer.has_recurrence and recurrent and recurrent.min_log_decay:
+        if layer.has_recurrence and recurrent and recurrent.is_kimi_delta:
             mixers += recurrent.num_kimi_delta_params(self.hidden_size, recurrent.num_heads)
         elif layer.has_recurrence and recurrent:
             mixers += self.hidden_size * (

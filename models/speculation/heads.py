@@ -40,7 +40,7 @@ class TargetEmbeddings(nn.Module):
         vocab = WeightSlice.full(target.vocab_size)
 
         def table(name: str) -> Linear:
-            return Linear(ctx, hidden_slice, [(f"target.{name}", vocab)], role="end")
+            return Linear(ctx, hidden_slice, [(f"target.{name}", vocab)], role="embedding_or_head")
 
         self.owned_modules = nn.ModuleList()  # those that are loaded with the draft head
         if shared:
@@ -189,7 +189,9 @@ class Eagle3Head(EagleHead):
         self.attention_norm = _Eagle3InputNorm(ctx)
         head = headers.get("lm_head.weight")
         if head:
-            self.head = Linear(ctx, self.hidden_slice, [("lm_head", WeightSlice.full(head.shape[0]))], role="end")
+            self.head = Linear(
+                ctx, self.hidden_slice, [("lm_head", WeightSlice.full(head.shape[0]))], role="embedding_or_head"
+            )
         offsets = headers.get("d2t")
         if offsets:
             if not head or offsets.dtype not in ("I32", "I64") or offsets.shape != head.shape[:1]:

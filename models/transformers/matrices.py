@@ -114,7 +114,7 @@ class ShardedWeight:
         """Returns how to hold the matrices. Published codes that cannot be kept become int8, as in native layers."""
         choose_format = self._ctx.backend.quant_format_for
         outputs, inputs = self._slices
-        role: MatrixRole = "end" if self._ctx.shard.spec.vocab_size in self._sizes else "layer"
+        role: MatrixRole = "embedding_or_head" if self._ctx.shard.spec.vocab_size in self._sizes else "layer"
         if _KEPT_EXACT.search(self._name):
             role = "exact"
         if self._can_keep_codes:

@@ -200,7 +200,7 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         # With few heads, many keys would tie at a score of zero.
         "deepseek_v32": _GROUPED_MOE | _MLA | {"index_n_heads": 18, "index_head_dim": 48, "index_topk": 45},
         "cohere2": {"sliding_window": 45, "sliding_window_pattern": 2, "head_dim": 16, "logit_scale": 1.0},
-        "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 40, "head_dim": 16},
+        "olmoe": {"num_experts": 6, "num_experts_per_tok": 2, "intermediate_size": 48, "head_dim": 16},
         "phi3": {"sliding_window": 45, "pad_token_id": None},
         "glm": {"pad_token_id": None},
         "glm4": {"pad_token_id": None},

@@ -92,7 +92,7 @@ def _measure_gateway(replicas: int, rounds: int, clock: CpuClock) -> tuple[float
             for n, name in enumerate(ids)
         ]
         cached = {
-            key: True for stream in engine.pending_tokens_by_stream for key in stream.short_page_keys(_ENGINE_INFO)
+            key: True for stream in engine.prefill_tokens_by_stream for key in stream.short_page_keys(_ENGINE_INFO)
         }
         return engine_messages.EngineOutputs(outputs, cached, engine_messages.OtherGatewaysLoad(), 0, b"", b"")
 

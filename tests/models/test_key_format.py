@@ -42,7 +42,8 @@ def model_hashes(folder, **settings):
 
 @pytest.mark.parametrize("family", sorted(RELEASED["families"]))
 def test_a_familys_hashes(seeded, family):
-    assert model_hashes(seeded(family)[0]) == RELEASED["families"][family]
+    overrides = {"intermediate_size": 40} if family == "olmoe" else {}  # too narrow for the expert kernels
+    assert model_hashes(seeded(family, **overrides)[0]) == RELEASED["families"][family]
 
 
 def test_every_family_has_hashes_on_record():

@@ -2,14 +2,20 @@
 
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
+from shoal.configs.layout import ParallelLayout
 from shoal.engine.request import Request, SamplingParams
+from shoal.kernels.cuda.backend import TritonBackend
 from shoal.models.config import read_model_config
 from shoal.models.loading.checkpoint import Checkpoint
+from shoal.models.shard import ModelShard
 from tests.support.harness.engines import new_engine, run_requests
+from tests.support.harness.local_fleet import async_test
 from tests.support.harness.rank_processes import RankProcesses
+from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness
 from tests.support.models.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
 from tests.support.models.quantized import quantized_checkpoint
 
@@ -55,3 +61,32 @@ def test_experts_that_the_kernels_do_not_take_still_run_undivided(tmp_path):
     assert error_of(oracle, run_requests(new_engine(tmp_path), SCORED)) < 1e-4
     with pytest.raises(StartupError, match="finds no experts to divide"):
         read_model_config(EngineConfig(model=str(tmp_path), tensor_parallel_size=2, enable_expert_parallel=True))
+
+
+def test_a_rank_holds_only_its_share_of_the_experts(seeded):
+    folder, oracle = seeded("olmoe")
+    spec = read_model_config(EngineConfig(model=str(folder))).spec
+    whole = ModelShard(spec, ParallelLayout(), 0)
+    half = ModelShard(spec, ParallelLayout(tp_size=2, expert_parallel=True), 1)
+    assert whole.num_params == oracle.num_parameters()
+    assert 2 * half.num_expert_slots == whole.num_expert_slots == oracle.config.num_experts
+    model = new_engine(folder).runner.model
+    assert not [name for name, _ in model._module.named_parameters() if ".experts." in name]
+
+
+@async_test
+async def test_an_update_is_quantized_as_the_checkpoint_was(tmp_path):
+    folder, _ = quantized_checkpoint(tmp_path / "old", "fp8 16", "olmoe")
+    oracle = tiny_checkpoint(tmp_path / "new", "olmoe", seed=1, intermediate_size=192)
+    async with WeightUpdateHarness(folder, tmp_path) as bench:
+        before = error_of(oracle, run_requests(bench.engine, SCORED))
+        await bench.push(load_file(tmp_path / "new/model.safetensors"))
+        assert 1e-4 < error_of(oracle, run_requests(bench.engine, SCORED)) < before / 5
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_quantized_experts_on_the_triton_kernels(tmp_path):
+    folder, oracle = quantized_checkpoint(tmp_path, "W4A16", "olmoe", num_hidden_layers=1)
+    engine = new_engine(folder, TritonBackend(torch.float16, "cpu"), **SMALL_SETTINGS)
+    assert error_of(oracle, run_requests(engine, SCORED)) < 0.03

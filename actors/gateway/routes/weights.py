@@ -185,8 +185,9 @@ class WeightRoutes:
         The controller is told of the bucket before it is read, so that no commit can overtake it.
         """
         model = self._fleet.get_model(options.model)
-        assert model.pause_control.target
-        async with self._inbox.new_file(model.pause_control.target.store) as (path, upload):
+        gateway_target = model.pause_control.target
+        assert gateway_target
+        async with self._inbox.new_file(gateway_target.store) as (path, upload):
             # The ticket pairs the two calls: `stage_upload` announces the bucket and waits, and `deliver_upload` then
             # gives it the file or an error.
             ticket = upload.name

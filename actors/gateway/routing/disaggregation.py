@@ -67,8 +67,8 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
 
     num_requested_pages = 0
     num_copied_pages = 0
-    # The stream stays in `pending_tokens_by_stream` until its first output, so this loop runs during the prefill.
-    while can_continue() and stream in source.pending_tokens_by_stream:
+    # The stream stays in `prefill_tokens_by_stream` until its first output, so this loop runs during the prefill.
+    while can_continue() and stream in source.prefill_tokens_by_stream:
         num_computed_pages = source.num_cached_pages(stream)
         if num_computed_pages > num_requested_pages:
             num_requested_pages = num_computed_pages

@@ -61,7 +61,7 @@ class EngineClient:
         # The streams on this engine, each with the value that `_num_submitted` had once it was sent.
         self.streams: dict[RequestStream, int] = {}
         # The uncached tokens of each stream that has had no output here yet.
-        self.pending_tokens_by_stream: dict[RequestStream, int] = {}
+        self.prefill_tokens_by_stream: dict[RequestStream, int] = {}
         self.num_incoming_sequences = 0  # sequences whose KV pages are being copied here
         self._requests: dict[str, InFlightRequest] = {}  # by wire id
         self._request_counts = Counter[tuple[int, str]]()  # by priority and adapter
@@ -102,7 +102,7 @@ class EngineClient:
         """
         tokens_ahead = [
             num_tokens
-            for other, num_tokens in self.pending_tokens_by_stream.items()
+            for other, num_tokens in self.prefill_tokens_by_stream.items()
             if other.priority <= stream.priority and self.is_adapter_ready(other.adapter)
         ]
         # A stream that is being resumed has a tighter limit than a new stream.
@@ -122,7 +122,7 @@ class EngineClient:
         """
         keys = stream.short_page_keys(self.info)
         num_pages = self.num_cached_pages(stream)
-        for other in self.pending_tokens_by_stream:
+        for other in self.prefill_tokens_by_stream:
             other_keys = other.short_page_keys(self.info)
             while num_pages < min(len(keys), len(other_keys)) and keys[num_pages] == other_keys[num_pages]:
                 num_pages += 1
@@ -131,10 +131,10 @@ class EngineClient:
     def make_candidate(self, index: int, stream: RequestStream) -> RouteCandidate:
         """Returns the snapshot by which a routing policy judges this engine for the stream."""
         will_have_adapter = self.is_adapter_ready(stream.adapter) or any(
-            other.adapter == stream.adapter for other in self.pending_tokens_by_stream
+            other.adapter == stream.adapter for other in self.prefill_tokens_by_stream
         )
         num_sequences = len(self._requests) + self.num_incoming_sequences + self._other_gateways.num_sequences
-        pending_tokens = sum(self.pending_tokens_by_stream.values()) + self._other_gateways.pending_tokens
+        pending_tokens = sum(self.prefill_tokens_by_stream.values()) + self._other_gateways.pending_tokens
         uncached_tokens = self.num_uncached_tokens(stream)
         return RouteCandidate(
             index, num_sequences, pending_tokens, uncached_tokens, self.last_used, not will_have_adapter, self.kv_usage
@@ -161,7 +161,7 @@ class EngineClient:
         self._requests.update(stream.start_attempt(self.replica_id, self.info, self.is_prefill))
         self._num_submitted += 1
         self.streams[stream] = self._num_submitted
-        self.pending_tokens_by_stream[stream] = num_uncached_tokens
+        self.prefill_tokens_by_stream[stream] = num_uncached_tokens
         self._request_counts[stream.priority, stream.adapter] += len(stream.unfinished)
         requests = stream.build_engine_requests(max_chunk_tokens)
         self.connection.send(engine_messages.SubmitRequests.from_requests(requests, num_uncached_tokens, kv_source))
@@ -188,7 +188,7 @@ class EngineClient:
             del self._request_counts[kind]
         if len(request_ids) == len(stream.unfinished):
             del self.streams[stream]
-            self.pending_tokens_by_stream.pop(stream, None)
+            self.prefill_tokens_by_stream.pop(stream, None)
             stream.end_attempt(outcome)
         if outcome != "finished":
             self.connection.send(engine_messages.AbortRequests(wire_ids))
@@ -201,7 +201,7 @@ class EngineClient:
         request = self._requests.get(output.id)
         if request:
             output.id = request.id
-            self.pending_tokens_by_stream.pop(request.stream, None)
+            self.prefill_tokens_by_stream.pop(request.stream, None)
         return request
 
     def update_state(self, message: engine_messages.EngineOutputs) -> None:

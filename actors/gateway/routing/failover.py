@@ -50,12 +50,13 @@ class FailoverPolicy:
 
     def excluded_replicas(self, stream: RequestStream) -> set[str]:
         """Returns the replicas to avoid, so that no other stream awaits its first output where a suspect does."""
+        # A stream is in an engine's `prefill_tokens_by_stream` until its first output there.
         if stream in self._suspects:
-            return {engine.replica_id for engine in self._engines if engine.pending_tokens_by_stream}
+            return {engine.replica_id for engine in self._engines if engine.prefill_tokens_by_stream}
         excluded = set()
         for suspect in self._suspects:
             engine = self._engine_of.get(suspect)
-            if engine and suspect in engine.pending_tokens_by_stream:
+            if engine and suspect in engine.prefill_tokens_by_stream:
                 excluded.add(engine.replica_id)
         return excluded
 

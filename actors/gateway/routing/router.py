@@ -415,7 +415,7 @@ class Router:
         """Returns the load for the gateway's heartbeat, with the latencies measured since the last call."""
         self._record_availability()
         pending_tokens = {
-            stream: tokens for engine in self.engines for stream, tokens in engine.pending_tokens_by_stream.items()
+            stream: tokens for engine in self.engines for stream, tokens in engine.prefill_tokens_by_stream.items()
         }
         return self._demand.collect(
             waiting=[*self._requeued, *self._queue],

@@ -25,10 +25,10 @@ class BranchedMoELayer(MoELayer):
         assert spec.shared_names
         self.dense = GatedMLP(ctx, name, spec.shared_names, spec.shared_intermediate_size)
         self.dense_norm = RMSNorm(ctx, f"{name}.pre_feedforward_layernorm")
-        self.dense_norm.next_format = self.dense.input_format
+        self.dense_norm.quantize_as = self.dense.input_format
         self.post_dense_norm = RMSNorm(ctx, f"{name}.post_feedforward_layernorm_1")
         self.experts_norm = RMSNorm(ctx, f"{name}.pre_feedforward_layernorm_2")
-        self.experts_norm.next_format = self.input_format
+        self.experts_norm.quantize_as = self.input_format
         self.post_experts_norm = RMSNorm(ctx, f"{name}.post_feedforward_layernorm_2")
         router_gain = ctx.shard.spec.hidden_size**-0.5
         self.router_scale = VectorWeight(ctx.backend, f"{name}.router.scale", self.hidden_slice, router_gain)

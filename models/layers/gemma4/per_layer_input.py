@@ -45,7 +45,7 @@ class PerLayerInput(nn.Module):
         channels = WeightSlice(len(spec.layers) * size, range(index * size, (index + 1) * size))
 
         table_parts = [(f"{spec.prefix}embed_tokens_per_layer", WeightSlice.full(spec.vocab_size))]
-        self.table = Linear(ctx, channels, table_parts, adapted_as=[], role="end")
+        self.table = Linear(ctx, channels, table_parts, adapted_as=[], role="embedding_or_head")
         self.table_gain = size**0.5 * _MIX_GAIN
         self.projection = Linear(ctx, hidden_slice, [(f"{spec.prefix}per_layer_model_projection", channels)])
         norm_name = f"{spec.prefix}per_layer_projection_norm.weight"

@@ -61,7 +61,7 @@ class WeightPusher:
         self._buffers: list[BucketBuffer] = []
         self._baseline: DeltaBaseline = {}
         # The fleet's name for the manifest of the weights that the baseline copies, or None if that is unknown.
-        self._baseline_version: str | None = None
+        self._baseline_manifest: str | None = None
 
     def push(
         self,
@@ -81,9 +81,9 @@ class WeightPusher:
         transaction = begun["transaction"]
         # "base" names the fleet's current manifest. Deltas are valid only if that is still the one that this pusher
         # last committed. With an empty baseline, every tensor is sent whole.
-        if not (delta and self._baseline_version and self._baseline_version == begun["base"]):
+        if not (delta and self._baseline_manifest and self._baseline_manifest == begun["base"]):
             self._baseline.clear()
-        self._baseline_version = None
+        self._baseline_manifest = None
         if transport == "auto":
             is_same_host = begun["shared_memory"] and _is_loopback(self._http.host)
             transport = "shared_memory" if is_same_host else "http"
@@ -117,7 +117,7 @@ class WeightPusher:
         # The fleet's reply has no version if no bucket was sent.
         if "weight_version" not in ended:
             raise ValueError("there are no tensors to send")
-        self._baseline_version = ended["base"]
+        self._baseline_manifest = ended["base"]
         bytes_sent = sum(size for size, _ in sizes)
         tensor_bytes = sum(size for _, size in sizes)
         return ended["weight_version"], transport, bytes_sent, tensor_bytes
@@ -126,7 +126,7 @@ class WeightPusher:
         """Leaves the broadcast group, and drops the buffers and the baseline."""
         group = self._group
         self._group = None
-        self._baseline_version = None
+        self._baseline_manifest = None
         self._baseline = {}
         self._buffers = []
         if group:

@@ -165,7 +165,7 @@ async def test_streams_resume_after_a_crash_a_few_at_a_time(tiny_folder, quiet):
         pending = []
         submit = engine.submit
         engine.submit = lambda *arguments: (
-            pending.append(sum(engine.pending_tokens_by_stream.values())),
+            pending.append(sum(engine.prefill_tokens_by_stream.values())),
             submit(*arguments),
         )
         victim.stop()
@@ -319,7 +319,7 @@ async def test_a_leaving_replica_migrates_its_streams_with_their_pages(tiny_fold
         streams = await start_streams(fleet, requests)
         new = await fleet.add("new")
         await old.drain()
-        await wait_until(lambda: not fleet.gateway.router.available_engines()[0].pending_tokens_by_stream)
+        await wait_until(lambda: not fleet.gateway.router.available_engines()[0].prefill_tokens_by_stream)
         assert tokens_computed(new) < 100 * len(requests)
         assert await finish_streams(fleet, streams) == list(map(quiet, requests))
         assert fleet.gateway.count("shoal_requests_moved_total", how="migrated") == len(requests)

@@ -143,5 +143,5 @@ def test_fp8_leaves_out_attention_and_the_last_layer_only_in_a_narrow_model(tmp_
     )
     engine = new_engine(tmp_path, GpuRoundingBackend(torch.float16), quantization="fp8", **SMALL)
     linears = [module for module in engine.runner.model.loadable_modules() if isinstance(module, Linear)]
-    assert not any(linear.matrix.coding for linear in linears if linear.role == "end")
+    assert not any(linear.matrix.coding for linear in linears if linear.role == "embedding_or_head")
     assert sum(not linear.matrix.coding for linear in linears if linear.role == "layer") == num_unquantized

@@ -155,10 +155,10 @@ def test_the_norm_and_the_gate_quantize_for_the_next_product_with_the_same_bits(
     hidden = torch.randn(3, INPUTS, generator=torch.Generator().manual_seed(0))
     hidden[2, 7] = torch.nan
 
-    def mlp(next_format):
+    def mlp(quantize_as):
         backend.launched.clear()
-        normed = backend.rms_norm_for(hidden, torch.ones(INPUTS), 1e-5, next_format)
-        return backend.linear(backend.gated_linear_for(normed, gate_up, next_format), down)
+        normed = backend.rms_norm_for(hidden, torch.ones(INPUTS), 1e-5, quantize_as)
+        return backend.linear(backend.gated_linear_for(normed, gate_up, quantize_as), down)
 
     apart = mlp(None)
     assert backend.launched.count("quantize_kernel") == 2
