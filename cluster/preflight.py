@@ -20,7 +20,7 @@ from shoal.configs.settings import PREFILL_ROLES, ModelSettings, Settings, prefi
 from shoal.configs.stores import absolute_store_url, parse_store_urls
 from shoal.engine.cache.stores.folder import make_store_folder
 from shoal.kernels.devices import find_device
-from shoal.models.config import read_model_config
+from shoal.models.config import ModelConfig, read_model_config
 from shoal.models.shard import ModelShard
 from shoal.models.spec import DecoderSpec
 from shoal.models.speculation.config import MTP, read_draft_config
@@ -110,11 +110,17 @@ def check_placement(model: ModelSettings, spec: DecoderSpec) -> None:
         ModelShard(spec, layout, 0)
 
 
-def _check_model(model: ModelSettings) -> ModelSettings:
-    """Raises StartupError if a model cannot be served, and returns its settings as any process can use them."""
+def check_checkpoint(model: ModelSettings) -> ModelConfig:
+    """Returns a model's config. Raises StartupError for whatever shows without reading its weights."""
     model_config = read_model_config(model)
     check_placement(model, model_config.spec)
     Frontend(model, model_config)
+    return model_config
+
+
+def _check_model(model: ModelSettings) -> ModelSettings:
+    """Raises StartupError if a model cannot be served, and returns its settings as any process can use them."""
+    model_config = check_checkpoint(model)
     draft = read_draft_config(model, model_config)
     if draft and draft.kind != MTP:
         model = replace(model, speculative=_absolute_if_folder(model.speculative or ""))

@@ -11,7 +11,7 @@ import torch
 
 from shoal.actors.policies import kv_loading
 from shoal.actors.replica.kv import loader
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from tests.support.harness.engines import new_engine, output_bits, run_requests
 from tests.support.models.checkpoints import tiny_checkpoint
 from tests.support.models.real import chat_model
@@ -67,7 +67,7 @@ def pytest_runtest_teardown(item, nextitem):
 
 @pytest.fixture(scope="session")
 def real_folder():
-    return locate_model(chat_model())
+    return download_model(chat_model())
 
 
 @pytest.fixture(scope="session")

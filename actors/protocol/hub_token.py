@@ -8,6 +8,7 @@ import asyncio
 import os
 
 import huggingface_hub
+from huggingface_hub.errors import RepositoryNotFoundError
 
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS
 from shoal.actors.protocol.controller_api import ControllerClient
@@ -16,14 +17,29 @@ from shoal.configs.settings import Settings
 
 
 def find_hub_token(settings: Settings) -> str | None:
-    """Returns this process's token, if it has one and the settings name anything on the hub."""
+    """Returns the token that the fleet is to have, if the settings name anything on the hub.
+
+    That is `HF_TOKEN`. The token that `hf auth login` has saved leaves this machine only if a repository needs one.
+    """
     sources = [
         source
         for model in settings.models
         for source in (model.model, model.speculative or "", *model.lora_sources.values())
     ]
-    names_hub = any("/" in source and "://" not in source and not os.path.isabs(source) for source in sources)
-    return huggingface_hub.get_token() if names_hub else None
+    repositories = [source for source in sources if "/" in source and "://" not in source and not os.path.isabs(source)]
+    token = huggingface_hub.get_token()
+    if token and repositories and ("HF_TOKEN" in os.environ or any(map(_needs_token, repositories))):
+        return token
+    return None
+
+
+def _needs_token(repository: str) -> bool:
+    """Returns whether the hub refuses a repository to a caller with no token, as it does a gated or private one."""
+    try:
+        huggingface_hub.HfApi().auth_check(repository, token=False)
+    except Exception as error:  # the hub's client passes on whatever its transport raises
+        return isinstance(error, RepositoryNotFoundError)
+    return False
 
 
 async def fetch_hub_token(controller: ControllerClient) -> str:

@@ -195,13 +195,18 @@ class Checkpoint:
         unused = sorted(
             name for name in unread if not (name.startswith(unused_prefixes) or self.headers[name].optional)
         )
-        used_modules = {name.partition(".")[0] for name in digests.values()}
-        refused = [name for name in unused if not lenient or name.partition(".")[0] in used_modules]
-        if refused:
-            raise StartupError(f"the checkpoint has {len(refused)} tensors that the model lacks, such as {refused[0]}")
-        if unused:
-            logger.warning("passing over %d tensors beside the model, such as %s", len(unused), unused[0])
+        check_unused_tensors(unused, digests.values() if lenient else unused)
         return hashlib.sha256("".join(sorted(digests)).encode()).digest()
+
+
+def check_unused_tensors(unused: Sequence[str], used: Iterable[str]) -> None:
+    """Raises StartupError for unused tensors within a top-level module that is `used`, and warns of any others."""
+    used_modules = {name.partition(".")[0] for name in used}
+    refused = [name for name in unused if name.partition(".")[0] in used_modules]
+    if refused:
+        raise StartupError(f"the checkpoint has {len(refused)} tensors that the model lacks, such as {refused[0]}")
+    if unused:
+        logger.warning("passing over %d tensors beside the model, such as %s", len(unused), unused[0])
 
 
 def _hash_slice(name: str, described: str, arrays: Iterable[np.ndarray]) -> str:

@@ -22,7 +22,7 @@ MODELOPT_CONFIG_FILE = "hf_quant_config.json"
 
 # The files that hold or list a model's weights. As in transformers, the first that a checkpoint has is used.
 _WEIGHT_ENTRY_FILES = (SAFETENSORS_FILE, SAFETENSORS_INDEX_FILE, PYTORCH_WEIGHTS_FILE, PYTORCH_INDEX_FILE)
-_INDEX_FILES = (SAFETENSORS_INDEX_FILE, PYTORCH_INDEX_FILE)
+INDEX_FILES = (SAFETENSORS_INDEX_FILE, PYTORCH_INDEX_FILE)
 _GGUF_REMEDY = (
     "and GGUF is not supported. Serve the safetensors that it was made from, which its model card names as base_model, "
     "with --quantization to make them as small; or convert it with transformers' "
@@ -69,7 +69,7 @@ METADATA_PATTERNS = [
     *_METADATA_FILES,
     *VOCABULARY_FILES,
     _MERGES_FILE,
-    *_INDEX_FILES,
+    *INDEX_FILES,
     _NAMED_TEMPLATES,
     _VERSIONED_TOKENIZERS,
     "[0-9]_*/config.json",
@@ -91,7 +91,7 @@ def find_snapshot(model: str, revision: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def locate_model(model: str, revision: str | None = None) -> Path:
+def download_model(model: str, revision: str | None = None) -> Path:
     """Returns the folder of a model that is given by its path or its name on the hub, with all its weights.
 
     A complete copy in the Hugging Face cache is used as it is. `locate_checkpoint` leaves the weights where they are.
@@ -192,7 +192,7 @@ def weight_files(folder: Path) -> list[Path]:
 def weight_file_names(folder: Path, names: Collection[str]) -> list[str]:
     """Returns the names of the weight files of a checkpoint that has the files `names`. Its index is in `folder`."""
     entry = next((name for name in _WEIGHT_ENTRY_FILES if name in names), SAFETENSORS_FILE)
-    if entry not in _INDEX_FILES:
+    if entry not in INDEX_FILES:
         return [entry]
     shards = read_json(folder / entry).get("weight_map")
     if not isinstance(shards, dict):
@@ -212,7 +212,7 @@ def module_weight_names(folder: Path, names: Collection[str]) -> list[str]:
 
 def model_files(folder: Path) -> list[Path]:
     """Returns all the files that Shoal reads in a folder."""
-    indexes = [folder / name for name in _INDEX_FILES]
+    indexes = [folder / name for name in INDEX_FILES]
     return [path for path in [*metadata_files(folder), *indexes, *weight_files(folder)] if path.exists()]
 
 

@@ -57,17 +57,19 @@ def load_model(
     if shard.layout.world_size == 1:
         download_whole_hub_files(model_config.folder)
     known_hash = bytes.fromhex(model_config.weights_hash)
+    progress = ProgressBar("loading weights", shard.num_params, " parameters")
+    hashes_slices = shard.spec.is_native and not known_hash
+    checkpoint = Checkpoint(model_config.headers, hashing=hashes_slices, on_progress=progress.advance)
     if not shard.spec.is_native:
         from shoal.models.transformers.model import TransformersModel  # here, since it imports transformers
 
-        model = TransformersModel(model_config, ctx, max_tokens)
+        with progress, contextlib.closing(checkpoint):
+            model = TransformersModel(model_config, ctx, checkpoint, max_tokens)
         return model, known_hash or hash_tensors(model_config.headers, shard.rank, shard.layout.world_size, gather)
 
     unused_prefixes = shard.spec.unused_prefixes
     if shard.spec.pooler:
         unused_prefixes = (*_HEAD_PREFIXES, f"{shard.spec.prefix}pooler.", *unused_prefixes)
-    progress = ProgressBar("loading weights", shard.num_params, " parameters")
-    checkpoint = Checkpoint(model_config.headers, hashing=not known_hash, on_progress=progress.advance)
     with progress, contextlib.closing(checkpoint):
         decoder = _load_decoder(model_config, ctx, checkpoint, plan, max_tokens, aux_layers)
         release_buffers(ctx.backend.device)

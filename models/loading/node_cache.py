@@ -3,6 +3,7 @@
 import contextlib
 import fcntl
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,6 +12,8 @@ from huggingface_hub import constants
 
 from shoal.configs import private_files
 from shoal.configs.errors import StartupError
+
+_NETWORK_FILE_SYSTEMS = re.compile(r"nfs\d*|cifs|smb\d*|lustre|gpfs|ceph|beegfs|wekafs|panfs|fuse\.(?!overlay).*")
 
 
 def cache_folders(kind: str) -> Iterator[Path]:
@@ -29,11 +32,25 @@ def cache_folders(kind: str) -> Iterator[Path]:
 
 
 def checkpoint_cache() -> Path:
-    """Returns the folder for converted and remote checkpoints. Raises StartupError if there can be none."""
+    """Returns the folder for converted and remote checkpoints. Raises StartupError if there can be none.
+
+    It is never on a network file system, where a node that has mapped a file may not see what another then fills in.
+    """
     for folder in cache_folders("checkpoints"):
-        if os.access(folder, os.W_OK):
+        if os.access(folder, os.W_OK) and not _NETWORK_FILE_SYSTEMS.fullmatch(_file_system_of(folder)):
             return folder
-    raise StartupError(f"cannot keep the model's files in {constants.HF_ASSETS_CACHE}; set HF_HOME to another folder")
+    raise StartupError(
+        f"cannot keep the model's files in {constants.HF_ASSETS_CACHE}; set HF_ASSETS_CACHE to a folder on a local disk"
+    )
+
+
+def _file_system_of(folder: Path) -> str:
+    """Returns the type of the file system that holds a folder, such as "ext4"."""
+    import psutil  # here, so that the CUDA path runs without it
+
+    types = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    real = folder.resolve()
+    return next((types[path] for path in (real, *real.parents) if path in types), "")
 
 
 @contextlib.contextmanager

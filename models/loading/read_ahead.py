@@ -51,7 +51,7 @@ def _stored_ranges(header: TensorHeader, spans: Sequence[range]) -> list[tuple[T
         return [(header, header.byte_range(spans))]
     spans = [*spans, *map(range, header.shape[len(spans) :])]
     stack = spans[:-2]
-    outputs, inputs = spans[:-3:-1] if header.is_transposed else spans[-2:]
+    outputs, inputs = reversed(spans[-2:]) if header.is_transposed else spans[-2:]
     num_outputs, num_inputs = header.matrix_shape
     ranges = []
     for grid in header.stored.grids:

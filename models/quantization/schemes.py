@@ -217,6 +217,8 @@ SCHEMES: dict[str, Callable[[HFConfig], QuantizedTensorReader]] = {
 
 def read_quantization_config(folder: Path, config: HFConfig) -> HFConfig:
     """Returns a checkpoint's quantization config, or {} if it is not quantized."""
+    if isinstance(config.get("quantization"), dict) and "group_size" in config["quantization"]:
+        raise StartupError("MLX's quantized checkpoints are not supported; serve the one that this was made from")
     scheme = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
     scheme = scheme or config.get("compression_config") or {}  # compressed-tensors' older key
     if not isinstance(scheme, dict):

@@ -1,8 +1,11 @@
 """Estimates the spec of a transformers-backend model from its config alone, by building it without weights."""
 
+import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from shoal.configs.errors import StartupError
 from shoal.models.loading.headers import TensorHeader
 from shoal.models.spec import DecoderSpec, HFConfig
 from shoal.models.transformers.experts import find_expert_modules
@@ -15,6 +18,7 @@ def spec_from_config(folder: Path, hf_config: HFConfig) -> DecoderSpec:
     """Returns the spec of the model in `folder`. Raises StartupError if transformers cannot build it."""
     with name_model_type_in_errors(hf_config["model_type"]):
         config = read_pretrained_config(folder, hf_config["model_type"])
+        _refuse_stateful_layers(config.get_text_config())
         model = build_empty_model(config)
         shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         sources = WeightSources(model, shapes)
@@ -35,3 +39,11 @@ def spec_from_config(folder: Path, hf_config: HFConfig) -> DecoderSpec:
     )
     dtype = str(config.dtype or "float32").removeprefix("torch.")
     return replace(spec, layers=layers, moe=spec.moe if has_kernel_experts else None, dtype=dtype)
+
+
+def _refuse_stateful_layers(text_config: Any) -> None:
+    """Raises StartupError if the config names layers that keep a state, which a rank would find only by running."""
+    kinds = getattr(text_config, "layer_types", None) or getattr(text_config, "layers_block_type", None) or ()
+    for kind in sorted(set(kinds)):
+        if re.search("conv|mamba|linear|recurrent|hybrid", kind):
+            raise StartupError(f"its {kind!r} layers keep a state, and the transformers backend caches only attention")

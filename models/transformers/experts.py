@@ -79,6 +79,11 @@ class KernelExperts:
             for layer, (module, index) in enumerate(zip(module_names, spec.moe_layers, strict=True))
         }
 
+    def plan_reads(self, checkpoint: Checkpoint) -> None:
+        """Has the checkpoint read this rank's experts ahead."""
+        for layer in self._layers.values():
+            checkpoint.plan_reads(layer.planned_reads())
+
     def load(self, checkpoint: Checkpoint, changed: Set[str]) -> None:
         """Writes the experts of every layer that has a tensor among the `changed`."""
         for layer in self._layers.values():

@@ -52,7 +52,7 @@ class TransformersModel(Model):
 
     requires_eager = True
 
-    def __init__(self, model_config: ModelConfig, ctx: LayerContext, max_tokens: int) -> None:
+    def __init__(self, model_config: ModelConfig, ctx: LayerContext, checkpoint: Checkpoint, max_tokens: int) -> None:
         """Loads the model and checks its logits. Raises StartupError if it cannot be served exactly."""
         super().__init__(ctx)
         hf_config = read_json(model_config.folder / "config.json")
@@ -65,7 +65,7 @@ class TransformersModel(Model):
         )
         with name_model_type_in_errors(hf_config["model_type"]), torch.no_grad():
             self._config = read_pretrained_config(model_config.folder, hf_config["model_type"])
-            self._start(model_config, ctx, max_tokens)
+            self._start(model_config, ctx, checkpoint, max_tokens)
 
     def weight_tensors(self) -> list[Tensor]:
         matrices = [matrix.data for weight in self._matrices.values() for matrix in weight.matrices]
@@ -96,24 +96,18 @@ class TransformersModel(Model):
 
         return self._run(tokens, batch.positions, batch.outputs, attend)
 
-    def _start(self, model_config: ModelConfig, ctx: LayerContext, max_tokens: int) -> None:
+    def _start(self, model_config: ModelConfig, ctx: LayerContext, checkpoint: Checkpoint, max_tokens: int) -> None:
         """Loads the model, moves it to the backend, validates it, and then applies --quantization to its matrices.
 
         Experts on the expert kernels have their final format from the start, since they may fit in no other.
         """
-        checkpoint = Checkpoint(model_config.headers)
         self._plan_experts(ctx, checkpoint, max_tokens)
         self._module = self._load_module(checkpoint)
         if self._experts:
+            self._experts.plan_reads(checkpoint)
             self._experts.load(checkpoint, checkpoint.headers.keys())
             self._experts.install(self._module)
         weights = LoadedWeights(self._module, checkpoint, self._sources)
-        text = self._module.config.get_text_config()
-        if (
-            getattr(text, "attn_temperature_tuning", False)
-            and max(model_config.max_model_len, max_tokens + 1) > text.floor_scale
-        ):
-            raise StartupError(f"it scales its queries by their rows past {text.floor_scale}; lower --max-model-len")
         self._takes_logits_to_keep = "logits_to_keep" in inspect.signature(self._module.forward).parameters
         tokens = validation.validation_tokens(model_config.vocab_size, model_config.max_model_len)
         expected = self._replace_weights(ctx, weights, tokens)

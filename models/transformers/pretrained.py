@@ -11,7 +11,7 @@ import transformers
 from torch import Tensor
 
 from shoal.configs.errors import StartupError
-from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
+from shoal.models.loading.checkpoint import Checkpoint, WeightSlice, check_unused_tensors
 from shoal.models.transformers.sources import WeightSources
 
 
@@ -80,9 +80,7 @@ def load_pretrained(config: Any, checkpoint: Checkpoint, sources: WeightSources,
     missing = report["missing_keys"]
     if missing:
         raise StartupError(f"the checkpoint has no tensor {min(missing)}, which its config.json calls for")
-    unused = report["unexpected_keys"]
-    if unused:
-        raise StartupError(f"the checkpoint has {len(unused)} tensors that the model lacks, such as {min(unused)}")
+    check_unused_tensors(sorted(report["unexpected_keys"]), [*sources.weight_of, *sources.shapes])
     return model.eval().requires_grad_(False)
 
 

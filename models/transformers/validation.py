@@ -65,16 +65,16 @@ def validate_logits(
         chunks = ([*others, (tokens[first : first + size], first, True)] for first in range(0, len(tokens), size))
         return torch.cat([run(validation_batch(backend.page_size, step_chunks)).cpu() for step_chunks in chunks])
 
-    def is_close(actual: Tensor, wanted: Tensor) -> bool:
+    def is_close(actual: Tensor, wanted: Tensor, is_rounded: bool = False) -> bool:
         """Compares the worst token in float32, and otherwise the median, since rounding may change a few experts."""
         wanted, actual = (logits.clamp(min=-1e4) for logits in (wanted, actual))
         distances = (actual - wanted).std(1) / wanted.std(1)
-        if is_quantized:
+        if is_rounded:
             return bool(distances.median() <= _QUANTIZED_TOLERANCE)
         return bool(distances.quantile(1 if backend.dtype == torch.float32 else 0.5) <= _TOLERANCE[backend.dtype])
 
     alone = in_chunks(max_tokens, [])
-    if not is_close(alone, expected):
+    if not is_close(alone, expected, is_rounded=is_quantized):
         raise StartupError("its logits differ from transformers' when its attention and positions are ours")
     batched = in_chunks(
         min(max(max_tokens - 1, 1), 5), [(tokens[-1:], max_model_len - 1, False)] if max_tokens > 1 else []

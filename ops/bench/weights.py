@@ -29,7 +29,7 @@ from torch import Tensor
 from torch import distributed as dist
 
 import shoal
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams
 from shoal.ops.bench.harness.servers import BenchServer, run_server
 
@@ -106,7 +106,7 @@ async def _peak_memory(server: BenchServer, work: Callable[[], object]) -> tuple
 
 async def _measure(server: BenchServer, replicas: int, transports: list[str], folder: Path) -> None:
     """Prints the cost of a plain copy, of a bare broadcast, of an update by each transport, and of sleep."""
-    weights = safetensors.torch.load_file(locate_model(MODEL) / "model.safetensors")
+    weights = safetensors.torch.load_file(download_model(MODEL) / "model.safetensors")
     versions = [{name: tensor * factor for name, tensor in weights.items()} for factor in (1.01, 0.99)]
     for number, tensors in enumerate(versions):
         (folder / str(number)).mkdir()

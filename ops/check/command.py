@@ -18,6 +18,7 @@ from shoal.models.shard import ModelShard
 from shoal.ops.check.gpus import DEFAULT_GPU, Gpu, read_gpu
 from shoal.ops.check.inspection import InspectedModel, inspect_model
 from shoal.ops.check.layouts import MAX_GPUS, fit_layout, smallest_layouts
+from shoal.ops.check.missing import NATIVE_ONLY, describe_missing
 from shoal.ops.tables import format_table
 
 Verdict = dict[str, Any]  # the object that --json prints; docs/models.md lists its keys
@@ -36,7 +37,7 @@ def check(read_settings: Callable[[], Settings], gpu: Gpu | None, as_json: bool)
 @contextlib.contextmanager
 def _new_verdict(as_json: bool) -> Iterator[Verdict]:
     """Gives a verdict to fill in. With `as_json`, an error prints what it has by then, with the cause."""
-    verdict: Verdict = {"servable": False, "native": False}
+    verdict: Verdict = {"servable": False, "native": False, "error": None}
     try:
         yield verdict
     except ShoalError as error:
@@ -47,11 +48,16 @@ def _new_verdict(as_json: bool) -> Iterator[Verdict]:
 
 def _fill_verdict(verdict: Verdict, settings: ModelSettings, named_gpu: Gpu | None) -> None:
     verdict["model"] = settings.name
-    folder = locate_checkpoint(settings.model, settings.revision)
+    folder = locate_checkpoint(settings.model, settings.revision, may_download_weights=False)
     hf_config = read_json(folder / "config.json")
     verdict["native"] = read_spec(hf_config) is not None
     verdict["model_type"] = hf_config["model_type"]
-    model = inspect_model(settings, folder)
+    if not verdict["native"]:
+        verdict["missing"] = describe_missing(hf_config)
+    try:
+        model = inspect_model(settings, folder)
+    except StartupError as error:
+        raise StartupError(f"{error}. {verdict['missing']}" if "missing" in verdict else str(error)) from None
     verdict |= _describe_model(model, settings)
 
     gpu = named_gpu or read_gpu(DEFAULT_GPU)
@@ -80,6 +86,7 @@ def _describe_model(model: InspectedModel, settings: ModelSettings) -> Verdict:
     kv_cache = model.memory.kv_cache_spec(shard, model.max_model_len)
     return {
         "config_only": not model.is_whole,
+        "unchecked_flags": list(model.unchecked_flags),
         "dtype": resolve_dtype(settings, spec),
         "quantization": model.quant_method if settings.quantization == "none" else settings.quantization,
         "max_model_len": model.max_model_len,
@@ -104,8 +111,12 @@ def _format_verdict(verdict: Verdict) -> str:
         f"KV cache: {_format_bytes(verdict['kv_bytes_per_token'])} a token, "
         f"{_format_bytes(verdict['kv_bytes_per_context'])} for one context of {verdict['max_model_len']:,}",
     ]
+    if "missing" in verdict:
+        lines.append(f"{verdict['missing']}. Only native models have {NATIVE_ONLY}.")
     if verdict["config_only"]:
-        lines.append("The weights or the tokenizer are not there, so all this follows from config.json alone.")
+        lines.append("There are no safetensors to inspect, so all this follows from config.json alone.")
+    if verdict["unchecked_flags"]:
+        lines.append(f"Not checked, and not counted in the sizes: {', '.join(verdict['unchecked_flags'])}.")
     gpu = verdict["gpu"]["name"]
     if "given_layout" in verdict:
         lines += ["", f"The given layout on {gpu}:", _format_layouts([verdict["given_layout"]])]

@@ -1,6 +1,7 @@
 """The GPUs that `shoal check --gpu` knows by name."""
 
 import argparse
+import re
 from typing import NamedTuple
 
 from pydantic import ByteSize, TypeAdapter, ValidationError
@@ -15,9 +16,13 @@ GPU_MEMORY_GIB = {
     "L40S": 44,
     "A100": 79,
     "H100": 79,
+    "RTXPRO6000": 94,
     "H20": 95,
     "H200": 139,
     "B200": 178,
+    "GB200": 184,
+    "B300": 268,
+    "GB300": 277,
 }
 DEFAULT_GPU = "H100"
 
@@ -33,9 +38,10 @@ class Gpu(NamedTuple):
 
 def read_gpu(text: str) -> Gpu:
     """Returns the GPU for a name or a memory size. It is an argparse type."""
-    name = text.upper().replace(" ", "").removeprefix("NVIDIA").strip("-").removesuffix("-80GB")
-    if name in GPU_MEMORY_GIB:
-        return Gpu(name, GPU_MEMORY_GIB[name] << 30)
+    wanted = re.sub("^NVIDIA|[- ]|80GB$", "", text.upper())
+    for name, memory_gib in GPU_MEMORY_GIB.items():
+        if name.replace("-", "") == wanted:
+            return Gpu(name, memory_gib << 30)
     try:
         size = int(TypeAdapter(ByteSize).validate_python(text))
     except ValidationError:

@@ -3,20 +3,19 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from shoal.api.frontend import Frontend
 from shoal.api.parsers.by_model_type import parsers_for_folder
 from shoal.api.parsers.formats import ParserNames
-from shoal.cluster.preflight import check_placement
+from shoal.cluster.preflight import check_checkpoint, check_placement
 from shoal.configs.errors import StartupError
 from shoal.configs.settings import ModelSettings
 from shoal.engine.memory_estimate import MemoryEstimate
-from shoal.models.config import check_settings, read_architecture, read_model_config
+from shoal.models.config import check_settings, read_architecture
 from shoal.models.loading.hub import weight_files
+from shoal.models.loading.pytorch_files import is_pytorch_file
 from shoal.models.loading.remote.partial_file import PartialFile
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.spec import DecoderSpec, HFConfig
 from shoal.models.speculation.config import MTP
-from shoal.models.tokenizer import has_tokenizer
 from shoal.ops.check.weight_size import estimate_bytes_per_param
 
 
@@ -29,30 +28,23 @@ class InspectedModel:
     memory: MemoryEstimate
     quant_method: str | None  # of the checkpoint
     parsers: ParserNames
-    is_whole: bool  # the folder has weights and a tokenizer; if not, sizes and parsers follow from config.json
-
-    @property
-    def is_native(self) -> bool:
-        """Returns whether Shoal's own decoder runs the model, and not transformers."""
-        return self.spec.is_native
+    is_whole: bool  # its tensors' headers were read; if not, sizes and parsers follow from config.json
+    unchecked_flags: tuple[str, ...] = ()  # those that only a whole checkpoint could decide on
 
 
 def inspect_model(settings: ModelSettings, folder: Path) -> InspectedModel:
     """Returns how the model in `folder` would be served. Raises StartupError if it would not be."""
     hf_config, spec, scheme = read_architecture(folder)
     spec = spec or _transformers_spec(folder, hf_config)
-    has_weights = any(path.exists() or PartialFile.find(path) for path in weight_files(folder))
-    if has_weights and has_tokenizer(folder):
-        model = _inspect_checkpoint(settings)
-    else:
-        model = _inspect_config(settings, folder, hf_config, spec, scheme)
-    check_placement(settings, model.spec)
-    return model
+    paths = weight_files(folder)
+    has_safetensors = any(folder.glob("*.safetensors")) or any(map(PartialFile.find, paths))
+    if has_safetensors and not any(map(is_pytorch_file, paths)):  # torch's files have no header to read apart
+        return _inspect_checkpoint(settings)
+    return _inspect_config(settings, folder, hf_config, spec, scheme)
 
 
 def _inspect_checkpoint(settings: ModelSettings) -> InspectedModel:
-    model_config = read_model_config(settings)
-    Frontend(settings, model_config)  # raises as a gateway's would
+    model_config = check_checkpoint(settings)
     return InspectedModel(
         spec=model_config.spec,
         max_model_len=model_config.max_model_len,
@@ -69,8 +61,14 @@ def _inspect_config(
     model_type = hf_config["model_type"]
     merge_quantized_headers(scheme, {})  # raises for a variant of the format that is not supported
     long_context, max_model_len = check_settings(settings, spec, model_type, folder)
+    check_placement(settings, spec)
     if settings.speculative == MTP and not (spec.num_mtp_layers or any("mtp" in name for name in spec.unused_prefixes)):
-        raise StartupError("--speculative mtp: config.json describes no multi-token head")
+        raise StartupError("--speculative mtp: Shoal knows of no multi-token head in this model's checkpoints")
+    needs_tensors = {
+        "--speculative": settings.speculative not in (None, "ngram"),
+        "--calibration": bool(settings.calibration),
+        "--convert": settings.convert not in ("auto", "none"),
+    }
     bytes_per_param = estimate_bytes_per_param(settings, spec, hf_config, scheme)
     return InspectedModel(
         spec=spec,
@@ -79,6 +77,7 @@ def _inspect_config(
         quant_method=scheme.get("quant_method"),
         parsers=parsers_for_folder(settings, folder, "vision_config" in hf_config),
         is_whole=False,
+        unchecked_flags=tuple(flag for flag, is_given in needs_tensors.items() if is_given),
     )
 
 

@@ -43,11 +43,11 @@ def fit_layout(model: InspectedModel, layout: ParallelLayout, gpu: Gpu) -> Layou
 
 def smallest_layouts(model: InspectedModel, gpu: Gpu) -> list[LayoutFit]:
     """Returns the smallest layout that fits of each kind: tensor-parallel, and for a mixture expert-parallel."""
-    if not model.is_native:
+    if not model.spec.is_native:
         kinds = [[ParallelLayout(tp_size=count) for count in _GPU_COUNTS if count <= _GPUS_PER_NODE]]
     else:
         kinds = [list(map(_tensor_parallel_layout, _GPU_COUNTS))]
-    if model.spec.moe and not model.is_native:  # the transformers backend has no data-parallel attention
+    if model.spec.moe and not model.spec.is_native:  # the transformers backend has no data-parallel attention
         kinds.append([ParallelLayout(tp_size=count, expert_parallel=True) for count in _GPU_COUNTS[1:]])
     elif model.spec.moe:
         kinds.append([ParallelLayout(dp_size=count, expert_parallel=True) for count in _GPU_COUNTS[1:]])

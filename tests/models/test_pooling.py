@@ -14,7 +14,7 @@ from shoal.configs.errors import StartupError
 from shoal.engine.request import PoolingParams, Request
 from shoal.kernels.cpu import native
 from shoal.kernels.reference.backend import ReferenceBackend
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from shoal.ops.seeded.shapes import TINY_TEMPLATE
 from tests.support.fakes.fake_cuda_graphs import FakeGraphBackend
 from tests.support.harness.engines import PaddedCpuBackend, new_engine, run_requests
@@ -135,7 +135,7 @@ def test_a_reranker_on_a_decoder_scores_by_its_logits(tmp_path, family, tokens, 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_the_real_embedder_matches_sentence_transformers(dtype):
-    expected = SentenceTransformer(str(locate_model(REAL_EMBEDDER))).encode(SENTENCES)
+    expected = SentenceTransformer(str(download_model(REAL_EMBEDDER))).encode(SENTENCES)
     llm = shoal.LLM(REAL_EMBEDDER, dtype=dtype)
     assert (np.array(llm.embed(SENTENCES, truncate_prompt_tokens=-1)) * expected).sum(1).min() > 0.999
     with pytest.raises(ValueError, match=r"input \d+ has \d+ tokens.*is 256"):
@@ -144,7 +144,7 @@ def test_the_real_embedder_matches_sentence_transformers(dtype):
 
 def test_the_real_reranker_matches_sentence_transformers():
     llm = shoal.LLM(REAL_RERANKER)
-    oracle = CrossEncoder(str(locate_model(REAL_RERANKER)))
+    oracle = CrossEncoder(str(download_model(REAL_RERANKER)))
     for query, documents in ((SENTENCES[2][:60], SENTENCES), (PROSE[:1500], [PROSE * 2, "short"])):
         actual = llm.score(query, documents, truncate_prompt_tokens=-1)
         expected = oracle.predict([(query, d) for d in documents])

@@ -5,7 +5,7 @@ import transformers
 import shoal
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cpu.native import supported_isas
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from tests.support.fakes.gpu_rounding import GpuRoundingBackend
 from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.rank_processes import RankProcesses, weight_bytes
@@ -106,7 +106,7 @@ def test_an_adapter_is_as_close_to_peft_as_the_base_is_to_transformers(real_fold
 
 @pytest.fixture(scope="module")
 def granite():
-    folder = locate_model(REAL_MOE)
+    folder = download_model(REAL_MOE)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE).input_ids[:301]
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     return folder, tokens, oracle_logprobs(model, tokens)

@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import shoal
@@ -14,7 +15,8 @@ from shoal.configs.errors import RefusedError, StartupError
 from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.cuda.backend import TritonBackend
 from shoal.models.config import read_model_config
-from shoal.models.loading.hub import locate_model
+from shoal.models.families import FAMILIES
+from shoal.models.loading.hub import download_model
 from shoal.models.lora.peft import convert_adapter
 from shoal.models.transformers.spec import estimate_spec
 from shoal.ops.architectures import build_checkpoint, check_architecture
@@ -46,7 +48,6 @@ def test_an_architecture_matches_transformers_and_keeps_its_bits(kind):
         ("minimax", "affect each other outside attention"),
         ("bart", "affect each other outside attention"),
         ("camembert", "logits differ"),
-        ("llama4_text", "scales its queries by their rows"),
         ("inkling_text", "takes position_bias"),
         ("doge", "_Mask"),
         ("mamba", "has no num_attention_heads"),
@@ -63,12 +64,13 @@ def test_of_all_the_architectures_none_differs():
     assert not verdicts["differs"] and verdicts["transformers"] >= 60
 
 
-def test_attention_in_chunks_is_refused_where_there_is_a_second(tmp_path):
+def test_attention_in_chunks_is_refused_where_there_is_a_second(tmp_path, monkeypatch):
+    monkeypatch.delitem(FAMILIES, "llama4_text")
     build_checkpoint("llama4_text", tmp_path)
     edit_json(tmp_path / "config.json", floor_scale=8192, attention_chunk_size=100)
     with pytest.raises(StartupError, match="neither causal nor a sliding window"):
         new_engine(tmp_path)
-    assert new_engine(tmp_path, max_model_len=100).model_config.spec.num_transformers_params
+    assert not new_engine(tmp_path, max_model_len=100).model_config.spec.is_native
 
 
 def test_a_nested_config_may_leave_out_its_defaults():
@@ -121,6 +123,15 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, changes, cause):
         new_engine(tmp_path)
 
 
+def test_another_tasks_head_is_passed_over(tmp_path, caplog):
+    oracle = tiny_checkpoint(tmp_path, "olmo2")
+    weights = tmp_path / "model.safetensors"
+    save_file(load_file(weights) | {"score.weight": torch.ones(2, 96)}, weights)
+    request = Request("r", [*range(20)], SamplingParams(2, logprobs=0, prompt_logprobs=0))
+    assert_logprobs_match(oracle, request.prompt, run_requests(new_engine(tmp_path), request)["r"])
+    assert "score.weight" in caplog.text
+
+
 def test_what_needs_a_native_model_is_refused(seeded):
     folder = str(seeded("olmo2")[0])
     for setting in ({"pipeline_parallel_size": 2}, {"convert": "embed"}, {"cpu_offload_gb": 1}):
@@ -146,7 +157,7 @@ async def test_it_sleeps_and_takes_only_its_own_kind_from_a_folder(seeded, tmp_p
 
 def test_the_real_gpt_2():
     llm = shoal.LLM(REAL_TRANSFORMERS_MODEL)
-    folder = locate_model(REAL_TRANSFORMERS_MODEL)
+    folder = download_model(REAL_TRANSFORMERS_MODEL)
     tokens = transformers.AutoTokenizer.from_pretrained(folder)(PROSE).input_ids[:600]
     oracle = transformers.AutoModelForCausalLM.from_pretrained(folder)
     (scored,) = llm.generate(tokens, max_tokens=0, prompt_logprobs=0)

@@ -54,6 +54,8 @@ def test_a_config_alone_gives_the_sizes_and_the_smallest_layout(check):
         ("--max-model-len 4096", 2),
         ("--gpu h200", 2),
         ("--gpu 24GiB", 16),
+        ("--gpu rtx-4090", 16),
+        ("--gpu 80GB", 4),
         ("--quantization int4 --max-model-len 32768", 1),
         ("--quantization int4", 2),
         ("--quantization int4 --kv-cache-dtype fp8", 1),
@@ -85,6 +87,7 @@ def test_a_given_layout_must_fit_only_a_gpu_that_is_named(check):
         ({"hidden_act": "relu"}, "", False, "hidden_act 'relu' is not supported"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "", True, "'bitsandbytes' are not supported"),
         ({"quantization_config": {"quant_method": "gptq", "bits": 3}}, "", True, "bits 3 are not supported"),
+        ({"quantization": {"group_size": 64, "bits": 4}}, "", True, "MLX"),
         ({}, "--tensor-parallel-size 128", True, "more than the 64 attention heads"),
         ({}, "--max-model-len 999999", True, "beyond the model's limit"),
         ({}, "--speculative mtp", True, "no multi-token head"),
@@ -133,3 +136,21 @@ def test_the_command_prints_text_and_imports_neither_ray_nor_torch(tmp_path):
     program = "import runpy, sys; sys.modules.update(ray=None, torch=None); runpy.run_module('shoal', {}, '__main__')"
     output = subprocess.check_output([sys.executable, "-c", program, "check", tmp_path], text=True)
     assert "llama would be served natively" in output and "131.4 GiB" in output
+
+
+def test_it_names_what_is_missing_for_a_model_that_is_not_native(check):
+    served = check(LLAMA_70B | {"model_type": "olmo2", "num_hidden_layers": 2})
+    assert served["servable"] and served["missing"] == "Shoal has no native family for 'olmo2'"
+    assert "which needs attention residuals" in check({"model_type": "kimi_k3"})["error"]
+    assert "'conv' layers keep a state" in check({"model_type": "lfm2", "full_attn_idxs": [2]})["error"]
+
+
+def test_weights_without_a_tokenizer_are_refused_as_at_start_up(check, tiny_copy):
+    (tiny_copy / "tokenizer.json").unlink()
+    assert "tokenizer" in check(tiny_copy)["error"]
+
+
+def test_torchs_weights_are_not_read(check, tiny_copy):
+    (tiny_copy / "model.safetensors").rename(tiny_copy / "pytorch_model.bin")  # reading this as a pickle would fail
+    verdict = check(tiny_copy, "--speculative", "a/drafter")
+    assert verdict["servable"] and verdict["config_only"] and verdict["unchecked_flags"] == ["--speculative"]

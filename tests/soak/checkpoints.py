@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from tests.support.models.adapters import make_peft_model
 from tests.support.models.checkpoints import tiny_checkpoint
 
@@ -26,7 +26,7 @@ def make_checkpoints(folder, model=None):
     transformers.logging.disable_progress_bar()
     checkpoints = [folder / f"weights-{n}" for n in range(COUNT)]
     if model:
-        shutil.copytree(locate_model(model), checkpoints[0])
+        shutil.copytree(download_model(model), checkpoints[0])
         weights = transformers.AutoModelForCausalLM.from_pretrained(checkpoints[0])
     else:
         weights = tiny_checkpoint(checkpoints[0], "granitemoe")

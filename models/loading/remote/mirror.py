@@ -33,16 +33,17 @@ from shoal.models.loading.remote.partial_file import NUM_CONNECTIONS, PartialFil
 _NUM_WHOLE_DOWNLOADS = 8
 
 
-def locate_checkpoint(model: str, revision: str | None = None) -> Path:
+def locate_checkpoint(model: str, revision: str | None = None, *, may_download_weights: bool = True) -> Path:
     """Returns a folder for a model that is given by its path, its name on the hub, or an `s3://` or `gs://` URL.
 
-    What this node has already is used without asking anyone. Raises StartupError.
+    What this node has already is used without asking anyone. Without `may_download_weights`, the folder of a hub model
+    whose weights can only be fetched whole lacks them. Raises StartupError.
     """
     if is_object_url(model):
         return _mirror_objects(model.rstrip("/"), revision)
     if "://" in model:
         raise StartupError(f"a model's URL must begin with s3:// or gs://, not {model.partition('://')[0]}://")
-    return hub.find_complete_model(model, revision) or _mirror_hub_model(model, revision)
+    return hub.find_complete_model(model, revision) or _mirror_hub_model(model, revision, may_download_weights)
 
 
 def locate_draft_model(name: str) -> Path:
@@ -107,7 +108,7 @@ def _partial_files(folder: Path) -> dict[Path, PartialFile]:
     return {path: file for path, file in found.items() if file}
 
 
-def _mirror_hub_model(model: str, revision: str | None) -> Path:
+def _mirror_hub_model(model: str, revision: str | None, may_download_weights: bool) -> Path:
     """Returns a hub model's mirror, or its snapshot in the Hugging Face cache if its weights must be fetched whole."""
     mirrors = _mirrors_of(f"{constants.ENDPOINT}/{model}")
     cached = hub.find_snapshot(model, revision)
@@ -116,8 +117,9 @@ def _mirror_hub_model(model: str, revision: str | None) -> Path:
     snapshot, names = hub.download_metadata(model, revision)
     weight_names = _check_weight_names(model, hub.weight_file_names(snapshot, names), names)
     missing = [name for name in weight_names if not (snapshot / name).exists()]
-    remotes = _describe_hub_files(model, snapshot.name, missing)
-    if missing and remotes.keys() == set(missing):
+    # A file that is in the cache gets a stand-in too, which serves if the cache is cleared.
+    remotes = _describe_hub_files(model, snapshot.name, weight_names) if missing else {}
+    if missing and remotes.keys() >= set(missing):
         with contextlib.suppress(RangesUnsupportedError), _scratch_folder(mirrors) as scratch:
             for path in hub.model_files(snapshot):
                 name = path.relative_to(snapshot).as_posix()
@@ -128,7 +130,8 @@ def _mirror_hub_model(model: str, revision: str | None) -> Path:
                     shutil.copyfile(path, scratch / name)
             _add_partial_files(scratch, remotes.values())
             return _publish(scratch, mirrors / snapshot.name)
-    hub.download_files(model, snapshot, missing)
+    if may_download_weights:
+        hub.download_files(model, snapshot, missing)
     return snapshot
 
 
@@ -194,6 +197,9 @@ def _add_partial_files(folder: Path, remotes: Iterable[RemoteFile]) -> None:
     files = [PartialFile(folder / remote.name, remote) for remote in remotes]
     for file in files:
         file.save_source()
+    if [file.remote.name for file in files] == [hub.SAFETENSORS_FILE]:
+        for name in hub.INDEX_FILES:  # one that is left over would take precedence over the stand-in
+            (folder / name).unlink(missing_ok=True)
     with ThreadPoolExecutor(NUM_CONNECTIONS) as connections:
         list(connections.map(PartialFile.fetch_header, files))
 

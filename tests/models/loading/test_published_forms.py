@@ -18,7 +18,7 @@ from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import RefusedError, StartupError
 from shoal.models import config as config_module
 from shoal.models.config import read_model_config
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from tests.support.harness.engines import new_engine
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness, sample_output
@@ -140,7 +140,7 @@ async def test_one_normalizer_serves_checkpoints_adapters_and_pushes(seeded, unt
 
 
 def test_the_real_bert_embeds_as_under_transformers():
-    folder = locate_model(REAL_BERT)
+    folder = download_model(REAL_BERT)
     assert b"LayerNorm.gamma" in (folder / "model.safetensors").open("rb").read(1 << 16)
     sentences = PROSE.split(". ")[:3]
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
@@ -158,7 +158,7 @@ def test_the_shards_that_the_index_names_are_downloaded_and_no_others(untied, tm
     reshard(untied, shards)
     with running_hub(untied, tmp_path / "home", monkeypatch) as hub:
         assert behaviour(REPOSITORY) == expected
-        assert behaviour(locate_model(REPOSITORY)) == expected
+        assert behaviour(download_model(REPOSITORY)) == expected
     assert {name for name in hub.bytes_sent if name.endswith(".safetensors")} == set(shards)
 
 

@@ -5,27 +5,32 @@ import json
 import os
 import re
 import shutil
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from urllib.parse import unquote
 
+import psutil
 import pytest
 import safetensors.torch
 import torch
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from shoal.actors.controller.state.fingerprints import CheckpointFingerprints
+from shoal.actors.protocol.hub_token import find_hub_token
 from shoal.actors.storage.checkpoint_transfer import fetch_checkpoint, serve_checkpoint
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
 from shoal.configs.layout import ParallelLayout
-from shoal.configs.settings import ModelSettings
+from shoal.configs.settings import ModelSettings, Settings
 from shoal.models.config import read_model_config
 from shoal.models.loading import progress
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
+from shoal.models.loading.node_cache import checkpoint_cache
 from shoal.models.loading.read_ahead import ReadAhead
 from shoal.models.loading.remote import hub_ranges, partial_file
 from shoal.models.loading.remote.mirror import locate_checkpoint
@@ -130,7 +135,7 @@ def test_a_rank_that_is_alone_fills_the_hubs_own_cache_and_shows_its_progress(ch
         shares = [int(found[1]) for line in lines if (found := re.match(rf"{title} weights: +(\d+)%\|", line))]
         assert shares == sorted(shares) and shares[0] < 50 and shares[-1] >= 95
     hub.bytes_sent.clear()
-    assert locate_checkpoint(REPOSITORY) == locate_model(REPOSITORY)
+    assert locate_checkpoint(REPOSITORY) == download_model(REPOSITORY)
     assert not hub.bytes_sent
 
 
@@ -211,6 +216,37 @@ def test_a_gated_model_needs_its_token_and_no_file_gets_it(checkpoint, hub, tmp_
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert rank_hash(REPOSITORY) == rank_hash(checkpoint)
     assert not files_with(TOKEN, tmp_path)
+
+
+def test_a_saved_login_goes_to_the_fleet_only_for_a_gated_model(hub, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text(TOKEN)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.delenv("HF_TOKEN", raising=False)
+    settings = Settings(models=(ModelSettings(model=REPOSITORY),))
+    assert find_hub_token(settings) is None
+    hub.token = TOKEN
+    assert find_hub_token(settings) == TOKEN
+
+
+def test_a_mirror_outlives_the_hubs_own_cache(checkpoint, hub):
+    hf_hub_download(REPOSITORY, min(checkpoint.glob("*.safetensors")).name)
+    head_reads(REPOSITORY)
+    shutil.rmtree(constants.HF_HUB_CACHE)
+    assert rank_hash(REPOSITORY) == rank_hash(checkpoint)
+
+
+def test_an_index_that_is_left_over_is_passed_over(tiny_copy, tmp_path, monkeypatch):
+    (tiny_copy / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "gone.safetensors"}}))
+    with running_hub(tiny_copy, tmp_path / "home", monkeypatch):
+        assert rank_hash(REPOSITORY) == rank_hash(tiny_copy)
+
+
+def test_nodes_share_no_partial_files_over_a_network(new_node, tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    assert checkpoint_cache().is_relative_to(constants.HF_ASSETS_CACHE)
+    mounts = [*psutil.disk_partitions(all=True), SimpleNamespace(mountpoint=constants.HF_ASSETS_CACHE, fstype="nfs4")]
+    monkeypatch.setattr(psutil, "disk_partitions", lambda all: mounts)
+    assert checkpoint_cache().parent == tmp_path
 
 
 def test_a_remote_shard_that_is_torn_or_outside_the_model_is_refused(checkpoint, tmp_path, monkeypatch):

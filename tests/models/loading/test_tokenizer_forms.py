@@ -20,7 +20,7 @@ from shoal.configs.errors import StartupError
 from shoal.configs.settings import build_model_settings
 from shoal.engine.sampling.grammar import GrammarCompiler
 from shoal.models.config import read_model_config
-from shoal.models.loading.hub import flat_name, locate_model, metadata_files
+from shoal.models.loading.hub import download_model, flat_name, metadata_files
 from shoal.models.tokenizer import read_tokenizer
 from tests.models.loading.test_tokenizers import cache, frontend_of  # noqa: F401
 from tests.support.models.checkpoints import EOS, edit_json
@@ -260,10 +260,10 @@ def test_these_files_come_from_the_hub_and_reach_a_fleets_store(tiny_copy, tmp_p
         (tiny_copy / "chat_template.json").write_text(json.dumps({"chat_template": TEMPLATE}))
     body = {"messages": HISTORY[1:2]}
     with running_hub(tiny_copy, tmp_path / "home", monkeypatch) as hub:
-        snapshot = locate_model(REPOSITORY)
+        snapshot = download_model(REPOSITORY)
         assert "own.py" not in hub.bytes_sent
         (snapshot / "chat_template.json").unlink(missing_ok=True)  # as when only transformers filled the cache
-        assert locate_model(REPOSITORY) == snapshot
+        assert download_model(REPOSITORY) == snapshot
     stored = tmp_path / "store"
     stored.mkdir()
     for path in [*metadata_files(snapshot), snapshot / "model.safetensors"]:

@@ -17,7 +17,7 @@ from shoal.api.protocol.openai import Conversation
 from shoal.configs.engine import EngineConfig
 from shoal.configs.settings import build_model_settings
 from shoal.models.config import read_model_config
-from shoal.models.loading.hub import flat_name, locate_model, metadata_files
+from shoal.models.loading.hub import download_model, flat_name, metadata_files
 from tests.support.models.checkpoints import edit_json
 
 LETTERS = "abehlotwé.,!?'"
@@ -256,5 +256,5 @@ def test_a_cached_snapshot_gets_the_named_templates_that_it_lacks(tiny_folder, t
     fetched = []
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *what, revision: fetched.append((*what, revision)))
-    assert locate_model("some/model") == snapshot
+    assert download_model("some/model") == snapshot
     assert fetched == [("some/model", name, commit)]

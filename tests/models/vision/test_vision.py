@@ -22,7 +22,7 @@ from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.config import read_model_config
 from shoal.models.families import read_spec
 from shoal.models.loading.checkpoint import Checkpoint
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 from shoal.models.loading.names import list_weight_targets
 from tests.support.harness.engines import new_engine, output_bits, run_requests
 from tests.support.harness.local_fleet import LocalFleet, async_test
@@ -234,7 +234,7 @@ def drawn(shape, colour):
 def test_the_real_smolvlm_describes_pictures_as_under_transformers(splits):
     pictures = [drawn("ellipse", "red"), drawn("rectangle", "blue")][: 2 - splits]
     question = "What shape and colour do you see?"
-    folder = locate_model(REAL_VISION_MODEL)
+    folder = download_model(REAL_VISION_MODEL)
     processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil")
     parts = [*[{"type": "image"}] * len(pictures), {"type": "text", "text": question}]
     text = processor.apply_chat_template([{"role": "user", "content": parts}], add_generation_prompt=True)

@@ -4,7 +4,7 @@ import functools
 import warnings
 
 from shoal.configs.errors import StartupError
-from shoal.models.loading.hub import locate_model
+from shoal.models.loading.hub import download_model
 
 REAL_MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 REAL_EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -20,9 +20,9 @@ def chat_model():
     the hub lacks the smaller."""
     small, large = (f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M"))
     try:
-        locate_model(small)
+        download_model(small)
     except StartupError as error:
-        locate_model(large)
+        download_model(large)
         warnings.warn(f"testing with {large}, since {error}", stacklevel=1)
         return large
     return small
@@ -31,4 +31,4 @@ def chat_model():
 if __name__ == "__main__":
     encoders = (REAL_EMBEDDER, REAL_BERT, REAL_RERANKER)
     for name in (chat_model(), REAL_MOE, *encoders, REAL_TRANSFORMERS_MODEL, REAL_VISION_MODEL):
-        locate_model(name)
+        download_model(name)
