@@ -16,7 +16,7 @@ _MODEL_TYPES: dict[tuple[str, str | None], tuple[str, ...]] = {
     ("deepseek_v32", "deepseek_v3"): ("deepseek_v32",),
     ("deepseek_v4", "deepseek_v4"): ("deepseek_v4", "deepseek_ref"),
     ("gemma4", "gemma4"): ("gemma4", "gemma4_text", "gemma4_unified", "gemma4_unified_text"),
-    ("glm45", "glm45"): ("glm4_moe", "glm4v_moe"),
+    ("glm45", "glm45"): ("glm4_moe", "glm4v_moe", "glm46v"),
     ("glm47", "glm45"): ("glm4_moe_lite", "glm_moe_dsa", "glm5_next", "glm5_next_text"),
     ("gpt_oss", "gpt_oss"): ("gpt_oss",),
     ("granite", None): ("granite", "granitemoe"),

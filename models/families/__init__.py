@@ -7,7 +7,7 @@ from shoal.models.families.config_keys import NO_ROPE, read_choice, read_positiv
 from shoal.models.families.decoders import DECODERS, ModelFamily
 from shoal.models.families.deepseek_v4 import DEEPSEEK_V4_FAMILIES
 from shoal.models.families.encoders import ENCODERS, read_encoder
-from shoal.models.families.gemma4 import GEMMA4
+from shoal.models.families.gemma4 import GEMMA4, GEMMA4_UNIFIED
 from shoal.models.families.glm5 import GLM5_FAMILIES
 from shoal.models.families.hybrids import HYBRIDS
 from shoal.models.families.llama4 import LLAMA4
@@ -20,12 +20,21 @@ from shoal.models.families.vision import VISION_FAMILIES
 from shoal.models.families.vision.reading import read_text_config, with_vision_names
 from shoal.models.spec import DecoderSpec, HFConfig, ModelScales
 
-FAMILIES = DECODERS | HYBRIDS | {"gemma4_text": GEMMA4}  # the families that generate text
-FAMILIES |= GLM5_FAMILIES | {"minimax_m2": MINIMAX_M2}
-FAMILIES |= MINIMAX_M3_FAMILIES | QWEN4_FAMILIES
-FAMILIES |= DEEPSEEK_V4_FAMILIES
-FAMILIES |= MISTRAL_FAMILIES
-FAMILIES |= {"nemotron_h": NEMOTRON_H, "llama4_text": LLAMA4}
+# The families that generate text.
+FAMILIES: dict[str, ModelFamily] = {
+    **DECODERS,
+    **HYBRIDS,
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": GEMMA4_UNIFIED,
+    **GLM5_FAMILIES,
+    "minimax_m2": MINIMAX_M2,
+    **MINIMAX_M3_FAMILIES,
+    **QWEN4_FAMILIES,
+    **DEEPSEEK_V4_FAMILIES,
+    **MISTRAL_FAMILIES,
+    "nemotron_h": NEMOTRON_H,
+    "llama4_text": LLAMA4,
+}
 
 # Families whose code comes with their checkpoints, each with what Shoal would need to describe it.
 _UNSUPPORTED = {"telechat": "TeleChat2's names for its tensors, its interleaved keys and values, or its RoPE scaling"}

@@ -325,22 +325,70 @@ _GLM_MOE: HFConfig = _GLM | {
     "rms_norm_eps": 1e-5,
     "first_k_dense_replace": 1,
     "norm_topk_prob": True,
+    "n_routed_experts": 128,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 8,
+    "num_nextn_predict_layers": 1,
 }
-_GLM_MOE |= {"n_routed_experts": 128, "n_shared_experts": 1, "num_experts_per_tok": 8, "num_nextn_predict_layers": 1}
-_GEMMA: HFConfig = {"num_key_value_heads": 4, "head_dim": 256, "query_pre_attn_scalar": 256, "sliding_window": 4096}
-_GEMMA |= {"tie_word_embeddings": True, "hidden_activation": "gelu_pytorch_tanh"}
+_GEMMA: HFConfig = {
+    "num_key_value_heads": 4,
+    "head_dim": 256,
+    "query_pre_attn_scalar": 256,
+    "sliding_window": 4096,
+    "tie_word_embeddings": True,
+    "hidden_activation": "gelu_pytorch_tanh",
+}
 _GEMMA2 = _GEMMA | {"max_position_embeddings": 8192, "attn_logit_softcapping": 50, "final_logit_softcapping": 30}
-_GPT_OSS: HFConfig = _MISTRAL | {"head_dim": 64, "sliding_window": 128, "rms_norm_eps": 1e-5, "rope_theta": 150000.0}
-_GPT_OSS |= {"attention_bias": True, "num_local_experts": 128, "num_experts_per_tok": 4}
-_GPT_OSS |= {"swiglu_alpha": 1.702, "swiglu_limit": 7.0}
+_GPT_OSS: HFConfig = {
+    **_MISTRAL,
+    "head_dim": 64,
+    "sliding_window": 128,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": 150000.0,
+    "attention_bias": True,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+}
 _MLA = {"kv_lora_rank": 512, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
 _DEEPSEEK_V2 = _MLA | {"max_position_embeddings": 2048, "n_routed_experts": 64, "n_shared_experts": 2}
-_DEEPSEEK_V3: HFConfig = _MLA | {"max_position_embeddings": 4096, "n_routed_experts": 256, "n_shared_experts": 1}
-_DEEPSEEK_V3 |= {"moe_intermediate_size": 2048, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
-_DEEPSEEK_V3 |= {"n_group": 8, "topk_group": 4, "num_experts_per_tok": 8}
-_DEEPSEEK_V3 |= {"norm_topk_prob": True, "routed_scaling_factor": 2.5}
-_DEEPSEEK_V32 = _DEEPSEEK_V3 | {"max_position_embeddings": 163840}
-_DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_DEEPSEEK_V3: HFConfig = {
+    **_MLA,
+    "max_position_embeddings": 4096,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
+    "first_k_dense_replace": 3,
+    "num_nextn_predict_layers": 1,
+    "n_group": 8,
+    "topk_group": 4,
+    "num_experts_per_tok": 8,
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+_DEEPSEEK_V32 = {
+    **_DEEPSEEK_V3,
+    "max_position_embeddings": 163840,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+    "index_topk": 2048,
+}
+_GLM_MOE_LITE = {
+    **_DEEPSEEK_V3,
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "n_routed_experts": 64,
+    "moe_intermediate_size": 1536,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 1.8,
+}
 
 _GRANITE = ModelFamily(_granite_moe, {"max_position_embeddings": 2048}, moe.granite, _granite_scales)
 _DEEPSEEK = ModelFamily(_deepseek, _DEEPSEEK_V3, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=_deepseek_mla)
@@ -381,6 +429,7 @@ DECODERS = {
     ),
     "deepseek_v3": _DEEPSEEK,
     "kimi_k2": replace(_DEEPSEEK, normalize_config=_kimi_keys),
+    "glm4_moe_lite": replace(_DEEPSEEK, defaults=_GLM_MOE_LITE),
     "deepseek_v32": ModelFamily(
         _deepseek, _DEEPSEEK_V32, moe.deepseek_v3, _deepseek_scales, _deepseek_block, mla=read_indexed_mla
     ),

@@ -193,3 +193,10 @@ GEMMA4 = ModelFamily(
     per_layer_input=_per_layer_input,
     normalize_config=_normalize_config,
 )
+# Gemma 4 12B's decoder, which has neither experts nor inputs for each layer.
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    defaults=_DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024},
+    per_layer_input=None,
+    normalize_config=lambda config: _normalize_config(config | {"enable_moe_block": False}),
+)

@@ -32,6 +32,9 @@ def tiny_checkpoint(
     if family == "mistral4" and kind == "AutoModelForCausalLM":
         kind = "AutoModelForPreTraining"  # the only one of the two under which transformers lists its causal model
     shape = copy.deepcopy(TINY_SHAPE | FAMILY_SHAPES.get(family, {}) | overrides)
+    if family == "glm4_moe_lite":  # transformers ignores its first_k_dense_replace
+        layers = range(shape["num_hidden_layers"])
+        shape["mlp_layer_types"] = ["dense" if index < shape["first_k_dense_replace"] else "sparse" for index in layers]
     if family == "glm5_next_text":
         return _tiny_glm5_next_text(Path(folder), shape, seed, shard)
     config = transformers.AutoConfig.for_model(

@@ -86,14 +86,15 @@ def quantize_as_published(tensors: dict[str, Tensor], experts: str) -> tuple[dic
         elif is_expert and experts != "fp8":
             parts, weights[name] = _mxfp4(weight)
         elif is_expert or _FP8_MATRIX.fullmatch(name):
-            parts, weights[name] = _fp8_blocks(weight, torch.float32 if experts == "fp8" else torch.float8_e8m0fnu)
+            parts, weights[name] = fp8_blocks(weight, torch.float32 if experts == "fp8" else torch.float8_e8m0fnu)
         else:
             continue
         stored |= {name.removesuffix("weight") + suffix: part for suffix, part in parts.items()}
     return stored, weights
 
 
-def _fp8_blocks(weight: Tensor, scale_dtype: torch.dtype) -> tuple[dict[str, Tensor], Tensor]:
+def fp8_blocks(weight: Tensor, scale_dtype: torch.dtype) -> tuple[dict[str, Tensor], Tensor]:
+    """Returns a matrix's codes and block scales by their suffixes, and the weight that they stand for."""
     peaks = torch.nn.functional.max_pool2d(weight.abs()[None], _BLOCK, ceil_mode=True)[0]
     scales = (peaks / 448).log2().ceil().exp2()
     each = scales.repeat_interleave(_BLOCK, 0).repeat_interleave(_BLOCK, 1)[: len(weight), : weight.shape[1]]

@@ -47,8 +47,9 @@ _MLA: HFConfig = {
     "qk_rope_head_dim": 16,
     "v_head_dim": 32,
     "q_lora_rank": 80,
+    "num_key_value_heads": 6,
+    "head_dim": 16,
 }
-_MLA |= {"num_key_value_heads": 6, "head_dim": 16}
 _YARN: HFConfig = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 128}
 MOE_SHAPES: dict[str, HFConfig] = {
     "granitemoe": _GRANITE,
@@ -77,21 +78,59 @@ MOE_SHAPES: dict[str, HFConfig] = {
 # Caps are low enough to matter. Only transformers' eager attention heeds Gemma 2's.
 _GEMMA: HFConfig = {"sliding_window": 45, "query_pre_attn_scalar": 50, "final_logit_softcapping": 4.0}
 # Gemma 4 26B-A4B. Its one full-attention KV head is shared by two ranks, whose sliding-window heads differ.
-GEMMA4: HFConfig = {"layer_types": ["sliding_attention", "full_attention"] * 2, "num_hidden_layers": 4}
-GEMMA4 |= {"sliding_window": 45, "final_logit_softcapping": 4.0, "hidden_size_per_layer_input": 0}
-GEMMA4 |= {"global_head_dim": 64, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
-GEMMA4 |= {"enable_moe_block": True, "num_experts": 12, "top_k_experts": 3, "moe_intermediate_size": 80}
-GEMMA4 |= {"use_bidirectional_attention": "vision"}
+GEMMA4: HFConfig = {
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_hidden_layers": 4,
+    "sliding_window": 45,
+    "final_logit_softcapping": 4.0,
+    "hidden_size_per_layer_input": 0,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "enable_moe_block": True,
+    "num_experts": 12,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 80,
+    "use_bidirectional_attention": "vision",
+}
 # What turns that into Gemma 4 E2B.
-GEMMA4_E2B: HFConfig = {"enable_moe_block": False, "attention_k_eq_v": False, "use_bidirectional_attention": None}
-GEMMA4_E2B |= {"hidden_size_per_layer_input": 48, "vocab_size_per_layer_input": TINY_EMBEDDING_ROWS}
-GEMMA4_E2B |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
-_DELTA: HFConfig = {"linear_num_key_heads": 2, "linear_num_value_heads": 6, "linear_key_head_dim": 32}
-_DELTA |= {"linear_value_head_dim": 80, "full_attention_interval": 2}
+GEMMA4_E2B: HFConfig = {
+    "enable_moe_block": False,
+    "attention_k_eq_v": False,
+    "use_bidirectional_attention": None,
+    "hidden_size_per_layer_input": 48,
+    "vocab_size_per_layer_input": TINY_EMBEDDING_ROWS,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+}
+_GEMMA4_12B: HFConfig = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "num_hidden_layers": 2,
+    "sliding_window": 45,
+    "final_logit_softcapping": 4.0,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+}
+_DELTA: HFConfig = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 80,
+    "full_attention_interval": 2,
+}
 _DELTA_MOE: HFConfig = _DELTA | _MOE_BASE | {"num_experts": 12, "shared_expert_intermediate_size": 64}
 # With few index heads, many blocks would tie at a score of zero.
-_QWEN_4: HFConfig = {"indexer_n_heads": 14, "indexer_kv_heads": 1, "indexer_head_dim": 48, "indexer_budget": 44}
-_QWEN_4 |= {"indexer_compress_ratio": 4, "hc_count": 3, "hc_lowrank": 16, "partial_rotary_factor": 0.25}
+_QWEN_4: HFConfig = {
+    "indexer_n_heads": 14,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 48,
+    "indexer_budget": 44,
+    "indexer_compress_ratio": 4,
+    "hc_count": 3,
+    "hc_lowrank": 16,
+    "partial_rotary_factor": 0.25,
+}
 _NGRAMS: HFConfig = {"ple_embed_dim": 64, "heads_per_ngram": 2, "ngram_vocab_size_base": 500, "split_ngram_parts": 4}
 HYBRID_SHAPES: dict[str, HFConfig] = {
     "qwen3_next": _DELTA_MOE,
@@ -109,11 +148,28 @@ HYBRID_SHAPES: dict[str, HFConfig] = {
     | {"attention_in_multiplier": 1.2, "attention_out_multiplier": 0.9, "ssm_in_multiplier": 1.4}
     | {"ssm_out_multiplier": 0.5, "ssm_multipliers": [0.6, 0.7, 1.5, 1.8, 1.1]},
 }
-_KIMI_K2: HFConfig = _GROUPED_MOE | _MLA | {"n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827}
-_KIMI_K2 |= {"n_shared_experts": 1, "num_nextn_predict_layers": 0}
-_KIMI_K2 |= {"rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0}}
-_GLM_5: HFConfig = _GROUPED_MOE | _MLA | {"n_group": 1, "topk_group": 1, "n_shared_experts": 1, "v_head_dim": 64}
-_GLM_5 |= {"routed_scaling_factor": 2.5, "index_n_heads": 18, "index_head_dim": 48, "index_topk": 45}
+_KIMI_K2: HFConfig = {
+    **_GROUPED_MOE,
+    **_MLA,
+    "n_group": 1,
+    "topk_group": 1,
+    "routed_scaling_factor": 2.827,
+    "n_shared_experts": 1,
+    "num_nextn_predict_layers": 0,
+    "rope_parameters": _YARN | {"beta_fast": 1.0, "beta_slow": 1.0, "mscale": 1.0, "mscale_all_dim": 1.0},
+}
+_GLM_5: HFConfig = {
+    **_GROUPED_MOE,
+    **_MLA,
+    "n_group": 1,
+    "topk_group": 1,
+    "n_shared_experts": 1,
+    "v_head_dim": 64,
+    "routed_scaling_factor": 2.5,
+    "index_n_heads": 18,
+    "index_head_dim": 48,
+    "index_topk": 45,
+}
 # A block is no whole number of pages, and a token at position 300 attends to a third of its keys.
 _MINIMAX_M3: HFConfig = {
     "intermediate_size": 80,
@@ -130,18 +186,41 @@ _MINIMAX_M3: HFConfig = {
     "index_topk_blocks": 5,
     "index_local_blocks": 2,
 }
-_GLM_5_NEXT: HFConfig = _GLM_5 | {"qk_rope_head_dim": 0, "index_topk": 44, "index_kpool": 4, "swiglu_limit": 1.5}
-_GLM_5_NEXT |= {"layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"]}
-_GLM_5_NEXT |= {"mlp_layer_types": ["dense", "sparse", "sparse"], "pad_token_id": None}
-_GLM_5_NEXT |= {"linear_attn_config": {"num_heads": 4, "head_dim": 32, "gate_lower_bound": -3.0}}
+_GLM_5_NEXT: HFConfig = {
+    **_GLM_5,
+    "qk_rope_head_dim": 0,
+    "index_topk": 44,
+    "index_kpool": 4,
+    "swiglu_limit": 1.5,
+    "layer_types": ["linear_attention", "deepseek_sparse_attention", "linear_attention"],
+    "mlp_layer_types": ["dense", "sparse", "sparse"],
+    "pad_token_id": None,
+    "linear_attn_config": {"num_heads": 4, "head_dim": 32, "gate_lower_bound": -3.0},
+}
 # Nemotron 3 Super. Its experts are not a whole number of the CPU's panels.
-_NEMOTRON_3: HFConfig = HYBRID_SHAPES["nemotron_h"] | _MOE_BASE | {"use_bias": False, "mlp_bias": False}
-_NEMOTRON_3 |= {"hybrid_override_pattern": "ME*ME", "n_routed_experts": 12, "routed_scaling_factor": 5.0}
-_NEMOTRON_3 |= {"moe_latent_size": 48, "moe_shared_expert_intermediate_size": 112}
+_NEMOTRON_3: HFConfig = {
+    **HYBRID_SHAPES["nemotron_h"],
+    **_MOE_BASE,
+    "use_bias": False,
+    "mlp_bias": False,
+    "hybrid_override_pattern": "ME*ME",
+    "n_routed_experts": 12,
+    "routed_scaling_factor": 5.0,
+    "moe_latent_size": 48,
+    "moe_shared_expert_intermediate_size": 112,
+}
 # Llama 4 Maverick, with Scout's norms. A chunk is no whole number of pages, and the temperature rises within a prompt.
-_LLAMA4: HFConfig = {"num_hidden_layers": 4, "no_rope_layer_interval": 2, "interleave_moe_layer_step": 2}
-_LLAMA4 |= {"num_local_experts": 6, "intermediate_size": 80, "intermediate_size_mlp": 176}
-_LLAMA4 |= {"attention_chunk_size": 45, "floor_scale": 50, "attn_scale": 0.3}
+_LLAMA4: HFConfig = {
+    "num_hidden_layers": 4,
+    "no_rope_layer_interval": 2,
+    "interleave_moe_layer_step": 2,
+    "num_local_experts": 6,
+    "intermediate_size": 80,
+    "intermediate_size_mlp": 176,
+    "attention_chunk_size": 45,
+    "floor_scale": 50,
+    "attn_scale": 0.3,
+}
 # Further shapes of a family, each with its `model_type`.
 VARIANT_FAMILIES = {"nemotron_3": "nemotron_h"}
 # Flash's first layers. A token at position 300 attends to two heavy entries, and to a third of the sparse ones.
@@ -172,8 +251,15 @@ _DEEPSEEK_REF = _DEEPSEEK_V4 | {
     "o_groups": 1,
     "num_hash_layers": 3,
 }
-_MISTRAL_YARN = _YARN | {"original_max_position_embeddings": 64, "factor": 16.0, "rope_theta": 1e4}
-_MISTRAL_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.3}
+_MISTRAL_YARN = {
+    **_YARN,
+    "original_max_position_embeddings": 64,
+    "factor": 16.0,
+    "rope_theta": 1e4,
+    "mscale": 1.0,
+    "mscale_all_dim": 1.0,
+    "llama_4_scaling_beta": 0.3,
+}
 # Families whose code comes with their checkpoints, each with transformers' family of the same architecture.
 ORACLE_FAMILIES = {
     "deepseek_ref": "deepseek_v4",
@@ -190,6 +276,7 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "mistral4": _GROUPED_MOE | _MLA | {"head_dim": 64, "rope_parameters": _MISTRAL_YARN},
         "mimo": {"rms_norm_eps": 1e-5, "rope_theta": 640000.0},
         "kimi_k2": _KIMI_K2,
+        "glm4_moe_lite": _GROUPED_MOE | _MLA | {"n_group": 1, "topk_group": 1, "v_head_dim": 64},
         "deepseek_v4": _DEEPSEEK_V4,
         "deepseek_ref": _DEEPSEEK_REF,
         "glm5_next_text": _GLM_5_NEXT,
@@ -207,6 +294,7 @@ FAMILY_SHAPES: dict[str, HFConfig] = (
         "gemma2": _GEMMA | {"attn_logit_softcapping": 5.0, "attn_implementation": "eager"},
         "gemma3_text": _GEMMA | {"sliding_window_pattern": 2},
         "gemma4_text": GEMMA4,
+        "gemma4_unified_text": _GEMMA4_12B,
         "nemotron_3": _NEMOTRON_3,
         "llama4_text": _LLAMA4,
     }

@@ -6,6 +6,7 @@ from shoal.models.families.vision.family import VisionFamily
 VISION_FAMILIES: dict[str, VisionFamily] = {
     "gemma3": gemma.GEMMA3,
     "gemma4": gemma.GEMMA4,
+    "gemma4_unified": gemma.GEMMA4_UNIFIED,
     "idefics3": smolvlm.IDEFICS3,
     "smolvlm": smolvlm.SMOLVLM,
     "qwen2_5_vl": qwen.QWEN2_5_VL,
@@ -21,6 +22,7 @@ VISION_FAMILIES: dict[str, VisionFamily] = {
     "kimi_k25": kimi_k25.KIMI_K25,
     "glm4v": glm4v.GLM4V,
     "glm4v_moe": glm4v.GLM4V_MOE,
+    "glm46v": glm4v.GLM46V,
     "glm5_next": glm5_next.GLM5_NEXT,
     "llama4": llama4.LLAMA4,
 }

@@ -95,4 +95,6 @@ class VisionFamily:
     bidirectional: Callable[[HFConfig, ImageGeometry], BidirectionalImageSpec | None] | None = None
     # Returns the whole of config.json as transformers should read it, or raises StartupError for what is not supported.
     normalize_config: Callable[[HFConfig], HFConfig] = dict
+    # Returns the decoder's config as its family in Shoal should read it, where `text_model_type` is empty.
+    normalize_text_config: Callable[[HFConfig], HFConfig] = dict
     fused_rows: Callable[[HFConfig], list[FusedRows]] | None = None  # lists those that a checkpoint may have

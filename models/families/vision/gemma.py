@@ -1,5 +1,6 @@
 """Gemma 3 and Gemma 4 with images. In most of these models, an image's tokens attend to each other both ways."""
 
+from dataclasses import replace
 from typing import Any
 
 from shoal.configs.errors import StartupError
@@ -21,8 +22,13 @@ from shoal.models.vision.gemma_geometry import FixedSizeGeometry, TokenBudgetGeo
 from shoal.models.vision.geometry import ImageGeometry
 
 # Gemma 3's published text configs leave out the keys that have transformers' defaults.
-_GEMMA3_TEXT: HFConfig = {"vocab_size": 262208, "hidden_size": 2304, "intermediate_size": 9216}
-_GEMMA3_TEXT |= {"num_hidden_layers": 26, "num_attention_heads": 8}
+_GEMMA3_TEXT: HFConfig = {
+    "vocab_size": 262208,
+    "hidden_size": 2304,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 26,
+    "num_attention_heads": 8,
+}
 _UNNORMALIZED = (0.0,) * 3, (1.0,) * 3
 
 
@@ -69,14 +75,30 @@ def _gemma4_bidirectional(config: HFConfig, geometry: ImageGeometry) -> Bidirect
     return BidirectionalImageSpec(geometry.max_tokens, only_in_windows=True)
 
 
-def _gemma4_encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
-    """Returns an image's features. The tower takes patches row by row, each with its column and row."""
-    encoder, embedder = tower.modules
-    size = tower.config.vision_config.patch_size
+def _gemma4_patches(tower: TowerParts, pixels: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """Returns an image's square patches of that size, row by row, and the column and row of each."""
     rows, columns = (edge // size for edge in pixels.shape[1:])
     patches = pixels.reshape(3, rows, size, columns, size).permute(1, 3, 2, 4, 0).reshape(1, rows * columns, -1)
-    positions = tower.integers([[(column, row) for row in range(rows) for column in range(columns)]])
+    return patches, tower.integers([[(column, row) for row in range(rows) for column in range(columns)]])
+
+
+def _gemma4_encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
+    encoder, embedder = tower.modules
+    patches, positions = _gemma4_patches(tower, pixels, tower.config.vision_config.patch_size)
     return [embedder(encoder(pixel_values=patches, pixel_position_ids=positions).last_hidden_state)]
+
+
+def _unified_encode(tower: TowerParts, pixels: Tensor) -> list[Tensor]:
+    """Returns an image's features. There is no encoder: each token is a projection of its own pixels."""
+    (embedder,) = tower.modules
+    patches, positions = _gemma4_patches(tower, pixels, tower.config.vision_config.model_patch_size)
+    return [embedder(patches, positions, return_dict=True).pooler_output[0]]
+
+
+def _unified_bidirectional(config: HFConfig, geometry: ImageGeometry) -> BidirectionalImageSpec | None:
+    """Follows transformers' `generate`. Its forward pass alone would also look both ways in full-attention layers."""
+    text = {"use_bidirectional_attention": "vision"} | config["text_config"]
+    return _gemma4_bidirectional({"text_config": text}, geometry)
 
 
 def _embedder_configs(config: Any) -> tuple[Any, ...]:
@@ -115,4 +137,15 @@ GEMMA4 = VisionFamily(
     unused_prefixes=("model.audio_tower.", "model.embed_audio."),
     may_be_text_only=True,
     bidirectional=_gemma4_bidirectional,
+)
+GEMMA4_UNIFIED = replace(
+    GEMMA4,
+    text_model_type="gemma4_unified_text",
+    modules=(TowerModule("model.embed_vision", "Gemma4UnifiedVisionEmbedder", _embedder_configs),),
+    encode=_unified_encode,
+    renames=(
+        (r"\bvision_embedder\.", "embed_vision."),
+        (r"\bembed_vision\.embedding_projection\.", "embed_vision.multimodal_embedder.embedding_projection."),
+    ),
+    bidirectional=_unified_bidirectional,
 )

@@ -1,15 +1,19 @@
 """GLM-4.1V and its MoE successors, which take images much as Qwen2-VL does."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from shoal.models.families.config_keys import read_positive_int
+from shoal.models.families.config_keys import read_choice, read_positive_int
 from shoal.models.families.vision.family import BICUBIC, CLIP_MEAN_STD, ProcessorSettings, TowerModule, VisionFamily
 from shoal.models.families.vision.qwen import encode_grid
 from shoal.models.spec import HFConfig
 from shoal.models.vision.geometry import GridGeometry, ImageSize
 
-_DENSE: HFConfig = {"head_dim": None, "rms_norm_eps": 1e-5, "max_position_embeddings": 32768}
-_DENSE |= {"partial_rotary_factor": 1}
+_DENSE: HFConfig = {
+    "head_dim": None,
+    "rms_norm_eps": 1e-5,
+    "max_position_embeddings": 32768,
+    "partial_rotary_factor": 1,
+}
 _MOE: HFConfig = {"max_position_embeddings": 65536, "attention_bias": True}
 
 
@@ -55,3 +59,17 @@ def _family(text_model_type: str, tower_class: str, defaults: HFConfig, image_to
 
 GLM4V = _family("glm4", "Glm4vVisionModel", _DENSE, 151343)
 GLM4V_MOE = _family("glm4_moe", "Glm4vMoeVisionModel", _MOE, 151363)
+_BY_DECODER_TYPE = {"glm4v_text": GLM4V, "glm4v_moe_text": GLM4V_MOE}
+
+
+def _either_decoder(text: HFConfig) -> HFConfig:
+    family = _BY_DECODER_TYPE[read_choice(text, "model_type", *_BY_DECODER_TYPE)]
+    return family.defaults | text | {"model_type": family.text_model_type}
+
+
+# Either of those two, as its text_config says. Their towers have the same architecture.
+GLM46V = replace(
+    _family("", "glm4v.modeling_glm4v:Glm4vVisionModel", {}, 151343),
+    normalize_text_config=_either_decoder,
+    normalize_config=dict,
+)

@@ -17,8 +17,14 @@ from shoal.models.vision.geometry import GridGeometry
 
 _QWEN_2 = {"rope_theta": 1e6, "rms_norm_eps": 1e-5, "num_key_value_heads": 8, "max_window_layers": 80}
 _QWEN_3: HFConfig = {"rope_theta": 5e5, "max_position_embeddings": 128000}
-_QWEN_3_MOE = _QWEN_3 | {"num_key_value_heads": 16, "num_local_experts": 60, "num_experts_per_tok": 4}
-_QWEN_3_MOE |= {"moe_intermediate_size": 1408, "norm_topk_prob": True}
+_QWEN_3_MOE = {
+    **_QWEN_3,
+    "num_key_value_heads": 16,
+    "num_local_experts": 60,
+    "num_experts_per_tok": 4,
+    "moe_intermediate_size": 1408,
+    "norm_topk_prob": True,
+}
 
 
 def read_grid_geometry(config: HFConfig, settings: ProcessorSettings) -> GridGeometry:

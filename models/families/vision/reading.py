@@ -18,7 +18,7 @@ def read_text_config(config: HFConfig) -> HFConfig:
     """Returns the decoder's config, as its own family would have it. Older checkpoints have those keys at the top."""
     family = VISION_FAMILIES[config["model_type"]]
     config = family.normalize_config(config)
-    text = config.get("text_config") or config
+    text = family.normalize_text_config(config.get("text_config") or config)
     overrides: HFConfig = {"model_type": family.text_model_type} if family.text_model_type else {}
     tied = config.get("tie_word_embeddings", family.tied_by_default)
     if tied is not None:

@@ -15,8 +15,14 @@ from shoal.models.spec import HFConfig
 from shoal.models.vision.geometry import TileGeometry
 
 # Nested configs are often saved without the keys that have transformers' defaults.
-_LLAMA: HFConfig = {"model_type": "llama", "vocab_size": 32000, "hidden_size": 4096, "intermediate_size": 11008}
-_LLAMA |= {"num_hidden_layers": 32, "num_attention_heads": 32}
+_LLAMA: HFConfig = {
+    "model_type": "llama",
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+}
 
 
 def _read_geometry(config: HFConfig, settings: ProcessorSettings) -> TileGeometry:

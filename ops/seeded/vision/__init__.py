@@ -31,6 +31,7 @@ VISION_CHAT_TEMPLATE = (
 VISION_SHAPES: dict[str, SeededVisionFamily] = {
     "gemma3": gemma.GEMMA3_VISION,
     "gemma4": gemma.GEMMA4_VISION,
+    "gemma4_unified": gemma.GEMMA4_UNIFIED_VISION,
     "idefics3": smolvlm.SMOLVLM,
     "smolvlm": smolvlm.SMOLVLM,
     "qwen2_5_vl": qwen.QWEN2_5_VL,
@@ -46,6 +47,7 @@ VISION_SHAPES: dict[str, SeededVisionFamily] = {
     "kimi_k25": kimi_k25.KIMI_K25,
     "glm4v": glm4v.GLM4V,
     "glm4v_moe": glm4v.GLM4V_MOE,
+    "glm46v": glm4v.GLM46V,
     "glm5_next": glm5_next.GLM5_NEXT,
     "llama4": llama4.LLAMA4,
 }
@@ -90,7 +92,14 @@ def bind_images(model: Any, images: list[Image.Image]) -> Callable[..., Any]:
     image_inputs = process(images) if process else dict(hf_image_processor(family)(images, return_tensors="pt"))
 
     def oracle(tokens: Tensor, **options: Any) -> Any:
-        return model(input_ids=tokens, **VISION_SHAPES[family].model_inputs(image_inputs, tokens), **options)
+        inputs = VISION_SHAPES[family].model_inputs(image_inputs, tokens)
+        if VISION_SHAPES[family].needs_generation_masks:
+            embedded = model.get_input_embeddings()(tokens)
+            masks = model.create_masks_for_generate(
+                model.config, embedded, None, None, None, mm_token_type_ids=inputs["mm_token_type_ids"]
+            )
+            inputs = inputs | {"attention_mask": masks}
+        return model(input_ids=tokens, **inputs, **options)
 
     return oracle
 

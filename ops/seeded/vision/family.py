@@ -40,3 +40,4 @@ class SeededVisionFamily:
     # Stands in for an image processor that needs torchvision, which Shoal does without.
     process_images: Callable[[list[Image]], dict[str, Any]] | None = None
     renames: Renames = ()  # from the names that transformers saves to the published ones, where they differ
+    needs_generation_masks: bool = False  # its forward pass would make other attention masks than `generate` does

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import transformers
+from PIL.Image import Image
 from torch import Tensor
 
 from shoal.models.spec import HFConfig
@@ -19,6 +21,12 @@ def _gemma4_inputs(outputs: dict[str, Any], tokens: Tensor) -> dict[str, Any]:
     return with_token_types({key: outputs[key] for key in ("pixel_values", "image_position_ids")}, tokens)
 
 
+def _process_unified(images: list[Image]) -> dict[str, Any]:
+    """Gemma 4's processor gives the same patches as the unified one, if told not to pool patches of a cell's size."""
+    processor = transformers.Gemma4ImageProcessorPil(patch_size=12, pooling_kernel_size=1, max_soft_tokens=70)
+    return dict(processor(images, return_tensors="pt"))
+
+
 # An image has more tokens than a window.
 _GEMMA3_SHAPE: HFConfig = {
     "text_config": FAMILY_SHAPES["gemma3_text"],
@@ -29,11 +37,16 @@ _GEMMA3_SHAPE: HFConfig = {
 }
 _GEMMA4_SHAPE: HFConfig = {
     "text_config": GEMMA4 | {"pad_token_id": 0},
-    "vision_config": _ENCODER | {"num_key_value_heads": 2, "head_dim": 24, "patch_size": 4, "standardize": True},
+    "vision_config": _ENCODER
+    | {"num_key_value_heads": 2, "head_dim": 24, "patch_size": 4, "standardize": True, "position_embedding_size": 256},
     "boi_token_id": BOS,
     "eoi_token_id": EOS,
 }
-_GEMMA4_SHAPE["vision_config"] |= {"position_embedding_size": 256}
+_UNIFIED_SHAPE: HFConfig = _GEMMA4_SHAPE | {
+    "text_config": FAMILY_SHAPES["gemma4_unified_text"] | {"pad_token_id": 0},
+    "vision_config": {"patch_size": 4, "mm_embed_dim": 48, "output_proj_dims": 48, "mm_posemb_size": 70},
+    "audio_config": {"audio_embed_dim": 16},
+}
 
 GEMMA3_VISION = SeededVisionFamily(
     _GEMMA3_SHAPE,
@@ -50,4 +63,13 @@ GEMMA4_VISION = SeededVisionFamily(
     {"patch_size": 4, "max_soft_tokens": 70},
     _gemma4_inputs,
     num_probe_images=2,
+)
+GEMMA4_UNIFIED_VISION = SeededVisionFamily(
+    _UNIFIED_SHAPE,
+    "Gemma4UnifiedImageProcessor",
+    GEMMA4_VISION.processor_settings,
+    _gemma4_inputs,
+    num_probe_images=2,
+    process_images=_process_unified,
+    needs_generation_masks=True,
 )

@@ -13,8 +13,15 @@ from shoal.ops.seeded.shapes import FAMILY_SHAPES
 from shoal.ops.seeded.vision.family import SeededVisionFamily
 
 _PATCH_SIZE = 6
-_MOONVIT: HFConfig = {"hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2, "num_attention_heads": 2}
-_MOONVIT |= {"patch_size": _PATCH_SIZE, "pos_emb_height": 6, "pos_emb_width": 6}
+_MOONVIT: HFConfig = {
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "patch_size": _PATCH_SIZE,
+    "pos_emb_height": 6,
+    "pos_emb_width": 6,
+}
 _PROCESSOR: HFConfig = {"patch_size": _PATCH_SIZE, "max_patches": 128, "size": {"max_height": 20, "max_width": 20}}
 _PUBLISHED_NAMES = (
     (r"^language_model\.model\.blocks", "language_model.model.layers"),

@@ -12,9 +12,17 @@ from shoal.models.spec import HFConfig
 from shoal.ops.seeded.shapes import FAMILY_SHAPES
 from shoal.ops.seeded.vision.family import SeededVisionFamily
 
-_ENCODER: HFConfig = {"hidden_size": 48, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 2}
-_ENCODER |= {"image_size": 48, "patch_size": 8}
-_ENCODER |= {"projector_input_dim": 64, "projector_output_dim": 64, "vision_output_dim": 64}
+_ENCODER: HFConfig = {
+    "hidden_size": 48,
+    "intermediate_size": 192,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 48,
+    "patch_size": 8,
+    "projector_input_dim": 64,
+    "projector_output_dim": 64,
+    "vision_output_dim": 64,
+}
 _PROCESSOR: HFConfig = {"size": {"height": 48, "width": 48}, "max_patches": 4}
 
 

@@ -4,8 +4,16 @@ from shoal.models.spec import HFConfig
 from shoal.ops.seeded.shapes import FAMILY_SHAPES
 from shoal.ops.seeded.vision.family import SeededVisionFamily
 
-_PIXTRAL: HFConfig = {"model_type": "pixtral", "hidden_size": 48, "intermediate_size": 72, "num_hidden_layers": 2}
-_PIXTRAL |= {"num_attention_heads": 2, "image_size": 96, "patch_size": 8, "hidden_act": "silu"}
+_PIXTRAL: HFConfig = {
+    "model_type": "pixtral",
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 96,
+    "patch_size": 8,
+    "hidden_act": "silu",
+}
 
 MISTRAL3 = SeededVisionFamily(
     {
