@@ -17,8 +17,13 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from shoal.models.layers.linear import Linear
 from tests.support.models.checkpoints import edit_json, tiny_checkpoint
 
-ONE_LAYER = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "head_dim": 16}
-ONE_LAYER |= {"num_attention_heads": 4}
+ONE_LAYER = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 1,
+    "head_dim": 16,
+    "num_attention_heads": 4,
+}
 CONFIGS = {
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": False},
     "awq": {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM", "zero_point": True},
@@ -40,7 +45,7 @@ def quantize_checkpoint(plain, packed, scheme):
     """Copies that folder in the scheme, and gives its tensors dequantized."""
     shutil.copytree(plain, packed)
     tensors = load_file(plain / "model.safetensors")
-    packer = _from_file if scheme in CONFIGS else _PACKERS.get(scheme.split()[0], _compressed)
+    packer = _from_file if scheme in CONFIGS else _PACKERS.get(scheme.split()[0], pack_compressed_tensors)
     config, stored, dequantized = packer(scheme, tensors)
     kept = {name: tensor for name, tensor in tensors.items() if name not in dequantized}
     _save(packed, kept | stored)
@@ -132,7 +137,7 @@ def _mxfp4(_, tensors):
     return {"quant_method": "mxfp4"}, stored, dequantized
 
 
-def _compressed(preset, tensors):
+def pack_compressed_tensors(preset, tensors):
     scheme = preset_name_to_scheme(preset, ["Linear"])
     stored = {}
     dequantized = {}
