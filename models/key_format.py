@@ -255,7 +255,7 @@ def _(spec: MoESpec) -> str:
         transposed=spec.transposed,
         **only_set(latent=spec.latent_size, latent_names=spec.latent_names, weighs_inputs=spec.weighs_inputs),
         **only_set(transposed_in_memory=spec.transposed_in_memory),
-        **only_set(branch_norms=spec.has_branch_norms),
+        **only_set(branch_norms=spec.has_branch_norms, float32_router=spec.float32_router),
     )
 
 

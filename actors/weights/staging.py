@@ -273,11 +273,7 @@ class StagedUpdate:
         parts = [self._current_tensors.get(part_name) for part_name in target.parts]
         if not all(part and part.dtype == dtype for part in parts):
             raise RefusedError(f"the fleet has no {name} of type {dtype} to apply a delta to")
-        if target.rows and parts[0]:
-            return files.raw_bits(parts[0])[list(target.rows)]
-        flat_parts = [files.raw_bits(part).ravel() for part in parts if part]
-        flat = np.concatenate(flat_parts) if len(flat_parts) > 1 else flat_parts[0]
-        return flat.reshape(target.shape)
+        return target.join([files.raw_bits(part) for part in parts if part])
 
     def _add_piece(self, name: str, start: tuple[int, ...], header: TensorHeader) -> _Pieces | None:
         """Records a piece of a tensor. Returns all the tensor's pieces once they have enough elements, or else None."""
@@ -306,6 +302,9 @@ class StagedUpdate:
         a fused tensor, which `seal` joins.
         """
         part_names = self._targets[name].parts
+        if self._targets[name].is_transposed:
+            yield from self._write_transposed_parts(part_names, header, files).items()
+            return
         if len(part_names) == 1:
             keeps_name = name == LM_HEAD_WEIGHT or self._targets[name].rows
             yield (name if keeps_name else part_names[0]), header
@@ -315,6 +314,16 @@ class StagedUpdate:
             part = TensorHeader(header.file, header.dtype, self._model_config.headers[part_name].shape, offset)
             offset += part.nbytes
             yield part_name, _with_checksum(part, files)
+
+    def _write_transposed_parts(
+        self, part_names: tuple[str, ...], header: TensorHeader, files: MappedFiles
+    ) -> dict[str, TensorHeader]:
+        """Writes a stack [experts, inputs, outputs] to a new file as the experts' own matrices, [outputs, inputs]."""
+        parts_per_expert = len(part_names) // header.shape[0]
+        views = (part for matrix in files.raw_bits(header) for part in np.split(matrix.T, parts_per_expert))
+        parts = dict(zip(part_names, views, strict=True))
+        shapes = {name: (header.dtype, part.shape) for name, part in parts.items()}
+        return self._write_tensors(shapes, lambda name: np.ascontiguousarray(parts[name]))
 
     def _compact(self, tensors: TensorHeaders) -> dict[str, TensorHeader]:
         """Copies tensors out of mostly outdated files, so that those can be removed, and returns their new headers.

@@ -30,9 +30,13 @@ def read_positive_float(config: HFConfig, key: str) -> float:
 
 def read_choice(config: HFConfig, key: str, *supported: str) -> str:
     """Returns the key's value, which must be one of `supported`. The first of them is the default."""
-    value = config.get(key, supported[0])
+    return check_choice(key, config.get(key, supported[0]), *supported)
+
+
+def check_choice(name: str, value: object, *supported: str) -> str:
+    """Returns `value`. Raises StartupError, which calls it `name`, unless it is one of `supported`."""
     if value not in supported:
-        raise StartupError(f"the {key} {value!r} is not supported; these are: {', '.join(supported)}")
+        raise StartupError(f"the {name} {value!r} is not supported; these are: {', '.join(supported)}")
     return str(value)
 
 

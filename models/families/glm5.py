@@ -11,7 +11,7 @@ from functools import partial
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation
 from shoal.models.families import moe
-from shoal.models.families.config_keys import read_choice, read_positive_float, read_positive_int
+from shoal.models.families.config_keys import check_choice, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import DECODERS, ModelFamily, read_indexed_mla
 from shoal.models.families.hyper_connections import read_hyper_connections
 from shoal.models.spec import (
@@ -33,8 +33,8 @@ _LINEAR_KEYS = {
     "head_dim": "linear_head_dim",
     "num_heads": "linear_num_heads",
     "gate_lower_bound": "linear_lower_bound",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
 }
-_LINEAR_KEYS |= {"short_conv_kernel_size": "linear_conv_kernel_dim"}
 
 
 def _reuses_chosen_keys(config: HFConfig, index: int) -> bool:
@@ -46,7 +46,7 @@ def _reuses_chosen_keys(config: HFConfig, index: int) -> bool:
     if len(kinds) <= index:
         raise StartupError(f"config.json gives the kind of indexer for only {len(kinds)} layers")
     kind = _INDEXER_LETTERS.get(kinds[index], kinds[index])
-    return read_choice({"indexer type": kind}, "indexer type", "full", "shared") == "shared"
+    return check_choice("indexer type", kind, "full", "shared") == "shared"
 
 
 def _dsa_layer(config: HFConfig, index: int) -> LayerSpec:
@@ -78,7 +78,7 @@ def _next_layer(config: HFConfig, index: int) -> LayerSpec:
     layer_types = config.get("layer_types")
     is_linear = index % 4 != 3
     if layer_types:
-        is_linear = read_choice({"layer type": layer_types[index]}, "layer type", *_LAYER_TYPES) == "linear_attention"
+        is_linear = check_choice("layer type", layer_types[index], *_LAYER_TYPES) == "linear_attention"
     mlp_types = config.get("mlp_layer_types")
     is_moe = mlp_types[index] == "sparse" if mlp_types else index >= 3
     if is_linear:
@@ -123,12 +123,31 @@ def _kimi_delta(config: HFConfig) -> RecurrentSpec:
     return replace(spec, heads_per_norm=1, min_log_decay=float(bound))
 
 
-_DSA: HFConfig = _DEEPSEEK_V32.defaults | {"max_position_embeddings": 202752, "rms_norm_eps": 1e-5}
-_DSA |= {"q_lora_rank": 2048, "qk_nope_head_dim": 192, "v_head_dim": 256, "index_n_heads": 32}
-_DSA |= {"n_group": 1, "topk_group": 1}
-_NEXT: HFConfig = _DSA | {"max_position_embeddings": 1048576, "n_routed_experts": 288, "num_nextn_predict_layers": 0}
-_NEXT |= {"q_lora_rank": 1536, "qk_nope_head_dim": 256, "qk_rope_head_dim": 0, "index_kpool": 16, "swiglu_limit": 10.0}
-_NEXT |= {"linear_num_heads": 64, "linear_head_dim": 128, "linear_conv_kernel_dim": 4, "linear_lower_bound": -5.0}
+_DSA: HFConfig = _DEEPSEEK_V32.defaults | {
+    "max_position_embeddings": 202752,
+    "rms_norm_eps": 1e-5,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "n_group": 1,
+    "topk_group": 1,
+    "float32_router": True,
+}
+_NEXT: HFConfig = _DSA | {
+    "max_position_embeddings": 1048576,
+    "n_routed_experts": 288,
+    "num_nextn_predict_layers": 0,
+    "q_lora_rank": 1536,
+    "qk_nope_head_dim": 256,
+    "qk_rope_head_dim": 0,
+    "index_kpool": 16,
+    "swiglu_limit": 10.0,
+    "linear_num_heads": 64,
+    "linear_head_dim": 128,
+    "linear_conv_kernel_dim": 4,
+    "linear_lower_bound": -5.0,
+}
 # From transformers' names in memory to the published ones.
 _NEXT_RENAMES = ((r"\.forget_gate\.", "."), (r"\.(attn|ffn)_hc\.(fn|base|scale)$", r".hc_\1_\2"))
 

@@ -9,16 +9,24 @@ from functools import partial
 
 from shoal.configs.errors import StartupError
 from shoal.models.families import moe
-from shoal.models.families.config_keys import read_activation, read_choice, read_positive_float, read_positive_int
+from shoal.models.families.config_keys import (
+    check_choice,
+    read_activation,
+    read_choice,
+    read_positive_float,
+    read_positive_int,
+)
 from shoal.models.families.decoders import ModelFamily, is_qwen_moe_layer
 from shoal.models.spec import BlockSpec, HFConfig, LayerSpec, MLPNames, ModelScales, RecurrentSpec, TopLevelNames
+
+_FLOAT32_MAX = 2.0**128 - 2.0**104
 
 
 def _qwen(config: HFConfig, index: int) -> LayerSpec:
     layer_types = config.get("layer_types")
     bias = bool(config.get("attention_bias"))
     if layer_types:
-        kind = read_choice({"layer type": layer_types[index]}, "layer type", "full_attention", "linear_attention")
+        kind = check_choice("layer type", layer_types[index], "full_attention", "linear_attention")
         has_attention = kind == "full_attention"
     else:
         has_attention = (index + 1) % read_positive_int(config, "full_attention_interval", 4) == 0
@@ -111,19 +119,45 @@ def _multipliers(config: HFConfig, key: str, length: int) -> list[float]:
 
 
 def read_time_step_limits(config: HFConfig) -> tuple[float, float]:
-    """Returns the bounds of Mamba's time step. transformers 5 writes infinity as a JSON object."""
-    given = config.get("time_step_limit") or (0, math.inf)
-    lower, upper = (float(limit["__float__"] if isinstance(limit, dict) else limit) for limit in given)
+    """Returns the bounds of Mamba's time step."""
+    lower, upper = map(_read_limit, config.get("time_step_limit") or (0, math.inf))
     return lower, upper
 
 
-_QWEN: HFConfig = {"max_position_embeddings": 32768, "head_dim": 256, "partial_rotary_factor": 0.25}
-_QWEN |= {"linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_conv_kernel_dim": 4}
-_QWEN |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-_QWEN_MOE = _QWEN | {"num_key_value_heads": 2, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
-_QWEN_MOE |= {"norm_topk_prob": True, "intermediate_size": 5632}
-_FALCON: HFConfig = {"max_position_embeddings": 8192, "num_key_value_heads": 8, "rms_norm_eps": 1e-5, "mamba_expand": 2}
-_FALCON |= {"mamba_d_ssm": 1024, "mamba_n_heads": 128, "mamba_n_groups": 1, "mamba_d_state": 256, "mamba_d_conv": 4}
+def _read_limit(given: float | dict[str, str]) -> float:
+    """Returns a bound that float32 can hold. A config may write infinity as a JSON object, or as a huge number."""
+    limit = float(given["__float__"] if isinstance(given, dict) else given)
+    return math.copysign(math.inf, limit) if abs(limit) > _FLOAT32_MAX else limit
+
+
+_QWEN: HFConfig = {
+    "max_position_embeddings": 32768,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_num_value_heads": 32,
+    "linear_num_key_heads": 16,
+    "linear_conv_kernel_dim": 4,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
+_QWEN_MOE = _QWEN | {
+    "num_key_value_heads": 2,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
+    "norm_topk_prob": True,
+    "intermediate_size": 5632,
+}
+_FALCON: HFConfig = {
+    "max_position_embeddings": 8192,
+    "num_key_value_heads": 8,
+    "rms_norm_eps": 1e-5,
+    "mamba_expand": 2,
+    "mamba_d_ssm": 1024,
+    "mamba_n_heads": 128,
+    "mamba_n_groups": 1,
+    "mamba_d_state": 256,
+    "mamba_d_conv": 4,
+}
 
 _QWEN_NAMES = TopLevelNames(unused_prefixes=("mtp.",))
 _QWEN_3_5 = ModelFamily(_qwen, _QWEN, moe.qwen2, block=_qwen_block, recurrent=_delta_rule, names=_QWEN_NAMES)

@@ -3,14 +3,16 @@
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import Routing
 from shoal.models.families.config_keys import (
+    check_choice,
     read_activation,
-    read_choice,
     read_positive_float,
     read_positive_int,
     read_rope,
 )
 from shoal.models.families.decoders import ModelFamily
 from shoal.models.spec import BlockSpec, HFConfig, LayerSpec, MLPNames, MoESpec, QueryScaleSpec
+
+_DEFAULT_CONTEXT = 1 << 20  # Scout allows ten times as much, for which the RoPE table takes 5 GB
 
 
 def _with_standard_keys(config: HFConfig) -> HFConfig:
@@ -28,8 +30,8 @@ def _layer(config: HFConfig, index: int) -> LayerSpec:
         has_rope = (index + 1) % read_positive_int(config, "no_rope_layer_interval") != 0
     is_chunked = has_rope and config["attention_chunk_size"] is not None
     if config.get("layer_types"):
-        layer_type = {"layer type": config["layer_types"][index]}
-        is_chunked = read_choice(layer_type, "layer type", "chunked_attention", "full_attention") == "chunked_attention"
+        layer_type = check_choice("layer type", config["layer_types"][index], "chunked_attention", "full_attention")
+        is_chunked = layer_type == "chunked_attention"
     if config.get("moe_layers") is None:
         is_moe = (index + 1) % read_positive_int(config, "interleave_moe_layer_step") == 0
     else:
@@ -67,7 +69,7 @@ def _rope(config: HFConfig) -> HFConfig:
     rope = read_rope(config)
     if config["use_qk_norm"] and rope["rope_type"] in ("yarn", "longrope"):
         raise StartupError(f"RoPE scaling {rope['rope_type']!r} is not supported in Llama 4 with use_qk_norm")
-    return rope
+    return rope | {"default_context": _DEFAULT_CONTEXT}
 
 
 def _experts(config: HFConfig) -> MoESpec:
@@ -89,11 +91,27 @@ def _experts(config: HFConfig) -> MoESpec:
     )
 
 
-_DEFAULTS: HFConfig = {"vocab_size": 202048, "hidden_size": 5120, "num_hidden_layers": 48, "rms_norm_eps": 1e-5}
-_DEFAULTS |= {"num_attention_heads": 40, "num_key_value_heads": 8, "head_dim": 128, "use_qk_norm": True}
-_DEFAULTS |= {"intermediate_size": 8192, "intermediate_size_mlp": 16384, "interleave_moe_layer_step": 1}
-_DEFAULTS |= {"num_local_experts": 16, "num_experts_per_tok": 1, "attention_chunk_size": 8192}
-_DEFAULTS |= {"max_position_embeddings": 131072, "rope_theta": 500000.0, "no_rope_layer_interval": 4}
-_DEFAULTS |= {"attn_temperature_tuning": True, "floor_scale": 8192, "attn_scale": 0.1}
+_DEFAULTS: HFConfig = {
+    "vocab_size": 202048,
+    "hidden_size": 5120,
+    "num_hidden_layers": 48,
+    "rms_norm_eps": 1e-5,
+    "num_attention_heads": 40,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "use_qk_norm": True,
+    "intermediate_size": 8192,
+    "intermediate_size_mlp": 16384,
+    "interleave_moe_layer_step": 1,
+    "num_local_experts": 16,
+    "num_experts_per_tok": 1,
+    "attention_chunk_size": 8192,
+    "max_position_embeddings": 131072,
+    "rope_theta": 500000.0,
+    "no_rope_layer_interval": 4,
+    "attn_temperature_tuning": True,
+    "floor_scale": 8192,
+    "attn_scale": 0.1,
+}
 
 LLAMA4 = ModelFamily(_layer, _DEFAULTS, _experts, block=_block, rope=_rope, normalize_config=_with_standard_keys)

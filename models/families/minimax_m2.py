@@ -38,7 +38,14 @@ def _moe(config: HFConfig) -> MoESpec:
     return replace(experts, routing=routing, correction_bias="block_sparse_moe.e_score_correction_bias")
 
 
-_DEFAULTS: HFConfig = {"max_position_embeddings": 196608, "num_key_value_heads": 8, "head_dim": 128, "rope_theta": 5e6}
-_DEFAULTS |= {"num_local_experts": 256, "num_experts_per_tok": 8, "partial_rotary_factor": None}
+_DEFAULTS: HFConfig = {
+    "max_position_embeddings": 196608,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "rope_theta": 5e6,
+    "num_local_experts": 256,
+    "num_experts_per_tok": 8,
+    "partial_rotary_factor": None,
+}
 
 MINIMAX_M2 = ModelFamily(_layer, _DEFAULTS, _moe, normalize_config=_keys)

@@ -91,6 +91,7 @@ def deepseek(config: HFConfig) -> MoESpec:
         correction_bias="mlp.gate.e_score_correction_bias",
         shared_intermediate_size=intermediate_size * read_positive_int(config, "n_shared_experts"),
         shared_names=MLPNames.with_prefix("mlp.shared_experts"),
+        float32_router=bool(config.get("float32_router")),  # no published config has this key; a family's defaults do
     )
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from shoal.configs.errors import StartupError
 from shoal.models.families import moe
-from shoal.models.families.config_keys import read_choice, read_positive_int
+from shoal.models.families.config_keys import check_choice, read_choice, read_positive_int
 from shoal.models.families.decoders import ModelFamily
 from shoal.models.families.hybrids import read_time_step_limits
 from shoal.models.spec import BlockSpec, HFConfig, LayerSpec, MLPNames, MoESpec, RecurrentSpec, TopLevelNames
@@ -27,7 +27,7 @@ def _with_standard_keys(config: HFConfig) -> HFConfig:
 
 def _read_pattern(kinds: str | list[str]) -> list[str]:
     """Returns each layer's letter, from a string of letters or a list of names."""
-    return [read_choice({"layer type": _LETTERS.get(kind, kind)}, "layer type", *"M*-E") for kind in kinds]
+    return [check_choice("layer type", _LETTERS.get(kind, kind), *"M*-E") for kind in kinds]
 
 
 def _layer_of_kind(config: HFConfig, letter: str) -> LayerSpec:
@@ -97,10 +97,23 @@ def _experts(config: HFConfig) -> MoESpec:
     return replace(spec, latent_size=read_positive_int(config, "moe_latent_size"), latent_names=latent_names)
 
 
-_DEFAULTS: HFConfig = {"max_position_embeddings": 4096, "num_key_value_heads": 8, "head_dim": 128, "conv_kernel": 4}
-_DEFAULTS |= {"mamba_num_heads": 128, "n_groups": 8, "ssm_state_size": 128, "mamba_head_dim": 64}
-_DEFAULTS |= {"intermediate_size": 21504, "n_routed_experts": 8, "num_experts_per_tok": 2, "norm_topk_prob": True}
-_DEFAULTS |= {"moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688}
+_DEFAULTS: HFConfig = {
+    "max_position_embeddings": 4096,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "conv_kernel": 4,
+    "mamba_num_heads": 128,
+    "n_groups": 8,
+    "ssm_state_size": 128,
+    "mamba_head_dim": 64,
+    "intermediate_size": 21504,
+    "n_routed_experts": 8,
+    "num_experts_per_tok": 2,
+    "norm_topk_prob": True,
+    "moe_intermediate_size": 7688,
+    "moe_shared_expert_intermediate_size": 7688,
+    "float32_router": True,
+}
 
 NEMOTRON_H = ModelFamily(
     _layer,

@@ -1,4 +1,4 @@
-"""One block of the native decoder, assembled from the modules that its `LayerSpec` calls for."""
+"""One block of the native decoder, made of the modules that `layer_parts` chooses for it."""
 
 import itertools
 from typing import NamedTuple
@@ -7,31 +7,17 @@ from torch import Tensor, nn
 
 from shoal.kernels.batch import Batch
 from shoal.kernels.interface.shapes import CacheShape
-from shoal.models.layers.attention import SelfAttention
-from shoal.models.layers.block_attention import BlockSparseAttention
 from shoal.models.layers.caches import HYBRID_POOL, LayerCaches, cache_keys, pool_of
 from shoal.models.layers.context import LayerContext
-from shoal.models.layers.deepseek_v4.attention import CompressedAttention
-from shoal.models.layers.deepseek_v4.hash_routing import HashMoELayer
-from shoal.models.layers.embedding import encoder_norm_name
 from shoal.models.layers.expert_store import ExpertStore
-from shoal.models.layers.gemma4.branched_moe import BranchedMoELayer
 from shoal.models.layers.gemma4.layer_scalar import LayerScalar
 from shoal.models.layers.gemma4.per_layer_input import EmbeddedTokens, PerLayerInput
-from shoal.models.layers.kimi_delta import KimiDeltaMixer
-from shoal.models.layers.mla import MLAAttention
-from shoal.models.layers.mlp import GatedMLP, UngatedMLP, new_mlp
-from shoal.models.layers.moe import MoELayer, moe_class_for
-from shoal.models.layers.norm import LayerNorm, RMSNorm
-from shoal.models.layers.recurrent import RecurrentMixer
+from shoal.models.layers.layer_parts import LayerPartsBuilder
+from shoal.models.layers.mlp import MLPTokens
+from shoal.models.layers.norm import RMSNorm
 from shoal.models.layers.residual import residual_streams_for
 from shoal.models.layers.residual.ngram_embedding import NgramEmbedding
 from shoal.models.layers.rope import RopeTables
-
-# A mixer is the part of a layer through which a sequence's tokens affect each other.
-TokenMixer = SelfAttention | MLAAttention | CompressedAttention | RecurrentMixer | KimiDeltaMixer
-
-FeedForward = MoELayer | GatedMLP | UngatedMLP
 
 
 class LayerInputs(NamedTuple):
@@ -45,8 +31,7 @@ class LayerInputs(NamedTuple):
     caches: list[list[Tensor]]  # for each of the layer's mixers
     ngram_states: Tensor | None  # if the layer has an n-gram embedding
     lora_slots: Tensor | None  # each token's adapter slot, or None in a step without adapters
-    kept_lora_slots: Tensor | None  # the same, for the tokens that go on to the output projection and the MLP
-    num_kept_tokens: Tensor  # its first element is the number of tokens that go on to the MLP, without padding
+    kept: MLPTokens  # the tokens that go on to the output projection and the MLP
     tokens: EmbeddedTokens | None  # for a model with per-layer inputs
 
 
@@ -75,22 +60,8 @@ class DecoderLayer(nn.Module):
         self.mixer_connection = self.streams.new_connection(name, "mixer")
         self.mlp_connection = self.streams.new_connection(name, "mlp")
 
-        self.mixers: list[tuple[nn.Module, TokenMixer]] = []  # each with the norm of its input
-        if layer.has_attention:
-            attention: TokenMixer
-            if spec.mla:
-                attention = MLAAttention(ctx, name, layer, spec.mla)
-            elif spec.compressed_attention:
-                attention = CompressedAttention(ctx, name, layer, spec.compressed_attention)
-            elif layer.has_block_indexer and spec.block_indexer:
-                attention = BlockSparseAttention(ctx, name, layer, spec.block_indexer)
-            else:
-                attention = SelfAttention(ctx, name, layer, attention_input_size or spec.hidden_size)
-            self.mixers.append((attention_norm or self._input_norm(ctx, spec.scales.before_attention), attention))
-        if layer.has_recurrence and spec.recurrent:
-            norm = self._input_norm(ctx, spec.recurrent.input_gain)
-            mixer_class = KimiDeltaMixer if spec.recurrent.is_kimi_delta else RecurrentMixer
-            self.mixers.append((norm, mixer_class(ctx, name, spec.recurrent)))
+        parts = LayerPartsBuilder(ctx, index, self.streams.includes_norms)
+        self.mixers = parts.new_mixers(attention_norm, attention_input_size)  # each after the norm of its input
         self.mixer_modules = nn.ModuleList(itertools.chain(*self.mixers))  # so that `modules()` finds them
 
         # Pairs of cache key and spec. Attention and a recurrence have the same key, in different pools.
@@ -111,19 +82,7 @@ class DecoderLayer(nn.Module):
         self.post_mlp_norm = RMSNorm(ctx, f"{name}.{post_norms[1]}") if post_norms else None
         self.per_layer_input = PerLayerInput(ctx, index, spec.per_layer_input) if spec.per_layer_input else None
         self.scale = LayerScalar(ctx, f"{name}.{spec.block.layer_scalar}") if spec.block.layer_scalar else None
-        self.mlp_norm: nn.Module
-        if self.streams.includes_norms:
-            self.mlp_norm = nn.Identity()
-        elif spec.encoder:
-            self.mlp_norm = LayerNorm(ctx, f"{name}.{spec.encoder.attention_norm}")
-        elif layer.is_moe and spec.moe and spec.moe.has_branch_norms:
-            self.mlp_norm = nn.Identity()  # each branch has its own
-        elif layer.has_mlp:
-            self.mlp_norm = RMSNorm(ctx, f"{name}.{spec.block.mlp_norm}")
-        self.mlp = self._new_mlp(ctx, experts)
-        for norm, reader in [*self.mixers, (self.mlp_norm, self.mlp)] if self.mlp else self.mixers:
-            if isinstance(norm, RMSNorm):  # a norm can quantize its output for the matrix product after it
-                norm.quantize_as = reader.input_format
+        self.mlp_norm, self.mlp = parts.new_mlp(experts)
 
     def forward(self, hidden: Tensor, inputs: LayerInputs) -> Tensor:
         """Returns the residual stream, float32 [tokens, stream_size], after this layer. `hidden` is overwritten."""
@@ -158,11 +117,11 @@ class DecoderLayer(nn.Module):
         ngram_states = pools[HYBRID_POOL][cache_keys(self.index)[1]] if self.ngram_embedding else None
         lora_slots = batch.adapters if uses_lora else None
         # `batch.real` holds two counts that leave out padding: of the tokens, and then of the outputs.
-        if not self.keeps_only_outputs:
-            return LayerInputs(rope, batch, caches, ngram_states, lora_slots, lora_slots, batch.real, tokens)
-        output_lora_slots = batch.output_adapters if uses_lora else None
-        unpadded_outputs = batch.real[1:]  # begins with the count of outputs
-        return LayerInputs(rope, batch, caches, ngram_states, lora_slots, output_lora_slots, unpadded_outputs, tokens)
+        if self.keeps_only_outputs:
+            kept = MLPTokens(batch.tokens, batch.outputs, batch.real[1:], batch.output_adapters if uses_lora else None)
+        else:
+            kept = MLPTokens(batch.tokens, None, batch.real, lora_slots)
+        return LayerInputs(rope, batch, caches, ngram_states, lora_slots, kept, tokens)
 
     def _mix(self, hidden: Tensor, inputs: LayerInputs) -> list[Tensor]:
         """Returns each mixer's result, before its output projection. All the mixers read the same stream."""
@@ -175,7 +134,7 @@ class DecoderLayer(nn.Module):
         """Adds the mixers' projected results to `hidden`, through the post-norm if the model has one."""
         total = self.backend.zeros(hidden) if self.post_mixer_norm else hidden
         for (_, mixer), x in zip(self.mixers, mixed, strict=True):
-            mixer.o_proj.add_to(total, x, inputs.kept_lora_slots)
+            mixer.o_proj.add_to(total, x, inputs.kept.lora_slots)
         if self.post_mixer_norm:
             self.post_mixer_norm.add_to(hidden, total)
 
@@ -184,13 +143,7 @@ class DecoderLayer(nn.Module):
         if not self.mlp:
             return
         total = self.backend.zeros(hidden) if self.post_mlp_norm else hidden
-        x = self.mlp_norm(x)
-        if isinstance(self.mlp, HashMoELayer):
-            self.mlp.add_by_token(
-                total, x, self._kept_tokens(inputs.batch), inputs.num_kept_tokens, inputs.kept_lora_slots
-            )
-        else:
-            self.mlp.add_to(total, x, inputs.num_kept_tokens, inputs.kept_lora_slots)
+        self.mlp.add_to(total, self.mlp_norm(x), inputs.kept)
         if self.post_mlp_norm:
             self.post_mlp_norm.add_to(hidden, total)
 
@@ -201,36 +154,4 @@ class DecoderLayer(nn.Module):
         x = self.per_layer_input(inputs.tokens, inputs.lora_slots)
         if self.keeps_only_outputs:
             x = self.backend.select_rows(x, inputs.batch.outputs)
-        self.per_layer_input.add_to(hidden, x, inputs.tokens.scratch, inputs.kept_lora_slots)
-
-    def _kept_tokens(self, batch: Batch[Tensor]) -> Tensor:
-        """Returns the ids of the tokens that go on to the MLP."""
-        if not self.keeps_only_outputs:
-            return batch.tokens
-        return self.backend.select_rows(batch.tokens[:, None], batch.outputs)[:, 0]
-
-    def _new_mlp(self, ctx: LayerContext, experts: ExpertStore | None) -> FeedForward | None:
-        spec = ctx.shard.spec
-        name = spec.layer_name(self.index)
-        layer = spec.layers[self.index]
-        names = spec.block.mlp
-        if spec.encoder:
-            return UngatedMLP(ctx, name, (spec.encoder.up, spec.encoder.down), True, self.backend.gelu)
-        if not layer.has_mlp:
-            return None
-        if layer.is_moe and spec.moe and experts:
-            store_layer = ctx.shard.moe_layers.index(spec.moe_layers.index(self.index))
-            if layer.routes_by_token:
-                return HashMoELayer(ctx, name, spec.moe, experts, store_layer)
-            moe_class = BranchedMoELayer if spec.moe.has_branch_norms else moe_class_for(spec.moe)
-            return moe_class(ctx, name, spec.moe, experts, store_layer)
-        return new_mlp(ctx, name, names, layer.intermediate_size or spec.intermediate_size, layer.mlp_bias)
-
-    def _input_norm(self, ctx: LayerContext, factor: float) -> nn.Module:
-        spec = ctx.shard.spec
-        encoder = spec.encoder
-        if self.streams.includes_norms:
-            return nn.Identity()
-        if encoder:
-            return LayerNorm(ctx, encoder_norm_name(spec, encoder, self.index))
-        return RMSNorm(ctx, f"{spec.layer_name(self.index)}.{spec.block.input_norm}", factor)
+        self.per_layer_input.add_to(hidden, x, inputs.tokens.scratch, inputs.kept.lora_slots)

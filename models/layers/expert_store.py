@@ -39,7 +39,7 @@ class ExpertStore:
         num_used = len(shard.moe_layers) * shard.num_expert_slots
         self.placement = shard.initial_placement()[shard.moe_layers]
         shape = (num_cells or num_used + shard.num_spare_cells, shard.spec.expert_width, len(shard.expert_channels))
-        biased = shard.spec.moe.interleaved
+        biased = shard.spec.moe.has_biases
         up, down = self.layer_quants = plan.expert_quants(backend.quant_format_for, shard.spec, shard.expert_channels)
         activation = shard.spec.expert_activation
         if up.quant_format and down.quant_format:

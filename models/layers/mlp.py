@@ -1,6 +1,7 @@
 """Dense MLPs, with their intermediate channels sharded among the tensor-parallel ranks."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
@@ -10,6 +11,15 @@ from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import WeightParts
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.spec import MLPNames
+
+
+class MLPTokens(NamedTuple):
+    """What any MLP or MoE layer may need to know of the tokens that it is given, besides their activations."""
+
+    batch_ids: Tensor  # the ids of all the batch's tokens
+    rows: Tensor | None  # which of those the MLP is given, or None for all
+    num_real: Tensor  # its first element is the number of tokens given, without padding
+    lora_slots: Tensor | None  # each given token's adapter slot, or None in a step without adapters
 
 
 def gate_up_parts(layer: str, names: MLPNames, channels: WeightSlice) -> WeightParts:
@@ -54,9 +64,9 @@ class UngatedMLP(nn.Module):
         self.down = Linear(ctx, channels, [(down, hidden_slice)], bias=bias)
         self.input_format = self.up.input_format
 
-    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
-        """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
-        self.down.add_to(hidden, self.intermediate(x, lora_slots), lora_slots)
+    def add_to(self, hidden: Tensor, x: Tensor, tokens: MLPTokens) -> None:
+        """Adds the MLP of `x` to `hidden`."""
+        self.down.add_to(hidden, self.intermediate(x, tokens.lora_slots), tokens.lora_slots)
 
     def intermediate(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
         """Returns the input of the down projection, [tokens, this rank's intermediate channels]."""
@@ -83,9 +93,9 @@ class GatedMLP(nn.Module):
         self.down = Linear(ctx, channels, [(f"{layer}.{names.down}", hidden_slice)], bias=bias, gains=scales.after_mlp)
         self.input_format = self.gate_up.input_format
 
-    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
-        """Adds the MLP of `x` to `hidden`. `num_real_tokens` is unused here; `MoELayer` has the same signature."""
-        self.down.add_to(hidden, self.intermediate(x, lora_slots), lora_slots)
+    def add_to(self, hidden: Tensor, x: Tensor, tokens: MLPTokens) -> None:
+        """Adds the MLP of `x` to `hidden`."""
+        self.down.add_to(hidden, self.intermediate(x, tokens.lora_slots), tokens.lora_slots)
 
     def intermediate(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
         """Returns the input of the down projection, [tokens, this rank's intermediate channels]."""

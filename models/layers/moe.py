@@ -12,7 +12,7 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore, ExpertWeights
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import LoadableModule, WeightParts
-from shoal.models.layers.mlp import gate_up_parts, new_mlp
+from shoal.models.layers.mlp import MLPTokens, gate_up_parts, new_mlp
 from shoal.models.layers.router import ExpertChoice, TopKRouter
 from shoal.models.loading.checkpoint import Checkpoint, PlannedRead, WeightSlice
 from shoal.models.lora.bank import LoraSite
@@ -21,6 +21,15 @@ from shoal.models.quantization.reading import MatrixParts, read_matrix
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.quantization.unpacking import CPU
 from shoal.models.spec import MoESpec
+
+
+def _expert_gate_up_parts(layer: str, spec: MoESpec, channels: WeightSlice) -> WeightParts:
+    """Does what `gate_up_parts` does, for a routed expert. Gate and up channels that alternate are read gates first."""
+    if not spec.interleaved:
+        return gate_up_parts(layer, spec.names, channels)
+    span = range(2 * channels.span.start, 2 * channels.span.stop)
+    gates_first = (*range(0, len(span), 2), *range(1, len(span), 2))
+    return [(f"{layer}.{spec.names.gate}", WeightSlice(2 * channels.full_size, span, gates_first))]
 
 
 class MoELayer(LoadableModule):
@@ -40,7 +49,7 @@ class MoELayer(LoadableModule):
         """Builds the router and the shared expert. `layer` is this layer's index in `store`.
 
         A family may pass its own `router`, which returns an `ExpertChoice`. `add_to` calls it as it does `TopKRouter`.
-        If it needs other inputs than the experts', call it yourself, and pass its result to `add_chosen`.
+        If it needs other inputs than the experts', override `add_to`, and pass its result to `add_chosen`.
         """
         super().__init__()
         self.ctx = ctx
@@ -53,6 +62,7 @@ class MoELayer(LoadableModule):
         self.expert_slice = WeightSlice.full(ctx.shard.spec.expert_width)  # of a routed expert's inputs and results
         channels = WeightSlice(spec.intermediate_size, ctx.shard.expert_channels)
         self.channels = channels
+        self._gate_up_parts = _expert_gate_up_parts(name, spec, channels)
         self.router = router or TopKRouter(ctx, name, spec)
         self.shared = None
         self.shared_gate = None
@@ -87,64 +97,50 @@ class MoELayer(LoadableModule):
         return (f"{self.name}.{matrix}{suffix}" for matrix in matrices for suffix in suffixes)
 
     def planned_reads(self) -> Iterable[PlannedRead]:
-        spec = self.spec
-        up = gate_up_parts(self.name, spec.names, self.channels)
-        if spec.interleaved:
-            span = self.channels.span
-            up = [(up[0][0], WeightSlice(2 * self.channels.full_size, range(2 * span.start, 2 * span.stop)))]
-        matrices = [(name, (outputs, self.expert_slice)) for name, outputs in up]
-        matrices.append((f"{self.name}.{spec.names.down}", (self.expert_slice, self.channels)))
-        inputs_first = spec.transposed or spec.interleaved
-        suffix = "" if inputs_first or spec.omits_weight_suffix else ".weight"
         for expert in self.store.local_experts(self.layer):
-            outer = [] if "{}" in spec.names.up else [WeightSlice(spec.num_experts, range(expert, expert + 1))]
-            for name, slices in matrices:
-                yield name.format(expert) + suffix, (*outer, *(slices[::-1] if inputs_first else slices))
+            for parts in self._expert_reads(expert):
+                yield from parts
 
     def load(self, checkpoint: Checkpoint) -> None:
-        read = self._read_interleaved if self.spec.interleaved else self._read_expert
         for slot, expert in enumerate(self.store.local_experts(self.layer)):
-            self.store.load_expert(self.layer, slot, read(checkpoint, expert))
+            self.store.load_expert(self.layer, slot, self._read_expert(checkpoint, expert))
+
+    def _expert_reads(self, expert: int) -> tuple[MatrixParts, MatrixParts]:
+        """Returns the slices that hold this rank's channels of one expert: its gate and up matrix, and its down matrix.
+
+        They are of the expert's own tensors, or of the stacks of all experts.
+        """
+        spec = self.spec
+        outer = [] if "{}" in spec.names.up else [WeightSlice(spec.num_experts, range(expert, expert + 1))]
+
+        def part(name: str, inputs: WeightSlice, outputs: WeightSlice) -> PlannedRead:
+            if spec.stores_inputs_first:
+                return name.format(expert), (*outer, inputs, outputs)
+            suffix = "" if spec.omits_weight_suffix else ".weight"
+            return name.format(expert) + suffix, (*outer, outputs, inputs)
+
+        gate_up = [part(name, self.expert_slice, outputs) for name, outputs in self._gate_up_parts]
+        return gate_up, [part(f"{self.name}.{spec.names.down}", self.channels, self.expert_slice)]
 
     def _read_expert(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
-        """Reads this rank's channels of one expert, from tensors of its own or from the stacks of all experts."""
-        names = self.spec.names
-        outer = [] if "{}" in names.up else [WeightSlice(self.spec.num_experts, range(expert, expert + 1))]
-        up = [(name.format(expert), outputs) for name, outputs in gate_up_parts(self.name, names, self.channels)]
-        down = [(f"{self.name}.{names.down.format(expert)}", self.expert_slice)]
-        suffix = "" if self.spec.omits_weight_suffix else ".weight"
+        """Reads this rank's channels of one expert."""
 
-        def read(parts: WeightParts, inputs: WeightSlice, layer_quant: LayerQuant) -> Tensor:
-            if self.spec.transposed:
-                return self._read_transposed(
-                    checkpoint, layer_quant, [(name, (*outer, inputs, outputs)) for name, outputs in parts]
-                )
-            stored = [(name + suffix, (*outer, outputs, inputs)) for name, outputs in parts]
-            return read_matrix(checkpoint, self.ctx.backend, layer_quant, stored)
+        def read(parts: MatrixParts, layer_quant: LayerQuant) -> Tensor:
+            if self.spec.stores_inputs_first:
+                return self._read_transposed(checkpoint, layer_quant, parts)
+            return read_matrix(checkpoint, self.ctx.backend, layer_quant, parts)
 
+        def read_bias(parts: MatrixParts) -> Tensor:
+            ((name, (outer, _, outputs)),) = parts
+            return checkpoint.read(f"{name}_bias", outer, outputs)[0]
+
+        gate_up, down = self._expert_reads(expert)
         up_quant, down_quant = self.store.layer_quants
-        return ExpertWeights(read(up, self.expert_slice, up_quant), read(down, self.channels, down_quant))
-
-    def _read_interleaved(self, checkpoint: Checkpoint, expert: int) -> ExpertWeights:
-        """Reads an expert in gpt-oss's layout: [inputs, outputs], with gate and up channels alternating, and biases."""
-        outer = WeightSlice(self.spec.num_experts, range(expert, expert + 1))
-
-        def read(name: str, *slices: WeightSlice) -> Tensor:
-            return checkpoint.read(f"{self.name}.{name}", outer, *slices)[0]
-
-        def matrix(name: str, layer_quant: LayerQuant, *slices: WeightSlice) -> Tensor:
-            return self._read_transposed(checkpoint, layer_quant, [(f"{self.name}.{name}", (outer, *slices))])
-
-        names = self.spec.names
-        span = self.channels.span
-        gates_first = (*range(0, 2 * len(span), 2), *range(1, 2 * len(span), 2))
-        gate_up_slice = WeightSlice(2 * self.channels.full_size, range(2 * span.start, 2 * span.stop), gates_first)
+        matrices = read(gate_up, up_quant), read(down, down_quant)
+        if not self.spec.has_biases:
+            return ExpertWeights(*matrices)
         # Of the ranks that share an expert, only the first adds its last bias.
-        up_bias = read(f"{names.gate}_bias", gate_up_slice)
-        down_bias = read(f"{names.down}_bias", self.expert_slice) * (span.start == 0)
-        up, down = self.store.layer_quants
-        gate_up = matrix(names.gate, up, self.expert_slice, gate_up_slice)
-        return ExpertWeights(gate_up, matrix(names.down, down, self.channels, self.expert_slice), (up_bias, down_bias))
+        return ExpertWeights(*matrices, (read_bias(gate_up), read_bias(down) * (self.channels.span.start == 0)))
 
     def _read_transposed(self, checkpoint: Checkpoint, layer_quant: LayerQuant, parts: MatrixParts) -> Tensor:
         """Does what `read_matrix` does, for `parts` of one matrix of a stack [experts, inputs, outputs]."""
@@ -155,9 +151,9 @@ class MoELayer(LoadableModule):
         device = self.ctx.backend.device if checkpoint.is_quantized(stack) else CPU
         return torch.cat([checkpoint.read(name, *slices, device=device)[0].T for name, slices in parts])
 
-    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
+    def add_to(self, hidden: Tensor, x: Tensor, tokens: MLPTokens) -> None:
         """Routes the tokens `x`, runs their experts, and adds the weighted results to `hidden`."""
-        self.add_chosen(hidden, x, self.router(x, lora_slots), num_real_tokens, lora_slots)
+        self.add_chosen(hidden, x, self.router(x, tokens.lora_slots), tokens.num_real, tokens.lora_slots)
 
     def add_chosen(
         self, hidden: Tensor, x: Tensor, choice: ExpertChoice, num_real_tokens: Tensor, lora_slots: Tensor | None
@@ -240,10 +236,3 @@ class InputWeightedMoELayer(MoELayer):
 
     def _expert_inputs(self, x: Tensor, weights: Tensor, lora_slots: Tensor | None) -> tuple[Tensor, Tensor]:
         return self.ctx.backend.weigh_inputs(x, weights)
-
-
-def moe_class_for(spec: MoESpec) -> type[MoELayer]:
-    """Returns the class of this module that gives the routed experts the input that `spec` describes."""
-    if spec.latent_size:
-        return LatentMoELayer
-    return InputWeightedMoELayer if spec.weighs_inputs else MoELayer

@@ -12,6 +12,8 @@ from torch import Tensor
 from shoal.configs.errors import StartupError
 from shoal.models.spec import DecoderSpec
 
+_CHUNK_ROWS = 1 << 14  # a table is filled in runs of this many rows, to keep its float64 temporaries small
+
 # A scaling gives the angle per position of each pair of channels, and a gain on the rotation.
 RopeScaling = Callable[[DecoderSpec, int], tuple[Tensor, float]]
 
@@ -156,6 +158,9 @@ def _fill(table: Tensor, spec: DecoderSpec) -> None:
         frequencies, gain = SCALINGS[kind](spec, max_model_len)
     except KeyError as missing:
         raise StartupError(f"config.json's RoPE scaling {kind!r} lacks {missing}") from None
-    angles = torch.outer(torch.arange(max_model_len, dtype=torch.float64), frequencies).numpy()
-    for half, function in zip(table.chunk(2, 1), (np.cos, np.sin), strict=True):
-        half[:, : len(frequencies)] = torch.from_numpy(function(angles) * gain)
+    for start in range(0, max_model_len, _CHUNK_ROWS):
+        rows = table[start : start + _CHUNK_ROWS]
+        positions = torch.arange(start, start + len(rows), dtype=torch.float64)
+        angles = torch.outer(positions, frequencies).numpy()
+        for half, function in zip(rows.chunk(2, 1), (np.cos, np.sin), strict=True):
+            half[:, : len(frequencies)] = torch.from_numpy(function(angles) * gain)

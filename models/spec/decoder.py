@@ -134,7 +134,7 @@ class DecoderSpec:
         """Returns the optional features that the backend must have."""
         needs: dict[str, object] = {
             FEATURE_ATTENTION_SINKS: self.block.has_sinks,
-            FEATURE_EXPERT_BIASES: self.moe and self.moe.interleaved,
+            FEATURE_EXPERT_BIASES: self.moe and self.moe.has_biases,
             FEATURE_EXPERT_ACTIVATIONS: self.moe and not self.moe.interleaved and self.expert_activation != SILU,
             FEATURE_EXPERT_INPUTS: self.moe and (self.moe.latent_size or self.moe.weighs_inputs),
             FEATURE_EXPERT_SCALES: self.moe and self.moe.has_branch_norms,

@@ -50,3 +50,14 @@ class MoESpec:
     transposed_in_memory: bool = False  # transformers holds stacks [experts, inputs, outputs], and so adapters do
     weighs_inputs: bool = False  # the routing weight scales an expert's input, not its result
     has_branch_norms: bool = False  # the layer is a `BranchedMoELayer`, as in Gemma 4
+    float32_router: bool = False  # the router's matrix keeps its precision in a 16-bit model
+
+    @property
+    def stores_inputs_first(self) -> bool:
+        """Returns whether the checkpoint's stacks are [experts, inputs, outputs]."""
+        return self.transposed or self.interleaved
+
+    @property
+    def has_biases(self) -> bool:
+        """Returns whether the router's matrix and the routed experts' have biases. Only gpt-oss's layout has them."""
+        return self.interleaved

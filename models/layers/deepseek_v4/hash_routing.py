@@ -10,6 +10,7 @@ from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore
 from shoal.models.layers.linear import Linear
 from shoal.models.layers.loadable import LoadableModule
+from shoal.models.layers.mlp import MLPTokens
 from shoal.models.layers.moe import MoELayer
 from shoal.models.layers.router import ExpertChoice
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
@@ -46,13 +47,14 @@ class HashRouter(LoadableModule):
 
 
 class HashMoELayer(MoELayer):
-    """An MoE layer with a `HashRouter`. Call `add_by_token` in place of `add_to`."""
+    """An MoE layer with a `HashRouter`."""
 
     def __init__(self, ctx: LayerContext, name: str, spec: MoESpec, store: ExpertStore, layer: int) -> None:
         super().__init__(ctx, name, spec, store, layer, HashRouter(ctx, name, spec))
 
-    def add_by_token(
-        self, hidden: Tensor, x: Tensor, tokens: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None
-    ) -> None:
-        """Runs `x` through the experts of the token ids `tokens`, and adds the weighted results to `hidden`."""
-        self.add_chosen(hidden, x, self.router(x, tokens, lora_slots), num_real_tokens, lora_slots)
+    def add_to(self, hidden: Tensor, x: Tensor, tokens: MLPTokens) -> None:
+        """Runs `x` through the experts of its tokens' ids, and adds the weighted results to `hidden`."""
+        ids = tokens.batch_ids
+        if tokens.rows is not None:
+            ids = self.ctx.backend.select_rows(ids[:, None], tokens.rows)[:, 0]
+        self.add_chosen(hidden, x, self.router(x, ids, tokens.lora_slots), tokens.num_real, tokens.lora_slots)

@@ -7,7 +7,7 @@ from torch import Tensor
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.expert_store import ExpertStore
 from shoal.models.layers.loadable import VectorWeight
-from shoal.models.layers.mlp import GatedMLP
+from shoal.models.layers.mlp import GatedMLP, MLPTokens
 from shoal.models.layers.moe import MoELayer
 from shoal.models.layers.norm import RMSNorm
 from shoal.models.loading.checkpoint import WeightSlice
@@ -35,15 +35,15 @@ class BranchedMoELayer(MoELayer):
         all_experts = WeightSlice.full(spec.num_experts)
         self.expert_scales = VectorWeight(ctx.backend, f"{name}.router.per_expert_scale", all_experts)
 
-    def add_to(self, hidden: Tensor, x: Tensor, num_real_tokens: Tensor, lora_slots: Tensor | None) -> None:
+    def add_to(self, hidden: Tensor, x: Tensor, tokens: MLPTokens) -> None:
         """Adds both branches' results to `hidden`. `x` is the residual stream, float32 [tokens, hidden_size]."""
         backend = self.ctx.backend
         dense = backend.zeros(x)
-        self.dense.add_to(dense, self.dense_norm(x), num_real_tokens, lora_slots)
+        self.dense.add_to(dense, self.dense_norm(x), tokens)
         self.post_dense_norm.add_to(hidden, dense)
 
-        choice = self.router(backend.rms_norm(x, self.router_scale.weight, self.experts_norm.eps), lora_slots)
+        choice = self.router(backend.rms_norm(x, self.router_scale.weight, self.experts_norm.eps), tokens.lora_slots)
         backend.scale_by_expert(choice.weights, choice.ids, self.expert_scales.weight)
         routed = backend.zeros(x)
-        self.add_chosen(routed, self.experts_norm(x), choice, num_real_tokens, lora_slots)
+        self.add_chosen(routed, self.experts_norm(x), choice, tokens.num_real, tokens.lora_slots)
         self.post_experts_norm.add_to(hidden, routed)

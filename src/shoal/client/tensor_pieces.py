@@ -17,6 +17,8 @@ from shoal.models.loading.normalization import normalize_name
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 _SMALL_BUCKET_DIVISOR = 8  # small tensors fill only 1/8 of a bucket, so that the fleet can begin early
+# The endings of the matrices that a 16-bit fleet may keep more precisely: MoE routers and short convolutions.
+_FLOAT32_MATRICES = (".gate.weight", "conv1d.weight")
 
 
 @dataclass(frozen=True)
@@ -60,9 +62,9 @@ def iter_tensor_pieces(
 ) -> Iterator[TensorPiece]:
     """Yields the pieces that this process is to send.
 
-    Matrices are rounded to the fleet's `dtype` here, as the fleet would round them; it keeps vectors in float32. The
-    leader sends what is not sharded, and with `gather` it sends everything. With `tied` embeddings, an LM head that
-    shares the embedding's storage is skipped.
+    Matrices are rounded to the fleet's `dtype` here, as the fleet would round them. Vectors and `_FLOAT32_MATRICES`
+    are not. The leader sends what is not sharded, and with `gather` it sends everything. With `tied` embeddings, an
+    LM head that shares the embedding's storage is skipped.
     """
     embedding = None
     for wrapped_name, tensor in named:
@@ -78,7 +80,7 @@ def iter_tensor_pieces(
             continue
         if "embed_tokens" in name:
             embedding = local
-        wire_dtype = _choose_wire_dtype(tensor, dtype)
+        wire_dtype = _choose_wire_dtype(name, tensor, dtype)
         if not isinstance(tensor, DTensor):
             if is_leader:
                 yield TensorPiece(name, tensor.detach(), wire_dtype)
@@ -92,10 +94,10 @@ def iter_tensor_pieces(
                 yield TensorPiece(name, local.detach(), wire_dtype, start)
 
 
-def _choose_wire_dtype(tensor: Tensor, fleet_dtype: torch.dtype) -> torch.dtype:
+def _choose_wire_dtype(name: str, tensor: Tensor, fleet_dtype: torch.dtype) -> torch.dtype:
     if tensor.dtype in (torch.bfloat16, torch.float16):
         return tensor.dtype
-    return fleet_dtype if tensor.dim() > 1 else torch.float32
+    return fleet_dtype if tensor.dim() > 1 and not name.endswith(_FLOAT32_MATRICES) else torch.float32
 
 
 def group_into_buckets(
