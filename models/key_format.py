@@ -408,12 +408,13 @@ def _(spec: VisionSpec) -> str:
         deep=spec.num_deepstack_layers,
         axes=spec.mrope_axes,
         **only_set(bidirectional=spec.bidirectional, fused_rows=spec.fused_rows),
+        **only_set(marks=spec.mark_token_ids, template_token=spec.template_token_id),
     )
 
 
 @describe.register
 def _(spec: BidirectionalImageSpec) -> str:
-    return describe_record("BidirectionalImageSpec", only_in_windows=spec.only_in_windows)
+    return describe_record("BidirectionalImageSpec", only_in_windows=spec.only_in_windows, max_tokens=spec.max_tokens)
 
 
 @describe.register

@@ -17,8 +17,13 @@ from shoal.models.loading.normalization import normalize_name
 NamedTensors = Iterable[tuple[str, Tensor]]
 
 _SMALL_BUCKET_DIVISOR = 8  # small tensors fill only 1/8 of a bucket, so that the fleet can begin early
-# The endings of the matrices that a 16-bit fleet may keep more precisely: MoE routers and short convolutions.
-_FLOAT32_MATRICES = (".gate.weight", "conv1d.weight")
+# The endings of the names of the matrices that a 16-bit fleet may keep more precisely.
+_FLOAT32_MATRICES = (
+    ".gate.weight",  # MoE routers
+    "conv1d.weight",  # short convolutions
+    *(".fn", "_fn"),  # hyper-connections
+    *(".position_bias", ".ape", "_ape"),  # biases by position in a pool of keys
+)
 
 
 @dataclass(frozen=True)
