@@ -1,5 +1,6 @@
 """DeepSeek-V4, Flash and Pro: compressed attention, hyper-connections, and experts in every layer."""
 
+import logging
 from dataclasses import replace
 
 from shoal.configs.errors import StartupError
@@ -17,6 +18,8 @@ from shoal.models.spec import (
     MoESpec,
     TopLevelNames,
 )
+
+logger = logging.getLogger("shoal")
 
 _SLIDING = "sliding_attention"
 _SPARSE = "compressed_sparse_attention"
@@ -224,9 +227,11 @@ _DEEPSEEK_V4 = ModelFamily(
 
 def _normalize_sglang_config(config: HFConfig) -> HFConfig:
     """Normalizes a config of SGLang's conversions. They leave out the routing scale, whose default is Flash's."""
-    is_pro = (config["hidden_size"], config["num_hidden_layers"]) == _PRO_SIZE
-    usual_scale = _PRO_ROUTING_SCALE if is_pro else _DEFAULTS["routed_scaling_factor"]
-    return _normalize_config(config | {"routed_scaling_factor": config["routed_scaling_factor"] or usual_scale})
+    scale = config["routed_scaling_factor"]
+    if not scale and (config["hidden_size"], config["num_hidden_layers"]) == _PRO_SIZE:
+        scale = _PRO_ROUTING_SCALE
+        logger.warning("config.json has no routed_scaling_factor; using %g, since its size is DeepSeek-V4-Pro's", scale)
+    return _normalize_config(config | {"routed_scaling_factor": scale or _DEFAULTS["routed_scaling_factor"]})
 
 
 _DEEPSEEK_REF = replace(

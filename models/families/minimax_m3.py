@@ -101,16 +101,35 @@ def _indexer(config: HFConfig) -> BlockIndexerSpec:
     )
 
 
-_DEFAULTS: HFConfig = {"vocab_size": 200064, "hidden_size": 6144, "num_hidden_layers": 60, "head_dim": 128}
-_DEFAULTS |= {"num_attention_heads": 64, "num_key_value_heads": 4, "max_position_embeddings": 524288}
-_DEFAULTS |= {"rope_theta": 5e6, "partial_rotary_factor": 1, "swiglu_alpha": 1.702, "swiglu_limit": 7.0}
-_DEFAULTS |= {"intermediate_size": 3072, "dense_intermediate_size": 12288, "shared_intermediate_size": 3072}
-_DEFAULTS |= {"num_local_experts": 128, "num_experts_per_tok": 4, "routed_scaling_factor": 2.0}
-_DEFAULTS |= {"index_n_heads": 4, "index_head_dim": 128, "index_block_size": 128}
-_DEFAULTS |= {"index_topk_blocks": 16, "index_local_blocks": 1}
+_DEFAULTS: HFConfig = {
+    "vocab_size": 200064,
+    "hidden_size": 6144,
+    "num_hidden_layers": 60,
+    "head_dim": 128,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 4,
+    "max_position_embeddings": 524288,
+    "rope_theta": 5e6,
+    "partial_rotary_factor": 1,
+    "swiglu_alpha": 1.702,
+    "swiglu_limit": 7.0,
+    "intermediate_size": 3072,
+    "dense_intermediate_size": 12288,
+    "shared_intermediate_size": 3072,
+    "num_local_experts": 128,
+    "num_experts_per_tok": 4,
+    "routed_scaling_factor": 2.0,
+    "index_n_heads": 4,
+    "index_head_dim": 128,
+    "index_block_size": 128,
+    "index_topk_blocks": 16,
+    "index_local_blocks": 1,
+}
 
-# From the names that transformers has in memory, and saves a text model under, to the published ones.
+# From the names that transformers has in memory, and saves a text model under, to the published ones. The
+# multi-token head has one name, with or without a vision tower beside it.
 _RENAMES = (
+    (r"^(language_model\.model\.|model\.language_model\.)?mtp\.", "model.mtp."),
     (r"\.self_attn\.indexer\.", ".self_attn.index_"),
     (r"\.mlp\.gate\.e_score_correction_bias$", ".block_sparse_moe.e_score_correction_bias"),
     (r"\.mlp\.(gate|shared_experts)\.", r".block_sparse_moe.\1."),
@@ -122,7 +141,7 @@ _MINIMAX_M3 = ModelFamily(
     _experts,
     block=_block,
     block_indexer=_indexer,
-    names=TopLevelNames(unused_prefixes=("mtp.", "model.mtp.", "language_model.model.mtp."), renames=_RENAMES),
+    names=TopLevelNames(unused_prefixes=("model.mtp.",), renames=_RENAMES),
     normalize_config=_standard_keys,
 )
 

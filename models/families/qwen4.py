@@ -120,12 +120,30 @@ def _gated_residual(config: HFConfig) -> GatedResidualSpec:
 
 
 # Unlike Qwen3.5, it rotates the whole of each head by default.
-_DEFAULTS: HFConfig = _QWEN_3_5_MOE.defaults | {"partial_rotary_factor": 1, "hc_count": 4, "hc_lowrank": 320}
-_DEFAULTS |= {"vocab_size": 248320, "hidden_size": 2048, "num_hidden_layers": 40, "num_attention_heads": 16}
-_DEFAULTS |= {"indexer_kv_heads": 1, "indexer_head_dim": 256, "indexer_budget": 2048, "indexer_compress_ratio": 4}
-_MOE_DEFAULTS = _DEFAULTS | {"num_experts": 512, "num_experts_per_tok": 10, "indexer_n_heads": 4}
-_MOE_DEFAULTS |= {"ngram_size": 3, "heads_per_ngram": 8, "ple_conv_kernel_size": 4, "seed": 1234}
-_MOE_DEFAULTS |= {"ngram_vocab_size_base": 20_000_000, "make_ngram_vocab_size_divisible_by": 128}
+_DEFAULTS: HFConfig = _QWEN_3_5_MOE.defaults | {
+    "partial_rotary_factor": 1,
+    "hc_count": 4,
+    "hc_lowrank": 320,
+    "vocab_size": 248320,
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 16,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
+_MOE_DEFAULTS = _DEFAULTS | {
+    "num_experts": 512,
+    "num_experts_per_tok": 10,
+    "indexer_n_heads": 4,
+    "ngram_size": 3,
+    "heads_per_ngram": 8,
+    "ple_conv_kernel_size": 4,
+    "seed": 1234,
+    "ngram_vocab_size_base": 20_000_000,
+    "make_ngram_vocab_size_divisible_by": 128,
+}
 
 _QWEN_4 = replace(
     _QWEN_3_5,

@@ -16,13 +16,13 @@ from shoal.configs.errors import StartupError
 from shoal.configs.layout import ParallelLayout
 from shoal.models.config import ModelConfig, read_model_config
 from shoal.models.families import read_spec
-from shoal.models.families.decoders import MIMO_MTP_PREFIX
 from shoal.models.loading.headers import read_headers
 from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, read_json, weight_files
 from shoal.models.loading.remote.mirror import locate_draft_model
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
-from shoal.models.spec import DecoderSpec, GatedResidualSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
+from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
+from shoal.models.speculation.mtp_layouts import MTPLayout, find_mtp_layout
 
 T = TypeVar("T")
 
@@ -36,25 +36,13 @@ _EAGLE3_SUPPORTED = {
     "use_aux_hidden_state": True,
     "use_input_layernorm_in_first_layer": True,
     "use_last_layernorm": True,
+    "norm_before_residual": False,
+    "norm_before_fc": False,
+    "fc_norm": False,
+    "norm_output": False,
+    "use_mtp_layernorm": False,
 }
-_EAGLE3_SUPPORTED |= dict.fromkeys(
-    ("norm_before_residual", "norm_before_fc", "fc_norm", "norm_output", "use_mtp_layernorm"), False
-)
 _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
-# The modules around an MTP layer: DeepSeek's and GLM's names, then Qwen's and MiMo's, each with `MTPHead`'s.
-_MTP_MODULE_NAMES = {"eh_proj": "fc", "enorm": "token_norm", "hnorm": "feature_norm", "shared_head.norm": "norm"}
-_MTP_MODULE_NAMES |= {
-    "fc": "fc",
-    "pre_fc_norm_embedding": "token_norm",
-    "pre_fc_norm_hidden": "feature_norm",
-    "norm": "norm",
-}
-_MTP_MODULE_NAMES |= {
-    "input_proj": "fc",
-    "token_layernorm": "token_norm",
-    "hidden_layernorm": "feature_norm",
-    "final_layernorm": "norm",
-}
 
 
 @dataclass(frozen=True)
@@ -67,7 +55,12 @@ class DraftConfig:
     quant_plan: QuantPlan
     model_config: ModelConfig | None = None  # None for a head
     aux_layers: tuple[int, ...] = ()  # a head reads the target's stream before these layers, or after the last
-    joins_feature_first: bool = False  # a head's `fc` reads the feature and then the token, as MiMo's does
+    mtp_layout: MTPLayout | None = None  # for a head that is in the target's checkpoint
+
+    @property
+    def head_kind(self) -> str:
+        """Returns which class of head it is, as a key of `DRAFT_HEADS`."""
+        return self.mtp_layout.kind if self.mtp_layout else self.kind
 
     @property
     def shard(self) -> ModelShard:
@@ -95,7 +88,7 @@ def read_draft_config(config: EngineConfig, target: ModelConfig) -> DraftConfig 
         raise StartupError(f"--speculative {config.speculative}: {error}") from None
 
 
-def tensors_from_target(spec: DecoderSpec, with_mtp_layer: bool, by_name: Mapping[str, T]) -> dict[str, T]:
+def tensors_from_target(spec: DecoderSpec, mtp_layout: MTPLayout | None, by_name: Mapping[str, T]) -> dict[str, T]:
     """Returns the entries of `by_name` that a head takes from the target's checkpoint, under the head's names."""
     head = spec.embedding_name if spec.has_tied_embeddings else "lm_head.weight"
     norm = f"{spec.prefix}{spec.names.norm}.weight"
@@ -105,38 +98,7 @@ def tensors_from_target(spec: DecoderSpec, with_mtp_layer: bool, by_name: Mappin
         "target.norm.weight": norm,
     }
     taken = {head_name: by_name[name] for head_name, name in shared_names.items() if name in by_name}
-    if not with_mtp_layer:
-        return taken
-    if spec.mtp_block:
-        return taken | _mtp_block_tensors(len(spec.mtp_block), by_name)
-    mtp_pattern = rf"(?:{re.escape(spec.layer_name(len(spec.layers)))}|mtp(?:\.layers\.0)?|{MIMO_MTP_PREFIX}0)\.(.*)"
-    for name, value in by_name.items():
-        found = re.fullmatch(mtp_pattern, name)
-        if not found:
-            continue
-        module, _, suffix = found[1].rpartition(".")
-        if module in ("embed_tokens", "shared_head.head") or module.startswith("layers."):
-            continue  # a copy of one of the target's tables, or a later MTP layer
-        if module in _MTP_MODULE_NAMES:
-            taken[f"{_MTP_MODULE_NAMES[module]}.{suffix}"] = value
-        else:
-            taken[f"{DRAFT_LAYER_PREFIX}.{found[1]}"] = value
-    return taken
-
-
-def _mtp_block_tensors(num_layers: int, by_name: Mapping[str, T]) -> dict[str, T]:
-    """Returns the entries of a head of several layers, whose first and last also hold the modules around them."""
-    taken = {}
-    for name, value in by_name.items():
-        found = re.fullmatch(r"mtp\.layers\.(\d+)\.(.*)\.(\w+)", name)
-        if not found or int(found[1]) >= num_layers:
-            continue
-        index, module, suffix = found.groups()
-        if module in _MTP_MODULE_NAMES and module != "norm":  # that one is the layer's own
-            taken[f"{_MTP_MODULE_NAMES[module]}.{suffix}"] = value
-        else:
-            taken[f"model.layers.{index}.{module}.{suffix}"] = value
-    return taken
+    return taken | mtp_layout.head_tensors(spec, by_name) if mtp_layout else taken
 
 
 def normalize_eagle_name(name: str) -> str:
@@ -147,35 +109,31 @@ def normalize_eagle_name(name: str) -> str:
 def _mtp_config(target: ModelConfig) -> DraftConfig:
     """Returns the config of the multi-token prediction head in the target's own checkpoint."""
     spec = target.spec
-    headers = tensors_from_target(target.spec, True, target.headers)
-    if not spec.is_native or "token_norm.weight" not in headers:
+    layout = find_mtp_layout(spec, target.headers)
+    if not spec.is_native or not layout:
         raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's, Qwen's or Nemotron's kind")
     layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
     layer = replace(layer, reuses_chosen_keys=False)  # the head has an indexer of its own
     layer = replace(layer, compression=None, routes_by_token=False)  # DeepSeek-V4's has only its window
     if any(layer.has_recurrence for layer in spec.mtp_block):
         raise StartupError("a multi-token head with recurrent layers is not supported")
+    headers = layout.head_tensors(spec, target.headers)
     moe = spec.moe
     # The head's experts may be stored one by one, though the other layers' are stacked.
     if moe and moe.omits_weight_suffix and f"{DRAFT_LAYER_PREFIX}.{moe.names.gate}" not in headers:
         moe = replace(moe, names=MLPNames.with_prefix("mlp.experts.{}"), omits_weight_suffix=False, transposed=False)
-    # Qwen 4's and DeepSeek-V4's heads carry all the residual streams, where GLM's takes their mean.
-    keeps_streams = isinstance(spec.residual_streams, GatedResidualSpec) or spec.compressed_attention
     head_spec = replace(
         spec,
         layers=spec.mtp_block or (layer,),
         moe=moe,
         recurrent=None,
         vision=None,
-        residual_streams=spec.residual_streams if keeps_streams else None,
+        residual_streams=spec.residual_streams if layout.carries_streams else None,
         prefix="model.",
         names=TopLevelNames(),
     )
-    plan = QuantPlan(target.quant_plan.weight_kind, tensors_from_target(spec, True, target.quant_plan.quant_forms))
-    is_mimo = MIMO_MTP_PREFIX in spec.unused_prefixes
-    return DraftConfig(
-        "mtp", head_spec, target.folder, plan, aux_layers=(len(spec.layers),), joins_feature_first=is_mimo
-    )
+    plan = QuantPlan(target.quant_plan.weight_kind, tensors_from_target(spec, layout, target.quant_plan.quant_forms))
+    return DraftConfig("mtp", head_spec, target.folder, plan, aux_layers=(len(spec.layers),), mtp_layout=layout)
 
 
 def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:
@@ -217,7 +175,7 @@ def _eagle(hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfi
         raise StartupError(f"the head has width {spec.hidden_size}, and the model {target.spec.hidden_size}")
     spec = replace(spec, scales=ModelScales(), vocab_size=target.spec.vocab_size, has_tied_embeddings=False)
     plan = QuantPlan(
-        target.quant_plan.weight_kind, tensors_from_target(target.spec, False, target.quant_plan.quant_forms)
+        target.quant_plan.weight_kind, tensors_from_target(target.spec, None, target.quant_plan.quant_forms)
     )
     if "draft_vocab_size" not in hf_config and "eagle3" not in str(hf_config.get("architectures")).lower():
         return DraftConfig("eagle", spec, folder, plan, aux_layers=(num_layers,))

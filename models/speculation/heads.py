@@ -71,7 +71,7 @@ class EagleHead(nn.Module):
         super().__init__()
         self.backend = ctx.backend
         self.target = target
-        self.joins_feature_first = draft_config.joins_feature_first
+        self.joins_feature_first = bool(draft_config.mtp_layout and draft_config.mtp_layout.joins_feature_first)
         self.hidden_slice = WeightSlice.full(draft_config.spec.hidden_size)
         self.tables = TargetEmbeddings(ctx, target, shared, needs_head="lm_head.weight" not in headers)
         self.draft_to_target_ids: Tensor | None = None  # the target's id for each logit, if its vocabulary differs
@@ -210,6 +210,3 @@ class Eagle3Head(EagleHead):
 
     def _compute_outputs(self, hidden: Tensor) -> tuple[Tensor, Tensor]:
         return hidden, (self.head or self.tables.embedding_and_head[1])(self.norm(hidden), None)
-
-
-DRAFT_HEADS: dict[str, type[EagleHead]] = {"eagle": EagleHead, "eagle3": Eagle3Head, "mtp": MTPHead}

@@ -9,7 +9,6 @@ from shoal.models.layers.linear import Linear
 from shoal.models.layers.norm import RMSNorm
 from shoal.models.layers.residual.hyper_connections import HyperConnection
 from shoal.models.loading.headers import TensorHeader
-from shoal.models.speculation.config import DRAFT_LAYER_PREFIX
 from shoal.models.speculation.heads import EagleHead
 
 
@@ -23,9 +22,9 @@ class HyperConnectedMTPHead(EagleHead):
     def _build(self, ctx: LayerContext, headers: Mapping[str, TensorHeader]) -> None:
         self.token_norm = RMSNorm(ctx, "token_norm")
         self.feature_norm = RMSNorm(ctx, "feature_norm")
-        self.token_proj = Linear(ctx, self.hidden_slice, [(f"{DRAFT_LAYER_PREFIX}.e_proj", self.hidden_slice)])
-        self.feature_proj = Linear(ctx, self.hidden_slice, [(f"{DRAFT_LAYER_PREFIX}.h_proj", self.hidden_slice)])
-        self.hyper_head = HyperConnection(ctx, f"{DRAFT_LAYER_PREFIX}.hc_head", is_head=True)
+        self.token_proj = Linear(ctx, self.hidden_slice, [("token_proj", self.hidden_slice)])
+        self.feature_proj = Linear(ctx, self.hidden_slice, [("feature_proj", self.hidden_slice)])
+        self.hyper_head = HyperConnection(ctx, "hyper_head", is_head=True)
         self.norm = RMSNorm(ctx, "norm")
 
     def _combine_inputs(self, embedded: Tensor, features: Tensor) -> Tensor:

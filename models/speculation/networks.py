@@ -26,14 +26,21 @@ from shoal.models.loading.headers import TensorHeader, read_headers
 from shoal.models.loading.loader import load_model
 from shoal.models.lora.bank import LoraBank
 from shoal.models.model import Model
-from shoal.models.spec import GatedResidualSpec
 from shoal.models.speculation.config import DraftConfig, normalize_eagle_name, tensors_from_target
-from shoal.models.speculation.heads import DRAFT_HEADS, EagleHead
+from shoal.models.speculation.heads import Eagle3Head, EagleHead, MTPHead
 from shoal.models.speculation.hyper_connected_head import HyperConnectedMTPHead
 from shoal.models.speculation.qwen4_head import GatedStreamsHead
 
 # Takes a batch and the slot after each of its outputs, and returns logits over the target's vocabulary.
 DraftForward = Callable[[HostBatch, list[int]], Tensor]
+
+DRAFT_HEADS: dict[str, type[EagleHead]] = {
+    "eagle": EagleHead,
+    "eagle3": Eagle3Head,
+    "mtp": MTPHead,
+    "hyper_connected_mtp": HyperConnectedMTPHead,
+    "gated_streams_mtp": GatedStreamsHead,
+}
 
 
 class DraftNetwork(ABC):
@@ -126,11 +133,11 @@ class DraftHeadNetwork(DraftNetwork):
         super().__init__(draft_config, model.backend, target.vocab_size)
         self._model = model
         self._rope_tables = rope.build_rope_tables(draft_config.spec, target.max_model_len).to(self.backend.device)
-        self._from_target = functools.partial(tensors_from_target, target.spec, draft_config.kind == "mtp")
-        head_headers = {} if draft_config.kind == "mtp" else _read_eagle_headers(draft_config.folder)
+        self._from_target = functools.partial(tensors_from_target, target.spec, draft_config.mtp_layout)
+        head_headers = {} if draft_config.mtp_layout else _read_eagle_headers(draft_config.folder)
         checkpoint = Checkpoint(head_headers | self._from_target(target.headers), hashing=True)
         shared = model.embedding_and_head if model.shard.layout.world_size == 1 else None
-        head_class = _head_class(draft_config)
+        head_class = DRAFT_HEADS[draft_config.head_kind]
         self._head = head_class(self._ctx, draft_config, target.spec, shared, checkpoint.headers)
         load_weights(self._head, checkpoint)
         checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
@@ -208,11 +215,3 @@ def load_draft_network(draft_config: DraftConfig, target: ModelConfig, model: Mo
 def _read_eagle_headers(folder: Path) -> dict[str, TensorHeader]:
     """Returns the headers of an EAGLE checkpoint, under the names that the heads load."""
     return {normalize_eagle_name(name): header for name, header in read_headers(folder).items()}
-
-
-def _head_class(draft_config: DraftConfig) -> type[EagleHead]:
-    """Returns the class of a draft head. One that takes several residual streams has its family's own."""
-    streams = draft_config.spec.residual_streams
-    if not streams:
-        return DRAFT_HEADS[draft_config.kind]
-    return GatedStreamsHead if isinstance(streams, GatedResidualSpec) else HyperConnectedMTPHead

@@ -11,7 +11,6 @@ from shoal.models.layers.norm import RMSNorm
 from shoal.models.layers.residual.gated import GatedResidual
 from shoal.models.loading.checkpoint import WeightSlice
 from shoal.models.loading.headers import TensorHeader
-from shoal.models.speculation.config import DRAFT_LAYER_PREFIX
 from shoal.models.speculation.heads import EagleHead
 
 
@@ -29,11 +28,9 @@ class GatedStreamsHead(EagleHead):
         self.feature_norm = VectorWeight(
             ctx.backend, "feature_norm.weight", streams, offset=self.target.block.norm_offset
         )
-        self.token_proj, self.feature_proj = (
-            Linear(ctx, self.hidden_slice, [(f"{DRAFT_LAYER_PREFIX}.{name}", self.hidden_slice)])
-            for name in ("fc_embedding", "fc_hidden")
-        )
-        self.connection = GatedResidual(ctx, f"{DRAFT_LAYER_PREFIX}.hyper_connection_mixer", is_head=True)
+        self.token_proj = Linear(ctx, self.hidden_slice, [("token_proj", self.hidden_slice)])
+        self.feature_proj = Linear(ctx, self.hidden_slice, [("feature_proj", self.hidden_slice)])
+        self.connection = GatedResidual(ctx, "connection", is_head=True)
 
     def _combine_inputs(self, embedded: Tensor, features: Tensor) -> Tensor:
         hidden_size = self.target.hidden_size

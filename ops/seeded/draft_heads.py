@@ -95,6 +95,8 @@ def add_mtp_head(target: Any, folder: Path) -> HeadReference:
         layer = tiny_checkpoint(folder / "layer", "nemotron_3", seed=2, hybrid_override_pattern="*E").model
         final_norm = layer.norm_f
     else:
+        if family == "minimax_m3":
+            overrides = {"layer_types": ["indexed_attention"], "mlp_layer_types": ["sparse"]}
         layer = tiny_checkpoint(folder / "layer", family, seed=2, num_hidden_layers=1, **overrides).model
         final_norm = layer.norm
     norms = [randomize_weights(copy.deepcopy(final_norm)) for _ in range(2)]
@@ -107,6 +109,11 @@ def add_mtp_head(target: Any, folder: Path) -> HeadReference:
         prefix = "mtp.layers."
         inner = "0."
         names = ("0.enorm", "0.hnorm", "0.eh_proj", "1.final_layernorm")
+        edit_json(folder / "config.json", num_nextn_predict_layers=1)
+    elif family == "minimax_m3":
+        prefix = "model.mtp.layers.0."
+        inner = "transformer_layer."
+        names = ("enorm", "hnorm", "eh_proj", "final_layernorm")
         edit_json(folder / "config.json", num_nextn_predict_layers=1)
     elif family == "mimo":
         prefix = "model.mtp_layers.0."

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import shoal
 from shoal.configs.engine import EngineConfig
@@ -48,6 +48,7 @@ HEADS = {
     "mtp mimo": "mimo",
     "mtp glm": "glm_moe_dsa",
     "mtp nemotron": "nemotron_3",
+    "mtp minimax": "minimax_m3",
 }
 
 
@@ -111,6 +112,15 @@ def test_a_head_drafts_as_its_definition_does_also_on_a_prefix_that_it_has_seen(
     assert len(seen) > 15 and rows[0].start == 64
     for tokens, real, logits in seen:
         torch.testing.assert_close(logits, own.definition(tokens[:real], tokens[real:])[:TINY_VOCAB], atol=2e-3, rtol=0)
+
+
+def test_minimax_m3s_head_is_found_beside_a_vision_tower(drafters, seeded, tmp_path):
+    path = shutil.copytree(seeded("minimax_m3_vl")[0], tmp_path / "copy") / "model.safetensors"
+    stored = load_file(drafters("mtp minimax").folder / "model.safetensors")
+    save_file(load_file(path) | {f"language_model.{name}": stored[name] for name in stored if ".mtp." in name}, path)
+    engine = new_engine(path.parent, speculative="mtp", **FIXED)
+    assert all_bits(run_requests(engine, NARROW)) == all_bits(run_requests(new_engine(path.parent, **ROOMY), NARROW))
+    assert engine.stats().drafts.num_accepted_tokens > 10
 
 
 @pytest.mark.parametrize(
