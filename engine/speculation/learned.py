@@ -153,7 +153,9 @@ class LearnedDrafter(DraftRunner):
             if positions.stop + shift == seq.num_tokens:
                 batch.outputs.append(len(batch.tokens) - 1)
                 caught_up.append(seq)
-                next_slots.append(slots[-1])
+                # A shared page has the target's own hidden state already, and the target will not store it again.
+                is_shared = (seq.num_tokens - 1) // size < seq.kv.num_shared_pages
+                next_slots.append(-1 if is_shared else slots[-1])
             self._record_progress(seq, positions)
         batch.adapters = array("i", [-1]) * len(batch.tokens)
         batch.segments = array("i", [0]) * len(batch.tokens)
