@@ -17,7 +17,7 @@ from shoal.engine.request import Request, SamplingParams
 from shoal.kernels.reference.backend import ReferenceBackend
 from shoal.models.families import FAMILIES, read_spec
 from shoal.models.layers.rope import build_rope_tables
-from shoal.ops.seeded.shapes import ORACLE_FAMILIES
+from shoal.ops.seeded.shapes import FAMILY_SHAPES, ORACLE_FAMILIES
 from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness, sample_output
@@ -142,6 +142,10 @@ def test_keys_that_a_config_leaves_out_mean_what_transformers_takes_them_to(fami
     given |= {"shared_intermediate_size": 64} if family == "granitemoeshared" else {}
     given |= {"num_experts_per_tok": 6, "moe_intermediate_size": 64} if family == "deepseek_v2" else {}
     given |= {"hybrid_override_pattern": "M-*" * 4} if family == "nemotron_h" else {}
+    given |= {"vocab_size_per_layer_input": 300} if family.startswith("gemma4") else {}
+    if family == "qwen4_exp_text":  # nor has its indexer
+        given |= {key: value for key, value in FAMILY_SHAPES[family].items() if key.startswith("indexer_")}
+        given["indexer_head_dim"] = 256
     actual = read_spec(given | {"model_type": family})
     expected = read_spec(
         AutoConfig.for_model(ORACLE_FAMILIES.get(family, family), **given).to_dict() | {"model_type": family}
