@@ -39,6 +39,8 @@ class WeightInspector:
             raise RefusedError(f"the model has no tensor {quote_for_error(name)}")
         if target.rows:
             raise RefusedError(f"the checkpoint holds that tensor within {target.parts[0]}; ask for that")
+        if target.is_transposed:
+            raise RefusedError(f"the checkpoint holds that tensor expert by expert; ask for {target.parts[0]}")
         count = min(rows, target.shape[0]) * math.prod(target.shape[1:])
         if count > MAX_PEEK_ELEMENTS:
             raise RefusedError(f"that would be more than {MAX_PEEK_ELEMENTS} numbers; lower truncate_size")

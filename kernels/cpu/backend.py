@@ -316,6 +316,12 @@ class CpuBackend(CpuRuntime):
         self.call_native("clear", out)
         return out
 
+    def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
+        out = self._new_result(left, left.shape[1] + right.shape[1], torch.float32)
+        self.copy_to_buffer(left, out)
+        self.copy_to_buffer(right, out[:, left.shape[1] :])
+        return out
+
     def add_normed(self, hidden: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         self.call_native("add_normed", hidden, x, weight, eps)
 

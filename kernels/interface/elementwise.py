@@ -25,6 +25,10 @@ class ElementwiseOps(DeviceOps):
         """Returns float32 zeros in the shape of `like`, which is `hidden` [tokens, hidden_size]."""
 
     @abstractmethod
+    def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
+        """Returns two products [tokens, any size] side by side, as one."""
+
+    @abstractmethod
     def gate(self, product: Tensor, gate: GatedActivation) -> Tensor:
         """Returns the gated activation [tokens, size] of a product [tokens, 2 * size] whose first half is the gates."""
 

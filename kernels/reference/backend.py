@@ -353,6 +353,9 @@ class ReferenceBackend(Backend):
     def zeros(self, like: Tensor) -> Tensor:
         return torch.zeros_like(like)
 
+    def concatenate(self, left: Tensor, right: Tensor) -> Tensor:
+        return torch.cat([left, right], 1)
+
     def add_normed(self, hidden: Tensor, x: Tensor, weight: Tensor, eps: float) -> None:
         hidden += ReferenceBackend.rms_norm(self, x, weight, eps)
 

@@ -6,6 +6,7 @@ down to 16, until it divides a rank's inputs. No scale of activations or of KV s
 independent of the batch.
 """
 
+import functools
 import hashlib
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -71,11 +72,23 @@ class QuantPlan:
             extras.add(FEATURE_QUANTIZED_KV)
         return frozenset(extras)
 
+    @functools.cached_property
+    def separates_delta_steps(self) -> bool:
+        """Returns whether the gated delta rule's time steps and strengths need a matrix of their own.
+
+        Qwen's checkpoints leave those unquantized, and fusing them with the other inputs would requantize all.
+        """
+        modules = {name.split(".")[-2] for name in self.quant_forms if name.endswith(".weight")}
+        has_quantized_inputs = not modules.isdisjoint(("in_proj_qkv", "in_proj_qkvz"))
+        return has_quantized_inputs and modules.isdisjoint(("in_proj_a", "in_proj_b", "in_proj_ba"))
+
     @property
     def fingerprint(self) -> str:
         """Returns a hash of the parts of the plan that decide output bits, or "" if nothing is quantized."""
         peaks = [(name, vector.tobytes()) for name, vector in sorted(self.activation_peaks.items())]
         described = describe((self.weight_kind, sorted(self.quant_forms.items()), peaks, self.kv_cache_kind))
+        if self.separates_delta_steps:
+            described += "/delta steps apart"
         return hashlib.sha256(described.encode()).hexdigest() if self.required_extras else ""
 
     @property

@@ -14,7 +14,7 @@ _DENSE: HFConfig = {
     "max_position_embeddings": 32768,
     "partial_rotary_factor": 1,
 }
-_MOE: HFConfig = {"max_position_embeddings": 65536, "attention_bias": True}
+_MOE: HFConfig = {"max_position_embeddings": 65536, "attention_bias": True, "float32_router": True}
 
 
 @dataclass(frozen=True)

@@ -183,6 +183,7 @@ KIMI_K25 = VisionFamily(
     ),
     geometry=_read_geometry,
     encode=_encode,
+    defaults={"float32_router": True},
     tied_by_default=True,
     image_token_keys=("image_token_id", "media_placeholder_token_id"),
     default_image_token=163605,

@@ -56,6 +56,11 @@ class RecurrentMixer(LoadableModule):
         ]
         counts = [len(self._channel_slice(kind)) for kind in _ORDER]
         gains = np.repeat(spec.gains, counts[: len(spec.gains)]).tolist() if spec.gains else 1.0
+        self.step_proj = None
+        if ctx.quant_plan.separates_delta_steps:
+            num_step_parts = 1 if spec.interleaved_by_group else 2
+            self.step_proj = Linear(ctx, hidden_slice, parts[-num_step_parts:], role="exact")
+            del parts[-num_step_parts:]
         self.in_proj = Linear(ctx, hidden_slice, parts, bias=spec.input_bias, gains=gains)
         self.input_format = self.in_proj.input_format
         output = [(f"{self._name}.out_proj", hidden_slice)]
@@ -98,9 +103,10 @@ class RecurrentMixer(LoadableModule):
         """Advances each sequence's state by its tokens, and returns their gated and normalized outputs."""
         backend = self.ctx.backend
         recurrence = self.recurrence
-        mixed, squares = backend.recur(
-            self.in_proj(x, lora_slots), self.coefficients, recurrence, caches[0], batch.for_hybrid_cache()
-        )
+        product = self.in_proj(x, lora_slots)
+        if self.step_proj:
+            product = backend.concatenate(product, self.step_proj(x, lora_slots))
+        mixed, squares = backend.recur(product, self.coefficients, recurrence, caches[0], batch.for_hybrid_cache())
         if self.ctx.shard.shares_norms:
             local_squares = squares
             squares = backend.zeros(local_squares)

@@ -87,31 +87,6 @@ def test_an_fp8_table_with_one_scale_keeps_its_codes(tmp_path):
     assert torch.equal(held, codes(table).view(torch.uint8))
 
 
-def test_minimax_m3_in_mxfp8(seeded, tmp_path):
-    dequantized = {}
-
-    def quantize(tensors):
-        for name, weight in list(tensors.items()):
-            dequantized[name] = weight
-            if ".layers." in name and weight.dim() == 2 and weight.shape[1] % 32 == 0 and ".gate." not in name:
-                groups = weight.unflatten(1, (-1, 32))
-                exponents = (groups.abs().amax(2, keepdim=True) / 448).log2().ceil()
-                codes = (groups / 2**exponents).to(torch.float8_e4m3fn)
-                tensors[name] = codes.flatten(1)
-                tensors[f"{name}_scale_inv"] = (exponents[:, :, 0] + 127).to(torch.uint8)
-                dequantized[name] = (codes.float() * 2**exponents).flatten(1)
-
-    folder = seeded("minimax_m3", intermediate_size=64)[0]
-    quantized = edited_copy(folder, tmp_path / "quantized", quantize)
-    edit_json(quantized / "config.json", quantization_config={"quant_method": "mxfp8", "weight_block_size": [1, 32]})
-    plain = edited_copy(folder, tmp_path / "plain", lambda tensors: tensors.update(dequantized))
-    actual, expected = (
-        [score.logprob for score in run_requests(new_engine(each, **SETTINGS), SCORED)["r"][0].prefill.prompt_logprobs]
-        for each in (quantized, plain)
-    )
-    assert actual == pytest.approx(expected, abs=2e-3)
-
-
 @pytest.mark.parametrize("family", ["minimax_m3", "qwen4_moe_text"])
 def test_the_sizes_that_a_shard_reports(seeded, family):
     folder, oracle = seeded(family)

@@ -34,6 +34,7 @@ from tests.support.models.checkpoints import (
     oracle_logprobs,
     tiny_checkpoint,
 )
+from tests.support.models.published_formats import unstack_experts
 from tests.support.models.quantized import quantize_checkpoint
 
 SAMPLING = SamplingParams(6, seed=1, logprobs=1, prompt_logprobs=0)
@@ -116,18 +117,6 @@ def test_ranks_that_share_a_full_attention_head_keep_their_pages_apart(seeded):
     first, second = (ModelShard(spec, ParallelLayout(tp_size=2), rank) for rank in range(2))
     assert first.kv_heads == second.kv_heads
     assert first.kv_page_heads != second.kv_page_heads
-
-
-def unstack_experts(folder):
-    """Rewrites the checkpoint with a tensor for each expert's matrix, as the quantized checkpoints have them."""
-    tensors = load_file(folder / "model.safetensors")
-    for name in [name for name in tensors if ".experts." in name]:
-        module, _, stack = name.rpartition(".")
-        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
-        for expert, matrices in enumerate(tensors.pop(name)):
-            for part, matrix in zip(parts, matrices.chunk(len(parts)), strict=True):
-                tensors[f"{module}.{expert}.{part}.weight"] = matrix.clone()
-    save_file(tensors, folder / "model.safetensors")
 
 
 def test_experts_in_nvfp4_give_the_dequantized_model(tmp_path):

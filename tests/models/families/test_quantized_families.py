@@ -38,10 +38,11 @@ PUBLISHED = {
     "glm_moe_dsa": BLOCK_FP8,
     "kimi_k2": BLOCK_FP8,
     "minimax_m2": BLOCK_FP8,
-    # Its delta rule's `in_proj_a` and `in_proj_b` are unquantized, so the matrix that they are fused into becomes int8.
-    "qwen4_moe_text": Published(partial(formats.in_block_fp8, modules=QWEN_4), {"fp8", "int8"}, {}, 0.2),
-    # With those two in FP8 as well, every code is kept.
+    # Its delta rule's `in_proj_a` and `in_proj_b` are unquantized, as published.
+    "qwen4_moe_text": Published(partial(formats.in_block_fp8, modules=QWEN_4), {"fp8"}, {}, 1e-3),
+    # With those two in FP8 as well, they stay fused with the other inputs.
     "qwen4_exp_text": Published(partial(formats.in_block_fp8, modules=QWEN_4 + "|.*in_proj_[ab]"), {"fp8"}, {}, 1e-3),
+    "qwen3_next": Published(partial(formats.in_block_fp8, modules=QWEN_4 + "|.*_qkvz"), {"fp8"}, {}, 1e-3),
     "glm5_next_text": BLOCK_FP8,
     "kimi_k25": Published(partial(formats.in_w4a16, modules=ROUTED_EXPERTS), {"int4"}, {}, 0.03),
     "minimax_m3": Published(

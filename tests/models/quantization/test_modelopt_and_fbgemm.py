@@ -3,7 +3,6 @@
 import json
 
 import pytest
-import torch
 
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import StartupError
@@ -12,7 +11,8 @@ from shoal.models.layers.linear import Linear
 from tests.support.harness.engines import new_engine
 from tests.support.harness.weight_updates import SMALL_SETTINGS
 from tests.support.models.checkpoints import edit_json, tiny_checkpoint
-from tests.support.models.modelopt import median_error, quantize_as_modelopt, quantize_in_place
+from tests.support.models.modelopt import median_error, quantize_as_modelopt
+from tests.support.models.published_formats import in_fbgemm_fp8
 from tests.support.models.quantized import quant_formats
 
 
@@ -57,20 +57,10 @@ def test_llama_4s_stacks_have_their_inputs_first(tmp_path, algorithm, kind):
     assert median_error(engine, dequantized) < 0.01
 
 
-def pack_as_fbgemm(name, tensor):
-    if not name.endswith(("_proj", "_proj.weight")):
-        return None
-    scales = tensor.abs().amax(1, keepdim=True) / 448  # along the inputs, of a matrix or a stack
-    codes = (tensor / scales).to(torch.float8_e4m3fn)
-    stored = {name: codes, f"{name}_scale": scales.mT if name.endswith("down_proj") else scales}
-    return stored | {f"{name.rpartition('.')[0]}.input_scale_ub": torch.tensor([1200.0])}, codes.float() * scales
-
-
 @pytest.mark.parametrize(("family", "kinds"), [("llama", {"fp8"}), ("llama4_text", {"fp8", "int8"})])
 def test_fbgemm_fp8_is_weight_only(tmp_path, family, kinds):
     tiny_checkpoint(tmp_path, family, num_hidden_layers=2)
-    dequantized = quantize_in_place(tmp_path, pack_as_fbgemm)
-    edit_json(tmp_path / "config.json", quantization_config={"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200})
+    dequantized = in_fbgemm_fp8(tmp_path, ".*_proj")
     engine = new_engine(tmp_path, **SMALL_SETTINGS)
     formats = quant_formats(engine.runner.model)
     assert {quant_format.kind for quant_format in formats} == kinds
