@@ -5,6 +5,7 @@ from collections.abc import Callable, Set
 from torch import Tensor
 
 from shoal.engine.worker.warmup import Warmup
+from shoal.models.layers.caches import LayerCaches
 from shoal.models.loading.checkpoint import Checkpoint
 
 
@@ -21,7 +22,7 @@ class DraftRunner:
         """Returns every tensor that has a row for each page."""
         return []
 
-    def capture_graphs(self) -> None:
+    def capture_graphs(self, target_caches: LayerCaches) -> None:
         """Captures the draft model's graphs over the present memory, after the target's have been captured."""
 
     def release_graphs(self) -> None:

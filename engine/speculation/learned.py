@@ -22,6 +22,7 @@ from shoal.engine.speculation.draft_runner import DraftRunner
 from shoal.engine.speculation.drafter import DraftToken
 from shoal.engine.worker.warmup import Warmup
 from shoal.kernels.batch import Capacity, empty_batch
+from shoal.models.layers.caches import LayerCaches
 from shoal.models.loading.checkpoint import Checkpoint
 from shoal.models.speculation.networks import DraftForward, DraftNetwork
 
@@ -70,8 +71,8 @@ class LearnedDrafter(DraftRunner):
             self.propose(seqs)
             self.reset()
 
-    def capture_graphs(self) -> None:
-        self._forward = self.draft_model.capture(self._capacity, self._eager)
+    def capture_graphs(self, target_caches: LayerCaches) -> None:
+        self._forward = self.draft_model.capture(self._capacity, self._eager, target_caches)
 
     def release_graphs(self) -> None:
         self._forward = None
@@ -139,15 +140,19 @@ class LearnedDrafter(DraftRunner):
         size = self.draft_model.backend.page_size
         caught_up = []
         next_slots = []
+        hybrid_pages = array("i")
         max_token_id = self.draft_model.draft_config.spec.vocab_size - 1
         for seq, positions in spans.items():
             slots = [seq.kv.pages[p // size] * size + p % size for p in range(positions.start, positions.stop + shift)]
             batch.tokens.extend(
                 min(token, max_token_id) for token in seq.tokens[positions.start + shift : positions.stop + shift]
             )
-            batch.positions.extend(positions)
+            attended = self._attention_positions(seq, positions)
+            num_pages = attended[-1] // size + 1
+            batch.positions.extend(attended)
             batch.slots.extend(slots[: len(positions)])
-            batch.pages.extend(seq.kv.pages[: positions[-1] // size + 1])
+            batch.pages.extend(seq.kv.pages[:num_pages])
+            hybrid_pages.extend(self._hybrid_page_table(seq, num_pages))
             batch.query_starts.append(len(batch.tokens))
             batch.page_starts.append(len(batch.pages))
             if positions.stop + shift == seq.num_tokens:
@@ -162,11 +167,18 @@ class LearnedDrafter(DraftRunner):
         batch.annex_slots = array("i", [-1]) * len(batch.tokens)
         batch.output_adapters = batch.adapters[: len(batch.outputs)]
         batch.real = array("i", [len(batch.tokens), len(batch.outputs)])
-        # A device plans for both models' layers, and some of the target's may have their tables in the hybrid cache.
         batch.annex_starts = array("i", (len(batch.pages) + start for start in batch.page_starts))
-        batch.pages += batch.pages
+        batch.pages += hybrid_pages
         assert self._forward
         return caught_up, self._forward(batch, next_slots)
+
+    def _attention_positions(self, seq: Sequence, positions: range) -> range:
+        """Returns the position of the last key that the token at each of those positions attends to."""
+        return positions
+
+    def _hybrid_page_table(self, seq: Sequence, num_pages: int) -> "array[int]":
+        """Returns a table for the hybrid cache. It is not read, but a device plans for the target's layers too."""
+        return seq.kv.pages[:num_pages]
 
     def _record_progress(self, seq: Sequence, positions: range) -> None:
         """Records that those positions are being computed, and what their pages will then hold."""

@@ -53,7 +53,7 @@ class GraphRunner:
         self._forwards = [capture(False), capture(True)] if has_lora else [capture(False)]
         # The drafter is captured last. Only the leader has one, and the other ranks would have to wait for it in the
         # captures above, which all ranks run together.
-        draft_runner.capture_graphs()
+        draft_runner.capture_graphs(caches)
 
     def run(self, worker_input: WorkerInput) -> Tensor:
         """Queues the step's forward pass and returns its logits, or for a Blend probe each token's deviation."""

@@ -18,6 +18,7 @@ from shoal.engine.profiling import profile_range
 from shoal.engine.request import MemoryTag
 from shoal.engine.speculation.draft_runner import DraftRunner
 from shoal.engine.speculation.learned import LearnedDrafter
+from shoal.engine.speculation.shared_kv import SharedKVDrafter
 from shoal.engine.step import Step, StepResult
 from shoal.engine.step_cost import StepTimeEstimator, attention_breakeven_position
 from shoal.engine.worker.graphs import GraphRunner
@@ -114,7 +115,8 @@ class ModelRunner:
         if draft_config and self.parallel_state.layout.is_leader(self.parallel_state.rank):
             draft_model = load_draft_network(draft_config, self.model_config, self.model, self.capacity.rows)
             num_target_params = self.model.shard.num_active_params
-            self.drafter = LearnedDrafter(draft_model, self.capacity, config.enforce_eager, num_target_params)
+            drafter_class = SharedKVDrafter if draft_config.reads_target_kv else LearnedDrafter
+            self.drafter = drafter_class(draft_model, self.capacity, config.enforce_eager, num_target_params)
         self.draft_runner = self.drafter or DraftRunner()
 
     def _allocate_kv_cache(self, config: EngineConfig) -> None:

@@ -22,6 +22,7 @@ from shoal.models.loading.remote.mirror import locate_draft_model
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
 from shoal.models.spec import DecoderSpec, HFConfig, MLPNames, ModelScales, TopLevelNames
+from shoal.models.speculation.gemma4_assistant_spec import TokenClusters, read_assistant_spec, read_token_clusters
 from shoal.models.speculation.mtp_layouts import MTPLayout, find_mtp_layout
 
 T = TypeVar("T")
@@ -49,13 +50,25 @@ _AUX_LAYERS_KEY = "eagle_aux_hidden_state_layer_ids"
 class DraftConfig:
     """A draft model, or a head that drafts from the target's hidden states."""
 
-    kind: Literal["model", "eagle", "eagle3", "mtp"]
+    kind: Literal["model", "eagle", "eagle3", "mtp", "gemma4_assistant"]
     spec: DecoderSpec
     folder: Path
     quant_plan: QuantPlan
     model_config: ModelConfig | None = None  # None for a head
     aux_layers: tuple[int, ...] = ()  # a head reads the target's stream before these layers, or after the last
     mtp_layout: MTPLayout | None = None  # for a head that is in the target's checkpoint
+    token_clusters: TokenClusters | None = None
+    target_width: int = 0  # the size of its features, for a head whose layers are narrower than those
+
+    @property
+    def reads_target_kv(self) -> bool:
+        """Returns whether it attends to the target's KV, and has none of its own."""
+        return self.kind == "gemma4_assistant"
+
+    @property
+    def feature_size(self) -> int:
+        """Returns the size of the hidden state that a head keeps for each token."""
+        return self.target_width or self.spec.stream_size
 
     @property
     def head_kind(self) -> str:
@@ -71,7 +84,7 @@ class DraftConfig:
     def elements_per_token(self) -> int:
         """Returns the numbers that it caches for each token: its KV, and for a head one hidden state."""
         kv_elements = self.shard.kv_elements_per_token(False) + self.shard.kv_elements_per_token(True)
-        return kv_elements + (self.spec.stream_size if self.aux_layers else 0)
+        return kv_elements + (self.feature_size if self.aux_layers else 0)
 
 
 def read_draft_config(config: EngineConfig, target: ModelConfig) -> DraftConfig | None:
@@ -106,12 +119,18 @@ def normalize_eagle_name(name: str) -> str:
     return re.sub(r"^layers\.", "model.layers.", re.sub(r"^midlayer\.", "layers.0.", name.removeprefix("model.")))
 
 
+def _head_quant_plan(target: ModelConfig, mtp_layout: MTPLayout | None) -> QuantPlan:
+    """Returns the quantization of a head, and of the tensors that it takes from the target's checkpoint."""
+    plan = target.quant_plan
+    return QuantPlan(plan.weight_kind, tensors_from_target(target.spec, mtp_layout, plan.quant_forms))
+
+
 def _mtp_config(target: ModelConfig) -> DraftConfig:
     """Returns the config of the multi-token prediction head in the target's own checkpoint."""
     spec = target.spec
     layout = find_mtp_layout(spec, target.headers)
     if not spec.is_native or not layout:
-        raise StartupError("the checkpoint has no multi-token head of DeepSeek's, GLM's, Qwen's or Nemotron's kind")
+        raise StartupError("the checkpoint has no multi-token head in a known layout")
     layer = next(layer for layer in reversed(spec.layers) if layer.has_attention)
     layer = replace(layer, reuses_chosen_keys=False)  # the head has an indexer of its own
     layer = replace(layer, compression=None, routes_by_token=False)  # DeepSeek-V4's has only its window
@@ -132,7 +151,7 @@ def _mtp_config(target: ModelConfig) -> DraftConfig:
         prefix="model.",
         names=TopLevelNames(),
     )
-    plan = QuantPlan(target.quant_plan.weight_kind, tensors_from_target(spec, layout, target.quant_plan.quant_forms))
+    plan = _head_quant_plan(target, layout)
     return DraftConfig("mtp", head_spec, target.folder, plan, aux_layers=(len(spec.layers),), mtp_layout=layout)
 
 
@@ -142,6 +161,8 @@ def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:
     hf_config = read_json(folder / "config.json")
     if "speculators_model_type" in hf_config:
         raise StartupError("heads in the format of `speculators` are not supported; use the EAGLE layout")
+    if hf_config.get("model_type") == "gemma4_assistant":
+        return _gemma4_assistant(config, hf_config, folder, target)
     if (folder / PYTORCH_WEIGHTS_FILE).exists() and not weight_files(folder)[0].exists():
         is_head = hf_config.get("num_hidden_layers") == 1
     else:
@@ -161,6 +182,22 @@ def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:
     return DraftConfig("model", spec, folder, draft.quant_plan, model_config)
 
 
+def _gemma4_assistant(config: EngineConfig, hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfig:
+    """Returns the config of Gemma 4's assistant. Raises StartupError if it does not fit the target."""
+    if config.tensor_parallel_size > 1 or config.pipeline_parallel_size > 1:
+        raise StartupError("an assistant needs all KV on one rank, so it takes no tensor or pipeline parallelism")
+    spec = read_assistant_spec(hf_config, target.spec)
+    return DraftConfig(
+        "gemma4_assistant",
+        spec,
+        folder,
+        replace(_head_quant_plan(target, None), kv_cache_kind=target.quant_plan.kv_cache_kind),
+        aux_layers=(len(target.spec.layers),),
+        token_clusters=read_token_clusters(hf_config, spec.vocab_size),
+        target_width=target.spec.hidden_size,
+    )
+
+
 def _eagle(hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfig:
     """Returns the config of an EAGLE or EAGLE-3 head. Raises StartupError if it does not fit the target."""
     spec = read_spec(hf_config)
@@ -174,9 +211,7 @@ def _eagle(hf_config: HFConfig, folder: Path, target: ModelConfig) -> DraftConfi
     if spec.hidden_size != target.spec.hidden_size:
         raise StartupError(f"the head has width {spec.hidden_size}, and the model {target.spec.hidden_size}")
     spec = replace(spec, scales=ModelScales(), vocab_size=target.spec.vocab_size, has_tied_embeddings=False)
-    plan = QuantPlan(
-        target.quant_plan.weight_kind, tensors_from_target(target.spec, None, target.quant_plan.quant_forms)
-    )
+    plan = _head_quant_plan(target, None)
     if "draft_vocab_size" not in hf_config and "eagle3" not in str(hf_config.get("architectures")).lower():
         return DraftConfig("eagle", spec, folder, plan, aux_layers=(num_layers,))
     return DraftConfig("eagle3", spec, folder, plan, aux_layers=_eagle3_aux_layers(hf_config, num_layers))

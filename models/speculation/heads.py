@@ -70,6 +70,7 @@ class EagleHead(nn.Module):
     ):
         super().__init__()
         self.backend = ctx.backend
+        self.draft_config = draft_config
         self.target = target
         self.joins_feature_first = bool(draft_config.mtp_layout and draft_config.mtp_layout.joins_feature_first)
         self.hidden_slice = WeightSlice.full(draft_config.spec.hidden_size)

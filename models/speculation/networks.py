@@ -18,7 +18,7 @@ from shoal.kernels.replay import run_eagerly
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
 from shoal.models.layers import rope
-from shoal.models.layers.caches import MAIN_POOL, allocate_cache
+from shoal.models.layers.caches import MAIN_POOL, LayerCaches, allocate_cache
 from shoal.models.layers.context import LayerContext
 from shoal.models.layers.loadable import LoadableModule, load_weights
 from shoal.models.loading.checkpoint import Checkpoint
@@ -27,6 +27,7 @@ from shoal.models.loading.loader import load_model
 from shoal.models.lora.bank import LoraBank
 from shoal.models.model import Model
 from shoal.models.speculation.config import DraftConfig, normalize_eagle_name, tensors_from_target
+from shoal.models.speculation.gemma4_assistant import TOKEN_ORDERING, Gemma4AssistantHead
 from shoal.models.speculation.heads import Eagle3Head, EagleHead, MTPHead
 from shoal.models.speculation.hyper_connected_head import HyperConnectedMTPHead
 from shoal.models.speculation.qwen4_head import GatedStreamsHead
@@ -40,6 +41,7 @@ DRAFT_HEADS: dict[str, type[EagleHead]] = {
     "mtp": MTPHead,
     "hyper_connected_mtp": HyperConnectedMTPHead,
     "gated_streams_mtp": GatedStreamsHead,
+    "gemma4_assistant": Gemma4AssistantHead,
 }
 
 
@@ -61,12 +63,12 @@ class DraftNetwork(ABC):
             [LocalDispatcher(backend)],
             bank,
             draft_config.quant_plan,
-            allows_hybrid_cache=False,
+            allows_hybrid_cache=draft_config.reads_target_kv,
         )
         self._caches: dict[int, Tensor] = {}
 
     @abstractmethod
-    def capture(self, capacity: Capacity, eager: bool) -> DraftForward:
+    def capture(self, capacity: Capacity, eager: bool, target_caches: LayerCaches) -> DraftForward:
         """Returns its forward pass, captured for replay unless `eager`. Call `allocate` first."""
 
     def allocate(self, pages: int) -> None:
@@ -110,7 +112,7 @@ class DraftModelNetwork(DraftNetwork):
         self._model = load_model(draft_config.model_config, self._ctx, max_tokens, 0, lambda value: [value])[0]
         self.cache_specs = self._model.cache_specs[MAIN_POOL]
 
-    def capture(self, capacity: Capacity, eager: bool) -> DraftForward:
+    def capture(self, capacity: Capacity, eager: bool, target_caches: LayerCaches) -> DraftForward:
         def forward(batch: Batch[Tensor], caches: Mapping[int, Tensor] = self._caches) -> Tensor:
             return self._model(batch.tokens, batch, [caches, {}])
 
@@ -140,14 +142,14 @@ class DraftHeadNetwork(DraftNetwork):
         head_class = DRAFT_HEADS[draft_config.head_kind]
         self._head = head_class(self._ctx, draft_config, target.spec, shared, checkpoint.headers)
         load_weights(self._head, checkpoint)
-        checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d"))
+        checkpoint.content_hash(lambda digests: [digests], ("target.", "embed_tokens.", "d2t", "t2d", TOKEN_ORDERING))
         self.cache_specs = {key: spec for layer in self._head.layers for key, spec in layer.cache_specs}
 
     def allocate(self, pages: int) -> None:
         super().allocate(pages)
         # The last row is where slot -1 leads, so tokens that store nothing need no branch.
         self._features_by_slot = self.backend.new_zeros(
-            pages * self.backend.page_size + 1, self.draft_config.spec.stream_size
+            pages * self.backend.page_size + 1, self.draft_config.feature_size
         )
         self._features = self._features_by_slot[:-1].unflatten(0, (pages, self.backend.page_size))
 
@@ -161,14 +163,13 @@ class DraftHeadNetwork(DraftNetwork):
     def clear_pages(self, pages: list[int]) -> None:
         self._features.index_fill_(0, self.backend.upload(np.array(pages, np.int64)), 0)
 
-    def capture(self, capacity: Capacity, eager: bool) -> DraftForward:
+    def capture(self, capacity: Capacity, eager: bool, target_caches: LayerCaches) -> DraftForward:
         next_slots = torch.full((capacity.sequences,), -1, dtype=torch.int32, device=self.backend.device)
+        caches = self._attended_caches(target_caches)
 
         def forward(batch: Batch[Tensor]) -> Tensor:
-            step_rope = rope.RopeTables(self._rope_tables, batch.positions)
-            features, logits = self._head(
-                self._features_by_slot[batch.slots].float(), step_rope, [self._caches, {}], batch
-            )
+            step_rope = rope.RopeTables(self._rope_tables, self._rope_positions(batch))
+            features, logits = self._head(self._features_by_slot[batch.slots].float(), step_rope, caches, batch)
             self._store_features(next_slots[: len(features)], features)
             return self._to_target_vocab(logits, self._head.draft_to_target_ids)
 
@@ -200,6 +201,30 @@ class DraftHeadNetwork(DraftNetwork):
     def _store_features(self, slots: Tensor, features: Tensor) -> None:
         self._features_by_slot[slots] = features.to(self._features_by_slot.dtype)
 
+    def _attended_caches(self, target_caches: LayerCaches) -> LayerCaches:
+        return [self._caches, {}]
+
+    def _rope_positions(self, batch: Batch[Tensor]) -> Tensor:
+        return batch.positions
+
+
+class SharedKVHeadNetwork(DraftHeadNetwork):
+    """A head that attends to the target's KV. A token's position in its batch is that of the last key that it sees."""
+
+    def __init__(self, draft_config: DraftConfig, target: ModelConfig, model: Decoder) -> None:
+        super().__init__(draft_config, target, model)
+        # A backend plans attention only for the shapes that it has made a cache of, and the query heads may differ.
+        for shape in self.cache_specs.values():
+            allocate_cache(self.backend, 1, shape)
+        self.cache_specs = {}
+
+    def _attended_caches(self, target_caches: LayerCaches) -> LayerCaches:
+        num_layers = len(self._model.layers)  # its own layers count from 0, just after these
+        return [{key - num_layers: cache for key, cache in pool.items()} for pool in target_caches]
+
+    def _rope_positions(self, batch: Batch[Tensor]) -> Tensor:
+        return batch.positions + 1
+
 
 def load_draft_network(draft_config: DraftConfig, target: ModelConfig, model: Model, max_tokens: int) -> DraftNetwork:
     """Loads the drafter for a loaded target `model`. `max_tokens` is the most in one step."""
@@ -207,7 +232,8 @@ def load_draft_network(draft_config: DraftConfig, target: ModelConfig, model: Mo
         if draft_config.model_config:
             return DraftModelNetwork(draft_config, model.backend, target, max_tokens)
         assert isinstance(model, Decoder)
-        return DraftHeadNetwork(draft_config, target, model)
+        network_class = SharedKVHeadNetwork if draft_config.reads_target_kv else DraftHeadNetwork
+        return network_class(draft_config, target, model)
     except StartupError as error:
         raise StartupError(f"--speculative: {error}") from None
 

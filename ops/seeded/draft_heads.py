@@ -12,7 +12,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
-from shoal.ops.seeded.checkpoints import WEIGHT_STD, edit_json, tiny_checkpoint
+from shoal.ops.seeded.checkpoints import WEIGHT_STD, edit_json, save_seeded, tiny_checkpoint
 
 # Maps a text, and the head's own draft tokens after it, to the head's logits for the next token.
 HeadReference = Callable[[list[int], list[int]], Tensor]
@@ -82,6 +82,46 @@ def save_eagle3(target: Any, folder: Path) -> None:
         randomize_weights(head).state_dict() | {"d2t": draft_vocab - torch.arange(len(draft_vocab))},
         folder / "model.safetensors",
     )
+
+
+def save_gemma4_assistant(target: Any, folder: Path, **settings: Any) -> HeadReference:
+    """Saves an assistant for a Gemma 4, narrower than it and with fewer query heads."""
+    text = target.config.to_dict() | {
+        "hidden_size": 64,
+        "num_attention_heads": 4,
+        "num_kv_shared_layers": target.config.num_hidden_layers,
+        "enable_moe_block": False,
+        "use_double_wide_mlp": False,
+        "hidden_size_per_layer_input": 0,
+        "vocab_size_per_layer_input": 0,
+    }
+    config = transformers.AutoConfig.for_model(
+        "gemma4_assistant", text_config=text, backbone_hidden_size=target.config.hidden_size, **settings
+    )
+    assistant = save_seeded(folder, config, "AutoModelForCausalLM", seed=2)
+    if assistant.masked_embedding:
+        assistant.masked_embedding.token_ordering.copy_(torch.randperm(target.config.vocab_size))
+        assistant.save_pretrained(folder)
+
+    @torch.no_grad()
+    def logits(text: list[int], draft_tokens: list[int]) -> Tensor:
+        # The last token runs alone, as in generation, so that the sliding-window layers share only their window.
+        cache = target.model(torch.tensor([text[:-2]]), use_cache=True).cache
+        run = target.model(torch.tensor([text[-2:-1]]), cache=cache, return_shared_kv_states=True)
+        feature = run.last_hidden_state
+        for token in (text[-1], *draft_tokens):
+            embedded = target.get_input_embeddings()(torch.tensor([[token]]))
+            output = assistant(
+                inputs_embeds=torch.cat([embedded, feature], -1),
+                position_ids=torch.tensor([[len(text) - 1]]),
+                shared_kv_states=dict(run.shared_kv_states.items()),
+            )
+            feature = output.last_hidden_state
+        scores: Tensor = output.logits[0, -1]
+        # transformers gives the tokens outside the chosen clusters a score below all the others.
+        return scores.masked_fill(scores == scores.min(), -torch.inf) if assistant.masked_embedding else scores
+
+    return logits
 
 
 def add_mtp_head(target: Any, folder: Path) -> HeadReference:

@@ -22,6 +22,8 @@ from shoal.engine.speculation.drafter import DraftToken
 from shoal.engine.speculation.ngram import NgramDrafter
 from shoal.models.config import read_model_config
 from shoal.models.speculation.config import read_draft_config
+from shoal.ops.seeded.draft_heads import save_gemma4_assistant
+from shoal.ops.seeded.shapes import GEMMA4_E2B
 from tests.support.harness.engines import PaddedCpuBackend, new_engine, output_bits, run_requests
 from tests.support.harness.local_fleet import LocalFleet, async_test, finish_streams, start_streams
 from tests.support.harness.rank_processes import RankProcesses
@@ -49,7 +51,14 @@ HEADS = {
     "mtp glm": "glm_moe_dsa",
     "mtp nemotron": "nemotron_3",
     "mtp minimax": "minimax_m3",
+    "assistant": "gemma4_text",
+    "assistant e2b": "gemma4_text",
 }
+TARGET_SHAPES = {
+    "eagle3": {"num_hidden_layers": 8},
+    "assistant e2b": GEMMA4_E2B | {"vocab_size": 336, "vocab_size_per_layer_input": 336},
+}
+CLUSTERS = {"use_ordered_embeddings": True, "num_centroids": 16, "centroid_intermediate_top_k": 12}
 
 
 @pytest.fixture(scope="module")
@@ -59,11 +68,13 @@ def drafters(tmp_path_factory):
     def make(name):
         if name not in made:
             root = tmp_path_factory.mktemp("drafter")
-            folder, depth = root / "target", {"num_hidden_layers": 8} if name == "eagle3" else {}
-            target = tiny_checkpoint(folder, HEADS.get(name, "llama"), **depth).requires_grad_(False)
+            folder, shape = root / "target", TARGET_SHAPES.get(name, {})
+            target = tiny_checkpoint(folder, HEADS.get(name, "llama"), **shape).requires_grad_(False)
             flag, definition = {"ngram": "ngram", "model": str(folder)}.get(name, str(root / "head")), None
             if name.startswith("mtp"):
                 flag, definition = "mtp", draft_heads.add_mtp_head(target, folder)
+            elif name.startswith("assistant"):
+                definition = save_gemma4_assistant(target, root / "head", **CLUSTERS if "e2b" in name else {})
             elif name in HEADS:
                 definition = (draft_heads.save_eagle if name == "eagle" else draft_heads.save_eagle3_with_reference)(
                     target, root / "head"
@@ -109,11 +120,32 @@ def test_a_head_drafts_as_its_definition_does_also_on_a_prefix_that_it_has_seen(
     for _ in ("cold", "warm"):
         rows.clear()
         run_requests(engine, replace(NARROW, sampling=replace(NARROW.sampling, max_tokens=12)))
-    assert len(seen) > 15 and rows[0].start == 64
+    assert len(seen) > 15 and rows[0].start == (len(PROMPT) - 1 if name.startswith("assistant") else 64)
     for tokens, real, logits in seen:
         if len(tokens) > real and not real % engine.cache.page_size:
             continue  # a cached page may give the head the target's hidden state in place of its own prediction
         torch.testing.assert_close(logits, own.definition(tokens[:real], tokens[real:])[:TINY_VOCAB], atol=2e-3, rtol=0)
+
+
+def test_an_assistant_reads_a_quantized_cache(drafters):
+    own = drafters("assistant")
+    plain, drafting = (
+        new_engine(own.folder, kv_cache_dtype="int8", quantization="int8", **settings)
+        for settings in (ROOMY, FIXED | {"speculative": own.flag})
+    )
+    assert all_bits(run_requests(drafting, NARROW)) == all_bits(run_requests(plain, NARROW))
+    assert drafting.stats().drafts.num_accepted_tokens > 10
+
+
+def test_an_assistant_that_cannot_read_the_models_kv_is_refused(drafters):
+    flag = drafters("assistant").flag
+    for name, settings, cause in [
+        ("assistant", {"tensor_parallel_size": 2}, "no tensor or pipeline parallelism"),
+        ("assistant e2b", {}, "KV heads of the assistant's layer 1"),
+    ]:
+        config = EngineConfig(model=str(drafters(name).folder), speculative=flag, **settings)
+        with pytest.raises(StartupError, match=cause):
+            read_draft_config(config, read_model_config(config))
 
 
 def test_minimax_m3s_head_is_found_beside_a_vision_tower(drafters, seeded, tmp_path):
@@ -162,7 +194,7 @@ def test_a_head_sees_nothing_of_an_earlier_owner_in_pages_that_came_from_outside
     assert len(used) > 5 and not features[pages].any()
 
 
-@pytest.mark.parametrize("name", ["model", "eagle3", "mtp qwen"])
+@pytest.mark.parametrize("name", ["model", "eagle3", "mtp qwen", "assistant"])
 def test_a_warmup_runs_the_drafter_and_times_a_step_and_leaves_no_trace(drafters, name):
     class WarmingUpBackend(PaddedCpuBackend):
         def kv_room(self, warm_up):
