@@ -5,7 +5,13 @@ from dataclasses import replace
 
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation, Routing
-from shoal.models.families.config_keys import read_choice, read_positive_float, read_positive_int, read_rope
+from shoal.models.families.config_keys import (
+    check_choice,
+    read_choice,
+    read_positive_float,
+    read_positive_int,
+    read_rope,
+)
 from shoal.models.families.decoders import ModelFamily
 from shoal.models.families.hyper_connections import read_hyper_connections
 from shoal.models.spec import (
@@ -150,8 +156,8 @@ def _window_rope(config: HFConfig) -> HFConfig:
 
 
 def _layer(config: HFConfig, index: int) -> LayerSpec:
-    layer_type = read_choice({"layer type": config["layer_types"][index]}, "layer type", _SLIDING, _SPARSE, _HEAVY)
-    mlp_type = read_choice({"MLP type": config["mlp_layer_types"][index]}, "MLP type", "moe", "hash_moe")
+    layer_type = check_choice("layer type", config["layer_types"][index], _SLIDING, _SPARSE, _HEAVY)
+    mlp_type = check_choice("MLP type", config["mlp_layer_types"][index], "moe", "hash_moe")
     reach = read_positive_int(config, "sliding_window")
     compression = None
     if layer_type != _SLIDING:

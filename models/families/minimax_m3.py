@@ -2,7 +2,7 @@
 
 from shoal.configs.errors import StartupError
 from shoal.kernels.interface.shapes import GatedActivation, Routing
-from shoal.models.families.config_keys import read_choice, read_positive_float, read_positive_int
+from shoal.models.families.config_keys import check_choice, read_choice, read_positive_float, read_positive_int
 from shoal.models.families.decoders import ModelFamily
 from shoal.models.spec import BlockIndexerSpec, BlockSpec, HFConfig, LayerSpec, MLPNames, MoESpec, TopLevelNames
 
@@ -57,7 +57,7 @@ def _standard_keys(config: HFConfig) -> HFConfig:
 
 def _layer(config: HFConfig, index: int) -> LayerSpec:
     kinds = ("full_attention", "indexed_attention", "minimax_m3_sparse")  # the last is an older name of the second
-    kind = read_choice({"layer type": config["layer_types"][index]}, "layer type", *kinds)
+    kind = check_choice("layer type", config["layer_types"][index], *kinds)
     is_moe = config["mlp_layer_types"][index] == "sparse"
     return LayerSpec(qk_norm=True, is_moe=is_moe, has_block_indexer=kind != "full_attention")
 

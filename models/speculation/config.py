@@ -17,7 +17,7 @@ from shoal.configs.layout import ParallelLayout
 from shoal.models.config import ModelConfig, read_model_config
 from shoal.models.families import read_spec
 from shoal.models.loading.headers import read_headers
-from shoal.models.loading.hub import PYTORCH_WEIGHTS_FILE, read_json, weight_files
+from shoal.models.loading.hub import read_json
 from shoal.models.loading.remote.mirror import locate_draft_model
 from shoal.models.quantization.plan import QuantPlan
 from shoal.models.shard import ModelShard
@@ -163,10 +163,7 @@ def _from_folder(config: EngineConfig, target: ModelConfig) -> DraftConfig:
         raise StartupError("heads in the format of `speculators` are not supported; use the EAGLE layout")
     if hf_config.get("model_type") == "gemma4_assistant":
         return _gemma4_assistant(config, hf_config, folder, target)
-    if (folder / PYTORCH_WEIGHTS_FILE).exists() and not weight_files(folder)[0].exists():
-        is_head = hf_config.get("num_hidden_layers") == 1
-    else:
-        is_head = "fc.weight" in map(normalize_eagle_name, read_headers(folder))
+    is_head = "fc.weight" in map(normalize_eagle_name, read_headers(folder))
     if is_head or "eagle" in str(hf_config.get("architectures")).lower():
         return _eagle(hf_config, folder, target)
     draft = read_model_config(EngineConfig(model=str(folder), quantization=config.quantization))
