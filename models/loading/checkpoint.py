@@ -1,5 +1,7 @@
 """Reads a rank's slices of the weights from safetensors files, and hashes them on the way."""
 
+import contextlib
+import functools
 import hashlib
 import itertools
 import logging
@@ -29,6 +31,7 @@ logger = logging.getLogger("shoal")
 _NUM_HASH_THREADS = min(os.cpu_count() or 1, 8)
 _MAX_UNHASHED_BYTES = 1 << 30  # reading waits for hashing beyond this, since slices may be copies
 _MIN_THREADED_BYTES = 1 << 18  # a smaller slice is hashed sooner than it is handed to a thread
+_FAST_HASH_MIN_BYTES = 4 << 30  # for a larger checkpoint, SHA-256 would take as long as all the rest of loading
 
 
 @dataclass(frozen=True)
@@ -91,7 +94,7 @@ class Checkpoint:
         """`on_progress` is given the number of parameters in each slice that is read."""
         self.headers = headers
         self.files = files or MappedFiles()
-        self._hashing = hashing
+        self._new_digest = _choose_hash(headers.values()) if hashing else None
         self._on_progress = on_progress
         self._digests: dict[str, str] = {}  # each slice's digest, with its tensor's name
         self._hash_threads = ThreadPoolExecutor(_NUM_HASH_THREADS, "shoal-hash")
@@ -163,14 +166,15 @@ class Checkpoint:
         return spans
 
     def _record_digest(self, name: str, described: str, arrays: Sequence[np.ndarray]) -> None:
-        if not self._hashing:
+        if not self._new_digest:
             return
+        hash_slice = functools.partial(_hash_slice, self._new_digest(), name, described, arrays)
         num_bytes = sum(array.nbytes for array in arrays)
         if num_bytes < _MIN_THREADED_BYTES:
-            self._digests[_hash_slice(name, described, arrays)] = name
+            self._digests[hash_slice()] = name
             return
         self._collect_digests(_MAX_UNHASHED_BYTES)
-        self._unhashed.append((self._hash_threads.submit(_hash_slice, name, described, arrays), name, num_bytes))
+        self._unhashed.append((self._hash_threads.submit(hash_slice), name, num_bytes))
         self._unhashed_bytes += num_bytes
 
     def _collect_digests(self, max_bytes_left: int) -> None:
@@ -209,12 +213,22 @@ def check_unused_tensors(unused: Sequence[str], used: Iterable[str]) -> None:
         logger.warning("passing over %d tensors beside the model, such as %s", len(unused), unused[0])
 
 
-def _hash_slice(name: str, described: str, arrays: Iterable[np.ndarray]) -> str:
+def _choose_hash(headers: Iterable[TensorHeader]) -> Callable[[], Any]:
+    """Returns the hash for a checkpoint's slices: for a large one XXH3-128, as pushed weights have, or else SHA-256."""
+    if sum(header.nbytes for header in headers) >= _FAST_HASH_MIN_BYTES:
+        with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
+            import xxhash
+
+            return xxhash.xxh3_128
+    return hashlib.sha256
+
+
+def _hash_slice(digest: Any, name: str, described: str, arrays: Iterable[np.ndarray]) -> str:
     """Returns the digest of one slice. KV page keys depend on it, so what is hashed must never change."""
-    digest = hashlib.sha256(f"{name}\0{described}\0".encode())
+    digest.update(f"{name}\0{described}\0".encode())
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
-    return digest.hexdigest()
+    return str(digest.hexdigest())
 
 
 def _hash_tensor(name: str, header: TensorHeader) -> str:

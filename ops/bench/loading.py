@@ -1,15 +1,14 @@
 """Times one rank's loading of a seeded checkpoint beside a plain read of its files, and counts what the head reads.
 
-Each is timed with the files out of the page cache (cold) and in it (warm). A plain read goes through one small buffer.
-Loading also hashes every byte with SHA-256, for the KV keys, and packs it into new memory for the backend, so those two
-are timed alone as well. It needs Linux, and memory for twice the checkpoint.
+The two alternate, each with the files out of the page cache. A plain read goes through one small buffer. Loading also
+hashes every byte, for the KV keys, and packs it into new memory for the backend. It needs Linux, and memory for twice
+the checkpoint.
 """
 
 import argparse
 import gc
-import hashlib
-import mmap
 import os
+import statistics
 import tempfile
 import time
 from collections.abc import Callable
@@ -30,21 +29,13 @@ _LAYER_BYTES = 436_224_000
 _BUFFER_BYTES = 16 << 20
 
 
-def read_plainly(paths: list[Path], take: Callable[[memoryview], object] = len) -> None:
-    """Reads the files from start to end on one thread, and gives each piece to `take`."""
-    buffer = memoryview(bytearray(_BUFFER_BYTES))
+def read_plainly(paths: list[Path]) -> None:
+    """Reads the files from start to end on one thread."""
+    buffer = bytearray(_BUFFER_BYTES)
     for path in paths:
         with path.open("rb", buffering=0) as file:
-            while count := file.readinto(buffer):
-                take(buffer[:count])
-
-
-def read_into_memory(paths: list[Path]) -> None:
-    """Reads each file into new memory, as any loader must."""
-    for path in paths:
-        with mmap.mmap(-1, path.stat().st_size, mmap.MAP_PRIVATE) as memory, path.open("rb") as file:
-            memory.madvise(mmap.MADV_HUGEPAGE)
-            file.readinto(memory)
+            while file.readinto(buffer):
+                pass
 
 
 def drop_from_page_cache(paths: list[Path]) -> None:
@@ -55,16 +46,7 @@ def drop_from_page_cache(paths: list[Path]) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _timed(work: Callable[[], object]) -> tuple[float, float]:
-    """Returns the seconds that the work takes, on the clock and of the processors."""
-    gc.collect()
-    start_time = time.perf_counter()
-    start_cpu_time = time.process_time()
-    work()
-    return time.perf_counter() - start_time, time.process_time() - start_cpu_time
-
-
-def measure(config: EngineConfig) -> None:
+def measure(config: EngineConfig, runs: int) -> None:
     """Prints the head's share of a checkpoint's bytes, and the times."""
     paths = weight_files(Path(config.model))
     total_bytes = sum(path.stat().st_size for path in paths)
@@ -77,17 +59,17 @@ def measure(config: EngineConfig) -> None:
 
     works: dict[str, Callable[[], object]] = {
         "plain read": lambda: read_plainly(paths),
-        "read and hash": lambda: read_plainly(paths, hashlib.sha256().update),
-        "read into memory": lambda: read_into_memory(paths),
         "load": lambda: time_loading(config, model_config, ParallelLayout(), 0),
     }
-    plain_seconds: dict[str, float] = {}
-    for name, work in works.items():
-        drop_from_page_cache(paths)
-        for state in ("cold", "warm"):
-            seconds, cpu_seconds = _timed(work)
-            ratio = seconds / plain_seconds.setdefault(state, seconds)
-            print(f"{name + ',':18}{state}: {seconds:6.2f} s, {ratio:5.2f} x plain, {cpu_seconds:6.2f} s of processor")
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(runs):
+        for name, work in works.items():
+            drop_from_page_cache(paths)
+            start_time = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start_time)
+    for name, times in seconds.items():
+        print(f"{name}: median {statistics.median(times):.2f} s, from {min(times):.2f} to {max(times):.2f}")
 
 
 def main() -> None:
@@ -95,11 +77,12 @@ def main() -> None:
     parser.add_argument("--gb", type=float, default=10, help="the checkpoint's size, to the nearest layer of 0.44 GB")
     parser.add_argument("--folder", help="where to write it: on the disk to measure. Default: the temporary folder")
     parser.add_argument("--device", default="auto")
+    parser.add_argument("--runs", type=int, default=5)
     options = parser.parse_args()
     num_layers = max(1, round(options.gb * 1e9 / _LAYER_BYTES))
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         write_noise_checkpoint(Path(folder), _SHAPE | {"num_hidden_layers": num_layers})
-        measure(EngineConfig(model=folder, device=options.device))
+        measure(EngineConfig(model=folder, device=options.device), options.runs)
 
 
 if __name__ == "__main__":

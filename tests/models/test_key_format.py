@@ -15,6 +15,7 @@ from shoal.engine.cache.keys import page_keys
 from shoal.engine.request import PromptImage, Request
 from shoal.models import key_format
 from shoal.models.config import read_model_config
+from shoal.models.loading import checkpoint as checkpoint_module
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.loading.headers import read_headers
 from shoal.models.loading.loader import hash_model, kv_compat_hash
@@ -59,8 +60,9 @@ def published_formats_hash():
     return QuantPlan(None, {"a": CheckpointQuant("int4", 128, "f00d"), "b": CheckpointQuant("fp8", 64)}).fingerprint
 
 
-def weights_hash(folder):
-    safetensors.torch.save_file({"w": torch.arange(24.0).view(4, 6), "b": torch.ones(4)}, folder / "model.safetensors")
+def weights_hash(folder, scale=1):
+    tensors = {"w": scale * torch.arange(24.0).view(4, 6), "b": torch.ones(4)}
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
     checkpoint = Checkpoint(read_headers(folder), True)
     checkpoint.read("w", WeightSlice(4, range(2, 4)), WeightSlice(6, range(6), (1, 0)))
     checkpoint.read("b", WeightSlice(4, range(4)))
@@ -84,6 +86,13 @@ def last_page_key():
 
 def test_the_hashes_of_formats_weights_and_pages(tmp_path):
     assert [published_formats_hash(), weights_hash(tmp_path), last_page_key()] == RELEASED["parts"]
+
+
+def test_a_large_checkpoints_hash_follows_its_content(tmp_path, monkeypatch):
+    small = weights_hash(tmp_path)
+    monkeypatch.setattr(checkpoint_module, "_FAST_HASH_MIN_BYTES", 100)
+    assert weights_hash(tmp_path) == weights_hash(tmp_path) != small
+    assert weights_hash(tmp_path, scale=2) != weights_hash(tmp_path)
 
 
 def field_names(kind):

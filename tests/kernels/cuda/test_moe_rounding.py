@@ -14,13 +14,15 @@ from shoal.kernels.check.case import LLAMA_8B, KernelCase
 from shoal.kernels.check.cases.moe import moe_workload
 from shoal.kernels.check.run_on_gpu import compare_with_reference
 from shoal.kernels.cuda.backend import TritonBackend
+from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.reference.backend import ReferenceBackend, _gate
 from shoal.kernels.reference.lora import lora_expand
 from tests.support.marks import long
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
-OPTIONS = {"int4": {"kind": "int4", "biased": True}, "adapters": {"adapted": True}}
+INT4 = QuantFormat("int4", 32, narrow=True, scale_dtype="bfloat16")
+OPTIONS = {"int4": {"formats": (INT4, INT4), "biased": True}, "adapters": {"adapted": True}}
 
 # Weights are scaled by their inputs, so this gives as many values as the real sizes, with the same distribution.
 NARROW = replace(LLAMA_8B, hidden_size=256, moe_intermediate_size=128, num_decode_seqs=1024)
