@@ -91,7 +91,7 @@ class Scheduler:
         """Empties the prefix cache after a change of weights. Resident sequences `keep` their KV, or recompute it."""
         for seq in self.sequences.values():
             self.cache.forget_keys(seq)
-            seq.release_inputs()
+            seq.release_image_features()
             # A sequence with a `prefill_plan` (Blend) is still assembling its prompt's KV from its documents' pages, so
             # it starts again even with `keep`.
             if keep and seq in self.resident and not seq.prefill_plan:
@@ -206,7 +206,7 @@ class Scheduler:
     def _evict(self, seq: Sequence) -> None:
         self.cache.free(seq)
         self.resident.discard(seq)
-        seq.release_inputs()
+        seq.release_image_features()
 
 
 def _priority_key(seq: Sequence) -> tuple[int, int]:

@@ -173,8 +173,8 @@ class Sequence:
         images = self.inputs.images
         return not images or images.request_features(range(self.num_computed_tokens, stop))
 
-    def release_inputs(self) -> None:
-        """Lets go of prepared inputs. They are requested again if they are needed."""
+    def release_image_features(self) -> None:
+        """Lets go of the images' features. They are requested again if they are needed."""
         if self.inputs.images:
             self.inputs.images.release()
 
@@ -192,7 +192,10 @@ class Sequence:
         return None
 
     def stop_at_span_end(self, stop: int) -> int:
-        """Returns how far the model must run to compute the tokens before `stop`. Those after it run again later."""
+        """Returns `stop`, or the end of the image that it cuts, if that image's tokens attend to each other both ways.
+
+        The tokens from `stop` on then run in this step without counting as computed, and run again in the next.
+        """
         span = self.span_cut_by(stop)
         return span.stop if span else stop
 

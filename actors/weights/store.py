@@ -124,7 +124,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         if not (version.manifest and self.is_usable(version)):
             return {}
         tensors = self.manifest(version.manifest).tensors
-        # A release in which the model was not native stored its tensors under the checkpoint's own names.
+        # An older Shoal, which ran this model through transformers, wrote manifests without applying these renames.
         renames = self._model_config.spec.names.renames if self._model_config else ()
         return rename_tensors(tensors, renames) if renames else tensors
 

@@ -169,7 +169,7 @@ class WeightUpdater:
 
         version = await self._open_version(manifest_name, target)
         quantization_config = runner.model_config.quantization_config
-        renames = runner.model_config.spec.names.renames  # an earlier release's manifest may not have had them
+        renames = runner.model_config.spec.names.renames  # which an older Shoal's manifest has not applied
         stored = await asyncio.to_thread(rename_tensors, version.manifest.tensors, renames)
         tensors = await asyncio.to_thread(merge_quantized_headers, quantization_config, stored)
         changed = {rename(name, renames) for name in self._changed_tensors(version.manifest)}

@@ -51,7 +51,7 @@ class EngineClient:
         # What the engine has reported.
         self.cached_page_keys: set[int] = set()
         self.cache_revision = 0  # rises whenever the cached pages or the model hash change
-        self.loaded_adapters = frozenset[str]()
+        self.ready_adapters = frozenset[str]()  # the ids of those in a device slot, and open to new requests
         self.kv_usage = 0.0
         self._other_gateways = engine_messages.OtherGatewaysLoad()
         # A running total of this gateway's submissions that the engine has received.
@@ -141,8 +141,8 @@ class EngineClient:
         )
 
     def is_adapter_ready(self, adapter: str) -> bool:
-        """Returns whether the adapter is loaded. The base model, "", always is."""
-        return not adapter or adapter in self.loaded_adapters
+        """Returns whether the adapter is in a device slot there. The base model, "", always is."""
+        return not adapter or adapter in self.ready_adapters
 
     def is_unresponsive(self, rank_timeout: float) -> bool:
         """Returns whether the engine has been silent for a quarter of `rank_timeout`, and at least a second.
@@ -210,7 +210,7 @@ class EngineClient:
         self._num_acknowledged = message.num_submits
         self.kv_usage = message.kv_usage
         if message.adapters is not None:
-            self.loaded_adapters = message.adapters
+            self.ready_adapters = message.adapters
         weights_changed = message.model_hash != self.info.model_hash
         if message.cache_changes or weights_changed:
             self.cache_revision += 1

@@ -36,13 +36,13 @@ class EnginePool:
         """Adds engines, and indexes their cached pages and loaded adapters."""
         for engine in engines:
             self._all[engine] = None
-            self._index(engine, (*engine.cached_page_keys, *engine.loaded_adapters), is_cached=True)
+            self._index(engine, (*engine.cached_page_keys, *engine.ready_adapters), is_cached=True)
 
     def remove(self, engines: list[EngineClient]) -> None:
         """Removes engines, and their entries in the index."""
         for engine in engines:
             del self._all[engine]
-            self._index(engine, (*engine.cached_page_keys, *engine.loaded_adapters), is_cached=False)
+            self._index(engine, (*engine.cached_page_keys, *engine.ready_adapters), is_cached=False)
 
     def _index(self, engine: EngineClient, keys: Iterable[Hashable], is_cached: bool) -> None:
         """Tells the engine's sampler that the engine has gained or lost these page keys or adapters."""
@@ -62,7 +62,7 @@ class EnginePool:
         pool = self._pools[engine.is_prefill]
         pool.apply_cache_changes(engine, message.cache_changes)
         if message.adapters is not None:
-            changed = message.adapters ^ engine.loaded_adapters
+            changed = message.adapters ^ engine.ready_adapters
             pool.apply_cache_changes(engine, {adapter: adapter in message.adapters for adapter in changed})
         engine.update_state(message)
 

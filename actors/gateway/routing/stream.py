@@ -1,8 +1,8 @@
 """The gateway's record of a call's requests, from which they can be resumed on any replica.
 
 A request is its prompt, its seed and its output tokens so far, and `RequestStream` holds all three. So a request that
-is sent to another replica continues with exactly the tokens that it would have had. The exception is one that kept
-its KV across a weight update: a migration copies that KV as a snapshot, and a failover recomputes it.
+is sent to another replica with the same numerics continues with exactly the tokens that it would have had, unless it
+kept its KV across a weight update: a migration copies that KV as a snapshot, and a failover recomputes it.
 """
 
 import asyncio
