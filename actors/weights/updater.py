@@ -180,7 +180,7 @@ class WeightUpdater:
         def reload() -> None:
             write_weights()
             self._loaded_tensors = _identify_tensors(version.manifest)
-            # The copy of the start-up checkpoint has no hash to set.
+            # Waking may reload the copy of the start-up checkpoint. That has no hash, and start-up's still holds.
             if version.manifest.weights_hash:
                 runner.set_weights_hash(bytes.fromhex(version.manifest.weights_hash))
 

@@ -31,7 +31,7 @@ logger = logging.getLogger("shoal")
 _NUM_HASH_THREADS = min(os.cpu_count() or 1, 8)
 _MAX_UNHASHED_BYTES = 1 << 30  # reading waits for hashing beyond this, since slices may be copies
 _MIN_THREADED_BYTES = 1 << 18  # a smaller slice is hashed sooner than it is handed to a thread
-_FAST_HASH_MIN_BYTES = 4 << 30  # for a larger checkpoint, SHA-256 would take as long as all the rest of loading
+_FAST_HASH_MIN_PARAMS = 2 * 10**9  # for a larger model, SHA-256 would take as long as all the rest of loading
 
 
 @dataclass(frozen=True)
@@ -215,7 +215,7 @@ def check_unused_tensors(unused: Sequence[str], used: Iterable[str]) -> None:
 
 def _choose_hash(headers: Iterable[TensorHeader]) -> Callable[[], Any]:
     """Returns the hash for a checkpoint's slices: for a large one XXH3-128, as pushed weights have, or else SHA-256."""
-    if sum(header.nbytes for header in headers) >= _FAST_HASH_MIN_BYTES:
+    if sum(header.numel for header in headers) >= _FAST_HASH_MIN_PARAMS:
         with contextlib.suppress(ImportError):  # `make gpu-check` runs without it
             import xxhash
 

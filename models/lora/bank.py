@@ -19,6 +19,7 @@ from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.loading.headers import TensorHeader
 
 _MAX_SITES_PER_LAYER = 20
+_MAX_SITES_OUTSIDE_LAYERS = 4  # the embedding and the head, with room for a family's own
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class LoraBank:
     def __init__(self, backend: Backend, slots: int, layers: int) -> None:
         self._backend = backend
         self._sites: list[LoraSite] = []
-        shape = (_MAX_SITES_PER_LAYER * layers + 4, slots, 2 * MAX_LORA_PARTS)
+        shape = (_MAX_SITES_PER_LAYER * layers + _MAX_SITES_OUTSIDE_LAYERS, slots, 2 * MAX_LORA_PARTS)
         self._table = torch.zeros(shape, dtype=torch.int64, device=backend.device)
         self._addresses = torch.zeros(slots, dtype=torch.int64, device=backend.device)
         self._blocks: list[Tensor | None] = [None] * slots

@@ -90,7 +90,7 @@ def test_the_hashes_of_formats_weights_and_pages(tmp_path):
 
 def test_a_large_checkpoints_hash_follows_its_content(tmp_path, monkeypatch):
     small = weights_hash(tmp_path)
-    monkeypatch.setattr(checkpoint_module, "_FAST_HASH_MIN_BYTES", 100)
+    monkeypatch.setattr(checkpoint_module, "_FAST_HASH_MIN_PARAMS", 10)
     assert weights_hash(tmp_path) == weights_hash(tmp_path) != small
     assert weights_hash(tmp_path, scale=2) != weights_hash(tmp_path)
 

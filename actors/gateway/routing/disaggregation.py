@@ -25,9 +25,9 @@ async def forward_to_decode_pool(router: Router, source: EngineClient) -> None:
                 candidates = _decode_candidates(router, source, stream)
                 if not candidates:
                     continue
-                target, _ = router.selector.choose(stream, candidates, router.settings.routing)
-                release_capacity = target.reserve_capacity(stream)
-                transfer = tasks.create_task(_try_transfer(router, source, stream, target))
+                destination, _ = router.selector.choose(stream, candidates, router.settings.routing)
+                release_capacity = destination.reserve_capacity(stream)
+                transfer = tasks.create_task(_try_transfer(router, source, stream, destination))
                 transfers[stream] = transfer
                 transfer.add_done_callback(release_capacity)
                 transfer.add_done_callback(functools.partial(transfers.pop, stream))
@@ -46,20 +46,20 @@ def _decode_candidates(router: Router, source: EngineClient, stream: RequestStre
     return [engine for engine in compatible if engine.has_capacity(stream.priority, stream.adapter)]
 
 
-async def _try_transfer(router: Router, source: EngineClient, stream: RequestStream, target: EngineClient) -> None:
-    """Tries once to copy a stream's pages to the target during its prefill, and to move it at its first token."""
+async def _try_transfer(router: Router, source: EngineClient, stream: RequestStream, destination: EngineClient) -> None:
+    """Tries once to copy a stream's pages to `destination` during its prefill, and to move it at its first token."""
     submission = source.streams.get(stream)
     # `prefilled_by` is empty if the two engines have the same numerics, and otherwise the source's model hash.
-    prefilled_by = b"" if source.info.model_hash == target.info.model_hash else source.info.model_hash
+    prefilled_by = b"" if source.info.model_hash == destination.info.model_hash else source.info.model_hash
 
     def can_continue() -> bool:
         is_same_attempt = stream in source.streams and source.streams[stream] == submission
         is_blocked = router.holds_all_dispatch or stream.nan_retry
-        return is_same_attempt and router.engines.is_available(target) and not is_blocked
+        return is_same_attempt and router.engines.is_available(destination) and not is_blocked
 
     async def copy_pages(copy_only: bool) -> int:
-        """Copies pages, and returns how many leading pages the target now has."""
-        prepared = await target.prefetch_kv(stream, source, prefilled_by, copy_only)
+        """Copies pages, and returns how many leading pages the destination now has."""
+        prepared = await destination.prefetch_kv(stream, source, prefilled_by, copy_only)
         if not prepared:
             return 0
         router.meter.record_kv_transfer(prepared.fetched_bytes)
@@ -77,12 +77,12 @@ async def _try_transfer(router: Router, source: EngineClient, stream: RequestStr
             await source.outputs_received.wait()
     if not can_continue():
         return
-    num_missing_pages = stream.num_tokens // target.info.page_size - num_copied_pages
+    num_missing_pages = stream.num_tokens // destination.info.page_size - num_copied_pages
     if num_missing_pages > engine_messages.MAX_MIGRATION_TAIL_PAGES:
         await copy_pages(copy_only=False)
     if can_continue():
         if prefilled_by:
-            stream.switch_numerics(target.info.model_hash, prefilled_by)
-        # The target has nearly all the pages by now, so the stream is counted as having no uncached tokens there.
-        router.dispatch(stream, target, 0)
+            stream.switch_numerics(destination.info.model_hash, prefilled_by)
+        # The destination has nearly all the pages by now, so the stream counts as having no uncached tokens there.
+        router.dispatch(stream, destination, 0)
         router.meter.record_moved("prefilled", len(stream.unfinished))

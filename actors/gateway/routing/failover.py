@@ -39,7 +39,7 @@ class FailoverPolicy:
         if engine.has_acknowledged(stream) and not engine.is_draining:
             stream.record_crash()
         if stream.num_crashes > CRASHES_BEFORE_ISOLATION:
-            return ApiError("this request crashes replicas: three in a row crashed before it produced a token", 500)
+            return ApiError("this request crashes replicas: three in a row crashed, with no token in between", 500)
         if stream.num_crashes == CRASHES_BEFORE_ISOLATION:
             self._suspects.add(stream)
         return None

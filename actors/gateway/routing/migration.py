@@ -20,7 +20,7 @@ MAX_CONCURRENT_MIGRATIONS = 4
 CAPACITY_WAIT_SECONDS = 30
 # How long to wait while no engine is available, before the remaining streams are requeued. It is not zero, because the
 # controller may announce the replacement replica only after the drain has begun.
-NO_TARGET_WAIT_SECONDS = 5
+NO_DESTINATION_WAIT_SECONDS = 5
 # After this long, the remaining streams are requeued and recomputed.
 MIGRATION_TIMEOUT_SECONDS = 90
 _POLL_SECONDS = 0.05
@@ -35,7 +35,7 @@ async def migrate_streams(router: Router, sources: list[EngineClient]) -> None:
     def has_waited_too_long_for_engine() -> bool:
         nonlocal no_engine_since
         no_engine_since = math.inf if router.available_engines() else min(no_engine_since, time.monotonic())
-        return time.monotonic() - no_engine_since > NO_TARGET_WAIT_SECONDS
+        return time.monotonic() - no_engine_since > NO_DESTINATION_WAIT_SECONDS
 
     async def migrate_remaining() -> None:
         for source, stream in remaining:

@@ -109,7 +109,8 @@ class RequestStream:
     arrival_time: float = field(default_factory=time.monotonic)
     queue_seconds: float = 0.0  # time spent in the gateway's queue
     last_output_time: float | None = None  # None until the first output
-    model_hash: bytes | None = None  # its first engine's weights and numerics, which later attempts prefer
+    # The weights and numerics that its next attempt prefers: its first engine's, until an update or `switch_numerics`.
+    model_hash: bytes | None = None
     weights_changed: bool = False  # a weight update took effect while it ran
     # Whether its next attempt belongs in the prefill pool. Any output clears this.
     needs_prefill: bool = False
@@ -168,7 +169,10 @@ class RequestStream:
         return f"{request_id}.{self.num_attempts - attempts_ago}"
 
     def build_engine_requests(self, max_chunk_tokens: int | None) -> list[Request]:
-        """Returns the unfinished requests as they are sent to an engine."""
+        """Returns the unfinished requests as they are sent to an engine.
+
+        They carry the latest attempt's ids: the new engine's in `submit`, and still the source's in `prefetch_kv`.
+        """
         requests = []
         for request in self.unfinished.values():
             sampling = request.sampling

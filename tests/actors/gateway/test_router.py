@@ -331,7 +331,7 @@ async def test_a_leaving_replica_migrates_its_streams_with_their_pages(tiny_fold
 async def test_streams_run_on_for_a_while_if_no_successor_has_been_heard_of(
     tiny_folder, quiet, monkeypatch, has_successor
 ):
-    monkeypatch.setattr(migration, "NO_TARGET_WAIT_SECONDS", 60 if has_successor else 0.1)
+    monkeypatch.setattr(migration, "NO_DESTINATION_WAIT_SECONDS", 60 if has_successor else 0.1)
     async with LocalFleet(tiny_folder) as fleet:
         old = await fleet.add("old")
         requests = long_requests(2)
