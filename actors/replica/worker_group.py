@@ -278,8 +278,9 @@ class WorkerGroup:
             await self.lora_manager.set_asleep(True)
         if plans[0].needs_pause:
             async with self._change_lock:
-                self._is_rewriting = plans[0].needs_rewrite
-                await asyncio.gather(*(worker.pause(stage_rewrite=self._is_rewriting) for worker in self._workers))
+                stage_rewrite = plans[0].needs_rewrite
+                self._is_rewriting = stage_rewrite
+                await asyncio.gather(*(worker.pause(stage_rewrite) for worker in self._workers))
                 if self._is_rewriting:
                     await self._apply_staged_change()
                 await asyncio.gather(*(worker.resume() for worker in self._workers))
