@@ -6,7 +6,7 @@ KERNELS := $(wildcard kernels/cpu/csrc/*.* kernels/cpu/csrc/*/*.h)
 PIP := PATH="$$PWD/$(BIN):$$PATH" $(BIN)/pip install --constraint constraints.txt
 INSTALL := $(PIP) --no-build-isolation --config-settings build-dir=build --editable
 
-.PHONY: setup develop serve dist up down test test-long test-cluster test-models soak lint bench gpu-check constraints proto
+.PHONY: setup develop serve dist up down test test-long test-exhaustive test-cluster test-models soak lint bench gpu-check constraints proto
 
 setup: .venv/.built
 
@@ -35,7 +35,11 @@ test: develop
 
 # Those that take minutes each: compiling for every GPU, building a wheel, and the longest changes to a fleet.
 test-long:
-	$(MAKE) test ARGS='--numprocesses 2 --dist loadgroup -m long'
+	$(MAKE) test ARGS='--numprocesses 2 --dist loadgroup -m "long and not exhaustive"'
+
+# Every other family in Triton's interpreter, at a minute each. Run it after a change to the CUDA backend.
+test-exhaustive:
+	$(MAKE) test ARGS='--numprocesses 2 -m exhaustive'
 
 # Runs `ray up` over hosts in namespaces, with no way out. It needs root, iproute2, sshd and rsync.
 test-cluster: develop test-models

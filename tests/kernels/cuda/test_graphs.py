@@ -17,7 +17,7 @@ from shoal.models.families.encoders import ENCODERS
 from tests.support.fakes.fake_cuda_graphs import FakeGraphBackend, graph_launch_stats
 from tests.support.harness.engines import new_engine, output_bits, run_requests
 from tests.support.harness.rank_processes import RankProcesses
-from tests.support.marks import long
+from tests.support.marks import exhaustive, long
 from tests.support.models import draft_heads
 from tests.support.models.adapters import load_adapters, make_peft_model, store_adapter
 from tests.support.models.checkpoints import (
@@ -45,7 +45,9 @@ NARROW = SamplingParams(max_tokens=5, logprobs=2, logit_bias={7: 30, 9: 30})
 
 
 def two_layers(family):
-    return {} if family in ("nemotron_h", "gemma4_text") else {"num_hidden_layers": 2}
+    """Shortens a family's shape, unless that lists its layers."""
+    lists_layers = family.startswith(("nemotron_h", "gemma4_text", "minimax_m3", "qwen4_moe"))
+    return {} if lists_layers else {"num_hidden_layers": 2}
 
 
 def request(name, length, seed=0, sampling=NARROW):
@@ -75,9 +77,14 @@ def assert_only_sampling_was_launched(engine):
 
 # DeepSeek-V4's attention has a program for each token, so a whole model of it takes minutes in the interpreter.
 INTERPRETED_FAMILIES = [name for name, family in FAMILIES.items() if not family.compressed_attention]
+ONE_OF_EACH_KIND = ("gpt_oss", "deepseek_v32", "qwen3_next", "nemotron_h", "gemma4_text", "qwen3_vl", "gemma3")
 
 
-@pytest.mark.parametrize("family", [name if name == "llama" else long(name) for name in INTERPRETED_FAMILIES])
+def by_cost(families):
+    return [name if name == "llama" else (long if name in ONE_OF_EACH_KIND else exhaustive)(name) for name in families]
+
+
+@pytest.mark.parametrize("family", by_cost(INTERPRETED_FAMILIES))
 def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seeded, family, tmp_path):
     folder, oracle = seeded(family, **two_layers(family))
     scored = request("scored", 44, sampling=SamplingParams(max_tokens=2, logprobs=0, prompt_logprobs=0))
@@ -156,8 +163,7 @@ def test_a_learned_drafter_runs_in_graphs_and_drafts_as_it_does_without_them(dra
     assert_only_sampling_was_launched(engine)
 
 
-@pytest.mark.long
-@pytest.mark.parametrize("family", VISION_SHAPES)
+@pytest.mark.parametrize("family", by_cost(VISION_SHAPES))
 def test_images_enter_a_graph(seeded, family):
     folder = seeded(family)[0]
     chat = image_request(folder, "a", noise_image(60, 40))
