@@ -37,7 +37,8 @@ test: develop
 test-long:
 	$(MAKE) test ARGS='--numprocesses 2 --dist loadgroup -m "long and not exhaustive"'
 
-# Every other family in Triton's interpreter, at a minute each. Run it after a change to the CUDA backend.
+# The other families and formats in Triton's interpreter, and the other dtypes in its compiler. It takes over half an
+# hour. Run it after a change to the CUDA backend.
 test-exhaustive:
 	$(MAKE) test ARGS='--numprocesses 2 -m exhaustive'
 

@@ -3,7 +3,7 @@
 import re
 import subprocess
 import tempfile
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -47,13 +47,15 @@ class _ReferenceTuner(KernelTuner):
         return variants.reference
 
 
-def compile_cases(cases: Iterable[KernelCase], target: GpuTarget) -> list[KernelCaseResult]:
+def compile_cases(
+    cases: Iterable[KernelCase], target: GpuTarget, dtypes: Sequence[torch.dtype] = DTYPES
+) -> list[KernelCaseResult]:
     """Compiles each case in each dtype for the target. It replaces Triton's driver, so it needs a separate process."""
     results = []
     triton.runtime.driver.set_active(_AbsentGpu(target.capability))
     for case in cases:
         # sm_89 differs from sm_80 only in its FP8 instructions, which one dtype shows.
-        for dtype in DTYPES[:1] if target.capability == 89 else DTYPES:
+        for dtype in dtypes[:1] if target.capability == 89 else dtypes:
             result = new_case_result(case.name, dtype, target.name)
             with result.record_failure():
                 if case.flashinfer:

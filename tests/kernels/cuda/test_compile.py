@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import shoal.kernels.cuda
+from tests.support.marks import exhaustive, long
 
 # Stands for a machine that has neither of these packages.
 WITHOUT_RAY_OR_PYDANTIC = """
@@ -20,9 +21,10 @@ runpy.run_module("shoal.kernels.check", run_name="__main__")
 
 
 @pytest.mark.timeout(1800)
-@pytest.mark.long
-def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory():
-    done = subprocess.run([sys.executable, "-c", WITHOUT_RAY_OR_PYDANTIC, "--json"], stdout=subprocess.PIPE)
+@pytest.mark.parametrize("dtype", [long("bfloat16"), exhaustive("float16"), exhaustive("float32")])
+def test_every_kernel_compiles_for_every_chip_within_its_shared_memory(dtype):
+    command = [sys.executable, "-c", WITHOUT_RAY_OR_PYDANTIC, "--json", "--dtype", dtype]
+    done = subprocess.run(command, stdout=subprocess.PIPE)
     results = json.loads(done.stdout)
     assert [
         result
@@ -35,11 +37,8 @@ def test_every_kernel_compiles_for_every_chip_and_dtype_within_its_shared_memory
     kernels = set(re.findall(r"@triton\.jit.*\ndef (\w+_kernel)", sources))
     assert len(kernels) >= 15
     for chip in ("sm_80", "sm_89", "sm_90", "sm_100"):
-        for dtype in ("bfloat16",) if chip == "sm_89" else ("bfloat16", "float16", "float32"):
-            details = " ".join(
-                result["detail"] for result in results if result["kernel"].endswith(f"[{dtype}, {chip}]")
-            )
-            assert set(re.findall(r"\w+_kernel", details)) == kernels
+        details = " ".join(result["detail"] for result in results if result["kernel"].endswith(f"[{dtype}, {chip}]"))
+        assert set(re.findall(r"\w+_kernel", details)) == kernels
 
 
 def test_a_kernel_over_the_shared_memory_fails():
@@ -61,9 +60,9 @@ from shoal.kernels.cuda.attention import tile_configs as tiles, triton_attention
 from shoal.kernels.cuda.runtime.tuning import KernelVariants
 tile = tiles.AttentionTile(*map(int, sys.argv[1:]))
 attention.tiling_variants = lambda *_: KernelVariants(tiles.AttentionTiling(tile, tile, tile, tile))
-compile_only.DTYPES = compile_only.DTYPES[:1]
 chosen = [each for each in cases.all_cases(case.LLAMA_8B) if each.name == "attention decode 1"]
-print(*(f"{result.status}: {result.detail}" for result in compile_only.compile_cases(chosen, compile_only.H200)))
+results = compile_only.compile_cases(chosen, compile_only.H200, compile_only.DTYPES[:1])
+print(*(f"{result.status}: {result.detail}" for result in results))
 """
 
 

@@ -18,7 +18,7 @@ from shoal.kernels.interface.shapes import Heads, Routing
 from shoal.kernels.reference.backend import ReferenceBackend
 from tests.support.fakes.fake_cuda_graphs import FakeGraphBackend
 from tests.support.harness.engines import new_engine, run_requests
-from tests.support.marks import long
+from tests.support.marks import exhaustive, long
 from tests.support.models.checkpoints import TINY_VOCAB, oracle_logprobs, tiny_checkpoint
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
@@ -101,7 +101,7 @@ def test_a_model_generates_through_the_whole_engine_as_the_reference_does(tmp_pa
 
 @pytest.mark.parametrize(
     "family",
-    ["dots1", "gpt_oss", *map(long, ("gemma2", "deepseek_v3", "deepseek_v32", "qwen3_next", "falcon_h1"))],
+    ["dots1", "gpt_oss", *map(exhaustive, ("gemma2", "deepseek_v3", "deepseek_v32", "qwen3_next", "falcon_h1"))],
 )
 def test_a_model_with_offloaded_weights_generates_as_transformers_does(seeded, family):
     folder, oracle = seeded(family)

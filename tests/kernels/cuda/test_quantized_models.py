@@ -15,7 +15,7 @@ from tests.support.fakes.gpu_rounding import GpuRoundingBackend
 from tests.support.harness.engines import new_engine, output_bits, run_requests
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.weight_updates import WeightUpdateHarness
-from tests.support.marks import long
+from tests.support.marks import exhaustive, long
 from tests.support.models.adapters import load_adapters, make_peft_model, store_adapter
 from tests.support.models.checkpoints import TINY_VOCAB, logprobs_of, oracle_logprobs, tiny_checkpoint
 from tests.support.models.quantized import quant_formats, quantized_checkpoint
@@ -35,17 +35,17 @@ PUBLISHED = [
     ("awq", "llama", {}, 0.003),
     ("FP8_DYNAMIC", "llama", ONE_LAYER, 0.1),
     long("gptq", "llama", {}, 0.003),
-    long("gptq 2 gptq", "llama", ONE_LAYER, 0.003),
-    long("gptq 8 gptq", "llama", ONE_LAYER, 0.003),
-    long("W4A16_ASYM", "qwen3_moe", EXPERTS, 0.003),
-    long("W8A16", "llama", ONE_LAYER, 0.003),
+    exhaustive("gptq 2 gptq", "llama", ONE_LAYER, 0.003),
+    exhaustive("gptq 8 gptq", "llama", ONE_LAYER, 0.003),
+    exhaustive("W4A16_ASYM", "qwen3_moe", EXPERTS, 0.003),
+    exhaustive("W8A16", "llama", ONE_LAYER, 0.003),
     long("W8A8", "qwen3_moe", EXPERTS, 0.02),
-    long("modelopt FP8", "llama", ONE_LAYER, 0.1),
+    exhaustive("modelopt FP8", "llama", ONE_LAYER, 0.1),
     long("fp8 128", "qwen3_moe", WHOLE_BLOCKS, 0.1),
-    long("FP8_BLOCK", "deepseek_v3", {"num_hidden_layers": 2}, 0.1),
+    exhaustive("FP8_BLOCK", "deepseek_v3", {"num_hidden_layers": 2}, 0.1),
     long("mxfp4", "gpt_oss", ONE_LAYER, 0.003),
-    long("MXFP4A16", "llama", ONE_LAYER, 0.003),
-    long("modelopt", "llama", {}, 0.01),  # the libraries round their dequantized NVFP4 to bfloat16
+    exhaustive("MXFP4A16", "llama", ONE_LAYER, 0.003),
+    exhaustive("modelopt", "llama", {}, 0.01),  # the libraries round their dequantized NVFP4 to bfloat16
     long("NVFP4A16", "qwen3_moe", EXPERTS, 0.01),
 ]
 
