@@ -137,13 +137,14 @@ def test_an_assistant_reads_a_quantized_cache(drafters):
     assert drafting.stats().drafts.num_accepted_tokens > 10
 
 
-def test_an_assistant_that_cannot_read_the_models_kv_is_refused(drafters):
+def test_an_assistant_that_cannot_read_the_models_kv_is_refused(drafters, seeded):
     flag = drafters("assistant").flag
-    for name, settings, cause in [
-        ("assistant", {"tensor_parallel_size": 2}, "no tensor or pipeline parallelism"),
-        ("assistant e2b", {}, "KV heads of the assistant's layer 1"),
+    for folder, settings, cause in [
+        (drafters("assistant").folder, {"tensor_parallel_size": 2}, "no tensor or pipeline parallelism"),
+        (drafters("assistant e2b").folder, {}, "with 331 tokens"),
+        (seeded("gemma4_text", sliding_window=20)[0], {}, "KV heads of the assistant's layer 0"),
     ]:
-        config = EngineConfig(model=str(drafters(name).folder), speculative=flag, **settings)
+        config = EngineConfig(model=str(folder), speculative=flag, **settings)
         with pytest.raises(StartupError, match=cause):
             read_draft_config(config, read_model_config(config))
 
