@@ -204,7 +204,7 @@ FEATURES = [
     Feature("Sparse attention", _SPARSE, one_of="sparse", changes_output=True),
     Feature(
         "Sparse with offload",
-        _SPARSE | {"sparse_offload_bytes": 2 << 20, "kv_cache_memory_bytes": 64 << 20},
+        _SPARSE | {"sparse_offload_bytes": 3 << 20, "kv_cache_memory_bytes": 64 << 20},
         one_of="sparse",
         changes_output=True,
         took_effect=lambda fleet: fleet.traits.num_copied,
