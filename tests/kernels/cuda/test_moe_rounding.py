@@ -81,11 +81,13 @@ def seeded_case(name, sizes, seed=0):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_the_emulation_and_the_reference_round_where_the_kernels_do(name):
     case = seeded_case(name, SMALL)
-    kernels = case.build(TritonBackend(torch.float16, "cpu")).run()
+    triton = TritonBackend(torch.float16, "cpu")
+    kernels = case.build(triton).run()
     emulated = Emulated(torch.float16)
     emulated.sum_error = 0
 
     def distance(backend):
+        backend.quant_layout = triton.quant_layout  # so that both round the weights alike
         return (case.build(backend).run() - kernels).abs().mean()
 
     unrounded = distance(Unrounded(torch.float16))
