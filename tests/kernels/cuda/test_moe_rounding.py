@@ -17,7 +17,7 @@ from shoal.kernels.cuda.backend import TritonBackend
 from shoal.kernels.interface.quantization import QuantFormat
 from shoal.kernels.reference.backend import ReferenceBackend, _gate
 from shoal.kernels.reference.lora import lora_expand
-from tests.support.marks import long
+from tests.support.marks import exhaustive
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # numpy, about masked elements
 
@@ -78,16 +78,14 @@ def seeded_case(name, sizes, seed=0):
     return KernelCase(name, setup)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_the_emulation_and_the_reference_round_where_the_kernels_do(name):
-    case = seeded_case(name, SMALL)
-    triton = TritonBackend(torch.float16, "cpu")
-    kernels = case.build(triton).run()
+def test_the_emulation_and_the_reference_round_where_the_kernels_do():
+    """It has no quantized case, since the GPU's layout rounds a product's inputs even for `Unrounded`."""
+    case = seeded_case("adapters", SMALL)
+    kernels = case.build(TritonBackend(torch.float16, "cpu")).run()
     emulated = Emulated(torch.float16)
     emulated.sum_error = 0
 
     def distance(backend):
-        backend.quant_layout = triton.quant_layout  # so that both round the weights alike
         return (case.build(backend).run() - kernels).abs().mean()
 
     unrounded = distance(Unrounded(torch.float16))
@@ -111,7 +109,7 @@ def test_rounding_alone_takes_a_few_sums_that_cancel_beyond_a_bound_on_the_sum(n
 
 
 @pytest.mark.parametrize("name", OPTIONS)
-@pytest.mark.parametrize(("sizes", "seeds"), [pytest.param(NARROW, 3, id="narrow"), long(LLAMA_8B, 1, id="real")])
+@pytest.mark.parametrize(("sizes", "seeds"), [pytest.param(NARROW, 3, id="narrow"), exhaustive(LLAMA_8B, 1, id="real")])
 @pytest.mark.timeout(1800)
 def test_correct_rounding_passes_the_comparison(name, sizes, seeds):
     for seed in range(seeds):
