@@ -65,7 +65,8 @@ def answer(endpoint):
 
 def runs_a_replica(process):
     with contextlib.suppress(psutil.NoSuchProcess):
-        return re.match("ray::ServeReplica:.*:Replica", " ".join(process.cmdline()))
+        # During some calls, Ray puts the actor's name before its class in the title.
+        return re.match("ray::.*ServeReplica:.*:Replica", " ".join(process.cmdline()))
 
 
 def test_it_ends_with_a_group_on_both_hosts_serving(site):
