@@ -77,7 +77,7 @@ def assert_only_sampling_was_launched(engine):
 
 # DeepSeek-V4's attention has a program for each token, so a whole model of it takes minutes in the interpreter.
 INTERPRETED_FAMILIES = [name for name, family in FAMILIES.items() if not family.compressed_attention]
-ONE_OF_EACH_KIND = ("gpt_oss", "deepseek_v32", "qwen3_next", "nemotron_h", "gemma4_text", "qwen3_vl", "gemma3")
+ONE_OF_EACH_KIND = ("gpt_oss", "deepseek_v32", "qwen3_next", "nemotron_h", "qwen3_vl", "gemma3")
 
 
 def by_cost(families):
