@@ -84,6 +84,7 @@ def by_cost(families):
     return [name if name == "llama" else (long if name in ONE_OF_EACH_KIND else exhaustive)(name) for name in families]
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("family", by_cost(INTERPRETED_FAMILIES))
 def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seeded, family, tmp_path):
     folder, oracle = seeded(family, **two_layers(family))
