@@ -56,7 +56,7 @@ class CpuNgramOps(NgramOps):
 
     def as_activation(self, x: Tensor) -> Tensor:
         out = self._runtime._new_result(x, x.shape[1], self._runtime.activation_dtype)
-        self._runtime.call_native("as_activation", x, out)
+        self._runtime.call_native("cast", x, out)
         return out
 
     def add_ngram_values(

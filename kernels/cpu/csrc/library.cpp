@@ -82,7 +82,6 @@ const std::map<std::string_view, std::unique_ptr<Op> (*)(Arguments)> OPS = {
     {"mix_streams", make<MixStreams<T>>},
     {"add_to_streams", make<AddToStreams>},
     {"lookup_ngrams", make<LookupNgrams<T>>},
-    {"as_activation", make<AsActivation<T>>},
     {"add_ngram_values", make<AddNgramValues>},
     {"pool_keys", make<PoolKeys<T>>},
     {"choose_pools", make<ChoosePools<T>>},

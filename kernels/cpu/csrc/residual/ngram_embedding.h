@@ -82,19 +82,6 @@ struct LookupNgrams : Op {
   }
 };
 
-template <class T>
-struct AsActivation : RowOp {
-  using RowOp::RowOp;
-  Array<const float> x = arg();
-  Array<Act<T>> out = arg();
-
-  int rows() const override { return x.rows(); }
-
-  void run_row(int r) override {
-    for (int i = 0; i < x.cols; i += LANES) store(out.row(r) + i, load(x.row(r) + i));
-  }
-};
-
 struct AddNgramValues : Op {
   using Op::Op;
   Array<float> streams = arg();
