@@ -152,8 +152,10 @@ def test_a_binding_names_real_tenants_and_can_be_lifted(fleet, adapters):
 
 def test_a_frozen_gateway_is_killed_and_replaced(fleet):
     victim = gateway_processes(fleet.process)[0]
+    # A dying process loses its title before it closes its share of the port, so wait until it is really gone.
+    doomed = [victim, *victim.children()]
     with frozen(victim):
-        wait_for(lambda: victim not in gateway_processes(fleet.process), 40)  # Serve alone takes over 90 s
+        wait_for(lambda: not any(process.is_running() for process in doomed), 40)  # Serve alone takes over 90 s
     wait_for(lambda: len(find_processes(fleet.process, watchdog.__name__)) == 2)
     for gateway in gateway_processes(fleet.process):
         with contextlib.closing(PinnedGatewayConnection(fleet, gateway)) as connection:
