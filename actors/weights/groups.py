@@ -14,6 +14,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from shoal.actors.policies.group_placement import GroupHost, choose_group_host
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat
 from shoal.actors.protocol.controller_client import session_folder
 from shoal.actors.protocol.remote_methods import kill_actor, remote_method
@@ -112,18 +113,19 @@ class TrainerGroups:
     async def open(self, body: InitUpdateGroupBody, replicas: list[Heartbeat]) -> None:
         """Joins a trainer's group, in place of any earlier group of that name.
 
-        The member of a gloo group runs on the head node. The member of an NCCL group shares the GPU of the first rank
-        of one of `replicas`.
+        The member runs on the node of one of `replicas`, and under NCCL shares the GPU of its first rank. If there is
+        no such replica, the member of a gloo group runs on Ray's head.
         """
         name = body.group_name
-        visible_devices = ""
+        needs_gpu = body.backend == "nccl"
+        hosts = [_as_group_host(replica) for replica in replicas]
+        host = choose_group_host(hosts, needs_gpu, body.master_address, ray.util.get_node_ip_address())
+        if needs_gpu and not host:
+            raise RefusedError("the nccl backend needs a replica that is ready on a GPU; use gloo")
+        visible_devices = (host.gpus or "") if host and needs_gpu else ""
         placement_options: dict[str, Any] = {"resources": HEAD_NODE_RESOURCES}
-        if body.backend == "nccl":
-            gpu_replica = next((replica for replica in replicas if (replica.numerics or "").startswith("cuda")), None)
-            if not gpu_replica:
-                raise RefusedError("the nccl backend needs a replica that is ready on a GPU; use gloo")
-            visible_devices = gpu_replica.visible_devices
-            placement_options = {"label_selector": {"ray.io/node-id": gpu_replica.ranks[0].node_id}}
+        if host:
+            placement_options = {"label_selector": {"ray.io/node-id": host.node_id}}
 
         self.close(name, GroupEnd.REPLACED)
         if len(self._receivers) >= MAX_GROUPS:
@@ -199,3 +201,9 @@ class TrainerGroups:
             if isinstance(cause, TrainerGroupLostError):
                 self._close_as_lost(name, receiver)
             raise cause from None
+
+
+def _as_group_host(replica: Heartbeat) -> GroupHost:
+    rank = replica.ranks[0]
+    gpus = replica.visible_devices if (replica.numerics or "").startswith("cuda") else None
+    return GroupHost(rank.node, rank.node_id, replica.state != "ready", gpus)
