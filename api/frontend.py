@@ -16,6 +16,7 @@ from shoal.api.grammar.constraints import check_grammar_size
 from shoal.api.inputs.blend_documents import find_document_spans
 from shoal.api.inputs.chat_template import load_chat_template
 from shoal.api.inputs.images import ImagePromptBuilder
+from shoal.api.logprob_limits import LogprobLimits, count_prompt_entries
 from shoal.api.outputs.detokenizer import IncrementalDetokenizer
 from shoal.api.outputs.output_processor import ChoiceState, OutputProcessor, TokenizedPrompt
 from shoal.api.outputs.packed_logprobs import estimate_logprob_bytes
@@ -39,7 +40,6 @@ from shoal.engine.request import PoolingParams, Request, SamplingParams, check_r
 from shoal.models.config import ModelConfig
 
 DEFAULT_COMPLETION_MAX_TOKENS = 16  # OpenAI's default for max_tokens; chat has none
-MAX_PROMPT_LOGPROBS = 2**22  # in one reply, alternatives included
 
 _SHORT_PROMPT_TOKENS = 1024  # a longer prompt's tokens are replaced by the shared ints of `Frontend._token_ids`
 _CHOICE_BYTES = 4096  # the memory that a gateway holds for a choice before its first token
@@ -82,9 +82,12 @@ class Frontend:
         """Prepares the requests of a `/v1/completions` body."""
         body = validate_body(CompletionBody, content)
         prompts = (self.build_prompt(prompt, body.add_special_tokens, body.echo) for prompt in body.prompt)
-        counts = (body.logprobs if body.echo else None, body.prompt_logprobs)
-        prompt_logprobs = max((count for count in counts if count is not None), default=None)
-        return self.prepare_requests("cmpl", body, prompts, DEFAULT_COMPLETION_MAX_TOKENS, prompt_logprobs)
+        echoed_ids = (tuple(body.logprob_token_ids),) if body.echo and body.logprob_token_ids else ()
+        counts = [count for count in (body.logprobs if body.echo else None, body.prompt_logprobs) if count is not None]
+        prompt_logprobs = -1 if -1 in counts else max(counts, default=None)
+        return self.prepare_requests(
+            "cmpl", body, prompts, DEFAULT_COMPLETION_MAX_TOKENS, prompt_logprobs, prompt_logprob_token_ids=echoed_ids
+        )
 
     def prepare_chat(self, content: dict[str, Any]) -> OutputProcessor:
         """Prepares the requests of a `/v1/chat/completions` body."""
@@ -226,7 +229,7 @@ class Frontend:
         The prompts are taken one by one, so that a bad one spares tokenizing the rest. `prefix` begins the reply's id,
         and `max_tokens` is the default limit. `prompt_logprobs` is the number of top logprobs for each prompt token, or
         None for no prompt logprobs. `logprobs_before` is the number of prompt logprobs that earlier parts of the same
-        reply hold, which count against `MAX_PROMPT_LOGPROBS`. A `grammar` of None means the body's own. `params` are
+        reply hold, which count against the reply's limit. A `grammar` of None means the body's own. `params` are
         further fields of `SamplingParams`, which the body does not have.
         """
         processor = OutputProcessor(
@@ -237,12 +240,14 @@ class Frontend:
         if grammar is None:
             grammar = body.build_grammar()
         check_grammar_size(len(grammar))
-        sampling = SamplingParams(**self._build_sampling_fields(body, max_tokens, bool(grammar)) | params)
+        limits = LogprobLimits(self._get_settings().max_logprobs, self.model_config.vocab_size)
+        fields = self._build_sampling_fields(body, max_tokens, bool(grammar)) | {"prompt_logprobs": prompt_logprobs}
+        sampling = limits.resolve(SamplingParams(**fields | params))
         processors = self._select_logits_processors(body)
         # A `model` other than the base model's name is an adapter's name. The empty string means no adapter.
         adapter = body.lora_path or (body.model if body.model != self.model_name else None) or ""
         for prompt in prompts:
-            prompt.logprobs_start = min(sampling.prompt_logprobs_start, len(prompt.tokens))
+            prompt.logprobs_start = min(sampling.prompt_entries_start or 0, len(prompt.tokens))
             base_request = Request(
                 "",
                 prompt.tokens,
@@ -255,16 +260,16 @@ class Frontend:
                 pooling=PoolingParams(prompt.second_segment_start) if pooled else None,
                 images=prompt.images,
                 sparse_from=self._get_settings().sparse_from(len(prompt.tokens)),
+                weight_version=body.weight_version or "",
             )
             if body.blend_documents:
                 base_request = self._add_blend_documents(base_request, body, prompt_logprobs)
             self._check_request(base_request)
-            if prompt_logprobs is not None:
-                processor.num_prompt_logprobs += len(prompt.tokens) * body.n * (prompt_logprobs + 1)
-            if processor.num_prompt_logprobs > MAX_PROMPT_LOGPROBS:
-                raise ApiError(f"the reply would hold more than {MAX_PROMPT_LOGPROBS} prompt logprobs; ask for fewer")
-            self._reserve_prompt_memory(prompt, body.n, prompt_logprobs)
-            self._add_choices(processor, prompt, base_request, prompt_logprobs)
+            num_entries, num_alternatives = count_prompt_entries(sampling, len(prompt.tokens))
+            processor.num_prompt_logprobs += (num_entries + num_alternatives) * body.n
+            limits.check_prompt_logprobs(num_entries + num_alternatives, processor.num_prompt_logprobs)
+            self._reserve_prompt_memory(prompt, body.n, estimate_logprob_bytes(num_alternatives, num_entries))
+            self._add_choices(processor, prompt, base_request)
         return processor
 
     def _check_request(self, request: Request) -> None:
@@ -273,22 +278,21 @@ class Frontend:
         except ValueError as error:
             raise ApiError(str(error)) from None
 
-    def _add_choices(
-        self, processor: OutputProcessor, prompt: TokenizedPrompt, base_request: Request, prompt_logprobs: int | None
-    ) -> None:
+    def _add_choices(self, processor: OutputProcessor, prompt: TokenizedPrompt, base_request: Request) -> None:
         """Adds a prompt's `n` choices to the processor, each with its own copy of the request."""
         body = processor.body
+        has_prompt_entries = base_request.sampling.prompt_entries_start is not None
         for sample_index in range(body.n):
             index = len(processor.choices)
             # `draw` selects the sampling noise. With a seed, equal prompts in one call give equal choices. Without one,
             # every choice of the call gets different noise.
             draw = index if body.seed is None else sample_index
             request = replace(base_request, id=f"{processor.id}-{index}", choice=draw)
-            if sample_index == 0 and prompt_logprobs is not None:  # only the first choice computes prompt logprobs
-                request = replace(request, sampling=replace(request.sampling, prompt_logprobs=prompt_logprobs))
+            if sample_index and has_prompt_entries:  # only the first choice computes them
+                request = replace(request, sampling=request.sampling.without_prompt_entries())
             processor.choices[request.id] = ChoiceState(index, prompt, request, body, self.vocabulary)
 
-    def _reserve_prompt_memory(self, prompt: TokenizedPrompt, choices: int, prompt_logprobs: int | None) -> None:
+    def _reserve_prompt_memory(self, prompt: TokenizedPrompt, choices: int, logprob_bytes: int) -> None:
         """Reserves the memory that a checked prompt takes until its call ends."""
         token_bytes = 40  # a list entry and an int object
         # Shared int objects leave only the list entry, and spare freeing an object for each token, which is slow.
@@ -296,8 +300,7 @@ class Frontend:
             prompt.tokens[:] = map(self._token_ids.__getitem__, prompt.tokens)
             token_bytes = 8
         token_bytes += 4 if prompt.text_offsets else 0
-        token_bytes += 0 if prompt_logprobs is None else estimate_logprob_bytes(prompt_logprobs)
-        memory_quota.reserve_for_request(token_bytes * len(prompt.tokens) + _CHOICE_BYTES * choices)
+        memory_quota.reserve_for_request(token_bytes * len(prompt.tokens) + logprob_bytes + _CHOICE_BYTES * choices)
 
     def _add_blend_documents(self, request: Request, body: GenerationBody, prompt_logprobs: int | None) -> Request:
         if not self.model_config.long_context.blend:
@@ -339,10 +342,15 @@ class Frontend:
         values: dict[str, Any] = {"max_tokens": max_tokens, "seed": secrets.randbits(63)} | self._defaults | given
         if values["max_tokens"] is not None:
             values["max_tokens"] = max(values["max_tokens"], body.min_tokens)
+        logprobs_mode = self._get_settings().logprobs_mode
+        is_processed = logprobs_mode.startswith("processed")
         values |= {
             "top_k": max(0, values.get("top_k", 0)),  # -1 is vLLM's other way to say "no limit"
             "stop_token_ids": frozenset(body.stop_token_ids) | eos_token_ids,
-            "logprobs": body.get_num_top_logprobs(),
-            "prompt_logprobs": None,
+            "logprobs": 0 if body.logprob_token_ids else body.get_num_top_logprobs(),
+            "logprob_token_ids": tuple(body.logprob_token_ids),
+            "processed_logprobs": is_processed,
+            "truncated_logprobs": is_processed,
+            "return_logits": logprobs_mode.endswith("logits"),
         }
         return values

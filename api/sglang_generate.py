@@ -16,11 +16,14 @@ from shoal.api.outputs.output_processor import ChoiceState, OutputProcessor, Tok
 from shoal.api.outputs.replies import Json, Reply
 from shoal.api.protocol.openai import (
     MAX_CHOICES,
+    ChatBody,
     CompletionBody,
+    Conversation,
     ImageUrl,
     ModelScopedBody,
     NumTopLogprobs,
     StrictSchema,
+    TokenIds,
 )
 from shoal.api.serialization import json_writer
 from shoal.api.serialization.validation import validate_body
@@ -41,6 +44,8 @@ _SAME_NAMES = {"n", "stop", "stop_token_ids", "frequency_penalty", "presence_pen
 _SAME_NAMES |= {"skip_special_tokens", "json_schema", "regex", "ebnf", "logits_processors", *_DEFAULTS}
 _NO_EFFECT = {"spaces_between_special_tokens"}  # as with any tokenizer.json in transformers
 _DEFAULT_MAX_NEW_TOKENS = 128
+# The options for which one prompt's value is itself a list, each with the depth of its lists.
+_LIST_DEPTHS = {"token_ids_logprob": 1, "prompt_logprob_token_ids": 2}
 
 
 class GenerateCustomParams(StrictSchema):
@@ -57,8 +62,29 @@ class GeneratePromptOptions(StrictSchema):
     return_logprob: bool = False
     logprob_start_len: int = Field(-1, ge=-1, lt=2**31)
     top_logprobs_num: NumTopLogprobs = 0
+    token_ids_logprob: TokenIds = Field([])
+    # vLLM's field. It takes the place of `token_ids_logprob` for the prompt, with a row for each token that is scored.
+    prompt_logprob_token_ids: list[TokenIds] = Field([], fail_fast=True)
     lora_path: str | None = None
     image_data: str | list[str] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.token_ids_logprob and not self.return_logprob:
+            raise ValueError("token_ids_logprob needs return_logprob")
+        if self.prompt_logprob_token_ids and not self.scores_prompt:
+            raise ValueError("prompt_logprob_token_ids needs return_logprob and logprob_start_len")
+        return self
+
+    @property
+    def scores_prompt(self) -> bool:
+        return self.return_logprob and self.logprob_start_len >= 0
+
+    @property
+    def prompt_id_rows(self) -> tuple[tuple[int, ...], ...]:
+        """The value of `SamplingParams.prompt_logprob_token_ids`."""
+        rows = self.prompt_logprob_token_ids or [self.token_ids_logprob]
+        return tuple(map(tuple, rows)) if self.scores_prompt and any(rows) else ()
 
 
 class GenerateBody(ModelScopedBody):
@@ -66,20 +92,22 @@ class GenerateBody(ModelScopedBody):
 
     text: str | list[str] | None = None
     input_ids: list[Any] | None = None
+    messages: list[Any] | None = None  # one chat or a batch, which SGLang's own route does not take
     stream: bool = False
     return_routed_experts: bool = False
     routed_experts_start_len: int = Field(0, ge=0, lt=2**31)
     return_text_in_logprobs: bool = False
     return_prompt_token_ids: bool = False
     return_hidden_states: Literal[False] = False
-    priority: Any = None  # these three are validated as a completion's
+    priority: Any = None  # these four are validated as a completion's
     cache_salt: Any = None
     timeout: Any = None
+    weight_version: Any = None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.text is None) == (self.input_ids is None):
-            raise ValueError("give either text or input_ids")
+        if sum(given is not None for given in (self.text, self.input_ids, self.messages)) != 1:
+            raise ValueError("give either text or input_ids, or else messages")
         return self
 
 
@@ -104,15 +132,20 @@ class GenerateReply(Reply):
             for key, value in content.items()
             if key in GeneratePromptOptions.model_fields and value is not None
         }
-        body = validate_body(GenerateBody, {key: value for key, value in content.items() if key not in options})
+        chat_fields = Conversation.model_fields.keys() - {"messages"} if content.get("messages") else set()
+        self._chat_options = {key: content[key] for key in chat_fields & content.keys()}
+        others = {key: value for key, value in content.items() if key not in options and key not in chat_fields}
+        body = validate_body(GenerateBody, others)
         self._body = body
         if body.return_routed_experts and not frontend.model_config.spec.is_native:
             raise ApiError("return_routed_experts needs a native model, and transformers runs this one")
         if body.return_routed_experts and not frontend.model_config.spec.moe:
             raise ApiError("return_routed_experts needs a mixture of experts, and this model is dense")
-        given = body.text if body.input_ids is None else body.input_ids
+        if body.messages is not None and (self._in_session or options.get("image_data")):
+            raise ApiError("messages go with neither a session nor image_data", param="messages")
+        given = next(value for value in (body.text, body.input_ids, body.messages) if value is not None)
         is_batch = isinstance(given, list) and bool(given) and (body.text is not None or isinstance(given[0], list))
-        prompts: list[Any] = list(given or ()) if is_batch else [given]
+        prompts: list[Any] = list(given) if is_batch else [given]
 
         self._choice_info: dict[ChoiceState, _GenerateChoiceInfo] = {}
         processors: list[OutputProcessor] = []
@@ -154,7 +187,7 @@ class GenerateReply(Reply):
     def _prepare_prompt(
         self, frontend: Frontend, prompt: object, item: GeneratePromptOptions, logprobs_before: int
     ) -> OutputProcessor:
-        """Prepares one prompt's requests, as a completion with the same sampling parameters."""
+        """Prepares one prompt's requests, as a completion or a chat with the same sampling parameters."""
         body = self._body
         params = {key: value for key, value in item.sampling_params.items() if value is not None}
         custom = params.pop("custom_params", {})
@@ -170,39 +203,48 @@ class GenerateReply(Reply):
             self._grammars[grammar_key] = validate_body(StructuredOutputFields, constraints).build_grammar()
         returns_allowed_tokens = validate_body(GenerateCustomParams, custom).return_top_p_token_ids
 
-        starts = []  # the positions from which the prompt's logprobs or routed experts are wanted
-        if body.return_routed_experts:
-            starts.append(body.routed_experts_start_len)
-        if item.return_logprob and item.logprob_start_len >= 0:
-            starts.append(item.logprob_start_len)
+        has_logprobs = item.return_logprob or returns_allowed_tokens or body.return_routed_experts
         fields = _DEFAULTS | {
-            "prompt": [prompt],
             "lora_path": item.lora_path,
             "max_tokens": None if "max_new_tokens" not in item.sampling_params else frontend.model_config.max_model_len,
-            "logprobs": item.top_logprobs_num if item.return_logprob or returns_allowed_tokens or starts else None,
-            **body.model_dump(include={"model", "stream", "priority", "cache_salt", "timeout"}),
+            **body.model_dump(include={"model", "stream", "priority", "cache_salt", "timeout", "weight_version"}),
             **{_COMPLETION_NAMES.get(key, key): value for key, value in params.items() if key not in _NO_EFFECT},
         }
         try:
-            completion = validate_body(CompletionBody, fields)
+            completion: CompletionBody | ChatBody
+            if body.messages is None:
+                completion = validate_body(CompletionBody, fields | {"prompt": [prompt]})
+            else:
+                completion = validate_body(ChatBody, fields | self._chat_options | {"messages": prompt})
         except ApiError as error:
             sglang_names = {completion_name: name for name, completion_name in _COMPLETION_NAMES.items()} | {
                 "prompt": "text" if body.text else "input_ids"
             }
             name = sglang_names.get(error.param or "", error.param)
             raise ApiError(str(error).replace(error.param or "", name or "", 1), param=name) from None
+        if isinstance(completion, ChatBody):
+            tokenized, _ = frontend.build_chat_prompt(completion)
+        else:
+            tokenized = self._build_prompt(frontend, completion.prompt[0], item.image_data)
         return frontend.prepare_requests(
             "gen",
             completion,
-            [self._build_prompt(frontend, completion.prompt[0], item.image_data)],
+            [tokenized],
             _DEFAULT_MAX_NEW_TOKENS,
-            item.top_logprobs_num if starts else None,
+            item.top_logprobs_num if item.scores_prompt else None,
             logprobs_before,
             self._grammars[grammar_key],
-            prompt_logprobs_start=min(starts, default=0),
+            logprobs=item.top_logprobs_num if has_logprobs else None,
+            logprob_token_ids=tuple(item.token_ids_logprob),
+            prompt_logprobs_start=max(0, item.logprob_start_len),
+            prompt_logprob_token_ids=item.prompt_id_rows,
+            # SGLang's logprobs have one meaning, whatever `--logprobs-mode` is.
             processed_logprobs=True,
+            truncated_logprobs=False,
+            return_logits=False,
             return_allowed_tokens=returns_allowed_tokens,
             return_routed_experts=body.return_routed_experts,
+            routed_experts_start=body.routed_experts_start_len if body.return_routed_experts else None,
         )
 
     def _build_prompt(
@@ -279,13 +321,22 @@ class GenerateReply(Reply):
             for token, score in zip(tokens, scores(), strict=False):
                 yield entry(token, score.logprob if score else None)
 
-        def top_entries() -> Iterator[object]:
-            for score in itertools.islice(scores(), len(tokens)):
-                yield score and [entry(*top) for top in score.top_logprobs]
+        def list_array(pairs_of: Callable[[Logprob], list[tuple[int, float]]], width: int) -> object:
+            """Returns each position's entries for one of the lists in a `Logprob`."""
+
+            def lists() -> Iterator[object]:
+                for score in itertools.islice(scores(), len(tokens)):
+                    yield score and [entry(*pair) for pair in pairs_of(score)]
+
+            return json_writer.build_array(lists, len(tokens), width)
 
         fields: Json = {f"{side}_token_logprobs": json_writer.build_array(token_entries, len(tokens))}
-        if item.top_logprobs_num:
-            fields[f"{side}_top_logprobs"] = json_writer.build_array(top_entries, len(tokens), item.top_logprobs_num)
+        if num_top := item.top_logprobs_num:
+            width = json_writer.ENTRIES_PER_CHUNK if num_top == -1 else num_top
+            fields[f"{side}_top_logprobs"] = list_array(lambda score: score.top_logprobs, width)
+        id_rows = item.prompt_logprob_token_ids if side == "input" else []
+        if num_ids := max(map(len, id_rows), default=len(item.token_ids_logprob)):
+            fields[f"{side}_token_ids_logprobs"] = list_array(lambda score: score.token_id_logprobs, num_ids)
         return fields
 
 
@@ -297,12 +348,20 @@ def _iter_prompt_options(options: Json, num_prompts: int, is_batch: bool) -> Ite
     if has_images:
         is_per_prompt = is_batch and isinstance(images, list)  # outside a batch, a list is one prompt's images
         options["image_data"] = images if is_per_prompt else [images] * num_prompts
+    for key, depth in _LIST_DEPTHS.items():
+        if key in options and not (is_batch and _is_deeper(options[key], depth)):
+            options[key] = [options[key]] * num_prompts
     for key, value in options.items():
         if isinstance(value, list) and len(value) != num_prompts:
             raise ApiError(f"{key} must have one value, or one for each of the {num_prompts} prompts")
     for index in range(num_prompts):
         values = {key: value[index] if isinstance(value, list) else value for key, value in options.items()}
         yield validate_body(GeneratePromptOptions, values)
+
+
+def _is_deeper(value: object, depth: int) -> bool:
+    """Returns whether `value` has more than `depth` levels of lists."""
+    return isinstance(value, list) and (depth == 0 or any(_is_deeper(member, depth - 1) for member in value))
 
 
 def _format_finish_reason(choice: ChoiceState) -> Json | None:

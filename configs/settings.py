@@ -19,6 +19,7 @@ from shoal.configs.errors import ShoalError, StartupError
 from shoal.configs.stores import parse_store_urls
 
 MAX_REPLICAS = 4096
+DEFAULT_MAX_LOGPROBS = 20  # OpenAI's limit
 PREFILL_ROLES = (False, True)  # the two pools of a model's replicas, by whether they only prefill
 
 _STRICT_CONFIG = ConfigDict(extra="forbid", allow_inf_nan=False, hide_input_in_errors=True)
@@ -43,6 +44,16 @@ class ModelSettings(EngineConfig):
     )
     max_image_bytes: int = setting(20 << 20, "the maximum file size of an image", ge=1)
     max_image_pixels: int = setting(50_000_000, "the maximum number of pixels in an image", ge=1, le=170_000_000)
+    max_logprobs: int = setting(
+        DEFAULT_MAX_LOGPROBS,
+        "the most top logprobs that a request may ask for at each position; -1 for the whole vocabulary",
+        ge=-1,
+    )
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs", "raw_logits", "processed_logits"] = setting(
+        "raw_logprobs",
+        "what is reported as logprobs, except by /generate; "
+        "processed values come after bias, penalties, temperature, top-k, top-p and min-p",
+    )
     replicas: int = setting(1, "the number of replicas to run", ge=1, le=MAX_REPLICAS)
     min_replicas: int | None = setting(
         None, "autoscale, with at least this many replicas; default: 1", ge=0, le=MAX_REPLICAS

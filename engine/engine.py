@@ -103,6 +103,7 @@ class Engine:
         # arrives whose `resumes_from` is that id.
         self.received_snapshots: dict[str, KVSnapshot] = {}
         self._in_flight: deque[_InFlightStep] = deque()
+        self._pinned_seqs: dict[Sequence, None] = {}  # an ordered set of those that name a weight version
         self.lora_slots.clear()
         tower = runner.model.vision_tower
         self._encoder_cache = EncoderCache(tower.encode, self._wake) if tower else None
@@ -145,6 +146,8 @@ class Engine:
                     raise ValueError("an image has more tokens than this model gives any")
         self.lora_slots.acquire(seq)
         self._scheduler.add(seq, self.received_snapshots.pop(request.resumes_from, None))
+        if request.weight_version:
+            self._pinned_seqs[seq] = None
 
     def pin_snapshot(self, request_id: str) -> KVSnapshot | None:
         """Pins and returns a request's KV, if another engine could not recompute it. Otherwise it returns None."""
@@ -189,7 +192,7 @@ class Engine:
         It collects the oldest step in flight when no more steps may be in flight, or when nothing was launched.
         """
         start_time = time.perf_counter()
-        outputs: list[TokenOutput] = []
+        outputs = self._abort_other_versions()
         step = self._launch_step(outputs)
         while self._encoder_cache and self._encoder_cache.failures:
             request_id, error = self._encoder_cache.failures.pop()
@@ -208,6 +211,19 @@ class Engine:
             # Spinning here would keep the GIL from the thread that is loading pages or encoding an image.
             time.sleep(_IDLE_SLEEP_SECONDS)
         return outputs
+
+    def _abort_other_versions(self) -> list[TokenOutput]:
+        """Removes the sequences that are pinned to another weight version, and returns their last outputs.
+
+        A paused engine removes none, since it may have their version by the time that it resumes.
+        """
+        if self.paused:
+            return []
+        version = self.weight_version
+        seqs = [seq for seq in self._pinned_seqs if seq.request.weight_version != version]
+        for seq in seqs:
+            self._remove(seq)
+        return [TokenOutput(seq.request.id, None, finish_reason="abort", weight_version=version) for seq in seqs]
 
     def _create_cache(self) -> KVCacheManager:
         """Returns an empty cache manager with the pools that this model needs."""
@@ -282,6 +298,7 @@ class Engine:
             callback()
         for chunk, logprobs in zip(step.prompt_logprob_chunks, result.prompt_logprobs, strict=True):
             chunk.seq.prompt_logprobs.values += logprobs
+            self.cache.routed_experts.record(chunk.seq, chunk.prompt_logprob_positions.start, logprobs)
         return self._accept_tokens(step, result)
 
     def _accept_tokens(self, step: Step, result: StepResult) -> list[TokenOutput]:
@@ -308,6 +325,8 @@ class Engine:
                 if not seq.matches_draft(sampled_seq):
                     continue
                 self.speculator.num_accepted_tokens += 1
+            if logprob and logprob.routed_experts and token >= 0:
+                self.cache.routed_experts.record(seq, len(seq.tokens) - 1, [logprob])
             output = seq.accept_token(token, logprob)
             output.weight_version = self.weight_version
             output.pooled = pooled
@@ -322,6 +341,7 @@ class Engine:
 
     def _remove(self, seq: Sequence) -> None:
         self._scheduler.remove(seq)
+        self._pinned_seqs.pop(seq, None)
         if seq.constraints.grammar:
             seq.constraints.grammar.is_closed = True
         # A sequence that still waits for its adapter is in no step. Any other keeps its adapter's slot until the steps

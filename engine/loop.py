@@ -63,6 +63,12 @@ class EngineLoop:
         driver = self._driver
         return bool(driver and driver.is_encoding and driver.runner.backend.asynchronous)
 
+    @property
+    def weight_version(self) -> str:
+        """The label of the weights that the leader's engine serves. Any thread may read it."""
+        assert isinstance(self._driver, Engine)
+        return self._driver.weight_version
+
     def submit(self, command: Callable[[RankDriver], None] | None) -> None:
         """Queues a command for the rank's thread. None ends the loop."""
         self._commands.put(command)

@@ -1,6 +1,6 @@
 """The requests that go into an engine and the outputs that come out. They are plain data, and cross processes too."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "error", "abort"]
@@ -30,10 +30,33 @@ class SamplingParams:
     logprobs: int | None = None  # alternatives to report beside each output token; None for no logprobs
     prompt_logprobs: int | None = None  # the same as `logprobs`, for each prompt token
     prompt_logprobs_start: int = 0  # the prompt's tokens up to and including this index need no logprob
+    logprob_token_ids: tuple[int, ...] = ()  # tokens whose logprobs are reported beside each output token's
+    # The same for the prompt: one row for all its tokens, or one for each token after `prompt_logprobs_start`.
+    prompt_logprob_token_ids: tuple[tuple[int, ...], ...] = ()
     processed_logprobs: bool = False  # report output logprobs after bias, penalties and temperature
-    # With `processed_logprobs`: also apply top-k, top-p and min-p to the logprobs, and report the tokens that pass.
-    return_allowed_tokens: bool = False
+    truncated_logprobs: bool = False  # with `processed_logprobs`: also after top-k, top-p and min-p
+    return_allowed_tokens: bool = False  # with `processed_logprobs`: truncate them, and report the tokens that pass
+    return_logits: bool = False  # report logits in place of all logprobs
     return_routed_experts: bool = False  # report the chosen MoE experts with each logprob
+    # With `return_routed_experts`: the prompt's tokens from this position on report theirs, with or without logprobs.
+    routed_experts_start: int | None = None
+
+    @property
+    def prompt_entries_start(self) -> int | None:
+        """The position whose logits or experts give the first of the prompt's `Logprob`s, or None if it has none."""
+        logprobs_start = None if self.prompt_logprobs is None else self.prompt_logprobs_start
+        return min((start for start in (logprobs_start, self.routed_experts_start) if start is not None), default=None)
+
+    @property
+    def max_alternatives(self) -> int:
+        """The most logprobs that a position reports beside its own token's."""
+        for_output = (self.logprobs or 0) + len(self.logprob_token_ids)
+        for_prompt = (self.prompt_logprobs or 0) + max(map(len, self.prompt_logprob_token_ids), default=0)
+        return max(for_output, for_prompt)
+
+    def without_prompt_entries(self) -> "SamplingParams":
+        """Returns a copy that reports nothing about the prompt's tokens."""
+        return replace(self, prompt_logprobs=None, prompt_logprob_token_ids=(), routed_experts_start=None)
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +107,7 @@ class Request:
     sparse_from: int = 0  # the position of the first token that may attend sparsely; 0 if none may
     documents: tuple[tuple[int, int], ...] = ()  # the spans of the prompt that are blended, in order
     recompute_ratio: float = 0.0  # the share of the documents' tokens that Blend recomputes
+    weight_version: str = ""  # if set, the request is aborted as soon as its engine would run it under another label
 
 
 @dataclass(slots=True)
@@ -95,6 +119,17 @@ class Logprob:
     top_logprobs: list[tuple[int, float]]  # the most likely tokens, best first
     allowed_token_ids: bytes = b""  # int32 ids
     routed_experts: bytes = b""  # int32 [layers, top_k]: the experts that the preceding token went through
+    token_id_logprobs: list[tuple[int, float]] = field(default_factory=list)  # of the ids that the request named
+
+    @classmethod
+    def unscored(cls, routed_experts: bytes = b"") -> "Logprob":
+        """Returns the entry of a prompt's token that is wanted only for its routed experts."""
+        return cls(0.0, 0, [], routed_experts=routed_experts)
+
+    @property
+    def alternatives(self) -> list[tuple[int, float]]:
+        """What OpenAI's routes list beside the token. As in vLLM, named ids take the place of the most likely."""
+        return self.token_id_logprobs or self.top_logprobs
 
 
 @dataclass(frozen=True, slots=True)
@@ -103,7 +138,7 @@ class PrefillResult:
 
     cached_tokens: int
     queue_seconds: float
-    prompt_logprobs: list[Logprob]  # of the prompt's tokens after `prompt_logprobs_start`, if they were asked for
+    prompt_logprobs: list[Logprob]  # of the prompt's tokens after `prompt_entries_start`, if they were asked for
 
 
 @dataclass(slots=True)
@@ -184,7 +219,14 @@ def check_request(request: Request, vocab_size: int, max_model_len: int) -> None
     ends = [0, *(end for span in request.documents for end in span), len(request.prompt)]
     if ends != sorted(set(ends)):
         raise ValueError("documents must be in order, each with some other token before and after it")
-    if request.documents and (request.images or request.sampling.prompt_logprobs is not None):
+    sampling = request.sampling
+    if request.documents and (request.images or sampling.prompt_entries_start is not None):
         raise ValueError("a prompt with blended documents can have neither images nor logprobs: most tokens do not run")
-    check_tokens(list(request.sampling.logit_bias), vocab_size, "logit_bias")
-    check_tokens(list(request.sampling.stop_token_ids), vocab_size, "stop_token_ids")
+    check_tokens(list(sampling.logit_bias), vocab_size, "logit_bias")
+    check_tokens(list(sampling.stop_token_ids), vocab_size, "stop_token_ids")
+    rows = sampling.prompt_logprob_token_ids
+    for token_ids in (sampling.logprob_token_ids, *rows):
+        check_tokens(list(token_ids), vocab_size, "the list of ids to score")
+    num_scored = max(0, len(request.prompt) - 1 - sampling.prompt_logprobs_start)
+    if len(rows) not in (0, 1, num_scored):
+        raise ValueError(f"prompt_logprob_token_ids has {len(rows)} rows, and {num_scored} prompt tokens are scored")

@@ -92,8 +92,7 @@ class Sequence:
             second_segment_start=second_segment_start or max_model_len,
             sparse_start=max_model_len,
         )
-        logprobs_end = 0 if sampling.prompt_logprobs is None else len(request.prompt) - 1
-        self.prompt_logprobs = PromptLogprobs(sampling.prompt_logprobs_start, logprobs_end)
+        self.prompt_logprobs = PromptLogprobs.for_request(request)
         self.kv = KVState()
         self.load = KVLoadState()
         self.constraints = SamplingConstraints()
@@ -271,8 +270,7 @@ class Sequence:
     def reset_prompt_logprobs(self) -> None:
         """Discards the prompt's logprobs so that they are computed again, unless they have been sent already."""
         if not self._has_output:
-            self.prompt_logprobs.values = []
-            self.prompt_logprobs.position = self.request.sampling.prompt_logprobs_start
+            self.prompt_logprobs = PromptLogprobs.for_request(self.request)
 
     def rewind(self) -> None:
         """Makes the last token run again. It is called in place of `accept_token` when the sample is discarded."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shoal.engine.encoder_cache import ImageInputs
-from shoal.engine.request import Logprob
+from shoal.engine.request import Logprob, Request
 from shoal.engine.sampling.grammar_manager import GrammarState
 
 # Edits one row of logits, given the prompt's tokens and the output's.
@@ -23,6 +23,7 @@ class KVState:
     num_shared_pages: int = 0  # this many leading pages are in the prefix cache, and so are read-only
     page_keys: list[bytes] = field(default_factory=list)  # the keys of the full pages, as far as they have been needed
     is_reproducible: bool = True  # the KV follows from the tokens and the current weights, so others may share it
+    was_unshareable: bool = False  # `is_reproducible` has been false, so a step in flight may have read such KV
     num_draft_tokens: int = 0  # draft tokens that follow the computed tokens in a step that is in flight
 
     hybrid_pages: dict[int, int] = field(default_factory=dict)  # hybrid cache pages, by the position where each ends
@@ -77,9 +78,32 @@ class SamplingConstraints:
 class PromptLogprobs:
     """A sequence's progress in computing the logprobs of its prompt. `Sequence` owns it."""
 
+    start: int  # the position whose logits or routed experts give the first of `values`
+    scored_start: int  # the positions before this one are wanted only for their routed experts
     position: int  # the logits before this position have been scheduled, or are not wanted
     end: int  # the logits from this position on score no prompt token; 0 if the request wants none
     values: list[Logprob] = field(default_factory=list)
+
+    @classmethod
+    def for_request(cls, request: Request) -> "PromptLogprobs":
+        """Returns the state before any of the request's prompt has run."""
+        sampling = request.sampling
+        start = sampling.prompt_entries_start
+        if start is None:
+            return cls(0, 0, 0, 0)
+        end = len(request.prompt) - 1
+        scored_start = end if sampling.prompt_logprobs is None else min(end, sampling.prompt_logprobs_start)
+        return cls(start, scored_start, start, end)
+
+    @property
+    def has_values_in_flight(self) -> bool:
+        """Returns whether a launched step has yet to deliver some of `values`."""
+        return self.start + len(self.values) < self.position
+
+    def skip_position(self, value: Logprob) -> None:
+        """Takes the next position's value from a cache, so that its logits are not needed."""
+        self.values.append(value)
+        self.position += 1
 
     def take_positions(self, stop: int) -> range:
         """Marks as scheduled, and returns, the positions before `stop` whose logits score the next prompt token."""

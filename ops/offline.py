@@ -32,9 +32,11 @@ _LIBRARY_SETTINGS = {setting.name for setting in fields(EngineConfig)} - _REPLIC
     "allow_image_host",
     "max_image_bytes",
     "max_image_pixels",
+    "max_logprobs",
+    "logprobs_mode",
 }
 _SERVER_SETTINGS = MODEL_FIELDS.keys() - _LIBRARY_SETTINGS
-_SERVER_OPTIONS = {"model", "lora_path", "stream", "stream_options", "timeout"}
+_SERVER_OPTIONS = {"model", "lora_path", "stream", "stream_options", "timeout", "weight_version"}
 
 
 @dataclass(frozen=True)
@@ -183,7 +185,7 @@ def _build_completion(choice: ChoiceState, body: GenerationBody) -> Completion:
         finish_reason=choice.chat_finish_reason,
         prompt_token_ids=choice.prompt.tokens,
         logprobs=[score.logprob for score in delta.logprobs] if has_logprobs else None,
-        top_logprobs=[dict(score.top_logprobs) for score in delta.logprobs] if has_logprobs else None,
+        top_logprobs=[dict(score.alternatives) for score in delta.logprobs] if has_logprobs else None,
         prompt_logprobs=[score.logprob for score in choice.prompt.logprobs] if has_prompt_logprobs else None,
         reasoning=delta.reasoning,
         tool_calls=list(map(format_tool_call, delta.tool_calls)),

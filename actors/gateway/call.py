@@ -19,6 +19,7 @@ from shoal.engine.request import TokenOutput
 _MAX_OUTPUTS_PER_BATCH = 2048  # outputs that are detokenized in one iteration of the event loop
 _MAX_EAGER_CHOICES = 8  # if more choices than this have updates, their events are encoded lazily
 _ACCOUNTING_INTERVAL = 256  # outputs between two updates of the call's memory reservation
+_ACCOUNTING_LOGPROBS = 8192  # the interval is shorter if its outputs would hold more logprobs than this
 
 # Estimates of memory use.
 _TOKEN_BYTES = 64  # a processed token, with its text
@@ -36,6 +37,7 @@ class InferenceCall:
 
     __slots__ = (
         "_account",
+        "_accounting_interval",
         "_context",
         "_failure",
         "_meter",
@@ -70,6 +72,8 @@ class InferenceCall:
         self._output_signal = OutputSignal()
         self._retained_bytes = resources.memory_reservation.size_bytes  # the call's memory, without pending outputs
         self._num_uncounted_outputs = 0  # processed outputs that `_retained_bytes` does not include yet
+        outputs_per_interval = _ACCOUNTING_LOGPROBS // (1 + processor.max_alternatives)
+        self._accounting_interval = max(1, min(_ACCOUNTING_INTERVAL, outputs_per_interval))
         self._failure: ApiError | None = None  # an error of the whole call, rather than of one stream
         context.output_processor = processor
         resources.timeout_seconds = processor.body.timeout
@@ -121,7 +125,7 @@ class InferenceCall:
                 raise error
             if not self._pending_outputs:
                 await self._output_signal.wait()
-            await self.time_slicer.wait_for_turn(urgent=len(self._pending_outputs) <= _ACCOUNTING_INTERVAL)
+            await self.time_slicer.wait_for_turn(urgent=len(self._pending_outputs) <= self._accounting_interval)
 
     def process_outputs(self) -> list[ChoiceState]:
         """Detokenizes the pending outputs, and returns the choices that they updated.
@@ -131,7 +135,7 @@ class InferenceCall:
         pending = self._pending_outputs
         outputs = pending if len(pending) <= _MAX_OUTPUTS_PER_BATCH else pending[:_MAX_OUTPUTS_PER_BATCH]
         self._num_uncounted_outputs += len(outputs)
-        if self._num_uncounted_outputs >= _ACCOUNTING_INTERVAL:
+        if self._num_uncounted_outputs >= self._accounting_interval:
             self._count_processed_memory(outputs)
         updated = self.reply.output_processor.process_outputs(outputs)
         del pending[:_MAX_OUTPUTS_PER_BATCH]
@@ -222,7 +226,7 @@ class InferenceCall:
         if last.logprob and self.reply.keeps_logprobs:
             size_bytes += (
                 _LOGPROB_BYTES
-                + estimate_logprob_bytes(len(last.logprob.top_logprobs))
+                + estimate_logprob_bytes(len(last.logprob.top_logprobs) + len(last.logprob.token_id_logprobs))
                 + len(last.logprob.allowed_token_ids)
                 + len(last.logprob.routed_experts)
             )
@@ -234,10 +238,11 @@ class InferenceCall:
         """Counts the memory of the outputs that pile up while the reader is busy or its client is slow."""
         pending = self._pending_outputs
         # This runs for each new output, but the reservation is resized only once in each interval.
-        if pending and len(pending) % _ACCOUNTING_INTERVAL == 0:
+        if pending and len(pending) % self._accounting_interval == 0:
             output_bytes = _PENDING_OUTPUT_BYTES
             if logprob := pending[-1].logprob:
-                output_bytes += _PENDING_TOP_LOGPROB_BYTES * len(logprob.top_logprobs) + len(logprob.allowed_token_ids)
+                num_alternatives = len(logprob.top_logprobs) + len(logprob.token_id_logprobs)
+                output_bytes += _PENDING_TOP_LOGPROB_BYTES * num_alternatives + len(logprob.allowed_token_ids)
             self._resize_reservation(self._retained_bytes + output_bytes * len(pending))
 
     def _resize_reservation(self, size_bytes: int) -> None:

@@ -131,6 +131,7 @@ class EngineOutputs(msgspec.Struct, tag=True):
     kv_compat_hash: bytes
     adapters: frozenset[str] | None = None  # the ids of the loaded adapters, or None if they have not changed
     kv_usage: float = 0.0  # the fraction of the KV pool that is in use
+    weight_version: str = ""  # the label of the engine's weights
     prompt_logprobs: dict[int, list[bytes]] = {}  # filled by `pack`, by index into `outputs`
 
     def pack(self) -> Self:

@@ -278,6 +278,7 @@ class EngineServer:
                 self._runner.kv_compat_hash,
                 adapters,
                 self.engine_loop.stats.kv_usage,
+                self.engine_loop.weight_version,
             )
             gateway.connection.send(message.pack())
             gateway.outputs = []

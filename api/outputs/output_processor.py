@@ -8,7 +8,7 @@ from typing import TypedDict
 
 import msgspec
 
-from shoal.api.errors import ApiError
+from shoal.api.errors import ApiError, quote_for_error
 from shoal.api.outputs.detokenizer import IncrementalDetokenizer
 from shoal.api.outputs.packed_logprobs import PackedLogprobs, pack_logprob
 from shoal.api.outputs.special_stops import SpecialStopFinder, find_special_stops
@@ -237,16 +237,30 @@ class OutputProcessor:
         """Returns the engine request of each choice."""
         return [choice.request for choice in self.choices.values()]
 
+    @property
+    def max_alternatives(self) -> int:
+        """The most logprobs that any position reports beside its own token's."""
+        return max((choice.request.sampling.max_alternatives for choice in self.choices.values()), default=0)
+
     def process_outputs(self, outputs: list[TokenOutput]) -> list[ChoiceState]:
         """Returns the choices that have new output. Outputs that were under way when a choice stopped are dropped."""
         self.num_output_batches += 1
         updated: dict[ChoiceState, None] = {}
         for output in outputs:
             choice = self.choices[output.id]
+            if output.finish_reason == "abort":
+                self._check_weight_version(output.weight_version)
             if not choice.finish_reason:
                 choice.process_output(output)
                 updated[choice] = None
         return self._release_in_order(updated) if len(self.choices) > 1 else [*updated]
+
+    def _check_weight_version(self, served: str) -> None:
+        """Raises a 409 if the call is pinned to a version other than `served`, and has no output to return."""
+        pinned = self.body.weight_version
+        if pinned not in (None, served) and not any(choice.prefill_result for choice in self.choices.values()):
+            message = f"the call needs weight version {quote_for_error(pinned)}, and {served!r} is served"
+            raise ApiError(message, 409, param="weight_version", code="weight_version_mismatch")
 
     def _release_in_order(self, updated: Iterable[ChoiceState]) -> list[ChoiceState]:
         """Holds choices back so that those of a prompt begin in order.

@@ -8,18 +8,29 @@ import msgspec
 
 from shoal.engine.request import Logprob
 
+_Pairs = list[tuple[int, float]]
+
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(tuple[float, int, list[tuple[int, float]], bytes, bytes]).decode
+_decode = msgspec.msgpack.Decoder(tuple[float, int, _Pairs, bytes, bytes, _Pairs]).decode
 
 
 def pack_logprob(entry: Logprob) -> bytes:
     """Returns one token's logprobs as MessagePack."""
-    return _encode((entry.logprob, entry.rank, entry.top_logprobs, entry.allowed_token_ids, entry.routed_experts))
+    return _encode(
+        (
+            entry.logprob,
+            entry.rank,
+            entry.top_logprobs,
+            entry.allowed_token_ids,
+            entry.routed_experts,
+            entry.token_id_logprobs,
+        )
+    )
 
 
-def estimate_logprob_bytes(num_top_logprobs: int) -> int:
-    """Returns about how many bytes of memory one packed `Logprob` takes."""
-    return 72 + 16 * num_top_logprobs
+def estimate_logprob_bytes(num_alternatives: int, num_entries: int = 1) -> int:
+    """Returns about how many bytes of memory some packed `Logprob`s take, with that many alternatives in all."""
+    return 72 * num_entries + 16 * num_alternatives
 
 
 def _unpack(packed: bytes) -> Logprob:

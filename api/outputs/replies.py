@@ -119,6 +119,7 @@ class OpenAIReply(Reply):
         self._streams = processor.body.stream
         self.keeps_logprobs = not self._streams
         self._num_top_logprobs = processor.body.get_num_top_logprobs()
+        self._max_alternatives = processor.max_alternatives
         self._returns_ids = processor.body.return_token_ids
         self._includes_usage = processor.body.stream_options.include_usage
         self._updates_usage = processor.body.stream_options.continuous_usage_stats
@@ -177,12 +178,12 @@ class OpenAIReply(Reply):
                 for token, score in zip(prompt.tokens, prompt.iter_logprobs(0), strict=True):
                     yield self._format_ranked_logprobs(token, score, count) if score else None
 
-            fields["prompt_logprobs"] = build_array(ranked, len(prompt.tokens), count + 1)
+            fields["prompt_logprobs"] = build_array(ranked, len(prompt.tokens), self._max_alternatives + 1)
         return fields
 
     def _format_ranked_logprobs(self, token: int, score: Logprob, count: int) -> Json:
         """Returns one entry of vLLM's `prompt_logprobs`: the token and the top `count` tokens, by id."""
-        top = [(other, logprob, rank) for rank, (other, logprob) in enumerate(score.top_logprobs[:count], 1)]
+        top = [(other, logprob, rank) for rank, (other, logprob) in enumerate(_leading(score.top_logprobs, count), 1)]
         return {
             str(other): {
                 "logprob": logprob,
@@ -238,7 +239,7 @@ class CompletionReply(OpenAIReply):
     def _format_logprobs(self, prompt: TokenizedPrompt, delta: ChoiceDelta) -> Json:
         echoed = delta.is_first and bool(prompt.text_offsets)
         tokens = prompt.tokens + delta.tokens if echoed else delta.tokens
-        entries = 1 + (self._num_top_logprobs or 0)
+        entries = 1 + self._max_alternatives
         token_text = self.output_processor.vocabulary.token_text
         # A small delta, such as a stream makes for each token, is built as plain lists. A large one is lazy.
         if not echoed and len(tokens) * entries <= ENTRIES_PER_CHUNK:
@@ -266,7 +267,8 @@ class CompletionReply(OpenAIReply):
         if not score:
             return None
         token_text = self.output_processor.vocabulary.token_text
-        top = {token_text(other): logprob for other, logprob in score.top_logprobs[: self._num_top_logprobs]}
+        alternatives = score.token_id_logprobs or _leading(score.top_logprobs, self._num_top_logprobs or 0)
+        top = {token_text(other): logprob for other, logprob in alternatives}
         top[token_text(token)] = score.logprob
         return top
 
@@ -306,6 +308,11 @@ class ChatReply(OpenAIReply):
         return reply
 
 
+def _leading(top_logprobs: list[tuple[int, float]], count: int) -> list[tuple[int, float]]:
+    """Returns the first `count` top logprobs, or all of them for -1."""
+    return top_logprobs if count == -1 else top_logprobs[:count]
+
+
 def format_tool_call(part: ToolCallDelta) -> Json:
     """Returns a tool call, or the first delta of one, in OpenAI's form."""
     return {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
@@ -321,9 +328,9 @@ def format_token_logprobs(
 
     def entries() -> Iterable[Json]:
         for token, score in zip(tokens, scores, strict=True):
-            yield entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.top_logprobs]}
+            yield entry(token, score.logprob) | {"top_logprobs": [entry(*other) for other in score.alternatives]}
 
-    return build_array(entries, len(tokens), 1 + len(scores[0].top_logprobs) if tokens else 1)
+    return build_array(entries, len(tokens), 1 + len(scores[0].alternatives) if tokens else 1)
 
 
 def create_completion_reply(frontend: Frontend, content: Json) -> CompletionReply:

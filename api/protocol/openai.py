@@ -27,7 +27,7 @@ MAX_CHOICES = 2048  # prompts times n
 MAX_STOPS = 256
 MAX_STOP_LENGTH = 1024
 MAX_LOGIT_BIAS = 4096
-MAX_TOP_LOGPROBS = 20
+MAX_LOGPROB_TOKEN_IDS = 256  # at one position, unless --max-logprobs is higher
 MAX_MESSAGES = 16_384
 MAX_DETOKENIZE_TOKENS = 2**21
 MAX_TOOLS = 512
@@ -43,7 +43,13 @@ CONTENT_FIELDS = frozenset(
 )
 
 NonNegativeInt64 = Annotated[int, Field(ge=0, lt=2**63)]
-NumTopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+NumTopLogprobs = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is the whole vocabulary; `--max-logprobs` is the limit
+TokenIds = Annotated[list[StrictInt], Field(fail_fast=True)]
+WeightVersionLabel = Annotated[
+    str,
+    Field(min_length=1, max_length=1024),
+    BeforeValidator(lambda value: str(value) if type(value) is int else value),
+]
 Penalty = Annotated[float, Field(ge=-2, le=2)]
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 StopStrings = Annotated[
@@ -131,6 +137,8 @@ class GenerationBody(ModelScopedBody, StructuredOutputFields):
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     prompt_logprobs: NumTopLogprobs | None = None
+    logprob_token_ids: TokenIds = []  # reported at each output position, in place of the most likely tokens
+    weight_version: WeightVersionLabel | None = None  # no other version of the weights may generate a token
     return_token_ids: bool = False
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     timeout: float | None = Field(None, gt=0, le=1e9)  # seconds for the whole call
@@ -176,6 +184,8 @@ class CompletionBody(GenerationBody):
             raise ValueError("best_of is supported only when it equals n")
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"prompts times n is {len(self.prompt) * self.n}; the limit is {MAX_CHOICES}")
+        if self.logprob_token_ids and self.logprobs is None:
+            raise ValueError("logprob_token_ids needs logprobs to be set")
         return self
 
     def get_num_top_logprobs(self) -> int | None:
@@ -412,6 +422,8 @@ class ChatBody(GenerationBody, Conversation):
             self.max_tokens = self.max_completion_tokens
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
+        if self.logprob_token_ids and not self.logprobs:
+            raise ValueError("logprob_token_ids needs logprobs to be true")
         names = [entry.function.name for entry in self.tools]
         if len(set(names)) < len(names):
             raise ValueError(f"two tools are named {quote_for_error(max(names, key=names.count))}")

@@ -42,7 +42,7 @@ _SHARED_NAMES |= {
     "chat_template_kwargs",
     "structured_outputs",
 }
-_SHARED_NAMES |= {"prompt_cache_retention"}
+_SHARED_NAMES |= {"prompt_cache_retention", "weight_version"}
 _SHARED_NAMES |= {"logits_processors", "prompt_cache_key", "safety_identifier", "service_tier", "stream_options"}
 SHARED_CHAT_FIELDS = {name: ChatBody.model_fields[name] for name in sorted(_SHARED_NAMES)}
 

@@ -24,12 +24,20 @@ _GRPC_CODES = {
     401: grpc.StatusCode.UNAUTHENTICATED,
     403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    409: grpc.StatusCode.FAILED_PRECONDITION,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-_UNSUPPORTED_EXTRA_FIELDS = {"stream_options", "top_logprobs", "prompt_logprobs", "echo", "include_reasoning"}
+_UNSUPPORTED_EXTRA_FIELDS = {
+    "stream_options",
+    "top_logprobs",
+    "prompt_logprobs",
+    "logprob_token_ids",
+    "echo",
+    "include_reasoning",
+}
 _LARGE_BYTES = 1 << 20
 _PACED_BYTES_PER_SECOND = 32 << 20
 _CHECK_METHOD = "CheckMessage"  # a method of the gateway that only the proxy calls

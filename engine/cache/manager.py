@@ -17,6 +17,7 @@ from shoal.engine.cache.allocator import KVEvents, PageAllocator
 from shoal.engine.cache.hybrid import HybridCache
 from shoal.engine.cache.keys import page_key, root_key
 from shoal.engine.cache.pool import CachePool, HybridSlots
+from shoal.engine.cache.routed_experts import RoutedExpertCache
 from shoal.engine.sequence import Sequence
 
 
@@ -48,14 +49,18 @@ class KVCacheManager(PageAllocator):
         # hybrid cache takes its pages for the position that it is given, so no pool may lower that afterwards.
         self._pools: list[CachePool] = [pool for pool in (query_slots, hybrid) if pool]
         self._model_hash = model_hash
+        self.routed_experts = RoutedExpertCache(page_size, self._parent_key)
 
     def page_key_at(self, seq: Sequence, index: int) -> bytes:
         """Returns the key of the sequence's `index`-th page, which must be full. Keys are computed only once."""
         keys = seq.kv.page_keys
         while len(keys) <= index:
-            parent = keys[-1] if keys else root_key(self._model_hash, seq.request)
+            parent = self._parent_key(seq, len(keys))
             keys.append(page_key(parent, seq.tokens, len(keys) * self.page_size, self.page_size, seq.request))
         return keys[index]
+
+    def _parent_key(self, seq: Sequence, index: int) -> bytes:
+        return self.page_key_at(seq, index - 1) if index else root_key(self._model_hash, seq.request)
 
     def forget_keys(self, seq: Sequence) -> None:
         """Discards the sequence's page keys, which depend on the weights."""
@@ -63,6 +68,8 @@ class KVCacheManager(PageAllocator):
 
     def match_prefix(self, seq: Sequence) -> None:
         """Gives the sequence the cached pages of its prefix, and moves it past the tokens that need not run."""
+        if seq.prompt_logprobs.position < seq.prompt_logprobs.scored_start:
+            self.routed_experts.fill(seq)
         self._share_full_pages(seq)
         num_shared_tokens = seq.kv.num_shared_pages * self.page_size
         if num_shared_tokens > seq.num_computed_tokens and seq.kv.is_reproducible:
@@ -175,6 +182,7 @@ class KVCacheManager(PageAllocator):
     def mark_unshareable(self, seq: Sequence) -> None:
         """Lets the sequence keep its KV across a change of weights. No other sequence may share it afterwards."""
         seq.kv.is_reproducible = False
+        seq.kv.was_unshareable = True
         for pool in self._pools:
             pool.mark_unshareable(seq)
 
@@ -206,6 +214,7 @@ class KVCacheManager(PageAllocator):
     def flush(self, model_hash: bytes) -> None:
         """Empties the prefix cache, and derives later keys from `model_hash`."""
         self._model_hash = model_hash
+        self.routed_experts.clear()
         for allocator in self.allocators:
             allocator.clear_index()
 
@@ -239,6 +248,7 @@ class KVCacheManager(PageAllocator):
         self.unpin(snapshot.pages[num_pages:])
         seq.kv.pages = array("i", snapshot.pages[:num_pages])
         seq.kv.is_reproducible = False
+        seq.kv.was_unshareable = True
         seq.num_computed_tokens = position
         if self.hybrid:
             self.hybrid.restore(seq, snapshot.hybrid_pages)

@@ -1,6 +1,6 @@
 """Samples tokens from logits and computes their logprobs, each row under its own request's settings.
 
-The work is only queued on the device here. `sample` and `compute_logprobs` return a function that waits for it.
+The work is only queued on the device here. `sample` returns a function that waits for it.
 """
 
 import hashlib
@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from shoal.engine.request import Logprob
+from shoal.engine.sampling.logprobs import LogprobQuery, compute_logprobs
 from shoal.engine.sampling.processors import LOGITS_PROCESSORS, SamplingBatch
-from shoal.kernels.backend import Backend
 
-LOGPROB_FLOOR = -9999.0  # reported in place of any lower logprob, since JSON has no infinity
 _GREEDY_BELOW = 1e-5  # a lower temperature samples greedily, since dividing by it could overflow
 _NOISE_INPUT = struct.Struct("<3Q")
 
@@ -66,24 +65,28 @@ def sample(logits: Tensor, batch: SamplingBatch) -> Callable[[], list[tuple[int,
     if not batch.seqs:
         return list  # calling `list` gives the empty result
     backend = batch.backend
-    num_top_logprobs = {row: params.logprobs for row, params in enumerate(batch.params) if params.logprobs is not None}
-    if num_top_logprobs:
-        logprob_rows = backend.upload(np.fromiter(num_top_logprobs, np.int64))
+    queries = {
+        row: LogprobQuery(params.logprobs, params.logprob_token_ids, params.return_logits)
+        for row, params in enumerate(batch.params)
+        if params.logprobs is not None
+    }
+    if queries:
+        logprob_rows = backend.upload(np.fromiter(queries, np.int64))
         logprob_logits = logits[logprob_rows]  # a copy, taken before the logits processors edit `logits`
     tokens, settings = sample_tokens(logits, batch)
     batch.in_flight_tokens[: len(batch.seqs)] = tokens
     fetch_logprobs: Callable[[], list[Logprob]] = list
-    if num_top_logprobs:
+    if queries:
         chosen = tokens[logprob_rows].clamp(min=0)  # a row whose sampling failed has a negative token
-        allowed = _use_processed_logits(logprob_logits, logits, chosen, batch, num_top_logprobs, settings)
+        allowed = _use_processed_logits(logprob_logits, logits, chosen, batch, queries, settings)
         fetch_logprobs = _with_allowed_tokens(
-            compute_logprobs(backend, logprob_logits, chosen, list(num_top_logprobs.values())), allowed
+            compute_logprobs(backend, logprob_logits, chosen, list(queries.values())), allowed
         )
     fetch_tokens = backend.download(tokens)
 
     def wait() -> list[tuple[int, Logprob | None]]:
         logprobs: list[Logprob | None] = [None] * len(batch.seqs)
-        for row, logprob in zip(num_top_logprobs, fetch_logprobs(), strict=True):
+        for row, logprob in zip(queries, fetch_logprobs(), strict=True):
             logprobs[row] = logprob
         return list(zip(fetch_tokens(), logprobs, strict=True))
 
@@ -112,17 +115,22 @@ def _use_processed_logits(
         logprob_logits[target_rows] = processed_logits[source_rows].div_(temperatures[:, None])
     masks = {}
     for index, row in processed_rows.items():
-        if batch.params[row].return_allowed_tokens:
-            if settings.temperatures[row]:
-                mask = _allowed_token_mask(
-                    logprob_logits[index], settings.top_ks[row], settings.top_ps[row], settings.min_ps[row]
-                )
-            else:
-                mask = torch.zeros_like(processed_logits[row], dtype=torch.bool)
-            # The sampled token is always allowed, even if the kernel rounded the cut-off differently from this mask.
-            mask.index_fill_(0, chosen[index : index + 1].long(), True)
+        params = batch.params[row]
+        is_greedy = not settings.temperatures[row]
+        is_filtered = not is_greedy and (params.top_k or params.top_p < 1 or params.min_p)
+        if not (params.return_allowed_tokens or (params.truncated_logprobs and is_filtered)):
+            continue
+        if is_greedy:
+            mask = torch.zeros_like(processed_logits[row], dtype=torch.bool)
+        else:
+            mask = _allowed_token_mask(
+                logprob_logits[index], settings.top_ks[row], settings.top_ps[row], settings.min_ps[row]
+            )
+        # The sampled token is always allowed, even if the kernel rounded the cut-off differently from this mask.
+        mask.index_fill_(0, chosen[index : index + 1].long(), True)
+        logprob_logits[index].masked_fill_(~mask, -torch.inf)
+        if params.return_allowed_tokens:
             masks[index] = mask
-            logprob_logits[index].masked_fill_(~mask, -torch.inf)
     return masks
 
 
@@ -148,30 +156,5 @@ def _with_allowed_tokens(fetch: Callable[[], list[Logprob]], masks: dict[int, Te
                 logprobs[index], allowed_token_ids=np.flatnonzero(mask.cpu()).astype(np.int32).tobytes()
             )
         return logprobs
-
-    return wait
-
-
-def compute_logprobs(
-    backend: Backend, logits: Tensor, tokens: Tensor, num_top_logprobs: list[int]
-) -> Callable[[], list[Logprob]]:
-    """Queues the logprob of each row's token and its top alternatives, and returns a function that waits for them."""
-    max_top_logprobs = min(max(num_top_logprobs), logits.shape[1])
-    logprobs, ids = backend.compute_logprobs(logits, tokens, max_top_logprobs)
-    # The comparison is false for NaN, so NaN also becomes the floor.
-    fetch_logprobs = backend.download(torch.where(logprobs > LOGPROB_FLOOR, logprobs, LOGPROB_FLOOR))
-    fetch_ids = backend.download(ids)
-
-    def wait() -> list[Logprob]:
-        results = []
-        for row_logprobs, row_ids, count in zip(fetch_logprobs(), fetch_ids(), num_top_logprobs, strict=True):
-            top = (
-                [(row_ids[nth], row_logprobs[nth]) for nth in range(1, min(count, max_top_logprobs) + 1)]
-                if count
-                else []
-            )
-            # Column 0 is about the row's own token: its logprob, and in place of an id, its rank.
-            results.append(Logprob(row_logprobs[0], row_ids[0], top))
-        return results
 
     return wait

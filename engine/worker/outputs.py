@@ -4,7 +4,6 @@ The result is tokens and logprobs, or pooled vectors, or for a Blend probe how f
 cached one. As in the sampler, the work is only queued here, and each function returns a way to wait for it.
 """
 
-from array import array
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
@@ -14,9 +13,11 @@ from torch import Tensor
 
 from shoal.engine.request import Logprob
 from shoal.engine.sampling import sampler
+from shoal.engine.sampling.logprobs import LogprobQuery, compute_logprobs
 from shoal.engine.sampling.processors import SamplingBatch
 from shoal.engine.sequence import Sequence
-from shoal.engine.step import Step, StepResult
+from shoal.engine.step import Chunk, Step, StepResult
+from shoal.kernels.backend import Backend
 from shoal.models.config import ModelConfig
 from shoal.models.decoder import Decoder
 from shoal.models.model import Model
@@ -43,15 +44,30 @@ def _sample_tokens(step: Step, logits: Tensor, model: Model, in_flight_tokens: T
     row = num_samples
     prompt_fetchers = []
     for chunk in step.prompt_logprob_chunks:
-        positions = chunk.prompt_logprob_positions
-        next_tokens = backend.upload(np.asarray(chunk.seq.tokens[positions.start + 1 : positions.stop + 1]))
-        num_top_logprobs = [chunk.seq.request.sampling.prompt_logprobs or 0] * len(positions)
-        chunk_logits = logits[row : row + len(positions)]
-        prompt_fetchers.append(sampler.compute_logprobs(backend, chunk_logits, next_tokens, num_top_logprobs))
-        row += len(positions)
+        stop = row + len(chunk.prompt_logprob_positions)
+        prompt_fetchers.append(_score_prompt(backend, chunk, logits[row:stop]))
+        row = stop
     fetch_samples = sampler.sample(logits[:num_samples], SamplingBatch(step.sampling_seqs, backend, in_flight_tokens))
     add_experts = _routed_experts_adder(step, model)
     return lambda: add_experts(StepResult(fetch_samples(), [fetch() for fetch in prompt_fetchers]))
+
+
+def _score_prompt(backend: Backend, chunk: Chunk, logits: Tensor) -> Callable[[], list[Logprob]]:
+    """Queues an entry for each of the chunk's `prompt_logprob_positions`, whose `logits` are given."""
+    seq = chunk.seq
+    params = seq.request.sampling
+    positions = chunk.prompt_logprob_positions
+    scored = range(max(positions.start, seq.prompt_logprobs.scored_start), positions.stop)
+    unscored = [Logprob.unscored() for _ in range(len(positions) - len(scored))]
+    if not scored:
+        return lambda: unscored
+    id_rows = params.prompt_logprob_token_ids or ((),)
+    first_row = scored.start - params.prompt_logprobs_start
+    token_ids = id_rows * len(scored) if len(id_rows) == 1 else id_rows[first_row : first_row + len(scored)]
+    queries = [LogprobQuery(params.prompt_logprobs or 0, ids, params.return_logits) for ids in token_ids]
+    next_tokens = backend.upload(np.asarray(seq.tokens[scored.start + 1 : scored.stop + 1]))
+    fetch = compute_logprobs(backend, logits[len(unscored) :], next_tokens, queries)
+    return lambda: unscored + fetch()
 
 
 def _pool(step: Step, hidden_states: Tensor, model: Model) -> Callable[[], StepResult]:
@@ -83,7 +99,7 @@ def _routed_experts_adder(step: Step, model: Model) -> Callable[[StepResult], St
         return lambda result: result
     assert isinstance(model, Decoder)
     output_rows = model.backend.upload(np.array(step.batch.outputs, np.int64))
-    fetch_experts = model.backend.download(model.routed_experts(output_rows))
+    fetch_experts = model.backend.download_array(model.routed_experts(output_rows))
 
     def add_experts(result: StepResult) -> StepResult:
         rows = iter(fetch_experts())
@@ -91,7 +107,7 @@ def _routed_experts_adder(step: Step, model: Model) -> Callable[[StepResult], St
         def with_next_row(seq: Sequence, logprob: MaybeLogprob) -> MaybeLogprob:
             experts = next(rows)
             if logprob and seq.request.sampling.return_routed_experts:
-                return replace(logprob, routed_experts=array("i", experts).tobytes())
+                return replace(logprob, routed_experts=experts.tobytes())
             return logprob
 
         sampled = [

@@ -15,7 +15,9 @@ from shoal.kernels.batch import BlendSources, Capacity
 from shoal.models.config import ModelConfig
 
 # These settings turn on every part of sampling that takes memory or needs compiling.
-_COSTLIEST_SAMPLING = SamplingParams(logprobs=20, top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1)
+_COSTLIEST_SAMPLING = SamplingParams(
+    logprobs=20, logprob_token_ids=(0,), top_k=2, top_p=0.5, repetition_penalty=2, presence_penalty=1
+)
 
 
 @dataclass(frozen=True)

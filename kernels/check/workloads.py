@@ -327,3 +327,10 @@ def logprobs_workload(backend: Backend, num_tokens: int, vocab: int) -> CaseWork
         logits.nbytes,
         torch_baseline=lambda: logits.log_softmax(1).topk(5),
     )
+
+
+def log_normalizers_workload(backend: Backend, num_tokens: int, vocab: int) -> CaseWorkload:
+    logits = 3 * random_normal(backend, num_tokens, vocab)
+    return CaseWorkload(
+        lambda: backend.log_normalizers(logits), logits.nbytes, torch_baseline=lambda: logits.logsumexp(1)
+    )

@@ -610,6 +610,13 @@ class CpuBackend(CpuRuntime):
         self.call_native("score", logits, tokens, logprobs, ids)
         return logprobs, ids
 
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        # The kernel scores a logit of 0 that lies just past each row's end, and so is no part of the row's sum.
+        rows, size = logits.shape
+        padded = torch.nn.functional.pad(logits, (0, 1))
+        logprobs, _ = self.compute_logprobs(padded[:, :size], torch.full((rows,), size, dtype=torch.int32), 0)
+        return -logprobs[:, 0]
+
     def _multiply(self, name: str, x: Tensor, matrix: Matrix, out: Tensor) -> None:
         """Calls `name`, one of the matrix products in csrc/linear.h."""
         inputs = self._product_input(x, matrix.coding, matrix.order, matrix.gains)

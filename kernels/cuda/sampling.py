@@ -333,7 +333,9 @@ def logprobs_summary_kernel(logits, tokens, scratch, stride, size):
 
 
 @triton.jit(do_not_specialize=["alternatives"])
-def logprobs_kernel(logits, tokens, scratch, logprobs, ids, stride, size, alternatives, GROUPS: tl.constexpr):
+def logprobs_kernel(
+    logits, tokens, scratch, logprobs, ids, normalizers, stride, size, alternatives, GROUPS: tl.constexpr
+):
     """Scores one row's token and lists its most likely tokens, from its summaries."""
     row_index = tl.program_id(0).to(tl.int64)
     row = logits + row_index * stride
@@ -347,6 +349,7 @@ def logprobs_kernel(logits, tokens, scratch, logprobs, ids, stride, size, altern
     top = tl.max(tops, 0)
     normalizer = top + tl.log(_row_mass(masses, tops - top) * (1 / _UNIT))
     normalizer = tl.where(tl.abs(top) < float("inf"), normalizer, float("nan"))
+    tl.store(normalizers + row_index, normalizer)
     tl.store(logprobs + first, tl.load(row + tl.load(tokens + row_index)) - normalizer)
     tl.store(ids + first, tl.sum(higher.to(tl.int32), 0) + 1)
 
@@ -385,15 +388,29 @@ def compute_logprobs(
     launch: KernelLauncher, logits: Tensor, tokens: Tensor, alternatives: int
 ) -> tuple[Tensor, Tensor]:
     """Implements `Backend.compute_logprobs`. The logits of a row must be adjacent in memory."""
+    logprobs, ids, _ = _score(launch, logits, tokens, alternatives)
+    return logprobs, ids
+
+
+def log_normalizers(launch: KernelLauncher, logits: Tensor) -> Tensor:
+    """Implements `Backend.log_normalizers`, with the kernels of `compute_logprobs`."""
+    _, _, normalizers = _score(launch, logits, logits.new_zeros(len(logits), dtype=torch.int32), 0)
+    return normalizers
+
+
+def _score(launch: KernelLauncher, logits: Tensor, tokens: Tensor, alternatives: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the logprobs and ids of `compute_logprobs`, and each row's normalizer."""
     rows, size = logits.shape
+    normalizers = logits.new_empty(rows)
     logprobs = logits.new_empty(rows, 1 + alternatives)
     ids = torch.empty_like(logprobs, dtype=torch.int32)
     if rows:
         inputs = (logits, tokens, _new_scratch(logits, _LOGPROB_FIELDS.value))
         layout = (logits.stride(0), size)
         launch(logprobs_summary_kernel, _summary_grid(logits), *inputs, *layout, num_warps=8)
-        launch(logprobs_kernel, (rows,), *inputs, logprobs, ids, *layout, alternatives, GROUPS=_padded_groups(size))
-    return logprobs, ids
+        outputs = (logprobs, ids, normalizers)
+        launch(logprobs_kernel, (rows,), *inputs, *outputs, *layout, alternatives, GROUPS=_padded_groups(size))
+    return logprobs, ids, normalizers
 
 
 def _count_groups(size: int) -> int:

@@ -32,3 +32,7 @@ class SamplingOps(DeviceOps):
         The first column is for the row's entry in `tokens` [rows], with its rank in place of its id. The other columns
         are the most likely tokens, best first; the lower id wins a tie.
         """
+
+    @abstractmethod
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        """Returns each row's log-sum-exp as float32 [rows]: to the bit, what `compute_logprobs` subtracts."""

@@ -644,3 +644,6 @@ class ReferenceBackend(Backend):
         sorted_logits, sorted_ids = logits.sort(descending=True, stable=True)
         logprobs = torch.cat([token_logits, sorted_logits[:, :alternatives]], 1) - logits.logsumexp(1, keepdim=True)
         return logprobs, torch.cat([ranks, sorted_ids[:, :alternatives]], 1).int()
+
+    def log_normalizers(self, logits: Tensor) -> Tensor:
+        return logits.logsumexp(1)

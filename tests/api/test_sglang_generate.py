@@ -165,7 +165,7 @@ def test_an_abort_before_the_first_token_still_answers(seeded):
         ({"image_data": ["data:"]}, "takes no images"),
         ({"lora_path": ["a", "b"]}, "lora_path"),
         ({"return_routed_experts": True}, "dense"),
-        ({"token_ids_logprob": [1]}, "not supported"),
+        ({"token_ids_logprob": [1]}, "needs return_logprob"),
     ],
     ids=str,
 )

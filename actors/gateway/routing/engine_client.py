@@ -53,6 +53,7 @@ class EngineClient:
         self.cache_revision = 0  # rises whenever the cached pages or the model hash change
         self.ready_adapters = frozenset[str]()  # the ids of those in a device slot, and open to new requests
         self.kv_usage = 0.0
+        self.weight_version = ""
         self._other_gateways = engine_messages.OtherGatewaysLoad()
         # A running total of this gateway's submissions that the engine has received.
         self._num_acknowledged = 0
@@ -209,6 +210,7 @@ class EngineClient:
         self._other_gateways = message.other_gateways
         self._num_acknowledged = message.num_submits
         self.kv_usage = message.kv_usage
+        self.weight_version = message.weight_version
         if message.adapters is not None:
             self.ready_adapters = message.adapters
         weights_changed = message.model_hash != self.info.model_hash

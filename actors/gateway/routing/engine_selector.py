@@ -25,8 +25,9 @@ class EngineSelector:
         """Returns the available engines that are in the stream's pool and have its weights and numerics.
 
         Each condition is dropped if no engine meets it. A NaN retry also avoids the replica that produced the NaN.
+        While an update has reached only some engines, a pinned stream goes to one that has its weight version.
         """
-        shortlist = self._engines.shortlist(stream)
+        shortlist = _with_pinned_version(stream, self._engines.shortlist(stream))
         if not stream.nan_retry:
             matching = [
                 engine
@@ -35,7 +36,7 @@ class EngineSelector:
             ]
             if matching:
                 return matching
-        engines = self._engines.available
+        engines = _with_pinned_version(stream, self._engines.available) or self._engines.available
         if stream.nan_retry:
             engines = [engine for engine in engines if engine.replica_id != stream.nan_retry.replica_id] or engines
         engines = pool_selection.filter_to_pool(stream, engines)
@@ -61,3 +62,9 @@ class EngineSelector:
         chosen = engines[best.engine_index]
         chosen.last_used = next(self._choice_numbers)
         return chosen, best.uncached_tokens
+
+
+def _with_pinned_version(stream: RequestStream, engines: list[EngineClient]) -> list[EngineClient]:
+    """Returns the engines that last reported the stream's weight version, or all of them if it names none."""
+    version = stream.weight_version
+    return [engine for engine in engines if engine.weight_version == version] if version else engines

@@ -262,6 +262,11 @@ class Router:
     def on_outputs(self, engine: EngineClient, message: engine_messages.EngineOutputs) -> None:
         """Delivers an engine's outputs to their streams, charges the tenants, and fills the room that was freed."""
         message.unpack()
+        if message.model_hash != engine.info.model_hash:
+            # The streams on the engine learn of its new weights from `update_state`. Requeued ones are on no engine.
+            for stream in self._requeued:
+                if stream.model_hash == engine.info.model_hash:
+                    stream.prefer_weights(message.model_hash)
         self.engines.update_state(engine, message)
         if not (engine.is_draining or self.engines.is_available(engine)):  # it was unresponsive until now
             self.refresh_available_engines()

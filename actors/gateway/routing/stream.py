@@ -139,6 +139,11 @@ class RequestStream:
         return next(iter(self.unfinished.values())).adapter
 
     @property
+    def weight_version(self) -> str:
+        """The weight version that the requests are pinned to, or "" if any will do."""
+        return next(iter(self.unfinished.values())).weight_version
+
+    @property
     def num_tokens(self) -> int:
         """The tokens that an engine with an empty cache would have to compute. A shared prompt counts once."""
         prompt_lengths = {id(request.prompt): len(request.prompt) for request in self.unfinished.values()}
@@ -177,7 +182,7 @@ class RequestStream:
         for request in self.unfinished.values():
             sampling = request.sampling
             if request.output:  # the prompt's logprobs came with the first token, and are not needed twice
-                sampling = replace(sampling, prompt_logprobs=None)
+                sampling = sampling.without_prompt_entries()
             # KV that was kept across a weight update arrives as a snapshot, under the previous attempt's id.
             previous_id = self.wire_id(request.id, attempts_ago=1) if self.weights_changed else ""
             engine_request = replace(
@@ -289,11 +294,15 @@ class RequestStream:
         self.nan_retry = None
 
     def record_weight_change(self, model_hash: bytes) -> None:
-        """Records that the stream's engine has new weights.
+        """Records that the stream's engine has new weights."""
+        self.weights_changed = True
+        self.prefer_weights(model_hash)
+
+    def prefer_weights(self, model_hash: bytes) -> None:
+        """Makes the next attempt prefer `model_hash`, which an update has put in place of the stream's own.
 
         A NaN retry keeps its old hash, so that success under other weights is not blamed on the first replica.
         """
-        self.weights_changed = True
         if not self.nan_retry:
             self.model_hash = model_hash
 

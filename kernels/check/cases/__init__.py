@@ -236,3 +236,7 @@ def _sampling_cases(sizes: CaseSizes) -> Iterator[KernelCase]:
     yield KernelCase(
         "score", partial(workloads.logprobs_workload, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size)
     )
+    yield KernelCase(
+        "log normalizers",
+        partial(workloads.log_normalizers_workload, num_tokens=sizes.num_decode_seqs, vocab=sizes.vocab_size),
+    )

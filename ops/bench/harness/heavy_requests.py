@@ -10,9 +10,10 @@ from typing import Any
 
 from PIL import Image
 
-from shoal.api.frontend import MAX_PROMPT_LOGPROBS
-from shoal.api.protocol.openai import MAX_CHOICES, MAX_DETOKENIZE_TOKENS, MAX_MESSAGES, MAX_N, MAX_TOP_LOGPROBS
+from shoal.api.logprob_limits import MAX_PROMPT_LOGPROBS
+from shoal.api.protocol.openai import MAX_CHOICES, MAX_DETOKENIZE_TOKENS, MAX_MESSAGES, MAX_N
 from shoal.api.rpc.messages import pb
+from shoal.configs.settings import DEFAULT_MAX_LOGPROBS
 
 MAX_MODEL_LEN = 8192
 BODY_BYTES = 31 << 20  # just under the default limit
@@ -62,20 +63,26 @@ def _id_lists() -> list[list[int]]:
 
 
 def _scored_prompt(stream: bool) -> Json:
-    length = MAX_PROMPT_LOGPROBS // MAX_N // (MAX_TOP_LOGPROBS + 1)
-    return {"prompt": _ids(length), "n": MAX_N, "max_tokens": 1, "prompt_logprobs": MAX_TOP_LOGPROBS, "stream": stream}
+    length = MAX_PROMPT_LOGPROBS // MAX_N // (DEFAULT_MAX_LOGPROBS + 1)
+    return {
+        "prompt": _ids(length),
+        "n": MAX_N,
+        "max_tokens": 1,
+        "prompt_logprobs": DEFAULT_MAX_LOGPROBS,
+        "stream": stream,
+    }
 
 
 def _scored_batch() -> Json:
-    count = MAX_PROMPT_LOGPROBS // (MAX_MODEL_LEN - 2) // (MAX_TOP_LOGPROBS + 1)
-    scores = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": MAX_TOP_LOGPROBS}
+    count = MAX_PROMPT_LOGPROBS // (MAX_MODEL_LEN - 2) // (DEFAULT_MAX_LOGPROBS + 1)
+    scores = {"return_logprob": True, "logprob_start_len": 0, "top_logprobs_num": DEFAULT_MAX_LOGPROBS}
     return {"input_ids": [_ids(MAX_MODEL_LEN - 2)] * count, "sampling_params": {"max_new_tokens": 1}, **scores}
 
 
 def _long_chat() -> Json:
     """Returns a chat whose output has as many logprobs as a prompt may have. Only the context limits an output."""
-    tokens = MAX_PROMPT_LOGPROBS // MAX_N // (MAX_TOP_LOGPROBS + 1)
-    scores = {"logprobs": True, "top_logprobs": MAX_TOP_LOGPROBS}
+    tokens = MAX_PROMPT_LOGPROBS // MAX_N // (DEFAULT_MAX_LOGPROBS + 1)
+    scores = {"logprobs": True, "top_logprobs": DEFAULT_MAX_LOGPROBS}
     return {
         "messages": [{"role": "user", "content": "Hi"}],
         "n": MAX_N,
@@ -93,7 +100,7 @@ def _many_messages() -> Json:
 
 def _long_response() -> Json:
     tool = {"type": "function", "name": "look", "description": _prose(BODY_BYTES)}
-    scores = {"top_logprobs": MAX_TOP_LOGPROBS, "include": ["message.output_text.logprobs"]}
+    scores = {"top_logprobs": DEFAULT_MAX_LOGPROBS, "include": ["message.output_text.logprobs"]}
     return {"input": "Hi", "tools": [tool], "tool_choice": "none", "max_output_tokens": 1000, "stream": True, **scores}
 
 

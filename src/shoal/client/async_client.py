@@ -1,6 +1,6 @@
 """`shoal.AsyncClient`, the trainer's client for asyncio programs.
 
-`generate` sends with aiohttp, since httpx takes nearly twice the CPU time for hundreds of concurrent requests. Its
+Rollouts are sent with aiohttp, since httpx takes nearly twice the CPU time for hundreds of concurrent requests. Their
 headers, bodies and errors come from `http_client`, and every other method is `Client`'s, run on a thread.
 """
 
@@ -12,7 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar
 import aiohttp
 
 from shoal.client.http_client import JSON_CONTENT_TYPE, ClientError, build_headers, describe_no_answer
-from shoal.client.rollouts import Rollout, iter_generate_bodies, parse_rollout
+from shoal.client.rollouts import Rollout, RolloutBatch
 from shoal.client.sync_client import Client
 
 P = ParamSpec("P")
@@ -57,16 +57,23 @@ class AsyncClient:
 
     async def generate(self, prompts: Any, **options: Any) -> list[Rollout]:
         """Returns `n` rollouts for each prompt, in order. A prompt is a text or token ids."""
+        return await self._run_batch(RolloutBatch.from_prompts(prompts, options))
+
+    async def chat(self, messages: Any, **options: Any) -> list[Rollout]:
+        """Returns `n` rollouts for a list of messages, or for each of several, under the model's chat template."""
+        return await self._run_batch(RolloutBatch.from_chats(messages, options))
+
+    async def _run_batch(self, batch: RolloutBatch) -> list[Rollout]:
         http = self._client._inference_http
         headers = build_headers(http.key, JSON_CONTENT_TYPE)
         rollouts: list[Rollout] = []
         try:
             # Each call has its own session, so no connection pool limits how many run at once.
             async with aiohttp.ClientSession(headers=headers, timeout=aiohttp.ClientTimeout(http.timeout)) as session:
-                for body in iter_generate_bodies(prompts, options):
+                for body in batch.iter_bodies():
                     async with session.post(f"{http.url}/generate", data=http.encode_body(body)) as response:
                         results = http.decode_reply(response.status, await response.read())
-                    rollouts += map(parse_rollout, results)
+                    rollouts += map(batch.parse, results)
         except (aiohttp.ClientError, TimeoutError) as error:
             raise ClientError(describe_no_answer(http.url, error)) from None
         return rollouts

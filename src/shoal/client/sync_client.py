@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 from urllib.parse import urlsplit
 
 from shoal.client.http_client import FleetHttpClient, normalize_base_url
-from shoal.client.rollouts import Rollout, iter_generate_bodies, parse_rollout
+from shoal.client.rollouts import Rollout, RolloutBatch
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -51,8 +51,15 @@ class Client:
         explicit_key = api_key or admin_key
         api_key = api_key or os.environ.get("SHOAL_API_KEY")
         admin_key = admin_key or os.environ.get("SHOAL_ADMIN_KEY")
-        self._inference_http = FleetHttpClient(url, model, explicit_key or api_key or admin_key, timeout)
-        self._admin_http = FleetHttpClient(url, model, admin_key or api_key, timeout)
+        inference_http = FleetHttpClient(url, model, explicit_key or api_key or admin_key, timeout)
+        self.__setstate__((inference_http, FleetHttpClient(url, model, admin_key or api_key, timeout)))
+
+    def __getstate__(self) -> tuple[FleetHttpClient, FleetHttpClient]:
+        """Pickles the address and the keys. A copy has its own buffers and broadcast group, once it needs them."""
+        return self._inference_http, self._admin_http
+
+    def __setstate__(self, state: tuple[FleetHttpClient, FleetHttpClient]) -> None:
+        self._inference_http, self._admin_http = state
         self._pusher: WeightPusher | None = None
         self._push_lock = threading.Lock()
 
@@ -64,8 +71,15 @@ class Client:
 
     def generate(self, prompts: Any, **options: Any) -> list[Rollout]:
         """Returns `n` rollouts for each prompt, in order. A prompt is a text or token ids."""
-        replies = (self._inference_http.post("/generate", **body) for body in iter_generate_bodies(prompts, options))
-        return [parse_rollout(result) for reply in replies for result in reply]
+        return self._run_batch(RolloutBatch.from_prompts(prompts, options))
+
+    def chat(self, messages: Any, **options: Any) -> list[Rollout]:
+        """Returns `n` rollouts for a list of messages, or for each of several, under the model's chat template."""
+        return self._run_batch(RolloutBatch.from_chats(messages, options))
+
+    def _run_batch(self, batch: RolloutBatch) -> list[Rollout]:
+        replies = (self._inference_http.post("/generate", **body) for body in batch.iter_bodies())
+        return [batch.parse(result) for reply in replies for result in reply]
 
     def update_weights(
         self,

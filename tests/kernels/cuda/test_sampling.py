@@ -55,7 +55,10 @@ def assert_reference_tokens(logits, settings):
 def assert_reference_scores(logits, tokens, alternatives):
     tokens = torch.as_tensor(tokens, dtype=torch.int32)
     expected = REFERENCE.compute_logprobs(logits, tokens, alternatives)
-    torch.testing.assert_close(sampling.compute_logprobs(launch, logits, tokens, alternatives), expected)
+    logprobs, ids = sampling.compute_logprobs(launch, logits, tokens, alternatives)
+    torch.testing.assert_close((logprobs, ids), expected)
+    own = logits.gather(1, tokens.long()[:, None])[:, 0]
+    assert torch.equal(own - sampling.log_normalizers(launch, logits), logprobs[:, 0])
 
 
 def shaped_rows(shape, rows, size):
