@@ -65,6 +65,7 @@ from shoal.api.protocol.training import (
     PauseMode,
     UpdateFromDiskBody,
     UpdateFromDistributedBody,
+    UpdateFromNodeBody,
     UpdateOptions,
 )
 from shoal.configs.errors import FleetError, RefusedError, ShoalError, StartupError, reraise_as, wrap_os_errors
@@ -312,6 +313,11 @@ class Controller(ControllerClient):
             return await transactions.update_from_broadcast(body)
 
     @remote_method
+    async def update_from_node(self, model: str, body: UpdateFromNodeBody) -> TrainerReply:
+        async with self._trainer_call(model) as transactions:
+            return await transactions.update_from_node(body)
+
+    @remote_method
     async def update_from_disk(
         self, model: str, body: UpdateFromDiskBody, allowed_folders: tuple[str, ...]
     ) -> TrainerReply:
@@ -349,6 +355,11 @@ class Controller(ControllerClient):
     async def set_version_label(self, model: str, label: str, abort_requests: bool) -> None:
         async with self._control_call(model) as control:
             await control.coordinator.set_version_label(label, abort_requests)
+
+    @remote_method
+    async def make_weights_durable(self, model: str) -> str:
+        async with self._control_call(model) as control:
+            return (await control.replicator.make_durable()).label
 
     @remote_method
     async def set_asleep(self, model: str, tags: Collection[MemoryTag], asleep: bool) -> None:

@@ -128,10 +128,11 @@ class FleetManager:
         return controls.require(model)
 
     def close_idle_model_controls(self) -> None:
-        """Closes the controls of the models that have left the fleet, and have no replica or gateway left."""
+        """Closes the controls of the models that have left the fleet, and have nothing left on any node."""
         reconciler = self.reconciler
         for name in self.model_controls.keys() - reconciler.state.models.keys():
-            if not (reconciler.replicas.for_model(short_hash(name)) or reconciler.gateway_load.gateway_ids(name)):
+            is_running = reconciler.replicas.for_model(short_hash(name)) or reconciler.gateway_load.gateway_ids(name)
+            if not (is_running or self.model_controls[name].coordinator.weight_store.nodes.node_ids()):
                 self.model_controls.close(name)
 
     async def repair_state_folder(self) -> None:
@@ -142,6 +143,8 @@ class FleetManager:
     async def close(self) -> None:
         """Leaves a --state-dir complete for the next cluster, and removes everything else that the fleet has stored."""
         if self.files.is_open and self.reconciler.state.owner and self._state_dir:
+            for control in list(self.model_controls.values()):
+                await control.replicator.finish()
             await self.repair_state_folder()
         await self._conversation_store.close()
         await asyncio.to_thread(self.files.remove_temporary)

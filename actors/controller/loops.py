@@ -152,12 +152,14 @@ class ControlLoops:
             await asyncio.sleep(HEARTBEAT_SECONDS)
 
     async def _repair_loop(self) -> None:
-        """Repairs the state folder, and forgets the long-poll subscribers that have gone."""
+        """Repairs the state folder, has weights copied, and forgets the long-poll subscribers that have gone."""
         while True:
             with self._logging_errors("repairing the state folder"):
                 await self._manager.repair_state_folder()
                 if self._manager.roll_call_done.is_set():
+                    living_nodes = {node.id for node in self._reconciler.nodes.alive}
                     for control in self._manager.model_controls.values():
+                        control.replicator.tick(control.coordinator.replica_node_ids(), living_nodes)
                         control.coordinator.prune_subscribers()
                         control.registry.prune_subscribers()
             await asyncio.sleep(REPAIR_INTERVAL_SECONDS)

@@ -11,6 +11,7 @@ from shoal.actors.lora.store import LoraStore
 from shoal.actors.storage.json_files import StateFolder
 from shoal.actors.weights.coordinator import WeightCoordinator
 from shoal.actors.weights.inspection import WeightInspector
+from shoal.actors.weights.nodes.replication import WeightReplicator
 from shoal.actors.weights.store import WeightStore
 from shoal.actors.weights.transactions import WeightTransactions
 from shoal.api.errors import quote_for_error
@@ -22,11 +23,12 @@ _MAX_LOST_ADAPTERS_NAMED = 8
 
 @dataclass(frozen=True)
 class ModelControl:
-    """One model's weight coordinator, update transactions, weight inspector and adapter registry."""
+    """One model's weight coordinator, update transactions, replicator and inspector, and its adapter registry."""
 
     folder_key: str  # the name of the model's folders under weights/ and adapters/
     coordinator: WeightCoordinator
     transactions: WeightTransactions
+    replicator: WeightReplicator
     inspector: WeightInspector
     registry: LoraRegistry
 
@@ -36,9 +38,13 @@ class ModelControl:
         saved = weight_store.state
         lines = []
         if weight_store.current_damage:
+            fallback = weight_store.rollback_version()
+            remedy = ""
+            if fallback and weight_store.is_usable(fallback):
+                remedy = f", or it is rolled back to {fallback.label}"
             lines.append(
                 f"the store has lost version {saved.current.label} of the weights. Running replicas go on with it, "
-                "but no other can start until whole weights are pushed"
+                f"but no other can start until whole weights are pushed{remedy}"
             )
         if saved.previous and saved.previous.manifest and not weight_store.is_usable(saved.previous):
             lines.append(f"the store has lost version {saved.previous.label} of the weights, so there is no rollback")
@@ -83,7 +89,17 @@ class ModelControlTable(dict[str, ModelControl]):
                 state_folder.path / ADAPTERS_FOLDER / folder_key, self._owner, self._durable, state_folder, resume
             )
             coordinator = WeightCoordinator(settings, reconciler, weight_store, await weight_store.listen(self._host))
-            transactions = WeightTransactions(coordinator, lambda text: self._emit_event(f"{name}: {text}"))
+
+            def emit_event(text: str) -> None:
+                self._emit_event(f"{name}: {text}")
+
+            transactions = WeightTransactions(coordinator, emit_event)
+            replicator = WeightReplicator(weight_store, coordinator.publish_replica_target, emit_event)
+            if weight_store.lost_label:
+                self._emit_event(
+                    f"warning: {name}: version {weight_store.lost_label} of the weights had not been saved when the "
+                    f"last cluster ended, so the fleet serves version {weight_store.state.current.label}"
+                )
 
             def is_name_taken(adapter: str) -> bool:
                 others = (self[model] for model in reconciler.state.models if model != name and model in self)
@@ -92,7 +108,8 @@ class ModelControlTable(dict[str, ModelControl]):
             lora_location = await lora_store.listen(self._host)
             registry = LoraRegistry(coordinator, lora_store, lora_location, lambda: reconciler.replicas, is_name_taken)
             self.close(name)
-            self[name] = ModelControl(folder_key, coordinator, transactions, WeightInspector(coordinator), registry)
+            inspector = WeightInspector(coordinator)
+            self[name] = ModelControl(folder_key, coordinator, transactions, replicator, inspector, registry)
             return self[name]
 
     def require(self, name: str) -> ModelControl:
@@ -117,5 +134,6 @@ class ModelControlTable(dict[str, ModelControl]):
         """Closes a model's control, if it has one. Its files stay."""
         if control := self.pop(name, None):
             control.transactions.close()
+            control.replicator.close()
             control.coordinator.weight_store.close_store()
             control.registry.lora_store.close()

@@ -132,6 +132,7 @@ def _describe_model(
         "name": name,
         "weight_version": saved.current.label,
         "previous_weight_version": previous_version,
+        "durable_weight_version": (saved.last_durable or saved.current).label,
         "lost": control.describe_lost_files(),
         "paused": saved.paused,
         "asleep": sorted(saved.asleep),

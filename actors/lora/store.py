@@ -14,8 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from shoal.actors.lora.sources import PeftCheckpoint
+from shoal.actors.protocol.connection import Address
 from shoal.actors.protocol.lora_messages import LoraEntry
-from shoal.actors.storage.files import INBOX_PREFIX, UploadedFile
+from shoal.actors.storage.files import INBOX_PREFIX, FileHolder, UploadedFile
 from shoal.actors.storage.json_files import StateFolder, fsync_files, read_state_file
 from shoal.actors.storage.model_store import ModelStore
 from shoal.configs import private_files
@@ -83,6 +84,7 @@ class LoraStore(ModelStore[LoraIndex]):
         the backup that an earlier process of this controller made.
         """
         super().__init__(folder, owner, _INDEX_FILE, state_folder, contents="adapters")
+        self._files = FileHolder(folder)
         self._durable = durable
         self._conversions = asyncio.Semaphore(2)  # each takes several times its adapter's size in memory
         for path in (*folder.glob(f"{_STAGED_PREFIX}*"), *folder.glob(f"{INBOX_PREFIX}*")):
@@ -90,6 +92,13 @@ class LoraStore(ModelStore[LoraIndex]):
         saved = self._state_file.load(LoraIndex, FORMAT_VERSION, resume, _discard_adapters_hint(folder))
         self.index = saved or LoraIndex()
         self._state_file.save_deferred(self.index)
+
+    async def _serve_files(self, host: str) -> Address:
+        return await self._files.listen(host)
+
+    def close(self) -> None:
+        """Stops serving the store's files."""
+        self._files.close()
 
     def stored_ids(self) -> set[str]:
         """Returns the ids of the adapters whose files are in the folder."""
@@ -124,10 +133,9 @@ class LoraStore(ModelStore[LoraIndex]):
     @contextlib.asynccontextmanager
     async def receive_upload(self, upload: UploadedFile) -> AsyncIterator[Path]:
         """Brings an uploaded file into the store's folder, yields its path, and then removes it."""
-        route = (upload.address,) if upload.address else ()
         try:
             with self._wrap_os_errors():
-                await self._origin.fetch(upload.name, route)
+                await self._files.fetch(upload.name, (upload.address,))
             yield self.folder / upload.name
         finally:
             for path in self.folder.glob(f"{upload.name}*"):

@@ -34,6 +34,7 @@ from shoal.api.protocol.training import (
     PauseMode,
     UpdateFromDiskBody,
     UpdateFromDistributedBody,
+    UpdateFromNodeBody,
     UpdateOptions,
 )
 from shoal.configs.errors import FleetError, ShoalError
@@ -196,6 +197,10 @@ class ControllerClient(Protocol):
         """Receives a bucket that a trainer broadcasts to its process group."""
 
     @remote_method
+    async def update_from_node(self, model: str, body: UpdateFromNodeBody) -> TrainerReply:
+        """Stages a bucket that a trainer has sent straight to a node."""
+
+    @remote_method
     async def update_from_disk(
         self, model: str, body: UpdateFromDiskBody, allowed_folders: tuple[str, ...]
     ) -> TrainerReply:
@@ -226,6 +231,10 @@ class ControllerClient(Protocol):
     @remote_method
     async def set_version_label(self, model: str, label: str, abort_requests: bool) -> None:
         """Gives the current weights another version label."""
+
+    @remote_method
+    async def make_weights_durable(self, model: str) -> str:
+        """Returns the current version's label, once that version is whole in the store's own folder."""
 
     @remote_method
     async def set_asleep(self, model: str, tags: Collection[MemoryTag], asleep: bool) -> None:

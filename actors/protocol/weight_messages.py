@@ -41,11 +41,14 @@ class ReplicaTarget:
     metadata_files: tuple[str, ...] = ()  # the model's other files in the store, such as its config and tokenizer
     staged_files: tuple[str, ...] = ()  # the files that an open update has so far, which are worth prefetching
     file_caches: dict[str, Address] = field(default_factory=dict)  # the nodes that relay the store's files, by node id
-    # The next two fields are for `FileCache.prune`. A stamp begins the name of each file of one update, and sorts by
+    # The next three fields are for `FileCache.prune`. A stamp begins the name of each file of one update, and sorts by
     # time. A node removes the files that are older than the horizon, unless their name or stamp is to be kept.
     files_to_keep: frozenset[str] = frozenset()
     # A stamp, or "" to remove nothing.
     prune_horizon: str = ""
+    spare_bytes: int = 0
+    holders: tuple[Address, ...] = ()  # the file servers of the node stores other than the head's
+    slice_servers: tuple[Address, ...] = ()  # those of every node store
 
 
 class AbortCommand(NamedTuple):

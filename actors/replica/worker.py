@@ -115,7 +115,8 @@ class Worker:
         among `file_sources`, or else from the configured checkpoint.
         """
         weights_from = None
-        if stored_config := await self._weight_updater.start(config, target, self._location.node):
+        spans_nodes = rendezvous is not None and len(set(rendezvous.hosts)) > 1
+        if stored_config := await self._weight_updater.start(config, target, self._location.node, spans_nodes):
             config = stored_config
         else:
             cache_folder = session_folder() / "models"

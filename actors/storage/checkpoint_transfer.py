@@ -55,7 +55,7 @@ class _CheckpointServer(FileServer):
         self._descriptors = {str(path.relative_to(folder)): os.open(path, os.O_RDONLY) for path in paths}
         self.files = {name: self._describe_now(name) for name in self._descriptors}
 
-    async def fetch(self, name: str, route: FetchRoute) -> None:
+    async def _provide(self, name: str, route: FetchRoute) -> None:
         if name not in self.files:
             raise FileNotFoundError(f"the checkpoint has no {name}")
 

@@ -3,8 +3,9 @@
 A `FileServer` serves files by name to whoever has its address's secret, and `download_file` is its client. A file gets
 its name only once it is whole.
 
-A node that lacks one of a store's files asks its parent in a binary tree, which asks its parent in turn. So the store
-sends each file twice however large the fleet is, and an update's files travel on all the tree's levels at once.
+A node that lacks one of a store's files asks its parent in a binary tree, which asks its parent in turn. At the root
+are the nodes that hold the store's files. So a holder sends each file twice however large the fleet is, and an update's
+files travel on all the tree's levels at once.
 """
 
 import abc
@@ -17,6 +18,7 @@ import secrets
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Container, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
@@ -61,7 +63,8 @@ class UploadedFile:
     """A file from a trainer that is waiting for the controller to take it."""
 
     name: str
-    address: connection.Address | None  # the file server that has it, or None if it is in the store's folder
+    folder: str  # where it is on its own node
+    address: connection.Address  # the file server that has it
 
 
 # Sending a file to another node
@@ -71,14 +74,14 @@ class _FileRequest(msgspec.Struct):
     """Asks a file server for one file.
 
     The server replies with None from time to time while it fetches the file itself, then with the file's size, and
-    then with its bytes in chunks.
+    then with its bytes.
     """
 
     name: str
     route: FetchRoute  # where the server may fetch the file if it lacks it
 
 
-_FileReply = int | bytes | None
+_FileReply = int | None
 
 
 class ServedFile(NamedTuple):
@@ -106,17 +109,17 @@ class FileServer(abc.ABC):
             self._server.close()
 
     @abc.abstractmethod
-    async def fetch(self, name: str, route: FetchRoute) -> None:
+    async def _provide(self, name: str, route: FetchRoute) -> None:
         """Makes sure that this server has a file, which a relay fetches along `route`. Raises OSError if not."""
 
     @abc.abstractmethod
     def _open(self, name: str) -> contextlib.AbstractContextManager[ServedFile]:
-        """Opens a file for which `fetch` has succeeded."""
+        """Opens a file for which `_provide` has succeeded."""
 
     async def _serve(self, client: connection.Connection[_FileRequest, _FileReply]) -> None:
         """Answers one client's requests. An OSError closes the connection, which is how the client learns of it."""
         async for request in client:
-            fetching = asyncio.ensure_future(self.fetch(request.name, request.route))
+            fetching = asyncio.ensure_future(self._provide(request.name, request.route))
             while True:
                 await asyncio.wait([fetching], timeout=connection.REPLY_TIMEOUT_SECONDS / 4)
                 if fetching.done():
@@ -140,32 +143,41 @@ async def download_file(
     Raises OSError if the whole file does not arrive, and then leaves nothing behind.
     """
     timeout_seconds = reply_timeout_seconds or connection.REPLY_TIMEOUT_SECONDS
-    partial_path = _sidecar_path(path, secrets.token_hex(4))
-    try:
-        with await connection.connect(address, _FileReply) as server, private_files.open_file(partial_path) as file:
-            server.send(_FileRequest(name, route))
-            size_bytes = None
-            while size_bytes is None:
-                size_bytes = await server.receive(timeout_seconds)
-            await server.receive_file(file, size_bytes)
-        partial_path.rename(path)
-    finally:
-        private_files.remove_quietly(partial_path)
+
+    def download() -> None:
+        partial_path = _sidecar_path(path, secrets.token_hex(4))
+        try:
+            with connection.BlockingConnection(address) as server:
+                server.send(_FileRequest(name, route))
+                size_bytes = None
+                while size_bytes is None:
+                    size_bytes = server.receive(_FileReply, timeout_seconds)
+                with create_file(partial_path, size_bytes) as file:
+                    server.receive_file(file, size_bytes)
+            partial_path.rename(path)
+        finally:
+            private_files.remove_quietly(partial_path)
+
+    # The thread is its own, since a download may wait for a relay that needs a thread of the loop's pool to send.
+    thread = ThreadPoolExecutor(1, "shoal-download")
+    downloading = thread.submit(download)
+    thread.shutdown(wait=False)
+    await asyncio.wrap_future(downloading)
 
 
-def find_fetch_route(node: str, relays: Mapping[str, connection.Address], store: StoreLocation) -> FetchRoute:
-    """Returns a node's ancestors in the tree of `relays`, nearest first, and then the store at its root.
+def find_fetch_route(node: str, relays: Mapping[str, connection.Address], holders: FetchRoute) -> FetchRoute:
+    """Returns a node's ancestors in the tree of `relays`, nearest first, and then the `holders` at its root.
 
     A parent always sorts before its child, so nodes that know of different relays never wait for each other in a cycle.
     """
     nodes = sorted({node, *relays})
     route = []
-    # The tree is a binary heap, with the store at position 0 and nodes[i] at position i + 1.
+    # The tree is a binary heap, with the holders at position 0 and nodes[i] at position i + 1.
     parent_position = nodes.index(node) // 2
     while parent_position:
         route.append(relays[nodes[parent_position - 1]])
         parent_position = (parent_position - 1) // 2
-    return (*route, store.address)
+    return (*route, *holders)
 
 
 def _sidecar_path(path: Path, suffix: str) -> Path:
@@ -264,29 +276,20 @@ class FileCache(FileServer):
             else:
                 spare_bytes -= spare.size_bytes
 
+    async def _provide(self, name: str, route: FetchRoute) -> None:
+        await self.fetch(name, route)
+
     @contextlib.contextmanager
     def _open(self, name: str) -> Iterator[ServedFile]:
         with (self.folder / name).open("rb") as file:
             yield ServedFile(file.fileno(), os.fstat(file.fileno()).st_size)
 
 
-class FileOrigin(FileCache):
-    """The folder of a store itself, at the root of the tree. It belongs to one controller at a time."""
+class FileHolder(FileCache):
+    """A store's own folder on some node, at the root of the tree. It fetches files for itself, and never relays."""
 
-    def __init__(self, folder: Path, owner: str) -> None:
-        super().__init__(folder)
-        self._marker_path = folder / f"{owner}.owner"
-
-    def write_marker(self) -> None:
-        """Creates the folder and this owner's marker if need be, and removes earlier markers. Raises OSError."""
-        if not self._marker_path.exists():
-            private_files.open_file(self._marker_path).close()
-            for old_marker in set(self.folder.glob("*.owner")) - {self._marker_path}:
-                private_files.remove_quietly(old_marker)
-
-    async def serve(self, host: str) -> StoreLocation:
-        """Starts serving the folder, and returns its location."""
-        return StoreLocation(await self.listen(host), str(self.folder), self._marker_path.name)
+    async def _provide(self, name: str, route: FetchRoute) -> None:
+        (self.folder / name).stat()
 
 
 def claim_file_cache(folder: Path) -> FileCache:
@@ -320,12 +323,12 @@ class UploadInbox:
         name = INBOX_PREFIX + secrets.token_hex(8)
         if store.is_local:
             path = Path(store.folder, name)
-            upload = UploadedFile(name, None)
+            upload = UploadedFile(name, store.folder, store.address)
         else:
             if not self._address:
-                self._address = await FileCache(self._folder).listen(self._host)
+                self._address = await FileHolder(self._folder).listen(self._host)
             path = self._folder / name
-            upload = UploadedFile(name, self._address)
+            upload = UploadedFile(name, str(self._folder), self._address)
         try:
             yield path, upload
         finally:

@@ -1,9 +1,9 @@
 """Brings all of one model's replicas and gateways to a new weight version, a pause or a sleep, together.
 
-An update has four steps. (1) Each bucket lands in the store on Ray's head while replicas serve, and the controller
-checks it. (2) Nodes that cannot see the store fetch its files from each other. (3) Every rank verifies the changed
-tensors, and one failure drops the update. (4) The controller saves the version, and each replica writes the tensors
-in place between two steps.
+An update has five steps. (1) Each bucket is staged and checked on a replica's node, while replicas serve. (2) The other
+nodes fetch its files from each other, or only their ranks' slices. (3) Every rank verifies the changed tensors, and one
+failure drops the update. (4) The controller saves the version, and each replica writes the tensors in place between two
+steps. (5) `WeightReplicator` makes the version durable.
 
 From the save on there is no way back: a replica that cannot follow is replaced, and a restarted controller has the
 others finish.
@@ -13,14 +13,15 @@ import asyncio
 import contextlib
 import secrets
 from collections import deque
-from collections.abc import AsyncIterator, Collection, Iterable
+from collections.abc import AsyncIterator, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import Literal
 
 from shoal.actors.controller.long_poll import LongPollHost
 from shoal.actors.controller.reconciler import Reconciler
 from shoal.actors.controller.target_state import short_hash
-from shoal.actors.protocol.control import Heartbeat
+from shoal.actors.policies.weight_placement import HEAD, StagingPlan, choose_replica, plan_staging
+from shoal.actors.protocol.control import Heartbeat, RankInfo
 from shoal.actors.protocol.weight_messages import (
     AbortCommand,
     EngineState,
@@ -30,11 +31,12 @@ from shoal.actors.protocol.weight_messages import (
     ReplicaTarget,
 )
 from shoal.actors.storage.files import StoreLocation
+from shoal.actors.weights.nodes.open_update import OpenUpdate
 from shoal.actors.weights.saved_state import WeightVersion
-from shoal.actors.weights.staging import StagedUpdate
 from shoal.actors.weights.store import WeightStore
 from shoal.api.protocol.training import InFlight
 from shoal.configs.errors import FleetError, RefusedError, make_fleet_error
+from shoal.configs.layout import read_parallel_layout
 from shoal.configs.settings import ModelSettings
 from shoal.engine.request import MemoryTag
 from shoal.models.config import ModelConfig
@@ -101,16 +103,36 @@ class WeightCoordinator:
     def gateway_ids(self) -> list[str]:
         return self._reconciler.gateway_load.gateway_ids(self._initial_settings.name)
 
+    def replica_node_ids(self) -> set[str]:
+        """Returns the nodes on which the model has ranks."""
+        replicas = self._reconciler.replicas.for_model(short_hash(self._initial_settings.name))
+        return {self._node_id(rank) for replica in replicas if replica.heartbeat for rank in replica.heartbeat.ranks}
+
     async def import_checkpoint(self) -> ModelConfig:
         """Returns the model's config. It first imports the checkpoint into the store, if that can be done."""
-        return await self.weight_store.import_checkpoint(
-            self.settings, [heartbeat.file_source for heartbeat in self.serving_heartbeats() if heartbeat.file_source]
-        )
+        sources = [heartbeat.file_source for heartbeat in self.serving_heartbeats() if heartbeat.file_source]
+        return await self.weight_store.import_checkpoint(self.settings, sources, self._staging_replica(None)[0])
+
+    async def plan_staging(self, near_host: str | None = None) -> StagingPlan:
+        """Returns where to stage an update. `near_host` is the address at which its first bucket is, if it has one."""
+        spec = (await self.import_checkpoint()).spec
+        ranks = (rank for heartbeat in self.serving_heartbeats() for rank in heartbeat.ranks)
+        near = next((self._node_id(rank) for rank in ranks if rank.node == near_host), None)
+        return plan_staging(self._staging_replica(near), spec, read_parallel_layout(self.settings), near)
+
+    def _staging_replica(self, near: str | None) -> Sequence[str]:
+        """Returns the node of each rank of the replica that should stage. One that drains is the last resort."""
+        heartbeats = self.serving_heartbeats()
+        heartbeats = [heartbeat for heartbeat in heartbeats if heartbeat.state == "ready"] or heartbeats
+        return choose_replica(([self._node_id(rank) for rank in heartbeat.ranks] for heartbeat in heartbeats), near)
+
+    def _node_id(self, rank: RankInfo) -> str:
+        return HEAD if rank.node == self.store_location.address.host else rank.node_id
 
     @contextlib.asynccontextmanager
-    async def open_staging(self) -> AsyncIterator[StagedUpdate]:
+    async def open_staging(self, plan: StagingPlan) -> AsyncIterator[OpenUpdate]:
         """Yields a place for an update's tensors, and afterwards removes what was not committed."""
-        staging = self.weight_store.open_staging(self.settings, await self.import_checkpoint())
+        staging = self.weight_store.open_staging(self.settings, await self.import_checkpoint(), plan)
         try:
             yield staging
         finally:
@@ -121,7 +143,7 @@ class WeightCoordinator:
                 self.publish_replica_target().files_to_keep, reuse_files=committed
             )
             if not committed:  # the disk may be full, so free the space before the caller gets its error
-                await asyncio.wrap_future(collecting)
+                await collecting
 
     def prune_subscribers(self) -> None:
         """Forgets the replicas and gateways that have gone."""
@@ -137,19 +159,18 @@ class WeightCoordinator:
         self.replicas.publish(target)
         return target
 
-    async def commit(
-        self, staging: StagedUpdate | None, label: str | None, in_flight: InFlight | None
-    ) -> WeightVersion:
+    async def commit(self, staging: OpenUpdate | None, label: str | None, in_flight: InFlight | None) -> WeightVersion:
         """Makes the staged tensors the current weights on every replica.
 
         If `staging` is None, it commits the previous version instead, which is a rollback.
         """
         async with self._change_lock, contextlib.AsyncExitStack() as stack:
             weight_store = self.weight_store
+            await weight_store.nodes.reconnect()
             weight_store.scan_for_damage()
             saved = weight_store.state
             # The new version is `base` with the staged tensors on top. A rollback stages none.
-            base = saved.current if staging else saved.previous
+            base = saved.current if staging else weight_store.rollback_version()
             if not (base and (staging or base.manifest)):
                 raise RefusedError("the fleet has no earlier weights to go back to")
             if not (staging or weight_store.is_usable(base)):
@@ -157,19 +178,20 @@ class WeightCoordinator:
             if not label:
                 label = _next_label(saved.current, saved.previous) if staging else base.label
             try:
-                update = staging or await stack.enter_async_context(self.open_staging())
+                # A rollback is sealed where its files are.
+                update = staging or await stack.enter_async_context(
+                    self.open_staging(
+                        StagingPlan(weight_store.nodes.best_holder(weight_store.files_off_the_head(base)))
+                    )
+                )
                 self._next_manifest = await weight_store.seal(update, weight_store.tensors(base))
+                is_durable = not weight_store.files_off_the_head(WeightVersion(label, self._next_manifest))
                 # Phase 1: the replicas fetch and verify the next manifest, and may refuse it.
                 if refusals := list(filter(None, await self._sync_replicas())):
                     raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}", refusals[0])
                 await self._settle_in_flight_requests(in_flight)
-                previous = weight_store.state.current
-                # The outgoing version has lost files. It is saved without its manifest, so that a rollback to it is
-                # refused.
-                if weight_store.current_damage:
-                    previous = WeightVersion(previous.label)
                 # Phase 2: once this is saved there is no way back, and the replicas switch to it.
-                weight_store.save(current=WeightVersion(label, self._next_manifest), previous=previous)
+                weight_store.save_current(label, self._next_manifest, is_durable)
                 self._keep_kv = in_flight == "keep" or (not in_flight and weight_store.state.paused == "in_place")
                 self._next_manifest = None
                 await self._sync_replicas()
@@ -267,6 +289,9 @@ class WeightCoordinator:
         saved = self.weight_store.state
         current = saved.current
         paused_in_place = saved.paused == "in_place"
+        file_caches = (file_cache for heartbeat in self.serving_heartbeats() for file_cache in heartbeat.file_caches)
+        staging_nodes = weight_store.staging_nodes()  # they are at the root of the tree, so they are no relays in it
+        node_addresses = weight_store.nodes.addresses()
         return ReplicaTarget(
             EngineState(
                 current.label, current.manifest, self._keep_kv, paused_in_place, saved.asleep, self._num_flushes
@@ -275,9 +300,12 @@ class WeightCoordinator:
             self._next_manifest,
             weight_store.metadata_files(),
             weight_store.staged_files(),
-            {node: address for heartbeat in self.serving_heartbeats() for node, address in heartbeat.file_caches},
+            {node: address for node, address in file_caches if node not in staging_nodes},
             weight_store.files_to_keep(in_use),
             weight_store.prune_horizon(),
+            weight_store.spare_bytes(),
+            tuple(node.files for node in node_addresses if node.files != self.store_location.address),
+            tuple(node.slices for node in node_addresses),
         )
 
     def _gateway_target(self) -> GatewayTarget:

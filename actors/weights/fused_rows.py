@@ -10,13 +10,16 @@ from shoal.models.loading.names import WeightTarget
 
 
 def fuse_rows(
-    name: str, parts: Mapping[str, TensorHeader], earlier: TensorHeader | None, targets: Mapping[str, WeightTarget]
+    name: str,
+    parts: Mapping[str, TensorHeader],
+    earlier: TensorHeader | None,
+    targets: Mapping[str, WeightTarget],
+    files: MappedFiles,
 ) -> RawBits:
     """Returns the checkpoint's tensor `name` with the rows of `parts`, and its `earlier` version's elsewhere."""
     dtype, *other_dtypes = {header.dtype for header in parts.values()}
     if other_dtypes:
         raise RefusedError(f"the parts of {name} differ in type")
-    files = MappedFiles()
     fused = np.empty(targets[name].shape, f"<u{ITEM_BYTES[dtype]}")
     if sum(header.shape[0] for header in parts.values()) < len(fused):
         if not earlier or earlier.dtype != dtype:

@@ -1,5 +1,6 @@
 """Inspects the weights that a model serves. They are read from the store, which each rank checks as it loads."""
 
+import functools
 import hashlib
 import math
 from typing import Any
@@ -45,14 +46,8 @@ class WeightInspector:
         if count > MAX_PEEK_ELEMENTS:
             raise RefusedError(f"that would be more than {MAX_PEEK_ELEMENTS} numbers; lower truncate_size")
 
-        def read() -> Any:
-            files = MappedFiles()
-            numbers = np.empty(0, np.float32)
-            for header in map(tensors.__getitem__, target.parts):
-                numbers = np.append(numbers, leading_floats(files, header, count - len(numbers)))
-            return numbers.reshape(-1, *target.shape[1:]).tolist()
-
-        return await self._weight_store.run_in_thread(read)
+        read = functools.partial(_read_rows, [tensors[part] for part in target.parts], count, target.shape)
+        return await self._weight_store.read_tensors(self._weight_store.state.current, read)
 
     async def check(self, action: str) -> dict[str, Any]:
         """Carries out an action of /weights_checker: `checksum`, `snapshot`, `reset_tensors` or `compare`.
@@ -63,7 +58,8 @@ class WeightInspector:
         if action == "reset_tensors":
             self._tensors_at_reset = tensors
             return {"message": "Each tensor must now be sent again."}
-        checksums = await self._weight_store.run_in_thread(_compute_checksums, tensors)
+        compute = functools.partial(_compute_checksums, tensors)
+        checksums = await self._weight_store.read_tensors(self._weight_store.state.current, compute)
         if action == "checksum":
             whole = hashlib.sha256(repr(sorted(checksums.items())).encode()).hexdigest()
             return {"message": "Success.", "ranks": [{"checksums": checksums}], "per_engine_checksum": whole}
@@ -103,9 +99,17 @@ def leading_floats(files: MappedFiles, header: TensorHeader, count: int) -> Floa
     return np.concatenate(pieces)[:count]
 
 
-def _compute_checksums(tensors: TensorHeaders) -> dict[str, str]:
+def _read_rows(parts: list[TensorHeader], count: int, shape: tuple[int, ...], files: MappedFiles) -> Any:
+    """Returns the first `count` numbers of the tensor that has those parts and that shape, as nested lists."""
+    numbers = np.empty(0, np.float32)
+    for header in parts:
+        if len(numbers) < count:
+            numbers = np.append(numbers, leading_floats(files, header, count - len(numbers)))
+    return numbers.reshape(-1, *shape[1:]).tolist()
+
+
+def _compute_checksums(tensors: TensorHeaders, files: MappedFiles) -> dict[str, str]:
     """Returns a checksum of each tensor's values as float32, whatever type they are stored in."""
-    files = MappedFiles()
     return {
         name: compute_checksum(leading_floats(files, header, header.numel).view(np.uint32))
         for name, header in tensors.items()

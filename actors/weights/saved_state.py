@@ -1,5 +1,6 @@
 """Defines a weight store's `state.json`, and inspects a store's folder without opening the store or changing it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,6 +44,19 @@ class WeightStoreState(Struct, frozen=True):
     # controller has lost their earlier buckets, so it refuses the rest. "" stands for any label, and None for no such
     # update. See `WeightUpdateTracker.unfinished_label`.
     unfinished_label: str | None = field(default=None, name="staging")
+    node_ids: tuple[str, ...] = ()  # the nodes, other than the head, that may hold files of the versions
+    # Set while some of the current version's files are only on those nodes: the last version that is whole in the
+    # store's folder. It has no manifest if that is the start-up checkpoint.
+    last_durable: WeightVersion | None = None
+
+    def for_new_owner(self, owner: str) -> "WeightStoreState":
+        """Returns what outlives a cluster: the pushed weights, as far as they had reached the store's folder."""
+        if self.last_durable and self.last_durable.manifest:
+            # The lost version keeps its label, so that the next update gets a later one.
+            return WeightStoreState(current=self.last_durable, previous=WeightVersion(self.current.label), owner=owner)
+        if self.previous and not self.last_durable:
+            return WeightStoreState(current=self.current, previous=self.previous, owner=owner)
+        return WeightStoreState(owner=owner)
 
 
 def discard_weights_hint(folder: Path) -> str:
@@ -81,9 +95,14 @@ def matches_checkpoint(folder: Path, checkpoint: Path) -> bool:
     return False
 
 
-def find_damage(manifest: WeightManifest) -> str | None:
-    """Returns a message if one of a version's files is missing or cut short. The workers check the files' content."""
+def find_damage(manifest: WeightManifest, is_elsewhere: Callable[[str], bool]) -> str | None:
+    """Returns a message if one of a version's files is cut short, or is missing here and `is_elsewhere` denies it.
+
+    The workers check the files' content.
+    """
     for path, size in manifest.min_file_bytes.items():
+        if is_elsewhere(path.name) and not path.exists():
+            continue
         try:
             if path.stat().st_size < size:
                 return f"{path} is cut short"
@@ -93,7 +112,8 @@ def find_damage(manifest: WeightManifest) -> str | None:
 
 
 def _read_state(folder: Path) -> WeightStoreState | None:
-    return read_state_file(folder / STATE_FILE, WeightStoreState, FORMAT_VERSION, discard_weights_hint(folder))
+    saved = read_state_file(folder / STATE_FILE, WeightStoreState, FORMAT_VERSION, discard_weights_hint(folder))
+    return saved.for_new_owner(saved.owner) if saved and saved.last_durable else saved
 
 
 def _are_same_tensors(stored: dict[str, TensorHeader], given: dict[str, TensorHeader]) -> bool:

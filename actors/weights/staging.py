@@ -8,6 +8,7 @@ import difflib
 import hashlib
 import itertools
 import math
+import secrets
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -18,7 +19,7 @@ import msgspec
 import numpy as np
 import xxhash
 
-from shoal.actors.storage.files import create_file, new_stamp
+from shoal.actors.storage.files import create_file
 from shoal.actors.weights.fused_rows import fuse_rows
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.weight_buckets import (
@@ -44,7 +45,7 @@ from shoal.models.loading.headers import (
     read_safetensors_header,
     total_data_bytes,
 )
-from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest
+from shoal.models.loading.manifest import MANIFEST_SUFFIX, WeightManifest, is_layout_tensor
 from shoal.models.loading.names import LM_HEAD_WEIGHT, list_weight_targets
 from shoal.models.loading.normalization import normalize_tensors, rename_tensors
 from shoal.models.quantization.schemes import merge_quantized_headers
@@ -66,31 +67,41 @@ def staging_budget_bytes(model_config: ModelConfig) -> int:
 
 
 class StagedUpdate:
-    """The files and tensors of one update that has not been committed yet.
+    """The files and tensors that one node has of an update that has not been committed yet.
 
     Every method blocks, and raises RefusedError for input that it refuses. Several threads may add files at once.
     """
 
-    def __init__(self, folder: Path, model_config: ModelConfig, dtype: str, current_tensors: TensorHeaders) -> None:
-        """Begins an update for workers that hold their weights in `dtype`. Deltas apply to `current_tensors`."""
-        # A stamp is a unique string that sorts by time. This one begins the name of each of the update's files.
-        self.stamp = new_stamp()
+    def __init__(
+        self,
+        folder: Path,
+        model_config: ModelConfig,
+        dtype: str,
+        current_tensors: TensorHeaders,
+        stamp: str,
+        open_files: Callable[[], MappedFiles] = MappedFiles,
+    ) -> None:
+        """Begins an update for workers that hold their weights in `dtype`. Deltas apply to `current_tensors`.
+
+        `stamp` begins the name of each of the update's files. `open_files` gives what reads the store's tensors.
+        """
+        self._stamp = stamp
+        self._open_files = open_files
         self.files: list[str] = []  # the files that hold finished tensors, in order of arrival
         self.replaces_all = False  # whether the update must bring every tensor that the model requires
         self._folder = folder
-        self._model_config = model_config
+        self.model_config = model_config
         self._dtype = dtype
         self._current_tensors = current_tensors
         self._targets = list_weight_targets(model_config)  # every name that a trainer may send
         self._remaining_bytes = staging_budget_bytes(model_config)
-        self._file_numbers = itertools.count()
         self._lock = threading.Lock()
         self._tensors: dict[str, TensorHeader] = {}
         self._pieces: defaultdict[str, _Pieces] = defaultdict(dict)  # for the tensors that are not complete yet
 
     def new_path(self) -> Path:
-        """Returns an unused path in the store for one of this update's files."""
-        return self._folder / f"{self.stamp}-{next(self._file_numbers)}.safetensors"
+        """Returns a path that no node has used, for one of this update's files."""
+        return self._folder / f"{self._stamp}-{secrets.token_hex(6)}.safetensors"
 
     def add_file(self, path: Path, origin: str, trusted: bool = False) -> None:
         """Checks a safetensors file at a path from `new_path`, and adds its tensors to the update.
@@ -100,13 +111,14 @@ class StagedUpdate:
         with self._lock:
             self._remaining_bytes -= path.stat().st_size
         if self._remaining_bytes < 0:
-            raise RefusedError(f"the update is over its budget of {staging_budget_bytes(self._model_config)} bytes")
+            raise RefusedError(f"the update is over its budget of {staging_budget_bytes(self.model_config)} bytes")
         headers, file_metadata = read_safetensors_header(path, origin)
-        renames = self._model_config.spec.names.renames
+        renames = self.model_config.spec.names.renames
         headers = rename_tensors(headers, renames)
-        files = MappedFiles()
+        files = self._open_files()
         if trusted:
-            self._add_tensors({name: _with_checksum(header, files) for name, header in headers.items()})
+            headers = {name: _with_checksum(header, files) for name, header in headers.items()}
+            self.add_tensors(self._with_layout_tensors_apart(headers, files))
             return
 
         headers = {name: header for name, header in headers.items() if not self._is_kept_table(name, header, files)}
@@ -130,20 +142,31 @@ class StagedUpdate:
         parts: dict[str, TensorHeader] = {}
         for name, header in whole.items():
             parts.update(self._split_into_checkpoint_tensors(name, header, files))
-        self._add_tensors(parts)
+        self.add_tensors(self._with_layout_tensors_apart(parts, files))
+
+    def add_tensors(self, tensors: TensorHeaders) -> None:
+        """Adds whole tensors that have been checked, here or on another node."""
+        with self._lock:
+            self._tensors |= tensors
+            self.files += {header.file.name for header in tensors.values()}
+
+    def finished_tensors(self) -> dict[str, TensorHeader]:
+        """Returns the update's tensors, once all its buckets have come."""
+        if self._pieces:
+            raise RefusedError(f"some pieces of {min(self._pieces)} never came")
+        return dict(self._tensors)
 
     def seal(self, base: TensorHeaders, original: bool = False) -> str:
         """Writes the manifest of the version that is `base` with this update on top, and returns the manifest's name.
 
         `original` marks the store's copy of the start-up checkpoint, whose manifest has no weights hash.
         """
-        if self._pieces:
-            raise RefusedError(f"some pieces of {min(self._pieces)} never came")
-        required = self._model_config.required_tensors
-        inherited = merge_quantized_headers(self._model_config.quantization_config, base)
+        tensors = self.finished_tensors()
+        required = self.model_config.required_tensors
+        inherited = merge_quantized_headers(self.model_config.quantization_config, base)
         if self.replaces_all:  # the optional tensors stay, since a trainer may lack those that a draft model needs
             inherited = {name: inherited[name] for name in inherited.keys() - required}
-        updated = self._fuse_rows(self._resolve_tied_embeddings(inherited), inherited)
+        updated = self._fuse_rows(self._resolve_tied_embeddings(tensors, inherited), inherited)
         missing = required - updated.keys() - inherited.keys()
         if missing and not original:
             raise RefusedError(f"the update must be whole, and lacks {len(missing)} tensors, such as {min(missing)}")
@@ -158,24 +181,24 @@ class StagedUpdate:
         tensors |= self._compact(tensors)
 
         weights_hash = "" if original else _hash_weights(tensors)
-        manifest = WeightManifest(tensors, weights_hash, self._model_config.quant_plan.quant_forms)
-        path = self._folder / f"{self.stamp}-all{MANIFEST_SUFFIX}"
+        manifest = WeightManifest(tensors, weights_hash, self.model_config.quant_plan.quant_forms)
+        path = self._folder / f"{self._stamp}-all{MANIFEST_SUFFIX}"
         with private_files.open_file(path) as file:
             file.write(manifest.encode())
         return path.name
 
-    def _resolve_tied_embeddings(self, inherited: TensorHeaders) -> dict[str, TensorHeader]:
+    def _resolve_tied_embeddings(self, staged: TensorHeaders, inherited: TensorHeaders) -> dict[str, TensorHeader]:
         """Returns the update's tensors, with a tied embedding and LM head under the names that the checkpoint uses."""
-        tensors = dict(self._tensors)
-        embedding_name = self._model_config.spec.embedding_name
-        if self._model_config.spec.has_tied_embeddings:
+        tensors = dict(staged)
+        embedding_name = self.model_config.spec.embedding_name
+        if self.model_config.spec.has_tied_embeddings:
             # The checkpoint holds the tensor once, and a trainer may send it under either name or both.
             head = tensors.pop(LM_HEAD_WEIGHT, None)
             if head and tensors.setdefault(embedding_name, head).checksum != head.checksum:
                 raise RefusedError(
                     f"{LM_HEAD_WEIGHT} differs from {embedding_name}, and this model has one tensor for both"
                 )
-        elif self._model_config.tie_word_embeddings:
+        elif self.model_config.tie_word_embeddings:
             # The checkpoint holds the tensor twice, and a trainer has it once.
             head = inherited.get(LM_HEAD_WEIGHT)
             if head is None or head.checksum == inherited[embedding_name].checksum:
@@ -192,22 +215,27 @@ class StagedUpdate:
         for name in [name for name in tensors if name in targets and targets[name].rows]:
             parts[targets[name].parts[0]][name] = tensors.pop(name)
         shapes = {name: (next(iter(parts[name].values())).dtype, targets[name].shape) for name in parts}
+        files = self._open_files()
         fused = self._write_tensors(
-            shapes, lambda name: fuse_rows(name, parts[name], tensors.get(name) or inherited.get(name), targets)
+            shapes, lambda name: fuse_rows(name, parts[name], tensors.get(name) or inherited.get(name), targets, files)
         )
-        self._add_tensors(fused)
+        self.add_tensors(fused)
         return tensors | fused
 
-    def _add_tensors(self, tensors: TensorHeaders) -> None:
-        with self._lock:
-            self._tensors |= tensors
-            self.files += {header.file.name for header in tensors.values()}
+    def _with_layout_tensors_apart(self, tensors: TensorHeaders, files: MappedFiles) -> TensorHeaders:
+        """Moves a quantized model's layout tensors to a small file, which the head can have without the others."""
+        if not self.model_config.quant_plan.quant_forms:
+            return tensors
+        shapes = {
+            name: (header.dtype, header.shape) for name, header in tensors.items() if is_layout_tensor(name, header)
+        }
+        return {**tensors, **self._write_tensors(shapes, lambda name: files.raw_bits(tensors[name]))}
 
     def _is_kept_table(self, name: str, header: TensorHeader, files: MappedFiles) -> bool:
         """Returns whether a tensor is one of the model's tables of integers. Refuses one that differs from it."""
         if not is_index_table(name, header.dtype) or name not in self._targets:
             return False
-        served = self._current_tensors.get(name) or self._model_config.headers[name]
+        served = self._current_tensors.get(name) or self.model_config.headers[name]
         if not np.array_equal(files.raw_bits(header), files.raw_bits(served)):
             raise RefusedError(f"{name} differs from the fleet's, and an update cannot change a routing table")
         return True
@@ -311,7 +339,7 @@ class StagedUpdate:
             return
         offset = header.offset
         for part_name in part_names:
-            part = TensorHeader(header.file, header.dtype, self._model_config.headers[part_name].shape, offset)
+            part = TensorHeader(header.file, header.dtype, self.model_config.headers[part_name].shape, offset)
             offset += part.nbytes
             yield part_name, _with_checksum(part, files)
 
@@ -328,8 +356,10 @@ class StagedUpdate:
     def _compact(self, tensors: TensorHeaders) -> dict[str, TensorHeader]:
         """Copies tensors out of mostly outdated files, so that those can be removed, and returns their new headers.
 
-        It does nothing unless over half of the bytes in all the version's files are outdated.
+        It does nothing unless over half of the bytes in the version's files on this node are outdated.
         """
+        local_files = {file for file in {header.file for header in tensors.values()} if file.exists()}
+        tensors = {name: header for name, header in tensors.items() if header.file in local_files}
         live_bytes = Counter[Path]()
         for header in tensors.values():
             live_bytes[header.file] += header.nbytes
@@ -341,8 +371,9 @@ class StagedUpdate:
             for name, header in tensors.items()
             if 2 * live_bytes[header.file] < file_bytes[header.file]
         }
-        files = MappedFiles()
-        return self._write_tensors(shapes, lambda name: files.raw_bits(tensors[name]))
+        files = self._open_files()
+        moved = self._write_tensors(shapes, lambda name: files.raw_bits(tensors[name]))
+        return dict(self._with_layout_tensors_apart(moved, files))
 
     def _write_tensors(self, shapes: TensorShapes, get_bits: Callable[[str], RawBits]) -> dict[str, TensorHeader]:
         """Writes tensors to a new file, with only one in memory at a time, and returns their headers."""

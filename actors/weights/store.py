@@ -1,30 +1,33 @@
-"""Keeps one model's weights on the controller's disk, where its replicas read or fetch them.
+"""The controller's record of one model's weight versions, and of where their files are.
 
-The folder holds safetensors files, one manifest `*.weights.json` for each version, `state.json`, and copies of the
+The store's folder, on Ray's head, holds one manifest `*.weights.json` for each version, `state.json`, and copies of the
 model's metadata files, such as its config and tokenizer. Both kinds of JSON have format version 1, except that a
-quantized checkpoint's manifests have version 2 or 3.
+quantized checkpoint's manifests have version 2 or 3. The safetensors files that a manifest names are in that folder, or
+in the `NodeStore`s of the replicas' nodes (`nodes/`), or both.
 
-The store keeps the current version, the previous one, the one that is arriving, and up to one version's worth of spare
-files to overwrite.
+A node keeps the current version, the previous one, the one that is arriving, and up to one version's worth of spare
+files to overwrite. The head also keeps the last version that it has whole.
 """
 
 import asyncio
 import contextlib
-import shutil
-import time
-from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 from msgspec import structs
 
+from shoal.actors.policies.weight_placement import HEAD, StagingPlan
+from shoal.actors.protocol.connection import Address
 from shoal.actors.storage import checkpoint_transfer
-from shoal.actors.storage.files import INBOX_PREFIX, UploadedFile, new_stamp
-from shoal.actors.storage.json_files import StateFolder, fsync_files
+from shoal.actors.storage.files import new_stamp
+from shoal.actors.storage.json_files import StateFolder
 from shoal.actors.storage.model_store import ModelStore
-from shoal.actors.weights.checkpoint_folders import check_same_model, copy_file, list_checkpoint_files
+from shoal.actors.weights.checkpoint_folders import check_same_model, list_checkpoint_files
+from shoal.actors.weights.nodes.node_store import NodeStore, UpdateSpec
+from shoal.actors.weights.nodes.open_update import OpenUpdate
+from shoal.actors.weights.nodes.table import NodeStoreTable
 from shoal.actors.weights.saved_state import (
     FORMAT_VERSION,
     STATE_FILE,
@@ -33,18 +36,16 @@ from shoal.actors.weights.saved_state import (
     discard_weights_hint,
     find_damage,
 )
-from shoal.actors.weights.staging import StagedUpdate, TensorHeaders
+from shoal.actors.weights.staging import TensorHeaders
 from shoal.configs import private_files
 from shoal.configs.engine import EngineConfig
-from shoal.configs.errors import FleetError, ShoalError, StartupError, reraise_as, wrap_os_errors
+from shoal.configs.errors import FleetError, ShoalError, StartupError, reraise_as
 from shoal.models.config import ModelConfig, read_model_config, resolve_dtype
-from shoal.models.loading.hub import flat_name, metadata_files
-from shoal.models.loading.manifest import WeightManifest, read_manifest
+from shoal.models.loading.headers import MappedFiles
+from shoal.models.loading.hub import metadata_files
+from shoal.models.loading.manifest import WeightManifest, layout_files, read_manifest
 from shoal.models.loading.normalization import rename_tensors
-from shoal.models.loading.remote.mirror import whole_weight_files
 from shoal.models.quantization.tensors import CheckpointQuant
-
-_ABANDONED_UPLOAD_SECONDS = 3600  # an upload that has been untouched for this long is removed
 
 T = TypeVar("T")
 ConfigT = TypeVar("ConfigT", bound=EngineConfig)
@@ -65,34 +66,42 @@ class WeightStore(ModelStore[WeightStoreState]):
         carry over only with `resume`, and only from the same `owner`.
         """
         super().__init__(folder, owner, STATE_FILE, state_folder, contents="weights")
-        self._durable = durable
-        self._threads = ThreadPoolExecutor(4)  # not the default pool, so that a long copy holds up nothing else
+        self.is_durable = durable
+        self._head = NodeStore(folder)
         self._manifests: dict[str, WeightManifest] = {}  # those that have been read, by file name
         self._damage: dict[str, str] = {}  # what is wrong with each unreadable version, by its manifest's name
         self._metadata_files: tuple[str, ...] = ()
-        self._open_updates: set[StagedUpdate] = set()
+        self._open_updates: set[OpenUpdate] = set()
+        self._importing: dict[str, str] = {}  # the node that is copying the start-up checkpoint, by the copy's stamp
+        self._being_copied: list[str | None] = []  # the manifests that `keeping` protects
         self._model_config: ModelConfig | None = None
         self._import_lock = asyncio.Lock()
 
         saved = self._state_file.load(WeightStoreState, FORMAT_VERSION, resume, discard_weights_hint(folder))
         state = saved or WeightStoreState()
+        self.lost_label: str | None = None  # a version that ended with an earlier cluster, before it was durable
         if state.owner != owner or not resume:
-            was_pushed = state.previous is not None
-            current = state.current if was_pushed else WeightVersion()
-            state = WeightStoreState(current=current, previous=state.previous, owner=owner)
+            self.lost_label = state.current.label if state.last_durable else None
+            state = state.for_new_owner(owner)
         self.state = state
+        self.nodes = NodeStoreTable(self._head, state.node_ids, lambda: self.location)
         self._state_file.save_deferred(state)
         self.scan_for_damage()
 
+    async def _serve_files(self, host: str) -> Address:
+        return (await self.nodes.listen(host)).files
+
     def close_store(self) -> None:
-        """Stops serving the store's files, and releases its threads."""
-        super().close()
-        self._threads.shutdown(wait=False)
+        """Stops serving the store's files on every node."""
+        self.nodes.close()
 
     async def run_in_thread(self, work: Callable[..., T], *arguments: object) -> T:
         """Runs blocking work on one of the store's threads, and turns an OSError into a FleetError."""
-        with wrap_os_errors(f"the fleet's store in {self.folder} failed"):
-            return await asyncio.wrap_future(self._threads.submit(work, *arguments))
+        return await self._head.run_in_thread(work, *arguments)
+
+    async def read_tensors(self, version: WeightVersion, work: Callable[[MappedFiles], T]) -> T:
+        """Returns the result of `work`, which reads a version's tensors. It runs on a node that has them."""
+        return await self.nodes.call(self.nodes.best_holder(self.files_off_the_head(version)), NodeStore.read, work)
 
     # The saved state and its versions
 
@@ -107,6 +116,37 @@ class WeightStore(ModelStore[WeightStoreState]):
         """Changes fields of the state even if the disk fails. Use it for what matters only while the cluster lasts."""
         self.state = structs.replace(self.state, **changes)
         self._state_file.save_best_effort(self.state)
+
+    def save_current(self, label: str, manifest_name: str, is_durable: bool) -> None:
+        """Makes a sealed manifest the current version. `is_durable` is whether it was sealed in the store's folder."""
+        previous = self.state.current
+        # If the outgoing version has lost files, it is saved without its manifest, so that a rollback to it is refused.
+        if self.current_damage:
+            previous = WeightVersion(previous.label)
+        last_durable = None
+        if not is_durable:
+            last_durable = self.state.last_durable or (previous if self.state.previous else WeightVersion())
+        self.save(
+            current=WeightVersion(label, manifest_name),
+            previous=previous,
+            last_durable=last_durable,
+            node_ids=self.nodes.node_ids(),
+        )
+
+    def save_node_ids(self) -> None:
+        """Saves which nodes hold files, for a controller that restarts."""
+        if set(self.nodes.node_ids()) != set(self.state.node_ids):
+            self.save_best_effort(node_ids=self.nodes.node_ids())
+
+    def saved_versions(self) -> list[WeightVersion]:
+        """Returns the current version and the previous one, where they have a manifest."""
+        return [version for version in (self.state.current, self.state.previous) if version and version.manifest]
+
+    def rollback_version(self) -> WeightVersion | None:
+        """Returns the previous version, or the last durable one if both later ones have been lost with their nodes."""
+        if self.current_damage and not self.is_usable(self.state.previous) and self.is_usable(self.state.last_durable):
+            return self.state.last_durable
+        return self.state.previous
 
     def config_for_current(self, config: ConfigT) -> ConfigT:
         """Returns a config that loads the current version, or `config` itself if the store lacks that version."""
@@ -136,9 +176,42 @@ class WeightStore(ModelStore[WeightStoreState]):
         return self._manifests[name]
 
     def _saved_manifest_names(self) -> list[str]:
-        """Returns the manifests of the current and previous versions, where they have one."""
-        versions = (self.state.current, self.state.previous)
+        """Returns the manifests of the current, previous and last durable versions, where they have one."""
+        versions = (self.state.current, self.state.previous, self.state.last_durable)
         return [version.manifest for version in versions if version and version.manifest]
+
+    # Durability
+
+    def files_off_the_head(self, version: WeightVersion) -> list[str]:
+        """Returns those of a version's files that are not in the store's folder."""
+        names = self.manifest(version.manifest).files if version.manifest else ()
+        return sorted(name for name in names if not (self.folder / name).exists())
+
+    async def mark_durable(self, version: WeightVersion) -> None:
+        """Records that all a version's files have been copied into the store's folder."""
+        assert version.manifest
+        await self._flush(version.manifest)
+        last_durable = self.state.last_durable
+        was_pushed = bool(self.manifest(version.manifest).weights_hash)
+        if version.manifest == self.state.current.manifest:
+            self.save(last_durable=None)
+        elif last_durable and was_pushed and version.manifest > (last_durable.manifest or ""):  # names sort by time
+            self.save(last_durable=version)
+
+    @contextlib.contextmanager
+    def keeping(self, version: WeightVersion) -> Iterator[None]:
+        """Protects a version's files from garbage collection, even if later updates replace it."""
+        self._being_copied.append(version.manifest)
+        try:
+            yield
+        finally:
+            self._being_copied.remove(version.manifest)
+
+    async def _flush(self, manifest_name: str) -> None:
+        """In a durable store, flushes a manifest and those of its files that are in the store's folder."""
+        if self.is_durable:
+            present = [name for name in self.manifest(manifest_name).files if (self.folder / name).exists()]
+            await self._head.flush([manifest_name, *present, *self._metadata_files])
 
     # Damage
 
@@ -185,7 +258,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         try:
             if not self._metadata_files:
                 self._metadata_files = tuple(path.name for path in metadata_files(self.folder))
-            if damage := find_damage(self.manifest(manifest_name)):
+            if damage := find_damage(self.manifest(manifest_name), self.nodes.may_hold):
                 return damage
         except ShoalError as error:
             return str(error)
@@ -197,102 +270,81 @@ class WeightStore(ModelStore[WeightStoreState]):
     # The copy of the start-up checkpoint
 
     async def import_checkpoint(
-        self, config: EngineConfig, sources: list[checkpoint_transfer.FileSource]
+        self, config: EngineConfig, sources: list[checkpoint_transfer.FileSource], node_id: str = HEAD
     ) -> ModelConfig:
-        """Copies the start-up checkpoint into the store if that has no version yet, and returns the model's config.
+        """Copies the start-up checkpoint to a node if the store has no version yet, and returns the model's config.
 
         `sources` are the running replicas. If the checkpoint has been overwritten since they read it, the store gets no
         weights: the first update must then be whole, and cannot be rolled back.
         """
         async with self._import_lock:
+            await self.nodes.reconnect()
             self.scan_for_damage()
             with reraise_as(FleetError, only=StartupError):
                 if self.current_damage and not self._has_metadata_files():
-                    await self._copy_metadata_files(await self.run_in_thread(read_model_config, config))
+                    checkpoint = (await self.run_in_thread(read_model_config, config)).folder
+                    self._remove_metadata_files()
+                    self._metadata_files = await self._head.copy_metadata_files(checkpoint)
                 if self._model_config is None and not self.state.current.manifest:
-                    await self._copy_checkpoint(config, sources)
+                    await self._copy_checkpoint(config, sources, node_id)
                 if self._model_config is None:
                     self._model_config = await self.run_in_thread(read_model_config, self.config_for_current(config))
             return self._model_config
 
-    async def _copy_checkpoint(self, config: EngineConfig, sources: list[checkpoint_transfer.FileSource]) -> None:
-        """Copies in the metadata files, and also the weights if they are known to be those that the replicas serve."""
-        download_folder = self.folder / "relayed"
+    async def _copy_checkpoint(
+        self, config: EngineConfig, sources: list[checkpoint_transfer.FileSource], node_id: str
+    ) -> None:
+        """Has a node copy the checkpoint, and makes that the current version. On failure it removes what was copied."""
+        stamp = new_stamp()
+        self._importing[stamp] = node_id
+        self.nodes.add([node_id])
+        self._remove_metadata_files()
         try:
-            fetched_config, _ = await checkpoint_transfer.fetch_checkpoint(config, sources, download_folder)
-            model_config = await self.run_in_thread(read_model_config, fetched_config)
-            await self._copy_metadata_files(model_config)
-            came_from_a_replica = fetched_config is not config
-            # If replicas run but none could supply the checkpoint, the local files may not be what they loaded.
-            if came_from_a_replica or not sources:
-                await self._copy_startup_weights(fetched_config, model_config)
-            self._model_config = model_config
-        finally:
-            await self.run_in_thread(lambda: shutil.rmtree(download_folder, ignore_errors=True))
-
-    async def _copy_startup_weights(self, config: EngineConfig, model_config: ModelConfig) -> None:
-        """Copies in the checkpoint's weights as the current version. On failure it removes what it has copied."""
-        update = self.open_staging(config, model_config)
-        try:
-            for source in await self.run_in_thread(whole_weight_files, model_config.folder):
-                await self._copy_into_update(update, source, trusted=True)
-            label = self.state.current.label
-            manifest_name = await self.seal(update, {}, original=True)
-            self.save(current=WeightVersion(label, manifest_name))
+            copy = await self.nodes.call(node_id, NodeStore.copy_checkpoint, stamp, config, sources)
+            await self.nodes.note_new_files(node_id)
+            await self.nodes.call(HEAD, NodeStore.fetch, copy.metadata_files)
+            self._metadata_files = copy.metadata_files
+            if copy.manifest:
+                await self._take_manifest(copy.manifest)
+                current = WeightVersion(self.state.current.label, copy.manifest)
+                self.save(current=current, node_ids=self.nodes.node_ids())
         except ShoalError:
-            # The update is closed first, since garbage collection keeps the files of open updates.
-            self.close_staging(update)
-            await asyncio.wrap_future(self.collect_garbage(self.files_to_keep(()), reuse_files=False))
+            del self._importing[stamp]  # first, since garbage collection keeps the files of a copy that is under way
+            await self.collect_garbage(self.files_to_keep(()), reuse_files=False)
             raise
         finally:
-            self.close_staging(update)
+            self._importing.pop(stamp, None)
 
     def _has_metadata_files(self) -> bool:
         return bool(self._metadata_files) and all((self.folder / name).exists() for name in self._metadata_files)
 
-    async def _copy_metadata_files(self, model_config: ModelConfig) -> None:
-        """Copies in a checkpoint's files other than its weights, in place of any that an earlier checkpoint left."""
-        checkpoint = model_config.folder
-        sources = {flat_name(path.relative_to(checkpoint).as_posix()): path for path in metadata_files(checkpoint)}
+    def _remove_metadata_files(self) -> None:
+        """Removes the files other than weights that an earlier checkpoint has left."""
         with contextlib.suppress(StartupError):
             for path in metadata_files(self.folder):
                 private_files.remove_quietly(path)
         self._metadata_files = ()
-        for name, source in sources.items():
-            try:
-                await self.run_in_thread(copy_file, source, self.folder / name)
-            except ShoalError:
-                private_files.remove_quietly(self.folder / name)
-                raise
-        self._metadata_files = tuple(sources)
 
     # Staging an update
 
-    def open_staging(self, config: EngineConfig, model_config: ModelConfig) -> StagedUpdate:
-        """Begins an update. Its files are safe from garbage collection until `close_staging`."""
+    def open_staging(
+        self, config: EngineConfig, model_config: ModelConfig, plan: StagingPlan | None = None
+    ) -> OpenUpdate:
+        """Begins an update, by default on the head. Garbage collection spares its files until `close_staging`."""
         dtype = resolve_dtype(config, model_config.spec)
-        update = StagedUpdate(self.folder, model_config, dtype, self.tensors(self.state.current))
+        spec = UpdateSpec(new_stamp(), model_config, dtype, self.tensors(self.state.current))
+        update = OpenUpdate(self.nodes, plan or StagingPlan(), spec)
         self._open_updates.add(update)
         return update
 
-    def close_staging(self, update: StagedUpdate) -> None:
+    def close_staging(self, update: OpenUpdate) -> None:
         """Ends an update. Its files become garbage, unless a saved version uses them."""
         self._open_updates.discard(update)
-
-    async def add_upload(self, update: StagedUpdate, upload: UploadedFile, origin: str) -> None:
-        """Moves an uploaded bucket into the store, and adds it to an update. `origin` is what errors call it."""
-        path = update.new_path()
-        with wrap_os_errors(f"{origin} did not reach the fleet's store"):
-            # An upload with no address is in the store's folder already. Any other is fetched from its node.
-            if upload.address:
-                await self._origin.fetch(upload.name, (upload.address,), path.name)
-            else:
-                (self.folder / upload.name).rename(path)
-        await self.run_in_thread(update.add_file, path, origin)
+        update.close()
 
     async def add_folder(
         self,
-        update: StagedUpdate,
+        update: OpenUpdate,
         model_config: ModelConfig,
         folder: str,
         allowed: Iterable[str],
@@ -301,38 +353,43 @@ class WeightStore(ModelStore[WeightStoreState]):
         """Copies a whole checkpoint under the `allowed` folders into an update. Calls `on_progress` after each file."""
         update.replaces_all = True
         for source in await self.run_in_thread(list_checkpoint_files, model_config, folder, allowed):
-            await self._copy_into_update(update, source)
+            await update.add_copy(source)
             on_progress()
 
-    async def seal(self, update: StagedUpdate, base: TensorHeaders, original: bool = False) -> str:
-        """Writes an update's manifest, as `StagedUpdate.seal` does, and returns its name. It is not made current."""
-        manifest_name = await self.run_in_thread(update.seal, base, original)
-        manifest = await self.run_in_thread(self.manifest, manifest_name)
-        if self._durable:
-            names = (manifest_name, *manifest.files, *self._metadata_files)
-            await self.run_in_thread(fsync_files, [self.folder / name for name in names])
+    async def seal(self, update: OpenUpdate, base: TensorHeaders) -> str:
+        """Writes the manifest of `base` with an update on top, and returns its name. It is not made current."""
+        manifest_name = await update.seal(base)
+        await self._take_manifest(manifest_name)
         return manifest_name
 
     def staged_files(self) -> tuple[str, ...]:
         """Returns the files that the open updates have so far, which nodes may prefetch."""
         return tuple(name for update in self._open_updates for name in update.files)
 
-    async def _copy_into_update(self, update: StagedUpdate, source: Path, trusted: bool = False) -> None:
-        path = update.new_path()
-        await self.run_in_thread(copy_file, source, path)
-        await self.run_in_thread(update.add_file, path, str(source), trusted)
+    def staging_nodes(self) -> set[str]:
+        """Returns the nodes on which an update or the start-up checkpoint is being staged."""
+        return {*self._importing.values(), *(node for update in self._open_updates for node in update.plan.nodes)}
+
+    async def _take_manifest(self, name: str) -> None:
+        """Brings a new manifest into the store's folder, with the few files that are read with a model's config."""
+        await self.nodes.call(HEAD, NodeStore.fetch, [name])
+        manifest = await self.run_in_thread(self.manifest, name)
+        await self.nodes.call(HEAD, NodeStore.fetch, layout_files(manifest.tensors, manifest.quant_forms))
+        await self._flush(name)
 
     # Garbage collection
 
     def files_to_keep(self, manifests_in_use: Iterable[str | None]) -> frozenset[str]:
         """Returns the file names and stamps that `FileCache.prune` must keep, and forgets all other manifests.
 
-        They cover the saved versions, the open updates, and `manifests_in_use`, which replicas may still be reading.
+        They cover the current and previous versions, those that are being staged or copied, and `manifests_in_use`,
+        which replicas may still be reading.
         """
-        manifest_names = set(self._saved_manifest_names())
-        manifest_names |= {name for name in manifests_in_use if name and name in self._manifests}
-        open_stamps = {update.stamp for update in self._open_updates}
-        for name in self._manifests.keys() - manifest_names:
+        manifest_names = {version.manifest for version in self.saved_versions() if version.manifest}
+        in_use = (*manifests_in_use, *self._being_copied)
+        manifest_names |= {name for name in in_use if name and name in self._manifests}
+        open_stamps = {*self._importing, *(update.stamp for update in self._open_updates)}
+        for name in self._manifests.keys() - manifest_names - set(self._saved_manifest_names()):
             if name.partition("-")[0] not in open_stamps:
                 del self._manifests[name]
 
@@ -350,21 +407,26 @@ class WeightStore(ModelStore[WeightStoreState]):
         """
         return "" if self.current_damage else new_stamp()
 
-    def collect_garbage(self, to_keep: frozenset[str], reuse_files: bool = True) -> Future[None]:
-        """Removes outdated files in the background. With `reuse_files`, one version's worth stay to be overwritten."""
-        spare_bytes = 0
-        if reuse_files:
-            version_bytes = sum(header.nbytes for header in self.tensors(self.state.current).values())
-            spare_bytes = version_bytes * 21 // 20  # with room for the files' headers
+    def spare_bytes(self) -> int:
+        """Returns how many bytes of outdated files a node should keep, for the next update to overwrite."""
+        current = self.state.current
+        if not (current.manifest and self.is_usable(current)):
+            return 0
+        return sum(self.manifest(current.manifest).min_file_bytes.values()) * 21 // 20
 
-        def remove_files(horizon: str) -> None:
-            with contextlib.suppress(OSError):  # the next collection tries again
-                self._origin.prune(to_keep, horizon, spare_bytes)
-                for path in self.folder.glob(f"{INBOX_PREFIX}*"):
-                    if time.time() - path.stat().st_mtime > _ABANDONED_UPLOAD_SECONDS:
-                        path.unlink()
+    def collect_garbage(self, to_keep: frozenset[str], reuse_files: bool = True) -> asyncio.Task[None]:
+        """Removes outdated files in the background, and returns the task that does so on the head.
 
-        return self._threads.submit(remove_files, self.prune_horizon())
+        With `reuse_files`, one version's worth stay to be overwritten.
+        """
+        spare_bytes = self.spare_bytes() if reuse_files else 0
+        horizon = self.prune_horizon()
+        last_durable = self.state.last_durable
+        if last_durable and last_durable.manifest and self.is_usable(last_durable):
+            to_keep |= {last_durable.manifest, *self.manifest(last_durable.manifest).files}
+        for node_id in self.nodes.node_ids():
+            self.nodes.call_in_background(node_id, NodeStore.prune, to_keep, horizon, spare_bytes)
+        return self.nodes.call_in_background(HEAD, NodeStore.prune, to_keep, horizon, spare_bytes)
 
 
 def _forms_without_hints(model_config: ModelConfig) -> dict[str, CheckpointQuant]:

@@ -5,11 +5,13 @@ import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 
+from shoal.actors.policies.weight_placement import StagingPlan
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, TrainerReply
 from shoal.actors.storage.files import UploadedFile
 from shoal.actors.weights.coordinator import WeightCoordinator
 from shoal.actors.weights.groups import GroupEnd, TrainerGroups
-from shoal.actors.weights.staging import StagedUpdate, staging_budget_bytes
+from shoal.actors.weights.nodes.open_update import OpenUpdate
+from shoal.actors.weights.staging import staging_budget_bytes
 from shoal.actors.weights.updates import PendingWeightUpdate, WeightUpdateTracker
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.training import (
@@ -19,6 +21,7 @@ from shoal.api.protocol.training import (
     PauseMode,
     UpdateFromDiskBody,
     UpdateFromDistributedBody,
+    UpdateFromNodeBody,
     UpdateOptions,
 )
 from shoal.configs.errors import FleetError, RefusedError, ShoalError
@@ -80,11 +83,18 @@ class WeightTransactions:
         In the reply, "base" is the name of the current version's manifest, or None if the store has no copy of that
         version. The client sends deltas only if "base" is the same as in the reply to its last commit. "tied" says
         whether the embedding and the LM head are one tensor, and "groups" lists the open broadcast groups.
+        If the trainer asks, "direct" says to which node it should send each tensor.
         """
         model_config = await self._coordinator.import_checkpoint()
+        update = self._updates.begin(body, body.exclusive)
+        direct = None
+        if body.direct:
+            with self._dropping_on_error(update):
+                direct = await (await self._staging(update)).accept_uploads()
         return {
             "message": "The update has begun.",
-            "transaction": self._updates.begin(body, body.exclusive).id,
+            "transaction": update.id,
+            "direct": direct,
             "base": self._weight_store.state.current.manifest,
             "dtype": resolve_dtype(self._coordinator.settings, model_config.spec),
             "tied": model_config.spec.has_tied_embeddings,
@@ -117,7 +127,13 @@ class WeightTransactions:
             upload = delivery.result()
             if isinstance(upload, ShoalError):
                 raise upload
-            await self._weight_store.add_upload(await self._staging(update), upload, "the body")
+            await self._add_upload(update, upload, "the body")
+        return reply
+
+    async def update_from_node(self, body: UpdateFromNodeBody) -> TrainerReply:
+        """Stages a bucket that the trainer has sent straight to a node."""
+        async with self._receiving_bucket(body, None) as (update, reply):
+            await (await self._staging(update)).add_received(body.node, body.name)
         return reply
 
     async def deliver_upload(self, ticket: str, upload: UploadedFile | ShoalError) -> None:
@@ -136,13 +152,13 @@ class WeightTransactions:
         async with self._receiving_bucket(body, body.group_name) as (update, reply):
             budget = staging_budget_bytes(await self._coordinator.import_checkpoint())
             async with self._groups.receive(body, self._coordinator.store_location, budget) as upload:
-                await self._weight_store.add_upload(await self._staging(update), upload, "the broadcast")
+                await self._add_upload(update, upload, "the broadcast")
         return reply
 
     async def update_from_disk(self, body: UpdateFromDiskBody, allowed_folders: tuple[str, ...]) -> TrainerReply:
         """Stages and commits the weights in a folder, which must lie under an allowed one."""
         coordinator = self._coordinator
-        async with coordinator.open_staging() as staging:
+        async with coordinator.open_staging(StagingPlan()) as staging:
             await self._weight_store.add_folder(
                 staging,
                 await coordinator.import_checkpoint(),
@@ -221,30 +237,41 @@ class WeightTransactions:
         reply = {"message": "The tensors are staged."}
         # A bucket that belongs to no open update is a whole update by itself.
         commits_alone = update is not self._updates.current
-        update.num_arriving_buckets += 1
-        try:
+        with self._dropping_on_error(update):
             self._save_unfinished_label()
             yield update, reply
+        if commits_alone:
+            reply |= await self._commit_update(update)
+        else:
+            self._coordinator.publish_replica_target()
+
+    @contextlib.contextmanager
+    def _dropping_on_error(self, update: PendingWeightUpdate) -> Iterator[None]:
+        """Holds back an update's commit during the block, and drops the update if the block raises."""
+        update.num_arriving_buckets += 1
+        try:
+            yield
         except Exception as error:
             self._updates.drop(update, str(error), type(error) if isinstance(error, FleetError) else RefusedError)
             raise
         finally:
             update.num_arriving_buckets -= 1
             self._release_if_dropped(update)
-        if commits_alone:
-            reply |= await self._commit_update(update)
-        else:
-            self._coordinator.publish_replica_target()
 
-    async def _staging(self, update: PendingWeightUpdate) -> StagedUpdate:
-        """Returns an update's staging area, which it opens for the first bucket. Raises if it was dropped."""
+    async def _add_upload(self, update: PendingWeightUpdate, upload: UploadedFile, origin: str) -> None:
+        staging = await self._staging(update, upload.address.host)
+        await staging.add_upload(upload, origin)
+
+    async def _staging(self, update: PendingWeightUpdate, near_host: str | None = None) -> OpenUpdate:
+        """Returns an update's staging area, which the first call opens near its bucket. Raises if it was dropped."""
         async with update.lock:
             try:
                 update.raise_if_dropped()
             except ShoalError as error:
                 raise type(error)(f"{error}; to start anew, call /begin_weight_update") from None
             if not update.staging:
-                update.staging = await update.exit_stack.enter_async_context(self._coordinator.open_staging())
+                plan = await self._coordinator.plan_staging(near_host)
+                update.staging = await update.exit_stack.enter_async_context(self._coordinator.open_staging(plan))
             return update.staging
 
     async def _commit_update(self, update: PendingWeightUpdate) -> TrainerReply:
@@ -259,15 +286,13 @@ class WeightTransactions:
                 await asyncio.gather(*map(self._groups.close_if_dead, update.groups))
             self._updates.finish(update)
             update.raise_if_dropped()
-            if not update.staging:
+            if not (update.staging and update.num_buckets):
                 return {"message": "Nothing was staged."}
             return await self._commit(update.staging, update.label, update.in_flight)
         finally:
             await update.exit_stack.aclose()
 
-    async def _commit(
-        self, staging: StagedUpdate | None, label: str | None, in_flight: InFlight | None
-    ) -> TrainerReply:
+    async def _commit(self, staging: OpenUpdate | None, label: str | None, in_flight: InFlight | None) -> TrainerReply:
         """Commits staged tensors, or rolls back if `staging` is None, and returns the reply for the trainer.
 
         The reply's "base" is the name of the manifest that is now current, which the trainer's next deltas apply to.
@@ -283,7 +308,7 @@ class WeightTransactions:
         self._weight_store.save_best_effort(unfinished_label=self._updates.unfinished_label)
 
     def _on_dropped(self, update: PendingWeightUpdate) -> None:
-        if update.staging:
+        if update.staging and update.num_buckets:
             self._emit_event(f"an update was dropped: {update.drop_reason}")
         self._release_if_dropped(update)
 

@@ -14,18 +14,23 @@ from typing import NamedTuple
 from shoal.actors.protocol.connection import Address
 from shoal.actors.protocol.weight_messages import EngineState, ReplicaTarget
 from shoal.actors.storage.files import FileCache, claim_file_cache, find_fetch_route
+from shoal.actors.weights.nodes.slices import RemoteSlices
 from shoal.actors.weights.saved_state import discard_weights_hint
 from shoal.api.protocol.weight_buckets import compute_checksum
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import DiskFullError, FleetError, ShoalError, make_fleet_error, wrap_os_errors
 from shoal.engine.engine import Engine
 from shoal.engine.worker.runner import ModelRunner
+from shoal.models.decoder import Decoder
+from shoal.models.layers.loadable import reads_for_reload
 from shoal.models.loading.checkpoint import Checkpoint
-from shoal.models.loading.headers import MappedFiles
-from shoal.models.loading.manifest import WeightManifest, read_manifest
+from shoal.models.loading.headers import FLOAT_TYPES, MappedFiles, is_index_table
+from shoal.models.loading.manifest import WeightManifest, layout_files, read_manifest
 from shoal.models.loading.normalization import rename, rename_tensors
 from shoal.models.quantization.schemes import merge_quantized_headers
 from shoal.models.quantization.tensors import stored_tensor_names
+
+_NUM_DOWNLOADS = 2  # so that one file is being received while another is being written
 
 _TensorIdentity = tuple[str, str]  # a tensor's dtype and checksum
 
@@ -40,7 +45,7 @@ class UpdatePlan(NamedTuple):
 
 @dataclass
 class _OpenedVersion:
-    """A version of the weights whose files are on this node."""
+    """A version of the weights whose files are on this node, or whose slices for this rank are in memory."""
 
     manifest: WeightManifest
     files: MappedFiles = field(default_factory=MappedFiles)
@@ -63,24 +68,29 @@ class WeightUpdater:
         self._reload: Callable[[], None] | None = None  # writes the prepared weights into the model
         self._prefetch_task: asyncio.Task[None] | None = None
 
-    async def start(self, config: EngineConfig, target: ReplicaTarget, host: str) -> EngineConfig | None:
+    async def start(
+        self, config: EngineConfig, target: ReplicaTarget, host: str, spans_nodes: bool = False
+    ) -> EngineConfig | None:
         """Gets the current version onto this node, and returns the config that loads it.
 
-        Returns None if the store has no version yet, so that the checkpoint must be loaded.
+        Returns None if the store has no version yet, so that the checkpoint must be loaded. If the replica
+        `spans_nodes`, this worker takes only its own slices of later versions, and relays no files.
         """
+        self._spans_nodes = spans_nodes
         self._folder = Path(target.store.folder)
         if not target.store.is_local:
             cache_folder = target.store.cache_folder_under(self._scratch_folder)
             with wrap_os_errors("a node cannot keep a copy of the weights"):
                 self._file_cache = await asyncio.to_thread(claim_file_cache, cache_folder)
             self._folder = self._file_cache.folder
-            self.file_cache_address = await self._file_cache.listen(host)
+            if not spans_nodes:
+                self.file_cache_address = await self._file_cache.listen(host)
 
         manifest_name = target.engine_state.manifest
         if not manifest_name:
             return None
         try:
-            await self._open_version(manifest_name, target)
+            await self._open_version(manifest_name, target, None)
             await self._fetch_files(target.metadata_files, target)
         except DiskFullError:
             raise
@@ -109,7 +119,7 @@ class WeightUpdater:
         error = None
         if target.next_manifest:
             try:
-                await self._open_version(target.next_manifest, target)
+                await self._open_version(target.next_manifest, target, runner)
             except ShoalError as failure:
                 error = make_fleet_error(str(failure), failure)
         self._opened = {name: version for name, version in self._opened.items() if name == target.next_manifest}
@@ -167,7 +177,7 @@ class WeightUpdater:
                 self._loaded_tensors = _identify_tensors(manifest)
                 return None
 
-        version = await self._open_version(manifest_name, target)
+        version = await self._open_version(manifest_name, target, runner)
         quantization_config = runner.model_config.quantization_config
         renames = runner.model_config.spec.names.renames  # which an older Shoal's manifest has not applied
         stored = await asyncio.to_thread(rename_tensors, version.manifest.tensors, renames)
@@ -191,44 +201,83 @@ class WeightUpdater:
         identities = _identify_tensors(manifest)
         return {name for name, identity in identities.items() if self._loaded_tensors.get(name) != identity}
 
-    async def _open_version(self, manifest_name: str, target: ReplicaTarget) -> _OpenedVersion:
-        """Fetches a version's files, and verifies the tensors that differ from the loaded ones.
+    async def _open_version(
+        self, manifest_name: str, target: ReplicaTarget, runner: ModelRunner | None
+    ) -> _OpenedVersion:
+        """Fetches a version's files or this rank's slices, and verifies the tensors that differ from the loaded ones.
 
-        Verifying a tensor also maps its pages, so the engine's thread will not have to wait for that.
+        `runner` is None before the model is loaded. Verifying a tensor also maps its pages, so the engine's thread will
+        not have to wait for that.
         """
+        decoder = runner.model if runner and isinstance(runner.model, Decoder) else None
         if manifest_name not in self._opened:
             await self._fetch_files([manifest_name], target)
             manifest = await asyncio.to_thread(read_manifest, self._folder / manifest_name)
-            await self._fetch_files(sorted(manifest.files), target)
-            self._opened[manifest_name] = _OpenedVersion(manifest)
+            if self._spans_nodes and decoder and not _has_quantized_tensors(manifest):
+                await self._fetch_files(layout_files(manifest.tensors, manifest.quant_forms), target)
+                self._opened[manifest_name] = _OpenedVersion(manifest, RemoteSlices(target.slice_servers))
+            else:
+                await self._fetch_files(sorted(manifest.files), target)
+                self._opened[manifest_name] = _OpenedVersion(manifest)
         version = self._opened[manifest_name]
-        if unverified := self._changed_tensors(version.manifest) - version.verified:
+        changed = self._changed_tensors(version.manifest)
+        if isinstance(version.files, RemoteSlices):
+            assert decoder
+            await asyncio.to_thread(_fetch_slices, version.files, version.manifest, decoder, changed)
+            changed = {name for name in changed if version.manifest.tensors[name].file.exists()}
+        if unverified := changed - version.verified:
             await asyncio.to_thread(_verify_tensors, version, unverified)
         return version
 
     async def _fetch_files(self, names: Iterable[str], target: ReplicaTarget) -> None:
-        """Copies files of the store to this node, unless the node reads the store's folder directly."""
-        if not self._file_cache:
+        """Copies to this node those of the store's files that it lacks."""
+        if self._file_cache:
+            file_cache = self._file_cache
+            route = find_fetch_route(self._node_id, target.file_caches, (*target.holders, target.store.address))
+        elif target.holders:  # this node reads the store's own folder, which lacks what was staged on other nodes
+            file_cache = FileCache(self._folder)
+            route = target.holders
+        else:
             return
-        route = find_fetch_route(self._node_id, target.file_caches, target.store)
+        remaining = iter(names)
+
+        async def fetch_remaining() -> None:
+            for name in remaining:
+                await file_cache.fetch(name, route)
+
         with wrap_os_errors("a node could not fetch the weights"):
-            for name in names:
-                await self._file_cache.fetch(name, route)
+            await asyncio.gather(*(fetch_remaining() for _ in range(_NUM_DOWNLOADS)))
 
     async def _prune_and_prefetch(self, file_cache: FileCache) -> None:
         """Removes outdated files from this node and fetches an open update's, and repeats if the target has changed."""
         while True:
             target = self._latest_target
             with contextlib.suppress(OSError):
-                await asyncio.to_thread(file_cache.prune, target.files_to_keep, target.prune_horizon)
-            with contextlib.suppress(ShoalError):  # the update may have been dropped
-                await self._fetch_files(target.staged_files, target)
+                await asyncio.to_thread(
+                    file_cache.prune, target.files_to_keep, target.prune_horizon, target.spare_bytes
+                )
+            if not self._spans_nodes:
+                with contextlib.suppress(ShoalError):  # the update may have been dropped
+                    await self._fetch_files(target.staged_files, target)
             if target is self._latest_target:
                 return
 
 
 def _identify_tensors(manifest: WeightManifest) -> dict[str, _TensorIdentity]:
     return {name: (header.dtype, header.checksum) for name, header in manifest.tensors.items()}
+
+
+def _has_quantized_tensors(manifest: WeightManifest) -> bool:
+    types = ((name, header.dtype) for name, header in manifest.tensors.items())
+    return any(dtype not in FLOAT_TYPES and not is_index_table(name, dtype) for name, dtype in types)
+
+
+def _fetch_slices(slices: RemoteSlices, manifest: WeightManifest, decoder: Decoder, changed: set[str]) -> None:
+    """Fetches what a rank will read when it reloads the `changed` tensors."""
+    renames = decoder.shard.spec.names.renames
+    tensors = rename_tensors(manifest.tensors, renames)
+    reads = reads_for_reload(decoder.loadable_modules(), {rename(name, renames) for name in changed})
+    slices.prefetch((tensors[name], [part.span for part in parts]) for name, parts in reads if name in tensors)
 
 
 def _verify_tensors(version: _OpenedVersion, names: set[str]) -> None:

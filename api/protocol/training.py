@@ -47,6 +47,14 @@ class BeginUpdateBody(UpdateOptions):
     exclusive: bool = False  # only calls that name the transaction belong to it
     # A buffer's name; the reply says whether the gateway can open it.
     shared_memory: str | None = Field(None, pattern=SHARED_MEMORY_NAME_PATTERN)
+    direct: bool = False  # the reply then says to which nodes the trainer can send its buckets
+
+
+class UpdateFromNodeBody(UpdateOptions):
+    """The body of `/update_weights_from_node`: a bucket that a node has taken from the trainer, and its name there."""
+
+    node: StrictInt = Field(ge=0)  # an index into the nodes that `/begin_weight_update` listed
+    name: PrintableName
 
 
 class UpdateFromSharedMemoryBody(UpdateOptions):

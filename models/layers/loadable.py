@@ -1,6 +1,6 @@
 """Modules that load their own weights. Each knows which slices of which checkpoint tensors it is made of."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 
 import torch
 from torch import nn
@@ -53,6 +53,16 @@ def plan_reads(model: nn.Module, checkpoint: Checkpoint) -> None:
     for module in model.modules():
         if isinstance(module, LoadableModule):
             checkpoint.plan_reads(module.planned_reads())
+
+
+def reads_for_reload(modules: Iterable[LoadableModule], changed: Set[str]) -> Iterator[PlannedRead]:
+    """Yields all that the modules with a `changed` tensor may read. A tensor with no slices stands for all of it."""
+    for module in modules:
+        if not changed.isdisjoint(module.tensor_names()):
+            planned = list(module.planned_reads())
+            yield from planned
+            # A module that has a plan leaves only its biases out of it.
+            yield from ((name, ()) for name in module.tensor_names() if not planned or name.endswith("bias"))
 
 
 def load_weights(model: nn.Module, checkpoint: Checkpoint) -> None:

@@ -123,9 +123,7 @@ class Checkpoint:
         header = self._find(name, slices)
         if isinstance(header, QuantizedHeader):
             return dequantize_slice(self.read_packed(name, *slices), device).reshape(*map(len, slices))
-        spans = self._begin_read(header, slices)
-        index = tuple(slice(span.start, span.stop) for span in spans)
-        bits = np.ascontiguousarray(self.files.raw_bits(header, spans)[index])
+        bits = self.files.read_slice(header, self._begin_read(header, slices))
         for axis, weight_slice in enumerate(slices):
             bits = weight_slice.select(bits, axis)
         tensor = torch.from_numpy(bits).view(getattr(torch, (FLOAT_TYPES | INDEX_TYPES)[header.dtype]))

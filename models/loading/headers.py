@@ -80,6 +80,11 @@ class MappedFiles:
             partial.fetch(header.byte_range(needed))
         return np.ndarray(header.shape, f"<u{ITEM_BYTES[header.dtype]}", mapping, header.offset)
 
+    def read_slice(self, header: TensorHeader, spans: Sequence[range]) -> RawBits:
+        """Returns a contiguous part of a tensor, cut along its leading dimensions. It may share the file's memory."""
+        index = tuple(slice(span.start, span.stop) for span in spans)
+        return np.ascontiguousarray(self.raw_bits(header, spans)[index])
+
     def page_in(self, path: Path, span: range) -> None:
         """Brings those bytes of a file into memory. It does not hold the interpreter's lock while it waits."""
         mapping, partial = self._open(path)

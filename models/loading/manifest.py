@@ -59,6 +59,21 @@ class WeightManifest:
         return ends
 
 
+def is_layout_tensor(name: str, header: TensorHeader) -> bool:
+    """Returns whether a quantized checkpoint's tensor is one of the small ones that may be read with its config.
+
+    They are vectors, such as biases and GPTQ's groups, and 8-bit zero points.
+    """
+    return len(header.shape) <= 1 or (header.dtype == "I8" and name.endswith("_zero_point"))
+
+
+def layout_files(tensors: Mapping[str, TensorHeader], quant_forms: Mapping[str, CheckpointQuant]) -> set[str]:
+    """Returns the weight files that must be at hand to read a version's config. Only a quantized model has any."""
+    if not quant_forms:
+        return set()
+    return {header.file.name for name, header in tensors.items() if is_layout_tensor(name, header)}
+
+
 def read_manifest(path: Path) -> WeightManifest:
     """Reads a manifest's file. Raises StartupError if it is damaged or of a later format."""
     content = read_json(path)

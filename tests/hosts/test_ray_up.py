@@ -19,7 +19,7 @@ import yaml
 import shoal
 from shoal.models.loading.hub import read_json
 from tests.support.models.real import chat_model
-from tests.support.services.hosts import run_command, two_hosts
+from tests.support.services.hosts import namespaced_hosts, run_command
 from tests.support.services.server import HttpTestClient, wait_for
 
 ROOT = Path(__file__).parents[2]
@@ -32,7 +32,7 @@ pytestmark = pytest.mark.timeout(600)
 def site(real_folder):
     folder = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets
     memory = (840 << 20) + (real_folder / "model.safetensors").stat().st_size  # for one rank a host, and no more
-    with two_hosts(folder, memory) as (head, worker, key):
+    with namespaced_hosts(folder, memory, 2) as (head, worker, key):
         fleet = yaml.safe_load((ROOT / "cluster/fleet.yaml").read_text())
         fleet["models"][0] |= {"model": chat_model(), "tensor-parallel-size": 2, "kv-cache-memory-bytes": "256MiB"}
         (folder / "fleet.yaml").write_text(yaml.dump(fleet | {"shutdown-timeout": 12}))
@@ -112,6 +112,7 @@ def test_the_state_outlives_the_cluster(site, real_folder):
     trainer.update_adapter("tuned", factors, config={"r": 1, "lora_alpha": 1})
     pushed = logprobs()
     tuned = logprobs("tuned")
+    trainer.save_weights()
     site.on_head("shoal scale --max-replicas 3")
     site.make("up")  # which stops Ray and starts it anew
     (model,) = site.admin.call("/admin/status").json["models"]

@@ -95,6 +95,17 @@ class WeightRoutes:
         body = await self._read_bucket(request, bodies.UpdateFromDistributedBody)
         return await _result(self._controller.update_from_broadcast.remote(self._model_name(body), body))
 
+    async def update_from_node(self, request: Request) -> TrainerReply:
+        """Adds a bucket that the trainer has sent straight to a node."""
+        body = await self._read_bucket(request, bodies.UpdateFromNodeBody)
+        return await _result(self._controller.update_from_node.remote(self._model_name(body), body))
+
+    async def save_weights(self, request: Request) -> TrainerReply:
+        """Returns once the current weights are durable."""
+        body = await self._read(request, ModelScopedBody)
+        label = await _result(self._controller.make_weights_durable.remote(self._model_name(body)))
+        return {"message": f"Version {label} is durable.", "weight_version": label}
+
     async def update_from_disk(self, request: Request) -> TrainerReply:
         """Commits the weights in a folder on Ray's head."""
         body = await self._read(request, bodies.UpdateFromDiskBody)

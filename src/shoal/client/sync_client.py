@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shoal.api.protocol.training import InFlight, PauseMode
     from shoal.client.weight_pusher import WeightPusher
 
-WeightTransport = Literal["auto", "shared_memory", "http", "gloo", "nccl"]
+WeightTransport = Literal["auto", "direct", "shared_memory", "http", "gloo", "nccl"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class WeightUpdate:
     """The result of a committed weight update."""
 
     version: str  # the label of the new weights
-    transport: str  # "shared_memory", "http", "gloo", "nccl" or "disk"
+    transport: str  # "direct", "shared_memory", "http", "gloo", "nccl" or "disk"
     bytes_sent: int  # by all the trainer's processes; 0 for a folder
     tensor_bytes: int  # the size of the tensors that were sent, before delta encoding
     seconds: float
@@ -159,6 +159,10 @@ class Client:
     def rollback(self, *, in_flight: "InFlight | None" = None) -> str:
         """Restores the previous version of the weights, and returns its label."""
         return str(self._admin_http.post("/rollback_weights", in_flight=in_flight)["weight_version"])
+
+    def save_weights(self) -> str:
+        """Waits until the current weights would outlive every replica's node, and returns their label."""
+        return str(self._admin_http.post("/save_weights")["weight_version"])
 
     def weight_version(self) -> str:
         """Returns the label of the weights that the fleet serves."""

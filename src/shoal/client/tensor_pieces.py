@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -106,17 +106,22 @@ def _choose_wire_dtype(name: str, tensor: Tensor, fleet_dtype: torch.dtype) -> t
 
 
 def group_into_buckets(
-    pieces: Iterable[TensorPiece], limit: int, borrowed: bool = False
+    pieces: Iterable[TensorPiece],
+    limit: int,
+    borrowed: bool = False,
+    destination: Callable[[str], int] = lambda name: 0,
 ) -> Iterator[list[TensorPiece]]:
     """Groups the pieces into buckets of at most `limit` bytes. Each must be packed before the next is asked for.
 
     A `borrowed` tensor may be written over once the next is asked for, as by an iterator that gathers each tensor into
-    one buffer. So a large piece is yielded at once, and a small one is copied while it waits for others.
+    one buffer. So a large piece is yielded at once, and a small one is copied while it waits for others. All the pieces
+    of a bucket have the same `destination`.
     """
     bucket: dict[str, TensorPiece] = {}
     size = 0
     for piece in (part for whole in pieces for part in _split_piece(whole, limit)):
-        if bucket and (size + piece.num_bytes > limit // _SMALL_BUCKET_DIVISOR or piece.name in bucket):
+        is_full = size + piece.num_bytes > limit // _SMALL_BUCKET_DIVISOR
+        if bucket and (is_full or piece.name in bucket or destination(piece.name) != destination(next(iter(bucket)))):
             yield list(bucket.values())
             bucket = {}
             size = 0

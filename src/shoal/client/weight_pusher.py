@@ -13,6 +13,7 @@ from torch import distributed as dist
 
 from shoal.client.broadcast_group import TrainerBroadcastGroup
 from shoal.client.bucket_packing import BucketBuffer, DeltaBaseline, PackedBucket, pack_bucket
+from shoal.client.direct_upload import DirectUpload
 from shoal.client.http_client import ClientError, FleetHttpClient, Json
 from shoal.client.tensor_pieces import TensorPiece, get_named_tensors, group_into_buckets, iter_tensor_pieces
 
@@ -77,14 +78,21 @@ class WeightPusher:
         ranks = TrainerRanks(group or (dist.group.WORLD if sharded else None))
         if not self._buffers:
             self._buffers = [BucketBuffer(shared=hasattr(os, "memfd_create")) for _ in range(2)]
-        begun = self._begin(ranks, update_options)
+        # A direct upload is not encrypted, so it is not chosen for a fleet that is behind TLS.
+        wants_direct = transport == "direct" or (transport == "auto" and self._http.url.startswith("http:"))
+        begun = self._begin(ranks, update_options | {"direct": wants_direct})
         transaction = begun["transaction"]
         # "base" names the fleet's current manifest. Deltas are valid only if that is still the one that this pusher
         # last committed. With an empty baseline, every tensor is sent whole.
         if not (delta and self._baseline_manifest and self._baseline_manifest == begun["base"]):
             self._baseline.clear()
         self._baseline_manifest = None
-        if transport == "auto":
+        direct = DirectUpload(self._http, transaction, begun["direct"]) if begun["direct"] else None
+        # All the processes must agree, or the pieces of one tensor could be staged on different nodes.
+        if direct and (transport == "direct" or all(ranks.run_and_gather(direct.is_reachable))):
+            transport = "direct"
+        elif transport in ("auto", "direct"):
+            direct = None
             is_same_host = begun["shared_memory"] and _is_loopback(self._http.host)
             transport = "shared_memory" if is_same_host else "http"
         use_broadcast = transport in _BROADCAST_TRANSPORTS
@@ -95,8 +103,9 @@ class WeightPusher:
             try:
                 if use_broadcast and ranks.is_leader:
                     self._ensure_group(transport, begun["groups"])
-                buckets = group_into_buckets(pieces, bucket_bytes, borrowed=not isinstance(named, list))
-                return self._send_buckets(buckets, transaction, transport, delta)
+                borrowed = not isinstance(named, list)
+                buckets = group_into_buckets(pieces, bucket_bytes, borrowed, direct.node_for if direct else lambda _: 0)
+                return self._send_buckets(buckets, transaction, transport, delta, direct)
             finally:
                 # Producing a piece may be a collective operation. Even after an error, this process goes through the
                 # remaining pieces, or the other processes would wait for it for ever.
@@ -149,7 +158,12 @@ class WeightPusher:
         self._group = self._group or TrainerBroadcastGroup(self._http, backend)
 
     def _send_buckets(
-        self, buckets: Iterator[list[TensorPiece]], transaction: str, transport: str, delta: bool
+        self,
+        buckets: Iterator[list[TensorPiece]],
+        transaction: str,
+        transport: str,
+        delta: bool,
+        direct: DirectUpload | None,
     ) -> tuple[int, int]:
         """Sends the buckets, and returns the bytes sent and the bytes of their tensors.
 
@@ -158,7 +172,9 @@ class WeightPusher:
         use_broadcast = transport in _BROADCAST_TRANSPORTS
 
         def deliver(packed: PackedBucket, buffer: BucketBuffer) -> None:
-            if transport == "shared_memory":
+            if direct:
+                direct.send(packed)
+            elif transport == "shared_memory":
                 location = {"name": buffer.name, "size": len(packed.file)}
                 self._http.post("/update_weights_from_shared_memory", transaction=transaction, **location)
             else:

@@ -15,7 +15,7 @@ VERSION_1 = {
         "given wanted size settled needs fallback prefill_size",
         "reason until",
     ],
-    WeightStoreState: ["version current previous owner paused asleep staging", "label manifest"],
+    WeightStoreState: ["version current previous owner paused asleep staging node_ids last_durable", "label manifest"],
     LoraIndex: ["version entries configured bound", "id source pinned created configured tenants"],
     _IdentityListing: ["version models", "name model revision content retired"],
     _FileDigestCache: ["version files", "stamp sha256"],

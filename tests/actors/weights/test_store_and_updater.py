@@ -17,7 +17,7 @@ from hypothesis import strategies
 from shoal.actors.protocol import connection
 from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.actors.storage import checkpoint_transfer
-from shoal.actors.storage.files import FileCache, StoreLocation, find_fetch_route, new_stamp
+from shoal.actors.storage.files import FileCache, find_fetch_route, new_stamp
 from shoal.actors.weights.store import WeightStore
 from shoal.api.protocol.weight_buckets import apply_delta, encode_delta
 from shoal.client.tensor_pieces import TensorPiece, get_named_tensors, group_into_buckets, iter_tensor_pieces
@@ -248,7 +248,7 @@ async def test_nodes_copy_from_each_other_in_a_tree_and_go_round_a_dead_one(tmp_
 
     caches = {name: Counting(tmp_path / name) for name in ["store", *"abcdefgh"]}
     relays = {name: await cache.listen("127.0.0.1") for name, cache in caches.items()}
-    store, content = StoreLocation(relays.pop("store"), "", ""), os.urandom(5 << 20)
+    store, content = (relays.pop("store"),), os.urandom(5 << 20)
 
     async def spread(name, nodes):
         (tmp_path / "store" / name).write_bytes(content)

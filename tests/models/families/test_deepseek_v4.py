@@ -210,7 +210,7 @@ def test_a_routing_table_must_name_experts_and_no_update_changes_it(seeded, tmp_
     tensors["layers.0.ffn.gate.tid2eid"][5, 1] = 12
     with pytest.raises(StartupError, match="tid2eid must hold integers from 0 to 11"):
         new_engine(copy_with(source, tmp_path / "bad", tensors), **SETTINGS)
-    update = StagedUpdate(tmp_path, read_model_config(EngineConfig(model=str(source))), "float32", {})
+    update = StagedUpdate(tmp_path, read_model_config(EngineConfig(model=str(source))), "float32", {}, "stamp")
     update.add_file(shutil.copy(source / "model.safetensors", update.new_path()), "the same")
     with pytest.raises(RefusedError, match="cannot change a routing table"):
         update.add_file(shutil.copy(tmp_path / "bad/model.safetensors", update.new_path()), "another")

@@ -50,6 +50,8 @@ class ControllerHarness:
         self.seen = {}  # by model and channel: what its follower last got, and what it answers
         self.answers = {}
         self.names = []
+        self.nodes = [NODE, EMPTY_NODE]  # those that live
+        self.rank_nodes = [NODE]  # where each replica has its ranks
         self.controller = None
         self._tasks = {}
         self.conversations = ConversationStore(folder)  # stands in for its actor, which outlives the controller
@@ -133,7 +135,7 @@ class ControllerHarness:
         return ClusterSnapshot(
             "RUNNING",
             {replica_id: AppStatus("RUNNING", "", True) for replica_id in list(self.deployed)},
-            [NODE, EMPTY_NODE],
+            self.nodes,
         )
 
     def start(self, to_start, cordoned):
@@ -157,7 +159,7 @@ class ControllerHarness:
         patch(actor, "heap", SimpleNamespace(start_malloc_trim_thread=lambda: None))
         patch(actor, "RayKVBackupStore", lambda _: self.copies)
         patch(serve, "ServeDeployer", lambda *_: self)
-        patch(serve, "list_nodes", lambda: [NODE, EMPTY_NODE])
+        patch(serve, "list_nodes", lambda: self.nodes)
         patch(ConversationStoreLocator, "repair", self._repair_conversations)
         patch(ConversationStoreLocator, "start_if_stored", lambda locator: None)
         patch(conversation_actor, "find_actor", lambda name: None)
@@ -195,7 +197,8 @@ class ControllerHarness:
                 self._follow(name, "gateways", "gateway")
             for replica_id, name in self.deployed.items():
                 self._follow(name, "replicas", replica_id.id)
-                heartbeat = Heartbeat(replica_id.id, name, (RankInfo(NODE.address, NODE.id, 1),), "ready")
+                ranks = tuple(RankInfo(node.address, node.id, 1) for node in self.rank_nodes)
+                heartbeat = Heartbeat(replica_id.id, name, ranks, "ready")
                 await self.controller.on_heartbeat(heartbeat, "its handle", None)
             await asyncio.sleep(TICK_SECONDS / 2)
 

@@ -40,11 +40,14 @@ class WeightUpdateHarness:
     async def __aenter__(self):
         self.store = replace(await self.weight_store.listen("127.0.0.1"), marker="elsewhere")
         self.model_config = await self.weight_store.import_checkpoint(self.config, [])
-        await self.updater.start(self.config, ReplicaTarget(self.engine_state, self.store), "127.0.0.1")
+        await self.updater.start(self.config, self.target(), "127.0.0.1")
         return self
 
     async def __aexit__(self, *_):
         pass
+
+    def target(self):
+        return ReplicaTarget(self.engine_state, self.store)
 
     async def stage(self, *buckets):
         """Uploads buckets as one update, makes that the store's current version, and returns its manifest's name."""
@@ -53,14 +56,14 @@ class WeightUpdateHarness:
             inbox = UploadInbox(self.weight_store.folder.parent / "inbox", "127.0.0.1")
             async with inbox.new_file(self.store) as (path, upload):
                 path.write_bytes(bucket)
-                await self.weight_store.add_upload(update, upload, "the body")
+                await update.add_upload(upload, "the body")
         return await make_current(self.weight_store, update)
 
     async def apply_state(self, **changes):
         """Changes fields of the engine's state, by the same calls as a `WorkerGroup` makes."""
         self.engine_state = replace(self.engine_state, **changes)
         runner = self.engine.runner
-        plan = await self.updater.prepare(runner, ReplicaTarget(self.engine_state, self.store))
+        plan = await self.updater.prepare(runner, self.target())
         if plan.needs_rewrite:
             runner.stage_change(lambda: self.updater.rewrite(runner))
             self._num_commits += 1

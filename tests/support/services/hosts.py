@@ -32,10 +32,11 @@ def run_command(*command, **options):
 
 
 class NamespacedHost:
-    """One simulated host: Linux namespaces with an sshd, joined to the bridge that `two_hosts` makes."""
+    """One simulated host: Linux namespaces with an sshd, joined to the bridge that `namespaced_hosts` makes."""
 
     def __init__(self, folder, number, key, memory):
         self.address = f"{NETWORK}.{number}"
+        self._link = f"to{number}"
         self.home = folder / str(number)
         # There is no network to install from, so `make setup` finds its work done.
         (self.home / "shoal").mkdir(parents=True)
@@ -67,6 +68,16 @@ class NamespacedHost:
             return True
         return False
 
+    def run(self, *command, **options):
+        """Runs a command on the host, to its end."""
+        spaces = ["--net", "--pid", "--uts", "--mount"]
+        return run_command("nsenter", "--target", self.process.children()[0].pid, *spaces, *command, **options)
+
+    def traffic(self):
+        """Returns the bytes that the host has received, and those that it has sent."""
+        counters = psutil.net_io_counters(pernic=True)[self._link]  # of the switch's end
+        return counters.bytes_sent, counters.bytes_recv
+
     def programs(self):
         """Returns the start of each command line that runs on the host, apart from its shell and ssh."""
         names = []
@@ -78,8 +89,8 @@ class NamespacedHost:
 
 
 @contextlib.contextmanager
-def two_hosts(folder, memory):
-    """Starts two hosts, and yields them with the key that logs in to both."""
+def namespaced_hosts(folder, memory, count):
+    """Starts that many hosts, and yields them with the key that logs in to all."""
     assert set(psutil.net_if_addrs()) - {"sit0", "tunl0"} == {"lo"} and os.getppid() == 1, "use `make test-cluster`"
     key = folder / "key"
     run_command("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key)
@@ -89,7 +100,7 @@ def two_hosts(folder, memory):
     with contextlib.ExitStack() as stack:
         stack.callback(run_command, "ip", "link", "delete", "switch")
         hosts = []
-        for number in (10, 11):
+        for number in range(10, 10 + count):
             hosts.append(NamespacedHost(folder, number, key, memory))
             stack.callback(hosts[-1].process.kill)
         yield *hosts, key
