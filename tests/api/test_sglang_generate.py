@@ -13,9 +13,11 @@ import torch
 from shoal.api.errors import ApiError
 from shoal.api.frontend import Frontend
 from shoal.api.sglang_generate import GenerateReply
+from shoal.configs.engine import EngineConfig
 from shoal.configs.settings import build_model_settings
 from shoal.engine.request import TokenOutput
 from shoal.models.config import read_model_config
+from shoal.models.loading.checkpoint import Checkpoint
 from tests.support.fakes.fake_accelerator import FakeAccelerator
 from tests.support.harness.engines import new_engine, run_requests
 from tests.support.harness.rank_processes import RankProcesses
@@ -125,6 +127,56 @@ def test_routed_experts_are_those_of_transformers_for_every_token_but_the_last(s
         for through in (ranks.run, overlapped):
             result = generate(folder, through=through, return_routed_experts=True)
             assert np.array_equal(ints(result["meta_info"]["routed_experts"]), whole)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+def test_routed_experts_use_the_prefix_cache_and_are_the_same_on_a_hit_or_a_miss(seeded, family):
+    folder, _ = seeded(family)
+    cached = new_engine(folder, **SMALL, async_scheduling=True)
+
+    def ask(through_engine, prompt, **fields):
+        run = functools.partial(run_requests, through_engine)
+        result = generate(folder, through=run, input_ids=prompt, rid="a", return_routed_experts=True, **fields)
+        return result, result["meta_info"].pop("cached_tokens")
+
+    def assert_hits(num_tokens, prompt, **fields):
+        engine(folder).cache.flush(engine(folder).runner.model_hash)
+        result, num_cached = ask(cached, prompt, **fields)
+        assert (result, 0) == ask(engine(folder), prompt, **fields)
+        assert num_tokens // 16 * 16 <= num_cached <= num_tokens
+        return result
+
+    generate(folder, through=functools.partial(run_requests, cached))  # caches the KV, but not the experts
+    prompt = [*PROMPT, *range(10)]
+    first = assert_hits(0, prompt)
+    assert_hits(48, prompt)
+    assert_hits(64, [*prompt, *first["output_ids"], 1, 2, 3])  # a next turn
+    if family == "qwen3_moe":  # a recurrent state is not kept at every page
+        assert_hits(32, prompt, return_logprob=True, logprob_start_len=32, routed_experts_start_len=7)
+        assert_hits(16, [*prompt[:20], 0, *prompt[21:]])
+
+
+def test_experts_that_came_from_kept_kv_are_not_cached(seeded):
+    folder, _ = seeded("qwen3_moe")
+    other_weights = Checkpoint(read_model_config(EngineConfig(model=str(seeded("qwen3_moe", seed=1)[0]))).headers)
+    updated = new_engine(folder, **SMALL)
+
+    def update_midway(request):
+        updated.add_request(request)
+        updated.step()
+        updated.runner.prepare_reload(other_weights, set(updated.model_config.headers))()
+        updated.invalidate_kv_cache(keep=True)
+        return run_requests(updated)
+
+    def experts(through):
+        return generate(folder, through=through, return_routed_experts=True, routed_experts_start_len=24)["meta_info"][
+            "routed_experts"
+        ]
+
+    mixed = experts(update_midway)
+    after = experts(functools.partial(run_requests, updated))
+    updated.invalidate_kv_cache(keep=False)
+    assert mixed != after == experts(functools.partial(run_requests, updated))
 
 
 def test_a_batch_has_settings_and_a_name_for_each_prompt(tiny_folder):

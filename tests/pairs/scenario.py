@@ -154,4 +154,8 @@ class FeatureScenario:
             for feature in self.features:
                 if number in range(3)[feature.calls]:
                     body |= feature.body
-            yield frontend.prepare_chat(body)
+            processor = frontend.prepare_chat(body)
+            for choice in processor.choices.values():  # a chat cannot ask for named ids beside the most likely ones
+                sampling = replace(choice.request.sampling, logprob_token_ids=tuple(LIKELY_TOKENS[:number]))
+                choice.request = replace(choice.request, sampling=sampling)
+            yield processor
