@@ -241,7 +241,8 @@ class Frontend:
             grammar = body.build_grammar()
         check_grammar_size(len(grammar))
         limits = LogprobLimits(self._get_settings().max_logprobs, self.model_config.vocab_size)
-        fields = self._build_sampling_fields(body, max_tokens, bool(grammar)) | {"prompt_logprobs": prompt_logprobs}
+        fields = self._build_sampling_fields(body, max_tokens, bool(grammar))
+        fields["prompt_logprobs"] = prompt_logprobs
         sampling = limits.resolve(SamplingParams(**fields | params))
         processors = self._select_logits_processors(body)
         # A `model` other than the base model's name is an adapter's name. The empty string means no adapter.

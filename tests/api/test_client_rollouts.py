@@ -13,7 +13,6 @@ import shoal
 from shoal.api.errors import ApiError
 from shoal.api.sglang_generate import GenerateReply
 from tests.support.harness.engines import new_engine, run_requests
-from tests.support.models.checkpoints import TINY_VOCAB
 from tests.support.models.images import image_file_bytes, new_frontend, noise_image, user_messages
 
 PROMPT = list(range(60, 80))
@@ -28,7 +27,7 @@ def frontend(seeded):
 
 @pytest.fixture(scope="module")
 def url(seeded, frontend):
-    engine = new_engine(seeded("qwen3_vl")[0], dtype="float32", max_model_len=256, kv_cache_memory_bytes=4 << 20)
+    engine = new_engine(seeded("qwen3_vl")[0], max_model_len=256, kv_cache_memory_bytes=4 << 20)
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -49,13 +48,13 @@ def url(seeded, frontend):
         server.shutdown()
 
 
-def test_every_kind_of_logprob_is_that_of_transformers(seeded, url):
+def test_every_kind_of_logprob_is_that_of_transformers(seeded, frontend, url):
     client = shoal.Client(url)
     asked = {"top_logprobs": 256, "prompt_logprobs": 2, "logprob_token_ids": torch.tensor([9, 4])}
     (rollout,) = client.generate(PROMPT, **OPTIONS, **asked, logprob_start_len=3)
     with torch.no_grad():
         logits = seeded("qwen3_vl")[1](torch.tensor([PROMPT + rollout.token_ids])).logits
-    expected = logits[0, 3:-1, :TINY_VOCAB].log_softmax(1)
+    expected = logits[0, 3:-1, : frontend.model_config.vocab_size].log_softmax(1)
     assert rollout.prompt_logprobs == pytest.approx(expected[range(16), PROMPT[4:]].tolist(), abs=1e-3)
     tops = rollout.prompt_top_logprobs + rollout.top_logprobs
     named = rollout.prompt_token_id_logprobs + rollout.token_id_logprobs

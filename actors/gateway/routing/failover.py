@@ -73,7 +73,8 @@ class FailoverPolicy:
             is_same_model_elsewhere = (
                 engine.info.model_hash == stream.model_hash and engine.replica_id != retry.replica_id
             )
-            if is_same_model_elsewhere and not output.error:
+            # A request that was aborted for its weight version has not run, and so proves nothing.
+            if is_same_model_elsewhere and output.finish_reason not in ("error", "abort"):
                 self._report_faulty_replica(retry.replica_id)
             stream.end_nan_retry()
         return False
