@@ -1,19 +1,16 @@
-"""Measures weight updates under load, on SmolLM2-135M: the pause, the total time and the memory that they take.
+"""Measures weight updates under load, on a seeded model: the pause, the total time and the memory that they take.
 
 The bare broadcast is of one tensor over gloo to one process, under the same load. An update takes longer because
-its bytes are also packed and hashed by the trainer, written to the store, scanned by the controller, and hashed
-and packed by each replica. The memory figure leaves out the process that a broadcast group adds.
+its bytes are also packed by the trainer, written to the store, checked there, and verified and packed by each replica.
 
-On two Zen 3 cores, one copy of the weights took 35 ms under one replica's load and 77 ms under three's. So the longest
-gap in a stream compares with three steps and a copy, which are 110 and 254 ms. Memory and disk are the peaks of the
-first five updates by shared memory, and the memory that sleep frees includes the KV that had been used.
+Memory and disk are the peaks of the first five updates by the first transport. The memory figure leaves out the process
+that a broadcast group adds, and the memory that sleep frees includes the KV that had been used.
 """
 
 import argparse
 import asyncio
 import contextlib
 import functools
-import itertools
 import multiprocessing
 import os
 import sys
@@ -29,20 +26,37 @@ from torch import Tensor
 from torch import distributed as dist
 
 import shoal
-from shoal.models.loading.hub import download_model
 from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams
 from shoal.ops.bench.harness.servers import BenchServer, run_server
+from shoal.ops.gpu_check.timing.noise import write_noise_checkpoint
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPE = {
+    "model_type": "llama",
+    "vocab_size": 50_000,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
+}
+_LAYER_BYTES = 121_643_008
+_EMBEDDING_BYTES = 204_800_000
 STREAMS = 8  # for each replica
-ROUNDS = 7
+ROUNDS = 5
 TRANSPORTS = ("shared_memory", "http", "gloo", "disk")
 
 
-async def _timed(work: Callable[[], object], traces: list[StreamTrace]) -> tuple[float, float, float]:
-    """Repeats `work`, and returns three medians in seconds: its time, the longest gap meanwhile, and a step before."""
+async def _timed(
+    work: Callable[[], object], traces: list[StreamTrace], prepare: Callable[[], object] = lambda: None
+) -> tuple[float, float, float]:
+    """Repeats `work`, and returns three medians in seconds: its time, the longest gap meanwhile, and a step before.
+
+    `prepare` runs before each round, and is not timed.
+    """
     rounds = []
     for _ in range(ROUNDS):
+        await asyncio.to_thread(prepare)
         await asyncio.sleep(1)
         began = time.monotonic()
         step = median((trace.times[-1] - trace.times[-6]) / 5 for trace in traces)
@@ -106,42 +120,50 @@ async def _peak_memory(server: BenchServer, work: Callable[[], object]) -> tuple
 
 async def _measure(server: BenchServer, replicas: int, transports: list[str], folder: Path) -> None:
     """Prints the cost of a plain copy, of a bare broadcast, of an update by each transport, and of sleep."""
-    weights = safetensors.torch.load_file(download_model(MODEL) / "model.safetensors")
-    versions = [{name: tensor * factor for name, tensor in weights.items()} for factor in (1.01, 0.99)]
-    for number, tensors in enumerate(versions):
-        (folder / str(number)).mkdir()
-        safetensors.torch.save_file(tensors, folder / str(number) / "model.safetensors")
-    data = torch.cat([tensor.flatten().view(torch.uint8) for tensor in weights.values()])
+    weights = safetensors.torch.load_file(folder / "model/model.safetensors")
+    data = torch.cat([tensor.flatten() for tensor in weights.values()])
+    views = data.split([tensor.numel() for tensor in weights.values()])
+    weights = {name: view.view(tensor.shape) for (name, tensor), view in zip(weights.items(), views, strict=True)}
     client = FleetBenchClient(server.url)
     trainer = shoal.Client(server.url)
-    next_versions = itertools.cycle((0, 1))
+
+    def change(transport: str) -> None:
+        """Changes every tensor, since a replica skips those that it has."""
+        data.neg_()
+        if transport == "disk":
+            (folder / "saved").mkdir(exist_ok=True)
+            copies = {name: tensor.clone() for name, tensor in weights.items()}
+            safetensors.torch.save_file(copies, folder / "saved/model.safetensors")
 
     def update(transport: str) -> None:
-        version = next(next_versions)
-        source = folder / str(version) if transport == "disk" else versions[version]
-        trainer.update_weights(source, in_flight="keep", transport="auto" if transport == "disk" else transport)  # type: ignore[arg-type]
+        if transport == "disk":
+            trainer.update_weights(folder / "saved", in_flight="keep")
+        else:
+            trainer.update_weights(weights, in_flight="keep", transport=transport)  # type: ignore[arg-type]
+
+    def change_and_update(transport: str) -> None:
+        change(transport)
+        update(transport)
 
     streams = STREAMS * replicas
     async with client.session:
         await client.resize(replicas)
         before = server.private_memory_bytes()
-        private, stored = await _peak_memory(server, functools.partial(update, transports[0]))
-        with _bare_broadcast(data, folder) as broadcast:
-            copy = functools.partial(torch.zeros_like(data).copy_, data)
-            idle = [median(_seconds(work) for _ in range(ROUNDS)) for work in (copy, broadcast)]
+        private, stored = await _peak_memory(server, functools.partial(change_and_update, transports[0]))
+        with _bare_broadcast(data.view(torch.uint8), folder) as broadcast:
+            idle = median(_seconds(broadcast) for _ in range(ROUNDS))
             async with background_streams(client, streams, "bare") as traces:
-                (copied, *_) = await _timed(copy, traces)
                 (bare, *_) = await _timed(broadcast, traces)
-        print(f"{replicas} replicas, {streams} streams, {len(data) / 1e6:.0f} MB")
-        print(f"  one copy: {copied * 1e3:.0f} ms, or {idle[0] * 1e3:.0f} ms with no load")
-        print(f"  bare broadcast: {bare * 1e3:.0f} ms, or {idle[1] * 1e3:.0f} ms with no load")
+        print(f"{replicas} replicas, {streams} streams, {data.nbytes / 1e6:.0f} MB")
+        print(f"  bare broadcast: {bare * 1e3:.0f} ms, or {idle * 1e3:.0f} ms with no load")
         for transport in transports:
             async with background_streams(client, streams, transport) as traces:
-                await asyncio.to_thread(update, transport)  # the first broadcast also makes the group
-                seconds, gap, step = await _timed(functools.partial(update, transport), traces)
+                await asyncio.to_thread(change_and_update, transport)  # the first broadcast also makes the group
+                work, prepare = (functools.partial(function, transport) for function in (update, change))
+                seconds, gap, step = await _timed(work, traces, prepare)
             print(
-                f"  {transport}: {seconds * 1e3:.0f} ms, {seconds / bare / replicas:.1f} broadcasts for each replica; "
-                f"longest gap {gap * 1e3:.0f} ms; aim {(3 * step + copied) * 1e3:.0f} ms; step {step * 1e3:.0f} ms"
+                f"  {transport}: {seconds * 1e3:.0f} ms, {seconds / bare:.1f} bare broadcasts; "
+                f"longest gap {gap * 1e3:.0f} ms; step {step * 1e3:.0f} ms"
             )
         print(
             f"  at the peak: {(private - before) / 1e6:.0f} MB more private memory, {stored / 1e6:.0f} MB in the store"
@@ -161,15 +183,20 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m shoal.ops.bench.weights", description=__doc__)
-    parser.add_argument("--replicas", type=int, nargs="+", default=[1, 3])
+    parser.add_argument("--replicas", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--gb", type=float, default=2, help="the model's size, to the nearest layer of 0.12 GB")
     parser.add_argument("--transports", nargs="+", choices=TRANSPORTS, default=list(TRANSPORTS))
     options = parser.parse_args()
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)  # idle ones spin, on cores that the fleet needs
+    num_layers = max(1, round((options.gb * 1e9 - _EMBEDDING_BYTES) / _LAYER_BYTES))
     for replicas in options.replicas:
         with tempfile.TemporaryDirectory() as folder:
+            (model := Path(folder, "model")).mkdir()
+            write_noise_checkpoint(model, SHAPE | {"num_hidden_layers": num_layers})
             flags = f"--port {{port}} --replicas {replicas} --routing round-robin --allow-path {folder}"
-            with run_server(f"{sys.executable} -m shoal serve {MODEL} {flags}") as server:
+            flags += " --kv-cache-memory-bytes 1GiB"
+            with run_server(f"{sys.executable} -m shoal serve {model} {flags}") as server:
                 asyncio.run(_measure(server, replicas, options.transports, Path(folder)))
 
 
