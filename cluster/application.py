@@ -147,7 +147,10 @@ class FleetApplication:
         """Removes the fleet, and leaves a shared cluster as it was found. It calls `on_wait` while replicas stop."""
         self.drain()
         with contextlib.suppress(RayError):  # it may have seen the gateways go, and ended itself
-            ray.get(self.controller.close.remote())
+            closing = self.controller.close.remote()  # which may have weights to copy
+            while not ray.wait([closing], timeout=0.1)[0]:
+                on_wait()
+            ray.get(closing)
         self._kill_named_actors()
         for name in self._app_names():  # a controller that was killed has left its replicas
             ray_internals.begin_deleting_app(name)

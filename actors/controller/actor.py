@@ -252,6 +252,9 @@ class Controller(ControllerClient):
         self, model: str, subscriber_id: str, applied_serial: int | None, answer: FleetError | None
     ) -> tuple[int, ReplicaTarget]:
         control = await self._manager.get_model_control(model)
+        self._loops.start()
+        await control.coordinator.weight_store.nodes.reconnect()  # a target must say where its files are
+        control.coordinator.publish_if_files_moved()
         return await control.coordinator.replicas.poll(subscriber_id, applied_serial, answer)
 
     @remote_method
@@ -359,7 +362,7 @@ class Controller(ControllerClient):
     @remote_method
     async def make_weights_durable(self, model: str) -> str:
         async with self._control_call(model) as control:
-            return (await control.replicator.make_durable()).label
+            return (await control.copier.make_durable()).label
 
     @remote_method
     async def set_asleep(self, model: str, tags: Collection[MemoryTag], asleep: bool) -> None:

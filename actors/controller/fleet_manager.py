@@ -144,7 +144,7 @@ class FleetManager:
         """Leaves a --state-dir complete for the next cluster, and removes everything else that the fleet has stored."""
         if self.files.is_open and self.reconciler.state.owner and self._state_dir:
             for control in list(self.model_controls.values()):
-                await control.replicator.finish()
+                await control.copier.finish()
             await self.repair_state_folder()
         await self._conversation_store.close()
         await asyncio.to_thread(self.files.remove_temporary)

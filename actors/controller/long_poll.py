@@ -39,6 +39,11 @@ class LongPollHost(Generic[Value, Answer]):
         self._acknowledged = asyncio.Event()
         self._subscribers: dict[str, _LongPollSubscriber[Value, Answer]] = {}
 
+    @property
+    def value(self) -> Value:
+        """The value that was last published."""
+        return self._value
+
     async def poll(self, subscriber_id: str, applied_serial: int | None, answer: Answer | None) -> tuple[int, Value]:
         """Records what a subscriber has applied, and returns the latest serial and value.
 

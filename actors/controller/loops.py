@@ -159,7 +159,7 @@ class ControlLoops:
                 if self._manager.roll_call_done.is_set():
                     living_nodes = {node.id for node in self._reconciler.nodes.alive}
                     for control in self._manager.model_controls.values():
-                        control.replicator.tick(control.coordinator.replica_node_ids(), living_nodes)
+                        control.copier.tick(control.coordinator.replica_node_ids(), living_nodes)
                         control.coordinator.prune_subscribers()
                         control.registry.prune_subscribers()
             await asyncio.sleep(REPAIR_INTERVAL_SECONDS)

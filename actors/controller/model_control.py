@@ -11,7 +11,7 @@ from shoal.actors.lora.store import LoraStore
 from shoal.actors.storage.json_files import StateFolder
 from shoal.actors.weights.coordinator import WeightCoordinator
 from shoal.actors.weights.inspection import WeightInspector
-from shoal.actors.weights.nodes.replication import WeightReplicator
+from shoal.actors.weights.nodes.copier import WeightCopier
 from shoal.actors.weights.store import WeightStore
 from shoal.actors.weights.transactions import WeightTransactions
 from shoal.api.errors import quote_for_error
@@ -23,12 +23,12 @@ _MAX_LOST_ADAPTERS_NAMED = 8
 
 @dataclass(frozen=True)
 class ModelControl:
-    """One model's weight coordinator, update transactions, replicator and inspector, and its adapter registry."""
+    """One model's weight coordinator, update transactions, copier and inspector, and its adapter registry."""
 
     folder_key: str  # the name of the model's folders under weights/ and adapters/
     coordinator: WeightCoordinator
     transactions: WeightTransactions
-    replicator: WeightReplicator
+    copier: WeightCopier
     inspector: WeightInspector
     registry: LoraRegistry
 
@@ -94,7 +94,7 @@ class ModelControlTable(dict[str, ModelControl]):
                 self._emit_event(f"{name}: {text}")
 
             transactions = WeightTransactions(coordinator, emit_event)
-            replicator = WeightReplicator(weight_store, coordinator.publish_replica_target, emit_event)
+            copier = WeightCopier(weight_store, coordinator.publish_if_files_moved, emit_event)
             if weight_store.lost_label:
                 self._emit_event(
                     f"warning: {name}: version {weight_store.lost_label} of the weights had not been saved when the "
@@ -109,7 +109,7 @@ class ModelControlTable(dict[str, ModelControl]):
             registry = LoraRegistry(coordinator, lora_store, lora_location, lambda: reconciler.replicas, is_name_taken)
             self.close(name)
             inspector = WeightInspector(coordinator)
-            self[name] = ModelControl(folder_key, coordinator, transactions, replicator, inspector, registry)
+            self[name] = ModelControl(folder_key, coordinator, transactions, copier, inspector, registry)
             return self[name]
 
     def require(self, name: str) -> ModelControl:
@@ -134,6 +134,6 @@ class ModelControlTable(dict[str, ModelControl]):
         """Closes a model's control, if it has one. Its files stay."""
         if control := self.pop(name, None):
             control.transactions.close()
-            control.replicator.close()
+            control.copier.close()
             control.coordinator.weight_store.close_store()
             control.registry.lora_store.close()

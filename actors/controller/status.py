@@ -34,9 +34,13 @@ def describe_fleet(
 ) -> dict[str, Any]:
     """Returns the body of /admin/status. The free resources are needed only if a replica is missing."""
     latest = list(events)[-_NUM_EVENTS_SHOWN:]
+    holders = {node for control in controls.values() for node in control.coordinator.weight_store.nodes.node_ids()}
     return {
         "models": [_describe_model(reconciler, name, controls[name], free_by_node) for name in reconciler.state.models],
-        "nodes": [_describe_node(node, reconciler.nodes.cordon_of(node)) for node in reconciler.nodes.alive],
+        "nodes": [
+            _describe_node(node, reconciler.nodes.cordon_of(node), node.id in holders)
+            for node in reconciler.nodes.alive
+        ],
         "events": [event.text for event in latest],
         "decisions": [_describe_event(event) for event in latest],
     }
@@ -90,7 +94,7 @@ def describe_replica_state(heartbeat: Heartbeat) -> str:
     return text
 
 
-def _describe_node(node: ClusterNode, cordon: Cordon | None) -> dict[str, Any]:
+def _describe_node(node: ClusterNode, cordon: Cordon | None, holds_weights: bool) -> dict[str, Any]:
     state = "open"
     reason = None
     if cordon and cordon.until:
@@ -98,7 +102,7 @@ def _describe_node(node: ClusterNode, cordon: Cordon | None) -> dict[str, Any]:
         reason = cordon.reason
     elif cordon:
         state = "drained"
-    return {"address": node.address, "id": node.id, "state": state, "reason": reason}
+    return {"address": node.address, "id": node.id, "state": state, "reason": reason, "holds_weights": holds_weights}
 
 
 def _describe_shortage(reconciler: Reconciler, name: str, free_by_node: dict[str, RayResources]) -> str | None:

@@ -69,7 +69,7 @@ def build_app(
         ("POST", "/update_weights_from_tensor", training.update_from_tensor),
         ("POST", "/update_weights_from_shared_memory", training.update_from_shared_memory),
         ("POST", "/update_weights_from_node", training.update_from_node),
-        ("POST", "/save_weights", training.save_weights),
+        ("POST", "/wait_until_durable", training.wait_until_durable),
         ("POST", "/update_weight_version", training.update_weight_version),
         ("POST", "/pause_generation", training.pause_generation),
         ("POST", "/continue_generation", training.continue_generation),

@@ -24,26 +24,28 @@ class StagingPlan:
         return list(dict.fromkeys([self.main_node, *self.by_prefix.values()]))
 
 
-def choose_replica(replicas: Iterable[Sequence[str]], near: str | None = None) -> Sequence[str]:
+def choose_replica(replicas: Iterable[Sequence[str]], source_node: str | None = None) -> Sequence[str]:
     """Returns the replica on whose nodes to stage. A replica is given as the node of each of its ranks.
 
-    A replica on one node needs every byte there, so nothing is sent in vain. Among those, one is preferred that is
-    `near` the bytes, and then one on the head, where the update is durable at once.
+    A replica on one node needs every byte there, so nothing is sent in vain. Among those, one is preferred on the
+    `source_node`, where the bytes are already, and then one on the head, where the update is durable at once.
     """
 
     def cost(ranks: Sequence[str]) -> tuple[int, bool, bool, Sequence[str]]:
-        return len(set(ranks)), near not in ranks, HEAD not in ranks, ranks
+        return len(set(ranks)), source_node not in ranks, HEAD not in ranks, ranks
 
     return min(replicas, key=cost, default=[HEAD])
 
 
-def plan_staging(ranks: Sequence[str], spec: DecoderSpec, layout: ParallelLayout, near: str | None) -> StagingPlan:
+def plan_staging(
+    ranks: Sequence[str], spec: DecoderSpec, layout: ParallelLayout, source_node: str | None
+) -> StagingPlan:
     """Returns a plan that stages each layer on a node of its pipeline stage. A stage's nodes take turns.
 
-    `ranks` has the node of each of a replica's ranks. If the bytes are `near` one of them, that node stages them all.
+    `ranks` has the node of each of a replica's ranks. If the `source_node` is among them, it stages everything.
     """
-    if near and near in ranks:
-        return StagingPlan(near)
+    if source_node and source_node in ranks:
+        return StagingPlan(source_node)
     if len(set(ranks)) == 1 or len(ranks) != layout.world_size:  # the latter during a change of layout
         return StagingPlan(ranks[0])
     shards = [ModelShard(spec, layout, rank) for rank in range(len(ranks))]

@@ -34,6 +34,8 @@ LOCAL_DISK_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS)  # a fetch that fa
 
 _SPARE_PREFIX = "spare-"  # begins the name of an outdated file that is kept to be overwritten
 _SIDECAR_SEPARATOR = "~"  # follows a file's name in the names of its lock and of its unfinished copies
+_LEASE_FILE = "lease"
+_LEASE_SECONDS = 300
 _STAMP_LENGTH = 16
 _LOCK_POLL_SECONDS = 0.01
 
@@ -295,7 +297,7 @@ class FileHolder(FileCache):
 def claim_file_cache(folder: Path) -> FileCache:
     """Returns a node's cache for one store, and protects its folder for as long as this process lives.
 
-    The folders beside it that no living process has claimed are removed.
+    The folders beside it that no living process has claimed are removed, unless they have a lease.
     """
     private_files.make_folder(folder.parent)
     private_files.restrict_folder_to_owner(folder.parent)
@@ -303,9 +305,22 @@ def claim_file_cache(folder: Path) -> FileCache:
     fcntl.flock(claim_descriptor, fcntl.LOCK_SH)  # never closed, so the lock lasts until the process ends
     for claim_path in folder.parent.glob(f"*{_SIDECAR_SEPARATOR}"):
         with claim_path.open("r+") as claim:
-            if try_lock(claim.fileno()):
-                shutil.rmtree(str(claim_path).removesuffix(_SIDECAR_SEPARATOR), ignore_errors=True)
+            other = Path(str(claim_path).removesuffix(_SIDECAR_SEPARATOR))
+            if try_lock(claim.fileno()) and not _has_lease(other):
+                shutil.rmtree(other, ignore_errors=True)
     return FileCache(folder)
+
+
+def renew_lease(folder: Path) -> None:
+    """Protects a folder that may hold the only copy of some files, for long enough to restart the controller."""
+    with contextlib.suppress(OSError):
+        (folder / _LEASE_FILE).touch(0o600)
+
+
+def _has_lease(folder: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return time.time() - (folder / _LEASE_FILE).stat().st_mtime < _LEASE_SECONDS
+    return False
 
 
 class UploadInbox:

@@ -3,7 +3,7 @@
 An update has five steps. (1) Each bucket is staged and checked on a replica's node, while replicas serve. (2) The other
 nodes fetch its files from each other, or only their ranks' slices. (3) Every rank verifies the changed tensors, and one
 failure drops the update. (4) The controller saves the version, and each replica writes the tensors in place between two
-steps. (5) `WeightReplicator` makes the version durable.
+steps. (5) `WeightCopier` makes the version durable.
 
 From the save on there is no way back: a replica that cannot follow is replaced, and a restarted controller has the
 others finish.
@@ -43,6 +43,7 @@ from shoal.models.config import ModelConfig
 
 _MAX_PENDING_ABORTS = 4096  # the number of aborts that a gateway can fall behind by
 _POLL_SECONDS = 0.02
+_CLEANUP_SECONDS = 30
 
 
 class WeightCoordinator:
@@ -113,18 +114,20 @@ class WeightCoordinator:
         sources = [heartbeat.file_source for heartbeat in self.serving_heartbeats() if heartbeat.file_source]
         return await self.weight_store.import_checkpoint(self.settings, sources, self._staging_replica(None)[0])
 
-    async def plan_staging(self, near_host: str | None = None) -> StagingPlan:
-        """Returns where to stage an update. `near_host` is the address at which its first bucket is, if it has one."""
+    async def plan_staging(self, source_host: str | None = None) -> StagingPlan:
+        """Returns where to stage an update. `source_host` is the address at which its first bucket is, if any."""
         spec = (await self.import_checkpoint()).spec
         ranks = (rank for heartbeat in self.serving_heartbeats() for rank in heartbeat.ranks)
-        near = next((self._node_id(rank) for rank in ranks if rank.node == near_host), None)
-        return plan_staging(self._staging_replica(near), spec, read_parallel_layout(self.settings), near)
+        source_node = next((self._node_id(rank) for rank in ranks if rank.node == source_host), None)
+        return plan_staging(self._staging_replica(source_node), spec, read_parallel_layout(self.settings), source_node)
 
-    def _staging_replica(self, near: str | None) -> Sequence[str]:
+    def _staging_replica(self, source_node: str | None) -> Sequence[str]:
         """Returns the node of each rank of the replica that should stage. One that drains is the last resort."""
         heartbeats = self.serving_heartbeats()
         heartbeats = [heartbeat for heartbeat in heartbeats if heartbeat.state == "ready"] or heartbeats
-        return choose_replica(([self._node_id(rank) for rank in heartbeat.ranks] for heartbeat in heartbeats), near)
+        return choose_replica(
+            ([self._node_id(rank) for rank in heartbeat.ranks] for heartbeat in heartbeats), source_node
+        )
 
     def _node_id(self, rank: RankInfo) -> str:
         return HEAD if rank.node == self.store_location.address.host else rank.node_id
@@ -143,7 +146,7 @@ class WeightCoordinator:
                 self.publish_replica_target().files_to_keep, reuse_files=committed
             )
             if not committed:  # the disk may be full, so free the space before the caller gets its error
-                await collecting
+                await asyncio.wait(collecting, timeout=_CLEANUP_SECONDS)
 
     def prune_subscribers(self) -> None:
         """Forgets the replicas and gateways that have gone."""
@@ -158,6 +161,14 @@ class WeightCoordinator:
         target = self._replica_target(self._manifests_in_use())
         self.replicas.publish(target)
         return target
+
+    def publish_if_files_moved(self) -> None:
+        """Publishes the replicas' target if a node store has come or gone, or the start-up copy has been lost."""
+        published = self.replicas.value
+        servers = {node.slices for node in self.weight_store.nodes.addresses()}
+        is_copy_lost = published.engine_state.manifest and not self.weight_store.state.current.manifest
+        if is_copy_lost or servers != set(published.slice_servers):
+            self.publish_replica_target()
 
     async def commit(self, staging: OpenUpdate | None, label: str | None, in_flight: InFlight | None) -> WeightVersion:
         """Makes the staged tensors the current weights on every replica.
@@ -190,6 +201,7 @@ class WeightCoordinator:
                 if refusals := list(filter(None, await self._sync_replicas())):
                     raise make_fleet_error(f"a replica could not take the weights: {refusals[0]}", refusals[0])
                 await self._settle_in_flight_requests(in_flight)
+                await weight_store.check_not_lost(self._next_manifest)
                 # Phase 2: once this is saved there is no way back, and the replicas switch to it.
                 weight_store.save_current(label, self._next_manifest, is_durable)
                 self._keep_kv = in_flight == "keep" or (not in_flight and weight_store.state.paused == "in_place")

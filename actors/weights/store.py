@@ -66,14 +66,14 @@ class WeightStore(ModelStore[WeightStoreState]):
         carry over only with `resume`, and only from the same `owner`.
         """
         super().__init__(folder, owner, STATE_FILE, state_folder, contents="weights")
-        self.is_durable = durable
+        self.has_state_dir = durable
         self._head = NodeStore(folder)
         self._manifests: dict[str, WeightManifest] = {}  # those that have been read, by file name
         self._damage: dict[str, str] = {}  # what is wrong with each unreadable version, by its manifest's name
         self._metadata_files: tuple[str, ...] = ()
         self._open_updates: set[OpenUpdate] = set()
         self._importing: dict[str, str] = {}  # the node that is copying the start-up checkpoint, by the copy's stamp
-        self._being_copied: list[str | None] = []  # the manifests that `keeping` protects
+        self._being_copied: list[str | None] = []  # the manifests that are `protected`
         self._model_config: ModelConfig | None = None
         self._import_lock = asyncio.Lock()
 
@@ -187,6 +187,11 @@ class WeightStore(ModelStore[WeightStoreState]):
         names = self.manifest(version.manifest).files if version.manifest else ()
         return sorted(name for name in names if not (self.folder / name).exists())
 
+    async def check_not_lost(self, manifest_name: str) -> None:
+        """Raises FleetError unless the head and the nodes that answer have all of a manifest's files between them."""
+        if await self.nodes.find_missing(self.files_off_the_head(WeightVersion(manifest=manifest_name))):
+            raise FleetError("a node that held the new weights was lost")
+
     async def mark_durable(self, version: WeightVersion) -> None:
         """Records that all a version's files have been copied into the store's folder."""
         assert version.manifest
@@ -199,7 +204,7 @@ class WeightStore(ModelStore[WeightStoreState]):
             self.save(last_durable=version)
 
     @contextlib.contextmanager
-    def keeping(self, version: WeightVersion) -> Iterator[None]:
+    def protected(self, version: WeightVersion) -> Iterator[None]:
         """Protects a version's files from garbage collection, even if later updates replace it."""
         self._being_copied.append(version.manifest)
         try:
@@ -209,7 +214,7 @@ class WeightStore(ModelStore[WeightStoreState]):
 
     async def _flush(self, manifest_name: str) -> None:
         """In a durable store, flushes a manifest and those of its files that are in the store's folder."""
-        if self.is_durable:
+        if self.has_state_dir:
             present = [name for name in self.manifest(manifest_name).files if (self.folder / name).exists()]
             await self._head.flush([manifest_name, *present, *self._metadata_files])
 
@@ -301,7 +306,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         self._remove_metadata_files()
         try:
             copy = await self.nodes.call(node_id, NodeStore.copy_checkpoint, stamp, config, sources)
-            await self.nodes.note_new_files(node_id)
+            await self.nodes.update_listing(node_id)
             await self.nodes.call(HEAD, NodeStore.fetch, copy.metadata_files)
             self._metadata_files = copy.metadata_files
             if copy.manifest:
@@ -310,7 +315,7 @@ class WeightStore(ModelStore[WeightStoreState]):
                 self.save(current=current, node_ids=self.nodes.node_ids())
         except ShoalError:
             del self._importing[stamp]  # first, since garbage collection keeps the files of a copy that is under way
-            await self.collect_garbage(self.files_to_keep(()), reuse_files=False)
+            await asyncio.wait(self.collect_garbage(self.files_to_keep(()), reuse_files=False))
             raise
         finally:
             self._importing.pop(stamp, None)
@@ -414,8 +419,8 @@ class WeightStore(ModelStore[WeightStoreState]):
             return 0
         return sum(self.manifest(current.manifest).min_file_bytes.values()) * 21 // 20
 
-    def collect_garbage(self, to_keep: frozenset[str], reuse_files: bool = True) -> asyncio.Task[None]:
-        """Removes outdated files in the background, and returns the task that does so on the head.
+    def collect_garbage(self, to_keep: frozenset[str], reuse_files: bool = True) -> list[asyncio.Task[None]]:
+        """Removes outdated files in the background, and returns the task that does so on each node.
 
         With `reuse_files`, one version's worth stay to be overwritten.
         """
@@ -424,9 +429,10 @@ class WeightStore(ModelStore[WeightStoreState]):
         last_durable = self.state.last_durable
         if last_durable and last_durable.manifest and self.is_usable(last_durable):
             to_keep |= {last_durable.manifest, *self.manifest(last_durable.manifest).files}
-        for node_id in self.nodes.node_ids():
+        return [
             self.nodes.call_in_background(node_id, NodeStore.prune, to_keep, horizon, spare_bytes)
-        return self.nodes.call_in_background(HEAD, NodeStore.prune, to_keep, horizon, spare_bytes)
+            for node_id in (HEAD, *self.nodes.node_ids())
+        ]
 
 
 def _forms_without_hints(model_config: ModelConfig) -> dict[str, CheckpointQuant]:

@@ -262,7 +262,7 @@ class WeightTransactions:
         staging = await self._staging(update, upload.address.host)
         await staging.add_upload(upload, origin)
 
-    async def _staging(self, update: PendingWeightUpdate, near_host: str | None = None) -> OpenUpdate:
+    async def _staging(self, update: PendingWeightUpdate, source_host: str | None = None) -> OpenUpdate:
         """Returns an update's staging area, which the first call opens near its bucket. Raises if it was dropped."""
         async with update.lock:
             try:
@@ -270,7 +270,7 @@ class WeightTransactions:
             except ShoalError as error:
                 raise type(error)(f"{error}; to start anew, call /begin_weight_update") from None
             if not update.staging:
-                plan = await self._coordinator.plan_staging(near_host)
+                plan = await self._coordinator.plan_staging(source_host)
                 update.staging = await update.exit_stack.enter_async_context(self._coordinator.open_staging(plan))
             return update.staging
 

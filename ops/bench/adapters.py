@@ -14,10 +14,10 @@ from torch import Tensor
 import shoal
 from shoal.configs.engine import EngineConfig
 from shoal.models.config import ModelConfig, read_model_config
+from shoal.ops.bench.fleet import MODEL
 from shoal.ops.bench.harness import workloads
 from shoal.ops.bench.harness.fleet_client import FleetBenchClient, StreamTrace, background_streams, seeded_prompt
 from shoal.ops.bench.harness.servers import BenchServer, run_server
-from shoal.ops.bench.weights import MODEL
 
 RANK = 16
 CONFIG = {"r": RANK, "lora_alpha": RANK, "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}

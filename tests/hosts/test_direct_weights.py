@@ -119,20 +119,20 @@ def test_an_update_reaches_two_workers_past_the_head(site, asked, used):
 def test_each_stage_of_a_pipeline_receives_its_own_layers(site):
     reconfigure(site, replicas=1, pipeline_parallel_size=2)
     _, shares = update(site)
-    assert shares[0].sum() < 0.02 and shares[1:, 0].sum() < OVERHEAD
+    assert shares[0].sum() < 0.02 and (shares[1:, 0] < 0.5 * OVERHEAD).all()
     assert served(site) == fresh(site)
 
 
 def test_each_tensor_parallel_rank_receives_what_it_stages_and_its_slices_of_the_rest(site):
     reconfigure(site, pipeline_parallel_size=1, tensor_parallel_size=2)
     _, shares = update(site)
-    assert shares[0].sum() < 0.02 and shares[1:, 0].sum() < 1.5 * OVERHEAD
+    assert shares[0].sum() < 0.02 and (shares[1:, 0] < 0.75 * OVERHEAD).all()
     assert [logprob for _, logprob in served(site)] == pytest.approx([logprob for _, logprob in fresh(site)], abs=0.05)
 
 
 def test_a_saved_version_outlives_every_holder(site):
     before = served(site)
-    assert site.trainer.save_weights() == site.trainer.weight_version()
+    assert site.trainer.wait_until_durable() == site.trainer.weight_version()
     (old,) = site.server.replicas()
     for worker in site.workers:
         worker.run("find", site.disk, "-name", "*.safetensors", "-delete")

@@ -112,7 +112,7 @@ def test_the_state_outlives_the_cluster(site, real_folder):
     trainer.update_adapter("tuned", factors, config={"r": 1, "lora_alpha": 1})
     pushed = logprobs()
     tuned = logprobs("tuned")
-    trainer.save_weights()
+    trainer.wait_until_durable()
     site.on_head("shoal scale --max-replicas 3")
     site.make("up")  # which stops Ray and starts it anew
     (model,) = site.admin.call("/admin/status").json["models"]

@@ -100,7 +100,7 @@ class WeightRoutes:
         body = await self._read_bucket(request, bodies.UpdateFromNodeBody)
         return await _result(self._controller.update_from_node.remote(self._model_name(body), body))
 
-    async def save_weights(self, request: Request) -> TrainerReply:
+    async def wait_until_durable(self, request: Request) -> TrainerReply:
         """Returns once the current weights are durable."""
         body = await self._read(request, ModelScopedBody)
         label = await _result(self._controller.make_weights_durable.remote(self._model_name(body)))

@@ -19,7 +19,7 @@ from typing import NamedTuple, TypeVar
 
 from shoal.actors.protocol.connection import Address
 from shoal.actors.storage import checkpoint_transfer
-from shoal.actors.storage.files import INBOX_PREFIX, FetchRoute, FileHolder, UploadedFile
+from shoal.actors.storage.files import INBOX_PREFIX, FetchRoute, FileHolder, UploadedFile, renew_lease
 from shoal.actors.storage.json_files import fsync_files
 from shoal.actors.weights.checkpoint_folders import copy_file
 from shoal.actors.weights.nodes.slices import SliceServer
@@ -97,7 +97,8 @@ class NodeStore:
     # Files
 
     async def list_files(self) -> set[str]:
-        """Returns the names in the folder."""
+        """Returns the names in the folder. The controller asks every few seconds, for as long as it needs them."""
+        renew_lease(self.folder)
         with contextlib.suppress(FileNotFoundError):
             return set(os.listdir(self.folder))
         return set()
@@ -205,11 +206,11 @@ class NodeStore:
 
     async def finished_tensors(self, stamp: str) -> TensorHeaders:
         """Returns the tensors that an update has on this node, once all its buckets have come."""
-        return self._update(stamp).finished_tensors()
+        return self._finished_update(stamp).finished_tensors()
 
     async def seal(self, stamp: str, base: TensorHeaders, elsewhere: TensorHeaders, replaces_all: bool) -> str:
         """Writes an update's manifest, and returns its name. `elsewhere` has its tensors that are on other nodes."""
-        update = self._update(stamp)
+        update = self._finished_update(stamp)
         update.replaces_all = replaces_all
         update.add_tensors(self._in_this_folder(elsewhere))
         await self.fetch(layout_files(base, update.model_config.quant_plan.quant_forms))
@@ -219,6 +220,11 @@ class NodeStore:
         if stamp not in self._updates:
             raise FleetError("a node has lost its part of the update")
         return self._updates[stamp]
+
+    def _finished_update(self, stamp: str) -> StagedUpdate:
+        if self._uploads:
+            self._uploads.check_all_taken(stamp)
+        return self._update(stamp)
 
     async def _copy_into(self, update: StagedUpdate, source: Path, trusted: bool = False) -> list[str]:
         path = update.new_path()

@@ -71,7 +71,7 @@ class OpenUpdate:
         for node_id in self._opening.keys() - {main_node}:
             elsewhere |= await self._nodes.call(node_id, NodeStore.finished_tensors, self.stamp)
         name = await self._nodes.call(main_node, NodeStore.seal, self.stamp, base, elsewhere, self.replaces_all)
-        await asyncio.gather(*map(self._nodes.note_new_files, self._opening))
+        await asyncio.gather(*map(self._nodes.update_listing, self._opening))
         return name
 
     async def _open(self, node_id: str) -> None:

@@ -19,7 +19,8 @@ from shoal.configs.errors import ShoalError
 from shoal.engine.background_tasks import BackgroundTasks
 
 _LISTING_TIMEOUT_SECONDS = 5
-_START_TIMEOUT_SECONDS = 60  # the same, for a store whose process must first start
+_FROZEN_SECONDS = 90  # a store that has not answered for this long is killed, which fails the calls to it
+_CONFIRM_TIMEOUT_SECONDS = 30
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,6 +34,15 @@ class _Node:
     handle: NodeStoreHandle | None = None
     starting: asyncio.Task[NodeAddresses] | None = None
     addresses: NodeAddresses | None = None
+    silent_seconds: float = 0  # for which its listings have timed out, one after another
+
+    def end_process(self) -> None:
+        """Ends the store's process, and with it the calls that are under way."""
+        if self.handle:
+            self.handle.close()
+        self.handle = None
+        self.addresses = None
+        self.silent_seconds = 0
 
 
 class NodeStoreTable:
@@ -72,8 +82,7 @@ class NodeStoreTable:
 
     def remove(self, node_id: str) -> None:
         """Forgets a node, and fails the calls to it that are under way."""
-        if handle := self._nodes.pop(node_id).handle:
-            handle.close()
+        self._nodes.pop(node_id).end_process()
 
     def addresses(self) -> list[NodeAddresses]:
         """Returns where the running stores serve: first the one that was last given files, and last the head's."""
@@ -104,8 +113,7 @@ class NodeStoreTable:
             return await handle.call(self._route(node.addresses), method, *arguments, **options)
         except NodeStoreLostError:
             if node.handle is handle:
-                handle.close()
-                node.handle = node.addresses = None
+                node.end_process()
             raise
 
     def call_in_background(
@@ -141,7 +149,7 @@ class NodeStoreTable:
         counts = {node_id: len(files.intersection(names)) for node_id, files in self.holdings().items()}
         return max(counts, key=counts.__getitem__) if any(counts.values()) else HEAD
 
-    async def note_new_files(self, node_id: str) -> None:
+    async def update_listing(self, node_id: str) -> None:
         """Records what a node holds, after it has been given files."""
         if node_id != HEAD:
             files = await self.call(node_id, NodeStore.list_files)
@@ -150,10 +158,30 @@ class NodeStoreTable:
                 node.files = files
                 self._nodes[node_id] = node  # at the end, so that `addresses` has it first
 
+    async def find_missing(self, names: Collection[str]) -> set[str]:
+        """Returns those of the files that no node other than the head can show to have at this moment."""
+        missing = set(names)
+        if not missing:
+            return missing
+        asking = [asyncio.ensure_future(self._list_if_alive(node_id)) for node_id in self._nodes]
+        with contextlib.suppress(TimeoutError):
+            for listing in asyncio.as_completed(asking, timeout=_CONFIRM_TIMEOUT_SECONDS):
+                missing -= await listing
+                if not missing:
+                    break
+        for task in asking:
+            task.cancel()
+        return missing
+
+    async def _list_if_alive(self, node_id: str) -> set[str]:
+        with contextlib.suppress(ShoalError):
+            return await self.call(node_id, NodeStore.list_files)
+        return set()
+
     async def reconnect(self) -> None:
         """Waits, once after a restart of the controller, for the stores on the nodes that held files before it."""
         if self._must_reconnect:
-            await self.refresh(_START_TIMEOUT_SECONDS)
+            await self.refresh(_FROZEN_SECONDS)
             self._must_reconnect = False
 
     async def refresh(self, timeout_seconds: float = _LISTING_TIMEOUT_SECONDS) -> None:
@@ -161,10 +189,18 @@ class NodeStoreTable:
 
         async def ask(node_id: str, node: _Node) -> None:
             num_changes = self._num_changes
-            with contextlib.suppress(ShoalError, TimeoutError):
+            try:
                 async with asyncio.timeout(timeout_seconds):
                     files = await self.call(node_id, NodeStore.list_files)
-                # A listing from before the last change may lack the files that the node has since been given.
-                node.files = files if num_changes == self._num_changes else files | (node.files or set())
+            except ShoalError:
+                return
+            except TimeoutError:
+                node.silent_seconds += timeout_seconds
+                if node.silent_seconds >= _FROZEN_SECONDS:
+                    node.end_process()
+                return
+            node.silent_seconds = 0
+            # A listing from before the last change may lack the files that the node has since been given.
+            node.files = files if num_changes == self._num_changes else files | (node.files or set())
 
         await asyncio.gather(*(ask(node_id, node) for node_id, node in self._nodes.items()))

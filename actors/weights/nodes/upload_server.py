@@ -1,7 +1,7 @@
 """The HTTP server by which a trainer sends buckets straight to a node, rather than through a gateway.
 
 Each open update has a key of its own, which only the trainer that began it is told. `GET /` returns the update's
-`proof`, by which the trainer knows that it has reached the right machine. `POST /` stores a bucket and returns its
+`nonce`, by which the trainer knows that it has reached the right machine. `POST /` stores a bucket and returns its
 `name`. The bucket joins the update when the trainer gives that name to /update_weights_from_node.
 """
 
@@ -32,7 +32,7 @@ class UploadEndpoint(NamedTuple):
 
     url: str
     key: str
-    proof: str
+    nonce: str
 
 
 @dataclass
@@ -42,6 +42,7 @@ class _Grant:
     endpoint: UploadEndpoint
     new_path: Callable[[], Path]
     remaining_bytes: int
+    num_untaken: int = 0  # the buckets that were begun and have not been taken, whether they arrived or not
     received: dict[str, Path] = field(default_factory=dict)  # the buckets that have not been taken, by name
 
 
@@ -80,7 +81,14 @@ class UploadServer(socketserver.ThreadingTCPServer):
         grant = self._grants.get(stamp)
         if not (grant and name in grant.received):
             raise RefusedError(f"the node has received no bucket {quote_for_error(name)}")
+        with self._lock:
+            grant.num_untaken -= 1
         return grant.received.pop(name)
+
+    def check_all_taken(self, stamp: str) -> None:
+        """Raises RefusedError if a bucket was sent that has not joined its update, which would then be incomplete."""
+        if stamp in self._grants and self._grants[stamp].num_untaken:
+            raise RefusedError("a bucket that was sent to a node failed, or was not given to /update_weights_from_node")
 
     def authorize(self, authorization: str) -> _Grant:
         """Returns the grant whose key is in that header. Raises ApiError if there is none."""
@@ -92,6 +100,7 @@ class UploadServer(socketserver.ThreadingTCPServer):
     def spend(self, grant: _Grant, size_bytes: int) -> None:
         """Counts a bucket against its update's budget. Raises ApiError if that is used up."""
         with self._lock:
+            grant.num_untaken += 1
             if size_bytes > grant.remaining_bytes:
                 raise ApiError("the update is over its budget")
             grant.remaining_bytes -= size_bytes
@@ -105,7 +114,7 @@ class _UploadHandler(BaseHTTPRequestHandler):
     timeout = _STALL_SECONDS
 
     def do_GET(self) -> None:
-        self._answer(lambda grant: {"proof": grant.endpoint.proof})
+        self._answer(lambda grant: {"nonce": grant.endpoint.nonce})
 
     def do_POST(self) -> None:
         self._answer(self._store_bucket)

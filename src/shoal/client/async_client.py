@@ -82,7 +82,7 @@ class AsyncClient:
     update_adapter = _run_in_thread(Client.update_adapter)
     unload_adapter = _run_in_thread(Client.unload_adapter)
     rollback = _run_in_thread(Client.rollback)
-    save_weights = _run_in_thread(Client.save_weights)
+    wait_until_durable = _run_in_thread(Client.wait_until_durable)
     weight_version = _run_in_thread(Client.weight_version)
     pause = _run_in_thread(Client.pause)
     resume = _run_in_thread(Client.resume)

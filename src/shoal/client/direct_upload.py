@@ -17,7 +17,7 @@ class DirectUpload:
         self._gateway = gateway
         self._transaction = transaction
         self._nodes = [FleetHttpClient(node["url"], None, node["key"], gateway.timeout) for node in plan["nodes"]]
-        self._proofs = [node["proof"] for node in plan["nodes"]]
+        self._nonces = [node["nonce"] for node in plan["nodes"]]
         self._prefixes: dict[str, int] = plan["prefixes"]
 
     def is_reachable(self) -> bool:
@@ -26,7 +26,7 @@ class DirectUpload:
             replies = [replace(node, timeout=_PROBE_SECONDS).get("/") for node in self._nodes]
         except ClientError:
             return False
-        return replies == [{"proof": proof} for proof in self._proofs]
+        return replies == [{"nonce": nonce} for nonce in self._nonces]
 
     def node_for(self, tensor_name: str) -> int:
         """Returns the number of the node that stages a tensor."""

@@ -160,9 +160,9 @@ class Client:
         """Restores the previous version of the weights, and returns its label."""
         return str(self._admin_http.post("/rollback_weights", in_flight=in_flight)["weight_version"])
 
-    def save_weights(self) -> str:
+    def wait_until_durable(self) -> str:
         """Waits until the current weights would outlive every replica's node, and returns their label."""
-        return str(self._admin_http.post("/save_weights")["weight_version"])
+        return str(self._admin_http.post("/wait_until_durable")["weight_version"])
 
     def weight_version(self) -> str:
         """Returns the label of the weights that the fleet serves."""

@@ -60,6 +60,8 @@ class WeightPusher:
         self._http = http
         self._group: TrainerBroadcastGroup | None = None
         self._buffers: list[BucketBuffer] = []
+        # A direct upload is not encrypted, so `auto` does not choose it for a fleet that is behind TLS.
+        self._tries_direct = http.url.startswith("http:")
         self._baseline: DeltaBaseline = {}
         # The fleet's name for the manifest of the weights that the baseline copies, or None if that is unknown.
         self._baseline_manifest: str | None = None
@@ -78,8 +80,7 @@ class WeightPusher:
         ranks = TrainerRanks(group or (dist.group.WORLD if sharded else None))
         if not self._buffers:
             self._buffers = [BucketBuffer(shared=hasattr(os, "memfd_create")) for _ in range(2)]
-        # A direct upload is not encrypted, so it is not chosen for a fleet that is behind TLS.
-        wants_direct = transport == "direct" or (transport == "auto" and self._http.url.startswith("http:"))
+        wants_direct = transport == "direct" or (transport == "auto" and self._tries_direct)
         begun = self._begin(ranks, update_options | {"direct": wants_direct})
         transaction = begun["transaction"]
         # "base" names the fleet's current manifest. Deltas are valid only if that is still the one that this pusher
@@ -92,6 +93,8 @@ class WeightPusher:
         if direct and (transport == "direct" or all(ranks.run_and_gather(direct.is_reachable))):
             transport = "direct"
         elif transport in ("auto", "direct"):
+            if direct:  # the nodes are out of reach, and finding that out again would take time
+                self._tries_direct = False
             direct = None
             is_same_host = begun["shared_memory"] and _is_loopback(self._http.host)
             transport = "shared_memory" if is_same_host else "http"

@@ -10,8 +10,8 @@ import torch
 from shoal.actors.controller import loops
 from shoal.actors.controller.serve import ClusterNode
 from shoal.actors.policies.weight_placement import HEAD, StagingPlan, choose_replica, plan_copies, plan_staging
-from shoal.actors.protocol.weight_messages import ReplicaTarget
-from shoal.actors.weights.nodes import replication, table
+from shoal.actors.protocol.weight_messages import GatewayRequestCounts, ReplicaTarget
+from shoal.actors.weights.nodes import copier, table
 from shoal.actors.weights.nodes.node_store import NodeStore
 from shoal.actors.weights.nodes.store_handles import LocalNodeStore
 from shoal.api.protocol.training import UpdateOptions
@@ -50,7 +50,7 @@ def disks(monkeypatch, tmp_path):
 
     monkeypatch.setattr(table, "RemoteNodeStore", start_store)
     monkeypatch.setattr(loops, "REPAIR_INTERVAL_SECONDS", 0.02)
-    monkeypatch.setattr(replication, "_DELAY_SECONDS", 0)
+    monkeypatch.setattr(copier, "_DELAY_SECONDS", 0)
     return tmp_path / "disks"
 
 
@@ -148,6 +148,9 @@ async def test_a_node_takes_buckets_only_with_an_open_updates_key_and_within_its
             await send(replace(node, key=other.key), bucket)
         with pytest.raises(ClientError, match="over its budget"):
             await send(node, bytes(64 << 20))
+        await update.add_received(0, name)
+        with pytest.raises(RefusedError, match="a bucket that was sent to a node failed"):
+            await update.seal({})
         harness.weight_store.close_staging(update)
         await asyncio.sleep(0)
         with pytest.raises(ClientError, match="no such update"):
@@ -168,13 +171,13 @@ async def test_the_head_reads_the_config_of_a_quantized_model_whose_weights_it_l
 
 def test_each_layer_is_staged_within_its_stage_unless_a_replica_fits_on_one_node(seeded):
     config = EngineConfig(model=str(seeded("llama", num_hidden_layers=4)[0]), device="cpu", pipeline_parallel_size=2)
-    plan = plan_staging("ab", read_model_config(config).spec, read_parallel_layout(config), near=None)
+    plan = plan_staging("ab", read_model_config(config).spec, read_parallel_layout(config), source_node=None)
     first_stage = plan.by_prefix["model.embed_tokens.weight"]
     layers = [plan.by_prefix[f"model.layers.{layer}."] for layer in range(4)]
     assert layers == sorted(layers, key=lambda node: node != first_stage)
     assert (layers[0], layers[-1]) == (first_stage, plan.main_node) and sorted(plan.nodes) == ["a", "b"]
     replicas = [["a", "b"], ["d"], ["c"], [HEAD]]
-    assert [choose_replica(replicas, near) for near in (None, "a", "d")] == [[HEAD], [HEAD], ["d"]]
+    assert [choose_replica(replicas, source_node) for source_node in (None, "a", "d")] == [[HEAD], [HEAD], ["d"]]
 
 
 def test_copies_go_to_the_head_only_if_the_replicas_have_too_few_nodes():
@@ -191,12 +194,12 @@ class RemoteFleet(ControllerHarness):
         self.nodes = [NODE, EMPTY_NODE, A, B]
         self.rank_nodes = [A]
         self.copying = asyncio.Event()
-        monkeypatch.setattr(replication.WeightReplicator, "_copy_and_release", self._when_copying())
+        monkeypatch.setattr(copier.WeightCopier, "_copy_and_release", self._when_copying())
 
-    def _when_copying(self, copy_and_release=replication.WeightReplicator._copy_and_release):
-        async def gated(replicator):
+    def _when_copying(self, copy_and_release=copier.WeightCopier._copy_and_release):
+        async def gated(weight_copier):
             await self.copying.wait()
-            await copy_and_release(replicator)
+            await copy_and_release(weight_copier)
 
         return gated
 
@@ -291,7 +294,7 @@ async def test_without_a_state_dir_two_nodes_keep_a_version_and_the_head_steps_i
     async with RemoteFleet(tmp_path / "state", monkeypatch) as fleet:
         fleet.rank_nodes = [A, B]
         await fleet.apply(model)
-        fleet.store.is_durable = False
+        fleet.store.has_state_dir = False
         await fleet.push(2)
         fleet.copying.set()
         files = fleet.store.manifest(fleet.store.state.current.manifest).files
@@ -314,3 +317,45 @@ async def test_an_update_whose_node_is_lost_is_dropped(model, tmp_path, monkeypa
         with pytest.raises(FleetError, match="was lost"):
             await fleet.controller.continue_generation("m")
         assert fleet.norm() == 2
+
+
+@async_test
+async def test_an_update_whose_node_is_lost_after_it_was_sealed_is_dropped(model, tmp_path, monkeypatch, disks):
+    async with RemoteFleet(tmp_path / "state", monkeypatch) as fleet:
+        await fleet.apply(model)
+        await fleet.push(2)
+        await fleet.controller.make_weights_durable("m")
+        fleet.answers["m", "coordinator.gateways"] = GatewayRequestCounts(1, 0)
+        pushing = asyncio.ensure_future(fleet.push(3, in_flight="finish"))
+        await wait_until(lambda: fleet.seen["m", "coordinator.gateways"].hold == "new")
+        await fleet.lose(A, disks)
+        fleet.answers.clear()
+        with pytest.raises(FleetError, match="was lost"):
+            await pushing
+        assert fleet.norm() == 2
+
+
+@async_test
+async def test_replicas_are_told_where_files_are_after_a_restart_and_when_the_start_up_copy_is_lost(
+    model, tmp_path, monkeypatch, disks
+):
+    async with RemoteFleet(tmp_path / "state", monkeypatch) as fleet:
+        await fleet.apply(model)
+        await fleet.controller.set_asleep("m", ["weights"], True)
+        await fleet.restart()
+        target = fleet.seen["m", "coordinator.replicas"]
+        assert target.engine_state.manifest and target.holders
+        await fleet.lose(A, disks)
+        await wait_until(lambda: not fleet.seen["m", "coordinator.replicas"].engine_state.manifest)
+
+
+@async_test
+async def test_a_damaged_file_does_not_become_durable(model, tmp_path, monkeypatch, disks):
+    async with RemoteFleet(tmp_path / "state", monkeypatch) as fleet:
+        await fleet.apply(model)
+        await fleet.push(2)
+        path = disks / "a" / fleet.store.tensors(fleet.store.state.current)[NORM].file.name
+        path.write_bytes(path.read_bytes()[:-1] + b"\1")
+        with pytest.raises(FleetError, match="damaged"):
+            await fleet.controller.make_weights_durable("m")
+        assert (await fleet.status())["durable_weight_version"] == "default"

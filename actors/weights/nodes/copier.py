@@ -6,28 +6,34 @@ to the head only if the replicas have no two, or if a caller asks.
 """
 
 import asyncio
-from collections.abc import Callable, Collection
+import contextlib
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 
 from shoal.actors.policies.weight_placement import HEAD, plan_copies
 from shoal.actors.weights.nodes.node_store import NodeStore
 from shoal.actors.weights.saved_state import WeightVersion
 from shoal.actors.weights.store import WeightStore
+from shoal.api.protocol.weight_buckets import compute_checksum
+from shoal.configs import private_files
 from shoal.configs.errors import FleetError, ShoalError
 from shoal.engine.background_tasks import BackgroundTasks
+from shoal.models.loading.headers import MappedFiles, TensorHeader
 
 _DELAY_SECONDS = 2  # before a copy begins, so that the replicas have loaded the version first
 _RETRY_SECONDS = 60  # after a copy has failed, as on a full disk
 
 
-class WeightReplicator:
+class WeightCopier:
     """Keeps enough copies of one model's versions, and lets go of the nodes that its replicas have left."""
 
     def __init__(
-        self, weight_store: WeightStore, on_nodes_changed: Callable[[], object], emit_event: Callable[[str], None]
+        self, weight_store: WeightStore, publish_changes: Callable[[], object], emit_event: Callable[[str], None]
     ) -> None:
+        """`publish_changes` tells the replicas where the files are, if that has changed."""
         self._weight_store = weight_store
         self._nodes = weight_store.nodes
-        self._on_nodes_changed = on_nodes_changed
+        self._publish_changes = publish_changes
         self._emit_event = emit_event
         self._replica_nodes: Collection[str] = ()
         self._copy_lock = asyncio.Lock()
@@ -40,12 +46,10 @@ class WeightReplicator:
         # Replicas have fetched what they serve, so their nodes are asked before a lost node's files are given up.
         if self._nodes.node_ids():
             self._nodes.add(node_id for node_id in replica_nodes if node_id in living_nodes)
-        lost = [node_id for node_id in self._nodes.node_ids() if node_id not in living_nodes]
-        for node_id in lost:
+        for node_id in set(self._nodes.node_ids()).difference(living_nodes):
             self._nodes.remove(node_id)
         self._weight_store.save_node_ids()
-        if lost:
-            self._on_nodes_changed()
+        self._publish_changes()
         if self._nodes.node_ids() and not self._refreshing:
             self._refreshing.start(self._refresh())
 
@@ -74,11 +78,9 @@ class WeightReplicator:
             self._emit_event(f"warning: the last weights could not be saved: {error}")
 
     async def _refresh(self) -> None:
-        addresses = self._nodes.addresses()
         await self._nodes.refresh()
         self._weight_store.scan_for_damage()
-        if self._nodes.addresses() != addresses:
-            self._on_nodes_changed()
+        self._publish_changes()
         if not self._copying:
             self._copying.start(self._copy_and_release())
 
@@ -97,7 +99,7 @@ class WeightReplicator:
         if idle_nodes and not self._lacks_copies():
             for node_id in idle_nodes:
                 self._nodes.remove(node_id)
-            self._on_nodes_changed()
+            self._publish_changes()
 
     def _lacks_copies(self) -> bool:
         return any(self._plan(version) for version in self._weight_store.saved_versions())
@@ -110,10 +112,10 @@ class WeightReplicator:
                 if HEAD in plan:
                     await self._copy_to_head(version)
                     continue
-                with self._weight_store.keeping(version):
+                with self._weight_store.protected(version):
                     for node_id, names in plan.items():
                         await self._nodes.call(node_id, NodeStore.fetch, names)
-                        await self._nodes.note_new_files(node_id)
+                        await self._nodes.update_listing(node_id)
 
     def _plan(self, version: WeightVersion) -> dict[str, list[str]]:
         """Returns the files of a version that each node must fetch."""
@@ -125,7 +127,7 @@ class WeightReplicator:
         is_current = version == store.state.current
         if not names:  # a rank on the head may have fetched them all, and they must then be flushed
             return {HEAD: []} if is_current and store.state.last_durable else {}
-        if store.is_durable and was_pushed:
+        if store.has_state_dir and was_pushed:
             return {HEAD: names}
         holdings = self._nodes.holdings()
         staying_nodes = [node_id for node_id in self._nodes.node_ids() if node_id in self._replica_nodes]
@@ -134,6 +136,22 @@ class WeightReplicator:
 
     async def _copy_to_head(self, version: WeightVersion) -> None:
         """Copies a version into the store's folder. A node that can see the folder has written its files already."""
-        with self._weight_store.keeping(version):
-            await self._nodes.call(HEAD, NodeStore.fetch, self._weight_store.files_off_the_head(version))
+        with self._weight_store.protected(version):
+            names = self._weight_store.files_off_the_head(version)
+            assert version.manifest
+            tensors = self._weight_store.manifest(version.manifest).tensors.values()
+            for name in names:
+                await self._nodes.call(HEAD, NodeStore.fetch, [name])
+                await self._weight_store.run_in_thread(_verify_or_remove, self._weight_store.folder / name, tensors)
             await self._weight_store.mark_durable(version)
+
+
+def _verify_or_remove(path: Path, tensors: Iterable[TensorHeader]) -> None:
+    """Checks those of the tensors that are in a copied file. If one is damaged, it removes the file and raises."""
+    files = MappedFiles()
+    in_file = [header for header in tensors if header.file == path]
+    with contextlib.suppress(TypeError, ValueError):  # numpy raises these for a file that is too short
+        if all(compute_checksum(files.raw_bits(header)) == header.checksum for header in in_file):
+            return
+    private_files.remove_quietly(path)
+    raise FleetError(f"a node's copy of {path.name} is damaged")
