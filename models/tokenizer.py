@@ -65,7 +65,9 @@ def read_tokenizer(folder: Path) -> LoadedTokenizer:
         loaded = _parse(exported)
     except Exception as error:
         cause = first_line(error)
-        raise StartupError(f"transformers cannot load {vocabulary} with its config: {cause}") from None
+        release = importlib.metadata.version("transformers")
+        remedy = f"{release} is installed; the files may need a newer one"
+        raise StartupError(f"transformers cannot load {vocabulary} with its config: {cause} ({remedy})") from None
     _save(key, exported)
     return loaded
 

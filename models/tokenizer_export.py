@@ -44,9 +44,9 @@ def _load(folder: Path) -> Any:
         tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
     except Exception:  # it needs the checkpoint's own code, or its class cannot be built from tokenizer.json
         tokenizer = None
-    if isinstance(tokenizer, transformers.TokenizersBackend) and not _has_wrong_class(tokenizer, folder):
+    if isinstance(tokenizer, transformers.PreTrainedTokenizerFast) and not _has_wrong_class(tokenizer, folder):
         return tokenizer
-    return transformers.TokenizersBackend.from_pretrained(folder, **options)
+    return transformers.PreTrainedTokenizerFast.from_pretrained(folder, **options)
 
 
 def _load_from_vocabulary(folder: Path, options: dict[str, Any]) -> Any:
@@ -54,7 +54,7 @@ def _load_from_vocabulary(folder: Path, options: dict[str, Any]) -> Any:
     import transformers
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder, **options)
-    if not isinstance(tokenizer, transformers.TokenizersBackend):
+    if not isinstance(tokenizer, transformers.PreTrainedTokenizerFast):
         raise ValueError(f"{type(tokenizer).__name__} runs only in Python; add a tokenizer.json")
     # A class that finds none of its own files is built with its special tokens alone.
     if set(tokenizer.get_vocab()) <= {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens, "▁"}:
@@ -83,13 +83,15 @@ def _kind(backend: Tokenizer) -> tuple[str, bool]:
 def _cleans_spaces(tokenizer: Any) -> bool:
     """Returns whether decoding removes the spaces before punctuation."""
     is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
-    insists = tokenizer.clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output
+    insists = tokenizer.init_kwargs.get("clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output")
     return bool(tokenizer.clean_up_tokenization_spaces and (insists or not is_bpe))
 
 
 def _control_tokens(tokenizer: Any, templates: dict[str, str]) -> dict[str, list[str]]:
     """Returns, for each template, the tokens that are only text where a message has them."""
-    if not tokenizer.sanitize_control_tokens:
+    if not hasattr(tokenizer, "sanitize_control_tokens") and tokenizer.init_kwargs.get("sanitize_control_tokens"):
+        raise ValueError("it sets sanitize_control_tokens, which needs a newer transformers")
+    if not getattr(tokenizer, "sanitize_control_tokens", False):
         return {}
     return {name: list(tokenizer._get_control_tokens(templates.get(name, ""))) for name in TEMPLATE_NAMES}
 

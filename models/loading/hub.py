@@ -12,6 +12,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from shoal.configs.errors import StartupError, first_line
+from shoal.models.loading.hub_releases import cached_file_names
 
 SAFETENSORS_INDEX_FILE = "model.safetensors.index.json"
 MODULES_FILE = "modules.json"  # sentence-transformers'
@@ -125,10 +126,7 @@ def download_metadata(model: str, revision: str | None) -> tuple[Path, set[str]]
     """Downloads all of a hub model but its weights. Returns the snapshot, and the names of the commit's files."""
     with hub_errors(model, revision):
         snapshot = Path(huggingface_hub.snapshot_download(model, revision=revision, allow_patterns=METADATA_PATTERNS))
-        try:
-            names = {file.path for file in huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)}
-        except errors.CachedRepoTreeNotFoundError:  # the hub is out of reach, and an older client filled the cache
-            names = {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
+        names = cached_file_names(model, snapshot.name) or _list_file_names(model, snapshot)
     refuse_gguf(model, names)
     download_files(model, snapshot, module_weight_names(snapshot, names))
     return snapshot, names
@@ -279,15 +277,19 @@ def _is_complete_head(folder: Path) -> bool:
 
 def _with_templates(model: str, snapshot: Path) -> Path:
     """Fetches the chat templates that the cache's listing of this commit has, and that the snapshot lacks."""
-    try:
-        listing = huggingface_hub.get_cached_repo_tree(model, revision=snapshot.name)
-    except errors.CachedRepoTreeNotFoundError:
-        return snapshot
-    for file in listing:
-        is_template = file.path in _DEFAULT_TEMPLATES or Path(file.path).match(_NAMED_TEMPLATES)
-        if is_template and not (snapshot / file.path).exists():
-            huggingface_hub.hf_hub_download(model, file.path, revision=snapshot.name)
+    for name in cached_file_names(model, snapshot.name) or ():
+        is_template = name in _DEFAULT_TEMPLATES or Path(name).match(_NAMED_TEMPLATES)
+        if is_template and not (snapshot / name).exists():
+            huggingface_hub.hf_hub_download(model, name, revision=snapshot.name)
     return snapshot
+
+
+def _list_file_names(model: str, snapshot: Path) -> set[str]:
+    """Asks the hub for the names of a commit's files. If it is out of reach, returns those that the snapshot has."""
+    try:
+        return set(huggingface_hub.HfApi().list_repo_files(model, revision=snapshot.name))
+    except Exception:  # the hub's client passes on whatever its transport raises
+        return {path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*")}
 
 
 def _is_complete(folder: Path) -> bool:

@@ -40,7 +40,7 @@ def release_buffers(device: torch.device) -> None:
     """Gives the pinned buffers that torch has kept back to the host."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
-        torch.accelerator.empty_host_cache()
+        torch._C._host_emptyCache()  # torch 2.11 has no public name for it
 
 
 def _should_pin(device: torch.device, tensors: Sequence[Tensor]) -> bool:

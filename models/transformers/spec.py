@@ -12,6 +12,7 @@ from shoal.models.loading.headers import FLOAT_TYPES, TensorHeader
 from shoal.models.quantization.tensors import QuantizedHeader
 from shoal.models.spec import DecoderSpec, HFConfig, LayerSpec, ModelScales, TopLevelNames
 from shoal.models.transformers.expert_spec import EXPERT_KERNEL_LIMITS, with_experts
+from shoal.models.transformers.release import check_transformers_release
 
 # The usual key for each size, and then the others that architectures use.
 _HIDDEN_SIZE_KEYS = ("hidden_size", "n_embd", "d_model")
@@ -31,6 +32,7 @@ _EMBEDDING_SUFFIXES = ("embed_tokens.weight", "wte.weight", "word_embeddings.wei
 def estimate_spec(hf_config: HFConfig, headers: dict[str, TensorHeader]) -> DecoderSpec:
     """Returns a spec whose layers are only an estimate, for reserving memory."""
     model_type = hf_config["model_type"]
+    check_transformers_release(f"model type {model_type!r}, which has no native implementation,")
     config = _with_text_defaults(hf_config)
 
     def size(*keys: str) -> int:

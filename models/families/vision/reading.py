@@ -12,6 +12,7 @@ from shoal.models.families.vision.family import ProcessorSettings, VisionFamily
 from shoal.models.loading.headers import TensorHeader
 from shoal.models.loading.hub import read_json
 from shoal.models.spec import DecoderSpec, HFConfig, VisionSpec
+from shoal.models.transformers.release import check_transformers_release
 
 
 def read_text_config(config: HFConfig) -> HFConfig:
@@ -52,6 +53,7 @@ def with_vision(
         return _without_tower(spec, family, headers)
     if not importlib.util.find_spec("PIL"):
         raise StartupError(f"a {model_type} model needs Shoal's `transformers` extra, for its vision tower")
+    check_transformers_release(f"the vision tower of a {model_type} model")
     config = family.normalize_config(config)
     modeling_file = f"{model_type}.modeling_{model_type}:"
     modules = {

@@ -10,6 +10,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
 from shoal.configs.errors import StartupError
 from shoal.models.loading.hub import hub_errors
+from shoal.models.loading.hub_releases import known_options, stream_get
 
 _RETRY_DELAYS_SECONDS = (0.0, 0.5, 2.0, 8.0, 20.0)
 
@@ -49,21 +50,21 @@ class HubRangeReader:
     def _resolve(self) -> str:
         """Returns the address of the file's content."""
         url = huggingface_hub.hf_hub_url(self._model, self._name, revision=self._commit)
+        retrying = known_options(huggingface_hub.get_hf_file_metadata, retry_on_errors=True)
         # Without this header, the client asks for a description in Xet's terms, and gets no redirect.
-        metadata = huggingface_hub.get_hf_file_metadata(url, headers={"Accept": "*/*"}, retry_on_errors=True)
+        metadata = huggingface_hub.get_hf_file_metadata(url, headers={"Accept": "*/*"}, **retrying)
         return metadata.location
 
     def _get(self, location: str, span: range) -> bytes:
         is_hub = urlsplit(location).netloc == urlsplit(constants.ENDPOINT).netloc
         headers = build_hf_headers(token=None if is_hub else False)  # no other host may see the token
         headers |= {"Range": f"bytes={span.start}-{span.stop - 1}", "Accept-Encoding": "identity"}
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with huggingface_hub.get_session().stream("GET", location, headers=headers, timeout=timeout) as reply:
+        with stream_get(location, headers, constants.HF_HUB_DOWNLOAD_TIMEOUT) as (reply, body):
             if reply.status_code == HTTPStatus.OK:
                 raise RangesUnsupportedError(f"{constants.ENDPOINT} does not send parts of {self._name}")
             if reply.status_code != HTTPStatus.PARTIAL_CONTENT:
                 raise StartupError(f"status {reply.status_code}")
-            data: bytes = reply.read()
+            data = b"".join(body)
         if len(data) != len(span) or not reply.headers.get("Content-Range", "").startswith(f"bytes {span.start}-"):
             raise StartupError("it sent other bytes than were asked for")
         return data

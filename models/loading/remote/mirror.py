@@ -23,6 +23,7 @@ from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
 from shoal.configs import private_files
 from shoal.configs.errors import StartupError
 from shoal.models.loading import hub
+from shoal.models.loading.hub_releases import known_options
 from shoal.models.loading.node_cache import checkpoint_cache, locked
 from shoal.models.loading.progress import ProgressBar
 from shoal.models.loading.pytorch_files import as_safetensors, is_pytorch_file
@@ -88,11 +89,11 @@ def download_whole_hub_files(folder: Path) -> None:
         def set_transfer_postfix_str(self, postfix: str, refresh: bool = False) -> None:
             """Belongs to that second bar too."""
 
+    bar_option = known_options(huggingface_hub.hf_hub_download, tqdm_class=FileBar)
+
     def download(path: Path, remote: RemoteFile) -> None:
         with hub.hub_errors(remote.model, remote.version):
-            whole = huggingface_hub.hf_hub_download(
-                remote.model, remote.name, revision=remote.version, tqdm_class=FileBar
-            )
+            whole = huggingface_hub.hf_hub_download(remote.model, remote.name, revision=remote.version, **bar_option)
             with locked(folder / "links.lock"):
                 if not path.exists():
                     path.unlink(missing_ok=True)  # a link whose file has left the cache

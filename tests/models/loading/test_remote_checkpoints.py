@@ -39,7 +39,6 @@ from shoal.ops.check.inspection import inspect_model
 from tests.support.harness.engines import new_engine
 from tests.support.harness.local_fleet import async_test
 from tests.support.harness.weight_updates import SMALL_SETTINGS, WeightUpdateHarness, sample_output
-from tests.support.models.quantized import quantized_checkpoint
 from tests.support.services.hub import REPOSITORY, running_hub
 from tests.support.services.object_store import running_s3
 from tests.support.services.ray_nodes import ray_nodes
@@ -167,6 +166,8 @@ def test_a_rank_fetches_only_its_slices_and_a_node_fetches_them_once(checkpoint,
 def test_the_plan_of_a_quantized_rank_covers_its_reads_and_is_not_needed(
     tmp_path, monkeypatch, new_node, scheme, family, layout
 ):
+    from tests.support.models.quantized import quantized_checkpoint  # here, since `make test-floors` cannot import it
+
     shape = {"num_hidden_layers": 1} | {"qwen3_moe": {"moe_intermediate_size": 128}}.get(family, {})
     wide = {"hidden_size": 128} if family == "qwen3_moe" else {}
     folder, _ = quantized_checkpoint(tmp_path, scheme, family, **shape | wide)
