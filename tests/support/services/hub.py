@@ -58,7 +58,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == f"/api/models/{REPOSITORY}/auth-check":
             is_refused = hub.token and self.headers["Authorization"] != f"Bearer {hub.token}"
             self._reply(401, headers={"X-Error-Code": "GatedRepo"}) if is_refused else self._reply(200)
-        elif path == f"/api/models/{REPOSITORY}/tree/{hub.commit}":
+        elif re.fullmatch(rf"/api/models/{REPOSITORY}/tree/(main|{hub.commit})", path):
             self._reply(200, json.dumps([self._describe(name) for name in hub.files]).encode())
         elif match := re.fullmatch(rf"/{REPOSITORY}/resolve/\w+/(.+)", path):
             self._resolve(match[1])
