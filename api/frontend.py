@@ -148,6 +148,11 @@ class Frontend:
         return {"prompt": self.vocabulary.decode(tokens)}
 
     @property
+    def reports_processed_logprobs(self) -> bool:
+        """Whether `--logprobs-mode` puts logprobs after bias, penalties, temperature and truncation."""
+        return self._get_settings().logprobs_mode.startswith("processed")
+
+    @property
     def has_chat_template(self) -> bool:
         return self._parser_config is not None
 
@@ -344,7 +349,7 @@ class Frontend:
         if values["max_tokens"] is not None:
             values["max_tokens"] = max(values["max_tokens"], body.min_tokens)
         logprobs_mode = self._get_settings().logprobs_mode
-        is_processed = logprobs_mode.startswith("processed")
+        is_processed = self.reports_processed_logprobs
         values |= {
             "top_k": max(0, values.get("top_k", 0)),  # -1 is vLLM's other way to say "no limit"
             "stop_token_ids": frozenset(body.stop_token_ids) | eos_token_ids,

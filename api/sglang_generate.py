@@ -28,6 +28,7 @@ from shoal.api.protocol.openai import (
 from shoal.api.serialization import json_writer
 from shoal.api.serialization.validation import validate_body
 from shoal.engine.request import Logprob, Request
+from shoal.models.spec.decoder import DecoderSpec
 
 Rid = Annotated[str, Field(min_length=1, max_length=1024)]
 
@@ -137,10 +138,8 @@ class GenerateReply(Reply):
         others = {key: value for key, value in content.items() if key not in options and key not in chat_fields}
         body = validate_body(GenerateBody, others)
         self._body = body
-        if body.return_routed_experts and not frontend.model_config.spec.is_native:
-            raise ApiError("return_routed_experts needs a native model, and transformers runs this one")
-        if body.return_routed_experts and not frontend.model_config.spec.moe:
-            raise ApiError("return_routed_experts needs a mixture of experts, and this model is dense")
+        if body.return_routed_experts:
+            check_routes_experts(frontend.model_config.spec)
         if body.messages is not None and (self._in_session or options.get("image_data")):
             raise ApiError("messages go with neither a session nor image_data", param="messages")
         given = next(value for value in (body.text, body.input_ids, body.messages) if value is not None)
@@ -387,13 +386,23 @@ def _format_allowed_tokens(scores: Sequence[Logprob]) -> Json:
     }
 
 
+def check_routes_experts(spec: DecoderSpec) -> None:
+    """Raises ApiError unless the model can report its routed experts."""
+    if not spec.is_native:
+        raise ApiError("return_routed_experts needs a native model, and transformers runs this one")
+    if not spec.moe:
+        raise ApiError("return_routed_experts needs a mixture of experts, and this model is dense")
+
+
+def iter_routed_experts(prompt: TokenizedPrompt, scores: Sequence[Logprob], start: int) -> Iterator[bytes]:
+    """Yields the routed experts of each token from `start` on, but the last."""
+    rows = itertools.chain(prompt.iter_logprobs(start + 1), scores[max(0, start + 1 - len(prompt.tokens)) :])
+    return (row.routed_experts for row in rows if row)
+
+
 def _format_routed_experts(prompt: TokenizedPrompt, scores: Sequence[Logprob], start: int) -> Json:
     """Returns the routed experts of each token from `start` on, or nothing if an abort lost the prompt's."""
     if None in prompt.iter_logprobs(max(start + 1, len(prompt.tokens) - 1)):
         return {}
-
-    def experts() -> Iterator[bytes]:
-        rows = itertools.chain(prompt.iter_logprobs(start + 1), scores[max(0, start + 1 - len(prompt.tokens)) :])
-        return (row.routed_experts for row in rows if row)
-
-    return {"routed_experts": json_writer.LazyBase64(experts), "routed_experts_start_len": start}
+    experts = json_writer.LazyBase64(lambda: iter_routed_experts(prompt, scores, start))
+    return {"routed_experts": experts, "routed_experts_start_len": start}

@@ -278,6 +278,11 @@ class Settings:
     allow_path: tuple[str, ...] = setting(
         (), "a folder from which clients may load checkpoints and LoRA adapters; it can be repeated", title="DIR"
     )
+    trainer_vllm_version: str | None = setting(
+        None,
+        "the version of vLLM with which trainers pack the weights that they broadcast, such as 0.35",
+        pattern=r"^\d{1,4}\.\d{1,4}(\..*)?$",
+    )
     ray_address: str | None = setting(None, "join this Ray cluster instead of starting one", min_length=1)
     detach: bool = setting(False, "leave the fleet running on the joined cluster; if it is already running, update it")
     wait_for_nodes: bool = setting(False, "let replicas that do not fit wait for Ray's autoscaler to add nodes")

@@ -7,7 +7,7 @@ the end.
 import itertools
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from shoal.api.errors import ApiError
@@ -121,6 +121,8 @@ class OpenAIReply(Reply):
         self._num_top_logprobs = processor.body.get_num_top_logprobs()
         self._max_alternatives = processor.max_alternatives
         self._returns_ids = processor.body.return_token_ids
+        names_by_id = processor.body.return_tokens_as_token_ids
+        self._token_text = name_token_by_id if names_by_id else processor.vocabulary.token_text
         self._includes_usage = processor.body.stream_options.include_usage
         self._updates_usage = processor.body.stream_options.continuous_usage_stats
 
@@ -240,7 +242,7 @@ class CompletionReply(OpenAIReply):
         echoed = delta.is_first and bool(prompt.text_offsets)
         tokens = prompt.tokens + delta.tokens if echoed else delta.tokens
         entries = 1 + self._max_alternatives
-        token_text = self.output_processor.vocabulary.token_text
+        token_text = self._token_text
         # A small delta, such as a stream makes for each token, is built as plain lists. A large one is lazy.
         if not echoed and len(tokens) * entries <= ENTRIES_PER_CHUNK:
             return {
@@ -266,7 +268,7 @@ class CompletionReply(OpenAIReply):
     def _format_top_logprobs(self, token: int, score: Logprob | None) -> Json | None:
         if not score:
             return None
-        token_text = self.output_processor.vocabulary.token_text
+        token_text = self._token_text
         alternatives = score.token_id_logprobs or _leading(score.top_logprobs, self._num_top_logprobs or 0)
         top = {token_text(other): logprob for other, logprob in alternatives}
         top[token_text(token)] = score.logprob
@@ -295,9 +297,8 @@ class ChatReply(OpenAIReply):
             }
         logprobs = None
         if self._num_top_logprobs is not None:
-            logprobs = {
-                "content": format_token_logprobs(self.output_processor.vocabulary, delta.tokens, delta.logprobs)
-            }
+            vocabulary = self.output_processor.vocabulary
+            logprobs = {"content": format_token_logprobs(vocabulary, delta.tokens, delta.logprobs, self._token_text)}
         return {"index": choice.index, "delta" if self._streams else "message": message, "logprobs": logprobs}
 
     def _format_call_delta(self, part: ToolCallDelta) -> Json:
@@ -318,13 +319,22 @@ def format_tool_call(part: ToolCallDelta) -> Json:
     return {"id": part.id, "type": "function", "function": {"name": part.name, "arguments": part.arguments}}
 
 
+def name_token_by_id(token: int) -> str:
+    """Returns what stands for a token's text under vLLM's `return_tokens_as_token_ids`."""
+    return f"token_id:{token}"
+
+
 def format_token_logprobs(
-    vocabulary: Vocabulary, tokens: Sequence[int], scores: Sequence[Logprob]
+    vocabulary: Vocabulary,
+    tokens: Sequence[int],
+    scores: Sequence[Logprob],
+    token_text: Callable[[int], str] | None = None,
 ) -> list[object] | LazyArray:
-    """Returns a chat reply's `logprobs.content` for these tokens."""
+    """Returns a chat reply's `logprobs.content` for these tokens. `token_text` replaces the vocabulary's."""
+    text_of = token_text or vocabulary.token_text
 
     def entry(token: int, logprob: float) -> Json:
-        return {"token": vocabulary.token_text(token), "logprob": logprob, "bytes": list(vocabulary.token_bytes(token))}
+        return {"token": text_of(token), "logprob": logprob, "bytes": list(vocabulary.token_bytes(token))}
 
     def entries() -> Iterable[Json]:
         for token, score in zip(tokens, scores, strict=True):

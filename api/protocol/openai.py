@@ -140,6 +140,7 @@ class GenerationBody(ModelScopedBody, StructuredOutputFields):
     logprob_token_ids: TokenIds = []  # reported at each output position, in place of the most likely tokens
     weight_version: WeightVersionLabel | None = None  # no other version of the weights may generate a token
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False  # in logprobs, write a token as "token_id:ID"
     priority: int = Field(0, ge=-(2**63), lt=2**63)
     timeout: float | None = Field(None, gt=0, le=1e9)  # seconds for the whole call
     cache_salt: str = Field("", max_length=1024)
