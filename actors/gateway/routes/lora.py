@@ -66,9 +66,10 @@ class LoraRoutes:
         self._inbox = inbox
         self._allowed_folders = allowed_folders
 
-    async def load(self, request: Request) -> tuple[ServedModel, str, str]:
-        """Loads an adapter from a folder on Ray's head, or from the hub."""
+    async def load(self, request: Request, always_replaces: bool = False) -> tuple[ServedModel, str, str]:
+        """Loads an adapter from a folder on Ray's head, or from the hub. `always_replaces` implies `load_inplace`."""
         body = await self._body_reader.read(request, lambda content: validate_body(LoadLoraBody, content))
+        body.load_inplace |= always_replaces
         model = self._model_for(body)
         call = self._fleet.controller.load_adapter.remote(model.name, body, body.lora_path, self._allowed_folders)
         adapter_id = await controller_result(call, timeout_seconds=None)

@@ -9,6 +9,7 @@ import itertools
 import pickletools
 from collections.abc import Container
 from dataclasses import dataclass
+from types import UnionType
 from typing import Any
 
 from shoal.api.errors import quote_for_error
@@ -92,7 +93,8 @@ class _PickleReader:
                 _require(stack[-1], list).extend(items)
             case "SETITEM" | "SETITEMS":
                 items = self._pop(2) if opcode == "SETITEM" else self._pop_marked()
-                keys = [_require(key, str) for key in items[::2]]  # to hash a deeply nested key would crash Python
+                # To hash a deeply nested key would crash Python.
+                keys = [_require(key, str | PickledName) for key in items[::2]]
                 _require(stack[-1], dict).update(zip(keys, items[1::2], strict=True))
             case "GLOBAL" | "STACK_GLOBAL":
                 parts = argument.split(" ") if opcode == "GLOBAL" else self._pop(2)
@@ -118,7 +120,7 @@ class _PickleReader:
         return PickledName(name)
 
 
-def _require(value: Any, kind: type) -> Any:
+def _require(value: Any, kind: type | UnionType) -> Any:
     if not isinstance(value, kind):
-        raise TypeError(f"a {kind.__name__} is needed")
+        raise TypeError(f"a {kind} is needed")
     return value
