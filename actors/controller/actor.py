@@ -61,8 +61,8 @@ from shoal.actors.weights.transactions import WeightTransactions
 from shoal.api.protocol.lora import LoraLoadOptions
 from shoal.api.protocol.training import (
     BeginUpdateBody,
+    FleetPauseMode,
     InitUpdateGroupBody,
-    PauseMode,
     UpdateFromDiskBody,
     UpdateFromDistributedBody,
     UpdateFromNodeBody,
@@ -343,7 +343,7 @@ class Controller(ControllerClient):
             return await transactions.close_group(name)
 
     @remote_method
-    async def pause_generation(self, model: str, mode: PauseMode) -> TrainerReply:
+    async def pause_generation(self, model: str, mode: FleetPauseMode) -> TrainerReply:
         async with self._trainer_call(model) as transactions:
             return await transactions.pause(mode)
 

@@ -30,8 +30,8 @@ from shoal.actors.storage.files import UploadedFile
 from shoal.api.protocol.lora import LoraLoadOptions
 from shoal.api.protocol.training import (
     BeginUpdateBody,
+    FleetPauseMode,
     InitUpdateGroupBody,
-    PauseMode,
     UpdateFromDiskBody,
     UpdateFromDistributedBody,
     UpdateFromNodeBody,
@@ -219,7 +219,7 @@ class ControllerClient(Protocol):
         """Leaves a trainer's process group."""
 
     @remote_method
-    async def pause_generation(self, model: str, mode: PauseMode) -> TrainerReply:
+    async def pause_generation(self, model: str, mode: FleetPauseMode) -> TrainerReply:
         """Pauses a model at every gateway and replica."""
 
     @remote_method

@@ -18,6 +18,7 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.actors import ray_internals
+from shoal.actors.protocol.controller_client import has_controller
 from shoal.actors.protocol.remote_methods import FLEET_NAMESPACE, find_actor, kill_actor, remote_method
 from shoal.actors.replica import heap
 from shoal.actors.storage.conversation_store import FILE_NAME, ConversationStore
@@ -139,16 +140,8 @@ def _actor_name(controller_id: str) -> str:
 
 def _end_with_fleet(actor: ConversationActor, locator: ConversationStoreLocator) -> None:
     """Waits until the controller has ended for good, as when its launcher is killed, and then ends the actor."""
-    while _has_controller(locator):
+    while has_controller(locator.fleet, locator.controller_id):
         time.sleep(_FLEET_CHECK_SECONDS)
     with contextlib.suppress(RayError):
         ray.get(actor.close.remote(), timeout=_CLOSE_TIMEOUT_SECONDS)
     kill_actor(actor)
-
-
-def _has_controller(locator: ConversationStoreLocator) -> bool:
-    try:
-        controller = find_actor(locator.fleet)
-    except RayError:  # Ray's GCS is slow or restarting
-        return True
-    return controller is not None and ray_internals.actor_id(controller) == locator.controller_id

@@ -80,6 +80,8 @@ class WeightCoordinator:
         saved = self.weight_store.state
         if saved.asleep or saved.paused == "retract":
             return "retract"
+        if saved.paused == "wait":
+            return "all" if self._commit_hold == "all" else "new"
         return "all" if saved.paused else self._commit_hold
 
     def serving_heartbeats(self) -> list[Heartbeat]:
@@ -229,6 +231,8 @@ class WeightCoordinator:
         """Has gateways and replicas begin or end a pause, as the weight store now has it."""
         await (self.abort("all") if self.weight_store.state.paused == "abort" else self._sync_gateways())
         await self._sync_replicas()
+        if self.weight_store.state.paused == "wait":
+            await self._wait_for_started_requests()
 
     async def set_asleep(self, tags: Collection[MemoryTag], asleep: bool) -> None:
         """Has the replicas release the tagged memory, or allocate it again.
@@ -271,9 +275,12 @@ class WeightCoordinator:
             await self.abort("begun")
         elif in_flight == "finish":
             self._commit_hold = "new"
-            # A pause changes `hold` and so ends this wait, since paused requests might never finish.
-            while self.hold == "new" and (await self._sync_gateways()).num_started:
-                await asyncio.sleep(_POLL_SECONDS)
+            await self._wait_for_started_requests()
+
+    async def _wait_for_started_requests(self) -> None:
+        # A pause or a sleep that stops them changes `hold` and so ends this wait, since they might never finish.
+        while self.hold == "new" and (await self._sync_gateways()).num_started:
+            await asyncio.sleep(_POLL_SECONDS)
 
     async def _sync_replicas(self) -> list[FleetError | None]:
         """Waits until every replica has applied the current target. Returns each one's refusal, or None."""

@@ -7,7 +7,7 @@ from pathlib import Path
 from msgspec import Struct, field
 
 from shoal.actors.storage.json_files import read_state_file
-from shoal.api.protocol.training import PauseMode
+from shoal.api.protocol.training import FleetPauseMode
 from shoal.api.protocol.weight_buckets import compute_checksum
 from shoal.configs.errors import StartupError
 from shoal.engine.request import INITIAL_WEIGHT_VERSION, MemoryTag
@@ -38,7 +38,7 @@ class WeightStoreState(Struct, frozen=True):
     # `owner` identifies the controller that wrote the file. The fields after it survive that controller's restart, but
     # another controller ignores them.
     owner: str = ""
-    paused: PauseMode | None = None
+    paused: FleetPauseMode | None = None
     asleep: frozenset[MemoryTag] = frozenset()
     # The label of the open or dropped updates whose buckets may still arrive with no transaction id. A restarted
     # controller has lost their earlier buckets, so it refuses the rest. "" stands for any label, and None for no such

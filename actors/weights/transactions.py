@@ -16,9 +16,9 @@ from shoal.actors.weights.updates import PendingWeightUpdate, WeightUpdateTracke
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.training import (
     BeginUpdateBody,
+    FleetPauseMode,
     InFlight,
     InitUpdateGroupBody,
-    PauseMode,
     UpdateFromDiskBody,
     UpdateFromDistributedBody,
     UpdateFromNodeBody,
@@ -43,7 +43,7 @@ class WeightTransactions:
             unfinished_label=self._weight_store.state.unfinished_label,
             dropped=self._on_dropped,
         )
-        self._groups = TrainerGroups(self._on_group_closed)
+        self._groups = TrainerGroups(coordinator.settings.name, self._on_group_closed)
         self._deliveries: dict[str, asyncio.Future[UploadedFile | ShoalError]] = {}
         self._pause_lock = asyncio.Lock()
         self._last_call_time = time.monotonic()
@@ -148,11 +148,12 @@ class WeightTransactions:
         self._updates.drop(self._updates.assign_bucket(options, None), reason)
 
     async def update_from_broadcast(self, body: UpdateFromDistributedBody) -> TrainerReply:
-        """Receives a bucket from a trainer's process group, and stages it."""
+        """Receives a call's buckets from a trainer's group, and stages them."""
         async with self._receiving_bucket(body, body.group_name) as (update, reply):
             budget = staging_budget_bytes(await self._coordinator.import_checkpoint())
-            async with self._groups.receive(body, self._coordinator.store_location, budget) as upload:
-                await self._add_upload(update, upload, "the broadcast")
+            async with self._groups.receive(body, self._coordinator.store_location, budget) as uploads:
+                async for upload in uploads:
+                    await self._add_upload(update, upload, "the broadcast")
         return reply
 
     async def update_from_disk(self, body: UpdateFromDiskBody, allowed_folders: tuple[str, ...]) -> TrainerReply:
@@ -186,7 +187,7 @@ class WeightTransactions:
             raise RefusedError(f"there is no group {quote_for_error(name)}")
         return {"message": "The fleet has left the group."}
 
-    async def pause(self, mode: PauseMode) -> TrainerReply:
+    async def pause(self, mode: FleetPauseMode) -> TrainerReply:
         """Saves the pause, and returns once every gateway and replica has applied it."""
         async with self._pause_lock:
             self._weight_store.save(paused=mode)

@@ -1,6 +1,6 @@
 """The bodies of the routes with which a trainer controls a model. Their fields are SGLang's, and a few more."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, StrictInt, model_validator
 
@@ -10,6 +10,7 @@ from shoal.engine.request import MemoryTag
 
 InFlight = Literal["recompute", "keep", "finish", "abort"]  # what an update does with running requests
 PauseMode = Literal["abort", "retract", "in_place"]
+FleetPauseMode = PauseMode | Literal["wait"]  # with vLLM's mode in which running requests finish first
 
 PrintableName = Annotated[str, Field(min_length=1, max_length=256, pattern=r"^[^\x00-\x1f\x7f]*$")]
 WeightVersionLabel = Annotated[
@@ -97,6 +98,8 @@ class InitUpdateGroupBody(UpdateGroupBody):
 
 class UpdateFromDistributedBody(UpdateOptions, UpdateGroupBody):
     """The body of `/update_weights_from_distributed`, which announces the tensors that the trainer will broadcast."""
+
+    INIT_ROUTE: ClassVar[str] = "/init_weights_update_group"  # for errors: the route that makes its group
 
     names: list[PrintableName] = Field(fail_fast=True)
     dtypes: list[PrintableName] = Field(fail_fast=True)
