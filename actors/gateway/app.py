@@ -11,7 +11,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware import Middleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Mount, Route
 from starlette.types import ASGIApp
 
 from shoal.actors.gateway.auth import Auth
@@ -28,6 +28,8 @@ from shoal.actors.gateway.routes.responses import ResponseRoutes
 from shoal.actors.gateway.routes.sessions import SessionRoutes
 from shoal.actors.gateway.routes.sglang import SglangInfoRoutes
 from shoal.actors.gateway.routes.status_page import StatusPage
+from shoal.actors.gateway.routes.vllm import VllmRoutes
+from shoal.actors.gateway.routes.vllm_transfer import NcclTransferBackend
 from shoal.actors.gateway.routes.weights import WeightRoutes, with_success_field
 from shoal.actors.gateway.server.http import BodyReader, RouteHandler, error_response, json_response, with_resources
 from shoal.actors.gateway.server.resources import GatewayResources
@@ -40,6 +42,7 @@ from shoal.api.pooling import replies as pooling
 from shoal.api.pooling.protocol import ClassifyBody, EmbeddingBody, LabelScoreBody, RerankBody, ScoreBody
 from shoal.api.protocol import openai
 from shoal.api.protocol.sessions import CloseSessionBody, OpenSessionBody
+from shoal.api.vllm_generate import RoutedExpertsReply, TokenGenerateBody, TokenGenerateReply
 from shoal.configs.settings import Settings
 
 
@@ -57,6 +60,31 @@ def build_app(
     conversations = ConversationClient(fleet, settings.response_store_bytes)
     profiles = ProfileRoutes(fleet, body_reader, settings.allow_path)
     monitoring = MonitoringRoutes(fleet, auth)
+    transfer_backends = {"nccl": NcclTransferBackend(fleet, settings.trainer_vllm_version)}
+    vllm = VllmRoutes(fleet, body_reader, transfer_backends, settings.allow_path)
+    vllm_queries = [
+        ("/get_world_size", vllm.world_size),
+        ("/weight_info", vllm.weight_info),
+        ("/is_paused", vllm.is_paused),
+        ("/is_sleeping", vllm.is_sleeping),
+    ]
+    vllm_controls = [
+        ("/init_weight_transfer_engine", vllm.init_weight_transfer),
+        ("/shutdown_weight_transfer_engine", vllm.shut_down_weight_transfer),
+        ("/start_weight_update", vllm.start_update),
+        ("/update_weights", vllm.update_weights),
+        ("/finish_weight_update", vllm.finish_update),
+        ("/pause", vllm.pause),
+        ("/resume", vllm.resume),
+        ("/sleep", vllm.sleep),
+        ("/wake_up", vllm.wake_up),
+        ("/abort_requests", vllm.abort_requests),
+        ("/reset_prefix_cache", vllm.reset_prefix_cache),
+        ("/reset_encoder_cache", vllm.reset_encoder_cache),
+        ("/collective_rpc", vllm.collective_rpc),
+        ("/init_broadcaster", vllm.init_broadcaster),
+    ]
+    replace_adapter = with_vllm_reply(functools.partial(adapters.load, always_replaces=True))
     for_trainers = [
         ("POST", "/begin_weight_update", training.begin_update),
         ("POST", "/end_weight_update", training.end_update),
@@ -95,6 +123,11 @@ def build_app(
     async def describe(request: Request) -> Response:
         return json_response(await asyncio.to_thread(document))
 
+    async def server_info(request: Request) -> Response:
+        """Answers as vLLM does if the query has vLLM's `config_format`, and otherwise as SGLang does."""
+        is_for_vllm = "config_format" in request.query_params
+        return await (vllm.make_handler(vllm.server_info) if is_for_vllm else sglang_info.server_info)(request)
+
     def client_route(methods: str, path: str, handler: RouteHandler) -> Route:
         async def endpoint(request: Request) -> Response:
             request.state.context.tenant = auth.authorize_client(request.headers)
@@ -116,7 +149,7 @@ def build_app(
 
         return Route(path, endpoint, methods=methods.split())
 
-    routes = [
+    routes: list[BaseRoute] = [
         *(client_route(methods, path, handler) for methods, path, handler, _ in for_clients),
         Route("/openapi.json", describe),
         Route("/health", monitoring.health),
@@ -142,7 +175,7 @@ def build_app(
         ),
         guarded("POST", "/unload_lora_adapter", with_sglang_reply(adapters.unload), auth.authorize_operator),
         guarded("GET", "/health_generate", sglang_info.health_generate, auth.authorize_client),
-        guarded("GET", "/server_info", sglang_info.server_info, auth.authorize_client),
+        guarded("GET", "/server_info", server_info, auth.authorize_client),
         guarded("GET", "/get_server_info", sglang_info.server_info, auth.authorize_client),
         guarded("GET", "/model_info", sglang_info.model_info, auth.authorize_client),
         guarded("GET", "/get_model_info", sglang_info.model_info, auth.authorize_client),
@@ -155,7 +188,16 @@ def build_app(
             guarded(methods, path, with_success_field(handler), auth.authorize_operator)
             for methods, path, handler in for_trainers
         ),
+        *(guarded("GET", path, vllm.make_handler(query), auth.authorize_client) for path, query in vllm_queries),
+        *(
+            guarded("POST", path, vllm.make_handler(control), auth.authorize_operator)
+            for path, control in vllm_controls
+        ),
+        guarded("POST", "/skyrl/v1/load_lora_adapter", replace_adapter, auth.authorize_operator),
     ]
+    # prime-rl gives this path of SGLang's another meaning, so it has a base URL of its own.
+    prime_rl_load = guarded("POST", "/load_lora_adapter", replace_adapter, auth.authorize_operator)
+    routes.append(Mount("/prime-rl", routes=[prime_rl_load, *routes]))
     handled = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys(handled, error_response))
     return with_resources(app, resources or GatewayResources(settings))
@@ -183,6 +225,8 @@ def _client_routes(
         *(("POST", path, run(pooling.create_score_reply), (ScoreBody, LabelScoreBody)) for path in score_paths),
         *(("POST", path, run(pooling.create_classify_reply), [ClassifyBody]) for path in classify_paths),
         ("POST PUT", "/generate", sessions.generate, [openapi.GENERATE_BODY_MODEL]),
+        ("POST", "/inference/v1/generate", run(TokenGenerateReply), [TokenGenerateBody]),
+        ("POST", "/skyrl/v1/generate", run(RoutedExpertsReply), [TokenGenerateBody]),
         ("POST GET", "/open_session", sessions.open, [OpenSessionBody]),
         ("POST GET", "/close_session", sessions.close, [CloseSessionBody]),
         ("GET", "/v1/models", models.list_all, []),

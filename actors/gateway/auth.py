@@ -63,7 +63,7 @@ class Auth:
         same_origin = headers.get("origin", f"//{host}").partition("//")[2] == host
         if not same_origin or headers.get("sec-fetch-site", "none") not in ("none", "same-origin"):
             raise ApiError("without --admin-key, control routes refuse pages of another origin", 403)
-        if not self._names_this_server(host):
+        if not (self._names_this_server(host) or _posts_to_any_address(headers)):
             raise ApiError("without --admin-key, control routes refuse a Host that is not this server's", 403)
 
     def _names_this_server(self, host: str) -> bool:
@@ -76,6 +76,14 @@ class Auth:
         if address:
             return address.is_loopback or not self._is_on_loopback
         return name in self._host_names
+
+
+def _posts_to_any_address(headers: Headers) -> bool:
+    """Returns whether a request has a body and is addressed to 0.0.0.0, which is TRL's default host.
+
+    A page can have a browser send a GET to that address with nothing that tells of its origin, but not a body.
+    """
+    return headers.get("host", "").partition(":")[0] == "0.0.0.0" and "content-length" in headers
 
 
 def _bearer_token(headers: Headers) -> bytes:

@@ -1,26 +1,26 @@
-"""Manages the torch.distributed groups over which a model's trainers broadcast weights to the fleet.
+"""Manages the groups over which a model's trainers broadcast weights to the fleet.
 
-The fleet has one member in each group. That member runs in a separate Ray actor, because torch can hang or abort the
-whole process when a group fails.
+The fleet has one member in each group, which runs in a `ReceiverActor`. A restarted controller finds those actors again
+by their names.
 """
 
-import asyncio
 import contextlib
-import os
-from collections.abc import AsyncIterator, Callable, Iterator
+import secrets
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from enum import StrEnum
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 
+from shoal.actors.controller.target_state import short_hash
 from shoal.actors.policies.group_placement import GroupHost, choose_group_host
-from shoal.actors.protocol.control import HEARTBEAT_SECONDS, Heartbeat
-from shoal.actors.protocol.controller_client import session_folder
-from shoal.actors.protocol.remote_methods import kill_actor, remote_method
+from shoal.actors.protocol.control import Heartbeat
+from shoal.actors.protocol.remote_methods import FLEET_NAMESPACE, find_actor, kill_actor
 from shoal.actors.ray_internals import HEAD_NODE_RESOURCES
-from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
+from shoal.actors.storage.files import StoreLocation, UploadedFile
 from shoal.actors.weights.errors import TrainerGroupLostError
+from shoal.actors.weights.receiver_actor import ReceiverActor
 from shoal.api.errors import quote_for_error
 from shoal.api.protocol.training import InitUpdateGroupBody, UpdateFromDistributedBody
 from shoal.configs.errors import RefusedError, ShoalError
@@ -37,78 +37,17 @@ class GroupEnd(StrEnum):
     REPLACED = "was made anew"
 
 
-class _ReceiverActor:
-    """The Ray actor that holds the fleet's member of one group, and the files that it has received."""
-
-    @remote_method
-    async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
-        """Joins the trainer's group, and returns once all its members have."""
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible_devices
-        from shoal.actors.weights.receiver import BroadcastReceiver  # here, so that the controller need not load torch
-
-        self._receiver = await asyncio.to_thread(BroadcastReceiver, body)
-        self._inbox = UploadInbox(session_folder() / "inbox", ray.util.get_node_ip_address())
-        self._receive_lock = asyncio.Lock()
-        self._file_removers: dict[UploadedFile, contextlib.AsyncExitStack] = {}
-
-    @remote_method
-    async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int) -> UploadedFile:
-        """Receives one bucket of tensors into a file, which stays until it is passed to `discard`."""
-        async with self._receive_lock, contextlib.AsyncExitStack() as stack:
-            path, upload = await stack.enter_async_context(self._inbox.new_file(store))
-            await asyncio.to_thread(self._receiver.receive, body, path, budget_bytes)
-            self._file_removers[upload] = stack.pop_all()
-            return upload
-
-    @remote_method
-    async def discard(self, upload: UploadedFile) -> None:
-        """Removes a file that `receive` returned."""
-        await self._file_removers.pop(upload).aclose()
-
-    @remote_method
-    async def is_trainer_alive(self) -> bool:
-        return await self._receiver.is_trainer_alive()
-
-    @remote_method
-    async def wait_for_trainer_exit(self) -> None:
-        while await self._receiver.is_trainer_alive():
-            await asyncio.sleep(HEARTBEAT_SECONDS)
-
-
-class _ReceiverHandle:
-    """Creates a `_ReceiverActor`, and makes typed calls to it. The calls raise Ray's errors."""
-
-    def __init__(self, placement_options: dict[str, Any]) -> None:
-        actor_class: Any = ray.remote(_ReceiverActor)
-        self._actor: _ReceiverActor = actor_class.options(num_cpus=0, **placement_options).remote()
-
-    async def join(self, body: InitUpdateGroupBody, visible_devices: str) -> None:
-        await self._actor.join.remote(body, visible_devices)
-
-    async def receive(self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int) -> UploadedFile:
-        return await self._actor.receive.remote(body, store, budget_bytes)
-
-    def discard_in_background(self, upload: UploadedFile) -> None:
-        self._actor.discard.remote(upload)
-
-    async def is_trainer_alive(self) -> bool:
-        return await self._actor.is_trainer_alive.remote()
-
-    async def wait_for_trainer_exit(self) -> None:
-        await self._actor.wait_for_trainer_exit.remote()
-
-    def kill(self) -> None:
-        kill_actor(self._actor)
-
-
 class TrainerGroups:
     """The open broadcast groups of one model, by name. It lives in the controller."""
 
-    def __init__(self, on_closed: Callable[[str, GroupEnd], None]) -> None:
-        """Takes a callback, which is called with the name of each group that ends and the reason."""
+    def __init__(self, model: str, on_closed: Callable[[str, GroupEnd], None]) -> None:
+        """`on_closed` is called with the name of each group that ends, and the reason."""
+        self._model = model
         self._on_closed = on_closed
-        self._receivers: dict[str, _ReceiverHandle] = {}
+        self._receivers: dict[str, ReceiverActor] = {}
         self._watchers = BackgroundTasks()
+        if _is_restarted_actor():
+            self._adopt_receivers()
 
     async def open(self, body: InitUpdateGroupBody, replicas: list[Heartbeat]) -> None:
         """Joins a trainer's group, in place of any earlier group of that name.
@@ -130,10 +69,10 @@ class TrainerGroups:
         self.close(name, GroupEnd.REPLACED)
         if len(self._receivers) >= MAX_GROUPS:
             raise RefusedError(f"the model has {MAX_GROUPS} groups already; destroy one")
-        receiver = _ReceiverHandle(placement_options)
+        receiver = self._start_receiver(name, placement_options)
         self._receivers[name] = receiver
         with self._translate_errors(name, receiver):
-            await receiver.join(body, visible_devices)
+            await receiver.join.remote(body, visible_devices)
         self._watchers.start(self._close_when_trainer_exits(name, receiver))
 
     def names(self) -> list[str]:
@@ -144,45 +83,102 @@ class TrainerGroups:
         receiver = self._receivers.pop(name, None)
         if receiver is None:
             return False
-        receiver.kill()
+        kill_actor(receiver)
         self._on_closed(name, reason)
         return True
 
     @contextlib.asynccontextmanager
     async def receive(
         self, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int
-    ) -> AsyncIterator[UploadedFile]:
-        """Receives the bucket that `body` announces, and yields it as a file, which is removed on exit."""
+    ) -> AsyncIterator[AsyncIterator[UploadedFile]]:
+        """Gives the one or more buckets that `body` announces, each as a file that is removed when the next is taken.
+
+        If the block ends early, the rest is still received, so that the group stays in step.
+        """
         name = body.group_name
         receiver = self._receivers.get(name)
         if receiver is None:
-            raise RefusedError(f"there is no group {quote_for_error(name)}; make it with /init_weights_update_group")
-        with self._translate_errors(name, receiver):
-            upload = await receiver.receive(body, store, budget_bytes)
-        try:
-            yield upload
-        finally:
-            receiver.discard_in_background(upload)
+            raise RefusedError(f"there is no group {quote_for_error(name)}; make it with {body.INIT_ROUTE}")
+        async with contextlib.aclosing(self._receive_buckets(receiver, body, store, budget_bytes)) as uploads:
+            yield uploads
 
     async def close_if_dead(self, name: str) -> None:
         """Closes the group if its trainer has gone."""
         if receiver := self._receivers.get(name):
             with contextlib.suppress(TrainerGroupLostError), self._translate_errors(name, receiver):
-                if not await receiver.is_trainer_alive():
+                if not await receiver.is_trainer_alive.remote():
                     self._close_as_lost(name, receiver)
 
-    async def _close_when_trainer_exits(self, name: str, receiver: _ReceiverHandle) -> None:
+    async def _receive_buckets(
+        self, receiver: ReceiverActor, body: UpdateFromDistributedBody, store: StoreLocation, budget_bytes: int
+    ) -> AsyncGenerator[UploadedFile]:
+        """Yields a call's buckets. Each arrives while the caller stages the one before."""
+        name = body.group_name
+        call_id = secrets.token_hex(8)
+        arriving = receiver.receive_first.remote(call_id, body, store, budget_bytes)
+        is_last = False
+        try:
+            while not is_last:
+                with self._translate_errors(name, receiver):
+                    upload, is_last = await arriving
+                if not is_last:
+                    arriving = receiver.receive_next.remote(call_id, store)
+                try:
+                    yield upload
+                finally:
+                    receiver.discard.remote(upload)
+        finally:
+            if not is_last:
+                with contextlib.suppress(ShoalError), self._translate_errors(name, receiver):
+                    unwanted, _ = await arriving
+                    receiver.discard.remote(unwanted)
+                with contextlib.suppress(ShoalError), self._translate_errors(name, receiver):
+                    await receiver.abandon.remote(call_id)
+
+    def _actor_name_prefix(self) -> str:
+        """Returns how the names of the model's receivers begin. The controller keeps its id when it restarts."""
+        return f"trainer-group:{ray.get_runtime_context().get_actor_id()}:{short_hash(self._model)}:"
+
+    def _start_receiver(self, name: str, placement_options: dict[str, Any]) -> ReceiverActor:
+        context = ray.get_runtime_context()
+        actor_class: Any = ray.remote(ReceiverActor)
+        receiver: ReceiverActor = actor_class.options(
+            # The random part is needed because an actor that was just killed may still hold its name.
+            name=f"{self._actor_name_prefix()}{secrets.token_hex(4)}:{name}",
+            namespace=FLEET_NAMESPACE,
+            lifetime="detached",
+            num_cpus=0,
+            **placement_options,
+        ).remote(context.get_actor_name(), context.get_actor_id())
+        return receiver
+
+    def _adopt_receivers(self) -> None:
+        """Takes over the groups that were open when the controller died."""
+        prefix = self._actor_name_prefix()
+        actors: list[Any] = ray.util.list_named_actors(all_namespaces=True)
+        for actor_name in (actor["name"] for actor in actors if actor["name"].startswith(prefix)):
+            if receiver := find_actor(actor_name):
+                name = actor_name.removeprefix(prefix).partition(":")[2]
+                self._receivers[name] = receiver
+                self._watchers.start(self._reset_adopted(name, receiver, receiver.forget_controller.remote()))
+                self._watchers.start(self._close_when_trainer_exits(name, receiver))
+
+    async def _reset_adopted(self, name: str, receiver: ReceiverActor, resetting: Awaitable[None]) -> None:
+        with contextlib.suppress(ShoalError), self._translate_errors(name, receiver):
+            await resetting
+
+    async def _close_when_trainer_exits(self, name: str, receiver: ReceiverActor) -> None:
         with contextlib.suppress(TrainerGroupLostError), self._translate_errors(name, receiver):
-            await receiver.wait_for_trainer_exit()
+            await receiver.wait_for_trainer_exit.remote()
         self._close_as_lost(name, receiver)
 
-    def _close_as_lost(self, name: str, receiver: _ReceiverHandle) -> None:
+    def _close_as_lost(self, name: str, receiver: ReceiverActor) -> None:
         """Closes the receiver's group, unless a newer group has taken its name."""
         if self._receivers.get(name) is receiver:
             self.close(name, GroupEnd.LOST)
 
     @contextlib.contextmanager
-    def _translate_errors(self, name: str, receiver: _ReceiverHandle) -> Iterator[None]:
+    def _translate_errors(self, name: str, receiver: ReceiverActor) -> Iterator[None]:
         """Turns Ray's errors from calls to a receiver into ShoalErrors.
 
         The group stays open after an error that concerns only one bucket. Any other error closes it, and is raised as a
@@ -201,6 +197,13 @@ class TrainerGroups:
             if isinstance(cause, TrainerGroupLostError):
                 self._close_as_lost(name, receiver)
             raise cause from None
+
+
+def _is_restarted_actor() -> bool:
+    if not ray.is_initialized():
+        return False
+    context = ray.get_runtime_context()
+    return bool(context.get_actor_id() and context.was_current_actor_reconstructed)
 
 
 def _as_group_host(replica: Heartbeat) -> GroupHost:

@@ -1,0 +1,283 @@
+"""vLLM's routes for trainers, with those that SkyRL and prime-rl add. They use the same transactions as SGLang's.
+
+To a trainer the fleet is one server with one GPU, so that the size of its group never has to change.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar, get_args
+
+from starlette.requests import Request
+from starlette.responses import Response
+
+from shoal.actors.gateway.fleet import FleetView, ServedModel, controller_result
+from shoal.actors.gateway.routes.vllm_transfer import WeightTransferBackend, group_backend, name_backend
+from shoal.actors.gateway.server.http import BodyReader, RouteHandler, json_response
+from shoal.api.errors import ApiError, quote_for_error
+from shoal.api.protocol import vllm_training as bodies
+from shoal.api.protocol.openai import ModelScopedBody
+from shoal.api.protocol.training import BeginUpdateBody, FleetPauseMode, UpdateFromDiskBody, UpdateOptions
+from shoal.api.serialization.validation import validate_body
+from shoal.engine.request import MemoryTag
+from shoal.models.config import resolve_dtype
+
+Json = dict[str, Any]
+T = TypeVar("T")
+# Carries out a call, given its model and its fields, and returns the reply.
+VllmOperation = Callable[[ServedModel, Json], Awaitable[Json]]
+
+_ANY_LORA_RANK = 1 << 16  # trainers compare their adapter's rank with the server's limit, and the fleet has none
+_SLEEP_TAGS: tuple[MemoryTag, ...] = ("weights", "kv_cache")
+
+
+async def _result(call: Awaitable[T]) -> T:
+    """Awaits a call to the controller without a timeout, since moving or committing weights can take minutes."""
+    return await controller_result(call, timeout_seconds=None)
+
+
+class VllmRoutes:
+    """The operations behind vLLM's routes. Each public coroutine is a `VllmOperation`."""
+
+    def __init__(
+        self,
+        fleet: FleetView,
+        body_reader: BodyReader,
+        backends: Mapping[str, WeightTransferBackend],
+        allowed_folders: tuple[str, ...],
+    ) -> None:
+        self._fleet = fleet
+        self._body_reader = body_reader
+        self._backends = backends
+        self._allowed_folders = allowed_folders
+        self._controller = fleet.controller
+
+    def make_handler(self, operation: VllmOperation) -> RouteHandler:
+        """Returns the handler of a route, whose fields may be in its query or in its optional JSON body."""
+
+        async def handle(request: Request) -> Response:
+            query: Json = dict(request.query_params)
+            if "tags" in query:
+                query["tags"] = request.query_params.getlist("tags")
+            fields = query | await self._body_reader.read(request, dict, optional=True)
+            scope = validate_body(ModelScopedBody, {"model": fields.get("model")})
+            return json_response(await operation(self._fleet.get_model(scope.model), fields))
+
+        return handle
+
+    # What trainers ask about the server
+
+    async def world_size(self, model: ServedModel, fields: Json) -> Json:
+        return {"world_size": 1}
+
+    async def weight_info(self, model: ServedModel, fields: Json) -> Json:
+        return {"weight_version": model.pause_control.weight_version}
+
+    async def is_paused(self, model: ServedModel, fields: Json) -> Json:
+        return {"is_paused": _is_held(model)}
+
+    async def is_sleeping(self, model: ServedModel, fields: Json) -> Json:
+        return {"is_sleeping": _is_asleep(model)}
+
+    async def server_info(self, model: ServedModel, fields: Json) -> Json:
+        """Returns the parts of vLLM's config that TRL reads."""
+        settings = model.router.settings
+        model_config = model.frontend.model_config
+        # TRL sends adapters as folders if the server takes them, and otherwise merges them into the weights.
+        takes_adapters = settings.max_loras and self._allowed_folders
+        lora_config = {"max_loras": settings.max_loras, "max_lora_rank": _ANY_LORA_RANK} if takes_adapters else None
+        return {
+            "vllm_config": {
+                "model_config": {
+                    "model": settings.model,
+                    "dtype": f"torch.{resolve_dtype(settings, model_config.spec)}",
+                    "max_model_len": model_config.max_model_len,
+                    # TRL would send no weights to a quantized model, but the fleet quantizes them as they come.
+                    "quantization": None,
+                    "logprobs_mode": settings.logprobs_mode,
+                    "return_sampling_mask": model.frontend.reports_processed_logprobs,
+                },
+                "parallel_config": {"data_parallel_size": 1, "tensor_parallel_size": 1, "world_size": 1},
+                "lora_config": lora_config,
+                "weight_transfer_config": {"backend": "nccl"},
+            }
+        }
+
+    # Weight updates
+
+    async def init_weight_transfer(self, model: ServedModel, fields: Json) -> Json:
+        init_info = validate_body(bodies.InitWeightTransferBody, fields).init_info
+        await self._backend_for(init_info).init(model, init_info)
+        return {"message": "The fleet is ready for the trainer's weights."}
+
+    async def shut_down_weight_transfer(self, model: ServedModel, fields: Json) -> Json:
+        validate_body(ModelScopedBody, fields)
+        try:
+            await _result(self._controller.close_update_group.remote(model.name, bodies.VLLM_GROUP))
+        except ApiError as error:
+            if error.status != 400:  # a refusal means only that the group has ended already
+                raise
+        return {"message": "The fleet has left the group."}
+
+    async def start_update(self, model: ServedModel, fields: Json) -> Json:
+        validate_body(bodies.StartWeightUpdateBody, fields)
+        reply = await _result(self._controller.begin_update.remote(model.name, BeginUpdateBody()))
+        return {"message": reply["message"]}
+
+    async def update_weights(self, model: ServedModel, fields: Json) -> Json:
+        """Stages a call's tensors. If that fails for any reason, the open update cannot commit without them."""
+        if "weight_dir" in fields:
+            return await self._update_from_prime_rl(model, validate_body(bodies.PrimeRlUpdateBody, fields))
+        try:
+            given = validate_body(bodies.UpdateWeightsBody, fields).update_info
+            update_info = given[0] if isinstance(given, list) else given
+            await self._backend_for(update_info).update(model, update_info)
+        except ApiError as error:
+            with contextlib.suppress(ApiError):
+                await _result(self._controller.reject_bucket.remote(model.name, UpdateOptions(), str(error)))
+            raise
+        return {"message": "The tensors are staged."}
+
+    async def finish_update(self, model: ServedModel, fields: Json) -> Json:
+        options = UpdateOptions(weight_version=validate_body(bodies.FinishWeightUpdateBody, fields).weight_version)
+        reply = await _result(self._controller.end_update.remote(model.name, options))
+        return {"message": reply["message"], "weight_version": model.pause_control.weight_version}
+
+    async def init_broadcaster(self, model: ServedModel, fields: Json) -> Json:
+        """Has the fleet join a prime-rl trainer's group."""
+        body = validate_body(bodies.InitBroadcasterBody, fields)
+        group_fields = {
+            "group_name": bodies.PRIME_RL_GROUP,
+            "backend": group_backend(model),
+            "master_address": body.host,
+            "master_port": body.port,
+            "rank_offset": body.rank_offset + 1,
+            "world_size": body.inference_world_size + 1,
+        }
+        group = validate_body(bodies.PrimeRlGroupBody, group_fields)
+        await _result(self._controller.open_update_group.remote(model.name, group))
+        return {"status": "ok"}
+
+    async def _update_from_prime_rl(self, model: ServedModel, body: bodies.PrimeRlUpdateBody) -> Json:
+        """Commits a whole model, from the trainer's group if it has one, and otherwise from its folder."""
+        begun = await _result(self._controller.begin_update.remote(model.name, BeginUpdateBody(exclusive=True)))
+        options = UpdateOptions(transaction=begun["transaction"])
+        if bodies.PRIME_RL_GROUP in begun["groups"]:
+            broadcast = bodies.PrimeRlBroadcastBody(
+                transaction=options.transaction, group_name=bodies.PRIME_RL_GROUP, names=[], dtypes=[], shapes=[]
+            )
+            await _result(self._controller.update_from_broadcast.remote(model.name, broadcast))
+            await _result(self._controller.end_update.remote(model.name, options))
+        else:
+            await _result(self._controller.cancel_update.remote(model.name, options))
+            from_disk = validate_body(UpdateFromDiskBody, {"model_path": body.weight_dir})
+            await _result(self._controller.update_from_disk.remote(model.name, from_disk, self._allowed_folders))
+        return {"status": "ok"}
+
+    def _backend_for(self, info: Json) -> WeightTransferBackend:
+        name = name_backend(info)
+        if name not in self._backends:
+            raise ApiError(f"the {name} backend of weight transfer is not supported; use {' or '.join(self._backends)}")
+        return self._backends[name]
+
+    # Pausing, sleeping and the caches
+
+    async def pause(self, model: ServedModel, fields: Json) -> Json:
+        body = validate_body(bodies.VllmPauseBody, fields)
+        await self._pause(model, body.mode, body.clear_cache)
+        return {"status": "paused"}
+
+    async def resume(self, model: ServedModel, fields: Json) -> Json:
+        validate_body(ModelScopedBody, fields)
+        await _result(self._controller.continue_generation.remote(model.name))
+        return {"status": "resumed"}
+
+    async def sleep(self, model: ServedModel, fields: Json) -> Json:
+        body = validate_body(bodies.SleepBody, fields)
+        if body.level == 0 or body.mode == "wait":
+            await self._pause(model, body.mode, clear_cache=False)
+        if body.level:
+            await _result(self._controller.set_asleep.remote(model.name, _SLEEP_TAGS, True))
+            if body.mode == "abort":
+                await _result(self._controller.abort_requests.remote(model.name, "all", ""))
+        return {"status": "sleeping", "level": body.level}
+
+    async def wake_up(self, model: ServedModel, fields: Json) -> Json:
+        """Takes memory again. As in vLLM, any pause ends once the model is wholly awake."""
+        body = validate_body(bodies.WakeUpBody, fields)
+        await self._wake(model, body)
+        if _is_held(model) and not _is_asleep(model):
+            await _result(self._controller.continue_generation.remote(model.name))
+        return {"status": "sleeping" if _is_asleep(model) else "awake", "tags": body.tags or None}
+
+    async def abort_requests(self, model: ServedModel, fields: Json) -> Json:
+        request_ids = validate_body(bodies.AbortRequestsBody, fields).request_ids
+        abort = self._controller.abort_requests
+        calls = [abort.remote(model.name, "named", request_id) for request_id in request_ids]
+        await asyncio.gather(*map(_result, calls or [abort.remote(model.name, "all", "")]))
+        return {"status": "aborted"}
+
+    async def reset_prefix_cache(self, model: ServedModel, fields: Json) -> Json:
+        """Empties the prefix cache. With `reset_running_requests`, those compute their KV again."""
+        if validate_body(bodies.ResetPrefixCacheBody, fields).reset_running_requests and not _is_asleep(model):
+            counts = await _result(self._controller.count_requests.remote(model.name))
+            if counts.num_started:
+                was_paused = _is_held(model)
+                await self._pause(model, "keep", clear_cache=True)
+                if not was_paused:
+                    await _result(self._controller.continue_generation.remote(model.name))
+                return {"success": True}
+        await _result(self._controller.flush_cache.remote(model.name))
+        return {"success": True}
+
+    async def reset_encoder_cache(self, model: ServedModel, fields: Json) -> Json:
+        """Confirms what TRL wants after an update: no image's features are left from earlier weights."""
+        validate_body(ModelScopedBody, fields)
+        return {"message": "Each update has emptied the cache of image features."}
+
+    async def _pause(self, model: ServedModel, mode: bodies.VllmPauseMode, clear_cache: bool) -> None:
+        fleet_mode: FleetPauseMode = mode if mode != "keep" else "retract" if clear_cache else "in_place"
+        await _result(self._controller.pause_generation.remote(model.name, fleet_mode))
+        if clear_cache:
+            await _result(self._controller.flush_cache.remote(model.name))
+
+    async def _wake(self, model: ServedModel, body: bodies.WakeUpBody) -> None:
+        tags = [tag for tag in get_args(MemoryTag) if tag in body.tags or not body.tags]
+        await _result(self._controller.set_asleep.remote(model.name, tags, False))
+
+    # SkyRL's methods of vLLM's workers
+
+    async def collective_rpc(self, model: ServedModel, fields: Json) -> Json:
+        """Carries out one of the methods that SkyRL calls. The name only selects an entry of this table."""
+        operations: dict[str, VllmOperation] = {
+            "skyrl_start_weight_update": self.start_update,
+            "update_weights_nccl": self.update_weights,
+            "update_weights_ipc": self.update_weights,
+            "skyrl_finish_weight_update": self.finish_update,
+            "skyrl_sleep_for_weight_sync": self._sleep_for_weight_sync,
+            "skyrl_wake_for_weight_sync": self._wake_for_weight_sync,
+        }
+        body = validate_body(bodies.CollectiveRpcBody, fields)
+        if body.method not in operations:
+            raise ApiError(
+                f"there is no method {quote_for_error(body.method)}, only {', '.join(operations)}", param="method"
+            )
+        return {"results": [await operations[body.method](model, body.kwargs)]}
+
+    async def _sleep_for_weight_sync(self, model: ServedModel, fields: Json) -> Json:
+        validate_body(bodies.SleepForWeightSyncBody, fields)
+        return await self.sleep(model, {"mode": "keep"})
+
+    async def _wake_for_weight_sync(self, model: ServedModel, fields: Json) -> Json:
+        await self._wake(model, validate_body(bodies.WakeUpBody, fields))
+        return {"status": "sleeping" if _is_asleep(model) else "awake"}
+
+
+def _is_held(model: ServedModel) -> bool:
+    """Returns whether a pause or a sleep keeps new requests from the model."""
+    return model.router.hold_mode != "none"
+
+
+def _is_asleep(model: ServedModel) -> bool:
+    target = model.pause_control.target
+    return bool(target and target.asleep)
