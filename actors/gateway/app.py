@@ -28,7 +28,7 @@ from shoal.actors.gateway.routes.responses import ResponseRoutes
 from shoal.actors.gateway.routes.sessions import SessionRoutes
 from shoal.actors.gateway.routes.sglang import SglangInfoRoutes
 from shoal.actors.gateway.routes.status_page import StatusPage
-from shoal.actors.gateway.routes.vllm import VllmRoutes
+from shoal.actors.gateway.routes.vllm import VllmRoutes, finish_session
 from shoal.actors.gateway.routes.vllm_transfer import NcclTransferBackend
 from shoal.actors.gateway.routes.weights import WeightRoutes, with_success_field
 from shoal.actors.gateway.server.http import BodyReader, RouteHandler, error_response, json_response, with_resources
@@ -193,6 +193,7 @@ def build_app(
             guarded("POST", path, vllm.make_handler(control), auth.authorize_operator)
             for path, control in vllm_controls
         ),
+        guarded("POST", "/finish_session", finish_session, auth.authorize_client),
         guarded("POST", "/skyrl/v1/load_lora_adapter", replace_adapter, auth.authorize_operator),
     ]
     # prime-rl gives this path of SGLang's another meaning, so it has a base URL of its own.

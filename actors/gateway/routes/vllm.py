@@ -121,7 +121,7 @@ class VllmRoutes:
 
     async def start_update(self, model: ServedModel, fields: Json) -> Json:
         validate_body(bodies.StartWeightUpdateBody, fields)
-        reply = await _result(self._controller.begin_update.remote(model.name, BeginUpdateBody()))
+        reply = await _result(self._controller.begin_update.remote(model.name, BeginUpdateBody(shared_memory=None)))
         return {"message": reply["message"]}
 
     async def update_weights(self, model: ServedModel, fields: Json) -> Json:
@@ -160,7 +160,8 @@ class VllmRoutes:
 
     async def _update_from_prime_rl(self, model: ServedModel, body: bodies.PrimeRlUpdateBody) -> Json:
         """Commits a whole model, from the trainer's group if it has one, and otherwise from its folder."""
-        begun = await _result(self._controller.begin_update.remote(model.name, BeginUpdateBody(exclusive=True)))
+        beginning = BeginUpdateBody(exclusive=True, shared_memory=None)
+        begun = await _result(self._controller.begin_update.remote(model.name, beginning))
         options = UpdateOptions(transaction=begun["transaction"])
         if bodies.PRIME_RL_GROUP in begun["groups"]:
             broadcast = bodies.PrimeRlBroadcastBody(
@@ -271,6 +272,11 @@ class VllmRoutes:
     async def _wake_for_weight_sync(self, model: ServedModel, fields: Json) -> Json:
         await self._wake(model, validate_body(bodies.WakeUpBody, fields))
         return {"status": "sleeping" if _is_asleep(model) else "awake"}
+
+
+async def finish_session(request: Request) -> Response:
+    """Answers SkyRL's note to its router that a trajectory has ended. The fleet keeps nothing for one."""
+    return json_response({"status": "ok"})
 
 
 def _is_held(model: ServedModel) -> bool:
