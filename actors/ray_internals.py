@@ -5,6 +5,7 @@ functions that need it, so that the actors which do not use it stay small.
 """
 
 import concurrent.futures
+import inspect
 import re
 import threading
 from collections.abc import Collection
@@ -74,6 +75,13 @@ def kv_put(namespace: str, key: str, data: bytes) -> None:
 def kv_delete_prefix(namespace: str, prefix: str) -> None:
     """Deletes every key that starts with a prefix."""
     internal_kv._internal_kv_del(prefix, del_by_prefix=True, namespace=namespace)
+
+
+def surge_option() -> dict[str, Any]:
+    """Returns the option with which Serve starts a deployment's new replicas before it stops the old, if it has one."""
+    from ray import serve
+
+    return {"max_surge_percent": 100} if "max_surge_percent" in inspect.signature(serve.deployment).parameters else {}
 
 
 def begin_deleting_app(name: str) -> None:

@@ -46,6 +46,7 @@ def private_environment(home: Path) -> dict[str, str]:
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # keeps every address on loopback
         "RAY_AUTH_MODE": "token",  # Serve opens a port on all interfaces in each replica regardless
         "RAY_AUTH_TOKEN": secrets.token_hex(32),
+        "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # as newer releases of Ray have it; older ones warn otherwise
         "RAY_worker_niceness": "0",  # by default any other process would have priority over the kernels
         "RAY_SERVE_CONTROL_LOOP_INTERVAL_S": "0.25",  # its idle polling takes time from the kernels
     }
