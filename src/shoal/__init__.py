@@ -1,6 +1,7 @@
 """Shoal: an LLM serving fleet on Ray. Importing it loads neither Ray nor torch."""
 
 import importlib
+import importlib.util
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -47,4 +48,7 @@ def __getattr__(name: str) -> object:
     """Imports an exported name's module when the name is first used."""
     if name not in _MODULE_BY_EXPORT:
         raise AttributeError(f"module 'shoal' has no attribute {name!r}")
+    layer = _MODULE_BY_EXPORT[name].partition(".")[0]
+    if not importlib.util.find_spec(f"shoal.{layer}"):
+        raise ImportError(f"shoal.{name} needs the full package, and only the client is installed")
     return getattr(importlib.import_module(f"shoal.{_MODULE_BY_EXPORT[name]}"), name)
