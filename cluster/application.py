@@ -71,7 +71,7 @@ def gateway_options(settings: Settings) -> dict[str, Any]:
         "health_check_period_s": 0.5,  # Serve notices a dead one after this, or a second after its last report
         "graceful_shutdown_timeout_s": settings.shutdown_timeout + 5,
         "max_ongoing_requests": 1 << 20,  # the gateway has its own queue
-        "max_surge_percent": 100,  # with new settings, the new ones listen before the old ones stop
+        **ray_internals.surge_option(),  # with new settings, the new ones listen before the old ones stop
     }
 
 
