@@ -8,6 +8,7 @@ import os
 import socket
 from collections.abc import Iterator
 from datetime import timedelta
+from typing import cast
 
 from torch import distributed as dist
 from torch.distributed import distributed_c10d
@@ -44,7 +45,7 @@ def join_group(
             [],
             dist.Backend(backend),
             dist.PrefixStore(name, store),
-            group_name=distributed_c10d.GroupName(name),
+            group_name=cast("distributed_c10d.GroupName", name),  # a trainer's torch may predate that type
             timeout=timedelta(seconds=BROADCAST_TIMEOUT_SECONDS),
         )
     assert isinstance(group, dist.ProcessGroup)
