@@ -84,6 +84,14 @@ def surge_option() -> dict[str, Any]:
     return {"max_surge_percent": 100} if "max_surge_percent" in inspect.signature(serve.deployment).parameters else {}
 
 
+def worker_bundle_index(rank: int) -> int:
+    """Returns the bundle of a replica's placement group that a rank other than 0 is to ask for.
+
+    Before Ray 2.57, Serve puts the replica itself in any bundle, so the others ask for any that is free, which is -1.
+    """
+    return rank if tuple(map(int, ray.__version__.split(".")[:2])) >= (2, 57) else -1
+
+
 def begin_deleting_app(name: str) -> None:
     """Tells Serve to delete an application, and returns before its replicas have stopped."""
     from ray import serve
