@@ -18,6 +18,7 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from shoal.actors import ray_internals
 from shoal.actors.lora.manager import LoraManager
 from shoal.actors.policies.expert_placement import split_into_rounds
 from shoal.actors.policies.health import StallState
@@ -64,7 +65,7 @@ class WorkerGroup:
         # Each rank's position among all the workers on its node, as the controller last gave it.
         self.host_positions: list[HostPosition] = [(0, 1)] * self._layout.world_size
         self._local_worker = Worker()
-        self._assign_ranks([_new_actor(actor_options, bundle) for bundle in range(1, self._layout.world_size)])
+        self._assign_ranks([_new_actor(actor_options, rank) for rank in range(1, self._layout.world_size)])
         self._worker_stats: dict[int, WorkerStats] = {}  # the latest, by rank
         self._shards: list[ModelShard] = []
 
@@ -375,8 +376,9 @@ class WorkerGroup:
             self.failure.set_result("".join(traceback.format_exception(error)))
 
 
-def _new_actor(actor_options: dict[str, Any], bundle: int) -> AnyActorHandle:
-    """Creates a worker actor in the given bundle of the replica's placement group."""
+def _new_actor(actor_options: dict[str, Any], rank: int) -> AnyActorHandle:
+    """Creates a rank's worker actor in its bundle of the replica's placement group."""
+    bundle = ray_internals.worker_bundle_index(rank)
     strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)  # type: ignore[arg-type]
     actor_class: Any = ray.remote(Worker)
     actor: AnyActorHandle = actor_class.options(**actor_options, scheduling_strategy=strategy).remote()
