@@ -7,9 +7,9 @@ functions that need it, so that the actors which do not use it stay small.
 import concurrent.futures
 import re
 import threading
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import ray
 from ray._private.gc_collect_manager import PythonGCThread
@@ -22,6 +22,8 @@ from shoal.actors.protocol.remote_methods import find_actor
 HEAD_NODE_RESOURCES = {"node:__internal_head__": 0.001}  # an actor that asks for these runs on Ray's head
 SERVE_NAMESPACE = "serve"
 SERVE_CONTROLLER_NAME = "SERVE_CONTROLLER_ACTOR"
+
+T = TypeVar("T")
 
 
 class ServePlacementGroup(NamedTuple):
@@ -58,6 +60,12 @@ def actor_id(handle: Any) -> str:
 async def ping_actor(handle: Any) -> None:
     """Returns once the actor answers. Raises RayError if it is dead or cannot be reached."""
     await handle.__ray_ready__.remote()
+
+
+def run_in_actor(handle: Any, function: Callable[[], T]) -> "ray.ObjectRef[T]":
+    """Calls a function in the process of any actor."""
+    result: ray.ObjectRef[T] = handle.__ray_call__.remote(lambda _: function())
+    return result
 
 
 def kv_get(namespace: str, key: str) -> bytes | None:

@@ -17,6 +17,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 
 from shoal.actors import ray_internals
 from shoal.actors.controller.actor import Controller
+from shoal.actors.controller.colocation import TrainerDevice
 from shoal.actors.controller.serve import extra_gateways_app_name
 from shoal.actors.gateway.deployment import ListeningGateway
 from shoal.actors.protocol.controller_api import ControllerClient
@@ -38,8 +39,13 @@ def detached_fleet_name(port: int) -> str:
     return f"shoal-{port}"
 
 
-def get_or_create_controller(fleet: str, state_dir: str | None, detached: bool) -> ControllerClient:
-    """Returns a fleet's controller, and starts it if there is none. It runs on Ray's head, where its state is."""
+def get_or_create_controller(
+    fleet: str, state_dir: str | None, detached: bool, trainer_devices: tuple[TrainerDevice, ...] = ()
+) -> ControllerClient:
+    """Returns a fleet's controller, and starts it if there is none. It runs on Ray's head, where its state is.
+
+    With `trainer_devices`, the fleet's ranks run on those.
+    """
     actor_class: Any = ray.remote(Controller)
     controller: ControllerClient = actor_class.options(
         name=fleet,
@@ -49,9 +55,10 @@ def get_or_create_controller(fleet: str, state_dir: str | None, detached: bool) 
         num_cpus=0,
         resources=ray_internals.HEAD_NODE_RESOURCES,
         runtime_env=heap.SINGLE_ARENA_RUNTIME_ENV,  # added to the application's. Replicas and ranks inherit both
+        scheduling_strategy="DEFAULT",  # a trainer's placement group may capture its actors
         max_restarts=-1,
         max_concurrency=1 << 20,  # each replica and gateway keeps a call waiting
-    ).remote(fleet, state_dir)
+    ).remote(fleet, state_dir, trainer_devices)
     return controller
 
 
@@ -248,7 +255,10 @@ def _serve_status() -> serve.schema.ServeStatus:
 def _start_serve(settings: Settings) -> None:
     """Starts Serve, with a proxy only for gRPC. Serve takes the proxy's options only when it first starts."""
     if not settings.grpc_port:
-        serve.start(proxy_location="Disabled")
+        try:
+            serve.start(proxy_location="Disabled")
+        except ValueError:  # its controller's name is taken: another fleet has started it at the same moment
+            serve.start(proxy_location="Disabled")
         return
     grpc = {"port": settings.grpc_port, "grpc_servicer_functions": [GRPC_SERVICER]}
     serve.start(proxy_location="HeadOnly", http_options={"host": "127.0.0.1", "port": 0}, grpc_options=grpc)

@@ -7,7 +7,6 @@ whole need, and Ray leaves one pending rather than overfill a node.
 import bisect
 import math
 from dataclasses import replace
-from typing import Any
 
 from shoal.configs.engine import CPU_KV_MEMORY_DIVISOR
 from shoal.configs.errors import StartupError
@@ -35,7 +34,7 @@ def plan_resources(
     A model keeps its whole context if there is room. If not, and none was asked for, it gets a shorter one.
     """
     all_models = [*models, *(model for model, _ in running)]
-    ranks = sum(_num_ranks(model, most=True) for model in all_models)
+    ranks = sum(count_ranks(model, most=True) for model in all_models)
     kv_budget = int(
         max(node.get("memory", 0) for node in nodes) / max(CPU_KV_MEMORY_DIVISOR, 2 * math.ceil(ranks / len(nodes)))
     )
@@ -60,14 +59,14 @@ def describe_shortage(plans: list[ResourcePlan], nodes: list[RayResources]) -> s
     """Returns why the planned replicas do not fit the nodes, or None if they do."""
     for resource in sorted({name for _, needs in plans for name in needs}):
         amounts = [node.get(resource, 0) for node in nodes]
-        demands = [(_num_ranks(model), needs[resource]) for model, needs in plans if resource in needs]
+        demands = [(count_ranks(model), needs[resource]) for model, needs in plans if resource in needs]
         wanted = sum(count * each for count, each in demands)
         if wanted > sum(amounts) or any(sum(amount // each for amount in amounts) < count for count, each in demands):
             return _shortage_message(resource, wanted, max(each for _, each in demands), amounts)
     return None
 
 
-def _num_ranks(model: ModelSettings, most: bool = False) -> int:
+def count_ranks(model: ModelSettings, most: bool = False) -> int:
     """Returns a model's number of ranks at its initial size, or with `most` at its largest."""
     total = 0
     for pool in PREFILL_ROLES:
@@ -119,9 +118,3 @@ def _plan(model: ModelSettings, kv_budget: int, shorten: bool) -> ResourcePlan:
         model = replace(model, max_model_len=fitting)
     pool = model.kv_cache_memory_bytes or default_kv_bytes(model.max_model_len or model_config.max_model_len)
     return replace(model, kv_cache_memory_bytes=pool), {"memory": host_bytes + weight_bytes + pool}
-
-
-def actor_options(needs: RayResources) -> dict[str, Any]:
-    """Returns Ray's options for one rank. Ranks reserve no CPU: they share a node's cores, and may outnumber them."""
-    custom = {name: amount for name, amount in needs.items() if name not in ("memory", "GPU")}
-    return {"num_cpus": 0, "num_gpus": needs.get("GPU", 0), "memory": needs["memory"], "resources": custom}

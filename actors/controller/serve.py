@@ -14,8 +14,9 @@ from ray import serve
 from ray.exceptions import ActorDiedError
 
 from shoal.actors import ray_internals
-from shoal.actors.controller.resources import RayResources, ResourcePlan, actor_options
+from shoal.actors.controller.resources import RayResources, ResourcePlan
 from shoal.actors.replica.deployment import Replica
+from shoal.actors.replica.placement import ReplicaPlacement
 from shoal.configs.layout import read_parallel_layout
 
 _PREFILL_SUFFIX = ".prefill"
@@ -142,21 +143,26 @@ class ServeDeployer:
 
     def _application(self, replica_id: ReplicaID, plan: ResourcePlan, cordoned: frozenset[str]) -> serve.Application:
         model = plan[0].for_pool(replica_id.is_prefill)
-        needs = plan[1]
-        options = actor_options(needs)
-        num_ranks = read_parallel_layout(model).world_size
-        label_selector = {"ray.io/node-id": f"!in({','.join(sorted(cordoned))})"} if cordoned else {}
+        placement = self._placement(replica_id, plan, cordoned)
         deployment = serve.deployment(
             Replica,
-            ray_actor_options=options,  # with no runtime_env, or Serve would not pass on the controller's
-            placement_group_bundles=[needs] * num_ranks,
+            # With no runtime_env, or Serve would not pass on the controller's.
+            ray_actor_options=placement.actor_options(0),
+            placement_group_bundles=list(placement.bundles),
             placement_group_strategy="PACK",
-            placement_group_bundle_label_selector=[label_selector] * num_ranks,
+            placement_group_bundle_label_selector=list(placement.label_selectors),
             max_constructor_retry_count=1,  # the controller decides when and where to try again
             graceful_shutdown_wait_loop_s=0.01,  # Serve's own handles carry no request to wait for
             graceful_shutdown_timeout_s=_GRACEFUL_SHUTDOWN_SECONDS,
         )
-        return deployment.bind(replica_id.id, replica_id.is_prefill, model, options, self._controller)
+        return deployment.bind(replica_id.id, replica_id.is_prefill, model, placement, self._controller)
+
+    def _placement(self, replica_id: ReplicaID, plan: ResourcePlan, cordoned: frozenset[str]) -> ReplicaPlacement:
+        """Returns a placement in which each rank reserves all that it needs, on any node that is not cordoned."""
+        model, needs = plan
+        num_ranks = read_parallel_layout(model.for_pool(replica_id.is_prefill)).world_size
+        label_selector = {"ray.io/node-id": f"!in({','.join(sorted(cordoned))})"} if cordoned else {}
+        return ReplicaPlacement((needs,) * num_ranks, (label_selector,) * num_ranks)
 
 
 def extra_gateways_app_name(fleet: str) -> str:

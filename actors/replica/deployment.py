@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import ray
 
@@ -13,6 +13,7 @@ from shoal.actors.protocol.controller_api import ControllerClient
 from shoal.actors.protocol.controller_client import LongPollClient, result_or_none
 from shoal.actors.protocol.hub_token import fetch_hub_token
 from shoal.actors.protocol.weight_messages import ReplicaTarget
+from shoal.actors.replica.placement import ReplicaPlacement
 from shoal.configs.errors import FleetError, ShoalError, first_line
 from shoal.configs.settings import ModelSettings
 from shoal.models.loading.progress import forward_progress
@@ -29,10 +30,11 @@ class Replica:
         name: str,
         is_prefill: bool,
         settings: ModelSettings,
-        options: dict[str, Any],
+        placement: ReplicaPlacement,
         controller: ControllerClient,
     ) -> None:
-        """Loads the model, and returns once the replica is ready. `options` are Ray's actor options for one rank."""
+        """Loads the model, and returns once the replica is ready."""
+        os.environ.update(placement.environment(0))
         self._controller = controller
         # Whether the controller has this actor's handle. Until it has, each heartbeat carries the handle.
         self._controller_has_handle = False
@@ -43,10 +45,10 @@ class Replica:
         targets = LongPollClient[ReplicaTarget, FleetError](controller.poll_replica_target, settings.name, name)
         target = await targets.next_value()
         # While the model is asleep, a trainer may be using the GPU's memory, so loading waits until the model wakes.
-        while target.engine_state.asleep and options["num_gpus"]:
+        while target.engine_state.asleep and placement.uses_gpus:
             target = await targets.next_value()
         try:
-            group = await self._start_workers(settings, options, targets, target)
+            group = await self._start_workers(settings, placement, targets, target)
         except Exception as error:
             logging.getLogger("shoal").exception("replica %s could not start", name)
             cause = str(error) if isinstance(error, ShoalError) else _summarize_error(error)
@@ -58,7 +60,7 @@ class Replica:
     async def _start_workers(
         self,
         settings: ModelSettings,
-        options: dict[str, Any],
+        placement: ReplicaPlacement,
         targets: LongPollClient[ReplicaTarget, FleetError],
         target: ReplicaTarget,
     ) -> "WorkerGroup":
@@ -69,7 +71,7 @@ class Replica:
         name = self._heartbeat.id
         controller = self._controller
         group = worker_group.WorkerGroup(
-            settings, options, lambda text: controller.emit_event.remote(f"warning: {text}")
+            settings, placement, lambda text: controller.emit_event.remote(f"warning: {text}")
         )
         await group.locate_workers()
         self._group = group

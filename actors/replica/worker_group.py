@@ -33,6 +33,7 @@ from shoal.actors.protocol.engine_messages import EngineInfo
 from shoal.actors.protocol.lora_messages import LoraCatalog
 from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.actors.replica.group_profiler import WorkerGroupProfiler
+from shoal.actors.replica.placement import ReplicaPlacement
 from shoal.actors.replica.worker import Worker, WorkerStartResult, WorkerStats
 from shoal.actors.replica.worker_handle import RemoteWorker, WorkerHandle, WorkerLostError
 from shoal.actors.storage import checkpoint_transfer
@@ -52,8 +53,8 @@ T = TypeVar("T")
 class WorkerGroup:
     """All the workers of one replica. Call `locate_workers` first, and then `start`."""
 
-    def __init__(self, settings: ModelSettings, actor_options: dict[str, Any], warn: Callable[[str], object]) -> None:
-        """Creates the workers. `actor_options` are Ray's options for one worker, and `warn` tells the operator."""
+    def __init__(self, settings: ModelSettings, placement: ReplicaPlacement, warn: Callable[[str], object]) -> None:
+        """Creates the workers. `warn` tells the operator."""
         # Resolves to the reason why the group can no longer be used.
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._settings = settings
@@ -64,7 +65,7 @@ class WorkerGroup:
         # Each rank's position among all the workers on its node, as the controller last gave it.
         self.host_positions: list[HostPosition] = [(0, 1)] * self._layout.world_size
         self._local_worker = Worker()
-        self._assign_ranks([_new_actor(actor_options, bundle) for bundle in range(1, self._layout.world_size)])
+        self._assign_ranks([_new_actor(placement, bundle) for bundle in range(1, self._layout.world_size)])
         self._worker_stats: dict[int, WorkerStats] = {}  # the latest, by rank
         self._shards: list[ModelShard] = []
 
@@ -375,11 +376,14 @@ class WorkerGroup:
             self.failure.set_result("".join(traceback.format_exception(error)))
 
 
-def _new_actor(actor_options: dict[str, Any], bundle: int) -> AnyActorHandle:
+def _new_actor(placement: ReplicaPlacement, bundle: int) -> AnyActorHandle:
     """Creates a worker actor in the given bundle of the replica's placement group."""
     strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)  # type: ignore[arg-type]
     actor_class: Any = ray.remote(Worker)
-    actor: AnyActorHandle = actor_class.options(**actor_options, scheduling_strategy=strategy).remote()
+    options = placement.actor_options(bundle)
+    if environment := placement.environment(bundle):
+        options["runtime_env"] = {"env_vars": environment}  # added to the replica's
+    actor: AnyActorHandle = actor_class.options(**options, scheduling_strategy=strategy).remote()
     return actor
 
 

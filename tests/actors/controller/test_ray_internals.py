@@ -29,6 +29,7 @@ def test_rays_private_functions_take_the_arguments_that_they_are_given():
     inspect.signature(ray_internals.PythonGCThread.stop).bind(None)
     assert '"_temp_dir"' in inspect.getsource(inspect.unwrap(ray.init))
     assert hasattr(ray.remote(type("Actor", (), {})), "__ray_ready__")
+    assert hasattr(ray.remote(type("Actor", (), {})), "__ray_call__")
 
 
 def test_ray_and_serve_name_things_as_expected():
