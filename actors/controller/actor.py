@@ -19,7 +19,8 @@ from typing import Any, Literal
 import ray
 
 from shoal.actors import ray_internals
-from shoal.actors.controller import profiles, serve, status
+from shoal.actors.controller import profiles, status
+from shoal.actors.controller.colocation import TrainerDevice, create_deployer
 from shoal.actors.controller.eplb import ExpertLoadBalancer
 from shoal.actors.controller.fleet_manager import FleetManager
 from shoal.actors.controller.loops import ControlLoops
@@ -80,7 +81,7 @@ _REFUSAL_DELIVERY_SECONDS = 2  # the time allowed for a first config's refusal t
 class Controller(ControllerClient):
     """The one actor that controls a fleet. `ControllerClient` documents its methods."""
 
-    def __init__(self, fleet: str, state_dir: str | None) -> None:
+    def __init__(self, fleet: str, state_dir: str | None, trainer_devices: tuple[TrainerDevice, ...] = ()) -> None:
         heap.start_malloc_trim_thread()
         context = ray.get_runtime_context()
         controller_id = context.get_actor_id() or ""
@@ -103,7 +104,7 @@ class Controller(ControllerClient):
             self._publisher,
             start_loops=lambda: self._loops.start(),
         )
-        deployer = serve.ServeDeployer(fleet, context.current_actor)
+        deployer = create_deployer(fleet, context.current_actor, trainer_devices)
         self._loops: ControlLoops = ControlLoops(self._manager, deployer, is_restart, _exit_actor)
         if is_restart:
             self._manager.resume()

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from shoal.configs.errors import StartupError
     from shoal.kernels.devices import Device
     from shoal.kernels.reference.backend import ReferenceBackend
+    from shoal.ops.colocation import ColocatedFleet, colocate
     from shoal.ops.offline import LLM, Completion
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "AsyncClient",
     "Client",
     "ClientError",
+    "ColocatedFleet",
     "Completion",
     "Device",
     "ReferenceBackend",
@@ -26,6 +28,7 @@ __all__ = [
     "StartupError",
     "WeightUpdate",
     "build_app",
+    "colocate",
 ]
 
 _MODULE_BY_EXPORT = {
@@ -38,6 +41,8 @@ _MODULE_BY_EXPORT = {
     "Completion": "ops.offline",
     "StartupError": "configs.errors",
     "build_app": "cluster.builder",
+    "colocate": "ops.colocation",
+    "ColocatedFleet": "ops.colocation",
     "Device": "kernels.devices",
     "ReferenceBackend": "kernels.reference.backend",
 }
