@@ -18,8 +18,8 @@ from shoal.configs.errors import make_fleet_error
 _WRITE_BATCH_BYTES = 4 << 20
 _STALL_SECONDS = 60  # how long a sender may stall in the middle of a body
 _NO_PICKLE = (
-    "the body must be a safetensors file. Shoal takes no pickle, such as SGLang's serialized_named_tensors or "
-    "torch.save's, since loading one runs code; use safetensors.torch.save, or shoal.Client"
+    "the body must be a safetensors file. Shoal loads no pickle, such as torch.save's, since that runs code; use "
+    "safetensors.torch.save or shoal.Client, or send SGLang's serialized_named_tensors as application/json"
 )
 
 

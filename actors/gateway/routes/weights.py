@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -14,7 +15,10 @@ from shoal.actors.gateway.fleet import FleetView, controller_result
 from shoal.actors.gateway.routes import uploads
 from shoal.actors.gateway.server.http import BodyReader, json_response
 from shoal.actors.protocol.control import TrainerReply
-from shoal.actors.storage.files import UploadedFile, UploadInbox
+from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
+from shoal.actors.weights.handles.bucket import HandleBucket
+from shoal.actors.weights.handles.formats import UpdateFromHandlesBody, read_sglang_handles
+from shoal.actors.weights.handles.pool import HandleReaderPool
 from shoal.actors.weights.staging import staging_budget_bytes
 from shoal.api.errors import ApiError, from_api_error
 from shoal.api.protocol import training as bodies
@@ -55,6 +59,7 @@ class WeightRoutes:
         self._fleet = fleet
         self._body_reader = body_reader
         self._inbox = inbox
+        self._handle_readers = HandleReaderPool()
         self._allowed_folders = allowed_folders
         self._controller = fleet.controller
 
@@ -114,7 +119,10 @@ class WeightRoutes:
         )
 
     async def update_from_tensor(self, request: Request) -> TrainerReply:
-        """Takes a bucket as a safetensors body, with its options in the query."""
+        """Takes a bucket as a safetensors body, with its options in the query, or as tensor handles in a JSON body."""
+        if request.headers.get("content-type", "").startswith("application/json"):
+            body = await self._read_bucket(request, UpdateFromHandlesBody)
+            return await self.stage_handles(body, functools.partial(read_sglang_handles, body))
         options = await self._read_bucket(request, bodies.UpdateOptions, in_query=True)
         return await self._upload(options, functools.partial(uploads.save_body, request))
 
@@ -191,26 +199,53 @@ class WeightRoutes:
     async def _upload(
         self, options: bodies.UpdateOptions, save: Callable[[Path, int], Awaitable[None]]
     ) -> TrainerReply:
-        """Has `save` write a bucket to a file, within a budget in bytes, and hands that file to the controller.
+        """Has `save` write a bucket to a file, within a budget in bytes, and hands that file to the controller."""
+
+        @contextlib.asynccontextmanager
+        async def receive(store: StoreLocation, budget: int) -> AsyncIterator[UploadedFile]:
+            async with self._inbox.new_file(store) as (path, upload):
+                await save(path, budget)
+                yield upload
+
+        return await self._stage(options, receive)
+
+    async def stage_handles(self, options: bodies.UpdateOptions, read: Callable[[], HandleBucket]) -> TrainerReply:
+        """Takes a bucket from a trainer's memory. `read` parses the call's handles, on a thread."""
+
+        @contextlib.asynccontextmanager
+        async def receive(store: StoreLocation, budget: int) -> AsyncIterator[UploadedFile]:
+            async with self._handle_readers.receive(await asyncio.to_thread(read), store, budget) as upload:
+                yield upload
+
+        return await self._stage(options, receive)
+
+    async def _stage(
+        self,
+        options: bodies.UpdateOptions,
+        receive: Callable[[StoreLocation, int], contextlib.AbstractAsyncContextManager[UploadedFile]],
+    ) -> TrainerReply:
+        """Hands the controller the file that `receive` yields for a store and a budget in bytes.
 
         The controller is told of the bucket before it is read, so that no commit can overtake it.
         """
         model = self._fleet.get_model(options.model)
         gateway_target = model.pause_control.target
         assert gateway_target
-        async with self._inbox.new_file(gateway_target.store) as (path, upload):
-            # The ticket pairs the two calls: `stage_upload` announces the bucket and waits, and `deliver_upload` then
-            # gives it the file or an error.
-            ticket = upload.name
-            call = self._controller.stage_upload.remote(model.name, options, self._fleet.id, ticket)
-            reply = asyncio.ensure_future(_result(call))
-            # This error is what the controller gets if `save` is cancelled or fails unexpectedly.
-            delivery: UploadedFile | ShoalError = FleetError("the gateway could not take a bucket")
+        # The ticket pairs the two calls: `stage_upload` announces the bucket and waits, and `deliver_upload` then
+        # gives it the file or an error.
+        ticket = secrets.token_hex(8)
+        call = self._controller.stage_upload.remote(model.name, options, self._fleet.id, ticket)
+        reply = asyncio.ensure_future(_result(call))
+        # This error is what the controller gets if `receive` is cancelled or fails unexpectedly.
+        delivery: UploadedFile | ShoalError = FleetError("the gateway could not take a bucket")
+        async with contextlib.AsyncExitStack() as stack:
             try:
-                await save(path, staging_budget_bytes(model.frontend.model_config))
-                delivery = upload
+                budget = staging_budget_bytes(model.frontend.model_config)
+                delivery = await stack.enter_async_context(receive(gateway_target.store, budget))
             except ApiError as error:
                 delivery = from_api_error(error)
+            except ShoalError as error:
+                delivery = error
             finally:
                 await _result(self._controller.deliver_upload.remote(model.name, ticket, delivery))
             return await reply

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from shoal.api.protocol.training import InFlight, PauseMode
     from shoal.client.weight_pusher import WeightPusher
 
-WeightTransport = Literal["auto", "direct", "shared_memory", "http", "gloo", "nccl"]
+WeightTransport = Literal["auto", "direct", "shared_memory", "http", "gloo", "nccl", "cuda_ipc"]
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class WeightUpdate:
     """The result of a committed weight update."""
 
     version: str  # the label of the new weights
-    transport: str  # "direct", "shared_memory", "http", "gloo", "nccl" or "disk"
+    transport: str  # "direct", "shared_memory", "http", "gloo", "nccl", "cuda_ipc" or "disk"
     bytes_sent: int  # by all the trainer's processes; 0 for a folder
     tensor_bytes: int  # the size of the tensors that were sent, before delta encoding
     seconds: float
@@ -106,6 +106,8 @@ class Client:
             raise ValueError(f"transport must be one of {', '.join(get_args(WeightTransport))}, not {transport!r}")
         if bucket_bytes < 1024:
             raise ValueError("bucket_bytes must be at least 1024")
+        if delta and transport == "cuda_ipc":
+            raise ValueError("with cuda_ipc the fleet reads the tensors in place, so delta does not apply")
         if isinstance(weights, str | os.PathLike):
             if transport != "auto" or delta or group:
                 raise ValueError("the fleet reads a folder itself, so transport, delta and group do not apply")

@@ -14,6 +14,7 @@ from torch import distributed as dist
 from shoal.client.broadcast_group import TrainerBroadcastGroup
 from shoal.client.bucket_packing import BucketBuffer, DeltaBaseline, PackedBucket, pack_bucket
 from shoal.client.direct_upload import DirectUpload
+from shoal.client.handle_sender import send_buckets_by_handle
 from shoal.client.http_client import ClientError, FleetHttpClient, Json
 from shoal.client.tensor_pieces import TensorPiece, get_named_tensors, group_into_buckets, iter_tensor_pieces
 
@@ -108,6 +109,9 @@ class WeightPusher:
                     self._ensure_group(transport, begun["groups"])
                 borrowed = not isinstance(named, list)
                 buckets = group_into_buckets(pieces, bucket_bytes, borrowed, direct.node_for if direct else lambda _: 0)
+                if transport == "cuda_ipc":
+                    num_bytes = send_buckets_by_handle(self._http, buckets, transaction)
+                    return num_bytes, num_bytes
                 return self._send_buckets(buckets, transaction, transport, delta, direct)
             finally:
                 # Producing a piece may be a collective operation. Even after an error, this process goes through the
