@@ -9,6 +9,7 @@ and ReRoPE must match the reference kernels. Two NCCL ranks share the GPU. Stead
 
 Steps are timed for Llama 3.1 8B's shape and for twelve layers of Qwen3-30B-A3B's, in bfloat16, FP8 and int4. A
 quantized step's aim is bfloat16's time over a speed-up, or bfloat16's aim over it if that step was not timed.
+The 8B shape is also pushed to a server by NCCL and by CUDA IPC, and put to sleep and woken.
 
 A timing waits until it has the GPU alone, and a check that cannot run is reported as skipped. On another chip than the
 H200, or another model than the 8B, each aim is scaled by the ratio of the floors. With no git, the JSON's commit

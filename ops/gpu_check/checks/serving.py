@@ -1,4 +1,4 @@
-"""The checks of `shoal serve` under streamed HTTP load, on loopback. They alone need Ray."""
+"""The checks of `shoal serve` on loopback, under streamed HTTP load and with a trainer. They alone need Ray."""
 
 import asyncio
 import importlib.metadata
@@ -46,10 +46,11 @@ _LOADS = [
     _ServingLoad(streams=256, prompts=32, samples=8, prompt_tokens=512, output_tokens=256),
 ]
 _KV_TOKENS = 104_000  # a little more than the largest load holds at once
+_ROLLOUT_KV_TOKENS = 4096
 
 
 def serving_checks(device: str, layers: int) -> Iterator[GpuCheck]:
-    """Yields a check for each of two models. The host limits the small one, and the GPU the large one."""
+    """Yields a check of updates, and one of load for each of two models. The host limits the small one's speed."""
     missing = [name for name in _REQUIRED_PACKAGES if not importlib.util.find_spec(name)]
     skip_reason = f"it needs {', '.join(missing)}" if missing else None
     # Each holds its memory while it waits to have the GPU alone, so they are started among the short checks.
@@ -62,18 +63,17 @@ def serving_checks(device: str, layers: int) -> Iterator[GpuCheck]:
             model.estimate_memory_gib(kv_bytes(model.spec, _KV_TOKENS)),
             skip_reason,
         )
+    model = TIMED_LLAMA.scaled_for(device, layers)
+    memory_gib = 2 * model.estimate_memory_gib(kv_bytes(model.spec, _ROLLOUT_KV_TOKENS))  # the trainer has a copy
+    yield GpuCheck(f"update {model.name}", partial(_check_updates, model), 60, memory_gib, skip_reason)
 
 
 def _check_server(model: TimedModel, context: GpuCheckContext) -> str:
     """Reports each load's rate. It fails if a request does, or if one gets fewer tokens than it asked for."""
     from shoal.ops.bench.harness import servers, workloads  # here, since they need aiohttp and psutil
 
-    _declare_package(context.folder)
-    command = [sys.executable, "-m", "shoal", "serve", str(model.checkpoint(context))]
-    command += ["--host", "127.0.0.1", "--port", "{port}", "--device", context.device, "--max-loras", "0"]
-    command += ["--max-model-len", "2048", "--kv-cache-memory-bytes", str(kv_bytes(model.spec, _KV_TOKENS))]
     vocab_size = model.spec.vocab_size
-    with servers.run_server(shlex.join(command)) as server:
+    with servers.run_server(_serve_command(model, context, _KV_TOKENS)) as server:
         asyncio.run(workloads.run_workload(server.url, workloads.WARMUP_WORKLOAD, vocab_size))
         context.acquire_gpu()
         for full_load in _LOADS:
@@ -83,6 +83,27 @@ def _check_server(model: TimedModel, context: GpuCheckContext) -> str:
             rates = f"{result.tokens_per_second:,.0f} tokens/s, the first in {result.first_token_ms:.0f} ms"
             context.report(f"serve {model.name}, {load.name}: {rates}")
     return f"{len(_LOADS)} loads were served in full"
+
+
+def _check_updates(model: TimedModel, context: GpuCheckContext) -> str:
+    """Reports the speed of weight updates, sleep and wake, with this process as a trainer on the server's GPU."""
+    from shoal.ops.bench.harness import servers  # here, since they need httpx and psutil
+    from shoal.ops.gpu_check.timing.weight_updates import time_weight_updates
+
+    # NCCL refuses two ranks of one host on one GPU. Posing as separate hosts, they use loopback sockets.
+    os.environ.update(NCCL_HOSTID="server", NCCL_SOCKET_IFNAME="=lo", NCCL_IB_DISABLE="1")
+    with servers.run_server(_serve_command(model, context, _ROLLOUT_KV_TOKENS)) as server:
+        os.environ["NCCL_HOSTID"] = "trainer"
+        time_weight_updates(server.url, model, context)
+    return "the weights were exact after each update and after sleep"
+
+
+def _serve_command(model: TimedModel, context: GpuCheckContext, kv_tokens: int) -> str:
+    _declare_package(context.folder)
+    command = [sys.executable, "-m", "shoal", "serve", str(model.checkpoint(context))]
+    command += ["--host", "127.0.0.1", "--port", "{port}", "--device", context.device, "--max-loras", "0"]
+    command += ["--max-model-len", "2048", "--kv-cache-memory-bytes", str(kv_bytes(model.spec, kv_tokens))]
+    return shlex.join(command)
 
 
 def _declare_package(folder: Path) -> None:
