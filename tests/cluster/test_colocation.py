@@ -25,6 +25,7 @@ DEVICE = shoal.Device(open_pretend, "GPU")
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_fleets_run_on_a_trainers_devices_and_leave_nothing_behind(tmp_path):
     (tmp_path / "pretend.py").write_text(PLUGIN)
     (tmp_path / "ranks").mkdir()
