@@ -68,6 +68,7 @@ def read_sglang_handles(body: UpdateFromHandlesBody) -> HandleBucket:
     with _refusing_malformed():
         for encoded in body.serialized_named_tensors:
             content = read_pickle(encoded, _ALLOWED_NAMES)
+            named: Sequence[tuple[str, TensorHandle | None]]
             if body.load_format:
                 flattened = _read_tensor(content["flattened_tensor"], body.gpu_uuid, bucket)
                 named = [_read_flattened_entry(entry, flattened) for entry in content["metadata"]]

@@ -132,7 +132,7 @@ class HandleReaderPool:
             kill_actor(reader)
             if self._readers.get(node_id) is reader:
                 del self._readers[node_id]
-            if isinstance(error, RayTaskError):
+            if isinstance(error, RayTaskError) and isinstance(error.cause, Exception):
                 raise RefusedError(f"the tensors' handles could not be opened: {first_line(error.cause)}") from None
             raise FleetError("the process that was reading the tensors' handles died") from None
 
