@@ -11,27 +11,23 @@ from typing import Any, Self
 
 import ray
 from ray.util.placement_group import PlacementGroup
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from shoal.actors.controller.colocation import TrainerDevice, trainer_sentinel_name
+from shoal.actors.controller.colocation import TrainerDevice
 from shoal.actors.controller.resources import count_ranks
 from shoal.actors.controller.serve import list_nodes
-from shoal.actors.protocol.remote_methods import FLEET_NAMESPACE, kill_actor
+from shoal.actors.protocol.remote_methods import kill_actor
 from shoal.client.sync_client import Client
 from shoal.cluster.application import FleetApplication, get_or_create_controller
 from shoal.cluster.preflight import preflight
 from shoal.cluster.startup import FleetFollower
 from shoal.cluster.trainer_devices import devices_of_actors, devices_of_bundles
+from shoal.cluster.trainer_sentinel import start_trainer_sentinel
 from shoal.configs.errors import FleetError, StartupError
 from shoal.configs.layout import read_parallel_layout
 from shoal.configs.settings import Settings, build_settings, settings_from_environment
 from shoal.kernels.devices import find_device, resolve_device_name
 
 _SETTINGS_OF_THE_TRAINER = ("ray_address", "detach", "wait_for_nodes", "models")
-
-
-class _TrainerSentinel:
-    """An idle actor that belongs to the trainer. The fleet removes itself once Ray has ended this."""
 
 
 class ColocatedFleet:
@@ -87,12 +83,10 @@ def colocate(
     """
     if not ray.is_initialized():
         raise StartupError("a colocated fleet runs in the trainer's Ray cluster; call ray.init() first")
-    strategy: PlacementGroupSchedulingStrategy | str = "DEFAULT"
     if placement_group and actors is None:
         devices = devices_of_bundles(
             placement_group, range(placement_group.bundle_count) if bundles is None else bundles
         )
-        strategy = PlacementGroupSchedulingStrategy(placement_group)
     elif actors and placement_group is None and bundles is None:
         devices = devices_of_actors(actors)
     else:
@@ -101,10 +95,7 @@ def colocate(
     log = logging.getLogger("shoal").info
     with preflight(_build_settings(model, settings, devices), log) as checked:
         name = f"shoal-{secrets.token_hex(4)}"
-        sentinel_class: Any = ray.remote(_TrainerSentinel)
-        sentinel = sentinel_class.options(
-            name=trainer_sentinel_name(name), namespace=FLEET_NAMESPACE, num_cpus=0, scheduling_strategy=strategy
-        ).remote()
+        sentinel = start_trainer_sentinel(name, placement_group)
         # The controller is detached, so that it can remove the fleet after the trainer has died.
         controller = get_or_create_controller(name, checked.state_dir, detached=True, trainer_devices=devices)
         app = FleetApplication(name, controller)

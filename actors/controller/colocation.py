@@ -40,7 +40,7 @@ class TrainerDevice:
 
 
 def trainer_sentinel_name(fleet: str) -> str:
-    """Returns the name of the idle actor that Ray ends when the trainer exits or gives up its placement group."""
+    """Returns the name of the actor that ends when the trainer exits or gives up its placement group."""
     return f"{fleet}.trainer"
 
 
