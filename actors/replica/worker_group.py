@@ -34,6 +34,7 @@ from shoal.actors.protocol.engine_messages import EngineInfo
 from shoal.actors.protocol.lora_messages import LoraCatalog
 from shoal.actors.protocol.weight_messages import ReplicaTarget
 from shoal.actors.replica.group_profiler import WorkerGroupProfiler
+from shoal.actors.replica.placement import ReplicaPlacement
 from shoal.actors.replica.worker import Worker, WorkerStartResult, WorkerStats
 from shoal.actors.replica.worker_handle import RemoteWorker, WorkerHandle, WorkerLostError
 from shoal.actors.storage import checkpoint_transfer
@@ -53,8 +54,8 @@ T = TypeVar("T")
 class WorkerGroup:
     """All the workers of one replica. Call `locate_workers` first, and then `start`."""
 
-    def __init__(self, settings: ModelSettings, actor_options: dict[str, Any], warn: Callable[[str], object]) -> None:
-        """Creates the workers. `actor_options` are Ray's options for one worker, and `warn` tells the operator."""
+    def __init__(self, settings: ModelSettings, placement: ReplicaPlacement, warn: Callable[[str], object]) -> None:
+        """Creates the workers. `warn` tells the operator."""
         # Resolves to the reason why the group can no longer be used.
         self.failure: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         self._settings = settings
@@ -65,7 +66,7 @@ class WorkerGroup:
         # Each rank's position among all the workers on its node, as the controller last gave it.
         self.host_positions: list[HostPosition] = [(0, 1)] * self._layout.world_size
         self._local_worker = Worker()
-        self._assign_ranks([_new_actor(actor_options, rank) for rank in range(1, self._layout.world_size)])
+        self._assign_ranks([_new_actor(placement, rank) for rank in range(1, self._layout.world_size)])
         self._worker_stats: dict[int, WorkerStats] = {}  # the latest, by rank
         self._shards: list[ModelShard] = []
 
@@ -376,12 +377,15 @@ class WorkerGroup:
             self.failure.set_result("".join(traceback.format_exception(error)))
 
 
-def _new_actor(actor_options: dict[str, Any], rank: int) -> AnyActorHandle:
+def _new_actor(placement: ReplicaPlacement, rank: int) -> AnyActorHandle:
     """Creates a rank's worker actor in its bundle of the replica's placement group."""
     bundle = ray_internals.worker_bundle_index(rank)
     strategy = PlacementGroupSchedulingStrategy(ray.util.get_current_placement_group(), bundle)  # type: ignore[arg-type]
     actor_class: Any = ray.remote(Worker)
-    actor: AnyActorHandle = actor_class.options(**actor_options, scheduling_strategy=strategy).remote()
+    options = placement.actor_options(rank)
+    if environment := placement.environment(rank):
+        options["runtime_env"] = {"env_vars": environment}  # added to the replica's
+    actor: AnyActorHandle = actor_class.options(**options, scheduling_strategy=strategy).remote()
     return actor
 
 
