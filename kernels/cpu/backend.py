@@ -9,6 +9,7 @@ products 0.53, attention 0.26).
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
@@ -60,6 +61,7 @@ REVISION = 1  # raise it with any change that moves a bit of any result, or a by
 _WIDEST_VECTOR = 16
 _MAX_HEAD = 256
 _MAX_ATTENTION_HEAD = 512
+_MAX_PACKED_PARTS = 3
 _MAX_LATENT = 576
 _MAX_GROUP = 96
 _MAX_EXPERTS = 1024
@@ -144,18 +146,32 @@ class CpuBackend(CpuRuntime):
         return pack_weight(quant_format, weight)
 
     def fill(self, matrix: Matrix, weight: Tensor, bias: Tensor | None = None) -> None:
+        self.fill_parts(matrix, [weight], bias)
+
+    def fill_parts(self, matrix: Matrix, parts: Sequence[Tensor], bias: Tensor | None = None) -> None:
+        if len(parts) > _MAX_PACKED_PARTS or any(len(part) % (PANEL_WIDTH // 2) for part in parts[:-1]):
+            parts = [torch.cat(tuple(parts))]
         line_bytes = matrix.data[0].nbytes // PANEL_WIDTH
-        is_quantized = weight.dtype == torch.uint8
-        if weight.shape != (matrix.outputs, line_bytes if is_quantized else matrix.inputs):
-            raise ValueError(f"a {list(weight.shape)} weight cannot fill [{matrix.outputs}, {matrix.inputs}]")
-        lines = (weight if is_quantized else weight.to(self.dtype)).contiguous()
-        if matrix.coding and not is_quantized:
-            unquantized = lines
-            lines = torch.empty(len(lines), line_bytes, dtype=torch.uint8)
-            self.call_native("quantize", unquantized, *quant_kernel_args(matrix.coding), lines)
-        self.call_native("pack", lines.view(self.dtype), matrix.data, matrix.gated)
+        width = line_bytes if parts[0].dtype == torch.uint8 else matrix.inputs
+        if sum(map(len, parts)) != matrix.outputs or any(part.shape[1:] != (width,) for part in parts):
+            shapes = " and ".join(str(list(part.shape)) for part in parts)
+            raise ValueError(f"a {shapes} weight cannot fill [{matrix.outputs}, {matrix.inputs}]")
+        lines = [self._as_lines(part, matrix.coding, line_bytes) for part in parts]
+        absent = [None] * (_MAX_PACKED_PARTS - len(lines))
+        self.call_native("pack", *lines, *absent, matrix.data, matrix.gated)
         if matrix.bias is not None and bias is not None:
             matrix.bias[: matrix.outputs] = _in_panel_order(bias) if matrix.gated else bias
+
+    def _as_lines(self, weight: Tensor, quant_format: QuantFormat | None, line_bytes: int) -> Tensor:
+        """Returns a weight's rows as they are stored in panels, after quantizing them if need be."""
+        if weight.dtype == torch.uint8:  # from `pack_quantized`
+            return weight.contiguous().view(self.dtype)
+        weight = weight.to(self.dtype).contiguous()
+        if not quant_format:
+            return weight
+        lines = torch.empty(len(weight), line_bytes, dtype=torch.uint8)
+        self.call_native("quantize", weight, *quant_kernel_args(quant_format), lines)
+        return lines.view(self.dtype)
 
     def new_cache(self, pages: int, heads: Heads) -> Tensor:
         if heads.latent:

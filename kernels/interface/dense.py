@@ -1,9 +1,11 @@
 """The operations of a plain decoder other than attention: embedding, RMS norm and linear layers."""
 
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from shoal.kernels.interface.device import DeviceOps
@@ -63,6 +65,10 @@ class DenseOps(DeviceOps):
 
         A quantized matrix quantizes a floating-point weight. It also accepts the result of `pack_quantized`.
         """
+
+    def fill_parts(self, matrix: Matrix, parts: Sequence[Tensor], bias: Tensor | None = None) -> None:
+        """Does what `fill` does, for a floating-point weight whose outputs are those of the `parts`, end to end."""
+        self.fill(matrix, torch.cat(tuple(parts)) if len(parts) > 1 else parts[0], bias)
 
     @abstractmethod
     def resolve_pending_tokens(self, tokens: Tensor, sampled: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from shoal.models.layers.loadable import LoadableModule, WeightParts
 from shoal.models.loading.checkpoint import Checkpoint, PlannedRead, WeightSlice
 from shoal.models.lora.bank import LoraSite
 from shoal.models.quantization.plan import MatrixRole
-from shoal.models.quantization.reading import read_input_order, read_matrix, smooth_quant
+from shoal.models.quantization.reading import load_matrix, read_input_order, read_matrix, smooth_quant
 
 
 class Linear(LoadableModule):
@@ -86,14 +86,17 @@ class Linear(LoadableModule):
         span = self.inputs.span
         matrix = self.matrix
         stored = self.planned_reads()
-        weight = read_matrix(checkpoint, self.ctx.backend, self._layer_quant, stored)
+        backend = self.ctx.backend
         if matrix.order is not None:
             matrix.order.copy_(read_input_order(checkpoint, self._layer_quant, stored))
         if matrix.gains is not None and self._activation_peaks is not None:
             peaks = self._activation_peaks[span.start : span.stop]
-            weight, gains = smooth_quant(weight.to(self.ctx.backend.dtype), peaks)
+            weight = read_matrix(checkpoint, backend, self._layer_quant, stored)
+            weight, gains = smooth_quant(weight.to(backend.dtype), peaks)
             matrix.gains.copy_(gains)
-        self.ctx.backend.fill(matrix, weight, bias)
+            backend.fill(matrix, weight, bias)
+        else:
+            load_matrix(checkpoint, backend, self._layer_quant, stored, matrix, bias)
 
     def forward(self, x: Tensor, lora_slots: Tensor | None) -> Tensor:
         """Returns the product of `x`, [tokens, inputs], with the matrix, plus any LoRA updates."""

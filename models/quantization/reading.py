@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shoal.kernels.interface.dense import DenseOps, QuantizedWeight
+from shoal.kernels.interface.dense import DenseOps, Matrix, QuantizedWeight
 from shoal.models.loading.checkpoint import Checkpoint, WeightSlice
 from shoal.models.loading.pinned import join_for
 from shoal.models.quantization.plan import LayerQuant
@@ -28,9 +28,7 @@ def read_matrix(checkpoint: Checkpoint, backend: DenseOps, layer_quant: LayerQua
     """
     quant_format = layer_quant.quant_format
     if not (quant_format and _keeps_codes(checkpoint, layer_quant, parts)):
-        device = backend.device if any(checkpoint.is_quantized(name) for name, _ in parts) else CPU
-        matrices = [checkpoint.read(name, *slices, device=device).flatten(0, -2) for name, slices in parts]
-        return join_for(backend.device, matrices)
+        return join_for(backend.device, _read_floats(checkpoint, backend, parts))
     pieces = [
         unpack_weight(checkpoint.read_packed(name, *slices, group=quant_format.group), backend.device)
         for name, slices in parts
@@ -39,6 +37,26 @@ def read_matrix(checkpoint: Checkpoint, backend: DenseOps, layer_quant: LayerQua
     if quant_format.kind == "fp4" and quant_format.scale_dtype != "e4m3":
         weight = fold_output_scales(weight)
     return backend.pack_quantized(quant_format, weight)
+
+
+def load_matrix(
+    checkpoint: Checkpoint,
+    backend: DenseOps,
+    layer_quant: LayerQuant,
+    parts: MatrixParts,
+    matrix: Matrix,
+    bias: Tensor | None,
+) -> None:
+    """Fills a matrix with the result of `read_matrix`. In host memory, that takes no joined copy of the parts."""
+    if backend.device == CPU and not _keeps_codes(checkpoint, layer_quant, parts):
+        backend.fill_parts(matrix, _read_floats(checkpoint, backend, parts), bias)
+    else:
+        backend.fill(matrix, read_matrix(checkpoint, backend, layer_quant, parts), bias)
+
+
+def _read_floats(checkpoint: Checkpoint, backend: DenseOps, parts: MatrixParts) -> list[Tensor]:
+    device = backend.device if any(checkpoint.is_quantized(name) for name, _ in parts) else CPU
+    return [checkpoint.read(name, *slices, device=device).flatten(0, -2) for name, slices in parts]
 
 
 def read_input_order(checkpoint: Checkpoint, layer_quant: LayerQuant, parts: MatrixParts) -> Tensor:

@@ -13,7 +13,8 @@ constexpr int PANEL = 32;
 template <class T>
 struct Pack : Op {
   using Op::Op;
-  Array<const T> weight = arg();
+  // The weight's rows, end to end. Each part but the last has whole half panels, and one that is absent has no rows.
+  Array<const T> parts[3] = {arg(), arg(), arg()};
   Array<T> panels = arg();
   int gated = arg();
 
@@ -22,9 +23,13 @@ struct Pack : Op {
   // New weights are packed between two steps, so this runs near the speed of a plain copy.
   void run(int, int panel) override {
     constexpr int HALF = PANEL / 2;
-    const int words = weight.cols / PER_WORD<T>;
+    const int words = parts[0].cols / PER_WORD<T>;
+    const int outputs = parts[0].rows() + parts[1].rows() + parts[2].rows();
     for (int half = 0; half < 2; ++half) {
-      const int first = gated ? half * (weight.rows() / 2) + panel * HALF : panel * PANEL + half * HALF;
+      int first = gated ? half * (outputs / 2) + panel * HALF : panel * PANEL + half * HALF;
+      int part = 0;
+      while (part < 2 && first >= parts[part].rows()) first -= parts[part++].rows();
+      const Array<const T>& weight = parts[part];
       const int rows = std::clamp(weight.rows() - first, 0, HALF);
       Word* to = reinterpret_cast<Word*>(panels.row(panel)) + half * HALF;
       int w = 0;
