@@ -29,7 +29,7 @@ from shoal.actors.gateway.routes.sessions import SessionRoutes
 from shoal.actors.gateway.routes.sglang import SglangInfoRoutes
 from shoal.actors.gateway.routes.status_page import StatusPage
 from shoal.actors.gateway.routes.vllm import VllmRoutes, finish_session
-from shoal.actors.gateway.routes.vllm_transfer import NcclTransferBackend
+from shoal.actors.gateway.routes.vllm_transfer import IpcTransferBackend, NcclTransferBackend, WeightTransferBackend
 from shoal.actors.gateway.routes.weights import WeightRoutes, with_success_field
 from shoal.actors.gateway.server.http import BodyReader, RouteHandler, error_response, json_response, with_resources
 from shoal.actors.gateway.server.resources import GatewayResources
@@ -60,7 +60,10 @@ def build_app(
     conversations = ConversationClient(fleet, settings.response_store_bytes)
     profiles = ProfileRoutes(fleet, body_reader, settings.allow_path)
     monitoring = MonitoringRoutes(fleet, auth)
-    transfer_backends = {"nccl": NcclTransferBackend(fleet, settings.trainer_vllm_version)}
+    transfer_backends: dict[str, WeightTransferBackend] = {
+        "nccl": NcclTransferBackend(fleet, settings.trainer_vllm_version),
+        "ipc": IpcTransferBackend(training),
+    }
     vllm = VllmRoutes(fleet, body_reader, transfer_backends, settings.allow_path)
     vllm_queries = [
         ("/get_world_size", vllm.world_size),

@@ -76,6 +76,19 @@ class VllmGroupBody(StatelessGroupBody):
         return tuple(map(int, self.vllm_version.split(".")[:2])) >= _FIRST_CHUNKING_VERSION
 
 
+class VllmIpcBody(ModelScopedBody):
+    """The `update_info` of vLLM's `ipc` backend."""
+
+    names: list[PrintableName] = Field(fail_fast=True)
+    ipc_handles_pickled: str
+    # The handles say these too:
+    dtype_names: list[Any] = Field([])
+    shapes: list[Any] = Field([])
+    # These are set only in a packed transfer, which is refused:
+    chunk_capacity: None = None
+    last: Literal[False] = False
+
+
 class VllmBroadcastBody(UpdateFromDistributedBody):
     """The `update_info` of vLLM's `nccl` backend. With no `names`, the last call's tensors come again."""
 

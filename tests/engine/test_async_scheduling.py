@@ -41,6 +41,9 @@ class Blind(TritonBackend):
 
         return wait
 
+    def download_array(self, tensor):
+        return torch.ones(tensor.shape, dtype=tensor.dtype).numpy
+
 
 def test_each_step_is_launched_before_the_last_is_read_and_finds_its_token_on_the_device(tiny_folder):
     engine = new_engine(tiny_folder, Blind(), max_num_seqs=4)

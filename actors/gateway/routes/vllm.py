@@ -176,10 +176,7 @@ class VllmRoutes:
         return {"status": "ok"}
 
     def _backend_for(self, info: Json) -> WeightTransferBackend:
-        name = name_backend(info)
-        if name not in self._backends:
-            raise ApiError(f"the {name} backend of weight transfer is not supported; use {' or '.join(self._backends)}")
-        return self._backends[name]
+        return self._backends[name_backend(info)]
 
     # Pausing, sleeping and the caches
 

@@ -1,11 +1,15 @@
 """vLLM's weight transfer backends, each of which brings a trainer's tensors into the open update in its own way."""
 
+import functools
 import math
 from typing import Any, Protocol
 
 from shoal.actors.gateway.fleet import FleetView, ServedModel, controller_result
+from shoal.actors.gateway.routes.weights import WeightRoutes
+from shoal.actors.weights.handles.formats import PACKED_IPC_REFUSAL, read_vllm_handles
 from shoal.api.errors import ApiError
-from shoal.api.protocol.vllm_training import UNKNOWN_PACKING, VLLM_GROUP, VllmBroadcastBody, VllmGroupBody
+from shoal.api.protocol.training import UpdateOptions
+from shoal.api.protocol.vllm_training import UNKNOWN_PACKING, VLLM_GROUP, VllmBroadcastBody, VllmGroupBody, VllmIpcBody
 from shoal.api.serialization.validation import validate_body
 from shoal.models.config import dtype_itemsize
 
@@ -56,6 +60,22 @@ class NcclTransferBackend:
     async def update(self, model: ServedModel, update_info: Json) -> None:
         body = validate_body(VllmBroadcastBody, update_info | {"group_name": VLLM_GROUP})
         await controller_result(self._controller.update_from_broadcast.remote(model.name, body), timeout_seconds=None)
+
+
+class IpcTransferBackend:
+    """Has the fleet read the tensors from the trainer's GPUs, by their handles."""
+
+    def __init__(self, weight_routes: WeightRoutes) -> None:
+        self._weight_routes = weight_routes
+
+    async def init(self, model: ServedModel, init_info: Json) -> None:
+        if init_info.get("packed"):
+            raise ApiError(PACKED_IPC_REFUSAL)
+
+    async def update(self, model: ServedModel, update_info: Json) -> None:
+        body = validate_body(VllmIpcBody, update_info)
+        read = functools.partial(read_vllm_handles, body.names, body.ipc_handles_pickled)
+        await self._weight_routes.stage_handles(UpdateOptions(model=model.name), read)
 
 
 def _weight_bytes(model: ServedModel) -> int:

@@ -48,6 +48,7 @@ _ALLOWED_NAMES = {
     *("torch.Size", "torch.Tensor", "torch.nn.parameter.Parameter"),
     *("torch.storage.TypedStorage", "torch.storage.UntypedStorage"),
 }
+PACKED_IPC_REFUSAL = "packed IPC transfers are not supported; set packed=False"
 
 
 class UpdateFromHandlesBody(UpdateOptions):
@@ -88,7 +89,7 @@ def read_vllm_handles(names: Sequence[str], ipc_handles_pickled: str) -> HandleB
     bucket = HandleBucket()
     content = read_pickle(ipc_handles_pickled, _ALLOWED_NAMES)
     if isinstance(content, dict):
-        raise RefusedError("packed IPC transfers are not supported; set packed=False")
+        raise RefusedError(PACKED_IPC_REFUSAL)
     with _refusing_malformed():
         _require_distinct(names)
         for name, by_gpu in zip(names, content, strict=True):

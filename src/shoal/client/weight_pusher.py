@@ -89,14 +89,10 @@ class WeightPusher:
         if not (delta and self._baseline_manifest and self._baseline_manifest == begun["base"]):
             self._baseline.clear()
         self._baseline_manifest = None
-        direct = DirectUpload(self._http, transaction, begun["direct"]) if begun["direct"] else None
-        # All the processes must agree, or the pieces of one tensor could be staged on different nodes.
-        if direct and (transport == "direct" or all(ranks.run_and_gather(direct.is_reachable))):
+        direct = self._choose_direct_upload(begun, ranks, is_required=transport == "direct")
+        if direct:
             transport = "direct"
         elif transport in ("auto", "direct"):
-            if direct:  # the nodes are out of reach, and finding that out again would take time
-                self._tries_direct = False
-            direct = None
             is_same_host = begun["shared_memory"] and _is_loopback(self._http.host)
             transport = "shared_memory" if is_same_host else "http"
         use_broadcast = transport in _BROADCAST_TRANSPORTS
@@ -156,6 +152,17 @@ class WeightPusher:
             return self._http.post("/begin_weight_update", exclusive=True, shared_memory=probe, **update_options)
 
         return ranks.run_and_gather(post, only_leader=True)[0]
+
+    def _choose_direct_upload(self, begun: Any, ranks: TrainerRanks, is_required: bool) -> DirectUpload | None:
+        """Returns the way to the nodes that the fleet has named, or None to send through the gateway."""
+        if not begun["direct"]:
+            return None
+        direct = DirectUpload(self._http, begun["transaction"], begun["direct"])
+        # All the processes must agree, or the pieces of one tensor could be staged on different nodes.
+        if is_required or all(ranks.run_and_gather(direct.is_reachable)):
+            return direct
+        self._tries_direct = False  # since finding that out again would take time
+        return None
 
     def _ensure_group(self, backend: str, fleet_groups: list[str]) -> None:
         """Keeps the broadcast group if it has that backend and the fleet still knows it, or else makes a new one."""

@@ -193,7 +193,8 @@ def test_a_call_that_is_refused_spoils_its_update(fleet, trainer, new):
     trainer.join("/init_weight_transfer_engine", trainer.init_body())
     before = served(fleet)
     tensors = new().model.state_dict()
-    for update_info, cause in [({"ipc_handles_pickled": "AAAA"}, "ipc backend"), ({"names": ["a"]}, "one length")]:
+    no_handle = {"names": ["a"], "ipc_handles_pickled": base64.b64encode(pickle.dumps([{}])).decode()}
+    for update_info, cause in [(no_handle, "has no handle"), ({"names": ["a"]}, "one length")]:
         post(fleet, "/start_weight_update")
         body = {"update_info": wire.listing(tensors)}
         assert trainer.send("/update_weights", body, wire.one_by_one(tensors)).status == 200
@@ -212,7 +213,7 @@ def test_a_trainer_that_uses_nccl_is_told_at_once_that_there_is_no_gpu(fleet, tr
 @pytest.mark.parametrize(
     ("path", "body", "cause"),
     [
-        ("/init_weight_transfer_engine", {"init_info": {}}, "ipc backend"),
+        ("/init_weight_transfer_engine", {"init_info": {"packed": True}}, "packed=False"),
         ("/init_weight_transfer_engine", {"init_info": {"rank_offset": 1, "world_size": 2}}, "master_address"),
         ("/start_weight_update", {"is_checkpoint_format": False}, "is_checkpoint_format"),
         ("/collective_rpc", {"method": "reload_weights"}, "no method"),
