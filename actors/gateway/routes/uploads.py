@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import mmap
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -86,13 +85,17 @@ def save_shared_memory(shared: str, size: int, path: Path, budget: int) -> None:
     if size > budget:
         raise ApiError(f"the bucket is larger than the budget of {budget} bytes")
     try:
-        with _open_shared(shared) as source:
-            memory = mmap.mmap(source.fileno(), size, mmap.MAP_SHARED | mmap.MAP_POPULATE, mmap.PROT_READ)
-    except (OSError, ValueError) as error:
+        source = _open_shared(shared)
+    except OSError as error:
         raise ApiError(f"the bucket could not be taken from shared memory on the gateway's host: {error}") from None
     try:
-        with memory, create_file(path, size) as target:
-            target.write(memory)
+        with source, create_file(path, size) as target:
+            num_copied = 0
+            while num_copied < size:  # within the kernel, since mapping the memory would take as long as the copy
+                count = os.sendfile(target.fileno(), source.fileno(), num_copied, size - num_copied)
+                if not count:
+                    raise ApiError(f"the shared memory has fewer than {size} bytes")
+                num_copied += count
     except OSError as error:
         raise to_api_error(make_fleet_error(f"the bucket could not be stored: {error}", error)) from None
 

@@ -16,7 +16,7 @@ from shoal.models.loading.normalization import normalize_name
 
 NamedTensors = Iterable[tuple[str, Tensor]]
 
-_SMALL_BUCKET_DIVISOR = 8  # small tensors fill only 1/8 of a bucket, so that the fleet can begin early
+_SMALL_BUCKET_DIVISOR = 2  # small tensors fill half a bucket: the fleet begins sooner, but each bucket costs some 7 ms
 # The endings of the names of the matrices that a 16-bit fleet may keep more precisely.
 _FLOAT32_MATRICES = (
     ".gate.weight",  # MoE routers
