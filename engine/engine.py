@@ -142,8 +142,10 @@ class Engine:
             seq.inputs.images = ImageInputs(self._encoder_cache, request)
             if self.model_config.spec.bidirectional_images:
                 seq.inputs.bidirectional_spans = tuple(run for image in request.images for run in image.runs)
-                if max(map(len, seq.inputs.bidirectional_spans)) > self.runner.capacity.rows:
-                    raise ValueError("an image has more tokens than this model gives any")
+                longest = max(map(len, seq.inputs.bidirectional_spans))
+                limit = self.runner.capacity.rows
+                if longest > limit:
+                    raise ValueError(f"an image's {longest} tokens must run in one step, which holds at most {limit}")
         self.lora_slots.acquire(seq)
         self._scheduler.add(seq, self.received_snapshots.pop(request.resumes_from, None))
         if request.weight_version:

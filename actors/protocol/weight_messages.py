@@ -48,7 +48,8 @@ class ReplicaTarget:
     prune_horizon: str = ""
     spare_bytes: int = 0
     holders: tuple[Address, ...] = ()  # the file servers of the node stores other than the head's
-    slice_servers: tuple[Address, ...] = ()  # those of every node store
+    # Where a rank can fetch only its slices of a tensor: an address for each node store, the head's included.
+    slice_servers: tuple[Address, ...] = ()
 
 
 class AbortCommand(NamedTuple):

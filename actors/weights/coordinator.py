@@ -31,7 +31,7 @@ from shoal.actors.protocol.weight_messages import (
     ReplicaTarget,
 )
 from shoal.actors.storage.files import StoreLocation
-from shoal.actors.weights.nodes.open_update import OpenUpdate
+from shoal.actors.weights.nodes.staging_area import StagingArea
 from shoal.actors.weights.saved_state import WeightVersion
 from shoal.actors.weights.store import WeightStore
 from shoal.api.protocol.training import InFlight
@@ -135,7 +135,7 @@ class WeightCoordinator:
         return HEAD if rank.node == self.store_location.address.host else rank.node_id
 
     @contextlib.asynccontextmanager
-    async def open_staging(self, plan: StagingPlan) -> AsyncIterator[OpenUpdate]:
+    async def open_staging(self, plan: StagingPlan) -> AsyncIterator[StagingArea]:
         """Yields a place for an update's tensors, and afterwards removes what was not committed."""
         staging = self.weight_store.open_staging(self.settings, await self.import_checkpoint(), plan)
         try:
@@ -172,7 +172,7 @@ class WeightCoordinator:
         if is_copy_lost or servers != set(published.slice_servers):
             self.publish_replica_target()
 
-    async def commit(self, staging: OpenUpdate | None, label: str | None, in_flight: InFlight | None) -> WeightVersion:
+    async def commit(self, staging: StagingArea | None, label: str | None, in_flight: InFlight | None) -> WeightVersion:
         """Makes the staged tensors the current weights on every replica.
 
         If `staging` is None, it commits the previous version instead, which is a rollback.
@@ -191,7 +191,7 @@ class WeightCoordinator:
             if not label:
                 label = _next_label(saved.current, saved.previous) if staging else base.label
             try:
-                # A rollback is sealed where its files are.
+                # For a rollback, the node that holds most of that version's files writes the manifest.
                 update = staging or await stack.enter_async_context(
                     self.open_staging(
                         StagingPlan(weight_store.nodes.best_holder(weight_store.files_off_the_head(base)))
@@ -309,7 +309,8 @@ class WeightCoordinator:
         current = saved.current
         paused_in_place = saved.paused == "in_place"
         file_caches = (file_cache for heartbeat in self.serving_heartbeats() for file_cache in heartbeat.file_caches)
-        staging_nodes = weight_store.staging_nodes()  # they are at the root of the tree, so they are no relays in it
+        # Nodes pass weight files to each other in a tree. The staging nodes are its source, so they are not relays.
+        staging_nodes = weight_store.staging_nodes()
         node_addresses = weight_store.nodes.addresses()
         return ReplicaTarget(
             EngineState(

@@ -26,7 +26,7 @@ from shoal.actors.storage.json_files import StateFolder
 from shoal.actors.storage.model_store import ModelStore
 from shoal.actors.weights.checkpoint_folders import check_same_model, list_checkpoint_files
 from shoal.actors.weights.nodes.node_store import NodeStore, UpdateSpec
-from shoal.actors.weights.nodes.open_update import OpenUpdate
+from shoal.actors.weights.nodes.staging_area import StagingArea
 from shoal.actors.weights.nodes.table import NodeStoreTable
 from shoal.actors.weights.saved_state import (
     FORMAT_VERSION,
@@ -71,7 +71,7 @@ class WeightStore(ModelStore[WeightStoreState]):
         self._manifests: dict[str, WeightManifest] = {}  # those that have been read, by file name
         self._damage: dict[str, str] = {}  # what is wrong with each unreadable version, by its manifest's name
         self._metadata_files: tuple[str, ...] = ()
-        self._open_updates: set[OpenUpdate] = set()
+        self._open_updates: set[StagingArea] = set()
         self._importing: dict[str, str] = {}  # the node that is copying the start-up checkpoint, by the copy's stamp
         self._being_copied: list[str | None] = []  # the manifests that are `protected`
         self._model_config: ModelConfig | None = None
@@ -334,22 +334,22 @@ class WeightStore(ModelStore[WeightStoreState]):
 
     def open_staging(
         self, config: EngineConfig, model_config: ModelConfig, plan: StagingPlan | None = None
-    ) -> OpenUpdate:
+    ) -> StagingArea:
         """Begins an update, by default on the head. Garbage collection spares its files until `close_staging`."""
         dtype = resolve_dtype(config, model_config.spec)
         spec = UpdateSpec(new_stamp(), model_config, dtype, self.tensors(self.state.current))
-        update = OpenUpdate(self.nodes, plan or StagingPlan(), spec)
+        update = StagingArea(self.nodes, plan or StagingPlan(), spec)
         self._open_updates.add(update)
         return update
 
-    def close_staging(self, update: OpenUpdate) -> None:
+    def close_staging(self, update: StagingArea) -> None:
         """Ends an update. Its files become garbage, unless a saved version uses them."""
         self._open_updates.discard(update)
         update.close()
 
     async def add_folder(
         self,
-        update: OpenUpdate,
+        update: StagingArea,
         model_config: ModelConfig,
         folder: str,
         allowed: Iterable[str],
@@ -361,7 +361,7 @@ class WeightStore(ModelStore[WeightStoreState]):
             await update.add_copy(source)
             on_progress()
 
-    async def seal(self, update: OpenUpdate, base: TensorHeaders) -> str:
+    async def seal(self, update: StagingArea, base: TensorHeaders) -> str:
         """Writes the manifest of `base` with an update on top, and returns its name. It is not made current."""
         manifest_name = await update.seal(base)
         await self._take_manifest(manifest_name)

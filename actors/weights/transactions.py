@@ -10,7 +10,7 @@ from shoal.actors.protocol.control import HEARTBEAT_SECONDS, TrainerReply
 from shoal.actors.storage.files import UploadedFile
 from shoal.actors.weights.coordinator import WeightCoordinator
 from shoal.actors.weights.groups import GroupEnd, TrainerGroups
-from shoal.actors.weights.nodes.open_update import OpenUpdate
+from shoal.actors.weights.nodes.staging_area import StagingArea
 from shoal.actors.weights.staging import staging_budget_bytes
 from shoal.actors.weights.updates import PendingWeightUpdate, WeightUpdateTracker
 from shoal.api.errors import quote_for_error
@@ -263,7 +263,7 @@ class WeightTransactions:
         staging = await self._staging(update, upload.address.host)
         await staging.add_upload(upload, origin)
 
-    async def _staging(self, update: PendingWeightUpdate, source_host: str | None = None) -> OpenUpdate:
+    async def _staging(self, update: PendingWeightUpdate, source_host: str | None = None) -> StagingArea:
         """Returns an update's staging area, which the first call opens near its bucket. Raises if it was dropped."""
         async with update.lock:
             try:
@@ -293,7 +293,7 @@ class WeightTransactions:
         finally:
             await update.exit_stack.aclose()
 
-    async def _commit(self, staging: OpenUpdate | None, label: str | None, in_flight: InFlight | None) -> TrainerReply:
+    async def _commit(self, staging: StagingArea | None, label: str | None, in_flight: InFlight | None) -> TrainerReply:
         """Commits staged tensors, or rolls back if `staging` is None, and returns the reply for the trainer.
 
         The reply's "base" is the name of the manifest that is now current, which the trainer's next deltas apply to.

@@ -190,7 +190,8 @@ class WeightUpdater:
         def reload() -> None:
             write_weights()
             self._loaded_tensors = _identify_tensors(version.manifest)
-            # Waking may reload the copy of the start-up checkpoint. That has no hash, and start-up's still holds.
+            # Waking may reload the copy of the start-up checkpoint. Its manifest has no weights hash, so the hash that
+            # was computed at start-up is kept.
             if version.manifest.weights_hash:
                 runner.set_weights_hash(bytes.fromhex(version.manifest.weights_hash))
 

@@ -15,7 +15,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from shoal.actors.weights.nodes.open_update import OpenUpdate
+from shoal.actors.weights.nodes.staging_area import StagingArea
 from shoal.api.protocol.training import InFlight, UpdateOptions
 from shoal.configs.errors import FleetError, RefusedError, ShoalError
 
@@ -48,7 +48,7 @@ class PendingWeightUpdate:
     suppress_error: bool = False
     id: str = field(default_factory=lambda: secrets.token_hex(8))
     # While its buckets are taken and committed:
-    staging: OpenUpdate | None = None
+    staging: StagingArea | None = None
     num_arriving_buckets: int = 0
     is_committing: bool = False
     exit_stack: contextlib.AsyncExitStack = field(default_factory=contextlib.AsyncExitStack)

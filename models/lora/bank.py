@@ -30,7 +30,8 @@ class LoraSite:
     parts: Sequence[tuple[str, WeightSlice]]  # each module's name in an adapter's file, and this rank's output slice
     num_experts: int = 0  # 0 unless the weight is a stack of experts
     gain: float = 1.0  # the model's own scale on this weight's output, such as the embedding's; not alpha / r
-    # An embedding or head that an adapter saves whole is served as an update of this LoRA rank, the hidden size.
+    # If an adapter replaces the whole embedding or head, that is applied as a LoRA delta whose rank is the hidden size.
+    # This is that rank, or 0 for other weights.
     full_lora_rank: int = 0
 
 

@@ -398,7 +398,10 @@ class Router:
         self.dispatch_waiting()
 
     def _enforce_outage_timeout(self, now: float) -> None:
-        """Fails with a 503 the streams that waited `--hold-timeout` for a model that is asleep or has no engine."""
+        """Fails with a 503 the streams that waited `--hold-timeout` for a model that is asleep or has no engine.
+
+        A pause does not count.
+        """
         timeout = self.settings.hold_timeout
         if now - self._last_available_time <= timeout:
             return
@@ -441,4 +444,4 @@ class Router:
         if self.available_engines() and not self._is_asleep:
             self._last_available_time = time.monotonic()
         if not self._is_serving():
-            self._demand.record_outage()
+            self._demand.record_not_serving()

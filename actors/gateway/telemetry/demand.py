@@ -38,7 +38,7 @@ class DemandTracker:
         self._tpot = _LatencyTotals()
         self._last_outage_time = time.monotonic()
 
-    def record_outage(self) -> None:
+    def record_not_serving(self) -> None:
         """Records that the model is paused or has no available engine at this moment."""
         self._last_outage_time = time.monotonic()
 

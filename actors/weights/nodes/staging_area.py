@@ -16,7 +16,7 @@ from shoal.models.loading.headers import TensorHeader
 P = ParamSpec("P")
 
 
-class OpenUpdate:
+class StagingArea:
     """One update's parts on the nodes of its plan, from its first bucket until it is committed or dropped."""
 
     def __init__(self, nodes: NodeStoreTable, plan: StagingPlan, spec: UpdateSpec) -> None:
