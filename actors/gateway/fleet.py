@@ -106,6 +106,11 @@ async def load_model_config(model: ModelSettings, controller: ControllerClient, 
     return read_model_config(replace(model, model=str(folder), revision=target.manifest))
 
 
+async def wait_for_controller(call: Awaitable[T]) -> T:
+    """Awaits a call to the controller without a timeout, since moving or committing weights can take minutes."""
+    return await controller_result(call, timeout_seconds=None)
+
+
 def to_route_error(error: RayTaskError) -> Exception:
     """Returns the ApiError for a ShoalError that an actor raised. Any other error is returned as it is."""
     return to_api_error(error.cause) if isinstance(error.cause, ShoalError) else error

@@ -11,9 +11,8 @@ import ray
 from ray.actor import ActorHandle
 from ray.exceptions import RayError, RayTaskError
 
-from shoal.actors import ray_internals
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS, RoutingTable
-from shoal.actors.protocol.remote_methods import RemoteMethod, find_actor
+from shoal.actors.protocol.remote_methods import RemoteMethod
 from shoal.configs.errors import ShoalError
 
 if TYPE_CHECKING:  # ranks import this module, and need none of the HTTP bodies that the interface names
@@ -44,15 +43,6 @@ async def is_head_reachable() -> bool:
     except (RayError, TimeoutError):
         return False
     return True
-
-
-def has_controller(fleet: str, controller_id: str) -> bool:
-    """Returns False once a fleet's controller has ended for good, and is not just restarting. It blocks."""
-    try:
-        controller = find_actor(fleet)
-    except RayError:  # Ray's GCS is slow or restarting
-        return True
-    return controller is not None and ray_internals.actor_id(controller) == controller_id
 
 
 async def watch_routing_table(controller: "ControllerClient") -> AsyncIterator[RoutingTable]:

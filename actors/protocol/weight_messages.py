@@ -72,6 +72,7 @@ class GatewayTarget:
     hold: HoldMode = "none"
     asleep: bool = False
     aborts: tuple[AbortCommand, ...] = ()  # the latest commands, each of which a gateway carries out once
+    paused: bool = False  # whether a trainer has paused the model; a commit may also set `hold`
 
 
 class GatewayRequestCounts(NamedTuple):

@@ -18,7 +18,7 @@ import ray
 from ray.exceptions import RayError
 
 from shoal.actors import ray_internals
-from shoal.actors.protocol.controller_client import has_controller
+from shoal.actors.protocol.controller_lifetime import has_controller
 from shoal.actors.protocol.remote_methods import FLEET_NAMESPACE, find_actor, kill_actor, remote_method
 from shoal.actors.replica import heap
 from shoal.actors.storage.conversation_store import FILE_NAME, ConversationStore

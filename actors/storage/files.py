@@ -36,6 +36,7 @@ _SPARE_PREFIX = "spare-"  # begins the name of an outdated file that is kept to 
 _SIDECAR_SEPARATOR = "~"  # follows a file's name in the names of its lock and of its unfinished copies
 _LEASE_FILE = "lease"
 _LEASE_SECONDS = 300
+_ABANDONED_UPLOAD_SECONDS = 3600  # an upload that has been untouched for this long is removed
 _STAMP_LENGTH = 16
 _LOCK_POLL_SECONDS = 0.01
 
@@ -323,6 +324,14 @@ def _has_lease(folder: Path) -> bool:
     return False
 
 
+def remove_abandoned_uploads(folder: Path) -> None:
+    """Removes the uploads that a process has left behind when it was killed."""
+    for path in folder.glob(f"{INBOX_PREFIX}*"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_UPLOAD_SECONDS:
+                path.unlink()
+
+
 class UploadInbox:
     """Holds the files that a gateway or a broadcast receiver gets from trainers, until the controller takes them."""
 
@@ -342,6 +351,7 @@ class UploadInbox:
         else:
             if not self._address:
                 self._address = await FileHolder(self._folder).listen(self._host)
+            remove_abandoned_uploads(self._folder)
             path = self._folder / name
             upload = UploadedFile(name, str(self._folder), self._address)
         try:

@@ -339,6 +339,7 @@ class WeightCoordinator:
             hold,
             bool(saved.asleep),
             tuple(self._aborts),
+            bool(saved.paused),
         )
 
 

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, TypeVar
 import ray
 
 from shoal.actors.protocol.control import HEARTBEAT_SECONDS
-from shoal.actors.protocol.controller_client import has_controller, session_folder
+from shoal.actors.protocol.controller_client import session_folder
+from shoal.actors.protocol.controller_lifetime import has_controller
 from shoal.actors.protocol.remote_methods import kill_actor, remote_method
 from shoal.actors.storage.files import StoreLocation, UploadedFile, UploadInbox
 from shoal.actors.weights.errors import TrainerGroupLostError

@@ -6,13 +6,18 @@ To a trainer the fleet is one server with one GPU, so that the size of its group
 import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, TypeVar, get_args
+from typing import Any, get_args
 
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shoal.actors.gateway.fleet import FleetView, ServedModel, controller_result
-from shoal.actors.gateway.routes.vllm_transfer import WeightTransferBackend, group_backend, name_backend
+from shoal.actors.gateway.fleet import FleetView, ServedModel, wait_for_controller
+from shoal.actors.gateway.routes.vllm_transfer import (
+    WeightTransferBackend,
+    backend_of_init,
+    backend_of_update,
+    group_backend,
+)
 from shoal.actors.gateway.server.http import BodyReader, RouteHandler, json_response
 from shoal.api.errors import ApiError, quote_for_error
 from shoal.api.protocol import vllm_training as bodies
@@ -23,17 +28,11 @@ from shoal.engine.request import MemoryTag
 from shoal.models.config import resolve_dtype
 
 Json = dict[str, Any]
-T = TypeVar("T")
 # Carries out a call, given its model and its fields, and returns the reply.
 VllmOperation = Callable[[ServedModel, Json], Awaitable[Json]]
 
 _ANY_LORA_RANK = 1 << 16  # trainers compare their adapter's rank with the server's limit, and the fleet has none
 _SLEEP_TAGS: tuple[MemoryTag, ...] = ("weights", "kv_cache")
-
-
-async def _result(call: Awaitable[T]) -> T:
-    """Awaits a call to the controller without a timeout, since moving or committing weights can take minutes."""
-    return await controller_result(call, timeout_seconds=None)
 
 
 class VllmRoutes:
@@ -59,7 +58,12 @@ class VllmRoutes:
             query: Json = dict(request.query_params)
             if "tags" in query:
                 query["tags"] = request.query_params.getlist("tags")
-            fields = query | await self._body_reader.read(request, dict, optional=True)
+            try:
+                fields = query | await self._body_reader.read(request, dict, optional=True)
+            except ApiError as error:
+                if operation in (self.update_weights, self.collective_rpc):
+                    await self._drop_open_update(query.get("model"), error)
+                raise
             scope = validate_body(ModelScopedBody, {"model": fields.get("model")})
             return json_response(await operation(self._fleet.get_model(scope.model), fields))
 
@@ -107,13 +111,13 @@ class VllmRoutes:
 
     async def init_weight_transfer(self, model: ServedModel, fields: Json) -> Json:
         init_info = validate_body(bodies.InitWeightTransferBody, fields).init_info
-        await self._backend_for(init_info).init(model, init_info)
+        await self._backends[backend_of_init(init_info)].init(model, init_info)
         return {"message": "The fleet is ready for the trainer's weights."}
 
     async def shut_down_weight_transfer(self, model: ServedModel, fields: Json) -> Json:
         validate_body(ModelScopedBody, fields)
         try:
-            await _result(self._controller.close_update_group.remote(model.name, bodies.VLLM_GROUP))
+            await wait_for_controller(self._controller.close_update_group.remote(model.name, bodies.VLLM_GROUP))
         except ApiError as error:
             if error.status != 400:  # a refusal means only that the group has ended already
                 raise
@@ -121,7 +125,9 @@ class VllmRoutes:
 
     async def start_update(self, model: ServedModel, fields: Json) -> Json:
         validate_body(bodies.StartWeightUpdateBody, fields)
-        reply = await _result(self._controller.begin_update.remote(model.name, BeginUpdateBody(shared_memory=None)))
+        reply = await wait_for_controller(
+            self._controller.begin_update.remote(model.name, BeginUpdateBody(shared_memory=None))
+        )
         return {"message": reply["message"]}
 
     async def update_weights(self, model: ServedModel, fields: Json) -> Json:
@@ -131,16 +137,21 @@ class VllmRoutes:
         try:
             given = validate_body(bodies.UpdateWeightsBody, fields).update_info
             update_info = given[0] if isinstance(given, list) else given
-            await self._backend_for(update_info).update(model, update_info)
+            await self._backends[backend_of_update(update_info)].update(model, update_info)
         except ApiError as error:
-            with contextlib.suppress(ApiError):
-                await _result(self._controller.reject_bucket.remote(model.name, UpdateOptions(), str(error)))
+            await self._drop_open_update(model.name, error)
             raise
         return {"message": "The tensors are staged."}
 
+    async def _drop_open_update(self, model_name: str | None, error: ApiError) -> None:
+        """Keeps the open update from committing without the tensors of a call that was refused."""
+        with contextlib.suppress(ApiError):
+            name = self._fleet.get_model(model_name).name
+            await wait_for_controller(self._controller.reject_bucket.remote(name, UpdateOptions(), str(error)))
+
     async def finish_update(self, model: ServedModel, fields: Json) -> Json:
         options = UpdateOptions(weight_version=validate_body(bodies.FinishWeightUpdateBody, fields).weight_version)
-        reply = await _result(self._controller.end_update.remote(model.name, options))
+        reply = await wait_for_controller(self._controller.end_update.remote(model.name, options))
         return {"message": reply["message"], "weight_version": model.pause_control.weight_version}
 
     async def init_broadcaster(self, model: ServedModel, fields: Json) -> Json:
@@ -155,28 +166,27 @@ class VllmRoutes:
             "world_size": body.inference_world_size + 1,
         }
         group = validate_body(bodies.PrimeRlGroupBody, group_fields)
-        await _result(self._controller.open_update_group.remote(model.name, group))
+        await wait_for_controller(self._controller.open_update_group.remote(model.name, group))
         return {"status": "ok"}
 
     async def _update_from_prime_rl(self, model: ServedModel, body: bodies.PrimeRlUpdateBody) -> Json:
         """Commits a whole model, from the trainer's group if it has one, and otherwise from its folder."""
         beginning = BeginUpdateBody(exclusive=True, shared_memory=None)
-        begun = await _result(self._controller.begin_update.remote(model.name, beginning))
+        begun = await wait_for_controller(self._controller.begin_update.remote(model.name, beginning))
         options = UpdateOptions(transaction=begun["transaction"])
         if bodies.PRIME_RL_GROUP in begun["groups"]:
             broadcast = bodies.PrimeRlBroadcastBody(
                 transaction=options.transaction, group_name=bodies.PRIME_RL_GROUP, names=[], dtypes=[], shapes=[]
             )
-            await _result(self._controller.update_from_broadcast.remote(model.name, broadcast))
-            await _result(self._controller.end_update.remote(model.name, options))
+            await wait_for_controller(self._controller.update_from_broadcast.remote(model.name, broadcast))
+            await wait_for_controller(self._controller.end_update.remote(model.name, options))
         else:
-            await _result(self._controller.cancel_update.remote(model.name, options))
+            await wait_for_controller(self._controller.cancel_update.remote(model.name, options))
             from_disk = validate_body(UpdateFromDiskBody, {"model_path": body.weight_dir})
-            await _result(self._controller.update_from_disk.remote(model.name, from_disk, self._allowed_folders))
+            await wait_for_controller(
+                self._controller.update_from_disk.remote(model.name, from_disk, self._allowed_folders)
+            )
         return {"status": "ok"}
-
-    def _backend_for(self, info: Json) -> WeightTransferBackend:
-        return self._backends[name_backend(info)]
 
     # Pausing, sleeping and the caches
 
@@ -187,7 +197,7 @@ class VllmRoutes:
 
     async def resume(self, model: ServedModel, fields: Json) -> Json:
         validate_body(ModelScopedBody, fields)
-        await _result(self._controller.continue_generation.remote(model.name))
+        await wait_for_controller(self._controller.continue_generation.remote(model.name))
         return {"status": "resumed"}
 
     async def sleep(self, model: ServedModel, fields: Json) -> Json:
@@ -195,9 +205,9 @@ class VllmRoutes:
         if body.level == 0 or body.mode == "wait":
             await self._pause(model, body.mode, clear_cache=False)
         if body.level:
-            await _result(self._controller.set_asleep.remote(model.name, _SLEEP_TAGS, True))
+            await wait_for_controller(self._controller.set_asleep.remote(model.name, _SLEEP_TAGS, True))
             if body.mode == "abort":
-                await _result(self._controller.abort_requests.remote(model.name, "all", ""))
+                await wait_for_controller(self._controller.abort_requests.remote(model.name, "all", ""))
         return {"status": "sleeping", "level": body.level}
 
     async def wake_up(self, model: ServedModel, fields: Json) -> Json:
@@ -205,27 +215,27 @@ class VllmRoutes:
         body = validate_body(bodies.WakeUpBody, fields)
         await self._wake(model, body)
         if _is_held(model) and not _is_asleep(model):
-            await _result(self._controller.continue_generation.remote(model.name))
+            await wait_for_controller(self._controller.continue_generation.remote(model.name))
         return {"status": "sleeping" if _is_asleep(model) else "awake", "tags": body.tags or None}
 
     async def abort_requests(self, model: ServedModel, fields: Json) -> Json:
         request_ids = validate_body(bodies.AbortRequestsBody, fields).request_ids
         abort = self._controller.abort_requests
         calls = [abort.remote(model.name, "named", request_id) for request_id in request_ids]
-        await asyncio.gather(*map(_result, calls or [abort.remote(model.name, "all", "")]))
+        await asyncio.gather(*map(wait_for_controller, calls or [abort.remote(model.name, "all", "")]))
         return {"status": "aborted"}
 
     async def reset_prefix_cache(self, model: ServedModel, fields: Json) -> Json:
         """Empties the prefix cache. With `reset_running_requests`, those compute their KV again."""
         if validate_body(bodies.ResetPrefixCacheBody, fields).reset_running_requests and not _is_asleep(model):
-            counts = await _result(self._controller.count_requests.remote(model.name))
+            counts = await wait_for_controller(self._controller.count_requests.remote(model.name))
             if counts.num_started:
                 was_paused = _is_held(model)
                 await self._pause(model, "keep", clear_cache=True)
                 if not was_paused:
-                    await _result(self._controller.continue_generation.remote(model.name))
+                    await wait_for_controller(self._controller.continue_generation.remote(model.name))
                 return {"success": True}
-        await _result(self._controller.flush_cache.remote(model.name))
+        await wait_for_controller(self._controller.flush_cache.remote(model.name))
         return {"success": True}
 
     async def reset_encoder_cache(self, model: ServedModel, fields: Json) -> Json:
@@ -235,13 +245,13 @@ class VllmRoutes:
 
     async def _pause(self, model: ServedModel, mode: bodies.VllmPauseMode, clear_cache: bool) -> None:
         fleet_mode: FleetPauseMode = mode if mode != "keep" else "retract" if clear_cache else "in_place"
-        await _result(self._controller.pause_generation.remote(model.name, fleet_mode))
+        await wait_for_controller(self._controller.pause_generation.remote(model.name, fleet_mode))
         if clear_cache:
-            await _result(self._controller.flush_cache.remote(model.name))
+            await wait_for_controller(self._controller.flush_cache.remote(model.name))
 
     async def _wake(self, model: ServedModel, body: bodies.WakeUpBody) -> None:
         tags = [tag for tag in get_args(MemoryTag) if tag in body.tags or not body.tags]
-        await _result(self._controller.set_asleep.remote(model.name, tags, False))
+        await wait_for_controller(self._controller.set_asleep.remote(model.name, tags, False))
 
     # SkyRL's methods of vLLM's workers
 
@@ -255,7 +265,12 @@ class VllmRoutes:
             "skyrl_sleep_for_weight_sync": self._sleep_for_weight_sync,
             "skyrl_wake_for_weight_sync": self._wake_for_weight_sync,
         }
-        body = validate_body(bodies.CollectiveRpcBody, fields)
+        try:
+            body = validate_body(bodies.CollectiveRpcBody, fields)
+        except ApiError as error:
+            if str(fields.get("method")).startswith("update_weights"):
+                await self._drop_open_update(model.name, error)
+            raise
         if body.method not in operations:
             raise ApiError(
                 f"there is no method {quote_for_error(body.method)}, only {', '.join(operations)}", param="method"
@@ -278,7 +293,8 @@ async def finish_session(request: Request) -> Response:
 
 def _is_held(model: ServedModel) -> bool:
     """Returns whether a pause or a sleep keeps new requests from the model."""
-    return model.router.hold_mode != "none"
+    target = model.pause_control.target
+    return bool(target and (target.paused or target.asleep))
 
 
 def _is_asleep(model: ServedModel) -> bool:

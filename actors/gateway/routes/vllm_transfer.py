@@ -26,11 +26,14 @@ class WeightTransferBackend(Protocol):
         """Stages the tensors that a call brings."""
 
 
-def name_backend(info: Json) -> str:
-    """Returns the backend that an `init_info` or an `update_info` is for. vLLM's calls do not name it."""
-    is_ipc_init = info.keys() <= {"packed", "packed_buffer_size_bytes"}
-    is_ipc_update = any(key.startswith("ipc_handle") for key in info) or "last" in info
-    return "ipc" if is_ipc_init or is_ipc_update else "nccl"
+def backend_of_init(init_info: Json) -> str:
+    """Returns the backend that an `init_info` is for. vLLM's calls do not name it."""
+    return "ipc" if init_info.keys() <= {"packed", "packed_buffer_size_bytes"} else "nccl"
+
+
+def backend_of_update(update_info: Json) -> str:
+    """Returns the backend that an `update_info` is for."""
+    return "ipc" if any(key.startswith("ipc_handle") for key in update_info) or "last" in update_info else "nccl"
 
 
 def group_backend(model: ServedModel) -> str:

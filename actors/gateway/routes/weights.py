@@ -11,7 +11,7 @@ from typing import Any, TypeVar, get_args
 from starlette.requests import Request
 from starlette.responses import Response
 
-from shoal.actors.gateway.fleet import FleetView, controller_result
+from shoal.actors.gateway.fleet import FleetView, wait_for_controller
 from shoal.actors.gateway.routes import uploads
 from shoal.actors.gateway.server.http import BodyReader, json_response
 from shoal.actors.protocol.control import TrainerReply
@@ -28,7 +28,6 @@ from shoal.configs.errors import FleetError, ShoalError
 from shoal.engine.request import MemoryTag
 
 Body = TypeVar("Body", bound=ModelScopedBody)
-T = TypeVar("T")
 
 
 def with_success_field(
@@ -43,11 +42,6 @@ def with_success_field(
             return json_response({"success": False, "message": str(error)} | error.body(), error.status)
 
     return handle
-
-
-async def _result(call: Awaitable[T]) -> T:
-    """Awaits a call to the controller without a timeout, since moving or committing weights can take minutes."""
-    return await controller_result(call, timeout_seconds=None)
 
 
 class WeightRoutes:
@@ -67,54 +61,56 @@ class WeightRoutes:
         """Opens an update. The reply says whether this gateway can read the trainer's shared memory."""
         body = await self._read(request, bodies.BeginUpdateBody)
         shared = bool(body.shared_memory and uploads.can_open_shared_memory(body.shared_memory))
-        reply = await _result(self._controller.begin_update.remote(self._model_name(body), body))
+        reply = await wait_for_controller(self._controller.begin_update.remote(self._model_name(body), body))
         return reply | {"shared_memory": shared}
 
     async def end_update(self, request: Request) -> TrainerReply:
         """Commits the open update."""
         options = await self._read(request, bodies.UpdateOptions)
-        return await _result(self._controller.end_update.remote(self._model_name(options), options))
+        return await wait_for_controller(self._controller.end_update.remote(self._model_name(options), options))
 
     async def cancel_update(self, request: Request) -> TrainerReply:
         """Drops an update."""
         options = await self._read(request, bodies.UpdateOptions)
-        return await _result(self._controller.cancel_update.remote(self._model_name(options), options))
+        return await wait_for_controller(self._controller.cancel_update.remote(self._model_name(options), options))
 
     async def roll_back(self, request: Request) -> TrainerReply:
         """Returns the model to its previous weights."""
         options = await self._read(request, bodies.UpdateOptions)
-        return await _result(self._controller.roll_back_weights.remote(self._model_name(options), options))
+        return await wait_for_controller(self._controller.roll_back_weights.remote(self._model_name(options), options))
 
     async def init_update_group(self, request: Request) -> TrainerReply:
         """Has the fleet join a trainer's process group."""
         body = await self._read(request, bodies.InitUpdateGroupBody)
-        return await _result(self._controller.open_update_group.remote(self._model_name(body), body))
+        return await wait_for_controller(self._controller.open_update_group.remote(self._model_name(body), body))
 
     async def destroy_update_group(self, request: Request) -> TrainerReply:
         """Has the fleet leave a trainer's process group."""
         body = await self._read(request, bodies.UpdateGroupBody)
-        return await _result(self._controller.close_update_group.remote(self._model_name(body), body.group_name))
+        return await wait_for_controller(
+            self._controller.close_update_group.remote(self._model_name(body), body.group_name)
+        )
 
     async def update_from_distributed(self, request: Request) -> TrainerReply:
         """Has the fleet receive a bucket that the trainer broadcasts."""
         body = await self._read_bucket(request, bodies.UpdateFromDistributedBody)
-        return await _result(self._controller.update_from_broadcast.remote(self._model_name(body), body))
+        return await wait_for_controller(self._controller.update_from_broadcast.remote(self._model_name(body), body))
 
     async def update_from_node(self, request: Request) -> TrainerReply:
         """Adds a bucket that the trainer has sent straight to a node."""
         body = await self._read_bucket(request, bodies.UpdateFromNodeBody)
-        return await _result(self._controller.update_from_node.remote(self._model_name(body), body))
+        return await wait_for_controller(self._controller.update_from_node.remote(self._model_name(body), body))
 
     async def wait_until_durable(self, request: Request) -> TrainerReply:
         """Returns once the current weights are durable."""
         body = await self._read(request, ModelScopedBody)
-        label = await _result(self._controller.make_weights_durable.remote(self._model_name(body)))
+        label = await wait_for_controller(self._controller.make_weights_durable.remote(self._model_name(body)))
         return {"message": f"Version {label} is durable.", "weight_version": label}
 
     async def update_from_disk(self, request: Request) -> TrainerReply:
         """Commits the weights in a folder on Ray's head."""
         body = await self._read(request, bodies.UpdateFromDiskBody)
-        return await _result(
+        return await wait_for_controller(
             self._controller.update_from_disk.remote(self._model_name(body), body, self._allowed_folders)
         )
 
@@ -139,19 +135,21 @@ class WeightRoutes:
         """Gives the current weights another label."""
         body = await self._read(request, bodies.UpdateWeightVersionBody)
         model = self._model_name(body)
-        await _result(self._controller.set_version_label.remote(model, body.new_version, body.abort_all_requests))
+        await wait_for_controller(
+            self._controller.set_version_label.remote(model, body.new_version, body.abort_all_requests)
+        )
         return {"message": f"The weights are labelled {body.new_version}.", "new_version": body.new_version}
 
     async def pause_generation(self, request: Request) -> TrainerReply:
         """Pauses the model."""
         body = await self._read(request, bodies.PauseGenerationBody)
-        reply = await _result(self._controller.pause_generation.remote(self._model_name(body), body.mode))
+        reply = await wait_for_controller(self._controller.pause_generation.remote(self._model_name(body), body.mode))
         return reply | {"status": "ok"}
 
     async def continue_generation(self, request: Request) -> TrainerReply:
         """Ends the pause, and commits the buckets that came during it."""
         body = await self._read(request, bodies.ContinueGenerationBody)
-        reply = await _result(self._controller.continue_generation.remote(self._model_name(body)))
+        reply = await wait_for_controller(self._controller.continue_generation.remote(self._model_name(body)))
         return reply | {"status": "ok"}
 
     async def sleep(self, request: Request) -> TrainerReply:
@@ -168,24 +166,26 @@ class WeightRoutes:
         if not (body.abort_all or body.rid):
             raise ApiError("give a rid, or abort_all")
         model = self._model_name(body)
-        await _result(self._controller.abort_requests.remote(model, "all" if body.abort_all else "named", body.rid))
+        await wait_for_controller(
+            self._controller.abort_requests.remote(model, "all" if body.abort_all else "named", body.rid)
+        )
         return {"message": "No such request is left."}
 
     async def flush_cache(self, request: Request) -> TrainerReply:
         """Empties the prefix caches."""
         body = await self._read(request, bodies.FlushCacheBody)
-        await _result(self._controller.flush_cache.remote(self._model_name(body)))
+        await wait_for_controller(self._controller.flush_cache.remote(self._model_name(body)))
         return {"message": "Cache flushed."}
 
     async def check_weights(self, request: Request) -> TrainerReply:
         """Takes or compares checksums of the weights."""
         body = await self._read(request, bodies.CheckWeightsBody)
-        return await _result(self._controller.check_weights.remote(self._model_name(body), body.action))
+        return await wait_for_controller(self._controller.check_weights.remote(self._model_name(body), body.action))
 
     async def get_weights_by_name(self, request: Request) -> Response:
         """Returns the first rows of one tensor."""
         body = await self._read(request, bodies.GetWeightsByNameBody)
-        numbers = await _result(
+        numbers = await wait_for_controller(
             self._controller.peek_weights.remote(self._model_name(body), body.name, body.truncate_size)
         )
         return await asyncio.to_thread(json_response, numbers)
@@ -193,7 +193,7 @@ class WeightRoutes:
     async def _set_asleep(self, request: Request, asleep: bool) -> TrainerReply:
         body = await self._read(request, bodies.MemoryOccupationBody)
         tags = body.tags or get_args(MemoryTag)
-        await _result(self._controller.set_asleep.remote(self._model_name(body), tags, asleep))
+        await wait_for_controller(self._controller.set_asleep.remote(self._model_name(body), tags, asleep))
         return {"message": "The memory is released." if asleep else "The memory is taken again."}
 
     async def _upload(
@@ -235,7 +235,7 @@ class WeightRoutes:
         # gives it the file or an error.
         ticket = secrets.token_hex(8)
         call = self._controller.stage_upload.remote(model.name, options, self._fleet.id, ticket)
-        reply = asyncio.ensure_future(_result(call))
+        reply = asyncio.ensure_future(wait_for_controller(call))
         # This error is what the controller gets if `receive` is cancelled or fails unexpectedly.
         delivery: UploadedFile | ShoalError = FleetError("the gateway could not take a bucket")
         async with contextlib.AsyncExitStack() as stack:
@@ -247,7 +247,7 @@ class WeightRoutes:
             except ShoalError as error:
                 delivery = error
             finally:
-                await _result(self._controller.deliver_upload.remote(model.name, ticket, delivery))
+                await wait_for_controller(self._controller.deliver_upload.remote(model.name, ticket, delivery))
             return await reply
 
     async def _read_bucket(self, request: Request, schema: type[Body], in_query: bool = False) -> Body:
@@ -262,7 +262,9 @@ class WeightRoutes:
                 options = validate_body(
                     bodies.UpdateOptions, {key: fields.get(key) for key in ("model", "transaction")}
                 )
-                await _result(self._controller.reject_bucket.remote(self._model_name(options), options, str(error)))
+                await wait_for_controller(
+                    self._controller.reject_bucket.remote(self._model_name(options), options, str(error))
+                )
             raise
 
     async def _read(self, request: Request, schema: type[Body]) -> Body:

@@ -10,7 +10,6 @@ import functools
 import mmap
 import os
 import shutil
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -19,7 +18,13 @@ from typing import NamedTuple, TypeVar
 
 from shoal.actors.protocol.connection import Address
 from shoal.actors.storage import checkpoint_transfer
-from shoal.actors.storage.files import INBOX_PREFIX, FetchRoute, FileHolder, UploadedFile, renew_lease
+from shoal.actors.storage.files import (
+    FetchRoute,
+    FileHolder,
+    UploadedFile,
+    remove_abandoned_uploads,
+    renew_lease,
+)
 from shoal.actors.storage.json_files import fsync_files
 from shoal.actors.weights.checkpoint_folders import copy_file
 from shoal.actors.weights.nodes.slices import SliceServer
@@ -34,8 +39,6 @@ from shoal.models.loading.hub import flat_name, metadata_files
 from shoal.models.loading.manifest import layout_files
 from shoal.models.loading.remote.mirror import whole_weight_files
 from shoal.models.loading.remote.partial_file import PartialFile
-
-_ABANDONED_UPLOAD_SECONDS = 3600  # an upload that has been untouched for this long is removed
 
 T = TypeVar("T")
 
@@ -119,9 +122,7 @@ class NodeStore:
         def remove_files() -> None:
             with contextlib.suppress(OSError):  # the next collection tries again
                 self._files.prune(to_keep, horizon, spare_bytes)
-                for path in self.folder.glob(f"{INBOX_PREFIX}*"):
-                    if time.time() - path.stat().st_mtime > _ABANDONED_UPLOAD_SECONDS:
-                        path.unlink()
+            remove_abandoned_uploads(self.folder)
 
         await self.run_in_thread(remove_files)
 

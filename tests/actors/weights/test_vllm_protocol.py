@@ -200,6 +200,9 @@ def test_a_call_that_is_refused_spoils_its_update(fleet, trainer, new):
         assert trainer.send("/update_weights", body, wire.one_by_one(tensors)).status == 200
         assert cause in fleet.call("/update_weights", {"update_info": update_info}).error
         assert cause in fleet.call("/finish_weight_update", b"").error
+    post(fleet, "/start_weight_update")
+    assert trainer.send("/update_weights", body, wire.one_by_one(tensors)).status == 200
+    assert fleet.call("/update_weights", b"{").status == fleet.call("/finish_weight_update", b"").status == 400
     assert served(fleet) == before
 
 
