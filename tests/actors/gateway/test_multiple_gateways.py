@@ -10,7 +10,13 @@ import pytest
 import shoal
 from shoal.actors.gateway import lease, watchdog
 from tests.support.models.adapters import make_peft_model
-from tests.support.services.gateways import PinnedGatewayConnection, find_processes, frozen, gateway_processes
+from tests.support.services.gateways import (
+    PinnedGatewayConnection,
+    find_processes,
+    frozen,
+    gateway_processes,
+    has_ended,
+)
 from tests.support.services.server import HttpTestClient, serving, wait_for
 
 ASK = {"model": "tiny", "prompt": list(range(40, 60)), "max_tokens": 4, "temperature": 0, "logprobs": 0}
@@ -155,7 +161,7 @@ def test_a_frozen_gateway_is_killed_and_replaced(fleet):
     # A dying process loses its title before it closes its share of the port, so wait until it is really gone.
     doomed = [victim, *victim.children()]
     with frozen(victim):
-        wait_for(lambda: not any(process.is_running() for process in doomed), 40)  # Serve alone takes over 90 s
+        wait_for(lambda: all(map(has_ended, doomed)), 40)  # Serve alone takes over 90 s
     wait_for(lambda: len(find_processes(fleet.process, watchdog.__name__)) == 2)
     for gateway in gateway_processes(fleet.process):
         with contextlib.closing(PinnedGatewayConnection(fleet, gateway)) as connection:

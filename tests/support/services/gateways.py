@@ -24,6 +24,14 @@ def gateway_processes(root):
     return find_processes(root, "ray::ServeReplica", ":Gateway")
 
 
+def has_ended(process):
+    """Returns whether all of a process's threads have ended, which closes its sockets. It may not have been reaped."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE and process.num_threads() == 1
+    except psutil.NoSuchProcess:
+        return True
+
+
 @contextlib.contextmanager
 def frozen(*processes):
     """Suspends processes for the duration of the block."""
