@@ -44,14 +44,14 @@ test: develop
 	@$(BIN)/python -m compileall -q src/shoal src/shoal/*/  # or, with PYTHONDONTWRITEBYTECODE, each of Ray's processes would
 	$(BIN)/pytest $(or $(ARGS),--numprocesses 3 --dist loadgroup -m 'not long')
 
-# Those that take minutes each: compiling for every GPU, building a wheel, and the longest changes to a fleet.
+# Those that take minutes each: compiling for every GPU, the soak, and the longest changes to a fleet.
 test-long:
 	$(MAKE) test ARGS='--numprocesses 2 --dist loadgroup -m "long and not exhaustive"'
 
-# The other families and formats in Triton's interpreter, and the other dtypes in its compiler. It takes over half an
-# hour. Run it after a change to the CUDA backend.
+# The other families and formats in Triton's interpreter, the other dtypes in its compiler, building a wheel, and whole
+# runs of the benchmarks, evaluations and GPU checks. It takes about an hour. Run it after a change to one of those.
 test-exhaustive:
-	$(MAKE) test ARGS='--numprocesses 2 -m exhaustive'
+	$(MAKE) test ARGS='--numprocesses 2 --dist loadgroup -m exhaustive'
 
 # Runs `ray up` over hosts in namespaces, with no way out. It needs root, iproute2, sshd and rsync.
 test-cluster: develop test-models

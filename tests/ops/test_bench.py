@@ -14,6 +14,7 @@ from tests.support.services.server import SHOAL, serving
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_it_runs_a_peer_in_turn_and_prints_the_ratio(tiny_folder):
     peer = shlex.join([*SHOAL, "serve", str(tiny_folder), "--port", "{port}", "--max-num-seqs", "{streams}"])
     command = ["-m", "shoal.ops.bench", "--model", tiny_folder, "--workloads", "rollout", "--peer", f"twin={peer}"]
@@ -26,6 +27,7 @@ def test_it_runs_a_peer_in_turn_and_prints_the_ratio(tiny_folder):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_growth_scales_the_usual_size_and_repeats_the_same_hits():
     command = [sys.executable, "-m", "shoal.ops.bench.growth", "--ways", "prefixes", "--usual-prefixes", "32"]
     work = [line.split(" the work")[0] for line in subprocess.check_output(command, text=True).splitlines()[-6:]]

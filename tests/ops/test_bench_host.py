@@ -12,6 +12,7 @@ COMMAND = [sys.executable, "-m", "shoal.ops.bench.host"]
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_it_runs_every_kind_of_request_through_two_gateways(real_folder):
     sizes = ["--gateways", "2", "--streams", "16", "--output-tokens", "24", "--rounds", "2", "--step-ms", "5"]
     output = subprocess.check_output([*COMMAND, "--tokenizer", real_folder, *sizes], text=True)

@@ -9,6 +9,7 @@ COMMAND = [sys.executable, "-m", "shoal.ops.bench.isolation"]
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_it_runs_the_chosen_rows(real_folder):
     sizes = ["--at-once", "1", "2", "--streams", "2", "--burst", "50", "--seconds", "12"]
     rows = ["--rows", "detokenize", "burst"]

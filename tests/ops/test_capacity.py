@@ -107,6 +107,7 @@ def run(*command, folder):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_unmodified_guidellm_has_no_failed_request(fleet, real_folder, tmp_path):
     flags = ["--backend", f"kind=openai_http,target=http://127.0.0.1:{fleet.port},api_key=k"]
     flags += ["--tokenizer", f"kind=huggingface_auto,model={real_folder}", "--profile", "kind=concurrent,streams=2"]
@@ -123,6 +124,7 @@ def test_unmodified_guidellm_has_no_failed_request(fleet, real_folder, tmp_path)
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_sweep_reports_cache_hits_and_replicas_and_feeds_the_simulator(fleet, tmp_path):
     flags = ["--url", f"127.0.0.1:{fleet.port}", "--output-tokens", 8, "--slo-ttft", 100, "--slo-tpot", 100]
     sweep = ["--steps", 2, "--seconds", 12, "--prompt-tokens", 16, "--prefix-tokens", 96, "--plan-rate", 1000]
@@ -193,6 +195,7 @@ def leaves(value):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
     fleet, real_folder, tmp_path, monkeypatch
 ):
@@ -235,6 +238,7 @@ def test_lm_eval_scores_local_tasks_through_the_fleet_as_through_transformers(
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_gsm8k_and_mmlu_run_by_name_and_a_file_may_hold_a_group(fleet, tmp_path):
     """On stand-ins for their data, in folders that have the names of the data sets."""
     sums = {"question": "What is 1 + 1?", "answer": "1 + 1 = 2\n#### 2"}

@@ -79,6 +79,7 @@ def test_a_bad_longbench_file_is_refused_with_its_place(tmp_path, content, cause
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_every_method_is_measured_and_a_long_entry_is_cut_to_fit(tiny_folder, tmp_path):
     (text := tmp_path / "text").write_text(PROSE)
     (entries := tmp_path / "own.jsonl").write_text(f"{json.dumps(SECOND)}\n{json.dumps(FIRST)}")
@@ -105,6 +106,7 @@ def test_perplexity_is_transformers_own_also_past_the_trained_length(seeded, tmp
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_real_model_finds_needles_with_most_keys_left_out(real_folder, tmp_path):
     flags = ["--tasks", "needle", "--lengths", 1000, "--samples", 3, "--methods", "kvstar", "--sparse-min-tokens", 256]
     rows = evaluated(real_folder, tmp_path, *flags)

@@ -49,7 +49,7 @@ from shoal.ops.gpu_check.timing.roofline import (
 )
 from shoal.ops.gpu_check.timing.timed_model import TIMED_LLAMA, TIMED_MOE
 from tests.support.harness.engines import PaddedCpuBackend, new_engine
-from tests.support.marks import long
+from tests.support.marks import exhaustive
 from tests.support.models.checkpoints import TINY_VOCAB, tiny_checkpoint
 
 ROOT = Path(__file__).parents[2]
@@ -82,12 +82,12 @@ def test_every_native_family_has_a_check():
         "pooling, roberta",
         "sleep, wake and reload",
         "int8 weights, llama",
-        *map(long, ["family deepseek_v32", "family qwen3_next", "images, smolvlm", "pooling, qwen3"]),
-        *map(long, ["drafter ngram, llama", "drafter eagle3, llama", "drafter mtp, deepseek_v3", "no graphs"]),
-        *map(long, ["int8 KV", "sparse attention, double", "blend", "rerope", "offloaded weights"]),
-        *map(long, ["fp8 weights, with adapters", "int4 weights, after an update"]),
-        *map(long, ["transformers fallback, olmoe", "layers of Qwen3-30B-A3B", "not deterministic"]),
-        long("two ranks, data-parallel with spread experts"),
+        *map(exhaustive, ["family deepseek_v32", "family qwen3_next", "images, smolvlm", "pooling, qwen3"]),
+        *map(exhaustive, ["drafter ngram, llama", "drafter eagle3, llama", "drafter mtp, deepseek_v3", "no graphs"]),
+        *map(exhaustive, ["int8 KV", "sparse attention, double", "blend", "rerope", "offloaded weights"]),
+        *map(exhaustive, ["fp8 weights, with adapters", "int4 weights, after an update"]),
+        *map(exhaustive, ["transformers fallback, olmoe", "layers of Qwen3-30B-A3B", "not deterministic"]),
+        exhaustive("two ranks, data-parallel with spread experts"),
     ],
 )
 def test_a_check_passes(check_context, name):
@@ -320,6 +320,7 @@ def test_it_runs_from_a_plain_checkout_with_no_build_ray_or_pydantic(bare_machin
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_plain_checkout_checks_kernels_and_says_when_there_is_no_gpu(bare_machine):
     done = make_gpu_check("--device cpu --only part\\ 1", **bare_machine)
     assert done.returncode == 0 and "cases match the reference" in done.stdout, done.stdout + done.stderr
@@ -328,6 +329,7 @@ def test_a_plain_checkout_checks_kernels_and_says_when_there_is_no_gpu(bare_mach
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 def test_a_server_takes_every_load():
     done = make_gpu_check("--device cpu --only serve\\ Qwen")
     assert done.returncode == 0 and done.stdout.count("tokens/s") == 5, done.stdout + done.stderr

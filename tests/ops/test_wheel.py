@@ -12,6 +12,7 @@ from tests.support.services.server import serving
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.timeout(1200)  # compiling alone takes three minutes of a fast core
 def test_a_wheel_built_from_the_sdist_serves_outside_the_checkout(tmp_path):
     tools = os.environ | {"PATH": sysconfig.get_path("scripts") + os.pathsep + os.environ["PATH"]}

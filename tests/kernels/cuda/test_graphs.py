@@ -77,11 +77,11 @@ def assert_only_sampling_was_launched(engine):
 
 # DeepSeek-V4's attention has a program for each token, so a whole model of it takes minutes in the interpreter.
 INTERPRETED_FAMILIES = [name for name, family in FAMILIES.items() if not family.compressed_attention]
-ONE_OF_EACH_KIND = ("gpt_oss", "deepseek_v32", "qwen3_next", "nemotron_h", "qwen3_vl", "gemma3")
+QUICKEST_FAMILIES = ("gpt_oss", "qwen3_vl", "gemma3")
 
 
 def by_cost(families):
-    return [name if name == "llama" else (long if name in ONE_OF_EACH_KIND else exhaustive)(name) for name in families]
+    return [name if name == "llama" else (long if name in QUICKEST_FAMILIES else exhaustive)(name) for name in families]
 
 
 @pytest.mark.timeout(900)
@@ -123,7 +123,7 @@ def test_a_family_matches_transformers_and_keeps_its_bits_in_random_traffic(seed
         assert_only_sampling_was_launched(engine)
 
 
-@pytest.mark.parametrize("drafter", ["eagle", *map(long, ("model", "eagle3", "mtp deepseek", "mtp qwen"))])
+@pytest.mark.parametrize("drafter", ["eagle", long("model"), *map(exhaustive, ("eagle3", "mtp deepseek", "mtp qwen"))])
 def test_a_learned_drafter_runs_in_graphs_and_drafts_as_it_does_without_them(drafter, tmp_path):
     family = {"mtp deepseek": "deepseek_v3", "mtp qwen": "qwen3_next"}.get(drafter, "llama")
     folder = tmp_path / "target"

@@ -101,6 +101,7 @@ def test_a_chip_without_fp8_units_widens_the_weights(tmp_path):
 
 
 @pytest.mark.long
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(("kind", "bound"), [("fp8", 0.15), ("int4", 0.3)])
 @async_test
 async def test_weights_quantized_at_load_take_an_update_and_an_adapter(tmp_path, kind, bound):
