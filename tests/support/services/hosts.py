@@ -63,6 +63,11 @@ class NamespacedHost:
         self.process.stdin.close()
         wait_for(lambda: self.listens(22))
 
+    def remove(self):
+        """Ends the host. Its link is deleted first, since the kernel would take a while to do that."""
+        run_command("ip", "link", "delete", self._link)
+        self.process.kill()
+
     def listens(self, port):
         with contextlib.suppress(OSError), socket.create_connection((self.address, port), 1):
             return True
@@ -102,5 +107,5 @@ def namespaced_hosts(folder, memory, count):
         hosts = []
         for number in range(10, 10 + count):
             hosts.append(NamespacedHost(folder, number, key, memory))
-            stack.callback(hosts[-1].process.kill)
+            stack.callback(hosts[-1].remove)
         yield *hosts, key
