@@ -134,8 +134,8 @@ def test_serve_deploy_builds_a_fleet_and_serve_shutdown_removes_it(site):
     wait_for(lambda: site.head.listens(8000) and site.client.call("/health").status == 200)
     assert "Paris" in answer(site.client)
     family = [process for host in (site.head, site.worker) for process in host.process.children(recursive=True)]
-    replicas = [process for process in family if runs_a_replica(process)]
-    assert replicas and all(process.environ().get("OF_THE_USER") == "kept" for process in replicas)
+    replicas = wait_for(lambda: list(filter(runs_a_replica, family)))  # Ray rewrites a process's title at each call
+    assert all(process.environ().get("OF_THE_USER") == "kept" for process in replicas)
     chunks = site.client.call("/v1/chat/completions", ASK | {"stream": True}).chunks
     assert "Paris" in "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
     assert site.client.call("/v1/completions", {"prompt": ""}).status == 400
