@@ -16,7 +16,7 @@ from shoal.actors.protocol.weight_messages import EngineState, ReplicaTarget
 from shoal.actors.storage.files import FileCache, claim_file_cache, find_fetch_route
 from shoal.actors.weights.nodes.slices import RemoteSlices
 from shoal.actors.weights.saved_state import discard_weights_hint
-from shoal.api.protocol.weight_buckets import compute_checksum
+from shoal.api.protocol.weight_buckets import matches_checksum
 from shoal.configs.engine import EngineConfig
 from shoal.configs.errors import DiskFullError, FleetError, ShoalError, make_fleet_error, wrap_os_errors
 from shoal.engine.engine import Engine
@@ -286,7 +286,7 @@ def _verify_tensors(version: _OpenedVersion, names: set[str]) -> None:
     for name in sorted(names):
         header = version.manifest.tensors[name]
         try:
-            if compute_checksum(version.files.raw_bits(header)) != header.checksum:
+            if not matches_checksum(header, version.files):
                 raise FleetError(f"{name} in {header.file} is damaged")
         except (OSError, TypeError, ValueError) as error:  # numpy raises the last two for a file that is too short
             raise FleetError(f"{name} in {header.file} cannot be read: {error}") from None

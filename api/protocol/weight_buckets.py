@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 import zstandard
 
-from shoal.models.loading.headers import RawBits
+from shoal.models.loading.headers import MappedFiles, RawBits, TensorHeader
 
 BUCKET_METADATA_KEY = "shoal"
 # A memfd's name, the id of its process, and its descriptor in that process.
@@ -45,6 +45,11 @@ class BucketMetadata(msgspec.Struct, frozen=True):
 def compute_checksum(bits: RawBits) -> str:
     """Returns the XXH3-128 of the bytes, in hexadecimal."""
     return xxhash.xxh3_128_hexdigest(bits.data)
+
+
+def matches_checksum(header: TensorHeader, files: MappedFiles | None = None) -> bool:
+    """Returns whether a stored tensor's bytes have the checksum that its header records."""
+    return compute_checksum((files or MappedFiles()).raw_bits(header)) == header.checksum
 
 
 def encode_delta(new: RawBits, old: RawBits) -> bytes:

@@ -14,7 +14,7 @@ from shoal.actors.policies.weight_placement import HEAD, plan_copies
 from shoal.actors.weights.nodes.node_store import NodeStore
 from shoal.actors.weights.saved_state import WeightVersion
 from shoal.actors.weights.store import WeightStore
-from shoal.api.protocol.weight_buckets import compute_checksum
+from shoal.api.protocol.weight_buckets import matches_checksum
 from shoal.configs import private_files
 from shoal.configs.errors import FleetError, ShoalError
 from shoal.engine.background_tasks import BackgroundTasks
@@ -151,7 +151,7 @@ def _verify_or_remove(path: Path, tensors: Iterable[TensorHeader]) -> None:
     files = MappedFiles()
     in_file = [header for header in tensors if header.file == path]
     with contextlib.suppress(TypeError, ValueError):  # numpy raises these for a file that is too short
-        if all(compute_checksum(files.raw_bits(header)) == header.checksum for header in in_file):
+        if all(matches_checksum(header, files) for header in in_file):
             return
     private_files.remove_quietly(path)
     raise FleetError(f"a node's copy of {path.name} is damaged")

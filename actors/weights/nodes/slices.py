@@ -15,7 +15,7 @@ import msgspec
 import numpy as np
 
 from shoal.actors.protocol import connection
-from shoal.api.protocol.weight_buckets import compute_checksum
+from shoal.api.protocol.weight_buckets import compute_checksum, matches_checksum
 from shoal.configs.errors import FleetError
 from shoal.models.loading.headers import ITEM_BYTES, MappedFiles, RawBits, TensorHeader
 
@@ -53,7 +53,7 @@ class SliceServer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._server: asyncio.Server | None = None
-        self._is_intact = functools.lru_cache(_MAX_REMEMBERED_CHECKS)(_matches_checksum)
+        self._is_intact = functools.lru_cache(_MAX_REMEMBERED_CHECKS)(matches_checksum)
 
     async def listen(self, host: str) -> connection.Address:
         """Starts serving on a free port."""
@@ -83,10 +83,6 @@ class SliceServer:
             raise ValueError("the tensor is damaged")
         bits = files.read_slice(header, [range(*bounds) for bounds in request.bounds])
         return bits, compute_checksum(bits)
-
-
-def _matches_checksum(header: TensorHeader) -> bool:
-    return compute_checksum(MappedFiles().raw_bits(header)) == header.checksum
 
 
 class RemoteSlices(MappedFiles):
